@@ -1,0 +1,49 @@
+PYTHON ?= python3
+BIN := .venv/bin
+export PYO3_PYTHON := $(abspath $(BIN)/python)
+export VIRTUAL_ENV := $(abspath .venv)
+# uv does not read pip's settings.
+ifdef PIP_FIND_LINKS
+export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
+endif
+
+.PHONY: install demo test lint format bench proto
+
+$(BIN)/uv:
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet uv
+
+.venv/dependencies: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml --group dev
+	touch $@
+
+install: .venv/dependencies
+	PATH="$(abspath $(BIN)):$$PATH" maturin develop --release --locked --uv
+
+demo: install
+	$(BIN)/python examples/demo.py
+
+test: install
+	cargo test --release --locked --workspace --exclude lorabay-native
+	$(BIN)/pytest
+
+lint: .venv/dependencies
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	cargo fmt --check
+	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+
+format: .venv/dependencies
+	$(BIN)/ruff check --fix-only
+	$(BIN)/ruff format
+	cargo fmt
+
+bench: install
+	PYTHONPATH=integration-tests $(BIN)/python -m benchmarks $(ARGS)
+
+# An old generator, because protobuf refuses stubs that are newer than itself.
+proto: $(BIN)/uv
+	$(BIN)/uv run --no-project --isolated --with grpcio-tools==1.71.0 --with setuptools \
+		python -m grpc_tools.protoc --proto_path proto shard.proto \
+		--python_out server/lorabay/proto --pyi_out server/lorabay/proto

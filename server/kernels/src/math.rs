@@ -1,0 +1,85 @@
+//! Arithmetic on rows, written so that the compiler vectorises it inside `vectorized!`.
+
+use crate::Element;
+use crate::simd::LANES;
+
+/// Folds `values` with one accumulator per lane, since floats may not be reordered otherwise.
+#[inline(always)]
+fn fold(
+    values: &[f32],
+    start: f32,
+    map: impl Fn(f32) -> f32,
+    join: impl Fn(f32, f32) -> f32,
+) -> f32 {
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let mut lanes = [start; LANES];
+    for vector in vectors {
+        for (lane, value) in lanes.iter_mut().zip(vector) {
+            *lane = join(*lane, map(*value));
+        }
+    }
+    // Hidden from the optimiser, which would else split the vectors above to suit the sum below.
+    let lanes = std::hint::black_box(lanes);
+    rest.iter().map(|value| map(*value)).chain(lanes).fold(start, join)
+}
+
+#[inline(always)]
+pub fn sum_of(values: &[f32], map: impl Fn(f32) -> f32) -> f32 {
+    fold(values, 0.0, map, |a, b| a + b)
+}
+
+#[inline(always)]
+pub fn max(values: &[f32]) -> f32 {
+    fold(values, f32::NEG_INFINITY, |value| value, |a, b| if a > b { a } else { b })
+}
+
+/// e^x to a few units in the last place. It saturates below -87 and above 88, and keeps NaN.
+#[inline(always)]
+pub fn exp(x: f32) -> f32 {
+    /// Adding this rounds to an integer, which is left in the low bits.
+    const ROUND: f32 = 12_582_912.0;
+    /// ln 2 in two parts, of which the first multiplies small integers exactly.
+    const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
+    let x = x.clamp(-87.0, 88.0);
+    let shifted = x * std::f32::consts::LOG2_E + ROUND;
+    let power = shifted - ROUND;
+    let r = x - power * LN_2.0 - power * LN_2.1;
+    let mut series = 1.0 / 720.0;
+    for coefficient in [1.0 / 120.0, 1.0 / 24.0, 1.0 / 6.0, 0.5, 1.0, 1.0] {
+        series = series * r + coefficient;
+    }
+    series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
+}
+
+#[inline(always)]
+pub fn narrow_scaled<T: Element>(from: &[f32], scale: f32, to: &mut [T]) {
+    for (to, from) in to.iter_mut().zip(from) {
+        *to = T::narrow(from * scale);
+    }
+}
+
+#[inline(always)]
+pub fn add(to: &mut [f32], terms: &[f32]) {
+    for (to, term) in to.iter_mut().zip(terms) {
+        *to += term;
+    }
+}
+
+#[inline(always)]
+pub fn scale(to: &mut [f32], factors: &[f32]) {
+    for (to, factor) in to.iter_mut().zip(factors) {
+        *to *= factor;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn exp_agrees_with_the_standard_library() {
+        for x in (-8700..8800).map(|step| step as f32 / 100.0) {
+            let exact = f64::from(x).exp();
+            assert!((f64::from(super::exp(x)) / exact - 1.0).abs() < 5e-7, "at {x}");
+        }
+        assert!(super::exp(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,49 @@
+use super::{Op, Step, Threads};
+use crate::adapters::{Layer, Patch};
+use crate::matmul::panel_index;
+use crate::simd::LANES;
+use crate::{Element, View, math};
+
+/// Looks up each row's token, or its position.
+pub struct Embed<T> {
+    /// In panels, so that a tied head shares it.
+    pub weight: View<T>,
+    pub by_position: bool,
+    pub site: usize,
+    pub out: View<f32>,
+}
+
+impl<T: Element> Op for Embed<T> {
+    fn run(&self, step: &Step, threads: &Threads) {
+        threads.each_row(step, self.out, |row, out| {
+            let row = &step.batch.rows[row];
+            let id = if self.by_position { row.position } else { row.token };
+            let patch = step.adapters.patch::<T>(row.slot, self.site, Layer::Embedding);
+            if let Some(replacement) = patch.as_ref().and_then(|patch| replaced_row(patch, id)) {
+                out.iter_mut().zip(replacement).for_each(|(out, value)| *out = value.widen());
+            } else {
+                let panel = self.weight.row(id / LANES);
+                for (column, out) in out.iter_mut().enumerate() {
+                    *out = panel[panel_index::<T>(id, column)].widen();
+                }
+            }
+            let Some(patch) = patch else { return };
+            if let Some(lora) = patch.lora {
+                for (column, out) in out.iter_mut().enumerate() {
+                    let b = lora.b.row(column / LANES);
+                    let terms = lora.a.row(id).iter().enumerate();
+                    let sum: f32 = terms
+                        .map(|(k, a)| a.widen() * b[panel_index::<T>(column, k)].widen())
+                        .sum();
+                    *out += lora.scale * sum;
+                }
+            }
+            math::scale(out, patch.gain.unwrap_or_default());
+        });
+    }
+}
+
+fn replaced_row<T>(patch: &Patch<T>, id: usize) -> Option<&[T]> {
+    let (ids, rows) = patch.replaced.as_ref()?;
+    Some(rows.row(ids.binary_search(&(id as u32)).ok()?))
+}

@@ -1,0 +1,51 @@
+use super::{Op, Step, Threads};
+use crate::adapters::Layer;
+use crate::simd::vectorized;
+use crate::{Element, View, math};
+
+/// LayerNorm where there is a bias, RMSNorm where there is none.
+pub struct Norm<T> {
+    pub x: View<f32>,
+    pub weight: View<f32>,
+    pub bias: Option<View<f32>>,
+    pub epsilon: f32,
+    pub site: usize,
+    pub out: View<T>,
+}
+
+impl<T: Element> Op for Norm<T> {
+    fn run(&self, step: &Step, threads: &Threads) {
+        threads.each_row(step, self.out, |row, out| {
+            let patch = step.adapters.patch::<T>(step.batch.rows[row].slot, self.site, Layer::Norm);
+            let (own_weight, own_bias) =
+                patch.map_or((None, None), |patch| (patch.gain, patch.bias));
+            let weight = own_weight.unwrap_or(self.weight.row(0));
+            let bias = self.bias.map(|bias| own_bias.unwrap_or(bias.row(0)));
+            vectorized!(step.isa, normalize(self.x.row(row), weight, bias, self.epsilon, out));
+        });
+    }
+}
+
+#[inline(always)]
+fn normalize<T: Element>(
+    x: &[f32],
+    weight: &[f32],
+    bias: Option<&[f32]>,
+    epsilon: f32,
+    out: &mut [T],
+) {
+    assert!(x.len() == out.len() && weight.len() == out.len());
+    let width = x.len() as f32;
+    let mean = if bias.is_some() { math::sum_of(x, |x| x) / width } else { 0.0 };
+    let scale = 1.0 / (math::sum_of(x, |x| (x - mean) * (x - mean)) / width + epsilon).sqrt();
+    let rows = out.iter_mut().zip(x).zip(weight);
+    if let Some(bias) = bias {
+        for (((out, x), weight), bias) in rows.zip(bias) {
+            *out = T::narrow((x - mean) * scale * weight + bias);
+        }
+    } else {
+        for ((out, x), weight) in rows {
+            *out = T::narrow(x * scale * weight);
+        }
+    }
+}

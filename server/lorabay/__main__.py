@@ -1,0 +1,3 @@
+from lorabay.cli import app
+
+app(prog_name="lorabay")

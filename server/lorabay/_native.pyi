@@ -1,0 +1,43 @@
+from collections.abc import Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from lorabay.ops import Span
+
+_Array = NDArray[Any]
+
+def serve(python: str, arguments: Sequence[str]) -> int: ...
+def check_vocabulary(base: bytes, adapter: bytes) -> str | None: ...
+def instruction_sets() -> list[str]: ...
+def kv_block_shape(head_size: int, bfloat16: bool) -> tuple[int, int]: ...
+
+class Cpu:
+    def __init__(self, instruction_set: str, threads: int | None = None) -> None: ...
+
+class Program:
+    def __init__(self, bfloat16: bool, arena: _Array, table: _Array) -> None: ...
+    def embed(self, weight: _Array, by_position: bool, site: int, out: _Array) -> None: ...
+    def add(self, total: _Array, term: _Array) -> None: ...
+    def norm(
+        self, x: _Array, weight: _Array, bias: _Array | None, epsilon: float, site: int, out: _Array
+    ) -> None: ...
+    def linear(
+        self,
+        x: _Array,
+        weight: _Array,
+        bias: _Array | None,
+        parts: Sequence[tuple[int, int, int]],
+        out: _Array,
+    ) -> None: ...
+    def activate(self, x: _Array, function: str, out: _Array) -> None: ...
+    def attention(
+        self,
+        qkv: _Array,
+        heads: tuple[int, int],
+        scale: float,
+        rotary: _Array | None,
+        cache: _Array,
+        out: _Array,
+    ) -> None: ...
+    def run(self, cpu: Cpu, spans: Sequence[Span]) -> None: ...

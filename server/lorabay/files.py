@@ -1,0 +1,46 @@
+"""The small JSON files beside a model's or an adapter's weights."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lorabay.errors import UserError
+from lorabay.proto.shard_pb2 import Vocabulary
+
+VOCABULARY_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+
+
+def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:
+    try:
+        content = json.loads(_read(path, error))
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path.name} is not valid JSON: {cause}") from cause
+    if not isinstance(content, dict):
+        raise error(f"{path.name} does not hold a JSON object")
+    return content
+
+
+def read_vocabulary(folder: Path, size: int, error: type[UserError]) -> Vocabulary:
+    """The router parses the tokenizer: doing so here would hold the GIL for long."""
+    tokenizer, config, generation = (folder / name for name in VOCABULARY_FILES)
+    return Vocabulary(
+        size=size,
+        tokenizer=_read(tokenizer, error) if tokenizer.is_file() else b"",
+        tokenizer_config=_read(config, error) if config.is_file() else b"",
+        eos_ids=read_eos_ids(generation, error) if generation.is_file() else [],
+    )
+
+
+def read_eos_ids(path: Path, error: type[UserError]) -> list[int]:
+    value = read_json(path, error).get("eos_token_id")
+    ids = [] if value is None else value if isinstance(value, list) else [value]
+    if not all(type(token) is int and token < 2**32 for token in ids):
+        raise error(f"eos_token_id in {path.name} is neither a token id nor a list of them")
+    return [token for token in ids if token >= 0]
+
+
+def _read(path: Path, error: type[UserError]) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as cause:
+        raise error(f"cannot read {path.name}: {cause.strerror}") from cause

@@ -1,0 +1,88 @@
+"""A base model's files, from a folder or the Hub."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from lorabay.errors import StartError
+from lorabay.files import VOCABULARY_FILES, read_eos_ids, read_json, read_vocabulary
+from lorabay.proto.shard_pb2 import Vocabulary
+
+_INDEX = "model.safetensors.index.json"
+_FILES = ["config.json", *VOCABULARY_FILES, _INDEX, "model.safetensors", "model-*.safetensors"]
+
+
+class Config(dict[str, Any]):
+    """config.json. As in transformers, null stands for the default."""
+
+    def __missing__(self, key: str) -> Any:
+        raise StartError(f"the model's config.json has no {key}")
+
+    def require(self, key: str, *supported: Any) -> Any:
+        """Refuses a feature that is not implemented. The first supported value is the default."""
+        value = self.get(key, supported[0])
+        if value not in supported:
+            raise StartError(f"{key} = {value!r} in the model's config.json is not supported")
+        return value
+
+
+class Checkpoint:
+    def __init__(self, model_id: str, revision: str | None = None) -> None:
+        is_local = Path(model_id).is_dir()
+        self.folder = Path(model_id) if is_local else _download(model_id, revision)
+        self.commit = None if is_local else self.folder.name
+        fields = read_json(self.folder / "config.json", StartError)
+        self.config = Config({key: value for key, value in fields.items() if value is not None})
+
+        names = {"model.safetensors"}
+        if (self.folder / _INDEX).is_file():
+            names = set(read_json(self.folder / _INDEX, StartError)["weight_map"].values())
+        try:
+            files = [safe_open(self.folder / name, "pt", backend="pread") for name in names]
+        except (OSError, SafetensorError) as error:
+            raise StartError(f"cannot read the safetensors of {model_id}: {error}") from error
+        self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
+
+    def choose_dtype(self, name: str) -> torch.dtype:
+        """`auto` is the narrowest supported dtype that loses nothing of the weights."""
+        if name == "auto":
+            name = self.config.get("dtype", self.config.get("torch_dtype", "float32"))
+        return torch.bfloat16 if name == "bfloat16" else torch.float32
+
+    def parameter_count(self) -> int:
+        weights = (key for key in self._files if key.endswith(".weight"))
+        return sum(math.prod(self._files[key].get_slice(key).get_shape()) for key in weights)
+
+    def vocabulary(self) -> Vocabulary:
+        vocabulary = read_vocabulary(self.folder, self.config["vocab_size"], StartError)
+        if not vocabulary.tokenizer:
+            raise StartError("the model has no tokenizer.json")
+        vocabulary.eos_ids.extend(read_eos_ids(self.folder / "config.json", StartError))
+        return vocabulary
+
+    def tensor(self, name: str, *shape: int) -> Tensor:
+        # A model saved without its head lacks the first part of each name.
+        key = name if name in self._files else name.partition(".")[2]
+        if key not in self._files:
+            raise StartError(f"the model's weights have no tensor {name}")
+        tensor: Tensor = self._files[key].get_tensor(key)
+        if tensor.shape != shape:
+            found, expected = list(tensor.shape), list(shape)
+            raise StartError(f"{name} has shape {found}, but config.json implies {expected}")
+        return tensor
+
+
+def _download(model_id: str, revision: str | None) -> Path:
+    from huggingface_hub import snapshot_download
+
+    try:
+        return Path(snapshot_download(model_id, revision=revision, allow_patterns=_FILES))
+    except Exception as error:
+        reason = " ".join(str(error).split())
+        raise StartError(
+            f"model {model_id!r} is not a folder, and the Hub did not provide it: {reason}"
+        ) from error

@@ -1,0 +1,1 @@
+"""Generated from proto/shard.proto by `make proto`."""

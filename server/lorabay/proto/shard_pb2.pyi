@@ -1,0 +1,237 @@
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Mapping, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class InfoRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ShardInfo(_message.Message):
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "block_count", "pool_bytes", "host_bytes", "kernels")
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_SHA_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
+    BLOCK_COUNT_FIELD_NUMBER: _ClassVar[int]
+    POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
+    HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
+    KERNELS_FIELD_NUMBER: _ClassVar[int]
+    device: str
+    dtype: str
+    model_sha: str
+    vocabulary: Vocabulary
+    max_total_tokens: int
+    block_size: int
+    block_count: int
+    pool_bytes: int
+    host_bytes: int
+    kernels: str
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., block_count: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ...) -> None: ...
+
+class Vocabulary(_message.Message):
+    __slots__ = ("size", "tokenizer", "tokenizer_config", "eos_ids")
+    SIZE_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    EOS_IDS_FIELD_NUMBER: _ClassVar[int]
+    size: int
+    tokenizer: bytes
+    tokenizer_config: bytes
+    eos_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class AdapterSource(_message.Message):
+    __slots__ = ("id", "source", "token", "use_server_token", "anywhere")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_FIELD_NUMBER: _ClassVar[int]
+    USE_SERVER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    ANYWHERE_FIELD_NUMBER: _ClassVar[int]
+    id: str
+    source: str
+    token: str
+    use_server_token: bool
+    anywhere: bool
+    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., use_server_token: bool = ..., anywhere: bool = ...) -> None: ...
+
+class Merge(_message.Message):
+    __slots__ = ("handles", "names", "weights", "strategy", "density", "majority_sign_method")
+    HANDLES_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    STRATEGY_FIELD_NUMBER: _ClassVar[int]
+    DENSITY_FIELD_NUMBER: _ClassVar[int]
+    MAJORITY_SIGN_METHOD_FIELD_NUMBER: _ClassVar[int]
+    handles: _containers.RepeatedScalarFieldContainer[int]
+    names: _containers.RepeatedScalarFieldContainer[str]
+    weights: _containers.RepeatedScalarFieldContainer[float]
+    strategy: str
+    density: float
+    majority_sign_method: str
+    def __init__(self, handles: _Optional[_Iterable[int]] = ..., names: _Optional[_Iterable[str]] = ..., weights: _Optional[_Iterable[float]] = ..., strategy: _Optional[str] = ..., density: _Optional[float] = ..., majority_sign_method: _Optional[str] = ...) -> None: ...
+
+class DownloadRequest(_message.Message):
+    __slots__ = ("handle", "adapter", "merge")
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    MERGE_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    adapter: AdapterSource
+    merge: Merge
+    def __init__(self, handle: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., merge: _Optional[_Union[Merge, _Mapping]] = ...) -> None: ...
+
+class DownloadReply(_message.Message):
+    __slots__ = ("downloaded", "not_found", "unusable", "unavailable", "too_large")
+    DOWNLOADED_FIELD_NUMBER: _ClassVar[int]
+    NOT_FOUND_FIELD_NUMBER: _ClassVar[int]
+    UNUSABLE_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    TOO_LARGE_FIELD_NUMBER: _ClassVar[int]
+    downloaded: AdapterCost
+    not_found: str
+    unusable: str
+    unavailable: str
+    too_large: int
+    def __init__(self, downloaded: _Optional[_Union[AdapterCost, _Mapping]] = ..., not_found: _Optional[str] = ..., unusable: _Optional[str] = ..., unavailable: _Optional[str] = ..., too_large: _Optional[int] = ...) -> None: ...
+
+class AdapterCost(_message.Message):
+    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    BYTES_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    bytes: int
+    memory_fraction: float
+    rank: int
+    vocabulary: Vocabulary
+    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+
+class Move(_message.Message):
+    __slots__ = ("handle", "to")
+    class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NOWHERE: _ClassVar[Move.Tier]
+        HOST: _ClassVar[Move.Tier]
+        DEVICE: _ClassVar[Move.Tier]
+        DISK: _ClassVar[Move.Tier]
+    NOWHERE: Move.Tier
+    HOST: Move.Tier
+    DEVICE: Move.Tier
+    DISK: Move.Tier
+    HANDLE_FIELD_NUMBER: _ClassVar[int]
+    TO_FIELD_NUMBER: _ClassVar[int]
+    handle: int
+    to: Move.Tier
+    def __init__(self, handle: _Optional[int] = ..., to: _Optional[_Union[Move.Tier, str]] = ...) -> None: ...
+
+class Moved(_message.Message):
+    __slots__ = ("move", "error")
+    MOVE_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    move: Move
+    error: str
+    def __init__(self, move: _Optional[_Union[Move, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Step(_message.Message):
+    __slots__ = ("released", "started", "work")
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
+    STARTED_FIELD_NUMBER: _ClassVar[int]
+    WORK_FIELD_NUMBER: _ClassVar[int]
+    released: _containers.RepeatedScalarFieldContainer[int]
+    started: _containers.RepeatedCompositeFieldContainer[NewRow]
+    work: _containers.RepeatedCompositeFieldContainer[Work]
+    def __init__(self, released: _Optional[_Iterable[int]] = ..., started: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., work: _Optional[_Iterable[_Union[Work, _Mapping]]] = ...) -> None: ...
+
+class NewRow(_message.Message):
+    __slots__ = ("id", "adapter", "tokens", "sampling", "scoring", "cached", "blocks")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_FIELD_NUMBER: _ClassVar[int]
+    SCORING_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    adapter: int
+    tokens: _containers.RepeatedScalarFieldContainer[int]
+    sampling: Sampling
+    scoring: Scoring
+    cached: int
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., adapter: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Sampling(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
+    TOP_K_FIELD_NUMBER: _ClassVar[int]
+    TOP_P_FIELD_NUMBER: _ClassVar[int]
+    REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    SEED_FIELD_NUMBER: _ClassVar[int]
+    temperature: float
+    top_k: int
+    top_p: float
+    repetition_penalty: float
+    seed: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+
+class Scoring(_message.Message):
+    __slots__ = ("output", "prompt", "alternatives")
+    class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        NONE: _ClassVar[Scoring.Output]
+        RAW: _ClassVar[Scoring.Output]
+        SAMPLED: _ClassVar[Scoring.Output]
+    NONE: Scoring.Output
+    RAW: Scoring.Output
+    SAMPLED: Scoring.Output
+    OUTPUT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    output: Scoring.Output
+    prompt: bool
+    alternatives: int
+    def __init__(self, output: _Optional[_Union[Scoring.Output, str]] = ..., prompt: bool = ..., alternatives: _Optional[int] = ...) -> None: ...
+
+class Work(_message.Message):
+    __slots__ = ("id", "count", "new_block")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    COUNT_FIELD_NUMBER: _ClassVar[int]
+    NEW_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    count: int
+    new_block: int
+    def __init__(self, id: _Optional[int] = ..., count: _Optional[int] = ..., new_block: _Optional[int] = ...) -> None: ...
+
+class StepResult(_message.Message):
+    __slots__ = ("rows",)
+    ROWS_FIELD_NUMBER: _ClassVar[int]
+    rows: _containers.RepeatedCompositeFieldContainer[RowResult]
+    def __init__(self, rows: _Optional[_Iterable[_Union[RowResult, _Mapping]]] = ...) -> None: ...
+
+class RowResult(_message.Message):
+    __slots__ = ("prompt", "sampled", "error")
+    PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SAMPLED_FIELD_NUMBER: _ClassVar[int]
+    ERROR_FIELD_NUMBER: _ClassVar[int]
+    prompt: _containers.RepeatedCompositeFieldContainer[Token]
+    sampled: Token
+    error: str
+    def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+
+class Token(_message.Message):
+    __slots__ = ("id", "logprob", "alternatives")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LOGPROB_FIELD_NUMBER: _ClassVar[int]
+    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    logprob: float
+    alternatives: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., alternatives: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...

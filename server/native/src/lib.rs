@@ -1,0 +1,30 @@
+//! `lorabay._native`: the launcher's entry point and the CPU kernels. `_native.pyi` has its types.
+
+mod buffers;
+mod program;
+
+use pyo3::prelude::*;
+use std::ffi::OsString;
+use std::path::PathBuf;
+
+/// Runs `lorabay serve` to its end and returns the exit status. `python` will run the shard.
+#[pyfunction]
+fn serve(py: Python, python: PathBuf, arguments: Vec<OsString>) -> i32 {
+    py.detach(|| lorabay_launcher::run(&python, arguments))
+}
+
+/// Why the router would refuse an adapter's tokenizer. Both arguments are `Vocabulary` messages.
+#[pyfunction]
+fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Option<String> {
+    lorabay_router::check_vocabulary(base, adapter).err().map(|error| format!("{error:#}"))
+}
+
+#[pymodule]
+mod _native {
+    #[pymodule_export]
+    use super::{
+        check_vocabulary,
+        program::{Cpu, Program, instruction_sets, kv_block_shape},
+        serve,
+    };
+}
