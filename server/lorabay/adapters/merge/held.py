@@ -1,0 +1,64 @@
+"""Merges adapters as the shard holds them, so a merge never sees other weights than they serve."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from torch import Tensor
+
+from lorabay.adapters.merge.arithmetic import Member, merge
+from lorabay.adapters.merge.recipe import Recipe
+from lorabay.adapters.patches import Fitted, LoraBias, add_lora
+from lorabay.adapters.saved import Lora
+from lorabay.errors import AdapterError
+from lorabay.models.decoder import Decoder
+from lorabay.models.layers import Site
+from lorabay.ops.patch import Patch
+
+
+def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, model: Decoder) -> Fitted:
+    sites = [model.sites[i] for i in sorted({i for _, held in adapters for i in held.patches})]
+    members = [Member(name, _loras(name, held, model)) for name, held in adapters]
+    patches = {site.index: _common_rest(adapters, site) for site in sites}
+    loras = merge(members, recipe)
+    lora_biases: dict[int, LoraBias] = {}
+    for site in sites:
+        if lora := loras.get(site.name):
+            bias = add_lora(patches[site.index], lora, site)
+            lora_biases |= {site.index: bias} if bias else {}
+    return Fitted(patches, adapters[0][1].vocabulary_size, lora_biases)
+
+
+def _loras(name: str, held: Fitted, model: Decoder) -> dict[str, Lora]:
+    loras = {}
+    for index, patch in held.patches.items():
+        site, bias = model.sites[index], held.lora_biases.get(index)
+        if patch.a is not None and patch.b is not None:
+            if patch.gain is not None:
+                raise AdapterError(f"{name!r} uses DoRA, which cannot be merged")
+            a = patch.a.T if site.kind == "embedding" else patch.a
+            loras[site.name] = Lora(a, patch.b, patch.scale, bias.unscaled if bias else None)
+    return loras
+
+
+def _common_rest(adapters: Sequence[tuple[str, Fitted]], site: Site) -> Patch:
+    """What the adapters change at a site besides LoRA. It has no weighted sum, so must agree."""
+
+    def rest(held: Fitted) -> Patch:
+        patch = held.patches.get(site.index, Patch(site.outputs))
+        bias = held.lora_biases.get(site.index)
+        return replace(patch, a=None, b=None, scale=1.0, bias=bias.beneath if bias else patch.bias)
+
+    (first_name, first), *others = [(name, rest(held)) for name, held in adapters]
+    for name, other in others:
+        if not all(map(_same, vars(first).values(), vars(other).values())):
+            raise AdapterError(
+                f"{first_name!r} and {name!r} differ in the saved weights of {site.name}, and only "
+                "LoRA factors can be merged"
+            )
+    return first
+
+
+def _same(a: object, b: object) -> bool:
+    if isinstance(a, Tensor) or isinstance(b, Tensor):
+        return isinstance(a, Tensor) and isinstance(b, Tensor) and a.equal(b)
+    return a == b

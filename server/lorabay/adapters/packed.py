@@ -1,0 +1,73 @@
+"""An adapter as one run of bytes, the same in every tier."""
+
+import hashlib
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from lorabay.adapters.patches import Fitted, LoraBias
+from lorabay.adapters.weights import is_finite
+from lorabay.errors import AdapterError, AdapterTooLarge
+from lorabay.memory import ALIGNMENT, Pages
+from lorabay.models.decoder import Decoder
+from lorabay.ops.patch import FIELDS, Patch
+
+# Unused bytes before the first tensor, because an offset of 0 marks an absent one.
+GUARD = ALIGNMENT
+
+
+@dataclass(frozen=True)
+class Layout:
+    """All that is known of a packed adapter besides its bytes."""
+
+    sites: Tensor  # [patches]
+    entries: Tensor  # [patches, FIELDS], with offsets that count the guard
+    ends: Tensor  # [patches]: where each one's bytes end, not counting the guard
+    size: int
+    rank: int
+    digest: str
+    vocabulary_size: int
+    lora_biases: dict[int, LoraBias]
+
+
+def pack(fitted: Fitted, model: Decoder, dtype: torch.dtype, limit: int) -> tuple[Layout, Tensor]:
+    """The bytes begin with the guard."""
+    sites = sorted(fitted.patches)
+    patches = [fitted.patches[site] for site in sites]
+    size = sum(patch.size(dtype) for patch in patches)
+    if size > limit:
+        raise AdapterTooLarge(size)
+    memory = Pages(GUARD + size).bytes
+    entries, ends, end = [], [], 0
+    for site, patch in zip(sites, patches, strict=True):
+        if not all(is_finite(vector) for vector in (patch.gain, patch.bias) if vector is not None):
+            raise AdapterError(f"its arithmetic is non-finite at {model.sites[site].name}")
+        entries.append(patch.write(memory, GUARD + end, dtype))
+        ends.append(end := end + patch.size(dtype))
+
+    digest = hashlib.sha256(repr((sites, entries, fitted.vocabulary_size)).encode())
+    digest.update(memory.numpy().data)
+    layout = Layout(
+        torch.tensor(sites, dtype=torch.int64),
+        torch.tensor(entries, dtype=torch.int64).view(-1, FIELDS),
+        torch.tensor(ends, dtype=torch.int64),
+        size,
+        max((patch.rank for patch in patches), default=0),
+        digest.hexdigest(),
+        fitted.vocabulary_size,
+        fitted.lora_biases,
+    )
+    return layout, memory
+
+
+def unpack(layout: Layout, memory: Tensor, model: Decoder, dtype: torch.dtype) -> Fitted:
+    patches = {}
+    for index, entry in zip(layout.sites.tolist(), layout.entries.tolist(), strict=True):
+        site = model.sites[index]
+        patch = Patch.read(entry, memory, dtype, site.shape[1] if site.kind == "linear" else None)
+        if site.kind == "embedding" and patch.a is not None:
+            rows = layout.vocabulary_size if site is model.token_site else site.shape[0]
+            patch.a = patch.a[:rows]  # without the padding that follows it
+        patches[index] = patch
+    return Fitted(patches, layout.vocabulary_size, layout.lora_biases)

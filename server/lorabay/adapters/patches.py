@@ -1,0 +1,158 @@
+"""Fits a saved adapter to the base model: every form that PEFT saves becomes a `Patch`."""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from lorabay.adapters.saved import Lora, Module, Saved, abridge
+from lorabay.errors import AdapterError
+from lorabay.models.decoder import Decoder
+from lorabay.models.layers import Site
+from lorabay.ops.patch import Patch
+
+
+@dataclass(frozen=True)
+class LoraBias:
+    """The two parts of a patch's bias, which a merge must tell apart."""
+
+    unscaled: Tensor
+    beneath: Tensor | None  # the adapter's replacement for the base model's
+
+
+@dataclass(frozen=True)
+class Fitted:
+    patches: dict[int, Patch]  # by site
+    vocabulary_size: int
+    lora_biases: dict[int, LoraBias]
+
+
+def fit(saved: Saved, model: Decoder, dtype: torch.dtype) -> Fitted:
+    sites = {site.name: site for site in model.sites}
+    modules = dict(saved.modules)
+    if stray := [key for name in modules.keys() - sites.keys() for key in modules[name].keys]:
+        raise AdapterError(f"the base model has no module for {abridge(stray)}")
+    tokens, head = model.token_site, model.head_site
+    if model.is_tied:
+        _share_tied(modules, tokens.name, head.name)
+
+    size = _vocabulary_size(modules, tokens, head)
+    patches, lora_biases = {}, {}
+    for name, module in modules.items():
+        site = sites[name]
+        shape = (size, model.width) if site is tokens or site is head else site.shape
+        patch = _patch(module, site, shape, dtype)
+        if module.lora and (bias := add_lora(patch, module.lora, site)):
+            lora_biases[site.index] = bias
+        if patch.size(dtype) or shape != site.shape:
+            patches[site.index] = patch
+    return Fitted(patches, size, lora_biases)
+
+
+def add_lora(patch: Patch, lora: Lora, site: Site) -> LoraBias | None:
+    patch.a = lora.a.T if site.kind == "embedding" else lora.a
+    patch.b, patch.scale = lora.b, lora.scale
+    if lora.bias is None:
+        return None
+    parts, beneath = (
+        LoraBias(lora.bias, patch.bias),
+        site.bias if patch.bias is None else patch.bias,
+    )
+    patch.bias = lora.scale * lora.bias.float() + (0 if beneath is None else beneath)
+    return parts
+
+
+def _share_tied(modules: dict[str, Module], tokens_name: str, head_name: str) -> None:
+    """What overwrites one side of a tied pair also shows on the other."""
+    tokens, head = (modules.get(name, Module([])) for name in (tokens_name, head_name))
+    written = [side.shared_weight for side in (tokens, head) if side.shared_weight is not None]
+    shared = written[0] if written else None
+    if len(written) == 2 and not written[0].equal(written[1]):
+        raise AdapterError(
+            f"it saves different weights for {tokens_name} and {head_name}, which the base model "
+            "ties; PEFT would load only one of them"
+        )
+    modules[tokens_name] = replace(tokens, shared_weight=shared)
+    modules[head_name] = replace(head, shared_weight=shared, tokens=head.tokens or tokens.tokens)
+
+
+def _vocabulary_size(modules: dict[str, Module], tokens: Site, head: Site) -> int:
+    def rows(site: Site) -> int:
+        weight = _own_weight(modules.get(site.name, Module([])))
+        return site.shape[0] if weight is None or weight.dim() == 0 else len(weight)
+
+    if rows(tokens) != rows(head) or not rows(head):
+        raise AdapterError(f"{tokens.name} has {rows(tokens)} tokens and {head.name} {rows(head)}")
+    return rows(head)
+
+
+def _own_weight(module: Module) -> Tensor | None:
+    return module.shared_weight if module.private_weight is None else module.private_weight
+
+
+def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtype) -> Patch:
+    """Everything but the LoRA factors, which are only checked."""
+    patch = Patch(outputs=shape[1] if site.kind == "embedding" else shape[0])
+    if (weight := _own_weight(module)) is not None:
+        _expect(site, "weight", weight, shape[::-1] if site.transposed else shape)
+        weight = weight.T if site.transposed else weight
+    if module.bias is not None:
+        if site.bias is None:
+            raise AdapterError(f"it saves a bias for {site.name}, which has none in the base model")
+        _expect(site, "bias", module.bias, (patch.outputs,))
+        patch.bias = None if module.bias.float().equal(site.bias) else module.bias.float()
+    if site.kind == "norm":
+        if module.lora or module.tokens:
+            raise AdapterError(f"{site.name} is a norm, which can only be replaced whole")
+        patch.gain = None if weight is None or weight.float().equal(site.weight()) else weight
+        return patch
+
+    if module.tokens:
+        ids, rows = module.tokens
+        _expect(site, "trainable_tokens_delta", rows, (len(ids), shape[1]))
+        if max(ids, default=0) >= shape[0]:
+            raise AdapterError(f"trainable_token_indices exceeds the {shape[0]} of {site.name}")
+        weight = (site.weight() if weight is None else weight).to(dtype, copy=True)
+        weight[ids] = rows.to(dtype)
+    if weight is not None:
+        _replace_rows(patch, weight.to(dtype), site.weight())
+    if module.lora:
+        _check_lora(module, module.lora, site, shape)
+        if module.magnitude is not None:
+            _expect(site, "lora_magnitude_vector", module.magnitude, (patch.outputs,))
+            weight = site.weight() if weight is None else weight
+            patch.gain = module.magnitude.float() / _dora_norms(weight, module.lora, site)
+    return patch
+
+
+def _replace_rows(patch: Patch, weight: Tensor, base: Tensor) -> None:
+    """Keeps only the rows that differ: PEFT often saves a whole matrix that is unchanged."""
+    differs = torch.ones(len(weight), dtype=torch.bool)
+    common = min(len(weight), len(base))
+    differs[:common] = (weight[:common] != base[:common]).any(dim=1)
+    if differs.any():
+        patch.row_ids, patch.rows = differs.nonzero().flatten(), weight[differs]
+
+
+def _check_lora(module: Module, lora: Lora, site: Site, shape: tuple[int, ...]) -> None:
+    if module.is_embedding != (site.kind == "embedding"):
+        raise AdapterError(f"the LoRA tensors of {site.name} are for another kind of module")
+    outputs, inputs = shape[::-1] if site.kind == "embedding" else shape
+    _expect(site, "LoRA A", lora.a, (lora.rank, inputs))
+    _expect(site, "LoRA B", lora.b, (outputs, lora.rank))
+    if lora.bias is not None:
+        _expect(site, "lora_B.bias", lora.bias, (outputs,))
+
+
+def _dora_norms(weight: Tensor, lora: Lora, site: Site) -> Tensor:
+    weight = weight.T if site.kind == "embedding" else weight
+    total = torch.addmm(weight.float(), lora.b.float(), lora.a.float(), alpha=lora.scale)
+    return total.square_().sum(dim=1).sqrt_()
+
+
+def _expect(site: Site, what: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
+        raise AdapterError(
+            f"the {what} of {site.name} has shape {list(tensor.shape)}, but this base model needs "
+            f"{list(shape)}; was it trained on another?"
+        )

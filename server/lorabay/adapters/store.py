@@ -1,0 +1,81 @@
+"""Holds each adapter in exactly one tier. The router decides which."""
+
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from torch import Tensor
+
+from lorabay.adapters.arena import Arena
+from lorabay.adapters.packed import GUARD, Layout
+from lorabay.memory import Pages
+from lorabay.proto.shard_pb2 import Move
+
+
+@dataclass
+class Stored:
+    layout: Layout
+    place: Tensor | Path | int  # its bytes on the host, its file, or its slot in the arena
+
+
+class Store:
+    def __init__(self, arena: Arena, folder: Path) -> None:
+        self._arena, self._folder = arena, folder
+        self._adapters: dict[int, Stored] = {}
+        self._moving = threading.Lock()
+
+    def add(self, handle: int, adapter: Stored) -> None:
+        self._adapters[handle] = adapter
+
+    def resident(self, handle: int) -> tuple[int, int]:
+        """The slot and the vocabulary size of an adapter on the device."""
+        adapter = self._adapters[handle]
+        assert isinstance(adapter.place, int)
+        return adapter.place, adapter.layout.vocabulary_size
+
+    def read(self, handle: int) -> tuple[Layout, Tensor]:
+        with self._moving:
+            return self._adapters[handle].layout, self._bytes(self._adapters[handle])
+
+    def move(self, handle: int, to: Move.Tier) -> None:
+        """An adapter that fails to move is dropped."""
+        with self._moving:
+            adapter = self._adapters.pop(handle)
+            old = adapter.place
+            try:
+                if to != Move.NOWHERE:
+                    adapter.place = self._put(handle, adapter, to)
+                    self._adapters[handle] = adapter
+            finally:
+                self._vacate(old)
+
+    def _put(self, handle: int, adapter: Stored, to: Move.Tier) -> Tensor | Path | int:
+        memory = self._bytes(adapter)
+        if to == Move.DEVICE:
+            return self._arena.add(adapter.layout, memory)
+        if to == Move.HOST:
+            return memory
+        path = self._folder / f"{handle}.packed"
+        try:
+            path.write_bytes(memory[GUARD:].numpy().data)
+        except OSError:
+            path.unlink(missing_ok=True)
+            raise
+        return path
+
+    def _bytes(self, adapter: Stored) -> Tensor:
+        if isinstance(adapter.place, Tensor):
+            return adapter.place
+        if isinstance(adapter.place, int):
+            return self._arena.copy(adapter.place)
+        memory = Pages(GUARD + adapter.layout.size).bytes
+        with adapter.place.open("rb") as file:
+            if file.readinto(memory[GUARD:].numpy().data) != adapter.layout.size:
+                raise OSError("its file in the disk cache was cut short")
+        return memory
+
+    def _vacate(self, place: Tensor | Path | int) -> None:
+        if isinstance(place, int):
+            self._arena.remove(place)
+        elif isinstance(place, Path):
+            place.unlink(missing_ok=True)

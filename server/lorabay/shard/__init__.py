@@ -1,0 +1,1 @@
+"""The process that holds the tensors: service → engine → model → ops."""

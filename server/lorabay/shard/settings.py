@@ -1,0 +1,19 @@
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Settings:
+    """From the launcher, as JSON. Most are the flags of `lorabay serve` by the same names."""
+
+    scratch: str  # a private folder for the socket, downloads and the disk cache
+    model_id: str
+    revision: str | None
+    dtype: str
+    device_memory: int | None
+    adapter_dirs: list[str]
+    adapter_memory_fraction: float
+    adapter_host_memory: int | None
+    max_active_adapters: int
+    max_total_tokens: int | None
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int | None

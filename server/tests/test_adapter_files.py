@@ -1,0 +1,206 @@
+"""Ordinary files load, and everything else is refused by name."""
+
+import codecs
+import dataclasses
+import json
+import shutil
+
+import pytest
+import torch
+from peft import LoraConfig
+from safetensors.torch import load_file
+
+from harness.adapters import edit_config, edit_tensors, make_adapter
+from lorabay import models
+from lorabay.adapters import config
+from lorabay.adapters.loader import Loader
+from lorabay.adapters.sources import Sources, operator_source
+from lorabay.errors import AdapterError, AdapterTooLarge
+from lorabay.models.checkpoint import Checkpoint
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.fixture(scope="module")
+def load(llama):
+    model = models.load(Checkpoint(str(llama)), torch.float32)
+
+    def load(folder, pool=1 << 30):
+        loader = Loader(str(llama), model, torch.float32, Sources([]), pool)
+        return loader.load(operator_source(str(folder)))[0].layout
+
+    return load
+
+
+@pytest.fixture(scope="module")
+def clean(llama, tmp_path_factory):
+    return make_adapter(llama, tmp_path_factory.mktemp("clean"), lora_alpha=32)
+
+
+@pytest.fixture
+def folder(clean, tmp_path):
+    return shutil.copytree(clean, tmp_path / "adapter")
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"enable_lora": None, "merge_weights": False, "unsloth_training_method": "lora"},
+        {"auto_mapping": {"unsloth_fixed": True}, "megatron_core": "megatron.core"},
+        {"qalora_group_size": 16, "loftq_config": {}, "modules_to_save": []},
+        {"fan_in_fan_out": None, "lora_alpha": 32.0, "revision": "unsloth"},
+        {"inference_mode": False, "task_type": None},
+        {"task_type": "SEQ_2_SEQ_LM", "base_model_name_or_path": "unsloth/other-bnb-4bit"},
+        {"target_modules": "^(?!.*vision).*_proj$", "init_lora_weights": "gaussian"},
+        {"rank_pattern": None, "alpha_pattern": None, "use_dora": None},
+        {"a_key_that_peft_never_had": "on"},
+    ],
+    ids=str,
+)
+def test_harmless_fields_change_nothing(load, clean, folder, fields):
+    assert load(edit_config(folder, **fields)).digest == load(clean).digest
+
+
+def test_a_config_as_people_save_it_changes_nothing(load, clean, folder):
+    torchtune = {"peft_type": "LORA", "target_modules": ["q_proj"], "lora_alpha": 32, "r": 8}
+    text = "\r\n" + json.dumps(torchtune, indent=2).replace("\n", "\r\n\r\n") + "\r\n"
+    for content in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):
+        (folder / "adapter_config.json").write_bytes(content)
+        assert load(folder).digest == load(clean).digest
+
+
+def test_neighbouring_files_and_training_state_are_ignored(load, clean, folder):
+    (folder / "config.json").write_text("not even JSON")
+    (folder / "checkpoint-10").mkdir()
+    with edit_tensors(folder) as tensors:
+        tensors[f"{Q}.lora_velora_embed"] = torch.ones(3)
+        tensors[f"{Q}.lora_monteclora_sampler.std"] = torch.ones(3)
+    assert load(folder).digest == load(clean).digest
+
+
+def test_the_digest_follows_alpha(load, clean, folder):
+    assert load(edit_config(folder, lora_alpha=16)).digest != load(clean).digest
+
+
+@pytest.mark.parametrize(
+    ("field", "value"),
+    [
+        ("peft_type", "ADALORA"),
+        ("peft_type", None),
+        *(("init_lora_weights", v) for v in ("pissa", "pissa_niter_4", "olora", "corda")),
+        *(("init_lora_weights", v) for v in ("astra", "loftq", "lora_ga")),
+        ("alora_invocation_tokens", [1, 2]),
+        ("target_parameters", ["mlp.experts"]),
+        ("layer_replication", [[0, 2], [1, 2]]),
+        ("kasa_config", {}),
+        ("use_bdlora", {"nblocks": 2}),
+        ("use_qalora", True),
+        ("arrow_config", {"top_k": 3}),
+        ("enable_lora", [True, False, True]),
+        ("task_type", "SEQ_CLS"),
+        ("lora_parameters", {"rank": 8}),
+        ("lora_alpha", 0),
+        ("lora_alpha", float("nan")),
+        ("lora_alpha", "16"),
+        ("rank_pattern", {"(": 4}),
+        ("use_rslora", "yes"),
+    ],
+    ids=str,
+)
+def test_other_forms_are_refused_by_name(load, folder, field, value):
+    with pytest.raises(AdapterError, match=field):
+        load(edit_config(folder, **{field: value}))
+
+
+def test_every_field_of_peft_is_accounted_for():
+    assert {field.name for field in dataclasses.fields(LoraConfig)} <= config._KNOWN
+
+
+def test_a_newer_field_of_peft_is_refused_only_when_on(load, clean, folder, monkeypatch):
+    monkeypatch.setattr(config, "_KNOWN", config._KNOWN - {"qalora_group_size"})
+    assert load(edit_config(folder, qalora_group_size=16)).digest == load(clean).digest
+    with pytest.raises(AdapterError, match="qalora_group_size"):
+        load(edit_config(folder, qalora_group_size=32))
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"r": 4}, "r = 4"), ({"use_dora": True}, "magnitude"), ({"lora_bias": True}, "lora_B.bias")],
+)
+def test_a_config_that_contradicts_its_tensors_is_refused(load, folder, fields, cause):
+    with pytest.raises(AdapterError, match=cause):
+        load(edit_config(folder, **fields))
+
+
+def rename(tensors, where):
+    for key in [key for key in tensors if where in key]:
+        tensors[key.replace("model.layers", "language_model.model.layers")] = tensors.pop(key)
+
+
+@pytest.mark.parametrize(
+    ("damage", "cause"),
+    [
+        (lambda t: rename(t, ""), "language_model.*more"),
+        (lambda t: rename(t, Q), "language_model"),
+        (lambda t: t.pop(f"{Q}.lora_B.weight"), "q_proj lacks its lora_B"),
+        (lambda t: t.update({f"{Q}.lora_E": torch.ones(8, 1)}), "lora_E"),
+        (lambda t: t.update({f"{Q}.lora_A.default.weight": torch.ones(1)}), "default"),
+        (lambda t: t.update({f"{Q}.lora_magnitude_vector": torch.ones(72)}), "magnitude"),
+        (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(72)}), "bias for .*q_proj"),
+        (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 72)}), "score"),
+        (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 64)}), r"q_proj.*\[8, 72\]"),
+        (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 72, 1)}), "shape"),
+        (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 72).char()}), "int8"),
+        (lambda t: t[f"{Q}.lora_A.weight"][3, 5].fill_(torch.nan), "lora_A.weight has non-finite"),
+        (lambda t: t[f"{Q}.lora_B.weight"][3, 5].fill_(-torch.inf), "non-finite"),
+        (lambda t: t.clear(), "no tensors"),
+    ],
+)
+def test_no_tensor_is_silently_dropped_or_misread(load, folder, damage, cause):
+    with edit_tensors(folder) as tensors:
+        damage(tensors)
+    with pytest.raises(AdapterError, match=cause):
+        load(folder)
+
+
+@pytest.mark.parametrize(
+    ("name", "change", "cause"),
+    [
+        ("adapter_model.safetensors", lambda data: data[:-100], "cannot read adapter_model"),
+        ("adapter_model.safetensors", lambda _: b"version https://git-lfs.github.com/", "Git LFS"),
+        ("adapter_config.json", lambda data: data[:-9], "not valid JSON"),
+        ("adapter_config.json", lambda _: b"[" * 100_000, "not valid JSON"),
+        ("adapter_config.json", lambda _: b"[]", "JSON object"),
+    ],
+)
+def test_a_damaged_file_is_named(load, folder, name, change, cause):
+    (folder / name).write_bytes(change((folder / name).read_bytes()))
+    with pytest.raises(AdapterError, match=cause):
+        load(folder)
+
+
+def test_a_pickle_gives_its_tensors_and_runs_no_code(load, clean, folder):
+    class Trap:
+        def __reduce__(self):
+            return open, (str(folder / "sprung"), "w")
+
+    (folder / "adapter_model.safetensors").unlink()
+    with pytest.raises(AdapterError, match="neither"):
+        load(folder)
+    torch.save(load_file(clean / "adapter_model.safetensors"), folder / "adapter_model.bin")
+    assert load(folder).digest == load(clean).digest
+    torch.save({"weight": Trap()}, folder / "adapter_model.bin")
+    with pytest.raises(AdapterError, match="more than tensors"):
+        load(folder)
+    assert not (folder / "sprung").exists()
+
+
+def test_the_cost_is_what_becomes_resident_whatever_the_file_holds(load, clean, folder):
+    with edit_tensors(folder) as tensors:
+        elements = sum(tensor.numel() for tensor in tensors.values())
+        tensors.update({key: tensor.bfloat16() for key, tensor in tensors.items()})
+    size = load(clean).size
+    assert load(folder).size == size == pytest.approx(4 * elements, rel=0.1)
+    assert load(folder, pool=size).size == size
+    with pytest.raises(AdapterTooLarge):
+        load(folder, pool=size - 1)
