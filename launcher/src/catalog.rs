@@ -1,0 +1,114 @@
+//! Adapters named at start: `--lora-modules` and `--adapter-catalog`.
+
+use anyhow::{Context, Result};
+use lorabay_router::{NamedAdapter, without_bom};
+use serde::de::{MapAccess, SeqAccess, Visitor};
+use serde::{Deserialize, Deserializer, de::Error};
+use serde_json::Value;
+use std::path::{self, Path};
+use std::{fmt, fs};
+
+#[derive(Deserialize)]
+struct Entry {
+    #[serde(alias = "lora_name")]
+    name: String,
+    #[serde(alias = "lora_path")]
+    path: String,
+}
+
+/// `NAME=PATH`, or vLLM's JSON form.
+pub fn entry(text: &str) -> Result<NamedAdapter> {
+    if text.trim_start().starts_with('{') {
+        let Entry { name, path } = serde_json::from_str(text)?;
+        return Ok(NamedAdapter { name, path });
+    }
+    let (name, path) = text.split_once('=').context("expected NAME=PATH")?;
+    Ok(NamedAdapter { name: name.into(), path: path.into() })
+}
+
+pub fn read(catalog: &Path) -> Result<Vec<NamedAdapter>> {
+    let read = if catalog.is_dir() { read_folder } else { read_file };
+    read(&path::absolute(catalog)?)
+        .with_context(|| format!("cannot read --adapter-catalog {catalog:?}"))
+}
+
+fn read_folder(folder: &Path) -> Result<Vec<NamedAdapter>> {
+    let mut adapters = Vec::new();
+    for entry in fs::read_dir(folder)? {
+        let entry = entry?;
+        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        if path.is_dir() && !name.starts_with('.') {
+            adapters.push(NamedAdapter { name, path: path.to_string_lossy().into() });
+        }
+    }
+    adapters.sort_by(|a, b| a.name.cmp(&b.name));
+    Ok(adapters)
+}
+
+fn read_file(file: &Path) -> Result<Vec<NamedAdapter>> {
+    let bytes = fs::read(file)?;
+    let mut json = serde_json::Deserializer::from_slice(without_bom(&bytes));
+    let entries = json.deserialize_any(Entries)?;
+    json.end()?;
+    let resolve = |Entry { name, path }| {
+        let beside = file.parent().unwrap_or(file).join(&path);
+        let is_beside = !path.is_empty() && beside.is_dir();
+        NamedAdapter { name, path: if is_beside { beside.to_string_lossy().into() } else { path } }
+    };
+    Ok(entries.into_iter().map(resolve).collect())
+}
+
+/// Unlike a map, this keeps a name that is given twice, so that it can be refused.
+struct Entries;
+
+impl<'de> Visitor<'de> for Entries {
+    type Value = Vec<Entry>;
+
+    fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(r#"{"name": "path", ...} or [{"name": ..., "path": ...}, ...]"#)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Entry>, A::Error> {
+        let entry = |(name, path): (String, Value)| match path {
+            Value::String(path) => Ok(Entry { name, path }),
+            _ => Err(A::Error::custom(format!("the path of {name:?} is not a string"))),
+        };
+        std::iter::from_fn(|| map.next_entry().transpose())
+            .map(|pair| pair.and_then(entry))
+            .collect()
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Entry>, A::Error> {
+        std::iter::from_fn(|| list.next_element().transpose()).collect()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read_text(text: &str) -> Result<Vec<NamedAdapter>> {
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join("catalog.json"), text)?;
+        read(&folder.path().join("catalog.json"))
+    }
+
+    #[test]
+    fn every_way_of_saving_gives_the_same_adapters() {
+        let expected =
+            [entry("a=org/a").unwrap(), entry(r#"{"name": "b", "path": "s3://b/x=1"}"#).unwrap()];
+        for text in [
+            r#"{"a": "org/a", "b": "s3://b/x=1"}"#,
+            "\u{feff}{\r\n\r\n\"a\": \"org/a\",\r\n\"b\": \"s3://b/x=1\"\r\n}\r\n\r\n",
+            r#"[{"path": "org/a", "name": "a"}, {"lora_name": "b", "lora_path": "s3://b/x=1"}]"#,
+        ] {
+            assert_eq!(read_text(text).unwrap(), expected);
+        }
+    }
+
+    #[test]
+    fn a_bad_entry_is_named_and_a_repeated_one_kept() {
+        assert!(format!("{:#}", read_text(r#"{"sql": 3}"#).unwrap_err()).contains("\"sql\""));
+        assert_eq!(read_text(r#"{"a": "x", "a": "y"}"#).unwrap().len(), 2);
+    }
+}

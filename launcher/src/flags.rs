@@ -1,0 +1,195 @@
+//! The flags of `lorabay serve`, and what the router and the shard each get of them.
+
+use crate::catalog;
+use anyhow::{Result, ensure};
+use bytesize::ByteSize;
+use clap::builder::RangedU64ValueParser;
+use clap::{Parser, ValueEnum};
+use lorabay_router::{Config, NamedAdapter};
+use serde::Serialize;
+use serde_json::{Value, json};
+use std::collections::HashSet;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+/// Serves a base model, and any LoRA adapter that a request names.
+#[derive(Parser)]
+#[command(name = "lorabay serve", version, allow_negative_numbers = true)]
+pub struct Flags {
+    /// A Hub id or a folder
+    #[arg(long, env)]
+    model_id: String,
+    /// The model's branch, tag or commit on the Hub
+    #[arg(long, env)]
+    revision: Option<String>,
+    /// What /v1 routes call the base model [default: the model id]
+    #[arg(long)]
+    served_model_name: Option<String>,
+    #[arg(long, default_value = "127.0.0.1")]
+    pub hostname: String,
+    /// 0 picks a free port
+    #[arg(long, short, env, default_value_t = 3000)]
+    pub port: u16,
+    #[arg(long, value_enum, default_value_t = Device::Auto)]
+    device: Device,
+    /// auto is bfloat16 for a model saved in it, and float32 for any other
+    #[arg(long, env, value_enum, default_value_t = Dtype::Auto)]
+    dtype: Dtype,
+    /// The limit for weights, adapter pool and KV cache together, such as 2GiB [default: all]
+    #[arg(long, value_name = "SIZE")]
+    device_memory: Option<ByteSize>,
+
+    /// A folder that requests may read adapters from. Repeats
+    #[arg(long, value_name = "DIR", default_value = ".", help_heading = "Adapters")]
+    adapter_dir: Vec<PathBuf>,
+    /// The share of device memory that is the adapter pool. 0 sizes the pool for
+    /// --max-active-adapters adapters of rank 16, within half of the free memory
+    #[arg(long, env, value_name = "SHARE", default_value_t = 0.1, value_parser = fraction, help_heading = "Adapters")]
+    adapter_memory_fraction: f64,
+    /// The most adapters in the pool at once
+    #[arg(long, env, value_name = "N", default_value_t = 1024, value_parser = count(1 << 16), help_heading = "Adapters")]
+    max_active_adapters: usize,
+    /// How long an adapter waits before busy ones are drained for it
+    #[arg(long, env, value_name = "SECONDS", default_value = "2", value_parser = seconds, help_heading = "Adapters")]
+    adapter_cycle_time_s: Duration,
+    /// For adapters outside the pool [default: a tenth of device memory]
+    #[arg(long, value_name = "SIZE", help_heading = "Adapters")]
+    adapter_host_memory: Option<ByteSize>,
+    /// For adapters that host memory has no room for. It lies in TMPDIR
+    #[arg(long, value_name = "SIZE", default_value = "10GiB", help_heading = "Adapters")]
+    adapter_disk_cache: ByteSize,
+    /// Adapters to name and read at start
+    #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = catalog::entry, help_heading = "Adapters")]
+    lora_modules: Vec<NamedAdapter>,
+    /// A JSON file of names and paths, or a folder of adapter folders
+    #[arg(long, value_name = "PATH", help_heading = "Adapters")]
+    adapter_catalog: Option<PathBuf>,
+    /// Adapters to keep in the pool always
+    #[arg(long, env, value_name = "ID", num_args = 1.., help_heading = "Adapters")]
+    preloaded_adapter_ids: Vec<String>,
+    /// Where loads and unloads are stored, for restarts and for other replicas
+    #[arg(long, value_name = "DIR", help_heading = "Adapters")]
+    adapter_registry: Option<PathBuf>,
+
+    /// Prompt and output of one request [default: the model's context, at most 4096]
+    #[arg(long, env, value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
+    max_total_tokens: Option<usize>,
+    /// The prompt of one request [default: one less than --max-total-tokens]
+    #[arg(long, env, value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
+    max_input_length: Option<usize>,
+    /// The tokens in one step. Longer prompts are computed in chunks
+    #[arg(long, env, value_name = "N", default_value_t = 256, value_parser = count(1 << 20), help_heading = "Limits")]
+    max_batch_prefill_tokens: usize,
+    /// The size of the KV cache [default: a quarter of device memory]
+    #[arg(long, env, value_name = "N", value_parser = count(1 << 36), help_heading = "Limits")]
+    max_batch_total_tokens: Option<usize>,
+    /// Queued and running together. More are refused with status 429
+    #[arg(long, env, value_name = "N", default_value_t = 1024, value_parser = count(1 << 20), help_heading = "Limits")]
+    max_concurrent_requests: usize,
+    /// On /generate and /generate_stream
+    #[arg(long, env, value_name = "N", default_value_t = 4, help_heading = "Limits")]
+    max_stop_sequences: usize,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Device {
+    Auto,
+    Cpu,
+    #[value(hide = true)]
+    Cuda,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum Dtype {
+    Auto,
+    Float32,
+    Bfloat16,
+    #[value(hide = true)]
+    Float16,
+}
+
+impl Flags {
+    /// Checks what can be checked before the model loads.
+    pub fn router_config(&self, is_loopback: bool) -> Result<Config> {
+        ensure!(
+            self.device != Device::Cuda,
+            "--device cuda is not supported: lorabay runs on CPUs only"
+        );
+        ensure!(
+            self.dtype != Dtype::Float16,
+            "--dtype float16 is not supported on a CPU; use bfloat16 or float32"
+        );
+        ensure!(self.max_total_tokens != Some(1), "--max-total-tokens must be at least 2");
+        for folder in &self.adapter_dir {
+            ensure!(folder.is_dir(), "--adapter-dir {folder:?} is not a folder");
+        }
+        let config = Config {
+            model_id: self.model_id.clone(),
+            served_model_name: self
+                .served_model_name
+                .clone()
+                .unwrap_or_else(|| self.model_id.clone()),
+            is_loopback,
+            max_concurrent_requests: self.max_concurrent_requests,
+            max_stop_sequences: self.max_stop_sequences,
+            max_input_length: self.max_input_length,
+            max_batch_prefill_tokens: self.max_batch_prefill_tokens,
+            max_active_adapters: self.max_active_adapters,
+            adapter_cycle_time: self.adapter_cycle_time_s,
+            adapter_disk_cache: self.adapter_disk_cache.as_u64(),
+            lora_modules: self.lora_modules.clone(),
+            catalog: self
+                .adapter_catalog
+                .as_deref()
+                .map(catalog::read)
+                .transpose()?
+                .unwrap_or_default(),
+            preloaded: self.preloaded_adapter_ids.clone(),
+            registry: self.adapter_registry.clone(),
+            lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
+        };
+        let mut names = HashSet::new();
+        for NamedAdapter { name, path } in config.lora_modules.iter().chain(&config.catalog) {
+            ensure!(
+                !name.is_empty() && !path.is_empty(),
+                "adapter {name:?} at {path:?} needs both a name and a path"
+            );
+            ensure!(!config.is_base_model(name), "adapter {name:?} has the base model's name");
+            ensure!(names.insert(name), "adapter {name:?} is named twice");
+        }
+        Ok(config)
+    }
+
+    /// As `lorabay/shard/settings.py` reads them.
+    pub fn shard_settings(&self, scratch: &Path) -> Value {
+        json!({
+            "scratch": scratch.to_string_lossy(),
+            "model_id": self.model_id,
+            "revision": self.revision,
+            "dtype": self.dtype,
+            "device_memory": self.device_memory.map(|size| size.as_u64()),
+            "adapter_dirs": self.adapter_dir.iter().map(|folder| folder.to_string_lossy()).collect::<Vec<_>>(),
+            "adapter_memory_fraction": self.adapter_memory_fraction,
+            "adapter_host_memory": self.adapter_host_memory.map(|size| size.as_u64()),
+            "max_active_adapters": self.max_active_adapters,
+            "max_total_tokens": self.max_total_tokens,
+            "max_batch_prefill_tokens": self.max_batch_prefill_tokens,
+            "max_batch_total_tokens": self.max_batch_total_tokens,
+        })
+    }
+}
+
+fn count(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
+}
+
+fn fraction(text: &str) -> Result<f64> {
+    let value = text.parse()?;
+    ensure!((0.0..1.0).contains(&value), "it must be at least 0 and below 1");
+    Ok(value)
+}
+
+fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}

@@ -1,0 +1,70 @@
+//! Why a request fails. Each HTTP dialect maps these to its own statuses.
+
+use std::fmt;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Kind {
+    Invalid,
+    TooLong,
+    Forbidden,
+    Overloaded,
+    AdapterNotFound,
+    AdapterUnusable,
+    /// A source or the registry failed, and may work later.
+    Unavailable,
+    Internal,
+}
+
+impl Kind {
+    pub fn error(self, message: impl fmt::Display) -> Error {
+        Error { kind: self, message: message.to_string() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Error {
+    pub kind: Kind,
+    pub message: String,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn stopping() -> Self {
+        Kind::Internal.error("the server is stopping")
+    }
+
+    pub fn about_adapter(self, id: &str) -> Self {
+        self.kind.error(match self.kind {
+            Kind::AdapterNotFound => format!("No adapter found for '{id}': {self}"),
+            _ => format!("Adapter '{id}' cannot be served: {self}"),
+        })
+    }
+
+    pub fn too_large(bytes: u64, pool: u64, pinned: u64) -> Self {
+        let pinned =
+            if pinned > 0 { format!(", of which {pinned} are pinned") } else { String::new() };
+        Kind::AdapterUnusable.error(format!(
+            "it takes {bytes} bytes, but the adapter pool has {pool} bytes{pinned}; raise --adapter-memory-fraction"
+        ))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// Refuses the request unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::error::Kind::Invalid.error(format!($($message)+)).into()),
+        }
+    };
+}
+pub(crate) use require;

@@ -1,0 +1,27 @@
+//! How a request names its adapter.
+
+use crate::App;
+use crate::error::{Result, require};
+use crate::naming::{Choice, Recipe};
+use serde_json::Value;
+
+const FOREIGN_SELECTORS: [&str; 4] = ["adapter_name", "lora", "lora_name", "lora_path"];
+
+/// Unknown keys are ignored, but ignoring one of these would silently give the base model's answer.
+pub fn refuse_misplaced(object: &Value, misplaced: &[&str], advice: &str) -> Result<()> {
+    for key in FOREIGN_SELECTORS.iter().chain(misplaced) {
+        require!(object[key].is_null(), "`{key}` does not select an adapter here; use {advice}");
+    }
+    Ok(())
+}
+
+pub fn choose(app: &App, id: Option<String>, merge: Option<Recipe>) -> Result<Choice> {
+    let id = id.filter(|id| !app.config.is_base_model(id));
+    let Some(recipe) = merge else { return Ok(id.map_or(Choice::Base, Choice::One)) };
+    require!(id.is_none(), "a request can name an adapter or a merge, but not both");
+    require!(
+        !recipe.ids.iter().any(|id| app.config.is_base_model(id)),
+        "the base model cannot be part of a merge"
+    );
+    recipe.checked().map(Choice::Merge)
+}

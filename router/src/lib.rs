@@ -1,0 +1,133 @@
+//! The router: HTTP → naming and text → scheduler → driver → shard.
+
+mod driver;
+mod error;
+mod generation;
+mod http;
+mod naming;
+mod scheduler;
+mod shard;
+mod text;
+
+mod proto {
+    #![allow(clippy::all)]
+    tonic::include_proto!("lorabay");
+}
+
+pub use naming::NamedAdapter;
+pub use text::{check_vocabulary, without_bom};
+
+use anyhow::ensure;
+use axum::serve::ListenerExt;
+use std::convert::Infallible;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, UNIX_EPOCH};
+use tokio::net::TcpListener;
+use tokio::sync::Semaphore;
+
+/// Most of these are flags of `lorabay serve`.
+pub struct Config {
+    pub model_id: String,
+    pub served_model_name: String,
+    pub is_loopback: bool,
+    pub max_concurrent_requests: usize,
+    pub max_stop_sequences: usize,
+    pub max_input_length: Option<usize>,
+    pub max_batch_prefill_tokens: usize,
+    pub max_active_adapters: usize,
+    pub adapter_cycle_time: Duration,
+    pub adapter_disk_cache: u64,
+    pub lora_modules: Vec<NamedAdapter>,
+    pub catalog: Vec<NamedAdapter>,
+    pub preloaded: Vec<String>,
+    pub registry: Option<PathBuf>,
+    /// Whether requests without a Hub token may use the server's.
+    pub lends_token: bool,
+}
+
+impl Config {
+    pub fn is_base_model(&self, id: &str) -> bool {
+        ["", "__base_model__", &self.served_model_name, &self.model_id].contains(&id)
+    }
+}
+
+/// What every handler shares.
+struct App {
+    config: Config,
+    shard: proto::ShardInfo,
+    vocabulary: text::Vocabulary,
+    max_input_length: usize,
+    started: u64,
+    permits: Arc<Semaphore>,
+    driver: driver::Driver,
+    names: naming::Names,
+}
+
+/// Serves until the shard fails.
+pub async fn serve(
+    config: Config,
+    socket: &Path,
+    listener: TcpListener,
+) -> anyhow::Result<Infallible> {
+    let shard = shard::Shard::connect(socket).await?;
+    let (info, vocabulary) = (shard.info.clone(), shard.vocabularies.base.clone());
+    let max_total = info.max_total_tokens as usize;
+    let max_input_length = config.max_input_length.unwrap_or(max_total - 1);
+    ensure!(
+        max_input_length < max_total,
+        "--max-input-length must be below --max-total-tokens, which is {max_total}"
+    );
+
+    let limits = scheduler::Limits {
+        pool_bytes: info.pool_bytes,
+        host_bytes: info.host_bytes,
+        disk_bytes: config.adapter_disk_cache,
+        max_active_adapters: config.max_active_adapters,
+        cycle_time: config.adapter_cycle_time,
+        block_size: info.block_size as usize,
+        block_count: info.block_count as usize,
+        step_tokens: config.max_batch_prefill_tokens,
+    };
+    let (driver, driving) = driver::Driver::new(limits, shard);
+    let app = Arc::new(App {
+        names: naming::Names::new(driver.clone(), &config)?,
+        permits: Arc::new(Semaphore::new(config.max_concurrent_requests)),
+        started: UNIX_EPOCH.elapsed()?.as_secs(),
+        shard: info,
+        config,
+        vocabulary,
+        max_input_length,
+        driver,
+    });
+    tokio::select! {
+        error = driving => Err(error),
+        result = listen(app, listener) => result,
+    }
+}
+
+async fn listen(app: Arc<App>, listener: TcpListener) -> anyhow::Result<Infallible> {
+    let shard = &app.shard;
+    app.names.preload(&app.config, shard.host_bytes).await?;
+    tracing::info!(
+        "Serving {:?} in {} on {} ({}), with {} for adapters and {} tokens of KV cache",
+        app.config.model_id,
+        shard.dtype,
+        shard.device,
+        shard.kernels,
+        bytesize::ByteSize(shard.pool_bytes),
+        u64::from(shard.block_count) * u64::from(shard.block_size),
+    );
+    tracing::info!("Ready at http://{}", listener.local_addr()?);
+    // Tokens are small, and must not wait for a packet to fill.
+    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
+    let serving = axum::serve(listener, http::routes(app.clone())).into_future();
+    tokio::join!(serving, app.names.follow_registry()).0?;
+    anyhow::bail!("the HTTP server stopped")
+}
+
+#[cfg(test)]
+fn seeded(cases: u32) -> proptest::test_runner::Config {
+    use proptest::test_runner::{Config, RngSeed};
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}

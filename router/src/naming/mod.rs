@@ -1,0 +1,118 @@
+//! From what a request calls its adapter to a lease on it.
+
+mod merge;
+mod names;
+mod registry;
+
+pub use merge::Recipe;
+pub use names::{NamedAdapter, Names};
+
+use crate::driver::Lease;
+use crate::error::{Kind, Result, require};
+use crate::proto::{AdapterSource, download_request::Origin};
+use crate::scheduler::Order;
+use crate::text::Vocabulary;
+use futures_util::future::try_join_all;
+
+const MAX_ID_BYTES: usize = 1024;
+
+#[derive(Default)]
+pub struct Selector {
+    pub choice: Choice,
+    /// `local`, `s3` or `hub`. Without it, registered names come first.
+    pub source: Option<String>,
+    pub token: Option<String>,
+}
+
+#[derive(Default)]
+pub enum Choice {
+    #[default]
+    Base,
+    One(String),
+    Merge(Recipe),
+}
+
+impl Names {
+    pub async fn resolve(&self, selector: Selector) -> Result<Option<Lease>> {
+        let (source, token) = (selector.source.map(|source| source.to_lowercase()), selector.token);
+        match selector.choice {
+            Choice::Base => Ok(None),
+            Choice::One(id) => self.lease(id, source, token).await.map(Some),
+            Choice::Merge(recipe) => {
+                let members = recipe
+                    .ids
+                    .iter()
+                    .map(|id| self.lease(id.clone(), source.clone(), token.clone()));
+                // Leasing the members authorises the caller, and finds their current versions.
+                let members = try_join_all(members).await?;
+                let order = recipe.order(&members);
+                let vocabulary =
+                    Vocabulary::common(members.iter().map(|member| &member.vocabulary));
+                let differ = || {
+                    Kind::AdapterUnusable
+                        .error("its members differ in their vocabularies")
+                        .about_adapter(&order.id)
+                };
+                let vocabulary = vocabulary.ok_or_else(differ)?;
+                let mut merged = self.driver.acquire(order).await?;
+                merged.vocabulary = vocabulary;
+                Ok(Some(merged))
+            }
+        }
+    }
+
+    async fn lease(
+        &self,
+        id: String,
+        source: Option<String>,
+        token: Option<String>,
+    ) -> Result<Lease> {
+        check_id(&id)?;
+        match source.as_deref() {
+            None => {
+                if let Some(lease) = self.lease_named(&id).await? {
+                    return Ok(lease);
+                }
+            }
+            Some("local" | "s3" | "hub") => {}
+            Some(other) => {
+                return Err(Kind::AdapterUnusable.error(format!(
+                    "`adapter_source` is {other:?}, but must be local, s3 or hub"
+                )));
+            }
+        }
+        let order = |token: Option<String>| {
+            let use_server_token = token.is_none() && self.lends_token;
+            let adapter = AdapterSource {
+                id: id.clone(),
+                source: source.clone(),
+                token,
+                use_server_token,
+                anywhere: false,
+            };
+            Order { id: id.clone(), origin: Origin::Adapter(adapter), version: 0, pinned: false }
+        };
+        // What can be read without a token is shared. The rest is cached under the caller's token,
+        // where nobody else finds it.
+        let private = order(token.clone());
+        if token.is_some() && !self.driver.knows(private.clone()).await? {
+            match self.driver.acquire(order(None)).await {
+                Err(error) if error.kind == Kind::AdapterNotFound => {}
+                public => return public,
+            }
+        }
+        self.driver.acquire(private).await
+    }
+}
+
+fn check_id(id: &str) -> Result<()> {
+    require!(
+        (1..=MAX_ID_BYTES).contains(&id.len()),
+        "an adapter's name or path must have 1 to {MAX_ID_BYTES} bytes"
+    );
+    require!(
+        !id.contains(char::is_control),
+        "an adapter's name or path cannot have control characters"
+    );
+    Ok(())
+}

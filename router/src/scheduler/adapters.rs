@@ -1,0 +1,338 @@
+//! The one table of adapters. Byte counts are derived from its states, so no refund can be missed.
+
+use super::queues::Queues;
+use super::{Limits, Output, RequestId};
+use crate::error::{Error, Kind, Result};
+use crate::proto::{self, download_request::Origin, r#move::Tier};
+use crate::text::Vocabulary;
+use serde::Serialize;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// A bad id is neither fetched for every request nor refused for ever.
+const FAILURE_MEMORY: Duration = Duration::from_secs(2);
+
+/// Names one download, and is never used again.
+pub type Handle = u64;
+
+/// What to download. Equal origins of equal version are one adapter.
+#[derive(Clone)]
+pub struct Order {
+    /// What users call it.
+    pub id: String,
+    pub origin: Origin,
+    pub version: u64,
+    /// Keeps it on the device, in place of any earlier version.
+    pub pinned: bool,
+}
+
+type Key = (Vec<u8>, u64);
+
+impl Order {
+    fn key(&self) -> Key {
+        let mut bytes = Vec::new();
+        self.origin.encode(&mut bytes);
+        (bytes, self.version)
+    }
+}
+
+pub struct AdapterInfo {
+    pub digest: Arc<str>,
+    pub bytes: u64,
+    pub memory_fraction: f64,
+    pub rank: u32,
+    pub vocabulary: Vocabulary,
+}
+
+pub(super) enum State {
+    Wanted { since: Instant },
+    Downloading,
+    Failed { error: Error, until: Instant },
+    Held(Arc<AdapterInfo>, Place),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Place {
+    Disk,
+    Host,
+    Loading,
+    Resident(Turn),
+    /// Finishes what runs, and takes nothing new.
+    Draining(Turn),
+}
+
+/// When an adapter reached the device, and the request that was then first in its queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) struct Turn {
+    pub began: Instant,
+    pub first: Option<RequestId>,
+}
+
+impl Place {
+    pub fn takes_pool(self) -> bool {
+        !matches!(self, Place::Disk | Place::Host)
+    }
+}
+
+pub(super) struct Adapter {
+    pub order: Order,
+    pub state: State,
+    pub leases: usize,
+    pub last_used: u64,
+    /// No order leads to it any more.
+    pub forgotten: bool,
+}
+
+impl Adapter {
+    pub fn place(&self) -> Option<Place> {
+        if let State::Held(_, place) = self.state { Some(place) } else { None }
+    }
+
+    pub fn info(&self) -> Option<&AdapterInfo> {
+        if let State::Held(info, _) = &self.state { Some(info) } else { None }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.info().map_or(0, |info| info.bytes)
+    }
+}
+
+pub(super) struct Adapters {
+    limits: Limits,
+    pub all: BTreeMap<Handle, Adapter>,
+    by_key: HashMap<Key, Handle>,
+    pub pins: BTreeMap<String, Handle>,
+    /// Counts events, to number handles and to order uses.
+    clock: u64,
+}
+
+impl Adapters {
+    pub fn new(limits: Limits) -> Self {
+        Self {
+            limits,
+            all: BTreeMap::new(),
+            by_key: HashMap::new(),
+            pins: BTreeMap::new(),
+            clock: 0,
+        }
+    }
+
+    pub fn acquire(&mut self, order: Order, now: Instant) -> Handle {
+        let known = self.by_key.get(&order.key()).map(|handle| &self.all[handle].state);
+        if matches!(known, Some(State::Failed { until, .. }) if *until <= now) {
+            self.forget(&order);
+        }
+        self.clock += 1;
+        let handle = *self.by_key.entry(order.key()).or_insert(self.clock);
+        let state = State::Wanted { since: now };
+        let adapter = self.all.entry(handle).or_insert(Adapter {
+            order,
+            state,
+            leases: 0,
+            last_used: 0,
+            forgotten: false,
+        });
+        (adapter.leases, adapter.last_used) = (adapter.leases + 1, self.clock);
+        handle
+    }
+
+    pub fn release(&mut self, handle: Handle) -> usize {
+        self.clock += 1;
+        let Some(adapter) = self.all.get_mut(&handle) else { return 0 };
+        (adapter.leases, adapter.last_used) = (adapter.leases - 1, self.clock);
+        adapter.leases
+    }
+
+    pub fn knows(&self, order: &Order) -> bool {
+        self.by_key.get(&order.key()).is_some_and(|handle| self.all[handle].info().is_some())
+    }
+
+    pub fn forget(&mut self, order: &Order) {
+        let Some(handle) = self.by_key.remove(&order.key()) else { return };
+        self.all.entry(handle).and_modify(|adapter| adapter.forgotten = true);
+        self.unpin(handle);
+    }
+
+    pub fn outcome(&self, handle: Handle) -> Option<Result<Arc<AdapterInfo>>> {
+        match &self.all.get(&handle)?.state {
+            State::Wanted { .. } | State::Downloading => None,
+            State::Failed { error, .. } => Some(Err(error.clone())),
+            State::Held(info, _) => Some(Ok(info.clone())),
+        }
+    }
+
+    pub fn downloaded(
+        &mut self,
+        handle: Handle,
+        outcome: Result<AdapterInfo>,
+        now: Instant,
+        outputs: &mut Vec<Output>,
+    ) {
+        let info = match outcome {
+            Ok(info) => info,
+            Err(error) => return drop(self.fail(handle, error, now)),
+        };
+        let Some(adapter) = self.all.get_mut(&handle) else { return };
+        adapter.state = State::Held(Arc::new(info), Place::Host);
+        let pin = (adapter.order.pinned && !adapter.forgotten).then(|| adapter.order.id.clone());
+        if let Err(error) = self.can_ever_fit(handle) {
+            self.fail(handle, error, now);
+            outputs.push(order_move(handle, Tier::Nowhere));
+        } else if let Some(id) = pin {
+            self.pins.insert(id, handle);
+        }
+    }
+
+    /// Returns the error as users see it, unless the adapter is gone already.
+    pub fn fail(&mut self, handle: Handle, error: Error, now: Instant) -> Option<Error> {
+        let adapter = self.all.get_mut(&handle)?;
+        let error = error.about_adapter(&adapter.order.id);
+        adapter.state = State::Failed { error: error.clone(), until: now + FAILURE_MEMORY };
+        self.unpin(handle);
+        Some(error)
+    }
+
+    /// If an update is given up, the pin goes back to the version that still has the name.
+    fn unpin(&mut self, handle: Handle) {
+        if !self.is_pinned(handle) {
+            return;
+        }
+        let id = self.all[&handle].order.id.clone();
+        self.pins.remove(&id);
+        let is_heir = |adapter: &Adapter| {
+            adapter.order.pinned && adapter.order.id == id && !adapter.forgotten
+        };
+        let heir =
+            self.placed(|_| true).find(|(_, adapter)| is_heir(adapter)).map(|(heir, _)| heir);
+        if let Some(heir) = heir.filter(|heir| self.can_ever_fit(*heir).is_ok()) {
+            self.pins.insert(id, heir);
+        }
+    }
+
+    pub fn loaded(&mut self, handle: Handle, queues: &Queues, now: Instant) {
+        let first = queues.head(handle).map(|(id, _)| id);
+        self.set_place(handle, Place::Resident(Turn { began: now, first }));
+    }
+
+    /// Whether it fits beside the pinned adapters. A new version may take its predecessor's pin.
+    pub fn can_ever_fit(&self, handle: Handle) -> Result<()> {
+        let adapter = &self.all[&handle];
+        let replaces =
+            |id: &String| adapter.order.pinned && !adapter.forgotten && *id == adapter.order.id;
+        let others = self.pins.iter().filter(|(id, _)| !replaces(id));
+        let pinned = others.clone().map(|(_, handle)| self.all[handle].bytes()).sum();
+        if adapter.bytes() + pinned > self.limits.pool_bytes {
+            return Err(Error::too_large(adapter.bytes(), self.limits.pool_bytes, pinned));
+        }
+        if others.count() >= self.limits.max_active_adapters {
+            return Err(Kind::AdapterUnusable.error("pinned adapters fill --max-active-adapters"));
+        }
+        Ok(())
+    }
+
+    pub fn is_pinned(&self, handle: Handle) -> bool {
+        let order = &self.all[&handle].order;
+        order.pinned && self.pins.get(&order.id) == Some(&handle)
+    }
+
+    /// The shard carries out moves in order, so the bytes that one frees count as free at once.
+    pub fn start_move(&mut self, handle: Handle, to: Tier) -> Output {
+        match to {
+            Tier::Device => self.set_place(handle, Place::Loading),
+            Tier::Host => self.set_place(handle, Place::Host),
+            Tier::Disk => self.set_place(handle, Place::Disk),
+            Tier::Nowhere => self.remove(handle),
+        }
+        order_move(handle, to)
+    }
+
+    pub fn set_place(&mut self, handle: Handle, to: Place) {
+        if let Some(State::Held(_, place)) =
+            self.all.get_mut(&handle).map(|adapter| &mut adapter.state)
+        {
+            *place = to;
+        }
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        if let Some(adapter) = self.all.remove(&handle).filter(|adapter| !adapter.forgotten) {
+            self.by_key.remove(&adapter.order.key());
+        }
+    }
+
+    pub fn placed(
+        &self,
+        filter: impl Fn(Place) -> bool,
+    ) -> impl Iterator<Item = (Handle, &Adapter)> {
+        let all = self.all.iter().map(|(handle, adapter)| (*handle, adapter));
+        all.filter(move |(_, adapter)| adapter.place().is_some_and(&filter))
+    }
+
+    pub fn bytes_in(&self, filter: impl Fn(Place) -> bool) -> u64 {
+        self.placed(filter).map(|(_, adapter)| adapter.bytes()).sum()
+    }
+
+    pub fn status(&self, queues: &Queues) -> Status {
+        let describe = |(&handle, adapter): (&Handle, &Adapter)| AdapterStatus {
+            id: adapter.order.id.clone(),
+            digest: adapter.info().map(|info| info.digest.to_string()),
+            state: match adapter.state {
+                State::Wanted { .. } | State::Downloading => "downloading",
+                State::Failed { .. } => "failed",
+                State::Held(_, Place::Disk) => "disk",
+                State::Held(_, Place::Host) => "host",
+                State::Held(_, Place::Loading) => "loading",
+                State::Held(_, Place::Resident(_)) => "resident",
+                State::Held(_, Place::Draining(_)) => "draining",
+            },
+            rank: adapter.info().map(|info| info.rank),
+            bytes: adapter.bytes(),
+            memory_fraction: adapter.info().map_or(0.0, |info| info.memory_fraction),
+            queued: if self.outcome(handle).is_none() {
+                adapter.leases
+            } else {
+                queues.queued(handle)
+            },
+            running: queues.running(handle),
+            pinned: self.is_pinned(handle),
+        };
+        Status {
+            budget_bytes: self.limits.pool_bytes,
+            used_bytes: self.bytes_in(Place::takes_pool),
+            host_budget_bytes: self.limits.host_bytes,
+            host_used_bytes: self.bytes_in(|place| place == Place::Host),
+            disk_budget_bytes: self.limits.disk_bytes,
+            disk_used_bytes: self.bytes_in(|place| place == Place::Disk),
+            adapters: self.all.iter().map(describe).collect(),
+        }
+    }
+}
+
+fn order_move(handle: Handle, to: Tier) -> Output {
+    Output::Move(proto::Move { handle, to: to.into() })
+}
+
+#[derive(Serialize)]
+pub struct Status {
+    pub budget_bytes: u64,
+    pub used_bytes: u64,
+    pub host_budget_bytes: u64,
+    pub host_used_bytes: u64,
+    pub disk_budget_bytes: u64,
+    pub disk_used_bytes: u64,
+    pub adapters: Vec<AdapterStatus>,
+}
+
+#[derive(Serialize)]
+pub struct AdapterStatus {
+    pub id: String,
+    pub digest: Option<String>,
+    pub state: &'static str,
+    pub rank: Option<u32>,
+    pub bytes: u64,
+    pub memory_fraction: f64,
+    pub queued: usize,
+    pub running: usize,
+    pub pinned: bool,
+}

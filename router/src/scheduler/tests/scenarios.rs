@@ -1,0 +1,102 @@
+use super::world::{ROOMY, Source, World};
+use crate::scheduler::Limits;
+
+fn serve(world: &mut World, adapter: usize) {
+    let client = world.send(Some(adapter), &[1], 1);
+    world.finish();
+    assert_eq!(world.clients[client].end, Some(Ok(true)));
+}
+
+#[test]
+fn a_waiting_or_downloading_adapter_holds_up_nobody() {
+    let slow = Source { bytes: 1, download_ticks: 500, ..Source::default() };
+    let large = Source { bytes: 90, ..Source::default() };
+    let mut world = World::new(ROOMY, vec![large, large, slow]);
+    let long = world.send(Some(0), &[1], 100);
+    world.run_until(|world| world.clients[long].first_token_at.is_some());
+    world.send(Some(1), &[1], 1);
+    world.send(Some(2), &[1], 1);
+    let (sent, others) = (world.tick, [None, Some(0)].map(|adapter| world.send(adapter, &[1], 1)));
+    world.finish();
+    assert_eq!(others.map(|client| world.clients[client].first_token_at), [Some(sent + 2); 2]);
+}
+
+#[test]
+fn a_flood_in_one_queue_does_not_delay_another() {
+    let mut world = World::with_sizes(Limits { block_count: 8, ..ROOMY }, &[1, 1]);
+    (0..2).for_each(|adapter| serve(&mut world, adapter));
+    (0..100).for_each(|_| _ = world.send(Some(0), &[1; 20], 10));
+    let late = world.send(Some(1), &[1; 20], 10);
+    world.run_until(|world| world.clients[late].end.is_some());
+    assert!(world.open(Some(0)) >= 90);
+}
+
+#[test]
+fn the_least_recently_used_idle_adapter_goes_down_the_tiers() {
+    let mut world = World::with_sizes(Limits { host_bytes: 50, disk_bytes: 50, ..ROOMY }, &[50; 5]);
+    [0, 1, 0, 2, 3, 4].into_iter().for_each(|adapter| serve(&mut world, adapter));
+    let states = [0, 1, 2, 3, 4].map(|adapter| world.state(adapter));
+    assert_eq!(states, [Some("disk"), None, Some("host"), Some("resident"), Some("resident")]);
+    serve(&mut world, 0);
+    assert_eq!(world.download_count, 5);
+}
+
+#[test]
+fn only_as_many_adapters_drain_as_the_waiter_needs() {
+    let mut world = World::with_sizes(ROOMY, &[10, 45, 45, 40]);
+    for (adapter, count) in [100, 200, 300].into_iter().enumerate() {
+        world.send(Some(adapter), &[1], count);
+    }
+    world.send(Some(3), &[1], 1);
+    (0..50).for_each(|_| world.advance());
+    assert_eq!(
+        [0, 1, 2].map(|adapter| world.state(adapter).unwrap()),
+        ["resident", "draining", "resident"]
+    );
+    world.cancel(3);
+    assert_eq!(world.state(1), Some("resident"));
+}
+
+#[test]
+fn a_failure_is_remembered_only_for_a_while() {
+    let mut world = World::new(ROOMY, vec![Source { is_broken: true, ..Source::default() }]);
+    for (pause, downloads) in [(0, 1), (10, 1), (300, 2)] {
+        (0..pause).for_each(|_| world.advance());
+        world.send(Some(0), &[1], 1);
+        world.finish();
+        assert_eq!(world.download_count, downloads);
+    }
+}
+
+#[test]
+fn downloads_pause_while_waiting_adapters_fill_the_host() {
+    let mut world = World::with_sizes(Limits { host_bytes: 100, ..ROOMY }, &[100; 50]);
+    for adapter in 0..50 {
+        world.send(Some(adapter), &[1], 50);
+        world.advance();
+    }
+    assert!(world.download_count <= 4);
+    world.finish();
+}
+
+#[test]
+fn a_prefix_is_reused_by_its_own_adapter_only() {
+    let mut world = World::with_sizes(ROOMY, &[1, 1]);
+    let computed = [Some(0), Some(0), Some(1), None].map(|adapter| {
+        world.send(adapter, &[2; 41], 1);
+        world.finish();
+        std::mem::take(&mut world.shard.computed_tokens)
+    });
+    assert_eq!(computed, [41, 1, 41, 41]);
+}
+
+#[test]
+fn the_youngest_request_makes_way_when_blocks_run_out() {
+    let mut world = World::with_sizes(Limits { block_count: 8, ..ROOMY }, &[]);
+    let [old, young] = [1, 2].map(|token| world.send(None, &[token], 30));
+    world.run_until(|world| world.clients[old].end.is_some());
+    assert_eq!(world.tick, 30);
+    assert!(world.clients[young].output.len() < 20);
+    world.finish();
+    assert!(world.shard.rows_started > 2);
+}

@@ -1,0 +1,14 @@
+//! From text to tokens and back.
+
+mod detokenizer;
+mod stop;
+mod vocabulary;
+
+pub use detokenizer::Detokenizer;
+pub use stop::Stops;
+pub use vocabulary::{Vocabularies, Vocabulary, check_vocabulary};
+
+/// Editors on Windows begin a file with a byte order mark, which JSON does not allow.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}

@@ -1,0 +1,155 @@
+//! The tokenizers of the base model and of adapters.
+
+use super::without_bom;
+use crate::proto;
+use anyhow::{Context, Result, anyhow, ensure};
+use prost::Message;
+use serde::Deserialize;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use std::collections::{BTreeMap, HashMap};
+use std::sync::{Arc, Mutex, PoisonError, Weak};
+use tokenizers::{AddedToken, Tokenizer};
+
+#[derive(Clone)]
+pub struct Vocabulary {
+    /// The rows of the embedding. A tokenizer may know more tokens, or fewer.
+    pub size: u32,
+    pub tokenizer: Arc<Tokenizer>,
+    pub eos_ids: Vec<u32>,
+}
+
+impl Vocabulary {
+    /// For a merge: the tokenizer that the members agree on, and all their end-of-sequence ids.
+    pub fn common<'a>(mut members: impl Iterator<Item = &'a Vocabulary>) -> Option<Self> {
+        let first = members.next()?.clone();
+        members.try_fold(first, |mut common, member| {
+            let added =
+                |vocabulary: &Self| vocabulary.tokenizer.get_added_vocabulary().get_vocab().clone();
+            common.eos_ids.extend(&member.eos_ids);
+            (common.size == member.size && added(&common) == added(member)).then_some(common)
+        })
+    }
+}
+
+/// Takes two encoded `Vocabulary` messages.
+pub fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Result<()> {
+    Vocabularies::new(Message::decode(base)?)?.for_adapter(Message::decode(adapter)?).map(drop)
+}
+
+#[derive(Default, Deserialize)]
+struct TokenizerConfig {
+    /// The text, or an object with it as `content`.
+    eos_token: Option<Value>,
+    added_tokens_decoder: Option<BTreeMap<u32, ListedToken>>,
+}
+
+#[derive(Deserialize)]
+struct ListedToken {
+    content: String,
+    #[serde(default)]
+    special: bool,
+    #[serde(default)]
+    lstrip: bool,
+    #[serde(default)]
+    rstrip: bool,
+    #[serde(default)]
+    single_word: bool,
+    normalized: Option<bool>,
+}
+
+pub struct Vocabularies {
+    pub base: Vocabulary,
+    tokenizers: Tokenizers,
+}
+
+impl Vocabularies {
+    pub fn new(files: proto::Vocabulary) -> Result<Self> {
+        let tokenizers = Tokenizers::default();
+        Ok(Self { base: tokenizers.read(files, None)?, tokenizers })
+    }
+
+    /// Slow where the tokenizer is new.
+    pub fn for_adapter(&self, files: proto::Vocabulary) -> Result<Vocabulary> {
+        self.tokenizers.read(files, Some(&self.base))
+    }
+}
+
+/// Trainers save the same tokenizer beside every adapter, so each is kept once, by its hash.
+#[derive(Default)]
+struct Tokenizers(Mutex<HashMap<[u8; 32], Weak<Tokenizer>>>);
+
+impl Tokenizers {
+    fn read(&self, files: proto::Vocabulary, base: Option<&Vocabulary>) -> Result<Vocabulary> {
+        let config: TokenizerConfig = match without_bom(&files.tokenizer_config) {
+            [] => TokenizerConfig::default(),
+            bytes => serde_json::from_slice(bytes).context("tokenizer_config.json is malformed")?,
+        };
+        let hash = Sha256::new_with_prefix(&files.tokenizer);
+        let mut tokenizer = match base {
+            Some(base) if files.tokenizer.is_empty() => base.tokenizer.clone(),
+            _ => self.shared(hash.clone(), || parse(&files.tokenizer))?,
+        };
+
+        // A slow tokenizer saves no tokenizer.json, and lists its added tokens only here.
+        let mut added = config.added_tokens_decoder.unwrap_or_default();
+        added.retain(|_, token| tokenizer.token_to_id(&token.content).is_none());
+        if !added.is_empty() {
+            let hash = hash.chain_update(&files.tokenizer_config);
+            tokenizer = self.shared(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
+        }
+
+        let eos_text =
+            config.eos_token.as_ref().and_then(|eos| eos.get("content").unwrap_or(eos).as_str());
+        let mut eos_ids = files.eos_ids;
+        eos_ids.extend(eos_text.and_then(|text| tokenizer.token_to_id(text)));
+        eos_ids.extend(base.iter().flat_map(|base| &base.eos_ids));
+        eos_ids.sort();
+        eos_ids.dedup();
+        Ok(Vocabulary { size: files.size, tokenizer, eos_ids })
+    }
+
+    fn shared(
+        &self,
+        hash: Sha256,
+        make: impl FnOnce() -> Result<Tokenizer>,
+    ) -> Result<Arc<Tokenizer>> {
+        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let hash = hash.finalize().into();
+        if let Some(tokenizer) = known().get(&hash).and_then(Weak::upgrade) {
+            return Ok(tokenizer);
+        }
+        let made = Arc::new(make()?);
+        let mut known = known();
+        known.retain(|_, tokenizer| tokenizer.strong_count() > 0);
+        Ok(known.entry(hash).or_insert_with(|| Arc::downgrade(&made)).upgrade().unwrap_or(made))
+    }
+}
+
+fn parse(bytes: &[u8]) -> Result<Tokenizer> {
+    let malformed = |error| anyhow!("tokenizer.json is malformed: {error}");
+    let mut tokenizer = Tokenizer::from_bytes(without_bom(bytes)).map_err(malformed)?;
+    // These are left over from training, and would silently cut or pad prompts.
+    tokenizer.with_padding(None).with_truncation(None).map_err(malformed)?;
+    Ok(tokenizer)
+}
+
+fn extend(mut tokenizer: Tokenizer, added: BTreeMap<u32, ListedToken>) -> Result<Tokenizer> {
+    for (id, ListedToken { content, special, lstrip, rstrip, single_word, normalized }) in added {
+        let normalized = normalized.unwrap_or(!special);
+        let token = AddedToken {
+            content: content.clone(),
+            special,
+            lstrip,
+            rstrip,
+            single_word,
+            normalized,
+        };
+        tokenizer.add_tokens([token]).map_err(|error| anyhow!(error))?;
+        ensure!(
+            tokenizer.token_to_id(&content) == Some(id),
+            "tokenizer_config.json adds token {id}, which does not follow the tokenizer's last"
+        );
+    }
+    Ok(tokenizer)
+}
