@@ -1,0 +1,93 @@
+"""A stand-in for the file routes of the Hugging Face Hub."""
+
+import hashlib
+import threading
+from collections import Counter, defaultdict, deque
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+
+class LocalServer:
+    """Serves a handler class on loopback, for as long as the context lasts."""
+
+    def __init__(self, handler):
+        self._server = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self._server.owner = self
+        self.url = f"http://127.0.0.1:{self._server.server_port}"
+
+    def __enter__(self):
+        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *_):
+        self._server.shutdown()
+        self._server.server_close()
+
+
+class Hub(LocalServer):
+    def __init__(self):
+        super().__init__(_Handler)
+        self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0"}
+        self.revisions = {}  # (repository, branch or commit) → (commit, files)
+        self.tokens = {}  # of private repositories
+        self.downloads = Counter()  # by (repository, file)
+        self.seen_tokens = set()
+        # By repository, what the next downloads of weights meet: a status, "cut", or an Event
+        # to wait for.
+        self.faults = defaultdict(deque)
+
+    def publish(self, repository, folder, revision="main", token=None):
+        paths = (path for path in folder.rglob("*") if path.is_file())
+        files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
+        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        self.revisions[repository, revision] = self.revisions[repository, commit] = commit, files
+        self.tokens[repository] = token
+        return repository
+
+    def hold(self, repository):
+        """The next download of its weights waits until the event is set."""
+        self.faults[repository].append(event := threading.Event())
+        return event
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        hub = self.server.owner
+        repository, _, rest = self.path[1:].partition("/resolve/")
+        revision, _, name = rest.partition("/")
+        revision, name = unquote(revision), unquote(name)
+        token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
+        hub.seen_tokens.add(token)
+        if repository not in hub.tokens or hub.tokens[repository] not in (None, token):
+            return self._reply(401, {"X-Error-Code": "RepoNotFound"})
+        if (repository, revision) not in hub.revisions:
+            return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
+        commit, files = hub.revisions[repository, revision]
+        if name not in files:
+            return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
+
+        content, fault = files[name], None
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        if self.command == "GET":
+            hub.downloads[repository, name] += 1
+            if "adapter_model" in name and hub.faults[repository]:
+                fault = hub.faults[repository].popleft()
+        if isinstance(fault, int):
+            return self._reply(fault, {"Retry-After": "0"})
+        if isinstance(fault, threading.Event):
+            fault.wait()
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        self._reply(206 if start else 200, headers, content[start:], is_cut=fault == "cut")
+
+    do_HEAD = do_GET
+
+    def _reply(self, status, headers, content=b"", is_cut=False):
+        self.send_response(status)
+        for name, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content[: len(content) // 2] if is_cut else content)
+
+    def log_message(self, *_):
+        pass

@@ -1,0 +1,63 @@
+"""Base models: tiny generated ones, and real ones from the Hub."""
+
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+VOCABULARY_SIZE = 301
+# Odd sizes, so that no kernel gets only whole tiles.
+_SHARED = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
+_CONFIGS = {
+    "llama": lambda **changes: LlamaConfig(
+        **_SHARED,
+        hidden_size=72,
+        intermediate_size=100,
+        num_hidden_layers=2,
+        num_attention_heads=6,
+        num_key_value_heads=2,
+        max_position_embeddings=8192,
+        **{"tie_word_embeddings": True} | changes,
+    ),
+    "gpt2": lambda **changes: GPT2Config(
+        **_SHARED, n_embd=40, n_layer=2, n_head=4, n_positions=512, **changes
+    ),
+}
+
+
+def real_model(id):
+    """A folder as it is, or a download from the Hub."""
+    if Path(id).is_dir():
+        return Path(id)
+    return Path(snapshot_download(id, allow_patterns=["*.json", "model*.safetensors"]))
+
+
+def tiny_model(folder, family="llama", **changes):
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(_CONFIGS[family](**changes))
+    with torch.no_grad():
+        # Larger than at initialisation, so that the output depends on the whole context.
+        for parameter in model.parameters():
+            parameter.add_(torch.randn_like(parameter) * 0.15)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def tiny_tokenizer():
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=VOCABULARY_SIZE,
+        special_tokens=["<eos>"],
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    text = "the quick brown fox jumps over the lazy dog while seven wizards pack boxes 中文 😀"
+    tokenizer.train_from_iterator([text], trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=tokenizer, eos_token="<eos>")

@@ -1,0 +1,62 @@
+"""What transformers and PEFT compute."""
+
+import re
+
+import torch
+from peft import PeftModel, load_peft_weights
+from transformers import AutoModelForCausalLM
+
+TOLERANCE = 2e-3
+
+
+def load_base(model, vocabulary=None, dtype=torch.float32):
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+    if vocabulary:
+        base.resize_token_embeddings(vocabulary, mean_resizing=False)
+    return base.eval()
+
+
+def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32):
+    """On a fresh base, since loading an adapter may overwrite it."""
+    base = load_base(model, vocabulary, dtype)
+    if adapter is None:
+        return base
+    # After a resize, PEFT saves duplicates that its own strict check refuses.
+    check = {} if vocabulary else {"strict_adapter_check": "error"}
+    return PeftModel.from_pretrained(base, adapter, **check).eval()
+
+
+@torch.no_grad()
+def all_logprobs(reference, ids):
+    return reference(input_ids=torch.tensor([ids])).logits[0].float().log_softmax(dim=-1)
+
+
+def logprobs(reference, ids):
+    """Of each token but the first, given those before it."""
+    return all_logprobs(reference, ids)[range(len(ids) - 1), ids[1:]]
+
+
+def scored(reply):
+    """The ids and log-probabilities, of prompt and output, in a reply of /generate."""
+    tokens = reply["details"]["prefill"] + reply["details"]["tokens"]
+    return [token["id"] for token in tokens], torch.tensor([t["logprob"] for t in tokens[1:]])
+
+
+def difference(reply, reference):
+    """For a greedy request with `decoder_input_details`."""
+    ids, served = scored(reply)
+    return float((served - logprobs(reference, ids)).abs().max())
+
+
+def assert_same_output(reply, other):
+    ours, theirs = reply["details"]["tokens"], other["details"]["tokens"]
+    assert [token["id"] for token in ours] == [token["id"] for token in theirs]
+    for a, b in zip(ours, theirs, strict=True):
+        assert abs(a["logprob"] - b["logprob"]) < TOLERANCE
+
+
+def saved_vocabulary(adapter):
+    """The rows of the embedding or head that an adapter saved, if any. PEFT needs them first."""
+    tensors = load_peft_weights(str(adapter), device="cpu")
+    whole = re.compile(r"(embed_tokens|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
+    return next((len(tensor) for key, tensor in tensors.items() if whole.search(key)), None)

@@ -1,0 +1,156 @@
+"""The real launcher, as a child process on loopback."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import psutil
+
+LORABAY = [sys.executable, "-m", "lorabay"]
+TIMEOUT = 300
+
+
+def isolated_environment(**overrides):
+    """No credentials, and no way to the Hub, S3 or instance metadata unless a test opens one."""
+    inherited = {
+        k: v for k, v in os.environ.items() if not k.startswith(("HF_", "AWS_", "HUGGING"))
+    }
+    return inherited | {
+        "HF_HUB_OFFLINE": "1",
+        "HF_ENDPOINT": "http://127.0.0.1:9",
+        "HF_TOKEN_PATH": os.devnull,
+        "AWS_ENDPOINT_URL": "http://127.0.0.1:9",
+        "S3_ENDPOINT_URL": overrides.get("AWS_ENDPOINT_URL", "http://127.0.0.1:9"),
+        "AWS_ACCESS_KEY_ID": "dummy",
+        "AWS_SECRET_ACCESS_KEY": "dummy",
+        "AWS_DEFAULT_REGION": "us-east-1",
+        "AWS_EC2_METADATA_DISABLED": "true",
+        **overrides,
+    }
+
+
+def lorabay(*arguments, env=None, cwd=None):
+    """Runs a command to its end."""
+    return subprocess.run(
+        [*LORABAY, *map(str, arguments)],
+        env=isolated_environment(**env or {}),
+        cwd=cwd,
+        capture_output=True,
+        text=True,
+        timeout=TIMEOUT,
+    )
+
+
+def wait_until(condition, what):
+    """The time limit only turns a hang into a failure."""
+    deadline = time.monotonic() + TIMEOUT
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"gave up waiting until {what}"
+        time.sleep(0.01)
+    return value
+
+
+def concurrently(function, items, at_once=None):
+    items = list(items)
+    with ThreadPoolExecutor(at_once or len(items)) as pool:
+        return list(pool.map(function, items))
+
+
+class Server:
+    def __init__(self, model, *flags, env=None, cwd=None, command=LORABAY, wait=True):
+        self._temporary = tempfile.TemporaryDirectory(prefix="test-")
+        self._log = Path(self._temporary.name, "log")
+        self.scratch = Path(self._temporary.name, "tmp")
+        self.scratch.mkdir()
+        with self._log.open("w") as log:
+            self.process = subprocess.Popen(
+                [*command, "serve", "--model-id", str(model), "--port", "0", *map(str, flags)],
+                env=isolated_environment(TMPDIR=str(self.scratch), **env or {}),
+                cwd=cwd,
+                stdout=log,
+                stderr=log,
+            )
+        if wait:
+            self.url = wait_until(self._address, "the server is ready")
+            limits = httpx.Limits(max_connections=None)
+            self.http = httpx.Client(
+                base_url=self.url, timeout=TIMEOUT, limits=limits, trust_env=False
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.stop()
+        self._temporary.cleanup()
+
+    @property
+    def log(self):
+        return self._log.read_text()
+
+    def shard(self):
+        return wait_until(psutil.Process(self.process.pid).children, "the shard runs")[0]
+
+    def stop(self, how=signal.SIGTERM):
+        self.process.send_signal(how)
+        return self.process.wait(TIMEOUT)
+
+    def post(self, route, headers=None, **body):
+        return self.http.post(route, json=body, headers=headers)
+
+    def try_generate(self, inputs, adapter=None, **parameters):
+        return self.post("/generate", **_native_body(inputs, adapter, parameters))
+
+    def generate(self, inputs, adapter=None, **parameters):
+        return _succeeded(self.try_generate(inputs, adapter, **parameters)).json()
+
+    @contextmanager
+    def stream(self, inputs, adapter=None, **parameters):
+        """Yields the events of /generate_stream. Leaving early cancels the request."""
+        body = _native_body(inputs, adapter, parameters)
+        with self.http.stream("POST", "/generate_stream", json=body) as response:
+            lines = _succeeded(response).iter_lines()
+            yield (json.loads(line[5:]) for line in lines if line.startswith("data:"))
+
+    def complete(self, prompt, model=None, **body):
+        body = {"model": model and str(model), "prompt": prompt, "temperature": 0} | body
+        return _succeeded(self.post("/v1/completions", **body)).json()
+
+    def load(self, name, path, **body):
+        return self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **body)
+
+    def unload(self, name):
+        return self.post("/v1/unload_lora_adapter", lora_name=name)
+
+    def status(self):
+        return self.http.get("/adapters").json()
+
+    def adapter(self, id):
+        """Its entry in /adapters, or an empty one."""
+        return next((entry for entry in self.status()["adapters"] if entry["id"] == str(id)), {})
+
+    def names(self):
+        return [card["id"] for card in self.http.get("/v1/models").json()["data"][1:]]
+
+    def _address(self):
+        assert self.process.poll() is None, f"the server did not start:\n{self.log}"
+        return (ready := re.search(r"Ready at (\S+)\n", self.log)) and ready[1]
+
+
+def _native_body(inputs, adapter, parameters):
+    defaults = {"adapter_id": adapter and str(adapter), "max_new_tokens": 8, "details": True}
+    return {"inputs": inputs, "parameters": defaults | {"ignore_eos_token": True} | parameters}
+
+
+def _succeeded(response):
+    assert response.status_code == 200, response.read().decode()
+    return response

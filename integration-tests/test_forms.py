@@ -1,0 +1,154 @@
+"""Every form that PEFT saves, against PEFT."""
+
+import json
+
+import pytest
+
+from harness.adapters import make_adapter
+from harness.models import VOCABULARY_SIZE, tiny_model, tiny_tokenizer
+from harness.reference import TOLERANCE, assert_same_output, difference, load_peft, scored
+from harness.server import concurrently
+
+PROMPT = "the quick brown fox jumps over the lazy dog, " * 6
+TRAINED_TOKENS = tiny_tokenizer().encode(PROMPT)[2::-1]
+LARGER = VOCABULARY_SIZE + 19
+
+
+def forms(embedding, projection, norm):
+    both = [embedding, "lm_head"]
+    return {
+        "plain": {"r": 5, "lora_alpha": 7.5},
+        "rank-1": {"r": 1},
+        "rank-above-width": {"r": 130, "lora_alpha": 32},
+        "one-module": {"target_modules": [projection], "layers_to_transform": [1]},
+        "regex": {"target_modules": rf"(?!.*\.0\.).*{projection}"},
+        "rslora": {"r": 16, "use_rslora": True},
+        "patterns": {
+            "use_rslora": True,
+            "rank_pattern": {rf"1\..*{projection}": 3, projection: 12},
+            "alpha_pattern": {rf"0\..*{projection}": 20},
+        },
+        "dora": {"use_dora": True},
+        "dora-embedding-and-head": {"use_dora": True, "target_modules": both},
+        "lora-bias": {"lora_bias": True, "lora_alpha": 20},
+        "bias-all": {"bias": "all", "target_modules": [projection]},
+        "both-biases": {"bias": "lora_only", "lora_bias": True, "lora_alpha": 4},
+        "dora-and-bias": {"bias": "all", "use_dora": True},
+        "embedding": {"target_modules": [embedding]},
+        "head": {"target_modules": ["lm_head"]},
+        "embedding-and-head": {"target_modules": both},
+        "embedding-tied": {"target_modules": [embedding], "ensure_weight_tying": True},
+        "saved-head": {"modules_to_save": ["lm_head"]},
+        "saved-embedding": {"modules_to_save": [embedding]},
+        "saved-both": {"modules_to_save": both},
+        "saved-tied": {"modules_to_save": [embedding], "ensure_weight_tying": True},
+        "saved-norms": {"modules_to_save": [norm]},
+        "saved-mlp": {"modules_to_save": ["mlp"], "target_modules": [projection]},
+        "larger": {"vocabulary": LARGER},
+        "larger-lora": {"vocabulary": LARGER, "target_modules": both},
+        "larger-saved-head": {"vocabulary": LARGER, "modules_to_save": ["lm_head"]},
+        "larger-saved-both": {"vocabulary": LARGER, "modules_to_save": both},
+        "larger-tokens": {"vocabulary": LARGER, "trainable_token_indices": [LARGER - 1, 301]},
+        "tokens": {"trainable_token_indices": TRAINED_TOKENS},
+        "tokens-by-module": {"trainable_token_indices": {embedding: TRAINED_TOKENS}},
+        "tokens-of-head": {"trainable_token_indices": {"lm_head": TRAINED_TOKENS}},
+        "tokens-apart": {"trainable_token_indices": {embedding: TRAINED_TOKENS, "lm_head": [7, 3]}},
+    }
+
+
+LLAMA = forms("embed_tokens", "v_proj", "post_attention_layernorm")
+# PEFT cannot run these on a tied model.
+UNTIED = LLAMA | {
+    "tokens-saved-head": LLAMA["tokens"] | LLAMA["saved-head"],
+    "tokens-lora-head": LLAMA["tokens"] | LLAMA["head"],
+}
+MODELS = {
+    "llama": ("llama", {}, LLAMA),
+    "untied": ("llama", {"tie_word_embeddings": False, "attention_bias": True}, UNTIED),
+    "gpt2": (
+        "gpt2",
+        {},
+        forms("wte", "attn.c_proj", "ln_2") | {"wpe": {"target_modules": ["wpe"]}},
+    ),
+}
+
+
+def score(server, adapter):
+    return server.generate(PROMPT, adapter, max_new_tokens=24, decoder_input_details=True)
+
+
+@pytest.fixture(scope="module", params=MODELS)
+def served(request, start, tmp_path_factory):
+    family, changes, configs = MODELS[request.param]
+    folder = tmp_path_factory.mktemp(request.param)
+    model = tiny_model(folder / "model", family, **changes)
+    adapters = {name: make_adapter(model, folder / name, **configs[name]) for name in configs}
+    with start(model, "--max-batch-prefill-tokens", 100) as server:
+        yield server, model, {name: (adapters[name], configs[name]) for name in configs}
+
+
+def test_each_form_alone_matches_peft(served):
+    server, model, adapters = served
+    base, wrong = score(server, None), {}
+    assert difference(base, load_peft(model)) < TOLERANCE
+    for name, (adapter, config) in adapters.items():
+        reply = score(server, adapter)
+        assert (scored(reply)[1] - scored(base)[1]).abs().max() > 10 * TOLERANCE, name
+        error = difference(reply, load_peft(model, adapter, config.get("vocabulary")))
+        wrong |= {} if error < TOLERANCE else {name: error}
+    assert not wrong
+    assert_same_output(score(server, None), base)
+
+
+def test_a_mixed_batch_changes_no_answer(served):
+    server, _, adapters = served
+    folders = [None, *(adapter for adapter, _ in adapters.values())]
+    alone = [score(server, folder) for folder in folders]
+    for reply, solo in zip(concurrently(lambda a: score(server, a), folders), alone, strict=True):
+        assert scored(reply)[0] == scored(solo)[0]
+        assert (scored(reply)[1] - scored(solo)[1]).abs().max() < TOLERANCE
+
+
+def test_saved_modules_count_and_unchanged_matrices_do_not(server, adapter):
+    def size(name, **config):
+        server.generate("x", folder := adapter(name, **config))
+        return server.adapter(folder)["bytes"]
+
+    matrix = VOCABULARY_SIZE * 72 * 4
+    assert size("head", modules_to_save=["lm_head"]) - size("plain") >= matrix
+    assert size("embedding", target_modules=["embed_tokens"]) < matrix / 4
+
+
+@pytest.mark.parametrize("has_tokenizer_json", [True, False])
+def test_an_adapters_tokenizer_applies_to_its_requests_alone(server, adapter, has_tokenizer_json):
+    folder = adapter(vocabulary=VOCABULARY_SIZE + 1)
+    tokenizer = tiny_tokenizer()
+    tokenizer.add_tokens(["<tool>"])
+    tokenizer(["a", "b"], truncation=True, max_length=2)  # which trainers leave in the file
+    tokenizer.save_pretrained(folder)
+    if not has_tokenizer_json:
+        (folder / "tokenizer.json").unlink()
+        listed = {VOCABULARY_SIZE: {"content": "<tool>", "special": False}}
+        (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+
+    text = "the dog<tool> jumps"
+    own, base = (server.generate(text, id, decoder_input_details=True) for id in (folder, None))
+    assert [token["id"] for token in own["details"]["prefill"]] == tokenizer.encode(text)
+    assert [token["id"] for token in base["details"]["prefill"]] == tiny_tokenizer().encode(text)
+    echoed = server.complete([VOCABULARY_SIZE], folder, echo=True, max_tokens=0)
+    assert echoed["choices"][0]["text"] == "<tool>"
+    assert server.post("/v1/completions", prompt=[VOCABULARY_SIZE]).status_code == 400
+
+
+def test_an_adapters_eos_ids_end_its_requests(server, adapter):
+    tokens = server.generate("the fox", adapter("first", seed=1))["details"]["tokens"]
+    ids = [token["id"] for token in tokens]
+    folder = adapter("second", seed=1)
+    (folder / "generation_config.json").write_text(json.dumps({"eos_token_id": [0, ids[3]]}))
+    before = ids[: ids.index(ids[3])]
+
+    reply = server.generate("the fox", folder, ignore_eos_token=False)
+    assert reply["details"]["finish_reason"] == "eos_token"
+    assert [token["id"] for token in reply["details"]["tokens"]] == [*before, ids[3]]
+    assert reply["generated_text"] == tiny_tokenizer().decode(before)
+    assert server.complete("the fox", folder)["choices"][0]["text"] == reply["generated_text"]

@@ -1,0 +1,110 @@
+"""Starts that cannot work, and ends that leave nothing behind."""
+
+import json
+import shutil
+import signal
+import socket
+
+import psutil
+import pytest
+
+from harness.models import tiny_model
+from harness.reference import TOLERANCE, difference, load_peft
+from harness.server import lorabay, wait_until
+
+
+def assert_refused(cause, model, *flags, env=None, tmp_path):
+    (scratch := tmp_path / "tmp").mkdir()
+    env = {"TMPDIR": str(scratch), "PORT": "0"} | (env or {})
+    result = lorabay("serve", "--model-id", model, *flags, env=env)
+    [error] = [line for line in result.stderr.splitlines() if line.startswith("error:")]
+    assert result.returncode > 0 and cause in error and "Traceback" not in result.stderr
+    assert not list(scratch.glob("lorabay-*"))
+
+
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--no-such-flag", "--no-such-flag"),
+        ("--adapter-memory-fraction 1.5", "--adapter-memory-fraction"),
+        ("--adapter-cycle-time-s -1", "--adapter-cycle-time-s"),
+        ("--max-active-adapters 0", "--max-active-adapters"),
+        ("--device-memory lots", "--device-memory"),
+        ("--device cuda", "cuda"),
+        ("--dtype float16", "float16"),
+        ("--adapter-dir /no/such/folder", "/no/such/folder"),
+        ("--lora-modules sql", "NAME=PATH"),
+        ("--lora-modules sql=./a sql=./b", '"sql" is named twice'),
+        ("--adapter-catalog /no/such/file", "--adapter-catalog"),
+        ("--lora-modules sql=./missing", "'sql'"),
+        ("--device-memory 100kB", "too little memory"),
+        ("--device-memory 4MB --adapter-memory-fraction 0.9", "too little memory"),
+        ("--max-total-tokens 9000", "8192"),
+        ("--max-total-tokens 100 --max-input-length 100", "--max-input-length"),
+    ],
+)
+def test_a_bad_flag_is_named(llama, tmp_path, flags, cause):
+    assert_refused(cause, llama, *flags.split(), tmp_path=tmp_path)
+
+
+def test_an_unknown_model_is_named(hub, tmp_path):
+    env = hub.environment | {"HF_HOME": str(tmp_path / "cache")}
+    assert_refused("nobody/nothing", "nobody/nothing", env=env, tmp_path=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [({"model_type": "mamba"}, "mamba"), ({"rope_parameters": {"rope_type": "yarn"}}, "yarn")],
+)
+def test_an_unsupported_model_is_refused(llama, tmp_path, fields, cause):
+    config = shutil.copytree(llama, tmp_path / "model") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    assert_refused(cause, config.parent, tmp_path=tmp_path)
+
+
+def test_a_port_in_use_is_named(llama, tmp_path):
+    with socket.create_server(("127.0.0.1", 0)) as taken:
+        port = taken.getsockname()[1]
+        assert_refused(f"{port}: Address already in use", llama, "--port", port, tmp_path=tmp_path)
+
+
+@pytest.mark.parametrize("is_ready", [False, True])
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+def test_nothing_is_left_however_it_is_stopped(launch, llama, how, is_ready):
+    server = launch(llama, wait=is_ready)
+    shard = server.shard()
+    assert server.stop(how) == (-how if how == signal.SIGKILL else 0)
+    wait_until(lambda: has_ended(shard), "the shard has ended")
+    assert not list(server.scratch.glob("lorabay-*")) and "Traceback" not in server.log
+
+
+def test_the_shards_death_ends_the_server(launch, llama):
+    server = launch(llama)
+    server.shard().kill()
+    assert server.process.wait(60) == 1
+    assert "error: the shard" in server.log and not list(server.scratch.glob("lorabay-*"))
+
+
+def test_a_fraction_of_zero_sizes_the_pool_for_adapters_of_rank_16(launch, llama, adapter):
+    server = launch(llama, "--adapter-memory-fraction", 0, "--max-active-adapters", 3)
+    for name in "abc":
+        server.generate("x", adapter(name, r=16))
+    status = server.status()
+    assert [entry["state"] for entry in status["adapters"]] == ["resident"] * 3
+    assert status["used_bytes"] == status["budget_bytes"]
+
+
+@pytest.mark.parametrize("kernels", ["portable", "reference"])
+def test_the_back_end_can_be_chosen(launch, tmp_path, kernels):
+    model = tiny_model(tmp_path / "model", mlp_bias=True, head_dim=20)
+    server = launch(model, env={"LORABAY_KERNELS": kernels})
+    assert server.http.get("/info").json()["kernels"] == kernels
+    reply = server.generate("the quick brown fox", decoder_input_details=True)
+    assert difference(reply, load_peft(model)) < TOLERANCE

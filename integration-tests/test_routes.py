@@ -1,0 +1,228 @@
+"""What clients send and get."""
+
+import json
+
+import openai
+import pytest
+import torch
+
+from harness.models import tiny_tokenizer
+from harness.reference import TOLERANCE, all_logprobs, assert_same_output, load_peft
+from harness.server import concurrently, lorabay, wait_until
+
+PROMPT = "the quick brown fox"
+
+
+@pytest.fixture
+def client(server):
+    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
+
+
+def ids(reply):
+    return [token["id"] for token in reply["details"]["tokens"]]
+
+
+def test_greedy_output_with_a_penalty_is_that_of_transformers(server, llama, adapter):
+    folder, prompt = adapter(), tiny_tokenizer().encode(PROMPT)
+    settings = {"max_new_tokens": 20, "repetition_penalty": 1.5}
+    reply = server.generate(PROMPT, folder, ignore_eos_token=False, **settings)
+    expected = load_peft(llama, folder).generate(input_ids=torch.tensor([prompt]), **settings)
+    assert prompt + ids(reply) == expected[0].tolist()
+    assert reply["details"]["seed"] is None and reply["details"]["prefill"] == []
+
+
+def test_a_seed_repeats_a_sample_whatever_runs_beside_it(server):
+    def sample(seed):
+        return server.generate(PROMPT, temperature=1.5, top_p=0.9, top_k=40, seed=seed)
+
+    first = sample(None)
+    again, *others = concurrently(sample, [first["details"]["seed"], 1, 2, 3])
+    assert ids(again) == ids(first)
+    assert len({tuple(ids(reply)) for reply in others}) == 3
+
+
+def test_null_means_absent_and_unknown_keys_are_ignored(server, llama):
+    nulls = dict.fromkeys(["temperature", "top_k", "seed", "stop", "best_of", "merged_adapters"])
+    off = {"watermark": False, "return_full_text": False, "frequency_penalty": 0, "colour": "red"}
+    for base in ("", "__base_model__", llama):
+        assert_same_output(server.generate(PROMPT, base, **nulls, **off), server.generate(PROMPT))
+    assert set(server.generate(PROMPT, details=False)) == {"generated_text"}
+
+
+@pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
+@pytest.mark.parametrize(
+    ("parameters", "cause"),
+    [
+        ({"max_new_tokens": 0}, "max_new_tokens"),
+        ({"max_new_tokens": -1}, "max_new_tokens"),
+        ({"max_new_tokens": 2**64 - 1}, "--max-total-tokens"),
+        ({"temperature": -0.1}, "temperature"),
+        ({"temperature": 1e300}, "temperature"),
+        ({"top_k": 0}, "top_k"),
+        ({"top_p": 0}, "top_p"),
+        ({"top_p": "high"}, "top_p"),
+        ({"repetition_penalty": 0}, "repetition_penalty"),
+        ({"stop": list("abcde")}, "stop"),
+        ({"stop": [""]}, "stop"),
+        ({"best_of": 2}, "best_of"),
+        ({"watermark": True}, "watermark"),
+        ({"adapter_name": "sql"}, "adapter_name"),
+        ({"adapter_id": "a\nb"}, "control"),
+        ({"adapter_id": "a" * 2000}, "1024"),
+    ],
+)
+def test_bad_parameters_are_named(server, route, parameters, cause):
+    response = server.post(route, inputs=PROMPT, parameters=parameters)
+    assert (response.status_code, response.json()["error_type"]) == (422, "validation")
+    assert cause in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "cause"),
+    [
+        ("{", 422, "not valid JSON"),
+        ("[" * 10_000, 422, "recursion"),
+        ("[]", 422, "object"),
+        ("{}", 422, "inputs"),
+        ('{"inputs": ""}', 422, "inputs"),
+        ('{"inputs": "x", "adapter_id": "sql"}', 422, "adapter_id"),
+        (json.dumps({"inputs": "~" * 5000}), 422, "--max-input-length"),
+        (json.dumps({"inputs": "x" * (2 << 20)}), 413, "limit"),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_bad_bodies_are_named(server, content, status, cause):
+    headers = {"Content-Type": "application/json"}
+    response = server.http.post("/generate", content=content, headers=headers)
+    assert response.status_code == status and cause in response.json()["error"]
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ({"prompt": []}, "empty"),
+        ({"prompt": [1, 301]}, "301"),
+        ({"prompt": [-1]}, "prompt"),
+        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"max_tokens": 0}, "max_tokens"),
+        ({"logprobs": 21}, "logprobs"),
+        ({"n": 2}, "`n`"),
+        ({"stop": 3}, "stop"),
+        ({"stream_options": {"include_usage": True}}, "stream_options"),
+        *(({key: "sql"}, key) for key in ("adapter_id", "adapter_name", "lora", "lora_path")),
+    ],
+)
+def test_bad_completions_are_named(server, body, cause):
+    response = server.post("/v1/completions", **{"prompt": PROMPT} | body)
+    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+
+
+def test_a_wrong_adapter_is_an_error_on_every_route(server, client, adapter):
+    for route in ("/generate", "/generate_stream"):
+        for selector in ({"adapter_id": "mispelt"}, {"adapter_id": "x", "adapter_source": "ftp"}):
+            response = server.post(route, inputs=PROMPT, parameters=selector)
+            assert (response.status_code, response.json()["error_type"]) == (424, "generation")
+    broken = adapter()
+    (broken / "tokenizer.json").write_text("{}")
+    for stream in (False, True):
+        with pytest.raises(openai.NotFoundError, match="mispelt"):
+            client.completions.create(model="mispelt", prompt=PROMPT, stream=stream)
+        with pytest.raises(openai.BadRequestError, match=r"tokenizer\.json"):
+            client.completions.create(model=str(broken), prompt=PROMPT, stream=stream)
+
+
+def test_an_adapter_that_overflows_fails_alone(server, adapter):
+    folder = adapter(strength=1e30)
+    bad, good = concurrently(lambda id: server.try_generate(PROMPT, id), [folder, None])
+    assert bad.status_code == 424 and "not finite" in bad.json()["error"]
+    assert_same_output(good.json(), server.generate(PROMPT))
+
+
+def test_the_openai_client_gets_the_same_text_streamed_or_not(server, client, adapter):
+    folder, prompt = str(adapter()), tiny_tokenizer().encode(PROMPT)
+    request = {"model": folder, "temperature": 0, "extra_body": {"ignore_eos": True}}
+    raw = client.completions.with_raw_response.create(prompt=PROMPT, **request)
+    whole = raw.parse()
+    assert (
+        whole.choices[0].text
+        == server.generate(PROMPT, folder, max_new_tokens=16)["generated_text"]
+    )
+    assert (whole.model, raw.headers["x-adapter-digest"]) == (
+        folder,
+        server.adapter(folder)["digest"],
+    )
+    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 16)
+
+    options = {"include_usage": True}
+    *chunks, last = client.completions.create(
+        prompt=prompt, stream=True, stream_options=options, **request
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
+    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 15 + ["length"]
+    assert (last.choices, last.usage) == ([], whole.usage)
+
+
+def test_echoed_logprobs_are_pefts(client, llama, adapter):
+    folder, prompt = adapter(), tiny_tokenizer().encode(PROMPT)
+    expected = all_logprobs(load_peft(llama, folder), prompt)
+    request = {"model": str(folder), "prompt": PROMPT, "echo": True, "logprobs": 1}
+    [choice] = client.completions.create(max_tokens=1, temperature=0, **request).choices
+    scores = choice.logprobs
+    actual = expected[range(len(prompt)), [*prompt[1:], int(expected[-1].argmax())]]
+    assert scores.token_logprobs[0] is None and scores.top_logprobs[0] is None
+    assert scores.token_logprobs[1:] == pytest.approx(actual.tolist(), abs=TOLERANCE)
+    best = [max(top.values()) for top in scores.top_logprobs[1:]]
+    assert best == pytest.approx(expected.amax(dim=1).tolist(), abs=TOLERANCE)
+    assert best[-1] == scores.token_logprobs[-1]
+    for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
+        assert choice.text.startswith(token, offset)
+
+    alone = client.completions.create(max_tokens=0, **request)
+    assert (alone.choices[0].text, alone.usage.completion_tokens) == (PROMPT, 0)
+    assert alone.choices[0].logprobs.token_logprobs == scores.token_logprobs[:-1]
+    chunks = client.completions.create(max_tokens=1, temperature=0, stream=True, **request)
+    assert [chunk.choices[0].logprobs for chunk in chunks] == [scores]
+
+
+def test_limits_are_reported_and_kept(launch, llama):
+    flags = (
+        "--max-total-tokens",
+        30,
+        "--max-concurrent-requests",
+        1,
+        "--served-model-name",
+        "tiny",
+    )
+    server = launch(llama, *flags)
+    info = server.http.get("/info").json()
+    assert (info["max_total_tokens"], info["max_input_length"]) == (30, 29)
+    assert server.http.get("/health").status_code == 200
+    details = server.generate(PROMPT, max_new_tokens=None)["details"]
+    assert details["prompt_tokens"] + details["generated_tokens"] == 30
+    assert server.complete(PROMPT, "tiny")["model"] == "tiny"
+
+
+def test_overload_is_refused_at_once(launch, llama, hub, adapter):
+    server = launch(llama, "--max-concurrent-requests", 1)
+    release = hub.hold(id := hub.publish("acme/overload", adapter()))
+
+    def second_request():
+        wait_until(lambda: server.adapter(id), "the first request waits")
+        response = server.try_generate(PROMPT)
+        release.set()
+        return response
+
+    replies = concurrently(
+        lambda job: job(), [lambda: server.try_generate(PROMPT, id), second_request]
+    )
+    assert [reply.status_code for reply in replies] == [200, 429]
+
+
+def test_bench_reports_what_was_served(server, adapter):
+    flags = ("--url", server.url, "--requests", 6, "--output-tokens", 5, "--mix", "zipf")
+    result = lorabay("bench", *flags, "--json", "--adapters", adapter("a"), adapter("b"))
+    figures = json.loads(result.stdout)
+    assert (figures["completed"], figures["failed"], figures["output_tokens"]) == (6, 0, 30)
+    assert set(figures["latency_ms"]) == {"first_token", "token_gap", "request"}
+    failed = lorabay("bench", *flags, "--model", "mispelt")
+    assert failed.returncode == 1 and "mispelt" in failed.stderr

@@ -1,0 +1,209 @@
+"""Folders, the Hub and S3."""
+
+import shutil
+import threading
+from http.server import BaseHTTPRequestHandler
+
+import boto3
+import httpx
+import pytest
+import torch
+from moto.server import ThreadedMotoServer
+from safetensors.torch import load_file
+
+from harness.hub import LocalServer
+from harness.reference import assert_same_output
+from harness.server import Server, concurrently, wait_until
+
+PROMPT = "the lazy dog"
+WEIGHTS = "adapter_model.safetensors"
+SERVER_TOKEN, CALLER_TOKEN = "hf_made_up_for_the_server", "hf_made_up_for_a_caller"
+
+
+class FaultyProxy(BaseHTTPRequestHandler):
+    """In front of S3. A download of weights meets the next fault: a status, a cut or an Event."""
+
+    def do_GET(self):
+        proxy = self.server.owner
+        is_download = self.command == "GET" and WEIGHTS in self.path
+        fault = proxy.faults.pop(0) if is_download and proxy.faults else None
+        if isinstance(fault, threading.Event):
+            return fault.wait()
+        reply = httpx.get(proxy.target + self.path, headers=dict(self.headers), trust_env=False)
+        content = b"<Error><Code>SlowDown</Code></Error>" if fault == 503 else reply.content
+        self.send_response(503 if fault == 503 else reply.status_code)
+        self.send_header("Content-Length", len(content))
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(content[:1000] if fault == "cut" else content)
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture(scope="module")
+def s3():
+    moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
+    moto.start()
+    with LocalServer(FaultyProxy) as proxy, pytest.MonkeyPatch.context() as patch:
+        patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
+        patch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "3")
+        proxy.target, proxy.faults = "http://{}:{}".format(*moto.get_host_and_port()), []
+        keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
+        client = boto3.client("s3", "us-east-1", endpoint_url=proxy.target, **keys)
+        client.create_bucket(Bucket="adapters")
+
+        def publish(prefix, folder):
+            for path in folder.iterdir():
+                client.put_object(
+                    Bucket="adapters", Key=f"{prefix}/{path.name}", Body=path.read_bytes()
+                )
+            return f"s3://adapters/{prefix}"
+
+        proxy.publish, proxy.client = publish, client
+        yield proxy
+    moto.stop()
+
+
+@pytest.fixture(scope="module")
+def server(start, llama, s3):
+    timeouts = {"HF_HUB_DOWNLOAD_TIMEOUT": "2", "LORABAY_S3_TIMEOUT": "2"}
+    env = {"AWS_ENDPOINT_URL": s3.url, "HF_TOKEN": SERVER_TOKEN, **timeouts}
+    with start(llama, env=env) as server:
+        yield server
+
+
+def assert_serves(server, id, folder, **parameters):
+    assert_same_output(server.generate(PROMPT, id, **parameters), server.generate(PROMPT, folder))
+
+
+def refusal(server, id, **body):
+    response = server.post("/v1/completions", prompt=PROMPT, model=str(id), **body)
+    return response.status_code, response.json()["error"]["message"]
+
+
+def test_folders_are_read_only_within_the_adapter_dirs(llama, adapter, tmp_path):
+    inside, outside = adapter("allowed/inside"), adapter("outside")
+    (tmp_path / "allowed" / "link").symlink_to(outside)
+    half = shutil.copytree(inside, tmp_path / "allowed" / "half")
+    (half / WEIGHTS).unlink()
+    (half / WEIGHTS).symlink_to(outside / WEIGHTS)
+    with Server(llama, cwd=inside.parent) as server:
+        for id in ("inside", "./inside", "../allowed/inside/"):
+            assert_serves(server, id, inside, adapter_source="LOCAL")
+        for id in (outside, "../outside", "link", "./nothing"):
+            status, message = refusal(server, id)
+            assert status == 404 and "--adapter-dir" in message
+        assert refusal(server, "half")[0] == 400
+        assert server.load("name", outside).status_code == 404
+
+
+def test_a_hub_id_takes_a_subfolder_and_a_revision(server, hub, adapter):
+    old, new, nested = adapter("old"), adapter("new"), adapter("new/deep/er")
+    hub.publish("acme/forms", old, revision="refs/pr/1")
+    hub.publish("acme/forms", new)
+    assert_serves(server, "acme/forms", new, adapter_source="hub")
+    assert_serves(server, "acme/forms@refs/pr/1", old)
+    assert_serves(server, "acme/forms/deep/er@main", nested)
+    for id in ("acme/none", "acme/forms@v9", "acme/forms/deep", "acme/forms/../forms"):
+        assert refusal(server, id)[0] == 404
+    assert refusal(server, "acme/forms", adapter_source="local")[0] == 404
+
+
+def test_many_requests_cause_one_download_of_only_what_is_needed(server, hub, adapter):
+    folder = adapter()
+    (folder / "optimizer.pt").write_bytes(b"large")
+    (folder / "adapter_model.bin").write_bytes(b"the same again")
+    hub.publish("acme/popular", folder)
+    concurrently(lambda _: server.generate(PROMPT, "acme/popular"), range(30))
+    fetched = {name: count for (id, name), count in hub.downloads.items() if id == "acme/popular"}
+    assert fetched == {"adapter_config.json": 1, WEIGHTS: 1}
+
+
+def test_a_pickle_is_fetched_where_there_is_nothing_else(server, hub, s3, adapter, tmp_path):
+    folder = adapter()
+    old = shutil.copytree(folder, tmp_path / "old", ignore=shutil.ignore_patterns(WEIGHTS))
+    torch.save(load_file(folder / WEIGHTS), old / "adapter_model.bin")
+    assert_serves(server, hub.publish("acme/pickle", old), folder)
+    assert_serves(server, s3.publish("pickle", old), folder)
+
+
+def test_a_cached_private_adapter_still_needs_its_token(server, hub, adapter):
+    folder = adapter()
+    id = hub.publish("acme/private", folder, token=CALLER_TOKEN)
+    assert_serves(server, id, folder, api_token=CALLER_TOKEN)
+    bearer = {"Authorization": f"Bearer {CALLER_TOKEN}"}
+    assert server.post("/v1/completions", bearer, prompt=PROMPT, model=id).is_success
+    assert hub.downloads[id, WEIGHTS] == 1
+
+    assert refusal(server, id)[0] == refusal(server, id, api_token="hf_wrong")[0] == 404
+    assert refusal(server, "", lora_adapters=[id, str(folder)])[0] == 404
+    assert refusal(server, id, headers={"Authorization": "Bearer sk-other"})[0] == 404
+    assert "sk-other" not in hub.seen_tokens
+    odd = refusal(server, id, api_token=CALLER_TOKEN + "\n\u20ac")[1]
+    assert CALLER_TOKEN not in odd + server.log + server.http.get("/adapters").text
+
+
+def test_the_servers_token_is_for_the_operators_adapters(server, launch, llama, hub, adapter):
+    folder = adapter()
+    id = hub.publish("acme/operators", folder, token=SERVER_TOKEN)
+    assert server.load("operators", id).is_success
+    assert_serves(server, "operators", folder)
+    assert refusal(server, id)[0] == 404
+    lending = launch(llama, env={"HF_TOKEN": SERVER_TOKEN, "LORAX_USE_GLOBAL_HF_TOKEN": "1"})
+    assert_serves(lending, id, folder)
+
+
+@pytest.mark.parametrize("fault", [429, "cut", "time-out"])
+def test_a_hub_download_is_retried(server, hub, adapter, fault):
+    folder, never = adapter(), threading.Event()
+    id = hub.publish(f"acme/{fault}", folder)
+    hub.faults[id].append(never if fault == "time-out" else fault)
+    assert_serves(server, id, folder)
+    assert hub.downloads[id, WEIGHTS] == 2
+
+
+def test_a_failing_hub_is_not_mistaken_for_a_missing_adapter(server, hub, adapter):
+    id = hub.publish("acme/failing", adapter())
+    hub.faults[id].append(500)
+    status, message = refusal(server, id)
+    assert status == 503 and "status 500" in message
+    wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
+    assert not list(server.scratch.glob("lorabay-*/tmp*"))
+
+
+def test_an_s3_prefix_is_a_whole_directory_listed_in_pages(server, s3, adapter):
+    one, ten = adapter("one"), adapter("ten")
+    for index in range(10):
+        (one / f"a-note-{index}").write_text("listed before the adapter's files")
+    s3.publish("a/1", one)
+    s3.publish("a/10", ten)
+    s3.publish("a/1/checkpoint-5", ten)
+    assert s3.client.list_objects_v2(Bucket="adapters", Prefix="a/1/")["IsTruncated"]
+    assert_serves(server, "s3://adapters/a/1", one)
+    assert_serves(server, "adapters/a/10/", ten, adapter_source="s3")
+    for id in (
+        "s3://adapters/a",
+        "s3://adapters/a/100",
+        "s3://no-bucket/a/1",
+        "s3://",
+        "s3://a b/c",
+    ):
+        assert refusal(server, id)[0] == 404
+
+
+@pytest.mark.parametrize("fault", [503, "cut", "time-out"])
+def test_an_s3_download_is_retried(server, s3, adapter, fault):
+    folder = adapter()
+    s3.faults.append(threading.Event() if fault == "time-out" else fault)
+    assert_serves(server, s3.publish(f"retried/{fault}", folder), folder)
+    assert not s3.faults
+
+
+def test_an_s3_download_that_is_always_cut_off_is_never_served(server, s3, adapter):
+    s3.faults += ["cut"] * 10
+    status, message = refusal(server, s3.publish("always-cut", adapter()))
+    s3.faults.clear()
+    assert status == 503 and "S3" in message

@@ -1,0 +1,65 @@
+"""Text in pieces, on GPT-2, whose tokens split characters."""
+
+import json
+
+import pytest
+from tokenizers import Tokenizer
+
+from harness.models import GPT2, real_model
+
+STORY = "Once upon a time, there was a little"
+
+
+@pytest.fixture(scope="module")
+def server(start):
+    with start(real_model(GPT2)) as server:
+        yield server
+
+
+def streamed_completion(server, prompt, **body):
+    lines = server.post("/v1/completions", prompt=prompt, temperature=0, stream=True, **body).text
+    *events, done = [line.removeprefix("data: ") for line in lines.split("\n\n") if line]
+    assert done == "[DONE]"
+    return [json.loads(event)["choices"][0] for event in events]
+
+
+@pytest.mark.parametrize("prompt", ["😀" * 12, "你好世界" * 8])
+@pytest.mark.parametrize("count", [10, 11, 12])
+def test_pieces_join_up_to_the_full_decoding(server, prompt, count):
+    with server.stream(prompt, max_new_tokens=count) as events:
+        events = list(events)
+    tokenizer = Tokenizer.from_file(str(real_model(GPT2) / "tokenizer.json"))
+    whole = tokenizer.decode([event["token"]["id"] for event in events])
+    pieces = [event["token"]["text"] for event in events]
+    assert "" in pieces and "\ufffd" not in "".join(pieces[:-1])
+    assert "".join(pieces) == whole == events[-1]["generated_text"]
+    assert [event["details"] for event in events[:-1]] == [None] * (count - 1)
+    choices = streamed_completion(server, prompt, max_tokens=count)
+    assert "".join(choice["text"] for choice in choices) == whole
+
+
+def test_no_part_of_a_stop_string_is_streamed_under_v1(server):
+    texts = [token["text"] for token in server.generate(STORY)["details"]["tokens"]]
+    before, stop = "".join(texts[:3]) + texts[3][:1], "".join(texts[3:6])[1:-1]
+    choices = streamed_completion(server, STORY, stop=stop)
+    assert "".join(choice["text"] for choice in choices) == before
+    assert choices[-1]["finish_reason"] == "stop"
+
+    never = streamed_completion(server, STORY, stop="".join(texts[3:]) + "!", max_tokens=8)
+    assert "".join(choice["text"] for choice in never) == "".join(texts)
+    assert [choice["text"] for choice in never[3:-1]] == [""] * 4
+
+    native = server.generate(STORY, stop=[stop])
+    assert native["generated_text"] == before + stop
+    assert native["details"]["finish_reason"] == "stop_sequence"
+
+
+def test_the_end_of_text_token_ends_a_stream_and_stays_out_of_it(server):
+    prompt = "Follow him on Twitter."
+    with server.stream(prompt, ignore_eos_token=False) as events:
+        [event] = events
+    assert (event["token"]["text"], event["token"]["special"]) == ("<|endoftext|>", True)
+    assert (event["generated_text"], event["details"]["finish_reason"]) == ("", "eos_token")
+    [choice] = streamed_completion(server, prompt)
+    assert (choice["text"], choice["finish_reason"]) == ("", "stop")
+    assert "<|" not in server.generate(prompt)["generated_text"]

@@ -1,0 +1,18 @@
+"""The `lorabay` command. Each module imports torch only when its command runs."""
+
+import typer
+
+from lorabay.cli import adapters, batch, bench, merge, serve
+from lorabay.cli.command import PASS_THROUGH, Command
+
+app = typer.Typer(
+    help="Serves many LoRA adapters on one base model.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command(context_settings=PASS_THROUGH, add_help_option=False)(serve.serve)
+app.add_typer(adapters.app, name="adapters")
+app.command(cls=Command)(merge.merge)
+app.command(cls=Command, context_settings=PASS_THROUGH)(batch.batch)
+app.command(cls=Command)(bench.bench)

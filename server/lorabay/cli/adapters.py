@@ -1,0 +1,100 @@
+"""`lorabay adapters`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+from rich.console import Console
+from rich.filesize import decimal
+from rich.table import Table
+
+from lorabay.cli.command import DEFAULT_URL, Command, Url
+from lorabay.errors import AdapterError, UserError
+
+app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
+Name = Annotated[str, typer.Argument(help="What requests call the adapter")]
+
+
+@app.command("list", cls=Command)
+def list_adapters(
+    url: Url = DEFAULT_URL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON")] = False,
+) -> None:
+    """Show each adapter that is cached or named."""
+    from lorabay.client.http import call
+
+    names = [card["id"] for card in json.loads(call(url, "/v1/models"))["data"] if card["parent"]]
+    status = json.loads(call(url, "/adapters"))
+    cached = {adapter["id"] for adapter in status["adapters"]}
+    status["adapters"] += [{"id": name, "state": "named"} for name in names if name not in cached]
+    if as_json:
+        print(json.dumps(status, indent=2))
+        return
+    table = Table("state", "rank", "size", "of pool", "queued", "running", box=None)
+    table.add_column("adapter", overflow="fold")
+    for adapter in status["adapters"]:
+        figures = [""] * 5
+        if adapter.get("digest"):
+            figures = [adapter["rank"], decimal(adapter["bytes"])]
+            figures += [f"{adapter['memory_fraction']:.1%}", adapter["queued"], adapter["running"]]
+        state = "pinned" if adapter.get("pinned") else adapter["state"]
+        table.add_row(state, *map(str, figures), adapter["id"])
+    Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 2000).print(table)
+    print(f"pool: {decimal(status['used_bytes'])} of {decimal(status['budget_bytes'])}")
+
+
+@app.command(cls=Command)
+def load(
+    name: Name,
+    path: Annotated[str, typer.Argument(help="A folder, a Hub id or s3://bucket/prefix")],
+    replace: Annotated[
+        bool, typer.Option("--replace", "--inplace", help="Update a name that is in use")
+    ] = False,
+    url: Url = DEFAULT_URL,
+) -> None:
+    """Read an adapter afresh, and give it a name."""
+    from lorabay.client.http import call
+
+    # The server may run in another directory.
+    path = str(Path(path).absolute()) if path and Path(path).is_dir() else path
+    body = {"lora_name": name, "lora_path": path, "load_inplace": replace}
+    print(call(url, "/v1/load_lora_adapter", body))
+
+
+@app.command(cls=Command)
+def unload(name: Name, url: Url = DEFAULT_URL) -> None:
+    """Remove a name, and free its adapter once its requests end."""
+    from lorabay.client.http import call
+
+    print(call(url, "/v1/unload_lora_adapter", {"lora_name": name}))
+
+
+@app.command(cls=Command)
+def check(
+    adapter: Annotated[str, typer.Argument(help="A folder, a Hub id or s3://bucket/prefix")],
+    model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a folder")],
+    revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+) -> None:
+    """Without a server: can the adapter be served, and at how many bytes?"""
+    from lorabay import _native, models
+    from lorabay.adapters.loader import Loader
+    from lorabay.adapters.sources import Sources, operator_source
+    from lorabay.models.checkpoint import Checkpoint
+
+    checkpoint = Checkpoint(model_id, revision)
+    chosen = checkpoint.choose_dtype(dtype)
+    loader = Loader(model_id, models.load(checkpoint, chosen), chosen, Sources([]), sys.maxsize)
+    try:
+        stored, vocabulary = loader.load(operator_source(adapter))
+        both = (checkpoint.vocabulary().SerializeToString(), vocabulary.SerializeToString())
+        if problem := _native.check_vocabulary(*both):
+            raise AdapterError(problem)
+    except AdapterError as error:
+        raise UserError(f"{adapter} cannot be served: {error}") from error
+    layout, dtype_name = stored.layout, str(chosen).removeprefix("torch.")
+    print(f"{adapter} can be served on {model_id}")
+    print(f"  size    {layout.size} bytes ({decimal(layout.size)}) in {dtype_name}")
+    print(f"  rank    {layout.rank}\n  modules {len(layout.sites)}\n  digest  {layout.digest}")

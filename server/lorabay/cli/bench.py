@@ -1,0 +1,43 @@
+"""`lorabay bench`."""
+
+import asyncio
+import json
+from typing import Annotated, Literal
+
+import typer
+
+from lorabay.cli.command import DEFAULT_URL, Url
+from lorabay.errors import UserError
+
+
+def bench(
+    url: Url = DEFAULT_URL,
+    models: Annotated[
+        list[str] | None,
+        typer.Option("--model", "--adapters", help="Adapters to mix; by default all of /v1/models"),
+    ] = None,
+    mix: Annotated[
+        Literal["cycle", "uniform", "zipf"], typer.Option(help="How each request picks one")
+    ] = "cycle",
+    requests: Annotated[int, typer.Option(min=1)] = 32,
+    concurrency: Annotated[int, typer.Option(min=1)] = 16,
+    prompt_tokens: Annotated[int, typer.Option(min=1)] = 128,
+    output_tokens: Annotated[int, typer.Option(min=1)] = 64,
+    vocab_size: Annotated[int, typer.Option(min=1, help="Prompts use token ids below this")] = 256,
+    seed: Annotated[int | None, typer.Option(help="Repeats prompts, so may hit a cache")] = None,
+    api_key: Annotated[str | None, typer.Option(envvar="LORABAY_API_KEY")] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON")] = False,
+) -> None:
+    """Load any OpenAI-compatible server with a mix of adapters."""
+    from lorabay.client.http import call
+    from lorabay.client.load import Workload, measure
+
+    if not models:
+        models = [card["id"] for card in json.loads(call(url, "/v1/models", key=api_key))["data"]]
+    workload = Workload(
+        models, requests, concurrency, prompt_tokens, output_tokens, mix, vocab_size, seed
+    )
+    report = asyncio.run(measure(url, workload, api_key))
+    print(json.dumps(report.figures(), indent=2) if as_json else report)
+    if report.errors:
+        raise UserError(f"{len(report.errors)} requests failed, the first with: {report.errors[0]}")

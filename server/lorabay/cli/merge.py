@@ -1,0 +1,43 @@
+"""`lorabay merge`."""
+
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from lorabay.adapters.merge.recipe import STRATEGIES, Recipe
+from lorabay.errors import AdapterError, UserError
+
+
+def merge(
+    adapters: Annotated[list[str], typer.Argument(help="Folders, Hub ids or S3 addresses")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder")],
+    weights: Annotated[
+        list[float] | None, typer.Option(help="One per adapter; 1 each by default")
+    ] = None,
+    strategy: Annotated[
+        str, typer.Option("--strategy", "--merge-strategy", help=", ".join(STRATEGIES))
+    ] = "cat",
+    density: Annotated[float | None, typer.Option(help="The share that pruning keeps")] = None,
+    majority_sign_method: Annotated[str, typer.Option(help="total or frequency")] = "total",
+) -> None:
+    """Merge adapters into a folder that PEFT loads."""
+    recipe = Recipe.checked(len(adapters), weights or [], strategy, density, majority_sign_method)
+    if output.exists() and any(output.iterdir()):
+        raise UserError(f"{output} is not empty")
+
+    from lorabay.adapters.merge.folders import merge_folders
+    from lorabay.adapters.sources import Sources, operator_source
+
+    with ExitStack() as downloads:
+        folders = []
+        for id in adapters:
+            try:
+                folders.append(
+                    (id, downloads.enter_context(Sources([]).fetch(operator_source(id))))
+                )
+            except AdapterError as error:
+                raise UserError(f"cannot read {id!r}: {error}") from error
+        rank = merge_folders(folders, recipe, output)
+    print(f"Wrote an adapter of rank {rank} to {output}")

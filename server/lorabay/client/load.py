@@ -1,0 +1,126 @@
+"""A closed-loop load generator for /v1/completions."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, pairwise
+from typing import Any
+
+import aiohttp
+import numpy as np
+
+from lorabay.client.http import address, connect, error_message
+
+PERCENTILES = (50, 90, 99, 100)
+
+
+@dataclass(frozen=True)
+class Workload:
+    models: Sequence[str]
+    requests: int
+    concurrency: int
+    prompt_tokens: int = 128
+    output_tokens: int = 64
+    mix: str = "cycle"
+    vocab_size: int = 256
+    seed: int | None = None
+
+    def bodies(self) -> Iterator[dict[str, Any]]:
+        chance, count = random.Random(self.seed), len(self.models)
+        zipf = list(accumulate(1 / place for place in range(1, count + 1)))
+        for index in range(self.requests):
+            [drawn] = chance.choices(self.models, cum_weights=zipf if self.mix == "zipf" else None)
+            yield {
+                "model": self.models[index % count] if self.mix == "cycle" else drawn,
+                "prompt": chance.choices(range(self.vocab_size), k=self.prompt_tokens),
+                "max_tokens": self.output_tokens,
+                "temperature": 0,
+                "ignore_eos": True,
+                "stream": True,
+                "stream_options": {"include_usage": True},
+            }
+
+
+@dataclass
+class Report:
+    seconds: float = 0.0
+    output_tokens: int = 0
+    errors: list[str] = field(default_factory=list)
+    first_token: list[float] = field(default_factory=list)
+    token_gap: list[float] = field(default_factory=list)
+    request: list[float] = field(default_factory=list)
+
+    @property
+    def tokens_per_second(self) -> float:
+        return self.output_tokens / self.seconds
+
+    def latencies_ms(self) -> dict[str, dict[str, float]]:
+        series = {name: getattr(self, name) for name in ("first_token", "token_gap", "request")}
+        return {
+            name: {f"p{rank}": 1000 * float(np.percentile(values, rank)) for rank in PERCENTILES}
+            for name, values in series.items()
+            if values
+        }
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "completed": len(self.request),
+            "failed": len(self.errors),
+            "seconds": self.seconds,
+            "output_tokens": self.output_tokens,
+            "output_tokens_per_second": self.tokens_per_second,
+            "latency_ms": self.latencies_ms(),
+        }
+
+    def __str__(self) -> str:
+        lines = [
+            f"{len(self.request)} requests in {self.seconds:.2f} s, {len(self.errors)} failed",
+            f"{self.tokens_per_second:.1f} output tokens/s",
+            f"{'ms':<12}" + "".join(f"{f'p{rank}':>10}" for rank in PERCENTILES),
+        ]
+        for name, values in self.latencies_ms().items():
+            lines.append(f"{name:<12}" + "".join(f"{value:>10.1f}" for value in values.values()))
+        return "\n".join(lines)
+
+
+async def measure(url: str, workload: Workload, key: str | None = None) -> Report:
+    report, bodies = Report(), workload.bodies()
+    async with connect(url, key) as session:
+
+        async def user() -> None:
+            for body in bodies:
+                await complete(session, url, body, report)
+
+        start = time.perf_counter()
+        await asyncio.gather(*(user() for _ in range(workload.concurrency)))
+        report.seconds = time.perf_counter() - start
+    return report
+
+
+async def complete(
+    session: aiohttp.ClientSession, url: str, body: dict[str, Any], report: Report
+) -> None:
+    """Streams one request, and adds it to the report."""
+    start, arrivals, usage = time.perf_counter(), [], None
+    async with session.post(address(url, "/v1/completions"), json=body) as response:
+        if not response.ok:
+            return report.errors.append(error_message(response.status, await response.text()))
+        async for line in response.content:
+            data = line.removeprefix(b"data:").strip()
+            if not line.startswith(b"data:") or data == b"[DONE]":
+                continue
+            chunk = json.loads(data)
+            if chunk.get("error"):
+                return report.errors.append(error_message(response.status, data.decode()))
+            arrivals += [time.perf_counter()] if chunk.get("choices") else []
+            usage = chunk.get("usage") or usage
+    if not arrivals:
+        return report.errors.append("the stream had no tokens")
+    # Some servers send several tokens in a chunk.
+    report.output_tokens += usage["completion_tokens"] if usage else len(arrivals)
+    report.first_token.append(arrivals[0] - start)
+    report.token_gap += [later - earlier for earlier, later in pairwise(arrivals)]
+    report.request.append(arrivals[-1] - start)
