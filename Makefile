@@ -40,7 +40,7 @@ format: .venv/dependencies
 	cargo fmt
 
 bench: install
-	PYTHONPATH=integration-tests $(BIN)/python -m benchmarks $(ARGS)
+	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=integration-tests $(BIN)/python -m benchmarks $(ARGS)
 
 # An old generator, because protobuf refuses stubs that are newer than itself.
 proto: $(BIN)/uv

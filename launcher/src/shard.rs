@@ -24,6 +24,8 @@ impl Shard {
             // -P: the working directory holds users' adapters, and must not supply modules.
             .args(["-P", "-m", "lorabay.shard", &settings.to_string()])
             .envs([("HF_HUB_DISABLE_PROGRESS_BARS", "1"), ("HF_HUB_VERBOSITY", "error")])
+            // One heap, since glibc cannot trim the ends of the others.
+            .env("MALLOC_ARENA_MAX", "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())

@@ -1,5 +1,6 @@
 """Memory straight from the operating system: committed when touched, returned when freed."""
 
+import ctypes
 import mmap
 from contextlib import suppress
 
@@ -11,6 +12,12 @@ ALIGNMENT = 64  # a cache line
 
 def aligned(size: int) -> int:
     return -(-size // ALIGNMENT) * ALIGNMENT
+
+
+def trim_heap() -> None:
+    """glibc would otherwise keep the memory of every tensor that a load has read and dropped."""
+    with suppress(AttributeError):
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Pages:

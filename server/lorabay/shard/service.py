@@ -21,6 +21,7 @@ from lorabay.errors import (
     SourceUnavailable,
     StartError,
 )
+from lorabay.memory import trim_heap
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.ops import Backend
 from lorabay.proto import shard_pb2 as pb
@@ -84,6 +85,8 @@ class Shard:
         except Exception as error:  # one adapter must not take the others down
             logger.exception("Reading an adapter failed")
             return pb.DownloadReply(unusable=f"reading it failed with {error!r}")
+        finally:
+            trim_heap()
         self._store.add(request.handle, adapter)
         cost = pb.AdapterCost(
             digest=adapter.layout.digest,
@@ -114,6 +117,7 @@ def start(settings: Settings) -> grpc.Server:
     # The kernels have their own threads, which loading adapters should not crowd out.
     torch.set_num_threads(1)
     shard = Shard(settings)
+    trim_heap()
     unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
     methods = {
         "Info": (unary, shard.info, pb.InfoRequest.FromString),
