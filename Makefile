@@ -15,6 +15,8 @@ $(BIN)/uv:
 
 .venv/dependencies: pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml --group dev
+	@# It pins an old huggingface_hub, which it never imports.
+	$(BIN)/uv pip install --no-deps lorax-client==0.6.3
 	touch $@
 
 install: .venv/dependencies

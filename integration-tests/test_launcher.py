@@ -39,6 +39,11 @@ def has_ended(process):
         ("--device-memory lots", "--device-memory"),
         ("--device cuda", "cuda"),
         ("--dtype float16", "float16"),
+        ("--merge-adapter-weights", "--merge-adapter-weights is not supported"),
+        ("--quantize awq", "--quantize is not supported"),
+        ("--tensor-parallel-size 2", "--tensor-parallel-size"),
+        ("--adapter-source pbase", "pbase"),
+        ("--otlp-endpoint https://127.0.0.1:9", "TLS"),
         ("--adapter-dir /no/such/folder", "/no/such/folder"),
         ("--lora-modules sql", "NAME=PATH"),
         ("--lora-modules sql=./a sql=./b", '"sql" is named twice'),
@@ -52,6 +57,10 @@ def has_ended(process):
 )
 def test_a_bad_flag_is_named(llama, tmp_path, flags, cause):
     assert_refused(cause, llama, *flags.split(), tmp_path=tmp_path)
+
+
+def test_a_variable_for_a_missing_feature_is_refused(llama, tmp_path):
+    assert_refused("--quantize", llama, env={"QUANTIZE": "eetq"}, tmp_path=tmp_path)
 
 
 def test_an_unknown_model_is_named(hub, tmp_path):

@@ -7,15 +7,10 @@ import pytest
 import torch
 
 from harness.models import tiny_tokenizer
-from harness.reference import TOLERANCE, all_logprobs, assert_same_output, load_peft
+from harness.reference import assert_same_output, load_peft
 from harness.server import concurrently, lorabay, wait_until
 
 PROMPT = "the quick brown fox"
-
-
-@pytest.fixture
-def client(server):
-    return openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0)
 
 
 def ids(reply):
@@ -64,7 +59,14 @@ def test_null_means_absent_and_unknown_keys_are_ignored(server, llama):
         ({"repetition_penalty": 0}, "repetition_penalty"),
         ({"stop": list("abcde")}, "stop"),
         ({"stop": [""]}, "stop"),
-        ({"best_of": 2}, "best_of"),
+        ({"best_of": 2}, "sampling"),
+        ({"best_of": 3, "do_sample": True}, "--max-best-of"),
+        ({"best_of": 2, "do_sample": True, "seed": 1}, "seed"),
+        ({"truncate": 0}, "truncate"),
+        ({"typical_p": 1.5}, "typical_p"),
+        ({"frequency_penalty": 3}, "frequency_penalty"),
+        ({"return_k_alternatives": 0}, "return_k_alternatives"),
+        ({"response_format": {"type": "xml"}}, "response_format"),
         ({"watermark": True}, "watermark"),
         ({"adapter_name": "sql"}, "adapter_name"),
         ({"adapter_id": "a\nb"}, "control"),
@@ -103,10 +105,27 @@ def test_bad_bodies_are_named(server, content, status, cause):
         ({"prompt": []}, "empty"),
         ({"prompt": [1, 301]}, "301"),
         ({"prompt": [-1]}, "prompt"),
-        ({"prompt": ["a", "b"]}, "prompt"),
+        ({"prompt": ["a", 1]}, "prompt"),
+        ({"prompt": ["a", ""]}, "empty"),
+        ({"prompt": ["a"] * 600, "n": 2}, "--max-concurrent-requests"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"logprobs": 21}, "logprobs"),
-        ({"n": 2}, "`n`"),
+        ({"n": 0}, "`n`"),
+        ({"n": 129}, "`n`"),
+        ({"n": 3, "best_of": 2}, "best_of"),
+        ({"temperature": "hot"}, "temperature"),
+        ({"model": 7}, "model"),
+        ({"min_p": 2}, "min_p"),
+        ({"min_tokens": 17}, "min_tokens"),
+        ({"logit_bias": {"a": 1}}, "logit_bias"),
+        ({"logit_bias": {"301": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"allowed_token_ids": []}, "allowed_token_ids"),
+        ({"stop_token_ids": [301]}, "stop_token_ids"),
+        ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
+        ({"guided_regex": 1}, "guided_regex"),
+        ({"suffix": "x"}, "suffix"),
+        ({"use_beam_search": True}, "use_beam_search"),
         ({"stop": 3}, "stop"),
         ({"stream_options": {"include_usage": True}}, "stream_options"),
         *(({key: "sql"}, key) for key in ("adapter_id", "adapter_name", "lora", "lora_path")),
@@ -118,7 +137,7 @@ def test_bad_completions_are_named(server, body, cause):
 
 
 def test_a_wrong_adapter_is_an_error_on_every_route(server, client, adapter):
-    for route in ("/generate", "/generate_stream"):
+    for route in ("/generate", "/generate_stream", "/", "/invocations"):
         for selector in ({"adapter_id": "mispelt"}, {"adapter_id": "x", "adapter_source": "ftp"}):
             response = server.post(route, inputs=PROMPT, parameters=selector)
             assert (response.status_code, response.json()["error_type"]) == (424, "generation")
@@ -127,6 +146,9 @@ def test_a_wrong_adapter_is_an_error_on_every_route(server, client, adapter):
     for stream in (False, True):
         with pytest.raises(openai.NotFoundError, match="mispelt"):
             client.completions.create(model="mispelt", prompt=PROMPT, stream=stream)
+        with pytest.raises(openai.NotFoundError, match="mispelt"):
+            messages = [{"role": "user", "content": PROMPT}]
+            client.chat.completions.create(model="mispelt", messages=messages, stream=stream)
         with pytest.raises(openai.BadRequestError, match=r"tokenizer\.json"):
             client.completions.create(model=str(broken), prompt=PROMPT, stream=stream)
 
@@ -136,52 +158,6 @@ def test_an_adapter_that_overflows_fails_alone(server, adapter):
     bad, good = concurrently(lambda id: server.try_generate(PROMPT, id), [folder, None])
     assert bad.status_code == 424 and "not finite" in bad.json()["error"]
     assert_same_output(good.json(), server.generate(PROMPT))
-
-
-def test_the_openai_client_gets_the_same_text_streamed_or_not(server, client, adapter):
-    folder, prompt = str(adapter()), tiny_tokenizer().encode(PROMPT)
-    request = {"model": folder, "temperature": 0, "extra_body": {"ignore_eos": True}}
-    raw = client.completions.with_raw_response.create(prompt=PROMPT, **request)
-    whole = raw.parse()
-    assert (
-        whole.choices[0].text
-        == server.generate(PROMPT, folder, max_new_tokens=16)["generated_text"]
-    )
-    assert (whole.model, raw.headers["x-adapter-digest"]) == (
-        folder,
-        server.adapter(folder)["digest"],
-    )
-    assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (len(prompt), 16)
-
-    options = {"include_usage": True}
-    *chunks, last = client.completions.create(
-        prompt=prompt, stream=True, stream_options=options, **request
-    )
-    assert "".join(chunk.choices[0].text for chunk in chunks) == whole.choices[0].text
-    assert [chunk.choices[0].finish_reason for chunk in chunks] == [None] * 15 + ["length"]
-    assert (last.choices, last.usage) == ([], whole.usage)
-
-
-def test_echoed_logprobs_are_pefts(client, llama, adapter):
-    folder, prompt = adapter(), tiny_tokenizer().encode(PROMPT)
-    expected = all_logprobs(load_peft(llama, folder), prompt)
-    request = {"model": str(folder), "prompt": PROMPT, "echo": True, "logprobs": 1}
-    [choice] = client.completions.create(max_tokens=1, temperature=0, **request).choices
-    scores = choice.logprobs
-    actual = expected[range(len(prompt)), [*prompt[1:], int(expected[-1].argmax())]]
-    assert scores.token_logprobs[0] is None and scores.top_logprobs[0] is None
-    assert scores.token_logprobs[1:] == pytest.approx(actual.tolist(), abs=TOLERANCE)
-    best = [max(top.values()) for top in scores.top_logprobs[1:]]
-    assert best == pytest.approx(expected.amax(dim=1).tolist(), abs=TOLERANCE)
-    assert best[-1] == scores.token_logprobs[-1]
-    for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
-        assert choice.text.startswith(token, offset)
-
-    alone = client.completions.create(max_tokens=0, **request)
-    assert (alone.choices[0].text, alone.usage.completion_tokens) == (PROMPT, 0)
-    assert alone.choices[0].logprobs.token_logprobs == scores.token_logprobs[:-1]
-    chunks = client.completions.create(max_tokens=1, temperature=0, stream=True, **request)
-    assert [chunk.choices[0].logprobs for chunk in chunks] == [scores]
 
 
 def test_limits_are_reported_and_kept(launch, llama):

@@ -3,6 +3,7 @@
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import boto3
 import httpx
@@ -12,6 +13,7 @@ from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
 from harness.hub import LocalServer
+from harness.models import tiny_tokenizer
 from harness.reference import assert_same_output
 from harness.server import Server, concurrently, wait_until
 
@@ -56,10 +58,9 @@ def s3():
         client.create_bucket(Bucket="adapters")
 
         def publish(prefix, folder):
-            for path in folder.iterdir():
-                client.put_object(
-                    Bucket="adapters", Key=f"{prefix}/{path.name}", Body=path.read_bytes()
-                )
+            for path in filter(Path.is_file, folder.rglob("*")):
+                key = f"{prefix}/{path.relative_to(folder)}"
+                client.put_object(Bucket="adapters", Key=key, Body=path.read_bytes())
             return f"s3://adapters/{prefix}"
 
         proxy.publish, proxy.client = publish, client
@@ -172,6 +173,26 @@ def test_a_failing_hub_is_not_mistaken_for_a_missing_adapter(server, hub, adapte
     assert status == 503 and "status 500" in message
     wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
     assert not list(server.scratch.glob("lorabay-*/tmp*"))
+
+
+def test_chat_templates_come_from_every_source(server, hub, s3, adapter):
+    tokenizer, folder = tiny_tokenizer(), adapter()
+    tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
+    tokenizer.save_pretrained(folder)
+    body = {"messages": [{"role": "user", "content": "x"}], "tool_choice": "none"}
+    for id in (hub.publish("acme/templates", folder), s3.publish("templates", folder)):
+        for tools, text in (([], "plain"), ([{"function": {"name": "f"}}], "with tools")):
+            reply = server.post("/tokenize", model=id, tools=tools, **body).json()
+            assert tokenizer.decode(reply["tokens"]) == text
+
+
+def test_lorax_settings_find_the_model_and_adapters_on_s3(server, launch, s3, llama, adapter):
+    folder = adapter()
+    s3.publish("base", llama)
+    s3.publish("bare/one", folder)
+    env = {"AWS_ENDPOINT_URL": s3.url, "PREDIBASE_MODEL_BUCKET": "adapters"}
+    other = launch("base", "--source", "s3", "--default-adapter-source", "s3", env=env)
+    assert_same_output(other.generate(PROMPT, "bare/one"), server.generate(PROMPT, folder))
 
 
 def test_an_s3_prefix_is_a_whole_directory_listed_in_pages(server, s3, adapter):

@@ -5,6 +5,7 @@ import json
 import pytest
 from tokenizers import Tokenizer
 
+from harness.adapters import make_adapter
 from harness.models import GPT2, real_model
 
 STORY = "Once upon a time, there was a little"
@@ -52,6 +53,22 @@ def test_no_part_of_a_stop_string_is_streamed_under_v1(server):
     native = server.generate(STORY, stop=[stop])
     assert native["generated_text"] == before + stop
     assert native["details"]["finish_reason"] == "stop_sequence"
+
+
+@pytest.mark.parametrize("prompt", ["😀😃" * 6, "你好世界" * 8])
+def test_a_streamed_chat_equals_the_whole_one(server, tmp_path, prompt):
+    folder = make_adapter(real_model(GPT2), tmp_path, r=1, strength=0, target_modules=["c_attn"])
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    messages = [{"role": "user", "content": prompt}]
+    request = {"model": str(folder), "messages": messages, "temperature": 0, "max_tokens": 31}
+    create = server.openai.chat.completions.create
+    text = create(**request).choices[0].message.content
+    # Two whole characters, each of several tokens.
+    for stop, expected in ((None, text), (text[1:3], text[0])):
+        chunks = list(create(stream=True, stop=stop, **request))
+        assert "".join(chunk.choices[0].delta.content for chunk in chunks) == expected
+        assert create(stop=stop, **request).choices[0].message.content == expected
+    assert text[:3] == prompt[:3]
 
 
 def test_the_end_of_text_token_ends_a_stream_and_stays_out_of_it(server):

@@ -57,6 +57,11 @@ def server(start, llama):
 
 
 @pytest.fixture
+def client(server):
+    return server.openai
+
+
+@pytest.fixture
 def adapter(llama, tmp_path):
     """`adapter(name, **config)` makes an adapter for the tiny Llama."""
     return lambda name="adapter", **config: make_adapter(llama, tmp_path / name, **config)

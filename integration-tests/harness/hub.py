@@ -1,10 +1,18 @@
-"""A stand-in for the file routes of the Hugging Face Hub."""
+"""A stand-in for the file and listing routes of the Hugging Face Hub."""
 
 import hashlib
+import json
+import re
 import threading
 from collections import Counter, defaultdict, deque
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
+
+_PATH = re.compile(r"(?:/api/models)?/(.+?)/(resolve|revision|tree)/([^/?]+)(?:/([^?]*))?")
+
+
+def _hash(content):
+    return hashlib.sha1(content).hexdigest()
 
 
 class LocalServer:
@@ -39,7 +47,7 @@ class Hub(LocalServer):
     def publish(self, repository, folder, revision="main", token=None):
         paths = (path for path in folder.rglob("*") if path.is_file())
         files = {str(path.relative_to(folder)): path.read_bytes() for path in paths}
-        commit = hashlib.sha1(repr(files).encode()).hexdigest()
+        commit = _hash(repr(files).encode())
         self.revisions[repository, revision] = self.revisions[repository, commit] = commit, files
         self.tokens[repository] = token
         return repository
@@ -53,9 +61,7 @@ class Hub(LocalServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.owner
-        repository, _, rest = self.path[1:].partition("/resolve/")
-        revision, _, name = rest.partition("/")
-        revision, name = unquote(revision), unquote(name)
+        repository, route, revision, name = map(unquote, _PATH.match(self.path).groups(""))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         hub.seen_tokens.add(token)
         if repository not in hub.tokens or hub.tokens[repository] not in (None, token):
@@ -63,11 +69,18 @@ class _Handler(BaseHTTPRequestHandler):
         if (repository, revision) not in hub.revisions:
             return self._reply(404, {"X-Error-Code": "RevisionNotFound"})
         commit, files = hub.revisions[repository, revision]
+        if route != "resolve":
+            tree = [
+                {"type": "file", "path": n, "size": len(c), "oid": _hash(c)}
+                for n, c in files.items()
+            ]
+            answer = tree if route == "tree" else {"id": repository, "sha": commit}
+            return self._reply(200, {}, json.dumps(answer).encode())
         if name not in files:
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
 
         content, fault = files[name], None
-        headers = {"X-Repo-Commit": commit, "ETag": f'"{hashlib.sha1(content).hexdigest()}"'}
+        headers = {"X-Repo-Commit": commit, "ETag": f'"{_hash(content)}"'}
         if self.command == "GET":
             hub.downloads[repository, name] += 1
             if "adapter_model" in name and hub.faults[repository]:

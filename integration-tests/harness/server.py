@@ -8,12 +8,15 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
 import httpx
+import openai
 import psutil
+from prometheus_client.parser import text_string_to_metric_families
 
 LORABAY = [sys.executable, "-m", "lorabay"]
 TIMEOUT = 300
@@ -21,9 +24,8 @@ TIMEOUT = 300
 
 def isolated_environment(**overrides):
     """No credentials, and no way to the Hub, S3 or instance metadata unless a test opens one."""
-    inherited = {
-        k: v for k, v in os.environ.items() if not k.startswith(("HF_", "AWS_", "HUGGING"))
-    }
+    outside = ("HF_", "AWS_", "HUGGING", "OTEL_", "OTLP_", "LOG_LEVEL")
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(outside)}
     return inherited | {
         "HF_HUB_OFFLINE": "1",
         "HF_ENDPOINT": "http://127.0.0.1:9",
@@ -71,9 +73,10 @@ class Server:
         self._log = Path(self._temporary.name, "log")
         self.scratch = Path(self._temporary.name, "tmp")
         self.scratch.mkdir()
+        flags = ("--model-id", model, *flags) if model else flags
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
-                [*command, "serve", "--model-id", str(model), "--port", "0", *map(str, flags)],
+                [*command, "serve", "--port", "0", *map(str, flags)],
                 env=isolated_environment(TMPDIR=str(self.scratch), **env or {}),
                 cwd=cwd,
                 stdout=log,
@@ -85,6 +88,7 @@ class Server:
             self.http = httpx.Client(
                 base_url=self.url, timeout=TIMEOUT, limits=limits, trust_env=False
             )
+            self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def __enter__(self):
         return self
@@ -125,6 +129,19 @@ class Server:
         body = {"model": model and str(model), "prompt": prompt, "temperature": 0} | body
         return _succeeded(self.post("/v1/completions", **body)).json()
 
+    def chat(self, messages, model=None, **body):
+        body = {"model": model and str(model), "messages": messages, "temperature": 0} | body
+        return _succeeded(self.post("/v1/chat/completions", **body)).json()
+
+    def metrics(self):
+        """For each name, its samples as Prometheus's own parser reads them."""
+        samples = defaultdict(list)
+        for family in text_string_to_metric_families(_succeeded(self.http.get("/metrics")).text):
+            assert family.type in ("gauge", "counter", "histogram")
+            for sample in family.samples:
+                samples[sample.name].append(sample)
+        return samples
+
     def load(self, name, path, **body):
         return self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **body)
 
@@ -143,7 +160,7 @@ class Server:
 
     def _address(self):
         assert self.process.poll() is None, f"the server did not start:\n{self.log}"
-        return (ready := re.search(r"Ready at (\S+)\n", self.log)) and ready[1]
+        return (ready := re.search(r"Ready at (http://\S+:\d+)\D", self.log)) and ready[1]
 
 
 def _native_body(inputs, adapter, parameters):

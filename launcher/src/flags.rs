@@ -3,12 +3,13 @@
 use crate::catalog;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use clap::builder::RangedU64ValueParser;
+use clap::builder::{BoolishValueParser, RangedU64ValueParser};
 use clap::{Parser, ValueEnum};
-use lorabay_router::{Config, NamedAdapter};
+use lorabay_router::{Config, NamedAdapter, SOURCES};
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashSet;
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -16,16 +17,22 @@ use std::time::Duration;
 #[derive(Parser)]
 #[command(name = "lorabay serve", version, allow_negative_numbers = true)]
 pub struct Flags {
-    /// A Hub id or a folder
-    #[arg(long, env)]
-    model_id: String,
+    /// A Hub id, which may end in @REVISION, a folder, or s3://bucket/prefix
+    #[arg(long, env, visible_alias = "model", required_unless_present = "vllm_model")]
+    model_id: Option<String>,
+    /// As in `vllm serve MODEL`
+    #[arg(value_name = "MODEL", hide = true)]
+    vllm_model: Option<String>,
+    /// Where the model is. Needed only for an S3 address without s3://
+    #[arg(long, env, value_parser = SOURCES)]
+    source: Option<String>,
     /// The model's branch, tag or commit on the Hub
     #[arg(long, env)]
     revision: Option<String>,
     /// What /v1 routes call the base model [default: the model id]
     #[arg(long)]
     served_model_name: Option<String>,
-    #[arg(long, default_value = "127.0.0.1")]
+    #[arg(long, visible_alias = "host", default_value = "127.0.0.1")]
     pub hostname: String,
     /// 0 picks a free port
     #[arg(long, short, env, default_value_t = 3000)]
@@ -38,6 +45,20 @@ pub struct Flags {
     /// The limit for weights, adapter pool and KV cache together, such as 2GiB [default: all]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<ByteSize>,
+    #[arg(long, env, alias = "tensor-parallel-size", default_value_t = 1, hide = true)]
+    num_shard: usize,
+    /// Where models from the Hub are kept
+    #[arg(long, env, value_name = "DIR", alias = "download-dir")]
+    huggingface_hub_cache: Option<PathBuf>,
+    /// Fetches the model from the Hub, and exits
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    pub download_only: bool,
+    /// Logs one JSON object per line
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    pub json_output: bool,
+    /// Sends traces to this OpenTelemetry collector, over gRPC
+    #[arg(long, env, value_name = "URL", alias = "otlp-traces-endpoint")]
+    pub otlp_endpoint: Option<String>,
 
     /// A folder that requests may read adapters from. Repeats
     #[arg(long, value_name = "DIR", default_value = ".", help_heading = "Adapters")]
@@ -67,12 +88,24 @@ pub struct Flags {
     /// Adapters to keep in the pool always
     #[arg(long, env, value_name = "ID", num_args = 1.., help_heading = "Adapters")]
     preloaded_adapter_ids: Vec<String>,
+    /// Where those are [default: --adapter-source]
+    #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
+    preloaded_adapter_source: Option<String>,
+    /// The adapter of requests that name none. It is kept in the pool always
+    #[arg(long, env, value_name = "ID", help_heading = "Adapters")]
+    adapter_id: Option<String>,
+    /// Where --adapter-id is [default: a folder, else S3 or the Hub by its form]
+    #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
+    adapter_source: Option<String>,
+    /// For requests without `adapter_source` [default: --adapter-source]
+    #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
+    default_adapter_source: Option<String>,
     /// Where loads and unloads are stored, for restarts and for other replicas
     #[arg(long, value_name = "DIR", help_heading = "Adapters")]
     adapter_registry: Option<PathBuf>,
 
     /// Prompt and output of one request [default: the model's context, at most 4096]
-    #[arg(long, env, value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
+    #[arg(long, env, visible_alias = "max-model-len", value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
     max_total_tokens: Option<usize>,
     /// The prompt of one request [default: one less than --max-total-tokens]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
@@ -83,10 +116,13 @@ pub struct Flags {
     /// The size of the KV cache [default: a quarter of device memory]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 36), help_heading = "Limits")]
     max_batch_total_tokens: Option<usize>,
-    /// Queued and running together. More are refused with status 429
+    /// Outputs that are queued or running. More are refused with status 429
     #[arg(long, env, value_name = "N", default_value_t = 1024, value_parser = count(1 << 20), help_heading = "Limits")]
     max_concurrent_requests: usize,
-    /// On /generate and /generate_stream
+    /// On LoRAX's routes
+    #[arg(long, env, value_name = "N", default_value_t = 2, value_parser = count(128), help_heading = "Limits")]
+    max_best_of: usize,
+    /// On LoRAX's routes
     #[arg(long, env, value_name = "N", default_value_t = 4, help_heading = "Limits")]
     max_stop_sequences: usize,
 }
@@ -103,9 +139,10 @@ enum Device {
 #[serde(rename_all = "lowercase")]
 enum Dtype {
     Auto,
+    #[value(alias = "float")]
     Float32,
     Bfloat16,
-    #[value(hide = true)]
+    #[value(hide = true, alias = "half")]
     Float16,
 }
 
@@ -120,18 +157,35 @@ impl Flags {
             self.dtype != Dtype::Float16,
             "--dtype float16 is not supported on a CPU; use bfloat16 or float32"
         );
+        ensure!(
+            self.num_shard == 1,
+            "--num-shard and --tensor-parallel-size must be 1: there is one shard"
+        );
+        let (model_id, revision) = self.model();
+        ensure!(
+            revision.is_none() || self.revision.is_none(),
+            "give the revision in --model-id or in --revision, not both"
+        );
+        ensure!(
+            !(self.download_only && self.is_on_s3()),
+            "--download-only keeps only models from the Hub"
+        );
         ensure!(self.max_total_tokens != Some(1), "--max-total-tokens must be at least 2");
         for folder in &self.adapter_dir {
             ensure!(folder.is_dir(), "--adapter-dir {folder:?} is not a folder");
         }
+        let or_usual = |source: &Option<String>| source.clone().or(self.adapter_source.clone());
+        let default_adapter = self.adapter_id.clone().filter(|id| !id.is_empty());
+        let preloaded = self
+            .preloaded_adapter_ids
+            .iter()
+            .map(|id| (id.clone(), or_usual(&self.preloaded_adapter_source)));
         let config = Config {
-            model_id: self.model_id.clone(),
-            served_model_name: self
-                .served_model_name
-                .clone()
-                .unwrap_or_else(|| self.model_id.clone()),
+            model_id: model_id.into(),
+            served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
             is_loopback,
             max_concurrent_requests: self.max_concurrent_requests,
+            max_best_of: self.max_best_of,
             max_stop_sequences: self.max_stop_sequences,
             max_input_length: self.max_input_length,
             max_batch_prefill_tokens: self.max_batch_prefill_tokens,
@@ -145,7 +199,11 @@ impl Flags {
                 .map(catalog::read)
                 .transpose()?
                 .unwrap_or_default(),
-            preloaded: self.preloaded_adapter_ids.clone(),
+            preloaded: preloaded
+                .chain(default_adapter.clone().map(|id| (id, or_usual(&None))))
+                .collect(),
+            default_adapter,
+            default_source: or_usual(&self.default_adapter_source),
             registry: self.adapter_registry.clone(),
             lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
         };
@@ -163,10 +221,13 @@ impl Flags {
 
     /// As `lorabay/shard/settings.py` reads them.
     pub fn shard_settings(&self, scratch: &Path) -> Value {
+        let (model_id, revision) = self.model();
         json!({
             "scratch": scratch.to_string_lossy(),
-            "model_id": self.model_id,
-            "revision": self.revision,
+            "model_id": model_id,
+            "revision": revision.or(self.revision.as_deref()),
+            "is_on_s3": self.is_on_s3(),
+            "download_only": self.download_only,
             "dtype": self.dtype,
             "device_memory": self.device_memory.map(|size| size.as_u64()),
             "adapter_dirs": self.adapter_dir.iter().map(|folder| folder.to_string_lossy()).collect::<Vec<_>>(),
@@ -177,6 +238,28 @@ impl Flags {
             "max_batch_prefill_tokens": self.max_batch_prefill_tokens,
             "max_batch_total_tokens": self.max_batch_total_tokens,
         })
+    }
+
+    /// LoRAX's settings for the Hub, by the names that huggingface_hub reads.
+    pub fn shard_variables(&self) -> Vec<(&'static str, OsString)> {
+        let tokens = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"].map(std::env::var_os);
+        let token = tokens.into_iter().flatten().find(|token| !token.is_empty());
+        let cache = self.huggingface_hub_cache.clone().map(PathBuf::into_os_string);
+        let variables = [("HF_TOKEN", token), ("HF_HUB_CACHE", cache)];
+        variables.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
+    }
+
+    /// The id, and the revision if the id ends in one.
+    fn model(&self) -> (&str, Option<&str>) {
+        let id = self.vllm_model.as_deref().or(self.model_id.as_deref()).unwrap_or_default();
+        let is_hub_id = !Path::new(id).is_dir() && !id.starts_with("s3://");
+        id.split_once('@')
+            .filter(|_| is_hub_id)
+            .map_or((id, None), |(id, revision)| (id, Some(revision)))
+    }
+
+    fn is_on_s3(&self) -> bool {
+        self.source.as_deref() == Some("s3") || self.model().0.starts_with("s3://")
     }
 }
 

@@ -2,68 +2,88 @@
 
 mod catalog;
 mod flags;
+mod foreign;
 mod shard;
+mod telemetry;
 
 use anyhow::{Context, Result};
-use clap::Parser;
+use clap::{CommandFactory, FromArgMatches};
 use flags::Flags;
 use shard::Shard;
 use std::ffi::OsString;
-use std::io::IsTerminal;
 use std::path::Path;
+use telemetry::Telemetry;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing::info;
+use tracing::{Level, error, info};
 
-/// Tokenising and the registry. More threads would only take cores from the shard.
-const BLOCKING_THREADS: usize = 8;
+/// Tokenising, grammars and the registry. More threads would only take cores from the shard.
+const BLOCKING_THREADS: usize = 16;
 const BACKLOG: u32 = 4096;
 
 /// Returns the exit status. `python` will run the shard.
 pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
-    let flags = match Flags::try_parse_from(["lorabay serve".into()].into_iter().chain(arguments)) {
-        Ok(flags) => flags,
+    let command = Flags::command().args(foreign::arguments());
+    let parsed = command
+        .try_get_matches_from(["lorabay serve".into()].into_iter().chain(arguments))
+        .and_then(|matches| Ok((Flags::from_arg_matches(&matches)?, matches)));
+    let (flags, matches) = match parsed {
+        Ok(parsed) => parsed,
         Err(error) => {
             _ = error.print();
             return error.exit_code();
         }
     };
-    _ = tracing_subscriber::fmt()
-        .with_writer(std::io::stderr)
-        .with_ansi(std::io::stderr().is_terminal())
-        .try_init();
+    let work = async {
+        let telemetry = Telemetry::start(flags.json_output, flags.otlp_endpoint.as_deref())?;
+        foreign::check(&matches)?;
+        let outcome = supervise(python, &flags).await;
+        telemetry.stop().await;
+        outcome
+    };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(BLOCKING_THREADS)
+        .thread_stack_size(lorabay_router::STACK_BYTES)
         .enable_all()
         .build();
-    match runtime.map_err(Into::into).and_then(|runtime| runtime.block_on(supervise(python, flags)))
-    {
-        Ok(()) => 0,
-        Err(error) => {
-            eprintln!("error: {error:#}");
-            1
-        }
+    let outcome = runtime.map_err(Into::into).and_then(|runtime| {
+        let outcome = runtime.block_on(work);
+        // A grammar that is still compiling must not hold up the exit.
+        runtime.shutdown_background();
+        outcome
+    });
+    match outcome {
+        Ok(()) => return 0,
+        Err(error) if flags.json_output && tracing::enabled!(Level::ERROR) => error!("{error:#}"),
+        Err(error) => eprintln!("error: {error:#}"),
     }
+    1
 }
 
-async fn supervise(python: &Path, flags: Flags) -> Result<()> {
+async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // First, so that a port in use is reported before the model loads.
-    let listener = listen(&flags)
-        .await
-        .with_context(|| format!("cannot listen on {}:{}", flags.hostname, flags.port))?;
-    let config = flags.router_config(listener.local_addr()?.ip().is_loopback())?;
+    let taken = || format!("cannot listen on {}:{}", flags.hostname, flags.port);
+    let listener =
+        if flags.download_only { None } else { Some(listen(flags).await.with_context(taken)?) };
+    let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+    let config = flags.router_config(address.is_some_and(|address| address.ip().is_loopback()))?;
     let scratch = tempfile::Builder::new()
         .prefix("lorabay-")
         .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
         .tempdir();
     let scratch = scratch.context("cannot make a temporary folder")?;
-    let mut shard = Shard::spawn(python, &flags.shard_settings(scratch.path()))?;
+    let mut shard =
+        Shard::spawn(python, &flags.shard_settings(scratch.path()), flags.shard_variables())?;
 
     let serving = async {
         info!("Loading {:?}", config.model_id);
         shard.ready().await?;
+        let Some(listener) = listener else {
+            info!("Downloaded {:?}", config.model_id);
+            return Ok(());
+        };
         let socket = scratch.path().join(shard::SOCKET);
         tokio::select! {
             error = shard.exited() => Err(error),

@@ -2,6 +2,7 @@
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
+use std::ffi::OsString;
 use std::path::Path;
 use std::process::Stdio;
 use tokio::io::{AsyncBufReadExt, BufReader};
@@ -19,11 +20,16 @@ pub struct Shard {
 }
 
 impl Shard {
-    pub fn spawn(python: &Path, settings: &Value) -> Result<Self> {
+    pub fn spawn(
+        python: &Path,
+        settings: &Value,
+        variables: Vec<(&str, OsString)>,
+    ) -> Result<Self> {
         let mut child = Command::new(python)
             // -P: the working directory holds users' adapters, and must not supply modules.
             .args(["-P", "-m", "lorabay.shard", &settings.to_string()])
             .envs([("HF_HUB_DISABLE_PROGRESS_BARS", "1"), ("HF_HUB_VERBOSITY", "error")])
+            .envs(variables)
             // One heap, since glibc cannot trim the ends of the others.
             .env("MALLOC_ARENA_MAX", "1")
             .stdin(Stdio::piped())

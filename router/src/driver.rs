@@ -1,26 +1,44 @@
 //! The one task that owns the scheduler, and the handle through which others reach it.
 
 use crate::error::{Error, Result};
+use crate::grammar::Guide;
+use crate::metrics::Loads;
 use crate::scheduler::{
-    AdapterInfo, Generated, Handle, Limits, Order, Output, Request, RequestId, Scheduler, Status,
+    AdapterInfo, Generated, Handle, Limits, Load, Order, Output, Request, RequestId, Scheduler,
+    Status,
 };
 use crate::shard::{Event, Shard};
 use crate::text::Vocabulary;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+
+/// How long a step waits for masks. Most take less, and a slower one only makes its row miss steps.
+const MASK_PATIENCE: Duration = Duration::from_millis(2);
 
 type Command = Box<dyn FnOnce(&mut State) + Send>;
 type Outcome = Result<Arc<AdapterInfo>>;
+type Followed = (RequestId, Result<(Guide, Vec<u8>)>);
+
+/// Where a request's tokens go, each with `index`.
+pub struct Listener {
+    pub index: usize,
+    pub sender: UnboundedSender<(usize, Result<Generated>)>,
+    pub guide: Option<Guide>,
+}
 
 struct State {
     scheduler: Scheduler,
     /// Who waits for a download.
     waiters: HashMap<Handle, Vec<oneshot::Sender<Outcome>>>,
-    replies: HashMap<RequestId, UnboundedSender<Result<Generated>>>,
+    listeners: HashMap<RequestId, Listener>,
+    /// Guides that are working out their next masks.
+    masks: JoinSet<Followed>,
+    loads: Loads,
 }
 
 /// Commands take effect in the order of the calls, even where the answer is awaited later.
@@ -32,12 +50,18 @@ pub struct Driver {
 
 impl Driver {
     /// The future does the work, and ends only if the shard fails.
-    pub fn new(limits: Limits, shard: Shard) -> (Self, impl Future<Output = anyhow::Error>) {
+    pub fn new(
+        limits: Limits,
+        shard: Shard,
+        loads: Loads,
+    ) -> (Self, impl Future<Output = anyhow::Error>) {
         let (commands, inbox) = unbounded_channel();
         let state = State {
             scheduler: Scheduler::new(limits),
             waiters: HashMap::new(),
-            replies: HashMap::new(),
+            listeners: HashMap::new(),
+            masks: JoinSet::new(),
+            loads,
         };
         (Self { commands, next_request: Arc::default() }, state.run(inbox, shard))
     }
@@ -60,6 +84,7 @@ impl Driver {
             Ok(Lease {
                 handle,
                 digest: info.digest.clone(),
+                source: info.source.clone(),
                 bytes: info.bytes,
                 vocabulary: info.vocabulary.clone(),
                 _guard,
@@ -75,24 +100,27 @@ impl Driver {
         self.tell(Box::new(move |state| state.scheduler.forget(&order)));
     }
 
-    pub fn submit(&self, request: Request) -> Replies {
-        let (id, (sender, receiver)) =
-            (self.next_request.fetch_add(1, Relaxed), unbounded_channel());
+    /// Dropping the guard cancels the request.
+    pub fn submit(&self, request: Request, listener: Listener) -> Guard {
+        let id = self.next_request.fetch_add(1, Relaxed);
         self.tell(Box::new(move |state| {
-            state.replies.insert(id, sender);
+            state.listeners.insert(id, listener);
             state.scheduler.submit(id, request, Instant::now());
         }));
-        let cancel = move |state: &mut State| {
-            state.replies.remove(&id);
+        self.on_drop(move |state| {
+            state.listeners.remove(&id);
             state.scheduler.cancel(id);
-        };
-        Replies { receiver, _guard: self.on_drop(cancel) }
+        })
     }
 
     pub async fn status(&self) -> Result<Status> {
         // Any command is followed by a plan, which drops what has expired.
         self.ask(|_| ()).await?;
         self.ask(|state| state.scheduler.status()).await
+    }
+
+    pub async fn load(&self, idle_adapters: usize) -> Result<Load> {
+        self.ask(move |state| state.scheduler.load(idle_adapters)).await
     }
 
     fn tell(&self, command: Command) {
@@ -116,7 +144,7 @@ impl Driver {
 }
 
 /// Undoes something exactly once, however its owner ends.
-struct Guard {
+pub struct Guard {
     driver: Driver,
     command: Option<Undo>,
 }
@@ -135,21 +163,10 @@ impl Drop for Guard {
 pub struct Lease {
     pub handle: Handle,
     pub digest: Arc<str>,
+    pub source: String,
     pub bytes: u64,
     pub vocabulary: Vocabulary,
     _guard: Guard,
-}
-
-/// A request's tokens. Dropping this cancels the request.
-pub struct Replies {
-    receiver: UnboundedReceiver<Result<Generated>>,
-    _guard: Guard,
-}
-
-impl Replies {
-    pub async fn next(&mut self) -> Result<Generated> {
-        self.receiver.recv().await.ok_or_else(Error::stopping)?
-    }
 }
 
 impl State {
@@ -161,10 +178,19 @@ impl State {
         loop {
             tokio::select! {
                 Some(command) = commands.recv() => command(&mut self),
+                Some(Ok(followed)) = self.masks.join_next() => self.allow(followed),
                 event = shard.next_event() => match event {
-                    Event::Stepped(result) => self.scheduler.stepped(result),
-                    Event::Moved(moved) => self.scheduler.moved(moved, Instant::now()),
+                    Event::Stepped(result) => {
+                        let replies = self.scheduler.stepped(result);
+                        self.carry_out(replies, &shard);
+                        self.await_masks().await;
+                    }
+                    Event::Moved(moved) => {
+                        self.loads.moved(&moved);
+                        self.scheduler.moved(moved, Instant::now());
+                    }
                     Event::Downloaded(handle, outcome) => {
+                        self.loads.downloaded(handle, outcome.is_ok());
                         self.scheduler.downloaded(handle, outcome, Instant::now());
                         self.notify(handle);
                     }
@@ -174,15 +200,57 @@ impl State {
             while let Ok(command) = commands.try_recv() {
                 command(&mut self);
             }
-            for output in self.scheduler.plan(Instant::now()) {
-                match output {
-                    Output::Download(request) => shard.download(request),
-                    Output::Move(order) => shard.send_move(order),
-                    Output::Step(step) => shard.send_step(step),
-                    Output::Reply(id, reply) => {
-                        _ = self.replies.get(&id).map(|replies| replies.send(reply))
-                    }
+            let outputs = self.scheduler.plan(Instant::now());
+            self.carry_out(outputs, &shard);
+        }
+    }
+
+    fn carry_out(&mut self, outputs: Vec<Output>, shard: &Shard) {
+        for output in outputs {
+            match output {
+                Output::Download(request) => {
+                    self.loads.downloading(request.handle);
+                    shard.download(request);
                 }
+                Output::Move { order, from } => {
+                    self.loads.moving(&order, from);
+                    shard.send_move(order);
+                }
+                Output::Step(step) => shard.send_step(step),
+                Output::Reply(id, reply) => self.reply(id, reply),
+            }
+        }
+    }
+
+    fn reply(&mut self, id: RequestId, reply: Result<Generated>) {
+        let Some(listener) = self.listeners.get_mut(&id) else { return };
+        if let Ok(Generated { token, is_last: false, .. }) = &reply
+            && let Some(guide) = listener.guide.take()
+        {
+            let token = token.id;
+            self.masks.spawn_blocking(move || (id, guide.follow(token)));
+        }
+        _ = listener.sender.send((listener.index, reply));
+    }
+
+    async fn await_masks(&mut self) {
+        let deadline = tokio::time::Instant::now() + MASK_PATIENCE;
+        while let Ok(Some(Ok(followed))) =
+            tokio::time::timeout_at(deadline, self.masks.join_next()).await
+        {
+            self.allow(followed);
+        }
+    }
+
+    fn allow(&mut self, (id, outcome): Followed) {
+        match outcome {
+            Ok((guide, mask)) => {
+                self.listeners.entry(id).and_modify(|listener| listener.guide = Some(guide));
+                self.scheduler.allow(id, mask);
+            }
+            Err(error) => {
+                self.reply(id, Err(error));
+                self.scheduler.cancel(id);
             }
         }
     }

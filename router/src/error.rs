@@ -7,6 +7,7 @@ pub enum Kind {
     Invalid,
     TooLong,
     Forbidden,
+    NoSuchRoute,
     Overloaded,
     AdapterNotFound,
     AdapterUnusable,

@@ -1,9 +1,12 @@
-//! The router: HTTP → naming and text → scheduler → driver → shard.
+//! The router: HTTP → generation (naming, chat, text, grammar) → scheduler → driver → shard.
 
+mod chat;
 mod driver;
 mod error;
 mod generation;
+mod grammar;
 mod http;
+mod metrics;
 mod naming;
 mod scheduler;
 mod shard;
@@ -14,11 +17,13 @@ mod proto {
     tonic::include_proto!("lorabay");
 }
 
-pub use naming::NamedAdapter;
+pub use grammar::STACK_BYTES;
+pub use naming::{NamedAdapter, SOURCES};
 pub use text::{check_vocabulary, without_bom};
 
 use anyhow::ensure;
 use axum::serve::ListenerExt;
+use std::collections::BTreeMap;
 use std::convert::Infallible;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -26,12 +31,16 @@ use std::time::{Duration, UNIX_EPOCH};
 use tokio::net::TcpListener;
 use tokio::sync::Semaphore;
 
+/// Names the base model, even where `--adapter-id` sets a default.
+const BASE_MODEL: &str = "__base_model__";
+
 /// Most of these are flags of `lorabay serve`.
 pub struct Config {
     pub model_id: String,
     pub served_model_name: String,
     pub is_loopback: bool,
     pub max_concurrent_requests: usize,
+    pub max_best_of: usize,
     pub max_stop_sequences: usize,
     pub max_input_length: Option<usize>,
     pub max_batch_prefill_tokens: usize,
@@ -40,7 +49,12 @@ pub struct Config {
     pub adapter_disk_cache: u64,
     pub lora_modules: Vec<NamedAdapter>,
     pub catalog: Vec<NamedAdapter>,
-    pub preloaded: Vec<String>,
+    /// The ids to pin, each with its source if a flag gives one.
+    pub preloaded: BTreeMap<String, Option<String>>,
+    /// For requests that name no adapter.
+    pub default_adapter: Option<String>,
+    /// For requests that name no source.
+    pub default_source: Option<String>,
     pub registry: Option<PathBuf>,
     /// Whether requests without a Hub token may use the server's.
     pub lends_token: bool,
@@ -48,7 +62,7 @@ pub struct Config {
 
 impl Config {
     pub fn is_base_model(&self, id: &str) -> bool {
-        ["", "__base_model__", &self.served_model_name, &self.model_id].contains(&id)
+        ["", BASE_MODEL, &self.served_model_name, &self.model_id].contains(&id)
     }
 }
 
@@ -62,6 +76,8 @@ struct App {
     permits: Arc<Semaphore>,
     driver: driver::Driver,
     names: naming::Names,
+    grammars: Arc<grammar::Compiler>,
+    metrics: Arc<metrics::Metrics>,
 }
 
 /// Serves until the shard fails.
@@ -89,16 +105,19 @@ pub async fn serve(
         block_count: info.block_count as usize,
         step_tokens: config.max_batch_prefill_tokens,
     };
-    let (driver, driving) = driver::Driver::new(limits, shard);
+    let metrics = Arc::new(metrics::Metrics::new()?);
+    let (driver, driving) = driver::Driver::new(limits, shard, metrics.loads.clone());
     let app = Arc::new(App {
         names: naming::Names::new(driver.clone(), &config)?,
         permits: Arc::new(Semaphore::new(config.max_concurrent_requests)),
-        started: UNIX_EPOCH.elapsed()?.as_secs(),
+        started: unix_time().as_secs(),
         shard: info,
         config,
         vocabulary,
         max_input_length,
         driver,
+        grammars: Arc::default(),
+        metrics,
     });
     tokio::select! {
         error = driving => Err(error),
@@ -124,6 +143,18 @@ async fn listen(app: Arc<App>, listener: TcpListener) -> anyhow::Result<Infallib
     let serving = axum::serve(listener, http::routes(app.clone())).into_future();
     tokio::join!(serving, app.names.follow_registry()).0?;
     anyhow::bail!("the HTTP server stopped")
+}
+
+/// Runs slow work beside the one thread that serves every request.
+async fn off_thread<T: Send + 'static>(
+    work: impl FnOnce() -> error::Result<T> + Send + 'static,
+) -> error::Result<T> {
+    let failed = |_| Err(error::Kind::Invalid.error("the input could not be processed"));
+    tokio::task::spawn_blocking(work).await.unwrap_or_else(failed)
+}
+
+fn unix_time() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
 #[cfg(test)]

@@ -98,6 +98,7 @@ fn describe(cost: proto::AdapterCost, vocabularies: &Vocabularies) -> Result<Ada
     let vocabulary = vocabularies.for_adapter(cost.vocabulary.unwrap_or_default());
     Ok(AdapterInfo {
         digest: cost.digest.into(),
+        source: cost.source,
         bytes: cost.bytes,
         memory_fraction: cost.memory_fraction,
         rank: cost.rank,

@@ -1,4 +1,4 @@
-"""The small JSON files beside a model's or an adapter's weights."""
+"""The small files beside a model's or an adapter's weights."""
 
 import json
 from pathlib import Path
@@ -7,7 +7,15 @@ from typing import Any
 from lorabay.errors import UserError
 from lorabay.proto.shard_pb2 import Vocabulary
 
-VOCABULARY_FILES = ("tokenizer.json", "tokenizer_config.json", "generation_config.json")
+GENERATION_CONFIG = "generation_config.json"
+# By their fields in `Vocabulary`.
+_ROUTER_FILES = {
+    "tokenizer": "tokenizer.json",
+    "tokenizer_config": "tokenizer_config.json",
+    "chat_template": "chat_template.jinja",
+    "tool_use_template": "additional_chat_templates/tool_use.jinja",
+}
+VOCABULARY_FILES = (*_ROUTER_FILES.values(), GENERATION_CONFIG)
 
 
 def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:
@@ -22,12 +30,12 @@ def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:
 
 def read_vocabulary(folder: Path, size: int, error: type[UserError]) -> Vocabulary:
     """The router parses the tokenizer: doing so here would hold the GIL for long."""
-    tokenizer, config, generation = (folder / name for name in VOCABULARY_FILES)
+    paths = {field: folder / name for field, name in _ROUTER_FILES.items()}
+    generation = folder / GENERATION_CONFIG
     return Vocabulary(
         size=size,
-        tokenizer=_read(tokenizer, error) if tokenizer.is_file() else b"",
-        tokenizer_config=_read(config, error) if config.is_file() else b"",
         eos_ids=read_eos_ids(generation, error) if generation.is_file() else [],
+        **{field: _read(path, error) for field, path in paths.items() if path.is_file()},
     )
 
 

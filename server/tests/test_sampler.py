@@ -6,10 +6,12 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from transformers import (
+    MinPLogitsWarper,
     RepetitionPenaltyLogitsProcessor,
     TemperatureLogitsWarper,
     TopKLogitsWarper,
     TopPLogitsWarper,
+    TypicalLogitsWarper,
 )
 
 from lorabay.proto.shard_pb2 import Sampling, Scoring
@@ -26,26 +28,58 @@ EVERYTHING = Scoring(output=Scoring.SAMPLED, alternatives=SIZE)
     st.none() | st.integers(1, 60),
     st.none() | st.floats(0.01, 0.99),
     st.none() | st.floats(0.5, 2),
+    st.none() | st.floats(0.001, 0.99),
+    st.none() | st.floats(0.01, 0.99),
 )
-def test_the_distribution_is_that_of_transformers(seed, temperature, top_k, top_p, penalty):
+def test_the_distribution_is_that_of_transformers(
+    seed, temperature, top_k, top_p, penalty, min_p, typical_p
+):
     torch.manual_seed(seed)
     logits, tokens = 3 * torch.randn(1, SIZE), torch.randint(SIZE, (1, 12))
     sampling = Sampling(
-        temperature=temperature, top_k=top_k, top_p=top_p, repetition_penalty=penalty
+        temperature=temperature,
+        top_k=top_k,
+        top_p=top_p,
+        repetition_penalty=penalty,
+        min_p=min_p,
+        typical_p=typical_p,
     )
     token = sampler.sample(logits[0].numpy(), tokens[0].tolist(), sampling, EVERYTHING)
 
     for processor, value in [
         (RepetitionPenaltyLogitsProcessor, penalty),
         (TemperatureLogitsWarper, temperature),
+        (MinPLogitsWarper, min_p),
         (TopKLogitsWarper, top_k),
         (TopPLogitsWarper, top_p),
+        (TypicalLogitsWarper, typical_p),
     ]:
         logits = logits if value is None else processor(value)(tokens, logits)
     expected = logits[0].log_softmax(dim=0)
     actual = torch.tensor([t.logprob for t in sorted(token.alternatives, key=lambda t: t.id)])
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
     assert expected[token.id].isfinite()
+
+
+@pytest.mark.parametrize(
+    ("penalises_prompt", "expected"), [(False, [0, -2.5, -1.5, 0]), (True, [-0.7, -1.1, -0.7, 0])]
+)
+def test_openai_counts_the_output_and_lorax_takes_shares_of_all(penalises_prompt, expected):
+    sampling = Sampling(
+        frequency_penalty=1,
+        presence_penalty=0.5,
+        prompt_length=2,
+        penalises_prompt=penalises_prompt,
+    )
+    token = sampler.sample(np.zeros(4, np.float32), [0, 1, 1, 2, 1], sampling, EVERYTHING)
+    by_id = sorted(token.alternatives, key=lambda other: other.id)
+    assert [other.logprob - token.logprob for other in by_id] == pytest.approx(expected, abs=1e-6)
+
+
+@pytest.mark.parametrize(("mask", "expected"), [(0b011, 0), (0b010, 1)])
+def test_min_tokens_yields_to_a_grammar_that_allows_only_the_end(mask, expected):
+    sampling, logits = Sampling(min_tokens=5, ending_ids=[1]), np.array([1, 2, 3], np.float32)
+    assert sampler.sample(logits, [0], sampling, Scoring(), bytes([mask])).id == expected
 
 
 def test_draws_follow_the_distribution():
@@ -60,7 +94,14 @@ def test_draws_follow_the_distribution():
 
 @pytest.mark.parametrize(
     "extreme",
-    [{"temperature": 1e-44}, {"top_p": 1e-30}, {"top_k": 1}, {"repetition_penalty": 1e-44}],
+    [
+        {"temperature": 1e-44},
+        {"top_p": 1e-30},
+        {"top_k": 1},
+        {"min_p": 1},
+        {"typical_p": 1e-30},
+        {"repetition_penalty": 1e-44},
+    ],
 )
 def test_extreme_settings_pick_the_likeliest(extreme):
     sampling = Sampling(**{"temperature": 1} | extreme)

@@ -1,5 +1,6 @@
 //! Reads JSON bodies, with errors that name the field.
 
+use super::trace::RequestId;
 use crate::error::{Kind, Result, require};
 use crate::text::without_bom;
 use axum::body::Bytes;
@@ -16,6 +17,7 @@ pub struct Body {
     json: Result<Value>,
     /// Only a Hub token: other bearer values are keys that must not reach the Hub.
     pub hub_token: Option<String>,
+    pub request_id: String,
 }
 
 impl<S: Sync> FromRequest<S> for Body {
@@ -30,7 +32,9 @@ impl<S: Sync> FromRequest<S> for Body {
         let hub_token = bearer
             .map(|(_, token)| token.trim().to_owned())
             .filter(|token| token.starts_with("hf_"));
-        Ok(Self { hub_token, json: read(request).await })
+        let request_id =
+            request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
+        Ok(Self { hub_token, request_id, json: read(request).await })
     }
 }
 
@@ -63,21 +67,23 @@ impl Body {
     pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
         serde_path_to_error::deserialize(self.json()?).map_err(|error| Kind::Invalid.error(error))
     }
+
+    /// serde names no field within a flattened part, so call this for each part first.
+    pub fn check<Part: DeserializeOwned>(&self) -> Result<()> {
+        self.parse::<Part>().map(drop)
+    }
 }
 
-/// Refuses known parameters that are not implemented, unless they are switched off. A number is
-/// off at the value given with its name.
-pub fn refuse_unimplemented(object: &Value, parameters: &[(&str, f64)]) -> Result<()> {
-    for (name, off) in parameters {
+/// Refuses known parameters that are not implemented, unless they are switched off.
+pub fn refuse_unimplemented(object: &Value, names: &[&str]) -> Result<()> {
+    for name in names {
         let is_off = match &object[name] {
             Value::Null | Value::Bool(false) => true,
             Value::Bool(true) => false,
-            Value::Number(number) => number.as_f64() == Some(*off),
+            Value::Number(number) => number.as_f64() == Some(0.0),
             Value::String(text) => text.is_empty(),
             Value::Array(items) => items.is_empty(),
-            Value::Object(fields) => {
-                fields.is_empty() || fields.get("type").is_some_and(|kind| kind == "text")
-            }
+            Value::Object(fields) => fields.is_empty(),
         };
         require!(is_off, "`{name}` is not supported");
     }

@@ -1,20 +1,42 @@
 //! The error bodies of each dialect.
 
 use crate::error::{Error, Kind};
-use axum::Json;
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use serde_json::{Value, json};
+use axum::{Extension, Json};
+use serde::Serialize;
+use utoipa::ToSchema;
 
 /// LoRAX's flat form.
-pub struct NativeError(pub StatusCode, pub Value);
+#[derive(Serialize, ToSchema)]
+pub struct NativeError {
+    pub error: String,
+    pub error_type: &'static str,
+    #[serde(skip)]
+    pub status: StatusCode,
+    #[serde(skip)]
+    pub cause: Error,
+}
 
 /// OpenAI's nested form, with vLLM's types.
-pub struct OpenAiError(pub StatusCode, pub Value);
+#[derive(Serialize, ToSchema)]
+pub struct OpenAiError {
+    pub error: OpenAiErrorDetail,
+    #[serde(skip)]
+    pub cause: Error,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct OpenAiErrorDetail {
+    message: String,
+    pub r#type: &'static str,
+    pub param: Option<&'static str>,
+    code: u16,
+}
 
 impl From<Error> for NativeError {
-    fn from(error: Error) -> Self {
-        let (status, error_type, prefix) = match error.kind {
+    fn from(cause: Error) -> Self {
+        let (status, error_type, prefix) = match cause.kind {
             Kind::Invalid => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "validation", "Input validation error: ")
             }
@@ -22,43 +44,43 @@ impl From<Error> for NativeError {
                 (StatusCode::PAYLOAD_TOO_LARGE, "validation", "Input validation error: ")
             }
             Kind::Forbidden => (StatusCode::FORBIDDEN, "forbidden", ""),
+            Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_supported", ""),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded", ""),
             Kind::AdapterNotFound | Kind::AdapterUnusable | Kind::Unavailable => {
                 (StatusCode::FAILED_DEPENDENCY, "generation", "Request failed during generation: ")
             }
             Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation", ""),
         };
-        Self(status, json!({"error": format!("{prefix}{error}"), "error_type": error_type}))
+        Self { error: format!("{prefix}{cause}"), error_type, status, cause }
     }
 }
 
 impl From<Error> for OpenAiError {
-    fn from(error: Error) -> Self {
-        let (status, error_type) = match error.kind {
+    fn from(cause: Error) -> Self {
+        let (status, r#type) = match cause.kind {
             Kind::Invalid | Kind::AdapterUnusable => (StatusCode::BAD_REQUEST, "BadRequestError"),
             Kind::TooLong => (StatusCode::PAYLOAD_TOO_LARGE, "BadRequestError"),
             Kind::Forbidden => (StatusCode::FORBIDDEN, "PermissionDeniedError"),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "RateLimitError"),
-            Kind::AdapterNotFound => (StatusCode::NOT_FOUND, "NotFoundError"),
+            Kind::AdapterNotFound | Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "NotFoundError"),
             Kind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailableError"),
             Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError"),
         };
-        let param = (error.kind == Kind::AdapterNotFound).then_some("model");
-        Self(
-            status,
-            json!({"error": {"message": error.message, "type": error_type, "param": param, "code": status.as_u16()}}),
-        )
+        let param = (cause.kind == Kind::AdapterNotFound).then_some("model");
+        let message = cause.message.clone();
+        Self { error: OpenAiErrorDetail { message, r#type, param, code: status.as_u16() }, cause }
     }
 }
 
 impl IntoResponse for NativeError {
     fn into_response(self) -> Response {
-        (self.0, Json(self.1)).into_response()
+        (self.status, Extension(self.cause.clone()), Json(self)).into_response()
     }
 }
 
 impl IntoResponse for OpenAiError {
     fn into_response(self) -> Response {
-        (self.0, Json(self.1)).into_response()
+        let status = StatusCode::from_u16(self.error.code).unwrap_or_default();
+        (status, Extension(self.cause.clone()), Json(self)).into_response()
     }
 }

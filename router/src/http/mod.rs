@@ -1,52 +1,64 @@
 //! The routes. Each dialect only translates: [`crate::generation`] does the work.
 
-mod admin;
 mod body;
+mod docs;
 mod errors;
+mod format;
+mod management;
 mod native;
 mod openai;
+mod reply;
 mod selection;
+mod status;
+mod tokenize;
+mod trace;
 
 use crate::App;
-use crate::generation::Running;
+use crate::error::Kind;
 use axum::extract::DefaultBodyLimit;
-use axum::http::HeaderValue;
+use axum::http::Uri;
 use axum::response::{IntoResponse, Response};
-use axum::routing::{get, post};
+use axum::routing::post;
+use errors::{NativeError, OpenAiError};
 use std::sync::Arc;
+use utoipa::OpenApi;
+use utoipa_axum::{router::OpenApiRouter, routes};
 
 pub fn routes(app: Arc<App>) -> axum::Router {
-    axum::Router::new()
-        .route("/generate", post(native::generate))
-        .route("/generate_stream", post(native::generate_stream))
-        .route("/v1/completions", post(openai::completions))
-        .route("/v1/models", get(admin::models))
-        .route("/v1/load_lora_adapter", post(admin::load))
-        .route("/v1/unload_lora_adapter", post(admin::unload))
-        .route("/adapters", get(admin::adapters))
-        .route("/health", get(admin::health))
-        .route("/info", get(admin::info))
+    let (mut router, api) = OpenApiRouter::with_openapi(docs::Api::openapi())
+        .routes(routes!(native::generate))
+        .routes(routes!(native::generate_stream))
+        .routes(routes!(native::root, status::root))
+        .routes(routes!(native::invocations))
+        .routes(routes!(openai::completions::completions))
+        .routes(routes!(openai::chat::chat))
+        .routes(routes!(tokenize::tokenize))
+        .routes(routes!(management::models))
+        .routes(routes!(management::load))
+        .routes(routes!(management::unload))
+        .routes(routes!(management::adapters))
+        .routes(routes!(status::health))
+        .routes(routes!(status::ping))
+        .routes(routes!(status::startup))
+        .routes(routes!(status::info))
+        .routes(routes!(status::metrics))
+        .split_for_parts();
+    for path in ["/embed", "/v1/embeddings", "/classify", "/classify_batch"] {
+        let reason = "lorabay only generates text: embeddings and classification are not supported";
+        router = router.route(path, post(move |uri| async move { no_route(uri, reason) }));
+    }
+    router
+        .merge(docs::page(api))
+        .fallback(async |uri| no_route(uri, "there is no such route; see /docs"))
         .layer(DefaultBodyLimit::max(body::MAX_BYTES))
+        .layer(axum::middleware::from_fn_with_state(app.clone(), trace::trace))
         .with_state(app)
 }
 
-/// Marks a reply with the weights that produced it.
-fn digest_header(running: &Running) -> impl FnOnce(Response) -> Response + use<> {
-    let digest = running.digest.as_deref().and_then(|digest| HeaderValue::from_str(digest).ok());
-    |mut response| {
-        response.headers_mut().extend(
-            digest.map(|digest| (axum::http::HeaderName::from_static("x-adapter-digest"), digest)),
-        );
-        response
+fn no_route(uri: Uri, reason: &str) -> Response {
+    let error = Kind::NoSuchRoute.error(reason);
+    match uri.path().starts_with("/v1/") {
+        true => OpenAiError::from(error).into_response(),
+        false => NativeError::from(error).into_response(),
     }
-}
-
-/// Server-sent events, each one line of data.
-fn events(lines: impl futures_util::Stream<Item = String> + Send + 'static) -> Response {
-    use axum::response::sse::{Event, KeepAlive, Sse};
-    let events = futures_util::StreamExt::map(lines, |line| {
-        Ok::<_, std::convert::Infallible>(Event::default().data(line))
-    });
-    ([("x-accel-buffering", "no")], Sse::new(events).keep_alive(KeepAlive::default()))
-        .into_response()
 }

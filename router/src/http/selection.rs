@@ -1,8 +1,8 @@
 //! How a request names its adapter.
 
-use crate::App;
 use crate::error::{Result, require};
 use crate::naming::{Choice, Recipe};
+use crate::{App, BASE_MODEL};
 use serde_json::Value;
 
 const FOREIGN_SELECTORS: [&str; 4] = ["adapter_name", "lora", "lora_name", "lora_path"];
@@ -16,8 +16,9 @@ pub fn refuse_misplaced(object: &Value, misplaced: &[&str], advice: &str) -> Res
 }
 
 pub fn choose(app: &App, id: Option<String>, merge: Option<Recipe>) -> Result<Choice> {
+    let default = app.config.default_adapter.clone().filter(|_| id.as_deref() != Some(BASE_MODEL));
     let id = id.filter(|id| !app.config.is_base_model(id));
-    let Some(recipe) = merge else { return Ok(id.map_or(Choice::Base, Choice::One)) };
+    let Some(recipe) = merge else { return Ok(id.or(default).map_or(Choice::Base, Choice::One)) };
     require!(id.is_none(), "a request can name an adapter or a merge, but not both");
     require!(
         !recipe.ids.iter().any(|id| app.config.is_base_model(id)),

@@ -22,11 +22,13 @@ const STRATEGIES: [(&str, bool); 11] = [
     ("magnitude_prune_svd", true),
 ];
 
-/// `merged_adapters`.
-#[derive(Default, Deserialize)]
+/// A merge of adapters.
+#[derive(Default, Deserialize, utoipa::ToSchema)]
 pub struct Recipe {
     pub ids: Vec<String>,
+    /// 1 each by default.
     weights: Option<Vec<f64>>,
+    /// One of PEFT's. The default is `cat`, the exact weighted sum.
     merge_strategy: Option<String>,
     density: Option<f64>,
     majority_sign_method: Option<String>,

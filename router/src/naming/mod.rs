@@ -14,6 +14,7 @@ use crate::scheduler::Order;
 use crate::text::Vocabulary;
 use futures_util::future::try_join_all;
 
+pub const SOURCES: [&str; 3] = ["local", "s3", "hub"];
 const MAX_ID_BYTES: usize = 1024;
 
 #[derive(Default)]
@@ -30,6 +31,23 @@ pub enum Choice {
     Base,
     One(String),
     Merge(Recipe),
+}
+
+impl Choice {
+    pub fn id(&self) -> Option<String> {
+        match self {
+            Choice::Base => None,
+            Choice::One(id) => Some(id.clone()),
+            Choice::Merge(recipe) => Some(recipe.id()),
+        }
+    }
+
+    pub fn members(&self) -> Vec<String> {
+        match self {
+            Choice::Merge(recipe) => recipe.ids.clone(),
+            other => other.id().into_iter().collect(),
+        }
+    }
 }
 
 impl Names {
@@ -55,7 +73,7 @@ impl Names {
                 };
                 let vocabulary = vocabulary.ok_or_else(differ)?;
                 let mut merged = self.driver.acquire(order).await?;
-                merged.vocabulary = vocabulary;
+                (merged.vocabulary, merged.source) = (vocabulary, members[0].source.clone());
                 Ok(Some(merged))
             }
         }
@@ -68,19 +86,17 @@ impl Names {
         token: Option<String>,
     ) -> Result<Lease> {
         check_id(&id)?;
-        match source.as_deref() {
-            None => {
-                if let Some(lease) = self.lease_named(&id).await? {
-                    return Ok(lease);
-                }
-            }
-            Some("local" | "s3" | "hub") => {}
-            Some(other) => {
-                return Err(Kind::AdapterUnusable.error(format!(
-                    "`adapter_source` is {other:?}, but must be local, s3 or hub"
-                )));
-            }
+        if let Some(other) = source.as_deref().filter(|source| !SOURCES.contains(source)) {
+            return Err(Kind::AdapterUnusable
+                .error(format!("`adapter_source` is {other:?}, but must be local, s3 or hub")));
         }
+        // LoRAX's clients send the source along with the id of a preloaded adapter.
+        if (source.is_none() || self.pinned_sources.get(&id) == Some(&source))
+            && let Some(lease) = self.lease_named(&id).await?
+        {
+            return Ok(lease);
+        }
+        let source = source.or_else(|| self.default_source.clone());
         let order = |token: Option<String>| {
             let use_server_token = token.is_none() && self.lends_token;
             let adapter = AdapterSource {

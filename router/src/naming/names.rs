@@ -28,7 +28,9 @@ pub struct Names {
     pub(super) driver: Driver,
     /// Whether requests without a Hub token may use the server's.
     pub(super) lends_token: bool,
-    pinned: HashSet<String>,
+    pub(super) default_source: Option<String>,
+    /// The pinned names, and the source that a flag gives for each.
+    pub(super) pinned_sources: BTreeMap<String, Option<String>>,
     /// Named by the operator at start, and so allowed outside the adapter dirs.
     trusted_paths: HashSet<String>,
     registry: Option<Registry>,
@@ -39,7 +41,7 @@ pub struct Names {
 impl Names {
     pub fn new(driver: Driver, config: &Config) -> anyhow::Result<Self> {
         // A pinned id that is no other's name names itself.
-        let pinned = config.preloaded.iter().map(|id| (id, id));
+        let pinned = config.preloaded.keys().map(|id| (id, id));
         let named = config
             .catalog
             .iter()
@@ -52,7 +54,8 @@ impl Names {
         Ok(Self {
             driver,
             lends_token: config.lends_token,
-            pinned: config.preloaded.iter().cloned().collect(),
+            default_source: config.default_source.clone(),
+            pinned_sources: config.preloaded.clone(),
             trusted_paths: table.values().filter_map(|record| record.path.clone()).collect(),
             registry: config.registry.clone().map(Registry::open).transpose()?,
             table: Mutex::new(table),
@@ -62,11 +65,11 @@ impl Names {
     /// Reads the adapters named at start. A bad one stops the start only if a flag names it.
     pub async fn preload(&self, config: &Config, host_bytes: u64) -> Result<()> {
         let flagged =
-            config.preloaded.iter().chain(config.lora_modules.iter().map(|adapter| &adapter.name));
+            config.preloaded.keys().chain(config.lora_modules.iter().map(|adapter| &adapter.name));
         let (mut read, mut used) = (HashSet::new(), 0);
         for name in flagged.filter(|name| read.insert(*name)) {
             match self.lease_named(name).await? {
-                Some(lease) if !self.pinned.contains(name) => used += lease.bytes,
+                Some(lease) if !self.pinned_sources.contains_key(name) => used += lease.bytes,
                 Some(_) => {}
                 None => warn!("Adapter {name:?} stays unloaded, as --adapter-registry records"),
             }
@@ -173,7 +176,7 @@ impl Names {
                 .flatten();
             if changed != seen && self.list().await.is_ok() {
                 seen = changed;
-                for name in &self.pinned {
+                for name in self.pinned_sources.keys() {
                     _ = self
                         .lease_named(name)
                         .await
@@ -216,12 +219,12 @@ impl Names {
         let id = record.path.clone()?;
         let adapter = AdapterSource {
             anywhere: self.trusted_paths.contains(&id),
+            source: self.pinned_sources.get(&id).cloned().flatten(),
             id,
-            source: None,
             token: None,
             use_server_token: true,
         };
-        let pinned = self.pinned.contains(&record.name);
+        let pinned = self.pinned_sources.contains_key(&record.name);
         Some(Order {
             id: record.name.clone(),
             origin: Origin::Adapter(adapter),

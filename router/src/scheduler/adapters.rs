@@ -5,7 +5,6 @@ use super::{Limits, Output, RequestId};
 use crate::error::{Error, Kind, Result};
 use crate::proto::{self, download_request::Origin, r#move::Tier};
 use crate::text::Vocabulary;
-use serde::Serialize;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -39,6 +38,8 @@ impl Order {
 
 pub struct AdapterInfo {
     pub digest: Arc<str>,
+    /// `local`, `s3` or `hub`. Empty for a merge.
+    pub source: String,
     pub bytes: u64,
     pub memory_fraction: f64,
     pub rank: u32,
@@ -178,7 +179,8 @@ impl Adapters {
         let pin = (adapter.order.pinned && !adapter.forgotten).then(|| adapter.order.id.clone());
         if let Err(error) = self.can_ever_fit(handle) {
             self.fail(handle, error, now);
-            outputs.push(order_move(handle, Tier::Nowhere));
+            let order = proto::Move { handle, to: Tier::Nowhere.into() };
+            outputs.push(Output::Move { order, from: Tier::Nowhere });
         } else if let Some(id) = pin {
             self.pins.insert(id, handle);
         }
@@ -238,13 +240,19 @@ impl Adapters {
 
     /// The shard carries out moves in order, so the bytes that one frees count as free at once.
     pub fn start_move(&mut self, handle: Handle, to: Tier) -> Output {
+        let from = match self.all[&handle].place() {
+            None => Tier::Nowhere,
+            Some(Place::Disk) => Tier::Disk,
+            Some(Place::Host) => Tier::Host,
+            Some(_) => Tier::Device,
+        };
         match to {
             Tier::Device => self.set_place(handle, Place::Loading),
             Tier::Host => self.set_place(handle, Place::Host),
             Tier::Disk => self.set_place(handle, Place::Disk),
             Tier::Nowhere => self.remove(handle),
         }
-        order_move(handle, to)
+        Output::Move { order: proto::Move { handle, to: to.into() }, from }
     }
 
     pub fn set_place(&mut self, handle: Handle, to: Place) {
@@ -272,67 +280,4 @@ impl Adapters {
     pub fn bytes_in(&self, filter: impl Fn(Place) -> bool) -> u64 {
         self.placed(filter).map(|(_, adapter)| adapter.bytes()).sum()
     }
-
-    pub fn status(&self, queues: &Queues) -> Status {
-        let describe = |(&handle, adapter): (&Handle, &Adapter)| AdapterStatus {
-            id: adapter.order.id.clone(),
-            digest: adapter.info().map(|info| info.digest.to_string()),
-            state: match adapter.state {
-                State::Wanted { .. } | State::Downloading => "downloading",
-                State::Failed { .. } => "failed",
-                State::Held(_, Place::Disk) => "disk",
-                State::Held(_, Place::Host) => "host",
-                State::Held(_, Place::Loading) => "loading",
-                State::Held(_, Place::Resident(_)) => "resident",
-                State::Held(_, Place::Draining(_)) => "draining",
-            },
-            rank: adapter.info().map(|info| info.rank),
-            bytes: adapter.bytes(),
-            memory_fraction: adapter.info().map_or(0.0, |info| info.memory_fraction),
-            queued: if self.outcome(handle).is_none() {
-                adapter.leases
-            } else {
-                queues.queued(handle)
-            },
-            running: queues.running(handle),
-            pinned: self.is_pinned(handle),
-        };
-        Status {
-            budget_bytes: self.limits.pool_bytes,
-            used_bytes: self.bytes_in(Place::takes_pool),
-            host_budget_bytes: self.limits.host_bytes,
-            host_used_bytes: self.bytes_in(|place| place == Place::Host),
-            disk_budget_bytes: self.limits.disk_bytes,
-            disk_used_bytes: self.bytes_in(|place| place == Place::Disk),
-            adapters: self.all.iter().map(describe).collect(),
-        }
-    }
-}
-
-fn order_move(handle: Handle, to: Tier) -> Output {
-    Output::Move(proto::Move { handle, to: to.into() })
-}
-
-#[derive(Serialize)]
-pub struct Status {
-    pub budget_bytes: u64,
-    pub used_bytes: u64,
-    pub host_budget_bytes: u64,
-    pub host_used_bytes: u64,
-    pub disk_budget_bytes: u64,
-    pub disk_used_bytes: u64,
-    pub adapters: Vec<AdapterStatus>,
-}
-
-#[derive(Serialize)]
-pub struct AdapterStatus {
-    pub id: String,
-    pub digest: Option<String>,
-    pub state: &'static str,
-    pub rank: Option<u32>,
-    pub bytes: u64,
-    pub memory_fraction: f64,
-    pub queued: usize,
-    pub running: usize,
-    pub pinned: bool,
 }

@@ -8,6 +8,7 @@ use crate::error::Kind;
 use crate::proto::{NewRow, Sampling, Scoring, Step, StepResult, Token, Work};
 use std::collections::{HashMap, HashSet, VecDeque};
 use std::mem::take;
+use std::time::Instant;
 
 pub struct Request {
     pub adapter: Option<Handle>,
@@ -18,6 +19,16 @@ pub struct Request {
     pub eos_ids: Vec<u32>,
     pub sampling: Sampling,
     pub scoring: Scoring,
+    pub mask: Mask,
+}
+
+/// The tokens that may come next.
+#[derive(PartialEq)]
+pub enum Mask {
+    Free,
+    /// The request follows a grammar, and sits out steps until [`Batch::allow`].
+    Awaited,
+    Ready(Vec<u8>),
 }
 
 impl Request {
@@ -32,6 +43,14 @@ pub struct Generated {
     pub is_last: bool,
     /// With the first token, if asked for: the scores of the prompt from its second token on.
     pub prompt: Vec<Token>,
+    pub admission: Admission,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Admission {
+    pub at: Instant,
+    /// When the adapter reached the device.
+    pub adapter_ready: Option<Instant>,
     /// The tokens that the prefix cache supplied.
     pub cached: usize,
 }
@@ -40,7 +59,7 @@ struct Row {
     id: RequestId,
     request: Request,
     chain: Chain,
-    cached: usize,
+    admission: Admission,
     computed: usize,
     /// Its tokens in the step that the shard is running.
     in_flight: usize,
@@ -50,6 +69,11 @@ struct Row {
 impl Row {
     fn uncomputed(&self) -> usize {
         self.request.tokens.len() - self.computed
+    }
+
+    /// The tokens that it could compute in the next step.
+    fn due(&self) -> usize {
+        if self.request.mask == Mask::Awaited { 0 } else { self.uncomputed() }
     }
 }
 
@@ -93,6 +117,19 @@ impl Batch {
         }
     }
 
+    pub fn allow(&mut self, id: RequestId, mask: Vec<u8>) {
+        let rows = self.rows.iter_mut().map(|row| (row.id, &mut row.request));
+        let preempted = self.preempted.iter_mut().map(|(id, request)| (*id, request));
+        if let Some((_, request)) = rows.chain(preempted).find(|(other, _)| *other == id) {
+            request.mask = Mask::Ready(mask);
+        }
+    }
+
+    /// The running requests and the preempted ones.
+    pub fn counts(&self) -> (usize, usize) {
+        (self.rows.len(), self.preempted.len())
+    }
+
     /// For each adapter in use, the most tokens that one of its requests may still generate.
     pub fn steps_left(&self) -> HashMap<Handle, usize> {
         let mut steps = HashMap::new();
@@ -106,29 +143,28 @@ impl Batch {
     }
 
     /// Decodes come first, then unfinished prompts, then new requests.
-    pub fn plan(&mut self, adapters: &Adapters, queues: &mut Queues) -> Option<Step> {
+    pub fn plan(&mut self, adapters: &Adapters, queues: &mut Queues, now: Instant) -> Option<Step> {
         if self.is_running {
             return None;
         }
         let mut new_blocks = self.grow();
         // Each row had at least one token of some step, so there are never more rows than tokens.
         let mut budget =
-            self.limits.step_tokens - self.rows.iter().filter(|row| row.uncomputed() == 1).count();
+            self.limits.step_tokens - self.rows.iter().filter(|row| row.due() == 1).count();
         for row in &mut self.rows {
-            row.in_flight =
-                if row.uncomputed() == 1 { 1 } else { spend(&mut budget, row.uncomputed()) };
+            row.in_flight = if row.due() == 1 { 1 } else { spend(&mut budget, row.due()) };
         }
         let mut started = Vec::new();
         while budget > 0 && self.rows.len() < self.limits.step_tokens {
-            let Some(mut row) = self.admit(adapters, queues) else { break };
+            let Some(mut row) = self.admit(adapters, queues, now) else { break };
             row.in_flight = spend(&mut budget, row.uncomputed());
             started.push(NewRow {
                 id: row.id,
                 adapter: row.request.adapter,
                 tokens: row.request.tokens.clone(),
-                sampling: Some(row.request.sampling),
+                sampling: Some(row.request.sampling.clone()),
                 scoring: Some(row.request.scoring),
-                cached: row.cached as u32,
+                cached: row.computed as u32,
                 blocks: row.chain.blocks.clone(),
             });
             self.rows.push(row);
@@ -139,6 +175,10 @@ impl Batch {
                 id: row.id,
                 count: row.in_flight as u32,
                 new_block: new_blocks.remove(&row.id),
+                allowed: match &row.request.mask {
+                    Mask::Ready(mask) if row.in_flight == row.uncomputed() => mask.clone(),
+                    _ => Vec::new(),
+                },
             })
             .collect();
         self.is_running = !work.is_empty() || !self.released.is_empty();
@@ -168,12 +208,15 @@ impl Batch {
                 request.tokens.push(token.id);
                 request.tokens_left -= 1;
                 request.scoring.prompt = false;
+                if request.mask != Mask::Free {
+                    request.mask = Mask::Awaited;
+                }
                 has_ended = request.tokens_left == 0 || request.eos_ids.contains(&token.id);
                 let generated = Generated {
                     token,
                     is_last: has_ended,
                     prompt: take(&mut row.prompt_scores),
-                    cached: row.cached,
+                    admission: row.admission,
                 };
                 outputs.push(Output::Reply(row.id, Ok(generated)));
             }
@@ -189,7 +232,7 @@ impl Batch {
     fn grow(&mut self) -> HashMap<RequestId, u32> {
         let (mut new_blocks, mut index) = (HashMap::new(), 0);
         while let Some(row) = self.rows.get_mut(index) {
-            if row.computed < row.chain.blocks.len() * self.limits.block_size {
+            if row.due() == 0 || row.computed < row.chain.blocks.len() * self.limits.block_size {
                 index += 1;
             } else if let Some(block) = self.blocks.extend(&mut row.chain) {
                 new_blocks.insert(row.id, block);
@@ -201,13 +244,14 @@ impl Batch {
         new_blocks
     }
 
-    fn admit(&mut self, adapters: &Adapters, queues: &mut Queues) -> Option<Row> {
-        let can_run = |owner: Owner| {
-            owner.is_none_or(|handle| {
-                matches!(adapters.all[&handle].place(), Some(Place::Resident(_)))
-            })
+    fn admit(&mut self, adapters: &Adapters, queues: &mut Queues, now: Instant) -> Option<Row> {
+        let resident_since = |handle| match adapters.all[&handle].place() {
+            Some(Place::Resident(turn)) => Some(turn.began),
+            _ => None,
         };
+        let can_run = |owner: Owner| owner.is_none_or(|handle| resident_since(handle).is_some());
         let (id, request) = match self.preempted.front() {
+            Some((_, request)) if request.mask == Mask::Awaited => return None,
             Some((id, request)) => (*id, request),
             None => queues.next(can_run)?,
         };
@@ -220,11 +264,12 @@ impl Batch {
         let (chain, cached) = self.blocks.allocate(digest, &request.tokens, reusable)?;
         let request =
             self.preempted.pop_front().map(|(_, request)| request).or_else(|| queues.admit(id))?;
+        let adapter_ready = request.adapter.and_then(resident_since);
         Some(Row {
             id,
             request,
             chain,
-            cached,
+            admission: Admission { at: now, adapter_ready, cached },
             computed: cached,
             in_flight: 0,
             prompt_scores: Vec::new(),

@@ -5,12 +5,14 @@ mod batch;
 mod blocks;
 mod queues;
 mod residency;
+mod status;
 #[cfg(test)]
 mod tests;
 mod tiers;
 
-pub use adapters::{AdapterInfo, Handle, Order, Status};
-pub use batch::{Generated, Request};
+pub use adapters::{AdapterInfo, Handle, Order};
+pub use batch::{Admission, Generated, Mask, Request};
+pub use status::{AdapterState, AdapterStatus, Load, Status};
 
 use crate::error::{Kind, Result};
 use crate::proto::{self, r#move::Tier};
@@ -37,7 +39,10 @@ pub struct Limits {
 
 pub enum Output {
     Download(proto::DownloadRequest),
-    Move(proto::Move),
+    Move {
+        order: proto::Move,
+        from: Tier,
+    },
     Step(proto::Step),
     /// A request ends with an error, or with a token that is its last.
     Reply(RequestId, Result<Generated>),
@@ -116,21 +121,24 @@ impl Scheduler {
         }
     }
 
-    pub fn stepped(&mut self, result: proto::StepResult) {
+    /// Returns the replies at once, so that grammars can follow them before the next plan.
+    pub fn stepped(&mut self, result: proto::StepResult) -> Vec<Output> {
         self.batch.stepped(result, &mut self.queues, &mut self.outputs);
+        std::mem::take(&mut self.outputs)
     }
 
-    /// Call this after events. No timer is needed: whenever an adapter waits, a step or a load is
-    /// under way, and its end is an event.
+    /// Gives a request the mask that it awaits.
+    pub fn allow(&mut self, id: RequestId, mask: Vec<u8>) {
+        self.batch.allow(id, mask);
+    }
+
+    /// Call this after events. No timer is needed: whenever an adapter waits, a step, a load or a mask
+    /// is under way, and its end is an event.
     pub fn plan(&mut self, now: Instant) -> Vec<Output> {
         let Self { limits, adapters, queues, batch, outputs } = self;
         residency::plan(limits, adapters, queues, batch, now, outputs);
         tiers::plan(limits, adapters, queues, now, outputs);
-        outputs.extend(batch.plan(adapters, queues).map(Output::Step));
+        outputs.extend(batch.plan(adapters, queues, now).map(Output::Step));
         std::mem::take(outputs)
-    }
-
-    pub fn status(&self) -> Status {
-        self.adapters.status(&self.queues)
     }
 }

@@ -95,6 +95,11 @@ impl Queues {
         self.queues.get(&Some(handle))?.waiting.front().copied()
     }
 
+    /// The requests in all queues.
+    pub fn count(&self) -> usize {
+        self.requests.len()
+    }
+
     pub fn queued(&self, handle: Handle) -> usize {
         self.queues.get(&Some(handle)).map_or(0, |queue| queue.waiting.len())
     }

@@ -10,6 +10,7 @@ const MAX_HELD: usize = 16;
 
 pub struct Detokenizer {
     tokenizer: Arc<Tokenizer>,
+    skips_special: bool,
     /// Tokens whose text is out, for context, and from `fresh` on those whose text may not be.
     window: Vec<u32>,
     fresh: usize,
@@ -19,9 +20,10 @@ pub struct Detokenizer {
 }
 
 impl Detokenizer {
-    pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32]) -> Self {
+    pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32], skips_special: bool) -> Self {
         let mut this = Self {
             tokenizer,
+            skips_special,
             window: prompt[prompt.len().saturating_sub(CONTEXT)..].to_vec(),
             fresh: 0,
             sent: 0,
@@ -47,9 +49,9 @@ impl Detokenizer {
             .is_some_and(|token| token.special)
     }
 
-    /// The text that a token adds, which is none for a special one or half a character.
+    /// The text that a token adds, which is none for a skipped one or half a character.
     pub fn push(&mut self, id: u32) -> String {
-        if self.is_special(id) {
+        if self.skips_special && self.is_special(id) {
             return String::new();
         }
         self.window.push(id);
@@ -66,8 +68,8 @@ impl Detokenizer {
 
     /// What [`Self::push`] would have added for another token, with its own text as a stand-in.
     pub fn preview(&self, id: u32) -> String {
-        let text =
-            self.tokenizer.decode(&[&self.window[..], &[id]].concat(), false).unwrap_or_default();
+        let ids = [&self.window[..], &[id]].concat();
+        let text = self.tokenizer.decode(&ids, self.skips_special).unwrap_or_default();
         text.get(self.sent..)
             .filter(|piece| !piece.is_empty())
             .map_or_else(|| self.literal(id), str::to_owned)
@@ -93,7 +95,7 @@ impl Detokenizer {
     }
 
     fn decode(&self) -> String {
-        self.tokenizer.decode(&self.window, true).unwrap_or_default()
+        self.tokenizer.decode(&self.window, self.skips_special).unwrap_or_default()
     }
 }
 
@@ -136,7 +138,7 @@ mod tests {
         ) {
             let ids = parts.concat();
             let (ids, tokenizer) = (&ids[..ids.len().saturating_sub(cut)], byte_level());
-            let mut detokenizer = Detokenizer::new(tokenizer.clone(), &[104, 105]);
+            let mut detokenizer = Detokenizer::new(tokenizer.clone(), &[104, 105], true);
             let pieces: String = ids.iter().map(|id| detokenizer.push(*id)).collect();
             prop_assert_eq!(pieces + &detokenizer.flush(), tokenizer.decode(ids, true).unwrap());
         }
@@ -147,7 +149,7 @@ mod tests {
         let model = json!({"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1}, "unk_token": "▁a"});
         let decoder = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
         let tokenizer = json!({"model": model, "decoder": decoder}).to_string().parse().unwrap();
-        let mut detokenizer = Detokenizer::new(Arc::new(tokenizer), &[0]);
+        let mut detokenizer = Detokenizer::new(Arc::new(tokenizer), &[0], true);
         assert_eq!([detokenizer.push(1), detokenizer.push(0)], [" b", " a"]);
     }
 }

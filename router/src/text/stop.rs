@@ -1,13 +1,15 @@
 //! Finds stop strings in text that arrives in pieces.
 
 use crate::error::{Result, require};
+use std::sync::Arc;
 
 const MAX_STOP_BYTES: usize = 1024;
 
+#[derive(Clone, Default)]
 pub struct Stops {
-    strings: Vec<String>,
+    strings: Arc<[String]>,
     /// Whether the stop string stays in the output. If so, nothing need be held back.
-    inclusive: bool,
+    pub inclusive: bool,
     /// The longest end of the text that could begin a stop string.
     tail: String,
 }
@@ -24,7 +26,7 @@ impl Stops {
             strings.iter().all(has_valid_length),
             "each `stop` string must have 1 to {MAX_STOP_BYTES} bytes"
         );
-        Ok(Self { strings, inclusive, tail: String::new() })
+        Ok(Self { strings: strings.into(), inclusive, tail: String::new() })
     }
 
     /// The text that may go out, and whether a stop string has ended it.

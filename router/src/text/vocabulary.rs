@@ -1,11 +1,12 @@
 //! The tokenizers of the base model and of adapters.
 
 use super::without_bom;
+use crate::chat::Templates;
 use crate::proto;
 use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
 use serde::Deserialize;
-use serde_json::Value;
+use serde_json::{Map, Value};
 use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -17,10 +18,12 @@ pub struct Vocabulary {
     pub size: u32,
     pub tokenizer: Arc<Tokenizer>,
     pub eos_ids: Vec<u32>,
+    pub templates: Arc<Templates>,
 }
 
 impl Vocabulary {
-    /// For a merge: the tokenizer that the members agree on, and all their end-of-sequence ids.
+    /// For a merge: the tokenizer that the members agree on, all their end-of-sequence ids, and
+    /// the first one's chat template.
     pub fn common<'a>(mut members: impl Iterator<Item = &'a Vocabulary>) -> Option<Self> {
         let first = members.next()?.clone();
         members.try_fold(first, |mut common, member| {
@@ -39,9 +42,17 @@ pub fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Result<()> {
 
 #[derive(Default, Deserialize)]
 struct TokenizerConfig {
-    /// The text, or an object with it as `content`.
-    eos_token: Option<Value>,
     added_tokens_decoder: Option<BTreeMap<u32, ListedToken>>,
+    chat_template: Option<Value>,
+    #[serde(flatten)]
+    others: Map<String, Value>,
+}
+
+/// `eos_token` and the like. Each is the text, or an object with it as `content`.
+fn special_tokens(fields: &Map<String, Value>) -> BTreeMap<String, String> {
+    let named = fields.iter().filter(|(name, _)| name.ends_with("_token"));
+    let text = |token: &Value| Some(token.get("content").unwrap_or(token).as_str()?.to_owned());
+    named.filter_map(|(name, token)| Some((name.clone(), text(token)?))).collect()
 }
 
 #[derive(Deserialize)]
@@ -99,14 +110,16 @@ impl Tokenizers {
             tokenizer = self.shared(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
         }
 
-        let eos_text =
-            config.eos_token.as_ref().and_then(|eos| eos.get("content").unwrap_or(eos).as_str());
-        let mut eos_ids = files.eos_ids;
-        eos_ids.extend(eos_text.and_then(|text| tokenizer.token_to_id(text)));
+        let special_tokens = special_tokens(&config.others);
+        let mut eos_ids = files.eos_ids.clone();
+        eos_ids.extend(special_tokens.get("eos_token").and_then(|eos| tokenizer.token_to_id(eos)));
         eos_ids.extend(base.iter().flat_map(|base| &base.eos_ids));
+        eos_ids.retain(|id| *id < files.size);
         eos_ids.sort();
         eos_ids.dedup();
-        Ok(Vocabulary { size: files.size, tokenizer, eos_ids })
+        let inherited = base.map(|base| &*base.templates);
+        let templates = Templates::read(&files, config.chat_template, special_tokens, inherited)?;
+        Ok(Vocabulary { size: files.size, tokenizer, eos_ids, templates: Arc::new(templates) })
     }
 
     fn shared(

@@ -2,6 +2,7 @@
 
 import threading
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from loguru import logger
@@ -23,6 +24,12 @@ from lorabay.proto.shard_pb2 import AdapterSource, Merge, Vocabulary
 _PACKING_AT_ONCE = 2
 
 
+class Loaded(NamedTuple):
+    adapter: Stored
+    vocabulary: Vocabulary
+    source: str = ""
+
+
 @dataclass(frozen=True)
 class Loader:
     model_id: str
@@ -34,17 +41,17 @@ class Loader:
         default_factory=lambda: threading.Semaphore(_PACKING_AT_ONCE)
     )
 
-    def load(self, source: AdapterSource) -> tuple[Stored, Vocabulary]:
-        with self.sources.fetch(source) as folder, self._packing:
+    def load(self, source: AdapterSource) -> Loaded:
+        with self.sources.fetch(source) as (kind, folder), self._packing:
             saved = read_saved(folder, self._check_size)
             fitted = fit(saved, self.model, self.dtype)
             layout, memory = pack(fitted, self.model, self.dtype, self.pool_bytes)
             vocabulary = read_vocabulary(folder, layout.vocabulary_size, AdapterError)
         if (trained_on := saved.config.base_model) not in ("", self.model_id):
             logger.warning("Adapter {!r} names {!r} as its base model", source.id, trained_on)
-        return Stored(layout, memory), vocabulary
+        return Loaded(Stored(layout, memory), vocabulary, kind)
 
-    def merge(self, order: Merge, store: Store) -> tuple[Stored, Vocabulary]:
+    def merge(self, order: Merge, store: Store) -> Loaded:
         """The router derives the tokenizer and end-of-sequence ids from the members'."""
         density = order.density if order.HasField("density") else None
         recipe = Recipe.checked(
@@ -57,7 +64,7 @@ class Loader:
         members = [unpack(*store.read(handle), self.model, self.dtype) for handle in order.handles]
         fitted = merge_held(list(zip(order.names, members, strict=True)), recipe, self.model)
         layout, memory = pack(fitted, self.model, self.dtype, self.pool_bytes)
-        return Stored(layout, memory), Vocabulary(size=layout.vocabulary_size)
+        return Loaded(Stored(layout, memory), Vocabulary(size=layout.vocabulary_size))
 
     def _check_size(self, shapes: dict[str, list[int]]) -> None:
         """Refuses by the LoRA factors alone, since other tensors may turn out to be the base's."""

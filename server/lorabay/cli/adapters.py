@@ -88,7 +88,7 @@ def check(
     chosen = checkpoint.choose_dtype(dtype)
     loader = Loader(model_id, models.load(checkpoint, chosen), chosen, Sources([]), sys.maxsize)
     try:
-        stored, vocabulary = loader.load(operator_source(adapter))
+        stored, vocabulary, _ = loader.load(operator_source(adapter))
         both = (checkpoint.vocabulary().SerializeToString(), vocabulary.SerializeToString())
         if problem := _native.check_vocabulary(*both):
             raise AdapterError(problem)

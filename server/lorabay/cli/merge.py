@@ -35,7 +35,7 @@ def merge(
         for id in adapters:
             try:
                 folders.append(
-                    (id, downloads.enter_context(Sources([]).fetch(operator_source(id))))
+                    (id, downloads.enter_context(Sources([]).fetch(operator_source(id))).folder)
                 )
             except AdapterError as error:
                 raise UserError(f"cannot read {id!r}: {error}") from error

@@ -16,7 +16,7 @@ def launcher() -> None:
 
 
 def _launch(arguments: list[str]) -> None:
-    from lorabay import _native
+    from lorabay.launcher import run
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher handles it
-    sys.exit(_native.serve(sys.executable, arguments))
+    sys.exit(run(arguments))

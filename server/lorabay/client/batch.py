@@ -19,7 +19,7 @@ from lorabay.client.http import address, connect, error_message
 from lorabay.errors import UserError
 
 FORMAT_VERSION = 1
-_ROUTE = "/v1/completions"
+_COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 # Results wait for earlier lines. This many per concurrent request keep the server busy meanwhile.
 _READ_AHEAD = 8
 _OVERLOAD_PAUSE_SECONDS = 0.5
@@ -33,6 +33,7 @@ class Line:
     number: int
     id: str  # ties a result to its request, so that resuming notices a changed input
     custom_id: Any
+    route: str
     body: dict[str, Any]
     problem: str | None
 
@@ -96,7 +97,7 @@ class Job:
         """A merge that cannot work ends the job before it fails every line."""
         if self._merge:
             body = {"prompt": [0], "max_tokens": 1, "lora_adapters": self._merge}
-            status, text = await _post(session, url, body)
+            status, text = await _post(session, address(url, _COMPLETIONS), body)
             if status != 200:
                 raise UserError(error_message(status, text))
 
@@ -135,37 +136,39 @@ class Job:
 
 
 def _parse(index: int, number: int, text: bytes, merge: list[str] | None) -> Line:
-    custom_id, body, problem = None, {}, None
+    body: dict[str, Any] = {}
+    custom_id, route, problem = None, "", None
     try:
         request = json.loads(text.decode())
         text = json.dumps(request, sort_keys=True, allow_nan=False).encode()
         custom_id = request.get("custom_id") if isinstance(request, dict) else None
-        body = _body(request, merge)
+        route, body = _request(request, merge)
     except (ValueError, RecursionError) as error:
         problem = f"not valid JSON: {getattr(error, 'msg', error)}"
     except UserError as error:
         problem = str(error)
     digest = hashlib.sha256(json.dumps([index, merge]).encode() + text).hexdigest()
-    return Line(number, f"batch_req_{digest[:24]}", custom_id, body, problem)
+    return Line(number, f"batch_req_{digest[:24]}", custom_id, route, body, problem)
 
 
-def _body(request: Any, merge: list[str] | None) -> dict[str, Any]:
+def _request(request: Any, merge: list[str] | None) -> tuple[str, dict[str, Any]]:
     if not isinstance(request, dict) or not isinstance(request.get("body"), dict):
         raise UserError("expected an object with the request in `body`")
-    if request.get("method", "POST") != "POST" or request.get("url", _ROUTE) != _ROUTE:
-        raise UserError(f"only POST {_ROUTE} is supported")
     body: dict[str, Any] = request["body"]
+    route = request.get("url", _CHAT if "messages" in body else _COMPLETIONS)
+    if request.get("method", "POST") != "POST" or route not in (_COMPLETIONS, _CHAT):
+        raise UserError(f"only POST {_COMPLETIONS} and {_CHAT} are supported")
     if body.get("stream"):
         raise UserError("a batch cannot `stream`")
     if merge and body.get("lora_adapters") not in (None, merge):
         raise UserError("its `lora_adapters` contradicts --lora-adapters")
-    return body | {"lora_adapters": merge} if merge else body
+    return route, body | {"lora_adapters": merge} if merge else body
 
 
 async def _answer(session: aiohttp.ClientSession, url: str, line: Line) -> Record:
     if line.problem:
         return line.record(None, "invalid_line", line.problem)
-    status, text = await _post(session, url, line.body)
+    status, text = await _post(session, address(url, line.route), line.body)
     # Neither is the line's fault, so neither may become its result.
     if status == 500:
         raise UserError(f"the server failed: {error_message(status, text)}; {_RESUME}")
@@ -180,7 +183,7 @@ async def _answer(session: aiohttp.ClientSession, url: str, line: Line) -> Recor
 
 async def _post(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> tuple[int, str]:
     while True:
-        async with session.post(address(url, _ROUTE), json=body) as response:
+        async with session.post(url, json=body) as response:
             if response.status != 429:
                 return response.status, await response.text()
         await asyncio.sleep(_OVERLOAD_PAUSE_SECONDS)

@@ -1,6 +1,7 @@
-"""A base model's files, from a folder or the Hub."""
+"""A base model's files, from a folder, the Hub or S3."""
 
 import math
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -8,12 +9,19 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from lorabay.errors import StartError
-from lorabay.files import VOCABULARY_FILES, read_eos_ids, read_json, read_vocabulary
+from lorabay.errors import AdapterError, StartError
+from lorabay.files import (
+    GENERATION_CONFIG,
+    VOCABULARY_FILES,
+    read_eos_ids,
+    read_json,
+    read_vocabulary,
+)
 from lorabay.proto.shard_pb2 import Vocabulary
 
 _INDEX = "model.safetensors.index.json"
 _FILES = ["config.json", *VOCABULARY_FILES, _INDEX, "model.safetensors", "model-*.safetensors"]
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Config(dict[str, Any]):
@@ -47,6 +55,20 @@ class Checkpoint:
             raise StartError(f"cannot read the safetensors of {model_id}: {error}") from error
         self._files = {key: file for file in files for key in file.keys()}  # noqa: SIM118
 
+    @staticmethod
+    def from_s3(address: str, into: Path) -> "Checkpoint":
+        from lorabay.adapters.sources import s3
+
+        def choose(names: set[str]) -> list[str]:
+            if "config.json" not in names:
+                raise AdapterError("there is no config.json at that address")
+            return [name for name in names if any(fnmatchcase(name, file) for file in _FILES)]
+
+        try:
+            return Checkpoint(str(s3.download_files(address, into, choose)))
+        except AdapterError as error:
+            raise StartError(f"S3 did not provide model {address!r}: {error}") from error
+
     def choose_dtype(self, name: str) -> torch.dtype:
         """`auto` is the narrowest supported dtype that loses nothing of the weights."""
         if name == "auto":
@@ -63,6 +85,11 @@ class Checkpoint:
             raise StartError("the model has no tokenizer.json")
         vocabulary.eos_ids.extend(read_eos_ids(self.folder / "config.json", StartError))
         return vocabulary
+
+    def sampling_defaults(self) -> dict[str, float]:
+        path = self.folder / GENERATION_CONFIG
+        fields = read_json(path, StartError) if path.is_file() else {}
+        return {key: fields[key] for key in _SAMPLING if isinstance(fields.get(key), int | float)}
 
     def tensor(self, name: str, *shape: int) -> Tensor:
         # A model saved without its head lacks the first part of each name.

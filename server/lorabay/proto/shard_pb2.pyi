@@ -11,7 +11,14 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "block_count", "pool_bytes", "host_bytes", "kernels")
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "block_count", "pool_bytes", "host_bytes", "kernels", "sampling_defaults")
+    class SamplingDefaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA_FIELD_NUMBER: _ClassVar[int]
@@ -22,6 +29,7 @@ class ShardInfo(_message.Message):
     POOL_BYTES_FIELD_NUMBER: _ClassVar[int]
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     device: str
     dtype: str
     model_sha: str
@@ -32,19 +40,24 @@ class ShardInfo(_message.Message):
     pool_bytes: int
     host_bytes: int
     kernels: str
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., block_count: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ...) -> None: ...
+    sampling_defaults: _containers.ScalarMap[str, float]
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., block_count: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
-    __slots__ = ("size", "tokenizer", "tokenizer_config", "eos_ids")
+    __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
+    TOOL_USE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     EOS_IDS_FIELD_NUMBER: _ClassVar[int]
     size: int
     tokenizer: bytes
     tokenizer_config: bytes
+    chat_template: bytes
+    tool_use_template: bytes
     eos_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AdapterSource(_message.Message):
     __slots__ = ("id", "source", "token", "use_server_token", "anywhere")
@@ -101,18 +114,20 @@ class DownloadReply(_message.Message):
     def __init__(self, downloaded: _Optional[_Union[AdapterCost, _Mapping]] = ..., not_found: _Optional[str] = ..., unusable: _Optional[str] = ..., unavailable: _Optional[str] = ..., too_large: _Optional[int] = ...) -> None: ...
 
 class AdapterCost(_message.Message):
-    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary")
+    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary", "source")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     digest: str
     bytes: int
     memory_fraction: float
     rank: int
     vocabulary: Vocabulary
-    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ...) -> None: ...
+    source: str
+    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., source: _Optional[str] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("handle", "to")
@@ -169,18 +184,45 @@ class NewRow(_message.Message):
     def __init__(self, id: _Optional[int] = ..., adapter: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed")
+    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p", "typical_p", "frequency_penalty", "presence_penalty", "penalises_prompt", "prompt_length", "logit_bias", "allowed_ids", "ending_ids", "min_tokens")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
     REPETITION_PENALTY_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    MIN_P_FIELD_NUMBER: _ClassVar[int]
+    TYPICAL_P_FIELD_NUMBER: _ClassVar[int]
+    FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
+    PENALISES_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_IDS_FIELD_NUMBER: _ClassVar[int]
+    ENDING_IDS_FIELD_NUMBER: _ClassVar[int]
+    MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
     repetition_penalty: float
     seed: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ...) -> None: ...
+    min_p: float
+    typical_p: float
+    frequency_penalty: float
+    presence_penalty: float
+    penalises_prompt: bool
+    prompt_length: int
+    logit_bias: _containers.ScalarMap[int, float]
+    allowed_ids: _containers.RepeatedScalarFieldContainer[int]
+    ending_ids: _containers.RepeatedScalarFieldContainer[int]
+    min_tokens: int
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., penalises_prompt: bool = ..., prompt_length: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., allowed_ids: _Optional[_Iterable[int]] = ..., ending_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("output", "prompt", "alternatives")
@@ -201,14 +243,16 @@ class Scoring(_message.Message):
     def __init__(self, output: _Optional[_Union[Scoring.Output, str]] = ..., prompt: bool = ..., alternatives: _Optional[int] = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("id", "count", "new_block")
+    __slots__ = ("id", "count", "new_block", "allowed")
     ID_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCK_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_FIELD_NUMBER: _ClassVar[int]
     id: int
     count: int
     new_block: int
-    def __init__(self, id: _Optional[int] = ..., count: _Optional[int] = ..., new_block: _Optional[int] = ...) -> None: ...
+    allowed: bytes
+    def __init__(self, id: _Optional[int] = ..., count: _Optional[int] = ..., new_block: _Optional[int] = ..., allowed: _Optional[bytes] = ...) -> None: ...
 
 class StepResult(_message.Message):
     __slots__ = ("rows",)
@@ -227,11 +271,13 @@ class RowResult(_message.Message):
     def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "logprob", "alternatives")
+    __slots__ = ("id", "logprob", "alternatives", "rank")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
     alternatives: _containers.RepeatedCompositeFieldContainer[Token]
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., alternatives: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+    rank: int
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., alternatives: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., rank: _Optional[int] = ...) -> None: ...

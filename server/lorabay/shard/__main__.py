@@ -5,6 +5,7 @@ import os
 import shutil
 import sys
 import threading
+from pathlib import Path
 
 from loguru import logger
 
@@ -21,15 +22,22 @@ def main() -> None:
     # The engine must get the GIL back quickly while adapters are packed.
     sys.setswitchinterval(0.0005)
 
-    from lorabay.shard.service import start  # slow, so only once the launcher is watched
+    # Slow, so only once the launcher is watched.
+    from lorabay.models.checkpoint import Checkpoint
+    from lorabay.shard.service import start
 
     try:
-        server = start(settings)
+        if settings.is_on_s3:
+            checkpoint = Checkpoint.from_s3(settings.model_id, Path(settings.scratch, "model"))
+        else:
+            checkpoint = Checkpoint(settings.model_id, settings.revision)
+        server = None if settings.download_only else start(settings, checkpoint)
     except StartError as error:
         print(json.dumps({"Err": str(error)}), flush=True)
         sys.exit(1)
     print(json.dumps({"Ok": None}), flush=True)
-    server.wait_for_termination()
+    if server:
+        server.wait_for_termination()
 
 
 def _exit_with_launcher(scratch: str) -> None:

@@ -28,6 +28,7 @@ class Row:
     sampling: Sampling
     scoring: Scoring
     scored_length: int  # of the prompt, where that is to be scored
+    mask: bytes = b""  # the tokens that its grammar allows next
 
 
 class _Prediction(NamedTuple):
@@ -74,7 +75,7 @@ class Engine:
         for row, task, row_result in work:
             if task.HasField("new_block"):
                 row.blocks.append(task.new_block)
-            start, end = row.computed, row.computed + task.count
+            start, end, row.mask = row.computed, row.computed + task.count, task.allowed
             spans.append(Span(row.tokens[start:end], start, row.slot, row.blocks))
             positions = [*range(start + 1, min(end + 1, row.scored_length))]
             positions += [end] if end == len(row.tokens) else []
@@ -112,7 +113,7 @@ class Engine:
                     token = sampler.score(logits, row.tokens[position], row.scoring.alternatives)
                     result.prompt.append(token)
                 else:
-                    token = sampler.sample(logits, row.tokens, row.sampling, row.scoring)
+                    token = sampler.sample(logits, row.tokens, row.sampling, row.scoring, row.mask)
                     result.sampled.CopyFrom(token)
                     row.tokens.append(token.id)
             except sampler.NonFiniteLogits as error:

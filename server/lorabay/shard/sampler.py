@@ -16,13 +16,14 @@ class NonFiniteLogits(ArithmeticError):
         super().__init__("the model's output is not finite; are the adapter's weights too large?")
 
 
-def sample(logits: Logits, tokens: Sequence[int], sampling: Sampling, scoring: Scoring) -> Token:
+def sample(
+    logits: Logits, tokens: Sequence[int], sampling: Sampling, scoring: Scoring, mask: bytes = b""
+) -> Token:
     """Depends only on its arguments, so a preempted request goes on as it would have."""
     token = _likeliest(logits)
-    adjusted = logits
     with np.errstate(over="ignore"):
-        if sampling.HasField("repetition_penalty"):
-            adjusted = _penalise(logits, tokens, sampling.repetition_penalty)
+        adjusted = _restrict(_penalise(logits, tokens, sampling), len(tokens), sampling, mask)
+        if adjusted is not logits:
             token = _likeliest(adjusted)
         if sampling.temperature:
             adjusted = (adjusted - adjusted[token]) / np.float32(sampling.temperature)
@@ -39,9 +40,11 @@ def score(logits: Logits, token: int, alternatives: int) -> Token:
     shifted = logits - logits[_likeliest(logits)]
     total = np.log(np.exp(shifted).sum())
     best = [
-        Token(id=id, logprob=shifted[id] - total) for id in _top(shifted, alternatives).tolist()
+        Token(id=id, logprob=shifted[id] - total, rank=rank)
+        for rank, id in enumerate(_top(shifted, alternatives).tolist(), 1)
     ]
-    return Token(id=token, logprob=shifted[token] - total, alternatives=best)
+    rank = 1 + int(np.count_nonzero(shifted > shifted[token]))
+    return Token(id=token, logprob=shifted[token] - total, rank=rank, alternatives=best)
 
 
 def _likeliest(logits: Logits) -> int:
@@ -51,30 +54,79 @@ def _likeliest(logits: Logits) -> int:
     return token
 
 
-def _penalise(logits: Logits, tokens: Sequence[int], penalty: float) -> Logits:
-    ids, logits = np.asarray(tokens), logits.copy()
-    seen = logits[ids]
-    logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty).clip(-_LARGEST, _LARGEST)
+def _penalise(logits: Logits, tokens: Sequence[int], sampling: Sampling) -> Logits:
+    """Biases and penalties, in vLLM's order."""
+    bias, penalty = sampling.logit_bias, sampling.repetition_penalty
+    counts_matter = sampling.frequency_penalty or sampling.presence_penalty
+    if not (bias or penalty or counts_matter):
+        return logits
+    ids, logits = np.asarray(tokens, np.intp), logits.copy()
+    if bias:
+        biased, amounts = zip(*bias.items(), strict=True)
+        logits[list(biased)] += amounts
+    if penalty:
+        seen = logits[ids]
+        logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty).clip(-_LARGEST, _LARGEST)
+    if counts_matter:
+        start, scale = (
+            (0, 1 / len(ids)) if sampling.penalises_prompt else (sampling.prompt_length, 1)
+        )
+        ids, counts = np.unique(ids[start:], return_counts=True)
+        logits[ids] -= sampling.frequency_penalty * scale * counts + sampling.presence_penalty
+    return logits
+
+
+def _restrict(logits: Logits, length: int, sampling: Sampling, mask: bytes) -> Logits:
+    if mask:
+        bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
+        logits = _keep(logits, bits.view(np.bool_))
+    if sampling.allowed_ids:
+        logits = _keep(logits, _marked(sampling.allowed_ids, len(logits)))
+    if length - sampling.prompt_length < sampling.min_tokens:
+        endless = _keep(logits, ~_marked(sampling.ending_ids, len(logits)))
+        logits = endless if np.isfinite(endless.max()) else logits
     return logits
 
 
 def _filter(logits: Logits, sampling: Sampling) -> Logits:
-    """top_k and then top_p, as in transformers. The largest logit is 0."""
+    """Each filter as in transformers. The largest logit is 0."""
+    if sampling.min_p:
+        logits = _keep(logits, logits >= np.log(sampling.min_p))
     if 0 < sampling.top_k < len(logits):
-        logits = _keep(logits, np.partition(logits, -sampling.top_k)[-sampling.top_k])
+        logits = _keep(logits, logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
     if sampling.HasField("top_p"):
         weights = np.exp(logits)
         total = weights.sum(dtype=np.float64)
         # Tokens below this weigh less than 1 - top_p together, so they need no sorting.
         floor = (1 - sampling.top_p) * total / len(logits)
         likely = np.sort(logits[weights >= floor])[::-1]
-        last = np.exp(likely).cumsum(dtype=np.float64).searchsorted(sampling.top_p * total)
-        logits = _keep(logits, likely[min(int(last), len(likely) - 1)])
+        logits = _keep(logits, logits >= likely[_reaching(np.exp(likely), sampling.top_p * total)])
+    if sampling.HasField("typical_p"):
+        possible = logits[np.exp(logits) > 0]
+        weights = np.exp(possible)
+        total = weights.sum(dtype=np.float64)
+        # A token is typical if its surprise is near the entropy, so its logit near this mean.
+        mean = np.float32(weights @ possible / total)
+        distances = np.abs(possible - mean)
+        order = distances.argsort()
+        last = order[_reaching(weights[order], sampling.typical_p * total)]
+        logits = _keep(logits, np.abs(logits - mean) <= distances[last])
     return logits
 
 
-def _keep(logits: Logits, lowest: np.float32) -> Logits:
-    return np.where(logits >= lowest, logits, np.float32(-np.inf))
+def _reaching(weights: Logits, mass: float) -> int:
+    """The first index at which the weights add up to `mass`."""
+    return min(int(weights.cumsum(dtype=np.float64).searchsorted(mass)), len(weights) - 1)
+
+
+def _marked(ids: Sequence[int], size: int) -> NDArray[np.bool_]:
+    marks = np.zeros(size, np.bool_)
+    marks[list(ids)] = True
+    return marks
+
+
+def _keep(logits: Logits, is_kept: NDArray[np.bool_]) -> Logits:
+    return np.where(is_kept, logits, np.float32(-np.inf))
 
 
 def _top(logits: Logits, count: int) -> NDArray[np.intp]:

@@ -34,8 +34,7 @@ _THREADS = 40  # more than the router's downloads and its two streams
 
 
 class Shard:
-    def __init__(self, settings: Settings) -> None:
-        checkpoint = Checkpoint(settings.model_id, settings.revision)
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         dtype = checkpoint.choose_dtype(settings.dtype)
         free = budget.free_memory(settings, checkpoint.parameter_count() * dtype.itemsize)
         model, backend = models.load(checkpoint, dtype), _backend(dtype)
@@ -49,6 +48,7 @@ class Shard:
             dtype=str(dtype).removeprefix("torch."),
             model_sha=checkpoint.commit,
             vocabulary=checkpoint.vocabulary(),
+            sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
             block_size=block_size,
             block_count=shares.block_count,
@@ -71,9 +71,9 @@ class Shard:
     def download_adapter(self, request: pb.DownloadRequest, _context: object) -> pb.DownloadReply:
         try:
             if request.HasField("merge"):
-                adapter, vocabulary = self._loader.merge(request.merge, self._store)
+                adapter, vocabulary, source = self._loader.merge(request.merge, self._store)
             else:
-                adapter, vocabulary = self._loader.load(request.adapter)
+                adapter, vocabulary, source = self._loader.load(request.adapter)
         except AdapterNotFound as error:
             return pb.DownloadReply(not_found=str(error))
         except SourceUnavailable as error:
@@ -94,6 +94,7 @@ class Shard:
             memory_fraction=adapter.layout.size / max(self._info.pool_bytes, 1),
             rank=adapter.layout.rank,
             vocabulary=vocabulary,
+            source=source,
         )
         return pb.DownloadReply(downloaded=cost)
 
@@ -113,10 +114,10 @@ class Shard:
         return map(self._engine.step, steps)
 
 
-def start(settings: Settings) -> grpc.Server:
+def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
     # The kernels have their own threads, which loading adapters should not crowd out.
     torch.set_num_threads(1)
-    shard = Shard(settings)
+    shard = Shard(settings, checkpoint)
     trim_heap()
     unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
     methods = {

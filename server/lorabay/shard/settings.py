@@ -8,6 +8,8 @@ class Settings:
     scratch: str  # a private folder for the socket, downloads and the disk cache
     model_id: str
     revision: str | None
+    is_on_s3: bool
+    download_only: bool
     dtype: str
     device_memory: int | None
     adapter_dirs: list[str]

@@ -11,7 +11,7 @@ const MAX_OUTPUT: usize = 10;
 
 #[derive(Clone, Debug)]
 enum Action {
-    Send(Option<Index>, Vec<u32>, usize),
+    Send(Option<Index>, Vec<u32>, usize, Option<usize>),
     Cancel(Index),
     Forget(Index),
     FailMove,
@@ -21,9 +21,14 @@ enum Action {
 fn actions() -> impl Strategy<Value = Vec<Action>> {
     // Mostly zeros, so that prompts share prefixes.
     let prompt = vec(prop_oneof![9 => Just(0), 1 => 0..4_u32], 1..=MAX_PROMPT);
-    let send = (prop::option::weighted(0.85, any::<Index>()), prompt, 1..=MAX_OUTPUT);
+    let send = (
+        prop::option::weighted(0.85, any::<Index>()),
+        prompt,
+        1..=MAX_OUTPUT,
+        prop::option::weighted(0.3, 0..4_usize),
+    );
     let action = prop_oneof![
-        20 => send.prop_map(|(adapter, prompt, count)| Action::Send(adapter, prompt, count)),
+        20 => send.prop_map(|(adapter, prompt, count, mask_ticks)| Action::Send(adapter, prompt, count, mask_ticks)),
         5 => any::<Index>().prop_map(Action::Cancel),
         2 => any::<Index>().prop_map(Action::Forget),
         1 => Just(Action::FailMove),
@@ -67,7 +72,9 @@ proptest! {
         let mut world = World::new(limits, sources.clone());
         for action in &actions {
             match action {
-                Action::Send(adapter, prompt, count) => _ = world.send(adapter.map(|index| index.index(sources.len())), prompt, *count),
+                Action::Send(adapter, prompt, count, mask_ticks) => {
+                    world.send_guided(adapter.map(|index| index.index(sources.len())), prompt, *count, *mask_ticks);
+                }
                 Action::Cancel(client) if !world.clients.is_empty() => world.cancel(client.index(world.clients.len())),
                 Action::Cancel(_) => {}
                 Action::Forget(adapter) => world.forget(adapter.index(sources.len())),

@@ -1,4 +1,5 @@
 use super::world::{ROOMY, Source, World};
+use crate::scheduler::AdapterState::{Disk, Draining, Host, Resident};
 use crate::scheduler::Limits;
 
 fn serve(world: &mut World, adapter: usize) {
@@ -36,7 +37,7 @@ fn the_least_recently_used_idle_adapter_goes_down_the_tiers() {
     let mut world = World::with_sizes(Limits { host_bytes: 50, disk_bytes: 50, ..ROOMY }, &[50; 5]);
     [0, 1, 0, 2, 3, 4].into_iter().for_each(|adapter| serve(&mut world, adapter));
     let states = [0, 1, 2, 3, 4].map(|adapter| world.state(adapter));
-    assert_eq!(states, [Some("disk"), None, Some("host"), Some("resident"), Some("resident")]);
+    assert_eq!(states, [Some(Disk), None, Some(Host), Some(Resident), Some(Resident)]);
     serve(&mut world, 0);
     assert_eq!(world.download_count, 5);
 }
@@ -51,10 +52,10 @@ fn only_as_many_adapters_drain_as_the_waiter_needs() {
     (0..50).for_each(|_| world.advance());
     assert_eq!(
         [0, 1, 2].map(|adapter| world.state(adapter).unwrap()),
-        ["resident", "draining", "resident"]
+        [Resident, Draining, Resident]
     );
     world.cancel(3);
-    assert_eq!(world.state(1), Some("resident"));
+    assert_eq!(world.state(1), Some(Resident));
 }
 
 #[test]

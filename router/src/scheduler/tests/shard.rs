@@ -1,5 +1,5 @@
 //! A shard that checks every order against its own books. Its model hashes what the KV cache
-//! holds, so a wrong block or adapter changes the output.
+//! holds, so a wrong block, adapter or mask changes the output.
 
 use crate::proto::{Move, RowResult, Step, StepResult, Token, r#move::Tier};
 use crate::scheduler::{Handle, Limits};
@@ -32,13 +32,19 @@ fn hash(value: impl Hash) -> u64 {
     hasher.finish()
 }
 
+/// A grammar's mask for the token at a position.
+pub fn mask(position: usize) -> Vec<u8> {
+    vec![position as u8]
+}
+
 /// What a request must produce, whatever runs beside it.
-pub fn expected(weights: Weights, prompt: &[u32], count: usize) -> Vec<u32> {
+pub fn expected(weights: Weights, prompt: &[u32], count: usize, is_guided: bool) -> Vec<u32> {
     let mut tokens = prompt.to_vec();
     for _ in 0..count {
         let entries: Vec<_> =
             (1..=tokens.len()).map(|end| hash((weights, &tokens[..end]))).collect();
-        tokens.push(hash(entries) as u32 % 4);
+        let allowed = if is_guided { mask(tokens.len()) } else { Vec::new() };
+        tokens.push(hash((entries, allowed)) as u32 % 4);
     }
     tokens.split_off(prompt.len())
 }
@@ -121,7 +127,8 @@ impl Shard {
             self.computed_tokens += work.count as usize;
             let entries: Vec<_> =
                 (0..row.computed).map(|position| self.cache[&place(position)]).collect();
-            let sampled = (row.computed == row.tokens.len()).then(|| hash(entries) as u32 % 4);
+            let sampled = (row.computed == row.tokens.len())
+                .then(|| hash((entries, work.allowed)) as u32 % 4);
             row.tokens.extend(sampled);
             RowResult {
                 sampled: sampled.map(|id| Token { id, ..Token::default() }),

@@ -1,9 +1,11 @@
 //! Plays the driver and the clients. A step takes one tick.
 
-use super::shard::{Shard, expected};
+use super::shard::{Shard, expected, mask};
 use crate::error::{Kind, Result};
 use crate::proto::{AdapterSource, Move, Moved, Step, download_request::Origin, r#move::Tier};
-use crate::scheduler::{AdapterInfo, Handle, Limits, Order, Output, Request, Scheduler};
+use crate::scheduler::{
+    AdapterInfo, AdapterState, Handle, Limits, Mask, Order, Output, Request, Scheduler,
+};
 use crate::text::Vocabulary;
 use std::collections::VecDeque;
 use std::sync::{Arc, LazyLock};
@@ -35,6 +37,8 @@ pub struct Client {
     pub adapter: Option<usize>,
     prompt: Vec<u32>,
     count: usize,
+    /// For a request that follows a grammar, the ticks that each mask takes.
+    mask_ticks: Option<usize>,
     lease: Option<Handle>,
     is_submitted: bool,
     pub output: Vec<u32>,
@@ -55,6 +59,8 @@ pub struct World {
     start: Instant,
     /// With the tick at which each ends.
     downloads: Vec<(usize, Handle, usize)>,
+    /// The tick at which each is ready, and its client.
+    masks: Vec<(usize, usize)>,
     moves: VecDeque<Move>,
     step: Option<Step>,
 }
@@ -71,6 +77,7 @@ impl World {
             sources,
             start: Instant::now(),
             downloads: Vec::new(),
+            masks: Vec::new(),
             moves: VecDeque::new(),
             step: None,
         }
@@ -90,11 +97,22 @@ impl World {
     }
 
     pub fn send(&mut self, adapter: Option<usize>, prompt: &[u32], count: usize) -> usize {
+        self.send_guided(adapter, prompt, count, None)
+    }
+
+    pub fn send_guided(
+        &mut self,
+        adapter: Option<usize>,
+        prompt: &[u32],
+        count: usize,
+        mask_ticks: Option<usize>,
+    ) -> usize {
         let lease = adapter.map(|adapter| self.scheduler.acquire(self.order(adapter), self.now()));
         self.clients.push(Client {
             adapter,
             prompt: prompt.to_vec(),
             count,
+            mask_ticks,
             lease,
             ..Client::default()
         });
@@ -112,7 +130,7 @@ impl World {
         self.settle();
     }
 
-    pub fn state(&self, adapter: usize) -> Option<&'static str> {
+    pub fn state(&self, adapter: usize) -> Option<AdapterState> {
         let status = self.scheduler.status().adapters;
         status.iter().find(|status| status.id == adapter.to_string()).map(|status| status.state)
     }
@@ -130,11 +148,16 @@ impl World {
         let now = self.now();
         let finished: Vec<_> =
             self.downloads.extract_if(.., |(end, ..)| *end <= self.tick).collect();
-        let has_event = !finished.is_empty() || !self.moves.is_empty() || self.step.is_some();
+        let masks: Vec<_> = self.masks.extract_if(.., |(end, _)| *end <= self.tick).collect();
+        let has_event = !finished.is_empty()
+            || !masks.is_empty()
+            || !self.moves.is_empty()
+            || self.step.is_some();
         for (_, handle, adapter) in finished {
             let outcome = self.download(handle, adapter);
             self.scheduler.downloaded(handle, outcome, now);
         }
+        masks.into_iter().for_each(|(_, client)| self.allow(client));
         // Before the step, so that an eviction which is ordered too early is caught.
         if let Some(order) = self.moves.pop_front() {
             let fails = self.failing_moves > 0 && order.to() != Tier::Nowhere;
@@ -143,7 +166,8 @@ impl World {
             self.scheduler.moved(Moved { r#move: Some(order), error }, now);
         }
         if let Some(step) = self.step.take() {
-            self.scheduler.stepped(self.shard.step(step));
+            let outputs = self.scheduler.stepped(self.shard.step(step));
+            self.carry_out(outputs);
         }
         if has_event {
             self.settle();
@@ -160,7 +184,10 @@ impl World {
 
     pub fn finish(&mut self) {
         self.run_until(|world| {
-            world.downloads.is_empty() && world.moves.is_empty() && world.step.is_none()
+            world.downloads.is_empty()
+                && world.masks.is_empty()
+                && world.moves.is_empty()
+                && world.step.is_none()
         });
         assert!(
             self.clients.iter().all(|client| client.end.is_some()),
@@ -180,9 +207,15 @@ impl World {
             return Err(Kind::AdapterNotFound.error("broken"));
         }
         self.shard.adapters.insert(handle, (Some((adapter, bytes)), Tier::Host));
-        let vocabulary = Vocabulary { size: 4, tokenizer: TOKENIZER.clone(), eos_ids: Vec::new() };
+        let vocabulary = Vocabulary {
+            size: 4,
+            tokenizer: TOKENIZER.clone(),
+            eos_ids: Vec::new(),
+            templates: Default::default(),
+        };
         Ok(AdapterInfo {
             digest: adapter.to_string().into(),
+            source: String::new(),
             bytes,
             memory_fraction: 0.0,
             rank: 1,
@@ -199,33 +232,41 @@ impl World {
                 status.used_bytes <= status.budget_bytes
                     && status.disk_used_bytes <= status.disk_budget_bytes
             );
-            let mut has_ended = false;
-            for output in outputs {
-                match output {
-                    Output::Download(request) => {
-                        let Some(Origin::Adapter(source)) = request.origin else { unreachable!() };
-                        let adapter: usize = source.id.parse().unwrap();
-                        self.downloads.push((
-                            self.tick + self.sources[adapter].download_ticks,
-                            request.handle,
-                            adapter,
-                        ));
-                        self.download_count += 1;
-                    }
-                    Output::Move(order) => self.moves.push_back(order),
-                    Output::Step(step) => assert!(self.step.replace(step).is_none()),
-                    Output::Reply(id, reply) => {
-                        has_ended |= self.receive(
-                            id as usize,
-                            reply.map(|reply| (reply.token.id, reply.is_last)),
-                        )
-                    }
-                }
-            }
-            if !has_ended {
+            if !self.carry_out(outputs) {
                 return;
             }
         }
+    }
+
+    fn allow(&mut self, id: usize) {
+        let client = &self.clients[id];
+        self.scheduler.allow(id as u64, mask(client.prompt.len() + client.output.len()));
+    }
+
+    /// Returns whether a request has ended.
+    fn carry_out(&mut self, outputs: Vec<Output>) -> bool {
+        let mut has_ended = false;
+        for output in outputs {
+            match output {
+                Output::Download(request) => {
+                    let Some(Origin::Adapter(source)) = request.origin else { unreachable!() };
+                    let adapter: usize = source.id.parse().unwrap();
+                    self.downloads.push((
+                        self.tick + self.sources[adapter].download_ticks,
+                        request.handle,
+                        adapter,
+                    ));
+                    self.download_count += 1;
+                }
+                Output::Move { order, .. } => self.moves.push_back(order),
+                Output::Step(step) => assert!(self.step.replace(step).is_none()),
+                Output::Reply(id, reply) => {
+                    has_ended |= self
+                        .receive(id as usize, reply.map(|reply| (reply.token.id, reply.is_last)))
+                }
+            }
+        }
+        has_ended
     }
 
     fn submit(&mut self, id: usize) {
@@ -245,6 +286,9 @@ impl World {
                     eos_ids: Vec::new(),
                     sampling: Default::default(),
                     scoring: Default::default(),
+                    mask: client
+                        .mask_ticks
+                        .map_or(Mask::Free, |_| Mask::Ready(mask(client.prompt.len()))),
                 };
                 self.scheduler.submit(id as u64, request, now);
             }
@@ -259,10 +303,18 @@ impl World {
             client.output.push(token);
             client.first_token_at.get_or_insert(self.tick);
             if !is_last {
+                match client.mask_ticks {
+                    Some(0) => self.allow(id),
+                    Some(ticks) => self.masks.push((self.tick + ticks, id)),
+                    None => {}
+                }
                 return false;
             }
             let weights = client.adapter.map(|adapter| (adapter, self.sources[adapter].bytes));
-            assert_eq!(client.output, expected(weights, &client.prompt, client.count));
+            assert_eq!(
+                client.output,
+                expected(weights, &client.prompt, client.count, client.mask_ticks.is_some())
+            );
         }
         self.end(id, reply.map(|_| true));
         true

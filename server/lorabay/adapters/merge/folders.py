@@ -62,6 +62,7 @@ def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path
     save_file(owned, out / weights.FILES[0], {"format": "pt"})
     for file in VOCABULARY_FILES:
         if found := [folder / file for _, folder in folders if (folder / file).is_file()]:
+            (out / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(found[0], out / file)
     return max(lora.rank for lora in loras.values())
 

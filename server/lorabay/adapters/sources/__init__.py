@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import NamedTuple
 
 from lorabay.adapters.sources import hub, local, s3
 from lorabay.errors import AdapterNotFound
@@ -16,24 +17,29 @@ def operator_source(id: str) -> AdapterSource:
     return AdapterSource(id=id, anywhere=True, use_server_token=True)
 
 
+class Fetched(NamedTuple):
+    source: str
+    folder: Path
+
+
 @dataclass(frozen=True)
 class Sources:
     adapter_dirs: Sequence[Path]
     scratch: Path | None = None  # where downloads lie until they are read
 
     @contextmanager
-    def fetch(self, adapter: AdapterSource) -> Iterator[Path]:
+    def fetch(self, adapter: AdapterSource) -> Iterator[Fetched]:
         """A downloaded folder lasts as long as the context."""
         id, kinds = adapter.id, [adapter.source] if adapter.source else ["local", "s3", "hub"]
         if "local" in kinds and (folder := local.find(id, self.adapter_dirs, adapter.anywhere)):
-            yield folder
+            yield Fetched("local", folder)
             return
         with TemporaryDirectory(dir=self.scratch) as temporary:
             if kinds == ["s3"] or ("s3" in kinds and id.startswith(s3.SCHEME)):
-                yield s3.download(id, Path(temporary))
+                yield Fetched("s3", s3.download(id, Path(temporary)))
             elif "hub" in kinds and hub.ID.fullmatch(id):
                 token = adapter.token or (None if adapter.use_server_token else False)
-                yield hub.download(id, token, Path(temporary))
+                yield Fetched("hub", hub.download(id, token, Path(temporary)))
             else:
                 forms = {
                     "local": "a folder" + ("" if adapter.anywhere else " within an --adapter-dir"),

@@ -2,6 +2,7 @@
 
 import os
 import threading
+from collections.abc import Callable, Iterable, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -12,29 +13,45 @@ from lorabay.files import VOCABULARY_FILES
 
 SCHEME = "s3://"
 _NOT_FOUND = ("NoSuchBucket", "NoSuchKey", "AccessDenied", "InvalidBucketName", "403", "404")
+# Not a recursive listing, as a trainer's folder may hold many checkpoints.
+_FOLDERS = {name[: name.rfind("/") + 1] for name in VOCABULARY_FILES}
 _creating_client = threading.Lock()  # boto3 shares clients between threads, but not sessions
 
 
 def download(id: str, into: Path) -> Path:
+    """Of an adapter."""
+
+    def choose(names: set[str]) -> list[str]:
+        if config.FILE not in names:
+            raise AdapterNotFound(f"there is no {config.FILE} at that address")
+        weights_file = [name for name in weights.FILES if name in names][:1]
+        return [config.FILE, *weights_file, *names.intersection(VOCABULARY_FILES)]
+
+    return download_files(id, into, choose)
+
+
+def download_files(id: str, into: Path, choose: Callable[[set[str]], Iterable[str]]) -> Path:
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 
+    if not id.startswith(SCHEME) and (default := os.environ.get("PREDIBASE_MODEL_BUCKET")):
+        id = f"{default}/{id}"
     bucket, _, prefix = id.removeprefix(SCHEME).partition("/")
     # The closing slash keeps a/1 apart from a/10.
     prefix = f"{prefix.rstrip('/')}/" if prefix else ""
     try:
         with _creating_client:
             client = _client()
-        pages = client.get_paginator("list_objects_v2").paginate(
-            Bucket=bucket, Prefix=prefix, Delimiter="/"
-        )
-        keys = {entry["Key"] for page in pages for entry in page.get("Contents", [])}
-        if prefix + config.FILE not in keys:
-            raise AdapterNotFound(f"there is no {config.FILE} at that address")
-        weights_file = [name for name in weights.FILES if prefix + name in keys][:1]
-        for name in (config.FILE, *weights_file, *VOCABULARY_FILES):
-            if prefix + name in keys:
-                client.download_file(bucket, prefix + name, str(into / name))
+        listing = client.get_paginator("list_objects_v2")
+        names = {
+            entry["Key"].removeprefix(prefix)
+            for folder in _FOLDERS
+            for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, Delimiter="/")
+            for entry in page.get("Contents", [])
+        }
+        for name in choose(names):
+            (into / name).parent.mkdir(parents=True, exist_ok=True)
+            client.download_file(bucket, prefix + name, str(into / name))
     except ParamValidationError as error:
         raise AdapterNotFound(f"{bucket!r} is not a bucket name") from error
     except ClientError as error:
@@ -53,5 +70,11 @@ def _client() -> Any:
 
     seconds = float(os.environ.get("LORABAY_S3_TIMEOUT", 10))
     limits = Config(connect_timeout=seconds, read_timeout=seconds, retries={"mode": "standard"})
-    # LoRAX's name for AWS_ENDPOINT_URL.
-    return boto3.client("s3", config=limits, endpoint_url=os.environ.get("S3_ENDPOINT_URL"))
+    return boto3.client("s3", config=limits, endpoint_url=endpoint(os.environ))
+
+
+def endpoint(variables: Mapping[str, str]) -> str | None:
+    """By LoRAX's variables. Without them, boto3 reads its own."""
+    account = variables.get("R2_ACCOUNT_ID")
+    r2 = f"https://{account}.r2.cloudflarestorage.com" if account else None
+    return variables.get("S3_ENDPOINT_URL") or r2

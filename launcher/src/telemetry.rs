@@ -1,0 +1,72 @@
+//! Logs on stderr, and traces over OTLP.
+
+use anyhow::{Context, Result, ensure};
+use opentelemetry::trace::TracerProvider;
+use opentelemetry_otlp::{SpanExporter, WithExportConfig};
+use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
+use std::io::{IsTerminal, stderr};
+use std::time::Duration;
+use tracing::{Level, Metadata};
+use tracing_subscriber::filter::{FilterFn, Targets, filter_fn};
+use tracing_subscriber::prelude::*;
+
+/// How long a stop waits for the collector.
+const LAST_EXPORT: Duration = Duration::from_secs(2);
+
+pub struct Telemetry(Option<SdkTracerProvider>);
+
+impl Telemetry {
+    /// Needs the runtime, on which traces are sent.
+    pub fn start(is_json: bool, otlp_endpoint: Option<&str>) -> Result<Self> {
+        let provider =
+            otlp_endpoint.map(provider).transpose().context("cannot use --otlp-endpoint")?;
+        let traces = provider.as_ref().map(|provider| {
+            let ours = Targets::new().with_target("lorabay_router", Level::INFO);
+            let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("lorabay"));
+            layer.with_location(false).with_threads(false).with_filter(ours)
+        });
+        let logs = tracing_subscriber::fmt::layer().with_writer(stderr);
+        let logs = match is_json {
+            true => logs.json().flatten_event(true).with_current_span(false).boxed(),
+            false => logs.with_ansi(stderr().is_terminal()).boxed(),
+        };
+        _ = tracing_subscriber::registry()
+            .with(traces)
+            .with(logs.with_filter(log_filter()))
+            .try_init();
+        Ok(Self(provider))
+    }
+
+    pub async fn stop(self) {
+        if let Some(provider) = self.0 {
+            _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(LAST_EXPORT))
+                .await;
+        }
+    }
+}
+
+/// `LOG_LEVEL` is a level, and may go on with others for single targets: `warn,shard=info`.
+fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
+    let given =
+        std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase().replace("warning", "warn");
+    let targets = given.parse::<Targets>().ok().filter(|_| !given.is_empty()).unwrap_or_default();
+    let level = targets.default_level().unwrap_or(Level::INFO.into());
+    let targets = targets.with_default(level);
+    // At any level, a line keeps the id from its request's span.
+    filter_fn(move |line| {
+        let is_request = line.is_span() && line.target().starts_with("lorabay_router");
+        is_request || targets.would_enable(line.target(), line.level())
+    })
+}
+
+fn provider(endpoint: &str) -> Result<SdkTracerProvider> {
+    ensure!(!endpoint.starts_with("https://"), "TLS is not supported; send to a local collector");
+    let address =
+        if endpoint.contains("://") { endpoint.into() } else { format!("http://{endpoint}") };
+    let exporter = SpanExporter::builder().with_tonic().with_endpoint(address).build()?;
+    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or("lorabay".into());
+    let resource = Resource::builder().with_service_name(name).build();
+    opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
+    Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
+}

@@ -1,0 +1,160 @@
+//! The one request that every HTTP dialect translates into, and its way from prompt to text.
+
+mod checks;
+mod prompt;
+mod running;
+mod sequence;
+
+pub use prompt::{Encoding, Prompt};
+pub use running::{Running, Served};
+pub use sequence::{Finish, Piece, Sequence, Token, likeliest_first};
+
+use crate::driver::Lease;
+use crate::error::{Kind, Result, require};
+use crate::grammar::Grammar;
+use crate::naming::Selector;
+use crate::proto::{Sampling, Scoring};
+use crate::scheduler::{Mask, Request};
+use crate::text::{Stops, Vocabulary};
+use crate::{App, off_thread};
+use sequence::Reading;
+use std::sync::Arc;
+use std::time::Instant;
+use tokio::sync::OwnedSemaphorePermit;
+use tracing::{Instrument, info_span};
+
+pub struct Generation {
+    pub selector: Selector,
+    pub prompts: Vec<Prompt>,
+    pub encoding: Encoding,
+    /// For each prompt. Their seeds count up from that in `sampling`.
+    pub samples: usize,
+    /// At least one. By default, as many as fit.
+    pub max_new_tokens: Option<usize>,
+    pub ending: Ending,
+    pub skip_special_tokens: bool,
+    pub sampling: Sampling,
+    pub scoring: Scoring,
+    pub grammar: Option<Grammar>,
+}
+
+/// What ends an output before its limit.
+#[derive(Default)]
+pub struct Ending {
+    pub ignore_eos: bool,
+    pub stops: Stops,
+    pub stop_ids: Vec<u32>,
+}
+
+/// The weights that a request runs on, and its share of `--max-concurrent-requests`.
+pub struct Claim {
+    lease: Option<Lease>,
+    pub vocabulary: Vocabulary,
+    _permits: OwnedSemaphorePermit,
+}
+
+impl Claim {
+    pub async fn new(app: &App, selector: Selector, sequences: usize) -> Result<Self> {
+        let limit = app.config.max_concurrent_requests;
+        require!(
+            sequences <= limit,
+            "the request asks for {sequences} outputs, but --max-concurrent-requests is {limit}"
+        );
+        let permits =
+            app.permits.clone().try_acquire_many_owned(sequences as u32).map_err(|_| {
+                Kind::Overloaded
+                    .error(format!("Model is overloaded: --max-concurrent-requests is {limit}"))
+            })?;
+        let lease = app.names.resolve(selector).instrument(info_span!("adapter")).await?;
+        let vocabulary = lease.as_ref().map_or(&app.vocabulary, |lease| &lease.vocabulary).clone();
+        Ok(Self { lease, vocabulary, _permits: permits })
+    }
+}
+
+impl Generation {
+    /// Waits for the first token, so that any error before it can have a real HTTP status.
+    pub async fn start(mut self, app: &App) -> Result<Running> {
+        checks::settings(&self)?;
+        let (received, selector) = (Instant::now(), std::mem::take(&mut self.selector));
+        let (id, members) = (selector.choice.id(), selector.choice.members());
+        let claim =
+            Claim::new(app, selector, self.prompts.len().saturating_mul(self.samples)).await?;
+        let (claimed, vocabulary) = (Instant::now(), claim.vocabulary.clone());
+        checks::token_ids(&self, &vocabulary)?;
+
+        let (prompts, grammar, encoding) = (self.prompts, self.grammar, self.encoding);
+        let words = vocabulary.clone();
+        let encoded = off_thread(move || prompt::encode_all(prompts, encoding, grammar, &words));
+        let (prompts, grammar, calls) = encoded.instrument(info_span!("tokenize")).await?;
+        let limits = prompts
+            .iter()
+            .map(|prompt| checks::new_tokens(app, prompt.ids.len(), self.max_new_tokens));
+        let limits = limits.collect::<Result<Vec<_>>>()?;
+        let start = match grammar {
+            Some(grammar) => {
+                require!(
+                    self.sampling.allowed_ids.is_empty(),
+                    "`allowed_token_ids` cannot be combined with structured output or tools"
+                );
+                let compiled = app.grammars.clone().compile(grammar, vocabulary.clone());
+                Some(compiled.instrument(info_span!("compile_grammar")).await?)
+            }
+            None => None,
+        };
+
+        // A finished grammar allows nothing but the end.
+        let ignores_eos = self.ending.ignore_eos && start.is_none();
+        let eos_ids = if ignores_eos { &[][..] } else { &vocabulary.eos_ids };
+        let ending_ids = [eos_ids, &self.ending.stop_ids].concat();
+        let reading = Arc::new(Reading {
+            tokenizer: vocabulary.tokenizer,
+            // The only special tokens that a grammar allows are part of its text.
+            skips_special: self.skip_special_tokens && start.is_none(),
+            ending_ids: ending_ids.clone(),
+            min_tokens: self.sampling.min_tokens as usize,
+            ending: self.ending,
+            calls,
+        });
+        let mut sequences = Vec::new();
+        for (prompt, limit) in prompts.into_iter().map(Arc::new).zip(limits) {
+            for sample in 0..self.samples {
+                let sampling = Sampling {
+                    seed: self.sampling.seed.wrapping_add(sample as u64),
+                    prompt_length: prompt.ids.len() as u32,
+                    ending_ids: ending_ids.clone(),
+                    ..self.sampling.clone()
+                };
+                let request = Request {
+                    adapter: claim.lease.as_ref().map(|lease| lease.handle),
+                    tokens: prompt.ids.clone(),
+                    tokens_left: limit,
+                    eos_ids: ending_ids.clone(),
+                    sampling,
+                    scoring: self.scoring,
+                    mask: start.as_ref().map_or(Mask::Free, |(_, mask)| Mask::Ready(mask.clone())),
+                };
+                sequences.push((Sequence::new(reading.clone(), prompt.clone(), &request), request));
+            }
+        }
+        let adapter = id.zip(claim.lease.as_ref()).map(|(id, lease)| Served {
+            id,
+            members,
+            digest: lease.digest.clone(),
+            source: lease.source.clone(),
+        });
+        let launch = running::Launch {
+            claim,
+            adapter,
+            samples: self.samples,
+            received,
+            claimed,
+            guide: start.map(|(guide, _)| guide),
+        };
+        launch.run(app, sequences).await
+    }
+}
+
+/// Below 2^53, so that any JSON client can send it back.
+pub fn random_seed() -> u64 {
+    fastrand::u64(..1 << 52)
+}

@@ -1,0 +1,45 @@
+//! `response_format`, which both dialects have.
+
+use crate::error::{Result, require};
+use crate::grammar::Grammar;
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+/// Keeps the output to JSON: to the schema if there is one, and otherwise to any object.
+#[derive(Deserialize, ToSchema)]
+pub struct ResponseFormat {
+    r#type: FormatType,
+    /// LoRAX's place for the JSON schema.
+    schema: Option<Value>,
+    /// OpenAI's.
+    json_schema: Option<NamedSchema>,
+}
+
+#[derive(PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+enum FormatType {
+    Text,
+    JsonObject,
+    JsonSchema,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct NamedSchema {
+    schema: Value,
+}
+
+impl ResponseFormat {
+    pub fn grammar(self) -> Option<Grammar> {
+        let schema = self.json_schema.map(|named| named.schema).or(self.schema);
+        let any_object = (self.r#type != FormatType::Text).then(|| json!({"type": "object"}));
+        schema.or(any_object).map(Grammar::Json)
+    }
+}
+
+pub fn at_most_one(grammars: impl IntoIterator<Item = Option<Grammar>>) -> Result<Option<Grammar>> {
+    let mut given = grammars.into_iter().flatten();
+    let first = given.next();
+    require!(given.next().is_none(), "a request can have only one kind of structured output");
+    Ok(first)
+}

@@ -1,0 +1,202 @@
+//! What LoRAX's clients send.
+
+use super::reply::Shown;
+use crate::App;
+use crate::error::{Result, require};
+use crate::generation::{Encoding, Ending, Generation, Prompt, random_seed};
+use crate::grammar::Grammar;
+use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::format::{ResponseFormat, at_most_one};
+use crate::http::selection::{choose, refuse_misplaced};
+use crate::naming::{Recipe, Selector};
+use crate::proto::{Sampling, Scoring, scoring::Output};
+use crate::text::Stops;
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+#[derive(Deserialize, ToSchema)]
+#[schema(example = json!({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 16}}))]
+pub struct GenerateRequest {
+    inputs: String,
+    parameters: Option<Parameters>,
+    /// Read by / and /invocations only.
+    pub stream: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct Parameters {
+    /// A name, a folder, a Hub id or an S3 address. By default, the base model.
+    adapter_id: Option<String>,
+    /// `local`, `s3` or `hub`.
+    adapter_source: Option<String>,
+    merged_adapters: Option<Recipe>,
+    /// A Hub token, for a private adapter.
+    api_token: Option<String>,
+    /// By default, all that fit.
+    max_new_tokens: Option<usize>,
+    /// Also switched on by a filter, or by a temperature other than 0 and 1.
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<u32>,
+    top_p: Option<f32>,
+    typical_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    seed: Option<u64>,
+    /// Samples this many, and returns the one with the highest mean log-probability.
+    best_of: Option<usize>,
+    /// The output ends with the one that matched.
+    stop: Option<Vec<String>>,
+    ignore_eos_token: Option<bool>,
+    /// Keeps only this many of the prompt's last tokens.
+    truncate: Option<usize>,
+    return_full_text: Option<bool>,
+    details: Option<bool>,
+    /// Also scores the prompt.
+    decoder_input_details: Option<bool>,
+    return_k_alternatives: Option<u32>,
+    response_format: Option<ResponseFormat>,
+    grammar: Option<InferenceClientGrammar>,
+}
+
+/// What huggingface_hub's `InferenceClient` sends in place of `response_format`.
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", content = "value", rename_all = "snake_case")]
+enum InferenceClientGrammar {
+    Json(Value),
+    JsonSchema { schema: Value },
+    Regex(String),
+}
+
+impl InferenceClientGrammar {
+    fn grammar(self) -> Grammar {
+        match self {
+            Self::Json(schema) | Self::JsonSchema { schema } => Grammar::Json(schema),
+            Self::Regex(regex) => Grammar::Regex(regex),
+        }
+    }
+}
+
+impl GenerateRequest {
+    pub fn parse(body: &Body) -> Result<Self> {
+        let (json, advice) =
+            (body.json()?, "`parameters.adapter_id` or `parameters.merged_adapters`");
+        refuse_misplaced(json, &["adapter_id", "merged_adapters", "lora_adapters"], advice)?;
+        refuse_misplaced(&json["parameters"], &["lora_adapters"], advice)?;
+        refuse_unimplemented(&json["parameters"], &["top_n_tokens", "watermark"])?;
+        body.parse()
+    }
+
+    pub fn translate(
+        self,
+        app: &App,
+        hub_token: Option<String>,
+        is_stream: bool,
+    ) -> Result<(Generation, Shown)> {
+        let (inputs, parameters) = (self.inputs, self.parameters.unwrap_or_default());
+        require!(!inputs.is_empty(), "`inputs` cannot be empty");
+        parameters.check(app, is_stream)?;
+        let prefill = parameters.decoder_input_details == Some(true);
+        let shown = Shown {
+            prefix: if parameters.return_full_text == Some(true) {
+                inputs.clone()
+            } else {
+                String::new()
+            },
+            details: prefill || parameters.details == Some(true),
+            prefill,
+            alternatives: parameters.return_k_alternatives.is_some(),
+        };
+        let samples = parameters.best_of.unwrap_or(1);
+        let is_scored = shown.details || is_stream || samples > 1;
+        let generation = Generation {
+            sampling: parameters.sampling(),
+            selector: Selector {
+                choice: choose(app, parameters.adapter_id, parameters.merged_adapters)?,
+                source: parameters.adapter_source,
+                token: parameters.api_token.or(hub_token),
+            },
+            prompts: vec![Prompt::Text(inputs)],
+            encoding: Encoding { add_special_tokens: true, truncate: parameters.truncate },
+            samples,
+            max_new_tokens: parameters.max_new_tokens,
+            ending: Ending {
+                ignore_eos: parameters.ignore_eos_token == Some(true),
+                stops: Stops::new(
+                    parameters.stop.unwrap_or_default(),
+                    true,
+                    app.config.max_stop_sequences,
+                )?,
+                stop_ids: Vec::new(),
+            },
+            skip_special_tokens: true,
+            scoring: Scoring {
+                output: if is_scored { Output::Sampled } else { Output::None }.into(),
+                prompt: prefill,
+                alternatives: parameters.return_k_alternatives.unwrap_or(0),
+            },
+            grammar: at_most_one([
+                parameters.response_format.and_then(ResponseFormat::grammar),
+                parameters.grammar.map(InferenceClientGrammar::grammar),
+            ])?,
+        };
+        Ok((generation, shown))
+    }
+}
+
+impl Parameters {
+    fn check(&self, app: &App, is_stream: bool) -> Result<()> {
+        let (max_input, max_best_of) = (app.max_input_length, app.config.max_best_of);
+        require!(self.max_new_tokens != Some(0), "`max_new_tokens` must be at least 1");
+        require!(
+            self.return_k_alternatives != Some(0),
+            "`return_k_alternatives` must be at least 1"
+        );
+        require!(
+            self.truncate.is_none_or(|kept| (1..=max_input).contains(&kept)),
+            "`truncate` must be from 1 to {max_input} (--max-input-length)"
+        );
+        require!(
+            !(is_stream && self.decoder_input_details == Some(true)),
+            "`decoder_input_details` is not supported when streaming"
+        );
+        if let Some(best_of) = self.best_of.filter(|best_of| *best_of != 1) {
+            require!(
+                (1..=max_best_of).contains(&best_of),
+                "`best_of` must be from 1 to {max_best_of} (--max-best-of)"
+            );
+            require!(self.samples(), "`best_of` above 1 needs sampling, such as `do_sample`");
+            require!(self.seed.is_none(), "`best_of` above 1 cannot have a `seed`");
+            require!(!is_stream, "`best_of` above 1 is not supported when streaming");
+        }
+        Ok(())
+    }
+
+    fn samples(&self) -> bool {
+        let with_candidates = self.best_of.is_some_and(|best_of| best_of > 1);
+        let is_on = |value: f32| value != 1.0 || with_candidates;
+        self.do_sample == Some(true)
+            || self.temperature.is_some_and(|value| value != 0.0 && is_on(value))
+            || self.top_k.is_some()
+            || [self.top_p, self.typical_p].into_iter().flatten().any(is_on)
+    }
+
+    fn sampling(&self) -> Sampling {
+        let unless_one = |value: Option<f32>| value.filter(|value| *value != 1.0);
+        let temperature = self.temperature.filter(|value| *value != 0.0).unwrap_or(1.0);
+        Sampling {
+            temperature: if self.samples() { temperature } else { 0.0 },
+            top_k: self.top_k,
+            top_p: unless_one(self.top_p),
+            typical_p: unless_one(self.typical_p),
+            repetition_penalty: unless_one(self.repetition_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
+            presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            penalises_prompt: true,
+            seed: self.seed.unwrap_or_else(random_seed),
+            ..Sampling::default()
+        }
+    }
+}

@@ -1,0 +1,171 @@
+//! `/v1/chat/completions`.
+
+use super::envelope::{Choices, Extras, Reply};
+use super::logprobs::ChatLogprobs;
+use super::messages::Chat;
+use super::options::{Shared, Task};
+use crate::App;
+use crate::chat::CallPart;
+use crate::error::require;
+use crate::generation::{Finish, Piece, Sequence};
+use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::errors::OpenAiError;
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+const UNIMPLEMENTED: [&str; 7] = [
+    "audio",
+    "chat_template",
+    "echo",
+    "function_call",
+    "functions",
+    "prediction",
+    "web_search_options",
+];
+
+#[derive(Deserialize, ToSchema)]
+#[schema(example = json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}))]
+struct ChatRequest {
+    #[serde(flatten)]
+    chat: Chat,
+    /// By default, all that fit.
+    max_completion_tokens: Option<usize>,
+    /// The earlier name of `max_completion_tokens`.
+    max_tokens: Option<usize>,
+    logprobs: Option<bool>,
+    /// The alternatives for each token.
+    top_logprobs: Option<u32>,
+    #[serde(flatten)]
+    shared: Shared,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ChatChoice {
+    index: usize,
+    /// In a whole reply.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    message: Option<Answer>,
+    /// In a chunk.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    delta: Option<Answer>,
+    logprobs: Option<ChatLogprobs>,
+    /// `stop`, `length` or `tool_calls`.
+    finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    extras: Extras,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Answer {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    role: Option<&'static str>,
+    content: Option<String>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    #[schema(required = false)]
+    tool_calls: Vec<ToolCall>,
+}
+
+/// In a stream, only a call's first part has its `id`, `type` and name.
+#[derive(Serialize, ToSchema)]
+struct ToolCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    index: Option<usize>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    id: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    r#type: Option<&'static str>,
+    function: FunctionCall,
+}
+
+#[derive(Serialize, ToSchema)]
+struct FunctionCall {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    name: Option<String>,
+    /// JSON text.
+    arguments: String,
+}
+
+/// Answers a conversation, through the adapter's chat template or else the model's.
+#[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest,
+    responses(
+        (status = 200, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChoice> = "text/event-stream"))),
+        (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, OpenAiError> {
+    refuse_unimplemented(body.json()?, &UNIMPLEMENTED)?;
+    Shared::check(&body).and(body.check::<Chat>())?;
+    let request: ChatRequest = body.parse()?;
+    let max_tokens = request.max_completion_tokens.or(request.max_tokens);
+    require!(max_tokens != Some(0), "`max_completion_tokens` and `max_tokens` must be at least 1");
+    let (is_scored, alternatives) =
+        (request.logprobs == Some(true), request.top_logprobs.unwrap_or(0));
+    require!(is_scored || alternatives == 0, "`top_logprobs` needs `logprobs: true`");
+
+    let (logprobs, names_a_function) =
+        (is_scored.then_some(alternatives), request.chat.names_a_function());
+    let task = Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs };
+    let (generation, envelope) = request.shared.translate(&app, &body, task)?;
+    let choices = Answers { logprobs, names_a_function, is_stream: envelope.is_stream };
+    let kept = generation.samples;
+    Ok(envelope.send(&app, generation.start(&app).await?, kept, choices).await?)
+}
+
+struct Answers {
+    logprobs: Option<u32>,
+    names_a_function: bool,
+    is_stream: bool,
+}
+
+impl Choices for Answers {
+    type Choice = ChatChoice;
+    const ID_PREFIX: &str = "chatcmpl";
+    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const HAS_ONE_PROMPT: bool = true;
+
+    fn choice(
+        &mut self,
+        index: usize,
+        sequence: &Sequence,
+        pieces: Vec<Piece>,
+        extras: Extras,
+    ) -> ChatChoice {
+        let tokens = pieces.iter().map(|piece| &piece.token);
+        let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
+        let finish_reason =
+            pieces.last().and_then(|piece| piece.finish).map(|finish| match finish {
+                Finish::Length => "length",
+                // As at OpenAI, a call that the request named ends with `stop`.
+                Finish::Eos if sequence.has_calls() && !self.names_a_function => "tool_calls",
+                _ => "stop",
+            });
+        let text: String = pieces.iter().map(|piece| &*piece.text).collect();
+        let answer = Answer {
+            role: (sequence.generated == pieces.len()).then_some("assistant"),
+            content: (!text.is_empty() || !sequence.has_calls()).then_some(text),
+            tool_calls: self.calls(pieces.into_iter().flat_map(|piece| piece.calls)),
+        };
+        let (message, delta) =
+            if self.is_stream { (None, Some(answer)) } else { (Some(answer), None) };
+        ChatChoice { index, message, delta, logprobs, finish_reason, extras }
+    }
+}
+
+impl Answers {
+    fn calls(&self, parts: impl Iterator<Item = CallPart>) -> Vec<ToolCall> {
+        let mut calls: Vec<ToolCall> = Vec::new();
+        for CallPart { index, name, arguments } in parts {
+            match calls.last_mut().filter(|_| name.is_none()) {
+                Some(call) => call.function.arguments += &arguments,
+                None => calls.push(ToolCall {
+                    index: self.is_stream.then_some(index),
+                    id: name.is_some().then(|| format!("call_{:024x}", fastrand::u128(..) >> 32)),
+                    r#type: name.is_some().then_some("function"),
+                    function: FunctionCall { name, arguments },
+                }),
+            }
+        }
+        calls
+    }
+}

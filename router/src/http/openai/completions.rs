@@ -1,0 +1,137 @@
+//! `/v1/completions`.
+
+use super::envelope::{Choices, Extras, Reply};
+use super::logprobs::CompletionLogprobs;
+use super::options::{MAX_SAMPLES, Shared, Task};
+use crate::App;
+use crate::error::require;
+use crate::generation::{Finish, Piece, Prompt, Sequence};
+use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::errors::OpenAiError;
+use crate::proto::scoring::Output;
+use axum::extract::State;
+use axum::response::Response;
+use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+const DEFAULT_MAX_TOKENS: usize = 16;
+
+#[derive(Deserialize, ToSchema)]
+#[schema(example = json!({"prompt": "Once upon a time", "max_tokens": 16}))]
+struct CompletionRequest {
+    prompt: Prompts,
+    /// 16 by default. 0 is allowed with `echo`.
+    max_tokens: Option<usize>,
+    /// Scores each token, with this many alternatives.
+    logprobs: Option<u32>,
+    /// Puts the prompt first, and with `logprobs` scores it.
+    echo: Option<bool>,
+    /// Samples this many, and returns the `n` with the highest mean log-probability.
+    best_of: Option<usize>,
+    #[serde(flatten)]
+    shared: Shared,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
+enum Prompts {
+    Text(String),
+    Tokens(Vec<u32>),
+    Texts(Vec<String>),
+    TokenLists(Vec<Vec<u32>>),
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionChoice {
+    /// The prompt's position times `n`, plus the sample's.
+    index: usize,
+    text: String,
+    logprobs: Option<CompletionLogprobs>,
+    /// `stop` or `length`.
+    finish_reason: Option<&'static str>,
+    #[serde(flatten)]
+    extras: Extras,
+}
+
+/// Continues one prompt or several.
+#[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest,
+    responses(
+        (status = 200, content((Reply<CompletionChoice> = "application/json"), (Reply<CompletionChoice> = "text/event-stream"))),
+        (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Response, OpenAiError> {
+    refuse_unimplemented(body.json()?, &["suffix"])?;
+    Shared::check(&body)?;
+    let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } = body.parse()?;
+    let (echo, max_tokens) = (echo == Some(true), max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
+    require!(max_tokens > 0 || echo, "`max_tokens` must be at least 1, unless `echo` is set");
+    let prompts = match prompt {
+        Prompts::Text(text) => vec![Prompt::Text(text)],
+        Prompts::Tokens(ids) => vec![Prompt::Tokens(ids)],
+        Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
+        Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
+    };
+    let task = Task { prompts, max_tokens: Some(max_tokens.max(1)), logprobs };
+    let (mut generation, envelope) = shared.translate(&app, &body, task)?;
+    generation.scoring.prompt |= echo && logprobs.is_some();
+
+    let kept = generation.samples;
+    if let Some(best_of) = best_of.filter(|best_of| *best_of != kept && *best_of != 1) {
+        require!(
+            (kept..=MAX_SAMPLES).contains(&best_of),
+            "`best_of` must be from `n` to {MAX_SAMPLES}"
+        );
+        require!(!envelope.is_stream, "`best_of` above `n` is not supported when streaming");
+        (generation.samples, generation.scoring.output) = (best_of, Output::Raw.into());
+    }
+    let choices =
+        Completions { logprobs, echo, prompt_only: max_tokens == 0, offsets: HashMap::new() };
+    Ok(envelope.send(&app, generation.start(&app).await?, kept, choices).await?)
+}
+
+struct Completions {
+    logprobs: Option<u32>,
+    echo: bool,
+    /// `max_tokens: 0`. The one token that the shard samples is dropped.
+    prompt_only: bool,
+    /// For each choice, the characters of its tokens so far.
+    offsets: HashMap<usize, usize>,
+}
+
+impl Choices for Completions {
+    type Choice = CompletionChoice;
+    const ID_PREFIX: &str = "cmpl";
+    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+    const HAS_ONE_PROMPT: bool = false;
+
+    fn choice(
+        &mut self,
+        index: usize,
+        sequence: &Sequence,
+        pieces: Vec<Piece>,
+        extras: Extras,
+    ) -> CompletionChoice {
+        let (mut text, mut tokens) = (String::new(), Vec::new());
+        if self.echo && sequence.generated == pieces.len() {
+            tokens = sequence.prompt_tokens();
+            let decoded = || tokens.iter().map(|token| &*token.text).collect();
+            text = sequence.prompt.text.clone().unwrap_or_else(decoded);
+        }
+        let finish = pieces.last().and_then(|piece| piece.finish);
+        let finish_reason = finish.map(|finish| {
+            if finish == Finish::Length || self.prompt_only { "length" } else { "stop" }
+        });
+        for piece in pieces.into_iter().filter(|_| !self.prompt_only) {
+            text += &piece.text;
+            tokens.push(piece.token);
+        }
+        let offset = self.offsets.entry(index).or_default();
+        let logprobs = self.logprobs.map(|count| CompletionLogprobs::new(tokens, count, offset));
+        CompletionChoice { index, text, logprobs, finish_reason, extras }
+    }
+
+    fn shows_output(&self) -> bool {
+        !self.prompt_only
+    }
+}

@@ -1,0 +1,212 @@
+//! What surrounds the choices of a reply, whole or in chunks.
+
+use super::logprobs::{PromptLogprobs, prompt_logprobs};
+use crate::error::Result;
+use crate::generation::{Piece, Running, Sequence, likeliest_first};
+use crate::http::errors::OpenAiError;
+use crate::http::reply::{events, line, whole};
+use crate::{App, unix_time};
+use axum::response::Response;
+use futures_util::{StreamExt, stream};
+use serde::Serialize;
+use std::mem::take;
+use utoipa::ToSchema;
+
+/// How a route words its choices.
+pub trait Choices: Send + 'static {
+    type Choice: Serialize;
+    const ID_PREFIX: &str;
+    /// Of a whole reply, and of a chunk.
+    const OBJECTS: [&str; 2];
+    const HAS_ONE_PROMPT: bool;
+
+    /// `pieces` are a whole output, or the next part of one.
+    fn choice(
+        &mut self,
+        index: usize,
+        sequence: &Sequence,
+        pieces: Vec<Piece>,
+        extras: Extras,
+    ) -> Self::Choice;
+
+    /// Whether the output counts as generated.
+    fn shows_output(&self) -> bool {
+        true
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Reply<C> {
+    id: String,
+    object: &'static str,
+    created: u64,
+    model: String,
+    choices: Vec<C>,
+    usage: Option<Usage>,
+    #[serde(flatten)]
+    prompt: PromptExtras,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Usage {
+    prompt_tokens: usize,
+    completion_tokens: usize,
+    total_tokens: usize,
+    prompt_tokens_details: PromptTokensDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct PromptTokensDetails {
+    /// What the prefix cache supplied.
+    cached_tokens: usize,
+}
+
+#[derive(Default, Serialize, ToSchema)]
+pub struct PromptExtras {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prompt_token_ids: Option<Vec<u32>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    #[schema(value_type = Option<Vec<Value>>)]
+    prompt_logprobs: Option<PromptLogprobs>,
+}
+
+/// vLLM's additions to a choice.
+#[derive(Serialize, ToSchema)]
+pub struct Extras {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    token_ids: Option<Vec<u32>>,
+    #[serde(flatten)]
+    prompt: PromptExtras,
+}
+
+pub struct Envelope {
+    pub request_id: String,
+    pub model: String,
+    pub is_stream: bool,
+    pub final_usage: bool,
+    pub running_usage: bool,
+    pub prompt_logprobs: Option<u32>,
+    pub token_ids: bool,
+}
+
+struct Writer<C> {
+    envelope: Envelope,
+    choices: C,
+    created: u64,
+}
+
+impl Envelope {
+    /// Where a prompt has more than `kept` outputs, only the likeliest are shown.
+    pub async fn send(
+        self,
+        app: &App,
+        running: Running,
+        kept: usize,
+        choices: impl Choices,
+    ) -> Result<Response> {
+        let writer = Writer { envelope: self, choices, created: unix_time().as_secs() };
+        if writer.envelope.is_stream {
+            Ok(events(app, running, |running| writer.lines(running)))
+        } else {
+            whole(app, running, move |running, outputs| writer.whole(running, outputs, kept)).await
+        }
+    }
+}
+
+impl<C: Choices> Writer<C> {
+    fn whole(
+        mut self,
+        running: &Running,
+        mut outputs: Vec<Vec<Piece>>,
+        kept: usize,
+    ) -> Reply<C::Choice> {
+        let mut shown = Vec::new();
+        for (prompt, candidates) in outputs.chunks(running.samples).enumerate() {
+            let order = if kept < running.samples {
+                likeliest_first(candidates)
+            } else {
+                (0..kept).collect()
+            };
+            shown.extend(order[..kept].iter().map(|sample| prompt * running.samples + sample));
+        }
+        let parts =
+            shown.into_iter().map(|from| (&running.sequences[from], take(&mut outputs[from])));
+        self.reply(parts.enumerate().collect(), Some(running))
+    }
+
+    fn lines(self, running: Running) -> impl futures_util::Stream<Item = String> {
+        let chunks = stream::unfold(Some((self, running)), async |state| {
+            let (mut writer, mut running) = state?;
+            match running.next().await {
+                Some(Ok((index, piece))) => {
+                    let part = (index, (&running.sequences[index], vec![piece]));
+                    let usage = writer.envelope.running_usage.then_some(&running);
+                    Some((line(&writer.reply(vec![part], usage)), Some((writer, running))))
+                }
+                Some(Err(error)) => Some((line(&OpenAiError::from(error)), None)),
+                None => writer
+                    .envelope
+                    .final_usage
+                    .then(|| (line(&writer.reply(Vec::new(), Some(&running))), None)),
+            }
+        });
+        chunks.chain(stream::iter(["[DONE]".to_owned()]))
+    }
+
+    fn reply(
+        &mut self,
+        parts: Vec<(usize, (&Sequence, Vec<Piece>))>,
+        usage: Option<&Running>,
+    ) -> Reply<C::Choice> {
+        let envelope = &self.envelope;
+        let of_prompt = |sequence: &Sequence, pieces: &[Piece]| {
+            let is_start = sequence.generated == pieces.len();
+            PromptExtras {
+                prompt_token_ids: (is_start && envelope.token_ids)
+                    .then(|| sequence.prompt.ids.clone()),
+                prompt_logprobs: envelope
+                    .prompt_logprobs
+                    .map(|count| prompt_logprobs(sequence, count)),
+            }
+        };
+        // vLLM puts these beside the choices in chat, and within them in completions.
+        let first = parts.first().filter(|_| C::HAS_ONE_PROMPT);
+        let prompt =
+            first.map(|(_, (sequence, pieces))| of_prompt(sequence, pieces)).unwrap_or_default();
+        let choices = parts.into_iter().map(|(index, (sequence, pieces))| {
+            let extras = Extras {
+                token_ids: envelope
+                    .token_ids
+                    .then(|| pieces.iter().map(|piece| piece.token.id).collect()),
+                prompt: if C::HAS_ONE_PROMPT {
+                    PromptExtras::default()
+                } else {
+                    of_prompt(sequence, &pieces)
+                },
+            };
+            self.choices.choice(index, sequence, pieces, extras)
+        });
+        Reply {
+            id: format!("{}-{}", C::ID_PREFIX, envelope.request_id),
+            object: C::OBJECTS[usize::from(envelope.is_stream)],
+            created: self.created,
+            model: envelope.model.clone(),
+            choices: choices.collect(),
+            usage: usage.map(|running| self.usage(running)),
+            prompt,
+        }
+    }
+
+    fn usage(&self, running: &Running) -> Usage {
+        let prompt_tokens = running.prompt_tokens();
+        let completion_tokens =
+            if self.choices.shows_output() { running.generated_tokens() } else { 0 };
+        let cached_tokens = running.leaders().map(|sequence| sequence.cached_tokens).sum();
+        Usage {
+            prompt_tokens,
+            completion_tokens,
+            total_tokens: prompt_tokens + completion_tokens,
+            prompt_tokens_details: PromptTokensDetails { cached_tokens },
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The request fields that completions and chat share.
+
+use super::envelope::Envelope;
+use super::structured::Structure;
+use crate::App;
+use crate::error::{Kind, Result, require};
+use crate::generation::{Encoding, Ending, Generation, Prompt, random_seed};
+use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::selection::{choose, refuse_misplaced};
+use crate::naming::{Recipe, Selector};
+use crate::proto::{Sampling, Scoring, scoring::Output};
+use crate::text::Stops;
+use serde::Deserialize;
+use std::collections::HashMap;
+use utoipa::ToSchema;
+
+pub const MAX_SAMPLES: usize = 128;
+const MAX_STOP_STRINGS: usize = 256;
+const UNIMPLEMENTED: [&str; 7] = [
+    "bad_words",
+    "guided_whitespace_pattern",
+    "logits_processors",
+    "prompt_embeds",
+    "return_tokens_as_token_ids",
+    "structural_tag",
+    "use_beam_search",
+];
+
+#[derive(Deserialize, ToSchema)]
+pub struct Target {
+    /// The adapter: a name, a folder, a Hub id or an S3 address. By default, the base model.
+    model: Option<String>,
+    /// `local`, `s3` or `hub`.
+    adapter_source: Option<String>,
+    /// A Hub token, for a private adapter.
+    api_token: Option<String>,
+    merged_adapters: Option<Recipe>,
+    /// Short for a `linear` merge.
+    lora_adapters: Option<Vec<String>>,
+}
+
+impl Target {
+    pub fn selector(self, app: &App, body: &Body) -> Result<Selector> {
+        let (json, advice) = (body.json()?, "`model`, `merged_adapters` or `lora_adapters`");
+        refuse_misplaced(json, &["adapter_id"], advice)?;
+        refuse_misplaced(&json["parameters"], &["adapter_id", "merged_adapters"], advice)?;
+        require!(
+            self.merged_adapters.is_none() || self.lora_adapters.is_none(),
+            "give `merged_adapters` or `lora_adapters`, not both"
+        );
+        let merge = self.lora_adapters.map(Recipe::linear).transpose()?.or(self.merged_adapters);
+        Ok(Selector {
+            choice: choose(app, self.model, merge)?,
+            source: self.adapter_source,
+            token: self.api_token.or_else(|| body.hub_token.clone()),
+        })
+    }
+}
+
+/// The model's generation config gives the defaults of `temperature`, `top_k`, `top_p`, `min_p`
+/// and `repetition_penalty`.
+#[derive(Deserialize, ToSchema)]
+pub struct Options {
+    /// Outputs for each prompt.
+    n: Option<usize>,
+    /// 0 is greedy.
+    temperature: Option<f32>,
+    /// 0 and -1 switch it off.
+    top_k: Option<i64>,
+    top_p: Option<f32>,
+    min_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    /// By token id.
+    logit_bias: Option<HashMap<String, f32>>,
+    allowed_token_ids: Option<Vec<u32>>,
+    seed: Option<i64>,
+    stop: Option<Stop>,
+    stop_token_ids: Option<Vec<u32>>,
+    include_stop_str_in_output: Option<bool>,
+    #[serde(alias = "ignore_eos_token")]
+    ignore_eos: Option<bool>,
+    /// Nothing ends the output before it has this many tokens.
+    min_tokens: Option<u32>,
+    skip_special_tokens: Option<bool>,
+    add_special_tokens: Option<bool>,
+    /// Keeps only this many of the prompt's last tokens. -1 keeps as many as fit.
+    truncate_prompt_tokens: Option<i64>,
+    /// Scores the prompt, with this many alternatives. Not when streaming.
+    prompt_logprobs: Option<u32>,
+    return_token_ids: Option<bool>,
+    stream: Option<bool>,
+    stream_options: Option<StreamOptions>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected a string or a list of strings")]
+enum Stop {
+    One(String),
+    Many(Vec<String>),
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct StreamOptions {
+    /// Adds a last chunk that has the usage and no choices.
+    include_usage: Option<bool>,
+    /// With `include_usage`, every chunk has the usage so far.
+    continuous_usage_stats: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct Shared {
+    #[serde(flatten)]
+    target: Target,
+    #[serde(flatten)]
+    options: Options,
+    #[serde(flatten)]
+    structure: Structure,
+}
+
+/// What a route adds to the shared fields.
+pub struct Task {
+    pub prompts: Vec<Prompt>,
+    pub max_tokens: Option<usize>,
+    /// The alternatives for each scored token, if any are to be scored.
+    pub logprobs: Option<u32>,
+}
+
+impl Shared {
+    pub fn check(body: &Body) -> Result<()> {
+        refuse_unimplemented(body.json()?, &UNIMPLEMENTED)?;
+        body.check::<Target>().and(body.check::<Options>()).and(body.check::<Structure>())
+    }
+
+    pub fn translate(self, app: &App, body: &Body, task: Task) -> Result<(Generation, Envelope)> {
+        let (options, selector) = (self.options, self.target.selector(app, body)?);
+        let (samples, is_stream) = (options.n.unwrap_or(1), options.stream == Some(true));
+        require!((1..=MAX_SAMPLES).contains(&samples), "`n` must be from 1 to {MAX_SAMPLES}");
+        require!(
+            is_stream || options.stream_options.is_none(),
+            "`stream_options` needs `stream: true`"
+        );
+        require!(
+            !is_stream || options.prompt_logprobs.is_none(),
+            "`prompt_logprobs` is not supported when streaming"
+        );
+        let (sampling, truncate) =
+            (options.sampling(app)?, options.truncation(app, task.max_tokens)?);
+        let stream_options = options.stream_options.unwrap_or_default();
+        let final_usage = stream_options.include_usage == Some(true);
+        let envelope = Envelope {
+            request_id: body.request_id.clone(),
+            model: selector.choice.id().unwrap_or_else(|| app.config.served_model_name.clone()),
+            is_stream,
+            final_usage,
+            running_usage: final_usage && stream_options.continuous_usage_stats == Some(true),
+            prompt_logprobs: options.prompt_logprobs,
+            token_ids: options.return_token_ids == Some(true),
+        };
+        let stops = match options.stop {
+            None => Vec::new(),
+            Some(Stop::One(stop)) => vec![stop],
+            Some(Stop::Many(stops)) => stops,
+        };
+        // A chat template writes the special tokens itself.
+        let is_chat = matches!(task.prompts[..], [Prompt::Chat(_)]);
+        let generation = Generation {
+            selector,
+            prompts: task.prompts,
+            encoding: Encoding {
+                add_special_tokens: options.add_special_tokens.unwrap_or(!is_chat),
+                truncate,
+            },
+            samples,
+            max_new_tokens: task.max_tokens,
+            ending: Ending {
+                ignore_eos: options.ignore_eos == Some(true),
+                stops: Stops::new(
+                    stops,
+                    options.include_stop_str_in_output == Some(true),
+                    MAX_STOP_STRINGS,
+                )?,
+                stop_ids: options.stop_token_ids.unwrap_or_default(),
+            },
+            skip_special_tokens: options.skip_special_tokens != Some(false),
+            sampling,
+            scoring: Scoring {
+                output: if task.logprobs.is_some() { Output::Raw } else { Output::None }.into(),
+                prompt: options.prompt_logprobs.is_some(),
+                alternatives: task.logprobs.max(options.prompt_logprobs).unwrap_or(0),
+            },
+            grammar: self.structure.grammar()?,
+        };
+        Ok((generation, envelope))
+    }
+}
+
+impl Options {
+    fn sampling(&self, app: &App) -> Result<Sampling> {
+        let default = |name: &str| app.shard.sampling_defaults.get(name).copied();
+        let unless_one =
+            |value: Option<f32>, name| value.or(default(name)).filter(|value| *value != 1.0);
+        let top_k = self.top_k.or(default("top_k").map(|k| k as i64)).unwrap_or(0);
+        require!(top_k >= -1, "`top_k` must be above 0, or 0 or -1 for off");
+        require!(
+            self.allowed_token_ids.as_ref().is_none_or(|ids| !ids.is_empty()),
+            "`allowed_token_ids` cannot be empty"
+        );
+        let biases =
+            self.logit_bias.iter().flatten().map(|(id, bias)| Some((id.parse().ok()?, *bias)));
+        let not_ids = || Kind::Invalid.error("the keys of `logit_bias` must be token ids");
+        Ok(Sampling {
+            temperature: self.temperature.or(default("temperature")).unwrap_or(1.0),
+            top_k: (top_k > 0).then(|| top_k.try_into().unwrap_or(u32::MAX)),
+            top_p: unless_one(self.top_p, "top_p"),
+            min_p: self.min_p.or(default("min_p")),
+            repetition_penalty: unless_one(self.repetition_penalty, "repetition_penalty"),
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
+            presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            logit_bias: biases.collect::<Option<_>>().ok_or_else(not_ids)?,
+            allowed_ids: self.allowed_token_ids.clone().unwrap_or_default(),
+            min_tokens: self.min_tokens.unwrap_or(0),
+            seed: self.seed.map_or_else(random_seed, i64::cast_unsigned),
+            ..Sampling::default()
+        })
+    }
+
+    fn truncation(&self, app: &App, max_tokens: Option<usize>) -> Result<Option<usize>> {
+        let room = (app.shard.max_total_tokens as usize).saturating_sub(max_tokens.unwrap_or(1));
+        match self.truncate_prompt_tokens {
+            None => Ok(None),
+            Some(-1) => Ok(Some(room.clamp(1, app.max_input_length))),
+            Some(kept @ 1..) => Ok(Some(kept as usize)),
+            Some(_) => {
+                Err(Kind::Invalid.error("`truncate_prompt_tokens` must be -1, or at least 1"))
+            }
+        }
+    }
+}

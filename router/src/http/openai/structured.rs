@@ -1,0 +1,66 @@
+//! The ways to ask for structured output under `/v1`.
+
+use crate::error::{Kind, Result};
+use crate::grammar::Grammar;
+use crate::http::format::{ResponseFormat, at_most_one};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+#[derive(Deserialize, ToSchema)]
+pub struct Structure {
+    response_format: Option<ResponseFormat>,
+    structured_outputs: Option<StructuredOutputs>,
+    /// This and the other `guided_` fields are vLLM's earlier names for `structured_outputs`.
+    guided_json: Option<Value>,
+    guided_regex: Option<String>,
+    guided_choice: Option<Vec<String>>,
+    guided_grammar: Option<String>,
+}
+
+/// vLLM's form. Give one field.
+#[derive(Default, Deserialize, ToSchema)]
+struct StructuredOutputs {
+    /// A JSON schema, or its text.
+    json: Option<Value>,
+    json_object: Option<bool>,
+    regex: Option<String>,
+    choice: Option<Vec<String>>,
+    /// In Lark's syntax.
+    grammar: Option<String>,
+}
+
+impl Structure {
+    pub fn grammar(self) -> Result<Option<Grammar>> {
+        let guided = StructuredOutputs {
+            json: self.guided_json,
+            json_object: None,
+            regex: self.guided_regex,
+            choice: self.guided_choice,
+            grammar: self.guided_grammar,
+        };
+        at_most_one([
+            self.response_format.and_then(ResponseFormat::grammar),
+            self.structured_outputs.unwrap_or_default().grammar()?,
+            guided.grammar()?,
+        ])
+    }
+}
+
+impl StructuredOutputs {
+    fn grammar(self) -> Result<Option<Grammar>> {
+        let schema = match self.json {
+            Some(Value::String(text)) => serde_json::from_str(&text).map_err(|error| {
+                Kind::Invalid.error(format!("the schema is not valid JSON: {error}"))
+            })?,
+            other => other,
+        };
+        at_most_one([
+            schema.map(Grammar::Json),
+            (self.json_object == Some(true)).then(|| Grammar::Json(json!({"type": "object"}))),
+            self.regex.map(Grammar::Regex),
+            self.choice.as_deref().map(Grammar::choice).transpose()?,
+            self.grammar.map(Grammar::Lark),
+        ])
+    }
+}

@@ -1,0 +1,101 @@
+//! What the replies of all dialects share: LoRAX's headers, and server-sent events.
+
+use crate::App;
+use crate::error::Result;
+use crate::generation::{Piece, Running};
+use crate::off_thread;
+use axum::Json;
+use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+use serde::Serialize;
+use std::convert::Infallible;
+
+/// Clients and proxies refuse a reply with a much longer header.
+const MAX_HEADER_BYTES: usize = 2048;
+
+/// Waits for every output. `build` runs off the serving thread, as a scored batch takes long.
+pub async fn whole<T: Serialize>(
+    app: &App,
+    mut running: Running,
+    build: impl FnOnce(&Running, Vec<Vec<Piece>>) -> T + Send + 'static,
+) -> Result<Response> {
+    let outputs = running.collect().await?;
+    let mut headers = identity(app, &running);
+    headers.extend(
+        measures(&running).map(|(name, value)| (HeaderName::from_static(name), value.into())),
+    );
+    off_thread(move || Ok((headers, Json(build(&running, outputs))).into_response())).await
+}
+
+/// Each event is one line of data.
+pub fn events<S: Stream<Item = String> + Send + 'static>(
+    app: &App,
+    running: Running,
+    lines: impl FnOnce(Running) -> S,
+) -> Response {
+    let headers = identity(app, &running);
+    let events = lines(running).map(|line| Ok::<_, Infallible>(Event::default().data(line)));
+    let events = Sse::new(events).keep_alive(KeepAlive::default());
+    (headers, [("x-accel-buffering", "no")], events).into_response()
+}
+
+pub fn line(event: &impl Serialize) -> String {
+    serde_json::to_string(event).expect("replies have only string keys")
+}
+
+fn identity(app: &App, running: &Running) -> HeaderMap {
+    let texts = running.leaders().filter_map(|sequence| sequence.prompt.text.as_ref());
+    let characters: usize = texts.map(|text| text.chars().count()).sum();
+    let mut values = vec![
+        ("x-compute-type", format!("{}+optimized", app.shard.device)),
+        ("x-compute-characters", characters.to_string()),
+        ("x-model-id", app.config.model_id.clone()),
+    ];
+    if let Some(adapter) = &running.adapter {
+        values.extend([
+            ("x-adapter-id", adapter.members.join(",")),
+            ("x-adapter-source", adapter.source.clone()),
+            ("x-adapter-digest", adapter.digest.to_string()),
+        ]);
+    }
+    let header = |(name, value): (&'static str, String)| {
+        let mut ascii = utf8_percent_encode(&value, CONTROLS).to_string();
+        ascii.truncate(MAX_HEADER_BYTES);
+        Some((HeaderName::from_static(name), HeaderValue::from_str(ascii.trim()).ok()?))
+    };
+    values.into_iter().filter_map(header).collect()
+}
+
+/// Tokens, and whole milliseconds.
+fn measures(running: &Running) -> [(&'static str, u64); 12] {
+    let (prompt, generated) = (running.prompt_tokens() as u64, running.generated_tokens() as u64);
+    let longest =
+        running.sequences.iter().map(|sequence| sequence.generated as u64).max().unwrap_or(1);
+    let (times, decoding) = (running.times, running.first_token_at.elapsed());
+    let [total, validation, queue, inference, prefill, decoding] = [
+        times.first_token() + decoding,
+        times.preparation,
+        times.adapter_wait + times.queue_wait,
+        times.prefill + decoding,
+        times.prefill,
+        decoding,
+    ]
+    .map(|time| time.as_millis() as u64);
+    [
+        ("x-prompt-tokens", prompt),
+        ("x-generated-tokens", generated),
+        ("x-skipped-tokens", 0),
+        ("x-total-tokens", prompt + generated),
+        ("x-total-time", total),
+        ("x-compute-time", total),
+        ("x-validation-time", validation),
+        ("x-queue-time", queue),
+        ("x-inference-time", inference),
+        ("x-time-per-token", inference / longest),
+        ("x-time-to-first-token", prefill),
+        ("x-time-per-output-token", decoding / (longest - 1).max(1)),
+    ]
+}

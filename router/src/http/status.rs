@@ -1,0 +1,119 @@
+//! The routes that describe the server.
+
+use super::errors::NativeError;
+use crate::App;
+use crate::error::Error;
+use crate::generation::{Encoding, Generation, Prompt};
+use axum::Json;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use serde::Serialize;
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+/// Whether the server is ready.
+#[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
+pub async fn health(State(app): State<Arc<App>>) -> Result<(), NativeError> {
+    app.driver.is_alive().then_some(()).ok_or_else(|| NativeError {
+        error: "unhealthy".into(),
+        error_type: "healthcheck",
+        status: StatusCode::SERVICE_UNAVAILABLE,
+        cause: Error::stopping(),
+    })
+}
+
+/// The same as /health.
+#[utoipa::path(get, path = "/", operation_id = "root_health", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
+pub async fn root(app: State<Arc<App>>) -> Result<(), NativeError> {
+    health(app).await
+}
+
+/// The same as /health.
+#[utoipa::path(get, path = "/ping", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
+pub async fn ping(app: State<Arc<App>>) -> Result<(), NativeError> {
+    health(app).await
+}
+
+/// Generates one token with the base model.
+#[utoipa::path(get, path = "/startup", tag = "Status", responses((status = 200), (status = 429, body = NativeError), (status = 500, body = NativeError)))]
+pub async fn startup(State(app): State<Arc<App>>) -> Result<(), NativeError> {
+    let generation = Generation {
+        selector: Default::default(),
+        prompts: vec![Prompt::Tokens(vec![0])],
+        encoding: Encoding { add_special_tokens: false, truncate: None },
+        samples: 1,
+        max_new_tokens: Some(1),
+        ending: Default::default(),
+        skip_special_tokens: true,
+        sampling: Default::default(),
+        scoring: Default::default(),
+        grammar: None,
+    };
+    generation.start(&app).await?.collect().await?;
+    Ok(())
+}
+
+/// Prometheus's text format.
+#[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
+pub async fn metrics(State(app): State<Arc<App>>) -> Result<impl IntoResponse, NativeError> {
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], crate::metrics::scrape(&app).await?))
+}
+
+#[derive(Default, Serialize, ToSchema)]
+pub struct Info {
+    model_id: String,
+    served_model_name: String,
+    /// The commit of a model from the Hub.
+    model_sha: Option<String>,
+    model_dtype: String,
+    model_device_type: String,
+    model_pipeline_tag: &'static str,
+    kernels: String,
+    vocab_size: u32,
+    max_concurrent_requests: usize,
+    max_best_of: usize,
+    max_stop_sequences: usize,
+    max_input_length: usize,
+    max_total_tokens: u32,
+    max_batch_prefill_tokens: usize,
+    max_batch_total_tokens: u64,
+    max_active_adapters: usize,
+    version: &'static str,
+    /// Always true: a new request joins the next step that has room.
+    eager_prefill: bool,
+    /// This and the fields below are LoRAX's, and are always 0 or null.
+    max_waiting_tokens: usize,
+    waiting_served_ratio: f32,
+    validation_workers: usize,
+    sha: Option<String>,
+    docker_label: Option<String>,
+    request_logger_url: Option<String>,
+}
+
+/// The model and the limits.
+#[utoipa::path(get, path = "/info", tag = "Status", responses((status = 200, body = Info)))]
+pub async fn info(State(app): State<Arc<App>>) -> Json<Info> {
+    let (config, shard) = (&app.config, &app.shard);
+    Json(Info {
+        model_id: config.model_id.clone(),
+        served_model_name: config.served_model_name.clone(),
+        model_sha: shard.model_sha.clone(),
+        model_dtype: format!("torch.{}", shard.dtype),
+        model_device_type: shard.device.clone(),
+        model_pipeline_tag: "text-generation",
+        kernels: shard.kernels.clone(),
+        vocab_size: app.vocabulary.size,
+        max_concurrent_requests: config.max_concurrent_requests,
+        max_best_of: config.max_best_of,
+        max_stop_sequences: config.max_stop_sequences,
+        max_input_length: app.max_input_length,
+        max_total_tokens: shard.max_total_tokens,
+        max_batch_prefill_tokens: config.max_batch_prefill_tokens,
+        max_batch_total_tokens: u64::from(shard.block_count) * u64::from(shard.block_size),
+        max_active_adapters: config.max_active_adapters,
+        version: env!("CARGO_PKG_VERSION"),
+        eager_prefill: true,
+        ..Info::default()
+    })
+}

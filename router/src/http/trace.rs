@@ -1,0 +1,75 @@
+//! Gives each request an id, a span and a count.
+
+use crate::App;
+use crate::error::{Error, Kind};
+use axum::extract::{MatchedPath, Request, State};
+use axum::http::{HeaderMap, HeaderValue, Method};
+use axum::middleware::Next;
+use axum::response::Response;
+use opentelemetry::propagation::Extractor;
+use std::sync::Arc;
+use tracing::{Instrument, field, info_span, warn};
+use tracing_opentelemetry::OpenTelemetrySpanExt;
+
+const REQUEST_ID: &str = "x-request-id";
+
+/// The caller's own if it is plain enough for logs and headers, and otherwise a new one.
+#[derive(Clone)]
+pub struct RequestId(pub String);
+
+impl RequestId {
+    fn of(headers: &HeaderMap) -> Self {
+        let is_plain = |id: &&str| {
+            (1..=128).contains(&id.len())
+                && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c))
+        };
+        let given = headers.get(REQUEST_ID).and_then(|id| id.to_str().ok()).filter(is_plain);
+        Self(given.map_or_else(|| format!("{:032x}", fastrand::u128(..)), str::to_owned))
+    }
+}
+
+pub async fn trace(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+    let id = RequestId::of(request.headers());
+    request.extensions_mut().insert(id.clone());
+    let route = request.extensions().get::<MatchedPath>().cloned();
+    // Probes and scrapes come many times a second, and would drown the rest.
+    let mut response = match route.filter(|_| request.method() == Method::POST) {
+        Some(route) => observed(&app, route.as_str(), &id.0, request, next).await,
+        None => next.run(request).await,
+    };
+    if let Ok(id) = HeaderValue::from_str(&id.0) {
+        response.headers_mut().insert(REQUEST_ID, id);
+    }
+    response
+}
+
+async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next) -> Response {
+    let span = info_span!("request", request_id = id, route, status = field::Empty);
+    let caller = opentelemetry::global::get_text_map_propagator(|propagator| {
+        propagator.extract(&Headers(request.headers()))
+    });
+    // This fails where traces are off.
+    _ = span.set_parent(caller);
+    let response = next.run(request).instrument(span.clone()).await;
+    let status = response.status();
+    span.record("status", status.as_u16());
+    app.metrics.requests.with_label_values(&[route, status.as_str()]).inc();
+    if let Some(Error { kind, message }) = response.extensions().get() {
+        // A message about bad input may quote it.
+        let cause = if *kind == Kind::Invalid { "bad input" } else { message };
+        span.in_scope(|| warn!(cause, "Request failed"));
+    }
+    response
+}
+
+struct Headers<'a>(&'a HeaderMap);
+
+impl Extractor for Headers<'_> {
+    fn get(&self, key: &str) -> Option<&str> {
+        self.0.get(key)?.to_str().ok()
+    }
+
+    fn keys(&self) -> Vec<&str> {
+        self.0.keys().map(|key| key.as_str()).collect()
+    }
+}

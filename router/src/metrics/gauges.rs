@@ -1,0 +1,53 @@
+//! Our own gauges, of the tiers and of single adapters.
+
+use super::gauge;
+use crate::scheduler::{AdapterState, Status};
+use prometheus::Registry;
+use std::cmp::Reverse;
+
+/// Bounds the series, however many adapters there are.
+pub const MAX_ADAPTERS: usize = 100;
+
+pub fn report(registry: &Registry, status: &Status) -> prometheus::Result<()> {
+    let used =
+        gauge(registry, "lorabay_tier_used_bytes", "Bytes of adapters in a tier.", &["tier"])?;
+    let budget = gauge(registry, "lorabay_tier_budget_bytes", "The limit of a tier.", &["tier"])?;
+    for (tier, used_bytes, budget_bytes) in [
+        ("pool", status.used_bytes, status.budget_bytes),
+        ("host", status.host_used_bytes, status.host_budget_bytes),
+        ("disk", status.disk_used_bytes, status.disk_budget_bytes),
+    ] {
+        used.with_label_values(&[tier]).set(used_bytes as f64);
+        budget.with_label_values(&[tier]).set(budget_bytes as f64);
+    }
+
+    let bytes = gauge(
+        registry,
+        "lorabay_adapter_bytes",
+        "An adapter's size, by its state.",
+        &["adapter", "state"],
+    )?;
+    let queued = gauge(
+        registry,
+        "lorabay_adapter_requests_queued",
+        "Waiting for an adapter.",
+        &["adapter"],
+    )?;
+    let running = gauge(
+        registry,
+        "lorabay_adapter_requests_running",
+        "Running on an adapter.",
+        &["adapter"],
+    )?;
+    let mut adapters: Vec<_> =
+        status.adapters.iter().filter(|adapter| adapter.state != AdapterState::Failed).collect();
+    adapters.sort_by_key(|adapter| Reverse(adapter.queued + adapter.running));
+    // Added up, as an id can have several versions.
+    for adapter in adapters.into_iter().take(MAX_ADAPTERS) {
+        let state = format!("{:?}", adapter.state).to_lowercase();
+        bytes.with_label_values(&[&adapter.id, &state]).add(adapter.bytes as f64);
+        queued.with_label_values(&[&adapter.id]).add(adapter.queued as f64);
+        running.with_label_values(&[&adapter.id]).add(adapter.running as f64);
+    }
+    Ok(())
+}

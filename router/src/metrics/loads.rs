@@ -1,0 +1,71 @@
+//! Times adapters on their way to the pool, and counts those that leave a tier.
+
+use super::{add, timed};
+use crate::proto::{Move, Moved, r#move::Tier};
+use crate::scheduler::Handle;
+use prometheus::{HistogramVec, IntCounterVec, Opts, Registry};
+use std::collections::HashMap;
+use std::time::Instant;
+
+#[derive(Clone)]
+pub struct Loads {
+    seconds: HistogramVec,
+    evictions: IntCounterVec,
+    under_way: HashMap<Handle, (Tier, Instant)>,
+}
+
+impl Loads {
+    pub(super) fn new(registry: &Registry) -> prometheus::Result<Self> {
+        let seconds = timed(
+            "lorabay_adapter_load_seconds",
+            "From a source into host memory, or from a tier into the pool.",
+        );
+        let evictions = Opts::new(
+            "lorabay_adapter_evictions_total",
+            "Adapters moved down or dropped from a tier.",
+        );
+        let seconds = add(registry, HistogramVec::new(seconds, &["tier"]))?;
+        let evictions = add(registry, IntCounterVec::new(evictions, &["tier"]))?;
+        // Series that start at zero let `rate` see their first event.
+        for (from, left) in
+            [(Tier::Nowhere, Tier::Device), (Tier::Host, Tier::Host), (Tier::Disk, Tier::Disk)]
+        {
+            seconds.with_label_values(&[label(from)]);
+            evictions.with_label_values(&[label(left)]);
+        }
+        Ok(Self { seconds, evictions, under_way: HashMap::new() })
+    }
+
+    pub fn downloading(&mut self, handle: Handle) {
+        self.under_way.insert(handle, (Tier::Nowhere, Instant::now()));
+    }
+
+    pub fn downloaded(&mut self, handle: Handle, has_succeeded: bool) {
+        if let Some((from, start)) = self.under_way.remove(&handle).filter(|_| has_succeeded) {
+            self.seconds.with_label_values(&[label(from)]).observe(start.elapsed().as_secs_f64());
+        }
+    }
+
+    pub fn moving(&mut self, order: &Move, from: Tier) {
+        if order.to() == Tier::Device {
+            self.under_way.insert(order.handle, (from, Instant::now()));
+        } else if from != Tier::Nowhere {
+            self.evictions.with_label_values(&[label(from)]).inc();
+        }
+    }
+
+    pub fn moved(&mut self, moved: &Moved) {
+        if let Some(order) = moved.r#move.filter(|order| order.to() == Tier::Device) {
+            self.downloaded(order.handle, moved.error.is_none());
+        }
+    }
+}
+
+fn label(tier: Tier) -> &'static str {
+    match tier {
+        Tier::Nowhere => "source",
+        Tier::Disk => "disk",
+        Tier::Host => "host",
+        Tier::Device => "pool",
+    }
+}

@@ -1,0 +1,105 @@
+//! `/metrics`: what is counted as it happens, and what is read off the scheduler at each scrape.
+
+mod gateway;
+mod gauges;
+mod loads;
+
+pub use loads::Loads;
+
+use crate::App;
+use crate::error::{Kind, Result};
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+};
+
+const SECONDS: [f64; 16] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
+];
+
+pub struct Metrics {
+    registry: Registry,
+    pub requests: IntCounterVec,
+    pub queue_wait: Histogram,
+    pub adapter_wait: Histogram,
+    pub first_token: Histogram,
+    pub per_token: Histogram,
+    pub prompt_tokens: IntCounter,
+    pub cached_tokens: IntCounter,
+    pub generated_tokens: IntCounter,
+    pub loads: Loads,
+}
+
+impl Metrics {
+    pub fn new() -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        let counter = |name, help| add(&registry, IntCounter::new(name, help));
+        let histogram = |name, help| add(&registry, Histogram::with_opts(timed(name, help)));
+        let requests =
+            Opts::new("lorabay_requests_total", "POST requests, by the status they began with.");
+        Ok(Self {
+            requests: add(&registry, IntCounterVec::new(requests, &["route", "status"]))?,
+            queue_wait: histogram(
+                "lorabay_queue_wait_seconds",
+                "From a ready adapter to the first step.",
+            )?,
+            adapter_wait: histogram(
+                "lorabay_adapter_wait_seconds",
+                "For download, room in the pool and load.",
+            )?,
+            first_token: histogram(
+                "lorabay_time_to_first_token_seconds",
+                "From arrival to the first token.",
+            )?,
+            per_token: histogram(
+                "lorabay_time_per_token_seconds",
+                "Between two tokens of an output.",
+            )?,
+            prompt_tokens: counter(
+                "lorabay_prompt_tokens_total",
+                "Prompt tokens, for each output.",
+            )?,
+            cached_tokens: counter(
+                "lorabay_prefix_cache_hit_tokens_total",
+                "Prompt tokens from the prefix cache.",
+            )?,
+            generated_tokens: counter("lorabay_generated_tokens_total", "Output tokens.")?,
+            loads: Loads::new(&registry)?,
+            registry,
+        })
+    }
+}
+
+/// In Prometheus's text format.
+pub async fn scrape(app: &App) -> Result<String> {
+    let load = app.driver.load(gauges::MAX_ADAPTERS).await?;
+    // A new registry, so that no series outlives what it describes.
+    let current = Registry::new();
+    let text = gateway::report(&current, app, &load).and_then(|()| {
+        gauges::report(&current, &load.status)?;
+        TextEncoder.encode_to_string(&[current.gather(), app.metrics.registry.gather()].concat())
+    });
+    text.map_err(|error| Kind::Internal.error(error))
+}
+
+fn timed(name: &str, help: &str) -> HistogramOpts {
+    HistogramOpts::new(name, help).buckets(SECONDS.into())
+}
+
+fn add<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    made: prometheus::Result<C>,
+) -> prometheus::Result<C> {
+    let collector = made?;
+    registry.register(Box::new(collector.clone()))?;
+    Ok(collector)
+}
+
+fn gauge(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> prometheus::Result<prometheus::GaugeVec> {
+    add(registry, prometheus::GaugeVec::new(Opts::new(name, help), labels))
+}
