@@ -49,6 +49,9 @@ TEMPLATES = {
 {# a comment #}
 {% if add_generation_prompt and tools is not none %}go{% endif %}
 """,
+    "tests": """{% set tools = tools or [] %}
+{% for value in [none, 'a', {}, [], 1, missing] %}{{ value is iterable }} {{ value is sequence }}
+{% endfor %}{% for m in messages %}{{ m.content }}{% endfor %}""",
     "json": """{{ tools | tojson }} {{ tools | tojson(indent=2) }}
 {% for m in messages %}{% for call in m.tool_calls %}
 {{ call.function.arguments | tojson }} {{ call.function.arguments | tojson(ensure_ascii=true) }}

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from harness.server import isolated_environment
 
-CHECKS = "not_a_server_error,status_code_conformance,content_type_conformance,response_schema_conformance"
+CHECKS = (
+    "not_a_server_error,status_code_conformance,content_type_conformance,"
+    "response_schema_conformance"
+)
 
 
 def test_the_docs_page_needs_nothing_from_outside(server):

@@ -1,17 +1,19 @@
-"""Structured output and tools. The tiny model is random, so only a grammar makes its output valid."""
+"""Structured output and tools, on a random model whose output only a grammar makes valid."""
 
 import json
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import Literal
 
 import jsonschema
 import openai
+import psutil
 import pydantic
 import pytest
 
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from harness.reference import assert_same_output
-from harness.server import concurrently
+from harness.server import concurrently, wait_until
 
 QUESTION = [{"role": "user", "content": "the lazy dog"}]
 SHORT = {"type": "string", "maxLength": 6}
@@ -49,8 +51,16 @@ PARAMETERS = {
     "now": None,
 }
 TOOLS = [
-    {"type": "function", "function": {"name": name} | ({"parameters": schema} if schema else {})}
-    for name, schema in PARAMETERS.items()
+    {"type": "function", "function": function}
+    for function in (
+        # Even without `additionalProperties`, no argument may be invented.
+        {
+            "name": "add",
+            "parameters": {"properties": {"a": DIGIT, "b": DIGIT}, "required": ["a", "b"]},
+        },
+        {"name": "say", "parameters": PARAMETERS["say"]},
+        {"name": "now"},
+    )
 ]
 
 
@@ -87,8 +97,8 @@ def test_the_openai_client_parses_a_pydantic_model(client):
 
 def test_every_dialect_constrains_the_output(server):
     def complete(**body):
-        closing = dict.fromkeys(CLOSING, 20)
-        reply = server.complete("x", max_tokens=400, logit_bias=closing, ignore_eos=True, **body)
+        closing = {"logit_bias": CLOSING, "temperature": 1, "seed": 0}
+        reply = server.complete("x", max_tokens=2000, ignore_eos=True, **closing, **body)
         assert reply["choices"][0]["finish_reason"] == "stop"
         return reply["choices"][0]["text"]
 
@@ -137,12 +147,13 @@ def chain(length):
         ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "minimum"),
         ({"json": {"$ref": "#/$defs/missing"}}, "missing"),
         ({"json": {"$ref": "http://127.0.0.1:9/schema"}}, "127.0.0.1:9"),
-        ({"json": chain(10_000)}, "limit of 524288 bytes"),
+        ({"json": chain(10_000)}, "cannot be enforced"),
+        ({"regex": "a?" * 100_000}, "exceeds the limits"),
         ({"json": [1]}, "object"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"grammar": "root ::= x"}, "cannot be enforced"),
         (
-            {"grammar": "start: A0\n" + "".join(f'A{i}: "a" A{i + 1}\n' for i in range(20_000))},
+            {"grammar": "start: A0\n" + "".join(f'A{i}: "a" A{i + 1}\n' for i in range(80_000))},
             "grammar",
         ),
         ({"regex": "a", "choice": ["a"]}, "only one"),
@@ -154,6 +165,23 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(client, body, cause)
         client.completions.create(
             model="", prompt="x", stream=True, extra_body={"structured_outputs": body}
         )
+
+
+def test_others_are_served_while_a_grammar_compiles(server):
+    format = {"type": "json_object", "schema": SCHEMAS[2]}
+    expected, shard = server.generate("x", response_format=format), server.shard()
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(server.post, "/v1/completions", prompt="x", guided_regex="b?" * 100_000)
+        launcher = psutil.Process(server.process.pid)
+        [trial] = wait_until(lambda: set(launcher.children()) - {shard}, "the trial runs")
+        wait_until(lambda: "lorabay.grammar_trial" in trial.cmdline(), "it has started")
+        trial.suspend()
+        try:
+            assert server.generate("x", response_format=format) == expected
+            assert server.complete("x", guided_regex="new")["choices"][0]["text"] == "new"
+        finally:
+            trial.resume()
+        assert slow.result().status_code == 400
 
 
 def calls(choice):
@@ -244,6 +272,6 @@ def test_a_template_without_tools_still_shows_them_and_earlier_calls(server, cli
     text = tiny_tokenizer().decode(ids)
     assert all(json.dumps(tool["function"]) in text for tool in TOOLS)
     assert text.endswith(
-        'the lazy dog<eos>assistant: <tool_call>\n{"name": "now", "arguments": {}}\n</tool_call><eos>'
+        'dog<eos>assistant: <tool_call>\n{"name": "now", "arguments": {}}\n</tool_call><eos>'
         "tool: noon<eos>assistant: "
     )

@@ -87,7 +87,7 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         let socket = scratch.path().join(shard::SOCKET);
         tokio::select! {
             error = shard.exited() => Err(error),
-            Err(error) = lorabay_router::serve(config, &socket, listener) => Err(error),
+            Err(error) = lorabay_router::serve(config, python, &socket, listener) => Err(error),
         }
     };
     let outcome = tokio::select! {

@@ -17,7 +17,7 @@ mod proto {
     tonic::include_proto!("lorabay");
 }
 
-pub use grammar::STACK_BYTES;
+pub use grammar::{STACK_BYTES, try_grammar};
 pub use naming::{NamedAdapter, SOURCES};
 pub use text::{check_vocabulary, without_bom};
 
@@ -76,13 +76,14 @@ struct App {
     permits: Arc<Semaphore>,
     driver: driver::Driver,
     names: naming::Names,
-    grammars: Arc<grammar::Compiler>,
+    grammars: grammar::Compiler,
     metrics: Arc<metrics::Metrics>,
 }
 
-/// Serves until the shard fails.
+/// Serves until the shard fails. `python` will try new grammars.
 pub async fn serve(
     config: Config,
+    python: &Path,
     socket: &Path,
     listener: TcpListener,
 ) -> anyhow::Result<Infallible> {
@@ -116,7 +117,7 @@ pub async fn serve(
         vocabulary,
         max_input_length,
         driver,
-        grammars: Arc::default(),
+        grammars: grammar::Compiler::new(python.into()),
         metrics,
     });
     tokio::select! {

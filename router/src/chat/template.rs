@@ -6,7 +6,7 @@ use crate::proto;
 use crate::text::without_bom;
 use anyhow::{Context, ensure};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::value::Serde;
+use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind};
 use regex::Regex;
 use serde_json::{Map, Value};
@@ -61,7 +61,8 @@ impl Templates {
         let mut environment = environment().map_err(failed)?;
         environment.add_template(NAME, source).map_err(failed)?;
         let variables = environment.get_template(NAME).map_err(failed)?.undeclared_variables(false);
-        let knows_tools = variables.contains("tools");
+        // minijinja takes a variable for declared even in `set tools = tools or []`.
+        let knows_tools = variables.contains("tools") || source.contains("set tools ");
         Ok(Template { environment, source, special_tokens: &self.special_tokens, knows_tools })
     }
 }
@@ -105,6 +106,16 @@ fn environment<'a>() -> std::result::Result<Environment<'a>, minijinja::Error> {
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
     environment.set_fuel(Some(FUEL));
     environment.set_unknown_method_callback(minijinja_contrib::pycompat::unknown_method_callback);
+    // minijinja's own tests differ from Jinja's for none, strings and mappings.
+    environment.add_test("iterable", |value: &minijinja::Value| {
+        !value.is_none() && value.try_iter().is_ok()
+    });
+    environment.add_test("sequence", |value: &minijinja::Value| {
+        matches!(
+            value.kind(),
+            ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined
+        )
+    });
     environment.add_filter("tojson", python_json::dumps);
     environment
         .add_function("raise_exception", move |reason: String| Err::<(), _>(refusal(reason)));

@@ -100,15 +100,37 @@ impl Function {
             (1..=256).contains(&name.len()) && literal(name).len() == name.len() + 2,
             "a function's name must have 1 to 256 bytes, and no quotes, backslashes or control characters"
         );
-        let mut schema = self.parameters.unwrap_or_else(|| json!({"additionalProperties": false}));
+        let mut schema = self.parameters.unwrap_or_else(|| json!({}));
         require!(
             schema.is_object() && schema.get("type").is_none_or(|kind| kind == "object"),
             "the `parameters` of {name:?} must be a schema of type object"
         );
         schema["type"] = "object".into();
+        if lists_all_arguments(&schema) {
+            schema["additionalProperties"] = false.into();
+        }
         let head = literal(&[syntax.before_name, name, syntax.before_arguments].concat());
         Ok(format!("{head} {} {}", embedded(schema)?, literal(syntax.end)))
     }
+}
+
+/// JSON Schema allows unlisted keys by default, but a function would choke on invented arguments.
+fn lists_all_arguments(schema: &Value) -> bool {
+    let others = [
+        "additionalProperties",
+        "patternProperties",
+        "minProperties",
+        "allOf",
+        "anyOf",
+        "oneOf",
+        "$ref",
+        "enum",
+        "const",
+    ];
+    let mut required =
+        schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
+    others.iter().all(|key| schema.get(key).is_none())
+        && required.all(|name| schema["properties"].get(name).is_some())
 }
 
 /// For a template that would drop tools and calls: writes them into the messages' text.

@@ -96,7 +96,7 @@ impl Generation {
                     self.sampling.allowed_ids.is_empty(),
                     "`allowed_token_ids` cannot be combined with structured output or tools"
                 );
-                let compiled = app.grammars.clone().compile(grammar, vocabulary.clone());
+                let compiled = app.grammars.compile(grammar, vocabulary.clone());
                 Some(compiled.instrument(info_span!("compile_grammar")).await?)
             }
             None => None,

@@ -16,7 +16,7 @@ def launcher() -> None:
 
 
 def _launch(arguments: list[str]) -> None:
-    from lorabay.launcher import run
+    from lorabay import _native
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher handles it
-    sys.exit(run(arguments))
+    sys.exit(_native.serve(sys.executable, arguments))

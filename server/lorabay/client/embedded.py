@@ -8,9 +8,9 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from lorabay import _native
 from lorabay.client.http import call
 from lorabay.errors import UserError
-from lorabay.launcher import run
 
 
 @contextmanager
@@ -19,7 +19,7 @@ def embedded_server(flags: list[str]) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         port = probe.getsockname()[1]
     url, arguments = f"http://127.0.0.1:{port}", [*flags, "--port", str(port)]
-    launcher = threading.Thread(target=run, args=[arguments], daemon=True)
+    launcher = threading.Thread(target=_native.serve, args=(sys.executable, arguments), daemon=True)
     launcher.start()
     while not _is_healthy(url):
         launcher.join(0.1)

@@ -19,12 +19,18 @@ fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Option<String> {
     lorabay_router::check_vocabulary(base, adapter).err().map(|error| format!("{error:#}"))
 }
 
+/// Why a grammar cannot be enforced. This can exhaust the process, so it needs one of its own.
+#[pyfunction]
+fn try_grammar(grammar: &[u8]) -> Option<String> {
+    lorabay_router::try_grammar(grammar.into())
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use super::{
         check_vocabulary,
         program::{Cpu, Program, instruction_sets, kv_block_shape},
-        serve,
+        serve, try_grammar,
     };
 }
