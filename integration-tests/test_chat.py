@@ -104,6 +104,11 @@ def test_a_real_models_template_renders_as_in_transformers(launch):
     assert "Paris" in choice["message"]["content"] and choice["finish_reason"] == "stop"
 
 
+def test_an_answer_without_content_is_empty(server):
+    null, empty = ([*QUESTION, {"role": "assistant", "content": text}] for text in (None, ""))
+    assert prompt(server, None, null) == prompt(server, None, empty)
+
+
 def test_a_template_is_found_however_it_was_saved(server, adapter):
     source = "a\n{% if true %}\nb\n{% endif %}\n{{ messages[0].content }}\n"
     files = [

@@ -58,7 +58,10 @@ def test_echoed_logprobs_are_pefts(client, llama, adapter):
     for token, offset in zip(scores.tokens, scores.text_offset, strict=True):
         assert choice.text.startswith(token, offset)
 
-    alone = client.completions.create(max_tokens=0, **request)
+    alone = client.completions.create(
+        max_tokens=0, extra_body={"return_token_ids": True}, **request
+    )
+    assert alone.choices[0].token_ids == []
     assert (alone.choices[0].text, alone.usage.completion_tokens) == (PROMPT, 0)
     assert alone.choices[0].logprobs.token_logprobs == scores.token_logprobs[:-1]
     chunks = client.completions.create(max_tokens=1, temperature=0, stream=True, **request)
@@ -87,6 +90,12 @@ def test_batched_prompts_and_samples_equal_their_solo_runs(server, client, adapt
         texts[chunk.choices[0].index] += chunk.choices[0].text
         assert chunk.usage.completion_tokens == count
     assert texts == dict(enumerate(expected)) and last.choices == []
+
+
+def test_without_a_seed_equal_prompts_get_their_own_samples(client):
+    request = {"prompt": [PROMPT] * 4, "temperature": 100, "extra_body": {"ignore_eos": True}}
+    choices = client.completions.create(model="", **request).choices
+    assert len({choice.text for choice in choices}) == 4
 
 
 def test_best_of_keeps_the_likeliest(client):

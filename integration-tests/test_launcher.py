@@ -37,6 +37,7 @@ def has_ended(process):
         ("--adapter-cycle-time-s -1", "--adapter-cycle-time-s"),
         ("--max-active-adapters 0", "--max-active-adapters"),
         ("--device-memory lots", "--device-memory"),
+        ("--served-model-name one two", "cannot be used with"),
         ("--device cuda", "cuda"),
         ("--dtype float16", "float16"),
         ("--merge-adapter-weights", "--merge-adapter-weights is not supported"),

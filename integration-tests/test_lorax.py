@@ -177,7 +177,7 @@ def test_a_lorax_deployment_starts_unchanged(server, launch, llama, hub, adapter
     default, pinned = adapter("a"), adapter("b")
     hub.publish("acme/base", llama, revision="v2", token="hf_made_up")
     flags = f"""--adapter-id {hub.publish("acme/default", default)} --adapter-source hub
-               --preloaded-adapter-ids {pinned} --preloaded-adapter-source local --eager-prefill false
+        --preloaded-adapter-ids {pinned} --preloaded-adapter-source local --eager-prefill false
         --compile --num-shard 1 --sharded false --huggingface-hub-cache {tmp_path / "cache"}"""
     env = {"MAX_BEST_OF": "5", "HF_API_TOKEN": "hf_made_up", "MAX_WAITING_TOKENS": "20"}
     fetch = lorabay(
@@ -206,9 +206,9 @@ def test_a_lorax_deployment_starts_unchanged(server, launch, llama, hub, adapter
 def test_a_vllm_command_starts_unchanged(server, launch, llama, adapter):
     folder = adapter(r=32)
     flags = f"""--host 127.0.0.1 --max-model-len 100 --tensor-parallel-size 1 --dtype float
-        --enable-lora --max-lora-rank 8 --max-loras 2 --max-cpu-loras 4
+        --enable-lora {llama} --max-lora-rank 8 --max-loras 2 --max-cpu-loras 4
         --lora-modules sql={folder}"""
-    moved = launch(None, llama, *flags.split())
+    moved = launch(None, *flags.split(), env={"OTLP_ENDPOINT": "", "NUM_SHARD": "", "DTYPE": ""})
     assert all(f"--{name} is not needed" in moved.log for name in ("enable-lora", "max-lora-rank"))
     assert [card.max_model_len for card in moved.openai.models.list()] == [100, None]
     assert moved.complete(PROMPT, "sql")["choices"] == server.complete(PROMPT, folder)["choices"]

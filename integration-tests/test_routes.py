@@ -124,6 +124,8 @@ def test_bad_bodies_are_named(server, content, status, cause):
         ({"stop_token_ids": [301]}, "stop_token_ids"),
         ({"truncate_prompt_tokens": 0}, "truncate_prompt_tokens"),
         ({"guided_regex": 1}, "guided_regex"),
+        ({"structured_outputs": {"structural_tag": "{}"}}, "structural_tag"),
+        ({"prompt": [1] * 2000, "n": 32, "echo": True, "logprobs": 20}, "limit is 524288"),
         ({"suffix": "x"}, "suffix"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"stop": 3}, "stop"),

@@ -38,6 +38,7 @@ SCHEMAS = [
     {"oneOf": [record(kind={"const": "a"}), record(kind={"const": "b"}, n=DIGIT)]},
     {"allOf": [DIGIT, {"multipleOf": 3}]},
     {"type": "number", "exclusiveMinimum": 0.25, "maximum": 5.5, "multipleOf": 0.125},
+    {"type": "integer", "minimum": 2**53 - 9, "maximum": 2**63 - 1},
     {"type": "string", "format": "date"},
     {"type": "object", "properties": {"a": DIGIT, "b": SHORT}, "additionalProperties": DIGIT},
     {
@@ -105,7 +106,11 @@ def test_every_dialect_constrains_the_output(server):
     schema = SCHEMAS[2]
     format = {"type": "json_object", "schema": schema}
     native = server.generate("x", max_new_tokens=400, response_format=format)["generated_text"]
-    texts = [native, complete(response_format=format), complete(guided_json=json.dumps(schema))]
+    grammar = {"type": "json", "value": json.dumps(schema)}
+    assert server.generate("x", max_new_tokens=400, grammar=grammar)["generated_text"] == native
+    stops = {"stop": ":", "stop_token_ids": [*CLOSING]}
+    texts = [native, complete(response_format=format, **stops)]
+    texts.append(complete(guided_json=json.dumps(schema)))
     for text in [*texts, complete(structured_outputs={"json": schema})]:
         jsonschema.validate(json.loads(text), schema)
     assert isinstance(json.loads(complete(response_format={"type": "json_object"})), dict)
@@ -149,6 +154,10 @@ def chain(length):
         ({"json": {"$ref": "http://127.0.0.1:9/schema"}}, "127.0.0.1:9"),
         ({"json": chain(10_000)}, "cannot be enforced"),
         ({"regex": "a?" * 100_000}, "exceeds the limits"),
+        ({"json": record(id={"const": 2**53 + 1})}, "beyond 2"),
+        ({"json": {"type": "integer", "minimum": 2**60 + 1}}, "beyond 2"),
+        ({"json": record(default={"type": "object", "minProperties": 2})}, "minProperties"),
+        ({"grammar": "start: <|none|>"}, r"none\|>[^|]*$"),
         ({"json": [1]}, "object"),
         ({"regex": "(?=a)"}, "look-around"),
         ({"grammar": "root ::= x"}, "cannot be enforced"),
@@ -255,6 +264,14 @@ def test_auto_lets_the_model_answer_or_call(client, adapter):
     assert any(choice.message.content and calls(choice) for choice in choices)
     assert not any("<tool_call>" in (choice.message.content or "") for choice in choices)
     assert not any(map(calls, ask(client, folder, tool_choice="none", **likely)))
+    stops = {"stop": ["\n", "name"], "extra_body": {"stop_token_ids": [*CLOSING]}}
+    for request in ({"logit_bias": {VOCABULARY_SIZE: 100}}, {"tool_choice": "required"}):
+        request |= {"parallel_tool_calls": False}
+        assert all(map(calls, ask(client, folder, **request, **stops)))
+    [x] = tokenizer.encode("X")
+    for stop in ({"stop": "X"}, {"extra_body": {"stop_token_ids": [x]}}):
+        [choice] = ask(client, folder, n=1, logit_bias={x: 100}, **stop)
+        assert (choice.message.content, choice.finish_reason) == ("", "stop")
 
     format = {
         "type": "json_schema",

@@ -21,7 +21,7 @@ pub struct Flags {
     #[arg(long, env, visible_alias = "model", required_unless_present = "vllm_model")]
     model_id: Option<String>,
     /// As in `vllm serve MODEL`
-    #[arg(value_name = "MODEL", hide = true)]
+    #[arg(value_name = "MODEL", conflicts_with = "model_id", hide = true)]
     vllm_model: Option<String>,
     /// Where the model is. Needed only for an S3 address without s3://
     #[arg(long, env, value_parser = SOURCES)]

@@ -96,6 +96,10 @@ fn argument(name: &'static str) -> Arg {
     Arg::new(name)
         .long(name)
         .num_args(0..=1)
+        // What follows one of vLLM's switches may be the model.
+        .require_equals(
+            ["disable-", "enable-", "enforce-", "trust-"].iter().any(|verb| name.starts_with(verb)),
+        )
         .default_missing_value("true")
         .action(ArgAction::Append)
         .hide(true)

@@ -7,7 +7,7 @@ mod shard;
 mod telemetry;
 
 use anyhow::{Context, Result};
-use clap::{CommandFactory, FromArgMatches};
+use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
 use shard::Shard;
 use std::ffi::OsString;
@@ -23,7 +23,7 @@ const BACKLOG: u32 = 4096;
 
 /// Returns the exit status. `python` will run the shard.
 pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
-    let command = Flags::command().args(foreign::arguments());
+    let command = Flags::command().args(foreign::arguments()).mut_args(without_empty_variable);
     let parsed = command
         .try_get_matches_from(["lorabay serve".into()].into_iter().chain(arguments))
         .and_then(|matches| Ok((Flags::from_arg_matches(&matches)?, matches)));
@@ -58,6 +58,12 @@ pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
         Err(error) => eprintln!("error: {error:#}"),
     }
     1
+}
+
+/// Compose files and Helm charts pass a setting that has no value as an empty variable.
+fn without_empty_variable(flag: Arg) -> Arg {
+    let is_empty = flag.get_env().and_then(std::env::var_os).is_some_and(|value| value.is_empty());
+    if is_empty { flag.env(None) } else { flag }
 }
 
 async fn supervise(python: &Path, flags: &Flags) -> Result<()> {

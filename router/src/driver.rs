@@ -227,8 +227,13 @@ impl State {
         if let Ok(Generated { token, is_last: false, .. }) = &reply
             && let Some(guide) = listener.guide.take()
         {
-            let token = token.id;
-            self.masks.spawn_blocking(move || (id, guide.follow(token)));
+            let (token, reader) = (token.id, listener.sender.clone());
+            self.masks.spawn(async move {
+                tokio::select! {
+                    followed = guide.follow(token) => (id, followed),
+                    () = reader.closed() => (id, Err(Error::stopping())),
+                }
+            });
         }
         _ = listener.sender.send((listener.index, reply));
     }

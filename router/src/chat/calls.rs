@@ -42,6 +42,10 @@ impl CallReader {
         Self { syntax, follows_text, place: Place::Before, held: String::new(), count: 0 }
     }
 
+    pub fn has_begun(&self) -> bool {
+        !matches!(self.place, Place::Before | Place::Text)
+    }
+
     /// Returns the text that is no part of a call, and the rest.
     pub fn push(&mut self, piece: &str, is_last: bool) -> (String, Vec<CallPart>) {
         let (mut text, mut parts) = (String::new(), Vec::new());

@@ -1,17 +1,21 @@
 //! The rules that hold in every dialect.
 
 use super::Generation;
+use super::prompt::Encoded;
 use crate::App;
 use crate::error::{Result, require};
+use crate::proto::Scoring;
 use crate::text::Vocabulary;
 
 const MAX_ALTERNATIVES: u32 = 20;
 const MAX_STOP_IDS: usize = 256;
 /// Each output has its own copy of `logit_bias` and `allowed_token_ids`.
 const MAX_LISTED_IDS: usize = 1 << 20;
+/// Each output repeats its prompt's scores, and each takes about a kilobyte until it is sent.
+const MAX_PROMPT_SCORES: usize = 1 << 19;
 
 pub fn settings(generation: &Generation) -> Result<()> {
-    let Generation { sampling, samples, prompts, .. } = generation;
+    let Generation { sampling, listed, samples, prompts, .. } = generation;
     require!(!prompts.is_empty(), "the prompt is empty");
     require!(
         (0.0..f32::INFINITY).contains(&sampling.temperature),
@@ -40,7 +44,7 @@ pub fn settings(generation: &Generation) -> Result<()> {
         require!(penalty.abs() <= 2.0, "`{name}` must be from -2 to 2");
     }
     require!(
-        sampling.logit_bias.values().all(|bias| bias.abs() <= 100.0),
+        listed.biases.values().all(|bias| bias.abs() <= 100.0),
         "each `logit_bias` must be from -100 to 100"
     );
     require!(
@@ -55,7 +59,7 @@ pub fn settings(generation: &Generation) -> Result<()> {
         generation.ending.stop_ids.len() <= MAX_STOP_IDS,
         "`stop_token_ids` has more than {MAX_STOP_IDS} ids"
     );
-    let listed = sampling.logit_bias.len() + sampling.allowed_ids.len();
+    let listed = listed.biases.len() + listed.allowed.len();
     require!(
         (listed * prompts.len()).saturating_mul(*samples) <= MAX_LISTED_IDS,
         "`logit_bias` and `allowed_token_ids`, times the number of outputs, exceed {MAX_LISTED_IDS} ids"
@@ -64,11 +68,11 @@ pub fn settings(generation: &Generation) -> Result<()> {
 }
 
 pub fn token_ids(
-    Generation { sampling, ending, .. }: &Generation,
+    Generation { listed, ending, .. }: &Generation,
     vocabulary: &Vocabulary,
 ) -> Result<()> {
-    within(vocabulary, "`logit_bias`", sampling.logit_bias.keys())?;
-    within(vocabulary, "`allowed_token_ids`", &sampling.allowed_ids)?;
+    within(vocabulary, "`logit_bias`", listed.biases.keys())?;
+    within(vocabulary, "`allowed_token_ids`", &listed.allowed)?;
     within(vocabulary, "`stop_token_ids`", &ending.stop_ids)
 }
 
@@ -79,6 +83,16 @@ pub fn within<'a>(
 ) -> Result<()> {
     let (largest, size) = (ids.into_iter().max().unwrap_or(&0), vocabulary.size);
     require!(*largest < size, "token {largest} in {place} is outside the vocabulary of {size}");
+    Ok(())
+}
+
+pub fn prompt_scores(prompts: &[Encoded], samples: usize, scoring: Scoring) -> Result<()> {
+    let tokens: usize = prompts.iter().map(|prompt| prompt.ids.len()).sum();
+    let scores = tokens * samples * (1 + scoring.alternatives as usize);
+    require!(
+        !scoring.prompt || scores <= MAX_PROMPT_SCORES,
+        "scoring the prompt takes {scores} log-probabilities, over all outputs and alternatives, but the limit is {MAX_PROMPT_SCORES}"
+    );
     Ok(())
 }
 

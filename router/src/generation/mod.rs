@@ -18,6 +18,7 @@ use crate::scheduler::{Mask, Request};
 use crate::text::{Stops, Vocabulary};
 use crate::{App, off_thread};
 use sequence::Reading;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
 use tokio::sync::OwnedSemaphorePermit;
@@ -27,13 +28,16 @@ pub struct Generation {
     pub selector: Selector,
     pub prompts: Vec<Prompt>,
     pub encoding: Encoding,
-    /// For each prompt. Their seeds count up from that in `sampling`.
+    /// For each prompt.
     pub samples: usize,
+    /// Of each prompt's first sample. The others count up from it.
+    pub seed: Option<u64>,
     /// At least one. By default, as many as fit.
     pub max_new_tokens: Option<usize>,
     pub ending: Ending,
     pub skip_special_tokens: bool,
     pub sampling: Sampling,
+    pub listed: Listed,
     pub scoring: Scoring,
     pub grammar: Option<Grammar>,
 }
@@ -44,6 +48,25 @@ pub struct Ending {
     pub ignore_eos: bool,
     pub stops: Stops,
     pub stop_ids: Vec<u32>,
+}
+
+/// The tokens that a request favours, or keeps to.
+#[derive(Default)]
+pub struct Listed {
+    pub biases: HashMap<u32, f32>,
+    pub allowed: Vec<u32>,
+}
+
+impl Listed {
+    /// The ids must be within the vocabulary.
+    fn pack_into(&self, sampling: &mut Sampling, vocabulary: &Vocabulary) {
+        let pairs = self.biases.iter().flat_map(|(id, bias)| [*id, bias.to_bits()]);
+        sampling.logit_bias = pairs.flat_map(u32::to_le_bytes).collect();
+        for id in &self.allowed {
+            sampling.allowed.resize(vocabulary.size.div_ceil(8) as usize, 0);
+            sampling.allowed[*id as usize / 8] |= 1 << (id % 8);
+        }
+    }
 }
 
 /// The weights that a request runs on, and its share of `--max-concurrent-requests`.
@@ -81,6 +104,11 @@ impl Generation {
             Claim::new(app, selector, self.prompts.len().saturating_mul(self.samples)).await?;
         let (claimed, vocabulary) = (Instant::now(), claim.vocabulary.clone());
         checks::token_ids(&self, &vocabulary)?;
+        self.listed.pack_into(&mut self.sampling, &vocabulary);
+        // An output that must be valid ends only where its grammar does.
+        if self.grammar.is_some() || self.prompts.iter().any(Prompt::must_call) {
+            self.ending = Ending::default();
+        }
 
         let (prompts, grammar, encoding) = (self.prompts, self.grammar, self.encoding);
         let words = vocabulary.clone();
@@ -90,10 +118,11 @@ impl Generation {
             .iter()
             .map(|prompt| checks::new_tokens(app, prompt.ids.len(), self.max_new_tokens));
         let limits = limits.collect::<Result<Vec<_>>>()?;
+        checks::prompt_scores(&prompts, self.samples, self.scoring)?;
         let start = match grammar {
             Some(grammar) => {
                 require!(
-                    self.sampling.allowed_ids.is_empty(),
+                    self.listed.allowed.is_empty(),
                     "`allowed_token_ids` cannot be combined with structured output or tools"
                 );
                 let compiled = app.grammars.compile(grammar, vocabulary.clone());
@@ -106,11 +135,13 @@ impl Generation {
         let ignores_eos = self.ending.ignore_eos && start.is_none();
         let eos_ids = if ignores_eos { &[][..] } else { &vocabulary.eos_ids };
         let ending_ids = [eos_ids, &self.ending.stop_ids].concat();
+        // Only the reader can tell whether a stop token is part of a call.
+        let final_ids = if calls.is_some() { eos_ids.to_vec() } else { ending_ids.clone() };
         let reading = Arc::new(Reading {
             tokenizer: vocabulary.tokenizer,
             // The only special tokens that a grammar allows are part of its text.
             skips_special: self.skip_special_tokens && start.is_none(),
-            ending_ids: ending_ids.clone(),
+            final_ids: final_ids.clone(),
             min_tokens: self.sampling.min_tokens as usize,
             ending: self.ending,
             calls,
@@ -119,7 +150,9 @@ impl Generation {
         for (prompt, limit) in prompts.into_iter().map(Arc::new).zip(limits) {
             for sample in 0..self.samples {
                 let sampling = Sampling {
-                    seed: self.sampling.seed.wrapping_add(sample as u64),
+                    seed: self
+                        .seed
+                        .map_or_else(random_seed, |seed| seed.wrapping_add(sample as u64)),
                     prompt_length: prompt.ids.len() as u32,
                     ending_ids: ending_ids.clone(),
                     ..self.sampling.clone()
@@ -128,7 +161,7 @@ impl Generation {
                     adapter: claim.lease.as_ref().map(|lease| lease.handle),
                     tokens: prompt.ids.clone(),
                     tokens_left: limit,
-                    eos_ids: ending_ids.clone(),
+                    eos_ids: final_ids.clone(),
                     sampling,
                     scoring: self.scoring,
                     mask: start.as_ref().map_or(Mask::Free, |(_, mask)| Mask::Ready(mask.clone())),
@@ -155,6 +188,6 @@ impl Generation {
 }
 
 /// Below 2^53, so that any JSON client can send it back.
-pub fn random_seed() -> u64 {
+fn random_seed() -> u64 {
     fastrand::u64(..1 << 52)
 }

@@ -26,6 +26,10 @@ pub struct Encoded {
 }
 
 impl Prompt {
+    pub(super) fn must_call(&self) -> bool {
+        matches!(self, Self::Chat(chat) if chat.tools.as_ref().is_some_and(|tools| tools.must_call))
+    }
+
     /// Slow for a long text.
     pub fn encode(self, encoding: Encoding, vocabulary: &Vocabulary) -> Result<Encoded> {
         let (mut ids, text) = match self {

@@ -41,7 +41,8 @@ pub(super) struct Reading {
     pub tokenizer: Arc<Tokenizer>,
     pub skips_special: bool,
     pub ending: Ending,
-    pub ending_ids: Vec<u32>,
+    /// The tokens that end an output wherever they come.
+    pub final_ids: Vec<u32>,
     pub min_tokens: usize,
     pub calls: Option<CallReader>,
 }
@@ -104,10 +105,16 @@ impl Sequence {
     pub(super) fn read(&mut self, generated: Generated) -> Piece {
         let (Generated { token, is_last, .. }, reading) = (&generated, &self.reading);
         self.generated += 1;
-        let is_ending = reading.ending_ids.contains(&token.id);
-        let is_kept = self.stops.inclusive && reading.ending.stop_ids.contains(&token.id);
-        let (token, added) =
-            read(&mut self.detokenizer, token.id, Some(token), is_ending && !is_kept, *is_last);
+        let is_in_call = self.calls.as_ref().is_some_and(CallReader::has_begun);
+        let is_stop_id = !is_in_call && reading.ending.stop_ids.contains(&token.id);
+        let is_ending = is_stop_id || reading.final_ids.contains(&token.id);
+        let (is_hidden, is_last) =
+            (is_ending && !(is_stop_id && self.stops.inclusive), is_ending || *is_last);
+        let (token, added) = read(&mut self.detokenizer, token.id, Some(token), is_hidden, is_last);
+        let (added, calls) = match &mut self.calls {
+            Some(calls) => calls.push(&added, is_last),
+            None => (added, Vec::new()),
+        };
         let (mut text, stopped) = if self.generated > reading.min_tokens {
             self.stops.push(&added)
         } else {
@@ -118,17 +125,13 @@ impl Sequence {
             () if is_ending => Some(Finish::Eos),
             () => is_last.then_some(Finish::Length),
         };
-        if finish.is_some() {
+        if finish.is_some() || !calls.is_empty() {
             text += &self.stops.flush();
         }
         if self.generated == 1 {
             (self.cached_tokens, self.prompt_scores) =
                 (generated.admission.cached, generated.prompt);
         }
-        let (text, calls) = match &mut self.calls {
-            Some(calls) => calls.push(&text, finish.is_some()),
-            None => (text, Vec::new()),
-        };
         Piece { token, text, calls, finish }
     }
 }

@@ -1,6 +1,7 @@
 //! Structured output: which tokens a grammar allows next. llguidance does the parsing.
 
 mod factory;
+mod schema;
 mod trial;
 
 pub use trial::try_grammar;
@@ -16,15 +17,15 @@ use sha2::{Digest, Sha256};
 use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 /// For threads that run grammars, as llguidance recurses along references.
 pub const STACK_BYTES: usize = 32 << 20;
 /// Of trials, and again of compilations. More would take the cores from the shard.
 const AT_ONCE: usize = 2;
+/// Leaves most of the blocking threads to tokenising.
+const MASKS_AT_ONCE: usize = 4;
 const REMEMBERED_TRIALS: usize = 100_000;
-/// Without a bound, a weak model can write blanks until it runs out of tokens.
-const WHITESPACE: &str = r"[ \n]|\n[ \t]{1,32}";
 
 pub enum Grammar {
     Json(Value),
@@ -47,57 +48,66 @@ pub fn literal(text: &str) -> String {
 
 /// A JSON schema as a part of a Lark rule.
 pub fn embedded(schema: Value) -> Result<String> {
-    Ok(format!("%json {}", with_options(schema)?))
-}
-
-/// This replaces any options of the caller's, some of which would let invalid output pass.
-fn with_options(schema: Value) -> Result<Value> {
-    let mut schema = if schema == true { json!({}) } else { schema };
-    require!(schema.is_object(), "a JSON schema must be an object");
-    schema["x-guidance"] = json!({"whitespace_pattern": WHITESPACE});
-    Ok(schema)
+    Ok(format!("%json {}", schema::prepare(schema)?))
 }
 
 /// One output's position in its grammar.
 #[derive(Clone)]
-pub struct Guide(Matcher);
+pub struct Guide {
+    matcher: Matcher,
+    /// The outputs of a request take turns, so that a slow grammar holds one thread only.
+    turn: Arc<Semaphore>,
+    threads: Arc<Semaphore>,
+}
 
 impl Guide {
-    fn new(factory: &ParserFactory, grammar: TopLevelGrammar) -> Result<(Self, Vec<u8>)> {
-        let mut matcher = Matcher::new(factory.create_parser(grammar));
-        // A warning means that a part of the schema would be ignored.
-        match matcher.get_error().or_else(|| matcher.grammar_warnings().pop()) {
-            Some(reason) => Err(unenforceable(reason)),
-            None => Self(matcher).with_mask(),
-        }
-    }
-
     /// Also returns the mask for the token after this one.
-    pub fn follow(mut self, token: u32) -> Result<(Self, Vec<u8>)> {
-        self.0.consume_token(token).map_err(unenforceable)?;
-        self.with_mask()
+    pub async fn follow(mut self, token: u32) -> Result<(Self, Vec<u8>)> {
+        let turns = (take_turn(&self.turn).await?, take_turn(&self.threads).await?);
+        off_thread(move || {
+            let _turns = turns;
+            self.matcher.consume_token(token).map_err(unenforceable)?;
+            mask(&mut self.matcher).map(|mask| (self, mask))
+        })
+        .await
     }
+}
 
-    fn with_mask(mut self) -> Result<(Self, Vec<u8>)> {
-        let mask = self.0.compute_mask_or_eos().map_err(unenforceable)?;
-        let bytes = mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect();
-        Ok((self, bytes))
+/// Also returns the mask for the first token.
+fn start(factory: &ParserFactory, grammar: TopLevelGrammar) -> Result<(Matcher, Vec<u8>)> {
+    let mut matcher = Matcher::new(factory.create_parser(grammar));
+    // A warning means that a part of the schema would be ignored.
+    match matcher.get_error().or_else(|| matcher.grammar_warnings().pop()) {
+        Some(reason) => Err(unenforceable(reason)),
+        None => mask(&mut matcher).map(|mask| (matcher, mask)),
     }
+}
+
+fn mask(matcher: &mut Matcher) -> Result<Vec<u8>> {
+    let mask = matcher.compute_mask_or_eos().map_err(unenforceable)?;
+    Ok(mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
+}
+
+async fn take_turn(turns: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
+    turns.clone().acquire_owned().await.map_err(|_| Error::stopping())
 }
 
 pub struct Compiler {
     python: PathBuf,
     /// The hashes of grammars that have passed their trial.
     passed: Mutex<HashSet<[u8; 32]>>,
-    trials: Semaphore,
-    turns: Arc<Semaphore>,
+    trials: Arc<Semaphore>,
+    compilations: Arc<Semaphore>,
+    masks: Arc<Semaphore>,
     factories: Arc<Factories>,
 }
 
 impl Compiler {
     pub fn new(python: PathBuf) -> Self {
-        let (trials, turns) = (Semaphore::new(AT_ONCE), Arc::new(Semaphore::new(AT_ONCE)));
-        Self { python, passed: Mutex::default(), trials, turns, factories: Arc::default() }
+        let [trials, compilations, masks] =
+            [AT_ONCE, AT_ONCE, MASKS_AT_ONCE].map(Semaphore::new).map(Arc::new);
+        let (passed, factories) = Default::default();
+        Self { python, passed, trials, compilations, masks, factories }
     }
 
     /// Also returns the mask for the first token.
@@ -107,16 +117,18 @@ impl Compiler {
         vocabulary: Vocabulary,
     ) -> Result<(Guide, Vec<u8>)> {
         let grammar = match grammar {
-            Grammar::Json(schema) => TopLevelGrammar::from_json_schema(with_options(schema)?),
+            Grammar::Json(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)?),
             Grammar::Regex(regex) => TopLevelGrammar::from_regex(&regex),
             Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark),
         };
         self.try_once(&serde_json::to_vec(&grammar).map_err(unenforceable)?).await?;
-        let turn = self.turns.clone().acquire_owned().await.map_err(|_| Error::stopping())?;
-        let factories = self.factories.clone();
+        let turn = take_turn(&self.compilations).await?;
+        let (factories, threads) = (self.factories.clone(), self.masks.clone());
         off_thread(move || {
             let _turn = turn;
-            Guide::new(&*factories.get(vocabulary).map_err(unenforceable)?, grammar)
+            let factory = factories.get(vocabulary).map_err(unenforceable)?;
+            let (matcher, mask) = start(&factory, grammar)?;
+            Ok((Guide { matcher, turn: Arc::new(Semaphore::new(1)), threads }, mask))
         })
         .await
     }
@@ -127,7 +139,7 @@ impl Compiler {
         if has_passed().await {
             return Ok(());
         }
-        let _turn = self.trials.acquire().await.map_err(|_| Error::stopping())?;
+        let _turn = take_turn(&self.trials).await?;
         // Requests with one schema tend to come together.
         if !has_passed().await {
             trial::run(&self.python, grammar).await?;

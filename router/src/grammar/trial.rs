@@ -1,7 +1,7 @@
 //! A short grammar can take llguidance any amount of time, memory or stack, and a thread cannot be
 //! stopped. So a new grammar is first compiled by a process that can: `lorabay/grammar_trial.py`.
 
-use super::{Guide, STACK_BYTES, factory, unenforceable};
+use super::{STACK_BYTES, factory, start, unenforceable};
 use crate::error::{Kind, Result};
 use llguidance::toktrie::ApproximateTokEnv;
 use std::path::Path;
@@ -34,7 +34,11 @@ pub async fn run(python: &Path, grammar: &[u8]) -> Result<()> {
     let output = output.await.map_err(|error: std::io::Error| failed(error.to_string()))?;
     match output.status.code() {
         Some(0) if output.stdout.is_empty() => Ok(()),
-        Some(0) => Err(Kind::Invalid.error(String::from_utf8_lossy(&output.stdout))),
+        Some(0) => {
+            let problem = String::from_utf8_lossy(&output.stdout);
+            // It would list the special tokens of the trial's stand-in vocabulary.
+            Err(Kind::Invalid.error(problem.split("; following").next().unwrap_or_default()))
+        }
         Some(_) => Err(failed(output.status.to_string())),
         None => Err(unenforceable(format!(
             "it nests too deeply, or compiling it exceeds the limits of {CPU_SECONDS} seconds and {MEMORY_MIB} MiB"
@@ -47,7 +51,7 @@ pub fn try_grammar(grammar: Vec<u8>) -> Option<String> {
     let compile = move || {
         let grammar = serde_json::from_slice(&grammar).map_err(unenforceable)?;
         let factory = factory::for_tokens(&ApproximateTokEnv::single_byte_env());
-        Guide::new(&factory.map_err(unenforceable)?, grammar).map(drop)
+        start(&factory.map_err(unenforceable)?, grammar).map(drop)
     };
     // Half the stack, so that what passes here has room to spare in the router.
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES / 2).spawn(compile);

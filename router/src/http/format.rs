@@ -1,6 +1,6 @@
 //! `response_format`, which both dialects have.
 
-use crate::error::{Result, require};
+use crate::error::{Kind, Result, require};
 use crate::grammar::Grammar;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -35,6 +35,12 @@ impl ResponseFormat {
         let any_object = (self.r#type != FormatType::Text).then(|| json!({"type": "object"}));
         schema.or(any_object).map(Grammar::Json)
     }
+}
+
+pub fn schema_or_its_text(schema: Value) -> Result<Grammar> {
+    let Value::String(text) = schema else { return Ok(Grammar::Json(schema)) };
+    let failed = |error| Kind::Invalid.error(format!("the schema is not valid JSON: {error}"));
+    serde_json::from_str(&text).map(Grammar::Json).map_err(failed)
 }
 
 pub fn at_most_one(grammars: impl IntoIterator<Item = Option<Grammar>>) -> Result<Option<Grammar>> {

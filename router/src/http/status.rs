@@ -43,10 +43,12 @@ pub async fn startup(State(app): State<Arc<App>>) -> Result<(), NativeError> {
         prompts: vec![Prompt::Tokens(vec![0])],
         encoding: Encoding { add_special_tokens: false, truncate: None },
         samples: 1,
+        seed: None,
         max_new_tokens: Some(1),
         ending: Default::default(),
         skip_special_tokens: true,
         sampling: Default::default(),
+        listed: Default::default(),
         scoring: Default::default(),
         grammar: None,
     };

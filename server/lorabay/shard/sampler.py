@@ -9,6 +9,7 @@ from lorabay.proto.shard_pb2 import Sampling, Scoring, Token
 
 Logits = NDArray[np.float32]
 _LARGEST = np.finfo(np.float32).max / 2
+_BIAS = np.dtype([("token", "<u4"), ("amount", "<f4")])
 
 
 class NonFiniteLogits(ArithmeticError):
@@ -62,8 +63,8 @@ def _penalise(logits: Logits, tokens: Sequence[int], sampling: Sampling) -> Logi
         return logits
     ids, logits = np.asarray(tokens, np.intp), logits.copy()
     if bias:
-        biased, amounts = zip(*bias.items(), strict=True)
-        logits[list(biased)] += amounts
+        pairs = np.frombuffer(bias, _BIAS)
+        logits[pairs["token"]] += pairs["amount"]
     if penalty:
         seen = logits[ids]
         logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty).clip(-_LARGEST, _LARGEST)
@@ -77,11 +78,9 @@ def _penalise(logits: Logits, tokens: Sequence[int], sampling: Sampling) -> Logi
 
 
 def _restrict(logits: Logits, length: int, sampling: Sampling, mask: bytes) -> Logits:
-    if mask:
+    if mask := mask or sampling.allowed:
         bits = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(logits), bitorder="little")
         logits = _keep(logits, bits.view(np.bool_))
-    if sampling.allowed_ids:
-        logits = _keep(logits, _marked(sampling.allowed_ids, len(logits)))
     if length - sampling.prompt_length < sampling.min_tokens:
         endless = _keep(logits, ~_marked(sampling.ending_ids, len(logits)))
         logits = endless if np.isfinite(endless.max()) else logits

@@ -3,10 +3,10 @@
 use super::reply::Shown;
 use crate::App;
 use crate::error::{Result, require};
-use crate::generation::{Encoding, Ending, Generation, Prompt, random_seed};
+use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
 use crate::grammar::Grammar;
 use crate::http::body::{Body, refuse_unimplemented};
-use crate::http::format::{ResponseFormat, at_most_one};
+use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
 use crate::http::selection::{choose, refuse_misplaced};
 use crate::naming::{Recipe, Selector};
 use crate::proto::{Sampling, Scoring, scoring::Output};
@@ -71,10 +71,10 @@ enum InferenceClientGrammar {
 }
 
 impl InferenceClientGrammar {
-    fn grammar(self) -> Grammar {
+    fn grammar(self) -> Result<Grammar> {
         match self {
-            Self::Json(schema) | Self::JsonSchema { schema } => Grammar::Json(schema),
-            Self::Regex(regex) => Grammar::Regex(regex),
+            Self::Json(schema) | Self::JsonSchema { schema } => schema_or_its_text(schema),
+            Self::Regex(regex) => Ok(Grammar::Regex(regex)),
         }
     }
 }
@@ -121,6 +121,8 @@ impl GenerateRequest {
             prompts: vec![Prompt::Text(inputs)],
             encoding: Encoding { add_special_tokens: true, truncate: parameters.truncate },
             samples,
+            seed: parameters.seed,
+            listed: Listed::default(),
             max_new_tokens: parameters.max_new_tokens,
             ending: Ending {
                 ignore_eos: parameters.ignore_eos_token == Some(true),
@@ -139,7 +141,7 @@ impl GenerateRequest {
             },
             grammar: at_most_one([
                 parameters.response_format.and_then(ResponseFormat::grammar),
-                parameters.grammar.map(InferenceClientGrammar::grammar),
+                parameters.grammar.map(InferenceClientGrammar::grammar).transpose()?,
             ])?,
         };
         Ok((generation, shown))
@@ -195,7 +197,6 @@ impl Parameters {
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),
             penalises_prompt: true,
-            seed: self.seed.unwrap_or_else(random_seed),
             ..Sampling::default()
         }
     }

@@ -174,10 +174,9 @@ impl<C: Choices> Writer<C> {
         let prompt =
             first.map(|(_, (sequence, pieces))| of_prompt(sequence, pieces)).unwrap_or_default();
         let choices = parts.into_iter().map(|(index, (sequence, pieces))| {
+            let shown = pieces.iter().filter(|_| self.choices.shows_output());
             let extras = Extras {
-                token_ids: envelope
-                    .token_ids
-                    .then(|| pieces.iter().map(|piece| piece.token.id).collect()),
+                token_ids: envelope.token_ids.then(|| shown.map(|piece| piece.token.id).collect()),
                 prompt: if C::HAS_ONE_PROMPT {
                     PromptExtras::default()
                 } else {

@@ -148,7 +148,8 @@ fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<Map<Strin
     let Message { role, content, tool_calls } = parse(&fields, "messages", index)?;
     fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || value[0].is_object()));
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");
-    if let Some(content) = content {
+    let stand_in = (!fields.contains_key("tool_calls")).then(|| Content::Text(String::new()));
+    if let Some(content) = content.or(stand_in) {
         fields.insert("content".into(), content.text()?.into());
     }
     for (position, EarlierCall { mut function }) in tool_calls.into_iter().flatten().enumerate() {

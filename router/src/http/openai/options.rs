@@ -4,7 +4,7 @@ use super::envelope::Envelope;
 use super::structured::Structure;
 use crate::App;
 use crate::error::{Kind, Result, require};
-use crate::generation::{Encoding, Ending, Generation, Prompt, random_seed};
+use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
 use crate::http::body::{Body, refuse_unimplemented};
 use crate::http::selection::{choose, refuse_misplaced};
 use crate::naming::{Recipe, Selector};
@@ -130,6 +130,8 @@ pub struct Task {
 impl Shared {
     pub fn check(body: &Body) -> Result<()> {
         refuse_unimplemented(body.json()?, &UNIMPLEMENTED)?;
+        let structure = &body.json()?["structured_outputs"];
+        refuse_unimplemented(structure, &["structural_tag", "whitespace_pattern"])?;
         body.check::<Target>().and(body.check::<Options>()).and(body.check::<Structure>())
     }
 
@@ -145,8 +147,8 @@ impl Shared {
             !is_stream || options.prompt_logprobs.is_none(),
             "`prompt_logprobs` is not supported when streaming"
         );
-        let (sampling, truncate) =
-            (options.sampling(app)?, options.truncation(app, task.max_tokens)?);
+        let (sampling, listed) = (options.sampling(app)?, options.listed()?);
+        let truncate = options.truncation(app, task.max_tokens)?;
         let stream_options = options.stream_options.unwrap_or_default();
         let final_usage = stream_options.include_usage == Some(true);
         let envelope = Envelope {
@@ -173,6 +175,7 @@ impl Shared {
                 truncate,
             },
             samples,
+            seed: options.seed.map(i64::cast_unsigned),
             max_new_tokens: task.max_tokens,
             ending: Ending {
                 ignore_eos: options.ignore_eos == Some(true),
@@ -185,6 +188,7 @@ impl Shared {
             },
             skip_special_tokens: options.skip_special_tokens != Some(false),
             sampling,
+            listed,
             scoring: Scoring {
                 output: if task.logprobs.is_some() { Output::Raw } else { Output::None }.into(),
                 prompt: options.prompt_logprobs.is_some(),
@@ -203,13 +207,6 @@ impl Options {
             |value: Option<f32>, name| value.or(default(name)).filter(|value| *value != 1.0);
         let top_k = self.top_k.or(default("top_k").map(|k| k as i64)).unwrap_or(0);
         require!(top_k >= -1, "`top_k` must be above 0, or 0 or -1 for off");
-        require!(
-            self.allowed_token_ids.as_ref().is_none_or(|ids| !ids.is_empty()),
-            "`allowed_token_ids` cannot be empty"
-        );
-        let biases =
-            self.logit_bias.iter().flatten().map(|(id, bias)| Some((id.parse().ok()?, *bias)));
-        let not_ids = || Kind::Invalid.error("the keys of `logit_bias` must be token ids");
         Ok(Sampling {
             temperature: self.temperature.or(default("temperature")).unwrap_or(1.0),
             top_k: (top_k > 0).then(|| top_k.try_into().unwrap_or(u32::MAX)),
@@ -218,11 +215,22 @@ impl Options {
             repetition_penalty: unless_one(self.repetition_penalty, "repetition_penalty"),
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),
-            logit_bias: biases.collect::<Option<_>>().ok_or_else(not_ids)?,
-            allowed_ids: self.allowed_token_ids.clone().unwrap_or_default(),
             min_tokens: self.min_tokens.unwrap_or(0),
-            seed: self.seed.map_or_else(random_seed, i64::cast_unsigned),
             ..Sampling::default()
+        })
+    }
+
+    fn listed(&self) -> Result<Listed> {
+        require!(
+            self.allowed_token_ids.as_ref().is_none_or(|ids| !ids.is_empty()),
+            "`allowed_token_ids` cannot be empty"
+        );
+        let biases =
+            self.logit_bias.iter().flatten().map(|(id, bias)| Some((id.parse().ok()?, *bias)));
+        let not_ids = || Kind::Invalid.error("the keys of `logit_bias` must be token ids");
+        Ok(Listed {
+            biases: biases.collect::<Option<_>>().ok_or_else(not_ids)?,
+            allowed: self.allowed_token_ids.clone().unwrap_or_default(),
         })
     }
 

@@ -1,8 +1,8 @@
 //! The ways to ask for structured output under `/v1`.
 
-use crate::error::{Kind, Result};
+use crate::error::Result;
 use crate::grammar::Grammar;
-use crate::http::format::{ResponseFormat, at_most_one};
+use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -49,14 +49,8 @@ impl Structure {
 
 impl StructuredOutputs {
     fn grammar(self) -> Result<Option<Grammar>> {
-        let schema = match self.json {
-            Some(Value::String(text)) => serde_json::from_str(&text).map_err(|error| {
-                Kind::Invalid.error(format!("the schema is not valid JSON: {error}"))
-            })?,
-            other => other,
-        };
         at_most_one([
-            schema.map(Grammar::Json),
+            self.json.map(schema_or_its_text).transpose()?,
             (self.json_object == Some(true)).then(|| Grammar::Json(json!({"type": "object"}))),
             self.regex.map(Grammar::Regex),
             self.choice.as_deref().map(Grammar::choice).transpose()?,
