@@ -11,14 +11,13 @@ from typing import Any
 
 import torch
 
-from benchmarks.shared import MB
+from benchmarks.shared import MB, WEIGHTS, Setup
 from harness.adapters import edit_tensors, make_adapter
 from harness.server import Server
 
-WEIGHTS = "adapter_model.safetensors"
 
-
-def run(model: Path, folder: Path, rounds: int) -> None:
+def run(setup: Setup) -> None:
+    model, folder, rounds = setup.model, setup.folder, setup.rounds
     print("rank  file MB  resident MB  cold - warm s  median gap ms  longest gap ms")
     for rank, dtype in ((8, torch.float32), (256, torch.float32), (512, torch.bfloat16)):
         adapter = make_adapter(model, folder / str(rank), r=rank, strength=0.002)

@@ -2,17 +2,17 @@
 
 import random
 import time
-from pathlib import Path
 from statistics import median
 
-from benchmarks.shared import VOCABULARY
+from benchmarks.shared import VOCABULARY, Setup
 from harness.adapters import make_adapter
 from harness.server import Server
 
 PREFIX, SUFFIX = 1000, 16
 
 
-def run(model: Path, folder: Path, rounds: int) -> None:
+def run(setup: Setup) -> None:
+    model, folder, rounds = setup.model, setup.folder, setup.rounds
     adapter = make_adapter(model, folder / "adapter", r=16, strength=0.02)
     with Server(model, "--adapter-dir", folder) as server:
 

@@ -1,41 +1,92 @@
 import asyncio
 import re
-from collections.abc import Sequence
-from itertools import cycle, islice
+import shutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
-from typing import Any
+from statistics import median
+from typing import Any, TypeVar
 
 import psutil
 
-from harness.adapters import make_adapter
+from harness.adapters import edit_config, make_adapter
 from lorabay.client.load import Report, Workload, measure
 
 RANKS = (8, 16, 8, 32, 16, 8, 16, 64)
 VOCABULARY = 49152
+PROMPT, OUTPUT = 128, 64
 MB = 1e6
+WEIGHTS = "adapter_model.safetensors"
+
+Name = TypeVar("Name")
+# For each request its adapter, or None for the base model.
+Requests = Sequence[Path | None]
 
 
-def make_adapters(model: Path, folder: Path, count: int) -> list[Path]:
-    """Of mixed rank, on all seven projections."""
-    ranks = islice(cycle(RANKS), count)
-    return [make_adapter(model, folder / f"a{i}", r=r, strength=0.02) for i, r in enumerate(ranks)]
+@dataclass(frozen=True)
+class Setup:
+    model: Path
+    folder: Path  # empty, and removed afterwards
+    rounds: int
+    llama_server: Path | None
+    with_peft: bool
+    plot: Path | None
 
 
-def load(
-    server: Any, models: Sequence[object], requests: int, at_once: int, **shape: Any
-) -> Report:
-    names = [str(model) for model in models]
-    workload = Workload(names, requests, at_once, vocab_size=VOCABULARY, **shape)
+def make_adapters(model: Path, folder: Path, count: int, **config: Any) -> list[Path]:
+    """Of mixed rank, on all seven projections.
+
+    Past the first of each rank they link to its weights, which spares the disk. Each has its own
+    alpha, so a server holds and reads each apart.
+    """
+    adapters = [folder / f"a{index}" for index in range(count)]
+    for index, (adapter, r) in enumerate(zip(adapters, cycle(RANKS))):
+        if index < len(RANKS):
+            make_adapter(model, adapter, r=r, strength=0.02, **config)
+        else:
+            original = adapters[index % len(RANKS)]
+            adapter.mkdir()
+            (adapter / WEIGHTS).hardlink_to(original / WEIGHTS)
+            shutil.copy(original / "adapter_config.json", adapter)
+        edit_config(adapter, lora_alpha=8 + index / count)
+    return adapters
+
+
+def rank(adapter: Path) -> int:
+    return RANKS[int(adapter.name.removeprefix("a")) % len(RANKS)]
+
+
+def load(server: Any, requests: Requests, at_once: int, **shape: Any) -> Report:
+    names = [str(adapter or "__base_model__") for adapter in requests]
+    shape = {"prompt_tokens": PROMPT, "output_tokens": OUTPUT, "stream": False} | shape
+    workload = Workload(names, len(names), at_once, vocab_size=VOCABULARY, **shape)
     report = asyncio.run(measure(server.url, workload))
     assert not report.errors, report.errors[0]
-    assert report.output_tokens == requests * workload.output_tokens
+    assert report.output_tokens == len(names) * workload.output_tokens
     return report
+
+
+def warm(server: Any, requests: Requests) -> None:
+    load(server, requests, 16, prompt_tokens=2, output_tokens=2)
+
+
+def in_turns(rounds: int, runs: Mapping[Name, Callable[[], float]]) -> dict[Name, list[float]]:
+    """Shared machines drift, so only figures of one round are compared with each other."""
+    results = [[run() for run in runs.values()] for _ in range(rounds)]
+    return dict(zip(runs, map(list, zip(*results, strict=True)), strict=True))
+
+
+def ratio(figures: Sequence[float], others: Sequence[float]) -> float:
+    return median(a / b for a, b in zip(figures, others, strict=True))
+
+
+def processes(server: Any) -> list[psutil.Process]:
+    launcher = psutil.Process(server.process.pid)
+    return [launcher, *launcher.children()]
 
 
 def memory(server: Any) -> int:
     """The bytes of all its processes: each shared page once, and no library files."""
-    launcher = psutil.Process(server.process.pid)
-    regions = [
-        region for process in (launcher, *launcher.children()) for region in process.memory_maps()
-    ]
+    regions = [region for process in processes(server) for region in process.memory_maps()]
     return sum(r.anonymous if re.search(r"\.so(\.|$)", r.path) else r.pss for r in regions)

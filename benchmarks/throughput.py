@@ -1,64 +1,77 @@
-"""Output tokens per second, in turns with transformers + PEFT."""
+"""Output tokens per second on the three main workloads, in turns with the peers."""
 
-import time
-from collections import defaultdict
-from collections.abc import Sequence
-from pathlib import Path
+from contextlib import ExitStack
+from functools import partial
 from statistics import median
 from typing import Any
 
-import torch
-
-from benchmarks.shared import MB, VOCABULARY, load, make_adapters, memory
-from harness.reference import load_peft
+from benchmarks import peers
+from benchmarks.machine import Machine
+from benchmarks.plot import draw
+from benchmarks.shared import (
+    MB,
+    Requests,
+    Setup,
+    in_turns,
+    load,
+    make_adapters,
+    memory,
+    ratio,
+    warm,
+)
 from harness.server import Server
+from lorabay import _native
 
-PROMPT, OUTPUT = 128, 64
 
-
-def run(model: Path, folder: Path, rounds: int) -> None:
-    adapters = make_adapters(model, folder, 32)
-    peft = load_peft(model, adapters[0], dtype=torch.bfloat16)
-    for adapter in adapters:
-        peft.load_adapter(adapter, adapter.name, autocast_adapter_dtype=False)
-    workloads: dict[str, tuple[Sequence[Path | None], int]] = {
+def run(setup: Setup) -> None:
+    model, adapters = setup.model, make_adapters(setup.model, setup.folder, 32)
+    workloads: dict[str, tuple[Requests, int]] = {
         "many": (adapters, 16),
         "base": ([None] * 32, 16),
         "single": ([adapters[1]] * 3, 1),
     }
-    speeds = defaultdict(list)
-    with Server(model, "--adapter-dir", folder) as server:
-        print("kernels:", server.http.get("/info").json()["kernels"])
-        load(server, adapters, 32, 16, prompt_tokens=8, output_tokens=2)
-        _peft_speed(peft, adapters[:2], 2, output=2)
-        for name, (requests, at_once) in workloads.items():
-            for _ in range(rounds):
-                ours = load(server, [path or model for path in requests], len(requests), at_once)
-                speeds[name].append((ours.tokens_per_second, _peft_speed(peft, requests, at_once)))
-            if name == "many":
-                print(f"memory after {rounds} rounds of many: {memory(server) / MB:.0f} MB")
+    with ExitStack() as running:
 
-    print(f"{'tokens/s':<10}{'lorabay':>10}{'PEFT':>10}{'ratio':>10}")
-    for name, pairs in speeds.items():
-        medians = map(median, zip(*((a, b, a / b) for a, b in pairs), strict=True))
-        print(f"{name:<10}" + "".join(f"{value:>10.1f}" for value in medians))
+        def start(**env: str) -> Any:
+            server = running.enter_context(Server(model, "--adapter-dir", setup.folder, env=env))
+            warm(server, adapters)
+            return server
 
+        server = start()
+        info = server.http.get("/info").json()
+        print(f"kernels: {info['kernels']}, {info['threads']} threads")
+        load(server, *workloads["many"])
+        print(f"memory after many: {memory(server) / MB:.0f} MB")
+        contenders: dict[str, peers.Speed] = {"lorabay": partial(_speed, server)}
+        if "avx2" in _native.instruction_sets()[1:]:
+            contenders["lorabay, AVX2"] = partial(_speed, start(LORABAY_KERNELS="avx2"))
+        if setup.llama_server:
+            peer = peers.llama_cpp(setup.llama_server, model, adapters, info["threads"])
+            contenders["llama.cpp"] = running.enter_context(peer)
+        if setup.with_peft:
+            contenders["PEFT"] = running.enter_context(peers.peft(model, adapters))
 
-def _peft_speed(
-    peft: Any, requests: Sequence[Path | None], at_once: int, output: int = OUTPUT
-) -> float:
-    """In process and in fixed batches, with PEFT's own mixed-adapter batching."""
-    start = time.perf_counter()
-    for first in range(0, len(requests), at_once):
-        names = [path.name if path else "__base__" for path in requests[first : first + at_once]]
-        prompts = torch.randint(VOCABULARY, (len(names), PROMPT))
-        tokens = peft.generate(
-            input_ids=prompts,
-            attention_mask=torch.ones_like(prompts),
-            adapter_names=names,
-            min_new_tokens=output,
-            max_new_tokens=output,
-            do_sample=False,
+        print(machine := Machine.measure(), flush=True)
+        runs = {
+            (name, contender): partial(speed, *workload)
+            for name, workload in workloads.items()
+            for contender, speed in contenders.items()
+        }
+        speeds = in_turns(setup.rounds, runs)
+
+    print(f"{'':<24}{'tokens/s':>10}{'lorabay is':>12}{'of limit':>10}  rounds")
+    for (name, contender), figures in speeds.items():
+        share = median(figures) / machine.limit(model, *workloads[name])
+        print(
+            f"{name:<8}{contender:<16}{median(figures):>10.1f}"
+            f"{ratio(speeds[name, 'lorabay'], figures):>11.2f}x{share:>10.0%}  "
+            + " ".join(f"{figure:.1f}" for figure in figures)
         )
-        assert tokens.shape[1] == PROMPT + output
-    return len(requests) * output / (time.perf_counter() - start)
+    print(f"many keeps {ratio(speeds['many', 'lorabay'], speeds['base', 'lorabay']):.0%} of base")
+    if setup.plot:
+        limits = {name: machine.limit(model, *workload) for name, workload in workloads.items()}
+        draw({key: median(figures) for key, figures in speeds.items()}, limits, setup.plot)
+
+
+def _speed(server: Any, requests: Requests, at_once: int) -> float:
+    return load(server, requests, at_once).tokens_per_second

@@ -1,6 +1,7 @@
 """Starts that cannot work, and ends that leave nothing behind."""
 
 import json
+import os
 import shutil
 import signal
 import socket
@@ -9,8 +10,8 @@ import psutil
 import pytest
 
 from harness.models import tiny_model
-from harness.reference import TOLERANCE, difference, load_peft
-from harness.server import lorabay, wait_until
+from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
+from harness.server import LORABAY, lorabay, wait_until
 
 
 def assert_refused(cause, model, *flags, env=None, tmp_path):
@@ -118,3 +119,10 @@ def test_the_back_end_can_be_chosen(launch, tmp_path, kernels):
     assert server.http.get("/info").json()["kernels"] == kernels
     reply = server.generate("the quick brown fox", decoder_input_details=True)
     assert difference(reply, load_peft(model)) < TOLERANCE
+
+
+def test_threads_follow_the_usable_cores_or_the_flag(launch, llama):
+    one_core = ["taskset", "--cpu-list", str(min(os.sched_getaffinity(0))), *LORABAY]
+    confined, told = launch(llama, command=one_core), launch(llama, "--threads", 7)
+    assert [server.http.get("/info").json()["threads"] for server in (confined, told)] == [1, 7]
+    assert_same_output(*(server.generate("the quick fox " * 30) for server in (confined, told)))

@@ -202,5 +202,8 @@ def test_bench_reports_what_was_served(server, adapter):
     figures = json.loads(result.stdout)
     assert (figures["completed"], figures["failed"], figures["output_tokens"]) == (6, 0, 30)
     assert set(figures["latency_ms"]) == {"first_token", "token_gap", "request"}
+    sampled = ("--no-stream", "--temperature", 1, "--top-p", 0.9)
+    figures = json.loads(lorabay("bench", *flags, *sampled, "--json").stdout)
+    assert figures["output_tokens"] == 30 and set(figures["latency_ms"]) == {"request"}
     failed = lorabay("bench", *flags, "--model", "mispelt")
     assert failed.returncode == 1 and "mispelt" in failed.stderr

@@ -39,6 +39,9 @@ pub struct Flags {
     pub port: u16,
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
+    /// The threads that run the model [default: one for each core that the process may use]
+    #[arg(long, value_name = "N", value_parser = count(1024))]
+    threads: Option<usize>,
     /// auto is bfloat16 for a model saved in it, and float32 for any other
     #[arg(long, env, value_enum, default_value_t = Dtype::Auto)]
     dtype: Dtype,
@@ -228,6 +231,7 @@ impl Flags {
             "revision": revision.or(self.revision.as_deref()),
             "is_on_s3": self.is_on_s3(),
             "download_only": self.download_only,
+            "threads": self.threads,
             "dtype": self.dtype,
             "device_memory": self.device_memory.map(|size| size.as_u64()),
             "adapter_dirs": self.adapter_dir.iter().map(|folder| folder.to_string_lossy()).collect::<Vec<_>>(),

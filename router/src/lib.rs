@@ -130,11 +130,12 @@ async fn listen(app: Arc<App>, listener: TcpListener) -> anyhow::Result<Infallib
     let shard = &app.shard;
     app.names.preload(&app.config, shard.host_bytes).await?;
     tracing::info!(
-        "Serving {:?} in {} on {} ({}), with {} for adapters and {} tokens of KV cache",
+        "Serving {:?} in {} on {} ({}, {} threads), with {} for adapters and {} tokens of KV cache",
         app.config.model_id,
         shard.dtype,
         shard.device,
         shard.kernels,
+        shard.threads,
         bytesize::ByteSize(shard.pool_bytes),
         u64::from(shard.block_count) * u64::from(shard.block_size),
     );

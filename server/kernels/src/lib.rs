@@ -10,6 +10,7 @@ mod math;
 mod matmul;
 pub mod ops;
 mod pool;
+mod probes;
 mod simd;
 mod step;
 mod view;

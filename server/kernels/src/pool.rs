@@ -108,6 +108,10 @@ impl Pool {
         Self { workers: (1..threads).map(spawn).collect(), shared, exclusive: PhantomData }
     }
 
+    pub fn threads(&self) -> usize {
+        self.shared.tasks.len()
+    }
+
     /// Calls `job` once with each number below `count`, and returns when all calls have.
     pub fn run(&self, count: usize, job: Job) {
         if count <= 1 {

@@ -10,13 +10,17 @@ const MIN_TASK_ELEMENTS: usize = 8192;
 
 /// The threads and the instruction set that ops run on.
 pub struct Cpu {
-    isa: Isa,
-    pool: Pool,
+    pub(crate) isa: Isa,
+    pub(crate) pool: Pool,
 }
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Self {
         Self { isa, pool: Pool::new(threads) }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.pool.threads()
     }
 
     /// # Panics
@@ -39,6 +43,10 @@ pub struct Step<'a> {
 pub struct Threads<'a>(&'a Pool);
 
 impl Threads<'_> {
+    pub(crate) fn count(&self) -> usize {
+        self.0.threads()
+    }
+
     pub(crate) fn each(&self, tasks: usize, job: impl Fn(usize) + Sync) {
         self.0.run(tasks, &job);
     }

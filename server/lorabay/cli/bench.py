@@ -25,6 +25,9 @@ def bench(
     output_tokens: Annotated[int, typer.Option(min=1)] = 64,
     vocab_size: Annotated[int, typer.Option(min=1, help="Prompts use token ids below this")] = 256,
     seed: Annotated[int | None, typer.Option(help="Repeats prompts, so may hit a cache")] = None,
+    stream: Annotated[bool, typer.Option(help="Needed for the times of single tokens")] = True,
+    temperature: Annotated[float, typer.Option(min=0)] = 0.0,
+    top_p: Annotated[float, typer.Option(min=0, max=1)] = 1.0,
     api_key: Annotated[str | None, typer.Option(envvar="LORABAY_API_KEY")] = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON")] = False,
 ) -> None:
@@ -35,7 +38,17 @@ def bench(
     if not models:
         models = [card["id"] for card in json.loads(call(url, "/v1/models", key=api_key))["data"]]
     workload = Workload(
-        models, requests, concurrency, prompt_tokens, output_tokens, mix, vocab_size, seed
+        models,
+        requests,
+        concurrency,
+        prompt_tokens,
+        output_tokens,
+        mix,
+        vocab_size,
+        seed,
+        stream,
+        temperature,
+        top_p,
     )
     report = asyncio.run(measure(url, workload, api_key))
     print(json.dumps(report.figures(), indent=2) if as_json else report)

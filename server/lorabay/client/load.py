@@ -15,6 +15,7 @@ import numpy as np
 from lorabay.client.http import address, connect, error_message
 
 PERCENTILES = (50, 90, 99, 100)
+_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class Workload:
     mix: str = "cycle"
     vocab_size: int = 256
     seed: int | None = None
+    stream: bool = True
+    temperature: float = 0.0
+    top_p: float = 1.0
 
     def bodies(self) -> Iterator[dict[str, Any]]:
         chance, count = random.Random(self.seed), len(self.models)
@@ -37,10 +41,10 @@ class Workload:
                 "model": self.models[index % count] if self.mix == "cycle" else drawn,
                 "prompt": chance.choices(range(self.vocab_size), k=self.prompt_tokens),
                 "max_tokens": self.output_tokens,
-                "temperature": 0,
+                "temperature": self.temperature,
+                "top_p": self.top_p,
                 "ignore_eos": True,
-                "stream": True,
-                "stream_options": {"include_usage": True},
+                **(_STREAMED if self.stream else {}),
             }
 
 
@@ -103,11 +107,14 @@ async def measure(url: str, workload: Workload, key: str | None = None) -> Repor
 async def complete(
     session: aiohttp.ClientSession, url: str, body: dict[str, Any], report: Report
 ) -> None:
-    """Streams one request, and adds it to the report."""
+    """Sends one request, and adds it to the report."""
     start, arrivals, usage = time.perf_counter(), [], None
     async with session.post(address(url, "/v1/completions"), json=body) as response:
         if not response.ok:
             return report.errors.append(error_message(response.status, await response.text()))
+        if not body.get("stream"):
+            report.output_tokens += (await response.json())["usage"]["completion_tokens"]
+            return report.request.append(time.perf_counter() - start)
         async for line in response.content:
             data = line.removeprefix(b"data:").strip()
             if not line.startswith(b"data:") or data == b"[DONE]":

@@ -70,6 +70,7 @@ Program = Callable[[Sequence[Span]], Tensor]
 
 class Backend(Protocol):
     name: str
+    threads: int
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         """The tokens in a KV block, and the elements that it takes in one layer."""

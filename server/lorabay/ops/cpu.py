@@ -20,10 +20,13 @@ from lorabay.ops.panels import Panels
 
 
 class CpuBackend:
-    def __init__(self, dtype: torch.dtype, instruction_set: str | None = None) -> None:
+    def __init__(
+        self, dtype: torch.dtype, instruction_set: str | None = None, threads: int | None = None
+    ) -> None:
         self.name = instruction_set or _native.instruction_sets()[0]
         self._dtype = dtype
-        self._cpu = _native.Cpu(self.name)
+        self._cpu = _native.Cpu(self.name, threads)
+        self.threads = self._cpu.threads
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         tokens, per_head = _native.kv_block_shape(heads.size, self._dtype == torch.bfloat16)

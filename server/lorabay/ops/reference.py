@@ -18,6 +18,7 @@ BLOCK_SIZE = 64
 class ReferenceBackend:
     dtype: torch.dtype
     name: str = "reference"
+    threads: int = 1
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size

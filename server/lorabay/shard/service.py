@@ -37,7 +37,7 @@ class Shard:
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         dtype = checkpoint.choose_dtype(settings.dtype)
         free = budget.free_memory(settings, checkpoint.parameter_count() * dtype.itemsize)
-        model, backend = models.load(checkpoint, dtype), _backend(dtype)
+        model, backend = models.load(checkpoint, dtype), _backend(dtype, settings.threads)
         block_size, elements = backend.kv_block_shape(model.heads)
         block = (block_size, elements * dtype.itemsize * len(model.blocks))
         shares = budget.divide(settings, model, dtype, free, block)
@@ -45,6 +45,7 @@ class Shard:
         self._info = pb.ShardInfo(
             device="cpu",
             kernels=backend.name,
+            threads=backend.threads,
             dtype=str(dtype).removeprefix("torch."),
             model_sha=checkpoint.commit,
             vocabulary=checkpoint.vocabulary(),
@@ -143,7 +144,7 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
     return server
 
 
-def _backend(dtype: torch.dtype) -> Backend:
+def _backend(dtype: torch.dtype, threads: int | None) -> Backend:
     name = os.environ.get("LORABAY_KERNELS")
     if name == "reference":
         from lorabay.ops.reference import ReferenceBackend
@@ -152,6 +153,6 @@ def _backend(dtype: torch.dtype) -> Backend:
     from lorabay.ops.cpu import CpuBackend
 
     try:
-        return CpuBackend(dtype, name)
+        return CpuBackend(dtype, name, threads)
     except ValueError as error:
         raise StartError(f"LORABAY_KERNELS: {error}") from error

@@ -10,6 +10,7 @@ class Settings:
     revision: str | None
     is_on_s3: bool
     download_only: bool
+    threads: int | None
     dtype: str
     device_memory: int | None
     adapter_dirs: list[str]

@@ -5,7 +5,7 @@ use lorabay_kernels::ops::{self, Function, Op, Part};
 use lorabay_kernels::{self as kernels, Adapters, Batch, Bf16, Isa};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
-use std::sync::{Mutex, PoisonError};
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 /// The instruction sets of this processor, fastest first.
 #[pyfunction]
@@ -29,7 +29,7 @@ pub struct Cpu(Mutex<kernels::Cpu>);
 
 #[pymethods]
 impl Cpu {
-    /// By default there is a thread for each core that the process may use.
+    /// By default there is a thread for each core that the process's affinity and cgroup allow.
     #[new]
     #[pyo3(signature = (instruction_set, threads=None))]
     fn new(instruction_set: &str, threads: Option<usize>) -> PyResult<Self> {
@@ -39,6 +39,27 @@ impl Cpu {
         })?;
         let threads = threads.unwrap_or(std::thread::available_parallelism()?.get());
         Ok(Self(Mutex::new(kernels::Cpu::new(isa, threads))))
+    }
+
+    #[getter]
+    fn threads(&self) -> usize {
+        self.lock().threads()
+    }
+
+    fn stream(&self, memory: Array) -> PyResult<()> {
+        let mut buffers = Buffers::default();
+        self.lock().stream(buffers.view(memory)?);
+        Ok(())
+    }
+
+    fn spin(&self, rounds: usize) -> usize {
+        self.lock().spin(rounds)
+    }
+}
+
+impl Cpu {
+    fn lock(&self) -> MutexGuard<'_, kernels::Cpu> {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -181,12 +202,6 @@ impl Program {
             blocks,
         });
         let batch = Batch::new(spans);
-        py.detach(|| {
-            cpu.0.lock().unwrap_or_else(PoisonError::into_inner).run(
-                &self.ops,
-                self.adapters,
-                &batch,
-            )
-        });
+        py.detach(|| cpu.lock().run(&self.ops, self.adapters, &batch));
     }
 }

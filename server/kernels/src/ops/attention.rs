@@ -1,5 +1,5 @@
 use super::{Op, Step, Threads};
-use crate::matmul::{Write, multiply, panel_index, panel_shape};
+use crate::matmul::{Ahead, Write, multiply, panel_index, panel_shape};
 use crate::simd::{LANES, vectorized};
 use crate::step::Scratch;
 use crate::{Element, Isa, Span, View, math};
@@ -168,13 +168,14 @@ impl<T: Element> Attention<T> {
                     }
                 );
                 for (&block, start) in blocks.clone() {
-                    let keys = self.keys_and_values(block, head).0;
+                    let (keys, values) = self.keys_and_values(block, head);
                     multiply(
                         isa,
                         queries,
                         keys,
                         scores.take_columns(start..start + BLOCK_SIZE),
                         Write::Replace,
+                        Ahead::at(values),
                     );
                 }
                 vectorized!(
@@ -198,6 +199,7 @@ impl<T: Element> Attention<T> {
                         values,
                         mixed,
                         if start == 0 { Write::Replace } else { Write::Add },
+                        Ahead::after(values),
                     );
                 }
                 vectorized!(

@@ -1,13 +1,13 @@
 use super::{Op, Step, Threads};
 use crate::adapters::{Layer, Lora};
 use crate::batch::Segment;
-use crate::matmul::{Write, dots, multiply};
+use crate::matmul::{Ahead, Write, dots, multiply};
 use crate::simd::{LANES, vectorized};
 use crate::step::Scratch;
 use crate::{Element, Isa, View, math};
 use std::ops::Range;
 
-const TASK_COLUMNS: usize = 64;
+const TASK_PANELS: usize = 4;
 /// The activations of one task stay in the second-level cache while weights stream past.
 const TASK_INPUT_BYTES: usize = 400 << 10;
 
@@ -30,20 +30,7 @@ pub struct Linear<T> {
 
 impl<T: Element> Op for Linear<T> {
     fn run(&self, step: &Step, threads: &Threads) {
-        let rows = step.batch.rows.len();
-        let width = self.parts.last().map_or(0, |part| part.columns.end);
-        let column_tasks = width.div_ceil(TASK_COLUMNS);
-        let row_tasks =
-            (rows * self.x.columns * size_of::<T>()).div_ceil(TASK_INPUT_BYTES).min(rows);
-        threads.each(row_tasks * column_tasks, |task| {
-            let (block, column) = (task / column_tasks, task % column_tasks * TASK_COLUMNS);
-            let rows = rows * block / row_tasks..rows * (block + 1) / row_tasks;
-            let out = self.out.slice(rows.clone(), column..width.min(column + TASK_COLUMNS));
-            let panels = self.weight.take_rows(column / LANES..self.weight.rows);
-            // SAFETY: each block of `out` belongs to one task.
-            unsafe { multiply(step.isa, self.x.take_rows(rows), panels, out, Write::Replace) };
-        });
-
+        self.multiply_base(step, threads);
         let segments = &step.batch.segments;
         if self.bias.is_some() || segments.iter().any(|segment| segment.slot.is_some()) {
             let parts = self.parts.len();
@@ -55,6 +42,32 @@ impl<T: Element> Op for Linear<T> {
 }
 
 impl<T: Element> Linear<T> {
+    fn multiply_base(&self, step: &Step, threads: &Threads) {
+        let rows = step.batch.rows.len();
+        let width = self.parts.last().map_or(0, |part| part.columns.end);
+        let panels = width.div_ceil(LANES);
+        // Each thread has an equal share of the panels, even where they make few tasks.
+        let share = panels.div_ceil(threads.count());
+        let share_tasks = share.div_ceil(TASK_PANELS);
+        let column_tasks = share_tasks * threads.count();
+        let start =
+            |task| panels.min(task / share_tasks * share + task % share_tasks * TASK_PANELS);
+        let row_tasks =
+            (rows * self.x.columns * size_of::<T>()).div_ceil(TASK_INPUT_BYTES).min(rows);
+        threads.each(row_tasks * column_tasks, |task| {
+            let (block, task) = (task / column_tasks, task % column_tasks);
+            let (first, end) = (start(task), start(task + 1));
+            if first == end {
+                return;
+            }
+            let rows = rows * block / row_tasks..rows * (block + 1) / row_tasks;
+            let out = self.out.slice(rows.clone(), first * LANES..width.min(end * LANES));
+            let (x, weight) = (self.x.take_rows(rows), self.weight.take_rows(first..end));
+            // SAFETY: each block of `out` belongs to one task.
+            unsafe { multiply(step.isa, x, weight, out, Write::Replace, Ahead::after(weight)) };
+        });
+    }
+
     /// Applies the adapter and the bias to one part of one segment.
     fn finish(&self, step: &Step, segment: &Segment, part: usize) {
         let Part { site, columns } = &self.parts[part];
@@ -106,7 +119,7 @@ unsafe fn add_lora<T: Element>(isa: Isa, x: View<T>, lora: &Lora<T>, out: View<f
                     math::narrow_scaled(shrunk.row(row), lora.scale, scaled.row_mut(row));
                 }
             );
-            multiply(isa, scaled, lora.b, out, Write::Add);
+            multiply(isa, scaled, lora.b, out, Write::Add, Ahead::within(lora.b));
         }
     });
 }

@@ -4,6 +4,8 @@
 pub mod avx2;
 #[cfg(target_arch = "x86_64")]
 pub mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub mod neon;
 pub mod portable;
 
 use crate::Element;
@@ -17,31 +19,63 @@ pub const LANES: usize = 16;
 /// The processor must have the instruction set, and each pointer must be valid for one vector
 /// (`splat`: for one lane). No alignment is needed.
 pub trait Simd {
-    /// The rows and the vectors per row of the largest tile of sums that stays in registers.
-    const TILE: (usize, usize);
+    /// The vectors of sums that stay in registers while a tile is computed.
+    const TILE_SUMS: usize;
+    /// The most rows in a tile. Taller tiles widen each weight for more products.
+    const TILE_ROWS: usize;
     /// The side of the largest square tile of dot products that stays in registers.
     const DOT_TILE: usize;
+    /// Whether it multiplies pairs of bfloat16 as they are. Other sets widen them first.
+    const HAS_PAIRS: bool = false;
 
-    type Sums: Copy;
-    /// One vector of weights or activations: [`Element::PER_LANE`] of them in each lane.
-    type Factors: Copy;
+    type Vector: Copy;
 
-    unsafe fn load(from: *const f32) -> Self::Sums;
-    unsafe fn store(sums: Self::Sums, to: *mut f32);
-    unsafe fn total(sums: Self::Sums) -> f32;
-    unsafe fn factors<T: Element>(from: *const T) -> Self::Factors;
-    /// One lane's factors, repeated in all lanes.
-    unsafe fn splat<T: Element>(from: *const T) -> Self::Factors;
-    /// Adds to each lane the products of its factors.
-    unsafe fn dot<T: Element>(sums: Self::Sums, a: Self::Factors, b: Self::Factors) -> Self::Sums;
+    /// Runs `body`, and compiles what is inlined into it for this instruction set.
+    fn run<R>(isa: Isa, body: impl FnOnce() -> R) -> R;
+
+    unsafe fn load(from: *const f32) -> Self::Vector;
+    unsafe fn splat(from: *const f32) -> Self::Vector;
+    unsafe fn store(vector: Self::Vector, to: *mut f32);
+    unsafe fn total(vector: Self::Vector) -> f32;
+    /// The first or the second bfloat16 of each lane, as `f32`.
+    unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector;
+    /// Adds to each lane the product of its [`factors`](Self::factors).
+    unsafe fn dot<T: Element>(sums: Self::Vector, a: Self::Vector, b: Self::Vector)
+    -> Self::Vector;
+
+    /// How many times [`dot`](Self::dot) must pass over a lane of `T`.
+    #[inline(always)]
+    fn passes<T: Element>() -> usize {
+        if Self::HAS_PAIRS { 1 } else { T::PER_LANE }
+    }
+
+    /// What one pass multiplies of a vector of `T`.
+    #[inline(always)]
+    unsafe fn factors<T: Element>(from: *const T, pass: usize) -> Self::Vector {
+        // SAFETY: the trait's contract.
+        unsafe {
+            let lanes = Self::load(from.cast());
+            if Self::passes::<T>() == 1 { lanes } else { Self::widen(lanes, pass == 1) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn zero() -> Self::Vector {
+        // SAFETY: the trait's contract.
+        unsafe { Self::splat(&0.0) }
+    }
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Kind {
+    #[cfg(target_arch = "x86_64")]
+    Avx512Bf16,
     #[cfg(target_arch = "x86_64")]
     Avx512,
     #[cfg(target_arch = "x86_64")]
     Avx2,
+    #[cfg(target_arch = "aarch64")]
+    Neon,
     Portable,
 }
 
@@ -57,49 +91,56 @@ impl Isa {
     pub fn available() -> Vec<Isa> {
         let all = [
             #[cfg(target_arch = "x86_64")]
+            ("avx512bf16", Kind::Avx512Bf16, avx512::detected_with_bf16()),
+            #[cfg(target_arch = "x86_64")]
             ("avx512", Kind::Avx512, avx512::detected()),
             #[cfg(target_arch = "x86_64")]
             ("avx2", Kind::Avx2, avx2::detected()),
+            #[cfg(target_arch = "aarch64")]
+            ("neon", Kind::Neon, true),
             ("portable", Kind::Portable, true),
         ];
         all.into_iter().filter(|isa| isa.2).map(|(name, kind, _)| Isa { name, kind }).collect()
     }
 }
 
-/// Compiles `$body` once for each instruction set and runs the copy for `$isa`. Plain loops in it
-/// vectorise, as far as they are inlined. `$simd` names the set's [`Simd`] type.
-macro_rules! vectorized {
-    ($isa:expr, $body:expr) => {
-        $crate::simd::vectorized!($isa, _Simd, $body)
-    };
+/// Evaluates `$body` with `$simd` naming the [`Simd`] type of `$isa`.
+macro_rules! with_simd {
     ($isa:expr, $simd:ident, $body:expr) => {
+        $crate::simd::with_simd!($isa, $simd, $body,
+            #[cfg(target_arch = "x86_64")] Avx512Bf16 => $crate::simd::avx512::Avx512<true>,
+            #[cfg(target_arch = "x86_64")] Avx512 => $crate::simd::avx512::Avx512<false>,
+            #[cfg(target_arch = "x86_64")] Avx2 => $crate::simd::avx2::Avx2,
+            #[cfg(target_arch = "aarch64")] Neon => $crate::simd::neon::Neon,
+            Portable => $crate::simd::portable::Portable
+        )
+    };
+    ($isa:expr, $simd:ident, $body:expr, $($(#[$only:meta])? $kind:ident => $type:ty),+) => {
         match $isa.kind {
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Kind::Avx512 => {
-                type $simd = $crate::simd::avx512::Avx512;
-                $crate::simd::avx512::run(
-                    $isa,
-                    #[inline(always)]
-                    || $body,
-                )
-            }
-            #[cfg(target_arch = "x86_64")]
-            $crate::simd::Kind::Avx2 => {
-                type $simd = $crate::simd::avx2::Avx2;
-                $crate::simd::avx2::run(
-                    $isa,
-                    #[inline(always)]
-                    || $body,
-                )
-            }
-            $crate::simd::Kind::Portable => {
-                type $simd = $crate::simd::portable::Portable;
+            $($(#[$only])? $crate::simd::Kind::$kind => {
+                type $simd = $type;
                 $body
-            }
+            })+
         }
     };
 }
-pub(crate) use vectorized;
+
+/// Compiles `$body` once for each instruction set and runs the copy for `$isa`. Plain loops in it
+/// vectorise, as far as they are inlined.
+macro_rules! vectorized {
+    ($isa:expr, $body:expr) => {
+        $crate::simd::with_simd!(
+            $isa,
+            S,
+            <S as $crate::simd::Simd>::run(
+                $isa,
+                #[inline(always)]
+                || $body
+            )
+        )
+    };
+}
+pub(crate) use {vectorized, with_simd};
 
 /// Asks for a cache line that is needed soon. Any address will do.
 #[inline(always)]
@@ -109,5 +150,10 @@ pub fn prefetch(_address: *const u8) {
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
         _mm_prefetch::<_MM_HINT_T1>(_address.cast());
+    }
+    // SAFETY: likewise on Arm.
+    #[cfg(target_arch = "aarch64")]
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) _address, options(nostack, readonly));
     }
 }

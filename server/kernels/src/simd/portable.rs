@@ -1,62 +1,62 @@
-//! Plain arrays, which the compiler turns into NEON on Arm and SSE2 on older x86.
+//! Plain arrays, for any other processor.
 #![allow(unsafe_op_in_unsafe_fn, reason = "the methods only use pointers, under `Simd`'s contract")]
 
-use super::{LANES, Simd};
+use super::{Isa, LANES, Simd};
 use crate::Element;
+use std::array::from_fn;
 
 pub struct Portable;
 
 impl Simd for Portable {
-    const TILE: (usize, usize) = (4, 1);
+    const TILE_SUMS: usize = 2;
+    const TILE_ROWS: usize = 2;
     const DOT_TILE: usize = 2;
+    /// No faster, but so the tests take this way on every processor.
+    const HAS_PAIRS: bool = true;
 
-    type Sums = [f32; LANES];
-    type Factors = [[f32; LANES]; 2];
+    type Vector = [f32; LANES];
 
-    #[inline(always)]
-    unsafe fn load(from: *const f32) -> Self::Sums {
-        from.cast::<Self::Sums>().read_unaligned()
+    #[inline(never)]
+    fn run<R>(_: Isa, body: impl FnOnce() -> R) -> R {
+        body()
     }
 
     #[inline(always)]
-    unsafe fn store(sums: Self::Sums, to: *mut f32) {
-        to.cast::<Self::Sums>().write_unaligned(sums)
+    unsafe fn load(from: *const f32) -> Self::Vector {
+        from.cast::<Self::Vector>().read_unaligned()
     }
 
     #[inline(always)]
-    unsafe fn total(sums: Self::Sums) -> f32 {
-        sums.iter().sum()
+    unsafe fn splat(from: *const f32) -> Self::Vector {
+        [from.read_unaligned(); LANES]
     }
 
     #[inline(always)]
-    unsafe fn factors<T: Element>(from: *const T) -> Self::Factors {
-        let lanes = Self::load(from.cast());
-        if T::PER_LANE == 1 {
-            return [lanes; 2];
-        }
-        let first = lanes.map(|lane| f32::from_bits(lane.to_bits() << 16));
-        let second = lanes.map(|lane| f32::from_bits(lane.to_bits() & !0xffff));
-        [first, second]
+    unsafe fn store(vector: Self::Vector, to: *mut f32) {
+        to.cast::<Self::Vector>().write_unaligned(vector)
     }
 
     #[inline(always)]
-    unsafe fn splat<T: Element>(from: *const T) -> Self::Factors {
-        [[from.read().widen(); LANES], [from.add(T::PER_LANE - 1).read().widen(); LANES]]
+    unsafe fn total(vector: Self::Vector) -> f32 {
+        vector.iter().sum()
+    }
+
+    #[inline(always)]
+    unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector {
+        let bits = |lane: usize| pairs[lane].to_bits();
+        from_fn(|lane| f32::from_bits(if second { bits(lane) & !0xffff } else { bits(lane) << 16 }))
     }
 
     #[inline(always)]
     unsafe fn dot<T: Element>(
-        mut sums: Self::Sums,
-        a: Self::Factors,
-        b: Self::Factors,
-    ) -> Self::Sums {
-        for (a, b) in a.iter().zip(&b).take(T::PER_LANE) {
-            for ((sum, a), b) in sums.iter_mut().zip(a).zip(b) {
-                // Without an FMA instruction, `mul_add` is a slow library call.
-                *sum =
-                    if cfg!(target_arch = "aarch64") { a.mul_add(*b, *sum) } else { a * b + *sum };
-            }
+        sums: Self::Vector,
+        a: Self::Vector,
+        b: Self::Vector,
+    ) -> Self::Vector {
+        if T::PER_LANE == 1 {
+            return from_fn(|lane| a[lane] * b[lane] + sums[lane]);
         }
-        sums
+        let sums = Self::dot::<f32>(sums, Self::widen(a, false), Self::widen(b, false));
+        Self::dot::<f32>(sums, Self::widen(a, true), Self::widen(b, true))
     }
 }

@@ -1,0 +1,68 @@
+"""The workload `many` with one thing changed, to show that its speed is no special case."""
+
+import shutil
+from collections.abc import Callable
+from pathlib import Path
+from statistics import median
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, LlamaConfig
+
+from benchmarks.machine import Machine
+from benchmarks.shared import PROMPT, Requests, Setup, in_turns, load, make_adapters, ratio, warm
+from harness.server import Server
+
+# The shapes of Llama 3.2 1B.
+LARGE = LlamaConfig(
+    vocab_size=128256,
+    hidden_size=2048,
+    intermediate_size=8192,
+    num_hidden_layers=16,
+    num_attention_heads=32,
+    num_key_value_heads=8,
+    tie_word_embeddings=True,
+)
+
+
+def run(setup: Setup) -> None:
+    folder, large = setup.folder, _large_model(setup.model, setup.folder / "large")
+    plain = make_adapters(setup.model, folder / "plain", 64)
+    dora = make_adapters(setup.model, folder / "dora", 32, use_dora=True)
+    for_large = make_adapters(large, folder / "for-large", 16)
+    with (
+        Server(setup.model, "--adapter-dir", folder) as server,
+        Server(large, "--adapter-dir", folder) as large_server,
+    ):
+        warm(server, plain + dora)
+        warm(large_server, for_large)
+        print(machine := Machine.measure(), flush=True)
+
+        def variant(
+            requests: Requests, at_once: int = 16, model: Path = setup.model, **shape: Any
+        ) -> tuple[Callable[[], float], float]:
+            target = large_server if model == large else server
+            limit = machine.limit(model, requests, at_once, shape.get("prompt_tokens", PROMPT))
+            return lambda: load(target, requests, at_once, **shape).tokens_per_second, limit
+
+        variants = {
+            "many": variant(plain[:32]),
+            "streamed": variant(plain[:32], stream=True),
+            "top_p 0.9": variant(plain[:32], temperature=1.0, top_p=0.9),
+            "DoRA": variant(dora),
+            "64 at a time": variant(plain, 64),
+            "2,000-token prompts": variant(plain[:8], 8, prompt_tokens=2000),
+            "1B model": variant(for_large, model=large),
+        }
+        speeds = in_turns(setup.rounds, {name: run for name, (run, _) in variants.items()})
+    print(f"{'':<22}{'tokens/s':>10}{'of many':>10}{'of limit':>10}")
+    for name, figures in speeds.items():
+        speed, kept = median(figures), ratio(figures, speeds["many"])
+        print(f"{name:<22}{speed:>10.1f}{kept:>10.0%}{speed / variants[name][1]:>10.0%}")
+
+
+def _large_model(small: Path, folder: Path) -> Path:
+    """Random weights, with the small model's tokenizer."""
+    AutoModelForCausalLM.from_config(LARGE, dtype=torch.bfloat16).save_pretrained(folder)
+    shutil.copy(small / "tokenizer.json", folder)
+    return folder

@@ -1,0 +1,75 @@
+//! Loads that keep the memory or the arithmetic as busy as they can be. Benchmarks time them.
+
+use crate::simd::{LANES, Simd, prefetch, with_simd};
+use crate::{Bf16, Cpu, View};
+use std::hint::black_box;
+
+/// More independent sums than any processor has multiplications in flight.
+const CHAINS: usize = 16;
+
+impl Cpu {
+    /// Reads all of `memory`, a row per task.
+    pub fn stream(&self, memory: View<f32>) {
+        let isa = self.isa;
+        self.pool.run(memory.rows, &|task| {
+            with_simd!(
+                isa,
+                S,
+                S::run(
+                    isa,
+                    #[inline(always)]
+                    || read::<S>(memory.row(task))
+                )
+            )
+        });
+    }
+
+    /// Multiplies bfloat16 in registers, and returns the number of operations.
+    pub fn spin(&self, rounds: usize) -> usize {
+        let isa = self.isa;
+        with_simd!(isa, S, {
+            self.pool.run(self.threads(), &|_| {
+                S::run(
+                    isa,
+                    #[inline(always)]
+                    || multiply::<S>(rounds),
+                )
+            });
+            let products = LANES * 2 / S::passes::<Bf16>();
+            2 * products * CHAINS.min(S::TILE_SUMS) * rounds * self.threads()
+        })
+    }
+}
+
+/// One core has more reads in flight when it follows several streams.
+#[inline(always)]
+fn read<S: Simd>(values: &[f32]) {
+    const STREAMS: usize = 4;
+    let length = values.len() / STREAMS / LANES * LANES;
+    // SAFETY: each vector lies within `values`, and `run` checked the instruction set.
+    unsafe {
+        let mut sums = [S::zero(); STREAMS];
+        for index in (0..length).step_by(LANES) {
+            for (stream, sum) in sums.iter_mut().enumerate() {
+                let from = values.as_ptr().add(stream * length + index);
+                prefetch(from.wrapping_add(1024).cast());
+                *sum = S::dot::<f32>(*sum, S::load(from), S::load(from));
+            }
+        }
+        black_box(sums);
+    }
+}
+
+#[inline(always)]
+fn multiply<S: Simd>(rounds: usize) {
+    // SAFETY: `run` checked the instruction set.
+    unsafe {
+        let (factor, mut sums) = black_box((S::splat(&1.0), [S::zero(); CHAINS]));
+        for _ in 0..rounds {
+            for sum in &mut sums[..CHAINS.min(S::TILE_SUMS)] {
+                *sum = S::dot::<Bf16>(*sum, factor, factor);
+            }
+        }
+        black_box(sums.map(|sum| sum));
+    }
+}
