@@ -8,6 +8,11 @@ from numpy.typing import NDArray
 from lorabay.proto.shard_pb2 import Sampling, Scoring, Token
 
 Logits = NDArray[np.float32]
+Marks = NDArray[np.bool_]
+# Below this a logit's weight is subnormal, which is slow to compute and never drawn.
+_NEGLIGIBLE = np.float32(-87)
+# Running sums are slow, so weights are first summed in runs of this many.
+_RUN = 256
 _LARGEST = np.finfo(np.float32).max / 2
 _BIAS = np.dtype([("token", "<u4"), ("amount", "<f4")])
 
@@ -28,10 +33,11 @@ def sample(
             token = _likeliest(adjusted)
         if sampling.temperature:
             adjusted = (adjusted - adjusted[token]) / np.float32(sampling.temperature)
-            adjusted = _filter(adjusted, sampling)
-            totals = np.exp(adjusted).cumsum(dtype=np.float64)
-            draw = np.random.default_rng([sampling.seed, len(tokens)]).random() * totals[-1]
-            token = int(totals.searchsorted(draw, side="right"))
+            weights, is_kept = _filter(adjusted, sampling)
+            draw = np.random.default_rng([sampling.seed, len(tokens)]).random()
+            token = _passing(weights, draw)
+            if scoring.output not in (Scoring.NONE, Scoring.RAW):
+                adjusted = _keep(adjusted, is_kept)
     if scoring.output == Scoring.NONE:
         return Token(id=token)
     return score(logits if scoring.output == Scoring.RAW else adjusted, token, scoring.alternatives)
@@ -87,44 +93,55 @@ def _restrict(logits: Logits, length: int, sampling: Sampling, mask: bytes) -> L
     return logits
 
 
-def _filter(logits: Logits, sampling: Sampling) -> Logits:
-    """Each filter as in transformers. The largest logit is 0."""
+def _filter(logits: Logits, sampling: Sampling) -> tuple[Logits, Marks]:
+    """Each filter as in transformers, on logits whose largest is 0.
+
+    Returns each token's weight, and which are kept. Multiplying by marks is ten times as fast as
+    selecting by them.
+    """
+    is_kept = np.ones(len(logits), np.bool_)
     if sampling.min_p:
-        logits = _keep(logits, logits >= np.log(sampling.min_p))
+        is_kept &= logits >= np.log(sampling.min_p)
     if 0 < sampling.top_k < len(logits):
-        logits = _keep(logits, logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k])
+        is_kept &= logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k]
+    is_possible = logits > _NEGLIGIBLE
+    bounded = np.maximum(logits, _NEGLIGIBLE)
+    weights = np.exp(bounded) * (is_kept & is_possible)
     if sampling.HasField("top_p"):
-        weights = np.exp(logits)
-        total = weights.sum(dtype=np.float64)
-        # Tokens below this weigh less than 1 - top_p together, so they need no sorting.
-        floor = (1 - sampling.top_p) * total / len(logits)
-        likely = np.sort(logits[weights >= floor])[::-1]
-        logits = _keep(logits, logits >= likely[_reaching(np.exp(likely), sampling.top_p * total)])
+        ordered = np.sort(weights)[::-1]
+        is_kept &= weights >= ordered[_passing(ordered, sampling.top_p)]
+        weights *= is_kept
     if sampling.HasField("typical_p"):
-        possible = logits[np.exp(logits) > 0]
-        weights = np.exp(possible)
-        total = weights.sum(dtype=np.float64)
         # A token is typical if its surprise is near the entropy, so its logit near this mean.
-        mean = np.float32(weights @ possible / total)
-        distances = np.abs(possible - mean)
+        mean = (weights * bounded).sum(dtype=np.float64) / weights.sum(dtype=np.float64)
+        distances = np.abs(logits - np.float32(mean))
         order = distances.argsort()
-        last = order[_reaching(weights[order], sampling.typical_p * total)]
-        logits = _keep(logits, np.abs(logits - mean) <= distances[last])
-    return logits
+        is_kept &= distances <= distances[order[_passing(weights[order], sampling.typical_p)]]
+        weights *= is_kept
+    return weights, is_kept
 
 
-def _reaching(weights: Logits, mass: float) -> int:
-    """The first index at which the weights add up to `mass`."""
-    return min(int(weights.cumsum(dtype=np.float64).searchsorted(mass)), len(weights) - 1)
+def _passing(weights: Logits, share: float) -> int:
+    """The index at which the weights add up to more than a share of their sum. It has weight."""
+    starts = np.arange(0, len(weights), _RUN)
+    totals = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
+    run = _first_above(totals, mass := share * totals[-1])
+    within = weights[starts[run] :][:_RUN].cumsum(dtype=np.float64)
+    return run * _RUN + _first_above(within, mass - (totals[run - 1] if run else 0))
 
 
-def _marked(ids: Sequence[int], size: int) -> NDArray[np.bool_]:
+def _first_above(totals: NDArray[np.float64], mass: float) -> int:
+    """Where rounding leaves none above it, the last that added anything."""
+    return int(min(totals.searchsorted(mass, side="right"), totals.searchsorted(totals[-1])))
+
+
+def _marked(ids: Sequence[int], size: int) -> Marks:
     marks = np.zeros(size, np.bool_)
     marks[list(ids)] = True
     return marks
 
 
-def _keep(logits: Logits, is_kept: NDArray[np.bool_]) -> Logits:
+def _keep(logits: Logits, is_kept: Marks) -> Logits:
     return np.where(is_kept, logits, np.float32(-np.inf))
 
 

@@ -1,5 +1,6 @@
 """The shard's side of proto/shard.proto."""
 
+import gc
 import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -119,6 +120,9 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
     # The kernels have their own threads, which loading adapters should not crowd out.
     torch.set_num_threads(1)
     shard = Shard(settings, checkpoint)
+    # A full collection would otherwise walk all of torch's objects, in the middle of a step.
+    gc.collect()
+    gc.freeze()
     trim_heap()
     unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
     methods = {

@@ -63,8 +63,11 @@ impl<T: Element> Linear<T> {
             let rows = rows * block / row_tasks..rows * (block + 1) / row_tasks;
             let out = self.out.slice(rows.clone(), first * LANES..width.min(end * LANES));
             let (x, weight) = (self.x.take_rows(rows), self.weight.take_rows(first..end));
+            // What follows a share is another thread's, and would be fetched twice.
+            let is_last = (task + 1) % share_tasks == 0;
+            let ahead = if is_last { Ahead::at(weight) } else { Ahead::after(weight) };
             // SAFETY: each block of `out` belongs to one task.
-            unsafe { multiply(step.isa, x, weight, out, Write::Replace, Ahead::after(weight)) };
+            unsafe { multiply(step.isa, x, weight, out, Write::Replace, ahead) };
         });
     }
 
