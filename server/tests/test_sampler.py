@@ -1,5 +1,7 @@
 """The sampler against transformers' logits processors."""
 
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -17,7 +19,7 @@ from transformers import (
 from lorabay.proto.shard_pb2 import Sampling, Scoring
 from lorabay.shard import sampler
 
-SIZE = 50
+SIZE = 600  # weights are summed in runs, of which this makes several
 EVERYTHING = Scoring(output=Scoring.SAMPLED, alternatives=SIZE)
 
 
@@ -83,13 +85,15 @@ def test_min_tokens_yields_to_a_grammar_that_allows_only_the_end(mask, expected)
 
 
 def test_draws_follow_the_distribution():
-    chances = np.array([0.1, 0.6, 0.3], np.float32)
+    chances, logits = {0: 0.1, 255: 0.4, 256: 0.2, 599: 0.3}, np.full(SIZE, -np.inf, np.float32)
+    logits[list(chances)] = np.log(list(chances.values()))
     draws = [
-        sampler.sample(np.log(chances), [0] * length, Sampling(temperature=1, seed=seed), Scoring())
+        sampler.sample(logits, [0] * length, Sampling(temperature=1, seed=seed), Scoring())
         for seed in range(100)
         for length in range(50)
     ]
-    assert np.bincount([draw.id for draw in draws]) / 5000 == pytest.approx(chances, abs=0.02)
+    counts = Counter(draw.id for draw in draws)
+    assert {id: count / 5000 for id, count in counts.items()} == pytest.approx(chances, abs=0.02)
 
 
 @pytest.mark.parametrize(
