@@ -1,6 +1,7 @@
 """What the hardware allows."""
 
 import json
+import re
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -15,14 +16,14 @@ from lorabay.memory import Pages
 _STREAMED_BYTES = 1 << 30  # far more than any cache holds
 
 
-@dataclass(frozen=True)
+@dataclass
 class Machine:
-    bytes_per_second: float
-    operations_per_second: float
+    """The best rates so far, with the threads and instructions that the server uses."""
 
-    @staticmethod
-    def measure() -> "Machine":
-        """The best of several tries, with the threads and instructions that the server uses."""
+    bytes_per_second: float = 0.0
+    operations_per_second: float = 0.0
+
+    def probe(self) -> None:
         cpu = _native.Cpu(_native.instruction_sets()[0])
         memory = Pages(_STREAMED_BYTES).bytes.view(torch.float32).fill_(1).view(-1, 1 << 20)
 
@@ -30,7 +31,9 @@ class Machine:
             cpu.stream(memory.numpy())
             return _STREAMED_BYTES
 
-        return Machine(_best_rate(stream), _best_rate(lambda: cpu.spin(10_000_000)))
+        peak = _best_rate(lambda: cpu.spin(10_000_000))
+        self.bytes_per_second = max(self.bytes_per_second, _best_rate(stream))
+        self.operations_per_second = max(self.operations_per_second, peak)
 
     def limit(self, model: Path, requests: Requests, at_once: int, prompt: int = PROMPT) -> float:
         """Output tokens per second, if each step took only its bytes' or its arithmetic's time."""
@@ -61,7 +64,8 @@ class Machine:
 
     def __str__(self) -> str:
         rates = self.bytes_per_second / 1e9, self.operations_per_second / 1e9
-        return "machine: {:.1f} GB/s, {:.0f} GFLOP/s".format(*rates)
+        name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+        return "{}: {:.1f} GB/s, {:.0f} GFLOP/s".format(name[1] if name else "machine", *rates)
 
 
 def _best_rate(work: Callable[[], int]) -> float:

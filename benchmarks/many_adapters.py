@@ -27,7 +27,7 @@ def run(setup: Setup) -> None:
             mix = []
             for index in range(start, start + STAGE):
                 mix += [adapters[index], adapters[random.randint(max(index - 200, 0), index)]]
-            report = load(server, mix, 16, prompt_tokens=64, output_tokens=8)
+            report = load(server, mix, 16, prompt_tokens=16, output_tokens=4)
             requests += len(report.request)
             states = Counter(entry["state"] for entry in server.status()["adapters"])
             print(

@@ -1,5 +1,6 @@
 """What lorabay is compared with. Each yields a function that gives its output tokens per second."""
 
+import re
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from harness.server import concurrently, wait_until
 from lorabay.client.load import Workload
 
 Speed = Callable[[Requests, int], float]
+_BROKEN_TEXT = "does not match the expected|UTF-8"
 
 
 @contextmanager
@@ -77,8 +79,9 @@ def llama_cpp(binary: Path, model: Path, adapters: Sequence[Path], threads: int)
         scales = [{"id": id, "scale": int(own == adapter)} for id, own in enumerate(adapters)]
         reply = http.post("/v1/completions", json=body | {"lora": scales})
         # It answers 500 after generating broken UTF-8, when the work is done.
-        if reply.status_code != 500:
-            assert reply.raise_for_status().json()["usage"]["completion_tokens"] == output
+        if not (reply.status_code == 500 and re.search(_BROKEN_TEXT, reply.text)):
+            assert reply.is_success, reply.text
+            assert reply.json()["usage"]["completion_tokens"] == output
 
     def speed(requests: Requests, at_once: int, output: int = OUTPUT) -> float:
         start = time.perf_counter()

@@ -1,8 +1,11 @@
 """Time and memory at ten times the prompt length, the queue depth and the adapter count."""
 
+from itertools import cycle, islice
+from pathlib import Path
 from statistics import median
+from typing import Any
 
-from benchmarks.shared import MB, PROMPT, Setup, load, make_adapters, memory, warm
+from benchmarks.shared import MB, PROMPT, Setup, load, make_adapters, processes, warm
 from harness.server import Server
 
 OUTPUT = 8
@@ -17,15 +20,28 @@ CASES = {
 
 def run(setup: Setup) -> None:
     adapters = make_adapters(setup.model, setup.folder, 320)
-    print(f"{'':<14}{'seconds':>10}{'MB added':>10}")
+    print(f"{'':<14}{'seconds':>10}{'peak MB added':>15}")
     for name, (prompt, depth, count) in CASES.items():
         with Server(setup.model, "--adapter-dir", setup.folder) as server:
-            before, seconds, added = memory(server), [], []
+            before, seconds, peaks = _reset_peak(server), [], []
             warm(server, adapters[:count])
-            requests = [adapters[index % count] for index in range(depth)]
+            # The least recently used come first, so each must be moved if they exceed the pool.
+            turns = cycle(adapters[:count])
             for _ in range(setup.rounds):
+                requests = list(islice(turns, depth))
                 report = load(server, requests, depth, prompt_tokens=prompt, output_tokens=OUTPUT)
                 seconds.append(report.seconds)
-                added.append(memory(server) - before)
+                peaks.append(_peak(server) - before)
         # Later rounds only add their prompts to the prefix cache.
-        print(f"{name:<14}{median(seconds):>10.1f}{added[0] / MB:>10.0f}", flush=True)
+        print(f"{name:<14}{median(seconds):>10.1f}{peaks[0] / MB:>15.0f}", flush=True)
+
+
+def _reset_peak(server: Any) -> int:
+    for process in processes(server):
+        Path(f"/proc/{process.pid}/clear_refs").write_text("5")
+    return _peak(server)
+
+
+def _peak(server: Any) -> int:
+    texts = (Path(f"/proc/{process.pid}/status").read_text() for process in processes(server))
+    return sum(1024 * int(text.split("VmHWM:")[1].split()[0]) for text in texts)

@@ -71,10 +71,16 @@ def warm(server: Any, requests: Requests) -> None:
     load(server, requests, 16, prompt_tokens=2, output_tokens=2)
 
 
-def in_turns(rounds: int, runs: Mapping[Name, Callable[[], float]]) -> dict[Name, list[float]]:
+def in_turns(
+    rounds: int, runs: Mapping[Name, Callable[[], float]], before_each: Callable[[], None]
+) -> dict[Name, list[float]]:
     """Shared machines drift, so only figures of one round are compared with each other."""
-    results = [[run() for run in runs.values()] for _ in range(rounds)]
-    return dict(zip(runs, map(list, zip(*results, strict=True)), strict=True))
+    figures: dict[Name, list[float]] = {name: [] for name in runs}
+    for _ in range(rounds):
+        before_each()
+        for name, run in runs.items():
+            figures[name].append(run())
+    return figures
 
 
 def ratio(figures: Sequence[float], others: Sequence[float]) -> float:

@@ -51,14 +51,15 @@ def run(setup: Setup) -> None:
         if setup.with_peft:
             contenders["PEFT"] = running.enter_context(peers.peft(model, adapters))
 
-        print(machine := Machine.measure(), flush=True)
+        machine = Machine()
         runs = {
             (name, contender): partial(speed, *workload)
             for name, workload in workloads.items()
             for contender, speed in contenders.items()
         }
-        speeds = in_turns(setup.rounds, runs)
+        speeds = in_turns(setup.rounds, runs, machine.probe)
 
+    print(machine)
     print(f"{'':<24}{'tokens/s':>10}{'lorabay is':>12}{'of limit':>10}  rounds")
     for (name, contender), figures in speeds.items():
         share = median(figures) / machine.limit(model, *workloads[name])

@@ -1,7 +1,8 @@
-"""The workload `many` with one thing changed, to show that its speed is no special case."""
+"""Variants of the workload `many`, to show that its speed is no special case."""
 
 import shutil
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import median
 from typing import Any
@@ -36,13 +37,15 @@ def run(setup: Setup) -> None:
     ):
         warm(server, plain + dora)
         warm(large_server, for_large)
-        print(machine := Machine.measure(), flush=True)
+        machine = Machine()
 
         def variant(
             requests: Requests, at_once: int = 16, model: Path = setup.model, **shape: Any
-        ) -> tuple[Callable[[], float], float]:
+        ) -> tuple[Callable[[], float], Callable[[], float]]:
+            """Its speed and its limit."""
             target = large_server if model == large else server
-            limit = machine.limit(model, requests, at_once, shape.get("prompt_tokens", PROMPT))
+            prompt = shape.get("prompt_tokens", PROMPT)
+            limit = partial(machine.limit, model, requests, at_once, prompt)
             return lambda: load(target, requests, at_once, **shape).tokens_per_second, limit
 
         variants = {
@@ -54,11 +57,13 @@ def run(setup: Setup) -> None:
             "2,000-token prompts": variant(plain[:8], 8, prompt_tokens=2000),
             "1B model": variant(for_large, model=large),
         }
-        speeds = in_turns(setup.rounds, {name: run for name, (run, _) in variants.items()})
+        runs = {name: run for name, (run, _) in variants.items()}
+        speeds = in_turns(setup.rounds, runs, machine.probe)
+    print(machine)
     print(f"{'':<22}{'tokens/s':>10}{'of many':>10}{'of limit':>10}")
     for name, figures in speeds.items():
         speed, kept = median(figures), ratio(figures, speeds["many"])
-        print(f"{name:<22}{speed:>10.1f}{kept:>10.0%}{speed / variants[name][1]:>10.0%}")
+        print(f"{name:<22}{speed:>10.1f}{kept:>10.0%}{speed / variants[name][1]():>10.0%}")
 
 
 def _large_model(small: Path, folder: Path) -> Path:

@@ -39,7 +39,7 @@ def run(setup: Setup) -> None:
         )
     print(
         f"{COUNT} adapters {median(speeds):.1f} tokens/s, 32 adapters {median(few_speeds):.1f}: "
-        f"{ratio(speeds, few_speeds):.0%}"
+        f"{ratio(speeds, few_speeds):.1%}"
     )
 
 

@@ -117,3 +117,9 @@ def test_extreme_settings_pick_the_likeliest(extreme):
 def test_non_finite_logits_are_an_error(value):
     with pytest.raises(sampler.NonFiniteLogits):
         sampler.sample(np.array([1, value, 2], np.float32), [0], Sampling(), Scoring())
+
+
+def test_top_p_stops_on_reaching_its_share():
+    logits = np.log(np.array([1, 0.5, 0.5], np.float32))
+    token = sampler.sample(logits, [0], Sampling(temperature=1, top_p=0.5), EVERYTHING)
+    assert (token.id, token.logprob) == (0, 0)

@@ -25,6 +25,11 @@ class Budget:
     block_count: int
     max_total_tokens: int
 
+    @property
+    def arena_bytes(self) -> int:
+        """Holes take no memory, and with an eighth to spare a full pool seldom needs compacting."""
+        return min(self.pool_bytes + self.pool_bytes // 8, _machine_memory())
+
 
 def free_memory(settings: Settings, weight_bytes: int) -> int:
     """What the weights leave of the device's memory."""

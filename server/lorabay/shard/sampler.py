@@ -14,6 +14,7 @@ _NEGLIGIBLE = np.float32(-87)
 # Running sums are slow, so weights are first summed in runs of this many.
 _RUN = 256
 _LARGEST = np.finfo(np.float32).max / 2
+_SMALLEST = float(np.finfo(np.float32).tiny)
 _BIAS = np.dtype([("token", "<u4"), ("amount", "<f4")])
 
 
@@ -35,7 +36,7 @@ def sample(
             adjusted = (adjusted - adjusted[token]) / np.float32(sampling.temperature)
             weights, is_kept = _filter(adjusted, sampling)
             draw = np.random.default_rng([sampling.seed, len(tokens)]).random()
-            token = _passing(weights, draw)
+            token = _reaching(weights, 1 - draw)
             if scoring.output not in (Scoring.NONE, Scoring.RAW):
                 adjusted = _keep(adjusted, is_kept)
     if scoring.output == Scoring.NONE:
@@ -108,31 +109,32 @@ def _filter(logits: Logits, sampling: Sampling) -> tuple[Logits, Marks]:
     bounded = np.maximum(logits, _NEGLIGIBLE)
     weights = np.exp(bounded) * (is_kept & is_possible)
     if sampling.HasField("top_p"):
+        # Sorting bare numbers is vectorised, and faster than first selecting the likely ones.
         ordered = np.sort(weights)[::-1]
-        is_kept &= weights >= ordered[_passing(ordered, sampling.top_p)]
+        is_kept &= weights >= ordered[_reaching(ordered, sampling.top_p)]
         weights *= is_kept
     if sampling.HasField("typical_p"):
         # A token is typical if its surprise is near the entropy, so its logit near this mean.
         mean = (weights * bounded).sum(dtype=np.float64) / weights.sum(dtype=np.float64)
         distances = np.abs(logits - np.float32(mean))
         order = distances.argsort()
-        is_kept &= distances <= distances[order[_passing(weights[order], sampling.typical_p)]]
+        is_kept &= distances <= distances[order[_reaching(weights[order], sampling.typical_p)]]
         weights *= is_kept
     return weights, is_kept
 
 
-def _passing(weights: Logits, share: float) -> int:
-    """The index at which the weights add up to more than a share of their sum. It has weight."""
+def _reaching(weights: Logits, share: float) -> int:
+    """The index at which the weights add up to a share of their sum. It has weight."""
     starts = np.arange(0, len(weights), _RUN)
     totals = np.add.reduceat(weights, starts).cumsum(dtype=np.float64)
-    run = _first_above(totals, mass := share * totals[-1])
+    run = _first_at(totals, mass := share * totals[-1])
     within = weights[starts[run] :][:_RUN].cumsum(dtype=np.float64)
-    return run * _RUN + _first_above(within, mass - (totals[run - 1] if run else 0))
+    return run * _RUN + _first_at(within, mass - (totals[run - 1] if run else 0))
 
 
-def _first_above(totals: NDArray[np.float64], mass: float) -> int:
-    """Where rounding leaves none above it, the last that added anything."""
-    return int(min(totals.searchsorted(mass, side="right"), totals.searchsorted(totals[-1])))
+def _first_at(totals: NDArray[np.float64], mass: float) -> int:
+    """The first total that reaches the mass and has added to it, however both were rounded."""
+    return int(totals.searchsorted(min(max(mass, _SMALLEST), totals[-1])))
 
 
 def _marked(ids: Sequence[int], size: int) -> Marks:

@@ -60,7 +60,7 @@ class Shard:
         scratch = Path(settings.scratch)
         sources = Sources([Path(folder) for folder in settings.adapter_dirs], scratch)
         self._loader = Loader(settings.model_id, model, dtype, sources, shares.pool_bytes)
-        arena = Arena(shares.pool_bytes, settings.max_active_adapters, len(model.sites))
+        arena = Arena(shares.arena_bytes, settings.max_active_adapters, len(model.sites))
         self._store = Store(arena, scratch)
         rows = settings.max_batch_prefill_tokens
         self._engine = Engine(
