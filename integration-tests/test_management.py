@@ -128,18 +128,18 @@ def test_a_registry_reaches_replicas_and_outlives_restarts(launch, llama, adapte
     old, new = adapter("old"), adapter("new")
     flags = ("--adapter-registry", tmp_path / "registry", "--lora-modules", f"at-start={old}")
     first, second = concurrently(lambda _: launch(llama, *flags), range(2))
-    assert first.load("../shared name", old).is_success
-    assert_serves(second, "../shared name", old)
-    assert error(second.load("../shared name", new)) == (400, "InvalidUserInput")
-    assert second.load("../shared name", new, load_inplace=True).is_success
-    assert_serves(first, "../shared name", new)
+    assert first.load("../odd name", old).is_success
+    assert_serves(second, "../odd name", old)
+    assert error(second.load("../odd name", new)) == (400, "InvalidUserInput")
+    assert second.load("../odd name", new, load_inplace=True).is_success
+    assert_serves(first, "../odd name", new)
 
     assert first.unload("at-start").is_success
     wait_until(lambda: not second.adapter("at-start"), "the other replica frees it unasked")
     first.stop()
     restarted = launch(llama, *flags)
-    assert restarted.names() == second.names() == ["../shared name"]
-    assert_serves(restarted, "../shared name", new)
+    assert restarted.names() == second.names() == ["../odd name"]
+    assert_serves(restarted, "../odd name", new)
 
 
 def test_a_kill_loses_no_acknowledged_load(launch, llama, adapter, tmp_path):

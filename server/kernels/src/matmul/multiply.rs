@@ -47,8 +47,8 @@ pub unsafe fn multiply<T: Element>(
         macro_rules! by_height {
             ($($rows:literal)+) => {
                 with_simd!(isa, S, match x.rows {
-                    // SAFETY: the shapes agree, and `run` checks the instruction set.
                     $($rows if const { $rows <= S::TILE_ROWS } => {
+                        // SAFETY: the shapes agree, and `run` checks the instruction set.
                         S::run(isa, #[inline(always)] || unsafe { strip.compute::<S, $rows>() })
                     })+
                     _ => unreachable!("no instruction set has taller tiles"),
