@@ -81,7 +81,7 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         .tempdir();
     let scratch = scratch.context("cannot make a temporary folder")?;
     let mut shard =
-        Shard::spawn(python, &flags.shard_settings(scratch.path()), flags.shard_variables())?;
+        Shard::spawn(python, &flags.shard_settings(scratch.path(), 0), flags.shard_variables())?;
 
     let serving = async {
         info!("Loading {:?}", config.model_id);

@@ -10,7 +10,7 @@ use tokio::process::{Child, ChildStderr, ChildStdin, Command};
 use tokio::task::JoinHandle;
 use tracing::{error, info, warn};
 
-pub const SOCKET: &str = "shard.sock";
+pub const SOCKET: &str = "shard-0.sock";
 
 pub struct Shard {
     child: Child,

@@ -13,6 +13,8 @@ pub enum Kind {
     AdapterUnusable,
     /// A source or the registry failed, and may work later.
     Unavailable,
+    /// The server is stopping, or its shards are down.
+    NotServing,
     Internal,
 }
 
@@ -32,7 +34,7 @@ pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
     pub fn stopping() -> Self {
-        Kind::Internal.error("the server is stopping")
+        Kind::NotServing.error("the server is stopping")
     }
 
     pub fn about_adapter(self, id: &str) -> Self {

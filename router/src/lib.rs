@@ -8,6 +8,7 @@ mod grammar;
 mod http;
 mod metrics;
 mod naming;
+mod policy;
 mod scheduler;
 mod shard;
 mod text;
@@ -19,6 +20,7 @@ mod proto {
 
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use naming::{NamedAdapter, SOURCES};
+pub use policy::Policy;
 pub use text::{check_vocabulary, without_bom};
 
 use anyhow::ensure;
@@ -38,12 +40,9 @@ const BASE_MODEL: &str = "__base_model__";
 pub struct Config {
     pub model_id: String,
     pub served_model_name: String,
-    pub is_loopback: bool,
+    pub policy: Policy,
     pub max_concurrent_requests: usize,
-    pub max_best_of: usize,
-    pub max_stop_sequences: usize,
     pub max_input_length: Option<usize>,
-    pub max_batch_prefill_tokens: usize,
     pub max_active_adapters: usize,
     pub adapter_cycle_time: Duration,
     pub adapter_disk_cache: u64,
@@ -104,7 +103,7 @@ pub async fn serve(
         cycle_time: config.adapter_cycle_time,
         block_size: info.block_size as usize,
         block_count: info.block_count as usize,
-        step_tokens: config.max_batch_prefill_tokens,
+        step_tokens: info.step_tokens as usize,
     };
     let metrics = Arc::new(metrics::Metrics::new()?);
     let (driver, driving) = driver::Driver::new(limits, shard, metrics.loads.clone());

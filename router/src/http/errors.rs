@@ -49,6 +49,7 @@ impl From<Error> for NativeError {
             Kind::AdapterNotFound | Kind::AdapterUnusable | Kind::Unavailable => {
                 (StatusCode::FAILED_DEPENDENCY, "generation", "Request failed during generation: ")
             }
+            Kind::NotServing => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", ""),
             Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation", ""),
         };
         Self { error: format!("{prefix}{cause}"), error_type, status, cause }
@@ -63,7 +64,9 @@ impl From<Error> for OpenAiError {
             Kind::Forbidden => (StatusCode::FORBIDDEN, "PermissionDeniedError"),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "RateLimitError"),
             Kind::AdapterNotFound | Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "NotFoundError"),
-            Kind::Unavailable => (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailableError"),
+            Kind::Unavailable | Kind::NotServing => {
+                (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailableError")
+            }
             Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError"),
         };
         let param = (cause.kind == Kind::AdapterNotFound).then_some("model");

@@ -106,7 +106,7 @@ async fn manage<F>(app: Arc<App>, change: impl FnOnce(Arc<App>) -> F) -> Result<
 where
     F: Future<Output = Result<String, Error>> + Send + 'static,
 {
-    if !app.config.is_loopback {
+    if !app.config.policy.is_loopback {
         return Err(Kind::Forbidden
             .error("adapters can be loaded and unloaded only while the server listens on loopback")
             .into());

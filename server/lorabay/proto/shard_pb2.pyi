@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "block_count", "pool_bytes", "host_bytes", "kernels", "threads", "sampling_defaults")
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "block_count", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -30,6 +30,8 @@ class ShardInfo(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
+    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    STEPS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     device: str
     dtype: str
@@ -42,8 +44,10 @@ class ShardInfo(_message.Message):
     host_bytes: int
     kernels: str
     threads: int
+    step_tokens: int
+    steps_in_flight: int
     sampling_defaults: _containers.ScalarMap[str, float]
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., block_count: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., block_count: _Optional[int] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
     __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids")

@@ -46,7 +46,7 @@ def divide(
 ) -> Budget:
     """`block` is the tokens and the bytes of a KV block, over all layers."""
     (block_size, block_bytes), device = block, _device_memory(settings)
-    free -= _activation_bytes(model, settings.max_batch_prefill_tokens)
+    free -= _activation_bytes(model, settings.max_batch_prefill_tokens or 256)
     pool = int(settings.adapter_memory_fraction * device)
     if settings.adapter_memory_fraction == 0:
         pool = max(min(settings.max_active_adapters * _typical_adapter(model, dtype), free // 2), 0)

@@ -30,7 +30,6 @@ from lorabay.shard import budget
 from lorabay.shard.engine import Engine
 from lorabay.shard.settings import Settings
 
-SOCKET = "shard.sock"
 _THREADS = 40  # more than the router's downloads and its two streams
 
 
@@ -52,6 +51,8 @@ class Shard:
             vocabulary=checkpoint.vocabulary(),
             sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
+            step_tokens=settings.max_batch_prefill_tokens or 256,
+            steps_in_flight=1,
             block_size=block_size,
             block_count=shares.block_count,
             pool_bytes=shares.pool_bytes,
@@ -62,7 +63,7 @@ class Shard:
         self._loader = Loader(settings.model_id, model, dtype, sources, shares.pool_bytes)
         arena = Arena(shares.arena_bytes, settings.max_active_adapters, len(model.sites))
         self._store = Store(arena, scratch)
-        rows = settings.max_batch_prefill_tokens
+        rows = self._info.step_tokens
         self._engine = Engine(
             model, backend, dtype, arena, self._store.resident, shares.block_count, rows
         )
@@ -141,7 +142,7 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
         options=[("grpc.max_receive_message_length", -1)],
     )
     try:
-        server.add_insecure_port(f"unix:{Path(settings.scratch, SOCKET)}")
+        server.add_insecure_port(f"unix:{settings.scratch}/shard-{settings.rank}.sock")
     except RuntimeError as error:
         raise StartError(f"cannot make a socket in {settings.scratch}; set TMPDIR") from error
     server.start()

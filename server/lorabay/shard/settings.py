@@ -10,6 +10,9 @@ class Settings:
     revision: str | None
     is_on_s3: bool
     download_only: bool
+    rank: int  # of this shard
+    num_shard: int
+    device: str
     threads: int | None
     dtype: str
     device_memory: int | None
@@ -17,6 +20,8 @@ class Settings:
     adapter_memory_fraction: float
     adapter_host_memory: int | None
     max_active_adapters: int
+    max_adapter_size: int
+    max_adapter_config_size: int
     max_total_tokens: int | None
-    max_batch_prefill_tokens: int
+    max_batch_prefill_tokens: int | None
     max_batch_total_tokens: int | None

@@ -129,7 +129,7 @@ impl GenerateRequest {
                 stops: Stops::new(
                     parameters.stop.unwrap_or_default(),
                     true,
-                    app.config.max_stop_sequences,
+                    app.config.policy.max_stop_sequences,
                 )?,
                 stop_ids: Vec::new(),
             },
@@ -150,7 +150,7 @@ impl GenerateRequest {
 
 impl Parameters {
     fn check(&self, app: &App, is_stream: bool) -> Result<()> {
-        let (max_input, max_best_of) = (app.max_input_length, app.config.max_best_of);
+        let (max_input, max_best_of) = (app.max_input_length, app.config.policy.max_best_of);
         require!(self.max_new_tokens != Some(0), "`max_new_tokens` must be at least 1");
         require!(
             self.return_k_alternatives != Some(0),

@@ -1,5 +1,7 @@
 //! The flags of `lorabay serve`, and what the router and the shard each get of them.
 
+mod policy;
+
 use crate::catalog;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
@@ -37,19 +39,21 @@ pub struct Flags {
     /// 0 picks a free port
     #[arg(long, short, env, default_value_t = 3000)]
     pub port: u16,
+    /// auto is cuda where PyTorch sees a GPU
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
     /// The threads that run the model [default: one for each core that the process may use]
     #[arg(long, value_name = "N", value_parser = count(1024))]
     threads: Option<usize>,
-    /// auto is bfloat16 for a model saved in it, and float32 for any other
+    /// auto is bfloat16 for a model saved in it; else float32 on a CPU and float16 on a GPU
     #[arg(long, env, value_enum, default_value_t = Dtype::Auto)]
     dtype: Dtype,
     /// The limit for weights, adapter pool and KV cache together, such as 2GiB [default: all]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<ByteSize>,
-    #[arg(long, env, alias = "tensor-parallel-size", default_value_t = 1, hide = true)]
-    num_shard: usize,
+    /// Splits the model over this many devices, by tensor parallelism
+    #[arg(long, env, visible_alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = count(64))]
+    pub num_shard: usize,
     /// Where models from the Hub are kept
     #[arg(long, env, value_name = "DIR", alias = "download-dir")]
     huggingface_hub_cache: Option<PathBuf>,
@@ -113,57 +117,48 @@ pub struct Flags {
     /// The prompt of one request [default: one less than --max-total-tokens]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
     max_input_length: Option<usize>,
-    /// The tokens in one step. Longer prompts are computed in chunks
-    #[arg(long, env, value_name = "N", default_value_t = 256, value_parser = count(1 << 20), help_heading = "Limits")]
-    max_batch_prefill_tokens: usize,
-    /// The size of the KV cache [default: a quarter of device memory]
+    /// The tokens in one step. Longer prompts are computed in chunks [default: 256 on a CPU, 4096
+    /// on a GPU]
+    #[arg(long, env, value_name = "N", value_parser = count(1 << 20), help_heading = "Limits")]
+    max_batch_prefill_tokens: Option<usize>,
+    /// The size of the KV cache [default: a quarter of a CPU's memory, all that is left of a GPU's]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 36), help_heading = "Limits")]
     max_batch_total_tokens: Option<usize>,
     /// Outputs that are queued or running. More are refused with status 429
     #[arg(long, env, value_name = "N", default_value_t = 1024, value_parser = count(1 << 20), help_heading = "Limits")]
     max_concurrent_requests: usize,
-    /// On LoRAX's routes
-    #[arg(long, env, value_name = "N", default_value_t = 2, value_parser = count(128), help_heading = "Limits")]
-    max_best_of: usize,
-    /// On LoRAX's routes
-    #[arg(long, env, value_name = "N", default_value_t = 4, help_heading = "Limits")]
-    max_stop_sequences: usize,
+    /// An adapter's weights file, before conversion
+    #[arg(long, value_name = "SIZE", default_value = "8GiB", help_heading = "Limits")]
+    max_adapter_size: ByteSize,
+    /// Each other file of an adapter: config, tokenizer and chat template
+    #[arg(long, value_name = "SIZE", default_value = "64MiB", help_heading = "Limits")]
+    max_adapter_config_size: ByteSize,
+    #[command(flatten)]
+    policy: policy::PolicyFlags,
 }
 
-#[derive(Clone, Copy, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
 enum Device {
     Auto,
     Cpu,
-    #[value(hide = true)]
     Cuda,
 }
 
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
+#[derive(Clone, Copy, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]
 enum Dtype {
     Auto,
     #[value(alias = "float")]
     Float32,
     Bfloat16,
-    #[value(hide = true, alias = "half")]
+    #[value(alias = "half")]
     Float16,
 }
 
 impl Flags {
     /// Checks what can be checked before the model loads.
     pub fn router_config(&self, is_loopback: bool) -> Result<Config> {
-        ensure!(
-            self.device != Device::Cuda,
-            "--device cuda is not supported: lorabay runs on CPUs only"
-        );
-        ensure!(
-            self.dtype != Dtype::Float16,
-            "--dtype float16 is not supported on a CPU; use bfloat16 or float32"
-        );
-        ensure!(
-            self.num_shard == 1,
-            "--num-shard and --tensor-parallel-size must be 1: there is one shard"
-        );
         let (model_id, revision) = self.model();
         ensure!(
             revision.is_none() || self.revision.is_none(),
@@ -186,12 +181,9 @@ impl Flags {
         let config = Config {
             model_id: model_id.into(),
             served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
-            is_loopback,
+            policy: self.policy.policy(is_loopback)?,
             max_concurrent_requests: self.max_concurrent_requests,
-            max_best_of: self.max_best_of,
-            max_stop_sequences: self.max_stop_sequences,
             max_input_length: self.max_input_length,
-            max_batch_prefill_tokens: self.max_batch_prefill_tokens,
             max_active_adapters: self.max_active_adapters,
             adapter_cycle_time: self.adapter_cycle_time_s,
             adapter_disk_cache: self.adapter_disk_cache.as_u64(),
@@ -223,7 +215,7 @@ impl Flags {
     }
 
     /// As `lorabay/shard/settings.py` reads them.
-    pub fn shard_settings(&self, scratch: &Path) -> Value {
+    pub fn shard_settings(&self, scratch: &Path, rank: usize) -> Value {
         let (model_id, revision) = self.model();
         json!({
             "scratch": scratch.to_string_lossy(),
@@ -231,6 +223,9 @@ impl Flags {
             "revision": revision.or(self.revision.as_deref()),
             "is_on_s3": self.is_on_s3(),
             "download_only": self.download_only,
+            "rank": rank,
+            "num_shard": self.num_shard,
+            "device": self.device,
             "threads": self.threads,
             "dtype": self.dtype,
             "device_memory": self.device_memory.map(|size| size.as_u64()),
@@ -238,6 +233,8 @@ impl Flags {
             "adapter_memory_fraction": self.adapter_memory_fraction,
             "adapter_host_memory": self.adapter_host_memory.map(|size| size.as_u64()),
             "max_active_adapters": self.max_active_adapters,
+            "max_adapter_size": self.max_adapter_size.as_u64(),
+            "max_adapter_config_size": self.max_adapter_config_size.as_u64(),
             "max_total_tokens": self.max_total_tokens,
             "max_batch_prefill_tokens": self.max_batch_prefill_tokens,
             "max_batch_total_tokens": self.max_batch_total_tokens,
