@@ -15,7 +15,16 @@ pub struct Status {
     pub host_used_bytes: u64,
     pub disk_budget_bytes: u64,
     pub disk_used_bytes: u64,
+    pub base: BaseStatus,
     pub adapters: Vec<AdapterStatus>,
+}
+
+/// The requests that name no adapter.
+#[derive(Serialize, ToSchema)]
+pub struct BaseStatus {
+    pub queued: usize,
+    pub running: usize,
+    pub waiting_for: Option<Wait>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -29,6 +38,10 @@ pub struct AdapterStatus {
     pub queued: usize,
     pub running: usize,
     pub pinned: bool,
+    /// Null if nothing is queued.
+    pub waiting_for: Option<Wait>,
+    /// Why it failed.
+    pub error: Option<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
@@ -41,6 +54,24 @@ pub enum AdapterState {
     Resident,
     Draining,
     Failed,
+}
+
+/// What holds up a queue.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Wait {
+    /// Too many downloads run, or adapters that wait for the pool fill host memory.
+    DownloadSlot,
+    Download,
+    /// Room in the pool.
+    Pool,
+    /// The copy into the pool.
+    Load,
+    /// The adapter makes room for another, and takes nothing new.
+    Drain,
+    KvBlocks,
+    /// A step with tokens to spare.
+    Batch,
 }
 
 pub struct Load {
@@ -79,7 +110,7 @@ impl Scheduler {
             status,
             waiting: before_queues + self.queues.count() + preempted,
             running,
-            used_blocks: self.limits.block_count - self.batch.blocks.available(),
+            used_blocks: self.used_blocks(),
         }
     }
 
@@ -91,22 +122,40 @@ impl Scheduler {
             host_used_bytes: self.adapters.bytes_in(|place| place == Place::Host),
             disk_budget_bytes: self.limits.disk_bytes,
             disk_used_bytes: self.adapters.bytes_in(|place| place == Place::Disk),
+            base: self.describe_base(),
             adapters: handles.map(|handle| self.describe_adapter(handle)).collect(),
+        }
+    }
+
+    fn describe_base(&self) -> BaseStatus {
+        let (running, preempted) = self.batch.counts();
+        let in_pool = self.adapters.placed(Place::takes_pool);
+        let others_running = in_pool.map(|(handle, _)| self.queues.running(handle)).sum();
+        let others_queued = self.queues.adapters().map(|handle| self.queues.queued(handle)).sum();
+        let queued = self.queues.count().saturating_sub(others_queued);
+        BaseStatus {
+            queued,
+            running: (running + preempted).saturating_sub(others_running),
+            waiting_for: (queued > 0).then(|| self.admission_wait()),
         }
     }
 
     fn describe_adapter(&self, handle: Handle) -> AdapterStatus {
         let adapter = &self.adapters.all[&handle];
-        let state = match adapter.state {
-            State::Wanted { .. } | State::Downloading => AdapterState::Downloading,
-            State::Failed { .. } => AdapterState::Failed,
-            State::Held(_, Place::Disk) => AdapterState::Disk,
-            State::Held(_, Place::Host) => AdapterState::Host,
-            State::Held(_, Place::Loading) => AdapterState::Loading,
-            State::Held(_, Place::Resident(_)) => AdapterState::Resident,
-            State::Held(_, Place::Draining(_)) => AdapterState::Draining,
+        let (state, wait) = match adapter.state {
+            State::Wanted { .. } => (AdapterState::Downloading, Some(Wait::DownloadSlot)),
+            State::Downloading => (AdapterState::Downloading, Some(Wait::Download)),
+            State::Failed { .. } => (AdapterState::Failed, None),
+            State::Held(_, Place::Disk) => (AdapterState::Disk, Some(Wait::Pool)),
+            State::Held(_, Place::Host) => (AdapterState::Host, Some(Wait::Pool)),
+            State::Held(_, Place::Loading) => (AdapterState::Loading, Some(Wait::Load)),
+            State::Held(_, Place::Resident(_)) => {
+                (AdapterState::Resident, Some(self.admission_wait()))
+            }
+            State::Held(_, Place::Draining(_)) => (AdapterState::Draining, Some(Wait::Drain)),
         };
         let is_downloading = state == AdapterState::Downloading;
+        let queued = if is_downloading { adapter.leases } else { self.queues.queued(handle) };
         AdapterStatus {
             id: adapter.order.id.clone(),
             digest: adapter.info().map(|info| info.digest.to_string()),
@@ -114,9 +163,27 @@ impl Scheduler {
             rank: adapter.info().map(|info| info.rank),
             bytes: adapter.bytes(),
             memory_fraction: adapter.info().map_or(0.0, |info| info.memory_fraction),
-            queued: if is_downloading { adapter.leases } else { self.queues.queued(handle) },
+            queued,
             running: self.queues.running(handle),
             pinned: self.adapters.is_pinned(handle),
+            waiting_for: wait.filter(|_| queued > 0),
+            error: match &adapter.state {
+                State::Failed { error, .. } => Some(error.to_string()),
+                _ => None,
+            },
         }
+    }
+
+    /// What holds up a queue that could run. Blocks count as short if a request is preempted, or
+    /// if the free ones would not hold another of the running requests' mean size.
+    fn admission_wait(&self) -> Wait {
+        let (running, preempted) = self.batch.counts();
+        let mean = self.used_blocks().div_ceil(running.max(1));
+        let is_short = preempted > 0 || self.batch.blocks.available() < mean;
+        if is_short { Wait::KvBlocks } else { Wait::Batch }
+    }
+
+    fn used_blocks(&self) -> usize {
+        self.limits.block_count - self.batch.blocks.available()
     }
 }
