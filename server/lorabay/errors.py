@@ -1,8 +1,16 @@
 """Failures whose message is written for the user."""
 
+import os
+
+_MAX_MESSAGE = 2000
+
 
 class UserError(Exception):
     """Reported as its message alone, without a traceback."""
+
+    def __str__(self) -> str:
+        # It may quote a file: at any length, and with lone surrogates, which protobuf refuses.
+        return super().__str__()[:_MAX_MESSAGE].encode(errors="backslashreplace").decode()
 
 
 class StartError(UserError):
@@ -25,3 +33,10 @@ class AdapterTooLarge(AdapterError):
     def __init__(self, size: int) -> None:
         super().__init__(f"it takes {size} bytes, more than the whole adapter pool")
         self.size = size
+
+
+def kind_of(error: BaseException) -> str:
+    """Without a client library's own message, which might quote a token or a signed address."""
+    if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
+        return os.strerror(error.errno)
+    return type(error).__name__

@@ -13,7 +13,7 @@ from loguru import logger
 from lorabay import models
 from lorabay.adapters.arena import Arena
 from lorabay.adapters.loader import Loader
-from lorabay.adapters.sources import Sources
+from lorabay.adapters.sources import SizeLimits, Sources
 from lorabay.adapters.store import Store
 from lorabay.errors import (
     AdapterError,
@@ -59,7 +59,8 @@ class Shard:
             host_bytes=shares.host_bytes,
         )
         scratch = Path(settings.scratch)
-        sources = Sources([Path(folder) for folder in settings.adapter_dirs], scratch)
+        sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
+        sources = Sources([Path(folder) for folder in settings.adapter_dirs], scratch, sizes)
         self._loader = Loader(settings.model_id, model, dtype, sources, shares.pool_bytes)
         arena = Arena(shares.arena_bytes, settings.max_active_adapters, len(model.sites))
         self._store = Store(arena, scratch)

@@ -17,8 +17,9 @@ def find(id: str, adapter_dirs: Sequence[Path], anywhere: bool) -> Path | None:
         return anywhere or any(map(Path(os.path.realpath(path)).is_relative_to, roots))
 
     starts = [Path(), *roots] if anywhere else [*roots, Path()]
-    folders = [start / id for start in starts if os.path.isdir(start / id)]
-    folders = list(filter(is_allowed, folders))
+    # Resolved first, or `/some/folder/../../allowed` would show whether that folder exists.
+    resolved = (Path(os.path.realpath(start / id)) for start in starts)
+    folders = [folder for folder in resolved if is_allowed(folder) and os.path.isdir(folder)]
     folder = next((folder for folder in folders if os.path.isfile(folder / config.FILE)), None)
     if folder is None:
         if folders:

@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from lorabay.adapters import config, weights
-from lorabay.errors import AdapterNotFound, SourceUnavailable
+from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
+from lorabay.errors import AdapterNotFound, SourceUnavailable, kind_of
 from lorabay.files import VOCABULARY_FILES
 
 SCHEME = "s3://"
@@ -18,7 +19,7 @@ _FOLDERS = {name[: name.rfind("/") + 1] for name in VOCABULARY_FILES}
 _creating_client = threading.Lock()  # boto3 shares clients between threads, but not sessions
 
 
-def download(id: str, into: Path) -> Path:
+def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> Path:
     """Of an adapter."""
 
     def choose(names: set[str]) -> list[str]:
@@ -27,10 +28,12 @@ def download(id: str, into: Path) -> Path:
         weights_file = [name for name in weights.FILES if name in names][:1]
         return [config.FILE, *weights_file, *names.intersection(VOCABULARY_FILES)]
 
-    return download_files(id, into, choose)
+    return download_files(id, into, choose, limits)
 
 
-def download_files(id: str, into: Path, choose: Callable[[set[str]], Iterable[str]]) -> Path:
+def download_files(
+    id: str, into: Path, choose: Callable[[set[str]], Iterable[str]], limits: SizeLimits = UNLIMITED
+) -> Path:
     from boto3.exceptions import Boto3Error
     from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
 
@@ -43,13 +46,16 @@ def download_files(id: str, into: Path, choose: Callable[[set[str]], Iterable[st
         with _creating_client:
             client = _client()
         listing = client.get_paginator("list_objects_v2")
-        names = {
-            entry["Key"].removeprefix(prefix)
+        sizes = {
+            entry["Key"].removeprefix(prefix): entry["Size"]
             for folder in _FOLDERS
             for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, Delimiter="/")
             for entry in page.get("Contents", [])
         }
-        for name in choose(names):
+        names = list(choose(set(sizes)))
+        for name in names:
+            limits.check(name, sizes.get(name, 0))
+        for name in names:
             (into / name).parent.mkdir(parents=True, exist_ok=True)
             client.download_file(bucket, prefix + name, str(into / name))
     except ParamValidationError as error:
@@ -59,7 +65,7 @@ def download_files(id: str, into: Path, choose: Callable[[set[str]], Iterable[st
         kind = AdapterNotFound if code in _NOT_FOUND else SourceUnavailable
         raise kind(f"S3 answered {code}") from error
     except (Boto3Error, BotoCoreError, OSError) as error:
-        raise SourceUnavailable(f"the download from S3 failed: {error}") from error
+        raise SourceUnavailable(f"the download from S3 failed ({kind_of(error)})") from error
     return into
 
 

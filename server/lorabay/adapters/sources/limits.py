@@ -1,0 +1,33 @@
+"""How large an adapter's files may be."""
+
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+from lorabay.adapters import config, weights
+from lorabay.errors import AdapterError
+from lorabay.files import VOCABULARY_FILES
+
+
+@dataclass(frozen=True)
+class SizeLimits:
+    weights: int = sys.maxsize
+    others: int = sys.maxsize
+
+    def check(self, name: str, size: int) -> None:
+        if name in weights.FILES:
+            limit, flag = self.weights, "--max-adapter-size"
+        else:
+            limit, flag = self.others, "--max-adapter-config-size"
+        if size > limit:
+            raise AdapterError(f"{name} has {size} bytes, but the limit is {limit} ({flag})")
+
+    def check_folder(self, folder: Path) -> None:
+        """Only the files that will be read."""
+        weights_file = [name for name in weights.FILES if (folder / name).is_file()][:1]
+        for name in (config.FILE, *weights_file, *VOCABULARY_FILES):
+            if (folder / name).is_file():
+                self.check(name, (folder / name).stat().st_size)
+
+
+UNLIMITED = SizeLimits()
