@@ -1,0 +1,51 @@
+// The points, as small line charts of one or two series.
+
+const CHARTS = [
+  { key: "tokens", title: "Tokens per second", labels: ["output", "prompt"], format: rounded },
+  { key: "firstToken", title: "Time to first token", labels: ["median", "p95"], format: duration },
+  { key: "perToken", title: "Time per token", labels: ["median", "p95"], format: duration },
+  { key: "requests", title: "Requests", labels: ["running", "waiting"], format: whole },
+  { key: "kv", title: "KV cache", labels: ["in use"], format: percent, top: 1 },
+];
+
+/** The least of 1, 2, 5, 10, 20, … (and likewise below 1) that is not below the value. */
+function roundUp(value) {
+  const decade = 10 ** Math.floor(Math.log10(value || 1));
+  return decade * [1, 2, 5, 10].find((step) => step * decade >= value);
+}
+
+/** Breaks off where a value is missing. A lone point is drawn as a dot. */
+function line(key, series, span, top) {
+  let isDrawing = false;
+  const steps = points.map((point) => {
+    const [value, wasDrawing] = [point[key]?.[series], isDrawing];
+    isDrawing = Number.isFinite(value);
+    if (!isDrawing) return "";
+    const [x, y] = [1 - (points.at(-1).time - point.time) / span, 1 - value / top];
+    const place = `${(100 * x).toFixed(2)} ${(100 * y).toFixed(2)}`;
+    return wasDrawing ? `L${place}` : `M${place}h0`;
+  });
+  return steps.join("");
+}
+
+function showChart(figure, { key, title, labels, format, top }) {
+  const minutes = Math.max(1, Math.ceil((points.at(-1).time - points[0].time) / 60));
+  top ??= roundUp(Math.max(0, ...points.flatMap((point) => point[key] ?? []).filter(isFinite)));
+  figure.id = `chart-${key}`;
+  write(figure.querySelector("h2"), title);
+  write(figure.querySelector(".top"), format(top));
+  write(figure.querySelector(".start"), `${minutes} min ago`);
+  const readout = () => document.createElement("b");
+  fill(figure.querySelector("figcaption"), [...labels.keys()], readout, (node, series) => {
+    const [name, value] = [["first", "second"][series], points.at(-1)[key]?.[series]];
+    node.className = name;
+    node.dataset.label = labels[series];
+    write(node, Number.isFinite(value) ? format(value) : "–");
+    figure.querySelector(`path.${name}`).setAttribute("d", line(key, series, minutes * 60, top));
+  });
+}
+
+function showCharts() {
+  fill(byId("charts"), CHARTS, () => fromTemplate("chart"), showChart);
+}
+

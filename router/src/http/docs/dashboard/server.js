@@ -1,0 +1,43 @@
+// Calls to the server. Paths are relative, so that they follow a proxy's prefix.
+
+const PATIENCE_MS = 10_000;
+
+let apiKey = "";
+
+class Refusal extends Error {
+  constructor(status, body) {
+    super(body?.error?.message ?? body?.error ?? `HTTP ${status}`);
+    this.status = status;
+  }
+}
+
+async function call(path, { headers = {}, ...options } = {}) {
+  if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
+  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const response = await fetch(path, { headers, signal, cache: "no-store", ...options });
+  if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => null));
+  return response;
+}
+
+const getJson = async (path) => (await call(path)).json();
+const getText = async (path) => (await call(path)).text();
+
+/** Yields the chunks of an OpenAI stream, and throws if it ends in an error or is cut short. */
+async function* stream(path, body, signal) {
+  const headers = { "Content-Type": "application/json" };
+  const response = await call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  let unfinished = "";
+  for (let read = await reader.read(); !read.done; read = await reader.read()) {
+    const lines = (unfinished + read.value).split("\n");
+    unfinished = lines.pop();
+    for (const line of lines.filter((line) => line.startsWith("data: "))) {
+      if (line === "data: [DONE]") return;
+      const chunk = JSON.parse(line.slice("data: ".length));
+      if (chunk.error) throw new Refusal(response.status, chunk);
+      yield chunk;
+    }
+  }
+  throw new Error("The stream was cut short.");
+}
+
