@@ -6,12 +6,11 @@ import shutil
 import signal
 import socket
 
-import psutil
 import pytest
 
 from harness.models import tiny_model
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
-from harness.server import LORABAY, lorabay, wait_until
+from harness.server import LORABAY, has_ended, lorabay, wait_until
 
 
 def assert_refused(cause, model, *flags, env=None, tmp_path):
@@ -21,13 +20,6 @@ def assert_refused(cause, model, *flags, env=None, tmp_path):
     [error] = [line for line in result.stderr.splitlines() if line.startswith("error:")]
     assert result.returncode > 0 and cause in error and "Traceback" not in result.stderr
     assert not list(scratch.glob("lorabay-*"))
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize(
@@ -43,7 +35,7 @@ def has_ended(process):
         ("--dtype float16", "float16"),
         ("--merge-adapter-weights", "--merge-adapter-weights is not supported"),
         ("--quantize awq", "--quantize is not supported"),
-        ("--tensor-parallel-size 2", "--tensor-parallel-size"),
+        ("--tensor-parallel-size 0", "--num-shard"),
         ("--adapter-source pbase", "pbase"),
         ("--otlp-endpoint https://127.0.0.1:9", "TLS"),
         ("--adapter-dir /no/such/folder", "/no/such/folder"),

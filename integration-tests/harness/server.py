@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import httpx
@@ -61,6 +61,13 @@ def wait_until(condition, what):
     return value
 
 
+def has_ended(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
 def concurrently(function, items, at_once=None):
     items = list(items)
     with ThreadPoolExecutor(at_once or len(items)) as pool:
@@ -102,7 +109,16 @@ class Server:
         return self._log.read_text()
 
     def shard(self):
-        return wait_until(psutil.Process(self.process.pid).children, "the shard runs")[0]
+        return wait_until(self.shards, "the shard runs")[0]
+
+    def shards(self):
+        """The processes that run now, in the order of their ranks."""
+        ranks = {}
+        for child in psutil.Process(self.process.pid).children():
+            with suppress(psutil.NoSuchProcess):
+                if "lorabay.shard" in (command := child.cmdline()):
+                    ranks[json.loads(command[-1])["rank"]] = child
+        return [ranks[rank] for rank in sorted(ranks)]
 
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)

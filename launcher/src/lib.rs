@@ -1,4 +1,4 @@
-//! `lorabay serve`: starts the shard, runs the router beside it, and leaves nothing behind.
+//! `lorabay serve`: starts the shards, runs the router beside them, and leaves nothing behind.
 
 mod catalog;
 mod flags;
@@ -9,7 +9,7 @@ mod telemetry;
 use anyhow::{Context, Result};
 use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
-use shard::Shard;
+use shard::Group;
 use std::ffi::OsString;
 use std::path::Path;
 use telemetry::Telemetry;
@@ -75,25 +75,18 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         if flags.download_only { None } else { Some(listen(flags).await.with_context(taken)?) };
     let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
     let config = flags.router_config(address.is_some_and(|address| address.ip().is_loopback()))?;
-    let scratch = tempfile::Builder::new()
-        .prefix("lorabay-")
-        .permissions(std::os::unix::fs::PermissionsExt::from_mode(0o700))
-        .tempdir();
-    let scratch = scratch.context("cannot make a temporary folder")?;
-    let mut shard =
-        Shard::spawn(python, &flags.shard_settings(scratch.path(), 0), flags.shard_variables())?;
+    let mut shards = Group::spawn(python, flags)?;
 
     let serving = async {
         info!("Loading {:?}", config.model_id);
-        shard.ready().await?;
+        let sockets = shards.ready().await?;
         let Some(listener) = listener else {
             info!("Downloaded {:?}", config.model_id);
             return Ok(());
         };
-        let socket = scratch.path().join(shard::SOCKET);
         tokio::select! {
-            error = shard.exited() => Err(error),
-            Err(error) = lorabay_router::serve(config, python, &socket, listener) => Err(error),
+            error = shards.exited() => Err(error),
+            Err(error) = lorabay_router::serve(config, python, &sockets, listener) => Err(error),
         }
     };
     let outcome = tokio::select! {
@@ -101,7 +94,7 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         _ = interrupt.recv() => Ok(()),
         _ = terminate.recv() => Ok(()),
     };
-    shard.stop().await;
+    shards.stop().await;
     outcome
 }
 

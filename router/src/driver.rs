@@ -7,7 +7,7 @@ use crate::scheduler::{
     AdapterInfo, Generated, Handle, Limits, Load, Order, Output, Request, RequestId, Scheduler,
     Status,
 };
-use crate::shard::{Event, Shard};
+use crate::shard::{Event, Shards};
 use crate::text::Vocabulary;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -52,7 +52,7 @@ impl Driver {
     /// The future does the work, and ends only if the shard fails.
     pub fn new(
         limits: Limits,
-        shard: Shard,
+        shard: Shards,
         loads: Loads,
     ) -> (Self, impl Future<Output = anyhow::Error>) {
         let (commands, inbox) = unbounded_channel();
@@ -173,7 +173,7 @@ impl State {
     async fn run(
         mut self,
         mut commands: UnboundedReceiver<Command>,
-        mut shard: Shard,
+        mut shard: Shards,
     ) -> anyhow::Error {
         loop {
             tokio::select! {
@@ -182,7 +182,7 @@ impl State {
                 event = shard.next_event() => match event {
                     Event::Stepped(result) => {
                         let replies = self.scheduler.stepped(result);
-                        self.carry_out(replies, &shard);
+                        self.carry_out(replies, &mut shard);
                         self.await_masks().await;
                     }
                     Event::Moved(moved) => {
@@ -201,11 +201,11 @@ impl State {
                 command(&mut self);
             }
             let outputs = self.scheduler.plan(Instant::now());
-            self.carry_out(outputs, &shard);
+            self.carry_out(outputs, &mut shard);
         }
     }
 
-    fn carry_out(&mut self, outputs: Vec<Output>, shard: &Shard) {
+    fn carry_out(&mut self, outputs: Vec<Output>, shard: &mut Shards) {
         for output in outputs {
             match output {
                 Output::Download(request) => {

@@ -83,10 +83,10 @@ struct App {
 pub async fn serve(
     config: Config,
     python: &Path,
-    socket: &Path,
+    sockets: &[PathBuf],
     listener: TcpListener,
 ) -> anyhow::Result<Infallible> {
-    let shard = shard::Shard::connect(socket).await?;
+    let shard = shard::Shards::connect(sockets).await?;
     let (info, vocabulary) = (shard.info.clone(), shard.vocabularies.base.clone());
     let max_total = info.max_total_tokens as usize;
     let max_input_length = config.max_input_length.unwrap_or(max_total - 1);

@@ -1,27 +1,30 @@
-//! The shard's process.
+//! One shard's process.
 
 use anyhow::{Context, Result, anyhow};
 use serde_json::Value;
 use std::ffi::OsString;
 use std::path::Path;
 use std::process::Stdio;
-use tokio::io::{AsyncBufReadExt, BufReader};
-use tokio::process::{Child, ChildStderr, ChildStdin, Command};
+use std::time::Duration;
+use tokio::io::{AsyncBufReadExt, BufReader, Lines, copy, sink};
+use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
 use tracing::{error, info, warn};
 
-pub const SOCKET: &str = "shard-0.sock";
-
-pub struct Shard {
+pub struct Process {
+    rank: usize,
     child: Child,
+    /// Until it has reported that it is ready.
+    stdout: Option<Lines<BufReader<ChildStdout>>>,
     /// The shard exits when this closes, even if the launcher is killed.
     _lifeline: Option<ChildStdin>,
     logs: Option<JoinHandle<()>>,
 }
 
-impl Shard {
+impl Process {
     pub fn spawn(
         python: &Path,
+        rank: usize,
         settings: &Value,
         variables: Vec<(&str, OsString)>,
     ) -> Result<Self> {
@@ -35,20 +38,30 @@ impl Shard {
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
-            // Ctrl-C reaches the launcher alone, which then stops the shard.
+            // Ctrl-C reaches the launcher alone, which then stops the shards.
             .process_group(0)
             .kill_on_drop(true)
             .spawn()
             .with_context(|| format!("cannot run {python:?}"))?;
         let logs = child.stderr.take().map(|stderr| tokio::spawn(relay_logs(stderr)));
-        Ok(Self { _lifeline: child.stdin.take(), child, logs })
+        let stdout = child.stdout.take().map(|stdout| BufReader::new(stdout).lines());
+        Ok(Self { rank, stdout, _lifeline: child.stdin.take(), child, logs })
     }
 
-    pub async fn ready(&mut self) -> Result<()> {
-        let mut lines =
-            BufReader::new(self.child.stdout.as_mut().context("the shard has no stdout")?).lines();
-        while let Some(line) = lines.next_line().await? {
+    pub fn is_ready(&self) -> bool {
+        self.stdout.is_none()
+    }
+
+    /// First that it is ready or why it cannot be, and then that it has ended.
+    pub async fn next_report(&mut self) -> Result<()> {
+        while let Some(stdout) = &mut self.stdout
+            && let Some(line) = stdout.next_line().await?
+        {
             if let Ok(outcome) = serde_json::from_str::<Result<(), String>>(&line) {
+                // A library that prints later must meet neither a closed pipe nor a full one.
+                if let Some(mut rest) = self.stdout.take().map(Lines::into_inner) {
+                    tokio::spawn(async move { copy(&mut rest, &mut sink()).await });
+                }
                 return outcome.map_err(|message| anyhow!(message));
             }
         }
@@ -57,16 +70,20 @@ impl Shard {
 
     pub async fn exited(&mut self) -> anyhow::Error {
         match self.child.wait().await {
-            Ok(status) => anyhow!("the shard ended unexpectedly ({status})"),
+            Ok(status) => anyhow!("the shard of rank {} ended unexpectedly ({status})", self.rank),
             Err(error) => error.into(),
         }
     }
 
-    pub async fn stop(mut self) {
-        _ = self.child.kill().await;
+    pub fn kill(&mut self) {
+        _ = self.child.start_kill();
+    }
+
+    pub async fn reap(mut self) {
+        _ = self.child.wait().await;
         // Its last words may explain a failure.
         if let Some(logs) = self.logs {
-            _ = tokio::time::timeout(std::time::Duration::from_secs(1), logs).await;
+            _ = tokio::time::timeout(Duration::from_secs(1), logs).await;
         }
     }
 }

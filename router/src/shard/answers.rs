@@ -1,0 +1,81 @@
+//! Makes one answer of those that several shards give. Where they may not differ, rank 0 speaks.
+
+use crate::error::{Error, Kind, Result};
+use crate::proto::{AdapterCost, Moved, ShardInfo, download_reply::Outcome};
+
+pub fn smallest(first: ShardInfo, other: ShardInfo) -> ShardInfo {
+    ShardInfo {
+        max_total_tokens: first.max_total_tokens.min(other.max_total_tokens),
+        block_count: first.block_count.min(other.block_count),
+        pool_bytes: first.pool_bytes.min(other.pool_bytes),
+        host_bytes: first.host_bytes.min(other.host_bytes),
+        step_tokens: first.step_tokens.min(other.step_tokens),
+        steps_in_flight: first.steps_in_flight.min(other.steps_in_flight),
+        ..first
+    }
+}
+
+pub fn moved(first: Moved, other: Moved) -> Moved {
+    Moved { error: first.error.or(other.error), ..first }
+}
+
+/// An adapter costs what its largest slice does.
+pub fn cost(
+    outcomes: impl Iterator<Item = Option<Outcome>>,
+    pool_bytes: u64,
+) -> Result<AdapterCost> {
+    let silence = || Err(Kind::Internal.error("the shard did not answer"));
+    let costs = outcomes.map(|outcome| match outcome {
+        Some(Outcome::Downloaded(cost)) => Ok(cost),
+        Some(Outcome::NotFound(reason)) => Err(Kind::AdapterNotFound.error(reason)),
+        Some(Outcome::Unusable(reason)) => Err(Kind::AdapterUnusable.error(reason)),
+        Some(Outcome::Unavailable(reason)) => Err(Kind::Unavailable.error(reason)),
+        Some(Outcome::TooLarge(bytes)) => Err(Error::too_large(bytes, pool_bytes, 0)),
+        None => silence(),
+    });
+    costs.reduce(|first, other| largest(first?, other?)).unwrap_or_else(silence)
+}
+
+fn largest(first: AdapterCost, other: AdapterCost) -> Result<AdapterCost> {
+    if first.digest != other.digest {
+        return Err(Kind::Unavailable.error("its files changed while the shards read them"));
+    }
+    Ok(AdapterCost {
+        bytes: first.bytes.max(other.bytes),
+        memory_fraction: first.memory_fraction.max(other.memory_fraction),
+        rank: first.rank.max(other.rank),
+        ..first
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn slice(digest: &str, bytes: u64) -> Option<Outcome> {
+        let (digest, memory_fraction) = (digest.into(), bytes as f64 / 100.0);
+        let cost = AdapterCost { digest, bytes, memory_fraction, ..AdapterCost::default() };
+        Some(Outcome::Downloaded(cost))
+    }
+
+    #[test]
+    fn an_adapter_costs_its_largest_slice() {
+        let cost = cost([slice("a", 20), slice("a", 50), slice("a", 30)].into_iter(), 100).unwrap();
+        assert_eq!((cost.bytes, cost.memory_fraction), (50, 0.5));
+    }
+
+    #[test]
+    fn a_download_fails_unless_all_shards_read_the_same() {
+        let kind = |other| cost([slice("a", 1), other].into_iter(), 100).unwrap_err().kind;
+        assert_eq!(kind(slice("b", 1)), Kind::Unavailable);
+        assert_eq!(kind(Some(Outcome::NotFound(String::new()))), Kind::AdapterNotFound);
+        assert_eq!(kind(Some(Outcome::TooLarge(101))), Kind::AdapterUnusable);
+    }
+
+    #[test]
+    fn each_limit_is_the_smallest() {
+        let info =
+            |block_count, pool_bytes| ShardInfo { block_count, pool_bytes, ..ShardInfo::default() };
+        assert_eq!(smallest(info(1, 9), info(2, 8)), info(1, 8));
+    }
+}
