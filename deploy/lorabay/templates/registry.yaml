@@ -1,0 +1,16 @@
+{{- if and .Values.registry.enabled (not .Values.registry.existingClaim) }}
+apiVersion: v1
+kind: PersistentVolumeClaim
+metadata:
+  {{- include "lorabay.metadata" (list . "server") | nindent 2 }}
+  annotations:
+    helm.sh/resource-policy: keep
+spec:
+  accessModes: [ReadWriteMany]
+  {{- with .Values.registry.storageClass }}
+  storageClassName: {{ quote . }}
+  {{- end }}
+  resources:
+    requests:
+      storage: {{ quote .Values.registry.size }}
+{{- end }}

@@ -1,0 +1,139 @@
+{{- $server := list . "server" }}
+{{- $gpus := int .Values.gpu.count }}
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "lorabay.metadata" $server | nindent 2 }}
+spec:
+  replicas: {{ int .Values.replicas }}
+  strategy: {{ toJson .Values.strategy }}
+  selector:
+    matchLabels:
+      {{- include "lorabay.selector" $server | nindent 6 }}
+  template:
+    metadata:
+      labels:
+        {{- include "lorabay.selector" $server | nindent 8 }}
+      annotations: {{ toJson .Values.podAnnotations }}
+    spec:
+      # Flags read the environment, where a Service named "master" would set MASTER_PORT.
+      enableServiceLinks: false
+      automountServiceAccountToken: false
+      # The last part is for stopping the shards.
+      terminationGracePeriodSeconds: {{ add .Values.shutdown.delaySeconds .Values.shutdown.timeoutSeconds 15 }}
+      securityContext:
+        fsGroup: 10001
+        fsGroupChangePolicy: OnRootMismatch
+      {{- range list "serviceAccountName" "runtimeClassName" "imagePullSecrets" "nodeSelector" "tolerations" "affinity" }}
+      {{- if get $.Values . }}
+      {{ . }}: {{ toJson (get $.Values .) }}
+      {{- end }}
+      {{- end }}
+      containers:
+        - name: server
+          image: {{ required "set image to your build of the Dockerfile" .Values.image | quote }}
+          command: [lorabay, serve]
+          args:
+            - {{ print "--model-id=" (required "set model to the base model" .Values.model) | quote }}
+            - {{ print "--hostname=" .Values.hostname | quote }}
+            - --port={{ int .Values.port }}
+            - --json-output
+            - --shutdown-timeout-s={{ int .Values.shutdown.timeoutSeconds }}
+            - --adapter-dir=/adapters
+            {{- if .Values.registry.enabled }}
+            - --adapter-registry=/registry
+            {{- end }}
+            {{- if $gpus }}
+            - --device=cuda
+            - --num-shard={{ $gpus }}
+            {{- else }}
+            - --device=cpu
+            {{- end }}
+            {{- range .Values.args }}
+            - {{ quote . }}
+            {{- end }}
+          {{- if or .Values.secret.name .Values.env }}
+          env:
+            {{- range ternary .Values.secret.keys list (ne .Values.secret.name "") }}
+            - name: {{ quote . }}
+              valueFrom:
+                secretKeyRef:
+                  name: {{ quote $.Values.secret.name }}
+                  key: {{ quote . }}
+            {{- end }}
+            {{- range .Values.env }}
+            - {{ toJson . }}
+            {{- end }}
+          {{- end }}
+          ports:
+            - name: http
+              containerPort: {{ int .Values.port }}
+          startupProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 5
+            timeoutSeconds: 3
+            failureThreshold: {{ div (add .Values.startupTimeoutSeconds 4) 5 }}
+          readinessProbe:
+            httpGet: {path: /health, port: http}
+            periodSeconds: 2
+            timeoutSeconds: 2
+            failureThreshold: 2
+          # Not /health, which fails while the server restarts its shards and keeps their requests.
+          # This page needs only the router, and no key. A server that gives up exits by itself.
+          livenessProbe:
+            httpGet: {path: /dashboard, port: http}
+            periodSeconds: 10
+            timeoutSeconds: 5
+            failureThreshold: 6
+          lifecycle:
+            preStop:
+              exec:
+                command: [sleep, {{ int .Values.shutdown.delaySeconds | quote }}]
+          {{- $device := ternary (dict "limits" (dict .Values.gpu.resource $gpus)) dict (gt $gpus 0) }}
+          resources: {{ toJson (merge $device (.Values.resources | default dict)) }}
+          securityContext:
+            {{- include "lorabay.restricted" . | nindent 12 }}
+          volumeMounts:
+            - {name: tmp, mountPath: /tmp}
+            - {name: cache, mountPath: /data}
+            - {name: adapters, mountPath: /adapters, readOnly: true}
+            {{- if .Values.registry.enabled }}
+            - {name: registry, mountPath: /registry}
+            {{- end }}
+            {{- if $gpus }}
+            - {name: shm, mountPath: /dev/shm}
+            {{- end }}
+            {{- range .Values.volumeMounts }}
+            - {{ toJson . }}
+            {{- end }}
+      volumes:
+        - name: tmp
+          emptyDir: {}
+        - name: cache
+          {{ include "lorabay.claimOrScratch" .Values.cacheClaim }}
+        - name: adapters
+          {{ include "lorabay.claimOrScratch" .Values.adapterClaim }}
+        {{- if .Values.registry.enabled }}
+        - name: registry
+          {{ include "lorabay.claimOrScratch" (.Values.registry.existingClaim | default .Release.Name) }}
+        {{- end }}
+        {{- if $gpus }}
+        - name: shm
+          emptyDir: {medium: Memory, sizeLimit: {{ quote .Values.gpu.sharedMemory }}}
+        {{- end }}
+        {{- range .Values.volumes }}
+        - {{ toJson . }}
+        {{- end }}
+---
+apiVersion: v1
+kind: Service
+metadata:
+  {{- include "lorabay.metadata" $server | nindent 2 }}
+spec:
+  type: {{ .Values.serviceType }}
+  selector:
+    {{- include "lorabay.selector" $server | nindent 4 }}
+  ports:
+    - name: http
+      port: {{ int .Values.port }}
+      targetPort: http

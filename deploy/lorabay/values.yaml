@@ -1,0 +1,81 @@
+# Required: your build of the Dockerfile, such as registry.example.com/lorabay:0.1.0
+image: ""
+imagePullSecrets: []
+# Required: a Hub id, s3://bucket/prefix, or a folder on one of the volumes
+model: ""
+# More flags of `lorabay serve`, such as --adapter-memory-fraction=0.2
+args: []
+env: []
+
+replicas: 1
+# The default starts a new pod before it stops an old one, and so needs room for one more.
+strategy: {}
+# "::" on an IPv6 cluster
+hostname: 0.0.0.0
+port: 3000
+serviceType: ClusterIP
+
+# Each key of this Secret that is listed becomes a variable. A pod that misses one does not start.
+secret:
+  name: ""
+  keys: [LORABAY_API_KEY, LORABAY_ADMIN_KEY]
+
+# On a CPU, the limits also set the number of threads and the device memory.
+resources:
+  limits:
+    cpu: 4
+    memory: 16Gi
+
+gpu:
+  # Of each replica. Several split the model by tensor parallelism.
+  count: 0
+  resource: nvidia.com/gpu
+  # /dev/shm, for NCCL. What is used of it counts against the memory limit.
+  sharedMemory: 2Gi
+
+# The model must be downloaded and loaded within this.
+startupTimeoutSeconds: 1800
+shutdown:
+  # A pod serves on for this long, while Services and gateways learn that it is going.
+  delaySeconds: 5
+  # Its running requests then have this long to finish.
+  timeoutSeconds: 30
+
+# A volume that all replicas share, so that a load or an unload on one reaches all and lasts.
+registry:
+  enabled: false
+  # Without one, the chart claims a ReadWriteMany volume and keeps it after an uninstall.
+  existingClaim: ""
+  storageClass: ""
+  size: 1Gi
+# A claim with adapter folders, mounted read-only at /adapters
+adapterClaim: ""
+# A claim that keeps downloaded models from one pod to the next
+cacheClaim: ""
+volumes: []
+volumeMounts: []
+
+serviceAccountName: ""
+runtimeClassName: ""
+podAnnotations: {}
+nodeSelector: {}
+tolerations: []
+affinity: {}
+
+# An InferencePool of the Gateway API Inference Extension, and that project's endpoint picker.
+inferencePool:
+  enabled: false
+  # While the picker is down, FailOpen lets the gateway choose a pod, and FailClose refuses.
+  failureMode: FailOpen
+  picker:
+    image: registry.k8s.io/gateway-api-inference-extension/epp:v1.5.0
+    # Each scores a pod from 0 to 1, and the highest weighted sum wins.
+    scorers:
+      lora-affinity-scorer: 3
+      queue-scorer: 2
+      kv-cache-utilization-scorer: 2
+      prefix-cache-scorer: 1
+    resources:
+      requests:
+        cpu: 500m
+        memory: 512Mi

@@ -1,0 +1,175 @@
+"""The Helm chart, as far as it can be tested without a cluster."""
+
+import json
+import subprocess
+from pathlib import Path
+
+import kubernetes_validate
+import pytest
+import yaml
+
+from harness.programs import installed
+from harness.server import lorabay
+
+CHART = Path(__file__).parents[1] / "deploy" / "lorabay"
+REQUIRED = {"image": "example.com/lorabay:1", "model": "acme/base"}
+VALUES = {
+    "default": {},
+    "gpu": {"gpu": {"count": 2}, "runtimeClassName": "nvidia", "strategy": {"type": "Recreate"}},
+    "claims": {
+        "registry": {"enabled": True, "existingClaim": "shared"},
+        "adapterClaim": "adapters",
+        "cacheClaim": "cache",
+        "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
+        "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    },
+    "fleet": {
+        "replicas": 3,
+        "port": 8000,
+        "args": ["--adapter-memory-fraction", 0.2],
+        "env": [{"name": "LOG_LEVEL", "value": "info"}],
+        "secret": {"name": "keys", "keys": ["LORABAY_API_KEY", "LORABAY_ADMIN_KEY", "HF_TOKEN"]},
+        "shutdown": {"timeoutSeconds": 120},
+        "registry": {"enabled": True, "storageClass": "nfs"},
+        "inferencePool": {"enabled": True},
+        "imagePullSecrets": [{"name": "pull"}],
+        "serviceAccountName": "s3-reader",
+        "podAnnotations": {"prometheus.io/scrape": "true"},
+        "nodeSelector": {"pool": "inference"},
+        "tolerations": [{"key": "dedicated", "operator": "Exists"}],
+    },
+}
+
+
+def helm(*arguments, values):
+    command = [installed("helm"), *arguments, CHART, "--values", "-"]
+    values = json.dumps(REQUIRED | values)
+    return subprocess.run(command, input=values, capture_output=True, text=True)
+
+
+def render(values):
+    """The objects, by kind and name."""
+    result = helm("template", "demo", "--namespace", "team", values=values)
+    assert result.returncode == 0, result.stderr
+    objects = filter(None, yaml.safe_load_all(result.stdout))
+    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+
+
+def pod(objects, name="demo"):
+    """Its spec, and its only container."""
+    spec = objects["Deployment", name]["spec"]["template"]["spec"]
+    [container] = spec["containers"]
+    return spec, container
+
+
+def selected(objects, selector):
+    deployments = {name: each for (kind, name), each in objects.items() if kind == "Deployment"}
+    return [
+        name
+        for name, deployment in deployments.items()
+        if selector.items() <= deployment["spec"]["template"]["metadata"]["labels"].items()
+    ]
+
+
+@pytest.mark.parametrize("values", VALUES.values(), ids=VALUES)
+def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
+    lint = helm("lint", "--strict", values=values)
+    assert lint.returncode == 0, lint.stdout
+    objects = render(values)
+    for (kind, name), each in objects.items():
+        if kind != "InferencePool":
+            kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+        if kind == "Service":
+            assert selected(objects, each["spec"]["selector"]) == [name]
+    spec, container = pod(objects)
+    mounted = [mount["name"] for mount in container["volumeMounts"]]
+    assert mounted == [volume["name"] for volume in spec["volumes"]]
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ({"model": ""}, "set model"),
+        ({"image": ""}, "set image"),
+        ({"secrets": {"name": "keys"}}, "secrets"),
+        ({"gpu": {"count": -1}}, "count"),
+    ],
+)
+def test_missing_and_misspelt_values_are_refused(values, message):
+    result = helm("template", values=values)
+    assert result.returncode != 0 and message in result.stderr
+
+
+def test_the_inference_pool_joins_the_servers_to_the_picker():
+    objects = render(VALUES["fleet"])
+    pool = objects["InferencePool", "demo"]
+    [picker_port] = objects["Service", "demo-picker"]["spec"]["ports"]
+    assert pool["apiVersion"] == "inference.networking.k8s.io/v1"
+    assert selected(objects, pool["spec"].pop("selector")["matchLabels"]) == ["demo"]
+    assert pool["spec"] == {
+        "targetPorts": [{"number": pod(objects)[1]["ports"][0]["containerPort"]}],
+        "endpointPickerRef": {
+            "name": "demo-picker",
+            "port": {"number": picker_port["port"]},
+            "failureMode": "FailOpen",
+        },
+    }
+
+    spec, picker = pod(objects, "demo-picker")
+    assert {"--pool-name=demo", "--pool-namespace=team"} <= set(picker["args"])
+    config = yaml.safe_load(picker["args"][-1])
+    scorers = [plugin["pluginRef"] for plugin in config["schedulingProfiles"][0]["plugins"]]
+    assert scorers == [plugin["type"] for plugin in config["plugins"]]
+    assert "lora-affinity-scorer" in scorers
+    [subject] = objects["RoleBinding", "demo-picker"]["subjects"]
+    assert subject["name"] == spec["serviceAccountName"]
+    assert ("ServiceAccount", subject["name"]) in objects
+
+
+def test_a_pod_outlasts_its_shutdown_and_shares_the_registry():
+    objects = render(VALUES["fleet"])
+    spec, container = pod(objects)
+    _, delay = container["lifecycle"]["preStop"]["exec"]["command"]
+    assert "--shutdown-timeout-s=120" in container["args"]
+    assert spec["terminationGracePeriodSeconds"] > int(delay) + 120
+    assert container["livenessProbe"]["httpGet"] != container["readinessProbe"]["httpGet"]
+    assert spec["enableServiceLinks"] is False
+    claim = objects[
+        "PersistentVolumeClaim", spec["volumes"][-1]["persistentVolumeClaim"]["claimName"]
+    ]
+    assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
+
+
+def test_the_launcher_parses_the_flags_for_gpus():
+    spec, container = pod(render(VALUES["gpu"]))
+    assert {"--device=cuda", "--num-shard=2"} <= set(container["args"])
+    assert container["resources"]["limits"] == {"cpu": 4, "memory": "16Gi", "nvidia.com/gpu": 2}
+    assert spec["volumes"][-1]["emptyDir"]["medium"] == "Memory"
+    # The flags before --help are parsed first.
+    for extra, status in [((), 0), (("--dtype=int3",), 2)]:
+        assert lorabay("serve", *container["args"], *extra, "--help").returncode == status
+
+
+def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, adapter, tmp_path):
+    _, container = pod(render(VALUES["fleet"] | {"model": str(llama), "hostname": "127.0.0.1"}))
+    assert container["command"] == ["lorabay", "serve"]
+    flags = [flag for flag in container["args"] if not flag.startswith("--port=")]
+    for path in (mount["mountPath"] for mount in container["volumeMounts"]):
+        (volume := tmp_path / Path(path).name).mkdir()
+        flags = [
+            f"{flag.removesuffix(path)}{volume}" if flag.endswith(f"={path}") else flag
+            for flag in flags
+        ]
+    env = {each["name"]: each.get("value", f"secret-{each['name']}") for each in container["env"]}
+    server = launch(None, *flags, env=env)
+
+    for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
+        assert server.http.get(container[probe]["httpGet"]["path"]).status_code == 200
+    assert server.try_generate("a fox").status_code == 401
+    adapter("adapters/sql")
+    server.http.headers["Authorization"] = f"Bearer {env['LORABAY_ADMIN_KEY']}"
+    assert server.load("sql", "./sql").is_success
+    assert list((tmp_path / "registry").glob("*.json"))
+    server.http.headers["Authorization"] = f"Bearer {env['LORABAY_API_KEY']}"
+    assert server.try_generate("a fox", "sql").is_success
+    assert server.stop() == 0
