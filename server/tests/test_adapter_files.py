@@ -3,7 +3,9 @@
 import codecs
 import dataclasses
 import json
+import pickle
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from lorabay import models
 from lorabay.adapters import config
 from lorabay.adapters.loader import Loader
 from lorabay.adapters.sources import Sources, operator_source
+from lorabay.adapters.weights import read_weights
 from lorabay.errors import AdapterError, AdapterTooLarge
 from lorabay.models.checkpoint import Checkpoint
 
@@ -104,6 +107,7 @@ def test_the_digest_follows_alpha(load, clean, folder):
         ("lora_alpha", "16"),
         ("rank_pattern", {"(": 4}),
         ("use_rslora", "yes"),
+        pytest.param("modules_to_save", ["a"] * 4097, id="many-modules"),
     ],
     ids=str,
 )
@@ -193,6 +197,62 @@ def test_a_pickle_gives_its_tensors_and_runs_no_code(load, clean, folder):
     with pytest.raises(AdapterError, match="more than tensors"):
         load(folder)
     assert not (folder / "sprung").exists()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
+def test_a_pickle_is_read_as_torch_reads_it(tmp_path, dtype):
+    whole = torch.randn(6, 8).to(dtype)
+    tensors = torch.nn.Linear(2, 3).state_dict()
+    tensors |= {"whole": whole, "tied": whole, "view": whole.T[1::2, 2:], "scalar": whole[1, 1]}
+    tensors |= {"empty": torch.empty(0, 3), "parameter": torch.nn.Parameter(whole + 1)}
+    torch.save(tensors, tmp_path / "adapter_model.bin")
+    torch.testing.assert_close(
+        read_weights(tmp_path, lambda _: None), dict(tensors), rtol=0, atol=0
+    )
+
+
+def repack(path, code=None, compression=zipfile.ZIP_STORED):
+    with zipfile.ZipFile(path) as archive:
+        entries = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(path, "w", compression) as archive:
+        for name, content in entries.items():
+            archive.writestr(name, code if code and name.endswith("data.pkl") else content)
+
+
+def as_a_key(tuples):
+    """Hashing them takes no end of time or stack. `torch.load` would try."""
+    code = pickle.EMPTY_DICT + pickle.EMPTY_TUPLE + tuples + pickle.NONE + pickle.SETITEM
+    return code + pickle.STOP
+
+
+DOUBLED = pickle.BINPUT + b"\0" + pickle.BINGET + b"\0" + pickle.TUPLE2
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda path: repack(path, as_a_key(DOUBLED * 60)), "2 seconds"),
+        (lambda path: repack(path, as_a_key(pickle.TUPLE1 * 1_000_000)), "cannot read"),
+        (lambda path: repack(path, compression=zipfile.ZIP_DEFLATED), "compressed"),
+        (lambda path: torch.save({"a": torch.ones(1).expand(10**6, 10**6)}, path), "far larger"),
+        (lambda path: torch.save({"a": torch.ones(1).char()}, path), "CharStorage"),
+        (lambda path: torch.save([torch.ones(1)], path), "dictionary"),
+        (lambda path: path.write_bytes(path.read_bytes()[:-100]), "not a zip file"),
+    ],
+)
+def test_a_pickle_cannot_cost_more_than_its_size(tmp_path, change, cause):
+    torch.save({"a": torch.zeros(1000)}, path := tmp_path / "adapter_model.bin")
+    change(path)
+    with pytest.raises(AdapterError, match=cause):
+        read_weights(tmp_path, lambda _: None)
+
+
+def test_a_pattern_for_each_module_of_a_70b_model_is_within_the_limits(folder):
+    names = [f"self_attn.{kind}_proj" for kind in "qkvo"] + ["mlp.up", "mlp.gate", "mlp.down"]
+    modules = [f"model.layers.{layer}.{name}" for layer in range(80) for name in names]
+    ranks = {module: rank for rank, module in enumerate(modules, 1)}
+    sizes = config.AdapterConfig(edit_config(folder, rank_pattern=ranks)).ranks_and_scales(modules)
+    assert sizes == {module: (rank, 32 / rank) for module, rank in ranks.items()}
 
 
 def test_the_cost_is_what_becomes_resident_whatever_the_file_holds(load, clean, folder):

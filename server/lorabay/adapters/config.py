@@ -2,7 +2,7 @@
 
 import json
 import math
-import re
+import reprlib
 import subprocess
 import sys
 from functools import cache
@@ -11,10 +11,13 @@ from typing import Any
 
 from loguru import logger
 
+from lorabay.adapters.confined import run_confined
+from lorabay.adapters.patterns import first_matches
 from lorabay.errors import AdapterError
 from lorabay.files import read_json
 
 FILE = "adapter_config.json"
+_MAX_NAMES = 4096  # in a list that each module is looked up in
 
 _IMPLEMENTED = {
     "alpha_pattern", "init_lora_weights", "lora_alpha", "lora_bias", "modules_to_save",
@@ -58,17 +61,22 @@ class AdapterConfig:
         self.use_dora: bool = self._get("use_dora", bool, False)
         self.lora_bias: bool = self._get("lora_bias", bool, False)
         self._use_rslora: bool = self._get("use_rslora", bool, False)
-        self._ranks = self._patterns("rank_pattern", "r")
-        self._alphas = self._patterns("alpha_pattern", "lora_alpha")
         self._saved_modules = tuple(map(str, self._get("modules_to_save", list, [])))
         self._tokens = self._get("trainable_token_indices", list | dict, [])
+        if len(self._saved_modules) > _MAX_NAMES:
+            raise AdapterError(f"modules_to_save in {FILE} has more than {_MAX_NAMES} names")
+        if isinstance(self._tokens, dict) and len(self._tokens) > _MAX_NAMES:
+            raise AdapterError(
+                f"trainable_token_indices in {FILE} has more than {_MAX_NAMES} names"
+            )
 
-    def rank(self, module: str) -> float:
-        return next(value for pattern, value in self._ranks if pattern.match(module))
-
-    def scale(self, module: str) -> float:
-        alpha = next(value for pattern, value in self._alphas if pattern.match(module))
-        return alpha / (math.sqrt(self.rank(module)) if self._use_rslora else self.rank(module))
+    def ranks_and_scales(self, modules: list[str]) -> dict[str, tuple[float, float]]:
+        ranks = self._per_module("rank_pattern", "r", modules)
+        alphas = self._per_module("alpha_pattern", "lora_alpha", modules)
+        return {
+            module: (rank, alpha / (math.sqrt(abs(rank)) if self._use_rslora else rank))
+            for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
+        }
 
     def is_private_copy(self, module: str) -> bool:
         return module.endswith(self._saved_modules)
@@ -90,19 +98,24 @@ class AdapterConfig:
             raise AdapterError(f"{key} in {FILE} cannot be {json.dumps(value)[:80]}")
         return value
 
-    def _patterns(self, key: str, default_key: str) -> list[tuple[re.Pattern[str], float]]:
-        """In file order, as the first match wins. The last matches every module."""
-        entries = [(key, pattern, value) for pattern, value in self._get(key, dict, {}).items()]
-        entries.append((default_key, ".*", self.fields.get(default_key, 8)))
-        patterns = []
-        for field, pattern, value in entries:
-            if type(value) not in (int, float) or not 0 < abs(value) < 2**31:
-                raise AdapterError(f"{field} in {FILE} cannot be {json.dumps(value)[:80]}")
-            try:
-                patterns.append((re.compile(rf"(.*\.)?({pattern})$"), value))
-            except (re.error, RecursionError, OverflowError) as error:
-                raise AdapterError(f"{pattern!r} in {field} is not a regex: {error}") from error
-        return patterns
+    def _per_module(self, key: str, default_key: str, modules: list[str]) -> list[float]:
+        patterns, default = self._get(key, dict, {}), self.fields.get(default_key, 8)
+        values = [_checked_number(key, value) for value in patterns.values()]
+        default = _checked_number(default_key, default)
+        if not patterns:
+            return [default] * len(modules)
+        try:
+            found = run_confined(first_matches, list(patterns), modules)
+        except ValueError as error:
+            raise AdapterError(f"{key} in {FILE}: {error}") from error
+        return [default if index is None else values[index] for index in found]
+
+
+def _checked_number(key: str, value: Any) -> float:
+    if type(value) not in (int, float) or not 0 < abs(value) < 2**31:
+        raise AdapterError(f"{key} in {FILE} cannot be {json.dumps(value)[:80]}")
+    number: float = value
+    return number
 
 
 def _refuse_other_forms(fields: dict[str, Any]) -> None:
@@ -120,13 +133,12 @@ def _refuse_other_forms(fields: dict[str, Any]) -> None:
             f"init_lora_weights is {start!r}, so it was trained against an altered base model; "
             "save it with PEFT's path_initial_model_for_weight_conversion"
         )
-    for key in sorted(fields.keys() - _KNOWN):
-        if not fields[key]:
-            continue
-        if key not in _peft_defaults():
-            logger.warning("Ignoring {!r} in an {}: PEFT does not know it either", key, FILE)
-        elif fields[key] != _peft_defaults()[key]:
+    unknown = sorted(key for key in fields.keys() - _KNOWN if fields[key])
+    for key in unknown:
+        if key in _peft_defaults() and fields[key] != _peft_defaults()[key]:
             raise AdapterError(f"{FILE} sets {key}, which is not supported")
+    if ignored := [key for key in unknown if key not in _peft_defaults()]:
+        logger.warning("Ignoring {} in an {}: unknown to PEFT too", reprlib.repr(ignored), FILE)
 
 
 @cache

@@ -77,7 +77,8 @@ def read_saved(folder: Path, check_size: SizeCheck = lambda _: None) -> Saved:
         raise AdapterError(f"it has tensors that are not LoRA's: {abridge(stray)}")
     if not roles:
         raise AdapterError("its weights file has no tensors")
-    modules = {name: _module(name, keys[name], roles[name], config) for name in roles}
+    sizes = config.ranks_and_scales(list(roles))
+    modules = {name: _module(name, keys[name], roles[name], config, *sizes[name]) for name in roles}
     return Saved(config, tensors, modules)
 
 
@@ -86,7 +87,14 @@ def abridge(names: list[str], shown: int = 3) -> str:
     return ", ".join(sorted(names)[:shown]) + rest
 
 
-def _module(name: str, keys: list[str], roles: dict[str, Tensor], config: AdapterConfig) -> Module:
+def _module(
+    name: str,
+    keys: list[str],
+    roles: dict[str, Tensor],
+    config: AdapterConfig,
+    rank: float,
+    scale: float,
+) -> Module:
     module = Module(
         keys,
         is_embedding=any(role.startswith("lora_embedding") for role in roles),
@@ -112,10 +120,10 @@ def _module(name: str, keys: list[str], roles: dict[str, Tensor], config: Adapte
         raise AdapterError(
             f"{name} has a {min(unexpected)} tensor that its config does not ask for"
         )
-    a, b, rank = roles[f"{stem}A"], roles[f"{stem}B"], config.rank(name)
+    a, b = roles[f"{stem}A"], roles[f"{stem}B"]
     if a.dim() != 2 or b.dim() != 2 or not len(a) == b.shape[1] == rank:
         shapes = f"{list(a.shape)} and {list(b.shape)}"
         raise AdapterError(f"{name} has r = {rank} in the config, but tensors of shape {shapes}")
-    module.lora = Lora(a, b, config.scale(name), roles.get("lora_B.bias"))
+    module.lora = Lora(a, b, scale, roles.get("lora_B.bias"))
     module.magnitude = roles.get("lora_magnitude_vector")
     return module

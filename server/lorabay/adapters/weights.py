@@ -1,18 +1,28 @@
 """The file that holds an adapter's tensors."""
 
 import math
-import pickle
+import zipfile
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import safe_open
 from torch import Tensor
 
+from lorabay.adapters.confined import run_confined
+from lorabay.adapters.pickles import View, list_views
 from lorabay.errors import AdapterError
 
 FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 _LFS_POINTER = b"version https://git-lfs"
+_MAX_INDEX_BYTES = 16 << 20  # about 100,000 tensors
+_MAX_NAME = 512
+_TYPES = {
+    "FloatStorage": torch.float32,
+    "BFloat16Storage": torch.bfloat16,
+    "HalfStorage": torch.float16,
+    "DoubleStorage": torch.float64,
+}
 
 SizeCheck = Callable[[dict[str, list[int]]], None]
 
@@ -28,10 +38,14 @@ def read_weights(folder: Path, check_size: SizeCheck) -> dict[str, Tensor]:
                 raise AdapterError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
         read = _read_pickle if path.suffix == ".bin" else _read_safetensors
         tensors = read(path, check_size)
-    except (OSError, SafetensorError) as error:
+    except AdapterError:
+        raise
+    except Exception as error:  # damage shows as nearly any kind of exception
         raise AdapterError(f"cannot read {path.name}: {error}") from error
     for key, tensor in tensors.items():
-        if tensor.dtype not in (torch.float32, torch.bfloat16, torch.float16, torch.float64):
+        if len(key) > _MAX_NAME:
+            raise AdapterError(f"the name of tensor {key[:80]}… exceeds {_MAX_NAME} characters")
+        if tensor.dtype not in _TYPES.values():
             raise AdapterError(f"tensor {key} has the unsupported type {tensor.dtype}")
         if not is_finite(tensor):
             raise AdapterError(f"tensor {key} has non-finite values")
@@ -44,6 +58,9 @@ def is_finite(tensor: Tensor) -> bool:
 
 
 def _read_safetensors(path: Path, check_size: SizeCheck) -> dict[str, Tensor]:
+    with path.open("rb") as file:
+        if int.from_bytes(file.read(8), "little") > _MAX_INDEX_BYTES:
+            raise ValueError(f"it is damaged, or its header exceeds {_MAX_INDEX_BYTES} bytes")
     # Not mapped: a file that is cut short while mapped kills the process.
     with safe_open(path, "pt", backend="pread") as file:
         keys = file.keys()
@@ -52,16 +69,23 @@ def _read_safetensors(path: Path, check_size: SizeCheck) -> dict[str, Tensor]:
 
 
 def _read_pickle(path: Path, check_size: SizeCheck) -> dict[str, Tensor]:
-    try:
-        tensors = torch.load(path, map_location="cpu", weights_only=True)
-    except pickle.UnpicklingError as error:
-        raise AdapterError(f"{path.name} is damaged, or holds more than tensors") from error
-    except Exception as error:  # damage shows as nearly any kind of exception
-        raise AdapterError(f"cannot read {path.name}: {error!r}") from error
-    if not isinstance(tensors, dict) or not all(
-        isinstance(key, str) and isinstance(tensor, Tensor) and tensor.layout == torch.strided
-        for key, tensor in tensors.items()
-    ):
-        raise AdapterError(f"{path.name} does not hold a dictionary of tensors")
-    check_size({key: list(tensor.shape) for key, tensor in tensors.items()})
-    return {key: tensor.detach() for key, tensor in tensors.items()}
+    """Not by `torch.load`: with `weights_only` it runs no code, but a small file can hang it."""
+    views = {key: View(*view) for key, view in run_confined(list_views, str(path)).items()}
+    check_size({key: view.shape for key, view in views.items()})
+    size, tensors = path.stat().st_size, {}
+    with zipfile.ZipFile(path) as archive:
+        entries = [archive.getinfo(name) for name in {view.entry for view in views.values()}]
+        is_plain = all(entry.compress_type == zipfile.ZIP_STORED for entry in entries)
+        if not is_plain or sum(entry.file_size for entry in entries) > size:
+            raise ValueError("it is compressed, which torch.save never does")
+        storages = {entry.filename: bytearray(archive.read(entry)) for entry in entries}
+    for key, view in views.items():
+        if not (dtype := _TYPES.get(view.storage_type)):
+            raise AdapterError(f"tensor {key} has the unsupported type {view.storage_type}")
+        storage = storages[view.entry]
+        numbers = torch.frombuffer(storage, dtype=dtype) if storage else torch.empty(0, dtype=dtype)
+        tensors[key] = numbers.as_strided(view.shape, view.strides, view.offset)
+    # A view can repeat one number without end. A byte for each leaves room for tied weights.
+    if sum(tensor.numel() for tensor in tensors.values()) > size:
+        raise ValueError("its tensors are far larger than the file")
+    return tensors

@@ -3,8 +3,8 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
+from typing import Any
 
 from lorabay.adapters import config, weights
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
@@ -26,19 +26,19 @@ def download(id: str, token: str | bool | None, into: Path, limits: SizeLimits =
 
     parts = ID.fullmatch(id)
     assert parts
+    repo = parts["repo"]
     # Not into the shared cache, which would give a private adapter to a caller without a token.
-    get = partial(
-        hf_hub_download, parts["repo"], subfolder=parts["subfolder"], token=token, cache_dir=into
-    )
+    where: dict[str, Any] = {"subfolder": parts["subfolder"], "token": token, "cache_dir": into}
 
     def fetch(name: str, revision: str | None) -> Path | None:
         with _explained(name, revision):
             try:
-                announced = get(name, revision=revision, dry_run=True)
+                file = hf_hub_download(repo, name, revision=revision, dry_run=True, **where)
             except errors.RemoteEntryNotFoundError:
                 return None
-            limits.check(name, announced.file_size)
-            return Path(get(name, revision=announced.commit_hash))
+            limits.check(name, file.file_size)
+            path = hf_hub_download(repo, name, revision=file.commit_hash, dry_run=False, **where)
+        return Path(path)
 
     if not (first := fetch(config.FILE, parts["revision"])):
         raise AdapterNotFound(f"the Hub has no {config.FILE} there")
