@@ -76,10 +76,14 @@ impl Registry {
         Ok(File::open(&self.0)?.sync_all()?)
     }
 
-    /// Hashed, as a name may be long or have slashes.
     fn path(&self, name: &str) -> PathBuf {
-        self.0.join(format!("{:x}.json", Sha256::digest(name)))
+        self.0.join(file_name(name))
     }
+}
+
+/// Hashed, as a name may be long or have slashes.
+fn file_name(name: &str) -> String {
+    format!("{:x}.json", Sha256::digest(name))
 }
 
 fn read(path: &Path) -> Result<Option<Record>> {
@@ -93,7 +97,14 @@ fn read(path: &Path) -> Result<Option<Record>> {
             format_version == FORMAT_VERSION,
             "it has format version {format_version}, and this release reads {FORMAT_VERSION}"
         );
-        Ok(serde_json::from_slice(bytes)?)
+        let record: Record = serde_json::from_slice(bytes)?;
+        // A stray copy of an old record would otherwise undo later loads and unloads.
+        ensure!(
+            path.ends_with(file_name(&record.name)),
+            "its file name is not that of {:?}",
+            record.name
+        );
+        Ok(record)
     };
     let record = match fs::read(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
@@ -104,4 +115,44 @@ fn read(path: &Path) -> Result<Option<Record>> {
     record.map(Some).with_context(|| {
         format!("cannot read {:?} in the adapter registry", path.file_name().unwrap_or_default())
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn paths(registry: &Registry) -> Vec<(String, Option<String>)> {
+        registry.read_all().unwrap().into_iter().map(|record| (record.name, record.path)).collect()
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(100))]
+
+        #[test]
+        fn a_damaged_file_spoils_only_its_own_name(name in "[./a é]{1,6}", place in 0..80_usize, byte: Option<u8>) {
+            let folder = tempfile::tempdir().unwrap();
+            let registry = Registry::open(folder.path().into()).unwrap();
+            registry.write(&Record::new(&name, Some("path"))).unwrap();
+            let mut bytes = serde_json::to_vec(&Record::new("b", Some("other"))).unwrap();
+            match (bytes.get_mut(place), byte) {
+                (Some(old), Some(new)) => *old = new,
+                _ => bytes.truncate(place),
+            }
+            fs::write(registry.path("b"), bytes).unwrap();
+            let mut others = paths(&registry);
+            others.retain(|(name, _)| name != "b");
+            prop_assert_eq!(others, [(name, Some("path".into()))]);
+        }
+    }
+
+    #[test]
+    fn a_copy_of_an_old_record_does_not_undo_an_unload() {
+        let folder = tempfile::tempdir().unwrap();
+        let registry = Registry::open(folder.path().into()).unwrap();
+        registry.write(&Record::new("sql", Some("old"))).unwrap();
+        fs::copy(registry.path("sql"), folder.path().join("copy.json")).unwrap();
+        registry.write(&Record::new("sql", None)).unwrap();
+        assert_eq!(paths(&registry), [("sql".into(), None)]);
+    }
 }
