@@ -83,7 +83,7 @@ def test_bad_parameters_are_named(server, route, parameters, cause):
     ("content", "status", "cause"),
     [
         ("{", 422, "not valid JSON"),
-        ("[" * 10_000, 422, "recursion"),
+        ("[" * 10_000, 422, "--max-json-depth"),
         ("[]", 422, "object"),
         ("{}", 422, "inputs"),
         ('{"inputs": ""}', 422, "inputs"),
@@ -194,6 +194,7 @@ def test_overload_is_refused_at_once(launch, llama, hub, adapter):
         lambda job: job(), [lambda: server.try_generate(PROMPT, id), second_request]
     )
     assert [reply.status_code for reply in replies] == [200, 429]
+    assert replies[1].headers["Retry-After"] == "1"
 
 
 def test_bench_reports_what_was_served(server, adapter):

@@ -178,11 +178,12 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(client, body, cause)
 
 def test_others_are_served_while_a_grammar_compiles(server):
     format = {"type": "json_object", "schema": SCHEMAS[2]}
-    expected, shard = server.generate("x", response_format=format), server.shard()
+    expected = server.generate("x", response_format=format)
+    launcher = psutil.Process(server.process.pid)
+    others = set(launcher.children())
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(server.post, "/v1/completions", prompt="x", guided_regex="b?" * 100_000)
-        launcher = psutil.Process(server.process.pid)
-        [trial] = wait_until(lambda: set(launcher.children()) - {shard}, "the trial runs")
+        [trial] = wait_until(lambda: set(launcher.children()) - others, "the trial runs")
         wait_until(lambda: "lorabay.grammar_trial" in trial.cmdline(), "it has started")
         trial.suspend()
         try:

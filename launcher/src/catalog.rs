@@ -86,6 +86,8 @@ impl<'de> Visitor<'de> for Entries {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use proptest::prelude::*;
+    use proptest::test_runner::RngSeed;
 
     fn read_text(text: &str) -> Result<Vec<NamedAdapter>> {
         let folder = tempfile::tempdir()?;
@@ -103,6 +105,29 @@ mod tests {
             r#"[{"path": "org/a", "name": "a"}, {"lora_name": "b", "lora_path": "s3://b/x=1"}]"#,
         ] {
             assert_eq!(read_text(text).unwrap(), expected);
+        }
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig {
+            cases: 500,
+            rng_seed: RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..ProptestConfig::default()
+        })]
+
+        #[test]
+        fn any_text_is_read_whole_or_refused(
+            text in r#"[\[{](("name"|"path"|"\\u0000"|""):("a"|"a"|1|\[\]),?|[{},]){0,5}[\]}]"#,
+        ) {
+            match read_text(&text) {
+                Ok(adapters) => {
+                    let json: Value = serde_json::from_str(&text).unwrap();
+                    let listed = json.as_array().map_or(text.matches(':').count(), Vec::len);
+                    prop_assert_eq!(adapters.len(), listed);
+                }
+                Err(error) => prop_assert!(error.to_string().contains("--adapter-catalog")),
+            }
         }
     }
 

@@ -50,17 +50,11 @@ const VLLM_TUNING: [&str; 16] = [
     "tool-call-parser",
 ];
 
-const NO_CORS: &str = "there are no CORS headers; add them in a proxy";
-const NO_QUANTISATION: &str = "weights are served in float32 or bfloat16";
+const NO_QUANTISATION: &str = "weights are served unquantised, in float32, bfloat16 or float16";
 const NO_TUNNEL: &str = "run the tunnel beside the server";
 const OWN_TEMPLATE: &str = "put the template in the model's or the adapter's folder";
 /// All but the last two are LoRAX's.
-const MISSING: [(&str, &str); 19] = [
-    ("cors-allow-credentials", NO_CORS),
-    ("cors-allow-header", NO_CORS),
-    ("cors-allow-method", NO_CORS),
-    ("cors-allow-origin", NO_CORS),
-    ("cors-expose-header", NO_CORS),
+const MISSING: [(&str, &str); 14] = [
     ("embedding-dim", "lorabay only generates text"),
     (
         "merge-adapter-weights",
@@ -72,7 +66,7 @@ const MISSING: [(&str, &str); 19] = [
     ("predibase-api-token", "adapters come from folders, the Hub and S3"),
     ("quantize", NO_QUANTISATION),
     ("request-logger-url", "use --json-output or --otlp-endpoint"),
-    ("sharded", "there is one shard"),
+    ("sharded", "give the number of devices as --num-shard"),
     ("speculative-tokens", "there is no speculative decoding"),
     ("tokenizer-config-path", OWN_TEMPLATE),
     ("weights-cache-override", "give that folder as --model-id"),
@@ -106,7 +100,9 @@ fn argument(name: &'static str) -> Arg {
 }
 
 pub fn check(matches: &ArgMatches) -> Result<()> {
-    for (name, reason) in MISSING {
+    // LoRAX's `--sharded` alone takes every GPU. Beside a count it says nothing new.
+    let has_shards = matches.get_one::<usize>("num_shard").is_some_and(|count| *count > 1);
+    for (name, reason) in MISSING.iter().filter(|(name, _)| !(*name == "sharded" && has_shards)) {
         let mut values = matches.get_many::<String>(name).into_iter().flatten();
         if values.any(|value| !["", "0", "false"].contains(&&*value.to_lowercase())) {
             bail!("--{name} is not supported: {reason}");

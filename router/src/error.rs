@@ -2,10 +2,15 @@
 
 use std::fmt;
 
+/// A message may quote a request or a file, and goes to logs and to every waiting request.
+const MAX_MESSAGE_BYTES: usize = 4096;
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Invalid,
     TooLong,
+    /// No key, or an unknown one.
+    Unauthorized,
     Forbidden,
     NoSuchRoute,
     Overloaded,
@@ -20,7 +25,14 @@ pub enum Kind {
 
 impl Kind {
     pub fn error(self, message: impl fmt::Display) -> Error {
-        Error { kind: self, message: message.to_string() }
+        let mut message = message.to_string();
+        if message.len() > MAX_MESSAGE_BYTES {
+            // The cause may come before the quotation or after it.
+            let start = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
+            let end = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 4);
+            message = format!("{}…{}", &message[..start], &message[end..]);
+        }
+        Error { kind: self, message }
     }
 }
 

@@ -18,6 +18,7 @@ mod proto {
     tonic::include_proto!("lorabay");
 }
 
+pub use chat::render_chat;
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use naming::{NamedAdapter, SOURCES};
 pub use policy::Policy;
@@ -75,6 +76,7 @@ struct App {
     permits: Arc<Semaphore>,
     driver: driver::Driver,
     names: naming::Names,
+    chats: chat::Renderer,
     grammars: grammar::Compiler,
     metrics: Arc<metrics::Metrics>,
 }
@@ -110,6 +112,7 @@ pub async fn serve(
     let app = Arc::new(App {
         names: naming::Names::new(driver.clone(), &config)?,
         permits: Arc::new(Semaphore::new(config.max_concurrent_requests)),
+        chats: chat::Renderer::new(python.into(), config.policy.max_body_size),
         started: unix_time().as_secs(),
         shard: info,
         config,

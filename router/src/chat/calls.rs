@@ -145,6 +145,28 @@ mod tests {
             }
             prop_assert_eq!((text + &reader.push("", true).0, read), (lead, calls));
         }
+
+        #[test]
+        fn malformed_calls_too_are_read_alike_whole_and_in_pieces(
+            pieces in prop::collection::vec(r#"<tool_call>|\n|\{"name": "|", "(arguments|parameters)": |[{}"\\é<]"#, 0..16),
+            syntax in 0..CallSyntax::ALL.len(),
+            follows_text: bool,
+        ) {
+            let read = |pieces: &[String]| {
+                let mut reader = CallReader::new(CallSyntax::ALL[syntax], follows_text);
+                let (mut text, mut calls) = (String::new(), Vec::new());
+                for (index, piece) in pieces.iter().enumerate() {
+                    let (more, parts) = reader.push(piece, index + 1 == pieces.len());
+                    text += &more;
+                    for part in parts {
+                        calls.extend(part.name.map(|name| (name, String::new())));
+                        calls[part.index].1 += &part.arguments;
+                    }
+                }
+                (text, calls)
+            };
+            prop_assert_eq!(read(&pieces), read(&[pieces.concat()]));
+        }
     }
 
     #[test]

@@ -2,21 +2,24 @@
 
 mod calls;
 mod python_json;
+mod renderer;
 mod template;
 mod tools;
 
 pub use calls::{CallPart, CallReader};
+pub use renderer::{Renderer, render_chat};
 pub use template::Templates;
 pub use tools::{CALL_TAGS, CallSyntax, Function, Tools};
 
 use crate::error::{Kind, Result, require};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use template::Template;
 
 /// Shows where the last message ends in the rendered text.
 const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
-#[derive(Default)]
+#[derive(Default, Deserialize, Serialize)]
 pub struct Conversation {
     /// As transformers takes them: no nulls, text as `content`, and objects as arguments.
     pub messages: Vec<Map<String, Value>>,
@@ -28,8 +31,7 @@ pub struct Conversation {
 }
 
 impl Conversation {
-    /// Returns the prompt, and the syntax in which the model is asked to call tools.
-    pub fn render(&self, templates: &Templates) -> Result<(String, CallSyntax)> {
+    fn render(&self, templates: &Templates, max_bytes: usize) -> Result<(String, CallSyntax)> {
         require!(!self.messages.is_empty(), "`messages` cannot be empty");
         require!(
             !(self.add_generation_prompt && self.continue_final_message),
@@ -49,6 +51,11 @@ impl Conversation {
             *text += CONTINUE_MARK;
         }
         let text = self.fill(&template, messages)?;
+        require!(
+            text.len() <= max_bytes,
+            "the chat template wrote {} bytes, but the limit is {max_bytes} (--max-body-size and 1 MiB)",
+            text.len()
+        );
         Ok((if self.continue_final_message { cut_at_mark(&text)? } else { text }, syntax))
     }
 

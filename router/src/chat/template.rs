@@ -9,6 +9,7 @@ use minijinja::syntax::SyntaxConfig;
 use minijinja::value::{Serde, ValueKind};
 use minijinja::{Environment, ErrorKind};
 use regex::Regex;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -19,11 +20,13 @@ const FUEL: u64 = 5_000_000;
 const NAME: &str = "template";
 
 /// A model's or an adapter's. They are compiled at each use, so a broken one fails only chat.
-#[derive(Clone, Default)]
+#[derive(Clone, Default, Deserialize, Serialize)]
 pub struct Templates {
     default: Option<Arc<str>>,
     tool_use: Option<Arc<str>>,
     special_tokens: BTreeMap<String, String>,
+    /// Not for a copy of the base model's, which the operator chose.
+    pub(super) are_an_adapters: bool,
 }
 
 impl Templates {
@@ -50,6 +53,9 @@ impl Templates {
         if sources.iter().any(|source| !source.is_empty()) {
             (templates.default, templates.tool_use) = (prepare(sources[0])?, prepare(sources[1])?);
         }
+        templates.are_an_adapters = base.is_some_and(|base| {
+            (&base.default, &base.tool_use) != (&templates.default, &templates.tool_use)
+        });
         Ok(templates)
     }
 

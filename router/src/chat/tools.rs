@@ -3,10 +3,12 @@
 use super::{CallReader, python_json};
 use crate::error::{Kind, Result, require};
 use crate::grammar::{Grammar, embedded, literal};
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 pub const CALL_TAGS: [&str; 2] = ["<tool_call>", "</tool_call>"];
 
+#[derive(Deserialize, Serialize)]
 pub struct Tools {
     /// As the request gave them, for the template.
     pub definitions: Vec<Value>,
@@ -16,6 +18,7 @@ pub struct Tools {
     pub may_call_many: bool,
 }
 
+#[derive(Deserialize, Serialize)]
 pub struct Function {
     pub name: String,
     pub parameters: Option<Value>,
@@ -41,6 +44,7 @@ impl CallSyntax {
     };
     const BARE: Self = Self { trigger: "{\"name\": \"", before_name: "", end: "}", ..Self::TAGGED };
     const LLAMA: Self = Self { before_arguments: "\", \"parameters\": ", ..Self::BARE };
+    pub(super) const ALL: [Self; 3] = [Self::TAGGED, Self::BARE, Self::LLAMA];
 
     pub fn shown_in(template: &str) -> Self {
         match () {
@@ -58,7 +62,7 @@ impl CallSyntax {
 impl Tools {
     /// Widens `answer`, the grammar of a reply without calls, by the calls that are allowed.
     pub fn constrain(
-        self,
+        &self,
         syntax: CallSyntax,
         answer: Option<Grammar>,
     ) -> Result<(Option<Grammar>, Option<CallReader>)> {
@@ -84,7 +88,7 @@ impl Tools {
         } else {
             String::new()
         };
-        let calls = self.callable.into_iter().map(|function| function.rule(syntax));
+        let calls = self.callable.iter().map(|function| function.rule(syntax));
         let calls = calls.collect::<Result<Vec<_>>>()?.join("\n  | ");
         let lark = format!(
             "start: {answer}opening call{more}\nopening[lazy]: {lead}{trigger}\nTEXT: /(?s:.*)/\ncall: {calls}\n"
@@ -94,13 +98,13 @@ impl Tools {
 }
 
 impl Function {
-    fn rule(self, syntax: CallSyntax) -> Result<String> {
+    fn rule(&self, syntax: CallSyntax) -> Result<String> {
         let name = &self.name;
         require!(
             (1..=256).contains(&name.len()) && literal(name).len() == name.len() + 2,
             "a function's name must have 1 to 256 bytes, and no quotes, backslashes or control characters"
         );
-        let mut schema = self.parameters.unwrap_or_else(|| json!({}));
+        let mut schema = self.parameters.clone().unwrap_or_else(|| json!({}));
         require!(
             schema.is_object() && schema.get("type").is_none_or(|kind| kind == "object"),
             "the `parameters` of {name:?} must be a schema of type object"

@@ -96,13 +96,9 @@ pub fn prompt_scores(prompts: &[Encoded], samples: usize, scoring: Scoring) -> R
     Ok(())
 }
 
-/// Returns how many tokens may be generated.
+/// Returns how many tokens may be generated. `prompt` is within `--max-input-length`.
 pub fn new_tokens(app: &App, prompt: usize, wanted: Option<usize>) -> Result<usize> {
-    let (max_input, max_total) = (app.max_input_length, app.shard.max_total_tokens as usize);
-    require!(
-        prompt <= max_input,
-        "the prompt has {prompt} tokens, but the limit is {max_input} (--max-input-length)"
-    );
+    let max_total = app.shard.max_total_tokens as usize;
     let new = wanted.unwrap_or(max_total - prompt);
     require!(
         new <= max_total - prompt,

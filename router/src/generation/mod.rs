@@ -5,10 +5,11 @@ mod prompt;
 mod running;
 mod sequence;
 
-pub use prompt::{Encoding, Prompt};
+pub use prompt::{Encoding, Prompt, Written};
 pub use running::{Running, Served};
 pub use sequence::{Finish, Piece, Sequence, Token, likeliest_first};
 
+use crate::App;
 use crate::driver::Lease;
 use crate::error::{Kind, Result, require};
 use crate::grammar::Grammar;
@@ -16,7 +17,6 @@ use crate::naming::Selector;
 use crate::proto::{Sampling, Scoring};
 use crate::scheduler::{Mask, Request};
 use crate::text::{Stops, Vocabulary};
-use crate::{App, off_thread};
 use sequence::Reading;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -110,9 +110,8 @@ impl Generation {
             self.ending = Ending::default();
         }
 
-        let (prompts, grammar, encoding) = (self.prompts, self.grammar, self.encoding);
-        let words = vocabulary.clone();
-        let encoded = off_thread(move || prompt::encode_all(prompts, encoding, grammar, &words));
+        let encoded =
+            prompt::encode_all(app, self.prompts, self.encoding, self.grammar, vocabulary.clone());
         let (prompts, grammar, calls) = encoded.instrument(info_span!("tokenize")).await?;
         let limits = prompts
             .iter()

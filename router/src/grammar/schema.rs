@@ -61,3 +61,25 @@ fn is_rounded(value: &Value) -> bool {
         _ => value.as_f64().is_some_and(|number| number.abs() > LARGEST_EXACT as f64),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    const KEYWORDS: &str =
+        "properties|items|required|const|enum|m(in|ax)imum|minProperties|default|x-guidance";
+
+    proptest! {
+        #![proptest_config(crate::seeded(2000))]
+
+        #[test]
+        fn any_json_is_refused_or_needs_no_second_pass(schema in crate::text::any_json(KEYWORDS)) {
+            if let Ok(prepared) = prepare(schema) {
+                prop_assert_eq!(&prepared["x-guidance"], &json!({"whitespace_pattern": WHITESPACE}));
+                prop_assert!(!is_rounded(&prepared["const"]) && !is_rounded(&prepared["enum"]));
+                prop_assert_eq!(prepare(prepared.clone()), Ok(prepared));
+            }
+        }
+    }
+}

@@ -1,18 +1,25 @@
 //! Reads JSON bodies, with errors that name the field.
 
+use super::access::bearer;
 use super::trace::RequestId;
+use crate::App;
 use crate::error::{Kind, Result, require};
-use crate::text::without_bom;
-use axum::body::Bytes;
+use crate::policy::Policy;
+use crate::text::{parse_json, without_bom};
+use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, Request};
-use axum::http::{StatusCode, header};
+use axum::http::header;
+use futures_util::{StreamExt, TryStreamExt};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::convert::Infallible;
+use std::sync::Arc;
+use std::time::Duration;
 
-pub const MAX_BYTES: usize = 2 << 20;
+const DISCARD_TIME: Duration = Duration::from_secs(10);
 
-/// Never rejected by axum, so that each dialect words the error in its own way.
+/// Never rejected by axum, so that each dialect words the error in its own way. Parsed JSON
+/// takes many times its text, so a handler drops this before it waits.
 pub struct Body {
     json: Result<Value>,
     /// Only a Hub token: other bearer values are keys that must not reach the Hub.
@@ -20,43 +27,51 @@ pub struct Body {
     pub request_id: String,
 }
 
-impl<S: Sync> FromRequest<S> for Body {
+impl FromRequest<Arc<App>> for Body {
     type Rejection = Infallible;
 
-    async fn from_request(request: Request, _: &S) -> std::result::Result<Self, Infallible> {
-        let authorization =
-            request.headers().get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
-        let bearer = authorization
-            .and_then(|value| value.split_once(' '))
-            .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"));
-        let hub_token = bearer
-            .map(|(_, token)| token.trim().to_owned())
-            .filter(|token| token.starts_with("hf_"));
+    async fn from_request(
+        request: Request,
+        app: &Arc<App>,
+    ) -> std::result::Result<Self, Infallible> {
+        let hub_token =
+            bearer(request.headers()).filter(|token| token.starts_with("hf_")).map(str::to_owned);
         let request_id =
             request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
-        Ok(Self { hub_token, request_id, json: read(request).await })
+        Ok(Self { hub_token, request_id, json: read(request, &app.config.policy).await })
     }
 }
 
-async fn read(request: Request) -> Result<Value> {
+async fn read(request: Request, policy: &Policy) -> Result<Value> {
     // A web page can post other types to a server on loopback without the browser asking first.
     let content_type =
         request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
     let is_json =
         content_type.is_some_and(|value| value.to_lowercase().starts_with("application/json"));
     require!(is_json, "the request needs the header Content-Type: application/json");
-    let bytes =
-        Bytes::from_request(request, &()).await.map_err(|rejection| match rejection.status() {
-            StatusCode::PAYLOAD_TOO_LARGE => {
-                Kind::TooLong.error(format!("the body exceeds the limit of {MAX_BYTES} bytes"))
-            }
-            _ => Kind::Invalid.error(rejection),
-        })?;
-    let json = serde_json::from_slice(without_bom(&bytes));
-    let json: Value =
-        json.map_err(|error| Kind::Invalid.error(format!("the body is not valid JSON: {error}")))?;
+    let bytes = bytes_within(request.into_body(), policy.max_body_size).await?;
+    let json = parse_json("the body", without_bom(&bytes), policy.max_json_depth)?;
     require!(json.is_object(), "the body must be a JSON object");
     Ok(json)
+}
+
+async fn bytes_within(body: axum::body::Body, limit: usize) -> Result<Vec<u8>> {
+    let mut is_too_long = body.size_hint().lower() > limit as u64;
+    let (mut bytes, mut chunks) = (Vec::new(), body.into_data_stream());
+    while !is_too_long {
+        let Some(chunk) = chunks.next().await else { return Ok(bytes) };
+        bytes.extend_from_slice(&chunk.map_err(|error| Kind::Invalid.error(error))?);
+        is_too_long = bytes.len() > limit;
+    }
+    discard(chunks);
+    Err(Kind::TooLong
+        .error(format!("the body exceeds the limit of {limit} bytes (--max-body-size)")))
+}
+
+/// Many clients read no refusal until they have sent everything, and would see only a broken pipe.
+pub fn discard(chunks: BodyDataStream) {
+    let rest = chunks.try_for_each(async |_| Ok(()));
+    tokio::spawn(tokio::time::timeout(DISCARD_TIME, rest));
 }
 
 impl Body {

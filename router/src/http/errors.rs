@@ -1,7 +1,7 @@
 //! The error bodies of each dialect.
 
 use crate::error::{Error, Kind};
-use axum::http::StatusCode;
+use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use serde::Serialize;
@@ -43,6 +43,7 @@ impl From<Error> for NativeError {
             Kind::TooLong => {
                 (StatusCode::PAYLOAD_TOO_LARGE, "validation", "Input validation error: ")
             }
+            Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized", ""),
             Kind::Forbidden => (StatusCode::FORBIDDEN, "forbidden", ""),
             Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_supported", ""),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded", ""),
@@ -61,6 +62,7 @@ impl From<Error> for OpenAiError {
         let (status, r#type) = match cause.kind {
             Kind::Invalid | Kind::AdapterUnusable => (StatusCode::BAD_REQUEST, "BadRequestError"),
             Kind::TooLong => (StatusCode::PAYLOAD_TOO_LARGE, "BadRequestError"),
+            Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "AuthenticationError"),
             Kind::Forbidden => (StatusCode::FORBIDDEN, "PermissionDeniedError"),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "RateLimitError"),
             Kind::AdapterNotFound | Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "NotFoundError"),
@@ -77,13 +79,30 @@ impl From<Error> for OpenAiError {
 
 impl IntoResponse for NativeError {
     fn into_response(self) -> Response {
-        (self.status, Extension(self.cause.clone()), Json(self)).into_response()
+        respond(self.status, self.cause.clone(), self)
     }
 }
 
 impl IntoResponse for OpenAiError {
     fn into_response(self) -> Response {
         let status = StatusCode::from_u16(self.error.code).unwrap_or_default();
-        (status, Extension(self.cause.clone()), Json(self)).into_response()
+        respond(status, self.cause.clone(), self)
     }
+}
+
+/// For an error that arises before a handler.
+pub fn in_dialect_of(uri: &Uri, error: Error) -> Response {
+    match uri.path().starts_with("/v1/") {
+        true => OpenAiError::from(error).into_response(),
+        false => NativeError::from(error).into_response(),
+    }
+}
+
+fn respond(status: StatusCode, cause: Error, body: impl Serialize) -> Response {
+    let advice = match cause.kind {
+        Kind::Overloaded | Kind::NotServing => Some([(header::RETRY_AFTER, "1")]),
+        Kind::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+        _ => None,
+    };
+    (status, advice, Extension(cause), Json(body)).into_response()
 }

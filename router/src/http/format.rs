@@ -1,7 +1,9 @@
 //! `response_format`, which both dialects have.
 
-use crate::error::{Kind, Result, require};
+use crate::error::{Result, require};
 use crate::grammar::Grammar;
+use crate::policy::Policy;
+use crate::text::parse_json;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -37,10 +39,9 @@ impl ResponseFormat {
     }
 }
 
-pub fn schema_or_its_text(schema: Value) -> Result<Grammar> {
+pub fn schema_or_its_text(schema: Value, policy: &Policy) -> Result<Grammar> {
     let Value::String(text) = schema else { return Ok(Grammar::Json(schema)) };
-    let failed = |error| Kind::Invalid.error(format!("the schema is not valid JSON: {error}"));
-    serde_json::from_str(&text).map(Grammar::Json).map_err(failed)
+    parse_json("the schema", text.as_bytes(), policy.max_json_depth).map(Grammar::Json)
 }
 
 pub fn at_most_one(grammars: impl IntoIterator<Item = Option<Grammar>>) -> Result<Option<Grammar>> {

@@ -106,11 +106,6 @@ async fn manage<F>(app: Arc<App>, change: impl FnOnce(Arc<App>) -> F) -> Result<
 where
     F: Future<Output = Result<String, Error>> + Send + 'static,
 {
-    if !app.config.policy.is_loopback {
-        return Err(Kind::Forbidden
-            .error("adapters can be loaded and unloaded only while the server listens on loopback")
-            .into());
-    }
     let outcome = tokio::spawn(change(app).in_current_span()).await;
     outcome.map_err(|_| Error::stopping())?.map_err(|error| {
         let mut reply = OpenAiError::from(error);

@@ -1,5 +1,7 @@
 //! The routes. Each dialect only translates: [`crate::generation`] does the work.
 
+mod access;
+mod backlog;
 mod body;
 mod docs;
 mod errors;
@@ -15,17 +17,16 @@ mod trace;
 
 use crate::App;
 use crate::error::Kind;
-use axum::extract::DefaultBodyLimit;
 use axum::http::Uri;
-use axum::response::{IntoResponse, Response};
+use axum::middleware::from_fn_with_state;
+use axum::response::Response;
 use axum::routing::post;
-use errors::{NativeError, OpenAiError};
 use std::sync::Arc;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
 pub fn routes(app: Arc<App>) -> axum::Router {
-    let (mut router, api) = OpenApiRouter::with_openapi(docs::Api::openapi())
+    let (mut router, mut api) = OpenApiRouter::with_openapi(docs::Api::openapi())
         .routes(routes!(native::generate))
         .routes(routes!(native::generate_stream))
         .routes(routes!(native::root, status::root))
@@ -47,18 +48,18 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         let reason = "lorabay only generates text: embeddings and classification are not supported";
         router = router.route(path, post(move |uri| async move { no_route(uri, reason) }));
     }
-    router
+    access::describe(&mut api, &app.config.policy.access);
+    router = router
         .merge(docs::page(api))
         .fallback(async |uri| no_route(uri, "there is no such route; see /docs"))
-        .layer(DefaultBodyLimit::max(body::MAX_BYTES))
-        .layer(axum::middleware::from_fn_with_state(app.clone(), trace::trace))
-        .with_state(app)
+        .layer(from_fn_with_state(app.clone(), access::guard));
+    // Outside the guard: a browser asks first without the key, and must be able to read a refusal.
+    if let Ok(Some(cors)) = app.config.policy.cors.layer() {
+        router = router.layer(cors);
+    }
+    router.layer(from_fn_with_state(app.clone(), trace::trace)).with_state(app)
 }
 
 fn no_route(uri: Uri, reason: &str) -> Response {
-    let error = Kind::NoSuchRoute.error(reason);
-    match uri.path().starts_with("/v1/") {
-        true => OpenAiError::from(error).into_response(),
-        false => NativeError::from(error).into_response(),
-    }
+    errors::in_dialect_of(&uri, Kind::NoSuchRoute.error(reason))
 }

@@ -1,7 +1,8 @@
 //! What the replies of all dialects share: LoRAX's headers, and server-sent events.
 
+use super::backlog::read_ahead;
 use crate::App;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use crate::generation::{Piece, Running};
 use crate::off_thread;
 use axum::Json;
@@ -30,14 +31,16 @@ pub async fn whole<T: Serialize>(
     off_thread(move || Ok((headers, Json(build(&running, outputs))).into_response())).await
 }
 
-/// Each event is one line of data.
+/// Each event is one line of data. `last_words` end a stream whose client falls too far behind.
 pub fn events<S: Stream<Item = String> + Send + 'static>(
     app: &App,
     running: Running,
+    last_words: fn(Error) -> Vec<String>,
     lines: impl FnOnce(Running) -> S,
 ) -> Response {
     let headers = identity(app, &running);
-    let events = lines(running).map(|line| Ok::<_, Infallible>(Event::default().data(line)));
+    let lines = read_ahead(lines(running), app.config.policy.max_unread_size, last_words);
+    let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
     (headers, [("x-accel-buffering", "no")], events).into_response()
 }

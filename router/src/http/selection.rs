@@ -1,5 +1,6 @@
 //! How a request names its adapter.
 
+use super::body::Body;
 use crate::error::{Result, require};
 use crate::naming::{Choice, Recipe};
 use crate::{App, BASE_MODEL};
@@ -24,5 +25,11 @@ pub fn choose(app: &App, id: Option<String>, merge: Option<Recipe>) -> Result<Ch
         !recipe.ids.iter().any(|id| app.config.is_base_model(id)),
         "the base model cannot be part of a merge"
     );
-    recipe.checked().map(Choice::Merge)
+    recipe.checked(app.config.policy.max_merged_adapters).map(Choice::Merge)
+}
+
+/// The first that is none of the server's keys, which must not reach the Hub.
+pub fn hub_token(app: &App, api_token: Option<String>, body: &Body) -> Option<String> {
+    let mut offered = api_token.into_iter().chain(body.hub_token.clone());
+    offered.find(|token| !app.config.policy.access.is_key(token))
 }

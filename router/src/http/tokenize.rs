@@ -3,15 +3,19 @@
 use super::body::Body;
 use super::errors::{NativeError, OpenAiError};
 use super::openai::{Chat, Target};
-use crate::error::{Kind, Result};
-use crate::generation::{Claim, Encoding, Prompt};
+use crate::error::{Error, Kind, Result};
+use crate::generation::{Claim, Encoding, Prompt, Written};
 use crate::{App, off_thread};
 use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
+use tokio::sync::Semaphore;
 use utoipa::ToSchema;
+
+/// This route reads any text whole. It must leave threads and memory to generation.
+static AT_ONCE: Semaphore = Semaphore::const_new(2);
 
 /// LoRAX's form has `inputs`. vLLM's has `prompt`, or `messages` and what else a chat may have.
 #[derive(Deserialize, ToSchema)]
@@ -76,14 +80,18 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
     };
     let add_special_tokens =
         request.add_special_tokens.unwrap_or(matches!(prompt, Prompt::Text(_)));
-    let claim = Claim::new(app, request.target.selector(app, &body)?, 1).await?;
+    let selector = request.target.selector(app, &body)?;
+    drop(body);
+    let claim = Claim::new(app, selector, 1).await?;
+    let (prompt, _) = prompt.write(app, &claim.vocabulary).await?;
+    let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let max_model_len = app.shard.max_total_tokens;
     off_thread(move || {
-        let claim = claim;
+        let (claim, _turn) = (claim, turn);
         let tokenizer = &claim.vocabulary.tokenizer;
         let piece = |id: &u32| tokenizer.id_to_token(*id).unwrap_or_default();
         let reply = match prompt {
-            Prompt::Text(text) if !is_vllm => {
+            Written::Text(text) if !is_vllm => {
                 let tokens = tokenizer.encode_char_offsets(text, add_special_tokens);
                 let tokens = tokens.map_err(|error| Kind::Invalid.error(error))?;
                 let placed = tokens.get_ids().iter().zip(tokens.get_offsets());
@@ -93,7 +101,7 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
             }
             prompt => {
                 let encoding = Encoding { add_special_tokens, truncate: None };
-                let tokens = prompt.encode(encoding, &claim.vocabulary)?.ids;
+                let tokens = prompt.encode(encoding, usize::MAX, &claim.vocabulary)?.ids;
                 let wants_texts = request.return_token_strs == Some(true);
                 let token_strs = wants_texts.then(|| tokens.iter().map(piece).collect());
                 Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }

@@ -6,7 +6,6 @@ use crate::proto::{self, download_request::Origin};
 use crate::scheduler::Order;
 use serde::Deserialize;
 
-const MAX_MEMBERS: usize = 32;
 /// With whether each prunes, and so needs a density.
 const STRATEGIES: [(&str, bool); 11] = [
     ("cat", false),
@@ -41,15 +40,15 @@ impl Recipe {
             ids.len() >= 2,
             "`lora_adapters` needs two or more adapters; name a single one in `model`"
         );
-        Self { ids, merge_strategy: Some("linear".into()), ..Self::default() }.checked()
+        Ok(Self { ids, merge_strategy: Some("linear".into()), ..Self::default() })
     }
 
     /// Also fills in the defaults, so that equal merges are equal orders.
-    pub fn checked(mut self) -> Result<Self> {
+    pub fn checked(mut self, max_members: usize) -> Result<Self> {
         let count = self.ids.len();
         require!(
-            (1..=MAX_MEMBERS).contains(&count),
-            "a merge takes 1 to {MAX_MEMBERS} adapters, not {count}"
+            (1..=max_members).contains(&count),
+            "a merge takes 1 to {max_members} adapters (--max-merged-adapters), not {count}"
         );
         let weights =
             self.weights.take().filter(|weights| !weights.is_empty()).unwrap_or(vec![1.0; count]);

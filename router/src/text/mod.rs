@@ -1,10 +1,14 @@
 //! From text to tokens and back.
 
 mod detokenizer;
+mod json;
 mod stop;
 mod vocabulary;
 
 pub use detokenizer::Detokenizer;
+pub use json::parse_json;
+#[cfg(test)]
+pub(crate) use json::tests::any_json;
 pub use stop::Stops;
 pub use vocabulary::{Vocabularies, Vocabulary, check_vocabulary};
 

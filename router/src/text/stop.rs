@@ -18,7 +18,7 @@ impl Stops {
     pub fn new(strings: Vec<String>, inclusive: bool, max_count: usize) -> Result<Self> {
         require!(
             strings.len() <= max_count,
-            "`stop` has {} strings, but the limit is {max_count}",
+            "`stop` has {} strings, but the limit is {max_count} (--max-stop-sequences)",
             strings.len()
         );
         let has_valid_length = |stop: &String| (1..=MAX_STOP_BYTES).contains(&stop.len());
@@ -36,6 +36,8 @@ impl Stops {
         let matches = self
             .strings
             .iter()
+            // A search first reads all of its needle.
+            .filter(|stop| stop.len() <= text.len())
             .filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = matches.min() {
             return (text[already_out..if self.inclusive { end } else { start }].to_owned(), true);

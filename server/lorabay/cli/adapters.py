@@ -10,7 +10,7 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from lorabay.cli.command import DEFAULT_URL, Command, Url
+from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, Url
 from lorabay.errors import AdapterError, UserError
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
@@ -20,13 +20,15 @@ Name = Annotated[str, typer.Argument(help="What requests call the adapter")]
 @app.command("list", cls=Command)
 def list_adapters(
     url: Url = DEFAULT_URL,
+    key: AnyKey = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON")] = False,
 ) -> None:
     """Show each adapter that is cached or named."""
     from lorabay.client.http import call
 
-    names = [card["id"] for card in json.loads(call(url, "/v1/models"))["data"] if card["parent"]]
-    status = json.loads(call(url, "/adapters"))
+    cards = json.loads(call(url, "/v1/models", key=key))["data"]
+    names = [card["id"] for card in cards if card["parent"]]
+    status = json.loads(call(url, "/adapters", key=key))
     cached = {adapter["id"] for adapter in status["adapters"]}
     status["adapters"] += [{"id": name, "state": "named"} for name in names if name not in cached]
     if as_json:
@@ -53,6 +55,7 @@ def load(
         bool, typer.Option("--replace", "--inplace", help="Update a name that is in use")
     ] = False,
     url: Url = DEFAULT_URL,
+    key: AnyKey = None,
 ) -> None:
     """Read an adapter afresh, and give it a name."""
     from lorabay.client.http import call
@@ -60,15 +63,15 @@ def load(
     # The server may run in another directory.
     path = str(Path(path).absolute()) if path and Path(path).is_dir() else path
     body = {"lora_name": name, "lora_path": path, "load_inplace": replace}
-    print(call(url, "/v1/load_lora_adapter", body))
+    print(call(url, "/v1/load_lora_adapter", body, key))
 
 
 @app.command(cls=Command)
-def unload(name: Name, url: Url = DEFAULT_URL) -> None:
+def unload(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
     """Remove a name, and free its adapter once its requests end."""
     from lorabay.client.http import call
 
-    print(call(url, "/v1/unload_lora_adapter", {"lora_name": name}))
+    print(call(url, "/v1/unload_lora_adapter", {"lora_name": name}, key))
 
 
 @app.command(cls=Command)

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 import typer
 
-from lorabay.cli.command import DEFAULT_URL, Url
+from lorabay.cli.command import DEFAULT_URL, ApiKey, Url
 from lorabay.errors import UserError
 
 
@@ -28,7 +28,7 @@ def bench(
     stream: Annotated[bool, typer.Option(help="Needed for the times of single tokens")] = True,
     temperature: Annotated[float, typer.Option(min=0)] = 0.0,
     top_p: Annotated[float, typer.Option(min=0, max=1)] = 1.0,
-    api_key: Annotated[str | None, typer.Option(envvar="LORABAY_API_KEY")] = None,
+    api_key: ApiKey = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON")] = False,
 ) -> None:
     """Load any OpenAI-compatible server with a mix of adapters."""

@@ -12,6 +12,17 @@ from lorabay.errors import UserError
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 DEFAULT_URL = "http://127.0.0.1:3000"
 Url = Annotated[str, typer.Option(envvar="LORABAY_URL", help="The server's address")]
+ApiKey = Annotated[str | None, typer.Option(envvar="LORABAY_API_KEY", help="The server's key")]
+# Where a server has no admin key, its API key does that job too.
+AnyKey = Annotated[
+    str | None,
+    typer.Option(
+        "--admin-key",
+        "--api-key",
+        envvar=["LORABAY_ADMIN_KEY", "LORABAY_API_KEY"],
+        help="The server's key",
+    ),
+]
 
 
 class Command(TyperCommand):

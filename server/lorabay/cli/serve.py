@@ -1,9 +1,17 @@
 """Hands over to the launcher, which defines the flags."""
 
+import os
 import signal
 import sys
 
 import typer
+
+# Of two for one flag, the later wins. A server that vLLM's variable guarded must not come up open.
+_KEY_VARIABLES = {
+    "VLLM_API_KEY": "--api-key",
+    "LORABAY_API_KEY": "--api-key",
+    "LORABAY_ADMIN_KEY": "--admin-key",
+}
 
 
 def serve(context: typer.Context) -> None:
@@ -15,8 +23,16 @@ def launcher() -> None:
     _launch(sys.argv[1:])
 
 
+def take_keys() -> list[str]:
+    """Moves the keys from the environment into flags for the launcher, so no child inherits them.
+
+    The launcher runs in this process, so its flags are in no list of processes."""
+    keys = [(flag, os.environ.pop(variable, "")) for variable, flag in _KEY_VARIABLES.items()]
+    return [f"{flag}={key}" for flag, key in keys if key]
+
+
 def _launch(arguments: list[str]) -> None:
     from lorabay import _native
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher handles it
-    sys.exit(_native.serve(sys.executable, arguments))
+    sys.exit(_native.serve(sys.executable, [*take_keys(), *arguments]))

@@ -67,10 +67,12 @@ class Job:
                 raise UserError(f"another job is writing {output}") from error
             yield Job(requests, file, merge)
 
-    async def run(self, url: str, concurrency: int, on_result: Callable[[], None]) -> None:
+    async def run(
+        self, url: str, concurrency: int, on_result: Callable[[], None], key: str | None = None
+    ) -> None:
         slots, lines = asyncio.Semaphore(concurrency), islice(self._lines(), self.done, None)
         pending: deque[asyncio.Task[Record]] = deque()
-        async with connect(url) as session:
+        async with connect(url, key) as session:
 
             async def answer(line: Line) -> Record:
                 async with slots:
@@ -169,12 +171,9 @@ async def _answer(session: aiohttp.ClientSession, url: str, line: Line) -> Recor
     if line.problem:
         return line.record(None, "invalid_line", line.problem)
     status, text = await _post(session, address(url, line.route), line.body)
-    # Neither is the line's fault, so neither may become its result.
-    if status == 500:
-        raise UserError(f"the server failed: {error_message(status, text)}; {_RESUME}")
     try:
         response = {"status_code": status, "request_id": line.id, "body": json.loads(text)}
-    except ValueError as error:
+    except ValueError as error:  # not the line's fault either
         raise UserError(f"{url} answered {error_message(status, text)}; {_RESUME}") from error
     if status == 200:
         return line.record(response)
@@ -184,6 +183,11 @@ async def _answer(session: aiohttp.ClientSession, url: str, line: Line) -> Recor
 async def _post(session: aiohttp.ClientSession, url: str, body: dict[str, Any]) -> tuple[int, str]:
     while True:
         async with session.post(url, json=body) as response:
-            if response.status != 429:
-                return response.status, await response.text()
+            status, text = response.status, await response.text()
+        is_stopping = status == 503 and "Retry-After" in response.headers
+        # Not the line's fault, so it must not become its result.
+        if status in (401, 403, 500) or is_stopping:
+            raise UserError(f"the server failed: {error_message(status, text)}; {_RESUME}")
+        if status != 429:
+            return status, text
         await asyncio.sleep(_OVERLOAD_PAUSE_SECONDS)

@@ -21,7 +21,7 @@ async def connect(url: str, key: str | None = None) -> AsyncIterator[aiohttp.Cli
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-        headers={"Authorization": f"Bearer {key}"} if key else None,
+        headers={"Authorization": f"Bearer {key.strip()}"} if key else None,
     ) as session:
         try:
             yield session

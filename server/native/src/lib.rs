@@ -25,12 +25,18 @@ fn try_grammar(grammar: &[u8]) -> Option<String> {
     lorabay_router::try_grammar(grammar.into())
 }
 
+/// Fills an adapter's chat template, which can exhaust the process too.
+#[pyfunction]
+fn render_chat(task: &[u8]) -> String {
+    lorabay_router::render_chat(task)
+}
+
 #[pymodule]
 mod _native {
     #[pymodule_export]
     use super::{
         check_vocabulary,
         program::{Cpu, Program, instruction_sets, kv_block_shape},
-        serve, try_grammar,
+        render_chat, serve, try_grammar,
     };
 }

@@ -7,7 +7,7 @@ use super::body::Body;
 use super::errors::NativeError;
 use super::reply::{events, line, whole};
 use crate::App;
-use crate::error::Result;
+use crate::error::{Error, Result};
 use axum::extract::State;
 use axum::response::Response;
 use reply::{GenerateReply, StreamEvent};
@@ -51,16 +51,20 @@ pub async fn invocations(app: State<Arc<App>>, body: Body) -> Reply {
     root(app, body).await
 }
 
+fn last_words(error: Error) -> Vec<String> {
+    vec![line(&NativeError::from(error))]
+}
+
 async fn answer(app: &App, body: Body, form: Form) -> Result<Response> {
     let request = GenerateRequest::parse(&body)?;
     let is_stream = match form {
         Form::Either => request.stream == Some(true),
         _ => matches!(form, Form::Stream),
     };
-    let (generation, shown) = request.translate(app, body.hub_token, is_stream)?;
+    let (generation, shown) = request.translate(app, body, is_stream)?;
     let running = generation.start(app).await?;
     match form {
-        _ if is_stream => Ok(events(app, running, |running| {
+        _ if is_stream => Ok(events(app, running, last_words, |running| {
             let state = (running, shown.prefix.clone(), shown);
             futures_util::stream::unfold(state, async |(mut running, mut text, shown)| {
                 let event = match running.next().await? {

@@ -7,8 +7,9 @@ use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
 use crate::grammar::Grammar;
 use crate::http::body::{Body, refuse_unimplemented};
 use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
-use crate::http::selection::{choose, refuse_misplaced};
+use crate::http::selection::{choose, hub_token, refuse_misplaced};
 use crate::naming::{Recipe, Selector};
+use crate::policy::Policy;
 use crate::proto::{Sampling, Scoring, scoring::Output};
 use crate::text::Stops;
 use serde::Deserialize;
@@ -71,9 +72,9 @@ enum InferenceClientGrammar {
 }
 
 impl InferenceClientGrammar {
-    fn grammar(self) -> Result<Grammar> {
+    fn grammar(self, policy: &Policy) -> Result<Grammar> {
         match self {
-            Self::Json(schema) | Self::JsonSchema { schema } => schema_or_its_text(schema),
+            Self::Json(schema) | Self::JsonSchema { schema } => schema_or_its_text(schema, policy),
             Self::Regex(regex) => Ok(Grammar::Regex(regex)),
         }
     }
@@ -89,12 +90,7 @@ impl GenerateRequest {
         body.parse()
     }
 
-    pub fn translate(
-        self,
-        app: &App,
-        hub_token: Option<String>,
-        is_stream: bool,
-    ) -> Result<(Generation, Shown)> {
+    pub fn translate(self, app: &App, body: Body, is_stream: bool) -> Result<(Generation, Shown)> {
         let (inputs, parameters) = (self.inputs, self.parameters.unwrap_or_default());
         require!(!inputs.is_empty(), "`inputs` cannot be empty");
         parameters.check(app, is_stream)?;
@@ -116,7 +112,7 @@ impl GenerateRequest {
             selector: Selector {
                 choice: choose(app, parameters.adapter_id, parameters.merged_adapters)?,
                 source: parameters.adapter_source,
-                token: parameters.api_token.or(hub_token),
+                token: hub_token(app, parameters.api_token, &body),
             },
             prompts: vec![Prompt::Text(inputs)],
             encoding: Encoding { add_special_tokens: true, truncate: parameters.truncate },
@@ -141,7 +137,7 @@ impl GenerateRequest {
             },
             grammar: at_most_one([
                 parameters.response_format.and_then(ResponseFormat::grammar),
-                parameters.grammar.map(InferenceClientGrammar::grammar).transpose()?,
+                parameters.grammar.map(|given| given.grammar(&app.config.policy)).transpose()?,
             ])?,
         };
         Ok((generation, shown))

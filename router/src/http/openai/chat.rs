@@ -106,7 +106,7 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
     let (logprobs, names_a_function) =
         (is_scored.then_some(alternatives), request.chat.names_a_function());
     let task = Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs };
-    let (generation, envelope) = request.shared.translate(&app, &body, task)?;
+    let (generation, envelope) = request.shared.translate(&app, body, task)?;
     let choices = Answers { logprobs, names_a_function, is_stream: envelope.is_stream };
     let kept = generation.samples;
     Ok(envelope.send(&app, generation.start(&app).await?, kept, choices).await?)

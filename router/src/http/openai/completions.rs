@@ -2,7 +2,7 @@
 
 use super::envelope::{Choices, Extras, Reply};
 use super::logprobs::CompletionLogprobs;
-use super::options::{MAX_SAMPLES, Shared, Task};
+use super::options::{Shared, Task};
 use crate::App;
 use crate::error::require;
 use crate::generation::{Finish, Piece, Prompt, Sequence};
@@ -73,14 +73,14 @@ pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Resp
         Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
     };
     let task = Task { prompts, max_tokens: Some(max_tokens.max(1)), logprobs };
-    let (mut generation, envelope) = shared.translate(&app, &body, task)?;
+    let (mut generation, envelope) = shared.translate(&app, body, task)?;
     generation.scoring.prompt |= echo && logprobs.is_some();
 
-    let kept = generation.samples;
+    let (kept, max_n) = (generation.samples, app.config.policy.max_n);
     if let Some(best_of) = best_of.filter(|best_of| *best_of != kept && *best_of != 1) {
         require!(
-            (kept..=MAX_SAMPLES).contains(&best_of),
-            "`best_of` must be from `n` to {MAX_SAMPLES}"
+            (kept..=max_n).contains(&best_of),
+            "`best_of` must be from `n` to {max_n} (--max-n)"
         );
         require!(!envelope.is_stream, "`best_of` above `n` is not supported when streaming");
         (generation.samples, generation.scoring.output) = (best_of, Output::Raw.into());

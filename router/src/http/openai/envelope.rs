@@ -12,6 +12,8 @@ use serde::Serialize;
 use std::mem::take;
 use utoipa::ToSchema;
 
+const DONE: &str = "[DONE]";
+
 /// How a route words its choices.
 pub trait Choices: Send + 'static {
     type Choice: Serialize;
@@ -106,7 +108,8 @@ impl Envelope {
     ) -> Result<Response> {
         let writer = Writer { envelope: self, choices, created: unix_time().as_secs() };
         if writer.envelope.is_stream {
-            Ok(events(app, running, |running| writer.lines(running)))
+            let last_words = |error| vec![line(&OpenAiError::from(error)), DONE.into()];
+            Ok(events(app, running, last_words, |running| writer.lines(running)))
         } else {
             whole(app, running, move |running, outputs| writer.whole(running, outputs, kept)).await
         }
@@ -150,7 +153,7 @@ impl<C: Choices> Writer<C> {
                     .then(|| (line(&writer.reply(Vec::new(), Some(&running))), None)),
             }
         });
-        chunks.chain(stream::iter(["[DONE]".to_owned()]))
+        chunks.chain(stream::iter([DONE.into()]))
     }
 
     fn reply(

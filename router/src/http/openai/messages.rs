@@ -3,12 +3,16 @@
 use crate::chat::{Conversation, Function, Tools};
 use crate::error::{Kind, Result, require};
 use crate::generation::Prompt;
+use crate::text::parse_json;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::collections::HashSet;
+use std::sync::Arc;
 use utoipa::ToSchema;
 
 const MAX_TOOLS: usize = 512;
+/// With the levels around them, earlier calls must stay within the 128 that serde_json reads.
+const MAX_ARGUMENT_DEPTH: usize = 100;
 
 /// Messages and tools stay JSON, because a template may read any key and print them in their order.
 #[derive(Deserialize, ToSchema)]
@@ -125,7 +129,7 @@ impl Chat {
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         variables.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
         let continue_final_message = self.continue_final_message == Some(true);
-        Ok(Prompt::Chat(Box::new(Conversation {
+        Ok(Prompt::Chat(Arc::new(Conversation {
             messages: self.messages.into_iter().enumerate().map(message).collect::<Result<_>>()?,
             tools,
             add_generation_prompt: self.add_generation_prompt.unwrap_or(!continue_final_message),
@@ -156,7 +160,7 @@ fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<Map<Strin
         // Templates expect an object. Text that is no JSON, from a cut-off call say, stays as it is.
         function.arguments = Some(match function.arguments {
             Some(Value::String(text)) if !text.is_empty() => {
-                serde_json::from_str(&text).unwrap_or(text.into())
+                parse_json("", text.as_bytes(), MAX_ARGUMENT_DEPTH).unwrap_or(text.into())
             }
             Some(Value::Object(arguments)) => arguments.into(),
             _ => Map::new().into(),

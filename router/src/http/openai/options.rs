@@ -6,7 +6,7 @@ use crate::App;
 use crate::error::{Kind, Result, require};
 use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
 use crate::http::body::{Body, refuse_unimplemented};
-use crate::http::selection::{choose, refuse_misplaced};
+use crate::http::selection::{choose, hub_token, refuse_misplaced};
 use crate::naming::{Recipe, Selector};
 use crate::proto::{Sampling, Scoring, scoring::Output};
 use crate::text::Stops;
@@ -14,8 +14,6 @@ use serde::Deserialize;
 use std::collections::HashMap;
 use utoipa::ToSchema;
 
-pub const MAX_SAMPLES: usize = 128;
-const MAX_STOP_STRINGS: usize = 256;
 const UNIMPLEMENTED: [&str; 7] = [
     "bad_words",
     "guided_whitespace_pattern",
@@ -52,7 +50,7 @@ impl Target {
         Ok(Selector {
             choice: choose(app, self.model, merge)?,
             source: self.adapter_source,
-            token: self.api_token.or_else(|| body.hub_token.clone()),
+            token: hub_token(app, self.api_token, body),
         })
     }
 }
@@ -135,10 +133,15 @@ impl Shared {
         body.check::<Target>().and(body.check::<Options>()).and(body.check::<Structure>())
     }
 
-    pub fn translate(self, app: &App, body: &Body, task: Task) -> Result<(Generation, Envelope)> {
-        let (options, selector) = (self.options, self.target.selector(app, body)?);
+    pub fn translate(self, app: &App, body: Body, task: Task) -> Result<(Generation, Envelope)> {
+        let (options, selector) = (self.options, self.target.selector(app, &body)?);
         let (samples, is_stream) = (options.n.unwrap_or(1), options.stream == Some(true));
-        require!((1..=MAX_SAMPLES).contains(&samples), "`n` must be from 1 to {MAX_SAMPLES}");
+        let policy = &app.config.policy;
+        require!(
+            (1..=policy.max_n).contains(&samples),
+            "`n` must be from 1 to {} (--max-n)",
+            policy.max_n
+        );
         require!(
             is_stream || options.stream_options.is_none(),
             "`stream_options` needs `stream: true`"
@@ -152,7 +155,7 @@ impl Shared {
         let stream_options = options.stream_options.unwrap_or_default();
         let final_usage = stream_options.include_usage == Some(true);
         let envelope = Envelope {
-            request_id: body.request_id.clone(),
+            request_id: body.request_id,
             model: selector.choice.id().unwrap_or_else(|| app.config.served_model_name.clone()),
             is_stream,
             final_usage,
@@ -182,7 +185,7 @@ impl Shared {
                 stops: Stops::new(
                     stops,
                     options.include_stop_str_in_output == Some(true),
-                    MAX_STOP_STRINGS,
+                    policy.max_openai_stop_sequences,
                 )?,
                 stop_ids: options.stop_token_ids.unwrap_or_default(),
             },
@@ -194,7 +197,7 @@ impl Shared {
                 prompt: options.prompt_logprobs.is_some(),
                 alternatives: task.logprobs.max(options.prompt_logprobs).unwrap_or(0),
             },
-            grammar: self.structure.grammar()?,
+            grammar: self.structure.grammar(policy)?,
         };
         Ok((generation, envelope))
     }

@@ -3,6 +3,7 @@
 use crate::error::Result;
 use crate::grammar::Grammar;
 use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
+use crate::policy::Policy;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -31,7 +32,7 @@ struct StructuredOutputs {
 }
 
 impl Structure {
-    pub fn grammar(self) -> Result<Option<Grammar>> {
+    pub fn grammar(self, policy: &Policy) -> Result<Option<Grammar>> {
         let guided = StructuredOutputs {
             json: self.guided_json,
             json_object: None,
@@ -41,16 +42,16 @@ impl Structure {
         };
         at_most_one([
             self.response_format.and_then(ResponseFormat::grammar),
-            self.structured_outputs.unwrap_or_default().grammar()?,
-            guided.grammar()?,
+            self.structured_outputs.unwrap_or_default().grammar(policy)?,
+            guided.grammar(policy)?,
         ])
     }
 }
 
 impl StructuredOutputs {
-    fn grammar(self) -> Result<Option<Grammar>> {
+    fn grammar(self, policy: &Policy) -> Result<Option<Grammar>> {
         at_most_one([
-            self.json.map(schema_or_its_text).transpose()?,
+            self.json.map(|schema| schema_or_its_text(schema, policy)).transpose()?,
             (self.json_object == Some(true)).then(|| Grammar::Json(json!({"type": "object"}))),
             self.regex.map(Grammar::Regex),
             self.choice.as_deref().map(Grammar::choice).transpose()?,

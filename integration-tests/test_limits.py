@@ -1,0 +1,200 @@
+"""Each limit on a request or a file: at it, just past it and far past it."""
+
+import http.client
+import json
+import os
+import socket
+
+import psutil
+import pytest
+
+from harness.adapters import make_adapter
+from harness.server import TIMEOUT, lorabay, wait_until
+
+MIB = 1 << 20
+JSON = {"Content-Type": "application/json"}
+MESSAGES = [{"role": "user", "content": "x"}]
+
+
+@pytest.fixture(scope="module")
+def server(start, llama):
+    """It dies if refusing takes the memory or the time that serving would."""
+    sizes = ("--max-adapter-size", "1MiB", "--max-adapter-config-size", "1MiB")
+    with start(llama, *sizes, "--max-unread-size", "64KiB") as server:
+        # Most of this goes to the untouched stacks of new threads.
+        for process in (psutil.Process(server.process.pid), server.shard()):
+            size = process.memory_info().data + 768 * MIB
+            process.rlimit(psutil.RLIMIT_DATA, (size, size))
+            seconds = int(sum(process.cpu_times()[:2])) + 60
+            process.rlimit(psutil.RLIMIT_CPU, (seconds, seconds))
+        shard = server.shard()
+        yield server
+        assert server.generate("x") and server.shard() == shard
+
+
+@pytest.fixture(scope="module")
+def small(llama, tmp_path_factory):
+    return str(make_adapter(llama, tmp_path_factory.mktemp("small"), r=1))
+
+
+def nested(depth):
+    return "[" * depth + "]" * depth
+
+
+def padded(size):
+    return json.dumps({"prompt": "x", "max_tokens": 1}).ljust(size).encode()
+
+
+def schema(depth):
+    return '{"type": "array", "items": ' * (depth - 1) + "{}" + "}" * (depth - 1)
+
+
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+# The flag, the limit, far past it, and the route and body for an amount.
+LIMITS = {
+    "depth": ("--max-json-depth", 64, 1_000_000, COMPLETIONS, lambda _: {"deep": "<deep>"}),
+    "schema": ("--max-json-depth", 64, 50_000, COMPLETIONS, lambda n: {"guided_json": schema(n)}),
+    "text": ("--max-input-length", 4095, 2_000_000, COMPLETIONS, lambda n: {"prompt": "~" * n}),
+    "ids": ("--max-input-length", 4095, 600_000, COMPLETIONS, lambda n: {"prompt": [1] * n}),
+    "output": ("--max-total-tokens", 4095, 2**63, COMPLETIONS, lambda n: {"max_tokens": n}),
+    "n": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"n": n}),
+    "best_of": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"best_of": n}),
+    "prompts": (
+        *("--max-concurrent-requests", 1024, 400_000, COMPLETIONS),
+        lambda n: {"prompt": ["x"] * n},
+    ),
+    "stops": ("--max-stop-sequences", 256, 400_000, COMPLETIONS, lambda n: {"stop": ["x"] * n}),
+    "stop length": ("1024 bytes", 1024, 2_000_000, COMPLETIONS, lambda n: {"stop": "x" * n}),
+    "native stops": (
+        *("--max-stop-sequences", 4, 400_000, "/generate"),
+        lambda n: {"parameters": {"max_new_tokens": 1, "stop": ["x"] * n}},
+    ),
+    "native best_of": (
+        *("--max-best-of", 2, 2**63, "/generate"),
+        lambda n: {"parameters": {"max_new_tokens": 1, "do_sample": True, "best_of": n}},
+    ),
+    "merge": (
+        *("--max-merged-adapters", 32, 400_000, COMPLETIONS),
+        lambda n: {"merged_adapters": {"ids": ["a"] * n}},
+    ),
+    "short merge": (
+        *("--max-merged-adapters", 32, 400_000, COMPLETIONS),
+        lambda n: {"lora_adapters": ["a"] * n},
+    ),
+    "tools": (
+        *("512", 512, 50_000, CHAT),
+        lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", LIMITS)
+def test_a_request_is_served_up_to_the_limit_and_then_refused_by_name(server, small, name):
+    flag, limit, far, route, fields = LIMITS[name]
+    server.load("a", small, load_inplace=True)
+
+    def send(amount):
+        body = {"inputs": "x", "prompt": "x", "messages": MESSAGES, "max_tokens": 1}
+        # Any token ends it, so that the longest output takes one step.
+        body |= {"allowed_token_ids": [1], "stop_token_ids": [1]} if name == "output" else {}
+        body |= {"tool_choice": "none"} | fields(amount)
+        # Python cannot write JSON this deep.
+        text = json.dumps(body).replace('"<deep>"', nested(amount - 1) if name == "depth" else "")
+        return server.http.post(route, content=text, headers=JSON)
+
+    assert send(limit).status_code == 200
+    for reply in map(send, (limit + 1, far)):
+        assert reply.status_code in (400, 422) and flag in reply.text and len(reply.text) < 500
+
+
+@pytest.mark.parametrize("has_length", [True, False])
+def test_the_size_of_a_body(server, has_length):
+    def send(size):
+        content = padded(size) if has_length else iter([padded(size)])
+        return server.http.post(COMPLETIONS, content=content, headers=JSON)
+
+    assert send(2 * MIB).status_code == 200
+    refused = send(2 * MIB + 1)
+    assert refused.status_code == 413 and "--max-body-size" in refused.text
+
+
+def connect(server):
+    return http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=TIMEOUT)
+
+
+def test_a_huge_body_is_refused_before_it_is_sent_and_may_still_be_sent(server):
+    connection = connect(server)
+    connection.request("POST", COMPLETIONS, headers=JSON | {"Content-Length": 1 << 40})
+    assert connection.getresponse().status == 413
+    connection = connect(server)
+    connection.request("POST", COMPLETIONS, (b" " * MIB for _ in range(64)), JSON)
+    assert connection.getresponse().status == 413
+
+
+def test_a_batch_line_past_the_limit_fails_alone(server, tmp_path):
+    requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    lines = [json.dumps({"body": {"prompt": "x" * size}}) for size in (1, 20 * MIB, 1)]
+    requests.write_text("\n".join(lines))
+    assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 0
+    records = map(json.loads, output.read_text().splitlines())
+    assert [record["response"]["status_code"] for record in records] == [200, 413, 200]
+
+
+def test_a_huge_prompt_can_be_truncated(server):
+    def prompt(text):
+        reply = server.complete(text, truncate_prompt_tokens=50, return_token_ids=True)
+        return reply["choices"][0]["prompt_token_ids"]
+
+    assert prompt("the lazy dog " * 150_000) == prompt("the lazy dog " * 100)
+
+
+@pytest.mark.parametrize(
+    ("name", "flag"),
+    [
+        ("adapter_model.safetensors", "--max-adapter-size"),
+        ("adapter_config.json", "--max-adapter-config-size"),
+    ],
+)
+def test_the_size_of_an_adapters_file(server, hub, adapter, name, flag):
+    path = (folder := adapter()) / name
+    content = path.read_bytes()
+    if name.endswith(".json"):
+        path.write_bytes(content.ljust(MIB))
+    else:  # whose header may end in spaces
+        end = 8 + int.from_bytes(content[:8], "little")
+        header = content[8:end] + b" " * (MIB - len(content))
+        path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
+    assert server.load(f"largest {name}", folder).is_success
+
+    os.truncate(path, MIB + 1)
+    id = hub.publish(f"acme/large-{name}", folder)
+    replies = [server.load("large", id), server.load("large", folder)]
+    os.truncate(path, 100 << 30)  # without blocks
+    for reply in (*replies, server.load("large", folder)):
+        assert reply.status_code == 400 and flag in reply.text
+    assert not hub.downloads[id, name]
+    path.unlink()
+
+
+def test_a_client_that_stops_reading_is_cut_off_and_holds_nothing(server, small):
+    body = {"model": small, "prompt": "x", "n": 32, "max_tokens": 4000, "logprobs": 20}
+    stalled = connect(server)
+    stalled.connect()
+    stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
+    stalled.request(
+        "POST", COMPLETIONS, json.dumps(body | {"stream": True, "ignore_eos": True}), JSON
+    )
+    response = stalled.getresponse()
+    assert server.generate("x", small)
+    wait_until(lambda: "--max-unread-size" in server.log, "the stream is given up")
+    wait_until(lambda: not server.adapter(small)["running"], "its outputs are released")
+
+    *tokens, error, done = response.read().decode().split("\n\n")[:-1]
+    assert 0 < len(tokens) < 32 * 4000 and done == "data: [DONE]"
+    assert "--max-unread-size" in json.loads(error.removeprefix("data: "))["error"]["message"]
+
+
+def test_a_client_that_reads_may_take_more_than_that(server):
+    with server.stream("x", max_new_tokens=1000) as events:
+        events = list(events)
+    assert len(events) == 1000 and len(json.dumps(events)) > 64 << 10

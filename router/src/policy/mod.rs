@@ -1,0 +1,25 @@
+//! Who may call, and how much one request may ask for.
+
+mod access;
+mod cors;
+
+pub use access::{Access, Role};
+pub use cors::Cors;
+
+/// Most of these are flags of `lorabay serve`.
+#[derive(Default)]
+pub struct Policy {
+    pub access: Access,
+    pub cors: Cors,
+    pub max_body_size: usize,
+    pub max_json_depth: usize,
+    pub max_merged_adapters: usize,
+    /// What a stream may have ready that its client has not taken.
+    pub max_unread_size: usize,
+    /// On LoRAX's routes.
+    pub max_best_of: usize,
+    pub max_stop_sequences: usize,
+    /// Their counterparts under `/v1`.
+    pub max_n: usize,
+    pub max_openai_stop_sequences: usize,
+}
