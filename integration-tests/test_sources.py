@@ -7,6 +7,7 @@ from pathlib import Path
 
 import boto3
 import httpx
+import psutil
 import pytest
 import torch
 from moto.server import ThreadedMotoServer
@@ -91,13 +92,17 @@ def test_folders_are_read_only_within_the_adapter_dirs(llama, adapter, tmp_path)
     half = shutil.copytree(inside, tmp_path / "allowed" / "half")
     (half / WEIGHTS).unlink()
     (half / WEIGHTS).symlink_to(outside / WEIGHTS)
+    linked = shutil.copytree(inside, tmp_path / "allowed" / "linked")
+    (outside / "tool_use.jinja").write_text("a secret")
+    (linked / "additional_chat_templates").symlink_to(outside)
     with Server(llama, cwd=inside.parent) as server:
         for id in ("inside", "./inside", "../allowed/inside/"):
             assert_serves(server, id, inside, adapter_source="LOCAL")
         for id in (outside, "../outside", "link", "./nothing"):
             status, message = refusal(server, id)
             assert status == 404 and "--adapter-dir" in message
-        assert refusal(server, "half")[0] == 400
+        for status, message in (refusal(server, id) for id in ("half", "linked")):
+            assert status == 400 and "is a link" in message
         assert server.load("name", outside).status_code == 404
 
 
@@ -173,6 +178,23 @@ def test_a_failing_hub_is_not_mistaken_for_a_missing_adapter(server, hub, adapte
     assert status == 503 and "status 500" in message
     wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
     assert not list(server.scratch.glob("lorabay-*/tmp*"))
+
+
+def test_a_full_disk_fails_only_the_download(server, hub, s3, adapter):
+    folder, shard = adapter(), server.shard()
+    ids = [hub.publish("acme/no-room", folder), s3.publish("no-room", folder)]
+    # A write then fails half-way, as on a full disk.
+    limits = shard.rlimit(psutil.RLIMIT_FSIZE)
+    shard.rlimit(psutil.RLIMIT_FSIZE, (10_000, limits[1]))
+    try:
+        for status, message in (refusal(server, id) for id in ids):
+            assert status == 503 and "File too large" in message
+        assert server.try_generate(PROMPT, folder).is_success
+        assert not list(server.scratch.glob("lorabay-*/tmp*"))
+    finally:
+        shard.rlimit(psutil.RLIMIT_FSIZE, limits)
+    wait_until(lambda: all(server.try_generate(PROMPT, id).is_success for id in ids), "it has room")
+    assert server.shard() == shard
 
 
 def test_chat_templates_come_from_every_source(server, hub, s3, adapter):

@@ -2,6 +2,7 @@
 
 mod detokenizer;
 mod json;
+mod screening;
 mod stop;
 mod vocabulary;
 

@@ -1,5 +1,6 @@
 //! The tokenizers of the base model and of adapters.
 
+use super::screening::Outline;
 use super::without_bom;
 use crate::chat::Templates;
 use crate::proto;
@@ -11,6 +12,8 @@ use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use tokenizers::{AddedToken, Tokenizer};
+
+const MAX_TOKEN_ID: u32 = 1 << 22;
 
 #[derive(Clone)]
 pub struct Vocabulary {
@@ -76,7 +79,8 @@ pub struct Vocabularies {
 
 impl Vocabularies {
     pub fn new(files: proto::Vocabulary) -> Result<Self> {
-        let tokenizers = Tokenizers::default();
+        let outline = Outline::read(without_bom(&files.tokenizer))?;
+        let tokenizers = Tokenizers { base: outline, known: Mutex::default() };
         Ok(Self { base: tokenizers.read(files, None)?, tokenizers })
     }
 
@@ -86,9 +90,11 @@ impl Vocabularies {
     }
 }
 
-/// Trainers save the same tokenizer beside every adapter, so each is kept once, by its hash.
-#[derive(Default)]
-struct Tokenizers(Mutex<HashMap<[u8; 32], Weak<Tokenizer>>>);
+struct Tokenizers {
+    base: Outline,
+    /// Trainers save the same tokenizer beside every adapter, so each is kept once, by its hash.
+    known: Mutex<HashMap<[u8; 32], Weak<Tokenizer>>>,
+}
 
 impl Tokenizers {
     fn read(&self, files: proto::Vocabulary, base: Option<&Vocabulary>) -> Result<Vocabulary> {
@@ -99,13 +105,18 @@ impl Tokenizers {
         let hash = Sha256::new_with_prefix(&files.tokenizer);
         let mut tokenizer = match base {
             Some(base) if files.tokenizer.is_empty() => base.tokenizer.clone(),
-            _ => self.shared(hash.clone(), || parse(&files.tokenizer))?,
+            None => self.shared(hash.clone(), || parse(&files.tokenizer))?,
+            Some(_) => self.shared(hash.clone(), || {
+                self.base.screen(without_bom(&files.tokenizer))?;
+                parse(&files.tokenizer)
+            })?,
         };
 
         // A slow tokenizer saves no tokenizer.json, and lists its added tokens only here.
         let mut added = config.added_tokens_decoder.unwrap_or_default();
         added.retain(|_, token| tokenizer.token_to_id(&token.content).is_none());
-        if !added.is_empty() {
+        if let Some(longest) = added.values().map(|token| token.content.len()).max() {
+            self.base.screen_strings("tokenizer_config.json", longest)?;
             let hash = hash.chain_update(&files.tokenizer_config);
             tokenizer = self.shared(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
         }
@@ -127,7 +138,7 @@ impl Tokenizers {
         hash: Sha256,
         make: impl FnOnce() -> Result<Tokenizer>,
     ) -> Result<Arc<Tokenizer>> {
-        let known = || self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
         let hash = hash.finalize().into();
         if let Some(tokenizer) = known().get(&hash).and_then(Weak::upgrade) {
             return Ok(tokenizer);
@@ -144,23 +155,26 @@ fn parse(bytes: &[u8]) -> Result<Tokenizer> {
     let mut tokenizer = Tokenizer::from_bytes(without_bom(bytes)).map_err(malformed)?;
     // These are left over from training, and would silently cut or pad prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(malformed)?;
+    // A grammar needs a table with a row for each id.
+    let largest = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
+    ensure!(largest < MAX_TOKEN_ID, "tokenizer.json has an id of {MAX_TOKEN_ID} or more");
     Ok(tokenizer)
 }
 
 fn extend(mut tokenizer: Tokenizer, added: BTreeMap<u32, ListedToken>) -> Result<Tokenizer> {
-    for (id, ListedToken { content, special, lstrip, rstrip, single_word, normalized }) in added {
-        let normalized = normalized.unwrap_or(!special);
-        let token = AddedToken {
-            content: content.clone(),
-            special,
-            lstrip,
-            rstrip,
-            single_word,
-            normalized,
-        };
-        tokenizer.add_tokens([token]).map_err(|error| anyhow!(error))?;
+    let tokens = added.values().map(|listed| AddedToken {
+        content: listed.content.clone(),
+        special: listed.special,
+        lstrip: listed.lstrip,
+        rstrip: listed.rstrip,
+        single_word: listed.single_word,
+        normalized: listed.normalized.unwrap_or(!listed.special),
+    });
+    // All at once, as each call rebuilds the matcher of every added token.
+    tokenizer.add_tokens(tokens).map_err(|error| anyhow!(error))?;
+    for (id, listed) in added {
         ensure!(
-            tokenizer.token_to_id(&content) == Some(id),
+            tokenizer.token_to_id(&listed.content) == Some(id),
             "tokenizer_config.json adds token {id}, which does not follow the tokenizer's last"
         );
     }

@@ -1,0 +1,138 @@
+//! What an adapter's tokenizer.json may do. It describes steps that no thread can stop: regexes
+//! that backtrack, and replacements that multiply the text. So each stage must be the base model's,
+//! or be made of steps whose cost is known.
+
+use super::json::Extent;
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde_json::Value;
+
+/// Of a token, for one. Every use copies it.
+const MAX_STRING_BYTES: usize = 4096;
+const MAX_STAGE_BYTES: usize = 2048;
+/// What may be put in a character's place, or before a text.
+const MAX_INSERTED_BYTES: usize = 4;
+/// transformers writes these when it saves a tokenizer, whatever the model's own file has: those of
+/// Qwen 2, Qwen 3.5, Llama 3 and Mistral.
+const KNOWN_REGEXES: [&str; 4] = [
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+    r"[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]*[\p{Ll}\p{Lm}\p{Lo}\p{M}]+|[^\r\n\p{L}\p{N}]?[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]+[\p{Ll}\p{Lm}\p{Lo}\p{M}]*|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n/]*|\s*[\r\n]+|\s+(?!\S)|\s+",
+];
+
+/// A tokenizer.json without its tokens.
+#[derive(Default, Deserialize)]
+#[serde(default)]
+pub struct Outline {
+    normalizer: Value,
+    pre_tokenizer: Value,
+    post_processor: Value,
+    decoder: Value,
+    model: Model,
+    #[serde(skip)]
+    longest_string: usize,
+}
+
+#[derive(Default, Deserialize)]
+struct Model {
+    /// Old files have none.
+    r#type: Option<String>,
+    /// Only WordPiece has it, and takes its cube in time.
+    max_input_chars_per_word: Option<u64>,
+}
+
+impl Outline {
+    pub fn read(json: &[u8]) -> Result<Self> {
+        let outline = serde_json::from_slice(json).context("tokenizer.json is malformed")?;
+        Ok(Self { longest_string: Extent::of(json).longest_string, ..outline })
+    }
+
+    /// Takes the base model's outline as `self`.
+    pub fn screen(&self, json: &[u8]) -> Result<()> {
+        let own = Self::read(json)?;
+        self.screen_strings("tokenizer.json", own.longest_string)?;
+        let kind = |outline: &Self| outline.model.r#type.clone().unwrap_or("BPE".into());
+        ensure!(
+            kind(&own) == kind(self)
+                && own.model.max_input_chars_per_word == self.model.max_input_chars_per_word,
+            "the model in tokenizer.json is of another kind than the base model's"
+        );
+        for ((name, stage), (_, base)) in own.stages().into_iter().zip(self.stages()) {
+            if stage != base {
+                screen_stage(stage, base).with_context(|| {
+                    format!("the {name} in tokenizer.json differs from the base model's")
+                })?;
+            }
+        }
+        Ok(())
+    }
+
+    pub fn screen_strings(&self, file: &str, longest: usize) -> Result<()> {
+        let limit = self.longest_string.max(MAX_STRING_BYTES);
+        ensure!(
+            longest <= limit,
+            "{file} has a token of {longest} bytes, but the limit is {limit}"
+        );
+        Ok(())
+    }
+
+    fn stages(&self) -> [(&str, &Value); 4] {
+        [
+            ("normalizer", &self.normalizer),
+            ("pre_tokenizer", &self.pre_tokenizer),
+            ("post_processor", &self.post_processor),
+            ("decoder", &self.decoder),
+        ]
+    }
+}
+
+fn screen_stage(stage: &Value, base: &Value) -> Result<()> {
+    let size = stage.to_string().len();
+    ensure!(size <= base.to_string().len() + MAX_STAGE_BYTES, "it is far larger, at {size} bytes");
+    // serde would read a step from a list too, by position, and so without the keys below.
+    ensure!(
+        stage.is_null() || steps(stage).iter().all(|step| step["type"].is_string()),
+        "a step has no type"
+    );
+    let (fields, inherited) = (fields(stage), fields(base));
+    let is_new = |field: &&(&str, &Value)| !inherited.contains(field);
+    for (key, value) in fields.iter().filter(is_new) {
+        let text = value.as_str().unwrap_or_default();
+        match *key {
+            "Regex" => ensure!(KNOWN_REGEXES.contains(&text), "it has a regex of its own"),
+            "precompiled_charsmap" => anyhow::bail!("it has a table of its own"),
+            "content" | "prepend" => ensure!(
+                text.len() <= MAX_INSERTED_BYTES,
+                "it inserts more than {MAX_INSERTED_BYTES} bytes at a time"
+            ),
+            _ => {}
+        }
+    }
+    let (own, base) = (steps(stage), steps(base));
+    for step in &own {
+        let alike =
+            |steps: &[&Value]| steps.iter().filter(|other| other["type"] == step["type"]).count();
+        ensure!(alike(&own) <= alike(&base).max(1), "it repeats a kind of step");
+    }
+    Ok(())
+}
+
+/// Every key and its value, at any depth.
+fn fields(value: &Value) -> Vec<(&str, &Value)> {
+    match value {
+        Value::Array(items) => items.iter().flat_map(fields).collect(),
+        Value::Object(map) => map
+            .iter()
+            .flat_map(|(key, value)| [(&**key, value)].into_iter().chain(fields(value)))
+            .collect(),
+        _ => Vec::new(),
+    }
+}
+
+/// With sequences flattened.
+fn steps(stage: &Value) -> Vec<&Value> {
+    let lists = ["normalizers", "pretokenizers", "processors", "decoders"];
+    let inner = lists.iter().filter_map(|list| stage[list].as_array()).flatten().flat_map(steps);
+    inner.chain((stage["type"] != "Sequence").then_some(stage)).collect()
+}
