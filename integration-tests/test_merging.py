@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from harness.adapters import make_adapter
+from harness.adapters import edit_config, make_adapter
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft, scored
 from harness.server import lorabay
@@ -107,6 +107,23 @@ def test_one_adapter_at_weight_one_is_itself(server, llama, adapter, tmp_path, c
     merge_folders([("only", folder)], Recipe((1.0,), "cat"), tmp_path / "out")
     saved = load_peft(llama, tmp_path / "out", config.get("vocabulary"))
     assert difference(alone, saved) < TOLERANCE
+
+
+def test_dora_is_refused_even_alone(server, adapter):
+    response = try_merge(server, [adapter(use_dora=True)])
+    assert response.status_code == 424 and "DoRA" in response.json()["error"]
+
+
+def test_a_cached_prefix_is_not_shared_between_scales_or_recipes(server, members, tmp_path):
+    def cached(**target):
+        usage = server.complete(list(range(2, 200)), max_tokens=1, **target)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    rescaled = edit_config(shutil.copytree(members[0], tmp_path / "rescaled"), lora_alpha=17)
+    recipes = [{}, {"weights": [1, 0.5]}, {"merge_strategy": "linear"}]
+    targets = [{"merged_adapters": {"ids": list(map(str, members[:2])), **r}} for r in recipes]
+    for target in ({"model": members[0]}, {"model": rescaled}, *targets):
+        assert (cached(**target), cached(**target)) == (0, 192)
 
 
 def test_dare_rescales_and_is_seeded_by_the_recipe(server, members, tmp_path):
