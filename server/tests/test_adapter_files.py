@@ -67,7 +67,8 @@ def test_harmless_fields_change_nothing(load, clean, folder, fields):
 def test_a_config_as_people_save_it_changes_nothing(load, clean, folder):
     torchtune = {"peft_type": "LORA", "target_modules": ["q_proj"], "lora_alpha": 32, "r": 8}
     text = "\r\n" + json.dumps(torchtune, indent=2).replace("\n", "\r\n\r\n") + "\r\n"
-    for content in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16")):
+    largest = text.encode().ljust(4 << 20)
+    for content in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16"), largest):
         (folder / "adapter_config.json").write_bytes(content)
         assert load(folder).digest == load(clean).digest
 
@@ -175,6 +176,7 @@ def test_no_tensor_is_silently_dropped_or_misread(load, folder, damage, cause):
         ("adapter_config.json", lambda data: data[:-9], "not valid JSON"),
         ("adapter_config.json", lambda _: b"[" * 100_000, "not valid JSON"),
         ("adapter_config.json", lambda _: b"[]", "JSON object"),
+        ("adapter_config.json", lambda data: data.ljust((4 << 20) + 1), "limit is 4194304"),
     ],
 )
 def test_a_damaged_file_is_named(load, folder, name, change, cause):

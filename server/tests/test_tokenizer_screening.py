@@ -61,3 +61,8 @@ def test_steps_of_unbounded_cost_are_refused(fields, cause):
 def test_many_added_tokens_are_added_at_once():
     added = {VOCABULARY_SIZE + index: {"content": f"<{index}>"} for index in range(20_000)}
     assert problem(BASE, added_tokens_decoder=added) is None
+
+
+def test_a_file_that_makes_the_library_panic_is_named():
+    model = BASE["model"] | {"continuing_subword_prefix": "longer than any token"}
+    assert "tokenizer.json is malformed" in problem(BASE | {"model": model})

@@ -6,7 +6,10 @@ from pathlib import Path
 
 from lorabay.adapters import config, weights
 from lorabay.errors import AdapterError
-from lorabay.files import VOCABULARY_FILES
+from lorabay.files import GENERATION_CONFIG, VOCABULARY_FILES
+
+# The shard parses these with the GIL held, into many times their size.
+_PARSED_HERE, _MAX_PARSED = (config.FILE, GENERATION_CONFIG), 4 << 20
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,8 @@ class SizeLimits:
     def check(self, name: str, size: int) -> None:
         if name in weights.FILES:
             limit, flag = self.weights, "--max-adapter-size"
+        elif name in _PARSED_HERE and self.others > _MAX_PARSED:
+            limit, flag = _MAX_PARSED, "whatever --max-adapter-config-size is"
         else:
             limit, flag = self.others, "--max-adapter-config-size"
         if size > limit:

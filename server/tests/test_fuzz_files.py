@@ -1,0 +1,167 @@
+"""Whatever a file or an id holds, it is read or refused: no other exception gets out."""
+
+import io
+import json
+import os
+from contextlib import suppress
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from safetensors.torch import save
+
+from harness.fuzzing import altered, cases, damaged, json_values
+from harness.models import VOCABULARY_SIZE, tiny_tokenizer
+from lorabay import _native
+from lorabay.adapters import config
+from lorabay.adapters.sources import hub, local
+from lorabay.adapters.weights import FILES
+from lorabay.client.batch import Job
+from lorabay.errors import AdapterError, UserError
+from lorabay.proto.shard_pb2 import Vocabulary
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+CONFIG = {"peft_type": "LORA", "r": 2, "trainable_token_indices": [1, 2]}
+TENSORS = {f"{Q}.lora_A.weight": torch.ones(2, 72), f"{Q}.lora_B.weight": torch.ones(72, 2)}
+TOKENS = {"base_model.model.lm_head.token_adapter.trainable_tokens_delta": torch.ones(2, 72)}
+
+
+@pytest.fixture
+def read(load, tmp_path):
+    def read(fields=CONFIG, tensors=TENSORS | TOKENS, file=None):
+        (tmp_path / config.FILE).write_text(json.dumps(fields))
+        name, content = file or (FILES[0], save(tensors))
+        (tmp_path / name).write_bytes(content)
+        return load(tmp_path)
+
+    return read
+
+
+def test_the_adapter_that_is_altered_loads(read):
+    assert read(file=(FILES[1], pickled())).digest == read(tensors=TENSORS).digest != read().digest
+
+
+@cases(300)
+@given(
+    st.dictionaries(
+        st.sampled_from(sorted(config._IMPLEMENTED)) | st.sampled_from(sorted(config._KNOWN)),
+        json_values("q_proj", "lm_head", ".*", "LORA"),
+        max_size=2,
+    )
+)
+def test_configs(read, fields):
+    with suppress(AdapterError):
+        assert read(CONFIG | fields).rank == 2
+
+
+MODULES = [Q, *(f"base_model.model.{n}" for n in ("lm_head", "model.embed_tokens", "model.norm"))]
+WRAPPERS = ["", "", ".base_layer", ".token_adapter", ".modules_to_save", ".original_module", "."]
+ROLES = """weight bias lora_A.weight lora_B.weight lora_B.bias lora_embedding_A lora_embedding_B
+    lora_magnitude_vector trainable_tokens_delta""".split()  # noqa: SIM905
+keys = st.builds("{}{}.{}".format, *map(st.sampled_from, (MODULES, WRAPPERS, ROLES)))
+tensors = st.builds(
+    lambda shape, value, dtype: torch.full(shape, value, dtype=torch.float64).to(dtype),
+    st.lists(st.sampled_from([72, 2, VOCABULARY_SIZE, 0, 1, 302]), max_size=2),
+    st.sampled_from([1, 0, 1e38, 1e300]),
+    st.sampled_from([torch.float32, torch.bfloat16, torch.float64]),
+)
+
+
+@cases(400)
+@given(
+    st.dictionaries(keys | st.text(max_size=4), tensors, min_size=1, max_size=3),
+    st.sampled_from([{}, {"use_dora": True}, {"lora_bias": True}, {"modules_to_save": ["head"]}]),
+    st.sampled_from([{}, TENSORS]),
+)
+def test_tensors(read, tensors, fields, others):
+    with suppress(AdapterError):
+        assert read(CONFIG | fields, others | tensors).vocabulary_size > 0
+
+
+@cases(200)
+@given(damaged(save(TENSORS), within=300))
+def test_damaged_safetensors(read, content):
+    with suppress(AdapterError):
+        assert read(file=(FILES[0], content)).rank == 2
+
+
+def pickled():
+    torch.save(TENSORS, file := io.BytesIO())
+    return file.getvalue()
+
+
+@cases(30)
+@given(damaged(pickled()))
+def test_damaged_archives(read, content):
+    with suppress(AdapterError):
+        assert read(file=(FILES[1], content)).rank == 2
+
+
+TOKENIZER = tiny_tokenizer().backend_tokenizer.to_str()
+STEPS = "type Sequence Replace Split Regex String pattern content normalizers decoders ByteLevel"
+
+
+@cases(200)
+@given(altered(json.loads(TOKENIZER), json_values(*STEPS.split())))
+def test_tokenizers(tokenizer):
+    base, own = (
+        Vocabulary(size=VOCABULARY_SIZE, tokenizer=text.encode()).SerializeToString()
+        for text in (TOKENIZER, json.dumps(tokenizer))
+    )
+    assert "tokenizer.json" in (_native.check_vocabulary(base, own) or "tokenizer.json")
+
+
+@pytest.fixture
+def tree(tmp_path):
+    """Two adapters, of which only `root/in` may be read, and links of every kind."""
+    for name in ("root/in", "out", "root/half", "root-other"):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / config.FILE).touch()
+    links = {"up": "..", "away": "../out", "near": "in", "loop": "loop", "trick": "loop/../away"}
+    for name, target in (links | {f"half/{FILES[0]}": f"../../out/{config.FILE}"}).items():
+        (tmp_path / "root" / name).symlink_to(target)
+    return tmp_path
+
+
+PARTS = "in out root root-other half up away near loop trick .. .. . ~ %2e%2e a@b".split()  # noqa: SIM905
+paths = st.lists(st.sampled_from([*PARTS, "", "x" * 300]), min_size=1, max_size=5).map("/".join)
+
+
+@cases(1000)
+@given(paths, st.booleans())
+def test_no_id_leads_out_of_the_adapter_dir(tree, id, is_absolute):
+    id = f"{tree}/{id}" if is_absolute else f"./{id}"
+    with suppress(AdapterError):
+        folder = local.find(id, [tree / "root"], anywhere=False)
+        assert folder is None or os.path.samefile(folder, tree / "root/in")
+
+
+@cases(300)
+@given(st.from_regex(hub.ID, fullmatch=True) | paths)
+def test_no_hub_id_climbs_out_of_its_cache(id):
+    if hub.ID.fullmatch(id):
+        assert not {"", ".", ".."} & set(id.replace("@", "/").split("/"))
+
+
+LINE = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "x"}}
+lines = (
+    altered(LINE, json_values("body", "stream", "lora_adapters")).map(json.dumps).map(str.encode)
+)
+
+
+@cases(200)
+@given(st.lists(lines | damaged(json.dumps(LINE).encode()), max_size=3), st.data())
+def test_batch_files_and_their_results(tmp_path, lines, data):
+    requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+    requests.write_bytes(b"\n".join([json.dumps(LINE).encode(), *lines]))
+    output.write_bytes(b"")
+    with Job.open(requests, output, ["a", "b"]) as job:
+        records = [line.record(None, "invalid_line", line.problem) for line in job._lines()]
+    results = b"".join(json.dumps(record, allow_nan=False).encode() + b"\n" for record in records)
+    output.write_bytes(results)
+    with Job.open(requests, output, ["a", "b"]) as job:
+        assert job.done == job.total == len(records)
+    output.write_bytes(data.draw(damaged(results)))
+    with suppress(UserError), Job.open(requests, output, ["a", "b"]) as job:
+        assert job.done <= job.total
