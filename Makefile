@@ -7,7 +7,7 @@ ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
-.PHONY: install demo test lint format bench proto
+.PHONY: install demo test soak simulate lint format bench proto
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -28,6 +28,14 @@ demo: install
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native
 	$(BIN)/pytest
+
+SOAK_SECONDS ?= 1200
+soak: install
+	SOAK_SECONDS=$(SOAK_SECONDS) $(BIN)/pytest --capture=no integration-tests/test_soak.py
+
+simulate: .venv/dependencies
+	cargo test --release --locked --workspace --exclude lorabay-native --lib \
+		a_million_schedules -- --ignored --nocapture
 
 lint: .venv/dependencies
 	$(BIN)/ruff check

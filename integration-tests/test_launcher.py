@@ -6,6 +6,7 @@ import shutil
 import signal
 import socket
 
+import psutil
 import pytest
 
 from harness.models import tiny_model
@@ -29,6 +30,7 @@ def assert_refused(cause, model, *flags, env=None, tmp_path):
         ("--adapter-memory-fraction 1.5", "--adapter-memory-fraction"),
         ("--adapter-cycle-time-s -1", "--adapter-cycle-time-s"),
         ("--max-active-adapters 0", "--max-active-adapters"),
+        ("--queue-timeout-s 0", "--queue-timeout-s"),
         ("--device-memory lots", "--device-memory"),
         ("--served-model-name one two", "cannot be used with"),
         ("--device cuda", "cuda"),
@@ -81,21 +83,30 @@ def test_a_port_in_use_is_named(llama, tmp_path):
         assert_refused(f"{port}: Address already in use", llama, "--port", port, tmp_path=tmp_path)
 
 
-@pytest.mark.parametrize("is_ready", [False, True])
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
-def test_nothing_is_left_however_it_is_stopped(launch, llama, how, is_ready):
-    server = launch(llama, wait=is_ready)
+def test_nothing_is_left_if_it_is_stopped_while_it_starts(launch, llama, how):
+    assert_leaves_nothing(launch(llama, wait=False), how)
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_not_even_a_stopped_shard_is_left(launch, llama, how):
+    server = launch(llama)
+    server.shard().suspend()
+    assert_leaves_nothing(server, how)
+
+
+def assert_leaves_nothing(server, how):
     shard = server.shard()
     assert server.stop(how) == (-how if how == signal.SIGKILL else 0)
-    wait_until(lambda: has_ended(shard), "the shard has ended")
-    assert not list(server.scratch.glob("lorabay-*")) and "Traceback" not in server.log
 
+    def is_clean():
+        commands = (each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"]))
+        is_named = any(str(server.scratch) in word for command in commands for word in command)
+        return has_ended(shard) and not is_named and not list(server.scratch.glob("lorabay-*"))
 
-def test_the_shards_death_ends_the_server(launch, llama):
-    server = launch(llama)
-    server.shard().kill()
-    assert server.process.wait(60) == 1
-    assert "error: the shard" in server.log and not list(server.scratch.glob("lorabay-*"))
+    # A killed launcher cannot wait for the clean-up.
+    assert wait_until(is_clean, "nothing is left") if how == signal.SIGKILL else is_clean()
+    assert "Traceback" not in server.log
 
 
 def test_a_fraction_of_zero_sizes_the_pool_for_adapters_of_rank_16(launch, llama, adapter):

@@ -4,9 +4,11 @@ import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
 
 import pytest
 
+from harness.faults import Faults
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
 from harness.server import concurrently, wait_until
 
@@ -121,3 +123,48 @@ def test_every_request_equals_its_solo_run_under_pressure(launch, server, llama,
     for index, reply in enumerate(concurrently(lambda i: run(tight, i % 45), range(500), 24)):
         assert_same_output(reply, alone[index % 45])
     assert is_idle(tight) and tight.http.get("/health").status_code == 200
+
+
+def test_two_steps_in_flight_give_the_tokens_of_one(launch, server, llama, adapter, tmp_path):
+    """With chunked prompts, preemption, and rows that end while their next step is under way."""
+    faults = Faults(tmp_path)
+    flags = ("--max-batch-total-tokens", 448, "--max-batch-prefill-tokens", 32)
+    env = faults.environment | {"LORABAY_STEPS_IN_FLIGHT": "2"}
+    eager = launch(llama, *flags, "--max-active-adapters", 2, env=env)
+    adapters = [None, adapter("a"), adapter("b", r=3), adapter("c", r=20)]
+    variants = [
+        {},
+        {"temperature": 1, "top_p": 0.9},
+        {"frequency_penalty": 1, "repetition_penalty": 1.2},
+        {"temperature": 1, "stop": ["e", "o"]},
+        {"temperature": 1, "stop_token_ids": list(range(1, 15)), "min_tokens": 5},
+        {"temperature": 1, "guided_regex": "[a-f]{12}"},
+        {"temperature": 1, "n": 3, "echo": True},
+    ]
+
+    def run(target, case):
+        prompt, id = "the lazy dog " * (1 + case % 5 * 7), adapters[case % 4]
+        with target.stream(prompt, id, max_new_tokens=200) as cancelled:
+            next(cancelled)
+        body = {"seed": case, "max_tokens": 100, "logprobs": 0} | variants[case % 7]
+        return target.complete(prompt, id, **body)["choices"]
+
+    alone = [run(server, case) for case in range(28)]
+    together = concurrently(lambda case: run(eager, case), range(28), 12)
+    for ours, theirs in zip(chain(*together), chain(*alone), strict=True):
+        scores = [choice["logprobs"].pop("token_logprobs")[1:] for choice in (ours, theirs)]
+        assert scores[0] == pytest.approx(scores[1], abs=TOLERANCE)
+        assert (ours["text"], ours["finish_reason"]) == (theirs["text"], theirs["finish_reason"])
+    assert {choice["finish_reason"] for choice in chain(*alone)} == {"stop", "length"}
+    wait_until(lambda: eager.metric("vllm:kv_cache_usage_perc") == 0, "every block is back")
+    assert faults.steps_overlapped and eager.metric("lorabay_shard_restarts_total") == 0
+
+
+def test_unloading_after_many_samples_freezes_nothing(one_slot, adapter):
+    assert one_slot.load("sampled", adapter()).is_success
+    settings = {"n": 16, "temperature": 1, "max_tokens": 20}
+    replies = concurrently(lambda _: one_slot.complete(PROMPT, "sampled", **settings), range(3))
+    assert [len(reply["choices"]) for reply in replies] == [16] * 3
+    assert one_slot.unload("sampled").is_success
+    assert one_slot.generate(PROMPT)["details"]["generated_tokens"] == 8
+    wait_until(lambda: not one_slot.adapter("sampled"), "it has left every tier")

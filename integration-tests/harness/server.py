@@ -101,7 +101,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.stop()
+        self.stop(signal.SIGINT)  # which waits for no request
         self._temporary.cleanup()
 
     @property
@@ -157,6 +157,15 @@ class Server:
             for sample in family.samples:
                 samples[sample.name].append(sample)
         return samples
+
+    def metric(self, name, **labels):
+        [sample] = [each for each in self.metrics()[name] if labels.items() <= each.labels.items()]
+        return sample.value
+
+    def is_healthy(self):
+        status = self.http.get("/health").status_code
+        assert status in (200, 503)
+        return status == 200
 
     def load(self, name, path, **body):
         return self.post("/v1/load_lora_adapter", lora_name=name, lora_path=str(path), **body)

@@ -9,7 +9,8 @@ mod telemetry;
 use anyhow::{Context, Result};
 use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
-use shard::Group;
+use lorabay_router::Processes;
+use shard::Shards;
 use std::ffi::OsString;
 use std::path::Path;
 use telemetry::Telemetry;
@@ -75,24 +76,22 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         if flags.download_only { None } else { Some(listen(flags).await.with_context(taken)?) };
     let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
     let config = flags.router_config(address.is_some_and(|address| address.ip().is_loopback()))?;
-    let mut shards = Group::spawn(python, flags)?;
-
+    let mut shards = Shards::new(python, flags);
     let serving = async {
-        info!("Loading {:?}", config.model_id);
-        let sockets = shards.ready().await?;
-        let Some(listener) = listener else {
-            info!("Downloaded {:?}", config.model_id);
-            return Ok(());
-        };
+        let terminated = async { _ = terminate.recv().await };
+        let model_id = config.model_id.clone();
+        info!("Loading {model_id:?}");
+        if let Some(listener) = listener {
+            return lorabay_router::serve(config, python, &mut shards, listener, terminated).await;
+        }
         tokio::select! {
-            error = shards.exited() => Err(error),
-            Err(error) = lorabay_router::serve(config, python, &sockets, listener) => Err(error),
+            started = shards.start(None) => started.map(|_| info!("Downloaded {model_id:?}")),
+            () = terminated => Ok(()),
         }
     };
     let outcome = tokio::select! {
-        failure = serving => failure,
+        outcome = serving => outcome,
         _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
     };
     shards.stop().await;
     outcome

@@ -10,6 +10,7 @@ mod metrics;
 mod naming;
 mod policy;
 mod scheduler;
+mod serving;
 mod shard;
 mod text;
 
@@ -19,16 +20,18 @@ mod proto {
 }
 
 pub use chat::render_chat;
+pub use driver::Processes;
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use naming::{NamedAdapter, SOURCES};
 pub use policy::Policy;
+pub use scheduler::QueueLimits;
+pub use shard::Patience;
 pub use text::{check_vocabulary, without_bom};
 
 use anyhow::ensure;
-use axum::serve::ListenerExt;
 use std::collections::BTreeMap;
-use std::convert::Infallible;
 use std::path::{Path, PathBuf};
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 use tokio::net::TcpListener;
@@ -43,6 +46,10 @@ pub struct Config {
     pub served_model_name: String,
     pub policy: Policy,
     pub max_concurrent_requests: usize,
+    pub queue_limits: QueueLimits,
+    pub patience: Patience,
+    pub max_restarts: u32,
+    pub shutdown_timeout: Duration,
     pub max_input_length: Option<usize>,
     pub max_active_adapters: usize,
     pub adapter_cycle_time: Duration,
@@ -73,6 +80,7 @@ struct App {
     vocabulary: text::Vocabulary,
     max_input_length: usize,
     started: u64,
+    /// For `--max-concurrent-requests`. Closed once the server is stopping.
     permits: Arc<Semaphore>,
     driver: driver::Driver,
     names: naming::Names,
@@ -81,15 +89,21 @@ struct App {
     metrics: Arc<metrics::Metrics>,
 }
 
-/// Serves until the shard fails. `python` will try new grammars.
+/// Starts the shards, and serves until `stop` or until they fail for good. The caller then ends
+/// their processes. `python` will try new grammars.
 pub async fn serve(
     config: Config,
     python: &Path,
-    sockets: &[PathBuf],
+    processes: &mut impl Processes,
     listener: TcpListener,
-) -> anyhow::Result<Infallible> {
-    let shard = shard::Shards::connect(sockets).await?;
-    let (info, vocabulary) = (shard.info.clone(), shard.vocabularies.base.clone());
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let mut stop = pin!(stop);
+    let (restarts, shards) = tokio::select! {
+        started = driver::Restarts::start(processes, config.patience, config.max_restarts) => started?,
+        () = &mut stop => return Ok(()),
+    };
+    let (info, vocabulary) = (shards.info.clone(), shards.vocabularies.base.clone());
     let max_total = info.max_total_tokens as usize;
     let max_input_length = config.max_input_length.unwrap_or(max_total - 1);
     ensure!(
@@ -106,9 +120,11 @@ pub async fn serve(
         block_size: info.block_size as usize,
         block_count: info.block_count as usize,
         step_tokens: info.step_tokens as usize,
+        steps_in_flight: info.steps_in_flight as usize,
+        queues: config.queue_limits,
     };
     let metrics = Arc::new(metrics::Metrics::new()?);
-    let (driver, driving) = driver::Driver::new(limits, shard, metrics.loads.clone());
+    let (driver, driving) = driver::Driver::new(limits, shards, restarts, &metrics);
     let app = Arc::new(App {
         names: naming::Names::new(driver.clone(), &config)?,
         permits: Arc::new(Semaphore::new(config.max_concurrent_requests)),
@@ -122,31 +138,13 @@ pub async fn serve(
         grammars: grammar::Compiler::new(python.into()),
         metrics,
     });
-    tokio::select! {
+    let mut server = serving::Server::default();
+    let outcome = tokio::select! {
         error = driving => Err(error),
-        result = listen(app, listener) => result,
-    }
-}
-
-async fn listen(app: Arc<App>, listener: TcpListener) -> anyhow::Result<Infallible> {
-    let shard = &app.shard;
-    app.names.preload(&app.config, shard.host_bytes).await?;
-    tracing::info!(
-        "Serving {:?} in {} on {} ({}, {} threads), with {} for adapters and {} tokens of KV cache",
-        app.config.model_id,
-        shard.dtype,
-        shard.device,
-        shard.kernels,
-        shard.threads,
-        bytesize::ByteSize(shard.pool_bytes),
-        u64::from(shard.block_count) * u64::from(shard.block_size),
-    );
-    tracing::info!("Ready at http://{}", listener.local_addr()?);
-    // Tokens are small, and must not wait for a packet to fill.
-    let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-    let serving = axum::serve(listener, http::routes(app.clone())).into_future();
-    tokio::join!(serving, app.names.follow_registry()).0?;
-    anyhow::bail!("the HTTP server stopped")
+        outcome = server.run(app, listener, stop) => outcome,
+    };
+    server.finish().await;
+    outcome
 }
 
 /// Runs slow work beside the one thread that serves every request.

@@ -1,5 +1,6 @@
 //! The flags of `lorabay serve`, and what the router and the shard each get of them.
 
+mod operation;
 mod policy;
 
 use crate::catalog;
@@ -135,6 +136,8 @@ pub struct Flags {
     max_adapter_config_size: ByteSize,
     #[command(flatten)]
     policy: policy::PolicyFlags,
+    #[command(flatten)]
+    operation: operation::OperationFlags,
 }
 
 #[derive(Clone, Copy, Serialize, ValueEnum)]
@@ -183,6 +186,10 @@ impl Flags {
             served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
             policy: self.policy.policy(is_loopback)?,
             max_concurrent_requests: self.max_concurrent_requests,
+            queue_limits: self.operation.queue_limits(),
+            patience: self.operation.patience(),
+            max_restarts: self.operation.max_restarts,
+            shutdown_timeout: self.operation.shutdown_timeout_s,
             max_input_length: self.max_input_length,
             max_active_adapters: self.max_active_adapters,
             adapter_cycle_time: self.adapter_cycle_time_s,
@@ -215,12 +222,12 @@ impl Flags {
     }
 
     /// As `lorabay/shard/settings.py` reads them.
-    pub fn shard_settings(&self, scratch: &Path, rank: usize) -> Value {
+    pub fn shard_settings(&self, scratch: &Path, rank: usize, commit: Option<&str>) -> Value {
         let (model_id, revision) = self.model();
         json!({
             "scratch": scratch.to_string_lossy(),
             "model_id": model_id,
-            "revision": revision.or(self.revision.as_deref()),
+            "revision": commit.or(revision).or(self.revision.as_deref()),
             "is_on_s3": self.is_on_s3(),
             "download_only": self.download_only,
             "rank": rank,

@@ -1,53 +1,67 @@
-//! The shards of one start. They share a folder, and live and die together.
+//! The shards' processes. Those of one start share a fresh folder, and live and die together.
 
+mod janitor;
 mod process;
 
 use crate::flags::Flags;
 use anyhow::{Context, Result};
+use janitor::Janitor;
+use lorabay_router::Processes;
 use process::Process;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::task::Poll;
 use tempfile::TempDir;
 
-pub struct Group {
+pub struct Shards<'a> {
+    python: &'a Path,
+    flags: &'a Flags,
     processes: Vec<Process>,
-    scratch: TempDir,
+    janitor: Option<Janitor>,
+    scratch: Option<TempDir>,
 }
 
-impl Group {
-    pub fn spawn(python: &Path, flags: &Flags) -> Result<Self> {
+impl<'a> Shards<'a> {
+    pub fn new(python: &'a Path, flags: &'a Flags) -> Self {
+        Self { python, flags, processes: Vec::new(), janitor: None, scratch: None }
+    }
+}
+
+impl Processes for Shards<'_> {
+    async fn start(&mut self, commit: Option<&str>) -> Result<Vec<PathBuf>> {
         let scratch = tempfile::Builder::new()
             .prefix("lorabay-")
             .permissions(PermissionsExt::from_mode(0o700))
             .tempdir()
             .context("cannot make a temporary folder")?;
-        let count = if flags.download_only { 1 } else { flags.num_shard };
-        let spawn = |rank| {
-            let settings = flags.shard_settings(scratch.path(), rank);
-            Process::spawn(python, rank, &settings, flags.shard_variables())
-        };
-        Ok(Self { processes: (0..count).map(spawn).collect::<Result<_>>()?, scratch })
-    }
-
-    /// Returns the sockets. Ranks wait for one another, so all are watched at once.
-    pub async fn ready(&mut self) -> Result<Vec<PathBuf>> {
+        let (scratch, flags) = (self.scratch.insert(scratch).path(), self.flags);
+        let ranks = 0..if flags.download_only { 1 } else { flags.num_shard };
+        for rank in ranks.clone() {
+            let (settings, variables) =
+                (flags.shard_settings(scratch, rank, commit), flags.shard_variables());
+            self.processes.push(Process::spawn(self.python, rank, &settings, variables)?);
+        }
+        self.janitor = Janitor::hire(scratch, self.processes.iter().filter_map(Process::id));
+        // Ranks wait for one another, so all are watched at once.
         while !self.processes.iter().all(Process::is_ready) {
             first(self.processes.iter_mut().map(Process::next_report)).await?;
         }
-        let socket = |rank| self.scratch.path().join(format!("shard-{rank}.sock"));
-        Ok((0..self.processes.len()).map(socket).collect())
+        Ok(ranks.map(|rank| scratch.join(format!("shard-{rank}.sock"))).collect())
     }
 
-    pub async fn exited(&mut self) -> anyhow::Error {
+    async fn exited(&mut self) -> anyhow::Error {
         first(self.processes.iter_mut().map(Process::exited)).await
     }
 
-    pub async fn stop(mut self) {
+    async fn stop(&mut self) {
         self.processes.iter_mut().for_each(Process::kill);
-        for process in self.processes {
+        if let Some(janitor) = self.janitor.take() {
+            janitor.clean_up().await;
+        }
+        while let Some(process) = self.processes.pop() {
             process.reap().await;
         }
+        self.scratch = None;
     }
 }
 

@@ -9,6 +9,7 @@ use std::time::Duration;
 use tokio::io::{AsyncBufReadExt, BufReader, Lines, copy, sink};
 use tokio::process::{Child, ChildStderr, ChildStdin, ChildStdout, Command};
 use tokio::task::JoinHandle;
+use tokio::time::timeout;
 use tracing::{error, info, warn};
 
 pub struct Process {
@@ -48,6 +49,11 @@ impl Process {
         Ok(Self { rank, stdout, _lifeline: child.stdin.take(), child, logs })
     }
 
+    /// Also that of its process group.
+    pub fn id(&self) -> Option<u32> {
+        self.child.id()
+    }
+
     pub fn is_ready(&self) -> bool {
         self.stdout.is_none()
     }
@@ -80,10 +86,13 @@ impl Process {
     }
 
     pub async fn reap(mut self) {
-        _ = self.child.wait().await;
+        // A process that is stuck in a device's driver outlasts even SIGKILL.
+        if timeout(Duration::from_secs(30), self.child.wait()).await.is_err() {
+            warn!("The shard of rank {} cannot be killed", self.rank);
+        }
         // Its last words may explain a failure.
         if let Some(logs) = self.logs {
-            _ = tokio::time::timeout(Duration::from_secs(1), logs).await;
+            _ = timeout(Duration::from_secs(1), logs).await;
         }
     }
 }

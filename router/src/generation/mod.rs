@@ -11,7 +11,7 @@ pub use sequence::{Finish, Piece, Sequence, Token, likeliest_first};
 
 use crate::App;
 use crate::driver::Lease;
-use crate::error::{Kind, Result, require};
+use crate::error::{Error, Kind, Result, require};
 use crate::grammar::Grammar;
 use crate::naming::Selector;
 use crate::proto::{Sampling, Scoring};
@@ -21,7 +21,7 @@ use sequence::Reading;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, TryAcquireError};
 use tracing::{Instrument, info_span};
 
 pub struct Generation {
@@ -83,11 +83,12 @@ impl Claim {
             sequences <= limit,
             "the request asks for {sequences} outputs, but --max-concurrent-requests is {limit}"
         );
-        let permits =
-            app.permits.clone().try_acquire_many_owned(sequences as u32).map_err(|_| {
-                Kind::Overloaded
-                    .error(format!("Model is overloaded: --max-concurrent-requests is {limit}"))
-            })?;
+        let permits = app.permits.clone().try_acquire_many_owned(sequences as u32);
+        let permits = permits.map_err(|refusal| match refusal {
+            TryAcquireError::Closed => Error::stopping(),
+            TryAcquireError::NoPermits => Kind::Overloaded
+                .error(format!("Model is overloaded: --max-concurrent-requests is {limit}")),
+        })?;
         let lease = app.names.resolve(selector).instrument(info_span!("adapter")).await?;
         let vocabulary = lease.as_ref().map_or(&app.vocabulary, |lease| &lease.vocabulary).clone();
         Ok(Self { lease, vocabulary, _permits: permits })

@@ -12,14 +12,16 @@ use serde::Serialize;
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-/// Whether the server is ready.
+/// Fails while the shards are stuck or restarting, and once the server is stopping.
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
 pub async fn health(State(app): State<Arc<App>>) -> Result<(), NativeError> {
-    app.driver.is_alive().then_some(()).ok_or_else(|| NativeError {
+    let health =
+        if app.permits.is_closed() { Err(Error::stopping()) } else { app.driver.health().await };
+    health.map_err(|cause| NativeError {
         error: "unhealthy".into(),
         error_type: "healthcheck",
         status: StatusCode::SERVICE_UNAVAILABLE,
-        cause: Error::stopping(),
+        cause,
     })
 }
 

@@ -54,6 +54,11 @@ impl Loads {
         }
     }
 
+    /// What was under way on lost shards will never end.
+    pub fn interrupt(&mut self) {
+        self.under_way.clear();
+    }
+
     pub fn moved(&mut self, moved: &Moved) {
         if let Some(order) = moved.r#move.filter(|order| order.to() == Tier::Device) {
             self.downloaded(order.handle, moved.error.is_none());

@@ -27,6 +27,7 @@ pub struct Metrics {
     pub prompt_tokens: IntCounter,
     pub cached_tokens: IntCounter,
     pub generated_tokens: IntCounter,
+    pub restarts: IntCounter,
     pub loads: Loads,
 }
 
@@ -64,6 +65,7 @@ impl Metrics {
                 "Prompt tokens from the prefix cache.",
             )?,
             generated_tokens: counter("lorabay_generated_tokens_total", "Output tokens.")?,
+            restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
             loads: Loads::new(&registry)?,
             registry,
         })

@@ -1,6 +1,7 @@
 //! The one table of adapters. Byte counts are derived from its states, so no refund can be missed.
 
 use super::queues::Queues;
+use super::recovery::Suspicion;
 use super::{Limits, Output, RequestId};
 use crate::error::{Error, Kind, Result};
 use crate::proto::{self, download_request::Origin, r#move::Tier};
@@ -12,7 +13,7 @@ use std::time::{Duration, Instant};
 /// A bad id is neither fetched for every request nor refused for ever.
 const FAILURE_MEMORY: Duration = Duration::from_secs(2);
 
-/// Names one download, and is never used again.
+/// Names one adapter, also across restarts of the shards, and is never used again.
 pub type Handle = u64;
 
 /// What to download. Equal origins of equal version are one adapter.
@@ -21,6 +22,7 @@ pub struct Order {
     /// What users call it.
     pub id: String,
     pub origin: Origin,
+    /// 0 unless `id` is a registered name.
     pub version: u64,
     /// Keeps it on the device, in place of any earlier version.
     pub pinned: bool,
@@ -81,11 +83,43 @@ pub(super) struct Adapter {
     pub state: State,
     pub leases: usize,
     pub last_used: u64,
-    /// No order leads to it any more.
+    /// It was unloaded, or replaced by a later version.
     pub forgotten: bool,
+    /// Of its first download. One after a restart must match it.
+    pub digest: Option<Arc<str>>,
+    /// It had a name and was in memory when the shards were lost, so it is read again unasked.
+    pub is_restored: bool,
+    /// For a merge: how to get its members again, and their digests.
+    members: Vec<(Order, Option<Arc<str>>)>,
+    /// For a merge: its members, on which it holds leases until it is made.
+    pub parts: Vec<Handle>,
+    pub suspicion: Suspicion,
 }
 
 impl Adapter {
+    fn wanted(order: Order, now: Instant) -> Self {
+        Self {
+            order,
+            state: State::Wanted { since: now },
+            leases: 0,
+            last_used: 0,
+            forgotten: false,
+            digest: None,
+            is_restored: false,
+            members: Vec::new(),
+            parts: Vec::new(),
+            suspicion: Suspicion::default(),
+        }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.state, State::Wanted { .. } | State::Downloading)
+    }
+
+    pub fn resident_since(&self) -> Option<Instant> {
+        if let Some(Place::Resident(turn)) = self.place() { Some(turn.began) } else { None }
+    }
+
     pub fn place(&self) -> Option<Place> {
         if let State::Held(_, place) = self.state { Some(place) } else { None }
     }
@@ -100,7 +134,7 @@ impl Adapter {
 }
 
 pub(super) struct Adapters {
-    limits: Limits,
+    pub limits: Limits,
     pub all: BTreeMap<Handle, Adapter>,
     by_key: HashMap<Key, Handle>,
     pub pins: BTreeMap<String, Handle>,
@@ -119,23 +153,64 @@ impl Adapters {
         }
     }
 
+    /// The adapter that an order leads to, unless that is a failure which has expired.
+    pub fn find(&self, order: &Order, now: Instant) -> Option<&Adapter> {
+        let adapter = &self.all[self.by_key.get(&order.key())?];
+        (!matches!(adapter.state, State::Failed { until, .. } if until <= now)).then_some(adapter)
+    }
+
     pub fn acquire(&mut self, order: Order, now: Instant) -> Handle {
-        let known = self.by_key.get(&order.key()).map(|handle| &self.all[handle].state);
-        if matches!(known, Some(State::Failed { until, .. }) if *until <= now) {
+        if self.find(&order, now).is_none() {
             self.forget(&order);
         }
-        self.clock += 1;
-        let handle = *self.by_key.entry(order.key()).or_insert(self.clock);
-        let state = State::Wanted { since: now };
-        let adapter = self.all.entry(handle).or_insert(Adapter {
-            order,
-            state,
-            leases: 0,
-            last_used: 0,
-            forgotten: false,
+        let handle = self.by_key.get(&order.key()).copied().unwrap_or_else(|| {
+            let (key, mut adapter) = (order.key(), Adapter::wanted(order, now));
+            if let Origin::Merge(merge) = &adapter.order.origin {
+                for &part in &merge.handles {
+                    let member = self.lease(part);
+                    adapter.members.push((member.order.clone(), member.digest.clone()));
+                    adapter.parts.push(part);
+                }
+            }
+            let handle = self.insert(adapter);
+            self.by_key.insert(key, handle);
+            handle
         });
-        (adapter.leases, adapter.last_used) = (adapter.leases + 1, self.clock);
+        self.lease(handle);
         handle
+    }
+
+    fn insert(&mut self, adapter: Adapter) -> Handle {
+        self.clock += 1;
+        self.all.insert(self.clock, adapter);
+        self.clock
+    }
+
+    fn lease(&mut self, handle: Handle) -> &Adapter {
+        self.clock += 1;
+        let adapter = self.all.get_mut(&handle).expect("it is new, named by a key, or leased");
+        (adapter.leases, adapter.last_used) = (adapter.leases + 1, self.clock);
+        adapter
+    }
+
+    /// A wanted merge fails with its parts. One that is made again after a restart gets parts of
+    /// its own, since its members may have been updated or unloaded.
+    pub fn gather_parts(&mut self, handle: Handle, now: Instant) {
+        let merge = &self.all[&handle];
+        if let Some(error) = merge.parts.iter().find_map(|part| self.outcome(*part)?.err()) {
+            self.fail(handle, error, now);
+        } else if merge.parts.is_empty() {
+            for (order, digest) in merge.members.clone() {
+                let wanted = Adapter::wanted(order, now);
+                let part = self.insert(Adapter { leases: 1, forgotten: true, digest, ..wanted });
+                self.all.entry(handle).and_modify(|merge| merge.parts.push(part));
+            }
+        }
+    }
+
+    fn release_parts(&mut self, handle: Handle) {
+        let parts = self.all.get_mut(&handle).map(|merge| std::mem::take(&mut merge.parts));
+        parts.into_iter().flatten().for_each(|part| _ = self.release(part));
     }
 
     pub fn release(&mut self, handle: Handle) -> usize {
@@ -155,6 +230,13 @@ impl Adapters {
         self.unpin(handle);
     }
 
+    /// Whether no order can lead to it any more. A merge's order names its members by handle.
+    pub fn is_out_of_reach(&self, adapter: &Adapter) -> bool {
+        let is_gone = |member| self.all.get(member).is_none_or(|member| member.forgotten);
+        adapter.forgotten
+            || matches!(&adapter.order.origin, Origin::Merge(merge) if merge.handles.iter().any(is_gone))
+    }
+
     pub fn outcome(&self, handle: Handle) -> Option<Result<Arc<AdapterInfo>>> {
         match &self.all.get(&handle)?.state {
             State::Wanted { .. } | State::Downloading => None,
@@ -170,29 +252,37 @@ impl Adapters {
         now: Instant,
         outputs: &mut Vec<Output>,
     ) {
+        self.release_parts(handle);
+        let Some(adapter) = self.all.get_mut(&handle) else { return };
+        let is_reload = adapter.digest.is_some();
+        let lost = |reason| Kind::Unavailable.error(format!("the shards restarted, and {reason}"));
         let info = match outcome {
             Ok(info) => info,
-            Err(error) => return drop(self.fail(handle, error, now)),
+            Err(error) if is_reload => {
+                return self.fail(handle, lost(format!("reading it again failed: {error}")), now);
+            }
+            Err(error) => return self.fail(handle, error, now),
         };
-        let Some(adapter) = self.all.get_mut(&handle) else { return };
+        let has_changed = *adapter.digest.get_or_insert_with(|| info.digest.clone()) != info.digest;
         adapter.state = State::Held(Arc::new(info), Place::Host);
         let pin = (adapter.order.pinned && !adapter.forgotten).then(|| adapter.order.id.clone());
-        if let Err(error) = self.can_ever_fit(handle) {
+        let changed = has_changed.then(|| lost("its files have changed since it was read".into()));
+        if let Some(error) = changed.or_else(|| self.can_ever_fit(handle).err()) {
             self.fail(handle, error, now);
             let order = proto::Move { handle, to: Tier::Nowhere.into() };
             outputs.push(Output::Move { order, from: Tier::Nowhere });
-        } else if let Some(id) = pin {
+        } else if let Some(id) = pin.filter(|id| !is_reload || !self.pins.contains_key(id)) {
             self.pins.insert(id, handle);
         }
     }
 
-    /// Returns the error as users see it, unless the adapter is gone already.
-    pub fn fail(&mut self, handle: Handle, error: Error, now: Instant) -> Option<Error> {
-        let adapter = self.all.get_mut(&handle)?;
+    /// The next plan refuses the requests in its queue.
+    pub fn fail(&mut self, handle: Handle, error: Error, now: Instant) {
+        let Some(adapter) = self.all.get_mut(&handle) else { return };
         let error = error.about_adapter(&adapter.order.id);
-        adapter.state = State::Failed { error: error.clone(), until: now + FAILURE_MEMORY };
+        adapter.state = State::Failed { error, until: now + FAILURE_MEMORY };
         self.unpin(handle);
-        Some(error)
+        self.release_parts(handle);
     }
 
     /// If an update is given up, the pin goes back to the version that still has the name.
@@ -215,6 +305,7 @@ impl Adapters {
     pub fn loaded(&mut self, handle: Handle, queues: &Queues, now: Instant) {
         let first = queues.head(handle).map(|(id, _)| id);
         self.set_place(handle, Place::Resident(Turn { began: now, first }));
+        self.all.entry(handle).and_modify(|adapter| adapter.suspicion = Suspicion::default());
     }
 
     /// Whether it fits beside the pinned adapters. A new version may take its predecessor's pin.
@@ -264,6 +355,7 @@ impl Adapters {
     }
 
     pub fn remove(&mut self, handle: Handle) {
+        self.release_parts(handle);
         if let Some(adapter) = self.all.remove(&handle).filter(|adapter| !adapter.forgotten) {
             self.by_key.remove(&adapter.order.key());
         }

@@ -3,7 +3,11 @@
 mod adapters;
 mod batch;
 mod blocks;
+mod downloads;
+mod overload;
 mod queues;
+mod recovery;
+mod request;
 mod residency;
 mod status;
 #[cfg(test)]
@@ -11,7 +15,8 @@ mod tests;
 mod tiers;
 
 pub use adapters::{AdapterInfo, Handle, Order};
-pub use batch::{Admission, Generated, Mask, Request};
+pub use overload::QueueLimits;
+pub use request::{Admission, Generated, Mask, Request};
 pub use status::{AdapterState, AdapterStatus, Load, Status};
 
 use crate::error::{Kind, Result};
@@ -19,6 +24,7 @@ use crate::proto::{self, r#move::Tier};
 use adapters::Adapters;
 use batch::Batch;
 use queues::Queues;
+use request::Job;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -35,6 +41,9 @@ pub struct Limits {
     pub block_count: usize,
     /// Prompt chunks and decodes share these.
     pub step_tokens: usize,
+    /// How many steps may be unanswered at once.
+    pub steps_in_flight: usize,
+    pub queues: QueueLimits,
 }
 
 pub enum Output {
@@ -54,17 +63,21 @@ pub struct Scheduler {
     queues: Queues,
     batch: Batch,
     outputs: Vec<Output>,
+    has_shards: bool,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let (adapters, batch) = (Adapters::new(limits), Batch::new(limits));
-        Self { limits, adapters, queues: Queues::default(), batch, outputs: Vec::new() }
+        let (queues, outputs) = Default::default();
+        Self { limits, adapters, queues, batch, outputs, has_shards: true }
     }
 
     /// Keeps an adapter in some tier until [`Self::release`], and downloads it if none has it.
-    pub fn acquire(&mut self, order: Order, now: Instant) -> Handle {
-        self.adapters.acquire(order, now)
+    /// The members of a merge must be acquired.
+    pub fn acquire(&mut self, order: Order, now: Instant) -> Result<Handle> {
+        self.check_download(&order, now)?;
+        Ok(self.adapters.acquire(order, now))
     }
 
     /// Returns the number of leases left.
@@ -88,10 +101,13 @@ impl Scheduler {
 
     /// The request's adapter must be acquired and downloaded.
     pub fn submit(&mut self, id: RequestId, request: Request, now: Instant) {
-        match request.adapter.and_then(|handle| self.outcome(handle)) {
-            Some(Err(error)) => self.outputs.push(Output::Reply(id, Err(error))),
-            _ => self.queues.push(id, request, now),
-        }
+        self.queues.push(Job {
+            id,
+            request,
+            since: now,
+            has_run: false,
+            suspicion: <_>::default(),
+        });
     }
 
     /// Does nothing if the request has ended.
@@ -107,13 +123,7 @@ impl Scheduler {
     pub fn moved(&mut self, moved: proto::Moved, now: Instant) {
         let Some(done) = moved.r#move else { return };
         match moved.error {
-            Some(reason) => {
-                if let Some(error) =
-                    self.adapters.fail(done.handle, Kind::Unavailable.error(reason), now)
-                {
-                    self.queues.refuse(done.handle, &error, &mut self.outputs);
-                }
-            }
+            Some(reason) => self.adapters.fail(done.handle, Kind::Unavailable.error(reason), now),
             None if done.to() == Tier::Device => {
                 self.adapters.loaded(done.handle, &self.queues, now)
             }
@@ -129,16 +139,34 @@ impl Scheduler {
 
     /// Gives a request the mask that it awaits.
     pub fn allow(&mut self, id: RequestId, mask: Vec<u8>) {
-        self.batch.allow(id, mask);
+        if let Some(job) = self.batch.job(id).or_else(|| self.queues.job(id)) {
+            job.request.mask = Mask::Ready(mask);
+        }
     }
 
     /// Call this after events. No timer is needed: whenever an adapter waits, a step, a load or a mask
     /// is under way, and its end is an event.
     pub fn plan(&mut self, now: Instant) -> Vec<Output> {
-        let Self { limits, adapters, queues, batch, outputs } = self;
+        self.refuse_failed();
+        let Self { limits, adapters, queues, batch, outputs, has_shards } = self;
         residency::plan(limits, adapters, queues, batch, now, outputs);
         tiers::plan(limits, adapters, queues, now, outputs);
-        outputs.extend(batch.plan(adapters, queues, now).map(Output::Step));
-        std::mem::take(outputs)
+        if *has_shards {
+            downloads::plan(limits, adapters, queues, batch, now, outputs);
+            outputs
+                .extend(std::iter::from_fn(|| batch.plan(adapters, queues, now)).map(Output::Step));
+        }
+        self.refuse_failed();
+        std::mem::take(&mut self.outputs)
+    }
+
+    fn refuse_failed(&mut self) {
+        let failure = |handle| match &self.adapters.all[&handle].state {
+            adapters::State::Failed { error, .. } => Some((handle, error.clone())),
+            _ => None,
+        };
+        for (handle, error) in self.queues.adapters().filter_map(failure).collect::<Vec<_>>() {
+            self.queues.refuse(handle, &error, &mut self.outputs);
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! One queue per adapter, served by deficit round robin.
 
-use super::{Handle, Output, Request, RequestId};
+use super::request::Job;
+use super::{Handle, Output, RequestId};
 use crate::error::Error;
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
@@ -9,17 +10,18 @@ use std::time::Instant;
 const QUANTUM: usize = 128;
 
 /// `None` is the base model.
-pub(super) type Owner = Option<Handle>;
+pub type Owner = Option<Handle>;
+type Arrival = (RequestId, Instant);
 
 #[derive(Default)]
 struct Queue {
-    waiting: VecDeque<(RequestId, Instant)>,
+    waiting: VecDeque<Arrival>,
     deficit: usize,
 }
 
 #[derive(Default)]
 pub(super) struct Queues {
-    requests: HashMap<RequestId, Request>,
+    jobs: HashMap<RequestId, Job>,
     /// None of them is empty.
     queues: HashMap<Owner, Queue>,
     round: VecDeque<Owner>,
@@ -28,24 +30,47 @@ pub(super) struct Queues {
 }
 
 impl Queues {
-    pub fn push(&mut self, id: RequestId, request: Request, now: Instant) {
-        let queue = self.queues.entry(request.adapter).or_default();
-        if queue.waiting.is_empty() {
-            self.round.push_back(request.adapter);
-        }
-        queue.waiting.push_back((id, now));
-        self.requests.insert(id, request);
+    pub fn push(&mut self, job: Job) {
+        self.insert(job, VecDeque::push_back);
     }
 
-    pub fn remove(&mut self, id: RequestId) -> Option<Request> {
-        let request = self.requests.remove(&id)?;
-        let queue = self.queues.get_mut(&request.adapter)?;
+    /// For a request that was interrupted, and so is older than all that wait.
+    pub fn put_back(&mut self, job: Job) {
+        self.insert(job, VecDeque::push_front);
+    }
+
+    fn insert(&mut self, job: Job, place: fn(&mut VecDeque<Arrival>, Arrival)) {
+        let queue = self.queues.entry(job.request.adapter).or_default();
+        if queue.waiting.is_empty() {
+            self.round.push_back(job.request.adapter);
+        }
+        place(&mut queue.waiting, (job.id, job.since));
+        self.jobs.insert(job.id, job);
+    }
+
+    pub fn remove(&mut self, id: RequestId) -> Option<Job> {
+        let job = self.jobs.remove(&id)?;
+        let owner = job.request.adapter;
+        let queue = self.queues.get_mut(&owner)?;
         queue.waiting.remove(queue.waiting.iter().position(|(waiting, _)| *waiting == id)?);
         if queue.waiting.is_empty() {
-            self.queues.remove(&request.adapter);
-            self.round.retain(|owner| *owner != request.adapter);
+            self.queues.remove(&owner);
+            self.round.retain(|other| *other != owner);
         }
-        Some(request)
+        Some(job)
+    }
+
+    pub fn job(&mut self, id: RequestId) -> Option<&mut Job> {
+        self.jobs.get_mut(&id)
+    }
+
+    /// In no order.
+    pub fn jobs(&self) -> impl Iterator<Item = &Job> {
+        self.jobs.values()
+    }
+
+    pub fn jobs_mut(&mut self) -> impl Iterator<Item = &mut Job> {
+        self.jobs.values_mut()
     }
 
     pub fn refuse(&mut self, handle: Handle, error: &Error, outputs: &mut Vec<Output>) {
@@ -56,15 +81,15 @@ impl Queues {
     }
 
     /// The request whose turn it is. It stays so until admitted, or small ones would starve it.
-    pub fn next(&mut self, can_run: impl Fn(Owner) -> bool) -> Option<(RequestId, &Request)> {
+    pub fn next(&mut self, can_run: impl Fn(Owner) -> bool) -> Option<&Job> {
         self.round.iter().find(|owner| can_run(**owner))?;
         loop {
             let owner = self.round[0];
             if can_run(owner) {
                 let queue = self.queues.get_mut(&owner)?;
                 let (id, _) = queue.waiting[0];
-                if queue.deficit >= self.requests[&id].cost() {
-                    return Some((id, &self.requests[&id]));
+                if queue.deficit >= self.jobs[&id].request.cost() {
+                    return Some(&self.jobs[&id]);
                 }
                 queue.deficit += QUANTUM;
             }
@@ -72,11 +97,12 @@ impl Queues {
         }
     }
 
-    pub fn admit(&mut self, id: RequestId) -> Option<Request> {
-        let request = self.remove(id)?;
+    pub fn admit(&mut self, id: RequestId) -> Option<Job> {
+        let job = self.remove(id)?;
+        let request = &job.request;
         self.queues.entry(request.adapter).and_modify(|queue| queue.deficit -= request.cost());
         *self.running.entry(request.adapter).or_default() += 1;
-        Some(request)
+        Some(Job { has_run: true, ..job })
     }
 
     pub fn ended(&mut self, owner: Owner) {
@@ -91,17 +117,21 @@ impl Queues {
     }
 
     /// The oldest request in an adapter's queue, and when it came.
-    pub fn head(&self, handle: Handle) -> Option<(RequestId, Instant)> {
+    pub fn head(&self, handle: Handle) -> Option<Arrival> {
         self.queues.get(&Some(handle))?.waiting.front().copied()
     }
 
     /// The requests in all queues.
     pub fn count(&self) -> usize {
-        self.requests.len()
+        self.jobs.len()
     }
 
     pub fn queued(&self, handle: Handle) -> usize {
-        self.queues.get(&Some(handle)).map_or(0, |queue| queue.waiting.len())
+        self.length(Some(handle))
+    }
+
+    pub fn length(&self, owner: Owner) -> usize {
+        self.queues.get(&owner).map_or(0, |queue| queue.waiting.len())
     }
 
     pub fn running(&self, handle: Handle) -> usize {

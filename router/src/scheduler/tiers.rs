@@ -3,11 +3,9 @@
 use super::adapters::{Adapter, Adapters, Place, State};
 use super::queues::Queues;
 use super::{Handle, Limits, Output};
-use crate::proto::{DownloadRequest, download_request::Origin, r#move::Tier};
+use crate::proto::r#move::Tier;
 use std::time::Instant;
 
-/// Downloads at once: of folders, of what may be remote, and of merges. A slow kind holds up no other.
-const LANES: [usize; 3] = [8, 24, 2];
 /// Bounds the table, however small the adapters are.
 const MAX_ADAPTERS_PER_TIER: usize = 20_000;
 
@@ -31,7 +29,6 @@ pub(super) fn plan(
         let fits = room.is_some_and(|room| adapters.bytes_in(|place| place == Place::Disk) <= room);
         outputs.push(adapters.start_move(handle, if fits { Tier::Disk } else { Tier::Nowhere }));
     }
-    start_downloads(limits, adapters, queues, outputs);
 }
 
 fn is_unused(handle: Handle, adapter: &Adapter, adapters: &Adapters, queues: &Queues) -> bool {
@@ -45,10 +42,10 @@ fn drop_unwanted(
     outputs: &mut Vec<Output>,
 ) {
     let is_unwanted = |adapter: &Adapter| match adapter.state {
-        State::Wanted { .. } => true,
+        State::Wanted { .. } => !adapter.is_restored || adapter.forgotten,
         State::Downloading | State::Held(_, Place::Loading) => false,
-        State::Failed { until, .. } => adapter.forgotten || until <= now,
-        State::Held(..) => adapter.forgotten,
+        State::Failed { until, .. } => until <= now || adapters.is_out_of_reach(adapter),
+        State::Held(..) => adapters.is_out_of_reach(adapter),
     };
     let unwanted = adapters.all.iter().filter(|(handle, adapter)| {
         is_unwanted(adapter) && is_unused(**handle, adapter, adapters, queues)
@@ -82,54 +79,4 @@ fn overflow(adapters: &Adapters, queues: &Queues, tier: Place, limit: u64) -> Ve
         is_over
     });
     leaving.map(|(handle, _)| handle).collect()
-}
-
-fn start_downloads(
-    limits: &Limits,
-    adapters: &mut Adapters,
-    queues: &Queues,
-    outputs: &mut Vec<Output>,
-) {
-    // Adapters in use cannot be evicted. While those waiting for the device overfill the host,
-    // later requests download nothing more.
-    let waiting =
-        || queues.adapters().filter(|handle| adapters.all[handle].place() == Some(Place::Host));
-    let is_full =
-        waiting().map(|handle| adapters.all[&handle].bytes()).sum::<u64>() > limits.host_bytes;
-    let backlog = waiting()
-        .filter_map(|handle| queues.head(handle))
-        .map(|(_, since)| since)
-        .min()
-        .filter(|_| is_full);
-
-    let mut running = [0; LANES.len()];
-    for adapter in
-        adapters.all.values().filter(|adapter| matches!(adapter.state, State::Downloading))
-    {
-        running[lane(adapter)] += 1;
-    }
-    for (&handle, adapter) in &mut adapters.all {
-        let State::Wanted { since } = adapter.state else { continue };
-        let lane = lane(adapter);
-        if running[lane] < LANES[lane] && backlog.is_none_or(|oldest| since <= oldest) {
-            running[lane] += 1;
-            adapter.state = State::Downloading;
-            outputs.push(Output::Download(DownloadRequest {
-                handle,
-                origin: Some(adapter.order.origin.clone()),
-            }));
-        }
-    }
-}
-
-fn lane(adapter: &Adapter) -> usize {
-    match &adapter.order.origin {
-        Origin::Adapter(source)
-            if source.id.starts_with(['/', '.']) || !source.id.contains('/') =>
-        {
-            0
-        }
-        Origin::Adapter(_) => 1,
-        Origin::Merge(_) => 2,
-    }
 }

@@ -1,167 +1,156 @@
 //! The router's side of proto/shard.proto. All shards get the same calls, and answer as one.
 
 mod answers;
+mod calls;
+mod watchdog;
 
-use crate::error::{Kind, Result};
-use crate::proto::{self, r#move::Tier, shard_client::ShardClient};
-use crate::scheduler::{AdapterInfo, Handle};
+pub use watchdog::Patience;
+
+use crate::error::Result;
+use crate::proto::{self, r#move::Tier};
+use crate::scheduler::{AdapterInfo, Handle, Limits};
 use crate::text::Vocabularies;
 use anyhow::{Context, anyhow};
-use futures_util::future::{join_all, try_join_all};
-use std::convert::Infallible;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
-use tokio_stream::wrappers::UnboundedReceiverStream;
-use tonic::transport::Channel;
-use tonic::{Response, Status, Streaming};
+use tonic::transport::{Channel, Endpoint};
+use watchdog::Watchdog;
 
 pub enum Event {
     Stepped(proto::StepResult),
     Moved(proto::Moved),
     Downloaded(Handle, Result<AdapterInfo>),
+    Pinged,
     Lost(anyhow::Error),
 }
 
 pub struct Shards {
     pub info: proto::ShardInfo,
     pub vocabularies: Arc<Vocabularies>,
-    clients: Vec<ShardClient<Channel>>,
+    channels: Vec<Channel>,
     steps: Vec<UnboundedSender<proto::Step>>,
     moves: Vec<UnboundedSender<proto::Move>>,
     /// Of steps and moves.
     answers: UnboundedReceiver<Event>,
-    /// Each ends with an event, or when the shards are dropped.
+    /// Dropped with the rest, so that nothing is heard of shards that have been given up.
     calls: JoinSet<Event>,
+    patience: Patience,
+    watchdog: Watchdog,
 }
 
 impl Shards {
-    /// The sockets are in the order of the ranks.
-    pub async fn connect(sockets: &[PathBuf]) -> anyhow::Result<Self> {
-        let (mut clients, mut infos) = (Vec::new(), Vec::new());
+    /// The sockets are in the order of the ranks. After a restart, the vocabularies are `known`.
+    pub async fn connect(
+        sockets: &[PathBuf],
+        patience: Patience,
+        known: Option<Arc<Vocabularies>>,
+    ) -> anyhow::Result<Self> {
+        let (mut channels, mut infos) = (Vec::new(), Vec::new());
         for socket in sockets {
-            let client = ShardClient::connect(format!("unix://{}", socket.display())).await;
-            let mut client =
-                client.context("cannot reach the shard")?.max_decoding_message_size(usize::MAX);
-            infos.push(client.info(proto::InfoRequest {}).await?.into_inner());
-            clients.push(client);
+            let endpoint = Endpoint::new(format!("unix://{}", socket.display()))?;
+            let channel = endpoint.connect().await.context("cannot reach the shard")?;
+            infos.push(calls::client(&channel).info(proto::InfoRequest {}).await?.into_inner());
+            channels.push(channel);
         }
         let mut info = infos.into_iter().reduce(answers::smallest).context("there is no shard")?;
-        let vocabularies = Vocabularies::new(info.vocabulary.take().unwrap_or_default())
+        let files = info.vocabulary.take().unwrap_or_default();
+        let vocabularies = known
+            .map_or_else(|| Vocabularies::new(files).map(Arc::new), Ok)
             .context("cannot use the model's tokenizer")?;
 
-        let (steps, runs) = open(&clients, async |mut client, steps| client.run(steps).await);
+        let (steps, runs) =
+            calls::open(&channels, async |mut client, steps| client.run(steps).await);
         let (moves, movers) =
-            open(&clients, async |mut client, moves| client.move_adapters(moves).await);
+            calls::open(&channels, async |mut client, moves| client.move_adapters(moves).await);
         let (mut calls, (sender, answers)) = (JoinSet::new(), unbounded_channel());
-        calls.spawn(forward(runs, |first, _| first, Event::Stepped, sender.clone()));
-        calls.spawn(forward(movers, answers::moved, Event::Moved, sender));
-        let vocabularies = Arc::new(vocabularies);
-        Ok(Self { info, vocabularies, clients, steps, moves, answers, calls })
+        calls.spawn(calls::forward(runs, |first, _| first, Event::Stepped, sender.clone()));
+        calls.spawn(calls::forward(movers, answers::moved, Event::Moved, sender));
+        calls.spawn(calls::next_ping(channels.clone()));
+        let watchdog = Watchdog::default();
+        Ok(Self { info, vocabularies, channels, steps, moves, answers, calls, patience, watchdog })
+    }
+
+    /// As much of the limits as these shards can keep to.
+    pub fn narrow(&self, limits: Limits) -> Limits {
+        let info = &self.info;
+        Limits {
+            pool_bytes: limits.pool_bytes.min(info.pool_bytes),
+            host_bytes: limits.host_bytes.min(info.host_bytes),
+            block_count: limits.block_count.min(info.block_count as usize),
+            step_tokens: limits.step_tokens.min(info.step_tokens as usize),
+            steps_in_flight: limits.steps_in_flight.min(info.steps_in_flight as usize),
+            ..limits
+        }
     }
 
     pub async fn next_event(&mut self) -> Event {
         let mut event = tokio::select! {
             biased;
             Some(event) = self.answers.recv() => event,
-            Some(ended) = self.calls.join_next() => ended.unwrap_or_else(|panic| Event::Lost(panic.into())),
-            else => Event::Lost(anyhow!("the shard failed")),
+            Some(ended) = self.calls.join_next() => {
+                ended.unwrap_or_else(|panic| Event::Lost(panic.into()))
+            }
+            else => Event::Lost(anyhow!("a shard failed")),
         };
-        // What failed on one shard may have worked on the others.
         match &mut event {
-            Event::Moved(proto::Moved { r#move: Some(order), error }) => match order.to() {
-                Tier::Nowhere => *error = None,
-                _ if error.is_some() => self.discard(order.handle),
-                _ => {}
-            },
+            Event::Stepped(_) => self.watchdog.steps.answered(),
+            Event::Moved(moved) => {
+                self.watchdog.moves.answered();
+                match moved.r#move {
+                    Some(order) if order.to() == Tier::Nowhere => moved.error = None,
+                    Some(order) if moved.error.is_some() => self.discard(order.handle),
+                    _ => {}
+                }
+            }
             Event::Downloaded(handle, Err(_)) => self.discard(*handle),
-            _ => {}
+            Event::Pinged => _ = self.calls.spawn(calls::next_ping(self.channels.clone())),
+            Event::Downloaded(_, Ok(_)) => {}
+            Event::Lost(_) => return event,
         }
+        self.watchdog.heard();
         event
     }
 
     /// A failure to send shows as [`Event::Lost`].
-    pub fn send_step(&self, step: proto::Step) {
+    pub fn send_step(&mut self, step: proto::Step) {
+        self.watchdog.steps.asked();
         broadcast(&self.steps, step);
     }
 
-    pub fn send_move(&self, order: proto::Move) {
+    pub fn send_move(&mut self, order: proto::Move) {
+        self.watchdog.moves.asked();
         broadcast(&self.moves, order);
     }
 
     pub fn download(&mut self, request: proto::DownloadRequest) {
-        let (mut clients, vocabularies) = (self.clients.clone(), self.vocabularies.clone());
-        let (handle, pool_bytes) = (request.handle, self.info.pool_bytes);
-        self.calls.spawn(async move {
-            let calls = clients.iter_mut().map(|client| client.download_adapter(request.clone()));
-            let replies = join_all(calls).await.into_iter();
-            let outcomes = replies.map(|reply| reply.ok()?.into_inner().outcome);
-            let outcome = match answers::cost(outcomes, pool_bytes) {
-                Ok(cost) => describe(cost, vocabularies).await,
-                Err(error) => Err(error),
-            };
-            Event::Downloaded(handle, outcome)
-        });
+        let (channels, vocabularies) = (self.channels.clone(), self.vocabularies.clone());
+        self.calls.spawn(calls::download(channels, request, self.info.pool_bytes, vocabularies));
     }
 
-    fn discard(&self, handle: Handle) {
+    /// Fails if they are stuck.
+    pub fn tick(&mut self, length: Duration) -> anyhow::Result<()> {
+        self.watchdog.tick(length, self.patience)
+    }
+
+    pub fn worry(&self) -> Option<&'static str> {
+        self.watchdog.worry(self.patience)
+    }
+
+    pub fn worked(&self) -> Duration {
+        self.watchdog.worked()
+    }
+
+    /// What failed on one shard may have worked on the others.
+    fn discard(&mut self, handle: Handle) {
         self.send_move(proto::Move { handle, to: Tier::Nowhere.into() });
     }
-}
-
-async fn describe(cost: proto::AdapterCost, known: Arc<Vocabularies>) -> Result<AdapterInfo> {
-    let files = cost.vocabulary.unwrap_or_default();
-    let vocabulary = tokio::task::spawn_blocking(move || known.for_adapter(files)).await;
-    Ok(AdapterInfo {
-        digest: cost.digest.into(),
-        source: cost.source,
-        bytes: cost.bytes,
-        memory_fraction: cost.memory_fraction,
-        rank: cost.rank,
-        vocabulary: vocabulary
-            .unwrap_or_else(|_| Err(anyhow!("its tokenizer is malformed")))
-            .map_err(|error| Kind::AdapterUnusable.error(format!("{error:#}")))?,
-    })
-}
-
-/// A two-way stream to each shard.
-fn open<T, Call>(
-    clients: &[ShardClient<Channel>],
-    call: impl Fn(ShardClient<Channel>, UnboundedReceiverStream<T>) -> Call,
-) -> (Vec<UnboundedSender<T>>, Vec<Call>) {
-    let open = |client: &ShardClient<Channel>| {
-        let (sender, receiver) = unbounded_channel();
-        (sender, call(client.clone(), receiver.into()))
-    };
-    clients.iter().map(open).unzip()
 }
 
 fn broadcast<T: Clone>(senders: &[UnboundedSender<T>], message: T) {
     for (sender, message) in senders.iter().zip(std::iter::repeat_n(message, senders.len())) {
         _ = sender.send(message);
     }
-}
-
-/// Passes on each answer once all shards have given it, until one of them fails.
-async fn forward<T>(
-    calls: Vec<impl Future<Output = tonic::Result<Response<Streaming<T>>>>>,
-    combine: fn(T, T) -> T,
-    event: fn(T) -> Event,
-    answers: UnboundedSender<Event>,
-) -> Event {
-    let Err(status): tonic::Result<Infallible> = async {
-        let mut streams = try_join_all(calls).await?;
-        loop {
-            let next = streams.iter_mut().map(|stream| async {
-                let reply = stream.get_mut().message().await?;
-                reply.ok_or_else(|| Status::aborted("it closed its stream"))
-            });
-            if let Some(reply) = try_join_all(next).await?.into_iter().reduce(combine) {
-                _ = answers.send(event(reply));
-            }
-        }
-    }
-    .await;
-    Event::Lost(anyhow!("the shard failed: {}", status.message()))
 }

@@ -1,6 +1,11 @@
 //! The scheduler against a simulated shard, in virtual time.
 
+mod client;
+mod faults;
+mod model;
+mod overload;
 mod properties;
 mod scenarios;
+mod schedules;
 mod shard;
 mod world;

@@ -1,3 +1,4 @@
+use super::client::Ask;
 use super::world::{ROOMY, Source, World};
 use crate::scheduler::AdapterState::{Disk, Draining, Host, Resident};
 use crate::scheduler::Limits;
@@ -97,7 +98,67 @@ fn the_youngest_request_makes_way_when_blocks_run_out() {
     let [old, young] = [1, 2].map(|token| world.send(None, &[token], 30));
     world.run_until(|world| world.clients[old].end.is_some());
     assert_eq!(world.tick, 30);
-    assert!(world.clients[young].output.len() < 20);
+    assert!(world.clients[young].output().len() < 20);
     world.finish();
     assert!(world.shard.rows_started > 2);
+}
+
+#[test]
+fn two_steps_in_flight_give_the_tokens_of_one() {
+    let [(one, never), (two, often)] = [1, 2].map(|steps_in_flight| {
+        let limits = Limits { steps_in_flight, block_count: 20, step_tokens: 8, ..ROOMY };
+        let mut world = World::with_sizes(limits, &[60, 60]);
+        for case in 0..24 {
+            let ask = Ask::new([None, Some(0), Some(1)][case % 3], &vec![1; 1 + case], 30);
+            let mask_ticks = (case % 11 == 0).then_some(1);
+            world.ask(Ask { heeds_eos: case % 2 == 0, mask_ticks, ..ask });
+        }
+        let mut overlaps = 0;
+        while world.clients.iter().any(|client| client.end.is_none()) {
+            overlaps += usize::from(world.steps.len() == 2);
+            world.advance();
+        }
+        assert!(world.shard.rows_started > 24, "none was preempted");
+        (Vec::from_iter(world.clients.into_iter().map(|client| client.tokens)), overlaps)
+    });
+    assert!(one == two && never == 0 && often > 100);
+}
+
+#[test]
+fn a_chunked_prompt_and_the_base_model_take_no_extra_slots() {
+    let limits = Limits { max_active_adapters: 2, step_tokens: 8, ..ROOMY };
+    let mut world = World::with_sizes(limits, &[1; 3]);
+    let chunked = world.send(Some(0), &[1; 100], 30);
+    let [_, third, _] = [Some(1), Some(2), None].map(|adapter| world.send(adapter, &[1], 50));
+    world.run_until(|world| world.clients[chunked].first_token_at.is_some());
+    assert!(world.state(2) == Some(Host) && world.clients[third].first_token_at.is_none());
+    world.finish();
+    assert!(world.clients.iter().all(|client| client.end == Some(Ok(true))));
+}
+
+#[test]
+fn a_request_that_is_cancelled_at_any_moment_frees_its_adapter() {
+    for (steps_in_flight, moment) in (1..=2).flat_map(|steps| (0..16).map(move |at| (steps, at))) {
+        let source = Source { bytes: 100, download_ticks: 2, ..Source::default() };
+        let limits = Limits { steps_in_flight, step_tokens: 4, ..ROOMY };
+        let mut world = World::new(limits, vec![source; 2]);
+        // By the last moment it has been downloaded and loaded, and has left its prompt behind.
+        let leaver = world.send(Some(0), &[1; 20], 1000);
+        (0..moment).for_each(|_| world.advance());
+        assert!(moment < 15 || world.clients[leaver].first_token_at.is_some());
+        world.cancel(leaver);
+        serve(&mut world, 1);
+        assert!(world.tick < moment + 10);
+    }
+}
+
+#[test]
+fn a_merge_leaves_with_a_member() {
+    let mut sources = vec![Source::default(); 2];
+    sources.push(Source { members: Some([0, 1]), ..Source::default() });
+    let mut world = World::new(ROOMY, sources);
+    serve(&mut world, 2);
+    assert_eq!(world.state(2), Some(Resident));
+    world.forget(0);
+    assert_eq!([0, 1, 2].map(|adapter| world.state(adapter)), [None, Some(Host), None]);
 }

@@ -1,61 +1,47 @@
-//! A shard that checks every order against its own books. Its model hashes what the KV cache
-//! holds, so a wrong block, adapter or mask changes the output.
+//! A shard that checks every order against its own books.
 
-use crate::proto::{Move, RowResult, Step, StepResult, Token, r#move::Tier};
+use super::client::{Client, Trap};
+use super::model;
+use crate::proto::{Move, RowResult, Step, StepResult, Token, Work, r#move::Tier};
 use crate::scheduler::{Handle, Limits};
-use std::collections::{HashMap, HashSet};
-use std::hash::{DefaultHasher, Hash, Hasher};
-
-/// An adapter's number and its bytes. The base model is `None`.
-pub type Weights = Option<(usize, u64)>;
+use std::collections::BTreeMap;
+use std::sync::Arc;
 
 struct Row {
     adapter: Option<Handle>,
     tokens: Vec<u32>,
     computed: usize,
     blocks: Vec<u32>,
+    /// The length of the prompt, where that is to be scored.
+    scored: usize,
+    has_failed: bool,
+}
+
+pub struct Held {
+    pub digest: Arc<str>,
+    pub bytes: u64,
+    pub tier: Tier,
 }
 
 pub struct Shard {
     limits: Limits,
-    pub adapters: HashMap<Handle, (Weights, Tier)>,
-    rows: HashMap<u64, Row>,
-    /// By block and offset, a hash of the weights and the tokens up to there.
-    cache: HashMap<(u32, usize), u64>,
+    pub adapters: BTreeMap<Handle, Held>,
+    rows: BTreeMap<u64, Row>,
+    /// Each entry with the number of the step that wrote it.
+    cache: Vec<(u64, usize)>,
+    steps: usize,
     pub computed_tokens: usize,
     pub rows_started: usize,
-}
-
-fn hash(value: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    value.hash(&mut hasher);
-    hasher.finish()
-}
-
-/// A grammar's mask for the token at a position.
-pub fn mask(position: usize) -> Vec<u8> {
-    vec![position as u8]
-}
-
-/// What a request must produce, whatever runs beside it.
-pub fn expected(weights: Weights, prompt: &[u32], count: usize, is_guided: bool) -> Vec<u32> {
-    let mut tokens = prompt.to_vec();
-    for _ in 0..count {
-        let entries: Vec<_> =
-            (1..=tokens.len()).map(|end| hash((weights, &tokens[..end]))).collect();
-        let allowed = if is_guided { mask(tokens.len()) } else { Vec::new() };
-        tokens.push(hash((entries, allowed)) as u32 % 4);
-    }
-    tokens.split_off(prompt.len())
 }
 
 impl Shard {
     pub fn new(limits: Limits) -> Self {
         Self {
             limits,
-            adapters: HashMap::new(),
-            rows: HashMap::new(),
-            cache: HashMap::new(),
+            adapters: BTreeMap::new(),
+            rows: BTreeMap::new(),
+            cache: vec![(0, 0); limits.block_count * limits.block_size],
+            steps: 0,
             computed_tokens: 0,
             rows_started: 0,
         }
@@ -66,75 +52,86 @@ impl Shard {
     }
 
     pub fn bytes_in(&self, tier: Tier) -> u64 {
-        self.adapters
-            .values()
-            .filter(|(_, at)| *at == tier)
-            .map(|(weights, _)| weights.unwrap().1)
-            .sum()
+        self.adapters.values().filter(|held| held.tier == tier).map(|held| held.bytes).sum()
     }
 
     /// Returns false if the adapter is lost, now or earlier.
     pub fn move_adapter(&mut self, order: Move, fails: bool) -> bool {
-        let Some((weights, from)) = self.adapters.remove(&order.handle) else { return false };
-        assert_ne!(from, order.to());
+        let Some(held) = self.adapters.remove(&order.handle) else { return false };
+        assert_ne!(held.tier, order.to());
         if order.to() != Tier::Nowhere && !fails {
-            self.adapters.insert(order.handle, (weights, order.to()));
+            self.adapters.insert(order.handle, Held { tier: order.to(), ..held });
         }
-        let active = self.adapters.values().filter(|(_, tier)| *tier == Tier::Device).count();
+        let active = self.adapters.values().filter(|held| held.tier == Tier::Device).count();
         assert!(active <= self.limits.max_active_adapters);
         assert!(self.bytes_in(Tier::Device) <= self.limits.pool_bytes, "the fractions sum past 1");
         assert!(self.bytes_in(Tier::Disk) <= self.limits.disk_bytes);
         !fails
     }
 
-    pub fn step(&mut self, step: Step) -> StepResult {
+    /// `None` if the step kills it.
+    pub fn step(&mut self, step: Step, clients: &[Client]) -> Option<StepResult> {
+        self.steps += 1;
         for id in step.released {
             self.rows.remove(&id).expect("a released row exists");
         }
         for new in step.started {
             let row = Row {
                 adapter: new.adapter,
+                scored: if new.scoring.unwrap().prompt { new.tokens.len() } else { 0 },
                 tokens: new.tokens,
                 computed: new.cached as usize,
                 blocks: new.blocks,
+                has_failed: false,
             };
             assert!(self.rows.insert(new.id, row).is_none());
             self.rows_started += 1;
         }
-        assert!(
-            step.work.iter().map(|work| work.count as usize).sum::<usize>()
-                <= self.limits.step_tokens
-        );
-        let (size, mut written) = (self.limits.block_size, HashSet::new());
-        let rows = step.work.into_iter().map(|work| {
-            let row = self.rows.get_mut(&work.id).expect("a working row exists");
-            let weights = row.adapter.and_then(|handle| {
-                let (weights, tier) = self.adapters[&handle];
-                assert_eq!(tier, Tier::Device);
-                weights
-            });
-            row.blocks.extend(work.new_block);
-            assert!(
-                work.count > 0
-                    && row.blocks.iter().all(|block| (*block as usize) < self.limits.block_count)
-            );
-            let place = |position: usize| (row.blocks[position / size], position % size);
-            for position in row.computed..row.computed + work.count as usize {
-                assert!(written.insert(place(position)), "two rows write one place");
-                self.cache.insert(place(position), hash((weights, &row.tokens[..=position])));
+        let tokens: usize = step.work.iter().map(|work| work.count as usize).sum();
+        assert!(tokens.max(self.rows.len()) <= self.limits.step_tokens);
+        let rows = step.work.iter().map(|work| self.work(work, &clients[work.id as usize]));
+        Some(StepResult { rows: rows.collect::<Option<_>>()? })
+    }
+
+    fn work(&mut self, work: &Work, Client { ask, .. }: &Client) -> Option<RowResult> {
+        let (size, mut result) = (self.limits.block_size, RowResult::default());
+        let row = self.rows.get_mut(&work.id).expect("a working row exists");
+        let held = row.adapter.map(|handle| &self.adapters[&handle]);
+        assert!(work.count > 0 && held.is_none_or(|held| held.tier == Tier::Device));
+        if row.has_failed {
+            return Some(result);
+        }
+        row.blocks.extend(work.new_block);
+        let (start, end) = (row.computed, row.computed + work.count as usize);
+        let place = |position: usize| row.blocks[position / size] as usize * size + position % size;
+        let entries =
+            model::entries(model::weights(held.map(|held| &*held.digest)), &row.tokens[..end]);
+        for (position, entry) in entries.enumerate().skip(start) {
+            let (_, written) =
+                std::mem::replace(&mut self.cache[place(position)], (entry, self.steps));
+            assert_ne!(written, self.steps, "two rows write one place");
+        }
+        (row.computed, self.computed_tokens) = (end, self.computed_tokens + end - start);
+        let token = |id| Token { id, ..Token::default() };
+        result.prompt =
+            (start + 1..row.scored.min(end + 1)).map(|at| token(row.tokens[at])).collect();
+        if end < row.tokens.len() {
+            return Some(result);
+        }
+        let made = end - ask.prompt.len();
+        assert!(made < ask.count, "a step goes beyond the last token");
+        match ask.trap {
+            Some(Trap::Kills(at)) if at == made => return None,
+            Some(Trap::Fails(at)) if at == made => {
+                (row.has_failed, result.error) = (true, Some("not finite".into()));
             }
-            row.computed += work.count as usize;
-            self.computed_tokens += work.count as usize;
-            let entries: Vec<_> =
-                (0..row.computed).map(|position| self.cache[&place(position)]).collect();
-            let sampled = (row.computed == row.tokens.len())
-                .then(|| hash((entries, work.allowed)) as u32 % 4);
-            row.tokens.extend(sampled);
-            RowResult {
-                sampled: sampled.map(|id| Token { id, ..Token::default() }),
-                ..RowResult::default()
+            _ => {
+                let entries = (0..end).map(|position| self.cache[place(position)].0);
+                let id = model::sample(entries, &work.allowed);
+                row.tokens.push(id);
+                result.sampled = Some(token(id));
             }
-        });
-        StepResult { rows: rows.collect() }
+        }
+        Some(result)
     }
 }

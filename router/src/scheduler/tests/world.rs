@@ -1,13 +1,17 @@
-//! Plays the driver and the clients. A step takes one tick.
+//! Plays the driver and the clients. A step takes one tick, unless `step_ticks` is set.
 
-use super::shard::{Shard, expected, mask};
+use super::client::{Ask, Client};
+use super::model;
+use super::shard::{Held, Shard};
 use crate::error::{Kind, Result};
-use crate::proto::{AdapterSource, Move, Moved, Step, download_request::Origin, r#move::Tier};
+use crate::proto::{AdapterSource, Merge, Move, Moved, Step};
+use crate::proto::{download_request::Origin, r#move::Tier};
 use crate::scheduler::{
-    AdapterInfo, AdapterState, Handle, Limits, Mask, Order, Output, Request, Scheduler,
+    AdapterInfo, AdapterState, Generated, Handle, Limits, Order, Output, QueueLimits, Scheduler,
 };
 use crate::text::Vocabulary;
 use std::collections::VecDeque;
+use std::mem::take;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 use tokenizers::{Tokenizer, models::bpe::BPE};
@@ -22,47 +26,62 @@ pub const ROOMY: Limits = Limits {
     block_size: 4,
     block_count: 1000,
     step_tokens: 64,
+    steps_in_flight: 1,
+    queues: QueueLimits {
+        max_concurrent_downloads: usize::MAX,
+        max_queued_per_adapter: usize::MAX,
+        queue_timeout: Duration::MAX,
+    },
 };
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Source {
     pub bytes: u64,
     pub download_ticks: usize,
+    /// Of its files.
+    pub version: usize,
     pub is_broken: bool,
+    /// Reading it kills the shard.
+    pub is_deadly: bool,
+    pub is_named: bool,
     pub pinned: bool,
+    /// For a merge.
+    pub members: Option<[usize; 2]>,
 }
 
-#[derive(Default)]
-pub struct Client {
-    pub adapter: Option<usize>,
-    prompt: Vec<u32>,
-    count: usize,
-    /// For a request that follows a grammar, the ticks that each mask takes.
-    mask_ticks: Option<usize>,
-    lease: Option<Handle>,
-    is_submitted: bool,
-    pub output: Vec<u32>,
-    pub first_token_at: Option<usize>,
-    /// `Ok(false)` after a cancellation.
-    pub end: Option<Result<bool>>,
+struct Download {
+    end: usize,
+    handle: Handle,
+    adapter: usize,
+    parts: Vec<Handle>,
 }
 
 pub struct World {
     pub scheduler: Scheduler,
     pub shard: Shard,
     pub clients: Vec<Client>,
+    pub sources: Vec<Source>,
+    /// The next shard gets these.
+    pub limits: Limits,
     pub tick: usize,
+    pub step_ticks: usize,
+    pub restart_ticks: usize,
     pub download_count: usize,
+    pub deaths: usize,
     /// Moves that are still to fail.
     pub failing_moves: usize,
-    sources: Vec<Source>,
+    pub steps: VecDeque<Step>,
     start: Instant,
-    /// With the tick at which each ends.
-    downloads: Vec<(usize, Handle, usize)>,
+    /// The tick at which a dead shard is back.
+    restart: Option<usize>,
+    /// Clients that are not yet submitted, and whether each still waits for a merge's members.
+    acquiring: Vec<(usize, bool)>,
+    downloads: Vec<Download>,
     /// The tick at which each is ready, and its client.
     masks: Vec<(usize, usize)>,
     moves: VecDeque<Move>,
-    step: Option<Step>,
+    /// Since the last plan.
+    has_news: bool,
 }
 
 impl World {
@@ -71,53 +90,44 @@ impl World {
             scheduler: Scheduler::new(limits),
             shard: Shard::new(limits),
             clients: Vec::new(),
-            tick: 0,
-            download_count: 0,
-            failing_moves: 0,
             sources,
+            limits,
+            tick: 0,
+            step_ticks: 1,
+            restart_ticks: 3,
+            download_count: 0,
+            deaths: 0,
+            failing_moves: 0,
+            steps: VecDeque::new(),
             start: Instant::now(),
+            restart: None,
+            acquiring: Vec::new(),
             downloads: Vec::new(),
             masks: Vec::new(),
             moves: VecDeque::new(),
-            step: None,
+            has_news: false,
         }
     }
 
     pub fn with_sizes(limits: Limits, sizes: &[u64]) -> Self {
-        Self::new(
-            limits,
-            sizes.iter().map(|&bytes| Source { bytes, ..Source::default() }).collect(),
-        )
-    }
-
-    pub fn order(&self, adapter: usize) -> Order {
-        let origin =
-            Origin::Adapter(AdapterSource { id: adapter.to_string(), ..AdapterSource::default() });
-        Order { id: adapter.to_string(), origin, version: 0, pinned: self.sources[adapter].pinned }
+        let sources = sizes.iter().map(|&bytes| Source { bytes, ..Source::default() });
+        Self::new(limits, sources.collect())
     }
 
     pub fn send(&mut self, adapter: Option<usize>, prompt: &[u32], count: usize) -> usize {
-        self.send_guided(adapter, prompt, count, None)
+        self.ask(Ask::new(adapter, prompt, count))
     }
 
-    pub fn send_guided(
-        &mut self,
-        adapter: Option<usize>,
-        prompt: &[u32],
-        count: usize,
-        mask_ticks: Option<usize>,
-    ) -> usize {
-        let lease = adapter.map(|adapter| self.scheduler.acquire(self.order(adapter), self.now()));
-        self.clients.push(Client {
-            adapter,
-            prompt: prompt.to_vec(),
-            count,
-            mask_ticks,
-            lease,
-            ..Client::default()
-        });
+    pub fn ask(&mut self, ask: Ask) -> usize {
+        let (id, adapter) = (self.clients.len(), ask.adapter);
+        self.clients.push(Client { tokens: ask.prompt.clone(), ask, ..Client::default() });
+        let members = adapter.and_then(|adapter| self.sources[adapter].members);
+        for adapter in members.map_or(Vec::from_iter(adapter), Vec::from) {
+            self.acquire(id, self.order(adapter));
+        }
+        self.acquiring.push((id, members.is_some()));
         self.settle();
-        self.clients.len() - 1
+        id
     }
 
     pub fn cancel(&mut self, client: usize) {
@@ -130,46 +140,67 @@ impl World {
         self.settle();
     }
 
+    /// What the driver's timer does.
+    pub fn expire(&mut self) {
+        self.scheduler.expire(self.now());
+        self.settle();
+    }
+
+    pub fn kill(&mut self) {
+        if self.restart.replace(self.tick + self.restart_ticks).is_none() {
+            self.deaths += 1;
+            (self.downloads, self.moves, self.steps) = Default::default();
+            self.shard = Shard::new(self.limits);
+            self.scheduler.lost(self.now());
+            self.settle();
+        }
+    }
+
     pub fn state(&self, adapter: usize) -> Option<AdapterState> {
         let status = self.scheduler.status().adapters;
         status.iter().find(|status| status.id == adapter.to_string()).map(|status| status.state)
     }
 
     pub fn open(&self, adapter: Option<usize>) -> usize {
-        self.clients
-            .iter()
-            .filter(|client| client.end.is_none() && client.adapter == adapter)
-            .count()
+        let is_open = |client: &&Client| client.end.is_none() && client.ask.adapter == adapter;
+        self.clients.iter().filter(is_open).count()
     }
 
-    /// Only an event leads to a plan, as in the driver.
+    /// Only an event leads to a plan, so that a request which waits for no event is caught.
     pub fn advance(&mut self) {
         self.tick += 1;
-        let now = self.now();
-        let finished: Vec<_> =
-            self.downloads.extract_if(.., |(end, ..)| *end <= self.tick).collect();
-        let masks: Vec<_> = self.masks.extract_if(.., |(end, _)| *end <= self.tick).collect();
-        let has_event = !finished.is_empty()
-            || !masks.is_empty()
-            || !self.moves.is_empty()
-            || self.step.is_some();
-        for (_, handle, adapter) in finished {
-            let outcome = self.download(handle, adapter);
-            self.scheduler.downloaded(handle, outcome, now);
+        let (tick, now) = (self.tick, self.now());
+        if self.restart.take_if(|end| *end <= tick).is_some() {
+            (self.shard, self.has_news) = (Shard::new(self.limits), true);
+            self.scheduler.restarted(self.limits);
         }
-        masks.into_iter().for_each(|(_, client)| self.allow(client));
+        for (_, client) in self.masks.extract_if(.., |(end, _)| *end <= tick).collect::<Vec<_>>() {
+            self.allow(client);
+        }
+        for done in self.downloads.extract_if(.., |one| one.end <= tick).collect::<Vec<_>>() {
+            if self.sources[done.adapter].is_deadly {
+                return self.kill();
+            }
+            let outcome = self.download(&done);
+            self.scheduler.downloaded(done.handle, outcome, now);
+            self.has_news = true;
+        }
         // Before the step, so that an eviction which is ordered too early is caught.
         if let Some(order) = self.moves.pop_front() {
-            let fails = self.failing_moves > 0 && order.to() != Tier::Nowhere;
+            let is_drop = order.to() == Tier::Nowhere;
+            let fails = self.failing_moves > 0 && !is_drop;
             self.failing_moves -= usize::from(fails);
-            let error = (!self.shard.move_adapter(order, fails)).then(|| "lost".into());
+            let error = (!self.shard.move_adapter(order, fails) && !is_drop).then(|| "lost".into());
             self.scheduler.moved(Moved { r#move: Some(order), error }, now);
+            self.has_news = true;
         }
-        if let Some(step) = self.step.take() {
-            let outputs = self.scheduler.stepped(self.shard.step(step));
+        if let Some(step) = self.steps.pop_front_if(|_| tick % self.step_ticks == 0) {
+            let Some(result) = self.shard.step(step, &self.clients) else { return self.kill() };
+            let outputs = self.scheduler.stepped(result);
             self.carry_out(outputs);
+            self.has_news = true;
         }
-        if has_event {
+        if self.has_news {
             self.settle();
         }
     }
@@ -184,147 +215,165 @@ impl World {
 
     pub fn finish(&mut self) {
         self.run_until(|world| {
-            world.downloads.is_empty()
+            world.restart.is_none()
+                && world.downloads.is_empty()
                 && world.masks.is_empty()
                 && world.moves.is_empty()
-                && world.step.is_none()
+                && world.steps.is_empty()
         });
-        assert!(
-            self.clients.iter().all(|client| client.end.is_some()),
-            "a request waits for nothing"
-        );
+        let has_ended = |client: &Client| client.end.is_some();
+        assert!(self.clients.iter().all(has_ended), "a request waits for nothing");
     }
 
     fn now(&self) -> Instant {
         self.start + TICK * self.tick as u32
     }
 
-    fn download(&mut self, handle: Handle, adapter: usize) -> Result<AdapterInfo> {
-        static TOKENIZER: LazyLock<Arc<Tokenizer>> =
-            LazyLock::new(|| Arc::new(Tokenizer::new(BPE::default())));
-        let Source { bytes, is_broken, .. } = self.sources[adapter];
+    fn order(&self, adapter: usize) -> Order {
+        let id = adapter.to_string();
+        let origin = Origin::Adapter(AdapterSource { id: id.clone(), ..AdapterSource::default() });
+        let Source { is_named, pinned, .. } = self.sources[adapter];
+        Order { id, origin, version: u64::from(is_named || pinned), pinned }
+    }
+
+    fn acquire(&mut self, id: usize, order: Order) {
+        if self.clients[id].end.is_none() {
+            match self.scheduler.acquire(order, self.now()) {
+                Ok(handle) => self.clients[id].leases.push(handle),
+                Err(error) => self.end(id, Err(error)),
+            }
+        }
+    }
+
+    fn download(&mut self, download: &Download) -> Result<AdapterInfo> {
+        static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary {
+            size: 4,
+            tokenizer: Arc::new(Tokenizer::new(BPE::default())),
+            eos_ids: Vec::new(),
+            templates: Default::default(),
+        });
+        let Source { bytes, version, is_broken, .. } = self.sources[download.adapter];
         if is_broken {
             return Err(Kind::AdapterNotFound.error("broken"));
         }
-        self.shard.adapters.insert(handle, (Some((adapter, bytes)), Tier::Host));
-        let vocabulary = Vocabulary {
-            size: 4,
-            tokenizer: TOKENIZER.clone(),
-            eos_ids: Vec::new(),
-            templates: Default::default(),
-        };
-        Ok(AdapterInfo {
-            digest: adapter.to_string().into(),
-            source: String::new(),
-            bytes,
-            memory_fraction: 0.0,
-            rank: 1,
-            vocabulary,
-        })
+        let mut digest = format!("{}.{version}", download.adapter);
+        for part in &download.parts {
+            let lost = || Kind::Unavailable.error("a member is lost");
+            digest += &self.shard.adapters.get(part).ok_or_else(lost)?.digest;
+        }
+        let digest: Arc<str> = digest.into();
+        let held = Held { digest: digest.clone(), bytes, tier: Tier::Host };
+        assert!(self.shard.adapters.insert(download.handle, held).is_none());
+        let (source, vocabulary) = (String::new(), VOCABULARY.clone());
+        Ok(AdapterInfo { digest, source, bytes, memory_fraction: 0.0, rank: 1, vocabulary })
     }
 
     fn settle(&mut self) {
         loop {
-            (0..self.clients.len()).for_each(|client| self.submit(client));
+            self.submit_ready();
+            self.has_news = false;
             let outputs = self.scheduler.plan(self.now());
-            let status = self.scheduler.status();
-            assert!(
-                status.used_bytes <= status.budget_bytes
-                    && status.disk_used_bytes <= status.disk_budget_bytes
-            );
-            if !self.carry_out(outputs) {
+            self.carry_out(outputs);
+            self.submit_ready();
+            if !self.has_news {
                 return;
             }
         }
     }
 
-    fn allow(&mut self, id: usize) {
-        let client = &self.clients[id];
-        self.scheduler.allow(id as u64, mask(client.prompt.len() + client.output.len()));
+    fn submit_ready(&mut self) {
+        for (id, needs_merge) in take(&mut self.acquiring) {
+            let leases = self.clients[id].leases.iter();
+            let outcomes: Option<Result<Vec<_>>> =
+                leases.map(|handle| self.scheduler.outcome(*handle)).collect();
+            self.has_news |= outcomes.is_some();
+            match outcomes {
+                _ if self.clients[id].end.is_some() => {}
+                None => self.acquiring.push((id, needs_merge)),
+                Some(Err(error)) => self.end(id, Err(error)),
+                Some(Ok(_)) if needs_merge => self.merge(id),
+                Some(Ok(infos)) => {
+                    let (now, client) = (self.now(), &mut self.clients[id]);
+                    client.weights = model::weights(infos.first().map(|info| &*info.digest));
+                    let request = client.request();
+                    match self.scheduler.check_queue(request.adapter) {
+                        Ok(()) => self.scheduler.submit(id as u64, request, now),
+                        Err(error) => self.end(id, Err(error)),
+                    }
+                }
+            }
+        }
     }
 
-    /// Returns whether a request has ended.
-    fn carry_out(&mut self, outputs: Vec<Output>) -> bool {
-        let mut has_ended = false;
+    fn merge(&mut self, id: usize) {
+        let client = &mut self.clients[id];
+        let (name, handles) = (client.ask.adapter.unwrap().to_string(), take(&mut client.leases));
+        let merge = Merge { handles: handles.clone(), strategy: name.clone(), ..Merge::default() };
+        let order = Order { id: name, origin: Origin::Merge(merge), version: 0, pinned: false };
+        self.acquire(id, order);
+        handles.into_iter().for_each(|member| _ = self.scheduler.release(member));
+        self.acquiring.push((id, false));
+    }
+
+    fn allow(&mut self, id: usize) {
+        self.scheduler.allow(id as u64, self.clients[id].mask().unwrap());
+        self.has_news = true;
+    }
+
+    fn carry_out(&mut self, outputs: Vec<Output>) {
         for output in outputs {
+            assert!(self.restart.is_none() || matches!(output, Output::Reply(..)));
             match output {
                 Output::Download(request) => {
-                    let Some(Origin::Adapter(source)) = request.origin else { unreachable!() };
-                    let adapter: usize = source.id.parse().unwrap();
-                    self.downloads.push((
-                        self.tick + self.sources[adapter].download_ticks,
-                        request.handle,
-                        adapter,
-                    ));
+                    let (name, parts) = match request.origin.unwrap() {
+                        Origin::Adapter(source) => (source.id, Vec::new()),
+                        Origin::Merge(merge) => (merge.strategy, merge.handles),
+                    };
+                    let adapter: usize = name.parse().unwrap();
+                    let end = self.tick + self.sources[adapter].download_ticks;
+                    self.downloads.push(Download { end, handle: request.handle, adapter, parts });
                     self.download_count += 1;
                 }
                 Output::Move { order, .. } => self.moves.push_back(order),
-                Output::Step(step) => assert!(self.step.replace(step).is_none()),
-                Output::Reply(id, reply) => {
-                    has_ended |= self
-                        .receive(id as usize, reply.map(|reply| (reply.token.id, reply.is_last)))
-                }
-            }
-        }
-        has_ended
-    }
-
-    fn submit(&mut self, id: usize) {
-        let (now, client) = (self.now(), &mut self.clients[id]);
-        if client.is_submitted || client.end.is_some() {
-            return;
-        }
-        match client.lease.map(|handle| self.scheduler.outcome(handle)) {
-            Some(None) => {}
-            Some(Some(Err(error))) => self.end(id, Err(error)),
-            None | Some(Some(Ok(_))) => {
-                client.is_submitted = true;
-                let request = Request {
-                    adapter: client.lease,
-                    tokens: client.prompt.clone(),
-                    tokens_left: client.count,
-                    eos_ids: Vec::new(),
-                    sampling: Default::default(),
-                    scoring: Default::default(),
-                    mask: client
-                        .mask_ticks
-                        .map_or(Mask::Free, |_| Mask::Ready(mask(client.prompt.len()))),
-                };
-                self.scheduler.submit(id as u64, request, now);
+                Output::Step(step) => self.send_step(step),
+                Output::Reply(id, reply) => self.receive(id as usize, reply),
             }
         }
     }
 
-    /// Returns whether the request has ended.
-    fn receive(&mut self, id: usize, reply: Result<(u32, bool)>) -> bool {
+    fn send_step(&mut self, step: Step) {
+        assert!(self.steps.len() < self.limits.steps_in_flight);
+        for new in &step.started {
+            assert_eq!(new.tokens, self.clients[new.id as usize].tokens);
+        }
+        let mut in_flight = self.steps.iter().flat_map(|earlier| &earlier.work);
+        assert!(in_flight.all(|work| self.clients[work.id as usize].ask.mask_ticks.is_none()));
+        self.steps.push_back(step);
+    }
+
+    fn receive(&mut self, id: usize, reply: Result<Generated>) {
         let client = &mut self.clients[id];
         assert!(client.end.is_none(), "a reply after the end");
-        if let Ok((token, is_last)) = reply {
-            client.output.push(token);
-            client.first_token_at.get_or_insert(self.tick);
-            if !is_last {
-                match client.mask_ticks {
-                    Some(0) => self.allow(id),
-                    Some(ticks) => self.masks.push((self.tick + ticks, id)),
-                    None => {}
-                }
-                return false;
-            }
-            let weights = client.adapter.map(|adapter| (adapter, self.sources[adapter].bytes));
-            assert_eq!(
-                client.output,
-                expected(weights, &client.prompt, client.count, client.mask_ticks.is_some())
-            );
+        let generated = match reply {
+            Ok(generated) => generated,
+            Err(error) => return self.end(id, Err(error)),
+        };
+        client.receive(&generated);
+        client.first_token_at.get_or_insert(self.tick);
+        match client.ask.mask_ticks {
+            _ if generated.is_last => self.end(id, Ok(true)),
+            Some(0) => self.allow(id),
+            Some(ticks) => self.masks.push((self.tick + ticks, id)),
+            None => {}
         }
-        self.end(id, reply.map(|_| true));
-        true
     }
 
     fn end(&mut self, id: usize, end: Result<bool>) {
         self.clients[id].end.get_or_insert(end);
         self.scheduler.cancel(id as u64);
-        if let Some(handle) = self.clients[id].lease.take() {
+        for handle in take(&mut self.clients[id].leases) {
             self.scheduler.release(handle);
         }
+        self.has_news = true;
     }
 }

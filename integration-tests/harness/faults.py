@@ -1,0 +1,86 @@
+"""Faults inside real shards. A copy of this file becomes their `sitecustomize`."""
+
+import os
+import shutil
+import signal
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+DEADLY_SEED = 666
+
+
+class Faults:
+    """Give a server `environment`. Files in the folder then tell its shards what to do."""
+
+    def __init__(self, folder):
+        self._folder = folder
+        shutil.copy(__file__, folder / "sitecustomize.py")
+        paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+        self.environment = {"PYTHONPATH": os.pathsep.join(paths)}
+
+    @contextmanager
+    def slow_steps(self):
+        """Twenty a second, so that a request is still running when the test acts."""
+        (self._folder / "slow").touch()
+        try:
+            yield
+        finally:
+            (self._folder / "slow").unlink()
+
+    def doom(self, *fates):
+        """What each next start of a request with DEADLY_SEED does: hang, stop or raise."""
+        (self._folder / "fates").write_text(" ".join(fates))
+
+    def prevent_starts(self):
+        (self._folder / "no-start").touch()
+
+    @property
+    def steps_overlapped(self):
+        """Whether a step has come before the one before it was answered."""
+        return (self._folder / "overlap").exists()
+
+
+def _install(folder):
+    if (folder / "no-start").exists():
+        os._exit(3)
+    import grpc
+
+    make_handler = grpc.stream_stream_rpc_method_handler
+    grpc.stream_stream_rpc_method_handler = lambda method, *codecs: make_handler(
+        lambda messages, context: _intercept(folder, method, messages, context), *codecs
+    )
+
+
+def _intercept(folder, method, messages, context):
+    answered = 0
+
+    def passed_on():
+        for index, message in enumerate(messages):
+            if message.DESCRIPTOR.name == "Step":
+                _meet(folder, message, is_early=index > answered)
+            yield message
+
+    for reply in method(passed_on(), context):
+        answered += 1
+        yield reply
+
+
+def _meet(folder, step, is_early):
+    if is_early:
+        (folder / "overlap").touch()
+    if (folder / "slow").exists():
+        time.sleep(0.05)
+    if any(row.sampling.seed == DEADLY_SEED for row in step.started):
+        fate, _, rest = (folder / "fates").read_text().partition(" ")
+        (folder / "fates").write_text(rest)
+        if fate == "hang":
+            time.sleep(3600)
+        if fate == "stop":
+            os.kill(os.getpid(), signal.SIGSTOP)
+        raise RuntimeError("a deadly request")
+
+
+if __name__ == "sitecustomize" and "lorabay.shard" in sys.orig_argv:
+    _install(Path(__file__).parent)

@@ -1,0 +1,91 @@
+"""The limits on waiting, each just below and far above."""
+
+import signal
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+
+import psutil
+import pytest
+
+from harness.server import concurrently, wait_until
+
+PROMPT = "the lazy dog"
+IN_ALL, PER_ADAPTER, DOWNLOADS = 12, 5, 3
+FLOOD = 300
+
+
+@pytest.fixture(scope="module")
+def narrow(start, llama):
+    flags = ("--max-concurrent-requests", IN_ALL, "--max-queued-per-adapter", PER_ADAPTER)
+    patient = ("--shard-timeout-s", 300)
+    with start(llama, *flags, "--max-concurrent-downloads", DOWNLOADS, *patient) as server:
+        yield server
+
+
+@contextmanager
+def stalled(server):
+    """Yields a way to add requests that wait. They must all succeed once the shard goes on."""
+    shard, replies = server.shard(), []
+
+    def held():
+        return sum(server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting"))
+
+    def add(*adapters):
+        for adapter in adapters:
+            replies.append(pool.submit(server.generate, PROMPT, adapter))
+            wait_until(lambda: replies[-1].done() or held() == len(replies), "it is taken in")
+
+    with ThreadPoolExecutor(IN_ALL) as pool:
+        shard.send_signal(signal.SIGSTOP)
+        try:
+            yield add
+        finally:
+            shard.send_signal(signal.SIGCONT)
+    assert all(reply.result()["details"]["generated_tokens"] == 8 for reply in replies)
+
+
+def assert_flood_is_refused(server, flag, adapter_of):
+    """The shard stands still, so no refusal can have waited for it."""
+    router = psutil.Process(server.process.pid)
+    before = router.memory_info().rss
+    flood = concurrently(lambda n: server.try_generate(PROMPT, adapter_of(n)), range(FLOOD), 4)
+    assert all(response.status_code == 429 and flag in response.text for response in flood)
+    assert router.memory_info().rss < before + 16 * 2**20
+
+
+def test_a_full_queue_refuses_only_its_own_requests(narrow, adapter):
+    resident, new = adapter("resident"), adapter("new")
+    narrow.generate(PROMPT, resident)
+    for full, other in ((resident, None), (new, resident)):
+        with stalled(narrow) as add:
+            # The first takes the one step that can be sent.
+            add(None, *[full] * PER_ADAPTER)
+            assert_flood_is_refused(narrow, "--max-queued-per-adapter", lambda _, id=full: id)
+            add(other)
+
+
+def test_all_queues_together_are_bounded(narrow, adapter):
+    adapters = [None, adapter("a"), adapter("b")]
+    with stalled(narrow) as add:
+        add(*adapters * (IN_ALL // 3))
+        assert_flood_is_refused(narrow, "--max-concurrent-requests", lambda n: adapters[n % 3])
+
+
+def test_downloads_are_bounded(narrow, adapter, hub):
+    folder = adapter()
+    ids = [hub.publish(f"acme/overload-{index}", folder) for index in range(DOWNLOADS + 1)]
+    with stalled(narrow) as add:
+        add(*ids[:DOWNLOADS])
+        flag = "--max-concurrent-downloads"
+        assert_flood_is_refused(narrow, flag, lambda n: f"acme/overload-{DOWNLOADS + n}")
+        add(ids[0], None)
+    narrow.generate(PROMPT, ids[-1])
+
+
+def test_time_in_the_queue_is_bounded_but_time_to_run_is_not(launch, llama):
+    server = launch(llama, "--queue-timeout-s", 1, "--shard-timeout-s", 300)
+    with stalled(server) as add:
+        add(None)
+        for response in concurrently(lambda _: server.try_generate(PROMPT), range(50)):
+            assert response.status_code == 429 and "--queue-timeout-s" in response.text
+        assert server.metric("vllm:num_requests_waiting") == 0

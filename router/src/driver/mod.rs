@@ -1,0 +1,145 @@
+//! The handle through which requests reach the scheduler.
+
+mod restarts;
+mod state;
+
+pub use restarts::{Processes, Restarts};
+
+use crate::error::{Error, Result};
+use crate::grammar::Guide;
+use crate::metrics::Metrics;
+use crate::scheduler::{AdapterInfo, Generated, Handle, Limits, Load, Order, Request, Status};
+use crate::shard::Shards;
+use crate::text::Vocabulary;
+use state::State;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::oneshot;
+
+type Command = Box<dyn FnOnce(&mut State) + Send>;
+type Outcome = Result<Arc<AdapterInfo>>;
+
+/// Where a request's tokens go, each with `index`.
+pub struct Listener {
+    pub index: usize,
+    pub sender: UnboundedSender<(usize, Result<Generated>)>,
+    pub guide: Option<Guide>,
+}
+
+/// Commands take effect in the order of the calls, even where the answer is awaited later.
+#[derive(Clone)]
+pub struct Driver {
+    commands: UnboundedSender<Command>,
+    next_request: Arc<AtomicU64>,
+}
+
+impl Driver {
+    /// The future does the work, and ends only if the shards fail for good.
+    pub fn new<'a, P: Processes>(
+        limits: Limits,
+        shards: Shards,
+        restarts: Restarts<'a, P>,
+        metrics: &Metrics,
+    ) -> (Self, impl Future<Output = anyhow::Error> + use<'a, P>) {
+        let (commands, inbox) = unbounded_channel();
+        let state = State::new(limits, shards, inbox, metrics.loads.clone());
+        let driving = restarts.drive(state, limits, metrics.restarts.clone());
+        (Self { commands, next_request: Arc::default() }, driving)
+    }
+
+    /// Why nothing can be served now.
+    pub async fn health(&self) -> Result<()> {
+        self.ask(|state| state.health()).await?
+    }
+
+    pub fn acquire(&self, order: Order) -> impl Future<Output = Result<Lease>> + use<> {
+        let (driver, (waiter, outcome)) = (self.clone(), oneshot::channel());
+        let acquired = self.ask(move |state| {
+            let handle = state.acquire(order, waiter)?;
+            Ok((handle, driver.on_drop(move |state| state.release(handle))))
+        });
+        async move {
+            let (handle, _guard) = acquired.await??;
+            let info = outcome.await.map_err(|_| Error::stopping())??;
+            Ok(Lease {
+                handle,
+                digest: info.digest.clone(),
+                source: info.source.clone(),
+                bytes: info.bytes,
+                vocabulary: info.vocabulary.clone(),
+                _guard,
+            })
+        }
+    }
+
+    pub async fn knows(&self, order: Order) -> Result<bool> {
+        self.ask(move |state| state.scheduler.knows(&order)).await
+    }
+
+    pub fn forget(&self, order: Order) {
+        self.tell(Box::new(move |state| state.scheduler.forget(&order)));
+    }
+
+    /// Dropping the guard cancels the request.
+    pub fn submit(&self, request: Request, listener: Listener) -> Guard {
+        let id = self.next_request.fetch_add(1, Relaxed);
+        self.tell(Box::new(move |state| state.submit(id, request, listener)));
+        self.on_drop(move |state| state.cancel(id))
+    }
+
+    pub async fn status(&self) -> Result<Status> {
+        // Any command is followed by a plan, which drops what has expired.
+        self.ask(|_| ()).await?;
+        self.ask(|state| state.scheduler.status()).await
+    }
+
+    pub async fn load(&self, idle_adapters: usize) -> Result<Load> {
+        self.ask(move |state| state.scheduler.load(idle_adapters)).await
+    }
+
+    fn tell(&self, command: Command) {
+        // Once the task has ended, whoever waits for an answer sees its channel close.
+        _ = self.commands.send(command);
+    }
+
+    fn ask<T, F>(&self, question: F) -> impl Future<Output = Result<T>> + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce(&mut State) -> T + Send + 'static,
+    {
+        let (sender, answer) = oneshot::channel();
+        self.tell(Box::new(|state| _ = sender.send(question(state))));
+        async { answer.await.map_err(|_| Error::stopping()) }
+    }
+
+    fn on_drop(&self, command: impl FnOnce(&mut State) + Send + Sync + 'static) -> Guard {
+        Guard { driver: self.clone(), command: Some(Box::new(command)) }
+    }
+}
+
+/// Undoes something exactly once, however its owner ends.
+pub struct Guard {
+    driver: Driver,
+    command: Option<Undo>,
+}
+
+type Undo = Box<dyn FnOnce(&mut State) + Send + Sync>;
+
+impl Drop for Guard {
+    fn drop(&mut self) {
+        if let Some(command) = self.command.take() {
+            self.driver.tell(command);
+        }
+    }
+}
+
+/// A downloaded adapter, which stays in some tier while this lives.
+pub struct Lease {
+    pub handle: Handle,
+    pub digest: Arc<str>,
+    pub source: String,
+    pub bytes: u64,
+    pub vocabulary: Vocabulary,
+    _guard: Guard,
+}

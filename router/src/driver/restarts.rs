@@ -1,0 +1,139 @@
+//! Starts the shards, and starts them again when they die or are stuck.
+
+use super::state::State;
+use crate::proto::ShardInfo;
+use crate::scheduler::Limits;
+use crate::shard::{Patience, Shards};
+use crate::text::Vocabularies;
+use anyhow::{Context, Result, ensure};
+use prometheus::IntCounter;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::time::{sleep, timeout};
+use tracing::{error, info};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+/// A broken connection is noticed just before the exit, whose status says more.
+const EXIT_DELAY: Duration = Duration::from_millis(200);
+
+/// The shards' processes. The launcher has them.
+pub trait Processes {
+    /// Returns their sockets once all are ready. `commit` replaces the model's revision.
+    fn start(&mut self, commit: Option<&str>) -> impl Future<Output = Result<Vec<PathBuf>>>;
+    /// Waits until one of them ends.
+    fn exited(&mut self) -> impl Future<Output = anyhow::Error>;
+    fn stop(&mut self) -> impl Future<Output = ()>;
+}
+
+pub struct Restarts<'a, P> {
+    processes: &'a mut P,
+    /// What the first shards reported. Clients have been promised this.
+    info: ShardInfo,
+    vocabularies: Arc<Vocabularies>,
+    patience: Patience,
+    start_limit: Duration,
+    max_in_a_row: u32,
+    in_a_row: u32,
+}
+
+impl<'a, P: Processes> Restarts<'a, P> {
+    /// The first start has no time limit, as it may download the model, and is not tried again.
+    pub async fn start(
+        processes: &'a mut P,
+        patience: Patience,
+        max_in_a_row: u32,
+    ) -> Result<(Self, Shards)> {
+        let began = Instant::now();
+        let shards = Shards::connect(&processes.start(None).await?, patience, None).await?;
+        let restarts = Self {
+            processes,
+            info: shards.info.clone(),
+            vocabularies: shards.vocabularies.clone(),
+            patience,
+            start_limit: patience.step.saturating_add(4 * began.elapsed()),
+            max_in_a_row,
+            in_a_row: 0,
+        };
+        Ok((restarts, shards))
+    }
+
+    /// Ends once restarts have not helped.
+    pub(super) async fn drive(
+        mut self,
+        mut state: State,
+        limits: Limits,
+        counter: IntCounter,
+    ) -> anyhow::Error {
+        loop {
+            let cause = tokio::select! {
+                cause = state.work() => cause,
+                cause = self.processes.exited() => cause,
+            };
+            if state.lose_shards() {
+                self.in_a_row = 0;
+            }
+            let restarted = tokio::select! {
+                restarted = self.restart(cause, &counter) => restarted,
+                cause = state.work() => Err(cause),
+            };
+            match restarted {
+                Ok(shards) => state.resume(shards.narrow(limits), shards),
+                Err(error) => return error,
+            }
+        }
+    }
+
+    async fn restart(&mut self, cause: anyhow::Error, counter: &IntCounter) -> Result<Shards> {
+        let mut cause = timeout(EXIT_DELAY, self.processes.exited()).await.unwrap_or(cause);
+        while self.in_a_row < self.max_in_a_row {
+            let pause = pause(self.in_a_row);
+            error!("Restarting the shards in {} s: {cause:#}", pause.as_secs());
+            self.processes.stop().await;
+            sleep(pause).await;
+            self.in_a_row += 1;
+            counter.inc();
+            let started = timeout(self.start_limit, self.start_again()).await;
+            match started.context("the shards did not start in time").flatten() {
+                Ok(shards) => {
+                    info!("The shards are back");
+                    return Ok(shards);
+                }
+                Err(error) => cause = error,
+            }
+        }
+        let limit = self.max_in_a_row;
+        Err(cause.context(format!("giving up, as --max-restarts is {limit}")))
+    }
+
+    async fn start_again(&mut self) -> Result<Shards> {
+        // The model's branch may have moved on since.
+        let sockets = self.processes.start(self.info.model_sha.as_deref()).await?;
+        let vocabularies = Some(self.vocabularies.clone());
+        let shards = Shards::connect(&sockets, self.patience, vocabularies).await?;
+        let (old, new) = (&self.info, &shards.info);
+        ensure!(
+            (&new.device, &new.dtype, new.block_size) == (&old.device, &old.dtype, old.block_size),
+            "the shards came back in {} on {}",
+            new.dtype,
+            new.device
+        );
+        ensure!(
+            new.max_total_tokens >= old.max_total_tokens,
+            "the shards came back with room for only {} tokens in a request",
+            new.max_total_tokens
+        );
+        Ok(shards)
+    }
+}
+
+/// None at first, then 1, 2, 4 … seconds.
+fn pause(restarts_before: u32) -> Duration {
+    Duration::from_secs(2_u64.saturating_pow(restarts_before) / 2).min(LONGEST_PAUSE)
+}
+
+#[test]
+fn pauses_double_up_to_a_limit() {
+    let seconds = [0, 1, 2, 3, 5, 6, u32::MAX].map(|restarts| pause(restarts).as_secs());
+    assert_eq!(seconds, [0, 1, 2, 4, 16, 30, 30]);
+}

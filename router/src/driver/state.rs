@@ -1,0 +1,226 @@
+//! The one task that owns the scheduler: it feeds it events, and carries out its plans.
+
+use super::{Command, Listener, Outcome};
+use crate::error::{Error, Kind, Result};
+use crate::grammar::Guide;
+use crate::metrics::Loads;
+use crate::scheduler::{Generated, Handle, Limits, Order, Output, Request, RequestId, Scheduler};
+use crate::shard::{Event, Shards};
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
+use tokio::task::JoinSet;
+use tokio::time::{Interval, MissedTickBehavior};
+
+/// How long a step waits for masks. Most take less, and a slower one only makes its row miss steps.
+const MASK_PATIENCE: Duration = Duration::from_millis(2);
+/// How often time limits are checked.
+const TICK: Duration = Duration::from_millis(250);
+/// Shards that work for this long have started well, even if no request came.
+const SOUND_START: Duration = Duration::from_secs(60);
+
+type Followed = (RequestId, Result<(Guide, Vec<u8>)>);
+
+pub struct State {
+    pub scheduler: Scheduler,
+    /// `None` while they restart.
+    shards: Option<Shards>,
+    /// Whether a request has finished on these shards.
+    has_served: bool,
+    commands: UnboundedReceiver<Command>,
+    ticks: Interval,
+    /// Who waits for a download.
+    waiters: HashMap<Handle, Vec<oneshot::Sender<Outcome>>>,
+    listeners: HashMap<RequestId, Listener>,
+    /// Guides that are working out their next masks.
+    masks: JoinSet<Followed>,
+    loads: Loads,
+}
+
+impl State {
+    pub fn new(
+        limits: Limits,
+        shards: Shards,
+        commands: UnboundedReceiver<Command>,
+        loads: Loads,
+    ) -> Self {
+        let mut ticks = tokio::time::interval(TICK);
+        ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        Self {
+            scheduler: Scheduler::new(limits),
+            shards: Some(shards),
+            has_served: false,
+            commands,
+            ticks,
+            waiters: HashMap::new(),
+            listeners: HashMap::new(),
+            masks: JoinSet::new(),
+            loads,
+        }
+    }
+
+    /// Ends only if there are shards, and they fail. Nothing is lost if it is dropped before.
+    pub async fn work(&mut self) -> anyhow::Error {
+        loop {
+            while let Ok(command) = self.commands.try_recv() {
+                command(self);
+            }
+            let outputs = self.scheduler.plan(Instant::now());
+            self.carry_out(outputs);
+            self.tell_waiters();
+            if let Err(cause) = self.take_event().await {
+                return cause;
+            }
+        }
+    }
+
+    /// Returns whether they had been working well.
+    pub fn lose_shards(&mut self) -> bool {
+        self.scheduler.lost(Instant::now());
+        self.loads.interrupt();
+        let has_lasted = self.shards.take().is_some_and(|shards| shards.worked() >= SOUND_START);
+        std::mem::take(&mut self.has_served) || has_lasted
+    }
+
+    pub fn resume(&mut self, limits: Limits, shards: Shards) {
+        self.scheduler.restarted(limits);
+        self.shards = Some(shards);
+    }
+
+    pub fn health(&self) -> Result<()> {
+        let trouble = self.shards.as_ref().map_or(Some("the shards are restarting"), Shards::worry);
+        trouble.map_or(Ok(()), |trouble| Err(Kind::NotServing.error(trouble)))
+    }
+
+    pub fn acquire(&mut self, order: Order, waiter: oneshot::Sender<Outcome>) -> Result<Handle> {
+        let handle = self.scheduler.acquire(order, Instant::now())?;
+        self.waiters.entry(handle).or_default().push(waiter);
+        Ok(handle)
+    }
+
+    pub fn release(&mut self, handle: Handle) {
+        if self.scheduler.release(handle) == 0 {
+            self.waiters.remove(&handle);
+        }
+    }
+
+    pub fn submit(&mut self, id: RequestId, request: Request, listener: Listener) {
+        // A generation is let in or refused whole, by its first output.
+        let verdict =
+            if listener.index == 0 { self.scheduler.check_queue(request.adapter) } else { Ok(()) };
+        self.listeners.insert(id, listener);
+        match verdict {
+            Ok(()) => self.scheduler.submit(id, request, Instant::now()),
+            Err(error) => self.reply(id, Err(error)),
+        }
+    }
+
+    pub fn cancel(&mut self, id: RequestId) {
+        self.listeners.remove(&id);
+        self.scheduler.cancel(id);
+    }
+
+    async fn take_event(&mut self) -> anyhow::Result<()> {
+        let answer = async { Some(self.shards.as_mut()?.next_event().await) };
+        tokio::select! {
+            Some(command) = self.commands.recv() => command(self),
+            Some(Ok(followed)) = self.masks.join_next() => self.allow(followed),
+            _ = self.ticks.tick() => {
+                self.scheduler.expire(Instant::now());
+                self.shards.as_mut().map(|shards| shards.tick(TICK)).transpose()?;
+            }
+            Some(event) = answer => match event {
+                Event::Stepped(result) => {
+                    let replies = self.scheduler.stepped(result);
+                    self.carry_out(replies);
+                    self.await_masks().await;
+                }
+                Event::Moved(moved) => {
+                    self.loads.moved(&moved);
+                    self.scheduler.moved(moved, Instant::now());
+                }
+                Event::Downloaded(handle, outcome) => {
+                    self.loads.downloaded(handle, outcome.is_ok());
+                    self.scheduler.downloaded(handle, outcome, Instant::now());
+                }
+                Event::Pinged => {}
+                Event::Lost(cause) => return Err(cause),
+            },
+        }
+        Ok(())
+    }
+
+    fn carry_out(&mut self, outputs: Vec<Output>) {
+        for output in outputs {
+            match (output, &mut self.shards) {
+                (Output::Reply(id, reply), _) => self.reply(id, reply),
+                (Output::Download(request), Some(shards)) => {
+                    self.loads.downloading(request.handle);
+                    shards.download(request);
+                }
+                (Output::Move { order, from }, Some(shards)) => {
+                    self.loads.moving(&order, from);
+                    shards.send_move(order);
+                }
+                (Output::Step(step), Some(shards)) => shards.send_step(step),
+                (_, None) => debug_assert!(false, "the scheduler knows that there are no shards"),
+            }
+        }
+    }
+
+    fn reply(&mut self, id: RequestId, reply: Result<Generated>) {
+        self.has_served |= matches!(reply, Ok(Generated { is_last: true, .. }));
+        let Some(listener) = self.listeners.get_mut(&id) else { return };
+        if let Ok(Generated { token, is_last: false, .. }) = &reply
+            && let Some(guide) = listener.guide.take()
+        {
+            let (token, reader) = (token.id, listener.sender.clone());
+            self.masks.spawn(async move {
+                tokio::select! {
+                    followed = guide.follow(token) => (id, followed),
+                    () = reader.closed() => (id, Err(Error::stopping())),
+                }
+            });
+        }
+        _ = listener.sender.send((listener.index, reply));
+    }
+
+    async fn await_masks(&mut self) {
+        let deadline = tokio::time::Instant::now() + MASK_PATIENCE;
+        while let Ok(Some(Ok(followed))) =
+            tokio::time::timeout_at(deadline, self.masks.join_next()).await
+        {
+            self.allow(followed);
+        }
+    }
+
+    fn allow(&mut self, (id, outcome): Followed) {
+        match outcome {
+            Ok((guide, mask)) => {
+                self.listeners.entry(id).and_modify(|listener| listener.guide = Some(guide));
+                self.scheduler.allow(id, mask);
+            }
+            Err(error) => {
+                self.reply(id, Err(error));
+                self.scheduler.cancel(id);
+            }
+        }
+    }
+
+    fn tell_waiters(&mut self) {
+        self.waiters.retain(|handle, waiters| {
+            let Some(outcome) = self.scheduler.outcome(*handle) else { return true };
+            waiters.drain(..).for_each(|waiter| _ = waiter.send(outcome.clone()));
+            false
+        });
+    }
+}
+
+impl Drop for State {
+    fn drop(&mut self) {
+        for listener in self.listeners.values() {
+            _ = listener.sender.send((listener.index, Err(Error::stopping())));
+        }
+    }
+}

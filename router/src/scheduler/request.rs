@@ -1,0 +1,61 @@
+//! What the scheduler is asked for, and what it answers.
+
+use super::recovery::Suspicion;
+use super::{Handle, RequestId};
+use crate::proto::{Sampling, Scoring, Token};
+use std::time::Instant;
+
+pub struct Request {
+    pub adapter: Option<Handle>,
+    /// The prompt, and then the output too. Together they must fit the KV cache.
+    pub tokens: Vec<u32>,
+    /// At least one.
+    pub tokens_left: usize,
+    pub eos_ids: Vec<u32>,
+    pub sampling: Sampling,
+    pub scoring: Scoring,
+    pub mask: Mask,
+}
+
+/// The tokens that may come next.
+#[derive(PartialEq)]
+pub enum Mask {
+    Free,
+    /// The request follows a grammar, and sits out steps until [`super::Scheduler::allow`].
+    Awaited,
+    Ready(Vec<u8>),
+}
+
+impl Request {
+    pub(super) fn cost(&self) -> usize {
+        self.tokens.len() + self.tokens_left
+    }
+}
+
+/// A request and its past. This is all that it takes to run it again from where it was.
+pub(super) struct Job {
+    pub id: RequestId,
+    pub request: Request,
+    pub since: Instant,
+    /// It has been admitted before, and so no longer times out in a queue.
+    pub has_run: bool,
+    pub suspicion: Suspicion,
+}
+
+#[derive(Debug)]
+pub struct Generated {
+    pub token: Token,
+    pub is_last: bool,
+    /// With the first token, if asked for: the scores of the prompt from its second token on.
+    pub prompt: Vec<Token>,
+    pub admission: Admission,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Admission {
+    pub at: Instant,
+    /// When the adapter reached the device.
+    pub adapter_ready: Option<Instant>,
+    /// The tokens that the prefix cache supplied.
+    pub cached: usize,
+}

@@ -1,0 +1,80 @@
+//! One request, and the check of each token that it gets.
+
+use super::model::{self, EOS};
+use crate::error::Result;
+use crate::proto::Scoring;
+use crate::scheduler::{Generated, Handle, Mask, Request};
+
+/// What the shard does in place of sampling an output's nth token.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Trap {
+    Fails(usize),
+    Kills(usize),
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Ask {
+    pub adapter: Option<usize>,
+    pub prompt: Vec<u32>,
+    pub count: usize,
+    pub heeds_eos: bool,
+    pub scores_prompt: bool,
+    /// For a request that follows a grammar, the ticks that each mask takes.
+    pub mask_ticks: Option<usize>,
+    pub trap: Option<Trap>,
+}
+
+impl Ask {
+    pub fn new(adapter: Option<usize>, prompt: &[u32], count: usize) -> Self {
+        Self { adapter, prompt: prompt.to_vec(), count, ..Self::default() }
+    }
+}
+
+#[derive(Default)]
+pub struct Client {
+    pub ask: Ask,
+    /// On its adapter, or first on the members of its merge.
+    pub leases: Vec<Handle>,
+    /// As they were when it was submitted.
+    pub weights: u64,
+    /// The prompt and the output so far.
+    pub tokens: Vec<u32>,
+    pub first_token_at: Option<usize>,
+    /// `Ok(false)` after a cancellation.
+    pub end: Option<Result<bool>>,
+}
+
+impl Client {
+    pub fn output(&self) -> &[u32] {
+        &self.tokens[self.ask.prompt.len()..]
+    }
+
+    pub fn mask(&self) -> Option<Vec<u8>> {
+        self.ask.mask_ticks.map(|_| model::mask(self.tokens.len()))
+    }
+
+    pub fn request(&self) -> Request {
+        Request {
+            adapter: self.leases.first().copied(),
+            tokens: self.tokens.clone(),
+            tokens_left: self.ask.count,
+            eos_ids: self.ask.heeds_eos.then_some(EOS).into_iter().collect(),
+            sampling: Default::default(),
+            scoring: Scoring { prompt: self.ask.scores_prompt, ..Scoring::default() },
+            mask: self.mask().map_or(Mask::Free, Mask::Ready),
+        }
+    }
+
+    /// It must be what the request would get alone and undisturbed.
+    pub fn receive(&mut self, generated: &Generated) {
+        let (ask, token) = (&self.ask, generated.token.id);
+        let entries = model::entries(self.weights, &self.tokens);
+        assert_eq!(token, model::sample(entries, &self.mask().unwrap_or_default()));
+        let is_scored = ask.scores_prompt && self.output().is_empty();
+        let scored = if is_scored { &ask.prompt[1..] } else { &[] };
+        assert!(generated.prompt.iter().map(|score| &score.id).eq(scored));
+        self.tokens.push(token);
+        let is_last = self.output().len() == ask.count || (ask.heeds_eos && token == EOS);
+        assert_eq!(generated.is_last, is_last);
+    }
+}

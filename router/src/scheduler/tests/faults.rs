@@ -1,0 +1,83 @@
+//! The shard dies.
+
+use super::client::{Ask, Trap};
+use super::world::{ROOMY, Source, World};
+use crate::error::Kind;
+use crate::scheduler::AdapterState::{Host, Resident};
+use crate::scheduler::Limits;
+
+fn run_to_first_tokens(world: &mut World) {
+    world.run_until(|world| world.clients.iter().all(|client| client.first_token_at.is_some()));
+}
+
+/// For each client, its error if it has one.
+fn failures(world: &mut World) -> Vec<Option<Kind>> {
+    world.finish();
+    let ends = world.clients.iter().map(|client| client.end.clone().unwrap());
+    ends.map(|end| end.err().map(|error| error.kind)).collect()
+}
+
+#[test]
+fn only_what_is_in_use_pinned_or_named_is_read_again() {
+    let source = Source { bytes: 10, ..Source::default() };
+    let (pinned, named) = (Source { pinned: true, ..source }, Source { is_named: true, ..source });
+    let mut world = World::new(ROOMY, vec![source, pinned, named, source]);
+    for (adapter, count) in [1, 1, 1, 50].into_iter().enumerate() {
+        world.send(Some(adapter), &[1], count);
+    }
+    run_to_first_tokens(&mut world);
+    world.kill();
+    assert_eq!(failures(&mut world), [None; 4]);
+    let states = [0, 1, 2, 3].map(|adapter| world.state(adapter));
+    assert_eq!(states, [None, Some(Resident), Some(Host), Some(Resident)]);
+}
+
+#[test]
+fn changed_or_missing_files_fail_only_their_own_requests_and_their_merges() {
+    let merge = |members| Source { members: Some(members), ..Source::default() };
+    let mut sources = vec![Source::default(); 4];
+    sources.extend([merge([0, 3]), merge([2, 3])]);
+    let mut world = World::new(ROOMY, sources);
+    [0, 1, 2, 4, 5].into_iter().for_each(|adapter| _ = world.send(Some(adapter), &[1], 50));
+    run_to_first_tokens(&mut world);
+    world.forget(3);
+    (world.sources[0].version, world.sources[1].is_broken) = (1, true);
+    world.kill();
+    let lost = Some(Kind::Unavailable);
+    assert_eq!(failures(&mut world), [lost, lost, None, lost, None]);
+}
+
+#[test]
+fn a_deadly_request_fails_alone_at_the_third_death() {
+    for (steps_in_flight, at) in [(1, 0), (1, 20), (2, 0), (2, 20)] {
+        let slow = Source { download_ticks: 200, ..Source::default() };
+        let mut world = World::new(Limits { steps_in_flight, ..ROOMY }, vec![slow]);
+        world.send(None, &[1], 100);
+        world.send(Some(0), &[1], 100);
+        world.ask(Ask { trap: Some(Trap::Kills(at)), ..Ask::new(None, &[2], 100) });
+        world.send(None, &[3], 100);
+        assert_eq!(failures(&mut world), [None, None, Some(Kind::Internal), None]);
+        assert_eq!(world.deaths, 3);
+    }
+}
+
+#[test]
+fn a_deadly_adapter_fails_alone_at_the_third_death() {
+    let deadly = Source { is_deadly: true, download_ticks: 5, ..Source::default() };
+    let slow = Source { download_ticks: 50, ..Source::default() };
+    let mut world = World::new(ROOMY, vec![slow, deadly, Source::default()]);
+    (0..3).for_each(|adapter| _ = world.send(Some(adapter), &[1], 200));
+    assert_eq!(failures(&mut world), [None, Some(Kind::Unavailable), None]);
+    assert_eq!(world.deaths, 3);
+}
+
+#[test]
+fn deaths_that_strike_a_whole_batch_fail_nobody() {
+    let mut world = World::new(ROOMY, Vec::new());
+    (0..3).for_each(|token| _ = world.send(None, &[token], 400));
+    for _ in 0..4 {
+        world.run_until(|world| world.steps.front().is_some_and(|step| step.work.len() == 3));
+        world.kill();
+    }
+    assert_eq!(failures(&mut world), [None; 3]);
+}

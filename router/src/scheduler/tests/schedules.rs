@@ -1,0 +1,279 @@
+//! Random schedules with every kind of fault. The shard checks each order and the clients each
+//! token. This checks that nobody starves, that nothing fails without cause and that nothing leaks.
+
+use super::client::{Ask, Client, Trap};
+use super::world::{ROOMY, Source, TICK, World};
+use crate::error::{Error, Kind};
+use crate::proto::r#move::Tier;
+use crate::scheduler::{Limits, QueueLimits};
+use fastrand::Rng;
+use std::collections::BTreeMap;
+use std::panic::catch_unwind;
+use std::sync::Mutex;
+use std::thread::{available_parallelism, scope};
+use std::time::Instant;
+
+const MAX_PROMPT: usize = 14;
+const MAX_OUTPUT: usize = 10;
+/// Far more than a schedule's requests need, even one token at a time.
+const STARVATION_TICKS: usize = 20_000;
+
+#[test]
+fn a_quick_share_of_the_schedules() {
+    run(10_000);
+}
+
+#[test]
+#[ignore = "takes minutes: make simulate"]
+fn a_million_schedules() {
+    run(1_000_000);
+}
+
+fn run(count: u64) {
+    let (began, threads) = (Instant::now(), available_parallelism().map_or(1, usize::from));
+    let totals = Mutex::new(BTreeMap::new());
+    let play = |seed| {
+        let outcome = catch_unwind(|| Schedule::new(seed).play());
+        let world = outcome.unwrap_or_else(|_| panic!("the schedule of seed {seed} failed"));
+        let mut totals = totals.lock().unwrap();
+        for (name, figure) in figures(&world) {
+            *totals.entry(name).or_default() += figure as u64;
+        }
+    };
+    scope(|scope| {
+        for first in 0..threads as u64 {
+            scope.spawn(move || (first..count).step_by(threads).for_each(play));
+        }
+    });
+    let totals: BTreeMap<_, u64> = totals.into_inner().unwrap();
+    println!("{count} schedules in {:.0?} on {threads} threads:", began.elapsed());
+    for (name, total) in &totals {
+        println!("{total:>12} {name}");
+        assert!(*total > count / 100, "the schedules have too few {name}");
+    }
+    assert!(totals["requests finished"] > 2 * totals["requests failed for a cause"]);
+}
+
+fn figures(world: &World) -> [(&'static str, usize); 6] {
+    let ends = || world.clients.iter().filter_map(|client| client.end.as_ref());
+    [
+        ("requests finished", ends().filter(|end| **end == Ok(true)).count()),
+        ("requests cancelled", ends().filter(|end| **end == Ok(false)).count()),
+        ("requests failed for a cause", ends().filter(|end| end.is_err()).count()),
+        ("tokens checked", world.clients.iter().map(|client| client.output().len()).sum()),
+        ("downloads", world.download_count),
+        ("deaths of the shard", world.deaths),
+    ]
+}
+
+struct Schedule {
+    rng: Rng,
+    world: World,
+    has_tight_queues: bool,
+    /// The faults that were injected.
+    kills: usize,
+    has_failed_moves: bool,
+    has_changed_files: bool,
+}
+
+impl Schedule {
+    fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let has_tight_queues = rng.u8(..10) == 0;
+        let (limits, sources) = (limits(&mut rng, has_tight_queues), sources(&mut rng));
+        let mut world = World::new(limits, sources);
+        (world.step_ticks, world.restart_ticks) = (rng.usize(1..3), rng.usize(1..6));
+        let (kills, has_failed_moves, has_changed_files) = Default::default();
+        Self { rng, world, has_tight_queues, kills, has_failed_moves, has_changed_files }
+    }
+
+    fn play(mut self) -> World {
+        (0..self.rng.usize(1..60)).for_each(|_| self.act());
+        if self.rng.u8(..5) == 0 {
+            self.compete();
+        }
+        self.world.finish();
+        self.check_failures();
+        self.check_books();
+        self.world
+    }
+
+    fn act(&mut self) {
+        let Self { rng, world, .. } = self;
+        let adapter = rng.usize(..world.sources.len());
+        match rng.u8(..100) {
+            0..48 => _ = world.ask(ask(rng, adapter)),
+            48..58 if !world.clients.is_empty() => world.cancel(rng.usize(..world.clients.len())),
+            58..62 => world.forget(adapter),
+            62..64 => {
+                (world.failing_moves, self.has_failed_moves) = (world.failing_moves + 1, true)
+            }
+            64..66 => {
+                let source = &mut world.sources[adapter];
+                (source.version, source.is_broken) = (source.version + 1, rng.u8(..3) == 0);
+                self.has_changed_files = true;
+            }
+            66..69 => {
+                let limits = &mut world.limits;
+                limits.block_count =
+                    rng.usize(fewest_blocks(limits.block_size)..=limits.block_count);
+                self.kills += 1;
+                world.kill();
+            }
+            69..72 => world.expire(),
+            _ => (0..rng.usize(1..8)).for_each(|_| world.advance()),
+        }
+    }
+
+    /// Two queues never run dry, and still the requests that are open must end.
+    fn compete(&mut self) {
+        let Self { rng, world, .. } = self;
+        let is_harmless = |adapter: &usize| {
+            let source = world.sources[*adapter];
+            source.members.is_none()
+                && !source.is_deadly
+                && !source.is_broken
+                && source.bytes <= 100
+        };
+        let hogs = [(); 2].map(|()| Some(rng.usize(..world.sources.len())).filter(is_harmless));
+        let (ordinary, deadline) = (world.clients.len(), world.tick + STARVATION_TICKS);
+        let mut flows = [[None; 2]; 2];
+        while world.clients[..ordinary].iter().any(|client| client.end.is_none()) {
+            assert!(world.tick < deadline, "a request starves");
+            for (hog, flows) in hogs.into_iter().zip(&mut flows) {
+                for flow in flows {
+                    if flow.is_none_or(|id: usize| world.clients[id].end.is_some()) {
+                        *flow = Some(world.send(hog, &[1], rng.usize(4..=MAX_OUTPUT)));
+                    }
+                }
+            }
+            world.advance();
+        }
+    }
+
+    fn check_failures(&self) {
+        let world = &self.world;
+        for client in &world.clients {
+            if let Some(Err(error)) = &client.end {
+                assert!(self.has_cause(client, error), "{error}");
+            }
+        }
+        let ways_to_kill = |client: &Client| {
+            usize::from(matches!(client.ask.trap, Some(Trap::Kills(_))))
+                + self.sources_of(client).filter(|source| source.is_deadly).count()
+        };
+        // A culprit kills three times, but each other cause may lead to a verdict that acquits it.
+        let culprits: usize = world.clients.iter().map(ways_to_kill).sum();
+        assert!(world.deaths <= self.kills + 3 * culprits * (culprits + self.kills));
+    }
+
+    fn has_cause(&self, client: &Client, error: &Error) -> bool {
+        let world = &self.world;
+        let (made, mut sources) = (client.output().len(), self.sources_of(client));
+        match error.kind {
+            Kind::AdapterNotFound => self.has_changed_files || sources.any(|one| one.is_broken),
+            Kind::AdapterUnusable => {
+                client.ask.trap == Some(Trap::Fails(made))
+                    || sources.any(|source| source.bytes > world.limits.pool_bytes)
+                    || (client.ask.adapter.is_some() && world.sources.iter().any(|one| one.pinned))
+            }
+            Kind::Unavailable => {
+                let deaths_needed = if self.has_changed_files { 1 } else { 3 };
+                client.ask.adapter.is_some()
+                    && (self.has_failed_moves || world.deaths >= deaths_needed)
+            }
+            // Where only requests kill, no other is ever blamed.
+            Kind::Internal => {
+                let has_others = self.kills > 0 || world.sources.iter().any(|one| one.is_deadly);
+                world.deaths >= 3 && (has_others || matches!(client.ask.trap, Some(Trap::Kills(_))))
+            }
+            Kind::Overloaded => self.has_tight_queues && made == 0,
+            _ => false,
+        }
+    }
+
+    fn sources_of(&self, client: &Client) -> impl Iterator<Item = Source> {
+        let sources = &self.world.sources;
+        let own = client.ask.adapter.map(|adapter| sources[adapter]);
+        let members = own.and_then(|source| source.members).into_iter().flatten();
+        own.into_iter().chain(members.map(|member| sources[member]))
+    }
+
+    fn check_books(&mut self) {
+        let world = &mut self.world;
+        world.expire();
+        world.finish();
+        let (status, limits) = (world.scheduler.status(), world.scheduler.limits);
+        assert!(world.shard.is_empty() && status.host_used_bytes <= limits.host_bytes);
+        assert_eq!(world.scheduler.batch.blocks.available(), limits.block_count);
+        assert_eq!(
+            [status.used_bytes, status.host_used_bytes, status.disk_used_bytes],
+            [Tier::Device, Tier::Host, Tier::Disk].map(|tier| world.shard.bytes_in(tier))
+        );
+        (0..world.sources.len()).for_each(|adapter| world.forget(adapter));
+        world.finish();
+        assert!(world.shard.adapters.is_empty() && world.scheduler.adapters.all.is_empty());
+        assert!(world.scheduler.adapters.pins.is_empty());
+    }
+}
+
+fn fewest_blocks(block_size: usize) -> usize {
+    (MAX_PROMPT + MAX_OUTPUT).div_ceil(block_size)
+}
+
+fn limits(rng: &mut Rng, has_tight_queues: bool) -> Limits {
+    let block_size = rng.usize(1..6);
+    let tight = QueueLimits {
+        max_concurrent_downloads: rng.usize(1..4),
+        max_queued_per_adapter: rng.usize(1..6),
+        queue_timeout: TICK * rng.u32(1..30),
+    };
+    Limits {
+        host_bytes: rng.u64(..200),
+        disk_bytes: rng.u64(..200),
+        max_active_adapters: rng.usize(1..5),
+        cycle_time: TICK * rng.u32(..12),
+        block_size,
+        block_count: fewest_blocks(block_size) + rng.usize(..20),
+        step_tokens: rng.usize(1..24),
+        steps_in_flight: rng.usize(1..=2),
+        queues: if has_tight_queues { tight } else { ROOMY.queues },
+        ..ROOMY
+    }
+}
+
+fn sources(rng: &mut Rng) -> Vec<Source> {
+    let (plain, merges) = (rng.usize(1..8), rng.usize(..3));
+    let source = |index| {
+        let is_merge = index >= plain;
+        Source {
+            bytes: rng.u64(..105),
+            download_ticks: rng.usize(..12),
+            version: 0,
+            is_broken: rng.u8(..20) == 0,
+            is_deadly: rng.u8(..60) == 0,
+            is_named: rng.bool(),
+            pinned: !is_merge && rng.u8(..20) == 0,
+            members: is_merge.then(|| [rng.usize(..plain), rng.usize(..plain)]),
+        }
+    };
+    (0..plain + merges).map(source).collect()
+}
+
+fn ask(rng: &mut Rng, adapter: usize) -> Ask {
+    let (length, count) = (rng.usize(1..=MAX_PROMPT), rng.usize(1..=MAX_OUTPUT));
+    Ask {
+        adapter: (rng.u8(..7) > 0).then_some(adapter),
+        // Mostly zeros, so that prompts share prefixes.
+        prompt: (0..length).map(|_| if rng.u8(..10) == 0 { rng.u32(..4) } else { 0 }).collect(),
+        count,
+        heeds_eos: rng.bool(),
+        scores_prompt: rng.u8(..5) == 0,
+        mask_ticks: (rng.u8(..4) == 0).then(|| rng.usize(..4)),
+        trap: match rng.u8(..100) {
+            0..2 => Some(Trap::Kills(rng.usize(..count))),
+            2..6 => Some(Trap::Fails(rng.usize(..count))),
+            _ => None,
+        },
+    }
+}

@@ -1,0 +1,87 @@
+//! The HTTP server's life: from the first adapters to the last reply.
+
+use crate::{App, http};
+use axum::serve::ListenerExt;
+use std::future::pending;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tracing::{info, warn};
+
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+/// For the errors of the requests that were cut short to reach their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+pub struct Server {
+    task: JoinSet<std::io::Result<()>>,
+    closing: Arc<Notify>,
+}
+
+impl Server {
+    /// Serves until `stop`, and then until the open requests have ended or their time is up.
+    pub async fn run(
+        &mut self,
+        app: Arc<App>,
+        listener: TcpListener,
+        stop: impl Future<Output = ()>,
+    ) -> anyhow::Result<()> {
+        let serving = async {
+            app.names.preload(&app.config, app.shard.host_bytes).await?;
+            self.open(&app, listener)?;
+            app.names.follow_registry().await;
+            pending().await
+        };
+        tokio::select! {
+            failure = serving => return failure,
+            () = stop => info!("Stopping once the open requests have ended"),
+        }
+        // The port stays open meanwhile, so that probes and new requests get a 503.
+        app.permits.close();
+        let draining = async {
+            while app.permits.available_permits() < app.config.max_concurrent_requests {
+                sleep(DRAIN_POLL).await;
+            }
+            self.close().await;
+        };
+        if timeout(app.config.shutdown_timeout, draining).await.is_err() {
+            warn!("Cutting short what is still open after --shutdown-timeout-s");
+        }
+        Ok(())
+    }
+
+    /// Call this once the driver has ended.
+    pub async fn finish(mut self) {
+        _ = timeout(LAST_WORDS, self.close()).await;
+    }
+
+    fn open(&mut self, app: &Arc<App>, listener: TcpListener) -> anyhow::Result<()> {
+        let shard = &app.shard;
+        info!(
+            "Serving {:?} in {} on {} ({}, {} threads), with {} for adapters and {} tokens of KV cache",
+            app.config.model_id,
+            shard.dtype,
+            shard.device,
+            shard.kernels,
+            shard.threads,
+            bytesize::ByteSize(shard.pool_bytes),
+            u64::from(shard.block_count) * u64::from(shard.block_size),
+        );
+        info!("Ready at http://{}", listener.local_addr()?);
+        // Tokens are small, and must not wait for a packet to fill.
+        let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
+        let closing = self.closing.clone().notified_owned();
+        let server = axum::serve(listener, http::routes(app.clone()));
+        self.task.spawn(server.with_graceful_shutdown(closing).into_future());
+        Ok(())
+    }
+
+    /// Closes the port, and waits until every reply has been written.
+    async fn close(&mut self) {
+        self.closing.notify_one();
+        self.task.join_next().await;
+    }
+}
