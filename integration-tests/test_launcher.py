@@ -33,8 +33,9 @@ def assert_refused(cause, model, *flags, env=None, tmp_path):
         ("--queue-timeout-s 0", "--queue-timeout-s"),
         ("--device-memory lots", "--device-memory"),
         ("--served-model-name one two", "cannot be used with"),
-        ("--device cuda", "cuda"),
-        ("--dtype float16", "float16"),
+        ("--device cuda", "sees 0 GPUs"),
+        ("--device cpu --dtype float16", "float16"),
+        ("--num-shard 4", "--num-shard 4 does not divide the model's 6 attention heads"),
         ("--merge-adapter-weights", "--merge-adapter-weights is not supported"),
         ("--quantize awq", "--quantize is not supported"),
         ("--sharded true", "--num-shard"),
@@ -67,14 +68,10 @@ def test_an_unknown_model_is_named(hub, tmp_path):
     assert_refused("nobody/nothing", "nobody/nothing", env=env, tmp_path=tmp_path)
 
 
-@pytest.mark.parametrize(
-    ("fields", "cause"),
-    [({"model_type": "mamba"}, "mamba"), ({"rope_parameters": {"rope_type": "yarn"}}, "yarn")],
-)
-def test_an_unsupported_model_is_refused(llama, tmp_path, fields, cause):
+def test_an_unsupported_model_is_refused(llama, tmp_path):
     config = shutil.copytree(llama, tmp_path / "model") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
-    assert_refused(cause, config.parent, tmp_path=tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "mamba"}))
+    assert_refused("mamba", config.parent, tmp_path=tmp_path)
 
 
 def test_a_port_in_use_is_named(llama, tmp_path):

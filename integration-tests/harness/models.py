@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoModelForCausalLM, GPT2Config, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -16,21 +16,16 @@ CHAT_TEMPLATE = (
 )
 # Odd sizes, so that no kernel gets only whole tiles.
 _SHARED = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
-_CONFIGS = {
-    "llama": lambda **changes: LlamaConfig(
-        **_SHARED,
-        hidden_size=72,
-        intermediate_size=100,
-        num_hidden_layers=2,
-        num_attention_heads=6,
-        num_key_value_heads=2,
-        max_position_embeddings=8192,
-        **{"tie_word_embeddings": True} | changes,
-    ),
-    "gpt2": lambda **changes: GPT2Config(
-        **_SHARED, n_embd=40, n_layer=2, n_head=4, n_positions=512, **changes
-    ),
+_MODERN = {
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": True,
 }
+_GPT2 = {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": 512}
 
 
 def real_model(id):
@@ -40,14 +35,19 @@ def real_model(id):
     return Path(snapshot_download(id, allow_patterns=["*.json", "model*.safetensors"]))
 
 
-def tiny_model(folder, family="llama", **changes):
+def tiny_config(family="llama", **changes):
+    fields = _SHARED | (_GPT2 if family == "gpt2" else _MODERN) | changes
+    return AutoConfig.for_model(family, **fields)
+
+
+def tiny_model(folder, family="llama", *, config=None, file_size="1GB", **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(_CONFIGS[family](**changes))
+    model = AutoModelForCausalLM.from_config(config or tiny_config(family, **changes))
     with torch.no_grad():
         # Larger than at initialisation, so that the output depends on the whole context.
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.15)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=file_size)
     tiny_tokenizer().save_pretrained(folder)
     return Path(folder)
 

@@ -60,3 +60,10 @@ def saved_vocabulary(adapter):
     tensors = load_peft_weights(str(adapter), device="cpu")
     whole = re.compile(r"(embed_tokens|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
     return next((len(tensor) for key, tensor in tensors.items() if whole.search(key)), None)
+
+
+def driven_difference(request, reference):
+    """For a `Request` of harness/driver.py that scores its prompt and its output."""
+    ids = request.prompt + [token.id for token in request.output]
+    served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
+    return float((served - logprobs(reference, ids)).abs().max())

@@ -27,6 +27,7 @@ def isolated_environment(**overrides):
     outside = ("HF_", "AWS_", "HUGGING", "OTEL_", "OTLP_", "LOG_LEVEL")
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(outside)}
     return inherited | {
+        "CUDA_VISIBLE_DEVICES": "",
         "HF_HUB_OFFLINE": "1",
         "HF_ENDPOINT": "http://127.0.0.1:9",
         "HF_TOKEN_PATH": os.devnull,

@@ -3,7 +3,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lorabay.ops import Span
+from lorabay.ops import Heads, Span
 
 _Array = NDArray[Any]
 
@@ -16,14 +16,22 @@ def kv_block_shape(head_size: int, bfloat16: bool) -> tuple[int, int]: ...
 
 class Cpu:
     threads: int
-    def __init__(self, instruction_set: str, threads: int | None = None) -> None: ...
+    def __init__(
+        self, instruction_set: str, threads: int | None = None, shards: int = 1
+    ) -> None: ...
     def stream(self, memory: _Array) -> None: ...
     def spin(self, rounds: int) -> int: ...
 
 class Program:
     def __init__(self, bfloat16: bool, arena: _Array, table: _Array) -> None: ...
-    def embed(self, weight: _Array, by_position: bool, site: int, out: _Array) -> None: ...
+    def embed(
+        self, weight: _Array, by_position: bool, scale: float, site: int, out: _Array
+    ) -> None: ...
     def add(self, total: _Array, term: _Array) -> None: ...
+    def cap(self, x: _Array, limit: float) -> None: ...
+    def norm_groups(
+        self, x: _Array, columns: tuple[int, int], weight: _Array, epsilon: float, site: int
+    ) -> None: ...
     def norm(
         self, x: _Array, weight: _Array, bias: _Array | None, epsilon: float, site: int, out: _Array
     ) -> None: ...
@@ -39,8 +47,7 @@ class Program:
     def attention(
         self,
         qkv: _Array,
-        heads: tuple[int, int],
-        scale: float,
+        heads: Heads,
         rotary: _Array | None,
         cache: _Array,
         out: _Array,

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 ALIGNMENT = 64  # a cache line
+CPU = torch.device("cpu")
 
 
 def aligned(size: int) -> int:
@@ -38,19 +39,28 @@ class Pages:
             self._map.madvise(mmap.MADV_DONTNEED, first, length)
 
 
+def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+    return Pages(torch.Size(shape).numel() * dtype.itemsize).bytes.view(dtype).view(shape)
+
+
+def upload(tensor: Tensor, device: torch.device) -> Tensor:
+    """Does not wait for what the device has queued, as a copy from unpinned memory may."""
+    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+
+
 class Region:
-    """Places tensors one after another, so that prefetching runs from each into the next."""
+    """On a CPU, places tensors in a row, so that prefetching runs from each to the next."""
 
     _CHUNK = 256 << 20
 
-    def __init__(self) -> None:
-        self._free = torch.empty(0, dtype=torch.uint8)
-        self.used = 0
+    def __init__(self, device: torch.device = CPU) -> None:
+        self._device, self._free = device, torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
+        if self._device != CPU:
+            return torch.zeros(shape, dtype=dtype, device=self._device)
         size = torch.Size(shape).numel() * dtype.itemsize
         if aligned(size) > len(self._free):
             self._free = Pages(max(aligned(size), self._CHUNK)).bytes
         tensor, self._free = self._free[:size], self._free[aligned(size) :]
-        self.used += aligned(size)
         return tensor.view(dtype).view(shape)

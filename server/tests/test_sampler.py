@@ -17,7 +17,7 @@ from transformers import (
 )
 
 from lorabay.proto.shard_pb2 import Sampling, Scoring
-from lorabay.shard import sampler
+from lorabay.shard.sampling import host as sampler
 
 SIZE = 600  # weights are summed in runs, of which this makes several
 EVERYTHING = Scoring(output=Scoring.SAMPLED, alternatives=SIZE)

@@ -12,22 +12,23 @@ from lorabay.adapters.arena import Arena
 from lorabay.adapters.packed import pack
 from lorabay.adapters.patches import Fitted
 from lorabay.adapters.store import Store, Stored
+from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
 from lorabay.proto.shard_pb2 import Move
 
-SITES, WIDTH = 4, 256
+SITES, WIDTH, FORMAT = 4, 256, Format(torch.float32)
 UNIT = SITES * 2 * WIDTH * 4  # the bytes of an adapter of rank 1
 
 
 def make(rank):
     factors = [(torch.randn(rank, WIDTH), torch.randn(WIDTH, rank)) for _ in range(SITES)]
     patches = {site: Patch(WIDTH, 1.0, a, b) for site, (a, b) in enumerate(factors)}
-    return patches, *pack(Fitted(patches, 1, {}), None, torch.float32, 1 << 30)
+    return patches, *pack(Fitted(patches, 1, {}), None, FORMAT, 1 << 30)
 
 
 def assert_intact(arena, slot, patches):
     for site, patch in patches.items():
-        found = Patch.read(arena.table[slot, site].tolist(), arena.memory, torch.float32, WIDTH)
+        found = Patch.read(arena.table[slot, site].tolist(), arena.memory, FORMAT, WIDTH)
         assert found.a.equal(patch.a) and found.b.equal(patch.b)
 
 
@@ -44,7 +45,7 @@ def test_whatever_fits_the_free_bytes_loads_and_no_step_sees_a_half_moved_adapte
             for slot, patches in resident.items():
                 assert_intact(self, slot, patches)
 
-    arena = Watched(20 * UNIT, 20, SITES)
+    arena = Watched(20 * UNIT, 20, SITES, FORMAT)
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(arena_module, "COMPACTION_BYTES", 1)
         for rank, choice in loads:
@@ -62,7 +63,7 @@ def test_whatever_fits_the_free_bytes_loads_and_no_step_sees_a_half_moved_adapte
 
 @pytest.fixture
 def stored(tmp_path):
-    arena, (patches, layout, memory) = Arena(UNIT, 1, SITES), make(1)
+    arena, (patches, layout, memory) = Arena(UNIT, 1, SITES, FORMAT), make(1)
     store = Store(arena, tmp_path)
     store.add(7, Stored(layout, memory))
     return store, arena, patches

@@ -51,6 +51,14 @@ pub fn exp(x: f32) -> f32 {
     series * f32::from_bits(shifted.to_bits().wrapping_add(127) << 23)
 }
 
+/// `limit · tanh(x / limit)`, in place.
+#[inline(always)]
+pub fn cap(values: &mut [f32], limit: f32) {
+    for value in values {
+        *value = limit - 2.0 * limit / (1.0 + exp(*value * (2.0 / limit)));
+    }
+}
+
 #[inline(always)]
 pub fn narrow_scaled<T: Element>(from: &[f32], scale: f32, to: &mut [T]) {
     for (to, from) in to.iter_mut().zip(from) {

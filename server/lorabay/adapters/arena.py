@@ -1,6 +1,5 @@
 """The adapter pool: one extent per adapter, and the table through which kernels find them."""
 
-import ctypes
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +9,9 @@ import torch
 from torch import Tensor
 
 from lorabay.adapters.packed import GUARD, Layout
+from lorabay.adapters.spaces import DeviceSpace, HostSpace, Space
 from lorabay.memory import Pages
+from lorabay.ops.matrix import Format
 from lorabay.ops.patch import FIELDS, OFFSETS
 
 # Compaction moves about this much between two steps.
@@ -21,6 +22,8 @@ COMPACTION_BYTES = 32 << 20
 class _Extent:
     layout: Layout
     start: int
+    entries: Tensor  # its row of the table
+    original: Tensor | None  # kept for a GPU, so that an eviction copies nothing
 
     @property
     def end(self) -> int:
@@ -30,12 +33,14 @@ class _Extent:
 class Arena:
     """One thread adds and removes, while another runs steps inside `exclusive`."""
 
-    def __init__(self, size: int, slots: int, sites: int) -> None:
-        self._size = size
-        self._pages = Pages(GUARD + size)
-        self.memory = self._pages.bytes
-        table_bytes = slots * sites * FIELDS * torch.int64.itemsize
-        self.table = Pages(table_bytes).bytes.view(torch.int64).view(slots, sites, FIELDS)
+    def __init__(self, size: int, slots: int, sites: int, format: Format) -> None:
+        self._size, shape = size, (slots, sites, FIELDS)
+        self._space: Space = (
+            HostSpace(GUARD + size, shape)
+            if format.in_panels
+            else DeviceSpace(GUARD + size, shape, format.device)
+        )
+        self.memory, self.table = self._space.memory, self._space.table
         self._extents: dict[int, _Extent] = {}
         self._free_slots = list(reversed(range(slots)))
         self._lock, self._turnstile = threading.Lock(), threading.Lock()
@@ -52,15 +57,18 @@ class Arena:
 
     def add(self, layout: Layout, memory: Tensor) -> int:
         """Succeeds whenever enough bytes are free, however scattered. Returns the slot."""
-        extent = _Extent(layout, self._make_room(layout.size))
-        self.memory[GUARD + extent.start : GUARD + extent.end] = memory[GUARD:]
+        start, entries = self._make_room(layout.size), self._blank_entries()
+        extent = _Extent(layout, start, entries, None if self._space.is_host else memory)
+        self._space.write(GUARD + start, memory[GUARD:])
         slot = self._free_slots.pop()
-        self._publish(slot, layout, slice(None), extent.start)
+        self._publish(slot, extent, slice(None), start)
         self._extents[slot] = extent
         return slot
 
     def copy(self, slot: int) -> Tensor:
         extent = self._extents[slot]
+        if extent.original is not None:
+            return extent.original
         memory = Pages(GUARD + extent.layout.size).bytes
         memory[GUARD:] = self.memory[GUARD + extent.start : GUARD + extent.end]
         return memory
@@ -68,9 +76,9 @@ class Arena:
     def remove(self, slot: int) -> None:
         """No running step may use the slot."""
         extent = self._extents.pop(slot)
-        self.table[slot] = 0
+        self._space.publish(slot, self._blank_entries())
         self._free_slots.append(slot)
-        self._pages.release(GUARD + extent.start, GUARD + extent.end)
+        self._space.release(GUARD + extent.start, GUARD + extent.end)
 
     def _make_room(self, size: int) -> int:
         occupied = [item for item in self._extents.items() if item[1].layout.size]
@@ -89,18 +97,22 @@ class Arena:
 
     def _slide(self, slot: int, extent: _Extent, start: int) -> None:
         """Moves an extent down, a few sites at a time. Steps in between see a consistent table."""
-        origin, ends = self.memory.data_ptr() + GUARD, extent.layout.ends.tolist()
-        first, done = 0, 0
+        ends, first, done = extent.layout.ends.tolist(), 0, 0
         for count, end in enumerate(ends, 1):
             if end - done >= COMPACTION_BYTES or count == len(ends):
                 with self.exclusive():
-                    ctypes.memmove(origin + start + done, origin + extent.start + done, end - done)
-                    self._publish(slot, extent.layout, slice(first, count), start)
+                    self._space.slide(GUARD + start + done, GUARD + extent.start + done, end - done)
+                    self._publish(slot, extent, slice(first, count), start)
                 first, done = count, end
+        self._space.settle()  # steps may read the old place until then
         old_end, extent.start = extent.end, start
-        self._pages.release(GUARD + extent.end, GUARD + old_end)
+        self._space.release(GUARD + extent.end, GUARD + old_end)
 
-    def _publish(self, slot: int, layout: Layout, patches: slice, start: int) -> None:
-        entries = layout.entries[patches].clone()
+    def _publish(self, slot: int, extent: _Extent, patches: slice, start: int) -> None:
+        entries = extent.layout.entries[patches].clone()
         entries[:, OFFSETS] += (entries[:, OFFSETS] != 0) * start
-        self.table[slot, layout.sites[patches]] = entries
+        extent.entries[extent.layout.sites[patches]] = entries
+        self._space.publish(slot, extent.entries)
+
+    def _blank_entries(self) -> Tensor:
+        return torch.zeros(self.table.shape[1:], dtype=torch.int64)

@@ -1,7 +1,9 @@
 """Makes packed adapters, from a source or by merging."""
 
+import io
+import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -10,14 +12,17 @@ from loguru import logger
 from lorabay.adapters.merge.held import merge_held
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.adapters.packed import pack, unpack
-from lorabay.adapters.patches import fit
+from lorabay.adapters.patches import Fitted, fit
 from lorabay.adapters.saved import read_saved
+from lorabay.adapters.slices import join_slices, take_slice
 from lorabay.adapters.sources import Sources
 from lorabay.adapters.store import Store, Stored
-from lorabay.errors import AdapterError, AdapterTooLarge
+from lorabay.errors import AdapterError, AdapterTooLarge, SourceUnavailable
 from lorabay.files import read_vocabulary
 from lorabay.models.decoder import Decoder
+from lorabay.ops.matrix import Format
 from lorabay.ops.patch import lora_size
+from lorabay.parallel import ALONE, Group
 from lorabay.proto.shard_pb2 import AdapterSource, Merge, Vocabulary
 
 # Packing holds an adapter twice over. Two at a time let a small one pass a large one.
@@ -34,9 +39,10 @@ class Loaded(NamedTuple):
 class Loader:
     model_id: str
     model: Decoder
-    dtype: torch.dtype
+    format: Format
     sources: Sources
     pool_bytes: int
+    group: Group = ALONE
     _packing: threading.Semaphore = field(
         default_factory=lambda: threading.Semaphore(_PACKING_AT_ONCE)
     )
@@ -44,15 +50,15 @@ class Loader:
     def load(self, source: AdapterSource) -> Loaded:
         with self.sources.fetch(source) as (kind, folder), self._packing:
             saved = read_saved(folder, self._check_size)
-            fitted = fit(saved, self.model, self.dtype)
-            layout, memory = pack(fitted, self.model, self.dtype, self.pool_bytes)
-            vocabulary = read_vocabulary(folder, layout.vocabulary_size, AdapterError)
+            stored = self._pack(fit(saved, self.model, self.format.dtype))
+            vocabulary = read_vocabulary(folder, stored.layout.vocabulary_size, AdapterError)
         if (trained_on := saved.config.base_model) not in ("", self.model_id):
             logger.warning("Adapter {!r} names {!r} as its base model", source.id, trained_on)
-        return Loaded(Stored(layout, memory), vocabulary, kind)
+        return Loaded(stored, vocabulary, kind)
 
-    def merge(self, order: Merge, store: Store) -> Loaded:
+    def merge(self, handle: int, order: Merge, store: Store) -> Loaded:
         """The router derives the tokenizer and end-of-sequence ids from the members'."""
+        members = self._members(handle, list(order.handles), store)
         density = order.density if order.HasField("density") else None
         recipe = Recipe.checked(
             len(order.handles),
@@ -61,10 +67,38 @@ class Loader:
             density,
             order.majority_sign_method,
         )
-        members = [unpack(*store.read(handle), self.model, self.dtype) for handle in order.handles]
         fitted = merge_held(list(zip(order.names, members, strict=True)), recipe, self.model)
-        layout, memory = pack(fitted, self.model, self.dtype, self.pool_bytes)
-        return Loaded(Stored(layout, memory), Vocabulary(size=layout.vocabulary_size))
+        return Loaded(self._pack(fitted), Vocabulary(size=fitted.vocabulary_size))
+
+    def _pack(self, whole: Fitted) -> Stored:
+        """This shard's slice, under the digest of the whole."""
+        if self.group.size == 1:
+            return Stored(*pack(whole, self.model, self.format, self.pool_bytes))
+        digest = pack(whole, self.model, self.format, sys.maxsize)[0].digest
+        own = take_slice(whole, self.model, self.group.rank)
+        layout, memory = pack(own, self.model, self.format, self.pool_bytes)
+        return Stored(replace(layout, digest=digest), memory)
+
+    def _members(self, tag: int, handles: list[int], store: Store) -> list[Fitted]:
+        """Whole, since pruning and SVD look at whole matrices."""
+        if self.group.size == 1:
+            return [unpack(*store.read(handle), self.model, self.format) for handle in handles]
+        # The other shards wait for an answer, even if this one has lost a member.
+        try:
+            held = [store.read(handle) for handle in handles]
+        except (KeyError, OSError):
+            held = []
+        torch.save([(layout.entries, memory) for layout, memory in held], own := io.BytesIO())
+        payloads = self.group.exchange(tag, own.getvalue())
+        shards = [torch.load(io.BytesIO(payload), weights_only=True) for payload in payloads]
+        if not all(shards):
+            raise SourceUnavailable("a shard lost one of the adapters to merge")
+        members = []
+        for (layout, _), *slices in zip(held, *shards, strict=True):
+            layouts = ((replace(layout, entries=entries), memory) for entries, memory in slices)
+            parts = [unpack(*part, self.model, self.format) for part in layouts]
+            members.append(join_slices(parts, self.model))
+        return members
 
     def _check_size(self, shapes: dict[str, list[int]]) -> None:
         """Refuses by the LoRA factors alone, since other tensors may turn out to be the base's."""
@@ -74,6 +108,7 @@ class Loader:
                 key.replace("lora_A", "lora_B").replace("embedding_A", "embedding_B"), []
             )
             if b is not a and len(a) == len(b) == 2 and a[0] == b[1]:
-                size += lora_size(b[0], a[1], a[0], self.dtype)
-        if size > self.pool_bytes:
+                size += lora_size(b[0], a[1], a[0], self.format)
+        # A shard holds at least this share.
+        if (size := size // self.group.size) > self.pool_bytes:
             raise AdapterTooLarge(size)

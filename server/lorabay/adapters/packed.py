@@ -11,6 +11,7 @@ from lorabay.adapters.weights import is_finite
 from lorabay.errors import AdapterError, AdapterTooLarge
 from lorabay.memory import ALIGNMENT, Pages
 from lorabay.models.decoder import Decoder
+from lorabay.ops.matrix import Format
 from lorabay.ops.patch import FIELDS, Patch
 
 # Unused bytes before the first tensor, because an offset of 0 marks an absent one.
@@ -31,11 +32,11 @@ class Layout:
     lora_biases: dict[int, LoraBias]
 
 
-def pack(fitted: Fitted, model: Decoder, dtype: torch.dtype, limit: int) -> tuple[Layout, Tensor]:
+def pack(fitted: Fitted, model: Decoder, format: Format, limit: int) -> tuple[Layout, Tensor]:
     """The bytes begin with the guard."""
     sites = sorted(fitted.patches)
     patches = [fitted.patches[site] for site in sites]
-    size = sum(patch.size(dtype) for patch in patches)
+    size = sum(patch.size(format) for patch in patches)
     if size > limit:
         raise AdapterTooLarge(size)
     memory = Pages(GUARD + size).bytes
@@ -43,8 +44,8 @@ def pack(fitted: Fitted, model: Decoder, dtype: torch.dtype, limit: int) -> tupl
     for site, patch in zip(sites, patches, strict=True):
         if not all(is_finite(vector) for vector in (patch.gain, patch.bias) if vector is not None):
             raise AdapterError(f"its arithmetic is non-finite at {model.sites[site].name}")
-        entries.append(patch.write(memory, GUARD + end, dtype))
-        ends.append(end := end + patch.size(dtype))
+        entries.append(patch.write(memory, GUARD + end, format))
+        ends.append(end := end + patch.size(format))
 
     digest = hashlib.sha256(repr((sites, entries, fitted.vocabulary_size)).encode())
     digest.update(memory.numpy().data)
@@ -61,11 +62,11 @@ def pack(fitted: Fitted, model: Decoder, dtype: torch.dtype, limit: int) -> tupl
     return layout, memory
 
 
-def unpack(layout: Layout, memory: Tensor, model: Decoder, dtype: torch.dtype) -> Fitted:
+def unpack(layout: Layout, memory: Tensor, model: Decoder, format: Format) -> Fitted:
     patches = {}
     for index, entry in zip(layout.sites.tolist(), layout.entries.tolist(), strict=True):
         site = model.sites[index]
-        patch = Patch.read(entry, memory, dtype, site.shape[1] if site.kind == "linear" else None)
+        patch = Patch.read(entry, memory, format, site.shape[1] if site.kind == "linear" else None)
         if site.kind == "embedding" and patch.a is not None:
             rows = layout.vocabulary_size if site is model.token_site else site.shape[0]
             patch.a = patch.a[:rows]  # without the padding that follows it

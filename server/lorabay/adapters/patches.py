@@ -9,6 +9,7 @@ from lorabay.adapters.saved import Lora, Module, Saved, abridge
 from lorabay.errors import AdapterError
 from lorabay.models.decoder import Decoder
 from lorabay.models.layers import Site
+from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
 
 
@@ -29,7 +30,7 @@ class Fitted:
 
 def fit(saved: Saved, model: Decoder, dtype: torch.dtype) -> Fitted:
     sites = {site.name: site for site in model.sites}
-    modules = dict(saved.modules)
+    modules = {n: m for n, m in saved.modules.items() if not n.startswith(model.idle_modules)}
     if stray := [key for name in modules.keys() - sites.keys() for key in modules[name].keys]:
         raise AdapterError(f"the base model has no module for {abridge(stray)}")
     tokens, head = model.token_site, model.head_site
@@ -44,7 +45,7 @@ def fit(saved: Saved, model: Decoder, dtype: torch.dtype) -> Fitted:
         patch = _patch(module, site, shape, dtype)
         if module.lora and (bias := add_lora(patch, module.lora, site)):
             lora_biases[site.index] = bias
-        if patch.size(dtype) or shape != site.shape:
+        if patch.size(Format(dtype)) or shape != site.shape:
             patches[site.index] = patch
     return Fitted(patches, size, lora_biases)
 
@@ -54,10 +55,8 @@ def add_lora(patch: Patch, lora: Lora, site: Site) -> LoraBias | None:
     patch.b, patch.scale = lora.b, lora.scale
     if lora.bias is None:
         return None
-    parts, beneath = (
-        LoraBias(lora.bias, patch.bias),
-        site.bias if patch.bias is None else patch.bias,
-    )
+    parts = LoraBias(lora.bias, patch.bias)
+    beneath = site.bias if patch.bias is None else patch.bias
     patch.bias = lora.scale * lora.bias.float() + (0 if beneath is None else beneath)
     return parts
 
@@ -104,7 +103,8 @@ def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtyp
     if site.kind == "norm":
         if module.lora or module.tokens:
             raise AdapterError(f"{site.name} is a norm, which can only be replaced whole")
-        patch.gain = None if weight is None or weight.float().equal(site.weight()) else weight
+        if weight is not None and not weight.float().equal(site.weight()):
+            patch.gain = weight.float() + site.offset
         return patch
 
     if module.tokens:

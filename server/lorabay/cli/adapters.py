@@ -79,20 +79,23 @@ def check(
     adapter: Annotated[str, typer.Argument(help="A folder, a Hub id or s3://bucket/prefix")],
     model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a folder")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
-    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
 ) -> None:
     """Without a server: can the adapter be served, and at how many bytes?"""
     from lorabay import _native, models
     from lorabay.adapters.loader import Loader
     from lorabay.adapters.sources import Sources, operator_source
     from lorabay.models.checkpoint import Checkpoint
+    from lorabay.ops.matrix import Format
 
     checkpoint = Checkpoint(model_id, revision)
     chosen = checkpoint.choose_dtype(dtype)
-    loader = Loader(model_id, models.load(checkpoint, chosen), chosen, Sources([]), sys.maxsize)
+    model = models.load(checkpoint, Format(chosen))
+    loader = Loader(model_id, model, Format(chosen), Sources([]), sys.maxsize)
     try:
         stored, vocabulary, _ = loader.load(operator_source(adapter))
-        both = (checkpoint.vocabulary().SerializeToString(), vocabulary.SerializeToString())
+        base = checkpoint.vocabulary(model.vocabulary_size)
+        both = (base.SerializeToString(), vocabulary.SerializeToString())
         if problem := _native.check_vocabulary(*both):
             raise AdapterError(problem)
     except AdapterError as error:

@@ -1,6 +1,7 @@
-"""Makes layers out of a checkpoint's tensors."""
+"""Makes one shard's layers out of a checkpoint's tensors."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 
 import torch
@@ -8,73 +9,141 @@ from torch import Tensor
 
 from lorabay.memory import Region
 from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.layers import Embedding, Linear, Norm, Site, SiteKind
-from lorabay.ops import Part
-from lorabay.ops.panels import Panels
+from lorabay.models.layers import Embedding, Linear, Site, SiteKind, Split
+from lorabay.ops import Heads, Norm, Part
+from lorabay.ops.matrix import Format, Matrix, Panels, Rows
+from lorabay.parallel import Group
+
+_OUTPUTS, _INPUTS = 0, 1
 
 
 class Builder:
     """Layers lie in memory in the order they are made, which should be the order they run in."""
 
-    def __init__(self, checkpoint: Checkpoint, dtype: torch.dtype) -> None:
-        self._checkpoint, self._dtype = checkpoint, dtype
+    def __init__(self, checkpoint: Checkpoint, format: Format, group: Group, longest: int) -> None:
+        self._checkpoint, self._format, self._group = checkpoint, format, group
         self._region = Region()
+        self.rank, self.longest = group.rank, longest
         self.sites: list[Site] = []
 
-    def embedding(self, name: str, count: int, width: int, by_position: bool = False) -> Embedding:
-        weight = self._pack(self._checkpoint.tensor(f"{name}.weight", count, width))
-        site = self._site(name, "embedding", (count, width), weight.dense)
-        return Embedding(weight, site, by_position)
+    def heads(self, whole: Heads) -> Heads:
+        queries = self._group.share(whole.queries, "attention heads")
+        keys = self._group.share(whole.keys, "key and value heads")
+        rotary = None if whole.rotary is None else whole.rotary.to(self._format.device)
+        return replace(whole, queries=queries, keys=keys, rotary=rotary)
 
-    def norm(self, name: str, width: int, epsilon: float, bias: bool = False) -> Norm:
-        weight = self._vector(f"{name}.weight", width)
-        shift = self._vector(f"{name}.bias", width) if bias else None
-        site = self._site(name, "norm", (width,), weight.clone, bias=shift)
-        return Norm(weight, shift, epsilon, site)
+    def embedding(
+        self, name: str, count: int, width: int, by_position: bool = False, scale: float = 1.0
+    ) -> Embedding:
+        """Split by width, not by token, so that an adapter may add tokens."""
+        site = self._site(name, "embedding", (count, width), self._split(name, _INPUTS, [width]))
+        weight, _ = self._load([site])
+        return Embedding(weight, site.index, by_position, scale, self._group.size > 1)
 
-    def linear(
-        self, inputs: int, outputs: dict[str, int], bias: bool = False, transposed: bool = False
+    def norm(
+        self, name: str, width: int, epsilon: float, bias: bool = False, offset: float = 0.0
+    ) -> Norm:
+        weight, shift = self._vector(f"{name}.weight", width), self._bias(name, width, bias)
+        site = Site(len(self.sites), name, "norm", (width,), weight.clone, shift, offset=offset)
+        self.sites.append(site)
+        device = self._format.device
+        shift = None if shift is None else shift.to(device)
+        return Norm((weight + offset).to(device), shift, epsilon, site.index)
+
+    def fan_out(
+        self,
+        inputs: int,
+        outputs: dict[str, list[int]],
+        bias: bool = False,
+        transposed: bool = False,
     ) -> Linear:
-        """Fuses the projections named in `outputs`, which share their input."""
-        read = self._checkpoint.tensor
-        matrices = [
-            read(f"{name}.weight", inputs, n).T if transposed else read(f"{name}.weight", n, inputs)
-            for name, n in outputs.items()
-        ]
-        weight = self._pack(torch.cat(matrices))
-        biases = {name: self._vector(f"{name}.bias", n) for name, n in outputs.items() if bias}
-        parts, start = [], 0
-        for name, count in outputs.items():
-            rows = partial(weight.dense, start, start + count)
-            site = self._site(
-                name, "linear", (count, inputs), rows, bias=biases.get(name), transposed=transposed
-            )
-            parts.append(Part(site, start, start + count))
-            start += count
-        return Linear(weight, torch.cat(list(biases.values())) if bias else None, parts)
+        """Fuses projections that share their input. Shards divide each section of their outputs."""
+        sites, biases = [], []
+        for name, sections in outputs.items():
+            split, shape = self._split(name, _OUTPUTS, sections), (sum(sections), inputs)
+            sites.append(site := self._site(name, "linear", shape, split, bias, transposed))
+            if site.bias is not None:
+                biases.append(site.bias[split.indices(self._group.rank)] if split else site.bias)
+        weight, parts = self._load(sites)
+        return Linear(weight, torch.cat(biases).to(self._format.device) if bias else None, parts)
+
+    def fan_in(
+        self, name: str, inputs: int, outputs: int, bias: bool = False, transposed: bool = False
+    ) -> Linear:
+        """Shards divide the inputs and sum their results, so only the first adds the bias."""
+        split = self._split(name, _INPUTS, [inputs])
+        site = self._site(name, "linear", (outputs, inputs), split, bias, transposed)
+        weight, parts = self._load([site])
+        own = None if site.bias is None or self._group.rank else site.bias.to(self._format.device)
+        return Linear(weight, own, parts, is_partial=split is not None)
 
     def head(self, name: str, embedding: Embedding, tied: bool) -> Linear:
-        weight = embedding.weight
+        tokens = self.sites[embedding.site]
+        count, width = tokens.shape
         if not tied:
-            return self.linear(weight.inputs, {name: weight.outputs})
-        site = self._site(name, "linear", (weight.outputs, weight.inputs), weight.dense)
-        return Linear(weight, None, [Part(site, 0, weight.outputs)])
+            return self.fan_in(name, width, count)
+        self.sites.append(site := replace(tokens, index=len(self.sites), name=name, kind="linear"))
+        return Linear(embedding.weight, None, [Part(site.index, 0, count)], embedding.is_split)
 
-    def _vector(self, name: str, length: int) -> Tensor:
-        return self._checkpoint.tensor(name, length).float()
-
-    def _pack(self, matrix: Tensor) -> Panels:
-        shape = Panels.shape(matrix.shape[0], matrix.shape[1], self._dtype)
-        return Panels.pack(matrix, self._region.zeros(shape, self._dtype))
+    def _split(self, name: str, axis: int, sections: Sequence[int]) -> Split | None:
+        for section in sections:
+            self._group.share(section, f"features in {name}")
+        return Split(axis, tuple(sections), self._group.size) if self._group.size > 1 else None
 
     def _site(
         self,
         name: str,
         kind: SiteKind,
-        shape: tuple[int, ...],
-        weight: Callable[[], Tensor],
-        bias: Tensor | None = None,
+        shape: tuple[int, int],
+        split: Split | None,
+        bias: bool = False,
         transposed: bool = False,
-    ) -> int:
-        self.sites.append(Site(len(self.sites), name, kind, shape, weight, bias, transposed))
-        return self.sites[-1].index
+    ) -> Site:
+        def whole() -> Tensor:
+            return self._read(site, ()).to(self._format.dtype)
+
+        shift = self._bias(name, shape[0], bias)
+        site = Site(len(self.sites), name, kind, shape, whole, shift, split, transposed)
+        self.sites.append(site)
+        return site
+
+    def _load(self, sites: Sequence[Site]) -> tuple[Matrix, list[Part]]:
+        slices = [self._slice(site) for site in sites]
+        matrix, (dtype, in_panels, device) = _joined(slices, _OUTPUTS), self._format
+        weight: Matrix
+        if in_panels:
+            shape = Panels.shape(matrix.shape[0], matrix.shape[1], dtype)
+            weight = Panels.pack(matrix, self._region.zeros(shape, dtype))
+        else:
+            weight = Rows(matrix.to(dtype).contiguous().to(device))
+        parts, start = [], 0
+        for site, rows in zip(sites, slices, strict=True):
+            parts.append(Part(site.index, start, end := start + len(rows)))
+            if in_panels and not site.split:  # all of it is at hand, so the file is not needed
+                self.sites[site.index] = replace(site, weight=partial(weight.dense, start, end))
+            start = end
+        return weight, parts
+
+    def _slice(self, site: Site) -> Tensor:
+        if not (split := site.split):
+            return self._read(site, ())
+        every = slice(None)
+        runs = split.runs(self._group.rank)
+        parts = [(run, every) if split.axis == _OUTPUTS else (every, run) for run in runs]
+        return _joined([self._read(site, part) for part in parts], split.axis)
+
+    def _read(self, site: Site, part: tuple[slice, ...]) -> Tensor:
+        name = f"{site.name}.weight"
+        if site.transposed:
+            return self._checkpoint.tensor(name, site.shape[::-1], part[::-1]).T
+        return self._checkpoint.tensor(name, site.shape, part)
+
+    def _bias(self, name: str, length: int, is_present: bool) -> Tensor | None:
+        return self._vector(f"{name}.bias", length) if is_present else None
+
+    def _vector(self, name: str, length: int) -> Tensor:
+        return self._checkpoint.tensor(name, (length,)).float()
+
+
+def _joined(tensors: list[Tensor], axis: int) -> Tensor:
+    return tensors[0] if len(tensors) == 1 else torch.cat(tensors, axis)

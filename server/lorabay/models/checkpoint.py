@@ -3,7 +3,6 @@
 import math
 from fnmatch import fnmatchcase
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -17,25 +16,13 @@ from lorabay.files import (
     read_json,
     read_vocabulary,
 )
+from lorabay.models.config import Config
 from lorabay.proto.shard_pb2 import Vocabulary
 
 _INDEX = "model.safetensors.index.json"
 _FILES = ["config.json", *VOCABULARY_FILES, _INDEX, "model.safetensors", "model-*.safetensors"]
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
-
-
-class Config(dict[str, Any]):
-    """config.json. As in transformers, null stands for the default."""
-
-    def __missing__(self, key: str) -> Any:
-        raise StartError(f"the model's config.json has no {key}")
-
-    def require(self, key: str, *supported: Any) -> Any:
-        """Refuses a feature that is not implemented. The first supported value is the default."""
-        value = self.get(key, supported[0])
-        if value not in supported:
-            raise StartError(f"{key} = {value!r} in the model's config.json is not supported")
-        return value
+_FLOATS = ("F64", "F32", "F16", "BF16")
 
 
 class Checkpoint:
@@ -43,8 +30,7 @@ class Checkpoint:
         is_local = Path(model_id).is_dir()
         self.folder = Path(model_id) if is_local else _download(model_id, revision)
         self.commit = None if is_local else self.folder.name
-        fields = read_json(self.folder / "config.json", StartError)
-        self.config = Config({key: value for key, value in fields.items() if value is not None})
+        self.config = Config.of_text_model(read_json(self.folder / "config.json", StartError))
 
         names = {"model.safetensors"}
         if (self.folder / _INDEX).is_file():
@@ -69,18 +55,20 @@ class Checkpoint:
         except AdapterError as error:
             raise StartError(f"S3 did not provide model {address!r}: {error}") from error
 
-    def choose_dtype(self, name: str) -> torch.dtype:
-        """`auto` is the narrowest supported dtype that loses nothing of the weights."""
-        if name == "auto":
-            name = self.config.get("dtype", self.config.get("torch_dtype", "float32"))
-        return torch.bfloat16 if name == "bfloat16" else torch.float32
+    def choose_dtype(self, name: str, otherwise: torch.dtype = torch.float32) -> torch.dtype:
+        """`auto` is bfloat16 for a model saved in it."""
+        if name != "auto":
+            dtype: torch.dtype = getattr(torch, name)
+            return dtype
+        saved = self.config.get("dtype", self.config.get("torch_dtype"))
+        return torch.bfloat16 if saved == "bfloat16" else otherwise
 
     def parameter_count(self) -> int:
         weights = (key for key in self._files if key.endswith(".weight"))
         return sum(math.prod(self._files[key].get_slice(key).get_shape()) for key in weights)
 
-    def vocabulary(self) -> Vocabulary:
-        vocabulary = read_vocabulary(self.folder, self.config["vocab_size"], StartError)
+    def vocabulary(self, size: int) -> Vocabulary:
+        vocabulary = read_vocabulary(self.folder, size, StartError)
         if not vocabulary.tokenizer:
             raise StartError("the model has no tokenizer.json")
         vocabulary.eos_ids.extend(read_eos_ids(self.folder / "config.json", StartError))
@@ -91,16 +79,25 @@ class Checkpoint:
         fields = read_json(path, StartError) if path.is_file() else {}
         return {key: fields[key] for key in _SAMPLING if isinstance(fields.get(key), int | float)}
 
-    def tensor(self, name: str, *shape: int) -> Tensor:
-        # A model saved without its head lacks the first part of each name.
-        key = name if name in self._files else name.partition(".")[2]
-        if key not in self._files:
+    def tensor(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+        """Checks the whole shape, and reads only `part`."""
+        if not (key := next((key for key in _spellings(name) if key in self._files), None)):
             raise StartError(f"the model's weights have no tensor {name}")
-        tensor: Tensor = self._files[key].get_tensor(key)
-        if tensor.shape != shape:
-            found, expected = list(tensor.shape), list(shape)
-            raise StartError(f"{name} has shape {found}, but config.json implies {expected}")
+        stored = self._files[key].get_slice(key)
+        if (dtype := stored.get_dtype()) not in _FLOATS:
+            raise StartError(f"{name} is stored as {dtype}: quantised models are not supported")
+        if (found := stored.get_shape()) != list(shape):
+            raise StartError(f"{name} has shape {found}, but config.json implies {list(shape)}")
+        tensor: Tensor = stored[part] if part else self._files[key].get_tensor(key)
         return tensor
+
+
+def _spellings(name: str) -> list[str]:
+    return [
+        name,
+        name.partition(".")[2],  # in a model saved without its head
+        "language_model." + name.replace("language_model.", ""),  # in one that also has vision
+    ]
 
 
 def _download(model_id: str, revision: str | None) -> Path:

@@ -5,40 +5,67 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lorabay.models.layers import Embedding, Linear, Norm, Site
-from lorabay.ops import Activation, Heads, Ops
+from lorabay.models.layers import Embedding, Linear, Site
+from lorabay.ops import Activation, Heads, Norm, Ops
 
 
 @dataclass(frozen=True)
-class Block:
-    attention_norm: Norm
+class Attention:
+    norm: Norm
     qkv: Linear
-    attention_out: Linear
-    mlp_norm: Norm
+    heads: Heads
+    out: Linear
+    head_norms: tuple[Norm, Norm] | None = None  # of each query, and of each key
+    out_norm: Norm | None = None
+
+    def __call__(self, ops: Ops, x: Tensor, cache: Tensor) -> Tensor:
+        qkv, heads = self.qkv(ops, x), self.heads
+        if self.head_norms:
+            keys = heads.queries * heads.size
+            ops.norm_groups(qkv, 0, keys, self.head_norms[0])
+            ops.norm_groups(qkv, keys, keys + heads.keys * heads.size, self.head_norms[1])
+        return _normed(ops, self.out(ops, ops.attention(qkv, heads, cache)), self.out_norm)
+
+
+@dataclass(frozen=True)
+class Mlp:
+    norm: Norm
     up: Linear
+    activation: Activation
     down: Linear
+    out_norm: Norm | None = None
+
+    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
+        gated = self.up.weight.outputs == 2 * self.down.weight.inputs
+        y = ops.activate(self.up(ops, x), self.activation, gated)
+        return _normed(ops, self.down(ops, y), self.out_norm)
 
 
 @dataclass(frozen=True)
 class Decoder:
     tokens: Embedding
     positions: Embedding | None
-    blocks: list[Block]
+    blocks: list[tuple[Attention, Mlp]]
     norm: Norm
     head: Linear
-    heads: Heads
-    activation: Activation
-    gated: bool
     context_length: int
     sites: list[Site]
+    rank: int  # of the shard
+    logit_cap: float | None = None
+    idle_modules: tuple[str, ...] = ()  # how the names begin of those that text never reaches
 
     @property
     def vocabulary_size(self) -> int:
-        return self.tokens.weight.outputs
+        return self.token_site.shape[0]
 
     @property
     def width(self) -> int:
-        return self.tokens.weight.inputs
+        return self.token_site.shape[1]
+
+    @property
+    def heads(self) -> Heads:
+        """Their number and size are the same in every block."""
+        return self.blocks[0][0].heads
 
     @property
     def token_site(self) -> Site:
@@ -49,17 +76,31 @@ class Decoder:
         return self.sites[self.head.parts[0].site]
 
     @property
+    def head_columns(self) -> slice:
+        """Those of the hidden state that this shard's head takes."""
+        return split.runs(self.rank)[0] if (split := self.head_site.split) else slice(None)
+
+    @property
     def is_tied(self) -> bool:
         return self.head.weight is self.tokens.weight
 
     def forward(self, ops: Ops, caches: Sequence[Tensor]) -> Tensor:
         """Everything but the head, which only some rows need."""
         x = self.tokens(ops)
-        if self.positions:
-            x = ops.add(x, self.positions(ops))
-        for block, cache in zip(self.blocks, caches, strict=True):
-            y = block.qkv(ops, block.attention_norm(ops, x))
-            x = ops.add(x, block.attention_out(ops, ops.attention(y, self.heads, cache)))
-            y = block.up(ops, block.mlp_norm(ops, x))
-            x = ops.add(x, block.down(ops, ops.activate(y, self.activation, self.gated)))
-        return self.norm(ops, x)
+        term = self.positions(ops) if self.positions else None
+        for (attention, mlp), cache in zip(self.blocks, caches, strict=True):
+            term = attention(ops, ops.add_norm(x, term, attention.norm), cache)
+            term = mlp(ops, ops.add_norm(x, term, mlp.norm))
+        return ops.add_norm(x, term, self.norm)
+
+    def logits(self, ops: Ops, hidden: Tensor, width: int) -> Tensor:
+        logits = self.head(ops, hidden, width)
+        if self.logit_cap:
+            ops.cap(logits, self.logit_cap)
+        return logits
+
+
+def _normed(ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
+    if norm:
+        ops.norm_groups(x, 0, len(norm.weight), norm)
+    return x

@@ -7,6 +7,7 @@ replays that record natively.
 import weakref
 from collections import defaultdict
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,63 +16,93 @@ from torch import Tensor
 
 from lorabay import _native
 from lorabay.memory import Region
-from lorabay.ops import Activation, Heads, Ops, Part, Program, Span
-from lorabay.ops.panels import Panels
+from lorabay.ops import Activation, Forward, Heads, Norm, Part, Program, Span
+from lorabay.ops.matrix import Format, Matrix
+from lorabay.parallel import ALONE, Group
 
 
 class CpuBackend:
+    head_rows = 64
+
     def __init__(
-        self, dtype: torch.dtype, instruction_set: str | None = None, threads: int | None = None
+        self,
+        dtype: torch.dtype,
+        instruction_set: str | None = None,
+        threads: int | None = None,
+        group: Group = ALONE,
     ) -> None:
         self.name = instruction_set or _native.instruction_sets()[0]
-        self._dtype = dtype
-        self._cpu = _native.Cpu(self.name, threads)
+        self.format, self._group = Format(dtype), group
+        self._is_bfloat16 = dtype == torch.bfloat16
+        self._cpu = _native.Cpu(self.name, threads, group.size)
         self.threads = self._cpu.threads
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
-        tokens, per_head = _native.kv_block_shape(heads.size, self._dtype == torch.bfloat16)
+        tokens, per_head = _native.kv_block_shape(heads.size, self._is_bfloat16)
         return tokens, per_head * heads.keys
 
     def capture(
-        self, forward: Callable[[Ops], Tensor], max_rows: int, arena: Tensor, table: Tensor
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
     ) -> Program:
-        bfloat16 = self._dtype == torch.bfloat16
-        program = _native.Program(bfloat16, _array(arena), _array(table.flatten(1)))
-        out = forward(_Recorder(program, self._dtype, max_rows))
+        arrays = _array(arena), _array(table.flatten(1))
+        new_program = partial(_native.Program, self._is_bfloat16, *arrays)
+        recorder = _Recorder(new_program, self.format.dtype, max_rows, self._group)
+        out = forward(recorder)
+        stages = recorder.stages
 
         def run(spans: Sequence[Span]) -> Tensor:
-            program.run(self._cpu, spans)
-            return out[: sum(len(span.tokens) for span in spans)]
+            rows = sum(len(span.tokens) for span in spans)
+            for before, program in stages:
+                before(rows)
+                program.run(self._cpu, spans)
+            return out[:rows]
 
         return run
 
 
 class _Recorder:
-    def __init__(self, program: _native.Program, dtype: torch.dtype, max_rows: int) -> None:
-        self._program, self._dtype, self._max_rows = program, dtype, max_rows
-        self._region = Region()
+    """Shards communicate in Python, so the record is cut into stages where they do."""
+
+    def __init__(
+        self,
+        new_program: Callable[[], _native.Program],
+        dtype: torch.dtype,
+        max_rows: int,
+        group: Group,
+    ) -> None:
+        self._new_program, self._dtype = new_program, dtype
+        self._max_rows, self._group, self._region = max_rows, group, Region()
         self._unused: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
+        self.stages: list[tuple[Callable[[int], None], _native.Program]] = []
+        self._cut(lambda rows: None)
 
-    def embed(self, weight: Panels, site: int, by_position: bool) -> Tensor:
+    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor:
         out = self._buffer(weight.inputs, torch.float32)
-        self._program.embed(_array(weight.data), by_position, site, _array(out))
+        self._program.embed(_array(weight.data), by_position, scale, site, _array(out))
         return out
 
-    def add(self, total: Tensor, term: Tensor) -> Tensor:
-        self._program.add(_array(total), _array(term))
-        return total
-
-    def norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, site: int
-    ) -> Tensor:
-        out = self._buffer(x.shape[1], self._dtype)
-        self._program.norm(_array(x), _array(weight), _optional(bias), epsilon, site, _array(out))
+    def add_norm(self, total: Tensor, term: Tensor | None, norm: Norm) -> Tensor:
+        if term is not None:
+            self._program.add(_array(total), _array(term))
+        out, (weight, bias, epsilon, site) = self._buffer(total.shape[1], self._dtype), norm
+        self._program.norm(
+            _array(total), _array(weight), _optional(bias), epsilon, site, _array(out)
+        )
         return out
+
+    def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
+        weight = _array(norm.weight)
+        self._program.norm_groups(_array(x), (start, end), weight, norm.epsilon, norm.site)
 
     def linear(
-        self, x: Tensor, weight: Panels, bias: Tensor | None, parts: Sequence[Part], width: int
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[Part],
+        width: int | None,
     ) -> Tensor:
-        out = self._buffer(width, torch.float32)
+        out = self._buffer(width or weight.outputs, torch.float32)
         self._program.linear(_array(x), _array(weight.data), _optional(bias), parts, _array(out))
         return out
 
@@ -81,10 +112,26 @@ class _Recorder:
         return out
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
-        out = self._buffer(heads.queries * heads.size, self._dtype)
-        shape, rotary = (heads.keys, heads.size), _optional(heads.rotary)
-        self._program.attention(_array(qkv), shape, heads.scale, rotary, _array(cache), _array(out))
+        out, rotary = self._buffer(heads.queries * heads.size, self._dtype), _optional(heads.rotary)
+        self._program.attention(_array(qkv), heads, rotary, _array(cache), _array(out))
         return out
+
+    def cap(self, x: Tensor, limit: float) -> None:
+        self._program.cap(_array(x), limit)
+
+    def sum_shards(self, x: Tensor) -> None:
+        terms = x.detach()
+        self._cut(lambda rows: self._group.sum(terms[:rows]))
+
+    def concatenate_shards(self, x: Tensor) -> Tensor:
+        out = self._buffer(x.shape[1] * self._group.size, x.dtype)
+        part, whole = x.detach(), out.detach()
+        self._cut(lambda rows: self._group.concatenate(part[:rows], whole[:rows]))
+        return out
+
+    def _cut(self, between: Callable[[int], None]) -> None:
+        self._program = self._new_program()
+        self.stages.append((between, self._program))
 
     def _buffer(self, columns: int, dtype: torch.dtype) -> Tensor:
         """A buffer is used again once the model has dropped it, so all layers share a few."""

@@ -1,32 +1,35 @@
 """The ops in plain PyTorch: slow, and the oracle for the other back ends."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorabay.ops import Activation, Heads, Ops, Part, Program, Span
-from lorabay.ops.panels import Panels
+from lorabay.ops import Activation, Forward, Heads, Norm, Part, Program, Span
+from lorabay.ops.matrix import Format, Matrix
 from lorabay.ops.patch import Patch
+from lorabay.parallel import ALONE, Group
 
 BLOCK_SIZE = 64
 
 
 @dataclass
 class ReferenceBackend:
-    dtype: torch.dtype
+    format: Format
+    group: Group = ALONE
     name: str = "reference"
     threads: int = 1
+    head_rows: int = 64
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size
 
     def capture(
-        self, forward: Callable[[Ops], Tensor], max_rows: int, arena: Tensor, table: Tensor
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
     ) -> Program:
-        return lambda spans: forward(_Step(spans, arena, table, self.dtype))
+        return lambda spans: forward(_Step(spans, arena, table, self.format, self.group))
 
 
 @dataclass
@@ -34,9 +37,14 @@ class _Step:
     spans: Sequence[Span]
     arena: Tensor
     table: Tensor
-    dtype: torch.dtype
+    format: Format
+    group: Group
 
-    def embed(self, weight: Panels, site: int, by_position: bool) -> Tensor:
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.format.dtype
+
+    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor:
         out = []
         for span in self.spans:
             patch = self._patch(span, site, None) or Patch(weight.inputs)
@@ -50,28 +58,28 @@ class _Step:
                 if patch.a is not None and patch.b is not None:
                     y = y + patch.scale * patch.b.float() @ patch.a[index].float()
                 out.append(y if patch.gain is None else y * patch.gain)
-        return torch.stack(out)
+        return torch.stack(out) * scale
 
-    def add(self, total: Tensor, term: Tensor) -> Tensor:
-        return total.add_(term)
+    def add_norm(self, total: Tensor, term: Tensor | None, norm: Norm) -> Tensor:
+        if term is not None:
+            total += term
+        rows = [self._normalise(span, rows, norm) for span, rows in self._split(total)]
+        return torch.cat(rows).to(self.dtype)
 
-    def norm(
-        self, x: Tensor, weight: Tensor, bias: Tensor | None, epsilon: float, site: int
-    ) -> Tensor:
-        out = []
+    def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
         for span, rows in self._split(x):
-            patch = self._patch(span, site, None) or Patch(len(weight))
-            gain = weight if patch.gain is None else patch.gain
-            if bias is None:
-                out.append(functional.rms_norm(rows, gain.shape, gain, epsilon))
-            else:
-                shift = bias if patch.bias is None else patch.bias
-                out.append(functional.layer_norm(rows, gain.shape, gain, shift, epsilon))
-        return torch.cat(out).to(self.dtype)
+            groups = rows[:, start:end].unflatten(1, (-1, len(norm.weight)))
+            groups.copy_(self._normalise(span, groups.float(), norm))
 
     def linear(
-        self, x: Tensor, weight: Panels, bias: Tensor | None, parts: Sequence[Part], width: int
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[Part],
+        width: int | None,
     ) -> Tensor:
+        width = width or weight.outputs
         matrix = weight.dense().float()
         out = []
         for span, rows in self._split(x.float()):
@@ -94,14 +102,14 @@ class _Step:
         return torch.cat(out)
 
     def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
-        x, factors = x.chunk(2, dim=1) if gated else (x, torch.ones(()))
+        x, factors = x.float().chunk(2, dim=1) if gated else (x.float(), torch.ones(()))
         y = functional.silu(x) if function == "silu" else functional.gelu(x, approximate="tanh")
         return (y * factors).to(self.dtype)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
         tokens = cache.view(-1, 2, heads.keys, heads.size)
         out = []
-        for span, rows in self._split(qkv):
+        for span, rows in self._split(qkv.float()):
             positions = torch.arange(span.start + len(rows))
             places = torch.tensor(span.blocks)[positions // BLOCK_SIZE] * BLOCK_SIZE
             places += positions % BLOCK_SIZE
@@ -111,17 +119,33 @@ class _Step:
             if heads.rotary is not None:
                 q, k = _rotate(q, heads.rotary[new]), _rotate(k, heads.rotary[new])
             tokens[places[new]] = torch.stack([k, v], dim=1).to(self.dtype)
-            keys, values = tokens[places].float().permute(1, 2, 0, 3)
-            mixed = functional.scaled_dot_product_attention(
-                q.to(self.dtype).float().transpose(0, 1),
-                keys,
-                values,
-                attn_mask=positions <= new[:, None],
-                scale=heads.scale,
-                enable_gqa=True,
-            )
-            out.append(mixed.transpose(0, 1).flatten(1))
+            stored = tokens[places].float().repeat_interleave(heads.queries // heads.keys, dim=2)
+            keys, values = stored.permute(1, 2, 0, 3)
+            scores = q.to(self.dtype).float().transpose(0, 1) @ keys.mT * heads.scale
+            if heads.cap:
+                self.cap(scores, heads.cap)
+            age = new[:, None] - positions
+            scores.masked_fill_((age < 0) | (age >= (heads.window or len(positions))), -torch.inf)
+            out.append((scores.softmax(dim=-1) @ values).transpose(0, 1).flatten(1))
         return torch.cat(out).to(self.dtype)
+
+    def cap(self, x: Tensor, limit: float) -> None:
+        x.div_(limit).tanh_().mul_(limit)
+
+    def sum_shards(self, x: Tensor) -> None:
+        self.group.sum(x)
+
+    def concatenate_shards(self, x: Tensor) -> Tensor:
+        self.group.concatenate(x, out := x.new_empty(len(x), x.shape[1] * self.group.size))
+        return out
+
+    def _normalise(self, span: Span, x: Tensor, norm: Norm) -> Tensor:
+        patch = self._patch(span, norm.site, None) or Patch(len(norm.weight))
+        gain = norm.weight if patch.gain is None else patch.gain
+        if norm.bias is None:
+            return functional.rms_norm(x, gain.shape, gain, norm.epsilon)
+        shift = norm.bias if patch.bias is None else patch.bias
+        return functional.layer_norm(x, gain.shape, gain, shift, norm.epsilon)
 
     def _split(self, x: Tensor) -> Iterator[tuple[Span, Tensor]]:
         counts = [len(span.tokens) for span in self.spans]
@@ -130,10 +154,11 @@ class _Step:
     def _patch(self, span: Span, site: int, inputs: int | None) -> Patch | None:
         if span.slot is None or not self.table[span.slot, site, 0]:
             return None
-        return Patch.read(self.table[span.slot, site].tolist(), self.arena, self.dtype, inputs)
+        return Patch.read(self.table[span.slot, site].tolist(), self.arena, self.format, inputs)
 
 
 def _rotate(x: Tensor, angles: Tensor) -> Tensor:
     cos, sin = angles[:, None].chunk(2, dim=-1)
-    low, high = x.chunk(2, dim=-1)
-    return torch.cat([low * cos - high * sin, high * cos + low * sin], dim=-1)
+    low, high = x[..., : angles.shape[1]].chunk(2, dim=-1)
+    rest = x[..., angles.shape[1] :]
+    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)

@@ -28,7 +28,9 @@ def main() -> None:
 
     try:
         if settings.is_on_s3:
-            checkpoint = Checkpoint.from_s3(settings.model_id, Path(settings.scratch, "model"))
+            checkpoint = Checkpoint.from_s3(
+                settings.model_id, Path(settings.scratch, f"model-{settings.rank}")
+            )
         else:
             checkpoint = Checkpoint(settings.model_id, settings.revision)
         server = None if settings.download_only else start(settings, checkpoint)

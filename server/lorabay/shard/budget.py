@@ -8,101 +8,110 @@ from pathlib import Path
 import torch
 
 from lorabay.errors import StartError
+from lorabay.memory import CPU
 from lorabay.models.decoder import Decoder
+from lorabay.ops import Backend
+from lorabay.ops.matrix import Format
 from lorabay.ops.patch import lora_size
-from lorabay.shard.engine import HEAD_ROWS
 from lorabay.shard.settings import Settings
 
-DEFAULT_MAX_TOTAL_TOKENS = 4096
 _TYPICAL_RANK = 16
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 @dataclass(frozen=True)
+class Capacity:
+    total: int  # of which the pool is a fraction
+    free: int  # at the start, when others may have taken some of a GPU
+
+    @property
+    def usable(self) -> int:
+        return min(self.total, self.free)
+
+
+@dataclass(frozen=True)
 class Budget:
     pool_bytes: int
+    arena_bytes: int
     host_bytes: int
     block_count: int
     max_total_tokens: int
 
-    @property
-    def arena_bytes(self) -> int:
-        """Holes take no memory, and with an eighth to spare a full pool seldom needs compacting."""
-        return min(self.pool_bytes + self.pool_bytes // 8, _machine_memory())
 
-
-def free_memory(settings: Settings, weight_bytes: int) -> int:
-    """What the weights leave of the device's memory."""
-    if (free := _device_memory(settings) - weight_bytes) <= 0:
+def capacity(settings: Settings, device: torch.device, weight_bytes: int) -> Capacity:
+    """Before the weights load."""
+    free, whole = [_host_memory(settings)] * 2 if device == CPU else torch.cuda.mem_get_info(device)
+    total = settings.device_memory or whole
+    if total > whole:
+        raise StartError(f"--device-memory is more than the {_mib(whole)} that a shard can have")
+    if weight_bytes >= min(total, free):
         raise StartError(
             f"too little memory: the model's weights take {_mib(weight_bytes)}, and the device has "
-            f"{_mib(_device_memory(settings))} (--device-memory)"
+            f"{_mib(min(total, free))} (--device-memory)"
         )
-    return free
+    return Capacity(total, free)
 
 
 def divide(
-    settings: Settings, model: Decoder, dtype: torch.dtype, free: int, block: tuple[int, int]
+    settings: Settings, model: Decoder, backend: Backend, capacity: Capacity, model_bytes: int
 ) -> Budget:
-    """`block` is the tokens and the bytes of a KV block, over all layers."""
-    (block_size, block_bytes), device = block, _device_memory(settings)
-    free -= _activation_bytes(model, settings.max_batch_prefill_tokens or 256)
-    pool = int(settings.adapter_memory_fraction * device)
+    """`model_bytes` are the weights and the activations."""
+    block_size, elements = backend.kv_block_shape(model.heads)
+    block_bytes = elements * backend.format.dtype.itemsize * len(model.blocks)
+    is_cpu, free = backend.format.device == CPU, capacity.usable - model_bytes
+    pool = int(settings.adapter_memory_fraction * capacity.total)
     if settings.adapter_memory_fraction == 0:
-        pool = max(min(settings.max_active_adapters * _typical_adapter(model, dtype), free // 2), 0)
+        typical = settings.max_active_adapters * _typical_adapter(model, backend.format)
+        pool = max(min(typical, free // 2), 0)
 
     wanted = settings.max_total_tokens or 0
     if wanted > model.context_length:
         limit = model.context_length
         raise StartError(f"--max-total-tokens is {wanted}, but the model's context is {limit}")
-    tokens = settings.max_batch_total_tokens or max(
-        min(device // 4, free - pool) // block_bytes * block_size, wanted, 1
-    )
+    room = min(capacity.total // 4, free - pool) if is_cpu else free - pool
+    tokens = settings.max_batch_total_tokens or max(room // block_bytes * block_size, wanted, 1)
     if tokens < wanted:
         raise StartError(f"--max-batch-total-tokens is below --max-total-tokens ({wanted})")
     blocks = -(-tokens // block_size)
     if pool + blocks * block_bytes > free:
         raise StartError(
-            f"too little memory: of {_mib(device)} (--device-memory), the model takes "
-            f"{_mib(device - free)} and adapters {_mib(pool)} (--adapter-memory-fraction), which "
+            f"too little memory: of {_mib(capacity.usable)} (--device-memory), the model takes "
+            f"{_mib(model_bytes)} and adapters {_mib(pool)} (--adapter-memory-fraction), which "
             f"leaves no room for a KV cache of {blocks * block_size} tokens"
         )
 
-    host = settings.adapter_host_memory
-    if host is None:
-        # On a CPU, the host tier shares the machine's memory with everything above.
-        taken = device - free + pool + blocks * block_bytes
-        host = min(device // 10, _machine_memory() - taken)
-    longest = wanted or min(model.context_length, DEFAULT_MAX_TOTAL_TOKENS, tokens)
-    return Budget(pool, host, blocks, longest)
+    arena, usual_host = pool, _host_memory(settings) // 4
+    if is_cpu:
+        # Holes take no memory, and with an eighth to spare a full pool seldom needs compacting.
+        arena = min(pool + pool // 8, _host_memory(settings))
+        taken = model_bytes + pool + blocks * block_bytes
+        usual_host = min(capacity.total // 10, _host_memory(settings) - taken)
+    host = usual_host if settings.adapter_host_memory is None else settings.adapter_host_memory
+    return Budget(pool, arena, host, blocks, min(model.context_length, settings.longest, tokens))
 
 
-def _device_memory(settings: Settings) -> int:
-    machine = _machine_memory()
-    if settings.device_memory is None:
-        return machine
-    if settings.device_memory > machine:
-        raise StartError(f"--device-memory is more than the {_mib(machine)} of this machine")
-    return settings.device_memory
+def cpu_activations(model: Decoder, backend: Backend, rows: int) -> int:
+    """The CPU back end's buffers are few and fixed, so they need no measuring."""
+    attention, mlp = model.blocks[0]
+    widths = 2 * (attention.qkv.weight.outputs + mlp.up.weight.outputs) + 4 * model.width
+    return (rows * widths + backend.head_rows * model.vocabulary_size) * torch.float32.itemsize
 
 
-def _machine_memory() -> int:
+def _host_memory(settings: Settings) -> int:
+    """One shard's share of the machine's."""
     limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
     for path in _CGROUP_LIMITS:
         with suppress(OSError, ValueError):  # absent, or "max"
             limits.append(int(Path(path).read_text()))
-    return min(limits)
+    return min(limits) // settings.num_shard
 
 
-def _activation_bytes(model: Decoder, rows: int) -> int:
-    block = model.blocks[0]
-    widths = 2 * (block.qkv.weight.outputs + block.up.weight.outputs) + 4 * model.width
-    return (rows * widths + HEAD_ROWS * model.vocabulary_size) * torch.float32.itemsize
-
-
-def _typical_adapter(model: Decoder, dtype: torch.dtype) -> int:
-    sites = (site for site in model.sites if site.kind == "linear" and site is not model.head_site)
-    return sum(lora_size(site.outputs, site.shape[1], _TYPICAL_RANK, dtype) for site in sites)
+def _typical_adapter(model: Decoder, format: Format) -> int:
+    linears = [layer for a, mlp in model.blocks for layer in (a.qkv, a.out, mlp.up, mlp.down)]
+    shapes = [
+        (end - start, layer.weight.inputs) for layer in linears for _, start, end in layer.parts
+    ]
+    return sum(lora_size(*shape, _TYPICAL_RANK, format) for shape in shapes)
 
 
 def _mib(size: int) -> str:

@@ -1,43 +1,18 @@
 """Runs the steps that the router plans."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lorabay.adapters.arena import Arena
-from lorabay.memory import Region
+from lorabay.memory import Region, upload
 from lorabay.models.decoder import Decoder
-from lorabay.ops import Backend, Ops, Program, Span
-from lorabay.proto.shard_pb2 import NewRow, RowResult, Sampling, Scoring, Step, StepResult
-from lorabay.shard import sampler
-
-# Logits are wide, so the head takes this many rows at a time.
-HEAD_ROWS = 64
-
-
-@dataclass(slots=True)
-class Row:
-    tokens: list[int]
-    computed: int
-    blocks: list[int]
-    slot: int | None
-    vocabulary_size: int
-    sampling: Sampling
-    scoring: Scoring
-    scored_length: int  # of the prompt, where that is to be scored
-    mask: bytes = b""  # the tokens that its grammar allows next
-
-
-class _Prediction(NamedTuple):
-    """Logits that a step needs: those for the token at `position`."""
-
-    hidden_row: int
-    row: Row
-    position: int
-    result: RowResult
+from lorabay.ops import Backend, Forward, Program, Span
+from lorabay.ops.matrix import LANES
+from lorabay.proto.shard_pb2 import NewRow, RowResult, Step, StepResult
+from lorabay.shard.rows import Prediction, Row
+from lorabay.shard.sampling import Passes, Sampler
 
 
 class Engine:
@@ -45,52 +20,58 @@ class Engine:
         self,
         model: Decoder,
         backend: Backend,
-        dtype: torch.dtype,
+        sampler: Sampler,
         arena: Arena,
         find_adapter: Callable[[int], tuple[int, int]],
         block_count: int,
         max_rows: int,
     ) -> None:
         """`find_adapter` gives the slot and the vocabulary size for a handle."""
-        self._model, self._backend, self._arena = model, backend, arena
+        self._model, self._backend, self._sampler, self._arena = model, backend, sampler, arena
         self._find_adapter = find_adapter
         self._rows: dict[int, Row] = {}
-        region, (_, elements) = Region(), backend.kv_block_shape(model.heads)
-        self._selected = region.zeros((HEAD_ROWS, model.width), dtype)
+        (dtype, _, device), (_, elements) = backend.format, backend.kv_block_shape(model.heads)
+        region = Region(device)
+        self._selected = region.zeros((backend.head_rows, model.head.weight.inputs), dtype)
         caches = [region.zeros((block_count, elements), dtype) for _ in model.blocks]
-        self._body = self._capture(lambda ops: model.forward(ops, caches), max_rows)
+        self._body = self._capture(lambda ops: model.forward(ops, caches), max_rows, repeats=True)
         self._capture_head(model.vocabulary_size)
 
-    def step(self, step: Step) -> StepResult:
+    def launch(self, step: Step) -> Callable[[], StepResult]:
+        """Starts a step. The next may be launched before this one's result is asked for."""
         for id in step.released:
             del self._rows[id]
         for new in step.started:
             self._rows[new.id] = self._start(new)
+        for work in step.work:
+            row = self._rows[work.id]
+            row.mask = work.allowed
+            if work.HasField("new_block"):
+                row.blocks.append(work.new_block)
+        return self.compute([(self._rows[work.id], work.count) for work in step.work])
 
+    def compute(self, work: Sequence[tuple[Row, int]]) -> Callable[[], StepResult]:
+        """Each row's next tokens, as many as its count."""
         result = StepResult()
-        work = [(self._rows[work.id], work, result.rows.add()) for work in step.work]
+        tasks = [(row, count, result.rows.add()) for row, count in work]
+        if not tasks:
+            return lambda: result
         # Neighbouring rows of one adapter read its weights once.
-        work.sort(key=lambda item: -1 if item[0].slot is None else item[0].slot)
+        tasks.sort(key=lambda task: -1 if task[0].slot is None else task[0].slot)
         spans, predictions, hidden_row = [], [], 0
-        for row, task, row_result in work:
-            if task.HasField("new_block"):
-                row.blocks.append(task.new_block)
-            start, end, row.mask = row.computed, row.computed + task.count, task.allowed
+        for row, count, row_result in tasks:
+            start, end = row.computed, row.computed + count
             spans.append(Span(row.tokens[start:end], start, row.slot, row.blocks))
-            positions = [*range(start + 1, min(end + 1, row.scored_length))]
-            positions += [end] if end == len(row.tokens) else []
-            predictions += [
-                _Prediction(hidden_row + position - 1 - start, row, position, row_result)
-                for position in positions
-            ]
-            row.computed, hidden_row = end, hidden_row + task.count
+            predictions += _predictions(row, start, end, hidden_row, row_result)
+            row.computed, hidden_row = end, hidden_row + count
+        with self._arena.exclusive():
+            finish_sampling = self._sampler.launch(self._logits(self._body(spans), predictions))
 
-        if spans:
-            with self._arena.exclusive():
-                hidden = self._body(spans)
-                for first in range(0, len(predictions), HEAD_ROWS):
-                    self._predict(hidden, predictions[first : first + HEAD_ROWS])
-        return result
+        def finish() -> StepResult:
+            finish_sampling()
+            return result
+
+        return finish
 
     def _start(self, new: NewRow) -> Row:
         slot, size = None, self._model.vocabulary_size
@@ -102,26 +83,34 @@ class Engine:
         tokens, blocks = list(new.tokens), list(new.blocks)
         return Row(tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored)
 
-    def _predict(self, hidden: Tensor, predictions: Sequence[_Prediction]) -> None:
-        indices = torch.tensor([prediction.hidden_row for prediction in predictions])
-        torch.index_select(hidden, 0, indices, out=self._selected[: len(indices)])
-        all_logits = self._head([Span([0], 0, row.slot, []) for _, row, _, _ in predictions])
-        for (_, row, position, result), wide in zip(predictions, all_logits.numpy(), strict=True):
-            logits = wide[: row.vocabulary_size]
-            try:
-                if position < len(row.tokens):
-                    token = sampler.score(logits, row.tokens[position], row.scoring.alternatives)
-                    result.prompt.append(token)
-                else:
-                    token = sampler.sample(logits, row.tokens, row.sampling, row.scoring, row.mask)
-                    result.sampled.CopyFrom(token)
-                    row.tokens.append(token.id)
-            except sampler.NonFiniteLogits as error:
-                result.error = str(error)
+    def _logits(self, hidden: Tensor, predictions: Sequence[Prediction]) -> Passes:
+        hidden = hidden[:, self._model.head_columns]
+        for first in range(0, len(predictions), self._head_rows):
+            some = predictions[first : first + self._head_rows]
+            indices = upload(torch.tensor([each.hidden_row for each in some]), hidden.device)
+            torch.index_select(hidden, 0, indices, out=self._selected[: len(some)])
+            yield self._head([Span([0], 0, each.row.slot, []) for each in some]), some
 
-    def _capture_head(self, width: int) -> None:
-        head, self._head_width = self._model.head, width
-        self._head = self._capture(lambda ops: head(ops, self._selected, width), HEAD_ROWS)
+    def _capture_head(self, size: int) -> None:
+        """A wider head takes fewer rows at a time, and so no more memory."""
+        model, selected = self._model, self._selected
+        self._head_width = width = -(-size // LANES) * LANES
+        self._head_rows = max(len(selected) * model.vocabulary_size // size, 1)
+        self._head = self._capture(lambda ops: model.logits(ops, selected, width), self._head_rows)
 
-    def _capture(self, forward: Callable[[Ops], Tensor], max_rows: int) -> Program:
-        return self._backend.capture(forward, max_rows, self._arena.memory, self._arena.table)
+    def _capture(self, forward: Forward, max_rows: int, repeats: bool = False) -> Program:
+        arena = self._arena
+        return self._backend.capture(forward, max_rows, arena.memory, arena.table, repeats)
+
+
+def _predictions(
+    row: Row, start: int, end: int, hidden_row: int, result: RowResult
+) -> list[Prediction]:
+    positions = [*range(start + 1, min(end + 1, row.scored_length))]
+    positions += [end] if end == len(row.tokens) else []
+    return [
+        Prediction(
+            hidden_row + position - 1 - start, row, position, position == len(row.tokens), result
+        )
+        for position in positions
+    ]

@@ -29,15 +29,16 @@ pub struct Cpu(Mutex<kernels::Cpu>);
 
 #[pymethods]
 impl Cpu {
-    /// By default there is a thread for each core that the process's affinity and cgroup allow.
+    /// By default the shards share the cores that the process's affinity and cgroup allow.
     #[new]
-    #[pyo3(signature = (instruction_set, threads=None))]
-    fn new(instruction_set: &str, threads: Option<usize>) -> PyResult<Self> {
+    #[pyo3(signature = (instruction_set, threads=None, shards=1))]
+    fn new(instruction_set: &str, threads: Option<usize>, shards: usize) -> PyResult<Self> {
         let isa = Isa::available().into_iter().find(|isa| isa.name == instruction_set);
         let isa = isa.ok_or_else(|| {
             PyValueError::new_err(format!("this processor has no {instruction_set}"))
         })?;
-        let threads = threads.unwrap_or(std::thread::available_parallelism()?.get());
+        let threads =
+            threads.unwrap_or(std::thread::available_parallelism()?.get() / shards).max(1);
         Ok(Self(Mutex::new(kernels::Cpu::new(isa, threads))))
     }
 
@@ -71,6 +72,15 @@ pub struct Span {
     blocks: Vec<usize>,
 }
 
+#[derive(FromPyObject)]
+pub struct Heads {
+    keys: usize,
+    size: usize,
+    scale: f32,
+    window: Option<usize>,
+    cap: Option<f32>,
+}
+
 #[pyclass]
 pub struct Program {
     bfloat16: bool,
@@ -98,12 +108,20 @@ impl Program {
         Ok(Self { bfloat16, adapters, ops: Vec::new(), buffers })
     }
 
-    fn embed(&mut self, weight: Array, by_position: bool, site: usize, out: Array) -> PyResult<()> {
+    fn embed(
+        &mut self,
+        weight: Array,
+        by_position: bool,
+        scale: f32,
+        site: usize,
+        out: Array,
+    ) -> PyResult<()> {
         record!(
             self,
             Embed {
                 weight: self.buffers.view(weight)?,
                 by_position,
+                scale,
                 site,
                 out: self.buffers.view(out)?
             }
@@ -113,6 +131,25 @@ impl Program {
     fn add(&mut self, total: Array, term: Array) -> PyResult<()> {
         let op = ops::Add { total: self.buffers.view(total)?, term: self.buffers.view(term)? };
         self.ops.push(Box::new(op));
+        Ok(())
+    }
+
+    fn cap(&mut self, x: Array, limit: f32) -> PyResult<()> {
+        self.ops.push(Box::new(ops::Cap { x: self.buffers.view(x)?, limit }));
+        Ok(())
+    }
+
+    fn norm_groups(
+        &mut self,
+        x: Array,
+        columns: (usize, usize),
+        weight: Array,
+        epsilon: f32,
+        site: usize,
+    ) -> PyResult<()> {
+        let (x, weight, columns) =
+            (self.buffers.view(x)?, self.buffers.view(weight)?, columns.0..columns.1);
+        self.ops.push(Box::new(ops::NormGroups { x, columns, weight, epsilon, site }));
         Ok(())
     }
 
@@ -168,25 +205,25 @@ impl Program {
         record!(self, Activate { x: self.buffers.view(x)?, function, out: self.buffers.view(out)? })
     }
 
-    /// `heads` has the number of key heads and their size.
     fn attention(
         &mut self,
         qkv: Array,
-        heads: (usize, usize),
-        scale: f32,
+        heads: Heads,
         rotary: Option<Array>,
         cache: Array,
         out: Array,
     ) -> PyResult<()> {
-        let (kv_heads, head_size) = heads;
+        let Heads { keys, size, scale, window, cap } = heads;
         let (qkv, rotary) = (self.buffers.view(qkv)?, self.buffers.optional(rotary)?);
         record!(
             self,
             Attention {
                 qkv,
-                kv_heads,
-                head_size,
+                kv_heads: keys,
+                head_size: size,
                 scale,
+                window: window.unwrap_or(usize::MAX),
+                cap,
                 rotary,
                 cache: self.buffers.view(cache)?,
                 out: self.buffers.view(out)?

@@ -17,7 +17,12 @@ pub struct Attention<T> {
     pub kv_heads: usize,
     pub head_size: usize,
     pub scale: f32,
-    /// For each position, the cosines and then the sines of its angles.
+    /// How many tokens a query sees, its own included.
+    pub window: usize,
+    /// Scores are squashed to within this.
+    pub cap: Option<f32>,
+    /// For each position, the cosines and then the sines of its angles. If it is narrower than a
+    /// head, the rest of the head stays as it is.
     pub rotary: Option<View<f32>>,
     /// A row per block. For each head it holds the keys and then the values, both as panels, so
     /// that attention is two plain matrix products per block.
@@ -94,8 +99,10 @@ impl<T: Element> Attention<T> {
     #[inline(always)]
     fn rotate(&self, x: &[f32], position: usize, out: &mut [T]) {
         let Some(rotary) = self.rotary else { return math::narrow_scaled(x, 1.0, out) };
-        let half = self.head_size / 2;
+        let half = rotary.columns / 2;
         let (cos, sin) = rotary.row(position).split_at(half);
+        let ((x, x_rest), (out, rest)) = (x.split_at(2 * half), out.split_at_mut(2 * half));
+        math::narrow_scaled(x_rest, 1.0, rest);
         let ((x_low, x_high), (low, high)) = (x.split_at(half), out.split_at_mut(half));
         assert!(sin.len() == half && x_high.len() == half && high.len() == half);
         for i in 0..half {
@@ -141,9 +148,13 @@ impl<T: Element> Attention<T> {
     fn attend(&self, isa: Isa, first_row: usize, span: &Span, tokens: Range<usize>, head: usize) {
         let (group, size) = (self.group(), self.head_size);
         let count = tokens.len() * group;
-        let context = span.start + tokens.end;
+        // Keys are counted from the first block that a window reaches.
+        let skipped = (span.start + tokens.start + 1).saturating_sub(self.window) / BLOCK_SIZE;
+        let visible_end = |token: usize| span.start + token + 1 - skipped * BLOCK_SIZE;
+        let context = visible_end(tokens.end - 1);
         let padded = context.next_multiple_of(BLOCK_SIZE);
-        let blocks = span.blocks[..padded / BLOCK_SIZE].iter().zip((0..).step_by(BLOCK_SIZE));
+        let blocks =
+            span.blocks[skipped..][..padded / BLOCK_SIZE].iter().zip((0..).step_by(BLOCK_SIZE));
         // Query number q is one head of one token.
         let locate = |query: usize| (tokens.start + query / group, head * group + query % group);
         // The extra vector keeps rows out of each other's cache sets.
@@ -181,13 +192,13 @@ impl<T: Element> Attention<T> {
                 vectorized!(
                     isa,
                     for (query, total) in totals.iter_mut().enumerate() {
-                        let visible = span.start + locate(query).0 + 1;
-                        *total = softmax(
-                            &mut scores.row_mut(query)[..padded],
-                            visible,
-                            self.scale,
-                            weights.row_mut(query),
-                        );
+                        let end = visible_end(locate(query).0);
+                        let scores = &mut scores.row_mut(query)[..padded];
+                        if let Some(cap) = self.cap {
+                            math::cap(scores, cap / self.scale);
+                        }
+                        let visible = end.saturating_sub(self.window)..end;
+                        *total = softmax(scores, visible, self.scale, weights.row_mut(query));
                     }
                 );
                 for (&block, start) in blocks {
@@ -218,16 +229,27 @@ impl<T: Element> Attention<T> {
     }
 }
 
-/// Writes the unnormalised weights of the first `visible` scores, then zeros, and returns their sum.
+/// Writes the unnormalised weights of the `visible` scores, zeros elsewhere, and returns their sum.
 #[inline(always)]
-fn softmax<T: Element>(scores: &mut [f32], visible: usize, scale: f32, weights: &mut [T]) -> f32 {
+fn softmax<T: Element>(
+    scores: &mut [f32],
+    visible: Range<usize>,
+    scale: f32,
+    weights: &mut [T],
+) -> f32 {
     // Padding instead of slicing leaves only whole vectors.
-    scores[visible..].fill(f32::NEG_INFINITY);
+    fill_outside(scores, &visible, f32::NEG_INFINITY);
     let max = math::max(scores);
     for score in scores.iter_mut() {
         *score = math::exp((*score - max) * scale);
     }
-    scores[visible..].fill(0.0);
+    fill_outside(scores, &visible, 0.0);
     math::narrow_scaled(scores, 1.0, weights);
     math::sum_of(scores, |weight| weight)
+}
+
+#[inline(always)]
+fn fill_outside(values: &mut [f32], range: &Range<usize>, filling: f32) {
+    values[..range.start].fill(filling);
+    values[range.end..].fill(filling);
 }

@@ -17,6 +17,18 @@ impl Op for Add {
     }
 }
 
+/// Squashes `x` to within `±limit`.
+pub struct Cap {
+    pub x: View<f32>,
+    pub limit: f32,
+}
+
+impl Op for Cap {
+    fn run(&self, step: &Step, threads: &Threads) {
+        threads.each_row(step, self.x, |_, x| vectorized!(step.isa, math::cap(x, self.limit)));
+    }
+}
+
 #[derive(Clone, Copy)]
 pub enum Function {
     Silu,

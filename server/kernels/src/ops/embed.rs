@@ -9,6 +9,7 @@ pub struct Embed<T> {
     /// In panels, so that a tied head shares it.
     pub weight: View<T>,
     pub by_position: bool,
+    pub scale: f32,
     pub site: usize,
     pub out: View<f32>,
 }
@@ -27,8 +28,8 @@ impl<T: Element> Op for Embed<T> {
                     *out = panel[panel_index::<T>(id, column)].widen();
                 }
             }
-            let Some(patch) = patch else { return };
-            if let Some(lora) = patch.lora {
+            let (lora, gain) = patch.map_or((None, None), |patch| (patch.lora, patch.gain));
+            if let Some(lora) = lora {
                 for (column, out) in out.iter_mut().enumerate() {
                     let b = lora.b.row(column / LANES);
                     let terms = lora.a.row(id).iter().enumerate();
@@ -38,7 +39,8 @@ impl<T: Element> Op for Embed<T> {
                     *out += lora.scale * sum;
                 }
             }
-            math::scale(out, patch.gain.unwrap_or_default());
+            math::scale(out, gain.unwrap_or_default());
+            out.iter_mut().for_each(|out| *out *= self.scale);
         });
     }
 }

@@ -10,10 +10,10 @@ mod linear;
 mod norm;
 
 pub use attention::{Attention, BLOCK_SIZE};
-pub use elementwise::{Activate, Add, Function};
+pub use elementwise::{Activate, Add, Cap, Function};
 pub use embed::Embed;
 pub use linear::{Linear, Part};
-pub use norm::Norm;
+pub use norm::{Norm, NormGroups};
 
 use crate::step::{Step, Threads};
 

@@ -2,6 +2,7 @@ use super::{Op, Step, Threads};
 use crate::adapters::Layer;
 use crate::simd::vectorized;
 use crate::{Element, View, math};
+use std::ops::Range;
 
 /// LayerNorm where there is a bias, RMSNorm where there is none.
 pub struct Norm<T> {
@@ -22,6 +23,35 @@ impl<T: Element> Op for Norm<T> {
             let weight = own_weight.unwrap_or(self.weight.row(0));
             let bias = self.bias.map(|bias| own_bias.unwrap_or(bias.row(0)));
             vectorized!(step.isa, normalize(self.x.row(row), weight, bias, self.epsilon, out));
+        });
+    }
+}
+
+/// RMSNorm in place, of each group of columns that is as wide as the weight.
+pub struct NormGroups {
+    pub x: View<f32>,
+    pub columns: Range<usize>,
+    pub weight: View<f32>,
+    pub epsilon: f32,
+    pub site: usize,
+}
+
+impl Op for NormGroups {
+    fn run(&self, step: &Step, threads: &Threads) {
+        threads.each_row(step, self.x.take_columns(self.columns.clone()), |row, x| {
+            let slot = step.batch.rows[row].slot;
+            let patch = step.adapters.patch::<f32>(slot, self.site, Layer::Norm);
+            let weight = patch.and_then(|patch| patch.gain).unwrap_or(self.weight.row(0));
+            vectorized!(
+                step.isa,
+                for group in x.chunks_exact_mut(weight.len()) {
+                    let mean_square = math::sum_of(group, |x| x * x) / weight.len() as f32;
+                    let scale = 1.0 / (mean_square + self.epsilon).sqrt();
+                    for (x, weight) in group.iter_mut().zip(weight) {
+                        *x *= scale * weight;
+                    }
+                }
+            );
         });
     }
 }

@@ -1,8 +1,9 @@
 from lorabay.models.builder import Builder
-from lorabay.models.checkpoint import Config
-from lorabay.models.decoder import Block, Decoder
-from lorabay.models.layers import Linear, Norm
-from lorabay.ops import Heads
+from lorabay.models.config import Config
+from lorabay.models.decoder import Attention, Decoder, Mlp
+from lorabay.ops import Heads, Norm
+
+_CONV1D = {"bias": True, "transposed": True}
 
 
 def build(config: Config, make: Builder) -> Decoder:
@@ -12,22 +13,25 @@ def build(config: Config, make: Builder) -> Decoder:
     width, count, context_length = config["n_embd"], config["n_head"], config["n_positions"]
     inner, size = config.get("n_inner", 4 * width), width // count
     scale = size**-0.5 if config.get("scale_attn_weights", True) else 1.0
+    heads = make.heads(Heads(count, count, size, scale, rotary=None))
 
     def norm(name: str) -> Norm:
         return make.norm(name, width, config.get("layer_norm_epsilon", 1e-5), bias=True)
 
-    def linear(name: str, inputs: int, outputs: int) -> Linear:
-        return make.linear(inputs, {name: outputs}, bias=True, transposed=True)
-
-    def block(layer: str) -> Block:
-        return Block(
+    def block(layer: str) -> tuple[Attention, Mlp]:
+        attention = Attention(
             norm(f"{layer}.ln_1"),
-            linear(f"{layer}.attn.c_attn", width, 3 * width),
-            linear(f"{layer}.attn.c_proj", width, width),
-            norm(f"{layer}.ln_2"),
-            linear(f"{layer}.mlp.c_fc", width, inner),
-            linear(f"{layer}.mlp.c_proj", inner, width),
+            make.fan_out(width, {f"{layer}.attn.c_attn": [width] * 3}, **_CONV1D),
+            heads,
+            make.fan_in(f"{layer}.attn.c_proj", width, width, **_CONV1D),
         )
+        mlp = Mlp(
+            norm(f"{layer}.ln_2"),
+            make.fan_out(width, {f"{layer}.mlp.c_fc": [inner]}, **_CONV1D),
+            "gelu_tanh",
+            make.fan_in(f"{layer}.mlp.c_proj", inner, width, **_CONV1D),
+        )
+        return attention, mlp
 
     tokens = make.embedding("transformer.wte", config["vocab_size"], width)
     return Decoder(
@@ -36,9 +40,7 @@ def build(config: Config, make: Builder) -> Decoder:
         blocks=[block(f"transformer.h.{index}") for index in range(config["n_layer"])],
         norm=norm("transformer.ln_f"),
         head=make.head("lm_head", tokens, config.get("tie_word_embeddings", True)),
-        heads=Heads(count, count, size, scale, rotary=None),
-        activation="gelu_tanh",
-        gated=False,
         context_length=context_length,
         sites=make.sites,
+        rank=make.rank,
     )

@@ -1,32 +1,48 @@
-"""Picks and scores tokens from one row of logits."""
+"""The sampler for a CPU: one row of logits at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
 from lorabay.proto.shard_pb2 import Sampling, Scoring, Token
+from lorabay.shard.rows import Prediction
+from lorabay.shard.sampling import BIAS, LARGEST, NEGLIGIBLE, NON_FINITE, SMALLEST, Passes, draw
 
 Logits = NDArray[np.float32]
 Marks = NDArray[np.bool_]
-# Below this a logit's weight is subnormal, which is slow to compute and never drawn.
-_NEGLIGIBLE = np.float32(-87)
 # Running sums are slow, so weights are first summed in runs of this many.
 _RUN = 256
-_LARGEST = np.finfo(np.float32).max / 2
-_SMALLEST = float(np.finfo(np.float32).tiny)
-_BIAS = np.dtype([("token", "<u4"), ("amount", "<f4")])
 
 
 class NonFiniteLogits(ArithmeticError):
-    def __init__(self) -> None:
-        super().__init__("the model's output is not finite; are the adapter's weights too large?")
+    pass
+
+
+class HostSampler:
+    def launch(self, passes: Passes) -> Callable[[], None]:
+        for logits, predictions in passes:
+            for wide, prediction in zip(logits.numpy(), predictions, strict=True):
+                _answer(wide[: prediction.row.vocabulary_size], prediction)
+        return lambda: None
+
+
+def _answer(logits: Logits, prediction: Prediction) -> None:
+    _, row, position, is_sampled, result = prediction
+    try:
+        if is_sampled:
+            result.sampled.CopyFrom(sample(logits, row.tokens, row.sampling, row.scoring, row.mask))
+        else:
+            result.prompt.append(score(logits, row.tokens[position], row.scoring.alternatives))
+    except NonFiniteLogits:
+        result.error = NON_FINITE
+    if is_sampled:
+        row.tokens.append(result.sampled.id)
 
 
 def sample(
     logits: Logits, tokens: Sequence[int], sampling: Sampling, scoring: Scoring, mask: bytes = b""
 ) -> Token:
-    """Depends only on its arguments, so a preempted request goes on as it would have."""
     token = _likeliest(logits)
     with np.errstate(over="ignore"):
         adjusted = _restrict(_penalise(logits, tokens, sampling), len(tokens), sampling, mask)
@@ -35,8 +51,7 @@ def sample(
         if sampling.temperature:
             adjusted = (adjusted - adjusted[token]) / np.float32(sampling.temperature)
             weights, is_kept = _filter(adjusted, sampling)
-            draw = np.random.default_rng([sampling.seed, len(tokens)]).random()
-            token = _reaching(weights, 1 - draw)
+            token = _reaching(weights, draw(sampling.seed, len(tokens)))
             if scoring.output not in (Scoring.NONE, Scoring.RAW):
                 adjusted = _keep(adjusted, is_kept)
     if scoring.output == Scoring.NONE:
@@ -70,11 +85,11 @@ def _penalise(logits: Logits, tokens: Sequence[int], sampling: Sampling) -> Logi
         return logits
     ids, logits = np.asarray(tokens, np.intp), logits.copy()
     if bias:
-        pairs = np.frombuffer(bias, _BIAS)
+        pairs = np.frombuffer(bias, BIAS)
         logits[pairs["token"]] += pairs["amount"]
     if penalty:
         seen = logits[ids]
-        logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty).clip(-_LARGEST, _LARGEST)
+        logits[ids] = np.where(seen < 0, seen * penalty, seen / penalty).clip(-LARGEST, LARGEST)
     if counts_matter:
         start, scale = (
             (0, 1 / len(ids)) if sampling.penalises_prompt else (sampling.prompt_length, 1)
@@ -105,8 +120,8 @@ def _filter(logits: Logits, sampling: Sampling) -> tuple[Logits, Marks]:
         is_kept &= logits >= np.log(sampling.min_p)
     if 0 < sampling.top_k < len(logits):
         is_kept &= logits >= np.partition(logits, -sampling.top_k)[-sampling.top_k]
-    is_possible = logits > _NEGLIGIBLE
-    bounded = np.maximum(logits, _NEGLIGIBLE)
+    is_possible = logits > NEGLIGIBLE
+    bounded = np.maximum(logits, NEGLIGIBLE)
     weights = np.exp(bounded) * (is_kept & is_possible)
     if sampling.HasField("top_p"):
         # Sorting bare numbers is vectorised, and faster than first selecting the likely ones.
@@ -134,7 +149,7 @@ def _reaching(weights: Logits, share: float) -> int:
 
 def _first_at(totals: NDArray[np.float64], mass: float) -> int:
     """The first total that reaches the mass and has added to it, however both were rounded."""
-    return int(totals.searchsorted(min(max(mass, _SMALLEST), totals[-1])))
+    return int(totals.searchsorted(min(max(mass, SMALLEST), totals[-1])))
 
 
 def _marked(ids: Sequence[int], size: int) -> Marks:

@@ -1,12 +1,23 @@
-"""The layout of weights that the CPU kernels stream."""
+"""How weights lie in memory: in panels for the CPU kernels, and in plain rows for Triton."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from lorabay.memory import CPU
+
 LANES = 16
+
+
+class Format(NamedTuple):
+    """What a back end expects of base weights and adapters."""
+
+    dtype: torch.dtype
+    in_panels: bool = True
+    device: torch.device = CPU
 
 
 @dataclass(frozen=True)
@@ -43,3 +54,22 @@ class Panels:
         lanes = panels.view(torch.int32).view(len(panels), -1, LANES).transpose(1, 2)
         rows = lanes.flatten().view(self.data.dtype).view(len(panels) * LANES, -1)
         return rows[start % LANES :][: end - start, : self.inputs]
+
+
+@dataclass(frozen=True)
+class Rows:
+    data: Tensor  # [outputs, inputs]
+
+    @property
+    def outputs(self) -> int:
+        return self.data.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.data.shape[1]
+
+    def dense(self, start: int = 0, end: int | None = None) -> Tensor:
+        return self.data[start:end]
+
+
+Matrix = Panels | Rows

@@ -1,0 +1,166 @@
+"""A shard in this process, and just enough of a router to step it. It needs no Rust."""
+
+import time
+from collections import Counter, deque
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from itertools import count
+from queue import SimpleQueue
+
+from lorabay.adapters.sources import operator_source
+from lorabay.proto import shard_pb2 as pb
+from lorabay.shard import device
+from lorabay.shard.settings import Settings
+from lorabay.shard.shard import Shard
+
+DEFAULTS = dict.fromkeys(Settings.__dataclass_fields__) | {
+    "model_id": "",
+    "rank": 0,
+    "num_shard": 1,
+    "device": "cpu",
+    "dtype": "float32",
+    "adapter_dirs": [],
+    "adapter_memory_fraction": 0.1,
+    "max_active_adapters": 1024,
+    "max_adapter_size": 1 << 30,
+    "max_adapter_config_size": 1 << 20,
+}
+
+
+@dataclass(eq=False)
+class Request:
+    prompt: list[int]
+    new_tokens: int
+    adapter: int | None = None
+    sampling: dict = field(default_factory=dict)
+    scoring: pb.Scoring = field(default_factory=pb.Scoring)
+    scored_prompt: list[pb.Token] = field(default_factory=list)
+    output: list[pb.Token] = field(default_factory=list)
+    times: list[float] = field(default_factory=list)  # of its arrival, then of each token
+    planned: int = 0
+    blocks: list[int] = field(default_factory=list)
+
+    @property
+    def length(self):
+        """The tokens that pass through the model: all but the last."""
+        return len(self.prompt) + self.new_tokens - 1
+
+
+class Driver:
+    def __init__(self, checkpoint, scratch, **settings):
+        self.shard = Shard(Settings(**DEFAULTS | settings | {"scratch": str(scratch)}), checkpoint)
+        self.info, self.evictions = self.shard.info, 0
+        self._mover = ThreadPoolExecutor(1, initializer=device.enter, initargs=[self.shard.device])
+        self._handles, self._sizes = count(), {}
+        self._loads = {}  # of the adapters in the pool, least recently used first
+        self._free_blocks = list(range(self.info.block_count))
+
+    def download(self, folder):
+        handle, source = next(self._handles), operator_source(str(folder))
+        reply = self.shard.download(pb.DownloadRequest(handle=handle, adapter=source))
+        assert reply.HasField("downloaded"), reply
+        self._sizes[handle] = reply.downloaded.bytes
+        return handle
+
+    def add(self, stored):
+        self.shard.store.add(handle := next(self._handles), stored)
+        self._sizes[handle] = stored.layout.size
+        return handle
+
+    def size(self, handle):
+        return self._sizes[handle]
+
+    def run(self, requests, at_once=None):
+        """Serves them in order, with chunked prompts and as many steps in flight as it may."""
+        waiting, running, ended, users = deque(requests), [], [], Counter()
+        steps, in_flight = SimpleQueue(), deque()
+        results = self.shard.run(iter(steps.get, None))
+        while waiting or running or ended:
+            while waiting and len(running) < (at_once or len(requests)):
+                if not self._load(waiting[0].adapter, users):
+                    break
+                running.append(request := waiting.popleft())
+                request.times.append(time.perf_counter())
+                users[request.adapter] += 1
+            step, work = self._plan(running, ended)
+            if work or step.released:
+                steps.put(step)
+                in_flight.append(work)
+                if len(in_flight) < self.info.steps_in_flight and work:
+                    continue
+            elif not in_flight:
+                self._mover.submit(int).result()
+                continue
+            for request, row in zip(in_flight.popleft(), next(results).rows, strict=True):
+                if self._record(request, row):
+                    running.remove(request)
+                    ended.append(request)
+                    users[request.adapter] -= 1
+            while len(in_flight) and not in_flight[0]:
+                in_flight.popleft(), next(results)
+        steps.put(None)
+        assert not list(results)
+        return requests
+
+    def _plan(self, running, ended):
+        step, work, left = pb.Step(released=map(id, ended)), [], self.info.step_tokens
+        while ended:
+            self._free_blocks += ended.pop().blocks
+        for request in sorted(running, key=lambda request: request.planned < len(request.prompt)):
+            tokens = min(max(len(request.prompt) - request.planned, 1), left)
+            if not tokens or request.planned == request.length:
+                continue
+            if not request.planned:
+                if not self._is_loaded(request.adapter):
+                    continue
+                step.started.append(self._start(request))
+            step.work.add(id=id(request), count=tokens)
+            work.append(request)
+            request.planned, left = request.planned + tokens, left - tokens
+        return step, work
+
+    def _start(self, request):
+        blocks = -(-request.length // self.info.block_size)
+        request.blocks = [self._free_blocks.pop() for _ in range(blocks)]
+        return pb.NewRow(
+            id=id(request),
+            adapter=request.adapter,
+            tokens=request.prompt,
+            sampling=pb.Sampling(prompt_length=len(request.prompt), **request.sampling),
+            scoring=request.scoring,
+            blocks=request.blocks,
+        )
+
+    def _record(self, request, row):
+        """Whether the request has ended."""
+        assert not row.HasField("error"), row.error
+        request.scored_prompt += row.prompt
+        if row.HasField("sampled"):
+            request.output.append(row.sampled)
+            request.times.append(time.perf_counter())
+        return len(request.output) == request.new_tokens
+
+    def _load(self, handle, users):
+        """Starts to load it, unless running requests hold too much of the pool."""
+        if handle is None:
+            return True
+        if handle not in self._loads:
+            idle = (other for other in list(self._loads) if not users[other])
+            while sum(map(self._sizes.get, [handle, *self._loads])) > self.info.pool_bytes:
+                if (evicted := next(idle, None)) is None:
+                    assert self._loads, "the adapter is larger than the pool"
+                    return False
+                self.evict(evicted)
+        self._loads[handle] = self._loads.pop(handle, None) or self._move(handle, pb.Move.DEVICE)
+        return True
+
+    def evict(self, handle):
+        del self._loads[handle]
+        self.evictions += 1
+        return self._move(handle, pb.Move.HOST)
+
+    def _move(self, handle, to):
+        return self._mover.submit(self.shard.store.move, handle, to)
+
+    def _is_loaded(self, handle):
+        return handle is None or (self._loads[handle].done() and not self._loads[handle].result())

@@ -1,0 +1,88 @@
+"""The ops on a GPU: Triton kernels, and CUDA graphs for steps that only decode.
+
+Under TRITON_INTERPRET=1 all of it but the graphs themselves also runs on a CPU, for tests.
+"""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from lorabay.ops import Forward, Heads, Program, Span
+from lorabay.ops.gpu.batch import BLOCK_SIZE, MAX_GRAPH_ROWS, Batch, Tables
+from lorabay.ops.gpu.step import Step
+from lorabay.ops.matrix import Format
+from lorabay.parallel import ALONE, Group
+
+
+def graph_sizes(max_rows: int) -> list[int]:
+    """Decodes are padded to the next of these."""
+    largest = min(max_rows, MAX_GRAPH_ROWS)
+    return [size for size in (1, 2, 4, 8, *range(16, largest, 16)) if size < largest] + [largest]
+
+
+class GpuBackend:
+    name = "triton"
+    threads = 1
+    head_rows = 128
+
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        device: torch.device,
+        max_rows: int,
+        longest: int,
+        group: Group = ALONE,
+    ) -> None:
+        self.format = Format(dtype, in_panels=False, device=device)
+        self.samples = torch.zeros(max_rows, dtype=torch.int64, device=device)
+        self._longest, self._group = longest, group
+
+    def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size
+
+    def capture(
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
+    ) -> Program:
+        dtype, _, device = self.format
+        tables, sizes = Tables(max_rows, self._longest, device), graph_sizes(max_rows)
+        graphs = _Graphs(device)
+
+        def compute(batch: Batch) -> Tensor:
+            return forward(Step(batch, arena, table, self.samples, dtype, self._group))
+
+        def run(spans: Sequence[Span]) -> Tensor:
+            if repeats and len(spans) <= sizes[-1] and all(len(s.tokens) == 1 for s in spans):
+                size = next(size for size in sizes if size >= len(spans))
+                return graphs.replay(compute, tables.fill(spans, size))[: len(spans)]
+            return compute(tables.fill(spans))
+
+        return run
+
+
+class _Graphs:
+    """A graph keeps the batch that it was captured on, whose tables later steps overwrite."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
+        self._replays: dict[tuple[int, bool], Callable[[], Tensor]] = {}
+
+    def replay(self, compute: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
+        if (kind := (batch.rows, batch.has_adapters)) not in self._replays:
+            self._replays[kind] = self._capture(lambda: compute(batch))
+        return self._replays[kind]()
+
+    def _capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        if self._pool is None:
+            return compute
+        compute()  # compiles the kernels, which a capture cannot
+        graph = torch.cuda.CUDAGraph()
+        # NCCL has a thread that asks CUDA about events meanwhile.
+        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+            out = compute()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return out
+
+        return replay

@@ -1,0 +1,95 @@
+"""A step's rows, as the tables that the kernels read."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from lorabay.memory import upload
+from lorabay.ops import Span
+
+BLOCK_SIZE = 64
+# Up to this many decodes are a graph, and their adapters are applied in narrow segments.
+MAX_GRAPH_ROWS = 256
+NARROW_SEGMENT, WIDE_SEGMENT = 16, 64
+PROMPT_TILE = 64
+_QUAD = 4  # int32s in 16 bytes. Triton would compile anew for a table that is less aligned
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Views of one buffer. Padded to the same rows, any two batches of decodes have the same."""
+
+    rows: int
+    has_adapters: bool
+    segment_rows: int
+    tokens: Tensor
+    positions: Tensor
+    slots: Tensor
+    places: Tensor
+    segments: Tensor  # [first row, count, slot, 0]
+    decodes: Tensor  # [row, 1, position, where its blocks begin]
+    prompts: Tensor  # [first row, count, first position, where its blocks begin]
+    blocks: Tensor
+
+
+class Tables:
+    def __init__(self, max_rows: int, longest: int, device: torch.device) -> None:
+        per_row = 4 * _QUAD + 2 * _QUAD + -(-longest // BLOCK_SIZE)
+        self._buffer = torch.zeros(max_rows * per_row, dtype=torch.int32, device=device)
+
+    def fill(self, spans: Sequence[Span], padded_rows: int | None = None) -> Batch:
+        """One copy, queued behind the steps that read the last batch."""
+        tokens: list[int] = []
+        positions, slots, places, decodes, prompts, blocks = ([] for _ in range(6))
+        for span in spans:
+            count, end = len(span.tokens), span.start + len(span.tokens)
+            for done in range(0, count, PROMPT_TILE):
+                tile = len(tokens) + done, min(count - done, PROMPT_TILE), span.start + done
+                (decodes if count == 1 else prompts).extend((*tile, len(blocks)))
+            tokens += span.tokens
+            positions += range(span.start, end)
+            slots += [-1 if span.slot is None else span.slot] * count
+            blocks += span.blocks[: -(-end // BLOCK_SIZE)]
+            places += _places(span, end)
+
+        rows = padded_rows or len(tokens)
+        segment_rows = WIDE_SEGMENT if prompts or rows > MAX_GRAPH_ROWS else NARROW_SEGMENT
+        segments = _segments(slots, segment_rows)
+        if padded_rows:
+            for table, blank in ((tokens, 0), (positions, 0), (slots, -1), (places, -1)):
+                table += [blank] * (rows - len(table))
+            segments += (0, 0, -1, 0) * (rows - len(segments) // _QUAD)
+            decodes += (0, 0, 0, 0) * (rows - len(decodes) // _QUAD)
+
+        numbers: list[int] = []
+        views = []
+        for table in (tokens, positions, slots, places, segments, decodes, prompts):
+            views.append(self._buffer[len(numbers) : len(numbers) + len(table)])
+            numbers += table + [0] * (-len(table) % _QUAD)
+        views[4:] = [view.view(-1, _QUAD) for view in views[4:]]
+        views.append(self._buffer[len(numbers) :])
+        content = torch.from_numpy(np.array(numbers + blocks, np.int32))
+        self._buffer[: len(content)].copy_(upload(content, self._buffer.device))
+        return Batch(rows, max(slots) >= 0, segment_rows, *views)
+
+
+def _places(span: Span, end: int) -> list[int]:
+    if not span.blocks:  # as in the head's spans
+        return [-1] * len(span.tokens)
+    positions = range(span.start, end)
+    return [span.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
+
+
+def _segments(slots: list[int], limit: int) -> list[int]:
+    segments: list[int] = []
+    start = 0
+    for slot, run in groupby(slots):
+        end = start + len(list(run))
+        for first in range(start, end, limit):
+            segments += first, min(end - first, limit), slot, 0
+        start = end
+    return segments

@@ -1,0 +1,114 @@
+"""The kernels in which each row stands alone."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from lorabay.ops.gpu.kernels.table import (
+    BIAS,
+    GAIN,
+    RANK,
+    REPLACED,
+    ROWS,
+    A,
+    field,
+    find_entry,
+    find_replaced,
+    load_b,
+    lora_scale,
+    tensor,
+    vector_or,
+)
+
+_GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+
+@triton.jit(do_not_specialize=["site"])
+def embed(
+    ids,
+    samples,
+    weight,  # [count, WIDTH]
+    out,
+    slots,
+    arena,
+    table,
+    site,
+    count,
+    scale,
+    SITES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    DTYPE: tl.constexpr = weight.dtype.element_ty
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    id, slot, is_column = tl.load(ids + row).to(tl.int64), tl.load(slots + row), columns < WIDTH
+    if id < 0:
+        id = tl.load(samples - 1 - id)
+    entry = find_entry(table, slot, site, SITES)
+    y = tl.load(weight + id * WIDTH + columns, columns < tl.where(id < count, WIDTH, 0), 0)
+    if field(entry, slot, REPLACED) > 0:
+        found, is_found = find_replaced(arena, entry, id)
+        if is_found:
+            own = tensor(arena, tl.load(entry + ROWS), DTYPE)
+            y = tl.load(own + found * WIDTH + columns, is_column, 0)
+    total, rank = y.to(tl.float32), field(entry, slot, RANK).to(tl.int32)
+    for done in range(0, rank, 16):
+        ranks = done + tl.arange(0, 16)
+        a = tl.load(tensor(arena, tl.load(entry + A), DTYPE) + id * rank + ranks, ranks < rank, 0)
+        b = load_b(arena, entry, ranks, columns, DTYPE)
+        total += lora_scale(entry) * tl.sum(a.to(tl.float32)[:, None] * b.to(tl.float32), axis=0)
+    total *= vector_or(1.0, arena, entry, slot, GAIN, columns) * scale
+    tl.store(out + row * WIDTH + columns, total, is_column)
+
+
+@triton.jit(do_not_specialize=["site"])
+def norm(
+    x,
+    term,  # added to x first, or None
+    out,  # may be x
+    weight,
+    bias,  # None for RMSNorm
+    slots,
+    arena,
+    table,
+    site,
+    stride,
+    start,
+    epsilon,
+    SITES: tl.constexpr,
+    WIDTH: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Of one group of WIDTH columns, counted from `start`."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    places, is_column = row * stride + start + tl.program_id(1) * WIDTH + columns, columns < WIDTH
+    slot = tl.load(slots + row)
+    entry = find_entry(table, slot, site, SITES)
+    total = tl.load(x + places, is_column, 0).to(tl.float32)
+    if term is not None:
+        total += tl.load(term + places, is_column, 0).to(tl.float32)
+    y = total
+    if bias is not None:
+        y = tl.where(is_column, y - tl.sum(y, axis=0) / WIDTH, 0)
+    y *= tl.rsqrt(tl.sum(y * y, axis=0) / WIDTH + epsilon)
+    y *= vector_or(tl.load(weight + columns, is_column, 0), arena, entry, slot, GAIN, columns)
+    if bias is not None:
+        y += vector_or(tl.load(bias + columns, is_column, 0), arena, entry, slot, BIAS, columns)
+    if term is not None:
+        tl.store(x + places, total, is_column)
+    tl.store(out + places, y.to(out.dtype.element_ty), is_column)
+
+
+@triton.jit
+def activate(
+    x, out, WIDTH: tl.constexpr, IS_GELU: tl.constexpr, GATED: tl.constexpr, BLOCK: tl.constexpr
+):
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
+    places, is_column = x + row * (2 * WIDTH if GATED else WIDTH) + columns, columns < WIDTH
+    y = tl.load(places, is_column, 0).to(tl.float32)
+    # 1 + tanh(u) = 2 sigmoid(2u)
+    y *= tl.sigmoid((y + 0.044715 * y * y * y) * _GELU if IS_GELU else y)
+    if GATED:
+        y *= tl.load(places + WIDTH, is_column, 0).to(tl.float32)
+    tl.store(out + row * WIDTH + columns, y.to(out.dtype.element_ty), is_column)

@@ -1,0 +1,61 @@
+"""Reads the adapter arena and its table. `lorabay/ops/patch.py` describes the format."""
+
+import triton
+import triton.language as tl
+
+from lorabay import memory
+from lorabay.ops import matrix, patch
+
+FIELDS = tl.constexpr(patch.FIELDS)
+OUTPUTS, RANK, SCALE, REPLACED, A, B, GAIN, BIAS, ROW_IDS, ROWS = map(tl.constexpr, range(10))
+ALIGNMENT, LANES = tl.constexpr(memory.ALIGNMENT), tl.constexpr(matrix.LANES)
+
+
+@triton.jit
+def find_entry(table, slot, site, SITES: tl.constexpr):
+    return table + (slot.to(tl.int64) * SITES + site) * FIELDS
+
+
+@triton.jit
+def field(entry, slot, FIELD: tl.constexpr):
+    """The base model has slot -1, where every field is 0."""
+    return tl.load(entry + FIELD, slot >= 0, 0)
+
+
+@triton.jit
+def tensor(arena, offset, DTYPE: tl.constexpr):
+    # The rounding changes nothing, but lets the compiler use wide loads.
+    return (arena + offset // ALIGNMENT * ALIGNMENT).to(tl.pointer_type(DTYPE))
+
+
+@triton.jit
+def lora_scale(entry):
+    return tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def load_b(arena, entry, ranks, columns, DTYPE: tl.constexpr):
+    """A tile of the transpose of B."""
+    stride = tl.cdiv(tl.load(entry + OUTPUTS), LANES) * LANES
+    b = tensor(arena, tl.load(entry + B), DTYPE) + ranks[:, None] * stride + columns[None, :]
+    return tl.load(b, (ranks < tl.load(entry + RANK))[:, None] & (columns < stride)[None, :], 0)
+
+
+@triton.jit
+def vector_or(usual, arena, entry, slot, FIELD: tl.constexpr, columns):
+    """These columns of the adapter's gain or bias, if it has one."""
+    offset = field(entry, slot, FIELD)
+    is_own = columns < tl.where(offset != 0, field(entry, slot, OUTPUTS), 0)
+    return tl.where(is_own, tl.load(tensor(arena, offset, tl.float32) + columns, is_own, 0), usual)
+
+
+@triton.jit
+def find_replaced(arena, entry, wanted):
+    """A binary search for each of some rows of the weight: its place, and whether it has one."""
+    ids = tensor(arena, tl.load(entry + ROW_IDS), tl.int32)
+    places, left = wanted.to(tl.int64) * 0, tl.load(entry + REPLACED)
+    while left > 1:
+        half = left // 2
+        places = tl.where(tl.load(ids + places + half) <= wanted, places + half, places)
+        left -= half
+    return places, tl.load(ids + places) == wanted

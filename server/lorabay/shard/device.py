@@ -1,0 +1,84 @@
+"""Where a shard runs, and with which back end and sampler."""
+
+import os
+from importlib.util import find_spec
+
+import torch
+
+from lorabay.errors import StartError
+from lorabay.memory import CPU
+from lorabay.models.checkpoint import Checkpoint
+from lorabay.ops import Backend
+from lorabay.parallel import Group
+from lorabay.shard.sampling import Sampler
+from lorabay.shard.sampling.device import DeviceSampler
+from lorabay.shard.sampling.host import HostSampler
+from lorabay.shard.settings import Settings
+
+_OLDEST_GPU = (8, 0)
+
+
+def choose_device(settings: Settings) -> torch.device:
+    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+        return CPU
+    if (count := torch.cuda.device_count()) < settings.num_shard:
+        raise StartError(
+            f"PyTorch {torch.__version__} sees {count} GPUs, but --device {settings.device} with "
+            f"--num-shard {settings.num_shard} needs one for each shard"
+        )
+    device = torch.device("cuda", settings.rank)
+    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+        name = torch.cuda.get_device_name(device)
+        raise StartError(f"{name} is older than compute capability 8.0; use --device cpu")
+    if not find_spec("triton"):
+        raise StartError("a GPU needs the triton package")
+    return device
+
+
+def enter(device: torch.device) -> None:
+    """Each thread has its own current GPU."""
+    torch.get_device_module(device).set_device(device)
+
+
+def choose_dtype(settings: Settings, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+    if device != CPU:
+        return checkpoint.choose_dtype(settings.dtype, torch.float16)
+    if settings.dtype == "float16" and _kernels(device) not in ("reference", "triton"):
+        raise StartError("--dtype float16 is not supported on a CPU; use bfloat16 or float32")
+    return checkpoint.choose_dtype(settings.dtype)
+
+
+def step_tokens(settings: Settings, device: torch.device) -> int:
+    return settings.max_batch_prefill_tokens or (256 if device == CPU else 4096)
+
+
+def steps_in_flight(device: torch.device) -> int:
+    """A CPU gains nothing from a second, and takes one only for tests."""
+    return 2 if device != CPU or os.environ.get("LORABAY_STEPS_IN_FLIGHT") == "2" else 1
+
+
+def make_backend(
+    settings: Settings, device: torch.device, dtype: torch.dtype, group: Group
+) -> tuple[Backend, Sampler]:
+    """Each is imported only if chosen: Triton and the extension module may be absent."""
+    name = _kernels(device)
+    if name == "triton":
+        from lorabay.ops.gpu import GpuBackend
+
+        backend = GpuBackend(dtype, device, step_tokens(settings, device), settings.longest, group)
+        return backend, DeviceSampler(backend.samples, group)
+    if name == "reference":
+        from lorabay.ops.matrix import Format
+        from lorabay.ops.reference import ReferenceBackend
+
+        return ReferenceBackend(Format(dtype), group), HostSampler()
+    from lorabay.ops.cpu import CpuBackend
+
+    try:
+        return CpuBackend(dtype, name, settings.threads, group), HostSampler()
+    except ValueError as error:
+        raise StartError(f"LORABAY_KERNELS: {error}") from error
+
+
+def _kernels(device: torch.device) -> str | None:
+    return os.environ.get("LORABAY_KERNELS") if device == CPU else "triton"

@@ -1,0 +1,29 @@
+"""What the shard knows of a running request, and what a step asks of the sampler."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
+
+
+@dataclass(slots=True)
+class Row:
+    tokens: list[int]  # as in `Span`
+    computed: int
+    blocks: list[int]
+    slot: int | None
+    vocabulary_size: int
+    sampling: Sampling
+    scoring: Scoring
+    scored_length: int = 0  # of the prompt, where that is to be scored
+    mask: bytes = b""  # the tokens that its grammar allows next
+
+
+class Prediction(NamedTuple):
+    """Logits that a step needs: those for the token at `position`."""
+
+    hidden_row: int
+    row: Row
+    position: int
+    is_sampled: bool  # or else that token is the prompt's, and is scored
+    result: RowResult

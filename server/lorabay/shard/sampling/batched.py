@@ -1,0 +1,176 @@
+"""The arithmetic of sampling, on a matrix of logits. What no row asks for is not computed."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from lorabay.memory import upload
+from lorabay.proto.shard_pb2 import Sampling, Scoring
+from lorabay.shard.rows import Prediction
+from lorabay.shard.sampling import BIAS, LARGEST, NEGLIGIBLE, SMALLEST, draw
+
+_UNTOUCHED = Sampling()
+
+
+class Picks(NamedTuple):
+    """A row each. The last four are empty unless some row reports scores."""
+
+    tokens: Tensor
+    are_finite: Tensor
+    logprobs: Tensor
+    ranks: Tensor
+    best_ids: Tensor
+    best_logprobs: Tensor
+
+
+def pick(logits: Tensor, predictions: Sequence[Prediction], samples: Tensor) -> Picks:
+    """`samples` are the last step's, which rows may refer to."""
+    batch = _Batch(predictions, logits.device)
+    sizes = [prediction.row.vocabulary_size for prediction in predictions]
+    logits = logits[:, : max(sizes)]
+    if min(sizes) < max(sizes):
+        is_beyond = torch.arange(max(sizes), device=logits.device) >= batch.column(sizes)
+        logits = logits.masked_fill(is_beyond, -torch.inf)
+
+    adjusted = batch.restrict(batch.penalise(logits, samples))
+    best, tokens = adjusted.max(dim=1, keepdim=True)
+    are_finite = best.isfinite()
+    if adjusted is not logits:
+        are_finite &= logits.amax(dim=1, keepdim=True).isfinite()
+    if any(temperatures := [sampling.temperature for sampling in batch.samplings]):
+        is_warm = batch.column([value > 0 for value in temperatures])
+        adjusted = (adjusted - best) / batch.column([value or 1.0 for value in temperatures])
+        weights, is_kept = batch.filter(adjusted)
+        draws = [draw(s.seed, p.position) if s.temperature else 1.0 for s, p in batch]
+        tokens = _reaching(weights, batch.column(draws, torch.float64)).where(is_warm, tokens)
+        adjusted = adjusted.masked_fill(is_warm & ~is_kept, -torch.inf)
+    if not all(prediction.is_sampled for prediction in predictions):
+        given = batch.column([-1 if p.is_sampled else p.row.tokens[p.position] for _, p in batch])
+        tokens = given.where(given >= 0, tokens)
+    # A failed row may take one more step, so it needs a token that exists.
+    tokens = tokens * are_finite
+    return Picks(tokens.flatten(), are_finite.flatten(), *batch.score(logits, adjusted, tokens))
+
+
+class _Batch(list[tuple[Sampling, Prediction]]):
+    def __init__(self, predictions: Sequence[Prediction], device: torch.device) -> None:
+        self.samplings = [p.row.sampling if p.is_sampled else _UNTOUCHED for p in predictions]
+        super().__init__(zip(self.samplings, predictions, strict=True))
+        self._device = device
+
+    def column(self, values: Sequence[float], dtype: torch.dtype | None = None) -> Tensor:
+        return upload(torch.tensor(values, dtype=dtype), self._device)[:, None]
+
+    def penalise(self, logits: Tensor, samples: Tensor) -> Tensor:
+        """Biases and penalties, in vLLM's order."""
+        if any(sampling.logit_bias for sampling in self.samplings):
+            pairs = [np.frombuffer(sampling.logit_bias, BIAS) for sampling in self.samplings]
+            amounts = self._upload(np.concatenate([pair["amount"] for pair in pairs]))
+            places = self._places([pair["token"] for pair in pairs])
+            logits = logits.index_put(places, logits[places] + amounts)
+
+        penalties = [
+            (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s, _ in self
+        ]
+        if not any(map(any, penalties)):
+            return logits
+        histories = [p.row.tokens if any(penalties[i]) else [] for i, (_, p) in enumerate(self)]
+        rows, ids = self._places(histories)
+        places = rows, samples[(~ids).clamp(min=0)].where(ids < 0, ids)
+        seen = logits[places]
+        factors = self.column([repetition or 1.0 for repetition, _, _ in penalties])[rows, 0]
+        seen = torch.where(seen < 0, seen * factors, seen / factors).clamp(-LARGEST, LARGEST)
+        logits = logits.index_put(places, seen)
+
+        starts = [0 if s.penalises_prompt else s.prompt_length for s in self.samplings]
+        is_counted = [
+            np.arange(len(ids)) >= start for ids, start in zip(histories, starts, strict=True)
+        ]
+        counts = logits.new_zeros(logits.shape)
+        ones = self._upload(np.concatenate(is_counted)).float()
+        counts.view(-1).index_add_(0, rows * logits.shape[1] + places[1], ones)
+        frequency = [
+            s.frequency_penalty / (p.position if s.penalises_prompt else 1) for s, p in self
+        ]
+        presence = [sampling.presence_penalty for sampling in self.samplings]
+        return logits - counts * self.column(frequency) - (counts > 0) * self.column(presence)
+
+    def restrict(self, logits: Tensor) -> Tensor:
+        width = logits.shape[1]
+        if any(masks := [(p.is_sampled and (p.row.mask or s.allowed)) or b"" for s, p in self]):
+            size = -(-width // 8)
+            padded = [mask[:size].ljust(size, b"\0") if mask else b"\xff" * size for mask in masks]
+            packed = self._upload(np.frombuffer(bytearray().join(padded), np.uint8))
+            bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
+            logits = logits.masked_fill(bits.view(len(self), -1)[:, :width] == 0, -torch.inf)
+        is_short = [p.position - s.prompt_length < s.min_tokens for s, p in self]
+        if any(endings := [s.ending_ids if is_short[i] else [] for i, (s, _) in enumerate(self)]):
+            endless = logits.index_put(self._places(endings), logits.new_full((), -torch.inf))
+            logits = endless.where(endless.amax(dim=1, keepdim=True).isfinite(), logits)
+        return logits
+
+    def filter(self, logits: Tensor) -> tuple[Tensor, Tensor]:
+        """On logits whose largest is 0. Returns each token's weight, and which are kept."""
+        samplings, width = self.samplings, logits.shape[1]
+        floor = self.column([math.log(s.min_p) if s.min_p else -math.inf for s in samplings])
+        if any(s.top_k or s.HasField("top_p") for s in samplings):
+            ordered = logits.sort(dim=1, descending=True).values
+            last = self.column([min(s.top_k or width, width) - 1 for s in samplings])
+            floor = floor.maximum(ordered.gather(1, last))
+            has, shares = self._optional("top_p")
+            nucleus = ordered.gather(1, _reaching(_weights(ordered, ordered >= floor), shares))
+            floor = floor.maximum(nucleus).where(has, floor)
+        is_kept = logits >= floor
+        weights = _weights(logits, is_kept)
+        if any(sampling.HasField("typical_p") for sampling in samplings):
+            terms = weights * logits.clamp(min=NEGLIGIBLE)
+            mean = terms.sum(1, True, dtype=torch.float64) / weights.sum(
+                1, True, dtype=torch.float64
+            )
+            distances, (has, shares) = (logits - mean.float()).abs(), self._optional("typical_p")
+            ordered, order = distances.sort(dim=1)
+            widest = ordered.gather(1, _reaching(weights.gather(1, order), shares))
+            is_kept &= (distances <= widest) | ~has
+            weights *= is_kept
+        return weights, is_kept
+
+    def score(self, raw: Tensor, adjusted: Tensor, tokens: Tensor) -> list[Tensor]:
+        kinds = [p.row.scoring.output if p.is_sampled else Scoring.RAW for _, p in self]
+        if not any(kinds):
+            return [torch.empty(0)] * 4
+        if Scoring.SAMPLED in kinds:
+            raw = adjusted.where(self.column([kind == Scoring.SAMPLED for kind in kinds]), raw)
+        logprobs = raw.log_softmax(dim=1)
+        ranks = 1 + (raw > raw.gather(1, tokens)).sum(dim=1)
+        count = min(max(p.row.scoring.alternatives for _, p in self), raw.shape[1])
+        best, best_ids = logprobs.topk(count)
+        return [logprobs.gather(1, tokens).flatten(), ranks, best_ids, best]
+
+    def _optional(self, field: str) -> tuple[Tensor, Tensor]:
+        has = self.column([sampling.HasField(field) for sampling in self.samplings])
+        return has, self.column([getattr(s, field) for s in self.samplings], torch.float64)
+
+    def _places(self, tokens: Sequence[ArrayLike]) -> tuple[Tensor, Tensor]:
+        """The rows and the columns of some tokens for each row."""
+        columns = [np.asarray(ids, np.int64) for ids in tokens]
+        rows = np.arange(len(self)).repeat([len(ids) for ids in columns])
+        return self._upload(rows), self._upload(np.concatenate(columns))
+
+    def _upload(self, array: ArrayLike) -> Tensor:
+        return upload(torch.as_tensor(array), self._device)
+
+
+def _weights(logits: Tensor, is_kept: Tensor) -> Tensor:
+    return logits.exp() * (is_kept & (logits > NEGLIGIBLE))
+
+
+def _reaching(weights: Tensor, shares: Tensor) -> Tensor:
+    """The index at which the weights add up to a share of their sum. It has weight."""
+    totals = weights.cumsum(dim=1, dtype=torch.float64).mul_(weights > 0)
+    mass = (totals.amax(dim=1, keepdim=True) * shares).clamp(min=SMALLEST)
+    return (totals >= mass).byte().argmax(dim=1, keepdim=True)

@@ -1,0 +1,143 @@
+"""Puts a shard together, and answers the calls of proto/shard.proto."""
+
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from queue import SimpleQueue
+
+from loguru import logger
+
+from lorabay import models
+from lorabay.adapters.arena import Arena
+from lorabay.adapters.loader import Loader
+from lorabay.adapters.sources import SizeLimits, Sources
+from lorabay.adapters.store import Store
+from lorabay.errors import (
+    AdapterError,
+    AdapterNotFound,
+    AdapterTooLarge,
+    SourceUnavailable,
+)
+from lorabay.memory import CPU, trim_heap
+from lorabay.models.checkpoint import Checkpoint
+from lorabay.parallel import Group
+from lorabay.proto import shard_pb2 as pb
+from lorabay.shard import budget, device, warmup
+from lorabay.shard.engine import Engine
+from lorabay.shard.settings import Settings
+
+
+class Shard:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self.device = where = device.choose_device(settings)
+        device.enter(where)
+        dtype = device.choose_dtype(settings, checkpoint, where)
+        rows, meeting = device.step_tokens(settings, where), Path(settings.scratch, "group")
+        group = Group.join(settings.rank, settings.num_shard, meeting, where)
+        weight_bytes = checkpoint.parameter_count() * dtype.itemsize // group.size
+        capacity = budget.capacity(settings, where, weight_bytes)
+        backend, sampler = device.make_backend(settings, where, dtype, group)
+        model = models.load(checkpoint, backend.format, group, settings.longest)
+        folder = Path(settings.scratch, str(settings.rank))
+        folder.mkdir()
+
+        def assemble(arena_bytes: int, block_count: int) -> tuple[Store, Engine]:
+            arena = Arena(
+                arena_bytes, settings.max_active_adapters, len(model.sites), backend.format
+            )
+            store = Store(arena, folder)
+            engine = Engine(model, backend, sampler, arena, store.resident, block_count, rows)
+            if where != CPU:
+                longest = min(settings.longest, model.context_length)
+                warmup.warm_up(engine, model.vocabulary_size, rows, longest)
+            return store, engine
+
+        if where == CPU:
+            model_bytes = weight_bytes + budget.cpu_activations(model, backend, rows)
+        else:
+            model_bytes = warmup.peak_bytes(lambda: assemble(0, 1), where, capacity.free)
+        shares = budget.divide(settings, model, backend, capacity, model_bytes)
+        self.store, self.engine = assemble(shares.arena_bytes, shares.block_count)
+        sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
+        sources = Sources([Path(path) for path in settings.adapter_dirs], folder, sizes)
+        self._loader = Loader(
+            settings.model_id, model, backend.format, sources, shares.pool_bytes, group
+        )
+        self.info = pb.ShardInfo(
+            device=where.type,
+            kernels=backend.name,
+            threads=backend.threads,
+            dtype=str(dtype).removeprefix("torch."),
+            model_sha=checkpoint.commit,
+            vocabulary=checkpoint.vocabulary(model.vocabulary_size),
+            sampling_defaults=checkpoint.sampling_defaults(),
+            max_total_tokens=shares.max_total_tokens,
+            step_tokens=rows,
+            steps_in_flight=device.steps_in_flight(where),
+            block_size=backend.kv_block_shape(model.heads)[0],
+            block_count=shares.block_count,
+            pool_bytes=shares.pool_bytes,
+            host_bytes=shares.host_bytes,
+        )
+
+    def download(self, request: pb.DownloadRequest) -> pb.DownloadReply:
+        try:
+            if request.HasField("merge"):
+                loaded = self._loader.merge(request.handle, request.merge, self.store)
+            else:
+                loaded = self._loader.load(request.adapter)
+        except AdapterNotFound as error:
+            return pb.DownloadReply(not_found=str(error))
+        except SourceUnavailable as error:
+            return pb.DownloadReply(unavailable=str(error))
+        except AdapterTooLarge as error:
+            return pb.DownloadReply(too_large=error.size)
+        except AdapterError as error:
+            return pb.DownloadReply(unusable=str(error))
+        except Exception as error:  # one adapter must not take the others down
+            logger.exception("Reading an adapter failed")
+            return pb.DownloadReply(unusable=f"reading it failed with {error!r}")
+        finally:
+            trim_heap()
+        self.store.add(request.handle, loaded.adapter)
+        layout = loaded.adapter.layout
+        cost = pb.AdapterCost(
+            digest=layout.digest,
+            bytes=layout.size,
+            memory_fraction=layout.size / max(self.info.pool_bytes, 1),
+            rank=layout.rank,
+            vocabulary=loaded.vocabulary,
+            source=loaded.source,
+        )
+        return pb.DownloadReply(downloaded=cost)
+
+    def move(self, move: pb.Move) -> pb.Moved:
+        moved = pb.Moved(move=move)
+        try:
+            self.store.move(move.handle, move.to)
+        except KeyError:
+            moved.error = "an earlier move lost it"
+        except (OSError, MemoryError) as error:
+            logger.warning("Dropped an adapter that could not be moved: {}", error)
+            moved.error = str(error)
+        return moved
+
+    def run(self, steps: Iterator[pb.Step]) -> Iterator[pb.StepResult]:
+        if self.info.steps_in_flight == 1:
+            yield from (self.engine.launch(step)() for step in steps)
+            return
+        # One thread launches a step while this one waits for the step before it.
+        launched: SimpleQueue[Callable[[], pb.StepResult] | None] = SimpleQueue()
+
+        def launch_all() -> None:
+            try:
+                device.enter(self.device)
+                for step in steps:
+                    launched.put(self.engine.launch(step))
+            finally:
+                launched.put(None)
+
+        launching = ThreadPoolExecutor(1).submit(launch_all)
+        while finish := launched.get():
+            yield finish()
+        launching.result()

@@ -1,0 +1,60 @@
+"""Runs every kind of step once on a GPU, so that serving compiles and captures nothing."""
+
+import gc
+from collections.abc import Callable
+
+import torch
+
+from lorabay.proto.shard_pb2 import Sampling, Scoring
+from lorabay.shard.engine import Engine
+from lorabay.shard.rows import Row
+
+# Every option, so that the sampler takes all the memory that it ever will.
+_COSTLIEST = Sampling(
+    temperature=1,
+    top_k=2,
+    top_p=0.9,
+    typical_p=0.9,
+    repetition_penalty=1.1,
+    frequency_penalty=0.1,
+    logit_bias=bytes(8),
+    allowed=b"\xff",
+    ending_ids=[0],
+    min_tokens=2**31,
+)
+_SCORED = Scoring(output=Scoring.SAMPLED, alternatives=2)
+# Steps of other sizes fragment the allocator's memory, and the driver loads code as it goes.
+_MARGIN = 512 << 20
+
+
+def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int) -> None:
+    """The pool must be empty, so that slot 0 changes nothing. Every token lands in block 0."""
+    from lorabay.ops.gpu import graph_sizes  # and so Triton, which a CPU's shard lacks
+
+    def run(slot: int | None, counts: list[int], length: int) -> None:
+        blocks, options = [0] * length, (slot, vocabulary_size, _COSTLIEST, _SCORED)
+        engine.compute([(Row([0] * length, length - n, blocks, *options), n) for n in counts])()
+
+    # The largest graph first, so that the others fit in its memory.
+    sizes = graph_sizes(step_tokens)
+    for size in reversed(sizes):
+        for slot in (0, None):
+            run(slot, [1] * size, 1)
+    # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.
+    decodes = max(min(sizes[-1], step_tokens - 2), 0)
+    whole, rest = divmod(step_tokens - decodes, longest)
+    for slot in (None, 0):
+        run(slot, [1] * decodes + [longest] * whole + [rest] * (rest > 0), longest)
+
+
+def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start: int) -> int:
+    """What the weights and a warm engine take of a GPU, outside PyTorch's allocator too."""
+    torch.cuda.empty_cache()
+    torch.cuda.reset_peak_memory_stats(device)
+    engine = trial()
+    returned = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
+    taken = free_at_start - torch.cuda.mem_get_info(device)[0]
+    del engine
+    gc.collect()
+    torch.cuda.empty_cache()
+    return taken + returned + _MARGIN

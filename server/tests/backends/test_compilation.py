@@ -1,0 +1,52 @@
+"""The kernels compile for real GPUs, and all of them during the warm-up. This needs no GPU."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import harness
+from harness.adapters import make_adapter
+from harness.models import VOCABULARY_SIZE, tiny_model
+
+KERNELS = {
+    "embed",
+    "norm",
+    "activate",
+    "shrink",
+    "expand",
+    "rotate_and_store",
+    "attend",
+    "join_splits",
+}
+# What a block may have on compute capabilities 8.6 and 8.9, which have the least.
+SHARED_MEMORY = 99 << 10
+WIDE_HEADS = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
+
+
+@pytest.mark.parametrize(
+    ("capability", "dtype", "family", "changes"),
+    [
+        (80, "float16", "gemma2", WIDE_HEADS | {"hidden_size": 64, "intermediate_size": 128}),
+        (90, "bfloat16", "qwen2", WIDE_HEADS | {"hidden_size": 64, "head_dim": 128}),
+    ],
+)
+def test_every_kernel_compiles_before_any_request(tmp_path, capability, dtype, family, changes):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    model = tiny_model(tmp_path / "model", family, **changes)
+    adapters = [
+        make_adapter(model, tmp_path / "dora", r=3, use_dora=True),
+        make_adapter(model, tmp_path / "high", r=600, vocabulary=VOCABULARY_SIZE + 40),
+    ]
+    paths = [Path(harness.__file__).parents[1], *sys.path]
+    env = {"TRITON_INTERPRET": "0", "LORABAY_KERNELS": "triton"}
+    env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
+    script = Path(__file__).with_name("compile_kernels.py")
+    command = [sys.executable, script, str(capability), dtype, model, *adapters]
+    report = json.loads(subprocess.check_output(command, env=os.environ | env))
+    assert {kind.split()[0] for kind in report["shared_memory"]} == KERNELS
+    assert max(report["shared_memory"].values()) <= SHARED_MEMORY
+    assert not report["late"]
