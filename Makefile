@@ -6,8 +6,11 @@ export VIRTUAL_ENV := $(abspath .venv)
 ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
+# The GPU targets install and build nothing. Without a .venv they use the packages of $(PYTHON).
+OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=server:integration-tests$(PYTHONPATH:%=:%) \
+	$(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install demo test soak simulate lint format bench proto
+.PHONY: install demo test soak simulate test-gpu lint format bench bench-gpu proto
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -27,7 +30,11 @@ demo: install
 
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-gpu:
+	$(OFFLINE) -m pytest --numprocesses auto --maxprocesses 8 \
+		--confcutdir server/tests/backends server/tests/backends $(ARGS)
 
 SOAK_SECONDS ?= 1200
 soak: install
@@ -51,6 +58,9 @@ format: .venv/dependencies
 
 bench: install
 	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=integration-tests $(BIN)/python -m benchmarks $(ARGS)
+
+bench-gpu:
+	$(OFFLINE) -m benchmarks.gpu $(ARGS)
 
 # An old generator, because protobuf refuses stubs that are newer than itself.
 proto: $(BIN)/uv

@@ -15,6 +15,7 @@ MODELS = {
     "untied": ("llama", {"tie_word_embeddings": False, "attention_bias": True}, UNTIED),
     "gpt2": ("gpt2", {}, GPT2),
 }
+FLAGS = ("--max-batch-prefill-tokens", 100)
 
 
 def score(server, adapter):
@@ -27,7 +28,7 @@ def served(request, start, tmp_path_factory):
     folder = tmp_path_factory.mktemp(request.param)
     model = tiny_model(folder / "model", family, **changes)
     adapters = {name: make_adapter(model, folder / name, **configs[name]) for name in configs}
-    with start(model, "--max-batch-prefill-tokens", 100) as server:
+    with start(model, *FLAGS) as server:
         yield server, model, {name: (adapters[name], configs[name]) for name in configs}
 
 
@@ -51,6 +52,18 @@ def test_a_mixed_batch_changes_no_answer(served):
     for reply, solo in zip(concurrently(lambda a: score(server, a), folders), alone, strict=True):
         assert scored(reply)[0] == scored(solo)[0]
         assert (scored(reply)[1] - scored(solo)[1]).abs().max() < TOLERANCE
+
+
+def test_two_shards_match_peft_in_a_mixed_batch(served, launch):
+    _, model, adapters = served
+    pair = launch(model, *FLAGS, "--num-shard", 2, "--threads", 1)
+    forms = {"base": (None, {})} | adapters
+    replies = concurrently(lambda form: score(pair, form[0]), forms.values())
+    errors = {
+        name: difference(reply, load_peft(model, adapter, config.get("vocabulary")))
+        for (name, (adapter, config)), reply in zip(forms.items(), replies, strict=True)
+    }
+    assert not {name: error for name, error in errors.items() if not error < TOLERANCE}
 
 
 def test_saved_modules_count_and_unchanged_matrices_do_not(server, adapter):

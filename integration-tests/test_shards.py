@@ -24,6 +24,24 @@ def test_two_shards_answer_as_one_does(pair, server, adapter):
     assert len(pair.shards()) == 2
 
 
+def test_each_shard_holds_only_its_slice_of_an_adapter(pair, server, adapter):
+    """Of a layer that is split by its outputs, both hold A, and each half of B."""
+    folder, sizes = adapter(r=32, target_modules=["up_proj"]), []
+    for each in (server, pair):
+        each.generate(PROMPT, folder)
+        sizes.append(each.adapter(folder)["bytes"])
+    # Two layers in float32. B's 100 outputs, or 50, are padded to a multiple of 16.
+    assert sizes == [2 * 4 * 32 * (72 + outputs) for outputs in (112, 64)]
+    assert pair.adapter(folder)["digest"] == server.adapter(folder)["digest"]
+
+
+@pytest.mark.parametrize("strategy", ["cat", "ties", "dare_linear", "svd"])
+def test_two_shards_merge_as_one_does(pair, server, adapter, strategy):
+    ids = [str(adapter(name)) for name in ("a", "b")]
+    merge = {"ids": ids, "weights": [0.7, -0.4], "merge_strategy": strategy, "density": 0.5}
+    assert_same_output(*(each.generate(PROMPT, merged_adapters=merge) for each in (pair, server)))
+
+
 def test_a_shard_that_ends_at_the_start_ends_the_others(launch, llama):
     server = launch(llama, "--num-shard", 2, wait=False)
     first, second = wait_until(lambda: len(both := server.shards()) == 2 and both, "both run")

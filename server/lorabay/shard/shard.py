@@ -60,7 +60,7 @@ class Shard:
         self.store, self.engine = assemble(shares.arena_bytes, shares.block_count)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
         sources = Sources([Path(path) for path in settings.adapter_dirs], folder, sizes)
-        self._loader = Loader(
+        self.loader = Loader(
             settings.model_id, model, backend.format, sources, shares.pool_bytes, group
         )
         self.info = pb.ShardInfo(
@@ -83,9 +83,9 @@ class Shard:
     def download(self, request: pb.DownloadRequest) -> pb.DownloadReply:
         try:
             if request.HasField("merge"):
-                loaded = self._loader.merge(request.handle, request.merge, self.store)
+                loaded = self.loader.merge(request.handle, request.merge, self.store)
             else:
-                loaded = self._loader.load(request.adapter)
+                loaded = self.loader.load(request.adapter)
         except AdapterNotFound as error:
             return pb.DownloadReply(not_found=str(error))
         except SourceUnavailable as error:

@@ -1,0 +1,59 @@
+"""A model and adapters that are made up in memory."""
+
+import math
+import sys
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from benchmarks.gpu.workload import DTYPE, Workload
+from lorabay.adapters.loader import Loader
+from lorabay.adapters.packed import pack
+from lorabay.adapters.patches import Fitted
+from lorabay.adapters.store import Stored
+from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.config import Config
+from lorabay.ops.patch import Patch
+from lorabay.proto.shard_pb2 import Vocabulary
+
+_SPREAD = 0.02
+
+
+class RandomCheckpoint(Checkpoint):
+    def __init__(self, workload: Workload) -> None:
+        self.config, self.commit, self._device = Config(workload.config), None, workload.device
+
+    def parameter_count(self) -> int:
+        with torch.device("meta"):
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**self.config.fields))
+        return sum(math.prod(parameter.shape) for parameter in model.parameters())
+
+    def vocabulary(self, size: int) -> Vocabulary:
+        return Vocabulary(size=size)
+
+    def sampling_defaults(self) -> dict[str, float]:
+        return {}
+
+    def tensor(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+        if len(shape) == 1:
+            return torch.ones(shape)
+        return torch.empty(shape, dtype=DTYPE, device=self._device).normal_(std=_SPREAD)[part]
+
+
+def random_adapter(loader: Loader, rank: int, modules: Sequence[str]) -> Stored:
+    model, patches = loader.model, {}
+    for site in model.sites:
+        if site.name.endswith(tuple(modules)):
+            outputs, inputs = site.shape
+            a, b = torch.randn(rank, inputs) * _SPREAD, torch.randn(outputs, rank) * _SPREAD
+            patches[site.index] = Patch(outputs, a=a, b=b)
+    fitted = Fitted(patches, model.vocabulary_size, {})
+    return Stored(*pack(fitted, model, loader.format, sys.maxsize))
+
+
+def copy(adapter: Stored) -> Stored:
+    """The same weights in memory of their own, which a shard holds and reads apart."""
+    assert isinstance(adapter.place, Tensor)
+    return Stored(adapter.layout, adapter.place.clone())
