@@ -81,7 +81,7 @@ pub struct Flags {
     /// How long an adapter waits before busy ones are drained for it
     #[arg(long, env, value_name = "SECONDS", default_value = "2", value_parser = seconds, help_heading = "Adapters")]
     adapter_cycle_time_s: Duration,
-    /// For adapters outside the pool [default: a tenth of device memory]
+    /// For adapters outside the pool [default: a tenth of device memory; with GPUs, a quarter of RAM]
     #[arg(long, value_name = "SIZE", help_heading = "Adapters")]
     adapter_host_memory: Option<ByteSize>,
     /// For adapters that host memory has no room for. It lies in TMPDIR
