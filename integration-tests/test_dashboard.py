@@ -297,6 +297,19 @@ def test_the_page_says_when_the_server_is_away_and_recovers(dashboard):
     expect(trouble).to_be_hidden()
 
 
+def test_the_page_asks_for_the_key_and_stores_it_nowhere(page, launch, llama):
+    locked = launch(llama, "--api-key", "open-sesame")
+    page.goto(f"{locked.url}/dashboard")
+    for prompt, key in [("needs its API key", "wrong"), ("was refused", "open-sesame")]:
+        expect(page.locator("#login-reason")).to_contain_text(prompt)
+        page.fill("#key", key)
+        page.press("#key", "Enter")
+    expect(page.locator("#health")).to_have_text("live")
+    run(page, 4)
+    assert all(outputs(page))
+    assert "open-sesame" not in f"{page.url} {page.context.storage_state()} {locked.log}"
+
+
 def test_the_api_reference_lists_the_routes(page):
     page.goto("/docs")
     page.locator("[data-path='/v1/completions']").click()

@@ -46,7 +46,7 @@ class Measures:
         return self._in_turns([runs] * ROUNDS)
 
     def speeds_by_registered(self) -> dict[int, float]:
-        """With five adapters in a batch: always the same, or ever others that are not yet loaded."""
+        """With five adapters in a batch: always the same, or always others, not yet loaded."""
         few, many, loader = len(MIXED_RANKS), self._workload.registered, self._driver.shard.loader
         originals = [random_adapter(loader, rank, ["q_proj", "v_proj"]) for rank in MIXED_RANKS]
         fives = [[self._driver.add(copy(each)) for each in originals] for _ in range(many // few)]
@@ -69,13 +69,16 @@ class Measures:
         """Warm, and cold in a pool that is full of idle adapters."""
         for handle in self._adapters:
             self._run([handle], output=1)
-        warm, cold, evictions = [], [], self._driver.evictions
-        for handle in self._adapters[:9]:
-            for times in (cold, warm):
-                (request,) = self._run([handle], output=1)
-                times.append(request.times[1] - request.times[0])
-        assert self._driver.evictions - evictions == len(cold)
-        return median(warm), median(cold)
+
+        def seconds(handle: int) -> float:
+            (request,) = self._run([handle], output=1)
+            return float(request.times[1] - request.times[0])
+
+        evictions = self._driver.evictions
+        pairs = [(seconds(handle), seconds(handle)) for handle in self._adapters[:9]]
+        assert self._driver.evictions - evictions == len(pairs)
+        cold, warm = map(median, zip(*pairs, strict=True))
+        return warm, cold
 
     def _in_turns(self, rounds: Sequence[Mapping[int, Handles]]) -> dict[int, float]:
         speeds = [{name: self._speed(run) for name, run in runs.items()} for runs in rounds]

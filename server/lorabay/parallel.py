@@ -4,6 +4,7 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, distributed
@@ -29,12 +30,14 @@ class Group:
             os.environ.setdefault(variable, "lo")
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=distributed.FileStore(str(meeting), size),
+            store=distributed.FileStore(str(meeting), size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
             timeout=_PATIENCE,
         )
-        return Group(rank, size, distributed.new_group(backend="gloo", timeout=_PATIENCE))
+        messages = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        assert isinstance(messages, distributed.ProcessGroup)
+        return Group(rank, size, messages)
 
     def share(self, count: int, what: str) -> int:
         if count % self.size:
@@ -56,7 +59,7 @@ class Group:
 
     def exchange(self, tag: int, payload: bytes) -> list[bytes]:
         """Every shard's payload for a tag. Unlike the above, any thread may call it at any time."""
-        route = {"group": self._messages, "tag": tag % 2**31}
+        route: dict[str, Any] = {"group": self._messages, "tag": tag % 2**31}
         peers = [rank for rank in range(self.size) if rank != self.rank]
         own = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
         parts = (torch.tensor([len(own)]), own)

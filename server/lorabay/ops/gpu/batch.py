@@ -43,8 +43,7 @@ class Tables:
 
     def fill(self, spans: Sequence[Span], padded_rows: int | None = None) -> Batch:
         """One copy, queued behind the steps that read the last batch."""
-        tokens: list[int] = []
-        positions, slots, places, decodes, prompts, blocks = ([] for _ in range(6))
+        tokens, positions, slots, places, decodes, prompts, blocks = (list[int]() for _ in range(7))
         for span in spans:
             count, end = len(span.tokens), span.start + len(span.tokens)
             for done in range(0, count, PROMPT_TILE):

@@ -23,7 +23,8 @@ class DeviceSampler:
     group: Group
 
     def launch(self, passes: Passes) -> Callable[[], None]:
-        device, tokens, asked, answers = self.samples.device, [], [], []
+        device, tokens, answers = self.samples.device, [], []
+        asked: list[Prediction] = []
         for logits, predictions in passes:
             picks = pick(logits, predictions, self.samples)
             # A sum on a GPU may round differently each time, and shards must not part ways.
