@@ -18,8 +18,8 @@ MODELS = {
 FLAGS = ("--max-batch-prefill-tokens", 100)
 
 
-def score(server, adapter):
-    return server.generate(PROMPT, adapter, max_new_tokens=24, decoder_input_details=True)
+def score(server, adapter, **more):
+    return server.generate(PROMPT, adapter, max_new_tokens=24, decoder_input_details=True, **more)
 
 
 @pytest.fixture(scope="module", params=MODELS)
@@ -64,6 +64,12 @@ def test_two_shards_match_peft_in_a_mixed_batch(served, launch):
         for (name, (adapter, config)), reply in zip(forms.items(), replies, strict=True)
     }
     assert not {name: error for name, error in errors.items() if not error < TOLERANCE}
+    # A merge joins the shards' slices, and divides them again.
+    for (name, (adapter, config)), reply in zip(adapters.items(), replies[1:], strict=True):
+        if not config.get("use_dora"):
+            halves = {"ids": [str(adapter)] * 2, "weights": [0.25, 0.75]}
+            merged = score(pair, None, merged_adapters=halves)
+            assert (scored(merged)[1] - scored(reply)[1]).abs().max() < TOLERANCE, name
 
 
 def test_saved_modules_count_and_unchanged_matrices_do_not(server, adapter):

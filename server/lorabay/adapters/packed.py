@@ -66,7 +66,9 @@ def unpack(layout: Layout, memory: Tensor, model: Decoder, format: Format) -> Fi
     patches = {}
     for index, entry in zip(layout.sites.tolist(), layout.entries.tolist(), strict=True):
         site = model.sites[index]
-        patch = Patch.read(entry, memory, format, site.shape[1] if site.kind == "linear" else None)
+        patch = Patch.read(
+            entry, memory, format, site.own_inputs if site.kind == "linear" else None
+        )
         if site.kind == "embedding" and patch.a is not None:
             rows = layout.vocabulary_size if site is model.token_site else site.shape[0]
             patch.a = patch.a[:rows]  # without the padding that follows it

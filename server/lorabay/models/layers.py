@@ -51,6 +51,11 @@ class Site:
     def outputs(self) -> int:
         return self.shape[1] if self.kind == "embedding" else self.shape[0]
 
+    @property
+    def own_inputs(self) -> int:
+        """Those of a linear layer that one shard has."""
+        return self.shape[1] // (self.split.shards if self.split and self.split.axis == 1 else 1)
+
 
 @dataclass(frozen=True)
 class Embedding:
