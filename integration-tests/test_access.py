@@ -1,6 +1,8 @@
 """Keys, and pages of other origins."""
 
 import json
+from contextlib import closing
+from http.client import HTTPConnection
 
 import openai
 import psutil
@@ -126,3 +128,24 @@ def test_only_listed_origins_may_call(guarded, server):
     refusal = guarded.post("/generate", {"Origin": ORIGIN}, inputs="x")
     assert (refusal.status_code, refusal.headers["Access-Control-Allow-Origin"]) == (401, ORIGIN)
     assert refusal.headers["Access-Control-Expose-Headers"] == "x-request-id"
+
+
+@pytest.mark.parametrize(
+    ("route", "status"),
+    [
+        ("POST /generate", 401),
+        ("GET /health", 200),
+        ("POST /v1/embeddings", 404),
+        ("PUT /generate", 405),
+        ("POST /tokenize", 422),
+    ],
+)
+def test_a_connection_outlives_a_body_that_nobody_reads(guarded, route, status):
+    headers = {"Content-Length": "100000"} | bearer(None if status == 401 else API_KEY)
+    with closing(HTTPConnection(guarded.url.removeprefix("http://"))) as connection:
+        for _ in range(2):
+            connection.request(*route.split(), headers=headers)
+            with connection.getresponse() as response:
+                response.read()
+            assert response.status == status
+            connection.send(b" " * 100_000)

@@ -80,3 +80,10 @@ def test_the_end_of_text_token_ends_a_stream_and_stays_out_of_it(server):
     [choice] = streamed_completion(server, prompt)
     assert (choice["text"], choice["finish_reason"]) == ("", "stop")
     assert "<|" not in server.generate(prompt)["generated_text"]
+
+
+def test_unicodes_line_breaks_do_not_end_an_event(server):
+    text = "a\x85b\u2028c\u2029d\x1ce"
+    dictated = {"grammar": {"type": "regex", "value": text}, "ignore_eos_token": False}
+    with server.stream("x", max_new_tokens=40, **dictated) as events:
+        assert list(events)[-1]["generated_text"] == text

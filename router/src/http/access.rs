@@ -1,6 +1,5 @@
 //! Which routes need which key. It is checked before the body is read.
 
-use super::body::discard;
 use super::errors::in_dialect_of;
 use crate::App;
 use crate::policy::{Access, Role};
@@ -30,11 +29,7 @@ pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) ->
     let role = role(request.method(), request.uri().path());
     match app.config.policy.access.check(role, bearer(request.headers())) {
         Ok(()) => next.run(request).await,
-        Err(error) => {
-            let refusal = in_dialect_of(request.uri(), error);
-            discard(request.into_body().into_data_stream());
-            refusal
-        }
+        Err(error) => in_dialect_of(request.uri(), error),
     }
 }
 

@@ -6,17 +6,13 @@ use crate::App;
 use crate::error::{Kind, Result, require};
 use crate::policy::Policy;
 use crate::text::{parse_json, without_bom};
-use axum::body::{BodyDataStream, HttpBody};
 use axum::extract::{FromRequest, Request};
 use axum::http::header;
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::StreamExt;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
-use std::time::Duration;
-
-const DISCARD_TIME: Duration = Duration::from_secs(10);
 
 /// Never rejected by axum, so that each dialect words the error in its own way. Parsed JSON
 /// takes many times its text, so a handler drops this before it waits.
@@ -49,29 +45,24 @@ async fn read(request: Request, policy: &Policy) -> Result<Value> {
     let is_json =
         content_type.is_some_and(|value| value.to_lowercase().starts_with("application/json"));
     require!(is_json, "the request needs the header Content-Type: application/json");
-    let bytes = bytes_within(request.into_body(), policy.max_body_size).await?;
+    let bytes = bytes_within(request, policy.max_body_size).await?;
     let json = parse_json("the body", without_bom(&bytes), policy.max_json_depth)?;
     require!(json.is_object(), "the body must be a JSON object");
     Ok(json)
 }
 
-async fn bytes_within(body: axum::body::Body, limit: usize) -> Result<Vec<u8>> {
-    let mut is_too_long = body.size_hint().lower() > limit as u64;
-    let (mut bytes, mut chunks) = (Vec::new(), body.into_data_stream());
+async fn bytes_within(request: Request, limit: usize) -> Result<Vec<u8>> {
+    let announced = request.headers().get(header::CONTENT_LENGTH);
+    let announced = announced.and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
+    let mut is_too_long = announced > Some(limit);
+    let (mut bytes, mut chunks) = (Vec::new(), request.into_body().into_data_stream());
     while !is_too_long {
         let Some(chunk) = chunks.next().await else { return Ok(bytes) };
         bytes.extend_from_slice(&chunk.map_err(|error| Kind::Invalid.error(error))?);
         is_too_long = bytes.len() > limit;
     }
-    discard(chunks);
     Err(Kind::TooLong
         .error(format!("the body exceeds the limit of {limit} bytes (--max-body-size)")))
-}
-
-/// Many clients read no refusal until they have sent everything, and would see only a broken pipe.
-pub fn discard(chunks: BodyDataStream) {
-    let rest = chunks.try_for_each(async |_| Ok(()));
-    tokio::spawn(tokio::time::timeout(DISCARD_TIME, rest));
 }
 
 impl Body {

@@ -14,11 +14,12 @@ mod selection;
 mod status;
 mod tokenize;
 mod trace;
+mod unread;
 
 use crate::App;
 use crate::error::Kind;
 use axum::http::Uri;
-use axum::middleware::from_fn_with_state;
+use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Response;
 use axum::routing::post;
 use std::sync::Arc;
@@ -57,7 +58,10 @@ pub fn routes(app: Arc<App>) -> axum::Router {
     if let Ok(Some(cors)) = app.config.policy.cors.layer() {
         router = router.layer(cors);
     }
-    router.layer(from_fn_with_state(app.clone(), trace::trace)).with_state(app)
+    router
+        .layer(from_fn_with_state(app.clone(), trace::trace))
+        .layer(map_request(unread::drain_on_drop))
+        .with_state(app)
 }
 
 fn no_route(uri: Uri, reason: &str) -> Response {

@@ -45,8 +45,10 @@ pub fn events<S: Stream<Item = String> + Send + 'static>(
     (headers, [("x-accel-buffering", "no")], events).into_response()
 }
 
+/// Some clients, such as httpx, also end a line at Unicode's own line breaks.
 pub fn line(event: &impl Serialize) -> String {
-    serde_json::to_string(event).expect("replies have only string keys")
+    let json = serde_json::to_string(event).expect("replies have only string keys");
+    json.replace('\u{85}', r"\u0085").replace('\u{2028}', r"\u2028").replace('\u{2029}', r"\u2029")
 }
 
 fn identity(app: &App, running: &Running) -> HeaderMap {
