@@ -18,7 +18,7 @@ def states(server, *ids):
 
 
 def cache_files(server):
-    return list(server.scratch.glob("*/*.packed"))
+    return list(server.scratch.rglob("*.packed"))
 
 
 def test_adapters_are_charged_by_resident_bytes(launch, llama, adapter):

@@ -5,15 +5,17 @@ from lorabay import models
 from lorabay.adapters.loader import Loader
 from lorabay.adapters.sources import Sources, operator_source
 from lorabay.models.checkpoint import Checkpoint
+from lorabay.ops.matrix import Format
 
 
 @pytest.fixture(scope="session")
 def load(llama):
     """`load(folder)` gives the layout of an adapter, as a shard of the tiny Llama packs it."""
-    model = models.load(Checkpoint(str(llama)), torch.float32)
+    format = Format(torch.float32)
+    model = models.load(Checkpoint(str(llama)), format)
 
     def load(folder, pool=1 << 30):
-        loader = Loader(str(llama), model, torch.float32, Sources([]), pool)
+        loader = Loader(str(llama), model, format, Sources([]), pool)
         return loader.load(operator_source(str(folder)))[0].layout
 
     return load

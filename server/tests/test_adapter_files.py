@@ -13,28 +13,11 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from harness.adapters import edit_config, edit_tensors, make_adapter
-from lorabay import models
 from lorabay.adapters import config
-from lorabay.adapters.loader import Loader
-from lorabay.adapters.sources import Sources, operator_source
 from lorabay.adapters.weights import read_weights
 from lorabay.errors import AdapterError, AdapterTooLarge
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.ops.matrix import Format
 
-FORMAT = Format(torch.float32)
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-@pytest.fixture(scope="module")
-def load(llama):
-    model = models.load(Checkpoint(str(llama)), FORMAT)
-
-    def load(folder, pool=1 << 30):
-        loader = Loader(str(llama), model, FORMAT, Sources([]), pool)
-        return loader.load(operator_source(str(folder)))[0].layout
-
-    return load
 
 
 @pytest.fixture(scope="module")

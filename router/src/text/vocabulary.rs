@@ -152,7 +152,9 @@ impl Tokenizers {
 
 fn parse(bytes: &[u8]) -> Result<Tokenizer> {
     let malformed = |error| anyhow!("tokenizer.json is malformed: {error}");
-    let mut tokenizer = Tokenizer::from_bytes(without_bom(bytes)).map_err(malformed)?;
+    let parsed = std::panic::catch_unwind(|| Tokenizer::from_bytes(without_bom(bytes)));
+    let mut tokenizer =
+        parsed.unwrap_or_else(|_| Err("its fields disagree".into())).map_err(malformed)?;
     // These are left over from training, and would silently cut or pad prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(malformed)?;
     // A grammar needs a table with a row for each id.
