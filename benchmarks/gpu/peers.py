@@ -9,6 +9,8 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.workload import DTYPE, RANK, Workload
 
+_DECODES = 16
+
 
 def bytes_per_second(workload: Workload) -> float:
     memory = torch.ones(workload.streamed_bytes // 4, device=workload.device)
@@ -16,7 +18,10 @@ def bytes_per_second(workload: Workload) -> float:
 
 
 def peft_speeds(workload: Workload, counts: Sequence[int]) -> dict[int, float]:
-    """Output tokens per second of one batch, by the number of different adapters in it."""
+    """Output tokens per second of one batch, by the number of different adapters in it.
+
+    A whole run would take minutes, so the decodes that follow the first few are extrapolated.
+    """
     with workload.device:
         base = AutoModelForCausalLM.from_config(
             AutoConfig.for_model(**workload.config), dtype=DTYPE
@@ -41,7 +46,9 @@ def peft_speeds(workload: Workload, counts: Sequence[int]) -> dict[int, float]:
         assert tokens.shape[1] == workload.prompt + output
 
     def speed(count: int) -> float:
-        seconds = _seconds(workload, lambda: generate(count, workload.output))
+        first = _seconds(workload, lambda: generate(count, 1))
+        step = (_seconds(workload, lambda: generate(count, 1 + _DECODES)) - first) / _DECODES
+        seconds = first + step * (workload.output - 1)
         return workload.at_once * workload.output / seconds
 
     generate(1, 2)

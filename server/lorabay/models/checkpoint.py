@@ -55,13 +55,14 @@ class Checkpoint:
         except AdapterError as error:
             raise StartError(f"S3 did not provide model {address!r}: {error}") from error
 
-    def choose_dtype(self, name: str, otherwise: torch.dtype = torch.float32) -> torch.dtype:
-        """`auto` is bfloat16 for a model saved in it."""
-        if name != "auto":
-            dtype: torch.dtype = getattr(torch, name)
-            return dtype
-        saved = self.config.get("dtype", self.config.get("torch_dtype"))
-        return torch.bfloat16 if saved == "bfloat16" else otherwise
+    def choose_dtype(self, name: str, is_for_gpu: bool = False) -> torch.dtype:
+        """`auto` is never float16 for a model that was not saved in it, and might overflow."""
+        if name == "auto":
+            saved = self.config.get("dtype", self.config.get("torch_dtype"))
+            own, usual = ("float16", "bfloat16") if is_for_gpu else ("bfloat16", "float32")
+            name = own if saved == own else usual
+        dtype: torch.dtype = getattr(torch, name)
+        return dtype
 
     def parameter_count(self) -> int:
         weights = (key for key in self._files if key.endswith(".weight"))

@@ -41,11 +41,9 @@ def enter(device: torch.device) -> None:
 
 
 def choose_dtype(settings: Settings, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
-    if device != CPU:
-        return checkpoint.choose_dtype(settings.dtype, torch.float16)
     if settings.dtype == "float16" and _kernels(device) not in ("reference", "triton"):
         raise StartError("--dtype float16 is not supported on a CPU; use bfloat16 or float32")
-    return checkpoint.choose_dtype(settings.dtype)
+    return checkpoint.choose_dtype(settings.dtype, device != CPU)
 
 
 def step_tokens(settings: Settings, device: torch.device) -> int:

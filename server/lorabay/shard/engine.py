@@ -1,5 +1,6 @@
 """Runs the steps that the router plans."""
 
+from array import array
 from collections.abc import Callable, Sequence
 
 import torch
@@ -56,12 +57,14 @@ class Engine:
         tasks = [(row, count, result.rows.add()) for row, count in work]
         if not tasks:
             return lambda: result
-        # Neighbouring rows of one adapter read its weights once.
-        tasks.sort(key=lambda task: -1 if task[0].slot is None else task[0].slot)
+        # Neighbouring rows of one adapter read its weights once. All shards must reach the same
+        # order, so it cannot be that of the slots, which each shard numbers for itself.
+        order: dict[int | None, int] = {}
+        tasks.sort(key=lambda task: order.setdefault(task[0].slot, len(order)))
         spans, predictions, hidden_row = [], [], 0
         for row, count, row_result in tasks:
             start, end = row.computed, row.computed + count
-            spans.append(Span(row.tokens[start:end], start, row.slot, row.blocks))
+            spans.append(Span(list(row.tokens[start:end]), start, row.slot, row.blocks))
             predictions += _predictions(row, start, end, hidden_row, row_result)
             row.computed, hidden_row = end, hidden_row + count
         with self._arena.exclusive():
@@ -80,7 +83,8 @@ class Engine:
         if size > self._head_width:
             self._capture_head(size)
         scored = len(new.tokens) if new.scoring.prompt else 0
-        tokens, blocks = list(new.tokens), list(new.blocks)
+        # NumPy reads an array without converting it, which a penalty does at every step.
+        tokens, blocks = array("q", new.tokens), list(new.blocks)
         return Row(tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored)
 
     def _logits(self, hidden: Tensor, predictions: Sequence[Prediction]) -> Passes:

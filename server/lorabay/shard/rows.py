@@ -1,5 +1,6 @@
 """What the shard knows of a running request, and what a step asks of the sampler."""
 
+from collections.abc import MutableSequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
 
 @dataclass(slots=True)
 class Row:
-    tokens: list[int]  # as in `Span`
+    tokens: MutableSequence[int]  # as in `Span`
     computed: int
     blocks: list[int]
     slot: int | None

@@ -55,9 +55,12 @@ class Shard:
         if where == CPU:
             model_bytes = weight_bytes + budget.cpu_activations(model, backend, rows)
         else:
-            model_bytes = warmup.peak_bytes(lambda: assemble(0, 1), where, capacity.free)
+            free = None if settings.device_memory else capacity.free
+            model_bytes = warmup.peak_bytes(lambda: assemble(0, 1), where, free)
         shares = budget.divide(settings, model, backend, capacity, model_bytes)
         self.store, self.engine = assemble(shares.arena_bytes, shares.block_count)
+        if where != CPU and not settings.device_memory:
+            warmup.keep_margin(where)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
         sources = Sources([Path(path) for path in settings.adapter_dirs], folder, sizes)
         self.loader = Loader(

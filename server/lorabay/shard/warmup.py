@@ -29,7 +29,7 @@ _MARGIN = 512 << 20
 
 def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int) -> None:
     """The pool must be empty, so that slot 0 changes nothing. Every token lands in block 0."""
-    from lorabay.ops.gpu import graph_sizes  # and so Triton, which a CPU's shard lacks
+    from lorabay.ops.gpu import GpuBackend, graph_sizes  # and so Triton, which a CPU's shard lacks
 
     def run(slot: int | None, counts: list[int], length: int) -> None:
         blocks, options = [0] * length, (slot, vocabulary_size, _COSTLIEST, _SCORED)
@@ -40,21 +40,36 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
     for size in reversed(sizes):
         for slot in (0, None):
             run(slot, [1] * size, 1)
-    # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.
+    # Last, since a capture frees cached memory. A sort takes most just short of a whole pass.
+    run(None, [1] * min(GpuBackend.head_rows - 1, step_tokens), 1)
+    # A full step of prompts, with decodes among them.
     decodes = max(min(sizes[-1], step_tokens - 2), 0)
     whole, rest = divmod(step_tokens - decodes, longest)
     for slot in (None, 0):
         run(slot, [1] * decodes + [longest] * whole + [rest] * (rest > 0), longest)
 
 
-def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start: int) -> int:
-    """What the weights and a warm engine take of a GPU, outside PyTorch's allocator too."""
+def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start: int | None) -> int:
+    """What the weights and a warm engine take of a GPU.
+
+    What they take outside PyTorch's allocator shows only in the card's free memory. On a shared
+    card that says nothing, so there is no `free_at_start`.
+    """
     torch.cuda.empty_cache()
     torch.cuda.reset_peak_memory_stats(device)
     engine = trial()
-    returned = torch.cuda.max_memory_reserved(device) - torch.cuda.memory_reserved(device)
-    taken = free_at_start - torch.cuda.mem_get_info(device)[0]
+    peak, outside = torch.cuda.max_memory_reserved(device), 0
+    if free_at_start is not None:
+        taken = free_at_start - torch.cuda.mem_get_info(device)[0]
+        outside = max(taken - torch.cuda.memory_reserved(device), 0)
     del engine
     gc.collect()
     torch.cuda.empty_cache()
-    return taken + returned + _MARGIN
+    return peak + outside + _MARGIN
+
+
+def keep_margin(device: torch.device) -> None:
+    """Makes the allocator reuse its cache before it takes what cuBLAS and NCCL may yet need."""
+    free, whole = torch.cuda.mem_get_info(device)
+    limit = torch.cuda.memory_reserved(device) + max(free - _MARGIN // 2, 0)
+    torch.cuda.set_per_process_memory_fraction(limit / whole, device)

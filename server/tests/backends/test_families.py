@@ -168,3 +168,17 @@ def test_quantised_weights_are_refused_though_the_config_is_silent(saved, tmp_pa
     save_file(tensors | {name: tensors[name].to(torch.int8)}, tmp_path / "model.safetensors")
     with pytest.raises(StartError, match=f"{name} is stored as I8: quantised"):
         models.load(Checkpoint(str(tmp_path)), Format(torch.float32))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "on_cpu", "on_gpu"),
+    [
+        ("float32", torch.float32, torch.bfloat16),
+        ("bfloat16", torch.bfloat16, torch.bfloat16),
+        ("float16", torch.float32, torch.float16),
+    ],
+)
+def test_the_automatic_dtype_has_the_range_of_the_saved_one(saved, dtype, on_cpu, on_gpu):
+    checkpoint = Checkpoint(str(saved))
+    checkpoint.config = checkpoint.config.changed(dtype=dtype)
+    assert [checkpoint.choose_dtype("auto", gpu) for gpu in (False, True)] == [on_cpu, on_gpu]

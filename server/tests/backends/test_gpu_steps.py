@@ -36,10 +36,11 @@ def test_each_form_in_one_batch_matches_peft(drive, model, tmp_path):
 
 
 def test_padded_steps_two_at_a_time_give_the_plain_tokens_across_evictions(
-    drive, model, tmp_path, monkeypatch
+    drive, triton_device, model, tmp_path, monkeypatch
 ):
     """Three decodes are padded to four, on tables that an earlier mix of ranks was captured on."""
     monkeypatch.setattr(spaces, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr("lorabay.ops.gpu.SEGMENT_COUNTS", (1, 3, 256))
     monkeypatch.setattr(arena, "COMPACTION_BYTES", 4096)
     ranks = [2, 5, 3, 6]
     folders = [make_adapter(model, tmp_path / str(r), r=r) for r in ranks]
@@ -75,3 +76,19 @@ def test_16_bits_are_about_as_accurate_as_pefts(drive, model, tmp_path, dtype):
     with torch.no_grad():
         exact_all, narrow_all = (m(ids).logits.float().log_softmax(-1) for m in (exact, narrow))
     assert driven_difference(request, exact) < (exact_all - narrow_all).abs().max()
+
+
+def test_the_order_of_a_steps_rows_does_not_depend_on_slots(drive, model, tmp_path, monkeypatch):
+    """Shards sum their rows by position, and a failed move leaves them with different slots."""
+    folders = [make_adapter(model, tmp_path / name) for name in "ab"]
+
+    def first_step(load_order):
+        driver, steps = drive(model, "reference"), []
+        handles = [driver.download(folder) for folder in folders]
+        driver.run([Request([1], 1, handles[index]) for index in load_order], at_once=1)
+        engine, body = driver.shard.engine, driver.shard.engine._body
+        monkeypatch.setattr(engine, "_body", lambda spans: steps.append(spans) or body(spans))
+        driver.run([Request([token], 1, handles[token % 2]) for token in range(4)])
+        return [span.tokens for span in steps[0]]
+
+    assert first_step([0, 1]) == first_step([1, 0]) == [[0], [2], [1], [3]]

@@ -4,6 +4,8 @@ Under TRITON_INTERPRET=1 all of it but the graphs themselves also runs on a CPU,
 """
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,6 +15,9 @@ from lorabay.ops.gpu.batch import BLOCK_SIZE, MAX_GRAPH_ROWS, Batch, Tables
 from lorabay.ops.gpu.step import Step
 from lorabay.ops.matrix import Format
 from lorabay.parallel import ALONE, Group
+
+# A size has a graph for each, since even an empty segment launches hundreds of programs a layer.
+SEGMENT_COUNTS = (16, 32, 64, MAX_GRAPH_ROWS)
 
 
 def graph_sizes(max_rows: int) -> list[int]:
@@ -64,13 +69,21 @@ class _Graphs:
     """A graph keeps the batch that it was captured on, whose tables later steps overwrite."""
 
     def __init__(self, device: torch.device) -> None:
-        self._pool = torch.cuda.graph_pool_handle() if device.type == "cuda" else None
-        self._replays: dict[tuple[int, bool], Callable[[], Tensor]] = {}
+        is_real = device.type == "cuda"
+        self._pool = torch.cuda.graph_pool_handle() if is_real else None
+        # cuBLAS keeps a workspace for each stream, which must live as long as these graphs.
+        self._stream = torch.cuda.Stream() if is_real else None
+        self._replays: dict[tuple[int, bool], dict[int, Callable[[], Tensor]]] = {}
 
     def replay(self, compute: Callable[[Batch], Tensor], batch: Batch) -> Tensor:
         if (kind := (batch.rows, batch.has_adapters)) not in self._replays:
-            self._replays[kind] = self._capture(lambda: compute(batch))
-        return self._replays[kind]()
+            counts = SEGMENT_COUNTS if batch.has_adapters else SEGMENT_COUNTS[:1]
+            self._replays[kind] = {
+                n: self._capture(partial(compute, replace(batch, segments=batch.segments[:n])))
+                for n in {min(count, batch.rows) for count in counts}
+            }
+        replays = self._replays[kind]
+        return replays[min(count for count in replays if count >= batch.segment_count)]()
 
     def _capture(self, compute: Callable[[], Tensor]) -> Callable[[], Tensor]:
         if self._pool is None:
@@ -78,7 +91,7 @@ class _Graphs:
         compute()  # compiles the kernels, which a capture cannot
         graph = torch.cuda.CUDAGraph()
         # NCCL has a thread that asks CUDA about events meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
+        with torch.cuda.graph(graph, self._pool, self._stream, capture_error_mode="thread_local"):
             out = compute()
 
         def replay() -> Tensor:

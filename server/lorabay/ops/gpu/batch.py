@@ -26,6 +26,7 @@ class Batch:
     rows: int
     has_adapters: bool
     segment_rows: int
+    segment_count: int  # without padding
     tokens: Tensor
     positions: Tensor
     slots: Tensor
@@ -58,10 +59,11 @@ class Tables:
         rows = padded_rows or len(tokens)
         segment_rows = WIDE_SEGMENT if prompts or rows > MAX_GRAPH_ROWS else NARROW_SEGMENT
         segments = _segments(slots, segment_rows)
+        segment_count = len(segments) // _QUAD
         if padded_rows:
             for table, blank in ((tokens, 0), (positions, 0), (slots, -1), (places, -1)):
                 table += [blank] * (rows - len(table))
-            segments += (0, 0, -1, 0) * (rows - len(segments) // _QUAD)
+            segments += (0, 0, -1, 0) * (rows - segment_count)
             decodes += (0, 0, 0, 0) * (rows - len(decodes) // _QUAD)
 
         numbers: list[int] = []
@@ -73,7 +75,7 @@ class Tables:
         views.append(self._buffer[len(numbers) :])
         content = torch.from_numpy(np.array(numbers + blocks, np.int32))
         self._buffer[: len(content)].copy_(upload(content, self._buffer.device))
-        return Batch(rows, max(slots) >= 0, segment_rows, *views)
+        return Batch(rows, max(slots) >= 0, segment_rows, segment_count, *views)
 
 
 def _places(span: Span, end: int) -> list[int]:

@@ -130,7 +130,7 @@ class Step:
         batch, inputs, width = self.batch, x.shape[1], out.shape[1]
         # A few decodes fill the GPU only if the inputs are split as well.
         is_narrow = batch.segment_rows == NARROW_SEGMENT
-        splits = min(cdiv(inputs, 512), 8 if is_narrow else 2)
+        splits = min(cdiv(inputs, 512), 16 if is_narrow else 2)
         shrunk = self._new(len(parts) * splits * BUFFERED_RANKS, torch.float32)
         tables = batch.segments, self.arena, self.table, parts[0].site
         sizes = self._sites, inputs, len(parts), splits, BUFFERED_RANKS, batch.segment_rows
@@ -140,7 +140,9 @@ class Step:
         starts, block = [part.start for part in parts] + [width] * (4 - len(parts)), 128
         widest = max(end - start for start, end in pairwise(starts))
         lora.expand[len(batch.segments), cdiv(widest, block), len(parts)](
-            x, shrunk, out, bias, *tables, *starts[1:], *sizes, block, num_stages=2
+            *(x, shrunk, out, bias, *tables, *starts[1:], *sizes, block),
+            num_warps=4 if is_narrow else 8,  # with 4, a wide tile takes over 200 registers
+            num_stages=2,
         )
 
     @property
