@@ -115,3 +115,11 @@ def test_an_adapters_eos_ids_end_its_requests(server, adapter):
     assert [token["id"] for token in reply["details"]["tokens"]] == [*before, ids[3]]
     assert reply["generated_text"] == tiny_tokenizer().decode(before)
     assert server.complete("the fox", folder)["choices"][0]["text"] == reply["generated_text"]
+    with server.stream("the fox", folder, ignore_eos_token=False) as events:
+        *_, last = events = list(events)
+    assert [event["token"]["id"] for event in events] == [*before, ids[3]]
+    assert last["generated_text"] == reply["generated_text"]
+    chunks = server.openai.completions.create(
+        model=str(folder), prompt="the fox", temperature=0, stream=True
+    )
+    assert "".join(chunk.choices[0].text for chunk in chunks) == reply["generated_text"]

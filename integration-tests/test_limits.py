@@ -3,9 +3,9 @@
 import http.client
 import json
 import os
+import shutil
 import socket
 
-import psutil
 import pytest
 
 from harness.adapters import make_adapter
@@ -21,12 +21,7 @@ def server(start, llama):
     """It dies if refusing takes the memory or the time that serving would."""
     sizes = ("--max-adapter-size", "1MiB", "--max-adapter-config-size", "1MiB")
     with start(llama, *sizes, "--max-unread-size", "64KiB") as server:
-        # Most of this goes to the untouched stacks of new threads.
-        for process in (psutil.Process(server.process.pid), server.shard()):
-            size = process.memory_info().data + 768 * MIB
-            process.rlimit(psutil.RLIMIT_DATA, (size, size))
-            seconds = int(sum(process.cpu_times()[:2])) + 60
-            process.rlimit(psutil.RLIMIT_CPU, (seconds, seconds))
+        server.cap_memory_and_time()
         shard = server.shard()
         yield server
         assert server.generate("x") and server.shard() == shard
@@ -50,13 +45,21 @@ def schema(depth):
 
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+# Any token ends the output, so that the longest takes one step.
+AT_ONCE = {"allowed_token_ids": [1], "stop_token_ids": [1]}
 # The flag, the limit, far past it, and the route and body for an amount.
 LIMITS = {
     "depth": ("--max-json-depth", 64, 1_000_000, COMPLETIONS, lambda _: {"deep": "<deep>"}),
     "schema": ("--max-json-depth", 64, 50_000, COMPLETIONS, lambda n: {"guided_json": schema(n)}),
     "text": ("--max-input-length", 4095, 2_000_000, COMPLETIONS, lambda n: {"prompt": "~" * n}),
     "ids": ("--max-input-length", 4095, 600_000, COMPLETIONS, lambda n: {"prompt": [1] * n}),
-    "output": ("--max-total-tokens", 4095, 2**63, COMPLETIONS, lambda n: {"max_tokens": n}),
+    "output": (
+        "--max-total-tokens",
+        4095,
+        2**63,
+        COMPLETIONS,
+        lambda n: AT_ONCE | {"max_tokens": n},
+    ),
     "n": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"n": n}),
     "best_of": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"best_of": n}),
     "prompts": (
@@ -81,6 +84,16 @@ LIMITS = {
         *("--max-merged-adapters", 32, 400_000, COMPLETIONS),
         lambda n: {"lora_adapters": ["a"] * n},
     ),
+    "stop ids": ("256 ids", 256, 600_000, COMPLETIONS, lambda n: {"stop_token_ids": [1] * n}),
+    "listed ids": (
+        *("1048576 ids", 2**20 // 128, 600_000, COMPLETIONS),
+        lambda n: {"n": 128, "allowed_token_ids": [1] * n},
+    ),
+    "held alternatives": (
+        *("unless it is streamed", 2**20 // (128 * 20), 4000, COMPLETIONS),
+        lambda n: AT_ONCE | {"n": 128, "logprobs": 20, "max_tokens": n},
+    ),
+    "id": ("1024 bytes", 1024, 2_000_000, COMPLETIONS, lambda n: {"model": "a" * n}),
     "tools": (
         *("512", 512, 50_000, CHAT),
         lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]},
@@ -91,12 +104,11 @@ LIMITS = {
 @pytest.mark.parametrize("name", LIMITS)
 def test_a_request_is_served_up_to_the_limit_and_then_refused_by_name(server, small, name):
     flag, limit, far, route, fields = LIMITS[name]
-    server.load("a", small, load_inplace=True)
+    for id in ("a", "a" * 1024):
+        server.load(id, small, load_inplace=True)
 
     def send(amount):
         body = {"inputs": "x", "prompt": "x", "messages": MESSAGES, "max_tokens": 1}
-        # Any token ends it, so that the longest output takes one step.
-        body |= {"allowed_token_ids": [1], "stop_token_ids": [1]} if name == "output" else {}
         body |= {"tool_choice": "none"} | fields(amount)
         # Python cannot write JSON this deep.
         text = json.dumps(body).replace('"<deep>"', nested(amount - 1) if name == "depth" else "")
@@ -105,6 +117,50 @@ def test_a_request_is_served_up_to_the_limit_and_then_refused_by_name(server, sm
     assert send(limit).status_code == 200
     for reply in map(send, (limit + 1, far)):
         assert reply.status_code in (400, 422) and flag in reply.text and len(reply.text) < 500
+
+
+def test_the_scores_of_a_prompt(server):
+    def send(tokens):
+        scored = {"echo": True, "logprobs": 15, "n": 16, "max_tokens": 1}
+        return server.post(COMPLETIONS, prompt=[1] * tokens, **scored)
+
+    assert send(2**19 // (16 * 16)).status_code == 200
+    assert all("limit is 524288" in send(tokens).text for tokens in (2049, 4000))
+
+
+def loop(count):
+    return (
+        f"{{% for _ in range({count}) %}}{{% for _ in range(1000) %}}{{% endfor %}}{{% endfor %}}x"
+    )
+
+
+def one_token(size):
+    return json.dumps({"model": {"type": "BPE", "vocab": {"x": 0, "a" * size: 1}, "merges": []}})
+
+
+# The file, the refusal, an amount within the limit and two past it, and the content for an amount.
+FILES = {
+    "template": (
+        *("chat_template.jinja", "262144 bytes", (256 << 10, (256 << 10) + 1, MIB)),
+        lambda n: "x{#".ljust(n - 2) + "#}",
+    ),
+    "instructions": ("chat_template.jinja", "fuel", (1500, 2600, 100_000), loop),
+    "token": ("tokenizer.json", "limit is 4096", (4096, 4097, MIB - 100), one_token),
+}
+
+
+@pytest.mark.parametrize("name", FILES)
+def test_what_an_adapters_file_may_hold(server, small, tmp_path, name):
+    file, cause, amounts, content = FILES[name]
+
+    def send(amount):
+        folder = shutil.copytree(small, tmp_path / str(amount))
+        (folder / file).write_text(content(amount))
+        return server.post(CHAT, model=str(folder), messages=MESSAGES, max_tokens=1)
+
+    within, *past = map(send, amounts)
+    assert within.status_code == 200
+    assert all(reply.status_code == 400 and cause in reply.text for reply in past)
 
 
 @pytest.mark.parametrize("has_length", [True, False])

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from harness.adapters import edit_tensors
+from harness.adapters import edit_config, edit_tensors
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
 from harness.server import concurrently, wait_until
 
@@ -80,6 +80,22 @@ def test_unloading_frees_every_tier(launch, llama, adapter):
     assert all(server.unload(name).is_success for name in names)
     assert (server.status(), server.names()) == (empty, [])
     wait_until(lambda: not cache_files(server), "the files are gone")
+
+
+def test_unloading_frees_the_shards_memory(server, adapter):
+    def held():
+        return server.shard().memory_info().rss
+
+    folder, names = adapter(r=1024), [f"large-{index}" for index in range(24)]
+    server.generate(PROMPT, folder)
+    before, size = held(), server.adapter(folder)["bytes"]
+    for index, name in enumerate(names):
+        assert server.load(name, edit_config(folder, lora_alpha=index + 1)).is_success
+        if index % 2:  # into the pool
+            server.generate(PROMPT, name, max_new_tokens=1)
+    assert held() > before + 0.8 * size * len(names)
+    assert all(server.unload(name).is_success for name in names)
+    wait_until(lambda: held() < before + 0.2 * size * len(names), "the memory is back")
 
 
 def test_a_cached_prefix_serves_only_the_weights_that_made_it(server, llama, adapter, tmp_path):

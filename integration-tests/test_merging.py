@@ -83,7 +83,7 @@ def test_without_a_strategy_the_sum_is_exact_at_any_ranks(server, llama, adapter
 
 
 @pytest.mark.parametrize("strategy", ["cat", "linear", "svd"])
-def test_lora_biases_are_weighted_too(server, gpt2, launch, tmp_path, strategy):
+def test_lora_biases_are_weighted_too(gpt2, launch, tmp_path, strategy):
     configs = [{"lora_bias": True, "lora_alpha": 20}, {}, {"lora_bias": True}]
     folders = [make_adapter(gpt2, tmp_path / str(i), **config) for i, config in enumerate(configs)]
     reply = merged(launch(gpt2), folders, weights=WEIGHTS, merge_strategy=strategy)

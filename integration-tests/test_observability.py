@@ -2,6 +2,7 @@
 
 import json
 import signal
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
@@ -61,9 +62,13 @@ def test_the_gateway_sees_what_is_resident_even_when_idle(launch, llama, hub, ad
     with ThreadPoolExecutor() as pool:
         reply = pool.submit(server.generate, PROMPT, slow)
         wait_until(lambda: picked(server)[1] == {slow}, "the adapter is awaited")
-        metrics = server.metrics()
+        metrics, held_since = server.metrics(), time.monotonic()
+        server.generate(PROMPT, max_new_tokens=200)
+        held = time.monotonic() - held_since
         release.set()
         reply.result()
+    wait = "lorabay_adapter_wait_seconds_sum"
+    assert server.metric(wait) - value(metrics, wait) > held
     assert value(metrics, "vllm:num_requests_waiting") == 1
     assert value(metrics, "lorabay_adapter_requests_queued", adapter=slow) == 1
 

@@ -1,13 +1,14 @@
 """The limits on waiting, each just below and far above."""
 
 import signal
+import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import psutil
 import pytest
 
-from harness.server import concurrently, wait_until
+from harness.server import LORABAY, concurrently, wait_until
 
 PROMPT = "the lazy dog"
 IN_ALL, PER_ADAPTER, DOWNLOADS = 12, 5, 3
@@ -19,6 +20,7 @@ def narrow(start, llama):
     flags = ("--max-concurrent-requests", IN_ALL, "--max-queued-per-adapter", PER_ADAPTER)
     patient = ("--shard-timeout-s", 300)
     with start(llama, *flags, "--max-concurrent-downloads", DOWNLOADS, *patient) as server:
+        server.cap_memory_and_time()
         yield server
 
 
@@ -50,6 +52,7 @@ def assert_flood_is_refused(server, flag, adapter_of):
     before = router.memory_info().rss
     flood = concurrently(lambda n: server.try_generate(PROMPT, adapter_of(n)), range(FLOOD), 4)
     assert all(response.status_code == 429 and flag in response.text for response in flood)
+    assert all(response.headers["Retry-After"] == "1" for response in flood)
     assert router.memory_info().rss < before + 16 * 2**20
 
 
@@ -89,3 +92,34 @@ def test_time_in_the_queue_is_bounded_but_time_to_run_is_not(launch, llama):
         for response in concurrently(lambda _: server.try_generate(PROMPT), range(50)):
             assert response.status_code == 429 and "--queue-timeout-s" in response.text
         assert server.metric("vllm:num_requests_waiting") == 0
+
+
+def test_a_download_that_does_not_end_fails_alone(launch, llama, hub, adapter):
+    server = launch(llama, "--download-timeout-s", 5)
+    release = hub.hold(id := hub.publish("acme/endless", adapter()))
+    try:
+        response = server.try_generate(PROMPT, id)
+    finally:
+        release.set()
+    assert response.status_code == 424 and "--download-timeout-s" in response.text
+    wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
+    assert len(server.status()["adapters"]) == 1
+    assert server.metric("lorabay_shard_restarts_total") == 0
+
+
+def test_the_usual_limit_on_open_files_does_not_limit_connections(launch, llama):
+    server = launch(llama, command=["prlimit", "--nofile=64:", *LORABAY])
+    address = server.http.base_url.host, server.http.base_url.port
+    with ExitStack() as idle:
+        for _ in range(200):
+            idle.enter_context(socket.create_connection(address))
+        assert server.generate(PROMPT)
+
+
+def test_health_fails_while_a_shard_is_paused_and_comes_back_without_a_restart(narrow):
+    with stalled(narrow) as add:
+        add(None)
+        wait_until(lambda: not narrow.is_healthy(), "/health fails")
+    wait_until(narrow.is_healthy, "it is back")
+    assert narrow.metric("lorabay_shard_restarts_total") == 0
+    assert "/health fails: a shard is silent" in narrow.log

@@ -8,7 +8,7 @@ import torch
 
 from harness.models import tiny_tokenizer
 from harness.reference import assert_same_output, load_peft
-from harness.server import concurrently, lorabay, wait_until
+from harness.server import concurrently, lorabay
 
 PROMPT = "the quick brown fox"
 
@@ -178,23 +178,6 @@ def test_limits_are_reported_and_kept(launch, llama):
     details = server.generate(PROMPT, max_new_tokens=None)["details"]
     assert details["prompt_tokens"] + details["generated_tokens"] == 30
     assert server.complete(PROMPT, "tiny")["model"] == "tiny"
-
-
-def test_overload_is_refused_at_once(launch, llama, hub, adapter):
-    server = launch(llama, "--max-concurrent-requests", 1)
-    release = hub.hold(id := hub.publish("acme/overload", adapter()))
-
-    def second_request():
-        wait_until(lambda: server.adapter(id), "the first request waits")
-        response = server.try_generate(PROMPT)
-        release.set()
-        return response
-
-    replies = concurrently(
-        lambda job: job(), [lambda: server.try_generate(PROMPT, id), second_request]
-    )
-    assert [reply.status_code for reply in replies] == [200, 429]
-    assert replies[1].headers["Retry-After"] == "1"
 
 
 def test_bench_reports_what_was_served(server, adapter):

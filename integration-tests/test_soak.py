@@ -18,7 +18,7 @@ from harness.reference import assert_same_output
 from harness.server import wait_until
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 24))
-SECONDS_BETWEEN_KILLS = 180
+SECONDS_BETWEEN_KILLS = 120
 ADAPTERS, CLIENTS, SAMPLES = 200, 12, 500
 MIB = 2**20
 # Pool, host and disk hold about 6, 20 and 40 of the adapters, and the KV cache half of the clients.
@@ -71,9 +71,10 @@ class Traffic:
         self._generate(rng, members, merged_adapters={"ids": list(map(self._name, members))})
 
     def streamed(self, rng):
-        job = self._job(rng)
-        with self.server.stream(adapter=self._stable_name(rng), **job) as events:
-            assert sum("token" in event for event in events) == job["max_new_tokens"]
+        job, index = self._job(rng), self._index(rng) & ~1
+        with self.server.stream(adapter=self._name(index), **job) as events:
+            tokens = [event["token"] for event in events]
+        self._keep(rng, [index], job, {"details": {"tokens": tokens}})
 
     def chat(self, rng):
         messages = [{"role": "user", "content": self._job(rng)["inputs"]}]
@@ -135,12 +136,15 @@ class Traffic:
         if is_churned(indices[0]) and "No adapter found" in response.text:
             return
         assert response.is_success, response.text
-        assert response.json()["details"]["generated_tokens"] == job["max_new_tokens"]
+        self._keep(rng, indices, job, response.json(), response.headers["x-adapter-digest"])
+
+    def _keep(self, rng, indices, job, reply, digest=None):
+        assert len(reply["details"]["tokens"]) == job["max_new_tokens"]
         with self._lock:
             # A reservoir, so that the samples come from the whole run.
             self.counts["replies"] += 1
             if (place := rng.randrange(self.counts["replies"])) < SAMPLES:
-                self.samples.append((indices, job, response))
+                self.samples.append((indices, job, reply, digest))
                 if len(self.samples) > SAMPLES:
                     del self.samples[place]
 
@@ -168,12 +172,13 @@ class Traffic:
 def watch_and_kill(server, traffic):
     """The router's resident memory over the whole run, and the shard's over each of its lives."""
     router, of_router, of_shards = psutil.Process(server.process.pid), [], []
-    lives = max(2, round(SECONDS / SECONDS_BETWEEN_KILLS))
-    for life in range(lives):
+    kills = max(1, round(SECONDS / 2 / SECONDS_BETWEEN_KILLS))
+    # The last life is long, so that a slow leak shows.
+    for life, seconds in enumerate([SECONDS / 2 / kills] * kills + [SECONDS / 2]):
         if life:
             (old := server.shard()).kill()
             wait_until(lambda old=old: server.shard() != old and server.is_healthy(), "it is back")
-        shard, end = server.shard(), time.monotonic() + SECONDS / lives
+        shard, end = server.shard(), time.monotonic() + seconds
         of_shards.append([])
         while time.monotonic() < end and not traffic.done.wait(0.25):
             of_router.append(router.memory_info().rss)
@@ -193,18 +198,25 @@ def solo_run(calm, folders, indices, job, digest):
     [index] = indices
     for folder in folders[index - is_churned(index) : index + 1]:
         response = calm.try_generate(adapter=folder, **job)
-        if response.headers["x-adapter-digest"] == digest:
+        if digest in (None, response.headers["x-adapter-digest"]):
             return response.json()
     raise AssertionError(f"adapter {index} answered with weights that it never had")
 
 
-def assert_everything_is_back(server, empty):
+def open_files(server):
+    """Of the router, besides its clients' connections."""
+    router = psutil.Process(server.process.pid)
+    return router.num_fds() - len(router.net_connections("tcp"))
+
+
+def assert_everything_is_back(server, empty, files):
     assert all(server.unload(name).is_success for name in server.names())
     wait_until(lambda: server.status() == empty, "every tier is empty")
     wait_until(lambda: not list(server.scratch.rglob("*.packed")), "the disk cache is empty")
     for gauge in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
         assert server.metric(f"vllm:{gauge}") == 0
     assert len(list(server.scratch.glob("lorabay-*"))) == len(server.shards()) == 1
+    wait_until(lambda: open_files(server) <= files, "no file is left open")
 
 
 def test_soak(launch, server, llama, hub, adapter, tmp_path):
@@ -216,7 +228,7 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
     truncated, too_large = adapter("truncated"), adapter("too-large", r=128)
     os.truncate(truncated / "adapter_model.safetensors", 5000)
     soaked = launch(llama, *FLAGS)
-    empty = soaked.status()
+    empty, files = soaked.status(), open_files(soaked)
     for index, source in enumerate(sources):
         assert soaked.load(f"adapter-{index}", source).is_success
 
@@ -246,10 +258,9 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
         print(f"MiB in the {name}, by quarter:", *(f"{size:.1f}" for size in sizes))
 
     assert soaked.metric("lorabay_shard_restarts_total") == kills and traffic.samples
-    for indices, job, response in traffic.samples:
-        alone = solo_run(server, folders, indices, job, response.headers["x-adapter-digest"])
-        assert_same_output(response.json(), alone)
+    for indices, job, reply, digest in traffic.samples:
+        assert_same_output(reply, solo_run(server, folders, indices, job, digest))
     print(f"{len(traffic.samples)} sampled replies equal their solo runs")
-    assert_everything_is_back(soaked, empty)
+    assert_everything_is_back(soaked, empty, files)
     print("Every byte and block is back")
     assert all(sizes[-1] < sizes[0] + 8 for sizes in memory.values()), "memory grows"

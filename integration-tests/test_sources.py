@@ -217,6 +217,13 @@ def test_lorax_settings_find_the_model_and_adapters_on_s3(server, launch, s3, ll
     assert_same_output(other.generate(PROMPT, "bare/one"), server.generate(PROMPT, folder))
 
 
+def test_a_file_past_its_limit_is_refused_from_s3s_listing(server, s3, adapter):
+    ((folder := adapter()) / "generation_config.json").write_text("{}".ljust(4 << 20))
+    assert_serves(server, s3.publish("largest", folder), folder)
+    (folder / "generation_config.json").write_text("{}".ljust((4 << 20) + 1))
+    assert "limit is 4194304" in server.try_generate("x", s3.publish("too-large", folder)).text
+
+
 def test_an_s3_prefix_is_a_whole_directory_listed_in_pages(server, s3, adapter):
     one, ten = adapter("one"), adapter("ten")
     for index in range(10):

@@ -121,6 +121,14 @@ class Server:
                     ranks[json.loads(command[-1])["rank"]] = child
         return [ranks[rank] for rank in sorted(ranks)]
 
+    def cap_memory_and_time(self):
+        # Most of this goes to the untouched stacks of new threads.
+        for process in (psutil.Process(self.process.pid), self.shard()):
+            size = process.memory_info().data + (768 << 20)
+            process.rlimit(psutil.RLIMIT_DATA, (size, size))
+            seconds = int(sum(process.cpu_times()[:2])) + 60
+            process.rlimit(psutil.RLIMIT_CPU, (seconds, seconds))
+
     def stop(self, how=signal.SIGTERM):
         self.process.send_signal(how)
         return self.process.wait(TIMEOUT)

@@ -10,9 +10,11 @@ use anyhow::{Context, Result};
 use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
 use lorabay_router::Processes;
-use shard::Shards;
+use shard::ShardProcesses;
+use socket2::{SockRef, TcpKeepalive};
 use std::ffi::OsString;
 use std::path::Path;
+use std::time::Duration;
 use telemetry::Telemetry;
 use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
@@ -21,6 +23,7 @@ use tracing::{Level, error, info};
 /// Tokenising, grammars and the registry. More threads would only take cores from the shard.
 const BLOCKING_THREADS: usize = 16;
 const BACKLOG: u32 = 4096;
+const DEAD_CLIENT: Duration = Duration::from_secs(600);
 
 /// Returns the exit status. `python` will run the shard.
 pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
@@ -76,7 +79,7 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         if flags.download_only { None } else { Some(listen(flags).await.with_context(taken)?) };
     let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
     let config = flags.router_config(address.is_some_and(|address| address.ip().is_loopback()))?;
-    let mut shards = Shards::new(python, flags);
+    let mut shards = ShardProcesses::new(python, flags);
     let serving = async {
         let terminated = async { _ = terminate.recv().await };
         let model_id = config.model_id.clone();
@@ -104,6 +107,9 @@ async fn listen(flags: &Flags) -> Result<TcpListener> {
         .context("it has no address")?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
+    // Connections inherit these. A client that vanishes or never reads would hold its buffers.
+    SockRef::from(&socket).set_tcp_keepalive(&TcpKeepalive::new().with_time(DEAD_CLIENT / 2))?;
+    SockRef::from(&socket).set_tcp_user_timeout(Some(DEAD_CLIENT))?;
     socket.bind(address)?;
     Ok(socket.listen(BACKLOG)?)
 }

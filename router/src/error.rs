@@ -45,6 +45,11 @@ pub struct Error {
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
+    /// A message about bad input may quote it.
+    pub fn for_log(&self) -> &str {
+        if self.kind == Kind::Invalid { "bad input" } else { &self.message }
+    }
+
     pub fn stopping() -> Self {
         Kind::NotServing.error("the server is stopping")
     }

@@ -1,4 +1,4 @@
-//! The router: HTTP → generation (naming, chat, text, grammar) → scheduler → driver → shard.
+//! The router: HTTP → generation (naming, chat, text, grammar) → driver (scheduler) → shard.
 
 mod chat;
 mod driver;
@@ -23,7 +23,7 @@ pub use chat::render_chat;
 pub use driver::Processes;
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use naming::{NamedAdapter, SOURCES};
-pub use policy::Policy;
+pub use policy::{Cors, Policy};
 pub use scheduler::QueueLimits;
 pub use shard::Patience;
 pub use text::{check_vocabulary, without_bom};

@@ -46,7 +46,8 @@ pub struct Flags {
     /// The threads that run the model [default: one for each core that the process may use]
     #[arg(long, value_name = "N", value_parser = count(1024))]
     threads: Option<usize>,
-    /// auto is bfloat16 for a model saved in it; else float32 on a CPU and float16 on a GPU
+    /// auto is the model's own where that is 16 bits and the device has it; else float32 on a CPU
+    /// and bfloat16 on a GPU
     #[arg(long, env, value_enum, default_value_t = Dtype::Auto)]
     dtype: Dtype,
     /// The limit for weights, adapter pool and KV cache together, such as 2GiB [default: all]

@@ -19,6 +19,9 @@ pub struct OperationFlags {
     /// A request that waits longer for its turn is refused with status 429
     #[arg(long, env, value_name = "SECONDS", default_value = "600", value_parser = timeout, help_heading = "Limits")]
     queue_timeout_s: Duration,
+    /// An adapter that takes longer to fetch and pack, or to merge, fails
+    #[arg(long, env, value_name = "SECONDS", default_value = "1800", value_parser = timeout, help_heading = "Limits")]
+    download_timeout_s: Duration,
 
     /// Restarts of the shards in a row that may fail to help, before the server exits
     #[arg(long, env, value_name = "N", default_value_t = 10, help_heading = "Faults")]
@@ -45,7 +48,11 @@ impl OperationFlags {
     }
 
     pub fn patience(&self) -> Patience {
-        Patience { silence: self.shard_timeout_s, step: self.step_timeout_s }
+        Patience {
+            silence: self.shard_timeout_s,
+            step: self.step_timeout_s,
+            download: self.download_timeout_s,
+        }
     }
 }
 

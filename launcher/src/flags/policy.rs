@@ -5,7 +5,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use lorabay_router::Policy;
+use lorabay_router::{Cors, Policy};
 
 #[derive(Args)]
 pub struct PolicyFlags {
@@ -86,13 +86,14 @@ impl PolicyFlags {
             ..Policy::default()
         };
         policy.access.configure(self.api_key.as_deref(), self.admin_key.as_deref(), is_loopback)?;
-        let cors = &mut policy.cors;
-        cors.origins = self.cors_allow_origin.clone();
-        cors.methods = self.cors_allow_method.iter().map(|method| method.to_uppercase()).collect();
-        cors.headers = self.cors_allow_header.clone();
-        cors.exposed_headers = self.cors_expose_header.clone();
-        cors.credentials = self.cors_allow_credentials == Some(true);
-        cors.layer()?;
+        let cors = Cors {
+            origins: self.cors_allow_origin.clone(),
+            methods: self.cors_allow_method.iter().map(|method| method.to_uppercase()).collect(),
+            headers: self.cors_allow_header.clone(),
+            exposed_headers: self.cors_expose_header.clone(),
+            credentials: self.cors_allow_credentials == Some(true),
+        };
+        policy.cors = cors.layer()?;
         Ok(policy)
     }
 }

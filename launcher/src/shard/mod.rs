@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::task::Poll;
 use tempfile::TempDir;
 
-pub struct Shards<'a> {
+pub struct ShardProcesses<'a> {
     python: &'a Path,
     flags: &'a Flags,
     processes: Vec<Process>,
@@ -21,13 +21,13 @@ pub struct Shards<'a> {
     scratch: Option<TempDir>,
 }
 
-impl<'a> Shards<'a> {
+impl<'a> ShardProcesses<'a> {
     pub fn new(python: &'a Path, flags: &'a Flags) -> Self {
         Self { python, flags, processes: Vec::new(), janitor: None, scratch: None }
     }
 }
 
-impl Processes for Shards<'_> {
+impl Processes for ShardProcesses<'_> {
     async fn start(&mut self, commit: Option<&str>) -> Result<Vec<PathBuf>> {
         let scratch = tempfile::Builder::new()
             .prefix("lorabay-")

@@ -144,7 +144,7 @@ impl State {
                     self.loads.downloaded(handle, outcome.is_ok());
                     self.scheduler.downloaded(handle, outcome, Instant::now());
                 }
-                Event::Pinged => {}
+                Event::Abandoned(_) | Event::Pinged => {}
                 Event::Lost(cause) => return Err(cause),
             },
         }

@@ -13,6 +13,8 @@ const MAX_STOP_IDS: usize = 256;
 const MAX_LISTED_IDS: usize = 1 << 20;
 /// Each output repeats its prompt's scores, and each takes about a kilobyte until it is sent.
 const MAX_PROMPT_SCORES: usize = 1 << 19;
+/// A reply that is not streamed holds every alternative of every token until its end.
+const MAX_HELD_ALTERNATIVES: usize = 1 << 20;
 
 pub fn settings(generation: &Generation) -> Result<()> {
     let Generation { sampling, listed, samples, prompts, .. } = generation;
@@ -92,6 +94,14 @@ pub fn prompt_scores(prompts: &[Encoded], samples: usize, scoring: Scoring) -> R
     require!(
         !scoring.prompt || scores <= MAX_PROMPT_SCORES,
         "scoring the prompt takes {scores} log-probabilities, over all outputs and alternatives, but the limit is {MAX_PROMPT_SCORES}"
+    );
+    Ok(())
+}
+
+pub fn held_alternatives(count: usize) -> Result<()> {
+    require!(
+        count <= MAX_HELD_ALTERNATIVES,
+        "the reply may have {count} alternatives, over all outputs and tokens, but the limit is {MAX_HELD_ALTERNATIVES} unless it is streamed"
     );
     Ok(())
 }

@@ -1,6 +1,6 @@
 //! A request in the scheduler: its outputs as they come, and the time that each stage took.
 
-use super::{Claim, Piece, Sequence};
+use super::{Claim, Piece, Sequence, checks};
 use crate::App;
 use crate::driver::{Guard, Listener};
 use crate::error::{Error, Result};
@@ -46,6 +46,8 @@ pub struct Running {
     pub samples: usize,
     pub times: Times,
     pub first_token_at: Instant,
+    /// The most that all its tokens can have.
+    alternatives: usize,
     first: Option<(usize, Result<Generated>)>,
     replies: UnboundedReceiver<(usize, Result<Generated>)>,
     /// The unfinished sequences, each with the time of its last token.
@@ -53,6 +55,7 @@ pub struct Running {
     /// Given up with the last token.
     claim: Option<Claim>,
     outcome: &'static str,
+    failure: Option<Error>,
     metrics: Arc<Metrics>,
     span: Span,
 }
@@ -69,6 +72,8 @@ pub(super) struct Launch {
 impl Launch {
     pub async fn run(self, app: &App, sequences: Vec<(Sequence, Request)>) -> Result<Running> {
         let (sequences, requests): (Vec<_>, Vec<_>) = sequences.into_iter().unzip();
+        let most = |request: &Request| request.tokens_left * request.scoring.alternatives as usize;
+        let alternatives = requests.iter().map(most).sum();
         let (sender, mut replies) = unbounded_channel();
         let submit = |(index, request)| {
             let listener = Listener { index, sender: sender.clone(), guide: self.guide.clone() };
@@ -104,11 +109,13 @@ impl Launch {
             samples: self.samples,
             times,
             first_token_at,
+            alternatives,
             first: Some((index, Ok(first))),
             replies,
             open,
             claim: Some(self.claim),
             outcome: "cancelled",
+            failure: None,
             metrics,
             span: info_span!("decode"),
         })
@@ -131,6 +138,7 @@ impl Running {
                 }
                 None => Err(Error::stopping()),
             };
+            self.failure = next.as_ref().err().cloned();
             if next.is_err() || self.open.is_empty() {
                 self.open.clear();
                 (self.claim, self.outcome) =
@@ -143,6 +151,7 @@ impl Running {
 
     /// The pieces of each sequence.
     pub async fn collect(&mut self) -> Result<Vec<Vec<Piece>>> {
+        checks::held_alternatives(self.alternatives)?;
         let mut outputs: Vec<_> = self.sequences.iter().map(|_| Vec::new()).collect();
         while let Some(next) = self.next().await {
             let (index, piece) = next?;
@@ -194,6 +203,7 @@ impl Drop for Running {
             queue_wait_ms = milliseconds(self.times.queue_wait),
             first_token_ms = milliseconds(self.times.first_token()),
             total_ms = milliseconds(self.times.first_token() + self.first_token_at.elapsed()),
+            cause = self.failure.as_ref().map(Error::for_log),
             "Generation {}",
             self.outcome
         );

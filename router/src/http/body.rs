@@ -18,7 +18,7 @@ use std::sync::Arc;
 /// takes many times its text, so a handler drops this before it waits.
 pub struct Body {
     json: Result<Value>,
-    /// Only a Hub token: other bearer values are keys that must not reach the Hub.
+    /// A bearer value that looks like one. `selection` still rules out the server's keys.
     pub hub_token: Option<String>,
     pub request_id: String,
 }

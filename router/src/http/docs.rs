@@ -1,8 +1,5 @@
-//! The pages for people: the OpenAPI reference and the dashboard.
+//! `/docs`: the OpenAPI reference.
 
-mod dashboard;
-
-use axum::{Router, routing::get};
 use utoipa::openapi::schema::{AnyOfBuilder, ObjectBuilder, Type};
 use utoipa::openapi::{Ref, RefOr, Schema};
 use utoipa::{OpenApi, openapi};
@@ -13,11 +10,7 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 #[openapi(info(title = "lorabay", description = "Serves many LoRA adapters on one base model."))]
 pub struct Api;
 
-pub fn page<S: Clone + Send + Sync + 'static>(api: openapi::OpenApi) -> Router<S> {
-    Router::new().route("/dashboard", get(dashboard::page)).merge(reference(api))
-}
-
-fn reference(mut api: openapi::OpenApi) -> SwaggerUi {
+pub fn page(mut api: openapi::OpenApi) -> SwaggerUi {
     for (path, item) in &mut api.paths.paths {
         let responses = item.post.iter_mut().flat_map(|post| post.responses.responses.values_mut());
         for response in responses {

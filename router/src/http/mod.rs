@@ -1,27 +1,28 @@
 //! The routes. Each dialect only translates: [`crate::generation`] does the work.
 
 mod access;
-mod backlog;
 mod body;
+mod dashboard;
 mod docs;
+mod drain;
 mod errors;
 mod format;
 mod management;
 mod native;
 mod openai;
+mod read_ahead;
 mod reply;
 mod selection;
 mod status;
 mod tokenize;
 mod trace;
-mod unread;
 
 use crate::App;
 use crate::error::Kind;
 use axum::http::Uri;
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Response;
-use axum::routing::post;
+use axum::routing::{get, post};
 use std::sync::Arc;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -51,16 +52,17 @@ pub fn routes(app: Arc<App>) -> axum::Router {
     }
     access::describe(&mut api, &app.config.policy.access);
     router = router
+        .route("/dashboard", get(dashboard::page))
         .merge(docs::page(api))
         .fallback(async |uri| no_route(uri, "there is no such route; see /docs"))
         .layer(from_fn_with_state(app.clone(), access::guard));
     // Outside the guard: a browser asks first without the key, and must be able to read a refusal.
-    if let Ok(Some(cors)) = app.config.policy.cors.layer() {
+    if let Some(cors) = app.config.policy.cors.clone() {
         router = router.layer(cors);
     }
     router
         .layer(from_fn_with_state(app.clone(), trace::trace))
-        .layer(map_request(unread::drain_on_drop))
+        .layer(map_request(drain::drain_on_drop))
         .with_state(app)
 }
 

@@ -1,6 +1,6 @@
 //! What the replies of all dialects share: LoRAX's headers, and server-sent events.
 
-use super::backlog::read_ahead;
+use super::read_ahead::read_ahead;
 use crate::App;
 use crate::error::{Error, Result};
 use crate::generation::{Piece, Running};

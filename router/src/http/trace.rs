@@ -1,7 +1,7 @@
 //! Gives each request an id, a span and a count.
 
 use crate::App;
-use crate::error::{Error, Kind};
+use crate::error::Error;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method};
 use axum::middleware::Next;
@@ -54,10 +54,8 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
     let status = response.status();
     span.record("status", status.as_u16());
     app.metrics.requests.with_label_values(&[route, status.as_str()]).inc();
-    if let Some(Error { kind, message }) = response.extensions().get() {
-        // A message about bad input may quote it.
-        let cause = if *kind == Kind::Invalid { "bad input" } else { message };
-        span.in_scope(|| warn!(cause, "Request failed"));
+    if let Some(error) = response.extensions().get::<Error>() {
+        span.in_scope(|| warn!(cause = error.for_log(), "Request failed"));
     }
     response
 }

@@ -10,7 +10,7 @@ pub use cors::Cors;
 #[derive(Default)]
 pub struct Policy {
     pub access: Access,
-    pub cors: Cors,
+    pub cors: Option<tower_http::cors::CorsLayer>,
     pub max_body_size: usize,
     pub max_json_depth: usize,
     pub max_merged_adapters: usize,

@@ -144,7 +144,7 @@ impl Scheduler {
         }
     }
 
-    /// Call this after events. No timer is needed: whenever an adapter waits, a step, a load or a mask
+    /// Call this after events. It needs no timer: whenever an adapter waits, a step, a load or a mask
     /// is under way, and its end is an event.
     pub fn plan(&mut self, now: Instant) -> Vec<Output> {
         self.refuse_failed();

@@ -72,6 +72,8 @@ pub enum Wait {
     KvBlocks,
     /// A step with tokens to spare.
     Batch,
+    /// The shards are restarting.
+    Restart,
 }
 
 pub struct Load {
@@ -102,9 +104,11 @@ impl Scheduler {
         order.truncate(order.partition_point(|(is_idle, ..)| !is_idle) + max_idle);
         let status = self.describe(order.into_iter().map(|(.., handle)| handle));
 
-        let downloading =
-            status.adapters.iter().filter(|adapter| adapter.state == AdapterState::Downloading);
-        let before_queues: usize = downloading.map(|adapter| adapter.queued).sum();
+        // After a restart, some of a download's requests are in its queue already.
+        let downloading = self.adapters.all.iter().filter(|(_, adapter)| adapter.is_awaited());
+        let before_queues: usize = downloading
+            .map(|(handle, adapter)| adapter.leases.saturating_sub(self.queues.queued(*handle)))
+            .sum();
         let (running, preempted) = self.batch.counts();
         Load {
             status,
@@ -136,7 +140,7 @@ impl Scheduler {
         BaseStatus {
             queued,
             running: (running + preempted).saturating_sub(others_running),
-            waiting_for: (queued > 0).then(|| self.admission_wait()),
+            waiting_for: self.reason(queued, self.admission_wait()),
         }
     }
 
@@ -155,7 +159,8 @@ impl Scheduler {
             State::Held(_, Place::Draining(_)) => (AdapterState::Draining, Some(Wait::Drain)),
         };
         let is_downloading = state == AdapterState::Downloading;
-        let queued = if is_downloading { adapter.leases } else { self.queues.queued(handle) };
+        let queued =
+            self.queues.queued(handle).max(if is_downloading { adapter.leases } else { 0 });
         AdapterStatus {
             id: adapter.order.id.clone(),
             digest: adapter.info().map(|info| info.digest.to_string()),
@@ -166,12 +171,16 @@ impl Scheduler {
             queued,
             running: self.queues.running(handle),
             pinned: self.adapters.is_pinned(handle),
-            waiting_for: wait.filter(|_| queued > 0),
+            waiting_for: wait.and_then(|wait| self.reason(queued, wait)),
             error: match &adapter.state {
                 State::Failed { error, .. } => Some(error.to_string()),
                 _ => None,
             },
         }
+    }
+
+    fn reason(&self, queued: usize, usual: Wait) -> Option<Wait> {
+        (queued > 0).then_some(if self.has_shards { usual } else { Wait::Restart })
     }
 
     /// What holds up a queue that could run. Blocks count as short if a request is preempted, or

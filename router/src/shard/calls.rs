@@ -3,11 +3,12 @@
 use super::{Event, answers};
 use crate::error::{Kind, Result};
 use crate::proto::{self, InfoRequest, shard_client::ShardClient};
-use crate::scheduler::AdapterInfo;
+use crate::scheduler::{AdapterInfo, Handle};
 use crate::text::Vocabularies;
 use anyhow::anyhow;
 use futures_util::future::{join_all, try_join_all};
 use std::convert::Infallible;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
@@ -78,6 +79,25 @@ pub async fn download(
         Err(error) => Err(error),
     };
     Event::Downloaded(request.handle, outcome)
+}
+
+/// A shard's thread cannot be stopped, so an overdue download goes on and is then thrown away.
+pub async fn within(
+    limit: Duration,
+    handle: Handle,
+    download: impl Future<Output = Event>,
+    reporter: UnboundedSender<Event>,
+) -> Event {
+    let mut download = pin!(download);
+    if let Ok(event) = tokio::time::timeout(limit, &mut download).await {
+        return event;
+    }
+    let error = Kind::Unavailable.error("reading it took longer than --download-timeout-s");
+    _ = reporter.send(Event::Downloaded(handle, Err(error)));
+    match download.await {
+        Event::Downloaded(..) => Event::Abandoned(handle),
+        lost => lost,
+    }
 }
 
 /// A ping that fails counts as silence. A death shows in the streams.

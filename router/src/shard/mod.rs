@@ -23,6 +23,8 @@ pub enum Event {
     Stepped(proto::StepResult),
     Moved(proto::Moved),
     Downloaded(Handle, Result<AdapterInfo>),
+    /// A download has ended long after it was reported as failed.
+    Abandoned(Handle),
     Pinged,
     Lost(anyhow::Error),
 }
@@ -33,8 +35,9 @@ pub struct Shards {
     channels: Vec<Channel>,
     steps: Vec<UnboundedSender<proto::Step>>,
     moves: Vec<UnboundedSender<proto::Move>>,
-    /// Of steps and moves.
+    /// What calls report before they end.
     answers: UnboundedReceiver<Event>,
+    reporter: UnboundedSender<Event>,
     /// Dropped with the rest, so that nothing is heard of shards that have been given up.
     calls: JoinSet<Event>,
     patience: Patience,
@@ -65,12 +68,23 @@ impl Shards {
             calls::open(&channels, async |mut client, steps| client.run(steps).await);
         let (moves, movers) =
             calls::open(&channels, async |mut client, moves| client.move_adapters(moves).await);
-        let (mut calls, (sender, answers)) = (JoinSet::new(), unbounded_channel());
-        calls.spawn(calls::forward(runs, |first, _| first, Event::Stepped, sender.clone()));
-        calls.spawn(calls::forward(movers, answers::moved, Event::Moved, sender));
+        let (mut calls, (reporter, answers)) = (JoinSet::new(), unbounded_channel());
+        calls.spawn(calls::forward(runs, |first, _| first, Event::Stepped, reporter.clone()));
+        calls.spawn(calls::forward(movers, answers::moved, Event::Moved, reporter.clone()));
         calls.spawn(calls::next_ping(channels.clone()));
         let watchdog = Watchdog::default();
-        Ok(Self { info, vocabularies, channels, steps, moves, answers, calls, patience, watchdog })
+        Ok(Self {
+            info,
+            vocabularies,
+            channels,
+            steps,
+            moves,
+            answers,
+            reporter,
+            calls,
+            patience,
+            watchdog,
+        })
     }
 
     /// As much of the limits as these shards can keep to.
@@ -105,7 +119,7 @@ impl Shards {
                     _ => {}
                 }
             }
-            Event::Downloaded(handle, Err(_)) => self.discard(*handle),
+            Event::Downloaded(handle, Err(_)) | Event::Abandoned(handle) => self.discard(*handle),
             Event::Pinged => _ = self.calls.spawn(calls::next_ping(self.channels.clone())),
             Event::Downloaded(_, Ok(_)) => {}
             Event::Lost(_) => return event,
@@ -127,7 +141,9 @@ impl Shards {
 
     pub fn download(&mut self, request: proto::DownloadRequest) {
         let (channels, vocabularies) = (self.channels.clone(), self.vocabularies.clone());
-        self.calls.spawn(calls::download(channels, request, self.info.pool_bytes, vocabularies));
+        let (handle, reporter) = (request.handle, self.reporter.clone());
+        let download = calls::download(channels, request, self.info.pool_bytes, vocabularies);
+        self.calls.spawn(calls::within(self.patience.download, handle, download, reporter));
     }
 
     /// Fails if they are stuck.

@@ -14,6 +14,8 @@ pub struct Patience {
     pub silence: Duration,
     /// `--step-timeout-s`
     pub step: Duration,
+    /// `--download-timeout-s`
+    pub download: Duration,
 }
 
 /// The answers that are due on one stream.
@@ -47,6 +49,7 @@ impl Watchdog {
     }
 
     pub fn tick(&mut self, length: Duration, patience: Patience) -> Result<()> {
+        let was_healthy = self.worry(patience).is_none();
         (self.age, self.silence) = (self.age + length, self.silence + length);
         ensure!(
             self.silence <= patience.silence,
@@ -57,6 +60,9 @@ impl Watchdog {
                 owed.waited += length;
             }
             ensure!(owed.waited <= patience.step, "{what} has taken longer than --step-timeout-s");
+        }
+        if let Some(worry) = self.worry(patience).filter(|_| was_healthy) {
+            tracing::warn!("/health fails: {worry}");
         }
         Ok(())
     }
@@ -80,8 +86,11 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
-    const PATIENCE: Patience =
-        Patience { silence: Duration::from_secs(10), step: Duration::from_secs(100) };
+    const PATIENCE: Patience = Patience {
+        silence: Duration::from_secs(10),
+        step: Duration::from_secs(100),
+        download: Duration::MAX,
+    };
 
     /// The second in which the watchdog gives up, and why.
     fn verdict(mut each_second: impl FnMut(&mut Watchdog, u32)) -> Option<(u32, String)> {

@@ -1,6 +1,7 @@
 """Hands over to the launcher, which defines the flags."""
 
 import os
+import resource
 import signal
 import sys
 
@@ -35,4 +36,7 @@ def _launch(arguments: list[str]) -> None:
     from lorabay import _native
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher handles it
+    # Each open request is a socket, and the usual soft limit is 1,024.
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
     sys.exit(_native.serve(sys.executable, [*take_keys(), *arguments]))

@@ -4,7 +4,8 @@ use super::client::{Ask, Trap};
 use super::world::{ROOMY, Source, World};
 use crate::error::Kind;
 use crate::scheduler::AdapterState::{Host, Resident};
-use crate::scheduler::Limits;
+use crate::scheduler::status::Wait;
+use crate::scheduler::{Limits, Load};
 
 fn run_to_first_tokens(world: &mut World) {
     world.run_until(|world| world.clients.iter().all(|client| client.first_token_at.is_some()));
@@ -80,4 +81,15 @@ fn deaths_that_strike_a_whole_batch_fail_nobody() {
         world.kill();
     }
     assert_eq!(failures(&mut world), [None; 3]);
+}
+
+#[test]
+fn interrupted_requests_wait_for_the_restart_and_count_once() {
+    let mut world = World::new(ROOMY, vec![Source::default()]);
+    [None, Some(0)].into_iter().for_each(|adapter| _ = world.send(adapter, &[1], 50));
+    run_to_first_tokens(&mut world);
+    world.kill();
+    let Load { status, waiting, .. } = world.scheduler.load(0);
+    assert_eq!([status.base.waiting_for, status.adapters[0].waiting_for], [Some(Wait::Restart); 2]);
+    assert_eq!(waiting, 2);
 }

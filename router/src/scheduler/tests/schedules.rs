@@ -70,6 +70,9 @@ struct Schedule {
     rng: Rng,
     world: World,
     has_tight_queues: bool,
+    /// One fault excuses many failures, so each schedule has only some kinds.
+    may_fail_moves: bool,
+    may_change_files: bool,
     /// The faults that were injected.
     kills: usize,
     has_failed_moves: bool,
@@ -84,7 +87,17 @@ impl Schedule {
         let mut world = World::new(limits, sources);
         (world.step_ticks, world.restart_ticks) = (rng.usize(1..3), rng.usize(1..6));
         let (kills, has_failed_moves, has_changed_files) = Default::default();
-        Self { rng, world, has_tight_queues, kills, has_failed_moves, has_changed_files }
+        let (may_fail_moves, may_change_files) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
+        Self {
+            rng,
+            world,
+            has_tight_queues,
+            may_fail_moves,
+            may_change_files,
+            kills,
+            has_failed_moves,
+            has_changed_files,
+        }
     }
 
     fn play(mut self) -> World {
@@ -105,10 +118,10 @@ impl Schedule {
             0..48 => _ = world.ask(ask(rng, adapter)),
             48..58 if !world.clients.is_empty() => world.cancel(rng.usize(..world.clients.len())),
             58..62 => world.forget(adapter),
-            62..64 => {
+            62..64 if self.may_fail_moves => {
                 (world.failing_moves, self.has_failed_moves) = (world.failing_moves + 1, true)
             }
-            64..66 => {
+            64..66 if self.may_change_files => {
                 let source = &mut world.sources[adapter];
                 (source.version, source.is_broken) = (source.version + 1, rng.u8(..3) == 0);
                 self.has_changed_files = true;
@@ -135,15 +148,19 @@ impl Schedule {
                 && !source.is_broken
                 && source.bytes <= 100
         };
-        let hogs = [(); 2].map(|()| Some(rng.usize(..world.sources.len())).filter(is_harmless));
+        let mut hogs = [(); 2].map(|()| Some(rng.usize(..world.sources.len())).filter(is_harmless));
         let (ordinary, deadline) = (world.clients.len(), world.tick + STARVATION_TICKS);
         let mut flows = [[None; 2]; 2];
         while world.clients[..ordinary].iter().any(|client| client.end.is_none()) {
             assert!(world.tick < deadline, "a request starves");
-            for (hog, flows) in hogs.into_iter().zip(&mut flows) {
+            for (hog, flows) in hogs.iter_mut().zip(&mut flows) {
                 for flow in flows {
-                    if flow.is_none_or(|id: usize| world.clients[id].end.is_some()) {
-                        *flow = Some(world.send(hog, &[1], rng.usize(4..=MAX_OUTPUT)));
+                    let end =
+                        flow.map_or(Some(Ok(true)), |id: usize| world.clients[id].end.clone());
+                    if let Some(end) = end {
+                        // An adapter that fails would compete for nothing.
+                        *hog = hog.filter(|_| end.is_ok());
+                        *flow = Some(world.send(*hog, &[1], rng.usize(4..=MAX_OUTPUT)));
                     }
                 }
             }

@@ -10,6 +10,7 @@ const WAITS = {
   drain: "Its next turn: it drains for another",
   kv_blocks: "KV blocks",
   batch: "Room in the batch",
+  restart: "The shards' restart",
 };
 
 const reason = ({ error, waiting_for: wait }) => error ?? WAITS[wait] ?? wait ?? "";
