@@ -78,7 +78,7 @@ def _meet(folder, step, is_early):
         if fate == "hang":
             time.sleep(3600)
         if fate == "stop":
-            os.kill(os.getpid(), signal.SIGSTOP)
+            signal.raise_signal(signal.SIGSTOP)  # at this thread, so that it goes no further
         raise RuntimeError("a deadly request")
 
 
