@@ -263,6 +263,7 @@ impl Adapters {
             }
             Err(error) => return self.fail(handle, error, now),
         };
+        adapter.suspicion.adapter_read();
         let has_changed = *adapter.digest.get_or_insert_with(|| info.digest.clone()) != info.digest;
         adapter.state = State::Held(Arc::new(info), Place::Host);
         let pin = (adapter.order.pinned && !adapter.forgotten).then(|| adapter.order.id.clone());

@@ -69,10 +69,6 @@ impl Queues {
         self.jobs.values()
     }
 
-    pub fn jobs_mut(&mut self) -> impl Iterator<Item = &mut Job> {
-        self.jobs.values_mut()
-    }
-
     pub fn refuse(&mut self, handle: Handle, error: &Error, outputs: &mut Vec<Output>) {
         while let Some((id, _)) = self.head(handle) {
             self.remove(id);

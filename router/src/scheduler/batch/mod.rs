@@ -103,7 +103,7 @@ impl Batch {
         let has_trial = self.rows.iter().any(Row::is_on_trial);
         let is_trial_next = !has_trial
             && next(&self.preempted, adapters, queues)
-                .is_some_and(|job| job.suspicion.is_on_trial());
+                .is_some_and(|job| job.suspicion.is_suspect());
         // A row in flight cannot be preempted, as the router does not have all its tokens.
         let size = self.limits.block_size;
         let is_short =
@@ -188,7 +188,7 @@ impl Batch {
     ) -> Option<Row> {
         let Job { id, request, suspicion, .. } = next(&self.preempted, adapters, queues)?;
         let is_full = self.rows.len() >= self.limits.step_tokens;
-        if is_full || request.mask == Mask::Awaited || suspicion.is_on_trial() != trial {
+        if is_full || request.mask == Mask::Awaited || suspicion.is_suspect() != trial {
             return None;
         }
         let (id, adapter) = (*id, request.adapter.map(|handle| &adapters.all[&handle]));

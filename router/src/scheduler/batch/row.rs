@@ -39,7 +39,7 @@ impl Row {
     }
 
     pub fn is_on_trial(&self) -> bool {
-        self.job.suspicion.is_on_trial()
+        self.job.suspicion.is_suspect()
     }
 
     /// The tokens that it could compute in the next step.

@@ -24,6 +24,13 @@ fn a_quick_share_of_the_schedules() {
 }
 
 #[test]
+fn several_culprits_do_not_shield_each_other() {
+    for seed in [20_340, 72_413, 337_921, 588_206, 918_241] {
+        Schedule::new(seed).play();
+    }
+}
+
+#[test]
 #[ignore = "takes minutes: make simulate"]
 fn a_million_schedules() {
     run(1_000_000);
@@ -179,7 +186,7 @@ impl Schedule {
             usize::from(matches!(client.ask.trap, Some(Trap::Kills(_))))
                 + self.sources_of(client).filter(|source| source.is_deadly).count()
         };
-        // A culprit kills three times, but each other cause may lead to a verdict that acquits it.
+        // A culprit kills three times, but each other cause may leave bystanders to be blamed first.
         let culprits: usize = world.clients.iter().map(ways_to_kill).sum();
         assert!(world.deaths <= self.kills + 3 * culprits * (culprits + self.kills));
     }
