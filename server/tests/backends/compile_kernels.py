@@ -10,12 +10,12 @@ import sys
 import tempfile
 from types import SimpleNamespace
 
-import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
 from harness.driver import Driver, Request
 from lorabay.models.checkpoint import Checkpoint
+from lorabay.ops.gpu.step import Step
 from lorabay.shard.warmup import warm_up
 
 STEP_TOKENS, LONGEST = 300, 200
@@ -50,7 +50,7 @@ triton.runtime.driver.set_active(
 )
 triton.knobs.runtime.jit_cache_hook = note_variant
 triton.JITFunction.run = compile_only
-torch.empty = torch.zeros  # as no kernel fills them
+Step._new = lambda *arguments, new=Step._new: new(*arguments).zero_()  # as no kernel fills them
 
 with tempfile.TemporaryDirectory() as scratch:
     sizes = {"max_batch_prefill_tokens": STEP_TOKENS, "max_total_tokens": LONGEST}
