@@ -1,6 +1,7 @@
 """Trains two small adapters with PEFT, serves them, and asks each the same question."""
 
 import json
+import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -65,6 +66,7 @@ def main() -> None:
     for name in STYLES:
         if not (FOLDER / name / "adapter_config.json").exists():
             train(name)
+    os.environ.setdefault("LOG_LEVEL", "warn")  # or the log would bury the answers
     with embedded_server(["--model-id", MODEL]) as url:
         print(f"\n{QUESTION}\n")
         for adapter in (None, *(f"./{FOLDER / name}" for name in STYLES)):
