@@ -61,7 +61,9 @@ class Hub(LocalServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.owner
-        repository, route, revision, name = map(unquote, _PATH.match(self.path).groups(""))
+        if not (path := _PATH.match(self.path)):
+            return self._reply(404, {})
+        repository, route, revision, name = map(unquote, path.groups(""))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         hub.seen_tokens.add(token)
         if repository not in hub.tokens or hub.tokens[repository] not in (None, token):
