@@ -52,9 +52,8 @@ const VLLM_TUNING: [&str; 16] = [
 
 const NO_QUANTISATION: &str = "weights are served unquantised, in float32, bfloat16 or float16";
 const NO_TUNNEL: &str = "run the tunnel beside the server";
-const OWN_TEMPLATE: &str = "put the template in the model's or the adapter's folder";
-/// All but the last two are LoRAX's.
-const MISSING: [(&str, &str); 14] = [
+/// All but the last are LoRAX's.
+const MISSING: [(&str, &str); 13] = [
     ("embedding-dim", "lorabay only generates text"),
     (
         "merge-adapter-weights",
@@ -68,15 +67,14 @@ const MISSING: [(&str, &str); 14] = [
     ("request-logger-url", "use --json-output or --otlp-endpoint"),
     ("sharded", "give the number of devices as --num-shard"),
     ("speculative-tokens", "there is no speculative decoding"),
-    ("tokenizer-config-path", OWN_TEMPLATE),
+    ("tokenizer-config-path", "give the template as --chat-template"),
     ("weights-cache-override", "give that folder as --model-id"),
-    ("chat-template", OWN_TEMPLATE),
     ("quantization", NO_QUANTISATION),
 ];
 
 pub fn arguments() -> impl Iterator<Item = Arg> {
     let missing = MISSING.map(|(name, _)| name);
-    let (lorax_missing, vllm_missing) = missing.split_at(MISSING.len() - 2);
+    let (lorax_missing, vllm_missing) = missing.split_at(MISSING.len() - 1);
     let lorax = LORAX_TUNING.iter().chain(lorax_missing).map(|name| match *name {
         "env" => argument(name).short('e'),
         _ => argument(name).env(name.to_uppercase().replace('-', "_")),

@@ -44,6 +44,10 @@ const BASE_MODEL: &str = "__base_model__";
 pub struct Config {
     pub model_id: String,
     pub served_model_name: String,
+    /// In place of the base model's.
+    pub chat_template: Option<String>,
+    /// Whether a chat's reply has the thought apart from the answer.
+    pub separates_reasoning: bool,
     pub policy: Policy,
     pub max_concurrent_requests: usize,
     pub queue_limits: QueueLimits,
@@ -100,7 +104,7 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
     let (restarts, shards) = tokio::select! {
-        started = driver::Restarts::start(processes, config.patience, config.max_restarts) => started?,
+        started = driver::Restarts::start(processes, &config) => started?,
         () = &mut stop => return Ok(()),
     };
     let (info, vocabulary) = (shards.info.clone(), shards.vocabularies.base.clone());

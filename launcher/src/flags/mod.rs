@@ -1,5 +1,6 @@
 //! The flags of `lorabay serve`, and what the router and the shard each get of them.
 
+mod chat;
 mod operation;
 mod policy;
 
@@ -136,6 +137,8 @@ pub struct Flags {
     #[arg(long, value_name = "SIZE", default_value = "64MiB", help_heading = "Limits")]
     max_adapter_config_size: ByteSize,
     #[command(flatten)]
+    chat: chat::ChatFlags,
+    #[command(flatten)]
     policy: policy::PolicyFlags,
     #[command(flatten)]
     operation: operation::OperationFlags,
@@ -185,6 +188,8 @@ impl Flags {
         let config = Config {
             model_id: model_id.into(),
             served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
+            chat_template: self.chat.chat_template.clone(),
+            separates_reasoning: self.chat.separates_reasoning(),
             policy: self.policy.policy(is_loopback)?,
             max_concurrent_requests: self.max_concurrent_requests,
             queue_limits: self.operation.queue_limits(),

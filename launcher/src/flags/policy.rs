@@ -31,6 +31,9 @@ pub struct PolicyFlags {
     /// How far a client may fall behind its stream, which then ends with an error
     #[arg(long, value_name = "SIZE", default_value = "16MiB", help_heading = "Limits")]
     max_unread_size: ByteSize,
+    /// What all requests together may hold for tokenising and for log-probabilities
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", help_heading = "Limits")]
+    max_reply_memory: ByteSize,
 
     /// The bearer key for every route but probes, metrics and static pages
     #[arg(
@@ -79,6 +82,7 @@ impl PolicyFlags {
             max_json_depth: self.max_json_depth,
             max_merged_adapters: self.max_merged_adapters,
             max_unread_size: self.max_unread_size.as_u64().try_into()?,
+            max_reply_memory: self.max_reply_memory.as_u64().try_into()?,
             max_best_of: self.max_best_of,
             max_stop_sequences: self.max_stop_sequences.unwrap_or(4),
             max_n: self.max_n,

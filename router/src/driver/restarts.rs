@@ -1,6 +1,7 @@
 //! Starts the shards, and starts them again when they die or are stuck.
 
 use super::state::State;
+use crate::Config;
 use crate::proto::ShardInfo;
 use crate::scheduler::Limits;
 use crate::shard::{Patience, Shards};
@@ -39,20 +40,17 @@ pub struct Restarts<'a, P> {
 
 impl<'a, P: Processes> Restarts<'a, P> {
     /// The first start has no time limit, as it may download the model, and is not tried again.
-    pub async fn start(
-        processes: &'a mut P,
-        patience: Patience,
-        max_in_a_row: u32,
-    ) -> Result<(Self, Shards)> {
-        let began = Instant::now();
-        let shards = Shards::connect(&processes.start(None).await?, patience, None).await?;
+    pub async fn start(processes: &'a mut P, config: &Config) -> Result<(Self, Shards)> {
+        let (began, patience) = (Instant::now(), config.patience);
+        let read = |files| Vocabularies::new(files, config.chat_template.as_deref()).map(Arc::new);
+        let shards = Shards::connect(&processes.start(None).await?, patience, read).await?;
         let restarts = Self {
             processes,
             info: shards.info.clone(),
             vocabularies: shards.vocabularies.clone(),
             patience,
             start_limit: patience.step.saturating_add(4 * began.elapsed()),
-            max_in_a_row,
+            max_in_a_row: config.max_restarts,
             in_a_row: 0,
         };
         Ok((restarts, shards))
@@ -109,8 +107,8 @@ impl<'a, P: Processes> Restarts<'a, P> {
     async fn start_again(&mut self) -> Result<Shards> {
         // The model's branch may have moved on since.
         let sockets = self.processes.start(self.info.model_sha.as_deref()).await?;
-        let vocabularies = Some(self.vocabularies.clone());
-        let shards = Shards::connect(&sockets, self.patience, vocabularies).await?;
+        let known = self.vocabularies.clone();
+        let shards = Shards::connect(&sockets, self.patience, |_| Ok(known)).await?;
         let (old, new) = (&self.info, &shards.info);
         ensure!(
             (&new.device, &new.dtype, new.block_size) == (&old.device, &old.dtype, old.block_size),

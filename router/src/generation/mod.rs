@@ -1,17 +1,18 @@
 //! The one request that every HTTP dialect translates into, and its way from prompt to text.
 
 mod checks;
+mod claim;
 mod prompt;
 mod running;
 mod sequence;
 
+pub use claim::Claim;
 pub use prompt::{Encoding, Prompt, Written};
 pub use running::{Running, Served};
 pub use sequence::{Finish, Piece, Sequence, Token, likeliest_first};
 
 use crate::App;
-use crate::driver::Lease;
-use crate::error::{Error, Kind, Result, require};
+use crate::error::{Result, require};
 use crate::grammar::Grammar;
 use crate::naming::Selector;
 use crate::proto::{Sampling, Scoring};
@@ -21,7 +22,6 @@ use sequence::Reading;
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Instant;
-use tokio::sync::{OwnedSemaphorePermit, TryAcquireError};
 use tracing::{Instrument, info_span};
 
 pub struct Generation {
@@ -66,32 +66,6 @@ impl Listed {
             sampling.allowed.resize(vocabulary.size.div_ceil(8) as usize, 0);
             sampling.allowed[*id as usize / 8] |= 1 << (id % 8);
         }
-    }
-}
-
-/// The weights that a request runs on, and its share of `--max-concurrent-requests`.
-pub struct Claim {
-    lease: Option<Lease>,
-    pub vocabulary: Vocabulary,
-    _permits: OwnedSemaphorePermit,
-}
-
-impl Claim {
-    pub async fn new(app: &App, selector: Selector, sequences: usize) -> Result<Self> {
-        let limit = app.config.max_concurrent_requests;
-        require!(
-            sequences <= limit,
-            "the request asks for {sequences} outputs, but --max-concurrent-requests is {limit}"
-        );
-        let permits = app.permits.clone().try_acquire_many_owned(sequences as u32);
-        let permits = permits.map_err(|refusal| match refusal {
-            TryAcquireError::Closed => Error::stopping(),
-            TryAcquireError::NoPermits => Kind::Overloaded
-                .error(format!("Model is overloaded: --max-concurrent-requests is {limit}")),
-        })?;
-        let lease = app.names.resolve(selector).instrument(info_span!("adapter")).await?;
-        let vocabulary = lease.as_ref().map_or(&app.vocabulary, |lease| &lease.vocabulary).clone();
-        Ok(Self { lease, vocabulary, _permits: permits })
     }
 }
 
@@ -161,6 +135,7 @@ impl Generation {
                     adapter: claim.lease.as_ref().map(|lease| lease.handle),
                     tokens: prompt.ids.clone(),
                     tokens_left: limit,
+                    cache_salt: None,
                     eos_ids: final_ids.clone(),
                     sampling,
                     scoring: self.scoring,

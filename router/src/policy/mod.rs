@@ -16,6 +16,8 @@ pub struct Policy {
     pub max_merged_adapters: usize,
     /// What a stream may have ready that its client has not taken.
     pub max_unread_size: usize,
+    /// What all requests together may hold for tokenising and for replies that are not streamed.
+    pub max_reply_memory: usize,
     /// On LoRAX's routes.
     pub max_best_of: usize,
     pub max_stop_sequences: usize,

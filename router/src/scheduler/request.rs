@@ -3,6 +3,7 @@
 use super::recovery::Suspicion;
 use super::{Handle, RequestId};
 use crate::proto::{Sampling, Scoring, Token};
+use std::sync::Arc;
 use std::time::Instant;
 
 pub struct Request {
@@ -11,6 +12,8 @@ pub struct Request {
     pub tokens: Vec<u32>,
     /// At least one.
     pub tokens_left: usize,
+    /// Only requests with equal salts share cached prefixes.
+    pub cache_salt: Option<Arc<str>>,
     pub eos_ids: Vec<u32>,
     pub sampling: Sampling,
     pub scoring: Scoring,

@@ -45,11 +45,11 @@ pub struct Shards {
 }
 
 impl Shards {
-    /// The sockets are in the order of the ranks. After a restart, the vocabularies are `known`.
+    /// The sockets are in the order of the ranks. `read` gets the model's tokenizer files.
     pub async fn connect(
         sockets: &[PathBuf],
         patience: Patience,
-        known: Option<Arc<Vocabularies>>,
+        read: impl FnOnce(proto::Vocabulary) -> anyhow::Result<Arc<Vocabularies>>,
     ) -> anyhow::Result<Self> {
         let (mut channels, mut infos) = (Vec::new(), Vec::new());
         for socket in sockets {
@@ -60,9 +60,7 @@ impl Shards {
         }
         let mut info = infos.into_iter().reduce(answers::smallest).context("there is no shard")?;
         let files = info.vocabulary.take().unwrap_or_default();
-        let vocabularies = known
-            .map_or_else(|| Vocabularies::new(files).map(Arc::new), Ok)
-            .context("cannot use the model's tokenizer")?;
+        let vocabularies = read(files).context("cannot use the model's tokenizer")?;
 
         let (steps, runs) =
             calls::open(&channels, async |mut client, steps| client.run(steps).await);

@@ -40,7 +40,9 @@ impl Vocabulary {
 
 /// Takes two encoded `Vocabulary` messages.
 pub fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Result<()> {
-    Vocabularies::new(Message::decode(base)?)?.for_adapter(Message::decode(adapter)?).map(drop)
+    Vocabularies::new(Message::decode(base)?, None)?
+        .for_adapter(Message::decode(adapter)?)
+        .map(drop)
 }
 
 #[derive(Default, Deserialize)]
@@ -78,7 +80,10 @@ pub struct Vocabularies {
 }
 
 impl Vocabularies {
-    pub fn new(files: proto::Vocabulary) -> Result<Self> {
+    pub fn new(mut files: proto::Vocabulary, chat_template: Option<&str>) -> Result<Self> {
+        if let Some(template) = chat_template {
+            (files.chat_template, files.tool_use_template) = (template.into(), Vec::new());
+        }
         let outline = Outline::read(without_bom(&files.tokenizer))?;
         let tokenizers = Tokenizers { base: outline, known: Mutex::default() };
         Ok(Self { base: tokenizers.read(files, None)?, tokenizers })

@@ -58,6 +58,7 @@ impl Client {
             adapter: self.leases.first().copied(),
             tokens: self.tokens.clone(),
             tokens_left: self.ask.count,
+            cache_salt: None,
             eos_ids: self.ask.heeds_eos.then_some(EOS).into_iter().collect(),
             sampling: Default::default(),
             scoring: Scoring { prompt: self.ask.scores_prompt, ..Scoring::default() },
