@@ -6,6 +6,7 @@ from pathlib import Path
 from benchmarks import (
     accuracy,
     cold_load,
+    idle,
     many_adapters,
     prefix,
     scaling,
@@ -23,6 +24,7 @@ BENCHMARKS = {
     "scaling": scaling.run,
     "zipf": zipf.run,
     "many-adapters": many_adapters.run,
+    "idle": idle.run,
     "cold-load": cold_load.run,
     "prefix": prefix.run,
     "startup": startup.run,

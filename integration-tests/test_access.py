@@ -114,6 +114,22 @@ def test_vllms_variable_sets_the_key_which_alone_also_guards_loads(launch, llama
     assert server.load("sql", folder, headers=bearer(API_KEY)).is_success
 
 
+def test_every_key_that_a_flag_gives_works_and_replaces_the_variables(launch, llama):
+    server = launch(llama, "--api-key", "a", "--api_key=b", env={"LORABAY_API_KEY": "c"})
+    replies = [server.http.get("/info", headers=bearer(key)) for key in "abc"]
+    assert [reply.status_code for reply in replies] == [200, 200, 401]
+
+
+def test_without_a_key_no_foreign_page_loads_but_a_proxy_does(server, adapter):
+    folder, host = adapter(), {"Host": "rebound.example"}
+    page = host | {"Origin": "http://rebound.example"}
+    assert server.load("paged", folder, headers=page).status_code == 403
+    assert server.post("/v1/completions", page, prompt="x").is_success
+    assert server.load("paged", folder, headers=host).is_success
+    assert server.post(MANAGEMENT[1], page, lora_name="paged").status_code == 403
+    assert server.post(MANAGEMENT[1], {"Origin": server.url}, lora_name="paged").is_success
+
+
 def test_only_listed_origins_may_call(guarded, server):
     def preflight(server, origin):
         asked = {"Origin": origin, "Access-Control-Request-Method": "POST"}

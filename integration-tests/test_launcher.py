@@ -42,6 +42,10 @@ def assert_refused(cause, model, *flags, env=None, tmp_path):
         ("--sharded true --num-shard 2 --api-key=", "--api-key must be"),
         ("--cors-allow-credentials true", "--cors-allow-origin"),
         ("--tensor-parallel-size 0", "--num-shard"),
+        ("--kv-cache-dtype fp8", "--kv-cache-dtype is not supported"),
+        ("-pp 2", "--pipeline-parallel-size is not supported"),
+        ("--generation-config /no/such/folder", "--generation-config"),
+        ("--chat-template /no/such/file", "--chat-template"),
         ("--adapter-source pbase", "pbase"),
         ("--otlp-endpoint https://127.0.0.1:9", "TLS"),
         ("--adapter-dir /no/such/folder", "/no/such/folder"),
@@ -61,6 +65,16 @@ def test_a_bad_flag_is_named(llama, tmp_path, flags, cause):
 
 def test_a_variable_for_a_missing_feature_is_refused(llama, tmp_path):
     assert_refused("--quantize", llama, env={"QUANTIZE": "eetq"}, tmp_path=tmp_path)
+
+
+def test_a_command_line_of_vllms_works(launch, server, llama, tmp_path):
+    (tmp_path / "generation_config.json").write_text('{"top_k": 1}')
+    flags = "-tp 1 --max_model_len 2k --seed 0 --kv-cache-dtype auto --enable_lora --dtype=auto"
+    moved = launch(None, llama, *flags.split(), "--generation-config", tmp_path)
+    assert moved.http.get("/info").json()["max_total_tokens"] == 2000
+    assert "--seed is not needed" in moved.log
+    sampled = moved.complete("a fox", temperature=2)["choices"]
+    assert sampled == server.complete("a fox")["choices"]
 
 
 def test_an_unknown_model_is_named(hub, tmp_path):

@@ -3,8 +3,10 @@
 import json
 import shutil
 import signal
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from hashlib import sha256
 from itertools import count
 
 import httpx
@@ -36,7 +38,11 @@ def test_load_and_unload_answer_as_vllm_does(server, llama, adapter):
 
     for name, path in (("a/b c", folder), ("", folder), ("empty", ""), (str(llama), folder)):
         assert error(server.load(name, path)) == (400, "InvalidUserInput")
-    assert error(server.load("absent", "./nothing")) == (404, "NotFoundError")
+    absent = server.load("absent", "./nothing")
+    assert error(absent) == (404, "NotFoundError") and "'./nothing'" in absent.text
+    assert server.openai.models.retrieve("a/b c").root == str(folder)
+    assert server.http.get(f"/v1/models/{llama}").json() == base
+    assert error(server.http.get("/v1/models/absent")) == (404, "NotFoundError")
     assert server.unload("a/b c").text == "Success: LoRA adapter 'a/b c' removed successfully."
     assert error(server.unload("a/b c")) == (404, "NotFoundError")
     assert server.try_generate(PROMPT, "a/b c").status_code == 424
@@ -122,6 +128,70 @@ def test_names_from_flags_and_a_catalog_file_work_together(launch, llama, hub, a
         assert server.adapter(name)["state"] == "host"
         assert_serves(server, name, folder)
     assert server.unload("beside").is_success and catalog.read_bytes() == content
+
+
+@pytest.fixture(scope="module")
+def replicas(start, llama, tmp_path_factory):
+    """Two on one registry, each with room for one adapter and no lower tier."""
+    registry = tmp_path_factory.mktemp("registry")
+    flags = ("--max-active-adapters", 1, "--adapter-host-memory", 0, "--adapter-disk-cache", 0)
+    first, second = concurrently(
+        lambda _: start(llama, "--adapter-registry", registry, *flags), range(2)
+    )
+    with first, second:
+        yield first, second, lambda name: registry / f"{sha256(name.encode()).hexdigest()}.json"
+
+
+@pytest.mark.parametrize("change", ["weights", "template"])
+def test_a_name_changes_only_by_a_load(replicas, adapter, change):
+    (first, second, _), folder = replicas, adapter()
+    assert first.load(change, folder).is_success
+    before = first.generate(PROMPT, change)
+    adapter(seed=1) if change == "weights" else (folder / "chat_template.jinja").write_text("new")
+    assert_same_output(first.generate(PROMPT, change), before)
+    first.generate(PROMPT, adapter("evictor"))
+    for server in (first, second):
+        assert "changed since it was loaded" in server.try_generate(PROMPT, change).json()["error"]
+    assert second.load(change, folder, load_inplace=True).is_success
+    assert_serves(first, change, folder)
+
+
+def test_a_name_on_the_hub_keeps_its_commit(replicas, hub, adapter):
+    (first, second, _), old = replicas, adapter("old")
+    assert first.load("moving", hub.publish("acme/moving", old)).is_success
+    hub.publish("acme/moving", adapter("new"))
+    assert_serves(second, "moving", old)
+
+
+def test_a_record_without_a_hash_gets_that_of_its_first_read(replicas, adapter):
+    (first, second, file_of), folder = replicas, adapter()
+    record = {"format_version": 1, "name": "early", "path": str(folder), "version": 7}
+    file_of("early").write_text(json.dumps(record))
+    assert_serves(first, "early", folder)
+    # Registries keep this, so no release may compute it otherwise.
+    listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=folder)
+    stored = json.loads(file_of("early").read_text())
+    assert stored == record | {"sha256": sha256(listing).hexdigest()}
+    adapter(seed=1)
+    assert second.try_generate(PROMPT, "early").status_code == 424
+
+
+def test_a_load_or_an_unload_mends_a_damaged_record(replicas, adapter):
+    (first, second, file_of), folder = replicas, adapter()
+    file_of("damaged").write_text("")
+    assert "mends it" in first.try_generate(PROMPT, "damaged").json()["error"]
+    assert first.load("damaged", folder).is_success
+    assert_serves(second, "damaged", folder)
+    file_of("damaged").write_text('{"format_version": 1, "na')
+    assert second.unload("damaged").is_success
+    assert "No adapter found" in first.try_generate(PROMPT, "damaged").json()["error"]
+
+
+def test_of_two_replicas_that_load_one_name_one_is_refused(replicas, adapter):
+    folder = adapter()
+    for name in (f"both-{number}" for number in range(40)):
+        replies = concurrently(lambda server, name=name: server.load(name, folder), replicas[:2])
+        assert sorted(reply.status_code for reply in replies) == [200, 400]
 
 
 def test_a_registry_reaches_replicas_and_outlives_restarts(launch, llama, adapter, tmp_path):

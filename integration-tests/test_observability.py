@@ -169,7 +169,7 @@ def collector():
 
 def test_a_trace_continues_the_callers_and_is_sent_before_the_exit(launch, llama, collector):
     (address, spans), trace, parent = collector, "ab" * 16, "cd" * 8
-    server = launch(llama, "--otlp-endpoint", address)
+    server = launch(llama, env={"OTEL_EXPORTER_OTLP_ENDPOINT": f"http://{address}"})
     headers = {"traceparent": f"00-{trace}-{parent}-01"}
     reply = server.post(
         "/generate_stream", headers, inputs=PROMPT, parameters={"max_new_tokens": 3}
@@ -181,8 +181,14 @@ def test_a_trace_continues_the_callers_and_is_sent_before_the_exit(launch, llama
     assert set(by_name) == {"adapter", "tokenize", "first_token", "decode"}
     assert (root.trace_id.hex(), root.parent_span_id.hex()) == (trace, parent)
     assert {span.parent_span_id for span in by_name.values()} == {root.span_id}
-    attributes = {item.key: item.value.string_value for item in root.attributes}
-    assert attributes["request_id"] == reply.headers["x-request-id"]
+    attributes = {item.key: item.value.ListFields()[0][1] for item in root.attributes}
+    expected = {
+        "request_id": reply.headers["x-request-id"],
+        "http.request.method": "POST",
+        "http.route": "/generate_stream",
+        "http.response.status_code": 200,
+    }
+    assert root.kind == root.SPAN_KIND_SERVER and expected.items() <= attributes.items()
 
 
 def test_a_collector_that_is_down_harms_nothing(launch, llama):

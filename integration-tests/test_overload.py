@@ -24,18 +24,19 @@ def narrow(start, llama):
         yield server
 
 
+def held(server):
+    return sum(server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting"))
+
+
 @contextmanager
 def stalled(server):
     """Yields a way to add requests that wait. They must all succeed once the shard goes on."""
     shard, replies = server.shard(), []
 
-    def held():
-        return sum(server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting"))
-
     def add(*adapters):
         for adapter in adapters:
             replies.append(pool.submit(server.generate, PROMPT, adapter))
-            wait_until(lambda: replies[-1].done() or held() == len(replies), "it is taken in")
+            wait_until(lambda: replies[-1].done() or held(server) == len(replies), "it is taken in")
 
     with ThreadPoolExecutor(IN_ALL) as pool:
         shard.send_signal(signal.SIGSTOP)
@@ -72,6 +73,21 @@ def test_all_queues_together_are_bounded(narrow, adapter):
     with stalled(narrow) as add:
         add(*adapters * (IN_ALL // 3))
         assert_flood_is_refused(narrow, "--max-concurrent-requests", lambda n: adapters[n % 3])
+
+
+def test_one_request_of_many_prompts_leaves_places_for_others(narrow, adapter):
+    flooded = adapter()
+    narrow.generate(PROMPT, flooded)
+    with ThreadPoolExecutor() as pool:
+        narrow.shard().send_signal(signal.SIGSTOP)
+        try:
+            flood = pool.submit(narrow.complete, [PROMPT] * IN_ALL, flooded)
+            wait_until(lambda: held(narrow) == IN_ALL, "it has every place")
+            other = pool.submit(narrow.generate, PROMPT)
+            wait_until(lambda: other.done() or held(narrow) > IN_ALL, "the other is taken in")
+        finally:
+            narrow.shard().send_signal(signal.SIGCONT)
+    assert len(flood.result()["choices"]) == IN_ALL and other.result()
 
 
 def test_downloads_are_bounded(narrow, adapter, hub):

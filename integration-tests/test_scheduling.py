@@ -160,6 +160,20 @@ def test_two_steps_in_flight_give_the_tokens_of_one(launch, server, llama, adapt
     assert faults.steps_overlapped and eager.metric("lorabay_shard_restarts_total") == 0
 
 
+def test_a_request_overtakes_a_flood_that_has_every_row(launch, server, llama, adapter):
+    flooded, other = adapter("flooded"), adapter("other")
+    narrow = launch(llama, "--max-batch-prefill-tokens", 8)
+    narrow.generate(PROMPT, other)
+    flood = {"n": 12, "temperature": 1, "seed": 1, "max_tokens": 600, "ignore_eos": True}
+    with ThreadPoolExecutor() as pool:
+        reply = pool.submit(narrow.complete, PROMPT, flooded, **flood)
+        wait_until(lambda: narrow.adapter(flooded).get("running") == 8, "every row is taken")
+        late = narrow.generate(PROMPT * 10, other)
+        assert narrow.adapter(flooded)["queued"] == 4
+    assert_same_output(late, server.generate(PROMPT * 10, other))
+    assert reply.result()["choices"] == server.complete(PROMPT, flooded, **flood)["choices"]
+
+
 def test_unloading_after_many_samples_freezes_nothing(one_slot, adapter):
     assert one_slot.load("sampled", adapter()).is_success
     settings = {"n": 16, "temperature": 1, "max_tokens": 20}

@@ -1,5 +1,6 @@
 """Folders, the Hub and S3."""
 
+import os
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler
@@ -10,9 +11,11 @@ import httpx
 import psutil
 import pytest
 import torch
+from huggingface_hub import snapshot_download
 from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
+from harness.adapters import edit_config
 from harness.hub import LocalServer
 from harness.models import tiny_tokenizer
 from harness.reference import assert_same_output
@@ -73,7 +76,7 @@ def s3():
 def server(start, llama, s3):
     timeouts = {"HF_HUB_DOWNLOAD_TIMEOUT": "2", "LORABAY_S3_TIMEOUT": "2"}
     env = {"AWS_ENDPOINT_URL": s3.url, "HF_TOKEN": SERVER_TOKEN, **timeouts}
-    with start(llama, env=env) as server:
+    with start(llama, "--hub-token-ttl-s", 0, env=env) as server:
         yield server
 
 
@@ -126,6 +129,84 @@ def test_many_requests_cause_one_download_of_only_what_is_needed(server, hub, ad
     concurrently(lambda _: server.generate(PROMPT, "acme/popular"), range(30))
     fetched = {name: count for (id, name), count in hub.downloads.items() if id == "acme/popular"}
     assert fetched == {"adapter_config.json": 1, WEIGHTS: 1}
+    assert hub.requests["acme/popular"] == 5  # one listing, and a HEAD and a GET for each
+
+
+def test_a_folder_gives_what_it_now_holds_and_else_what_it_held(server, adapter, tmp_path):
+    old, new, folder = adapter("old"), adapter("new", r=4), tmp_path / "policy"
+    (link := tmp_path / "latest").symlink_to(shutil.copytree(old, folder))
+    spellings = [folder, f"{folder}/", link, f"{tmp_path.name}/policy", f"./{tmp_path.name}/policy"]
+
+    def assert_all_serve(expected):
+        for id in spellings:
+            assert_serves(server, id, expected)
+
+    assert_all_serve(old)
+    shutil.copyfile(new / WEIGHTS, folder / WEIGHTS)  # PEFT writes the config last
+    assert_all_serve(old)
+    shutil.copyfile(new / "adapter_config.json", folder / "adapter_config.json")
+    assert_all_serve(new)
+    assert [entry["id"] for entry in server.status()["adapters"] if entry["digest"]].count(
+        str(folder)
+    ) == 1
+
+    def long_ago():
+        for path in folder.iterdir():
+            os.utime(path, (1, 1))
+
+    edit_config(folder, init_lora_weights="corda")
+    long_ago()
+    assert "corda" in refusal(server, folder)[1]
+    os.truncate(folder / WEIGHTS, 1000)
+    edit_config(folder, init_lora_weights=True)
+    long_ago()
+    assert_all_serve(new)
+    shutil.rmtree(folder)
+    assert_all_serve(new)
+
+
+def test_a_folder_of_checkpoints_lists_the_latest(server, hub, s3, adapter, tmp_path):
+    first = adapter("run/checkpoint-500")
+    shutil.copytree(first, run := tmp_path / "run" / "checkpoint-1000")
+    for id in (run.parent, hub.publish("acme/run", run.parent), s3.publish("run", run.parent)):
+        status, message = refusal(server, id)
+        assert status == 404 and "checkpoint-1000, checkpoint-500" in message
+
+
+def test_a_revoked_token_loses_its_access_but_a_hub_that_is_down_takes_none(server, hub, adapter):
+    folder = adapter()
+    id = hub.publish("acme/revoked", folder, token=CALLER_TOKEN)
+    assert_serves(server, id, folder, api_token=CALLER_TOKEN)
+    hub.rate_limits[id] = 60
+    assert_serves(server, id, folder, api_token=CALLER_TOKEN)
+    del hub.rate_limits[id]
+    hub.tokens[id] = "hf_another"
+    assert [refusal(server, id, api_token=CALLER_TOKEN)[0] for _ in range(2)] == [404, 404]
+
+
+def test_a_rate_limit_is_passed_on_and_respected(server, hub, adapter):
+    id = hub.publish("acme/limited", adapter())
+    hub.rate_limits[id] = 120
+    for _ in range(3):
+        response = server.post("/v1/completions", prompt=PROMPT, model=id)
+        assert (response.status_code, response.headers["Retry-After"]) == (503, "120")
+    assert hub.requests[id] == 1
+
+    id = hub.publish("acme/limited-files", adapter())
+    hub.faults[id] += [429] * 6
+    assert "429" in refusal(server, id)[1] and hub.downloads[id, WEIGHTS] == 2
+
+
+def test_offline_only_the_operators_adapters_come_from_the_hubs_cache(
+    server, launch, llama, hub, adapter, tmp_path
+):
+    folder, cache = adapter("repository/sql"), tmp_path / "cache"
+    id = hub.publish("acme/offline", folder.parent)
+    snapshot_download(id, cache_dir=cache, endpoint=hub.url, token=False)
+    env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
+    offline = launch(llama, "--lora-modules", f"a={id}/sql", env=env)
+    assert_same_output(offline.generate(PROMPT, "a"), server.generate(PROMPT, folder))
+    assert refusal(offline, f"{id}/sql")[0] == 503
 
 
 def test_a_pickle_is_fetched_where_there_is_nothing_else(server, hub, s3, adapter, tmp_path):
@@ -177,7 +258,7 @@ def test_a_failing_hub_is_not_mistaken_for_a_missing_adapter(server, hub, adapte
     status, message = refusal(server, id)
     assert status == 503 and "status 500" in message
     wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
-    assert not list(server.scratch.glob("lorabay-*/tmp*"))
+    assert not list(server.scratch.glob("lorabay-*/*/tmp*"))
 
 
 def test_a_full_disk_fails_only_the_download(server, hub, s3, adapter):
@@ -190,7 +271,7 @@ def test_a_full_disk_fails_only_the_download(server, hub, s3, adapter):
         for status, message in (refusal(server, id) for id in ids):
             assert status == 503 and "File too large" in message
         assert server.try_generate(PROMPT, folder).is_success
-        assert not list(server.scratch.glob("lorabay-*/tmp*"))
+        assert not list(server.scratch.glob("lorabay-*/*/tmp*"))
     finally:
         shard.rlimit(psutil.RLIMIT_FSIZE, limits)
     wait_until(lambda: all(server.try_generate(PROMPT, id).is_success for id in ids), "it has room")

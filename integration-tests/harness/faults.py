@@ -4,8 +4,9 @@ import os
 import shutil
 import signal
 import sys
+import threading
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 DEADLY_SEED = 666
@@ -33,6 +34,15 @@ class Faults:
         """What each next start of a request with DEADLY_SEED does: hang, stop or raise."""
         (self._folder / "fates").write_text(" ".join(fates))
 
+    @contextmanager
+    def dead_mount(self, root):
+        """Opening weights under it hangs. Yields a way to count the reads that do."""
+        (self._folder / "dead").write_text(str(root))
+        try:
+            yield lambda: len(list(self._folder.glob("stuck-*")))
+        finally:
+            (self._folder / "dead").unlink()
+
     def prevent_starts(self):
         (self._folder / "no-start").touch()
 
@@ -47,10 +57,18 @@ def _install(folder):
         os._exit(3)
     import grpc
 
+    sys.addaudithook(lambda event, arguments: event == "open" and _open(folder, str(arguments[0])))
     make_handler = grpc.stream_stream_rpc_method_handler
     grpc.stream_stream_rpc_method_handler = lambda method, *codecs: make_handler(
         lambda messages, context: _intercept(folder, method, messages, context), *codecs
     )
+
+
+def _open(folder, path):
+    with suppress(FileNotFoundError):
+        while "adapter_model" in path and path.startswith((folder / "dead").read_text()):
+            (folder / f"stuck-{threading.get_ident()}").touch()
+            time.sleep(0.05)
 
 
 def _intercept(folder, method, messages, context):

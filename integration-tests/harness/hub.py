@@ -9,6 +9,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
 _PATH = re.compile(r"(?:/api/models)?/(.+?)/(resolve|revision|tree)/([^/?]+)(?:/([^?]*))?")
+_INFO = re.compile(r"(/api/models/[^/?]+/[^/?]+)(\?.*)?$")
 
 
 def _hash(content):
@@ -39,6 +40,8 @@ class Hub(LocalServer):
         self.revisions = {}  # (repository, branch or commit) → (commit, files)
         self.tokens = {}  # of private repositories
         self.downloads = Counter()  # by (repository, file)
+        self.requests = Counter()  # of any kind, by repository
+        self.rate_limits = {}  # by repository, the Retry-After of a 429 to every request
         self.seen_tokens = set()
         # By repository, what the next downloads of weights meet: a status, "cut", or an Event
         # to wait for.
@@ -61,11 +64,14 @@ class Hub(LocalServer):
 class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub = self.server.owner
-        if not (path := _PATH.match(self.path)):
+        if not (path := _PATH.match(_INFO.sub(r"\1/revision/main", self.path))):
             return self._reply(404, {})
         repository, route, revision, name = map(unquote, path.groups(""))
         token = self.headers.get("Authorization", "").removeprefix("Bearer ") or None
         hub.seen_tokens.add(token)
+        hub.requests[repository] += 1
+        if repository in hub.rate_limits:
+            return self._reply(429, {"Retry-After": hub.rate_limits[repository]})
         if repository not in hub.tokens or hub.tokens[repository] not in (None, token):
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         if (repository, revision) not in hub.revisions:
@@ -76,7 +82,9 @@ class _Handler(BaseHTTPRequestHandler):
                 {"type": "file", "path": n, "size": len(c), "oid": _hash(c)}
                 for n, c in files.items()
             ]
-            answer = tree if route == "tree" else {"id": repository, "sha": commit}
+            siblings = [{"rfilename": file["path"], "size": file["size"]} for file in tree]
+            info = {"id": repository, "sha": commit, "siblings": siblings}
+            answer = tree if route == "tree" else info
             return self._reply(200, {}, json.dumps(answer).encode())
         if name not in files:
             return self._reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})

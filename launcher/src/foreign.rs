@@ -1,8 +1,9 @@
 //! Flags of LoRAX and vLLM that lorabay lacks. Tuning is accepted with a warning, and a request
 //! for a missing feature is refused.
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
+use std::ffi::OsString;
 
 const LORAX_TUNING: [&str; 24] = [
     "backend",
@@ -31,15 +32,22 @@ const LORAX_TUNING: [&str; 24] = [
     "watermark-gamma",
 ];
 
-const VLLM_TUNING: [&str; 16] = [
+const VLLM_TUNING: [&str; 28] = [
     "block-size",
+    "disable-custom-all-reduce",
     "disable-log-requests",
     "disable-log-stats",
+    "disable-uvicorn-access-log",
+    "distributed-executor-backend",
     "enable-auto-tool-choice",
     "enable-chunked-prefill",
+    "enable-log-requests",
     "enable-lora",
     "enable-prefix-caching",
+    "enable-prompt-tokens-details",
     "enforce-eager",
+    "fully-sharded-loras",
+    "guided-decoding-backend",
     "gpu-memory-utilization",
     "lora-dtype",
     "max-cpu-loras",
@@ -47,7 +55,30 @@ const VLLM_TUNING: [&str; 16] = [
     "max-loras",
     "max-num-batched-tokens",
     "max-num-seqs",
+    "no-enable-chunked-prefill",
+    "no-enable-log-requests",
+    "seed",
+    "swap-space",
     "tool-call-parser",
+    "uvicorn-log-level",
+];
+
+/// vLLM's flags with the values that ask for what lorabay does anyway.
+const VLLM_DEFAULTS: [(&str, &[&str]); 7] = [
+    ("data-parallel-size", &["1"]),
+    ("kv-cache-dtype", &["auto"]),
+    ("load-format", &["auto", "safetensors"]),
+    ("pipeline-parallel-size", &["1"]),
+    ("runner", &["auto", "generate"]),
+    ("task", &["auto", "generate"]),
+    ("tokenizer-mode", &["auto", "hf"]),
+];
+
+/// vLLM's short flags of several letters, which clap cannot have.
+const VLLM_SHORT: [(&str, &str); 3] = [
+    ("-tp", "--tensor-parallel-size"),
+    ("-pp", "--pipeline-parallel-size"),
+    ("-dp", "--data-parallel-size"),
 ];
 
 const NO_QUANTISATION: &str = "weights are served unquantised, in float32, bfloat16 or float16";
@@ -79,8 +110,25 @@ pub fn arguments() -> impl Iterator<Item = Arg> {
         "env" => argument(name).short('e'),
         _ => argument(name).env(name.to_uppercase().replace('-', "_")),
     });
-    let vllm = VLLM_TUNING.iter().chain(vllm_missing).map(|name| argument(name));
+    let defaults = VLLM_DEFAULTS.map(|(name, _)| name);
+    let vllm = VLLM_TUNING.iter().chain(vllm_missing).chain(&defaults).map(|name| argument(name));
     lorax.chain(vllm).collect::<Vec<_>>().into_iter()
+}
+
+/// vLLM takes `--max_model_len` for `--max-model-len`.
+pub fn with_underscores(flag: Arg) -> Arg {
+    let names = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default());
+    let others = names.filter(|name| name.contains('-')).map(|name| name.replace('-', "_"));
+    let others: Vec<_> = others.collect();
+    flag.aliases(others)
+}
+
+pub fn spell_out(argument: OsString) -> OsString {
+    let long = VLLM_SHORT.iter().find_map(|(short, long)| {
+        let rest = argument.to_str()?.strip_prefix(short)?;
+        (rest.is_empty() || rest.starts_with('=')).then(|| format!("{long}{rest}"))
+    });
+    long.map_or(argument, Into::into)
 }
 
 /// A switch and a flag with a value alike.
@@ -90,7 +138,9 @@ fn argument(name: &'static str) -> Arg {
         .num_args(0..=1)
         // What follows one of vLLM's switches may be the model.
         .require_equals(
-            ["disable-", "enable-", "enforce-", "trust-"].iter().any(|verb| name.starts_with(verb)),
+            ["disable-", "enable-", "enforce-", "fully-", "no-", "trust-"]
+                .iter()
+                .any(|verb| name.starts_with(verb)),
         )
         .default_missing_value("true")
         .action(ArgAction::Append)
@@ -106,7 +156,17 @@ pub fn check(matches: &ArgMatches) -> Result<()> {
             bail!("--{name} is not supported: {reason}");
         }
     }
-    for name in LORAX_TUNING.iter().chain(&VLLM_TUNING).filter(|name| matches.contains_id(name)) {
+    for (name, values) in VLLM_DEFAULTS {
+        let mut given = matches.get_many::<String>(name).into_iter().flatten();
+        ensure!(
+            given.all(|value| values.contains(&&**value)),
+            "--{name} is not supported, unless it is {}",
+            values.join(" or ")
+        );
+    }
+    let needless =
+        LORAX_TUNING.into_iter().chain(VLLM_TUNING).chain(VLLM_DEFAULTS.map(|(name, _)| name));
+    for name in needless.filter(|name| matches.contains_id(name)) {
         tracing::warn!("--{name} is not needed, and has no effect");
     }
     Ok(())

@@ -3,6 +3,7 @@
 mod catalog;
 mod flags;
 mod foreign;
+mod log;
 mod shard;
 mod telemetry;
 
@@ -20,7 +21,7 @@ use tokio::net::{TcpListener, TcpSocket};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, error, info};
 
-/// Tokenising, grammars and the registry. More threads would only take cores from the shard.
+/// Tokenising, grammars and files. More threads would only take cores from the shard.
 const BLOCKING_THREADS: usize = 16;
 const BACKLOG: u32 = 4096;
 const DEAD_CLIENT: Duration = Duration::from_secs(600);
@@ -28,7 +29,9 @@ const DEAD_CLIENT: Duration = Duration::from_secs(600);
 /// Returns the exit status. `python` will run the shard.
 pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
     let command = Flags::command().args(foreign::arguments()).mut_args(without_empty_variable);
+    let arguments = arguments.into_iter().map(foreign::spell_out);
     let parsed = command
+        .mut_args(foreign::with_underscores)
         .try_get_matches_from(["lorabay serve".into()].into_iter().chain(arguments))
         .and_then(|matches| Ok((Flags::from_arg_matches(&matches)?, matches)));
     let (flags, matches) = match parsed {
@@ -56,12 +59,13 @@ pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
         runtime.shutdown_background();
         outcome
     });
-    match outcome {
-        Ok(()) => return 0,
+    match &outcome {
+        Ok(()) => {}
         Err(error) if flags.json_output && tracing::enabled!(Level::ERROR) => error!("{error:#}"),
-        Err(error) => eprintln!("error: {error:#}"),
+        Err(error) => log::print(format!("error: {error:#}\n").into()),
     }
-    1
+    log::flush();
+    outcome.is_err().into()
 }
 
 /// Compose files and Helm charts pass a setting that has no value as an empty variable.

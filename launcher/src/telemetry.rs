@@ -1,9 +1,11 @@
 //! Logs on stderr, and traces over OTLP.
 
 use anyhow::{Context, Result, ensure};
+use opentelemetry::Key;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
 use opentelemetry_sdk::propagation::TraceContextPropagator;
+use opentelemetry_sdk::resource::{EnvResourceDetector, ResourceDetector};
 use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
 use std::io::{IsTerminal, stderr};
 use std::time::Duration;
@@ -19,14 +21,22 @@ pub struct Telemetry(Option<SdkTracerProvider>);
 impl Telemetry {
     /// Needs the runtime, on which traces are sent.
     pub fn start(is_json: bool, otlp_endpoint: Option<&str>) -> Result<Self> {
-        let provider =
-            otlp_endpoint.map(provider).transpose().context("cannot use --otlp-endpoint")?;
+        // Variables may be meant for other programs too, so one that will not do stops nothing.
+        let (provider, problem) = match (otlp_endpoint, exporter_variable("ENDPOINT")) {
+            _ if is_switched_off() => (None, None),
+            (Some(flag), _) => (Some(provider(flag).context("cannot use --otlp-endpoint")?), None),
+            (None, Some(endpoint)) => match check_protocol().and_then(|()| provider(&endpoint)) {
+                Ok(provider) => (Some(provider), None),
+                Err(problem) => (None, Some(problem)),
+            },
+            (None, None) => (None, None),
+        };
         let traces = provider.as_ref().map(|provider| {
             let ours = Targets::new().with_target("lorabay_router", Level::INFO);
             let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("lorabay"));
             layer.with_location(false).with_threads(false).with_filter(ours)
         });
-        let logs = tracing_subscriber::fmt::layer().with_writer(stderr);
+        let logs = tracing_subscriber::fmt::layer().with_writer(|| crate::log::Writer);
         let logs = match is_json {
             true => logs.json().flatten_event(true).with_current_span(false).boxed(),
             false => logs.with_ansi(stderr().is_terminal()).boxed(),
@@ -35,6 +45,9 @@ impl Telemetry {
             .with(traces)
             .with(logs.with_filter(log_filter()))
             .try_init();
+        if let Some(problem) = problem {
+            tracing::warn!("No traces are sent to OTEL_EXPORTER_OTLP_ENDPOINT: {problem:#}");
+        }
         Ok(Self(provider))
     }
 
@@ -60,12 +73,33 @@ fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
     })
 }
 
+fn variable(name: &str) -> Option<String> {
+    std::env::var(name).ok().filter(|value| !value.is_empty())
+}
+
+fn exporter_variable(setting: &str) -> Option<String> {
+    variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{setting}"))
+        .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{setting}")))
+}
+
+fn is_switched_off() -> bool {
+    variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))
+        || variable("OTEL_TRACES_EXPORTER").is_some_and(|value| value == "none")
+}
+
+fn check_protocol() -> Result<()> {
+    let protocol = exporter_variable("PROTOCOL").unwrap_or("grpc".into());
+    ensure!(protocol == "grpc", "its protocol is {protocol:?}, and only grpc is supported");
+    Ok(())
+}
+
 fn provider(endpoint: &str) -> Result<SdkTracerProvider> {
     ensure!(!endpoint.starts_with("https://"), "TLS is not supported; send to a local collector");
     let address =
         if endpoint.contains("://") { endpoint.into() } else { format!("http://{endpoint}") };
     let exporter = SpanExporter::builder().with_tonic().with_endpoint(address).build()?;
-    let name = std::env::var("OTEL_SERVICE_NAME").unwrap_or("lorabay".into());
+    let listed = EnvResourceDetector::new().detect().get(&Key::new("service.name"));
+    let name = variable("OTEL_SERVICE_NAME").map(Into::into).or(listed).unwrap_or("lorabay".into());
     let resource = Resource::builder().with_service_name(name).build();
     opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
     Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())

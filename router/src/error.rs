@@ -16,8 +16,12 @@ pub enum Kind {
     Overloaded,
     AdapterNotFound,
     AdapterUnusable,
+    /// Unusable, but perhaps only because its folder is being written.
+    HalfWritten,
     /// A source or the registry failed, and may work later.
     Unavailable,
+    /// Unavailable, as a download found no room.
+    DiskFull,
     /// The server is stopping, or its shards are down.
     NotServing,
     Internal,
@@ -32,7 +36,7 @@ impl Kind {
             let end = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 4);
             message = format!("{}…{}", &message[..start], &message[end..]);
         }
-        Error { kind: self, message }
+        Error { kind: self, message, retry_after_s: None }
     }
 }
 
@@ -40,6 +44,8 @@ impl Kind {
 pub struct Error {
     pub kind: Kind,
     pub message: String,
+    /// When another try may succeed.
+    pub retry_after_s: Option<u32>,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
@@ -55,10 +61,14 @@ impl Error {
     }
 
     pub fn about_adapter(self, id: &str) -> Self {
-        self.kind.error(match self.kind {
+        self.reworded(match self.kind {
             Kind::AdapterNotFound => format!("No adapter found for '{id}': {self}"),
             _ => format!("Adapter '{id}' cannot be served: {self}"),
         })
+    }
+
+    pub fn reworded(&self, message: String) -> Self {
+        Self { retry_after_s: self.retry_after_s, ..self.kind.error(message) }
     }
 
     pub fn too_large(bytes: u64, pool: u64, pinned: u64) -> Self {

@@ -22,20 +22,20 @@ mod proto {
 pub use chat::render_chat;
 pub use driver::Processes;
 pub use grammar::{STACK_BYTES, try_grammar};
+pub use metrics::DROPPED_LOG_LINES;
 pub use naming::{NamedAdapter, SOURCES};
-pub use policy::{Cors, Policy};
+pub use policy::{Access, Cors, Policy};
 pub use scheduler::QueueLimits;
 pub use shard::Patience;
 pub use text::{check_vocabulary, without_bom};
 
 use anyhow::ensure;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
 use tokio::net::TcpListener;
-use tokio::sync::Semaphore;
 
 /// Names the base model, even where `--adapter-id` sets a default.
 const BASE_MODEL: &str = "__base_model__";
@@ -69,6 +69,10 @@ pub struct Config {
     pub registry: Option<PathBuf>,
     /// Whether requests without a Hub token may use the server's.
     pub lends_token: bool,
+    pub hub_token_ttl: Duration,
+    pub adapter_dirs: Vec<PathBuf>,
+    /// In place of those in the model's generation config.
+    pub sampling_defaults: Option<HashMap<String, f32>>,
 }
 
 impl Config {
@@ -84,8 +88,7 @@ struct App {
     vocabulary: text::Vocabulary,
     max_input_length: usize,
     started: u64,
-    /// For `--max-concurrent-requests`. Closed once the server is stopping.
-    permits: Arc<Semaphore>,
+    places: Arc<policy::Places>,
     driver: driver::Driver,
     names: naming::Names,
     chats: chat::Renderer,
@@ -107,7 +110,8 @@ pub async fn serve(
         started = driver::Restarts::start(processes, &config) => started?,
         () = &mut stop => return Ok(()),
     };
-    let (info, vocabulary) = (shards.info.clone(), shards.vocabularies.base.clone());
+    let (mut info, vocabulary) = (shards.info.clone(), shards.vocabularies.base.clone());
+    info.sampling_defaults = config.sampling_defaults.clone().unwrap_or(info.sampling_defaults);
     let max_total = info.max_total_tokens as usize;
     let max_input_length = config.max_input_length.unwrap_or(max_total - 1);
     ensure!(
@@ -130,8 +134,8 @@ pub async fn serve(
     let metrics = Arc::new(metrics::Metrics::new()?);
     let (driver, driving) = driver::Driver::new(limits, shards, restarts, &metrics);
     let app = Arc::new(App {
-        names: naming::Names::new(driver.clone(), &config)?,
-        permits: Arc::new(Semaphore::new(config.max_concurrent_requests)),
+        names: naming::Names::new(driver.clone(), &config, &info.adapter_files)?,
+        places: policy::Places::new(config.max_concurrent_requests),
         chats: chat::Renderer::new(python.into(), config.policy.max_body_size),
         started: unix_time().as_secs(),
         shard: info,

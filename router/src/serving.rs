@@ -40,9 +40,9 @@ impl Server {
             () = stop => info!("Stopping once the open requests have ended"),
         }
         // The port stays open meanwhile, so that probes and new requests get a 503.
-        app.permits.close();
+        app.places.close();
         let draining = async {
-            while app.permits.available_permits() < app.config.max_concurrent_requests {
+            while !app.places.is_empty() {
                 sleep(DRAIN_POLL).await;
             }
             self.close().await;

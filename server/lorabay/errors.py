@@ -1,6 +1,7 @@
 """Failures whose message is written for the user."""
 
 import os
+from errno import EDQUOT, ENOSPC
 
 _MAX_MESSAGE = 2000
 
@@ -28,6 +29,18 @@ class AdapterNotFound(AdapterError):
 class SourceUnavailable(AdapterError):
     """The adapter's source failed, and may work later."""
 
+    def __init__(self, message: str, retry_after_s: int | None = None) -> None:
+        super().__init__(message)
+        self.retry_after_s = retry_after_s
+
+
+class DiskFull(SourceUnavailable):
+    """A download found no room."""
+
+
+class HalfWritten(AdapterError):
+    """The adapter's folder may be being written."""
+
 
 class AdapterTooLarge(AdapterError):
     def __init__(self, size: int) -> None:
@@ -40,3 +53,8 @@ def kind_of(error: BaseException) -> str:
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         return os.strerror(error.errno)
     return type(error).__name__
+
+
+def unavailable(what: str, error: BaseException) -> SourceUnavailable:
+    is_full = isinstance(error, OSError) and error.errno in (ENOSPC, EDQUOT)
+    return (DiskFull if is_full else SourceUnavailable)(f"{what} failed ({kind_of(error)})")

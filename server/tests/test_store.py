@@ -15,6 +15,7 @@ from lorabay.adapters.store import Store, Stored
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
 from lorabay.proto.shard_pb2 import Move
+from lorabay.scratch import Scratch
 
 SITES, WIDTH, FORMAT = 4, 256, Format(torch.float32)
 UNIT = SITES * 2 * WIDTH * 4  # the bytes of an adapter of rank 1
@@ -64,7 +65,7 @@ def test_whatever_fits_the_free_bytes_loads_and_no_step_sees_a_half_moved_adapte
 @pytest.fixture
 def stored(tmp_path):
     arena, (patches, layout, memory) = Arena(UNIT, 1, SITES, FORMAT), make(1)
-    store = Store(arena, tmp_path)
+    store = Store(arena, Scratch(tmp_path, 0))
     store.add(7, Stored(layout, memory))
     return store, arena, patches
 
@@ -73,7 +74,7 @@ def test_an_adapter_survives_every_move_and_leaves_nothing(stored, tmp_path):
     store, arena, patches = stored
     for tier in (Move.DEVICE, Move.HOST, Move.DISK, Move.DEVICE):
         store.move(7, tier)
-        assert len(list(tmp_path.iterdir())) == (tier == Move.DISK)
+        assert len(list(tmp_path.glob("*/*"))) == (tier == Move.DISK)
     assert_intact(arena, store.resident(7)[0], patches)
     store.move(7, Move.NOWHERE)
     assert not arena.table.any()
@@ -82,7 +83,7 @@ def test_an_adapter_survives_every_move_and_leaves_nothing(stored, tmp_path):
 def test_a_damaged_cache_file_is_never_served(stored, tmp_path):
     store, arena, _ = stored
     store.move(7, Move.DISK)
-    next(tmp_path.iterdir()).write_bytes(b"short")
+    next(tmp_path.glob("*/*")).write_bytes(b"short")
     with pytest.raises(OSError, match="cut short"):
         store.move(7, Move.DEVICE)
-    assert not arena.table.any() and not list(tmp_path.iterdir())
+    assert not arena.table.any() and not list(tmp_path.glob("*/*"))

@@ -3,11 +3,12 @@
 mod chat;
 mod operation;
 mod policy;
+mod values;
 
 use crate::catalog;
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use clap::builder::{BoolishValueParser, RangedU64ValueParser};
+use clap::builder::BoolishValueParser;
 use clap::{Parser, ValueEnum};
 use lorabay_router::{Config, NamedAdapter, SOURCES};
 use serde::Serialize;
@@ -16,6 +17,7 @@ use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
+use values::{SamplingDefaults, Tokens, count, fraction, sampling_defaults, seconds, tokens};
 
 /// Serves a base model, and any LoRA adapter that a request names.
 #[derive(Parser)]
@@ -60,6 +62,10 @@ pub struct Flags {
     /// Where models from the Hub are kept
     #[arg(long, env, value_name = "DIR", alias = "download-dir")]
     huggingface_hub_cache: Option<PathBuf>,
+    /// Where /v1 routes get their defaults for sampling: auto for the model's generation config,
+    /// vllm for none, or a folder with another
+    #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", value_parser = sampling_defaults)]
+    generation_config: SamplingDefaults,
     /// Fetches the model from the Hub, and exits
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     pub download_only: bool,
@@ -113,10 +119,14 @@ pub struct Flags {
     /// Where loads and unloads are stored, for restarts and for other replicas
     #[arg(long, value_name = "DIR", help_heading = "Adapters")]
     adapter_registry: Option<PathBuf>,
+    /// How long a caller's token may use a cached private adapter before the Hub is asked again
+    #[arg(long, env, value_name = "SECONDS", default_value = "300", value_parser = seconds, help_heading = "Adapters")]
+    hub_token_ttl_s: Duration,
 
-    /// Prompt and output of one request [default: the model's context, at most 4096]
-    #[arg(long, env, visible_alias = "max-model-len", value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
-    max_total_tokens: Option<usize>,
+    /// Prompt and output of one request [default: the model's context, or what the KV cache holds
+    /// if that is less]
+    #[arg(long, env, visible_alias = "max-model-len", value_name = "N", value_parser = tokens, help_heading = "Limits")]
+    max_total_tokens: Option<Tokens>,
     /// The prompt of one request [default: one less than --max-total-tokens]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 30), help_heading = "Limits")]
     max_input_length: Option<usize>,
@@ -175,7 +185,7 @@ impl Flags {
             !(self.download_only && self.is_on_s3()),
             "--download-only keeps only models from the Hub"
         );
-        ensure!(self.max_total_tokens != Some(1), "--max-total-tokens must be at least 2");
+        ensure!(self.max_total_tokens() != Some(1), "--max-total-tokens must be at least 2");
         for folder in &self.adapter_dir {
             ensure!(folder.is_dir(), "--adapter-dir {folder:?} is not a folder");
         }
@@ -213,6 +223,9 @@ impl Flags {
             default_adapter,
             default_source: or_usual(&self.default_adapter_source),
             registry: self.adapter_registry.clone(),
+            hub_token_ttl: self.hub_token_ttl_s,
+            adapter_dirs: self.adapter_dir.clone(),
+            sampling_defaults: self.generation_config.0.clone(),
             lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
         };
         let mut names = HashSet::new();
@@ -248,7 +261,7 @@ impl Flags {
             "max_active_adapters": self.max_active_adapters,
             "max_adapter_size": self.max_adapter_size.as_u64(),
             "max_adapter_config_size": self.max_adapter_config_size.as_u64(),
-            "max_total_tokens": self.max_total_tokens,
+            "max_total_tokens": self.max_total_tokens(),
             "max_batch_prefill_tokens": self.max_batch_prefill_tokens,
             "max_batch_total_tokens": self.max_batch_total_tokens,
         })
@@ -272,21 +285,11 @@ impl Flags {
             .map_or((id, None), |(id, revision)| (id, Some(revision)))
     }
 
+    fn max_total_tokens(&self) -> Option<usize> {
+        self.max_total_tokens?.0
+    }
+
     fn is_on_s3(&self) -> bool {
         self.source.as_deref() == Some("s3") || self.model().0.starts_with("s3://")
     }
-}
-
-fn count(max: u64) -> RangedU64ValueParser<usize> {
-    RangedU64ValueParser::new().range(1..=max)
-}
-
-fn fraction(text: &str) -> Result<f64> {
-    let value = text.parse()?;
-    ensure!((0.0..1.0).contains(&value), "it must be at least 0 and below 1");
-    Ok(value)
-}
-
-fn seconds(text: &str) -> Result<Duration> {
-    Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }

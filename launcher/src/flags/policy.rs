@@ -5,7 +5,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use lorabay_router::{Cors, Policy};
+use lorabay_router::{Access, Cors, Policy};
 
 #[derive(Args)]
 pub struct PolicyFlags {
@@ -35,28 +35,18 @@ pub struct PolicyFlags {
     #[arg(long, value_name = "SIZE", default_value = "2GiB", help_heading = "Limits")]
     max_reply_memory: ByteSize,
 
-    /// The bearer key for every route but probes, metrics and static pages
-    #[arg(
-        long,
-        env = "LORABAY_API_KEY",
-        hide_env_values = true,
-        overrides_with = "api_key",
-        allow_hyphen_values = true,
-        value_name = "KEY",
-        help_heading = "Access"
-    )]
-    api_key: Option<String>,
-    /// The bearer key for loading and unloading [default: --api-key]
-    #[arg(
-        long,
-        env = "LORABAY_ADMIN_KEY",
-        hide_env_values = true,
-        overrides_with = "admin_key",
-        allow_hyphen_values = true,
-        value_name = "KEY",
-        help_heading = "Access"
-    )]
-    admin_key: Option<String>,
+    /// A bearer key for every route but probes, metrics and static pages. Repeats [env:
+    /// LORABAY_API_KEY]
+    #[arg(long, allow_hyphen_values = true, value_name = "KEY", help_heading = "Access")]
+    api_key: Vec<String>,
+    /// A bearer key for loading and unloading. Repeats [default: --api-key] [env: LORABAY_ADMIN_KEY]
+    #[arg(long, allow_hyphen_values = true, value_name = "KEY", help_heading = "Access")]
+    admin_key: Vec<String>,
+    /// `lorabay/cli/serve.py` moves the variables into these, so that no child inherits them.
+    #[arg(long, hide = true, overrides_with = "default_api_key")]
+    default_api_key: Option<String>,
+    #[arg(long, hide = true)]
+    default_admin_key: Option<String>,
     /// An origin whose pages may call the server, or *. Repeats [default: none without any
     /// --cors flag, else *]
     #[arg(long, env, value_name = "ORIGIN", value_delimiter = ',', help_heading = "Access")]
@@ -77,7 +67,19 @@ pub struct PolicyFlags {
 
 impl PolicyFlags {
     pub fn policy(&self, is_loopback: bool) -> Result<Policy> {
-        let mut policy = Policy {
+        let cors = Cors {
+            origins: self.cors_allow_origin.clone(),
+            methods: self.cors_allow_method.iter().map(|method| method.to_uppercase()).collect(),
+            headers: self.cors_allow_header.clone(),
+            exposed_headers: self.cors_expose_header.clone(),
+            credentials: self.cors_allow_credentials == Some(true),
+        };
+        let [api_keys, admin_keys] =
+            [(&self.api_key, &self.default_api_key), (&self.admin_key, &self.default_admin_key)]
+                .map(|(keys, default)| if keys.is_empty() { default.as_slice() } else { keys });
+        Ok(Policy {
+            access: Access::new(api_keys, admin_keys, is_loopback, cors.allowed_origins())?,
+            cors: cors.layer()?,
             max_body_size: self.max_body_size.as_u64().try_into()?,
             max_json_depth: self.max_json_depth,
             max_merged_adapters: self.max_merged_adapters,
@@ -87,17 +89,6 @@ impl PolicyFlags {
             max_stop_sequences: self.max_stop_sequences.unwrap_or(4),
             max_n: self.max_n,
             max_openai_stop_sequences: self.max_stop_sequences.unwrap_or(256),
-            ..Policy::default()
-        };
-        policy.access.configure(self.api_key.as_deref(), self.admin_key.as_deref(), is_loopback)?;
-        let cors = Cors {
-            origins: self.cors_allow_origin.clone(),
-            methods: self.cors_allow_method.iter().map(|method| method.to_uppercase()).collect(),
-            headers: self.cors_allow_header.clone(),
-            exposed_headers: self.cors_expose_header.clone(),
-            credentials: self.cors_allow_credentials == Some(true),
-        };
-        policy.cors = cors.layer()?;
-        Ok(policy)
+        })
     }
 }

@@ -2,23 +2,23 @@
 
 mod janitor;
 mod process;
+mod scratch;
 
 use crate::flags::Flags;
 use anyhow::{Context, Result};
 use janitor::Janitor;
 use lorabay_router::Processes;
 use process::Process;
-use std::os::unix::fs::PermissionsExt;
+use scratch::Scratch;
 use std::path::{Path, PathBuf};
 use std::task::Poll;
-use tempfile::TempDir;
 
 pub struct ShardProcesses<'a> {
     python: &'a Path,
     flags: &'a Flags,
     processes: Vec<Process>,
     janitor: Option<Janitor>,
-    scratch: Option<TempDir>,
+    scratch: Option<Scratch>,
 }
 
 impl<'a> ShardProcesses<'a> {
@@ -29,11 +29,7 @@ impl<'a> ShardProcesses<'a> {
 
 impl Processes for ShardProcesses<'_> {
     async fn start(&mut self, commit: Option<&str>) -> Result<Vec<PathBuf>> {
-        let scratch = tempfile::Builder::new()
-            .prefix("lorabay-")
-            .permissions(PermissionsExt::from_mode(0o700))
-            .tempdir()
-            .context("cannot make a temporary folder")?;
+        let scratch = Scratch::new().context("cannot make a temporary folder")?;
         let (scratch, flags) = (self.scratch.insert(scratch).path(), self.flags);
         let ranks = 0..if flags.download_only { 1 } else { flags.num_shard };
         for rank in ranks.clone() {

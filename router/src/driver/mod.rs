@@ -5,15 +5,17 @@ mod state;
 
 pub use restarts::{Processes, Restarts};
 
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;
 use crate::metrics::Metrics;
+use crate::proto::AdapterSource;
 use crate::scheduler::{AdapterInfo, Generated, Handle, Limits, Load, Order, Request, Status};
 use crate::shard::Shards;
 use crate::text::Vocabulary;
 use state::State;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Instant;
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
 
@@ -66,15 +68,22 @@ impl Driver {
                 handle,
                 digest: info.digest.clone(),
                 source: info.source.clone(),
-                bytes: info.bytes,
                 vocabulary: info.vocabulary.clone(),
+                info,
                 _guard,
             })
         }
     }
 
-    pub async fn knows(&self, order: Order) -> Result<bool> {
-        self.ask(move |state| state.scheduler.knows(&order)).await
+    /// Of all versions of an order, the newest that some tier has.
+    pub async fn held_version(&self, order: Order) -> Result<Option<u64>> {
+        self.ask(move |state| state.scheduler.held_version(&order)).await
+    }
+
+    /// Whether the Hub still lets a token read an adapter.
+    pub async fn check_access(&self, adapter: AdapterSource) -> Result<()> {
+        let check = self.ask(|state| Some(state.shards.as_ref()?.check_access(adapter))).await?;
+        check.ok_or_else(|| Kind::NotServing.error("the shards are restarting"))?.await
     }
 
     pub fn forget(&self, order: Order) {
@@ -90,7 +99,7 @@ impl Driver {
 
     pub async fn status(&self) -> Result<Status> {
         // Any command is followed by a plan, which drops what has expired.
-        self.ask(|_| ()).await?;
+        self.ask(|state| state.scheduler.expire(Instant::now())).await?;
         self.ask(|state| state.scheduler.status()).await
     }
 
@@ -139,7 +148,7 @@ pub struct Lease {
     pub handle: Handle,
     pub digest: Arc<str>,
     pub source: String,
-    pub bytes: u64,
     pub vocabulary: Vocabulary,
+    pub info: Arc<AdapterInfo>,
     _guard: Guard,
 }

@@ -25,7 +25,7 @@ type Followed = (RequestId, Result<(Guide, Vec<u8>)>);
 pub struct State {
     pub scheduler: Scheduler,
     /// `None` while they restart.
-    shards: Option<Shards>,
+    pub shards: Option<Shards>,
     /// Whether a request has finished on these shards.
     has_served: bool,
     commands: UnboundedReceiver<Command>,

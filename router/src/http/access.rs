@@ -27,7 +27,8 @@ fn role(method: &Method, path: &str) -> Role {
 
 pub async fn guard(State(app): State<Arc<App>>, request: Request, next: Next) -> Response {
     let role = role(request.method(), request.uri().path());
-    match app.config.policy.access.check(role, bearer(request.headers())) {
+    let origin = request.headers().get(header::ORIGIN).map(|origin| origin.to_str().unwrap_or(""));
+    match app.config.policy.access.check(role, bearer(request.headers()), origin) {
         Ok(()) => next.run(request).await,
         Err(error) => in_dialect_of(request.uri(), error),
     }
@@ -40,7 +41,7 @@ pub fn describe(api: &mut OpenApi, access: &Access) {
     for (path, item) in &mut api.paths.paths {
         for (method, operation) in [(Method::GET, &mut item.get), (Method::POST, &mut item.post)] {
             if let Some(operation) = operation
-                && access.check(role(&method, path), None).is_err()
+                && access.check(role(&method, path), None, None).is_err()
             {
                 operation.security = Some(vec![SecurityRequirement::new("key", [""; 0])]);
             }

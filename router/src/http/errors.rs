@@ -47,7 +47,11 @@ impl From<Error> for NativeError {
             Kind::Forbidden => (StatusCode::FORBIDDEN, "forbidden", ""),
             Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_supported", ""),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded", ""),
-            Kind::AdapterNotFound | Kind::AdapterUnusable | Kind::Unavailable => {
+            Kind::AdapterNotFound
+            | Kind::AdapterUnusable
+            | Kind::HalfWritten
+            | Kind::Unavailable
+            | Kind::DiskFull => {
                 (StatusCode::FAILED_DEPENDENCY, "generation", "Request failed during generation: ")
             }
             Kind::NotServing => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", ""),
@@ -60,13 +64,15 @@ impl From<Error> for NativeError {
 impl From<Error> for OpenAiError {
     fn from(cause: Error) -> Self {
         let (status, r#type) = match cause.kind {
-            Kind::Invalid | Kind::AdapterUnusable => (StatusCode::BAD_REQUEST, "BadRequestError"),
+            Kind::Invalid | Kind::AdapterUnusable | Kind::HalfWritten => {
+                (StatusCode::BAD_REQUEST, "BadRequestError")
+            }
             Kind::TooLong => (StatusCode::PAYLOAD_TOO_LARGE, "BadRequestError"),
             Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "AuthenticationError"),
             Kind::Forbidden => (StatusCode::FORBIDDEN, "PermissionDeniedError"),
             Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "RateLimitError"),
             Kind::AdapterNotFound | Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "NotFoundError"),
-            Kind::Unavailable | Kind::NotServing => {
+            Kind::Unavailable | Kind::DiskFull | Kind::NotServing => {
                 (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailableError")
             }
             Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError"),
@@ -100,8 +106,10 @@ pub fn in_dialect_of(uri: &Uri, error: Error) -> Response {
 
 fn respond(status: StatusCode, cause: Error, body: impl Serialize) -> Response {
     let advice = match cause.kind {
-        Kind::Overloaded | Kind::NotServing => Some([(header::RETRY_AFTER, "1")]),
-        Kind::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer")]),
+        Kind::Overloaded | Kind::NotServing | Kind::Unavailable | Kind::DiskFull => {
+            Some([(header::RETRY_AFTER, cause.retry_after_s.unwrap_or(1).to_string())])
+        }
+        Kind::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer".into())]),
         _ => None,
     };
     (status, advice, Extension(cause), Json(body)).into_response()

@@ -1,62 +1,23 @@
-//! The routes that list, load and unload adapters.
+//! The routes that show, load and unload adapters.
 
 use super::body::Body;
 use super::errors::{NativeError, OpenAiError};
-use crate::App;
 use crate::error::{Error, Kind, require};
 use crate::scheduler::Status;
+use crate::{App, off_thread};
 use axum::Json;
 use axum::extract::State;
-use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use axum::response::{IntoResponse, Response};
+use serde::Deserialize;
 use std::sync::Arc;
 use tracing::Instrument;
 use utoipa::ToSchema;
 
 /// The tiers, and each adapter in them.
 #[utoipa::path(get, path = "/adapters", tag = "Adapters", responses((status = 200, body = Status)))]
-pub async fn adapters(State(app): State<Arc<App>>) -> Result<Json<Status>, NativeError> {
-    Ok(Json(app.driver.status().await?))
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct ModelList {
-    object: &'static str,
-    data: Vec<ModelCard>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct ModelCard {
-    id: String,
-    object: &'static str,
-    created: u64,
-    owned_by: &'static str,
-    root: String,
-    parent: Option<String>,
-    max_model_len: Option<u32>,
-    permission: Vec<Value>,
-}
-
-/// The base model, then the named adapters.
-#[utoipa::path(get, path = "/v1/models", tag = "Adapters", responses((status = 200, body = ModelList), (status = 503, body = OpenAiError)))]
-pub async fn models(State(app): State<Arc<App>>) -> Result<Json<ModelList>, OpenAiError> {
-    let base = &app.config.served_model_name;
-    let card = |id, root, parent: Option<String>| ModelCard {
-        id,
-        object: "model",
-        created: app.started,
-        owned_by: "lorabay",
-        root,
-        max_model_len: parent.is_none().then_some(app.shard.max_total_tokens),
-        parent,
-        permission: Vec::new(),
-    };
-    let mut data = vec![card(base.clone(), app.config.model_id.clone(), None)];
-    let named = app.names.list().await?;
-    data.extend(
-        named.into_iter().map(|adapter| card(adapter.name, adapter.path, Some(base.clone()))),
-    );
-    Ok(Json(ModelList { object: "list", data }))
+pub async fn adapters(State(app): State<Arc<App>>) -> Result<Response, NativeError> {
+    let status = app.driver.status().await?;
+    Ok(off_thread(|| Ok(Json(status).into_response())).await?)
 }
 
 #[derive(Deserialize, ToSchema)]

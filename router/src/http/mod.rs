@@ -8,6 +8,7 @@ mod drain;
 mod errors;
 mod format;
 mod management;
+mod models;
 mod native;
 mod openai;
 mod read_ahead;
@@ -36,7 +37,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
         .routes(routes!(tokenize::tokenize))
-        .routes(routes!(management::models))
+        .routes(routes!(models::models))
         .routes(routes!(management::load))
         .routes(routes!(management::unload))
         .routes(routes!(management::adapters))
@@ -50,6 +51,10 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         let reason = "lorabay only generates text: embeddings and classification are not supported";
         router = router.route(path, post(move |uri| async move { no_route(uri, reason) }));
     }
+    // A model's id may have slashes, which OpenAPI's paths cannot say.
+    let (_, documented, retrieve) = routes!(models::model);
+    api.paths.merge(documented);
+    router = router.route("/v1/models/{*model}", retrieve);
     access::describe(&mut api, &app.config.policy.access);
     router = router
         .route("/dashboard", get(dashboard::page))

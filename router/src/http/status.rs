@@ -16,7 +16,7 @@ use utoipa::ToSchema;
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
 pub async fn health(State(app): State<Arc<App>>) -> Result<(), NativeError> {
     let health =
-        if app.permits.is_closed() { Err(Error::stopping()) } else { app.driver.health().await };
+        if app.places.is_closed() { Err(Error::stopping()) } else { app.driver.health().await };
     health.map_err(|cause| NativeError {
         error: "unhealthy".into(),
         error_type: "healthcheck",

@@ -7,6 +7,7 @@ use axum::http::{HeaderMap, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::Response;
 use opentelemetry::propagation::Extractor;
+use opentelemetry::trace::Status;
 use std::sync::Arc;
 use tracing::{Instrument, field, info_span, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -44,15 +45,28 @@ pub async fn trace(State(app): State<Arc<App>>, mut request: Request, next: Next
 }
 
 async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next) -> Response {
-    let span = info_span!("request", request_id = id, route, status = field::Empty);
+    let span =
+        info_span!("request", request_id = id, route, status = field::Empty, otel.kind = "server");
     let caller = opentelemetry::global::get_text_map_propagator(|propagator| {
         propagator.extract(&Headers(request.headers()))
     });
     // This fails where traces are off.
     _ = span.set_parent(caller);
+    span.set_attribute("http.request.method", "POST");
+    span.set_attribute("http.route", route.to_owned());
+    span.set_attribute("url.path", request.uri().path().to_owned());
+    span.set_attribute("url.scheme", "http");
+    if let Some(agent) = Headers(request.headers()).get("user-agent") {
+        span.set_attribute("user_agent.original", agent.to_owned());
+    }
     let response = next.run(request).instrument(span.clone()).await;
     let status = response.status();
     span.record("status", status.as_u16());
+    span.set_attribute("http.response.status_code", i64::from(status.as_u16()));
+    if status.is_server_error() {
+        span.set_attribute("error.type", status.as_str().to_owned());
+        span.set_status(Status::error(""));
+    }
     app.metrics.requests.with_label_values(&[route, status.as_str()]).inc();
     if let Some(error) = response.extensions().get::<Error>() {
         span.in_scope(|| warn!(cause = error.for_log(), "Request failed"));

@@ -12,10 +12,17 @@ use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
 };
+use std::sync::LazyLock;
 
 const SECONDS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
 ];
+
+/// A static, as the log is older than any server.
+pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
+    IntCounter::new("lorabay_dropped_log_lines_total", "Log lines that stderr did not take.")
+        .expect("the name is valid")
+});
 
 pub struct Metrics {
     registry: Registry,
@@ -34,6 +41,7 @@ pub struct Metrics {
 impl Metrics {
     pub fn new() -> prometheus::Result<Self> {
         let registry = Registry::new();
+        add(&registry, Ok(DROPPED_LOG_LINES.clone()))?;
         let counter = |name, help| add(&registry, IntCounter::new(name, help));
         let histogram = |name, help| add(&registry, Histogram::with_opts(timed(name, help)));
         let requests =

@@ -2,7 +2,7 @@
 
 use crate::driver::Lease;
 use crate::error::{Result, require};
-use crate::proto::{self, download_request::Origin};
+use crate::proto;
 use crate::scheduler::Order;
 use serde::Deserialize;
 
@@ -101,6 +101,6 @@ impl Recipe {
             density: self.density,
             majority_sign_method: self.majority_sign_method.unwrap_or_default(),
         };
-        Order { id, origin: Origin::Merge(merge), version: 0, pinned: false }
+        Order::of_merge(id, merge)
     }
 }

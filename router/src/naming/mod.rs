@@ -1,16 +1,21 @@
 //! From what a request calls its adapter to a lease on it.
 
+mod folders;
 mod merge;
+mod mount;
 mod names;
+mod preload;
+mod record;
 mod registry;
+mod table;
+mod unnamed;
 
 pub use merge::Recipe;
 pub use names::{NamedAdapter, Names};
+pub use record::Record;
 
 use crate::driver::Lease;
 use crate::error::{Kind, Result, require};
-use crate::proto::{AdapterSource, download_request::Origin};
-use crate::scheduler::Order;
 use crate::text::Vocabulary;
 use futures_util::future::try_join_all;
 
@@ -96,28 +101,7 @@ impl Names {
         {
             return Ok(lease);
         }
-        let source = source.or_else(|| self.default_source.clone());
-        let order = |token: Option<String>| {
-            let use_server_token = token.is_none() && self.lends_token;
-            let adapter = AdapterSource {
-                id: id.clone(),
-                source: source.clone(),
-                token,
-                use_server_token,
-                anywhere: false,
-            };
-            Order { id: id.clone(), origin: Origin::Adapter(adapter), version: 0, pinned: false }
-        };
-        // What can be read without a token is shared. The rest is cached under the caller's token,
-        // where nobody else finds it.
-        let private = order(token.clone());
-        if token.is_some() && !self.driver.knows(private.clone()).await? {
-            match self.driver.acquire(order(None)).await {
-                Err(error) if error.kind == Kind::AdapterNotFound => {}
-                public => return public,
-            }
-        }
-        self.driver.acquire(private).await
+        self.lease_unnamed(id, source.or_else(|| self.default_source.clone()), token).await
     }
 }
 

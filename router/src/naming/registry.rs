@@ -1,36 +1,24 @@
 //! `--adapter-registry`: one file per name, replaced whole.
 
+use super::record::{FORMAT_VERSION, Record};
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
+use tracing::warn;
 
-const FORMAT_VERSION: u32 = 1;
+const LOCK: &str = ".lock";
 
-#[derive(Clone, Serialize, Deserialize)]
-pub struct Record {
-    format_version: u32,
-    pub name: String,
-    /// `None` records an unload, which must also hide a name given at start.
-    pub path: Option<String>,
-    /// Random, so that replicas notice a load of the same path.
-    pub version: u64,
-}
-
-impl Record {
-    pub fn new(name: &str, path: Option<&str>) -> Self {
-        // Within the integers that every JSON reader keeps exact.
-        Self {
-            format_version: FORMAT_VERSION,
-            name: name.into(),
-            path: path.map(Into::into),
-            version: fastrand::u64(1..1 << 53),
-        }
-    }
+/// What the registry has for a name.
+pub enum Stored {
+    Nothing,
+    /// With the reason. It may be written over, unlike a record of a later format.
+    Damaged(String),
+    Record(Record),
 }
 
 /// Every method blocks.
@@ -44,36 +32,55 @@ impl Registry {
         Ok(Self(folder))
     }
 
-    pub fn read(&self, name: &str) -> Result<Option<Record>> {
+    pub fn read(&self, name: &str) -> Result<Stored> {
         read(&self.path(name))
     }
 
     /// A damaged file is reported and spoils only its own name.
     pub fn read_all(&self) -> Result<Vec<Record>> {
-        let paths =
-            fs::read_dir(&self.0)?.map(|entry| Ok(entry?.path())).collect::<Result<Vec<_>>>()?;
-        let records = paths
-            .iter()
-            .filter(|path| path.extension().is_some_and(|extension| extension == "json"));
-        Ok(records
-            .filter_map(|path| read(path).inspect_err(|error| tracing::warn!("{error:#}")).ok()?)
-            .collect())
+        let mut records = Vec::new();
+        for entry in fs::read_dir(&self.0)? {
+            let path = entry?.path();
+            if path.extension().is_some_and(|extension| extension == "json") {
+                match read(&path) {
+                    Ok(Stored::Record(record)) => records.push(record),
+                    Ok(Stored::Nothing) => {}
+                    Ok(Stored::Damaged(reason)) => warn!("{reason}"),
+                    Err(error) => warn!("{error:#}"),
+                }
+            }
+        }
+        Ok(records)
     }
 
     pub fn last_change(&self) -> Result<SystemTime> {
         Ok(self.0.metadata()?.modified()?)
     }
 
-    /// Once this returns, the record survives a crash. Until then, readers see the old one.
-    pub fn write(&self, record: &Record) -> Result<()> {
+    /// Writes only if `allows` what is there, which no replica can change in between. Once this
+    /// returns true, the record survives a crash. Until then, readers see the old one.
+    pub fn write_if(&self, record: &Record, allows: impl FnOnce(&Stored) -> bool) -> Result<bool> {
         // Replicas may run as other users; the umask still applies.
         let mut file = tempfile::Builder::new()
             .permissions(Permissions::from_mode(0o666))
             .tempfile_in(&self.0)?;
         file.write_all(&serde_json::to_vec_pretty(record)?)?;
         file.as_file().sync_all()?;
+        let lock = self.lock().context("cannot lock it")?;
+        if !allows(&self.read(&record.name)?) {
+            return Ok(false);
+        }
         file.persist(self.path(&record.name))?;
-        Ok(File::open(&self.0)?.sync_all()?)
+        drop(lock);
+        File::open(&self.0)?.sync_all()?;
+        Ok(true)
+    }
+
+    fn lock(&self) -> std::io::Result<File> {
+        // NFS locks only what is open for writing, so every replica's user must be allowed that.
+        let file = File::options().create(true).append(true).open(self.0.join(LOCK))?;
+        _ = file.set_permissions(Permissions::from_mode(0o666));
+        file.lock().map(|()| file)
     }
 
     fn path(&self, name: &str) -> PathBuf {
@@ -86,34 +93,31 @@ fn file_name(name: &str) -> String {
     format!("{:x}.json", Sha256::digest(name))
 }
 
-fn read(path: &Path) -> Result<Option<Record>> {
+fn read(path: &Path) -> Result<Stored> {
     #[derive(Deserialize)]
     struct Header {
         format_version: u32,
     }
-    let parse = |bytes: &[u8]| {
-        let Header { format_version } = serde_json::from_slice(bytes)?;
+    let unreadable =
+        format!("cannot read {:?} in the adapter registry", path.file_name().unwrap_or_default());
+    let bytes = match fs::read(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Stored::Nothing),
+        bytes => bytes.context(unreadable.clone())?,
+    };
+    let bytes = crate::text::without_bom(&bytes);
+    if let Ok(Header { format_version }) = serde_json::from_slice(bytes) {
         ensure!(
-            format_version == FORMAT_VERSION,
-            "it has format version {format_version}, and this release reads {FORMAT_VERSION}"
+            format_version <= FORMAT_VERSION,
+            "{unreadable}: it has format version {format_version}, and this release reads {FORMAT_VERSION}"
         );
-        let record: Record = serde_json::from_slice(bytes)?;
+    }
+    Ok(match serde_json::from_slice::<Record>(bytes) {
+        Ok(record) if path.ends_with(file_name(&record.name)) => Stored::Record(record),
         // A stray copy of an old record would otherwise undo later loads and unloads.
-        ensure!(
-            path.ends_with(file_name(&record.name)),
-            "its file name is not that of {:?}",
-            record.name
-        );
-        Ok(record)
-    };
-    let record = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
-        bytes => {
-            bytes.map_err(Into::into).and_then(|bytes| parse(crate::text::without_bom(&bytes)))
+        Ok(Record { name, .. }) => {
+            Stored::Damaged(format!("{unreadable}: its file name is not that of {name:?}"))
         }
-    };
-    record.map(Some).with_context(|| {
-        format!("cannot read {:?} in the adapter registry", path.file_name().unwrap_or_default())
+        Err(error) => Stored::Damaged(format!("{unreadable}: {error}")),
     })
 }
 
@@ -133,7 +137,7 @@ mod tests {
         fn a_damaged_file_spoils_only_its_own_name(name in "[./a é]{1,6}", place in 0..80_usize, byte: Option<u8>) {
             let folder = tempfile::tempdir().unwrap();
             let registry = Registry::open(folder.path().into()).unwrap();
-            registry.write(&Record::new(&name, Some("path"))).unwrap();
+            registry.write_if(&Record::new(&name, Some("path")), |_| true).unwrap();
             let mut bytes = serde_json::to_vec(&Record::new("b", Some("other"))).unwrap();
             match (bytes.get_mut(place), byte) {
                 (Some(old), Some(new)) => *old = new,
@@ -150,9 +154,25 @@ mod tests {
     fn a_copy_of_an_old_record_does_not_undo_an_unload() {
         let folder = tempfile::tempdir().unwrap();
         let registry = Registry::open(folder.path().into()).unwrap();
-        registry.write(&Record::new("sql", Some("old"))).unwrap();
+        registry.write_if(&Record::new("sql", Some("old")), |_| true).unwrap();
         fs::copy(registry.path("sql"), folder.path().join("copy.json")).unwrap();
-        registry.write(&Record::new("sql", None)).unwrap();
+        registry.write_if(&Record::new("sql", None), |_| true).unwrap();
         assert_eq!(paths(&registry), [("sql".into(), None)]);
+    }
+
+    #[test]
+    fn of_replicas_that_write_one_new_name_at_once_one_wins() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in (0..100).map(|number: u32| number.to_string()) {
+            let write = || {
+                let registry = Registry::open(folder.path().into()).unwrap();
+                let is_new = |stored: &Stored| matches!(stored, Stored::Nothing);
+                registry.write_if(&Record::new(&name, Some("path")), is_new).unwrap()
+            };
+            let won = std::thread::scope(|scope| {
+                [(); 3].map(|()| scope.spawn(write)).map(|replica| replica.join().unwrap())
+            });
+            assert_eq!(won.iter().filter(|has_won| **has_won).count(), 1);
+        }
     }
 }

@@ -1,7 +1,9 @@
 //! The server's keys, and what each allows.
 
 use crate::error::{Kind, Result};
+use axum::http::Uri;
 use sha2::{Digest, Sha256};
+use std::net::IpAddr;
 use subtle::ConstantTimeEq;
 
 #[derive(Clone, Copy, Debug)]
@@ -15,9 +17,11 @@ pub enum Role {
 
 #[derive(Default)]
 pub struct Access {
-    api_key: Option<Key>,
-    admin_key: Option<Key>,
+    api_keys: Vec<Key>,
+    admin_keys: Vec<Key>,
     is_loopback: bool,
+    /// Beside those of this machine. `*` is any.
+    allowed_origins: Vec<String>,
 }
 
 /// Only a hash: it cannot leak, and comparing with it takes the same time for a key of any length.
@@ -40,43 +44,61 @@ impl Key {
 }
 
 impl Access {
-    pub fn configure(
-        &mut self,
-        api_key: Option<&str>,
-        admin_key: Option<&str>,
+    pub fn new(
+        api_keys: &[String],
+        admin_keys: &[String],
         is_loopback: bool,
-    ) -> anyhow::Result<()> {
-        self.api_key = api_key.map(|key| Key::new("--api-key", key)).transpose()?;
-        self.admin_key = admin_key.map(|key| Key::new("--admin-key", key)).transpose()?;
-        self.is_loopback = is_loopback;
-        Ok(())
+        allowed_origins: Vec<String>,
+    ) -> anyhow::Result<Self> {
+        let keys = |flag, texts: &[String]| -> anyhow::Result<_> {
+            texts.iter().map(|text| Key::new(flag, text)).collect()
+        };
+        let (api_keys, admin_keys) =
+            (keys("--api-key", api_keys)?, keys("--admin-key", admin_keys)?);
+        Ok(Self { api_keys, admin_keys, is_loopback, allowed_origins })
     }
 
     pub fn is_key(&self, text: &str) -> bool {
-        [&self.api_key, &self.admin_key].into_iter().flatten().any(|key| key.is(text))
+        self.api_keys.iter().chain(&self.admin_keys).any(|key| key.is(text))
     }
 
-    pub fn check(&self, role: Role, bearer: Option<&str>) -> Result<()> {
+    /// `origin` is that of the web page which sent the request, if one did.
+    pub fn check(&self, role: Role, bearer: Option<&str>, origin: Option<&str>) -> Result<()> {
         let has_a_key = bearer.is_some_and(|bearer| self.is_key(bearer));
+        let is_admin =
+            bearer.is_some_and(|bearer| self.admin_keys.iter().any(|key| key.is(bearer)));
         let lacks = |flag| {
             Kind::Unauthorized
                 .error(format!("send the server's {flag} as `Authorization: Bearer KEY`"))
         };
-        match (role, &self.api_key, &self.admin_key) {
-            (Role::Anyone, ..) | (Role::User, None, _) => Ok(()),
-            (Role::User, Some(_), _) | (Role::Admin, Some(_), None) => {
+        match (role, &*self.api_keys, &*self.admin_keys) {
+            (Role::Anyone, ..) | (Role::User, [], _) => Ok(()),
+            (Role::User, ..) | (Role::Admin, [_, ..], []) => {
                 has_a_key.then_some(()).ok_or_else(|| lacks("--api-key"))
             }
-            (Role::Admin, _, Some(key)) if bearer.is_some_and(|bearer| key.is(bearer)) => Ok(()),
-            (Role::Admin, _, Some(_)) if has_a_key => {
-                Err(Kind::Forbidden.error("loading and unloading need the server's --admin-key"))
-            }
-            (Role::Admin, _, Some(_)) => Err(lacks("--admin-key")),
-            (Role::Admin, None, None) if self.is_loopback => Ok(()),
-            (Role::Admin, None, None) => Err(Kind::Forbidden.error(
+            (Role::Admin, [], []) if !self.is_loopback => Err(Kind::Forbidden.error(
                 "without --admin-key or --api-key, adapters can be loaded and unloaded only while the server listens on loopback",
             )),
+            // A page can point its own host name at loopback, but cannot hide where it came from.
+            (Role::Admin, [], []) if origin.is_some_and(|origin| !self.trusts(origin)) => Err(Kind::Forbidden.error(
+                "without a key, a web page can load and unload only if its Origin is this machine or a --cors-allow-origin",
+            )),
+            (Role::Admin, [], []) => Ok(()),
+            (Role::Admin, ..) if is_admin => Ok(()),
+            (Role::Admin, ..) if has_a_key => {
+                Err(Kind::Forbidden.error("loading and unloading need the server's --admin-key"))
+            }
+            (Role::Admin, ..) => Err(lacks("--admin-key")),
         }
+    }
+
+    fn trusts(&self, origin: &str) -> bool {
+        let is_local = |host: &str| {
+            let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
+            host == "localhost" || address.is_ok_and(|address| address.is_loopback())
+        };
+        self.allowed_origins.iter().any(|allowed| allowed == "*" || allowed == origin)
+            || origin.parse::<Uri>().is_ok_and(|origin| origin.host().is_some_and(is_local))
     }
 }
 
@@ -85,15 +107,16 @@ mod tests {
     use super::*;
 
     fn access(api_key: Option<&str>, admin_key: Option<&str>, is_loopback: bool) -> Access {
-        let mut access = Access::default();
-        access.configure(api_key, admin_key, is_loopback).unwrap();
-        access
+        let [api_keys, admin_keys] =
+            [api_key, admin_key].map(|key| Vec::from_iter(key.map(Into::into)));
+        Access::new(&api_keys, &admin_keys, is_loopback, vec!["https://app.example".into()])
+            .unwrap()
     }
 
     /// The refusals of no key, a wrong one, the API key and the admin key.
     fn refusals(access: &Access, role: Role) -> [Option<Kind>; 4] {
         [None, Some("ap"), Some("api"), Some("admin")]
-            .map(|bearer| access.check(role, bearer).err().map(|error| error.kind))
+            .map(|bearer| access.check(role, bearer, None).err().map(|error| error.kind))
     }
 
     const NO_KEY: Option<Kind> = Some(Kind::Unauthorized);
@@ -105,7 +128,27 @@ mod tests {
         let public = access(None, None, false);
         assert_eq!(refusals(&public, Role::Admin), [REFUSED; 4]);
         assert_eq!(refusals(&public, Role::User), [None; 4]);
-        assert!(public.check(Role::Admin, None).unwrap_err().message.contains("loopback"));
+        assert!(public.check(Role::Admin, None, None).unwrap_err().message.contains("loopback"));
+    }
+
+    #[test]
+    fn without_keys_only_local_and_allowed_pages_load_and_unload() {
+        let allows =
+            |role, origin| access(None, None, true).check(role, None, Some(origin)).is_ok();
+        for local in
+            ["http://localhost:3000", "http://127.0.0.2", "http://[::1]:80", "https://app.example"]
+        {
+            assert!(allows(Role::Admin, local), "{local}");
+        }
+        for other in [
+            "http://rebound.example:3000",
+            "http://localhost.example",
+            "http://127.0.0.1.example",
+            "null",
+            "",
+        ] {
+            assert!(allows(Role::User, other) && !allows(Role::Admin, other), "{other}");
+        }
     }
 
     #[test]
@@ -129,7 +172,7 @@ mod tests {
     #[test]
     fn a_key_that_no_client_could_send_is_refused_without_being_shown() {
         for key in ["", " ", "two words", "schlüssel"] {
-            let error = Access::default().configure(Some(key), None, true).unwrap_err();
+            let error = Access::new(&[key.into()], &[], true, Vec::new()).err().unwrap();
             assert_eq!(error.to_string(), "--api-key must be printable ASCII without spaces");
         }
     }

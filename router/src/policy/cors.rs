@@ -16,6 +16,13 @@ pub struct Cors {
 }
 
 impl Cors {
+    pub fn allowed_origins(&self) -> Vec<String> {
+        match &*self.origins {
+            [] if *self != Self::default() => vec!["*".into()],
+            origins => origins.iter().map(|origin| origin.trim().into()).collect(),
+        }
+    }
+
     /// `None` without any flag. Otherwise the defaults are LoRAX's, and a header for the key.
     pub fn layer(&self) -> Result<Option<CorsLayer>> {
         if *self == Self::default() {

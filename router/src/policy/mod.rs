@@ -2,9 +2,11 @@
 
 mod access;
 mod cors;
+mod places;
 
 pub use access::{Access, Role};
 pub use cors::Cors;
+pub use places::{Permit, Places};
 
 /// Most of these are flags of `lorabay serve`.
 #[derive(Default)]

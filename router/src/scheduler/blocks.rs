@@ -3,11 +3,18 @@
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
+/// Requests share prefixes only if they agree in this.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Root {
+    /// The base model has none.
+    pub digest: Option<Arc<str>>,
+    pub salt: Option<Arc<str>>,
+}
+
 /// What precedes a block.
 #[derive(Clone, PartialEq, Eq, Hash)]
 enum Parent {
-    /// The digest of the adapter, or none for the base model.
-    Start(Option<Arc<str>>),
+    Start(Root),
     /// A serial number is never used again, so an evicted parent can match nothing.
     Block(u64),
 }
@@ -60,15 +67,10 @@ impl Blocks {
         self.capacity - self.blocks.len() + self.free.len() + self.idle.len()
     }
 
-    /// Blocks for all the tokens or for none, and how many of the first `reusable` are cached.
-    pub fn allocate(
-        &mut self,
-        digest: Option<Arc<str>>,
-        tokens: &[u32],
-        reusable: usize,
-    ) -> Option<(Chain, usize)> {
-        let mut chain = Chain { blocks: Vec::new(), published: 0, tip: Parent::Start(digest) };
-        for tokens in tokens[..reusable].chunks_exact(self.size) {
+    /// The cached blocks that `tokens` begin with. They are not the caller's until `allocate`.
+    pub fn find(&self, root: Root, tokens: &[u32]) -> Chain {
+        let mut chain = Chain { blocks: Vec::new(), published: 0, tip: Parent::Start(root) };
+        for tokens in tokens.chunks_exact(self.size) {
             let Some(&(block, serial)) = self.cached.get(&(chain.tip.clone(), tokens.into()))
             else {
                 break;
@@ -76,10 +78,22 @@ impl Blocks {
             chain.blocks.push(block);
             (chain.published, chain.tip) = (chain.published + 1, Parent::Block(serial));
         }
-        let missing = tokens.len().div_ceil(self.size) - chain.published;
-        let revived =
-            chain.blocks.iter().filter(|block| self.blocks[**block as usize].users == 0).count();
-        if missing + revived > self.available() {
+        chain
+    }
+
+    /// How many more blocks must be available for a found chain to grow to `length` tokens.
+    pub fn shortfall(&self, found: &Chain, length: usize) -> usize {
+        let shared = found.blocks.iter().filter(|block| self.users(**block) > 0).count();
+        (length.div_ceil(self.size) - shared).saturating_sub(self.available())
+    }
+
+    pub fn users(&self, block: u32) -> usize {
+        self.blocks[block as usize].users
+    }
+
+    /// Blocks for all the tokens or for none, and how many of the tokens are cached.
+    pub fn allocate(&mut self, mut chain: Chain, length: usize) -> Option<(Chain, usize)> {
+        if self.shortfall(&chain, length) > 0 {
             return None;
         }
         for &number in &chain.blocks {
@@ -89,7 +103,7 @@ impl Blocks {
             }
             block.users += 1;
         }
-        for _ in 0..missing {
+        for _ in chain.published..length.div_ceil(self.size) {
             self.extend(&mut chain)?;
         }
         let cached = chain.published * self.size;

@@ -1,14 +1,24 @@
 //! Which of the wanted adapters are downloaded now.
 
-use super::adapters::{Adapter, Adapters, Place, State};
+use super::adapters::{Adapters, Group, Lane, Place, State};
 use super::batch::Batch;
 use super::queues::Queues;
 use super::{Handle, Limits, Output, recovery};
-use crate::proto::{DownloadRequest, download_request::Origin};
+use crate::proto::{DownloadRequest, download_request::Origin, r#move::Tier};
+use std::collections::HashMap;
 use std::time::Instant;
 
-/// Downloads at once: of folders, of what may be remote, and of merges. A slow kind holds up no other.
-const LANES: [usize; 3] = [8, 24, 2];
+impl Lane {
+    /// What the shard calls it, and how many downloads it takes at once.
+    fn name_and_width(&self) -> (&str, usize) {
+        match self {
+            Lane::Folders(root) => (root, 8),
+            Lane::S3 => ("s3", 24),
+            Lane::Hub => ("hub", 24),
+            Lane::Merges => ("merges", 2),
+        }
+    }
+}
 
 pub(super) fn plan(
     limits: &Limits,
@@ -18,69 +28,83 @@ pub(super) fn plan(
     now: Instant,
     outputs: &mut Vec<Output>,
 ) {
-    let asked_for = wanted(adapters);
-    if asked_for.is_empty() {
-        return;
+    if adapters.all.count(Group::Wanted) == 0 {
+        return outputs.extend(restore_next(adapters));
     }
-    asked_for.into_iter().for_each(|handle| adapters.gather_parts(handle, now));
+    wanted(adapters).into_iter().for_each(|handle| adapters.gather_parts(handle, now));
     let backlog = backlog(limits, adapters, queues);
-    let mut running = [0; LANES.len()];
-    for adapter in adapters.all.values() {
-        running[lane(adapter)] += usize::from(matches!(adapter.state, State::Downloading));
+    let mut running = HashMap::<_, usize>::new();
+    for handle in adapters.all.members(Group::Downloading) {
+        *running.entry(adapters.all[handle].order.lane.clone()).or_default() += 1;
     }
-    let mut wanted = wanted(adapters);
-    wanted.sort_by_cached_key(|handle| {
+    for handle in wanted(adapters) {
         let adapter = &adapters.all[handle];
-        (adapter.suspicion.is_suspect(), adapter.leases == 0)
-    });
-    for handle in wanted {
-        let adapter = &adapters.all[&handle];
         let State::Wanted { since } = adapter.state else { continue };
-        let lane = lane(adapter);
-        // What was held before a restart had room then.
+        let lane = &adapter.order.lane;
+        let ((_, width), running) =
+            (lane.name_and_width(), running.entry(lane.clone()).or_default());
+        // What was held before had room then.
         let has_room = adapter.digest.is_some() || backlog.is_none_or(|oldest| since <= oldest);
-        let is_ready = running[lane] < LANES[lane]
+        let is_ready = *running < width
             && has_room
-            && adapter.parts.iter().all(|part| adapters.all[part].place().is_some())
+            && adapter.moves == 0
             && (!adapter.suspicion.is_suspect()
                 || recovery::may_try_adapter(adapters, queues, batch));
-        if is_ready && let Some(adapter) = adapters.all.get_mut(&handle) {
-            running[lane] += 1;
-            adapter.state = State::Downloading;
-            let mut origin = adapter.order.origin.clone();
-            if let Origin::Merge(merge) = &mut origin {
-                merge.handles.clone_from(&adapter.parts);
-            }
-            outputs.push(Output::Download(DownloadRequest { handle, origin: Some(origin) }));
+        if is_ready && fetch_parts(adapters, handle, outputs) {
+            *running += 1;
+            outputs.extend(start(adapters, handle));
         }
     }
 }
 
+/// Oldest first, and suspects last.
 fn wanted(adapters: &Adapters) -> Vec<Handle> {
-    let all = adapters.all.iter();
-    let wanted = all.filter(|(_, adapter)| matches!(adapter.state, State::Wanted { .. }));
-    wanted.map(|(handle, _)| *handle).collect()
+    let mut wanted: Vec<_> = adapters.all.members(Group::Wanted).collect();
+    wanted.sort_by_cached_key(|handle| (adapters.all[*handle].suspicion.is_suspect(), *handle));
+    wanted
+}
+
+/// After a restart, idle names are read one at a time, while no request waits for a download.
+fn restore_next(adapters: &mut Adapters) -> Option<Output> {
+    let latest = adapters.all.members(Group::Restorable).next_back()?;
+    (adapters.all.count(Group::Downloading) == 0).then(|| start(adapters, latest))?
+}
+
+/// Returns whether a merge's members are all in memory. A file of the disk cache may be gone, and
+/// only a move finds that out in time to download it again.
+fn fetch_parts(adapters: &mut Adapters, handle: Handle, outputs: &mut Vec<Output>) -> bool {
+    let parts = adapters.all[handle].parts.clone();
+    for &part in &parts {
+        if adapters.all[part].place() == Some(Place::Disk) {
+            outputs.push(adapters.start_move(part, Tier::Host));
+        }
+    }
+    parts.iter().all(|part| adapters.all[*part].place().is_some() && adapters.all[*part].moves == 0)
+}
+
+fn start(adapters: &mut Adapters, handle: Handle) -> Option<Output> {
+    adapters.all.update(handle, |adapter| {
+        adapter.state = State::Downloading;
+        let mut origin = adapter.order.origin.clone();
+        if let Origin::Merge(merge) = &mut origin {
+            merge.handles.clone_from(&adapter.parts);
+        }
+        Output::Download(DownloadRequest {
+            handle,
+            origin: Some(origin),
+            lane: adapter.order.lane.name_and_width().0.into(),
+            fingerprint: adapter.order.fingerprint.clone(),
+        })
+    })
 }
 
 /// Adapters in use cannot be evicted. While those waiting for the device overfill the host, this
 /// is the arrival of their oldest request, and later ones download nothing more.
 fn backlog(limits: &Limits, adapters: &Adapters, queues: &Queues) -> Option<Instant> {
     let waiting =
-        || queues.adapters().filter(|handle| adapters.all[handle].place() == Some(Place::Host));
+        || queues.adapters().filter(|handle| adapters.all[*handle].place() == Some(Place::Host));
     let is_full =
-        waiting().map(|handle| adapters.all[&handle].bytes()).sum::<u64>() > limits.host_bytes;
+        waiting().map(|handle| adapters.all[handle].bytes()).sum::<u64>() > limits.host_bytes;
     let arrivals = waiting().filter_map(|handle| queues.head(handle)).map(|(_, since)| since);
     arrivals.min().filter(|_| is_full)
-}
-
-fn lane(adapter: &Adapter) -> usize {
-    match &adapter.order.origin {
-        Origin::Adapter(source)
-            if source.id.starts_with(['/', '.']) || !source.id.contains('/') =>
-        {
-            0
-        }
-        Origin::Adapter(_) => 1,
-        Origin::Merge(_) => 2,
-    }
 }

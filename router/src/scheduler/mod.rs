@@ -14,10 +14,11 @@ mod status;
 mod tests;
 mod tiers;
 
-pub use adapters::{AdapterInfo, Handle, Order};
+pub use adapters::{AdapterInfo, Handle, Lane, Order};
 pub use overload::QueueLimits;
 pub use request::{Admission, Generated, Mask, Request};
 pub use status::{AdapterState, AdapterStatus, Load, Status};
+pub use tiers::MAX_ADAPTERS_PER_TIER;
 
 use crate::error::{Kind, Result};
 use crate::proto::{self, r#move::Tier};
@@ -64,13 +65,15 @@ pub struct Scheduler {
     batch: Batch,
     outputs: Vec<Output>,
     has_shards: bool,
+    /// After the disk was full: the disk cache's limit, and until when it holds.
+    shrunk_disk: Option<(u64, Instant)>,
 }
 
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let (adapters, batch) = (Adapters::new(limits), Batch::new(limits));
         let (queues, outputs) = Default::default();
-        Self { limits, adapters, queues, batch, outputs, has_shards: true }
+        Self { limits, adapters, queues, batch, outputs, has_shards: true, shrunk_disk: None }
     }
 
     /// Keeps an adapter in some tier until [`Self::release`], and downloads it if none has it.
@@ -85,8 +88,9 @@ impl Scheduler {
         self.adapters.release(handle)
     }
 
-    pub fn knows(&self, order: &Order) -> bool {
-        self.adapters.knows(order)
+    /// Of all versions of an order, the newest that some tier has.
+    pub fn held_version(&self, order: &Order) -> Option<u64> {
+        self.adapters.held_version(order)
     }
 
     /// The adapter leaves every tier once nothing uses it.
@@ -117,17 +121,20 @@ impl Scheduler {
     }
 
     pub fn downloaded(&mut self, handle: Handle, outcome: Result<AdapterInfo>, now: Instant) {
-        self.adapters.downloaded(handle, outcome, now, &mut self.outputs);
+        let found_no_room = outcome.as_ref().is_err_and(|error| error.kind == Kind::DiskFull);
+        if found_no_room && self.shrink_disk(now) {
+            self.outputs.push(self.adapters.want_again(handle, now));
+        } else {
+            self.adapters.downloaded(handle, outcome, now, &mut self.outputs);
+        }
     }
 
     pub fn moved(&mut self, moved: proto::Moved, now: Instant) {
         let Some(done) = moved.r#move else { return };
-        match moved.error {
-            Some(reason) => self.adapters.fail(done.handle, Kind::Unavailable.error(reason), now),
-            None if done.to() == Tier::Device => {
-                self.adapters.loaded(done.handle, &self.queues, now)
-            }
-            None => {}
+        let is_failed_spill = done.to() == Tier::Disk && moved.error.is_some();
+        self.outputs.extend(self.adapters.moved(done, moved.error, &self.queues, now));
+        if is_failed_spill {
+            self.shrink_disk(now);
         }
     }
 
@@ -148,10 +155,11 @@ impl Scheduler {
     /// is under way, and its end is an event.
     pub fn plan(&mut self, now: Instant) -> Vec<Output> {
         self.refuse_failed();
-        let Self { limits, adapters, queues, batch, outputs, has_shards } = self;
+        let Self { limits, adapters, queues, batch, outputs, .. } = self;
         residency::plan(limits, adapters, queues, batch, now, outputs);
-        tiers::plan(limits, adapters, queues, now, outputs);
-        if *has_shards {
+        self.plan_tiers(now);
+        if self.has_shards {
+            let Self { limits, adapters, queues, batch, outputs, .. } = self;
             downloads::plan(limits, adapters, queues, batch, now, outputs);
             outputs
                 .extend(std::iter::from_fn(|| batch.plan(adapters, queues, now)).map(Output::Step));
@@ -161,7 +169,7 @@ impl Scheduler {
     }
 
     fn refuse_failed(&mut self) {
-        let failure = |handle| match &self.adapters.all[&handle].state {
+        let failure = |handle| match &self.adapters.all[handle].state {
             adapters::State::Failed { error, .. } => Some((handle, error.clone())),
             _ => None,
         };

@@ -1,6 +1,6 @@
 //! The limits on how many may wait, and for how long.
 
-use super::adapters::{Adapter, State};
+use super::adapters::{Group, State};
 use super::queues::Owner;
 use super::{Order, Output, Scheduler};
 use crate::error::{Error, Kind, Result};
@@ -38,19 +38,19 @@ impl Scheduler {
     /// Whether a new request may wait for an adapter's download, if it needs one.
     pub(super) fn check_download(&self, order: &Order, now: Instant) -> Result<()> {
         let limit = self.limits.queues.max_concurrent_downloads;
-        let is_new = |adapter: &&Adapter| adapter.is_awaited() && adapter.digest.is_none();
         match self.adapters.find(order, now) {
             Some(adapter) if adapter.is_awaited() => {
                 self.limits.queues.check_length(adapter.leases)
             }
-            None if self.adapters.all.values().filter(is_new).count() >= limit => {
+            None if self.adapters.all.count(Group::New) >= limit => {
                 Err(overloaded(format!("--max-concurrent-downloads is {limit}")))
             }
             _ => Ok(()),
         }
     }
 
-    /// Refuses what has waited too long in a queue, or for its download to begin.
+    /// Refuses what has waited too long in a queue, or for its download to begin. Forgets old
+    /// failures.
     pub fn expire(&mut self, now: Instant) {
         let limits = self.limits.queues;
         let is_late = |since| now - since >= limits.queue_timeout;
@@ -61,12 +61,16 @@ impl Scheduler {
             self.queues.remove(id);
             self.outputs.push(Output::Reply(id, Err(limits.timed_out())));
         }
-        let late = self.adapters.all.iter().filter(|(_, adapter)| {
-            adapter.digest.is_none()
-                && matches!(adapter.state, State::Wanted { since } if is_late(since))
-        });
-        for handle in late.map(|(handle, _)| *handle).collect::<Vec<_>>() {
-            self.adapters.fail(handle, limits.timed_out(), now);
+        for handle in Vec::from_iter(self.adapters.all.members(Group::New)) {
+            if matches!(self.adapters.all[handle].state, State::Wanted { since } if is_late(since))
+            {
+                self.adapters.fail(handle, limits.timed_out(), now);
+            }
+        }
+        for handle in Vec::from_iter(self.adapters.all.members(Group::Failed)) {
+            if self.adapters.all[handle].is_expired(now) {
+                self.adapters.put_out_of_reach(handle);
+            }
         }
     }
 }

@@ -1,4 +1,4 @@
-//! One queue per adapter, served by deficit round robin.
+//! One queue per adapter.
 
 use super::request::Job;
 use super::{Handle, Output, RequestId};
@@ -6,25 +6,17 @@ use crate::error::Error;
 use std::collections::{HashMap, VecDeque};
 use std::time::Instant;
 
-/// The tokens that a queue is granted in each round.
-const QUANTUM: usize = 128;
-
 /// `None` is the base model.
 pub type Owner = Option<Handle>;
 type Arrival = (RequestId, Instant);
 
 #[derive(Default)]
-struct Queue {
-    waiting: VecDeque<Arrival>,
-    deficit: usize,
-}
-
-#[derive(Default)]
 pub(super) struct Queues {
     jobs: HashMap<RequestId, Job>,
     /// None of them is empty.
-    queues: HashMap<Owner, Queue>,
-    round: VecDeque<Owner>,
+    queues: HashMap<Owner, VecDeque<Arrival>>,
+    /// The owners of those, in the order in which they came.
+    owners: Vec<Owner>,
     /// Admitted requests that have not ended, preempted ones included.
     running: HashMap<Owner, usize>,
 }
@@ -41,10 +33,10 @@ impl Queues {
 
     fn insert(&mut self, job: Job, place: fn(&mut VecDeque<Arrival>, Arrival)) {
         let queue = self.queues.entry(job.request.adapter).or_default();
-        if queue.waiting.is_empty() {
-            self.round.push_back(job.request.adapter);
+        if queue.is_empty() {
+            self.owners.push(job.request.adapter);
         }
-        place(&mut queue.waiting, (job.id, job.since));
+        place(queue, (job.id, job.since));
         self.jobs.insert(job.id, job);
     }
 
@@ -52,10 +44,10 @@ impl Queues {
         let job = self.jobs.remove(&id)?;
         let owner = job.request.adapter;
         let queue = self.queues.get_mut(&owner)?;
-        queue.waiting.remove(queue.waiting.iter().position(|(waiting, _)| *waiting == id)?);
-        if queue.waiting.is_empty() {
+        queue.remove(queue.iter().position(|(waiting, _)| *waiting == id)?);
+        if queue.is_empty() {
             self.queues.remove(&owner);
-            self.round.retain(|other| *other != owner);
+            self.owners.retain(|other| *other != owner);
         }
         Some(job)
     }
@@ -76,28 +68,18 @@ impl Queues {
         }
     }
 
-    /// The request whose turn it is. It stays so until admitted, or small ones would starve it.
-    pub fn next(&mut self, can_run: impl Fn(Owner) -> bool) -> Option<&Job> {
-        self.round.iter().find(|owner| can_run(**owner))?;
-        loop {
-            let owner = self.round[0];
-            if can_run(owner) {
-                let queue = self.queues.get_mut(&owner)?;
-                let (id, _) = queue.waiting[0];
-                if queue.deficit >= self.jobs[&id].request.cost() {
-                    return Some(&self.jobs[&id]);
-                }
-                queue.deficit += QUANTUM;
-            }
-            self.round.rotate_left(1);
-        }
+    /// Those whose queues are not empty.
+    pub fn owners(&self) -> impl Iterator<Item = Owner> {
+        self.owners.iter().copied()
+    }
+
+    pub fn first(&self, owner: Owner) -> Option<&Job> {
+        self.jobs.get(&self.queues.get(&owner)?.front()?.0)
     }
 
     pub fn admit(&mut self, id: RequestId) -> Option<Job> {
         let job = self.remove(id)?;
-        let request = &job.request;
-        self.queues.entry(request.adapter).and_modify(|queue| queue.deficit -= request.cost());
-        *self.running.entry(request.adapter).or_default() += 1;
+        *self.running.entry(job.request.adapter).or_default() += 1;
         Some(Job { has_run: true, ..job })
     }
 
@@ -109,12 +91,12 @@ impl Queues {
 
     /// The adapters that requests wait for.
     pub fn adapters(&self) -> impl Iterator<Item = Handle> {
-        self.round.iter().flatten().copied()
+        self.owners.iter().flatten().copied()
     }
 
     /// The oldest request in an adapter's queue, and when it came.
     pub fn head(&self, handle: Handle) -> Option<Arrival> {
-        self.queues.get(&Some(handle))?.waiting.front().copied()
+        self.queues.get(&Some(handle))?.front().copied()
     }
 
     /// The requests in all queues.
@@ -127,7 +109,7 @@ impl Queues {
     }
 
     pub fn length(&self, owner: Owner) -> usize {
-        self.queues.get(&owner).map_or(0, |queue| queue.waiting.len())
+        self.queues.get(&owner).map_or(0, VecDeque::len)
     }
 
     pub fn running(&self, handle: Handle) -> usize {

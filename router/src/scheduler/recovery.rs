@@ -6,11 +6,11 @@
 //! Only its own success clears a suspect. If another's conviction did, several culprits could
 //! shield each other for ever while bystanders were blamed.
 
-use super::adapters::{Adapter, Adapters, Place, State};
+use super::adapters::{Adapter, Adapters, Group, Place, State};
 use super::batch::{Batch, Interrupted};
 use super::queues::Queues;
 use super::request::Job;
-use super::{Limits, Output, Scheduler};
+use super::{Handle, Limits, Output, Scheduler};
 use crate::error::Kind;
 use std::time::Instant;
 
@@ -19,7 +19,7 @@ const DEATHS_OF_A_SUSPECT: u32 = 2;
 const FIRST_TRIAL_TOKENS: usize = 4;
 
 #[derive(Clone, Copy, Default)]
-pub(super) struct Suspicion {
+pub struct Suspicion {
     /// At which it was under way, since it was last cleared.
     deaths: u32,
     /// Whether an adapter was entering the pool at the last, rather than being read.
@@ -63,18 +63,8 @@ impl Scheduler {
                 self.queues.put_back(job);
             }
         }
-        for adapter in self.adapters.all.values_mut() {
-            if is_under_way(adapter) {
-                adapter.suspicion.deaths += 1;
-                adapter.suspicion.was_loading = adapter.place().is_some();
-            }
-            if let Some(place) = adapter.place() {
-                adapter.is_restored = adapter.order.version != 0 && place != Place::Disk;
-            }
-            // The next plan drops the others that nothing uses.
-            if matches!(adapter.state, State::Downloading | State::Held(..)) {
-                adapter.state = State::Wanted { since: now };
-            }
+        for handle in Vec::from_iter(self.adapters.all.handles()) {
+            self.adapters.all.update(handle, |adapter| lose(adapter, now));
         }
     }
 
@@ -91,10 +81,10 @@ impl Scheduler {
         let request = request.filter(|_| in_flight.next().is_none());
         let to_beat = request.as_ref().map_or(DEATHS_OF_A_SUSPECT, |row| row.job.suspicion.deaths);
         // One suspect may be read while another enters the pool. Reading is the likelier cause.
-        let adapter = (self.adapters.all.iter())
-            .filter(|(_, adapter)| is_under_way(adapter) && adapter.suspicion.deaths >= to_beat)
+        let adapter = under_way(&self.adapters)
+            .filter(|(_, adapter)| adapter.suspicion.deaths >= to_beat)
             .max_by_key(|(_, adapter)| (adapter.suspicion.deaths, adapter.place().is_none()));
-        if let Some((&handle, _)) = adapter {
+        if let Some((handle, _)) = adapter {
             let error = Kind::Unavailable.error("the shards died three times while loading it");
             self.adapters.fail(handle, error, now);
         } else if let Some(row) = request
@@ -112,13 +102,30 @@ impl Scheduler {
 pub(super) fn may_try_adapter(adapters: &Adapters, queues: &Queues, batch: &Batch) -> bool {
     let is_rival = |adapter: &Adapter| adapter.suspicion.is_suspect() || adapter.digest.is_some();
     let is_due = |job: &Job| {
-        let is_held = |handle| adapters.all[&handle].place().is_some();
+        let is_held = |handle| adapters.all[handle].place().is_some();
         job.suspicion.is_suspect() && job.request.adapter.is_none_or(is_held)
     };
-    !adapters.all.values().any(|adapter| is_under_way(adapter) && is_rival(adapter))
+    !under_way(adapters).any(|(_, adapter)| is_rival(adapter))
         && !queues.jobs().chain(batch.jobs()).any(is_due)
 }
 
-fn is_under_way(adapter: &Adapter) -> bool {
-    matches!(adapter.state, State::Downloading | State::Held(_, Place::Loading))
+fn under_way(adapters: &Adapters) -> impl Iterator<Item = (Handle, &Adapter)> {
+    let groups = [Group::Downloading, Group::Loading].map(|group| adapters.all.members(group));
+    groups.into_iter().flatten().map(|handle| (handle, &adapters.all[handle]))
+}
+
+/// The next plan drops it unless it is in use or to be restored.
+fn lose(adapter: &mut Adapter, now: Instant) {
+    if matches!(adapter.state, State::Downloading | State::Held(_, Place::Loading)) {
+        adapter.suspicion.deaths += 1;
+        adapter.suspicion.was_loading = adapter.place().is_some();
+    }
+    if let Some(place) = adapter.place() {
+        adapter.is_restored = adapter.order.is_named() && place != Place::Disk;
+    }
+    adapter.is_restored &= !adapter.suspicion.is_suspect();
+    adapter.moves = 0;
+    if matches!(adapter.state, State::Downloading | State::Held(..)) {
+        adapter.state = State::Wanted { since: now };
+    }
 }

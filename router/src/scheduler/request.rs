@@ -29,12 +29,6 @@ pub enum Mask {
     Ready(Vec<u8>),
 }
 
-impl Request {
-    pub(super) fn cost(&self) -> usize {
-        self.tokens.len() + self.tokens_left
-    }
-}
-
 /// A request and its past. This is all that it takes to run it again from where it was.
 pub(super) struct Job {
     pub id: RequestId,

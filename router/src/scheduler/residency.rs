@@ -1,6 +1,6 @@
 //! Which adapters are on the device.
 
-use super::adapters::{Adapters, Place, Turn};
+use super::adapters::{Adapters, Group, Place, Turn};
 use super::batch::Batch;
 use super::queues::Queues;
 use super::{Handle, Limits, Output};
@@ -52,27 +52,27 @@ pub(super) fn plan(
     now: Instant,
     outputs: &mut Vec<Output>,
 ) {
-    let draining: Vec<_> = adapters
-        .placed(|place| matches!(place, Place::Draining(_)))
-        .map(|(handle, _)| handle)
-        .collect();
+    let draining = Vec::from_iter(adapters.all.members(Group::Draining));
     draining.into_iter().for_each(|handle| set_draining(adapters, handle, false));
 
-    let waiters = waiters(adapters, queues);
-    if waiters.is_empty() {
-        return;
-    }
-    let whole = Room { bytes: limits.pool_bytes, slots: limits.max_active_adapters };
-    let mut free = adapters
-        .placed(Place::takes_pool)
-        .fold(whole, |room, (_, adapter)| room.without(adapter.bytes()));
-    let mut residents = residents(limits, adapters, queues, batch, now);
-    for (since, waiter) in waiters {
+    let mut free = Room {
+        bytes: limits.pool_bytes.saturating_sub(adapters.all.bytes(Group::Pool)),
+        slots: limits.max_active_adapters.saturating_sub(adapters.all.count(Group::Pool)),
+    };
+    let mut candidates = None;
+    for (since, waiter) in waiters(adapters, queues) {
         if let Err(error) = adapters.can_ever_fit(waiter) {
-            queues.refuse(waiter, &error.about_adapter(&adapters.all[&waiter].order.id), outputs);
+            queues.refuse(waiter, &adapters.all[waiter].order.blame(error), outputs);
             continue;
         }
-        let bytes = adapters.all[&waiter].bytes();
+        let bytes = adapters.all[waiter].bytes();
+        if free.holds(bytes) {
+            outputs.push(adapters.start_move(waiter, Tier::Device));
+            free = free.without(bytes);
+            continue;
+        }
+        let residents =
+            candidates.get_or_insert_with(|| residents(limits, adapters, queues, batch, now));
         let is_overdue = since.is_none_or(|since| now - since >= limits.cycle_time);
         let idle =
             residents.partition_point(|resident| resident.steps_left == 0 && !resident.has_queue);
@@ -107,11 +107,13 @@ pub(super) fn plan(
 
 /// Each with the arrival of its oldest request. Pinned ones have none, and so come first.
 fn waiters(adapters: &Adapters, queues: &Queues) -> Vec<(Option<Instant>, Handle)> {
-    let pinned = adapters.pins.values().map(|handle| (None, *handle));
-    let queued = queues.adapters().filter(|handle| !adapters.is_pinned(*handle));
+    let pinned = adapters.all.members(Group::PinnedOutsidePool).map(|handle| (None, handle));
+    let queued = queues.adapters().filter(|handle| !adapters.all[*handle].is_pinned);
     let mut waiters: Vec<_> = pinned
         .chain(queued.map(|handle| (queues.head(handle).map(|(_, since)| since), handle)))
-        .filter(|(_, handle)| adapters.all[handle].place().is_some_and(|place| !place.takes_pool()))
+        .filter(|(_, handle)| {
+            adapters.all[*handle].place().is_some_and(|place| !place.takes_pool())
+        })
         .collect();
     waiters.sort();
     waiters
@@ -133,10 +135,10 @@ fn residents(
             .is_some_and(|(id, since)| turn.first == Some(id) || (since < turn.began && in_cycle))
     };
     let steps_left = batch.steps_left();
-    let mut residents: Vec<_> = adapters
-        .placed(Place::takes_pool)
+    let mut residents: Vec<_> = (adapters.all.members(Group::Pool))
+        .map(|handle| (handle, &adapters.all[handle]))
         .filter(|(handle, adapter)| matches!(adapter.place(), Some(Place::Resident(turn)) if !is_on_turn(*handle, turn)))
-        .filter(|(handle, _)| !adapters.is_pinned(*handle))
+        .filter(|(_, adapter)| !adapter.is_pinned)
         .map(|(handle, adapter)| Resident {
             steps_left: steps_left.get(&handle).copied().unwrap_or(0),
             has_queue: queues.queued(handle) > 0,
@@ -165,7 +167,7 @@ fn fewest_victims(candidates: &[Resident], free: Room, bytes: u64) -> Option<Vec
 }
 
 fn set_draining(adapters: &mut Adapters, handle: Handle, draining: bool) {
-    if let Some(Place::Resident(turn) | Place::Draining(turn)) = adapters.all[&handle].place() {
+    if let Some(Place::Resident(turn) | Place::Draining(turn)) = adapters.all[handle].place() {
         adapters.set_place(
             handle,
             if draining { Place::Draining(turn) } else { Place::Resident(turn) },

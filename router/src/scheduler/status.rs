@@ -1,9 +1,8 @@
 //! What the scheduler tells of itself.
 
-use super::adapters::{Adapter, Place, State};
+use super::adapters::{Group, Place, State};
 use super::{Handle, Scheduler};
 use serde::Serialize;
-use std::cmp::Reverse;
 use utoipa::ToSchema;
 
 /// The tiers, and the adapters in them.
@@ -88,26 +87,19 @@ pub struct Load {
 
 impl Scheduler {
     pub fn status(&self) -> Status {
-        self.describe(self.adapters.all.keys().copied())
+        self.describe(self.adapters.all.handles())
     }
 
     /// Quick enough for many calls a second, as it leaves out all but `max_idle` idle adapters.
     pub fn load(&self, max_idle: usize) -> Load {
-        let is_active = |adapter: &Adapter| {
-            adapter.leases > 0 || adapter.place().is_some_and(Place::takes_pool)
-        };
-        let all = self.adapters.all.iter();
-        let mut order: Vec<_> = all
-            .map(|(handle, adapter)| (!is_active(adapter), Reverse(adapter.last_used), *handle))
-            .collect();
-        order.sort_unstable();
-        order.truncate(order.partition_point(|(is_idle, ..)| !is_idle) + max_idle);
-        let status = self.describe(order.into_iter().map(|(.., handle)| handle));
+        let all = &self.adapters.all;
+        let idle = all.members(Group::Idle).rev().take(max_idle);
+        let status = self.describe(all.members(Group::Active).rev().chain(idle));
 
         // After a restart, some of a download's requests are in its queue already.
-        let downloading = self.adapters.all.iter().filter(|(_, adapter)| adapter.is_awaited());
-        let before_queues: usize = downloading
-            .map(|(handle, adapter)| adapter.leases.saturating_sub(self.queues.queued(*handle)))
+        let awaited = all.members(Group::Wanted).chain(all.members(Group::Downloading));
+        let before_queues: usize = awaited
+            .map(|handle| all[handle].leases.saturating_sub(self.queues.queued(handle)))
             .sum();
         let (running, preempted) = self.batch.counts();
         Load {
@@ -121,11 +113,11 @@ impl Scheduler {
     fn describe(&self, handles: impl Iterator<Item = Handle>) -> Status {
         Status {
             budget_bytes: self.limits.pool_bytes,
-            used_bytes: self.adapters.bytes_in(Place::takes_pool),
+            used_bytes: self.adapters.all.bytes(Group::Pool),
             host_budget_bytes: self.limits.host_bytes,
-            host_used_bytes: self.adapters.bytes_in(|place| place == Place::Host),
+            host_used_bytes: self.adapters.all.bytes(Group::Host),
             disk_budget_bytes: self.limits.disk_bytes,
-            disk_used_bytes: self.adapters.bytes_in(|place| place == Place::Disk),
+            disk_used_bytes: self.adapters.all.bytes(Group::Disk),
             base: self.describe_base(),
             adapters: handles.map(|handle| self.describe_adapter(handle)).collect(),
         }
@@ -133,8 +125,8 @@ impl Scheduler {
 
     fn describe_base(&self) -> BaseStatus {
         let (running, preempted) = self.batch.counts();
-        let in_pool = self.adapters.placed(Place::takes_pool);
-        let others_running = in_pool.map(|(handle, _)| self.queues.running(handle)).sum();
+        let in_pool = self.adapters.all.members(Group::Pool);
+        let others_running = in_pool.map(|handle| self.queues.running(handle)).sum();
         let others_queued = self.queues.adapters().map(|handle| self.queues.queued(handle)).sum();
         let queued = self.queues.count().saturating_sub(others_queued);
         BaseStatus {
@@ -145,7 +137,7 @@ impl Scheduler {
     }
 
     fn describe_adapter(&self, handle: Handle) -> AdapterStatus {
-        let adapter = &self.adapters.all[&handle];
+        let adapter = &self.adapters.all[handle];
         let (state, wait) = match adapter.state {
             State::Wanted { .. } => (AdapterState::Downloading, Some(Wait::DownloadSlot)),
             State::Downloading => (AdapterState::Downloading, Some(Wait::Download)),
@@ -170,7 +162,7 @@ impl Scheduler {
             memory_fraction: adapter.info().map_or(0.0, |info| info.memory_fraction),
             queued,
             running: self.queues.running(handle),
-            pinned: self.adapters.is_pinned(handle),
+            pinned: adapter.is_pinned,
             waiting_for: wait.and_then(|wait| self.reason(queued, wait)),
             error: match &adapter.state {
                 State::Failed { error, .. } => Some(error.to_string()),

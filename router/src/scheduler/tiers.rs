@@ -1,82 +1,66 @@
 //! What enters and leaves host memory and the disk cache.
 
-use super::adapters::{Adapter, Adapters, Place, State};
+use super::adapters::{Adapters, Group};
 use super::queues::Queues;
-use super::{Handle, Limits, Output};
+use super::{Handle, Scheduler};
 use crate::proto::r#move::Tier;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 /// Bounds the table, however small the adapters are.
-const MAX_ADAPTERS_PER_TIER: usize = 20_000;
+pub const MAX_ADAPTERS_PER_TIER: usize = 20_000;
+/// How long the disk cache stays small after the disk was full.
+const DISK_RESPITE: Duration = Duration::from_secs(60);
 
-pub(super) fn plan(
-    limits: &Limits,
-    adapters: &mut Adapters,
-    queues: &Queues,
-    now: Instant,
-    outputs: &mut Vec<Output>,
-) {
-    drop_unwanted(adapters, queues, now, outputs);
-    for handle in overflow(adapters, queues, Place::Host, limits.host_bytes) {
-        let room = limits.disk_bytes.checked_sub(adapters.all[&handle].bytes());
-        if let Some(room) = room {
-            // Older files go before this one is written.
-            let evicted = overflow(adapters, queues, Place::Disk, room);
-            outputs.extend(
-                evicted.into_iter().map(|handle| adapters.start_move(handle, Tier::Nowhere)),
-            );
-        }
-        let fits = room.is_some_and(|room| adapters.bytes_in(|place| place == Place::Disk) <= room);
-        outputs.push(adapters.start_move(handle, if fits { Tier::Disk } else { Tier::Nowhere }));
-    }
-}
-
-fn is_unused(handle: Handle, adapter: &Adapter, adapters: &Adapters, queues: &Queues) -> bool {
-    adapter.leases == 0 && queues.is_idle(handle) && !adapters.is_pinned(handle)
-}
-
-fn drop_unwanted(
-    adapters: &mut Adapters,
-    queues: &Queues,
-    now: Instant,
-    outputs: &mut Vec<Output>,
-) {
-    let is_unwanted = |adapter: &Adapter| match adapter.state {
-        State::Wanted { .. } => !adapter.is_restored || adapter.forgotten,
-        State::Downloading | State::Held(_, Place::Loading) => false,
-        State::Failed { until, .. } => until <= now || adapters.is_out_of_reach(adapter),
-        State::Held(..) => adapters.is_out_of_reach(adapter),
-    };
-    let unwanted = adapters.all.iter().filter(|(handle, adapter)| {
-        is_unwanted(adapter) && is_unused(**handle, adapter, adapters, queues)
-    });
-    for (handle, is_held) in
-        unwanted.map(|(handle, adapter)| (*handle, adapter.place().is_some())).collect::<Vec<_>>()
-    {
-        if is_held {
-            outputs.push(adapters.start_move(handle, Tier::Nowhere));
-        } else {
-            adapters.remove(handle);
+impl Scheduler {
+    pub(super) fn plan_tiers(&mut self, now: Instant) {
+        let shrunk = self.shrunk_disk.filter(|(_, until)| now < *until);
+        let disk_bytes = shrunk.map_or(self.limits.disk_bytes, |(bytes, _)| bytes);
+        loop {
+            let Self { limits, adapters, queues, outputs, .. } = self;
+            if let Some(handle) = first_idle(adapters, queues, Group::Unwanted) {
+                match adapters.all[handle].place() {
+                    Some(_) => outputs.push(adapters.start_move(handle, Tier::Nowhere)),
+                    None => adapters.remove(handle),
+                }
+            } else if exceeds(adapters, Group::Host, limits.host_bytes, MAX_ADAPTERS_PER_TIER)
+                && let Some(handle) = first_idle(adapters, queues, Group::UnusedOnHost)
+            {
+                // Older files go before this one is written.
+                let room = disk_bytes.checked_sub(adapters.all[handle].bytes());
+                let fits = room.is_some_and(|room| self.trim_disk(room));
+                let to = if fits { Tier::Disk } else { Tier::Nowhere };
+                self.outputs.push(self.adapters.start_move(handle, to));
+            } else {
+                return;
+            }
         }
     }
+
+    /// The disk is full, so the cache gives up half of what it has. Returns whether it had any.
+    pub(super) fn shrink_disk(&mut self, now: Instant) -> bool {
+        let before = self.adapters.all.bytes(Group::Disk);
+        self.shrunk_disk = Some((before / 2, now + DISK_RESPITE));
+        self.trim_disk(before / 2);
+        self.adapters.all.bytes(Group::Disk) < before
+    }
+
+    /// Returns whether the cache is then within `bytes`, and may take another adapter.
+    fn trim_disk(&mut self, bytes: u64) -> bool {
+        while exceeds(&self.adapters, Group::Disk, bytes, MAX_ADAPTERS_PER_TIER - 1) {
+            let Some(handle) = first_idle(&self.adapters, &self.queues, Group::UnusedOnDisk) else {
+                return false;
+            };
+            self.outputs.push(self.adapters.start_move(handle, Tier::Nowhere));
+        }
+        true
+    }
 }
 
-/// The least recently used adapters that must leave for a tier to keep its limit.
-fn overflow(adapters: &Adapters, queues: &Queues, tier: Place, limit: u64) -> Vec<Handle> {
-    let members = || adapters.placed(|place| place == tier);
-    let (mut count, mut bytes) =
-        members().fold((0, 0), |(count, bytes), (_, adapter)| (count + 1, bytes + adapter.bytes()));
-    if bytes <= limit && count <= MAX_ADAPTERS_PER_TIER {
-        return Vec::new();
-    }
-    let mut unused: Vec<_> = members()
-        .filter(|(handle, adapter)| is_unused(*handle, adapter, adapters, queues))
-        .collect();
-    unused.sort_by_key(|(_, adapter)| adapter.last_used);
-    let leaving = unused.into_iter().take_while(|(_, adapter)| {
-        let is_over = bytes > limit || count > MAX_ADAPTERS_PER_TIER;
-        (count, bytes) = (count - 1, bytes - adapter.bytes());
-        is_over
-    });
-    leaving.map(|(handle, _)| handle).collect()
+fn exceeds(adapters: &Adapters, tier: Group, bytes: u64, count: usize) -> bool {
+    adapters.all.bytes(tier) > bytes || adapters.all.count(tier) > count
+}
+
+/// A request may still have a step in flight when its lease has ended.
+fn first_idle(adapters: &Adapters, queues: &Queues, group: Group) -> Option<Handle> {
+    adapters.all.members(group).find(|handle| queues.is_idle(*handle))
 }

@@ -1,7 +1,7 @@
 //! Makes one answer of those that several shards give. Where they may not differ, rank 0 speaks.
 
 use crate::error::{Error, Kind, Result};
-use crate::proto::{AdapterCost, Moved, ShardInfo, download_reply::Outcome};
+use crate::proto::{AdapterCost, DownloadReply, Moved, ShardInfo, download_reply::Outcome};
 
 pub fn smallest(first: ShardInfo, other: ShardInfo) -> ShardInfo {
     ShardInfo {
@@ -20,24 +20,31 @@ pub fn moved(first: Moved, other: Moved) -> Moved {
 }
 
 /// An adapter costs what its largest slice does.
-pub fn cost(
-    outcomes: impl Iterator<Item = Option<Outcome>>,
-    pool_bytes: u64,
-) -> Result<AdapterCost> {
-    let silence = || Err(Kind::Internal.error("the shard did not answer"));
-    let costs = outcomes.map(|outcome| match outcome {
-        Some(Outcome::Downloaded(cost)) => Ok(cost),
-        Some(Outcome::NotFound(reason)) => Err(Kind::AdapterNotFound.error(reason)),
-        Some(Outcome::Unusable(reason)) => Err(Kind::AdapterUnusable.error(reason)),
-        Some(Outcome::Unavailable(reason)) => Err(Kind::Unavailable.error(reason)),
-        Some(Outcome::TooLarge(bytes)) => Err(Error::too_large(bytes, pool_bytes, 0)),
+pub fn cost(replies: impl Iterator<Item = DownloadReply>, pool_bytes: u64) -> Result<AdapterCost> {
+    let costs = replies.map(|reply| outcome(reply, pool_bytes));
+    costs.reduce(|first, other| largest(first?, other?)).unwrap_or_else(|| Err(silence()))
+}
+
+pub fn outcome(reply: DownloadReply, pool_bytes: u64) -> Result<AdapterCost> {
+    let error = match reply.outcome {
+        Some(Outcome::Downloaded(cost)) => return Ok(cost),
+        Some(Outcome::NotFound(reason)) => Kind::AdapterNotFound.error(reason),
+        Some(Outcome::Unusable(reason)) => Kind::AdapterUnusable.error(reason),
+        Some(Outcome::HalfWritten(reason)) => Kind::HalfWritten.error(reason),
+        Some(Outcome::Unavailable(reason)) => Kind::Unavailable.error(reason),
+        Some(Outcome::DiskFull(reason)) => Kind::DiskFull.error(reason),
+        Some(Outcome::TooLarge(bytes)) => Error::too_large(bytes, pool_bytes, 0),
         None => silence(),
-    });
-    costs.reduce(|first, other| largest(first?, other?)).unwrap_or_else(silence)
+    };
+    Err(Error { retry_after_s: reply.retry_after_s, ..error })
+}
+
+fn silence() -> Error {
+    Kind::Internal.error("the shard did not answer")
 }
 
 fn largest(first: AdapterCost, other: AdapterCost) -> Result<AdapterCost> {
-    if first.digest != other.digest {
+    if (&first.digest, &first.fingerprint) != (&other.digest, &other.fingerprint) {
         return Err(Kind::Unavailable.error("its files changed while the shards read them"));
     }
     Ok(AdapterCost {
@@ -52,10 +59,14 @@ fn largest(first: AdapterCost, other: AdapterCost) -> Result<AdapterCost> {
 mod tests {
     use super::*;
 
-    fn slice(digest: &str, bytes: u64) -> Option<Outcome> {
+    fn reply(outcome: Outcome) -> DownloadReply {
+        DownloadReply { outcome: Some(outcome), retry_after_s: None }
+    }
+
+    fn slice(digest: &str, bytes: u64) -> DownloadReply {
         let (digest, memory_fraction) = (digest.into(), bytes as f64 / 100.0);
         let cost = AdapterCost { digest, bytes, memory_fraction, ..AdapterCost::default() };
-        Some(Outcome::Downloaded(cost))
+        reply(Outcome::Downloaded(cost))
     }
 
     #[test]
@@ -68,8 +79,8 @@ mod tests {
     fn a_download_fails_unless_all_shards_read_the_same() {
         let kind = |other| cost([slice("a", 1), other].into_iter(), 100).unwrap_err().kind;
         assert_eq!(kind(slice("b", 1)), Kind::Unavailable);
-        assert_eq!(kind(Some(Outcome::NotFound(String::new()))), Kind::AdapterNotFound);
-        assert_eq!(kind(Some(Outcome::TooLarge(101))), Kind::AdapterUnusable);
+        assert_eq!(kind(reply(Outcome::NotFound(String::new()))), Kind::AdapterNotFound);
+        assert_eq!(kind(reply(Outcome::TooLarge(101))), Kind::AdapterUnusable);
     }
 
     #[test]

@@ -10,7 +10,7 @@ use futures_util::future::{join_all, try_join_all};
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::codegen::http::uri::PathAndQuery;
@@ -73,8 +73,9 @@ pub async fn download(
     {
         return lost(status);
     }
-    let outcomes = replies.into_iter().map(|reply| reply.ok()?.into_inner().outcome);
-    let outcome = match answers::cost(outcomes, pool_bytes) {
+    let replies =
+        replies.into_iter().map(|reply| reply.map(Response::into_inner).unwrap_or_default());
+    let outcome = match answers::cost(replies, pool_bytes) {
         Ok(cost) => describe(cost, vocabularies).await,
         Err(error) => Err(error),
     };
@@ -130,6 +131,8 @@ async fn describe(cost: proto::AdapterCost, known: Arc<Vocabularies>) -> Result<
     let vocabulary = tokio::task::spawn_blocking(move || known.for_adapter(files)).await;
     Ok(AdapterInfo {
         digest: cost.digest.into(),
+        fingerprint: cost.fingerprint,
+        authorised: Instant::now().into(),
         source: cost.source,
         bytes: cost.bytes,
         memory_fraction: cost.memory_fraction,

@@ -6,7 +6,7 @@ mod watchdog;
 
 pub use watchdog::Patience;
 
-use crate::error::Result;
+use crate::error::{Kind, Result};
 use crate::proto::{self, r#move::Tier};
 use crate::scheduler::{AdapterInfo, Handle, Limits};
 use crate::text::Vocabularies;
@@ -111,15 +111,15 @@ impl Shards {
             Event::Stepped(_) => self.watchdog.steps.answered(),
             Event::Moved(moved) => {
                 self.watchdog.moves.answered();
-                match moved.r#move {
-                    Some(order) if order.to() == Tier::Nowhere => moved.error = None,
-                    Some(order) if moved.error.is_some() => self.discard(order.handle),
-                    _ => {}
+                if moved.r#move.is_some_and(|order| order.to() == Tier::Nowhere) {
+                    moved.error = None;
                 }
             }
-            Event::Downloaded(handle, Err(_)) | Event::Abandoned(handle) => self.discard(*handle),
+            Event::Abandoned(handle) => {
+                self.send_move(proto::Move { handle: *handle, to: Tier::Nowhere.into() })
+            }
             Event::Pinged => _ = self.calls.spawn(calls::next_ping(self.channels.clone())),
-            Event::Downloaded(_, Ok(_)) => {}
+            Event::Downloaded(..) => {}
             Event::Lost(_) => return event,
         }
         self.watchdog.heard();
@@ -144,6 +144,20 @@ impl Shards {
         self.calls.spawn(calls::within(self.patience.download, handle, download, reporter));
     }
 
+    /// One shard can answer for all.
+    pub fn check_access(
+        &self,
+        adapter: proto::AdapterSource,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let mut client = calls::client(&self.channels[0]);
+        async move {
+            let reply = client.check_access(adapter).await;
+            let reply =
+                reply.map_err(|status| Kind::Unavailable.error(status.message()))?.into_inner();
+            if reply.outcome.is_none() { Ok(()) } else { answers::outcome(reply, 0).map(drop) }
+        }
+    }
+
     /// Fails if they are stuck.
     pub fn tick(&mut self, length: Duration) -> anyhow::Result<()> {
         self.watchdog.tick(length, self.patience)
@@ -155,11 +169,6 @@ impl Shards {
 
     pub fn worked(&self) -> Duration {
         self.watchdog.worked()
-    }
-
-    /// What failed on one shard may have worked on the others.
-    fn discard(&mut self, handle: Handle) {
-        self.send_move(proto::Move { handle, to: Tier::Nowhere.into() });
     }
 }
 

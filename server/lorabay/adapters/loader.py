@@ -15,7 +15,7 @@ from lorabay.adapters.packed import pack, unpack
 from lorabay.adapters.patches import Fitted, fit
 from lorabay.adapters.saved import read_saved
 from lorabay.adapters.slices import join_slices, take_slice
-from lorabay.adapters.sources import Sources
+from lorabay.adapters.sources import Fetched, Sources, contents
 from lorabay.adapters.store import Store, Stored
 from lorabay.errors import AdapterError, AdapterTooLarge, SourceUnavailable
 from lorabay.files import read_vocabulary
@@ -23,7 +23,7 @@ from lorabay.models.decoder import Decoder
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import lora_size
 from lorabay.parallel import ALONE, Group
-from lorabay.proto.shard_pb2 import AdapterSource, Merge, Vocabulary
+from lorabay.proto.shard_pb2 import AdapterSource, Fingerprint, Merge, Vocabulary
 
 # Packing holds an adapter twice over. Two at a time let a small one pass a large one.
 _PACKING_AT_ONCE = 2
@@ -33,6 +33,7 @@ class Loaded(NamedTuple):
     adapter: Stored
     vocabulary: Vocabulary
     source: str = ""
+    fingerprint: Fingerprint | None = None
 
 
 @dataclass(frozen=True)
@@ -43,18 +44,23 @@ class Loader:
     sources: Sources
     pool_bytes: int
     group: Group = ALONE
-    _packing: threading.Semaphore = field(
-        default_factory=lambda: threading.Semaphore(_PACKING_AT_ONCE)
-    )
+    # By lane, so that a read which hangs holds up no other source.
+    _packing: dict[str, threading.Semaphore] = field(default_factory=dict)
 
-    def load(self, source: AdapterSource) -> Loaded:
-        with self.sources.fetch(source) as (kind, folder), self._packing:
-            saved = read_saved(folder, self._check_size)
-            stored = self._pack(fit(saved, self.model, self.format.dtype))
+    def load(
+        self, source: AdapterSource, lane: str = "", known: Fingerprint | None = None
+    ) -> Loaded:
+        """`known` is given for a name, and is empty if its files have never been read."""
+        commit = known.commit if known else None
+        with self.sources.fetch(source, commit or None) as fetched:
+            folder, fingerprint = fetched.folder, known and _fingerprint(fetched, known)
+            with self._packing.setdefault(lane, threading.Semaphore(_PACKING_AT_ONCE)):
+                saved = read_saved(folder, self._check_size)
+                stored = self._pack(fit(saved, self.model, self.format.dtype))
             vocabulary = read_vocabulary(folder, stored.layout.vocabulary_size, AdapterError)
         if (trained_on := saved.config.base_model) not in ("", self.model_id):
             logger.warning("Adapter {!r} names {!r} as its base model", source.id, trained_on)
-        return Loaded(stored, vocabulary, kind)
+        return Loaded(stored, vocabulary, fetched.source, fingerprint)
 
     def merge(self, handle: int, order: Merge, store: Store) -> Loaded:
         """The router derives the tokenizer and end-of-sequence ids from the members'."""
@@ -112,3 +118,13 @@ class Loader:
         # A shard holds at least this share.
         if (size := size // self.group.size) > self.pool_bytes:
             raise AdapterTooLarge(size)
+
+
+def _fingerprint(fetched: Fetched, known: Fingerprint) -> Fingerprint:
+    found = Fingerprint(sha256=contents.sha256(fetched.folder), commit=fetched.commit)
+    if known.sha256 not in ("", found.sha256):
+        raise SourceUnavailable(
+            "its files have changed since it was loaded; put them back, or load the name again "
+            "with `load_inplace`"
+        )
+    return found

@@ -10,6 +10,7 @@ from lorabay.adapters.arena import Arena
 from lorabay.adapters.packed import GUARD, Layout
 from lorabay.memory import Pages
 from lorabay.proto.shard_pb2 import Move
+from lorabay.scratch import Scratch
 
 
 @dataclass
@@ -19,8 +20,8 @@ class Stored:
 
 
 class Store:
-    def __init__(self, arena: Arena, folder: Path) -> None:
-        self._arena, self._folder = arena, folder
+    def __init__(self, arena: Arena, scratch: Scratch) -> None:
+        self._arena, self._scratch = arena, scratch
         self._adapters: dict[int, Stored] = {}
         self._moving = threading.Lock()
 
@@ -55,7 +56,7 @@ class Store:
             return self._arena.add(adapter.layout, memory)
         if to == Move.HOST:
             return memory
-        path = self._folder / f"{handle}.packed"
+        path = self._scratch.folder() / f"{handle}.packed"
         try:
             path.write_bytes(memory[GUARD:].numpy().data)
         except OSError:

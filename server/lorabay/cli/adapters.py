@@ -93,7 +93,7 @@ def check(
     model = models.load(checkpoint, Format(chosen))
     loader = Loader(model_id, model, Format(chosen), Sources([]), sys.maxsize)
     try:
-        stored, vocabulary, _ = loader.load(operator_source(adapter))
+        stored, vocabulary, *_ = loader.load(operator_source(adapter))
         base = checkpoint.vocabulary(model.vocabulary_size)
         both = (base.SerializeToString(), vocabulary.SerializeToString())
         if problem := _native.check_vocabulary(*both):

@@ -9,9 +9,9 @@ import typer
 
 # Of two for one flag, the later wins. A server that vLLM's variable guarded must not come up open.
 _KEY_VARIABLES = {
-    "VLLM_API_KEY": "--api-key",
-    "LORABAY_API_KEY": "--api-key",
-    "LORABAY_ADMIN_KEY": "--admin-key",
+    "VLLM_API_KEY": "--default-api-key",
+    "LORABAY_API_KEY": "--default-api-key",
+    "LORABAY_ADMIN_KEY": "--default-admin-key",
 }
 
 

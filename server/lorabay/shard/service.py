@@ -35,6 +35,11 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
             lambda request, _: shard.download(request),
             pb.DownloadRequest.FromString,
         ),
+        "CheckAccess": (
+            unary,
+            lambda request, _: shard.check_access(request),
+            pb.AdapterSource.FromString,
+        ),
         "MoveAdapters": (stream, lambda moves, _: map(shard.move, moves), pb.Move.FromString),
         "Run": (stream, lambda steps, _: shard.run(steps), pb.Step.FromString),
     }

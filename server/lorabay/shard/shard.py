@@ -11,17 +11,21 @@ from lorabay import models
 from lorabay.adapters.arena import Arena
 from lorabay.adapters.loader import Loader
 from lorabay.adapters.sources import SizeLimits, Sources
+from lorabay.adapters.sources.contents import ADAPTER_FILES
 from lorabay.adapters.store import Store
 from lorabay.errors import (
     AdapterError,
     AdapterNotFound,
     AdapterTooLarge,
+    DiskFull,
+    HalfWritten,
     SourceUnavailable,
 )
 from lorabay.memory import CPU, trim_heap
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.parallel import Group
 from lorabay.proto import shard_pb2 as pb
+from lorabay.scratch import Scratch
 from lorabay.shard import budget, device, warmup
 from lorabay.shard.engine import Engine
 from lorabay.shard.settings import Settings
@@ -38,14 +42,13 @@ class Shard:
         capacity = budget.capacity(settings, where, weight_bytes)
         backend, sampler = device.make_backend(settings, where, dtype, group)
         model = models.load(checkpoint, backend.format, group, settings.longest)
-        folder = Path(settings.scratch, str(settings.rank))
-        folder.mkdir()
+        scratch = Scratch(Path(settings.scratch), settings.rank)
 
         def assemble(arena_bytes: int, block_count: int) -> tuple[Store, Engine]:
             arena = Arena(
                 arena_bytes, settings.max_active_adapters, len(model.sites), backend.format
             )
-            store = Store(arena, folder)
+            store = Store(arena, scratch)
             engine = Engine(model, backend, sampler, arena, store.resident, block_count, rows)
             if where != CPU:
                 longest = min(settings.longest, model.context_length)
@@ -62,7 +65,7 @@ class Shard:
         if where != CPU and not settings.device_memory:
             warmup.keep_margin(where)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
-        sources = Sources([Path(path) for path in settings.adapter_dirs], folder, sizes)
+        sources = Sources([Path(path) for path in settings.adapter_dirs], scratch, sizes)
         self.loader = Loader(
             settings.model_id, model, backend.format, sources, shares.pool_bytes, group
         )
@@ -81,6 +84,7 @@ class Shard:
             block_count=shares.block_count,
             pool_bytes=shares.pool_bytes,
             host_bytes=shares.host_bytes,
+            adapter_files=ADAPTER_FILES,
         )
 
     def download(self, request: pb.DownloadRequest) -> pb.DownloadReply:
@@ -88,15 +92,10 @@ class Shard:
             if request.HasField("merge"):
                 loaded = self.loader.merge(request.handle, request.merge, self.store)
             else:
-                loaded = self.loader.load(request.adapter)
-        except AdapterNotFound as error:
-            return pb.DownloadReply(not_found=str(error))
-        except SourceUnavailable as error:
-            return pb.DownloadReply(unavailable=str(error))
-        except AdapterTooLarge as error:
-            return pb.DownloadReply(too_large=error.size)
+                known = request.fingerprint if request.HasField("fingerprint") else None
+                loaded = self.loader.load(request.adapter, request.lane, known)
         except AdapterError as error:
-            return pb.DownloadReply(unusable=str(error))
+            return _refusal(error)
         except Exception as error:  # one adapter must not take the others down
             logger.exception("Reading an adapter failed")
             return pb.DownloadReply(unusable=f"reading it failed with {error!r}")
@@ -111,8 +110,16 @@ class Shard:
             rank=layout.rank,
             vocabulary=loaded.vocabulary,
             source=loaded.source,
+            fingerprint=loaded.fingerprint,
         )
         return pb.DownloadReply(downloaded=cost)
+
+    def check_access(self, adapter: pb.AdapterSource) -> pb.DownloadReply:
+        try:
+            self.loader.sources.check_access(adapter)
+        except AdapterError as error:
+            return _refusal(error)
+        return pb.DownloadReply()
 
     def move(self, move: pb.Move) -> pb.Moved:
         moved = pb.Moved(move=move)
@@ -121,7 +128,7 @@ class Shard:
         except KeyError:
             moved.error = "an earlier move lost it"
         except (OSError, MemoryError) as error:
-            logger.warning("Dropped an adapter that could not be moved: {}", error)
+            logger.warning("Evicted an adapter that could not be moved: {}", error)
             moved.error = str(error)
         return moved
 
@@ -144,3 +151,18 @@ class Shard:
         while finish := launched.get():
             yield finish()
         launching.result()
+
+
+def _refusal(error: AdapterError) -> pb.DownloadReply:
+    match error:
+        case AdapterNotFound():
+            return pb.DownloadReply(not_found=str(error))
+        case DiskFull():
+            return pb.DownloadReply(disk_full=str(error))
+        case SourceUnavailable():
+            return pb.DownloadReply(unavailable=str(error), retry_after_s=error.retry_after_s)
+        case AdapterTooLarge():
+            return pb.DownloadReply(too_large=error.size)
+        case HalfWritten():
+            return pb.DownloadReply(half_written=str(error))
+    return pb.DownloadReply(unusable=str(error))

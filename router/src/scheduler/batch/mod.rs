@@ -1,14 +1,18 @@
 //! The admitted requests, and the next step for them.
 
+mod admission;
+mod preemption;
 mod row;
+mod sharing;
 
 use super::adapters::Adapters;
 use super::blocks::Blocks;
-use super::queues::{Owner, Queues};
-use super::request::{Admission, Job, Mask};
+use super::queues::Queues;
+use super::request::{Job, Mask};
 use super::{Handle, Limits, Output, RequestId};
 use crate::proto::{Step, StepResult};
 use row::Row;
+use sharing::Turn;
 use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 use std::time::Instant;
@@ -18,11 +22,23 @@ pub(super) struct Batch {
     pub blocks: Blocks,
     /// Oldest first. A step's work is in this order too.
     rows: Vec<Row>,
-    /// They keep their adapters resident, and are admitted before anything new.
+    /// They keep their adapters resident, and are admitted before anything new of theirs.
     preempted: VecDeque<Job>,
     released: Vec<RequestId>,
     /// For each step in flight, oldest first, its rows and their token counts.
     steps: VecDeque<Vec<(RequestId, usize)>>,
+    steps_sent: u64,
+    /// The adapters that want more of a step than they are sure to get, in the order of their turns.
+    turns: VecDeque<Turn>,
+    /// A request has a right to preempt others, as soon as no step is in flight.
+    awaits_preemption: bool,
+}
+
+/// Where requests are admitted from.
+struct Entrance<'a> {
+    adapters: &'a Adapters,
+    queues: &'a mut Queues,
+    now: Instant,
 }
 
 /// What a batch held when its shards were lost.
@@ -41,6 +57,9 @@ impl Batch {
             preempted: VecDeque::new(),
             released: Vec::new(),
             steps: VecDeque::new(),
+            steps_sent: 0,
+            turns: VecDeque::new(),
+            awaits_preemption: false,
         }
     }
 
@@ -92,47 +111,46 @@ impl Batch {
         rows.chain(preempted.into_iter().map(waiting)).collect()
     }
 
-    /// Decodes come first, then unfinished prompts, then new requests. A request on trial has
-    /// the shard to itself.
+    /// A request on trial has the shard to itself.
     pub fn plan(&mut self, adapters: &Adapters, queues: &mut Queues, now: Instant) -> Option<Step> {
         // A grammar's next mask needs the last token, so its row would miss every other step.
         let has_grammar = self.rows.iter().any(|row| row.job.request.mask != Mask::Free);
         if self.steps.len() >= if has_grammar { 1 } else { self.limits.steps_in_flight } {
             return None;
         }
+        let mut entrance = Entrance { adapters, queues, now };
         let has_trial = self.rows.iter().any(Row::is_on_trial);
-        let is_trial_next = !has_trial
-            && next(&self.preempted, adapters, queues)
-                .is_some_and(|job| job.suspicion.is_suspect());
+        let suspect = (self.candidates(&entrance))
+            .find(|job| !has_trial && job.suspicion.is_suspect())
+            .map(|job| job.request.adapter);
         // A row in flight cannot be preempted, as the router does not have all its tokens.
         let size = self.limits.block_size;
         let is_short =
             self.rows.iter().filter(|row| row.needs_block(size)).count() > self.blocks.available();
-        if !self.steps.is_empty() && (has_trial || is_trial_next || is_short) {
+        let may_preempt = is_short || self.awaits_preemption;
+        if !self.steps.is_empty() && (has_trial || suspect.is_some() || may_preempt) {
             return None;
         }
-        let has_trial = has_trial || (is_trial_next && self.admit(adapters, queues, true, now));
-        let may_work = |row: &Row| row.is_on_trial() == has_trial;
-        self.grow(may_work);
+        self.awaits_preemption = false;
+        let has_trial = has_trial || suspect.is_some_and(|owner| self.admit(owner, &mut entrance));
+        self.grow(|row| row.is_on_trial() == has_trial);
+        if !has_trial {
+            // Nothing takes the room that a suspect waits for.
+            self.share_step(&mut entrance, suspect.is_none());
+        } else if let Some(row) = self.rows.iter_mut().find(|row| row.is_on_trial()) {
+            row.planned = row.due().min(self.limits.step_tokens);
+        }
+        self.send()
+    }
 
-        // There are never more rows than a step has tokens.
-        let due = |row: &Row| if may_work(row) { row.due() } else { 0 };
-        let mut budget =
-            self.limits.step_tokens - self.rows.iter().filter(|row| due(row) == 1).count();
+    fn send(&mut self) -> Option<Step> {
         let (mut step, mut counts) = (Step::default(), Vec::new());
-        for index in 0.. {
-            let is_new = index == self.rows.len();
-            if is_new && (has_trial || budget == 0 || !self.admit(adapters, queues, false, now)) {
-                break;
-            }
-            let row = &mut self.rows[index];
-            let count = if due(row) == 1 && !is_new { 1 } else { spend(&mut budget, due(row)) };
-            if count > 0 {
-                let (new, work) = row.send(count);
-                step.started.extend(new);
-                step.work.push(work);
-                counts.push((row.job.id, count));
-            }
+        self.steps_sent += 1;
+        for row in self.rows.iter_mut().filter(|row| row.planned > 0) {
+            counts.push((row.job.id, row.planned));
+            let (new, work) = row.send(self.steps_sent);
+            step.started.extend(new);
+            step.work.push(work);
         }
         step.released = take(&mut self.released);
         if step.work.is_empty() && step.released.is_empty() {
@@ -152,55 +170,6 @@ impl Batch {
         self.release_ended(queues);
     }
 
-    /// Gives a block to each row that has filled its last. The youngest rows make way for that.
-    fn grow(&mut self, may_work: impl Fn(&Row) -> bool) {
-        let mut index = 0;
-        while let Some(row) = self.rows.get_mut(index) {
-            let is_full = may_work(row) && row.needs_block(self.limits.block_size);
-            if !is_full || self.blocks.extend(&mut row.chain).is_some() {
-                index += 1;
-            } else if let Some(youngest) = self.rows.pop() {
-                self.released.push(youngest.job.id);
-                self.blocks.release(youngest.chain);
-                self.preempted.push_front(youngest.job);
-            }
-        }
-    }
-
-    /// Whether a row was added.
-    fn admit(
-        &mut self,
-        adapters: &Adapters,
-        queues: &mut Queues,
-        trial: bool,
-        now: Instant,
-    ) -> bool {
-        let row = self.new_row(adapters, queues, trial, now);
-        row.map(|row| self.rows.push(row)).is_some()
-    }
-
-    fn new_row(
-        &mut self,
-        adapters: &Adapters,
-        queues: &mut Queues,
-        trial: bool,
-        now: Instant,
-    ) -> Option<Row> {
-        let Job { id, request, suspicion, .. } = next(&self.preempted, adapters, queues)?;
-        let is_full = self.rows.len() >= self.limits.step_tokens;
-        if is_full || request.mask == Mask::Awaited || suspicion.is_suspect() != trial {
-            return None;
-        }
-        let (id, adapter) = (*id, request.adapter.map(|handle| &adapters.all[&handle]));
-        let digest = adapter.and_then(|adapter| adapter.digest.clone());
-        // The last token is always computed, for its logits, and a scored prompt is in full.
-        let reusable = if request.scoring.prompt { 0 } else { request.tokens.len() - 1 };
-        let (chain, cached) = self.blocks.allocate(digest, &request.tokens, reusable)?;
-        let job = self.preempted.pop_front().or_else(|| queues.admit(id))?;
-        let adapter_ready = adapter.and_then(|adapter| adapter.resident_since());
-        Some(Row::new(job, chain, Admission { at: now, adapter_ready, cached }))
-    }
-
     fn release_ended(&mut self, queues: &mut Queues) {
         for row in self.rows.extract_if(.., |row| row.has_ended && !row.is_in_flight()) {
             self.released.push(row.job.id);
@@ -208,21 +177,4 @@ impl Batch {
             queues.ended(row.job.request.adapter);
         }
     }
-}
-
-/// The request whose turn it is to be admitted.
-fn next<'a>(
-    preempted: &'a VecDeque<Job>,
-    adapters: &Adapters,
-    queues: &'a mut Queues,
-) -> Option<&'a Job> {
-    let can_run =
-        |owner: Owner| owner.is_none_or(|handle| adapters.all[&handle].resident_since().is_some());
-    preempted.front().or_else(|| queues.next(can_run))
-}
-
-fn spend(budget: &mut usize, wanted: usize) -> usize {
-    let granted = wanted.min(*budget);
-    *budget -= granted;
-    granted
 }

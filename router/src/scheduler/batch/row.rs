@@ -3,14 +3,19 @@
 use crate::error::{Kind, Result};
 use crate::proto::{NewRow, RowResult, Token, Work};
 use crate::scheduler::blocks::{Blocks, Chain};
+use crate::scheduler::queues::Owner;
 use crate::scheduler::request::{Admission, Generated, Job, Mask};
-use std::mem::take;
+use std::mem::{replace, take};
 
 pub struct Row {
     pub job: Job,
     pub chain: Chain,
     /// It stays until its steps are answered, and so keeps its blocks and its adapter.
     pub has_ended: bool,
+    /// Its tokens in the step that is being planned.
+    pub planned: usize,
+    /// The number of the last step that it was in, or 0 if the shard has not heard of it.
+    pub last_step: u64,
     admission: Admission,
     computed: usize,
     /// With the steps in flight. This may take in a sampled token that only the shard has seen.
@@ -27,11 +32,17 @@ impl Row {
             blocks_sent: chain.blocks.len(),
             chain,
             has_ended: false,
+            planned: 0,
+            last_step: 0,
             admission,
             computed: admission.cached,
             sent: admission.cached,
             prompt_scores: Vec::new(),
         }
+    }
+
+    pub fn owner(&self) -> Owner {
+        self.job.request.adapter
     }
 
     pub fn is_in_flight(&self) -> bool {
@@ -57,10 +68,10 @@ impl Row {
         self.due() > 0 && self.sent == self.chain.blocks.len() * block_size
     }
 
-    /// Its part of a step, after its description if that step is its first.
-    pub fn send(&mut self, count: usize) -> (Option<NewRow>, Work) {
-        let (id, request) = (self.job.id, &self.job.request);
-        let new = (self.sent == self.admission.cached).then(|| NewRow {
+    /// Its planned part of a step, after its description if that step is its first.
+    pub fn send(&mut self, step: u64) -> (Option<NewRow>, Work) {
+        let (id, request, count) = (self.job.id, &self.job.request, take(&mut self.planned));
+        let new = (replace(&mut self.last_step, step) == 0).then(|| NewRow {
             id,
             adapter: request.adapter,
             tokens: request.tokens.clone(),

@@ -22,6 +22,7 @@ pub struct Ask {
     /// For a request that follows a grammar, the ticks that each mask takes.
     pub mask_ticks: Option<usize>,
     pub trap: Option<Trap>,
+    pub cache_salt: Option<&'static str>,
 }
 
 impl Ask {
@@ -39,6 +40,8 @@ pub struct Client {
     pub weights: u64,
     /// The prompt and the output so far.
     pub tokens: Vec<u32>,
+    /// The tick at which its first step was sent.
+    pub started_at: Option<usize>,
     pub first_token_at: Option<usize>,
     /// `Ok(false)` after a cancellation.
     pub end: Option<Result<bool>>,
@@ -58,7 +61,7 @@ impl Client {
             adapter: self.leases.first().copied(),
             tokens: self.tokens.clone(),
             tokens_left: self.ask.count,
-            cache_salt: None,
+            cache_salt: self.ask.cache_salt.map(Into::into),
             eos_ids: self.ask.heeds_eos.then_some(EOS).into_iter().collect(),
             sampling: Default::default(),
             scoring: Scoring { prompt: self.ask.scores_prompt, ..Scoring::default() },

@@ -34,6 +34,21 @@ fn only_what_is_in_use_pinned_or_named_is_read_again() {
 }
 
 #[test]
+fn running_requests_go_on_before_idle_names_are_read_again() {
+    let named = Source { is_named: true, download_ticks: 10, ..Source::default() };
+    let mut world = World::new(ROOMY, vec![named; 50]);
+    (0..49).for_each(|adapter| _ = world.send(Some(adapter), &[1], 1));
+    world.finish();
+    let running = world.send(Some(49), &[1], 5);
+    run_to_first_tokens(&mut world);
+    world.kill();
+    world.run_until(|world| world.clients[running].end.is_some());
+    assert!(world.download_count <= 52);
+    world.finish();
+    assert!((0..49).all(|adapter| world.state(adapter) == Some(Host)));
+}
+
+#[test]
 fn changed_or_missing_files_fail_only_their_own_requests_and_their_merges() {
     let merge = |members| Source { members: Some(members), ..Source::default() };
     let mut sources = vec![Source::default(); 4];

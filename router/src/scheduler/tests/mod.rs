@@ -1,6 +1,7 @@
 //! The scheduler against a simulated shard, in virtual time.
 
 mod client;
+mod fairness;
 mod faults;
 mod model;
 mod overload;

@@ -1,5 +1,6 @@
 use super::client::Ask;
 use super::world::{ROOMY, Source, World};
+use crate::proto::r#move::Tier;
 use crate::scheduler::AdapterState::{Disk, Draining, Host, Resident};
 use crate::scheduler::Limits;
 
@@ -21,6 +22,41 @@ fn a_waiting_or_downloading_adapter_holds_up_nobody() {
     let (sent, others) = (world.tick, [None, Some(0)].map(|adapter| world.send(adapter, &[1], 1)));
     world.finish();
     assert_eq!(others.map(|client| world.clients[client].first_token_at), [Some(sent + 2); 2]);
+}
+
+#[test]
+fn reads_that_hang_hold_up_only_their_own_mount() {
+    let mut sources = vec![Source { download_ticks: 500, ..Source::default() }; 20];
+    sources.push(Source { mount: 1, ..Source::default() });
+    let mut world = World::new(ROOMY, sources);
+    (0..=20).for_each(|adapter| _ = world.send(Some(adapter), &[1], 1));
+    world.run_until(|world| world.clients[20].end.is_some());
+    assert!(world.tick < 5);
+}
+
+#[test]
+fn a_disk_that_is_smaller_than_the_cache_fails_no_request() {
+    let limits = Limits { host_bytes: 0, disk_bytes: 10_000, ..ROOMY };
+    let mut world = World::with_sizes(limits, &[60; 12]);
+    world.disk_size = 250;
+    (0..36).for_each(|turn| serve(&mut world, turn * 5 % 12));
+    assert!(world.shard.bytes_in(Tier::Disk) <= 180);
+
+    world.disk_size = u64::MAX;
+    (0..6000).for_each(|_| world.advance());
+    (0..12).for_each(|adapter| serve(&mut world, adapter));
+    assert_eq!(world.shard.bytes_in(Tier::Disk), 11 * 60);
+}
+
+#[test]
+fn an_adapter_that_a_move_loses_is_downloaded_again_but_not_for_ever() {
+    for (failing_moves, is_served) in [(2, true), (3, false)] {
+        let mut world = World::with_sizes(ROOMY, &[1]);
+        world.failing_moves = failing_moves;
+        world.send(Some(0), &[1], 1);
+        world.finish();
+        assert_eq!((world.clients[0].end == Some(Ok(true)), world.download_count), (is_served, 3));
+    }
 }
 
 #[test]
@@ -82,14 +118,16 @@ fn downloads_pause_while_waiting_adapters_fill_the_host() {
 }
 
 #[test]
-fn a_prefix_is_reused_by_its_own_adapter_only() {
+fn a_prefix_is_reused_by_its_own_adapter_and_salt_only() {
     let mut world = World::with_sizes(ROOMY, &[1, 1]);
-    let computed = [Some(0), Some(0), Some(1), None].map(|adapter| {
-        world.send(adapter, &[2; 41], 1);
+    let unsalted = [Some(0), Some(0), Some(1), None].map(|adapter| (adapter, None));
+    let salted = ["a", "b", "a"].map(|salt| (Some(0), Some(salt)));
+    let computed = [&unsalted[..], &salted].concat().into_iter().map(|(adapter, cache_salt)| {
+        world.ask(Ask { cache_salt, ..Ask::new(adapter, &[2; 41], 1) });
         world.finish();
         std::mem::take(&mut world.shard.computed_tokens)
     });
-    assert_eq!(computed, [41, 1, 41, 41]);
+    assert_eq!(Vec::from_iter(computed), [41, 1, 41, 41, 41, 41, 1]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //! token. This checks that nobody starves, that nothing fails without cause and that nothing leaks.
 
 use super::client::{Ask, Client, Trap};
+use super::fairness;
 use super::world::{ROOMY, Source, TICK, World};
 use crate::error::{Error, Kind};
 use crate::proto::r#move::Tier;
@@ -40,7 +41,12 @@ fn run(count: u64) {
     let (began, threads) = (Instant::now(), available_parallelism().map_or(1, usize::from));
     let totals = Mutex::new(BTreeMap::new());
     let play = |seed| {
-        let outcome = catch_unwind(|| Schedule::new(seed).play());
+        let outcome = catch_unwind(|| {
+            if seed % 10 == 0 {
+                fairness::check_flood(seed);
+            }
+            Schedule::new(seed).play()
+        });
         let world = outcome.unwrap_or_else(|_| panic!("the schedule of seed {seed} failed"));
         let mut totals = totals.lock().unwrap();
         for (name, figure) in figures(&world) {
@@ -93,6 +99,10 @@ impl Schedule {
         let (limits, sources) = (limits(&mut rng, has_tight_queues), sources(&mut rng));
         let mut world = World::new(limits, sources);
         (world.step_ticks, world.restart_ticks) = (rng.usize(1..3), rng.usize(1..6));
+        if rng.u8(..4) == 0 {
+            // Any one download fits, but not beside a full cache.
+            world.disk_size = rng.u64(105..200);
+        }
         let (kills, has_failed_moves, has_changed_files) = Default::default();
         let (may_fail_moves, may_change_files) = (rng.u8(..3) == 0, rng.u8(..3) == 0);
         Self {
@@ -202,10 +212,14 @@ impl Schedule {
                     || (client.ask.adapter.is_some() && world.sources.iter().any(|one| one.pinned))
             }
             Kind::Unavailable => {
-                let deaths_needed = if self.has_changed_files { 1 } else { 3 };
+                let is_lost = world.deaths > 0 || world.disk_size < u64::MAX;
                 client.ask.adapter.is_some()
-                    && (self.has_failed_moves || world.deaths >= deaths_needed)
+                    && (self.has_failed_moves
+                        || world.deaths >= 3
+                        || (self.has_changed_files && is_lost))
             }
+            // What is in use stays in the disk cache.
+            Kind::DiskFull => world.disk_size < u64::MAX,
             // Where only requests kill, no other is ever blamed.
             Kind::Internal => {
                 let has_others = self.kills > 0 || world.sources.iter().any(|one| one.is_deadly);
@@ -236,7 +250,7 @@ impl Schedule {
         );
         (0..world.sources.len()).for_each(|adapter| world.forget(adapter));
         world.finish();
-        assert!(world.shard.adapters.is_empty() && world.scheduler.adapters.all.is_empty());
+        assert!(world.shard.adapters.is_empty() && world.scheduler.status().adapters.is_empty());
         assert!(world.scheduler.adapters.pins.is_empty());
     }
 }
@@ -277,6 +291,7 @@ fn sources(rng: &mut Rng) -> Vec<Source> {
             is_broken: rng.u8(..20) == 0,
             is_deadly: rng.u8(..60) == 0,
             is_named: rng.bool(),
+            mount: rng.usize(..2),
             pinned: !is_merge && rng.u8(..20) == 0,
             members: is_merge.then(|| [rng.usize(..plain), rng.usize(..plain)]),
         }
@@ -292,6 +307,7 @@ fn ask(rng: &mut Rng, adapter: usize) -> Ask {
         prompt: (0..length).map(|_| if rng.u8(..10) == 0 { rng.u32(..4) } else { 0 }).collect(),
         count,
         heeds_eos: rng.bool(),
+        cache_salt: (rng.u8(..8) == 0).then_some("salt"),
         scores_prompt: rng.u8(..5) == 0,
         mask_ticks: (rng.u8(..4) == 0).then(|| rng.usize(..4)),
         trap: match rng.u8(..100) {

@@ -7,7 +7,8 @@ use crate::error::{Kind, Result};
 use crate::proto::{AdapterSource, Merge, Move, Moved, Step};
 use crate::proto::{download_request::Origin, r#move::Tier};
 use crate::scheduler::{
-    AdapterInfo, AdapterState, Generated, Handle, Limits, Order, Output, QueueLimits, Scheduler,
+    AdapterInfo, AdapterState, Generated, Handle, Lane, Limits, Order, Output, QueueLimits,
+    Scheduler,
 };
 use crate::text::Vocabulary;
 use std::collections::VecDeque;
@@ -45,6 +46,8 @@ pub struct Source {
     pub is_deadly: bool,
     pub is_named: bool,
     pub pinned: bool,
+    /// The folder that it lies under.
+    pub mount: usize,
     /// For a merge.
     pub members: Option<[usize; 2]>,
 }
@@ -70,6 +73,8 @@ pub struct World {
     pub deaths: usize,
     /// Moves that are still to fail.
     pub failing_moves: usize,
+    /// The bytes that the disk cache and a download can take together.
+    pub disk_size: u64,
     pub steps: VecDeque<Step>,
     start: Instant,
     /// The tick at which a dead shard is back.
@@ -98,6 +103,7 @@ impl World {
             download_count: 0,
             deaths: 0,
             failing_moves: 0,
+            disk_size: u64::MAX,
             steps: VecDeque::new(),
             start: Instant::now(),
             restart: None,
@@ -188,8 +194,10 @@ impl World {
         // Before the step, so that an eviction which is ordered too early is caught.
         if let Some(order) = self.moves.pop_front() {
             let is_drop = order.to() == Tier::Nowhere;
-            let fails = self.failing_moves > 0 && !is_drop;
-            self.failing_moves -= usize::from(fails);
+            let is_doomed = self.failing_moves > 0 && !is_drop;
+            self.failing_moves -= usize::from(is_doomed);
+            let bytes = self.shard.adapters.get(&order.handle).map_or(0, |held| held.bytes);
+            let fails = is_doomed || (order.to() == Tier::Disk && !self.disk_holds(bytes));
             let error = (!self.shard.move_adapter(order, fails) && !is_drop).then(|| "lost".into());
             self.scheduler.moved(Moved { r#move: Some(order), error }, now);
             self.has_news = true;
@@ -225,6 +233,10 @@ impl World {
         assert!(self.clients.iter().all(has_ended), "a request waits for nothing");
     }
 
+    fn disk_holds(&self, bytes: u64) -> bool {
+        self.shard.bytes_in(Tier::Disk) + bytes <= self.disk_size
+    }
+
     fn now(&self) -> Instant {
         self.start + TICK * self.tick as u32
     }
@@ -232,8 +244,10 @@ impl World {
     fn order(&self, adapter: usize) -> Order {
         let id = adapter.to_string();
         let origin = Origin::Adapter(AdapterSource { id: id.clone(), ..AdapterSource::default() });
-        let Source { is_named, pinned, .. } = self.sources[adapter];
-        Order { id, origin, version: u64::from(is_named || pinned), pinned }
+        let Source { is_named, pinned, mount, .. } = self.sources[adapter];
+        let fingerprint = (is_named || pinned).then(Default::default);
+        let lane = Lane::Folders(mount.to_string().into());
+        Order { id, origin, lane, version: 0, fingerprint, pinned }
     }
 
     fn acquire(&mut self, id: usize, order: Order) {
@@ -256,6 +270,9 @@ impl World {
         if is_broken {
             return Err(Kind::AdapterNotFound.error("broken"));
         }
+        if download.parts.is_empty() && !self.disk_holds(bytes) {
+            return Err(Kind::DiskFull.error("full"));
+        }
         let mut digest = format!("{}.{version}", download.adapter);
         for part in &download.parts {
             let lost = || Kind::Unavailable.error("a member is lost");
@@ -264,8 +281,16 @@ impl World {
         let digest: Arc<str> = digest.into();
         let held = Held { digest: digest.clone(), bytes, tier: Tier::Host };
         assert!(self.shard.adapters.insert(download.handle, held).is_none());
-        let (source, vocabulary) = (String::new(), VOCABULARY.clone());
-        Ok(AdapterInfo { digest, source, bytes, memory_fraction: 0.0, rank: 1, vocabulary })
+        Ok(AdapterInfo {
+            digest,
+            fingerprint: None,
+            source: String::new(),
+            bytes,
+            memory_fraction: 0.0,
+            rank: 1,
+            vocabulary: VOCABULARY.clone(),
+            authorised: self.now().into(),
+        })
     }
 
     fn settle(&mut self) {
@@ -309,8 +334,7 @@ impl World {
         let client = &mut self.clients[id];
         let (name, handles) = (client.ask.adapter.unwrap().to_string(), take(&mut client.leases));
         let merge = Merge { handles: handles.clone(), strategy: name.clone(), ..Merge::default() };
-        let order = Order { id: name, origin: Origin::Merge(merge), version: 0, pinned: false };
-        self.acquire(id, order);
+        self.acquire(id, Order::of_merge(name, merge));
         handles.into_iter().for_each(|member| _ = self.scheduler.release(member));
         self.acquiring.push((id, false));
     }
@@ -344,7 +368,9 @@ impl World {
     fn send_step(&mut self, step: Step) {
         assert!(self.steps.len() < self.limits.steps_in_flight);
         for new in &step.started {
-            assert_eq!(new.tokens, self.clients[new.id as usize].tokens);
+            let client = &mut self.clients[new.id as usize];
+            assert_eq!(new.tokens, client.tokens);
+            client.started_at.get_or_insert(self.tick);
         }
         let mut in_flight = self.steps.iter().flat_map(|earlier| &earlier.work);
         assert!(in_flight.all(|work| self.clients[work.id as usize].ask.mask_ticks.is_none()));

@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from lorabay.adapters.sources import hub, local, s3
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
-from lorabay.errors import AdapterNotFound, SourceUnavailable, kind_of
+from lorabay.errors import AdapterNotFound, unavailable
 from lorabay.proto.shard_pb2 import AdapterSource
+from lorabay.scratch import Scratch
 
 __all__ = ["Fetched", "SizeLimits", "Sources", "operator_source"]
 
@@ -23,42 +24,56 @@ def operator_source(id: str) -> AdapterSource:
 class Fetched(NamedTuple):
     source: str
     folder: Path
+    commit: str | None = None
 
 
 @dataclass(frozen=True)
 class Sources:
     adapter_dirs: Sequence[Path]
-    scratch: Path | None = None  # where downloads lie until they are read
+    scratch: Scratch | None = None  # where downloads lie until they are read
     limits: SizeLimits = UNLIMITED
 
     @contextmanager
-    def fetch(self, adapter: AdapterSource) -> Iterator[Fetched]:
-        """A downloaded folder lasts as long as the context."""
+    def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[Fetched]:
+        """A downloaded folder lasts as long as the context. `commit` overrides a Hub revision."""
         with ExitStack() as cleanup:
 
             def new_folder() -> Path:
-                return Path(cleanup.enter_context(TemporaryDirectory(dir=self.scratch)))
+                parent = self.scratch.folder() if self.scratch else None
+                return Path(cleanup.enter_context(TemporaryDirectory(dir=parent)))
 
             try:
-                fetched = self._fetch(adapter, new_folder)
+                fetched = self._fetch(adapter, commit, new_folder)
                 # Also after a download, as a source may deliver more than it announced.
                 self.limits.check_folder(fetched.folder)
             except OSError as error:
-                raise SourceUnavailable(f"fetching it failed ({kind_of(error)})") from error
-            yield fetched
+                raise unavailable("fetching it", error) from error
+            with local.undisturbed(fetched.folder):
+                yield fetched
 
-    def _fetch(self, adapter: AdapterSource, new_folder: Callable[[], Path]) -> Fetched:
+    def check_access(self, adapter: AdapterSource) -> None:
+        """Only the Hub tells callers apart."""
+        if adapter.source in ("", "hub") and hub.ID.fullmatch(adapter.id):
+            hub.check_access(adapter.id, _token(adapter))
+
+    def _fetch(
+        self, adapter: AdapterSource, commit: str | None, new_folder: Callable[[], Path]
+    ) -> Fetched:
         id, kinds = adapter.id, [adapter.source] if adapter.source else ["local", "s3", "hub"]
-        if "local" in kinds and (folder := local.find(id, self.adapter_dirs, adapter.anywhere)):
-            return Fetched("local", folder)
         if kinds == ["s3"] or ("s3" in kinds and id.startswith(s3.SCHEME)):
             return Fetched("s3", s3.download(id, new_folder(), self.limits))
+        if "local" in kinds and (folder := local.find(id, self.adapter_dirs, adapter.anywhere)):
+            return Fetched("local", folder)
         if "hub" in kinds and hub.ID.fullmatch(id):
-            token = adapter.token or (None if adapter.use_server_token else False)
-            return Fetched("hub", hub.download(id, token, new_folder(), self.limits))
+            downloaded = hub.download(id, _token(adapter), new_folder(), self.limits, commit)
+            return Fetched("hub", *downloaded)
         forms = {
             "local": "a folder" + ("" if adapter.anywhere else " within an --adapter-dir"),
             "s3": "an address such as s3://bucket/prefix",
             "hub": "a Hub id such as org/repo",
         }
         raise AdapterNotFound("it is not " + ", nor ".join(forms[kind] for kind in kinds))
+
+
+def _token(adapter: AdapterSource) -> hub.Token:
+    return adapter.token or (None if adapter.use_server_token else False)

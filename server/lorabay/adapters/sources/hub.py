@@ -1,15 +1,18 @@
 """The Hugging Face Hub."""
 
 import re
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lorabay.adapters import config, weights
+from lorabay.adapters import config
+from lorabay.adapters.sources import contents
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
-from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable, kind_of
-from lorabay.files import VOCABULARY_FILES
+from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable, unavailable
 
 # No part can be `..`, as each becomes a part of a path.
 _PART = r"\w[\w.+=-]*"
@@ -18,42 +21,70 @@ ID = re.compile(
     rf"(@(?P<revision>{_PART}(/{_PART})*))?"
 )
 _UNREADABLE = "it is not a local folder, nor a Hub repository that this caller may read"
+_LONGEST_WAIT_S = 2  # for a rate limit, and only once
+_USUAL_WAIT_S = 10  # where the Hub does not say
+
+# As in huggingface_hub: None for the server's own, False for none.
+Token = str | bool | None
+
+_may_wait: ContextVar[bool | None] = ContextVar("may_wait", default=None)
+_installing = threading.Lock()
 
 
-def download(id: str, token: str | bool | None, into: Path, limits: SizeLimits = UNLIMITED) -> Path:
-    """`token` is as in huggingface_hub: None for the server's own, False for none."""
-    from huggingface_hub import errors, hf_hub_download
+def download(
+    id: str, token: Token, into: Path, limits: SizeLimits = UNLIMITED, commit: str | None = None
+) -> tuple[Path, str]:
+    """Returns the folder and the one commit that all its files come from."""
+    from huggingface_hub import constants, hf_hub_download, model_info
 
+    repo, subfolder, revision = _parts(id)
+    revision = commit or revision
+    with _explained(revision):
+        # The shared cache would give a private adapter to a caller without the server's token.
+        if constants.HF_HUB_OFFLINE and token is None:
+            first = Path(hf_hub_download(repo, subfolder + config.FILE, revision=revision))
+            return first.parent, first.parents[subfolder.count("/")].name
+        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+        info = model_info(
+            repo, revision=revision, token=token, files_metadata=True, timeout=timeout
+        )
+        listed = (file for file in info.siblings or [] if file.rfilename.startswith(subfolder))
+        sizes = {file.rfilename.removeprefix(subfolder): file.size for file in listed}
+        if config.FILE not in sizes:
+            raise contents.no_adapter(f"the Hub has no {config.FILE} there", sizes)
+        where: dict[str, Any] = {"revision": info.sha, "token": token, "cache_dir": into}
+        names = contents.to_read(sizes)
+        for name in names:
+            if (size := sizes[name]) is None:  # some mirrors list no sizes
+                size = hf_hub_download(repo, subfolder + name, dry_run=True, **where).file_size
+            limits.check(name, size)
+        paths = [hf_hub_download(repo, subfolder + name, dry_run=False, **where) for name in names]
+    return Path(paths[0]).parent, str(info.sha)
+
+
+def check_access(id: str, token: Token) -> None:
+    """By a file, since anyone may list a gated repository."""
+    from huggingface_hub import get_hf_file_metadata, hf_hub_url
+
+    repo, subfolder, revision = _parts(id)
+    with _explained(revision):
+        url = hf_hub_url(repo, subfolder + config.FILE, revision=revision)
+        get_hf_file_metadata(url, token=token)
+
+
+def _parts(id: str) -> tuple[str, str, str | None]:
     parts = ID.fullmatch(id)
     assert parts
-    repo = parts["repo"]
-    # Not into the shared cache, which would give a private adapter to a caller without a token.
-    where: dict[str, Any] = {"subfolder": parts["subfolder"], "token": token, "cache_dir": into}
-
-    def fetch(name: str, revision: str | None) -> Path | None:
-        with _explained(name, revision):
-            try:
-                file = hf_hub_download(repo, name, revision=revision, dry_run=True, **where)
-            except errors.RemoteEntryNotFoundError:
-                return None
-            limits.check(name, file.file_size)
-            path = hf_hub_download(repo, name, revision=file.commit_hash, dry_run=False, **where)
-        return Path(path)
-
-    if not (first := fetch(config.FILE, parts["revision"])):
-        raise AdapterNotFound(f"the Hub has no {config.FILE} there")
-    # The cache is laid out as repository/snapshots/commit. One commit must supply every file.
-    commit = first.relative_to(into).parts[2]
-    any(fetch(name, commit) for name in weights.FILES)
-    for name in VOCABULARY_FILES:
-        fetch(name, commit)
-    return first.parent
+    return parts["repo"], f"{parts['subfolder']}/" if parts["subfolder"] else "", parts["revision"]
 
 
 @contextmanager
-def _explained(name: str, revision: str | None) -> Iterator[None]:
+def _explained(revision: str | None) -> Iterator[None]:
     from huggingface_hub import errors
 
+    with _installing:
+        _install_hook()
+    outside = _may_wait.set(True)
     try:
         yield
     except AdapterError:
@@ -65,8 +96,39 @@ def _explained(name: str, revision: str | None) -> Iterator[None]:
     except Exception as error:
         is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_wrapped else error
-        response = getattr(cause, "response", None)
-        if response is not None and response.status_code in (401, 403, 404):
+        if (response := getattr(cause, "response", None)) is None:
+            raise unavailable("the download from the Hub", cause) from error
+        if (status := response.status_code) in (401, 403, 404):
             raise AdapterNotFound(_UNREADABLE) from error
-        reason = kind_of(cause) if response is None else f"status {response.status_code}"
-        raise SourceUnavailable(f"downloading {name} from the Hub failed ({reason})") from error
+        wait = _asked_wait(response) if status == 429 else None
+        reason = f"the download from the Hub failed (status {status})"
+        raise SourceUnavailable(reason, wait) from error
+    finally:
+        _may_wait.reset(outside)
+
+
+@cache
+def _install_hook() -> None:
+    """huggingface_hub sleeps out a rate limit five times, and has no setting for that."""
+    from huggingface_hub import get_session, set_client_factory
+
+    usual = get_session()
+    hooks = usual.event_hooks | {"response": [*usual.event_hooks["response"], _refuse_to_wait]}
+    set_client_factory(lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=None))
+
+
+def _refuse_to_wait(response: Any) -> None:
+    if response.status_code == 429 and (may_wait := _may_wait.get()) is not None:
+        wait = _asked_wait(response)
+        if not may_wait or wait > _LONGEST_WAIT_S:
+            raise SourceUnavailable("the Hub limits the rate of requests (status 429)", wait)
+        _may_wait.set(False)
+
+
+def _asked_wait(response: Any) -> int:
+    from huggingface_hub.utils import parse_ratelimit_headers
+
+    if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
+        return min(limit.reset_in_seconds, 2**31)
+    asked = response.headers.get("Retry-After", "")
+    return int(asked) if re.fullmatch("[0-9]{1,9}", asked) else _USUAL_WAIT_S

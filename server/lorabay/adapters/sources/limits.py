@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from lorabay.adapters import config, weights
+from lorabay.adapters.sources import contents
 from lorabay.errors import AdapterError
-from lorabay.files import GENERATION_CONFIG, VOCABULARY_FILES
+from lorabay.files import GENERATION_CONFIG
 
 # The shard parses these with the GIL held, into many times their size.
 _PARSED_HERE, _MAX_PARSED = (config.FILE, GENERATION_CONFIG), 4 << 20
@@ -29,10 +30,8 @@ class SizeLimits:
 
     def check_folder(self, folder: Path) -> None:
         """Only the files that will be read."""
-        weights_file = [name for name in weights.FILES if (folder / name).is_file()][:1]
-        for name in (config.FILE, *weights_file, *VOCABULARY_FILES):
-            if (folder / name).is_file():
-                self.check(name, (folder / name).stat().st_size)
+        for name in contents.present(folder):
+            self.check(name, (folder / name).stat().st_size)
 
 
 UNLIMITED = SizeLimits()

@@ -1,31 +1,75 @@
 """Folders on the server's own disks."""
 
 import os
-from collections.abc import Sequence
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
+from safetensors import SafetensorError, safe_open
+
 from lorabay.adapters import config, weights
-from lorabay.errors import AdapterError, AdapterNotFound
-from lorabay.files import VOCABULARY_FILES
+from lorabay.adapters.sources import contents
+from lorabay.errors import AdapterError, HalfWritten
+from lorabay.files import read_json
 
 
 def find(id: str, adapter_dirs: Sequence[Path], anywhere: bool) -> Path | None:
     """A folder outside the adapter dirs looks as if it did not exist."""
-    roots = [Path(os.path.realpath(root)) for root in adapter_dirs]
+    empty = None
+    for start in [Path(), *adapter_dirs] if anywhere else [*adapter_dirs, Path()]:
+        given = (start / id).absolute()
+        # Its own first, and no more than needed, as another may be a mount that hangs.
+        roots = sorted(adapter_dirs, key=lambda root: not given.is_relative_to(root.absolute()))
+        # Resolved first, or `/some/folder/../../allowed` would show whether that folder exists.
+        folder = Path(os.path.realpath(given))
+        if not ((anywhere or _is_within(folder, roots)) and os.path.isdir(folder)):
+            continue
+        if not os.path.isfile(folder / config.FILE):
+            empty = empty or folder
+            continue
+        for name in [] if anywhere else contents.ADAPTER_FILES:
+            if not _is_within(Path(os.path.realpath(folder / name)), roots):
+                raise AdapterError(f"{name} is a link that leads out of every --adapter-dir")
+        return folder
+    if empty:
+        raise contents.no_adapter(f"that folder has no {config.FILE}", os.listdir(empty))
+    return None
 
-    def is_allowed(path: Path) -> bool:
-        return anywhere or any(map(Path(os.path.realpath(path)).is_relative_to, roots))
 
-    starts = [Path(), *roots] if anywhere else [*roots, Path()]
-    # Resolved first, or `/some/folder/../../allowed` would show whether that folder exists.
-    resolved = (Path(os.path.realpath(start / id)) for start in starts)
-    folders = [folder for folder in resolved if is_allowed(folder) and os.path.isdir(folder)]
-    folder = next((folder for folder in folders if os.path.isfile(folder / config.FILE)), None)
-    if folder is None:
-        if folders:
-            raise AdapterNotFound(f"that folder has no {config.FILE}")
-        return None
-    for name in (config.FILE, *weights.FILES, *VOCABULARY_FILES):
-        if not is_allowed(folder / name):
-            raise AdapterError(f"{name} is a link that leads out of every --adapter-dir")
-    return folder
+@contextmanager
+def undisturbed(folder: Path) -> Iterator[None]:
+    """Around the reading of a folder that a trainer may be writing."""
+    before = _marks(folder)
+    try:
+        yield
+    except AdapterError as error:
+        if type(error) is AdapterError and not _is_whole(folder):
+            raise HalfWritten(str(error)) from error
+        raise
+    if _marks(folder) != before:
+        raise HalfWritten("its files changed while they were read")
+
+
+def _is_within(resolved: Path, roots: list[Path]) -> bool:
+    return any(resolved.is_relative_to(os.path.realpath(root)) for root in roots)
+
+
+def _marks(folder: Path) -> list[tuple[int, int, int]]:
+    try:
+        files = [(folder / name).stat() for name in contents.present(folder)]
+    except OSError:
+        return []
+    return [(file.st_ino, file.st_size, file.st_mtime_ns) for file in files]
+
+
+def _is_whole(folder: Path) -> bool:
+    safetensors, pickle = (folder / name for name in weights.FILES)
+    try:
+        read_json(folder / config.FILE, AdapterError)
+        if not safetensors.is_file():
+            return zipfile.is_zipfile(pickle)
+        with safe_open(safetensors, "pt", backend="pread"):
+            return True
+    except (AdapterError, SafetensorError, OSError):
+        return False

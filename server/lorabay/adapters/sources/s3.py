@@ -7,9 +7,10 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lorabay.adapters import config, weights
+from lorabay.adapters import config
+from lorabay.adapters.sources import contents
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
-from lorabay.errors import AdapterNotFound, SourceUnavailable, kind_of
+from lorabay.errors import AdapterNotFound, SourceUnavailable, unavailable
 from lorabay.files import VOCABULARY_FILES
 
 SCHEME = "s3://"
@@ -24,9 +25,8 @@ def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> Path:
 
     def choose(names: set[str]) -> list[str]:
         if config.FILE not in names:
-            raise AdapterNotFound(f"there is no {config.FILE} at that address")
-        weights_file = [name for name in weights.FILES if name in names][:1]
-        return [config.FILE, *weights_file, *names.intersection(VOCABULARY_FILES)]
+            raise contents.no_adapter(f"there is no {config.FILE} at that address", names)
+        return contents.to_read(names)
 
     return download_files(id, into, choose, limits)
 
@@ -46,11 +46,16 @@ def download_files(
         with _creating_client:
             client = _client()
         listing = client.get_paginator("list_objects_v2")
-        sizes = {
-            entry["Key"].removeprefix(prefix): entry["Size"]
+        pages = [
+            page
             for folder in _FOLDERS
             for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, Delimiter="/")
-            for entry in page.get("Contents", [])
+        ]
+        # A subfolder is listed by its name and a slash.
+        sizes = {
+            entry.get("Key", entry.get("Prefix")).removeprefix(prefix): entry.get("Size", 0)
+            for page in pages
+            for entry in page.get("Contents", []) + page.get("CommonPrefixes", [])
         }
         names = list(choose(set(sizes)))
         for name in names:
@@ -65,7 +70,7 @@ def download_files(
         kind = AdapterNotFound if code in _NOT_FOUND else SourceUnavailable
         raise kind(f"S3 answered {code}") from error
     except (Boto3Error, BotoCoreError, OSError) as error:
-        raise SourceUnavailable(f"the download from S3 failed ({kind_of(error)})") from error
+        raise unavailable("the download from S3", error) from error
     return into
 
 

@@ -1,0 +1,70 @@
+//! How the values of flags are written.
+
+use anyhow::{Context, Result, ensure};
+use clap::builder::RangedU64ValueParser;
+use lorabay_router::without_bom;
+use serde_json::{Map, Value};
+use std::collections::HashMap;
+use std::path::Path;
+use std::time::Duration;
+
+const SAMPLING: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
+
+pub fn count(max: u64) -> RangedU64ValueParser<usize> {
+    RangedU64ValueParser::new().range(1..=max)
+}
+
+pub fn fraction(text: &str) -> Result<f64> {
+    let value = text.parse()?;
+    ensure!((0.0..1.0).contains(&value), "it must be at least 0 and below 1");
+    Ok(value)
+}
+
+pub fn seconds(text: &str) -> Result<Duration> {
+    Ok(Duration::try_from_secs_f64(text.parse()?)?)
+}
+
+/// As in vLLM: `8k` is 8,000 and `8K` is 8,192, and `auto` or -1 leaves the default.
+#[derive(Clone, Copy)]
+pub struct Tokens(pub Option<usize>);
+
+pub fn tokens(text: &str) -> Result<Tokens> {
+    if ["auto", "-1"].contains(&text) {
+        return Ok(Tokens(None));
+    }
+    let units = [('k', 1e3), ('K', 1024.0), ('m', 1e6), ('M', 1024.0 * 1024.0)];
+    let scaled = units.iter().find_map(|(unit, size)| Some((text.strip_suffix(*unit)?, size)));
+    let count = match scaled {
+        Some((number, size)) => (number.parse::<f64>()? * size).round() as usize,
+        None => text.parse()?,
+    };
+    ensure!((1..=1 << 30).contains(&count), "it must be from 1 to {}", 1 << 30);
+    Ok(Tokens(Some(count)))
+}
+
+/// What replaces the model's defaults for sampling, if anything does.
+#[derive(Clone)]
+pub struct SamplingDefaults(pub Option<HashMap<String, f32>>);
+
+pub fn sampling_defaults(text: &str) -> Result<SamplingDefaults> {
+    let fields: Map<String, Value> = match text {
+        "auto" => return Ok(SamplingDefaults(None)),
+        "vllm" => Map::new(),
+        folder => {
+            let bytes = std::fs::read(Path::new(folder).join("generation_config.json"));
+            let bytes =
+                bytes.context("it is not auto, vllm or a folder with a generation_config.json")?;
+            serde_json::from_slice(without_bom(&bytes))?
+        }
+    };
+    let value = |name: &str| Some((name.into(), fields.get(name)?.as_f64()? as f32));
+    Ok(SamplingDefaults(Some(SAMPLING.into_iter().filter_map(value).collect())))
+}
+
+#[test]
+fn lengths_are_read_as_vllm_reads_them() {
+    let read = |text| tokens(text).ok().map(|tokens| tokens.0.unwrap_or(0));
+    let texts = ["8k", "8K", "25.6k", "1M", "100", "auto", "-1"];
+    assert_eq!(texts.map(read), [8000, 8192, 25_600, 1 << 20, 100, 0, 0].map(Some));
+    assert_eq!(["0", "-2k", "1.5", "k", "nank"].map(read), [None; 5]);
+}

@@ -1,0 +1,108 @@
+//! Where an id leads, as far as the router must know: which downloads its own may wait for, and
+//! whether a folder has changed. The shard finds the folder for itself, and checks the right to it.
+
+use super::mount::Mount;
+use crate::proto::AdapterSource;
+use crate::scheduler::Lane;
+use crate::unix_time;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::os::unix::fs::MetadataExt;
+use std::path::{self, Component, Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// After this, a request gets the copy that is cached.
+const PATIENCE: Duration = Duration::from_secs(2);
+/// Files that have changed within this time may not all be of one version yet.
+const WRITING_TIME_S: i64 = 10;
+
+/// An adapter's folder as it is now.
+pub struct Found {
+    pub lane: Lane,
+    /// Changes with its files.
+    pub stamp: u64,
+    pub has_just_changed: bool,
+}
+
+pub struct Folders {
+    /// Each `--adapter-dir`, and last the working directory, in the order in which they are tried.
+    roots: Vec<(PathBuf, Mount)>,
+    elsewhere: Mount,
+    /// Every adapter has the first.
+    files: Arc<[String]>,
+}
+
+impl Folders {
+    pub fn new(adapter_dirs: &[PathBuf], files: &[String]) -> std::io::Result<Self> {
+        let mut roots: Vec<(PathBuf, Mount)> = Vec::new();
+        for root in adapter_dirs.iter().map(PathBuf::as_path).chain([Path::new(".")]) {
+            let root = path::absolute(root)?;
+            if roots.iter().all(|(other, _)| *other != root) {
+                roots.push((root, Mount::new(PATIENCE)));
+            }
+        }
+        Ok(Self { roots, elsewhere: Mount::new(PATIENCE), files: files.into() })
+    }
+
+    /// By the id's form alone.
+    pub fn lane(&self, AdapterSource { id, source, anywhere, .. }: &AdapterSource) -> Lane {
+        let is_path = id.starts_with(['/', '.']) || !id.contains('/');
+        match source.as_deref() {
+            Some("s3") => Lane::S3,
+            Some("hub") => Lane::Hub,
+            None if id.starts_with("s3://") => Lane::S3,
+            None if !is_path => Lane::Hub,
+            _ => self.lane_of_folder(Path::new(id), *anywhere),
+        }
+    }
+
+    pub async fn look_up(&self, id: &str) -> Option<Found> {
+        let tries = if id.starts_with('/') { 1 } else { self.roots.len() };
+        for (root, _) in &self.roots[..tries] {
+            let (folder, files) = (root.join(id), self.files.clone());
+            let lane = self.lane_of_folder(&folder, false);
+            let mount = self.root_of(&folder).map_or(&self.elsewhere, |(_, mount)| mount);
+            if let Some(Some(found)) = mount.run(move || examine(&folder, &files, lane)).await {
+                return Some(found);
+            }
+        }
+        None
+    }
+
+    fn lane_of_folder(&self, folder: &Path, is_trusted: bool) -> Lane {
+        let root = match self.root_of(folder) {
+            Some((root, _)) => root.clone(),
+            // Such as /mnt/adapters. A caller could make up any number of these.
+            None if is_trusted && folder.is_absolute() => folder.components().take(3).collect(),
+            None => PathBuf::new(),
+        };
+        Lane::Folders(root.to_string_lossy().into())
+    }
+
+    fn root_of(&self, folder: &Path) -> Option<&(PathBuf, Mount)> {
+        let stays_inside = folder.components().all(|part| part != Component::ParentDir);
+        let roots = self.roots.iter().filter(|(root, _)| stays_inside && folder.starts_with(root));
+        roots.max_by_key(|(root, _)| root.as_os_str().len())
+    }
+}
+
+fn examine(folder: &Path, files: &[String], lane: Lane) -> Option<Found> {
+    let (mut hasher, mut latest) = (DefaultHasher::new(), 0);
+    for (index, name) in files.iter().enumerate() {
+        match folder.join(name).metadata() {
+            Err(_) if index == 0 => return None,
+            Err(_) => {}
+            // With the time of the last change, as a copy may keep the time of modification.
+            Ok(file) => {
+                (index, file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);
+                latest = file.mtime().max(latest);
+            }
+        }
+    }
+    let age = unix_time().as_secs().cast_signed().saturating_sub(latest);
+    Some(Found {
+        lane,
+        stamp: hasher.finish(),
+        has_just_changed: (-1..WRITING_TIME_S).contains(&age),
+    })
+}

@@ -1,0 +1,162 @@
+//! The names as this replica knows them, kept in step with the registry. No lock is held while a
+//! file is read. Instead, a record that was read before an entry's last change is not applied.
+
+use super::Names;
+use super::mount::Mount;
+use super::record::Record;
+use super::registry::{Registry, Stored};
+use crate::error::{Kind, Result};
+use std::collections::BTreeMap;
+use std::sync::{Arc, MutexGuard, PoisonError};
+use std::time::{Duration, Instant, SystemTime};
+
+/// A folder's time of change is coarse, so it proves nothing until it is this old.
+const SETTLED: Duration = Duration::from_secs(2);
+/// Between two turns of the serving thread.
+const APPLIED_AT_ONCE: usize = 256;
+
+#[derive(Default)]
+pub struct Table {
+    /// Each with the number of its last change. With a registry, unloads stay in it.
+    entries: BTreeMap<String, (Arc<Record>, u64)>,
+    pub changes: u64,
+}
+
+impl Table {
+    pub fn insert(&mut self, record: Record) -> Option<Arc<Record>> {
+        self.changes += 1;
+        let old = self.entries.insert(record.name.clone(), (Arc::new(record), self.changes));
+        old.map(|(record, _)| record)
+    }
+
+    pub fn get(&self, name: &str) -> Option<Arc<Record>> {
+        self.entries.get(name).map(|(record, _)| record.clone())
+    }
+}
+
+/// A registry, with threads for each kind of call, so that none waits for another.
+pub struct Shared {
+    registry: Registry,
+    reads: Mount,
+    writes: Mount,
+    scans: Mount,
+    /// When the last scan began, and the registry's last change if no later one can look the same.
+    last_scan: tokio::sync::Mutex<(Instant, Option<SystemTime>)>,
+}
+
+impl Shared {
+    pub fn new(registry: Registry) -> Self {
+        let [reads, writes, scans] = [10, 60, 300].map(Duration::from_secs).map(Mount::new);
+        Self { registry, reads, writes, scans, last_scan: (Instant::now(), None).into() }
+    }
+
+    async fn call<T: Send + 'static>(
+        &self,
+        mount: &Mount,
+        job: impl FnOnce(Registry) -> anyhow::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let registry = self.registry.clone();
+        let done = mount.run(|| job(registry)).await;
+        let done = done.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer")));
+        done.map_err(|error| {
+            Kind::Unavailable.error(format!("--adapter-registry failed: {error:#}"))
+        })
+    }
+}
+
+impl Names {
+    pub(super) fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// A name as it is now. No update can forget that version before the caller next waits.
+    pub(super) async fn current(&self, name: &str) -> Result<Stored> {
+        while let Some(shared) = &self.registry {
+            let (seen, name) = (self.table().changes, name.to_owned());
+            match shared.call(&shared.reads, move |registry| registry.read(&name)).await? {
+                Stored::Record(record) if self.apply(&record, seen) => break,
+                Stored::Record(_) => {}
+                Stored::Nothing => break,
+                damaged => return Ok(damaged),
+            }
+        }
+        Ok(self.known(name))
+    }
+
+    /// Returns false, and changes nothing, unless `allows` what the name is at that moment.
+    pub(super) async fn replace(
+        &self,
+        record: Record,
+        allows: impl FnOnce(&Stored) -> bool + Send + 'static,
+    ) -> Result<bool> {
+        let (known, seen) = (self.known(&record.name), self.table().changes);
+        let Some(shared) = &self.registry else {
+            return Ok(allows(&known) && self.apply(&record, seen));
+        };
+        let allows = move |stored: &Stored| {
+            allows(if matches!(stored, Stored::Nothing) { &known } else { stored })
+        };
+        let name = record.name.clone();
+        let write = move |registry: Registry| registry.write_if(&record, allows);
+        let is_written = shared.call(&shared.writes, write).await?;
+        // Should this fail, the next request reads it.
+        _ = self.current(&name).await;
+        Ok(is_written)
+    }
+
+    /// The names that are loaded. Callers that come during a scan share the next.
+    pub async fn list(&self) -> Result<Vec<Arc<Record>>> {
+        self.scan().await?;
+        let table = self.table();
+        let records = table.entries.values().map(|(record, _)| record);
+        Ok(records.filter(|record| record.path.is_some()).cloned().collect())
+    }
+
+    pub(super) async fn scan(&self) -> Result<()> {
+        let (Some(shared), arrived) = (&self.registry, Instant::now()) else { return Ok(()) };
+        let mut last_scan = shared.last_scan.lock().await;
+        let (began, known) = *last_scan;
+        if began > arrived {
+            return Ok(());
+        }
+        let (began, seen) = (Instant::now(), self.table().changes);
+        let read = move |registry: Registry| {
+            let changed = registry.last_change()?;
+            let settled = changed.elapsed().is_ok_and(|age| age > SETTLED).then_some(changed);
+            Ok((settled, if known == Some(changed) { Vec::new() } else { registry.read_all()? }))
+        };
+        let (settled, records) = shared.call(&shared.scans, read).await?;
+        for (index, record) in records.into_iter().enumerate() {
+            self.apply(&record, seen);
+            if index % APPLIED_AT_ONCE == 0 {
+                tokio::task::yield_now().await;
+            }
+        }
+        *last_scan = (began, settled);
+        Ok(())
+    }
+
+    /// Returns false if the entry has changed since change number `seen`, so this may be older.
+    pub(super) fn apply(&self, record: &Record, seen: u64) -> bool {
+        let mut table = self.table();
+        if let Some((old, change)) = table.entries.get(&record.name) {
+            if old.agrees_with(record) && (old.sha256.is_some() || record.sha256.is_none()) {
+                return true;
+            } else if *change > seen {
+                return false;
+            }
+        }
+        let old = match (&record.path, &self.registry) {
+            (None, None) => table.entries.remove(&record.name).map(|(old, _)| old),
+            _ => table.insert(record.clone()),
+        };
+        if let Some(old) = old.filter(|old| !old.agrees_with(record)) {
+            self.forget(&old);
+        }
+        true
+    }
+
+    fn known(&self, name: &str) -> Stored {
+        self.table().get(name).map_or(Stored::Nothing, |record| Stored::Record((*record).clone()))
+    }
+}

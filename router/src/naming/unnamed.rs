@@ -1,0 +1,93 @@
+//! Adapters that requests name by where they are.
+
+use super::Names;
+use crate::driver::Lease;
+use crate::error::{Kind, Result};
+use crate::proto::{AdapterSource, download_request::Origin};
+use crate::scheduler::Order;
+use std::time::Instant;
+use tracing::warn;
+
+impl Names {
+    /// What can be read without a token is shared. The rest is cached under the caller's token,
+    /// where nobody else finds it.
+    pub(super) async fn lease_unnamed(
+        &self,
+        id: String,
+        source: Option<String>,
+        token: Option<String>,
+    ) -> Result<Lease> {
+        let use_server_token = self.lends_token;
+        let public = AdapterSource { id, source, token: None, use_server_token, anywhere: false };
+        if token.is_none() {
+            return self.lease_public(public).await;
+        }
+        let private = AdapterSource { token, use_server_token: false, ..public.clone() };
+        if self.driver.held_version(self.unnamed(&private)).await?.is_none() {
+            match self.lease_public(public).await {
+                Err(error) if error.kind == Kind::AdapterNotFound => {}
+                public => return public,
+            }
+        }
+        self.lease_private(private).await
+    }
+
+    /// A folder gives what it now holds. While it is gone or half written, the cached copy serves.
+    async fn lease_public(&self, adapter: AdapterSource) -> Result<Lease> {
+        let order = self.unnamed(&adapter);
+        if adapter.source.as_deref().is_some_and(|source| source != "local") {
+            return self.driver.acquire(order).await;
+        }
+        let found = self.folders.look_up(&adapter.id).await;
+        let cached = self.driver.held_version(order.clone()).await?;
+        let may_pass = |kind| {
+            matches!(kind, Kind::HalfWritten | Kind::AdapterNotFound)
+                || (kind == Kind::AdapterUnusable
+                    && found.as_ref().is_some_and(|found| found.has_just_changed))
+        };
+        let order = match &found {
+            Some(found) => Order { lane: found.lane.clone(), version: found.stamp, ..order },
+            None => Order { version: cached.unwrap_or(0), ..order },
+        };
+        let Some(cached) = cached.filter(|cached| *cached != order.version) else {
+            return self.driver.acquire(order).await;
+        };
+        let old = Order { version: cached, ..order.clone() };
+        match self.driver.acquire(order).await {
+            Err(error) if may_pass(error.kind) => {
+                warn!(cause = error.message, "Serving the copy of a folder that was read before");
+                self.driver.acquire(old).await
+            }
+            outcome => outcome.inspect(|_| self.driver.forget(old)),
+        }
+    }
+
+    /// The Hub is asked again now and then. While it is down, the last answer holds.
+    async fn lease_private(&self, adapter: AdapterSource) -> Result<Lease> {
+        let order = self.unnamed(&adapter);
+        let lease = self.driver.acquire(order.clone()).await?;
+        let mut authorised = lease.info.authorised.lock().await;
+        if authorised.elapsed() >= self.hub_token_ttl {
+            match self.driver.check_access(adapter).await {
+                Err(error) if error.kind == Kind::AdapterNotFound => {
+                    self.driver.forget(order.clone());
+                    return Err(order.blame(error));
+                }
+                _ => *authorised = Instant::now(),
+            }
+        }
+        drop(authorised);
+        Ok(lease)
+    }
+
+    fn unnamed(&self, adapter: &AdapterSource) -> Order {
+        Order {
+            id: adapter.id.clone(),
+            lane: self.folders.lane(adapter),
+            origin: Origin::Adapter(adapter.clone()),
+            version: 0,
+            fingerprint: None,
+            pinned: false,
+        }
+    }
+}

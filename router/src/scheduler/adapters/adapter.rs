@@ -1,0 +1,117 @@
+//! All that the scheduler knows of one adapter.
+
+use super::{AdapterInfo, Order};
+use crate::error::Error;
+use crate::scheduler::recovery::Suspicion;
+use crate::scheduler::{Handle, RequestId};
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Instant;
+
+pub enum State {
+    Wanted { since: Instant },
+    Downloading,
+    Failed { error: Error, until: Instant },
+    Held(Arc<AdapterInfo>, Place),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Place {
+    Disk,
+    Host,
+    Loading,
+    Resident(Turn),
+    /// Finishes what runs, and takes nothing new.
+    Draining(Turn),
+}
+
+/// When an adapter reached the device, and the request that was then first in its queue.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Turn {
+    pub began: Instant,
+    pub first: Option<RequestId>,
+}
+
+impl Place {
+    pub fn takes_pool(self) -> bool {
+        !matches!(self, Place::Disk | Place::Host)
+    }
+}
+
+pub struct Adapter {
+    pub order: Order,
+    pub state: State,
+    pub leases: usize,
+    pub last_used: u64,
+    pub is_pinned: bool,
+    /// It was unloaded, or replaced by a later version.
+    pub forgotten: bool,
+    /// For a merge: a member is gone. Its order names them by handle, so none will come again.
+    pub is_orphan: bool,
+    /// Of its first download. A later one must match it.
+    pub digest: Option<Arc<str>>,
+    /// It had a name and was in memory when the shards were lost, so it is read again unasked.
+    pub is_restored: bool,
+    /// The shards have yet to answer these. Until then they might drop a new download of it.
+    pub moves: usize,
+    /// Since it was last resident.
+    pub failed_moves: usize,
+    /// The merges that it is a member of.
+    pub merges: BTreeSet<Handle>,
+    /// For a merge: how to get its members again, and their digests.
+    pub members: Vec<(Order, Option<Arc<str>>)>,
+    /// For a merge: its members, on which it holds leases until it is made.
+    pub parts: Vec<Handle>,
+    pub suspicion: Suspicion,
+}
+
+impl Adapter {
+    pub fn wanted(order: Order, now: Instant) -> Self {
+        Self {
+            order,
+            state: State::Wanted { since: now },
+            leases: 0,
+            last_used: 0,
+            is_pinned: false,
+            forgotten: false,
+            is_orphan: false,
+            digest: None,
+            is_restored: false,
+            moves: 0,
+            failed_moves: 0,
+            merges: BTreeSet::new(),
+            members: Vec::new(),
+            parts: Vec::new(),
+            suspicion: Suspicion::default(),
+        }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        matches!(self.state, State::Wanted { .. } | State::Downloading)
+    }
+
+    pub fn is_expired(&self, now: Instant) -> bool {
+        matches!(self.state, State::Failed { until, .. } if until <= now)
+    }
+
+    /// Whether it takes its name's pin when it has been read.
+    pub fn claims_pin(&self) -> bool {
+        self.order.pinned && !self.forgotten
+    }
+
+    pub fn resident_since(&self) -> Option<Instant> {
+        if let Some(Place::Resident(turn)) = self.place() { Some(turn.began) } else { None }
+    }
+
+    pub fn place(&self) -> Option<Place> {
+        if let State::Held(_, place) = self.state { Some(place) } else { None }
+    }
+
+    pub fn info(&self) -> Option<&AdapterInfo> {
+        if let State::Held(info, _) = &self.state { Some(info) } else { None }
+    }
+
+    pub fn bytes(&self) -> u64 {
+        self.info().map_or(0, |info| info.bytes)
+    }
+}

@@ -1,0 +1,163 @@
+//! Adapters from their first lease to their end: what leads to each, and what keeps it.
+
+mod adapter;
+mod events;
+mod order;
+mod pins;
+mod table;
+
+pub(super) use adapter::{Adapter, Place, State, Turn};
+pub use order::{AdapterInfo, Lane, Order};
+pub(super) use table::Group;
+
+use super::Limits;
+use crate::error::Result;
+use crate::proto::download_request::Origin;
+use order::Key;
+use std::collections::{BTreeMap, HashMap};
+use std::sync::Arc;
+use std::time::Instant;
+use table::Table;
+
+/// Names one adapter, also across restarts of the shards, and is never used again.
+pub type Handle = u64;
+
+pub(super) struct Adapters {
+    pub limits: Limits,
+    pub all: Table,
+    by_key: BTreeMap<Key, Handle>,
+    pub pins: HashMap<String, Handle>,
+    /// Counts events, to number handles and to order uses.
+    clock: u64,
+}
+
+impl Adapters {
+    pub fn new(limits: Limits) -> Self {
+        let (all, by_key, pins) = Default::default();
+        Self { limits, all, by_key, pins, clock: 0 }
+    }
+
+    /// The adapter that an order leads to, unless that is a failure which has expired.
+    pub fn find(&self, order: &Order, now: Instant) -> Option<&Adapter> {
+        Some(&self.all[*self.by_key.get(&order.key())?]).filter(|adapter| !adapter.is_expired(now))
+    }
+
+    /// Of all versions of an order, the newest that some tier has.
+    pub fn held_version(&self, order: &Order) -> Option<u64> {
+        let (stem, _) = order.key();
+        let versions = self.by_key.range((stem.clone(), 0)..=(stem, u64::MAX));
+        let held = versions.filter(|(_, handle)| self.all[**handle].info().is_some());
+        held.max_by_key(|(_, handle)| **handle).map(|((_, version), _)| *version)
+    }
+
+    pub fn acquire(&mut self, order: Order, now: Instant) -> Handle {
+        if self.find(&order, now).is_none() {
+            self.forget(&order);
+        }
+        let key = order.key();
+        let handle = self.by_key.get(&key).copied().unwrap_or_else(|| {
+            let members = members(&order).to_vec();
+            let handle = self.insert(Adapter::wanted(order, now));
+            members.into_iter().for_each(|member| self.join(member, handle));
+            self.by_key.insert(key, handle);
+            handle
+        });
+        self.lease(handle);
+        handle
+    }
+
+    fn insert(&mut self, adapter: Adapter) -> Handle {
+        self.clock += 1;
+        self.all.insert(self.clock, adapter);
+        self.clock
+    }
+
+    fn lease(&mut self, handle: Handle) {
+        self.clock += 1;
+        self.all.update(handle, |adapter| {
+            (adapter.leases, adapter.last_used) = (adapter.leases + 1, self.clock);
+        });
+    }
+
+    /// Returns the number of leases left.
+    pub fn release(&mut self, handle: Handle) -> usize {
+        self.clock += 1;
+        let left = self.all.update(handle, |adapter| {
+            (adapter.leases, adapter.last_used) = (adapter.leases - 1, self.clock);
+            adapter.leases
+        });
+        left.unwrap_or(0)
+    }
+
+    fn join(&mut self, part: Handle, merge: Handle) {
+        self.lease(part);
+        self.all.update(part, |member| member.merges.insert(merge));
+        let Adapter { order, digest, forgotten, .. } = &self.all[part];
+        let (member, is_gone) = ((order.clone(), digest.clone()), *forgotten);
+        self.all.update(merge, |merge| {
+            merge.members.push(member);
+            merge.parts.push(part);
+            merge.is_orphan |= is_gone;
+        });
+    }
+
+    /// A wanted merge fails with its parts. One that is made again gets parts of its own, since
+    /// its members may have been updated or unloaded.
+    pub fn gather_parts(&mut self, handle: Handle, now: Instant) {
+        let merge = &self.all[handle];
+        if let Some(error) = merge.parts.iter().find_map(|part| self.outcome(*part)?.err()) {
+            self.fail(handle, error, now);
+        } else if merge.parts.is_empty() {
+            for (order, digest) in merge.members.clone() {
+                let wanted = Adapter::wanted(order, now);
+                let part = self.insert(Adapter { leases: 1, forgotten: true, digest, ..wanted });
+                self.all.update(handle, |merge| merge.parts.push(part));
+            }
+        }
+    }
+
+    fn release_parts(&mut self, handle: Handle) {
+        let parts = self.all.update(handle, |merge| std::mem::take(&mut merge.parts));
+        parts.into_iter().flatten().for_each(|part| _ = self.release(part));
+    }
+
+    pub fn forget(&mut self, order: &Order) {
+        if let Some(handle) = self.by_key.get(&order.key()) {
+            self.put_out_of_reach(*handle);
+        }
+    }
+
+    pub fn put_out_of_reach(&mut self, handle: Handle) {
+        let Some(adapter) = self.all.get(handle).filter(|adapter| !adapter.forgotten) else {
+            return;
+        };
+        self.by_key.remove(&adapter.order.key());
+        for merge in adapter.merges.clone() {
+            self.all.update(merge, |merge| merge.is_orphan = true);
+        }
+        self.all.update(handle, |adapter| adapter.forgotten = true);
+        self.unpin(handle);
+    }
+
+    pub fn remove(&mut self, handle: Handle) {
+        self.release_parts(handle);
+        self.put_out_of_reach(handle);
+        if let Some(adapter) = self.all.remove(handle) {
+            for member in members(&adapter.order) {
+                self.all.update(*member, |member| member.merges.remove(&handle));
+            }
+        }
+    }
+
+    pub fn outcome(&self, handle: Handle) -> Option<Result<Arc<AdapterInfo>>> {
+        match &self.all.get(handle)?.state {
+            State::Wanted { .. } | State::Downloading => None,
+            State::Failed { error, .. } => Some(Err(error.clone())),
+            State::Held(info, _) => Some(Ok(info.clone())),
+        }
+    }
+}
+
+fn members(order: &Order) -> &[Handle] {
+    if let Origin::Merge(merge) = &order.origin { &merge.handles } else { &[] }
+}

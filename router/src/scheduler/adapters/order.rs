@@ -1,0 +1,76 @@
+//! What the scheduler is asked to download, and what it learns by that.
+
+use crate::error::Error;
+use crate::proto::{Fingerprint, Merge, download_request::Origin};
+use crate::text::Vocabulary;
+use std::sync::Arc;
+use std::time::Instant;
+use tokio::sync::Mutex;
+
+/// Orders are one adapter if they agree in id, origin and version, and both are names or not.
+#[derive(Clone)]
+pub struct Order {
+    /// What users call it.
+    pub id: String,
+    pub origin: Origin,
+    pub lane: Lane,
+    /// Changes with each load of a name, and with the files of a folder that is not one.
+    pub version: u64,
+    /// Only a name has one. It is empty until the name's files have been read.
+    pub fingerprint: Option<Fingerprint>,
+    /// Keeps it on the device, in place of any earlier version.
+    pub pinned: bool,
+}
+
+/// Downloads that may hold up one another, and no others.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum Lane {
+    /// Those under one folder, which may be a mount that hangs.
+    Folders(Arc<str>),
+    S3,
+    Hub,
+    Merges,
+}
+
+/// The versions of one adapter sort next to each other.
+pub(super) type Key = ((String, bool, Vec<u8>), u64);
+
+impl Order {
+    pub fn of_merge(id: String, merge: Merge) -> Self {
+        let (origin, lane) = (Origin::Merge(merge), Lane::Merges);
+        Self { id, origin, lane, version: 0, fingerprint: None, pinned: false }
+    }
+
+    pub(super) fn key(&self) -> Key {
+        let mut bytes = Vec::new();
+        self.origin.encode(&mut bytes);
+        ((self.id.clone(), self.is_named(), bytes), self.version)
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.fingerprint.is_some()
+    }
+
+    pub fn blame(&self, error: Error) -> Error {
+        let error = match &self.origin {
+            Origin::Adapter(source) if source.id != self.id => {
+                error.reworded(format!("{error} (its path is '{}')", source.id))
+            }
+            _ => error,
+        };
+        error.about_adapter(&self.id)
+    }
+}
+
+pub struct AdapterInfo {
+    pub digest: Arc<str>,
+    pub fingerprint: Option<Fingerprint>,
+    /// `local`, `s3` or `hub`. Empty for a merge.
+    pub source: String,
+    pub bytes: u64,
+    pub memory_fraction: f64,
+    pub rank: u32,
+    pub vocabulary: Vocabulary,
+    /// When its source was last asked whether the order may read it.
+    pub authorised: Mutex<Instant>,
+}

@@ -1,0 +1,49 @@
+//! How a waiting request becomes a row.
+
+use super::row::Row;
+use super::{Batch, Entrance};
+use crate::scheduler::blocks::Root;
+use crate::scheduler::queues::Owner;
+use crate::scheduler::request::{Admission, Job, Mask};
+
+impl Batch {
+    /// The next request of each adapter that has one which could run. An adapter may come twice.
+    pub(super) fn candidates<'a>(
+        &'a self,
+        entrance: &'a Entrance,
+    ) -> impl Iterator<Item = &'a Job> {
+        let owners = self.preempted.iter().map(|job| job.request.adapter);
+        owners.chain(entrance.queues.owners()).filter_map(|owner| self.candidate(owner, entrance))
+    }
+
+    pub(super) fn candidate<'a>(&'a self, owner: Owner, entrance: &'a Entrance) -> Option<&'a Job> {
+        let takes_new = |handle| entrance.adapters.all[handle].resident_since().is_some();
+        (self.preempted.iter().find(|job| job.request.adapter == owner))
+            .or_else(|| entrance.queues.first(owner).filter(|_| owner.is_none_or(takes_new)))
+            .filter(|job| job.request.mask != Mask::Awaited)
+    }
+
+    /// Returns whether the adapter's candidate has become the last row.
+    pub(super) fn admit(&mut self, owner: Owner, entrance: &mut Entrance) -> bool {
+        self.new_row(owner, entrance).map(|row| self.rows.push(row)).is_some()
+    }
+
+    fn new_row(&mut self, owner: Owner, entrance: &mut Entrance) -> Option<Row> {
+        let Job { id, request, .. } = self.candidate(owner, entrance)?;
+        let (id, length) = (*id, request.tokens.len());
+        let adapter = owner.map(|handle| &entrance.adapters.all[handle]);
+        let digest = adapter.and_then(|adapter| adapter.digest.clone());
+        let root = Root { digest, salt: request.cache_salt.clone() };
+        // The last token is always computed, for its logits, and a scored prompt is in full.
+        let reusable = if request.scoring.prompt { 0 } else { length - 1 };
+        let found = self.blocks.find(root, &request.tokens[..reusable]);
+        self.make_room(owner, &found, length)?;
+        let (chain, cached) = self.blocks.allocate(found, length)?;
+        let job = match self.preempted.iter().position(|job| job.id == id) {
+            Some(index) => self.preempted.remove(index),
+            None => entrance.queues.admit(id),
+        };
+        let adapter_ready = adapter.and_then(|adapter| adapter.resident_since());
+        Some(Row::new(job?, chain, Admission { at: entrance.now, adapter_ready, cached }))
+    }
+}

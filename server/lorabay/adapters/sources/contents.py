@@ -1,0 +1,47 @@
+"""Which of a folder's files make the adapter, wherever the folder is."""
+
+import hashlib
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path
+
+from lorabay.adapters import config, weights
+from lorabay.errors import AdapterError, AdapterNotFound
+from lorabay.files import VOCABULARY_FILES
+
+ADAPTER_FILES = (config.FILE, *weights.FILES, *VOCABULARY_FILES)
+_CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
+_CHECKPOINTS_SHOWN = 5
+
+
+def to_read(listed: Collection[str]) -> list[str]:
+    unread = [name for name in weights.FILES if name in listed][1:]
+    return [name for name in ADAPTER_FILES if name in listed and name not in unread]
+
+
+def present(folder: Path) -> list[str]:
+    return to_read([name for name in ADAPTER_FILES if (folder / name).is_file()])
+
+
+def sha256(folder: Path) -> str:
+    """Registries store this. Reading another file changes it, and so needs a migration."""
+    lines = []
+    for name in sorted(present(folder)):
+        try:
+            with (folder / name).open("rb") as file:
+                lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
+        except OSError as error:
+            raise AdapterError(f"cannot read {name}: {error.strerror}") from error
+    return hashlib.sha256("".join(lines).encode()).hexdigest()
+
+
+def no_adapter(message: str, entries: Iterable[str]) -> AdapterNotFound:
+    """A trainer's output folder often holds nothing but checkpoints."""
+    matches = filter(None, (_CHECKPOINT.fullmatch(entry.partition("/")[0]) for entry in entries))
+    steps = {int(match[1]): match[0] for match in matches}
+    if latest := sorted(steps, reverse=True)[:_CHECKPOINTS_SHOWN]:
+        rest = f" and {len(steps) - len(latest)} earlier" if len(steps) > len(latest) else ""
+        message += (
+            f"; name one of its checkpoints: {', '.join(map(steps.__getitem__, latest))}{rest}"
+        )
+    return AdapterNotFound(message)
