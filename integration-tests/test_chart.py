@@ -31,7 +31,7 @@ VALUES = {
         "secret": {"name": "keys", "keys": ["LORABAY_API_KEY", "LORABAY_ADMIN_KEY", "HF_TOKEN"]},
         "shutdown": {"timeoutSeconds": 120},
         "registry": {"enabled": True, "storageClass": "nfs"},
-        "inferencePool": {"enabled": True},
+        "inferencePool": {"enabled": True, "istio": True},
         "imagePullSecrets": [{"name": "pull"}],
         "serviceAccountName": "s3-reader",
         "podAnnotations": {"prometheus.io/scrape": "true"},
@@ -77,7 +77,7 @@ def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
     assert lint.returncode == 0, lint.stdout
     objects = render(values)
     for (kind, name), each in objects.items():
-        if kind != "InferencePool":
+        if kind not in ("InferencePool", "DestinationRule"):
             kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
         if kind == "Service":
             assert selected(objects, each["spec"]["selector"]) == [name]
@@ -124,6 +124,20 @@ def test_the_inference_pool_joins_the_servers_to_the_picker():
     [subject] = objects["RoleBinding", "demo-picker"]["subjects"]
     assert subject["name"] == spec["serviceAccountName"]
     assert ("ServiceAccount", subject["name"]) in objects
+
+
+def test_istio_is_told_to_accept_the_pickers_certificate():
+    objects = render(VALUES["fleet"])
+    rule = objects["DestinationRule", "demo-picker"]
+    assert rule["apiVersion"] == "networking.istio.io/v1"
+    assert rule["spec"].pop("trafficPolicy") == {
+        "tls": {"mode": "SIMPLE", "insecureSkipVerify": True}
+    }
+    service = objects["Service", rule["spec"]["host"]]
+    assert rule["metadata"] == service["metadata"]
+    # A cluster without Istio would refuse the rule, and without a picker it has no host.
+    for pool in ({"enabled": True}, {"istio": True}):
+        assert ("DestinationRule", "demo-picker") not in render({"inferencePool": pool})
 
 
 def test_a_pod_outlasts_its_shutdown_and_shares_the_registry():

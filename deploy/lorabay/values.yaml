@@ -67,6 +67,9 @@ inferencePool:
   enabled: false
   # While the picker is down, FailOpen lets the gateway choose a pod, and FailClose refuses.
   failureMode: FailOpen
+  # Set this if the gateway is Istio's. It adds the DestinationRule without which Istio cannot reach
+  # the picker, which serves TLS with a self-signed certificate.
+  istio: false
   picker:
     image: registry.k8s.io/gateway-api-inference-extension/epp:v1.5.0
     # Each scores a pod from 0 to 1, and the highest weighted sum wins.
