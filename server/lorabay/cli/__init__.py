@@ -1,5 +1,8 @@
 """The `lorabay` command. Each module imports torch only when its command runs."""
 
+from importlib.metadata import version
+from typing import Annotated
+
 import typer
 
 from lorabay.cli import adapters, batch, bench, merge, serve
@@ -16,3 +19,18 @@ app.add_typer(adapters.app, name="adapters")
 app.command(cls=Command)(merge.merge)
 app.command(cls=Command, context_settings=PASS_THROUGH)(batch.batch)
 app.command(cls=Command)(bench.bench)
+
+
+def _print_version(is_asked: bool) -> None:
+    if is_asked:
+        print("lorabay", version("lorabay"))
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit")
+    ] = False,
+) -> None:
+    pass
