@@ -39,6 +39,7 @@ def test_a_job_starts_its_own_server_and_bad_lines_fail_alone(server, llama, ada
     assert "8/8" in result.stderr and not list(scratch.glob("lorabay-*"))
 
     found = records(output)
+    assert {record["base_model"] for record in found} == {str(llama)}
     assert [r["error"] and r["error"]["line"] for r in found] == [None, 2, None, 5, 6, 7, None, 9]
     assert (found[3]["custom_id"], found[3]["response"]["status_code"]) == ("unknown", 404)
     for record, request in ((found[0], lines[0]), (found[2], lines[3]), (found[6], lines[7])):
@@ -88,6 +89,18 @@ def test_an_interrupted_job_resumes(server, hub, adapter, files, how):
     after = records(output)
     assert [record["custom_id"] for record in after] == ids and after[:19] == before[:19]
     assert not any(record["error"] for record in after)
+
+
+def test_a_job_stops_while_the_hub_is_down_and_then_resumes(server, hub, adapter, files):
+    (requests, output), remote = files, hub.publish("acme/batch-outage", adapter())
+    hub.faults[remote] += [503] * 100
+    requests.write_text("\n".join([line("base"), line("remote", model=remote), line("last")]))
+    arguments = ["batch", requests, "-o", output, "--url", server.url]
+    stopped = lorabay(*arguments, "--max-retries", 1)
+    assert stopped.returncode == 1 and "retrying: " in stopped.stderr
+    assert "error: line 2: " in stopped.stderr and len(records(output)) == 1
+    hub.faults[remote].clear()
+    assert "3 succeeded and 0 failed" in lorabay(*arguments).stderr
 
 
 def test_another_jobs_output_is_left_alone(server, files):

@@ -26,7 +26,7 @@ async def connect(url: str, key: str | None = None) -> AsyncIterator[aiohttp.Cli
         try:
             yield session
         except aiohttp.ClientError as error:
-            raise UserError(f"no answer from {url}: {type(error).__name__}: {error}") from error
+            raise UserError(no_answer(url, error)) from error
 
 
 def call(url: str, route: str, body: Any = None, key: str | None = None) -> str:
@@ -50,3 +50,7 @@ def error_message(status: int, text: str) -> str:
         return str(json.loads(text)["error"]["message"])
     except (ValueError, TypeError, KeyError):
         return f"status {status} {text[:200]}"
+
+
+def no_answer(url: str, error: aiohttp.ClientError) -> str:
+    return f"no answer from {url}: {type(error).__name__}: {error}"

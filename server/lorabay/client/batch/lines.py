@@ -1,0 +1,76 @@
+"""The input file of a job."""
+
+import codecs
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from lorabay.errors import UserError
+
+FORMAT_VERSION = 1
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+
+Record = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Line:
+    number: int
+    id: str  # ties a result to its request, so that resuming notices a changed input
+    custom_id: Any
+    route: str
+    body: dict[str, Any]
+    problem: str | None
+
+    def record(self, response: Record | None, code: str = "", message: str = "") -> Record:
+        error = {"code": code, "message": f"line {self.number}: {message}", "line": self.number}
+        return {
+            "id": self.id,
+            "custom_id": self.custom_id,
+            "response": response,
+            "error": error if code else None,
+            "format_version": FORMAT_VERSION,
+        }
+
+
+def read_lines(path: Path, merge: list[str] | None) -> Iterator[Line]:
+    with path.open("rb") as file:
+        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise UserError(f"{path} is in UTF-16; save it as UTF-8")
+        texts = (text.removeprefix(codecs.BOM_UTF8).strip() for text in file)
+        filled = ((number, text) for number, text in enumerate(texts, 1) if text)
+        for index, (number, text) in enumerate(filled):
+            yield _parse(index, number, text, merge)
+
+
+def _parse(index: int, number: int, text: bytes, merge: list[str] | None) -> Line:
+    body: dict[str, Any] = {}
+    custom_id, route, problem = None, "", None
+    try:
+        request = json.loads(text.decode())
+        text = json.dumps(request, sort_keys=True, allow_nan=False).encode()
+        custom_id = request.get("custom_id") if isinstance(request, dict) else None
+        route, body = _request(request, merge)
+    except (ValueError, RecursionError) as error:
+        problem = f"not valid JSON: {getattr(error, 'msg', error)}"
+    except UserError as error:
+        problem = str(error)
+    digest = hashlib.sha256(json.dumps([index, merge]).encode() + text).hexdigest()
+    return Line(number, f"batch_req_{digest[:24]}", custom_id, route, body, problem)
+
+
+def _request(request: Any, merge: list[str] | None) -> tuple[str, dict[str, Any]]:
+    if not isinstance(request, dict) or not isinstance(request.get("body"), dict):
+        raise UserError("expected an object with the request in `body`")
+    body: dict[str, Any] = request["body"]
+    route = request.get("url", CHAT if "messages" in body else COMPLETIONS)
+    if request.get("method", "POST") != "POST" or route not in (COMPLETIONS, CHAT):
+        raise UserError(f"only POST {COMPLETIONS} and {CHAT} are supported")
+    if body.get("stream"):
+        raise UserError("a batch cannot `stream`")
+    if merge and body.get("lora_adapters") not in (None, merge):
+        raise UserError("its `lora_adapters` contradicts --lora-adapters")
+    return route, body | {"lora_adapters": merge} if merge else body

@@ -1,0 +1,95 @@
+"""The output file of a job. Records are appended in input order, so it is its own checkpoint."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from lorabay.client.batch.errors import Interruption
+from lorabay.client.batch.lines import Line, Record
+from lorabay.errors import UserError, kind_of
+
+
+class Results:
+    def __init__(self, path: Path, file: BinaryIO) -> None:
+        self.path, self._file = path, file
+        self.count = 0
+        self.failures: set[int] = set()  # their positions
+        self.base_model: str | None = None
+        self._size = 0
+
+    @staticmethod
+    @contextmanager
+    def open(path: Path, lines: Iterator[Line], retry_failed: bool = False) -> Iterator["Results"]:
+        # A buffer would hold on to what a full disk refused, and write it on closing.
+        with path.open("ab", buffering=0) as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError as error:
+                raise UserError(f"another job is writing {path}") from error
+            results = Results(path, file)
+            results._resume(lines, retry_failed)
+            yield results
+
+    def __iter__(self) -> Iterator[Record]:
+        with self.path.open("rb") as file:
+            yield from map(json.loads, file)
+
+    def append(self, record: Record) -> None:
+        rest = text = json.dumps(record).encode() + b"\n"
+        try:
+            while rest:
+                rest = rest[self._file.write(rest) :]
+        except OSError as error:
+            self._file.truncate(self._size)
+            raise Interruption(f"cannot write {self.path}: {kind_of(error)}") from error
+        self._count(record, text)
+
+    def replace(self, other: "Results") -> None:
+        os.fsync(self._file.fileno())  # or a power cut might leave neither
+        shutil.copymode(other.path, self.path)
+        self.path.replace(other.path.resolve())
+
+    def _resume(self, lines: Iterator[Line], retry_failed: bool) -> None:
+        with self.path.open("rb") as file:
+            for text in file:
+                line, record = next(lines, None), _parse(text)
+                place = f"line {self.count + 1} of {self.path}"
+                # What will be replaced may be of another model, or of a line since corrected.
+                is_kept = not (retry_failed and record and record["error"])
+                if not line or (is_kept and not _is_for(line, text)):
+                    raise UserError(
+                        f"{place} is not a result of this job; remove that file or choose another"
+                    )
+                if not text.endswith(b"\n"):  # a kill cut it off
+                    self._file.truncate(self._size)
+                    return
+                if not record:
+                    raise UserError(f"{place} is damaged")
+                self._count(record, text)
+                if is_kept:
+                    self.base_model = self.base_model or record.get("base_model")
+
+    def _count(self, record: Record, text: bytes) -> None:
+        if record["error"]:
+            self.failures.add(self.count)
+        self.count += 1
+        self._size += len(text)
+
+
+def _parse(text: bytes) -> Record | None:
+    with suppress(ValueError, RecursionError):
+        record = json.loads(text)
+        if isinstance(record, dict) and {"error", "format_version"} <= record.keys():
+            return record
+    return None
+
+
+def _is_for(line: Line, text: bytes) -> bool:
+    """Goes by the start alone, as the text may be cut off."""
+    start = json.dumps({"id": line.id}).removesuffix("}").encode()
+    return text.startswith(start) or start.startswith(text)
