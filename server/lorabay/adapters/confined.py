@@ -5,38 +5,67 @@ would hold the GIL meanwhile, and could not be stopped."""
 
 import inspect
 import json
+import os
 import resource
 import runpy
-import subprocess
 import sys
 from collections.abc import Callable
-from typing import Any, TypeVar
-
-_CPU_SECONDS = 2
-_MEMORY_MIB = 256
+from subprocess import DEVNULL, PIPE, Popen
+from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
 
 
-def run_confined(function: Callable[..., T], *arguments: Any) -> T:
-    """Its module may import only the standard library, and values travel as JSON.
+class Limits(NamedTuple):
+    seconds: int = 2  # of CPU time
+    mib: int = 256
+    has_packages: bool = False  # all but torch. Without them it starts in milliseconds
+
+
+_USUAL = Limits()
+WITH_TRANSFORMERS = Limits(seconds=60, mib=2048, has_packages=True)
+# Each thread's stack would count against the memory.
+_VARIABLES = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "TOKENIZERS_PARALLELISM": "false",
+    "HF_HUB_OFFLINE": "1",
+}
+
+
+def run_confined(function: Callable[..., T], *arguments: Any, limits: Limits = _USUAL) -> T:
+    """Its module may import nothing of lorabay's, and values travel as JSON.
 
     Any failure becomes a `ValueError`."""
-    # Isolated, and without site-packages: it starts in milliseconds.
-    command = [sys.executable, "-I", "-S", __file__, inspect.getfile(function), function.__name__]
-    child = subprocess.run(command, input=json.dumps(arguments).encode(), capture_output=True)
-    if child.returncode:
-        raise ValueError(f"it exceeds the limit of {_CPU_SECONDS} seconds or {_MEMORY_MIB} MiB")
-    result: T
-    result, problem = json.loads(child.stdout)
-    if problem:
-        raise ValueError(problem)
-    return result
+    return start_confined(function, limits)(*arguments)
+
+
+def start_confined(function: Callable[..., T], limits: Limits) -> Callable[..., T]:
+    """Runs its module now, as `__confined__`. The function may then be called once."""
+    python = [sys.executable, "-P"] if limits.has_packages else [sys.executable, "-I", "-S"]
+    command = [*python, __file__, str(limits.seconds), str(limits.mib)]
+    command += [inspect.getfile(function), function.__name__]
+    child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _VARIABLES)
+
+    def call(*arguments: Any) -> T:
+        output, _ = child.communicate(json.dumps(arguments).encode())
+        if child.returncode:
+            raise ValueError(
+                f"it exceeds the limit of {limits.seconds} seconds or {limits.mib} MiB"
+            )
+        result: T
+        result, problem = json.loads(output.splitlines()[-1])
+        if problem:
+            raise ValueError(problem)
+        return result
+
+    return call
 
 
 def _answer(file: str, name: str) -> str:
     try:
-        return json.dumps([runpy.run_path(file)[name](*json.load(sys.stdin)), None])
+        function = runpy.run_path(file, run_name="__confined__")[name]
+        return json.dumps([function(*json.load(sys.stdin)), None])
     except MemoryError:
         raise
     except Exception as error:
@@ -44,7 +73,11 @@ def _answer(file: str, name: str) -> str:
 
 
 if __name__ == "__main__":
-    resource.setrlimit(resource.RLIMIT_CPU, (_CPU_SECONDS, _CPU_SECONDS))
-    resource.setrlimit(resource.RLIMIT_DATA, (_MEMORY_MIB << 20, _MEMORY_MIB << 20))
+    seconds, size = int(sys.argv[1]), int(sys.argv[2]) << 20
+    resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
+    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    print(_answer(*sys.argv[1:]))
+    # transformers would import it, which takes longer than all the rest.
+    sys.modules["torch"] = None  # type: ignore[assignment]
+    print(_answer(*sys.argv[3:]), flush=True)
+    os._exit(0)  # the caller need not wait while Python frees its modules
