@@ -3,10 +3,11 @@
 import json
 
 import pytest
+from transformers import AutoTokenizer
 
 from harness.adapters import make_adapter
 from harness.forms import GPT2, LLAMA, PROMPT, UNTIED
-from harness.models import VOCABULARY_SIZE, tiny_model, tiny_tokenizer
+from harness.models import VOCABULARY_SIZE, save_sentencepiece, tiny_model, tiny_tokenizer
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft, scored
 from harness.server import concurrently
 
@@ -82,17 +83,18 @@ def test_saved_modules_count_and_unchanged_matrices_do_not(server, adapter):
     assert size("embedding", target_modules=["embed_tokens"]) < matrix / 4
 
 
-@pytest.mark.parametrize("has_tokenizer_json", [True, False])
-def test_an_adapters_tokenizer_applies_to_its_requests_alone(server, adapter, has_tokenizer_json):
+@pytest.mark.parametrize("file", ["tokenizer.json", "tokenizer_config.json", "added_tokens.json"])
+def test_an_adapters_tokenizer_applies_to_its_requests_alone(server, adapter, file):
     folder = adapter(vocabulary=VOCABULARY_SIZE + 1)
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(["<tool>"])
     tokenizer(["a", "b"], truncation=True, max_length=2)  # which trainers leave in the file
     tokenizer.save_pretrained(folder)
-    if not has_tokenizer_json:
+    if file != "tokenizer.json":
         (folder / "tokenizer.json").unlink()
-        listed = {VOCABULARY_SIZE: {"content": "<tool>", "special": False}}
-        (folder / "tokenizer_config.json").write_text(json.dumps({"added_tokens_decoder": listed}))
+        listed = {"added_tokens_decoder": {VOCABULARY_SIZE: {"content": "<tool>"}}}
+        added = {"<tool>": VOCABULARY_SIZE} if file == "added_tokens.json" else listed
+        (folder / file).write_text(json.dumps(added))
 
     text = "the dog<tool> jumps"
     own, base = (server.generate(text, id, decoder_input_details=True) for id in (folder, None))
@@ -101,6 +103,19 @@ def test_an_adapters_tokenizer_applies_to_its_requests_alone(server, adapter, ha
     echoed = server.complete([VOCABULARY_SIZE], folder, echo=True, max_tokens=0)
     assert echoed["choices"][0]["text"] == "<tool>"
     assert server.post("/v1/completions", prompt=[VOCABULARY_SIZE]).status_code == 400
+
+
+def test_an_adapter_with_only_a_sentencepiece_file_has_its_own_tokens(server, adapter):
+    folder = adapter(vocabulary=VOCABULARY_SIZE + 3)
+    save_sentencepiece(folder, ["<a>", "<b>", "<c>"])
+    (folder / "tokenizer_config.json").write_text(json.dumps({"tokenizer_class": "LlamaTokenizer"}))
+    text = "the dog<c><a> jumps<b>"
+    ids = AutoTokenizer.from_pretrained(folder).encode(text)
+    assert max(ids) == VOCABULARY_SIZE + 2
+
+    reply = server.generate(text, folder, decoder_input_details=True)
+    assert [token["id"] for token in reply["details"]["prefill"]] == ids
+    assert server.complete(ids, folder, echo=True, max_tokens=0)["choices"][0]["text"] == text
 
 
 def test_an_adapters_eos_ids_end_its_requests(server, adapter):

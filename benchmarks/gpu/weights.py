@@ -13,8 +13,11 @@ from lorabay.adapters.loader import Loader
 from lorabay.adapters.packed import pack
 from lorabay.adapters.patches import Fitted
 from lorabay.adapters.store import Stored
+from lorabay.config_defaults import with_defaults
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.models.config import Config
+from lorabay.models.families import FAMILIES
+from lorabay.models.tensors import Tensors
 from lorabay.ops.patch import Patch
 from lorabay.proto.shard_pb2 import Vocabulary
 
@@ -23,11 +26,14 @@ _SPREAD = 0.02
 
 class RandomCheckpoint(Checkpoint):
     def __init__(self, workload: Workload) -> None:
-        self.config, self.commit, self._device = Config(workload.config), None, workload.device
+        self.config, self.commit = Config.of(with_defaults(workload.config)), None
+        self._fields = workload.config
+        self.build = FAMILIES[self.config.model_type](self.config)
+        self.tensors = _RandomTensors(workload)
 
     def parameter_count(self) -> int:
         with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**self.config.fields))
+            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**self._fields))
         return sum(math.prod(parameter.shape) for parameter in model.parameters())
 
     def vocabulary(self, size: int) -> Vocabulary:
@@ -36,7 +42,13 @@ class RandomCheckpoint(Checkpoint):
     def sampling_defaults(self) -> dict[str, float]:
         return {}
 
-    def tensor(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
+
+class _RandomTensors(Tensors):
+    def __init__(self, workload: Workload) -> None:
+        super().__init__([])
+        self._device = workload.device
+
+    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
         if len(shape) == 1:
             return torch.ones(shape)
         return torch.empty(shape, dtype=DTYPE, device=self._device).normal_(std=_SPREAD)[part]

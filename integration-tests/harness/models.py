@@ -1,11 +1,15 @@
 """Base models: tiny generated ones, and real ones from the Hub."""
 
+import io
+import json
 from pathlib import Path
 
+import sentencepiece
 import torch
 from huggingface_hub import snapshot_download
+from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -14,6 +18,7 @@ CHAT_TEMPLATE = (
     "{% for m in messages %}{{ m.role + ': ' + m.content + eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant: {% endif %}"
 )
+_TEXT = "the quick brown fox jumps over the lazy dog while seven wizards pack boxes 中文 😀"
 # Odd sizes, so that no kernel gets only whole tiles.
 _SHARED = {"vocab_size": VOCABULARY_SIZE, "bos_token_id": 0, "eos_token_id": 0}
 _MODERN = {
@@ -52,6 +57,36 @@ def tiny_model(folder, family="llama", *, config=None, file_size="1GB", **change
     return Path(folder)
 
 
+def with_vision(text_config):
+    """The config of a Gemma 3 that has that text model."""
+    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    return Gemma3Config(text_config=text_config, vision_config=vision, mm_tokens_per_image=4)
+
+
+def edit_json(path, **fields):
+    path.write_text(json.dumps(json.loads(path.read_text()) | fields))
+
+
+def save_sentencepiece(folder, added_pieces=()):
+    """A tokenizer.model of Llama 2's kind, with `VOCABULARY_SIZE` pieces and then the added."""
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter([_TEXT]),
+        model_writer=(file := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=VOCABULARY_SIZE,
+        byte_fallback=True,
+        normalization_rule_name="identity",
+        remove_extra_whitespaces=False,
+        minloglevel=2,
+        num_threads=1,
+    )
+    model = sentencepiece_model_pb2.ModelProto.FromString(file.getvalue())
+    for piece in added_pieces:
+        model.pieces.add(piece=piece, type=model.SentencePiece.USER_DEFINED)
+    (Path(folder) / "tokenizer.model").write_bytes(model.SerializeToString())
+
+
 def tiny_tokenizer():
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -62,8 +97,7 @@ def tiny_tokenizer():
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    text = "the quick brown fox jumps over the lazy dog while seven wizards pack boxes 中文 😀"
-    tokenizer.train_from_iterator([text], trainer)
+    tokenizer.train_from_iterator([_TEXT], trainer)
     return PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<eos>", chat_template=CHAT_TEMPLATE
     )

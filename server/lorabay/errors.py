@@ -35,6 +35,11 @@ class AdapterTooLarge(AdapterError):
         self.size = size
 
 
+def abridge(names: list[str], shown: int = 3) -> str:
+    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
+    return ", ".join(sorted(names)[:shown]) + rest
+
+
 def kind_of(error: BaseException) -> str:
     """Without a client library's own message, which might quote a token or a signed address."""
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:

@@ -5,38 +5,31 @@ from pathlib import Path
 from typing import Any
 
 from lorabay.errors import UserError
-from lorabay.proto.shard_pb2 import Vocabulary
 
 GENERATION_CONFIG = "generation_config.json"
+TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # By their fields in `Vocabulary`.
-_ROUTER_FILES = {
-    "tokenizer": "tokenizer.json",
-    "tokenizer_config": "tokenizer_config.json",
+ROUTER_FILES = {
+    "tokenizer": TOKENIZER,
+    "tokenizer_config": TOKENIZER_CONFIG,
     "chat_template": "chat_template.jinja",
     "tool_use_template": "additional_chat_templates/tool_use.jinja",
 }
-VOCABULARY_FILES = (*_ROUTER_FILES.values(), GENERATION_CONFIG)
+# Read only where there is no tokenizer.json.
+SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+# Read only where tokenizer_config.json does not list the added tokens.
+TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
+VOCABULARY_FILES = (*ROUTER_FILES.values(), GENERATION_CONFIG, *SLOW_TOKENIZER_FILES, *TOKEN_LISTS)
 
 
 def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:
     try:
-        content = json.loads(_read(path, error))
+        content = json.loads(read_bytes(path, error))
     except (ValueError, RecursionError) as cause:
         raise error(f"{path.name} is not valid JSON: {cause}") from cause
     if not isinstance(content, dict):
         raise error(f"{path.name} does not hold a JSON object")
     return content
-
-
-def read_vocabulary(folder: Path, size: int, error: type[UserError]) -> Vocabulary:
-    """The router parses the tokenizer: doing so here would hold the GIL for long."""
-    paths = {field: folder / name for field, name in _ROUTER_FILES.items()}
-    generation = folder / GENERATION_CONFIG
-    return Vocabulary(
-        size=size,
-        eos_ids=read_eos_ids(generation, error) if generation.is_file() else [],
-        **{field: _read(path, error) for field, path in paths.items() if path.is_file()},
-    )
 
 
 def read_eos_ids(path: Path, error: type[UserError]) -> list[int]:
@@ -47,7 +40,7 @@ def read_eos_ids(path: Path, error: type[UserError]) -> list[int]:
     return [token for token in ids if token >= 0]
 
 
-def _read(path: Path, error: type[UserError]) -> bytes:
+def read_bytes(path: Path, error: type[UserError]) -> bytes:
     try:
         return path.read_bytes()
     except OSError as cause:

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from loguru import logger
 
 from lorabay import models
 from lorabay.adapters.loader import Loader
@@ -19,3 +20,12 @@ def load(llama):
         return loader.load(operator_source(str(folder)))[0].layout
 
     return load
+
+
+@pytest.fixture
+def logged():
+    """The messages that the test logs."""
+    messages = []
+    handler = logger.add(lambda line: messages.append(line.record["message"]), level="INFO")
+    yield messages
+    logger.remove(handler)

@@ -14,6 +14,7 @@ from safetensors.torch import load_file
 
 from harness.adapters import edit_config, edit_tensors, make_adapter
 from lorabay.adapters import config
+from lorabay.adapters.peft_fields import peft_defaults
 from lorabay.adapters.weights import read_weights
 from lorabay.errors import AdapterError, AdapterTooLarge
 
@@ -106,6 +107,25 @@ def test_every_field_of_peft_is_accounted_for():
     assert {field.name for field in dataclasses.fields(LoraConfig)} <= config._KNOWN
 
 
+def test_the_fields_read_from_pefts_source_are_those_of_its_class():
+    fields = {field.name: field.default for field in dataclasses.fields(LoraConfig)}
+    assert peft_defaults() == {
+        k: None if v is dataclasses.MISSING else v for k, v in fields.items()
+    }
+
+
+def test_an_unknown_field_starts_no_process(load, folder, monkeypatch, logged):
+    peft_defaults.cache_clear()
+    monkeypatch.delattr("subprocess.Popen._execute_child")
+    load(edit_config(folder, a_trainers_own="on"))
+    assert any("a_trainers_own" in message for message in logged)
+
+
+def test_a_misspelt_task_earns_a_warning(load, clean, folder, logged):
+    assert load(edit_config(folder, task_type="CASUAL_LM")).digest == load(clean).digest
+    assert any("CASUAL_LM" in message for message in logged)
+
+
 def test_a_newer_field_of_peft_is_refused_only_when_on(load, clean, folder, monkeypatch):
     monkeypatch.setattr(config, "_KNOWN", config._KNOWN - {"qalora_group_size"})
     assert load(edit_config(folder, qalora_group_size=16)).digest == load(clean).digest
@@ -124,17 +144,22 @@ def test_a_config_that_contradicts_its_tensors_is_refused(load, folder, fields, 
 
 def rename(tensors, where):
     for key in [key for key in tensors if where in key]:
-        tensors[key.replace("model.layers", "language_model.model.layers")] = tensors.pop(key)
+        tensors[key.replace("model.layers", "model.decoder.layers")] = tensors.pop(key)
 
 
 @pytest.mark.parametrize(
     ("damage", "cause"),
     [
-        (lambda t: rename(t, ""), "language_model.*more"),
-        (lambda t: rename(t, Q), "language_model"),
+        (lambda t: rename(t, ""), "decoder.*more"),
+        (lambda t: rename(t, Q), "decoder"),
         (lambda t: t.pop(f"{Q}.lora_B.weight"), "q_proj lacks its lora_B"),
         (lambda t: t.update({f"{Q}.lora_E": torch.ones(8, 1)}), "lora_E"),
-        (lambda t: t.update({f"{Q}.lora_A.default.weight": torch.ones(1)}), "default"),
+        (lambda t: t.update({f"{Q}.lora_A.default.weight": torch.ones(1)}), "contradicts"),
+        (
+            lambda t: t.update({f"{Q}.lora_A.{n}.weight": torch.ones(1) for n in "ab"}),
+            "several.*a, b",
+        ),
+        (lambda t: t.update({key: torch.empty(0) for key in t}), "empty.*ZeRO-3"),
         (lambda t: t.update({f"{Q}.lora_magnitude_vector": torch.ones(72)}), "magnitude"),
         (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(72)}), "bias for .*q_proj"),
         (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 72)}), "score"),
@@ -143,7 +168,7 @@ def rename(tensors, where):
         (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 72).char()}), "int8"),
         (lambda t: t[f"{Q}.lora_A.weight"][3, 5].fill_(torch.nan), "lora_A.weight has non-finite"),
         (lambda t: t[f"{Q}.lora_B.weight"][3, 5].fill_(-torch.inf), "non-finite"),
-        (lambda t: t.clear(), "no tensors"),
+        (lambda t: t.clear(), "no tensors.*ZeRO-3"),
     ],
 )
 def test_no_tensor_is_silently_dropped_or_misread(load, folder, damage, cause):
@@ -238,7 +263,8 @@ def test_a_pattern_for_each_module_of_a_70b_model_is_within_the_limits(folder):
     names = [f"self_attn.{kind}_proj" for kind in "qkvo"] + ["mlp.up", "mlp.gate", "mlp.down"]
     modules = [f"model.layers.{layer}.{name}" for layer in range(80) for name in names]
     ranks = {module: rank for rank, module in enumerate(modules, 1)}
-    sizes = config.AdapterConfig(edit_config(folder, rank_pattern=ranks)).ranks_and_scales(modules)
+    saved = config.AdapterConfig(edit_config(folder, rank_pattern=ranks))
+    sizes = saved.ranks_and_scales({module: [module] for module in modules})
     assert sizes == {module: (rank, 32 / rank) for module, rank in ranks.items()}
 
 

@@ -3,9 +3,7 @@
 import json
 import math
 import reprlib
-import subprocess
-import sys
-from functools import cache
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +11,10 @@ from loguru import logger
 
 from lorabay.adapters.confined import run_confined
 from lorabay.adapters.patterns import first_matches
+from lorabay.adapters.peft_fields import peft_defaults
 from lorabay.errors import AdapterError
 from lorabay.files import read_json
+from lorabay.spellings import unwrapped
 
 FILE = "adapter_config.json"
 _MAX_NAMES = 4096  # in a list that each module is looked up in
@@ -50,6 +50,7 @@ _KNOWN = _IMPLEMENTED | _DECIDED_BY_TENSORS | _WITHOUT_EFFECT | _REFUSED.keys()
 # The other initialisations train against an altered base model.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 _GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
+_CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
 
 
 class AdapterConfig:
@@ -65,28 +66,35 @@ class AdapterConfig:
         self._tokens = self._get("trainable_token_indices", list | dict, [])
         if len(self._saved_modules) > _MAX_NAMES:
             raise AdapterError(f"modules_to_save in {FILE} has more than {_MAX_NAMES} names")
+        self._saved_modules = tuple(map(unwrapped, self._saved_modules))
         if isinstance(self._tokens, dict) and len(self._tokens) > _MAX_NAMES:
             raise AdapterError(
                 f"trainable_token_indices in {FILE} has more than {_MAX_NAMES} names"
             )
 
-    def ranks_and_scales(self, modules: list[str]) -> dict[str, tuple[float, float]]:
-        ranks = self._per_module("rank_pattern", "r", modules)
-        alphas = self._per_module("alpha_pattern", "lora_alpha", modules)
+    def ranks_and_scales(
+        self, modules: Mapping[str, Collection[str]]
+    ) -> dict[str, tuple[float, float]]:
+        """Takes each module's spellings, as a pattern may have been written for any of them."""
+        spellings = list(map(list, modules.values()))
+        ranks = self._per_module("rank_pattern", "r", spellings)
+        alphas = self._per_module("alpha_pattern", "lora_alpha", spellings)
         return {
             module: (rank, alpha / (math.sqrt(abs(rank)) if self._use_rslora else rank))
             for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
         }
 
-    def is_private_copy(self, module: str) -> bool:
-        return module.endswith(self._saved_modules)
+    def is_private_copy(self, spellings: Collection[str]) -> bool:
+        return any(name.endswith(self._saved_modules) for name in spellings)
 
-    def token_ids(self, module: str) -> list[int]:
+    def token_ids(self, spellings: Collection[str]) -> list[int]:
         """The trainable tokens of a module that has some."""
         ids = self._tokens
         if isinstance(ids, dict):
             # A tied head that is not named shares the embedding's.
-            named = [value for key, value in ids.items() if module.endswith(key)]
+            named = [
+                ids[key] for key in ids if any(name.endswith(unwrapped(key)) for name in spellings)
+            ]
             ids = next(iter(named or ids.values()), [])
         if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < 2**31 for id in ids):
             raise AdapterError(f"trainable_token_indices in {FILE} must list token ids")
@@ -98,14 +106,14 @@ class AdapterConfig:
             raise AdapterError(f"{key} in {FILE} cannot be {json.dumps(value)[:80]}")
         return value
 
-    def _per_module(self, key: str, default_key: str, modules: list[str]) -> list[float]:
+    def _per_module(self, key: str, default_key: str, modules: list[list[str]]) -> list[float]:
         patterns, default = self._get(key, dict, {}), self.fields.get(default_key, 8)
         values = [_checked_number(key, value) for value in patterns.values()]
         default = _checked_number(default_key, default)
         if not patterns:
             return [default] * len(modules)
         try:
-            found = run_confined(first_matches, list(patterns), modules)
+            found = run_confined(first_matches, list(map(unwrapped, patterns)), modules)
         except ValueError as error:
             raise AdapterError(f"{key} in {FILE}: {error}") from error
         return [default if index is None else values[index] for index in found]
@@ -125,26 +133,20 @@ def _refuse_other_forms(fields: dict[str, Any]) -> None:
             raise AdapterError(f"{FILE} sets {key}, and {form} is not supported")
     if (kind := fields.get("peft_type")) != "LORA":
         raise AdapterError(f"peft_type is {json.dumps(kind)}, and only LORA is supported")
-    if (task := fields.get("task_type")) not in _GENERATING_TASKS:
+    if str(task := fields.get("task_type")).upper() in _CLASSIFYING_TASKS:
         raise AdapterError(f"task_type is {task}, and classification heads are not supported")
+    if task not in _GENERATING_TASKS:
+        logger.warning("Taking task_type {} in an {} for CAUSAL_LM", reprlib.repr(task), FILE)
     start = fields.get("init_lora_weights")
     if (start.lower() if isinstance(start, str) else start) not in _PLAIN_INITIALISATIONS:
         raise AdapterError(
             f"init_lora_weights is {start!r}, so it was trained against an altered base model; "
             "save it with PEFT's path_initial_model_for_weight_conversion"
         )
-    unknown = sorted(key for key in fields.keys() - _KNOWN if fields[key])
-    for key in unknown:
-        if key in _peft_defaults() and fields[key] != _peft_defaults()[key]:
+    unknown = sorted(key for key in fields.keys() - _KNOWN if fields[key] is not None)
+    defaults = peft_defaults() if unknown else {}
+    for key in filter(defaults.__contains__, unknown):
+        if (fields[key] or None) != (defaults[key] or None):
             raise AdapterError(f"{FILE} sets {key}, which is not supported")
-    if ignored := [key for key in unknown if key not in _peft_defaults()]:
+    if ignored := [key for key in unknown if key not in defaults and fields[key]]:
         logger.warning("Ignoring {} in an {}: unknown to PEFT too", reprlib.repr(ignored), FILE)
-
-
-@cache
-def _peft_defaults() -> dict[str, Any]:
-    # In another process, since importing PEFT would stall the engine and stay in memory.
-    script = "import json, peft; print(json.dumps(peft.LoraConfig().to_dict(), default=str))"
-    output = subprocess.run([sys.executable, "-P", "-c", script], capture_output=True, check=True)
-    defaults: dict[str, Any] = json.loads(output.stdout.splitlines()[-1])
-    return defaults

@@ -17,13 +17,13 @@ from lorabay.adapters.saved import read_saved
 from lorabay.adapters.slices import join_slices, take_slice
 from lorabay.adapters.sources import Sources
 from lorabay.adapters.store import Store, Stored
-from lorabay.errors import AdapterError, AdapterTooLarge, SourceUnavailable
-from lorabay.files import read_vocabulary
+from lorabay.errors import AdapterTooLarge, SourceUnavailable
 from lorabay.models.decoder import Decoder
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import lora_size
 from lorabay.parallel import ALONE, Group
 from lorabay.proto.shard_pb2 import AdapterSource, Merge, Vocabulary
+from lorabay.vocabulary import read_adapter_vocabulary
 
 # Packing holds an adapter twice over. Two at a time let a small one pass a large one.
 _PACKING_AT_ONCE = 2
@@ -43,15 +43,18 @@ class Loader:
     sources: Sources
     pool_bytes: int
     group: Group = ALONE
+    base_tokenizer: bytes = b""
     _packing: threading.Semaphore = field(
         default_factory=lambda: threading.Semaphore(_PACKING_AT_ONCE)
     )
 
     def load(self, source: AdapterSource) -> Loaded:
-        with self.sources.fetch(source) as (kind, folder), self._packing:
-            saved = read_saved(folder, self._check_size)
-            stored = self._pack(fit(saved, self.model, self.format.dtype))
-            vocabulary = read_vocabulary(folder, stored.layout.vocabulary_size, AdapterError)
+        with self.sources.fetch(source) as (kind, folder):
+            with self._packing:
+                saved = read_saved(folder, self._check_size, self.model.site_names.find)
+                stored = self._pack(fit(saved, self.model, self.format.dtype))
+            size = stored.layout.vocabulary_size
+            vocabulary = read_adapter_vocabulary(folder, size, self.base_tokenizer)
         if (trained_on := saved.config.base_model) not in ("", self.model_id):
             logger.warning("Adapter {!r} names {!r} as its base model", source.id, trained_on)
         return Loaded(stored, vocabulary, kind)

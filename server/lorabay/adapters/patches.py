@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from lorabay.adapters.saved import Lora, Module, Saved, abridge
-from lorabay.errors import AdapterError
+from lorabay.adapters.saved import Lora, Module, Saved
+from lorabay.errors import AdapterError, abridge
 from lorabay.models.decoder import Decoder
 from lorabay.models.layers import Site
 from lorabay.ops.matrix import Format
@@ -30,7 +30,7 @@ class Fitted:
 
 def fit(saved: Saved, model: Decoder, dtype: torch.dtype) -> Fitted:
     sites = {site.name: site for site in model.sites}
-    modules = {n: m for n, m in saved.modules.items() if not n.startswith(model.idle_modules)}
+    modules = {n: m for n, m in saved.modules.items() if not model.is_idle(n)}
     if stray := [key for name in modules.keys() - sites.keys() for key in modules[name].keys]:
         raise AdapterError(f"the base model has no module for {abridge(stray)}")
     tokens, head = model.token_site, model.head_site

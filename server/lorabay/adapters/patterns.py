@@ -3,12 +3,12 @@
 import re
 
 
-def first_matches(patterns: list[str], modules: list[str]) -> list[int | None]:
-    """For each module, the index of the first pattern that fits."""
+def first_matches(patterns: list[str], modules: list[list[str]]) -> list[int | None]:
+    """For each module, the index of the first pattern that fits one of its spellings."""
     compiled = [_compile(pattern) for pattern in patterns]
     return [
-        next((index for index, regex in enumerate(compiled) if regex.match(module)), None)
-        for module in modules
+        next((i for i, regex in enumerate(compiled) for name in names if regex.match(name)), None)
+        for names in modules
     ]
 
 

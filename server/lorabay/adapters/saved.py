@@ -1,24 +1,18 @@
 """An adapter as PEFT saved it, sorted by module. No base model is needed to read it."""
 
-import re
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
 from torch import Tensor
 
 from lorabay.adapters.config import AdapterConfig
+from lorabay.adapters.keys import Key, is_training_state, parse_key
 from lorabay.adapters.weights import SizeCheck, read_weights
-from lorabay.errors import AdapterError
+from lorabay.errors import AdapterError, abridge
 
-PREFIX = "base_model.model."
-_KEY = re.compile(
-    re.escape(PREFIX) + r"(?P<module>(?:(?!lora_).)+?)"
-    r"(?P<wrappers>(?:\.(?:base_layer|token_adapter|modules_to_save|original_module))*)"
-    r"\.(?P<role>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
-    r"|lora_magnitude_vector(?:\.weight)?|trainable_tokens_delta|weight|bias)"
-)
-_TRAINING_STATE = re.compile(r"\.(lora_velora_embed|lora_monteclora_sampler)(\.|$)")
+_ZERO_3 = "DeepSpeed's ZeRO-3 saves such files unless the weights are gathered first"
 
 
 @dataclass(frozen=True)
@@ -50,45 +44,60 @@ class Module:
 @dataclass(frozen=True)
 class Saved:
     config: AdapterConfig
-    tensors: dict[str, Tensor]
+    tensors: dict[str, Tensor]  # under the keys that `save_pretrained` would write
     modules: dict[str, Module]
 
 
-def read_saved(folder: Path, check_size: SizeCheck = lambda _: None) -> Saved:
+def read_saved(
+    folder: Path,
+    check_size: SizeCheck = lambda _: None,
+    find_module: Callable[[str], str] = lambda name: name,
+) -> Saved:
+    """`find_module` gives the one name for all of a module's spellings."""
     config = AdapterConfig(folder)
-    tensors = read_weights(folder, check_size)
+    stored = read_weights(folder, check_size)
+    tensors: dict[str, Tensor] = {}
     roles: dict[str, dict[str, Tensor]] = defaultdict(dict)
-    keys, stray = defaultdict(list), []
-    for key, tensor in tensors.items():
-        if _TRAINING_STATE.search(key):
-            continue
-        if not (match := _KEY.fullmatch(key)):
-            stray.append(key)
-            continue
-        name, role = match["module"], match["role"]
+    keys: dict[str, list[str]] = defaultdict(list)
+    spellings: dict[str, set[str]] = defaultdict(set)
+    for text, key in _parse_keys(stored).items():
+        name, role, tensor = find_module(key.usual_module), key.role, stored[text]
+        if not tensor.numel() and role != "trainable_tokens_delta":
+            raise AdapterError(f"tensor {text} is empty; {_ZERO_3}")
+        spellings[name] |= {name, key.module}
         if role == "weight":
-            is_copy = config.is_private_copy(name) and "original_module" not in match["wrappers"]
-            role = "private" if is_copy else "shared"
+            is_copy = "modules_to_save" in key.wrappers or config.is_private_copy(spellings[name])
+            role = "private" if is_copy and "original_module" not in key.wrappers else "shared"
+        elif role == "bias" and "original_module" in key.wrappers:
+            role = "original_bias"
         earlier = roles[name].setdefault(role.removesuffix(".weight"), tensor)
         if earlier is not tensor and not earlier.equal(tensor):
-            raise AdapterError(f"tensor {key} contradicts another for the same module")
-        keys[name].append(key)
-    if stray:
-        raise AdapterError(f"it has tensors that are not LoRA's: {abridge(stray)}")
-    if not roles:
-        raise AdapterError("its weights file has no tensors")
-    sizes = config.ranks_and_scales(list(roles))
-    modules = {name: _module(name, keys[name], roles[name], config, *sizes[name]) for name in roles}
+            raise AdapterError(f"tensor {text} contradicts another for the same module")
+        keys[name].append(text)
+        tensors[key.as_saved(name)] = tensor
+    sizes = config.ranks_and_scales(spellings)
+    modules = {
+        name: _module(name, spellings[name], keys[name], roles[name], config, *sizes[name])
+        for name in roles
+    }
     return Saved(config, tensors, modules)
 
 
-def abridge(names: list[str], shown: int = 3) -> str:
-    rest = f" and {len(names) - shown} more" if len(names) > shown else ""
-    return ", ".join(sorted(names)[:shown]) + rest
+def _parse_keys(tensors: dict[str, Tensor]) -> dict[str, Key]:
+    parsed = {text: parse_key(text) for text in tensors if not is_training_state(text)}
+    keys = {text: key for text, key in parsed.items() if key}
+    if stray := list(parsed.keys() - keys.keys()):
+        raise AdapterError(f"it has tensors that are not LoRA's: {abridge(stray)}")
+    if not keys:
+        raise AdapterError(f"its weights file has no tensors; {_ZERO_3}")
+    if len(adapters := {key.adapter for key in keys.values() if key.adapter}) > 1:
+        raise AdapterError(f"its weights file holds several adapters: {abridge(list(adapters))}")
+    return keys
 
 
 def _module(
     name: str,
+    spellings: set[str],
     keys: list[str],
     roles: dict[str, Tensor],
     config: AdapterConfig,
@@ -100,10 +109,10 @@ def _module(
         is_embedding=any(role.startswith("lora_embedding") for role in roles),
         private_weight=roles.get("private"),
         shared_weight=roles.get("shared"),
-        bias=roles.get("bias"),
+        bias=roles.get("bias", roles.get("original_bias")),
     )
     if (rows := roles.get("trainable_tokens_delta")) is not None:
-        ids = config.token_ids(name)
+        ids = config.token_ids(spellings)
         if rows.dim() != 2 or len(rows) != len(ids) or len(set(ids)) != len(ids):
             raise AdapterError(f"trainable_token_indices does not match the rows saved for {name}")
         module.tokens = ids, rows

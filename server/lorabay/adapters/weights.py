@@ -2,16 +2,18 @@
 
 import math
 import zipfile
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 
 import torch
+from loguru import logger
 from safetensors import safe_open
 from torch import Tensor
 
 from lorabay.adapters.confined import run_confined
+from lorabay.adapters.keys import is_bystander
 from lorabay.adapters.pickles import View, list_views
-from lorabay.errors import AdapterError
+from lorabay.errors import AdapterError, abridge
 
 FILES = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
 _LFS_POINTER = b"version https://git-lfs"
@@ -57,20 +59,28 @@ def is_finite(tensor: Tensor) -> bool:
     return tensor.numel() == 0 or all(map(math.isfinite, torch.aminmax(tensor)))
 
 
+def _without_bystanders(keys: Collection[str]) -> list[str]:
+    # A longer name is refused later, and could make a regex slow.
+    if ignored := {key for key in keys if len(key) <= _MAX_NAME and is_bystander(key)}:
+        logger.warning("Ignoring an adapter's {}: no effect on its text", abridge(list(ignored)))
+    return [key for key in keys if key not in ignored]
+
+
 def _read_safetensors(path: Path, check_size: SizeCheck) -> dict[str, Tensor]:
     with path.open("rb") as file:
         if int.from_bytes(file.read(8), "little") > _MAX_INDEX_BYTES:
             raise ValueError(f"it is damaged, or its header exceeds {_MAX_INDEX_BYTES} bytes")
     # Not mapped: a file that is cut short while mapped kills the process.
     with safe_open(path, "pt", backend="pread") as file:
-        keys = file.keys()
+        keys = _without_bystanders(file.keys())
         check_size({key: file.get_slice(key).get_shape() for key in keys})
         return {key: file.get_tensor(key) for key in keys}
 
 
 def _read_pickle(path: Path, check_size: SizeCheck) -> dict[str, Tensor]:
     """Not by `torch.load`: with `weights_only` it runs no code, but a small file can hang it."""
-    views = {key: View(*view) for key, view in run_confined(list_views, str(path)).items()}
+    listed = run_confined(list_views, str(path))
+    views = {key: View(*listed[key]) for key in _without_bystanders(listed)}
     check_size({key: view.shape for key, view in views.items()})
     size, tensors = path.stat().st_size, {}
     with zipfile.ZipFile(path) as archive:

@@ -91,10 +91,12 @@ def check(
     checkpoint = Checkpoint(model_id, revision)
     chosen = checkpoint.choose_dtype(dtype)
     model = models.load(checkpoint, Format(chosen))
-    loader = Loader(model_id, model, Format(chosen), Sources([]), sys.maxsize)
+    base = checkpoint.vocabulary(model.vocabulary_size)
+    loader = Loader(
+        model_id, model, Format(chosen), Sources([]), sys.maxsize, base_tokenizer=base.tokenizer
+    )
     try:
         stored, vocabulary, _ = loader.load(operator_source(adapter))
-        base = checkpoint.vocabulary(model.vocabulary_size)
         both = (base.SerializeToString(), vocabulary.SerializeToString())
         if problem := _native.check_vocabulary(*both):
             raise AdapterError(problem)

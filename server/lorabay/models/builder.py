@@ -1,6 +1,6 @@
 """Makes one shard's layers out of a checkpoint's tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 
@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from lorabay.memory import Region
-from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.decoder import Decoder
 from lorabay.models.layers import Embedding, Linear, Site, SiteKind, Split
+from lorabay.models.tensors import Tensors
 from lorabay.ops import Heads, Norm, Part
 from lorabay.ops.matrix import Format, Matrix, Panels, Rows
 from lorabay.parallel import Group
@@ -20,17 +21,20 @@ _OUTPUTS, _INPUTS = 0, 1
 class Builder:
     """Layers lie in memory in the order they are made, which should be the order they run in."""
 
-    def __init__(self, checkpoint: Checkpoint, format: Format, group: Group, longest: int) -> None:
-        self._checkpoint, self._format, self._group = checkpoint, format, group
+    def __init__(self, tensors: Tensors, format: Format, group: Group) -> None:
+        self._tensors, self._format, self._group = tensors, format, group
         self._region = Region()
-        self.rank, self.longest = group.rank, longest
+        self.rank = group.rank
         self.sites: list[Site] = []
 
     def heads(self, whole: Heads) -> Heads:
         queries = self._group.share(whole.queries, "attention heads")
         keys = self._group.share(whole.keys, "key and value heads")
-        rotary = None if whole.rotary is None else whole.rotary.to(self._format.device)
-        return replace(whole, queries=queries, keys=keys, rotary=rotary)
+        return replace(whole, queries=queries, keys=keys)
+
+    def tie(self, embedding: str, head: str) -> bool:
+        """Whether a pair that the config ties does share its weights."""
+        return self._tensors.tie(f"{embedding}.weight", f"{head}.weight")
 
     def embedding(
         self, name: str, count: int, width: int, by_position: bool = False, scale: float = 1.0
@@ -135,14 +139,17 @@ class Builder:
     def _read(self, site: Site, part: tuple[slice, ...]) -> Tensor:
         name = f"{site.name}.weight"
         if site.transposed:
-            return self._checkpoint.tensor(name, site.shape[::-1], part[::-1]).T
-        return self._checkpoint.tensor(name, site.shape, part)
+            return self._tensors.read(name, site.shape[::-1], part[::-1]).T
+        return self._tensors.read(name, site.shape, part)
 
     def _bias(self, name: str, length: int, is_present: bool) -> Tensor | None:
         return self._vector(f"{name}.bias", length) if is_present else None
 
     def _vector(self, name: str, length: int) -> Tensor:
-        return self._checkpoint.tensor(name, (length,)).float()
+        return self._tensors.read(name, (length,)).float()
+
+
+Build = Callable[[Builder], Decoder]
 
 
 def _joined(tensors: list[Tensor], axis: int) -> Tensor:

@@ -1,39 +1,69 @@
-"""A model's config.json."""
+"""A model's config.json. transformers supplies its defaults, and reads its older spellings."""
 
+from collections.abc import Callable, Collection
+from types import SimpleNamespace
 from typing import Any
 
+from lorabay.config_defaults import Fields
 from lorabay.errors import StartError
+from lorabay.ops import Activation
+
+FILE = "config.json"
+# Each group is one function under several names.
+_ACTIVATIONS: dict[str, Activation] = {
+    **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"), "gelu_tanh"),
+    **dict.fromkeys(("gelu_fast", "gelu_accurate"), "gelu_tanh"),
+}
 
 
-class Config:
-    """Null counts as absent, except that it overrides a family's default."""
-
-    def __init__(self, fields: dict[str, Any]) -> None:
-        self.fields = fields
+class Config(SimpleNamespace):
+    """Has the attributes of transformers' config."""
 
     @staticmethod
-    def of_text_model(fields: dict[str, Any]) -> "Config":
-        """A model that also has vision keeps most fields in `text_config`."""
-        outer = {key: value for key, value in fields.items() if value is not None}
-        return Config(fields | (fields.get("text_config") or {}) | outer)
+    def of(fields: Fields) -> "Config":
+        config = Config(**fields)
+        if text := fields.get("text_config"):
+            config.text_config = Config(**text)
+        return config
 
-    def with_defaults(self, **defaults: Any) -> "Config":
-        return Config(defaults | self.fields)
 
-    def changed(self, **fields: Any) -> "Config":
-        return Config(self.fields | fields)
+def read_config(
+    fields: Fields, model_types: Collection[str], with_defaults: Callable[[Fields], Fields]
+) -> Config:
+    """Refuses what no family implements."""
+    if not isinstance(kind := fields.get("model_type"), str) or kind not in model_types:
+        raise StartError(f"model_type {kind!r} is not supported, only {', '.join(model_types)}")
+    for architecture in fields.get("architectures") or []:
+        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration", "Model")):
+            raise StartError(f"architecture {architecture!r} does not generate text")
+    for level in (fields, fields.get("text_config") or {}):
+        for key in ("quantization_config", "quantization", "compression_config"):
+            if quantisation := level.get(key):
+                method = quantisation.get("quant_method", "an unnamed method")
+                raise StartError(
+                    f"quantised models are not supported, and its {key} names {method}"
+                )
+        if level.get("per_layer_config"):
+            raise unsupported("per_layer_config", level["per_layer_config"])
+        if level.get("is_causal") is False:
+            raise unsupported("is_causal", False)
+    try:
+        return Config.of(with_defaults(fields))
+    except ValueError as error:
+        raise StartError(f"transformers cannot read the model's {FILE}: {error}") from error
 
-    def get(self, key: str, default: Any = None) -> Any:
-        return default if (value := self.fields.get(key)) is None else value
 
-    def __getitem__(self, key: str) -> Any:
-        if (value := self.get(key)) is None:
-            raise StartError(f"the model's config.json has no {key}")
-        return value
+def require(config: Config, key: str, *supported: Any) -> None:
+    """Refuses a feature that is not implemented. An absent or null field asks for none."""
+    if (value := getattr(config, key, None)) is not None and value not in supported:
+        raise unsupported(key, value)
 
-    def require(self, key: str, *supported: Any) -> Any:
-        """Refuses a feature that is not implemented. The first supported value is the default."""
-        value = self.get(key, supported[0])
-        if value not in supported:
-            raise StartError(f"{key} = {value!r} in the model's config.json is not supported")
-        return value
+
+def read_activation(config: Config, key: str) -> Activation:
+    require(config, key, *_ACTIVATIONS)
+    return _ACTIVATIONS[getattr(config, key)]
+
+
+def unsupported(key: str, value: Any) -> StartError:
+    return StartError(f"{key} = {value!r} in the model's {FILE} is not supported")

@@ -1,12 +1,16 @@
 """The forward pass that all families share."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 
+import torch
 from torch import Tensor
 
 from lorabay.models.layers import Embedding, Linear, Site
+from lorabay.models.rotary import Rotary
 from lorabay.ops import Activation, Heads, Norm, Ops
+from lorabay.spellings import Names, stem
 
 
 @dataclass(frozen=True)
@@ -15,6 +19,7 @@ class Attention:
     qkv: Linear
     heads: Heads
     out: Linear
+    rotary: Rotary | None = None  # `heads` gets its table from `Decoder.reaching`
     head_norms: tuple[Norm, Norm] | None = None  # of each query, and of each key
     out_norm: Norm | None = None
 
@@ -52,7 +57,7 @@ class Decoder:
     sites: list[Site]
     rank: int  # of the shard
     logit_cap: float | None = None
-    idle_modules: tuple[str, ...] = ()  # how the names begin of those that text never reaches
+    idle_modules: tuple[str, ...] = ()  # how the stems begin of those that text never reaches
 
     @property
     def vocabulary_size(self) -> int:
@@ -83,6 +88,26 @@ class Decoder:
     @property
     def is_tied(self) -> bool:
         return self.head.weight is self.tokens.weight
+
+    @cached_property
+    def site_names(self) -> Names:
+        return Names(site.name for site in self.sites)
+
+    @property
+    def rotaries(self) -> set[Rotary]:
+        return {attention.rotary for attention, _ in self.blocks if attention.rotary}
+
+    def is_idle(self, name: str) -> bool:
+        return stem(name).startswith(self.idle_modules)
+
+    def reaching(self, positions: int, device: torch.device) -> "Decoder":
+        """With the rotary tables that `forward` needs, for requests of up to that many tokens."""
+        tables = {rotary: rotary.table(positions).to(device) for rotary in self.rotaries}
+        blocks = [
+            (replace(a, heads=replace(a.heads, rotary=tables[a.rotary])) if a.rotary else a, mlp)
+            for a, mlp in self.blocks
+        ]
+        return replace(self, blocks=blocks)
 
     def forward(self, ops: Ops, caches: Sequence[Tensor]) -> Tensor:
         """Everything but the head, which only some rows need."""

@@ -1,13 +1,13 @@
 """The design that most families share: RMSNorm, rotary positions, grouped heads, a gated MLP."""
 
-from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 
 from lorabay.errors import StartError
-from lorabay.models.builder import Builder
-from lorabay.models.config import Config
+from lorabay.models.builder import Build, Builder
+from lorabay.models.config import Config, read_activation, unsupported
 from lorabay.models.decoder import Attention, Decoder, Mlp
-from lorabay.models.rotary import read_rotary
+from lorabay.models.rotary import Rotary, read_rotary
 from lorabay.ops import Activation, Heads, Norm
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -20,7 +20,7 @@ class Traits:
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
-    activation: Activation = "silu"
+    activation_key: str = "hidden_act"
     is_saved_fused: bool = False  # as qkv_proj and gate_up_proj
     has_head_norms: bool = False
     has_out_norms: bool = False
@@ -30,31 +30,45 @@ class Traits:
     score_cap: float | None = None
     logit_cap: float | None = None
     rotates_part: bool = False
-    is_sliding: Callable[[int], bool] = lambda layer: False  # where `layer_types` does not say
-    sliding_rotary: Config | None = None  # if those layers have their own
+    layer_type: str = FULL  # of every layer, where the config has no `layer_types`
+    has_rotary_by_layer_type: bool = False
     prefix: str = "model"
+    idle_modules: tuple[str, ...] = ()
 
 
-def build(config: Config, make: Builder, traits: Traits) -> Decoder:
-    width, inner = config["hidden_size"], config["intermediate_size"]
-    queries = config["num_attention_heads"]
-    keys = config.get("num_key_value_heads", queries)
-    size = config.get("head_dim", width // queries)
-    epsilon = config.get("rms_norm_eps", 1e-6)
+def describe(config: Config, traits: Traits) -> Build:
+    queries, keys = config.num_attention_heads, config.num_key_value_heads
     if queries % keys:
         raise StartError(f"num_key_value_heads = {keys} does not divide the {queries} heads")
+    count = config.num_hidden_layers
+    kinds = getattr(config, "layer_types", None) or [traits.layer_type] * count
+    if len(kinds) != count or set(kinds) - {FULL, SLIDING}:
+        raise unsupported("layer_types", kinds)
 
-    rotary = read_rotary(config, size)
-    if 2 * len(rotary.frequencies) != size and not traits.rotates_part:
+    size = getattr(config, "head_dim", None) or config.hidden_size // queries
+    if traits.has_rotary_by_layer_type:
+        rotaries = {kind: read_rotary(config, size, kind) for kind in set(kinds)}
+    else:
+        rotaries = dict.fromkeys(kinds, read_rotary(config, size))
+    if not traits.rotates_part and any(2 * len(r.frequencies) != size for r in rotaries.values()):
         raise StartError("partial_rotary_factor in the model's config.json is not supported")
-    positions = min(rotary.context_length, make.longest)
-    scale = traits.score_scale or size**-0.5
-    whole = Heads(queries, keys, size, scale, rotary.table(positions), cap=traits.score_cap)
-    full = sliding = make.heads(whole)
-    if traits.sliding_rotary:
-        table = read_rotary(traits.sliding_rotary, size).table(positions)
-        sliding = make.heads(replace(whole, rotary=table))
-    heads = {FULL: full, SLIDING: replace(sliding, window=config.get("sliding_window"))}
+    heads = Heads(queries, keys, size, traits.score_scale or size**-0.5, None, cap=traits.score_cap)
+    activation = read_activation(config, traits.activation_key)
+    return partial(_build, config, traits, kinds, heads, rotaries, activation)
+
+
+def _build(
+    config: Config,
+    traits: Traits,
+    kinds: list[str],
+    whole: Heads,
+    rotaries: dict[str, Rotary],
+    activation: Activation,
+    make: Builder,
+) -> Decoder:
+    width, inner, epsilon = config.hidden_size, config.intermediate_size, config.rms_norm_eps
+    queries, keys, size, full = whole.queries, whole.keys, whole.size, make.heads(whole)
+    heads = {FULL: full, SLIDING: replace(full, window=getattr(config, "sliding_window", None))}
 
     def norm(name: str, length: int = width) -> Norm:
         return make.norm(name, length, epsilon, offset=traits.norm_offset)
@@ -72,6 +86,7 @@ def build(config: Config, make: Builder, traits: Traits) -> Decoder:
             make.fan_out(width, qkv, traits.qkv_bias),
             heads[kind],
             make.fan_in(f"{stem}.o_proj", queries * size, width, traits.out_bias),
+            rotaries[kind],
             (norm(f"{stem}.q_norm", size), norm(f"{stem}.k_norm", size))
             if traits.has_head_norms
             else None,
@@ -84,31 +99,24 @@ def build(config: Config, make: Builder, traits: Traits) -> Decoder:
         return Mlp(
             norm(f"{layer}.{first_norm}_layernorm"),
             make.fan_out(width, up, traits.mlp_bias),
-            traits.activation,
+            activation,
             make.fan_in(f"{layer}.mlp.down_proj", inner, width, traits.mlp_bias),
             norm(f"{layer}.post_feedforward_layernorm") if traits.has_out_norms else None,
         )
 
-    prefix, count = traits.prefix, config["vocab_size"]
-    tokens = make.embedding(f"{prefix}.embed_tokens", count, width, scale=traits.embedding_scale)
-    layers = {f"{prefix}.layers.{i}": kind for i, kind in enumerate(_kinds(config, traits))}
+    prefix, embedding = traits.prefix, f"{traits.prefix}.embed_tokens"
+    is_tied = config.tie_word_embeddings and make.tie(embedding, "lm_head")
+    tokens = make.embedding(embedding, config.vocab_size, width, scale=traits.embedding_scale)
+    layers = {f"{prefix}.layers.{i}": kind for i, kind in enumerate(kinds)}
     return Decoder(
         tokens=tokens,
         positions=None,
         blocks=[(attention(layer, kind), mlp(layer)) for layer, kind in layers.items()],
         norm=norm(f"{prefix}.norm"),
-        head=make.head("lm_head", tokens, config.get("tie_word_embeddings", False)),
-        context_length=rotary.context_length,
+        head=make.head("lm_head", tokens, is_tied),
+        context_length=(rotaries.get(FULL) or rotaries[SLIDING]).context_length,
         sites=make.sites,
         rank=make.rank,
         logit_cap=traits.logit_cap,
+        idle_modules=traits.idle_modules,
     )
-
-
-def _kinds(config: Config, traits: Traits) -> list[str]:
-    count = config["num_hidden_layers"]
-    usual = [SLIDING if traits.is_sliding(layer) else FULL for layer in range(count)]
-    kinds: list[str] = config.get("layer_types", usual)
-    if len(kinds) != count or set(kinds) - {FULL, SLIDING}:
-        raise StartError(f"layer_types = {kinds} in the model's config.json is not supported")
-    return kinds

@@ -1,64 +1,54 @@
-"""Rotary positions, and the ways that models stretch them."""
+"""Rotary positions. transformers has the formulas by which models stretch them."""
 
-import math
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from lorabay.models.config import Config
+from lorabay.models.config import Config, unsupported
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rotary:
     frequencies: Tensor
     amplitude: float
     context_length: int
 
+    @property
+    def position_bytes(self) -> int:
+        return 2 * self.frequencies.nbytes
+
     def table(self, positions: int) -> Tensor:
-        """As `Heads.rotary`."""
-        angles = torch.outer(torch.arange(positions).float(), self.frequencies)
-        return torch.cat([angles.cos(), angles.sin()], dim=1) * self.amplitude
+        """As `Heads.rotary`. In place, as it may have a million rows."""
+        table = torch.outer(torch.arange(positions).float(), self.frequencies.repeat(2))
+        cosines, sines = table.chunk(2, dim=1)
+        cosines.cos_()
+        sines.sin_()
+        return table.mul_(self.amplitude)
 
 
-def read_rotary(config: Config, head_size: int) -> Rotary:
-    # transformers 5 gathers in rope_parameters what earlier releases spread over the config.
-    own = config.get("rope_scaling") or config.get("rope_parameters", {})
-    rope = Config(config.fields | {"rope_type": own.get("type")} | own)
-    kind = rope.require("rope_type", "default", "dynamic", "linear", "llama3", "yarn", "longrope")
-    size, theta = int(head_size * rope.get("partial_rotary_factor", 1)), rope.get("rope_theta", 1e4)
-    plain = 1.0 / theta ** (torch.arange(0, size, 2) / size)
-    context = config["max_position_embeddings"]
-    key = "original_max_position_embeddings"
-    trained = config.get(key, rope.get(key, context))
+def read_rotary(config: Config, head_dim: int, layer_type: str | None = None) -> Rotary:
+    """`layer_type` is for a family in which each kind of layer has its own."""
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind, context = rope["rope_type"], config.max_position_embeddings
+    if kind == "default":
+        size = int(head_dim * (rope.get("partial_rotary_factor") or 1))
+        return Rotary(1.0 / rope["rope_theta"] ** (torch.arange(0, size, 2) / size), 1.0, context)
 
-    if kind in ("default", "dynamic"):  # the latter stretches only beyond the context
-        return Rotary(plain, 1.0, context)
+    # This takes over a second, so only a model that is stretched pays for it.
+    from transformers import PreTrainedConfig
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+    if kind not in ROPE_INIT_FUNCTIONS:
+        raise unsupported("rope_type", kind)
+    theirs = PreTrainedConfig()
+    vars(theirs).update(vars(config))
+    # These are the frequencies of a short sequence. Beyond the context, or LongRoPE's trained
+    # length, all positions would get others, which voids the KV cache.
+    frequencies, amplitude = ROPE_INIT_FUNCTIONS[kind](theirs, layer_type=layer_type)
+    trained = rope.get("original_max_position_embeddings")
     if kind == "longrope":
-        # Beyond the trained length all positions get other frequencies, which voids the KV cache.
-        stretch = max(rope.get("factor", context / trained), 1)
-        amplitude = math.sqrt(1 + math.log(stretch) / math.log(trained))
-        frequencies = plain / torch.tensor(rope["short_factor"])
-        return Rotary(frequencies, rope.get("attention_factor", amplitude), min(trained, context))
-
-    # The others slow down a share of each frequency.
-    factor, amplitude, slowed = rope["factor"], 1.0, torch.ones_like(plain)
-    if kind == "llama3":
-        turns = trained * plain / (2 * math.pi)
-        slowed = 1 - _ramp(turns, rope["low_freq_factor"], rope["high_freq_factor"])
+        context = min(context, trained)
     if kind == "yarn":
-        rope.require("mscale_all_dim", 0)
-        rope.require("truncate", True)
-        fast, slow = (
-            size * math.log(trained / (turns * 2 * math.pi)) / (2 * math.log(theta))
-            for turns in (rope.get("beta_fast", 32), rope.get("beta_slow", 1))
-        )
-        first, last = max(math.floor(fast), 0), min(math.ceil(slow), size - 1)
-        slowed = _ramp(torch.arange(size // 2), first, last)
-        amplitude = rope.get("attention_factor", 1 + 0.1 * math.log(max(factor, 1)))
-        context = max(context, int(trained * factor))
-    return Rotary(plain / factor * slowed + plain * (1 - slowed), amplitude, context)
-
-
-def _ramp(x: Tensor, low: float, high: float) -> Tensor:
-    return ((x - low) / (high - low or 1e-3)).clamp(0, 1)
+        context = max(context, int(trained * (rope["factor"] or 1)))
+    return Rotary(frequencies, amplitude, context)

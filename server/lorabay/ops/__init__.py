@@ -96,15 +96,17 @@ class Backend(Protocol):
     name: str
     threads: int
     format: Format
+    position_bytes: int  # what each token of the longest request costs, besides its keys and values
     head_rows: int  # logits are wide, so the head takes only this many rows at a time
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         """The tokens in a KV block, and the elements that it takes in one layer."""
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
     ) -> Program:
         """Makes a forward pass callable on batches. Each call may overwrite the last result.
 
-        A pass that `repeats` is worth preparing for each number of decodes.
+        `longest` is for a pass that attends: the most tokens that a request has. Such a pass is
+        worth preparing for each number of decodes.
         """

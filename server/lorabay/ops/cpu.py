@@ -23,6 +23,7 @@ from lorabay.parallel import ALONE, Group
 
 class CpuBackend:
     head_rows = 64
+    position_bytes = 0  # attention's buffers grow with the requests that do come
 
     def __init__(
         self,
@@ -42,7 +43,7 @@ class CpuBackend:
         return tokens, per_head * heads.keys
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
     ) -> Program:
         arrays = _array(arena), _array(table.flatten(1))
         new_program = partial(_native.Program, self._is_bfloat16, *arrays)

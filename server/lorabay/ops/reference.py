@@ -22,12 +22,13 @@ class ReferenceBackend:
     name: str = "reference"
     threads: int = 1
     head_rows: int = 64
+    position_bytes: int = 0
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
     ) -> Program:
         return lambda spans: forward(_Step(spans, arena, table, self.format, self.group))
 

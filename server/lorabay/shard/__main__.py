@@ -1,5 +1,6 @@
 """Started by the launcher, which reads one line of JSON from stdout and logs from stderr."""
 
+import gc
 import json
 import os
 import shutil
@@ -9,6 +10,8 @@ from pathlib import Path
 
 from loguru import logger
 
+from lorabay.adapters.confined import WITH_TRANSFORMERS, start_confined
+from lorabay.config_defaults import with_defaults
 from lorabay.errors import StartError
 from lorabay.shard.settings import Settings
 
@@ -22,17 +25,20 @@ def main() -> None:
     # The engine must get the GIL back quickly while adapters are packed.
     sys.setswitchinterval(0.0005)
 
-    # Slow, so only once the launcher is watched.
+    defaults = start_confined(with_defaults, WITH_TRANSFORMERS)
+    # Slow, so only once the launcher is watched. Collections would make it slower still, since
+    # nearly all that torch allocates as it loads is there to stay.
+    gc.disable()
     from lorabay.models.checkpoint import Checkpoint
+    from lorabay.models.repositories import Bucket
     from lorabay.shard.service import start
 
     try:
-        if settings.is_on_s3:
-            checkpoint = Checkpoint.from_s3(
-                settings.model_id, Path(settings.scratch, f"model-{settings.rank}")
-            )
-        else:
-            checkpoint = Checkpoint(settings.model_id, settings.revision)
+        downloads = Path(settings.scratch, f"model-{settings.rank}")
+        bucket = Bucket(settings.model_id, downloads) if settings.is_on_s3 else None
+        checkpoint = Checkpoint(settings.model_id, settings.revision, bucket, defaults)
+        gc.freeze()
+        gc.enable()
         server = None if settings.download_only else start(settings, checkpoint)
     except StartError as error:
         print(json.dumps({"Err": str(error)}), flush=True)

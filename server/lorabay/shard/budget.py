@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
+from loguru import logger
 
 from lorabay.errors import StartError
 from lorabay.memory import CPU
@@ -68,8 +69,17 @@ def divide(
     if wanted > model.context_length:
         limit = model.context_length
         raise StartError(f"--max-total-tokens is {wanted}, but the model's context is {limit}")
-    room = min(capacity.total // 4, free - pool) if is_cpu else free - pool
-    tokens = settings.max_batch_total_tokens or max(room // block_bytes * block_size, wanted, 1)
+
+    def cached_tokens(room: int) -> int:
+        room = min(capacity.total // 4, room) if is_cpu else room
+        return settings.max_batch_total_tokens or max(room // block_bytes * block_size, wanted, 1)
+
+    # Tables have room for the longest request, which cannot exceed the cache.
+    at_most = min(wanted or model.context_length, cached_tokens(free - pool))
+    position_bytes = backend.position_bytes + sum(r.position_bytes for r in model.rotaries)
+    table_bytes = at_most * position_bytes
+    model_bytes, free = model_bytes + table_bytes, free - table_bytes
+    tokens = cached_tokens(free - pool)
     if tokens < wanted:
         raise StartError(f"--max-batch-total-tokens is below --max-total-tokens ({wanted})")
     blocks = -(-tokens // block_size)
@@ -87,7 +97,11 @@ def divide(
         taken = model_bytes + pool + blocks * block_bytes
         usual_host = min(capacity.total // 10, _host_memory(settings) - taken)
     host = usual_host if settings.adapter_host_memory is None else settings.adapter_host_memory
-    return Budget(pool, arena, host, blocks, min(model.context_length, settings.longest, tokens))
+    is_measured = not is_cpu and not settings.max_batch_total_tokens
+    longest = wanted or _longest_request(model.context_length, tokens, is_measured)
+    if not wanted and not settings.rank:
+        _log_longest_request(longest, model.context_length)
+    return Budget(pool, arena, host, blocks, longest)
 
 
 def cpu_activations(model: Decoder, backend: Backend, rows: int) -> int:
@@ -95,6 +109,28 @@ def cpu_activations(model: Decoder, backend: Backend, rows: int) -> int:
     attention, mlp = model.blocks[0]
     widths = 2 * (attention.qkv.weight.outputs + mlp.up.weight.outputs) + 4 * model.width
     return (rows * widths + backend.head_rows * model.vocabulary_size) * torch.float32.itemsize
+
+
+def _longest_request(context: int, cached_tokens: int, is_measured: bool) -> int:
+    """A GPU's free memory varies a little from start to start, and a restart must keep the limit.
+
+    So a cache that was sized by it is rounded down, by less than an eighth."""
+    if cached_tokens >= context or not is_measured:
+        return min(context, cached_tokens)
+    step = 1 << max(cached_tokens.bit_length() - 4, 0)
+    return cached_tokens // step * step
+
+
+def _log_longest_request(longest: int, context: int) -> None:
+    if longest == context:
+        logger.info("A request may have {} tokens, the model's whole context", longest)
+    else:
+        logger.info(
+            "A request may have {} tokens, which is what the KV cache holds; the model's context "
+            "is {} (--device-memory, --max-batch-total-tokens)",
+            longest,
+            context,
+        )
 
 
 def _host_memory(settings: Settings) -> int:

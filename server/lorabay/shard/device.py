@@ -63,7 +63,7 @@ def make_backend(
     if name == "triton":
         from lorabay.ops.gpu import GpuBackend
 
-        backend = GpuBackend(dtype, device, step_tokens(settings, device), settings.longest, group)
+        backend = GpuBackend(dtype, device, step_tokens(settings, device), group)
         return backend, DeviceSampler(backend.samples, group)
     if name == "reference":
         from lorabay.ops.matrix import Format

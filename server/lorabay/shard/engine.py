@@ -15,6 +15,9 @@ from lorabay.proto.shard_pb2 import NewRow, RowResult, Step, StepResult
 from lorabay.shard.rows import Prediction, Row
 from lorabay.shard.sampling import Passes, Sampler
 
+# A penalty takes memory for each token of its request. This bounds them in one pass of the head.
+PENALISED_TOKENS = 1 << 19
+
 
 class Engine:
     def __init__(
@@ -26,6 +29,7 @@ class Engine:
         find_adapter: Callable[[int], tuple[int, int]],
         block_count: int,
         max_rows: int,
+        longest: int,
     ) -> None:
         """`find_adapter` gives the slot and the vocabulary size for a handle."""
         self._model, self._backend, self._sampler, self._arena = model, backend, sampler, arena
@@ -35,7 +39,8 @@ class Engine:
         region = Region(device)
         self._selected = region.zeros((backend.head_rows, model.head.weight.inputs), dtype)
         caches = [region.zeros((block_count, elements), dtype) for _ in model.blocks]
-        self._body = self._capture(lambda ops: model.forward(ops, caches), max_rows, repeats=True)
+        body = model.reaching(longest, device)
+        self._body = self._capture(lambda ops: body.forward(ops, caches), max_rows, longest)
         self._capture_head(model.vocabulary_size)
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
@@ -89,8 +94,10 @@ class Engine:
 
     def _logits(self, hidden: Tensor, predictions: Sequence[Prediction]) -> Passes:
         hidden = hidden[:, self._model.head_columns]
-        for first in range(0, len(predictions), self._head_rows):
-            some = predictions[first : first + self._head_rows]
+        longest = max((len(p.row.tokens) for p in predictions if _is_penalised(p)), default=1)
+        count = min(self._head_rows, max(PENALISED_TOKENS // longest, 1))
+        for first in range(0, len(predictions), count):
+            some = predictions[first : first + count]
             indices = upload(torch.tensor([each.hidden_row for each in some]), hidden.device)
             torch.index_select(hidden, 0, indices, out=self._selected[: len(some)])
             yield self._head([Span([0], 0, each.row.slot, []) for each in some]), some
@@ -102,9 +109,15 @@ class Engine:
         self._head_rows = max(len(selected) * model.vocabulary_size // size, 1)
         self._head = self._capture(lambda ops: model.logits(ops, selected, width), self._head_rows)
 
-    def _capture(self, forward: Forward, max_rows: int, repeats: bool = False) -> Program:
+    def _capture(self, forward: Forward, max_rows: int, longest: int = 0) -> Program:
         arena = self._arena
-        return self._backend.capture(forward, max_rows, arena.memory, arena.table, repeats)
+        return self._backend.capture(forward, max_rows, arena.memory, arena.table, longest)
+
+
+def _is_penalised(prediction: Prediction) -> bool:
+    sampling = prediction.row.sampling
+    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    return prediction.is_sampled and any(penalties)
 
 
 def _predictions(

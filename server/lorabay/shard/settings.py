@@ -1,7 +1,5 @@
 from dataclasses import dataclass
 
-DEFAULT_MAX_TOTAL_TOKENS = 4096
-
 
 @dataclass(frozen=True)
 class Settings:
@@ -27,8 +25,3 @@ class Settings:
     max_total_tokens: int | None
     max_batch_prefill_tokens: int | None
     max_batch_total_tokens: int | None
-
-    @property
-    def longest(self) -> int:
-        """No request has more tokens, though the model or the KV cache may allow fewer."""
-        return self.max_total_tokens or DEFAULT_MAX_TOTAL_TOKENS

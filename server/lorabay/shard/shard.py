@@ -37,18 +37,17 @@ class Shard:
         weight_bytes = checkpoint.parameter_count() * dtype.itemsize // group.size
         capacity = budget.capacity(settings, where, weight_bytes)
         backend, sampler = device.make_backend(settings, where, dtype, group)
-        model = models.load(checkpoint, backend.format, group, settings.longest)
+        model = models.load(checkpoint, backend.format, group)
         folder = Path(settings.scratch, str(settings.rank))
         folder.mkdir()
 
-        def assemble(arena_bytes: int, block_count: int) -> tuple[Store, Engine]:
+        def assemble(arena_bytes: int, blocks: int, longest: int) -> tuple[Store, Engine]:
             arena = Arena(
                 arena_bytes, settings.max_active_adapters, len(model.sites), backend.format
             )
             store = Store(arena, folder)
-            engine = Engine(model, backend, sampler, arena, store.resident, block_count, rows)
+            engine = Engine(model, backend, sampler, arena, store.resident, blocks, rows, longest)
             if where != CPU:
-                longest = min(settings.longest, model.context_length)
                 warmup.warm_up(engine, model.vocabulary_size, rows, longest)
             return store, engine
 
@@ -56,15 +55,25 @@ class Shard:
             model_bytes = weight_bytes + budget.cpu_activations(model, backend, rows)
         else:
             free = None if settings.device_memory else capacity.free
-            model_bytes = warmup.peak_bytes(lambda: assemble(0, 1), where, free)
+            trial = min(settings.max_total_tokens or model.context_length, warmup.LONGEST)
+            model_bytes = warmup.peak_bytes(lambda: assemble(0, 1, trial), where, free)
         shares = budget.divide(settings, model, backend, capacity, model_bytes)
-        self.store, self.engine = assemble(shares.arena_bytes, shares.block_count)
+        self.store, self.engine = assemble(
+            shares.arena_bytes, shares.block_count, shares.max_total_tokens
+        )
         if where != CPU and not settings.device_memory:
             warmup.keep_margin(where)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
         sources = Sources([Path(path) for path in settings.adapter_dirs], folder, sizes)
+        vocabulary = checkpoint.vocabulary(model.vocabulary_size)
         self.loader = Loader(
-            settings.model_id, model, backend.format, sources, shares.pool_bytes, group
+            settings.model_id,
+            model,
+            backend.format,
+            sources,
+            shares.pool_bytes,
+            group,
+            vocabulary.tokenizer,
         )
         self.info = pb.ShardInfo(
             device=where.type,
@@ -72,7 +81,7 @@ class Shard:
             threads=backend.threads,
             dtype=str(dtype).removeprefix("torch."),
             model_sha=checkpoint.commit,
-            vocabulary=checkpoint.vocabulary(model.vocabulary_size),
+            vocabulary=vocabulary,
             sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
             step_tokens=rows,

@@ -25,11 +25,15 @@ _COSTLIEST = Sampling(
 _SCORED = Scoring(output=Scoring.SAMPLED, alternatives=2)
 # Steps of other sizes fragment the allocator's memory, and the driver loads code as it goes.
 _MARGIN = 512 << 20
+# A longer request runs the same kernels, and its sampling takes no more memory.
+LONGEST = 4096
 
 
 def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int) -> None:
     """The pool must be empty, so that slot 0 changes nothing. Every token lands in block 0."""
     from lorabay.ops.gpu import GpuBackend, graph_sizes  # and so Triton, which a CPU's shard lacks
+
+    longest = min(longest, LONGEST)
 
     def run(slot: int | None, counts: list[int], length: int) -> None:
         blocks, options = [0] * length, (slot, vocabulary_size, _COSTLIEST, _SCORED)

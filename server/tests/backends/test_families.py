@@ -2,21 +2,26 @@
 
 import json
 import os
+import shutil
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import Gemma3Config
+from transformers import AutoModelForCausalLM
+from transformers.conversion_mapping import get_model_conversion_mapping
 
-from harness.adapters import make_adapter
+from harness.adapters import edit_tensors, make_adapter, rename_tensors
 from harness.driver import Request
-from harness.models import VOCABULARY_SIZE, tiny_config, tiny_model
+from harness.models import VOCABULARY_SIZE, edit_json, tiny_config, tiny_model, with_vision
 from harness.reference import TOLERANCE, driven_difference, load_peft
 from lorabay import models
 from lorabay.errors import StartError
 from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.families import FAMILIES
 from lorabay.ops.matrix import Format
 from lorabay.proto.shard_pb2 import Scoring
+from lorabay.shard import budget, engine
+from lorabay.spellings import stem
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SCORED = Scoring(output=Scoring.RAW, prompt=True)
@@ -38,8 +43,14 @@ MODELS = {
     ),
     "llama-linear": ("llama", rope("linear", factor=3.0) | {"mlp_bias": True, "head_dim": 20}),
     "mistral": ("mistral", WINDOW | UNTIED | {"file_size": "100kB"}),
+    "ministral": ("ministral", ALTERNATING | {"head_dim": 12, "hidden_act": "swish"}),
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
     "qwen2-yarn": ("qwen2", rope("yarn", factor=256.0, **TRAINED)),
+    "llama-yarn": (
+        "llama",
+        rope("yarn", factor=256.0, mscale=1.0, mscale_all_dim=0.7, truncate=False, **TRAINED),
+    ),
+    "llama-dynamic": ("llama", rope("dynamic", factor=4.0) | {"hidden_act": "gelu_new"}),
     "qwen3": ("qwen3", {"head_dim": 32}),
     "gemma2": ("gemma2", GEMMA | {"attn_logit_softcapping": 2.0, "final_logit_softcapping": 9.0}),
     "gemma3": ("gemma3_text", GEMMA | ALTERNATING),
@@ -49,7 +60,7 @@ MODELS = {
         rope("longrope", short_factor=[1, 1.5, 2], long_factor=[9] * 3, partial_rotary_factor=0.5)
         | {"pad_token_id": 0, "original_max_position_embeddings": 256},
     ),
-    "gpt2": ("gpt2", {}),
+    "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
 }
 # The interpreter takes seconds for a token, and these two reach every kind of op.
 ON_TRITON = ["gemma3", "gpt2"] if IS_INTERPRETED else MODELS
@@ -73,7 +84,7 @@ def eager(reference):
 
 
 def adapters_of(model, folder):
-    is_gpt2 = Checkpoint(str(model)).config["model_type"] == "gpt2"
+    is_gpt2 = Checkpoint(str(model)).config.model_type == "gpt2"
     embedding, norms = (
         ("wte", ["ln_2"]) if is_gpt2 else ("embed_tokens", ["input_layernorm", "k_norm"])
     )
@@ -95,14 +106,142 @@ def test_a_family_matches_peft_past_its_window(drive, tmp_path, kernels, name):
     assert_matches(drive(model, kernels), model, adapters_of(model, tmp_path), *size)
 
 
-def test_gemma_3_with_vision_serves_its_text(drive, tmp_path):
-    vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
-    vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
-    text = tiny_config("gemma3_text", **GEMMA | ALTERNATING)
-    config = Gemma3Config(text_config=text, vision_config=vision, mm_tokens_per_image=4)
-    model = tiny_model(tmp_path / "model", config=config)
-    adapters = [None, make_adapter(model, tmp_path / "adapter")]
-    assert_matches(drive(model, "rust"), model, adapters, 70, 4)
+def test_gemma_3_with_vision_serves_its_text_in_every_spelling(drive, tmp_path):
+    text = tiny_config("gemma3_text", final_logit_softcapping=3.0, **GEMMA | ALTERNATING)
+    model = tiny_model(tmp_path / "model", config=with_vision(text))
+    pattern = {"model.language_model.layers.1.mlp.up_proj": 30}
+    new = make_adapter(model, tmp_path / "new", alpha_pattern=pattern)
+    assert_matches(driver := drive(model, "rust"), model, [None, new], 70, 4)
+
+    def digest(folder):
+        return driver.shard.store.read(driver.download(folder))[0].digest
+
+    def respelt(prefix):
+        def rename(key):
+            key = key.replace("model.model.language_model.", f"model.{prefix}.")
+            return key.replace("model.model.vision_tower", "model.vision_tower.vision_model")
+
+        return rename_tensors(shutil.copytree(new, tmp_path / f"as-{prefix}"), rename)
+
+    # As transformers 4 named them, and as the text model alone does.
+    assert digest(respelt("language_model.model")) == digest(respelt("model")) == digest(new)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_transformers_renamings_keep_each_stem(family):
+    sizes = {"head_dim": 12, "pad_token_id": 0}
+    config = tiny_config("gemma3_text" if family == "gemma3" else family, **sizes)
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(
+            with_vision(config) if family == "gemma3" else config
+        )
+    reversals = [entry.reverse_transform() for entry in get_model_conversion_mapping(model)[::-1]]
+    names = olds = [name for name in model.state_dict() if "vision_tower" not in name]
+    for reversal in reversals:
+        olds = [reversal.rename_source_key(name)[0] for name in olds]
+    assert [*map(stem, olds)] == [*map(stem, names)] and len({*map(stem, names)}) == len(names)
+    assert (olds != names) == (family == "gemma3")
+
+
+def another_head(model):
+    with edit_tensors(model, "model.safetensors") as tensors:
+        [embedding] = [t for key, t in tensors.items() if "wte" in key or "embed_tokens" in key]
+        tensors["lm_head.weight"] = embedding + 0.1 * torch.randn_like(embedding)
+
+
+def equal_head(model):
+    with edit_tensors(model, "model.safetensors") as tensors:
+        tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+
+
+def only_the_head(model):
+    with edit_tensors(model, "model.safetensors") as tensors:
+        tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+
+
+def without_a_prefix(model):
+    rename_tensors(model, lambda key: key.removeprefix("model."), file="model.safetensors")
+
+
+def stale_index(model):
+    index = {"weight_map": {"model.norm.weight": "model-00001-of-00002.safetensors"}}
+    (model / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def pickled(model):
+    torch.save(load_file(model / "model.safetensors"), model / "pytorch_model.bin")
+    (model / "model.safetensors").unlink()
+
+
+def named_in_the_config(model):
+    (model / "model.safetensors").rename(model / "own.safetensors")
+    edit_json(model / "config.json", transformers_weights="own.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("family", "change"),
+    [
+        ("gpt2", another_head),
+        *(("llama", change) for change in (another_head, equal_head, only_the_head)),
+        *(("llama", change) for change in (without_a_prefix, stale_index, pickled)),
+        ("llama", named_in_the_config),
+    ],
+)
+def test_weights_are_read_as_transformers_reads_them(drive, tmp_path, family, change):
+    change(model := tiny_model(tmp_path / "model", family))
+    assert_matches(driver := drive(model, "rust"), model, adapters_of(model, tmp_path), 20, 2)
+    assert driver.shard.loader.model.is_tied == (change is not another_head)
+
+
+def test_tensors_that_transformers_ignores_earn_a_warning(drive, tmp_path, logged):
+    model, layer = tiny_model(tmp_path), "model.layers.0.self_attn"
+    with edit_tensors(model, "model.safetensors") as tensors:
+        tensors[f"{layer}.v_proj.bias"] = torch.ones(24)
+        tensors[f"{layer}.rotary_emb.inv_freq"] = torch.ones(6)
+    assert_matches(drive(model, "rust"), model, [None], 20, 2)
+    assert any(f"for {layer}.v_proj.bias, which" in message for message in logged)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "limit", "cause"),
+    [
+        ("qwen3", {}, 8192, "whole context"),
+        ("qwen3", {"max_batch_total_tokens": 6000}, 6000, "KV cache"),
+        ("phi3-longrope", {}, 256, "whole context"),
+        ("llama-dynamic", {"max_batch_total_tokens": 20_000}, 8192, "whole context"),
+    ],
+)
+def test_a_request_may_by_default_fill_the_context_or_the_cache(
+    drive, tmp_path, logged, name, settings, limit, cause
+):
+    family, changes = MODELS[name]
+    driver = drive(tiny_model(tmp_path, family, **changes), "rust", **settings)
+    assert driver.info.max_total_tokens == limit
+    assert any(f"{limit} tokens" in message and cause in message for message in logged)
+
+
+def test_a_long_request_matches_on_a_context_far_beyond_the_memory(drive, tmp_path):
+    model = tiny_model(tmp_path, max_position_embeddings=2**40)
+    sizes = {"max_batch_total_tokens": None, "max_batch_prefill_tokens": 512}
+    driver = drive(model, "rust", device_memory=64 << 20, **sizes)
+    assert driver.info.max_total_tokens == driver.info.block_count * driver.info.block_size
+    prompt = torch.randint(1, VOCABULARY_SIZE, (5000,)).tolist()
+    [request] = driver.run([Request(prompt, 2, scoring=SCORED)])
+    assert driven_difference(request, load_peft(model)) < TOLERANCE
+
+
+def test_long_penalised_requests_take_more_passes_and_get_the_same_tokens(
+    drive, saved, monkeypatch
+):
+    def outputs():
+        sampling = {"repetition_penalty": 1.5}
+        requests = [Request([first] * 9, 5, sampling=sampling) for first in range(1, 6)]
+        return [[token.id for token in each.output] for each in driver.run(requests)]
+
+    driver = drive(saved, "rust")
+    together = outputs()
+    monkeypatch.setattr(engine, "PENALISED_TOKENS", 20)
+    assert outputs() == together
 
 
 @pytest.mark.parametrize(
@@ -145,10 +284,12 @@ def saved(tmp_path_factory):
         ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
-        (rope("proportional"), "proportional"),
+        (rope("a_newer_kind"), "a_newer_kind"),
+        ({"is_causal": False}, "is_causal"),
+        ({"hidden_size": "72"}, "hidden_size"),
         (rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
-        ({"model_type": "gemma3_text", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "gemma2", "use_bidirectional_attention": True}, "bidirectional"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 101}, "config.json implies"),
     ],
@@ -180,5 +321,10 @@ def test_quantised_weights_are_refused_though_the_config_is_silent(saved, tmp_pa
 )
 def test_the_automatic_dtype_has_the_range_of_the_saved_one(saved, dtype, on_cpu, on_gpu):
     checkpoint = Checkpoint(str(saved))
-    checkpoint.config = checkpoint.config.changed(dtype=dtype)
+    checkpoint.config.dtype = dtype
     assert [checkpoint.choose_dtype("auto", gpu) for gpu in (False, True)] == [on_cpu, on_gpu]
+
+
+def test_a_limit_from_a_gpus_free_memory_outlasts_a_slightly_smaller_cache():
+    limits = {budget._longest_request(2**20, tokens, True) for tokens in (400_000, 399_000)}
+    assert limits == {393_216}

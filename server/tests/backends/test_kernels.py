@@ -70,7 +70,7 @@ class Bench:
             table[place] = torch.tensor(patch.write(arena, offset, self.format))
             offset += patch.size(self.format)
         arena, table, *own = (copy(x, backend.format.device) for x in (arena, table, *inputs))
-        return backend.capture(lambda ops: forward(ops, *own), rows, arena, table, True), own
+        return backend.capture(lambda ops: forward(ops, *own), rows, arena, table, 320), own
 
     def compare(self, forward, inputs, spans, patches=None):
         programs = [
@@ -107,7 +107,7 @@ def bench(request):
         pytest.skip("Triton's interpreter cannot multiply bfloat16")
     from lorabay.ops.gpu import GpuBackend
 
-    return Bench(GpuBackend(dtype, device, MAX_ROWS, 320))
+    return Bench(GpuBackend(dtype, device, MAX_ROWS))
 
 
 def generated(*strategies, also=()):

@@ -12,11 +12,13 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lorabay.adapters import weights
+from lorabay.adapters.keys import PREFIX
 from lorabay.adapters.merge.arithmetic import Member, merge
 from lorabay.adapters.merge.recipe import Recipe
-from lorabay.adapters.saved import PREFIX, Lora, Saved, read_saved
+from lorabay.adapters.saved import Lora, Saved, read_saved
 from lorabay.errors import AdapterError
 from lorabay.files import VOCABULARY_FILES
+from lorabay.spellings import stem
 
 _INHERITED = (
     "base_model_name_or_path", "revision", "task_type", "fan_in_fan_out", "bias",
@@ -26,7 +28,8 @@ _INHERITED = (
 
 def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path) -> int:
     """`folders` has each adapter's name and files. Returns the largest rank of the result."""
-    adapters = [(name, _read(name, folder)) for name, folder in folders]
+    spellings: dict[str, str] = {}  # by stem, so that all spell a module as the first does
+    adapters = [(name, _read(name, folder, spellings)) for name, folder in folders]
     tensors = _common_rest(adapters)
     members = [
         Member(name, {key: module.lora for key, module in saved.modules.items() if module.lora})
@@ -67,9 +70,9 @@ def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path
     return max(lora.rank for lora in loras.values())
 
 
-def _read(name: str, folder: Path) -> Saved:
+def _read(name: str, folder: Path, spellings: dict[str, str]) -> Saved:
     try:
-        saved = read_saved(folder)
+        saved = read_saved(folder, find_module=lambda own: spellings.setdefault(stem(own), own))
     except AdapterError as error:
         raise AdapterError(f"cannot read {name!r}: {error}") from error
     if saved.config.use_dora:

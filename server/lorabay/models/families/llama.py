@@ -1,13 +1,10 @@
 from lorabay.models import modern
-from lorabay.models.builder import Builder
-from lorabay.models.config import Config
-from lorabay.models.decoder import Decoder
+from lorabay.models.builder import Build
+from lorabay.models.config import Config, require
 
 
-def build(config: Config, make: Builder) -> Decoder:
-    config = config.with_defaults(max_position_embeddings=2048)
-    config.require("hidden_act", "silu")
-    config.require("layer_types", None)
-    bias, mlp_bias = config.get("attention_bias", False), config.get("mlp_bias", False)
-    traits = modern.Traits(qkv_bias=bias, out_bias=bias, mlp_bias=mlp_bias)
-    return modern.build(config, make, traits)
+def describe(config: Config) -> Build:
+    require(config, "layer_types", [modern.FULL] * config.num_hidden_layers)
+    bias = config.attention_bias
+    traits = modern.Traits(qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)
+    return modern.describe(config, traits)

@@ -32,32 +32,28 @@ class GpuBackend:
     head_rows = 128
 
     def __init__(
-        self,
-        dtype: torch.dtype,
-        device: torch.device,
-        max_rows: int,
-        longest: int,
-        group: Group = ALONE,
+        self, dtype: torch.dtype, device: torch.device, max_rows: int, group: Group = ALONE
     ) -> None:
         self.format = Format(dtype, in_panels=False, device=device)
         self.samples = torch.zeros(max_rows, dtype=torch.int64, device=device)
-        self._longest, self._group = longest, group
+        self.position_bytes = -(-max_rows * torch.int32.itemsize // BLOCK_SIZE)  # in `Tables`
+        self._group = group
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
         return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, repeats: bool = False
+        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
     ) -> Program:
         dtype, _, device = self.format
-        tables, sizes = Tables(max_rows, self._longest, device), graph_sizes(max_rows)
+        tables, sizes = Tables(max_rows, longest, device), graph_sizes(max_rows)
         graphs = _Graphs(device)
 
         def compute(batch: Batch) -> Tensor:
             return forward(Step(batch, arena, table, self.samples, dtype, self._group))
 
         def run(spans: Sequence[Span]) -> Tensor:
-            if repeats and len(spans) <= sizes[-1] and all(len(s.tokens) == 1 for s in spans):
+            if longest and len(spans) <= sizes[-1] and all(len(s.tokens) == 1 for s in spans):
                 size = next(size for size in sizes if size >= len(spans))
                 return graphs.replay(compute, tables.fill(spans, size))[: len(spans)]
             return compute(tables.fill(spans))

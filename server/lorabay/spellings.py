@@ -1,0 +1,41 @@
+"""What differs between the names that files give to one module or tensor.
+
+transformers' tables of renamings take seconds to import. For these families they only move modules
+between containers, and a test holds `stem` to them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+
+# Constants that older releases of transformers saved, and that it now computes from the config.
+BUFFERS = re.compile(r"\.rotary_emb\w*\.\w*inv_freq$|\.attn\.(masked_)?bias$")
+# What torch.compile, FSDP and activation checkpointing put anywhere, and DDP at the start.
+_WRAPPERS = re.compile(
+    r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.|^(module\.)+"
+)
+# These depend on the class that was saved: with a head or without, with vision or without.
+_CONTAINERS = re.compile(r"^((base_model|language_model|model|module|transformer)\.)+")
+
+
+def unwrapped(name: str) -> str:
+    return _WRAPPERS.sub("", name)
+
+
+def stem(name: str) -> str:
+    """The part that every class agrees on, such as `layers.0.mlp.up_proj`."""
+    return _CONTAINERS.sub("", unwrapped(name))
+
+
+class Names:
+    """Finds one of some names by any of its spellings."""
+
+    def __init__(self, names: Iterable[str]) -> None:
+        self._names = set(names)
+        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        for name in self._names:
+            self._by_stem[stem(name)].append(name)
+
+    def find(self, spelling: str) -> str:
+        """`spelling` itself, unless it stands for exactly one of the names."""
+        found = [] if spelling in self._names else self._by_stem.get(stem(spelling), [])
+        return found[0] if len(found) == 1 else spelling
