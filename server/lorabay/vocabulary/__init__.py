@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from lorabay import files
 from lorabay.adapters.confined import WITH_TRANSFORMERS, run_confined
-from lorabay.errors import AdapterError, SourceUnavailable, StartError, UserError, kind_of
+from lorabay.errors import AdapterError, SourceUnavailable, StartError, UserError, unavailable
 from lorabay.proto.shard_pb2 import Vocabulary
 from lorabay.vocabulary import conversion, token_lists
 
@@ -48,7 +48,7 @@ def _read(folder: Path, size: int, error: type[UserError], hints: _Files) -> Voc
         except ValueError as cause:
             raise error(f"cannot convert {slow[0]} to a tokenizer: {cause}") from cause
         except OSError as cause:
-            raise SourceUnavailable(f"converting {slow[0]} failed ({kind_of(cause)})") from cause
+            raise unavailable(f"converting {slow[0]}", cause) from cause
     elif has_lists and b'"added_tokens_decoder"' not in found.get(files.TOKENIZER_CONFIG, b""):
         try:
             config = run_confined(token_lists.into_config, str(folder))
