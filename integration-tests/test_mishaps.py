@@ -63,14 +63,18 @@ def test_a_cleaner_and_a_dead_mount(launch, llama, hub, folders, answers, tmp_pa
     assert list(scratch.glob("0/*.packed")) and scratch.stat().st_mode & 0o077 == 0
 
     stuck = [shutil.copytree(folder, dead / folder.name) for folder in folders]
-    with ThreadPoolExecutor(len(stuck)) as pool, faults.dead_mount(dead) as count_stuck:
+    with ThreadPoolExecutor(2 * len(stuck)) as pool, faults.dead_mount(dead) as count_stuck:
         replies = [pool.submit(server.generate, PROMPT, folder) for folder in stuck]
         wait_until(lambda: server.metric("vllm:num_requests_waiting") == len(stuck), "all wait")
         wait_until(lambda: count_stuck() == 2, "the reads hang")
+        loads = [pool.submit(server.load, f"n{each.name}", each.name) for each in stuck]
+        wait_until(lambda: server.metric("vllm:num_requests_waiting") == 2 * len(stuck), "all wait")
         cold = shutil.copytree(folders[1], folders[1].with_name("cold"))
         for id in (cold, hub.publish("acme/beside-a-dead-mount", cold)):
             assert_same_output(server.generate(PROMPT, id), answers[1])
-        assert not any(reply.done() for reply in replies)
+        assert server.load("relative", f"./{cold.parent.name}/cold").is_success
+        assert not any(reply.done() for reply in replies + loads)
+    assert all(load.result().is_success for load in loads)
     for reply, answer in zip(replies, answers, strict=True):
         assert_same_output(reply.result(), answer)
 

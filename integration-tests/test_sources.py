@@ -206,7 +206,9 @@ def test_offline_only_the_operators_adapters_come_from_the_hubs_cache(
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
     offline = launch(llama, "--lora-modules", f"a={id}/sql", env=env)
     assert_same_output(offline.generate(PROMPT, "a"), server.generate(PROMPT, folder))
-    assert refusal(offline, f"{id}/sql")[0] == 503
+    status, message = refusal(offline, f"{id}/sql")
+    assert status == 404 and "HF_HUB_OFFLINE" in message
+    assert offline.load("b", "acme/not-cached").status_code == 404
 
 
 def test_a_pickle_is_fetched_where_there_is_nothing_else(server, hub, s3, adapter, tmp_path):

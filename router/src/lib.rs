@@ -20,7 +20,7 @@ mod proto {
 }
 
 pub use chat::render_chat;
-pub use driver::Processes;
+pub use driver::{Kept, Processes};
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use metrics::DROPPED_LOG_LINES;
 pub use naming::{NamedAdapter, SOURCES};

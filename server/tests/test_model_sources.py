@@ -13,6 +13,7 @@ from harness.models import edit_json, tiny_model
 from harness.reference import load_base
 from lorabay import models
 from lorabay.adapters.sources import s3
+from lorabay.config_defaults import with_defaults
 from lorabay.errors import StartError
 from lorabay.models import repositories
 from lorabay.models.checkpoint import Checkpoint
@@ -79,3 +80,13 @@ def test_an_adapter_is_not_taken_for_a_model(fetch, llama, adapter):
     shutil.copy(llama / "config.json", folder)
     with pytest.raises(StartError, match=r"is an adapter.*--model-id acme/base"):
         fetch(folder)
+
+
+def test_a_config_that_another_tool_has_rewritten_means_the_same():
+    clean = {"model_type": "gemma2", "final_logit_softcapping": 30.0, "query_pre_attn_scalar": 144}
+    retyped = {"final_logit_softcapping": 30, "query_pre_attn_scalar": 144.0}
+    nulls = dict.fromkeys(("hidden_activation", "attention_bias", "rope_theta"))
+    assert with_defaults(clean | retyped | nulls) == with_defaults(clean)
+    assert with_defaults(clean | {"sliding_window": None})["sliding_window"] is None
+    with pytest.raises(ValueError, match="query_pre_attn_scalar"):
+        with_defaults(clean | {"query_pre_attn_scalar": "large"})

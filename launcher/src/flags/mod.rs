@@ -10,7 +10,7 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Parser, ValueEnum};
-use lorabay_router::{Config, NamedAdapter, SOURCES};
+use lorabay_router::{Config, Kept, NamedAdapter, SOURCES};
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashSet;
@@ -241,12 +241,12 @@ impl Flags {
     }
 
     /// As `lorabay/shard/settings.py` reads them.
-    pub fn shard_settings(&self, scratch: &Path, rank: usize, commit: Option<&str>) -> Value {
+    pub fn shard_settings(&self, scratch: &Path, rank: usize, kept: Option<Kept>) -> Value {
         let (model_id, revision) = self.model();
         json!({
             "scratch": scratch.to_string_lossy(),
             "model_id": model_id,
-            "revision": commit.or(revision).or(self.revision.as_deref()),
+            "revision": kept.and_then(|kept| kept.commit).or(revision).or(self.revision.as_deref()),
             "is_on_s3": self.is_on_s3(),
             "download_only": self.download_only,
             "rank": rank,
@@ -261,7 +261,7 @@ impl Flags {
             "max_active_adapters": self.max_active_adapters,
             "max_adapter_size": self.max_adapter_size.as_u64(),
             "max_adapter_config_size": self.max_adapter_config_size.as_u64(),
-            "max_total_tokens": self.max_total_tokens(),
+            "max_total_tokens": kept.map(|kept| kept.max_total_tokens as usize).or(self.max_total_tokens()),
             "max_batch_prefill_tokens": self.max_batch_prefill_tokens,
             "max_batch_total_tokens": self.max_batch_total_tokens,
         })

@@ -7,7 +7,7 @@ mod scratch;
 use crate::flags::Flags;
 use anyhow::{Context, Result};
 use janitor::Janitor;
-use lorabay_router::Processes;
+use lorabay_router::{Kept, Processes};
 use process::Process;
 use scratch::Scratch;
 use std::path::{Path, PathBuf};
@@ -28,13 +28,13 @@ impl<'a> ShardProcesses<'a> {
 }
 
 impl Processes for ShardProcesses<'_> {
-    async fn start(&mut self, commit: Option<&str>) -> Result<Vec<PathBuf>> {
+    async fn start(&mut self, kept: Option<Kept<'_>>) -> Result<Vec<PathBuf>> {
         let scratch = Scratch::new().context("cannot make a temporary folder")?;
         let (scratch, flags) = (self.scratch.insert(scratch).path(), self.flags);
         let ranks = 0..if flags.download_only { 1 } else { flags.num_shard };
         for rank in ranks.clone() {
             let (settings, variables) =
-                (flags.shard_settings(scratch, rank, commit), flags.shard_variables());
+                (flags.shard_settings(scratch, rank, kept), flags.shard_variables());
             self.processes.push(Process::spawn(self.python, rank, &settings, variables)?);
         }
         self.janitor = Janitor::hire(scratch, self.processes.iter().filter_map(Process::id));

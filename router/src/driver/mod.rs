@@ -3,7 +3,7 @@
 mod restarts;
 mod state;
 
-pub use restarts::{Processes, Restarts};
+pub use restarts::{Kept, Processes, Restarts};
 
 use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;

@@ -18,10 +18,19 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(30);
 /// A broken connection is noticed just before the exit, whose status says more.
 const EXIT_DELAY: Duration = Duration::from_millis(200);
 
+/// What a restart keeps of the first start, in place of what the flags leave open.
+#[derive(Clone, Copy)]
+pub struct Kept<'a> {
+    /// The model's branch may have moved on since.
+    pub commit: Option<&'a str>,
+    /// A GPU may have less memory free.
+    pub max_total_tokens: u32,
+}
+
 /// The shards' processes. The launcher has them.
 pub trait Processes {
-    /// Returns their sockets once all are ready. `commit` replaces the model's revision.
-    fn start(&mut self, commit: Option<&str>) -> impl Future<Output = Result<Vec<PathBuf>>>;
+    /// Returns their sockets once all are ready.
+    fn start(&mut self, kept: Option<Kept>) -> impl Future<Output = Result<Vec<PathBuf>>>;
     /// Waits until one of them ends.
     fn exited(&mut self) -> impl Future<Output = anyhow::Error>;
     fn stop(&mut self) -> impl Future<Output = ()>;
@@ -105,8 +114,9 @@ impl<'a, P: Processes> Restarts<'a, P> {
     }
 
     async fn start_again(&mut self) -> Result<Shards> {
-        // The model's branch may have moved on since.
-        let sockets = self.processes.start(self.info.model_sha.as_deref()).await?;
+        let ShardInfo { model_sha, max_total_tokens, .. } = &self.info;
+        let kept = Kept { commit: model_sha.as_deref(), max_total_tokens: *max_total_tokens };
+        let sockets = self.processes.start(Some(kept)).await?;
         let known = self.vocabularies.clone();
         let shards = Shards::connect(&sockets, self.patience, |_| Ok(known)).await?;
         let (old, new) = (&self.info, &shards.info);

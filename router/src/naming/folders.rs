@@ -18,7 +18,6 @@ const WRITING_TIME_S: i64 = 10;
 
 /// An adapter's folder as it is now.
 pub struct Found {
-    pub lane: Lane,
     /// Changes with its files.
     pub stamp: u64,
     pub has_just_changed: bool,
@@ -56,17 +55,20 @@ impl Folders {
         }
     }
 
-    pub async fn look_up(&self, id: &str) -> Option<Found> {
-        let tries = if id.starts_with('/') { 1 } else { self.roots.len() };
+    /// Also returns the lane in which the shard will look for it, if that is one of folders.
+    pub async fn look_up(&self, id: &str) -> (Option<Lane>, Option<Found>) {
+        let (tries, mut stuck) = (if id.starts_with('/') { 1 } else { self.roots.len() }, None);
         for (root, _) in &self.roots[..tries] {
             let (folder, files) = (root.join(id), self.files.clone());
             let lane = self.lane_of_folder(&folder, false);
             let mount = self.root_of(&folder).map_or(&self.elsewhere, |(_, mount)| mount);
-            if let Some(Some(found)) = mount.run(move || examine(&folder, &files, lane)).await {
-                return Some(found);
+            match mount.run(move || examine(&folder, &files)).await {
+                Some(Some(found)) => return (stuck.or(Some(lane)), Some(found)),
+                Some(None) => {}
+                None => stuck = stuck.or(Some(lane)),
             }
         }
-        None
+        (stuck, None)
     }
 
     fn lane_of_folder(&self, folder: &Path, is_trusted: bool) -> Lane {
@@ -86,7 +88,7 @@ impl Folders {
     }
 }
 
-fn examine(folder: &Path, files: &[String], lane: Lane) -> Option<Found> {
+fn examine(folder: &Path, files: &[String]) -> Option<Found> {
     let (mut hasher, mut latest) = (DefaultHasher::new(), 0);
     for (index, name) in files.iter().enumerate() {
         match folder.join(name).metadata() {
@@ -100,9 +102,5 @@ fn examine(folder: &Path, files: &[String], lane: Lane) -> Option<Found> {
         }
     }
     let age = unix_time().as_secs().cast_signed().saturating_sub(latest);
-    Some(Found {
-        lane,
-        stamp: hasher.finish(),
-        has_just_changed: (-1..WRITING_TIME_S).contains(&age),
-    })
+    Some(Found { stamp: hasher.finish(), has_just_changed: (-1..WRITING_TIME_S).contains(&age) })
 }

@@ -1,10 +1,10 @@
 //! File calls that may never return, as on a dead network mount. A thread cannot be stopped, so
-//! each mount gets only a few of them.
+//! each mount gets only a few. They are its own, or a busy pool would look like a dead mount.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::time::Duration;
-use tokio::sync::Semaphore;
+use tokio::sync::{Semaphore, oneshot};
 
 const THREADS: usize = 2;
 
@@ -31,12 +31,14 @@ impl Mount {
         let is_stuck = self.is_stuck.clone();
         let work = async {
             let thread = self.threads.clone().acquire_owned().await.ok()?;
+            let (sender, result) = oneshot::channel();
             let job = move || {
                 let (result, _thread) = (job(), thread);
                 is_stuck.store(false, Relaxed);
-                result
+                _ = sender.send(result);
             };
-            tokio::task::spawn_blocking(job).await.ok()
+            std::thread::Builder::new().spawn(job).ok()?;
+            result.await.ok()
         };
         let outcome = tokio::time::timeout(self.patience, work).await;
         outcome.inspect_err(|_| self.is_stuck.store(true, Relaxed)).ok()?

@@ -9,7 +9,7 @@ use crate::Config;
 use crate::driver::{Driver, Lease};
 use crate::error::{Kind, Result, require};
 use crate::proto::{AdapterSource, download_request::Origin};
-use crate::scheduler::Order;
+use crate::scheduler::{Lane, Order};
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Mutex;
 use std::time::Duration;
@@ -73,13 +73,34 @@ impl Names {
     pub(super) async fn lease_named(&self, name: &str) -> Result<Option<Lease>> {
         loop {
             let Some(record) = self.find(name).await? else { return Ok(None) };
-            let Some(order) = self.order(&record) else { return Ok(None) };
+            let Some(order) = self.located_order(&record).await? else { return Ok(None) };
+            // An update may have forgotten this version meanwhile, and would not do so again.
+            if self.table().get(name).is_none_or(|known| known.version != record.version) {
+                continue;
+            }
             let lease = self.driver.acquire(order).await?;
             let read = record.with(lease.info.fingerprint.clone());
-            if record.sha256.is_some() || self.settle(read).await {
+            if !read.agrees_with(&record) {
+                // It was cached before another replica bound the name to other files.
+                self.forget(&record);
+            } else if record.sha256.is_some() || self.settle(read).await {
                 return Ok(Some(lease));
             }
         }
+    }
+
+    /// A relative path does not show its lane, which matters only for a download.
+    async fn located_order(&self, record: &Record) -> Result<Option<Order>> {
+        let Some((path, mut order)) = record.path.as_ref().zip(self.order(record)) else {
+            return Ok(None);
+        };
+        if !path.starts_with('/')
+            && order.lane != Lane::S3
+            && self.driver.held_version(order.clone()).await? != Some(order.version)
+        {
+            order.lane = self.folders.look_up(path).await.0.unwrap_or(order.lane);
+        }
+        Ok(Some(order))
     }
 
     /// Binds a name to the files that were just read, unless another replica has read others first.
@@ -115,7 +136,7 @@ impl Names {
         };
         check(is_free(&self.current(name).await?))?;
         let record = Record::new(name, Some(path));
-        let order = self.order(&record).expect("the record has a path");
+        let order = self.located_order(&record).await?.expect("the record has a path");
         let loaded = async {
             let lease = self.driver.acquire(order).await?;
             check(self.replace(record.with(lease.info.fingerprint.clone()), is_free).await?)

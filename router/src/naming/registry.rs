@@ -80,7 +80,11 @@ impl Registry {
         // NFS locks only what is open for writing, so every replica's user must be allowed that.
         let file = File::options().create(true).append(true).open(self.0.join(LOCK))?;
         _ = file.set_permissions(Permissions::from_mode(0o666));
-        file.lock().map(|()| file)
+        if let Err(error) = file.lock() {
+            // Some network file systems have no locks. Only simultaneous writes need one.
+            warn!("Writing to --adapter-registry without a lock: {error}");
+        }
+        Ok(file)
     }
 
     fn path(&self, name: &str) -> PathBuf {

@@ -69,7 +69,7 @@ impl Names {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A name as it is now. No update can forget that version before the caller next waits.
+    /// A name as it is now.
     pub(super) async fn current(&self, name: &str) -> Result<Stored> {
         while let Some(shared) = &self.registry {
             let (seen, name) = (self.table().changes, name.to_owned());

@@ -38,17 +38,15 @@ impl Names {
         if adapter.source.as_deref().is_some_and(|source| source != "local") {
             return self.driver.acquire(order).await;
         }
-        let found = self.folders.look_up(&adapter.id).await;
+        let (lane, found) = self.folders.look_up(&adapter.id).await;
         let cached = self.driver.held_version(order.clone()).await?;
         let may_pass = |kind| {
             matches!(kind, Kind::HalfWritten | Kind::AdapterNotFound)
                 || (kind == Kind::AdapterUnusable
                     && found.as_ref().is_some_and(|found| found.has_just_changed))
         };
-        let order = match &found {
-            Some(found) => Order { lane: found.lane.clone(), version: found.stamp, ..order },
-            None => Order { version: cached.unwrap_or(0), ..order },
-        };
+        let version = found.as_ref().map(|found| found.stamp).or(cached).unwrap_or(0);
+        let order = Order { lane: lane.unwrap_or(order.lane), version, ..order };
         let Some(cached) = cached.filter(|cached| *cached != order.version) else {
             return self.driver.acquire(order).await;
         };

@@ -114,11 +114,8 @@ def cpu_activations(model: Decoder, backend: Backend, rows: int) -> int:
 def _longest_request(context: int, cached_tokens: int, is_measured: bool) -> int:
     """A GPU's free memory varies a little from start to start, and a restart must keep the limit.
 
-    So a cache that was sized by it is rounded down, by less than an eighth."""
-    if cached_tokens >= context or not is_measured:
-        return min(context, cached_tokens)
-    step = 1 << max(cached_tokens.bit_length() - 4, 0)
-    return cached_tokens // step * step
+    So of a cache that was sized by it, a request leaves a sixteenth."""
+    return min(context, cached_tokens - (cached_tokens // 16 if is_measured else 0))
 
 
 def _log_longest_request(longest: int, context: int) -> None:

@@ -88,6 +88,7 @@ def _convert(inputs: _Files) -> _Files:
     with TemporaryDirectory() as folder:
         for name, content in inputs:
             Path(folder, name).write_bytes(content)
-        run_confined(conversion.convert, folder, limits=WITH_TRANSFORMERS)
-        names = files.TOKENIZER, files.TOKENIZER_CONFIG
-        return tuple((name, Path(folder, name).read_bytes()) for name in names)
+        texts = run_confined(conversion.convert, folder, limits=WITH_TRANSFORMERS)
+    return tuple(
+        zip((files.TOKENIZER, files.TOKENIZER_CONFIG), map(str.encode, texts), strict=True)
+    )

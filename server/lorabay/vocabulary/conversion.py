@@ -14,8 +14,8 @@ _FIELDS = {
 }  # fmt: skip
 
 
-def convert(path: str) -> None:
-    """Writes tokenizer.json and tokenizer_config.json into the folder."""
+def convert(path: str) -> tuple[str, str]:
+    """Returns a tokenizer.json and its tokenizer_config.json."""
     from transformers import AutoTokenizer
 
     folder = Path(path)
@@ -36,9 +36,8 @@ def convert(path: str) -> None:
         raise ValueError(f"{type(tokenizer).__name__} does not read it")
     if follows_base:
         _follow(tokenizer.backend_tokenizer, folder / BASE)
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
     named = tokenizer.special_tokens_map | {"chat_template": own.get("chat_template")}
-    config.write_text(json.dumps(named))
+    return tokenizer.backend_tokenizer.to_str(), json.dumps(named)
 
 
 def _follow(tokenizer: Any, path: Path) -> None:

@@ -96,6 +96,9 @@ def _explained(revision: str | None) -> Iterator[None]:
     except Exception as error:
         is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_wrapped else error
+        if isinstance(cause, errors.OfflineModeIsEnabled):
+            reason = "it is not a local folder, and HF_HUB_OFFLINE is set"
+            raise AdapterNotFound(reason) from error
         if (response := getattr(cause, "response", None)) is None:
             raise unavailable("the download from the Hub", cause) from error
         if (status := response.status_code) in (401, 403, 404):
