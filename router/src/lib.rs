@@ -6,6 +6,7 @@ mod error;
 mod generation;
 mod grammar;
 mod http;
+mod memory;
 mod metrics;
 mod naming;
 mod policy;
@@ -90,6 +91,7 @@ struct App {
     names: naming::Names,
     chats: chat::Renderer,
     grammars: grammar::Compiler,
+    memory: memory::Budget,
     metrics: Arc<metrics::Metrics>,
 }
 
@@ -133,13 +135,14 @@ pub async fn serve(
         names: naming::Names::new(driver.clone(), &config)?,
         permits: Arc::new(Semaphore::new(config.max_concurrent_requests)),
         chats: chat::Renderer::new(python.into(), config.policy.max_body_size),
+        memory: memory::Budget::new(config.policy.max_reply_memory),
         started: unix_time().as_secs(),
         shard: info,
         config,
         vocabulary,
         max_input_length,
         driver,
-        grammars: grammar::Compiler::new(python.into()),
+        grammars: grammar::Compiler::new(python.into(), chat::markers()),
         metrics,
     });
     let mut server = serving::Server::default();

@@ -2,9 +2,10 @@
 //! that hold themselves, and a thread that runs out of stack takes its process along. So an
 //! adapter's own template runs in a process that may die: `lorabay/template_worker.py`.
 
-use super::{CallSyntax, Conversation, Templates};
+use super::conversation::{Conversation, Style};
 use crate::error::{Error, Kind, Result};
 use crate::off_thread;
+use crate::text::Templates;
 use std::io;
 use std::path::PathBuf;
 use std::process::Stdio;
@@ -33,12 +34,11 @@ impl Renderer {
         Self { python, max_bytes, turns: Semaphore::new(WORKERS), idle: Mutex::default() }
     }
 
-    /// Returns the prompt, and the syntax in which the model is asked to call tools.
     pub async fn render(
         &self,
         conversation: Arc<Conversation>,
         templates: Arc<Templates>,
-    ) -> Result<(String, CallSyntax)> {
+    ) -> Result<(String, Style)> {
         let max_bytes = self.max_bytes;
         if !templates.are_an_adapters {
             return off_thread(move || conversation.render(&templates, max_bytes)).await;
@@ -48,8 +48,7 @@ impl Renderer {
         let answer = self.ask(&task).await?;
         let answer: std::result::Result<_, String> =
             serde_json::from_str(&answer).map_err(broken)?;
-        let (text, syntax): (_, usize) = answer.map_err(|problem| Kind::Invalid.error(problem))?;
-        Ok((text, *CallSyntax::ALL.get(syntax).ok_or_else(|| broken("no such syntax"))?))
+        answer.map_err(|problem| Kind::Invalid.error(problem))
     }
 
     async fn ask(&self, task: &[u8]) -> Result<String> {
@@ -99,8 +98,7 @@ pub fn render_chat(task: &[u8]) -> String {
     let render = || {
         let (conversation, templates, max_bytes): (Conversation, _, _) =
             serde_json::from_slice(task).map_err(broken)?;
-        let (text, syntax) = conversation.render(&templates, max_bytes)?;
-        Result::Ok((text, CallSyntax::ALL.iter().position(|known| *known == syntax)))
+        conversation.render(&templates, max_bytes)
     };
     let panicked = |_| Err(Kind::Invalid.error("the chat template failed"));
     let answer = std::panic::catch_unwind(render).unwrap_or_else(panicked);

@@ -1,19 +1,17 @@
 //! The rules that hold in every dialect.
 
 use super::Generation;
-use super::prompt::Encoded;
-use crate::App;
 use crate::error::{Result, require};
-use crate::proto::Scoring;
+use crate::memory::BYTES_PER_HELD_TOKEN;
 use crate::text::Vocabulary;
 
 const MAX_ALTERNATIVES: u32 = 20;
 const MAX_STOP_IDS: usize = 256;
+const MAX_SALT_BYTES: usize = 1024;
 /// Each output has its own copy of `logit_bias` and `allowed_token_ids`.
 const MAX_LISTED_IDS: usize = 1 << 20;
-/// Each output repeats its prompt's scores, and each takes about a kilobyte until it is sent.
+/// Each output repeats its prompt's scores.
 const MAX_PROMPT_SCORES: usize = 1 << 19;
-/// A reply that is not streamed holds every alternative of every token until its end.
 const MAX_HELD_ALTERNATIVES: usize = 1 << 20;
 
 pub fn settings(generation: &Generation) -> Result<()> {
@@ -61,6 +59,10 @@ pub fn settings(generation: &Generation) -> Result<()> {
         generation.ending.stop_ids.len() <= MAX_STOP_IDS,
         "`stop_token_ids` has more than {MAX_STOP_IDS} ids"
     );
+    require!(
+        generation.cache_salt.as_ref().is_none_or(|salt| salt.len() <= MAX_SALT_BYTES),
+        "`cache_salt` has more than {MAX_SALT_BYTES} bytes"
+    );
     let listed = listed.biases.len() + listed.allowed.len();
     require!(
         (listed * prompts.len()).saturating_mul(*samples) <= MAX_LISTED_IDS,
@@ -73,46 +75,42 @@ pub fn token_ids(
     Generation { listed, ending, .. }: &Generation,
     vocabulary: &Vocabulary,
 ) -> Result<()> {
-    within(vocabulary, "`logit_bias`", listed.biases.keys())?;
-    within(vocabulary, "`allowed_token_ids`", &listed.allowed)?;
-    within(vocabulary, "`stop_token_ids`", &ending.stop_ids)
+    vocabulary.check("`logit_bias`", listed.biases.keys())?;
+    vocabulary.check("`allowed_token_ids`", &listed.allowed)?;
+    vocabulary.check("`stop_token_ids`", &ending.stop_ids)
 }
 
-pub fn within<'a>(
-    vocabulary: &Vocabulary,
-    place: &str,
-    ids: impl IntoIterator<Item = &'a u32>,
-) -> Result<()> {
-    let (largest, size) = (ids.into_iter().max().unwrap_or(&0), vocabulary.size);
-    require!(*largest < size, "token {largest} in {place} is outside the vocabulary of {size}");
-    Ok(())
-}
-
-pub fn prompt_scores(prompts: &[Encoded], samples: usize, scoring: Scoring) -> Result<()> {
-    let tokens: usize = prompts.iter().map(|prompt| prompt.ids.len()).sum();
-    let scores = tokens * samples * (1 + scoring.alternatives as usize);
+/// Returns how many the reply will have. `tokens` are those of all its prompts.
+pub fn prompt_scores(
+    Generation { samples, scoring, .. }: &Generation,
+    tokens: usize,
+) -> Result<usize> {
+    let scores =
+        if scoring.prompt { tokens * samples * (1 + scoring.alternatives as usize) } else { 0 };
     require!(
-        !scoring.prompt || scores <= MAX_PROMPT_SCORES,
+        scores <= MAX_PROMPT_SCORES,
         "scoring the prompt takes {scores} log-probabilities, over all outputs and alternatives, but the limit is {MAX_PROMPT_SCORES}"
     );
-    Ok(())
+    Ok(scores)
 }
 
-pub fn held_alternatives(count: usize) -> Result<()> {
+/// A reply that is not streamed is held until its end. `limits` are the new tokens for each prompt.
+/// Unless the request chose them, they shrink to what `memory` and the alternatives allow.
+pub fn held_reply(generation: &Generation, limits: &mut [usize], memory: usize) -> Result<()> {
+    if generation.is_stream {
+        return Ok(());
+    }
+    let (samples, alternatives) = (generation.samples, generation.scoring.alternatives as usize);
+    if generation.max_new_tokens.is_none() {
+        let tokens = memory / BYTES_PER_HELD_TOKEN / (1 + alternatives);
+        let tokens = MAX_HELD_ALTERNATIVES.checked_div(alternatives).unwrap_or(tokens).min(tokens);
+        let each = (tokens / (samples * limits.len())).max(1);
+        limits.iter_mut().for_each(|limit| *limit = each.min(*limit));
+    }
+    let count = limits.iter().sum::<usize>() * samples * alternatives;
     require!(
         count <= MAX_HELD_ALTERNATIVES,
         "the reply may have {count} alternatives, over all outputs and tokens, but the limit is {MAX_HELD_ALTERNATIVES} unless it is streamed"
     );
     Ok(())
-}
-
-/// Returns how many tokens may be generated. `prompt` is within `--max-input-length`.
-pub fn new_tokens(app: &App, prompt: usize, wanted: Option<usize>) -> Result<usize> {
-    let max_total = app.shard.max_total_tokens as usize;
-    let new = wanted.unwrap_or(max_total - prompt);
-    require!(
-        new <= max_total - prompt,
-        "{prompt} prompt tokens and {new} new ones exceed the limit of {max_total} (--max-total-tokens)"
-    );
-    Ok(new)
 }

@@ -2,28 +2,38 @@
 
 mod checks;
 mod claim;
+mod constraint;
+mod context;
 mod prompt;
 mod running;
 mod sequence;
+mod token;
 
 pub use claim::Claim;
+pub use context::Context;
 pub use prompt::{Encoding, Prompt, Written};
 pub use running::{Running, Served};
-pub use sequence::{Finish, Piece, Sequence, Token, likeliest_first};
+pub use sequence::{Ending, Finish, Piece, Sequence, likeliest_first};
+pub use token::Token;
 
-use crate::App;
+use crate::chat::{Conversation, Format, Style};
 use crate::error::{Result, require};
 use crate::grammar::Grammar;
+use crate::memory::BYTES_PER_HELD_TOKEN;
 use crate::naming::Selector;
 use crate::proto::{Sampling, Scoring};
 use crate::scheduler::{Mask, Request};
-use crate::text::{Stops, Vocabulary};
+use crate::text::Vocabulary;
+use crate::{App, off_thread};
+use constraint::Constraint;
 use sequence::Reading;
 use std::collections::HashMap;
+use std::mem::take;
 use std::sync::Arc;
 use std::time::Instant;
 use tracing::{Instrument, info_span};
 
+#[derive(Default)]
 pub struct Generation {
     pub selector: Selector,
     pub prompts: Vec<Prompt>,
@@ -34,20 +44,18 @@ pub struct Generation {
     pub seed: Option<u64>,
     /// At least one. By default, as many as fit.
     pub max_new_tokens: Option<usize>,
+    /// Where `max_new_tokens` is a route's default, it gives way to a long prompt.
+    pub may_shrink: bool,
     pub ending: Ending,
     pub skip_special_tokens: bool,
     pub sampling: Sampling,
     pub listed: Listed,
     pub scoring: Scoring,
     pub grammar: Option<Grammar>,
-}
-
-/// What ends an output before its limit.
-#[derive(Default)]
-pub struct Ending {
-    pub ignore_eos: bool,
-    pub stops: Stops,
-    pub stop_ids: Vec<u32>,
+    /// Only requests with equal salts share cached prefixes.
+    pub cache_salt: Option<Arc<str>>,
+    /// Otherwise the whole reply is held until its end.
+    pub is_stream: bool,
 }
 
 /// The tokens that a request favours, or keeps to.
@@ -73,52 +81,60 @@ impl Generation {
     /// Waits for the first token, so that any error before it can have a real HTTP status.
     pub async fn start(mut self, app: &App) -> Result<Running> {
         checks::settings(&self)?;
-        let (received, selector) = (Instant::now(), std::mem::take(&mut self.selector));
+        let (received, selector) = (Instant::now(), take(&mut self.selector));
         let (id, members) = (selector.choice.id(), selector.choice.members());
         let claim =
             Claim::new(app, selector, self.prompts.len().saturating_mul(self.samples)).await?;
         let (claimed, vocabulary) = (Instant::now(), claim.vocabulary.clone());
         checks::token_ids(&self, &vocabulary)?;
         self.listed.pack_into(&mut self.sampling, &vocabulary);
-        // An output that must be valid ends only where its grammar does.
-        if self.grammar.is_some() || self.prompts.iter().any(Prompt::must_call) {
-            self.ending = Ending::default();
-        }
 
-        let encoded =
-            prompt::encode_all(app, self.prompts, self.encoding, self.grammar, vocabulary.clone());
-        let (prompts, grammar, calls) = encoded.instrument(info_span!("tokenize")).await?;
-        let limits = prompts
-            .iter()
-            .map(|prompt| checks::new_tokens(app, prompt.ids.len(), self.max_new_tokens));
-        let limits = limits.collect::<Result<Vec<_>>>()?;
-        checks::prompt_scores(&prompts, self.samples, self.scoring)?;
-        let start = match grammar {
-            Some(grammar) => {
-                require!(
-                    self.listed.allowed.is_empty(),
-                    "`allowed_token_ids` cannot be combined with structured output or tools"
-                );
-                let compiled = app.grammars.compile(grammar, vocabulary.clone());
-                Some(compiled.instrument(info_span!("compile_grammar")).await?)
-            }
-            None => None,
+        let chat = match &self.prompts[..] {
+            [Prompt::Chat(chat)] => Some(chat.clone()),
+            _ => None,
         };
+        let is_new_text = chat.as_ref().is_some_and(|chat| !chat.continue_final_message);
+        let max_total = app.shard.max_total_tokens as usize;
+        let context = Context { max_total, max_input: app.max_input_length };
+        let prompts = take(&mut self.prompts);
+        let encoded = prompt::encode_all(app, prompts, self.encoding, context, vocabulary.clone());
+        let (prompts, style) = encoded.instrument(info_span!("tokenize")).await?;
+        let lengths = prompts.iter().map(|prompt| prompt.ids.len());
+        let wanted = self.max_new_tokens.unwrap_or(usize::MAX);
+        let may_shrink = self.may_shrink || self.max_new_tokens.is_none();
+        let limits = lengths.clone().map(|length| context.new_tokens(length, wanted, may_shrink));
+        let mut limits = limits.collect::<Result<Vec<_>>>()?;
+        checks::held_reply(&self, &mut limits, app.memory.most())?;
+        let scores = checks::prompt_scores(&self, lengths.sum())?;
 
+        let format = self.format(app, chat.zip(style)).await?;
+        require!(
+            self.listed.allowed.is_empty() || (format.answer.is_none() && !format.has_calls()),
+            "`allowed_token_ids` cannot be combined with structured output or tools"
+        );
+        let Constraint { format, start } =
+            Constraint::new(format, &app.grammars, &vocabulary).await?;
+        let scores = app.memory.reserve(scores * BYTES_PER_HELD_TOKEN).await;
+        // An output that must be valid ends only where its grammar does.
+        let ending = if format.is_free() { self.ending } else { Ending::default() };
         // A finished grammar allows nothing but the end.
-        let ignores_eos = self.ending.ignore_eos && start.is_none();
+        let ignores_eos = ending.ignore_eos && start.is_none();
         let eos_ids = if ignores_eos { &[][..] } else { &vocabulary.eos_ids };
-        let ending_ids = [eos_ids, &self.ending.stop_ids].concat();
+        let ending_ids = [eos_ids, &ending.stop_ids].concat();
         // Only the reader can tell whether a stop token is part of a call.
-        let final_ids = if calls.is_some() { eos_ids.to_vec() } else { ending_ids.clone() };
+        let final_ids = if format.has_calls() { eos_ids.to_vec() } else { ending_ids.clone() };
+        let has_tags = start.is_some() || format.thought.is_some();
+        let markers = if has_tags { crate::chat::markers() } else { Vec::new() };
+        let tokenizer = vocabulary.tokenizer.clone();
         let reading = Arc::new(Reading {
-            tokenizer: vocabulary.tokenizer,
-            // The only special tokens that a grammar allows are part of its text.
-            skips_special: self.skip_special_tokens && start.is_none(),
+            marker_ids: markers.iter().filter_map(|text| tokenizer.token_to_id(text)).collect(),
+            tokenizer,
+            skips_special: self.skip_special_tokens,
+            is_new_text,
             final_ids: final_ids.clone(),
             min_tokens: self.sampling.min_tokens as usize,
-            ending: self.ending,
-            calls,
+            ending,
+            format,
         });
         let mut sequences = Vec::new();
         for (prompt, limit) in prompts.into_iter().map(Arc::new).zip(limits) {
@@ -135,7 +151,7 @@ impl Generation {
                     adapter: claim.lease.as_ref().map(|lease| lease.handle),
                     tokens: prompt.ids.clone(),
                     tokens_left: limit,
-                    cache_salt: None,
+                    cache_salt: self.cache_salt.clone(),
                     eos_ids: final_ids.clone(),
                     sampling,
                     scoring: self.scoring,
@@ -156,9 +172,21 @@ impl Generation {
             samples: self.samples,
             received,
             claimed,
+            scores,
             guide: start.map(|(guide, _)| guide),
         };
         launch.run(app, sequences).await
+    }
+
+    async fn format(
+        &mut self,
+        app: &App,
+        chat: Option<(Arc<Conversation>, Style)>,
+    ) -> Result<Format> {
+        let answer = self.grammar.take();
+        let Some((chat, mut style)) = chat else { return Ok(Format::plain(answer)) };
+        style.thought = style.thought.filter(|_| app.config.separates_reasoning);
+        off_thread(move || Format::of_chat(style, chat.tools.as_ref(), answer)).await
     }
 }
 

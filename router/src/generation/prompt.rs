@@ -1,9 +1,9 @@
 //! From a prompt in any form to its tokens.
 
-use super::checks;
-use crate::chat::{CallReader, CallSyntax, Conversation};
+use super::context::Context;
+use crate::chat::{Conversation, Style};
 use crate::error::{Kind, Result, require};
-use crate::grammar::Grammar;
+use crate::memory::BYTES_PER_TOKENIZED_BYTE;
 use crate::text::Vocabulary;
 use crate::{App, off_thread};
 use std::sync::Arc;
@@ -19,7 +19,7 @@ pub enum Prompt {
     Chat(Arc<Conversation>),
 }
 
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct Encoding {
     pub add_special_tokens: bool,
     /// Keeps only this many of the last tokens.
@@ -39,39 +39,43 @@ pub struct Encoded {
 }
 
 impl Prompt {
-    pub(super) fn must_call(&self) -> bool {
-        matches!(self, Self::Chat(chat) if chat.tools.as_ref().is_some_and(|tools| tools.must_call))
-    }
-
-    /// A chat also gives the syntax in which the model is asked to call tools.
+    /// A chat also gives the style in which the model is asked to reply.
     pub async fn write(
         self,
         app: &App,
         vocabulary: &Vocabulary,
-    ) -> Result<(Written, Option<CallSyntax>)> {
+    ) -> Result<(Written, Option<Style>)> {
         Ok(match self {
             Prompt::Text(text) => (Written::Text(text), None),
             Prompt::Tokens(ids) => (Written::Tokens(ids), None),
             Prompt::Chat(chat) => {
-                let (text, syntax) = app.chats.render(chat, vocabulary.templates.clone()).await?;
-                (Written::Text(text), Some(syntax))
+                let (text, style) = app.chats.render(chat, vocabulary.templates.clone()).await?;
+                (Written::Text(text), Some(style))
             }
         })
     }
 }
 
 impl Written {
-    /// Slow for a long text. `limit` is in tokens.
+    /// What tokenising all of it may take.
+    pub fn memory(&self) -> usize {
+        match self {
+            Written::Text(text) => text.len().saturating_mul(BYTES_PER_TOKENIZED_BYTE),
+            Written::Tokens(_) => 0,
+        }
+    }
+
+    /// Slow for a long text.
     pub fn encode(
         self,
         encoding: Encoding,
-        limit: usize,
+        context: Context,
         vocabulary: &Vocabulary,
     ) -> Result<Encoded> {
         let (mut ids, text) = match self {
             Written::Tokens(ids) => (ids, None),
             Written::Text(text) => {
-                let ids = tokenize_enough(&text, encoding.truncate, limit, |text| {
+                let ids = tokenize_enough(&text, encoding.truncate, context, |text| {
                     let tokens =
                         vocabulary.tokenizer.encode_fast(text, encoding.add_special_tokens);
                     let failed =
@@ -83,11 +87,9 @@ impl Written {
         };
         let excess = encoding.truncate.map_or(0, |kept| ids.len().saturating_sub(kept));
         ids.drain(..excess);
-        let count = ids.len();
-        require!(
-            count <= limit,
-            "the prompt has {count} tokens, but the limit is {limit} (--max-input-length)"
-        );
+        if ids.len() > context.max_input {
+            return Err(context.long_prompt(ids.len()));
+        }
         Ok(Encoded { ids, text: text.filter(|_| excess == 0) })
     }
 }
@@ -96,55 +98,46 @@ impl Written {
 fn tokenize_enough(
     text: &str,
     kept: Option<usize>,
-    limit: usize,
+    context: Context,
     tokenize: impl Fn(&str) -> Result<Vec<u32>>,
 ) -> Result<Vec<u32>> {
-    let kept = kept.filter(|kept| *kept <= limit);
-    let enough = kept.unwrap_or(limit).saturating_add(NEAR_A_CUT);
+    let kept = kept.filter(|kept| *kept <= context.max_input);
+    let enough = kept.unwrap_or(context.max_input).saturating_add(NEAR_A_CUT);
     let mut bytes = enough.saturating_mul(BYTES_PER_TOKEN);
     while bytes < text.len() {
         let ids = tokenize(&text[text.floor_char_boundary(text.len() - bytes)..])?;
-        if ids.len() > enough {
-            require!(
-                kept.is_some(),
-                "the prompt has far more tokens than the limit of {limit} (--max-input-length)"
-            );
-            return Ok(ids);
+        match kept {
+            _ if ids.len() <= enough => bytes *= 2,
+            Some(_) => return Ok(ids),
+            None => return Err(context.long_prompt(format_args!("over {enough}"))),
         }
-        bytes *= 2;
     }
     tokenize(text)
 }
 
-/// A conversation's tools also change the grammar, and bring a reader for their calls.
+/// Also returns the style of a chat.
 pub(super) async fn encode_all(
     app: &App,
     prompts: Vec<Prompt>,
     encoding: Encoding,
-    mut grammar: Option<Grammar>,
+    context: Context,
     vocabulary: Vocabulary,
-) -> Result<(Vec<Encoded>, Option<Grammar>, Option<CallReader>)> {
-    let (mut written, mut offer) = (Vec::new(), None);
+) -> Result<(Vec<Encoded>, Option<Style>)> {
+    let (mut written, mut style) = (Vec::new(), None);
     for prompt in prompts {
-        let chat = if let Prompt::Chat(chat) = &prompt { Some(chat.clone()) } else { None };
-        let (prompt, syntax) = prompt.write(app, &vocabulary).await?;
-        written.push(prompt);
-        offer = chat.zip(syntax);
+        let text;
+        (text, style) = prompt.write(app, &vocabulary).await?;
+        written.push(text);
     }
-    let limit = app.max_input_length;
+    let memory = app.memory.reserve(written.iter().map(Written::memory).max().unwrap_or(0)).await;
     off_thread(move || {
-        let mut calls = None;
-        if let Some((chat, syntax)) = offer
-            && let Some(tools) = &chat.tools
-        {
-            (grammar, calls) = tools.constrain(syntax, grammar)?;
-        }
+        let _memory = memory;
         let encode = |prompt: Written| {
-            let encoded = prompt.encode(encoding, limit, &vocabulary)?;
+            let encoded = prompt.encode(encoding, context, &vocabulary)?;
             require!(!encoded.ids.is_empty(), "the prompt is empty");
-            checks::within(&vocabulary, "the prompt", &encoded.ids).map(|()| encoded)
+            vocabulary.check("the prompt", &encoded.ids).map(|()| encoded)
         };
-        Ok((written.into_iter().map(encode).collect::<Result<_>>()?, grammar, calls))
+        Ok((written.into_iter().map(encode).collect::<Result<_>>()?, style))
     })
     .await
 }
@@ -157,7 +150,7 @@ mod tests {
     /// With a token for each word. Also returns how many bytes were read.
     fn read(text: &str, kept: Option<usize>) -> (Result<Vec<u32>>, usize) {
         let bytes = Cell::new(0);
-        let ids = tokenize_enough(text, kept, 100, |text| {
+        let ids = tokenize_enough(text, kept, Context { max_total: 200, max_input: 100 }, |text| {
             bytes.update(|bytes| bytes + text.len());
             Ok(text.split_whitespace().map(|word| word.parse().unwrap_or(0)).collect())
         });

@@ -1,10 +1,11 @@
 //! A request in the scheduler: its outputs as they come, and the time that each stage took.
 
-use super::{Claim, Piece, Sequence, checks};
+use super::{Claim, Piece, Sequence};
 use crate::App;
 use crate::driver::{Guard, Listener};
 use crate::error::{Error, Result};
 use crate::grammar::Guide;
+use crate::memory::Reservation;
 use crate::metrics::Metrics;
 use crate::scheduler::{Admission, Generated, Request};
 use std::collections::HashMap;
@@ -46,8 +47,10 @@ pub struct Running {
     pub samples: usize,
     pub times: Times,
     pub first_token_at: Instant,
-    /// The most that all its tokens can have.
-    alternatives: usize,
+    /// For the pieces that have been collected.
+    memory: Reservation,
+    /// For the scores of its prompts.
+    _scores: Reservation,
     first: Option<(usize, Result<Generated>)>,
     replies: UnboundedReceiver<(usize, Result<Generated>)>,
     /// The unfinished sequences, each with the time of its last token.
@@ -67,13 +70,12 @@ pub(super) struct Launch {
     pub guide: Option<Guide>,
     pub received: Instant,
     pub claimed: Instant,
+    pub scores: Reservation,
 }
 
 impl Launch {
     pub async fn run(self, app: &App, sequences: Vec<(Sequence, Request)>) -> Result<Running> {
         let (sequences, requests): (Vec<_>, Vec<_>) = sequences.into_iter().unzip();
-        let most = |request: &Request| request.tokens_left * request.scoring.alternatives as usize;
-        let alternatives = requests.iter().map(most).sum();
         let (sender, mut replies) = unbounded_channel();
         let submit = |(index, request)| {
             let listener = Listener { index, sender: sender.clone(), guide: self.guide.clone() };
@@ -109,7 +111,8 @@ impl Launch {
             samples: self.samples,
             times,
             first_token_at,
-            alternatives,
+            memory: app.memory.nothing(),
+            _scores: self.scores,
             first: Some((index, Ok(first))),
             replies,
             open,
@@ -151,10 +154,13 @@ impl Running {
 
     /// The pieces of each sequence.
     pub async fn collect(&mut self) -> Result<Vec<Vec<Piece>>> {
-        checks::held_alternatives(self.alternatives)?;
         let mut outputs: Vec<_> = self.sequences.iter().map(|_| Vec::new()).collect();
         while let Some(next) = self.next().await {
             let (index, piece) = next?;
+            if let Err(error) = self.memory.grow(piece.token.memory()) {
+                (self.failure, self.outcome) = (Some(error.clone()), "failed");
+                return Err(error);
+            }
             outputs[index].push(piece);
         }
         Ok(outputs)

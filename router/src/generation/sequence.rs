@@ -1,13 +1,21 @@
 //! One output, read token by token.
 
-use super::Ending;
 use super::prompt::Encoded;
-use crate::chat::{CallPart, CallReader};
+use super::token::Token;
+use crate::chat::{CallPart, Format, Parts, Reader};
 use crate::proto;
 use crate::scheduler::{Generated, Request};
-use crate::text::{Detokenizer, Stops};
+use crate::text::{Detokenizer, Spelling, Stops};
 use std::sync::Arc;
 use tokenizers::Tokenizer;
+
+/// What ends an output before its limit.
+#[derive(Default)]
+pub struct Ending {
+    pub ignore_eos: bool,
+    pub stops: Stops,
+    pub stop_ids: Vec<u32>,
+}
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Finish {
@@ -17,20 +25,11 @@ pub enum Finish {
     Stop,
 }
 
-pub struct Token {
-    pub id: u32,
-    /// What it adds to the text, or its own name if it is special.
-    pub text: String,
-    pub special: bool,
-    pub logprob: Option<f32>,
-    pub rank: u32,
-    /// The likeliest tokens at its position, best first. It may be among them.
-    pub alternatives: Vec<Token>,
-}
-
 pub struct Piece {
     pub token: Token,
-    /// The output that this token releases, after stop strings and without tool calls.
+    /// What this token releases of a chat's thought.
+    pub reasoning: String,
+    /// The answer that it releases, after stop strings and without tool calls.
     pub text: String,
     pub calls: Vec<CallPart>,
     pub finish: Option<Finish>,
@@ -40,11 +39,25 @@ pub struct Piece {
 pub(super) struct Reading {
     pub tokenizer: Arc<Tokenizer>,
     pub skips_special: bool,
+    /// The special tokens that the format reads as text.
+    pub marker_ids: Vec<u32>,
+    /// A chat's reply stands on its own, where a completion continues its prompt.
+    pub is_new_text: bool,
     pub ending: Ending,
     /// The tokens that end an output wherever they come.
     pub final_ids: Vec<u32>,
     pub min_tokens: usize,
-    pub calls: Option<CallReader>,
+    pub format: Format,
+}
+
+impl Reading {
+    fn detokenizer(&self, prompt: &[u32]) -> Detokenizer {
+        let spelling = Spelling::new(self.tokenizer.clone());
+        let is_blank = self.skips_special && prompt.iter().all(|id| spelling.is_special(*id));
+        // The text must be what its grammar has seen, a leading space too.
+        let is_start = (self.is_new_text || is_blank) && self.format.answer.is_none();
+        Detokenizer::new(spelling, is_start)
+    }
 }
 
 pub struct Sequence {
@@ -53,12 +66,12 @@ pub struct Sequence {
     pub seed: Option<u64>,
     pub cached_tokens: usize,
     pub generated: usize,
+    pub reader: Reader,
     max_new_tokens: usize,
     prompt_scores: Vec<proto::Token>,
     reading: Arc<Reading>,
     detokenizer: Detokenizer,
     stops: Stops,
-    calls: Option<CallReader>,
 }
 
 impl Sequence {
@@ -67,15 +80,11 @@ impl Sequence {
             seed: (request.sampling.temperature != 0.0).then_some(request.sampling.seed),
             cached_tokens: 0,
             generated: 0,
+            reader: reading.format.reader(),
             max_new_tokens: request.tokens_left,
             prompt_scores: Vec::new(),
-            detokenizer: Detokenizer::new(
-                reading.tokenizer.clone(),
-                &prompt.ids,
-                reading.skips_special,
-            ),
+            detokenizer: reading.detokenizer(&prompt.ids),
             stops: reading.ending.stops.clone(),
-            calls: reading.calls.clone(),
             prompt,
             reading,
         }
@@ -85,93 +94,65 @@ impl Sequence {
         self.generated == self.max_new_tokens
     }
 
-    pub fn has_calls(&self) -> bool {
-        self.calls.as_ref().is_some_and(|calls| calls.count > 0)
-    }
-
     /// With scores if the request asked for them. The first token never has one.
-    pub fn prompt_tokens(&self) -> Vec<Token> {
-        let mut detokenizer = Detokenizer::new(self.reading.tokenizer.clone(), &[], true);
-        let scores = std::iter::once(None)
-            .chain(self.prompt_scores.iter().map(Some))
-            .chain(std::iter::repeat(None));
+    pub fn prompt_tokens(&self) -> impl Iterator<Item = Token> {
+        let mut detokenizer = Detokenizer::new(Spelling::new(self.reading.tokenizer.clone()), true);
         let last = self.prompt.ids.len() - 1;
-        let tokens = self.prompt.ids.iter().zip(scores).enumerate();
-        tokens
-            .map(|(index, (id, score))| read(&mut detokenizer, *id, score, false, index == last).0)
-            .collect()
+        self.prompt.ids.iter().enumerate().map(move |(index, id)| {
+            let score = index.checked_sub(1).and_then(|index| self.prompt_scores.get(index));
+            let is_hidden = detokenizer.is_special(*id);
+            Token::read(&mut detokenizer, *id, score, is_hidden, index == last).0
+        })
     }
 
     pub(super) fn read(&mut self, generated: Generated) -> Piece {
-        let (Generated { token, is_last, .. }, reading) = (&generated, &self.reading);
+        let Generated { token: score, is_last, prompt, admission } = generated;
         self.generated += 1;
-        let is_in_call = self.calls.as_ref().is_some_and(CallReader::has_begun);
-        let is_stop_id = !is_in_call && reading.ending.stop_ids.contains(&token.id);
-        let is_ending = is_stop_id || reading.final_ids.contains(&token.id);
-        let (is_hidden, is_last) =
-            (is_ending && !(is_stop_id && self.stops.inclusive), is_ending || *is_last);
-        let (token, added) = read(&mut self.detokenizer, token.id, Some(token), is_hidden, is_last);
-        let (added, calls) = match &mut self.calls {
-            Some(calls) => calls.push(&added, is_last),
-            None => (added, Vec::new()),
-        };
-        let (mut text, stopped) = if self.generated > reading.min_tokens {
-            self.stops.push(&added)
-        } else {
-            (added, false)
-        };
+        if self.generated == 1 {
+            (self.cached_tokens, self.prompt_scores) = (admission.cached, prompt);
+        }
+        let (id, reading) = (score.id, self.reading.clone());
+        let is_stop_id = !self.reader.is_calling() && reading.ending.stop_ids.contains(&id);
+        let is_ending = is_stop_id || reading.final_ids.contains(&id);
+        let is_skipped = reading.skips_special
+            && self.detokenizer.is_special(id)
+            && !reading.marker_ids.contains(&id);
+        let is_hidden = is_skipped || (is_ending && !(is_stop_id && self.stops.inclusive));
+        let is_last = is_last || is_ending;
+        let (token, added) =
+            Token::read(&mut self.detokenizer, id, Some(&score), is_hidden, is_last);
+        let Parts { reasoning, text, calls } = self.reader.push(added, is_last || is_hidden);
+        let (mut text, stopped) = self.stop(text, (is_skipped && !is_ending).then_some(&token));
         let finish = match () {
             () if stopped => Some(Finish::Stop),
             () if is_ending => Some(Finish::Eos),
             () => is_last.then_some(Finish::Length),
         };
-        if finish.is_some() || !calls.is_empty() {
+        if finish.is_some() || self.reader.is_calling() {
             text += &self.stops.flush();
         }
-        if self.generated == 1 {
-            (self.cached_tokens, self.prompt_scores) =
-                (generated.admission.cached, generated.prompt);
+        Piece { token, reasoning, text, calls, finish }
+    }
+
+    /// The text that may go out, and whether a stop string has ended it.
+    fn stop(&mut self, text: String, skipped: Option<&Token>) -> (String, bool) {
+        if self.generated <= self.reading.min_tokens || self.reader.is_thinking() {
+            return (text, false);
         }
-        Piece { token, text, calls, finish }
+        // The answer's text never shows the tag that closes the thought.
+        let close =
+            self.reading.format.thought.filter(|_| self.reader.thought_pieces == self.generated);
+        if close.is_some_and(|thought| self.stops.includes(thought.tags()[1])) {
+            return (String::new(), true);
+        }
+        match (self.stops.push(&text), skipped) {
+            ((text, false), Some(token)) => {
+                let (more, stopped) = self.stops.push_hidden(&token.text);
+                (text + &more, stopped)
+            }
+            (pushed, _) => pushed,
+        }
     }
-}
-
-/// Also returns what the token adds to the text.
-fn read(
-    detokenizer: &mut Detokenizer,
-    id: u32,
-    score: Option<&proto::Token>,
-    is_hidden: bool,
-    is_last: bool,
-) -> (Token, String) {
-    let describe = |detokenizer: &Detokenizer, id, score: Option<&proto::Token>, text| Token {
-        id,
-        text,
-        special: detokenizer.is_special(id),
-        logprob: score.map(|score| score.logprob),
-        rank: score.map_or(0, |score| score.rank),
-        alternatives: Vec::new(),
-    };
-    // A filter or a grammar may leave fewer tokens than were asked for.
-    let possible = score
-        .iter()
-        .flat_map(|score| &score.alternatives)
-        .filter(|other| other.logprob.is_finite());
-    let mut alternatives: Vec<_> = possible
-        .map(|other| describe(detokenizer, other.id, Some(other), detokenizer.preview(other.id)))
-        .collect();
-
-    let mut added = if is_hidden { String::new() } else { detokenizer.push(id) };
-    if is_last {
-        added += &detokenizer.flush();
-    }
-    let special = is_hidden || detokenizer.is_special(id);
-    let text = if special { detokenizer.literal(id) } else { added.clone() };
-    alternatives
-        .iter_mut()
-        .filter(|other| other.id == id)
-        .for_each(|same| same.text = text.clone());
-    (Token { special, alternatives, ..describe(detokenizer, id, score, text) }, added)
 }
 
 /// The indices of scored outputs, by their mean log-probability.

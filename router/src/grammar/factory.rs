@@ -1,30 +1,40 @@
 //! What llguidance must know of a vocabulary. It is slow to build, so a few are kept.
 
-use crate::chat::CALL_TAGS;
-use crate::text::Vocabulary;
+use crate::text::{Spelling, Vocabulary};
 use anyhow::{Result, ensure};
+use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use llguidance::{ParserFactory, token_bytes_from_tokenizer_json};
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex, PoisonError};
 
 /// Each takes about as much memory as a tokenizer.
 const KEPT: usize = 8;
+/// Stands for a special token. UTF-8 has no such byte, so only [`ANY_TOKENS`] allows it.
+const SPECIAL: u8 = 0xfe;
+/// Lark for an output that is left free. It needs llguidance's `allow_invalid_utf8`.
+pub const ANY_TOKENS: &str = r"/[\x00-\xFE]*/";
 
-/// The most recently used first.
-#[derive(Default)]
-pub struct Factories(Mutex<VecDeque<(Vocabulary, Arc<ParserFactory>)>>);
+pub struct Factories {
+    /// The special tokens that stand for their text.
+    markers: Vec<&'static str>,
+    /// The most recently used first.
+    kept: Mutex<VecDeque<(Vocabulary, Arc<ParserFactory>)>>,
+}
 
 impl Factories {
+    pub fn new(markers: Vec<&'static str>) -> Self {
+        Self { markers, kept: Mutex::default() }
+    }
+
     pub fn get(&self, vocabulary: Vocabulary) -> Result<Arc<ParserFactory>> {
-        let mut kept = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         let index = kept.iter().position(|(other, _)| {
             Arc::ptr_eq(&other.tokenizer, &vocabulary.tokenizer)
                 && (other.size, &other.eos_ids) == (vocabulary.size, &vocabulary.eos_ids)
         });
         let factory = match index.and_then(|index| kept.remove(index)) {
             Some((_, factory)) => factory,
-            None => Arc::new(for_tokens(&tokens(&vocabulary)?)?),
+            None => Arc::new(for_tokens(&tokens(&vocabulary, &self.markers)?)?),
         };
         kept.push_front((vocabulary, factory.clone()));
         kept.truncate(KEPT);
@@ -38,16 +48,20 @@ pub fn for_tokens(tokens: &TokEnv) -> Result<ParserFactory> {
     Ok(factory)
 }
 
-fn tokens(Vocabulary { size, tokenizer, eos_ids, .. }: &Vocabulary) -> Result<TokEnv> {
+fn tokens(vocabulary: &Vocabulary, markers: &[&str]) -> Result<TokEnv> {
+    let Vocabulary { size, tokenizer, eos_ids, .. } = vocabulary;
     ensure!(!eos_ids.is_empty(), "the model has no end-of-sequence token");
-    let mut bytes = token_bytes_from_tokenizer_json(&serde_json::to_value(&**tokenizer)?)?;
-    bytes.resize(*size as usize, Vec::new());
-    // The tags of a call stand for their text, even where they are special tokens.
-    for tag in CALL_TAGS {
-        if let Some(token) = tokenizer.token_to_id(tag).and_then(|id| bytes.get_mut(id as usize)) {
-            *token = tag.into();
-        }
-    }
+    let spelling = Spelling::new(tokenizer.clone());
+    let markers: Vec<_> = markers.iter().filter_map(|text| tokenizer.token_to_id(text)).collect();
+    let spell = |id| match spelling.is_special(id) && !markers.contains(&id) {
+        true => vec![SPECIAL],
+        false => spelling.bytes(id, false),
+    };
+    let mut bytes: Vec<_> = (0..*size).map(spell).collect();
+    ensure!(
+        bytes.iter().any(|token| matches!(token[..], [0x80..=0xbf])),
+        "the tokenizer is neither byte-level nor has a byte fallback"
+    );
     // Even an ordinary token must not stand for text if it ends the output.
     for id in eos_ids {
         bytes[*id as usize] =

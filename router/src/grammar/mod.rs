@@ -4,17 +4,19 @@ mod factory;
 mod schema;
 mod trial;
 
+pub use factory::ANY_TOKENS;
+pub use schema::{loosened, outline};
 pub use trial::try_grammar;
 
 use crate::error::{Error, Kind, Result, require};
 use crate::off_thread;
 use crate::text::Vocabulary;
 use factory::Factories;
-use llguidance::api::TopLevelGrammar;
+use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
@@ -27,10 +29,13 @@ const AT_ONCE: usize = 2;
 const MASKS_AT_ONCE: usize = 4;
 const REMEMBERED_TRIALS: usize = 100_000;
 
+#[derive(Clone)]
 pub enum Grammar {
     Json(Value),
     Regex(String),
     Lark(String),
+    /// Lark whose rules refer to other grammars as `@name`.
+    Composite(String, Vec<(&'static str, Grammar)>),
 }
 
 impl Grammar {
@@ -39,11 +44,33 @@ impl Grammar {
         let options: Vec<_> = options.iter().map(|option| literal(option)).collect();
         Ok(Self::Lark(format!("start: CHOICE\nCHOICE: {}", options.join(" | "))))
     }
+
+    /// This one first, and then its parts.
+    fn flatten(self, name: &str) -> Result<Vec<GrammarWithLexer>> {
+        let (own, parts) = match self {
+            Self::Json(schema) => {
+                (GrammarWithLexer::from_json_schema(schema::prepare(schema)?), Vec::new())
+            }
+            Self::Regex(regex) => (GrammarWithLexer::from_regex(&regex), Vec::new()),
+            Self::Lark(lark) => (GrammarWithLexer::from_lark(lark), Vec::new()),
+            Self::Composite(lark, parts) => (GrammarWithLexer::from_lark(lark), parts),
+        };
+        let mut grammars = vec![GrammarWithLexer { name: Some(name.into()), ..own }];
+        for (name, part) in parts {
+            grammars.extend(part.flatten(name)?);
+        }
+        Ok(grammars)
+    }
 }
 
 /// Text as a part of a Lark rule.
 pub fn literal(text: &str) -> String {
     json!(text).to_string()
+}
+
+/// A regex as a part of a Lark rule.
+pub fn pattern(regex: &str) -> String {
+    if regex.is_empty() { literal("") } else { format!("/{}/", regex.replace('/', r"\/")) }
 }
 
 /// A JSON schema as a part of a Lark rule.
@@ -94,8 +121,8 @@ async fn take_turn(turns: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
 
 pub struct Compiler {
     python: PathBuf,
-    /// The hashes of grammars that have passed their trial.
-    passed: Mutex<HashSet<[u8; 32]>>,
+    /// The verdicts of trials, by their grammars' hashes.
+    verdicts: Mutex<HashMap<[u8; 32], Result<()>>>,
     trials: Arc<Semaphore>,
     compilations: Arc<Semaphore>,
     masks: Arc<Semaphore>,
@@ -103,11 +130,12 @@ pub struct Compiler {
 }
 
 impl Compiler {
-    pub fn new(python: PathBuf) -> Self {
+    /// `markers` are the special tokens that a grammar may spell as text.
+    pub fn new(python: PathBuf, markers: Vec<&'static str>) -> Self {
         let [trials, compilations, masks] =
             [AT_ONCE, AT_ONCE, MASKS_AT_ONCE].map(Semaphore::new).map(Arc::new);
-        let (passed, factories) = Default::default();
-        Self { python, passed, trials, compilations, masks, factories }
+        let factories = Arc::new(Factories::new(markers));
+        Self { python, verdicts: Mutex::default(), trials, compilations, masks, factories }
     }
 
     /// Also returns the mask for the first token.
@@ -116,11 +144,7 @@ impl Compiler {
         grammar: Grammar,
         vocabulary: Vocabulary,
     ) -> Result<(Guide, Vec<u8>)> {
-        let grammar = match grammar {
-            Grammar::Json(schema) => TopLevelGrammar::from_json_schema(schema::prepare(schema)?),
-            Grammar::Regex(regex) => TopLevelGrammar::from_regex(&regex),
-            Grammar::Lark(lark) => TopLevelGrammar::from_lark(lark),
-        };
+        let grammar = TopLevelGrammar { grammars: grammar.flatten("output")?, max_tokens: None };
         self.try_once(&serde_json::to_vec(&grammar).map_err(unenforceable)?).await?;
         let turn = take_turn(&self.compilations).await?;
         let (factories, threads) = (self.factories.clone(), self.masks.clone());
@@ -135,21 +159,24 @@ impl Compiler {
 
     async fn try_once(&self, grammar: &[u8]) -> Result<()> {
         let hash: [u8; 32] = Sha256::digest(grammar).into();
-        let has_passed = async || self.passed.lock().await.contains(&hash);
-        if has_passed().await {
-            return Ok(());
+        let known = async || self.verdicts.lock().await.get(&hash).cloned();
+        if let Some(verdict) = known().await {
+            return verdict;
         }
         let _turn = take_turn(&self.trials).await?;
         // Requests with one schema tend to come together.
-        if !has_passed().await {
-            trial::run(&self.python, grammar).await?;
-            let mut passed = self.passed.lock().await;
-            if passed.len() == REMEMBERED_TRIALS {
-                passed.clear();
-            }
-            passed.insert(hash);
+        if let Some(verdict) = known().await {
+            return verdict;
         }
-        Ok(())
+        let verdict = match trial::run(&self.python, grammar).await {
+            Err(error) if error.kind != Kind::Invalid => return Err(error),
+            verdict => verdict,
+        };
+        let mut verdicts = self.verdicts.lock().await;
+        if verdicts.len() == REMEMBERED_TRIALS {
+            verdicts.clear();
+        }
+        verdicts.entry(hash).or_insert(verdict).clone()
     }
 }
 

@@ -14,6 +14,9 @@ use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
 
+/// Beyond this, a float may not be the integer that was meant.
+const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
+
 /// Never rejected by axum, so that each dialect words the error in its own way. Parsed JSON
 /// takes many times its text, so a handler drops this before it waits.
 pub struct Body {
@@ -46,9 +49,27 @@ async fn read(request: Request, policy: &Policy) -> Result<Value> {
         content_type.is_some_and(|value| value.to_lowercase().starts_with("application/json"));
     require!(is_json, "the request needs the header Content-Type: application/json");
     let bytes = bytes_within(request, policy.max_body_size).await?;
-    let json = parse_json("the body", without_bom(&bytes), policy.max_json_depth)?;
+    let mut json = parse_json("the body", without_bom(&bytes), policy.max_json_depth)?;
     require!(json.is_object(), "the body must be a JSON object");
+    // Deeper objects, such as schemas and messages, reach the prompt as they were written.
+    json.get_mut("parameters").into_iter().for_each(whole_fields);
+    whole_fields(&mut json);
     Ok(json)
+}
+
+fn whole_fields(object: &mut Value) {
+    object.as_object_mut().into_iter().flatten().for_each(|(_, value)| whole_numbers(value));
+}
+
+/// Reads 4.0 as 4. pandas writes that for a column of integers in which some are missing.
+fn whole_numbers(value: &mut Value) {
+    match (value.as_f64().filter(|_| value.is_f64()), value) {
+        (Some(number), value) if number.fract() == 0.0 && number.abs() <= LARGEST_EXACT => {
+            *value = (number as i64).into();
+        }
+        (_, Value::Array(items)) => items.iter_mut().for_each(whole_numbers),
+        _ => {}
+    }
 }
 
 async fn bytes_within(request: Request, limit: usize) -> Result<Vec<u8>> {
@@ -78,6 +99,16 @@ impl Body {
     pub fn check<Part: DeserializeOwned>(&self) -> Result<()> {
         self.parse::<Part>().map(drop)
     }
+}
+
+/// For an entry of a list that stays JSON.
+pub fn parse_item<'a, T: serde::Deserialize<'a>>(
+    json: impl serde::Deserializer<'a>,
+    list: &str,
+    index: usize,
+) -> Result<T> {
+    serde_path_to_error::deserialize(json)
+        .map_err(|error| Kind::Invalid.error(format!("{list}[{index}]: {error}")))
 }
 
 /// Refuses known parameters that are not implemented, unless they are switched off.

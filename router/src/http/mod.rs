@@ -36,6 +36,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
         .routes(routes!(tokenize::tokenize))
+        .routes(routes!(tokenize::detokenize))
         .routes(routes!(management::models))
         .routes(routes!(management::load))
         .routes(routes!(management::unload))

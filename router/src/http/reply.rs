@@ -2,11 +2,12 @@
 
 use super::read_ahead::read_ahead;
 use crate::App;
-use crate::error::{Error, Result};
+use crate::error::{Error, Kind, Result};
 use crate::generation::{Piece, Running};
+use crate::memory::Reservation;
 use crate::off_thread;
-use axum::Json;
-use axum::http::{HeaderMap, HeaderName, HeaderValue};
+use axum::body::Bytes;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
 use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
@@ -28,7 +29,23 @@ pub async fn whole<T: Serialize>(
     headers.extend(
         measures(&running).map(|(name, value)| (HeaderName::from_static(name), value.into())),
     );
-    off_thread(move || Ok((headers, Json(build(&running, outputs))).into_response())).await
+    let memory = app.memory.nothing();
+    off_thread(move || Ok((headers, json(&build(&running, outputs), memory)?).into_response()))
+        .await
+}
+
+/// A reply whose bytes count against `memory` until the client has taken them.
+pub fn json(reply: &impl Serialize, mut memory: Reservation) -> Result<Response> {
+    struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only held")] Reservation);
+    impl AsRef<[u8]> for Held {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let bytes = serde_json::to_vec(reply).map_err(|error| Kind::Internal.error(error))?;
+    memory.set(bytes.len());
+    let body = Bytes::from_owner(Held(bytes, memory));
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
 /// Each event is one line of data. `last_words` end a stream whose client falls too far behind.
@@ -39,7 +56,8 @@ pub fn events<S: Stream<Item = String> + Send + 'static>(
     lines: impl FnOnce(Running) -> S,
 ) -> Response {
     let headers = identity(app, &running);
-    let lines = read_ahead(lines(running), app.config.policy.max_unread_size, last_words);
+    let limit = app.config.policy.max_unread_size;
+    let lines = read_ahead(lines(running), limit, app.memory.nothing(), last_words);
     let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
     (headers, [("x-accel-buffering", "no")], events).into_response()

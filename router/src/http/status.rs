@@ -52,7 +52,7 @@ pub async fn startup(State(app): State<Arc<App>>) -> Result<(), NativeError> {
         sampling: Default::default(),
         listed: Default::default(),
         scoring: Default::default(),
-        grammar: None,
+        ..Default::default()
     };
     generation.start(&app).await?.collect().await?;
     Ok(())

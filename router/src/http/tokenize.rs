@@ -1,12 +1,12 @@
-//! `/tokenize`, which LoRAX and vLLM both have, each in its own form.
+//! `/tokenize`, which LoRAX and vLLM both have, each in its own form, and vLLM's `/detokenize`.
 
 use super::body::Body;
 use super::errors::{NativeError, OpenAiError};
 use super::openai::{Chat, Target};
+use super::reply::json;
 use crate::error::{Error, Kind, Result};
-use crate::generation::{Claim, Encoding, Prompt, Written};
+use crate::generation::{Claim, Context, Encoding, Prompt, Written};
 use crate::{App, off_thread};
-use axum::Json;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use serde::{Deserialize, Serialize};
@@ -14,8 +14,12 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
-/// This route reads any text whole. It must leave threads and memory to generation.
+/// These routes read any text whole. They must leave threads to generation.
 static AT_ONCE: Semaphore = Semaphore::const_new(2);
+const UNLIMITED: Context = Context { max_total: usize::MAX, max_input: usize::MAX - 1 };
+/// A decoder holds each token as a string of its own, and the text a few times.
+const BYTES_PER_DECODED_TOKEN: usize = 128;
+const COPIES_OF_DECODED_TEXT: usize = 8;
 
 /// LoRAX's form has `inputs`. vLLM's has `prompt`, or `messages` and what else a chat may have.
 #[derive(Deserialize, ToSchema)]
@@ -84,6 +88,7 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
     drop(body);
     let claim = Claim::new(app, selector, 1).await?;
     let (prompt, _) = prompt.write(app, &claim.vocabulary).await?;
+    let memory = app.memory.reserve(prompt.memory()).await;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let max_model_len = app.shard.max_total_tokens;
     off_thread(move || {
@@ -101,13 +106,54 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
             }
             prompt => {
                 let encoding = Encoding { add_special_tokens, truncate: None };
-                let tokens = prompt.encode(encoding, usize::MAX, &claim.vocabulary)?.ids;
+                let tokens = prompt.encode(encoding, UNLIMITED, &claim.vocabulary)?.ids;
                 let wants_texts = request.return_token_strs == Some(true);
                 let token_strs = wants_texts.then(|| tokens.iter().map(piece).collect());
                 Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }
             }
         };
-        Ok(Json(reply).into_response())
+        json(&reply, memory)
     })
     .await
+}
+
+#[derive(Deserialize, ToSchema)]
+struct DetokenizeRequest {
+    tokens: Vec<u32>,
+    #[serde(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Detokenized {
+    /// With its special tokens.
+    prompt: String,
+}
+
+/// Decodes with the tokenizer of `model`, or of the base model.
+#[utoipa::path(post, path = "/detokenize", tag = "Text", request_body = DetokenizeRequest,
+    responses((status = 200, body = Detokenized), (status = "4XX", body = TokenizeError), (status = "5XX", body = TokenizeError)))]
+pub async fn detokenize(
+    State(app): State<Arc<App>>,
+    body: Body,
+) -> std::result::Result<Response, OpenAiError> {
+    body.check::<Target>()?;
+    let DetokenizeRequest { tokens, target } = body.parse()?;
+    let selector = target.selector(&app, &body)?;
+    drop(body);
+    let claim = Claim::new(&app, selector, 1).await?;
+    claim.vocabulary.check("`tokens`", &tokens)?;
+    let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
+    let mut memory = app.memory.nothing();
+    let decode = move || {
+        let (claim, _turn) = (claim, turn);
+        let tokenizer = &claim.vocabulary.tokenizer;
+        let names = tokens.iter().filter_map(|id| tokenizer.id_to_token(*id));
+        let cost = |name: String| BYTES_PER_DECODED_TOKEN + name.len() * COPIES_OF_DECODED_TEXT;
+        memory.grow(names.map(cost).sum())?;
+        let prompt =
+            tokenizer.decode(&tokens, false).map_err(|error| Kind::Invalid.error(error))?;
+        json(&Detokenized { prompt }, memory)
+    };
+    Ok(off_thread(decode).await?)
 }

@@ -1,101 +1,66 @@
 //! Turns tokens into text as they come. The pieces join up to the decoding of the whole.
 
-use std::sync::Arc;
-use tokenizers::Tokenizer;
-
-/// Some decoders treat the first token differently, so a few earlier ones are decoded with it.
-const CONTEXT: usize = 4;
-/// Bytes that have not become a character after this many tokens never will.
-const MAX_HELD: usize = 16;
+use super::spelling::Spelling;
+use std::mem::take;
 
 pub struct Detokenizer {
-    tokenizer: Arc<Tokenizer>,
-    skips_special: bool,
-    /// Tokens whose text is out, for context, and from `fresh` on those whose text may not be.
-    window: Vec<u32>,
-    fresh: usize,
-    /// The bytes of the window's text that are out.
-    sent: usize,
-    held: usize,
+    spelling: Spelling,
+    is_start: bool,
+    /// The first bytes of a character.
+    pending: Vec<u8>,
 }
 
 impl Detokenizer {
-    pub fn new(tokenizer: Arc<Tokenizer>, prompt: &[u32], skips_special: bool) -> Self {
-        let mut this = Self {
-            tokenizer,
-            skips_special,
-            window: prompt[prompt.len().saturating_sub(CONTEXT)..].to_vec(),
-            fresh: 0,
-            sent: 0,
-            held: 0,
-        };
-        if this.decode().ends_with(char::REPLACEMENT_CHARACTER) {
-            this.window.clear();
-        }
-        this.slide();
-        this
-    }
-
-    /// A token's own text, even if it is special.
-    pub fn literal(&self, id: u32) -> String {
-        self.tokenizer.decode(&[id], false).unwrap_or_default()
+    /// `is_start` is whether the tokens begin a text, rather than continue one.
+    pub fn new(spelling: Spelling, is_start: bool) -> Self {
+        Self { spelling, is_start, pending: Vec::new() }
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.tokenizer
-            .get_added_vocabulary()
-            .get_added_tokens_decoder()
-            .get(&id)
-            .is_some_and(|token| token.special)
+        self.spelling.is_special(id)
     }
 
-    /// The text that a token adds, which is none for a skipped one or half a character.
-    pub fn push(&mut self, id: u32) -> String {
-        if self.skips_special && self.is_special(id) {
-            return String::new();
-        }
-        self.window.push(id);
-        let text = self.decode();
-        let complete = text.trim_end_matches(char::REPLACEMENT_CHARACTER);
-        if complete.len() == text.len() || self.held == MAX_HELD {
-            return self.finish(&text);
-        }
-        let piece = complete.get(self.sent..).unwrap_or_default();
-        self.sent += piece.len();
-        self.held = if piece.is_empty() { self.held + 1 } else { 0 };
-        piece.to_owned()
+    /// Of a token that would come next.
+    pub fn bytes(&self, id: u32) -> Vec<u8> {
+        self.spelling.bytes(id, self.is_start)
     }
 
-    /// What [`Self::push`] would have added for another token, with its own text as a stand-in.
-    pub fn preview(&self, id: u32) -> String {
-        let ids = [&self.window[..], &[id]].concat();
-        let text = self.tokenizer.decode(&ids, self.skips_special).unwrap_or_default();
-        text.get(self.sent..)
-            .filter(|piece| !piece.is_empty())
-            .map_or_else(|| self.literal(id), str::to_owned)
+    /// The text that a token's bytes add, which is none for half a character.
+    pub fn push(&mut self, bytes: &[u8]) -> String {
+        self.is_start = false;
+        self.pending.extend(bytes);
+        let unfinished = self.pending.utf8_chunks().last().map(|chunk| chunk.invalid());
+        let unfinished = unfinished
+            .filter(|bytes| str::from_utf8(bytes).is_err_and(|error| error.error_len().is_none()));
+        let complete = self.pending.len() - unfinished.map_or(0, <[u8]>::len);
+        let text = self.text(&self.pending[..complete]);
+        self.pending.drain(..complete);
+        text
+    }
+
+    /// What these bytes would add if the text ended with them.
+    pub fn preview(&self, bytes: &[u8]) -> String {
+        self.text(&[&self.pending, bytes].concat())
     }
 
     /// Whatever is still held, with U+FFFD for an unfinished character.
     pub fn flush(&mut self) -> String {
-        self.finish(&self.decode())
+        let pending = take(&mut self.pending);
+        self.text(&pending)
     }
 
-    fn finish(&mut self, text: &str) -> String {
-        let piece = text.get(self.sent..).unwrap_or_default().to_owned();
-        if text.ends_with(char::REPLACEMENT_CHARACTER) {
-            self.fresh = self.window.len();
+    fn text(&self, bytes: &[u8]) -> String {
+        let mut text = String::with_capacity(bytes.len());
+        for chunk in bytes.utf8_chunks() {
+            text += chunk.valid();
+            // A byte fallback marks each bad byte, and other decoders each bad character.
+            let marks = match chunk.invalid().len() {
+                count @ 2.. if self.spelling.has_byte_fallback() => count,
+                count => count.min(1),
+            };
+            text.extend(std::iter::repeat_n(char::REPLACEMENT_CHARACTER, marks));
         }
-        self.slide();
-        piece
-    }
-
-    fn slide(&mut self) {
-        self.window.drain(..self.fresh);
-        (self.fresh, self.sent, self.held) = (self.window.len(), self.decode().len(), 0);
-    }
-
-    fn decode(&self) -> String {
-        self.tokenizer.decode(&self.window, self.skips_special).unwrap_or_default()
+        text
     }
 }
 
@@ -104,6 +69,8 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
     use serde_json::json;
+    use std::sync::Arc;
+    use tokenizers::Tokenizer;
 
     /// Token n is byte n. Some more tokens hold the end of one character and the start of another.
     fn byte_level() -> Arc<Tokenizer> {
@@ -124,6 +91,28 @@ mod tests {
         Arc::new(json!({"model": model, "decoder": decoder}).to_string().parse().unwrap())
     }
 
+    /// Llama 2's decoder. Token n is byte n, and then come a space and an "a".
+    fn byte_fallback() -> Arc<Tokenizer> {
+        let names = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(["▁".into(), "a".into()]);
+        let vocab: serde_json::Map<_, _> = names.zip((0..).map(|id| json!(id))).collect();
+        let decoders = json!([
+            {"type": "Replace", "pattern": {"String": "▁"}, "content": " "},
+            {"type": "ByteFallback"},
+            {"type": "Fuse"},
+            {"type": "Strip", "content": " ", "start": 1, "stop": 0},
+        ]);
+        let decoder = json!({"type": "Sequence", "decoders": decoders});
+        let model = json!({"type": "BPE", "vocab": vocab, "merges": []});
+        Arc::new(json!({"model": model, "decoder": decoder}).to_string().parse().unwrap())
+    }
+
+    fn read(tokenizer: &Arc<Tokenizer>, ids: &[u32], is_start: bool) -> String {
+        let mut detokenizer = Detokenizer::new(Spelling::new(tokenizer.clone()), is_start);
+        let pieces: String =
+            ids.iter().map(|id| detokenizer.push(&detokenizer.bytes(*id))).collect();
+        pieces + &detokenizer.flush()
+    }
+
     proptest! {
         #![proptest_config(crate::seeded(300))]
 
@@ -138,18 +127,32 @@ mod tests {
         ) {
             let ids = parts.concat();
             let (ids, tokenizer) = (&ids[..ids.len().saturating_sub(cut)], byte_level());
-            let mut detokenizer = Detokenizer::new(tokenizer.clone(), &[104, 105], true);
-            let pieces: String = ids.iter().map(|id| detokenizer.push(*id)).collect();
-            prop_assert_eq!(pieces + &detokenizer.flush(), tokenizer.decode(ids, true).unwrap());
+            prop_assert_eq!(read(&tokenizer, ids, false), tokenizer.decode(ids, true).unwrap());
+        }
+
+        #[test]
+        fn with_a_byte_fallback_a_prompt_and_its_completion_are_the_whole(
+            prompt in "[a \n中😀]{1,6}",
+            completion in "[a \n中😀]{0,6}",
+        ) {
+            let tokenizer = byte_fallback();
+            let encode = |text: &str| {
+                let id = |byte| match byte { b' ' => 256, b'a' => 257, byte => u32::from(byte) };
+                text.bytes().map(id).collect::<Vec<_>>()
+            };
+            let (prompt, completion) = (encode(&prompt), encode(&completion));
+            let joined = read(&tokenizer, &prompt, true) + &read(&tokenizer, &completion, false);
+            prop_assert_eq!(joined, tokenizer.decode(&[prompt, completion].concat(), true).unwrap());
         }
     }
 
     #[test]
-    fn the_first_token_keeps_its_space() {
+    fn only_the_start_of_a_text_loses_its_space() {
         let model = json!({"type": "WordLevel", "vocab": {"▁a": 0, "▁b": 1}, "unk_token": "▁a"});
         let decoder = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
         let tokenizer = json!({"model": model, "decoder": decoder}).to_string().parse().unwrap();
-        let mut detokenizer = Detokenizer::new(Arc::new(tokenizer), &[0], true);
-        assert_eq!([detokenizer.push(1), detokenizer.push(0)], [" b", " a"]);
+        let tokenizer = Arc::new(tokenizer);
+        assert_eq!(read(&tokenizer, &[1, 0], false), " b a");
+        assert_eq!(read(&tokenizer, &[1, 0], true), "b a");
     }
 }

@@ -3,14 +3,18 @@
 mod detokenizer;
 mod json;
 mod screening;
+mod spelling;
 mod stop;
+mod templates;
 mod vocabulary;
 
 pub use detokenizer::Detokenizer;
 pub use json::parse_json;
 #[cfg(test)]
 pub(crate) use json::tests::any_json;
+pub use spelling::Spelling;
 pub use stop::Stops;
+pub use templates::Templates;
 pub use vocabulary::{Vocabularies, Vocabulary, check_vocabulary};
 
 /// Editors on Windows begin a file with a byte order mark, which JSON does not allow.

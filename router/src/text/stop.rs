@@ -1,6 +1,7 @@
 //! Finds stop strings in text that arrives in pieces.
 
 use crate::error::{Result, require};
+use std::ops::Range;
 use std::sync::Arc;
 
 const MAX_STOP_BYTES: usize = 1024;
@@ -8,10 +9,14 @@ const MAX_STOP_BYTES: usize = 1024;
 #[derive(Clone, Default)]
 pub struct Stops {
     strings: Arc<[String]>,
-    /// Whether the stop string stays in the output. If so, nothing need be held back.
+    /// Whether the stop string stays in the output. If so, only hidden text is held back.
     pub inclusive: bool,
     /// The longest end of the text that could begin a stop string.
     tail: String,
+    /// How much of it is out already.
+    sent: usize,
+    /// Its parts that go out only within a stop string.
+    hidden: Vec<Range<usize>>,
 }
 
 impl Stops {
@@ -26,13 +31,17 @@ impl Stops {
             strings.iter().all(has_valid_length),
             "each `stop` string must have 1 to {MAX_STOP_BYTES} bytes"
         );
-        Ok(Self { strings: strings.into(), inclusive, tail: String::new() })
+        Ok(Self { strings: strings.into(), inclusive, ..Self::default() })
+    }
+
+    pub fn includes(&self, string: &str) -> bool {
+        self.strings.iter().any(|stop| stop.trim() == string)
     }
 
     /// The text that may go out, and whether a stop string has ended it.
     pub fn push(&mut self, piece: &str) -> (String, bool) {
-        let already_out = if self.inclusive { self.tail.len() } else { 0 };
-        let text = std::mem::take(&mut self.tail) + piece;
+        self.tail += piece;
+        let text = &self.tail;
         let matches = self
             .strings
             .iter()
@@ -40,22 +49,54 @@ impl Stops {
             .filter(|stop| stop.len() <= text.len())
             .filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = matches.min() {
-            return (text[already_out..if self.inclusive { end } else { start }].to_owned(), true);
+            let mut out = self.send(start);
+            if self.inclusive {
+                out += &self.tail[self.sent..end];
+            }
+            self.forget(self.tail.len());
+            return (out, true);
         }
         let could_begin_stop =
             |start: &usize| self.strings.iter().any(|stop| stop.starts_with(&text[*start..]));
-        let start = text
-            .char_indices()
-            .map(|(start, _)| start)
-            .find(could_begin_stop)
-            .unwrap_or(text.len());
-        self.tail = text[start..].to_owned();
-        (text[already_out..if self.inclusive { text.len() } else { start }].to_owned(), false)
+        let mut starts = text.char_indices().map(|(start, _)| start);
+        let start = starts.find(could_begin_stop).unwrap_or(text.len());
+        let undecided = self.hidden.iter().map(|part| part.start).find(|part| *part >= start);
+        let out = self.send(if self.inclusive { undecided.unwrap_or(text.len()) } else { start });
+        self.forget(start);
+        (out, false)
+    }
+
+    /// For a special token that the output skips. It counts if a stop string spells it out.
+    pub fn push_hidden(&mut self, token: &str) -> (String, bool) {
+        if !self.strings.iter().any(|stop| stop.contains(token)) {
+            return (String::new(), false);
+        }
+        self.hidden.push(self.tail.len()..self.tail.len() + token.len());
+        self.push(token)
     }
 
     /// What was held back for a stop string that never came.
     pub fn flush(&mut self) -> String {
-        if self.inclusive { String::new() } else { std::mem::take(&mut self.tail) }
+        let out = self.send(self.tail.len());
+        self.forget(self.tail.len());
+        out
+    }
+
+    fn send(&mut self, end: usize) -> String {
+        let is_new = |at: &usize| *at >= self.sent && !self.hidden.iter().any(|p| p.contains(at));
+        let characters = self.tail[..end].char_indices().filter(|(at, _)| is_new(at));
+        let out = characters.map(|(_, character)| character).collect();
+        self.sent = self.sent.max(end);
+        out
+    }
+
+    fn forget(&mut self, count: usize) {
+        self.tail.drain(..count);
+        self.sent = self.sent.saturating_sub(count);
+        self.hidden.retain_mut(|part| {
+            *part = part.start.saturating_sub(count)..part.end.saturating_sub(count);
+            part.end > 0
+        });
     }
 }
 
@@ -86,6 +127,18 @@ mod tests {
                 stopped
             });
             prop_assert_eq!((stopped, out + &stops.flush()), (expected.is_some(), expected.unwrap_or(&whole).to_owned()));
+        }
+    }
+
+    #[test]
+    fn a_skipped_token_shows_only_within_the_stop_string() {
+        for (inclusive, expected) in [(false, "a\nbc"), (true, "a\nbc\n<s>x")] {
+            let mut stops = Stops::new(vec!["\n<s>x".into(), "eos".into()], inclusive, 4).unwrap();
+            let pushed = ["a\n", "<s>", "b", "<eos>", "<s>", "c\n", "<s>", "xy"].map(|piece| {
+                if piece.starts_with('<') { stops.push_hidden(piece) } else { stops.push(piece) }
+            });
+            assert_eq!(pushed.iter().position(|(_, stopped)| *stopped), Some(7));
+            assert_eq!(pushed.map(|(text, _)| text).concat(), expected);
         }
     }
 }

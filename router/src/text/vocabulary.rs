@@ -1,8 +1,9 @@
 //! The tokenizers of the base model and of adapters.
 
 use super::screening::Outline;
+use super::templates::Templates;
 use super::without_bom;
-use crate::chat::Templates;
+use crate::error::{self, require};
 use crate::proto;
 use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
@@ -25,6 +26,17 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// `place` is where the request has the ids.
+    pub fn check<'a>(
+        &self,
+        place: &str,
+        ids: impl IntoIterator<Item = &'a u32>,
+    ) -> error::Result<()> {
+        let (largest, size) = (ids.into_iter().max().unwrap_or(&0), self.size);
+        require!(*largest < size, "token {largest} in {place} is outside the vocabulary of {size}");
+        Ok(())
+    }
+
     /// For a merge: the tokenizer that the members agree on, all their end-of-sequence ids, and
     /// the first one's chat template.
     pub fn common<'a>(mut members: impl Iterator<Item = &'a Vocabulary>) -> Option<Self> {
@@ -80,13 +92,15 @@ pub struct Vocabularies {
 }
 
 impl Vocabularies {
-    pub fn new(mut files: proto::Vocabulary, chat_template: Option<&str>) -> Result<Self> {
-        if let Some(template) = chat_template {
-            (files.chat_template, files.tool_use_template) = (template.into(), Vec::new());
-        }
+    /// `chat_template` is the operator's, in place of the model's.
+    pub fn new(files: proto::Vocabulary, chat_template: Option<&str>) -> Result<Self> {
         let outline = Outline::read(without_bom(&files.tokenizer))?;
         let tokenizers = Tokenizers { base: outline, known: Mutex::default() };
-        Ok(Self { base: tokenizers.read(files, None)?, tokenizers })
+        let mut base = tokenizers.read(files, None)?;
+        if let Some(source) = chat_template {
+            base.templates = Arc::new(base.templates.replaced_by(source)?);
+        }
+        Ok(Self { base, tokenizers })
     }
 
     /// Slow where the tokenizer is new.

@@ -55,6 +55,7 @@ function chunksFor(model, signal) {
 async function ask(id, answer) {
   const [output, footer] = answer.column.querySelectorAll("pre, footer");
   const text = document.createTextNode("");
+  const thought = document.createElement("i");
   const report = (outcome, message) => {
     answer.column.dataset.outcome = outcome;
     write(footer, message);
@@ -71,7 +72,10 @@ async function ask(id, answer) {
     for await (const { choices, usage } of chunksFor(id, answer.request.signal)) {
       firstAfter ??= elapsed();
       count = usage?.completion_tokens;
-      text.appendData(choices[0]?.delta?.content ?? choices[0]?.text ?? "");
+      const { reasoning, content } = choices[0]?.delta ?? { content: choices[0]?.text };
+      if (reasoning && !thought.isConnected) text.before(thought, "\n\n");
+      thought.append(reasoning ?? "");
+      text.appendData(content ?? "");
       report("streaming", `First token after ${firstAfter}`);
     }
     report("done", `${counted(count, "token")} in ${elapsed()}, first after ${firstAfter}`);

@@ -113,14 +113,14 @@ impl Shown {
 
     fn candidate(&self, sequence: &Sequence, pieces: Vec<Piece>) -> Candidate {
         let finish = pieces.last().and_then(|piece| piece.finish).unwrap_or(Finish::Length);
-        let prefill = if self.prefill { sequence.prompt_tokens() } else { Vec::new() };
+        let prefill = self.prefill.then(|| sequence.prompt_tokens());
         Candidate {
             generated_text: pieces
                 .iter()
                 .fold(self.prefix.clone(), |text, piece| text + &piece.text),
             output: OutputDetails {
                 summary: summary(sequence, finish),
-                prefill: prefill.into_iter().map(scored).collect(),
+                prefill: prefill.into_iter().flatten().map(scored).collect(),
                 tokens: pieces.into_iter().map(|piece| self.token(piece)).collect(),
             },
         }
@@ -128,11 +128,14 @@ impl Shown {
 
     fn token(&self, Piece { mut token, text, .. }: Piece) -> OutputToken {
         let alternatives = take(&mut token.alternatives).into_iter().map(scored);
+        if !token.special {
+            token.text = text;
+        }
         OutputToken {
             special: token.special,
             skipped: false,
             alternative_tokens: self.alternatives.then(|| alternatives.collect()),
-            token: scored(if token.special { token } else { Token { text, ..token } }),
+            token: scored(token),
         }
     }
 }

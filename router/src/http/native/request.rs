@@ -120,6 +120,7 @@ impl GenerateRequest {
             seed: parameters.seed,
             listed: Listed::default(),
             max_new_tokens: parameters.max_new_tokens,
+            may_shrink: false,
             ending: Ending {
                 ignore_eos: parameters.ignore_eos_token == Some(true),
                 stops: Stops::new(
@@ -139,6 +140,8 @@ impl GenerateRequest {
                 parameters.response_format.and_then(ResponseFormat::grammar),
                 parameters.grammar.map(|given| given.grammar(&app.config.policy)).transpose()?,
             ])?,
+            cache_salt: None,
+            is_stream,
         };
         Ok((generation, shown))
     }
@@ -154,7 +157,7 @@ impl Parameters {
         );
         require!(
             self.truncate.is_none_or(|kept| (1..=max_input).contains(&kept)),
-            "`truncate` must be from 1 to {max_input} (--max-input-length)"
+            "`truncate` must be from 1 to {max_input}, the most tokens that a prompt may have"
         );
         require!(
             !(is_stream && self.decoder_input_details == Some(true)),

@@ -38,6 +38,8 @@ struct ChatRequest {
     logprobs: Option<bool>,
     /// The alternatives for each token.
     top_logprobs: Option<u32>,
+    /// Whether the reply has the model's thought. True by default.
+    include_reasoning: Option<bool>,
     #[serde(flatten)]
     shared: Shared,
 }
@@ -63,6 +65,9 @@ struct Answer {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: Option<String>,
+    /// The model's thought, without its tags.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reasoning: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     #[schema(required = false)]
     tool_calls: Vec<ToolCall>,
@@ -103,11 +108,21 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
         (request.logprobs == Some(true), request.top_logprobs.unwrap_or(0));
     require!(is_scored || alternatives == 0, "`top_logprobs` needs `logprobs: true`");
 
+    // vLLM's -1 sets no budget, and its 0 is one.
+    let budget = &body.json()?["thinking_token_budget"];
+    require!(budget.is_null() || *budget == -1, "`thinking_token_budget` is not supported");
+    let shows_reasoning = request.include_reasoning != Some(false);
+    require!(
+        shows_reasoning || app.config.separates_reasoning,
+        "`include_reasoning: false` is not supported under --reasoning-parser none"
+    );
+
     let (logprobs, names_a_function) =
         (is_scored.then_some(alternatives), request.chat.names_a_function());
     let task = Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs };
     let (generation, envelope) = request.shared.translate(&app, body, task)?;
-    let choices = Answers { logprobs, names_a_function, is_stream: envelope.is_stream };
+    let choices =
+        Answers { logprobs, names_a_function, shows_reasoning, is_stream: envelope.is_stream };
     let kept = generation.samples;
     Ok(envelope.send(&app, generation.start(&app).await?, kept, choices).await?)
 }
@@ -115,6 +130,7 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
 struct Answers {
     logprobs: Option<u32>,
     names_a_function: bool,
+    shows_reasoning: bool,
     is_stream: bool,
 }
 
@@ -122,7 +138,7 @@ impl Choices for Answers {
     type Choice = ChatChoice;
     const ID_PREFIX: &str = "chatcmpl";
     const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
-    const HAS_ONE_PROMPT: bool = true;
+    const IS_CHAT: bool = true;
 
     fn choice(
         &mut self,
@@ -131,20 +147,29 @@ impl Choices for Answers {
         pieces: Vec<Piece>,
         extras: Extras,
     ) -> ChatChoice {
-        let tokens = pieces.iter().map(|piece| &piece.token);
-        let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
+        let (reader, is_start) = (&sequence.reader, sequence.generated == pieces.len());
         let finish_reason =
             pieces.last().and_then(|piece| piece.finish).map(|finish| match finish {
                 Finish::Length => "length",
                 // As at OpenAI, a call that the request named ends with `stop`.
-                Finish::Eos if sequence.has_calls() && !self.names_a_function => "tool_calls",
+                Finish::Eos if reader.has_calls() && !self.names_a_function => "tool_calls",
                 _ => "stop",
             });
-        let text: String = pieces.iter().map(|piece| &*piece.text).collect();
+        let (mut reasoning, mut text, mut calls, mut tokens) =
+            <(String, String, Vec<_>, Vec<_>)>::default();
+        for piece in pieces {
+            reasoning += &piece.reasoning;
+            text += &piece.text;
+            calls.extend(piece.calls);
+            tokens.push(piece.token);
+        }
+        let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
+        let has_answer = !text.is_empty() || !(reader.has_calls() || reader.is_thinking());
         let answer = Answer {
-            role: (sequence.generated == pieces.len()).then_some("assistant"),
-            content: (!text.is_empty() || !sequence.has_calls()).then_some(text),
-            tool_calls: self.calls(pieces.into_iter().flat_map(|piece| piece.calls)),
+            role: is_start.then_some("assistant"),
+            content: has_answer.then_some(text),
+            reasoning: (self.shows_reasoning && !reasoning.is_empty()).then_some(reasoning),
+            tool_calls: self.calls(calls),
         };
         let (message, delta) =
             if self.is_stream { (None, Some(answer)) } else { (Some(answer), None) };
@@ -153,7 +178,7 @@ impl Choices for Answers {
 }
 
 impl Answers {
-    fn calls(&self, parts: impl Iterator<Item = CallPart>) -> Vec<ToolCall> {
+    fn calls(&self, parts: Vec<CallPart>) -> Vec<ToolCall> {
         let mut calls: Vec<ToolCall> = Vec::new();
         for CallPart { index, name, arguments } in parts {
             match calls.last_mut().filter(|_| name.is_none()) {

@@ -5,7 +5,7 @@ use super::logprobs::CompletionLogprobs;
 use super::options::{Shared, Task};
 use crate::App;
 use crate::error::require;
-use crate::generation::{Finish, Piece, Prompt, Sequence};
+use crate::generation::{Finish, Piece, Prompt, Sequence, Token};
 use crate::http::body::{Body, refuse_unimplemented};
 use crate::http::errors::OpenAiError;
 use crate::proto::scoring::Output;
@@ -22,7 +22,7 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 #[schema(example = json!({"prompt": "Once upon a time", "max_tokens": 16}))]
 struct CompletionRequest {
     prompt: Prompts,
-    /// 16 by default. 0 is allowed with `echo`.
+    /// By default 16, or as many of them as fit. 0 is allowed with `echo`.
     max_tokens: Option<usize>,
     /// Scores each token, with this many alternatives.
     logprobs: Option<u32>,
@@ -64,6 +64,7 @@ pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Resp
     refuse_unimplemented(body.json()?, &["suffix"])?;
     Shared::check(&body)?;
     let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } = body.parse()?;
+    let is_default = max_tokens.is_none();
     let (echo, max_tokens) = (echo == Some(true), max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
     require!(max_tokens > 0 || echo, "`max_tokens` must be at least 1, unless `echo` is set");
     let prompts = match prompt {
@@ -74,6 +75,7 @@ pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Resp
     };
     let task = Task { prompts, max_tokens: Some(max_tokens.max(1)), logprobs };
     let (mut generation, envelope) = shared.translate(&app, body, task)?;
+    generation.may_shrink = is_default;
     generation.scoring.prompt |= echo && logprobs.is_some();
 
     let (kept, max_n) = (generation.samples, app.config.policy.max_n);
@@ -103,7 +105,7 @@ impl Choices for Completions {
     type Choice = CompletionChoice;
     const ID_PREFIX: &str = "cmpl";
     const OBJECTS: [&str; 2] = ["text_completion"; 2];
-    const HAS_ONE_PROMPT: bool = false;
+    const IS_CHAT: bool = false;
 
     fn choice(
         &mut self,
@@ -112,9 +114,9 @@ impl Choices for Completions {
         pieces: Vec<Piece>,
         extras: Extras,
     ) -> CompletionChoice {
-        let (mut text, mut tokens) = (String::new(), Vec::new());
+        let (mut text, mut tokens) = (String::new(), Vec::<Token>::new());
         if self.echo && sequence.generated == pieces.len() {
-            tokens = sequence.prompt_tokens();
+            tokens.extend(sequence.prompt_tokens());
             let decoded = || tokens.iter().map(|token| &*token.text).collect();
             text = sequence.prompt.text.clone().unwrap_or_else(decoded);
         }

@@ -20,7 +20,7 @@ pub trait Choices: Send + 'static {
     const ID_PREFIX: &str;
     /// Of a whole reply, and of a chunk.
     const OBJECTS: [&str; 2];
-    const HAS_ONE_PROMPT: bool;
+    const IS_CHAT: bool;
 
     /// `pieces` are a whole output, or the next part of one.
     fn choice(
@@ -55,6 +55,15 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
+    /// In chat.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    completion_tokens_details: Option<CompletionTokensDetails>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct CompletionTokensDetails {
+    /// Those of the thought and its tags.
+    reasoning_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -173,14 +182,14 @@ impl<C: Choices> Writer<C> {
             }
         };
         // vLLM puts these beside the choices in chat, and within them in completions.
-        let first = parts.first().filter(|_| C::HAS_ONE_PROMPT);
+        let first = parts.first().filter(|_| C::IS_CHAT);
         let prompt =
             first.map(|(_, (sequence, pieces))| of_prompt(sequence, pieces)).unwrap_or_default();
         let choices = parts.into_iter().map(|(index, (sequence, pieces))| {
             let shown = pieces.iter().filter(|_| self.choices.shows_output());
             let extras = Extras {
                 token_ids: envelope.token_ids.then(|| shown.map(|piece| piece.token.id).collect()),
-                prompt: if C::HAS_ONE_PROMPT {
+                prompt: if C::IS_CHAT {
                     PromptExtras::default()
                 } else {
                     of_prompt(sequence, &pieces)
@@ -204,11 +213,15 @@ impl<C: Choices> Writer<C> {
         let completion_tokens =
             if self.choices.shows_output() { running.generated_tokens() } else { 0 };
         let cached_tokens = running.leaders().map(|sequence| sequence.cached_tokens).sum();
+        let reasoning_tokens =
+            running.sequences.iter().map(|sequence| sequence.reader.thought_pieces).sum();
         Usage {
             prompt_tokens,
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptTokensDetails { cached_tokens },
+            completion_tokens_details: C::IS_CHAT
+                .then_some(CompletionTokensDetails { reasoning_tokens }),
         }
     }
 }

@@ -1,22 +1,29 @@
-//! The three shapes of log-probabilities: of completions, of chat, and vLLM's of a prompt.
+//! The three shapes of log-probabilities: of completions, of chat, and vLLM's of a prompt. A reply
+//! may have a million, so they take over the tokens' strings and build no JSON values.
 
 use crate::generation::{Sequence, Token};
-use serde::Serialize;
-use serde_json::{Map, Value, json};
+use serde::{Serialize, Serializer};
+use std::mem::take;
 use utoipa::ToSchema;
 
 /// JSON has no minus infinity.
 const LOWEST: f32 = -9999.0;
 
-fn logprob(token: &Token) -> Option<f32> {
-    token.logprob.map(|logprob| logprob.max(LOWEST))
+fn logprob(token: &Token) -> f32 {
+    token.logprob.map_or(LOWEST, |logprob| logprob.max(LOWEST))
 }
 
-/// The likeliest tokens, and then the actual one if it is not among them.
-fn candidates(token: &Token, count: u32) -> impl Iterator<Item = &Token> {
-    let top = token.alternatives.iter().take(count as usize);
-    let is_among = top.clone().any(|other| other.id == token.id);
-    top.chain((!is_among).then_some(token))
+fn take_likeliest(token: &mut Token, count: u32) -> impl Iterator<Item = Token> + use<> {
+    take(&mut token.alternatives).into_iter().take(count as usize)
+}
+
+/// A JSON object.
+pub struct Entries<K, V>(Vec<(K, V)>);
+
+impl<K: Serialize, V: Serialize> Serialize for Entries<K, V> {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.collect_map(self.0.iter().map(|(key, value)| (key, value)))
+    }
 }
 
 /// Parallel lists. The first token of an echoed prompt has nulls.
@@ -25,7 +32,7 @@ pub struct CompletionLogprobs {
     tokens: Vec<String>,
     token_logprobs: Vec<Option<f64>>,
     #[schema(value_type = Vec<Value>)]
-    top_logprobs: Vec<Option<Map<String, Value>>>,
+    top_logprobs: Vec<Option<Entries<String, f64>>>,
     text_offset: Vec<usize>,
 }
 
@@ -33,17 +40,21 @@ impl CompletionLogprobs {
     /// `offset` counts the characters of the tokens so far.
     pub fn new(tokens: Vec<Token>, count: u32, offset: &mut usize) -> Self {
         let mut lists = Self::default();
-        for token in tokens {
+        for mut token in tokens {
             // All as f64, since lm-eval compares a token's value with these for equality.
-            let own = logprob(&token).map(f64::from);
+            let own = token.logprob.map(|_| f64::from(logprob(&token)));
             let top = own.map(|own| {
                 // Where tokens read the same, the actual one wins, and then the likeliest.
-                let mut top = Map::new();
-                for other in candidates(&token, count) {
-                    top.entry(&other.text).or_insert(json!(logprob(other).map(f64::from)));
+                let mut top = Vec::with_capacity(count as usize + 1);
+                let others = take_likeliest(&mut token, count);
+                let others = others.map(|other| (logprob(&other).into(), other.text));
+                for (value, text) in others.chain([(own, token.text.clone())]) {
+                    if top.iter().all(|(known, _)| *known != text) {
+                        let value = if text == token.text { own } else { value };
+                        top.push((text, value));
+                    }
                 }
-                top.insert(token.text.clone(), json!(own));
-                top
+                Entries(top)
             });
             lists.token_logprobs.push(own);
             lists.top_logprobs.push(top);
@@ -71,36 +82,49 @@ struct ChatLogprob {
 struct TokenLogprob {
     token: String,
     logprob: f32,
-    bytes: Vec<u32>,
+    /// The token's own, which may be a part of a character.
+    #[schema(value_type = Vec<u32>)]
+    bytes: Vec<u8>,
 }
 
 impl ChatLogprobs {
-    pub fn new<'a>(tokens: impl Iterator<Item = &'a Token>, count: u32) -> Self {
-        let describe = |token: &Token| TokenLogprob {
-            token: token.text.clone(),
-            logprob: logprob(token).unwrap_or(LOWEST),
-            bytes: token.text.bytes().map(u32::from).collect(),
+    pub fn new(tokens: Vec<Token>, count: u32) -> Self {
+        let describe = |token: Token| TokenLogprob {
+            logprob: logprob(&token),
+            bytes: token.bytes().into(),
+            token: token.text,
         };
-        let entry = |token: &Token| ChatLogprob {
+        let entry = |mut token| ChatLogprob {
+            top_logprobs: take_likeliest(&mut token, count).map(describe).collect(),
             token: describe(token),
-            top_logprobs: token.alternatives.iter().take(count as usize).map(describe).collect(),
         };
-        Self { content: tokens.map(entry).collect() }
+        Self { content: tokens.into_iter().map(entry).collect() }
     }
 }
 
-/// For each token but the first, its candidates by their ids.
-pub type PromptLogprobs = Vec<Option<Map<String, Value>>>;
+#[derive(Serialize)]
+pub struct PromptLogprob {
+    logprob: f64,
+    rank: u32,
+    decoded_token: String,
+}
+
+/// For each token but the first, the likeliest and the actual one by their ids.
+pub type PromptLogprobs = Vec<Option<Entries<u32, PromptLogprob>>>;
 
 pub fn prompt_logprobs(sequence: &Sequence, count: u32) -> PromptLogprobs {
-    let entry = |token: &Token| {
-        let fields =
-            json!({"logprob": logprob(token), "rank": token.rank, "decoded_token": token.text});
-        (token.id.to_string(), fields)
+    let entry = |token: Token| {
+        let logprob = logprob(&token).into();
+        (token.id, PromptLogprob { logprob, rank: token.rank, decoded_token: token.text })
     };
-    let tokens = sequence.prompt_tokens();
-    tokens
-        .iter()
-        .map(|token| token.logprob.map(|_| candidates(token, count).map(entry).collect()))
-        .collect()
+    let candidates = |mut token: Token| {
+        token.logprob?;
+        let mut entries = Vec::with_capacity(count as usize + 1);
+        entries.extend(take_likeliest(&mut token, count).map(entry));
+        if entries.iter().all(|(id, _)| *id != token.id) {
+            entries.push(entry(token));
+        }
+        Some(Entries(entries))
+    };
+    sequence.prompt_tokens().map(candidates).collect()
 }

@@ -1,16 +1,16 @@
-//! A chat's messages and tools, as OpenAI's clients send them.
+//! A chat's messages, as OpenAI's clients send them.
 
-use crate::chat::{Conversation, Function, Tools};
+use super::tools::{Tool, ToolChoice, tools};
+use crate::chat::{self, Conversation};
 use crate::error::{Kind, Result, require};
 use crate::generation::Prompt;
+use crate::http::body::parse_item;
 use crate::text::parse_json;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
-use std::collections::HashSet;
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-const MAX_TOOLS: usize = 512;
 /// With the levels around them, earlier calls must stay within the 128 that serde_json reads.
 const MAX_ARGUMENT_DEPTH: usize = 100;
 
@@ -28,6 +28,8 @@ pub struct Chat {
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     documents: Option<Vec<Value>>,
+    /// For the template. `none` also switches its `enable_thinking` off, and any other value on.
+    reasoning_effort: Option<String>,
     /// More variables for the template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -37,6 +39,12 @@ pub struct Chat {
 struct Message {
     role: String,
     content: Option<Content>,
+    /// Stands for a missing `content`.
+    refusal: Option<String>,
+    /// An earlier thought.
+    reasoning: Option<String>,
+    /// The older name of `reasoning`.
+    reasoning_content: Option<String>,
     tool_calls: Option<Vec<EarlierCall>>,
 }
 
@@ -67,38 +75,6 @@ struct EarlierFunction {
     arguments: Option<Value>,
 }
 
-#[derive(Deserialize, ToSchema)]
-struct Tool {
-    function: FunctionDefinition,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct FunctionDefinition {
-    name: String,
-    /// A JSON schema of type object.
-    parameters: Option<Value>,
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(untagged, expecting = "expected none, auto, required or a named function")]
-enum ToolChoice {
-    Mode(ToolMode),
-    Named { function: FunctionName },
-}
-
-#[derive(Deserialize, ToSchema)]
-#[serde(rename_all = "lowercase")]
-enum ToolMode {
-    None,
-    Auto,
-    Required,
-}
-
-#[derive(Deserialize, ToSchema)]
-struct FunctionName {
-    name: String,
-}
-
 impl Content {
     fn text(self) -> Result<String> {
         let text = |ContentPart { r#type, text }| {
@@ -119,15 +95,18 @@ impl Content {
 
 impl Chat {
     pub fn names_a_function(&self) -> bool {
-        matches!(self.tool_choice, Some(ToolChoice::Named { .. }))
+        matches!(self.tool_choice, Some(ToolChoice::Named(_)))
     }
 
     pub fn prompt(self) -> Result<Prompt> {
-        let choice = self.tool_choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto));
-        let tools =
-            tools(self.tools.unwrap_or_default(), choice, self.parallel_tool_calls != Some(false))?;
+        let is_parallel = self.parallel_tool_calls != Some(false);
+        let tools = tools(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         variables.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
+        if let Some(effort) = self.reasoning_effort {
+            variables.entry("enable_thinking").or_insert((effort != "none").into());
+            variables.entry("reasoning_effort").or_insert(effort.into());
+        }
         let continue_final_message = self.continue_final_message == Some(true);
         Ok(Prompt::Chat(Arc::new(Conversation {
             messages: self.messages.into_iter().enumerate().map(message).collect::<Result<_>>()?,
@@ -139,22 +118,25 @@ impl Chat {
     }
 }
 
-fn parse<'a, T: Deserialize<'a>>(
-    json: impl serde::Deserializer<'a>,
-    list: &str,
-    index: usize,
-) -> Result<T> {
-    serde_path_to_error::deserialize(json)
-        .map_err(|error| Kind::Invalid.error(format!("{list}[{index}]: {error}")))
-}
-
-fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<Map<String, Value>> {
-    let Message { role, content, tool_calls } = parse(&fields, "messages", index)?;
+fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<chat::Message> {
+    let Message { role, content, refusal, reasoning, reasoning_content, tool_calls } =
+        parse_item(&fields, "messages", index)?;
     fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || value[0].is_object()));
+    require!(
+        !fields.contains_key("function_call"),
+        "messages[{index}]: `function_call` is not supported; use `tool_calls`"
+    );
+    let content = content.or(refusal.map(Content::Text));
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");
     let stand_in = (!fields.contains_key("tool_calls")).then(|| Content::Text(String::new()));
     if let Some(content) = content.or(stand_in) {
         fields.insert("content".into(), content.text()?.into());
+    }
+    // Templates know it by either name.
+    if let Some(thought) = reasoning.or(reasoning_content) {
+        fields.extend(
+            ["reasoning", "reasoning_content"].map(|key| (key.into(), thought.clone().into())),
+        );
     }
     for (position, EarlierCall { mut function }) in tool_calls.into_iter().flatten().enumerate() {
         // Templates expect an object. Text that is no JSON, from a cut-off call say, stays as it is.
@@ -170,34 +152,5 @@ fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<Map<Strin
             call.insert("function".into(), serde_json::json!(function));
         }
     }
-    Ok(fields)
-}
-
-fn tools(definitions: Vec<Value>, choice: ToolChoice, is_parallel: bool) -> Result<Option<Tools>> {
-    require!(definitions.len() <= MAX_TOOLS, "`tools` has more than {MAX_TOOLS} entries");
-    let (mut callable, mut names) = (Vec::new(), HashSet::new());
-    for (index, definition) in definitions.iter().enumerate() {
-        let Tool { function: FunctionDefinition { name, parameters } } =
-            parse(definition, "tools", index)?;
-        require!(names.insert(name.clone()), "`tools` has two functions named {name:?}");
-        callable.push(Function { name, parameters });
-    }
-    let (must_call, may_call_many) = match &choice {
-        ToolChoice::Mode(mode) => (matches!(mode, ToolMode::Required), is_parallel),
-        ToolChoice::Named { .. } => (true, false),
-    };
-    callable.retain(|tool| match &choice {
-        ToolChoice::Mode(mode) => !matches!(mode, ToolMode::None),
-        ToolChoice::Named { function } => function.name == tool.name,
-    });
-    require!(
-        !(must_call && callable.is_empty()),
-        "`tool_choice` asks for a function that is not in `tools`"
-    );
-    Ok((!definitions.is_empty()).then_some(Tools {
-        definitions,
-        callable,
-        must_call,
-        may_call_many,
-    }))
+    Ok(chat::Message(fields))
 }

@@ -7,6 +7,7 @@ mod logprobs;
 mod messages;
 mod options;
 mod structured;
+mod tools;
 
 pub use messages::Chat;
 pub use options::Target;

@@ -88,6 +88,8 @@ pub struct Options {
     /// Scores the prompt, with this many alternatives. Not when streaming.
     prompt_logprobs: Option<u32>,
     return_token_ids: Option<bool>,
+    /// Only requests with equal salts share cached prefixes.
+    cache_salt: Option<String>,
     stream: Option<bool>,
     stream_options: Option<StreamOptions>,
 }
@@ -180,6 +182,7 @@ impl Shared {
             samples,
             seed: options.seed.map(i64::cast_unsigned),
             max_new_tokens: task.max_tokens,
+            may_shrink: false,
             ending: Ending {
                 ignore_eos: options.ignore_eos == Some(true),
                 stops: Stops::new(
@@ -198,6 +201,8 @@ impl Shared {
                 alternatives: task.logprobs.max(options.prompt_logprobs).unwrap_or(0),
             },
             grammar: self.structure.grammar(policy)?,
+            cache_salt: options.cache_salt.map(Into::into),
+            is_stream,
         };
         Ok((generation, envelope))
     }

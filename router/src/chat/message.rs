@@ -1,0 +1,57 @@
+//! A message as transformers takes it: no nulls, text as `content`, and objects as arguments.
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+/// It stays JSON, because a template may read any key.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct Message(pub Map<String, Value>);
+
+impl Message {
+    pub fn new(role: &str, text: String) -> Self {
+        Self(Map::from_iter([("role".into(), role.into()), ("content".into(), text.into())]))
+    }
+
+    pub fn string(&self, key: &str) -> &str {
+        self.0.get(key).and_then(Value::as_str).unwrap_or_default()
+    }
+
+    pub fn role(&self) -> &str {
+        self.string("role")
+    }
+
+    pub fn text(&self) -> &str {
+        self.string("content")
+    }
+
+    pub fn set(&mut self, key: &str, value: impl Into<Value>) {
+        self.0.insert(key.into(), value.into());
+    }
+
+    /// Adds to the text, after `separator` if there is some already.
+    pub fn append(&mut self, separator: &str, more: &str) {
+        match self.0.get_mut("content") {
+            Some(Value::String(text)) if !text.is_empty() && !more.is_empty() => {
+                text.extend([separator, more]);
+            }
+            Some(Value::String(text)) => *text += more,
+            _ => self.set("content", more),
+        }
+    }
+
+    pub fn has_calls(&self) -> bool {
+        self.0.contains_key("tool_calls")
+    }
+
+    pub fn calls_mut(&mut self) -> impl Iterator<Item = &mut Map<String, Value>> {
+        let calls = self.0.get_mut("tool_calls").and_then(Value::as_array_mut);
+        calls.into_iter().flatten().filter_map(Value::as_object_mut)
+    }
+
+    pub fn take_calls(&mut self) -> Vec<Value> {
+        match self.0.shift_remove("tool_calls") {
+            Some(Value::Array(calls)) => calls,
+            _ => Vec::new(),
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! Ways to say the same in messages that more templates take. None loses any text.
+
+use super::calls::Syntax;
+use super::message::Message;
+use serde_json::Value;
+use sha2::{Digest, Sha256};
+use std::collections::HashMap;
+
+type Rewrite = fn(Vec<Message>, &Syntax) -> Vec<Message>;
+
+/// In the order in which they apply, which is also from the mildest to the harshest. Those that
+/// change roles may leave two of a kind in a row.
+pub const REWRITES: [Rewrite; 11] = [
+    text_beside_calls,
+    short_ids,
+    one_leading_system,
+    later_systems_as_user,
+    one_call_a_turn,
+    systems_as_user,
+    alternating,
+    calls_as_text,
+    other_roles_as_user,
+    alternating,
+    one_message,
+];
+
+/// Mistral's templates take no other.
+const ID_LENGTH: usize = 9;
+const PARAGRAPH: &str = "\n\n";
+
+fn each(mut messages: Vec<Message>, edit: impl FnMut(&mut Message)) -> Vec<Message> {
+    messages.iter_mut().for_each(edit);
+    messages
+}
+
+fn joined(
+    mut messages: Vec<Message>,
+    belongs: impl Fn(&Message, &Message) -> bool,
+) -> Vec<Message> {
+    messages.dedup_by(|next, last| {
+        let is_joined = belongs(last, next) && !last.has_calls() && !next.has_calls();
+        if is_joined {
+            last.append(PARAGRAPH, next.text());
+        }
+        is_joined
+    });
+    messages
+}
+
+/// QwQ's template searches the text even of a message that has none.
+fn text_beside_calls(messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    each(messages, |message| message.append("", ""))
+}
+
+fn short_ids(messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    let short = |id: Option<&Value>| {
+        let id = id.and_then(Value::as_str).unwrap_or_default();
+        if id.len() == ID_LENGTH && id.bytes().all(|byte| byte.is_ascii_alphanumeric()) {
+            return id.to_owned();
+        }
+        Sha256::digest(id)[..ID_LENGTH].iter().map(|byte| char::from(b'a' + byte % 26)).collect()
+    };
+    each(messages, |message| {
+        for call in message.calls_mut() {
+            call.insert("id".into(), short(call.get("id")).into());
+        }
+        if message.role() == "tool" {
+            message.set("tool_call_id", short(message.0.get("tool_call_id")));
+        }
+    })
+}
+
+/// Llama 3's template shows a single call, and no text beside it. A result follows its own call.
+fn one_call_a_turn(messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    let (mut split, mut messages) = (Vec::new(), messages.into_iter().peekable());
+    while let Some(mut message) = messages.next() {
+        let calls = message.take_calls();
+        let (mut turns, mut places) = (Vec::new(), HashMap::new());
+        for call in calls {
+            places.insert(call["id"].as_str().unwrap_or_default().to_owned(), turns.len());
+            let mut turn = Message::new(message.role(), String::new());
+            turn.set("tool_calls", vec![call]);
+            turns.push(vec![turn]);
+        }
+        while let Some(last) = turns.len().checked_sub(1)
+            && let Some(result) = messages.next_if(|next| next.role() == "tool")
+        {
+            turns[*places.get(result.string("tool_call_id")).unwrap_or(&last)].push(result);
+        }
+        if turns.is_empty() || !message.text().trim().is_empty() {
+            split.push(message);
+        }
+        split.extend(turns.into_iter().flatten());
+    }
+    split
+}
+
+pub fn calls_as_text(messages: Vec<Message>, syntax: &Syntax) -> Vec<Message> {
+    each(messages, |message| {
+        for call in message.take_calls() {
+            let name = call["function"]["name"].as_str().unwrap_or_default();
+            message.append("\n", &(syntax.write)(name, &call["function"]["arguments"]));
+        }
+    })
+}
+
+fn other_roles_as_user(messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    each(messages, |message| {
+        let text = match message.role() {
+            "system" | "user" | "assistant" => return,
+            "tool" => format!("<tool_response>\n{}\n</tool_response>", message.text()),
+            role => format!("{role}: {}", message.text()),
+        };
+        *message = Message::new("user", text);
+    })
+}
+
+/// DeepSeek's templates keep only the last.
+fn one_leading_system(mut messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    let others = messages.split_off(leading_systems(&messages));
+    joined(messages, |_, _| true).into_iter().chain(others).collect()
+}
+
+fn later_systems_as_user(mut messages: Vec<Message>, syntax: &Syntax) -> Vec<Message> {
+    let others = messages.split_off(leading_systems(&messages));
+    messages.into_iter().chain(systems_as_user(others, syntax)).collect()
+}
+
+fn leading_systems(messages: &[Message]) -> usize {
+    messages.iter().take_while(|message| message.role() == "system").count()
+}
+
+fn systems_as_user(messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    each(messages, |message| {
+        if message.role() == "system" {
+            message.set("role", "user");
+        }
+    })
+}
+
+/// The user and the assistant take turns, the user first. An empty answer is no turn.
+fn alternating(mut messages: Vec<Message>, _: &Syntax) -> Vec<Message> {
+    let is_answer = |message: &Message| message.role() == "assistant";
+    messages
+        .retain(|message| !is_answer(message) || message.has_calls() || !message.text().is_empty());
+    let first = leading_systems(&messages);
+    if messages.get(first).is_none_or(is_answer) {
+        messages.insert(first, Message::new("user", String::new()));
+    }
+    joined(messages, |last, next| last.role() == next.role() && last.role() != "tool")
+}
+
+/// For a template of a single turn.
+fn one_message(messages: Vec<Message>, syntax: &Syntax) -> Vec<Message> {
+    let (mut all, is_single) = (Message::new("user", String::new()), messages.len() == 1);
+    for message in calls_as_text(messages, syntax) {
+        let label = if is_single { String::new() } else { format!("{}: ", message.role()) };
+        all.append(PARAGRAPH, &(label + message.text()));
+    }
+    vec![all]
+}

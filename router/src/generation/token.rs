@@ -1,0 +1,81 @@
+//! A token as replies describe it.
+
+use crate::memory::BYTES_PER_HELD_TOKEN;
+use crate::proto;
+use crate::text::Detokenizer;
+
+/// A text is held in the token, and again in the reply's JSON as a string and as numbers.
+const COPIES_OF_TEXT: usize = 8;
+
+pub struct Token {
+    pub id: u32,
+    /// What it adds to the text, or its own name if it is special.
+    pub text: String,
+    /// Its own bytes, where they differ: it holds a part of a character.
+    bytes: Option<Box<[u8]>>,
+    pub special: bool,
+    pub logprob: Option<f32>,
+    pub rank: u32,
+    /// The likeliest tokens at its position, best first. It may be among them.
+    pub alternatives: Box<[Token]>,
+}
+
+impl Token {
+    /// Also returns what the token adds to the text, which is nothing if it is hidden.
+    pub(super) fn read(
+        detokenizer: &mut Detokenizer,
+        id: u32,
+        score: Option<&proto::Token>,
+        is_hidden: bool,
+        is_last: bool,
+    ) -> (Self, String) {
+        // A filter or a grammar may leave fewer tokens than were asked for.
+        let others = score.iter().flat_map(|score| &score.alternatives);
+        let alternatives = others.filter(|other| other.logprob.is_finite()).map(|other| {
+            let (bytes, special) = (detokenizer.bytes(other.id), detokenizer.is_special(other.id));
+            Self::new(other.id, Some(other), detokenizer.preview(&bytes), &bytes, special)
+        });
+        let mut alternatives: Box<[_]> = alternatives.collect();
+
+        let bytes = detokenizer.bytes(id);
+        let mut added = if is_hidden { String::new() } else { detokenizer.push(&bytes) };
+        if is_last {
+            added += &detokenizer.flush();
+        }
+        let special = is_hidden || detokenizer.is_special(id);
+        let text = if special { String::from_utf8_lossy(&bytes).into() } else { added.clone() };
+        let token = || Self::new(id, score, text.clone(), &bytes, special);
+        if let Some(same) = alternatives.iter_mut().find(|other| other.id == id) {
+            *same = Self { logprob: same.logprob, rank: same.rank, ..token() };
+        }
+        (Self { alternatives, ..token() }, added)
+    }
+
+    fn new(
+        id: u32,
+        score: Option<&proto::Token>,
+        text: String,
+        bytes: &[u8],
+        special: bool,
+    ) -> Self {
+        Self {
+            id,
+            bytes: (bytes != text.as_bytes()).then(|| bytes.into()),
+            text,
+            special,
+            logprob: score.map(|score| score.logprob),
+            rank: score.map_or(0, |score| score.rank),
+            alternatives: Box::default(),
+        }
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        self.bytes.as_deref().unwrap_or(self.text.as_bytes())
+    }
+
+    /// What holding it for a whole reply takes.
+    pub(super) fn memory(&self) -> usize {
+        let own = BYTES_PER_HELD_TOKEN.max(self.text.len() * COPIES_OF_TEXT);
+        own + self.alternatives.iter().map(Self::memory).sum::<usize>()
+    }
+}

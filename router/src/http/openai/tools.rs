@@ -1,0 +1,97 @@
+//! A chat's `tools` and `tool_choice`.
+
+use crate::chat::{Function, Tools};
+use crate::error::{Result, require};
+use crate::http::body::parse_item;
+use serde::Deserialize;
+use serde_json::Value;
+use std::collections::HashSet;
+use utoipa::ToSchema;
+
+const MAX_TOOLS: usize = 512;
+
+#[derive(Deserialize, ToSchema)]
+pub struct Tool {
+    function: FunctionDefinition,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct FunctionDefinition {
+    name: String,
+    /// A JSON schema of type object.
+    parameters: Option<Value>,
+    /// Refuses a schema that cannot be enforced in full.
+    strict: Option<bool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "expected none, auto, required, a named function or allowed_tools")]
+pub enum ToolChoice {
+    Mode(ToolMode),
+    Named(NamedTool),
+    Allowed { allowed_tools: AllowedTools },
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum ToolMode {
+    None,
+    Auto,
+    Required,
+}
+
+/// The prompt shows all tools, and the model may call only these.
+#[derive(Deserialize, ToSchema)]
+pub struct AllowedTools {
+    mode: ToolMode,
+    tools: Vec<NamedTool>,
+}
+
+#[derive(Deserialize, ToSchema)]
+pub struct NamedTool {
+    function: FunctionName,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct FunctionName {
+    name: String,
+}
+
+pub fn tools(
+    definitions: Vec<Value>,
+    choice: Option<ToolChoice>,
+    is_parallel: bool,
+) -> Result<Option<Tools>> {
+    require!(definitions.len() <= MAX_TOOLS, "`tools` has more than {MAX_TOOLS} entries");
+    let (mut callable, mut names) = (Vec::new(), HashSet::new());
+    for (index, definition) in definitions.iter().enumerate() {
+        let Tool { function: FunctionDefinition { name, parameters, strict } } =
+            parse_item(definition, "tools", index)?;
+        require!(names.insert(name.clone()), "`tools` has two functions named {name:?}");
+        let (parameters, is_strict) = (parameters.unwrap_or_default(), strict == Some(true));
+        callable.push(Function { name, parameters, is_strict });
+    }
+    let (mode, allowed, may_call_many) = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
+        ToolChoice::Mode(mode) => (mode, None, is_parallel),
+        ToolChoice::Named(tool) => (ToolMode::Required, Some(vec![tool]), false),
+        ToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } } => {
+            (mode, Some(tools), is_parallel)
+        }
+    };
+    if let Some(allowed) = allowed {
+        let allowed: HashSet<_> = allowed.into_iter().map(|tool| tool.function.name).collect();
+        require!(
+            allowed.is_subset(&names),
+            "`tool_choice` asks for a function that is not in `tools`"
+        );
+        callable.retain(|function| allowed.contains(&function.name));
+    }
+    callable.retain(|_| mode != ToolMode::None);
+    let must_call = mode == ToolMode::Required;
+    require!(
+        !(must_call && callable.is_empty()),
+        "`tool_choice` asks for a call, but allows no function"
+    );
+    let tools = Tools { definitions, callable, must_call, may_call_many };
+    Ok(Some(tools).filter(|tools| !tools.definitions.is_empty()))
+}

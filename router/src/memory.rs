@@ -1,0 +1,126 @@
+//! `--max-reply-memory`: what all requests together hold for tokenising and for replies.
+//!
+//! A holder must leave as much free as it takes. So large ones can never use it all up, and an
+//! ordinary request finds room beside any number of them.
+
+use crate::error::{Kind, Result, require};
+use std::sync::Arc;
+use tokio::sync::watch;
+
+/// What tokenising takes for a byte of text, where every byte is a word of its own.
+pub const BYTES_PER_TOKENIZED_BYTE: usize = 320;
+/// What a token or an alternative takes, from the shard's answer to the reply's JSON.
+pub const BYTES_PER_HELD_TOKEN: usize = 384;
+
+#[derive(Clone)]
+pub struct Budget {
+    limit: usize,
+    used: Arc<watch::Sender<usize>>,
+}
+
+/// Given back when it is dropped.
+pub struct Reservation {
+    budget: Budget,
+    bytes: usize,
+}
+
+impl Budget {
+    pub fn new(limit: usize) -> Self {
+        Self { limit, used: Arc::default() }
+    }
+
+    /// For one holder.
+    pub fn most(&self) -> usize {
+        self.limit / 2
+    }
+
+    pub fn nothing(&self) -> Reservation {
+        Reservation { budget: self.clone(), bytes: 0 }
+    }
+
+    /// Waits for room. A need that could never be met waits until little else is held.
+    pub async fn reserve(&self, bytes: usize) -> Reservation {
+        let (mut reservation, mut releases) = (self.nothing(), self.used.subscribe());
+        let bytes = bytes.min(self.most() - self.most() / 8);
+        while !reservation.try_grow(bytes) {
+            _ = releases.changed().await;
+        }
+        reservation
+    }
+}
+
+impl Reservation {
+    /// For what is being generated, and so cannot wait.
+    pub fn grow(&mut self, bytes: usize) -> Result<()> {
+        let limit = self.budget.limit;
+        require!(
+            self.bytes.saturating_add(bytes) <= self.budget.most(),
+            "the reply would take over half of the {limit} bytes that all may hold (--max-reply-memory)"
+        );
+        self.try_grow(bytes).then_some(()).ok_or_else(|| {
+            Kind::Overloaded.error(format!("Model is overloaded: --max-reply-memory is {limit}"))
+        })
+    }
+
+    /// For memory that is held already, or no longer.
+    pub fn set(&mut self, bytes: usize) {
+        self.budget.used.send_if_modified(|used| {
+            *used = *used - self.bytes + bytes;
+            bytes < self.bytes
+        });
+        self.bytes = bytes;
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    fn try_grow(&mut self, more: usize) -> bool {
+        let (bytes, before) = (self.bytes + more, self.bytes);
+        self.budget.used.send_if_modified(|used| {
+            if more == 0 || *used + more + bytes <= self.budget.limit {
+                (*used, self.bytes) = (*used + more, bytes);
+            }
+            // Only a release is news to those who wait.
+            false
+        });
+        self.bytes == before + more
+    }
+}
+
+impl Drop for Reservation {
+    fn drop(&mut self) {
+        self.set(0);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use futures_util::FutureExt;
+    use std::pin::pin;
+
+    #[test]
+    fn large_holders_wait_for_each_other_and_leave_room_for_small_ones() {
+        let budget = Budget::new(1000);
+        let [first, _second] =
+            [300, 300].map(|bytes| budget.reserve(bytes).now_or_never().unwrap());
+        let mut third = pin!(budget.reserve(300));
+        assert!((&mut third).now_or_never().is_none());
+        assert!(budget.reserve(200).now_or_never().is_some());
+        drop(first);
+        assert!(third.now_or_never().is_some());
+        assert_eq!(*budget.used.borrow(), 300);
+    }
+
+    #[test]
+    fn growth_is_refused_for_good_or_for_now() {
+        let budget = Budget::new(1000);
+        let [mut first, mut second] = [budget.nothing(), budget.nothing()];
+        assert_eq!(first.grow(501).unwrap_err().kind, Kind::Invalid);
+        assert!(first.grow(500).is_ok() && second.grow(250).is_ok());
+        assert_eq!(second.grow(1).unwrap_err().kind, Kind::Overloaded);
+        first.set(100);
+        assert!(second.grow(200).is_ok());
+    }
+}
