@@ -16,10 +16,12 @@ $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-.venv/dependencies: pyproject.toml | $(BIN)/uv
+.venv/dependencies: pyproject.toml Makefile | $(BIN)/uv
 	$(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml --group dev
 	@# It pins an old huggingface_hub, which it never imports.
 	$(BIN)/uv pip install --no-deps lorax-client==0.6.3
+	@# The tests only read its chat templates.
+	$(BIN)/uv pip install --no-deps trl==1.20.0
 	touch $@
 
 install: .venv/dependencies

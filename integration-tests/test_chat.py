@@ -7,7 +7,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from harness.adapters import make_adapter
-from harness.models import SMOL, real_model, tiny_tokenizer
+from harness.models import SMOL, VOCABULARY_SIZE, real_model, tiny_tokenizer
 from harness.reference import TOLERANCE, all_logprobs, load_peft
 
 QUESTION = [{"role": "user", "content": "the quick brown fox"}]
@@ -36,9 +36,13 @@ HISTORY = [
     {"role": "assistant", "content": "<think>hm</think>\n\nWell."},
     {"role": "assistant", "content": "It is "},
 ]
+# Without this, the messages would be rewritten until the template showed them all.
+EVERY_MESSAGE = """{% for m in messages %}
+{% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}{{ m.content }}{% endfor %}"""
 TEMPLATES = {
     "blocks": """{% for m in messages %}
-    {% if m.role == 'system' %}{% continue %}{% endif %}
+    {% if m.role == 'system' %}{{ m.content }}{% continue %}{% endif %}
+    {% for call in m.tool_calls %}{{ call.function.name }}{% endfor %}
     {%- set text = (m.content or '').split('</think>')[-1].lstrip('\\n') %}
   <{{ m['role'] | upper }}{{ loop.index0 }} {{ m.get('name', '-') }}>
     {% generation %}
@@ -51,7 +55,8 @@ TEMPLATES = {
 """,
     "tests": """{% set tools = tools or [] %}
 {% for value in [none, 'a', {}, [], 1, missing] %}{{ value is iterable }} {{ value is sequence }}
-{% endfor %}{% for m in messages %}{{ m.content }}{% endfor %}""",
+{% endfor %}"""
+    + EVERY_MESSAGE,
     "json": """{{ tools | tojson }} {{ tools | tojson(indent=2) }}
 {% for m in messages %}{% for call in m.tool_calls %}
 {{ call.function.arguments | tojson }} {{ call.function.arguments | tojson(ensure_ascii=true) }}
@@ -63,7 +68,9 @@ TEMPLATES = {
 {{ tools[0].function.parameters }} {{ messages[2].content is defined }} {{ none }} {{ 7 // 2 }}
 {% for key, value in messages[1].items() %}{{ key ~ '=' ~ value }}{% endfor %}
 {{ bos_token }}{{ mood }} {{ documents }} {{ strftime_now('%Y') | length }}
-{{ messages | selectattr('role', 'equalto', 'tool') | list | length }}{{ messages[-1].content }}""",
+{{ messages | selectattr('role', 'equalto', 'tool') | list | length }}
+"""
+    + EVERY_MESSAGE,
 }
 
 
@@ -187,6 +194,11 @@ def test_chat_is_pefts_answer_streamed_or_not(server, client, llama, tmp_path):
     assert streamed.headers["x-adapter-digest"] == raw.headers["x-adapter-digest"]
 
 
+def allowed(mode, *names):
+    tools = [{"type": "function", "function": {"name": name}} for name in names]
+    return {"type": "allowed_tools", "allowed_tools": {"mode": mode, "tools": tools}}
+
+
 @pytest.mark.parametrize(
     ("body", "cause"),
     [
@@ -195,10 +207,15 @@ def test_chat_is_pefts_answer_streamed_or_not(server, client, llama, tmp_path):
         ({"messages": [{"content": "x"}]}, "role"),
         ({"messages": [{"role": "user"}]}, "content"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
+        ({"messages": [{"role": "assistant", "function_call": {"name": "f"}}]}, "function_call"),
         ({"max_completion_tokens": 0}, "max_completion_tokens"),
         ({"top_logprobs": 2}, "logprobs"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"tools": TOOLS, "tool_choice": {"function": {"name": "other"}}}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": allowed("auto", "other")}, "tool_choice"),
+        ({"tools": TOOLS, "tool_choice": allowed("required")}, "tool_choice"),
+        ({"thinking_token_budget": 0}, "thinking_token_budget"),
+        ({"max_tokens": 4.5}, "max_tokens"),
         ({"tools": TOOLS * 2}, "clock"),
         ({"tools": [{"type": "web_search"}]}, "tools[0]"),
         ({"functions": [{"name": "f"}]}, "functions"),
@@ -218,9 +235,20 @@ def test_vllms_tokenize_uses_the_adapters_template(server, adapter):
     ((folder := adapter()) / "chat_template.jinja").write_text("{{ messages[0].content }}!")
     tokenizer = tiny_tokenizer()
     ids = tokenizer.encode("the quick brown fox!")
-    expected = {"count": len(ids), "max_model_len": 4096, "tokens": ids, "token_strs": None}
+    context = server.http.get("/info").json()["max_total_tokens"]
+    expected = {"count": len(ids), "max_model_len": context, "tokens": ids, "token_strs": None}
     assert server.post("/tokenize", model=str(folder), messages=QUESTION).json() == expected
     reply = server.post("/tokenize", prompt="the quick brown fox!", return_token_strs=True).json()
     assert reply == expected | {"token_strs": tokenizer.convert_ids_to_tokens(ids)}
     missing = server.post("/tokenize", prompt="x", model="mispelt")
     assert (missing.status_code, missing.json()["error"]["type"]) == (404, "NotFoundError")
+
+
+def test_detokenize_uses_the_adapters_tokenizer(server, adapter):
+    tokenizer, folder = tiny_tokenizer(), adapter(vocabulary=VOCABULARY_SIZE + 1)
+    tokenizer.add_tokens("<new>")
+    tokenizer.save_pretrained(folder)
+    ids = tokenizer.encode(text := "the <new> 😀<eos>")
+    assert server.post("/detokenize", model=str(folder), tokens=ids).json() == {"prompt": text}
+    refused = server.post("/detokenize", tokens=ids)
+    assert refused.status_code == 400 and "vocabulary" in refused.json()["error"]["message"]

@@ -9,7 +9,7 @@ import socket
 import pytest
 
 from harness.adapters import make_adapter
-from harness.server import TIMEOUT, lorabay, wait_until
+from harness.server import TIMEOUT, concurrently, lorabay, wait_until
 
 MIB = 1 << 20
 JSON = {"Content-Type": "application/json"}
@@ -20,7 +20,7 @@ MESSAGES = [{"role": "user", "content": "x"}]
 def server(start, llama):
     """It dies if refusing takes the memory or the time that serving would."""
     sizes = ("--max-adapter-size", "1MiB", "--max-adapter-config-size", "1MiB")
-    with start(llama, *sizes, "--max-unread-size", "64KiB") as server:
+    with start(llama, *sizes, "--max-unread-size", "64KiB", "--max-total-tokens", 4096) as server:
         server.cap_memory_and_time()
         shard = server.shard()
         yield server
@@ -47,19 +47,16 @@ def schema(depth):
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 # Any token ends the output, so that the longest takes one step.
 AT_ONCE = {"allowed_token_ids": [1], "stop_token_ids": [1]}
+# The words by which LiteLLM and LangChain know the error.
+CONTEXT = "This model's maximum context length is 4096 tokens"
 # The flag, the limit, far past it, and the route and body for an amount.
 LIMITS = {
     "depth": ("--max-json-depth", 64, 1_000_000, COMPLETIONS, lambda _: {"deep": "<deep>"}),
     "schema": ("--max-json-depth", 64, 50_000, COMPLETIONS, lambda n: {"guided_json": schema(n)}),
-    "text": ("--max-input-length", 4095, 2_000_000, COMPLETIONS, lambda n: {"prompt": "~" * n}),
-    "ids": ("--max-input-length", 4095, 600_000, COMPLETIONS, lambda n: {"prompt": [1] * n}),
-    "output": (
-        "--max-total-tokens",
-        4095,
-        2**63,
-        COMPLETIONS,
-        lambda n: AT_ONCE | {"max_tokens": n},
-    ),
+    "text": (CONTEXT, 4095, 2_000_000, COMPLETIONS, lambda n: {"prompt": "~" * n}),
+    "ids": (CONTEXT, 4095, 600_000, COMPLETIONS, lambda n: {"prompt": [1] * n}),
+    "output": (CONTEXT, 4095, 2**63, COMPLETIONS, lambda n: AT_ONCE | {"max_tokens": n}),
+    "salt": ("cache_salt", 1024, 2_000_000, COMPLETIONS, lambda n: {"cache_salt": "x" * n}),
     "n": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"n": n}),
     "best_of": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"best_of": n}),
     "prompts": (
@@ -126,6 +123,35 @@ def test_the_scores_of_a_prompt(server):
 
     assert send(2**19 // (16 * 16)).status_code == 200
     assert all("limit is 524288" in send(tokens).text for tokens in (2049, 4000))
+
+
+def test_without_max_tokens_a_reply_keeps_to_the_alternatives_that_may_be_held(server):
+    scored = {"n": 128, "logprobs": True, "top_logprobs": 20}
+    assert len(server.chat(MESSAGES, **scored, **AT_ONCE)["choices"]) == 128
+
+
+def test_replies_and_tokenising_share_a_budget_that_leaves_room_for_others(launch, llama):
+    server = launch(llama, "--max-reply-memory", "4MiB", "--max-input-length", 2000)
+    endless = {"logprobs": 20, "ignore_eos": True}
+    alone = server.post(COMPLETIONS, prompt="x", max_tokens=2000, **endless)
+    assert alone.status_code == 400 and "--max-reply-memory" in alone.text
+    chat = server.chat(MESSAGES, **endless | {"logprobs": True, "top_logprobs": 20})
+    fitting = chat["usage"]["completion_tokens"]
+    assert chat["choices"][0]["finish_reason"] == "length" and 100 < fitting < 2000
+
+    large = (COMPLETIONS, endless | {"prompt": "x", "max_tokens": fitting})
+    ordinary = (COMPLETIONS, {"prompt": "x", "max_tokens": 50, "ignore_eos": True})
+    replies = concurrently(lambda job: server.post(job[0], **job[1]), [large, ordinary] * 8)
+    refused = [reply for reply in replies[::2] if reply.status_code != 200]
+    assert refused and all(r.status_code == 429 and "--max-reply-memory" in r.text for r in refused)
+    assert all(reply.status_code == 200 for reply in replies[1::2])
+
+    # What has a known size waits its turn, and all has been given back.
+    scored = (COMPLETIONS, {"prompt": [1] * 200, "echo": True, "logprobs": 20, "max_tokens": 1})
+    jobs = [scored, ("/tokenize", {"prompt": "x " * 5000})] * 4
+    assert all(concurrently(lambda job: server.post(job[0], **job[1]).is_success, jobs))
+    assert server.post(large[0], **large[1]).status_code == 200
+    assert "--max-input-length" in server.post(COMPLETIONS, prompt=[1] * 2001).text
 
 
 def loop(count):

@@ -44,13 +44,26 @@ def test_null_means_absent_and_unknown_keys_are_ignored(server, llama):
     assert set(server.generate(PROMPT, details=False)) == {"generated_text"}
 
 
+def test_a_whole_number_may_be_written_as_a_float(server):
+    def replies(number):
+        counts = {"top_k": number(5), "seed": number(1)}
+        native = server.generate(PROMPT, max_new_tokens=number(4), truncate=number(3), **counts)
+        counts |= {"max_tokens": number(4), "n": number(2), "stop_token_ids": [number(7)]}
+        completion = server.complete([[number(5)]], logprobs=number(1), **counts)
+        chat = server.chat([{"role": "user", "content": PROMPT}], **counts)
+        texts = [choice["text"] for choice in completion["choices"]]
+        return native["generated_text"], texts, chat["choices"]
+
+    assert replies(float) == replies(int)
+
+
 @pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
 @pytest.mark.parametrize(
     ("parameters", "cause"),
     [
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
-        ({"max_new_tokens": 2**64 - 1}, "--max-total-tokens"),
+        ({"max_new_tokens": 2**64 - 1}, "maximum context length"),
         ({"temperature": -0.1}, "temperature"),
         ({"temperature": 1e300}, "temperature"),
         ({"top_k": 0}, "top_k"),
@@ -88,7 +101,7 @@ def test_bad_parameters_are_named(server, route, parameters, cause):
         ("{}", 422, "inputs"),
         ('{"inputs": ""}', 422, "inputs"),
         ('{"inputs": "x", "adapter_id": "sql"}', 422, "adapter_id"),
-        (json.dumps({"inputs": "~" * 5000}), 422, "--max-input-length"),
+        (json.dumps({"inputs": "~" * 9000}), 422, "maximum context length"),
         (json.dumps({"inputs": "x" * (2 << 20)}), 413, "limit"),
     ],
     ids=lambda value: str(value)[:20],
@@ -177,6 +190,7 @@ def test_limits_are_reported_and_kept(launch, llama):
     assert server.http.get("/health").status_code == 200
     details = server.generate(PROMPT, max_new_tokens=None)["details"]
     assert details["prompt_tokens"] + details["generated_tokens"] == 30
+    assert server.complete([1] * 25, ignore_eos=True)["usage"]["total_tokens"] == 30
     assert server.complete(PROMPT, "tiny")["model"] == "tiny"
 
 

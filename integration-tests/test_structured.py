@@ -250,6 +250,9 @@ def test_tool_choice_decides_which_calls_are_made(client):
     assert {len(calls(choice)) for choice in single} == {1}
     for choice in ask(client, tool_choice={"type": "function", "function": {"name": "say"}}):
         assert [name for name, _ in calls(choice)] == ["say"] and choice.finish_reason == "stop"
+    allowed = {"mode": "required", "tools": TOOLS[1:]}
+    choices = ask(client, tool_choice={"type": "allowed_tools", "allowed_tools": allowed})
+    assert {name for choice in choices for name, _ in calls(choice)} == {"say", "now"}
 
 
 def test_auto_lets_the_model_answer_or_call(client, adapter):

@@ -1,0 +1,290 @@
+"""Thoughts, tool calls and stop strings, on a model that says what each test scripts."""
+
+import json
+
+import jsonschema
+import openai
+import pytest
+
+from harness.models import tiny_tokenizer
+from harness.parrot import Parrot, byte_fallback_tokenizer, pieces
+from harness.templates import template
+
+QUESTION = [{"role": "user", "content": "Weather?"}]
+TAGS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|python_tag|>", "<|im_end|>"]
+TAGS += ["[TOOL_CALLS]", "[ARGS]", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"]
+PLACE = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string"},
+        "zip": {"anyOf": [{"type": "string"}, {"type": "null"}]},
+        "days": {"type": "array", "items": {"$ref": "#/$defs/day"}},
+        "warm": {"type": "boolean"},
+        "unit": {"enum": ["C", "F"]},
+    },
+    "required": ["city"],
+    "$defs": {"day": {"type": "integer"}},
+}
+CALLS = [
+    ("weather", {"city": '中 "x"\n}', "zip": "123", "days": [1, 2], "warm": True, "unit": "C"}),
+    ("weather_now", {}),
+]
+TOOLS = [
+    {"type": "function", "function": {"name": "weather", "parameters": PLACE}},
+    {"type": "function", "function": {"name": "weather_now"}},
+]
+HERMES = '<tool_call>\n{"name": "weather", "arguments": {"city": "Rome"}}\n</tool_call>'
+ROME = [("weather", {"city": "Rome"})]
+
+
+@pytest.fixture(scope="module")
+def parrot(tmp_path_factory):
+    return Parrot(tmp_path_factory.mktemp("parrot"))
+
+
+@pytest.fixture(scope="module")
+def server(start, parrot):
+    with start(parrot.model) as server:
+        yield server
+
+
+def script(parrot, text, name="qwen3", special=TAGS):
+    return parrot.script(pieces(text, special), template(name), special)
+
+
+def ask(client, request, **more):
+    """The thought, the answer and the calls of a reply, which a stream must add up to."""
+    request = {"messages": QUESTION} | request | more
+    [whole] = client.chat.completions.create(**request).choices
+    chunks = client.chat.completions.create(stream=True, **request)
+    deltas = [chunk.choices[0].delta for chunk in chunks]
+
+    def summary(parts):
+        calls = []
+        for call in (call.function for part in parts for call in part.tool_calls or []):
+            calls += [[call.name, ""]] if call.name else []
+            calls[-1][1] += call.arguments
+        thought = "".join(getattr(part, "reasoning", "") for part in parts)
+        text = "".join(part.content or "" for part in parts)
+        return thought, text, [(name, json.loads(arguments)) for name, arguments in calls]
+
+    assert summary(deltas) == summary([whole.message])
+    return summary(deltas)
+
+
+@pytest.mark.parametrize("special", [TAGS, []], ids=["one token", "several tokens"])
+@pytest.mark.parametrize(("name", "opening"), [("qwen3", "<think>\n"), ("deepseek_r1_distill", "")])
+def test_grammars_calls_and_stops_apply_after_the_thought(client, parrot, name, opening, special):
+    thought = "Is it STOP, {or} <tool_call>?"
+
+    def say(answer):
+        return script(parrot, f"{opening}{thought}\n</think>\n\n{answer}", name, special)
+
+    free = say("Sunny. STOP here")
+    assert ask(client, free) == (thought, "Sunny. STOP here", [])
+    assert ask(client, free, stop="STOP") == (thought, "Sunny. ", [])
+    assert ask(client, free, stop="</think>") == (thought, "", [])
+    assert ask(client, free, tools=TOOLS) == (thought, "Sunny. STOP here", [])
+    choice = {"extra_body": {"guided_choice": ["Sunny. STOP"]}}
+    assert ask(client, free, **choice) == (thought, "Sunny. STOP", [])
+    json_object = {"response_format": {"type": "json_object"}}
+    assert ask(client, say('{"a": 1}'), **json_object) == (thought, '{"a": 1}', [])
+    calling = say(HERMES)
+    for more in ({}, {"tool_choice": "required"}, json_object):
+        assert ask(client, calling, tools=TOOLS, **more) == (thought, "", ROME)
+
+
+def test_the_template_decides_whether_there_is_a_thought(client, parrot):
+    text = "<think>Hm</think>Yes"
+    assert ask(client, script(parrot, text, "qwen2_5", [])) == ("", text, [])
+    assert ask(client, script(parrot, text, special=[]), reasoning_effort="none") == ("", text, [])
+    assert ask(client, script(parrot, "So " + text, special=[])) == ("", "So " + text, [])
+    assert ask(client, script(parrot, HERMES), tools=TOOLS) == ("", "", ROME)
+    assert ask(client, script(parrot, "7"), extra_body={"guided_regex": r"\d"}) == ("", "7", [])
+    mistral = script(parrot, "[THINK]Hm[/THINK]Yes", "mistral_medium_3_5")
+    assert ask(client, mistral) == ("Hm", "Yes", [])
+    gemma = script(parrot, "<|channel>thought\nHm\n<channel|>Yes", "gemma4")
+    assert ask(client, gemma, reasoning_effort="low") == ("Hm", "Yes", [])
+    begun = [*QUESTION, {"role": "assistant", "content": "<think>Well"}]
+    continued = {"messages": begun, "extra_body": {"continue_final_message": True}}
+    assert ask(client, script(parrot, ", hm</think>Yes"), **continued) == (", hm", "Yes", [])
+
+
+def test_a_thought_is_counted_and_may_be_cut_off_or_left_out(server, parrot):
+    request = parrot.script(["<th", "ink>", "Hm", "</think>", "Yes"], template("qwen3"))
+
+    def reply(**more):
+        reply = server.chat(QUESTION, **request | more)
+        return reply["choices"][0]["message"], reply["usage"]["completion_tokens_details"]
+
+    role = {"role": "assistant"}
+    assert reply(n=2) == (role | {"content": "Yes", "reasoning": "Hm"}, {"reasoning_tokens": 8})
+    assert reply(include_reasoning=False) == (role | {"content": "Yes"}, {"reasoning_tokens": 4})
+    cut = (role | {"content": None, "reasoning": "Hm"}, {"reasoning_tokens": 3})
+    assert reply(max_tokens=3) == cut
+
+
+@pytest.mark.parametrize(
+    ("name", "trigger", "count"),
+    [
+        ("qwen2_5", "<tool_call>", 2),
+        ("qwen3_coder", "<tool_call>", 2),
+        ("mistral_v3_like", "[TOOL_CALLS]", 2),
+        ("mistral_medium_3_5", "[TOOL_CALLS]", 2),
+        ("olmo3_instruct", "<function_calls>", 2),
+        ("llama3_1", '{"name"', 1),
+    ],
+)
+def test_calls_as_a_template_writes_them_are_read_and_can_be_sent_back(
+    client, parrot, name, trigger, count
+):
+    calls = [
+        {"id": "abcDEF123", "type": "function", "function": {"name": name, "arguments": arguments}}
+        for name, arguments in CALLS[:count]
+    ]
+    tokenizer = tiny_tokenizer()
+    tokenizer.bos_token = "<eos>"
+    messages = [*QUESTION, {"role": "assistant", "content": "", "tool_calls": calls}]
+    text = tokenizer.apply_chat_template(messages, chat_template=template(name), tokenize=False)
+    text = text[text.index(trigger) :]
+    for end in ("<|im_end|>", "<|eot_id|>", "<eos>", "</s>"):
+        text = text.partition(end)[0]
+    request = script(parrot, text, name) | {"tools": TOOLS}
+    for choice in ("auto", "required"):
+        assert ask(client, request, tool_choice=choice) == ("", "", CALLS[:count])
+    assert ask(client, script(parrot, "No {call} [here]", name), tools=TOOLS)[1:] == (
+        "No {call} [here]",
+        [],
+    )
+
+    message = client.chat.completions.create(messages=QUESTION, **request).choices[0].message
+    results = [{"role": "tool", "tool_call_id": c.id, "content": "ok"} for c in message.tool_calls]
+    assert ask(client, request, messages=[*QUESTION, message, *results])[2] == CALLS[:count]
+
+
+@pytest.mark.parametrize("tag", ["<|python_tag|>", ""])
+def test_llamas_other_forms(client, parrot, tag):
+    text = tag + '{"type": "function", "name": "weather", "parameters": {"city": "Rome"}}'
+    assert ask(client, script(parrot, text, "llama3_1"), tools=TOOLS) == ("", "", ROME)
+
+
+def test_granites_list_of_calls(client, parrot):
+    tokens = ["So", "<|tool_call|>", '[{"name": "weather", "arguments": {"city": "Rome"}}]']
+    request = parrot.script(tokens, "{{ tools }}{{ messages }}<|tool_call|>", tokens[1:2])
+    assert ask(client, request, tools=TOOLS) == ("", "So", ROME)
+
+
+@pytest.mark.parametrize("name", ["qwen3_coder", "olmo3_instruct"])
+def test_a_random_model_makes_valid_calls_where_they_are_not_json(client, parrot, name):
+    short = {"type": "string", "minLength": 1, "maxLength": 3}
+    properties = {
+        "text": short,
+        "maybe": {"anyOf": [{"$ref": "#/$defs/unit"}, {"type": "null"}]},
+        "code": {"type": "string", "pattern": "^[a-c]{2}$"},
+        "count": {"anyOf": [{"type": "integer", "minimum": 0, "maximum": 9}, {"type": "null"}]},
+        "units": {"type": "array", "items": {"$ref": "#/$defs/unit"}, "maxItems": 2},
+        "flag": {"type": "boolean"},
+    }
+    schema = {"properties": properties, "required": ["text", "maybe", "count"]}
+    schema |= {"$defs": {"unit": {"enum": ["1", "true"]}}, "additionalProperties": False}
+    choices = client.chat.completions.create(
+        model=script(parrot, "x", name)["model"],
+        messages=QUESTION,
+        tools=[{"function": {"name": "f", "parameters": schema, "strict": True}}],
+        tool_choice={"type": "function", "function": {"name": "f"}},
+        n=12,
+        seed=0,
+    ).choices
+    found = [json.loads(choice.message.tool_calls[0].function.arguments) for choice in choices]
+    for arguments in found:
+        jsonschema.validate(arguments, schema)
+    assert {key for arguments in found for key in arguments} == set(properties)
+
+
+@pytest.mark.parametrize(
+    "extra",
+    [
+        {"type": "array", "items": {"type": "string"}, "uniqueItems": True},
+        {"type": "string", "format": "path"},
+        {"type": "object", "propertyNames": {"type": "string"}},
+        {"not": {"type": "null"}},
+        {"type": "string", "pattern": "^(?!\\.)[a-z.]+$"},
+        {"oneOf": [{"type": "integer"}, {"type": "number"}]},
+        {"type": "dict"},
+    ],
+    ids=str,
+)
+def test_only_a_strict_tool_is_refused_for_what_cannot_be_enforced(client, parrot, extra):
+    city = {"type": "string"} if extra == {"type": "dict"} else {"const": "Oslo"}
+    parameters = {"properties": {"city": city, "extra": extra}, "required": ["city"]}
+    function = {"name": "weather", "parameters": parameters}
+    tokens = ['<tool_call>\n{"name": "weather", "arguments": {"city": ', "5", '"Oslo"']
+    request = parrot.script([*tokens, "}}\n</tool_call>"], template("qwen2_5"))
+    # The grammar has kept the number out.
+    assert ask(client, request, tools=[{"function": function}])[2] == [
+        ("weather", {"city": "Oslo"})
+    ]
+    with pytest.raises(openai.BadRequestError, match="cannot be enforced"):
+        ask(client, request, tools=[{"function": function | {"strict": True}}])
+
+
+def test_a_special_token_in_a_stop_string_ends_the_output(server, client, parrot):
+    request = parrot.script(["One", "<|a|>", " two", "<|b|>", "three"], special=["<|a|>", "<|b|>"])
+    for stop, text in [("<|b|>", "One two"), ("o<|b|>th", "One tw"), ("<|a|>x", "One twothree")]:
+        assert server.complete("x", stop=stop, **request)["choices"][0]["text"] == text
+        assert ask(client, request, stop=stop)[1] == text
+        assert ask(client, request, stop=stop, tools=TOOLS)[1] == text
+    # Where all logits are equal, the first token wins.
+    native = server.generate("x", stop=["<eos><eos>"])
+    assert (native["generated_text"], native["details"]["finish_reason"]) == (
+        "<eos><eos>",
+        "stop_sequence",
+    )
+
+
+EMOJI = [f"<0x{byte:02X}>" for byte in "😀".encode()]
+
+
+@pytest.mark.parametrize("prompt", ["a 😀\n", "a 龘", "a", "<eos>"])
+def test_with_a_byte_fallback_the_prompt_and_its_completion_are_the_whole(server, parrot, prompt):
+    tokenizer = byte_fallback_tokenizer()
+    request = parrot.script(["▁Hi", *EMOJI, "▁there"], tokenizer=tokenizer)
+    for count in range(1, 7):
+        request |= {"max_tokens": count, "return_token_ids": True}
+        [choice] = server.complete(prompt, **request)["choices"]
+        ids = choice["prompt_token_ids"] + choice["token_ids"]
+        whole = tokenizer.backend_tokenizer.decode(ids)
+        assert prompt.replace("<eos>", "") + choice["text"] == whole
+        lines = server.post("/v1/completions", prompt=prompt, stream=True, **request).iter_lines()
+        chunks = [json.loads(line[5:]) for line in lines if line.startswith("data: {")]
+        texts = [chunk["choices"][0]["text"] for chunk in chunks]
+        assert "".join(texts) == choice["text"] and "\ufffd" not in "".join(texts[:-1])
+
+
+def test_with_a_byte_fallback_a_chats_reply_is_its_own_tokens(client, parrot):
+    request = parrot.script(["▁Hi", *EMOJI, "▁there"], tokenizer=byte_fallback_tokenizer())
+    assert ask(client, request)[1] == ask(client, request, tools=TOOLS)[1] == "Hi😀 there"
+    assert ask(client, request, stop="😀 t")[1] == "Hi"
+    assert ask(client, request, extra_body={"guided_regex": " Hi"})[1] == " Hi"
+    begun = [*QUESTION, {"role": "assistant", "content": "😀\n"}]
+    continued = {"messages": begun, "extra_body": {"continue_final_message": True}}
+    assert ask(client, request, **continued)[1] == " Hi😀 there"
+
+
+@pytest.mark.parametrize("make", [byte_fallback_tokenizer, tiny_tokenizer])
+def test_logprobs_have_each_tokens_own_bytes(client, parrot, make):
+    tokenizer, text = make(), "𝄞"
+    request = parrot.script(tokenizer.tokenize(text)[-4:], tokenizer=tokenizer)
+    request |= {"messages": QUESTION, "max_tokens": 4, "logprobs": True, "top_logprobs": 20}
+    entries = client.chat.completions.create(**request).choices[0].logprobs.content
+    assert [entry.bytes for entry in entries] == [[byte] for byte in text.encode()]
+    # All tokens are equally likely, so the alternatives are the same before and within a character.
+    first, *others = ([top.bytes for top in entry.top_logprobs] for entry in entries)
+    assert any(first) and others[0] == others[1] == others[2]
+    assert not any("\ufffd".encode() in bytes(each) for each in others[0])
+
+
+def test_a_grammar_sees_the_spaces_in_an_added_token(server, parrot):
+    request = parrot.script(["a", "▁▁", "b"], tokenizer=byte_fallback_tokenizer())
+    for regex, text in [("[^ ]+", "ab"), ("a  b", "a  b")]:
+        assert server.complete("c", guided_regex=regex, **request)["choices"][0]["text"] == text
