@@ -37,6 +37,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
         .routes(routes!(tokenize::tokenize))
+        .routes(routes!(tokenize::detokenize))
         .routes(routes!(models::models))
         .routes(routes!(management::load))
         .routes(routes!(management::unload))
