@@ -187,6 +187,10 @@ def test_a_trace_continues_the_callers_and_is_sent_before_the_exit(launch, llama
         "http.request.method": "POST",
         "http.route": "/generate_stream",
         "http.response.status_code": 200,
+        "gen_ai.operation.name": "text_completion",
+        "gen_ai.request.model": str(llama),
+        "gen_ai.request.max_tokens": 3,
+        "gen_ai.usage.output_tokens": 3,
     }
     assert root.kind == root.SPAN_KIND_SERVER and expected.items() <= attributes.items()
 

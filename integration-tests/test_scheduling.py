@@ -174,6 +174,14 @@ def test_a_request_overtakes_a_flood_that_has_every_row(launch, server, llama, a
     assert reply.result()["choices"] == server.complete(PROMPT, flooded, **flood)["choices"]
 
 
+def test_only_requests_with_one_salt_share_a_prefix(server):
+    def cached(salt):
+        usage = server.complete([7] * 130, max_tokens=1, cache_salt=salt)["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"]
+
+    assert [cached(salt) for salt in ("a", "b", "a", None)] == [0, 0, 128, 0]
+
+
 def test_unloading_after_many_samples_freezes_nothing(one_slot, adapter):
     assert one_slot.load("sampled", adapter()).is_success
     settings = {"n": 16, "temperature": 1, "max_tokens": 20}

@@ -1,5 +1,6 @@
 //! The one request that every HTTP dialect translates into, and its way from prompt to text.
 
+mod attributes;
 mod checks;
 mod claim;
 mod constraint;
@@ -31,7 +32,7 @@ use std::collections::HashMap;
 use std::mem::take;
 use std::sync::Arc;
 use std::time::Instant;
-use tracing::{Instrument, info_span};
+use tracing::{Instrument, Span, info_span};
 
 #[derive(Default)]
 pub struct Generation {
@@ -81,6 +82,7 @@ impl Generation {
     /// Waits for the first token, so that any error before it can have a real HTTP status.
     pub async fn start(mut self, app: &App) -> Result<Running> {
         checks::settings(&self)?;
+        attributes::of_request(&Span::current(), app, &self);
         let (received, selector) = (Instant::now(), take(&mut self.selector));
         let (id, members) = (selector.choice.id(), selector.choice.members());
         let claim =

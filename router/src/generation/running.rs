@@ -1,6 +1,6 @@
 //! A request in the scheduler: its outputs as they come, and the time that each stage took.
 
-use super::{Claim, Piece, Sequence};
+use super::{Claim, Finish, Piece, Sequence, attributes};
 use crate::App;
 use crate::driver::{Guard, Listener};
 use crate::error::{Error, Result};
@@ -60,6 +60,8 @@ pub struct Running {
     outcome: &'static str,
     failure: Option<Error>,
     metrics: Arc<Metrics>,
+    finishes: Vec<Finish>,
+    request_span: Span,
     span: Span,
 }
 
@@ -120,6 +122,8 @@ impl Launch {
             outcome: "cancelled",
             failure: None,
             metrics,
+            finishes: Vec::new(),
+            request_span: Span::current(),
             span: info_span!("decode"),
         })
     }
@@ -190,7 +194,8 @@ impl Running {
                 metrics.cached_tokens.inc_by(sequence.cached_tokens as u64);
             }
         }
-        if piece.finish.is_some() {
+        if let Some(finish) = piece.finish {
+            self.finishes.push(finish);
             self.open.remove(&index);
         }
         piece
@@ -200,6 +205,7 @@ impl Running {
 impl Drop for Running {
     fn drop(&mut self) {
         let milliseconds = |time: Duration| time.as_millis() as u64;
+        attributes::of_reply(&self.request_span, self, &self.finishes);
         let _entered = self.span.enter();
         info!(
             adapter = self.adapter.as_ref().map(|adapter| &*adapter.id),
