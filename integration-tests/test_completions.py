@@ -165,9 +165,9 @@ def test_a_truncated_prompt_keeps_its_end(server):
     ids = tiny_tokenizer().encode(PROMPT)
     assert output(server, truncate_prompt_tokens=3) == output(server, ids[-3:])
     fitted = server.complete(
-        "~" * 5000,
+        "~" * 9000,
         truncate_prompt_tokens=-1,
-        max_tokens=4000,
+        max_tokens=8096,
         stop_token_ids=[1],
         allowed_token_ids=[1],
     )
