@@ -110,6 +110,34 @@ def test_the_template_decides_whether_there_is_a_thought(client, parrot):
     assert ask(client, script(parrot, ", hm</think>Yes"), **continued) == (", hm", "Yes", [])
 
 
+def test_a_thought_takes_nothing_from_what_a_grammar_allows(client, parrot):
+    lark = {"guided_grammar": 'start: "<" NAME ">"\nNAME: "table" | "div"'}
+    table = parrot.script(["<", "table", ">"], template("qwen3"))
+    assert ask(client, table, extra_body=lark) == ("", "<table>", [])
+    lines = parrot.script(["<think>", "Hm", "</think>", "\n\n", "\n", "7"], template("qwen3"))
+    assert ask(client, lines, extra_body={"guided_regex": r"\n\d"}) == ("Hm", "\n7", [])
+
+
+def test_a_budget_for_thinking_is_refused_only_where_there_is_a_thought(client, parrot):
+    budget = {"extra_body": {"thinking_token_budget": 0}}
+    assert ask(client, script(parrot, "Yes", "qwen2_5"), **budget)[1] == "Yes"
+    with pytest.raises(openai.BadRequestError, match="thinking_token_budget"):
+        ask(client, script(parrot, "Yes"), **budget)
+
+
+def test_an_older_call_and_an_empty_message_to_continue_reach_the_prompt(server, parrot):
+    def prompt(name, *messages, **more):
+        model = script(parrot, "x", name)["model"]
+        tokens = server.post("/tokenize", model=model, messages=messages, **more).json()["tokens"]
+        return server.post("/detokenize", model=model, tokens=tokens).json()["prompt"]
+
+    call = {"name": "weather", "arguments": '{"city": "Rome"}'}
+    assert HERMES in prompt("qwen2_5", *QUESTION, {"role": "assistant", "function_call": call})
+    system, empty = {"role": "system", "content": "Rule"}, {"role": "assistant", "content": ""}
+    continued = prompt("gemma", system, *QUESTION, empty, continue_final_message=True)
+    assert continued.endswith("Weather?<end_of_turn>\n<start_of_turn>model")
+
+
 def test_a_thought_is_counted_and_may_be_cut_off_or_left_out(server, parrot):
     request = parrot.script(["<th", "ink>", "Hm", "</think>", "Yes"], template("qwen3"))
 

@@ -1,7 +1,7 @@
 //! `--max-reply-memory`: what all requests together hold for tokenising and for replies.
 //!
 //! A holder must leave as much free as it takes. So large ones can never use it all up, and an
-//! ordinary request finds room beside any number of them.
+//! ordinary request finds room beside any number of them. The smallest always get theirs.
 
 use crate::error::{Kind, Result, require};
 use std::sync::Arc;
@@ -11,6 +11,8 @@ use tokio::sync::watch;
 pub const BYTES_PER_TOKENIZED_BYTE: usize = 320;
 /// What a token or an alternative takes, from the shard's answer to the reply's JSON.
 pub const BYTES_PER_HELD_TOKEN: usize = 384;
+/// A holder of no more than this share of the limit is never refused.
+const SMALL_SHARE: usize = 2048;
 
 #[derive(Clone)]
 pub struct Budget {
@@ -62,13 +64,14 @@ impl Reservation {
         })
     }
 
-    /// For memory that is held already, or no longer.
-    pub fn set(&mut self, bytes: usize) {
+    /// Gives back all that it has beyond `bytes`.
+    pub fn shrink_to(&mut self, bytes: usize) {
+        let freed = self.bytes.saturating_sub(bytes);
         self.budget.used.send_if_modified(|used| {
-            *used = *used - self.bytes + bytes;
-            bytes < self.bytes
+            *used -= freed;
+            freed > 0
         });
-        self.bytes = bytes;
+        self.bytes -= freed;
     }
 
     pub fn bytes(&self) -> usize {
@@ -78,7 +81,8 @@ impl Reservation {
     fn try_grow(&mut self, more: usize) -> bool {
         let (bytes, before) = (self.bytes + more, self.bytes);
         self.budget.used.send_if_modified(|used| {
-            if more == 0 || *used + more + bytes <= self.budget.limit {
+            let is_small = bytes <= self.budget.limit / SMALL_SHARE;
+            if more == 0 || is_small || *used + more + bytes <= self.budget.limit {
                 (*used, self.bytes) = (*used + more, bytes);
             }
             // Only a release is news to those who wait.
@@ -90,7 +94,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        self.set(0);
+        self.shrink_to(0);
     }
 }
 
@@ -114,13 +118,23 @@ mod tests {
     }
 
     #[test]
+    fn holders_of_falling_sizes_shut_out_no_small_one() {
+        let (budget, mut held) = (Budget::new(1 << 20), Vec::new());
+        for bytes in (0..19).rev().flat_map(|power| [1 << power; 4]) {
+            held.extend(budget.reserve(bytes).now_or_never());
+        }
+        assert!(budget.reserve(513).now_or_never().is_none());
+        assert!(budget.reserve(512).now_or_never().is_some());
+    }
+
+    #[test]
     fn growth_is_refused_for_good_or_for_now() {
         let budget = Budget::new(1000);
         let [mut first, mut second] = [budget.nothing(), budget.nothing()];
         assert_eq!(first.grow(501).unwrap_err().kind, Kind::Invalid);
         assert!(first.grow(500).is_ok() && second.grow(250).is_ok());
         assert_eq!(second.grow(1).unwrap_err().kind, Kind::Overloaded);
-        first.set(100);
+        first.shrink_to(100);
         assert!(second.grow(200).is_ok());
     }
 }

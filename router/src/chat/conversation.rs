@@ -21,6 +21,7 @@ pub struct Conversation {
     pub tools: Option<Tools>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
+    pub has_thinking_budget: bool,
     /// More variables for the template.
     pub variables: Map<String, Value>,
 }
@@ -53,15 +54,14 @@ impl Conversation {
         let template = Template::compile(templates, self.tools.is_some())?;
         let knows_tools = template.reads("tools");
         let syntax = if knows_tools { calls::shown_in(template.source) } else { calls::DEFAULT };
-        let mut messages = self.messages_for(&template, &SYNTAXES[syntax])?;
         let continued = self.messages.last().filter(|_| self.continue_final_message);
         if let Some(continued) = continued {
             require!(
                 continued.0.contains_key("content"),
                 "the last message has no content to continue"
             );
-            messages.last_mut().into_iter().for_each(|last| last.append("", CONTINUE_MARK));
         }
+        let messages = self.messages_for(&template, &SYNTAXES[syntax])?;
         let text = self.fill(&template, &messages).map_err(failed)?;
         require!(
             text.len() <= max_bytes,
@@ -89,6 +89,10 @@ impl Conversation {
                 first.set("content", guide);
                 first.append("\n\n", &text);
             }
+        }
+        // Before the rewrites, which would drop an empty message.
+        if let Some(last) = messages.last_mut().filter(|_| self.continue_final_message) {
+            last.append("", CONTINUE_MARK);
         }
         // Such a template writes its prompt from other variables.
         if !template.reads("messages") {

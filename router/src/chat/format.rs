@@ -38,8 +38,9 @@ impl Format {
     }
 
     pub fn of_chat(style: Style, tools: Option<&Tools>, answer: Option<Grammar>) -> Result<Self> {
+        let thought = style.thought.filter(|thought| !is_mistakable(*thought, answer.as_ref()));
         let Some(tools) = tools.filter(|tools| !tools.callable.is_empty()) else {
-            return Ok(Self { thought: style.thought, answer, calls: None });
+            return Ok(Self { thought, answer, calls: None });
         };
         let (syntax, answer) = (style.syntax(), answer.filter(|_| !tools.must_call));
         require!(
@@ -100,7 +101,8 @@ impl Format {
         };
         let [open, close] = thought.tags().map(literal);
         let opened = if thought.is_open { "TEXT".into() } else { format!("BLANKS {open} TEXT") };
-        let gap = if self.is_free() { "" } else { r"/\n{1,2}/?" };
+        let any_gap = if self.is_free() { "" } else { r"/\n{1,2}/?" };
+        let gap = self.fixed_gap().map_or(any_gap.into(), literal);
         let otherwise = match (thought.is_open, self.is_free()) {
             (true, true) => "| TEXT",
             (true, false) => "",
@@ -127,6 +129,12 @@ impl Format {
         lark.push(format!("{name}: {}", options.join(" | ")));
     }
 
+    /// Where an answer may begin with line feeds of its own, those before it must be known.
+    fn fixed_gap(&self) -> Option<&'static str> {
+        let is_text = matches!(self.answer, Some(Grammar::Regex(_) | Grammar::Lark(_)));
+        self.thought.filter(|_| is_text).map(Thought::gap)
+    }
+
     fn calls_follow_text(&self) -> bool {
         self.is_free() && self.calls.as_ref().is_some_and(|calls| calls.syntax.follows_text)
     }
@@ -136,12 +144,19 @@ impl Format {
             CallReader::new(calls.syntax, calls.functions.clone(), self.calls_follow_text())
         });
         Reader {
-            thought: self.thought.map(ThoughtReader::new),
+            thought: self.thought.map(|thought| ThoughtReader::new(thought, self.fixed_gap())),
             calls,
             pieces: 0,
             thought_pieces: 0,
         }
     }
+}
+
+/// llguidance's lexer does not go back. If a grammar has `"<"` as a word of its own, `<t` could then
+/// only become `<think>`, and never `<table>`.
+fn is_mistakable(thought: Thought, answer: Option<&Grammar>) -> bool {
+    let (Some(Grammar::Lark(lark)), [open, _]) = (answer, thought.tags()) else { return false };
+    !thought.is_open && (1..open.len()).any(|end| lark.contains(&literal(&open[..end])))
 }
 
 /// What a piece of the output adds to a reply.

@@ -40,6 +40,11 @@ impl Thought {
         Some(Self { tags, is_open: false })
     }
 
+    /// What the model was trained to put between a thought and its answer.
+    pub(super) fn gap(self) -> &'static str {
+        if self.tags == 0 { "\n\n" } else { "" }
+    }
+
     pub fn tags(self) -> [&'static str; 2] {
         *TAGS.get(self.tags).unwrap_or(&TAGS[0])
     }
@@ -59,14 +64,23 @@ pub struct ThoughtReader {
     tags: [&'static str; 2],
     place: Place,
     held: String,
+    /// Those that `held` begins with before a thought, so that they are passed over only once.
+    blanks: usize,
+    /// Those that the thought so far ends with. They are a part of it only if more follows.
+    line_feeds: usize,
+    /// The line feeds after the thought that may still be dropped.
+    gap: usize,
     /// Whether a thought has begun, even if it has ended since.
     pub has_begun: bool,
 }
 
 impl ThoughtReader {
-    pub fn new(thought: Thought) -> Self {
+    /// Without a `gap`, all line feeds after the thought are dropped.
+    pub fn new(thought: Thought, gap: Option<&str>) -> Self {
         let place = if thought.is_open { Place::Opened } else { Place::Before };
-        Self { tags: thought.tags(), place, held: String::new(), has_begun: thought.is_open }
+        let (held, blanks, line_feeds) = Default::default();
+        let (gap, has_begun) = (gap.map_or(usize::MAX, str::len), thought.is_open);
+        Self { tags: thought.tags(), place, held, blanks, line_feeds, gap, has_begun }
     }
 
     pub fn is_thinking(&self) -> bool {
@@ -80,40 +94,56 @@ impl ThoughtReader {
 
     /// Returns what the piece adds to the thought and to the answer. `releases` holds nothing back.
     pub fn push(&mut self, piece: &str, releases: bool) -> (String, String) {
-        let ([open, close], mut thought) = (self.tags, String::new());
+        let [open, _] = self.tags;
         self.held += piece;
         if self.place == Place::Before {
-            let start = self.held.trim_start_matches(BLANKS);
+            let start = self.held[self.blanks..].trim_start_matches(BLANKS);
+            self.blanks = self.held.len() - start.len();
             if let Some(rest) = start.strip_prefix(open) {
                 (self.held, self.place, self.has_begun) = (rest.into(), Place::Opened, true);
             } else if releases || !open.starts_with(start) {
                 self.place = Place::Answer;
             }
         }
-        self.skip_line_feeds(Place::Opened, Place::Thought);
-        if self.place == Place::Thought {
-            if let Some((before, after)) = self.held.split_once(close) {
-                thought = before.trim_end_matches('\n').into();
-                (self.held, self.place) = (after.into(), Place::Closed);
-            } else if releases {
-                thought = take(&mut self.held);
-            } else {
-                let mut ends = (0..close.len()).rev().filter_map(|length| close.get(..length));
-                let sure = ends.find_map(|end| self.held.strip_suffix(end)).unwrap_or_default();
-                let length = sure.trim_end_matches('\n').len();
-                thought = self.held.drain(..length).collect();
-            }
+        if self.place == Place::Opened {
+            self.skip_line_feeds(usize::MAX, Place::Thought);
         }
-        self.skip_line_feeds(Place::Closed, Place::Answer);
+        let thought =
+            if self.place == Place::Thought { self.read_thought(releases) } else { String::new() };
+        if self.place == Place::Closed {
+            self.gap -= self.skip_line_feeds(self.gap, Place::Answer);
+        }
         let answer = if self.place == Place::Answer { take(&mut self.held) } else { String::new() };
         (thought, answer)
     }
 
-    fn skip_line_feeds(&mut self, from: Place, to: Place) {
-        if self.place == from {
-            self.held = self.held.trim_start_matches('\n').into();
-            self.place = if self.held.is_empty() { from } else { to };
+    fn read_thought(&mut self, releases: bool) -> String {
+        let close = self.tags[1];
+        let sure = if let Some((before, after)) = self.held.split_once(close) {
+            let before = before.to_owned();
+            (self.held, self.place) = (after.into(), Place::Closed);
+            before
+        } else if releases {
+            return "\n".repeat(take(&mut self.line_feeds)) + &take(&mut self.held);
+        } else {
+            let mut ends = (0..close.len()).rev().filter_map(|length| close.get(..length));
+            let length = ends.find_map(|end| self.held.strip_suffix(end)).map_or(0, str::len);
+            self.held.drain(..length).collect()
+        };
+        let text = sure.trim_end_matches('\n');
+        let earlier = if text.is_empty() { 0 } else { take(&mut self.line_feeds) };
+        self.line_feeds += sure.len() - text.len();
+        "\n".repeat(earlier) + text
+    }
+
+    /// Returns how many it has dropped, and goes on to `next` once something else has come.
+    fn skip_line_feeds(&mut self, most: usize, next: Place) -> usize {
+        let count = self.held.bytes().take_while(|byte| *byte == b'\n').count().min(most);
+        self.held.drain(..count);
+        if !self.held.is_empty() {
+            self.place = next;
         }
+        count
     }
 }
 
@@ -141,7 +171,7 @@ mod tests {
                 },
             };
 
-            let mut reader = ThoughtReader::new(Thought { tags: 0, is_open });
+            let mut reader = ThoughtReader::new(Thought { tags: 0, is_open }, None);
             let characters: Vec<_> = whole.chars().collect();
             let pieces = characters.chunks(piece_length).map(|piece| (String::from_iter(piece), false));
             let pieces = pieces.chain([(String::new(), true)]);

@@ -106,7 +106,8 @@ impl Generation {
         let may_shrink = self.may_shrink || self.max_new_tokens.is_none();
         let limits = lengths.clone().map(|length| context.new_tokens(length, wanted, may_shrink));
         let mut limits = limits.collect::<Result<Vec<_>>>()?;
-        checks::held_reply(&self, &mut limits, app.memory.most())?;
+        // Less than one holder may take, as others hold some too and long tokens take more.
+        checks::held_reply(&self, &mut limits, app.memory.most() / 2)?;
         let scores = checks::prompt_scores(&self, lengths.sum())?;
 
         let format = self.format(app, chat.zip(style)).await?;
@@ -188,6 +189,10 @@ impl Generation {
         let answer = self.grammar.take();
         let Some((chat, mut style)) = chat else { return Ok(Format::plain(answer)) };
         style.thought = style.thought.filter(|_| app.config.separates_reasoning);
+        require!(
+            style.thought.is_none() || !chat.has_thinking_budget,
+            "`thinking_token_budget` is not supported"
+        );
         off_thread(move || Format::of_chat(style, chat.tools.as_ref(), answer)).await
     }
 }

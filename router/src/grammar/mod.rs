@@ -168,10 +168,7 @@ impl Compiler {
         if let Some(verdict) = known().await {
             return verdict;
         }
-        let verdict = match trial::run(&self.python, grammar).await {
-            Err(error) if error.kind != Kind::Invalid => return Err(error),
-            verdict => verdict,
-        };
+        let verdict = trial::run(&self.python, grammar).await?;
         let mut verdicts = self.verdicts.lock().await;
         if verdicts.len() == REMEMBERED_TRIALS {
             verdicts.clear();

@@ -12,8 +12,9 @@ use tokio::process::Command;
 const CPU_SECONDS: u64 = 2;
 const MEMORY_MIB: u64 = 512;
 
-/// `grammar` is a `TopLevelGrammar` in JSON.
-pub async fn run(python: &Path, grammar: &[u8]) -> Result<()> {
+/// `grammar` is a `TopLevelGrammar` in JSON. The inner result is a verdict that will not change,
+/// unlike a death, which a machine that is short of memory may have caused.
+pub async fn run(python: &Path, grammar: &[u8]) -> Result<Result<()>> {
     let output = async {
         let mut child = Command::new(python)
             .args(["-P", "-m", "lorabay.grammar_trial"])
@@ -33,11 +34,11 @@ pub async fn run(python: &Path, grammar: &[u8]) -> Result<()> {
     let failed = |cause: String| Kind::Internal.error(format!("cannot try the grammar: {cause}"));
     let output = output.await.map_err(|error: std::io::Error| failed(error.to_string()))?;
     match output.status.code() {
-        Some(0) if output.stdout.is_empty() => Ok(()),
+        Some(0) if output.stdout.is_empty() => Ok(Ok(())),
         Some(0) => {
             let problem = String::from_utf8_lossy(&output.stdout);
             // It would list the special tokens of the trial's stand-in vocabulary.
-            Err(Kind::Invalid.error(problem.split("; following").next().unwrap_or_default()))
+            Ok(Err(Kind::Invalid.error(problem.split("; following").next().unwrap_or_default())))
         }
         Some(_) => Err(failed(output.status.to_string())),
         None => Err(unenforceable(format!(

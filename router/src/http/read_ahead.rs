@@ -42,7 +42,7 @@ pub fn read_ahead(
     UnboundedReceiverStream::new(receiver).inspect(move |line| {
         let mut unread = unread.lock().unwrap_or_else(PoisonError::into_inner);
         let left = unread.bytes().saturating_sub(line.len());
-        unread.set(left);
+        unread.shrink_to(left);
     })
 }
 

@@ -30,8 +30,13 @@ pub async fn whole<T: Serialize>(
         measures(&running).map(|(name, value)| (HeaderName::from_static(name), value.into())),
     );
     let memory = app.memory.nothing();
-    off_thread(move || Ok((headers, json(&build(&running, outputs), memory)?).into_response()))
-        .await
+    off_thread(move || {
+        let reply = build(&running, outputs);
+        // What it holds makes room for the text.
+        drop(running);
+        Ok((headers, json(&reply, memory)?).into_response())
+    })
+    .await
 }
 
 /// A reply whose bytes count against `memory` until the client has taken them.
@@ -43,7 +48,8 @@ pub fn json(reply: &impl Serialize, mut memory: Reservation) -> Result<Response>
         }
     }
     let bytes = serde_json::to_vec(reply).map_err(|error| Kind::Internal.error(error))?;
-    memory.set(bytes.len());
+    memory.shrink_to(bytes.len());
+    memory.grow(bytes.len() - memory.bytes())?;
     let body = Bytes::from_owner(Held(bytes, memory));
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }

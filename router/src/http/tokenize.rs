@@ -88,8 +88,8 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
     drop(body);
     let claim = Claim::new(app, selector, 1).await?;
     let (prompt, _) = prompt.write(app, &claim.vocabulary).await?;
-    let memory = app.memory.reserve(prompt.memory()).await;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
+    let memory = app.memory.reserve(prompt.memory()).await;
     let max_model_len = app.shard.max_total_tokens;
     off_thread(move || {
         let (claim, _turn) = (claim, turn);

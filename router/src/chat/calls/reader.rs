@@ -33,6 +33,8 @@ pub struct CallReader {
     follows_text: bool,
     place: Place,
     held: String,
+    /// How many that begins with, so that they are passed over only once.
+    blanks: usize,
     pub count: usize,
 }
 
@@ -40,7 +42,7 @@ impl CallReader {
     /// `follows_text` is whether the first call may come after some text.
     pub fn new(syntax: &'static Syntax, functions: Arc<[Function]>, follows_text: bool) -> Self {
         let (place, held) = (Place::Before, String::new());
-        Self { syntax, functions, follows_text, place, held, count: 0 }
+        Self { syntax, functions, follows_text, place, held, blanks: 0, count: 0 }
     }
 
     pub fn has_begun(&self) -> bool {
@@ -93,8 +95,9 @@ impl CallReader {
         while matches!(self.place, Place::Before) && !self.held.is_empty() {
             let start = match self.follows_text {
                 true => &self.held,
-                false => self.held.trim_start_matches(BLANKS),
+                false => self.held[self.blanks..].trim_start_matches(BLANKS),
             };
+            self.blanks = self.held.len() - start.len();
             let mut openings = self.syntax.openings.iter();
             match openings.find(|(trigger, _)| trigger.starts_with(start)) {
                 Some((trigger, lead)) if *trigger == start => self.expect_head(lead),

@@ -108,9 +108,6 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
         (request.logprobs == Some(true), request.top_logprobs.unwrap_or(0));
     require!(is_scored || alternatives == 0, "`top_logprobs` needs `logprobs: true`");
 
-    // vLLM's -1 sets no budget, and its 0 is one.
-    let budget = &body.json()?["thinking_token_budget"];
-    require!(budget.is_null() || *budget == -1, "`thinking_token_budget` is not supported");
     let shows_reasoning = request.include_reasoning != Some(false);
     require!(
         shows_reasoning || app.config.separates_reasoning,

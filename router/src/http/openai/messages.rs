@@ -7,7 +7,7 @@ use crate::generation::Prompt;
 use crate::http::body::parse_item;
 use crate::text::parse_json;
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
@@ -30,6 +30,8 @@ pub struct Chat {
     documents: Option<Vec<Value>>,
     /// For the template. `none` also switches its `enable_thinking` off, and any other value on.
     reasoning_effort: Option<String>,
+    /// Refused where the model may think, unless it is -1.
+    thinking_token_budget: Option<i64>,
     /// More variables for the template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
@@ -113,19 +115,22 @@ impl Chat {
             tools,
             add_generation_prompt: self.add_generation_prompt.unwrap_or(!continue_final_message),
             continue_final_message,
+            has_thinking_budget: self.thinking_token_budget.is_some_and(|budget| budget != -1),
             variables,
         })))
     }
 }
 
 fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<chat::Message> {
+    // OpenAI's older form of a call.
+    if let Some(function) = fields.shift_remove("function_call").filter(|call| !call.is_null()) {
+        let calls = fields.entry("tool_calls").or_insert(Value::Null);
+        let earlier = calls.as_array().into_iter().flatten().cloned();
+        *calls = earlier.chain([json!({"type": "function", "function": function})]).collect();
+    }
     let Message { role, content, refusal, reasoning, reasoning_content, tool_calls } =
         parse_item(&fields, "messages", index)?;
     fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || value[0].is_object()));
-    require!(
-        !fields.contains_key("function_call"),
-        "messages[{index}]: `function_call` is not supported; use `tool_calls`"
-    );
     let content = content.or(refusal.map(Content::Text));
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");
     let stand_in = (!fields.contains_key("tool_calls")).then(|| Content::Text(String::new()));
@@ -149,7 +154,7 @@ fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<chat::Mes
         });
         let calls = fields.get_mut("tool_calls").and_then(|calls| calls.get_mut(position));
         if let Some(Value::Object(call)) = calls {
-            call.insert("function".into(), serde_json::json!(function));
+            call.insert("function".into(), json!(function));
         }
     }
     Ok(chat::Message(fields))
