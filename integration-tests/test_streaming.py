@@ -1,20 +1,61 @@
-"""Text in pieces, on GPT-2, whose tokens split characters."""
+"""Text in pieces, on GPT-2, whose tokens split characters, with each kind of tokenizer."""
 
 import json
 
 import pytest
-from tokenizers import Tokenizer
+from tokenizers import Tokenizer, models, normalizers
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from harness.adapters import make_adapter
 from harness.models import GPT2, real_model
+from harness.parrot import byte_fallback_tokenizer
 
 STORY = "Once upon a time, there was a little"
 
 
+def with_byte_fallback(tokenizer):
+    """The same ids in Llama 2's kind of tokenizer, which has no token for a part of a character."""
+    fields = json.loads(tokenizer.to_str())
+    model, values = fields["model"], {letter: byte for byte, letter in bytes_to_unicode().items()}
+    texts, vocabulary = {}, {}
+    for token, id in model["vocab"].items():
+        spelled = bytes(values[letter] for letter in token)
+        try:
+            vocabulary[texts.setdefault(token, spelled.decode().replace(" ", "▁"))] = id
+        except UnicodeDecodeError:
+            vocabulary[f"<0x{spelled[0]:02X}>" if len(spelled) == 1 else f"<unused{id}>"] = id
+    merges = [(texts[a], texts[b]) for a, b in model["merges"] if {a, b, a + b} <= texts.keys()]
+    converted = Tokenizer(models.BPE(vocabulary, merges, byte_fallback=True))
+    converted.add_special_tokens(["<|endoftext|>"])
+    converted.normalizer = normalizers.Replace(" ", "▁")
+    converted.decoder = byte_fallback_tokenizer().backend_tokenizer.decoder
+    return converted
+
+
+@pytest.fixture(scope="module", params=["byte-level", "byte-fallback"])
+def model(request, tmp_path_factory):
+    if request.param == "byte-level":
+        return real_model(GPT2)
+    folder = tmp_path_factory.mktemp("byte-fallback")
+    for name in ("config.json", "model.safetensors"):
+        (folder / name).symlink_to(real_model(GPT2) / name)
+    tokenizer = Tokenizer.from_file(str(real_model(GPT2) / "tokenizer.json"))
+    with_byte_fallback(tokenizer).save(str(folder / "tokenizer.json"))
+    return folder
+
+
 @pytest.fixture(scope="module")
-def server(start):
-    with start(real_model(GPT2)) as server:
+def server(start, model):
+    with start(model) as server:
         yield server
+
+
+def decoded(model, ids):
+    """A byte fallback spoils a whole run of bytes for its cut-off end, but a stream has sent it."""
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ends = range(len(ids), 0, -1) if tokenizer.model.byte_fallback else []
+    end = next((end for end in ends if "\ufffd" not in tokenizer.decode(ids[:end])), len(ids))
+    return tokenizer.decode(ids[:end]) + tokenizer.decode(ids[end:])
 
 
 def streamed_completion(server, prompt, **body):
@@ -26,11 +67,10 @@ def streamed_completion(server, prompt, **body):
 
 @pytest.mark.parametrize("prompt", ["😀" * 12, "你好世界" * 8])
 @pytest.mark.parametrize("count", [10, 11, 12])
-def test_pieces_join_up_to_the_full_decoding(server, prompt, count):
+def test_pieces_join_up_to_the_full_decoding(server, model, prompt, count):
     with server.stream(prompt, max_new_tokens=count) as events:
         events = list(events)
-    tokenizer = Tokenizer.from_file(str(real_model(GPT2) / "tokenizer.json"))
-    whole = tokenizer.decode([event["token"]["id"] for event in events])
+    whole = decoded(model, [event["token"]["id"] for event in events])
     pieces = [event["token"]["text"] for event in events]
     assert "" in pieces and "\ufffd" not in "".join(pieces[:-1])
     assert "".join(pieces) == whole == events[-1]["generated_text"]
