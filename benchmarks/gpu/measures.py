@@ -34,7 +34,7 @@ class Measures:
 
     def weight_bytes(self) -> int:
         """What a decode reads: every matrix but the embedding."""
-        sites = self._driver.shard.loader.model.sites
+        sites = self._driver.shard.loader.sites
         shapes = [site.shape for site in sites if site.kind == "linear"]
         return sum(outputs * inputs for outputs, inputs in shapes) * DTYPE.itemsize
 

@@ -55,14 +55,14 @@ class _RandomTensors(Tensors):
 
 
 def random_adapter(loader: Loader, rank: int, modules: Sequence[str]) -> Stored:
-    model, patches = loader.model, {}
-    for site in model.sites:
+    sites, patches = loader.sites, {}
+    for site in sites:
         if site.name.endswith(tuple(modules)):
             outputs, inputs = site.shape
             a, b = torch.randn(rank, inputs) * _SPREAD, torch.randn(outputs, rank) * _SPREAD
             patches[site.index] = Patch(outputs, a=a, b=b)
-    fitted = Fitted(patches, model.vocabulary_size, {})
-    return Stored(*pack(fitted, model, loader.format, sys.maxsize))
+    fitted = Fitted(patches, sites.vocabulary_size, {})
+    return Stored(*pack(fitted, sites, loader.format, sys.maxsize))
 
 
 def copy(adapter: Stored) -> Stored:

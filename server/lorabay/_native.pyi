@@ -3,7 +3,7 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lorabay.ops import Heads, Span
+from lorabay.ops import Heads, Norm, Span
 
 _Array = NDArray[Any]
 
@@ -27,13 +27,15 @@ class Program:
     def embed(
         self, weight: _Array, by_position: bool, scale: float, site: int, out: _Array
     ) -> None: ...
-    def add(self, total: _Array, term: _Array) -> None: ...
+    def add(self, residual: _Array, hidden_states: _Array) -> None: ...
+    def narrow(self, x: _Array, out: _Array) -> None: ...
+    def scale(self, x: _Array, factor: float) -> None: ...
     def cap(self, x: _Array, limit: float) -> None: ...
     def norm_groups(
         self, x: _Array, columns: tuple[int, int], weight: _Array, epsilon: float, site: int
     ) -> None: ...
     def norm(
-        self, x: _Array, weight: _Array, bias: _Array | None, epsilon: float, site: int, out: _Array
+        self, x: _Array, norm: Norm, weight: _Array, bias: _Array | None, out: _Array
     ) -> None: ...
     def linear(
         self,

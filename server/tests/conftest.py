@@ -16,7 +16,7 @@ def load(llama):
     model = models.load(Checkpoint(str(llama)), format)
 
     def load(folder, pool=1 << 30):
-        loader = Loader(str(llama), model, format, Sources([]), pool)
+        loader = Loader(str(llama), model.sites, format, Sources([]), pool)
         return loader.load(operator_source(str(folder)))[0].layout
 
     return load

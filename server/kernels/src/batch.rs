@@ -16,7 +16,7 @@ pub struct Span {
     pub blocks: Vec<usize>,
 }
 
-pub(crate) struct Row {
+pub(crate) struct BatchToken {
     pub token: usize,
     pub position: usize,
     pub slot: Option<usize>,
@@ -32,7 +32,7 @@ pub(crate) struct Segment {
 pub struct Batch {
     /// Each with the number of its first row.
     pub(crate) spans: Vec<(usize, Span)>,
-    pub(crate) rows: Vec<Row>,
+    pub(crate) rows: Vec<BatchToken>,
     pub(crate) segments: Vec<Segment>,
 }
 
@@ -42,14 +42,14 @@ impl Batch {
         for span in spans {
             let first_row = batch.rows.len();
             for (&token, position) in span.tokens.iter().zip(span.start..) {
-                batch.push(Row { token, position, slot: span.slot });
+                batch.push(BatchToken { token, position, slot: span.slot });
             }
             batch.spans.push((first_row, span));
         }
         batch
     }
 
-    fn push(&mut self, row: Row) {
+    fn push(&mut self, row: BatchToken) {
         let index = self.rows.len();
         match self.segments.last_mut() {
             Some(last) if last.slot == row.slot && last.rows.len() < MAX_SEGMENT_ROWS => {

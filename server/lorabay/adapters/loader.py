@@ -18,7 +18,7 @@ from lorabay.adapters.slices import join_slices, take_slice
 from lorabay.adapters.sources import Fetched, Sources, contents
 from lorabay.adapters.store import Store, Stored
 from lorabay.errors import AdapterTooLarge, SourceUnavailable
-from lorabay.models.decoder import Decoder
+from lorabay.models.sites import Sites
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import lora_size
 from lorabay.parallel import ALONE, Group
@@ -39,7 +39,7 @@ class Loaded(NamedTuple):
 @dataclass(frozen=True)
 class Loader:
     model_id: str
-    model: Decoder
+    sites: Sites
     format: Format
     sources: Sources
     pool_bytes: int
@@ -56,8 +56,8 @@ class Loader:
         with self.sources.fetch(source, commit or None) as fetched:
             folder, fingerprint = fetched.folder, known and _fingerprint(fetched, known)
             with self._packing.setdefault(lane, threading.Semaphore(_PACKING_AT_ONCE)):
-                saved = read_saved(folder, self._check_size, self.model.site_names.find)
-                stored = self._pack(fit(saved, self.model, self.format.dtype))
+                saved = read_saved(folder, self._check_size, self.sites.find)
+                stored = self._pack(fit(saved, self.sites, self.format.dtype))
             size = stored.layout.vocabulary_size
             vocabulary = read_adapter_vocabulary(folder, size, self.base_tokenizer)
         if (trained_on := saved.config.base_model) not in ("", self.model_id):
@@ -75,22 +75,22 @@ class Loader:
             density,
             order.majority_sign_method,
         )
-        fitted = merge_held(list(zip(order.names, members, strict=True)), recipe, self.model)
+        fitted = merge_held(list(zip(order.names, members, strict=True)), recipe, self.sites)
         return Loaded(self._pack(fitted), Vocabulary(size=fitted.vocabulary_size))
 
     def _pack(self, whole: Fitted) -> Stored:
         """This shard's slice, under the digest of the whole."""
         if self.group.size == 1:
-            return Stored(*pack(whole, self.model, self.format, self.pool_bytes))
-        digest = pack(whole, self.model, self.format, sys.maxsize)[0].digest
-        own = take_slice(whole, self.model, self.group.rank)
-        layout, memory = pack(own, self.model, self.format, self.pool_bytes)
+            return Stored(*pack(whole, self.sites, self.format, self.pool_bytes))
+        digest = pack(whole, self.sites, self.format, sys.maxsize)[0].digest
+        own = take_slice(whole, self.sites, self.group.rank)
+        layout, memory = pack(own, self.sites, self.format, self.pool_bytes)
         return Stored(replace(layout, digest=digest), memory)
 
     def _members(self, tag: int, handles: list[int], store: Store) -> list[Fitted]:
         """Whole, since pruning and SVD look at whole matrices."""
         if self.group.size == 1:
-            return [unpack(*store.read(handle), self.model, self.format) for handle in handles]
+            return [unpack(*store.read(handle), self.sites, self.format) for handle in handles]
         # The other shards wait for an answer, even if this one has lost a member.
         try:
             held = [store.read(handle) for handle in handles]
@@ -104,8 +104,8 @@ class Loader:
         members = []
         for (layout, _), *slices in zip(held, *shards, strict=True):
             layouts = ((replace(layout, entries=entries), memory) for entries, memory in slices)
-            parts = [unpack(*part, self.model, self.format) for part in layouts]
-            members.append(join_slices(parts, self.model))
+            parts = [unpack(*part, self.sites, self.format) for part in layouts]
+            members.append(join_slices(parts, self.sites))
         return members
 
     def _check_size(self, shapes: dict[str, list[int]]) -> None:

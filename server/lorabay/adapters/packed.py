@@ -10,7 +10,7 @@ from lorabay.adapters.patches import Fitted, LoraBias
 from lorabay.adapters.weights import is_finite
 from lorabay.errors import AdapterError, AdapterTooLarge
 from lorabay.memory import ALIGNMENT, Pages
-from lorabay.models.decoder import Decoder
+from lorabay.models.sites import Sites
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import FIELDS, Patch
 
@@ -32,25 +32,25 @@ class Layout:
     lora_biases: dict[int, LoraBias]
 
 
-def pack(fitted: Fitted, model: Decoder, format: Format, limit: int) -> tuple[Layout, Tensor]:
+def pack(fitted: Fitted, sites: Sites, format: Format, limit: int) -> tuple[Layout, Tensor]:
     """The bytes begin with the guard."""
-    sites = sorted(fitted.patches)
-    patches = [fitted.patches[site] for site in sites]
+    indices = sorted(fitted.patches)
+    patches = [fitted.patches[site] for site in indices]
     size = sum(patch.size(format) for patch in patches)
     if size > limit:
         raise AdapterTooLarge(size)
     memory = Pages(GUARD + size).bytes
     entries, ends, end = [], [], 0
-    for site, patch in zip(sites, patches, strict=True):
+    for site, patch in zip(indices, patches, strict=True):
         if not all(is_finite(vector) for vector in (patch.gain, patch.bias) if vector is not None):
-            raise AdapterError(f"its arithmetic is non-finite at {model.sites[site].name}")
+            raise AdapterError(f"its arithmetic is non-finite at {sites[site].name}")
         entries.append(patch.write(memory, GUARD + end, format))
         ends.append(end := end + patch.size(format))
 
-    digest = hashlib.sha256(repr((sites, entries, fitted.vocabulary_size)).encode())
+    digest = hashlib.sha256(repr((indices, entries, fitted.vocabulary_size)).encode())
     digest.update(memory.numpy().data)
     layout = Layout(
-        torch.tensor(sites, dtype=torch.int64),
+        torch.tensor(indices, dtype=torch.int64),
         torch.tensor(entries, dtype=torch.int64).view(-1, FIELDS),
         torch.tensor(ends, dtype=torch.int64),
         size,
@@ -62,15 +62,15 @@ def pack(fitted: Fitted, model: Decoder, format: Format, limit: int) -> tuple[La
     return layout, memory
 
 
-def unpack(layout: Layout, memory: Tensor, model: Decoder, format: Format) -> Fitted:
+def unpack(layout: Layout, memory: Tensor, sites: Sites, format: Format) -> Fitted:
     patches = {}
     for index, entry in zip(layout.sites.tolist(), layout.entries.tolist(), strict=True):
-        site = model.sites[index]
+        site = sites[index]
         patch = Patch.read(
             entry, memory, format, site.own_inputs if site.kind == "linear" else None
         )
         if site.kind == "embedding" and patch.a is not None:
-            rows = layout.vocabulary_size if site is model.token_site else site.shape[0]
+            rows = layout.vocabulary_size if site is sites.tokens else site.shape[0]
             patch.a = patch.a[:rows]  # without the padding that follows it
         patches[index] = patch
     return Fitted(patches, layout.vocabulary_size, layout.lora_biases)

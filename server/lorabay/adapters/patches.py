@@ -7,8 +7,7 @@ from torch import Tensor
 
 from lorabay.adapters.saved import Lora, Module, Saved
 from lorabay.errors import AdapterError, abridge
-from lorabay.models.decoder import Decoder
-from lorabay.models.layers import Site
+from lorabay.models.sites import Site, Sites
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
 
@@ -28,20 +27,20 @@ class Fitted:
     lora_biases: dict[int, LoraBias]
 
 
-def fit(saved: Saved, model: Decoder, dtype: torch.dtype) -> Fitted:
-    sites = {site.name: site for site in model.sites}
-    modules = {n: m for n, m in saved.modules.items() if not model.is_idle(n)}
-    if stray := [key for name in modules.keys() - sites.keys() for key in modules[name].keys]:
+def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
+    by_name = {site.name: site for site in sites}
+    modules = {n: m for n, m in saved.modules.items() if not sites.is_idle(n)}
+    if stray := [key for name in modules.keys() - by_name.keys() for key in modules[name].keys]:
         raise AdapterError(f"the base model has no module for {abridge(stray)}")
-    tokens, head = model.token_site, model.head_site
-    if model.is_tied:
+    tokens, head = sites.tokens, sites.head
+    if sites.is_tied:
         _share_tied(modules, tokens.name, head.name)
 
     size = _vocabulary_size(modules, tokens, head)
     patches, lora_biases = {}, {}
     for name, module in modules.items():
-        site = sites[name]
-        shape = (size, model.width) if site is tokens or site is head else site.shape
+        site = by_name[name]
+        shape = (size, site.shape[1]) if site is tokens or site is head else site.shape
         patch = _patch(module, site, shape, dtype)
         if module.lora and (bias := add_lora(patch, module.lora, site)):
             lora_biases[site.index] = bias

@@ -11,20 +11,18 @@ import torch
 from torch import Tensor
 
 from lorabay.adapters.patches import Fitted
-from lorabay.models.decoder import Decoder
-from lorabay.models.layers import Site
+from lorabay.models.sites import Site, Sites
 from lorabay.ops.patch import Patch
 
 
-def take_slice(whole: Fitted, model: Decoder, rank: int) -> Fitted:
+def take_slice(whole: Fitted, sites: Sites, rank: int) -> Fitted:
     patches = whole.patches.items()
-    return replace(whole, patches={i: _slice(patch, model.sites[i], rank) for i, patch in patches})
+    return replace(whole, patches={i: _slice(patch, sites[i], rank) for i, patch in patches})
 
 
-def join_slices(slices: Sequence[Fitted], model: Decoder) -> Fitted:
+def join_slices(slices: Sequence[Fitted], sites: Sites) -> Fitted:
     patches = {
-        i: _join([fitted.patches[i] for fitted in slices], model.sites[i])
-        for i in slices[0].patches
+        i: _join([fitted.patches[i] for fitted in slices], sites[i]) for i in slices[0].patches
     }
     return replace(slices[0], patches=patches)
 

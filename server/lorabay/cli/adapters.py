@@ -90,10 +90,10 @@ def check(
 
     checkpoint = Checkpoint(model_id, revision)
     chosen = checkpoint.choose_dtype(dtype)
-    model = models.load(checkpoint, Format(chosen))
-    base = checkpoint.vocabulary(model.vocabulary_size)
+    sites = models.load(checkpoint, Format(chosen)).sites
+    base = checkpoint.vocabulary(sites.vocabulary_size)
     loader = Loader(
-        model_id, model, Format(chosen), Sources([]), sys.maxsize, base_tokenizer=base.tokenizer
+        model_id, sites, Format(chosen), Sources([]), sys.maxsize, base_tokenizer=base.tokenizer
     )
     try:
         stored, vocabulary, *_ = loader.load(operator_source(adapter))

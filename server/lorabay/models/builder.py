@@ -9,9 +9,10 @@ from torch import Tensor
 
 from lorabay.memory import Region
 from lorabay.models.decoder import Decoder
-from lorabay.models.layers import Embedding, Linear, Site, SiteKind, Split
+from lorabay.models.layers import Embedding, Linear
+from lorabay.models.sites import Site, SiteKind, Sites, Split
 from lorabay.models.tensors import Tensors
-from lorabay.ops import Heads, Norm, Part
+from lorabay.ops import Heads, Norm, NormKind, Part
 from lorabay.ops.matrix import Format, Matrix, Panels, Rows
 from lorabay.parallel import Group
 
@@ -24,37 +25,42 @@ class Builder:
     def __init__(self, tensors: Tensors, format: Format, group: Group) -> None:
         self._tensors, self._format, self._group = tensors, format, group
         self._region = Region()
-        self.rank = group.rank
-        self.sites: list[Site] = []
+        self._sites: list[Site] = []
 
     def heads(self, whole: Heads) -> Heads:
-        queries = self._group.share(whole.queries, "attention heads")
-        keys = self._group.share(whole.keys, "key and value heads")
-        return replace(whole, queries=queries, keys=keys)
+        num_heads = self._group.share(whole.num_heads, "attention heads")
+        num_kv_heads = self._group.share(whole.num_kv_heads, "key and value heads")
+        return replace(whole, num_heads=num_heads, num_kv_heads=num_kv_heads)
 
     def tie(self, embedding: str, head: str) -> bool:
         """Whether a pair that the config ties does share its weights."""
         return self._tensors.tie(f"{embedding}.weight", f"{head}.weight")
 
     def embedding(
-        self, name: str, count: int, width: int, by_position: bool = False, scale: float = 1.0
+        self, name: str, count: int, size: int, by_position: bool = False, scale: float = 1.0
     ) -> Embedding:
-        """Split by width, not by token, so that an adapter may add tokens."""
-        site = self._site(name, "embedding", (count, width), self._split(name, _INPUTS, [width]))
+        """Split by columns, not by token, so that an adapter may add tokens."""
+        site = self._site(name, "embedding", (count, size), self._split(name, _INPUTS, [size]))
         weight, _ = self._load([site])
-        return Embedding(weight, site.index, by_position, scale, self._group.size > 1)
+        return Embedding(weight, site.index, by_position, scale, self._group)
 
     def norm(
-        self, name: str, width: int, epsilon: float, bias: bool = False, offset: float = 0.0
+        self,
+        name: str,
+        kind: NormKind,
+        size: int,
+        epsilon: float,
+        bias: bool = False,
+        offset: float = 0.0,
     ) -> Norm:
-        weight, shift = self._vector(f"{name}.weight", width), self._bias(name, width, bias)
-        site = Site(len(self.sites), name, "norm", (width,), weight.clone, shift, offset=offset)
-        self.sites.append(site)
+        weight, shift = self._vector(f"{name}.weight", size), self._bias(name, size, bias)
+        site = Site(len(self._sites), name, "norm", (size,), weight.clone, shift, offset=offset)
+        self._sites.append(site)
         device = self._format.device
         shift = None if shift is None else shift.to(device)
-        return Norm((weight + offset).to(device), shift, epsilon, site.index)
+        return Norm(kind, (weight + offset).to(device), shift, epsilon, site.index)
 
-    def fan_out(
+    def column_parallel(
         self,
         inputs: int,
         outputs: dict[str, list[int]],
@@ -71,7 +77,7 @@ class Builder:
         weight, parts = self._load(sites)
         return Linear(weight, torch.cat(biases).to(self._format.device) if bias else None, parts)
 
-    def fan_in(
+    def row_parallel(
         self, name: str, inputs: int, outputs: int, bias: bool = False, transposed: bool = False
     ) -> Linear:
         """Shards divide the inputs and sum their results, so only the first adds the bias."""
@@ -79,15 +85,26 @@ class Builder:
         site = self._site(name, "linear", (outputs, inputs), split, bias, transposed)
         weight, parts = self._load([site])
         own = None if site.bias is None or self._group.rank else site.bias.to(self._format.device)
-        return Linear(weight, own, parts, is_partial=split is not None)
+        return Linear(weight, own, parts, self._group)
 
     def head(self, name: str, embedding: Embedding, tied: bool) -> Linear:
-        tokens = self.sites[embedding.site]
-        count, width = tokens.shape
+        tokens = self._sites[embedding.site]
+        count, size = tokens.shape
         if not tied:
-            return self.fan_in(name, width, count)
-        self.sites.append(site := replace(tokens, index=len(self.sites), name=name, kind="linear"))
-        return Linear(embedding.weight, None, [Part(site.index, 0, count)], embedding.is_split)
+            return self.row_parallel(name, size, count)
+        self._sites.append(
+            site := replace(tokens, index=len(self._sites), name=name, kind="linear")
+        )
+        return Linear(embedding.weight, None, [Part(site.index, 0, count)], self._group)
+
+    def sites(
+        self, embedding: Embedding, head: Linear, idle_modules: tuple[str, ...] = ()
+    ) -> Sites:
+        """Once every layer is made."""
+        tokens_site, head_site = self._sites[embedding.site], self._sites[head.parts[0].site]
+        return Sites(
+            self._sites, tokens_site, head_site, head.weight is embedding.weight, idle_modules
+        )
 
     def _split(self, name: str, axis: int, sections: Sequence[int]) -> Split | None:
         for section in sections:
@@ -107,8 +124,8 @@ class Builder:
             return self._read(site, ()).to(self._format.dtype)
 
         shift = self._bias(name, shape[0], bias)
-        site = Site(len(self.sites), name, kind, shape, whole, shift, split, transposed)
-        self.sites.append(site)
+        site = Site(len(self._sites), name, kind, shape, whole, shift, split, transposed)
+        self._sites.append(site)
         return site
 
     def _load(self, sites: Sequence[Site]) -> tuple[Matrix, list[Part]]:
@@ -124,7 +141,7 @@ class Builder:
         for site, rows in zip(sites, slices, strict=True):
             parts.append(Part(site.index, start, end := start + len(rows)))
             if in_panels and not site.split:  # all of it is at hand, so the file is not needed
-                self.sites[site.index] = replace(site, weight=partial(weight.dense, start, end))
+                self._sites[site.index] = replace(site, weight=partial(weight.dense, start, end))
             start = end
         return weight, parts
 

@@ -1,131 +1,114 @@
-"""The forward pass that all families share."""
+"""A native model: the forward pass that all families share, and what runs it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorabay.models.layers import Embedding, Linear, Site
+from lorabay.memory import Region, upload
+from lorabay.models.blocks import Block
+from lorabay.models.cache import PagedCache, PagedSpec
+from lorabay.models.layers import Embedding, Linear
+from lorabay.models.protocol import Head, Runner, Runtime
 from lorabay.models.rotary import Rotary
-from lorabay.ops import Activation, Heads, Norm, Ops
-from lorabay.spellings import Names, stem
+from lorabay.models.sites import Sites
+from lorabay.ops import Forward, Norm, Ops, Program, Span, T
+from lorabay.ops.matrix import LANES
 
 
-@dataclass(frozen=True)
-class Attention:
-    norm: Norm
-    qkv: Linear
-    heads: Heads
-    out: Linear
-    rotary: Rotary | None = None  # `heads` gets its table from `Decoder.reaching`
-    head_norms: tuple[Norm, Norm] | None = None  # of each query, and of each key
-    out_norm: Norm | None = None
-
-    def __call__(self, ops: Ops, x: Tensor, cache: Tensor) -> Tensor:
-        qkv, heads = self.qkv(ops, x), self.heads
-        if self.head_norms:
-            keys = heads.queries * heads.size
-            ops.norm_groups(qkv, 0, keys, self.head_norms[0])
-            ops.norm_groups(qkv, keys, keys + heads.keys * heads.size, self.head_norms[1])
-        return _normed(ops, self.out(ops, ops.attention(qkv, heads, cache)), self.out_norm)
-
-
-@dataclass(frozen=True)
-class Mlp:
-    norm: Norm
-    up: Linear
-    activation: Activation
-    down: Linear
-    out_norm: Norm | None = None
-
-    def __call__(self, ops: Ops, x: Tensor) -> Tensor:
-        gated = self.up.weight.outputs == 2 * self.down.weight.inputs
-        y = ops.activate(self.up(ops, x), self.activation, gated)
-        return _normed(ops, self.down(ops, y), self.out_norm)
-
-
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Decoder:
-    tokens: Embedding
-    positions: Embedding | None
-    blocks: list[tuple[Attention, Mlp]]
+    embed_tokens: Embedding
+    embed_positions: Embedding | None = None
+    blocks: list[Block]
     norm: Norm
-    head: Linear
+    lm_head: Linear
+    sites: Sites
     context_length: int
-    sites: list[Site]
-    rank: int  # of the shard
     logit_cap: float | None = None
-    idle_modules: tuple[str, ...] = ()  # how the stems begin of those that text never reaches
 
-    @property
-    def vocabulary_size(self) -> int:
-        return self.token_site.shape[0]
+    def forward(self, ops: Ops[T], caches: Sequence[PagedCache]) -> T:
+        """Everything but the head, which only some tokens need."""
+        residual = self.embed_tokens(ops)
+        hidden_states = self.embed_positions(ops) if self.embed_positions else None
+        for block, cache in zip(self.blocks, caches, strict=True):
+            hidden_states = block(ops, residual, hidden_states, cache)
+        return ops.add_norm(residual, hidden_states, self.norm)
 
-    @property
-    def width(self) -> int:
-        return self.token_site.shape[1]
-
-    @property
-    def heads(self) -> Heads:
-        """Their number and size are the same in every block."""
-        return self.blocks[0][0].heads
-
-    @property
-    def token_site(self) -> Site:
-        return self.sites[self.tokens.site]
-
-    @property
-    def head_site(self) -> Site:
-        return self.sites[self.head.parts[0].site]
-
-    @property
-    def head_columns(self) -> slice:
-        """Those of the hidden state that this shard's head takes."""
-        return split.runs(self.rank)[0] if (split := self.head_site.split) else slice(None)
-
-    @property
-    def is_tied(self) -> bool:
-        return self.head.weight is self.tokens.weight
-
-    @cached_property
-    def site_names(self) -> Names:
-        return Names(site.name for site in self.sites)
-
-    @property
-    def rotaries(self) -> set[Rotary]:
-        return {attention.rotary for attention, _ in self.blocks if attention.rotary}
-
-    def is_idle(self, name: str) -> bool:
-        return stem(name).startswith(self.idle_modules)
-
-    def reaching(self, positions: int, device: torch.device) -> "Decoder":
-        """With the rotary tables that `forward` needs, for requests of up to that many tokens."""
-        tables = {rotary: rotary.table(positions).to(device) for rotary in self.rotaries}
-        blocks = [
-            (replace(a, heads=replace(a.heads, rotary=tables[a.rotary])) if a.rotary else a, mlp)
-            for a, mlp in self.blocks
-        ]
-        return replace(self, blocks=blocks)
-
-    def forward(self, ops: Ops, caches: Sequence[Tensor]) -> Tensor:
-        """Everything but the head, which only some rows need."""
-        x = self.tokens(ops)
-        term = self.positions(ops) if self.positions else None
-        for (attention, mlp), cache in zip(self.blocks, caches, strict=True):
-            term = attention(ops, ops.add_norm(x, term, attention.norm), cache)
-            term = mlp(ops, ops.add_norm(x, term, mlp.norm))
-        return ops.add_norm(x, term, self.norm)
-
-    def logits(self, ops: Ops, hidden: Tensor, width: int) -> Tensor:
-        logits = self.head(ops, hidden, width)
+    def logits(self, ops: Ops[T], hidden_states: T, width: int) -> T:
+        logits = self.lm_head(ops, hidden_states, width)
         if self.logit_cap:
             ops.cap(logits, self.logit_cap)
         return logits
 
+    @property
+    def cache_specs(self) -> list[PagedSpec]:
+        return [block.attention.cache_spec for block in self.blocks]
 
-def _normed(ops: Ops, x: Tensor, norm: Norm | None) -> Tensor:
-    if norm:
-        ops.norm_groups(x, 0, len(norm.weight), norm)
-    return x
+    @property
+    def rotaries(self) -> set[Rotary]:
+        return {spec.rotary for spec in self.cache_specs if spec.rotary}
+
+    @property
+    def position_bytes(self) -> int:
+        return sum(rotary.position_bytes for rotary in self.rotaries)
+
+    def activation_bytes(self, rows: int, head_rows: int) -> int:
+        """All blocks share a few buffers."""
+        block, (vocabulary_size, hidden_size) = self.blocks[0], self.sites.tokens.shape
+        widest = block.attention.qkv_proj.weight.outputs + block.mlp.up_proj.weight.outputs
+        elements = rows * (2 * widest + 4 * hidden_size) + head_rows * vocabulary_size
+        return elements * torch.float32.itemsize
+
+    def bind(self, runtime: Runtime) -> Runner:
+        return _Runner(self, runtime)
+
+
+class _Runner:
+    def __init__(self, model: Decoder, runtime: Runtime) -> None:
+        self._model, self._runtime, backend = model, runtime, runtime.backend
+        dtype, _, device = backend.format
+        region, split = Region(device), model.sites.head.split
+        # The columns of the hidden states that this shard's head takes.
+        self._columns = split.runs(model.lm_head.group.rank)[0] if split else slice(None)
+        self._selected = region.zeros((backend.head_rows, model.lm_head.weight.inputs), dtype)
+        tables = {rotary: rotary.table(runtime.longest).to(device) for rotary in model.rotaries}
+        caches = [
+            PagedCache(
+                replace(spec.heads, rotary=tables[spec.rotary]) if spec.rotary else spec.heads,
+                region.zeros((runtime.block_count, backend.kv_block_shape(spec.heads)[1]), dtype),
+            )
+            for spec in model.cache_specs
+        ]
+        body = partial(model.forward, caches=caches)
+        self._body = self._capture(body, runtime.max_rows, runtime.longest)
+        self._width = 0
+        self.widen(model.sites.vocabulary_size)
+
+    def widen(self, vocabulary_size: int) -> None:
+        """A wider head takes fewer rows at a time, and so no more memory."""
+        if vocabulary_size <= self._width:
+            return
+        model, selected = self._model, self._selected
+        self._width = width = -(-vocabulary_size // LANES) * LANES
+        self.head_rows = max(len(selected) * model.sites.vocabulary_size // vocabulary_size, 1)
+        self._logits = self._capture(
+            lambda ops: model.logits(ops, ops.input(selected), width), self.head_rows
+        )
+
+    def forward(self, spans: Sequence[Span]) -> Head:
+        return partial(self._head, self._body(spans)[:, self._columns])
+
+    def _head(
+        self, hidden_states: Tensor, tokens: Sequence[int], slots: Sequence[int | None]
+    ) -> Tensor:
+        indices = upload(torch.tensor(tokens), hidden_states.device)
+        torch.index_select(hidden_states, 0, indices, out=self._selected[: len(tokens)])
+        return self._logits([Span([0], 0, slot, []) for slot in slots])
+
+    def _capture(self, forward: Forward[Any], max_rows: int, longest: int = 0) -> Program:
+        runtime = self._runtime
+        return runtime.backend.capture(forward, max_rows, runtime.arena, runtime.table, longest)

@@ -1,60 +1,12 @@
-"""Base weights, bound to the sites where adapters may change them."""
+"""One shard's base weights, bound to the sites where adapters may change them."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
 
-import torch
 from torch import Tensor
 
-from lorabay.ops import Ops, Part
+from lorabay.ops import Ops, Part, T
 from lorabay.ops.matrix import Matrix
-
-SiteKind = Literal["linear", "embedding", "norm"]
-
-
-@dataclass(frozen=True)
-class Split:
-    """How shards divide one axis of a matrix. Each takes an equal run of every section."""
-
-    axis: int
-    sections: tuple[int, ...]
-    shards: int
-
-    def runs(self, rank: int) -> list[slice]:
-        runs, start = [], 0
-        for section in self.sections:
-            length = section // self.shards
-            runs.append(slice(start + rank * length, start + (rank + 1) * length))
-            start += section
-        return runs
-
-    def indices(self, rank: int) -> Tensor:
-        return torch.cat([torch.arange(run.start, run.stop) for run in self.runs(rank)])
-
-
-@dataclass(frozen=True)
-class Site:
-    """One of transformers' modules, as adapters see it: whole, and on the host."""
-
-    index: int
-    name: str
-    kind: SiteKind
-    shape: tuple[int, ...]  # [outputs, inputs], [tokens, width] or [width]
-    weight: Callable[[], Tensor]  # a copy of that shape
-    bias: Tensor | None = None
-    split: Split | None = None  # None where every shard has all of it
-    transposed: bool = False  # in files, as GPT-2's are
-    offset: float = 0.0  # what a norm adds to its saved weight
-
-    @property
-    def outputs(self) -> int:
-        return self.shape[1] if self.kind == "embedding" else self.shape[0]
-
-    @property
-    def own_inputs(self) -> int:
-        """Those of a linear layer that one shard has."""
-        return self.shape[1] // (self.split.shards if self.split and self.split.axis == 1 else 1)
+from lorabay.parallel import ALONE, Group
 
 
 @dataclass(frozen=True)
@@ -63,11 +15,15 @@ class Embedding:
     site: int
     by_position: bool
     scale: float
-    is_split: bool
+    group: Group  # whose shards divide its columns
 
-    def __call__(self, ops: Ops) -> Tensor:
+    def __call__(self, ops: Ops[T]) -> T:
         x = ops.embed(self.weight, self.site, self.by_position, self.scale)
-        return ops.concatenate_shards(x) if self.is_split else x
+        if self.group.size == 1:
+            return x
+        whole = ops.empty(self.weight.inputs * self.group.size)
+        ops.eager(self.group.concatenate, x, whole)
+        return whole
 
 
 @dataclass(frozen=True)
@@ -75,10 +31,10 @@ class Linear:
     weight: Matrix
     bias: Tensor | None
     parts: list[Part]
-    is_partial: bool = False  # each shard has some of the inputs, and so a term of the result
+    group: Group = ALONE  # whose shards divide its inputs, and so sum their results
 
-    def __call__(self, ops: Ops, x: Tensor, width: int | None = None) -> Tensor:
+    def __call__(self, ops: Ops[T], x: T, width: int | None = None) -> T:
         y = ops.linear(x, self.weight, self.bias, self.parts, width)
-        if self.is_partial:
-            ops.sum_shards(y)
+        if self.group.size > 1:
+            ops.eager(self.group.sum, y)
         return y

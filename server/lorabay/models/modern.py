@@ -1,29 +1,41 @@
 """The design that most families share: RMSNorm, rotary positions, grouped heads, a gated MLP."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
 from lorabay.errors import StartError
+from lorabay.models.blocks import Attention, Block, Mlp, PreNormBlock
 from lorabay.models.builder import Build, Builder
+from lorabay.models.cache import PagedSpec
 from lorabay.models.config import Config, read_activation, unsupported
-from lorabay.models.decoder import Attention, Decoder, Mlp
-from lorabay.models.rotary import Rotary, read_rotary
+from lorabay.models.decoder import Decoder
+from lorabay.models.rotary import read_rotary
 from lorabay.ops import Activation, Heads, Norm
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def pre_norm_block(parts: "Parts") -> Block:
+    return PreNormBlock(
+        attention_norm=parts.norm("input_layernorm"),
+        attention=parts.attention(),
+        mlp_norm=parts.norm("post_attention_layernorm"),
+        mlp=parts.mlp(),
+    )
 
 
 @dataclass(frozen=True)
 class Traits:
     """How a family departs from the plainest Llama."""
 
+    block: Callable[["Parts"], Block] = pre_norm_block
     qkv_bias: bool = False
     out_bias: bool = False
     mlp_bias: bool = False
     activation_key: str = "hidden_act"
     is_saved_fused: bool = False  # as qkv_proj and gate_up_proj
     has_head_norms: bool = False
-    has_out_norms: bool = False
     norm_offset: float = 0.0
     embedding_scale: float = 1.0
     score_scale: float | None = None
@@ -36,87 +48,115 @@ class Traits:
     idle_modules: tuple[str, ...] = ()
 
 
+@dataclass(frozen=True)
+class Parts:
+    """Makes the modules of one block."""
+
+    make: Builder
+    config: Config
+    traits: Traits
+    name: str
+    whole: PagedSpec  # of all shards together
+    activation: Activation
+
+    def norm(self, name: str, size: int | None = None) -> Norm:
+        return _norm(self.make, self.config, self.traits, f"{self.name}.{name}", size)
+
+    def attention(self) -> Attention:
+        make, traits, whole, hidden_size = (
+            self.make,
+            self.traits,
+            self.whole,
+            self.config.hidden_size,
+        )
+        heads, head_dim = make.heads(whole.heads), whole.heads.head_dim
+        q_size, kv_size = whole.heads.num_heads * head_dim, whole.heads.num_kv_heads * head_dim
+        qkv = self._fused("self_attn", "qkv", {"q": q_size, "k": kv_size, "v": kv_size})
+        o_proj = f"{self.name}.self_attn.o_proj"
+        return Attention(
+            qkv_proj=make.column_parallel(hidden_size, qkv, traits.qkv_bias),
+            o_proj=make.row_parallel(o_proj, q_size, hidden_size, traits.out_bias),
+            cache_spec=replace(whole, heads=heads),
+            qk_norms=(
+                self.norm("self_attn.q_norm", head_dim),
+                self.norm("self_attn.k_norm", head_dim),
+            )
+            if traits.has_head_norms
+            else None,
+        )
+
+    def mlp(self) -> Mlp:
+        hidden_size, intermediate_size = self.config.hidden_size, self.config.intermediate_size
+        up = self._fused("mlp", "gate_up", {"gate": intermediate_size, "up": intermediate_size})
+        down, bias = f"{self.name}.mlp.down_proj", self.traits.mlp_bias
+        return Mlp(
+            up_proj=self.make.column_parallel(hidden_size, up, bias),
+            activation=self.activation,
+            down_proj=self.make.row_parallel(down, intermediate_size, hidden_size, bias),
+        )
+
+    def _fused(self, module: str, whole: str, sections: dict[str, int]) -> dict[str, list[int]]:
+        if self.traits.is_saved_fused:
+            return {f"{self.name}.{module}.{whole}_proj": list(sections.values())}
+        return {f"{self.name}.{module}.{name}_proj": [size] for name, size in sections.items()}
+
+
 def describe(config: Config, traits: Traits) -> Build:
-    queries, keys = config.num_attention_heads, config.num_key_value_heads
-    if queries % keys:
-        raise StartError(f"num_key_value_heads = {keys} does not divide the {queries} heads")
+    num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
+    if num_heads % num_kv_heads:
+        raise StartError(
+            f"num_key_value_heads = {num_kv_heads} does not divide the {num_heads} heads"
+        )
     count = config.num_hidden_layers
     kinds = getattr(config, "layer_types", None) or [traits.layer_type] * count
     if len(kinds) != count or set(kinds) - {FULL, SLIDING}:
         raise unsupported("layer_types", kinds)
 
-    size = getattr(config, "head_dim", None) or config.hidden_size // queries
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
     if traits.has_rotary_by_layer_type:
-        rotaries = {kind: read_rotary(config, size, kind) for kind in set(kinds)}
+        rotaries = {kind: read_rotary(config, head_dim, kind) for kind in set(kinds)}
     else:
-        rotaries = dict.fromkeys(kinds, read_rotary(config, size))
-    if not traits.rotates_part and any(2 * len(r.frequencies) != size for r in rotaries.values()):
+        rotaries = dict.fromkeys(kinds, read_rotary(config, head_dim))
+    is_partial = any(2 * len(rotary.frequencies) != head_dim for rotary in rotaries.values())
+    if is_partial and not traits.rotates_part:
         raise StartError("partial_rotary_factor in the model's config.json is not supported")
-    heads = Heads(queries, keys, size, traits.score_scale or size**-0.5, None, cap=traits.score_cap)
+    scale = traits.score_scale or head_dim**-0.5
+    full = Heads(num_heads, num_kv_heads, head_dim, scale, cap=traits.score_cap)
+    heads = {FULL: full, SLIDING: replace(full, window=getattr(config, "sliding_window", None))}
+    specs = [PagedSpec(heads[kind], rotaries[kind]) for kind in kinds]
+    context_length = (rotaries.get(FULL) or rotaries[SLIDING]).context_length
     activation = read_activation(config, traits.activation_key)
-    return partial(_build, config, traits, kinds, heads, rotaries, activation)
+    return partial(_build, config, traits, specs, activation, context_length)
 
 
 def _build(
     config: Config,
     traits: Traits,
-    kinds: list[str],
-    whole: Heads,
-    rotaries: dict[str, Rotary],
+    specs: list[PagedSpec],
     activation: Activation,
+    context_length: int,
     make: Builder,
 ) -> Decoder:
-    width, inner, epsilon = config.hidden_size, config.intermediate_size, config.rms_norm_eps
-    queries, keys, size, full = whole.queries, whole.keys, whole.size, make.heads(whole)
-    heads = {FULL: full, SLIDING: replace(full, window=getattr(config, "sliding_window", None))}
-
-    def norm(name: str, length: int = width) -> Norm:
-        return make.norm(name, length, epsilon, offset=traits.norm_offset)
-
-    def fused(stem: str, whole: str, sections: dict[str, int]) -> dict[str, list[int]]:
-        if traits.is_saved_fused:
-            return {f"{stem}.{whole}_proj": list(sections.values())}
-        return {f"{stem}.{name}_proj": [count] for name, count in sections.items()}
-
-    def attention(layer: str, kind: str) -> Attention:
-        stem = f"{layer}.self_attn"
-        qkv = fused(stem, "qkv", {"q": queries * size, "k": keys * size, "v": keys * size})
-        return Attention(
-            norm(f"{layer}.input_layernorm"),
-            make.fan_out(width, qkv, traits.qkv_bias),
-            heads[kind],
-            make.fan_in(f"{stem}.o_proj", queries * size, width, traits.out_bias),
-            rotaries[kind],
-            (norm(f"{stem}.q_norm", size), norm(f"{stem}.k_norm", size))
-            if traits.has_head_norms
-            else None,
-            norm(f"{layer}.post_attention_layernorm") if traits.has_out_norms else None,
-        )
-
-    def mlp(layer: str) -> Mlp:
-        first_norm = "pre_feedforward" if traits.has_out_norms else "post_attention"
-        up = fused(f"{layer}.mlp", "gate_up", {"gate": inner, "up": inner})
-        return Mlp(
-            norm(f"{layer}.{first_norm}_layernorm"),
-            make.fan_out(width, up, traits.mlp_bias),
-            activation,
-            make.fan_in(f"{layer}.mlp.down_proj", inner, width, traits.mlp_bias),
-            norm(f"{layer}.post_feedforward_layernorm") if traits.has_out_norms else None,
-        )
-
+    make.heads(specs[0].heads)  # of all that shards may fail to divide, these are named first
     prefix, embedding = traits.prefix, f"{traits.prefix}.embed_tokens"
     is_tied = config.tie_word_embeddings and make.tie(embedding, "lm_head")
-    tokens = make.embedding(embedding, config.vocab_size, width, scale=traits.embedding_scale)
-    layers = {f"{prefix}.layers.{i}": kind for i, kind in enumerate(kinds)}
+    shape = config.vocab_size, config.hidden_size
     return Decoder(
-        tokens=tokens,
-        positions=None,
-        blocks=[(attention(layer, kind), mlp(layer)) for layer, kind in layers.items()],
-        norm=norm(f"{prefix}.norm"),
-        head=make.head("lm_head", tokens, is_tied),
-        context_length=(rotaries.get(FULL) or rotaries[SLIDING]).context_length,
-        sites=make.sites,
-        rank=make.rank,
+        embed_tokens=(tokens := make.embedding(embedding, *shape, scale=traits.embedding_scale)),
+        blocks=[
+            traits.block(Parts(make, config, traits, f"{prefix}.layers.{index}", spec, activation))
+            for index, spec in enumerate(specs)
+        ],
+        norm=_norm(make, config, traits, f"{prefix}.norm"),
+        lm_head=(head := make.head("lm_head", tokens, is_tied)),
+        sites=make.sites(tokens, head, traits.idle_modules),
+        context_length=context_length,
         logit_cap=traits.logit_cap,
-        idle_modules=traits.idle_modules,
     )
+
+
+def _norm(
+    make: Builder, config: Config, traits: Traits, name: str, size: int | None = None
+) -> Norm:
+    size = size or config.hidden_size
+    return make.norm(name, "rms", size, config.rms_norm_eps, offset=traits.norm_offset)

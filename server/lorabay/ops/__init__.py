@@ -3,17 +3,22 @@
 An activation has one row per token of the step. What feeds a matrix product has the dtype of the
 weights, and the residual stream and logits are float32. A *site* is the number of a module that an
 adapter can change.
+
+Each back end has its own type of activation, `T`. A model can only pass one to ops, since a back
+end may run the pass just once, to record it.
 """
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
 from lorabay.ops.matrix import Format, Matrix
 
 Activation = Literal["silu", "gelu_tanh"]
+NormKind = Literal["rms", "layer"]
+T = TypeVar("T")
 
 
 @dataclass(slots=True)
@@ -35,8 +40,7 @@ class Part(NamedTuple):
 
 
 class Norm(NamedTuple):
-    """LayerNorm where there is a bias, RMSNorm where there is none."""
-
+    kind: NormKind
     weight: Tensor
     bias: Tensor | None
     epsilon: float
@@ -45,50 +49,57 @@ class Norm(NamedTuple):
 
 @dataclass(frozen=True)
 class Heads:
-    queries: int
-    keys: int
-    size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
     scale: float
-    rotary: Tensor | None  # [positions, at most size]: the cosines, then the sines
+    rotary: Tensor | None = None  # [positions, at most head_dim]: the cosines, then the sines
     window: int | None = None  # the tokens that a query sees, its own included
     cap: float | None = None  # of the scores, as in `Ops.cap`
 
 
-class Ops(Protocol):
-    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor: ...
+class Ops(Protocol[T]):
+    def input(self, rows: Tensor) -> T:
+        """Memory that the caller fills before each step."""
 
-    def add_norm(self, total: Tensor, term: Tensor | None, norm: Norm) -> Tensor:
-        """Adds `term` in place, and returns the normalised sum."""
+    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> T: ...
 
-    def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
+    def add(self, residual: T, hidden_states: T | None) -> T:
+        """Adds to `residual` in place, and returns the sum as a matrix product takes it."""
+
+    def add_norm(self, residual: T, hidden_states: T | None, norm: Norm) -> T:
+        """As `add`, but what it returns is normalised."""
+
+    def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
         """RMSNorm in place, of each group of these columns that is as wide as the norm."""
 
     def linear(
-        self,
-        x: Tensor,
-        weight: Matrix,
-        bias: Tensor | None,
-        parts: Sequence[Part],
-        width: int | None,
-    ) -> Tensor:
+        self, x: T, weight: Matrix, bias: Tensor | None, parts: Sequence[Part], width: int | None
+    ) -> T:
         """Logits have a `width`, which makes room for an adapter's larger vocabulary."""
 
-    def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
+    def activate(self, x: T, function: Activation, gated: bool) -> T:
         """If `gated`, the first half of the columns is activated and multiplied by the second."""
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
+    def attention(self, qkv: T, heads: Heads, cache: Tensor) -> T:
         """Stores the step's keys and values in `cache` [blocks, elements], and attends causally."""
 
-    def cap(self, x: Tensor, limit: float) -> None:
-        """limit · tanh(x / limit), in place."""
-
-    def sum_shards(self, x: Tensor) -> None:
+    def scale(self, x: T, factor: float) -> None:
         """In place."""
 
-    def concatenate_shards(self, x: Tensor) -> Tensor: ...
+    def cap(self, x: T, limit: float) -> None:
+        """limit · tanh(x / limit), in place."""
+
+    def empty(self, columns: int) -> T:
+        """In float32, for `eager` to fill."""
+
+    def eager(self, function: Callable[..., object], *activations: T) -> None:
+        """Calls it in every step with their rows, as tensors that it may change in place.
+
+        It may become part of a CUDA graph, so it must not read their values on the host."""
 
 
-Forward = Callable[[Ops], Tensor]
+Forward = Callable[[Ops[T]], T]
 Program = Callable[[Sequence[Span]], Tensor]
 
 
@@ -103,7 +114,7 @@ class Backend(Protocol):
         """The tokens in a KV block, and the elements that it takes in one layer."""
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self, forward: Forward[Any], max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
     ) -> Program:
         """Makes a forward pass callable on batches. Each call may overwrite the last result.
 

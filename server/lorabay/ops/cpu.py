@@ -18,7 +18,6 @@ from lorabay import _native
 from lorabay.memory import Region
 from lorabay.ops import Activation, Forward, Heads, Norm, Part, Program, Span
 from lorabay.ops.matrix import Format, Matrix
-from lorabay.parallel import ALONE, Group
 
 
 class CpuBackend:
@@ -30,25 +29,30 @@ class CpuBackend:
         dtype: torch.dtype,
         instruction_set: str | None = None,
         threads: int | None = None,
-        group: Group = ALONE,
+        shards: int = 1,
     ) -> None:
         self.name = instruction_set or _native.instruction_sets()[0]
-        self.format, self._group = Format(dtype), group
+        self.format = Format(dtype)
         self._is_bfloat16 = dtype == torch.bfloat16
-        self._cpu = _native.Cpu(self.name, threads, group.size)
+        self._cpu = _native.Cpu(self.name, threads, shards)
         self.threads = self._cpu.threads
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
-        tokens, per_head = _native.kv_block_shape(heads.size, self._is_bfloat16)
-        return tokens, per_head * heads.keys
+        tokens, per_head = _native.kv_block_shape(heads.head_dim, self._is_bfloat16)
+        return tokens, per_head * heads.num_kv_heads
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        forward: Forward["Handle"],
+        max_rows: int,
+        arena: Tensor,
+        table: Tensor,
+        longest: int = 0,
     ) -> Program:
         arrays = _array(arena), _array(table.flatten(1))
         new_program = partial(_native.Program, self._is_bfloat16, *arrays)
-        recorder = _Recorder(new_program, self.format.dtype, max_rows, self._group)
-        out = forward(recorder)
+        recorder = _Recorder(new_program, self.format.dtype, max_rows)
+        out = forward(recorder)._memory
         stages = recorder.stages
 
         def run(spans: Sequence[Span]) -> Tensor:
@@ -61,91 +65,106 @@ class CpuBackend:
         return run
 
 
+class Handle:
+    """An activation while a pass is recorded.
+
+    It is no tensor, because PyTorch's arithmetic on one would run now, and never in a step."""
+
+    __slots__ = ("__weakref__", "_array", "_columns", "_memory")
+
+    def __init__(self, memory: Tensor) -> None:
+        self._memory, self._array, self._columns = memory, _array(memory), memory.shape[1]
+
+
 class _Recorder:
-    """Shards communicate in Python, so the record is cut into stages where they do."""
+    """The record is cut into stages where Python must run."""
 
     def __init__(
-        self,
-        new_program: Callable[[], _native.Program],
-        dtype: torch.dtype,
-        max_rows: int,
-        group: Group,
+        self, new_program: Callable[[], _native.Program], dtype: torch.dtype, max_rows: int
     ) -> None:
         self._new_program, self._dtype = new_program, dtype
-        self._max_rows, self._group, self._region = max_rows, group, Region()
+        self._max_rows, self._region = max_rows, Region()
         self._unused: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
-        self.stages: list[tuple[Callable[[int], None], _native.Program]] = []
+        self.stages: list[tuple[Callable[[int], object], _native.Program]] = []
         self._cut(lambda rows: None)
 
-    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor:
-        out = self._buffer(weight.inputs, torch.float32)
-        self._program.embed(_array(weight.data), by_position, scale, site, _array(out))
+    def input(self, rows: Tensor) -> Handle:
+        return Handle(rows)
+
+    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Handle:
+        out = self.empty(weight.inputs)
+        self._program.embed(_array(weight.data), by_position, scale, site, out._array)
         return out
 
-    def add_norm(self, total: Tensor, term: Tensor | None, norm: Norm) -> Tensor:
-        if term is not None:
-            self._program.add(_array(total), _array(term))
-        out, (weight, bias, epsilon, site) = self._buffer(total.shape[1], self._dtype), norm
-        self._program.norm(
-            _array(total), _array(weight), _optional(bias), epsilon, site, _array(out)
-        )
+    def add(self, residual: Handle, hidden_states: Handle | None) -> Handle:
+        out = self._add(residual, hidden_states)
+        self._program.narrow(residual._array, out._array)
         return out
 
-    def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
+    def add_norm(self, residual: Handle, hidden_states: Handle | None, norm: Norm) -> Handle:
+        out, weight = self._add(residual, hidden_states), _array(norm.weight)
+        self._program.norm(residual._array, norm, weight, _optional(norm.bias), out._array)
+        return out
+
+    def norm_groups(self, x: Handle, start: int, end: int, norm: Norm) -> None:
         weight = _array(norm.weight)
-        self._program.norm_groups(_array(x), (start, end), weight, norm.epsilon, norm.site)
+        self._program.norm_groups(x._array, (start, end), weight, norm.epsilon, norm.site)
 
     def linear(
         self,
-        x: Tensor,
+        x: Handle,
         weight: Matrix,
         bias: Tensor | None,
         parts: Sequence[Part],
         width: int | None,
-    ) -> Tensor:
-        out = self._buffer(width or weight.outputs, torch.float32)
-        self._program.linear(_array(x), _array(weight.data), _optional(bias), parts, _array(out))
+    ) -> Handle:
+        out = self.empty(width or weight.outputs)
+        self._program.linear(x._array, _array(weight.data), _optional(bias), parts, out._array)
         return out
 
-    def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
-        out = self._buffer(x.shape[1] // (2 if gated else 1), self._dtype)
-        self._program.activate(_array(x), function, _array(out))
+    def activate(self, x: Handle, function: Activation, gated: bool) -> Handle:
+        out = self._buffer(x._columns // (2 if gated else 1), self._dtype)
+        self._program.activate(x._array, function, out._array)
         return out
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
-        out, rotary = self._buffer(heads.queries * heads.size, self._dtype), _optional(heads.rotary)
-        self._program.attention(_array(qkv), heads, rotary, _array(cache), _array(out))
+    def attention(self, qkv: Handle, heads: Heads, cache: Tensor) -> Handle:
+        out = self._buffer(heads.num_heads * heads.head_dim, self._dtype)
+        rotary = _optional(heads.rotary)
+        self._program.attention(qkv._array, heads, rotary, _array(cache), out._array)
         return out
 
-    def cap(self, x: Tensor, limit: float) -> None:
-        self._program.cap(_array(x), limit)
+    def scale(self, x: Handle, factor: float) -> None:
+        self._program.scale(x._array, factor)
 
-    def sum_shards(self, x: Tensor) -> None:
-        terms = x.detach()
-        self._cut(lambda rows: self._group.sum(terms[:rows]))
+    def cap(self, x: Handle, limit: float) -> None:
+        self._program.cap(x._array, limit)
 
-    def concatenate_shards(self, x: Tensor) -> Tensor:
-        out = self._buffer(x.shape[1] * self._group.size, x.dtype)
-        part, whole = x.detach(), out.detach()
-        self._cut(lambda rows: self._group.concatenate(part[:rows], whole[:rows]))
-        return out
+    def empty(self, columns: int) -> Handle:
+        return self._buffer(columns, torch.float32)
 
-    def _cut(self, between: Callable[[int], None]) -> None:
+    def eager(self, function: Callable[..., object], *activations: Handle) -> None:
+        tensors = [x._memory for x in activations]
+        self._cut(lambda rows: function(*(tensor[:rows] for tensor in tensors)))
+
+    def _add(self, residual: Handle, hidden_states: Handle | None) -> Handle:
+        """Returns a buffer for what is made of the sum."""
+        if hidden_states is not None:
+            self._program.add(residual._array, hidden_states._array)
+        return self._buffer(residual._columns, self._dtype)
+
+    def _cut(self, between: Callable[[int], object]) -> None:
         self._program = self._new_program()
         self.stages.append((between, self._program))
 
-    def _buffer(self, columns: int, dtype: torch.dtype) -> Tensor:
+    def _buffer(self, columns: int, dtype: torch.dtype) -> Handle:
         """A buffer is used again once the model has dropped it, so all layers share a few."""
         unused = self._unused[columns, dtype]
         memory = unused.pop() if unused else self._region.zeros((self._max_rows, columns), dtype)
-        buffer = memory.detach()
-        weakref.finalize(buffer, unused.append, memory)
-        return buffer
+        weakref.finalize(handle := Handle(memory), unused.append, memory)
+        return handle
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
-    # Detached, so that the program keeps the memory alive but not the tensor object.
-    tensor = tensor.detach()
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 

@@ -1,6 +1,6 @@
 """The ops in plain PyTorch: slow, and the oracle for the other back ends."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,7 +10,6 @@ from torch.nn import functional
 from lorabay.ops import Activation, Forward, Heads, Norm, Part, Program, Span
 from lorabay.ops.matrix import Format, Matrix
 from lorabay.ops.patch import Patch
-from lorabay.parallel import ALONE, Group
 
 BLOCK_SIZE = 64
 
@@ -18,19 +17,23 @@ BLOCK_SIZE = 64
 @dataclass
 class ReferenceBackend:
     format: Format
-    group: Group = ALONE
     name: str = "reference"
     threads: int = 1
     head_rows: int = 64
     position_bytes: int = 0
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
-        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.num_kv_heads * heads.head_dim
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        forward: Forward[Tensor],
+        max_rows: int,
+        arena: Tensor,
+        table: Tensor,
+        longest: int = 0,
     ) -> Program:
-        return lambda spans: forward(_Step(spans, arena, table, self.format, self.group))
+        return lambda spans: forward(_Step(spans, arena, table, self.format))
 
 
 @dataclass
@@ -39,11 +42,17 @@ class _Step:
     arena: Tensor
     table: Tensor
     format: Format
-    group: Group
 
     @property
     def dtype(self) -> torch.dtype:
         return self.format.dtype
+
+    @property
+    def _rows(self) -> int:
+        return sum(len(span.tokens) for span in self.spans)
+
+    def input(self, rows: Tensor) -> Tensor:
+        return rows
 
     def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor:
         out = []
@@ -61,10 +70,14 @@ class _Step:
                 out.append(y if patch.gain is None else y * patch.gain)
         return torch.stack(out) * scale
 
-    def add_norm(self, total: Tensor, term: Tensor | None, norm: Norm) -> Tensor:
-        if term is not None:
-            total += term
-        rows = [self._normalise(span, rows, norm) for span, rows in self._split(total)]
+    def add(self, residual: Tensor, hidden_states: Tensor | None) -> Tensor:
+        if hidden_states is not None:
+            residual += hidden_states
+        return residual.to(self.dtype, copy=True)
+
+    def add_norm(self, residual: Tensor, hidden_states: Tensor | None, norm: Norm) -> Tensor:
+        self.add(residual, hidden_states)
+        rows = [self._normalise(span, rows, norm) for span, rows in self._split(residual)]
         return torch.cat(rows).to(self.dtype)
 
     def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
@@ -108,19 +121,23 @@ class _Step:
         return (y * factors).to(self.dtype)
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
-        tokens = cache.view(-1, 2, heads.keys, heads.size)
+        tokens = cache.view(-1, 2, heads.num_kv_heads, heads.head_dim)
         out = []
         for span, rows in self._split(qkv.float()):
             positions = torch.arange(span.start + len(rows))
-            places = torch.tensor(span.blocks)[positions // BLOCK_SIZE] * BLOCK_SIZE
-            places += positions % BLOCK_SIZE
+            slot_mapping = torch.tensor(span.blocks)[positions // BLOCK_SIZE] * BLOCK_SIZE
+            slot_mapping += positions % BLOCK_SIZE
             new = positions[span.start :]
-            counts = [heads.queries, heads.keys, heads.keys]
-            q, k, v = torch.split(rows.view(len(rows), -1, heads.size), counts, dim=1)
+            counts = [heads.num_heads, heads.num_kv_heads, heads.num_kv_heads]
+            q, k, v = torch.split(rows.view(len(rows), -1, heads.head_dim), counts, dim=1)
             if heads.rotary is not None:
                 q, k = _rotate(q, heads.rotary[new]), _rotate(k, heads.rotary[new])
-            tokens[places[new]] = torch.stack([k, v], dim=1).to(self.dtype)
-            stored = tokens[places].float().repeat_interleave(heads.queries // heads.keys, dim=2)
+            tokens[slot_mapping[new]] = torch.stack([k, v], dim=1).to(self.dtype)
+            stored = (
+                tokens[slot_mapping]
+                .float()
+                .repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
+            )
             keys, values = stored.permute(1, 2, 0, 3)
             scores = q.to(self.dtype).float().transpose(0, 1) @ keys.mT * heads.scale
             if heads.cap:
@@ -130,20 +147,22 @@ class _Step:
             out.append((scores.softmax(dim=-1) @ values).transpose(0, 1).flatten(1))
         return torch.cat(out).to(self.dtype)
 
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
+
     def cap(self, x: Tensor, limit: float) -> None:
         x.div_(limit).tanh_().mul_(limit)
 
-    def sum_shards(self, x: Tensor) -> None:
-        self.group.sum(x)
+    def empty(self, columns: int) -> Tensor:
+        return torch.empty(self._rows, columns)
 
-    def concatenate_shards(self, x: Tensor) -> Tensor:
-        self.group.concatenate(x, out := x.new_empty(len(x), x.shape[1] * self.group.size))
-        return out
+    def eager(self, function: Callable[..., object], *activations: Tensor) -> None:
+        function(*(x[: self._rows] for x in activations))
 
     def _normalise(self, span: Span, x: Tensor, norm: Norm) -> Tensor:
         patch = self._patch(span, norm.site, None) or Patch(len(norm.weight))
         gain = norm.weight if patch.gain is None else patch.gain
-        if norm.bias is None:
+        if norm.kind == "rms":
             return functional.rms_norm(x, gain.shape, gain, norm.epsilon)
         shift = norm.bias if patch.bias is None else patch.bias
         return functional.layer_norm(x, gain.shape, gain, shift, norm.epsilon)

@@ -10,7 +10,9 @@ from loguru import logger
 
 from lorabay.errors import StartError
 from lorabay.memory import CPU
-from lorabay.models.decoder import Decoder
+from lorabay.models.cache import block_shape
+from lorabay.models.protocol import Model
+from lorabay.models.sites import Sites
 from lorabay.ops import Backend
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import lora_size
@@ -54,15 +56,14 @@ def capacity(settings: Settings, device: torch.device, weight_bytes: int) -> Cap
 
 
 def divide(
-    settings: Settings, model: Decoder, backend: Backend, capacity: Capacity, model_bytes: int
+    settings: Settings, model: Model, backend: Backend, capacity: Capacity, model_bytes: int
 ) -> Budget:
     """`model_bytes` are the weights and the activations."""
-    block_size, elements = backend.kv_block_shape(model.heads)
-    block_bytes = elements * backend.format.dtype.itemsize * len(model.blocks)
+    block_size, block_bytes = block_shape(model.cache_specs, backend)
     is_cpu, free = backend.format.device == CPU, capacity.usable - model_bytes
     pool = int(settings.adapter_memory_fraction * capacity.total)
     if settings.adapter_memory_fraction == 0:
-        typical = settings.max_active_adapters * _typical_adapter(model, backend.format)
+        typical = settings.max_active_adapters * _typical_adapter(model.sites, backend.format)
         pool = max(min(typical, free // 2), 0)
 
     wanted = settings.max_total_tokens or 0
@@ -76,7 +77,7 @@ def divide(
 
     # Tables have room for the longest request, which cannot exceed the cache.
     at_most = min(wanted or model.context_length, cached_tokens(free - pool))
-    position_bytes = backend.position_bytes + sum(r.position_bytes for r in model.rotaries)
+    position_bytes = backend.position_bytes + model.position_bytes
     table_bytes = at_most * position_bytes
     model_bytes, free = model_bytes + table_bytes, free - table_bytes
     tokens = cached_tokens(free - pool)
@@ -102,13 +103,6 @@ def divide(
     if not wanted and not settings.rank:
         _log_longest_request(longest, model.context_length)
     return Budget(pool, arena, host, blocks, longest)
-
-
-def cpu_activations(model: Decoder, backend: Backend, rows: int) -> int:
-    """The CPU back end's buffers are few and fixed, so they need no measuring."""
-    attention, mlp = model.blocks[0]
-    widths = 2 * (attention.qkv.weight.outputs + mlp.up.weight.outputs) + 4 * model.width
-    return (rows * widths + backend.head_rows * model.vocabulary_size) * torch.float32.itemsize
 
 
 def _longest_request(context: int, cached_tokens: int, is_measured: bool) -> int:
@@ -142,11 +136,9 @@ def _host_memory(settings: Settings) -> int:
     return min(limits) // settings.num_shard
 
 
-def _typical_adapter(model: Decoder, format: Format) -> int:
-    linears = [layer for a, mlp in model.blocks for layer in (a.qkv, a.out, mlp.up, mlp.down)]
-    shapes = [
-        (end - start, layer.weight.inputs) for layer in linears for _, start, end in layer.parts
-    ]
+def _typical_adapter(sites: Sites, format: Format) -> int:
+    linears = [site for site in sites if site.kind == "linear" and site is not sites.head]
+    shapes = [(site.own_outputs, site.own_inputs) for site in linears]
     return sum(lora_size(*shape, _TYPICAL_RANK, format) for shape in shapes)
 
 

@@ -63,17 +63,17 @@ def make_backend(
     if name == "triton":
         from lorabay.ops.gpu import GpuBackend
 
-        backend = GpuBackend(dtype, device, step_tokens(settings, device), group)
+        backend = GpuBackend(dtype, device, step_tokens(settings, device))
         return backend, DeviceSampler(backend.samples, group)
     if name == "reference":
         from lorabay.ops.matrix import Format
         from lorabay.ops.reference import ReferenceBackend
 
-        return ReferenceBackend(Format(dtype), group), HostSampler()
+        return ReferenceBackend(Format(dtype)), HostSampler()
     from lorabay.ops.cpu import CpuBackend
 
     try:
-        return CpuBackend(dtype, name, settings.threads, group), HostSampler()
+        return CpuBackend(dtype, name, settings.threads, group.size), HostSampler()
     except ValueError as error:
         raise StartError(f"LORABAY_KERNELS: {error}") from error
 

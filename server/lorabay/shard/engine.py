@@ -3,16 +3,11 @@
 from array import array
 from collections.abc import Callable, Sequence
 
-import torch
-from torch import Tensor
-
 from lorabay.adapters.arena import Arena
-from lorabay.memory import Region, upload
-from lorabay.models.decoder import Decoder
-from lorabay.ops import Backend, Forward, Program, Span
-from lorabay.ops.matrix import LANES
+from lorabay.models.protocol import Head, Runner
+from lorabay.ops import Span
 from lorabay.proto.shard_pb2 import NewRow, RowResult, Step, StepResult
-from lorabay.shard.rows import Prediction, Row
+from lorabay.shard.rows import Prediction, RequestState
 from lorabay.shard.sampling import Passes, Sampler
 
 # A penalty takes memory for each token of its request. This bounds them in one pass of the head.
@@ -22,26 +17,17 @@ PENALISED_TOKENS = 1 << 19
 class Engine:
     def __init__(
         self,
-        model: Decoder,
-        backend: Backend,
+        *,
+        runner: Runner,
         sampler: Sampler,
         arena: Arena,
+        vocabulary_size: int,
         find_adapter: Callable[[int], tuple[int, int]],
-        block_count: int,
-        max_rows: int,
-        longest: int,
     ) -> None:
         """`find_adapter` gives the slot and the vocabulary size for a handle."""
-        self._model, self._backend, self._sampler, self._arena = model, backend, sampler, arena
-        self._find_adapter = find_adapter
-        self._rows: dict[int, Row] = {}
-        (dtype, _, device), (_, elements) = backend.format, backend.kv_block_shape(model.heads)
-        region = Region(device)
-        self._selected = region.zeros((backend.head_rows, model.head.weight.inputs), dtype)
-        caches = [region.zeros((block_count, elements), dtype) for _ in model.blocks]
-        body = model.reaching(longest, device)
-        self._body = self._capture(lambda ops: body.forward(ops, caches), max_rows, longest)
-        self._capture_head(model.vocabulary_size)
+        self._runner, self._sampler, self._arena = runner, sampler, arena
+        self._vocabulary_size, self._find_adapter = vocabulary_size, find_adapter
+        self._rows: dict[int, RequestState] = {}
 
     def launch(self, step: Step) -> Callable[[], StepResult]:
         """Starts a step. The next may be launched before this one's result is asked for."""
@@ -56,7 +42,7 @@ class Engine:
                 row.blocks.append(work.new_block)
         return self.compute([(self._rows[work.id], work.count) for work in step.work])
 
-    def compute(self, work: Sequence[tuple[Row, int]]) -> Callable[[], StepResult]:
+    def compute(self, work: Sequence[tuple[RequestState, int]]) -> Callable[[], StepResult]:
         """Each row's next tokens, as many as its count."""
         result = StepResult()
         tasks = [(row, count, result.rows.add()) for row, count in work]
@@ -73,7 +59,8 @@ class Engine:
             predictions += _predictions(row, start, end, hidden_row, row_result)
             row.computed, hidden_row = end, hidden_row + count
         with self._arena.exclusive():
-            finish_sampling = self._sampler.launch(self._logits(self._body(spans), predictions))
+            head = self._runner.forward(spans)
+            finish_sampling = self._sampler.launch(self._logits(head, predictions))
 
         def finish() -> StepResult:
             finish_sampling()
@@ -81,37 +68,24 @@ class Engine:
 
         return finish
 
-    def _start(self, new: NewRow) -> Row:
-        slot, size = None, self._model.vocabulary_size
+    def _start(self, new: NewRow) -> RequestState:
+        slot, size = None, self._vocabulary_size
         if new.HasField("adapter"):
             slot, size = self._find_adapter(new.adapter)
-        if size > self._head_width:
-            self._capture_head(size)
+        self._runner.widen(size)
         scored = len(new.tokens) if new.scoring.prompt else 0
         # NumPy reads an array without converting it, which a penalty does at every step.
         tokens, blocks = array("q", new.tokens), list(new.blocks)
-        return Row(tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored)
+        return RequestState(
+            tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored
+        )
 
-    def _logits(self, hidden: Tensor, predictions: Sequence[Prediction]) -> Passes:
-        hidden = hidden[:, self._model.head_columns]
+    def _logits(self, head: Head, predictions: Sequence[Prediction]) -> Passes:
         longest = max((len(p.row.tokens) for p in predictions if _is_penalised(p)), default=1)
-        count = min(self._head_rows, max(PENALISED_TOKENS // longest, 1))
+        count = min(self._runner.head_rows, max(PENALISED_TOKENS // longest, 1))
         for first in range(0, len(predictions), count):
             some = predictions[first : first + count]
-            indices = upload(torch.tensor([each.hidden_row for each in some]), hidden.device)
-            torch.index_select(hidden, 0, indices, out=self._selected[: len(some)])
-            yield self._head([Span([0], 0, each.row.slot, []) for each in some]), some
-
-    def _capture_head(self, size: int) -> None:
-        """A wider head takes fewer rows at a time, and so no more memory."""
-        model, selected = self._model, self._selected
-        self._head_width = width = -(-size // LANES) * LANES
-        self._head_rows = max(len(selected) * model.vocabulary_size // size, 1)
-        self._head = self._capture(lambda ops: model.logits(ops, selected, width), self._head_rows)
-
-    def _capture(self, forward: Forward, max_rows: int, longest: int = 0) -> Program:
-        arena = self._arena
-        return self._backend.capture(forward, max_rows, arena.memory, arena.table, longest)
+            yield head([each.hidden_row for each in some], [each.row.slot for each in some]), some
 
 
 def _is_penalised(prediction: Prediction) -> bool:
@@ -121,7 +95,7 @@ def _is_penalised(prediction: Prediction) -> bool:
 
 
 def _predictions(
-    row: Row, start: int, end: int, hidden_row: int, result: RowResult
+    row: RequestState, start: int, end: int, hidden_row: int, result: RowResult
 ) -> list[Prediction]:
     positions = [*range(start + 1, min(end + 1, row.scored_length))]
     positions += [end] if end == len(row.tokens) else []

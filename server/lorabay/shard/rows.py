@@ -8,7 +8,7 @@ from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
 
 
 @dataclass(slots=True)
-class Row:
+class RequestState:
     tokens: MutableSequence[int]  # as in `Span`
     computed: int
     blocks: list[int]
@@ -24,7 +24,7 @@ class Prediction(NamedTuple):
     """Logits that a step needs: those for the token at `position`."""
 
     hidden_row: int
-    row: Row
+    row: RequestState
     position: int
     is_sampled: bool  # or else that token is the prompt's, and is scored
     result: RowResult

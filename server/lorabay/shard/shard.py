@@ -22,7 +22,9 @@ from lorabay.errors import (
     SourceUnavailable,
 )
 from lorabay.memory import CPU, trim_heap
+from lorabay.models.cache import block_shape
 from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.protocol import Runtime
 from lorabay.parallel import Group
 from lorabay.proto import shard_pb2 as pb
 from lorabay.scratch import Scratch
@@ -42,6 +44,7 @@ class Shard:
         capacity = budget.capacity(settings, where, weight_bytes)
         backend, sampler = device.make_backend(settings, where, dtype, group)
         model = models.load(checkpoint, backend.format, group)
+        vocabulary_size = model.sites.vocabulary_size
         scratch = Scratch(Path(settings.scratch), settings.rank)
 
         def assemble(arena_bytes: int, blocks: int, longest: int) -> tuple[Store, Engine]:
@@ -49,13 +52,27 @@ class Shard:
                 arena_bytes, settings.max_active_adapters, len(model.sites), backend.format
             )
             store = Store(arena, scratch)
-            engine = Engine(model, backend, sampler, arena, store.resident, blocks, rows, longest)
+            runtime = Runtime(
+                backend=backend,
+                arena=arena.memory,
+                table=arena.table,
+                block_count=blocks,
+                max_rows=rows,
+                longest=longest,
+            )
+            engine = Engine(
+                runner=model.bind(runtime),
+                sampler=sampler,
+                arena=arena,
+                vocabulary_size=vocabulary_size,
+                find_adapter=store.resident,
+            )
             if where != CPU:
-                warmup.warm_up(engine, model.vocabulary_size, rows, longest)
+                warmup.warm_up(engine, vocabulary_size, rows, longest)
             return store, engine
 
         if where == CPU:
-            model_bytes = weight_bytes + budget.cpu_activations(model, backend, rows)
+            model_bytes = weight_bytes + model.activation_bytes(rows, backend.head_rows)
         else:
             free = None if settings.device_memory else capacity.free
             trial = min(settings.max_total_tokens or model.context_length, warmup.LONGEST)
@@ -68,10 +85,10 @@ class Shard:
             warmup.keep_margin(where)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
         sources = Sources([Path(path) for path in settings.adapter_dirs], scratch, sizes)
-        vocabulary = checkpoint.vocabulary(model.vocabulary_size)
+        vocabulary = checkpoint.vocabulary(vocabulary_size)
         self.loader = Loader(
             settings.model_id,
-            model,
+            model.sites,
             backend.format,
             sources,
             shares.pool_bytes,
@@ -89,7 +106,7 @@ class Shard:
             max_total_tokens=shares.max_total_tokens,
             step_tokens=rows,
             steps_in_flight=device.steps_in_flight(where),
-            block_size=backend.kv_block_shape(model.heads)[0],
+            block_size=block_shape(model.cache_specs, backend)[0],
             block_count=shares.block_count,
             pool_bytes=shares.pool_bytes,
             host_bytes=shares.host_bytes,

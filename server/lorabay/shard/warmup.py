@@ -7,7 +7,7 @@ import torch
 
 from lorabay.proto.shard_pb2 import Sampling, Scoring
 from lorabay.shard.engine import Engine
-from lorabay.shard.rows import Row
+from lorabay.shard.rows import RequestState
 
 # Every option, so that the sampler takes all the memory that it ever will.
 _COSTLIEST = Sampling(
@@ -37,7 +37,8 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
 
     def run(slot: int | None, counts: list[int], length: int) -> None:
         blocks, options = [0] * length, (slot, vocabulary_size, _COSTLIEST, _SCORED)
-        engine.compute([(Row([0] * length, length - n, blocks, *options), n) for n in counts])()
+        work = [(RequestState([0] * length, length - n, blocks, *options), n) for n in counts]
+        engine.compute(work)()
 
     # The largest graph first, so that the others fit in its memory.
     sizes = graph_sizes(step_tokens)

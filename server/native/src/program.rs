@@ -73,9 +73,16 @@ pub struct Span {
 }
 
 #[derive(FromPyObject)]
+pub struct Norm {
+    kind: String,
+    epsilon: f32,
+    site: usize,
+}
+
+#[derive(FromPyObject)]
 pub struct Heads {
-    keys: usize,
-    size: usize,
+    num_kv_heads: usize,
+    head_dim: usize,
     scale: f32,
     window: Option<usize>,
     cap: Option<f32>,
@@ -128,9 +135,19 @@ impl Program {
         )
     }
 
-    fn add(&mut self, total: Array, term: Array) -> PyResult<()> {
-        let op = ops::Add { total: self.buffers.view(total)?, term: self.buffers.view(term)? };
-        self.ops.push(Box::new(op));
+    fn add(&mut self, residual: Array, hidden_states: Array) -> PyResult<()> {
+        let (residual, hidden_states) =
+            (self.buffers.view(residual)?, self.buffers.view(hidden_states)?);
+        self.ops.push(Box::new(ops::Add { residual, hidden_states }));
+        Ok(())
+    }
+
+    fn narrow(&mut self, x: Array, out: Array) -> PyResult<()> {
+        record!(self, Narrow { x: self.buffers.view(x)?, out: self.buffers.view(out)? })
+    }
+
+    fn scale(&mut self, x: Array, factor: f32) -> PyResult<()> {
+        self.ops.push(Box::new(ops::Scale { x: self.buffers.view(x)?, factor }));
         Ok(())
     }
 
@@ -156,15 +173,23 @@ impl Program {
     fn norm(
         &mut self,
         x: Array,
+        norm: Norm,
         weight: Array,
         bias: Option<Array>,
-        epsilon: f32,
-        site: usize,
         out: Array,
     ) -> PyResult<()> {
+        let Norm { kind, epsilon, site } = norm;
+        let is_centred = match kind.as_str() {
+            "layer" => true,
+            "rms" => false,
+            _ => return Err(PyValueError::new_err(format!("unknown norm {kind}"))),
+        };
         let (x, weight, bias) =
             (self.buffers.view(x)?, self.buffers.view(weight)?, self.buffers.optional(bias)?);
-        record!(self, Norm { x, weight, bias, epsilon, site, out: self.buffers.view(out)? })
+        record!(
+            self,
+            Norm { is_centred, x, weight, bias, epsilon, site, out: self.buffers.view(out)? }
+        )
     }
 
     /// `parts` has the site, the first column and the end column of each fused projection.
@@ -213,14 +238,14 @@ impl Program {
         cache: Array,
         out: Array,
     ) -> PyResult<()> {
-        let Heads { keys, size, scale, window, cap } = heads;
+        let Heads { num_kv_heads, head_dim, scale, window, cap } = heads;
         let (qkv, rotary) = (self.buffers.view(qkv)?, self.buffers.optional(rotary)?);
         record!(
             self,
             Attention {
                 qkv,
-                kv_heads: keys,
-                head_size: size,
+                kv_heads: num_kv_heads,
+                head_size: head_dim,
                 scale,
                 window: window.unwrap_or(usize::MAX),
                 cap,

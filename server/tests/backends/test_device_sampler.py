@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from lorabay.parallel import ALONE
 from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
-from lorabay.shard.rows import Prediction, Row
+from lorabay.shard.rows import Prediction, RequestState
 from lorabay.shard.sampling import BIAS
 from lorabay.shard.sampling.device import DeviceSampler
 from lorabay.shard.sampling.host import HostSampler
@@ -44,7 +44,7 @@ rows = st.tuples(st.sampled_from([290, 301]), samplings, scorings, st.just(b"") 
 
 def results(sampler, device, kinds, logits):
     """All steps are launched before any is waited for. Each also scores a token of a prompt."""
-    batch = [Row([1, 5, 1, 9], 0, [], None, *kind, mask=mask) for *kind, mask in kinds]
+    batch = [RequestState([1, 5, 1, 9], 0, [], None, *kind, mask=mask) for *kind, mask in kinds]
     answers, finishes = [], []
     for step in logits.to(device):
         asked = [Prediction(0, row, len(row.tokens), True, RowResult()) for row in batch]

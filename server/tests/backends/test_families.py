@@ -190,7 +190,7 @@ def named_in_the_config(model):
 def test_weights_are_read_as_transformers_reads_them(drive, tmp_path, family, change):
     change(model := tiny_model(tmp_path / "model", family))
     assert_matches(driver := drive(model, "rust"), model, adapters_of(model, tmp_path), 20, 2)
-    assert driver.shard.loader.model.is_tied == (change is not another_head)
+    assert driver.shard.loader.sites.is_tied == (change is not another_head)
 
 
 def test_tensors_that_transformers_ignores_earn_a_warning(drive, tmp_path, logged):

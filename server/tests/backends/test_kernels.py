@@ -158,7 +158,11 @@ def test_linear(bench, batch, inputs, widths, rank, has_bias):
         for site, width in enumerate(widths)
     }
     patches[1, 0] = bench.full_patch(widths[0], bench.random(3, inputs), inputs, widths[0])
-    bench.compare(lambda ops, *a: ops.linear(*a, parts, None), (x, weight, bias), spans, patches)
+
+    def linear(ops, x, *others):
+        return ops.linear(ops.input(x), *others, parts, None)
+
+    bench.compare(linear, (x, weight, bias), spans, patches)
 
 
 @generated(short_batches, sizes, sizes, st.integers(0, 20))
@@ -168,7 +172,7 @@ def test_a_head_with_added_tokens(bench, batch, inputs, tokens, added):
     patch = bench.full_patch(tokens + added, bench.random(3, inputs), inputs, tokens + added)
 
     def logits(ops, x, weight):
-        return ops.linear(x, weight, None, [Part(1, 0, tokens)], width)
+        return ops.linear(ops.input(x), weight, None, [Part(1, 0, tokens)], width)
 
     bench.compare(logits, (x, weight), spans, {(1, 1): patch})
 
@@ -192,29 +196,58 @@ def test_embed(bench, batch, vocabulary, width, by_position):
     bench.compare(lambda ops, w: ops.embed(w, 0, by_position, 1.5), [weight], spans, patches)
 
 
-@generated(short_batches, st.integers(4, 150), st.booleans(), st.booleans())
-def test_add_norm(bench, batch, width, has_bias, has_term):
+@generated(
+    short_batches,
+    st.integers(4, 150),
+    st.sampled_from([("rms", False), ("layer", False), ("layer", True)]),
+    st.booleans(),
+    also=[(DECODES, 9, ("layer", False), True)],
+)
+def test_add_and_norm(bench, batch, width, kind_and_bias, adds):
     spans, (weight, bias, gain, shift) = spans_of(batch), torch.randn(4, width)
+    kind, has_bias = kind_and_bias
     bias, shift = (bias, shift) if has_bias else (None, None)
     patches = {(0, 0): Patch(width, gain=gain), (1, 0): Patch(width, bias=shift)}
-    term = bench.product(MAX_ROWS, width) if has_term else None
-    inputs = 3 + torch.randn(MAX_ROWS, width), term, Norm(weight, bias, 1e-5, 0)
+    added = bench.product(MAX_ROWS, width) if adds else None
+    inputs = 3 + torch.randn(MAX_ROWS, width), added, Norm(kind, weight, bias, 1e-5, 0)
 
-    def total(ops, x, *others):
-        ops.add_norm(x := x.clone(), *others)
-        return x
+    def forward(ops, x, added, norm, result):
+        residual, added = ops.input(x.clone()), ops.input(added) if adds else None
+        out = ops.add(residual, added) if result == "sum" else ops.add_norm(residual, added, norm)
+        return residual if result == "residual" else out
 
-    bench.compare(lambda ops, x, *a: ops.add_norm(x.clone(), *a), inputs, spans, patches)
-    bench.compare(total, inputs, spans, patches)
+    for result in ("sum", "normalised", "residual"):
+        bench.compare(forward, (*inputs, result), spans, patches)
+
+
+def test_an_eager_function_runs_in_every_step_between_its_neighbours(bench):
+    def forward(ops, x):
+        ops.eager(lambda x, out: out.copy_(x.flip(1)), ops.input(x), out := ops.empty(5))
+        ops.scale(out, 3.0)
+        ops.eager(lambda out: out.add_(1), out)
+        return out
+
+    program, [x] = bench.program(bench.backends[0], forward, [torch.zeros(9, 5)], {}, 9)
+    for count in (7, 2):
+        x.normal_()
+        torch.testing.assert_close(program(spans_of([(count, None)])), 3 * x[:count].flip(1) + 1)
+
+
+@pytest.mark.skipif(not find_spec("lorabay._native"), reason="the extension module is not built")
+@pytest.mark.parametrize("arithmetic", [lambda x: x * 0.22, torch.tanh, lambda x: x[:, :2]])
+def test_the_recorder_refuses_arithmetic_that_it_would_not_replay(arithmetic):
+    bench = Bench(CpuBackend(torch.float32, threads=1))
+    with pytest.raises(TypeError, match="Handle"):
+        bench.program(bench.backends[0], lambda ops: arithmetic(ops.empty(4)), [], {}, 1)
 
 
 @generated(short_batches, st.integers(2, 70), st.integers(0, 9), st.integers(1, 3))
 def test_norm_groups(bench, batch, width, start, groups):
     spans, (weight, gain), end = spans_of(batch), torch.randn(2, width), start + groups * width
-    inputs = bench.product(MAX_ROWS, end + 5), Norm(weight, None, 1e-5, 2)
+    inputs = bench.product(MAX_ROWS, end + 5), Norm("rms", weight, None, 1e-5, 2)
 
     def normalised(ops, x, norm):
-        ops.norm_groups(x := x.clone(), start, end, norm)
+        ops.norm_groups(x := ops.input(x.clone()), start, end, norm)
         return x
 
     bench.compare(normalised, inputs, spans, {(0, 2): Patch(width, gain=gain)})
@@ -232,13 +265,14 @@ def test_norm_groups(bench, batch, width, start, groups):
 def test_activate(bench, batch, width, function, gated):
     spans = spans_of(batch)
     x = bench.product(MAX_ROWS, 2 * width) * torch.tensor([1, 40]).repeat(width)
-    bench.compare(lambda ops, x: ops.activate(x, function, gated), [x], spans)
+    bench.compare(lambda ops, x: ops.activate(ops.input(x), function, gated), [x], spans)
 
 
 @generated(short_batches, sizes)
-def test_cap(bench, batch, width):
+def test_scale_and_cap(bench, batch, width):
     def capped(ops, x):
-        ops.cap(x := x.clone(), 30.0)
+        ops.scale(x := ops.input(x.clone()), 0.7)
+        ops.cap(x, 30.0)
         return x
 
     spans = spans_of(batch)
@@ -269,7 +303,11 @@ def test_attention(bench, steps, keys, group, size_and_rotated, window, cap):
     def capture(backend):
         cache = torch.full((10, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
         return bench.program(
-            backend, lambda ops, *a: ops.attention(*a), (qkv, heads, cache), {}, 140
+            backend,
+            lambda ops, x, *a: ops.attention(ops.input(x), *a),
+            (qkv, heads, cache),
+            {},
+            140,
         )
 
     programs, starts = list(map(capture, bench.backends)), [0, 0]

@@ -10,7 +10,7 @@ mod linear;
 mod norm;
 
 pub use attention::{Attention, BLOCK_SIZE};
-pub use elementwise::{Activate, Add, Cap, Function};
+pub use elementwise::{Activate, Add, Cap, Function, Narrow, Scale};
 pub use embed::Embed;
 pub use linear::{Linear, Part};
 pub use norm::{Norm, NormGroups};

@@ -4,8 +4,9 @@ use crate::simd::vectorized;
 use crate::{Element, View, math};
 use std::ops::Range;
 
-/// LayerNorm where there is a bias, RMSNorm where there is none.
 pub struct Norm<T> {
+    /// LayerNorm subtracts the mean, and RMSNorm does not.
+    pub is_centred: bool,
     pub x: View<f32>,
     pub weight: View<f32>,
     pub bias: Option<View<f32>>,
@@ -22,7 +23,8 @@ impl<T: Element> Op for Norm<T> {
                 patch.map_or((None, None), |patch| (patch.gain, patch.bias));
             let weight = own_weight.unwrap_or(self.weight.row(0));
             let bias = self.bias.map(|bias| own_bias.unwrap_or(bias.row(0)));
-            vectorized!(step.isa, normalize(self.x.row(row), weight, bias, self.epsilon, out));
+            let x = self.x.row(row);
+            vectorized!(step.isa, normalize(x, self.is_centred, weight, bias, self.epsilon, out));
         });
     }
 }
@@ -59,6 +61,7 @@ impl Op for NormGroups {
 #[inline(always)]
 fn normalize<T: Element>(
     x: &[f32],
+    is_centred: bool,
     weight: &[f32],
     bias: Option<&[f32]>,
     epsilon: f32,
@@ -66,7 +69,7 @@ fn normalize<T: Element>(
 ) {
     assert!(x.len() == out.len() && weight.len() == out.len());
     let width = x.len() as f32;
-    let mean = if bias.is_some() { math::sum_of(x, |x| x) / width } else { 0.0 };
+    let mean = if is_centred { math::sum_of(x, |x| x) / width } else { 0.0 };
     let scale = 1.0 / (math::sum_of(x, |x| (x - mean) * (x - mean)) / width + epsilon).sqrt();
     let rows = out.iter_mut().zip(x).zip(weight);
     if let Some(bias) = bias {
@@ -75,7 +78,7 @@ fn normalize<T: Element>(
         }
     } else {
         for ((out, x), weight) in rows {
-            *out = T::narrow(x * scale * weight);
+            *out = T::narrow((x - mean) * scale * weight);
         }
     }
 }

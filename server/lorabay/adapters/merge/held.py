@@ -10,28 +10,27 @@ from lorabay.adapters.merge.recipe import Recipe
 from lorabay.adapters.patches import Fitted, LoraBias, add_lora
 from lorabay.adapters.saved import Lora
 from lorabay.errors import AdapterError
-from lorabay.models.decoder import Decoder
-from lorabay.models.layers import Site
+from lorabay.models.sites import Site, Sites
 from lorabay.ops.patch import Patch
 
 
-def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, model: Decoder) -> Fitted:
-    sites = [model.sites[i] for i in sorted({i for _, held in adapters for i in held.patches})]
-    members = [Member(name, _loras(name, held, model)) for name, held in adapters]
-    patches = {site.index: _common_rest(adapters, site) for site in sites}
+def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, sites: Sites) -> Fitted:
+    changed = [sites[i] for i in sorted({i for _, held in adapters for i in held.patches})]
+    members = [Member(name, _loras(name, held, sites)) for name, held in adapters]
+    patches = {site.index: _common_rest(adapters, site) for site in changed}
     loras = merge(members, recipe)
     lora_biases: dict[int, LoraBias] = {}
-    for site in sites:
+    for site in changed:
         if lora := loras.get(site.name):
             bias = add_lora(patches[site.index], lora, site)
             lora_biases |= {site.index: bias} if bias else {}
     return Fitted(patches, adapters[0][1].vocabulary_size, lora_biases)
 
 
-def _loras(name: str, held: Fitted, model: Decoder) -> dict[str, Lora]:
+def _loras(name: str, held: Fitted, sites: Sites) -> dict[str, Lora]:
     loras = {}
     for index, patch in held.patches.items():
-        site, bias = model.sites[index], held.lora_biases.get(index)
+        site, bias = sites[index], held.lora_biases.get(index)
         if patch.a is not None and patch.b is not None:
             if patch.gain is not None:
                 raise AdapterError(f"{name!r} uses DoRA, which cannot be merged")

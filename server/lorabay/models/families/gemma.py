@@ -1,6 +1,7 @@
 from dataclasses import replace
 
 from lorabay.models import modern
+from lorabay.models.blocks import Block, SandwichBlock
 from lorabay.models.builder import Build
 from lorabay.models.config import Config, require
 
@@ -38,9 +39,20 @@ def _traits(config: Config) -> modern.Traits:
         qkv_bias=config.attention_bias,
         out_bias=config.attention_bias,
         activation_key="hidden_activation",
-        has_out_norms=True,
+        block=_block,
         norm_offset=1.0,
         embedding_scale=config.hidden_size**0.5,
         score_scale=config.query_pre_attn_scalar**-0.5,
         logit_cap=config.final_logit_softcapping,
+    )
+
+
+def _block(parts: modern.Parts) -> Block:
+    return SandwichBlock(
+        attention_norm=parts.norm("input_layernorm"),
+        attention=parts.attention(),
+        post_attention_norm=parts.norm("post_attention_layernorm"),
+        mlp_norm=parts.norm("pre_feedforward_layernorm"),
+        mlp=parts.mlp(),
+        post_mlp_norm=parts.norm("post_feedforward_layernorm"),
     )

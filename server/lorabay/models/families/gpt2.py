@@ -1,11 +1,11 @@
 from functools import partial
 
+from lorabay.models.blocks import Attention, Block, Mlp, PreNormBlock
 from lorabay.models.builder import Build, Builder
+from lorabay.models.cache import PagedSpec
 from lorabay.models.config import Config, read_activation, require
-from lorabay.models.decoder import Attention, Decoder, Mlp
+from lorabay.models.decoder import Decoder
 from lorabay.ops import Activation, Heads, Norm
-
-_CONV1D = {"bias": True, "transposed": True}
 
 
 def describe(config: Config) -> Build:
@@ -14,40 +14,43 @@ def describe(config: Config) -> Build:
 
 
 def _build(config: Config, activation: Activation, make: Builder) -> Decoder:
-    width, count, context_length = config.n_embd, config.n_head, config.n_positions
-    inner, size = config.n_inner or 4 * width, width // count
-    scale = size**-0.5 if config.scale_attn_weights else 1.0
+    hidden_size, num_heads, context_length = config.n_embd, config.n_head, config.n_positions
+    intermediate_size, head_dim = config.n_inner or 4 * hidden_size, hidden_size // num_heads
+    scale = head_dim**-0.5 if config.scale_attn_weights else 1.0
+    column_parallel = partial(make.column_parallel, bias=True, transposed=True)
+    row_parallel = partial(make.row_parallel, bias=True, transposed=True)
 
     def norm(name: str) -> Norm:
-        return make.norm(name, width, config.layer_norm_epsilon, bias=True)
+        return make.norm(name, "layer", hidden_size, config.layer_norm_epsilon, bias=True)
 
-    def block(index: int) -> tuple[Attention, Mlp]:
+    def block(index: int) -> Block:
         layer = f"transformer.h.{index}"
         divisor = index + 1 if config.scale_attn_by_inverse_layer_idx else 1
-        heads = make.heads(Heads(count, count, size, scale / divisor, rotary=None))
-        attention = Attention(
-            norm(f"{layer}.ln_1"),
-            make.fan_out(width, {f"{layer}.attn.c_attn": [width] * 3}, **_CONV1D),
-            heads,
-            make.fan_in(f"{layer}.attn.c_proj", width, width, **_CONV1D),
+        heads = make.heads(Heads(num_heads, num_heads, head_dim, scale / divisor))
+        return PreNormBlock(
+            attention_norm=norm(f"{layer}.ln_1"),
+            attention=Attention(
+                qkv_proj=column_parallel(hidden_size, {f"{layer}.attn.c_attn": [hidden_size] * 3}),
+                o_proj=row_parallel(f"{layer}.attn.c_proj", hidden_size, hidden_size),
+                cache_spec=PagedSpec(heads),
+            ),
+            mlp_norm=norm(f"{layer}.ln_2"),
+            mlp=Mlp(
+                up_proj=column_parallel(hidden_size, {f"{layer}.mlp.c_fc": [intermediate_size]}),
+                activation=activation,
+                down_proj=row_parallel(f"{layer}.mlp.c_proj", intermediate_size, hidden_size),
+            ),
         )
-        mlp = Mlp(
-            norm(f"{layer}.ln_2"),
-            make.fan_out(width, {f"{layer}.mlp.c_fc": [inner]}, **_CONV1D),
-            activation,
-            make.fan_in(f"{layer}.mlp.c_proj", inner, width, **_CONV1D),
-        )
-        return attention, mlp
 
     is_tied = config.tie_word_embeddings and make.tie("transformer.wte", "lm_head")
-    tokens = make.embedding("transformer.wte", config.vocab_size, width)
     return Decoder(
-        tokens=tokens,
-        positions=make.embedding("transformer.wpe", context_length, width, by_position=True),
+        embed_tokens=(tokens := make.embedding("transformer.wte", config.vocab_size, hidden_size)),
+        embed_positions=make.embedding(
+            "transformer.wpe", context_length, hidden_size, by_position=True
+        ),
         blocks=[block(index) for index in range(config.n_layer)],
         norm=norm("transformer.ln_f"),
-        head=make.head("lm_head", tokens, is_tied),
+        lm_head=(head := make.head("lm_head", tokens, is_tied)),
+        sites=make.sites(tokens, head),
         context_length=context_length,
-        sites=make.sites,
-        rank=make.rank,
     )

@@ -14,7 +14,6 @@ from lorabay.ops import Forward, Heads, Program, Span
 from lorabay.ops.gpu.batch import BLOCK_SIZE, MAX_GRAPH_ROWS, Batch, Tables
 from lorabay.ops.gpu.step import Step
 from lorabay.ops.matrix import Format
-from lorabay.parallel import ALONE, Group
 
 # A size has a graph for each, since even an empty segment launches hundreds of programs a layer.
 SEGMENT_COUNTS = (16, 32, 64, MAX_GRAPH_ROWS)
@@ -31,26 +30,28 @@ class GpuBackend:
     threads = 1
     head_rows = 128
 
-    def __init__(
-        self, dtype: torch.dtype, device: torch.device, max_rows: int, group: Group = ALONE
-    ) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, max_rows: int) -> None:
         self.format = Format(dtype, in_panels=False, device=device)
         self.samples = torch.zeros(max_rows, dtype=torch.int64, device=device)
         self.position_bytes = -(-max_rows * torch.int32.itemsize // BLOCK_SIZE)  # in `Tables`
-        self._group = group
 
     def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
-        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.keys * heads.size
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.num_kv_heads * heads.head_dim
 
     def capture(
-        self, forward: Forward, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        forward: Forward[Tensor],
+        max_rows: int,
+        arena: Tensor,
+        table: Tensor,
+        longest: int = 0,
     ) -> Program:
         dtype, _, device = self.format
         tables, sizes = Tables(max_rows, longest, device), graph_sizes(max_rows)
         graphs = _Graphs(device)
 
         def compute(batch: Batch) -> Tensor:
-            return forward(Step(batch, arena, table, self.samples, dtype, self._group))
+            return forward(Step(batch, arena, table, self.samples, dtype))
 
         def run(spans: Sequence[Span]) -> Tensor:
             if longest and len(spans) <= sizes[-1] and all(len(s.tokens) == 1 for s in spans):

@@ -29,8 +29,8 @@ class Batch:
     segment_count: int  # without padding
     tokens: Tensor
     positions: Tensor
-    slots: Tensor
-    places: Tensor
+    adapter_slots: Tensor
+    slot_mapping: Tensor  # where each token lies in the KV cache
     segments: Tensor  # [first row, count, slot, 0]
     decodes: Tensor  # [row, 1, position, where its blocks begin]
     prompts: Tensor  # [first row, count, first position, where its blocks begin]
@@ -44,7 +44,8 @@ class Tables:
 
     def fill(self, spans: Sequence[Span], padded_rows: int | None = None) -> Batch:
         """One copy, queued behind the steps that read the last batch."""
-        tokens, positions, slots, places, decodes, prompts, blocks = (list[int]() for _ in range(7))
+        tokens, positions, adapter_slots, slot_mapping = (list[int]() for _ in range(4))
+        decodes, prompts, blocks = (list[int]() for _ in range(3))
         for span in spans:
             count, end = len(span.tokens), span.start + len(span.tokens)
             for done in range(0, count, PROMPT_TILE):
@@ -52,43 +53,44 @@ class Tables:
                 (decodes if count == 1 else prompts).extend((*tile, len(blocks)))
             tokens += span.tokens
             positions += range(span.start, end)
-            slots += [-1 if span.slot is None else span.slot] * count
+            adapter_slots += [-1 if span.slot is None else span.slot] * count
             blocks += span.blocks[: -(-end // BLOCK_SIZE)]
-            places += _places(span, end)
+            slot_mapping += _slot_mapping(span, end)
 
         rows = padded_rows or len(tokens)
         segment_rows = WIDE_SEGMENT if prompts or rows > MAX_GRAPH_ROWS else NARROW_SEGMENT
-        segments = _segments(slots, segment_rows)
+        segments = _segments(adapter_slots, segment_rows)
         segment_count = len(segments) // _QUAD
         if padded_rows:
-            for table, blank in ((tokens, 0), (positions, 0), (slots, -1), (places, -1)):
+            blanks = (tokens, 0), (positions, 0), (adapter_slots, -1), (slot_mapping, -1)
+            for table, blank in blanks:
                 table += [blank] * (rows - len(table))
             segments += (0, 0, -1, 0) * (rows - segment_count)
             decodes += (0, 0, 0, 0) * (rows - len(decodes) // _QUAD)
 
         numbers: list[int] = []
         views = []
-        for table in (tokens, positions, slots, places, segments, decodes, prompts):
+        for table in (tokens, positions, adapter_slots, slot_mapping, segments, decodes, prompts):
             views.append(self._buffer[len(numbers) : len(numbers) + len(table)])
             numbers += table + [0] * (-len(table) % _QUAD)
         views[4:] = [view.view(-1, _QUAD) for view in views[4:]]
         views.append(self._buffer[len(numbers) :])
         content = torch.from_numpy(np.array(numbers + blocks, np.int32))
         self._buffer[: len(content)].copy_(upload(content, self._buffer.device))
-        return Batch(rows, max(slots) >= 0, segment_rows, segment_count, *views)
+        return Batch(rows, max(adapter_slots) >= 0, segment_rows, segment_count, *views)
 
 
-def _places(span: Span, end: int) -> list[int]:
+def _slot_mapping(span: Span, end: int) -> list[int]:
     if not span.blocks:  # as in the head's spans
         return [-1] * len(span.tokens)
     positions = range(span.start, end)
     return [span.blocks[at // BLOCK_SIZE] * BLOCK_SIZE + at % BLOCK_SIZE for at in positions]
 
 
-def _segments(slots: list[int], limit: int) -> list[int]:
+def _segments(adapter_slots: list[int], limit: int) -> list[int]:
     segments: list[int] = []
     start = 0
-    for slot, run in groupby(slots):
+    for slot, run in groupby(adapter_slots):
         end = start + len(list(run))
         for first in range(start, end, limit):
             segments += first, min(end - first, limit), slot, 0

@@ -1,6 +1,6 @@
 """Each op as launches of kernels, over one batch. Base matrix products are PyTorch's."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
@@ -12,7 +12,6 @@ from lorabay.ops import Activation, Heads, Norm, Part
 from lorabay.ops.gpu.batch import BLOCK_SIZE, NARROW_SEGMENT, PROMPT_TILE, Batch
 from lorabay.ops.gpu.kernels import attention, lora, rowwise
 from lorabay.ops.matrix import Matrix
-from lorabay.parallel import Group
 
 # The ranks that pass from shrink to expand through a buffer. Higher ones are slow.
 BUFFERED_RANKS = 512
@@ -28,20 +27,36 @@ class Step:
     table: Tensor
     samples: Tensor
     dtype: torch.dtype
-    group: Group
+
+    def input(self, rows: Tensor) -> Tensor:
+        return rows
 
     def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor:
         batch, width, block = self.batch, weight.inputs, 256
         ids, out = batch.positions if by_position else batch.tokens, self._new(width, torch.float32)
         rowwise.embed[batch.rows, cdiv(width, block)](
-            *(ids, self.samples, weight.data, out, batch.slots, self.arena, self.table, site),
+            *(
+                ids,
+                self.samples,
+                weight.data,
+                out,
+                batch.adapter_slots,
+                self.arena,
+                self.table,
+                site,
+            ),
             *(weight.outputs, scale, self._sites, width, block),
         )
         return out
 
-    def add_norm(self, total: Tensor, term: Tensor | None, norm: Norm) -> Tensor:
-        out = self._new(total.shape[1], self.dtype)
-        self._normalise(total, term, out, 0, 1, norm)
+    def add(self, residual: Tensor, hidden_states: Tensor | None) -> Tensor:
+        if hidden_states is not None:
+            residual += hidden_states
+        return residual.to(self.dtype, copy=True)
+
+    def add_norm(self, residual: Tensor, hidden_states: Tensor | None, norm: Norm) -> Tensor:
+        out = self._new(residual.shape[1], self.dtype)
+        self._normalise(residual, hidden_states, out, 0, 1, norm)
         return out
 
     def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
@@ -70,23 +85,25 @@ class Step:
         return out
 
     def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
-        batch, dims, block_heads = self.batch, _padded(heads.size), 8
-        queries, out = (self._new(heads.queries * heads.size, self.dtype) for _ in range(2))
+        batch, dims, block_heads = self.batch, _padded(heads.head_dim), 8
+        queries, out = (self._new(heads.num_heads * heads.head_dim, self.dtype) for _ in range(2))
         rotated = 0 if heads.rotary is None else heads.rotary.shape[1]
-        attention.rotate_and_store[batch.rows, cdiv(heads.queries + 2 * heads.keys, block_heads)](
-            *(qkv, queries, cache, heads.rotary, batch.positions, batch.places),
-            *(heads.queries, heads.keys, heads.size, rotated, BLOCK_SIZE, block_heads, dims),
+        all_heads = heads.num_heads + 2 * heads.num_kv_heads
+        attention.rotate_and_store[batch.rows, cdiv(all_heads, block_heads)](
+            *(qkv, queries, cache, heads.rotary, batch.positions, batch.slot_mapping),
+            *(heads.num_heads, heads.num_kv_heads, heads.head_dim, rotated),
+            *(BLOCK_SIZE, block_heads, dims),
         )
         # Tiles shrink as heads grow, to fit the 99 KiB of shared memory that every GPU has.
         keys = max(min(16384 // (dims * self.dtype.itemsize), 64), _SMALLEST_DOT)
-        group = heads.queries // heads.keys
+        group = heads.num_heads // heads.num_kv_heads
 
         def attend(tiles: Tensor, tokens: int, block: int, partials: Tensor | None) -> None:
             per_tile = cdiv(tokens * group, block)
             splits = 1 if partials is None else partials.shape[2]
-            attention.attend[len(tiles) * per_tile, heads.keys, splits](
+            attention.attend[len(tiles) * per_tile, heads.num_kv_heads, splits](
                 *(queries, cache, out, partials, tiles, batch.blocks, heads.scale),
-                *(heads.keys, group, heads.size, heads.window, heads.cap),
+                *(heads.num_kv_heads, group, heads.head_dim, heads.window, heads.cap),
                 *(BLOCK_SIZE, per_tile, block, keys, dims),
                 num_warps=8 if block * dims >= 16384 else 4,
                 num_stages=2,
@@ -95,33 +112,36 @@ class Step:
         if len(batch.prompts):
             attend(batch.prompts, PROMPT_TILE, 2 * keys, None)
         if count := len(batch.decodes):
-            splits = min(_PROGRAMS // (count * heads.keys), _MAX_SPLITS)
-            shape = (count, heads.queries, splits, heads.size + 2)
+            splits = min(_PROGRAMS // (count * heads.num_kv_heads), _MAX_SPLITS)
+            shape = (count, heads.num_heads, splits, heads.head_dim + 2)
             partials = qkv.new_empty(shape, dtype=torch.float32) if splits > 1 else None
             attend(batch.decodes, 1, _SMALLEST_DOT, partials)
             if partials is not None:
-                attention.join_splits[count, heads.queries](
-                    partials, out, batch.decodes, splits, heads.size, _MAX_SPLITS, dims
+                attention.join_splits[count, heads.num_heads](
+                    partials, out, batch.decodes, splits, heads.head_dim, _MAX_SPLITS, dims
                 )
         return out
+
+    def scale(self, x: Tensor, factor: float) -> None:
+        x.mul_(factor)
 
     def cap(self, x: Tensor, limit: float) -> None:
         x.div_(limit).tanh_().mul_(limit)
 
-    def sum_shards(self, x: Tensor) -> None:
-        self.group.sum(x)
+    def empty(self, columns: int) -> Tensor:
+        return self._new(columns, torch.float32)
 
-    def concatenate_shards(self, x: Tensor) -> Tensor:
-        self.group.concatenate(x, out := self._new(x.shape[1] * self.group.size, x.dtype))
-        return out
+    def eager(self, function: Callable[..., object], *activations: Tensor) -> None:
+        function(*(x[: self.batch.rows] for x in activations))
 
     def _normalise(
-        self, x: Tensor, term: Tensor | None, out: Tensor, start: int, groups: int, norm: Norm
+        self, x: Tensor, added: Tensor | None, out: Tensor, start: int, groups: int, norm: Norm
     ) -> None:
         block = next_power_of_2(width := len(norm.weight))
         rowwise.norm[self.batch.rows, groups](
-            *(x, term, out, norm.weight, norm.bias, self.batch.slots, self.arena, self.table),
-            *(norm.site, x.shape[1], start, norm.epsilon, self._sites, width, block),
+            *(x, added, out, norm.weight, norm.bias, self.batch.adapter_slots, self.arena),
+            *(self.table, norm.site, x.shape[1], start, norm.epsilon, self._sites, width, block),
+            norm.kind == "layer",
             # No more warps than have columns of their own, since the kernel works in place.
             num_warps=min(max(block // 512, 1), 16),
         )

@@ -65,10 +65,10 @@ def embed(
 @triton.jit(do_not_specialize=["site"])
 def norm(
     x,
-    term,  # added to x first, or None
+    added,  # added to x first, or None
     out,  # may be x
     weight,
-    bias,  # None for RMSNorm
+    bias,  # or None
     slots,
     arena,
     table,
@@ -79,6 +79,7 @@ def norm(
     SITES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
+    IS_CENTRED: tl.constexpr,  # LayerNorm, and not RMSNorm
 ):
     """Of one group of WIDTH columns, counted from `start`."""
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
@@ -86,16 +87,16 @@ def norm(
     slot = tl.load(slots + row)
     entry = find_entry(table, slot, site, SITES)
     total = tl.load(x + places, is_column, 0).to(tl.float32)
-    if term is not None:
-        total += tl.load(term + places, is_column, 0).to(tl.float32)
+    if added is not None:
+        total += tl.load(added + places, is_column, 0).to(tl.float32)
     y = total
-    if bias is not None:
+    if IS_CENTRED:
         y = tl.where(is_column, y - tl.sum(y, axis=0) / WIDTH, 0)
     y *= tl.rsqrt(tl.sum(y * y, axis=0) / WIDTH + epsilon)
     y *= vector_or(tl.load(weight + columns, is_column, 0), arena, entry, slot, GAIN, columns)
     if bias is not None:
         y += vector_or(tl.load(bias + columns, is_column, 0), arena, entry, slot, BIAS, columns)
-    if term is not None:
+    if added is not None:
         tl.store(x + places, total, is_column)
     tl.store(out + places, y.to(out.dtype.element_ty), is_column)
 

@@ -1,0 +1,59 @@
+"""What a shard needs of a model, whatever implements it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from lorabay.models.cache import CacheSpec
+from lorabay.models.sites import Sites
+from lorabay.ops import Backend, Span
+
+# Takes some of a step's tokens, by their numbers in it, and the slots of their adapters. Gives the
+# logits that follow them, in float32. Each call may overwrite the last result.
+Head = Callable[[Sequence[int], Sequence[int | None]], Tensor]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Runtime:
+    """What a model runs on, once the memory is divided."""
+
+    backend: Backend
+    arena: Tensor
+    table: Tensor
+    block_count: int
+    max_rows: int  # the tokens of a step
+    longest: int  # the tokens of a request
+
+
+class Runner(Protocol):
+    """A model with its caches."""
+
+    head_rows: int  # the most tokens in one call of the head
+
+    def widen(self, vocabulary_size: int) -> None:
+        """From now on the head gives at least that many logits."""
+
+    def forward(self, spans: Sequence[Span]) -> Head: ...
+
+
+class Model(Protocol):
+    @property
+    def sites(self) -> Sites: ...
+
+    @property
+    def context_length(self) -> int: ...
+
+    @property
+    def cache_specs(self) -> Sequence[CacheSpec]:
+        """One for each layer."""
+
+    @property
+    def position_bytes(self) -> int:
+        """What each token of the longest request costs, besides its cache."""
+
+    def activation_bytes(self, rows: int, head_rows: int) -> int:
+        """An estimate, for a device on which they are not measured."""
+
+    def bind(self, runtime: Runtime) -> Runner: ...

@@ -1,0 +1,100 @@
+"""The modules of a model that adapters may change."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from lorabay.spellings import Names, stem
+
+SiteKind = Literal["linear", "embedding", "norm"]
+
+
+@dataclass(frozen=True)
+class Split:
+    """How shards divide one axis of a matrix. Each takes an equal run of every section."""
+
+    axis: int
+    sections: tuple[int, ...]
+    shards: int
+
+    def runs(self, rank: int) -> list[slice]:
+        runs, start = [], 0
+        for section in self.sections:
+            length = section // self.shards
+            runs.append(slice(start + rank * length, start + (rank + 1) * length))
+            start += section
+        return runs
+
+    def indices(self, rank: int) -> Tensor:
+        return torch.cat([torch.arange(run.start, run.stop) for run in self.runs(rank)])
+
+
+@dataclass(frozen=True)
+class Site:
+    """One of transformers' modules, as adapters see it: whole, and on the host."""
+
+    index: int
+    name: str
+    kind: SiteKind
+    shape: tuple[int, ...]  # [outputs, inputs], [tokens, hidden_size] or a norm's [size]
+    weight: Callable[[], Tensor]  # a copy of that shape
+    bias: Tensor | None = None
+    split: Split | None = None  # None where every shard has all of it
+    transposed: bool = False  # in files, as GPT-2's are
+    offset: float = 0.0  # what a norm adds to its saved weight
+
+    @property
+    def outputs(self) -> int:
+        return self.shape[1] if self.kind == "embedding" else self.shape[0]
+
+    @property
+    def own_inputs(self) -> int:
+        """Those of a linear layer that one shard has."""
+        return self._own(1)
+
+    @property
+    def own_outputs(self) -> int:
+        return self._own(0)
+
+    def _own(self, axis: int) -> int:
+        split = self.split
+        return self.shape[axis] // (split.shards if split and split.axis == axis else 1)
+
+
+@dataclass(frozen=True)
+class Sites:
+    """All that an adapter needs to know of its base model."""
+
+    by_index: Sequence[Site]
+    tokens: Site  # the embedding
+    head: Site
+    is_tied: bool
+    idle_modules: tuple[str, ...] = ()  # how the stems begin of those that text never reaches
+
+    def __getitem__(self, index: int) -> Site:
+        return self.by_index[index]
+
+    def __iter__(self) -> Iterator[Site]:
+        return iter(self.by_index)
+
+    def __len__(self) -> int:
+        return len(self.by_index)
+
+    @property
+    def vocabulary_size(self) -> int:
+        return self.tokens.shape[0]
+
+    def find(self, spelling: str) -> str:
+        """The name of the site that it stands for, if any."""
+        return self._names.find(spelling)
+
+    def is_idle(self, name: str) -> bool:
+        return stem(name).startswith(self.idle_modules)
+
+    @cached_property
+    def _names(self) -> Names:
+        return Names(site.name for site in self)
