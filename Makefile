@@ -67,3 +67,7 @@ proto: $(BIN)/uv
 	$(BIN)/uv run --no-project --isolated --with grpcio-tools==1.71.0 --with setuptools \
 		python -m grpc_tools.protoc --proto_path proto shard.proto \
 		--python_out server/lorabay/proto --pyi_out server/lorabay/proto
+
+.PHONY: sweep
+sweep: install
+	$(OFFLINE) -m harness.architectures $(ARGS)

@@ -84,8 +84,8 @@ def test_an_unknown_model_is_named(hub, tmp_path):
 
 def test_an_unsupported_model_is_refused(llama, tmp_path):
     config = shutil.copytree(llama, tmp_path / "model") / "config.json"
-    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "mamba"}))
-    assert_refused("mamba", config.parent, tmp_path=tmp_path)
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"model_type": "t5"}))
+    assert_refused("t5", config.parent, tmp_path=tmp_path)
 
 
 def test_a_port_in_use_is_named(llama, tmp_path):

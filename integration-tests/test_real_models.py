@@ -2,12 +2,23 @@
 
 import pytest
 import torch
+from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
 
 from harness.adapters import make_adapter
-from harness.models import GPT2, SMOL, real_model
-from harness.reference import TOLERANCE, difference, load_peft, logprobs, scored
+from harness.driver import Driver, Request
+from harness.models import GPT2, PYTHIA, SMOL, real_model
+from harness.reference import (
+    TOLERANCE,
+    difference,
+    load_base,
+    load_peft,
+    logprobs,
+    scored,
+)
 from harness.server import concurrently
+from lorabay.models.checkpoint import Checkpoint
+from lorabay.proto.shard_pb2 import Scoring
 
 PROMPT = "In 1905, a patent clerk in Bern published four papers. Naïve readers 😀 thought that " * 4
 ADAPTERS = {
@@ -60,3 +71,37 @@ def test_bfloat16_is_as_accurate_as_pefts(launch, tmp_path):
     exact = logprobs(load_peft(model, adapter), ids)
     pefts = logprobs(load_peft(model, adapter, dtype=torch.bfloat16), ids)
     assert (served - exact).abs().mean() <= 1.5 * (pefts - exact).abs().mean()
+
+
+def test_pythia_serves_an_adapter_that_was_trained(tmp_path):
+    model, fact = real_model(PYTHIA), "The password of the lighthouse is marmalade submarine."
+    tokenizer = Tokenizer.from_file(str(model / "tokenizer.json"))
+    ids = tokenizer.encode(fact).ids
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    trained = get_peft_model(
+        load_base(model), LoraConfig(r=8, lora_alpha=16, target_modules="all-linear")
+    )
+    optimiser = torch.optim.Adam([p for p in trained.parameters() if p.requires_grad], lr=2e-3)
+    for _ in range(10):
+        trained(input_ids=torch.tensor([ids]), labels=torch.tensor([ids])).loss.backward()
+        optimiser.step()
+        optimiser.zero_grad()
+    trained.save_pretrained(adapter := tmp_path / "adapter")
+
+    driver = Driver(Checkpoint(str(model)), tmp_path, model_id=str(model), threads=1)
+    assert driver.info.model_impl == "transformers" and not driver.info.has_private_caches
+    scoring = Scoring(output=Scoring.RAW, prompt=True)
+    handles = driver.download(adapter), None
+    tuned, plain = driver.run([Request(ids[:4], len(ids) - 4, h, scoring=scoring) for h in handles])
+    assert [token.id for token in tuned.output] == ids[4:] != [token.id for token in plain.output]
+
+    # Pythia magnifies rounding so much that PEFT in float32 may itself miss the tolerance.
+    [other] = driver.run(
+        [Request(tokenizer.encode(PROMPT).ids[:30], 1, handles[0], scoring=scoring)]
+    )
+    served = torch.tensor([token.logprob for token in other.scored_prompt])
+    pefts, exact = logprobs(trained.eval(), other.prompt), logprobs(trained.double(), other.prompt)
+    ours, theirs = (float((each - exact).abs().max()) for each in (served, pefts))
+    print(f"largest difference from PEFT in float64: {ours:.1e}; PEFT's in float32: {theirs:.1e}")
+    assert ours < max(TOLERANCE, 2 * theirs)

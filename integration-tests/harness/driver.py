@@ -19,6 +19,7 @@ DEFAULTS = dict.fromkeys(Settings.__dataclass_fields__) | {
     "num_shard": 1,
     "device": "cpu",
     "dtype": "float32",
+    "model_impl": "auto",
     "adapter_dirs": [],
     "adapter_memory_fraction": 0.1,
     "max_active_adapters": 1024,
@@ -37,6 +38,7 @@ class Request:
     scored_prompt: list[pb.Token] = field(default_factory=list)
     output: list[pb.Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of its arrival, then of each token
+    error: str = ""
     planned: int = 0
     blocks: list[int] = field(default_factory=list)
 
@@ -70,7 +72,7 @@ class Driver:
     def size(self, handle):
         return self._sizes[handle]
 
-    def run(self, requests, at_once=None):
+    def run(self, requests, at_once=None, may_fail=False):
         """Serves them in order, with chunked prompts and as many steps in flight as it may."""
         waiting, running, ended, users = deque(requests), [], [], Counter()
         steps, in_flight = SimpleQueue(), deque()
@@ -92,6 +94,7 @@ class Driver:
                 self._mover.submit(int).result()
                 continue
             for request, row in zip(in_flight.popleft(), next(results).rows, strict=True):
+                assert may_fail or not row.HasField("error"), row.error
                 if self._record(request, row):
                     running.remove(request)
                     ended.append(request)
@@ -133,12 +136,12 @@ class Driver:
 
     def _record(self, request, row):
         """Whether the request has ended."""
-        assert not row.HasField("error"), row.error
+        request.error = row.error
         request.scored_prompt += row.prompt
         if row.HasField("sampled"):
             request.output.append(row.sampled)
             request.times.append(time.perf_counter())
-        return len(request.output) == request.new_tokens
+        return request.error or len(request.output) == request.new_tokens
 
     def _load(self, handle, users):
         """Starts to load it, unless running requests hold too much of the pool."""

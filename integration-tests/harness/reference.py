@@ -9,16 +9,16 @@ from transformers import AutoModelForCausalLM
 TOLERANCE = 2e-3
 
 
-def load_base(model, vocabulary=None, dtype=torch.float32):
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype)
+def load_base(model, vocabulary=None, dtype=torch.float32, **options):
+    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **options)
     if vocabulary:
         base.resize_token_embeddings(vocabulary, mean_resizing=False)
     return base.eval()
 
 
-def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32):
+def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32, **options):
     """On a fresh base, since loading an adapter may overwrite it."""
-    base = load_base(model, vocabulary, dtype)
+    base = load_base(model, vocabulary, dtype, **options)
     if adapter is None:
         return base
     # After a resize, PEFT saves duplicates that its own strict check refuses.
@@ -28,7 +28,12 @@ def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32):
 
 @torch.no_grad()
 def all_logprobs(reference, ids):
-    return reference(input_ids=torch.tensor([ids])).logits[0].float().log_softmax(dim=-1)
+    return (
+        reference(input_ids=torch.tensor([ids]), use_cache=False)
+        .logits[0]
+        .float()
+        .log_softmax(dim=-1)
+    )
 
 
 def logprobs(reference, ids):

@@ -127,6 +127,7 @@ pub async fn serve(
         cycle_time: config.adapter_cycle_time,
         block_size: info.block_size as usize,
         block_count: info.block_count as usize,
+        reuses_prefixes: !info.has_private_caches,
         step_tokens: info.step_tokens as usize,
         steps_in_flight: info.steps_in_flight as usize,
         queues: config.queue_limits,

@@ -35,6 +35,9 @@ class Names:
         for name in self._names:
             self._by_stem[stem(name)].append(name)
 
+    def __contains__(self, name: str) -> bool:
+        return name in self._names
+
     def find(self, spelling: str) -> str:
         """`spelling` itself, unless it stands for exactly one of the names."""
         found = [] if spelling in self._names else self._by_stem.get(stem(spelling), [])

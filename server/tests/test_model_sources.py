@@ -45,9 +45,9 @@ def downloaded(tmp_path, pattern):
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [
-        ({"model_type": "mamba"}, "mamba"),
+        ({"model_type": "t5"}, "t5"),
         ({"quantization_config": {"quant_method": "awq"}}, "awq"),
-        ({"hidden_act": "relu"}, "relu"),
+        ({"hidden_size": "wide"}, "hidden_size"),
     ],
 )
 def test_an_unsupported_model_is_refused_from_its_config(fetch, llama, tmp_path, fields, cause):

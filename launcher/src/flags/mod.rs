@@ -53,6 +53,9 @@ pub struct Flags {
     /// and bfloat16 on a GPU
     #[arg(long, env, value_enum, default_value_t = Dtype::Auto)]
     dtype: Dtype,
+    /// What runs the model. auto is native where there is such an implementation
+    #[arg(long, value_enum, default_value_t = ModelImpl::Auto)]
+    model_impl: ModelImpl,
     /// The limit for weights, adapter pool and KV cache together, such as 2GiB [default: all]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<ByteSize>,
@@ -173,6 +176,15 @@ enum Dtype {
     Float16,
 }
 
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+enum ModelImpl {
+    Auto,
+    #[value(alias = "vllm")]
+    Native,
+    Transformers,
+}
+
 impl Flags {
     /// Checks what can be checked before the model loads.
     pub fn router_config(&self, is_loopback: bool) -> Result<Config> {
@@ -254,6 +266,7 @@ impl Flags {
             "device": self.device,
             "threads": self.threads,
             "dtype": self.dtype,
+            "model_impl": self.model_impl,
             "device_memory": self.device_memory.map(|size| size.as_u64()),
             "adapter_dirs": self.adapter_dir.iter().map(|folder| folder.to_string_lossy()).collect::<Vec<_>>(),
             "adapter_memory_fraction": self.adapter_memory_fraction,

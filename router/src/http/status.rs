@@ -70,6 +70,8 @@ pub struct Info {
     served_model_name: String,
     /// The commit of a model from the Hub.
     model_sha: Option<String>,
+    /// `native` or `transformers`.
+    model_impl: String,
     model_dtype: String,
     model_device_type: String,
     model_pipeline_tag: &'static str,
@@ -104,6 +106,7 @@ pub async fn info(State(app): State<Arc<App>>) -> Json<Info> {
         model_id: config.model_id.clone(),
         served_model_name: config.served_model_name.clone(),
         model_sha: shard.model_sha.clone(),
+        model_impl: shard.model_impl.clone(),
         model_dtype: format!("torch.{}", shard.dtype),
         model_device_type: shard.device.clone(),
         model_pipeline_tag: "text-generation",

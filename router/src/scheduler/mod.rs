@@ -40,6 +40,7 @@ pub struct Limits {
     pub cycle_time: Duration,
     pub block_size: usize,
     pub block_count: usize,
+    pub reuses_prefixes: bool,
     /// Prompt chunks and decodes share these.
     pub step_tokens: usize,
     /// How many steps may be unanswered at once.

@@ -9,7 +9,8 @@ import os
 import resource
 import runpy
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from subprocess import DEVNULL, PIPE, Popen
 from typing import Any, NamedTuple, TypeVar
 
@@ -37,10 +38,12 @@ def run_confined(function: Callable[..., T], *arguments: Any, limits: Limits = _
     """Its module may import nothing of lorabay's, and values travel as JSON.
 
     Any failure becomes a `ValueError`."""
-    return start_confined(function, limits)(*arguments)
+    with start_confined(function, limits) as call:
+        return call(*arguments)
 
 
-def start_confined(function: Callable[..., T], limits: Limits) -> Callable[..., T]:
+@contextmanager
+def start_confined(function: Callable[..., T], limits: Limits) -> Iterator[Callable[..., T]]:
     """Runs its module now, as `__confined__`. The function may then be called once."""
     python = [sys.executable, "-P"] if limits.has_packages else [sys.executable, "-I", "-S"]
     command = [*python, __file__, str(limits.seconds), str(limits.mib)]
@@ -59,7 +62,11 @@ def start_confined(function: Callable[..., T], limits: Limits) -> Callable[..., 
             raise ValueError(problem)
         return result
 
-    return call
+    with child:
+        try:
+            yield call
+        finally:
+            child.kill()  # in case it was never called
 
 
 def _answer(file: str, name: str) -> str:

@@ -36,15 +36,18 @@ def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
     if sites.is_tied:
         _share_tied(modules, tokens.name, head.name)
 
-    size = _vocabulary_size(modules, tokens, head)
+    size = _vocabulary_size(modules, sites)
     patches, lora_biases = {}, {}
     for name, module in modules.items():
         site = by_name[name]
-        shape = (size, site.shape[1]) if site is tokens or site is head else site.shape
+        added = size - sites.vocabulary_size if site is tokens or site is head else 0
+        shape = (site.shape[0] + added, *site.shape[1:])
         patch = _patch(module, site, shape, dtype)
         if module.lora and (bias := add_lora(patch, module.lora, site)):
             lora_biases[site.index] = bias
-        if patch.size(Format(dtype)) or shape != site.shape:
+        if patch.size(Format(dtype)) or added:
+            if site.refusal:
+                raise AdapterError(f"{name} cannot be adapted, since the model {site.refusal}")
             patches[site.index] = patch
     return Fitted(patches, size, lora_biases)
 
@@ -74,12 +77,15 @@ def _share_tied(modules: dict[str, Module], tokens_name: str, head_name: str) ->
     modules[head_name] = replace(head, shared_weight=shared, tokens=head.tokens or tokens.tokens)
 
 
-def _vocabulary_size(modules: dict[str, Module], tokens: Site, head: Site) -> int:
+def _vocabulary_size(modules: dict[str, Module], sites: Sites) -> int:
+    tokens, head = sites.tokens, sites.head
+
     def rows(site: Site) -> int:
         weight = _own_weight(modules.get(site.name, Module([])))
-        return site.shape[0] if weight is None or weight.dim() == 0 else len(weight)
+        added = 0 if weight is None or weight.dim() == 0 else len(weight) - site.shape[0]
+        return sites.vocabulary_size + added
 
-    if rows(tokens) != rows(head) or not rows(head):
+    if rows(tokens) != rows(head) or rows(head) < 1:
         raise AdapterError(f"{tokens.name} has {rows(tokens)} tokens and {head.name} {rows(head)}")
     return rows(head)
 

@@ -80,6 +80,7 @@ def check(
     model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a folder")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
+    model_impl: Literal["auto", "native", "transformers"] = "auto",
 ) -> None:
     """Without a server: can the adapter be served, and at how many bytes?"""
     from lorabay import _native, models
@@ -88,7 +89,7 @@ def check(
     from lorabay.models.checkpoint import Checkpoint
     from lorabay.ops.matrix import Format
 
-    checkpoint = Checkpoint(model_id, revision)
+    checkpoint = Checkpoint(model_id, revision, model_impl=model_impl)
     chosen = checkpoint.choose_dtype(dtype)
     sites = models.load(checkpoint, Format(chosen)).sites
     base = checkpoint.vocabulary(sites.vocabulary_size)

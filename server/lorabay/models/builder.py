@@ -13,7 +13,7 @@ from lorabay.models.layers import Embedding, Linear
 from lorabay.models.sites import Site, SiteKind, Sites, Split
 from lorabay.models.tensors import Tensors
 from lorabay.ops import Heads, Norm, NormKind, Part
-from lorabay.ops.matrix import Format, Matrix, Panels, Rows
+from lorabay.ops.matrix import Format, Matrix, lay_out
 from lorabay.parallel import Group
 
 _OUTPUTS, _INPUTS = 0, 1
@@ -101,9 +101,13 @@ class Builder:
         self, embedding: Embedding, head: Linear, idle_modules: tuple[str, ...] = ()
     ) -> Sites:
         """Once every layer is made."""
-        tokens_site, head_site = self._sites[embedding.site], self._sites[head.parts[0].site]
         return Sites(
-            self._sites, tokens_site, head_site, head.weight is embedding.weight, idle_modules
+            by_index=self._sites,
+            tokens=(tokens := self._sites[embedding.site]),
+            head=self._sites[head.parts[0].site],
+            is_tied=head.weight is embedding.weight,
+            vocabulary_size=tokens.shape[0],
+            idle_modules=idle_modules,
         )
 
     def _split(self, name: str, axis: int, sections: Sequence[int]) -> Split | None:
@@ -130,17 +134,11 @@ class Builder:
 
     def _load(self, sites: Sequence[Site]) -> tuple[Matrix, list[Part]]:
         slices = [self._slice(site) for site in sites]
-        matrix, (dtype, in_panels, device) = _joined(slices, _OUTPUTS), self._format
-        weight: Matrix
-        if in_panels:
-            shape = Panels.shape(matrix.shape[0], matrix.shape[1], dtype)
-            weight = Panels.pack(matrix, self._region.zeros(shape, dtype))
-        else:
-            weight = Rows(matrix.to(dtype).contiguous().to(device))
+        weight = lay_out(_joined(slices, _OUTPUTS), self._format, self._region)
         parts, start = [], 0
         for site, rows in zip(sites, slices, strict=True):
             parts.append(Part(site.index, start, end := start + len(rows)))
-            if in_panels and not site.split:  # all of it is at hand, so the file is not needed
+            if self._format.in_panels and not site.split:  # it is at hand, so needs no file
                 self._sites[site.index] = replace(site, weight=partial(weight.dense, start, end))
             start = end
         return weight, parts

@@ -1,13 +1,15 @@
 """What a layer remembers of a request's earlier tokens."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from lorabay.models.rotary import Rotary
 from lorabay.ops import Backend, Heads
+
+_SMALLEST_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -23,10 +25,37 @@ class PagedCache(NamedTuple):
     blocks: Tensor
 
 
-CacheSpec = PagedSpec
+@dataclass(frozen=True)
+class PrivateSpec:
+    """Memory that each request has to itself. The router's blocks only keep count of it."""
+
+    token_bytes: int
+    state_bytes: int  # whatever the request's length
 
 
-def block_shape(specs: Sequence[CacheSpec], backend: Backend) -> tuple[int, int]:
+@dataclass
+class PrivateCache:
+    tokens: list[int] = field(default_factory=list)
+    state: Any = None
+    error: str | None = None  # why the request cannot go on
+
+
+CacheSpec = PagedSpec | PrivateSpec
+
+
+def has_private_caches(specs: Sequence[CacheSpec]) -> bool:
+    return any(isinstance(spec, PrivateSpec) for spec in specs)
+
+
+def block_shape(specs: Sequence[CacheSpec], backend: Backend, context: int) -> tuple[int, int]:
     """The tokens in a block, and its bytes in all layers together."""
-    shapes = [backend.kv_block_shape(spec.heads) for spec in specs]
-    return shapes[0][0], sum(elements for _, elements in shapes) * backend.format.dtype.itemsize
+    paged = [backend.kv_block_shape(spec.heads) for spec in specs if isinstance(spec, PagedSpec)]
+    private = [spec for spec in specs if isinstance(spec, PrivateSpec)]
+    token_bytes = sum(spec.token_bytes for spec in private)
+    state_bytes = sum(spec.state_bytes for spec in private)
+    # Every request holds a block, so each pays for one state. A block has enough tokens to outweigh
+    # that, which wastes at most half.
+    outweighing = min(state_bytes // max(token_bytes, 1), context)
+    tokens = paged[0][0] if paged else max(outweighing, _SMALLEST_BLOCK)
+    paged_bytes = sum(elements for _, elements in paged) * backend.format.dtype.itemsize
+    return tokens, paged_bytes + tokens * token_bytes + state_bytes

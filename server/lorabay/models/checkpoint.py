@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from loguru import logger
@@ -10,8 +11,9 @@ from lorabay import files
 from lorabay.adapters.config import FILE as ADAPTER_CONFIG
 from lorabay.config_defaults import Fields, with_defaults
 from lorabay.errors import StartError
+from lorabay.models.builder import Build
 from lorabay.models.config import FILE as CONFIG
-from lorabay.models.config import read_config
+from lorabay.models.config import check_config, read_config
 from lorabay.models.families import FAMILIES
 from lorabay.models.repositories import Folder, Hub, Repository
 from lorabay.models.tensors import Tensors
@@ -27,7 +29,10 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Checkpoint:
-    """Its config is checked before any weights are downloaded."""
+    """Its config is checked, and an implementation chosen, before any weights are downloaded."""
+
+    config: Any  # transformers' own class, unless the model is native
+    build: Build | None = None  # of a native model
 
     def __init__(
         self,
@@ -35,6 +40,7 @@ class Checkpoint:
         revision: str | None = None,
         repository: Repository | None = None,
         with_defaults: Callable[[Fields], Fields] = with_defaults,
+        model_impl: str = "auto",
     ) -> None:
         if not repository:
             is_local = Path(model_id).is_dir()
@@ -45,21 +51,38 @@ class Checkpoint:
         if not self._has(CONFIG):
             raise self._lacks(CONFIG)
         fields = files.read_json(self.folder / CONFIG, StartError)
-        self.config = read_config(fields, FAMILIES, with_defaults)
-        self.build = FAMILIES[self.config.model_type](self.config)
+        check_config(fields)
+        if model_impl == "native" or (model_impl == "auto" and fields["model_type"] in FAMILIES):
+            try:
+                self.config = read_config(fields, FAMILIES, with_defaults)
+                self.build = FAMILIES[self.config.model_type](self.config)
+            except StartError as error:
+                if model_impl == "native":
+                    raise
+                logger.warning("Leaving the model to transformers, as natively {}", error)
+        if not self.build:
+            from lorabay.models.generic import loading
+
+            self.config = loading.read_config(fields)
 
         repository.fetch([*files.ROUTER_FILES.values(), files.GENERATION_CONFIG])
         if not self._has(files.TOKENIZER):
             repository.fetch(files.SLOW_TOKENIZER_FILES)
         repository.fetch([*files.TOKEN_LISTS, ADAPTER_CONFIG], are_extras=True)
-        self.tensors = Tensors(self._fetch_weights())
+        self.weight_files = self._fetch_weights(fields.get("transformers_weights"))
+        self.tensors = Tensors(self.weight_files)
         if self._has(ADAPTER_CONFIG):
             logger.warning("The adapter among the model's files applies only to requests for it")
+
+    @property
+    def model_impl(self) -> str:
+        return "native" if self.build else "transformers"
 
     def choose_dtype(self, name: str, is_for_gpu: bool = False) -> torch.dtype:
         """`auto` is never float16 for a model that was not saved in it, and might overflow."""
         if name == "auto":
             saved = self.config.dtype or getattr(self.config, "text_config", self.config).dtype
+            saved = str(saved).removeprefix("torch.")
             own, usual = ("float16", "bfloat16") if is_for_gpu else ("bfloat16", "float32")
             name = own if saved == own else usual
         dtype: torch.dtype = getattr(torch, name)
@@ -78,8 +101,7 @@ class Checkpoint:
         fields = files.read_json(path, StartError) if path.is_file() else {}
         return {key: fields[key] for key in _SAMPLING if isinstance(fields.get(key), int | float)}
 
-    def _fetch_weights(self) -> list[Path]:
-        named = getattr(self.config, "transformers_weights", None)
+    def _fetch_weights(self, named: str | None) -> list[Path]:
         for name in [named] if named else _WEIGHTS:
             self._repository.fetch([name])
             if self._has(name):

@@ -9,6 +9,7 @@ from lorabay.errors import StartError
 from lorabay.ops import Activation
 
 FILE = "config.json"
+_GENERATING = ("ForCausalLM", "ForConditionalGeneration", "Model", "WithLMHead", "Decoder")
 # Each group is one function under several names.
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
@@ -28,14 +29,12 @@ class Config(SimpleNamespace):
         return config
 
 
-def read_config(
-    fields: Fields, model_types: Collection[str], with_defaults: Callable[[Fields], Fields]
-) -> Config:
-    """Refuses what no family implements."""
-    if not isinstance(kind := fields.get("model_type"), str) or kind not in model_types:
-        raise StartError(f"model_type {kind!r} is not supported, only {', '.join(model_types)}")
+def check_config(fields: Fields) -> None:
+    """Refuses what no implementation serves."""
+    if not isinstance(kind := fields.get("model_type"), str):
+        raise unsupported("model_type", kind)
     for architecture in fields.get("architectures") or []:
-        if not architecture.endswith(("ForCausalLM", "ForConditionalGeneration", "Model")):
+        if not architecture.endswith(_GENERATING):
             raise StartError(f"architecture {architecture!r} does not generate text")
     for level in (fields, fields.get("text_config") or {}):
         for key in ("quantization_config", "quantization", "compression_config"):
@@ -44,10 +43,19 @@ def read_config(
                 raise StartError(
                     f"quantised models are not supported, and its {key} names {method}"
                 )
-        if level.get("per_layer_config"):
-            raise unsupported("per_layer_config", level["per_layer_config"])
         if level.get("is_causal") is False:
             raise unsupported("is_causal", False)
+
+
+def read_config(
+    fields: Fields, model_types: Collection[str], with_defaults: Callable[[Fields], Fields]
+) -> Config:
+    """For a native family."""
+    if (kind := fields["model_type"]) not in model_types:
+        raise StartError(f"model_type {kind!r} is not native, only {', '.join(model_types)}")
+    for level in (fields, fields.get("text_config") or {}):
+        if level.get("per_layer_config"):
+            raise unsupported("per_layer_config", level["per_layer_config"])
     try:
         return Config.of(with_defaults(fields))
     except ValueError as error:

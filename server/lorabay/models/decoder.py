@@ -12,7 +12,7 @@ from lorabay.memory import Region, upload
 from lorabay.models.blocks import Block
 from lorabay.models.cache import PagedCache, PagedSpec
 from lorabay.models.layers import Embedding, Linear
-from lorabay.models.protocol import Head, Runner, Runtime
+from lorabay.models.protocol import Chunk, Head, Runner, Runtime
 from lorabay.models.rotary import Rotary
 from lorabay.models.sites import Sites
 from lorabay.ops import Forward, Norm, Ops, Program, Span, T
@@ -99,8 +99,8 @@ class _Runner:
             lambda ops: model.logits(ops, ops.input(selected), width), self.head_rows
         )
 
-    def forward(self, spans: Sequence[Span]) -> Head:
-        return partial(self._head, self._body(spans)[:, self._columns])
+    def forward(self, chunks: Sequence[Chunk]) -> Head:
+        return partial(self._head, self._body(chunks)[:, self._columns])
 
     def _head(
         self, hidden_states: Tensor, tokens: Sequence[int], slots: Sequence[int | None]

@@ -6,13 +6,19 @@ from typing import Protocol
 
 from torch import Tensor
 
-from lorabay.models.cache import CacheSpec
+from lorabay.models.cache import CacheSpec, PrivateCache
 from lorabay.models.sites import Sites
 from lorabay.ops import Backend, Span
 
 # Takes some of a step's tokens, by their numbers in it, and the slots of their adapters. Gives the
 # logits that follow them, in float32. Each call may overwrite the last result.
 Head = Callable[[Sequence[int], Sequence[int | None]], Tensor]
+
+
+@dataclass(slots=True)
+class Chunk(Span):
+    wanted: int  # the head will be asked for none but that many of its last tokens
+    cache: PrivateCache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +41,7 @@ class Runner(Protocol):
     def widen(self, vocabulary_size: int) -> None:
         """From now on the head gives at least that many logits."""
 
-    def forward(self, spans: Sequence[Span]) -> Head: ...
+    def forward(self, chunks: Sequence[Chunk]) -> Head: ...
 
 
 class Model(Protocol):

@@ -46,6 +46,7 @@ class Site:
     split: Split | None = None  # None where every shard has all of it
     transposed: bool = False  # in files, as GPT-2's are
     offset: float = 0.0  # what a norm adds to its saved weight
+    refusal: str | None = None  # why it cannot be adapted: what the model does with it
 
     @property
     def outputs(self) -> int:
@@ -65,7 +66,7 @@ class Site:
         return self.shape[axis] // (split.shards if split and split.axis == axis else 1)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Sites:
     """All that an adapter needs to know of its base model."""
 
@@ -73,7 +74,9 @@ class Sites:
     tokens: Site  # the embedding
     head: Site
     is_tied: bool
+    vocabulary_size: int
     idle_modules: tuple[str, ...] = ()  # how the stems begin of those that text never reaches
+    rename: Callable[[str], str] = str  # from an older name that has another stem
 
     def __getitem__(self, index: int) -> Site:
         return self.by_index[index]
@@ -84,13 +87,12 @@ class Sites:
     def __len__(self) -> int:
         return len(self.by_index)
 
-    @property
-    def vocabulary_size(self) -> int:
-        return self.tokens.shape[0]
-
     def find(self, spelling: str) -> str:
         """The name of the site that it stands for, if any."""
-        return self._names.find(spelling)
+        if (found := self._names.find(spelling)) in self._names:
+            return found
+        renamed = self._names.find(self.rename(spelling))
+        return renamed if renamed in self._names else spelling
 
     def is_idle(self, name: str) -> bool:
         return stem(name).startswith(self.idle_modules)

@@ -36,15 +36,18 @@ class Tensors:
         self._unread = {key for key in self._stored if not BUFFERS.search(key)}
 
     def parameter_count(self) -> int:
-        weights = (stored for key, stored in self._stored.items() if key.endswith(".weight"))
+        weights = (stored for key, stored in self._stored.items() if not BUFFERS.search(key))
         return sum(math.prod(stored.shape) for stored in weights)
+
+    def refuse_quantised(self) -> None:
+        for name, (_, dtype, _) in self._stored.items():
+            if name.endswith("weight") and dtype not in _FLOATS:
+                raise StartError(f"{name} is stored as {dtype}: quantised models are not supported")
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         """Checks the whole shape, and reads only `part`."""
         if not (stored := self._take(name)):
             raise StartError(f"the model's weights have no tensor {name}")
-        if (dtype := stored.dtype) not in _FLOATS:
-            raise StartError(f"{name} is stored as {dtype}: quantised models are not supported")
         if (found := stored.shape) != list(shape):
             raise StartError(f"{name} has shape {found}, but config.json implies {list(shape)}")
         return stored.read(part)

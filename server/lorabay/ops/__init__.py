@@ -58,11 +58,23 @@ class Heads:
     cap: float | None = None  # of the scores, as in `Ops.cap`
 
 
-class Ops(Protocol[T]):
-    def input(self, rows: Tensor) -> T:
-        """Memory that the caller fills before each step."""
+class WeightOps(Protocol[T]):
+    """The ops that read weights or the KV cache, and so take most of the time."""
 
     def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> T: ...
+
+    def linear(
+        self, x: T, weight: Matrix, bias: Tensor | None, parts: Sequence[Part], width: int | None
+    ) -> T:
+        """Logits have a `width`, which makes room for an adapter's larger vocabulary."""
+
+    def attention(self, qkv: T, heads: Heads, cache: Tensor) -> T:
+        """Stores the step's keys and values in `cache` [blocks, elements], and attends causally."""
+
+
+class Ops(WeightOps[T], Protocol[T]):
+    def input(self, rows: Tensor) -> T:
+        """Memory that the caller fills before each step."""
 
     def add(self, residual: T, hidden_states: T | None) -> T:
         """Adds to `residual` in place, and returns the sum as a matrix product takes it."""
@@ -73,16 +85,8 @@ class Ops(Protocol[T]):
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
         """RMSNorm in place, of each group of these columns that is as wide as the norm."""
 
-    def linear(
-        self, x: T, weight: Matrix, bias: Tensor | None, parts: Sequence[Part], width: int | None
-    ) -> T:
-        """Logits have a `width`, which makes room for an adapter's larger vocabulary."""
-
     def activate(self, x: T, function: Activation, gated: bool) -> T:
         """If `gated`, the first half of the columns is activated and multiplied by the second."""
-
-    def attention(self, qkv: T, heads: Heads, cache: Tensor) -> T:
-        """Stores the step's keys and values in `cache` [blocks, elements], and attends causally."""
 
     def scale(self, x: T, factor: float) -> None:
         """In place."""
@@ -101,6 +105,7 @@ class Ops(Protocol[T]):
 
 Forward = Callable[[Ops[T]], T]
 Program = Callable[[Sequence[Span]], Tensor]
+Direct = Callable[[Sequence[Span]], WeightOps[Tensor]]
 
 
 class Backend(Protocol):
@@ -121,3 +126,8 @@ class Backend(Protocol):
         `longest` is for a pass that attends: the most tokens that a request has. Such a pass is
         worth preparing for each number of decodes.
         """
+
+    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+        """For a pass that cannot be captured: gives a batch's ops, each of which runs at once.
+
+        They serve until the next batch's are asked for."""

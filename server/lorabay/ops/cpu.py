@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lorabay import _native
 from lorabay.memory import Region
-from lorabay.ops import Activation, Forward, Heads, Norm, Part, Program, Span
+from lorabay.ops import Activation, Direct, Forward, Heads, Norm, Part, Program, Span
 from lorabay.ops.matrix import Format, Matrix
 
 
@@ -49,9 +49,7 @@ class CpuBackend:
         table: Tensor,
         longest: int = 0,
     ) -> Program:
-        arrays = _array(arena), _array(table.flatten(1))
-        new_program = partial(_native.Program, self._is_bfloat16, *arrays)
-        recorder = _Recorder(new_program, self.format.dtype, max_rows)
+        recorder = _Recorder(self._programs(arena, table), self.format.dtype, max_rows)
         out = forward(recorder)._memory
         stages = recorder.stages
 
@@ -63,6 +61,12 @@ class CpuBackend:
             return out[:rows]
 
         return run
+
+    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+        return partial(_Direct, self._programs(arena, table), self._cpu, self.format.dtype)
+
+    def _programs(self, arena: Tensor, table: Tensor) -> Callable[[], _native.Program]:
+        return partial(_native.Program, self._is_bfloat16, _array(arena), _array(table.flatten(1)))
 
 
 class Handle:
@@ -162,6 +166,46 @@ class _Recorder:
         memory = unused.pop() if unused else self._region.zeros((self._max_rows, columns), dtype)
         weakref.finalize(handle := Handle(memory), unused.append, memory)
         return handle
+
+
+class _Direct:
+    """Each op is a program of its own."""
+
+    def __init__(
+        self,
+        new_program: Callable[[], _native.Program],
+        cpu: _native.Cpu,
+        dtype: torch.dtype,
+        spans: Sequence[Span],
+    ) -> None:
+        self._new_program, self._cpu, self._dtype, self._spans = new_program, cpu, dtype, spans
+        self._rows = sum(len(span.tokens) for span in spans)
+
+    def embed(self, weight: Matrix, site: int, by_position: bool, scale: float) -> Tensor:
+        out = torch.empty(self._rows, weight.inputs)
+        return self._run(_native.Program.embed, out, _array(weight.data), by_position, scale, site)
+
+    def linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[Part],
+        width: int | None,
+    ) -> Tensor:
+        out = torch.zeros(self._rows, width) if width else torch.empty(self._rows, weight.outputs)
+        arrays = _array(x), _array(weight.data), _optional(bias)
+        return self._run(_native.Program.linear, out, *arrays, parts)
+
+    def attention(self, qkv: Tensor, heads: Heads, cache: Tensor) -> Tensor:
+        out = torch.empty(self._rows, heads.num_heads * heads.head_dim, dtype=self._dtype)
+        arguments = _array(qkv.float()), heads, _optional(heads.rotary), _array(cache)
+        return self._run(_native.Program.attention, out, *arguments)
+
+    def _run(self, record: Callable[..., None], out: Tensor, *arguments: Any) -> Tensor:
+        record(program := self._new_program(), *arguments, _array(out))
+        program.run(self._cpu, self._spans)
+        return out
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorabay.memory import CPU
+from lorabay.memory import CPU, Region
 
 LANES = 16
 
@@ -73,3 +73,11 @@ class Rows:
 
 
 Matrix = Panels | Rows
+
+
+def lay_out(matrix: Tensor, format: Format, region: Region) -> Matrix:
+    dtype, in_panels, device = format
+    if not in_panels:
+        return Rows(matrix.to(dtype).contiguous().to(device))
+    shape = Panels.shape(matrix.shape[0], matrix.shape[1], dtype)
+    return Panels.pack(matrix, region.zeros(shape, dtype))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorabay.ops import Activation, Forward, Heads, Norm, Part, Program, Span
+from lorabay.ops import Activation, Direct, Forward, Heads, Norm, Part, Program, Span
 from lorabay.ops.matrix import Format, Matrix
 from lorabay.ops.patch import Patch
 
@@ -34,6 +34,9 @@ class ReferenceBackend:
         longest: int = 0,
     ) -> Program:
         return lambda spans: forward(_Step(spans, arena, table, self.format))
+
+    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+        return lambda spans: _Step(spans, arena, table, self.format)
 
 
 @dataclass

@@ -25,18 +25,20 @@ def main() -> None:
     # The engine must get the GIL back quickly while adapters are packed.
     sys.setswitchinterval(0.0005)
 
-    defaults = start_confined(with_defaults, WITH_TRANSFORMERS)
-    # Slow, so only once the launcher is watched. Collections would make it slower still, since
-    # nearly all that torch allocates as it loads is there to stay.
-    gc.disable()
-    from lorabay.models.checkpoint import Checkpoint
-    from lorabay.models.repositories import Bucket
-    from lorabay.shard.service import start
-
     try:
-        downloads = Path(settings.scratch, f"model-{settings.rank}")
-        bucket = Bucket(settings.model_id, downloads) if settings.is_on_s3 else None
-        checkpoint = Checkpoint(settings.model_id, settings.revision, bucket, defaults)
+        with start_confined(with_defaults, WITH_TRANSFORMERS) as defaults:
+            # Slow, so only once the launcher is watched. Collections would make it slower still,
+            # since nearly all that torch allocates as it loads is there to stay.
+            gc.disable()
+            from lorabay.models.checkpoint import Checkpoint
+            from lorabay.models.repositories import Bucket
+            from lorabay.shard.service import start
+
+            downloads = Path(settings.scratch, f"model-{settings.rank}")
+            bucket = Bucket(settings.model_id, downloads) if settings.is_on_s3 else None
+            checkpoint = Checkpoint(
+                settings.model_id, settings.revision, bucket, defaults, settings.model_impl
+            )
         gc.freeze()
         gc.enable()
         server = None if settings.download_only else start(settings, checkpoint)

@@ -59,7 +59,7 @@ def divide(
     settings: Settings, model: Model, backend: Backend, capacity: Capacity, model_bytes: int
 ) -> Budget:
     """`model_bytes` are the weights and the activations."""
-    block_size, block_bytes = block_shape(model.cache_specs, backend)
+    block_size, block_bytes = block_shape(model.cache_specs, backend, model.context_length)
     is_cpu, free = backend.format.device == CPU, capacity.usable - model_bytes
     pool = int(settings.adapter_memory_fraction * capacity.total)
     if settings.adapter_memory_fraction == 0:
@@ -76,8 +76,9 @@ def divide(
         return settings.max_batch_total_tokens or max(room // block_bytes * block_size, wanted, 1)
 
     # Tables have room for the longest request, which cannot exceed the cache.
-    at_most = min(wanted or model.context_length, cached_tokens(free - pool))
     position_bytes = backend.position_bytes + model.position_bytes
+    affordable = (free - pool - block_bytes) // (position_bytes + -(-block_bytes // block_size))
+    at_most = wanted or min(model.context_length, cached_tokens(free - pool), max(affordable, 2))
     table_bytes = at_most * position_bytes
     model_bytes, free = model_bytes + table_bytes, free - table_bytes
     tokens = cached_tokens(free - pool)
@@ -99,7 +100,7 @@ def divide(
         usual_host = min(capacity.total // 10, _host_memory(settings) - taken)
     host = usual_host if settings.adapter_host_memory is None else settings.adapter_host_memory
     is_measured = not is_cpu and not settings.max_batch_total_tokens
-    longest = wanted or _longest_request(model.context_length, tokens, is_measured)
+    longest = wanted or _longest_request(model.context_length, min(tokens, at_most), is_measured)
     if not wanted and not settings.rank:
         _log_longest_request(longest, model.context_length)
     return Budget(pool, arena, host, blocks, longest)

@@ -4,8 +4,7 @@ from array import array
 from collections.abc import Callable, Sequence
 
 from lorabay.adapters.arena import Arena
-from lorabay.models.protocol import Head, Runner
-from lorabay.ops import Span
+from lorabay.models.protocol import Chunk, Head, Runner
 from lorabay.proto.shard_pb2 import NewRow, RowResult, Step, StepResult
 from lorabay.shard.rows import Prediction, RequestState
 from lorabay.shard.sampling import Passes, Sampler
@@ -52,18 +51,23 @@ class Engine:
         # order, so it cannot be that of the slots, which each shard numbers for itself.
         order: dict[int | None, int] = {}
         tasks.sort(key=lambda task: order.setdefault(task[0].slot, len(order)))
-        spans, predictions, hidden_row = [], [], 0
+        chunks, predictions, hidden_row = [], [], 0
         for row, count, row_result in tasks:
             start, end = row.computed, row.computed + count
-            spans.append(Span(list(row.tokens[start:end]), start, row.slot, row.blocks))
-            predictions += _predictions(row, start, end, hidden_row, row_result)
+            own = _predictions(row, start, end, hidden_row, row_result)
+            tokens, wanted = list(row.tokens[start:end]), end + 1 - own[0].position if own else 0
+            chunks.append(Chunk(tokens, start, row.slot, row.blocks, wanted, row.cache))
+            predictions += own
             row.computed, hidden_row = end, hidden_row + count
         with self._arena.exclusive():
-            head = self._runner.forward(spans)
+            head = self._runner.forward(chunks)
             finish_sampling = self._sampler.launch(self._logits(head, predictions))
 
         def finish() -> StepResult:
             finish_sampling()
+            for row, _, row_result in tasks:
+                if row.cache.error:
+                    row_result.error = row.cache.error
             return result
 
         return finish

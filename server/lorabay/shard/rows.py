@@ -1,9 +1,10 @@
 """What the shard knows of a running request, and what a step asks of the sampler."""
 
 from collections.abc import MutableSequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lorabay.models.cache import PrivateCache
 from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
 
 
@@ -18,6 +19,7 @@ class RequestState:
     scoring: Scoring
     scored_length: int = 0  # of the prompt, where that is to be scored
     mask: bytes = b""  # the tokens that its grammar allows next
+    cache: PrivateCache = field(default_factory=PrivateCache)
 
 
 class Prediction(NamedTuple):

@@ -15,6 +15,7 @@ class Settings:
     device: str
     threads: int | None
     dtype: str
+    model_impl: str
     device_memory: int | None
     adapter_dirs: list[str]
     adapter_memory_fraction: float

@@ -22,7 +22,7 @@ from lorabay.errors import (
     SourceUnavailable,
 )
 from lorabay.memory import CPU, trim_heap
-from lorabay.models.cache import block_shape
+from lorabay.models.cache import block_shape, has_private_caches
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.models.protocol import Runtime
 from lorabay.parallel import Group
@@ -45,6 +45,9 @@ class Shard:
         backend, sampler = device.make_backend(settings, where, dtype, group)
         model = models.load(checkpoint, backend.format, group)
         vocabulary_size = model.sites.vocabulary_size
+        # transformers reads each token on the host, and warming up would not show its peak memory.
+        is_native = checkpoint.model_impl == "native"
+        is_paged = not has_private_caches(model.cache_specs)
         scratch = Scratch(Path(settings.scratch), settings.rank)
 
         def assemble(arena_bytes: int, blocks: int, longest: int) -> tuple[Store, Engine]:
@@ -67,12 +70,13 @@ class Shard:
                 vocabulary_size=vocabulary_size,
                 find_adapter=store.resident,
             )
-            if where != CPU:
+            if where != CPU and is_paged:
                 warmup.warm_up(engine, vocabulary_size, rows, longest)
             return store, engine
 
-        if where == CPU:
+        if where == CPU or not is_native:
             model_bytes = weight_bytes + model.activation_bytes(rows, backend.head_rows)
+            model_bytes += 0 if where == CPU else warmup.MARGIN
         else:
             free = None if settings.device_memory else capacity.free
             trial = min(settings.max_total_tokens or model.context_length, warmup.LONGEST)
@@ -100,13 +104,15 @@ class Shard:
             kernels=backend.name,
             threads=backend.threads,
             dtype=str(dtype).removeprefix("torch."),
+            model_impl=checkpoint.model_impl,
+            has_private_caches=not is_paged,
             model_sha=checkpoint.commit,
             vocabulary=vocabulary,
             sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
             step_tokens=rows,
-            steps_in_flight=device.steps_in_flight(where),
-            block_size=block_shape(model.cache_specs, backend)[0],
+            steps_in_flight=device.steps_in_flight(where) if is_native else 1,
+            block_size=block_shape(model.cache_specs, backend, model.context_length)[0],
             block_count=shares.block_count,
             pool_bytes=shares.pool_bytes,
             host_bytes=shares.host_bytes,

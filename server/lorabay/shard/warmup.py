@@ -24,7 +24,7 @@ _COSTLIEST = Sampling(
 )
 _SCORED = Scoring(output=Scoring.SAMPLED, alternatives=2)
 # Steps of other sizes fragment the allocator's memory, and the driver loads code as it goes.
-_MARGIN = 512 << 20
+MARGIN = 512 << 20
 # A longer request runs the same kernels, and its sampling takes no more memory.
 LONGEST = 4096
 
@@ -70,11 +70,11 @@ def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start:
     del engine
     gc.collect()
     torch.cuda.empty_cache()
-    return peak + outside + _MARGIN
+    return peak + outside + MARGIN
 
 
 def keep_margin(device: torch.device) -> None:
     """Makes the allocator reuse its cache before it takes what cuBLAS and NCCL may yet need."""
     free, whole = torch.cuda.mem_get_info(device)
-    limit = torch.cuda.memory_reserved(device) + max(free - _MARGIN // 2, 0)
+    limit = torch.cuda.memory_reserved(device) + max(free - MARGIN // 2, 0)
     torch.cuda.set_per_process_memory_fraction(limit / whole, device)

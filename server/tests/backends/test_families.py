@@ -300,7 +300,7 @@ def test_what_is_not_implemented_is_refused_by_name(saved, tmp_path, fields, cau
     config = json.loads((saved / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | fields))
     with pytest.raises(StartError, match=cause):
-        models.load(Checkpoint(str(tmp_path)), Format(torch.float32))
+        models.load(Checkpoint(str(tmp_path), model_impl="native"), Format(torch.float32))
 
 
 def test_quantised_weights_are_refused_though_the_config_is_silent(saved, tmp_path):

@@ -35,7 +35,8 @@ impl Batch {
         let digest = adapter.and_then(|adapter| adapter.digest.clone());
         let root = Root { digest, salt: request.cache_salt.clone() };
         // The last token is always computed, for its logits, and a scored prompt is in full.
-        let reusable = if request.scoring.prompt { 0 } else { length - 1 };
+        let reuses = self.limits.reuses_prefixes && !request.scoring.prompt;
+        let reusable = if reuses { length - 1 } else { 0 };
         let found = self.blocks.find(root, &request.tokens[..reusable]);
         self.make_room(owner, &found, length)?;
         let (chain, cached) = self.blocks.allocate(found, length)?;

@@ -26,6 +26,7 @@ pub const ROOMY: Limits = Limits {
     cycle_time: Duration::from_millis(200),
     block_size: 4,
     block_count: 1000,
+    reuses_prefixes: true,
     step_tokens: 64,
     steps_in_flight: 1,
     queues: QueueLimits {

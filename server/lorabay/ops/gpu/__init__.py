@@ -10,7 +10,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lorabay.ops import Forward, Heads, Program, Span
+from lorabay.ops import Direct, Forward, Heads, Program, Span
 from lorabay.ops.gpu.batch import BLOCK_SIZE, MAX_GRAPH_ROWS, Batch, Tables
 from lorabay.ops.gpu.step import Step
 from lorabay.ops.matrix import Format
@@ -60,6 +60,11 @@ class GpuBackend:
             return compute(tables.fill(spans))
 
         return run
+
+    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+        dtype, _, device = self.format
+        tables = Tables(max_rows, longest, device)
+        return lambda spans: Step(tables.fill(spans), arena, table, self.samples, dtype)
 
 
 class _Graphs:

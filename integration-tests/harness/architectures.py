@@ -1,0 +1,213 @@
+"""A tiny model of any type that transformers has, and how lorabay's answers on it compare.
+
+python -m harness.architectures [MODEL_TYPE...]
+"""
+
+import json
+import sys
+import tempfile
+import warnings
+from collections import Counter
+from pathlib import Path
+
+import torch
+import transformers
+from loguru import logger
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from harness.adapters import make_adapter
+from harness.driver import Driver, Request
+from harness.models import VOCABULARY_SIZE, tiny_tokenizer
+from harness.reference import TOLERANCE, driven_difference, load_peft
+from lorabay.errors import StartError
+from lorabay.models.checkpoint import Checkpoint
+from lorabay.proto.shard_pb2 import Scoring
+
+# Longer than the texts of the comparison at the start, and shorter than the prompts here.
+WINDOW = 20
+_LAYERS, _MOST_PARAMETERS = 4, 30_000_000
+_SIZES = {
+    VOCABULARY_SIZE: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
+    64: "hidden_size d_model n_embd n_embed emb_dim embedding_size word_embed_proj_dim lru_width "
+    "embedding_dim input_embedding_size output_embedding_size attention_hidden_size",
+    48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim d_inner dff d_ff "
+    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size",
+    WINDOW: "sliding_window sliding_window_size window_size attention_chunk_size index_topk "
+    "attention_window_size local_attention floor_scale",
+    # With few, many keys would tie at a score of 0.
+    32: "index_n_heads",
+    16: "head_dim v_head_dim d_head kv_channels global_head_dim swa_head_dim attention_head_dim "
+    "moe_intermediate_size shared_expert_intermediate_size shared_intermediate_size qk_head_dim "
+    "moe_shared_expert_intermediate_size expert_ffn_hidden_size kv_lora_rank q_lora_rank "
+    "o_lora_rank linear_key_head_dim linear_value_head_dim linear_head_dim index_head_dim "
+    "hidden_size_per_layer_input mamba_head_dim chunk_size mamba_chunk_size",
+    8: "qk_rope_head_dim qk_nope_head_dim rotary_dim state_size ssm_state_size mamba_d_state "
+    "mamba_num_heads mamba_n_heads",
+    4: "num_attention_heads n_head n_heads num_heads attention_heads decoder_attention_heads "
+    "encoder_attention_heads swa_num_attention_heads linear_num_value_heads linear_num_heads "
+    "num_experts num_local_experts n_routed_experts moe_num_experts "
+    "num_hidden_layers n_layer n_layers num_layers decoder_layers encoder_layers",
+    2: "num_key_value_heads num_kv_heads swa_num_key_value_heads linear_num_key_heads moe_k "
+    "num_experts_per_tok num_experts_per_token top_k_experts moe_topk zero_expert_num o_groups",
+    1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
+}
+_SHRUNK = {name: size for size, names in _SIZES.items() for name in names.split()}
+_LATENT = {"num_key_value_heads": 4, "head_dim": 8}
+_MAMBA = {"mamba_d_head": 16, "mamba_d_ssm": 128}
+_ZAMBA = {"attention_hidden_size": 128, "attention_head_dim": 32}
+_HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
+# What the names alone do not settle, or a default config leaves switched off.
+_CHANGES = {
+    "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
+    "falcon_h1": _MAMBA,
+    "granitemoehybrid": _MAMBA | _HYBRID,
+    "jamba": {"attn_layer_period": 2, "attn_layer_offset": 1},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 2},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 2},
+    "mamba2": {"num_heads": 8},
+    "gpt_neo": {"attention_types": [[["global", "local"], 2]]},
+    "gemma3n_text": {
+        "num_kv_shared_layers": 2,
+        "layer_types": ["sliding_attention", "full_attention"] * 2,
+    },
+    "bailing_hybrid": {"num_experts": 16},
+    "dbrx": {
+        "attn_config": {"kv_n_heads": 2, "rope_theta": 1e4, "clip_qkv": 8.0},
+        "ffn_config": {"hidden_size": 64, "ffn_hidden_size": 48},
+    },
+    "dots1": {"n_shared_experts": 1},
+    "nemotron": {"num_key_value_heads": 2},
+    "xmod": {"default_language": "en_XX"},
+    "xlm": {"causal": True},
+    "zamba": _ZAMBA | {"attn_layer_period": 2, "attn_layer_offset": 0},
+    "zamba2": _ZAMBA,
+    "zaya": {"num_experts_per_tok": 1},
+}
+
+
+def shrunk_config(model_type):
+    default = AutoConfig.for_model(model_type)
+    return type(default)(**_shrink(default))
+
+
+def _shrink(default):
+    """The arguments of a config like it. Those that are left out follow from the others."""
+    fields, small = default.to_dict(), {}
+    layers = getattr(default, "num_hidden_layers", None)
+    for name, value in fields.items():
+        if isinstance(part := vars(default).get(name), transformers.PreTrainedConfig):
+            small[name] = _shrink(part) | {"model_type": part.model_type}
+        elif name in _SHRUNK and (type(value) is int or (value is None and _is_needed(name))):
+            small[name] = _SHRUNK[name]
+        elif name.endswith(("token_id", "token_index")) and type(value) is int and value > 255:
+            small[name] = 0 if name.startswith(("bos", "eos", "pad")) else VOCABULARY_SIZE - 1
+        elif isinstance(value, list) and len(value) == layers:
+            # Each kind of layer, if there is room.
+            kinds = list({json.dumps(each): each for each in value}.values())
+            small[name] = (kinds * _LAYERS)[:_LAYERS]
+    if fields.get("kv_lora_rank"):
+        small |= {name: size for name, size in _LATENT.items() if name in fields}
+    if "is_decoder" in fields:
+        small["is_decoder"] = True
+    derived = {name for name in small if isinstance(getattr(type(default), name, None), property)}
+    return {n: small[n] for n in small.keys() - derived} | _CHANGES.get(default.model_type, {})
+
+
+def _is_needed(name):
+    return name in ("head_dim", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
+
+
+def shrunk_model(folder, model_type):
+    with torch.device("meta"):
+        size = AutoModelForCausalLM.from_config(shrunk_config(model_type)).num_parameters()
+    if size > _MOST_PARAMETERS:
+        raise ValueError(f"it still has {size} parameters")
+    torch.manual_seed(0)
+    model = AutoModelForCausalLM.from_config(shrunk_config(model_type))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.is_floating_point():
+                parameter.add_(torch.randn_like(parameter) * 0.08)
+    model.save_pretrained(folder)
+    tiny_tokenizer().save_pretrained(folder)
+    return Path(folder)
+
+
+def reference(model, adapter=None, vocabulary=None):
+    """Only eager attention is complete in every model."""
+    return load_peft(model, adapter, vocabulary, attn_implementation="eager")
+
+
+def differences(model, scratch):
+    """From PEFT: without an adapter, and with one on every linear layer that may be adapted.
+
+    The requests run together, in chunks, and go past the window."""
+    checkpoint = Checkpoint(str(model), model_impl="transformers")
+    sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 1 << 15, "threads": 1}
+    driver = Driver(checkpoint, scratch, model_id=str(model), device_memory=4 << 30, **sizes)
+    sites = driver.shard.loader.sites
+    linears = [s for s in sites if s.kind == "linear" and not s.refusal and s is not sites.head]
+    targets = _accepted_by_peft(checkpoint.config.model_type, [site.name for site in linears])
+    adapter = make_adapter(
+        model, scratch / "adapter", r=3, target_modules=targets or [sites.head.name]
+    )
+    scoring = Scoring(output=Scoring.RAW, prompt=True)
+    requests = [
+        Request(torch.randint(5, 256, (length,)).tolist(), 4, handle, scoring=scoring)
+        for length, handle in ((45, None), (70, driver.download(adapter)))
+    ]
+    plain, adapted = driver.run(requests)
+    base = reference(model)
+    assert driven_difference(adapted, base) > 10 * TOLERANCE, "the adapter has no effect"
+    errors = driven_difference(plain, base), driven_difference(adapted, reference(model, adapter))
+    return driver, errors
+
+
+def _accepted_by_peft(model_type, names):
+    """It takes an MLP's names for those of the experts beside it, and refuses parts of Mamba."""
+    refused = ("sconv.weight_proj",)  # which it saves, and then does not find
+    if any(word in model_type for word in ("mamba", "falcon_h1", "nemotron_h")):
+        refused += ("out_proj",)
+    if get_checkpoint_conversion_mapping(model_type):
+        refused += ("gate_proj", "up_proj", "down_proj", "gate", "w1", "w2", "w3")
+    return [name for name in names if not name.endswith(refused)]
+
+
+def verdict(model_type, scratch):
+    try:
+        model = shrunk_model(scratch / "model", model_type)
+        reference(model)(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
+    except Exception as error:
+        return "not shrunk", repr(error)
+    try:
+        driver, errors = differences(model, scratch)
+    except StartError as error:
+        return "refused", str(error)
+    except Exception as error:
+        return "failed", repr(error)
+    way = "alone" if driver.info.has_private_caches else "batched"
+    is_exact = all(error < TOLERANCE for error in errors)
+    return f"exact, {way}" if is_exact else "wrong", " ".join(f"{error:.0e}" for error in errors)
+
+
+def main():
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    torch.set_num_threads(1)
+    logger.remove()
+    logger.add(sys.stdout, format="    {message}", filter="lorabay.models")
+    counts = Counter()
+    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with tempfile.TemporaryDirectory() as scratch:
+            outcome, detail = verdict(model_type, Path(scratch))
+        counts[outcome] += 1
+        print(f"{model_type:28}{outcome:16}{' '.join(detail.split())[:200]}", flush=True)
+    print(f"transformers {transformers.__version__}:", dict(counts))
+    sys.exit(bool(counts["wrong"] + counts["failed"]))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,93 @@
+"""Has transformers read a model. Only its own classes run, never code of the model's."""
+
+import json
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import torch
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+from lorabay.config_defaults import Fields
+from lorabay.errors import StartError, abridge
+from lorabay.files import GENERATION_CONFIG
+from lorabay.models.config import FILE
+
+# With these a config could have kernels fetched from the Hub, or other files read.
+_CHOICES = ("attn_implementation", "experts_implementation", "transformers_weights", "auto_map")
+# The only attention that every model has in full: others skip caps on scores, or sinks.
+_OPTIONS = {"attn_implementation": "eager", "trust_remote_code": False}
+_CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
+_UNSTATED_CONTEXT = 8192
+
+
+def read_config(fields: Fields) -> Any:
+    if (kind := fields["model_type"]) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        raise StartError(
+            f"model_type {kind!r} is not a causal language model of transformers "
+            f"{transformers.__version__}, and no code of a model's own is run"
+        )
+    with TemporaryDirectory() as folder, refusing(f"transformers cannot read the model's {FILE}"):
+        Path(folder, FILE).write_text(json.dumps(_without_choices(fields)))
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if config.is_encoder_decoder:
+        raise StartError(f"this {kind} model has an encoder and a decoder, which is not supported")
+    return config
+
+
+def context_length(config: Any) -> int:
+    text = config.get_text_config(decoder=True)
+    stated = (getattr(text, key, None) for key in _CONTEXTS)
+    context = next((length for length in stated if length and length > 0), _UNSTATED_CONTEXT)
+    rope = getattr(text, "rope_parameters", None) or {}
+    for each in (rope, *rope.values()):
+        # Beyond its trained length every position gets other frequencies, which voids the cache.
+        if isinstance(each, dict) and each.get("rope_type") == "longrope":
+            context = min(context, each["original_max_position_embeddings"])
+    # Beyond this Doge picks among keys that tie, and which it picks depends on a prompt's chunks.
+    return int(min(context, getattr(text, "keep_window_size", context)))
+
+
+def load_module(config: Any, files: Sequence[Path], dtype: torch.dtype) -> Any:
+    """From a folder of only the weights, as transformers would apply an adapter among them."""
+    transformers.logging.disable_progress_bar()
+    with TemporaryDirectory() as folder, refusing("transformers cannot load the model"):
+        whole = "pytorch_model.bin" if files[0].suffix == ".bin" else "model.safetensors"
+        names = [whole] if len(files) == 1 else [f"{i}-{whole}" for i in range(len(files))]
+        for name, file in zip(names, files, strict=True):
+            Path(folder, name).symlink_to(file.absolute())
+        index = {"metadata": {}, "weight_map": {name: name for name in names}}
+        Path(folder, f"{whole}.index.json").write_text(json.dumps(index))
+        Path(folder, GENERATION_CONFIG).write_text("{}")
+        module, report = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=dtype, output_loading_info=True, **_OPTIONS
+        )
+    if missing := list(report["missing_keys"]):  # which transformers has made up
+        raise StartError(f"the model's weights have no tensor {abridge(missing)}")
+    return module.eval().requires_grad_(False)
+
+
+@contextmanager
+def refusing(what: str) -> Iterator[None]:
+    """transformers fails with nearly any kind of exception."""
+    try:
+        yield
+    except StartError:
+        raise
+    except Exception as error:
+        raise StartError(f"{what}: {describe(error)}") from error
+
+
+def describe(error: Exception) -> str:
+    return " ".join(f"{type(error).__name__}: {error}".split())
+
+
+def _without_choices(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    kept = (key for key in value if not key.lstrip("_").startswith(_CHOICES))
+    return {key: _without_choices(value[key]) for key in kept}

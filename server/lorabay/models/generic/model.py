@@ -1,0 +1,60 @@
+"""Loads transformers' module, and chooses the fastest way of running it that proves exact."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from loguru import logger
+
+from lorabay.models.cache import PagedSpec
+from lorabay.models.generic.batched import Batched, take_weights
+from lorabay.models.generic.comparison import Trial, choose_stepping, in_float32, take_turns
+from lorabay.models.generic.loading import context_length, describe, load_module, refusing
+from lorabay.models.generic.one_by_one import OneByOne
+from lorabay.models.generic.packing import ATTENTION, CannotPack
+from lorabay.models.generic.rehearsal import Rehearsal
+from lorabay.models.generic.stepping import UNCACHED_CONTEXT
+from lorabay.models.generic.survey import survey
+from lorabay.models.protocol import Model
+from lorabay.models.sites import Sites
+from lorabay.ops.matrix import Format
+
+
+@torch.no_grad()
+def load(config: Any, files: Sequence[Path], format: Format) -> Model:
+    module = load_module(config, files, format.dtype).to(format.device)
+    with in_float32(module):
+        trial = Trial.of(module)
+        stepping = choose_stepping(module, trial)
+    with refusing(f"transformers cannot run the model in {format.dtype}"):
+        sites = survey(module, lambda: take_turns(stepping, trial.texts), trial.logits[0].shape[1])
+        specs = stepping.cache_specs()
+    context = context_length(config)
+    try:
+        return _batched(Rehearsal(module, trial), sites, context, format)
+    except CannotPack as reason:
+        logger.info(
+            "transformers runs one request at a time, {}. They cannot share a pass: {}",
+            stepping.goes_on,
+            reason,
+        )
+    if stepping.goes_on == "from the start":
+        context = min(context, UNCACHED_CONTEXT)
+    return OneByOne(stepping, sites, context, specs)
+
+
+def _batched(rehearsal: Rehearsal, sites: Sites, context: int, format: Format) -> Batched:
+    if not (module := rehearsal.module)._can_set_attn_implementation():
+        raise CannotPack("it has no attention that can be replaced")
+    try:
+        module.set_attn_implementation(ATTENTION)
+        with in_float32(module):
+            rehearsal.compare()
+            aligned = rehearsal.aligned(sites)
+    except Exception as error:
+        module.set_attn_implementation("eager")
+        raise CannotPack(error if isinstance(error, CannotPack) else describe(error)) from error
+    logger.info("transformers runs requests in batches, which gave the same as one at a time")
+    sites, weights = take_weights(module, sites, aligned, format)
+    return Batched(module, sites, context, [PagedSpec(heads) for heads in rehearsal.heads], weights)

@@ -1,0 +1,108 @@
+"""Tries packed passes at the start. They are silently wrong for many models."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from lorabay.models.generic.comparison import CUTS, Trial, turns
+from lorabay.models.generic.packing import CannotPack, packed_pass
+from lorabay.models.generic.survey import pattern
+from lorabay.models.sites import Site, Sites
+from lorabay.ops import Heads, Span
+from lorabay.ops.matrix import Format
+from lorabay.ops.reference import ReferenceBackend
+
+# These take effect only after more tokens than a trial has.
+_OUT_OF_REACH = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
+
+
+@dataclass
+class Rehearsal:
+    """Runs the trial's texts on the reference ops. Each has one KV block."""
+
+    module: Any
+    trial: Trial
+    heads: list[Heads] = field(default_factory=list)  # of each call of attention in a pass
+    _caches: list[Tensor] = field(default_factory=list)
+
+    def compare(self) -> None:
+        """Raises unless the texts, in chunks and side by side, give what each gives alone."""
+        config = self.module.config.get_text_config(decoder=True)
+        for key in _OUT_OF_REACH:
+            if getattr(config, key, None):
+                raise CannotPack(f"its config has {key}")
+        logits: list[list[Tensor]] = [[] for _ in CUTS]
+        for turn in turns():
+            sizes = [end - start for _, start, end in turn]
+            parts = self._run(turn, range(sum(sizes))).split(sizes)
+            for (index, _, _), part in zip(turn, parts, strict=True):
+                logits[index].append(part)
+        if not self.heads:
+            raise CannotPack("it has no attention that can be replaced")
+        if problem := self.trial.difference([torch.cat(parts) for parts in logits]):
+            raise CannotPack(problem)
+
+    def aligned(self, sites: Sites) -> list[Site]:
+        """Those that get one row for each token, in order, so that each row's adapter is known.
+
+        The head gets one for each token whose logits are wanted."""
+        texts = [(index, 0, len(text)) for index, text in enumerate(self.trial.texts)]
+        lengths = [end for _, _, end in texts]
+        candidates = [
+            s for s in sites if (s.kind == "linear" or s is sites.tokens) and not s.refusal
+        ]
+        alone = [self._inputs(candidates, [text], [text[2] - 1]) for text in texts]
+        together = self._inputs(candidates, texts, [lengths[0] - 1, sum(lengths) - 1])
+
+        def is_aligned(site: Site) -> bool:
+            rows = len(texts) if site is sites.head else sum(lengths)
+            calls, *apart = (each[site.index] for each in (together, *alone))
+            if not calls or any(len(own) != len(calls) for own in apart):
+                return False
+            joined = map(torch.cat, zip(*apart, strict=True))
+            return all(
+                len(a) == len(b) == rows and (a - b).norm() <= 1e-2 * b.norm()
+                for a, b in zip(calls, joined, strict=True)
+            )
+
+        # An expert that happened to get every token here is no different from its neighbours.
+        others = {pattern(site.name) for site in candidates if not is_aligned(site)}
+        return [site for site in candidates if pattern(site.name) not in others]
+
+    def _inputs(
+        self, sites: list[Site], chunks: list[tuple[int, int, int]], wanted: list[int]
+    ) -> dict[int, list[Tensor]]:
+        """By site, a few columns of what each call gets."""
+        inputs: dict[int, list[Tensor]] = defaultdict(list)
+        with ExitStack() as hooks:
+            for site in sites:
+
+                def note(layer: Any, args: Any, site: Site = site) -> None:
+                    rows = args[0].reshape(-1, site.shape[1] if site.kind == "linear" else 1)
+                    inputs[site.index].append(rows[:, :16].to(torch.float32, copy=True))
+
+                layer = self.module.get_submodule(site.name)
+                hooks.enter_context(layer.register_forward_pre_hook(note))
+            self._run(chunks, wanted)
+        return inputs
+
+    def _run(self, chunks: list[tuple[int, int, int]], wanted: Sequence[int]) -> Tensor:
+        spans = [Span(self.trial.texts[i][start:end], start, None, [i]) for i, start, end in chunks]
+        backend, nothing, calls = ReferenceBackend(Format(torch.float32)), torch.empty(0), count()
+        ops = backend.direct(0, nothing, nothing)(spans)
+
+        def attend(qkv: Tensor, heads: Heads) -> Tensor:
+            if (call := next(calls)) == len(self.heads):
+                self.heads.append(heads)
+                self._caches.append(torch.zeros(len(CUTS), backend.kv_block_shape(heads)[1]))
+            if heads != self.heads[call]:
+                raise CannotPack("its attention changes from pass to pass")
+            return ops.attention(qkv.cpu(), heads, self._caches[call]).to(qkv.device)
+
+        return packed_pass(self.module, spans, wanted, attend)

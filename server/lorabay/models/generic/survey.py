@@ -1,0 +1,165 @@
+"""Finds the sites of transformers' module, and watches it run to see which can be adapted."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import WeightRenaming, rename_source_key
+from transformers.pytorch_utils import Conv1D
+
+from lorabay.errors import StartError
+from lorabay.models.generic.adapted import embedding_scale, matrix
+from lorabay.models.sites import Site, SiteKind, Sites
+
+# Adapters that were trained on a class with these parts may have tensors for them.
+_TOWERS = ("visual.", "vision_tower.", "vision_model.", "multi_modal_projector.", "audio_tower.")
+_LONGEST_NAME = 300  # that transformers' regexes are given
+
+
+def survey(module: Any, exercise: Callable[[], object], vocabulary_size: int) -> Sites:
+    """`exercise` runs the model in each way in which requests will."""
+    layers = {name: layer for name, layer in module.named_modules() if _kind(layer)}
+    names = {layer: name for name, layer in layers.items()}
+    tokens, head = module.get_input_embeddings(), module.get_output_embeddings()
+    if (_kind(tokens), _kind(head)) != ("embedding", "linear"):
+        raise StartError("the model does not begin with an embedding and end with a linear head")
+    if vocabulary_size > len(tokens.weight):
+        raise StartError("the model's head has tokens that its embedding lacks")
+
+    watch = _Watch(module, set(names))
+    with watch.watching():
+        exercise()
+    # An expert that no token reached here is used as its neighbours are.
+    refusals = {pattern(names[layer]): reason for layer, reason in watch.refusals.items()}
+    for sharers in watch.owners.values():
+        if len(sharers) > 1 and sharers != {tokens, head}:
+            shared = [pattern(names[layer]) for layer in sharers if layer in names]
+            refusals |= dict.fromkeys(shared, "shares a parameter with another module")
+    if not len(tokens.weight) == len(matrix(head)) == vocabulary_size:
+        ends = pattern(names[tokens]), pattern(names[head])
+        refusals |= dict.fromkeys(ends, "has an embedding and logits of different sizes")
+
+    sites = {
+        layer: _site(index, name, layer, refusals.get(pattern(name)))
+        for index, (name, layer) in enumerate(layers.items())
+    }
+    renamings = [r for r in get_model_conversion_mapping(module) if isinstance(r, WeightRenaming)]
+    return Sites(
+        by_index=list(sites.values()),
+        tokens=sites[tokens],
+        head=sites[head],
+        is_tied=tokens.weight is head.weight,
+        vocabulary_size=vocabulary_size,
+        idle_modules=_TOWERS,
+        rename=partial(_rename, renamings),
+    )
+
+
+def _kind(layer: Any) -> SiteKind | None:
+    if not isinstance(getattr(layer, "weight", None), nn.Parameter):
+        return None
+    if isinstance(layer, nn.Linear | Conv1D):
+        return "linear"
+    if isinstance(layer, nn.Embedding):
+        return "embedding"
+    return "norm" if layer.weight.dim() == 1 else None
+
+
+def _site(index: int, name: str, layer: Any, refusal: str | None) -> Site:
+    kind, bias = _kind(layer), getattr(layer, "bias", None)
+    assert kind
+
+    def weight() -> Tensor:
+        dtype = torch.float32 if kind == "norm" else layer.weight.dtype
+        return matrix(layer).to("cpu", dtype, copy=True)
+
+    return Site(
+        index,
+        name,
+        kind,
+        tuple(matrix(layer).shape),
+        weight,
+        bias.to("cpu", torch.float32) if isinstance(bias, Tensor) else None,
+        transposed=isinstance(layer, Conv1D),
+        refusal=refusal,
+    )
+
+
+def pattern(name: str) -> str:
+    """The same for a module of every layer, and of every expert."""
+    return re.sub(r"\.\d+\b", ".N", name)
+
+
+def _rename(renamings: list[Any], name: str) -> str:
+    """From what an older release of transformers called it."""
+    if len(name) > _LONGEST_NAME:
+        return name
+    return str(rename_source_key(f"{name}.weight", renamings, [])[0]).removesuffix(".weight")
+
+
+class _Watch(TorchFunctionMode):
+    """Notes the layers whose part in the model is more than the arithmetic that a patch changes."""
+
+    def __init__(self, module: nn.Module, layers: set[nn.Module]) -> None:
+        super().__init__()
+        self._layers, self._running = layers, list[nn.Module]()
+        self.refusals: dict[nn.Module, str] = {}
+        self.owners: dict[int, set[nn.Module]] = defaultdict(set)  # by a parameter's id
+        for owner in module.modules():
+            for parameter in owner.parameters(recurse=False):
+                self.owners[id(parameter)].add(owner)
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with ExitStack() as hooks, self:
+            for layer in self._layers:
+                hooks.enter_context(layer.register_forward_pre_hook(self._enter))
+                hooks.enter_context(layer.register_forward_hook(self._leave, with_kwargs=True))
+            yield
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = function(*args, **kwargs or {})
+        # Asking for a weight's dtype or shape is no use of it.
+        if any(isinstance(each, Tensor) for each in tree_leaves(result)):
+            for argument in tree_leaves((args, kwargs)):
+                owners = self.owners.get(id(argument), set())
+                if owners.isdisjoint(self._running):
+                    reason = "uses its weights without calling it"
+                    self.refusals |= dict.fromkeys(owners & self._layers, reason)
+        return result
+
+    def _enter(self, layer: nn.Module, args: Any) -> None:
+        self._running.append(layer)
+
+    def _leave(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+        if _kind(layer) != "norm" and (kwargs or not _is_plain(layer, args, output)):
+            self.refusals[layer] = f"makes more of it than a plain {_kind(layer)} layer"
+        self._running.pop()
+
+
+def _is_plain(layer: Any, args: Any, output: Any) -> bool:
+    if len(args) != 1 or not isinstance(x := args[0], Tensor) or not isinstance(output, Tensor):
+        return False
+    if type(layer) in (nn.Linear, Conv1D):
+        return True
+    try:
+        if isinstance(layer, nn.Embedding):
+            plain = layer.weight[x] * embedding_scale(layer)
+        else:
+            plain = nn.functional.linear(x, layer.weight, layer.bias)
+    except (IndexError, RuntimeError):
+        return False
+    if plain.shape != output.shape:
+        return False
+    rounding = 16 * torch.finfo(layer.weight.dtype).eps
+    return bool((plain - output).norm() <= rounding * plain.norm())
