@@ -52,6 +52,15 @@ def context_length(config: Any) -> int:
     return int(min(context, getattr(text, "keep_window_size", context)))
 
 
+def empty_module(config: Any) -> Any:
+    """Its weights have shapes, and no memory."""
+    kind = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
+    if kind.config_class is config.sub_configs.get("text_config"):
+        config = config.text_config
+    with torch.device("meta"), refusing("transformers cannot build the model"):
+        return kind._from_config(config, attn_implementation="eager")
+
+
 def load_module(config: Any, files: Sequence[Path], dtype: torch.dtype) -> Any:
     """From a folder of only the weights, as transformers would apply an adapter among them."""
     transformers.logging.disable_progress_bar()
