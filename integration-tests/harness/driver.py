@@ -157,6 +157,12 @@ class Driver:
         self._loads[handle] = self._loads.pop(handle, None) or self._move(handle, pb.Move.DEVICE)
         return True
 
+    def preload(self, handles):
+        """Otherwise steps depend on when each load ends, and those of two shards would differ."""
+        for handle in handles:
+            self._load(handle, Counter(handles))
+        self._mover.submit(int).result()
+
     def evict(self, handle):
         del self._loads[handle]
         self.evictions += 1

@@ -9,7 +9,9 @@ import torch
 from huggingface_hub import snapshot_download
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
-from transformers import AutoConfig, AutoModelForCausalLM, Gemma3Config, PreTrainedTokenizerFast
+from transformers import AutoConfig, Gemma3Config, Mistral3Config, PreTrainedTokenizerFast
+
+from harness.reference import auto_class
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -48,7 +50,8 @@ def tiny_config(family="llama", **changes):
 
 def tiny_model(folder, family="llama", *, config=None, file_size="1GB", **changes):
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(config or tiny_config(family, **changes))
+    config = config or tiny_config(family, **changes)
+    model = auto_class(config).from_config(config)
     with torch.no_grad():
         # Larger than at initialisation, so that the output depends on the whole context.
         for parameter in model.parameters():
@@ -59,9 +62,11 @@ def tiny_model(folder, family="llama", *, config=None, file_size="1GB", **change
 
 
 def with_vision(text_config):
-    """The config of a Gemma 3 that has that text model."""
+    """The config of a Gemma 3 or a Mistral 3 that has that text model."""
     vision = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
     vision |= {"num_attention_heads": 1, "image_size": 8, "patch_size": 4}
+    if text_config.model_type != "gemma3_text":
+        return Mistral3Config(text_config=text_config, vision_config=vision)
     return Gemma3Config(text_config=text_config, vision_config=vision, mm_tokens_per_image=4)
 
 

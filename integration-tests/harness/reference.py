@@ -4,13 +4,19 @@ import re
 
 import torch
 from peft import PeftModel, load_peft_weights
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOLERANCE = 2e-3
 
 
+def auto_class(config):
+    return AutoModelForImageTextToText if config.model_type == "mistral3" else AutoModelForCausalLM
+
+
 def load_base(model, vocabulary=None, dtype=torch.float32, **options):
-    base = AutoModelForCausalLM.from_pretrained(model, dtype=dtype, **options)
+    base = auto_class(AutoConfig.from_pretrained(model)).from_pretrained(
+        model, dtype=dtype, **options
+    )
     if vocabulary:
         base.resize_token_embeddings(vocabulary, mean_resizing=False)
     return base.eval()

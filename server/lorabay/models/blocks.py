@@ -9,6 +9,7 @@ from typing import Protocol
 
 from lorabay.models.cache import PagedCache, PagedSpec
 from lorabay.models.layers import Linear
+from lorabay.models.queries import QkTransform
 from lorabay.ops import Activation, Norm, Ops, T
 
 
@@ -17,14 +18,12 @@ class Attention:
     qkv_proj: Linear
     o_proj: Linear
     cache_spec: PagedSpec
-    qk_norms: tuple[Norm, Norm] | None = None  # of each query, and of each key
+    qk_transform: QkTransform | None = None
 
     def __call__(self, ops: Ops[T], hidden_states: T, cache: PagedCache) -> T:
         qkv, heads = self.qkv_proj(ops, hidden_states), cache.heads
-        q_size, kv_size = heads.num_heads * heads.head_dim, heads.num_kv_heads * heads.head_dim
-        if self.qk_norms:
-            ops.norm_groups(qkv, 0, q_size, self.qk_norms[0])
-            ops.norm_groups(qkv, q_size, q_size + kv_size, self.qk_norms[1])
+        if self.qk_transform:
+            self.qk_transform(ops, qkv, heads)
         return self.o_proj(ops, ops.attention(qkv, heads, cache.blocks))
 
 
@@ -58,12 +57,34 @@ class PreNormBlock:
     attention: Attention
     mlp_norm: Norm
     mlp: Mlp
+    residual_multiplier: float = 1.0  # of what each part adds
 
     def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: PagedCache) -> T:
         hidden_states = ops.add_norm(residual, hidden_states, self.attention_norm)
-        hidden_states = self.attention(ops, hidden_states, cache)
+        hidden_states = self._scaled(ops, self.attention(ops, hidden_states, cache))
         hidden_states = ops.add_norm(residual, hidden_states, self.mlp_norm)
-        return self.mlp(ops, hidden_states)
+        return self._scaled(ops, self.mlp(ops, hidden_states))
+
+    def _scaled(self, ops: Ops[T], x: T) -> T:
+        if self.residual_multiplier != 1:
+            ops.scale(x, self.residual_multiplier)
+        return x
+
+
+@dataclass(frozen=True, kw_only=True)
+class PostNormBlock:
+    """Normalises each part's output, and not its input."""
+
+    attention: Attention
+    post_attention_norm: Norm
+    mlp: Mlp
+    post_mlp_norm: Norm
+
+    def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: PagedCache) -> T:
+        hidden_states = self.attention(ops, ops.add(residual, hidden_states), cache)
+        hidden_states = _normed(ops, hidden_states, self.post_attention_norm)
+        hidden_states = self.mlp(ops, ops.add(residual, hidden_states))
+        return _normed(ops, hidden_states, self.post_mlp_norm)
 
 
 @dataclass(frozen=True, kw_only=True)

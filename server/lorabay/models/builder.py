@@ -23,13 +23,13 @@ class Builder:
     """Layers lie in memory in the order they are made, which should be the order they run in."""
 
     def __init__(self, tensors: Tensors, format: Format, group: Group) -> None:
-        self._tensors, self._format, self._group = tensors, format, group
+        self._tensors, self._format, self.group = tensors, format, group
         self._region = Region()
         self._sites: list[Site] = []
 
     def heads(self, whole: Heads) -> Heads:
-        num_heads = self._group.share(whole.num_heads, "attention heads")
-        num_kv_heads = self._group.share(whole.num_kv_heads, "key and value heads")
+        num_heads = self.group.share(whole.num_heads, "attention heads")
+        num_kv_heads = self.group.share(whole.num_kv_heads, "key and value heads")
         return replace(whole, num_heads=num_heads, num_kv_heads=num_kv_heads)
 
     def tie(self, embedding: str, head: str) -> bool:
@@ -42,7 +42,7 @@ class Builder:
         """Split by columns, not by token, so that an adapter may add tokens."""
         site = self._site(name, "embedding", (count, size), self._split(name, _INPUTS, [size]))
         weight, _ = self._load([site])
-        return Embedding(weight, site.index, by_position, scale, self._group)
+        return Embedding(weight, site.index, by_position, scale, self.group)
 
     def norm(
         self,
@@ -52,13 +52,18 @@ class Builder:
         epsilon: float,
         bias: bool = False,
         offset: float = 0.0,
+        is_split: bool = False,
     ) -> Norm:
+        """If it `is_split`, each shard gets the weights for its share of a layer's outputs."""
         weight, shift = self._vector(f"{name}.weight", size), self._bias(name, size, bias)
-        site = Site(len(self._sites), name, "norm", (size,), weight.clone, shift, offset=offset)
+        split = self._split(name, _OUTPUTS, [size]) if is_split else None
+        site = Site(
+            len(self._sites), name, "norm", (size,), weight.clone, shift, split, offset=offset
+        )
         self._sites.append(site)
-        device = self._format.device
-        shift = None if shift is None else shift.to(device)
-        return Norm(kind, (weight + offset).to(device), shift, epsilon, site.index)
+        own, device = split.runs(self.group.rank)[0] if split else slice(None), self._format.device
+        shift = None if shift is None else shift[own].to(device)
+        return Norm(kind, (weight[own] + offset).to(device), shift, epsilon, site.index)
 
     def column_parallel(
         self,
@@ -73,7 +78,7 @@ class Builder:
             split, shape = self._split(name, _OUTPUTS, sections), (sum(sections), inputs)
             sites.append(site := self._site(name, "linear", shape, split, bias, transposed))
             if site.bias is not None:
-                biases.append(site.bias[split.indices(self._group.rank)] if split else site.bias)
+                biases.append(site.bias[split.indices(self.group.rank)] if split else site.bias)
         weight, parts = self._load(sites)
         return Linear(weight, torch.cat(biases).to(self._format.device) if bias else None, parts)
 
@@ -84,8 +89,8 @@ class Builder:
         split = self._split(name, _INPUTS, [inputs])
         site = self._site(name, "linear", (outputs, inputs), split, bias, transposed)
         weight, parts = self._load([site])
-        own = None if site.bias is None or self._group.rank else site.bias.to(self._format.device)
-        return Linear(weight, own, parts, self._group)
+        own = None if site.bias is None or self.group.rank else site.bias.to(self._format.device)
+        return Linear(weight, own, parts, self.group)
 
     def head(self, name: str, embedding: Embedding, tied: bool) -> Linear:
         tokens = self._sites[embedding.site]
@@ -95,7 +100,7 @@ class Builder:
         self._sites.append(
             site := replace(tokens, index=len(self._sites), name=name, kind="linear")
         )
-        return Linear(embedding.weight, None, [Part(site.index, 0, count)], self._group)
+        return Linear(embedding.weight, None, [Part(site.index, 0, count)], self.group)
 
     def sites(
         self, embedding: Embedding, head: Linear, idle_modules: tuple[str, ...] = ()
@@ -112,8 +117,8 @@ class Builder:
 
     def _split(self, name: str, axis: int, sections: Sequence[int]) -> Split | None:
         for section in sections:
-            self._group.share(section, f"features in {name}")
-        return Split(axis, tuple(sections), self._group.size) if self._group.size > 1 else None
+            self.group.share(section, f"features in {name}")
+        return Split(axis, tuple(sections), self.group.size) if self.group.size > 1 else None
 
     def _site(
         self,
@@ -147,7 +152,7 @@ class Builder:
         if not (split := site.split):
             return self._read(site, ())
         every = slice(None)
-        runs = split.runs(self._group.rank)
+        runs = split.runs(self.group.rank)
         parts = [(run, every) if split.axis == _OUTPUTS else (every, run) for run in runs]
         return _joined([self._read(site, part) for part in parts], split.axis)
 

@@ -28,6 +28,7 @@ class Decoder:
     lm_head: Linear
     sites: Sites
     context_length: int
+    logit_scale: float = 1.0
     logit_cap: float | None = None
 
     def forward(self, ops: Ops[T], caches: Sequence[PagedCache]) -> T:
@@ -40,6 +41,8 @@ class Decoder:
 
     def logits(self, ops: Ops[T], hidden_states: T, width: int) -> T:
         logits = self.lm_head(ops, hidden_states, width)
+        if self.logit_scale != 1:
+            ops.scale(logits, self.logit_scale)
         if self.logit_cap:
             ops.cap(logits, self.logit_cap)
         return logits

@@ -1,6 +1,6 @@
 """The design that most families share: RMSNorm, rotary positions, grouped heads, a gated MLP."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -10,10 +10,12 @@ from lorabay.models.builder import Build, Builder
 from lorabay.models.cache import PagedSpec
 from lorabay.models.config import Config, read_activation, unsupported
 from lorabay.models.decoder import Decoder
+from lorabay.models.queries import QkNorms, QkTransform
 from lorabay.models.rotary import read_rotary
 from lorabay.ops import Activation, Heads, Norm
 
 FULL, SLIDING = "full_attention", "sliding_attention"
+VISION = ("vision_tower.", "multi_modal_projector.")
 
 
 def pre_norm_block(parts: "Parts") -> Block:
@@ -22,6 +24,14 @@ def pre_norm_block(parts: "Parts") -> Block:
         attention=parts.attention(),
         mlp_norm=parts.norm("post_attention_layernorm"),
         mlp=parts.mlp(),
+        residual_multiplier=parts.traits.residual_multiplier,
+    )
+
+
+def head_norms(parts: "Parts") -> QkTransform:
+    head_dim = parts.whole.heads.head_dim
+    return QkNorms(
+        parts.norm("self_attn.q_norm", head_dim), parts.norm("self_attn.k_norm", head_dim)
     )
 
 
@@ -35,15 +45,18 @@ class Traits:
     mlp_bias: bool = False
     activation_key: str = "hidden_act"
     is_saved_fused: bool = False  # as qkv_proj and gate_up_proj
-    has_head_norms: bool = False
+    qk_transform: Callable[["Parts"], QkTransform] | None = None
     norm_offset: float = 0.0
     embedding_scale: float = 1.0
+    residual_multiplier: float = 1.0
     score_scale: float | None = None
     score_cap: float | None = None
+    logit_scale: float = 1.0
     logit_cap: float | None = None
     rotates_part: bool = False
     layer_type: str = FULL  # of every layer, where the config has no `layer_types`
     has_rotary_by_layer_type: bool = False
+    layers_without_rotary: Collection[int] = ()
     prefix: str = "model"
     idle_modules: tuple[str, ...] = ()
 
@@ -59,8 +72,8 @@ class Parts:
     whole: PagedSpec  # of all shards together
     activation: Activation
 
-    def norm(self, name: str, size: int | None = None) -> Norm:
-        return _norm(self.make, self.config, self.traits, f"{self.name}.{name}", size)
+    def norm(self, name: str, size: int | None = None, is_split: bool = False) -> Norm:
+        return _norm(self.make, self.config, self.traits, f"{self.name}.{name}", size, is_split)
 
     def attention(self) -> Attention:
         make, traits, whole, hidden_size = (
@@ -77,12 +90,7 @@ class Parts:
             qkv_proj=make.column_parallel(hidden_size, qkv, traits.qkv_bias),
             o_proj=make.row_parallel(o_proj, q_size, hidden_size, traits.out_bias),
             cache_spec=replace(whole, heads=heads),
-            qk_norms=(
-                self.norm("self_attn.q_norm", head_dim),
-                self.norm("self_attn.k_norm", head_dim),
-            )
-            if traits.has_head_norms
-            else None,
+            qk_transform=traits.qk_transform(self) if traits.qk_transform else None,
         )
 
     def mlp(self) -> Mlp:
@@ -120,10 +128,13 @@ def describe(config: Config, traits: Traits) -> Build:
     is_partial = any(2 * len(rotary.frequencies) != head_dim for rotary in rotaries.values())
     if is_partial and not traits.rotates_part:
         raise StartError("partial_rotary_factor in the model's config.json is not supported")
-    scale = traits.score_scale or head_dim**-0.5
+    scale = head_dim**-0.5 if traits.score_scale is None else traits.score_scale
     full = Heads(num_heads, num_kv_heads, head_dim, scale, cap=traits.score_cap)
     heads = {FULL: full, SLIDING: replace(full, window=getattr(config, "sliding_window", None))}
-    specs = [PagedSpec(heads[kind], rotaries[kind]) for kind in kinds]
+    specs = [
+        PagedSpec(heads[kind], None if index in traits.layers_without_rotary else rotaries[kind])
+        for index, kind in enumerate(kinds)
+    ]
     context_length = (rotaries.get(FULL) or rotaries[SLIDING]).context_length
     activation = read_activation(config, traits.activation_key)
     return partial(_build, config, traits, specs, activation, context_length)
@@ -151,12 +162,20 @@ def _build(
         lm_head=(head := make.head("lm_head", tokens, is_tied)),
         sites=make.sites(tokens, head, traits.idle_modules),
         context_length=context_length,
+        logit_scale=traits.logit_scale,
         logit_cap=traits.logit_cap,
     )
 
 
 def _norm(
-    make: Builder, config: Config, traits: Traits, name: str, size: int | None = None
+    make: Builder,
+    config: Config,
+    traits: Traits,
+    name: str,
+    size: int | None = None,
+    is_split: bool = False,
 ) -> Norm:
     size = size or config.hidden_size
-    return make.norm(name, "rms", size, config.rms_norm_eps, offset=traits.norm_offset)
+    return make.norm(
+        name, "rms", size, config.rms_norm_eps, offset=traits.norm_offset, is_split=is_split
+    )

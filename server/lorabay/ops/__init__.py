@@ -12,6 +12,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from lorabay.ops.matrix import Format, Matrix
@@ -29,6 +30,12 @@ class Span:
     start: int  # the position of the first
     slot: int | None  # the adapter's row in the patch table
     blocks: list[int]
+
+
+def positions_of(spans: Sequence[Span]) -> Tensor:
+    """As `Ops.positions`."""
+    each = [span.start + index for span in spans for index in range(len(span.tokens))]
+    return torch.tensor(each, dtype=torch.float32)[:, None]
 
 
 class Part(NamedTuple):
@@ -93,6 +100,9 @@ class Ops(WeightOps[T], Protocol[T]):
 
     def cap(self, x: T, limit: float) -> None:
         """limit · tanh(x / limit), in place."""
+
+    def positions(self) -> T:
+        """One column of float32, for `eager` to read."""
 
     def empty(self, columns: int) -> T:
         """In float32, for `eager` to fill."""

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from lorabay import _native
 from lorabay.memory import Region
-from lorabay.ops import Activation, Direct, Forward, Heads, Norm, Part, Program, Span
+from lorabay.ops import Activation, Direct, Forward, Heads, Norm, Part, Program, Span, positions_of
 from lorabay.ops.matrix import Format, Matrix
 
 
@@ -51,10 +51,12 @@ class CpuBackend:
     ) -> Program:
         recorder = _Recorder(self._programs(arena, table), self.format.dtype, max_rows)
         out = forward(recorder)._memory
-        stages = recorder.stages
+        stages, positions = recorder.stages, recorder.position_buffer
 
         def run(spans: Sequence[Span]) -> Tensor:
             rows = sum(len(span.tokens) for span in spans)
+            if positions is not None:
+                positions[:rows] = positions_of(spans)
             for before, program in stages:
                 before(rows)
                 program.run(self._cpu, spans)
@@ -90,6 +92,7 @@ class _Recorder:
         self._max_rows, self._region = max_rows, Region()
         self._unused: dict[tuple[int, torch.dtype], list[Tensor]] = defaultdict(list)
         self.stages: list[tuple[Callable[[int], object], _native.Program]] = []
+        self.position_buffer: Tensor | None = None  # if the pass needs it
         self._cut(lambda rows: None)
 
     def input(self, rows: Tensor) -> Handle:
@@ -142,6 +145,11 @@ class _Recorder:
 
     def cap(self, x: Handle, limit: float) -> None:
         self._program.cap(x._array, limit)
+
+    def positions(self) -> Handle:
+        if self.position_buffer is None:
+            self.position_buffer = torch.zeros(self._max_rows, 1)
+        return Handle(self.position_buffer)
 
     def empty(self, columns: int) -> Handle:
         return self._buffer(columns, torch.float32)

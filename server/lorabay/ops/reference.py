@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorabay.ops import Activation, Direct, Forward, Heads, Norm, Part, Program, Span
+from lorabay.ops import Activation, Direct, Forward, Heads, Norm, Part, Program, Span, positions_of
 from lorabay.ops.matrix import Format, Matrix
 from lorabay.ops.patch import Patch
 
@@ -155,6 +155,9 @@ class _Step:
 
     def cap(self, x: Tensor, limit: float) -> None:
         x.div_(limit).tanh_().mul_(limit)
+
+    def positions(self) -> Tensor:
+        return positions_of(self.spans)
 
     def empty(self, columns: int) -> Tensor:
         return torch.empty(self._rows, columns)

@@ -3,22 +3,24 @@
 import json
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
 from transformers.conversion_mapping import get_model_conversion_mapping
 
 from harness.adapters import edit_tensors, make_adapter, rename_tensors
 from harness.driver import Request
 from harness.models import VOCABULARY_SIZE, edit_json, tiny_config, tiny_model, with_vision
-from harness.reference import TOLERANCE, driven_difference, load_peft
+from harness.reference import TOLERANCE, auto_class, driven_difference, load_peft
 from lorabay import models
 from lorabay.errors import StartError
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.models.families import FAMILIES
 from lorabay.ops.matrix import Format
+from lorabay.parallel import Group
 from lorabay.proto.shard_pb2 import Scoring
 from lorabay.shard import budget, engine
 from lorabay.spellings import stem
@@ -61,13 +63,36 @@ MODELS = {
         | {"pad_token_id": 0, "original_max_position_embeddings": 256},
     ),
     "gpt2": ("gpt2", {"scale_attn_by_inverse_layer_idx": True}),
+    "smollm3": (
+        "smollm3",
+        WINDOW | {"use_sliding_window": True, "no_rope_layer_interval": 2, "pad_token_id": 0},
+    ),
+    "olmo3": (
+        "olmo3",
+        ALTERNATING | UNTIED | {"rope_scaling": {"rope_type": "yarn", "factor": 256.0, **TRAINED}},
+    ),
+    "granite": (
+        "granite",
+        {
+            "embedding_multiplier": 3.0,
+            "residual_multiplier": 0.22,
+            "attention_multiplier": 0.1,
+            "logits_scaling": 1.6,
+        },
+    ),
+    "ministral3": (
+        "ministral3",
+        rope("yarn", factor=2048.0, llama_4_scaling_beta=0.3, original_max_position_embeddings=4)
+        | {"head_dim": 12, "sliding_window": 40},
+    ),
 }
-# The interpreter takes seconds for a token, and these two reach every kind of op.
+# The interpreter takes seconds for a token, and these two reach every kernel.
 ON_TRITON = ["gemma3", "gpt2"] if IS_INTERPRETED else MODELS
 
 
 def assert_matches(driver, model, adapters, length, new_tokens):
     """All in one batch. Each adapter must also differ from the base model."""
+    assert driver.info.model_impl == "native"
     prompt = torch.randint(1, VOCABULARY_SIZE, (length,)).tolist()
     handles = [folder and driver.download(folder) for folder in adapters]
     requests = driver.run([Request(prompt, new_tokens, id, scoring=SCORED) for id in handles])
@@ -106,6 +131,53 @@ def test_a_family_matches_peft_past_its_window(drive, tmp_path, kernels, name):
     assert_matches(drive(model, kernels), model, adapters_of(model, tmp_path), *size)
 
 
+class Neighbours(Group):
+    """Shards that are threads of this process, and pass their tensors through a list."""
+
+    def __init__(self, rank, offers, barrier):
+        super().__init__(rank, len(offers))
+        vars(self).update(offers=offers, barrier=barrier)
+
+    def _all(self, x):
+        self.offers[self.rank] = x.clone()
+        self.barrier.wait()
+        parts = list(self.offers)
+        self.barrier.wait()
+        return parts
+
+    def sum(self, x):
+        x.copy_(sum(self._all(x)))
+
+    def concatenate(self, x, out):
+        torch.cat(self._all(x), dim=1, out=out)
+
+
+@pytest.mark.parametrize("name", ["smollm3", "olmo3", "granite", "ministral3"])
+def test_a_family_matches_peft_on_two_shards(drive, tmp_path, monkeypatch, name):
+    family, changes = MODELS[name]
+    model = tiny_model(tmp_path / "model", family, **changes)
+    folders, shared = adapters_of(model, tmp_path), ([None, None], Barrier(2, timeout=120))
+    monkeypatch.setattr(Group, "join", lambda rank, *_: Neighbours(rank, *shared))
+    prompt = torch.randint(1, VOCABULARY_SIZE, (70,)).tolist()
+
+    def serve(driver):
+        driver.preload(handles := [folder and driver.download(folder) for folder in folders])
+        return driver.run([Request(prompt, 4, id, scoring=SCORED) for id in handles])
+
+    with ThreadPoolExecutor(2) as threads:
+        first, _ = threads.map(serve, [drive(model, "rust", rank=r, num_shard=2) for r in (0, 1)])
+    for request, folder in zip(first, folders, strict=True):
+        assert driven_difference(request, load_peft(model, folder)) < TOLERANCE, folder
+
+
+@pytest.mark.parametrize("name", ["ministral3", "mistral"])
+def test_mistral_3_with_vision_serves_its_text(drive, tmp_path, name):
+    family, changes = MODELS[name]
+    text = tiny_config(family, **{key: changes[key] for key in changes.keys() - {"file_size"}})
+    model = tiny_model(tmp_path / "model", config=with_vision(text))
+    assert_matches(drive(model, "rust"), model, adapters_of(model, tmp_path), 70, 4)
+
+
 def test_gemma_3_with_vision_serves_its_text_in_every_spelling(drive, tmp_path):
     text = tiny_config("gemma3_text", final_logit_softcapping=3.0, **GEMMA | ALTERNATING)
     model = tiny_model(tmp_path / "model", config=with_vision(text))
@@ -130,17 +202,17 @@ def test_gemma_3_with_vision_serves_its_text_in_every_spelling(drive, tmp_path):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_transformers_renamings_keep_each_stem(family):
     sizes = {"head_dim": 12, "pad_token_id": 0}
-    config = tiny_config("gemma3_text" if family == "gemma3" else family, **sizes)
+    texts = {"gemma3": "gemma3_text", "mistral3": "ministral3"}
+    config = tiny_config(texts.get(family, family), **sizes)
+    config = with_vision(config) if family in texts else config
     with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(
-            with_vision(config) if family == "gemma3" else config
-        )
+        model = auto_class(config).from_config(config)
     reversals = [entry.reverse_transform() for entry in get_model_conversion_mapping(model)[::-1]]
     names = olds = [name for name in model.state_dict() if "vision_tower" not in name]
     for reversal in reversals:
         olds = [reversal.rename_source_key(name)[0] for name in olds]
     assert [*map(stem, olds)] == [*map(stem, names)] and len({*map(stem, names)}) == len(names)
-    assert (olds != names) == (family == "gemma3")
+    assert (olds != names) == (family in texts)
 
 
 def another_head(model):

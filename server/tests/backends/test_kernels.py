@@ -233,6 +233,13 @@ def test_an_eager_function_runs_in_every_step_between_its_neighbours(bench):
         torch.testing.assert_close(program(spans_of([(count, None)])), 3 * x[:count].flip(1) + 1)
 
 
+def test_positions_are_those_of_each_step(bench):
+    program, _ = bench.program(bench.backends[0], lambda ops: ops.positions(), [], {}, 9)
+    for start in (0, 70):
+        spans = [Span([0] * 3, start, None, [0, 1]), Span([0], 5, None, [2])]
+        assert program(spans).flatten().tolist() == [start, start + 1, start + 2, 5]
+
+
 @pytest.mark.skipif(not find_spec("lorabay._native"), reason="the extension module is not built")
 @pytest.mark.parametrize("arithmetic", [lambda x: x * 0.22, torch.tanh, lambda x: x[:, :2]])
 def test_the_recorder_refuses_arithmetic_that_it_would_not_replay(arithmetic):

@@ -27,9 +27,9 @@ def _traits_3(config: Config) -> modern.Traits:
     require(config, "attn_logit_softcapping")
     return replace(
         _traits(config),
-        has_head_norms=True,
+        qk_transform=modern.head_norms,
         has_rotary_by_layer_type=True,
-        idle_modules=("vision_tower.", "multi_modal_projector."),
+        idle_modules=modern.VISION,
     )
 
 

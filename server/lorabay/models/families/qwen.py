@@ -9,4 +9,6 @@ def describe_2(config: Config) -> Build:
 
 def describe_3(config: Config) -> Build:
     bias = config.attention_bias
-    return modern.describe(config, modern.Traits(qkv_bias=bias, out_bias=bias, has_head_norms=True))
+    return modern.describe(
+        config, modern.Traits(qkv_bias=bias, out_bias=bias, qk_transform=modern.head_norms)
+    )

@@ -128,6 +128,9 @@ class Step:
     def cap(self, x: Tensor, limit: float) -> None:
         x.div_(limit).tanh_().mul_(limit)
 
+    def positions(self) -> Tensor:
+        return self.batch.positions[:, None].float()
+
     def empty(self, columns: int) -> Tensor:
         return self._new(columns, torch.float32)
 
