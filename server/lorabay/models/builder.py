@@ -9,10 +9,11 @@ from torch import Tensor
 
 from lorabay.memory import Region
 from lorabay.models.decoder import Decoder
-from lorabay.models.layers import Embedding, Linear, Site, SiteKind, Split
+from lorabay.models.layers import Embedding, Linear
+from lorabay.models.sites import Site, SiteKind, Sites, Split
 from lorabay.models.tensors import Tensors
-from lorabay.ops import Heads, Norm, Part
-from lorabay.ops.matrix import Format, Matrix, Panels, Rows
+from lorabay.ops import Heads, Norm, NormKind, Part
+from lorabay.ops.matrix import Format, Matrix, lay_out
 from lorabay.parallel import Group
 
 _OUTPUTS, _INPUTS = 0, 1
@@ -22,39 +23,49 @@ class Builder:
     """Layers lie in memory in the order they are made, which should be the order they run in."""
 
     def __init__(self, tensors: Tensors, format: Format, group: Group) -> None:
-        self._tensors, self._format, self._group = tensors, format, group
+        self._tensors, self._format, self.group = tensors, format, group
         self._region = Region()
-        self.rank = group.rank
-        self.sites: list[Site] = []
+        self._sites: list[Site] = []
 
     def heads(self, whole: Heads) -> Heads:
-        queries = self._group.share(whole.queries, "attention heads")
-        keys = self._group.share(whole.keys, "key and value heads")
-        return replace(whole, queries=queries, keys=keys)
+        num_heads = self.group.share(whole.num_heads, "attention heads")
+        num_kv_heads = self.group.share(whole.num_kv_heads, "key and value heads")
+        return replace(whole, num_heads=num_heads, num_kv_heads=num_kv_heads)
 
     def tie(self, embedding: str, head: str) -> bool:
         """Whether a pair that the config ties does share its weights."""
         return self._tensors.tie(f"{embedding}.weight", f"{head}.weight")
 
     def embedding(
-        self, name: str, count: int, width: int, by_position: bool = False, scale: float = 1.0
+        self, name: str, count: int, size: int, by_position: bool = False, scale: float = 1.0
     ) -> Embedding:
-        """Split by width, not by token, so that an adapter may add tokens."""
-        site = self._site(name, "embedding", (count, width), self._split(name, _INPUTS, [width]))
+        """Split by columns, not by token, so that an adapter may add tokens."""
+        site = self._site(name, "embedding", (count, size), self._split(name, _INPUTS, [size]))
         weight, _ = self._load([site])
-        return Embedding(weight, site.index, by_position, scale, self._group.size > 1)
+        return Embedding(weight, site.index, by_position, scale, self.group)
 
     def norm(
-        self, name: str, width: int, epsilon: float, bias: bool = False, offset: float = 0.0
+        self,
+        name: str,
+        kind: NormKind,
+        size: int,
+        epsilon: float,
+        bias: bool = False,
+        offset: float = 0.0,
+        is_split: bool = False,
     ) -> Norm:
-        weight, shift = self._vector(f"{name}.weight", width), self._bias(name, width, bias)
-        site = Site(len(self.sites), name, "norm", (width,), weight.clone, shift, offset=offset)
-        self.sites.append(site)
-        device = self._format.device
-        shift = None if shift is None else shift.to(device)
-        return Norm((weight + offset).to(device), shift, epsilon, site.index)
+        """If it `is_split`, each shard gets the weights for its share of a layer's outputs."""
+        weight, shift = self._vector(f"{name}.weight", size), self._bias(name, size, bias)
+        split = self._split(name, _OUTPUTS, [size]) if is_split else None
+        site = Site(
+            len(self._sites), name, "norm", (size,), weight.clone, shift, split, offset=offset
+        )
+        self._sites.append(site)
+        own, device = split.runs(self.group.rank)[0] if split else slice(None), self._format.device
+        shift = None if shift is None else shift[own].to(device)
+        return Norm(kind, (weight[own] + offset).to(device), shift, epsilon, site.index)
 
-    def fan_out(
+    def column_parallel(
         self,
         inputs: int,
         outputs: dict[str, list[int]],
@@ -67,32 +78,47 @@ class Builder:
             split, shape = self._split(name, _OUTPUTS, sections), (sum(sections), inputs)
             sites.append(site := self._site(name, "linear", shape, split, bias, transposed))
             if site.bias is not None:
-                biases.append(site.bias[split.indices(self._group.rank)] if split else site.bias)
+                biases.append(site.bias[split.indices(self.group.rank)] if split else site.bias)
         weight, parts = self._load(sites)
         return Linear(weight, torch.cat(biases).to(self._format.device) if bias else None, parts)
 
-    def fan_in(
+    def row_parallel(
         self, name: str, inputs: int, outputs: int, bias: bool = False, transposed: bool = False
     ) -> Linear:
         """Shards divide the inputs and sum their results, so only the first adds the bias."""
         split = self._split(name, _INPUTS, [inputs])
         site = self._site(name, "linear", (outputs, inputs), split, bias, transposed)
         weight, parts = self._load([site])
-        own = None if site.bias is None or self._group.rank else site.bias.to(self._format.device)
-        return Linear(weight, own, parts, is_partial=split is not None)
+        own = None if site.bias is None or self.group.rank else site.bias.to(self._format.device)
+        return Linear(weight, own, parts, self.group)
 
     def head(self, name: str, embedding: Embedding, tied: bool) -> Linear:
-        tokens = self.sites[embedding.site]
-        count, width = tokens.shape
+        tokens = self._sites[embedding.site]
+        count, size = tokens.shape
         if not tied:
-            return self.fan_in(name, width, count)
-        self.sites.append(site := replace(tokens, index=len(self.sites), name=name, kind="linear"))
-        return Linear(embedding.weight, None, [Part(site.index, 0, count)], embedding.is_split)
+            return self.row_parallel(name, size, count)
+        self._sites.append(
+            site := replace(tokens, index=len(self._sites), name=name, kind="linear")
+        )
+        return Linear(embedding.weight, None, [Part(site.index, 0, count)], self.group)
+
+    def sites(
+        self, embedding: Embedding, head: Linear, idle_modules: tuple[str, ...] = ()
+    ) -> Sites:
+        """Once every layer is made."""
+        return Sites(
+            by_index=self._sites,
+            tokens=(tokens := self._sites[embedding.site]),
+            head=self._sites[head.parts[0].site],
+            is_tied=head.weight is embedding.weight,
+            vocabulary_size=tokens.shape[0],
+            idle_modules=idle_modules,
+        )
 
     def _split(self, name: str, axis: int, sections: Sequence[int]) -> Split | None:
         for section in sections:
-            self._group.share(section, f"features in {name}")
-        return Split(axis, tuple(sections), self._group.size) if self._group.size > 1 else None
+            self.group.share(section, f"features in {name}")
+        return Split(axis, tuple(sections), self.group.size) if self.group.size > 1 else None
 
     def _site(
         self,
@@ -107,24 +133,18 @@ class Builder:
             return self._read(site, ()).to(self._format.dtype)
 
         shift = self._bias(name, shape[0], bias)
-        site = Site(len(self.sites), name, kind, shape, whole, shift, split, transposed)
-        self.sites.append(site)
+        site = Site(len(self._sites), name, kind, shape, whole, shift, split, transposed)
+        self._sites.append(site)
         return site
 
     def _load(self, sites: Sequence[Site]) -> tuple[Matrix, list[Part]]:
         slices = [self._slice(site) for site in sites]
-        matrix, (dtype, in_panels, device) = _joined(slices, _OUTPUTS), self._format
-        weight: Matrix
-        if in_panels:
-            shape = Panels.shape(matrix.shape[0], matrix.shape[1], dtype)
-            weight = Panels.pack(matrix, self._region.zeros(shape, dtype))
-        else:
-            weight = Rows(matrix.to(dtype).contiguous().to(device))
+        weight = lay_out(_joined(slices, _OUTPUTS), self._format, self._region)
         parts, start = [], 0
         for site, rows in zip(sites, slices, strict=True):
             parts.append(Part(site.index, start, end := start + len(rows)))
-            if in_panels and not site.split:  # all of it is at hand, so the file is not needed
-                self.sites[site.index] = replace(site, weight=partial(weight.dense, start, end))
+            if self._format.in_panels and not site.split:  # it is at hand, so needs no file
+                self._sites[site.index] = replace(site, weight=partial(weight.dense, start, end))
             start = end
         return weight, parts
 
@@ -132,7 +152,7 @@ class Builder:
         if not (split := site.split):
             return self._read(site, ())
         every = slice(None)
-        runs = split.runs(self._group.rank)
+        runs = split.runs(self.group.rank)
         parts = [(run, every) if split.axis == _OUTPUTS else (every, run) for run in runs]
         return _joined([self._read(site, part) for part in parts], split.axis)
 

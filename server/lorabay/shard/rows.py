@@ -1,14 +1,15 @@
 """What the shard knows of a running request, and what a step asks of the sampler."""
 
 from collections.abc import MutableSequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from lorabay.models.cache import PrivateCache
 from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
 
 
 @dataclass(slots=True)
-class Row:
+class RequestState:
     tokens: MutableSequence[int]  # as in `Span`
     computed: int
     blocks: list[int]
@@ -18,13 +19,14 @@ class Row:
     scoring: Scoring
     scored_length: int = 0  # of the prompt, where that is to be scored
     mask: bytes = b""  # the tokens that its grammar allows next
+    cache: PrivateCache = field(default_factory=PrivateCache)
 
 
 class Prediction(NamedTuple):
     """Logits that a step needs: those for the token at `position`."""
 
     hidden_row: int
-    row: Row
+    row: RequestState
     position: int
     is_sampled: bool  # or else that token is the prompt's, and is scored
     result: RowResult

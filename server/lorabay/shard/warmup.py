@@ -7,7 +7,7 @@ import torch
 
 from lorabay.proto.shard_pb2 import Sampling, Scoring
 from lorabay.shard.engine import Engine
-from lorabay.shard.rows import Row
+from lorabay.shard.rows import RequestState
 
 # Every option, so that the sampler takes all the memory that it ever will.
 _COSTLIEST = Sampling(
@@ -24,7 +24,7 @@ _COSTLIEST = Sampling(
 )
 _SCORED = Scoring(output=Scoring.SAMPLED, alternatives=2)
 # Steps of other sizes fragment the allocator's memory, and the driver loads code as it goes.
-_MARGIN = 512 << 20
+MARGIN = 512 << 20
 # A longer request runs the same kernels, and its sampling takes no more memory.
 LONGEST = 4096
 
@@ -37,7 +37,8 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
 
     def run(slot: int | None, counts: list[int], length: int) -> None:
         blocks, options = [0] * length, (slot, vocabulary_size, _COSTLIEST, _SCORED)
-        engine.compute([(Row([0] * length, length - n, blocks, *options), n) for n in counts])()
+        work = [(RequestState([0] * length, length - n, blocks, *options), n) for n in counts]
+        engine.compute(work)()
 
     # The largest graph first, so that the others fit in its memory.
     sizes = graph_sizes(step_tokens)
@@ -69,11 +70,11 @@ def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start:
     del engine
     gc.collect()
     torch.cuda.empty_cache()
-    return peak + outside + _MARGIN
+    return peak + outside + MARGIN
 
 
 def keep_margin(device: torch.device) -> None:
     """Makes the allocator reuse its cache before it takes what cuBLAS and NCCL may yet need."""
     free, whole = torch.cuda.mem_get_info(device)
-    limit = torch.cuda.memory_reserved(device) + max(free - _MARGIN // 2, 0)
+    limit = torch.cuda.memory_reserved(device) + max(free - MARGIN // 2, 0)
     torch.cuda.set_per_process_memory_fraction(limit / whole, device)
