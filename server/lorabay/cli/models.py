@@ -39,11 +39,14 @@ def check(
         str(chosen).removeprefix("torch."),
     )
     print(f"  weights  {weights} in {dtype_name} ({sizes.parameters:,} parameters)")
-    print(f"  context  {sizes.context_length:,} tokens")
+    # How transformers' module is run shows only at the start, and may cost more.
+    at_most, at_least = ("", "") if description.build else ("at most ", "at least ")
+    print(f"  context  {at_most}{sizes.context_length:,} tokens")
     if sizes.token_bytes is None:
         print("  cache    measured at start")
     else:
         whole = decimal(sizes.token_bytes * sizes.context_length + sizes.state_bytes)
-        print(f"  cache    {decimal(sizes.token_bytes)} a token, {whole} for the whole context")
+        each = decimal(sizes.token_bytes)
+        print(f"  cache    {at_least}{each} a token, {whole} for the whole context")
     if sizes.state_bytes:
         print(f"  state    {decimal(sizes.state_bytes)} a request")

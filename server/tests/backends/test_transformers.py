@@ -151,6 +151,50 @@ def test_a_module_that_no_patch_describes_is_refused_by_name(
         drive(model, "rust").shard.loader.load(operator_source(str(adapter)))
 
 
+def test_an_adapter_keeps_its_norms_when_it_is_read_while_its_twin_runs(drive, tmp_path):
+    model = shrunk_model(tmp_path / "model", "olmo2")
+    adapter = make_adapter(
+        model, tmp_path / "a", target_modules=["q_proj"], modules_to_save=["norm"]
+    )
+    driver, sizes = drive(model, "rust"), []
+    first, loader = driver.download(adapter), driver.shard.loader
+
+    def read_again(layer, *_):
+        if type(layer).__name__ == "Olmo2RMSNorm":
+            sizes.append(loader.load(operator_source(str(adapter))).adapter.layout.size)
+
+    with torch.nn.modules.module.register_module_forward_hook(read_again):
+        driver.run([Request([5], 1, first)])
+    assert set(sizes) == {driver.size(first)}
+
+
+def test_the_ids_that_a_model_embeds_in_place_of_an_images_are_used(drive, tmp_path):
+    exact, request = reference(model := shrunk_model(tmp_path / "model", "gemma4")), scored()
+    request.prompt[5] = exact.config.image_token_id
+    (driver := drive(model, "rust")).run([request])
+    assert not driver.info.has_private_caches and driven_difference(request, exact) < TOLERANCE
+
+
+def test_roberta_reaches_its_stated_context_after_its_file_is_written_over(drive, tmp_path):
+    model = shrunk_model(tmp_path / "model", "roberta")
+    driver = drive(copy := shutil.copytree(model, tmp_path / "copy"), "rust")
+    with (copy / "model.safetensors").open("r+b") as file:
+        file.write(bytes((copy / "model.safetensors").stat().st_size))
+    prompt = torch.randint(5, 256, (driver.info.max_total_tokens,)).tolist()
+    [request] = driver.run([Request(prompt[1:], 1, scoring=SCORED)])
+    assert len(prompt) == 510 and driven_difference(request, reference(model)) < TOLERANCE
+
+
+def test_rwkv_rescales_its_weights_in_bfloat16_too(drive, tmp_path):
+    edit_json((model := shrunk_model(tmp_path / "model", "rwkv")) / "config.json", rescale_every=1)
+    [request] = drive(model, "rust", dtype="bfloat16").run([scored(new_tokens=1)])
+    narrow = load_peft(model, dtype=torch.bfloat16)
+    ids, exact = torch.tensor([request.prompt]), reference(model)
+    with torch.no_grad():
+        exact_all, narrow_all = (m(ids).logits.float().log_softmax(-1) for m in (exact, narrow))
+    assert driven_difference(request, exact) < (exact_all - narrow_all).abs().max()
+
+
 def test_an_adapter_may_have_the_names_of_an_older_transformers(drive, tmp_path):
     model = shrunk_model(tmp_path / "model", "gpt_neox")
     new = make_adapter(model, tmp_path / "new", target_modules=["lm_head"])

@@ -129,9 +129,9 @@ def _refuse_to_wait(response: Any) -> None:
 
 
 def _asked_wait(response: Any) -> int:
-    from huggingface_hub.utils import parse_ratelimit_headers
+    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
 
     if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
-        return min(int(limit.reset_in_seconds), 2**31)
+        return min(limit.reset_in_seconds, 2**31)
     asked = response.headers.get("Retry-After", "")
     return int(asked) if re.fullmatch("[0-9]{1,9}", asked) else _USUAL_WAIT_S

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import torch
@@ -116,7 +117,7 @@ class _Runner(EagerRunner):
             self._body_ops(chunks),
             self._head_ops(spans or [Span([0], 0, None, [])]),
         )
-        self._rows, self._head_rows = end, len(wanted) or 1
+        self._chunks, self._rows, self._head_rows = chunks, end, len(wanted) or 1
         layers = zip(self._model.cache_specs, self._caches, strict=True)
 
         def attend(qkv: Tensor, heads: Heads) -> Tensor:
@@ -129,6 +130,11 @@ class _Runner(EagerRunner):
             return packed_pass(self._model.module, chunks, wanted or [0], attend)[: len(wanted)]
 
     def _embed(self, site: Site, weight: Matrix, scale: Any, ids: Tensor) -> Tensor:
+        # A model may embed other ids than it was given, as Gemma 4 does for an image's.
+        given = iter(ids.flatten().tolist())
+        chunks = [replace(c, tokens=list(islice(given, len(c.tokens)))) for c in self._chunks]
+        if any(new.tokens != old.tokens for new, old in zip(chunks, self._chunks, strict=True)):
+            self._chunks, self._body = chunks, self._body_ops(chunks)
         y = self._body.embed(weight, site.index, False, 1.0).to(self._dtype)
         return y.view(*ids.shape, weight.inputs).mul_(scale)
 

@@ -41,14 +41,14 @@ class Trial:
             # Some models count no position for padding, unless a cache has made them forget it.
             if (padding := getattr(config, "pad_token_id", None)) in range(config.vocab_size):
                 texts[0][2] = padding
-            logits = _whole_passes(module, texts)
+            logits = whole_passes(module, texts)
 
             def nudge(layer: Any, ids: Any, x: Tensor) -> Tensor:
                 ulps = torch.randn(x.shape, generator=random).to(x.device)
                 return x * (1 + torch.finfo(torch.float32).eps * ulps)
 
             with module.get_input_embeddings().register_forward_hook(nudge):
-                rounding = _error(_whole_passes(module, texts), logits)
+                rounding = _error(whole_passes(module, texts), logits)
         return Trial(texts, logits, min(max(_ROUNDINGS * rounding, _TOLERANCE), _MOST_TOLERANCE))
 
     def difference(self, logits: list[Tensor]) -> str | None:
@@ -57,7 +57,7 @@ class Trial:
         return f"its log-probabilities differ by {error:.1e} from those of one whole pass"
 
 
-def _whole_passes(module: Any, texts: list[list[int]]) -> list[Tensor]:
+def whole_passes(module: Any, texts: list[list[int]]) -> list[Tensor]:
     whole = Stepping(module, "from the start")
     return [whole.advance(PrivateCache(), text, len(text)) for text in texts]
 

@@ -77,6 +77,9 @@ def load_module(config: Any, files: Sequence[Path], dtype: torch.dtype) -> Any:
         )
     if missing := list(report["missing_keys"]):  # which transformers has made up
         raise StartError(f"the model's weights have no tensor {abridge(missing)}")
+    # They are views of the files, which someone may write over.
+    for tensor in (*module.parameters(), *module.buffers()):
+        tensor.data = tensor.data.clone()
     return module.eval().requires_grad_(False)
 
 

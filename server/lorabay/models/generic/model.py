@@ -1,6 +1,6 @@
 """Loads transformers' module, and chooses the fastest way of running it that proves exact."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,13 @@ from loguru import logger
 
 from lorabay.models.cache import PagedSpec
 from lorabay.models.generic.batched import Batched, take_weights
-from lorabay.models.generic.comparison import Trial, choose_stepping, in_float32, take_turns
+from lorabay.models.generic.comparison import (
+    Trial,
+    choose_stepping,
+    in_float32,
+    take_turns,
+    whole_passes,
+)
 from lorabay.models.generic.loading import context_length, describe, load_module, refusing
 from lorabay.models.generic.one_by_one import OneByOne
 from lorabay.models.generic.packing import ATTENTION, CannotPack
@@ -24,13 +30,15 @@ from lorabay.ops.matrix import Format
 @torch.no_grad()
 def load(config: Any, files: Sequence[Path], format: Format) -> Model:
     module = load_module(config, files, format.dtype).to(format.device)
+    with refusing("transformers cannot run the model"):
+        whole_passes(module, [[1, 2]])  # RWKV rescales its weights in its first pass
     with in_float32(module):
         trial = Trial.of(module)
         stepping = choose_stepping(module, trial)
     with refusing(f"transformers cannot run the model in {format.dtype}"):
         sites = survey(module, lambda: take_turns(stepping, trial.texts), trial.logits[0].shape[1])
         specs = stepping.cache_specs()
-    context = context_length(config)
+    context = min([context_length(config), *_positions(module)])
     try:
         return _batched(Rehearsal(module, trial), sites, context, format)
     except CannotPack as reason:
@@ -42,6 +50,14 @@ def load(config: Any, files: Sequence[Path], format: Format) -> Model:
     if stepping.goes_on == "from the start":
         context = min(context, UNCACHED_CONTEXT)
     return OneByOne(stepping, sites, context, specs)
+
+
+def _positions(module: Any) -> Iterator[int]:
+    """RoBERTa's begin after the id of its padding."""
+    for name, layer in module.named_modules():
+        padding = getattr(layer, "padding_idx", None)
+        if name.endswith("position_embeddings") and padding is not None:
+            yield len(layer.weight) - padding - 1
 
 
 def _batched(rehearsal: Rehearsal, sites: Sites, context: int, format: Format) -> Batched:

@@ -78,15 +78,15 @@ def _site(index: int, name: str, layer: Any, refusal: str | None) -> Site:
     assert kind
 
     def weight() -> Tensor:
-        dtype = torch.float32 if kind == "norm" else layer.weight.dtype
-        return matrix(layer).to("cpu", dtype, copy=True)
+        return matrix(layer).to("cpu", copy=True)
 
     return Site(
         index,
         name,
         kind,
         tuple(matrix(layer).shape),
-        weight,
+        # During a step, a norm may hold the weight of the adapter that is running.
+        layer.weight.to("cpu", torch.float32, copy=True).clone if kind == "norm" else weight,
         bias.to("cpu", torch.float32) if isinstance(bias, Tensor) else None,
         transposed=isinstance(layer, Conv1D),
         refusal=refusal,

@@ -74,6 +74,7 @@ class Step:
         if width:
             product, out = out, self._new(width, torch.float32)
             out[:, : weight.outputs], out[:, weight.outputs :] = product, 0
+            bias = None if bias is None else torch.nn.functional.pad(bias, (0, width - len(bias)))
         if self.batch.has_adapters or bias is not None:
             self._patch(x, out, bias, parts)
         return out
