@@ -12,6 +12,7 @@ from harness.reference import TOLERANCE, assert_same_output, difference, load_pe
 from harness.server import lorabay
 from lorabay.adapters.merge.folders import merge_folders
 from lorabay.adapters.merge.recipe import STRATEGIES, Recipe
+from lorabay.errors import AdapterError
 
 PROMPT = "the quick brown fox jumps over the lazy dog"
 WEIGHTS = [0.7, -1.2, 0.4]
@@ -107,6 +108,12 @@ def test_one_adapter_at_weight_one_is_itself(server, llama, adapter, tmp_path, c
     merge_folders([("only", folder)], Recipe((1.0,), "cat"), tmp_path / "out")
     saved = load_peft(llama, tmp_path / "out", config.get("vocabulary"))
     assert difference(alone, saved) < TOLERANCE
+
+
+def test_target_parameters_are_not_merged_without_the_base_model(adapter, tmp_path):
+    folder = adapter(target_modules=[], target_parameters=["q_proj.weight"])
+    with pytest.raises(AdapterError, match="target_parameters"):
+        merge_folders([("only", folder)], Recipe((1.0,), "cat"), tmp_path / "out")
 
 
 def test_dora_is_refused_even_alone(server, adapter):

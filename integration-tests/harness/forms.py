@@ -31,6 +31,17 @@ def forms(embedding, projection, norm):
         "head": {"target_modules": ["lm_head"]},
         "embedding-and-head": {"target_modules": both},
         "embedding-tied": {"target_modules": [embedding], "ensure_weight_tying": True},
+        "parameters": {
+            "target_modules": [],
+            "target_parameters": [f"{name}.weight" for name in (projection, *both)],
+            # PEFT matches these against the weight's name, so the second has no effect.
+            "rank_pattern": {rf"1\..*{projection}\.weight": 3},
+            "alpha_pattern": {projection: 40, f"{embedding}.weight": 3},
+        },
+        "parameters-and-modules": {
+            "target_modules": ["lm_head"],
+            "target_parameters": [f"{projection}.weight"],
+        },
         "saved-head": {"modules_to_save": ["lm_head"]},
         "saved-embedding": {"modules_to_save": [embedding]},
         "saved-both": {"modules_to_save": both},

@@ -61,7 +61,10 @@ def test_a_pattern_may_name_a_trainers_wrapper(load, clean, folder):
 
 @pytest.mark.parametrize(
     "form",
-    ["dora-embedding-and-head", "lora-bias", "saved-head", "saved-tied", "saved-mlp", "tokens"],
+    [
+        *("dora-embedding-and-head", "lora-bias", "parameters", "tokens"),
+        *("saved-head", "saved-tied", "saved-mlp"),
+    ],
 )
 def test_a_whole_state_dict_is_the_adapter_in_it(load, llama, tmp_path, form):
     saved, raw = (

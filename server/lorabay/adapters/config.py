@@ -12,7 +12,7 @@ from loguru import logger
 from lorabay.adapters.confined import run_confined
 from lorabay.adapters.patterns import first_matches
 from lorabay.adapters.peft_fields import peft_defaults
-from lorabay.errors import AdapterError
+from lorabay.errors import AdapterError, abridge
 from lorabay.files import read_json
 from lorabay.spellings import unwrapped
 
@@ -21,8 +21,8 @@ _MAX_NAMES = 4096  # in a list that each module is looked up in
 
 _IMPLEMENTED = {
     "alpha_pattern", "init_lora_weights", "lora_alpha", "lora_bias", "modules_to_save",
-    "peft_type", "r", "rank_pattern", "task_type", "trainable_token_indices", "use_dora",
-    "use_rslora",
+    "peft_type", "r", "rank_pattern", "target_parameters", "task_type",
+    "trainable_token_indices", "use_dora", "use_rslora",
 }  # fmt: skip
 # The saved tensors already show what these did.
 _DECIDED_BY_TENSORS = {
@@ -42,7 +42,6 @@ _REFUSED = {
     "kasa_config": "KaSA",
     "layer_replication": "layer replication",
     "lora_parameters": "MLX-LM's format",
-    "target_parameters": "LoRA on raw parameters",
     "use_bdlora": "BD-LoRA",
     "use_qalora": "QA-LoRA",
 }
@@ -62,11 +61,14 @@ class AdapterConfig:
         self.use_dora: bool = self._get("use_dora", bool, False)
         self.lora_bias: bool = self._get("lora_bias", bool, False)
         self._use_rslora: bool = self._get("use_rslora", bool, False)
-        self._saved_modules = tuple(map(str, self._get("modules_to_save", list, [])))
+        self._saved_modules = self._names("modules_to_save")
+        self._parameters = tuple(f".{name}" for name in self._names("target_parameters"))
+        if others := [name[1:] for name in self._parameters if not name.endswith(".weight")]:
+            raise AdapterError(
+                f"target_parameters in {FILE} names {abridge(others)}, and only a module's "
+                "`weight` is supported"
+            )
         self._tokens = self._get("trainable_token_indices", list | dict, [])
-        if len(self._saved_modules) > _MAX_NAMES:
-            raise AdapterError(f"modules_to_save in {FILE} has more than {_MAX_NAMES} names")
-        self._saved_modules = tuple(map(unwrapped, self._saved_modules))
         if isinstance(self._tokens, dict) and len(self._tokens) > _MAX_NAMES:
             raise AdapterError(
                 f"trainable_token_indices in {FILE} has more than {_MAX_NAMES} names"
@@ -76,13 +78,20 @@ class AdapterConfig:
         self, modules: Mapping[str, Collection[str]]
     ) -> dict[str, tuple[float, float]]:
         """Takes each module's spellings, as a pattern may have been written for any of them."""
-        spellings = list(map(list, modules.values()))
+        spellings = [
+            [f"{name}.weight" for name in names] if self.targets_weight(names) else list(names)
+            for names in modules.values()
+        ]
         ranks = self._per_module("rank_pattern", "r", spellings)
         alphas = self._per_module("alpha_pattern", "lora_alpha", spellings)
         return {
             module: (rank, alpha / (math.sqrt(abs(rank)) if self._use_rslora else rank))
             for module, rank, alpha in zip(modules, ranks, alphas, strict=True)
         }
+
+    def targets_weight(self, spellings: Collection[str]) -> bool:
+        """Whether `target_parameters` names the module's weight."""
+        return any(f".{name}.weight".endswith(self._parameters) for name in spellings)
 
     def is_private_copy(self, spellings: Collection[str]) -> bool:
         return any(name.endswith(self._saved_modules) for name in spellings)
@@ -105,6 +114,11 @@ class AdapterConfig:
         if not isinstance(value, kind):
             raise AdapterError(f"{key} in {FILE} cannot be {json.dumps(value)[:80]}")
         return value
+
+    def _names(self, key: str) -> tuple[str, ...]:
+        if len(names := self._get(key, list, [])) > _MAX_NAMES:
+            raise AdapterError(f"{key} in {FILE} has more than {_MAX_NAMES} names")
+        return tuple(unwrapped(str(name)) for name in names)
 
     def _per_module(self, key: str, default_key: str, modules: list[list[str]]) -> list[float]:
         patterns, default = self._get(key, dict, {}), self.fields.get(default_key, 8)

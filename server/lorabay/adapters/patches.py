@@ -39,7 +39,7 @@ def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
     size = _vocabulary_size(modules, sites)
     patches, lora_biases = {}, {}
     for name, module in modules.items():
-        site = by_name[name]
+        module = _as_module_lora(module, site := by_name[name])
         added = size - sites.vocabulary_size if site is tokens or site is head else 0
         shape = (site.shape[0] + added, *site.shape[1:])
         patch = _patch(module, site, shape, dtype)
@@ -61,6 +61,14 @@ def add_lora(patch: Patch, lora: Lora, site: Site) -> LoraBias | None:
     beneath = site.bias if patch.bias is None else patch.bias
     patch.bias = lora.scale * lora.bias.float() + (0 if beneath is None else beneath)
     return parts
+
+
+def _as_module_lora(module: Module, site: Site) -> Module:
+    """The factors of a weight that is stored as [inputs, outputs] change places."""
+    is_embedding = site.kind == "embedding"
+    if not (module.is_parameter and (lora := module.lora) and (is_embedding or site.transposed)):
+        return module
+    return replace(module, lora=replace(lora, a=lora.b.T, b=lora.a.T), is_embedding=is_embedding)
 
 
 def _share_tied(modules: dict[str, Module], tokens_name: str, head_name: str) -> None:

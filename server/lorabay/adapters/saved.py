@@ -34,6 +34,7 @@ class Module:
     keys: list[str]
     lora: Lora | None = None
     is_embedding: bool = False  # by the names of its LoRA tensors
+    is_parameter: bool = False  # b a is added to the weight as it is stored
     magnitude: Tensor | None = None  # DoRA
     private_weight: Tensor | None = None  # a copy, which unties a tied pair
     shared_weight: Tensor | None = None  # overwrites the base, on both sides of a tied pair
@@ -107,6 +108,7 @@ def _module(
     module = Module(
         keys,
         is_embedding=any(role.startswith("lora_embedding") for role in roles),
+        is_parameter=config.targets_weight(spellings),
         private_weight=roles.get("private"),
         shared_weight=roles.get("shared"),
         bias=roles.get("bias", roles.get("original_bias")),

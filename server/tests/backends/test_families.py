@@ -13,6 +13,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 
 from harness.adapters import edit_tensors, make_adapter, rename_tensors
 from harness.driver import Request
+from harness.forms import LLAMA
 from harness.models import VOCABULARY_SIZE, edit_json, tiny_config, tiny_model, with_vision
 from harness.reference import TOLERANCE, auto_class, driven_difference, load_peft
 from lorabay import models
@@ -129,6 +130,14 @@ def test_a_family_matches_peft_past_its_window(drive, tmp_path, kernels, name):
     assert len(list(model.glob("*.safetensors"))) > 1 or "file_size" not in changes
     size = (8, 3) if kernels == "triton" and IS_INTERPRETED else (150, 8)
     assert_matches(drive(model, kernels), model, adapters_of(model, tmp_path), *size)
+
+
+@pytest.mark.parametrize("name", ["gemma3", "granite"])
+def test_target_parameters_are_scaled_with_the_embedding(drive, tmp_path, name):
+    family, changes = MODELS[name]
+    model = tiny_model(tmp_path / "model", family, **changes)
+    folder = make_adapter(model, tmp_path / "adapter", **LLAMA["parameters"])
+    assert_matches(drive(model, "rust"), model, [folder], 20, 2)
 
 
 class Neighbours(Group):

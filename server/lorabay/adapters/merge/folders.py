@@ -77,6 +77,9 @@ def _read(name: str, folder: Path, spellings: dict[str, str]) -> Saved:
         raise AdapterError(f"cannot read {name!r}: {error}") from error
     if saved.config.use_dora:
         raise AdapterError(f"{name!r} uses DoRA, which cannot be merged")
+    if any(module.is_parameter for module in saved.modules.values()):
+        # Only the base model shows which way round such factors lie.
+        raise AdapterError(f"{name!r} uses target_parameters, which only a server can merge")
     if not any(module.lora for module in saved.modules.values()):
         raise AdapterError(f"{name!r} has no LoRA tensors")
     return saved
