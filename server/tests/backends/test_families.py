@@ -407,5 +407,7 @@ def test_the_automatic_dtype_has_the_range_of_the_saved_one(saved, dtype, on_cpu
 
 
 def test_a_limit_from_a_gpus_free_memory_outlasts_a_slightly_smaller_cache():
-    limits = {budget._longest_request(2**20, tokens, True) for tokens in (400_000, 399_000)}
-    assert limits == {393_216}
+    """A restart is given the first limit, and fails if its cache does not hold that."""
+    assert budget._longest_request(2**20, 400_000, is_measured=True) == 375_000
+    assert budget._longest_request(2**20, 400_000, is_measured=False) == 400_000
+    assert budget._longest_request(8192, 400_000, is_measured=True) == 8192
