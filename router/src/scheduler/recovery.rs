@@ -105,7 +105,10 @@ pub(super) fn may_try_adapter(adapters: &Adapters, queues: &Queues, batch: &Batc
         let is_held = |handle| adapters.all[handle].place().is_some();
         job.suspicion.is_suspect() && job.request.adapter.is_none_or(is_held)
     };
+    // After a failed move, it is read again as soon as the shards have dropped it.
+    let is_returning = |handle: Handle| adapters.all[handle].moves > 0;
     !under_way(adapters).any(|(_, adapter)| is_rival(adapter))
+        && !adapters.all.members(Group::Wanted).any(is_returning)
         && !queues.jobs().chain(batch.jobs()).any(is_due)
 }
 

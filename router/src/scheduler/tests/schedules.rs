@@ -32,6 +32,11 @@ fn several_culprits_do_not_shield_each_other() {
 }
 
 #[test]
+fn a_failed_move_gets_no_bystander_blamed() {
+    Schedule::new(81_388).play();
+}
+
+#[test]
 #[ignore = "takes minutes: make simulate"]
 fn a_million_schedules() {
     run(1_000_000);
@@ -213,8 +218,12 @@ impl Schedule {
             }
             Kind::Unavailable => {
                 let is_lost = world.deaths > 0 || world.disk_size < u64::MAX;
+                // What was lost must be read again, which a full disk prevents.
+                let lacks_room = world.disk_size < u64::MAX
+                    && error.to_string().ends_with("reading it again failed: full");
                 client.ask.adapter.is_some()
                     && (self.has_failed_moves
+                        || lacks_room
                         || world.deaths >= 3
                         || (self.has_changed_files && is_lost))
             }
