@@ -2,6 +2,7 @@
 
 import hashlib
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -12,7 +13,7 @@ from lorabay.errors import AdapterError, AdapterTooLarge
 from lorabay.memory import ALIGNMENT, Pages
 from lorabay.models.sites import Sites
 from lorabay.ops.matrix import Format
-from lorabay.ops.patch import FIELDS, Patch
+from lorabay.ops.patch import FIELDS, Patch, Reach
 
 # Unused bytes before the first tensor, because an offset of 0 marks an absent one.
 GUARD = ALIGNMENT
@@ -30,6 +31,10 @@ class Layout:
     digest: str
     vocabulary_size: int
     lora_biases: dict[int, LoraBias]
+
+    @cached_property
+    def reach(self) -> Reach:
+        return Reach.of(self.sites, self.entries)
 
 
 def pack(fitted: Fitted, sites: Sites, format: Format, limit: int) -> tuple[Layout, Tensor]:

@@ -28,11 +28,11 @@ class Store:
     def add(self, handle: int, adapter: Stored) -> None:
         self._adapters[handle] = adapter
 
-    def resident(self, handle: int) -> tuple[int, int]:
-        """The slot and the vocabulary size of an adapter on the device."""
+    def resident(self, handle: int) -> tuple[int, Layout]:
+        """The slot and the layout of an adapter on the device."""
         adapter = self._adapters[handle]
         assert isinstance(adapter.place, int)
-        return adapter.place, adapter.layout.vocabulary_size
+        return adapter.place, adapter.layout
 
     def read(self, handle: int) -> tuple[Layout, Tensor]:
         with self._moving:

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from lorabay.ops.matrix import Format, Matrix
+from lorabay.ops.patch import Reach
 
 
 class SwigluOai(NamedTuple):
@@ -25,7 +26,7 @@ class SwigluOai(NamedTuple):
     limit: float
 
 
-Activation = Literal["silu", "gelu_tanh", "sigmoid"] | SwigluOai
+Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"] | SwigluOai
 NormKind = Literal["rms", "layer"]
 T = TypeVar("T")
 
@@ -41,6 +42,7 @@ class Span:
     # recurrent state is updated in the last entry, and counts as zeros at position 0.
     blocks: Sequence[Sequence[int]]
     rotary_shift: int = field(default=0, kw_only=True)  # from a position to its row of the table
+    reach: Reach = field(default=Reach(), kw_only=True)  # of its adapter
 
 
 def positions_of(spans: Sequence[Span]) -> Tensor:
@@ -74,6 +76,7 @@ class Heads:
     window: int | None = None  # the tokens that a query sees, its own included
     cap: float | None = None  # of the scores, as in `Ops.cap`
     sinks: Tensor | None = None  # for each head, a score in the softmax that has no value
+    is_causal: bool = True  # or else each token of a span sees all up to the span's end
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -32,6 +32,26 @@ def lora_size(outputs: int, inputs: int, rank: int, format: Format) -> int:
     return Patch(outputs, a=a, b=b).size(format)
 
 
+class Reach(NamedTuple):
+    """What some adapters change, so that a back end can skip the rest. By default, anything."""
+
+    sites: int = -1  # a bit for each
+    replaced: int = -1  # the same, where they replace rows
+    rank: float = math.inf
+
+    @staticmethod
+    def of(sites: Tensor, entries: Tensor) -> "Reach":
+        def bits(some: Tensor) -> int:
+            return sum(1 << site for site in some.tolist())
+
+        _, ranks, _, replaced = entries.T[:4]
+        return Reach(bits(sites), bits(sites[replaced > 0]), max(ranks.tolist(), default=0))
+
+    def __or__(self, other: "Reach") -> "Reach":
+        rank = max(self.rank, other.rank)
+        return Reach(self.sites | other.sites, self.replaced | other.replaced, rank)
+
+
 class _Stored(NamedTuple):
     """How a tensor lies in memory."""
 

@@ -82,6 +82,10 @@ def make_backend(
     return kernels, HostSampler(kernels.cpu)
 
 
+def check(backend: Backend, sampler: Sampler) -> None:
+    """Compares a GPU's kernels with the reference ops."""
+
+
 @contextmanager
 def converting(settings: Settings, checkpoint: Checkpoint, backend: Backend) -> Iterator[None]:
     """Quantising and repacking weights take long, so PyTorch has the shard's cores for that."""

@@ -4,7 +4,9 @@ from array import array
 from collections.abc import Callable, Iterable, Sequence
 
 from lorabay.adapters.arena import Arena
+from lorabay.adapters.packed import Layout
 from lorabay.models.protocol import Chunk, Head, Runner
+from lorabay.ops.patch import Reach
 from lorabay.proto.shard_pb2 import BlockCopy, NewRow, RowResult, Step, StepResult
 from lorabay.shard.rows import Prediction, RequestState
 from lorabay.shard.sampling import Passes, Sampler
@@ -23,9 +25,9 @@ class Engine:
         vocabulary_size: int,
         group_count: int,
         short_context: int | None,
-        find_adapter: Callable[[int], tuple[int, int]],
+        find_adapter: Callable[[int], tuple[int, Layout]],
     ) -> None:
-        """`find_adapter` gives the slot and the vocabulary size for a handle."""
+        """`find_adapter` gives the slot and the layout for a handle."""
         self._runner, self._sampler, self._arena = runner, sampler, arena
         self._vocabulary_size, self._find_adapter = vocabulary_size, find_adapter
         self.group_count, self._short_context = group_count, short_context
@@ -62,10 +64,9 @@ class Engine:
             start, end = row.computed, row.computed + count
             own = _predictions(row, start, end, hidden_row, row_result)
             tokens, wanted = list(row.tokens[start:end]), end + 1 - own[0].position if own else 0
-            shift = row.rotary_shift
-            chunks.append(
-                Chunk(tokens, start, row.slot, row.blocks, wanted, row.cache, rotary_shift=shift)
-            )
+            chunk = Chunk(tokens, start, row.slot, row.blocks, wanted, row.cache, reach=row.reach)
+            chunk.rotary_shift = row.rotary_shift
+            chunks.append(chunk)
             predictions += own
             row.computed, hidden_row = end, hidden_row + count
         with self._arena.exclusive():
@@ -86,9 +87,10 @@ class Engine:
             self._runner.copy_block(copy.group, copy.source, copy.target)
 
     def _start(self, new: NewRow) -> RequestState:
-        slot, size = None, self._vocabulary_size
+        slot, size, reach = None, self._vocabulary_size, Reach()
         if new.HasField("adapter"):
-            slot, size = self._find_adapter(new.adapter)
+            slot, layout = self._find_adapter(new.adapter)
+            size, reach = layout.vocabulary_size, layout.reach
         self._runner.widen(size)
         scored = len(new.tokens) if new.scoring.prompt else 0
         # An array is copied without being converted, which a penalty does at every step.
@@ -96,7 +98,7 @@ class Engine:
         blocks = [list[int]() for _ in range(self.group_count)]
         shift = short if short and len(tokens) > short else 0
         return RequestState(
-            tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored, shift
+            tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored, shift, reach
         )
 
     def _logits(self, head: Head, predictions: Sequence[Prediction]) -> Passes:

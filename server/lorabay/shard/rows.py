@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorabay.models.cache import PrivateCache
+from lorabay.ops.patch import Reach
 from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
 
 
@@ -19,6 +20,7 @@ class RequestState:
     scoring: Scoring
     scored_length: int = 0  # of the prompt, where that is to be scored
     rotary_shift: int = 0
+    reach: Reach = field(default=Reach())
     mask: bytes = b""  # the tokens that its grammar allows next
     cache: PrivateCache = field(default_factory=PrivateCache)
 
