@@ -34,9 +34,12 @@ test: install
 	cargo test --release --locked --workspace --exclude lorabay-native
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+GPU_TESTS := server/tests/backends
 test-gpu:
-	$(OFFLINE) -m pytest --numprocesses auto --maxprocesses 8 \
-		--confcutdir server/tests/backends server/tests/backends $(ARGS)
+	$(OFFLINE) -m pytest --confcutdir $(GPU_TESTS) --numprocesses logical --maxprocesses 16 \
+		--dist worksteal $(GPU_TESTS) --ignore $(GPU_TESTS)/test_full_size.py $(ARGS)
+	@# By itself, as it takes the whole card.
+	$(OFFLINE) -m pytest --confcutdir $(GPU_TESTS) $(GPU_TESTS)/test_full_size.py
 
 SOAK_SECONDS ?= 1200
 soak: install

@@ -1,8 +1,10 @@
-"""A model and adapters that are made up in memory."""
+"""A model and adapters that are made up in memory. A tensor's name decides its values."""
 
-import math
 import sys
+import zlib
 from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,28 +16,29 @@ from lorabay.adapters.packed import pack
 from lorabay.adapters.patches import Fitted
 from lorabay.adapters.store import Stored
 from lorabay.config_defaults import with_defaults
+from lorabay.memory import Pages
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.models.config import Config
 from lorabay.models.families import FAMILIES
-from lorabay.models.quantization.base import Quantization
-from lorabay.models.tensors import Tensors
+from lorabay.models.quantization.base import Quantization, Shape
+from lorabay.models.tensors import Part, Tensors
 from lorabay.ops.patch import Patch
+from lorabay.ops.quantized import Encoding, Quantized, even_groups
 from lorabay.proto.shard_pb2 import Vocabulary
 
 _SPREAD = 0.02
+_GROUP_SIZE = 128
 
 
 class RandomCheckpoint(Checkpoint):
     def __init__(self, workload: Workload) -> None:
         self.config, self.commit = Config.of(with_defaults(workload.config)), None
-        self._fields, self.quantization = workload.config, Quantization()
+        self._workload, self.tensors = workload, _RandomTensors(workload.device)
+        self.quantization = _RandomGptq(workload.device) if workload.is_4_bit else Quantization()
         self.build = FAMILIES[self.config.model_type](self.config)
-        self.tensors = _RandomTensors(workload)
 
     def least_bytes(self, dtype: torch.dtype) -> int:
-        with torch.device("meta"):
-            model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**self._fields))
-        return sum(math.prod(parameter.shape) for parameter in model.parameters()) * dtype.itemsize
+        return 0
 
     def vocabulary(self, size: int) -> Vocabulary:
         return Vocabulary(size=size)
@@ -43,25 +46,61 @@ class RandomCheckpoint(Checkpoint):
     def sampling_defaults(self) -> dict[str, float]:
         return {}
 
+    def in_transformers(self) -> Any:
+        """With quantised weights in floating point."""
+        config, device = AutoConfig.for_model(**self._workload.config), self._workload.device
+        with torch.device(device):
+            model = AutoModelForCausalLM.from_config(config, dtype=DTYPE)
+        for name, tensor in model.state_dict().items():
+            module, shape = name.removesuffix(".weight"), tuple(tensor.shape)
+            if quantized := self.quantization.read(self.tensors, module, shape):
+                tensor.copy_(replace(quantized, g_idx=quantized.g_idx.to(device)).dense())
+            else:
+                tensor.copy_(self.tensors.read(name, shape))
+        return model.eval()
+
 
 class _RandomTensors(Tensors):
-    def __init__(self, workload: Workload) -> None:
+    def __init__(self, device: str) -> None:
         super().__init__([])
-        self._device = workload.device
+        self._device = device
 
-    def read(self, name: str, shape: tuple[int, ...], part: tuple[slice, ...] = ()) -> Tensor:
-        if len(shape) == 1:
-            return torch.ones(shape)
-        return torch.empty(shape, dtype=DTYPE, device=self._device).normal_(std=_SPREAD)[part]
+    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
+        return torch.ones(shape) if len(shape) == 1 else normal(name, shape, self._device)[part]
 
 
-def random_adapter(loader: Loader, rank: int, modules: Sequence[str]) -> Stored:
+@dataclass
+class _RandomGptq(Quantization):
+    device: str
+    name = "gptq"
+
+    def read(self, tensors: Tensors, module: str, shape: Shape) -> Quantized | None:
+        if not module.endswith("_proj"):
+            return None
+        (outputs, inputs), steps = shape, normal(module, shape, self.device) * (2.5 / _SPREAD)
+        scales = normal(f"{module}.scales", (outputs, inputs // _GROUP_SIZE), self.device)
+        return Quantized(
+            encoding=Encoding(4),
+            codes=(steps.round_().clamp_(-7, 7) + 8).byte(),
+            scales=((1 + scales * 5) * (_SPREAD / 2.5)).float(),
+            g_idx=even_groups(inputs, _GROUP_SIZE),
+        )
+
+
+def normal(name: str, shape: Sequence[int], device: str = "cpu") -> Tensor:
+    generator = torch.Generator(device).manual_seed(zlib.crc32(name.encode()))
+    return torch.empty(shape, dtype=DTYPE, device=device).normal_(0, _SPREAD, generator=generator)
+
+
+def random_adapter(workload: Workload, loader: Loader, name: str, rank: int) -> Stored:
+    """Its tensors have the names that PEFT gives those of an adapter of that `name`."""
     sites, patches = loader.sites, {}
     for site in sites:
-        if site.name.endswith(tuple(modules)):
-            outputs, inputs = site.shape
-            a, b = torch.randn(rank, inputs) * _SPREAD, torch.randn(outputs, rank) * _SPREAD
-            patches[site.index] = Patch(outputs, a=a, b=b)
+        if site.name.endswith(tuple(workload.modules)):
+            (outputs, inputs), module = site.shape, f"base_model.model.{site.name}"
+            a = normal(f"{module}.lora_A.{name}.weight", (rank, inputs), workload.device)
+            b = normal(f"{module}.lora_B.{name}.weight", (outputs, rank), workload.device)
+            patches[site.index] = Patch(outputs, a=a.cpu(), b=b.cpu())
     fitted = Fitted(patches, sites.vocabulary_size, {})
     return Stored(*pack(fitted, sites, loader.format, sys.maxsize))
 
@@ -69,4 +108,5 @@ def random_adapter(loader: Loader, rank: int, modules: Sequence[str]) -> Stored:
 def copy(adapter: Stored) -> Stored:
     """The same weights in memory of their own, which a shard holds and reads apart."""
     assert isinstance(adapter.place, Tensor)
-    return Stored(adapter.layout, adapter.place.clone())
+    (memory := Pages(len(adapter.place)).bytes).copy_(adapter.place)
+    return Stored(adapter.layout, memory)

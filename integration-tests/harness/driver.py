@@ -35,6 +35,7 @@ class Request:
     adapter: int | None = None
     sampling: dict = field(default_factory=dict)
     scoring: pb.Scoring = field(default_factory=pb.Scoring)
+    delay: float | None = None  # from the start of the run to its arrival
     scored_prompt: list[pb.Token] = field(default_factory=list)
     output: list[pb.Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of its arrival, then of each token
@@ -97,16 +98,19 @@ class Driver:
         """Serves them in order, with chunked prompts and as many steps in flight as it may."""
         waiting, running, ended, users = deque(requests), [], [], Counter()
         steps, in_flight = SimpleQueue(), deque()
-        results = self.shard.run(iter(steps.get, None))
+        results, start = self.shard.run(iter(steps.get, None)), time.perf_counter()
         while waiting or running or ended:
             while waiting and len(running) < (at_once or len(requests)):
+                now, delay = time.perf_counter(), waiting[0].delay
+                if (arrival := now if delay is None else start + delay) > now:
+                    break
                 if not self._has_room([*running, waiting[0]]):
                     assert running, "the request is larger than the cache"
                     break
                 if not self._load(waiting[0].adapter, users):
                     break
                 running.append(request := waiting.popleft())
-                request.times.append(time.perf_counter())
+                request.times.append(arrival)
                 users[request.adapter] += 1
             step, work = self._plan(running, ended)
             if work or step.released:

@@ -1,18 +1,20 @@
 """Runs an op on a back end's kernels and on the PyTorch reference, with the same inputs."""
 
+import os
 from dataclasses import is_dataclass, replace
 from importlib.util import find_spec
 
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lorabay.memory import CPU
 from lorabay.ops import Cache, Norm, Span
 from lorabay.ops.matrix import Joined, Panels, Rows
-from lorabay.ops.patch import FIELDS, Patch
+from lorabay.ops.patch import FIELDS, Patch, Reach
 from lorabay.ops.reference import ReferenceBackend
 
+IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 sizes = st.integers(1, 150)
 # Of each span: its length, and its adapter. Slot 2 changes nothing.
 batches = st.lists(
@@ -59,15 +61,18 @@ class Bench:
         rows = {"row_ids": ids, "rows": self.random(len(ids), row_length)}
         return Patch(outputs, 0.7, a, self.random(outputs, 3), **vectors, **rows)
 
-    def program(self, backend, forward, inputs, patches, rows):
-        """`patches` is by slot and site. Decodes are padded, so their last segments are empty."""
+    def program(self, backend, forward, inputs, patches, rows, longest=320):
+        """`patches` is by slot and site. Batches are padded, so their last segments are empty."""
         arena = torch.zeros(8 << 20, dtype=torch.uint8)
         table, offset = torch.zeros(3, 5, FIELDS, dtype=torch.int64), 64
         for place, patch in patches.items():
             table[place] = torch.tensor(patch.write(arena, offset, self.format))
             offset += patch.size(self.format)
+        sites = torch.arange(table.shape[1])
+        reaches = [Reach.of(sites[row[:, 0] > 0], row[row[:, 0] > 0]) for row in table]
         arena, table, *own = (copy(x, backend.format.device) for x in (arena, table, *inputs))
-        return backend.capture(lambda ops: forward(ops, *own), rows, arena, table, 320), own
+        program = backend.capture(lambda ops: forward(ops, *own), rows, arena, table, longest)
+        return lambda spans: program([replace(s, reach=reaches[s.slot or 0]) for s in spans]), own
 
     def compare(self, forward, inputs, spans, patches=None):
         programs = [
@@ -95,13 +100,20 @@ def copy(value, device):
 
 
 def generated(*strategies, also=(), on_rust=25, on_triton=5):
-    """Triton gets fewer cases, since it takes seconds to interpret or compile each."""
+    """Triton gets fewer cases and no shrinking, as it takes seconds to interpret or compile each."""
 
     def decorate(check):
         def test(bench):
             count = on_rust if bench.format.in_panels else on_triton
+            phases = [Phase.generate] + [Phase.shrink] * bench.format.in_panels
 
-            @settings(max_examples=count or 1, derandomize=True, deadline=None, database=None)
+            @settings(
+                max_examples=count or 1,
+                derandomize=True,
+                deadline=None,
+                database=None,
+                phases=phases,
+            )
             @given(st.tuples(*strategies))
             def check_one(arguments):
                 check(bench, *arguments)

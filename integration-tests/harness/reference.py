@@ -79,3 +79,18 @@ def driven_difference(request, reference):
     ids = request.prompt + [token.id for token in request.output]
     served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
     return float((served - logprobs(reference, ids)).abs().max())
+
+
+def errors(request, model, adapter, dtype, device="cpu"):
+    """Of each log-probability against PEFT in float32: the request's, and PEFT's in `dtype`."""
+    ids = torch.tensor([request.prompt + [token.id for token in request.output]], device=device)
+    served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
+
+    @torch.no_grad()
+    def scores(dtype):
+        reference = load_peft(model, adapter, dtype=dtype, attn_implementation="eager").to(device)
+        logits = reference(input_ids=ids[:, :-1], use_cache=False).logits[0]
+        return logits.log_softmax(-1, torch.float32).gather(1, ids[0, 1:, None])[:, 0].cpu()
+
+    exact = scores(torch.float32)
+    return (served - exact).abs(), (scores(dtype) - exact).abs()

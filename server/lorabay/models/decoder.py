@@ -111,14 +111,15 @@ class _Runner:
         copy_block(self._caches, group, source, target)
 
     def forward(self, chunks: Sequence[Chunk]) -> Head:
-        return partial(self._head, self._body(chunks)[:, self._columns])
+        hidden_states = self._body(chunks)[:, self._columns]
+        spans = {chunk.slot: Span([0], 0, chunk.slot, [], reach=chunk.reach) for chunk in chunks}
 
-    def _head(
-        self, hidden_states: Tensor, tokens: Sequence[int], slots: Sequence[int | None]
-    ) -> Tensor:
-        indices = upload(torch.tensor(tokens), hidden_states.device)
-        torch.index_select(hidden_states, 0, indices, out=self._selected[: len(tokens)])
-        return self._logits([Span([0], 0, slot, []) for slot in slots])
+        def head(tokens: Sequence[int], slots: Sequence[int | None]) -> Tensor:
+            indices = upload(torch.tensor(tokens), hidden_states.device)
+            torch.index_select(hidden_states, 0, indices, out=self._selected[: len(tokens)])
+            return self._logits([spans[slot] for slot in slots])
+
+        return head
 
     def _capture(self, forward: Forward[Any], max_rows: int, longest: int = 0) -> Program:
         runtime = self._runtime

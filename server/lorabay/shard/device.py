@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.util import find_spec
+from pathlib import Path
 
 import torch
 
@@ -17,11 +17,19 @@ from lorabay.shard.sampling.device import DeviceSampler
 from lorabay.shard.settings import Settings
 
 _OLDEST_GPU = (8, 0)
+_DEVICES = Path("/dev")
 
 
 def choose_device(settings: Settings) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not torch.cuda.is_available()):
+    if settings.device == "cpu" or (settings.device == "auto" and not _has_card()):
         return CPU
+    try:
+        torch.cuda.init()
+    except (AssertionError, RuntimeError) as error:
+        raise StartError(
+            f"PyTorch {torch.__version__} cannot use a GPU: {str(error).rstrip('. ')}. "
+            "To serve on the CPU, pass --device cpu"
+        ) from error
     if (count := torch.cuda.device_count()) < settings.num_shard:
         raise StartError(
             f"PyTorch {torch.__version__} sees {count} GPUs, but --device {settings.device} with "
@@ -31,9 +39,21 @@ def choose_device(settings: Settings) -> torch.device:
     if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         name = torch.cuda.get_device_name(device)
         raise StartError(f"{name} is older than compute capability 8.0; use --device cpu")
-    if not find_spec("triton"):
-        raise StartError("a GPU needs the triton package")
+    try:
+        import triton
+
+        triton.runtime.driver.active.get_current_device()  # which builds its C extension
+    except Exception as error:
+        raise StartError(
+            f"a GPU needs the triton package, a C compiler and Python's headers: {error}"
+        ) from error
     return device
+
+
+def _has_card() -> bool:
+    """Also one that PyTorch cannot use, unless the user has hidden them all."""
+    is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    return torch.cuda.is_available() or (not is_hidden and any(_DEVICES.glob("nvidia[0-9]*")))
 
 
 def enter(device: torch.device) -> None:
@@ -63,9 +83,10 @@ def make_backend(
     name = _kernels(device)
     if name == "triton":
         from lorabay.ops.gpu import GpuBackend
+        from lorabay.ops.gpu.filters import filter_and_draw
 
         backend = GpuBackend(dtype, device, step_tokens(settings, device))
-        return backend, DeviceSampler(backend.samples, group)
+        return backend, DeviceSampler(backend.samples, group, filter_and_draw)
     if name == "reference":
         from lorabay.ops.matrix import Format
         from lorabay.ops.reference import ReferenceBackend
@@ -82,8 +103,13 @@ def make_backend(
     return kernels, HostSampler(kernels.cpu)
 
 
-def check(backend: Backend, sampler: Sampler) -> None:
+def check(backend: Backend) -> None:
     """Compares a GPU's kernels with the reference ops."""
+    if backend.format.device != CPU:
+        from lorabay.ops.gpu import GpuBackend
+
+        assert isinstance(backend, GpuBackend)
+        backend.check()
 
 
 @contextmanager

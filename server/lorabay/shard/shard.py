@@ -97,7 +97,7 @@ class Shard:
         )
         counts = [each.block_count for each in shares.cache_groups]
         self.store, self.engine = assemble(shares.arena_bytes, counts, shares.max_total_tokens)
-        device.check(backend, sampler)
+        device.check(backend)
         if where != CPU and not settings.device_memory:
             warmup.keep_margin(where)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)

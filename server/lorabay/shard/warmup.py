@@ -31,7 +31,8 @@ LONGEST = 4096
 
 def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int) -> None:
     """The pool must be empty, so that slot 0 changes nothing. Every token lands in block 0."""
-    from lorabay.ops.gpu import GpuBackend, graph_sizes  # and so Triton, which a CPU's shard lacks
+    from lorabay.ops.gpu import GpuBackend  # and so Triton, which a CPU's shard lacks
+    from lorabay.ops.gpu.graphs import shapes
 
     longest = min(longest, LONGEST)
 
@@ -41,18 +42,21 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
         work = [(RequestState([0] * length, length - n, blocks, *options), n) for n in counts]
         engine.compute(work)()
 
+    def prompts(tokens: int) -> list[int]:
+        whole, rest = divmod(tokens, longest)
+        return [longest] * whole + [rest] * (rest > 0)
+
     # The largest graph first, so that the others fit in its memory.
-    sizes = graph_sizes(step_tokens)
-    for size in reversed(sizes):
-        for slot in (0, None):
-            run(slot, [1] * size, 1)
-    # Last, since a capture frees cached memory. A sort takes most just short of a whole pass.
-    run(None, [1] * min(GpuBackend.head_rows - 1, step_tokens), 1)
-    # A full step of prompts, with decodes among them.
-    decodes = max(min(sizes[-1], step_tokens - 2), 0)
-    whole, rest = divmod(step_tokens - decodes, longest)
+    for shape in sorted(shapes(step_tokens), reverse=True):
+        run(
+            0,
+            prompts(shape.rows) if shape.prompts else [1] * shape.rows,
+            longest if shape.prompts else 1,
+        )
+    # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.
+    decodes = max(min(GpuBackend.head_rows, step_tokens - 2), 0)
     for slot in (None, 0):
-        run(slot, [1] * decodes + [longest] * whole + [rest] * (rest > 0), longest)
+        run(slot, [1] * decodes + prompts(step_tokens - decodes), longest)
 
 
 def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start: int | None) -> int:

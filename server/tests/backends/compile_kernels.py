@@ -19,23 +19,23 @@ from harness.kernels import Bench
 from lorabay.memory import CPU, Region
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.models.quantization.base import E2M1
-from lorabay.ops import Cache, DeltaHeads, Experts, Heads, Part, Span, SwigluOai
+from lorabay.ops import Cache, DeltaHeads, Experts, Heads, Span, SwigluOai
 from lorabay.ops.gpu import GpuBackend
-from lorabay.ops.gpu.step import Step
+from lorabay.ops.gpu.products import product
 from lorabay.ops.matrix import Format, Rows, lay_out
 from lorabay.ops.quantized import Encoding, Quantized, stack
 from lorabay.shard.warmup import warm_up
 
 STEP_TOKENS, LONGEST = 300, 200
 capability, dtype, model, *adapters = sys.argv[1:]
-variants, shared_memory = {}, {}
+DTYPE, variants, shared_memory = getattr(torch, dtype), {}, {}
 
 
 def note_variant(*, key, fn, compile, **_):
     """Compiles one kernel of each tiling. The others differ from it in counts alone."""
     variants[fn.name, key] = fn.name
     constants = {fn.jit_function.arg_names[i]: v for (i,), v in compile["constants"].items()}
-    tiling = {n: v for n, v in constants.items() if "BLOCK" in n or isinstance(v, str | None)}
+    tiling = {n: v for n, v in constants.items() if "BLOCK" in n or n == "IS_LEAN" or isinstance(v, str | None)}
     tiling |= {"encoding": layout[:3]} if (layout := constants.get("LAYOUT")) else {}
     note_variant.last = kind = f"{fn.name} {tiling}"
     return kind in shared_memory
@@ -54,7 +54,7 @@ def rarer_ops(ops):
     """What only some families have, with heads as large as theirs."""
 
     def narrow(*shape):
-        return torch.zeros(shape, dtype=ops.dtype)
+        return torch.zeros(shape, dtype=DTYPE)
 
     ops.embed(Rows(narrow(2, 64)), 0, False, 1.0, torch.zeros(3, 2, dtype=torch.int64))
     ops.attention(narrow(2, 1024), Heads(2, 1, 512, 1.0, sinks=torch.zeros(2)), Cache(narrow(1, 1)))
@@ -71,16 +71,16 @@ def rarer_ops(ops):
         codes, scales = torch.zeros(outputs, 256, dtype=torch.uint8), torch.ones(outputs, 4)
         g_idx, zeros = torch.arange(256) * step % 256 // 64, codes[:, :4] if step > 1 else None
         weight = Quantized(encoding=encoding, codes=codes, scales=scales, g_idx=g_idx, zeros=zeros)
-        return lay_out(
-            [stack([weight] * experts) if experts else weight], Format(ops.dtype), Region()
-        )
+        return lay_out([stack([weight] * experts) if experts else weight], Format(DTYPE), Region())
 
     ops.embed(packed(Encoding(8)), 0, False, 1.0, None)
     act_order = packed(Encoding(4, rounding=torch.float16), step=3)
     for weight in (act_order, packed(Encoding(8, is_float=True))):
-        ops.linear(narrow(2, 256), weight, None, [Part(0, 0, 256)], None)
+        for rows in (1, 2, 20, 300):
+            product(narrow(rows, 256), weight, DTYPE)
     up, down = (packed(Encoding(4, E2M1), outputs, experts=2) for outputs in (512, 256))
-    ops.experts(narrow(2, 256), narrow(2, 2), Experts(**options, gate_up_proj=up, down_proj=down))
+    experts = Experts(**options, gate_up_proj=up, down_proj=down)
+    return ops.experts(narrow(2, 256), narrow(2, 2), experts)
 
 
 triton.runtime.driver.set_active(
@@ -92,7 +92,7 @@ triton.runtime.driver.set_active(
 )
 triton.knobs.runtime.jit_cache_hook = note_variant
 triton.JITFunction.run = compile_only
-Step._new = lambda *arguments, new=Step._new: new(*arguments).zero_()  # as no kernel fills them
+torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel fills them
 
 with tempfile.TemporaryDirectory() as scratch:
     sizes = {"max_batch_prefill_tokens": STEP_TOKENS, "max_total_tokens": LONGEST}
@@ -106,6 +106,6 @@ with tempfile.TemporaryDirectory() as scratch:
                 [Request([5] * length, 2 + i % 3, some[i % len(some)]) for i in range(count)]
             )
 late = sorted({name for key, name in variants.items() if key not in warm})
-bench = Bench(GpuBackend(getattr(torch, dtype), CPU, 2))
+bench = Bench(GpuBackend(DTYPE, CPU, 2))
 bench.program(bench.backends[0], rarer_ops, [], {}, 2)[0]([Span([0, 0], 0, None, [[0]])])
 print(json.dumps({"shared_memory": shared_memory, "late": late}))

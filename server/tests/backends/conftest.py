@@ -36,7 +36,7 @@ def drive(request, monkeypatch, tmp_path_factory):
             monkeypatch.setenv("LORABAY_KERNELS", kernels)
         monkeypatch.setenv("LORABAY_STEPS_IN_FLIGHT", str(steps_in_flight))
         usual = {"max_batch_prefill_tokens": 48, "max_batch_total_tokens": 8192, "threads": 1}
-        usual |= {"device": device.type, "device_memory": 4 << 30, "model_id": str(model)}
+        usual |= {"device": device.type, "device_memory": 2 << 30, "model_id": str(model)}
         choices = {key: settings[key] for key in ("model_impl", "quantize") if key in settings}
         checkpoint = Checkpoint(str(model), **choices)
         return Driver(checkpoint, tmp_path_factory.mktemp("shard"), **usual | settings)

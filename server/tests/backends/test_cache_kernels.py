@@ -4,17 +4,18 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from harness.kernels import generated
+from harness.kernels import IS_INTERPRETED, generated
 from lorabay.ops import Cache, DeltaHeads, Heads, Span
 
 chunks = st.sampled_from([1, 1, 3, 3, 62, 70])
 ROWS = 140
 
 
-def run_steps(bench, forward, inputs, steps):
+def run_steps(bench, forward, inputs, steps, longest=320):
     """The first input is drawn anew for each step. Returns the back end's own copy of them all."""
     programs = [
-        bench.program(backend, forward, inputs(backend), {}, ROWS) for backend in bench.backends
+        bench.program(backend, forward, inputs(backend), {}, ROWS, longest)
+        for backend in bench.backends
     ]
     for spans in steps:
         x = bench.product(*programs[0][1][0].shape)
@@ -36,6 +37,7 @@ def run_steps(bench, forward, inputs, steps):
         ([(66, 2), (1, 1), (1, 5)], 1, 19, (10, 10), None, None, "sinks"),
         ([(66, 2), (3, 1), (1, 1)], 1, 1, (10, 4), 2, None, None),  # a block leaves the window
         ([(35, 1), (3, 1), (1, 1)], 1, 2, (512, 128), 33, 5.0, "shared"),
+        ([(130, 1), (70, 1), (1, 1)], 2, 4, (128, 128), None, None, None),
     ],
     on_triton=2,
 )
@@ -73,8 +75,8 @@ def test_attention(bench, steps, keys, group, size_and_rotated, window, cap, fea
 @pytest.mark.parametrize("window", [None, 40, 600])
 def test_attention_over_a_context_that_threads_share(bench, window):
     """A CPU's partitions have 512 positions. Chunks end before, at and after their edges."""
-    if not bench.format.in_panels:
-        pytest.skip("a GPU splits contexts of any length")
+    if not bench.format.in_panels and IS_INTERPRETED:
+        pytest.skip("the interpreter is too slow")
     torch.manual_seed(0)
     heads = Heads(4, 2, 10, 0.6, window, None, torch.randn(4))
 
@@ -91,6 +93,7 @@ def test_attention_over_a_context_that_threads_share(bench, window):
         lambda ops, x, *rest: ops.attention(ops.input(x), *rest),
         inputs,
         in_chunks(span, steps),
+        longest=1100,
     )
 
 
@@ -155,5 +158,5 @@ def test_capturing_a_graph_advances_no_state(bench, monkeypatch):
         return compute
 
     if bench.format.device.type == "cpu":
-        monkeypatch.setattr("lorabay.ops.gpu._Graphs._capture", capture)
+        monkeypatch.setattr("lorabay.ops.gpu.graphs.Graphs._capture", capture)
     check_delta_rule(bench, [(2,), (1,)], 1, 1, 4, 3, 2)

@@ -25,6 +25,13 @@ KERNELS = {
     "recur",
     "grouped_product",
     "packed_product",
+    "packed_vector_product",
+    "add_splits",
+    "unpack",
+    "filter_and_draw",
+    "choose_experts",
+    "sort_copies",
+    "combine_copies",
 }
 # What a block may have on compute capabilities 8.6 and 8.9, which have the least.
 SHARED_MEMORY = 99 << 10

@@ -1,6 +1,4 @@
-"""The GPU's sampler beside the CPU's, which `test_sampler.py` holds to transformers."""
-
-import os
+"""The GPU's sampler and the CPU's beside the reference. `test_sampler.py` has transformers'."""
 
 import numpy as np
 import pytest
@@ -8,13 +6,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from harness.kernels import IS_INTERPRETED
+from lorabay.memory import CPU
+from lorabay.ops import filters
 from lorabay.parallel import ALONE
 from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
 from lorabay.shard.rows import Prediction, RequestState
 from lorabay.shard.sampling import BIAS
 from lorabay.shard.sampling.device import DeviceSampler
 
-DEVICE = torch.device("cpu" if os.environ.get("TRITON_INTERPRET") == "1" else "cuda")
 WIDTH, STEPS = 304, 3
 shares = st.floats(0.05, 0.95)
 masks = st.binary(min_size=30, max_size=38).map(lambda bits: b"\x03" + bits[1:])
@@ -59,33 +59,62 @@ def results(sampler, device, kinds, logits):
     return answers, [row.tokens for row in batch]
 
 
-def both(kinds, logits):
-    native = pytest.importorskip("lorabay._native", reason="the extension module is not built")
-    from lorabay.shard.sampling.host import HostSampler
+@pytest.fixture(scope="module", params=["rust", "triton"])
+def sampler(request):
+    if request.param == "rust":
+        native = pytest.importorskip("lorabay._native", reason="the extension module is not built")
+        from lorabay.shard.sampling.host import HostSampler
 
-    on_host = HostSampler(native.Cpu(native.instruction_sets()[0], 1))
-    on_device = DeviceSampler(torch.zeros(8, dtype=torch.int64, device=DEVICE), ALONE)
-    return results(on_device, DEVICE, kinds, logits), results(on_host, "cpu", kinds, logits)
+        return HostSampler(native.Cpu(native.instruction_sets()[0], 1)), CPU
+    device = request.getfixturevalue("triton_device")
+    from lorabay.ops.gpu.filters import filter_and_draw
+
+    samples = torch.zeros(8, dtype=torch.int64, device=device)
+    return DeviceSampler(samples, ALONE, filter_and_draw), device
 
 
-@settings(max_examples=150, derandomize=True, deadline=None, database=None)
-@given(st.lists(rows, min_size=1, max_size=4), st.integers(0, 1000))
-def test_each_row_of_a_mixed_batch_gets_what_it_would_alone(kinds, seed):
-    torch.manual_seed(seed)
-    (ours, tokens), (theirs, expected) = both(kinds, 3 * torch.randn(STEPS, len(kinds) + 1, WIDTH))
-    assert tokens == expected
-    for our, their in zip(ours, theirs, strict=True):
-        for a, b in zip([our.sampled, *our.prompt], [their.sampled, *their.prompt], strict=True):
-            assert (a.id, a.rank, a.candidates) == (b.id, b.rank, b.candidates)
-            scores = ([each.logprob for each in (token, *token.alternatives)] for token in (a, b))
-            assert next(scores) == pytest.approx(next(scores), abs=1e-4)
+def both(sampler, kinds, logits):
+    reference = DeviceSampler(torch.zeros(8, dtype=torch.int64), ALONE)
+    return results(*sampler, kinds, logits), results(reference, CPU, kinds, logits)
+
+
+def test_each_row_of_a_mixed_batch_gets_what_it_would_alone(sampler):
+    count = 8 if IS_INTERPRETED and isinstance(sampler[0], DeviceSampler) else 150
+
+    @settings(max_examples=count, derandomize=True, deadline=None, database=None)
+    @given(st.lists(rows, min_size=1, max_size=4), st.integers(0, 1000))
+    def check(kinds, seed):
+        logits = 3 * torch.randn(STEPS, len(kinds) + 1, WIDTH, generator=torch.manual_seed(seed))
+        (ours, tokens), (theirs, expected) = both(sampler, kinds, logits)
+        assert tokens == expected
+        for our, their in zip(ours, theirs, strict=True):
+            for a, b in zip(*([x.sampled, *x.prompt] for x in (our, their)), strict=True):
+                assert (a.id, a.rank, a.candidates) == (b.id, b.rank, b.candidates)
+                scores = ([x.logprob for x in (token, *token.alternatives)] for token in (a, b))
+                assert next(scores) == pytest.approx(next(scores), abs=1e-4)
+
+    check()
 
 
 @pytest.mark.parametrize("value", [torch.nan, torch.inf])
-def test_non_finite_logits_fail_only_their_row(value):
+def test_non_finite_logits_fail_only_their_row(sampler, value):
     logits = torch.randn(STEPS, 3, WIDTH, generator=torch.manual_seed(0))
     logits[1, 1, 7] = value
     kinds = [(301, Sampling(temperature=1, top_p=0.5), Scoring(), b"")] * 2
-    (ours, tokens), (_, expected) = both(kinds, logits)
+    (ours, tokens), (_, expected) = both(sampler, kinds, logits)
     assert [index for index, result in enumerate(ours) if result.error] == [4]
     assert tokens == expected
+
+
+@pytest.mark.parametrize("spacing", [2**-20, 0.5], ids=["distinct", "ties"])
+def test_the_filters_of_a_real_vocabulary(triton_device, spacing):
+    from lorabay.ops.gpu.filters import filter_and_draw
+
+    options = [{}, {"top_k": 1}, {"top_k": 50, "top_p": 0.8}, {"top_p": 0.9}, {"typical_p": 0.5}]
+    rows = [filters.Filters(0.9, draw=(n + 1) / 6, **each) for n, each in enumerate(options)]
+    width = 20_003 if IS_INTERPRETED else 151_669
+    logits = (3 / spacing * torch.randn(len(rows), width, generator=torch.manual_seed(0))).round()
+    logits *= spacing
+    inputs = logits, logits.amax(1, keepdim=True), torch.tensor(rows, dtype=torch.float64)
+    actual = filter_and_draw(*(each.to(triton_device) for each in inputs))
+    torch.testing.assert_close(actual, filters.filter_and_draw(*inputs), check_device=False)

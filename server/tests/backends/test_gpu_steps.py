@@ -1,19 +1,18 @@
 """A GPU's way of stepping gives what the plain step does."""
 
-import os
-
 import pytest
 import torch
 
 from harness.adapters import make_adapter
 from harness.driver import Request
+from harness.families import MODELS
 from harness.forms import LLAMA, TRAINED_TOKENS
-from harness.models import tiny_model
-from harness.reference import TOLERANCE, driven_difference, load_peft
+from harness.kernels import IS_INTERPRETED
+from harness.models import VOCABULARY_SIZE, tiny_model
+from harness.reference import TOLERANCE, driven_difference, errors, load_peft
 from lorabay.adapters import arena, spaces
 from lorabay.proto.shard_pb2 import Scoring
 
-IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 SCORED = Scoring(output=Scoring.RAW, prompt=True)
 # Between them these have every tensor of a patch. The interpreter is too slow for more.
 FORMS = ["dora-embedding-and-head", "larger-tokens", "lora-bias"] if IS_INTERPRETED else LLAMA
@@ -40,14 +39,13 @@ def test_padded_steps_two_at_a_time_give_the_plain_tokens_across_evictions(
 ):
     """Three decodes are padded to four, on tables that an earlier mix of ranks was captured on."""
     monkeypatch.setattr(spaces, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr("lorabay.ops.gpu.SEGMENT_COUNTS", (1, 3, 256))
     monkeypatch.setattr(arena, "COMPACTION_BYTES", 4096)
     ranks = [2, 5, 3, 6]
     folders = [make_adapter(model, tmp_path / str(r), r=r) for r in ranks]
     sampled = {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 5}
 
     def outputs(kernels, steps_in_flight, pool):
-        driver = drive(model, kernels, steps_in_flight, adapter_memory_fraction=pool / (4 << 30))
+        driver = drive(model, kernels, steps_in_flight, adapter_memory_fraction=pool / (2 << 30))
         a, b, c, d = map(driver.download, folders)
         work = [(a, 2), (b, 3), (None, 6), (c, 4), (d, 3), (a, 2)]
         requests = [
@@ -67,15 +65,39 @@ def test_padded_steps_two_at_a_time_give_the_plain_tokens_across_evictions(
         )
 
 
-@pytest.mark.parametrize("dtype", ["float16"] if IS_INTERPRETED else ["float16", "bfloat16"])
-def test_16_bits_are_about_as_accurate_as_pefts(drive, model, tmp_path, dtype):
-    driver, folder = drive(model, "triton", dtype=dtype), make_adapter(model, tmp_path)
-    (request,) = driver.run([Request([*range(9, 21)], 3, driver.download(folder), scoring=SCORED)])
-    ids = torch.tensor([request.prompt + [token.id for token in request.output]])
-    exact, narrow = load_peft(model, folder), load_peft(model, folder, dtype=getattr(torch, dtype))
-    with torch.no_grad():
-        exact_all, narrow_all = (m(ids).logits.float().log_softmax(-1) for m in (exact, narrow))
-    assert driven_difference(request, exact) < (exact_all - narrow_all).abs().max()
+IN_16_BITS = [("float16", "llama-3")]
+if not IS_INTERPRETED:
+    # Between them these have each kernel that uses tensor cores, with each of its features.
+    IN_16_BITS += [("bfloat16", name) for name in ("llama-3", "gemma2", "gpt-oss", "qwen3.5-moe")]
+
+
+@pytest.mark.parametrize(("dtype", "name"), IN_16_BITS)
+def test_16_bits_are_about_as_accurate_as_pefts(drive, tmp_path, dtype, name):
+    family, changes = MODELS[name]
+    sizes = {"num_hidden_layers": 1} if IS_INTERPRETED else {"head_dim": 128}
+    model = tiny_model(tmp_path / "model", family, **changes | sizes)
+    folder = make_adapter(model, tmp_path / "adapter", target_modules=["q_proj", "o_proj"])
+    driver = drive(model, "triton", dtype=dtype)
+    prompt = torch.randint(VOCABULARY_SIZE, (200,)).tolist()
+    (request,) = driver.run([Request(prompt, 3, driver.download(folder), scoring=SCORED)])
+    ours, theirs = errors(request, model, folder, getattr(torch, dtype))
+    assert ours.mean() < 1.25 * theirs.mean()
+
+
+@pytest.mark.parametrize("modules", [["k_proj"], ["o_proj"], ["down_proj"], ["lm_head"]], ids=str)
+def test_a_step_skips_only_the_projections_that_no_adapter_changes(
+    drive, model, tmp_path, monkeypatch, modules
+):
+    from lorabay.ops.gpu import lora
+
+    driver, launches, launch = drive(model, "triton"), [], lora.launch
+    folder = make_adapter(model, tmp_path, target_modules=modules)
+    requests = [Request([7, 8], 1, id, scoring=SCORED) for id in (driver.download(folder), None)]
+    monkeypatch.setattr(lora, "launch", lambda *a, **k: launches.append(a) or launch(*a, **k))
+    driver.run(requests)
+    assert driven_difference(requests[0], load_peft(model, folder)) < TOLERANCE
+    if IS_INTERPRETED:  # a graph's launches cannot be counted
+        assert len(launches) == 2 * {"o_proj": 2, "down_proj": 4}.get(modules[0], 1)
 
 
 def test_the_order_of_a_steps_rows_does_not_depend_on_slots(drive, model, tmp_path, monkeypatch):

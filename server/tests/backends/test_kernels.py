@@ -33,6 +33,7 @@ ACTIVATIONS = ["silu", "gelu_tanh", "sigmoid", SwigluOai(1.702, 1.5)]
         (DECODES, 1100, [33, 5, 140], 17, False),  # several programs share the inputs
         ([(2, 0), (1, 1)], 40, [20], 530, True),  # more ranks than pass through a GPU's buffer
         ([(3, None)], 9, [7, 7], 1, True),
+        ([(200, 0), (70, 1), (1, None)], 600, [40, 7], 20, True),  # wide segments
     ],
 )
 def test_linear(bench, batch, inputs, widths, rank, has_bias):
@@ -50,6 +51,31 @@ def test_linear(bench, batch, inputs, widths, rank, has_bias):
         return ops.linear(ops.input(x), *others, parts, None)
 
     bench.compare(linear, (x, weight, bias), spans, patches)
+
+
+@generated(
+    short_batches,
+    sizes,
+    st.integers(1, 2),
+    st.booleans(),
+    also=[(DECODES, 150, 2, False), ([(200, 0), (70, 1)], 70, 1, True)],
+    on_rust=5,
+    on_triton=2,
+)
+def test_a_gated_linear_layer(bench, batch, half, count, has_bias):
+    """A GPU does the activation in the adapters' kernel. Gate and up may be one projection."""
+    spans, inputs, width = spans_of(batch), 20, 2 * half // count
+    x, weight = torch.randn(MAX_ROWS, inputs).to(bench.dtype), bench.matrix(2 * half, inputs)
+    parts = [Part(site, site * width, (site + 1) * width) for site in range(count)]
+    patches = {
+        (0, 0): Patch(width, 0.5, bench.random(17, inputs), bench.random(width, 17)),
+        (1, count - 1): bench.full_patch(width, bench.random(3, inputs), inputs, width),
+    }
+
+    def gated(ops, x, *others):
+        return ops.activate(ops.linear(ops.input(x), *others, parts, None), "silu", True)
+
+    bench.compare(gated, (x, weight, torch.randn(2 * half) if has_bias else None), spans, patches)
 
 
 def test_four_fused_projections_are_right_or_refused(bench):

@@ -65,6 +65,10 @@ def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
         ([(130, 0), (1, None)], [("int4", 40), ("int8 with zeros", 3)], 70, (32, False)),
         (DECODES, [("fp4", 33), (None, 5), ("fp8", 70)], 100, (16, True)),
         (DECODES, [("wide table", 9), ("int4 with zeros", 10), ("int8", 7)], 200, (64, True)),
+        ([(1, 0)], [("int4", 33), ("fp8", 5), ("int8 with zeros", 7)], 200, (48, False)),
+        ([(1, None)], [("fp4", 9), ("int4 with zeros", 40)], 100, (16, True)),
+        ([(3, None)], [("int4 with zeros", 70)], 1100, (128, False)),  # programs share the inputs
+        ([(260, None)], [("int4 with zeros", 40), ("fp8", 3)], 70, (32, True)),
     ],
     on_triton=0,
 )

@@ -2,33 +2,48 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import reduce
 from itertools import groupby
+from operator import or_
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from lorabay.memory import upload
 from lorabay.ops import Span
+from lorabay.ops.patch import Reach
 
 BLOCK_SIZE = 64
-# Up to this many decodes are a graph, and their adapters are applied in narrow segments.
-MAX_GRAPH_ROWS = 256
+# Up to this many rows, adapters are applied in narrow segments.
+FEW_ROWS = 256
 NARROW_SEGMENT, WIDE_SEGMENT = 16, 64
 PROMPT_TILE = 64
+# The decodes' contexts are cut into about this many equal splits, unless those would be shorter
+# than a block. So a few decodes fill the GPU, and a long one takes no longer than the others.
+SPLITS = 64
 MAX_GROUPS = 3  # of caches: all tokens, a window of them, and a recurrent state
+NOTHING = Reach(0, 0, 0)
 _QUAD = 4  # int32s in 16 bytes. Triton would compile anew for a table that is less aligned
+_TILE = 2 * _QUAD
+
+
+class Shape(NamedTuple):
+    """What a batch is padded to. Any two of one shape are the same views of the buffer."""
+
+    rows: int
+    spans: int
+    prompts: int  # the spans of more than one token
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Views of one buffer. Padded to the same rows, any two batches of decodes have the same."""
+    """Views of one buffer. The padding of a table is at its end, and has a count of 0."""
 
     rows: int
-    has_adapters: bool
-    most_adapters: int  # different ones, with the base model as one
+    is_padded: bool
+    reach: Reach  # of all its adapters
     segment_rows: int
-    segment_count: int  # without padding
     tokens: Tensor
     positions: Tensor
     adapter_slots: Tensor
@@ -36,8 +51,10 @@ class Batch:
     directories: Tensor  # where in `blocks` each row's directory is; -1 for padding
     segments: Tensor  # [first row, count, slot, expert]
     spans: Tensor  # [first row, count, first position, directory]
-    decodes: Tensor  # the spans of one token
-    prompts: Tensor  # the others, cut into tiles
+    # Both are tiles: as a span, and then [the span's end, split, splits, 0].
+    decodes: Tensor  # one for each split of a span of one token
+    prompts: Tensor  # the other spans, cut into runs of tokens
+    joins: Tensor  # of the decodes with several splits: [row, count, first tile, 0]
     # Each span's directory, then its tables. For each cache group, a directory has how far from it
     # the group's table begins, and that table's last entry.
     blocks: Tensor
@@ -45,23 +62,29 @@ class Batch:
 
 class Tables:
     def __init__(self, max_rows: int, longest: int, device: torch.device) -> None:
-        per_row = 5 * _QUAD + 3 * _QUAD + MAX_GROUPS * (2 + -(-longest // BLOCK_SIZE))
-        self._buffer = torch.zeros(max_rows * per_row, dtype=torch.int32, device=device)
+        per_row = 5 + 3 * _QUAD + 3 * _TILE + MAX_GROUPS * (2 + -(-longest // BLOCK_SIZE))
+        size = max_rows * per_row + 5 * _QUAD + SPLITS * _TILE
+        self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     @staticmethod
     def position_bytes(max_rows: int) -> int:
         return -(-max_rows * MAX_GROUPS * torch.int32.itemsize // BLOCK_SIZE)
 
-    def fill(self, spans: Sequence[Span], padded_rows: int | None = None) -> Batch:
+    def fill(self, spans: Sequence[Span], shape: Shape | None = None) -> Batch:
         """One copy, queued behind the steps that read the last batch."""
         tokens, positions, adapter_slots, rotary_rows, directories = (list[int]() for _ in range(5))
-        whole_spans, decodes, prompts, blocks = (list[int]() for _ in range(4))
+        whole_spans, prompts, blocks = (list[int]() for _ in range(3))
+        single = []
         for span in spans:
             count, end = len(span.tokens), span.start + len(span.tokens)
             whole_spans += len(tokens), count, span.start, len(blocks)
-            for done in range(0, count, PROMPT_TILE):
-                tile = len(tokens) + done, min(count - done, PROMPT_TILE), span.start + done
-                (decodes if count == 1 else prompts).extend((*tile, len(blocks)))
+            if count == 1:
+                single.append((len(tokens), end, len(blocks)))
+            else:
+                # From the end, so that the tiles with the most to do start first.
+                for done in reversed(range(0, count, PROMPT_TILE)):
+                    tile = len(tokens) + done, min(count - done, PROMPT_TILE), span.start + done
+                    prompts += *tile, len(blocks), end, 0, 1, 0
             tokens += span.tokens
             positions += range(span.start, end)
             adapter_slots += [-1 if span.slot is None else span.slot] * count
@@ -69,29 +92,41 @@ class Tables:
             directories += [len(blocks)] * count
             blocks += _directory_and_tables(span.blocks, -(-end // BLOCK_SIZE))
 
-        rows = padded_rows or len(tokens)
-        segment_rows = WIDE_SEGMENT if prompts or rows > MAX_GRAPH_ROWS else NARROW_SEGMENT
-        segments = _segments(adapter_slots, segment_rows)
-        segment_count = len(segments) // _QUAD
+        rows = shape.rows if shape else len(tokens)
+        segment_rows = WIDE_SEGMENT if rows > FEW_ROWS else NARROW_SEGMENT
+        decodes, joins = _splits(single)
         by_row = tokens, positions, adapter_slots, rotary_rows, directories
-        if padded_rows:
+        by_entry = _segments(adapter_slots, segment_rows), whole_spans, decodes, prompts, joins
+        widths = _QUAD, _QUAD, _TILE, _TILE, _QUAD
+        if shape:
             for table, blank in zip(by_row, (0, 0, -1, 0, -1), strict=True):
                 table += [blank] * (rows - len(table))
-            segments += (0, 0, -1, 0) * (rows - segment_count)
-            for table in (whole_spans, decodes):
-                table += (0, 0, 0, 0) * (rows - len(spans))
+            for table, width, count in zip(
+                by_entry, widths, _most(shape, segment_rows), strict=True
+            ):
+                assert len(table) <= count * width
+                table += [0] * (count * width - len(table))
 
         numbers: list[int] = []
         views = []
-        for table in (*by_row, segments, whole_spans, decodes, prompts):
+        for table in (*by_row, *by_entry):
             views.append(self._buffer[len(numbers) : len(numbers) + len(table)])
             numbers += table + [0] * (-len(table) % _QUAD)
-        views[len(by_row) :] = [view.view(-1, _QUAD) for view in views[len(by_row) :]]
+        views[len(by_row) :] = map(Tensor.view, views[len(by_row) :], [(-1, w) for w in widths])
         views.append(self._buffer[len(numbers) :])
         content = torch.from_numpy(np.array(numbers + blocks, np.int32))
-        self._buffer[: len(content)].copy_(upload(content, self._buffer.device))
-        has_adapters, most_adapters = max(adapter_slots) >= 0, padded_rows or len({*adapter_slots})
-        return Batch(rows, has_adapters, most_adapters, segment_rows, segment_count, *views)
+        pinned = content.pin_memory() if self._buffer.is_cuda else content
+        self._buffer[: len(content)].copy_(pinned, non_blocking=True)
+        reach = reduce(or_, {span.reach for span in spans if span.slot is not None}, NOTHING)
+        return Batch(rows, bool(shape), reach, segment_rows, *views)
+
+
+def _most(shape: Shape, segment_rows: int) -> tuple[int, ...]:
+    """Of segments, spans, tiles of decodes, tiles of prompts, and joins."""
+    rows, spans, prompts = shape
+    segments = min(spans + rows // segment_rows, rows)
+    tiles = prompts and prompts + rows // PROMPT_TILE
+    return segments, spans, spans + SPLITS, tiles, min(spans, SPLITS)
 
 
 def _directory_and_tables(tables: Sequence[Sequence[int]], needed: int) -> list[int]:
@@ -113,3 +148,17 @@ def _segments(adapter_slots: list[int], limit: int) -> list[int]:
             segments += first, min(end - first, limit), slot, 0
         start = end
     return segments
+
+
+def _splits(decodes: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
+    """The tiles and the joins, for each decode's row, end and directory."""
+    tiles, joins = list[int](), list[int]()
+    length = max(sum(end for _, end, _ in decodes) / SPLITS, BLOCK_SIZE)
+    counts = [max(round(end / length), 1) for _, end, _ in decodes]
+    longest_first = sorted(zip(decodes, counts, strict=True), key=lambda x: -x[0][1] / x[1])
+    for (row, end, directory), count in longest_first:
+        if count > 1:
+            joins += row, count, len(tiles) // _TILE, 0
+        for split in range(count):
+            tiles += row, 1, end - 1, directory, end, split, count, 0
+    return tiles, joins

@@ -1,29 +1,85 @@
 """The base products on a GPU: PyTorch's where it has one, and otherwise a kernel of ours."""
 
 from functools import cache
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from triton import cdiv, next_power_of_2
 
 from lorabay.ops.gpu.kernels import products
+from lorabay.ops.gpu.kernels.overlap import launch
 from lorabay.ops.gpu.kernels.packed import Layout, layout_of
 from lorabay.ops.matrix import Matrix, Piece, pieces
 from lorabay.ops.packed import Packed
 
 
-def product(x: Tensor, weight: Matrix, tile_rows: int) -> Tensor:
+class _Tiling(NamedTuple):
+    rows: int
+    columns: int
+    input_bytes: int
+    warps: int
+    stages: int
+    programs: int = 0  # the inputs are split until there are about this many
+
+
+_VECTOR = _Tiling(1, 32, 4096, 16, 1)
+_UNPACKING = _Tiling(0, 32, 512, 4, 1)
+_FEW, _SOME = _Tiling(16, 64, 256, 4, 3, 512), _Tiling(64, 64, 256, 4, 3, 512)
+_EXPERTS, _PACKED_EXPERTS = _Tiling(0, 128, 128, 4, 3), _Tiling(0, 64, 256, 4, 3)
+# With more rows, it is faster to unpack the weights for cuBLAS.
+_PACKED_ROWS = 256
+_MAX_SPLITS = 8
+
+
+def product(x: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:
     def of(piece: Piece) -> Tensor:
-        if not isinstance(piece, Packed):
-            return x @ piece.data.T
-        out, (data, values, layout), block = _output(x, piece), arguments(piece), 64
-        products.packed_product[cdiv(len(x), tile_rows), cdiv(piece.outputs, block)](
-            *(x, data, values, piece.order, out, len(x), layout, piece.outputs, piece.inputs),
-            *(tile_rows, block, 32),
-        )
-        return out
+        if isinstance(piece, Packed):
+            return _packed_product(x, piece, dtype)
+        return _dense_product(x, piece.data, dtype)
 
     return _joined([*map(of, pieces(weight))])
+
+
+def _dense_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    if x.is_cuda and dtype != x.dtype:  # only CUDA has this op
+        return torch.mm(x, weight.T, out_dtype=dtype)
+    return x.to(dtype) @ weight.to(dtype).T
+
+
+def _packed_product(x: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
+    if weight.order is not None:
+        x = pad(x, (0, 1)).index_select(1, weight.order)
+    (rows, inputs), outputs, (data, values, layout) = x.shape, weight.outputs, arguments(weight)
+    is_vector = rows == 1 and x.dtype != torch.float32 and _VECTOR
+    tiling = _VECTOR if is_vector else _FEW if rows <= _FEW.rows else _SOME
+    tiling = _UNPACKING if rows > _PACKED_ROWS else tiling
+    step, blocks = tiling.input_bytes // x.itemsize, cdiv(outputs, tiling.columns)
+    sizes, block = (layout, outputs, inputs), (tiling.columns, step)
+    options = {"num_warps": tiling.warps, "num_stages": tiling.stages}
+    if tiling is _UNPACKING:
+        grid, dense = (blocks, cdiv(inputs, step)), x.new_empty(outputs, inputs)
+        launch(products.unpack, grid, data, values, dense, *sizes, *block, **options)
+        return _dense_product(x, dense, dtype)
+    out = x.new_empty(rows, outputs, dtype=dtype)
+    if tiling is _VECTOR:
+        kernel = products.packed_vector_product
+        launch(kernel, (blocks,), x, data, values, out, *sizes, *block, **options)
+        return out
+    tiles = cdiv(rows, tiling.rows)
+    splits = max(min(tiling.programs // (blocks * tiles), inputs // step, _MAX_SPLITS), 1)
+    partials = out if splits == 1 else x.new_empty(splits, rows, outputs, dtype=torch.float32)
+    launch(
+        products.packed_product,
+        (tiles, blocks, splits),
+        *(x, data, values, partials, rows, *sizes, tiling.rows, *block),
+        **options,
+    )
+    if splits > 1:
+        grid = rows, cdiv(outputs, 512)
+        launch(products.add_splits, grid, partials, out, splits, outputs, _MAX_SPLITS, 512)
+    return out
 
 
 def grouped_product(x: Tensor, experts: Matrix, ends: Tensor, tile_rows: int) -> Tensor:
@@ -32,14 +88,19 @@ def grouped_product(x: Tensor, experts: Matrix, ends: Tensor, tile_rows: int) ->
     def of(piece: Piece) -> Tensor:
         if _fits_grouped_mm(piece):
             return torch.nn.functional.grouped_mm(x, piece.data.mT, offs=ends)
-        out, (data, values, layout) = _output(x, piece), arguments(piece)
+        out, (data, values, layout) = x.new_empty(len(x), piece.outputs), arguments(piece)
         order = piece.order if isinstance(piece, Packed) else None
-        block, step = (64, 32) if layout else (128, 128 // x.itemsize)
+        tiling = _PACKED_EXPERTS if layout else _EXPERTS
+        block, step = tiling.columns, tiling.input_bytes // x.itemsize
         # Each expert may end on a tile that is not full.
         tiles = min(len(x) // tile_rows + len(piece), len(x))
-        products.grouped_product[tiles * cdiv(piece.outputs, block),](
+        launch(
+            products.grouped_product,
+            (tiles * cdiv(piece.outputs, block),),
             *(x, data, values, order, out, ends, layout, len(piece), piece.outputs, piece.inputs),
             *(max(next_power_of_2(len(piece)), 16), tile_rows, block, step),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
         return out
 
@@ -66,10 +127,6 @@ def _fits_grouped_mm(piece: Piece) -> bool:
     is_hopper = data.is_cuda and torch.cuda.get_device_capability(data.device)[0] == 9
     is_aligned = piece.inputs % 8 == piece.outputs % 8 == 0
     return is_hopper and data.dtype == torch.bfloat16 and is_aligned and len(piece) < 1024
-
-
-def _output(x: Tensor, piece: Piece) -> Tensor:
-    return x.new_empty(len(x), piece.outputs)
 
 
 def _joined(outputs: list[Tensor]) -> Tensor:

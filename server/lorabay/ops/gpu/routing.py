@@ -1,65 +1,69 @@
-"""Sends tokens to their experts, with PyTorch's ops. No shape depends on what the router chose.
+"""Sends tokens to their experts. No shape depends on what the router chose.
 
 A token is copied once for each expert that it takes. The copies are sorted by expert, and then by
-adapter. Those of padding come last, and belong to no expert.
+row, so that an adapter's stay together. Those of padding come last, and belong to no expert.
 """
 
 from dataclasses import replace
 
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from lorabay.ops import Experts
 from lorabay.ops.gpu.batch import Batch
+from lorabay.ops.gpu.kernels import routing
+from lorabay.ops.gpu.kernels.overlap import launch
 
-_PADDING = 1 << 48
+_BLOCK = 1024
 
 
 class Routing:
-    def __init__(self, batch: Batch, router_logits: Tensor, experts: Experts, slots: int) -> None:
-        self._batch, self._top_k, self._stride = batch, experts.top_k, slots + 1
-        self._weights, chosen = _choose(router_logits, experts)
-        by_row = (batch.adapter_slots.long() + 1).masked_fill_(batch.directories < 0, _PADDING)
-        keys = by_row[:, None].add(chosen, alpha=self._stride)
-        self._keys, self._order = keys.flatten().sort()
-        bounds = self._range(self._stride, len(experts.down_proj), self._stride)
-        self.ends = torch.searchsorted(self._keys, bounds, out_int32=True)  # of each one's copies
+    def __init__(self, batch: Batch, router_logits: Tensor, experts: Experts) -> None:
+        self._batch, self._top_k, count = batch, experts.top_k, len(experts.down_proj)
+        copies, new = batch.rows * experts.top_k, batch.tokens.new_empty
+        chosen, self._places, self._sources, ends = map(new, (copies, copies, copies, count + 1))
+        self._weights = new(copies, dtype=torch.float32)
+        launch(
+            routing.choose_experts,
+            (batch.rows,),
+            *(router_logits, experts.scales, batch.directories, chosen, self._weights),
+            *(count, experts.top_k, experts.renormalize, next_power_of_2(count)),
+            num_warps=1,
+        )
+        tables = chosen, self._places, self._sources, ends
+        launch(routing.sort_copies, (count + 1,), *tables, copies, experts.top_k, _BLOCK)
+        self.ends = ends[:count]  # of each one's copies
 
     def copy(self, x: Tensor) -> Tensor:
-        return x.index_select(0, self._order // self._top_k)
+        return x.index_select(0, self._sources)
 
     def combine(self, copies: Tensor) -> Tensor:
-        """Each token's weighted sum. `index_add_` would sum in an order that varies."""
-        by_token = torch.empty_like(copies).index_copy_(0, self._order, copies)
-        weights = self._weights[:, None].to(copies.dtype)
-        return torch.bmm(weights, by_token.view(len(weights), self._top_k, -1))[:, 0]
+        """Each token's weighted sum."""
+        out = copies.new_empty(self._batch.rows, width := copies.shape[1])
+        launch(
+            routing.combine_copies,
+            (len(out), cdiv(width, _BLOCK)),
+            *(copies, self._places, self._weights, out, self._top_k, width, _BLOCK),
+        )
+        return out
 
     def batch(self, needs_segments: bool) -> Batch:
         """Has the copies as its rows, but of its tables only the segments are theirs."""
         segments = self._segments() if needs_segments else self._batch.segments[:0]
-        return replace(self._batch, rows=len(self._keys), segments=segments)
+        return replace(self._batch, rows=len(self._sources), is_padded=True, segments=segments)
 
     def _segments(self) -> Tensor:
         """As many as there can be, of which the last are empty."""
-        batch, keys, rows = self._batch, self._keys, len(self._keys)
-        runs = len(self.ends) * min(batch.most_adapters, len(batch.segments))
-        most = min(runs + rows // batch.segment_rows, rows)
-        place_in_run = self._range(0, rows) - torch.searchsorted(keys, keys)
-        begun = (place_in_run % batch.segment_rows == 0).cumsum(0)
-        edges = torch.searchsorted(begun, self._range(1, most + 1)).minimum(self.ends[-1])
-        own = keys[edges[:-1].clamp(max=rows - 1)]
-        columns = edges[:-1], edges.diff(), own % self._stride - 1, own // self._stride
-        return torch.stack(columns, dim=1).int()
-
-    def _range(self, first: int, count: int, step: int = 1) -> Tensor:
-        return torch.arange(first, first + count * step, step, device=self._keys.device)
-
-
-def _choose(logits: Tensor, experts: Experts) -> tuple[Tensor, Tensor]:
-    """Even logits that are not numbers give valid experts."""
-    if experts.renormalize:
-        highest, chosen = logits.topk(experts.top_k)
-        weights = highest.softmax(dim=1, dtype=torch.float32)
-    else:
-        weights, chosen = logits.softmax(dim=1, dtype=torch.float32).topk(experts.top_k)
-    return weights if experts.scales is None else weights * experts.scales[chosen], chosen
+        batch, rows = self._batch, len(self._sources)
+        most = min(len(self.ends) * len(batch.segments) + rows // batch.segment_rows, rows)
+        numbers = torch.arange(rows + 1, dtype=torch.int32, device=self.ends.device)
+        experts = torch.searchsorted(self.ends, numbers[:-1], right=True)
+        slots = batch.adapter_slots[self._sources]
+        runs = ((experts != experts.roll(1)) | (slots != slots.roll(1))).cumsum(0)
+        begun = ((numbers[:-1] - torch.searchsorted(runs, runs)) % batch.segment_rows == 0).cumsum(
+            0
+        )
+        edges = torch.searchsorted(begun, numbers[: most + 1], right=True).minimum(self.ends[-1])
+        first = edges[:-1].clamp(max=rows - 1)
+        return torch.stack([first, edges.diff(), slots[first], experts[first]], dim=1).int()

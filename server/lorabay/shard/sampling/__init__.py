@@ -4,6 +4,8 @@ A sample depends only on the logits, the request's tokens and its seed, so a req
 preempted or replayed goes on as it would have.
 """
 
+import hashlib
+import struct
 from collections.abc import Callable, Iterable, Sequence
 from typing import Protocol
 
@@ -13,10 +15,7 @@ from torch import Tensor
 from lorabay.shard.rows import Prediction
 
 NON_FINITE = "the model's output is not finite; are the adapter's weights too large?"
-# Below this a logit's weight is subnormal, which is slow to compute and never drawn.
-NEGLIGIBLE = -87.0
 LARGEST = float(np.finfo(np.float32).max / 2)
-SMALLEST = float(np.finfo(np.float32).tiny)
 BIAS = np.dtype([("token", "<u4"), ("amount", "<f4")])
 
 Passes = Iterable[tuple[Tensor, Sequence[Prediction]]]
@@ -32,4 +31,5 @@ class Sampler(Protocol):
 
 def draw(seed: int, position: int) -> float:
     """Above 0, and at most 1."""
-    return 1 - np.random.default_rng([seed, position]).random()
+    digest = hashlib.blake2b(struct.pack("<QQ", seed, position), digest_size=8).digest()
+    return ((int.from_bytes(digest) >> 11) + 1) / 2**53

@@ -10,9 +10,10 @@ from numpy.typing import ArrayLike
 from torch import Tensor
 
 from lorabay.memory import upload
+from lorabay.ops.filters import OFF, FilterAndDraw, Filters
 from lorabay.proto.shard_pb2 import Sampling, Scoring
 from lorabay.shard.rows import Prediction
-from lorabay.shard.sampling import BIAS, LARGEST, NEGLIGIBLE, SMALLEST, draw
+from lorabay.shard.sampling import BIAS, LARGEST, draw
 
 _UNTOUCHED = Sampling()
 
@@ -29,7 +30,12 @@ class Picks(NamedTuple):
     is_candidate: Tensor
 
 
-def pick(logits: Tensor, predictions: Sequence[Prediction], samples: Tensor) -> Picks:
+def pick(
+    logits: Tensor,
+    predictions: Sequence[Prediction],
+    samples: Tensor,
+    filter_and_draw: FilterAndDraw,
+) -> Picks:
     """`samples` are the last step's, which rows may refer to."""
     batch = _Batch(predictions, logits.device)
     sizes = [prediction.row.vocabulary_size for prediction in predictions]
@@ -43,13 +49,10 @@ def pick(logits: Tensor, predictions: Sequence[Prediction], samples: Tensor) -> 
     are_finite = best.isfinite()
     if adjusted is not logits:
         are_finite &= logits.amax(dim=1, keepdim=True).isfinite()
-    if any(temperatures := [sampling.temperature for sampling in batch.samplings]):
-        is_warm = batch.column([value > 0 for value in temperatures])
-        adjusted = (adjusted - best) / batch.column([value or 1.0 for value in temperatures])
-        weights, is_kept = batch.filter(adjusted)
-        draws = [draw(s.seed, p.position) if s.temperature else 1.0 for s, p in batch]
-        tokens = _reaching(weights, batch.column(draws, torch.float64)).where(is_warm, tokens)
-        adjusted = adjusted.masked_fill(is_warm & ~is_kept, -torch.inf)
+    if any(sampling.temperature for sampling in batch.samplings):
+        settings = batch.filters(logits.shape[1])
+        adjusted, drawn = filter_and_draw(adjusted, best, settings)
+        tokens = drawn.where(settings[:, :1] > 0, tokens)
     if not all(prediction.is_sampled for prediction in predictions):
         given = batch.column([-1 if p.is_sampled else p.row.tokens[p.position] for _, p in batch])
         tokens = given.where(given >= 0, tokens)
@@ -69,8 +72,8 @@ class _Batch(list[tuple[Sampling, Prediction]]):
         super().__init__(zip(self.samplings, predictions, strict=True))
         self._device = device
 
-    def column(self, values: Sequence[float], dtype: torch.dtype | None = None) -> Tensor:
-        return upload(torch.tensor(values, dtype=dtype), self._device)[:, None]
+    def column(self, values: Sequence[float]) -> Tensor:
+        return upload(torch.tensor(values), self._device)[:, None]
 
     def penalise(self, logits: Tensor, samples: Tensor) -> Tensor:
         """Biases and penalties, in vLLM's order."""
@@ -120,30 +123,19 @@ class _Batch(list[tuple[Sampling, Prediction]]):
             logits = endless.where(endless.amax(dim=1, keepdim=True).isfinite(), logits)
         return logits
 
-    def filter(self, logits: Tensor) -> tuple[Tensor, Tensor]:
-        """On logits whose largest is 0. Returns each token's weight, and which are kept."""
-        samplings, width = self.samplings, logits.shape[1]
-        floor = self.column([math.log(s.min_p) if s.min_p else -math.inf for s in samplings])
-        if any(s.top_k or s.HasField("top_p") for s in samplings):
-            ordered = logits.sort(dim=1, descending=True).values
-            last = self.column([min(s.top_k or width, width) - 1 for s in samplings])
-            floor = floor.maximum(ordered.gather(1, last))
-            has, shares = self._optional("top_p")
-            nucleus = ordered.gather(1, _reaching(_weights(ordered, ordered >= floor), shares))
-            floor = floor.maximum(nucleus).where(has, floor)
-        is_kept = logits >= floor
-        weights = _weights(logits, is_kept)
-        if any(sampling.HasField("typical_p") for sampling in samplings):
-            terms = weights * logits.clamp(min=NEGLIGIBLE)
-            mean = terms.sum(1, True, dtype=torch.float64) / weights.sum(
-                1, True, dtype=torch.float64
+    def filters(self, width: int) -> Tensor:
+        def of(sampling: Sampling, position: int) -> Filters:
+            return Filters(
+                sampling.temperature,
+                math.log(sampling.min_p) if sampling.min_p else -math.inf,
+                sampling.top_k if 0 < sampling.top_k < width else OFF,
+                sampling.top_p if sampling.HasField("top_p") else OFF,
+                sampling.typical_p if sampling.HasField("typical_p") else OFF,
+                draw(sampling.seed, position),
             )
-            distances, (has, shares) = (logits - mean.float()).abs(), self._optional("typical_p")
-            ordered, order = distances.sort(dim=1)
-            widest = ordered.gather(1, _reaching(weights.gather(1, order), shares))
-            is_kept &= (distances <= widest) | ~has
-            weights *= is_kept
-        return weights, is_kept
+
+        rows = [of(s, p.position) if s.temperature else Filters() for s, p in self]
+        return self._upload(np.array(rows, np.float64))
 
     def score(self, raw: Tensor, adjusted: Tensor, tokens: Tensor) -> list[Tensor]:
         kinds = [p.row.scoring.output if p.is_sampled else Scoring.RAW for _, p in self]
@@ -157,10 +149,6 @@ class _Batch(list[tuple[Sampling, Prediction]]):
         best, best_ids = logprobs.topk(count)
         return [logprobs.gather(1, tokens).flatten(), ranks, best_ids, best]
 
-    def _optional(self, field: str) -> tuple[Tensor, Tensor]:
-        has = self.column([sampling.HasField(field) for sampling in self.samplings])
-        return has, self.column([getattr(s, field) for s in self.samplings], torch.float64)
-
     def _places(self, tokens: Sequence[ArrayLike]) -> tuple[Tensor, Tensor]:
         """The rows and the columns of some tokens for each row."""
         columns = [np.asarray(ids, np.int64) for ids in tokens]
@@ -169,14 +157,3 @@ class _Batch(list[tuple[Sampling, Prediction]]):
 
     def _upload(self, array: ArrayLike) -> Tensor:
         return upload(torch.as_tensor(array), self._device)
-
-
-def _weights(logits: Tensor, is_kept: Tensor) -> Tensor:
-    return logits.exp() * (is_kept & (logits > NEGLIGIBLE))
-
-
-def _reaching(weights: Tensor, shares: Tensor) -> Tensor:
-    """The index at which the weights add up to a share of their sum. It has weight."""
-    totals = weights.cumsum(dim=1, dtype=torch.float64).mul_(weights > 0)
-    mass = (totals.amax(dim=1, keepdim=True) * shares).clamp(min=SMALLEST)
-    return (totals >= mass).byte().argmax(dim=1, keepdim=True)

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 
 from lorabay.memory import upload
+from lorabay.ops import filters
+from lorabay.ops.filters import FilterAndDraw
 from lorabay.parallel import Group
 from lorabay.proto.shard_pb2 import Scoring, Token
 from lorabay.shard.rows import Prediction
@@ -22,12 +24,13 @@ from lorabay.shard.sampling.batched import Picks, pick
 class DeviceSampler:
     samples: Tensor  # of the last step, where the next step's embedding finds them
     group: Group
+    filter_and_draw: FilterAndDraw = filters.filter_and_draw
 
     def launch(self, passes: Passes) -> Callable[[], None]:
         device, tokens, answers = self.samples.device, [], []
         asked: list[Prediction] = []
         for logits, predictions in passes:
-            picks = pick(logits, predictions, self.samples)
+            picks = pick(logits, predictions, self.samples, self.filter_and_draw)
             # A sum on a GPU may round differently each time, and shards must not part ways.
             self.group.follow_first(picks.tokens)
             tokens.append(picks.tokens)

@@ -1,11 +1,14 @@
 """The kernels in which each row stands alone."""
 
 import math
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from lorabay.ops.gpu.kernels.packed import decode
+from lorabay.ops import Activation, SwigluOai
+from lorabay.ops.gpu.kernels.overlap import wait
+from lorabay.ops.gpu.kernels.packed import decode_each
 from lorabay.ops.gpu.kernels.table import (
     BIAS,
     GAIN,
@@ -25,7 +28,20 @@ from lorabay.ops.gpu.kernels.table import (
 _GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
-@triton.jit(do_not_specialize=["site"])
+class _Function(NamedTuple):
+    """An `Activation`, as a constant of the kernels."""
+
+    name: str
+    alpha: float = 0.0
+    limit: float = 0.0
+
+
+def activation_constants(function: Activation) -> _Function:
+    is_named = not isinstance(function, SwigluOai)
+    return _Function(function) if is_named else _Function("swiglu_oai", *function)
+
+
+@triton.jit(do_not_specialize=["site", "sites"])
 def embed(
     ids,
     samples,
@@ -38,29 +54,30 @@ def embed(
     arena,
     table,
     site,
+    sites,
     count,
     scale,
     LAYOUT: tl.constexpr,
     DTYPE: tl.constexpr,
     ALIASES: tl.constexpr,
-    SITES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     id, slot, is_column = tl.load(ids + row).to(tl.int64), tl.load(slots + row), columns < WIDTH
+    wait()
     if id < 0:
         id = tl.load(samples - 1 - id)
     given = id
     for pair in tl.static_range(ALIASES):
         id = tl.where(given == tl.load(aliases + 2 * pair), tl.load(aliases + 2 * pair + 1), id)
-    entry = find_entry(table, slot, site, SITES)
+    entry = find_entry(table, slot, site, sites)
     is_saved = columns < tl.where(id < count, WIDTH, 0)
     if LAYOUT is None:
         y = tl.load(weight + id * WIDTH + columns, is_saved, 0).to(tl.float32)
     else:
         stored = columns if positions is None else tl.load(positions + columns, is_column, 0)
-        y = decode(weight, values, id, stored, is_saved, LAYOUT)
+        y = decode_each(weight, values, id, stored, is_saved, LAYOUT)
     if field(entry, slot, REPLACED) > 0:
         found, is_found = find_replaced(arena, entry, id)
         if is_found:
@@ -70,13 +87,14 @@ def embed(
     for done in range(0, rank, 16):
         ranks = done + tl.arange(0, 16)
         a = tl.load(tensor(arena, tl.load(entry + A), DTYPE) + id * rank + ranks, ranks < rank, 0)
-        b = load_b(arena, entry, 0, ranks, columns, DTYPE)
-        total += lora_scale(entry) * tl.sum(a.to(tl.float32)[:, None] * b.to(tl.float32), axis=0)
+        b = load_b(arena, entry, slot, 0, ranks, columns, DTYPE)
+        update = tl.sum(a.to(tl.float32)[:, None] * b.to(tl.float32), axis=0)
+        total += lora_scale(entry, slot) * update
     total *= vector_or(1.0, arena, entry, slot, GAIN, columns) * scale
     tl.store(out + row * WIDTH + columns, total, is_column)
 
 
-@triton.jit(do_not_specialize=["site"])
+@triton.jit(do_not_specialize=["site", "sites"])
 def norm(
     x,
     added,  # added to x first, or None
@@ -87,10 +105,10 @@ def norm(
     arena,
     table,
     site,
+    sites,
     stride,
     start,
     epsilon,
-    SITES: tl.constexpr,
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
     IS_CENTRED: tl.constexpr,  # LayerNorm, and not RMSNorm
@@ -99,7 +117,11 @@ def norm(
     row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     places, is_column = row * stride + start + tl.program_id(1) * WIDTH + columns, columns < WIDTH
     slot = tl.load(slots + row)
-    entry = find_entry(table, slot, site, SITES)
+    entry = find_entry(table, slot, site, sites)
+    gain = tl.load(weight + columns, is_column, 0)
+    if field(entry, slot, GAIN) != 0:
+        gain = vector_or(gain, arena, entry, slot, GAIN, columns)
+    wait()
     total = tl.load(x + places, is_column, 0).to(tl.float32)
     if added is not None:
         total += tl.load(added + places, is_column, 0).to(tl.float32)
@@ -107,7 +129,7 @@ def norm(
     if IS_CENTRED:
         y = tl.where(is_column, y - tl.sum(y, axis=0) / WIDTH, 0)
     y *= tl.rsqrt(tl.sum(y * y, axis=0) / WIDTH + epsilon)
-    y *= vector_or(tl.load(weight + columns, is_column, 0), arena, entry, slot, GAIN, columns)
+    y *= gain
     if bias is not None:
         y += vector_or(tl.load(bias + columns, is_column, 0), arena, entry, slot, BIAS, columns)
     if added is not None:
@@ -123,26 +145,34 @@ def activate(
     STRIDE: tl.constexpr,  # of `x` and `factors`
     WIDTH: tl.constexpr,
     FUNCTION: tl.constexpr,
-    ALPHA: tl.constexpr,  # this and LIMIT are `SwigluOai`'s
-    LIMIT: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     places, is_column = row * STRIDE + columns, columns < WIDTH
+    wait()
     y, factor = tl.load(x + places, is_column, 0).to(tl.float32), tl.full((BLOCK,), 1, tl.float32)
     if factors is not None:
         factor = tl.load(factors + places, is_column, 0).to(tl.float32)
-    if FUNCTION == "sigmoid":
+    y = activated(y, factor, FUNCTION)
+    tl.store(out + row * WIDTH + columns, y.to(out.dtype.element_ty), is_column)
+
+
+@triton.jit
+def activated(y, factor, FUNCTION: tl.constexpr):
+    if FUNCTION.name == "sigmoid":
         y = tl.sigmoid(y)
-    elif FUNCTION == "silu":
+    elif FUNCTION.name == "silu":
         y *= tl.sigmoid(y)
-    elif FUNCTION == "gelu_tanh":
+    elif FUNCTION.name == "gelu":
+        y *= 0.5 + 0.5 * tl.erf(y * 0.5**0.5)
+    elif FUNCTION.name == "gelu_tanh":
         y *= tl.sigmoid((y + 0.044715 * y * y * y) * _GELU)  # 1 + tanh(u) = 2 sigmoid(2u)
     else:
-        tl.static_assert(FUNCTION == "swiglu_oai")
-        y, factor = _at_most(y, LIMIT), 1 - _at_most(-_at_most(factor, LIMIT), LIMIT)
-        y *= tl.sigmoid(ALPHA * y)
-    tl.store(out + row * WIDTH + columns, (y * factor).to(out.dtype.element_ty), is_column)
+        tl.static_assert(FUNCTION.name == "swiglu_oai")
+        limit: tl.constexpr = FUNCTION.limit
+        y, factor = _at_most(y, limit), 1 - _at_most(-_at_most(factor, limit), limit)
+        y *= tl.sigmoid(FUNCTION.alpha * y)
+    return y * factor
 
 
 @triton.jit

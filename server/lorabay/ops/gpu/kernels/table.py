@@ -13,8 +13,8 @@ ALIGNMENT, LANES = tl.constexpr(memory.ALIGNMENT), tl.constexpr(matrix.LANES)
 
 
 @triton.jit
-def find_entry(table, slot, site, SITES: tl.constexpr):
-    return table + (slot.to(tl.int64) * SITES + site) * FIELDS
+def find_entry(table, slot, site, sites):
+    return table + (slot.to(tl.int64) * sites + site) * FIELDS
 
 
 @triton.jit
@@ -30,8 +30,8 @@ def tensor(arena, offset, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def lora_scale(entry):
-    return tl.load(entry + SCALE).to(tl.int32).to(tl.float32, bitcast=True)
+def lora_scale(entry, slot):
+    return field(entry, slot, SCALE).to(tl.int32).to(tl.float32, bitcast=True)
 
 
 @triton.jit
@@ -40,19 +40,20 @@ def find_a(arena, entry, slot, expert, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def load_b(arena, entry, expert, ranks, columns, DTYPE: tl.constexpr):
+def load_b(arena, entry, slot, expert, ranks, columns, DTYPE: tl.constexpr):
     """A tile of the transpose of B."""
-    stride = tl.cdiv(tl.load(entry + OUTPUTS), LANES) * LANES
-    own = tensor(arena, tl.load(entry + B) + expert * tl.load(entry + B_STRIDE), DTYPE)
-    b = own + ranks[:, None] * stride + columns[None, :]
-    return tl.load(b, (ranks < tl.load(entry + RANK))[:, None] & (columns < stride)[None, :], 0)
+    stride = tl.cdiv(field(entry, slot, OUTPUTS).to(tl.int32), LANES) * LANES
+    own = tensor(arena, field(entry, slot, B) + expert * field(entry, slot, B_STRIDE), DTYPE)
+    is_rank = ranks < field(entry, slot, RANK).to(tl.int32)
+    b = own + ranks.to(tl.int64)[:, None] * stride + columns[None, :]
+    return tl.load(b, is_rank[:, None] & (columns < stride)[None, :], 0)
 
 
 @triton.jit
 def vector_or(usual, arena, entry, slot, FIELD: tl.constexpr, columns):
     """These columns of the adapter's gain or bias, if it has one."""
     offset = field(entry, slot, FIELD)
-    is_own = columns < tl.where(offset != 0, field(entry, slot, OUTPUTS), 0)
+    is_own = columns < tl.where(offset != 0, field(entry, slot, OUTPUTS), 0).to(tl.int32)
     return tl.where(is_own, tl.load(tensor(arena, offset, tl.float32) + columns, is_own, 0), usual)
 
 

@@ -1,0 +1,56 @@
+"""Two layers of an 8B model with the default flags, which take the whole card."""
+
+import gc
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+
+from harness.adapters import make_adapter
+from harness.driver import Driver, Request
+from harness.families import SCORED
+from harness.kernels import IS_INTERPRETED
+from harness.models import tiny_config, tiny_tokenizer
+from harness.reference import errors
+from lorabay.models.checkpoint import Checkpoint
+
+pytestmark = pytest.mark.skipif(IS_INTERPRETED, reason="it needs a GPU")
+WIDTHS = {
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 32768,
+    "max_position_embeddings": 131072,
+}
+
+
+def test_long_and_short_requests_are_as_accurate_as_peft_in_bfloat16(tmp_path):
+    torch.manual_seed(0)
+    with torch.device("cuda"):
+        base = AutoModelForCausalLM.from_config(tiny_config(**WIDTHS), dtype=torch.bfloat16)
+    base.save_pretrained(model := tmp_path / "model")
+    tiny_tokenizer().save_pretrained(model)
+    del base
+    usual = make_adapter(model, tmp_path / "usual", strength=0.02, r=16)
+    high = make_adapter(model, tmp_path / "high", strength=0.01, r=100, use_dora=True)
+    driver = Driver(Checkpoint(str(model)), tmp_path, device="auto", dtype="auto")
+    assert (driver.info.device, driver.info.dtype) == ("cuda", "bfloat16")
+
+    # The short ones decode beside the long one's chunks, and then beside its decodes.
+    work = [(high, 3, 90), (None, 700, 40), (usual, 9000, 20)]
+    requests = []
+    for folder, length, count in work:
+        prompt = torch.randint(WIDTHS["vocab_size"], (length,)).tolist()
+        requests.append(Request(prompt, count, folder and driver.download(folder), scoring=SCORED))
+    driver.preload([request.adapter for request in requests])
+    driver.run(requests)
+    del driver
+    gc.collect()
+    torch.cuda.set_per_process_memory_fraction(1.0)
+
+    for request, (folder, _, count) in zip(requests, work, strict=True):
+        ours, theirs = errors(request, model, folder, torch.bfloat16, "cuda")
+        print(len(ours), ours.mean(), theirs.mean(), ours.max(), theirs.max(), ours[-count:].mean())
+        assert ours.mean() < 1.25 * theirs.mean()
+        assert ours.max() < 2 * theirs.max()

@@ -1,0 +1,79 @@
+"""A GPU that would not serve, or would serve wrong answers, is refused at the start."""
+
+import pytest
+import torch
+
+from harness.driver import DEFAULTS
+from harness.families import MODELS
+from harness.kernels import IS_INTERPRETED
+from harness.models import tiny_model
+from lorabay.errors import StartError
+from lorabay.memory import CPU
+from lorabay.shard import device
+from lorabay.shard.settings import Settings
+
+
+@pytest.fixture
+def old_driver(monkeypatch, tmp_path):
+    def init():
+        raise RuntimeError("The NVIDIA driver on your system is too old (found version 12040).")
+
+    (tmp_path / "nvidia0").touch()
+    monkeypatch.setattr(device, "_DEVICES", tmp_path)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.cuda, "init", init)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+def choose(name):
+    return device.choose_device(Settings(**DEFAULTS | {"device": name}))
+
+
+@pytest.mark.parametrize("name", ["auto", "cuda"])
+def test_a_card_that_pytorch_cannot_use_fails_with_the_reason(old_driver, name):
+    with pytest.raises(StartError, match=r"driver on your system is too old.*--device cpu"):
+        choose(name)
+
+
+def test_the_cpu_serves_if_it_is_asked_for_or_there_is_no_card(old_driver, monkeypatch, tmp_path):
+    assert choose("cpu") == CPU
+    with monkeypatch.context() as hidden:
+        hidden.setenv("CUDA_VISIBLE_DEVICES", "")
+        assert choose("auto") == CPU
+    (tmp_path / "nvidia0").rename(tmp_path / "nvidiactl")
+    assert choose("auto") == CPU
+
+
+@pytest.fixture
+def start(drive, triton_device, tmp_path, monkeypatch):
+    if IS_INTERPRETED:
+        monkeypatch.setattr("lorabay.ops.gpu.check.STEPS", [(3, 1, 2), (1, 2, 1)])
+
+    def start(name):
+        family, changes = MODELS[name]
+        driver = drive(tiny_model(tmp_path, family, **changes), "triton")
+        if IS_INTERPRETED:  # only a real GPU's shard checks itself
+            driver.shard.backend.check()
+
+    return start
+
+
+def test_kernels_that_are_right_pass_the_check(start):
+    start("qwen3.5-moe")
+
+
+@pytest.mark.parametrize(
+    ("target", "op"),
+    [("attend", "attention"), ("product", "linear"), ("grouped_product", "experts")],
+)
+def test_a_kernel_that_is_wrong_in_one_row_is_refused(start, monkeypatch, target, op):
+    from lorabay.ops.gpu import step
+
+    def wrong(*arguments, right=getattr(step, target)):  # noqa: B008
+        out = right(*arguments)
+        out[0] *= 0.5
+        return out
+
+    monkeypatch.setattr(step, target, wrong)
+    with pytest.raises(StartError, match=f"the GPU's {op} differs from the reference"):
+        start("mixtral")
