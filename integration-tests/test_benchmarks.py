@@ -14,9 +14,5 @@ def test_the_gpu_benchmark_fills_its_table_without_the_extension_module():
         text=True,
     )
     measures = [line.split(" | ")[0][2:] for line in table.splitlines() if line.startswith("| ")]
-    assert measures[1:] == [
-        *(f"{who}, {count} adapters" for who in ("PEFT", "lorabay") for count in (0, 8, 32)),
-        *(f"One-row decode of {what}" for what in ("the base model", "an adapter")),
-        "First token",
-        "200 adapters registered",
-    ]
+    assert measures.count("PEFT with the own adapter") == 3  # it fails unless the tokens agree
+    assert {"PEFT, 32 adapters", "First token", "200 registered"} < set(measures)

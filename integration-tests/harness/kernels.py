@@ -100,7 +100,7 @@ def copy(value, device):
 
 
 def generated(*strategies, also=(), on_rust=25, on_triton=5):
-    """Triton gets fewer cases and no shrinking, as it takes seconds to interpret or compile each."""
+    """Triton gets fewer cases and no shrinking, as it takes seconds over each."""
 
     def decorate(check):
         def test(bench):

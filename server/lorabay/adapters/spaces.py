@@ -1,6 +1,7 @@
 """The memory under the arena: in RAM, or on a GPU."""
 
 import ctypes
+from concurrent.futures import ThreadPoolExecutor
 from itertools import cycle
 from typing import Protocol
 
@@ -11,6 +12,7 @@ from lorabay.memory import Pages, host_zeros, upload
 
 # What passes to a GPU at once, and what moves within it at once.
 CHUNK_BYTES = 16 << 20
+_COPIERS = 4  # one thread fills a pinned buffer far slower than a GPU reads it
 
 
 class Space(Protocol):
@@ -69,6 +71,7 @@ class DeviceSpace:
         # Pinning each adapter would take longer than copying it. One fills while the other is sent.
         pinned = torch.empty(2, CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
         self._stages = cycle([(stage, api.Event()) for stage in pinned])
+        self._copiers = ThreadPoolExecutor(_COPIERS)
 
     def write(self, start: int, content: Tensor) -> None:
         with self._api.stream(self._stream):
@@ -76,7 +79,9 @@ class DeviceSpace:
                 chunk, (stage, sent) = content[offset:][:CHUNK_BYTES], next(self._stages)
                 sent.synchronize()
                 target = self.memory[start + offset :][: len(chunk)]
-                target.copy_(stage[: len(chunk)].copy_(chunk), non_blocking=True)
+                stage = stage[: len(chunk)]
+                list(self._copiers.map(Tensor.copy_, stage.chunk(_COPIERS), chunk.chunk(_COPIERS)))
+                target.copy_(stage, non_blocking=True)
                 sent.record()
             self.settle()
 

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import torch
 
+from lorabay.ops.patch import Reach
 from lorabay.proto.shard_pb2 import Sampling, Scoring
 from lorabay.shard.engine import Engine
 from lorabay.shard.rows import RequestState
@@ -36,10 +37,12 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
 
     longest = min(longest, LONGEST)
 
-    def run(slot: int | None, counts: list[int], length: int) -> None:
+    def run(reach: Reach | None, counts: list[int], length: int) -> None:
         blocks = [[0] * length] * engine.group_count
-        options = slot, vocabulary_size, _COSTLIEST, _SCORED
+        options = reach and 0, vocabulary_size, _COSTLIEST, _SCORED
         work = [(RequestState([0] * length, length - n, blocks, *options), n) for n in counts]
+        for row, _ in work:
+            row.reach = reach or row.reach
         engine.compute(work)()
 
     def prompts(tokens: int) -> list[int]:
@@ -48,15 +51,15 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
 
     # The largest graph first, so that the others fit in its memory.
     for shape in sorted(shapes(step_tokens), reverse=True):
-        run(
-            0,
-            prompts(shape.rows) if shape.prompts else [1] * shape.rows,
-            longest if shape.prompts else 1,
-        )
+        if shape.prompts:
+            run(None, prompts(shape.rows), longest)
+        else:
+            run(None, [1] * shape.rows, 1)
     # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.
     decodes = max(min(GpuBackend.head_rows, step_tokens - 2), 0)
-    for slot in (None, 0):
-        run(slot, [1] * decodes + prompts(step_tokens - decodes), longest)
+    for reach in (None, Reach(extras=0, rank=1), Reach()):
+        run(reach, [1], 1)
+        run(reach, [1] * decodes + prompts(step_tokens - decodes), longest)
 
 
 def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start: int | None) -> int:

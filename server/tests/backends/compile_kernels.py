@@ -35,7 +35,11 @@ def note_variant(*, key, fn, compile, **_):
     """Compiles one kernel of each tiling. The others differ from it in counts alone."""
     variants[fn.name, key] = fn.name
     constants = {fn.jit_function.arg_names[i]: v for (i,), v in compile["constants"].items()}
-    tiling = {n: v for n, v in constants.items() if "BLOCK" in n or n == "IS_LEAN" or isinstance(v, str | None)}
+    tiling = {
+        n: v
+        for n, v in constants.items()
+        if "BLOCK" in n or n == "IS_LEAN" or isinstance(v, str | None)
+    }
     tiling |= {"encoding": layout[:3]} if (layout := constants.get("LAYOUT")) else {}
     note_variant.last = kind = f"{fn.name} {tiling}"
     return kind in shared_memory

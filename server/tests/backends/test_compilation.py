@@ -33,8 +33,8 @@ KERNELS = {
     "sort_copies",
     "combine_copies",
 }
-# What a block may have on compute capabilities 8.6 and 8.9, which have the least.
-SHARED_MEMORY = 99 << 10
+# What a block may have. Code for 8.0 is like that for 8.6 and 8.9, which have the least.
+SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 WIDE_HEADS = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 HYBRID_MOE = {
     "layer_types": ["linear_attention", "full_attention"],
@@ -69,5 +69,5 @@ def test_every_kernel_compiles_before_any_request(tmp_path, capability, dtype, f
     command = [sys.executable, script, str(capability), dtype, model, *adapters]
     report = json.loads(subprocess.check_output(command, env=os.environ | env))
     assert {kind.split()[0] for kind in report["shared_memory"]} == KERNELS
-    assert max(report["shared_memory"].values()) <= SHARED_MEMORY
+    assert max(report["shared_memory"].values()) <= SHARED_MEMORY[capability]
     assert not report["late"]

@@ -97,9 +97,10 @@ def test_router_logits_that_are_not_numbers_spoil_only_their_row(bench, has_extr
 
 
 def test_sizes_that_pytorchs_grouped_product_takes(bench, monkeypatch):
-    """Hopper uses it in bfloat16, and here so does Triton's interpreter. Some experts are idle."""
+    """Hopper uses it in bfloat16, and here so does Triton's interpreter."""
     if bench.backends[0].name == "triton" and bench.format.device == CPU:
         monkeypatch.setattr("lorabay.ops.gpu.products._fits_grouped_mm", lambda stack: True)
-    spans = spans_of([(1, None)] * 3)
+    monkeypatch.setattr("lorabay.ops.gpu.products._EXPERT_ROWS", 0)
+    spans = spans_of([(260, None)])
     experts = make_experts(bench, 9, 2, 24, 8, has_extras=False)
     bench.compare(forward, make_inputs(bench, experts), spans)

@@ -65,7 +65,7 @@ def test_linear(bench, batch, inputs, widths, rank, has_bias):
 def test_a_gated_linear_layer(bench, batch, half, count, has_bias):
     """A GPU does the activation in the adapters' kernel. Gate and up may be one projection."""
     spans, inputs, width = spans_of(batch), 20, 2 * half // count
-    x, weight = torch.randn(MAX_ROWS, inputs).to(bench.dtype), bench.matrix(2 * half, inputs)
+    x, weight = bench.random(MAX_ROWS, inputs), bench.matrix(2 * half, inputs)
     parts = [Part(site, site * width, (site + 1) * width) for site in range(count)]
     patches = {
         (0, 0): Patch(width, 0.5, bench.random(17, inputs), bench.random(width, 17)),
@@ -75,7 +75,9 @@ def test_a_gated_linear_layer(bench, batch, half, count, has_bias):
     def gated(ops, x, *others):
         return ops.activate(ops.linear(ops.input(x), *others, parts, None), "silu", True)
 
-    bench.compare(gated, (x, weight, torch.randn(2 * half) if has_bias else None), spans, patches)
+    bench.compare(
+        gated, (2 * x, weight, torch.randn(2 * half) / 2 if has_bias else None), spans, patches
+    )
 
 
 def test_four_fused_projections_are_right_or_refused(bench):

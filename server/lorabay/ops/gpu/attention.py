@@ -23,7 +23,7 @@ class _Tiling(NamedTuple):
     stages: int
 
 
-_PROMPTS, _DECODES = _Tiling(128, 64, 8, 2), _Tiling(16, 64, 4, 2)
+_PROMPTS, _DECODES = _Tiling(64, 64, 4, 2), _Tiling(16, 64, 4, 2)
 
 
 def attend(batch: Batch, qkv: Tensor, heads: Heads, cache: Cache, dtype: torch.dtype) -> Tensor:

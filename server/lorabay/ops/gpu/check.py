@@ -89,9 +89,8 @@ class Check:
             outputs, own = part.end - part.start, own - part.start
             for slot, rank in enumerate(_RANKS):
                 a, b = self._b(rank, weight.inputs), self._b(outputs, rank)
-                gain = self._normal(outputs).float()
-                whole[slot, site] = Patch(outputs, size, a, b, gain if slot else None)
-                sampled[slot, site] = Patch(len(own), size, a, b[own], gain[own] if slot else None)
+                whole[slot, site] = Patch(outputs, size, a, b)
+                sampled[slot, site] = Patch(len(own), size, a, b[own])
         own_parts = [part._replace(site=site) for site, part in enumerate(parts)]
         few_parts = [Part(n, 2 * n * count, 2 * (n + 1) * count) for n in range(len(parts))]
         few_biases = None if bias is None else bias.cpu()[columns]
@@ -109,6 +108,10 @@ class Check:
             own: Case = lambda ops, x: ops.select(case(ops, x), chosen.to(x.device))  # noqa: E731
             steps = STEPS[1:] if width else STEPS  # logits come for a few rows at a time
             self._compare([weight.inputs], (own, whole), (expected, sampled), steps)
+            # With a gain, as in DoRA, another kernel runs.
+            self._compare(
+                [weight.inputs], (own, _negated(whole)), (expected, _negated(sampled)), steps
+            )
 
         compare(ours, theirs, columns)
         if len(parts) == 2 and 2 * parts[1].start == weight.outputs:
@@ -152,8 +155,8 @@ class Check:
         self._compare([width], (case(ours), patches), (case(theirs), patches), STEPS[:3:2])
 
     def _sampling(self) -> None:
-        logits = 4 * self._normal(3, 5000).float()
-        settings = [Filters(0.8, -9, 40, draw=0.3), Filters(1, top_p=0.9, draw=0.6), Filters()]
+        logits = 4 * self._normal(3, 40_000).float()
+        settings = [Filters(0.8, -9, 40, draw=0.5), Filters(1, top_p=0.9, draw=0.8), Filters()]
         inputs = logits, logits.amax(1, True), torch.tensor(settings, dtype=torch.float64)
         ours = filter_and_draw(*(each.to(self._format.device) for each in inputs))
         theirs = filters.filter_and_draw(*inputs)
@@ -183,12 +186,13 @@ class Check:
         tables = Tables(max(map(sum, STEPS)), blocks * BLOCK_SIZE, device)
         oracle = ReferenceBackend(self._format._replace(device=CPU))
         reference, starts = oracle.direct(0, *self._pool(theirs[1])), [0] * len(_SLOTS)
+        is_lean = all(patch.gain is None for patch in ours[1].values())
         for counts in steps or STEPS:
             spans = []
             for index, count in enumerate(counts):
                 tokens = torch.randint(vocabulary, (count,), generator=self._random).tolist()
                 own = [range(index * blocks, (index + 1) * blocks)]
-                reach = Reach(replaced=0, rank=max(_RANKS))
+                reach = Reach(extras=0, rank=max(_RANKS)) if is_lean else Reach()
                 spans.append(Span(tokens, starts[index], _SLOTS[index], own, reach=reach))
                 starts[index] += count
             inputs = [self._normal(sum(counts), width) for width in widths]
@@ -228,6 +232,10 @@ class Check:
 def _blocks() -> int:
     """That a request needs."""
     return sum(map(max, STEPS)) // BLOCK_SIZE + 1
+
+
+def _negated(patches: Patches) -> Patches:
+    return {key: replace(p, gain=-torch.ones(p.outputs)) for key, p in patches.items()}
 
 
 def _size(matrix: Matrix) -> float:

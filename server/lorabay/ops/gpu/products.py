@@ -24,12 +24,12 @@ class _Tiling(NamedTuple):
     programs: int = 0  # the inputs are split until there are about this many
 
 
-_VECTOR = _Tiling(1, 32, 4096, 16, 1)
+_VECTOR = _Tiling(1, 32, 4096, 8, 1)
+_FEW, _SOME = _Tiling(16, 64, 256, 4, 3, 1024), _Tiling(64, 128, 256, 8, 3, 256)
 _UNPACKING = _Tiling(0, 32, 512, 4, 1)
-_FEW, _SOME = _Tiling(16, 64, 256, 4, 3, 512), _Tiling(64, 64, 256, 4, 3, 512)
-_EXPERTS, _PACKED_EXPERTS = _Tiling(0, 128, 128, 4, 3), _Tiling(0, 64, 256, 4, 3)
-# With more rows, it is faster to unpack the weights for cuBLAS.
-_PACKED_ROWS = 256
+_PACKED_ROWS = 128  # with more, it is faster to unpack the weights for cuBLAS
+_NARROW_EXPERTS, _WIDE_EXPERTS = _Tiling(16, 64, 256, 4, 4), _Tiling(64, 128, 128, 4, 3)
+_EXPERT_ROWS = 128  # with more for each expert, PyTorch's product is faster
 _MAX_SPLITS = 8
 
 
@@ -52,7 +52,7 @@ def _packed_product(x: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
     if weight.order is not None:
         x = pad(x, (0, 1)).index_select(1, weight.order)
     (rows, inputs), outputs, (data, values, layout) = x.shape, weight.outputs, arguments(weight)
-    is_vector = rows == 1 and x.dtype != torch.float32 and _VECTOR
+    is_vector = rows == 1 and x.dtype != torch.float32
     tiling = _VECTOR if is_vector else _FEW if rows <= _FEW.rows else _SOME
     tiling = _UNPACKING if rows > _PACKED_ROWS else tiling
     step, blocks = tiling.input_bytes // x.itemsize, cdiv(outputs, tiling.columns)
@@ -82,16 +82,16 @@ def _packed_product(x: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
     return out
 
 
-def grouped_product(x: Tensor, experts: Matrix, ends: Tensor, tile_rows: int) -> Tensor:
+def grouped_product(x: Tensor, experts: Matrix, ends: Tensor, is_wide: bool) -> Tensor:
     """The rows of `x` are sorted by expert, and `ends` says where each one's end."""
 
     def of(piece: Piece) -> Tensor:
-        if _fits_grouped_mm(piece):
+        if is_wide and len(x) > _EXPERT_ROWS * len(piece) and _fits_grouped_mm(piece):
             return torch.nn.functional.grouped_mm(x, piece.data.mT, offs=ends)
         out, (data, values, layout) = x.new_empty(len(x), piece.outputs), arguments(piece)
         order = piece.order if isinstance(piece, Packed) else None
-        tiling = _PACKED_EXPERTS if layout else _EXPERTS
-        block, step = tiling.columns, tiling.input_bytes // x.itemsize
+        tiling = _WIDE_EXPERTS if is_wide else _NARROW_EXPERTS
+        tile_rows, block, step = tiling.rows, tiling.columns, tiling.input_bytes // x.itemsize
         # Each expert may end on a tile that is not full.
         tiles = min(len(x) // tile_rows + len(piece), len(x))
         launch(

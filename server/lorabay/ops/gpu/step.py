@@ -21,7 +21,6 @@ from lorabay.ops.matrix import Matrix, pieces
 from lorabay.ops.packed import Packed
 
 ORDER = "before"
-SIDE = {}
 
 
 @dataclass(frozen=True)
@@ -93,15 +92,8 @@ class Step:
         patching = self._patching(x, bias, parts)
         if patching and ORDER == "before":
             patching.shrink()
-        if patching and ORDER == "side":
-            side = SIDE.get(0) or SIDE.setdefault(0, torch.cuda.Stream(priority=-1))
-            side.wait_stream(torch.cuda.current_stream())
-            with torch.cuda.stream(side):
-                patching.shrink()
         out = product(x, weight, torch.float32 if width else self.dtype)
         out = pad(out, (0, added)) if added else out
-        if patching and ORDER == "side":
-            torch.cuda.current_stream().wait_stream(side)
         if patching and ORDER == "after":
             patching.shrink()
         if patching:
@@ -151,13 +143,11 @@ class Step:
         has_bias = experts.gate_up_bias is not None or experts.down_bias is not None
         is_patched = has_bias or touches(batch, [Part(site + n, 0, 0) for n in range(4)])
         copies = replace(self, batch=routing.batch(is_patched))
-        y = grouped_product(
-            x := routing.copy(x), experts.gate_up_proj, routing.ends, batch.segment_rows
-        )
+        y = grouped_product(x := routing.copy(x), experts.gate_up_proj, routing.ends, batch.is_wide)
         copies._patch(x, y, experts.gate_up_bias, [Part(site, 0, 2 * half)])
         copies._patch(x, y, None, [Part(site + 1, 0, half), Part(site + 2, half, 2 * half)])
         x = copies.activate(y, experts.activation, gated=True)
-        y = grouped_product(x, experts.down_proj, routing.ends, batch.segment_rows)
+        y = grouped_product(x, experts.down_proj, routing.ends, batch.is_wide)
         copies._patch(x, y, experts.down_bias, [Part(site + 3, 0, y.shape[1])])
         return routing.combine(y)
 
@@ -180,14 +170,15 @@ class Step:
         self, x: Tensor, added: Tensor | None, out: Tensor, start: int, groups: int, norm: Norm
     ) -> None:
         block = next_power_of_2(width := len(norm.weight))
+        together = min(next_power_of_2(groups), cdiv(1024, block))
         launch(
             rowwise.norm,
-            (self.batch.rows, groups),
+            (self.batch.rows, cdiv(groups, together)),
             *(x, added, out, norm.weight, norm.bias, self.batch.adapter_slots, self.arena),
-            *(self.table, norm.site, self._sites, x.shape[1], start, norm.epsilon, width, block),
-            norm.kind == "layer",
+            *(self.table, norm.site, self._sites, x.shape[1], start, norm.epsilon),
+            *(groups, width, together, block, norm.kind == "layer"),
             # No more warps than have columns of their own, since the kernel works in place.
-            num_warps=min(max(block // 512, 1), 16),
+            num_warps=min(max(together * block // 512, 1), 16),
         )
 
     def _activate(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lorabay.ops.gpu.kernels.batch import block_table
-from lorabay.ops.gpu.kernels.overlap import wait
+from lorabay.ops.gpu.kernels.overlap import idle, wait
 
 # In place of minus infinity, which less itself is not a number.
 _LOWEST = tl.constexpr(-1e30)
@@ -37,7 +37,7 @@ def rotate_and_store(
     row = tl.program_id(0).to(tl.int64)
     directory, position = tl.load(directories + row), tl.load(positions + row)
     if directory < 0:
-        wait()
+        idle()
         return
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
@@ -92,7 +92,7 @@ def attend(
     directory, context = tl.load(tile + 3), tl.load(tile + 4)
     split, splits = tl.load(tile + 5), tl.load(tile + 6)
     if first_query >= count * GROUP:
-        wait()
+        idle()
         return
     numbers, dims = first_query + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIMS)[None, :]
     tokens, heads = numbers // GROUP, key_head * GROUP + numbers % GROUP
@@ -169,18 +169,17 @@ def _visit(
         if IS_MASKED:  # what lies beyond the context may be anything that an earlier request left
             is_key &= (first_key + offsets < context)[:, None]
         scores = tl.dot(q, tl.trans(tl.load(keys, is_key, 0)), input_precision="ieee")
-        if CAP is None:
-            scores *= scale * _LOG2_E
-        else:
-            scores = (CAP * _LOG2_E) * (2 * tl.sigmoid(scores * (scale * 2 / CAP)) - 1)
+        factor = scale * _LOG2_E
+        if CAP is not None:
+            scores, factor = 2 * tl.sigmoid(scores * (scale * 2 / CAP)) - 1, CAP * _LOG2_E
         if IS_MASKED:
             age = positions - (first_key + offsets)[None, :]
             is_seen = age >= 0
             if WINDOW is not None:
                 is_seen &= age < WINDOW
             scores = tl.where(is_seen, scores, float("-inf"))
-        higher = tl.maximum(highest, tl.max(scores, axis=1))
-        weights, decay = tl.exp2(scores - higher[:, None]), tl.exp2(highest - higher)
+        higher = tl.maximum(highest, tl.max(scores, axis=1) * factor)
+        weights, decay = tl.exp2(scores * factor - higher[:, None]), tl.exp2(highest - higher)
         v = tl.load(keys + KEYS * BLOCK_SIZE * SIZE, is_key, 0)
         mixed = tl.dot(weights.to(v.dtype), v, mixed * decay[:, None], input_precision="ieee")
         highest, total = higher, total * decay + tl.sum(weights, axis=1)
@@ -198,9 +197,10 @@ def join_splits(
 ):
     join, head, heads = joins + 4 * tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row, splits, first_tile = tl.load(join), tl.load(join + 1), tl.load(join + 2)
-    wait()
     if splits == 0:
+        idle()
         return
+    wait()
     dims = tl.arange(0, BLOCK_DIMS)
     highest, total = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
     mixed = tl.zeros((BLOCK_DIMS,), tl.float32)

@@ -87,7 +87,8 @@ def _totals(row, width, BLOCK: tl.constexpr):
 @triton.jit
 def _reaching(row, width, wanted, BLOCK: tl.constexpr):
     """The first token with which the weights add up to `wanted`, or else the last that has any."""
-    offsets, found, left = tl.arange(0, BLOCK), 0, wanted
+    # If `left` began as `wanted`, Triton 3.6 would not see that the loop changes it.
+    offsets, found, left = tl.arange(0, BLOCK), 0, tl.zeros((), tl.float64)
     for first in range(0, width, BLOCK):
         total = _total(_weights(_load(row, first + offsets, width)))
         if (total > 0) & (wanted > 0):

@@ -116,7 +116,7 @@ def packed_vector_product(
     run: tl.constexpr = min(LAYOUT.group_size & -LAYOUT.group_size, 32)
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     is_column, sums = columns < OUTPUTS, tl.zeros((BLOCK_INPUTS // run, BLOCK_COLUMNS), tl.float32)
-    for first in range(0, LAYOUT.stored_inputs, BLOCK_INPUTS):
+    for first in tl.range(0, LAYOUT.stored_inputs, BLOCK_INPUTS, num_stages=1):
         starts = (first + tl.arange(0, BLOCK_INPUTS // run) * run)[:, None]
         mask = is_column[None, :] & (starts < LAYOUT.stored_inputs)
         groups, offsets = starts // LAYOUT.group_size, starts % LAYOUT.group_size // per_word
