@@ -153,7 +153,7 @@ def test_only_listed_origins_may_call(guarded, server):
     [
         ("POST /generate", 401),
         ("GET /health", 200),
-        ("POST /v1/embeddings", 404),
+        ("POST /v1/moderations", 404),
         ("PUT /generate", 405),
         ("POST /tokenize", 422),
     ],

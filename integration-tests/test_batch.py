@@ -49,13 +49,13 @@ def test_a_job_starts_its_own_server_and_bad_lines_fail_alone(server, llama, ada
 def test_chat_lines_go_to_the_chat_route(server, adapter, files):
     (requests, output), messages = files, [{"role": "user", "content": "fox"}]
     body = {"model": str(adapter()), "messages": messages, "temperature": 0, "max_tokens": 8}
-    routes = [{"url": "/v1/chat/completions"}, {}, {"url": "/v1/embeddings"}]
+    routes = [{"url": "/v1/chat/completions"}, {}, {"url": "/v1/moderations"}]
     requests.write_text("\n".join([*(json.dumps({"body": body} | r) for r in routes), line("a")]))
     assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 0
-    *chats, embedding, completion = records(output)
+    *chats, other, completion = records(output)
     expected = server.chat(**body)["choices"]
     assert [record["response"]["body"]["choices"] for record in chats] == [expected] * 2
-    assert embedding["error"]["code"] == "invalid_line" and text(completion)
+    assert other["error"]["code"] == "invalid_line" and text(completion)
 
 
 def test_a_file_as_people_save_it_gives_the_same_results(server, files):

@@ -65,7 +65,9 @@ def test_a_bad_flag_is_named(llama, tmp_path, flags, cause):
 
 
 def test_a_variable_for_a_missing_feature_is_refused(llama, tmp_path):
-    assert_refused("--embedding-dim", llama, env={"EMBEDDING_DIM": "8"}, tmp_path=tmp_path)
+    assert_refused(
+        "--tokenizer-config-path", llama, env={"TOKENIZER_CONFIG_PATH": "8"}, tmp_path=tmp_path
+    )
 
 
 def test_a_command_line_of_vllms_works(launch, server, llama, tmp_path):

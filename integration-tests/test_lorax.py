@@ -46,8 +46,8 @@ def test_lorax_client_merges_constrains_and_raises(server, adapter):
         list(client.generate_stream(PROMPT, adapter_id="mispelt"))
     with pytest.raises(lorax.errors.ValidationError, match="watermark"):
         client.generate(PROMPT, watermark=True)
-    with pytest.raises(lorax.errors.NotFoundError, match="embeddings"):
-        client.embed(PROMPT)
+    with pytest.raises(lorax.errors.ValidationError, match="no classification head"):
+        client.classify(PROMPT)
 
 
 def test_best_of_returns_the_likeliest_and_lists_the_other(server):
@@ -116,9 +116,6 @@ def test_the_small_routes(server):
         assert (response.status_code, response.content) == (200, b"")
     body = {"inputs": PROMPT, "parameters": SHORT}
     assert server.post("/invocations", **body).json() == [server.post("/generate", **body).json()]
-    for route in ("/embed", "/v1/embeddings", "/classify", "/classify_batch"):
-        response = server.post(route, inputs=PROMPT)
-        assert response.status_code == 404 and "not supported" in response.text
 
     text = "é the 中文<eos>"
     expected = tiny_tokenizer()(text, return_offsets_mapping=True)

@@ -145,11 +145,11 @@ def test_logs_are_json_with_the_request_id_and_without_secrets(launch, llama, ad
         "--model-id",
         llama,
         "--json-output",
-        "--embedding-dim",
+        "--tokenizer-config-path",
         "8",
         env={"LOG_LEVEL": "WARNING"},
     )
-    assert "--embedding-dim" in json.loads(refused.stderr)["message"]
+    assert "--tokenizer-config-path" in json.loads(refused.stderr)["message"]
 
 
 @pytest.fixture

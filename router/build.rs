@@ -1,5 +1,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../proto");
     let descriptors = protox::compile(["shard.proto"], ["../proto"])?;
-    Ok(tonic_prost_build::configure().build_server(false).compile_fds(descriptors)?)
+    // Each sample and each shard gets a copy of an image, and these share their memory.
+    let builder = tonic_prost_build::configure().bytes(".lorabay.Image.features");
+    Ok(builder.build_server(false).compile_fds(descriptors)?)
 }

@@ -21,7 +21,15 @@ def make_adapter(
     weights are the whole state dict, as a trainer without `save_pretrained` writes it.
     """
     torch.manual_seed(zlib.crc32(Path(folder).name.encode()) if seed is None else seed)
-    base = load_base(model, vocabulary)
+    adapted = adapt(load_base(model, vocabulary), folder, strength, **config)
+    if is_raw:
+        tensors = {key: tensor.clone() for key, tensor in adapted.state_dict().items()}
+        save_file(tensors, Path(folder) / "adapter_model.safetensors")
+    return Path(folder)
+
+
+def adapt(base, folder, strength=0.1, **config):
+    """As `make_adapter`, for a loaded model of any class. Returns PEFT's model."""
     config = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | config
     adapted = get_peft_model(base, LoraConfig(**config))
     with torch.no_grad():
@@ -31,10 +39,7 @@ def make_adapter(
             elif parameter.requires_grad:
                 parameter.add_(torch.randn_like(parameter) * strength)
     adapted.save_pretrained(folder)
-    if is_raw:
-        tensors = {key: tensor.clone() for key, tensor in adapted.state_dict().items()}
-        save_file(tensors, Path(folder) / "adapter_model.safetensors")
-    return Path(folder)
+    return adapted.eval()
 
 
 def edit_config(folder, **fields):

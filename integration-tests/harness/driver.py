@@ -25,6 +25,9 @@ DEFAULTS = dict.fromkeys(Settings.__dataclass_fields__) | {
     "max_active_adapters": 1024,
     "max_adapter_size": 1 << 30,
     "max_adapter_config_size": 1 << 20,
+    "max_images": 16,
+    "max_image_size": 1 << 20,
+    "max_image_pixels": 1 << 20,
 }
 
 
@@ -36,6 +39,10 @@ class Request:
     sampling: dict = field(default_factory=dict)
     scoring: pb.Scoring = field(default_factory=pb.Scoring)
     delay: float | None = None  # from the start of the run to its arrival
+    pooling: pb.Pooling | None = None
+    images: list[pb.Image] = field(default_factory=list)
+    units: list[range] = field(default_factory=list)  # of tokens that see each other
+    pooled: bytes = b""
     scored_prompt: list[pb.Token] = field(default_factory=list)
     output: list[pb.Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of its arrival, then of each token
@@ -140,8 +147,10 @@ class Driver:
                 blocks.free += table
         for request in sorted(running, key=lambda request: request.planned < len(request.prompt)):
             tokens = min(max(len(request.prompt) - request.planned, 1), left)
-            if not tokens or request.planned == request.length:
+            if tokens <= 0 or request.planned == request.length:
                 continue
+            for unit in (unit for unit in request.units if request.planned + tokens - 1 in unit):
+                tokens = unit.stop - request.planned
             if not request.planned:
                 if not self._is_loaded(request.adapter):
                     continue
@@ -167,16 +176,18 @@ class Driver:
             tokens=request.prompt,
             sampling=pb.Sampling(prompt_length=len(request.prompt), **request.sampling),
             scoring=request.scoring,
+            pooling=request.pooling,
+            images=request.images,
         )
 
     def _record(self, request, row):
         """Whether the request has ended."""
-        request.error = row.error
+        request.error, request.pooled = row.error, row.pooled
         request.scored_prompt += row.prompt
         if row.HasField("sampled"):
             request.output.append(row.sampled)
             request.times.append(time.perf_counter())
-        return request.error or len(request.output) == request.new_tokens
+        return request.error or request.pooled or len(request.output) == request.new_tokens
 
     def _load(self, handle, users):
         """Starts to load it, unless running requests hold too much of the pool."""

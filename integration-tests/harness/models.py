@@ -16,6 +16,9 @@ from harness.reference import auto_class
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
+MINILM = "sentence-transformers/all-MiniLM-L6-v2"
+MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PYTHIA = "EleutherAI/pythia-70m"
 VOCABULARY_SIZE = 301
 CHAT_TEMPLATE = (

@@ -7,11 +7,12 @@ from peft import PeftModel, load_peft_weights
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TOLERANCE = 2e-3
+_WRAPPERS = {"mistral3", "qwen3_5", "qwen3_5_moe", "qwen2_vl", "qwen2_5_vl", "qwen3_vl"}
+_WRAPPERS |= {"idefics3", "smolvlm"}
 
 
 def auto_class(config):
-    is_wrapper = config.model_type in ("mistral3", "qwen3_5", "qwen3_5_moe")
-    return AutoModelForImageTextToText if is_wrapper else AutoModelForCausalLM
+    return AutoModelForImageTextToText if config.model_type in _WRAPPERS else AutoModelForCausalLM
 
 
 def load_base(model, vocabulary=None, dtype=torch.float32, **options):
@@ -34,18 +35,18 @@ def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32, **optio
 
 
 @torch.no_grad()
-def all_logprobs(reference, ids):
+def all_logprobs(reference, ids, **inputs):
     return (
-        reference(input_ids=torch.tensor([ids]), use_cache=False)
+        reference(input_ids=torch.tensor([ids]), use_cache=False, **inputs)
         .logits[0]
         .float()
         .log_softmax(dim=-1)
     )
 
 
-def logprobs(reference, ids):
+def logprobs(reference, ids, **inputs):
     """Of each token but the first, given those before it."""
-    return all_logprobs(reference, ids)[range(len(ids) - 1), ids[1:]]
+    return all_logprobs(reference, ids, **inputs)[range(len(ids) - 1), ids[1:]]
 
 
 def scored(reply):
@@ -74,11 +75,11 @@ def saved_vocabulary(adapter):
     return next((len(tensor) for key, tensor in tensors.items() if whole.search(key)), None)
 
 
-def driven_difference(request, reference):
+def driven_difference(request, reference, **inputs):
     """For a `Request` of harness/driver.py that scores its prompt and its output."""
     ids = request.prompt + [token.id for token in request.output]
     served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
-    return float((served - logprobs(reference, ids)).abs().max())
+    return float((served - logprobs(reference, ids, **inputs)).abs().max())
 
 
 def errors(request, model, adapter, dtype, device="cpu"):

@@ -164,6 +164,10 @@ class Server:
         body = {"model": model and str(model), "messages": messages, "temperature": 0} | body
         return _succeeded(self.post("/v1/chat/completions", **body)).json()
 
+    def pool(self, route, model=None, **body):
+        """For /v1/embeddings, /classify, /v1/rerank and /score."""
+        return _succeeded(self.post(route, model=model and str(model), **body)).json()
+
     def metrics(self):
         """For each name, its samples as Prometheus's own parser reads them."""
         samples = defaultdict(list)

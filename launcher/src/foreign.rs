@@ -66,13 +66,14 @@ const VLLM_TUNING: [&str; 30] = [
 ];
 
 /// vLLM's flags with the values that ask for what lorabay does anyway.
-const VLLM_DEFAULTS: [(&str, &[&str]); 7] = [
+const VLLM_DEFAULTS: [(&str, &[&str]); 8] = [
+    ("convert", &["auto", "none", "embed"]),
     ("data-parallel-size", &["1"]),
     ("kv-cache-dtype", &["auto"]),
     ("load-format", &["auto", "safetensors"]),
     ("pipeline-parallel-size", &["1"]),
-    ("runner", &["auto", "generate"]),
-    ("task", &["auto", "generate"]),
+    ("runner", &["auto", "generate", "pooling"]),
+    ("task", &["auto", "generate", "embed", "classify", "score"]),
     ("tokenizer-mode", &["auto", "hf"]),
 ];
 
@@ -85,8 +86,7 @@ const VLLM_SHORT: [(&str, &str); 3] = [
 
 const NO_TUNNEL: &str = "run the tunnel beside the server";
 /// LoRAX's.
-const MISSING: [(&str, &str); 11] = [
-    ("embedding-dim", "lorabay only generates text"),
+const MISSING: [(&str, &str); 10] = [
     (
         "merge-adapter-weights",
         "base weights are never modified; --adapter-id alone gives the same answers",

@@ -1,4 +1,4 @@
-//! The router: HTTP → generation (naming, chat, text, grammar) → driver (scheduler) → shard.
+//! The router: HTTP → generation or pooling (naming, chat, text, grammar) → driver (scheduler) → shard.
 
 mod chat;
 mod driver;
@@ -10,6 +10,7 @@ mod memory;
 mod metrics;
 mod naming;
 mod policy;
+mod pooling;
 mod scheduler;
 mod serving;
 mod shard;
@@ -80,6 +81,9 @@ pub struct Config {
     /// In place of those in the model's generation config.
     pub sampling_defaults: Option<HashMap<String, f32>>,
     pub logprobs_mode: LogprobsMode,
+    /// For requests without `dimensions`.
+    pub embedding_dim: Option<usize>,
+    pub max_images: usize,
 }
 
 impl Config {
@@ -94,6 +98,7 @@ struct App {
     shard: proto::ShardInfo,
     cache: scheduler::CacheLayout,
     vocabulary: text::Vocabulary,
+    tasks: Arc<proto::Tasks>,
     max_input_length: usize,
     started: u64,
     places: Arc<policy::Places>,
@@ -136,6 +141,7 @@ pub async fn serve(
         cycle_time: config.adapter_cycle_time,
         cache: (&info).into(),
         step_tokens: info.step_tokens as usize,
+        longest_unit: info.longest_unit as usize,
         steps_in_flight: info.steps_in_flight as usize,
         queues: config.queue_limits,
     };
@@ -148,6 +154,7 @@ pub async fn serve(
         memory: memory::Budget::new(config.policy.max_reply_memory),
         started: unix_time().as_secs(),
         cache: (&info).into(),
+        tasks: info.tasks.take().unwrap_or_default().into(),
         shard: info,
         config,
         vocabulary,

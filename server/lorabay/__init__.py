@@ -6,10 +6,10 @@ The names in `__all__` are public, as are the commands and HTTP routes. Every mo
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "Client", "Error", "Output"]
+__all__ = ["LLM", "Classification", "Client", "Embedding", "Error", "Output"]
 
 if TYPE_CHECKING:
-    from lorabay.client.api import LLM, Client, Error, Output
+    from lorabay.client.api import LLM, Classification, Client, Embedding, Error, Output
 else:
     # On demand, since every process of a server imports this package.
     def __getattr__(name):

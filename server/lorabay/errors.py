@@ -18,6 +18,14 @@ class StartError(UserError):
     """The model cannot be served with these settings."""
 
 
+class TaskError(UserError):
+    """A folder's files do not say how to pool or classify."""
+
+
+class ImageError(UserError):
+    """An image cannot be served."""
+
+
 class AdapterError(UserError):
     """The adapter's files cannot be served."""
 

@@ -18,20 +18,37 @@ ROUTER_FILES = {
     "tool_use_template": "additional_chat_templates/tool_use.jinja",
 }
 # Read only where there is no tokenizer.json.
-SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt")
+SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.txt")
 # Read only where tokenizer_config.json does not list the added tokens.
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 VOCABULARY_FILES = (*ROUTER_FILES.values(), GENERATION_CONFIG, *SLOW_TOKENIZER_FILES, *TOKEN_LISTS)
+# A classifier's labels are in its config.json. The others are those of sentence-transformers.
+CONFIG, MODULES, POOLING_CONFIG = "config.json", "modules.json", "1_Pooling/config.json"
+ENCODING_CONFIG, PROMPTS_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
+DENSE_CONFIG, DENSE_WEIGHTS = "2_Dense/config.json", "2_Dense/model.safetensors"
+SCORE_CONFIG = "1_LogitScore/config.json"
+TASK_CONFIGS = (
+    CONFIG, MODULES, POOLING_CONFIG, ENCODING_CONFIG, PROMPTS_CONFIG, DENSE_CONFIG, SCORE_CONFIG,
+)  # fmt: skip
+TASK_FILES = (*TASK_CONFIGS, DENSE_WEIGHTS)
+# A vision model's processor.
+IMAGE_CONFIGS, PROCESSOR_TEMPLATE = (
+    ("preprocessor_config.json", "processor_config.json"),
+    "chat_template.json",
+)
 
 
 def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:
-    try:
-        content = json.loads(read_bytes(path, error))
-    except (ValueError, RecursionError) as cause:
-        raise error(f"{path.name} is not valid JSON: {cause}") from cause
-    if not isinstance(content, dict):
+    if not isinstance(content := read_any_json(path, error), dict):
         raise error(f"{path.name} does not hold a JSON object")
     return content
+
+
+def read_any_json(path: Path, error: type[UserError]) -> Any:
+    try:
+        return json.loads(read_bytes(path, error))
+    except (ValueError, RecursionError) as cause:
+        raise error(f"{path.name} is not valid JSON: {cause}") from cause
 
 
 def read_eos_ids(path: Path, error: type[UserError]) -> list[int]:

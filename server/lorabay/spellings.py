@@ -1,21 +1,29 @@
 """What differs between the names that files give to one module or tensor.
 
 transformers' tables of renamings take seconds to import. For these families they only move modules
-between containers or rename Mixtral's MLP, and a test holds `stem` to them."""
+between containers or rename a few, and a test holds `stem` to them."""
 
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 
 # Constants that older releases of transformers saved, and that it now computes from the config.
-BUFFERS = re.compile(r"\.rotary_emb\w*\.\w*inv_freq$|\.attn\.(masked_)?bias$")
+BUFFERS = re.compile(r"\.rotary_emb\w*\.\w*inv_freq$|\.attn\.(masked_)?bias$|\.position_ids$")
 # What torch.compile, FSDP and activation checkpointing put anywhere, and DDP at the start.
 _WRAPPERS = re.compile(
     r"\b_(orig_mod|fsdp_wrapped_module|checkpoint_wrapped_module)\.|^(module\.)+"
 )
 # These depend on the class that was saved: with a head or without, with vision or without.
-_CONTAINERS = re.compile(r"^((base_model|language_model|model|module|transformer)\.)+")
+_CONTAINERS = re.compile(
+    r"^((base_model|language_model|text_model|model|module|transformer|bert|roberta)\.)+"
+)
 _TINKERS_ATTENTION = re.compile(r"\.attn\.(?=[qkvo]_proj$)")  # for gpt-oss
+_RENAMED = {
+    ".block_sparse_moe.": ".mlp.",
+    "vision_tower.vision_model.": "vision_tower.",
+    "LayerNorm.gamma": "LayerNorm.weight",
+    "LayerNorm.beta": "LayerNorm.bias",
+}
 
 
 def unwrapped(name: str) -> str:
@@ -25,7 +33,10 @@ def unwrapped(name: str) -> str:
 def stem(name: str) -> str:
     """The part that every class agrees on, such as `layers.0.mlp.up_proj`."""
     name = _TINKERS_ATTENTION.sub(".self_attn.", name)
-    return _CONTAINERS.sub("", unwrapped(name)).replace(".block_sparse_moe.", ".mlp.")
+    name = _CONTAINERS.sub("", unwrapped(name))
+    for old, new in _RENAMED.items():
+        name = name.replace(old, new)
+    return name
 
 
 class Names:

@@ -1,6 +1,7 @@
 //! The flags of `lorabay serve`, and what the router and the shard each get of them.
 
 mod chat;
+mod images;
 mod operation;
 mod policy;
 mod quantize;
@@ -79,6 +80,9 @@ pub struct Flags {
     /// filters. auto gives the latter to requests that want tokens as ids, as trainers do
     #[arg(long, value_name = "auto|raw_logprobs|processed_logprobs", default_value = "auto", value_parser = logprobs_mode)]
     logprobs_mode: LogprobsMode,
+    /// The `dimensions` of embeddings whose requests name none [default: all]
+    #[arg(long, env, value_name = "N")]
+    embedding_dim: Option<usize>,
     /// Fetches the model from the Hub, and exits
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     pub download_only: bool,
@@ -164,6 +168,8 @@ pub struct Flags {
     max_adapter_config_size: ByteSize,
     #[command(flatten)]
     chat: chat::ChatFlags,
+    #[command(flatten)]
+    images: images::ImageFlags,
     #[command(flatten)]
     policy: policy::PolicyFlags,
     #[command(flatten)]
@@ -255,6 +261,8 @@ impl Flags {
                 max_adapter_config_size: self.max_adapter_config_size.as_u64(),
             },
             logprobs_mode: self.logprobs_mode,
+            embedding_dim: self.embedding_dim.filter(|count| *count > 0),
+            max_images: self.images.max_images.into(),
             hub_token_ttl: self.hub_token_ttl_s,
             adapter_dirs: self.adapter_dir.clone(),
             sampling_defaults: self.generation_config.0.clone(),
@@ -298,6 +306,10 @@ impl Flags {
             "max_total_tokens": kept.map(|kept| kept.max_total_tokens as usize).or(self.max_total_tokens()),
             "max_batch_prefill_tokens": self.max_batch_prefill_tokens,
             "max_batch_total_tokens": self.max_batch_total_tokens,
+            "max_images": self.images.max_images,
+            "max_image_size": self.images.max_image_size.as_u64(),
+            "max_image_pixels": self.images.max_image_pixels,
+            "allowed_media_domains": self.images.allowed_media_domains,
         })
     }
 

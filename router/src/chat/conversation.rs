@@ -4,7 +4,7 @@ use super::calls::{self, SYNTAXES, Syntax};
 use super::channels;
 use super::fitting::fit;
 use super::layout::Layout;
-use super::message::Message;
+use super::message::{IMAGE, Message};
 use super::rewrites::calls_as_text;
 use super::template::{Template, failed};
 use super::thought;
@@ -20,6 +20,10 @@ const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 #[derive(Default, Deserialize, Serialize)]
 pub struct Conversation {
     pub messages: Vec<Message>,
+    /// The URL for each `IMAGE` in them. A template needs only to know whether there are any.
+    #[serde(skip)]
+    pub images: Vec<String>,
+    pub has_images: bool,
     pub tools: Option<Tools>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
@@ -64,21 +68,37 @@ impl Conversation {
             );
         }
         let variables = self.variables_for(&template)?;
-        let fill = |messages: &[Message]| {
+        let fill = |messages: &[Message], wants_parts: bool| {
             let (mut variables, mut messages) = (variables.clone(), messages.to_vec());
             // After the rewrites, which decide what the turn under way is.
             if channels::are_shown_in(template.source) {
                 channels::with_preambles(&mut messages);
             }
+            let has_image = |message: &Message| self.has_images && message.text().contains(IMAGE);
+            for message in messages.iter_mut().filter(|each| wants_parts || has_image(each)) {
+                message.split_into_parts(self.has_images);
+            }
             variables.insert("messages".into(), json!(messages));
             template.render(variables)
         };
         let mut messages = self.messages_for(&template, templates, &SYNTAXES[syntax])?;
+        let mut wants_parts = false;
         // Any other template writes its prompt from other variables.
         if template.reads("messages") {
-            messages = fit(messages, &SYNTAXES[syntax], fill)?;
+            let fit_as = |wants_parts| {
+                fit(messages.clone(), &SYNTAXES[syntax], |messages| fill(messages, wants_parts))
+            };
+            let mut fitted = fit_as(false);
+            // Some that were written for images show no content but a list of parts.
+            if fitted.is_err()
+                && template.names("image")
+                && let Ok(as_parts) = fit_as(true)
+            {
+                (fitted, wants_parts) = (Ok(as_parts), true);
+            }
+            messages = fitted?;
         }
-        let text = fill(&messages).map_err(failed)?;
+        let text = fill(&messages, wants_parts).map_err(failed)?;
         require!(
             text.len() <= max_bytes,
             "the chat template wrote {} bytes, but the limit is {max_bytes} (--max-body-size and 1 MiB)",
@@ -104,7 +124,7 @@ impl Conversation {
                 message.set("content", escape(message.text()));
             }
         }
-        if !template.names_role("developer") {
+        if !template.names("developer") {
             let developers = messages.iter_mut().filter(|message| message.role() == "developer");
             developers.for_each(|message| message.set("role", "system"));
         }

@@ -1,10 +1,14 @@
 //! A message as transformers takes it: no nulls, text as `content`, and objects as arguments.
 
 use serde::{Deserialize, Serialize};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 /// Templates know an earlier thought by any of these names.
 pub const THOUGHT_KEYS: [&str; 3] = ["reasoning", "reasoning_content", "thinking"];
+
+/// Stands for an image in a message's text, through all rewrites. It is a noncharacter, which
+/// Unicode keeps for a program's own use.
+pub const IMAGE: char = '\u{fdd1}';
 
 /// It stays JSON, because a template may read any key.
 #[derive(Clone, Deserialize, Serialize)]
@@ -43,6 +47,18 @@ impl Message {
             }
             Some(Value::String(text)) => *text += more,
             _ => self.set("content", more),
+        }
+    }
+
+    /// Makes its text a list of parts, with an image for each [`IMAGE`] if it `has_images`.
+    pub fn split_into_parts(&mut self, has_images: bool) {
+        let mut parts = Vec::new();
+        for (index, text) in self.text().split(|char| has_images && char == IMAGE).enumerate() {
+            parts.extend((index > 0).then(|| json!({"type": "image"})));
+            parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
+        }
+        if !parts.is_empty() {
+            self.set("content", parts);
         }
     }
 

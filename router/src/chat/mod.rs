@@ -20,7 +20,7 @@ pub use calls::CallPart;
 pub use conversation::{Conversation, Style};
 pub use format::{Format, markers};
 pub use layout::Layout;
-pub use message::{Message, THOUGHT_KEYS};
+pub use message::{IMAGE, Message, THOUGHT_KEYS};
 pub use reader::{Parts, Reader};
 pub use renderer::{Renderer, render_chat};
 pub use tools::{Function, Tools};

@@ -36,8 +36,8 @@ impl<'a> Template<'a> {
         self.variables.contains(variable) || self.source.contains(&format!("set {variable} "))
     }
 
-    pub fn names_role(&self, role: &str) -> bool {
-        ['"', '\''].iter().any(|quote| self.source.contains(&format!("{quote}{role}{quote}")))
+    pub fn names(&self, word: &str) -> bool {
+        ['"', '\''].iter().any(|quote| self.source.contains(&format!("{quote}{word}{quote}")))
     }
 
     pub fn render(&self, mut variables: Map<String, Value>) -> Rendering {

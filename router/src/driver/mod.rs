@@ -8,7 +8,7 @@ pub use restarts::{Kept, Processes, Restarts};
 use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;
 use crate::metrics::Metrics;
-use crate::proto::AdapterSource;
+use crate::proto::{AdapterSource, EncodedImage, ImageRequest};
 use crate::scheduler::{
     AdapterInfo, Generated, Handle, Limits, Load, Order, PauseMode, Request, Status,
 };
@@ -87,8 +87,20 @@ impl Driver {
 
     /// Whether the Hub still lets a token read an adapter.
     pub async fn check_access(&self, adapter: AdapterSource) -> Result<()> {
-        let check = self.ask(|state| Some(state.shards.as_ref()?.check_access(adapter))).await?;
-        check.ok_or_else(|| Kind::NotServing.error("the shards are restarting"))?.await
+        self.call(|shards| shards.check_access(adapter)).await
+    }
+
+    pub async fn encode_image(&self, request: ImageRequest) -> Result<EncodedImage> {
+        self.call(|shards| shards.encode_image(request)).await
+    }
+
+    /// For a call that the scheduler has no part in.
+    async fn call<T, Call>(&self, start: impl FnOnce(&Shards) -> Call + Send + 'static) -> Result<T>
+    where
+        Call: Future<Output = Result<T>> + Send + 'static,
+    {
+        let call = self.ask(|state| state.shards.as_ref().map(start)).await?;
+        call.ok_or_else(|| Kind::NotServing.error("the shards are restarting"))?.await
     }
 
     pub fn forget(&self, order: Order) {

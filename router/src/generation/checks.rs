@@ -7,7 +7,6 @@ use crate::text::Vocabulary;
 
 const MAX_ALTERNATIVES: u32 = 20;
 const MAX_STOP_IDS: usize = 256;
-const MAX_SALT_BYTES: usize = 1024;
 /// Each output has its own copy of `logit_bias` and `allowed_token_ids`.
 const MAX_LISTED_IDS: usize = 1 << 20;
 /// Each output repeats its prompt's scores.
@@ -58,10 +57,6 @@ pub fn settings(generation: &Generation) -> Result<()> {
     require!(
         generation.ending.stop_ids.len() <= MAX_STOP_IDS,
         "`stop_token_ids` has more than {MAX_STOP_IDS} ids"
-    );
-    require!(
-        generation.cache_salt.as_ref().is_none_or(|salt| salt.len() <= MAX_SALT_BYTES),
-        "`cache_salt` has more than {MAX_SALT_BYTES} bytes"
     );
     let listed = listed.biases.len() + listed.allowed.len();
     require!(

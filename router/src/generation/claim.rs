@@ -1,25 +1,129 @@
 //! What a request holds from its arrival to its last token.
 
+use super::prompt::Encoded;
 use crate::App;
-use crate::error::Result;
-use crate::naming::{Leased, Selector};
+use crate::error::{Result, require};
+use crate::naming::{Leased, Selector, split_version};
 use crate::policy::Permit;
+use crate::proto::{Tasks, tasks::Pooled};
+use crate::scheduler::{Handle, Request, Share};
 use crate::text::Vocabulary;
+use std::sync::Arc;
 use tracing::{Instrument, info_span};
+
+const MAX_SALT_BYTES: usize = 1024;
 
 /// The weights that a request runs on, and its share of `--max-concurrent-requests`.
 pub struct Claim {
-    pub(super) adapter: Option<Leased>,
+    adapter: Option<Leased>,
+    pub served: Option<Served>,
+    pub share: Share,
+    /// Only requests with equal salts share cached prefixes.
+    pub cache_salt: Option<Arc<str>>,
     pub vocabulary: Vocabulary,
+    pub tasks: Arc<Tasks>,
     _permit: Permit,
 }
 
+/// The adapter behind a reply.
+#[derive(Clone)]
+pub struct Served {
+    pub id: String,
+    /// The ids in a merge, or just its own.
+    pub members: Vec<String>,
+    /// For each of those that is an upload.
+    pub versions: Vec<Option<u32>>,
+    pub digest: Arc<str>,
+    pub source: String,
+}
+
 impl Claim {
-    pub async fn new(app: &App, selector: Selector, sequences: usize) -> Result<Self> {
-        let permit = app.places.take(&selector.tenant, selector.choice.id(), sequences)?;
+    pub async fn new(
+        app: &App,
+        selector: Selector,
+        sequences: usize,
+        cache_salt: Option<Arc<str>>,
+    ) -> Result<Self> {
+        require!(
+            cache_salt.as_ref().is_none_or(|salt| salt.len() <= MAX_SALT_BYTES),
+            "`cache_salt` has more than {MAX_SALT_BYTES} bytes"
+        );
+        let (id, members) = (selector.choice.id(), selector.choice.members());
+        let share =
+            Share { tenant: selector.tenant.id, weight: selector.tenant.weight.unwrap_or(1.0) };
+        let permit = app.places.take(&selector.tenant, id.clone(), sequences)?;
         let adapter = app.names.resolve(selector).instrument(info_span!("adapter")).await?;
-        let vocabulary =
-            adapter.as_ref().map_or(&app.vocabulary, |own| &own.lease.vocabulary).clone();
-        Ok(Self { adapter, vocabulary, _permit: permit })
+        let lease = adapter.as_ref().map(|own| &own.lease);
+        let served = id.zip(adapter.as_ref()).map(|(id, Leased { lease, versions, .. })| Served {
+            id,
+            members,
+            versions: versions.clone(),
+            digest: lease.digest.clone(),
+            source: lease.source.clone(),
+        });
+        Ok(Self {
+            vocabulary: lease.map_or(&app.vocabulary, |own| &own.vocabulary).clone(),
+            tasks: lease.map_or(&app.tasks, |own| &own.info.tasks).clone(),
+            adapter,
+            served,
+            share,
+            cache_salt,
+            _permit: permit,
+        })
+    }
+
+    pub fn handle(&self) -> Option<Handle> {
+        self.adapter.as_ref().map(|own| own.lease.handle)
+    }
+
+    /// How errors call its weights.
+    pub fn subject(&self) -> String {
+        self.served.as_ref().map_or("the base model".into(), |own| format!("adapter '{}'", own.id))
+    }
+
+    /// What its tokens are billed to: the adapter's id, without the number of a version.
+    pub fn account(&self) -> &str {
+        let Some(Served { id, versions, .. }) = &self.served else { return crate::BASE_MODEL };
+        let is_upload = matches!(versions[..], [Some(_)]);
+        split_version(id).filter(|_| is_upload).map_or(id, |(name, _)| name)
+    }
+
+    pub(super) fn check_generates(&self) -> Result<()> {
+        let (kind, route) = match self.tasks.pooled {
+            Some(Pooled::Classifier(_)) => ("a classifier", "/classify"),
+            _ => ("an encoder", "/v1/embeddings"),
+        };
+        let subject = self.subject();
+        require!(self.tasks.generates, "{subject} is {kind}, and generates no text; use {route}");
+        Ok(())
+    }
+
+    /// The part of a request that computes its prompt.
+    pub fn request(&self, app: &App, prompt: &Encoded) -> Result<Request> {
+        let (ids, images) = (&prompt.ids, prompt.images.clone());
+        let adapter_start = match &self.tasks.invocation_tokens[..] {
+            [] => 0,
+            tokens => {
+                ids.windows(tokens.len()).rposition(|run| run == tokens).unwrap_or(usize::MAX)
+            }
+        };
+        let is_bidirectional = app.shard.vision.as_ref().is_some_and(|own| own.is_bidirectional);
+        let runs = images.iter().map(|image| image.start as usize..image.end as usize);
+        let mut units = Vec::from_iter(runs.filter(|_| is_bidirectional));
+        units.extend(app.shard.is_encoder.then_some(0..ids.len()));
+        require!(
+            units.iter().all(|unit| unit.start == adapter_start || !unit.contains(&adapter_start)),
+            "the adapter's invocation begins within an image"
+        );
+        Ok(Request {
+            adapter: self.handle(),
+            adapter_start,
+            share: self.share,
+            tokens: ids.clone(),
+            cache_salt: self.cache_salt.clone(),
+            images,
+            units,
+            ..Request::default()
+        })
     }
 }

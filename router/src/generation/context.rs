@@ -6,14 +6,16 @@ use std::fmt::Display;
 #[derive(Clone, Copy)]
 pub struct Context {
     pub max_total: usize,
-    /// Below `max_total`.
+    /// Below `max_total`, unless nothing is generated.
     pub max_input: usize,
 }
 
 impl Context {
     pub fn long_prompt(self, count: impl Display) -> Error {
         let limit = self.max_input;
-        self.exceeded(if limit + 1 == self.max_total {
+        self.exceeded(if limit == self.max_total {
+            format!("the prompt has {count} tokens")
+        } else if limit + 1 == self.max_total {
             format!("the prompt has {count} tokens, and the completion needs at least one")
         } else {
             format!("the prompt has {count} tokens, and may have {limit} (--max-input-length)")

@@ -5,15 +5,16 @@ mod checks;
 mod claim;
 mod constraint;
 mod context;
+mod images;
 mod prompt;
 mod running;
 mod sequence;
 mod token;
 
-pub use claim::Claim;
+pub use claim::{Claim, Served};
 pub use context::Context;
-pub use prompt::{Encoding, Prompt, Written};
-pub use running::{Running, Served};
+pub use prompt::{Encoded, Encoding, Prompt, Written, encode_all};
+pub use running::{Running, Times};
 pub use sequence::{Ending, Finish, Piece, Sequence, likeliest_first};
 pub use token::Token;
 
@@ -21,9 +22,9 @@ use crate::chat::{Conversation, Format, Layout, Style};
 use crate::error::{Result, require};
 use crate::grammar::Grammar;
 use crate::memory::BYTES_PER_HELD_TOKEN;
-use crate::naming::{Leased, Selector};
+use crate::naming::Selector;
 use crate::proto::{Sampling, Scoring};
-use crate::scheduler::{Mask, Request, Share};
+use crate::scheduler::{Mask, Request};
 use crate::text::Vocabulary;
 use crate::{App, off_thread};
 use constraint::Constraint;
@@ -84,11 +85,9 @@ impl Generation {
         checks::settings(&self)?;
         attributes::of_request(&Span::current(), app, &self);
         let (received, selector) = (Instant::now(), take(&mut self.selector));
-        let (id, members) = (selector.choice.id(), selector.choice.members());
-        let share =
-            Share { tenant: selector.tenant.id, weight: selector.tenant.weight.unwrap_or(1.0) };
-        let claim =
-            Claim::new(app, selector, self.prompts.len().saturating_mul(self.samples)).await?;
+        let outputs = self.prompts.len().saturating_mul(self.samples);
+        let claim = Claim::new(app, selector, outputs, self.cache_salt.take()).await?;
+        claim.check_generates()?;
         let (claimed, vocabulary) = (Instant::now(), claim.vocabulary.clone());
         checks::token_ids(&self, &vocabulary)?;
         self.listed.pack_into(&mut self.sampling, &vocabulary);
@@ -101,7 +100,7 @@ impl Generation {
         let max_total = app.shard.max_total_tokens as usize;
         let context = Context { max_total, max_input: app.max_input_length };
         let prompts = take(&mut self.prompts);
-        let encoded = prompt::encode_all(app, prompts, self.encoding, context, vocabulary.clone());
+        let encoded = encode_all(app, prompts, self.encoding, context, &claim);
         let (prompts, style) = encoded.instrument(info_span!("tokenize")).await?;
         let lengths = prompts.iter().map(|prompt| prompt.ids.len());
         let wanted = self.max_new_tokens.unwrap_or(usize::MAX);
@@ -144,6 +143,7 @@ impl Generation {
         });
         let mut sequences = Vec::new();
         for (prompt, limit) in prompts.into_iter().map(Arc::new).zip(limits) {
+            let of_prompt = claim.request(app, &prompt)?;
             for sample in 0..self.samples {
                 let sampling = Sampling {
                     seed: self
@@ -154,31 +154,18 @@ impl Generation {
                     ..self.sampling.clone()
                 };
                 let request = Request {
-                    adapter: claim.adapter.as_ref().map(|own| own.lease.handle),
-                    share,
-                    tokens: prompt.ids.clone(),
                     tokens_left: limit,
-                    cache_salt: self.cache_salt.clone(),
                     eos_ids: final_ids.clone(),
                     sampling,
                     scoring: self.scoring,
                     mask: start.as_ref().map_or(Mask::Free, |(_, mask)| Mask::Ready(mask.clone())),
+                    ..of_prompt.clone()
                 };
                 sequences.push((Sequence::new(reading.clone(), prompt.clone(), &request), request));
             }
         }
-        let adapter =
-            id.zip(claim.adapter.as_ref()).map(|(id, Leased { lease, versions, .. })| Served {
-                id,
-                members,
-                versions: versions.clone(),
-                digest: lease.digest.clone(),
-                source: lease.source.clone(),
-            });
         let launch = running::Launch {
             claim,
-            tenant: share.tenant,
-            adapter,
             samples: self.samples,
             received,
             claimed,

@@ -1,12 +1,15 @@
 //! From a prompt in any form to its tokens.
 
-use super::context::Context;
+use super::images::Images;
+use super::{Claim, Context};
 use crate::chat::{Conversation, Style};
 use crate::error::{Kind, Result, require};
-use crate::memory::BYTES_PER_TOKENIZED_BYTE;
+use crate::memory::{BYTES_PER_TOKENIZED_BYTE, Reservation};
+use crate::proto::Image;
 use crate::text::{Vocabulary, encode_chat};
 use crate::{App, off_thread};
 use std::sync::Arc;
+use tracing::{Instrument, info_span};
 
 /// A cut can change this many of the tokens next to it, unless it falls in a longer word.
 const NEAR_A_CUT: usize = 1024;
@@ -30,14 +33,23 @@ pub struct Encoding {
 pub enum Written {
     Text(String),
     /// In it, the special tokens that users wrote are escaped.
-    Chat(String),
+    Chat(String, Option<Images>),
     Tokens(Vec<u32>),
 }
 
+#[derive(Default)]
 pub struct Encoded {
     pub ids: Vec<u32>,
     /// The text that the ids stand for, if there was one and all of it was kept.
     pub text: Option<String>,
+    pub images: Vec<Image>,
+    _features: Option<Reservation>,
+}
+
+impl From<Vec<u32>> for Encoded {
+    fn from(ids: Vec<u32>) -> Self {
+        Self { ids, ..Self::default() }
+    }
 }
 
 impl Prompt {
@@ -45,14 +57,23 @@ impl Prompt {
     pub async fn write(
         self,
         app: &App,
-        vocabulary: &Vocabulary,
+        claim: &Claim,
+        context: Context,
+        is_only_counted: bool,
     ) -> Result<(Written, Option<Style>)> {
         Ok(match self {
             Prompt::Text(text) => (Written::Text(text), None),
             Prompt::Tokens(ids) => (Written::Tokens(ids), None),
             Prompt::Chat(chat) => {
-                let (text, style) = app.chats.render(chat, vocabulary.templates.clone()).await?;
-                (Written::Chat(text), Some(style))
+                let templates = claim.vocabulary.templates.clone();
+                let (text, style) = app.chats.render(chat.clone(), templates).await?;
+                if !chat.has_images {
+                    return Ok((Written::Chat(text, None), Some(style)));
+                }
+                let (shown, room) = ((&chat.images[..], &*text), context.max_input);
+                let images = Images::encode(app, claim, shown, room, is_only_counted);
+                let (images, text) = images.instrument(info_span!("images")).await?;
+                (Written::Chat(text, Some(images)), Some(style))
             }
         })
     }
@@ -62,7 +83,7 @@ impl Written {
     /// What tokenising all of it may take.
     pub fn memory(&self) -> usize {
         match self {
-            Written::Text(text) | Written::Chat(text) => {
+            Written::Text(text) | Written::Chat(text, _) => {
                 text.len().saturating_mul(BYTES_PER_TOKENIZED_BYTE)
             }
             Written::Tokens(_) => 0,
@@ -83,13 +104,15 @@ impl Written {
                 |error| Kind::Invalid.error(format!("cannot tokenize the prompt: {error}"));
             Ok(tokens.map_err(failed)?.get_ids().to_vec())
         };
+        let mut images = None;
         let (mut ids, text) = match self {
             Written::Tokens(ids) => (ids, None),
             Written::Text(text) => {
                 let tokenize = |text: &str| ids_of(tokenizer.encode_fast(text, add_special_tokens));
                 (tokenize_enough(&text, truncate, context, tokenize)?, Some(text))
             }
-            Written::Chat(text) => {
+            Written::Chat(text, shown) => {
+                images = shown;
                 let tokenize =
                     |text: &str| ids_of(encode_chat(tokenizer, text, add_special_tokens));
                 (tokenize_enough(&text, truncate, context, tokenize)?, Some(text))
@@ -100,7 +123,9 @@ impl Written {
         if ids.len() > context.max_input {
             return Err(context.long_prompt(ids.len()));
         }
-        Ok(Encoded { ids, text: text.filter(|_| excess == 0) })
+        let (images, _features) = images.map(|images| images.place(&ids)).transpose()?.unzip();
+        let (text, images) = (text.filter(|_| excess == 0), images.unwrap_or_default());
+        Ok(Encoded { ids, text, images, _features })
     }
 }
 
@@ -126,20 +151,21 @@ fn tokenize_enough(
 }
 
 /// Also returns the style of a chat.
-pub(super) async fn encode_all(
+pub async fn encode_all(
     app: &App,
     prompts: Vec<Prompt>,
     encoding: Encoding,
     context: Context,
-    vocabulary: Vocabulary,
+    claim: &Claim,
 ) -> Result<(Vec<Encoded>, Option<Style>)> {
     let (mut written, mut style) = (Vec::new(), None);
     for prompt in prompts {
         let text;
-        (text, style) = prompt.write(app, &vocabulary).await?;
+        (text, style) = prompt.write(app, claim, context, false).await?;
         written.push(text);
     }
     let memory = app.memory.reserve(written.iter().map(Written::memory).max().unwrap_or(0)).await;
+    let vocabulary = claim.vocabulary.clone();
     off_thread(move || {
         let _memory = memory;
         let encode = |prompt: Written| {

@@ -1,13 +1,12 @@
 //! A request in the scheduler: its outputs as they come, and the time that each stage took.
 
-use super::{Claim, Finish, Piece, Sequence, attributes};
+use super::{Claim, Finish, Piece, Sequence, Served, attributes};
 use crate::App;
 use crate::driver::{Guard, Listener};
 use crate::error::{Error, Result};
 use crate::grammar::Guide;
 use crate::memory::Reservation;
 use crate::metrics::{Account, Metrics};
-use crate::naming::split_version;
 use crate::scheduler::{Admission, Generated, Request};
 use crate::tenant::TenantId;
 use std::collections::HashMap;
@@ -15,25 +14,6 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
 use tracing::{Instrument, Span, info, info_span};
-
-/// The adapter behind a reply.
-pub struct Served {
-    pub id: String,
-    /// The ids in a merge, or just its own.
-    pub members: Vec<String>,
-    /// For each of those that is an upload.
-    pub versions: Vec<Option<u32>>,
-    pub digest: Arc<str>,
-    pub source: String,
-}
-
-impl Served {
-    /// Its id, without the number of a version.
-    fn name(&self) -> &str {
-        let is_upload = matches!(self.versions[..], [Some(_)]);
-        split_version(&self.id).filter(|_| is_upload).map_or(&self.id, |(name, _)| name)
-    }
-}
 
 /// The stages up to the first token, which follow one another.
 #[derive(Clone, Copy, Default)]
@@ -46,6 +26,27 @@ pub struct Times {
 }
 
 impl Times {
+    /// Of a request that has just had its first answer. They also go into the metrics.
+    pub fn observe(
+        metrics: &Metrics,
+        claim: &Claim,
+        [received, claimed, submitted]: [Instant; 3],
+        Admission { at: admitted, adapter_ready, .. }: Admission,
+    ) -> Self {
+        let ready = adapter_ready.unwrap_or(submitted).max(submitted);
+        let times = Self {
+            adapter_wait: (claimed - received) + (ready - submitted),
+            preparation: submitted - claimed,
+            queue_wait: admitted - ready,
+            prefill: admitted.elapsed(),
+        };
+        if claim.served.is_some() {
+            metrics.adapter_wait.observe(times.adapter_wait.as_secs_f64());
+        }
+        metrics.queue_wait.observe(times.queue_wait.as_secs_f64());
+        times
+    }
+
     pub fn first_token(&self) -> Duration {
         self.adapter_wait + self.preparation + self.queue_wait + self.prefill
     }
@@ -81,8 +82,6 @@ pub struct Running {
 
 pub(super) struct Launch {
     pub claim: Claim,
-    pub tenant: TenantId,
-    pub adapter: Option<Served>,
     pub samples: usize,
     pub guide: Option<Guide>,
     pub received: Instant,
@@ -108,25 +107,14 @@ impl Launch {
         let (first, first_token_at) = (first?, Instant::now());
         open.extend(followers.into_iter().map(submit));
 
-        let Admission { at: admitted, adapter_ready, .. } = first.admission;
-        let ready = adapter_ready.unwrap_or(submitted).max(submitted);
-        let times = Times {
-            adapter_wait: (self.claimed - self.received) + (ready - submitted),
-            preparation: submitted - self.claimed,
-            queue_wait: admitted - ready,
-            prefill: first_token_at - admitted,
-        };
-        let metrics = app.metrics.clone();
-        if self.adapter.is_some() {
-            metrics.adapter_wait.observe(times.adapter_wait.as_secs_f64());
-        }
-        metrics.queue_wait.observe(times.queue_wait.as_secs_f64());
+        let (metrics, tenant) = (app.metrics.clone(), self.claim.share.tenant);
+        let moments = [self.received, self.claimed, submitted];
+        let times = Times::observe(&metrics, &self.claim, moments, first.admission);
         metrics.first_token.observe(times.first_token().as_secs_f64());
-        let billed = self.adapter.as_ref().map_or(crate::BASE_MODEL, Served::name);
         Ok(Running {
-            tenant: self.tenant,
-            account: metrics.usage.account(self.tenant, billed),
-            adapter: self.adapter,
+            tenant,
+            account: metrics.usage.account(tenant, self.claim.account()),
+            adapter: self.claim.served.clone(),
             sequences,
             samples: self.samples,
             times,

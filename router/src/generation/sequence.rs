@@ -106,7 +106,7 @@ impl Sequence {
     }
 
     pub(super) fn read(&mut self, generated: Generated) -> Piece {
-        let Generated { token: score, is_last, prompt, admission } = generated;
+        let Generated { token: score, is_last, prompt, admission, .. } = generated;
         self.generated += 1;
         if self.generated == 1 {
             (self.cached_tokens, self.prompt_scores) = (admission.cached, prompt);

@@ -34,6 +34,29 @@ pub struct OpenAiErrorDetail {
     code: u16,
 }
 
+/// Of a route that both dialects have.
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+pub enum EitherError {
+    Lorax(NativeError),
+    Vllm(OpenAiError),
+}
+
+impl EitherError {
+    pub fn new(cause: Error, is_vllm: bool) -> Self {
+        if is_vllm { Self::Vllm(cause.into()) } else { Self::Lorax(cause.into()) }
+    }
+}
+
+impl IntoResponse for EitherError {
+    fn into_response(self) -> Response {
+        match self {
+            Self::Lorax(error) => error.into_response(),
+            Self::Vllm(error) => error.into_response(),
+        }
+    }
+}
+
 impl From<Error> for NativeError {
     fn from(cause: Error) -> Self {
         let (status, error_type, prefix) = match cause.kind {
@@ -99,7 +122,11 @@ impl IntoResponse for OpenAiError {
 /// For an error that arises before a handler.
 pub fn in_dialect_of(uri: &Uri, error: Error) -> Response {
     let nested = ["/v1/", "/inference/", "/adapters/", "/pause", "/resume", "/is_paused"];
-    match nested.iter().any(|start| uri.path().starts_with(start)) {
+    match nested
+        .iter()
+        .chain(&["/v2/", "/rerank", "/score"])
+        .any(|start| uri.path().starts_with(start))
+    {
         true => OpenAiError::from(error).into_response(),
         false => NativeError::from(error).into_response(),
     }

@@ -1,4 +1,5 @@
-//! The routes. Each dialect only translates: [`crate::generation`] does the work.
+//! The routes. Each dialect only translates: [`crate::generation`] and [`crate::pooling`] do the
+//! work.
 
 mod access;
 mod body;
@@ -13,6 +14,7 @@ mod models;
 mod native;
 mod openai;
 mod pause;
+mod pooling;
 mod read_ahead;
 mod reply;
 mod selection;
@@ -43,6 +45,12 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
         .routes(routes!(openai::tokens::generate))
+        .routes(routes!(pooling::embeddings::embeddings))
+        .routes(routes!(pooling::classify::classify))
+        .routes(routes!(pooling::ranking::rerank))
+        .routes(routes!(pooling::ranking::score))
+        .routes(routes!(pooling::lorax::embed))
+        .routes(routes!(pooling::lorax::classify_batch))
         .routes(routes!(tokenize::tokenize))
         .routes(routes!(tokenize::detokenize))
         .routes(routes!(models::models))
@@ -62,19 +70,18 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .routes(routes!(status::info))
         .routes(routes!(status::metrics))
         .split_for_parts();
-    for path in ["/embed", "/v1/embeddings", "/classify", "/classify_batch"] {
-        let reason = "lorabay only generates text: embeddings and classification are not supported";
-        router = router.route(path, post(move |uri| async move { no_route(uri, reason) }));
-    }
     // A model's id may have slashes, which OpenAPI's paths cannot say.
     let (_, documented, retrieve) = routes!(models::model);
     api.paths.merge(documented);
     router = router.route("/v1/models/{*model}", retrieve);
     access::describe(&mut api, &app.config.policy.access);
     router = router
+        .route("/rerank", post(pooling::ranking::rerank))
+        .route("/v2/rerank", post(pooling::ranking::rerank))
+        .route("/v1/score", post(pooling::ranking::score))
         .route("/dashboard", get(dashboard::page))
         .merge(docs::page(api))
-        .fallback(async |uri| no_route(uri, "there is no such route; see /docs"))
+        .fallback(no_route)
         .layer(from_fn_with_state(app.clone(), access::guard));
     // Outside the guard: a browser asks first without the key, and must be able to read a refusal.
     if let Some(cors) = app.config.policy.cors.clone() {
@@ -86,6 +93,6 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .with_state(app)
 }
 
-fn no_route(uri: Uri, reason: &str) -> Response {
-    errors::in_dialect_of(&uri, Kind::NoSuchRoute.error(reason))
+async fn no_route(uri: Uri) -> Response {
+    errors::in_dialect_of(&uri, Kind::NoSuchRoute.error("there is no such route; see /docs"))
 }

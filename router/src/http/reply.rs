@@ -32,9 +32,9 @@ pub struct Provenance {
 }
 
 impl Provenance {
-    pub fn of(running: &Running) -> Self {
+    pub fn of(adapter: Option<&Served>) -> Self {
         let has_uploads = |adapter: &&Served| adapter.versions.iter().any(Option::is_some);
-        running.adapter.as_ref().filter(has_uploads).map_or_else(Self::default, |adapter| {
+        adapter.filter(has_uploads).map_or_else(Self::default, |adapter| {
             let is_merge = adapter.members != [&*adapter.id];
             Self {
                 adapter_version: adapter.versions[0].filter(|_| !is_merge),
@@ -105,12 +105,18 @@ pub fn line(event: &impl Serialize) -> String {
 fn identity(app: &App, running: &Running) -> HeaderMap {
     let texts = running.leaders().filter_map(|sequence| sequence.prompt.text.as_ref());
     let characters: usize = texts.map(|text| text.chars().count()).sum();
+    let mut headers = weights(app, running.adapter.as_ref());
+    headers.insert("x-compute-characters", characters.into());
+    headers
+}
+
+/// Which model and adapter have made a reply.
+pub fn weights(app: &App, adapter: Option<&Served>) -> HeaderMap {
     let mut values = vec![
         ("x-compute-type", format!("{}+optimized", app.shard.device)),
-        ("x-compute-characters", characters.to_string()),
         ("x-model-id", app.config.model_id.clone()),
     ];
-    if let Some(adapter) = &running.adapter {
+    if let Some(adapter) = adapter {
         values.extend([
             ("x-adapter-id", adapter.members.join(",")),
             ("x-adapter-source", adapter.source.clone()),

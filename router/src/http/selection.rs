@@ -16,6 +16,13 @@ pub fn refuse_misplaced(object: &Value, misplaced: &[&str], advice: &str) -> Res
     Ok(())
 }
 
+/// On LoRAX's routes.
+pub fn refuse_outside_parameters(body: &Value) -> Result<()> {
+    let advice = "`parameters.adapter_id` or `parameters.merged_adapters`";
+    refuse_misplaced(body, &["adapter_id", "merged_adapters", "lora_adapters"], advice)?;
+    refuse_misplaced(&body["parameters"], &["lora_adapters"], advice)
+}
+
 pub fn choose(app: &App, id: Option<String>, merge: Option<Recipe>) -> Result<Choice> {
     let default = app.config.default_adapter.clone().filter(|_| id.as_deref() != Some(BASE_MODEL));
     let id = id.filter(|id| !app.config.is_base_model(id));

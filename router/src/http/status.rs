@@ -5,6 +5,8 @@ use crate::App;
 use crate::error::Error;
 use crate::generation::{Encoding, Generation, Prompt};
 use crate::naming::Selector;
+use crate::pooling::{Input, Options, Pooling};
+use crate::proto::tasks::Pooled;
 use crate::tenant::Caller;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
@@ -39,14 +41,19 @@ pub async fn ping(app: State<Arc<App>>) -> Result<(), NativeError> {
     health(app).await
 }
 
-/// Generates one token with the base model.
+/// Has the base model compute one token.
 #[utoipa::path(get, path = "/startup", tag = "Status", responses((status = 200), (status = 429, body = NativeError), (status = 500, body = NativeError)))]
 pub async fn startup(
     State(app): State<Arc<App>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Result<(), NativeError> {
+    let selector = Selector { tenant, ..Selector::default() };
+    if !app.tasks.generates {
+        let pooling = Pooling::new(&app, selector, 1, Options::default()).await?;
+        return Ok(pooling.run(&app, vec![Input::Tokens(vec![0])]).await.map(drop)?);
+    }
     let generation = Generation {
-        selector: Selector { tenant, ..Selector::default() },
+        selector,
         prompts: vec![Prompt::Tokens(vec![0])],
         encoding: Encoding { add_special_tokens: false, truncate: None },
         samples: 1,
@@ -126,7 +133,13 @@ pub async fn info(State(app): State<Arc<App>>) -> Json<Info> {
         quantization: shard.quantization.clone(),
         weight_bytes: shard.weight_bytes,
         model_device_type: shard.device.clone(),
-        model_pipeline_tag: "text-generation",
+        model_pipeline_tag: match &app.tasks.pooled {
+            _ if shard.vision.is_some() => "image-text-to-text",
+            _ if app.tasks.generates => "text-generation",
+            Some(Pooled::Classifier(own)) if own.is_per_token => "token-classification",
+            Some(Pooled::Classifier(_)) => "text-classification",
+            _ => "feature-extraction",
+        },
         kernels: shard.kernels.clone(),
         threads: shard.threads,
         vocab_size: app.vocabulary.size,

@@ -1,7 +1,7 @@
 //! `/tokenize`, which LoRAX and vLLM both have, each in its own form, and vLLM's `/detokenize`.
 
 use super::body::Body;
-use super::errors::{NativeError, OpenAiError};
+use super::errors::{EitherError, OpenAiError};
 use super::openai::{Chat, Target};
 use super::reply::json;
 use crate::error::{Error, Kind, Result};
@@ -49,28 +49,14 @@ struct PlacedToken {
     stop: usize,
 }
 
-#[derive(Serialize, ToSchema)]
-#[serde(untagged)]
-enum TokenizeError {
-    Lorax(NativeError),
-    Vllm(OpenAiError),
-}
-
 /// Tokenises with the tokenizer of `model`, or of the base model.
 #[utoipa::path(post, path = "/tokenize", tag = "Text", request_body = TokenizeRequest,
-    responses((status = 200, body = Tokenized), (status = "4XX", body = TokenizeError), (status = "5XX", body = TokenizeError)))]
+    responses((status = 200, body = Tokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
 pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Response {
     let is_vllm =
         body.json().is_ok_and(|json| !json["prompt"].is_null() || !json["messages"].is_null());
-    let reply = answer(&app, body, is_vllm).await.map_err(|error| match is_vllm {
-        true => TokenizeError::Vllm(error.into()),
-        false => TokenizeError::Lorax(error.into()),
-    });
-    match reply {
-        Ok(response) => response,
-        Err(TokenizeError::Lorax(error)) => error.into_response(),
-        Err(TokenizeError::Vllm(error)) => error.into_response(),
-    }
+    let reply = answer(&app, body, is_vllm).await;
+    reply.unwrap_or_else(|error| EitherError::new(error, is_vllm).into_response())
 }
 
 async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
@@ -86,8 +72,8 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
         request.add_special_tokens.unwrap_or(matches!(prompt, Prompt::Text(_)));
     let selector = request.target.selector(app, &body)?;
     drop(body);
-    let claim = Claim::new(app, selector, 1).await?;
-    let (prompt, _) = prompt.write(app, &claim.vocabulary).await?;
+    let claim = Claim::new(app, selector, 1, None).await?;
+    let (prompt, _) = prompt.write(app, &claim, UNLIMITED, true).await?;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let memory = app.memory.reserve(prompt.memory()).await;
     let max_model_len = app.shard.max_total_tokens;
@@ -132,7 +118,7 @@ struct Detokenized {
 
 /// Decodes with the tokenizer of `model`, or of the base model.
 #[utoipa::path(post, path = "/detokenize", tag = "Text", request_body = DetokenizeRequest,
-    responses((status = 200, body = Detokenized), (status = "4XX", body = TokenizeError), (status = "5XX", body = TokenizeError)))]
+    responses((status = 200, body = Detokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
 pub async fn detokenize(
     State(app): State<Arc<App>>,
     body: Body,
@@ -141,7 +127,7 @@ pub async fn detokenize(
     let DetokenizeRequest { tokens, target } = body.parse()?;
     let selector = target.selector(&app, &body)?;
     drop(body);
-    let claim = Claim::new(&app, selector, 1).await?;
+    let claim = Claim::new(&app, selector, 1, None).await?;
     claim.vocabulary.check("`tokens`", &tokens)?;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let mut memory = app.memory.nothing();

@@ -46,6 +46,8 @@ pub struct Limits {
     pub cache: CacheLayout,
     /// Prompt chunks and decodes share these.
     pub step_tokens: usize,
+    /// A step may exceed those by this many, to finish a request's unit.
+    pub longest_unit: usize,
     /// How many steps may be unanswered at once.
     pub steps_in_flight: usize,
     pub queues: QueueLimits,

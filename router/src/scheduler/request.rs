@@ -2,13 +2,17 @@
 
 use super::recovery::Suspicion;
 use super::{Handle, RequestId, Share};
-use crate::proto::{Sampling, Scoring, Token};
+use crate::proto::{Image, Pooling, Sampling, Scoring, Token};
 use crate::tenant::TenantId;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+#[derive(Clone, Default)]
 pub struct Request {
     pub adapter: Option<Handle>,
+    /// Earlier tokens are the base model's, as those before an aLoRA's invocation are.
+    pub adapter_start: usize,
     pub share: Share,
     /// The prompt, and then the output too. Alone it must fit every cache group.
     pub tokens: Vec<u32>,
@@ -20,11 +24,27 @@ pub struct Request {
     pub sampling: Sampling,
     pub scoring: Scoring,
     pub mask: Mask,
+    /// In place of its one token.
+    pub pooling: Option<Pooling>,
+    pub images: Vec<Image>,
+    /// Runs of tokens that see each other, and so are computed in one step.
+    pub units: Vec<Range<usize>>,
 }
 
 impl Request {
     pub fn owner(&self) -> Owner {
         Owner { adapter: self.adapter, tenant: self.share.tenant }
+    }
+
+    /// How many tokens the prefix cache may supply: none whose logits or hidden states are needed.
+    pub(super) fn reusable(&self) -> usize {
+        let last = if self.scoring.prompt { 0 } else { self.tokens.len() - 1 };
+        self.pooling.map_or(last, |pooling| last.min(pooling.start as usize))
+    }
+
+    /// The last position up to `end` at which a chunk may end.
+    pub(super) fn cut(&self, end: usize) -> usize {
+        self.units.iter().find(|unit| unit.contains(&end)).map_or(end, |unit| unit.start)
     }
 }
 
@@ -36,8 +56,9 @@ pub struct Owner {
 }
 
 /// The tokens that may come next.
-#[derive(PartialEq)]
+#[derive(Clone, Default, PartialEq)]
 pub enum Mask {
+    #[default]
     Free,
     /// The request follows a grammar, and sits out steps until [`super::Scheduler::allow`].
     Awaited,
@@ -67,6 +88,8 @@ pub struct Generated {
     pub is_last: bool,
     /// With the first token, if asked for: the scores of the prompt from its second token on.
     pub prompt: Vec<Token>,
+    /// As `RowResult::pooled`. The token then means nothing.
+    pub pooled: Vec<u8>,
     pub admission: Admission,
 }
 

@@ -137,6 +137,7 @@ async fn describe(cost: proto::AdapterCost, known: Arc<Vocabularies>) -> Result<
         bytes: cost.bytes,
         memory_fraction: cost.memory_fraction,
         rank: cost.rank,
+        tasks: cost.tasks.unwrap_or_default().into(),
         vocabulary: vocabulary
             .unwrap_or_else(|_| Err(anyhow!("its tokenizer is malformed")))
             .map_err(|error| Kind::AdapterUnusable.error(format!("{error:#}")))?,

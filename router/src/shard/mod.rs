@@ -7,7 +7,7 @@ mod watchdog;
 pub use watchdog::Patience;
 
 use crate::error::{Kind, Result};
-use crate::proto::{self, r#move::Tier};
+use crate::proto::{self, image_reply::Outcome, r#move::Tier};
 use crate::scheduler::{AdapterInfo, Handle, Limits};
 use crate::text::Vocabularies;
 use anyhow::{Context, anyhow};
@@ -155,6 +155,22 @@ impl Shards {
             let reply =
                 reply.map_err(|status| Kind::Unavailable.error(status.message()))?.into_inner();
             if reply.outcome.is_none() { Ok(()) } else { answers::outcome(reply, 0).map(drop) }
+        }
+    }
+
+    /// The features come back to the router, so that any shard can compute the request again.
+    pub fn encode_image(
+        &self,
+        request: proto::ImageRequest,
+    ) -> impl Future<Output = Result<proto::EncodedImage>> + use<> {
+        let mut client = calls::client(&self.channels[0]);
+        async move {
+            match client.encode_image(request).await.map(|reply| reply.into_inner().outcome) {
+                Ok(Some(Outcome::Encoded(image))) => Ok(image),
+                Ok(Some(Outcome::Invalid(reason))) => Err(Kind::Invalid.error(reason)),
+                Ok(Some(Outcome::Unavailable(reason))) => Err(Kind::Unavailable.error(reason)),
+                _ => Err(Kind::NotServing.error("the shard failed while it encoded the image")),
+            }
         }
     }
 

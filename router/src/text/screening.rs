@@ -40,6 +40,18 @@ struct Model {
     r#type: Option<String>,
     /// Only WordPiece has it, and takes its cube in time.
     max_input_chars_per_word: Option<u64>,
+    /// Only Unigram has it.
+    unk_id: Option<u64>,
+}
+
+impl Model {
+    fn kind(&self) -> &str {
+        self.r#type.as_deref().unwrap_or(match self {
+            Self { max_input_chars_per_word: Some(_), .. } => "WordPiece",
+            Self { unk_id: Some(_), .. } => "Unigram",
+            _ => "BPE",
+        })
+    }
 }
 
 impl Outline {
@@ -52,9 +64,8 @@ impl Outline {
     pub fn screen(&self, json: &[u8]) -> Result<()> {
         let own = Self::read(json)?;
         self.screen_strings("tokenizer.json", own.longest_string)?;
-        let kind = |outline: &Self| outline.model.r#type.clone().unwrap_or("BPE".into());
         ensure!(
-            kind(&own) == kind(self)
+            own.model.kind() == self.model.kind()
                 && own.model.max_input_chars_per_word == self.model.max_input_chars_per_word,
             "the model in tokenizer.json is of another kind than the base model's"
         );

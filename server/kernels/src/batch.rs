@@ -16,6 +16,8 @@ pub struct Span {
     pub blocks: Vec<Vec<usize>>,
     /// Added to a position, it gives the row of the rotary table.
     pub rotary_shift: usize,
+    /// Runs of positions that see each other, even where attention is causal.
+    pub bidirectional: Vec<Range<usize>>,
 }
 
 pub(crate) struct BatchToken {

@@ -66,6 +66,19 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
+/// The standard normal distribution's, by formula 7.1.26 of Abramowitz and Stegun.
+#[inline(always)]
+pub fn normal_cdf(x: f32) -> f32 {
+    let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());
+    let mut series = 1.061_405_4;
+    for coefficient in [-1.453_152_1, 1.421_413_8, -0.284_496_72, 0.254_829_6] {
+        series = series * t + coefficient;
+    }
+    // Far out, the saturated `exp` would make the product subnormal, which is slow.
+    let tail = 0.5 * series * t * exp(-0.5 * (x * x).min(128.0));
+    if x > 0.0 { 1.0 - tail } else { tail }
+}
+
 /// `limit · tanh(x / limit)`, in place.
 #[inline(always)]
 pub fn cap(values: &mut [f32], limit: f32) {

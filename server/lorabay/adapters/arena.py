@@ -11,8 +11,9 @@ from torch import Tensor
 from lorabay.adapters.packed import GUARD, Layout
 from lorabay.adapters.spaces import DeviceSpace, HostSpace, Space
 from lorabay.memory import Pages
+from lorabay.models.sites import Site
 from lorabay.ops.matrix import Format
-from lorabay.ops.patch import FIELDS, OFFSETS
+from lorabay.ops.patch import FIELDS, OFFSETS, Patch
 
 # Compaction moves about this much between two steps.
 COMPACTION_BYTES = 32 << 20
@@ -34,7 +35,7 @@ class Arena:
     """One thread adds and removes, while another runs steps inside `exclusive`."""
 
     def __init__(self, size: int, slots: int, sites: int, format: Format) -> None:
-        self._size, shape = size, (slots, sites, FIELDS)
+        self._size, self.format, shape = size, format, (slots, sites, FIELDS)
         self._space: Space = (
             HostSpace(GUARD + size, shape)
             if format.in_panels
@@ -64,6 +65,11 @@ class Arena:
         self._publish(slot, extent, slice(None), start)
         self._extents[slot] = extent
         return slot
+
+    def patch(self, slot: int, site: Site) -> Patch | None:
+        """Its tensors are views, which hold only within `exclusive`."""
+        entry = self._extents[slot].entries[site.index].tolist()
+        return Patch.read(entry, self.memory, self.format, site.patch_inputs) if entry[0] else None
 
     def copy(self, slot: int) -> Tensor:
         extent = self._extents[slot]

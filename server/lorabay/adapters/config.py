@@ -19,10 +19,10 @@ from lorabay.spellings import stem, unwrapped
 _MAX_NAMES = 4096  # in a list that each module is looked up in
 
 _IMPLEMENTED = {
-    "alpha_pattern", "auto_mapping", "init_lora_weights", "lora_B_layout", "lora_alpha",
-    "lora_bias", "modules_to_save", "peft_type", "peft_version", "r", "rank_pattern",
-    "target_parameters", "task_type", "trainable_token_indices", "unsloth_fused_expert_lora",
-    "use_dora", "use_rslora",
+    "alora_invocation_tokens", "alpha_pattern", "auto_mapping", "init_lora_weights",
+    "lora_B_layout", "lora_alpha", "lora_bias", "modules_to_save", "peft_type", "peft_version", "r",
+    "rank_pattern", "target_parameters", "task_type", "trainable_token_indices",
+    "unsloth_fused_expert_lora", "use_dora", "use_rslora",
 }  # fmt: skip
 # The saved tensors already show what these did.
 _DECIDED_BY_TENSORS = {
@@ -36,7 +36,6 @@ _WITHOUT_EFFECT = {
     "unsloth_training_method", "velora_config",
 }  # fmt: skip
 _REFUSED = {
-    "alora_invocation_tokens": "aLoRA",
     "arrow_config": "Arrow",
     "enable_lora": "LoRA on part of a fused projection",
     "kasa_config": "KaSA",
@@ -47,10 +46,11 @@ _REFUSED = {
 }
 _KNOWN = _IMPLEMENTED | _DECIDED_BY_TENSORS | _WITHOUT_EFFECT | _REFUSED.keys()
 _PARAMETERS = (".weight", ".gate_up_proj", ".gate_proj", ".up_proj", ".down_proj")
-# The other initialisations train against an altered base model.
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
+# These and all others train against an altered base model, but here its weights alone say how.
+_SUBTRACTING_INITIALISATIONS = ("pissa", "olora")
 _GENERATING_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM", "FEATURE_EXTRACTION")
-_CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS", "QUESTION_ANS")
+_CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS")
 
 
 class AdapterConfig:
@@ -61,6 +61,15 @@ class AdapterConfig:
         self.base_model: str = self._get("base_model_name_or_path", str, "")
         self.use_dora: bool = self._get("use_dora", bool, False)
         self.lora_bias: bool = self._get("lora_bias", bool, False)
+        task, start = (
+            str(fields.get("task_type")).upper(),
+            str(fields.get("init_lora_weights")).lower(),
+        )
+        self.classifying_task = task if task in _CLASSIFYING_TASKS else None
+        self.subtraction = start if start in _SUBTRACTING_INITIALISATIONS else None
+        self.invocation_tokens: list[int] = self._get("alora_invocation_tokens", list, [])
+        if len(self.invocation_tokens) > _MAX_NAMES or not _are_token_ids(self.invocation_tokens):
+            raise AdapterError(f"alora_invocation_tokens in {ADAPTER_CONFIG} must list token ids")
         self._use_rslora: bool = self._get("use_rslora", bool, False)
         self._saved_modules = self._names("modules_to_save")
         self._parameters = tuple(f".{name}" for name in self._names("target_parameters"))
@@ -103,7 +112,7 @@ class AdapterConfig:
                 ids[key] for key in ids if any(name.endswith(unwrapped(key)) for name in spellings)
             ]
             ids = next(iter(named or ids.values()), [])
-        if not isinstance(ids, list) or not all(type(id) is int and 0 <= id < 2**31 for id in ids):
+        if not isinstance(ids, list) or not _are_token_ids(ids):
             raise AdapterError(f"trainable_token_indices in {ADAPTER_CONFIG} must list token ids")
         return ids
 
@@ -131,6 +140,10 @@ class AdapterConfig:
         return [default if index is None else values[index] for index in found]
 
 
+def _are_token_ids(ids: list[Any]) -> bool:
+    return all(type(id) is int and 0 <= id < 2**31 for id in ids)
+
+
 def _checked_number(key: str, value: Any) -> float:
     if type(value) not in (int, float) or not 0 < abs(value) < 2**31:
         raise AdapterError(f"{key} in {ADAPTER_CONFIG} cannot be {json.dumps(value)[:80]}")
@@ -145,14 +158,16 @@ def _refuse_other_forms(fields: dict[str, Any]) -> None:
             raise AdapterError(f"{ADAPTER_CONFIG} sets {key}, and {form} is not supported")
     if (kind := fields.get("peft_type")) != "LORA":
         raise AdapterError(f"peft_type is {json.dumps(kind)}, and only LORA is supported")
-    if str(task := fields.get("task_type")).upper() in _CLASSIFYING_TASKS:
-        raise AdapterError(f"task_type is {task}, and classification heads are not supported")
-    if task not in _GENERATING_TASKS:
+    if str(task := fields.get("task_type")).upper() == "QUESTION_ANS":
+        raise AdapterError(f"task_type is {task}, and heads that find answers are not supported")
+    if task not in _GENERATING_TASKS and str(task).upper() not in _CLASSIFYING_TASKS:
         logger.warning(
             "Taking task_type {} in an {} for CAUSAL_LM", reprlib.repr(task), ADAPTER_CONFIG
         )
     start = fields.get("init_lora_weights")
-    if (start.lower() if isinstance(start, str) else start) not in _PLAIN_INITIALISATIONS:
+    if (
+        start.lower() if isinstance(start, str) else start
+    ) not in _PLAIN_INITIALISATIONS + _SUBTRACTING_INITIALISATIONS:
         raise AdapterError(
             f"init_lora_weights is {start!r}, so it was trained against an altered base model; "
             "save it with PEFT's path_initial_model_for_weight_conversion"

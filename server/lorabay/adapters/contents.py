@@ -10,11 +10,14 @@ from lorabay.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     SLOW_TOKENIZER_FILES,
+    TASK_FILES,
     TOKENIZER,
     VOCABULARY_FILES,
 )
 
-ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *VOCABULARY_FILES)
+ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *VOCABULARY_FILES, *TASK_FILES)
+# A registry may hold hashes from when these were not read.
+LATER_FILES = ("vocab.txt", *TASK_FILES)
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 _CHECKPOINTS_SHOWN = 5
 
@@ -29,10 +32,10 @@ def present(folder: Path) -> list[str]:
     return to_read([name for name in ADAPTER_FILES if (folder / name).is_file()])
 
 
-def sha256(folder: Path) -> str:
-    """Registries store this. Reading another file changes it, and so needs a migration."""
+def sha256(folder: Path, without: Collection[str] = ()) -> str:
+    """Registries store this. Reading another file changes it, so `LATER_FILES` must list that."""
     lines = []
-    for name in sorted(present(folder)):
+    for name in sorted(set(present(folder)).difference(without)):
         try:
             with (folder / name).open("rb") as file:
                 lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")

@@ -153,9 +153,11 @@ class Loader:
 
 def _fingerprint(fetched: Fetched, known: Fingerprint) -> Fingerprint:
     found = Fingerprint(sha256=contents.sha256(fetched.folder), commit=fetched.commit)
-    if known.sha256 not in ("", found.sha256):
-        raise SourceUnavailable(
-            "its files have changed since it was loaded; put them back, or load the name again "
-            "with `load_inplace`"
-        )
-    return found
+    if known.sha256 in ("", found.sha256):
+        return found
+    if known.sha256 == contents.sha256(fetched.folder, without=contents.LATER_FILES):
+        return Fingerprint(sha256=known.sha256, commit=fetched.commit)
+    raise SourceUnavailable(
+        "its files have changed since it was loaded; put them back, or load the name again with "
+        "`load_inplace`"
+    )

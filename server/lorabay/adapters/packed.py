@@ -14,6 +14,7 @@ from lorabay.memory import ALIGNMENT, Pages
 from lorabay.models.sites import Sites
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import FIELDS, Patch, Reach
+from lorabay.tasks import Task
 
 # Unused bytes before the first tensor, because an offset of 0 marks an absent one.
 GUARD = ALIGNMENT
@@ -31,6 +32,7 @@ class Layout:
     digest: str
     vocabulary_size: int
     lora_biases: dict[int, LoraBias]
+    task: Task | None  # as in `Fitted`
 
     @cached_property
     def reach(self) -> Reach:
@@ -54,6 +56,7 @@ def pack(fitted: Fitted, sites: Sites, format: Format, limit: int) -> tuple[Layo
 
     digest = hashlib.sha256(repr((indices, entries, fitted.vocabulary_size)).encode())
     digest.update(memory.numpy().data)
+    digest.update(fitted.task.identity() if fitted.task else b"")
     layout = Layout(
         torch.tensor(indices, dtype=torch.int64),
         torch.tensor(entries, dtype=torch.int64).view(-1, FIELDS),
@@ -63,6 +66,7 @@ def pack(fitted: Fitted, sites: Sites, format: Format, limit: int) -> tuple[Layo
         digest.hexdigest(),
         fitted.vocabulary_size,
         fitted.lora_biases,
+        fitted.task,
     )
     return layout, memory
 
@@ -71,10 +75,9 @@ def unpack(layout: Layout, memory: Tensor, sites: Sites, format: Format) -> Fitt
     patches = {}
     for index, entry in zip(layout.sites.tolist(), layout.entries.tolist(), strict=True):
         site = sites[index]
-        inputs = site.own_inputs if site.kind in ("linear", "experts") else None
-        patch = Patch.read(entry, memory, format, inputs, site.experts)
+        patch = Patch.read(entry, memory, format, site.patch_inputs, site.experts)
         if site.kind == "embedding" and patch.a is not None:
             rows = layout.vocabulary_size if site is sites.tokens else site.shape[0]
             patch.a = patch.a[:rows]  # without the padding that follows it
         patches[index] = patch
-    return Fitted(patches, layout.vocabulary_size, layout.lora_biases)
+    return Fitted(patches, layout.vocabulary_size, layout.lora_biases, layout.task)

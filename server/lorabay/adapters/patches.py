@@ -7,10 +7,13 @@ from torch import Tensor
 
 from lorabay.adapters.experts import gather
 from lorabay.adapters.saved import Lora, Module, Saved
+from lorabay.adapters.subtraction import subtract
+from lorabay.adapters.tasks import read_task
 from lorabay.errors import AdapterError, abridge
 from lorabay.models.sites import Site, Sites
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
+from lorabay.tasks import Task
 
 
 @dataclass(frozen=True)
@@ -26,11 +29,19 @@ class Fitted:
     patches: dict[int, Patch]  # by site
     vocabulary_size: int
     lora_biases: dict[int, LoraBias]
+    task: Task | None = None  # unless it is the base model's
 
 
 def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
     by_name = {site.name: site for site in sites}
-    modules = {n: m for n, m in saved.modules.items() if not sites.is_idle(n)}
+    modules = {n: m for n, m in saved.modules.items() if n in by_name or not sites.is_idle(n)}
+    task = read_task(saved, modules, sites)
+    # It still serves text. PEFT would count an aLoRA's invocation among the tower's own tokens.
+    unfit = (n for n in saved.modules if n not in by_name or saved.config.invocation_tokens)
+    if of_tower := list(filter(sites.is_of_tower, unfit)):
+        task = task.telling(
+            image_refusal=str(AdapterError(f"its changes to {abridge(of_tower)} are not supported"))
+        )
     modules = gather(modules, saved.config, sites)
     _join_qkv(modules, sites)
     if stray := [key for name in modules.keys() - by_name.keys() for key in modules[name].keys]:
@@ -42,7 +53,10 @@ def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
     size = _vocabulary_size(modules, sites)
     patches, lora_biases = {}, {}
     for name, module in modules.items():
-        module = _as_module_lora(module, site := by_name[name])
+        site = by_name[name]
+        if saved.config.subtraction:
+            module = subtract(module, site, sites, saved.config.subtraction)
+        module = _as_module_lora(module, site)
         added = size - sites.vocabulary_size if site is tokens or site is head else 0
         shape = (site.shape[0] + added, *site.shape[1:])
         patch = _patch(module, site, shape, dtype)
@@ -52,7 +66,7 @@ def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
             if site.refusal:
                 raise AdapterError(f"{name} cannot be adapted, since the model {site.refusal}")
             patches[site.index] = patch
-    return Fitted(patches, size, lora_biases)
+    return Fitted(patches, size, lora_biases, None if task == sites.task else task)
 
 
 def add_lora(patch: Patch, lora: Lora, site: Site) -> LoraBias | None:
@@ -105,7 +119,7 @@ def _vocabulary_size(modules: dict[str, Module], sites: Sites) -> int:
     tokens, head = sites.tokens, sites.head
 
     def rows(site: Site) -> int:
-        weight = _own_weight(modules.get(site.name, Module([])))
+        weight = modules.get(site.name, Module([])).own_weight
         added = 0 if weight is None or weight.dim() == 0 else len(weight) - site.shape[0]
         return sites.vocabulary_size + added
 
@@ -119,16 +133,14 @@ def _vocabulary_size(modules: dict[str, Module], sites: Sites) -> int:
     return rows(head)
 
 
-def _own_weight(module: Module) -> Tensor | None:
-    return module.shared_weight if module.private_weight is None else module.private_weight
-
-
 def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtype) -> Patch:
     """Everything but the LoRA factors, which are only checked."""
     patch = Patch(outputs=shape[1] if site.kind == "embedding" else shape[0])
     if site.kind == "experts":
         return patch
-    if (weight := _own_weight(module)) is not None:
+    if (weight := module.own_weight) is not None:
+        if site.kind == "head":
+            return _whole_head(module, weight, site)
         _expect(site, "weight", weight, shape[::-1] if site.transposed else shape)
         weight = weight.T if site.transposed else weight
     if module.bias is not None:
@@ -161,6 +173,16 @@ def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtyp
                 weight = _with_replaced_rows(site.weight(), patch, shape[0])
             patch.gain = module.magnitude.float() / _dora_norms(weight, module.lora, site)
     return patch
+
+
+def _whole_head(module: Module, weight: Tensor, site: Site) -> Patch:
+    if module.lora or module.tokens:
+        raise AdapterError(f"it both replaces {site.name} and has LoRA on it")
+    outputs = len(weight) if weight.dim() else 1
+    bias = torch.zeros(outputs) if module.bias is None else module.bias.float()
+    _expect(site, "weight", weight, (outputs, site.shape[1]))
+    _expect(site, "bias", bias, (outputs,))
+    return Patch(outputs, bias=bias, row_ids=torch.arange(outputs), rows=weight)
 
 
 def _replace_rows(patch: Patch, weight: Tensor, base: Tensor) -> None:

@@ -45,9 +45,14 @@ class Module:
     bias: Tensor | None = None
     tokens: tuple[list[int], Tensor] | None = None  # ids, and the rows that replace theirs
 
+    @property
+    def own_weight(self) -> Tensor | None:
+        return self.shared_weight if self.private_weight is None else self.private_weight
+
 
 @dataclass(frozen=True)
 class Saved:
+    folder: Path
     config: AdapterConfig
     tensors: dict[str, Tensor]  # under the keys that `save_pretrained` would write
     modules: dict[str, Module]
@@ -89,7 +94,7 @@ def read_saved(
         targets[name] = {f"{each}.weight" for each in own} if module.is_parameter else own
     for name, (rank, scale) in config.ranks_and_scales(targets).items():
         _fill(modules[name], name, spellings[name], roles[name], config, rank, scale)
-    return Saved(config, tensors, modules)
+    return Saved(folder, config, tensors, modules)
 
 
 def _parse_keys(tensors: dict[str, Tensor]) -> dict[str, Key]:

@@ -34,6 +34,10 @@ class Store:
         assert isinstance(adapter.place, int)
         return adapter.place, adapter.layout
 
+    def layout(self, handle: int) -> Layout:
+        with self._moving:
+            return self._adapters[handle].layout
+
     def read(self, handle: int) -> tuple[Layout, Tensor]:
         with self._moving:
             return self._adapters[handle].layout, self._bytes(self._adapters[handle])

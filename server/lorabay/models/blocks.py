@@ -59,6 +59,26 @@ class PostNormBlock:
 
 
 @dataclass(frozen=True, kw_only=True)
+class EncoderBlock:
+    """Normalises the stream itself, after each addition."""
+
+    input_norm: Norm  # which transformers counts to the embeddings, or to the block before
+    attention: Mixer
+    mlp_norm: Norm
+    mlp: FeedForward
+
+    def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: Cache) -> T:
+        hidden_states = self._sum(ops, residual, hidden_states, self.input_norm)
+        hidden_states = self.attention(ops, hidden_states, cache)
+        return self.mlp(ops, self._sum(ops, residual, hidden_states, self.mlp_norm))
+
+    def _sum(self, ops: Ops[T], residual: T, hidden_states: T | None, norm: Norm) -> T:
+        hidden_states = ops.add_norm(residual, hidden_states, norm)
+        normed(ops, residual, norm)
+        return hidden_states
+
+
+@dataclass(frozen=True, kw_only=True)
 class SandwichBlock:
     """Normalises each part's input and its output."""
 

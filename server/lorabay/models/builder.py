@@ -25,7 +25,10 @@ _OUTPUTS, _INPUTS = 0, 1
 class Builder:
     """Layers lie in memory in the order they are made, which should be the order they run in."""
 
-    def __init__(self, weights: Weights, format: Format, group: Group) -> None:
+    def __init__(
+        self, weights: Weights, format: Format, group: Group, generates: bool = True
+    ) -> None:
+        self._generates = generates
         self._weights, self._tensors = weights, weights.tensors
         self._format, self.group, self._region = format, group, Region(format.device)
         self.matrix_bytes = 0
@@ -48,10 +51,11 @@ class Builder:
         by_position: bool = False,
         scale: float = 1.0,
         aliases: Mapping[int, int] | None = None,
+        role: Role = "vocabulary",
     ) -> Embedding:
         """Split by columns, not by token, so that an adapter may add tokens."""
         site = self._site(name, "embedding", (count, size), self._split(name, _INPUTS, [size]))
-        weight, _ = self._load([site], "sensitive" if by_position else "vocabulary")
+        weight, _ = self._load([site], role)
         pairs = self.constant(torch.tensor([*aliases.items()])) if aliases else None
         return Embedding(weight, site.index, by_position, scale, self.group, pairs)
 
@@ -180,7 +184,9 @@ class Builder:
             experts, gate_up_bias=gate_up_bias, down_bias=None if self.group.rank else down_bias
         )
 
-    def head(self, name: str, embedding: Embedding, tied: bool) -> Linear:
+    def head(self, name: str, embedding: Embedding, tied: bool) -> Linear | None:
+        if not self._generates:
+            return None
         tokens = self._sites[embedding.site]
         count, size = tokens.shape
         if not tied:
@@ -191,14 +197,14 @@ class Builder:
         return Linear(embedding.weight, None, [Part(site.index, 0, count)], self.group)
 
     def sites(
-        self, embedding: Embedding, head: Linear, idle_modules: tuple[str, ...] = ()
+        self, embedding: Embedding, head: Linear | None, idle_modules: tuple[str, ...] = ()
     ) -> Sites:
         """Once every layer is made."""
         return Sites(
             by_index=self._sites,
             tokens=(tokens := self._sites[embedding.site]),
-            head=self._sites[head.parts[0].site],
-            is_tied=head.weight is embedding.weight,
+            head=self._sites[head.parts[0].site] if head else tokens,
+            is_tied=head is not None and head.weight is embedding.weight,
             vocabulary_size=tokens.shape[0],
             idle_modules=idle_modules,
         )

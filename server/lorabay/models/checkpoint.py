@@ -9,11 +9,11 @@ from loguru import logger
 from lorabay import files
 from lorabay.config_defaults import Fields, with_defaults
 from lorabay.errors import StartError
-from lorabay.files import ADAPTER_CONFIG
-from lorabay.models.config import FILE as CONFIG
+from lorabay.files import ADAPTER_CONFIG, CONFIG
 from lorabay.models.description import Description
 from lorabay.models.repositories import Repository
 from lorabay.models.tensors import Tensors
+from lorabay.models.weights import MATRIX_NAMES
 from lorabay.proto.shard_pb2 import Vocabulary
 from lorabay.vocabulary import read_model_vocabulary
 
@@ -42,11 +42,21 @@ class Checkpoint(Description):
         repository.fetch([*files.ROUTER_FILES.values(), files.GENERATION_CONFIG])
         if not self._has(files.TOKENIZER):
             repository.fetch(files.SLOW_TOKENIZER_FILES)
-        repository.fetch([*files.TOKEN_LISTS, ADAPTER_CONFIG], are_extras=True)
-        self.weight_files = self._fetch_weights(self._fields.get("transformers_weights"))
+        extras = *files.TOKEN_LISTS, *files.IMAGE_CONFIGS, files.PROCESSOR_TEMPLATE, files.MODULES
+        repository.fetch([*extras, ADAPTER_CONFIG], are_extras=True)
+        if self._has(files.MODULES):
+            repository.fetch(files.TASK_FILES, are_extras=True)
+        self.weight_files = self._fetch_weights(self.fields.get("transformers_weights"))
         self.tensors = Tensors(self.weight_files)
         if self._has(ADAPTER_CONFIG):
             logger.warning("The adapter among the model's files applies only to requests for it")
+
+    @property
+    def generates(self) -> bool:
+        """sentence-transformers saves a decoder without its head."""
+        is_tied = getattr(self.config, "tie_word_embeddings", False)
+        has_head = is_tied or any(f"lm_head.{end}" in self.tensors for end in MATRIX_NAMES)
+        return super().generates and (has_head or not self._has(files.MODULES))
 
     def least_bytes(self, dtype: torch.dtype) -> int:
         """Of its weights in memory, before any is read."""
@@ -56,6 +66,10 @@ class Checkpoint(Description):
 
     def vocabulary(self, size: int) -> Vocabulary:
         vocabulary = read_model_vocabulary(self.folder, size)
+        # A processor's template, which knows images, replaces that in the tokenizer's config.
+        if not vocabulary.chat_template and self._has(files.PROCESSOR_TEMPLATE):
+            fields = files.read_json(self.folder / files.PROCESSOR_TEMPLATE, StartError)
+            vocabulary.chat_template = str(fields.get("chat_template") or "").encode()
         vocabulary.eos_ids.extend(files.read_eos_ids(self.folder / CONFIG, StartError))
         return vocabulary
 

@@ -6,13 +6,15 @@ from typing import Any
 
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError
+from lorabay.files import CONFIG
 from lorabay.ops import Activation
 
-FILE = "config.json"
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "Model", "WithLMHead", "Decoder")
+_POOLING = ("ForMaskedLM", "ForPreTraining", "ForSequenceClassification", "ForTokenClassification")
 # Each group is one function under several names.
 _ACTIVATIONS: dict[str, Activation] = {
     **dict.fromkeys(("silu", "swish"), "silu"),
+    **dict.fromkeys(("gelu", "gelu_python"), "gelu"),
     **dict.fromkeys(("gelu_pytorch_tanh", "gelu_python_tanh", "gelu_new"), "gelu_tanh"),
     **dict.fromkeys(("gelu_fast", "gelu_accurate"), "gelu_tanh"),
 }
@@ -34,11 +36,20 @@ def check_config(fields: Fields) -> None:
     if not isinstance(kind := fields.get("model_type"), str):
         raise unsupported("model_type", kind)
     for architecture in fields.get("architectures") or []:
-        if not architecture.endswith(_GENERATING):
-            raise StartError(f"architecture {architecture!r} does not generate text")
+        if not architecture.endswith(_GENERATING + _POOLING):
+            raise StartError(
+                f"architecture {architecture!r} neither generates, embeds nor classifies"
+            )
     for level in (fields, fields.get("text_config") or {}):
         if level.get("is_causal") is False:
             raise unsupported("is_causal", False)
+
+
+def pooling_architecture(fields: Fields) -> str | None:
+    """The model's class, if that generates nothing."""
+    return next(
+        (name for name in fields.get("architectures") or [] if name.endswith(_POOLING)), None
+    )
 
 
 def read_config(
@@ -50,7 +61,7 @@ def read_config(
     try:
         return Config.of(with_defaults(fields))
     except ValueError as error:
-        raise StartError(f"transformers cannot read the model's {FILE}: {error}") from error
+        raise StartError(f"transformers cannot read the model's {CONFIG}: {error}") from error
 
 
 def require(config: Config, key: str, *supported: Any) -> None:
@@ -65,4 +76,4 @@ def read_activation(config: Config, key: str) -> Activation:
 
 
 def unsupported(key: str, value: Any) -> StartError:
-    return StartError(f"{key} = {value!r} in the model's {FILE} is not supported")
+    return StartError(f"{key} = {value!r} in the model's {CONFIG} is not supported")

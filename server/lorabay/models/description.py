@@ -10,10 +10,9 @@ from loguru import logger
 from lorabay import files
 from lorabay.config_defaults import Fields, with_defaults
 from lorabay.errors import StartError
-from lorabay.files import ADAPTER_CONFIG
+from lorabay.files import ADAPTER_CONFIG, CONFIG
 from lorabay.models.builder import Build
-from lorabay.models.config import FILE as CONFIG
-from lorabay.models.config import check_config, read_config
+from lorabay.models.config import check_config, pooling_architecture, read_config
 from lorabay.models.families import FAMILIES
 from lorabay.models.quantization import read_quantization
 from lorabay.models.repositories import Folder, Hub, Repository
@@ -40,7 +39,7 @@ class Description:
         self.folder, self.commit = repository.folder, repository.commit
         if not self._has(CONFIG):
             raise self._lacks(CONFIG)
-        self._fields = fields = files.read_json(self.folder / CONFIG, StartError)
+        self.fields = fields = files.read_json(self.folder / CONFIG, StartError)
         check_config(fields)
         self.quantization = read_quantization(fields, quantize)
         if model_impl == "native" or (model_impl == "auto" and fields["model_type"] in FAMILIES):
@@ -56,9 +55,17 @@ class Description:
                 raise StartError(
                     f"{name} weights need a native family, and transformers runs this model"
                 )
+            if name := pooling_architecture(fields):
+                raise StartError(
+                    f"architecture {name!r} needs a native family, as it does not generate text"
+                )
             from lorabay.models.generic import loading
 
             self.config = loading.read_config(fields)
+
+    @property
+    def generates(self) -> bool:
+        return not pooling_architecture(self.fields)
 
     @property
     def model_impl(self) -> str:

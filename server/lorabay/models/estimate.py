@@ -32,7 +32,7 @@ class Estimate:
 def estimate(description: Description, dtype: torch.dtype) -> Estimate:
     """Builds the model out of tensors that have only shapes."""
     if description.build:
-        return _native(description.build, description.quantization, dtype)
+        return _native(description.build, description.quantization, dtype, description.generates)
     return _through_transformers(description.config, dtype)
 
 
@@ -46,9 +46,11 @@ class _Shapes(Tensors):
         return (torch.ones(shape) if len(shape) == 1 else torch.empty(shape, device="meta"))[part]
 
 
-def _native(build: Build, quantization: Quantization, dtype: torch.dtype) -> Estimate:
+def _native(
+    build: Build, quantization: Quantization, dtype: torch.dtype, generates: bool
+) -> Estimate:
     weights = Weights(shapes := _Shapes([]), Quantization(), dtype)
-    model = build(Builder(weights, Format(dtype, False, torch.device("meta")), ALONE))
+    model = build(Builder(weights, Format(dtype, False, torch.device("meta")), ALONE, generates))
     size = shapes.parameters * dtype.itemsize - _saving(model.sites, quantization, dtype)
     heads = [spec.heads for spec in model.cache_specs if isinstance(spec, PagedSpec)]
     context, token_bytes, passed_bytes = model.context_length, 0, 0

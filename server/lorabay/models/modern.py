@@ -5,6 +5,8 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from operator import methodcaller
 
+from torch import Tensor
+
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError
 from lorabay.models.attention import Attention, Mixer
@@ -64,6 +66,7 @@ class Traits:
     logit_scale: float = 1.0
     logit_cap: float | None = None
     rotates_part: bool = False
+    image_axes: Callable[[Config, int], Tensor] | None = None  # for a number of frequencies
     layer_type: str = FULL  # of every layer, where the config has no `layer_types`
     has_rotary_by_layer_type: bool = False
     heads_by_layer_type: Mapping[str, Fields] = field(default_factory=dict)  # fields of the config
@@ -182,6 +185,8 @@ def _cache_spec(config: Config, traits: Traits, kind: str) -> PagedSpec:
     rotary = read_rotary(config, head_dim, kind if traits.has_rotary_by_layer_type else None)
     if 2 * len(rotary.frequencies) != head_dim and not traits.rotates_part:
         raise StartError("partial_rotary_factor in the model's config.json is not supported")
+    if traits.image_axes:
+        rotary = replace(rotary, axes=traits.image_axes(config, len(rotary.frequencies)))
     scale = head_dim**-0.5 if traits.score_scale is None else traits.score_scale
     window = getattr(config, "sliding_window", None) if kind == SLIDING else None
     return PagedSpec(

@@ -14,7 +14,11 @@ def allocate_caches(specs: Sequence[PagedSpec | StateSpec], runtime: Runtime) ->
     backend, (dtype, _, device) = runtime.backend, runtime.backend.format
     groups = {layer: i for i, group in enumerate(cache_groups(specs)) for layer in group.layers}
     rotaries = {spec.rotary for spec in specs if isinstance(spec, PagedSpec)}
-    tables = {rotary: rotary.table(runtime.longest).to(device) for rotary in rotaries if rotary}
+    # Tokens whose angles depend on images have theirs written to spare rows, in each step.
+    lengths = {
+        r: runtime.longest + (0 if r.axes is None else runtime.max_rows) for r in rotaries if r
+    }
+    tables = {rotary: rotary.table(length).to(device) for rotary, length in lengths.items()}
     region, caches = Region(device), []
     for layer, spec in enumerate(specs):
         count = runtime.block_counts[group := groups[layer]]

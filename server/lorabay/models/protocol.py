@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
 from lorabay.models.cache import CacheSpec, PrivateCache
+from lorabay.models.images import PlacedImage
 from lorabay.models.sites import Sites
 from lorabay.ops import Backend, Span
 
@@ -19,6 +20,13 @@ Head = Callable[[Sequence[int], Sequence[int | None]], Tensor]
 class Chunk(Span):
     wanted: int  # the head will be asked for none but that many of its last tokens
     cache: PrivateCache
+    images: Sequence[PlacedImage] = ()  # all of its request's
+    pair_start: int | None = None  # the position from which tokens are of the second type
+
+
+class Pass(NamedTuple):
+    head: Head
+    hidden_states: Tensor | None  # the last, of all tokens. The next pass may overwrite them
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,7 +52,7 @@ class Runner(Protocol):
     def copy_block(self, group: int, source: int, target: int) -> None:
         """After the steps so far, and before the next."""
 
-    def forward(self, chunks: Sequence[Chunk]) -> Head: ...
+    def forward(self, chunks: Sequence[Chunk]) -> Pass: ...
 
 
 class Model(Protocol):
@@ -57,6 +65,10 @@ class Model(Protocol):
     @property
     def short_context(self) -> int | None:
         """LongRoPE's trained length. All spans of a longer sequence have it as `rotary_shift`."""
+
+    @property
+    def longest_unit(self) -> int:
+        """The most tokens that see each other, and so must be in one step."""
 
     @property
     def cache_specs(self) -> Sequence[CacheSpec]:

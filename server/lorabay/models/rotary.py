@@ -16,6 +16,9 @@ class Rotary:
     # LongRoPE gives a sequence beyond `short_context` other frequencies, at all its positions.
     short_context: int | None = None
     long_frequencies: Tensor | None = None
+    axes: Tensor | None = (
+        None  # within an image, whether each frequency turns with time, row or column
+    )
 
     @property
     def position_bytes(self) -> int:
@@ -36,6 +39,19 @@ class Rotary:
         cosines.cos_()
         sines.sin_()
         return table.mul_(self.amplitude)
+
+
+def image_axes(config: Config, count: int, is_interleaved: bool, usual: list[int]) -> Tensor:
+    """As `Rotary.axes`, by Qwen's `mrope_section`."""
+    sections = config.rope_parameters.get("mrope_section") or usual
+    if len(sections) != 3 or not (is_interleaved or sum(sections) == count):
+        raise unsupported("mrope_section", sections)
+    if not is_interleaved:
+        return torch.arange(3).repeat_interleave(torch.tensor(sections))
+    axes = torch.zeros(count, dtype=torch.int64)
+    for axis in (1, 2):
+        axes[axis : 3 * sections[axis] : 3] = axis
+    return axes
 
 
 def read_rotary(config: Config, head_dim: int, layer_type: str | None = None) -> Rotary:

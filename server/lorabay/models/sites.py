@@ -1,16 +1,20 @@
 """The modules of a model that adapters may change."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
 import torch
 from torch import Tensor
 
+from lorabay.proto.shard_pb2 import Tasks
 from lorabay.spellings import Names, stem
+from lorabay.tasks import Task
 
-SiteKind = Literal["linear", "embedding", "norm", "experts"]
+# A head is a linear layer that follows pooling. An adapter may bring its own, of another width.
+SiteKind = Literal["linear", "embedding", "norm", "experts", "head"]
+SCORE_NAMES = ("score", "classifier", "classifier.out_proj")  # as transformers' classes have it
 
 
 @dataclass(frozen=True)
@@ -58,6 +62,11 @@ class Site:
         return self.shape[1] if self.kind == "embedding" else self.shape[0]
 
     @property
+    def patch_inputs(self) -> int | None:
+        """As `Patch.read` takes them."""
+        return None if self.kind in ("embedding", "norm") else self.own_inputs
+
+    @property
     def own_inputs(self) -> int:
         """Those of a linear layer that one shard has."""
         return self._own(1)
@@ -77,12 +86,18 @@ class Sites:
 
     by_index: Sequence[Site]
     tokens: Site  # the embedding
-    head: Site
+    head: Site  # the embedding again, in a model that generates nothing
     is_tied: bool
     vocabulary_size: int
     idle_modules: tuple[str, ...] = ()  # how the stems begin of those that text never reaches
     can_add_tokens: bool = True  # not where a second table has a row for each
     rename: Callable[[str], str] = str  # from an older name that has another stem
+    task: Task = field(default_factory=lambda: Task(Tasks(generates=True)))  # the base model's own
+    pooler: Site | None = None  # of an encoder: what a classifier of sequences begins with
+    score: Site | None = None  # the last layer of a classifier, or an embedder's Dense module
+    pad_token_id: int | None = None
+    tower_modules: tuple[str, ...] = ()  # how the stems begin of those that images pass through
+    can_start_midway: bool = True  # whether an adapter can leave a request's first tokens alone
 
     def __getitem__(self, index: int) -> Site:
         return self.by_index[index]
@@ -97,11 +112,16 @@ class Sites:
         """The name of the site that it stands for, if any."""
         if (found := self._names.find(spelling)) in self._names:
             return found
+        if self.score and stem(spelling) in SCORE_NAMES:
+            return self.score.name
         renamed = self._names.find(self.rename(spelling))
         return renamed if renamed in self._names else spelling
 
     def is_idle(self, name: str) -> bool:
         return stem(name).startswith(self.idle_modules)
+
+    def is_of_tower(self, name: str) -> bool:
+        return stem(name).startswith(self.tower_modules)
 
     @cached_property
     def _names(self) -> Names:

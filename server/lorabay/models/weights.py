@@ -12,6 +12,8 @@ from lorabay.models.quantization.online import quantize_int8
 from lorabay.models.tensors import Part, Tensors
 from lorabay.ops.quantized import Quantized, Weight, stack, take
 
+MATRIX_NAMES = ("weight", "qweight", "weight_packed")
+
 
 @dataclass(frozen=True)
 class Weights:
@@ -23,9 +25,7 @@ class Weights:
     in_integers: bool = False  # whether the back end multiplies quantised weights so
 
     def has(self, module: str) -> bool:
-        return any(
-            f"{module}.{end}" in self.tensors for end in ("weight", "qweight", "weight_packed")
-        )
+        return any(f"{module}.{end}" in self.tensors for end in MATRIX_NAMES)
 
     def read(
         self,

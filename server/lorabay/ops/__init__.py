@@ -43,6 +43,8 @@ class Span:
     blocks: Sequence[Sequence[int]]
     rotary_shift: int = field(default=0, kw_only=True)  # from a position to its row of the table
     reach: Reach = field(default=Reach(), kw_only=True)  # of its adapter
+    # Runs of positions that see each other, each from its first to past its last.
+    bidirectional: Sequence[tuple[int, int]] = field(default=(), kw_only=True)
 
 
 def positions_of(spans: Sequence[Span]) -> Tensor:
@@ -135,7 +137,7 @@ class WeightOps(Protocol[T]):
         """Logits have a `width`, which makes room for an adapter's larger vocabulary."""
 
     def attention(self, qkv: T, heads: Heads, cache: Cache) -> T:
-        """Stores the step's keys and values, and attends causally.
+        """Stores the step's keys and values, and attends to those that each token sees.
 
         A layer that reads what another has stored gives only its queries."""
 
@@ -151,7 +153,7 @@ class Ops(WeightOps[T], Protocol[T]):
         """As `add`, but what it returns is normalised."""
 
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
-        """RMSNorm in place, of each group of these columns that is as wide as the norm."""
+        """Normalises in place each group of these columns that is as wide as the norm."""
 
     def activate(self, x: T, function: Activation, gated: bool) -> T:
         """If `gated`, the first half of the columns is activated and multiplied by the second."""

@@ -142,8 +142,8 @@ class _Recorder:
         return out
 
     def norm_groups(self, x: Handle, start: int, end: int, norm: Norm) -> None:
-        weight = _array(norm.weight)
-        self._program.norm_groups(x._array, (start, end), weight, norm.epsilon, norm.site)
+        weight, bias = _array(norm.weight), _optional(norm.bias)
+        self._program.norm_groups(x._array, (start, end), norm, weight, bias)
 
     def linear(
         self,

@@ -18,6 +18,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorabay.memory import aligned
 from lorabay.ops.matrix import LANES, Format, Panels
@@ -97,6 +98,30 @@ class Patch:
     def of_expert(self, expert: int) -> "Patch":
         assert self.a is not None and self.b is not None
         return replace(self, a=self.a[expert % len(self.a)], b=self.b[expert % len(self.b)])
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        """For a layer that PyTorch runs."""
+        y = functional.linear(x, weight).float()
+        if y.shape[-1] != self.outputs:  # a head with other tokens or labels
+            y = functional.pad(y, (0, self.outputs - y.shape[-1]))
+        if self.row_ids is not None and self.rows is not None:
+            y[..., self.row_ids] = functional.linear(x, self.rows.to(x.dtype)).float()
+        if self.rank:
+            y += self.lora_term(x)
+        if self.gain is not None:
+            y *= self.gain
+        if (bias := bias if self.bias is None else self.bias) is not None:
+            y += bias
+        return y.to(x.dtype)
+
+    def lora_term(self, x: Tensor) -> Tensor:
+        assert self.a is not None and self.b is not None
+        shrunk = functional.linear(x, self.a.to(x.dtype))
+        return functional.linear(shrunk, self.b.to(x.dtype)).float() * self.scale
+
+    def to(self, device: torch.device) -> "Patch":
+        tensors = {name: t for name in _TENSORS if (t := getattr(self, name)) is not None}
+        return replace(self, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
     def size(self, format: Format) -> int:
         return sum(stored.size for stored in self._layout(format).values())

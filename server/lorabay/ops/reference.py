@@ -172,7 +172,10 @@ class _Step:
             if heads.cap:
                 self.cap(scores, heads.cap)
             age = new[:, None] - positions
-            scores.masked_fill_((age < 0) | (age >= window), -torch.inf)
+            is_ahead = age < 0
+            for first, last in span.bidirectional if heads.is_causal else [(0, end)]:
+                is_ahead &= ~((first <= new[:, None]) & (positions < last))
+            scores.masked_fill_(is_ahead | (age >= window), -torch.inf)
             if heads.sinks is not None:
                 scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(q), 1)], -1)
             weights = scores.softmax(dim=-1)[..., : len(positions)]
@@ -281,6 +284,8 @@ def _activated(x: Tensor, function: Activation, factors: Tensor) -> Tensor:
             return x.sigmoid() * factors
         case "silu":
             return functional.silu(x) * factors
+        case "gelu":
+            return functional.gelu(x) * factors
     return functional.gelu(x, approximate="tanh") * factors
 
 

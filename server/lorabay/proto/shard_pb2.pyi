@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes")
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -39,6 +39,10 @@ class ShardInfo(_message.Message):
     SHORT_CONTEXT_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
+    IS_ENCODER_FIELD_NUMBER: _ClassVar[int]
+    LONGEST_UNIT_FIELD_NUMBER: _ClassVar[int]
+    VISION_FIELD_NUMBER: _ClassVar[int]
     device: str
     dtype: str
     model_sha: str
@@ -59,7 +63,96 @@ class ShardInfo(_message.Message):
     short_context: int
     quantization: str
     weight_bytes: int
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ...) -> None: ...
+    tasks: Tasks
+    is_encoder: bool
+    longest_unit: int
+    vision: Vision
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ...) -> None: ...
+
+class Vision(_message.Message):
+    __slots__ = ("placeholder", "token_id", "is_bidirectional")
+    PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    IS_BIDIRECTIONAL_FIELD_NUMBER: _ClassVar[int]
+    placeholder: str
+    token_id: int
+    is_bidirectional: bool
+    def __init__(self, placeholder: _Optional[str] = ..., token_id: _Optional[int] = ..., is_bidirectional: bool = ...) -> None: ...
+
+class Tasks(_message.Message):
+    __slots__ = ("generates", "embedder", "classifier", "pooling_refusal", "text", "invocation_tokens", "image_refusal")
+    GENERATES_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDER_FIELD_NUMBER: _ClassVar[int]
+    CLASSIFIER_FIELD_NUMBER: _ClassVar[int]
+    POOLING_REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    INVOCATION_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    generates: bool
+    embedder: Embedder
+    classifier: Classifier
+    pooling_refusal: str
+    text: TextSettings
+    invocation_tokens: _containers.RepeatedScalarFieldContainer[int]
+    image_refusal: str
+    def __init__(self, generates: bool = ..., embedder: _Optional[_Union[Embedder, _Mapping]] = ..., classifier: _Optional[_Union[Classifier, _Mapping]] = ..., pooling_refusal: _Optional[str] = ..., text: _Optional[_Union[TextSettings, _Mapping]] = ..., invocation_tokens: _Optional[_Iterable[int]] = ..., image_refusal: _Optional[str] = ...) -> None: ...
+
+class Embedder(_message.Message):
+    __slots__ = ("dimensions", "normalizes", "truncate_dim", "is_last_token", "include_prompt")
+    DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
+    NORMALIZES_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATE_DIM_FIELD_NUMBER: _ClassVar[int]
+    IS_LAST_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    INCLUDE_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    dimensions: int
+    normalizes: bool
+    truncate_dim: int
+    is_last_token: bool
+    include_prompt: bool
+    def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., truncate_dim: _Optional[int] = ..., is_last_token: bool = ..., include_prompt: bool = ...) -> None: ...
+
+class Classifier(_message.Message):
+    __slots__ = ("labels", "activation", "is_per_token", "pad_token_id")
+    class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        IDENTITY: _ClassVar[Classifier.Activation]
+        SIGMOID: _ClassVar[Classifier.Activation]
+        SOFTMAX: _ClassVar[Classifier.Activation]
+    IDENTITY: Classifier.Activation
+    SIGMOID: Classifier.Activation
+    SOFTMAX: Classifier.Activation
+    LABELS_FIELD_NUMBER: _ClassVar[int]
+    ACTIVATION_FIELD_NUMBER: _ClassVar[int]
+    IS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    PAD_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    labels: _containers.RepeatedScalarFieldContainer[str]
+    activation: Classifier.Activation
+    is_per_token: bool
+    pad_token_id: int
+    def __init__(self, labels: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Classifier.Activation, str]] = ..., is_per_token: bool = ..., pad_token_id: _Optional[int] = ...) -> None: ...
+
+class TextSettings(_message.Message):
+    __slots__ = ("max_seq_length", "prompts", "default_prompt_name", "do_lower_case", "is_message", "add_generation_prompt")
+    class PromptsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MAX_SEQ_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    PROMPTS_FIELD_NUMBER: _ClassVar[int]
+    DEFAULT_PROMPT_NAME_FIELD_NUMBER: _ClassVar[int]
+    DO_LOWER_CASE_FIELD_NUMBER: _ClassVar[int]
+    IS_MESSAGE_FIELD_NUMBER: _ClassVar[int]
+    ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    max_seq_length: int
+    prompts: _containers.ScalarMap[str, str]
+    default_prompt_name: str
+    do_lower_case: bool
+    is_message: bool
+    add_generation_prompt: bool
+    def __init__(self, max_seq_length: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., do_lower_case: bool = ..., is_message: bool = ..., add_generation_prompt: bool = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window", "is_state", "block_count", "request_blocks")
@@ -164,7 +257,7 @@ class DownloadReply(_message.Message):
     def __init__(self, downloaded: _Optional[_Union[AdapterCost, _Mapping]] = ..., not_found: _Optional[str] = ..., unusable: _Optional[str] = ..., unavailable: _Optional[str] = ..., too_large: _Optional[int] = ..., half_written: _Optional[str] = ..., disk_full: _Optional[str] = ..., retry_after_s: _Optional[int] = ...) -> None: ...
 
 class AdapterCost(_message.Message):
-    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary", "source", "fingerprint")
+    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary", "source", "fingerprint", "tasks")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
@@ -172,6 +265,7 @@ class AdapterCost(_message.Message):
     VOCABULARY_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TASKS_FIELD_NUMBER: _ClassVar[int]
     digest: str
     bytes: int
     memory_fraction: float
@@ -179,7 +273,56 @@ class AdapterCost(_message.Message):
     vocabulary: Vocabulary
     source: str
     fingerprint: Fingerprint
-    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ...) -> None: ...
+    tasks: Tasks
+    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ...) -> None: ...
+
+class ImageRequest(_message.Message):
+    __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features")
+    URL_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SCOPE_FIELD_NUMBER: _ClassVar[int]
+    SKIPS_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    url: str
+    adapter: int
+    max_tokens: int
+    scope: str
+    skips_features: bool
+    def __init__(self, url: _Optional[str] = ..., adapter: _Optional[int] = ..., max_tokens: _Optional[int] = ..., scope: _Optional[str] = ..., skips_features: bool = ...) -> None: ...
+
+class ImageReply(_message.Message):
+    __slots__ = ("encoded", "invalid", "unavailable")
+    ENCODED_FIELD_NUMBER: _ClassVar[int]
+    INVALID_FIELD_NUMBER: _ClassVar[int]
+    UNAVAILABLE_FIELD_NUMBER: _ClassVar[int]
+    encoded: EncodedImage
+    invalid: str
+    unavailable: str
+    def __init__(self, encoded: _Optional[_Union[EncodedImage, _Mapping]] = ..., invalid: _Optional[str] = ..., unavailable: _Optional[str] = ...) -> None: ...
+
+class EncodedImage(_message.Message):
+    __slots__ = ("text", "token_count", "image")
+    TEXT_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    IMAGE_FIELD_NUMBER: _ClassVar[int]
+    text: str
+    token_count: int
+    image: Image
+    def __init__(self, text: _Optional[str] = ..., token_count: _Optional[int] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+
+class Image(_message.Message):
+    __slots__ = ("digest", "features", "width", "start", "end")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    digest: str
+    features: bytes
+    width: int
+    start: int
+    end: int
+    def __init__(self, digest: _Optional[str] = ..., features: _Optional[bytes] = ..., width: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
 class Move(_message.Message):
     __slots__ = ("handle", "to")
@@ -232,20 +375,36 @@ class BlockCopy(_message.Message):
     def __init__(self, group: _Optional[int] = ..., source: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
 class NewRow(_message.Message):
-    __slots__ = ("id", "adapter", "tokens", "sampling", "scoring", "cached")
+    __slots__ = ("id", "adapter", "tokens", "sampling", "scoring", "cached", "adapter_start", "pooling", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     TOKENS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
     CACHED_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_START_FIELD_NUMBER: _ClassVar[int]
+    POOLING_FIELD_NUMBER: _ClassVar[int]
+    IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     adapter: int
     tokens: _containers.RepeatedScalarFieldContainer[int]
     sampling: Sampling
     scoring: Scoring
     cached: int
-    def __init__(self, id: _Optional[int] = ..., adapter: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached: _Optional[int] = ...) -> None: ...
+    adapter_start: int
+    pooling: Pooling
+    images: _containers.RepeatedCompositeFieldContainer[Image]
+    def __init__(self, id: _Optional[int] = ..., adapter: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached: _Optional[int] = ..., adapter_start: _Optional[int] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+
+class Pooling(_message.Message):
+    __slots__ = ("start", "end", "pair_start")
+    START_FIELD_NUMBER: _ClassVar[int]
+    END_FIELD_NUMBER: _ClassVar[int]
+    PAIR_START_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    end: int
+    pair_start: int
+    def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., pair_start: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
     __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p", "typical_p", "frequency_penalty", "presence_penalty", "penalises_prompt", "prompt_length", "logit_bias", "allowed", "ending_ids", "min_tokens")
@@ -326,14 +485,16 @@ class StepResult(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[RowResult, _Mapping]]] = ...) -> None: ...
 
 class RowResult(_message.Message):
-    __slots__ = ("prompt", "sampled", "error")
+    __slots__ = ("prompt", "sampled", "error", "pooled")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
+    POOLED_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedCompositeFieldContainer[Token]
     sampled: Token
     error: str
-    def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+    pooled: bytes
+    def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ..., pooled: _Optional[bytes] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "alternatives", "rank", "candidates")

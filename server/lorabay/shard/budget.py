@@ -158,6 +158,7 @@ def _host_memory(settings: Settings) -> int:
 
 def _typical_adapter(sites: Sites, format: Format) -> int:
     linears = [site for site in sites if site.kind == "linear" and site is not sites.head]
+    linears = [site for site in linears if not sites.is_of_tower(site.name)]
     shapes = [(site.own_outputs, site.own_inputs) for site in linears]
     return sum(lora_size(*shape, _TYPICAL_RANK, format) for shape in shapes)
 

@@ -1,15 +1,21 @@
 """Runs the steps that the router plans."""
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
 
 from lorabay.adapters.arena import Arena
 from lorabay.adapters.packed import Layout
-from lorabay.models.protocol import Chunk, Head, Runner
+from lorabay.models.images import PlacedImage
+from lorabay.models.protocol import Chunk, Head, Pass, Runner
+from lorabay.models.sites import Sites
 from lorabay.ops.patch import Reach
 from lorabay.proto.shard_pb2 import BlockCopy, NewRow, RowResult, Step, StepResult
+from lorabay.shard.pooling import Pooled, Pooler
 from lorabay.shard.rows import Prediction, RequestState
-from lorabay.shard.sampling import Passes, Sampler
+from lorabay.shard.sampling import NON_FINITE, Passes, Sampler
 
 # A penalty takes memory for each token of its request. This bounds them in one pass of the head.
 PENALISED_TOKENS = 1 << 19
@@ -22,14 +28,14 @@ class Engine:
         runner: Runner,
         sampler: Sampler,
         arena: Arena,
-        vocabulary_size: int,
+        sites: Sites,
         group_count: int,
         short_context: int | None,
         find_adapter: Callable[[int], tuple[int, Layout]],
     ) -> None:
         """`find_adapter` gives the slot and the layout for a handle."""
         self._runner, self._sampler, self._arena = runner, sampler, arena
-        self._vocabulary_size, self._find_adapter = vocabulary_size, find_adapter
+        self._sites, self._pooler, self._find_adapter = sites, Pooler(sites, arena), find_adapter
         self.group_count, self._short_context = group_count, short_context
         self._rows: dict[int, RequestState] = {}
 
@@ -58,23 +64,32 @@ class Engine:
         # Neighbouring rows of one adapter read its weights once. All shards must reach the same
         # order, so it cannot be that of the slots, which each shard numbers for itself.
         order: dict[int | None, int] = {}
-        tasks.sort(key=lambda task: order.setdefault(task[0].slot, len(order)))
+        tasks.sort(key=lambda task: order.setdefault(task[0].slot_at(task[0].computed), len(order)))
         chunks, predictions, hidden_row = [], [], 0
         for row, count, row_result in tasks:
             start, end = row.computed, row.computed + count
             own = _predictions(row, start, end, hidden_row, row_result)
             tokens, wanted = list(row.tokens[start:end]), end + 1 - own[0].position if own else 0
-            chunk = Chunk(tokens, start, row.slot, row.blocks, wanted, row.cache, reach=row.reach)
-            chunk.rotary_shift = row.rotary_shift
+            chunk = Chunk(
+                tokens, start, row.slot_at(start), row.blocks, wanted, row.cache, row.images
+            )
+            chunk.rotary_shift, chunk.reach = row.rotary_shift, row.reach
+            chunk.pair_start = row.pooled.pair_start if row.pooled else None
             chunks.append(chunk)
             predictions += own
             row.computed, hidden_row = end, hidden_row + count
         with self._arena.exclusive():
-            head = self._runner.forward(chunks)
-            finish_sampling = self._sampler.launch(self._logits(head, predictions))
+            output = self._runner.forward(chunks)
+            answers = list(self._pool(tasks, chunks, output))
+            finish_sampling = self._sampler.launch(self._logits(output.head, predictions))
 
         def finish() -> StepResult:
             finish_sampling()
+            for row_result, answer in answers:
+                if np.isfinite(values := answer.cpu().numpy()).all():
+                    row_result.pooled = values.tobytes()
+                else:
+                    row_result.error = NON_FINITE
             for row, _, row_result in tasks:
                 if row.cache.error:
                     row_result.error = row.cache.error
@@ -82,15 +97,30 @@ class Engine:
 
         return finish
 
+    def _pool(
+        self,
+        tasks: Sequence[tuple[RequestState, int, RowResult]],
+        chunks: Sequence[Chunk],
+        output: Pass,
+    ) -> Iterator[tuple[RowResult, Tensor]]:
+        """Yields the answers that are complete."""
+        first_row = 0
+        for (row, count, result), chunk in zip(tasks, chunks, strict=True):
+            if row.pooled:
+                self._pooler.add(row.pooled, chunk, output, first_row)
+                if row.computed == len(row.tokens):
+                    yield result, self._pooler.finish(row.pooled, chunk.slot)
+            first_row += count
+
     def _copy(self, copies: Iterable[BlockCopy]) -> None:
         for copy in copies:
             self._runner.copy_block(copy.group, copy.source, copy.target)
 
     def _start(self, new: NewRow) -> RequestState:
-        slot, size, reach = None, self._vocabulary_size, Reach()
+        slot, size, reach, task = None, self._sites.vocabulary_size, Reach(), self._sites.task
         if new.HasField("adapter"):
             slot, layout = self._find_adapter(new.adapter)
-            size, reach = layout.vocabulary_size, layout.reach
+            size, reach, task = layout.vocabulary_size, layout.reach, layout.task or task
         self._runner.widen(size)
         scored = len(new.tokens) if new.scoring.prompt else 0
         # An array is copied without being converted, which a penalty does at every step.
@@ -98,7 +128,21 @@ class Engine:
         blocks = [list[int]() for _ in range(self.group_count)]
         shift = short if short and len(tokens) > short else 0
         return RequestState(
-            tokens, new.cached, blocks, slot, size, new.sampling, new.scoring, scored, shift, reach
+            *(
+                tokens,
+                new.cached,
+                blocks,
+                slot,
+                size,
+                new.sampling,
+                new.scoring,
+                scored,
+                shift,
+                reach,
+            ),
+            adapter_start=new.adapter_start,
+            images=[PlacedImage.of(image, tokens) for image in new.images],
+            pooled=Pooled(new.pooling, task) if new.HasField("pooling") else None,
         )
 
     def _logits(self, head: Head, predictions: Sequence[Prediction]) -> Passes:
@@ -106,7 +150,8 @@ class Engine:
         count = min(self._runner.head_rows, max(PENALISED_TOKENS // longest, 1))
         for first in range(0, len(predictions), count):
             some = predictions[first : first + count]
-            yield head([each.hidden_row for each in some], [each.row.slot for each in some]), some
+            slots = [each.row.slot_at(each.position - 1) for each in some]
+            yield head([each.hidden_row for each in some], slots), some
 
 
 def _is_penalised(prediction: Prediction) -> bool:
@@ -119,7 +164,7 @@ def _predictions(
     row: RequestState, start: int, end: int, hidden_row: int, result: RowResult
 ) -> list[Prediction]:
     positions = [*range(start + 1, min(end + 1, row.scored_length))]
-    positions += [end] if end == len(row.tokens) else []
+    positions += [end] if end == len(row.tokens) and not row.pooled else []
     return [
         Prediction(
             hidden_row + position - 1 - start, row, position, position == len(row.tokens), result

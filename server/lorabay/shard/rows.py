@@ -1,12 +1,14 @@
 """What the shard knows of a running request, and what a step asks of the sampler."""
 
-from collections.abc import MutableSequence
+from collections.abc import MutableSequence, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from lorabay.models.cache import PrivateCache
+from lorabay.models.images import PlacedImage
 from lorabay.ops.patch import Reach
 from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
+from lorabay.shard.pooling import Pooled
 
 
 @dataclass(slots=True)
@@ -23,6 +25,12 @@ class RequestState:
     reach: Reach = field(default=Reach())
     mask: bytes = b""  # the tokens that its grammar allows next
     cache: PrivateCache = field(default_factory=PrivateCache)
+    adapter_start: int = 0
+    images: Sequence[PlacedImage] = ()
+    pooled: Pooled | None = None  # for a row that samples nothing
+
+    def slot_at(self, position: int) -> int | None:
+        return self.slot if position >= self.adapter_start else None
 
 
 class Prediction(NamedTuple):

@@ -40,6 +40,11 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
             lambda request, _: shard.check_access(request),
             pb.AdapterSource.FromString,
         ),
+        "EncodeImage": (
+            unary,
+            lambda request, context: shard.encode_image(request, context.is_active),
+            pb.ImageRequest.FromString,
+        ),
         "MoveAdapters": (stream, lambda moves, _: map(shard.move, moves), pb.Move.FromString),
         "Run": (stream, lambda steps, _: shard.run(steps), pb.Step.FromString),
     }

@@ -27,3 +27,7 @@ class Settings:
     max_total_tokens: int | None
     max_batch_prefill_tokens: int | None
     max_batch_total_tokens: int | None
+    max_images: int
+    max_image_size: int
+    max_image_pixels: int
+    allowed_media_domains: list[str]

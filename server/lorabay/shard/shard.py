@@ -46,9 +46,17 @@ class Shard:
         backend, sampler = device.make_backend(settings, where, dtype, group)
         self.backend = backend
         with device.converting(settings, checkpoint, backend):
-            model = models.load(checkpoint, backend.format, group)
+            model = models.load(checkpoint, backend.format, group, settings.max_images > 0)
+        tower = None
         if isinstance(model, Decoder):
-            weight_bytes = model.weight_bytes
+            weight_bytes, tower = model.weight_bytes, model.tower
+        # A step may exceed its tokens by a unit.
+        step_tokens, unit = (
+            rows,
+            min(model.longest_unit, settings.max_total_tokens or model.context_length),
+        )
+        rows += unit
+        generates = model.sites.task.info.generates
         vocabulary_size = model.sites.vocabulary_size
         # transformers reads each token on the host, and warming up would not show its peak memory.
         is_native = checkpoint.model_impl == "native"
@@ -74,16 +82,16 @@ class Shard:
                 runner=model.bind(runtime),
                 sampler=sampler,
                 arena=arena,
-                vocabulary_size=vocabulary_size,
+                sites=model.sites,
                 group_count=group_count,
                 short_context=model.short_context,
                 find_adapter=store.resident,
             )
-            if where != CPU and is_paged:
-                warmup.warm_up(engine, vocabulary_size, rows, longest)
+            if where != CPU and is_paged and generates:
+                warmup.warm_up(engine, vocabulary_size, step_tokens, longest)
             return store, engine
 
-        if where == CPU or not is_native:
+        if where == CPU or not (is_native and generates):
             model_bytes = weight_bytes + model.activation_bytes(rows, backend.head_rows)
             model_bytes += 0 if where == CPU else warmup.MARGIN
         else:
@@ -113,6 +121,11 @@ class Shard:
             vocabulary.tokenizer,
             checkpoint.quantization.name,
         )
+        self.sites, self.images = model.sites, None
+        if tower:
+            from lorabay.shard.images import ImageEncoder  # and so transformers
+
+            self.images = ImageEncoder(tower, model.sites, self.store, backend, settings)
         self.info = pb.ShardInfo(
             device=where.type,
             kernels=backend.name,
@@ -126,7 +139,11 @@ class Shard:
             vocabulary=vocabulary,
             sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
-            step_tokens=rows,
+            step_tokens=step_tokens,
+            longest_unit=unit,
+            is_encoder=model.sites.pooler is not None,
+            tasks=model.sites.task.info,
+            vision=tower.info if tower else None,
             steps_in_flight=steps_in_flight,
             block_size=shares.block_size,
             cache_groups=shares.cache_groups,
@@ -160,6 +177,7 @@ class Shard:
             vocabulary=loaded.vocabulary,
             source=loaded.source,
             fingerprint=loaded.fingerprint,
+            tasks=(layout.task or self.sites.task).info,
         )
         return pb.DownloadReply(downloaded=cost)
 
@@ -169,6 +187,12 @@ class Shard:
         except AdapterError as error:
             return _refusal(error)
         return pb.DownloadReply()
+
+    def encode_image(
+        self, request: pb.ImageRequest, is_wanted: Callable[[], bool]
+    ) -> pb.ImageReply:
+        assert self.images
+        return self.images.encode(request, is_wanted)
 
     def move(self, move: pb.Move) -> pb.Moved:
         moved = pb.Moved(move=move)

@@ -28,7 +28,9 @@ def read_model_vocabulary(folder: Path, size: int) -> Vocabulary:
     except SourceUnavailable as error:
         raise StartError(f"cannot read the model: {error}") from error
     if not vocabulary.tokenizer:
-        raise StartError("the model has no tokenizer.json, tokenizer.model or vocab.json")
+        raise StartError(
+            "the model has no tokenizer.json, tokenizer.model, vocab.json or vocab.txt"
+        )
     return vocabulary
 
 

@@ -6,11 +6,16 @@ from typing import Any
 
 BASE = "base.json"  # the base model's tokenizer.json, which an adapter's files come with
 # The files that hold a vocabulary, and the class that reads each where no config names one.
-SOURCES = {"tokenizer.model": "LlamaTokenizer", "vocab.json": "GPT2Tokenizer"}
+SOURCES = {
+    "tokenizer.model": "LlamaTokenizer",
+    "vocab.json": "GPT2Tokenizer",
+    "vocab.txt": "BertTokenizer",
+}
 # With those that end in `_token`. Other fields may name code, or any file on this machine.
 _FIELDS = {
     "add_prefix_space", "added_tokens_decoder", "additional_special_tokens",
-    "extra_special_tokens", "legacy", "tokenizer_class",
+    "do_lower_case", "extra_special_tokens", "legacy", "strip_accents", "tokenize_chinese_chars",
+    "tokenizer_class",
 }  # fmt: skip
 
 

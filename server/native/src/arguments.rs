@@ -12,19 +12,31 @@ pub struct Span {
     slot: Option<usize>,
     blocks: Vec<Vec<usize>>,
     rotary_shift: usize,
+    bidirectional: Vec<(usize, usize)>,
 }
 
 impl From<Span> for lorabay_kernels::Span {
-    fn from(Span { tokens, start, slot, blocks, rotary_shift }: Span) -> Self {
-        Self { tokens, start, slot, blocks, rotary_shift }
+    fn from(Span { tokens, start, slot, blocks, rotary_shift, bidirectional }: Span) -> Self {
+        let bidirectional = bidirectional.into_iter().map(|(start, end)| start..end).collect();
+        Self { tokens, start, slot, blocks, rotary_shift, bidirectional }
     }
 }
 
 #[derive(FromPyObject)]
 pub struct Norm {
-    pub kind: String,
+    kind: String,
     pub epsilon: f32,
     pub site: usize,
+}
+
+impl Norm {
+    pub fn is_centred(&self) -> PyResult<bool> {
+        match self.kind.as_str() {
+            "layer" => Ok(true),
+            "rms" => Ok(false),
+            kind => Err(PyValueError::new_err(format!("unknown norm {kind}"))),
+        }
+    }
 }
 
 #[derive(FromPyObject)]
@@ -34,6 +46,7 @@ pub struct Heads {
     pub scale: f32,
     pub window: Option<usize>,
     pub cap: Option<f32>,
+    pub is_causal: bool,
 }
 
 #[derive(FromPyObject)]
@@ -62,6 +75,7 @@ impl Activation {
             Self::SwigluOai { alpha, limit } => Ok(Function::SwigluOai { alpha, limit }),
             Self::Named(ref name) => match name.as_str() {
                 "silu" => Ok(Function::Silu),
+                "gelu" => Ok(Function::Gelu),
                 "gelu_tanh" => Ok(Function::GeluTanh),
                 "sigmoid" => Ok(Function::Sigmoid),
                 _ => Err(PyValueError::new_err(format!("unknown activation {name}"))),

@@ -6,7 +6,6 @@ use crate::cpu::Cpu;
 use crate::weights::{self, Panels};
 use lorabay_kernels::ops::{self, Op};
 use lorabay_kernels::{Adapters, Batch, Bf16, View};
-use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 /// The tokens in a KV block, and the elements that one head takes in it.
@@ -96,13 +95,19 @@ impl Program {
         &mut self,
         x: Array,
         columns: (usize, usize),
+        norm: Norm,
         weight: Array,
-        epsilon: f32,
-        site: usize,
+        bias: Option<Array>,
     ) -> PyResult<()> {
-        let (x, weight, columns) =
-            (self.buffers.view(x)?, self.buffers.view(weight)?, columns.0..columns.1);
-        self.ops.push(Box::new(ops::NormGroups { x, columns, weight, epsilon, site }));
+        self.ops.push(Box::new(ops::NormGroups {
+            is_centred: norm.is_centred()?,
+            x: self.buffers.view(x)?,
+            columns: columns.0..columns.1,
+            weight: self.buffers.view(weight)?,
+            bias: self.buffers.optional(bias)?,
+            epsilon: norm.epsilon,
+            site: norm.site,
+        }));
         Ok(())
     }
 
@@ -114,12 +119,7 @@ impl Program {
         bias: Option<Array>,
         out: Array,
     ) -> PyResult<()> {
-        let Norm { kind, epsilon, site } = norm;
-        let is_centred = match kind.as_str() {
-            "layer" => true,
-            "rms" => false,
-            _ => return Err(PyValueError::new_err(format!("unknown norm {kind}"))),
-        };
+        let (is_centred, Norm { epsilon, site, .. }) = (norm.is_centred()?, norm);
         let (x, weight, bias) =
             (self.sum(x)?, self.buffers.view(weight)?, self.buffers.optional(bias)?);
         record!(
@@ -176,7 +176,7 @@ impl Program {
         cache: (Bound<PyAny>, usize),
         out: Array,
     ) -> PyResult<()> {
-        let Heads { num_kv_heads, head_dim, scale, window, cap } = heads;
+        let Heads { num_kv_heads, head_dim, scale, window, cap, is_causal } = heads;
         let [sinks, rotary] = tables.map(|table| self.buffers.optional(table.as_ref()));
         record!(
             self,
@@ -186,6 +186,7 @@ impl Program {
                 head_size: head_dim,
                 scale,
                 window: window.unwrap_or(usize::MAX),
+                is_causal,
                 cap,
                 sinks: sinks?,
                 rotary: rotary?,

@@ -229,7 +229,8 @@ def saved(tmp_path_factory):
     ("fields", "cause"),
     [
         ({"model_type": "mamba"}, "mamba"),
-        ({"architectures": ["LlamaForSequenceClassification"]}, "LlamaForSequenceClassification"),
+        ({"architectures": ["LlamaForQuestionAnswering"]}, "LlamaForQuestionAnswering"),
+        ({"architectures": ["LlamaForSequenceClassification"]}, "no classification head"),
         ({"quantization_config": {"quant_method": "hqq"}}, "hqq"),
         ({"hidden_act": "relu"}, "hidden_act = 'relu'"),
         (rope("a_newer_kind"), "a_newer_kind"),

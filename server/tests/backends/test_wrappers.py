@@ -75,7 +75,11 @@ def test_gemma_4_as_first_published(drive, tmp_path, logged):
     assert not any("has no place for" in message for message in logged)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+# The others are loaded under their published names in test_towers.py and test_encoders.py.
+_COVERED = {kind for kind, _ in (*MODELS.values(), *WRAPPERS.values())}
+
+
+@pytest.mark.parametrize("family", sorted(FAMILIES.keys() & _COVERED))
 def test_transformers_renamings_keep_each_stem(family):
     texts = {wrapper: text for text, (wrapper, _) in WRAPPERS.items()}
     text = texts.get(family, family)

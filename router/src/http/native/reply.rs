@@ -106,7 +106,7 @@ impl Shown {
         GenerateReply {
             generated_text,
             details: self.details.then_some(details),
-            provenance: Provenance::of(running),
+            provenance: Provenance::of(running.adapter.as_ref()),
         }
     }
 
@@ -115,7 +115,7 @@ impl Shown {
         *text += &piece.text;
         let sequence = &running.sequences[0];
         StreamEvent {
-            provenance: Provenance::of(running),
+            provenance: Provenance::of(running.adapter.as_ref()),
             generated_text: piece.finish.map(|_| take(text)),
             details: piece.finish.filter(|_| self.details).map(|finish| summary(sequence, finish)),
             token: self.token(piece),

@@ -7,7 +7,7 @@ use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
 use crate::grammar::Grammar;
 use crate::http::body::{Body, refuse_unimplemented};
 use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
-use crate::http::selection::{choose, hub_token, refuse_misplaced};
+use crate::http::selection::{choose, hub_token, refuse_outside_parameters};
 use crate::naming::{Recipe, Selector};
 use crate::policy::Policy;
 use crate::proto::{Sampling, Scoring, scoring::Output};
@@ -82,10 +82,8 @@ impl InferenceClientGrammar {
 
 impl GenerateRequest {
     pub fn parse(body: &Body) -> Result<Self> {
-        let (json, advice) =
-            (body.json()?, "`parameters.adapter_id` or `parameters.merged_adapters`");
-        refuse_misplaced(json, &["adapter_id", "merged_adapters", "lora_adapters"], advice)?;
-        refuse_misplaced(&json["parameters"], &["lora_adapters"], advice)?;
+        let json = body.json()?;
+        refuse_outside_parameters(json)?;
         refuse_unimplemented(&json["parameters"], &["top_n_tokens", "watermark"])?;
         body.parse()
     }

@@ -211,7 +211,7 @@ impl<C: Choices> Writer<C> {
             model: envelope.model.clone(),
             choices: choices.collect(),
             usage: has_usage.then(|| self.usage(running)),
-            provenance: Provenance::of(running),
+            provenance: Provenance::of(running.adapter.as_ref()),
             prompt,
         }
     }

@@ -1,7 +1,7 @@
 //! A chat's messages, as OpenAI's clients send them.
 
 use super::tools::{Tool, ToolChoice, tools};
-use crate::chat::{self, Conversation};
+use crate::chat::{self, Conversation, IMAGE};
 use crate::error::{Kind, Result, require};
 use crate::generation::Prompt;
 use crate::http::body::parse_item;
@@ -59,10 +59,19 @@ enum Content {
 
 #[derive(Deserialize, ToSchema)]
 struct ContentPart {
-    /// Only `text` and `refusal` are supported.
+    /// `text`, `refusal` or `image_url`.
     r#type: String,
     #[serde(alias = "refusal")]
     text: Option<String>,
+    image_url: Option<ImageUrl>,
+}
+
+/// A data URL, or an address on a host of `--allowed-media-domains`.
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged)]
+enum ImageUrl {
+    Object { url: String },
+    Text(String),
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -78,20 +87,31 @@ struct EarlierFunction {
 }
 
 impl Content {
-    fn text(self) -> Result<String> {
-        let text = |ContentPart { r#type, text }| {
-            require!(
-                matches!(&*r#type, "text" | "refusal"),
-                "content of type {type:?} is not supported"
-            );
-            text.ok_or_else(|| Kind::Invalid.error("a content part has no `text`"))
+    /// It has an [`IMAGE`] for each URL that it adds to `images`.
+    fn text(self, images: &mut Vec<String>) -> Result<String> {
+        let parts = match self {
+            Content::Text(text) => return Ok(text),
+            Content::Parts(parts) => parts,
         };
-        match self {
-            Content::Text(text) => Ok(text),
-            Content::Parts(parts) => {
-                Ok(parts.into_iter().map(text).collect::<Result<Vec<_>>>()?.join("\n"))
+        let lacks = |field| Kind::Invalid.error(format!("a content part has no `{field}`"));
+        let (mut whole, mut separator) = (String::new(), "");
+        for ContentPart { r#type, text, image_url } in parts {
+            if r#type == "image_url" {
+                let (ImageUrl::Object { url } | ImageUrl::Text(url)) =
+                    image_url.ok_or_else(|| lacks("image_url"))?;
+                images.push(url);
+                whole.push(IMAGE);
+                separator = "";
+            } else {
+                require!(
+                    matches!(&*r#type, "text" | "refusal"),
+                    "content of type {type:?} is not supported"
+                );
+                whole.extend([separator, &text.ok_or_else(|| lacks("text"))?]);
+                separator = "\n";
             }
         }
+        Ok(whole)
     }
 }
 
@@ -101,6 +121,11 @@ impl Chat {
     }
 
     pub fn prompt(self) -> Result<Prompt> {
+        self.conversation(true).map(Prompt::Chat)
+    }
+
+    /// Unless the request says otherwise, it ends by opening a reply only if it `awaits_reply`.
+    pub fn conversation(self, awaits_reply: bool) -> Result<Arc<Conversation>> {
         let is_parallel = self.parallel_tool_calls != Some(false);
         let tools = tools(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
@@ -115,18 +140,33 @@ impl Chat {
             variables.entry("reasoning_effort").or_insert(effort.into());
         }
         let continue_final_message = self.continue_final_message == Some(true);
-        Ok(Prompt::Chat(Arc::new(Conversation {
-            messages: self.messages.into_iter().enumerate().map(message).collect::<Result<_>>()?,
+        let mut images = Vec::new();
+        let messages = self.messages.into_iter().enumerate().map(|each| message(each, &mut images));
+        let messages = messages.collect::<Result<Vec<_>>>()?;
+        let marks: usize = messages.iter().map(|each| each.text().matches(IMAGE).count()).sum();
+        require!(
+            images.is_empty() || marks == images.len(),
+            "a chat with images cannot have the noncharacter U+FDD1 in its text"
+        );
+        Ok(Arc::new(Conversation {
+            messages,
+            has_images: !images.is_empty(),
+            images,
             tools,
-            add_generation_prompt: self.add_generation_prompt.unwrap_or(!continue_final_message),
+            add_generation_prompt: self
+                .add_generation_prompt
+                .unwrap_or(awaits_reply && !continue_final_message),
             continue_final_message,
             has_thinking_budget: self.thinking_token_budget.is_some_and(|budget| budget != -1),
             variables,
-        })))
+        }))
     }
 }
 
-fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<chat::Message> {
+fn message(
+    (index, mut fields): (usize, Map<String, Value>),
+    images: &mut Vec<String>,
+) -> Result<chat::Message> {
     // OpenAI's older form of a call.
     if let Some(function) = fields.shift_remove("function_call").filter(|call| !call.is_null()) {
         let calls = fields.entry("tool_calls").or_insert(Value::Null);
@@ -140,7 +180,7 @@ fn message((index, mut fields): (usize, Map<String, Value>)) -> Result<chat::Mes
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");
     let stand_in = (!fields.contains_key("tool_calls")).then(|| Content::Text(String::new()));
     if let Some(content) = content.or(stand_in) {
-        fields.insert("content".into(), content.text()?.into());
+        fields.insert("content".into(), content.text(images)?.into());
     }
     if let Some(thought) = reasoning.or(reasoning_content) {
         fields.extend(chat::THOUGHT_KEYS.map(|key| (key.into(), thought.clone().into())));

@@ -1,7 +1,7 @@
 //! What the scheduler is asked to download, and what it learns by that.
 
 use crate::error::Error;
-use crate::proto::{Fingerprint, Merge, download_request::Origin};
+use crate::proto::{Fingerprint, Merge, Tasks, download_request::Origin};
 use crate::tenant::TenantId;
 use crate::text::Vocabulary;
 use std::sync::Arc;
@@ -75,6 +75,7 @@ pub struct AdapterInfo {
     pub memory_fraction: f64,
     pub rank: u32,
     pub vocabulary: Vocabulary,
+    pub tasks: Arc<Tasks>,
     /// When its source was last asked whether the order may read it.
     pub authorised: Mutex<Instant>,
 }

@@ -2,9 +2,12 @@
 
 use super::request_state::RequestState;
 use super::{Batch, Entrance};
-use crate::scheduler::blocks::Root;
 use crate::scheduler::request::{Admission, Job, Mask, Owner};
 use crate::tenant::TenantId;
+use std::time::Duration;
+
+/// A request waits for the prefix of none that came later by more, so no stream can starve it.
+const ARRIVED_TOGETHER: Duration = Duration::from_secs(1);
 
 impl Batch {
     /// The next request of each adapter that has one which could run. An adapter may come twice.
@@ -27,7 +30,19 @@ impl Batch {
             .or_else(|| {
                 entrance.queues.first(owner).filter(|_| owner.adapter.is_none_or(takes_new))
             })
-            .filter(|job| job.request.mask != Mask::Awaited)
+            .filter(|job| job.request.mask != Mask::Awaited && !self.awaits_prefix(job))
+    }
+
+    /// What precedes an aLoRA's invocation is computed once, even for requests that come together.
+    fn awaits_prefix(&self, job: &Job) -> bool {
+        let computes_it = |row: &RequestState| {
+            (job.request.adapter_start > 0 || row.job.request.adapter_start > 0)
+                && !row.has_ended
+                && row.job.since <= job.since + ARRIVED_TOGETHER
+                && self.blocks.will_share(&row.table, &row.job.request, &job.request)
+        };
+        (job.request.adapter.is_none() || job.request.adapter_start > 0)
+            && self.rows.iter().any(computes_it)
     }
 
     /// Returns whether the adapter's candidate has become the last row.
@@ -36,16 +51,13 @@ impl Batch {
     }
 
     fn new_row(&mut self, owner: Owner, entrance: &mut Entrance) -> Option<RequestState> {
-        let Job { id, request, prompt_length, .. } = self.candidate(owner, entrance)?;
+        let job @ Job { id, request, .. } = self.candidate(owner, entrance)?;
         let (id, length, weight) = (*id, request.tokens.len(), request.share.weight);
         let adapter = owner.adapter.map(|handle| &entrance.adapters.all[handle]);
         let digest = adapter.and_then(|adapter| adapter.digest.clone());
-        let (cache, salt) = (&self.limits.cache, request.cache_salt.clone());
-        let root = Root { tenant: owner.tenant, digest, salt, is_long: cache.is_long(length) };
-        let limit = cache.short_context.filter(|_| !root.is_long).unwrap_or(usize::MAX);
-        // The last token is always computed, for its logits, and a scored prompt is in full.
-        let reusable = if request.scoring.prompt { 0 } else { length - 1 };
-        let found = self.blocks.find(root, &request.tokens, reusable, *prompt_length);
+        let cache = &self.limits.cache;
+        let limit = cache.short_context.filter(|_| !cache.is_long(length)).unwrap_or(usize::MAX);
+        let found = self.blocks.find(job, digest);
         self.make_room(owner, weight, &found, length)?;
         let table = self.blocks.allocate(found, length)?;
         let job = match self.preempted.iter().position(|job| job.id == id) {

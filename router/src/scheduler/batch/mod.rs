@@ -160,7 +160,21 @@ impl Batch {
         } else if let Some(row) = self.rows.iter_mut().find(|row| row.is_on_trial()) {
             row.planned = row.due().min(self.limits.step_tokens);
         }
+        self.settle_units();
         self.send()
+    }
+
+    /// Shares are planned token by token. A row whose share ends within a unit saves it for a later
+    /// step, so that a long unit neither starves nor gets more than its due.
+    fn settle_units(&mut self) {
+        let mut spare = self.limits.longest_unit;
+        let mut planned = Vec::from_iter(self.rows.iter_mut().filter(|row| row.planned > 0));
+        planned.iter_mut().for_each(|row| row.settle(&mut spare));
+        if planned.iter().all(|row| row.planned == 0)
+            && let Some(oldest) = planned.first_mut()
+        {
+            oldest.take_unit();
+        }
     }
 
     fn send(&mut self) -> Option<Step> {
@@ -193,7 +207,7 @@ impl Batch {
 
     fn release_ended(&mut self, queues: &mut Queues) {
         for row in self.rows.extract_if(.., |row| row.has_ended && !row.is_in_flight()) {
-            self.released.push(row.job.id);
+            self.released.extend((row.last_step > 0).then_some(row.job.id));
             self.blocks.release(row.table);
             queues.ended(row.job.owner());
         }

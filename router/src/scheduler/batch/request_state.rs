@@ -15,6 +15,8 @@ pub struct RequestState {
     pub is_paused: bool,
     /// Its tokens in the step that is being planned.
     pub planned: usize,
+    /// Its share of earlier steps, which it could not use as they ended within a unit.
+    saved: usize,
     /// The number of the last step that it was in, or 0 if the shard has not heard of it.
     pub last_step: u64,
     admission: Admission,
@@ -35,6 +37,7 @@ impl RequestState {
             has_ended: false,
             is_paused: false,
             planned: 0,
+            saved: 0,
             last_step: 0,
             admission,
             computed: admission.cached,
@@ -59,9 +62,36 @@ impl RequestState {
         self.job.request.tokens.len() > self.limit
     }
 
-    /// The tokens that it could compute in the next step.
+    /// The share of the next step that it could use.
     pub fn due(&self) -> usize {
-        self.wanted().min(self.table.reach(self.sent) - self.sent)
+        let ready = self.ready();
+        ready - self.saved.min(ready.saturating_sub(1))
+    }
+
+    /// The tokens that it could compute in the next step. They all have the same weights.
+    fn ready(&self) -> usize {
+        let start = Some(self.job.request.adapter_start).filter(|start| *start > self.sent);
+        let end = self.length().min(self.table.reach(self.sent)).min(start.unwrap_or(usize::MAX));
+        self.whole_units(end - self.sent)
+    }
+
+    fn whole_units(&self, tokens: usize) -> usize {
+        self.job.request.cut(self.sent + tokens).saturating_sub(self.sent)
+    }
+
+    /// Turns its share of the step and its savings into tokens to compute. What exceeds the share
+    /// comes out of `spare`.
+    pub fn settle(&mut self, spare: &mut usize) {
+        let paid = (self.planned + self.saved).min(self.ready());
+        let count = self.whole_units(paid.min(self.planned + *spare));
+        *spare -= count.saturating_sub(self.planned);
+        (self.planned, self.saved) = (count, paid - count);
+    }
+
+    /// Plans the unit that it has been saving for.
+    pub fn take_unit(&mut self) {
+        let unit = self.job.request.units.iter().find(|unit| unit.contains(&self.sent));
+        (self.planned, self.saved) = (unit.map_or(0, |unit| unit.end - self.sent), 0);
     }
 
     /// The tokens that it needs blocks for.
@@ -95,6 +125,9 @@ impl RequestState {
             sampling: Some(request.sampling.clone()),
             scoring: Some(request.scoring),
             cached: self.sent as u32,
+            adapter_start: request.adapter_start.try_into().unwrap_or(u32::MAX),
+            pooling: request.pooling,
+            images: request.images.clone(),
         }));
         self.sent += count;
         let allowed = match &request.mask {
@@ -127,14 +160,15 @@ impl RequestState {
                     return None;
                 }
                 let missing = || Kind::Internal.error("the shard sampled no token");
-                sampled.map(|token| self.push(token)).ok_or_else(missing)
+                let token = sampled.or(self.job.request.pooling.map(|_| Token::default()));
+                token.map(|token| self.push(token, result.pooled)).ok_or_else(missing)
             }
         };
         self.has_ended = !matches!(reply, Ok(Generated { is_last: false, .. }));
         Some(reply)
     }
 
-    fn push(&mut self, token: Token) -> Generated {
+    fn push(&mut self, token: Token, pooled: Vec<u8>) -> Generated {
         let request = &mut self.job.request;
         request.tokens.push(token.id);
         request.tokens_left -= 1;
@@ -147,6 +181,7 @@ impl RequestState {
             is_last: request.tokens_left == 0 || request.eos_ids.contains(&token.id),
             token,
             prompt: take(&mut self.prompt_scores),
+            pooled,
             admission: self.admission,
         }
     }

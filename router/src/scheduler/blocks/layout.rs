@@ -71,7 +71,7 @@ impl From<&ShardInfo> for CacheLayout {
         Self {
             block_size: info.block_size as usize,
             groups: info.cache_groups.iter().map(CacheGroup::from).collect(),
-            reuses_prefixes: !info.has_private_caches,
+            reuses_prefixes: !info.has_private_caches && !info.is_encoder,
             short_context: info.short_context.map(|length| length as usize),
         }
     }

@@ -8,12 +8,13 @@ mod snapshots;
 mod table;
 
 pub use layout::{CacheGroup, CacheLayout, GroupKind};
-pub(super) use prefixes::Root;
 pub(super) use table::BlockTable;
 
+use super::request::{Job, Request};
 use pool::BlockPool;
-use prefixes::{Prefix, PrefixId, Prefixes};
+use prefixes::{Content, Prefix, PrefixId, Prefixes, Root};
 use snapshots::Marks;
+use std::sync::Arc;
 use table::Entries;
 
 pub(super) struct Blocks {
@@ -49,17 +50,17 @@ impl Blocks {
         groups.map(|(count, group)| count as f64 / group.block_count as f64).fold(0.0, f64::max)
     }
 
-    /// A table for `tokens`, with what is cached of the first `reusable`. Its blocks are not the
-    /// caller's until `allocate`.
-    pub fn find(
-        &self,
-        root: Root,
-        tokens: &[u32],
-        reusable: usize,
-        prompt_length: usize,
-    ) -> BlockTable {
+    /// A table for a request, with what is cached of it. Its blocks are not the caller's until
+    /// `allocate`. `digest` is its adapter's.
+    pub fn find(&self, job: &Job, digest: Option<Arc<str>>) -> BlockTable {
         let CacheLayout { block_size, ref groups, reuses_prefixes, .. } = self.layout;
-        let path = self.prefixes.path(&root, tokens[..reusable].chunks_exact(block_size));
+        let (request, root) = (&job.request, self.root(&job.request));
+        let images = request.images.iter().map(|each| (each.start as usize, (*each.digest).into()));
+        let digests = Vec::from_iter(
+            digest.map(|own| (request.adapter_start, own)).into_iter().chain(images),
+        );
+        let reusable = &request.tokens[..request.reusable()];
+        let path = self.prefixes.path(&root, Content::of_blocks(reusable, &digests, block_size, 0));
         let hit = &path[..self.longest_hit(&path)];
         let entries = |(group, pool): (&CacheGroup, &BlockPool)| {
             let passed = group.kind.first_needed(hit.len() * block_size) / block_size;
@@ -67,14 +68,39 @@ impl Blocks {
             Entries::new(*group, passed, cached.collect())
         };
         let has_state = groups.iter().any(|group| group.kind == GroupKind::State);
-        let marks = || Marks::new(block_size, path.len() * block_size, prompt_length, tokens.len());
+        let marks = || Marks::new(block_size, path.len() * block_size, job);
         BlockTable {
             block_size,
             groups: groups.iter().zip(&self.pools).map(entries).collect(),
             published: hit.len(),
             prefix: hit.last().map_or(Prefix::Empty(root), |id| Prefix::Known(*id)),
+            digests,
             marks: (has_state && reuses_prefixes).then(marks),
         }
+    }
+
+    /// Whether the next block that a request will publish is the base model's, and would also be
+    /// found for another.
+    pub fn will_share(&self, table: &BlockTable, own: &Request, other: &Request) -> bool {
+        let end = table.published() + table.block_size;
+        let is_base = |request: &Request| {
+            end <= request.reusable() && (request.adapter.is_none() || end <= request.adapter_start)
+        };
+        let images = |request: &Request| {
+            let before = request.images.iter().filter(|image| (image.start as usize) < end);
+            Vec::from_iter(before.map(|image| image.digest.clone()))
+        };
+        self.layout.reuses_prefixes
+            && is_base(own)
+            && is_base(other)
+            && self.root(own) == self.root(other)
+            && own.tokens[..end] == other.tokens[..end]
+            && images(own) == images(other)
+    }
+
+    fn root(&self, request: &Request) -> Root {
+        let is_long = self.layout.is_long(request.tokens.len());
+        Root { tenant: request.share.tenant, salt: request.cache_salt.clone(), is_long }
     }
 
     /// The most blocks after which every group has all that it takes to go on.
@@ -133,8 +159,9 @@ impl Blocks {
 
     fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
         let prefixes = &mut self.prefixes;
-        for tokens in computed.chunks_exact(table.block_size).skip(table.published) {
-            let prefix = prefixes.extend(&mut table.prefix, tokens);
+        let (size, first) = (table.block_size, table.published);
+        for block in Content::of_blocks(computed, &table.digests, size, first) {
+            let prefix = prefixes.extend(&mut table.prefix, block);
             let groups = table.groups.iter().zip(&mut self.pools);
             for (entries, pool) in groups.filter(|(entries, _)| !entries.is_state()) {
                 pool.publish(entries.blocks[table.published - entries.passed], prefix, prefixes);

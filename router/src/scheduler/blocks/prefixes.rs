@@ -13,8 +13,6 @@ pub type PrefixId = u64;
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Root {
     pub tenant: TenantId,
-    /// The base model has none.
-    pub digest: Option<Arc<str>>,
     pub salt: Option<Arc<str>>,
     /// Beyond the model's short context.
     pub is_long: bool,
@@ -26,9 +24,35 @@ pub enum Prefix {
     Known(PrefixId),
 }
 
-/// A prefix and the next block's tokens. They are compared in full, so that no hash collision can
-/// give one request another's context.
-type Key = (Prefix, Arc<[u32]>);
+/// What changes a request's cache from a position on, besides its tokens: the digest of an adapter
+/// that starts there, or of an image.
+pub type Digest = (usize, Arc<str>);
+
+/// What tells a block from the others that follow the same prefix.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct Content {
+    tokens: Arc<[u32]>,
+    digests: Vec<Digest>,
+}
+
+impl Content {
+    /// Of each full block from number `first` on.
+    pub fn of_blocks(
+        tokens: &[u32],
+        digests: &[Digest],
+        size: usize,
+        first: usize,
+    ) -> impl Iterator<Item = Self> {
+        tokens.chunks_exact(size).enumerate().skip(first).map(move |(block, tokens)| {
+            let own = digests.iter().filter(|(position, _)| position / size == block);
+            Self { tokens: tokens.into(), digests: own.cloned().collect() }
+        })
+    }
+}
+
+/// A prefix and the next block. They are compared in full, so that no hash collision can give one
+/// request another's context.
+type Key = (Prefix, Content);
 
 struct Node {
     key: Key,
@@ -44,9 +68,9 @@ pub struct Prefixes {
 
 impl Prefixes {
     /// The known prefixes of these blocks, shortest first.
-    pub fn path<'a>(&self, root: &Root, blocks: impl Iterator<Item = &'a [u32]>) -> Vec<PrefixId> {
-        let step = |prefix: &mut Prefix, tokens: &[u32]| {
-            let id = *self.ids.get(&(prefix.clone(), tokens.into()))?;
+    pub fn path(&self, root: &Root, blocks: impl Iterator<Item = Content>) -> Vec<PrefixId> {
+        let step = |prefix: &mut Prefix, block| {
+            let id = *self.ids.get(&(prefix.clone(), block))?;
             *prefix = Prefix::Known(id);
             Some(id)
         };
@@ -54,8 +78,8 @@ impl Prefixes {
     }
 
     /// Trades a hold on `prefix` for one on the prefix that is a block longer.
-    pub fn extend(&mut self, prefix: &mut Prefix, tokens: &[u32]) -> PrefixId {
-        let id = *self.ids.entry((prefix.clone(), tokens.into())).or_insert_with_key(|key| {
+    pub fn extend(&mut self, prefix: &mut Prefix, block: Content) -> PrefixId {
+        let id = *self.ids.entry((prefix.clone(), block)).or_insert_with_key(|key| {
             self.last_id += 1;
             self.nodes.insert(self.last_id, Node { key: key.clone(), holders: 0 });
             self.last_id

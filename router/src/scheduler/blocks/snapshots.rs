@@ -7,6 +7,7 @@ use super::pool::{BlockPool, Moment};
 use super::prefixes::{Prefix, Prefixes};
 use super::{BlockTable, Blocks};
 use crate::proto::{BlockCopy, Step};
+use crate::scheduler::request::Job;
 use std::collections::VecDeque;
 
 /// The positions at which a request's state is copied. Each lies between two blocks.
@@ -29,11 +30,15 @@ pub struct Snapshots {
 
 impl Marks {
     /// `shared` is as far as an earlier request had the same tokens.
-    pub fn new(block_size: usize, shared: usize, prompt_length: usize, length: usize) -> Self {
+    pub fn new(block_size: usize, shared: usize, job: &Job) -> Self {
+        let (request, prompt_length) = (&job.request, job.prompt_length);
         let before = |end: usize| end.saturating_sub(1) / block_size * block_size;
         // A chat's next turn may lack the prompt's last few tokens, which open a thought.
         let next_turn = before(prompt_length.saturating_sub(block_size / 8));
-        Self { lasting: [shared, next_turn], last: before(length) }
+        // What precedes an aLoRA's invocation serves the base model and every other aLoRA.
+        let invocation = Some(request.adapter_start).filter(|at| (1..prompt_length).contains(at));
+        let end = invocation.map_or(next_turn, |position| before(position + 1));
+        Self { lasting: [shared, end], last: before(request.tokens.len()) }
     }
 
     pub fn next(self, position: usize) -> Option<usize> {

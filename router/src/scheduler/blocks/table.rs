@@ -1,7 +1,7 @@
 //! The blocks of one request.
 
 use super::layout::{CacheGroup, GroupKind};
-use super::prefixes::Prefix;
+use super::prefixes::{Digest, Prefix};
 use super::snapshots::{Marks, Snapshots};
 use crate::proto::BlockIds;
 use std::collections::VecDeque;
@@ -13,6 +13,7 @@ pub struct BlockTable {
     /// The blocks of tokens that the prefix cache has seen, and their prefix.
     pub(super) published: usize,
     pub(super) prefix: Prefix,
+    pub(super) digests: Vec<Digest>,
     pub(super) marks: Option<Marks>,
 }
 

@@ -2,8 +2,9 @@
 
 use super::model::{self, EOS};
 use crate::error::Result;
-use crate::proto::Scoring;
+use crate::proto::{Image, Pooling, Scoring};
 use crate::scheduler::{CacheLayout, Generated, Handle, Mask, Request, Share};
+use std::ops::Range;
 
 /// What the shard does in place of sampling an output's nth token.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -26,6 +27,11 @@ pub struct Ask {
     pub mask_ticks: Option<usize>,
     pub trap: Option<Trap>,
     pub cache_salt: Option<&'static str>,
+    pub adapter_start: usize,
+    pub images: Vec<Image>,
+    pub units: Vec<Range<usize>>,
+    /// The first token that it pools. Its one token then comes as a byte of `pooled`.
+    pub pools_from: Option<usize>,
 }
 
 impl Ask {
@@ -72,14 +78,24 @@ impl Client {
             sampling: Default::default(),
             scoring: Scoring { prompt: self.ask.scores_prompt, ..Scoring::default() },
             mask: self.mask().map_or(Mask::Free, Mask::Ready),
+            adapter_start: self.ask.adapter_start,
+            pooling: self
+                .ask
+                .pools_from
+                .map(|start| Pooling { start: start as u32, ..<_>::default() }),
+            images: self.ask.images.clone(),
+            units: self.ask.units.clone(),
         }
     }
 
     /// It must be what the request would get alone and undisturbed.
     pub fn receive(&mut self, generated: &Generated, layout: &CacheLayout) {
-        let (ask, token) = (&self.ask, generated.token.id);
+        let (ask, weights) = (&self.ask, self.weights);
+        let token = ask.pools_from.map_or(generated.token.id, |_| generated.pooled[0].into());
+        let inputs =
+            model::Inputs { weights, adapter_start: ask.adapter_start, images: &ask.images };
         let mask = self.mask().unwrap_or_default();
-        assert_eq!(token, model::next_token(layout, self.weights, &self.tokens, &mask));
+        assert_eq!(token, model::next_token(layout, inputs, &self.tokens, &mask));
         let is_scored = ask.scores_prompt && self.output().is_empty();
         let scored = if is_scored { &ask.prompt[1..] } else { &[] };
         assert!(generated.prompt.iter().map(|score| &score.id).eq(scored));

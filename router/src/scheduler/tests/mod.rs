@@ -11,5 +11,6 @@ mod properties;
 mod scenarios;
 mod schedules;
 mod shard;
+mod tasks;
 mod tenants;
 mod world;

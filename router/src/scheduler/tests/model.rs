@@ -1,6 +1,7 @@
-//! A model of four tokens. Each depends on the weights, the rotary frequencies, the mask and all
-//! that each cache group may see, so that a wrong adapter, block, snapshot or mask changes the output.
+//! A model of four tokens. Each depends on the weights, the images, the rotary frequencies, the mask
+//! and all that each cache group may see, so that a wrong adapter, block, snapshot or mask changes the output.
 
+use crate::proto::Image;
 use crate::scheduler::blocks::{CacheLayout, GroupKind};
 
 pub const EOS: u32 = 3;
@@ -10,13 +11,29 @@ pub fn weights(digest: Option<&str>) -> u64 {
     digest.unwrap_or_default().bytes().fold(1, |hash, byte| mix(hash, byte.into()))
 }
 
+/// What decides a request's cache besides its tokens.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub weights: u64,
+    pub adapter_start: usize,
+    pub images: &'a [Image],
+}
+
+impl Inputs<'_> {
+    fn at(self, position: usize) -> u64 {
+        let is_there = |image: &&Image| (image.start..image.end).contains(&(position as u32));
+        let image = weights(self.images.iter().find(is_there).map(|image| &*image.digest));
+        mix(if position < self.adapter_start { weights(None) } else { self.weights }, image)
+    }
+}
+
 /// What an attention group holds for each token.
-pub fn entries(weights: u64, is_long: bool, tokens: &[u32]) -> Vec<u64> {
-    let next = |hash: &mut u64, token: &u32| {
-        *hash = mix(*hash, (*token).into());
+pub fn entries(inputs: Inputs, is_long: bool, tokens: &[u32]) -> Vec<u64> {
+    let next = |hash: &mut u64, (position, token): (usize, &u32)| {
+        *hash = mix(mix(*hash, inputs.at(position)), (*token).into());
         Some(*hash)
     };
-    tokens.iter().scan(mix(weights, is_long.into()), next).collect()
+    tokens.iter().enumerate().scan(is_long.into(), next).collect()
 }
 
 /// What a state becomes by the tokens with these entries. It starts as 0.
@@ -33,9 +50,9 @@ pub fn first_seen(kind: GroupKind, position: usize) -> usize {
 }
 
 /// The token after `tokens`, from one pass without a cache.
-pub fn next_token(layout: &CacheLayout, weights: u64, tokens: &[u32], mask: &[u8]) -> u32 {
+pub fn next_token(layout: &CacheLayout, inputs: Inputs, tokens: &[u32], mask: &[u8]) -> u32 {
     let is_long = layout.short_context.is_some_and(|short| tokens.len() > short);
-    let entries = entries(weights, is_long, tokens);
+    let entries = entries(inputs, is_long, tokens);
     let seen = |kind| update(0, &entries[first_seen(kind, tokens.len() - 1)..]);
     sample(layout.groups.iter().map(|group| seen(group.kind)), mask)
 }

@@ -5,7 +5,7 @@ use super::client::{Ask, Client, Trap};
 use super::world::{Source, TICK, World, roomy};
 use super::{cache, fairness};
 use crate::error::{Error, Kind};
-use crate::proto::r#move::Tier;
+use crate::proto::{Image, r#move::Tier};
 use crate::scheduler::blocks::{CacheGroup, GroupKind};
 use crate::scheduler::{CacheLayout, Limits, PauseMode, QueueLimits, Share};
 use crate::tenant::TenantId;
@@ -110,6 +110,8 @@ struct Schedule {
     world: World,
     /// With tenants there are also uploads, rollbacks and pauses.
     shares: Vec<Share>,
+    /// For pooling, images and aLoRA, if the schedule has them.
+    tasks: Option<Rng>,
     has_tight_queues: bool,
     /// One fault excuses many failures, so each schedule has only some kinds.
     may_fail_moves: bool,
@@ -124,6 +126,7 @@ impl Schedule {
     fn of_any_kind(seed: u64) -> Self {
         let groups = (!seed.is_multiple_of(4)).then(|| layout(&mut Rng::with_seed(!seed)));
         let schedule = Self::new(seed, groups);
+        let schedule = if seed % 7 < 3 { schedule.with_tasks(seed) } else { schedule };
         if seed.is_multiple_of(3) { schedule } else { schedule.with_tenants(seed) }
     }
 
@@ -145,6 +148,7 @@ impl Schedule {
             rng,
             world,
             shares: Vec::new(),
+            tasks: None,
             has_tight_queues,
             may_fail_moves,
             may_change_files,
@@ -152,6 +156,20 @@ impl Schedule {
             has_failed_moves,
             has_changed_files,
         }
+    }
+
+    /// A model whose tokens see each other has room in its windows for that, and no state.
+    fn with_tasks(mut self, seed: u64) -> Self {
+        let (mut limits, sources) = (self.world.limits.clone(), self.world.sources.clone());
+        let CacheLayout { groups, short_context, .. } = &limits.cache;
+        if short_context.is_none() && groups.iter().all(|group| group.kind == GroupKind::Full) {
+            limits.longest_unit = MAX_PROMPT;
+        }
+        let World { step_ticks, restart_ticks, disk_size, .. } = self.world;
+        self.world = World::new(limits, sources);
+        (self.world.step_ticks, self.world.restart_ticks) = (step_ticks, restart_ticks);
+        (self.world.disk_size, self.tasks) = (disk_size, Some(Rng::with_seed(seed ^ 7)));
+        self
     }
 
     fn with_tenants(mut self, seed: u64) -> Self {
@@ -182,7 +200,12 @@ impl Schedule {
     }
 
     fn act(&mut self) {
-        let Self { rng, world, shares, .. } = self;
+        let Self { rng, world, shares, tasks, .. } = self;
+        let has_units = world.limits.longest_unit > 0;
+        let mut ask = |rng: &mut Rng, adapter| match tasks {
+            Some(tasks) => with_task(tasks, ask(rng, adapter), has_units),
+            None => ask(rng, adapter),
+        };
         let adapter = rng.usize(..world.sources.len());
         let Source { uploads, tenant, members, .. } = world.sources[adapter];
         match rng.u8(..if shares.is_empty() { 100 } else { 116 }) {
@@ -414,4 +437,28 @@ fn ask(rng: &mut Rng, adapter: usize) -> Ask {
         },
         ..Ask::default()
     }
+}
+
+fn with_task(rng: &mut Rng, mut ask: Ask, has_units: bool) -> Ask {
+    let length = ask.prompt.len();
+    if ask.adapter.is_some() && rng.bool() {
+        ask.adapter_start = if rng.u8(..5) == 0 { usize::MAX } else { rng.usize(..length) };
+    }
+    if rng.u8(..3) == 0 {
+        let start = rng.usize(..length.min(4));
+        let (run, digest) = (start..rng.usize(start + 1..=length), rng.u8(..2));
+        // Its digest decides its length, as a real one's does.
+        let digest = format!("{digest} of {}", run.len());
+        ask.images.push(Image {
+            digest,
+            start: start as u32,
+            end: run.end as u32,
+            ..<_>::default()
+        });
+        ask.units.extend((has_units && !run.contains(&ask.adapter_start)).then_some(run));
+    }
+    if rng.u8(..3) == 0 && ask.trap.is_none() {
+        (ask.pools_from, ask.count) = (Some(rng.usize(..length)), 1);
+    }
+    ask
 }

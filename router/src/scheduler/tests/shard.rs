@@ -3,13 +3,18 @@
 use super::cache::Cache;
 use super::client::{Client, Trap};
 use super::model;
-use crate::proto::{BlockCopy, Move, RowResult, Step, StepResult, Token, Work, r#move::Tier};
+use crate::proto::{
+    BlockCopy, Image, Move, RowResult, Step, StepResult, Token, Work, r#move::Tier,
+};
 use crate::scheduler::{Handle, Limits};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 struct Row {
     adapter: Option<Handle>,
+    adapter_start: usize,
+    images: Vec<Image>,
+    pools: bool,
     tokens: Vec<u32>,
     computed: usize,
     /// For each group.
@@ -80,8 +85,12 @@ impl Shard {
             self.rows.remove(&id).expect("a released row exists");
         }
         for new in step.started {
+            assert!(new.pooling.is_none_or(|pooling| new.cached <= pooling.start));
             let row = Row {
                 adapter: new.adapter,
+                adapter_start: new.adapter_start as usize,
+                images: new.images,
+                pools: new.pooling.is_some(),
                 scored: if new.scoring.unwrap().prompt { new.tokens.len() } else { 0 },
                 is_long: self.limits.cache.is_long(new.tokens.len()),
                 tokens: new.tokens,
@@ -93,7 +102,8 @@ impl Shard {
             self.rows_started += 1;
         }
         let tokens: usize = step.work.iter().map(|work| work.count as usize).sum();
-        assert!(tokens.max(self.rows.len()) <= self.limits.step_tokens);
+        assert!(self.rows.len() <= self.limits.step_tokens);
+        assert!(tokens <= self.limits.step_tokens + self.limits.longest_unit);
         self.copy(&step.restores);
         let rows = step.work.iter().map(|work| self.work(work, &clients[work.id as usize]));
         let rows = rows.collect::<Option<_>>()?;
@@ -120,7 +130,11 @@ impl Shard {
         row.tables.iter_mut().zip(&work.new_blocks).for_each(|(table, new)| table.extend(&new.ids));
         let (start, end) = (row.computed, row.computed + work.count as usize);
         let weights = model::weights(held.map(|held| &*held.digest));
-        let entries = model::entries(weights, row.is_long, &row.tokens[..end]);
+        assert!(!(start + 1..end).contains(&row.adapter_start), "a chunk has two sets of weights");
+        assert!(ask.units.iter().all(|unit| !(unit.start + 1..unit.end).contains(&end)));
+        let inputs =
+            model::Inputs { weights, adapter_start: row.adapter_start, images: &row.images };
+        let entries = model::entries(inputs, row.is_long, &row.tokens[..end]);
         let groups = self.caches.iter_mut().zip(&row.tables);
         let seen: Vec<_> =
             groups.map(|(cache, table)| cache.compute(table, &entries, start)).collect();
@@ -137,6 +151,9 @@ impl Shard {
             Some(Trap::Kills(at)) if at == made => return None,
             Some(Trap::Fails(at)) if at == made => {
                 (row.has_failed, result.error) = (true, Some("not finite".into()));
+            }
+            _ if row.pools => {
+                result.pooled.push(model::sample(seen.into_iter(), &work.allowed) as u8)
             }
             _ => {
                 let id = model::sample(seen.into_iter(), &work.allowed);

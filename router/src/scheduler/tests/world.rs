@@ -29,6 +29,7 @@ pub fn roomy() -> Limits {
         cycle_time: Duration::from_millis(200),
         cache: cache::full(4, 1000),
         step_tokens: 64,
+        longest_unit: 0,
         steps_in_flight: 1,
         queues: QueueLimits {
             max_concurrent_downloads: usize::MAX,
@@ -342,6 +343,7 @@ impl World {
             memory_fraction: 0.0,
             rank: 1,
             vocabulary: VOCABULARY.clone(),
+            tasks: Arc::default(),
             authorised: self.now().into(),
         })
     }

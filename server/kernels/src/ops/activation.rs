@@ -1,5 +1,5 @@
 use super::{Op, Step, Threads};
-use crate::math::sigmoid;
+use crate::math::{normal_cdf, sigmoid};
 use crate::simd::vectorized;
 use crate::{Element, Isa, View};
 use std::ops::Range;
@@ -7,6 +7,7 @@ use std::ops::Range;
 #[derive(Clone, Copy)]
 pub enum Function {
     Silu,
+    Gelu,
     GeluTanh,
     Sigmoid,
     /// gpt-oss's, which also changes the factor.
@@ -24,6 +25,7 @@ impl Function {
         const GELU: f32 = 1.595_769_2;
         let (argument, product) = match self {
             Self::Silu => (x, x * factor),
+            Self::Gelu => return x * factor * normal_cdf(x),
             Self::GeluTanh => (x * (GELU + GELU * 0.044715 * x * x), x * factor),
             Self::Sigmoid => (x, factor),
             Self::SwigluOai { alpha, limit } => {
@@ -38,7 +40,7 @@ impl Function {
 /// As `vectorized!`, with a copy of `$body` for each function.
 macro_rules! specialized {
     ($isa:expr, $function:ident, $body:expr) => {
-        specialized!($isa, $function, $body, Silu, GeluTanh, Sigmoid, SwigluOai { alpha, limit })
+        specialized!($isa, $function, $body, Silu, Gelu, GeluTanh, Sigmoid, SwigluOai { alpha, limit })
     };
     ($isa:expr, $function:ident, $body:expr, $($kind:ident $({ $($field:ident),+ })?),+) => {
         match $function {

@@ -14,7 +14,7 @@ const TASK_QUERIES: usize = 24;
 /// order. As they are fixed, nothing depends on chunks or on which thread takes which.
 const PARTITION: usize = 8 * BLOCK_SIZE;
 
-/// Rotates and stores the step's keys and values, then attends causally over the paged cache.
+/// Rotates and stores the step's keys and values, then attends over the paged cache.
 pub struct Attention<T> {
     /// All query heads, then the key heads, then the value heads. A layer that reads another's
     /// cache has only the queries.
@@ -24,6 +24,8 @@ pub struct Attention<T> {
     pub scale: f32,
     /// How many tokens a query sees, its own included.
     pub window: usize,
+    /// Otherwise a query sees all positions up to its span's end.
+    pub is_causal: bool,
     /// Scores are squashed to within this.
     pub cap: Option<f32>,
     /// For each query head, a score that takes its share of the softmax and has no value.
@@ -194,7 +196,16 @@ impl<T: Element> Attention<T> {
 
     /// The positions that any of its queries sees.
     fn context(&self, Tile { span, tokens, .. }: &Tile) -> Range<usize> {
-        (span.start + tokens.start + 1).saturating_sub(self.window)..span.start + tokens.end
+        self.visible(span, tokens.start).start..self.visible(span, tokens.end - 1).end
+    }
+
+    /// The positions that one of a span's tokens sees.
+    #[inline(always)]
+    fn visible(&self, span: &Span, token: usize) -> Range<usize> {
+        let (position, last) = (span.start + token, span.start + span.tokens.len());
+        let run = span.bidirectional.iter().find(|run| run.contains(&position));
+        let end = if self.is_causal { run.map_or(position + 1, |run| run.end) } else { last };
+        (position + 1).saturating_sub(self.window)..end.min(last)
     }
 
     fn partitions(&self, tile: &Tile) -> Range<usize> {
@@ -268,8 +279,8 @@ impl<T: Element> Attention<T> {
                 vectorized!(
                     isa,
                     for query in 0..count {
-                        let end = span.start + self.locate(tile, query).0 + 1;
-                        let [start, end] = [end.saturating_sub(self.window), end]
+                        let visible = self.visible(span, self.locate(tile, query).0);
+                        let [start, end] = [visible.start, visible.end]
                             .map(|position| position.saturating_sub(first).min(length));
                         let scores = &mut scores.row_mut(query)[..padded];
                         if let Some(cap) = self.cap {

@@ -18,11 +18,7 @@ pub struct Norm<T> {
 impl<T: Element> Op for Norm<T> {
     fn run(&self, step: &Step, threads: &Threads) {
         threads.each_row(step, self.out, |row, out| {
-            let patch = step.adapters.patch::<T>(step.batch.rows[row].slot, self.site, Layer::Norm);
-            let (own_weight, own_bias) =
-                patch.map_or((None, None), |patch| (patch.gain, patch.bias));
-            let weight = own_weight.unwrap_or(self.weight.row(0));
-            let bias = self.bias.map(|bias| own_bias.unwrap_or(bias.row(0)));
+            let (weight, bias) = parameters(step, row, self.site, &self.weight, &self.bias);
             vectorized!(step.isa, {
                 // SAFETY: each row belongs to one task.
                 let x = unsafe { self.x.row(row) };
@@ -32,11 +28,13 @@ impl<T: Element> Op for Norm<T> {
     }
 }
 
-/// RMSNorm in place, of each group of columns that is as wide as the weight.
+/// In place, of each group of columns that is as wide as the weight.
 pub struct NormGroups {
+    pub is_centred: bool,
     pub x: View<f32>,
     pub columns: Range<usize>,
     pub weight: View<f32>,
+    pub bias: Option<View<f32>>,
     pub epsilon: f32,
     pub site: usize,
 }
@@ -44,21 +42,40 @@ pub struct NormGroups {
 impl Op for NormGroups {
     fn run(&self, step: &Step, threads: &Threads) {
         threads.each_row(step, self.x.take_columns(self.columns.clone()), |row, x| {
-            let slot = step.batch.rows[row].slot;
-            let patch = step.adapters.patch::<f32>(slot, self.site, Layer::Norm);
-            let weight = patch.and_then(|patch| patch.gain).unwrap_or(self.weight.row(0));
+            let (weight, bias) = parameters(step, row, self.site, &self.weight, &self.bias);
             vectorized!(
                 step.isa,
                 for group in x.chunks_exact_mut(weight.len()) {
-                    let mean_square = math::sum_of(group, |x| x * x) / weight.len() as f32;
-                    let scale = 1.0 / (mean_square + self.epsilon).sqrt();
+                    let (mean, scale) = statistics(group, self.is_centred, self.epsilon);
                     for (x, weight) in group.iter_mut().zip(weight) {
-                        *x *= scale * weight;
+                        *x = (*x - mean) * (scale * weight);
                     }
+                    math::add(group, bias.unwrap_or_default());
                 }
             );
         });
     }
+}
+
+/// The weight and the bias of a row's adapter, or else the base model's.
+fn parameters<'a>(
+    step: &Step,
+    row: usize,
+    site: usize,
+    weight: &'a View<f32>,
+    bias: &'a Option<View<f32>>,
+) -> (&'a [f32], Option<&'a [f32]>) {
+    let patch = step.adapters.patch::<f32>(step.batch.rows[row].slot, site, Layer::Norm);
+    let (own_weight, own_bias) = patch.map_or((None, None), |patch| (patch.gain, patch.bias));
+    (own_weight.unwrap_or(weight.row(0)), bias.as_ref().map(|bias| own_bias.unwrap_or(bias.row(0))))
+}
+
+/// What is subtracted, and what the rest is multiplied by.
+#[inline(always)]
+fn statistics(x: &[f32], is_centred: bool, epsilon: f32) -> (f32, f32) {
+    let width = x.len() as f32;
+    let mean = if is_centred { math::sum_of(x, |x| x) / width } else { 0.0 };
+    (mean, 1.0 / (math::sum_of(x, |x| (x - mean) * (x - mean)) / width + epsilon).sqrt())
 }
 
 #[inline(always)]
@@ -71,9 +88,7 @@ fn normalize<T: Element>(
     out: &mut [T],
 ) {
     assert!(x.len() == out.len() && weight.len() == out.len());
-    let width = x.len() as f32;
-    let mean = if is_centred { math::sum_of(x, |x| x) / width } else { 0.0 };
-    let scale = 1.0 / (math::sum_of(x, |x| (x - mean) * (x - mean)) / width + epsilon).sqrt();
+    let (mean, scale) = statistics(x, is_centred, epsilon);
     let rows = out.iter_mut().zip(x).zip(weight);
     if let Some(bias) = bias {
         for (((out, x), weight), bias) in rows.zip(bias) {

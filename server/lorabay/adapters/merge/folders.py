@@ -18,7 +18,7 @@ from lorabay.adapters.merge.arithmetic import Member, merge
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.adapters.saved import Lora, Module, Saved, read_saved
 from lorabay.errors import AdapterError
-from lorabay.files import ADAPTER_WEIGHTS, VOCABULARY_FILES
+from lorabay.files import ADAPTER_WEIGHTS, TASK_FILES, VOCABULARY_FILES
 from lorabay.spellings import stem
 
 _INHERITED = (
@@ -68,7 +68,7 @@ def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path
     ).save_pretrained(out)
     owned = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
     save_file(owned, out / ADAPTER_WEIGHTS[0], {"format": "pt"})
-    for file in VOCABULARY_FILES:
+    for file in (*VOCABULARY_FILES, *TASK_FILES):
         if found := [folder / file for _, folder in folders if (folder / file).is_file()]:
             (out / file).parent.mkdir(exist_ok=True)
             shutil.copyfile(found[0], out / file)
@@ -82,6 +82,10 @@ def _read(name: str, folder: Path, spellings: dict[str, str]) -> Saved:
         raise AdapterError(f"cannot read {name!r}: {error}") from error
     if saved.config.use_dora:
         raise AdapterError(f"{name!r} uses DoRA, which cannot be merged")
+    if saved.config.subtraction or saved.config.invocation_tokens:
+        raise AdapterError(
+            f"{name!r} is an aLoRA, or uses PiSSA or OLoRA, which only a server can merge"
+        )
     is_current = all(is_reversed(saved.config, either) is False for either in (False, True))
     for key, module in saved.modules.items():
         # Only the base model shows how the other layouts map to the one that PEFT loads.

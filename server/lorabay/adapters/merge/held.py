@@ -15,6 +15,11 @@ from lorabay.ops.patch import Patch
 
 
 def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, sites: Sites) -> Fitted:
+    (first_name, first), *others = adapters
+    if name := next((name for name, held in others if held.task != first.task), None):
+        raise AdapterError(
+            f"{first_name!r} and {name!r} differ in their task, labels, pooling or invocation"
+        )
     changed = [sites[i] for i in sorted({i for _, held in adapters for i in held.patches})]
     members = [Member(name, _loras(name, held, sites)) for name, held in adapters]
     patches = {site.index: _common_rest(adapters, site) for site in changed}
@@ -26,7 +31,7 @@ def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, sites: Si
         if lora := loras.get(site.name):
             bias = add_lora(patches[site.index], lora, site)
             lora_biases |= {site.index: bias} if bias else {}
-    return Fitted(patches, adapters[0][1].vocabulary_size, lora_biases)
+    return Fitted(patches, first.vocabulary_size, lora_biases, first.task)
 
 
 def _refuse_overlap(changed: list[Site], recipe: Recipe) -> None:

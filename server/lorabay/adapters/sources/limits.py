@@ -6,10 +6,10 @@ from pathlib import Path
 
 from lorabay.adapters import contents
 from lorabay.errors import AdapterError
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG
+from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, TASK_CONFIGS
 
 # The shard parses these with the GIL held, into many times their size.
-_PARSED_HERE, _MAX_PARSED = (ADAPTER_CONFIG, GENERATION_CONFIG), 4 << 20
+_PARSED_HERE, MAX_PARSED = (ADAPTER_CONFIG, GENERATION_CONFIG, *TASK_CONFIGS), 4 << 20
 
 
 @dataclass(frozen=True)
@@ -20,8 +20,8 @@ class SizeLimits:
     def check(self, name: str, size: int) -> None:
         if name in ADAPTER_WEIGHTS:
             limit, flag = self.weights, "--max-adapter-size"
-        elif name in _PARSED_HERE and self.others > _MAX_PARSED:
-            limit, flag = _MAX_PARSED, "whatever --max-adapter-config-size is"
+        elif name in _PARSED_HERE and self.others > MAX_PARSED:
+            limit, flag = MAX_PARSED, "whatever --max-adapter-config-size is"
         else:
             limit, flag = self.others, "--max-adapter-config-size"
         if size > limit:

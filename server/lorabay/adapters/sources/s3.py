@@ -10,12 +10,12 @@ from typing import Any
 from lorabay.adapters import contents
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.errors import AdapterNotFound, SourceUnavailable, unavailable
-from lorabay.files import ADAPTER_CONFIG, VOCABULARY_FILES
+from lorabay.files import ADAPTER_CONFIG
 
 SCHEME = "s3://"
 _NOT_FOUND = ("NoSuchBucket", "NoSuchKey", "AccessDenied", "InvalidBucketName", "403", "404")
 # Not a recursive listing, as a trainer's folder may hold many checkpoints.
-_FOLDERS = {name[: name.rfind("/") + 1] for name in VOCABULARY_FILES}
+_FOLDERS = {name[: name.rfind("/") + 1] for name in contents.ADAPTER_FILES}
 _creating_client = threading.Lock()  # boto3 shares clients between threads, but not sessions
 
 
@@ -45,17 +45,18 @@ def download_files(
         with _creating_client:
             client = _client()
         listing = client.get_paginator("list_objects_v2")
-        pages = [
-            page
-            for folder in _FOLDERS
-            for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, Delimiter="/")
-        ]
-        # A subfolder is listed by its name and a slash.
-        sizes = {
-            entry.get("Key", entry.get("Prefix")).removeprefix(prefix): entry.get("Size", 0)
-            for page in pages
-            for entry in page.get("Contents", []) + page.get("CommonPrefixes", [])
-        }
+
+        def sizes_in(folder: str) -> dict[str, int]:
+            """A subfolder is listed by its name and a slash."""
+            return {
+                entry.get("Key", entry.get("Prefix")).removeprefix(prefix): entry.get("Size", 0)
+                for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, Delimiter="/")
+                for entry in page.get("Contents", []) + page.get("CommonPrefixes", [])
+            }
+
+        sizes = sizes_in("")
+        for folder in (_FOLDERS & sizes.keys()) - {""}:
+            sizes |= sizes_in(folder)
         names = list(choose(set(sizes)))
         for name in names:
             limits.check(name, sizes.get(name, 0))

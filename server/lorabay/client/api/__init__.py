@@ -2,7 +2,7 @@
 
 from lorabay.client.api.client import Client
 from lorabay.client.api.llm import LLM
-from lorabay.client.api.outputs import Output
+from lorabay.client.api.outputs import Classification, Embedding, Output
 from lorabay.errors import UserError as Error
 
-__all__ = ["LLM", "Client", "Error", "Output"]
+__all__ = ["LLM", "Classification", "Client", "Embedding", "Error", "Output"]

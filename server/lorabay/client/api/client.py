@@ -12,8 +12,14 @@ from typing import TYPE_CHECKING, Any, Unpack
 from tqdm import tqdm
 
 from lorabay.client import uploads
-from lorabay.client.api.options import ChatOptions, SamplingOptions, check_keywords
-from lorabay.client.api.outputs import Output, read_outputs
+from lorabay.client.api.options import (
+    ChatOptions,
+    ClassifierOptions,
+    EmbeddingOptions,
+    SamplingOptions,
+    check_keywords,
+)
+from lorabay.client.api.outputs import Classification, Embedding, Output, read_outputs
 from lorabay.client.batch import Server
 from lorabay.client.batch.errors import Interruption
 from lorabay.client.http import call, connect, error_message, run
@@ -63,6 +69,55 @@ class Client:
         bodies = [{**options, "messages": each} for each in _listed(messages, Mapping)]
         return self._complete("/v1/chat/completions", bodies, adapter)
 
+    def embed(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        adapter: AdapterId | Sequence[AdapterId] = None,
+        **options: Unpack[EmbeddingOptions],
+    ) -> list[Embedding]:
+        """One embedding for each text or list of token ids."""
+        check_keywords(options, EmbeddingOptions)
+        bodies = [{**options, "input": each} for each in _listed(texts, Integral)]
+        return [
+            Embedding(reply["data"][0]["embedding"], id, reply.get("adapter_version"))
+            for reply, id in self._ask("/v1/embeddings", bodies, adapter)
+        ]
+
+    def classify(
+        self,
+        texts: Prompt | Sequence[Prompt],
+        adapter: AdapterId | Sequence[AdapterId] = None,
+        **options: Unpack[ClassifierOptions],
+    ) -> list[Classification]:
+        """One classification for each text or list of token ids."""
+        check_keywords(options, ClassifierOptions)
+        bodies = [{**options, "input": each} for each in _listed(texts, Integral)]
+        return [
+            Classification(
+                **{
+                    key: reply["data"][0].get(key)
+                    for key in ("label", "probs", "tokens", "entities")
+                },
+                adapter=id,
+                adapter_version=reply.get("adapter_version"),
+            )
+            for reply, id in self._ask("/classify", bodies, adapter)
+        ]
+
+    def score(
+        self,
+        query: str,
+        documents: str | Sequence[str],
+        adapter: AdapterId | Sequence[AdapterId] = None,
+        **options: Unpack[ClassifierOptions],
+    ) -> list[float]:
+        """Each document's relevance: a reranker's score, or the cosine of the two embeddings."""
+        check_keywords(options, ClassifierOptions)
+        bodies = [
+            {**options, "text_1": query, "text_2": each} for each in _listed(documents, Integral)
+        ]
+        return [reply["data"][0]["score"] for reply, _ in self._ask("/score", bodies, adapter)]
+
     def push(
         self,
         name: str,
@@ -102,19 +157,21 @@ class Client:
     def _complete(
         self, route: str, bodies: list[dict[str, Any]], adapter: AdapterId | Sequence[AdapterId]
     ) -> list[Output]:
+        replies = self._ask(route, [body | {"return_token_ids": True} for body in bodies], adapter)
+        return [output for reply, id in replies for output in read_outputs(reply, id)]
+
+    def _ask(
+        self, route: str, bodies: list[dict[str, Any]], adapter: AdapterId | Sequence[AdapterId]
+    ) -> list[tuple[dict[str, Any], str | None]]:
+        """Each reply comes with its adapter's id."""
         is_one = adapter is None or isinstance(adapter, str | os.PathLike)
         adapters: Any = [adapter] * len(bodies) if is_one else adapter
         if len(adapters) != len(bodies):
             raise ValueError(f"there are {len(bodies)} prompts, but {len(adapters)} adapters")
-        for body, each in zip(bodies, adapters, strict=True):
-            body |= {"model": "__base_model__" if each is None else os.fspath(each)}
-            body |= {"return_token_ids": True}
-        replies = run(self._post_all(route, bodies))
-        return [
-            output
-            for reply, each in zip(replies, adapters, strict=True)
-            for output in read_outputs(reply, each and os.fspath(each))
-        ]
+        ids = [each and os.fspath(each) for each in adapters]
+        for body, id in zip(bodies, ids, strict=True):
+            body["model"] = "__base_model__" if id is None else id
+        return list(zip(run(self._post_all(route, bodies)), ids, strict=True))
 
     async def _post_all(self, route: str, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         replies: dict[int, dict[str, Any]] = {}

@@ -1,7 +1,7 @@
-"""The keywords of `generate` and `chat`. They are the fields of the routes under /v1."""
+"""The keywords of a client's methods. They are the fields of the routes that those call."""
 
 from collections.abc import Mapping, Sequence
-from typing import Any, TypedDict
+from typing import Any, Literal, TypedDict
 
 
 class SamplingOptions(TypedDict, total=False):
@@ -41,6 +41,24 @@ class ChatOptions(SamplingOptions, total=False):
     continue_final_message: bool
     documents: Sequence[Mapping[str, str]]
     chat_template_kwargs: Mapping[str, Any]
+
+
+class PoolingOptions(TypedDict, total=False):
+    truncate_prompt_tokens: int
+    truncation_side: Literal["left", "right"]
+    add_special_tokens: bool
+    prompt_name: str
+    cache_salt: str
+    api_token: str
+
+
+class EmbeddingOptions(PoolingOptions, total=False):
+    dimensions: int
+    normalize: bool
+
+
+class ClassifierOptions(PoolingOptions, total=False):
+    use_activation: bool
 
 
 def check_keywords(options: Mapping[str, Any], known: type) -> None:

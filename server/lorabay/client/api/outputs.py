@@ -1,4 +1,4 @@
-"""What `generate` and `chat` return."""
+"""What a client's methods return."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -22,6 +22,26 @@ class Output:
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     """In OpenAI's form."""
+
+
+@dataclass(frozen=True)
+class Embedding:
+    embedding: list[float]
+    adapter: str | None
+    adapter_version: int | None
+
+
+@dataclass(frozen=True)
+class Classification:
+    """Of a whole text, or from a token classifier of its tokens."""
+
+    label: str | None
+    probs: list[float] | None
+    tokens: list[dict[str, Any]] | None
+    """Each has an `id`, a `label` and `probs`."""
+    entities: list[dict[str, Any]] | None
+    adapter: str | None
+    adapter_version: int | None
 
 
 def read_outputs(reply: dict[str, Any], adapter: str | None) -> Iterator[Output]:

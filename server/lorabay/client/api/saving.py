@@ -29,6 +29,8 @@ def save_adapter(model: Any, tokenizer: Any, folder: Path, vocabulary_size: int)
         save_embedding_layers=has_new_tokens or not targeted.isdisjoint(EMBEDDING_LAYER_NAMES),
     )
     folder = folder if name == "default" else folder / name
+    if model.peft_config[name].task_type in ("SEQ_CLS", "TOKEN_CLS"):
+        model.config.save_pretrained(folder)  # for its labels
     if tokenizer is not None:
         tokenizer.save_pretrained(folder)
     return folder

@@ -105,6 +105,8 @@ class Job:
             # A gateway's picker wants a `model`, and a prompt of text.
             body = {"model": "", "prompt": "a", "max_tokens": 1, "lora_adapters": self._merge}
             status, text = await server.post(COMPLETIONS, body)
+            if status == 400:  # it may work, and only not generate
+                status, text = await server.post("/tokenize", body)
             if status != 200:
                 raise UserError(error_message(status, text))
 

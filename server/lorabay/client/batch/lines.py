@@ -12,6 +12,16 @@ from lorabay.errors import UserError
 
 FORMAT_VERSION = 1
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+ROUTES = (
+    COMPLETIONS,
+    CHAT,
+    "/v1/embeddings",
+    "/classify",
+    "/v1/rerank",
+    "/rerank",
+    "/v1/score",
+    "/score",
+)
 
 Record = dict[str, Any]
 
@@ -67,8 +77,8 @@ def _request(request: Any, merge: list[str] | None) -> tuple[str, dict[str, Any]
         raise UserError("expected an object with the request in `body`")
     body: dict[str, Any] = request["body"]
     route = request.get("url", CHAT if "messages" in body else COMPLETIONS)
-    if request.get("method", "POST") != "POST" or route not in (COMPLETIONS, CHAT):
-        raise UserError(f"only POST {COMPLETIONS} and {CHAT} are supported")
+    if request.get("method", "POST") != "POST" or route not in ROUTES:
+        raise UserError(f"only POST is supported, to {', '.join(ROUTES)}")
     if body.get("stream"):
         raise UserError("a batch cannot `stream`")
     if merge and body.get("lora_adapters") not in (None, merge):

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from lorabay.models.builder import Build
 from lorabay.models.config import Config
 from lorabay.models.families import (
+    bert,
     gemma,
     gemma4,
     gpt2,
@@ -22,6 +23,8 @@ from lorabay.models.families import (
 # By `model_type`.
 FAMILIES: dict[str, Callable[[Config], Build]] = {
     "llama": llama.describe,
+    "idefics3": llama.describe_smolvlm,
+    "smolvlm": llama.describe_smolvlm,
     "mistral": mistral.describe,
     "ministral": mistral.describe,
     "ministral3": mistral.describe_ministral_3,
@@ -30,13 +33,16 @@ FAMILIES: dict[str, Callable[[Config], Build]] = {
     "qwen2": qwen.describe_2,
     "qwen3": qwen.describe_3,
     "qwen3_moe": qwen.describe_3_moe,
+    "qwen2_vl": qwen.describe_2_vl,
+    "qwen2_5_vl": qwen.describe_2_vl,
+    "qwen3_vl": qwen.describe_3_vl,
     "qwen3_5_text": qwen3_5.describe,
     "qwen3_5_moe_text": qwen3_5.describe,
-    "qwen3_5": qwen3_5.describe_without_vision,
-    "qwen3_5_moe": qwen3_5.describe_without_vision,
+    "qwen3_5": qwen3_5.describe_wrapped,
+    "qwen3_5_moe": qwen3_5.describe_wrapped,
     "gemma2": gemma.describe_2,
     "gemma3_text": gemma.describe_3,
-    "gemma3": gemma.describe_3_without_vision,
+    "gemma3": gemma.describe_3_wrapped,
     "gemma4_text": gemma4.describe,
     "gemma4_unified_text": gemma4.describe,
     "gemma4": gemma4.describe_without_vision,
@@ -47,4 +53,7 @@ FAMILIES: dict[str, Callable[[Config], Build]] = {
     "olmo3": olmo3.describe,
     "granite": granite.describe,
     "gpt2": gpt2.describe,
+    "bert": bert.describe,
+    "roberta": bert.describe_roberta,
+    "xlm-roberta": bert.describe_roberta,
 }

@@ -15,7 +15,7 @@ def describe_3(config: Config) -> Build:
     return modern.describe(config, _traits_3(config))
 
 
-def describe_3_without_vision(config: Config) -> Build:
+def describe_3_wrapped(config: Config) -> Build:
     """The head belongs to the outer model, which decides on tying and caps no logits."""
     text = config.text_config
     text.tie_word_embeddings = config.tie_word_embeddings is not False

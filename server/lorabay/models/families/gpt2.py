@@ -49,7 +49,7 @@ def _build(config: Config, activation: Activation, make: Builder) -> Decoder:
     return Decoder(
         embed_tokens=(tokens := make.embedding("transformer.wte", config.vocab_size, hidden_size)),
         embed_positions=make.embedding(
-            "transformer.wpe", context_length, hidden_size, by_position=True
+            "transformer.wpe", context_length, hidden_size, by_position=True, role="sensitive"
         ),
         blocks=[block(index) for index in range(config.n_layer)],
         norm=norm("transformer.ln_f"),

@@ -1,9 +1,11 @@
 from dataclasses import replace
+from functools import partial
 
 from lorabay.models import modern
 from lorabay.models.builder import Build
 from lorabay.models.config import Config, require
 from lorabay.models.mlp import FeedForward
+from lorabay.models.rotary import image_axes
 
 
 def describe_2(config: Config) -> Build:
@@ -28,6 +30,23 @@ def describe_3_moe(config: Config) -> Build:
 
     require(config, "layer_types")
     return modern.describe(config, replace(traits_of_3(config), mlp=mlp, layer_type=modern.SLIDING))
+
+
+def describe_2_vl(config: Config) -> Build:
+    axes = partial(image_axes, is_interleaved=False, usual=[16, 24, 24])
+    return _describe_wrapped(config, modern.Traits(qkv_bias=True, image_axes=axes))
+
+
+def describe_3_vl(config: Config) -> Build:
+    axes = partial(image_axes, is_interleaved=True, usual=[24, 20, 20])
+    return _describe_wrapped(config, replace(traits_of_3(config.text_config), image_axes=axes))
+
+
+def _describe_wrapped(config: Config, traits: modern.Traits) -> Build:
+    """The head belongs to the outer model, which decides on tying."""
+    config.text_config.tie_word_embeddings = config.tie_word_embeddings
+    traits = replace(traits, prefix="model.language_model", idle_modules=("visual.",))
+    return modern.describe(config.text_config, traits)
 
 
 def traits_of_3(config: Config) -> modern.Traits:

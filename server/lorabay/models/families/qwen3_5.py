@@ -1,6 +1,7 @@
 """Qwen3.5 and its successors, in which most layers have a gated DeltaNet in place of attention."""
 
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -10,6 +11,7 @@ from lorabay.models.builder import Build
 from lorabay.models.config import Config, require, unsupported
 from lorabay.models.families import qwen
 from lorabay.models.mlp import SharedExpertMoe
+from lorabay.models.rotary import image_axes
 from lorabay.ops import DeltaHeads
 
 _LINEAR = "linear_attention"
@@ -30,13 +32,14 @@ def describe(config: Config, prefix: str = "model") -> Build:
         mlp=_moe if config.model_type == "qwen3_5_moe_text" else modern.Parts.mlp,
         norm_offset=1.0,
         rotates_part=True,
+        image_axes=partial(image_axes, is_interleaved=True, usual=[11, 11, 10]),
         prefix=prefix,
         idle_modules=("visual.", "mtp."),
     )
     return modern.describe(Config(**vars(config) | {"layer_types": None}), traits)
 
 
-def describe_without_vision(config: Config) -> Build:
+def describe_wrapped(config: Config) -> Build:
     """transformers ties the head by either config, depending on the class that is loaded."""
     config.text_config.tie_word_embeddings |= config.tie_word_embeddings
     return describe(config.text_config, "model.language_model")

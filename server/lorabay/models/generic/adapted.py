@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +17,6 @@ from lorabay.models.generic.experts import (
     Rows,
     is_experts,
     is_router,
-    lora_term,
     run_experts,
 )
 from lorabay.models.protocol import Chunk, Runtime
@@ -45,6 +44,22 @@ def takes_any_rows(layer: Any) -> bool:
     return is_experts(layer) or is_router(layer)
 
 
+def patched(layer: Any, site: Site, patch: Patch) -> Callable[..., Any]:
+    """The layer's `forward`, for all its rows."""
+    return partial(_FORWARDS[site.kind], layer, patch)
+
+
+@contextmanager
+def replaced(forwards: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+    for layer, forward in forwards.items():
+        vars(layer)["forward"] = forward
+    try:
+        yield
+    finally:
+        for layer in forwards:
+            del vars(layer)["forward"]
+
+
 class _Change(NamedTuple):
     site: Site
     rows: Rows
@@ -59,16 +74,9 @@ class Adapted:
         self._indices = torch.tensor([site.index for site in sites], dtype=torch.int64)
         self._runtime = runtime
 
-    @contextmanager
-    def by(self, chunks: Sequence[Chunk]) -> Iterator[None]:
-        changed = self._changes(chunks)
-        for layer, changes in changed.items():
-            vars(layer)["forward"] = self._forward(layer, changes)
-        try:
-            yield
-        finally:
-            for layer in changed:
-                del vars(layer)["forward"]
+    def by(self, chunks: Sequence[Chunk]) -> AbstractContextManager[None]:
+        changed = self._changes(chunks).items()
+        return replaced({layer: self._forward(layer, changes) for layer, changes in changed})
 
     def _changes(self, chunks: Sequence[Chunk]) -> dict[Any, list[_Change]]:
         rows: dict[int, list[int]] = defaultdict(list)
@@ -92,15 +100,14 @@ class Adapted:
             arena, format = self._runtime.arena, self._runtime.backend.format
             for site, rows, entry in changes:
                 if not name or site.name.endswith(f".{name}"):
-                    inputs = site.shape[1] if site.kind in ("linear", "experts") else None
-                    yield rows, Patch.read(entry, arena, format, inputs, site.experts)
+                    yield rows, Patch.read(entry, arena, format, site.patch_inputs, site.experts)
 
         if is_experts(layer):
             return partial(run_experts, layer, patches)
         if is_router(layer):
             return partial(_router, layer, list(patches()))
         [(_, patch)] = patches()
-        return partial(_FORWARDS[changes[0].site.kind], layer, patch)
+        return patched(layer, changes[0].site, patch)
 
 
 def _router(layer: Any, patches: list[tuple[Rows, Patch]], *args: Any, **kwargs: Any) -> Any:
@@ -108,7 +115,7 @@ def _router(layer: Any, patches: list[tuple[Rows, Patch]], *args: Any, **kwargs:
         flat = x.reshape(-1, x.shape[-1])
         y = functional.linear(flat, weight, bias)
         for rows, patch in patches:
-            y[rows] = _product(weight, bias, patch, flat[rows])
+            y[rows] = patch.linear(flat[rows], weight, bias)
         return y.view(*x.shape[:-1], -1)
 
     with ReplacedLinear(linear):
@@ -116,22 +123,7 @@ def _router(layer: Any, patches: list[tuple[Rows, Patch]], *args: Any, **kwargs:
 
 
 def _linear(layer: Any, patch: Patch, x: Tensor) -> Tensor:
-    return _product(matrix(layer), layer.bias, patch, x)
-
-
-def _product(weight: Tensor, bias: Tensor | None, patch: Patch, x: Tensor) -> Tensor:
-    y = functional.linear(x, weight).float()
-    if y.shape[-1] != patch.outputs:  # a head with another vocabulary
-        y = functional.pad(y, (0, patch.outputs - y.shape[-1]))
-    if patch.row_ids is not None and patch.rows is not None:
-        y[..., patch.row_ids] = functional.linear(x, patch.rows.to(x.dtype)).float()
-    if patch.rank:
-        y += lora_term(x, patch)
-    if patch.gain is not None:
-        y *= patch.gain
-    if (bias := bias if patch.bias is None else patch.bias) is not None:
-        y += bias
-    return y.to(x.dtype)
+    return patch.linear(x, matrix(layer), layer.bias)
 
 
 def _embedding(layer: Any, patch: Patch, ids: Tensor) -> Tensor:
@@ -151,11 +143,11 @@ def _norm(layer: Any, patch: Patch, *args: Any, **kwargs: Any) -> Any:
     """Whatever it computes, it does so with the adapter's parameters."""
     given = {"weight": patch.gain, "bias": patch.bias}
     own = {name: value.to(layer.weight.dtype) for name, value in given.items() if value is not None}
-    patched = vars(layer).pop("forward")
+    forward = vars(layer).pop("forward")
     try:
         return functional_call(layer, own, args, kwargs)
     finally:
-        vars(layer)["forward"] = patched
+        vars(layer)["forward"] = forward
 
 
 _FORWARDS: dict[str, Callable[..., Any]] = {

@@ -35,6 +35,7 @@ class Batched:
     mixable: set[int]  # the others whose rows may each have another adapter
     position_bytes: int = 0
     short_context: int | None = None
+    longest_unit: int = 0
 
     def activation_bytes(self, rows: int, head_rows: int) -> int:
         return pass_bytes(self.sites, rows, rows, head_rows)

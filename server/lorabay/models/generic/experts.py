@@ -62,7 +62,7 @@ def run_experts(layer: Any, patches: Patches, x: Tensor, chosen: Tensor, shares:
                 is_own = torch.zeros(len(chosen), dtype=torch.bool, device=x.device)
                 is_own[rows] = True
                 for expert, own in _groups(experts, is_own[tokens].nonzero().flatten()):
-                    out[own] += lora_term(x[own], patch.of_expert(expert)).view(-1, *out.shape[1:])
+                    out[own] += patch.of_expert(expert).lora_term(x[own]).view(-1, *out.shape[1:])
         return y.to(x.dtype)
 
     y = project(next(iter(weights)), x[tokens])
@@ -71,12 +71,6 @@ def run_experts(layer: Any, patches: Patches, x: Tensor, chosen: Tensor, shares:
         y = layer._apply_post_expert_norm(y, experts)
     y = y[order.argsort()].view(*chosen.shape, -1)
     return (y.float() * shares[..., None]).sum(dim=1).to(x.dtype)
-
-
-def lora_term(x: Tensor, patch: Patch) -> Tensor:
-    assert patch.a is not None and patch.b is not None
-    shrunk = functional.linear(x, patch.a.to(x.dtype))
-    return functional.linear(shrunk, patch.b.to(x.dtype)).float() * patch.scale
 
 
 class ReplacedLinear(TorchFunctionMode):

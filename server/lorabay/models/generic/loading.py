@@ -14,8 +14,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError, abridge
-from lorabay.files import GENERATION_CONFIG
-from lorabay.models.config import FILE
+from lorabay.files import CONFIG, GENERATION_CONFIG
 
 # With these a config could have kernels fetched from the Hub, or other files read.
 _CHOICES = ("attn_implementation", "experts_implementation", "transformers_weights", "auto_map")
@@ -31,12 +30,15 @@ def read_config(fields: Fields) -> Any:
             f"model_type {kind!r} is not a causal language model of transformers "
             f"{transformers.__version__}, and no code of a model's own is run"
         )
-    with TemporaryDirectory() as folder, refusing(f"transformers cannot read the model's {FILE}"):
-        Path(folder, FILE).write_text(json.dumps(_without_choices(fields)))
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
-    if config.is_encoder_decoder:
+    if (config := parse_config(fields)).is_encoder_decoder:
         raise StartError(f"this {kind} model has an encoder and a decoder, which is not supported")
     return config
+
+
+def parse_config(fields: Fields) -> Any:
+    with TemporaryDirectory() as folder, refusing(f"transformers cannot read the model's {CONFIG}"):
+        Path(folder, CONFIG).write_text(json.dumps(_without_choices(fields)))
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
 
 def context_length(config: Any, short_context: int | None) -> int:

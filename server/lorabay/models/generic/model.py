@@ -41,6 +41,8 @@ def load(config: Any, files: Sequence[Path], format: Format) -> Model:
     with refusing(f"transformers cannot run the model in {format.dtype}"):
         sites = survey(module, lambda: take_turns(stepping, trial.texts), trial.logits[0].shape[1])
         specs = stepping.cache_specs()
+    reason = "that needs a native family, and transformers runs this model"
+    sites = replace(sites, task=sites.task.refusing(reason).telling(image_refusal=reason))
     short_context = follow_requests(module)
     context = min([context_length(config, short_context), *_positions(module)])
     try:
@@ -54,6 +56,7 @@ def load(config: Any, files: Sequence[Path], format: Format) -> Model:
         )
     if stepping.goes_on == "from the start":
         context = min(context, UNCACHED_CONTEXT)
+        sites = replace(sites, can_start_midway=False)
     return OneByOne(stepping, sites, context, specs, short_context)
 
 

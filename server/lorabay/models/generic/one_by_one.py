@@ -21,6 +21,7 @@ class OneByOne:
     context_length: int
     cache_specs: list[PrivateSpec]
     short_context: int | None
+    longest_unit: int = 0
 
     @property
     def position_bytes(self) -> int:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from lorabay.models.generic.loading import describe
 from lorabay.models.generic.longrope import shifted
-from lorabay.models.protocol import Chunk, Head, Runtime
+from lorabay.models.protocol import Chunk, Pass, Runtime
 from lorabay.models.sites import Sites
 
 
@@ -24,7 +24,7 @@ class EagerRunner(ABC):
         self._width = max(self._width, vocabulary_size)
 
     @torch.inference_mode()
-    def forward(self, chunks: Sequence[Chunk]) -> Head:
+    def forward(self, chunks: Sequence[Chunk]) -> Pass:
         ends = dict(zip(map(id, chunks), accumulate(len(c.tokens) for c in chunks), strict=True))
         logits: dict[int, Tensor] = {}
         shifts = {chunk.rotary_shift for chunk in chunks}
@@ -39,7 +39,7 @@ class EagerRunner(ABC):
                 row[: len(logits[token])] = logits[token]
             return out
 
-        return head
+        return Pass(head, None)
 
     def _attempt(self, chunks: Sequence[Chunk]) -> Iterator[tuple[Chunk, Tensor]]:
         """A request fails alone, as one may on an added token that some table lacks."""

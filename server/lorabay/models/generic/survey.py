@@ -72,6 +72,12 @@ def survey(module: Any, exercise: Callable[[], object], vocabulary_size: int) ->
     )
 
 
+def plain_sites(module: Any, prefix: str, first: int) -> list[Site]:
+    """Of a module that simply calls its layers."""
+    layers = [(name, layer) for name, layer in module.named_modules(prefix=prefix) if _kind(layer)]
+    return [site for index, each in enumerate(layers, first) for site in _site(index, *each)]
+
+
 def _kind(layer: Any) -> SiteKind | None:
     if is_experts(layer):
         return "experts"

@@ -10,6 +10,7 @@ from lorabay.models.attention import Attention, Mixer
 from lorabay.models.blocks import normed
 from lorabay.models.cache import PagedSpec, StateSpec
 from lorabay.models.decoder import Decoder
+from lorabay.models.feeds import Feed
 from lorabay.models.layers import Embedding, Linear
 from lorabay.models.mlp import FeedForward, Mlp, SparseMoe
 from lorabay.ops import Activation, Cache, Heads, Norm, Ops, T
@@ -114,7 +115,7 @@ class Gemma4Decoder(Decoder):
     per_layer_embedding: PerLayerEmbedding | None
     kv_layers: list[int]  # for each layer, the one whose keys and values it reads
 
-    def forward(self, ops: Ops[T], caches: Sequence[Cache]) -> T:
+    def forward(self, ops: Ops[T], caches: Sequence[Cache], feed: Feed) -> T:
         residual, hidden_states = self.embed_tokens(ops), None
         inputs = self.per_layer_embedding(ops, residual) if self.per_layer_embedding else None
         for block, layer in zip(self.blocks, self.kv_layers, strict=True):

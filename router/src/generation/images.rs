@@ -1,0 +1,84 @@
+//! A chat's images, from their URLs to their places among its tokens.
+
+use super::Claim;
+use crate::App;
+use crate::error::{Error, Kind, Result, require};
+use crate::memory::Reservation;
+use crate::proto::{EncodedImage, Image, ImageRequest, Vision};
+use tokio::sync::Semaphore;
+
+/// The shard encodes one at a time. The others are being fetched, or wait there with their bytes.
+static AT_ONCE: Semaphore = Semaphore::const_new(8);
+
+pub struct Images {
+    each: Vec<EncodedImage>,
+    vision: Vision,
+    /// For their features.
+    memory: Reservation,
+}
+
+impl Images {
+    /// Also returns the prompt with each image's tokens for its placeholder. Together they may have
+    /// `max_tokens`.
+    pub async fn encode(
+        app: &App,
+        claim: &Claim,
+        (urls, prompt): (&[String], &str),
+        mut max_tokens: usize,
+        skips_features: bool,
+    ) -> Result<(Self, String)> {
+        if let Some(reason) = &claim.tasks.image_refusal {
+            let subject = claim.subject();
+            return Err(Kind::Invalid.error(format!("{subject} takes no images: {reason}")));
+        }
+        let (count, limit) = (urls.len(), app.config.max_images);
+        require!(count <= limit, "the chat has {count} images, but --max-images is {limit}");
+        let vision = app.shard.vision.clone().unwrap_or_default();
+        let placeholder = &vision.placeholder;
+        let written = prompt.matches(placeholder).count();
+        require!(
+            written == count,
+            "the chat has {count} images, but its template wrote {placeholder} {written} times"
+        );
+        let (mut each, mut memory, mut text) = (Vec::new(), app.memory.nothing(), String::new());
+        let mut around = prompt.split(placeholder);
+        for ((index, url), before) in urls.iter().enumerate().zip(&mut around) {
+            let _turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
+            let request = ImageRequest {
+                url: url.clone(),
+                adapter: claim.handle(),
+                max_tokens: max_tokens as u32,
+                scope: format!("{:?}", (claim.share.tenant.0, &claim.cache_salt)),
+                skips_features,
+            };
+            let encoded = app.driver.encode_image(request).await;
+            let encoded =
+                encoded.map_err(|error| error.reworded(format!("image {index}: {error}")))?;
+            memory.grow(encoded.image.as_ref().map_or(0, |image| image.features.len()))?;
+            max_tokens = max_tokens.saturating_sub(encoded.token_count as usize);
+            text.extend([before, &encoded.text]);
+            each.push(encoded);
+        }
+        text.extend(around);
+        Ok((Self { each, vision, memory }, text))
+    }
+
+    /// Finds each image's tokens.
+    pub fn place(self, ids: &[u32]) -> Result<(Vec<Image>, Reservation)> {
+        let positions = (0..).zip(ids).filter(|(_, id)| **id == self.vision.token_id);
+        let positions: Vec<u32> = positions.map(|(position, _)| position).collect();
+        let wanted: usize = self.each.iter().map(|each| each.token_count as usize).sum();
+        let found = positions.len();
+        require!(
+            found == wanted,
+            "the images have {wanted} tokens, but the prompt has {found} of them; its text cannot spell that token, nor can truncation cut an image"
+        );
+        let mut rest = &positions[..];
+        let place = |EncodedImage { token_count, image, .. }| {
+            let own;
+            (own, rest) = rest.split_at(token_count as usize);
+            Some(Image { start: *own.first()?, end: own.last()? + 1, ..image? })
+        };
+        Ok((self.each.into_iter().filter_map(place).collect(), self.memory))
+    }
+}

@@ -1,0 +1,110 @@
+//! `/v1/embeddings`.
+
+use super::{Inputs, List, Shared};
+use crate::App;
+use crate::error::{Result, require};
+use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::errors::OpenAiError;
+use crate::pooling::{Pooling, values};
+use axum::extract::State;
+use axum::response::Response;
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+#[derive(Deserialize, ToSchema)]
+#[schema(example = json!({"input": ["One text", "Another"]}))]
+struct EmbeddingRequest {
+    #[serde(flatten)]
+    inputs: Inputs,
+    /// Keeps only the first of them, before normalising.
+    dimensions: Option<usize>,
+    /// By default, as the files of sentence-transformers say.
+    #[serde(alias = "use_activation")]
+    normalize: Option<bool>,
+    encoding_format: Option<EncodingFormat>,
+    #[serde(flatten)]
+    shared: Shared,
+}
+
+#[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
+#[serde(rename_all = "lowercase")]
+enum EncodingFormat {
+    Float,
+    /// Of little-endian float32.
+    Base64,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Embedding {
+    index: usize,
+    object: &'static str,
+    embedding: Vector,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum Vector {
+    Float(Vec<f32>),
+    Base64(String),
+}
+
+/// Embeds texts, or one conversation.
+#[utoipa::path(post, path = "/v1/embeddings", tag = "OpenAI", request_body = EmbeddingRequest,
+    responses((status = 200, body = List<Embedding>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+pub async fn embeddings(
+    State(app): State<Arc<App>>,
+    body: Body,
+) -> std::result::Result<Response, OpenAiError> {
+    let json = body.json()?;
+    for (field, usual) in [("embed_dtype", "float32"), ("endianness", "little")] {
+        if json[field] != usual && json[field] != "native" {
+            refuse_unimplemented(json, &[field])?;
+        }
+    }
+    Shared::check(&body).and(body.check::<Inputs>())?;
+    let request: EmbeddingRequest = body.parse()?;
+    let inputs = request.inputs.read(&body)?;
+    let begun = request.shared.begin(&app, body, inputs.len(), "embd").await?;
+    let finish = finisher(&app, &begun.pooling, request.dimensions, request.normalize)?;
+    let is_base64 = request.encoding_format == Some(EncodingFormat::Base64);
+    let embedding = move |(index, values): (usize, Vec<f32>)| {
+        let bytes = || Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
+        let encoded = is_base64.then(|| Vector::Base64(BASE64_STANDARD.encode(bytes())));
+        Embedding {
+            index,
+            object: "embedding",
+            embedding: encoded.unwrap_or(Vector::Float(values)),
+        }
+    };
+    let inputs = begun.with_prompt(inputs)?;
+    let reply = begun.answer(&app, inputs, move |envelope, outputs| {
+        let vectors = outputs.into_iter().map(|output| finish(output.values));
+        List { envelope, data: vectors.enumerate().map(embedding).collect() }
+    });
+    Ok(reply.await?)
+}
+
+/// Returns what turns the shard's vector into the one that a request asks for.
+pub(super) fn finisher(
+    app: &App,
+    pooling: &Pooling,
+    dimensions: Option<usize>,
+    normalize: Option<bool>,
+) -> Result<impl Fn(Vec<f32>) -> Vec<f32> + use<>> {
+    let embedder = pooling.embedder()?;
+    let (all, dimensions) = (embedder.dimensions as usize, dimensions.or(app.config.embedding_dim));
+    require!(
+        dimensions.is_none_or(|kept| (1..=all).contains(&kept)),
+        "`dimensions` and --embedding-dim must be from 1 to {all}"
+    );
+    Ok(move |mut vector: Vec<f32>| {
+        vector.truncate(dimensions.unwrap_or(all));
+        if normalize.unwrap_or(embedder.normalizes) {
+            values::normalize(&mut vector);
+        }
+        vector.truncate(dimensions.or(embedder.truncate_dim.map(|n| n as usize)).unwrap_or(all));
+        vector
+    })
+}

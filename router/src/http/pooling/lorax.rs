@@ -1,0 +1,118 @@
+//! LoRAX's `/embed`, `/classify` and `/classify_batch`.
+
+use super::embeddings::finisher;
+use super::{respond, text, with_prompt};
+use crate::App;
+use crate::error::{Result, require};
+use crate::http::body::Body;
+use crate::http::errors::NativeError;
+use crate::http::selection::{choose, hub_token, refuse_misplaced, refuse_outside_parameters};
+use crate::naming::{Recipe, Selector};
+use crate::pooling::values::{activate, argmax};
+use crate::pooling::{Answers, Entity, Options, Output, Pooling, Side, Truncation};
+use axum::extract::State;
+use axum::response::Response;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+type Reply = std::result::Result<Response, NativeError>;
+
+#[derive(Deserialize, ToSchema)]
+pub(super) struct LoraxRequest<T> {
+    inputs: T,
+    parameters: Option<PoolingParameters>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct PoolingParameters {
+    /// A name, a folder, a Hub id or an S3 address. By default, the base model.
+    adapter_id: Option<String>,
+    /// `local`, `s3` or `hub`.
+    adapter_source: Option<String>,
+    merged_adapters: Option<Recipe>,
+    /// A Hub token, for a private adapter.
+    api_token: Option<String>,
+    /// Keeps only this many of a text's first tokens. Otherwise one past the limit is refused.
+    truncate: Option<usize>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Embedded {
+    embeddings: Vec<f32>,
+}
+
+/// Embeds one text.
+#[utoipa::path(post, path = "/embed", tag = "LoRAX", request_body = LoraxRequest<String>,
+    responses((status = 200, body = Embedded), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
+pub async fn embed(State(app): State<Arc<App>>, body: Body) -> Reply {
+    let (pooling, texts) = begin(&app, body, |text: String| vec![text]).await?;
+    let finish = finisher(&app, &pooling, None, None)?;
+    let build = move |outputs: Vec<Output>| Embedded {
+        embeddings: outputs.into_iter().flat_map(|output| finish(output.values)).collect(),
+    };
+    Ok(respond(&app, run(&app, pooling, &texts).await?, build).await?)
+}
+
+/// For each text, its entities. A sequence classifier finds one, which is the whole text.
+#[utoipa::path(post, path = "/classify_batch", tag = "LoRAX", request_body = LoraxRequest<Vec<String>>,
+    responses((status = 200, body = Vec<Vec<Entity>>), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
+pub async fn classify_batch(State(app): State<Arc<App>>, body: Body) -> Reply {
+    let begun = begin(&app, body, |texts: Vec<String>| texts).await?;
+    Ok(entities(&app, begun, |all| all).await?)
+}
+
+pub(super) async fn classify(app: &App, body: Body) -> Result<Response> {
+    let begun = begin(app, body, |text: String| vec![text]).await?;
+    entities(app, begun, |mut all| all.pop()).await
+}
+
+async fn begin<T: DeserializeOwned>(
+    app: &App,
+    body: Body,
+    listed: fn(T) -> Vec<String>,
+) -> Result<(Pooling, Vec<String>)> {
+    refuse_outside_parameters(body.json()?)?;
+    refuse_misplaced(body.json()?, &["model"], "`parameters.adapter_id`")?;
+    let LoraxRequest { inputs, parameters } = body.parse()?;
+    let (texts, parameters) = (listed(inputs), parameters.unwrap_or_default());
+    require!(parameters.truncate != Some(0), "`truncate` must be at least 1");
+    let selector = Selector {
+        tenant: body.tenant.clone(),
+        choice: choose(app, parameters.adapter_id, parameters.merged_adapters)?,
+        source: parameters.adapter_source,
+        token: hub_token(app, parameters.api_token, &body),
+    };
+    drop(body);
+    let truncation =
+        parameters.truncate.map(|max_tokens| Truncation { max_tokens, side: Side::Right });
+    let options = Options { truncation, ..Options::default() };
+    Ok((Pooling::new(app, selector, texts.len(), options).await?, texts))
+}
+
+async fn run(app: &App, pooling: Pooling, texts: &[String]) -> Result<Answers> {
+    let inputs = with_prompt(&pooling, (None, &[]), texts.iter().cloned().map(text).collect())?;
+    pooling.run(app, inputs).await
+}
+
+async fn entities<T: Serialize + 'static>(
+    app: &App,
+    (pooling, texts): (Pooling, Vec<String>),
+    shape: fn(Vec<Vec<Entity>>) -> T,
+) -> Result<Response> {
+    let classifier = pooling.classifier()?;
+    let answers = run(app, pooling, &texts).await?;
+    let entities = move |(mut output, word): (Output, String)| {
+        if classifier.is_per_token {
+            return output.entities(&classifier.labels);
+        }
+        let best = argmax(&output.values);
+        activate(classifier.activation(), &mut output.values);
+        let (entity_group, score) = (classifier.labels[best].clone(), output.values[best]);
+        vec![Entity { entity_group, score, start: 0, end: word.chars().count(), word }]
+    };
+    let build =
+        move |outputs: Vec<_>| shape(outputs.into_iter().zip(texts).map(entities).collect());
+    respond(app, answers, build).await
+}

@@ -1,0 +1,83 @@
+"""From an image's URL to its pixels, within the limits."""
+
+import asyncio
+import base64
+import io
+
+import aiohttp
+from PIL import Image, ImageOps
+from yarl import URL
+
+from lorabay.errors import ImageError, kind_of
+from lorabay.shard.settings import Settings
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FETCH_SECONDS, _MAX_REDIRECTS = 10, 3
+Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels stands in for Pillow's own limit
+
+
+def fetch(url: str, settings: Settings) -> bytes:
+    """No error quotes the address, which may be signed."""
+    try:
+        if url[:5].lower() != "data:":
+            return asyncio.run(asyncio.wait_for(_download(URL(url), settings), _FETCH_SECONDS))
+        head, _, data = url.partition(",")
+        if not head.lower().endswith(";base64"):
+            raise ImageError("a data URL must have the form data:image/png;base64,DATA")
+        content = base64.b64decode("".join(data.split()), validate=True)
+    except TimeoutError as error:
+        raise ImageError(f"fetching it took over {_FETCH_SECONDS} seconds") from error
+    except (aiohttp.ClientError, OSError) as error:
+        raise ImageError(f"fetching it failed ({kind_of(error)})") from error
+    except ValueError as error:
+        raise ImageError("its URL, or the base64 in it, is malformed") from error
+    _check_size(len(content), settings)
+    return content
+
+
+def open_image(content: bytes, settings: Settings) -> Image.Image:
+    """Reads only its header."""
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Exception as error:  # damage shows as nearly any kind of exception
+        raise ImageError("it is no PNG, JPEG, WebP or GIF file") from error
+    if image.width * image.height > (limit := settings.max_image_pixels):
+        raise ImageError(
+            f"it has {image.width} by {image.height} pixels, but --max-image-pixels is {limit}"
+        )
+    return image
+
+
+def decode(image: Image.Image) -> Image.Image:
+    """As transformers' `load_image` does."""
+    try:
+        return ImageOps.exif_transpose(image).convert("RGB")
+    except Exception as error:
+        raise ImageError(f"its file is damaged: {error}") from error
+
+
+async def _download(url: URL, settings: Settings) -> bytes:
+    allowed = {host.lower() for host in settings.allowed_media_domains}
+    async with aiohttp.ClientSession() as session:
+        for _ in range(_MAX_REDIRECTS + 1):
+            if url.scheme not in ("http", "https"):
+                raise ImageError("its URL must begin with data:, https: or http:")
+            if url.raw_host not in allowed:
+                raise ImageError(f"host {url.raw_host!r} is not among --allowed-media-domains")
+            async with session.get(url, allow_redirects=False) as reply:
+                if reply.status // 100 == 3 and "Location" in reply.headers:
+                    url = url.join(URL(reply.headers["Location"]))
+                    continue
+                if reply.status != 200:
+                    raise ImageError(f"fetching it failed (status {reply.status})")
+                content = bytearray()
+                async for piece in reply.content.iter_any():
+                    content += piece
+                    _check_size(len(content), settings)
+                return bytes(content)
+    raise ImageError(f"it is redirected more than {_MAX_REDIRECTS} times")
+
+
+def _check_size(size: int, settings: Settings) -> None:
+    if size > settings.max_image_size:
+        raise ImageError(f"it has more than {settings.max_image_size} bytes (--max-image-size)")

@@ -1,0 +1,123 @@
+"""Encodes images one at a time, on a thread of their own, so that no step waits for one."""
+
+import hashlib
+import os
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+
+import torch
+from loguru import logger
+from PIL.Image import Image
+
+from lorabay.adapters.packed import unpack
+from lorabay.adapters.store import Store
+from lorabay.errors import ImageError, kind_of
+from lorabay.memory import CPU, trim_heap
+from lorabay.models.generic.tower import Tower
+from lorabay.models.sites import Sites
+from lorabay.ops import Backend
+from lorabay.proto import shard_pb2 as pb
+from lorabay.shard import device, image_files
+from lorabay.shard.settings import Settings
+
+# Each turn of a chat sends all its images again.
+CACHE_BYTES = 128 << 20
+_NICENESS = 5  # where both want a core, steps get three quarters of it
+
+_Key = tuple[str, str, str]  # the scope, the image's digest, and that of an adapter of the tower
+
+
+class ImageEncoder:
+    def __init__(
+        self, tower: Tower, sites: Sites, store: Store, backend: Backend, settings: Settings
+    ) -> None:
+        self._tower, self._sites, self._store = tower, sites, store
+        self._format, self._settings = backend.format, settings
+        self._cache: dict[_Key, pb.EncodedImage] = {}  # least recently used first
+        self._lock, self._thread = threading.Lock(), ThreadPoolExecutor(1)
+        usual = torch.get_num_threads()
+        self._thread.submit(self._prepare_thread, backend.threads).result()
+        torch.set_num_threads(usual)  # for the threads that start later
+
+    def encode(self, request: pb.ImageRequest, is_wanted: Callable[[], bool]) -> pb.ImageReply:
+        try:
+            content = image_files.fetch(request.url, self._settings)
+            image = image_files.open_image(content, self._settings)
+            key = request.scope, hashlib.sha256(content).hexdigest(), self._tower_digest(request)
+            encoded = (
+                self._cached(key)
+                or self._thread.submit(self._encode, request, image, key, is_wanted).result()
+            )
+            _check_length(encoded.token_count, request)
+        except ImageError as error:
+            return pb.ImageReply(invalid=str(error))
+        except Exception as error:  # such as a lack of memory, which must harm no other request
+            logger.exception("Encoding an image failed")
+            return pb.ImageReply(unavailable=f"encoding it failed ({kind_of(error)})")
+        return pb.ImageReply(encoded=encoded)
+
+    def _prepare_thread(self, threads: int) -> None:
+        device.enter(where := self._format.device)
+        with suppress(OSError):
+            own = threading.get_native_id()
+            os.setpriority(os.PRIO_PROCESS, own, os.getpriority(os.PRIO_PROCESS, own) + _NICENESS)
+        if where != CPU:
+            torch.cuda.set_stream(torch.cuda.Stream())
+        torch.get_num_threads()  # a thread's first call would undo the next
+        torch.set_num_threads(threads)
+
+    def _tower_digest(self, request: pb.ImageRequest) -> str:
+        """Adapters that leave the tower alone share the base model's features."""
+        if not request.HasField("adapter"):
+            return ""
+        layout = self._store.layout(request.adapter)
+        return layout.digest if layout.reach.sites >> self._tower.sites[0].index else ""
+
+    def _encode(
+        self, request: pb.ImageRequest, image: Image, key: _Key, is_wanted: Callable[[], bool]
+    ) -> pb.EncodedImage:
+        if not is_wanted():
+            raise ImageError("its request has ended")
+        if encoded := self._cached(key):  # by a request that came together with this one
+            return encoded
+        processed = self._tower.process(image_files.decode(image))
+        _check_length(processed.token_count, request)
+        _, digest, is_adapted = key
+        own = pb.Image(digest=digest, width=processed.width)
+        encoded = pb.EncodedImage(text=processed.text, token_count=processed.token_count, image=own)
+        if request.skips_features:
+            return encoded
+        patches = (
+            unpack(*self._store.read(request.adapter), self._sites, self._format).patches
+            if is_adapted
+            else {}
+        )
+        if not (features := self._tower.encode(processed, patches)).isfinite().all():
+            raise ImageError("its features are not finite; are the adapter's weights too large?")
+        encoded.image.features = features.numpy().tobytes()
+        self._keep(key, encoded)
+        trim_heap()
+        return encoded
+
+    def _cached(self, key: _Key) -> pb.EncodedImage | None:
+        with self._lock:
+            if encoded := self._cache.pop(key, None):
+                self._cache[key] = encoded
+            return encoded
+
+    def _keep(self, key: _Key, encoded: pb.EncodedImage) -> None:
+        with self._lock:
+            self._cache[key] = encoded
+            width = self._tower.levels * self._sites.tokens.shape[1] * torch.float32.itemsize
+            tokens = sum(each.token_count for each in self._cache.values())
+            while tokens * width > CACHE_BYTES:
+                tokens -= self._cache.pop(next(iter(self._cache))).token_count
+
+
+def _check_length(count: int, request: pb.ImageRequest) -> None:
+    if count > request.max_tokens:
+        raise ImageError(
+            f"it takes {count} tokens, and the model's context leaves {request.max_tokens}"
+        )

@@ -1,0 +1,48 @@
+"""What a base model or an adapter can be asked for besides text: embeddings, classes and scores."""
+
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
+
+from lorabay.proto.shard_pb2 import Classifier, Tasks, TextSettings
+
+Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True)
+class Task:
+    """How hidden states become an answer: by each of these in turn."""
+
+    info: Tasks = field(default_factory=Tasks)  # what the router must know
+    modes: tuple[Mode, ...] = ()  # side by side. Without any, each token has its own answer
+    uses_pooler: bool = False  # `Sites.pooler`, and then tanh
+    uses_score: bool = False  # `Sites.score`
+    ends_with_tanh: bool = False
+    # In place of all that: the first's logit after the last token, less the second's if any.
+    verdict_tokens: tuple[int, ...] = ()
+
+    @staticmethod
+    def classifying(classifier: Classifier, is_encoder: bool, text: TextSettings | None) -> "Task":
+        """As transformers' classes for sequences and for tokens do."""
+        info = Tasks(classifier=classifier, text=text)
+        if classifier.is_per_token:
+            return Task(info, uses_score=True)
+        return Task(info, ("cls" if is_encoder else "lasttoken",), is_encoder, uses_score=True)
+
+    def telling(self, **fields: Any) -> "Task":
+        """With these fields of `info` replaced."""
+        return replace(self, info=Tasks(**{f.name: v for f, v in self.info.ListFields()} | fields))
+
+    def refusing(self, reason: str) -> "Task":
+        """It pools nothing."""
+        info = Tasks(pooling_refusal=reason, generates=self.info.generates)
+        return Task(info).with_images_of(self)
+
+    def with_images_of(self, other: "Task") -> "Task":
+        refusal = other.info.image_refusal
+        return self.telling(image_refusal=refusal) if refusal else self
+
+    def identity(self) -> bytes:
+        return (
+            self.info.SerializeToString(deterministic=True)
+            + repr(replace(self, info=Tasks())).encode()
+        )

@@ -1,0 +1,44 @@
+"""The JSON files that describe a task. Any of them may be absent."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+from lorabay.errors import TaskError
+from lorabay.files import read_json
+
+
+class Fields:
+    def __init__(self, name: str, values: dict[str, Any]) -> None:
+        self.name, self.values = name, values
+
+    @staticmethod
+    def read(folder: Path, name: str) -> "Fields":
+        path = folder / name
+        return Fields(name, read_json(path, TaskError) if path.is_file() else {})
+
+    def get(self, key: str, kind: Any, default: Any = None) -> Any:
+        if (value := self.values.get(key)) is None:
+            return default
+        if not isinstance(value, kind):
+            raise self.refusal(key)
+        return value
+
+    def number(self, key: str, least: int = 0) -> int | None:
+        if (value := self.get(key, int)) is not None and not least <= value < 2**31:
+            raise self.refusal(key)
+        return None if value is None else int(value)
+
+    def text(self, key: str) -> str | None:
+        value: str | None = self.get(key, str)
+        if (
+            value and value.encode(errors="replace").decode() != value
+        ):  # protobuf takes no surrogate
+            raise self.refusal(key)
+        return value
+
+    def within(self, key: str) -> "Fields":
+        return Fields(self.name, self.get(key, dict, {}))
+
+    def refusal(self, key: str) -> TaskError:
+        return TaskError(f"{key} in {self.name} cannot be {json.dumps(self.values.get(key))[:80]}")
