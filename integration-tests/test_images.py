@@ -149,6 +149,7 @@ def test_a_bad_image_is_refused_by_its_cause_and_harms_no_stream(server, site):
         "--max-images is 2": [good] * 3,
         "--allowed-media-domains": [f"http://localhost:{port}/unlisted"],
         "'localhost' is not": [f"http://127.0.0.1:{port}/away"],
+        "cannot spell that token": [good, "<image>"],
         "status 404": [f"http://127.0.0.1:{port}/no"],
         "must begin with": ["file:///picture.png"],
     }
@@ -161,6 +162,5 @@ def test_a_bad_image_is_refused_by_its_cause_and_harms_no_stream(server, site):
     assert "/unlisted" not in asked
     fetched, sent = (ask(server, chat(each)) for each in (f"http://127.0.0.1:{port}/moved", good))
     assert fetched.choices[0].token_ids == sent.choices[0].token_ids
-    # A text that spells an image's tokens stays text.
-    spelt = ask(server, chat(good, "<boi><image>"))
-    assert spelt.usage.prompt_tokens > sent.usage.prompt_tokens + 6
+    # A text that spells the placeholder stays text.
+    assert ask(server, chat(good, "<boi>")).usage.prompt_tokens > sent.usage.prompt_tokens + 3

@@ -177,6 +177,15 @@ def test_a_record_without_a_hash_gets_that_of_its_first_read(replicas, adapter):
     assert second.try_generate(PROMPT, "early").status_code == 424
 
 
+def test_a_hash_from_before_config_json_was_read_still_holds(replicas, adapter):
+    (first, _, file_of), folder = replicas, adapter()
+    (folder / "config.json").write_text("{}")
+    listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=folder)
+    record = {"format_version": 1, "name": "older", "path": str(folder), "version": 1}
+    file_of("older").write_text(json.dumps(record | {"sha256": sha256(listing).hexdigest()}))
+    assert_serves(first, "older", folder)
+
+
 def test_a_load_or_an_unload_mends_a_damaged_record(replicas, adapter):
     (first, second, file_of), folder = replicas, adapter()
     file_of("damaged").write_text("")

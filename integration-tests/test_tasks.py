@@ -6,6 +6,7 @@ from functools import partial
 import pytest
 import torch
 from sentence_transformers import CrossEncoder
+from sentence_transformers.cross_encoder.modules import LogitScore, Transformer
 from transformers import (
     AutoModel,
     AutoModelForSequenceClassification,
@@ -82,8 +83,8 @@ def test_a_verdict_is_read_before_padding(server, llama, tmp_path):
 
 
 def test_a_reranker_that_answers_yes_or_no(server, llama, tmp_path):
-    reranker, pairs = CrossEncoder(str(llama)), [("a fox", "the lazy dog"), ("a fox", "wizards")]
-    reranker[1].true_token_id, reranker[1].false_token_id = 70, 80
+    chain = [Transformer(str(llama), transformer_task="text-generation"), LogitScore(70, 80)]
+    reranker, pairs = CrossEncoder(modules=chain), [("a fox", "the lazy dog"), ("a fox", "wizards")]
     reranker.tokenizer.pad_token = reranker.tokenizer.eos_token
     reranker.save(str(tmp_path), create_model_card=False)
     adapt(reranker[0].auto_model, tmp_path)

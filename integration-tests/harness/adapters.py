@@ -30,6 +30,8 @@ def make_adapter(
 
 def adapt(base, folder, strength=0.1, **config):
     """As `make_adapter`, for a loaded model of any class. Returns PEFT's model."""
+    if config.get("task_type") == "TOKEN_CLS":  # or `all-linear` would have the head too
+        config["exclude_modules"] = ["score", "classifier"]
     config = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"} | config
     adapted = get_peft_model(base, LoraConfig(**config))
     with torch.no_grad():

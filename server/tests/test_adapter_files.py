@@ -277,3 +277,39 @@ def test_the_cost_is_what_becomes_resident_whatever_the_file_holds(load, clean, 
     assert load(folder, pool=size).size == size
     with pytest.raises(AdapterTooLarge):
         load(folder, pool=size - 1)
+
+
+CHAIN = [
+    {"type": "sentence_transformers.models.Transformer", "path": ""},
+    {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
+]
+
+
+def with_task_files(folder, files, start=""):
+    for name, content in ({"modules.json": CHAIN, "1_Pooling/config.json": {}} | files).items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text(start + json.dumps(content, indent=1), newline="\r\n")
+    return folder
+
+
+def test_files_of_sentence_transformers_as_windows_saves_them(load, clean, folder):
+    flags = {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}
+    layout = load(with_task_files(folder, {"1_Pooling/config.json": flags}, "\ufeff"))
+    assert layout.task.modes == ("cls", "max") and layout.digest != load(clean).digest
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [
+        ({"modules.json": {}}, "list of objects"),
+        ({"modules.json": [*CHAIN, {"type": "my.Router\ud800"}]}, "my.Router"),
+        ({"modules.json": [CHAIN[0], CHAIN[1] | {"path": "../other"}]}, "path"),
+        ({"1_Pooling/config.json": {"pooling_mode": [{}]}}, "pooling_mode"),
+        ({"sentence_bert_config.json": {"max_seq_length": 2**40}}, "max_seq_length"),
+        ({"config_sentence_transformers.json": {"prompts": {"query": "\ud800"}}}, "query"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_an_adapter_whose_pooling_is_unusable_still_generates(load, folder, files, cause):
+    info = load(with_task_files(folder, files)).task.info
+    assert info.generates and cause in info.pooling_refusal

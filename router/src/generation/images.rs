@@ -18,6 +18,17 @@ pub struct Images {
 }
 
 impl Images {
+    /// Before the template, which may fail on images that it does not expect.
+    pub fn check(app: &App, claim: &Claim, count: usize) -> Result<()> {
+        if let Some(reason) = claim.tasks.image_refusal.as_ref().filter(|_| count > 0) {
+            let subject = claim.subject();
+            return Err(Kind::Invalid.error(format!("{subject} takes no images: {reason}")));
+        }
+        let limit = app.config.max_images;
+        require!(count <= limit, "the chat has {count} images, but --max-images is {limit}");
+        Ok(())
+    }
+
     /// Also returns the prompt with each image's tokens for its placeholder. Together they may have
     /// `max_tokens`.
     pub async fn encode(
@@ -27,12 +38,7 @@ impl Images {
         mut max_tokens: usize,
         skips_features: bool,
     ) -> Result<(Self, String)> {
-        if let Some(reason) = &claim.tasks.image_refusal {
-            let subject = claim.subject();
-            return Err(Kind::Invalid.error(format!("{subject} takes no images: {reason}")));
-        }
-        let (count, limit) = (urls.len(), app.config.max_images);
-        require!(count <= limit, "the chat has {count} images, but --max-images is {limit}");
+        let count = urls.len();
         let vision = app.shard.vision.clone().unwrap_or_default();
         let placeholder = &vision.placeholder;
         let written = prompt.matches(placeholder).count();

@@ -65,6 +65,7 @@ impl Prompt {
             Prompt::Text(text) => (Written::Text(text), None),
             Prompt::Tokens(ids) => (Written::Tokens(ids), None),
             Prompt::Chat(chat) => {
+                Images::check(app, claim, chat.images.len())?;
                 let templates = claim.vocabulary.templates.clone();
                 let (text, style) = app.chats.render(chat.clone(), templates).await?;
                 if !chat.has_images {

@@ -1,5 +1,6 @@
 """What an adapter can be asked for: by its config, its head and the other files in its folder."""
 
+from lorabay.adapters.layouts import one_expert
 from lorabay.adapters.saved import Module, Saved
 from lorabay.errors import AdapterError, TaskError, abridge
 from lorabay.files import ADAPTER_CONFIG
@@ -90,9 +91,12 @@ def _check_activated(saved: Saved, modules: dict[str, Module], sites: Sites) -> 
         raise AdapterError("it sets alora_invocation_tokens, which needs task_type CAUSAL_LM")
     if not sites.can_start_midway:
         raise AdapterError("it sets alora_invocation_tokens, and this model has no usable cache")
+    if method := saved.config.subtraction:
+        raise AdapterError(f"it sets alora_invocation_tokens, which cannot go with {method!r}")
     for name, module in modules.items():
         others = module.own_weight, module.bias, module.magnitude, module.tokens, module.layout
-        if module.is_embedding or module.is_parameter or any(each is not None for each in others):
+        is_linear = not (module.is_embedding or module.is_parameter or one_expert(name))
+        if not is_linear or any(each is not None for each in others):
             raise AdapterError(
                 f"it sets alora_invocation_tokens, and so can have nothing but plain LoRA on "
                 f"linear layers, unlike {name}"

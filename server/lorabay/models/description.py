@@ -55,9 +55,9 @@ class Description:
                 raise StartError(
                     f"{name} weights need a native family, and transformers runs this model"
                 )
-            if name := pooling_architecture(fields):
+            if kind := pooling_architecture(fields):
                 raise StartError(
-                    f"architecture {name!r} needs a native family, as it does not generate text"
+                    f"architecture {kind!r} needs a native family, as it does not generate text"
                 )
             from lorabay.models.generic import loading
 

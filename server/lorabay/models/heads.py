@@ -8,6 +8,7 @@ import torch
 from loguru import logger
 
 from lorabay.errors import StartError, TaskError
+from lorabay.files import MODULES
 from lorabay.models.sites import SCORE_NAMES, Site, Sites
 from lorabay.models.weights import Weights
 from lorabay.ops.quantized import dense
@@ -77,7 +78,9 @@ def _embedder(
     task = Task(
         Tasks(generates=generates, embedder=usual), ("mean" if is_encoder else "lasttoken",)
     )
-    return read_chain(folder, hidden_size, generates) or (task, None)
+    if not (chain := read_chain(folder, hidden_size, generates)) and is_encoder:
+        logger.info("The model has no {}, so an embedding is the normalised mean", MODULES)
+    return chain or (task, None)
 
 
 def _read(weights: Weights, name: str, inputs: int) -> Dense | None:

@@ -1,7 +1,7 @@
 """The files that sentence-transformers saves beside a model or an adapter."""
 
 from pathlib import Path
-from typing import NamedTuple, get_args
+from typing import Any, NamedTuple, get_args
 
 from safetensors.torch import load
 from torch import Tensor
@@ -126,7 +126,7 @@ def _modes(pooling: Fields) -> tuple[Mode, ...]:
     flags = zip(_FLAGS, get_args(Mode), strict=True)
     flagged = [mode for flag, mode in flags if pooling.get(f"pooling_mode_{flag}", bool)]
     named = pooling.get("pooling_mode", str | list, flagged or "mean")
-    modes = tuple([named] if isinstance(named, str) else named)
+    modes: tuple[Any, ...] = tuple([named] if isinstance(named, str) else named)
     if not 0 < len(modes) <= len(_FLAGS) or not all(mode in get_args(Mode) for mode in modes):
         raise pooling.refusal("pooling_mode")
     return modes
