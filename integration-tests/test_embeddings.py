@@ -75,6 +75,12 @@ def test_long_texts_are_refused_or_cut_and_dimensions_are_kept(minilm, base):
     reply = embed(model="", input=LONG, extra_body={"truncate_prompt_tokens": -1})
     assert reply.usage.prompt_tokens == 256
     assert_close(vectors(reply), base.encode([LONG]))
+    huge = " ".join(map(str, range(100_000)))
+    with pytest.raises(openai.BadRequestError, match="has over"):
+        embed(model="", input=huge)
+    for side, end in (("right", huge[:2000]), ("left", huge[-2000:])):
+        cut = {"truncate_prompt_tokens": 50, "truncation_side": side}
+        assert_close(*vectors(embed(model="", input=[huge, end], extra_body=cut)))
     short = embed(model="", input=TEXTS[0], dimensions=32, encoding_format="float")
     assert_close(vectors(short), base.encode(TEXTS[:1], truncate_dim=32, normalize_embeddings=True))
     assert_close(lorax.Client(minilm.url).embed(TEXTS[0]).embeddings, base.encode(TEXTS[0]))

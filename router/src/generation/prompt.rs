@@ -6,15 +6,10 @@ use crate::chat::{Conversation, Style};
 use crate::error::{Kind, Result, require};
 use crate::memory::{BYTES_PER_TOKENIZED_BYTE, Reservation};
 use crate::proto::Image;
-use crate::text::{Vocabulary, encode_chat};
+use crate::text::{Vocabulary, encode_chat, growing_parts};
 use crate::{App, off_thread};
 use std::sync::Arc;
 use tracing::{Instrument, info_span};
-
-/// A cut can change this many of the tokens next to it, unless it falls in a longer word.
-const NEAR_A_CUT: usize = 1024;
-/// About twice that of prose, so that a prompt within the limit is seldom read twice.
-const BYTES_PER_TOKEN: usize = 8;
 
 pub enum Prompt {
     Text(String),
@@ -138,12 +133,11 @@ fn tokenize_enough(
     tokenize: impl Fn(&str) -> Result<Vec<u32>>,
 ) -> Result<Vec<u32>> {
     let kept = kept.filter(|kept| *kept <= context.max_input);
-    let enough = kept.unwrap_or(context.max_input).saturating_add(NEAR_A_CUT);
-    let mut bytes = enough.saturating_mul(BYTES_PER_TOKEN);
-    while bytes < text.len() {
+    let (enough, lengths) = growing_parts(text, kept.unwrap_or(context.max_input));
+    for bytes in lengths {
         let ids = tokenize(&text[text.floor_char_boundary(text.len() - bytes)..])?;
         match kept {
-            _ if ids.len() <= enough => bytes *= 2,
+            _ if ids.len() <= enough => {}
             Some(_) => return Ok(ids),
             None => return Err(context.long_prompt(format_args!("over {enough}"))),
         }

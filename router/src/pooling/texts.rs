@@ -2,6 +2,7 @@
 
 use super::{Options, Prepared};
 use crate::error::{Error, Kind, Result, require};
+use crate::text::growing_parts;
 use serde::Deserialize;
 use std::sync::Arc;
 use tokenizers::normalizers::{Lowercase, Sequence};
@@ -40,8 +41,9 @@ pub struct Texts<'a> {
 #[derive(Clone)]
 struct Words {
     kept: Encoding,
-    /// Of all of them.
+    /// Of all that were read.
     count: usize,
+    is_whole: bool,
 }
 
 impl<'a> Texts<'a> {
@@ -74,17 +76,28 @@ impl<'a> Texts<'a> {
         second: Option<&str>,
     ) -> Result<Prepared> {
         let text = [prompt, if self.is_known(first) { "" } else { first }].concat();
-        let words = match self.known.as_ref().filter(|_| self.is_known(first)) {
+        let mut words = match self.known.as_ref().filter(|_| self.is_known(first)) {
             Some((_, words)) => words.clone(),
-            None => self.words(&text)?,
+            None => self.enough_words(&text)?,
         };
+        let mut others = second.map(|text| self.enough_words(text)).transpose()?;
+        // Where both texts are cut to half, the longer one gets the odd token.
+        if let Some((others, second)) = others.as_mut().zip(second)
+            && self.side.is_some()
+            && words.count.min(others.count) > self.limit
+        {
+            *others = self.words(second)?;
+            if !words.is_whole {
+                words = self.words(&[prompt, first].concat())?;
+            }
+        }
         self.known = second.map(|_| (first.clone(), words.clone()));
-        let others = second.map(|text| self.words(text)).transpose()?;
 
         let processor = self.tokenizer.get_post_processor().filter(|_| self.add_special_tokens);
         let special = processor.map_or(0, |own| own.added_tokens(second.is_some()));
         let counts = [words.count, others.as_ref().map_or(0, |others| others.count)];
-        self.check(index, special + counts[0] + counts[1])?;
+        let is_whole = words.is_whole && others.as_ref().is_none_or(|others| others.is_whole);
+        self.check(index, special + counts[0] + counts[1], is_whole)?;
         require!(special < self.limit, "{} tokens leave no room for a text", self.limit);
         let [own, other] = longest_first(counts, self.limit - special);
         let pair = others.map(|others| self.cut(others.kept, other));
@@ -105,7 +118,7 @@ impl<'a> Texts<'a> {
     }
 
     pub fn shorten(&self, index: usize, mut ids: Vec<u32>) -> Result<Prepared> {
-        self.check(index, ids.len())?;
+        self.check(index, ids.len(), true)?;
         match self.side {
             Some(Side::Left) => drop(ids.drain(..ids.len().saturating_sub(self.limit))),
             _ => ids.truncate(self.limit),
@@ -117,11 +130,11 @@ impl<'a> Texts<'a> {
         self.known.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, text))
     }
 
-    fn check(&self, index: usize, count: usize) -> Result<()> {
-        let limit = self.limit;
+    fn check(&self, index: usize, count: usize, is_whole: bool) -> Result<()> {
+        let (limit, over) = (self.limit, if is_whole { "" } else { "over " });
         require!(
             count <= limit || self.side.is_some(),
-            "This model's maximum context length is {limit} tokens. However, input {index} has {count} tokens. `truncate_prompt_tokens`, or LoRAX's `truncate`, has it cut."
+            "This model's maximum context length is {limit} tokens. However, input {index} has {over}{count} tokens. To cut it, set `truncate_prompt_tokens`, or `truncate` on LoRAX's routes."
         );
         Ok(())
     }
@@ -137,6 +150,23 @@ impl<'a> Texts<'a> {
         Ok(tokens.len() - usize::from(last.is_some_and(|token| token.special)))
     }
 
+    fn enough_words(&self, text: &str) -> Result<Words> {
+        let (enough, lengths) = growing_parts(text, self.limit);
+        for bytes in lengths {
+            let part = match self.side {
+                // They count from the text's start.
+                Some(Side::Left) if self.offsets == OffsetType::Char => break,
+                Some(Side::Left) => &text[text.floor_char_boundary(text.len() - bytes)..],
+                _ => &text[..text.floor_char_boundary(bytes)],
+            };
+            let words = self.words(part)?;
+            if words.count > enough {
+                return Ok(Words { is_whole: false, ..words });
+            }
+        }
+        self.words(text)
+    }
+
     fn words(&self, text: &str) -> Result<Words> {
         let tokenizer = self.tokenizer;
         let added = tokenizer.get_added_vocabulary();
@@ -146,7 +176,7 @@ impl<'a> Texts<'a> {
         }
         parts.tokenize(|part| tokenizer.get_model().tokenize(part.get())).map_err(failed)?;
         let all = parts.into_encoding(None, 0, self.offsets).map_err(failed)?;
-        Ok(Words { count: all.len(), kept: self.cut(all, self.limit) })
+        Ok(Words { count: all.len(), kept: self.cut(all, self.limit), is_whole: true })
     }
 
     fn cut(&self, mut tokens: Encoding, kept: usize) -> Encoding {

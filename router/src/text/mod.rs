@@ -3,6 +3,7 @@
 mod controls;
 mod detokenizer;
 mod json;
+mod parts;
 mod screening;
 mod spelling;
 mod stop;
@@ -14,6 +15,7 @@ pub use detokenizer::Detokenizer;
 pub use json::parse_json;
 #[cfg(test)]
 pub(crate) use json::tests::any_json;
+pub use parts::growing_parts;
 pub use spelling::Spelling;
 pub use stop::Stops;
 pub use templates::Templates;
