@@ -1,7 +1,9 @@
 """A tiny model of each native family, with its features switched on, and how they are compared."""
 
 import json
+import os
 
+import pytest
 import torch
 
 from harness.adapters import make_adapter
@@ -11,6 +13,9 @@ from harness.reference import TOLERANCE, driven_difference, load_peft
 from lorabay.parallel import Group
 from lorabay.proto.shard_pb2 import Scoring
 
+ONLY_ON_A_GPU = pytest.mark.skipif(
+    os.environ.get("TRITON_INTERPRET") == "1", reason="it is slow in Triton's interpreter"
+)
 SCORED = Scoring(output=Scoring.RAW, prompt=True)
 WINDOW = {"sliding_window": 5}
 UNTIED = {"tie_word_embeddings": False}

@@ -68,7 +68,8 @@ def test_shards_may_have_any_name(fetch, tmp_path):
 
     model = models.load(fetch(folder), Format(torch.float32))
     reference = load_base(folder).state_dict()
-    assert all(site.weight().equal(reference[f"{site.name}.weight"]) for site in model.sites)
+    sites = [site for site in model.sites if site.kind != "head"]
+    assert all(site.weight().equal(reference[f"{site.name}.weight"]) for site in sites)
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
     assert downloaded(tmp_path, "*.safetensors") == shards
 

@@ -3,8 +3,6 @@
 import numpy as np
 import pytest
 import torch
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer import modules
 from tokenizers import Tokenizer
 from transformers import (
     AutoConfig,
@@ -16,6 +14,7 @@ from transformers import (
 
 from harness.adapters import adapt, edit_tensors
 from harness.driver import Request
+from harness.families import ONLY_ON_A_GPU
 from harness.models import VOCABULARY_SIZE, tiny_config, tiny_tokenizer
 from lorabay.proto.shard_pb2 import Pooling
 
@@ -53,7 +52,12 @@ def assert_close(served, expected):
 
 @pytest.mark.parametrize(
     ("family", "kernels"),
-    [("bert", "rust"), ("roberta", "reference"), ("xlm-roberta", "rust")],
+    [
+        ("bert", "rust"),
+        pytest.param("bert", "triton", marks=ONLY_ON_A_GPU),
+        ("roberta", "reference"),
+        ("xlm-roberta", "rust"),
+    ],
 )
 def test_an_encoder_embeds_and_classifies_in_one_batch(drive, tmp_path, family, kernels):
     is_bert, model = family == "bert", tmp_path / "model"
@@ -99,6 +103,8 @@ def test_a_base_model_may_be_a_classifier(drive, tmp_path, family):
 
 def test_every_mode_of_pooling_spans_a_decoders_chunks(drive, tmp_path):
     """The base model has a Dense module, and an adapter's files replace its chain."""
+    SentenceTransformer = pytest.importorskip("sentence_transformers").SentenceTransformer
+    modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     save(AutoModel, tiny_config(tie_word_embeddings=False), plain := tmp_path / "plain")
     text = "the quick brown fox jumps over the lazy dog, " * 6
     chains = {

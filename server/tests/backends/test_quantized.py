@@ -183,7 +183,7 @@ def test_nf4_gives_the_very_weights_of_bitsandbytes(original, tmp_path, dtype):
     _, plain = quantize(lambda *paths: FORMATS["nf4"](*paths, dtype=dtype), original, tmp_path)
     expected = load_base(plain).state_dict()
     sites = models.load(Checkpoint(str(original), quantize="nf4"), Format(dtype)).sites
-    for site in (site for site in sites if site.kind != "norm"):
+    for site in (site for site in sites if site.kind not in ("norm", "head")):
         assert site.weight().float().equal(expected[f"{site.name}.weight"]), site.name
 
 

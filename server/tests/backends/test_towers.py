@@ -5,7 +5,7 @@ import torch
 
 from harness.adapters import edit_tensors, make_adapter
 from harness.driver import Request
-from harness.families import SCORED
+from harness.families import ONLY_ON_A_GPU, SCORED
 from harness.reference import TOLERANCE, driven_difference, load_peft
 from harness.vision import MODELS, data_url, picture, png, tiny_vision_model, token_types
 from lorabay.adapters.sources import operator_source
@@ -33,7 +33,11 @@ def ask(driver, tokenizer, handle):
 
 @pytest.mark.parametrize(
     ("family", "kernels"),
-    [*((family, "rust") for family in MODELS), ("gemma3", "reference"), ("qwen3_vl", "triton")],
+    [
+        *((family, "rust") for family in MODELS),
+        ("gemma3", "reference"),
+        pytest.param("qwen3_vl", "triton", marks=ONLY_ON_A_GPU),
+    ],
 )
 def test_images_match_peft_with_lora_on_the_tower(drive, tmp_path, family, kernels):
     tokenizer, processor = tiny_vision_model(model := tmp_path / "model", family)

@@ -46,7 +46,7 @@ struct Inputs {
 #[serde(untagged, expecting = "expected a string, a list of token ids, or a list of either")]
 enum Texts {
     Text(String),
-    Texts(Vec<String>),
+    List(Vec<String>),
     Tokens(Vec<u32>),
     TokenLists(Vec<Vec<u32>>),
 }
@@ -123,7 +123,7 @@ impl Inputs {
         Ok(match self.input {
             None => vec![Input::Chat(body.parse::<Chat>()?.conversation(false)?)],
             Some(Texts::Text(own)) => vec![text(own)],
-            Some(Texts::Texts(all)) => all.into_iter().map(text).collect(),
+            Some(Texts::List(all)) => all.into_iter().map(text).collect(),
             Some(Texts::Tokens(ids)) => vec![Input::Tokens(ids)],
             Some(Texts::TokenLists(all)) => all.into_iter().map(Input::Tokens).collect(),
         })
