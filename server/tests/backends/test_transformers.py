@@ -260,7 +260,7 @@ def test_of_a_models_files_only_the_config_and_weights_count(drive, tmp_path, ch
 @pytest.mark.parametrize(
     ("model_type", "fields", "cause"),
     [
-        ("bert", {"is_decoder": False}, "not causal"),
+        ("electra", {"is_decoder": False}, "not causal"),
         ("bart", {"is_encoder_decoder": True}, "an encoder and a decoder"),
         ("phi", {"model_type": "acme"}, "'acme' is not a causal language model"),
         ("phi", {"num_hidden_layers": 5}, "no tensor model.layers.4"),
