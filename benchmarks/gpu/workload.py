@@ -34,7 +34,7 @@ class Workload:
 
     def mixed(self, handles: Handles, rate: float | None = None) -> list[Any]:
         """Always the same lengths. With a `rate`, that many arrive each second, at random."""
-        dice, requests = random.Random(0), []
+        dice, requests = random.Random(0), list[Any]()
         for handle, delay in zip(
             handles, accumulate(dice.expovariate(1) for _ in handles), strict=True
         ):

@@ -44,8 +44,8 @@ class GpuBackend:
         dtype, _, device = self.format
         tables, calls = Tables(max_rows, longest, device), list[Call]()
         forward(Noting(calls.append))
-        for call in calls if self._check else ():
-            self._check.note(call)
+        if self._check:
+            forward(Noting(self._check.note))
 
         def compute(batch: Batch) -> Tensor:
             return Fusing(Step(batch, arena, table, self.samples, dtype)).run(forward)

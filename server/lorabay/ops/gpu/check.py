@@ -4,6 +4,7 @@ Each kind of op that the model has runs once more, with its real weights, on ran
 adapters. The reference runs on the host, and so gets only a sample of each matrix.
 """
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
@@ -226,7 +227,7 @@ class Check:
 
     def _b(self, outputs: int, inputs: int) -> Tensor:
         """A matrix that keeps the size of what it multiplies."""
-        return self._normal(outputs, inputs) * inputs**-0.5
+        return self._normal(outputs, inputs) / math.sqrt(inputs)
 
 
 def _blocks() -> int:

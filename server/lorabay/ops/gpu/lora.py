@@ -93,7 +93,7 @@ class Patching:
         result = self._x.new_empty(self._batch.rows, half)
         constants = activation_constants(function)
         self._expand(cdiv(half, block), result, constants, block)
-        self.out.set_()  # so that a later use fails, and does not miss the adapters
+        self.out.resize_(0)  # so that a later use fails, and does not miss the adapters
         return result
 
     @property
