@@ -33,7 +33,7 @@ def assert_refused(cause, model, *flags, env=None, tmp_path):
         ("--queue-timeout-s 0", "--queue-timeout-s"),
         ("--device-memory lots", "--device-memory"),
         ("--served-model-name one two", "cannot be used with"),
-        ("--device cuda", "sees 0 GPUs"),
+        ("--device cuda", "cannot use a GPU"),
         ("--device cpu --dtype float16", "float16"),
         ("--num-shard 4", "--num-shard 4 does not divide the model's 6 attention heads"),
         ("--merge-adapter-weights", "--merge-adapter-weights is not supported"),

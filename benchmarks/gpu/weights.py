@@ -1,9 +1,11 @@
 """A model and adapters that are made up in memory. A tensor's name decides its values."""
 
+import os
 import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -33,6 +35,7 @@ _GROUP_SIZE = 128
 class RandomCheckpoint(Checkpoint):
     def __init__(self, workload: Workload) -> None:
         self.config, self.commit = Config.of(with_defaults(workload.config)), None
+        self.fields, self.folder = workload.config, Path(os.devnull)
         self._workload, self.tensors = workload, _RandomTensors(workload.device)
         self.quantization = _RandomGptq(workload.device) if workload.is_4_bit else Quantization()
         self.build = FAMILIES[self.config.model_type](self.config)

@@ -55,8 +55,6 @@ def with_vision(
         reason = "--max-images is 0"
     elif not any((checkpoint.folder / name).is_file() for name in IMAGE_CONFIGS):
         reason = f"the model has no {IMAGE_CONFIGS[0]}"
-    elif kind.is_bidirectional and not format.in_panels:
-        reason = "on a GPU, this model's attention within an image is not supported"
     else:
         try:
             return _with_tower(model, kind, checkpoint, weights, format)

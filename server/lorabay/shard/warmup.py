@@ -52,7 +52,7 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
     # The largest graph first, so that the others fit in its memory.
     for shape in sorted(shapes(step_tokens), reverse=True):
         if shape.prompts:
-            run(None, prompts(shape.rows), longest)
+            run(None, prompts(shape.rows), min(shape.rows, longest))
         else:
             run(None, [1] * shape.rows, 1)
     # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.

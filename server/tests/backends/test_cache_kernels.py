@@ -97,6 +97,19 @@ def test_attention_over_a_context_that_threads_share(bench, window):
     )
 
 
+@pytest.mark.parametrize(("is_causal", "window"), [(True, None), (True, 9), (False, None)])
+def test_tokens_that_see_each_other(bench, is_causal, window):
+    """The last run is short enough for a GPU to take its tokens one by one."""
+    heads, runs = Heads(2, 1, 10, 0.3, window, is_causal=is_causal), [(3, 70), (80, 84)]
+
+    def inputs(backend):
+        cache = torch.full((2, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
+        return bench.product(ROWS, 40), heads, Cache(cache)
+
+    steps = [[Span([0] * 86, 0, None, [[1, 0]], bidirectional=runs)]]
+    run_steps(bench, lambda ops, x, *rest: ops.attention(ops.input(x), *rest), inputs, steps)
+
+
 def in_chunks(span, steps):
     """A step has a count for each request."""
     starts = [0] * len(steps[0])

@@ -36,7 +36,7 @@ def ask(driver, tokenizer, handle):
     [
         *((family, "rust") for family in MODELS),
         ("gemma3", "reference"),
-        pytest.param("qwen3_vl", "triton", marks=ONLY_ON_A_GPU),
+        *(pytest.param(name, "triton", marks=ONLY_ON_A_GPU) for name in ("qwen3_vl", "gemma3")),
     ],
 )
 def test_images_match_peft_with_lora_on_the_tower(drive, tmp_path, family, kernels):

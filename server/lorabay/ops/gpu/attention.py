@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lorabay.ops import Cache, Heads
-from lorabay.ops.gpu.batch import BLOCK_SIZE, PROMPT_TILE, Batch
+from lorabay.ops.gpu.batch import BLOCK_SIZE, PROMPT_TILE, SPLITS, Batch
 from lorabay.ops.gpu.kernels import attention
 from lorabay.ops.gpu.kernels.overlap import launch
 
@@ -59,7 +59,8 @@ def attend(batch: Batch, qkv: Tensor, heads: Heads, cache: Cache, dtype: torch.d
         over(batch.prompts, PROMPT_TILE, _PROMPTS, None)
     if len(batch.decodes):
         per_tile = heads.num_heads, heads.head_dim + attention.STATISTICS.value
-        partials = qkv.new_empty(len(batch.decodes), *per_tile, dtype=torch.float32)
+        # The tiles of splits come first, and are fewer than that.
+        partials = qkv.new_empty(2 * SPLITS, *per_tile, dtype=torch.float32)
         over(batch.decodes, 1, _DECODES, partials)
         if len(batch.joins):
             grid = len(batch.joins), heads.num_heads

@@ -1,9 +1,9 @@
 """A step's rows, as the tables that the kernels read."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from itertools import groupby
+from itertools import chain, groupby
 from operator import or_
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ PROMPT_TILE = 64
 SPLITS = 64
 MAX_GROUPS = 3  # of caches: all tokens, a window of them, and a recurrent state
 NOTHING = Reach(0, 0, 0)
+_SHORT = 17  # so many tokens attend like decodes: a last one and its draft
 _QUAD = 4  # int32s in 16 bytes. Triton would compile anew for a table that is less aligned
 _TILE = 2 * _QUAD
 _NO_SEGMENT = [0, 0, -1, 0]
@@ -41,8 +42,26 @@ class Shape(NamedTuple):
     """What a batch is padded to. Any two of one shape are the same views of the buffer."""
 
     rows: int
-    spans: int
-    prompts: int  # the spans of more than one token
+    spans: int  # where each token of a short one counts
+    prompts: int  # those that are not short
+
+    @staticmethod
+    def of(spans: Sequence[Span]) -> "Shape":
+        runs = [run for span in spans for run in _runs(span)]
+        decodes = [len(run.starts) for run in runs if run.is_decoded]
+        rows, prompts = sum(len(span.tokens) for span in spans), len(runs) - len(decodes)
+        return Shape(rows, sum(decodes) + prompts, prompts)
+
+
+class _Run(NamedTuple):
+    """Tokens of a span that attend alike."""
+
+    starts: range  # of its tiles
+    seen: int  # all of them see up to this position, even if it lies ahead
+
+    @property
+    def is_decoded(self) -> bool:
+        return self.starts.step == 1
 
 
 @dataclass(frozen=True)
@@ -60,8 +79,8 @@ class Batch:
     directories: Tensor  # where in `blocks` each row's directory is; -1 for padding
     tiles: Tensor  # of a few segments each: [first row, count, slot, expert]
     spans: Tensor  # [first row, count, first position, directory]
-    # Attention's tiles: as a span, and then [the span's end, split, splits, 0].
-    decodes: Tensor  # one for each split of a span of one token
+    # Attention's tiles: as a span, and then [the span's end, split, splits, `_Run.seen`].
+    decodes: Tensor  # one for each split of each token of a short span
     prompts: Tensor  # the other spans, cut into runs of tokens
     joins: Tensor  # of the decodes with several splits: [row, count, first tile, 0]
     # Each span's directory, then its tables. For each cache group, a directory has how far from it
@@ -87,18 +106,18 @@ class Tables:
     def fill(self, spans: Sequence[Span], shape: Shape | None = None) -> Batch:
         """One copy, queued behind the steps that read the last batch."""
         tokens, positions, adapter_slots, rotary_rows, directories = (list[int]() for _ in range(5))
-        whole_spans, prompts, blocks = (list[int]() for _ in range(3))
-        single = []
+        whole_spans, blocks = list[int](), list[int]()
+        single, several = list[list[int]](), list[list[int]]()
         for span in spans:
             count, end = len(span.tokens), span.start + len(span.tokens)
             whole_spans += len(tokens), count, span.start, len(blocks)
-            if count == 1:
-                single.append((len(tokens), end, len(blocks)))
-            else:
+            first_row, directory = len(tokens) - span.start, len(blocks)
+            for run in _runs(span):
                 # From the end, so that the tiles with the most to do start first.
-                for done in reversed(range(0, count, PROMPT_TILE)):
-                    tile = len(tokens) + done, min(count - done, PROMPT_TILE), span.start + done
-                    prompts += *tile, len(blocks), end, 0, 1, 0
+                for start in reversed(run.starts):
+                    own = min(run.starts.stop - start, run.starts.step)
+                    tile = [first_row + start, own, start, directory, end, 0, 1, run.seen]
+                    (single if run.is_decoded else several).append(tile)
             tokens += span.tokens
             positions += range(span.start, end)
             adapter_slots += [-1 if span.slot is None else span.slot] * count
@@ -108,7 +127,7 @@ class Tables:
 
         rows = shape.rows if shape else len(tokens)
         segments, _ = size = WIDE_TILE if rows > FEW_ROWS else NARROW_TILE
-        decodes, joins = _splits(single)
+        (decodes, joins), prompts = _splits(single), list(chain(*several))
         by_row = tokens, positions, adapter_slots, rotary_rows, directories
         by_entry = _tiles(adapter_slots, *size), whole_spans, decodes, prompts, joins
         blanks = [_NO_SEGMENT * segments, *([0] * n for n in (_QUAD, _TILE, _TILE, _QUAD))]
@@ -172,15 +191,24 @@ def _tiles(adapter_slots: list[int], segments: int, tile_rows: int) -> list[int]
     return tiles
 
 
-def _splits(decodes: list[tuple[int, int, int]]) -> tuple[list[int], list[int]]:
-    """The tiles and the joins, for each decode's row, end and directory."""
+def _runs(span: Span) -> Iterator[_Run]:
+    start, end = span.start, span.start + len(span.tokens)
+    for first, last in (*span.bidirectional, (end, end)):
+        for stop, seen in ((min(first, end), 0), (min(last, end), min(last, end))):
+            if stop > start:
+                is_short = stop - start <= (_SHORT if start >= BLOCK_SIZE else 1)
+                yield _Run(range(start, stop, 1 if is_short else PROMPT_TILE), seen)
+                start = stop
+
+
+def _splits(decodes: list[list[int]]) -> tuple[list[int], list[int]]:
+    """Cuts tiles of one token into more, and gives their joins. The longest come first."""
     tiles, joins = list[int](), list[int]()
-    length = max(sum(end for _, end, _ in decodes) / SPLITS, BLOCK_SIZE)
-    counts = [max(round(end / length), 1) for _, end, _ in decodes]
-    longest_first = sorted(zip(decodes, counts, strict=True), key=lambda x: -x[0][1] / x[1])
-    for (row, end, directory), count in longest_first:
+    length = max(sum(tile[2] + 1 for tile in decodes) / SPLITS, BLOCK_SIZE)
+    for tile in sorted(decodes, key=lambda tile: -tile[2]):
+        count = max(round((tile[2] + 1) / length), 1)
         if count > 1:
-            joins += row, count, len(tiles) // _TILE, 0
+            joins += tile[0], count, len(tiles) // _TILE, 0
         for split in range(count):
-            tiles += row, 1, end - 1, directory, end, split, count, 0
+            tiles += *tile[:5], split, count, tile[7]
     return tiles, joins

@@ -71,8 +71,7 @@ class Graphs:
         self._out: Tensor | None = None  # of them all, since none is read after the next has run
 
     def run(self, spans: Sequence[Span]) -> Tensor:
-        counts = [len(span.tokens) for span in spans]
-        needed = Shape(sum(counts), len(counts), len(counts) - counts.count(1))
+        needed = Shape.of(spans)
         shape = next((s for s in self._shapes if all(map(int.__ge__, s, needed))), None)
         if not shape:
             return self._compute(self._tables.fill(spans))

@@ -89,7 +89,7 @@ def attend(
     index, key_head = tl.program_id(0) // (PER_TILE * KEYS), tl.program_id(0) // PER_TILE % KEYS
     tile, first_query = tiles + 8 * index, tl.program_id(0) % PER_TILE * BLOCK_QUERIES
     first_row, count, start = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2)
-    directory, context = tl.load(tile + 3), tl.load(tile + 4)
+    directory, seen = tl.load(tile + 3), tl.load(tile + (7 if IS_CAUSAL else 4))
     split, splits = tl.load(tile + 5), tl.load(tile + 6)
     if first_query >= count * GROUP:
         idle()
@@ -100,30 +100,29 @@ def attend(
     places = ((first_row.to(tl.int64) + tokens) * KEYS * GROUP + heads)[:, None] * SIZE + dims
     is_place = is_query[:, None] & (dims < SIZE)
 
-    # The last position that each query sees, and that all of them see.
-    positions, common = tl.full((BLOCK_QUERIES, 1), context - 1, tl.int32), context - 1
-    if IS_CAUSAL:
-        positions, common = (start + tokens)[:, None], start + first_query // GROUP
-        context = start + tl.minimum(count, tl.cdiv(first_query + BLOCK_QUERIES, GROUP))
+    positions, first = (start + tokens)[:, None], start + first_query // GROUP
+    context = tl.maximum(
+        start + tl.minimum(count, tl.cdiv(first_query + BLOCK_QUERIES, GROUP)), seen
+    )
     oldest = 0
     if WINDOW is not None:
-        oldest = tl.maximum(common + 1 - WINDOW, 0) // BLOCK_KEYS
+        oldest = tl.maximum(first + 1 - WINDOW, 0) // BLOCK_KEYS
     runs = tl.cdiv(context, BLOCK_KEYS) - oldest
     begin, end = oldest + runs * split // splits, oldest + runs * (split + 1) // splits
 
     highest = tl.full((BLOCK_QUERIES,), _LOWEST, tl.float32)
     total = tl.zeros((BLOCK_QUERIES,), tl.float32)
     if sinks is not None:  # the first split has seen them already
-        seen = tl.maximum(tl.load(sinks + heads) * _LOG2_E, highest)
-        highest, total = tl.where(split == 0, seen, highest), tl.where(split == 0, 1.0, total)
+        sink = tl.maximum(tl.load(sinks + heads) * _LOG2_E, highest)
+        highest, total = tl.where(split == 0, sink, highest), tl.where(split == 0, 1.0, total)
     state = highest, total, tl.zeros((BLOCK_QUERIES, BLOCK_DIMS), tl.float32)
     own_blocks = block_table(blocks + directory, cache_group)
     wait()
     q = tl.load(queries + places, is_place, 0)
-    given = q, cache + key_head * BLOCK_SIZE * SIZE, own_blocks, scale, positions, context
+    given = q, cache + key_head * BLOCK_SIZE * SIZE, own_blocks, scale, positions, seen, context
     # A prompt's time goes into arithmetic, and most of its keys need no mask.
     if partials is None and WINDOW is None:
-        unmasked = (common + 1) // BLOCK_KEYS
+        unmasked = tl.maximum(first + 1, seen) // BLOCK_KEYS
         state = _visit(
             state, given, begin, unmasked, KEYS, SIZE, None, CAP, False, BLOCK_SIZE, BLOCK_KEYS
         )
@@ -159,7 +158,7 @@ def _visit(
 ):
     """The online softmax over some runs of keys."""
     highest, total, mixed = state
-    q, cache, own_blocks, scale, positions, context = given
+    q, cache, own_blocks, scale, positions, seen, context = given
     offsets, dims = tl.arange(0, BLOCK_KEYS), tl.arange(0, q.shape[1])[None, :]
     for run in range(begin, end):
         first_key = run * BLOCK_KEYS
@@ -173,10 +172,10 @@ def _visit(
         if CAP is not None:
             scores, factor = 2 * tl.sigmoid(scores * (scale * 2 / CAP)) - 1, CAP * _LOG2_E
         if IS_MASKED:
-            age = positions - (first_key + offsets)[None, :]
-            is_seen = age >= 0
+            own = (first_key + offsets)[None, :]
+            is_seen = own <= tl.maximum(positions, seen - 1)
             if WINDOW is not None:
-                is_seen &= age < WINDOW
+                is_seen &= own > positions - WINDOW
             scores = tl.where(is_seen, scores, float("-inf"))
         higher = tl.maximum(highest, tl.max(scores, axis=1) * factor)
         weights, decay = tl.exp2(scores * factor - higher[:, None]), tl.exp2(highest - higher)
