@@ -86,7 +86,7 @@ const VLLM_SHORT: [(&str, &str); 3] = [
 
 const NO_TUNNEL: &str = "run the tunnel beside the server";
 /// LoRAX's.
-const MISSING: [(&str, &str); 10] = [
+const MISSING: [(&str, &str); 9] = [
     (
         "merge-adapter-weights",
         "base weights are never modified; --adapter-id alone gives the same answers",
@@ -97,7 +97,6 @@ const MISSING: [(&str, &str); 10] = [
     ("predibase-api-token", "adapters come from folders, the Hub and S3"),
     ("request-logger-url", "use --json-output or --otlp-endpoint"),
     ("sharded", "give the number of devices as --num-shard"),
-    ("speculative-tokens", "there is no speculative decoding"),
     ("tokenizer-config-path", "give the template as --chat-template"),
     ("weights-cache-override", "give that folder as --model-id"),
 ];

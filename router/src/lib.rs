@@ -14,6 +14,7 @@ mod pooling;
 mod scheduler;
 mod serving;
 mod shard;
+mod speculation;
 mod tenant;
 mod text;
 
@@ -84,6 +85,7 @@ pub struct Config {
     /// For requests without `dimensions`.
     pub embedding_dim: Option<usize>,
     pub max_images: usize,
+    pub speculative_tokens: usize,
 }
 
 impl Config {
@@ -144,6 +146,13 @@ pub async fn serve(
         longest_unit: info.longest_unit as usize,
         steps_in_flight: info.steps_in_flight as usize,
         queues: config.queue_limits,
+        speculation: info
+            .fixed_cost
+            .map(|cost| speculation::Speculation {
+                tokens: config.speculative_tokens,
+                fixed_cost: cost as usize,
+            })
+            .unwrap_or_default(),
     };
     let metrics = Arc::new(metrics::Metrics::new()?);
     let (driver, driving) = driver::Driver::new(limits, shards, restarts, &metrics);

@@ -21,7 +21,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 use values::{
-    SamplingDefaults, Tokens, count, fraction, logprobs_mode, sampling_defaults, seconds, tokens,
+    SamplingDefaults, Tokens, count, fraction, logprobs_mode, sampling_defaults, seconds,
+    speculative_tokens, tokens,
 };
 
 /// Serves a base model, and any LoRA adapter that a request names.
@@ -83,6 +84,9 @@ pub struct Flags {
     /// The `dimensions` of embeddings whose requests name none [default: all]
     #[arg(long, env, value_name = "N")]
     embedding_dim: Option<usize>,
+    /// The most tokens that are guessed ahead for a request in one step. 0 switches that off
+    #[arg(long, env, value_name = "auto|N", default_value = "auto", value_parser = speculative_tokens)]
+    speculative_tokens: usize,
     /// Fetches the model from the Hub, and exits
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     pub download_only: bool,
@@ -263,6 +267,7 @@ impl Flags {
             logprobs_mode: self.logprobs_mode,
             embedding_dim: self.embedding_dim.filter(|count| *count > 0),
             max_images: self.images.max_images.into(),
+            speculative_tokens: self.speculative_tokens,
             hub_token_ttl: self.hub_token_ttl_s,
             adapter_dirs: self.adapter_dir.clone(),
             sampling_defaults: self.generation_config.0.clone(),

@@ -24,6 +24,12 @@ pub fn seconds(text: &str) -> Result<Duration> {
     Ok(Duration::try_from_secs_f64(text.parse()?)?)
 }
 
+pub fn speculative_tokens(text: &str) -> Result<usize> {
+    let count = if text == "auto" { 16 } else { text.parse()? };
+    ensure!(count <= 256, "it must be auto, or from 0 to 256");
+    Ok(count)
+}
+
 pub fn logprobs_mode(text: &str) -> Result<LogprobsMode> {
     Ok(match text {
         "auto" => LogprobsMode::Auto,

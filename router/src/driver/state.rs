@@ -6,6 +6,7 @@ use crate::grammar::Guide;
 use crate::metrics::Loads;
 use crate::scheduler::{Generated, Handle, Limits, Order, Output, Request, RequestId, Scheduler};
 use crate::shard::{Event, Shards};
+use crate::speculation::Draft;
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -20,7 +21,7 @@ const TICK: Duration = Duration::from_millis(250);
 /// Shards that work for this long have started well, even if no request came.
 const SOUND_START: Duration = Duration::from_secs(60);
 
-type Followed = (RequestId, Result<(Guide, Vec<u8>)>);
+type Followed = (RequestId, Result<(Guide, Vec<u8>, Draft)>);
 
 pub struct State {
     pub scheduler: Scheduler,
@@ -155,6 +156,7 @@ impl State {
         for output in outputs {
             match (output, &mut self.shards) {
                 (Output::Reply(id, reply), _) => self.reply(id, reply),
+                (Output::Follow(id, tokens, draft), _) => self.follow(id, tokens, draft),
                 (Output::Download(request), Some(shards)) => {
                     self.loads.downloading(request.handle);
                     shards.download(request);
@@ -171,19 +173,23 @@ impl State {
 
     fn reply(&mut self, id: RequestId, reply: Result<Generated>) {
         self.has_served |= matches!(reply, Ok(Generated { is_last: true, .. }));
-        let Some(listener) = self.listeners.get_mut(&id) else { return };
-        if let Ok(Generated { token, is_last: false, .. }) = &reply
+        if let Some(listener) = self.listeners.get(&id) {
+            _ = listener.sender.send((listener.index, reply));
+        }
+    }
+
+    fn follow(&mut self, id: RequestId, tokens: Vec<u32>, draft: Draft) {
+        if let Some(listener) = self.listeners.get_mut(&id)
             && let Some(guide) = listener.guide.take()
         {
-            let (token, reader) = (token.id, listener.sender.clone());
+            let reader = listener.sender.clone();
             self.masks.spawn(async move {
                 tokio::select! {
-                    followed = guide.follow(token) => (id, followed),
+                    followed = guide.follow(tokens, draft) => (id, followed),
                     () = reader.closed() => (id, Err(Error::stopping())),
                 }
             });
         }
-        _ = listener.sender.send((listener.index, reply));
     }
 
     async fn await_masks(&mut self) {
@@ -197,9 +203,9 @@ impl State {
 
     fn allow(&mut self, (id, outcome): Followed) {
         match outcome {
-            Ok((guide, mask)) => {
+            Ok((guide, mask, draft)) => {
                 self.listeners.entry(id).and_modify(|listener| listener.guide = Some(guide));
-                self.scheduler.allow(id, mask);
+                self.scheduler.allow(id, mask, draft);
             }
             Err(error) => {
                 self.reply(id, Err(error));

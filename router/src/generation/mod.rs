@@ -28,6 +28,7 @@ use crate::scheduler::{Mask, Request};
 use crate::text::Vocabulary;
 use crate::{App, off_thread};
 use constraint::Constraint;
+use prompt::encode_prediction;
 use sequence::Reading;
 use std::collections::HashMap;
 use std::mem::take;
@@ -54,6 +55,8 @@ pub struct Generation {
     pub listed: Listed,
     pub scoring: Scoring,
     pub grammar: Option<Grammar>,
+    /// What the caller expects the output to be like.
+    pub prediction: String,
     /// Only requests with equal salts share cached prefixes.
     pub cache_salt: Option<Arc<str>>,
     /// Otherwise the whole reply is held until its end.
@@ -111,6 +114,8 @@ impl Generation {
         checks::held_reply(&self, &mut limits, app.memory.most() / 2)?;
         let scores = checks::prompt_scores(&self, lengths.sum())?;
 
+        let prediction = take(&mut self.prediction);
+        let prediction = encode_prediction(app, prediction, limits[0], &vocabulary).await?;
         let format = self.format(app, chat.zip(style)).await?;
         require!(
             self.listed.allowed.is_empty() || !format.has_grammar(),
@@ -159,6 +164,7 @@ impl Generation {
                     sampling,
                     scoring: self.scoring,
                     mask: start.as_ref().map_or(Mask::Free, |(_, mask)| Mask::Ready(mask.clone())),
+                    prediction: prediction.clone(),
                     ..of_prompt.clone()
                 };
                 sequences.push((Sequence::new(reading.clone(), prompt.clone(), &request), request));

@@ -11,6 +11,9 @@ use crate::{App, off_thread};
 use std::sync::Arc;
 use tracing::{Instrument, info_span};
 
+const MAX_PREDICTION: usize = 32 << 10;
+const PREDICTED_BYTES_PER_TOKEN: usize = 16;
+
 pub enum Prompt {
     Text(String),
     Tokens(Vec<u32>),
@@ -169,6 +172,28 @@ pub async fn encode_all(
             vocabulary.check("the prompt", &encoded.ids).map(|()| encoded)
         };
         Ok((written.into_iter().map(encode).collect::<Result<_>>()?, style))
+    })
+    .await
+}
+
+/// Only as much of its start as an output of `limit` tokens is likely to reach.
+pub(super) async fn encode_prediction(
+    app: &App,
+    mut text: String,
+    limit: usize,
+    vocabulary: &Vocabulary,
+) -> Result<Arc<[u32]>> {
+    if text.is_empty() {
+        return Ok(Arc::default());
+    }
+    text.truncate(text.floor_char_boundary(PREDICTED_BYTES_PER_TOKEN * limit.min(MAX_PREDICTION)));
+    let memory = app.memory.reserve(text.len() * BYTES_PER_TOKENIZED_BYTE).await;
+    let vocabulary = vocabulary.clone();
+    off_thread(move || {
+        let (_memory, tokens) = (memory, vocabulary.tokenizer.encode_fast(text, false));
+        let failed = |error| Kind::Invalid.error(format!("cannot tokenize `prediction`: {error}"));
+        let ids = tokens.map_err(failed)?.get_ids().to_vec();
+        Ok(ids.into_iter().filter(|id| *id < vocabulary.size).take(MAX_PREDICTION).collect())
     })
     .await
 }

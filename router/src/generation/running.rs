@@ -191,6 +191,9 @@ impl Running {
 
     fn read(&mut self, index: usize, generated: Generated) -> Piece {
         let (sequence, metrics, now) = (&mut self.sequences[index], &self.metrics, Instant::now());
+        let accepted = u64::from(generated.was_drafted);
+        metrics.accepted_draft_tokens.inc_by(accepted);
+        metrics.draft_tokens.inc_by(accepted + generated.rejected as u64);
         let piece = sequence.read(generated);
         metrics.generated_tokens.inc();
         self.account.add_generated();

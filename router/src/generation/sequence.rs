@@ -27,6 +27,7 @@ pub enum Finish {
 
 pub struct Piece {
     pub token: Token,
+    pub was_drafted: bool,
     /// What this token releases of a chat's thought.
     pub reasoning: String,
     /// The answer that it releases, after stop strings and without tool calls.
@@ -66,6 +67,9 @@ pub struct Sequence {
     pub seed: Option<u64>,
     pub cached_tokens: usize,
     pub generated: usize,
+    /// Of the tokens in its drafts.
+    pub accepted: usize,
+    pub rejected: usize,
     pub reader: Reader,
     max_new_tokens: usize,
     prompt_scores: Vec<proto::Token>,
@@ -80,6 +84,8 @@ impl Sequence {
             seed: (request.sampling.temperature != 0.0).then_some(request.sampling.seed),
             cached_tokens: 0,
             generated: 0,
+            accepted: 0,
+            rejected: 0,
             reader: reading.format.reader(),
             max_new_tokens: request.tokens_left,
             prompt_scores: Vec::new(),
@@ -106,8 +112,10 @@ impl Sequence {
     }
 
     pub(super) fn read(&mut self, generated: Generated) -> Piece {
-        let Generated { token: score, is_last, prompt, admission, .. } = generated;
+        let Generated { token: score, is_last, was_drafted, prompt, admission, .. } = generated;
         self.generated += 1;
+        self.accepted += usize::from(was_drafted);
+        self.rejected += generated.rejected;
         if self.generated == 1 {
             (self.cached_tokens, self.prompt_scores) = (admission.cached, prompt);
         }
@@ -131,7 +139,7 @@ impl Sequence {
         if finish.is_some() || self.reader.is_calling() {
             text += &self.stops.flush();
         }
-        Piece { token, reasoning, text, calls, finish }
+        Piece { token, was_drafted, reasoning, text, calls, finish }
     }
 
     /// The text that may go out, and whether a stop string has ended it.

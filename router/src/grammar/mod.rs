@@ -1,6 +1,7 @@
 //! Structured output: which tokens a grammar allows next. llguidance does the parsing.
 
 mod factory;
+mod lookahead;
 mod schema;
 mod trial;
 
@@ -10,15 +11,18 @@ pub use trial::try_grammar;
 
 use crate::error::{Error, Kind, Result, require};
 use crate::off_thread;
+use crate::speculation::Draft;
 use crate::text::Vocabulary;
 use factory::Factories;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
+use llguidance::toktrie::SimpleVob;
 use llguidance::{Matcher, ParserFactory};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Instant;
 use tokio::sync::{Mutex, OwnedSemaphorePermit, Semaphore};
 
 /// For threads that run grammars, as llguidance recurses along references.
@@ -88,13 +92,22 @@ pub struct Guide {
 }
 
 impl Guide {
-    /// Also returns the mask for the token after this one.
-    pub async fn follow(mut self, token: u32) -> Result<(Self, Vec<u8>)> {
+    /// Also returns the mask for the token after these, and the draft as the grammar amends it.
+    pub async fn follow(
+        mut self,
+        tokens: Vec<u32>,
+        draft: Draft,
+    ) -> Result<(Self, Vec<u8>, Draft)> {
         let turns = (take_turn(&self.turn).await?, take_turn(&self.threads).await?);
         off_thread(move || {
-            let _turns = turns;
-            self.matcher.consume_token(token).map_err(unenforceable)?;
-            mask(&mut self.matcher).map(|mask| (self, mask))
+            let (_turns, began) = (turns, Instant::now());
+            for token in tokens {
+                self.matcher.consume_token(token).map_err(unenforceable)?;
+            }
+            let mask = self.matcher.compute_mask_or_eos().map_err(unenforceable)?;
+            let (allowed, deadline) = (bytes(&mask), began + lookahead::PATIENCE);
+            let draft = lookahead::amend(&self.matcher, mask, draft, deadline);
+            Ok((self, allowed, draft))
         })
         .await
     }
@@ -106,13 +119,14 @@ fn start(factory: &ParserFactory, grammar: TopLevelGrammar) -> Result<(Matcher, 
     // A warning means that a part of the schema would be ignored.
     match matcher.get_error().or_else(|| matcher.grammar_warnings().pop()) {
         Some(reason) => Err(unenforceable(reason)),
-        None => mask(&mut matcher).map(|mask| (matcher, mask)),
+        None => {
+            matcher.compute_mask_or_eos().map(|mask| (matcher, bytes(&mask))).map_err(unenforceable)
+        }
     }
 }
 
-fn mask(matcher: &mut Matcher) -> Result<Vec<u8>> {
-    let mask = matcher.compute_mask_or_eos().map_err(unenforceable)?;
-    Ok(mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect())
+fn bytes(mask: &SimpleVob) -> Vec<u8> {
+    mask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
 async fn take_turn(turns: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {

@@ -37,6 +37,8 @@ pub struct Metrics {
     pub prompt_tokens: IntCounter,
     pub cached_tokens: IntCounter,
     pub generated_tokens: IntCounter,
+    pub draft_tokens: IntCounter,
+    pub accepted_draft_tokens: IntCounter,
     pub restarts: IntCounter,
     pub loads: Loads,
     pub usage: usage::Usage,
@@ -79,6 +81,11 @@ impl Metrics {
                 "Prompt tokens from the prefix cache.",
             )?,
             generated_tokens: counter("lorabay_generated_tokens_total", "Output tokens.")?,
+            draft_tokens: counter("lorabay_draft_tokens_total", "Guesses that steps verified.")?,
+            accepted_draft_tokens: counter(
+                "lorabay_accepted_draft_tokens_total",
+                "Those of them that were right.",
+            )?,
             restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
             loads: Loads::new(&registry)?,
             usage: Default::default(),
@@ -94,6 +101,9 @@ pub async fn scrape(app: &App, viewer: Viewer) -> Result<String> {
     let current = Registry::new();
     let text = gateway::report(&current, app, &load).and_then(|()| {
         gauges::report(&current, &load.status, app.config.policy.access.tenants.are_in_use())?;
+        let help = "Memory of the earlier outputs that drafts come from.";
+        let bytes = gauge(&current, "lorabay_draft_history_bytes", help, &[])?;
+        bytes.with_label_values::<&str>(&[]).set(load.history_bytes as f64);
         app.metrics.usage.report(&current, viewer)?;
         TextEncoder.encode_to_string(&[current.gather(), app.metrics.registry.gather()].concat())
     });

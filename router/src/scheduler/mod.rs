@@ -27,6 +27,7 @@ pub use tiers::MAX_ADAPTERS_PER_TIER;
 
 use crate::error::{Kind, Result};
 use crate::proto::{self, r#move::Tier};
+use crate::speculation::{Draft, Drafter, Histories, Scope, Speculation};
 use adapters::Adapters;
 use batch::Batch;
 use queues::Queues;
@@ -51,6 +52,7 @@ pub struct Limits {
     /// How many steps may be unanswered at once.
     pub steps_in_flight: usize,
     pub queues: QueueLimits,
+    pub speculation: Speculation,
 }
 
 pub enum Output {
@@ -62,6 +64,8 @@ pub enum Output {
     Step(proto::Step),
     /// A request ends with an error, or with a token that is its last.
     Reply(RequestId, Result<Generated>),
+    /// A grammar is to take in these tokens, check the draft, and answer with [`Scheduler::allow`].
+    Follow(RequestId, Vec<u32>, Draft),
 }
 
 pub struct Scheduler {
@@ -69,6 +73,7 @@ pub struct Scheduler {
     adapters: Adapters,
     queues: Queues,
     batch: Batch,
+    histories: Histories,
     outputs: Vec<Output>,
     has_shards: bool,
     /// After the disk was full: the disk cache's limit, and until when it holds.
@@ -78,8 +83,17 @@ pub struct Scheduler {
 impl Scheduler {
     pub fn new(limits: Limits) -> Self {
         let (adapters, batch) = (Adapters::new(limits.clone()), Batch::new(limits.clone()));
-        let (queues, outputs) = Default::default();
-        Self { limits, adapters, queues, batch, outputs, has_shards: true, shrunk_disk: None }
+        let (queues, histories, outputs) = Default::default();
+        Self {
+            limits,
+            adapters,
+            queues,
+            batch,
+            histories,
+            outputs,
+            has_shards: true,
+            shrunk_disk: None,
+        }
     }
 
     /// Keeps an adapter in some tier until [`Self::release`], and downloads it if none has it.
@@ -111,6 +125,14 @@ impl Scheduler {
 
     /// The request's adapter must be acquired and downloaded.
     pub fn submit(&mut self, id: RequestId, request: Request, now: Instant) {
+        let drafter = (self.limits.speculation.tokens > 0 && request.tokens_left > 1).then(|| {
+            let history = self.histories.get(Scope {
+                tenant: request.share.tenant,
+                salt: request.cache_salt.clone(),
+                digest: request.adapter.and_then(|own| self.adapters.all[own].digest.clone()),
+            });
+            Drafter::new(history, request.prediction.clone(), request.sampling.temperature > 0.0)
+        });
         self.queues.push(Job {
             id,
             prompt_length: request.tokens.len(),
@@ -118,6 +140,8 @@ impl Scheduler {
             since: now,
             has_run: false,
             suspicion: <_>::default(),
+            drafter,
+            draft: Draft::default(),
         });
     }
 
@@ -152,9 +176,9 @@ impl Scheduler {
     }
 
     /// Gives a request the mask that it awaits.
-    pub fn allow(&mut self, id: RequestId, mask: Vec<u8>) {
+    pub fn allow(&mut self, id: RequestId, mask: Vec<u8>, draft: Draft) {
         if let Some(job) = self.batch.job(id).or_else(|| self.queues.job(id)) {
-            job.request.mask = Mask::Ready(mask);
+            (job.request.mask, job.draft) = (Mask::Ready(mask), draft);
         }
     }
 

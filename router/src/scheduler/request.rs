@@ -3,6 +3,7 @@
 use super::recovery::Suspicion;
 use super::{Handle, RequestId, Share};
 use crate::proto::{Image, Pooling, Sampling, Scoring, Token};
+use crate::speculation::{Draft, Drafter};
 use crate::tenant::TenantId;
 use std::ops::Range;
 use std::sync::Arc;
@@ -24,6 +25,8 @@ pub struct Request {
     pub sampling: Sampling,
     pub scoring: Scoring,
     pub mask: Mask,
+    /// What the caller expects the output to be like.
+    pub prediction: Arc<[u32]>,
     /// In place of its one token.
     pub pooling: Option<Pooling>,
     pub images: Vec<Image>,
@@ -74,11 +77,19 @@ pub(super) struct Job {
     /// It has been admitted before, and so no longer times out in a queue.
     pub has_run: bool,
     pub suspicion: Suspicion,
+    pub drafter: Option<Drafter>,
+    /// For the tokens after the known ones.
+    pub draft: Draft,
 }
 
 impl Job {
     pub fn owner(&self) -> Owner {
         self.request.owner()
+    }
+
+    /// After a fault that a wrong guess may have caused.
+    pub fn stop_drafting(&mut self) {
+        (self.drafter, self.draft) = Default::default();
     }
 }
 
@@ -86,6 +97,10 @@ impl Job {
 pub struct Generated {
     pub token: Token,
     pub is_last: bool,
+    /// A draft had it right, so that it took no step of its own.
+    pub was_drafted: bool,
+    /// The wrong guesses, from its place on.
+    pub rejected: usize,
     /// With the first token, if asked for: the scores of the prompt from its second token on.
     pub prompt: Vec<Token>,
     /// As `RowResult::pooled`. The token then means nothing.

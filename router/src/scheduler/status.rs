@@ -90,6 +90,7 @@ pub struct Load {
     pub running: usize,
     /// The share in use of the fullest group. Blocks that only the prefix cache holds count as free.
     pub cache_usage: f64,
+    pub history_bytes: usize,
 }
 
 impl Scheduler {
@@ -122,6 +123,7 @@ impl Scheduler {
             waiting: before_queues + self.queues.count() + preempted + paused,
             running,
             cache_usage: self.batch.blocks.usage(),
+            history_bytes: self.histories.bytes(),
         }
     }
 

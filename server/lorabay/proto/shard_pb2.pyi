@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision")
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision", "fixed_cost")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -43,6 +43,7 @@ class ShardInfo(_message.Message):
     IS_ENCODER_FIELD_NUMBER: _ClassVar[int]
     LONGEST_UNIT_FIELD_NUMBER: _ClassVar[int]
     VISION_FIELD_NUMBER: _ClassVar[int]
+    FIXED_COST_FIELD_NUMBER: _ClassVar[int]
     device: str
     dtype: str
     model_sha: str
@@ -67,7 +68,8 @@ class ShardInfo(_message.Message):
     is_encoder: bool
     longest_unit: int
     vision: Vision
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ...) -> None: ...
+    fixed_cost: int
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., fixed_cost: _Optional[int] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("placeholder", "token_id", "is_bidirectional")
@@ -461,16 +463,20 @@ class Scoring(_message.Message):
     def __init__(self, output: _Optional[_Union[Scoring.Output, str]] = ..., prompt: bool = ..., alternatives: _Optional[int] = ..., candidates: bool = ...) -> None: ...
 
 class Work(_message.Message):
-    __slots__ = ("id", "count", "new_blocks", "allowed")
+    __slots__ = ("id", "count", "new_blocks", "allowed", "draft", "allowed_after")
     ID_FIELD_NUMBER: _ClassVar[int]
     COUNT_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_AFTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     count: int
     new_blocks: _containers.RepeatedCompositeFieldContainer[BlockIds]
     allowed: bytes
-    def __init__(self, id: _Optional[int] = ..., count: _Optional[int] = ..., new_blocks: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ..., allowed: _Optional[bytes] = ...) -> None: ...
+    draft: _containers.RepeatedScalarFieldContainer[int]
+    allowed_after: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[int] = ..., count: _Optional[int] = ..., new_blocks: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ..., allowed: _Optional[bytes] = ..., draft: _Optional[_Iterable[int]] = ..., allowed_after: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class BlockIds(_message.Message):
     __slots__ = ("ids",)
@@ -485,16 +491,18 @@ class StepResult(_message.Message):
     def __init__(self, rows: _Optional[_Iterable[_Union[RowResult, _Mapping]]] = ...) -> None: ...
 
 class RowResult(_message.Message):
-    __slots__ = ("prompt", "sampled", "error", "pooled")
+    __slots__ = ("prompt", "sampled", "error", "pooled", "accepted")
     PROMPT_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
     POOLED_FIELD_NUMBER: _ClassVar[int]
+    ACCEPTED_FIELD_NUMBER: _ClassVar[int]
     prompt: _containers.RepeatedCompositeFieldContainer[Token]
     sampled: Token
     error: str
     pooled: bytes
-    def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ..., pooled: _Optional[bytes] = ...) -> None: ...
+    accepted: _containers.RepeatedCompositeFieldContainer[Token]
+    def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ..., pooled: _Optional[bytes] = ..., accepted: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
     __slots__ = ("id", "logprob", "alternatives", "rank", "candidates")

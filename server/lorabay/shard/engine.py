@@ -13,6 +13,7 @@ from lorabay.models.protocol import Chunk, Head, Pass, Runner
 from lorabay.models.sites import Sites
 from lorabay.ops.patch import Reach
 from lorabay.proto.shard_pb2 import BlockCopy, NewRow, RowResult, Step, StepResult
+from lorabay.shard import drafts
 from lorabay.shard.pooling import Pooled, Pooler
 from lorabay.shard.rows import Prediction, RequestState
 from lorabay.shard.sampling import NON_FINITE, Passes, Sampler
@@ -47,7 +48,7 @@ class Engine:
             self._rows[new.id] = self._start(new)
         for work in step.work:
             row = self._rows[work.id]
-            row.mask = work.allowed
+            row.mask, row.draft = work.allowed, [*zip(work.draft, work.allowed_after, strict=True)]
             for table, new_blocks in zip(row.blocks, work.new_blocks, strict=False):
                 table += new_blocks.ids
         self._copy(step.restores)
@@ -65,11 +66,17 @@ class Engine:
         # order, so it cannot be that of the slots, which each shard numbers for itself.
         order: dict[int | None, int] = {}
         tasks.sort(key=lambda task: order.setdefault(task[0].slot_at(task[0].computed), len(order)))
-        chunks, predictions, hidden_row = [], [], 0
+        chunks, predictions, verified, hidden_row = [], [], [], 0
         for row, count, row_result in tasks:
             start, end = row.computed, row.computed + count
             own = _predictions(row, start, end, hidden_row, row_result)
-            tokens, wanted = list(row.tokens[start:end]), end + 1 - own[0].position if own else 0
+            if row.draft:
+                verified.append(
+                    (row, row_result, ahead := drafts.predictions(row, hidden_row + count))
+                )
+                own += ahead
+            tokens = [*row.tokens[start:end], *(token for token, _ in row.draft)]
+            wanted = start + len(tokens) + 1 - own[0].position if own else 0
             chunk = Chunk(
                 tokens, start, row.slot_at(start), row.blocks, wanted, row.cache, row.images
             )
@@ -77,7 +84,7 @@ class Engine:
             chunk.pair_start = row.pooled.pair_start if row.pooled else None
             chunks.append(chunk)
             predictions += own
-            row.computed, hidden_row = end, hidden_row + count
+            row.computed, hidden_row = end, hidden_row + len(tokens)
         with self._arena.exclusive():
             output = self._runner.forward(chunks)
             answers = list(self._pool(tasks, chunks, output))
@@ -85,6 +92,8 @@ class Engine:
 
         def finish() -> StepResult:
             finish_sampling()
+            for each in verified:
+                drafts.accept(*each)
             for row_result, answer in answers:
                 if np.isfinite(values := answer.cpu().numpy()).all():
                     row_result.pooled = values.tobytes()
@@ -105,12 +114,12 @@ class Engine:
     ) -> Iterator[tuple[RowResult, Tensor]]:
         """Yields the answers that are complete."""
         first_row = 0
-        for (row, count, result), chunk in zip(tasks, chunks, strict=True):
+        for (row, _, result), chunk in zip(tasks, chunks, strict=True):
             if row.pooled:
                 self._pooler.add(row.pooled, chunk, output, first_row)
                 if row.computed == len(row.tokens):
                     yield result, self._pooler.finish(row.pooled, chunk.slot)
-            first_row += count
+            first_row += len(chunk.tokens)
 
     def _copy(self, copies: Iterable[BlockCopy]) -> None:
         for copy in copies:

@@ -24,6 +24,7 @@ class RequestState:
     rotary_shift: int = 0
     reach: Reach = field(default=Reach())
     mask: bytes = b""  # the tokens that its grammar allows next
+    draft: Sequence[tuple[int, bytes]] = ()  # each guess, and the mask for the token after it
     cache: PrivateCache = field(default_factory=PrivateCache)
     adapter_start: int = 0
     images: Sequence[PlacedImage] = ()

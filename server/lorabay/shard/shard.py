@@ -29,7 +29,7 @@ from lorabay.models.protocol import Runtime
 from lorabay.parallel import Group
 from lorabay.proto import shard_pb2 as pb
 from lorabay.scratch import Scratch
-from lorabay.shard import budget, device, warmup
+from lorabay.shard import budget, device, drafts, warmup
 from lorabay.shard.engine import Engine
 from lorabay.shard.settings import Settings
 
@@ -126,6 +126,7 @@ class Shard:
             from lorabay.shard.images import ImageEncoder  # and so transformers
 
             self.images = ImageEncoder(tower, model.sites, self.store, backend, settings)
+        bits = checkpoint.quantization.bits("", "projection") or 8 * dtype.itemsize
         self.info = pb.ShardInfo(
             device=where.type,
             kernels=backend.name,
@@ -145,6 +146,7 @@ class Shard:
             tasks=model.sites.task.info,
             vision=tower.info if tower else None,
             steps_in_flight=steps_in_flight,
+            fixed_cost=drafts.fixed_cost(model, where, bits),
             block_size=shares.block_size,
             cache_groups=shares.cache_groups,
             short_context=model.short_context,

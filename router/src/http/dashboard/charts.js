@@ -4,6 +4,7 @@ const CHARTS = [
   { key: "tokens", title: "Tokens per second", labels: ["output", "prompt"], format: rounded },
   { key: "firstToken", title: "Time to first token", labels: ["median", "p95"], format: duration },
   { key: "perToken", title: "Time per token", labels: ["median", "p95"], format: duration },
+  { key: "drafts", title: "Draft tokens per second", labels: ["accepted", "all"], format: rounded },
   { key: "requests", title: "Requests", labels: ["running", "waiting"], format: whole },
   { key: "kv", title: "KV cache", labels: ["in use"], format: percent, top: 1 },
 ];

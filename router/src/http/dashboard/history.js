@@ -56,6 +56,7 @@ function recordScrape(text) {
     tokens: [rate("generated"), rate("prompt")],
     firstToken: latency("time_to_first_token"),
     perToken: latency("time_per_token"),
+    drafts: [rate("accepted_draft"), rate("draft")],
     requests: [gauge("num_requests_running"), gauge("num_requests_waiting")],
     kv: [gauge("kv_cache_usage_perc")],
   });

@@ -46,6 +46,7 @@ enum FinishReason {
 struct Details {
     #[serde(flatten)]
     output: OutputDetails,
+    /// The tokens that a draft had right, and that so took no step of their own.
     skipped_tokens: usize,
     /// The candidates that lost.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -102,7 +103,8 @@ impl Shown {
             .collect();
         let Candidate { generated_text, output } = others.remove(0);
         let best_of_sequences = (!others.is_empty()).then_some(others);
-        let details = Details { output, skipped_tokens: 0, best_of_sequences };
+        let skipped_tokens = output.tokens.iter().filter(|token| token.skipped).count();
+        let details = Details { output, skipped_tokens, best_of_sequences };
         GenerateReply {
             generated_text,
             details: self.details.then_some(details),
@@ -137,14 +139,14 @@ impl Shown {
         }
     }
 
-    fn token(&self, Piece { mut token, text, .. }: Piece) -> OutputToken {
+    fn token(&self, Piece { mut token, was_drafted, text, .. }: Piece) -> OutputToken {
         let alternatives = take(&mut token.alternatives).into_iter().map(scored);
         if !token.special {
             token.text = text;
         }
         OutputToken {
             special: token.special,
-            skipped: false,
+            skipped: was_drafted,
             alternative_tokens: self.alternatives.then(|| alternatives.collect()),
             token: scored(token),
         }

@@ -118,6 +118,7 @@ impl GenerateRequest {
             samples,
             seed: parameters.seed,
             listed: Listed::default(),
+            prediction: String::new(),
             max_new_tokens: parameters.max_new_tokens,
             may_shrink: false,
             ending: Ending {

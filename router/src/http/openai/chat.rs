@@ -16,15 +16,8 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-const UNIMPLEMENTED: [&str; 7] = [
-    "audio",
-    "chat_template",
-    "echo",
-    "function_call",
-    "functions",
-    "prediction",
-    "web_search_options",
-];
+const UNIMPLEMENTED: [&str; 6] =
+    ["audio", "chat_template", "echo", "function_call", "functions", "web_search_options"];
 
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}))]
@@ -40,8 +33,38 @@ struct ChatRequest {
     top_logprobs: Option<u32>,
     /// Whether the reply has the model's thought. True by default.
     include_reasoning: Option<bool>,
+    /// What much of the reply is expected to be, which makes it come sooner.
+    prediction: Option<Prediction>,
     #[serde(flatten)]
     shared: Shared,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", rename_all = "lowercase")]
+enum Prediction {
+    Content { content: PredictedContent },
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(untagged, expecting = "`prediction.content` must be a string or a list of text parts")]
+enum PredictedContent {
+    Text(String),
+    Parts(Vec<PredictedPart>),
+}
+
+#[derive(Deserialize, ToSchema)]
+struct PredictedPart {
+    text: String,
+}
+
+impl Prediction {
+    fn text(self) -> String {
+        let Self::Content { content } = self;
+        match content {
+            PredictedContent::Text(text) => text,
+            PredictedContent::Parts(parts) => parts.into_iter().map(|part| part.text).collect(),
+        }
+    }
 }
 
 #[derive(Serialize, ToSchema)]
@@ -118,7 +141,9 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
         (is_scored.then_some(alternatives), request.chat.names_a_function());
     let task =
         Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs, has_only_ids: false };
-    let (generation, envelope) = request.shared.translate(&app, body, task)?;
+    let (mut generation, mut envelope) = request.shared.translate(&app, body, task)?;
+    envelope.has_prediction = request.prediction.is_some();
+    generation.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
     let choices = Answers {
         logprobs,
         names_by_id: envelope.names_by_id,

@@ -66,6 +66,12 @@ struct Usage {
 struct CompletionTokensDetails {
     /// Those of the thought and its tags.
     reasoning_tokens: usize,
+    /// With a `prediction`: the guesses that were right, from whatever source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    accepted_prediction_tokens: Option<usize>,
+    /// And those that were wrong. They do not count as `completion_tokens`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rejected_prediction_tokens: Option<usize>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -101,6 +107,7 @@ pub struct Envelope {
     pub prompt_logprobs: Option<u32>,
     pub token_ids: bool,
     pub names_by_id: bool,
+    pub has_prediction: bool,
 }
 
 struct Writer<C> {
@@ -221,15 +228,18 @@ impl<C: Choices> Writer<C> {
         let completion_tokens =
             if self.choices.shows_output() { running.generated_tokens() } else { 0 };
         let cached_tokens = running.leaders().map(|sequence| sequence.cached_tokens).sum();
-        let reasoning_tokens =
-            running.sequences.iter().map(|sequence| sequence.reader.thought_pieces).sum();
+        let total = |count: fn(&Sequence) -> usize| running.sequences.iter().map(count).sum();
+        let predicted = |count| self.envelope.has_prediction.then(|| total(count));
         Usage {
             prompt_tokens,
             completion_tokens,
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptTokensDetails { cached_tokens },
-            completion_tokens_details: C::IS_CHAT
-                .then_some(CompletionTokensDetails { reasoning_tokens }),
+            completion_tokens_details: C::IS_CHAT.then(|| CompletionTokensDetails {
+                reasoning_tokens: total(|sequence| sequence.reader.thought_pieces),
+                accepted_prediction_tokens: predicted(|sequence| sequence.accepted),
+                rejected_prediction_tokens: predicted(|sequence| sequence.rejected),
+            }),
         }
     }
 }

@@ -163,6 +163,7 @@ impl Shared {
         let names_by_id = options.return_tokens_as_token_ids == Some(true);
         let scores = app.config.logprobs_mode.output(names_by_id || task.has_only_ids);
         let envelope = Envelope {
+            has_prediction: false,
             names_by_id,
             request_id: body.request_id,
             model: selector.choice.id().unwrap_or_else(|| app.config.served_model_name.clone()),
@@ -202,6 +203,7 @@ impl Shared {
             skip_special_tokens: options.skip_special_tokens != Some(false),
             sampling,
             listed,
+            prediction: String::new(),
             scoring: Scoring {
                 output: if task.logprobs.is_some() { scores } else { Output::None }.into(),
                 prompt: options.prompt_logprobs.is_some(),

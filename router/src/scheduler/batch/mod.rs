@@ -1,6 +1,7 @@
 //! The admitted requests, and the next step for them.
 
 mod admission;
+mod drafts;
 mod preemption;
 mod request_state;
 mod sharing;
@@ -124,10 +125,15 @@ impl Batch {
     /// Empties the batch and the prefix cache. The oldest request comes first.
     pub fn interrupt(&mut self) -> Vec<Interrupted> {
         let Self { rows, preempted, .. } = std::mem::replace(self, Self::new(self.limits.clone()));
-        let rows = rows.into_iter().map(|row| Interrupted {
-            was_in_flight: row.is_in_flight(),
-            has_ended: row.has_ended,
-            job: row.job,
+        let rows = rows.into_iter().map(|mut row| {
+            if row.drafted > 0 {
+                row.job.stop_drafting();
+            }
+            Interrupted {
+                was_in_flight: row.is_in_flight(),
+                has_ended: row.has_ended,
+                job: row.job,
+            }
         });
         let waiting = |job| Interrupted { job, was_in_flight: false, has_ended: false };
         rows.chain(preempted.into_iter().map(waiting)).collect()
@@ -136,8 +142,10 @@ impl Batch {
     /// A request on trial has the shard to itself.
     pub fn plan(&mut self, adapters: &Adapters, queues: &mut Queues, now: Instant) -> Option<Step> {
         // A grammar's next mask needs the last token, so its row would miss every other step.
-        let has_grammar = self.rows.iter().any(|row| row.job.request.mask != Mask::Free);
-        if self.steps.len() >= if has_grammar { 1 } else { self.limits.steps_in_flight } {
+        let waits = |row: &RequestState| row.job.request.mask != Mask::Free || row.drafted > 0;
+        let is_serial = self.rows.iter().any(waits) || self.prefers_drafts();
+        let steps_in_flight = if is_serial { 1 } else { self.limits.steps_in_flight };
+        if self.steps.len() >= steps_in_flight {
             return None;
         }
         let mut entrance = Entrance { adapters, queues, now };
@@ -157,6 +165,9 @@ impl Batch {
         if !has_trial {
             // Nothing takes the room that a suspect waits for.
             self.share_step(&mut entrance, suspect.is_none());
+            if steps_in_flight == 1 {
+                self.plan_drafts();
+            }
         } else if let Some(row) = self.rows.iter_mut().find(|row| row.is_on_trial()) {
             row.planned = row.due().min(self.limits.step_tokens);
         }
@@ -193,11 +204,19 @@ impl Batch {
     }
 
     pub fn stepped(&mut self, result: StepResult, queues: &mut Queues, outputs: &mut Vec<Output>) {
+        let (speculation, size) = (self.limits.speculation, self.rows.len());
         let (mut rows, mut results) = (self.rows.iter_mut(), result.rows.into_iter());
         for (id, count) in self.steps.pop_front().unwrap_or_default() {
             let row = rows.find(|row| row.job.id == id).expect("a row in flight keeps its place");
-            let reply = row.answered(count, results.next().unwrap_or_default(), &mut self.blocks);
-            outputs.extend(reply.map(|reply| Output::Reply(id, reply)));
+            let known = row.job.request.tokens.len();
+            let replies = row.answered(count, results.next().unwrap_or_default(), &mut self.blocks);
+            outputs.extend(replies.into_iter().map(|reply| Output::Reply(id, reply)));
+            if !row.has_ended && row.job.request.tokens.len() > known {
+                let Job { request, draft, .. } = row.propose(speculation, size);
+                if request.mask == Mask::Awaited {
+                    outputs.push(Output::Follow(id, request.tokens[known..].into(), take(draft)));
+                }
+            }
         }
         self.release_ended(queues);
         while let Some(index) = self.rows.iter().rposition(RequestState::must_start_again) {

@@ -1,9 +1,10 @@
 //! One admitted request: how far the shard has been told to go, and how far it has answered.
 
-use crate::error::{Kind, Result};
+use crate::error::{Error, Kind, Result};
 use crate::proto::{NewRow, RowResult, Step, Token, Work};
 use crate::scheduler::blocks::{BlockTable, Blocks};
 use crate::scheduler::request::{Admission, Generated, Job, Mask, Owner};
+use crate::speculation::Speculation;
 use std::mem::{replace, take};
 
 pub struct RequestState {
@@ -15,6 +16,8 @@ pub struct RequestState {
     pub is_paused: bool,
     /// Its tokens in the step that is being planned.
     pub planned: usize,
+    /// The guesses that go with them, until that step is answered.
+    pub drafted: usize,
     /// Its share of earlier steps, which it could not use as they ended within a unit.
     saved: usize,
     /// The number of the last step that it was in, or 0 if the shard has not heard of it.
@@ -37,6 +40,7 @@ impl RequestState {
             has_ended: false,
             is_paused: false,
             planned: 0,
+            drafted: 0,
             saved: 0,
             last_step: 0,
             admission,
@@ -94,6 +98,23 @@ impl RequestState {
         (self.planned, self.saved) = (unit.map_or(0, |unit| unit.end - self.sent), 0);
     }
 
+    /// The guesses that could go with its planned tokens.
+    pub fn draft_length(&self) -> usize {
+        let is_decode = self.planned == 1 && self.sent + 1 == self.job.request.tokens.len();
+        if is_decode { self.job.draft.guesses.len() } else { 0 }
+    }
+
+    /// Drafts anew, for a batch of so many rows.
+    pub fn propose(&mut self, speculation: Speculation, rows: usize) -> &mut Job {
+        let Job { request, drafter, draft, .. } = &mut self.job;
+        if let Some(drafter) = drafter {
+            let room = self.limit.saturating_sub(request.tokens.len()).min(request.tokens_left - 1);
+            *draft =
+                drafter.propose(&request.tokens, &request.eos_ids, speculation.draft(room, rows));
+        }
+        &mut self.job
+    }
+
     /// The tokens that it needs blocks for.
     pub fn length(&self) -> usize {
         self.sent + self.wanted()
@@ -135,7 +156,10 @@ impl RequestState {
             _ => Vec::new(),
         };
         let new_blocks = self.table.take_unsent();
-        step.work.push(Work { id, count: count as u32, new_blocks, allowed });
+        let guesses = &self.job.draft.guesses[..self.drafted];
+        let draft = guesses.iter().map(|guess| guess.token).collect();
+        let allowed_after = guesses.iter().map(|guess| guess.allowed.clone()).collect();
+        step.work.push(Work { id, count: count as u32, new_blocks, allowed, draft, allowed_after });
         blocks.order_copies(&mut self.table, self.sent, step);
     }
 
@@ -145,30 +169,51 @@ impl RequestState {
         count: usize,
         result: RowResult,
         blocks: &mut Blocks,
-    ) -> Option<Result<Generated>> {
+    ) -> Vec<Result<Generated>> {
         self.computed += count;
+        let (drafted, accepted) = (take(&mut self.drafted), result.accepted.len());
         if self.has_ended {
-            return None;
+            return Vec::new();
+        }
+        self.prompt_scores.extend(result.prompt);
+        if let Some(reason) = result.error {
+            if drafted == 0 {
+                return self.fail(Kind::AdapterUnusable.error(reason));
+            }
+            // A wrong guess may be to blame, so it starts again without any.
+            self.job.stop_drafting();
+            self.limit = 0;
+            return Vec::new();
         }
         let tokens = &self.job.request.tokens;
-        self.prompt_scores.extend(result.prompt);
-        let reply = match (result.error, result.sampled) {
-            (Some(reason), _) => Err(Kind::AdapterUnusable.error(reason)),
-            (None, sampled) => {
-                blocks.advance(&mut self.table, &tokens[..self.computed]);
-                if self.computed < tokens.len() {
-                    return None;
-                }
-                let missing = || Kind::Internal.error("the shard sampled no token");
-                let token = sampled.or(self.job.request.pooling.map(|_| Token::default()));
-                token.map(|token| self.push(token, result.pooled)).ok_or_else(missing)
-            }
+        blocks.advance(&mut self.table, &tokens[..self.computed]);
+        if self.computed < tokens.len() {
+            return Vec::new();
+        }
+        let Some(last) = result.sampled.or(self.job.request.pooling.map(|_| Token::default()))
+        else {
+            return self.fail(Kind::Internal.error("the shard sampled no token"));
         };
-        self.has_ended = !matches!(reply, Ok(Generated { is_last: false, .. }));
-        Some(reply)
+        let mut replies = Vec::new();
+        for token in result.accepted {
+            replies.push(Ok(Generated { was_drafted: true, ..self.push(token) }));
+            if self.has_ended {
+                return replies;
+            }
+            (self.computed, self.sent) = (self.computed + 1, self.sent + 1);
+            blocks.advance(&mut self.table, &self.job.request.tokens);
+        }
+        let (pooled, rejected) = (result.pooled, drafted.saturating_sub(accepted));
+        replies.push(Ok(Generated { pooled, rejected, ..self.push(last) }));
+        replies
     }
 
-    fn push(&mut self, token: Token, pooled: Vec<u8>) -> Generated {
+    fn fail(&mut self, error: Error) -> Vec<Result<Generated>> {
+        self.has_ended = true;
+        vec![Err(error)]
+    }
+
+    fn push(&mut self, token: Token) -> Generated {
         let request = &mut self.job.request;
         request.tokens.push(token.id);
         request.tokens_left -= 1;
@@ -177,11 +222,15 @@ impl RequestState {
             request.mask = Mask::Awaited;
         }
         self.job.suspicion.token_made();
+        self.job.drafter.iter_mut().for_each(|drafter| drafter.follow(&request.tokens));
+        self.has_ended = request.tokens_left == 0 || request.eos_ids.contains(&token.id);
         Generated {
-            is_last: request.tokens_left == 0 || request.eos_ids.contains(&token.id),
             token,
+            is_last: self.has_ended,
+            was_drafted: false,
+            rejected: 0,
             prompt: take(&mut self.prompt_scores),
-            pooled,
+            pooled: Vec::new(),
             admission: self.admission,
         }
     }

@@ -63,7 +63,7 @@ impl Batch {
         claims
     }
 
-    fn budget(&self) -> usize {
+    pub(super) fn budget(&self) -> usize {
         self.limits.step_tokens - self.rows.iter().map(|row| row.planned).sum::<usize>()
     }
 }

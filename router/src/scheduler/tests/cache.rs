@@ -38,18 +38,18 @@ impl Cache {
         self.write(copy.target as usize, state);
     }
 
-    /// Takes in the entries from `start` on, and returns what the last token makes of all it sees.
-    pub fn compute(&mut self, table: &[u32], entries: &[u64], start: usize) -> u64 {
+    /// Takes in the entries from `start` on, and returns what each token makes of all it sees.
+    /// Of a state only the last is known.
+    pub fn compute(&mut self, table: &[u32], entries: &[u64], start: usize) -> Vec<u64> {
         if self.kind == GroupKind::State {
             let place = *table.last().unwrap() as usize;
             let before = if start == 0 { 0 } else { self.places[place].value };
             let state = model::update(before, &entries[start..]);
             self.write(place, state);
-            return state;
+            return vec![state];
         }
         let size = self.block_size;
         let place = |position: usize| table[position / size] as usize * size + position % size;
-        // The chunk's first token sees further back than its last, which alone is sampled from.
         let first = model::first_seen(self.kind, start);
         let mut seen: Vec<_> = (first..start).map(|position| self.read(place(position))).collect();
         assert!(seen == entries[first..start], "a token sees what is not its request's");
@@ -57,7 +57,8 @@ impl Cache {
             self.write(place(position), *entry);
             seen.push(*entry);
         }
-        model::update(0, &seen[model::first_seen(self.kind, entries.len() - 1) - first..])
+        let part = |at| &seen[model::first_seen(self.kind, at) - first..=at - first];
+        (start..entries.len()).map(|at| model::update(0, part(at))).collect()
     }
 
     fn read(&mut self, place: usize) -> u64 {

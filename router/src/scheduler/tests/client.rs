@@ -32,6 +32,8 @@ pub struct Ask {
     pub units: Vec<Range<usize>>,
     /// The first token that it pools. Its one token then comes as a byte of `pooled`.
     pub pools_from: Option<usize>,
+    /// It predicts its output, but gets the tokens at the bits of this number wrong.
+    pub mispredicts: Option<u64>,
 }
 
 impl Ask {
@@ -51,6 +53,10 @@ pub struct Client {
     pub weights: u64,
     /// The prompt and the output so far.
     pub tokens: Vec<u32>,
+    /// What its grammar has been told of the output.
+    pub followed: Vec<u32>,
+    pub accepted: usize,
+    pub rejected: usize,
     /// The tick at which its first step was sent.
     pub started_at: Option<usize>,
     pub first_token_at: Option<usize>,
@@ -67,8 +73,26 @@ impl Client {
         self.ask.mask_ticks.map(|_| model::mask(self.tokens.len()))
     }
 
-    pub fn request(&self) -> Request {
+    fn next_token(&self, tokens: &[u32], layout: &CacheLayout) -> u32 {
+        let Ask { adapter_start, ref images, mask_ticks, .. } = self.ask;
+        let inputs = model::Inputs { weights: self.weights, adapter_start, images };
+        let mask = mask_ticks.map(|_| model::mask(tokens.len())).unwrap_or_default();
+        model::next_token(layout, inputs, tokens, &mask)
+    }
+
+    pub fn request(&self, layout: &CacheLayout) -> Request {
+        let mut tokens = self.tokens.clone();
+        let prediction = self
+            .ask
+            .mispredicts
+            .into_iter()
+            .flat_map(|bits| (0..self.ask.count).map(move |at| bits >> (at % 64) & 1));
+        let prediction = prediction.map(|error| {
+            tokens.push(self.next_token(&tokens, layout));
+            tokens[tokens.len() - 1] ^ error as u32
+        });
         Request {
+            prediction: prediction.collect(),
             adapter: self.leases.first().copied(),
             share: self.ask.share,
             tokens: self.tokens.clone(),
@@ -90,12 +114,11 @@ impl Client {
 
     /// It must be what the request would get alone and undisturbed.
     pub fn receive(&mut self, generated: &Generated, layout: &CacheLayout) {
-        let (ask, weights) = (&self.ask, self.weights);
+        let ask = &self.ask;
         let token = ask.pools_from.map_or(generated.token.id, |_| generated.pooled[0].into());
-        let inputs =
-            model::Inputs { weights, adapter_start: ask.adapter_start, images: &ask.images };
-        let mask = self.mask().unwrap_or_default();
-        assert_eq!(token, model::next_token(layout, inputs, &self.tokens, &mask));
+        assert_eq!(token, self.next_token(&self.tokens, layout));
+        self.accepted += usize::from(generated.was_drafted);
+        self.rejected += generated.rejected;
         let is_scored = ask.scores_prompt && self.output().is_empty();
         let scored = if is_scored { &ask.prompt[1..] } else { &[] };
         assert!(generated.prompt.iter().map(|score| &score.id).eq(scored));

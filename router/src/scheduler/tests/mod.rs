@@ -3,6 +3,7 @@
 mod cache;
 mod cache_groups;
 mod client;
+mod drafts;
 mod fairness;
 mod faults;
 mod model;

@@ -8,6 +8,7 @@ use crate::error::{Error, Kind};
 use crate::proto::{Image, r#move::Tier};
 use crate::scheduler::blocks::{CacheGroup, GroupKind};
 use crate::scheduler::{CacheLayout, Limits, PauseMode, QueueLimits, Share};
+use crate::speculation::Speculation;
 use crate::tenant::TenantId;
 use fastrand::Rng;
 use std::collections::BTreeMap;
@@ -87,7 +88,7 @@ fn run(count: u64) {
     assert!(totals["requests finished"] > 2 * totals["requests failed for a cause"]);
 }
 
-fn figures(world: &World) -> [(&'static str, usize); 9] {
+fn figures(world: &World) -> [(&'static str, usize); 11] {
     let ends = || world.clients.iter().filter_map(|client| client.end.as_ref());
     [
         ("requests finished", ends().filter(|end| **end == Ok(true)).count()),
@@ -100,6 +101,8 @@ fn figures(world: &World) -> [(&'static str, usize); 9] {
             "requests of tenants",
             world.clients.iter().filter(|one| !one.ask.share.tenant.is_operator()).count(),
         ),
+        ("guesses accepted", world.clients.iter().map(|client| client.accepted).sum()),
+        ("guesses rejected", world.clients.iter().map(|client| client.rejected).sum()),
         ("downloads", world.download_count),
         ("deaths of the shard", world.deaths),
     ]
@@ -112,6 +115,8 @@ struct Schedule {
     shares: Vec<Share>,
     /// For pooling, images and aLoRA, if the schedule has them.
     tasks: Option<Rng>,
+    /// For predictions, if it has drafts.
+    drafts: Option<Rng>,
     has_tight_queues: bool,
     /// One fault excuses many failures, so each schedule has only some kinds.
     may_fail_moves: bool,
@@ -127,6 +132,7 @@ impl Schedule {
         let groups = (!seed.is_multiple_of(4)).then(|| layout(&mut Rng::with_seed(!seed)));
         let schedule = Self::new(seed, groups);
         let schedule = if seed % 7 < 3 { schedule.with_tasks(seed) } else { schedule };
+        let schedule = if seed % 11 > 3 { schedule.with_drafts(seed) } else { schedule };
         if seed.is_multiple_of(3) { schedule } else { schedule.with_tenants(seed) }
     }
 
@@ -149,6 +155,7 @@ impl Schedule {
             world,
             shares: Vec::new(),
             tasks: None,
+            drafts: None,
             has_tight_queues,
             may_fail_moves,
             may_change_files,
@@ -160,15 +167,31 @@ impl Schedule {
 
     /// A model whose tokens see each other has room in its windows for that, and no state.
     fn with_tasks(mut self, seed: u64) -> Self {
-        let (mut limits, sources) = (self.world.limits.clone(), self.world.sources.clone());
+        let mut limits = self.world.limits.clone();
         let CacheLayout { groups, short_context, .. } = &limits.cache;
         if short_context.is_none() && groups.iter().all(|group| group.kind == GroupKind::Full) {
             limits.longest_unit = MAX_PROMPT;
         }
-        let World { step_ticks, restart_ticks, disk_size, .. } = self.world;
+        self.tasks = Some(Rng::with_seed(seed ^ 7));
+        self.with_limits(limits)
+    }
+
+    /// A state cannot be taken back, so a model with one verifies no drafts.
+    fn with_drafts(mut self, seed: u64) -> Self {
+        let (mut limits, mut rng) = (self.world.limits.clone(), Rng::with_seed(seed ^ 11));
+        if limits.cache.groups.iter().all(|group| group.kind != GroupKind::State) {
+            limits.speculation =
+                Speculation { tokens: rng.usize(1..8), fixed_cost: rng.usize(..200) };
+            self.drafts = Some(rng);
+        }
+        self.with_limits(limits)
+    }
+
+    fn with_limits(mut self, limits: Limits) -> Self {
+        let World { step_ticks, restart_ticks, disk_size, sources, .. } = self.world;
         self.world = World::new(limits, sources);
         (self.world.step_ticks, self.world.restart_ticks) = (step_ticks, restart_ticks);
-        (self.world.disk_size, self.tasks) = (disk_size, Some(Rng::with_seed(seed ^ 7)));
+        self.world.disk_size = disk_size;
         self
     }
 
@@ -200,11 +223,15 @@ impl Schedule {
     }
 
     fn act(&mut self) {
-        let Self { rng, world, shares, tasks, .. } = self;
+        let Self { rng, world, shares, tasks, drafts, .. } = self;
         let has_units = world.limits.longest_unit > 0;
-        let mut ask = |rng: &mut Rng, adapter| match tasks {
-            Some(tasks) => with_task(tasks, ask(rng, adapter), has_units),
-            None => ask(rng, adapter),
+        let mut ask = |rng: &mut Rng, adapter| {
+            let mispredicts = drafts.as_mut().map(|own| own.u64(..) & own.u64(..) & own.u64(..));
+            let ask = Ask { mispredicts, ..ask(rng, adapter) };
+            match tasks {
+                Some(tasks) => with_task(tasks, ask, has_units),
+                None => ask,
+            }
         };
         let adapter = rng.usize(..world.sources.len());
         let Source { uploads, tenant, members, .. } = world.sources[adapter];

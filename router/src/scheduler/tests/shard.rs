@@ -101,7 +101,8 @@ impl Shard {
             assert!(self.rows.insert(new.id, row).is_none());
             self.rows_started += 1;
         }
-        let tokens: usize = step.work.iter().map(|work| work.count as usize).sum();
+        let tokens: usize =
+            step.work.iter().map(|work| work.count as usize + work.draft.len()).sum();
         assert!(self.rows.len() <= self.limits.step_tokens);
         assert!(tokens <= self.limits.step_tokens + self.limits.longest_unit);
         self.copy(&step.restores);
@@ -134,7 +135,10 @@ impl Shard {
         assert!(ask.units.iter().all(|unit| !(unit.start + 1..unit.end).contains(&end)));
         let inputs =
             model::Inputs { weights, adapter_start: row.adapter_start, images: &row.images };
-        let entries = model::entries(inputs, row.is_long, &row.tokens[..end]);
+        assert!(work.draft.is_empty() || end == row.tokens.len());
+        assert!(row.is_long || !self.limits.cache.is_long(end + work.draft.len()));
+        let entries =
+            model::entries(inputs, row.is_long, &[&row.tokens[..end], &work.draft].concat());
         let groups = self.caches.iter_mut().zip(&row.tables);
         let seen: Vec<_> =
             groups.map(|(cache, table)| cache.compute(table, &entries, start)).collect();
@@ -146,19 +150,29 @@ impl Shard {
             return Some(result);
         }
         let made = end - ask.prompt.len();
-        assert!(made < ask.count, "a step goes beyond the last token");
+        assert!(made + work.draft.len() < ask.count, "a step goes beyond the last token");
+        // A guess that is not finite spoils all of its row's work.
+        let reach = made..=made + work.draft.len();
         match ask.trap {
-            Some(Trap::Kills(at)) if at == made => return None,
-            Some(Trap::Fails(at)) if at == made => {
+            Some(Trap::Kills(at)) if reach.contains(&at) => return None,
+            Some(Trap::Fails(at)) if reach.contains(&at) => {
                 (row.has_failed, result.error) = (true, Some("not finite".into()));
+                return Some(result);
             }
-            _ if row.pools => {
-                result.pooled.push(model::sample(seen.into_iter(), &work.allowed) as u8)
-            }
-            _ => {
-                let id = model::sample(seen.into_iter(), &work.allowed);
-                row.tokens.push(id);
+            _ => {}
+        }
+        for (index, mask) in [&work.allowed].into_iter().chain(&work.allowed_after).enumerate() {
+            let own = seen.iter().map(|group| group[group.len() - 1 - work.draft.len() + index]);
+            let id = model::sample(own, mask);
+            row.tokens.push(id);
+            if work.draft.get(index) == Some(&id) {
+                result.accepted.push(token(id));
+                row.computed += 1;
+            } else if row.pools {
+                result.pooled.push(id as u8);
+            } else {
                 result.sampled = Some(token(id));
+                break;
             }
         }
         Some(result)

@@ -10,6 +10,7 @@ use crate::scheduler::{
     AdapterInfo, AdapterState, Generated, Handle, Lane, Limits, Order, Output, PauseMode,
     QueueLimits, Scheduler, Status,
 };
+use crate::speculation::Draft;
 use crate::tenant::{TenantId, Viewer};
 use crate::text::Vocabulary;
 use std::collections::{HashSet, VecDeque};
@@ -36,6 +37,7 @@ pub fn roomy() -> Limits {
             max_queued_per_adapter: usize::MAX,
             queue_timeout: Duration::MAX,
         },
+        speculation: Default::default(),
     }
 }
 
@@ -94,8 +96,8 @@ pub struct World {
     /// Clients that are not yet submitted, and whether each still waits for a merge's members.
     acquiring: Vec<(usize, bool)>,
     downloads: Vec<Download>,
-    /// The tick at which each is ready, and its client.
-    masks: Vec<(usize, usize)>,
+    /// The tick at which each is ready, its client and its draft.
+    masks: Vec<(usize, usize, Draft)>,
     moves: VecDeque<Move>,
     /// Since the last plan.
     has_news: bool,
@@ -222,8 +224,8 @@ impl World {
             (self.shard, self.has_news) = (Shard::new(&self.limits), true);
             self.scheduler.restarted(self.limits.clone());
         }
-        for (_, client) in self.masks.extract_if(.., |(end, _)| *end <= tick).collect::<Vec<_>>() {
-            self.allow(client);
+        for (_, client, draft) in Vec::from_iter(self.masks.extract_if(.., |mask| mask.0 <= tick)) {
+            self.allow(client, draft);
         }
         for done in self.downloads.extract_if(.., |one| one.end <= tick).collect::<Vec<_>>() {
             if self.sources[done.adapter].is_deadly {
@@ -380,7 +382,7 @@ impl World {
                     assert!(version.is_none_or(|own| {
                         own.parse().ok().is_none_or(|own: u64| own == client.upload)
                     }));
-                    let request = client.request();
+                    let request = client.request(&self.limits.cache);
                     match self.scheduler.check_queue(request.owner()) {
                         Ok(()) => self.scheduler.submit(id as u64, request, now),
                         Err(error) => self.end(id, Err(error)),
@@ -400,8 +402,22 @@ impl World {
         self.acquiring.push((id, false));
     }
 
-    fn allow(&mut self, id: usize) {
-        self.scheduler.allow(id as u64, self.clients[id].mask().unwrap());
+    fn follow(&mut self, id: usize, tokens: &[u32], draft: Draft) {
+        let client = &mut self.clients[id];
+        client.followed.extend(tokens);
+        assert_eq!(client.followed, client.output());
+        match client.ask.mask_ticks.expect("only a grammar follows") {
+            0 => self.allow(id, draft),
+            ticks => self.masks.push((self.tick + ticks, id, draft)),
+        }
+    }
+
+    fn allow(&mut self, id: usize, mut draft: Draft) {
+        let client = &self.clients[id];
+        for (position, guess) in (client.tokens.len() + 1..).zip(&mut draft.guesses) {
+            guess.allowed = model::mask(position);
+        }
+        self.scheduler.allow(id as u64, client.mask().unwrap(), draft);
         self.has_news = true;
     }
 
@@ -428,6 +444,7 @@ impl World {
                 Output::Move { order, .. } => self.moves.push_back(order),
                 Output::Step(step) => self.send_step(step),
                 Output::Reply(id, reply) => self.receive(id as usize, reply),
+                Output::Follow(id, tokens, draft) => self.follow(id as usize, &tokens, draft),
             }
         }
     }
@@ -440,7 +457,8 @@ impl World {
             client.started_at.get_or_insert(self.tick);
         }
         let mut in_flight = self.steps.iter().flat_map(|earlier| &earlier.work);
-        assert!(in_flight.all(|work| self.clients[work.id as usize].ask.mask_ticks.is_none()));
+        let is_free = |id| self.clients[id as usize].ask.mask_ticks.is_none();
+        assert!(in_flight.all(|work| is_free(work.id) && work.draft.is_empty()));
         self.steps.push_back(step);
     }
 
@@ -455,11 +473,8 @@ impl World {
         assert!(!pausers.iter().any(|by| self.paused.contains(by)), "a token during a pause");
         client.receive(&generated, &self.limits.cache);
         client.first_token_at.get_or_insert(self.tick);
-        match client.ask.mask_ticks {
-            _ if generated.is_last => self.end(id, Ok(true)),
-            Some(0) => self.allow(id),
-            Some(ticks) => self.masks.push((self.tick + ticks, id)),
-            None => {}
+        if generated.is_last {
+            self.end(id, Ok(true));
         }
     }
 
