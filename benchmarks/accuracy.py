@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from benchmarks.llama_cpp import llama_cpp
-from benchmarks.shared import MB, PEER_WEIGHTS, RANKS, Setup, make_adapters
+from benchmarks.shared import MB, PEER_WEIGHTS, RANKS, Setup, make_adapters, serve
 from harness.reference import load_peft, logprobs, scored
-from harness.server import Server, concurrently
+from harness.server import concurrently
 
 TEXT = "A lighthouse keeper kept a diary of every ship that passed. On the last page she wrote:"
 
@@ -17,7 +17,7 @@ TEXT = "A lighthouse keeper kept a diary of every ship that passed. On the last 
 def run(setup: Setup) -> None:
     model, adapters = setup.model, make_adapters(setup.model, setup.folder, len(RANKS))
     options = {"max_new_tokens": 100, "decoder_input_details": True, "do_sample": True, "seed": 0}
-    with Server(model, "--adapter-dir", setup.folder) as server:
+    with serve(model, "--adapter-dir", setup.folder) as server:
         replies = concurrently(lambda adapter: server.generate(TEXT, adapter, **options), adapters)
     texts = {adapter: scored(reply)[0] for adapter, reply in zip(adapters, replies, strict=True)}
     exact = torch.cat([logprobs(load_peft(model, each), ids) for each, ids in texts.items()])
@@ -31,7 +31,7 @@ def run(setup: Setup) -> None:
     report("PEFT, bfloat16", map(logprobs, halves, texts.values()))
     for scheme in (None, *PEER_WEIGHTS, "nf4"):
         flags = ("--quantize", scheme) if scheme else ()
-        with Server(model, "--adapter-dir", setup.folder, *flags) as server:
+        with serve(model, "--adapter-dir", setup.folder, *flags) as server:
             info, found = (
                 server.http.get("/info").json(),
                 (_score(server, *e) for e in texts.items()),

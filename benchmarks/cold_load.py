@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 
-from benchmarks.shared import MB, WEIGHTS, Setup
+from benchmarks.shared import MB, WEIGHTS, Setup, serve
 from harness.adapters import edit_tensors, make_adapter
-from harness.server import Server
 
 
 def run(setup: Setup) -> None:
@@ -23,7 +22,7 @@ def run(setup: Setup) -> None:
         adapter = make_adapter(model, folder / str(rank), r=rank, strength=0.002)
         with edit_tensors(adapter) as tensors:
             tensors.update({key: tensor.to(dtype) for key, tensor in tensors.items()})
-        with Server(model, "--adapter-dir", folder) as server:
+        with serve(model, "--adapter-dir", folder) as server:
             _request_seconds(server, None)
             extras, gaps = [], []
             for index in range(rounds):

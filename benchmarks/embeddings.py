@@ -12,10 +12,9 @@ from statistics import median
 from sentence_transformers import SentenceTransformer
 from transformers import AutoModel
 
-from benchmarks.shared import RANKS, Setup, in_turns, ratio
+from benchmarks.shared import RANKS, Setup, in_turns, ratio, serve
 from harness.adapters import adapt
 from harness.models import MINILM, real_model
-from harness.server import Server
 from lorabay.client.http import connect
 
 ADAPTERS, TEXTS, AT_ONCE = 32, 512, 64
@@ -38,7 +37,7 @@ def run(setup: Setup) -> None:
         embed()
         return TEXTS / (time.perf_counter() - start)
 
-    with Server(model, "--adapter-dir", setup.folder) as server:
+    with serve(model, "--adapter-dir", setup.folder) as server:
         contenders: dict[str, Callable[[], object]] = {
             PEER: lambda: peer.encode(texts),
             f"{ADAPTERS} adapters": lambda: asyncio.run(_embed(server.url, texts, folders)),

@@ -16,10 +16,10 @@ from benchmarks.shared import (
     make_adapters,
     random_model,
     ratio,
+    serve,
     speed,
     warm,
 )
-from harness.server import Server
 
 ADAPTERS = 16
 # The layers of Granite 3.1 1B-A400M, but 18 of them.
@@ -62,7 +62,7 @@ def _compare(setup: Setup, name: str, config: Any, kinds: dict[str, dict[str, An
         for kind, targets in kinds.items()
     }
     workloads: dict[str, Requests] = {"base": [None] * ADAPTERS, **adapters}
-    with Server(model, "--adapter-dir", folder) as server:
+    with serve(model, "--adapter-dir", folder) as server:
         warm(server, [adapter for some in adapters.values() for adapter in some])
         runs = {kind: partial(speed, server, each, ADAPTERS) for kind, each in workloads.items()}
         speeds = in_turns(setup.rounds, runs)

@@ -13,10 +13,10 @@ from typing import Any
 
 import psutil
 
-from benchmarks.shared import Setup, in_turns, ratio
+from benchmarks.shared import Setup, in_turns, ratio, serve
 from harness.adapters import make_adapter
 from harness.models import tiny_model
-from harness.server import Server, wait_until
+from harness.server import wait_until
 
 COUNTS = (10, 1_000, 10_000, 100_000)
 STEPS = 4000
@@ -33,7 +33,7 @@ def run(setup: Setup) -> None:
             catalog = setup.folder / f"{count}.json"
             catalog.write_text(json.dumps({f"n{index}": str(adapter) for index in range(count)}))
             began = time.perf_counter()
-            servers[count] = running.enter_context(Server(model, "--adapter-catalog", catalog))
+            servers[count] = running.enter_context(serve(model, "--adapter-catalog", catalog))
             starts[count] = time.perf_counter() - began
         runs = {count: partial(_router_microseconds, server) for count, server in servers.items()}
         steps = in_turns(setup.rounds, runs, lambda: None)
@@ -75,7 +75,7 @@ def _listing(model: Path, adapter: Path, registry: Path) -> None:
         record = {"format_version": 1, "name": name, "path": None, "version": 1}
         (registry / f"{sha256(name.encode()).hexdigest()}.json").write_text(json.dumps(record))
     flags = ("--adapter-registry", registry, "--lora-modules", f"a={adapter}")
-    with Server(model, *flags) as server, ThreadPoolExecutor(LISTERS) as pool:
+    with serve(model, *flags) as server, ThreadPoolExecutor(LISTERS) as pool:
         done = threading.Event()
 
         def keep_listing() -> None:

@@ -4,14 +4,13 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from statistics import median
 
-from benchmarks.shared import Setup
+from benchmarks.shared import Setup, serve
 from harness.models import SMOLVLM, real_model
-from harness.server import Server
 from harness.vision import data_url, picture, png
 
 
 def run(setup: Setup) -> None:
-    with Server(real_model(SMOLVLM)) as server, ThreadPoolExecutor(1) as pool:
+    with serve(real_model(SMOLVLM)) as server, ThreadPoolExecutor(1) as pool:
 
         def seconds(seed: int) -> float:
             image = {

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from benchmarks.shared import VOCABULARY, Setup, in_turns, make_adapters, ratio, warm
+from benchmarks.shared import VOCABULARY, Setup, in_turns, make_adapters, ratio, serve, warm
 from harness.adapters import edit_config
-from harness.server import Server, concurrently
+from harness.server import concurrently
 
 JUDGES, CONVERSATION, QUESTION, VERDICT = 8, 2000, 8, 4
 
@@ -19,7 +19,7 @@ def run(setup: Setup) -> None:
     questions = [random.choices(range(VOCABULARY), k=QUESTION) for _ in range(JUDGES)]
     for adapter, question in zip(kinds["aLoRA"], questions, strict=True):
         edit_config(adapter, alora_invocation_tokens=question)
-    with Server(setup.model, "--adapter-dir", setup.folder) as server:
+    with serve(setup.model, "--adapter-dir", setup.folder) as server:
 
         def seconds(judges: list[Path]) -> float:
             conversation, start = (

@@ -5,8 +5,7 @@ import time
 from transformers import LlamaConfig
 
 from benchmarks.checkpoints import large_adapters, large_model
-from benchmarks.shared import MB, Setup, memory, peak_memory, speed
-from harness.server import Server
+from benchmarks.shared import MB, Setup, memory, peak_memory, serve, speed
 
 _SIZES = {"vocab_size": 128256, "intermediate_size": 14336, "max_position_embeddings": 8192}
 CONFIG = LlamaConfig.from_dict(_SIZES, num_key_value_heads=8)
@@ -16,7 +15,7 @@ def run(setup: Setup) -> None:
     folder, model = setup.folder, large_model(CONFIG, setup.model, setup.folder / "model")
     adapters = large_adapters(CONFIG, folder)
     start = time.perf_counter()
-    with Server(model, "--quantize", "int4", "--adapter-dir", folder) as server:
+    with serve(model, "--quantize", "int4", "--adapter-dir", folder) as server:
         seconds, info = time.perf_counter() - start, server.http.get("/info").json()
         print(f"ready after {seconds:.0f} s, with {info['weight_bytes'] / MB:.0f} MB of weights")
         print(f"peak while loading: {peak_memory(server) / MB:.0f} MB")

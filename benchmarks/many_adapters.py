@@ -3,8 +3,7 @@
 import random
 from collections import Counter
 
-from benchmarks.shared import MB, Setup, load, make_adapters, memory
-from harness.server import Server
+from benchmarks.shared import MB, Setup, load, make_adapters, memory, serve
 
 COUNT, STAGE = 2000, 250
 FLAGS = {
@@ -19,7 +18,7 @@ FLAGS = {
 def run(setup: Setup) -> None:
     adapters = make_adapters(setup.model, setup.folder, COUNT)
     flags = [word for flag in FLAGS.items() for word in flag]
-    with Server(setup.model, "--adapter-dir", setup.folder, *flags) as server:
+    with serve(setup.model, "--adapter-dir", setup.folder, *flags) as server:
         print("adapters  requests  tokens/s  memory MB  resident  host  disk")
         requests = 0
         for start in range(0, COUNT, STAGE):

@@ -4,9 +4,8 @@ import random
 import time
 from statistics import median
 
-from benchmarks.shared import VOCABULARY, Setup
+from benchmarks.shared import VOCABULARY, Setup, serve
 from harness.adapters import make_adapter
-from harness.server import Server
 
 PREFIX, SUFFIX = 1000, 16
 
@@ -14,7 +13,7 @@ PREFIX, SUFFIX = 1000, 16
 def run(setup: Setup) -> None:
     model, folder, rounds = setup.model, setup.folder, setup.rounds
     adapter = make_adapter(model, folder / "adapter", r=16, strength=0.02)
-    with Server(model, "--adapter-dir", folder) as server:
+    with serve(model, "--adapter-dir", folder) as server:
 
         def first_token_ms(prefix: list[int]) -> float:
             prompt, start = prefix + _tokens(SUFFIX), time.perf_counter()

@@ -7,10 +7,9 @@ from itertools import pairwise
 from statistics import median
 from typing import Any
 
-from benchmarks.shared import Setup
+from benchmarks.shared import Setup, serve
 from harness.adapters import make_adapter
 from harness.reference import load_peft
-from harness.server import Server
 from lorabay import Client
 
 PUSHES = 5  # in a round
@@ -20,7 +19,7 @@ def run(setup: Setup) -> None:
     folder = make_adapter(setup.model, setup.folder / "adapter", r=16, strength=0.02)
     sources = {"folder": folder, "live model": load_peft(setup.model, folder)}
     print(f"{'':<12}{'beside':<10}median s  longest s  median gap ms  longest gap ms")
-    with Server(setup.model, "--adapter-registry", setup.folder / "registry") as server:
+    with serve(setup.model, "--adapter-registry", setup.folder / "registry") as server:
         for name, source in sources.items():
             push = partial(_seconds_to_first_token, Client(server.url), source)
             push()

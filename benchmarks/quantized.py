@@ -20,10 +20,10 @@ from benchmarks.shared import (
     llama_1b,
     random_model,
     ratio,
+    serve,
     speed,
     warm,
 )
-from harness.server import Server
 
 
 def run(setup: Setup) -> None:
@@ -64,7 +64,7 @@ def _model_and_adapters(setup: Setup) -> tuple[Path, list[Path]]:
 
 
 def _start(running: ExitStack, adapters: Sequence[Path], *arguments: Any) -> Any:
-    server = running.enter_context(Server(*arguments, "--adapter-dir", adapters[0].parent))
+    server = running.enter_context(serve(*arguments, "--adapter-dir", adapters[0].parent))
     warm(server, adapters)
     return server
 

@@ -5,8 +5,17 @@ from pathlib import Path
 from statistics import median
 from typing import Any
 
-from benchmarks.shared import MB, PROMPT, Setup, load, make_adapters, peak_memory, processes, warm
-from harness.server import Server
+from benchmarks.shared import (
+    MB,
+    PROMPT,
+    Setup,
+    load,
+    make_adapters,
+    peak_memory,
+    processes,
+    serve,
+    warm,
+)
 
 OUTPUT = 8
 # The tokens of a prompt, the requests that arrive at once, and the adapters that the server holds.
@@ -22,7 +31,7 @@ def run(setup: Setup) -> None:
     adapters = make_adapters(setup.model, setup.folder, 320)
     print(f"{'':<14}{'seconds':>10}{'peak MB added':>15}")
     for name, (prompt, depth, count) in CASES.items():
-        with Server(setup.model, "--adapter-dir", setup.folder) as server:
+        with serve(setup.model, "--adapter-dir", setup.folder) as server:
             before, seconds, peaks = _reset_peak(server), [], []
             warm(server, adapters[:count])
             # The least recently used come first, so each must be moved if they exceed the pool.

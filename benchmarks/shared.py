@@ -13,6 +13,7 @@ import torch
 from transformers import AutoModelForCausalLM, LlamaConfig
 
 from harness.adapters import edit_config, make_adapter
+from harness.server import Server
 from lorabay.client.load import Report, Workload, measure
 
 RANKS = (8, 16, 8, 32, 16, 8, 16, 64)
@@ -38,6 +39,11 @@ class Setup:
     llama_server: Path | None
     with_peft: bool
     plot: Path | None
+
+
+def serve(model: Path, *flags: object, **options: Any) -> Any:
+    """Without drafts, since greedy output from random prompts repeats itself."""
+    return Server(model, "--speculative-tokens", 0, *flags, **options)
 
 
 def llama_1b(vocab_size: int = 128256) -> LlamaConfig:

@@ -4,8 +4,7 @@ import time
 from statistics import median
 from typing import Any
 
-from benchmarks.shared import Setup, processes
-from harness.server import Server
+from benchmarks.shared import Setup, processes, serve
 
 IDLE_SECONDS = 10
 
@@ -14,7 +13,7 @@ def run(setup: Setup) -> None:
     launches, idle = [], []
     for _ in range(setup.rounds):
         start = time.perf_counter()
-        with Server(setup.model) as server:
+        with serve(setup.model) as server:
             server.http.get("/health").raise_for_status()
             launches.append(time.perf_counter() - start)
             server.generate("Hello")

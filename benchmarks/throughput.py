@@ -18,10 +18,10 @@ from benchmarks.shared import (
     make_adapters,
     memory,
     ratio,
+    serve,
     speed,
     warm,
 )
-from harness.server import Server
 from lorabay import _native
 
 
@@ -35,7 +35,7 @@ def run(setup: Setup) -> None:
     with ExitStack() as running:
 
         def start(**env: str) -> Any:
-            server = running.enter_context(Server(model, "--adapter-dir", setup.folder, env=env))
+            server = running.enter_context(serve(model, "--adapter-dir", setup.folder, env=env))
             warm(server, adapters)
             return server
 

@@ -17,9 +17,9 @@ from benchmarks.shared import (
     make_adapters,
     random_model,
     ratio,
+    serve,
     warm,
 )
-from harness.server import Server
 
 
 def run(setup: Setup) -> None:
@@ -28,8 +28,8 @@ def run(setup: Setup) -> None:
     dora = make_adapters(setup.model, folder / "dora", 32, use_dora=True)
     for_large = make_adapters(large, folder / "for-large", 16)
     with (
-        Server(setup.model, "--adapter-dir", folder) as server,
-        Server(large, "--adapter-dir", folder) as large_server,
+        serve(setup.model, "--adapter-dir", folder) as server,
+        serve(large, "--adapter-dir", folder) as large_server,
     ):
         warm(server, plain + dora)
         warm(large_server, for_large)

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
-from benchmarks.shared import Setup, load, make_adapters, rank, ratio, warm
-from harness.server import Server
+from benchmarks.shared import Setup, load, make_adapters, rank, ratio, serve, warm
 
 COUNT, REQUESTS, AT_ONCE = 1000, 96, 16
 
@@ -14,7 +13,7 @@ COUNT, REQUESTS, AT_ONCE = 1000, 96, 16
 def run(setup: Setup) -> None:
     adapters = make_adapters(setup.model, setup.folder, COUNT)
     weights = [1 / place for place in range(1, COUNT + 1)]
-    with Server(
+    with serve(
         setup.model, "--adapter-dir", setup.folder, "--adapter-host-memory", "14GB"
     ) as server:
 

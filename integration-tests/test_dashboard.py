@@ -177,6 +177,7 @@ def test_percentiles_and_rates_cover_only_the_time_between_scrapes(page, server)
     page.goto("/dashboard")
     expect(page.locator("#chart-perToken b")).to_have_text(["100 ms", "280 ms"])
     expect(page.locator("#chart-tokens b")).to_have_text(["0", "0"])
+    expect(page.locator("#chart-drafts b")).to_have_text(["0", "0"])
     expect(page.locator("#chart-kv b")).to_have_text("25%")
 
 

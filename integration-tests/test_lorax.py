@@ -143,7 +143,8 @@ def test_info_has_every_field_of_lorax(server):
 
 def test_replies_carry_loraxs_headers(server, llama, hub, adapter):
     ids = [hub.publish("acme/headers", adapter("a")), str(adapter("中 b"))]
-    headers = server.try_generate("é" + PROMPT, merged_adapters={"ids": ids}).headers
+    reply = server.try_generate("é" + PROMPT, merged_adapters={"ids": ids})
+    headers = reply.headers
     prompt_tokens = len(tiny_tokenizer().encode("é" + PROMPT))
     expected = {
         "x-compute-type": "cpu+optimized",
@@ -153,7 +154,7 @@ def test_replies_carry_loraxs_headers(server, llama, hub, adapter):
         "x-adapter-source": "hub",
         "x-prompt-tokens": str(prompt_tokens),
         "x-generated-tokens": "8",
-        "x-skipped-tokens": "0",
+        "x-skipped-tokens": str(reply.json()["details"]["skipped_tokens"]),
         "x-total-tokens": str(prompt_tokens + 8),
     }
     assert {name: headers[name] for name in expected} == expected

@@ -49,7 +49,7 @@ pub struct Flags {
     /// 0 picks a free port
     #[arg(long, short, env, default_value_t = 3000)]
     pub port: u16,
-    /// auto is cuda where PyTorch sees a GPU
+    /// auto is cuda where the machine has an NVIDIA card
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,
     /// The threads that run the model [default: one for each core that the process may use]

@@ -25,7 +25,11 @@ pub fn seconds(text: &str) -> Result<Duration> {
 }
 
 pub fn speculative_tokens(text: &str) -> Result<usize> {
-    let count = if text == "auto" { 16 } else { text.parse()? };
+    let count = match &*text.to_lowercase() {
+        "auto" => 16,
+        "" | "false" => 0,
+        number => number.parse()?,
+    };
     ensure!(count <= 256, "it must be auto, or from 0 to 256");
     Ok(count)
 }

@@ -156,7 +156,7 @@ fn measures(running: &Running) -> [(&'static str, u64); 12] {
     [
         ("x-prompt-tokens", prompt),
         ("x-generated-tokens", generated),
-        ("x-skipped-tokens", 0),
+        ("x-skipped-tokens", running.sequences.iter().map(|own| own.accepted as u64).sum()),
         ("x-total-tokens", prompt + generated),
         ("x-total-time", total),
         ("x-compute-time", total),

@@ -1,5 +1,8 @@
 //! A request's guesses for one step, and which are worth their time.
 
+/// Chances and costs are estimates, so a guess must promise more than it costs.
+const MARGIN: f32 = 1.1;
+
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Speculation {
     /// The most guesses in a draft.
@@ -39,7 +42,7 @@ impl Draft {
         let (Speculation { tokens, fixed_cost }, length) = (self.speculation, self.guesses.len());
         let chance = chance * self.chances().last().unwrap_or(1.0);
         let step = (fixed_cost + self.rows + length) as f32;
-        length < tokens && chance / (1.0 + self.gain()) > self.rows as f32 / step
+        length < tokens && chance / (1.0 + self.gain()) > MARGIN * self.rows as f32 / step
     }
 
     /// The guesses that will be accepted, on average.
