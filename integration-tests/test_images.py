@@ -16,6 +16,10 @@ from harness.server import concurrently
 from harness.vision import data_url, picture, png, tiny_vision_model, token_types
 
 CHAT = "/v1/chat/completions"
+# Its first frame has 65,535 by 65,535 pixels, and is to be cleared afterwards.
+HUGE_GIF = bytes.fromhex(
+    "474946383961 01000100800100 000000ffffff 21f9040800000000 2c00000000ffffffff00 0202440100 3b"
+)
 
 
 def chat(*parts):
@@ -144,6 +148,7 @@ def test_a_bad_image_is_refused_by_its_cause_and_harms_no_stream(server, site):
         "no PNG, JPEG": [b"text"],
         "damaged": [good[:200]],
         "--max-image-pixels": [png(picture(1, 200, 51))],
+        "over 20000 pixels": [HUGE_GIF],
         "--max-image-size": [good + bytes(20000)],
         "more than 20000 bytes": [f"http://127.0.0.1:{port}/large"],
         "--max-images is 2": [good] * 3,

@@ -91,6 +91,11 @@ def test_what_a_grammar_forces_takes_no_steps_of_its_own(server, plain):
     assert list(json.loads(choices[0]["message"]["content"])) == SCHEMA["required"]
 
 
+def test_looking_ahead_does_not_exhaust_a_grammar_that_forces_much(server, plain):
+    options = {"guided_regex": "(the ){250000}", "max_tokens": 30}
+    assert ask(server, **options)[0] == ask(plain, **options)[0]
+
+
 def test_a_prediction_is_honoured(server, plain):
     # Each of these is a token that joins no other, so the text tokenises as it was written.
     digits = {"logit_bias": {str(16 + digit): 100 for digit in range(10)}, "logprobs": False}

@@ -49,6 +49,15 @@ impl Budget {
         }
         reservation
     }
+
+    /// As [`Self::reserve`]. Those who hold some already may not wait, or all could wait for ever.
+    pub async fn take(&self, bytes: usize, may_wait: bool) -> Result<Reservation> {
+        if may_wait {
+            return Ok(self.reserve(bytes).await);
+        }
+        let mut reservation = self.nothing();
+        reservation.grow(bytes.min(self.most() / 2)).map(|()| reservation)
+    }
 }
 
 impl Reservation {

@@ -124,7 +124,11 @@ impl Generation {
         let vocabulary = vocabulary.ending_at(format.layout.endings());
         let Constraint { format, start } =
             Constraint::new(format, &app.grammars, &vocabulary).await?;
-        let scores = app.memory.reserve(scores * BYTES_PER_HELD_TOKEN).await;
+        let features = prompts.iter().flat_map(|own| &own.images).map(|own| own.features.len());
+        let features: usize = features.sum();
+        let mut scores = app.memory.take(scores * BYTES_PER_HELD_TOKEN, features == 0).await?;
+        // The shard gets a copy for each sample.
+        scores.grow(features.saturating_mul(self.samples - 1))?;
         // An output that must be valid ends only where its grammar does.
         let ending = if format.is_free() { self.ending } else { Ending::default() };
         // A finished grammar allows nothing but the end.

@@ -162,7 +162,9 @@ pub async fn encode_all(
         (text, style) = prompt.write(app, claim, context, false).await?;
         written.push(text);
     }
-    let memory = app.memory.reserve(written.iter().map(Written::memory).max().unwrap_or(0)).await;
+    let bytes = written.iter().map(Written::memory).max().unwrap_or(0);
+    let has_images = written.iter().any(|own| matches!(own, Written::Chat(_, Some(_))));
+    let memory = app.memory.take(bytes, !has_images).await?;
     let vocabulary = claim.vocabulary.clone();
     off_thread(move || {
         let _memory = memory;
@@ -187,7 +189,9 @@ pub(super) async fn encode_prediction(
         return Ok(Arc::default());
     }
     text.truncate(text.floor_char_boundary(PREDICTED_BYTES_PER_TOKEN * limit.min(MAX_PREDICTION)));
-    let memory = app.memory.reserve(text.len() * BYTES_PER_TOKENIZED_BYTE).await;
+    let Ok(memory) = app.memory.take(text.len() * BYTES_PER_TOKENIZED_BYTE, false).await else {
+        return Ok(Arc::default()); // it is only a hint
+    };
     let vocabulary = vocabulary.clone();
     off_thread(move || {
         let (_memory, tokens) = (memory, vocabulary.tokenizer.encode_fast(text, false));

@@ -17,6 +17,7 @@ use factory::Factories;
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::SimpleVob;
 use llguidance::{Matcher, ParserFactory};
+use lookahead::Scout;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
@@ -86,6 +87,7 @@ pub fn embedded(schema: Value) -> Result<String> {
 #[derive(Clone)]
 pub struct Guide {
     matcher: Matcher,
+    scout: Scout,
     /// The outputs of a request take turns, so that a slow grammar holds one thread only.
     turn: Arc<Semaphore>,
     threads: Arc<Semaphore>,
@@ -103,10 +105,11 @@ impl Guide {
             let (_turns, began) = (turns, Instant::now());
             for token in tokens {
                 self.matcher.consume_token(token).map_err(unenforceable)?;
+                self.scout.follow(token);
             }
             let mask = self.matcher.compute_mask_or_eos().map_err(unenforceable)?;
             let (allowed, deadline) = (bytes(&mask), began + lookahead::PATIENCE);
-            let draft = lookahead::amend(&self.matcher, mask, draft, deadline);
+            let draft = self.scout.amend(&self.matcher, mask, draft, deadline);
             Ok((self, allowed, draft))
         })
         .await
@@ -166,7 +169,15 @@ impl Compiler {
             let _turn = turn;
             let factory = factories.get(vocabulary).map_err(unenforceable)?;
             let (matcher, mask) = start(&factory, grammar)?;
-            Ok((Guide { matcher, turn: Arc::new(Semaphore::new(1)), threads }, mask))
+            Ok((
+                Guide {
+                    matcher,
+                    scout: Scout::default(),
+                    turn: Arc::new(Semaphore::new(1)),
+                    threads,
+                },
+                mask,
+            ))
         })
         .await
     }

@@ -100,7 +100,7 @@ impl Pooling {
     }
 
     /// What precedes a text: the prompt that a request has `named`, or else the first of the `usual`
-    /// names that there is, or the default.
+    /// names that there is. Only without those does the default apply.
     pub fn prompt(&self, named: Option<&str>, usual: &[&str]) -> Result<Arc<str>> {
         let settings = self.claim.tasks.text.as_ref();
         let find = |name: &str| settings?.prompts.get(name);
@@ -110,7 +110,10 @@ impl Pooling {
             return Err(self.refusal(&format!("has no prompt named {name:?}, only {known:?}")));
         }
         let default = settings.and_then(|own| own.default_prompt_name.as_deref());
-        let mut names = named.into_iter().chain(usual.iter().copied()).chain(default);
+        let mut names = named
+            .into_iter()
+            .chain(usual.iter().copied())
+            .chain(default.filter(|_| usual.is_empty()));
         Ok(names.find_map(find).map_or("", String::as_str).into())
     }
 

@@ -3,7 +3,7 @@
 use super::cursor::Text;
 use super::record::Record;
 use crate::tenant::TenantId;
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 pub const MAX_TOKENS: usize = 8192;
@@ -58,11 +58,9 @@ pub struct Histories {
 }
 
 impl Histories {
-    /// A new one displaces the least recently used.
     pub fn get(&mut self, scope: Scope) -> Shared {
         if self.all.len() == MAX_HISTORIES && !self.all.contains_key(&scope) {
-            let oldest = self.all.values().map(|(_, used)| *used).min();
-            self.all.retain(|_, (_, used)| Some(*used) != oldest);
+            self.evict();
         }
         let new = || History { record: Record::new(), tokens: Vec::new(), dropped: 0 };
         let (history, used) =
@@ -70,6 +68,17 @@ impl Histories {
         self.uses += 1;
         *used = self.uses;
         history.clone()
+    }
+
+    /// The least recently used, of the tenant that has the most.
+    fn evict(&mut self) {
+        let mut tenants = BTreeMap::<TenantId, (usize, u64)>::new();
+        for (scope, (_, used)) in &self.all {
+            let (count, oldest) = tenants.entry(scope.tenant).or_insert((0, *used));
+            (*count, *oldest) = (*count + 1, *used.min(oldest));
+        }
+        let victim = tenants.into_values().max().map(|(_, oldest)| oldest);
+        self.all.retain(|_, (_, used)| Some(*used) != victim);
     }
 
     pub fn bytes(&self) -> usize {

@@ -102,16 +102,13 @@ fn histories_are_bounded_and_the_least_recently_used_goes() {
         (Histories::default(), Case { output: noise(1, 3000, 1 << 20), ..<_>::default() });
     (0..5).for_each(|_| _ = run(&mut histories, usual(), &case));
     assert!((4 * MAX_TOKENS..4 * MAX_TOKENS + 1024).contains(&histories.bytes()));
-    let fill = |histories: &mut Histories, first: usize| {
-        (first..first + MAX_HISTORIES - 1)
-            .for_each(|n| _ = histories.get(scope("b", &n.to_string(), "")));
+    let mut steps_after = |tenant, salts: std::ops::Range<usize>| {
+        salts.for_each(|salt| _ = histories.get(scope(tenant, &salt.to_string(), "")));
+        assert!(histories.bytes() < MAX_HISTORIES * 1024);
+        run(&mut histories, usual(), &case).0
     };
-    for first in [0, MAX_HISTORIES] {
-        fill(&mut histories, first);
-        assert!(run(&mut histories, usual(), &case).0 < 300);
-    }
-    fill(&mut histories, 2 * MAX_HISTORIES);
-    histories.get(scope("c", "", ""));
-    assert!(histories.bytes() < MAX_HISTORIES * 1024);
-    assert_eq!(run(&mut histories, usual(), &case).0, 3000);
+    assert!(steps_after("a", 0..MAX_HISTORIES - 1) < 300);
+    assert!(steps_after("a", MAX_HISTORIES..MAX_HISTORIES + 9) < 300);
+    assert!(steps_after("b", 0..MAX_HISTORIES + 9) < 300);
+    assert_eq!(steps_after("a", 2 * MAX_HISTORIES..3 * MAX_HISTORIES), 3000);
 }

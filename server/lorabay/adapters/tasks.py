@@ -57,6 +57,8 @@ def _outputs(modules: dict[str, Module], site: Site, may_inherit: bool = True) -
     weight = modules.get(site.name, Module([])).own_weight
     if weight is None or weight.dim() != 2:
         return site.shape[0] if may_inherit else 0
+    if weight.shape[1] != site.shape[1]:
+        raise TaskError(f"{site.name} does not fit the model's {site.shape[1]} features")
     return len(weight)
 
 

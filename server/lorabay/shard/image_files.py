@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import io
+import warnings
 
 import aiohttp
 from PIL import Image, ImageOps
@@ -13,7 +14,7 @@ from lorabay.shard.settings import Settings
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS, _MAX_REDIRECTS = 10, 3
-Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels stands in for Pillow's own limit
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
 def fetch(url: str, settings: Settings) -> bytes:
@@ -37,11 +38,17 @@ def fetch(url: str, settings: Settings) -> bytes:
 
 def open_image(content: bytes, settings: Settings) -> Image.Image:
     """Reads only its header."""
+    # Opening a GIF may already fill its canvas, unless that has twice as many pixels as this.
+    Image.MAX_IMAGE_PIXELS = limit = settings.max_image_pixels
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise ImageError(
+            f"it has over {2 * limit} pixels, but --max-image-pixels is {limit}"
+        ) from error
     except Exception as error:  # damage shows as nearly any kind of exception
         raise ImageError("it is no PNG, JPEG, WebP or GIF file") from error
-    if image.width * image.height > (limit := settings.max_image_pixels):
+    if image.width * image.height > limit:
         raise ImageError(
             f"it has {image.width} by {image.height} pixels, but --max-image-pixels is {limit}"
         )

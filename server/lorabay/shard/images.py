@@ -4,8 +4,9 @@ import hashlib
 import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
+from functools import partial
 
 import torch
 from loguru import logger
@@ -24,6 +25,7 @@ from lorabay.shard.settings import Settings
 
 # Each turn of a chat sends all its images again.
 CACHE_BYTES = 128 << 20
+_POLL_SECONDS = 0.1
 _NICENESS = 5  # where both want a core, steps get three quarters of it
 
 _Key = tuple[str, str, str]  # the scope, the image's digest, and that of an adapter of the tower
@@ -46,10 +48,7 @@ class ImageEncoder:
             content = image_files.fetch(request.url, self._settings)
             image = image_files.open_image(content, self._settings)
             key = request.scope, hashlib.sha256(content).hexdigest(), self._tower_digest(request)
-            encoded = (
-                self._cached(key)
-                or self._thread.submit(self._encode, request, image, key, is_wanted).result()
-            )
+            encoded = self._cached(key) or self._in_turn(request, image, key, is_wanted)
             _check_length(encoded.token_count, request)
         except ImageError as error:
             return pb.ImageReply(invalid=str(error))
@@ -75,11 +74,19 @@ class ImageEncoder:
         layout = self._store.layout(request.adapter)
         return layout.digest if layout.reach.sites >> self._tower.sites[0].index else ""
 
-    def _encode(
+    def _in_turn(
         self, request: pb.ImageRequest, image: Image, key: _Key, is_wanted: Callable[[], bool]
     ) -> pb.EncodedImage:
-        if not is_wanted():
-            raise ImageError("its request has ended")
+        """A request that ends meanwhile leaves the queue, and takes its bytes along."""
+        given = [partial(self._encode, request, image, key)]
+        encoding = self._thread.submit(lambda: given[0]())
+        while not wait([encoding], _POLL_SECONDS).done:
+            if not is_wanted() and encoding.cancel():
+                given.clear()
+                raise ImageError("its request has ended")
+        return encoding.result()
+
+    def _encode(self, request: pb.ImageRequest, image: Image, key: _Key) -> pb.EncodedImage:
         if encoded := self._cached(key):  # by a request that came together with this one
             return encoded
         processed = self._tower.process(image_files.decode(image))

@@ -7,6 +7,7 @@ from lorabay.files import CONFIG, PROMPTS_CONFIG
 from lorabay.proto.shard_pb2 import Classifier
 from lorabay.tasks.fields import Fields
 
+_LABEL_BYTES = 256
 # By transformers' `problem_type`, and by the class that sentence-transformers names.
 _ACTIVATIONS = {
     "regression": Classifier.IDENTITY,
@@ -27,7 +28,7 @@ def read_classifier(
     """Without a config of its own, a head is taken for a tuned copy of `base`, if it is like it."""
     config = Fields.read(folder, CONFIG)
     names, own_pad = config.within("id2label"), config.get("pad_token_id", int, -1)
-    labels = [names.text(str(n)) or f"LABEL_{n}" for n in range(count)]
+    labels = [names.text(str(n), _LABEL_BYTES) or f"LABEL_{n}" for n in range(count)]
     is_alike = base and (len(base.labels), base.is_per_token) == (count, is_per_token)
     inherited = base if is_alike else None
     if not names.values and inherited:
@@ -59,7 +60,9 @@ def read_activation(
         name = fields.get(key, str, "").rpartition(".")[2]
         if name in _ACTIVATIONS:
             return _ACTIVATIONS[name]
-        if name not in ("", "single_label_classification"):
+        if name == "single_label_classification":
+            base = None
+        elif name:
             raise fields.refusal(key)
     usual = Classifier.SIGMOID if count == 1 else Classifier.SOFTMAX
     return base.activation if base else usual

@@ -29,11 +29,13 @@ class Fields:
             raise self.refusal(key)
         return None if value is None else int(value)
 
-    def text(self, key: str) -> str | None:
+    def text(self, key: str, most_bytes: int = 16 << 10) -> str | None:
+        """Replies repeat these, so they are short."""
         value: str | None = self.get(key, str)
-        if (
-            value and value.encode(errors="replace").decode() != value
-        ):  # protobuf takes no surrogate
+        encoded = (value or "").encode(errors="replace")
+        if len(encoded) > most_bytes:
+            raise TaskError(f"{key[:80]} in {self.name} has more than {most_bytes} bytes")
+        if value and encoded.decode() != value:  # protobuf takes no surrogate
             raise self.refusal(key)
         return value
 

@@ -55,10 +55,18 @@ def read_text_settings(folder: Path) -> TextSettings | None:
         return None
     encoding = Fields.read(folder, files.ENCODING_CONFIG)
     usage = Fields.read(folder, files.PROMPTS_CONFIG)
-    prompts, template = (
-        usage.within("prompts"),
-        encoding.within("processing_kwargs").within("chat_template"),
-    )
+    prompts, processing = usage.within("prompts"), encoding.within("processing_kwargs")
+    template = processing.within("chat_template")
+    # They would change the tokens, and are not implemented.
+    for fields, keys in (
+        (encoding, {"query_length", "document_length"}),
+        (processing, processing.values.keys() - {"chat_template"}),
+        (template, template.values.keys() - {"add_generation_prompt"}),
+    ):
+        if key := next(
+            (key for key in sorted(keys) if fields.values.get(key) not in (None, {})), None
+        ):
+            raise fields.refusal(key)
     return TextSettings(
         max_seq_length=encoding.number("max_seq_length", 1) or _model_max_length(folder),
         prompts={name: prompts.text(name) or "" for name in prompts.values if name.isprintable()},
