@@ -62,7 +62,7 @@ def test_an_adapters_earlier_output_saves_steps_and_changes_nothing(
 
 def test_a_stream_stops_within_a_draft(server, plain):
     options = {"max_new_tokens": 60, "do_sample": True, "seed": 11}
-    whole = [server.generate("the fox", **options)["details"] for _ in range(2)][1]
+    whole = [server.try_generate("the fox", **options).json()["details"] for _ in range(2)][1]
     assert whole["skipped_tokens"] == sum(token["skipped"] for token in whole["tokens"]) > 30
     drafted = [t["text"] for t in whole["tokens"][20:] if t["skipped"] and t["text"].isalnum()]
 

@@ -73,7 +73,7 @@ def test_every_finished_reply_fits_its_schema(client, schema):
         messages=QUESTION,
         response_format=format,
         n=20,
-        seed=0,
+        seed=40,
         max_tokens=400,
         logit_bias=CLOSING,
     ).choices

@@ -146,7 +146,13 @@ class Server:
         return self.post("/generate", **_native_body(inputs, adapter, parameters))
 
     def generate(self, inputs, adapter=None, **parameters):
-        return _succeeded(self.try_generate(inputs, adapter, **parameters)).json()
+        """Without what drafts have saved, which differs between equal requests."""
+
+        def without_skips(fields):
+            return {key: value for key, value in fields.items() if not key.startswith("skipped")}
+
+        response = _succeeded(self.try_generate(inputs, adapter, **parameters))
+        return response.json(object_hook=without_skips)
 
     @contextmanager
     def stream(self, inputs, adapter=None, **parameters):
