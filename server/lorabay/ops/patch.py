@@ -37,7 +37,7 @@ class Reach(NamedTuple):
     """What some adapters change, so that a back end can skip the rest. By default, anything."""
 
     sites: int = -1  # a bit for each
-    extras: int = -1  # the same, where a patch has more than `a` and `b`
+    replaced: int = -1  # the same, where they replace rows
     rank: float = math.inf
 
     @staticmethod
@@ -45,12 +45,12 @@ class Reach(NamedTuple):
         def bits(some: Tensor) -> int:
             return sum(1 << site for site in some.tolist())
 
-        ranks, has_extras = entries[:, 1].tolist(), entries[:, OFFSETS][:, 2:].any(dim=1)
-        return Reach(bits(sites), bits(sites[has_extras]), max(ranks, default=0))
+        _, ranks, _, replaced = entries.T[:4]
+        return Reach(bits(sites), bits(sites[replaced > 0]), max(ranks.tolist(), default=0))
 
     def __or__(self, other: "Reach") -> "Reach":
         rank = max(self.rank, other.rank)
-        return Reach(self.sites | other.sites, self.extras | other.extras, rank)
+        return Reach(self.sites | other.sites, self.replaced | other.replaced, rank)
 
 
 class _Stored(NamedTuple):

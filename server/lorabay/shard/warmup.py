@@ -57,7 +57,7 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
             run(None, [1] * shape.rows, 1)
     # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.
     decodes = max(min(GpuBackend.head_rows, step_tokens - 2), 0)
-    for reach in (None, Reach(extras=0, rank=1), Reach()):
+    for reach in (None, Reach(replaced=0, rank=1), Reach()):
         run(reach, [1], 1)
         run(reach, [1] * decodes + prompts(step_tokens - decodes), longest)
 

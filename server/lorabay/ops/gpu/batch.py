@@ -15,7 +15,9 @@ from lorabay.ops import Span
 from lorabay.ops.patch import Reach
 
 BLOCK_SIZE = 64
-FEW_ROWS = 256  # a batch with more is wide
+# Up to this many rows, adapters are applied in narrow segments.
+FEW_ROWS = 256
+NARROW_SEGMENT, WIDE_SEGMENT = 16, 64
 PROMPT_TILE = 64
 # The decodes' contexts are cut into about this many equal splits, unless those would be shorter
 # than a block. So a few decodes fill the GPU, and a long one takes no longer than the others.
@@ -25,17 +27,6 @@ NOTHING = Reach(0, 0, 0)
 _SHORT = 17  # so many tokens attend like decodes: a last one and its draft
 _QUAD = 4  # int32s in 16 bytes. Triton would compile anew for a table that is less aligned
 _TILE = 2 * _QUAD
-_NO_SEGMENT = [0, 0, -1, 0]
-
-
-class TileSize(NamedTuple):
-    """The most that a tile holds, in which adapters are applied."""
-
-    segments: int
-    rows: int
-
-
-NARROW_TILE, WIDE_TILE = TileSize(4, 16), TileSize(2, 32)
 
 
 class Shape(NamedTuple):
@@ -69,15 +60,15 @@ class Batch:
     """Views of one buffer. The padding of a table is at its end, and has a count of 0."""
 
     rows: int
-    is_wide: bool
+    is_padded: bool
     reach: Reach  # of all its adapters
-    tile_size: TileSize
+    segment_rows: int
     tokens: Tensor
     positions: Tensor
     adapter_slots: Tensor
     rotary_rows: Tensor
     directories: Tensor  # where in `blocks` each row's directory is; -1 for padding
-    tiles: Tensor  # of a few segments each: [first row, count, slot, expert]
+    segments: Tensor  # [first row, count, slot, expert]
     spans: Tensor  # [first row, count, first position, directory]
     # Attention's tiles: as a span, and then [the span's end, split, splits, `_Run.seen`].
     decodes: Tensor  # one for each split of each token of a short span
@@ -90,12 +81,7 @@ class Batch:
 
 class Tables:
     def __init__(self, max_rows: int, longest: int, device: torch.device) -> None:
-        per_row = (
-            5
-            + (2 + NARROW_TILE.segments) * _QUAD
-            + 3 * _TILE
-            + MAX_GROUPS * (2 + -(-longest // BLOCK_SIZE))
-        )
+        per_row = 5 + 3 * _QUAD + 3 * _TILE + MAX_GROUPS * (2 + -(-longest // BLOCK_SIZE))
         size = max_rows * per_row + 5 * _QUAD + SPLITS * _TILE
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
@@ -126,45 +112,40 @@ class Tables:
             blocks += _directory_and_tables(span.blocks, -(-end // BLOCK_SIZE))
 
         rows = shape.rows if shape else len(tokens)
-        segments, _ = size = WIDE_TILE if rows > FEW_ROWS else NARROW_TILE
+        segment_rows = WIDE_SEGMENT if rows > FEW_ROWS else NARROW_SEGMENT
         (decodes, joins), prompts = _splits(single), list(chain(*several))
         by_row = tokens, positions, adapter_slots, rotary_rows, directories
-        by_entry = _tiles(adapter_slots, *size), whole_spans, decodes, prompts, joins
-        blanks = [_NO_SEGMENT * segments, *([0] * n for n in (_QUAD, _TILE, _TILE, _QUAD))]
+        by_entry = _segments(adapter_slots, segment_rows), whole_spans, decodes, prompts, joins
+        widths = _QUAD, _QUAD, _TILE, _TILE, _QUAD
         if shape:
             for table, blank in zip(by_row, (0, 0, -1, 0, -1), strict=True):
                 table += [blank] * (rows - len(table))
-            for table, entry, count in zip(by_entry, blanks, _most(shape, *size), strict=True):
-                assert len(table) <= count * len(entry)
-                table += entry * (count - len(table) // len(entry))
+            for table, width, count in zip(
+                by_entry, widths, _most(shape, segment_rows), strict=True
+            ):
+                assert len(table) <= count * width
+                table += [0] * (count * width - len(table))
 
         numbers: list[int] = []
         views = []
         for table in (*by_row, *by_entry):
             views.append(self._buffer[len(numbers) : len(numbers) + len(table)])
             numbers += table + [0] * (-len(table) % _QUAD)
-        shapes = [(-1, segments, _QUAD), *((-1, len(entry)) for entry in blanks[1:])]
-        views[len(by_row) :] = map(Tensor.view, views[len(by_row) :], shapes)
+        views[len(by_row) :] = map(Tensor.view, views[len(by_row) :], [(-1, w) for w in widths])
         views.append(self._buffer[len(numbers) :])
         content = torch.from_numpy(np.array(numbers + blocks, np.int32))
         pinned = content.pin_memory() if self._buffer.is_cuda else content
         self._buffer[: len(content)].copy_(pinned, non_blocking=True)
         reach = reduce(or_, {span.reach for span in spans if span.slot is not None}, NOTHING)
-        return Batch(rows, rows > FEW_ROWS, reach, size, *views)
+        return Batch(rows, bool(shape), reach, segment_rows, *views)
 
 
-def _most(shape: Shape, segments: int, tile_rows: int) -> tuple[int, ...]:
-    """Of tiles, spans, decodes, prompts and joins."""
+def _most(shape: Shape, segment_rows: int) -> tuple[int, ...]:
+    """Of segments, spans, tiles of decodes, tiles of prompts, and joins."""
     rows, spans, prompts = shape
-    # A tile ends because its rows are full, or because it holds the ends of that many spans.
-    tiles = min(-(-rows // tile_rows) + spans // segments, -(-rows // segments))
-    return (
-        tiles,
-        spans,
-        spans + SPLITS,
-        prompts and prompts + rows // PROMPT_TILE,
-        min(spans, SPLITS),
-    )
+    segments = min(spans + rows // segment_rows, rows)
+    tiles = prompts and prompts + rows // PROMPT_TILE
+    return segments, spans, spans + SPLITS, tiles, min(spans, SPLITS)
 
 
 def _directory_and_tables(tables: Sequence[Sequence[int]], needed: int) -> list[int]:
@@ -177,18 +158,15 @@ def _directory_and_tables(tables: Sequence[Sequence[int]], needed: int) -> list[
     return numbers
 
 
-def _tiles(adapter_slots: list[int], segments: int, tile_rows: int) -> list[int]:
-    tiles, row, room, size = list[int](), 0, tile_rows, segments * _QUAD
+def _segments(adapter_slots: list[int], limit: int) -> list[int]:
+    segments: list[int] = []
+    start = 0
     for slot, run in groupby(adapter_slots):
-        end = row + len(list(run))
-        while row < end:
-            count = min(end - row, room)
-            tiles += row, count, slot, 0
-            row, room = row + count, room - count
-            if not room or not len(tiles) % size or row == len(adapter_slots):
-                tiles += _NO_SEGMENT * (-len(tiles) % size // _QUAD)
-                room = tile_rows
-    return tiles
+        end = start + len(list(run))
+        for first in range(start, end, limit):
+            segments += first, min(end - first, limit), slot, 0
+        start = end
+    return segments
 
 
 def _runs(span: Span) -> Iterator[_Run]:

@@ -109,7 +109,7 @@ class Check:
             own: Case = lambda ops, x: ops.select(case(ops, x), chosen.to(x.device))  # noqa: E731
             steps = STEPS[1:] if width else STEPS  # logits come for a few rows at a time
             self._compare([weight.inputs], (own, whole), (expected, sampled), steps)
-            # With a gain, as in DoRA, another kernel runs.
+            # These take the kernel that is not lean.
             self._compare(
                 [weight.inputs], (own, _negated(whole)), (expected, _negated(sampled)), steps
             )
@@ -193,7 +193,7 @@ class Check:
             for index, count in enumerate(counts):
                 tokens = torch.randint(vocabulary, (count,), generator=self._random).tolist()
                 own = [range(index * blocks, (index + 1) * blocks)]
-                reach = Reach(extras=0, rank=max(_RANKS)) if is_lean else Reach()
+                reach = Reach(replaced=0, rank=max(_RANKS)) if is_lean else Reach()
                 spans.append(Span(tokens, starts[index], _SLOTS[index], own, reach=reach))
                 starts[index] += count
             inputs = [self._normal(sum(counts), width) for width in widths]

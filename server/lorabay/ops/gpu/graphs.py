@@ -89,7 +89,7 @@ class Graphs:
     def _covering(self, reach: Reach) -> int:
         every = self._reaches[-1].sites  # the kernels of other sites never skip an adapter
         sites = reach.sites & every
-        own = Reach(sites, reach.extras & every, reach.rank if sites else 0)
+        own = Reach(sites, reach.replaced & every, reach.rank if sites else 0)
         return next(index for index, usual in enumerate(self._reaches) if usual | own == usual)
 
     def _store(self, batch: Batch) -> None:

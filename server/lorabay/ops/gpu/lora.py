@@ -9,7 +9,7 @@ from torch import Tensor
 from triton import cdiv
 
 from lorabay.ops import Activation, Part
-from lorabay.ops.gpu.batch import Batch
+from lorabay.ops.gpu.batch import NARROW_SEGMENT, Batch
 from lorabay.ops.gpu.kernels import lora
 from lorabay.ops.gpu.kernels.overlap import launch
 from lorabay.ops.gpu.kernels.rowwise import activation_constants
@@ -17,21 +17,26 @@ from lorabay.ops.gpu.kernels.rowwise import activation_constants
 # The ranks that pass from shrink to expand through a buffer. Higher ones are slow.
 BUFFERED_RANKS = 512
 _MAX_PARTS = 3
-_SPARE_TILES = 12
 
 
 class _Tiling(NamedTuple):
-    splits: int  # the most programs that share the inputs of `shrink`
+    share: int  # the fewest inputs that a program of `shrink` takes
+    splits: int  # the most programs that share them
     input_bytes: int
+    ranks: int
     shrink_warps: int
-    shrink_stages: int
-    columns: int  # of `expand`, over both halves where it is gated
+    stages: int
+    columns: int  # of `expand`
     expand_warps: int
-    expand_stages: int
+    gated_columns: int
+    gated_warps: int
+    # A padded batch may have a segment for each row, but an idle program takes time too. So there
+    # are about as many as can run at once, and each goes on to further segments.
+    programs: int
 
 
-_NARROW = _Tiling(16, 1024, 4, 3, 128, 4, 1)
-_WIDE = _Tiling(4, 512, 4, 3, 128, 4, 1)
+_NARROW = _Tiling(512, 16, 512, 16, 2, 3, 256, 4, 128, 4, 1024)
+_WIDE = _Tiling(512, 4, 256, 16, 4, 3, 128, 4, 64, 4, 1024)
 
 
 def touches(batch: Batch, parts: Sequence[Part]) -> bool:
@@ -55,25 +60,24 @@ class Patching:
         if len(parts) > _MAX_PARTS:
             raise ValueError(f"a GPU fuses at most {_MAX_PARTS} projections, and not {len(parts)}")
         self._batch, self._x, self._bias, self._parts = batch, x, bias, parts
-        self._tiling = tiling = _WIDE if batch.is_wide else _NARROW
-        self._step = tiling.input_bytes // x.itemsize
-        steps = cdiv(x.shape[1], self._step)
-        self._splits = splits = cdiv(steps, cdiv(steps, tiling.splits))
+        self._tiling = tiling = _NARROW if batch.segment_rows == NARROW_SEGMENT else _WIDE
+        self._splits = splits = min(cdiv(x.shape[1], tiling.share), tiling.splits)
         shape = batch.rows, len(parts) * splits * BUFFERED_RANKS
         self._shrunk = x.new_empty(shape, dtype=torch.float32)
-        self._tables = batch.tiles, len(batch.tiles), arena, table, parts[0].site, table.shape[1]
-        self._sizes = x.shape[1], len(parts), splits, BUFFERED_RANKS, *batch.tile_size
-        # Padding allows for an adapter in each row, but an idle program takes time too.
-        self._turns = min(len(batch.tiles), batch.rows // batch.tile_size.rows + _SPARE_TILES)
+        segments = batch.segments, len(batch.segments)
+        self._tables = *segments, arena, table, parts[0].site, table.shape[1]
+        self._sizes = x.shape[1], len(parts), splits, BUFFERED_RANKS, batch.segment_rows
 
     def shrink(self) -> None:
         if touches(self._batch, self._parts):
+            tiling, x = self._tiling, self._x
             launch(
                 lora.shrink,
-                (self._batch.tile_size.segments * self._splits * len(self._parts), self._turns),
-                *(self._x, self._shrunk, *self._tables, *self._sizes, self._step),
-                num_warps=self._tiling.shrink_warps,
-                num_stages=self._tiling.shrink_stages,
+                self._grid(self._splits * len(self._parts)),
+                *(x, self._shrunk, *self._tables, *self._sizes),
+                *(tiling.input_bytes // x.itemsize, tiling.ranks),
+                num_warps=tiling.shrink_warps,
+                num_stages=tiling.stages,
             )
 
     @property
@@ -85,14 +89,14 @@ class Patching:
         """In place."""
         block = self._tiling.columns
         blocks = sum(cdiv(end - start, block) for start, end in pairwise(self._starts))
-        self._expand(blocks, None, None, block)
+        self._expand(blocks, None, None, block, self._tiling.expand_warps)
 
     def activated(self, function: Activation) -> Tensor:
         """Uses up `out`, whose first half is activated and multiplied by the second."""
-        half, block = self.out.shape[1] // 2, self._tiling.columns // 2
+        half, block = self.out.shape[1] // 2, self._tiling.gated_columns
         result = self._x.new_empty(self._batch.rows, half)
         constants = activation_constants(function)
-        self._expand(cdiv(half, block), result, constants, block)
+        self._expand(cdiv(half, block), result, constants, block, self._tiling.gated_warps)
         self.out.resize_(0)  # so that a later use fails, and does not miss the adapters
         return result
 
@@ -101,16 +105,26 @@ class Patching:
         starts = [part.start for part in self._parts]
         return starts + [self.out.shape[1]] * (_MAX_PARTS + 1 - len(starts))
 
-    def _expand(self, blocks: int, result: Tensor | None, activation: object, block: int) -> None:
+    def _expand(
+        self, blocks: int, result: Tensor | None, activation: object, block: int, warps: int
+    ) -> None:
         reach = self._batch.reach
-        has_extras = any(reach.extras >> part.site & 1 for part in self._parts)
-        is_high = reach.rank > BUFFERED_RANKS and touches(self._batch, self._parts)
+        has_rows = any(reach.replaced >> part.site & 1 for part in self._parts)
+        is_lean = not touches(self._batch, self._parts) or not (
+            has_rows or reach.rank > BUFFERED_RANKS
+        )
         launch(
             lora.expand,
-            (blocks, self._turns),
+            self._grid(blocks),
             *(self._x, self._shrunk, self.out, result, self._bias, *self._tables),
             *(*self._starts[1:], 0 if result is None else result.shape[1]),
-            *(*self._sizes, block, not (has_extras or is_high), activation),
-            num_warps=self._tiling.expand_warps,
-            num_stages=self._tiling.expand_stages,
+            *(*self._sizes, block, is_lean, activation),
+            num_warps=warps,
+            num_stages=1,
         )
+
+    def _grid(self, blocks: int) -> tuple[int, int]:
+        count = len(self._batch.segments)
+        if self._batch.is_padded:
+            count = min(count, cdiv(self._tiling.programs, blocks))
+        return blocks, min(count, 65535)  # CUDA's limit

@@ -24,7 +24,7 @@ class _Tiling(NamedTuple):
     programs: int = 0  # the inputs are split until there are about this many
 
 
-_VECTOR = _Tiling(1, 32, 4096, 8, 1)
+_VECTOR = _Tiling(1, 16, 4096, 8, 1)
 _FEW, _SOME = _Tiling(16, 64, 256, 4, 3, 1024), _Tiling(64, 128, 256, 8, 3, 256)
 _UNPACKING = _Tiling(0, 32, 512, 4, 1)
 _PACKED_ROWS = 128  # with more, it is faster to unpack the weights for cuBLAS

@@ -48,26 +48,22 @@ class Routing:
         )
         return out
 
-    def batch(self, needs_tiles: bool) -> Batch:
-        """Has the copies as its rows, but of its tables only the tiles are theirs."""
-        tiles = self._segments()[:, None] if needs_tiles else self._batch.tiles[:0]
-        size = self._batch.tile_size._replace(segments=1)
-        return replace(self._batch, rows=len(self._sources), tile_size=size, tiles=tiles)
+    def batch(self, needs_segments: bool) -> Batch:
+        """Has the copies as its rows, but of its tables only the segments are theirs."""
+        segments = self._segments() if needs_segments else self._batch.segments[:0]
+        return replace(self._batch, rows=len(self._sources), is_padded=True, segments=segments)
 
     def _segments(self) -> Tensor:
         """As many as there can be, of which the last are empty."""
         batch, rows = self._batch, len(self._sources)
-        runs_of_rows = min(len(batch.spans), batch.tiles[..., 0].numel())
-        most = min(len(self.ends) * runs_of_rows + rows // batch.tile_size.rows, rows)
+        most = min(len(self.ends) * len(batch.segments) + rows // batch.segment_rows, rows)
         numbers = torch.arange(rows + 1, dtype=torch.int32, device=self.ends.device)
         experts = torch.searchsorted(self.ends, numbers[:-1], right=True)
         slots = batch.adapter_slots[self._sources]
         runs = ((experts != experts.roll(1)) | (slots != slots.roll(1))).cumsum(0)
-        begun = (
-            (numbers[:-1] - torch.searchsorted(runs, runs)) % batch.tile_size.rows == 0
-        ).cumsum(0)
+        begun = ((numbers[:-1] - torch.searchsorted(runs, runs)) % batch.segment_rows == 0).cumsum(
+            0
+        )
         edges = torch.searchsorted(begun, numbers[: most + 1], right=True).minimum(self.ends[-1])
-        first, counts = edges[:-1].clamp(max=rows - 1), edges.diff()
-        return torch.stack(
-            [first, counts, slots[first].where(counts > 0, -1), experts[first]], 1
-        ).int()
+        first = edges[:-1].clamp(max=rows - 1)
+        return torch.stack([first, edges.diff(), slots[first], experts[first]], dim=1).int()

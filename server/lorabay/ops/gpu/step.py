@@ -11,7 +11,7 @@ from triton import cdiv, next_power_of_2
 
 from lorabay.ops import Activation, Cache, DeltaHeads, Experts, Heads, Norm, Part
 from lorabay.ops.gpu.attention import attend, padded
-from lorabay.ops.gpu.batch import Batch
+from lorabay.ops.gpu.batch import FEW_ROWS, Batch
 from lorabay.ops.gpu.kernels import delta_rule, rowwise
 from lorabay.ops.gpu.kernels.overlap import launch
 from lorabay.ops.gpu.lora import Patching, touches
@@ -19,8 +19,6 @@ from lorabay.ops.gpu.products import arguments, grouped_product, product
 from lorabay.ops.gpu.routing import Routing
 from lorabay.ops.matrix import Matrix, pieces
 from lorabay.ops.packed import Packed
-
-ORDER = "before"
 
 
 @dataclass(frozen=True)
@@ -90,13 +88,10 @@ class Step:
         x, added = x[: self.batch.rows], width - weight.outputs if width else 0
         bias = pad(bias, (0, added)) if added and bias is not None else bias
         patching = self._patching(x, bias, parts)
-        if patching and ORDER == "before":
-            patching.shrink()
         out = product(x, weight, torch.float32 if width else self.dtype)
         out = pad(out, (0, added)) if added else out
-        if patching and ORDER == "after":
-            patching.shrink()
         if patching:
+            patching.shrink()
             patching.out = out
         return out, patching
 
@@ -143,11 +138,13 @@ class Step:
         has_bias = experts.gate_up_bias is not None or experts.down_bias is not None
         is_patched = has_bias or touches(batch, [Part(site + n, 0, 0) for n in range(4)])
         copies = replace(self, batch=routing.batch(is_patched))
-        y = grouped_product(x := routing.copy(x), experts.gate_up_proj, routing.ends, batch.is_wide)
+        y = grouped_product(
+            x := routing.copy(x), experts.gate_up_proj, routing.ends, batch.rows > FEW_ROWS
+        )
         copies._patch(x, y, experts.gate_up_bias, [Part(site, 0, 2 * half)])
         copies._patch(x, y, None, [Part(site + 1, 0, half), Part(site + 2, half, 2 * half)])
         x = copies.activate(y, experts.activation, gated=True)
-        y = grouped_product(x, experts.down_proj, routing.ends, batch.is_wide)
+        y = grouped_product(x, experts.down_proj, routing.ends, batch.rows > FEW_ROWS)
         copies._patch(x, y, experts.down_bias, [Part(site + 3, 0, y.shape[1])])
         return routing.combine(y)
 
@@ -170,15 +167,14 @@ class Step:
         self, x: Tensor, added: Tensor | None, out: Tensor, start: int, groups: int, norm: Norm
     ) -> None:
         block = next_power_of_2(width := len(norm.weight))
-        together = min(next_power_of_2(groups), cdiv(1024, block))
         launch(
             rowwise.norm,
-            (self.batch.rows, cdiv(groups, together)),
+            (self.batch.rows, groups),
             *(x, added, out, norm.weight, norm.bias, self.batch.adapter_slots, self.arena),
-            *(self.table, norm.site, self._sites, x.shape[1], start, norm.epsilon),
-            *(groups, width, together, block, norm.kind == "layer"),
+            *(self.table, norm.site, self._sites, x.shape[1], start, norm.epsilon, width, block),
+            norm.kind == "layer",
             # No more warps than have columns of their own, since the kernel works in place.
-            num_warps=min(max(together * block // 512, 1), 16),
+            num_warps=min(max(block // 512, 1), 16),
         )
 
     def _activate(

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lorabay.ops.gpu.kernels.batch import block_table
-from lorabay.ops.gpu.kernels.overlap import idle, wait
+from lorabay.ops.gpu.kernels.overlap import wait
 
 # In place of minus infinity, which less itself is not a number.
 _LOWEST = tl.constexpr(-1e30)
@@ -37,7 +37,7 @@ def rotate_and_store(
     row = tl.program_id(0).to(tl.int64)
     directory, position = tl.load(directories + row), tl.load(positions + row)
     if directory < 0:
-        idle()
+        wait()
         return
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
@@ -92,7 +92,7 @@ def attend(
     directory, seen = tl.load(tile + 3), tl.load(tile + (7 if IS_CAUSAL else 4))
     split, splits = tl.load(tile + 5), tl.load(tile + 6)
     if first_query >= count * GROUP:
-        idle()
+        wait()
         return
     numbers, dims = first_query + tl.arange(0, BLOCK_QUERIES), tl.arange(0, BLOCK_DIMS)[None, :]
     tokens, heads = numbers // GROUP, key_head * GROUP + numbers % GROUP
@@ -196,10 +196,9 @@ def join_splits(
 ):
     join, head, heads = joins + 4 * tl.program_id(0), tl.program_id(1), tl.num_programs(1)
     row, splits, first_tile = tl.load(join), tl.load(join + 1), tl.load(join + 2)
-    if splits == 0:
-        idle()
-        return
     wait()
+    if splits == 0:
+        return
     dims = tl.arange(0, BLOCK_DIMS)
     highest, total = tl.full((), _LOWEST, tl.float32), tl.zeros((), tl.float32)
     mixed = tl.zeros((BLOCK_DIMS,), tl.float32)

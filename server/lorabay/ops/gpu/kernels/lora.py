@@ -1,25 +1,25 @@
 """Applies each segment's adapter to the base product of a fused linear layer.
 
-A segment is some neighbouring rows of one adapter, and a tile is a few neighbouring segments of one
-expert. A dense layer is expert 0. The parts of a layer, such as q, k and v, are consecutive sites.
-Programs take turns with the tiles, along the grid's second axis, until they meet an empty one.
+A segment is a few neighbouring rows of one adapter and one expert. A dense layer is expert 0. The
+parts of a layer, such as q, k and v, are consecutive sites. Programs take turns with the segments,
+along the grid's last axis, until they meet an empty one.
 """
 
 import triton
 import triton.language as tl
 
-from lorabay.ops.gpu.kernels.overlap import idle, wait
+from lorabay.ops.gpu.kernels.overlap import wait
 from lorabay.ops.gpu.kernels.products import project
 from lorabay.ops.gpu.kernels.rowwise import activated
 from lorabay.ops.gpu.kernels.table import (
     BIAS,
     GAIN,
+    OUTPUTS,
     RANK,
     REPLACED,
     ROWS,
     field,
     find_a,
-    find_b,
     find_entry,
     find_replaced,
     load_b,
@@ -28,16 +28,16 @@ from lorabay.ops.gpu.kernels.table import (
     vector_or,
 )
 
-POLICY = tl.constexpr("")
 RANK_STEP = tl.constexpr(16)
+_COUNTS = ["segment_count", "first_site", "sites"]
 
 
-@triton.jit(do_not_specialize=["tile_count", "first_site", "sites"])
+@triton.jit(do_not_specialize=_COUNTS)
 def shrink(
     x,  # [rows, INPUTS]
     shrunk,  # [rows, PARTS, SPLITS, BUFFERED], float32
-    tiles,  # [tile_count, SEGMENTS, 4]
-    tile_count,
+    segments,
+    segment_count,
     arena,
     table,
     first_site,
@@ -46,54 +46,43 @@ def shrink(
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
     BUFFERED: tl.constexpr,
-    SEGMENTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
+    BLOCK_RANKS: tl.constexpr,
 ):
-    """scale · x Aᵀ. Programs share the inputs, and `expand` adds their sums in a fixed order."""
-    program, index = tl.program_id(0), tl.program_id(1)
-    part, split, own = program % PARTS, program // PARTS % SPLITS, program // (PARTS * SPLITS)
-    steps: tl.constexpr = (INPUTS + SPLITS * BLOCK_INPUTS - 1) // (SPLITS * BLOCK_INPUTS)
-    first, offsets = split * steps * BLOCK_INPUTS, tl.arange(0, BLOCK_ROWS)
-    goes_on = True
-    while goes_on:
-        first_row, count, slot, expert = _segment(tiles + index * (4 * SEGMENTS), own)
-        index, goes_on = _following(tiles, index, tile_count, SEGMENTS)
+    """x Aᵀ. The inputs are split between programs, whose sums `expand` adds in a fixed order."""
+    part, split, index = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS, tl.program_id(1)
+    share: tl.constexpr = (INPUTS + SPLITS * BLOCK_INPUTS - 1) // (SPLITS * BLOCK_INPUTS)
+    first = split * share * BLOCK_INPUTS
+    first_row, count, slot, expert = _segment(segments, index, segment_count)
+    while count > 0:
+        index += tl.num_programs(1)
+        following = _segment(segments, index, segment_count)
+        rows, is_row = _rows(first_row, count, BLOCK_ROWS)
         entry = find_entry(table, slot, first_site + part, sites)
-        rank, scale = field(entry, slot, RANK).to(tl.int32), lora_scale(entry, slot)
+        rank = field(entry, slot, RANK).to(tl.int32)
         a = find_a(arena, entry, slot, expert, x.dtype.element_ty)
-        rows, is_row = first_row.to(tl.int64) + offsets, offsets < count
         out = shrunk + ((rows * PARTS + part) * SPLITS + split) * BUFFERED
-        for done in tl.range(0, tl.minimum(rank, BUFFERED), RANK_STEP, num_stages=1):
-            ranks = done + tl.arange(0, RANK_STEP)
-            is_rank = ranks < rank
-            if steps == 1:  # A then loads while the last kernel runs
-                inputs = (first + tl.arange(0, BLOCK_INPUTS))[None, :]
-                is_input = inputs < INPUTS
-                right = tl.load(
-                    a + ranks[:, None] * INPUTS + inputs, is_rank[:, None] & is_input, 0
-                )
-                wait()
-                left = tl.load(x + rows[:, None] * INPUTS + inputs, is_row[:, None] & is_input, 0)
-                sums = tl.dot(left, tl.trans(right), input_precision="ieee")
-            else:
-                wait()
-                sums = project(
-                    x, rows, is_row, a, ranks, is_rank, first, steps, INPUTS, BLOCK_INPUTS
-                )
-            tl.store(out[:, None] + ranks[None, :], sums * scale, is_row[:, None])
-    idle()
+        for done in range(0, tl.minimum(rank, BUFFERED), BLOCK_RANKS):
+            ranks = done + tl.arange(0, BLOCK_RANKS)
+            wait()
+            sums = project(
+                x, rows, is_row, a, ranks, ranks < rank, first, share, INPUTS, BLOCK_INPUTS
+            )
+            tl.store(out[:, None] + ranks[None, :], sums, is_row[:, None])
+        first_row, count, slot, expert = following
+    wait()
 
 
-@triton.jit(do_not_specialize=["tile_count", "first_site", "sites"])
+@triton.jit(do_not_specialize=_COUNTS)
 def expand(
     x,
     shrunk,
     out,  # [rows, width]: the base product, without its bias
-    result,  # [rows, half] with an ACTIVATION, or None
+    result,  # [rows, width / 2] with an ACTIVATION, or None
     bias,  # [experts, width]: the base model's, or None
-    tiles,
-    tile_count,
+    segments,
+    segment_count,
     arena,
     table,
     first_site,
@@ -106,193 +95,140 @@ def expand(
     PARTS: tl.constexpr,
     SPLITS: tl.constexpr,
     BUFFERED: tl.constexpr,
-    SEGMENTS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
-    IS_LEAN: tl.constexpr,  # no adapter has more here than a product of the ranks that are buffered
+    IS_LEAN: tl.constexpr,  # no adapter replaces rows, or has more ranks than are buffered
     ACTIVATION: tl.constexpr,  # gated, or None
 ):
     """Everything else in a patch: in place, or with the activation that follows."""
-    block, index = tl.program_id(0), tl.program_id(1)
-    # A strip is some columns of one part: the part, its start, and the columns counted from there.
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    block, index, first_ranks = tl.program_id(0), tl.program_id(1), tl.arange(0, RANK_STEP)
     if ACTIVATION is None:
         second_block = tl.cdiv(second, BLOCK_COLUMNS)
         third_block = second_block + tl.cdiv(third - second, BLOCK_COLUMNS)
         part = (block >= second_block).to(tl.int32) + (block >= third_block).to(tl.int32)
         block -= _of(part, 0, second_block, third_block)
-        columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-        is_column = columns < _of(part, second, third - second, width - third)
-        strips = ((part, _of(part, 0, second, third), columns),)
-    else:  # the second half is a part of its own, or the rest of the only one
-        columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-        is_column = columns < half
-        strips = ((0, 0, columns), (1, half, columns) if PARTS == 2 else (0, 0, half + columns))
+        start, size = _of(part, 0, second, third), _of(part, second, third - second, width - third)
+    else:
+        part, start, size = 0, 0, half
+    columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    is_column = columns < size
 
-    goes_on = True
-    while goes_on:
-        tile = tiles + index * (4 * SEGMENTS)
-        index, goes_on = _following(tiles, index, tile_count, SEGMENTS)
-        first_row, _, _, expert = _segment(tile, 0)
-        segments, count = (), 0
-        for number in tl.static_range(SEGMENTS):
-            _, own_count, slot, _ = _segment(tile, number)
-            segments += ((slot, count, count + own_count),)
-            count += own_count
-        factors, highest = (), 0
-        for strip in tl.static_range(len(strips)):
-            own = ()
-            for number in tl.static_range(SEGMENTS):
-                entry = find_entry(table, segments[number][0], first_site + strips[strip][0], sites)
-                own += (find_b(arena, entry, segments[number][0], expert, x.dtype.element_ty),)
-                highest = tl.maximum(highest, own[number][2])
-            factors += (own,)
-        is_plain: tl.constexpr = IS_LEAN and ACTIVATION is None and bias is None
-        if (highest if is_plain else count) > 0:
-            offsets = tl.arange(0, BLOCK_ROWS)
-            rows = first_row.to(tl.int64) + offsets
-            is_place = (offsets < count)[:, None] & is_column[None, :]
-            wait()
-            products, ys = (), ()
-            for strip in tl.static_range(len(strips)):
-                places = rows[:, None] * width + (strips[strip][1] + strips[strip][2])[None, :]
-                products += (tl.load(out + places, is_place, 0),)
-            buffered = shrunk + rows * (PARTS * SPLITS * BUFFERED)
-            updates = _updates(buffered, strips, segments, factors, highest, SPLITS, BUFFERED)
-            for strip in tl.static_range(len(strips)):
-                own_part, start, own_columns = strips[strip]
-                product, shift = products[strip].to(tl.float32), tl.zeros(columns.shape, tl.float32)
-                y = product + updates[strip]
-                if bias is not None:
-                    shift = tl.load(bias + expert * width + start + own_columns, is_column, 0)
-                    y += shift[None, :]
-                if not IS_LEAN:
-                    site, sums = (
-                        (table, first_site + own_part, sites),
-                        (product, updates[strip], shift),
-                    )
-                    for each in range(SEGMENTS):
-                        y = _with_extras(
-                            y,
-                            x,
-                            rows,
-                            own_columns,
-                            _segment(tile, each),
-                            arena,
-                            site,
-                            sums,
-                            INPUTS,
-                            BUFFERED,
-                        )
-                ys += (y,)
-            if ACTIVATION is None:
-                target = out + rows[:, None] * width + (strips[0][1] + columns)[None, :]
-                tl.store(target, ys[0].to(out.dtype.element_ty), is_place)
-            else:
-                target = result + rows[:, None] * half + columns[None, :]
-                tl.store(
-                    target, activated(ys[0], ys[1], ACTIVATION).to(x.dtype.element_ty), is_place
+    first_row, count, slot, expert = _segment(segments, index, segment_count)
+    while count > 0:
+        index += tl.num_programs(1)
+        following = _segment(segments, index, segment_count)
+        rows, is_row = _rows(first_row, count, BLOCK_ROWS)
+        is_place = is_row[:, None] & is_column[None, :]
+        entry = find_entry(table, slot, first_site + part, sites)
+        b = load_b(arena, entry, slot, expert, first_ranks, columns, DTYPE)
+        layer = x, shrunk, out, bias, arena, rows, is_row, slot, expert, is_column
+        if ACTIVATION is None:
+            if (field(entry, slot, OUTPUTS) != 0) | (bias is not None):
+                wait()
+                y = _patched(
+                    *(layer, entry, b, part, start, columns),
+                    *(width, INPUTS, PARTS, SPLITS, BUFFERED, IS_LEAN),
                 )
-    idle()
-
-
-@triton.jit
-def _updates(
-    buffered, strips, segments, factors, highest, SPLITS: tl.constexpr, BUFFERED: tl.constexpr
-):
-    """B times what `shrink` has left, for each strip. All loads begin before any is waited for."""
-    updates = ()
-    for strip in tl.static_range(len(strips)):
-        updates += (tl.zeros((buffered.shape[0], strips[strip][2].shape[0]), tl.float32),)
-    for done in range(0, tl.minimum(highest, BUFFERED), RANK_STEP):
-        loaded, added = (), ()
-        for strip in tl.static_range(len(strips)):
-            own = buffered + strips[strip][0] * (SPLITS * BUFFERED)
-            loaded += (
-                _load(own, factors[strip], segments, done, strips[strip][2], SPLITS, BUFFERED),
+                places = out + rows[:, None] * width + (start + columns)[None, :]
+                tl.store(places, y.to(out.dtype.element_ty), is_place)
+        else:
+            # The second half is a part of its own, or the rest of the only one.
+            up_entry = find_entry(table, slot, first_site + PARTS - 1, sites)
+            up_start, up_columns = (half, columns) if PARTS == 2 else (0, half + columns)
+            up_b = load_b(arena, up_entry, slot, expert, first_ranks, up_columns, DTYPE)
+            wait()
+            y = _patched(
+                *(layer, entry, b, 0, 0, columns),
+                *(width, INPUTS, PARTS, SPLITS, BUFFERED, IS_LEAN),
             )
-        for strip in tl.static_range(len(strips)):
-            added += (_multiply(updates[strip], loaded[strip], segments),)
-        updates = added
-    return updates
+            up = _patched(
+                *(layer, up_entry, up_b, PARTS - 1, up_start, up_columns),
+                *(width, INPUTS, PARTS, SPLITS, BUFFERED, IS_LEAN),
+            )
+            places = result + rows[:, None] * half + columns[None, :]
+            tl.store(places, activated(y, up, ACTIVATION).to(DTYPE), is_place)
+        first_row, count, slot, expert = following
+    wait()
 
 
 @triton.jit
-def _load(buffered, factors, segments, done, columns, SPLITS: tl.constexpr, BUFFERED: tl.constexpr):
-    """Some ranks of what `shrink` has left for each row, and of each segment's B."""
-    offsets, ranks = tl.arange(0, buffered.shape[0]), done + tl.arange(0, RANK_STEP)
-    own_ranks, bs = tl.zeros(offsets.shape, tl.int32), ()
-    for index in tl.static_range(len(segments)):
-        own_ranks = tl.where(_is_in(offsets, segments[index]), factors[index][2], own_ranks)
-        bs += (load_b(factors[index], ranks, columns),)
-    splits = tl.arange(0, triton.next_power_of_2(SPLITS))[None, :, None]
-    places = buffered[:, None, None] + (splits * BUFFERED + ranks[None, None, :])
-    is_stored = (own_ranks > done)[:, None, None] & (splits < SPLITS)
-    sums = tl.sum(tl.load(places, is_stored, 0), axis=1)
-    return sums.to(bs[0].dtype), bs
-
-
-@triton.jit
-def _multiply(update, loaded, segments):
-    """A row takes only its own adapter's product, as another's may not be finite."""
-    sums, bs = loaded
-    offsets = tl.arange(0, sums.shape[0])[:, None]
-    for index in tl.static_range(len(segments)):
-        own = tl.dot(sums, bs[index], update, input_precision="ieee")
-        update = tl.where(_is_in(offsets, segments[index]), own, update) if len(bs) > 1 else own
-    return update
-
-
-@triton.jit
-def _with_extras(
-    lean, x, rows, columns, segment, arena, site, sums, INPUTS: tl.constexpr, BUFFERED: tl.constexpr
+def _patched(
+    layer,
+    entry,
+    b,  # its first ranks, which were loaded while the last kernel ran
+    part,
+    start,
+    columns,  # counted from the part's start
+    width,
+    INPUTS: tl.constexpr,
+    PARTS: tl.constexpr,
+    SPLITS: tl.constexpr,
+    BUFFERED: tl.constexpr,
+    IS_LEAN: tl.constexpr,
 ):
-    """Gives one segment's rows all that their patch has."""
+    x, shrunk, out, bias, arena, rows, is_row, slot, expert, is_column = layer
     DTYPE: tl.constexpr = x.dtype.element_ty
     steps: tl.constexpr = (INPUTS + 31) // 32
-    first_row, count, slot, expert = segment
-    y, update, shift = sums
-    entry = find_entry(site[0], slot, site[1], site[2])
-    is_row = (rows >= first_row) & (rows < first_row + count)
-    if field(entry, slot, REPLACED) > 0:
-        found, is_found = find_replaced(arena, entry, columns)
-        if tl.max(is_found.to(tl.int32), axis=0) > 0:
-            own = tensor(arena, tl.load(entry + ROWS), DTYPE)
-            anew = project(x, rows, is_row, own, found, is_found, 0, steps, INPUTS, 32)
-            y = tl.where(is_found[None, :], anew, y)
-    y += update
-    # No buffer fits every rank. Each program shrinks the rest for itself: slow, but right.
-    rank = field(entry, slot, RANK).to(tl.int32)
-    for done in range(BUFFERED, rank, RANK_STEP):
-        a, ranks = find_a(arena, entry, slot, expert, DTYPE), done + tl.arange(0, RANK_STEP)
-        more = project(x, rows, is_row, a, ranks, ranks < rank, 0, steps, INPUTS, 32)
-        b = load_b(find_b(arena, entry, slot, expert, DTYPE), ranks, columns)
-        y = tl.dot((more * lora_scale(entry, slot)).to(DTYPE), b, y, input_precision="ieee")
-    y *= vector_or(1.0, arena, entry, slot, GAIN, columns)[None, :]
-    y += vector_or(shift, arena, entry, slot, BIAS, columns)[None, :]
-    return tl.where(is_row[:, None], y, lean)
+    rank, scale = field(entry, slot, RANK).to(tl.int32), lora_scale(entry, slot)
+    places = out + rows[:, None] * width + (start + columns)[None, :]
+    y = tl.load(places, is_row[:, None] & is_column[None, :], 0).to(tl.float32)
+    if not IS_LEAN:  # noqa: SIM102 (the compiler decides this one)
+        if field(entry, slot, REPLACED) > 0:
+            found, is_found = find_replaced(arena, entry, columns)
+            if tl.max(is_found.to(tl.int32), axis=0) > 0:
+                own = tensor(arena, tl.load(entry + ROWS), DTYPE)
+                anew = project(x, rows, is_row, own, found, is_found, 0, steps, INPUTS, 32)
+                y = tl.where(is_found[None, :], anew, y)
+
+    buffered, ranks = shrunk + (rows * PARTS + part) * SPLITS * BUFFERED, tl.arange(0, RANK_STEP)
+    y = _add(y, _summed(buffered, is_row, ranks, rank, SPLITS, BUFFERED) * scale, b)
+    for done in range(RANK_STEP, tl.minimum(rank, BUFFERED), RANK_STEP):
+        sums = _summed(buffered, is_row, done + ranks, rank, SPLITS, BUFFERED)
+        y = _add(y, sums * scale, load_b(arena, entry, slot, expert, done + ranks, columns, DTYPE))
+    if not IS_LEAN:
+        # No buffer fits every rank. Each program shrinks the rest for itself: slow, but right.
+        for done in range(BUFFERED, rank, RANK_STEP):
+            a, some = find_a(arena, entry, slot, expert, DTYPE), done + ranks
+            sums = project(x, rows, is_row, a, some, some < rank, 0, steps, INPUTS, 32)
+            y = _add(y, sums * scale, load_b(arena, entry, slot, expert, some, columns, DTYPE))
+
+    shift = tl.zeros(columns.shape, tl.float32)
+    if bias is not None:
+        shift = tl.load(bias + expert * width + start + columns, is_column, 0)
+        if (field(entry, slot, GAIN) | field(entry, slot, BIAS)) == 0:
+            y += shift[None, :]
+    if (field(entry, slot, GAIN) | field(entry, slot, BIAS)) != 0:
+        y *= vector_or(1.0, arena, entry, slot, GAIN, columns)[None, :]
+        y += vector_or(shift, arena, entry, slot, BIAS, columns)[None, :]
+    return y
 
 
 @triton.jit
-def _following(tiles, index, tile_count, SEGMENTS: tl.constexpr):
-    """This program's next tile, and whether that has any rows."""
-    index += tl.num_programs(1)
-    return index, tl.load(tiles + index * (4 * SEGMENTS) + 1, index < tile_count, 0) > 0
+def _summed(buffered, is_row, ranks, rank, SPLITS: tl.constexpr, BUFFERED: tl.constexpr):
+    sums = tl.zeros((buffered.shape[0], RANK_STEP), tl.float32)
+    is_stored = is_row[:, None] & (ranks < tl.cdiv(rank, RANK_STEP) * RANK_STEP)[None, :]
+    for split in tl.static_range(SPLITS):
+        sums += tl.load(buffered[:, None] + split * BUFFERED + ranks[None, :], is_stored, 0)
+    return sums
 
 
 @triton.jit
-def _segment(segments, index):
-    own = segments + 4 * index
-    return (
-        tl.load(own, eviction_policy=POLICY),
-        tl.load(own + 1, eviction_policy=POLICY),
-        tl.load(own + 2, eviction_policy=POLICY),
-        tl.load(own + 3, eviction_policy=POLICY),
-    )
+def _add(y, sums, b):
+    return tl.dot(sums.to(b.dtype), b, y, input_precision="ieee")
 
 
 @triton.jit
-def _is_in(offsets, segment):
-    return (offsets >= segment[1]) & (offsets < segment[2])
+def _segment(segments, index, count):
+    segment, exists = segments + 4 * index, index < count
+    first_row, rows = tl.load(segment, exists, 0), tl.load(segment + 1, exists, 0)
+    return first_row, rows, tl.load(segment + 2, exists, 0), tl.load(segment + 3, exists, 0)
+
+
+@triton.jit
+def _rows(first_row, count, BLOCK_ROWS: tl.constexpr):
+    offsets = tl.arange(0, BLOCK_ROWS)
+    return first_row.to(tl.int64) + offsets, offsets < count
 
 
 @triton.jit

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 
 from lorabay.ops import packed
-from lorabay.ops.gpu.kernels.overlap import IS_COMPILED
 
 PANEL = tl.constexpr(packed.PANEL)
 
@@ -118,41 +117,16 @@ def value(word, INDEX: tl.constexpr, zero, values, LAYOUT: tl.constexpr):
     BIT: tl.constexpr = INDEX % 4 * 8 + INDEX // 4 * 4
     ones: tl.constexpr = (1 << LAYOUT.bits) - 1
     if values is not None:
-        decoded = _looked_up(values, word >> BIT)
+        decoded = tl.load(values + (word >> BIT & ones))
     elif LAYOUT.is_float:  # by its bits, since not every GPU has the type
         bits = word << 24 - BIT >> 4 & -0x78100000  # the sign, the exponent and the mantissa
         decoded = bits.to(tl.float32, bitcast=True) * 2.0**120
     else:
         # Left where it is in a float's mantissa, the code needs no shift and no conversion.
         low: tl.constexpr = BIT % 16
-        bits = _masked(word >> BIT - low, ones << low, 150 - low << 23)
+        bits = word >> BIT - low & ones << low | 150 - low << 23
         decoded = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - low) + zero)
     return decoded
-
-
-@triton.jit
-def _masked(x, MASK: tl.constexpr, SET: tl.constexpr):
-    if IS_COMPILED:  # the compiler would take two instructions
-        code: tl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-        mask, others = tl.full((), MASK, tl.int32), tl.full((), SET, tl.int32)
-        x = tl.inline_asm_elementwise(code, "=r,r,r,r", [x, mask, others], tl.int32, True, 1)
-    else:
-        x = x & MASK | SET
-    return x
-
-
-@triton.jit
-def _looked_up(values, x):
-    """By its lowest four bits."""
-    if IS_COMPILED:  # a load for each is five times slower than asking the thread that holds it
-        lane = tl.inline_asm_elementwise("mov.u32 $0, %laneid;", "=r", [], tl.int32, True, 1)
-        code: tl.constexpr = "shfl.sync.idx.b32 $0, $1, $2, 31, -1;"
-        y = tl.inline_asm_elementwise(
-            code, "=r,r,r", [tl.load(values + lane % 16), x], tl.float32, True, 1
-        )
-    else:
-        y = tl.load(values + (x & 15))
-    return y
 
 
 @triton.jit

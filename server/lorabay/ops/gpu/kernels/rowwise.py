@@ -17,7 +17,6 @@ from lorabay.ops.gpu.kernels.table import (
     ROWS,
     A,
     field,
-    find_b,
     find_entry,
     find_replaced,
     load_b,
@@ -26,7 +25,6 @@ from lorabay.ops.gpu.kernels.table import (
     vector_or,
 )
 
-_LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
@@ -89,7 +87,7 @@ def embed(
     for done in range(0, rank, 16):
         ranks = done + tl.arange(0, 16)
         a = tl.load(tensor(arena, tl.load(entry + A), DTYPE) + id * rank + ranks, ranks < rank, 0)
-        b = load_b(find_b(arena, entry, slot, 0, DTYPE), ranks, columns)
+        b = load_b(arena, entry, slot, 0, ranks, columns, DTYPE)
         update = tl.sum(a.to(tl.float32)[:, None] * b.to(tl.float32), axis=0)
         total += lora_scale(entry, slot) * update
     total *= vector_or(1.0, arena, entry, slot, GAIN, columns) * scale
@@ -111,35 +109,32 @@ def norm(
     stride,
     start,
     epsilon,
-    GROUPS: tl.constexpr,
     WIDTH: tl.constexpr,
-    BLOCK_GROUPS: tl.constexpr,
     BLOCK: tl.constexpr,
     IS_CENTRED: tl.constexpr,  # LayerNorm, and not RMSNorm
 ):
-    """Of groups of WIDTH columns, counted from `start`."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)[None, :]
-    groups = (tl.program_id(1) * BLOCK_GROUPS + tl.arange(0, BLOCK_GROUPS))[:, None]
-    places, is_column = row * stride + start + groups * WIDTH + columns, columns < WIDTH
-    is_place, slot = is_column & (groups < GROUPS), tl.load(slots + row)
+    """Of one group of WIDTH columns, counted from `start`."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    places, is_column = row * stride + start + tl.program_id(1) * WIDTH + columns, columns < WIDTH
+    slot = tl.load(slots + row)
     entry = find_entry(table, slot, site, sites)
     gain = tl.load(weight + columns, is_column, 0)
     if field(entry, slot, GAIN) != 0:
         gain = vector_or(gain, arena, entry, slot, GAIN, columns)
     wait()
-    total = tl.load(x + places, is_place, 0).to(tl.float32)
+    total = tl.load(x + places, is_column, 0).to(tl.float32)
     if added is not None:
-        total += tl.load(added + places, is_place, 0).to(tl.float32)
+        total += tl.load(added + places, is_column, 0).to(tl.float32)
     y = total
     if IS_CENTRED:
-        y = tl.where(is_column, y - tl.sum(y, axis=1)[:, None] / WIDTH, 0)
-    y *= tl.rsqrt(tl.sum(y * y, axis=1)[:, None] / WIDTH + epsilon)
+        y = tl.where(is_column, y - tl.sum(y, axis=0) / WIDTH, 0)
+    y *= tl.rsqrt(tl.sum(y * y, axis=0) / WIDTH + epsilon)
     y *= gain
     if bias is not None:
         y += vector_or(tl.load(bias + columns, is_column, 0), arena, entry, slot, BIAS, columns)
     if added is not None:
-        tl.store(x + places, total, is_place)
-    tl.store(out + places, y.to(out.dtype.element_ty), is_place)
+        tl.store(x + places, total, is_column)
+    tl.store(out + places, y.to(out.dtype.element_ty), is_column)
 
 
 @triton.jit
@@ -165,26 +160,19 @@ def activate(
 @triton.jit
 def activated(y, factor, FUNCTION: tl.constexpr):
     if FUNCTION.name == "sigmoid":
-        y = _sigmoid(y)
+        y = tl.sigmoid(y)
     elif FUNCTION.name == "silu":
-        y *= _sigmoid(y)
+        y *= tl.sigmoid(y)
     elif FUNCTION.name == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.5**0.5)
     elif FUNCTION.name == "gelu_tanh":
-        y *= _sigmoid((y + 0.044715 * y * y * y) * _GELU)  # 1 + tanh(u) = 2 sigmoid(2u)
+        y *= tl.sigmoid((y + 0.044715 * y * y * y) * _GELU)  # 1 + tanh(u) = 2 sigmoid(2u)
     else:
         tl.static_assert(FUNCTION.name == "swiglu_oai")
         limit: tl.constexpr = FUNCTION.limit
         y, factor = _at_most(y, limit), 1 - _at_most(-_at_most(factor, limit), limit)
-        y *= _sigmoid(FUNCTION.alpha * y)
+        y *= tl.sigmoid(FUNCTION.alpha * y)
     return y * factor
-
-
-@triton.jit
-def _sigmoid(x):
-    """In half the instructions of `tl.sigmoid`."""
-    root = tl.rsqrt(1 + tl.exp2(x * -_LOG2_E))
-    return root * root
 
 
 @triton.jit

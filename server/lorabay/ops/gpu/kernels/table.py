@@ -6,7 +6,6 @@ import triton.language as tl
 from lorabay import memory
 from lorabay.ops import matrix, patch
 
-POLICY = tl.constexpr("")
 FIELDS = tl.constexpr(patch.FIELDS)
 OUTPUTS, RANK, SCALE, REPLACED, A_STRIDE, B_STRIDE = map(tl.constexpr, range(6))
 A, B, GAIN, BIAS, ROW_IDS, ROWS = map(tl.constexpr, range(6, 12))
@@ -21,7 +20,7 @@ def find_entry(table, slot, site, sites):
 @triton.jit
 def field(entry, slot, FIELD: tl.constexpr):
     """The base model has slot -1, where every field is 0."""
-    return tl.load(entry + FIELD, slot >= 0, 0, eviction_policy=POLICY)
+    return tl.load(entry + FIELD, slot >= 0, 0)
 
 
 @triton.jit
@@ -41,18 +40,13 @@ def find_a(arena, entry, slot, expert, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def find_b(arena, entry, slot, expert, DTYPE: tl.constexpr):
-    """The transpose of B, the length of its rows, and their number."""
+def load_b(arena, entry, slot, expert, ranks, columns, DTYPE: tl.constexpr):
+    """A tile of the transpose of B."""
     stride = tl.cdiv(field(entry, slot, OUTPUTS).to(tl.int32), LANES) * LANES
-    b = tensor(arena, field(entry, slot, B) + expert * field(entry, slot, B_STRIDE), DTYPE)
-    return b, stride, field(entry, slot, RANK).to(tl.int32)
-
-
-@triton.jit
-def load_b(found, ranks, columns):
-    b, stride, rank = found
-    places = b + ranks.to(tl.int64)[:, None] * stride + columns[None, :]
-    return tl.load(places, (ranks < rank)[:, None] & (columns < stride)[None, :], 0)
+    own = tensor(arena, field(entry, slot, B) + expert * field(entry, slot, B_STRIDE), DTYPE)
+    is_rank = ranks < field(entry, slot, RANK).to(tl.int32)
+    b = own + ranks.to(tl.int64)[:, None] * stride + columns[None, :]
+    return tl.load(b, is_rank[:, None] & (columns < stride)[None, :], 0)
 
 
 @triton.jit
