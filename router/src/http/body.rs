@@ -110,6 +110,13 @@ impl Body {
         Ok(())
     }
 
+    /// Puts these fields in place of its own.
+    pub fn set(&mut self, fields: impl Iterator<Item = (&'static str, Value)>) {
+        if let Ok(Value::Object(own)) = &mut self.json {
+            own.extend(fields.map(|(name, value)| (name.into(), value)));
+        }
+    }
+
     /// serde names no field within a flattened part, so call this for each part first.
     pub fn check<Part: DeserializeOwned>(&self) -> Result<()> {
         self.parse::<Part>().map(drop)

@@ -31,7 +31,7 @@ use crate::error::Kind;
 use axum::http::Uri;
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Response;
-use axum::routing::{get, post};
+use axum::routing::{any, get, post};
 use std::sync::Arc;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
@@ -44,6 +44,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .routes(routes!(native::invocations))
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
+        .routes(routes!(openai::responses::responses))
         .routes(routes!(openai::tokens::generate))
         .routes(routes!(pooling::embeddings::embeddings))
         .routes(routes!(pooling::classify::classify))
@@ -76,6 +77,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
     router = router.route("/v1/models/{*model}", retrieve);
     access::describe(&mut api, &app.config.policy.access);
     router = router
+        .route("/v1/responses/{*id}", any(openai::responses::stored))
         .route("/rerank", post(pooling::ranking::rerank))
         .route("/v2/rerank", post(pooling::ranking::rerank))
         .route("/v1/score", post(pooling::ranking::score))

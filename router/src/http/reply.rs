@@ -91,9 +91,15 @@ pub fn events<S: Stream<Item = String> + Send + 'static>(
     let headers = identity(app, &running);
     let limit = app.config.policy.max_unread_size;
     let lines = read_ahead(lines(running), limit, app.memory.nothing(), last_words);
-    let events = lines.map(|line| Ok::<_, Infallible>(Event::default().data(line)));
+    let events = lines.map(|line| Ok::<_, Infallible>(event(&line)));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
     (headers, [("x-accel-buffering", "no")], events).into_response()
+}
+
+/// One whose JSON begins with its `type` also has that as its name.
+fn event(line: &str) -> Event {
+    let name = line.strip_prefix(r#"{"type":""#).and_then(|rest| rest.split('"').next());
+    name.map_or_else(Event::default, |name| Event::default().event(name)).data(line)
 }
 
 /// Some clients, such as httpx, also end a line at Unicode's own line breaks.

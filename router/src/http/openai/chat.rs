@@ -217,7 +217,7 @@ impl Answers {
                 Some(call) => call.function.arguments += &arguments,
                 None => calls.push(ToolCall {
                     index: self.is_stream.then_some(index),
-                    id: name.is_some().then(|| format!("call_{:024x}", fastrand::u128(..) >> 32)),
+                    id: name.is_some().then(|| super::new_id("call")),
                     r#type: name.is_some().then_some("function"),
                     function: FunctionCall { name, arguments },
                 }),

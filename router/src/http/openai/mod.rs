@@ -1,4 +1,4 @@
-//! OpenAI's completions and chat, with vLLM's and LoRAX's extensions.
+//! OpenAI's completions, chat and responses, with vLLM's and LoRAX's extensions.
 
 pub mod chat;
 pub mod completions;
@@ -6,6 +6,7 @@ mod envelope;
 mod logprobs;
 mod messages;
 mod options;
+pub mod responses;
 mod structured;
 pub mod tokens;
 mod tools;
@@ -13,3 +14,7 @@ mod tools;
 pub use logprobs::LogprobsMode;
 pub use messages::Chat;
 pub use options::Target;
+
+fn new_id(prefix: &str) -> String {
+    format!("{prefix}_{:024x}", fastrand::u128(..) >> 32)
+}

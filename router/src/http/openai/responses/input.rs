@@ -1,0 +1,181 @@
+//! A request, and the fields of the chat that it stands for.
+
+use crate::error::{Kind, Result, require};
+use crate::http::body::{parse_item, refuse_unimplemented};
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use utoipa::ToSchema;
+
+const STATEFUL: [&str; 5] =
+    ["background", "conversation", "previous_response_id", "prompt", "store"];
+
+/// It also takes the adapter and the sampling fields of `/v1/chat/completions`.
+#[derive(Deserialize, ToSchema)]
+#[schema(example = json!({"input": "Hello", "max_output_tokens": 16}))]
+pub struct ResponsesRequest {
+    /// A user's text, or a list of messages, thoughts, calls and their outputs.
+    #[schema(value_type = Value)]
+    input: OneOrMany<Map<String, Value>>,
+    /// A system message before the input.
+    instructions: Option<String>,
+    /// By default, all that fit.
+    pub max_output_tokens: Option<usize>,
+    /// Functions, each with `name` and perhaps `description`, `parameters` and `strict`.
+    tools: Option<Vec<Value>>,
+    tool_choice: Option<Value>,
+    text: Option<Text>,
+    reasoning: Option<Reasoning>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged, expecting = "expected a string or a list of objects")]
+enum OneOrMany<T> {
+    Text(String),
+    Many(Vec<T>),
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Text {
+    /// Of type `text`, `json_object` or `json_schema`.
+    format: Option<Value>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Reasoning {
+    effort: Option<String>,
+}
+
+#[derive(Deserialize)]
+#[serde(tag = "type", rename_all = "snake_case")]
+enum Item {
+    Message { role: String, content: OneOrMany<Value> },
+    Reasoning { content: Option<Vec<Thought>> },
+    FunctionCall { call_id: String, name: String, arguments: String },
+    FunctionCallOutput { call_id: String, output: OneOrMany<Value> },
+}
+
+#[derive(Deserialize)]
+struct Thought {
+    text: String,
+}
+
+pub fn check(body: &Value) -> Result<()> {
+    refuse_unimplemented(body, &STATEFUL).map_err(|error| {
+        error.reworded(format!(
+            "{error}, as nothing is stored; send the whole conversation as `input`"
+        ))
+    })?;
+    refuse_unimplemented(body, &["top_logprobs"])?;
+    let is_usual = |name: &str, usual: Value| body[name].is_null() || body[name] == usual;
+    require!(is_usual("truncation", json!("disabled")), "`truncation` must be \"disabled\"");
+    require!(is_usual("n", json!(1)), "`n` must be 1");
+    let mut included = body["include"].as_array().into_iter().flatten();
+    require!(
+        included.all(|name| name != "message.output_text.logprobs"),
+        "`include` cannot have log-probabilities; use /v1/chat/completions"
+    );
+    Ok(())
+}
+
+impl ResponsesRequest {
+    pub fn into_chat(self) -> Result<impl Iterator<Item = (&'static str, Value)>> {
+        let system = self.instructions.map(|text| json!({"role": "system", "content": text}));
+        let mut messages = Vec::from_iter(system);
+        match self.input {
+            OneOrMany::Text(text) => messages.push(json!({"role": "user", "content": text})),
+            OneOrMany::Many(items) => {
+                for (index, mut item) in items.into_iter().enumerate() {
+                    item.entry("type").or_insert("message".into());
+                    add(parse_item(item, "input", index)?, &mut messages);
+                }
+            }
+        }
+        let tools = self.tools.into_iter().flatten().map(function).collect::<Result<_>>()?;
+        let format = self.text.and_then(|text| text.format);
+        let fields = [
+            ("messages", Value::Array(messages)),
+            ("tools", tools),
+            ("tool_choice", self.tool_choice.map(choice).transpose()?.into()),
+            ("response_format", format.map(nested).into()),
+            ("reasoning_effort", self.reasoning.and_then(|own| own.effort).into()),
+        ];
+        Ok(fields.into_iter().filter(|(_, value)| !value.is_null()))
+    }
+}
+
+fn add(item: Item, messages: &mut Vec<Value>) {
+    match item {
+        Item::Message { role, content } if role == "assistant" => {
+            turn(messages, &["content"])["content"] = parts(content);
+        }
+        Item::Message { role, content } => {
+            messages.push(json!({"role": role, "content": parts(content)}));
+        }
+        Item::Reasoning { content } => {
+            let text: String = content.into_iter().flatten().map(|part| part.text).collect();
+            if !text.is_empty() {
+                turn(messages, &["reasoning", "content", "tool_calls"])["reasoning"] = text.into();
+            }
+        }
+        Item::FunctionCall { call_id, name, arguments } => {
+            let function = json!({"name": name, "arguments": arguments});
+            let call = json!({"id": call_id, "type": "function", "function": function});
+            match &mut turn(messages, &[])["tool_calls"] {
+                Value::Array(calls) => calls.push(call),
+                calls => *calls = json!([call]),
+            }
+        }
+        Item::FunctionCallOutput { call_id, output } => {
+            messages
+                .push(json!({"role": "tool", "tool_call_id": call_id, "content": parts(output)}));
+        }
+    }
+}
+
+/// The items of one reply are one message. That is the last, unless it already has a `later` key.
+fn turn<'a>(messages: &'a mut Vec<Value>, later: &[&str]) -> &'a mut Value {
+    let is_open =
+        |last: &Value| last["role"] == "assistant" && later.iter().all(|key| last[key].is_null());
+    if !messages.last().is_some_and(is_open) {
+        messages.push(json!({"role": "assistant"}));
+    }
+    let last = messages.len() - 1;
+    &mut messages[last]
+}
+
+/// Chat refuses those of other types by name.
+fn parts(content: OneOrMany<Value>) -> Value {
+    let part = |part: Value| match part["type"].as_str() {
+        Some("input_text" | "output_text") => json!({"type": "text", "text": part["text"]}),
+        Some("input_image") => json!({"type": "image_url", "image_url": part["image_url"]}),
+        _ => part,
+    };
+    match content {
+        OneOrMany::Text(text) => text.into(),
+        OneOrMany::Many(parts) => parts.into_iter().map(part).collect(),
+    }
+}
+
+fn function(tool: Value) -> Result<Value> {
+    let kind = &tool["type"];
+    require!(kind == "function", "only tools of type \"function\" are supported, and not {kind}");
+    Ok(nested(tool))
+}
+
+fn choice(mut choice: Value) -> Result<Value> {
+    if choice["type"] != "allowed_tools" {
+        return if choice.is_object() { function(choice) } else { Ok(choice) };
+    }
+    let not_a_list = || Kind::Invalid.error("`tool_choice.tools` must be a list");
+    let tools = choice["tools"].as_array().ok_or_else(not_a_list)?.iter().cloned();
+    choice["tools"] = tools.map(function).collect::<Result<_>>()?;
+    Ok(nested(choice))
+}
+
+/// Where this API has `{"type": T, …}`, chat has `{"type": T, T: {…}}`.
+fn nested(flat: Value) -> Value {
+    let (Some(kind), Some(fields)) = (flat["type"].as_str(), flat.as_object()) else { return flat };
+    let others = fields.iter().filter(|(key, value)| *key != "type" && !value.is_null());
+    let others: Map<_, _> = others.map(|(key, value)| (key.clone(), value.clone())).collect();
+    json!({"type": kind, kind: others})
+}
