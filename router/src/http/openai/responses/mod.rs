@@ -15,7 +15,6 @@ use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use input::ResponsesRequest;
 use output::Writer;
-use serde_json::Value;
 use std::sync::Arc;
 
 /// Answers a conversation in the form of OpenAI's Responses API. Each request brings all of it.
