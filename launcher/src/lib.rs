@@ -11,7 +11,7 @@ mod telemetry;
 use anyhow::{Context, Result};
 use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
-use lorabay_router::Processes;
+use lorabay_router::{Listeners, Processes};
 use scratch::LazyScratch;
 use shard::ShardProcesses;
 use socket2::{SockRef, TcpKeepalive};
@@ -81,10 +81,8 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
     let (mut interrupt, mut terminate) =
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     // First, so that a port in use is reported before the model loads.
-    let taken = || format!("cannot listen on {}:{}", flags.hostname, flags.port);
-    let listener =
-        if flags.download_only { None } else { Some(listen(flags).await.with_context(taken)?) };
-    let address = listener.as_ref().map(TcpListener::local_addr).transpose()?;
+    let listeners = if flags.download_only { None } else { Some(listeners(flags).await?) };
+    let address = listeners.as_ref().map(|own| own.http.local_addr()).transpose()?;
     let is_loopback = address.is_some_and(|address| address.ip().is_loopback());
     let scratch = Arc::new(LazyScratch::default());
     let config = flags.router_config(is_loopback, scratch.clone())?;
@@ -93,8 +91,8 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         let terminated = async { _ = terminate.recv().await };
         let model_id = config.model_id.clone();
         info!("Loading {model_id:?}");
-        if let Some(listener) = listener {
-            return lorabay_router::serve(config, python, &mut shards, listener, terminated).await;
+        if let Some(listeners) = listeners {
+            return lorabay_router::serve(config, python, &mut shards, listeners, terminated).await;
         }
         tokio::select! {
             started = shards.start(None) => started.map(|_| info!("Downloaded {model_id:?}")),
@@ -110,8 +108,18 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
     outcome
 }
 
-async fn listen(flags: &Flags) -> Result<TcpListener> {
-    let address = tokio::net::lookup_host((&*flags.hostname, flags.port))
+async fn listeners(flags: &Flags) -> Result<Listeners> {
+    let host = &flags.hostname;
+    let at = async |port| {
+        listen(host, port).await.with_context(|| format!("cannot listen on {host}:{port}"))
+    };
+    let http = at(flags.port).await?;
+    let grpc = if let Some(port) = flags.grpc_port { Some(at(port).await?) } else { None };
+    Ok(Listeners { http, grpc })
+}
+
+async fn listen(host: &str, port: u16) -> Result<TcpListener> {
+    let address = tokio::net::lookup_host((host, port))
         .await?
         .next()
         .context("it has no address")?;

@@ -29,15 +29,19 @@ pub enum Kind {
 
 impl Kind {
     pub fn error(self, message: impl fmt::Display) -> Error {
-        let mut message = message.to_string();
-        if message.len() > MAX_MESSAGE_BYTES {
-            // The cause may come before the quotation or after it.
-            let start = message.floor_char_boundary(MAX_MESSAGE_BYTES / 2);
-            let end = message.ceil_char_boundary(message.len() - MAX_MESSAGE_BYTES / 4);
-            message = format!("{}…{}", &message[..start], &message[end..]);
-        }
+        let message = abridge(message.to_string(), MAX_MESSAGE_BYTES);
         Error { kind: self, message, retry_after_s: None }
     }
+}
+
+/// The cause may come before a quotation or after it, so this keeps both ends.
+pub fn abridge(message: String, bytes: usize) -> String {
+    if message.len() <= bytes {
+        return message;
+    }
+    let start = message.floor_char_boundary(bytes / 2);
+    let end = message.ceil_char_boundary(message.len() - bytes / 4);
+    format!("{}…{}", &message[..start], &message[end..])
 }
 
 #[derive(Clone, Debug, PartialEq)]

@@ -31,6 +31,7 @@ pub use metrics::DROPPED_LOG_LINES;
 pub use naming::{NamedAdapter, SOURCES, Scratch, UploadLimits};
 pub use policy::{Access, Cors, Policy, Tenants};
 pub use scheduler::QueueLimits;
+pub use serving::Listeners;
 pub use shard::Patience;
 pub use text::{check_vocabulary, without_bom};
 
@@ -40,7 +41,6 @@ use std::path::{Path, PathBuf};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
-use tokio::net::TcpListener;
 
 /// Names the base model, even where `--adapter-id` sets a default.
 const BASE_MODEL: &str = "__base_model__";
@@ -118,7 +118,7 @@ pub async fn serve(
     config: Config,
     python: &Path,
     processes: &mut impl Processes,
-    listener: TcpListener,
+    listeners: Listeners,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
@@ -175,7 +175,7 @@ pub async fn serve(
     let mut server = serving::Server::default();
     let outcome = tokio::select! {
         error = driving => Err(error),
-        outcome = server.run(app, listener, stop) => outcome,
+        outcome = server.run(app, listeners, stop) => outcome,
     };
     server.finish().await;
     outcome

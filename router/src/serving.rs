@@ -1,4 +1,4 @@
-//! The HTTP server's life: from the first adapters to the last reply.
+//! The server's life: from the first adapters to the last reply.
 
 use crate::{App, http};
 use axum::serve::ListenerExt;
@@ -15,9 +15,14 @@ const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// For the errors of the requests that were cut short to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
+pub struct Listeners {
+    pub http: TcpListener,
+    pub grpc: Option<TcpListener>,
+}
+
 #[derive(Default)]
 pub struct Server {
-    task: JoinSet<std::io::Result<()>>,
+    tasks: JoinSet<std::io::Result<()>>,
     closing: Arc<Notify>,
 }
 
@@ -26,12 +31,12 @@ impl Server {
     pub async fn run(
         &mut self,
         app: Arc<App>,
-        listener: TcpListener,
+        listeners: Listeners,
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let serving = async {
             app.names.preload(&app.config, app.shard.host_bytes).await?;
-            self.open(&app, listener)?;
+            self.open(&app, listeners)?;
             let tenants = &app.config.policy.access.tenants;
             // Nobody else could end the pause of a tenant that has no key.
             let tenants = tenants.follow_file(|removed| app.driver.resume(removed));
@@ -61,7 +66,7 @@ impl Server {
         _ = timeout(LAST_WORDS, self.close()).await;
     }
 
-    fn open(&mut self, app: &Arc<App>, listener: TcpListener) -> anyhow::Result<()> {
+    fn open(&mut self, app: &Arc<App>, listeners: Listeners) -> anyhow::Result<()> {
         let shard = &app.shard;
         info!(
             "Serving {:?} in {} on {} ({}, {} threads), with {} for adapters and {} tokens of KV cache",
@@ -73,18 +78,26 @@ impl Server {
             bytesize::ByteSize(shard.pool_bytes),
             app.cache.tokens(),
         );
-        info!("Ready at http://{}", listener.local_addr()?);
-        // Tokens are small, and must not wait for a packet to fill.
-        let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
-        let closing = self.closing.clone().notified_owned();
-        let server = axum::serve(listener, http::routes(app.clone()));
-        self.task.spawn(server.with_graceful_shutdown(closing).into_future());
+        if let Some(listener) = listeners.grpc {
+            info!("JetStream's gRPC services are at {}", listener.local_addr()?);
+            self.listen(listener, http::grpc_routes(app.clone()));
+        }
+        info!("Ready at http://{}", listeners.http.local_addr()?);
+        self.listen(listeners.http, http::routes(app.clone()));
         Ok(())
     }
 
-    /// Closes the port, and waits until every reply has been written.
+    fn listen(&mut self, listener: TcpListener, routes: axum::Router) {
+        // Tokens are small, and must not wait for a packet to fill.
+        let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
+        let closing = self.closing.clone().notified_owned();
+        let server = axum::serve(listener, routes).with_graceful_shutdown(closing);
+        self.tasks.spawn(server.into_future());
+    }
+
+    /// Closes the ports, and waits until every reply has been written.
     async fn close(&mut self) {
-        self.closing.notify_one();
-        self.task.join_next().await;
+        self.closing.notify_waiters();
+        while self.tasks.join_next().await.is_some() {}
     }
 }

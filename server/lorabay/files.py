@@ -7,7 +7,10 @@ from typing import Any
 from lorabay.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")  # in order of preference
+ORBAX_FOLDER = "0/items/"  # any file in it may hold weights
+ORBAX_METADATA = f"{ORBAX_FOLDER}_METADATA"
+# In order of preference.
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", ORBAX_METADATA)
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
 # By their fields in `Vocabulary`.

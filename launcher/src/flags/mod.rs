@@ -49,6 +49,9 @@ pub struct Flags {
     /// 0 picks a free port
     #[arg(long, short, env, default_value_t = 3000)]
     pub port: u16,
+    /// Serves JetStream's gRPC services on this port too
+    #[arg(long, value_name = "PORT")]
+    pub grpc_port: Option<u16>,
     /// auto is cuda where the machine has an NVIDIA card
     #[arg(long, value_enum, default_value_t = Device::Auto)]
     device: Device,

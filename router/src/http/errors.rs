@@ -112,10 +112,15 @@ impl IntoResponse for NativeError {
     }
 }
 
+impl OpenAiError {
+    pub fn status(&self) -> StatusCode {
+        StatusCode::from_u16(self.error.code).unwrap_or_default()
+    }
+}
+
 impl IntoResponse for OpenAiError {
     fn into_response(self) -> Response {
-        let status = StatusCode::from_u16(self.error.code).unwrap_or_default();
-        respond(status, self.cause.clone(), self)
+        respond(self.status(), self.cause.clone(), self)
     }
 }
 

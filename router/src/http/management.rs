@@ -44,13 +44,8 @@ struct UnloadRequest {
     responses((status = 200, body = String), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn load(State(app): State<Arc<App>>, body: Body) -> Result<String, OpenAiError> {
     let LoadRequest { lora_name: name, lora_path: path, load_inplace } = body.parse()?;
-    let tenant = body.tenant.id;
-    manage(app, async move |app| {
-        refuse_base_model(&app, &name)?;
-        app.names.load(&Name::new(tenant, &name), &path, load_inplace == Some(true)).await?;
-        Ok(format!("Success: LoRA adapter '{name}' added successfully."))
-    })
-    .await
+    load_name(app, Name::new(body.tenant.id, &name), path, load_inplace == Some(true)).await?;
+    Ok(format!("Success: LoRA adapter '{name}' added successfully."))
 }
 
 /// Removes a name, and frees its adapter once its requests end.
@@ -58,12 +53,25 @@ pub async fn load(State(app): State<Arc<App>>, body: Body) -> Result<String, Ope
     responses((status = 200, body = String), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn unload(State(app): State<Arc<App>>, body: Body) -> Result<String, OpenAiError> {
     let UnloadRequest { lora_name: name } = body.parse()?;
-    let tenant = body.tenant.id;
+    unload_name(app, Name::new(body.tenant.id, &name)).await?;
+    Ok(format!("Success: LoRA adapter '{name}' removed successfully."))
+}
+
+pub async fn load_name(
+    app: Arc<App>,
+    name: Name,
+    path: String,
+    replace: bool,
+) -> Result<(), OpenAiError> {
     manage(app, async move |app| {
-        app.names.unload(&Name::new(tenant, &name)).await?;
-        Ok(format!("Success: LoRA adapter '{name}' removed successfully."))
+        refuse_base_model(&app, &name.text)?;
+        app.names.load(&name, &path, replace).await
     })
     .await
+}
+
+pub async fn unload_name(app: Arc<App>, name: Name) -> Result<(), OpenAiError> {
+    manage(app, async move |app| app.names.unload(&name).await).await
 }
 
 pub fn refuse_base_model(app: &App, name: &str) -> Result<(), Error> {

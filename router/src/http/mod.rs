@@ -9,6 +9,7 @@ mod drain;
 mod errors;
 mod form;
 mod format;
+mod jetstream;
 mod management;
 mod models;
 mod native;
@@ -24,6 +25,7 @@ mod trace;
 mod uploads;
 mod vllm_info;
 
+pub use jetstream::routes as grpc_routes;
 pub use openai::LogprobsMode;
 
 use crate::App;

@@ -12,21 +12,22 @@ use tracing::{Instrument, warn};
 
 /// Past `limit` unread bytes, or what `memory` allows, `lines` is dropped and `last_words` end the
 /// stream.
-pub fn read_ahead(
-    lines: impl Stream<Item = String> + Send + 'static,
+pub fn read_ahead<T: Send + 'static>(
+    lines: impl Stream<Item = T> + Send + 'static,
+    bytes: fn(&T) -> usize,
     limit: usize,
     memory: Reservation,
-    last_words: fn(Error) -> Vec<String>,
-) -> impl Stream<Item = String> {
+    last_words: fn(Error) -> Vec<T>,
+) -> impl Stream<Item = T> {
     let ((sender, receiver), unread) = (unbounded_channel(), Arc::new(Mutex::new(memory)));
     let queued = unread.clone();
-    let make_room = move |line: &str| {
+    let make_room = move |line: &T| {
         let mut queued = queued.lock().unwrap_or_else(PoisonError::into_inner);
         if queued.bytes() > limit {
             let cause = format!("the client left over {limit} bytes unread (--max-unread-size)");
             return Err(Kind::TooLong.error(cause));
         }
-        queued.grow(line.len())
+        queued.grow(bytes(line))
     };
     let read = async move {
         let mut lines = pin!(lines.take_until(sender.closed()));
@@ -41,7 +42,7 @@ pub fn read_ahead(
     tokio::spawn(read.in_current_span());
     UnboundedReceiverStream::new(receiver).inspect(move |line| {
         let mut unread = unread.lock().unwrap_or_else(PoisonError::into_inner);
-        let left = unread.bytes().saturating_sub(line.len());
+        let left = unread.bytes().saturating_sub(bytes(line));
         unread.shrink_to(left);
     })
 }
@@ -60,7 +61,7 @@ mod tests {
             let _held = &alive;
         });
         let lines =
-            read_ahead(lines, 100, Budget::new(memory).nothing(), |error| vec![error.message]);
+            read_ahead(lines, String::len, 100, Budget::new(memory).nothing(), |error| vec![error.message]);
         _ = dropped.await;
         lines.collect().await
     }

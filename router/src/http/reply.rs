@@ -90,7 +90,7 @@ pub fn events<S: Stream<Item = String> + Send + 'static>(
 ) -> Response {
     let headers = identity(app, &running);
     let limit = app.config.policy.max_unread_size;
-    let lines = read_ahead(lines(running), limit, app.memory.nothing(), last_words);
+    let lines = read_ahead(lines(running), String::len, limit, app.memory.nothing(), last_words);
     let events = lines.map(|line| Ok::<_, Infallible>(event(&line)));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
     (headers, [("x-accel-buffering", "no")], events).into_response()

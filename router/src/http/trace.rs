@@ -1,5 +1,6 @@
 //! Gives each request an id, a span and a count.
 
+use super::errors::OpenAiError;
 use crate::App;
 use crate::error::Error;
 use axum::extract::{MatchedPath, Request, State};
@@ -62,7 +63,10 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
         span.set_attribute("user_agent.original", agent.to_owned());
     }
     let response = next.run(request).instrument(span.clone()).await;
-    let status = response.status();
+    let cause = response.extensions().get::<Error>();
+    // gRPC answers 200 even when it fails.
+    let hidden = cause.filter(|_| response.status().is_success());
+    let status = hidden.map_or(response.status(), |cause| OpenAiError::from(cause.clone()).status());
     span.record("status", status.as_u16());
     span.set_attribute("http.response.status_code", i64::from(status.as_u16()));
     if status.is_server_error() {
@@ -70,7 +74,7 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
         span.set_status(Status::error(""));
     }
     app.metrics.requests.with_label_values(&[route, status.as_str()]).inc();
-    if let Some(error) = response.extensions().get::<Error>() {
+    if let Some(error) = cause {
         span.in_scope(|| warn!(cause = error.for_log(), "Request failed"));
     }
     response

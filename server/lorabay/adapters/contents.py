@@ -1,14 +1,18 @@
 """Which of a folder's files make the adapter, wherever the folder is."""
 
 import hashlib
+import os
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from itertools import islice
 from pathlib import Path
 
 from lorabay.errors import AdapterError, AdapterNotFound
 from lorabay.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    ORBAX_FOLDER,
+    ORBAX_METADATA,
     SLOW_TOKENIZER_FILES,
     TASK_FILES,
     TOKENIZER,
@@ -20,16 +24,33 @@ ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *VOCABULARY_FILES, *TASK_FILE
 LATER_FILES = ("vocab.txt", *TASK_FILES)
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 _CHECKPOINTS_SHOWN = 5
+MAX_ORBAX_FILES = 4096
 
 
 def to_read(listed: Collection[str]) -> list[str]:
     unread = [name for name in ADAPTER_WEIGHTS if name in listed][1:]
     unread += SLOW_TOKENIZER_FILES if TOKENIZER in listed else []
-    return [name for name in ADAPTER_FILES if name in listed and name not in unread]
+    names = [name for name in ADAPTER_FILES if name in listed and name not in unread]
+    if ORBAX_METADATA not in names:
+        return names
+    inner = [name for name in listed if name.startswith(ORBAX_FOLDER) and name != ORBAX_METADATA]
+    if len(inner) >= MAX_ORBAX_FILES:
+        raise AdapterError(f"{ORBAX_FOLDER} has more than {MAX_ORBAX_FILES} files")
+    # A store's listing may have any names, and each becomes a path.
+    return names + sorted(name for name in inner if not {"", ".", ".."} & set(name.split("/")))
 
 
 def present(folder: Path) -> list[str]:
-    return to_read([name for name in ADAPTER_FILES if (folder / name).is_file()])
+    names = to_read([name for name in ADAPTER_FILES if (folder / name).is_file()])
+    if ORBAX_METADATA not in names:
+        return names
+    return to_read({*names, *islice(_orbax_entries(folder), MAX_ORBAX_FILES + 1)})
+
+
+def _orbax_entries(folder: Path) -> Iterator[str]:
+    """Through links, as tensorstore follows them. Subfolders end in a slash."""
+    for inner, _, files in os.walk(folder / ORBAX_FOLDER, followlinks=True):
+        yield from (f"{Path(inner).relative_to(folder)}/{name}" for name in ("", *files))
 
 
 def sha256(folder: Path, without: Collection[str] = ()) -> str:

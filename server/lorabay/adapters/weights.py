@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorabay.adapters.confined import run_confined
 from lorabay.adapters.keys import is_bystander
+from lorabay.adapters.orbax import read_orbax
 from lorabay.adapters.pickles import View, list_views
 from lorabay.errors import AdapterError, abridge
 from lorabay.files import ADAPTER_WEIGHTS
@@ -34,16 +35,20 @@ def read_weights(folder: Path, check_size: SizeCheck) -> dict[str, Tensor]:
     path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
     if path is None:
         raise AdapterError(f"it has neither {ADAPTER_WEIGHTS[0]} nor {ADAPTER_WEIGHTS[1]}")
+    shown = path.name if path.name in ADAPTER_WEIGHTS else "its Orbax checkpoint"
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise AdapterError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
-        read = _read_pickle if path.suffix == ".bin" else _read_safetensors
-        tensors = read(path, check_size)
+        if path.name in ADAPTER_WEIGHTS:
+            read = _read_pickle if path.suffix == ".bin" else _read_safetensors
+            tensors = read(path, check_size)
+        else:
+            tensors = read_orbax(folder, check_size)
     except AdapterError:
         raise
     except Exception as error:  # damage shows as nearly any kind of exception
-        raise AdapterError(f"cannot read {path.name}: {error}") from error
+        raise AdapterError(f"cannot read {shown}: {error}") from error
     for key, tensor in tensors.items():
         if len(key) > _MAX_NAME:
             raise AdapterError(f"the name of tensor {key[:80]}… exceeds {_MAX_NAME} characters")

@@ -54,10 +54,13 @@ def download(
             raise contents.no_adapter(f"the Hub has no {ADAPTER_CONFIG} there", sizes)
         where: dict[str, Any] = {"revision": info.sha, "token": token, "cache_dir": into}
         names = contents.to_read(sizes)
-        for name in names:
-            if (size := sizes[name]) is None:  # some mirrors list no sizes
-                size = hf_hub_download(repo, subfolder + name, dry_run=True, **where).file_size
-            limits.check(name, size)
+
+        def size(name: str) -> int:
+            if (known := sizes[name]) is not None:  # some mirrors list no sizes
+                return known
+            return int(hf_hub_download(repo, subfolder + name, dry_run=True, **where).file_size)
+
+        limits.check({name: size(name) for name in names})
         paths = [hf_hub_download(repo, subfolder + name, dry_run=False, **where) for name in names]
     return Path(paths[0]).parent, str(info.sha)
 

@@ -1,12 +1,13 @@
 """How large an adapter's files may be."""
 
 import sys
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
 from lorabay.adapters import contents
 from lorabay.errors import AdapterError
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, TASK_CONFIGS
+from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, ORBAX_FOLDER, TASK_CONFIGS
 
 # The shard parses these with the GIL held, into many times their size.
 _PARSED_HERE, MAX_PARSED = (ADAPTER_CONFIG, GENERATION_CONFIG, *TASK_CONFIGS), 4 << 20
@@ -17,8 +18,16 @@ class SizeLimits:
     weights: int = sys.maxsize
     others: int = sys.maxsize
 
-    def check(self, name: str, size: int) -> None:
-        if name in ADAPTER_WEIGHTS:
+    def check(self, sizes: Mapping[str, int]) -> None:
+        """By the files' names. An Orbax checkpoint counts as one."""
+        inner = {name for name in sizes if name.startswith(ORBAX_FOLDER)}
+        self._check(ORBAX_FOLDER, sum(sizes[name] for name in inner))
+        for name, size in sizes.items():
+            if name not in inner:
+                self._check(name, size)
+
+    def _check(self, name: str, size: int) -> None:
+        if name in (*ADAPTER_WEIGHTS, ORBAX_FOLDER):
             limit, flag = self.weights, "--max-adapter-size"
         elif name in _PARSED_HERE and self.others > MAX_PARSED:
             limit, flag = MAX_PARSED, "whatever --max-adapter-config-size is"
@@ -29,8 +38,7 @@ class SizeLimits:
 
     def check_folder(self, folder: Path) -> None:
         """Only the files that will be read."""
-        for name in contents.present(folder):
-            self.check(name, (folder / name).stat().st_size)
+        self.check({name: (folder / name).stat().st_size for name in contents.present(folder)})
 
 
 UNLIMITED = SizeLimits()

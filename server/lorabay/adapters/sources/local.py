@@ -11,7 +11,7 @@ from safetensors import SafetensorError, safe_open
 
 from lorabay.adapters import contents
 from lorabay.errors import AdapterError, HalfWritten
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, read_json
+from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_FOLDER, read_json
 
 
 class Reach(NamedTuple):
@@ -36,9 +36,9 @@ def find(id: str, reach: Reach) -> Path | None:
         if not os.path.isfile(folder / ADAPTER_CONFIG):
             empty = empty or folder
             continue
-        for name in [] if anywhere else contents.ADAPTER_FILES:
-            if not _is_within(Path(os.path.realpath(folder / name)), roots):
-                raise AdapterError(f"{name} is a link that leads out of {reach.name}")
+        if not anywhere:
+            _refuse_links(folder, contents.ADAPTER_FILES, roots, reach)
+            _refuse_links(folder, contents.present(folder), roots, reach)
         return folder
     if empty:
         raise contents.no_adapter(f"that folder has no {ADAPTER_CONFIG}", os.listdir(empty))
@@ -59,6 +59,14 @@ def undisturbed(folder: Path) -> Iterator[None]:
         raise HalfWritten("its files changed while they were read")
 
 
+def _refuse_links(folder: Path, names: Sequence[str], roots: list[Path], reach: Reach) -> None:
+    for name in names:
+        if not _is_within(Path(os.path.realpath(folder / name)), roots):
+            # Beyond a link in a checkpoint, the names are those of another's files.
+            shown = name if name in contents.ADAPTER_FILES else f"a file in {ORBAX_FOLDER}"
+            raise AdapterError(f"{shown} is a link that leads out of {reach.name}")
+
+
 def _is_within(resolved: Path, roots: list[Path]) -> bool:
     return any(resolved.is_relative_to(os.path.realpath(root)) for root in roots)
 
@@ -72,11 +80,11 @@ def _marks(folder: Path) -> list[tuple[int, int, int]]:
 
 
 def _is_whole(folder: Path) -> bool:
-    safetensors, pickle = (folder / name for name in ADAPTER_WEIGHTS)
+    safetensors, pickle, orbax = (folder / name for name in ADAPTER_WEIGHTS)
     try:
         read_json(folder / ADAPTER_CONFIG, AdapterError)
         if not safetensors.is_file():
-            return zipfile.is_zipfile(pickle)
+            return zipfile.is_zipfile(pickle) if pickle.is_file() else orbax.is_file()
         with safe_open(safetensors, "pt", backend="pread"):
             return True
     except (AdapterError, SafetensorError, OSError):

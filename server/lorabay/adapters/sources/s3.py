@@ -10,7 +10,7 @@ from typing import Any
 from lorabay.adapters import contents
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.errors import AdapterNotFound, SourceUnavailable, unavailable
-from lorabay.files import ADAPTER_CONFIG
+from lorabay.files import ADAPTER_CONFIG, ORBAX_FOLDER
 
 SCHEME = "s3://"
 _NOT_FOUND = ("NoSuchBucket", "NoSuchKey", "AccessDenied", "InvalidBucketName", "403", "404")
@@ -46,20 +46,22 @@ def download_files(
             client = _client()
         listing = client.get_paginator("list_objects_v2")
 
-        def sizes_in(folder: str) -> dict[str, int]:
-            """A subfolder is listed by its name and a slash."""
+        def sizes_in(folder: str, **options: object) -> dict[str, int]:
             return {
                 entry.get("Key", entry.get("Prefix")).removeprefix(prefix): entry.get("Size", 0)
-                for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, Delimiter="/")
+                for page in listing.paginate(Bucket=bucket, Prefix=prefix + folder, **options)
                 for entry in page.get("Contents", []) + page.get("CommonPrefixes", [])
             }
 
-        sizes = sizes_in("")
+        # With a delimiter, a subfolder is listed by its name and a slash.
+        sizes = sizes_in("", Delimiter="/")
         for folder in (_FOLDERS & sizes.keys()) - {""}:
-            sizes |= sizes_in(folder)
+            sizes |= sizes_in(folder, Delimiter="/")
+        if any(ORBAX_FOLDER.startswith(name) for name in sizes.keys() - {""}):
+            most = {"MaxItems": contents.MAX_ORBAX_FILES + 1}
+            sizes |= sizes_in(ORBAX_FOLDER, PaginationConfig=most)
         names = list(choose(set(sizes)))
-        for name in names:
-            limits.check(name, sizes.get(name, 0))
+        limits.check({name: sizes.get(name, 0) for name in names})
         for name in names:
             (into / name).parent.mkdir(parents=True, exist_ok=True)
             client.download_file(bucket, prefix + name, str(into / name))

@@ -1,0 +1,108 @@
+//! The `Orchestrator` service.
+
+use super::proto::decode_request::Content;
+use super::proto::decode_response::{self, StreamContent, stream_content::Sample};
+use super::proto::orchestrator_server::Orchestrator;
+use super::proto::{DecodeRequest, DecodeResponse, HealthCheckRequest, HealthCheckResponse};
+use super::{JetStream, caller};
+use crate::App;
+use crate::error::{Kind, Result, require};
+use crate::generation::{Encoding, Generation, Piece, Prompt};
+use crate::http::{read_ahead::read_ahead, selection::choose, status};
+use crate::naming::Selector;
+use crate::proto::Sampling;
+use crate::tenant::Caller;
+use axum::extract::State;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use tonic::{Request, Response, Status};
+
+type Reply<T> = std::result::Result<T, Status>;
+
+#[tonic::async_trait]
+impl Orchestrator for JetStream {
+    type DecodeStream = BoxStream<'static, Reply<DecodeResponse>>;
+
+    async fn decode(&self, request: Request<DecodeRequest>) -> Reply<Response<Self::DecodeStream>> {
+        let app = &self.0;
+        let generation = translate(app, caller(&request), request.into_inner())?;
+        let has_text = matches!(generation.prompts[..], [Prompt::Text(_)]);
+        let pieces = stream::unfold(generation.start(app).await?, async |mut running| {
+            let next = running.next().await?;
+            Some((next.map(|(index, piece)| (index, running.samples, piece)), running))
+        });
+        let pieces = read_ahead(
+            pieces,
+            |next| size_of_val(next) + next.as_ref().map_or(0, |(.., piece)| 2 * piece.text.len()),
+            app.config.policy.max_unread_size,
+            app.memory.nothing(),
+            |error| vec![Err(error)],
+        );
+        let replies = pieces.map(move |next| {
+            let (index, count, piece) = next?;
+            Ok(response(index, count, piece, has_text))
+        });
+        Ok(Response::new(replies.boxed()))
+    }
+
+    async fn health_check(
+        &self,
+        _: Request<HealthCheckRequest>,
+    ) -> Reply<Response<HealthCheckResponse>> {
+        let is_live = status::health(State(self.0.clone())).await.is_ok();
+        Ok(Response::new(HealthCheckResponse { is_live }))
+    }
+}
+
+fn translate(app: &App, caller: Caller, request: DecodeRequest) -> Result<Generation> {
+    let (samples, max_n) = (request.num_samples, app.config.policy.max_n);
+    require!(request.max_tokens >= 0, "`max_tokens` cannot be negative");
+    require!(
+        usize::try_from(samples).is_ok_and(|samples| samples <= max_n),
+        "`num_samples` must be from 0 to {max_n} (--max-n)"
+    );
+    let prompt = match request.content {
+        Some(Content::TextContent(content)) => Prompt::Text(content.text),
+        Some(Content::TokenContent(content)) => {
+            require!(content.token_ids.iter().all(|id| *id >= 0), "a token id is negative");
+            let mut ids = if request.has_bos { Vec::new() } else { first_tokens(app)? };
+            ids.extend(content.token_ids.into_iter().map(i32::cast_unsigned));
+            Prompt::Tokens(ids)
+        }
+        None => return Err(Kind::Invalid.error("set `text_content` or `token_content`")),
+    };
+    Ok(Generation {
+        selector: Selector {
+            tenant: caller.tenant,
+            choice: choose(app, Some(request.lora_adapter_id), None)?,
+            ..Selector::default()
+        },
+        prompts: vec![prompt],
+        encoding: Encoding { add_special_tokens: !request.has_bos, truncate: None },
+        samples: samples.max(1) as usize,
+        max_new_tokens: (request.max_tokens > 0).then_some(request.max_tokens as usize),
+        may_shrink: true,
+        skip_special_tokens: true,
+        // A request has no settings for this, and several greedy samples would be alike.
+        sampling: Sampling { temperature: f32::from(samples > 1), ..Sampling::default() },
+        is_stream: true,
+        ..Generation::default()
+    })
+}
+
+/// Those that the tokenizer puts before any text.
+fn first_tokens(app: &App) -> Result<Vec<u32>> {
+    let tokens = app.vocabulary.tokenizer.encode_fast("a", true);
+    let tokens = tokens.map_err(|error| Kind::Internal.error(error))?;
+    let added = tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
+    Ok(tokens.get_ids()[..added].to_vec())
+}
+
+fn response(index: usize, count: usize, piece: Piece, has_text: bool) -> DecodeResponse {
+    let mut samples = vec![Sample::default(); count];
+    samples[index] = Sample {
+        text: if has_text { piece.text } else { String::new() },
+        token_ids: vec![piece.token.id.cast_signed()],
+    };
+    let content = decode_response::Content::StreamContent(StreamContent { samples });
+    DecodeResponse { content: Some(content) }
+}

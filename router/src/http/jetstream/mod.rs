@@ -1,0 +1,78 @@
+//! JetStream's gRPC services, behind the same guard and trace as the other dialects.
+
+mod adapters;
+mod decode;
+
+mod proto {
+    #![allow(clippy::all, non_camel_case_types)]
+    tonic::include_proto!("jetstream_proto");
+    // The file without a package.
+    tonic::include_proto!("_");
+}
+
+use super::{access, trace};
+use crate::App;
+use crate::error::{Error, Kind, abridge};
+use crate::tenant::Caller;
+use axum::middleware::{from_fn_with_state, map_response};
+use axum::response::Response;
+use proto::{orchestrator_server::OrchestratorServer, v1_server::V1Server};
+use std::error::Error as _;
+use std::sync::Arc;
+use tonic::{Code, Request, Status};
+
+#[derive(Clone)]
+struct JetStream(Arc<App>);
+
+pub fn routes(app: Arc<App>) -> axum::Router {
+    let (service, limit) = (JetStream(app.clone()), app.config.policy.max_body_size);
+    let orchestrator = OrchestratorServer::new(service.clone()).max_decoding_message_size(limit);
+    let adapters = V1Server::new(service).max_decoding_message_size(limit);
+    axum::Router::new()
+        .route_service("/jetstream_proto.Orchestrator/Decode", orchestrator.clone())
+        .route_service("/v1/models", adapters.clone())
+        .route_service("/v1/load_lora_adapter", adapters.clone())
+        .route_service("/v1/unload_lora_adapter", adapters)
+        .layer(from_fn_with_state(app.clone(), access::guard))
+        .layer(map_response(with_cause))
+        .layer(from_fn_with_state(app, trace::trace))
+        .route_service("/jetstream_proto.Orchestrator/HealthCheck", orchestrator)
+}
+
+fn caller<T>(request: &Request<T>) -> Caller {
+    request.extensions().get::<Caller>().expect("the guard has let it in").clone()
+}
+
+/// Words the guard's refusal as gRPC does, and leaves any failure's cause for the trace.
+async fn with_cause(mut response: Response) -> Response {
+    if let Some(refusal) = response.extensions().get::<Error>()
+        && !response.status().is_success()
+    {
+        response = Status::from(refusal.clone()).into_http();
+    }
+    let source = response.extensions().get::<Status>().and_then(Status::source);
+    if let Some(cause) = source.and_then(|source| source.downcast_ref::<Error>()).cloned() {
+        response.extensions_mut().insert(cause);
+    }
+    response
+}
+
+impl From<Error> for Status {
+    fn from(cause: Error) -> Self {
+        let code = match cause.kind {
+            Kind::Invalid | Kind::TooLong => Code::InvalidArgument,
+            Kind::Unauthorized => Code::Unauthenticated,
+            Kind::Forbidden => Code::PermissionDenied,
+            Kind::NoSuchRoute => Code::Unimplemented,
+            Kind::Overloaded => Code::ResourceExhausted,
+            Kind::AdapterNotFound => Code::NotFound,
+            Kind::AdapterUnusable | Kind::HalfWritten => Code::FailedPrecondition,
+            Kind::Unavailable | Kind::DiskFull | Kind::NotServing => Code::Unavailable,
+            Kind::Internal => Code::Internal,
+        };
+        // It travels in a header, at up to three times its size, and clients take 8 KiB of those.
+        let mut status = Status::new(code, abridge(cause.message.clone(), 2048));
+        status.set_source(Arc::new(cause));
+        status
+    }
+}

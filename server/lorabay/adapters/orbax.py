@@ -1,0 +1,109 @@
+"""The adapters that MaxText converts for JetStream, turned back into PEFT's tensors."""
+
+import math
+import re
+from collections.abc import Callable, Mapping
+from importlib.util import find_spec
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import torch
+from loguru import logger
+from torch import Tensor
+
+from lorabay.adapters.confined import Limits, run_confined
+from lorabay.adapters.keys import PREFIX
+from lorabay.adapters.orbax_arrays import list_arrays, write_arrays
+from lorabay.errors import AdapterError, abridge
+from lorabay.files import ADAPTER_CONFIG, ORBAX_FOLDER, read_json
+
+_MODULES = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
+_NAME = re.compile(
+    rf"(params\.)+decoder\.layers\.self_attention\.(?P<module>{'|'.join(_MODULES)})"
+    r"\.lora_(?P<factor>[ab])\.kernel"
+)
+_TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+_MAX_LAYERS = 1024
+
+
+def read_orbax(
+    folder: Path, check_size: Callable[[dict[str, list[int]]], None]
+) -> dict[str, Tensor]:
+    if not find_spec("tensorstore"):
+        raise AdapterError("an Orbax checkpoint needs tensorstore: pip install 'lorabay[orbax]'")
+    items = str((folder / ORBAX_FOLDER).absolute())
+    listed = run_confined(list_arrays, items, limits=_limits(0))
+    if stray := [name for name in listed if not _NAME.fullmatch(name)]:
+        raise AdapterError(f"its checkpoint has more than LoRA on attention: {abridge(stray)}")
+    if others := {dtype for _, dtype in listed.values()} - _TYPES.keys():
+        raise AdapterError(f"its checkpoint has the unsupported type {min(others)}")
+    blanks = {
+        name: torch.empty(shape, dtype=_TYPES[dtype], device="meta")
+        for name, (shape, dtype) in listed.items()
+    }
+    check_size({key: list(tensor.shape) for key, tensor in _as_peft(blanks).items()})
+    _warn_of_dropped_modules(folder)
+
+    with TemporaryDirectory() as scratch:
+        files = {name: f"{scratch}/{index}" for index, name in enumerate(blanks)}
+        size = sum(blank.nbytes for blank in blanks.values())
+        run_confined(write_arrays, items, files, limits=_limits(size))
+        return _as_peft(
+            {
+                name: torch.from_file(files[name], size=own.numel(), dtype=own.dtype).view_as(own)
+                for name, own in blanks.items()
+            }
+        )
+
+
+def _limits(size: int) -> Limits:
+    mib = math.ceil(size / 2**20)
+    return Limits(seconds=10 + mib // 10, mib=1024 + 4 * mib, has_packages=True)
+
+
+def _as_peft(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    by_module: dict[str, dict[str, Tensor]] = {}
+    for name, array in arrays.items():
+        parts = _NAME.fullmatch(name)
+        assert parts
+        if by_module.setdefault(parts["module"], {}).setdefault(parts["factor"], array) is not array:
+            raise AdapterError(f"its checkpoint has {name} twice")
+    tensors = {}
+    for module, factors in by_module.items():
+        if len(factors) < 2:
+            raise AdapterError(f"its checkpoint has only lora_{min(factors)} for {module}")
+        for factor, stacked in zip("AB", _by_layer(module, **factors), strict=True):
+            for layer, tensor in enumerate(stacked):
+                own = f"model.layers.{layer}.self_attn.{_MODULES[module]}"
+                tensors[f"{PREFIX}{own}.lora_{factor}.weight"] = tensor.clone(
+                    memory_format=torch.contiguous_format
+                )
+    return tensors
+
+
+def _by_layer(module: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    """[layers, rank, inputs] and [layers, outputs, rank]. MaxText has the layers second."""
+    shapes = f"{module} has factors of shape {list(a.shape)} and {list(b.shape)}"
+    is_out = module == "out"
+    if (a.dim(), b.dim()) != ((4, 3) if is_out else (3, 4)) or not a.numel() or not b.numel():
+        raise AdapterError(f"{shapes}, which are not MaxText's")
+    layers, rank = a.shape[1], a.shape[-1]
+    # For `out`, MaxText's converter writes [hidden, layers, rank], and its loader reads the reverse.
+    if is_out and b.shape[2] == rank:
+        if b.shape[0] == rank:
+            raise AdapterError(f"{shapes}, which do not show which axis of lora_b is the rank")
+        b = b.permute(2, 1, 0)
+    if b.shape[:2] != (rank, layers) or layers > _MAX_LAYERS:
+        raise AdapterError(f"{shapes}, which do not fit together")
+    return a.movedim(1, 0).flatten(1, -2).mT, b.movedim(1, 0).flatten(2).mT
+
+
+def _warn_of_dropped_modules(folder: Path) -> None:
+    targets = read_json(folder / ADAPTER_CONFIG, AdapterError).get("target_modules")
+    names = map(str, targets if isinstance(targets, list) else [])
+    if dropped := [name for name in names if not name.endswith(tuple(_MODULES.values()))]:
+        logger.warning(
+            "An Orbax adapter lacks the {} that its config targets, as MaxText converts only "
+            "attention. The PEFT folder that it was made from has them",
+            abridge(dropped),
+        )
