@@ -10,13 +10,17 @@ endif
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=server:integration-tests$(PYTHONPATH:%=:%) \
 	$(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: install demo test soak simulate test-gpu lint format bench bench-gpu proto
+.PHONY: extension install demo test soak simulate test-gpu lint format bench bench-gpu proto
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
 
-.venv/dependencies: pyproject.toml Makefile | $(BIN)/uv
+.venv/runtime: pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --requirements pyproject.toml --group build
+	touch $@
+
+.venv/dependencies: .venv/runtime Makefile
 	$(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml --group dev
 	@# It pins an old huggingface_hub, which it never imports.
 	$(BIN)/uv pip install --no-deps lorax-client==0.6.3
@@ -24,14 +28,23 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --no-deps trl==1.20.0
 	touch $@
 
-install: .venv/dependencies
-	PATH="$(abspath $(BIN)):$$PATH" maturin develop --release --locked --uv
+extension: .venv/runtime
+	MAKEFLAGS= PATH="$(abspath $(BIN)):$$PATH" maturin develop --release --locked --uv --group build
 
-demo: install
+install: .venv/dependencies extension
+
+# Training takes what the build leaves of the cores.
+demo: .venv/runtime
+	$(MAKE) --no-print-directory --jobs 2 extension demo-adapters/json/adapter_config.json
 	$(BIN)/python examples/demo.py
 
+demo-adapters/json/adapter_config.json: | .venv/runtime
+	OMP_NUM_THREADS=1 $(BIN)/python examples/demo_adapters.py
+
+# Optimising these two would take far longer than their tests do.
+UNOPTIMISED := $(foreach own,router launcher,--config profile.release.package.lorabay-$(own).opt-level=0)
 test: install
-	cargo test --release --locked --workspace --exclude lorabay-native
+	cargo test --release --locked --workspace --exclude lorabay-native $(UNOPTIMISED)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 GPU_TESTS := server/tests/backends
