@@ -115,7 +115,7 @@ def test_bad_templates(server, good, folder, name):
 
 def template_workers(server):
     children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "lorabay.template_worker" in child.cmdline()]
+    return [child for child in children if "render_chat" in child.cmdline()]
 
 
 def test_what_a_template_leaks_fails_no_later_one(server, folder):

@@ -101,6 +101,7 @@ def test_ctrl_c_cancels_a_job_and_a_long_one_shows_progress(api, server, capsys)
         wait_until(lambda: "prompt" in capsys.readouterr().err, "the bar shows")
         signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
 
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     threading.Thread(target=interrupt, daemon=True).start()
     with pytest.raises(KeyboardInterrupt):
         api.generate(["x"] * 200, max_tokens=8000, ignore_eos=True)

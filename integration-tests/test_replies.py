@@ -476,7 +476,7 @@ def test_a_grammar_sees_the_spaces_in_an_added_token(server, parrot):
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 FLAT_TOOLS = [
-    {"type": "function", "strict": False, "parameters": None} | t["function"] for t in TOOLS
+    {"type": "function", "strict": False, "description": None} | t["function"] for t in TOOLS
 ]
 
 

@@ -17,6 +17,7 @@ from safetensors.torch import load_file
 
 from harness.adapters import edit_config
 from harness.hub import LocalServer
+from harness.maxtext import kernels_of, save_orbax
 from harness.models import tiny_tokenizer
 from harness.reference import assert_same_output
 from harness.server import Server, concurrently, wait_until
@@ -340,3 +341,9 @@ def test_an_s3_download_that_is_always_cut_off_is_never_served(server, s3, adapt
     status, message = refusal(server, s3.publish("always-cut", adapter()))
     s3.faults.clear()
     assert status == 503 and "S3" in message
+
+
+def test_an_orbax_checkpoint_is_fetched_whole_from_s3(server, s3, adapter, tmp_path):
+    peft = adapter(target_modules=["q_proj"])
+    folder = save_orbax(kernels_of(peft, head_dim=12), peft, tmp_path / "orbax")
+    assert_serves(server, s3.publish("orbax", folder), folder)

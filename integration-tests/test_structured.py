@@ -184,7 +184,7 @@ def test_others_are_served_while_a_grammar_compiles(server):
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(server.post, "/v1/completions", prompt="x", guided_regex="b?" * 100_000)
         [trial] = wait_until(lambda: set(launcher.children()) - others, "the trial runs")
-        wait_until(lambda: "lorabay.grammar_trial" in trial.cmdline(), "it has started")
+        wait_until(lambda: "try_grammar" in trial.cmdline(), "it has started")
         trial.suspend()
         try:
             assert server.generate("x", response_format=format) == expected

@@ -119,10 +119,8 @@ async fn listeners(flags: &Flags) -> Result<Listeners> {
 }
 
 async fn listen(host: &str, port: u16) -> Result<TcpListener> {
-    let address = tokio::net::lookup_host((host, port))
-        .await?
-        .next()
-        .context("it has no address")?;
+    let address =
+        tokio::net::lookup_host((host, port)).await?.next().context("it has no address")?;
     let socket = if address.is_ipv4() { TcpSocket::new_v4() } else { TcpSocket::new_v6() }?;
     socket.set_reuseaddr(true)?;
     // Connections inherit these. A client that vanishes or never reads would hold its buffers.

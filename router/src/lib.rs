@@ -8,6 +8,7 @@ mod grammar;
 mod http;
 mod memory;
 mod metrics;
+mod mount;
 mod naming;
 mod policy;
 mod pooling;
@@ -17,6 +18,7 @@ mod shard;
 mod speculation;
 mod tenant;
 mod text;
+mod worker;
 
 mod proto {
     #![allow(clippy::all)]
@@ -28,16 +30,16 @@ pub use driver::{Kept, Processes};
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use http::LogprobsMode;
 pub use metrics::DROPPED_LOG_LINES;
-pub use naming::{NamedAdapter, SOURCES, Scratch, UploadLimits};
+pub use naming::{NamedAdapter, NamingConfig, SOURCES, Scratch, UploadLimits};
 pub use policy::{Access, Cors, Policy, Tenants};
 pub use scheduler::QueueLimits;
 pub use serving::Listeners;
-pub use shard::Patience;
+pub use shard::Timeouts;
 pub use text::{check_vocabulary, without_bom};
 
 use anyhow::ensure;
-use std::collections::{BTreeMap, HashMap};
-use std::path::{Path, PathBuf};
+use std::collections::HashMap;
+use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, UNIX_EPOCH};
@@ -56,29 +58,16 @@ pub struct Config {
     pub policy: Policy,
     pub max_concurrent_requests: usize,
     pub queue_limits: QueueLimits,
-    pub patience: Patience,
+    pub timeouts: Timeouts,
     pub max_restarts: u32,
     pub shutdown_timeout: Duration,
     pub max_input_length: Option<usize>,
     pub max_active_adapters: usize,
     pub adapter_cycle_time: Duration,
     pub adapter_disk_cache: u64,
-    pub lora_modules: Vec<NamedAdapter>,
-    pub catalog: Vec<NamedAdapter>,
-    /// The ids to pin, each with its source if a flag gives one.
-    pub preloaded: BTreeMap<String, Option<String>>,
+    pub naming: NamingConfig,
     /// For requests that name no adapter.
     pub default_adapter: Option<String>,
-    /// For requests that name no source.
-    pub default_source: Option<String>,
-    pub registry: Option<PathBuf>,
-    /// Holds the uploads of a server without a registry.
-    pub scratch: Arc<dyn Scratch>,
-    pub upload_limits: UploadLimits,
-    /// Whether requests without a Hub token may use the server's.
-    pub lends_token: bool,
-    pub hub_token_ttl: Duration,
-    pub adapter_dirs: Vec<PathBuf>,
     /// In place of those in the model's generation config.
     pub sampling_defaults: Option<HashMap<String, f32>>,
     pub logprobs_mode: LogprobsMode,
@@ -121,9 +110,9 @@ pub async fn serve(
     listeners: Listeners,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
-    let mut stop = pin!(stop);
+    let (mut stop, template) = (pin!(stop), config.chat_template.as_deref());
     let (restarts, shards) = tokio::select! {
-        started = driver::Restarts::start(processes, &config) => started?,
+        started = driver::Restarts::start(processes, config.timeouts, config.max_restarts, template) => started?,
         () = &mut stop => return Ok(()),
     };
     let (mut info, vocabulary) = (shards.info.clone(), shards.vocabularies.base.clone());
@@ -154,10 +143,20 @@ pub async fn serve(
             })
             .unwrap_or_default(),
     };
-    let metrics = Arc::new(metrics::Metrics::new()?);
+    let metrics = Arc::new(metrics::Metrics::new(metrics::Server {
+        model_name: config.served_model_name.clone(),
+        cache: (&info).into(),
+        max_active_adapters: config.max_active_adapters,
+        has_tenants: config.policy.access.tenants.are_in_use(),
+    })?);
     let (driver, driving) = driver::Driver::new(limits, shards, restarts, &metrics);
     let app = Arc::new(App {
-        names: naming::Names::new(driver.clone(), &config, &info.adapter_files)?,
+        names: naming::Names::new(
+            driver.clone(),
+            &config.naming,
+            config.policy.access.tenants.clone(),
+            &info.adapter_files,
+        )?,
         places: policy::Places::new(config.max_concurrent_requests),
         chats: chat::Renderer::new(python.into(), config.policy.max_body_size),
         memory: memory::Budget::new(config.policy.max_reply_memory),

@@ -35,7 +35,7 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let serving = async {
-            app.names.preload(&app.config, app.shard.host_bytes).await?;
+            app.names.preload(&app.config.naming, app.shard.host_bytes).await?;
             self.open(&app, listeners)?;
             let tenants = &app.config.policy.access.tenants;
             // Nobody else could end the pause of a tenant that has no key.

@@ -34,6 +34,8 @@ TASK_CONFIGS = (
     CONFIG, MODULES, POOLING_CONFIG, ENCODING_CONFIG, PROMPTS_CONFIG, DENSE_CONFIG, SCORE_CONFIG,
 )  # fmt: skip
 TASK_FILES = (*TASK_CONFIGS, DENSE_WEIGHTS)
+# Of a file that a shard parses: with the GIL held, and into many times its size.
+MAX_PARSED = 4 << 20
 # A vision model's processor.
 IMAGE_CONFIGS, PROCESSOR_TEMPLATE = (
     ("preprocessor_config.json", "processor_config.json"),

@@ -12,7 +12,7 @@ from torch import Tensor, distributed
 from lorabay.errors import StartError
 
 # One shard may load for much longer than another. The launcher ends all if one dies.
-_PATIENCE = timedelta(hours=1)
+_TIMEOUT = timedelta(hours=1)
 
 
 @dataclass(frozen=True)
@@ -33,9 +33,9 @@ class Group:
             store=distributed.FileStore(str(meeting), size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
-            timeout=_PATIENCE,
+            timeout=_TIMEOUT,
         )
-        messages = distributed.new_group(backend="gloo", timeout=_PATIENCE)
+        messages = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
         assert isinstance(messages, distributed.ProcessGroup)
         return Group(rank, size, messages)
 

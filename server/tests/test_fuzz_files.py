@@ -11,6 +11,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import save
+from tokenizers import Tokenizer
 
 from harness.fuzzing import altered, cases, damaged, json_values
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
@@ -114,7 +115,16 @@ def test_tokenizers(tokenizer):
         Vocabulary(size=VOCABULARY_SIZE, tokenizer=text.encode()).SerializeToString()
         for text in (TOKENIZER, json.dumps(tokenizer))
     )
-    assert "tokenizer.json" in (_native.check_vocabulary(base, own) or "tokenizer.json")
+    if problem := _native.check_vocabulary(base, own):
+        assert "tokenizer.json" in problem
+        return
+    accepted = Tokenizer.from_str(json.dumps(tokenizer))
+    for text in ("", "Hello, world", " é\n漢 " * 50):
+        with suppress(Exception):  # which the router reports to the caller, unlike a panic
+            ids = accepted.encode(text).ids
+            accepted.decode(ids)
+            if len(ids) > 16 * len(text.encode()) + 64:
+                pytest.fail(f"{len(ids)} tokens for {text!r}")
 
 
 @pytest.fixture

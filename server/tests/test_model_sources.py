@@ -11,8 +11,7 @@ import torch
 from harness.adapters import edit_config
 from harness.models import edit_json, tiny_model
 from harness.reference import load_base
-from lorabay import models
-from lorabay.adapters.sources import s3
+from lorabay import models, s3
 from lorabay.config_defaults import with_defaults
 from lorabay.errors import StartError
 from lorabay.models import repositories
@@ -27,13 +26,19 @@ def fetch(request, hub, tmp_path, monkeypatch):
     download = partial(huggingface_hub.snapshot_download, endpoint=hub.url, token=False)
     monkeypatch.setattr(repositories, "snapshot_download", partial(download, cache_dir=cache))
 
-    def copy_chosen(address, into, choose):
-        folder = tmp_path / address
-        for name in choose({path.name for path in folder.iterdir()}):
-            into.mkdir(exist_ok=True)
-            shutil.copy(folder / name, into)
+    class Folder:
+        def __init__(self, address):
+            self._folder = tmp_path / address
 
-    monkeypatch.setattr(s3, "download_files", copy_chosen)
+        def sizes(self, subfolders):
+            return {path.name: path.stat().st_size for path in self._folder.iterdir()}
+
+        def download(self, names, into):
+            into.mkdir(exist_ok=True)
+            for name in names:
+                shutil.copy(self._folder / name, into)
+
+    monkeypatch.setattr(s3, "Folder", Folder)
     if request.param == "s3":
         return lambda folder: Checkpoint("s3", repository=repositories.Bucket(folder.name, cache))
     return lambda folder: Checkpoint(hub.publish(f"models/{tmp_path.name[-60:]}", folder))

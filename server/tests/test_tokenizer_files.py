@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 
 from harness.models import CHAT_TEMPLATE, VOCABULARY_SIZE, save_sentencepiece, tiny_tokenizer
 from lorabay import _native, vocabulary
-from lorabay.adapters.confined import Limits
+from lorabay.confined import Limits
 from lorabay.errors import AdapterError
 from lorabay.vocabulary import read_adapter_vocabulary, read_model_vocabulary
 

@@ -12,7 +12,9 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Parser, ValueEnum};
-use lorabay_router::{Config, Kept, LogprobsMode, NamedAdapter, SOURCES, Scratch, UploadLimits};
+use lorabay_router::{
+    Config, Kept, LogprobsMode, NamedAdapter, NamingConfig, SOURCES, Scratch, UploadLimits,
+};
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashSet;
@@ -233,21 +235,7 @@ impl Flags {
             .preloaded_adapter_ids
             .iter()
             .map(|id| (id.clone(), or_usual(&self.preloaded_adapter_source)));
-        let config = Config {
-            model_id: model_id.into(),
-            served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
-            chat_template: self.chat.chat_template.clone(),
-            separates_reasoning: self.chat.separates_reasoning(),
-            policy: self.policy.policy(is_loopback)?,
-            max_concurrent_requests: self.max_concurrent_requests,
-            queue_limits: self.operation.queue_limits(),
-            patience: self.operation.patience(),
-            max_restarts: self.operation.max_restarts,
-            shutdown_timeout: self.operation.shutdown_timeout_s,
-            max_input_length: self.max_input_length,
-            max_active_adapters: self.max_active_adapters,
-            adapter_cycle_time: self.adapter_cycle_time_s,
-            adapter_disk_cache: self.adapter_disk_cache.as_u64(),
+        let naming = NamingConfig {
             lora_modules: self.lora_modules.clone(),
             catalog: self
                 .adapter_catalog
@@ -258,7 +246,6 @@ impl Flags {
             preloaded: preloaded
                 .chain(default_adapter.clone().map(|id| (id, or_usual(&None))))
                 .collect(),
-            default_adapter,
             default_source: or_usual(&self.default_adapter_source),
             registry: self.adapter_registry.clone(),
             scratch,
@@ -267,17 +254,37 @@ impl Flags {
                 max_adapter_size: self.max_adapter_size.as_u64(),
                 max_adapter_config_size: self.max_adapter_config_size.as_u64(),
             },
+            hub_token_ttl: self.hub_token_ttl_s,
+            adapter_dirs: self.adapter_dir.clone(),
+            lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
+        };
+        let config = Config {
+            model_id: model_id.into(),
+            served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
+            chat_template: self.chat.chat_template.clone(),
+            separates_reasoning: self.chat.separates_reasoning(),
+            policy: self.policy.policy(is_loopback)?,
+            max_concurrent_requests: self.max_concurrent_requests,
+            queue_limits: self.operation.queue_limits(),
+            timeouts: self.operation.timeouts(),
+            max_restarts: self.operation.max_restarts,
+            shutdown_timeout: self.operation.shutdown_timeout_s,
+            max_input_length: self.max_input_length,
+            max_active_adapters: self.max_active_adapters,
+            adapter_cycle_time: self.adapter_cycle_time_s,
+            adapter_disk_cache: self.adapter_disk_cache.as_u64(),
+            naming,
+            default_adapter,
             logprobs_mode: self.logprobs_mode,
             embedding_dim: self.embedding_dim.filter(|count| *count > 0),
             max_images: self.images.max_images.into(),
             speculative_tokens: self.speculative_tokens,
-            hub_token_ttl: self.hub_token_ttl_s,
-            adapter_dirs: self.adapter_dir.clone(),
             sampling_defaults: self.generation_config.0.clone(),
-            lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
         };
         let mut names = HashSet::new();
-        for NamedAdapter { name, path } in config.lora_modules.iter().chain(&config.catalog) {
+        for NamedAdapter { name, path } in
+            config.naming.lora_modules.iter().chain(&config.naming.catalog)
+        {
             ensure!(
                 !name.is_empty() && !path.is_empty(),
                 "adapter {name:?} at {path:?} needs both a name and a path"

@@ -3,7 +3,7 @@
 use super::{count, seconds};
 use anyhow::{Result, ensure};
 use clap::Args;
-use lorabay_router::{Patience, QueueLimits};
+use lorabay_router::{QueueLimits, Timeouts};
 use std::time::Duration;
 
 #[derive(Args)]
@@ -47,8 +47,8 @@ impl OperationFlags {
         }
     }
 
-    pub fn patience(&self) -> Patience {
-        Patience {
+    pub fn timeouts(&self) -> Timeouts {
+        Timeouts {
             silence: self.shard_timeout_s,
             step: self.step_timeout_s,
             download: self.download_timeout_s,

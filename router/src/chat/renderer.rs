@@ -1,21 +1,16 @@
 //! Where templates run. Fuel does not stop one that nests a value without end, or compares two
 //! that hold themselves, and a thread that runs out of stack takes its process along. So an
-//! adapter's own template runs in a process that may die: `lorabay/template_worker.py`.
+//! adapter's own template runs in a [`Worker`].
 
 use super::conversation::{Conversation, Style};
 use crate::error::{Error, Kind, Result};
 use crate::off_thread;
 use crate::text::Templates;
-use std::io;
+use crate::worker::Worker;
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::sync::{Arc, Mutex, PoisonError};
-use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
-use tokio::process::{Child, Command};
 use tokio::sync::Semaphore;
 
-const CPU_SECONDS: u64 = 2;
-const MEMORY_MIB: u64 = 512;
 /// More would take the cores from the shard.
 const WORKERS: usize = 2;
 /// For the template's own text.
@@ -25,7 +20,7 @@ pub struct Renderer {
     python: PathBuf,
     max_bytes: usize,
     turns: Semaphore,
-    idle: Mutex<Vec<Child>>,
+    idle: Mutex<Vec<Worker>>,
 }
 
 impl Renderer {
@@ -57,43 +52,21 @@ impl Renderer {
         loop {
             // A used worker may die of what earlier templates leaked, so only a new one's death counts.
             let is_new = used.is_none();
-            let mut worker = used.take().map_or_else(|| self.spawn(), Ok).map_err(broken)?;
-            if let Some(answer) = exchange(&mut worker, task).await {
-                idle().push(worker);
-                return Ok(answer);
-            }
-            if is_new {
-                let status = worker.wait().await.map_err(broken)?;
-                return Err(status.code().map_or_else(exhausted, |_| broken(status)));
+            let spawn = || Worker::spawn(&self.python, "render_chat");
+            let mut worker = used.take().map_or_else(spawn, Ok).map_err(broken)?;
+            match worker.ask(task).await {
+                Ok(Some(answer)) => {
+                    idle().push(worker);
+                    return Ok(answer);
+                }
+                death if is_new => return Err(death.map_or_else(broken, |_| exhausted())),
+                _ => {}
             }
         }
     }
-
-    fn spawn(&self) -> io::Result<Child> {
-        Command::new(&self.python)
-            .args(["-P", "-m", "lorabay.template_worker"])
-            .args([CPU_SECONDS, MEMORY_MIB << 20].map(|limit| limit.to_string()))
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::null())
-            // Ctrl-C must not end it before the open requests. It exits when its stdin closes.
-            .process_group(0)
-            .kill_on_drop(true)
-            .spawn()
-    }
 }
 
-/// `None` if the worker has ended.
-async fn exchange(worker: &mut Child, task: &[u8]) -> Option<String> {
-    for part in [task, b"\n"] {
-        worker.stdin.as_mut()?.write_all(part).await.ok()?;
-    }
-    let mut answer = String::new();
-    BufReader::new(worker.stdout.as_mut()?).read_line(&mut answer).await.ok()?;
-    answer.ends_with('\n').then_some(answer)
-}
-
-/// The worker's part. Task and answer are JSON on one line.
+/// The worker's part.
 pub fn render_chat(task: &[u8]) -> String {
     let render = || {
         let (conversation, templates, max_bytes): (Conversation, _, _) =
@@ -106,9 +79,8 @@ pub fn render_chat(task: &[u8]) -> String {
 }
 
 fn exhausted() -> Error {
-    Kind::Invalid.error(format!(
-        "the chat template nests too deeply, or exceeds the limits of {CPU_SECONDS} seconds and {MEMORY_MIB} MiB"
-    ))
+    let limits = Worker::limits();
+    Kind::Invalid.error(format!("the chat template nests too deeply, or exceeds {limits}"))
 }
 
 fn broken(cause: impl std::fmt::Display) -> Error {

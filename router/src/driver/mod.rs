@@ -10,7 +10,7 @@ use crate::grammar::Guide;
 use crate::metrics::Metrics;
 use crate::proto::{AdapterSource, EncodedImage, ImageRequest};
 use crate::scheduler::{
-    AdapterInfo, Generated, Handle, Limits, Load, Order, PauseMode, Request, Status,
+    AdapterInfo, AdapterSpec, Generated, Handle, Limits, Load, PauseMode, Request, Status,
 };
 use crate::shard::Shards;
 use crate::tenant::{TenantId, Viewer};
@@ -60,10 +60,10 @@ impl Driver {
         self.ask(|state| state.health()).await?
     }
 
-    pub fn acquire(&self, order: Order) -> impl Future<Output = Result<Lease>> + use<> {
+    pub fn acquire(&self, spec: AdapterSpec) -> impl Future<Output = Result<Lease>> + use<> {
         let (driver, (waiter, outcome)) = (self.clone(), oneshot::channel());
         let acquired = self.ask(move |state| {
-            let handle = state.acquire(order, waiter)?;
+            let handle = state.acquire(spec, waiter)?;
             Ok((handle, driver.on_drop(move |state| state.release(handle))))
         });
         async move {
@@ -80,9 +80,9 @@ impl Driver {
         }
     }
 
-    /// Of all versions of an order, the newest that some tier has.
-    pub async fn held_version(&self, order: Order) -> Result<Option<u64>> {
-        self.ask(move |state| state.scheduler.held_version(&order)).await
+    /// Of all versions of a spec, the newest that some tier has.
+    pub async fn held_version(&self, spec: AdapterSpec) -> Result<Option<u64>> {
+        self.ask(move |state| state.scheduler.held_version(&spec)).await
     }
 
     /// Whether the Hub still lets a token read an adapter.
@@ -103,8 +103,8 @@ impl Driver {
         call.ok_or_else(|| Kind::NotServing.error("the shards are restarting"))?.await
     }
 
-    pub fn forget(&self, order: Order) {
-        self.tell(Box::new(move |state| state.scheduler.forget(&order)));
+    pub fn forget(&self, spec: AdapterSpec) {
+        self.tell(Box::new(move |state| state.scheduler.forget(&spec)));
     }
 
     /// Dropping the guard cancels the request.

@@ -1,10 +1,9 @@
 //! Starts the shards, and starts them again when they die or are stuck.
 
 use super::state::State;
-use crate::Config;
 use crate::proto::ShardInfo;
 use crate::scheduler::Limits;
-use crate::shard::{Patience, Shards};
+use crate::shard::{Shards, Timeouts};
 use crate::text::Vocabularies;
 use anyhow::{Context, Result, ensure};
 use prometheus::IntCounter;
@@ -41,7 +40,7 @@ pub struct Restarts<'a, P> {
     /// What the first shards reported. Clients have been promised this.
     info: ShardInfo,
     vocabularies: Arc<Vocabularies>,
-    patience: Patience,
+    timeouts: Timeouts,
     start_limit: Duration,
     max_in_a_row: u32,
     in_a_row: u32,
@@ -49,17 +48,22 @@ pub struct Restarts<'a, P> {
 
 impl<'a, P: Processes> Restarts<'a, P> {
     /// The first start has no time limit, as it may download the model, and is not tried again.
-    pub async fn start(processes: &'a mut P, config: &Config) -> Result<(Self, Shards)> {
-        let (began, patience) = (Instant::now(), config.patience);
-        let read = |files| Vocabularies::new(files, config.chat_template.as_deref()).map(Arc::new);
-        let shards = Shards::connect(&processes.start(None).await?, patience, read).await?;
+    pub async fn start(
+        processes: &'a mut P,
+        timeouts: Timeouts,
+        max_in_a_row: u32,
+        chat_template: Option<&str>,
+    ) -> Result<(Self, Shards)> {
+        let began = Instant::now();
+        let read = |files| Vocabularies::new(files, chat_template).map(Arc::new);
+        let shards = Shards::connect(&processes.start(None).await?, timeouts, read).await?;
         let restarts = Self {
             processes,
             info: shards.info.clone(),
             vocabularies: shards.vocabularies.clone(),
-            patience,
-            start_limit: patience.step.saturating_add(4 * began.elapsed()),
-            max_in_a_row: config.max_restarts,
+            timeouts,
+            start_limit: timeouts.step.saturating_add(4 * began.elapsed()),
+            max_in_a_row,
             in_a_row: 0,
         };
         Ok((restarts, shards))
@@ -118,7 +122,7 @@ impl<'a, P: Processes> Restarts<'a, P> {
         let kept = Kept { commit: model_sha.as_deref(), max_total_tokens: *max_total_tokens };
         let sockets = self.processes.start(Some(kept)).await?;
         let known = self.vocabularies.clone();
-        let shards = Shards::connect(&sockets, self.patience, |_| Ok(known)).await?;
+        let shards = Shards::connect(&sockets, self.timeouts, |_| Ok(known)).await?;
         let (old, new) = (&self.info, &shards.info);
         ensure!(
             (&new.device, &new.dtype, new.block_size) == (&old.device, &old.dtype, old.block_size),

@@ -4,7 +4,9 @@ use super::{Command, Listener, Outcome};
 use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;
 use crate::metrics::Loads;
-use crate::scheduler::{Generated, Handle, Limits, Order, Output, Request, RequestId, Scheduler};
+use crate::scheduler::{
+    AdapterSpec, Generated, Handle, Limits, Output, Request, RequestId, Scheduler,
+};
 use crate::shard::{Event, Shards};
 use crate::speculation::Draft;
 use std::collections::HashMap;
@@ -15,7 +17,7 @@ use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
 /// How long a step waits for masks. Most take less, and a slower one only makes its row miss steps.
-const MASK_PATIENCE: Duration = Duration::from_millis(2);
+const MASK_TIMEOUT: Duration = Duration::from_millis(2);
 /// How often time limits are checked.
 const TICK: Duration = Duration::from_millis(250);
 /// Shards that work for this long have started well, even if no request came.
@@ -94,8 +96,12 @@ impl State {
         trouble.map_or(Ok(()), |trouble| Err(Kind::NotServing.error(trouble)))
     }
 
-    pub fn acquire(&mut self, order: Order, waiter: oneshot::Sender<Outcome>) -> Result<Handle> {
-        let handle = self.scheduler.acquire(order, Instant::now())?;
+    pub fn acquire(
+        &mut self,
+        spec: AdapterSpec,
+        waiter: oneshot::Sender<Outcome>,
+    ) -> Result<Handle> {
+        let handle = self.scheduler.acquire(spec, Instant::now())?;
         self.waiters.entry(handle).or_default().push(waiter);
         Ok(handle)
     }
@@ -193,7 +199,7 @@ impl State {
     }
 
     async fn await_masks(&mut self) {
-        let deadline = tokio::time::Instant::now() + MASK_PATIENCE;
+        let deadline = tokio::time::Instant::now() + MASK_TIMEOUT;
         while let Ok(Some(Ok(followed))) =
             tokio::time::timeout_at(deadline, self.masks.join_next()).await
         {

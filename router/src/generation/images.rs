@@ -1,6 +1,6 @@
 //! A chat's images, from their URLs to their places among its tokens.
 
-use super::Claim;
+use super::Permit;
 use crate::App;
 use crate::error::{Error, Kind, Result, require};
 use crate::memory::Reservation;
@@ -19,9 +19,9 @@ pub struct Images {
 
 impl Images {
     /// Before the template, which may fail on images that it does not expect.
-    pub fn check(app: &App, claim: &Claim, count: usize) -> Result<()> {
-        if let Some(reason) = claim.tasks.image_refusal.as_ref().filter(|_| count > 0) {
-            let subject = claim.subject();
+    pub fn check(app: &App, permit: &Permit, count: usize) -> Result<()> {
+        if let Some(reason) = permit.tasks.image_refusal.as_ref().filter(|_| count > 0) {
+            let subject = permit.subject();
             return Err(Kind::Invalid.error(format!("{subject} takes no images: {reason}")));
         }
         let limit = app.config.max_images;
@@ -33,7 +33,7 @@ impl Images {
     /// `max_tokens`.
     pub async fn encode(
         app: &App,
-        claim: &Claim,
+        permit: &Permit,
         (urls, prompt): (&[String], &str),
         mut max_tokens: usize,
         skips_features: bool,
@@ -52,9 +52,9 @@ impl Images {
             let _turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
             let request = ImageRequest {
                 url: url.clone(),
-                adapter: claim.handle(),
+                adapter: permit.handle(),
                 max_tokens: max_tokens as u32,
-                scope: format!("{:?}", (claim.share.tenant.0, &claim.cache_salt)),
+                scope: format!("{:?}", (permit.share.tenant.0, &permit.cache_salt)),
                 skips_features,
             };
             let encoded = app.driver.encode_image(request).await;

@@ -2,17 +2,17 @@
 
 mod attributes;
 mod checks;
-mod claim;
 mod constraint;
 mod context;
 mod images;
+mod permit;
 mod prompt;
 mod running;
 mod sequence;
 mod token;
 
-pub use claim::{Claim, Served};
 pub use context::Context;
+pub use permit::{Permit, Served};
 pub use prompt::{Encoded, Encoding, Prompt, Written, encode_all};
 pub use running::{Running, Times};
 pub use sequence::{Ending, Finish, Piece, Sequence, likeliest_first};
@@ -89,9 +89,9 @@ impl Generation {
         attributes::of_request(&Span::current(), app, &self);
         let (received, selector) = (Instant::now(), take(&mut self.selector));
         let outputs = self.prompts.len().saturating_mul(self.samples);
-        let claim = Claim::new(app, selector, outputs, self.cache_salt.take()).await?;
-        claim.check_generates()?;
-        let (claimed, vocabulary) = (Instant::now(), claim.vocabulary.clone());
+        let permit = Permit::new(app, selector, outputs, self.cache_salt.take()).await?;
+        permit.check_generates()?;
+        let (permitted, vocabulary) = (Instant::now(), permit.vocabulary.clone());
         checks::token_ids(&self, &vocabulary)?;
         self.listed.pack_into(&mut self.sampling, &vocabulary);
 
@@ -103,7 +103,7 @@ impl Generation {
         let max_total = app.shard.max_total_tokens as usize;
         let context = Context { max_total, max_input: app.max_input_length };
         let prompts = take(&mut self.prompts);
-        let encoded = encode_all(app, prompts, self.encoding, context, &claim);
+        let encoded = encode_all(app, prompts, self.encoding, context, &permit);
         let (prompts, style) = encoded.instrument(info_span!("tokenize")).await?;
         let lengths = prompts.iter().map(|prompt| prompt.ids.len());
         let wanted = self.max_new_tokens.unwrap_or(usize::MAX);
@@ -152,7 +152,7 @@ impl Generation {
         });
         let mut sequences = Vec::new();
         for (prompt, limit) in prompts.into_iter().map(Arc::new).zip(limits) {
-            let of_prompt = claim.request(app, &prompt)?;
+            let of_prompt = permit.request(app, &prompt)?;
             for sample in 0..self.samples {
                 let sampling = Sampling {
                     seed: self
@@ -175,10 +175,10 @@ impl Generation {
             }
         }
         let launch = running::Launch {
-            claim,
+            permit,
             samples: self.samples,
             received,
-            claimed,
+            permitted,
             scores,
             guide: start.map(|(guide, _)| guide),
         };

@@ -1,7 +1,7 @@
 //! From a prompt in any form to its tokens.
 
 use super::images::Images;
-use super::{Claim, Context};
+use super::{Context, Permit};
 use crate::chat::{Conversation, Style};
 use crate::error::{Kind, Result, require};
 use crate::memory::{BYTES_PER_TOKENIZED_BYTE, Reservation};
@@ -55,7 +55,7 @@ impl Prompt {
     pub async fn write(
         self,
         app: &App,
-        claim: &Claim,
+        permit: &Permit,
         context: Context,
         is_only_counted: bool,
     ) -> Result<(Written, Option<Style>)> {
@@ -63,14 +63,14 @@ impl Prompt {
             Prompt::Text(text) => (Written::Text(text), None),
             Prompt::Tokens(ids) => (Written::Tokens(ids), None),
             Prompt::Chat(chat) => {
-                Images::check(app, claim, chat.images.len())?;
-                let templates = claim.vocabulary.templates.clone();
+                Images::check(app, permit, chat.images.len())?;
+                let templates = permit.vocabulary.templates.clone();
                 let (text, style) = app.chats.render(chat.clone(), templates).await?;
                 if !chat.has_images {
                     return Ok((Written::Chat(text, None), Some(style)));
                 }
                 let (shown, room) = ((&chat.images[..], &*text), context.max_input);
-                let images = Images::encode(app, claim, shown, room, is_only_counted);
+                let images = Images::encode(app, permit, shown, room, is_only_counted);
                 let (images, text) = images.instrument(info_span!("images")).await?;
                 (Written::Chat(text, Some(images)), Some(style))
             }
@@ -154,18 +154,18 @@ pub async fn encode_all(
     prompts: Vec<Prompt>,
     encoding: Encoding,
     context: Context,
-    claim: &Claim,
+    permit: &Permit,
 ) -> Result<(Vec<Encoded>, Option<Style>)> {
     let (mut written, mut style) = (Vec::new(), None);
     for prompt in prompts {
         let text;
-        (text, style) = prompt.write(app, claim, context, false).await?;
+        (text, style) = prompt.write(app, permit, context, false).await?;
         written.push(text);
     }
     let bytes = written.iter().map(Written::memory).max().unwrap_or(0);
     let has_images = written.iter().any(|own| matches!(own, Written::Chat(_, Some(_))));
     let memory = app.memory.take(bytes, !has_images).await?;
-    let vocabulary = claim.vocabulary.clone();
+    let vocabulary = permit.vocabulary.clone();
     off_thread(move || {
         let _memory = memory;
         let encode = |prompt: Written| {

@@ -1,6 +1,6 @@
 //! A request in the scheduler: its outputs as they come, and the time that each stage took.
 
-use super::{Claim, Finish, Piece, Sequence, Served, attributes};
+use super::{Finish, Permit, Piece, Sequence, Served, attributes};
 use crate::App;
 use crate::driver::{Guard, Listener};
 use crate::error::{Error, Result};
@@ -29,18 +29,18 @@ impl Times {
     /// Of a request that has just had its first answer. They also go into the metrics.
     pub fn observe(
         metrics: &Metrics,
-        claim: &Claim,
-        [received, claimed, submitted]: [Instant; 3],
+        permit: &Permit,
+        [received, permitted, submitted]: [Instant; 3],
         Admission { at: admitted, adapter_ready, .. }: Admission,
     ) -> Self {
         let ready = adapter_ready.unwrap_or(submitted).max(submitted);
         let times = Self {
-            adapter_wait: (claimed - received) + (ready - submitted),
-            preparation: submitted - claimed,
+            adapter_wait: (permitted - received) + (ready - submitted),
+            preparation: submitted - permitted,
             queue_wait: admitted - ready,
             prefill: admitted.elapsed(),
         };
-        if claim.served.is_some() {
+        if permit.served.is_some() {
             metrics.adapter_wait.observe(times.adapter_wait.as_secs_f64());
         }
         metrics.queue_wait.observe(times.queue_wait.as_secs_f64());
@@ -69,7 +69,7 @@ pub struct Running {
     /// The unfinished sequences, each with the time of its last token.
     open: HashMap<usize, (Guard, Option<Instant>)>,
     /// Given up with the last token.
-    claim: Option<Claim>,
+    permit: Option<Permit>,
     outcome: &'static str,
     failure: Option<Error>,
     metrics: Arc<Metrics>,
@@ -81,11 +81,11 @@ pub struct Running {
 }
 
 pub(super) struct Launch {
-    pub claim: Claim,
+    pub permit: Permit,
     pub samples: usize,
     pub guide: Option<Guide>,
     pub received: Instant,
-    pub claimed: Instant,
+    pub permitted: Instant,
     pub scores: Reservation,
 }
 
@@ -107,14 +107,14 @@ impl Launch {
         let (first, first_token_at) = (first?, Instant::now());
         open.extend(followers.into_iter().map(submit));
 
-        let (metrics, tenant) = (app.metrics.clone(), self.claim.share.tenant);
-        let moments = [self.received, self.claimed, submitted];
-        let times = Times::observe(&metrics, &self.claim, moments, first.admission);
+        let (metrics, tenant) = (app.metrics.clone(), self.permit.share.tenant);
+        let moments = [self.received, self.permitted, submitted];
+        let times = Times::observe(&metrics, &self.permit, moments, first.admission);
         metrics.first_token.observe(times.first_token().as_secs_f64());
         Ok(Running {
             tenant,
-            account: metrics.usage.account(tenant, self.claim.account()),
-            adapter: self.claim.served.clone(),
+            account: metrics.usage.account(tenant, self.permit.account()),
+            adapter: self.permit.served.clone(),
             sequences,
             samples: self.samples,
             times,
@@ -124,7 +124,7 @@ impl Launch {
             first: Some((index, Ok(first))),
             replies,
             open,
-            claim: Some(self.claim),
+            permit: Some(self.permit),
             outcome: "cancelled",
             failure: None,
             metrics,
@@ -154,7 +154,7 @@ impl Running {
             self.failure = next.as_ref().err().cloned();
             if next.is_err() || self.open.is_empty() {
                 self.open.clear();
-                (self.claim, self.outcome) =
+                (self.permit, self.outcome) =
                     (None, if next.is_ok() { "finished" } else { "failed" });
             }
             return Some(next);

@@ -8,7 +8,7 @@ use std::mem::take;
 use std::time::{Duration, Instant};
 
 /// Half of what a step waits for masks.
-pub const PATIENCE: Duration = Duration::from_millis(1);
+pub const TIMEOUT: Duration = Duration::from_millis(1);
 /// Text that is forced can begin with only a few tokens.
 const FEW_TOKENS: usize = 64;
 /// That the model spells forced text with the longest token.

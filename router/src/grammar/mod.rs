@@ -108,7 +108,7 @@ impl Guide {
                 self.scout.follow(token);
             }
             let mask = self.matcher.compute_mask_or_eos().map_err(unenforceable)?;
-            let (allowed, deadline) = (bytes(&mask), began + lookahead::PATIENCE);
+            let (allowed, deadline) = (bytes(&mask), began + lookahead::TIMEOUT);
             let draft = self.scout.amend(&self.matcher, mask, draft, deadline);
             Ok((self, allowed, draft))
         })

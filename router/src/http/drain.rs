@@ -6,7 +6,7 @@ use axum::extract::Request;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(10);
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 pub async fn drain_on_drop(request: Request) -> Request {
     request.map(|body| {
@@ -26,7 +26,7 @@ struct Rest(Option<BodyDataStream>);
 impl Drop for Rest {
     fn drop(&mut self) {
         if let Some(chunks) = self.0.take() {
-            tokio::spawn(tokio::time::timeout(PATIENCE, chunks.try_for_each(async |_| Ok(()))));
+            tokio::spawn(tokio::time::timeout(TIMEOUT, chunks.try_for_each(async |_| Ok(()))));
         }
     }
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::time::Duration;
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 /// The parser holds all that comes before the first boundary, or in a part's headers.
 const MAX_UNPARSED_BYTES: usize = 4 << 20;
 const MAX_PARTS: usize = 1024;
@@ -64,8 +64,8 @@ async fn in_time<T>(next: impl Future<Output = multer::Result<T>>) -> Result<T> 
     let broken = |cause: &dyn std::fmt::Display| -> Error {
         Kind::Invalid.error(format!("the upload is cut off or malformed: {cause}"))
     };
-    match tokio::time::timeout(PATIENCE, next).await {
-        Err(_) => Err(broken(&format_args!("nothing came for {} s", PATIENCE.as_secs()))),
+    match tokio::time::timeout(TIMEOUT, next).await {
+        Err(_) => Err(broken(&format_args!("nothing came for {} s", TIMEOUT.as_secs()))),
         Ok(Err(multer::Error::StreamReadFailed(cause))) => Err(broken(&cause)),
         Ok(outcome) => outcome.map_err(|cause| broken(&cause)),
     }

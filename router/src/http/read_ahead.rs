@@ -60,8 +60,9 @@ mod tests {
         let lines = stream::repeat("0123456789".to_owned()).take(count).inspect(move |_| {
             let _held = &alive;
         });
-        let lines =
-            read_ahead(lines, String::len, 100, Budget::new(memory).nothing(), |error| vec![error.message]);
+        let lines = read_ahead(lines, String::len, 100, Budget::new(memory).nothing(), |error| {
+            vec![error.message]
+        });
         _ = dropped.await;
         lines.collect().await
     }

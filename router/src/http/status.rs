@@ -76,10 +76,9 @@ pub async fn metrics(
     State(app): State<Arc<App>>,
     Extension(caller): Extension<Caller>,
 ) -> Result<impl IntoResponse, NativeError> {
-    Ok((
-        [(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)],
-        crate::metrics::scrape(&app, caller.viewer()).await?,
-    ))
+    let load = app.driver.load(crate::metrics::MAX_ADAPTERS, caller.viewer()).await?;
+    let text = app.metrics.scrape(&load, caller.viewer())?;
+    Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
 #[derive(Default, Serialize, ToSchema)]

@@ -5,7 +5,7 @@ use super::errors::{EitherError, OpenAiError};
 use super::openai::{Chat, Target};
 use super::reply::json;
 use crate::error::{Error, Kind, Result};
-use crate::generation::{Claim, Context, Encoding, Prompt, Written};
+use crate::generation::{Context, Encoding, Permit, Prompt, Written};
 use crate::{App, off_thread};
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
@@ -72,14 +72,14 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
         request.add_special_tokens.unwrap_or(matches!(prompt, Prompt::Text(_)));
     let selector = request.target.selector(app, &body)?;
     drop(body);
-    let claim = Claim::new(app, selector, 1, None).await?;
-    let (prompt, _) = prompt.write(app, &claim, UNLIMITED, true).await?;
+    let permit = Permit::new(app, selector, 1, None).await?;
+    let (prompt, _) = prompt.write(app, &permit, UNLIMITED, true).await?;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let memory = app.memory.reserve(prompt.memory()).await;
     let max_model_len = app.shard.max_total_tokens;
     off_thread(move || {
-        let (claim, _turn) = (claim, turn);
-        let tokenizer = &claim.vocabulary.tokenizer;
+        let (permit, _turn) = (permit, turn);
+        let tokenizer = &permit.vocabulary.tokenizer;
         let piece = |id: &u32| tokenizer.id_to_token(*id).unwrap_or_default();
         let reply = match prompt {
             Written::Text(text) if !is_vllm => {
@@ -92,7 +92,7 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
             }
             prompt => {
                 let encoding = Encoding { add_special_tokens, truncate: None };
-                let tokens = prompt.encode(encoding, UNLIMITED, &claim.vocabulary)?.ids;
+                let tokens = prompt.encode(encoding, UNLIMITED, &permit.vocabulary)?.ids;
                 let wants_texts = request.return_token_strs == Some(true);
                 let token_strs = wants_texts.then(|| tokens.iter().map(piece).collect());
                 Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }
@@ -127,13 +127,13 @@ pub async fn detokenize(
     let DetokenizeRequest { tokens, target } = body.parse()?;
     let selector = target.selector(&app, &body)?;
     drop(body);
-    let claim = Claim::new(&app, selector, 1, None).await?;
-    claim.vocabulary.check("`tokens`", &tokens)?;
+    let permit = Permit::new(&app, selector, 1, None).await?;
+    permit.vocabulary.check("`tokens`", &tokens)?;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let mut memory = app.memory.nothing();
     let decode = move || {
-        let (claim, _turn) = (claim, turn);
-        let tokenizer = &claim.vocabulary.tokenizer;
+        let (permit, _turn) = (permit, turn);
+        let tokenizer = &permit.vocabulary.tokenizer;
         let names = tokens.iter().filter_map(|id| tokenizer.id_to_token(*id));
         let cost = |name: String| BYTES_PER_DECODED_TOKEN + name.len() * COPIES_OF_DECODED_TEXT;
         memory.grow(names.map(cost).sum())?;

@@ -66,7 +66,8 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
     let cause = response.extensions().get::<Error>();
     // gRPC answers 200 even when it fails.
     let hidden = cause.filter(|_| response.status().is_success());
-    let status = hidden.map_or(response.status(), |cause| OpenAiError::from(cause.clone()).status());
+    let status =
+        hidden.map_or(response.status(), |cause| OpenAiError::from(cause.clone()).status());
     span.record("status", status.as_u16());
     span.set_attribute("http.response.status_code", i64::from(status.as_u16()));
     if status.is_server_error() {

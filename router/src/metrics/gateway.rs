@@ -1,33 +1,33 @@
 //! The gauges by which the endpoint picker of the Gateway API Inference Extension routes.
 
-use super::gauge;
+use super::{Server, gauge};
 use crate::scheduler::{AdapterState, AdapterStatus, Load, Status};
-use crate::{App, unix_time};
+use crate::unix_time;
 use prometheus::Registry;
 use std::collections::BTreeSet;
 
-pub fn report(registry: &Registry, app: &App, load: &Load) -> prometheus::Result<()> {
+pub fn report(registry: &Registry, server: &Server, load: &Load) -> prometheus::Result<()> {
     let set = |name, help, labels: &[(&str, String)], value: f64| {
         let (names, values): (Vec<_>, Vec<_>) = labels.iter().cloned().unzip();
         gauge(registry, name, help, &names).map(|gauge| gauge.with_label_values(&values).set(value))
     };
     let status = &load.status;
-    let model = [("model_name", app.config.served_model_name.clone())];
+    let model = [("model_name", server.model_name.clone())];
     set("vllm:num_requests_waiting", "Requests that wait.", &model, load.waiting as f64)?;
     set("vllm:num_requests_running", "Requests in the batch.", &model, load.running as f64)?;
     for name in ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"] {
         set(name, "The share of the KV cache in use, from 0 to 1.", &model, load.cache_usage)?;
     }
     let cache = [
-        ("block_size", app.cache.block_size.to_string()),
-        ("kv_cache_size_tokens", app.cache.tokens().to_string()),
-        ("num_gpu_blocks", app.cache.block_count().to_string()),
+        ("block_size", server.cache.block_size.to_string()),
+        ("kv_cache_size_tokens", server.cache.tokens().to_string()),
+        ("num_gpu_blocks", server.cache.block_count().to_string()),
     ];
     set("vllm:cache_config_info", "The shape of the KV cache.", &cache, 1.0)?;
 
     let running = names(status, is_resident);
     let waiting = &names(status, |adapter| adapter.queued > 0) - &running;
-    let max_lora = running.len() + room(status, app.config.max_active_adapters);
+    let max_lora = running.len() + room(status, server.max_active_adapters);
     // The legacy parser skips a series with two empty lists, and would keep its stale ones.
     let is_empty = running.is_empty() && waiting.is_empty();
     let join = |names: BTreeSet<&str>| Vec::from_iter(names).join(",");

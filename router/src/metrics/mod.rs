@@ -5,11 +5,12 @@ mod gauges;
 mod loads;
 mod usage;
 
+pub use gauges::MAX_ADAPTERS;
 pub use loads::Loads;
 pub use usage::Account;
 
-use crate::App;
 use crate::error::{Kind, Result};
+use crate::scheduler::{CacheLayout, Load};
 use crate::tenant::Viewer;
 use prometheus::core::Collector;
 use prometheus::{
@@ -27,7 +28,16 @@ pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
         .expect("the name is valid")
 });
 
+/// What the gauges say of the server itself.
+pub struct Server {
+    pub model_name: String,
+    pub cache: CacheLayout,
+    pub max_active_adapters: usize,
+    pub has_tenants: bool,
+}
+
 pub struct Metrics {
+    server: Server,
     registry: Registry,
     pub requests: IntCounterVec,
     pub queue_wait: Histogram,
@@ -45,7 +55,7 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn new() -> prometheus::Result<Self> {
+    pub fn new(server: Server) -> prometheus::Result<Self> {
         let registry = Registry::new();
         add(&registry, Ok(DROPPED_LOG_LINES.clone()))?;
         let counter = |name, help| add(&registry, IntCounter::new(name, help));
@@ -89,25 +99,25 @@ impl Metrics {
             restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
             loads: Loads::new(&registry)?,
             usage: Default::default(),
+            server,
             registry,
         })
     }
-}
 
-/// In Prometheus's text format.
-pub async fn scrape(app: &App, viewer: Viewer) -> Result<String> {
-    let load = app.driver.load(gauges::MAX_ADAPTERS, viewer).await?;
-    // A new registry, so that no series outlives what it describes.
-    let current = Registry::new();
-    let text = gateway::report(&current, app, &load).and_then(|()| {
-        gauges::report(&current, &load.status, app.config.policy.access.tenants.are_in_use())?;
-        let help = "Memory of the earlier outputs that drafts come from.";
-        let bytes = gauge(&current, "lorabay_draft_history_bytes", help, &[])?;
-        bytes.with_label_values::<&str>(&[]).set(load.history_bytes as f64);
-        app.metrics.usage.report(&current, viewer)?;
-        TextEncoder.encode_to_string(&[current.gather(), app.metrics.registry.gather()].concat())
-    });
-    text.map_err(|error| Kind::Internal.error(error))
+    /// In Prometheus's text format.
+    pub fn scrape(&self, load: &Load, viewer: Viewer) -> Result<String> {
+        // A new registry, so that no series outlives what it describes.
+        let current = Registry::new();
+        let text = gateway::report(&current, &self.server, load).and_then(|()| {
+            gauges::report(&current, &load.status, self.server.has_tenants)?;
+            let help = "Memory of the earlier outputs that drafts come from.";
+            let bytes = gauge(&current, "lorabay_draft_history_bytes", help, &[])?;
+            bytes.with_label_values::<&str>(&[]).set(load.history_bytes as f64);
+            self.usage.report(&current, viewer)?;
+            TextEncoder.encode_to_string(&[current.gather(), self.registry.gather()].concat())
+        });
+        text.map_err(|error| Kind::Internal.error(error))
+    }
 }
 
 fn timed(name: &str, help: &str) -> HistogramOpts {

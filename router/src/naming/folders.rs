@@ -1,7 +1,7 @@
 //! Where an id leads, as far as the router must know: which downloads its own may wait for, and
 //! whether a folder has changed. The shard finds the folder for itself, and checks the right to it.
 
-use super::mount::Mount;
+use crate::mount::Mount;
 use crate::proto::AdapterSource;
 use crate::scheduler::Lane;
 use crate::unix_time;
@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 /// After this, a request gets the copy that is cached.
-const PATIENCE: Duration = Duration::from_secs(2);
+const TIMEOUT: Duration = Duration::from_secs(2);
 /// Files that have changed within this time may not all be of one version yet.
 const WRITING_TIME_S: i64 = 10;
 
@@ -37,16 +37,16 @@ impl Folders {
         for root in adapter_dirs.iter().map(PathBuf::as_path).chain([Path::new(".")]) {
             let root = path::absolute(root)?;
             if roots.iter().all(|(other, _)| *other != root) {
-                roots.push((root, Mount::new(PATIENCE)));
+                roots.push((root, Mount::new(TIMEOUT)));
             }
         }
-        Ok(Self { roots, elsewhere: Mount::new(PATIENCE), files: files.into() })
+        Ok(Self { roots, elsewhere: Mount::new(TIMEOUT), files: files.into() })
     }
 
     /// A tenant's. The root is absolute, or empty if there is none.
     pub fn with_root(&self, root: PathBuf) -> Self {
-        let roots = vec![(root, Mount::new(PATIENCE))];
-        Self { roots, elsewhere: Mount::new(PATIENCE), files: self.files.clone() }
+        let roots = vec![(root, Mount::new(TIMEOUT))];
+        Self { roots, elsewhere: Mount::new(TIMEOUT), files: self.files.clone() }
     }
 
     /// By the id's form alone.

@@ -3,7 +3,7 @@
 use super::Leased;
 use crate::error::{Result, require};
 use crate::proto;
-use crate::scheduler::Order;
+use crate::scheduler::AdapterSpec;
 use crate::tenant::TenantId;
 use serde::Deserialize;
 
@@ -44,7 +44,7 @@ impl Recipe {
         Ok(Self { ids, merge_strategy: Some("linear".into()), ..Self::default() })
     }
 
-    /// Also fills in the defaults, so that equal merges are equal orders.
+    /// Also fills in the defaults, so that equal merges are equal specs.
     pub fn checked(mut self, max_members: usize) -> Result<Self> {
         let count = self.ids.len();
         require!(
@@ -92,7 +92,7 @@ impl Recipe {
         format!("{}({})", self.merge_strategy.as_deref().unwrap_or_default(), self.ids.join(", "))
     }
 
-    pub(super) fn order(self, tenant: TenantId, members: &[Leased]) -> Order {
+    pub(super) fn spec(self, tenant: TenantId, members: &[Leased]) -> AdapterSpec {
         let id = self.id();
         let merge = proto::Merge {
             handles: members.iter().map(|member| member.lease.handle).collect(),
@@ -102,6 +102,6 @@ impl Recipe {
             density: self.density,
             majority_sign_method: self.majority_sign_method.unwrap_or_default(),
         };
-        Order::of_merge(tenant, id, merge)
+        AdapterSpec::of_merge(tenant, id, merge)
     }
 }

@@ -1,9 +1,9 @@
 //! From what a request calls its adapter to a lease on it.
 
+mod config;
 mod folders;
 mod history;
 mod merge;
-mod mount;
 mod names;
 mod preload;
 mod record;
@@ -13,10 +13,10 @@ mod unnamed;
 mod uploads;
 mod versions;
 
+pub use config::{NamedAdapter, NamingConfig};
 pub use history::{History, split_version};
 pub use merge::Recipe;
-pub use mount::Mount;
-pub use names::{NamedAdapter, Names};
+pub use names::Names;
 pub use record::{Name, Record};
 pub use uploads::{Incoming, Scratch, UploadLimits};
 
@@ -90,15 +90,15 @@ impl Names {
         };
         // Leasing the members authorises the caller, and finds their current versions.
         let members = try_join_all(recipe.ids.iter().map(|id| self.lease(id, &selector))).await?;
-        let order = recipe.order(selector.tenant.id, &members);
+        let spec = recipe.spec(selector.tenant.id, &members);
         let vocabulary = Vocabulary::common(members.iter().map(|member| &member.lease.vocabulary));
         let differ = || {
             Kind::AdapterUnusable
                 .error("its members differ in their vocabularies")
-                .about_adapter(&order.id)
+                .about_adapter(&spec.id)
         };
         let vocabulary = vocabulary.ok_or_else(differ)?;
-        let mut lease = self.driver.acquire(order).await?;
+        let mut lease = self.driver.acquire(spec).await?;
         (lease.vocabulary, lease.source) = (vocabulary, members[0].lease.source.clone());
         let versions = members.iter().flat_map(|member| member.versions.clone()).collect();
         let _folders = members.into_iter().flat_map(|member| member._folders).collect();

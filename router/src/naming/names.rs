@@ -1,5 +1,6 @@
 //! Registered names. Each means the files that it was loaded from, until it is loaded again.
 
+use super::NamingConfig;
 use super::folders::Folders;
 use super::history::{Version, split_version};
 use super::record::{Name, Record};
@@ -7,23 +8,16 @@ use super::registry::{Registry, Stored};
 use super::table::{Shared, Table};
 use super::uploads::Uploads;
 use super::{Leased, check_id};
-use crate::Config;
 use crate::driver::Driver;
 use crate::error::{Error, Kind, Result, require};
 use crate::policy::Tenants;
 use crate::proto::{AdapterSource, download_request::Origin};
-use crate::scheduler::{Lane, Order};
+use crate::scheduler::{AdapterSpec, Lane};
 use crate::tenant::TenantId;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 use tracing::{info, warn};
-
-#[derive(Clone, Debug, PartialEq)]
-pub struct NamedAdapter {
-    pub name: String,
-    pub path: String,
-}
 
 pub struct Names {
     pub(super) driver: Driver,
@@ -46,7 +40,12 @@ pub struct Names {
 
 impl Names {
     /// `adapter_files` are those that the shard may read of a folder.
-    pub fn new(driver: Driver, config: &Config, adapter_files: &[String]) -> anyhow::Result<Self> {
+    pub fn new(
+        driver: Driver,
+        config: &NamingConfig,
+        tenants: Tenants,
+        adapter_files: &[String],
+    ) -> anyhow::Result<Self> {
         // A pinned id that is no other's name names itself.
         let pinned = config.preloaded.keys().map(|id| (id, id));
         let named = config.catalog.iter().chain(&config.lora_modules);
@@ -58,14 +57,19 @@ impl Names {
             driver,
             folders: Folders::new(&config.adapter_dirs, adapter_files)?.into(),
             tenants_folders: Mutex::default(),
-            tenants: config.policy.access.tenants.clone(),
+            tenants,
             lends_token: config.lends_token,
             hub_token_ttl: config.hub_token_ttl,
             default_source: config.default_source.clone(),
             pinned_sources: config.preloaded.clone(),
             trusted_paths: given.into_values().cloned().collect(),
             registry: config.registry.clone().map(Registry::open).transpose()?.map(Shared::new),
-            uploads: Uploads::new(config, adapter_files)?,
+            uploads: Uploads::new(
+                config.registry.as_deref(),
+                &config.scratch,
+                config.upload_limits,
+                adapter_files,
+            )?,
             table: Mutex::new(table),
         })
     }
@@ -108,7 +112,7 @@ impl Names {
     pub(super) async fn lease_named(&self, tenant: TenantId, id: &str) -> Result<Option<Leased>> {
         loop {
             let Some((record, version)) = self.find(tenant, id).await? else { return Ok(None) };
-            let order = self.located_order(&record).await?;
+            let spec = self.located_spec(&record).await?;
             // An update may have forgotten this version meanwhile, and would not do so again.
             if self.table().get(&record.name).is_none_or(|known| known.version != record.version) {
                 continue;
@@ -116,8 +120,8 @@ impl Names {
             if let Some(version) = version {
                 return self.lease_version(&record, &version).await.map(Some);
             }
-            let Some(order) = order else { return Ok(None) };
-            let lease = self.driver.acquire(order).await?;
+            let Some(spec) = spec else { return Ok(None) };
+            let lease = self.driver.acquire(spec).await?;
             let read = record.with(lease.info.fingerprint.clone());
             if !read.agrees_with(&record) {
                 // It was cached before another replica bound the name to other files.
@@ -129,18 +133,18 @@ impl Names {
     }
 
     /// A relative path does not show its lane, which matters only for a download.
-    async fn located_order(&self, record: &Record) -> Result<Option<Order>> {
-        let Some((path, mut order)) = record.path.as_ref().zip(self.order(record)) else {
+    async fn located_spec(&self, record: &Record) -> Result<Option<AdapterSpec>> {
+        let Some((path, mut spec)) = record.path.as_ref().zip(self.spec(record)) else {
             return Ok(None);
         };
         if !path.starts_with('/')
-            && order.lane != Lane::S3
-            && self.driver.held_version(order.clone()).await? != Some(order.version)
+            && spec.lane != Lane::S3
+            && self.driver.held_version(spec.clone()).await? != Some(spec.version)
         {
-            let folders = self.folders(&self.tenant_dir(order.tenant));
-            order.lane = folders.look_up(path).await.0.unwrap_or(order.lane);
+            let folders = self.folders(&self.tenant_dir(spec.tenant));
+            spec.lane = folders.look_up(path).await.0.unwrap_or(spec.lane);
         }
-        Ok(Some(order))
+        Ok(Some(spec))
     }
 
     /// Binds a name to the files that were just read, unless another replica has read others first.
@@ -177,9 +181,9 @@ impl Names {
         };
         check(&self.current(name).await?)?;
         let record = Record::new(name, Some(path));
-        let order = self.located_order(&record).await?.expect("the record has a path");
+        let spec = self.located_spec(&record).await?.expect("the record has a path");
         let loaded = async {
-            let lease = self.driver.acquire(order).await?;
+            let lease = self.driver.acquire(spec).await?;
             let read = record.with(lease.info.fingerprint.clone());
             self.revise(name, |stored| check(stored).map(|()| read.clone())).await
         };
@@ -213,21 +217,21 @@ impl Names {
     }
 
     pub(super) fn forget(&self, record: &Record) {
-        self.orders(record).for_each(|order| self.driver.forget(order));
+        self.specs(record).for_each(|spec| self.driver.forget(spec));
     }
 
     /// Of its path, or of each of its versions.
-    pub(super) fn orders(&self, record: &Record) -> impl Iterator<Item = Order> {
+    pub(super) fn specs(&self, record: &Record) -> impl Iterator<Item = AdapterSpec> {
         let versions = record.history.iter().flat_map(|history| {
-            let order = |each: &Version| {
-                self.order_of_version(&record.name, each, each.version == history.current)
+            let spec = |each: &Version| {
+                self.spec_of_version(&record.name, each, each.version == history.current)
             };
-            history.versions.iter().map(order)
+            history.versions.iter().map(spec)
         });
-        versions.chain(self.order(record))
+        versions.chain(self.spec(record))
     }
 
-    fn order(&self, record: &Record) -> Option<Order> {
+    fn spec(&self, record: &Record) -> Option<AdapterSpec> {
         let (id, tenant) = (record.path.clone()?, record.name.tenant);
         let is_operators = tenant.is_operator();
         let adapter = AdapterSource {
@@ -238,7 +242,7 @@ impl Names {
             use_server_token: is_operators,
             tenant_dir: self.tenant_dir(tenant),
         };
-        Some(Order {
+        Some(AdapterSpec {
             tenant,
             id: record.name.text.clone(),
             lane: self.folders(&adapter.tenant_dir).lane(&adapter),

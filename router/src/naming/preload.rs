@@ -1,9 +1,9 @@
 //! Reads named adapters before any request asks for them.
 
 use super::Names;
+use super::NamingConfig;
 use super::record::Name;
 use super::registry::Stored;
-use crate::Config;
 use crate::error::Result;
 use crate::scheduler::MAX_ADAPTERS_PER_TIER;
 use crate::tenant::TenantId;
@@ -18,7 +18,7 @@ const REGISTRY_POLL: Duration = Duration::from_secs(1);
 impl Names {
     /// A bad adapter stops the start only if its path comes from a flag. One that comes from the
     /// registry could not be mended without a server.
-    pub async fn preload(&self, config: &Config, host_bytes: u64) -> Result<()> {
+    pub async fn preload(&self, config: &NamingConfig, host_bytes: u64) -> Result<()> {
         let flagged =
             config.preloaded.keys().chain(config.lora_modules.iter().map(|adapter| &adapter.name));
         let (mut read, mut used) = (HashSet::new(), 0);

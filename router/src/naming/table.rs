@@ -2,11 +2,11 @@
 //! file is read. Instead, a record that was read before an entry's last change is not applied.
 
 use super::Names;
-use super::mount::Mount;
 use super::record::{Name, Record};
 use super::registry::{Registry, Stored};
 use crate::error::{Kind, Result};
-use crate::scheduler::Order;
+use crate::mount::Mount;
+use crate::scheduler::AdapterSpec;
 use crate::tenant::TenantId;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, MutexGuard, PoisonError};
@@ -191,11 +191,11 @@ impl Names {
         };
         if let Some(old) = old.filter(|old| !old.agrees_with(record)) {
             // Versions that stay keep their places in the tiers, unless a pin comes or goes.
-            let kept = HashSet::<_>::from_iter(self.orders(record).map(|o| (o.version, o.pinned)));
-            let is_kept = |order: &Order| {
-                old.history.is_some() && kept.contains(&(order.version, order.pinned))
+            let kept = HashSet::<_>::from_iter(self.specs(record).map(|o| (o.version, o.pinned)));
+            let is_kept = |spec: &AdapterSpec| {
+                old.history.is_some() && kept.contains(&(spec.version, spec.pinned))
             };
-            self.orders(&old).filter(|order| !is_kept(order)).for_each(|o| self.driver.forget(o));
+            self.specs(&old).filter(|spec| !is_kept(spec)).for_each(|o| self.driver.forget(o));
         }
         true
     }

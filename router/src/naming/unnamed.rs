@@ -4,7 +4,7 @@ use super::Names;
 use crate::driver::Lease;
 use crate::error::{Kind, Result};
 use crate::proto::{AdapterSource, download_request::Origin};
-use crate::scheduler::Order;
+use crate::scheduler::AdapterSpec;
 use crate::tenant::TenantId;
 use std::time::Instant;
 use tracing::warn;
@@ -41,24 +41,24 @@ impl Names {
 
     /// A folder gives what it now holds. While it is gone or half written, the cached copy serves.
     async fn lease_public(&self, tenant: TenantId, adapter: AdapterSource) -> Result<Lease> {
-        let order = self.unnamed(tenant, &adapter);
+        let spec = self.unnamed(tenant, &adapter);
         if adapter.source.as_deref().is_some_and(|source| source != "local") {
-            return self.driver.acquire(order).await;
+            return self.driver.acquire(spec).await;
         }
         let (lane, found) = self.folders(&adapter.tenant_dir).look_up(&adapter.id).await;
-        let cached = self.driver.held_version(order.clone()).await?;
+        let cached = self.driver.held_version(spec.clone()).await?;
         let may_pass = |kind| {
             matches!(kind, Kind::HalfWritten | Kind::AdapterNotFound)
                 || (kind == Kind::AdapterUnusable
                     && found.as_ref().is_some_and(|found| found.has_just_changed))
         };
         let version = found.as_ref().map(|found| found.stamp).or(cached).unwrap_or(0);
-        let order = Order { lane: lane.unwrap_or(order.lane), version, ..order };
-        let Some(cached) = cached.filter(|cached| *cached != order.version) else {
-            return self.driver.acquire(order).await;
+        let spec = AdapterSpec { lane: lane.unwrap_or(spec.lane), version, ..spec };
+        let Some(cached) = cached.filter(|cached| *cached != spec.version) else {
+            return self.driver.acquire(spec).await;
         };
-        let old = Order { version: cached, ..order.clone() };
-        match self.driver.acquire(order).await {
+        let old = AdapterSpec { version: cached, ..spec.clone() };
+        match self.driver.acquire(spec).await {
             Err(error) if may_pass(error.kind) => {
                 warn!(cause = error.message, "Serving the copy of a folder that was read before");
                 self.driver.acquire(old).await
@@ -69,14 +69,14 @@ impl Names {
 
     /// The Hub is asked again now and then. While it is down, the last answer holds.
     async fn lease_private(&self, tenant: TenantId, adapter: AdapterSource) -> Result<Lease> {
-        let order = self.unnamed(tenant, &adapter);
-        let lease = self.driver.acquire(order.clone()).await?;
+        let spec = self.unnamed(tenant, &adapter);
+        let lease = self.driver.acquire(spec.clone()).await?;
         let mut authorised = lease.info.authorised.lock().await;
         if authorised.elapsed() >= self.hub_token_ttl {
             match self.driver.check_access(adapter).await {
                 Err(error) if error.kind == Kind::AdapterNotFound => {
-                    self.driver.forget(order.clone());
-                    return Err(order.blame(error));
+                    self.driver.forget(spec.clone());
+                    return Err(spec.blame(error));
                 }
                 _ => *authorised = Instant::now(),
             }
@@ -85,8 +85,8 @@ impl Names {
         Ok(lease)
     }
 
-    fn unnamed(&self, tenant: TenantId, adapter: &AdapterSource) -> Order {
-        Order {
+    fn unnamed(&self, tenant: TenantId, adapter: &AdapterSource) -> AdapterSpec {
+        AdapterSpec {
             tenant,
             id: adapter.id.clone(),
             lane: self.folders(&adapter.tenant_dir).lane(adapter),

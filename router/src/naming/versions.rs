@@ -8,7 +8,7 @@ use super::uploads::Incoming;
 use super::{Leased, Names, check_id};
 use crate::error::{Error, Kind, Result, require};
 use crate::proto::{AdapterSource, Fingerprint, download_request::Origin};
-use crate::scheduler::{Lane, Order};
+use crate::scheduler::{AdapterSpec, Lane};
 use crate::unix_time;
 use tracing::info;
 
@@ -25,12 +25,12 @@ impl Names {
     pub async fn finish_upload(&self, mut files: Incoming, arrival: Result<()>) -> Result<Version> {
         let name = files.name.clone();
         let mut version = Version { id: files.id, size: files.size(), ..Version::default() };
-        let order = self.order_of_version(&name, &version, true);
+        let spec = self.spec_of_version(&name, &version, true);
         let checked = async {
             arrival?;
             // Other uploads may have ended meanwhile.
             files.finish(self.room(&name)).await?;
-            self.driver.acquire(order.clone()).await.map_err(|error| match error.kind {
+            self.driver.acquire(spec.clone()).await.map_err(|error| match error.kind {
                 Kind::AdapterNotFound | Kind::HalfWritten => Kind::AdapterUnusable.error(error),
                 _ => error,
             })
@@ -38,7 +38,7 @@ impl Names {
         let lease = match checked.await {
             Ok(lease) => lease,
             Err(error) => {
-                self.driver.forget(order);
+                self.driver.forget(spec);
                 files.discard().await;
                 return Err(error);
             }
@@ -54,7 +54,7 @@ impl Names {
         let (old, new) = match self.revise(&name, push).await {
             Ok(revised) => revised,
             Err(error) => {
-                self.driver.forget(order);
+                self.driver.forget(spec);
                 // Otherwise the next start's sweep decides.
                 if self.surely_lacks(&name, version.id).await {
                     files.discard().await;
@@ -105,25 +105,25 @@ impl Names {
     pub(super) async fn lease_version(&self, record: &Record, version: &Version) -> Result<Leased> {
         let is_current = record.history.as_ref().is_some_and(|all| all.current == version.version);
         let folder = self.uploads.folder(&record.name, version.id);
-        let order = self.order_of_version(&record.name, version, is_current);
-        let mut lease = self.driver.acquire(order).await?;
+        let spec = self.spec_of_version(&record.name, version, is_current);
+        let mut lease = self.driver.acquire(spec).await?;
         lease.source = "upload".into();
         Ok(Leased { lease, versions: vec![Some(version.version)], _folders: vec![folder] })
     }
 
-    pub(super) fn order_of_version(
+    pub(super) fn spec_of_version(
         &self,
         name: &Name,
         version: &Version,
         is_current: bool,
-    ) -> Order {
+    ) -> AdapterSpec {
         let adapter = AdapterSource {
             id: self.uploads.path(name, version.id).to_string_lossy().into(),
             source: Some("local".into()),
             anywhere: true,
             ..AdapterSource::default()
         };
-        Order {
+        AdapterSpec {
             tenant: name.tenant,
             id: name.text.clone(),
             origin: Origin::Adapter(adapter),

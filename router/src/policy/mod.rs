@@ -8,7 +8,7 @@ mod tenants;
 
 pub use access::{Access, Role};
 pub use cors::Cors;
-pub use places::{Permit, Places};
+pub use places::{Places, TakenPlaces};
 pub use tenants::Tenants;
 
 /// Most of these are flags of `lorabay serve`.

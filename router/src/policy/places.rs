@@ -22,7 +22,7 @@ struct Taken {
 }
 
 /// Gives its places back when it is dropped.
-pub struct Permit {
+pub struct TakenPlaces {
     places: Arc<Places>,
     owner: Owner,
     count: usize,
@@ -38,7 +38,7 @@ impl Places {
         tenant: &Tenant,
         adapter: Option<String>,
         count: usize,
-    ) -> Result<Permit> {
+    ) -> Result<TakenPlaces> {
         let owner = (tenant.id, adapter.filter(|_| tenant.id.is_operator()));
         let (limit, mut taken) = (self.limit, self.taken());
         require!(
@@ -66,7 +66,7 @@ impl Places {
         }
         taken.total += count;
         *taken.by_owner.entry(owner.clone()).or_default() += count;
-        Ok(Permit { places: self.clone(), owner, count })
+        Ok(TakenPlaces { places: self.clone(), owner, count })
     }
 
     /// The server is stopping.
@@ -87,7 +87,7 @@ impl Places {
     }
 }
 
-impl Drop for Permit {
+impl Drop for TakenPlaces {
     fn drop(&mut self) {
         let mut taken = self.places.taken();
         taken.total -= self.count;

@@ -1,7 +1,7 @@
 //! `--tenants`: the file, which is read again whenever it changes.
 
 use super::key::Key;
-use crate::naming::Mount;
+use crate::mount::Mount;
 use crate::tenant::{Tenant, TenantId};
 use crate::text::without_bom;
 use anyhow::{Context, Result, anyhow, bail, ensure};

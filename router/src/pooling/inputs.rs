@@ -4,7 +4,7 @@ use super::Options;
 use super::texts::Texts;
 use crate::chat::{Conversation, Message};
 use crate::error::{Result, require};
-use crate::generation::{Claim, Context, Encoded, Encoding, Prompt, encode_all};
+use crate::generation::{Context, Encoded, Encoding, Permit, Prompt, encode_all};
 use crate::memory::BYTES_PER_TOKENIZED_BYTE;
 use crate::{App, off_thread};
 use std::ops::Range;
@@ -34,12 +34,12 @@ pub struct Prepared {
 
 pub(super) async fn prepare(
     app: &App,
-    claim: &Claim,
+    permit: &Permit,
     inputs: Vec<Input>,
     options: &Options,
     has_offsets: bool,
 ) -> Result<Vec<Prepared>> {
-    let settings = claim.tasks.text.clone().unwrap_or_default();
+    let settings = permit.tasks.text.clone().unwrap_or_default();
     let context = app.config.max_input_length.unwrap_or(app.shard.max_total_tokens as usize);
     let limit = settings.max_seq_length.map_or(context, |own| context.min(own as usize));
     let as_chat = |input: &Input| match input {
@@ -59,7 +59,7 @@ pub(super) async fn prepare(
         let limit = options.truncation.map_or(limit, |own| own.max_tokens.min(limit));
         let context = Context { max_total: limit, max_input: limit };
         let (prompts, _) =
-            encode_all(app, vec![Prompt::Chat(chat)], encoding, context, claim).await?;
+            encode_all(app, vec![Prompt::Chat(chat)], encoding, context, permit).await?;
         prepared.extend(prompts.into_iter().map(|prompt| Prepared { prompt, ..<_>::default() }));
     }
     if !prepared.is_empty() {
@@ -74,7 +74,7 @@ pub(super) async fn prepare(
     };
     let longest = inputs.iter().map(bytes).max().unwrap_or(0);
     let memory = app.memory.reserve(longest.saturating_mul(BYTES_PER_TOKENIZED_BYTE)).await;
-    let (vocabulary, options) = (claim.vocabulary.clone(), options.clone());
+    let (vocabulary, options) = (permit.vocabulary.clone(), options.clone());
     off_thread(move || {
         let (_memory, tokenizer) = (memory, &*vocabulary.tokenizer);
         let mut texts = Texts::new(tokenizer, &options, limit, settings.do_lower_case, has_offsets);

@@ -13,7 +13,7 @@ pub use texts::{Side, Truncation};
 use crate::App;
 use crate::driver::Listener;
 use crate::error::{Error, Kind, Result, require};
-use crate::generation::{Claim, Served, Times};
+use crate::generation::{Permit, Served, Times};
 use crate::memory::Reservation;
 use crate::naming::Selector;
 use crate::proto::{self, Classifier, Embedder, tasks::Pooled};
@@ -39,10 +39,10 @@ pub struct Options {
 
 /// A request that has its adapter, and so knows what it can be asked for.
 pub struct Pooling {
-    claim: Claim,
+    permit: Permit,
     options: Options,
     received: Instant,
-    claimed: Instant,
+    permitted: Instant,
 }
 
 pub struct Answers {
@@ -70,12 +70,12 @@ impl Pooling {
     ) -> Result<Self> {
         require!(count > 0, "the input is empty");
         let received = Instant::now();
-        let claim = Claim::new(app, selector, count, options.cache_salt.clone()).await?;
-        Ok(Self { claim, options, received, claimed: Instant::now() })
+        let permit = Permit::new(app, selector, count, options.cache_salt.clone()).await?;
+        Ok(Self { permit, options, received, permitted: Instant::now() })
     }
 
     pub fn embedder(&self) -> Result<Embedder> {
-        let reason = match &self.claim.tasks.pooled {
+        let reason = match &self.permit.tasks.pooled {
             Some(Pooled::Embedder(embedder)) => return Ok(*embedder),
             Some(Pooled::PoolingRefusal(reason)) => reason,
             _ => "it is a classifier; use /classify",
@@ -84,7 +84,7 @@ impl Pooling {
     }
 
     pub fn classifier(&self) -> Result<Classifier> {
-        match &self.claim.tasks.pooled {
+        match &self.permit.tasks.pooled {
             Some(Pooled::Classifier(classifier)) => Ok(classifier.clone()),
             Some(Pooled::PoolingRefusal(reason)) => {
                 Err(self.refusal(&format!("cannot classify: {reason}")))
@@ -96,13 +96,13 @@ impl Pooling {
     }
 
     pub fn refusal(&self, predicate: &str) -> Error {
-        Kind::Invalid.error(format!("{} {predicate}", self.claim.subject()))
+        Kind::Invalid.error(format!("{} {predicate}", self.permit.subject()))
     }
 
     /// What precedes a text: the prompt that a request has `named`, or else the first of the `usual`
     /// names that there is. Only without those does the default apply.
     pub fn prompt(&self, named: Option<&str>, usual: &[&str]) -> Result<Arc<str>> {
-        let settings = self.claim.tasks.text.as_ref();
+        let settings = self.permit.tasks.text.as_ref();
         let find = |name: &str| settings?.prompts.get(name);
         if let Some(name) = named.filter(|name| find(name).is_none()) {
             let mut known = Vec::from_iter(settings.iter().flat_map(|own| own.prompts.keys()));
@@ -118,12 +118,12 @@ impl Pooling {
     }
 
     pub async fn run(self, app: &App, inputs: Vec<Input>) -> Result<Answers> {
-        let Self { claim, options, received, claimed } = &self;
-        let (width, is_per_token) = match &claim.tasks.pooled {
+        let Self { permit, options, received, permitted } = &self;
+        let (width, is_per_token) = match &permit.tasks.pooled {
             Some(Pooled::Classifier(own)) => (own.labels.len(), own.is_per_token),
             _ => (self.embedder()?.dimensions as usize, false),
         };
-        let inputs = inputs::prepare(app, claim, inputs, options, is_per_token);
+        let inputs = inputs::prepare(app, permit, inputs, options, is_per_token);
         let inputs = inputs.instrument(info_span!("tokenize")).await?;
         let prompt_tokens: usize = inputs.iter().map(|input| input.prompt.ids.len()).sum();
         let (rows, mut memory) =
@@ -132,7 +132,7 @@ impl Pooling {
 
         let request = |input: &Prepared| {
             let pooling = Some(self.pooling(app, input)?);
-            Ok(Request { tokens_left: 1, pooling, ..claim.request(app, &input.prompt)? })
+            Ok(Request { tokens_left: 1, pooling, ..permit.request(app, &input.prompt)? })
         };
         let requests = inputs.iter().map(request).collect::<Result<Vec<_>>>()?;
         let ((sender, mut replies), submitted) = (unbounded_channel(), Instant::now());
@@ -142,16 +142,16 @@ impl Pooling {
         let _guards = Vec::from_iter(requests.into_iter().enumerate().map(submit));
         drop(sender);
 
-        let account = app.metrics.usage.account(claim.share.tenant, claim.account());
+        let account = app.metrics.usage.account(permit.share.tenant, permit.account());
         let unanswered = |input| Output { input, values: Vec::new() };
         let mut outputs = Vec::from_iter(inputs.into_iter().map(unanswered));
         let (mut times, mut cached_tokens) = (None, 0);
         for _ in 0..outputs.len() {
             let (index, reply) = replies.recv().await.ok_or_else(Error::stopping)?;
             let (reply, output) = (reply?, &mut outputs[index]);
-            let moments = [*received, *claimed, submitted];
+            let moments = [*received, *permitted, submitted];
             times.get_or_insert_with(|| {
-                Times::observe(&app.metrics, claim, moments, reply.admission)
+                Times::observe(&app.metrics, permit, moments, reply.admission)
             });
             let (tokens, cached) = (output.input.prompt.ids.len(), reply.admission.cached);
             app.metrics.prompt_tokens.inc_by(tokens as u64);
@@ -165,8 +165,8 @@ impl Pooling {
         let times = times.unwrap_or_default();
         Span::current().set_attribute("gen_ai.usage.input_tokens", prompt_tokens as i64);
         info!(
-            tenant = claim.share.tenant.0,
-            adapter = claim.served.as_ref().map(|adapter| &*adapter.id),
+            tenant = permit.share.tenant.0,
+            adapter = permit.served.as_ref().map(|adapter| &*adapter.id),
             inputs = outputs.len(),
             prompt_tokens,
             adapter_wait_ms = times.adapter_wait.as_millis() as u64,
@@ -174,13 +174,19 @@ impl Pooling {
             total_ms = received.elapsed().as_millis() as u64,
             "Pooling finished"
         );
-        Ok(Answers { adapter: claim.served.clone(), outputs, prompt_tokens, cached_tokens, memory })
+        Ok(Answers {
+            adapter: permit.served.clone(),
+            outputs,
+            prompt_tokens,
+            cached_tokens,
+            memory,
+        })
     }
 
     /// Which of an input's tokens count. The prefix cache may supply those before them.
     fn pooling(&self, app: &App, input: &Prepared) -> Result<proto::Pooling> {
         let ids = &input.prompt.ids;
-        let tokens = match &self.claim.tasks.pooled {
+        let tokens = match &self.permit.tasks.pooled {
             Some(Pooled::Embedder(own)) if own.is_last_token => ids.len() - 1..ids.len(),
             Some(Pooled::Embedder(own)) if !own.include_prompt => input.prompt_length..ids.len(),
             Some(Pooled::Classifier(own)) if !own.is_per_token && !app.shard.is_encoder => {

@@ -1,9 +1,10 @@
 //! Which of the wanted adapters are downloaded now.
 
-use super::adapters::{Adapters, Group, Lane, Order, Place, State};
+use super::adapters::{Adapter, AdapterSpec, Adapters, Group, Lane, Place, State};
 use super::batch::Batch;
 use super::queues::Queues;
-use super::{Handle, Limits, Output, recovery};
+use super::request::Job;
+use super::{Handle, Limits, Output};
 use crate::proto::{DownloadRequest, download_request::Origin, r#move::Tier};
 use std::collections::HashMap;
 use std::time::Instant;
@@ -36,12 +37,12 @@ pub(super) fn plan(
     let backlog = backlog(limits, adapters, queues);
     let mut running = HashMap::<_, usize>::new();
     for handle in adapters.all.members(Group::Downloading) {
-        *running.entry(adapters.all[handle].order.lane.clone()).or_default() += 1;
+        *running.entry(adapters.all[handle].spec.lane.clone()).or_default() += 1;
     }
     for handle in wanted(adapters) {
         let adapter = &adapters.all[handle];
         let State::Wanted { since } = adapter.state else { continue };
-        let lane = &adapter.order.lane;
+        let lane = &adapter.spec.lane;
         let ((_, width), running) =
             (lane.name_and_width(), running.entry(lane.clone()).or_default());
         // What was held before had room then.
@@ -49,8 +50,7 @@ pub(super) fn plan(
         let is_ready = *running < width
             && has_room
             && adapter.moves == 0
-            && (!adapter.suspicion.is_suspect()
-                || recovery::may_try_adapter(adapters, queues, batch));
+            && (!adapter.suspicion.is_suspect() || may_try_adapter(adapters, queues, batch));
         if is_ready && fetch_parts(adapters, handle, outputs) {
             *running += 1;
             outputs.extend(start(adapters, handle));
@@ -62,7 +62,7 @@ pub(super) fn plan(
 fn wanted(adapters: &Adapters) -> Vec<Handle> {
     let mut turns = HashMap::<_, usize>::new();
     let mut take_turn = |handle| {
-        let Order { tenant, lane, .. } = &adapters.all[handle].order;
+        let AdapterSpec { tenant, lane, .. } = &adapters.all[handle].spec;
         *turns.entry((tenant, lane)).and_modify(|turn| *turn += 1).or_default()
     };
     adapters.all.members(Group::Downloading).for_each(|handle| _ = take_turn(handle));
@@ -95,15 +95,15 @@ fn fetch_parts(adapters: &mut Adapters, handle: Handle, outputs: &mut Vec<Output
 fn start(adapters: &mut Adapters, handle: Handle) -> Option<Output> {
     adapters.all.update(handle, |adapter| {
         adapter.state = State::Downloading;
-        let mut origin = adapter.order.origin.clone();
+        let mut origin = adapter.spec.origin.clone();
         if let Origin::Merge(merge) = &mut origin {
             merge.handles.clone_from(&adapter.parts);
         }
         Output::Download(DownloadRequest {
             handle,
             origin: Some(origin),
-            lane: adapter.order.lane.name_and_width().0.into(),
-            fingerprint: adapter.order.fingerprint.clone(),
+            lane: adapter.spec.lane.name_and_width().0.into(),
+            fingerprint: adapter.spec.fingerprint.clone(),
         })
     })
 }
@@ -117,4 +117,19 @@ fn backlog(limits: &Limits, adapters: &Adapters, queues: &Queues) -> Option<Inst
         waiting().map(|handle| adapters.all[handle].bytes()).sum::<u64>() > limits.host_bytes;
     let arrivals = waiting().filter_map(|handle| queues.head(handle)).map(|job| job.since);
     arrivals.min().filter(|_| is_full)
+}
+
+/// A suspect adapter is read once nothing else could be to blame for a death: no other suspect,
+/// and none of the adapters that requests on trial may be waiting for.
+fn may_try_adapter(adapters: &Adapters, queues: &Queues, batch: &Batch) -> bool {
+    let is_rival = |adapter: &Adapter| adapter.suspicion.is_suspect() || adapter.digest.is_some();
+    let is_due = |job: &Job| {
+        let is_held = |handle| adapters.all[handle].place().is_some();
+        job.suspicion.is_suspect() && job.request.adapter.is_none_or(is_held)
+    };
+    // After a failed move, it is read again as soon as the shards have dropped it.
+    let is_returning = |handle: Handle| adapters.all[handle].moves > 0;
+    !adapters.under_way().any(|(_, adapter)| is_rival(adapter))
+        && !adapters.all.members(Group::Wanted).any(is_returning)
+        && !queues.jobs().chain(batch.jobs()).any(is_due)
 }

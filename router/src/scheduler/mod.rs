@@ -12,11 +12,12 @@ mod request;
 mod residency;
 mod shares;
 mod status;
+mod suspicion;
 #[cfg(test)]
 mod tests;
 mod tiers;
 
-pub use adapters::{AdapterInfo, Handle, Lane, Order};
+pub use adapters::{AdapterInfo, AdapterSpec, Handle, Lane};
 pub use blocks::CacheLayout;
 pub use overload::QueueLimits;
 pub use pause::PauseMode;
@@ -28,6 +29,7 @@ pub use tiers::MAX_ADAPTERS_PER_TIER;
 use crate::error::{Kind, Result};
 use crate::proto::{self, r#move::Tier};
 use crate::speculation::{Draft, Drafter, Histories, Scope, Speculation};
+use crate::tenant::TenantId;
 use adapters::Adapters;
 use batch::Batch;
 use queues::Queues;
@@ -98,9 +100,9 @@ impl Scheduler {
 
     /// Keeps an adapter in some tier until [`Self::release`], and downloads it if none has it.
     /// The members of a merge must be acquired.
-    pub fn acquire(&mut self, order: Order, now: Instant) -> Result<Handle> {
-        self.check_download(&order, now)?;
-        Ok(self.adapters.acquire(order, now))
+    pub fn acquire(&mut self, spec: AdapterSpec, now: Instant) -> Result<Handle> {
+        self.check_download(&spec, now)?;
+        Ok(self.adapters.acquire(spec, now))
     }
 
     /// Returns the number of leases left.
@@ -108,14 +110,14 @@ impl Scheduler {
         self.adapters.release(handle)
     }
 
-    /// Of all versions of an order, the newest that some tier has.
-    pub fn held_version(&self, order: &Order) -> Option<u64> {
-        self.adapters.held_version(order)
+    /// Of all versions of a spec, the newest that some tier has.
+    pub fn held_version(&self, spec: &AdapterSpec) -> Option<u64> {
+        self.adapters.held_version(spec)
     }
 
     /// The adapter leaves every tier once nothing uses it.
-    pub fn forget(&mut self, order: &Order) {
-        self.adapters.forget(order);
+    pub fn forget(&mut self, spec: &AdapterSpec) {
+        self.adapters.forget(spec);
     }
 
     /// `None` while an acquired adapter is downloading.
@@ -149,6 +151,23 @@ impl Scheduler {
     pub fn cancel(&mut self, id: RequestId) {
         self.queues.remove(id);
         self.batch.cancel(id, &mut self.queues);
+    }
+
+    /// Without a mode, it resumes.
+    pub fn pause(&mut self, by: TenantId, mode: Option<PauseMode>, now: Instant) {
+        self.queues.pauses.set(by, mode);
+        self.queues.follow_pauses(now);
+    }
+
+    pub fn is_paused(&self, tenant: TenantId) -> bool {
+        self.queues.pauses.cover(tenant)
+    }
+
+    /// Whether requests that this pause covers may still get tokens.
+    pub fn is_pausing(&self, by: TenantId) -> bool {
+        let mut jobs = self.batch.jobs().chain(self.queues.jobs());
+        self.queues.pauses.has(by)
+            && jobs.any(|job| by.is_operator() || job.request.share.tenant == by)
     }
 
     pub fn downloaded(&mut self, handle: Handle, outcome: Result<AdapterInfo>, now: Instant) {

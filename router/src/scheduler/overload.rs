@@ -2,7 +2,7 @@
 
 use super::adapters::{Group, State};
 use super::request::Owner;
-use super::{Handle, Order, Output, Scheduler};
+use super::{AdapterSpec, Handle, Output, Scheduler};
 use crate::error::{Error, Kind, Result};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
@@ -51,11 +51,11 @@ impl Scheduler {
     }
 
     /// Whether a new request may wait for an adapter's download, if it needs one.
-    pub(super) fn check_download(&self, order: &Order, now: Instant) -> Result<()> {
+    pub(super) fn check_download(&self, spec: &AdapterSpec, now: Instant) -> Result<()> {
         let limit = self.limits.queues.max_concurrent_downloads;
         let all = &self.adapters.all;
-        let own = || all.members(Group::New).filter(|new| all[*new].order.tenant == order.tenant);
-        match self.adapters.find(order, now) {
+        let own = || all.members(Group::New).filter(|new| all[*new].spec.tenant == spec.tenant);
+        match self.adapters.find(spec, now) {
             Some(adapter) if adapter.is_awaited() => {
                 self.limits.queues.check_length(adapter.leases)
             }

@@ -1,12 +1,10 @@
 //! Pauses. A paused request gives up its row, its blocks and its adapter's place in the pool, as at
 //! a restart. So one tenant's pause holds up no other, however long it lasts.
 
-use super::Scheduler;
 use super::request::Job;
 use crate::tenant::TenantId;
 use serde::Deserialize;
 use std::collections::HashMap;
-use std::time::Instant;
 
 /// vLLM's modes. New requests wait in both.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, utoipa::ToSchema)]
@@ -24,6 +22,16 @@ pub enum PauseMode {
 pub(super) struct Pauses(HashMap<TenantId, PauseMode>);
 
 impl Pauses {
+    /// Without a mode, it resumes.
+    pub fn set(&mut self, by: TenantId, mode: Option<PauseMode>) {
+        self.0.remove(&by);
+        self.0.extend(mode.map(|mode| (by, mode)));
+    }
+
+    pub fn has(&self, by: TenantId) -> bool {
+        self.0.contains_key(&by)
+    }
+
     pub fn hold(&self, job: &Job) -> bool {
         self.of(job.request.share.tenant).any(|mode| mode == PauseMode::Keep || !job.has_run)
     }
@@ -34,26 +42,5 @@ impl Pauses {
 
     fn of(&self, tenant: TenantId) -> impl Iterator<Item = PauseMode> {
         [TenantId::OPERATOR, tenant].into_iter().filter_map(|by| self.0.get(&by).copied())
-    }
-}
-
-impl Scheduler {
-    /// Without a mode, it resumes.
-    pub fn pause(&mut self, by: TenantId, mode: Option<PauseMode>, now: Instant) {
-        let pauses = &mut self.queues.pauses.0;
-        pauses.remove(&by);
-        pauses.extend(mode.map(|mode| (by, mode)));
-        self.queues.follow_pauses(now);
-    }
-
-    pub fn is_paused(&self, tenant: TenantId) -> bool {
-        self.queues.pauses.cover(tenant)
-    }
-
-    /// Whether requests that this pause covers may still get tokens.
-    pub fn is_pausing(&self, by: TenantId) -> bool {
-        let mut jobs = self.batch.jobs().chain(self.queues.jobs());
-        self.queues.pauses.0.contains_key(&by)
-            && jobs.any(|job| by.is_operator() || job.request.share.tenant == by)
     }
 }

@@ -6,47 +6,12 @@
 //! Only its own success clears a suspect. If another's conviction did, several culprits could
 //! shield each other for ever while bystanders were blamed.
 
-use super::adapters::{Adapter, Adapters, Group, Place, State};
-use super::batch::{Batch, Interrupted};
-use super::queues::Queues;
-use super::request::Job;
-use super::{Handle, Limits, Output, Scheduler};
+use super::adapters::{Adapter, Place, State};
+use super::batch::Interrupted;
+use super::suspicion::DEATHS_OF_A_SUSPECT;
+use super::{Batch, Limits, Output, Scheduler};
 use crate::error::Kind;
 use std::time::Instant;
-
-const DEATHS_OF_A_SUSPECT: u32 = 2;
-/// Enough to pass the steps that were in flight. Each further trial is eight times as long.
-const FIRST_TRIAL_TOKENS: usize = 4;
-
-#[derive(Clone, Copy, Default)]
-pub struct Suspicion {
-    /// At which it was under way, since it was last cleared.
-    deaths: u32,
-    /// Whether an adapter was entering the pool at the last, rather than being read.
-    was_loading: bool,
-    /// What a request has generated alone in this trial, and how many trials it has passed.
-    trial_tokens: usize,
-    trials_passed: u32,
-}
-
-impl Suspicion {
-    pub fn is_suspect(self) -> bool {
-        self.deaths >= DEATHS_OF_A_SUSPECT
-    }
-
-    pub fn token_made(&mut self) {
-        self.trial_tokens += usize::from(self.is_suspect());
-        if self.trial_tokens / FIRST_TRIAL_TOKENS >= 8_usize.saturating_pow(self.trials_passed) {
-            *self = Self { trials_passed: self.trials_passed + 1, ..Self::default() };
-        }
-    }
-
-    pub fn adapter_read(&mut self) {
-        if !self.was_loading {
-            *self = Self::default();
-        }
-    }
-}
 
 impl Scheduler {
     /// The shards are gone with all that they held. Nothing is ordered until [`Self::restarted`].
@@ -81,7 +46,9 @@ impl Scheduler {
         let request = request.filter(|_| in_flight.next().is_none());
         let to_beat = request.as_ref().map_or(DEATHS_OF_A_SUSPECT, |row| row.job.suspicion.deaths);
         // One suspect may be read while another enters the pool. Reading is the likelier cause.
-        let adapter = under_way(&self.adapters)
+        let adapter = self
+            .adapters
+            .under_way()
             .filter(|(_, adapter)| adapter.suspicion.deaths >= to_beat)
             .max_by_key(|(_, adapter)| (adapter.suspicion.deaths, adapter.place().is_none()));
         if let Some((handle, _)) = adapter {
@@ -97,31 +64,6 @@ impl Scheduler {
     }
 }
 
-/// A suspect adapter is read once nothing else could be to blame for a death: no other suspect,
-/// and none of the adapters that requests on trial may be waiting for.
-pub(super) fn may_try_adapter(adapters: &Adapters, queues: &Queues, batch: &Batch) -> bool {
-    let is_rival = |adapter: &Adapter| adapter.suspicion.is_suspect() || adapter.digest.is_some();
-    let is_due = |job: &Job| {
-        let is_held = |handle| adapters.all[handle].place().is_some();
-        job.suspicion.is_suspect() && job.request.adapter.is_none_or(is_held)
-    };
-    // After a failed move, it is read again as soon as the shards have dropped it.
-    let is_returning = |handle: Handle| adapters.all[handle].moves > 0;
-    !under_way(adapters).any(|(_, adapter)| is_rival(adapter))
-        && !adapters.all.members(Group::Wanted).any(is_returning)
-        && !queues.jobs().chain(batch.jobs()).any(is_due)
-}
-
-/// One may have begun while a suspect request was paused, and would be blamed in its place.
-pub(super) fn is_trying_adapter(adapters: &Adapters) -> bool {
-    adapters.all.members(Group::Downloading).any(|read| adapters.all[read].suspicion.is_suspect())
-}
-
-fn under_way(adapters: &Adapters) -> impl Iterator<Item = (Handle, &Adapter)> {
-    let groups = [Group::Downloading, Group::Loading].map(|group| adapters.all.members(group));
-    groups.into_iter().flatten().map(|handle| (handle, &adapters.all[handle]))
-}
-
 /// The next plan drops it unless it is in use or to be restored.
 fn lose(adapter: &mut Adapter, now: Instant) {
     if matches!(adapter.state, State::Downloading | State::Held(_, Place::Loading)) {
@@ -129,7 +71,7 @@ fn lose(adapter: &mut Adapter, now: Instant) {
         adapter.suspicion.was_loading = adapter.place().is_some();
     }
     if let Some(place) = adapter.place() {
-        adapter.is_restored = adapter.order.is_named() && place != Place::Disk;
+        adapter.is_restored = adapter.spec.is_named() && place != Place::Disk;
     }
     adapter.is_restored &= !adapter.suspicion.is_suspect();
     adapter.moves = 0;

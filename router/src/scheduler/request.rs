@@ -1,6 +1,6 @@
 //! What the scheduler is asked for, and what it answers.
 
-use super::recovery::Suspicion;
+use super::suspicion::Suspicion;
 use super::{Handle, RequestId, Share};
 use crate::proto::{Image, Pooling, Sampling, Scoring, Token};
 use crate::speculation::{Draft, Drafter};

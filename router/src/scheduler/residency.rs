@@ -82,7 +82,7 @@ pub(super) fn plan(
             continue;
         }
         if let Err(error) = adapters.can_ever_fit(waiter) {
-            queues.refuse(waiter, &adapters.all[waiter].order.blame(error), outputs);
+            queues.refuse(waiter, &adapters.all[waiter].spec.blame(error), outputs);
             continue;
         }
         if free.holds(bytes) {

@@ -128,8 +128,8 @@ impl Scheduler {
     }
 
     fn shows(&self, handle: Handle, viewer: Viewer) -> bool {
-        let order = &self.adapters.all[handle].order;
-        viewer.sees(order.tenant) || (order.tenant.is_operator() && order.is_named())
+        let spec = &self.adapters.all[handle].spec;
+        viewer.sees(spec.tenant) || (spec.tenant.is_operator() && spec.is_named())
     }
 
     fn describe(&self, handles: impl Iterator<Item = Handle>, viewer: Viewer) -> Status {
@@ -172,8 +172,8 @@ impl Scheduler {
             demand.queued = demand.queued.max(adapter.leases.saturating_sub(demand.paused));
         }
         AdapterStatus {
-            id: adapter.order.id.clone(),
-            tenant: adapter.order.tenant.0,
+            id: adapter.spec.id.clone(),
+            tenant: adapter.spec.tenant.0,
             digest: adapter.info().map(|info| info.digest.to_string()),
             state,
             rank: adapter.info().map(|info| info.rank),

@@ -4,7 +4,7 @@ mod answers;
 mod calls;
 mod watchdog;
 
-pub use watchdog::Patience;
+pub use watchdog::Timeouts;
 
 use crate::error::{Kind, Result};
 use crate::proto::{self, image_reply::Outcome, r#move::Tier};
@@ -40,7 +40,7 @@ pub struct Shards {
     reporter: UnboundedSender<Event>,
     /// Dropped with the rest, so that nothing is heard of shards that have been given up.
     calls: JoinSet<Event>,
-    patience: Patience,
+    timeouts: Timeouts,
     watchdog: Watchdog,
 }
 
@@ -48,7 +48,7 @@ impl Shards {
     /// The sockets are in the order of the ranks. `read` gets the model's tokenizer files.
     pub async fn connect(
         sockets: &[PathBuf],
-        patience: Patience,
+        timeouts: Timeouts,
         read: impl FnOnce(proto::Vocabulary) -> anyhow::Result<Arc<Vocabularies>>,
     ) -> anyhow::Result<Self> {
         let (mut channels, mut infos) = (Vec::new(), Vec::new());
@@ -80,7 +80,7 @@ impl Shards {
             answers,
             reporter,
             calls,
-            patience,
+            timeouts,
             watchdog,
         })
     }
@@ -141,7 +141,7 @@ impl Shards {
         let (channels, vocabularies) = (self.channels.clone(), self.vocabularies.clone());
         let (handle, reporter) = (request.handle, self.reporter.clone());
         let download = calls::download(channels, request, self.info.pool_bytes, vocabularies);
-        self.calls.spawn(calls::within(self.patience.download, handle, download, reporter));
+        self.calls.spawn(calls::within(self.timeouts.download, handle, download, reporter));
     }
 
     /// One shard can answer for all.
@@ -176,11 +176,11 @@ impl Shards {
 
     /// Fails if they are stuck.
     pub fn tick(&mut self, length: Duration) -> anyhow::Result<()> {
-        self.watchdog.tick(length, self.patience)
+        self.watchdog.tick(length, self.timeouts)
     }
 
     pub fn worry(&self) -> Option<&'static str> {
-        self.watchdog.worry(self.patience)
+        self.watchdog.worry(self.timeouts)
     }
 
     pub fn worked(&self) -> Duration {

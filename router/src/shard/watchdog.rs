@@ -9,7 +9,7 @@ use std::time::Duration;
 const WORRYING_SILENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy)]
-pub struct Patience {
+pub struct Timeouts {
     /// `--shard-timeout-s`
     pub silence: Duration,
     /// `--step-timeout-s`
@@ -48,30 +48,30 @@ impl Watchdog {
         self.silence = Duration::ZERO;
     }
 
-    pub fn tick(&mut self, length: Duration, patience: Patience) -> Result<()> {
-        let was_healthy = self.worry(patience).is_none();
+    pub fn tick(&mut self, length: Duration, timeouts: Timeouts) -> Result<()> {
+        let was_healthy = self.worry(timeouts).is_none();
         (self.age, self.silence) = (self.age + length, self.silence + length);
         ensure!(
-            self.silence <= patience.silence,
+            self.silence <= timeouts.silence,
             "a shard has been silent for longer than --shard-timeout-s"
         );
         for (owed, what) in [(&mut self.steps, "a step"), (&mut self.moves, "an adapter's move")] {
             if owed.count > 0 {
                 owed.waited += length;
             }
-            ensure!(owed.waited <= patience.step, "{what} has taken longer than --step-timeout-s");
+            ensure!(owed.waited <= timeouts.step, "{what} has taken longer than --step-timeout-s");
         }
-        if let Some(worry) = self.worry(patience).filter(|_| was_healthy) {
+        if let Some(worry) = self.worry(timeouts).filter(|_| was_healthy) {
             tracing::warn!("/health fails: {worry}");
         }
         Ok(())
     }
 
     /// Why /health fails, though the shards may yet come round.
-    pub fn worry(&self, patience: Patience) -> Option<&'static str> {
+    pub fn worry(&self, timeouts: Timeouts) -> Option<&'static str> {
         match () {
             () if self.silence >= WORRYING_SILENCE => Some("a shard is silent"),
-            () => (self.steps.waited >= patience.silence).then_some("a step is overdue"),
+            () => (self.steps.waited >= timeouts.silence).then_some("a step is overdue"),
         }
     }
 
@@ -86,7 +86,7 @@ mod tests {
     use super::*;
 
     const SECOND: Duration = Duration::from_secs(1);
-    const PATIENCE: Patience = Patience {
+    const TIMEOUTS: Timeouts = Timeouts {
         silence: Duration::from_secs(10),
         step: Duration::from_secs(100),
         download: Duration::MAX,
@@ -97,7 +97,7 @@ mod tests {
         let mut watchdog = Watchdog::default();
         (1..1000).find_map(|second| {
             each_second(&mut watchdog, second);
-            Some((second, watchdog.tick(SECOND, PATIENCE).err()?.to_string()))
+            Some((second, watchdog.tick(SECOND, TIMEOUTS).err()?.to_string()))
         })
     }
 
@@ -120,16 +120,16 @@ mod tests {
             let mut watchdog = Watchdog::default();
             watchdog.steps.asked();
             for _ in 0..seconds {
-                assert_eq!(watchdog.worry(PATIENCE), None);
+                assert_eq!(watchdog.worry(TIMEOUTS), None);
                 if answers_pings {
                     watchdog.heard();
                 }
-                watchdog.tick(SECOND, PATIENCE).unwrap();
+                watchdog.tick(SECOND, TIMEOUTS).unwrap();
             }
-            assert!(watchdog.worry(PATIENCE).is_some());
+            assert!(watchdog.worry(TIMEOUTS).is_some());
             watchdog.heard();
             watchdog.steps.answered();
-            assert_eq!(watchdog.worry(PATIENCE), None);
+            assert_eq!(watchdog.worry(TIMEOUTS), None);
         }
     }
 

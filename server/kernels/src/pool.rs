@@ -13,7 +13,7 @@ use std::time::{Duration, Instant};
 use std::{cell::Cell, hint, thread};
 
 /// How long a worker without work stays awake: longer than the gaps within a step.
-const PATIENCE: Duration = Duration::from_micros(200);
+const SPIN_TIME: Duration = Duration::from_micros(200);
 const SPINS_PER_YIELD: usize = 256;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
@@ -80,7 +80,7 @@ impl Shared {
                 seen = jobs.load(Acquire);
                 self.work(thread);
                 last_work = Instant::now();
-            } else if last_work.elapsed() > PATIENCE {
+            } else if last_work.elapsed() > SPIN_TIME {
                 sleepers.fetch_add(1, SeqCst);
                 if jobs.load(SeqCst) == seen {
                     thread::park();

@@ -9,9 +9,9 @@ from typing import Any
 
 from loguru import logger
 
-from lorabay.adapters.confined import run_confined
 from lorabay.adapters.patterns import first_matches
 from lorabay.adapters.peft_fields import peft_defaults
+from lorabay.confined import run_confined
 from lorabay.errors import AdapterError, abridge
 from lorabay.files import ADAPTER_CONFIG, read_json
 from lorabay.spellings import stem, unwrapped

@@ -11,9 +11,9 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from lorabay.adapters.confined import Limits, run_confined
 from lorabay.adapters.keys import PREFIX
 from lorabay.adapters.orbax_arrays import list_arrays, write_arrays
+from lorabay.confined import Limits, run_confined
 from lorabay.errors import AdapterError, abridge
 from lorabay.files import ADAPTER_CONFIG, ORBAX_FOLDER, read_json
 
@@ -66,7 +66,10 @@ def _as_peft(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, array in arrays.items():
         parts = _NAME.fullmatch(name)
         assert parts
-        if by_module.setdefault(parts["module"], {}).setdefault(parts["factor"], array) is not array:
+        if (
+            by_module.setdefault(parts["module"], {}).setdefault(parts["factor"], array)
+            is not array
+        ):
             raise AdapterError(f"its checkpoint has {name} twice")
     tensors = {}
     for module, factors in by_module.items():
@@ -88,7 +91,7 @@ def _by_layer(module: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     if (a.dim(), b.dim()) != ((4, 3) if is_out else (3, 4)) or not a.numel() or not b.numel():
         raise AdapterError(f"{shapes}, which are not MaxText's")
     layers, rank = a.shape[1], a.shape[-1]
-    # For `out`, MaxText's converter writes [hidden, layers, rank], and its loader reads the reverse.
+    # MaxText's converter writes this one as [hidden, layers, rank]. Its loader wants the reverse.
     if is_out and b.shape[2] == rank:
         if b.shape[0] == rank:
             raise AdapterError(f"{shapes}, which do not show which axis of lora_b is the rank")

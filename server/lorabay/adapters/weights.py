@@ -10,10 +10,10 @@ from loguru import logger
 from safetensors import safe_open
 from torch import Tensor
 
-from lorabay.adapters.confined import run_confined
 from lorabay.adapters.keys import is_bystander
 from lorabay.adapters.orbax import read_orbax
 from lorabay.adapters.pickles import View, list_views
+from lorabay.confined import run_confined
 from lorabay.errors import AdapterError, abridge
 from lorabay.files import ADAPTER_WEIGHTS
 

@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from lorabay.cli.command import ApiKey
-from lorabay.cli.serve import take_keys
 from lorabay.errors import UserError
+from lorabay.launcher import take_keys
 
 
 def batch(

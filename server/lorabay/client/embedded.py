@@ -16,6 +16,7 @@ from subprocess import PIPE, Popen
 from typing import IO, Self
 
 from lorabay.errors import UserError
+from lorabay.launcher import launch
 
 _READY = re.compile(r"Ready at (http://\S+:\d+)")
 _FAILURE = "error: "
@@ -92,8 +93,6 @@ def _stop(process: "Popen[bytes]") -> None:
 
 
 def _serve() -> None:
-    from lorabay.cli.serve import launch
-
     def stop_when_told() -> None:
         # If the caller is killed, processes that it has forked keep the pipe open.
         while os.getppid() == caller and not select.select([lifeline], [], [], 1)[0]:

@@ -7,7 +7,7 @@ from typing import Protocol
 
 from huggingface_hub import errors, snapshot_download
 
-from lorabay.adapters.sources import s3
+from lorabay import s3
 from lorabay.errors import AdapterError, StartError
 
 
@@ -61,6 +61,8 @@ class Bucket:
 
     def fetch(self, names: Sequence[str], are_extras: bool = False) -> None:
         try:
-            s3.download_files(self._address, self.folder, lambda listed: listed & set(names))
+            remote = s3.Folder(self._address)
+            listed = remote.sizes(name[: name.rfind("/") + 1] for name in names)
+            remote.download(listed.keys() & set(names), self.folder)
         except AdapterError as error:
             raise StartError(f"S3 did not provide model {self._address!r}: {error}") from error

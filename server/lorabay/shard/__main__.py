@@ -10,8 +10,8 @@ from pathlib import Path
 
 from loguru import logger
 
-from lorabay.adapters.confined import WITH_TRANSFORMERS, start_confined
 from lorabay.config_defaults import with_defaults
+from lorabay.confined import WITH_TRANSFORMERS, start_confined
 from lorabay.errors import StartError
 from lorabay.shard.settings import Settings
 

@@ -7,8 +7,8 @@ from safetensors.torch import load
 from torch import Tensor
 
 from lorabay import files
-from lorabay.adapters.sources.limits import MAX_PARSED
 from lorabay.errors import TaskError
+from lorabay.files import MAX_PARSED
 from lorabay.proto.shard_pb2 import Classifier, Embedder, Tasks, TextSettings
 from lorabay.tasks import Mode, Task
 from lorabay.tasks.classifiers import read_activation

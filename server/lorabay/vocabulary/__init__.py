@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 from lorabay import files
-from lorabay.adapters.confined import WITH_TRANSFORMERS, run_confined
+from lorabay.confined import WITH_TRANSFORMERS, run_confined
 from lorabay.errors import AdapterError, SourceUnavailable, StartError, UserError, unavailable
 from lorabay.proto.shard_pb2 import Vocabulary
 from lorabay.vocabulary import conversion, token_lists

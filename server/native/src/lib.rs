@@ -23,9 +23,9 @@ fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Option<String> {
     lorabay_router::check_vocabulary(base, adapter).err().map(|error| format!("{error:#}"))
 }
 
-/// Why a grammar cannot be enforced. This can exhaust the process, so it needs one of its own.
+/// Why a grammar cannot be enforced, in JSON. This can exhaust the process, so it needs one of its own.
 #[pyfunction]
-fn try_grammar(grammar: &[u8]) -> Option<String> {
+fn try_grammar(grammar: &[u8]) -> String {
     lorabay_router::try_grammar(grammar.into())
 }
 

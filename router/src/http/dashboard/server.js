@@ -1,6 +1,6 @@
 // Calls to the server. Paths are relative, so that they follow a proxy's prefix.
 
-const PATIENCE_MS = 10_000;
+const TIMEOUT_MS = 10_000;
 
 let apiKey = "";
 
@@ -13,7 +13,7 @@ class Refusal extends Error {
 
 async function call(path, { headers = {}, ...options } = {}) {
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
-  const signal = AbortSignal.timeout(PATIENCE_MS);
+  const signal = AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(path, { headers, signal, cache: "no-store", ...options });
   if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => null));
   return response;

@@ -1,6 +1,6 @@
 //! One version's folder, which outlasts the requests that run on it.
 
-use super::{Mount, PATIENCE};
+use super::{Mount, TIMEOUT};
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -21,7 +21,7 @@ impl Folder {
     /// Removes it now, or else when its last holder lets go.
     pub async fn discard(self: Arc<Self>) {
         match Arc::try_unwrap(self) {
-            Ok(own) => _ = Mount::new(PATIENCE).run(move || remove(&own.path)).await,
+            Ok(own) => _ = Mount::new(TIMEOUT).run(move || remove(&own.path)).await,
             Err(shared) => shared.is_discarded.store(true, Relaxed),
         }
     }

@@ -1,7 +1,7 @@
 //! Writes an upload's files as they arrive, within the limits.
 
 use super::folder::{Folder, lock_file};
-use super::{Mount, Name, PATIENCE, UploadLimits, Uploads};
+use super::{Mount, Name, TIMEOUT, UploadLimits, Uploads};
 use crate::error::{Error, Kind, Result, require};
 use crate::naming::record::random_id;
 use std::fs::{DirBuilder, File};
@@ -199,7 +199,7 @@ impl Incoming {
     ) -> Result<T> {
         let (folder, share) = (self.folder.path.clone(), self.share.clone());
         let job = move || (job(&folder), share).0;
-        let done = Mount::new(PATIENCE).run(job).await;
+        let done = Mount::new(TIMEOUT).run(job).await;
         done.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).map_err(failed)
     }
 }

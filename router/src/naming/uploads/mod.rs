@@ -6,10 +6,9 @@ mod incoming;
 pub use folder::Folder;
 pub use incoming::Incoming;
 
-use super::mount::Mount;
 use super::record::Name;
 use super::registry::{Registry, Stored, stem};
-use crate::Config;
+use crate::mount::Mount;
 use crate::tenant::TenantId;
 use incoming::Traffic;
 use std::collections::HashMap;
@@ -21,7 +20,7 @@ use std::time::Duration;
 use tracing::info;
 
 /// For one file call. Syncing a large file takes long.
-const PATIENCE: Duration = Duration::from_secs(600);
+const TIMEOUT: Duration = Duration::from_secs(600);
 
 /// A private folder that lasts until the server stops.
 pub trait Scratch: Send + Sync {
@@ -50,18 +49,23 @@ pub struct Uploads {
 }
 
 impl Uploads {
-    pub fn new(config: &Config, files: &[String]) -> io::Result<Self> {
+    pub fn new(
+        registry: Option<&Path>,
+        scratch: &Arc<dyn Scratch>,
+        limits: UploadLimits,
+        files: &[String],
+    ) -> io::Result<Self> {
         let root = OnceLock::new();
-        if let Some(registry) = &config.registry {
+        if let Some(registry) = registry {
             let folder = std::path::absolute(registry.join("uploads"))?;
             // A replica may have no right to write. An upload tries again, and reports it.
             _ = fs::create_dir(root.get_or_init(|| folder));
         }
         Ok(Self {
-            limits: config.upload_limits,
+            limits,
             files: files.into(),
             root,
-            scratch: config.registry.is_none().then(|| config.scratch.clone()),
+            scratch: registry.is_none().then(|| scratch.clone()),
             in_use: Mutex::default(),
             traffic: Mutex::default(),
         })
@@ -99,7 +103,7 @@ impl Uploads {
                 }
             }
         };
-        Mount::new(PATIENCE).run(sweep).await;
+        Mount::new(TIMEOUT).run(sweep).await;
     }
 }
 

@@ -1,8 +1,8 @@
 //! All that the scheduler knows of one adapter.
 
-use super::{AdapterInfo, Order};
+use super::{AdapterInfo, AdapterSpec};
 use crate::error::Error;
-use crate::scheduler::recovery::Suspicion;
+use crate::scheduler::suspicion::Suspicion;
 use crate::scheduler::{Handle, RequestId};
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -39,14 +39,14 @@ impl Place {
 }
 
 pub struct Adapter {
-    pub order: Order,
+    pub spec: AdapterSpec,
     pub state: State,
     pub leases: usize,
     pub last_used: u64,
     pub is_pinned: bool,
     /// It was unloaded, or replaced by a later version.
     pub forgotten: bool,
-    /// For a merge: a member is gone. Its order names them by handle, so none will come again.
+    /// For a merge: a member is gone. Its spec names them by handle, so none will come again.
     pub is_orphan: bool,
     /// Of its first download. A later one must match it.
     pub digest: Option<Arc<str>>,
@@ -59,16 +59,16 @@ pub struct Adapter {
     /// The merges that it is a member of.
     pub merges: BTreeSet<Handle>,
     /// For a merge: how to get its members again, and their digests.
-    pub members: Vec<(Order, Option<Arc<str>>)>,
+    pub members: Vec<(AdapterSpec, Option<Arc<str>>)>,
     /// For a merge: its members, on which it holds leases until it is made.
     pub parts: Vec<Handle>,
     pub suspicion: Suspicion,
 }
 
 impl Adapter {
-    pub fn wanted(order: Order, now: Instant) -> Self {
+    pub fn wanted(spec: AdapterSpec, now: Instant) -> Self {
         Self {
-            order,
+            spec,
             state: State::Wanted { since: now },
             leases: 0,
             last_used: 0,
@@ -96,7 +96,7 @@ impl Adapter {
 
     /// Whether it takes its name's pin when it has been read.
     pub fn claims_pin(&self) -> bool {
-        self.order.pinned && !self.forgotten
+        self.spec.pinned && !self.forgotten
     }
 
     pub fn resident_since(&self) -> Option<Instant> {

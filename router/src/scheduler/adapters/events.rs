@@ -43,13 +43,13 @@ impl Adapters {
             }
             (outcome, _) => outcome,
         }?;
-        let is_superseded = adapter.digest.is_some() && self.pins.contains_key(&adapter.order.id);
+        let is_superseded = adapter.digest.is_some() && self.pins.contains_key(&adapter.spec.id);
         let takes_pin = adapter.claims_pin() && !is_superseded;
         self.all.update(handle, |adapter| {
             adapter.suspicion.adapter_read();
             adapter.digest = Some(info.digest.clone());
             if let Some((known, found)) =
-                adapter.order.fingerprint.as_mut().zip(info.fingerprint.as_ref())
+                adapter.spec.fingerprint.as_mut().zip(info.fingerprint.as_ref())
             {
                 known.clone_from(found);
             }
@@ -69,7 +69,7 @@ impl Adapters {
         let until = now + Duration::from_secs(pause.into());
         let error = Error { retry_after_s: Some(pause), ..error };
         self.all.update(handle, |adapter| {
-            adapter.state = State::Failed { error: adapter.order.blame(error), until };
+            adapter.state = State::Failed { error: adapter.spec.blame(error), until };
         });
         self.unpin(handle);
         self.release_parts(handle);

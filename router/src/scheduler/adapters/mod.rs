@@ -2,19 +2,19 @@
 
 mod adapter;
 mod events;
-mod order;
 mod pins;
+mod spec;
 mod table;
 
 pub(super) use adapter::{Adapter, Place, State, Turn};
-pub use order::{AdapterInfo, Lane, Order};
+pub use spec::{AdapterInfo, AdapterSpec, Lane};
 pub(super) use table::Group;
 
 use super::Limits;
 use crate::error::Result;
 use crate::proto::download_request::Origin;
 use crate::tenant::TenantId;
-use order::Key;
+use spec::Key;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::Instant;
@@ -40,27 +40,38 @@ impl Adapters {
         Self { limits, all, by_key, pins, last_served, clock: 0 }
     }
 
-    /// The adapter that an order leads to, unless that is a failure which has expired.
-    pub fn find(&self, order: &Order, now: Instant) -> Option<&Adapter> {
-        Some(&self.all[*self.by_key.get(&order.key())?]).filter(|adapter| !adapter.is_expired(now))
+    /// The adapter that a spec leads to, unless that is a failure which has expired.
+    pub fn find(&self, spec: &AdapterSpec, now: Instant) -> Option<&Adapter> {
+        Some(&self.all[*self.by_key.get(&spec.key())?]).filter(|adapter| !adapter.is_expired(now))
     }
 
-    /// Of all versions of an order, the newest that some tier has.
-    pub fn held_version(&self, order: &Order) -> Option<u64> {
-        let (stem, _) = order.key();
+    /// Those that are being read, or are entering the pool.
+    pub fn under_way(&self) -> impl Iterator<Item = (Handle, &Adapter)> {
+        let groups = [Group::Downloading, Group::Loading].map(|group| self.all.members(group));
+        groups.into_iter().flatten().map(|handle| (handle, &self.all[handle]))
+    }
+
+    /// One may have begun while a suspect request was paused, and would be blamed in its place.
+    pub fn is_trying_one(&self) -> bool {
+        self.all.members(Group::Downloading).any(|read| self.all[read].suspicion.is_suspect())
+    }
+
+    /// Of all versions of a spec, the newest that some tier has.
+    pub fn held_version(&self, spec: &AdapterSpec) -> Option<u64> {
+        let (stem, _) = spec.key();
         let versions = self.by_key.range((stem.clone(), 0)..=(stem, u64::MAX));
         let held = versions.filter(|(_, handle)| self.all[**handle].info().is_some());
         held.max_by_key(|(_, handle)| **handle).map(|((_, version), _)| *version)
     }
 
-    pub fn acquire(&mut self, order: Order, now: Instant) -> Handle {
-        if self.find(&order, now).is_none() {
-            self.forget(&order);
+    pub fn acquire(&mut self, spec: AdapterSpec, now: Instant) -> Handle {
+        if self.find(&spec, now).is_none() {
+            self.forget(&spec);
         }
-        let key = order.key();
+        let key = spec.key();
         let handle = self.by_key.get(&key).copied().unwrap_or_else(|| {
-            let members = members(&order).to_vec();
-            let handle = self.insert(Adapter::wanted(order, now));
+            let members = members(&spec).to_vec();
+            let handle = self.insert(Adapter::wanted(spec, now));
             members.into_iter().for_each(|member| self.join(member, handle));
             self.by_key.insert(key, handle);
             handle
@@ -95,8 +106,8 @@ impl Adapters {
     fn join(&mut self, part: Handle, merge: Handle) {
         self.lease(part);
         self.all.update(part, |member| member.merges.insert(merge));
-        let Adapter { order, digest, forgotten, .. } = &self.all[part];
-        let (member, is_gone) = ((order.clone(), digest.clone()), *forgotten);
+        let Adapter { spec, digest, forgotten, .. } = &self.all[part];
+        let (member, is_gone) = ((spec.clone(), digest.clone()), *forgotten);
         self.all.update(merge, |merge| {
             merge.members.push(member);
             merge.parts.push(part);
@@ -111,8 +122,8 @@ impl Adapters {
         if let Some(error) = merge.parts.iter().find_map(|part| self.outcome(*part)?.err()) {
             self.fail(handle, error, now);
         } else if merge.parts.is_empty() {
-            for (order, digest) in merge.members.clone() {
-                let wanted = Adapter::wanted(order, now);
+            for (spec, digest) in merge.members.clone() {
+                let wanted = Adapter::wanted(spec, now);
                 let part = self.insert(Adapter { leases: 1, forgotten: true, digest, ..wanted });
                 self.all.update(handle, |merge| merge.parts.push(part));
             }
@@ -124,8 +135,8 @@ impl Adapters {
         parts.into_iter().flatten().for_each(|part| _ = self.release(part));
     }
 
-    pub fn forget(&mut self, order: &Order) {
-        if let Some(handle) = self.by_key.get(&order.key()) {
+    pub fn forget(&mut self, spec: &AdapterSpec) {
+        if let Some(handle) = self.by_key.get(&spec.key()) {
             self.put_out_of_reach(*handle);
         }
     }
@@ -134,7 +145,7 @@ impl Adapters {
         let Some(adapter) = self.all.get(handle).filter(|adapter| !adapter.forgotten) else {
             return;
         };
-        self.by_key.remove(&adapter.order.key());
+        self.by_key.remove(&adapter.spec.key());
         for merge in adapter.merges.clone() {
             self.all.update(merge, |merge| merge.is_orphan = true);
         }
@@ -146,7 +157,7 @@ impl Adapters {
         self.release_parts(handle);
         self.put_out_of_reach(handle);
         if let Some(adapter) = self.all.remove(handle) {
-            for member in members(&adapter.order) {
+            for member in members(&adapter.spec) {
                 self.all.update(*member, |member| member.merges.remove(&handle));
             }
         }
@@ -161,6 +172,6 @@ impl Adapters {
     }
 }
 
-fn members(order: &Order) -> &[Handle] {
-    if let Origin::Merge(merge) = &order.origin { &merge.handles } else { &[] }
+fn members(spec: &AdapterSpec) -> &[Handle] {
+    if let Origin::Merge(merge) = &spec.origin { &merge.handles } else { &[] }
 }

@@ -7,7 +7,7 @@ use crate::tenant::TenantId;
 impl Adapters {
     /// In place of any other version.
     pub(super) fn pin(&mut self, handle: Handle) {
-        if let Some(old) = self.pins.insert(self.all[handle].order.id.clone(), handle) {
+        if let Some(old) = self.pins.insert(self.all[handle].spec.id.clone(), handle) {
             self.all.update(old, |old| old.is_pinned = false);
         }
         self.all.update(handle, |adapter| adapter.is_pinned = true);
@@ -18,7 +18,7 @@ impl Adapters {
         if self.all.update(handle, |adapter| std::mem::take(&mut adapter.is_pinned)) != Some(true) {
             return;
         }
-        let id = self.all[handle].order.id.clone();
+        let id = self.all[handle].spec.id.clone();
         self.pins.remove(&id);
         let versions =
             self.by_key.range(((id.clone(), TenantId::OPERATOR, false, Vec::new()), 0)..);
@@ -34,7 +34,7 @@ impl Adapters {
     /// Whether it fits beside the pinned adapters. A new version may take its predecessor's pin.
     pub fn can_ever_fit(&self, handle: Handle) -> Result<()> {
         let adapter = &self.all[handle];
-        let replaced = self.pins.get(&adapter.order.id).filter(|_| adapter.claims_pin());
+        let replaced = self.pins.get(&adapter.spec.id).filter(|_| adapter.claims_pin());
         let pinned =
             self.all.bytes(Group::Pinned) - replaced.map_or(0, |old| self.all[*old].bytes());
         if adapter.bytes() + pinned > self.limits.pool_bytes {

@@ -11,7 +11,7 @@ use super::adapters::Adapters;
 use super::blocks::Blocks;
 use super::queues::Queues;
 use super::request::{Job, Mask};
-use super::{Handle, Limits, Output, RequestId, recovery};
+use super::{Handle, Limits, Output, RequestId};
 use crate::proto::{Step, StepResult};
 use crate::tenant::TenantId;
 use request_state::RequestState;
@@ -152,7 +152,7 @@ impl Batch {
         let has_trial = self.rows.iter().any(RequestState::is_on_trial);
         let suspect = (self.candidates(&entrance, None))
             .find(|job| !has_trial && job.suspicion.is_suspect())
-            .filter(|_| !recovery::is_trying_adapter(adapters))
+            .filter(|_| !adapters.is_trying_one())
             .map(Job::owner);
         // A row in flight cannot be preempted, as the router does not have all its tokens.
         let may_preempt = || self.awaits_preemption || self.is_short();

@@ -7,7 +7,7 @@ use crate::error::{Kind, Result};
 use crate::proto::{AdapterSource, Merge, Move, Moved, Step};
 use crate::proto::{download_request::Origin, r#move::Tier};
 use crate::scheduler::{
-    AdapterInfo, AdapterState, Generated, Handle, Lane, Limits, Order, Output, PauseMode,
+    AdapterInfo, AdapterSpec, AdapterState, Generated, Handle, Lane, Limits, Output, PauseMode,
     QueueLimits, Scheduler, Status,
 };
 use crate::speculation::Draft;
@@ -148,7 +148,7 @@ impl World {
             let Source { uploads, current, .. } = self.sources[adapter];
             let version = version.map_or(current, |version| version.min(uploads));
             self.clients[id].upload = version;
-            self.acquire(id, self.order(adapter, version));
+            self.acquire(id, self.spec(adapter, version));
         }
         self.acquiring.push((id, members.is_some()));
         self.settle();
@@ -162,7 +162,7 @@ impl World {
 
     pub fn forget(&mut self, adapter: usize) {
         for version in 0..=self.sources[adapter].uploads {
-            self.scheduler.forget(&self.order(adapter, version));
+            self.scheduler.forget(&self.spec(adapter, version));
         }
         self.settle();
     }
@@ -171,7 +171,7 @@ impl World {
     pub fn activate(&mut self, adapter: usize, version: u64) {
         let Source { current, pinned, uploads, .. } = self.sources[adapter];
         for changed in [current, version].into_iter().filter(|_| pinned) {
-            self.scheduler.forget(&self.order(adapter, changed));
+            self.scheduler.forget(&self.spec(adapter, changed));
         }
         (self.sources[adapter].current, self.sources[adapter].uploads) =
             (version, uploads.max(version));
@@ -285,7 +285,7 @@ impl World {
         self.start + TICK * self.tick as u32
     }
 
-    fn order(&self, adapter: usize, version: u64) -> Order {
+    fn spec(&self, adapter: usize, version: u64) -> AdapterSpec {
         let id = adapter.to_string();
         let origin = Origin::Adapter(AdapterSource {
             id: id.clone(),
@@ -295,7 +295,7 @@ impl World {
         let Source { is_named, pinned, mount, tenant, current, .. } = self.sources[adapter];
         let fingerprint = (is_named || pinned).then(Default::default);
         let lane = Lane::Folders(mount.to_string().into());
-        Order {
+        AdapterSpec {
             tenant,
             id,
             origin,
@@ -306,9 +306,9 @@ impl World {
         }
     }
 
-    fn acquire(&mut self, id: usize, order: Order) {
+    fn acquire(&mut self, id: usize, spec: AdapterSpec) {
         if self.clients[id].end.is_none() {
-            match self.scheduler.acquire(order, self.now()) {
+            match self.scheduler.acquire(spec, self.now()) {
                 Ok(handle) => self.clients[id].leases.push(handle),
                 Err(error) => self.end(id, Err(error)),
             }
@@ -396,8 +396,8 @@ impl World {
         let client = &mut self.clients[id];
         let (name, handles) = (client.ask.adapter.unwrap().to_string(), take(&mut client.leases));
         let merge = Merge { handles: handles.clone(), strategy: name.clone(), ..Merge::default() };
-        let order = Order::of_merge(client.ask.share.tenant, name, merge);
-        self.acquire(id, order);
+        let spec = AdapterSpec::of_merge(client.ask.share.tenant, name, merge);
+        self.acquire(id, spec);
         handles.into_iter().for_each(|member| _ = self.scheduler.release(member));
         self.acquiring.push((id, false));
     }

@@ -11,6 +11,7 @@ from lorabay.adapters.sources import hub, local, s3
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.errors import AdapterNotFound, unavailable
 from lorabay.proto.shard_pb2 import AdapterSource
+from lorabay.s3 import SCHEME
 from lorabay.scratch import Scratch
 
 __all__ = ["Fetched", "SizeLimits", "Sources", "operator_source"]
@@ -60,7 +61,7 @@ class Sources:
         self, adapter: AdapterSource, commit: str | None, new_folder: Callable[[], Path]
     ) -> Fetched:
         id, kinds, reach = adapter.id, _kinds(adapter), self._reach(adapter)
-        if kinds == ["s3"] or ("s3" in kinds and id.startswith(s3.SCHEME)):
+        if kinds == ["s3"] or ("s3" in kinds and id.startswith(SCHEME)):
             return Fetched("s3", s3.download(id, new_folder(), self.limits))
         if "local" in kinds and (folder := local.find(id, reach)):
             return Fetched("local", folder)

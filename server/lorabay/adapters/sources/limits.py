@@ -7,10 +7,16 @@ from pathlib import Path
 
 from lorabay.adapters import contents
 from lorabay.errors import AdapterError
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, GENERATION_CONFIG, ORBAX_FOLDER, TASK_CONFIGS
+from lorabay.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_WEIGHTS,
+    GENERATION_CONFIG,
+    MAX_PARSED,
+    ORBAX_FOLDER,
+    TASK_CONFIGS,
+)
 
-# The shard parses these with the GIL held, into many times their size.
-_PARSED_HERE, MAX_PARSED = (ADAPTER_CONFIG, GENERATION_CONFIG, *TASK_CONFIGS), 4 << 20
+_PARSED_HERE = (ADAPTER_CONFIG, GENERATION_CONFIG, *TASK_CONFIGS)
 
 
 @dataclass(frozen=True)

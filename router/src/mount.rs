@@ -12,12 +12,12 @@ pub struct Mount {
     threads: Arc<Semaphore>,
     /// A call has timed out, and none has returned since.
     is_stuck: Arc<AtomicBool>,
-    patience: Duration,
+    timeout: Duration,
 }
 
 impl Mount {
-    pub fn new(patience: Duration) -> Self {
-        Self { threads: Arc::new(Semaphore::new(THREADS)), is_stuck: Arc::default(), patience }
+    pub fn new(timeout: Duration) -> Self {
+        Self { threads: Arc::new(Semaphore::new(THREADS)), is_stuck: Arc::default(), timeout }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -45,7 +45,7 @@ impl Mount {
             std::thread::Builder::new().spawn(job).ok()?;
             result.await.ok()
         };
-        let outcome = tokio::time::timeout(self.patience, work).await;
+        let outcome = tokio::time::timeout(self.timeout, work).await;
         outcome.inspect_err(|_| self.is_stuck.store(true, Relaxed)).ok()?
     }
 }
@@ -55,7 +55,7 @@ async fn a_call_that_hangs_takes_no_further_threads_and_its_end_heals_the_mount(
     let (mut mount, (revive, dead)) =
         (Mount::new(Duration::ZERO), std::sync::mpsc::channel::<()>());
     assert_eq!(mount.run(move || _ = dead.recv()).await, None);
-    mount.patience = Duration::from_secs(600);
+    mount.timeout = Duration::from_secs(600);
     assert_eq!(mount.run(|| 1).await, None);
     drop(revive);
     while mount.run(|| 1).await.is_none() {

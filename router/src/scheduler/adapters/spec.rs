@@ -8,10 +8,10 @@ use std::sync::Arc;
 use std::time::Instant;
 use tokio::sync::Mutex;
 
-/// Orders are one adapter if they agree in tenant, id, origin and version, and both are names or
+/// Specs are one adapter if they agree in tenant, id, origin and version, and both are names or
 /// not.
 #[derive(Clone)]
-pub struct Order {
+pub struct AdapterSpec {
     pub tenant: TenantId,
     /// What users call it.
     pub id: String,
@@ -39,7 +39,7 @@ pub enum Lane {
 /// The versions of one adapter sort next to each other.
 pub(super) type Key = ((String, TenantId, bool, Vec<u8>), u64);
 
-impl Order {
+impl AdapterSpec {
     pub fn of_merge(tenant: TenantId, id: String, merge: Merge) -> Self {
         let (origin, lane) = (Origin::Merge(merge), Lane::Merges);
         Self { tenant, id, origin, lane, version: 0, fingerprint: None, pinned: false }
@@ -76,6 +76,6 @@ pub struct AdapterInfo {
     pub rank: u32,
     pub vocabulary: Vocabulary,
     pub tasks: Arc<Tasks>,
-    /// When its source was last asked whether the order may read it.
+    /// When its source was last asked whether the spec may read it.
     pub authorised: Mutex<Instant>,
 }

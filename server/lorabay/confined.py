@@ -69,6 +69,12 @@ def start_confined(function: Callable[..., T], limits: Limits) -> Iterator[Calla
             child.kill()  # in case it was never called
 
 
+def limit_memory(mib: int) -> None:
+    """Of this process, which then also leaves no core dump."""
+    resource.setrlimit(resource.RLIMIT_DATA, (mib << 20, mib << 20))
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def _answer(file: str, name: str) -> str:
     try:
         function = runpy.run_path(file, run_name="__confined__")[name]
@@ -80,10 +86,9 @@ def _answer(file: str, name: str) -> str:
 
 
 if __name__ == "__main__":
-    seconds, size = int(sys.argv[1]), int(sys.argv[2]) << 20
+    seconds, mib = map(int, sys.argv[1:3])
     resource.setrlimit(resource.RLIMIT_CPU, (seconds, seconds))
-    resource.setrlimit(resource.RLIMIT_DATA, (size, size))
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    limit_memory(mib)
     # transformers would import it, which takes longer than all the rest.
     sys.modules["torch"] = None  # type: ignore[assignment]
     print(_answer(*sys.argv[3:]), flush=True)

@@ -4,7 +4,7 @@ use super::prompt::Encoded;
 use crate::App;
 use crate::error::{Result, require};
 use crate::naming::{Leased, Selector, split_version};
-use crate::policy::Permit;
+use crate::policy::TakenPlaces;
 use crate::proto::{Tasks, tasks::Pooled};
 use crate::scheduler::{Handle, Request, Share};
 use crate::text::Vocabulary;
@@ -14,7 +14,7 @@ use tracing::{Instrument, info_span};
 const MAX_SALT_BYTES: usize = 1024;
 
 /// The weights that a request runs on, and its share of `--max-concurrent-requests`.
-pub struct Claim {
+pub struct Permit {
     adapter: Option<Leased>,
     pub served: Option<Served>,
     pub share: Share,
@@ -22,7 +22,7 @@ pub struct Claim {
     pub cache_salt: Option<Arc<str>>,
     pub vocabulary: Vocabulary,
     pub tasks: Arc<Tasks>,
-    _permit: Permit,
+    _places: TakenPlaces,
 }
 
 /// The adapter behind a reply.
@@ -37,7 +37,7 @@ pub struct Served {
     pub source: String,
 }
 
-impl Claim {
+impl Permit {
     pub async fn new(
         app: &App,
         selector: Selector,
@@ -51,7 +51,7 @@ impl Claim {
         let (id, members) = (selector.choice.id(), selector.choice.members());
         let share =
             Share { tenant: selector.tenant.id, weight: selector.tenant.weight.unwrap_or(1.0) };
-        let permit = app.places.take(&selector.tenant, id.clone(), sequences)?;
+        let places = app.places.take(&selector.tenant, id.clone(), sequences)?;
         let adapter = app.names.resolve(selector).instrument(info_span!("adapter")).await?;
         let lease = adapter.as_ref().map(|own| &own.lease);
         let served = id.zip(adapter.as_ref()).map(|(id, Leased { lease, versions, .. })| Served {
@@ -68,7 +68,7 @@ impl Claim {
             served,
             share,
             cache_salt,
-            _permit: permit,
+            _places: places,
         })
     }
 
