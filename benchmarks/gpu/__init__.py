@@ -1,1 +1,1 @@
-"""`make bench-gpu`: offline, on random weights, and without Rust. docs/gpu.md has the method."""
+"""`make bench-gpu`: offline, on random weights, without Rust. See docs/performance.md."""
