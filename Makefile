@@ -2,6 +2,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 export PYO3_PYTHON := $(abspath $(BIN)/python)
 export VIRTUAL_ENV := $(abspath .venv)
+# Tests start hundreds of Pythons, and each would compile PyTorch's source again.
+unexport PYTHONDONTWRITEBYTECODE
 # uv does not read pip's settings.
 ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
@@ -21,7 +23,7 @@ $(BIN)/uv:
 	touch $@
 
 .venv/dependencies: .venv/runtime Makefile
-	$(BIN)/uv pip install --compile-bytecode --requirements pyproject.toml --group dev
+	$(BIN)/uv pip install --requirements pyproject.toml --group dev
 	@# It pins an old huggingface_hub, which it never imports.
 	$(BIN)/uv pip install --no-deps lorax-client==0.6.3
 	@# The tests run one of its trainers, which needs few of its dependencies.
