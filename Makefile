@@ -43,10 +43,10 @@ demo: .venv/runtime
 demo-adapters/json/adapter_config.json: | .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/python examples/demo_adapters.py
 
-# Optimising these two would take far longer than their tests do.
-UNOPTIMISED := $(foreach own,router launcher,--config profile.release.package.lorabay-$(own).opt-level=0)
+# Optimising these two fully would take far longer than their tests do.
+QUICK := $(foreach own,router launcher,--config profile.release.package.lorabay-$(own).opt-level=1)
 test: install
-	cargo test --release --locked --workspace --exclude lorabay-native $(UNOPTIMISED)
+	cargo test --release --locked --workspace --exclude lorabay-native $(QUICK)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 GPU_TESTS := server/tests/backends

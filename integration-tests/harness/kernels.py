@@ -105,6 +105,8 @@ def generated(*strategies, also=(), on_rust=25, on_triton=5):
     def decorate(check):
         def test(bench):
             count = on_rust if bench.format.in_panels else on_triton
+            if IS_INTERPRETED and bench.dtype == torch.float16:  # only its rounding is new
+                count = min(count, 2)
             phases = [Phase.generate] + [Phase.shrink] * bench.format.in_panels
 
             @settings(
