@@ -482,7 +482,8 @@ FLAT_TOOLS = [
 
 def respond(server, request, **more):
     """A response, which its stream must add up to. Both must fit the types of OpenAI's client."""
-    body = request | {"input": "Weather?", "max_output_tokens": request["max_tokens"]} | more
+    body = request | {"input": "Weather?"} | more
+    body.setdefault("max_output_tokens", body.pop("max_tokens"))
     whole = Response.model_validate(server.post("/v1/responses", **body).json())
     lines = server.post("/v1/responses", **body, stream=True).text.split("\n")
     events = [EVENT.validate_json(line[6:]) for line in lines if line.startswith("data: ")]
@@ -548,6 +549,10 @@ def test_a_response_has_an_item_for_its_thought_its_text_and_each_call(server, p
         ({"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "input_file"),
         ({"tools": [{"type": "web_search"}]}, "web_search"),
         ({"include": ["message.output_text.logprobs"]}, "log-probabilities"),
+        ({"extra_body": {"prompt_logprobs": 1}}, "`prompt_logprobs`"),
+        ({"extra_body": {"chat_template": "x"}}, "`chat_template`"),
+        ({"extra_body": {"max_tokens": 5}}, "use `max_output_tokens`"),
+        ({"extra_body": {"include_reasoning": False}}, "`include_reasoning: false`"),
     ],
     ids=str,
 )
@@ -563,6 +568,8 @@ def test_the_agents_sdk_runs_a_tool_and_gets_typed_output(server, parrot, monkey
 
     agents.set_tracing_disabled(True)
     cities, turns = [], [script(parrot, text) for text in (HERMES, '{"sky": "blue"}')]
+    for turn in turns:
+        turn["max_output_tokens"] = turn.pop("max_tokens")
 
     class Forecast(pydantic.BaseModel):
         sky: str

@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-const UNIMPLEMENTED: [&str; 6] =
+pub const UNIMPLEMENTED: [&str; 6] =
     ["audio", "chat_template", "echo", "function_call", "functions", "web_search_options"];
 
 #[derive(Deserialize, ToSchema)]

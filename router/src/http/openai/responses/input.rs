@@ -2,6 +2,7 @@
 
 use crate::error::{Kind, Result, require};
 use crate::http::body::{parse_item, refuse_unimplemented};
+use crate::http::openai::chat;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -65,7 +66,11 @@ pub fn check(body: &Value) -> Result<()> {
             "{error}, as nothing is stored; send the whole conversation as `input`"
         ))
     })?;
-    refuse_unimplemented(body, &["top_logprobs"])?;
+    refuse_unimplemented(body, &chat::UNIMPLEMENTED)?;
+    refuse_unimplemented(body, &["logprobs", "prompt_logprobs", "top_logprobs"])?;
+    refuse_unimplemented(body, &["max_completion_tokens", "max_tokens"])
+        .map_err(|error| error.reworded(format!("{error}; use `max_output_tokens`")))?;
+    require!(body["include_reasoning"] != false, "`include_reasoning: false` is not supported");
     let is_usual = |name: &str, usual: Value| body[name].is_null() || body[name] == usual;
     require!(is_usual("truncation", json!("disabled")), "`truncation` must be \"disabled\"");
     require!(is_usual("n", json!(1)), "`n` must be 1");

@@ -10,8 +10,8 @@ use crate::unix_time;
 use serde_json::{Map, Value, json};
 use std::mem::take;
 
-/// What a response repeats of its request.
-pub fn settings(body: &Value) -> Value {
+/// What a response repeats of its request. It is kept as text, which takes far less memory.
+pub fn settings(body: &Value) -> String {
     let or = |name: &str, usual: Value| {
         Some(&body[name]).filter(|it| !it.is_null()).map_or(usual, Value::clone)
     };
@@ -24,7 +24,7 @@ pub fn settings(body: &Value) -> Value {
     for name in ["instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p"] {
         settings[name] = body[name].clone();
     }
-    settings
+    settings.to_string()
 }
 
 pub fn error_event(error: &Error) -> Value {
@@ -80,6 +80,7 @@ impl Item {
 pub struct Writer {
     /// The fields that never change.
     head: Value,
+    settings: String,
     status: &'static str,
     error: Value,
     done: Vec<Value>,
@@ -90,11 +91,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(envelope: &Envelope, settings: Value) -> Self {
+    pub fn new(envelope: &Envelope, settings: String) -> Self {
         let (id, created_at) = (format!("resp_{}", envelope.request_id), unix_time().as_secs());
-        let own = json!({"id": id, "object": "response", "created_at": created_at, "model": envelope.model});
+        let head = json!({"id": id, "object": "response", "created_at": created_at, "model": envelope.model});
         Self {
-            head: joined([own, settings]),
+            head,
+            settings,
             status: "in_progress",
             error: Value::Null,
             done: Vec::new(),
@@ -162,7 +164,13 @@ impl Writer {
             "output": self.done,
             "usage": (self.status != "in_progress").then_some(usage),
         });
-        joined([self.head.clone(), state, json!(Provenance::of(running.adapter.as_ref()))])
+        let settings = serde_json::from_str(&self.settings).expect("it was JSON before");
+        joined([
+            self.head.clone(),
+            settings,
+            state,
+            json!(Provenance::of(running.adapter.as_ref())),
+        ])
     }
 
     /// Returns all events that are due, the last of which have the whole response.
