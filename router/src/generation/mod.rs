@@ -4,6 +4,7 @@ mod attributes;
 mod checks;
 mod constraint;
 mod context;
+mod encoded;
 mod images;
 mod permit;
 mod prompt;
@@ -12,8 +13,9 @@ mod sequence;
 mod token;
 
 pub use context::Context;
+pub use encoded::Encoded;
 pub use permit::{Permit, Served};
-pub use prompt::{Encoded, Encoding, Prompt, Written, encode_all};
+pub use prompt::{Encoding, Prompt, Written, encode_all};
 pub use running::{Running, Times};
 pub use sequence::{Ending, Finish, Piece, Sequence, likeliest_first};
 pub use token::Token;

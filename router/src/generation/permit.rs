@@ -1,6 +1,6 @@
 //! What a request holds from its arrival to its last token.
 
-use super::prompt::Encoded;
+use super::encoded::Encoded;
 use crate::App;
 use crate::error::{Result, require};
 use crate::naming::{Leased, Selector, split_version};

@@ -1,11 +1,10 @@
 //! From a prompt in any form to its tokens.
 
 use super::images::Images;
-use super::{Context, Permit};
+use super::{Context, Encoded, Permit};
 use crate::chat::{Conversation, Style};
 use crate::error::{Kind, Result, require};
-use crate::memory::{BYTES_PER_TOKENIZED_BYTE, Reservation};
-use crate::proto::Image;
+use crate::memory::BYTES_PER_TOKENIZED_BYTE;
 use crate::text::{Vocabulary, encode_chat, growing_parts};
 use crate::{App, off_thread};
 use std::sync::Arc;
@@ -33,21 +32,6 @@ pub enum Written {
     /// In it, the special tokens that users wrote are escaped.
     Chat(String, Option<Images>),
     Tokens(Vec<u32>),
-}
-
-#[derive(Default)]
-pub struct Encoded {
-    pub ids: Vec<u32>,
-    /// The text that the ids stand for, if there was one and all of it was kept.
-    pub text: Option<String>,
-    pub images: Vec<Image>,
-    _features: Option<Reservation>,
-}
-
-impl From<Vec<u32>> for Encoded {
-    fn from(ids: Vec<u32>) -> Self {
-        Self { ids, ..Self::default() }
-    }
 }
 
 impl Prompt {

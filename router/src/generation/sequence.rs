@@ -1,6 +1,6 @@
 //! One output, read token by token.
 
-use super::prompt::Encoded;
+use super::encoded::Encoded;
 use super::token::Token;
 use crate::chat::{CallPart, Format, Layout, Parts, Reader};
 use crate::proto;

@@ -10,7 +10,7 @@ use crate::scheduler::{Handle, Limits};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-struct Row {
+struct RequestState {
     adapter: Option<Handle>,
     adapter_start: usize,
     images: Vec<Image>,
@@ -34,7 +34,7 @@ pub struct Held {
 pub struct Shard {
     limits: Limits,
     pub adapters: BTreeMap<Handle, Held>,
-    rows: BTreeMap<u64, Row>,
+    rows: BTreeMap<u64, RequestState>,
     caches: Vec<Cache>,
     pub computed_tokens: usize,
     pub rows_started: usize,
@@ -86,7 +86,7 @@ impl Shard {
         }
         for new in step.started {
             assert!(new.pooling.is_none_or(|pooling| new.cached <= pooling.start));
-            let row = Row {
+            let row = RequestState {
                 adapter: new.adapter,
                 adapter_start: new.adapter_start as usize,
                 images: new.images,

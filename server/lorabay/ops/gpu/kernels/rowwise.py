@@ -122,10 +122,10 @@ def norm(
     if field(entry, slot, GAIN) != 0:
         gain = vector_or(gain, arena, entry, slot, GAIN, columns)
     wait()
-    total = tl.load(x + places, is_column, 0).to(tl.float32)
+    residual = tl.load(x + places, is_column, 0).to(tl.float32)
     if added is not None:
-        total += tl.load(added + places, is_column, 0).to(tl.float32)
-    y = total
+        residual += tl.load(added + places, is_column, 0).to(tl.float32)
+    y = residual
     if IS_CENTRED:
         y = tl.where(is_column, y - tl.sum(y, axis=0) / WIDTH, 0)
     y *= tl.rsqrt(tl.sum(y * y, axis=0) / WIDTH + epsilon)
@@ -133,7 +133,7 @@ def norm(
     if bias is not None:
         y += vector_or(tl.load(bias + columns, is_column, 0), arena, entry, slot, BIAS, columns)
     if added is not None:
-        tl.store(x + places, total, is_column)
+        tl.store(x + places, residual, is_column)
     tl.store(out + places, y.to(out.dtype.element_ty), is_column)
 
 
