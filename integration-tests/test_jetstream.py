@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 import shutil
 from pathlib import Path
@@ -60,8 +61,12 @@ def server(keyless):
 
 
 @pytest.fixture(scope="module")
-def jetstream(server, pb):
-    address = re.search(r"gRPC services are at (\S+:\d+)", server.log)[1]
+def address(server):
+    return re.search(r"gRPC services are at (\S+:\d+)", server.log)[1]
+
+
+@pytest.fixture(scope="module")
+def jetstream(address, pb):
     with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
         orchestrator, adapters = pb.OrchestratorStub(channel), pb.v1Stub(channel)
 
@@ -180,6 +185,15 @@ def test_a_refusal_has_its_code_and_cause(jetstream, fields, code, cause):
     assert found[0] == code and cause in found[1]
 
 
+def test_a_web_pages_post_is_not_taken_for_a_call(server, address):
+    def post(content_type):
+        url = f"http://{address}/jetstream_proto.Orchestrator/Decode"
+        message = bytes.fromhex("0000000007 2001 2a030a0178")
+        return server.http.post(url, content=message, headers={"Content-Type": content_type})
+
+    assert (post("application/grpc").status_code, post("text/plain").status_code) == (200, 415)
+
+
 def test_keys_quotas_and_metrics_are_those_of_http(jetstream, server, orbax):
     fields = {"adapter_id": "own", "adapter_path": str(orbax)}
     assert refusal(lambda: jetstream.load(key="user", **fields))[0] == "PERMISSION_DENIED"
@@ -201,12 +215,19 @@ def test_each_layout_and_source_is_exact(server, hub, model, original, orbax, tm
     kernels = kernels_of(original, HEAD_DIM)
     kernels["out"]["lora_b.kernel"] = kernels["out"]["lora_b.kernel"].permute(2, 1, 0)
     loaders = save_orbax(kernels, original, tmp_path / "loader", use_ocdbt=False, use_zarr3=False)
+    assert "neither adapter_model" in server.upload("raw", orbax).text
     pushed = lorabay("adapters", "push", "pushed", orbax, "--url", server.url, "--api-key", "admin")
     assert pushed.returncode == 0, pushed.stderr
     reference = load_peft(model, original)
     for id in (orbax, loaders, hub.publish("acme/orbax", orbax), "pushed"):
         reply = server.generate(PROMPT, id, decoder_input_details=True)
         assert difference(reply, reference) < TOLERANCE, id
+
+    # A copy that skips equal files changes only the innermost ones.
+    chunk = next(loaders.glob("0/items/*query.lora_b.kernel/0*"))
+    chunk.write_bytes(b"other weights")
+    os.utime(chunk, (0, 0))
+    wait_until(lambda: server.try_generate(PROMPT, loaders).is_error, "the change is noticed")
 
 
 def test_what_cannot_be_read_exactly_is_refused(jetstream, llama, original, orbax, tmp_path):
@@ -223,6 +244,10 @@ def test_what_cannot_be_read_exactly_is_refused(jetstream, llama, original, orba
     assert "which axis" in cause(save_orbax(kernels_of(square, HEAD_DIM), square, tmp_path / "a"))
     assert "mlp.wo" in cause(save_orbax(kernels, original, tmp_path / "b", mlp=torch.ones(2)))
     assert "r = 8" in cause(edit_config(copy("rank"), r=8))
+    assert "has up_proj" in cause(edit_config(copy("mlp"), target_modules=["q_proj", "up_proj"]))
+    assert "has modules_to_save" in cause(edit_config(copy("head"), modules_to_save=["lm_head"]))
+    os.mkfifo(copy("pipe") / "0/items/pipe")
+    assert "a pipe" in cause(tmp_path / "pipe")
 
     plain = save_orbax(kernels, original, tmp_path / "plain", use_ocdbt=False)
     shutil.rmtree(next(copy("cut", plain).rglob("*query.lora_b.kernel/c")))

@@ -199,7 +199,7 @@ class Server:
         return self.post("/v1/unload_lora_adapter", lora_name=name)
 
     def upload(self, name, folder, headers=None):
-        files = {str(path.relative_to(folder)): path for path in folder.rglob("*.*")}
+        files = {str(own.relative_to(folder)): own for own in folder.rglob("*") if own.is_file()}
         parts = {file: (file, path.read_bytes()) for file, path in files.items()}
         return self.http.put(route(name), files=parts, headers=headers)
 

@@ -10,11 +10,14 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{self, Component, Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
+use walkdir::WalkDir;
 
 /// After this, a request gets the copy that is cached.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Files that have changed within this time may not all be of one version yet.
 const WRITING_TIME_S: i64 = 10;
+/// The shard refuses a checkpoint with more.
+const MAX_ENTRIES: usize = 4096;
 
 /// An adapter's folder as it is now.
 pub struct Found {
@@ -95,16 +98,14 @@ impl Folders {
 }
 
 fn examine(folder: &Path, files: &[String]) -> Option<Found> {
+    folder.join(files.first()?).metadata().ok()?;
     let (mut hasher, mut latest) = (DefaultHasher::new(), 0);
     for (index, name) in files.iter().enumerate() {
-        match folder.join(name).metadata() {
-            Err(_) if index == 0 => return None,
-            Err(_) => {}
+        let entries = WalkDir::new(folder.join(name)).follow_links(true).into_iter();
+        for file in entries.take(MAX_ENTRIES).filter_map(|entry| entry.ok()?.metadata().ok()) {
             // With the time of the last change, as a copy may keep the time of modification.
-            Ok(file) => {
-                (index, file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);
-                latest = file.mtime().max(latest);
-            }
+            (index, file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);
+            latest = file.mtime().max(latest);
         }
     }
     let age = unix_time().as_secs().cast_signed().saturating_sub(latest);

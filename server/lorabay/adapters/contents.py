@@ -50,6 +50,8 @@ def present(folder: Path) -> list[str]:
 def _orbax_entries(folder: Path) -> Iterator[str]:
     """Through links, as tensorstore follows them. Subfolders end in a slash."""
     for inner, _, files in os.walk(folder / ORBAX_FOLDER, followlinks=True):
+        if any(path.exists() and not path.is_file() for path in map(Path(inner).joinpath, files)):
+            raise AdapterError(f"{ORBAX_FOLDER} holds a pipe or a device")  # it may never end
         yield from (f"{Path(inner).relative_to(folder)}/{name}" for name in ("", *files))
 
 

@@ -8,7 +8,6 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 
 import torch
-from loguru import logger
 from torch import Tensor
 
 from lorabay.adapters.keys import PREFIX
@@ -24,6 +23,10 @@ _NAME = re.compile(
 )
 _TYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 _MAX_LAYERS = 1024
+_OTHER_WEIGHTS = (
+    "bias", "lora_bias", "modules_to_save", "target_parameters", "trainable_token_indices",
+    "use_dora",
+)  # fmt: skip
 
 
 def read_orbax(
@@ -42,7 +45,7 @@ def read_orbax(
         for name, (shape, dtype) in listed.items()
     }
     check_size({key: list(tensor.shape) for key, tensor in _as_peft(blanks).items()})
-    _warn_of_dropped_modules(folder)
+    _refuse_dropped_weights(folder)
 
     with TemporaryDirectory() as scratch:
         files = {name: f"{scratch}/{index}" for index, name in enumerate(blanks)}
@@ -101,12 +104,15 @@ def _by_layer(module: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
     return a.movedim(1, 0).flatten(1, -2).mT, b.movedim(1, 0).flatten(2).mT
 
 
-def _warn_of_dropped_modules(folder: Path) -> None:
-    targets = read_json(folder / ADAPTER_CONFIG, AdapterError).get("target_modules")
-    names = map(str, targets if isinstance(targets, list) else [])
-    if dropped := [name for name in names if not name.endswith(tuple(_MODULES.values()))]:
-        logger.warning(
-            "An Orbax adapter lacks the {} that its config targets, as MaxText converts only "
-            "attention. The PEFT folder that it was made from has them",
-            abridge(dropped),
+def _refuse_dropped_weights(folder: Path) -> None:
+    """MaxText's converter keeps only the factors on attention, whatever the config says."""
+    config = read_json(folder / ADAPTER_CONFIG, AdapterError)
+    if not isinstance(targets := config.get("target_modules"), list):
+        raise AdapterError("beside an Orbax checkpoint, target_modules must be a list")
+    dropped = [name for name in map(str, targets) if not name.endswith(tuple(_MODULES.values()))]
+    dropped += [key for key in _OTHER_WEIGHTS if config.get(key) not in (None, False, [], "none")]
+    if dropped:
+        raise AdapterError(
+            f"its config has {abridge(dropped)}, but MaxText converts only LoRA on attention; "
+            f"serve the PEFT folder, or remove those from {ADAPTER_CONFIG} to do without"
         )

@@ -21,6 +21,7 @@ from lorabay.errors import (
     HalfWritten,
     SourceUnavailable,
 )
+from lorabay.files import ORBAX_FOLDER, ORBAX_METADATA
 from lorabay.memory import CPU, trim_heap
 from lorabay.models.cache import cache_groups, has_private_caches
 from lorabay.models.checkpoint import Checkpoint
@@ -152,7 +153,7 @@ class Shard:
             short_context=model.short_context,
             pool_bytes=shares.pool_bytes,
             host_bytes=shares.host_bytes,
-            adapter_files=ADAPTER_FILES,
+            adapter_files=[ORBAX_FOLDER if own == ORBAX_METADATA else own for own in ADAPTER_FILES],
         )
 
     def download(self, request: pb.DownloadRequest) -> pb.DownloadReply:

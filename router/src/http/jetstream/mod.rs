@@ -14,7 +14,9 @@ use super::{access, trace};
 use crate::App;
 use crate::error::{Error, Kind, abridge};
 use crate::tenant::Caller;
-use axum::middleware::{from_fn_with_state, map_response};
+use axum::extract;
+use axum::http::{StatusCode, header};
+use axum::middleware::{from_fn_with_state, map_request, map_response};
 use axum::response::Response;
 use proto::{orchestrator_server::OrchestratorServer, v1_server::V1Server};
 use std::error::Error as _;
@@ -35,8 +37,16 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .route_service("/v1/unload_lora_adapter", adapters)
         .layer(from_fn_with_state(app.clone(), access::guard))
         .layer(map_response(with_cause))
+        .layer(map_request(only_grpc))
         .layer(from_fn_with_state(app, trace::trace))
         .route_service("/jetstream_proto.Orchestrator/HealthCheck", orchestrator)
+}
+
+/// tonic takes any type, even those that a web page can post without the browser asking first.
+async fn only_grpc(request: extract::Request) -> Result<extract::Request, StatusCode> {
+    let content_type = request.headers().get(header::CONTENT_TYPE);
+    let is_grpc = content_type.is_some_and(|own| own.as_bytes().starts_with(b"application/grpc"));
+    is_grpc.then_some(request).ok_or(StatusCode::UNSUPPORTED_MEDIA_TYPE)
 }
 
 fn caller<T>(request: &Request<T>) -> Caller {

@@ -63,7 +63,7 @@ impl Uploads {
         }
         Ok(Self {
             limits,
-            files: files.into(),
+            files: files.iter().filter(|name| !name.ends_with('/')).cloned().collect(),
             root,
             scratch: registry.is_none().then(|| scratch.clone()),
             in_use: Mutex::default(),
