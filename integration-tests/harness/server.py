@@ -58,10 +58,12 @@ def lorabay(*arguments, env=None, cwd=None):
 def wait_until(condition, what):
     """The time limit only turns a hang into a failure."""
     deadline = time.monotonic() + TIMEOUT
-    while not (value := condition()):
+    while True:
+        with suppress(FileNotFoundError):  # it may walk a folder that is being removed
+            if value := condition():
+                return value
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
         time.sleep(0.01)
-    return value
 
 
 def has_ended(process):
