@@ -23,12 +23,12 @@ class Folder:
         # The closing slash keeps a/1 apart from a/10.
         self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""
 
-    def sizes(self, subfolders: Iterable[str] = ()) -> dict[str, int]:
-        """Of its files, and of those in these subfolders. A subfolder's name ends in a slash.
+    def sizes(self, wanted: Iterable[str]) -> dict[str, int]:
+        """Of its files, and of those beside a wanted one. A subfolder's name ends in a slash.
 
         The listing is not recursive, as a trainer's folder may hold many checkpoints."""
         sizes = self._list("", Delimiter="/")
-        for folder in sizes.keys() & set(subfolders) - {""}:
+        for folder in sizes.keys() & {name[: name.rfind("/") + 1] for name in wanted} - {""}:
             sizes |= self._list(folder, Delimiter="/")
         return sizes
 

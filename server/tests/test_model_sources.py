@@ -30,7 +30,7 @@ def fetch(request, hub, tmp_path, monkeypatch):
         def __init__(self, address):
             self._folder = tmp_path / address
 
-        def sizes(self, subfolders):
+        def sizes(self, wanted):
             return {path.name: path.stat().st_size for path in self._folder.iterdir()}
 
         def download(self, names, into):

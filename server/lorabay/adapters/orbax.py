@@ -69,11 +69,10 @@ def _as_peft(arrays: Mapping[str, Tensor]) -> dict[str, Tensor]:
     for name, array in arrays.items():
         parts = _NAME.fullmatch(name)
         assert parts
-        if (
-            by_module.setdefault(parts["module"], {}).setdefault(parts["factor"], array)
-            is not array
-        ):
+        factors = by_module.setdefault(parts["module"], {})
+        if parts["factor"] in factors:
             raise AdapterError(f"its checkpoint has {name} twice")
+        factors[parts["factor"]] = array
     tensors = {}
     for module, factors in by_module.items():
         if len(factors) < 2:

@@ -15,7 +15,7 @@ from lorabay.adapters.orbax import read_orbax
 from lorabay.adapters.pickles import View, list_views
 from lorabay.confined import run_confined
 from lorabay.errors import AdapterError, abridge
-from lorabay.files import ADAPTER_WEIGHTS
+from lorabay.files import ADAPTER_WEIGHTS, ORBAX_METADATA
 
 _LFS_POINTER = b"version https://git-lfs"
 _MAX_INDEX_BYTES = 16 << 20  # about 100,000 tensors
@@ -35,19 +35,17 @@ def read_weights(folder: Path, check_size: SizeCheck) -> dict[str, Tensor]:
     path = next((folder / name for name in ADAPTER_WEIGHTS if (folder / name).is_file()), None)
     if path is None:
         raise AdapterError(f"it has neither {ADAPTER_WEIGHTS[0]} nor {ADAPTER_WEIGHTS[1]}")
-    shown = path.name if path.name in ADAPTER_WEIGHTS else "its Orbax checkpoint"
+    is_orbax = path == folder / ORBAX_METADATA
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
                 raise AdapterError(f"{path.name} is a Git LFS pointer; run `git lfs pull`")
-        if path.name in ADAPTER_WEIGHTS:
-            read = _read_pickle if path.suffix == ".bin" else _read_safetensors
-            tensors = read(path, check_size)
-        else:
-            tensors = read_orbax(folder, check_size)
+        read = _read_pickle if path.suffix == ".bin" else _read_safetensors
+        tensors = read_orbax(folder, check_size) if is_orbax else read(path, check_size)
     except AdapterError:
         raise
     except Exception as error:  # damage shows as nearly any kind of exception
+        shown = "its Orbax checkpoint" if is_orbax else path.name
         raise AdapterError(f"cannot read {shown}: {error}") from error
     for key, tensor in tensors.items():
         if len(key) > _MAX_NAME:

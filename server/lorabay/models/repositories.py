@@ -62,7 +62,7 @@ class Bucket:
     def fetch(self, names: Sequence[str], are_extras: bool = False) -> None:
         try:
             remote = s3.Folder(self._address)
-            listed = remote.sizes(name[: name.rfind("/") + 1] for name in names)
+            listed = remote.sizes(names)
             remote.download(listed.keys() & set(names), self.folder)
         except AdapterError as error:
             raise StartError(f"S3 did not provide model {self._address!r}: {error}") from error

@@ -10,7 +10,7 @@ from lorabay.s3 import Folder
 
 def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> Path:
     folder = Folder(id)
-    sizes = folder.sizes(name[: name.rfind("/") + 1] for name in contents.ADAPTER_FILES)
+    sizes = folder.sizes(contents.ADAPTER_FILES)
     if ADAPTER_CONFIG not in sizes:
         raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", sizes)
     if any(name and ORBAX_FOLDER.startswith(name) for name in sizes):
