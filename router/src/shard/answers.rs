@@ -67,7 +67,7 @@ mod tests {
     use super::*;
 
     fn reply(outcome: Outcome) -> DownloadReply {
-        DownloadReply { outcome: Some(outcome), retry_after_s: None }
+        DownloadReply { outcome: Some(outcome), ..DownloadReply::default() }
     }
 
     fn slice(digest: &str, bytes: u64) -> DownloadReply {

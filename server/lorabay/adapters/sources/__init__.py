@@ -33,6 +33,8 @@ class Sources:
     adapter_dirs: Sequence[Path]
     scratch: Scratch | None = None  # where downloads lie until they are read
     limits: SizeLimits = UNLIMITED
+    adapter_buckets: Sequence[str] | None = None  # `s3://bucket/prefix` each; None allows any
+    private_dirs: Sequence[Path] = ()  # which no request may reach, such as the registry
 
     @contextmanager
     def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[Fetched]:
