@@ -238,9 +238,9 @@ impl Names {
             anywhere: is_operators && self.trusted_paths.contains(&id),
             source: self.pinned_sources.get(&id).filter(|_| is_operators).cloned().flatten(),
             id,
-            token: None,
             use_server_token: is_operators,
             tenant_dir: self.tenant_dir(tenant),
+            ..AdapterSource::default()
         };
         Some(AdapterSpec {
             tenant,

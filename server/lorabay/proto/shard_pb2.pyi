@@ -100,18 +100,30 @@ class Tasks(_message.Message):
     def __init__(self, generates: bool = ..., embedder: _Optional[_Union[Embedder, _Mapping]] = ..., classifier: _Optional[_Union[Classifier, _Mapping]] = ..., pooling_refusal: _Optional[str] = ..., text: _Optional[_Union[TextSettings, _Mapping]] = ..., invocation_tokens: _Optional[_Iterable[int]] = ..., image_refusal: _Optional[str] = ...) -> None: ...
 
 class Embedder(_message.Message):
-    __slots__ = ("dimensions", "normalizes", "truncate_dim", "is_last_token", "include_prompt")
+    __slots__ = ("dimensions", "normalizes", "truncate_dim", "is_last_token", "include_prompt", "similarity")
+    class Similarity(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+        __slots__ = ()
+        COSINE: _ClassVar[Embedder.Similarity]
+        DOT: _ClassVar[Embedder.Similarity]
+        EUCLIDEAN: _ClassVar[Embedder.Similarity]
+        MANHATTAN: _ClassVar[Embedder.Similarity]
+    COSINE: Embedder.Similarity
+    DOT: Embedder.Similarity
+    EUCLIDEAN: Embedder.Similarity
+    MANHATTAN: Embedder.Similarity
     DIMENSIONS_FIELD_NUMBER: _ClassVar[int]
     NORMALIZES_FIELD_NUMBER: _ClassVar[int]
     TRUNCATE_DIM_FIELD_NUMBER: _ClassVar[int]
     IS_LAST_TOKEN_FIELD_NUMBER: _ClassVar[int]
     INCLUDE_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    SIMILARITY_FIELD_NUMBER: _ClassVar[int]
     dimensions: int
     normalizes: bool
     truncate_dim: int
     is_last_token: bool
     include_prompt: bool
-    def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., truncate_dim: _Optional[int] = ..., is_last_token: bool = ..., include_prompt: bool = ...) -> None: ...
+    similarity: Embedder.Similarity
+    def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., truncate_dim: _Optional[int] = ..., is_last_token: bool = ..., include_prompt: bool = ..., similarity: _Optional[_Union[Embedder.Similarity, str]] = ...) -> None: ...
 
 class Classifier(_message.Message):
     __slots__ = ("labels", "activation", "is_per_token", "pad_token_id")
@@ -169,36 +181,46 @@ class CacheGroup(_message.Message):
     def __init__(self, window: _Optional[int] = ..., is_state: bool = ..., block_count: _Optional[int] = ..., request_blocks: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
-    __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids")
+    __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids", "suppressed_ids", "begin_suppressed_ids")
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     TOOL_USE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     EOS_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
     size: int
     tokenizer: bytes
     tokenizer_config: bytes
     chat_template: bytes
     tool_use_template: bytes
     eos_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    begin_suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class AdapterSource(_message.Message):
-    __slots__ = ("id", "source", "token", "use_server_token", "anywhere", "tenant_dir")
+    __slots__ = ("id", "source", "token", "use_server_token", "anywhere", "tenant_dir", "skipped_files", "is_stored", "private_dirs")
     ID_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     USE_SERVER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     ANYWHERE_FIELD_NUMBER: _ClassVar[int]
     TENANT_DIR_FIELD_NUMBER: _ClassVar[int]
+    SKIPPED_FILES_FIELD_NUMBER: _ClassVar[int]
+    IS_STORED_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_DIRS_FIELD_NUMBER: _ClassVar[int]
     id: str
     source: str
     token: str
     use_server_token: bool
     anywhere: bool
     tenant_dir: str
-    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., use_server_token: bool = ..., anywhere: bool = ..., tenant_dir: _Optional[str] = ...) -> None: ...
+    skipped_files: _containers.RepeatedScalarFieldContainer[str]
+    is_stored: bool
+    private_dirs: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., use_server_token: bool = ..., anywhere: bool = ..., tenant_dir: _Optional[str] = ..., skipped_files: _Optional[_Iterable[str]] = ..., is_stored: bool = ..., private_dirs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Merge(_message.Message):
     __slots__ = ("handles", "names", "weights", "strategy", "density", "majority_sign_method")
