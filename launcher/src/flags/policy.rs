@@ -71,6 +71,10 @@ pub struct PolicyFlags {
 }
 
 impl PolicyFlags {
+    pub fn has_tenants(&self) -> bool {
+        self.tenants.is_some()
+    }
+
     pub fn policy(&self, is_loopback: bool) -> Result<Policy> {
         let cors = Cors {
             origins: self.cors_allow_origin.clone(),

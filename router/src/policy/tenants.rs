@@ -11,7 +11,7 @@ use serde_json::{Map, Value};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tracing::{error, info};
 
 const POLL: Duration = Duration::from_secs(1);
@@ -30,6 +30,7 @@ pub struct Tenants {
 struct Entries {
     by_key: HashMap<String, Arc<Tenant>>,
     by_id: HashMap<TenantId, Arc<Tenant>>,
+    read_at: Option<Instant>,
 }
 
 impl Tenants {
@@ -51,6 +52,18 @@ impl Tenants {
 
     pub(super) fn with_key(&self, key: &Key) -> Option<Arc<Tenant>> {
         self.entries.read().unwrap_or_else(PoisonError::into_inner).by_key.get(key.index()).cloned()
+    }
+
+    /// Every tenant's `adapter_dir`.
+    pub fn adapter_dirs(&self) -> Vec<String> {
+        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        let dirs = entries.by_id.values().filter_map(|tenant| tenant.adapter_dir.as_ref());
+        dirs.map(|dir| dir.to_string_lossy().into()).collect()
+    }
+
+    /// When the tenants were last replaced, if there is a file of them.
+    pub fn read_at(&self) -> Option<Instant> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner).read_at
     }
 
     /// While the file is bad, the last good one holds.
@@ -82,10 +95,9 @@ impl Tenants {
         let entries = (bytes.as_ref().map_err(|cause| anyhow!("{cause}")))
             .and_then(|bytes| self.parse(bytes))
             .with_context(|| format!("cannot read --tenants {file:?}"))?;
-        Ok(std::mem::replace(
-            &mut self.entries.write().unwrap_or_else(PoisonError::into_inner),
-            entries,
-        ))
+        let mut current = self.entries.write().unwrap_or_else(PoisonError::into_inner);
+        let read_at = Some(Instant::now());
+        Ok(std::mem::replace(&mut current, Entries { read_at, ..entries }))
     }
 
     fn parse(&self, bytes: &[u8]) -> Result<Entries> {
