@@ -1,6 +1,7 @@
 //! Why a request fails. Each HTTP dialect maps these to its own statuses.
 
 use std::fmt;
+use tokio::task::JoinError;
 
 /// A message may quote a request or a file, and goes to logs and to every waiting request.
 const MAX_MESSAGE_BYTES: usize = 4096;
@@ -64,6 +65,12 @@ impl Error {
         Kind::NotServing.error("the server is stopping")
     }
 
+    /// A panic is a bug in the server, whatever the input. Its message may quote a request, so
+    /// the reply leaves it out.
+    pub fn panicked() -> Self {
+        Kind::Internal.error("the server failed on this request; its log has the cause")
+    }
+
     pub fn about_adapter(self, id: &str) -> Self {
         self.reworded(match self.kind {
             Kind::AdapterNotFound => format!("No adapter found for '{id}': {self}"),
@@ -91,6 +98,13 @@ impl fmt::Display for Error {
 }
 
 impl std::error::Error for Error {}
+
+/// A background task ends without a result if it panics, or if the runtime shuts down.
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        if error.is_panic() { Self::panicked() } else { Self::stopping() }
+    }
+}
 
 /// Refuses the request unless the condition holds.
 macro_rules! require {
