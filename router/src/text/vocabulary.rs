@@ -26,6 +26,17 @@ pub struct Vocabulary {
 }
 
 impl Vocabulary {
+    /// For simulations, which need no text.
+    #[cfg(test)]
+    pub fn without_tokens(size: u32) -> Self {
+        Self {
+            size,
+            tokenizer: Arc::new(Tokenizer::new(tokenizers::models::bpe::BPE::default())),
+            eos_ids: Vec::new(),
+            templates: Arc::default(),
+        }
+    }
+
     /// `place` is where the request has the ids.
     pub fn check<'a>(
         &self,
