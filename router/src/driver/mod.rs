@@ -8,6 +8,7 @@ pub use restarts::{Kept, Processes, Restarts};
 use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;
 use crate::metrics::Metrics;
+use crate::policy::Tenants;
 use crate::proto::{AdapterSource, EncodedImage, ImageRequest};
 use crate::scheduler::{
     AdapterInfo, AdapterSpec, Generated, Handle, Limits, Load, PauseMode, Request, Status,
@@ -21,6 +22,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
 use tokio::sync::oneshot;
+use tracing::warn;
 
 const PAUSE_POLL: Duration = Duration::from_millis(5);
 
@@ -61,9 +63,21 @@ impl Driver {
     }
 
     pub fn acquire(&self, spec: AdapterSpec) -> impl Future<Output = Result<Lease>> + use<> {
+        self.acquire_or_probe(spec, false)
+    }
+
+    /// A probe's id may be that of a private repository, so other callers see it only on success.
+    pub fn acquire_or_probe(
+        &self,
+        spec: AdapterSpec,
+        is_probe: bool,
+    ) -> impl Future<Output = Result<Lease>> + use<> {
         let (driver, (waiter, outcome)) = (self.clone(), oneshot::channel());
         let acquired = self.ask(move |state| {
             let handle = state.acquire(spec, waiter)?;
+            if is_probe {
+                state.scheduler.mark_as_probe(handle);
+            }
             Ok((handle, driver.on_drop(move |state| state.release(handle))))
         });
         async move {
@@ -78,6 +92,22 @@ impl Driver {
                 _guard,
             })
         }
+    }
+
+    /// Acquires a name for a tenant that may not own it, and so may not see why it fails.
+    pub async fn acquire_for(&self, tenant: TenantId, spec: AdapterSpec) -> Result<Lease> {
+        if tenant == spec.tenant {
+            return self.acquire(spec).await;
+        }
+        self.acquire(spec.clone()).await.map_err(|error| {
+            warn!(cause = error.message, "A tenant could not use an adapter of the operator's");
+            spec.error_for(Viewer::Tenant(tenant), &error)
+        })
+    }
+
+    /// Has the shards keep requests out of these tenants' directories, as they are at each call.
+    pub fn protect_dirs_of(&self, tenants: Tenants) {
+        self.tell(Box::new(move |state| state.tenants = tenants));
     }
 
     /// Of all versions of a spec, the newest that some tier has.

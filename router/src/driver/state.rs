@@ -4,6 +4,8 @@ use super::{Command, Listener, Outcome};
 use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;
 use crate::metrics::Loads;
+use crate::policy::Tenants;
+use crate::proto::download_request::Origin;
 use crate::scheduler::{
     AdapterSpec, Generated, Handle, Limits, Output, Request, RequestId, Scheduler,
 };
@@ -29,6 +31,7 @@ pub struct State {
     pub scheduler: Scheduler,
     /// `None` while they restart.
     pub shards: Option<Shards>,
+    pub tenants: Tenants,
     /// Whether a request has finished on these shards.
     has_served: bool,
     commands: UnboundedReceiver<Command>,
@@ -53,6 +56,7 @@ impl State {
         Self {
             scheduler: Scheduler::new(limits),
             shards: Some(shards),
+            tenants: Tenants::default(),
             has_served: false,
             commands,
             ticks,
@@ -163,7 +167,10 @@ impl State {
             match (output, &mut self.shards) {
                 (Output::Reply(id, reply), _) => self.reply(id, reply),
                 (Output::Follow(id, tokens, draft), _) => self.follow(id, tokens, draft),
-                (Output::Download(request), Some(shards)) => {
+                (Output::Download(mut request), Some(shards)) => {
+                    if let Some(Origin::Adapter(adapter)) = &mut request.origin {
+                        adapter.private_dirs = self.tenants.adapter_dirs();
+                    }
                     self.loads.downloading(request.handle);
                     shards.download(request);
                 }

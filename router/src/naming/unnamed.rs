@@ -27,11 +27,11 @@ impl Names {
             ..AdapterSource::default()
         };
         if token.is_none() {
-            return self.lease_public(tenant, public).await;
+            return self.lease_public(tenant, public, false).await;
         }
         let private = AdapterSource { token, use_server_token: false, ..public.clone() };
         if self.driver.held_version(self.unnamed(tenant, &private)).await?.is_none() {
-            match self.lease_public(tenant, public).await {
+            match self.lease_public(tenant, public, true).await {
                 Err(error) if error.kind == Kind::AdapterNotFound => {}
                 public => return public,
             }
@@ -40,10 +40,15 @@ impl Names {
     }
 
     /// A folder gives what it now holds. While it is gone or half written, the cached copy serves.
-    async fn lease_public(&self, tenant: TenantId, adapter: AdapterSource) -> Result<Lease> {
+    async fn lease_public(
+        &self,
+        tenant: TenantId,
+        adapter: AdapterSource,
+        is_probe: bool,
+    ) -> Result<Lease> {
         let spec = self.unnamed(tenant, &adapter);
         if adapter.source.as_deref().is_some_and(|source| source != "local") {
-            return self.driver.acquire(spec).await;
+            return self.driver.acquire_or_probe(spec, is_probe).await;
         }
         let (lane, found) = self.folders(&adapter.tenant_dir).look_up(&adapter.id).await;
         let cached = self.driver.held_version(spec.clone()).await?;
@@ -55,7 +60,7 @@ impl Names {
         let version = found.as_ref().map(|found| found.stamp).or(cached).unwrap_or(0);
         let spec = AdapterSpec { lane: lane.unwrap_or(spec.lane), version, ..spec };
         let Some(cached) = cached.filter(|cached| *cached != spec.version) else {
-            return self.driver.acquire(spec).await;
+            return self.driver.acquire_or_probe(spec, is_probe).await;
         };
         let old = AdapterSpec { version: cached, ..spec.clone() };
         match self.driver.acquire(spec).await {

@@ -105,6 +105,11 @@ impl Scheduler {
         Ok(self.adapters.acquire(spec, now))
     }
 
+    /// Keeps an acquired adapter out of all but the admin's status, until it has been read.
+    pub fn mark_as_probe(&mut self, handle: Handle) {
+        self.adapters.all.update(handle, |adapter| adapter.is_probe = true);
+    }
+
     /// Returns the number of leases left.
     pub fn release(&mut self, handle: Handle) -> usize {
         self.adapters.release(handle)
@@ -225,7 +230,8 @@ impl Scheduler {
             _ => None,
         };
         for (handle, error) in self.queues.adapters().filter_map(failure).collect::<Vec<_>>() {
-            self.queues.refuse(handle, &error, &mut self.outputs);
+            let spec = &self.adapters.all[handle].spec;
+            self.queues.refuse(handle, spec, &error, &mut self.outputs);
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use super::pause::Pauses;
 use super::request::{Job, Owner};
-use super::{Handle, Output, RequestId};
+use super::{AdapterSpec, Handle, Output, RequestId};
 use crate::error::Error;
 use crate::tenant::{TenantId, Viewer};
 use std::collections::{BTreeMap, HashMap, VecDeque};
@@ -93,10 +93,19 @@ impl Queues {
         self.jobs.values()
     }
 
-    pub fn refuse(&mut self, handle: Handle, error: &Error, outputs: &mut Vec<Output>) {
-        while let Some(id) = self.head(handle).map(|job| job.id) {
+    /// Fails every request that waits for an adapter.
+    pub fn refuse(
+        &mut self,
+        handle: Handle,
+        spec: &AdapterSpec,
+        error: &Error,
+        outputs: &mut Vec<Output>,
+    ) {
+        while let Some(job) = self.head(handle) {
+            let id = job.id;
+            let error = spec.error_for(Viewer::Tenant(job.owner().tenant), error);
             self.remove(id);
-            outputs.push(Output::Reply(id, Err(error.clone())));
+            outputs.push(Output::Reply(id, Err(error)));
         }
     }
 

@@ -82,7 +82,8 @@ pub(super) fn plan(
             continue;
         }
         if let Err(error) = adapters.can_ever_fit(waiter) {
-            queues.refuse(waiter, &adapters.all[waiter].spec.blame(error), outputs);
+            let spec = &adapters.all[waiter].spec;
+            queues.refuse(waiter, spec, &spec.blame(error), outputs);
             continue;
         }
         if free.holds(bytes) {

@@ -2,7 +2,7 @@
 
 use super::adapters::{Group, Place, State};
 use super::queues::Demand;
-use super::{Handle, Scheduler};
+use super::{Handle, Lane, Scheduler};
 use crate::tenant::{TenantId, Viewer};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -34,6 +34,12 @@ pub struct AdapterStatus {
     /// Unless it is the operator's.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<&'static str>,
+    /// Of an upload: `ID@VERSION` runs this one.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub version: Option<u32>,
+    /// The registry's id of an upload, by which it fills in `version`.
+    #[serde(skip)]
+    pub upload_id: Option<u64>,
     pub digest: Option<String>,
     pub state: AdapterState,
     pub rank: Option<u32>,
@@ -128,7 +134,12 @@ impl Scheduler {
     }
 
     fn shows(&self, handle: Handle, viewer: Viewer) -> bool {
-        let spec = &self.adapters.all[handle].spec;
+        let adapter = &self.adapters.all[handle];
+        let spec = &adapter.spec;
+        // Callers without a tenant differ only by their Hub tokens.
+        if spec.tenant.is_operator() && adapter.may_be_private() {
+            return matches!(viewer, Viewer::Admin);
+        }
         viewer.sees(spec.tenant) || (spec.tenant.is_operator() && spec.is_named())
     }
 
@@ -149,12 +160,17 @@ impl Scheduler {
                 waiting_for: self.reason(base, self.admission_wait()),
             },
             adapters: handles
-                .map(|handle| self.describe_adapter(handle, demand(Some(handle))))
+                .map(|handle| self.describe_adapter(handle, demand(Some(handle)), viewer))
                 .collect(),
         }
     }
 
-    fn describe_adapter(&self, handle: Handle, mut demand: Demand) -> AdapterStatus {
+    fn describe_adapter(
+        &self,
+        handle: Handle,
+        mut demand: Demand,
+        viewer: Viewer,
+    ) -> AdapterStatus {
         let adapter = &self.adapters.all[handle];
         let (state, wait) = match adapter.state {
             State::Wanted { .. } => (AdapterState::Downloading, Some(Wait::DownloadSlot)),
@@ -174,6 +190,8 @@ impl Scheduler {
         AdapterStatus {
             id: adapter.spec.id.clone(),
             tenant: adapter.spec.tenant.0,
+            version: None,
+            upload_id: (adapter.spec.lane == Lane::Uploads).then_some(adapter.spec.version),
             digest: adapter.info().map(|info| info.digest.to_string()),
             state,
             rank: adapter.info().map(|info| info.rank),
@@ -184,7 +202,7 @@ impl Scheduler {
             pinned: adapter.is_pinned,
             waiting_for: wait.and_then(|wait| self.reason(demand, wait)),
             error: match &adapter.state {
-                State::Failed { error, .. } => Some(error.to_string()),
+                State::Failed { error, .. } => Some(adapter.spec.error_for(viewer, error).message),
                 _ => None,
             },
         }

@@ -128,7 +128,7 @@ async fn ping(channels: &[Channel]) -> tonic::Result<()> {
 
 async fn describe(cost: proto::AdapterCost, known: Arc<Vocabularies>) -> Result<AdapterInfo> {
     let files = cost.vocabulary.unwrap_or_default();
-    let vocabulary = tokio::task::spawn_blocking(move || known.for_adapter(files)).await;
+    let vocabulary = tokio::task::spawn_blocking(move || known.for_adapter(files)).await?;
     Ok(AdapterInfo {
         digest: cost.digest.into(),
         fingerprint: cost.fingerprint,
@@ -139,7 +139,6 @@ async fn describe(cost: proto::AdapterCost, known: Arc<Vocabularies>) -> Result<
         rank: cost.rank,
         tasks: cost.tasks.unwrap_or_default().into(),
         vocabulary: vocabulary
-            .unwrap_or_else(|_| Err(anyhow!("its tokenizer is malformed")))
             .map_err(|error| Kind::AdapterUnusable.error(format!("{error:#}")))?,
     })
 }

@@ -46,6 +46,8 @@ pub struct Adapter {
     pub is_pinned: bool,
     /// It was unloaded, or replaced by a later version.
     pub forgotten: bool,
+    /// A caller with a Hub token tries whether it can be read without one.
+    pub is_probe: bool,
     /// For a merge: a member is gone. Its spec names them by handle, so none will come again.
     pub is_orphan: bool,
     /// Of its first download. A later one must match it.
@@ -74,6 +76,7 @@ impl Adapter {
             last_used: 0,
             is_pinned: false,
             forgotten: false,
+            is_probe: false,
             is_orphan: false,
             digest: None,
             is_restored: false,
@@ -92,6 +95,13 @@ impl Adapter {
 
     pub fn is_expired(&self, now: Instant) -> bool {
         matches!(self.state, State::Failed { until, .. } if until <= now)
+    }
+
+    /// Whether its id may be that of a Hub repository which only some callers can read.
+    pub fn may_be_private(&self) -> bool {
+        let members = self.members.iter().map(|(member, _)| member);
+        (self.is_probe && self.digest.is_none())
+            || members.chain([&self.spec]).any(AdapterSpec::has_callers_token)
     }
 
     /// Whether it takes its name's pin when it has been read.

@@ -13,7 +13,7 @@ pub(super) use table::Group;
 use super::Limits;
 use crate::error::Result;
 use crate::proto::download_request::Origin;
-use crate::tenant::TenantId;
+use crate::tenant::{TenantId, Viewer};
 use spec::Key;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -119,7 +119,11 @@ impl Adapters {
     /// its members may have been updated or unloaded.
     pub fn gather_parts(&mut self, handle: Handle, now: Instant) {
         let merge = &self.all[handle];
-        if let Some(error) = merge.parts.iter().find_map(|part| self.outcome(*part)?.err()) {
+        let failure = |part: &Handle| {
+            let error = self.outcome(*part)?.err()?;
+            Some(self.all[*part].spec.error_for(Viewer::Tenant(merge.spec.tenant), &error))
+        };
+        if let Some(error) = merge.parts.iter().find_map(failure) {
             self.fail(handle, error, now);
         } else if merge.parts.is_empty() {
             for (spec, digest) in merge.members.clone() {

@@ -1,8 +1,8 @@
 //! What the scheduler is asked to download, and what it learns by that.
 
 use crate::error::Error;
-use crate::proto::{Fingerprint, Merge, Tasks, download_request::Origin};
-use crate::tenant::TenantId;
+use crate::proto::{AdapterSource, Fingerprint, Merge, Tasks, download_request::Origin};
+use crate::tenant::{TenantId, Viewer};
 use crate::text::Vocabulary;
 use std::sync::Arc;
 use std::time::Instant;
@@ -47,7 +47,15 @@ impl AdapterSpec {
 
     pub(super) fn key(&self) -> Key {
         let mut bytes = Vec::new();
-        self.origin.encode(&mut bytes);
+        match &self.origin {
+            Origin::Adapter(source) => {
+                // A name's first read and its later ones differ in these.
+                let source =
+                    AdapterSource { is_stored: false, skipped_files: Vec::new(), ..source.clone() };
+                Origin::Adapter(source).encode(&mut bytes)
+            }
+            merge => merge.encode(&mut bytes),
+        }
         ((self.id.clone(), self.tenant, self.is_named(), bytes), self.version)
     }
 
@@ -55,14 +63,33 @@ impl AdapterSpec {
         self.fingerprint.is_some()
     }
 
+    pub(super) fn has_callers_token(&self) -> bool {
+        matches!(&self.origin, Origin::Adapter(source) if source.token.is_some())
+    }
+
+    /// Names the adapter in an error, for its owner. Others get [`Self::error_for`] of that.
     pub fn blame(&self, error: Error) -> Error {
         let error = match &self.origin {
-            Origin::Adapter(source) if source.id != self.id && self.lane != Lane::Uploads => {
+            // Where the server stores an upload is not its owner's business.
+            Origin::Adapter(source) if self.lane == Lane::Uploads => {
+                error.reworded(error.message.replace(&source.id, &self.id))
+            }
+            Origin::Adapter(source) if source.id != self.id => {
                 error.reworded(format!("{error} (its path is '{}')", source.id))
             }
             _ => error,
         };
         error.about_adapter(&self.id)
+    }
+
+    /// Returns an error of this adapter as `viewer` may see it. A tenant learns only the kind of
+    /// an error of the operator's name, since any cause may quote a part of the name's path.
+    pub fn error_for(&self, viewer: Viewer, error: &Error) -> Error {
+        if viewer.sees(self.tenant) {
+            return error.clone();
+        }
+        let cause = "loading it failed, and only the server's operator can see why";
+        error.reworded(cause.into()).about_adapter(&self.id)
     }
 }
 

@@ -17,7 +17,6 @@ use std::collections::{HashSet, VecDeque};
 use std::mem::take;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
-use tokenizers::{Tokenizer, models::bpe::BPE};
 
 pub const TICK: Duration = Duration::from_millis(10);
 
@@ -316,12 +315,7 @@ impl World {
     }
 
     fn download(&mut self, download: &Download) -> Result<AdapterInfo> {
-        static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary {
-            size: 4,
-            tokenizer: Arc::new(Tokenizer::new(BPE::default())),
-            eos_ids: Vec::new(),
-            templates: Default::default(),
-        });
+        static VOCABULARY: LazyLock<Vocabulary> = LazyLock::new(|| Vocabulary::without_tokens(4));
         let Source { bytes, version, is_broken, .. } = self.sources[download.adapter];
         if is_broken {
             return Err(Kind::AdapterNotFound.error("broken"));
