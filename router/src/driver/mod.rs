@@ -78,7 +78,7 @@ impl Driver {
             if is_probe {
                 state.scheduler.mark_as_probe(handle);
             }
-            Ok((handle, driver.on_drop(move |state| state.release(handle))))
+            Ok::<_, Error>((handle, driver.on_drop(move |state| state.release(handle))))
         });
         async move {
             let (handle, _guard) = acquired.await??;
