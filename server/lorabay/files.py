@@ -30,17 +30,22 @@ CONFIG, MODULES, POOLING_CONFIG = "config.json", "modules.json", "1_Pooling/conf
 ENCODING_CONFIG, PROMPTS_CONFIG = "sentence_bert_config.json", "config_sentence_transformers.json"
 DENSE_CONFIG, DENSE_WEIGHTS = "2_Dense/config.json", "2_Dense/model.safetensors"
 SCORE_CONFIG = "1_LogitScore/config.json"
+NORMALIZE_CONFIGS = ("2_Normalize/config.json", "3_Normalize/config.json")
+# Early releases of sentence-transformers named ENCODING_CONFIG after the model's family.
+OLD_ENCODING_CONFIGS = tuple(
+    f"sentence_{family}_config.json"
+    for family in ("roberta", "distilbert", "camembert", "albert", "xlm-roberta", "xlnet")
+)
 TASK_CONFIGS = (
     CONFIG, MODULES, POOLING_CONFIG, ENCODING_CONFIG, PROMPTS_CONFIG, DENSE_CONFIG, SCORE_CONFIG,
+    *NORMALIZE_CONFIGS,
 )  # fmt: skip
 TASK_FILES = (*TASK_CONFIGS, DENSE_WEIGHTS)
 # Of a file that a shard parses: with the GIL held, and into many times its size.
 MAX_PARSED = 4 << 20
 # A vision model's processor.
-IMAGE_CONFIGS, PROCESSOR_TEMPLATE = (
-    ("preprocessor_config.json", "processor_config.json"),
-    "chat_template.json",
-)
+IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
+PROCESSOR_TEMPLATE = "chat_template.json"
 
 
 def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import pytest
 import torch
 from loguru import logger
@@ -10,14 +12,19 @@ from lorabay.ops.matrix import Format
 
 
 @pytest.fixture(scope="session")
-def load(llama):
-    """`load(folder)` gives the layout of an adapter, as a shard of the tiny Llama packs it."""
+def loader(llama):
+    """Reads adapters as a shard of the tiny Llama does."""
     format = Format(torch.float32)
     model = models.load(Checkpoint(str(llama)), format)
+    return Loader(str(llama), model.sites, format, Sources([]), 1 << 30)
+
+
+@pytest.fixture(scope="session")
+def load(loader):
+    """`load(folder)` gives the layout of an adapter, as a shard of the tiny Llama packs it."""
 
     def load(folder, pool=1 << 30):
-        loader = Loader(str(llama), model.sites, format, Sources([]), pool)
-        return loader.load(operator_source(str(folder)))[0].layout
+        return replace(loader, pool_bytes=pool).load(operator_source(str(folder)))[0].layout
 
     return load
 

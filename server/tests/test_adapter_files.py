@@ -40,6 +40,7 @@ def folder(clean, tmp_path):
         {"fan_in_fan_out": None, "lora_alpha": 32.0, "revision": "unsloth"},
         {"inference_mode": False, "task_type": None},
         {"task_type": "SEQ_2_SEQ_LM", "base_model_name_or_path": "unsloth/other-bnb-4bit"},
+        {"use_qlora": True, "use_relora": True, "use_mora": False, "invocation_string": ""},
         {"target_modules": "^(?!.*vision).*_proj$", "init_lora_weights": "gaussian"},
         {"rank_pattern": None, "alpha_pattern": None, "use_dora": None},
         {"a_key_that_peft_never_had": "on"},

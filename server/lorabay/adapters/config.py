@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import reprlib
 from collections.abc import Collection, Mapping
 from pathlib import Path
@@ -11,6 +12,7 @@ from loguru import logger
 
 from lorabay.adapters.patterns import first_matches
 from lorabay.adapters.peft_fields import peft_defaults
+from lorabay.checks import Check, refuse
 from lorabay.confined import run_confined
 from lorabay.errors import AdapterError, abridge
 from lorabay.files import ADAPTER_CONFIG, read_json
@@ -19,10 +21,10 @@ from lorabay.spellings import stem, unwrapped
 _MAX_NAMES = 4096  # in a list that each module is looked up in
 
 _IMPLEMENTED = {
-    "alora_invocation_tokens", "alpha_pattern", "auto_mapping", "init_lora_weights",
-    "lora_B_layout", "lora_alpha", "lora_bias", "modules_to_save", "peft_type", "peft_version", "r",
-    "rank_pattern", "target_parameters", "task_type", "trainable_token_indices",
-    "unsloth_fused_expert_lora", "use_dora", "use_rslora",
+    "alora_invocation_tokens", "alpha_pattern", "auto_mapping", "base_model_name_or_path",
+    "init_lora_weights", "lora_B_layout", "lora_alpha", "lora_bias", "modules_to_save", "peft_type",
+    "peft_version", "r", "rank_pattern", "target_parameters", "task_type",
+    "trainable_token_indices", "unsloth_fused_expert_lora", "use_dora", "use_rslora",
 }  # fmt: skip
 # The saved tensors already show what these did.
 _DECIDED_BY_TENSORS = {
@@ -30,7 +32,7 @@ _DECIDED_BY_TENSORS = {
     "layers_to_transform", "target_modules",
 }  # fmt: skip
 _WITHOUT_EFFECT = {
-    "astra_config", "base_model_name_or_path", "corda_config", "eva_config", "inference_mode",
+    "astra_config", "corda_config", "eva_config", "inference_mode",
     "loftq_config", "lora_dropout", "lora_ga_config", "megatron_config", "megatron_core",
     "merge_weights", "monteclora_config", "qalora_group_size", "revision", "runtime_config",
     "unsloth_training_method", "velora_config",
@@ -45,6 +47,11 @@ _REFUSED = {
     "use_qalora": "QA-LoRA",
 }
 _KNOWN = _IMPLEMENTED | _DECIDED_BY_TENSORS | _WITHOUT_EFFECT | _REFUSED.keys()
+# Fields of PEFT's forks, which compute another function of the same tensors: those of IBM's library
+# for activated LoRA, and switches such as `use_mora`. QLoRA and ReLoRA only train differently.
+_OF_OTHER_CODE = re.compile(r"invocation_string|use_(?!(q|re|)lora$)\w{1,32}ora")
+# Unsloth compiles copies of transformers' classes into modules of its own.
+_USUAL_LIBRARIES = ("transformers.", "peft.", "unsloth")
 _PARAMETERS = (".weight", ".gate_up_proj", ".gate_proj", ".up_proj", ".down_proj")
 _PLAIN_INITIALISATIONS = (None, True, False, "gaussian", "eva", "orthogonal", "mica", "nora")
 # These and all others train against an altered base model, but here its weights alone say how.
@@ -57,8 +64,10 @@ class AdapterConfig:
     def __init__(self, folder: Path) -> None:
         fields = read_json(folder / ADAPTER_CONFIG, AdapterError)
         _refuse_other_forms(fields)
+        _judge_unknown_fields(fields)
         self.fields = {key: value for key, value in fields.items() if value is not None}
         self.base_model: str = self._get("base_model_name_or_path", str, "")
+        self.custom_class = _custom_class(fields.get("auto_mapping"))
         self.use_dora: bool = self._get("use_dora", bool, False)
         self.lora_bias: bool = self._get("lora_bias", bool, False)
         task, start = (
@@ -140,6 +149,14 @@ class AdapterConfig:
         return [default if index is None else values[index] for index in found]
 
 
+def _custom_class(auto_mapping: Any) -> str | None:
+    """The class of the model that was trained, unless it is one of transformers'."""
+    library = auto_mapping.get("parent_library") if isinstance(auto_mapping, dict) else None
+    if not library or f"{library}.".startswith(_USUAL_LIBRARIES):
+        return None
+    return f"{library}.{auto_mapping.get('base_model_class')}"
+
+
 def _are_token_ids(ids: list[Any]) -> bool:
     return all(type(id) is int and 0 <= id < 2**31 for id in ids)
 
@@ -172,12 +189,20 @@ def _refuse_other_forms(fields: dict[str, Any]) -> None:
             f"init_lora_weights is {start!r}, so it was trained against an altered base model; "
             "save it with PEFT's path_initial_model_for_weight_conversion"
         )
+
+
+def _judge_unknown_fields(fields: dict[str, Any]) -> None:
+    """A field that PEFT ignores is harmless, unless it shows that other code than PEFT's ran."""
     unknown = sorted(key for key in fields.keys() - _KNOWN if fields[key] is not None)
     defaults = peft_defaults() if unknown else {}
     for key in filter(defaults.__contains__, unknown):
         if (fields[key] or None) != (defaults[key] or None):
             raise AdapterError(f"{ADAPTER_CONFIG} sets {key}, which is not supported")
-    if ignored := [key for key in unknown if key not in defaults and fields[key]]:
+    ignored = [key for key in unknown if key not in defaults and fields[key]]
+    if foreign := list(filter(_OF_OTHER_CODE.fullmatch, ignored)):
+        message = f"{ADAPTER_CONFIG} sets {abridge(foreign)}, which only a fork of PEFT applies"
+        refuse(Check.CUSTOM_CODE, AdapterError, message)
+    if ignored:
         logger.warning(
             "Ignoring {} in an {}: unknown to PEFT too", reprlib.repr(ignored), ADAPTER_CONFIG
         )

@@ -1,27 +1,35 @@
 """Which of a folder's files make the adapter, wherever the folder is."""
 
-import hashlib
 import os
 import re
 from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager
 from itertools import islice
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from lorabay.errors import AdapterError, AdapterNotFound
 from lorabay.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
+    IMAGE_CONFIGS,
     ORBAX_FOLDER,
     ORBAX_METADATA,
+    PROCESSOR_TEMPLATE,
     SLOW_TOKENIZER_FILES,
     TASK_FILES,
     TOKENIZER,
     VOCABULARY_FILES,
 )
 
-ADAPTER_FILES = (ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *VOCABULARY_FILES, *TASK_FILES)
-# A registry may hold hashes from when these were not read.
-LATER_FILES = ("vocab.txt", *TASK_FILES)
+ADAPTER_FILES = (
+    ADAPTER_CONFIG,
+    *ADAPTER_WEIGHTS,
+    *VOCABULARY_FILES,
+    *TASK_FILES,
+    *IMAGE_CONFIGS,
+    PROCESSOR_TEMPLATE,
+)
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 _CHECKPOINTS_SHOWN = 5
 MAX_ORBAX_FILES = 4096
@@ -55,16 +63,15 @@ def _orbax_entries(folder: Path) -> Iterator[str]:
         yield from (f"{Path(inner).relative_to(folder)}/{name}" for name in ("", *files))
 
 
-def sha256(folder: Path, without: Collection[str] = ()) -> str:
-    """Registries store this. Reading another file changes it, so `LATER_FILES` must list that."""
-    lines = []
-    for name in sorted(set(present(folder)).difference(without)):
-        try:
-            with (folder / name).open("rb") as file:
-                lines.append(f"{hashlib.file_digest(file, 'sha256').hexdigest()}  {name}\n")
-        except OSError as error:
-            raise AdapterError(f"cannot read {name}: {error.strerror}") from error
-    return hashlib.sha256("".join(lines).encode()).hexdigest()
+@contextmanager
+def only(folder: Path, names: Iterable[str]) -> Iterator[Path]:
+    """A temporary directory that shows these files of `folder`, and no others."""
+    with TemporaryDirectory() as view:
+        for name in names:
+            link = Path(view, name)
+            link.parent.mkdir(parents=True, exist_ok=True)
+            link.symlink_to(folder.absolute() / name)
+        yield Path(view)
 
 
 def no_adapter(message: str, entries: Iterable[str]) -> AdapterNotFound:

@@ -32,7 +32,14 @@ def gather(modules: dict[str, Module], config: AdapterConfig, sites: Sites) -> d
     if fused and _are_reversed(fused, config):
         loras |= {site.name: replace(lora, a=lora.b.mT, b=lora.a.mT) for site, lora in fused}
     loras |= {name: _stack(by_name[name], experts) for name, experts in apart.items()}
-    return others | {name: Module([], _fitted(by_name[name], loras[name])) for name in loras}
+    for name, lora in loras.items():
+        site = by_name[name]
+        _expect(site, lora, [(site.experts,), (1,)])
+        # Megatron puts the gate's outputs first in every model, and exports B as it is.
+        is_stacked = name in together and together[name].layout == "stacked"
+        is_interleaved = site.interleaved and not is_stacked
+        others[name] = Module([], _gate_first(lora) if is_interleaved else lora)
+    return others
 
 
 def _only_lora(name: str, module: Module) -> Lora:
@@ -79,10 +86,8 @@ def _stack(site: Site, experts: dict[int, Module]) -> Lora:
     return Lora(a, b, first.scale)
 
 
-def _fitted(site: Site, lora: Lora) -> Lora:
-    _expect(site, lora, [(site.experts,), (1,)])
-    if not site.interleaved:
-        return lora
+def _gate_first(lora: Lora) -> Lora:
+    """Reorders outputs that alternate between gate and up."""
     return replace(lora, b=torch.cat([lora.b[:, ::2], lora.b[:, 1::2]], dim=1))
 
 

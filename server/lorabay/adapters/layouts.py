@@ -1,7 +1,8 @@
 """The ways in which trainers save LoRA on a layer's experts. No base model is needed to read them.
 
 fused     `experts.lora_A`, two matrices for all experts: PEFT's `target_parameters`, and Unsloth
-stacked   `experts.w1.lora_A`, with an axis of experts, or of 1 for a shared factor: Tinker
+stacked   `experts.w1.lora_A` or `experts.gate_up_proj.lora_A`, with an axis of experts, or of 1
+          for a shared factor: Tinker and Megatron-Bridge
 apart     `experts.7.gate_proj.lora_A`, a linear layer for each: transformers 4
 """
 
@@ -19,7 +20,7 @@ from lorabay.files import ADAPTER_CONFIG
 Layout = Literal["fused", "stacked"]
 
 _NUMBERED = {"w1": "gate_proj", "w3": "up_proj", "w2": "down_proj"}
-_STACKED = re.compile(r"(.*\.experts)\.(w[123])")
+_STACKED = re.compile(r"(.*\.experts)\.(w[123]|(?:gate_up|gate|up|down)_proj)")
 _APART = (
     re.compile(r"\.experts\.(?P<expert>\d{1,9})\.(?P<projection>\w+)$"),
     re.compile(r"\.experts\.(?P<projection>\w+_proj)s\.(?P<expert>\d{1,9})$"),  # Unsloth's gpt-oss
@@ -40,7 +41,7 @@ class Expert(NamedTuple):
 def locate(key: Key, config: AdapterConfig) -> tuple[str, Layout | None]:
     """The module that a tensor is for, or the projection if it is for all of a layer's experts."""
     if stacked := _STACKED.fullmatch(key.module):
-        return f"{stacked[1]}.{_NUMBERED[stacked[2]]}", "stacked"
+        return f"{stacked[1]}.{_NUMBERED.get(stacked[2], stacked[2])}", "stacked"
     if not key.module.endswith(".experts"):
         return key.usual_module, None
     # PEFT wraps the module once for each parameter, in the module's order. Some have no gate.

@@ -5,15 +5,20 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lorabay.adapters.config import AdapterConfig
 from lorabay.adapters.experts import gather
 from lorabay.adapters.saved import Lora, Module, Saved
 from lorabay.adapters.subtraction import subtract
 from lorabay.adapters.tasks import read_task
+from lorabay.checks import Check, refuse
 from lorabay.errors import AdapterError, abridge
+from lorabay.files import ADAPTER_CONFIG
 from lorabay.models.sites import Site, Sites
 from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
 from lorabay.tasks import Task
+
+_COMPARED_ROWS = 4096  # at a time, so that the comparison takes little memory
 
 
 @dataclass(frozen=True)
@@ -35,7 +40,7 @@ class Fitted:
 def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
     by_name = {site.name: site for site in sites}
     modules = {n: m for n, m in saved.modules.items() if n in by_name or not sites.is_idle(n)}
-    task = read_task(saved, modules, sites)
+    task = _without_custom_pooling(read_task(saved, modules, sites), saved.config)
     # It still serves text. PEFT would count an aLoRA's invocation among the tower's own tokens.
     unfit = (n for n in saved.modules if n not in by_name or saved.config.invocation_tokens)
     if of_tower := list(filter(sites.is_of_tower, unfit)):
@@ -50,19 +55,18 @@ def fit(saved: Saved, sites: Sites, dtype: torch.dtype) -> Fitted:
     if sites.is_tied:
         _share_tied(modules, tokens.name, head.name)
 
-    size = _vocabulary_size(modules, sites)
+    size = vocabulary_size(modules, sites)
     patches, lora_biases = {}, {}
     for name, module in modules.items():
         site = by_name[name]
         if saved.config.subtraction:
             module = subtract(module, site, sites, saved.config.subtraction)
         module = _as_module_lora(module, site)
-        added = size - sites.vocabulary_size if site is tokens or site is head else 0
-        shape = (site.shape[0] + added, *site.shape[1:])
+        shape = weight_shape(site, sites, size)
         patch = _patch(module, site, shape, dtype)
         if module.lora and (bias := add_lora(patch, module.lora, site)):
             lora_biases[site.index] = bias
-        if patch.size(Format(dtype)) or added:
+        if patch.size(Format(dtype)) or shape != tuple(site.shape):
             if site.refusal:
                 raise AdapterError(f"{name} cannot be adapted, since the model {site.refusal}")
             patches[site.index] = patch
@@ -78,6 +82,24 @@ def add_lora(patch: Patch, lora: Lora, site: Site) -> LoraBias | None:
     beneath = site.bias if patch.bias is None else patch.bias
     patch.bias = lora.scale * lora.bias.float() + (0 if beneath is None else beneath)
     return parts
+
+
+def _without_custom_pooling(task: Task, config: AdapterConfig) -> Task:
+    """Another class of model may attend or pool differently, which its tensors do not show."""
+    pools = task.info.HasField("embedder") or task.info.HasField("classifier")
+    if not (pools and config.custom_class):
+        return task
+    message = (
+        f"auto_mapping in {ADAPTER_CONFIG} names {config.custom_class[:200]}, so other code than "
+        "transformers' computes its embeddings or scores"
+    )
+    try:
+        refuse(Check.CUSTOM_CODE, AdapterError, message)
+    except AdapterError as error:
+        if not task.info.generates:
+            raise
+        return task.refusing(str(error))
+    return task
 
 
 def _as_module_lora(module: Module, site: Site) -> Module:
@@ -115,7 +137,15 @@ def _share_tied(modules: dict[str, Module], tokens_name: str, head_name: str) ->
     modules[head_name] = replace(head, shared_weight=shared, tokens=head.tokens or tokens.tokens)
 
 
-def _vocabulary_size(modules: dict[str, Module], sites: Sites) -> int:
+def weight_shape(site: Site, sites: Sites, token_count: int) -> tuple[int, ...]:
+    """The shape of a module's weight in a model with this many tokens."""
+    has_tokens = site is sites.tokens or site is sites.head
+    added = token_count - sites.vocabulary_size if has_tokens else 0
+    return (site.shape[0] + added, *site.shape[1:])
+
+
+def vocabulary_size(modules: dict[str, Module], sites: Sites) -> int:
+    """The number of tokens that the saved embedding and head agree on."""
     tokens, head = sites.tokens, sites.head
 
     def rows(site: Site) -> int:
@@ -141,12 +171,12 @@ def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtyp
     if (weight := module.own_weight) is not None:
         if site.kind == "head":
             return _whole_head(module, weight, site)
-        _expect(site, "weight", weight, shape[::-1] if site.transposed else shape)
+        expect_shape(site, "weight", weight, shape[::-1] if site.transposed else shape)
         weight = weight.T if site.transposed else weight
     if module.bias is not None:
         if site.bias is None:
             raise AdapterError(f"it saves a bias for {site.name}, which has none in the base model")
-        _expect(site, "bias", module.bias, (patch.outputs,))
+        expect_shape(site, "bias", module.bias, (patch.outputs,))
         patch.bias = None if module.bias.float().equal(site.bias) else module.bias.float()
     if site.kind == "norm":
         if module.lora or module.tokens:
@@ -158,7 +188,7 @@ def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtyp
     saved = site.unquantized or site.weight
     if module.tokens:
         ids, rows = module.tokens
-        _expect(site, "trainable_tokens_delta", rows, (len(ids), shape[1]))
+        expect_shape(site, "trainable_tokens_delta", rows, (len(ids), shape[1]))
         if max(ids, default=0) >= shape[0]:
             raise AdapterError(f"trainable_token_indices exceeds the {shape[0]} of {site.name}")
         weight = (saved() if weight is None else weight).to(dtype, copy=True)
@@ -168,7 +198,7 @@ def _patch(module: Module, site: Site, shape: tuple[int, ...], dtype: torch.dtyp
     if module.lora:
         _check_lora(module, module.lora, site, shape)
         if module.magnitude is not None:
-            _expect(site, "lora_magnitude_vector", module.magnitude, (patch.outputs,))
+            expect_shape(site, "lora_magnitude_vector", module.magnitude, (patch.outputs,))
             if weight is None or site.unquantized:
                 weight = _with_replaced_rows(site.weight(), patch, shape[0])
             patch.gain = module.magnitude.float() / _dora_norms(weight, module.lora, site)
@@ -180,8 +210,8 @@ def _whole_head(module: Module, weight: Tensor, site: Site) -> Patch:
         raise AdapterError(f"it both replaces {site.name} and has LoRA on it")
     outputs = len(weight) if weight.dim() else 1
     bias = torch.zeros(outputs) if module.bias is None else module.bias.float()
-    _expect(site, "weight", weight, (outputs, site.shape[1]))
-    _expect(site, "bias", bias, (outputs,))
+    expect_shape(site, "weight", weight, (outputs, site.shape[1]))
+    expect_shape(site, "bias", bias, (outputs,))
     return Patch(outputs, bias=bias, row_ids=torch.arange(outputs), rows=weight)
 
 
@@ -189,9 +219,12 @@ def _replace_rows(patch: Patch, weight: Tensor, base: Tensor) -> None:
     """Keeps only the rows that differ: PEFT often saves a whole matrix that is unchanged."""
     differs = torch.ones(len(weight), dtype=torch.bool)
     common = min(len(weight), len(base))
-    differs[:common] = (weight[:common] != base[:common]).any(dim=1)
+    for start in range(0, common, _COMPARED_ROWS):
+        rows = slice(start, min(start + _COMPARED_ROWS, common))
+        differs[rows] = (weight[rows] != base[rows]).any(dim=1)
     if differs.any():
-        patch.row_ids, patch.rows = differs.nonzero().flatten(), weight[differs]
+        patch.row_ids = differs.nonzero().flatten()
+        patch.rows = weight if differs.all() else weight[differs]
 
 
 def _with_replaced_rows(base: Tensor, patch: Patch, count: int) -> Tensor:
@@ -205,10 +238,10 @@ def _check_lora(module: Module, lora: Lora, site: Site, shape: tuple[int, ...]) 
     if module.is_embedding != (site.kind == "embedding"):
         raise AdapterError(f"the LoRA tensors of {site.name} are for another kind of module")
     outputs, inputs = shape[::-1] if site.kind == "embedding" else shape
-    _expect(site, "LoRA A", lora.a, (lora.rank, inputs))
-    _expect(site, "LoRA B", lora.b, (outputs, lora.rank))
+    expect_shape(site, "LoRA A", lora.a, (lora.rank, inputs))
+    expect_shape(site, "LoRA B", lora.b, (outputs, lora.rank))
     if lora.bias is not None:
-        _expect(site, "lora_B.bias", lora.bias, (outputs,))
+        expect_shape(site, "lora_B.bias", lora.bias, (outputs,))
 
 
 def _dora_norms(weight: Tensor, lora: Lora, site: Site) -> Tensor:
@@ -217,7 +250,7 @@ def _dora_norms(weight: Tensor, lora: Lora, site: Site) -> Tensor:
     return total.square_().sum(dim=1).sqrt_()
 
 
-def _expect(site: Site, what: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+def expect_shape(site: Site, what: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
     if tensor.shape != shape:
         raise AdapterError(
             f"the {what} of {site.name} has shape {list(tensor.shape)}, but this base model needs "

@@ -60,11 +60,11 @@ class Saved:
 
 def read_saved(
     folder: Path,
+    config: AdapterConfig,
     check_size: SizeCheck = lambda _: None,
     find_module: Callable[[str], str] = lambda name: name,
 ) -> Saved:
     """`find_module` gives the one name for all of a module's spellings."""
-    config = AdapterConfig(folder)
     stored = read_weights(folder, check_size)
     tensors: dict[str, Tensor] = {}
     roles: dict[str, dict[str, Tensor]] = defaultdict(dict)
@@ -146,9 +146,10 @@ def _fill(
     shapes = f"{list(a.shape)} and {list(b.shape)}"
     if module.layout == "fused":
         a, b = unfuse(name, a, b, rank, config)
-    if not (
-        a.dim() == b.dim() == (3 if module.layout else 2) and a.shape[-2] == b.shape[-1] == rank
-    ):
+    axes = 3 if module.layout else 2
+    if not a.dim() == b.dim() == axes:
+        raise AdapterError(f"{name} needs LoRA tensors with {axes} axes, not of shape {shapes}")
+    if not a.shape[-2] == b.shape[-1] == rank:
         raise AdapterError(f"{name} has r = {rank} in the config, but tensors of shape {shapes}")
     module.lora = Lora(a, b, scale, roles.get("lora_B.bias"))
     module.magnitude = roles.get("lora_magnitude_vector")

@@ -2,22 +2,24 @@
 
 import asyncio
 import json
+import re
 from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 from urllib.parse import quote
 
 import aiohttp
 from tqdm import tqdm
 
-from lorabay.adapters import contents
+from lorabay.adapters import contents, other_files
 from lorabay.client.http import call
 from lorabay.errors import UserError
 from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_FOLDER, ORBAX_METADATA
 
 _CHUNK_BYTES = 1 << 20
+_MAX_NAMED_FILES = 100  # one is enough for a refusal, and the server limits an upload's parts
+_UNFIT_FOR_HEADER = re.compile(r'[\x00-\x1f\x7f"\\\ud800-\udfff]')
 
 
 def route(name: str) -> str:
@@ -25,18 +27,24 @@ def route(name: str) -> str:
 
 
 def push(url: str, name: str, folder: Path, key: str | None, delay: float = 0) -> dict[str, Any]:
-    """Sends only the files that the server reads. A progress bar shows after `delay` seconds."""
+    """Sends the files that the server reads, and an empty part for each that it may refuse.
+
+    A progress bar shows after `delay` seconds."""
     if not folder.is_dir():
         raise UserError(f"{folder} is not a folder")
     if ADAPTER_CONFIG not in (files := contents.present(folder)):
         entries = (entry.name for entry in folder.iterdir())
         raise contents.no_adapter(f"{folder} has no {ADAPTER_CONFIG}", entries)
-    if ORBAX_METADATA in files:  # an upload's files have fixed names
-        with _as_peft(folder, files) as converted:
-            return push(url, name, converted, key, delay)
-    total = sum((folder / file).stat().st_size for file in files)
-    with tqdm(total=total, unit="B", unit_scale=True, delay=delay) as progress:
+    unused = other_files.unused_files(other_files.local_listing(folder))[:_MAX_NAMED_FILES]
+    with ExitStack() as cleanup:
+        if ORBAX_METADATA in files:  # an upload's files have fixed names
+            folder = cleanup.enter_context(_as_peft(folder, files))
+            files = contents.present(folder)
+        total = sum((folder / file).stat().st_size for file in files)
+        progress = cleanup.enter_context(tqdm(total=total, unit="B", unit_scale=True, delay=delay))
         form = aiohttp.FormData(quote_fields=False)
+        for file in (_UNFIT_FOR_HEADER.sub("?", file) for file in unused):
+            form.add_field(file, b"", filename=file)
         for file in files:
             form.add_field(file, _read(folder / file, progress.update), filename=file)
         return dict(json.loads(call(url, route(name), key=key, method="PUT", data=form)))
@@ -72,12 +80,10 @@ def _as_peft(folder: Path, files: list[str]) -> Iterator[Path]:
 
     from lorabay.adapters.weights import read_weights
 
-    with TemporaryDirectory() as scratch:
-        for file in (file for file in files if not file.startswith(ORBAX_FOLDER)):
-            (link := Path(scratch, file)).parent.mkdir(exist_ok=True)
-            link.symlink_to(folder.absolute() / file)
-        save_file(read_weights(folder, lambda _: None), Path(scratch, ADAPTER_WEIGHTS[0]))
-        yield Path(scratch)
+    others = (file for file in files if not file.startswith(ORBAX_FOLDER))
+    with contents.only(folder, others) as converted:
+        save_file(read_weights(folder, lambda _: None), converted / ADAPTER_WEIGHTS[0])
+        yield converted
 
 
 async def _read(path: Path, advance: Callable[[int], object]) -> AsyncIterator[bytes]:

@@ -12,6 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lorabay.adapters import weights
+from lorabay.adapters.config import AdapterConfig
 from lorabay.adapters.keys import PREFIX
 from lorabay.adapters.layouts import fuse, is_reversed, one_expert
 from lorabay.adapters.merge.arithmetic import Member, merge
@@ -77,7 +78,11 @@ def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path
 
 def _read(name: str, folder: Path, spellings: dict[str, str]) -> Saved:
     try:
-        saved = read_saved(folder, find_module=lambda own: spellings.setdefault(stem(own), own))
+        saved = read_saved(
+            folder,
+            AdapterConfig(folder),
+            find_module=lambda own: spellings.setdefault(stem(own), own),
+        )
     except AdapterError as error:
         raise AdapterError(f"cannot read {name!r}: {error}") from error
     if saved.config.use_dora:
