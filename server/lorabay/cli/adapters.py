@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, Url
+from lorabay import checks
+from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, SkippedChecks, Url
 from lorabay.errors import AdapterError, UserError
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
@@ -136,12 +137,14 @@ def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
 
 @app.command(cls=Command)
 def check(
+    context: typer.Context,
     adapter: Annotated[str, typer.Argument(help="A folder, a Hub id or s3://bucket/prefix")],
     model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a folder")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     model_impl: Literal["auto", "native", "transformers"] = "auto",
     quantize: Literal["int8", "int4", "nf4", "fp8"] | None = None,
+    skipped_checks: SkippedChecks = None,
 ) -> None:
     """Without a server: can the adapter be served, and at how many bytes?"""
     from lorabay import _native, models
@@ -150,6 +153,7 @@ def check(
     from lorabay.models.checkpoint import Checkpoint
     from lorabay.ops.matrix import Format
 
+    context.with_resource(checks.skipping(*skipped_checks or []))
     checkpoint = Checkpoint(model_id, revision, model_impl=model_impl, quantize=quantize)
     chosen = checkpoint.choose_dtype(dtype)
     sites = models.load(checkpoint, Format(chosen)).sites

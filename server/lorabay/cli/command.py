@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
+from lorabay.checks import Check
 from lorabay.errors import UserError
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
@@ -22,6 +23,10 @@ AnyKey = Annotated[
         envvar=["LORABAY_ADMIN_KEY", "LORABAY_API_KEY"],
         help="The server's key",
     ),
+]
+SkippedChecks = Annotated[
+    list[Check] | None,
+    typer.Option("--skip-check", help="Accept what this check refuses, as `serve` would; repeats"),
 ]
 
 

@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from lorabay import checks
 from lorabay.adapters.merge.recipe import STRATEGIES, Recipe
+from lorabay.cli.command import SkippedChecks
 from lorabay.errors import AdapterError, UserError
 
 
@@ -21,6 +23,10 @@ def merge(
     ] = "cat",
     density: Annotated[float | None, typer.Option(help="The share that pruning keeps")] = None,
     majority_sign_method: Annotated[str, typer.Option(help="total or frequency")] = "total",
+    model_id: Annotated[
+        str, typer.Option(help="The base model, if not the one that the adapters' configs name")
+    ] = "",
+    skipped_checks: SkippedChecks = None,
 ) -> None:
     """Merge adapters into a folder that PEFT loads."""
     recipe = Recipe.checked(len(adapters), weights or [], strategy, density, majority_sign_method)
@@ -30,7 +36,7 @@ def merge(
     from lorabay.adapters.merge.folders import merge_folders
     from lorabay.adapters.sources import Sources, operator_source
 
-    with ExitStack() as downloads:
+    with checks.skipping(*skipped_checks or []), ExitStack() as downloads:
         folders = []
         for id in adapters:
             try:
@@ -39,5 +45,5 @@ def merge(
                 )
             except AdapterError as error:
                 raise UserError(f"cannot read {id!r}: {error}") from error
-        rank = merge_folders(folders, recipe, output)
+        rank = merge_folders(folders, recipe, output, model_id)
     print(f"Wrote an adapter of rank {rank} to {output}")

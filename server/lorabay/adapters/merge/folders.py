@@ -1,7 +1,6 @@
 """Merges saved adapters into a folder that PEFT loads."""
 
 import re
-import shutil
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,15 +10,16 @@ from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
 
-from lorabay.adapters import weights
+from lorabay.adapters import base_model, weights
 from lorabay.adapters.config import AdapterConfig
 from lorabay.adapters.keys import PREFIX
 from lorabay.adapters.layouts import fuse, is_reversed, one_expert
 from lorabay.adapters.merge.arithmetic import Member, merge
+from lorabay.adapters.merge.companions import common_companions
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.adapters.saved import Lora, Module, Saved, read_saved
 from lorabay.errors import AdapterError
-from lorabay.files import ADAPTER_WEIGHTS, TASK_FILES, VOCABULARY_FILES
+from lorabay.files import ADAPTER_WEIGHTS
 from lorabay.spellings import stem
 
 _INHERITED = (
@@ -28,10 +28,15 @@ _INHERITED = (
 )  # fmt: skip
 
 
-def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path) -> int:
-    """`folders` has each adapter's name and files. Returns the largest rank of the result."""
+def merge_folders(
+    folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path, model_id: str = ""
+) -> int:
+    """`folders` has each adapter's name and files. Returns the largest rank of the result.
+
+    Without `model_id`, the base model is the one that the adapters' configs name."""
     spellings: dict[str, str] = {}  # by stem, so that all spell a module as the first does
     adapters = [(name, _read(name, folder, spellings)) for name, folder in folders]
+    companions = common_companions(adapters, _common_base_model(adapters, model_id))
     tensors = _common_rest(adapters)
     members = [
         Member(name, {key: module.lora for key, module in saved.modules.items() if module.lora})
@@ -66,22 +71,18 @@ def merge_folders(folders: Sequence[tuple[str, Path]], recipe: Recipe, out: Path
         lora_bias=has_bias,
         inference_mode=True,
         **{key: first[key] for key in _INHERITED if key in first},
-    ).save_pretrained(out)
+    ).save_pretrained(out, auto_mapping_dict=_custom_mapping(adapters))
     owned = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
     save_file(owned, out / ADAPTER_WEIGHTS[0], {"format": "pt"})
-    for file in (*VOCABULARY_FILES, *TASK_FILES):
-        if found := [folder / file for _, folder in folders if (folder / file).is_file()]:
-            (out / file).parent.mkdir(exist_ok=True)
-            shutil.copyfile(found[0], out / file)
+    companions.write(out)
     return max(lora.rank for lora in loras.values())
 
 
 def _read(name: str, folder: Path, spellings: dict[str, str]) -> Saved:
     try:
+        config = AdapterConfig(folder)
         saved = read_saved(
-            folder,
-            AdapterConfig(folder),
-            find_module=lambda own: spellings.setdefault(stem(own), own),
+            folder, config, find_module=lambda own: spellings.setdefault(stem(own), own)
         )
     except AdapterError as error:
         raise AdapterError(f"cannot read {name!r}: {error}") from error
@@ -102,6 +103,27 @@ def _read(name: str, folder: Path, spellings: dict[str, str]) -> Saved:
     if not any(module.lora for module in saved.modules.values()):
         raise AdapterError(f"{name!r} has no LoRA tensors")
     return saved
+
+
+def _common_base_model(adapters: Sequence[tuple[str, Saved]], model_id: str) -> str:
+    """Refuses members that no one server would accept together."""
+    named = [saved.config.base_model for _, saved in adapters]
+    for name, saved in adapters:
+        for other in [model_id] if model_id else named:
+            try:
+                base_model.check(saved.config.base_model, other)
+            except AdapterError as error:
+                raise AdapterError(f"cannot merge {name!r}: {error}") from error
+    return model_id or next(filter(None, named), "")
+
+
+def _custom_mapping(adapters: Sequence[tuple[str, Saved]]) -> dict[str, str] | None:
+    """A merge needs the custom class of model that one of its members was trained with."""
+    for _, saved in adapters:
+        if saved.config.custom_class:
+            library, _, name = saved.config.custom_class.rpartition(".")
+            return {"base_model_class": name, "parent_library": library}
+    return None
 
 
 def _common_forms(adapters: Sequence[tuple[str, Saved]]) -> dict[str, Module]:

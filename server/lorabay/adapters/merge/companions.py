@@ -1,0 +1,143 @@
+"""The files beside the weights of a merge: its tokenizer, pooling and processor.
+
+As on a server, the members must agree on their tokens and their task. The merge then has the first
+one's files, and ends an output wherever any member does."""
+
+import json
+import shutil
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from lorabay import files
+from lorabay.adapters import contents
+from lorabay.adapters.saved import Saved
+from lorabay.errors import AdapterError, StartError
+from lorabay.models.repositories import Folder, Hub
+from lorabay.proto.shard_pb2 import Vocabulary
+from lorabay.vocabulary import read_adapter_vocabulary, read_model_vocabulary
+
+_COPIED = (
+    *files.VOCABULARY_FILES,
+    *files.TASK_FILES,
+    *files.IMAGE_CONFIGS,
+    files.PROCESSOR_TEMPLATE,
+)
+_COMPARED = (*files.TASK_CONFIGS, *files.IMAGE_CONFIGS)
+# Of config.json, nothing else is read.
+_CLASSIFIER_KEYS = (
+    "id2label", "pad_token_id", "problem_type", "sentence_transformers",
+    "sbert_ce_default_activation_function",
+)  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Companions:
+    source: Path
+    eos_ids: list[int] | None  # unless they are those that `source` has
+
+    def write(self, out: Path) -> None:
+        for name in set(contents.present(self.source)).intersection(_COPIED):
+            (out / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(self.source / name, out / name)
+        if self.eos_ids is not None:
+            settings = _read_optional(out / files.GENERATION_CONFIG)
+            settings["eos_token_id"] = self.eos_ids
+            (out / files.GENERATION_CONFIG).write_text(json.dumps(settings, indent=2))
+
+
+def common_companions(adapters: Sequence[tuple[str, Saved]], model_id: str) -> Companions:
+    """Refuses members that disagree. The base model's tokenizer is read only if it decides that."""
+    (first_name, first), *others = adapters
+    first_task = _task_settings(first)
+    for name, saved in others:
+        task = _task_settings(saved)
+        for source in sorted(first_task.keys() | task.keys()):
+            if task.get(source) != first_task.get(source):
+                raise AdapterError(
+                    f"{first_name!r} and {name!r} differ in their task, labels, pooling or "
+                    f"processor: see {source}"
+                )
+    eos_ids = _check_tokens(adapters, model_id) if others else []
+    has_all = all(own <= eos_ids[0] for own in eos_ids)
+    return Companions(first.folder, None if has_all else sorted(set().union(*eos_ids)))
+
+
+def _task_settings(saved: Saved) -> dict[str, Any]:
+    """What decides an adapter's task, by where it comes from."""
+    settings: dict[str, Any] = {"task_type": saved.config.classifying_task}
+    for name in set(contents.present(saved.folder)).intersection(_COMPARED) - {files.CONFIG}:
+        content = files.read_any_json(saved.folder / name, AdapterError)
+        if isinstance(content, dict):
+            content.pop("__version__", None)
+        settings[name] = content
+    if (dense := saved.folder / files.DENSE_WEIGHTS).is_file():
+        settings[files.DENSE_WEIGHTS] = files.read_bytes(dense, AdapterError)
+    if saved.config.classifying_task:
+        config = _read_optional(saved.folder / files.CONFIG)
+        settings[files.CONFIG] = [config.get(key) for key in _CLASSIFIER_KEYS]
+        tokenizer_config = _read_optional(saved.folder / files.TOKENIZER_CONFIG)
+        settings["pad_token"] = _token_text(tokenizer_config.get("pad_token"))
+    return settings
+
+
+def _check_tokens(adapters: Sequence[tuple[str, Saved]], model_id: str) -> list[set[int]]:
+    """Returns each member's end-of-sequence ids, once their tokens have proved the same."""
+    base = cache(lambda: _base_vocabulary(model_id))
+    vocabularies = [read_adapter_vocabulary(saved.folder, 0, b"") for _, saved in adapters]
+    if not any(own.tokenizer or own.tokenizer_config for own in vocabularies):
+        return [set(own.eos_ids) for own in vocabularies]
+    first_name = adapters[0][0]
+    first_tokens = None
+    eos_ids = []
+    for (name, _), vocabulary in zip(adapters, vocabularies, strict=True):
+        tokens, eos_id = _tokens(name, vocabulary, base)
+        first_tokens = first_tokens or tokens
+        if tokens != first_tokens:
+            raise AdapterError(f"{first_name!r} and {name!r} have different vocabularies")
+        eos_ids.append({*vocabulary.eos_ids, *([] if eos_id is None else [eos_id])})
+    return eos_ids
+
+
+def _tokens(
+    name: str, own: Vocabulary, base: Callable[[], Vocabulary]
+) -> tuple[dict[str, int], int | None]:
+    """The ids of an adapter's tokens, and that of its `eos_token`."""
+    tokenizer = own.tokenizer or base().tokenizer
+    inherited_config = b"" if own.tokenizer else base().tokenizer_config
+    configs = filter(None, (inherited_config, own.tokenizer_config))
+    try:
+        tokens = Tokenizer.from_str(tokenizer.decode("utf-8-sig")).get_vocab()
+        eos_token = None
+        for config in map(json.loads, configs):
+            for id, token in (config.get("added_tokens_decoder") or {}).items():
+                tokens.setdefault(token["content"], int(id))
+            eos_token = _token_text(config.get("eos_token")) or eos_token
+        return tokens, tokens.get(eos_token)
+    except Exception as error:  # the tokenizers library raises no class of its own
+        raise AdapterError(f"cannot read the tokenizer of {name!r}: {error}") from error
+
+
+def _base_vocabulary(model_id: str) -> Vocabulary:
+    is_local = model_id and Path(model_id).is_dir()
+    repository = Folder(Path(model_id)) if is_local else Hub(model_id, None)
+    try:
+        repository.fetch([files.CONFIG, *files.VOCABULARY_FILES])
+        return read_model_vocabulary(repository.folder, 0)
+    except StartError as error:
+        raise AdapterError(
+            "only some of the adapters have a tokenizer, so it must be compared with the base "
+            f"model's; name that model in --model-id ({error})"
+        ) from error
+
+
+def _token_text(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _read_optional(path: Path) -> dict[str, Any]:
+    return files.read_json(path, AdapterError) if path.is_file() else {}
