@@ -186,10 +186,10 @@ def test_a_hash_from_before_config_json_was_read_still_holds(replicas, adapter):
     assert_serves(first, "older", folder)
 
 
-def test_a_load_or_an_unload_mends_a_damaged_record(replicas, adapter):
+def test_a_load_or_an_unload_replaces_a_damaged_record(replicas, adapter):
     (first, second, file_of), folder = replicas, adapter()
     file_of("damaged").write_text("")
-    assert "mends it" in first.try_generate(PROMPT, "damaged").json()["error"]
+    assert "restore that file" in first.try_generate(PROMPT, "damaged").json()["error"]
     assert first.load("damaged", folder).is_success
     assert_serves(second, "damaged", folder)
     file_of("damaged").write_text('{"format_version": 1, "na')

@@ -167,16 +167,16 @@ def test_a_running_request_keeps_its_version_even_through_a_restart(launch, llam
         events = [next(stream)]
         assert server.post("/pause").is_success
         assert server.upload("live", adapter("new")).is_success
-        assert server.versions("live") == (2, [2]) and len(list(server.scratch.rglob(WEIGHTS))) == 2
+        assert (
+            server.versions("live") == (2, [2]) and len(list(server.data_home.rglob(WEIGHTS))) == 2
+        )
         server.shard().kill()
         assert server.post("/resume").is_success
         events += stream
     assert {event["adapter_version"] for event in events} == {1}
     assert_same_output({"details": {"tokens": [event["token"] for event in events]}}, expected)
-    wait_until(lambda: len(list(server.scratch.rglob(WEIGHTS))) == 1, "the old files are gone")
+    wait_until(lambda: len(list(server.data_home.rglob(WEIGHTS))) == 1, "the old files are gone")
     assert server.generate("x", "live")["adapter_version"] == 2
-    server.stop(signal.SIGKILL)
-    wait_until(lambda: not list(server.scratch.glob("lorabay-*")), "the uploads are gone")
 
 
 def test_an_acknowledged_upload_outlives_a_kill_and_keeps_a_pin(launch, llama, adapter, tmp_path):
@@ -217,7 +217,7 @@ def test_the_commands_push_and_roll_back(server, adapter, tmp_path):
     assert "checkpoint-2, checkpoint-1" in run("push", "a/cli", tmp_path).stderr
     pushed = [run("push", "a/cli", folder) for folder in (first, second)]
     assert "a/cli is at version 2" in pushed[1].stdout and "100%" in pushed[1].stderr
-    assert list(server.scratch.rglob("additional_chat_templates/tool_use.jinja"))
+    assert list(server.data_home.rglob("additional_chat_templates/tool_use.jinja"))
     assert run("rollback", "a/cli").stdout == "a/cli is at version 1\n"
     assert_serves(server, "a/cli", first, 1)
     assert run("rollback", "a/cli").stderr == "error: a/cli has no version before 1\n"

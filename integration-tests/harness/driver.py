@@ -21,6 +21,7 @@ DEFAULTS = dict.fromkeys(Settings.__dataclass_fields__) | {
     "dtype": "float32",
     "model_impl": "auto",
     "adapter_dirs": [],
+    "private_dirs": [],
     "adapter_memory_fraction": 0.1,
     "max_active_adapters": 1024,
     "max_adapter_size": 1 << 30,

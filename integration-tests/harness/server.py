@@ -22,6 +22,8 @@ from prometheus_client.parser import text_string_to_metric_families
 
 LORABAY = [sys.executable, "-m", "lorabay"]
 TIMEOUT = 300
+# For the servers that commands start, which must stay away from the user's own uploads.
+_DATA_HOME = tempfile.TemporaryDirectory(prefix="test-data-")
 
 
 def isolated_environment(**overrides):
@@ -30,6 +32,7 @@ def isolated_environment(**overrides):
     inherited = {k: v for k, v in os.environ.items() if not k.startswith(outside)}
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
+        "XDG_DATA_HOME": _DATA_HOME.name,
         "HF_HUB_OFFLINE": "1",
         "HF_ENDPOINT": "http://127.0.0.1:9",
         "HF_TOKEN_PATH": os.devnull,
@@ -89,11 +92,13 @@ class Server:
         self._log = Path(self._temporary.name, "log")
         self.scratch = Path(self._temporary.name, "tmp")
         self.scratch.mkdir()
+        self.data_home = Path(self._temporary.name, "data")  # holds the default registry
+        env = {"TMPDIR": str(self.scratch), "XDG_DATA_HOME": str(self.data_home), **(env or {})}
         flags = ("--model-id", model, *flags) if model else flags
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
                 [*command, "serve", "--port", "0", *map(str, flags)],
-                env=isolated_environment(TMPDIR=str(self.scratch), **env or {}),
+                env=isolated_environment(**env),
                 cwd=cwd,
                 stdout=log,
                 stderr=log,

@@ -12,12 +12,10 @@ use anyhow::{Context, Result};
 use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
 use lorabay_router::{Listeners, Processes};
-use scratch::LazyScratch;
 use shard::ShardProcesses;
 use socket2::{SockRef, TcpKeepalive};
 use std::ffi::OsString;
 use std::path::Path;
-use std::sync::Arc;
 use std::time::Duration;
 use telemetry::Telemetry;
 use tokio::net::{TcpListener, TcpSocket};
@@ -84,9 +82,9 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
     let listeners = if flags.download_only { None } else { Some(listeners(flags).await?) };
     let address = listeners.as_ref().map(|own| own.http.local_addr()).transpose()?;
     let is_loopback = address.is_some_and(|address| address.ip().is_loopback());
-    let scratch = Arc::new(LazyScratch::default());
-    let config = flags.router_config(is_loopback, scratch.clone())?;
-    let mut shards = ShardProcesses::new(python, flags);
+    let storage = flags.storage(is_loopback)?;
+    let config = flags.router_config(is_loopback, &storage)?;
+    let mut shards = ShardProcesses::new(python, flags, &storage);
     let serving = async {
         let terminated = async { _ = terminate.recv().await };
         let model_id = config.model_id.clone();
@@ -104,7 +102,6 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
         _ = interrupt.recv() => Ok(()),
     };
     shards.stop().await;
-    scratch.remove().await;
     outcome
 }
 

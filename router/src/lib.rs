@@ -30,7 +30,7 @@ pub use driver::{Kept, Processes};
 pub use grammar::{STACK_BYTES, try_grammar};
 pub use http::LogprobsMode;
 pub use metrics::DROPPED_LOG_LINES;
-pub use naming::{NamedAdapter, NamingConfig, SOURCES, Scratch, UploadLimits};
+pub use naming::{NamedAdapter, NamingConfig, RegistryConfig, SOURCES, UploadLimits};
 pub use policy::{Access, Cors, Policy, Tenants};
 pub use scheduler::QueueLimits;
 pub use serving::Listeners;
@@ -184,8 +184,7 @@ pub async fn serve(
 async fn off_thread<T: Send + 'static>(
     work: impl FnOnce() -> error::Result<T> + Send + 'static,
 ) -> error::Result<T> {
-    let failed = |_| Err(error::Kind::Invalid.error("the input could not be processed"));
-    tokio::task::spawn_blocking(work).await.unwrap_or_else(failed)
+    tokio::task::spawn_blocking(work).await?
 }
 
 fn unix_time() -> Duration {
@@ -196,4 +195,10 @@ fn unix_time() -> Duration {
 fn seeded(cases: u32) -> proptest::test_runner::Config {
     use proptest::test_runner::{Config, RngSeed};
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+#[tokio::test]
+async fn a_panic_off_the_thread_is_the_servers_fault() {
+    let error = off_thread::<()>(|| panic!("a secret prompt")).await.unwrap_err();
+    assert_eq!(error, error::Error::panicked());
 }

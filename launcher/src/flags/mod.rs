@@ -5,6 +5,7 @@ mod images;
 mod operation;
 mod policy;
 mod quantize;
+mod storage;
 mod values;
 
 use crate::catalog;
@@ -13,15 +14,15 @@ use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Parser, ValueEnum};
 use lorabay_router::{
-    Config, Kept, LogprobsMode, NamedAdapter, NamingConfig, SOURCES, Scratch, UploadLimits,
+    Config, Kept, LogprobsMode, NamedAdapter, NamingConfig, SOURCES, UploadLimits,
 };
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashSet;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 use std::time::Duration;
+pub use storage::Storage;
 use values::{
     SamplingDefaults, Tokens, count, fraction, logprobs_mode, sampling_defaults, seconds,
     speculative_tokens, tokens,
@@ -92,6 +93,9 @@ pub struct Flags {
     /// The most tokens that are guessed ahead for a request in one step. 0 switches that off
     #[arg(long, env, value_name = "auto|N", default_value = "auto", value_parser = speculative_tokens)]
     speculative_tokens: usize,
+    /// Serves what this check would refuse. Repeats
+    #[arg(long, value_name = "NAME", value_enum)]
+    skip_check: Vec<Check>,
     /// Fetches the model from the Hub, and exits
     #[arg(long, env, value_parser = BoolishValueParser::new())]
     pub download_only: bool,
@@ -102,9 +106,6 @@ pub struct Flags {
     #[arg(long, env, value_name = "URL", alias = "otlp-traces-endpoint")]
     pub otlp_endpoint: Option<String>,
 
-    /// A folder that requests may read adapters from. Repeats
-    #[arg(long, value_name = "DIR", default_value = ".", help_heading = "Adapters")]
-    adapter_dir: Vec<PathBuf>,
     /// The share of device memory that is the adapter pool. 0 sizes the pool for
     /// --max-active-adapters adapters of rank 16, within half of the free memory
     #[arg(long, env, value_name = "SHARE", default_value_t = 0.1, value_parser = fraction, help_heading = "Adapters")]
@@ -142,15 +143,16 @@ pub struct Flags {
     /// For requests without `adapter_source` [default: --adapter-source]
     #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
     default_adapter_source: Option<String>,
-    /// Where names and uploads are stored, for restarts and for other replicas
-    #[arg(long, value_name = "DIR", help_heading = "Adapters")]
-    adapter_registry: Option<PathBuf>,
-    /// The versions that an uploaded name keeps. The oldest go first
-    #[arg(long, value_name = "N", default_value_t = 10, value_parser = count(1000), help_heading = "Adapters")]
-    max_adapter_versions: usize,
-    /// How long a caller's token may use a cached private adapter before the Hub is asked again
+    /// How long a cached adapter that requests name by its Hub id, S3 address or directory is served
+    /// before its source must be checked again
+    #[arg(long, env, value_name = "SECONDS", default_value = "60", value_parser = seconds, help_heading = "Adapters")]
+    adapter_revalidation_s: Duration,
+    /// How long a caller's token may use a cached private adapter while the Hub is down, if that
+    /// is longer than --adapter-revalidation-s. A shorter time has the Hub asked that often
     #[arg(long, env, value_name = "SECONDS", default_value = "300", value_parser = seconds, help_heading = "Adapters")]
     hub_token_ttl_s: Duration,
+    #[command(flatten)]
+    storage: storage::StorageFlags,
 
     /// Prompt and output of one request [default: the model's context, or what the KV cache holds
     /// if that is less]
@@ -213,9 +215,24 @@ enum ModelImpl {
     Transformers,
 }
 
+/// As in `lorabay/checks.py`.
+#[derive(Clone, Copy, Serialize, ValueEnum)]
+#[serde(rename_all = "kebab-case")]
+enum Check {
+    BaseModel,
+    UnusedWeights,
+    CustomCode,
+    UnknownSettings,
+}
+
 impl Flags {
+    /// Resolves the defaults that depend on the model and on who can reach the server.
+    pub fn storage(&self, is_loopback: bool) -> Result<Storage> {
+        self.storage.resolve(self.model().0, is_loopback, self.policy.has_tenants())
+    }
+
     /// Checks what can be checked before the model loads.
-    pub fn router_config(&self, is_loopback: bool, scratch: Arc<dyn Scratch>) -> Result<Config> {
+    pub fn router_config(&self, is_loopback: bool, storage: &Storage) -> Result<Config> {
         let (model_id, revision) = self.model();
         ensure!(
             revision.is_none() || self.revision.is_none(),
@@ -226,9 +243,6 @@ impl Flags {
             "--download-only keeps only models from the Hub"
         );
         ensure!(self.max_total_tokens() != Some(1), "--max-total-tokens must be at least 2");
-        for folder in &self.adapter_dir {
-            ensure!(folder.is_dir(), "--adapter-dir {folder:?} is not a folder");
-        }
         let or_usual = |source: &Option<String>| source.clone().or(self.adapter_source.clone());
         let default_adapter = self.adapter_id.clone().filter(|id| !id.is_empty());
         let preloaded = self
@@ -247,15 +261,15 @@ impl Flags {
                 .chain(default_adapter.clone().map(|id| (id, or_usual(&None))))
                 .collect(),
             default_source: or_usual(&self.default_adapter_source),
-            registry: self.adapter_registry.clone(),
-            scratch,
+            registry: storage.registry.clone(),
             upload_limits: UploadLimits {
-                max_versions: self.max_adapter_versions,
+                max_versions: self.storage.max_adapter_versions,
                 max_adapter_size: self.max_adapter_size.as_u64(),
                 max_adapter_config_size: self.max_adapter_config_size.as_u64(),
             },
+            revalidation_interval: self.adapter_revalidation_s,
             hub_token_ttl: self.hub_token_ttl_s,
-            adapter_dirs: self.adapter_dir.clone(),
+            adapter_dirs: storage.adapter_dirs.clone(),
             lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
         };
         let config = Config {
@@ -296,8 +310,16 @@ impl Flags {
     }
 
     /// As `lorabay/shard/settings.py` reads them.
-    pub fn shard_settings(&self, scratch: &Path, rank: usize, kept: Option<Kept>) -> Value {
+    pub fn shard_settings(
+        &self,
+        scratch: &Path,
+        storage: &Storage,
+        rank: usize,
+        kept: Option<Kept>,
+    ) -> Value {
         let (model_id, revision) = self.model();
+        let as_text =
+            |paths: &[PathBuf]| Vec::from_iter(paths.iter().map(|path| path.display().to_string()));
         json!({
             "scratch": scratch.to_string_lossy(),
             "model_id": model_id,
@@ -312,7 +334,10 @@ impl Flags {
             "model_impl": self.model_impl,
             "quantize": self.quantize.chosen(),
             "device_memory": self.device_memory.map(|size| size.as_u64()),
-            "adapter_dirs": self.adapter_dir.iter().map(|folder| folder.to_string_lossy()).collect::<Vec<_>>(),
+            "skip_checks": self.skip_check,
+            "adapter_dirs": as_text(&storage.adapter_dirs),
+            "adapter_buckets": storage.adapter_buckets,
+            "private_dirs": as_text(&storage.private_dirs),
             "adapter_memory_fraction": self.adapter_memory_fraction,
             "adapter_host_memory": self.adapter_host_memory.map(|size| size.as_u64()),
             "max_active_adapters": self.max_active_adapters,

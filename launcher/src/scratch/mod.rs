@@ -1,10 +1,8 @@
 //! A private folder under `TMPDIR`. A lock on a file in it shows that its server lives.
 
 mod janitor;
-mod lazy;
 
 pub use janitor::Janitor;
-pub use lazy::LazyScratch;
 
 use std::fs::{self, File};
 use std::io;

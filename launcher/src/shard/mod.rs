@@ -2,7 +2,7 @@
 
 mod process;
 
-use crate::flags::Flags;
+use crate::flags::{Flags, Storage};
 use crate::scratch::{Janitor, Scratch};
 use anyhow::{Context, Result};
 use lorabay_router::{Kept, Processes};
@@ -13,14 +13,15 @@ use std::task::Poll;
 pub struct ShardProcesses<'a> {
     python: &'a Path,
     flags: &'a Flags,
+    storage: &'a Storage,
     processes: Vec<Process>,
     janitor: Option<Janitor>,
     scratch: Option<Scratch>,
 }
 
 impl<'a> ShardProcesses<'a> {
-    pub fn new(python: &'a Path, flags: &'a Flags) -> Self {
-        Self { python, flags, processes: Vec::new(), janitor: None, scratch: None }
+    pub fn new(python: &'a Path, flags: &'a Flags, storage: &'a Storage) -> Self {
+        Self { python, flags, storage, processes: Vec::new(), janitor: None, scratch: None }
     }
 }
 
@@ -31,7 +32,7 @@ impl Processes for ShardProcesses<'_> {
         let ranks = 0..if flags.download_only { 1 } else { flags.num_shard };
         for rank in ranks.clone() {
             let (settings, variables) =
-                (flags.shard_settings(scratch, rank, kept), flags.shard_variables());
+                (flags.shard_settings(scratch, self.storage, rank, kept), flags.shard_variables());
             self.processes.push(Process::spawn(self.python, rank, &settings, variables)?);
         }
         self.janitor = Janitor::hire(scratch, self.processes.iter().filter_map(Process::id));

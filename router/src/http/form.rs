@@ -50,8 +50,10 @@ pub async fn read(request: Request, files: &mut Incoming) -> Result<()> {
     for _ in 0..=MAX_PARTS {
         let Some(mut part) = in_time(form.next_field()).await? else { return Ok(()) };
         unparsed.store(0, Relaxed);
-        let names = Vec::from_iter(part.name().into_iter().chain(part.file_name()));
-        files.begin_file(&names).await?;
+        // curl leaves the directories out of a file name, so a part's own name wins if it is a path.
+        let path = part.name().filter(|name| name.contains(['.', '/']));
+        let name = path.or(part.file_name()).or(part.name()).unwrap_or_default().to_owned();
+        files.begin_file(&name).await?;
         while let Some(bytes) = in_time(part.chunk()).await? {
             unparsed.store(0, Relaxed);
             files.write(&bytes).await?;

@@ -21,7 +21,8 @@ pub async fn adapters(
     State(app): State<Arc<App>>,
     Extension(caller): Extension<Caller>,
 ) -> Result<Response, NativeError> {
-    let status = app.driver.status(caller.viewer()).await?;
+    let mut status = app.driver.status(caller.viewer()).await?;
+    app.names.number_versions(&mut status.adapters);
     Ok(off_thread(|| Ok(Json(status).into_response())).await?)
 }
 
@@ -92,7 +93,7 @@ where
     F: Future<Output = Result<T, Error>> + Send + 'static,
 {
     let outcome = tokio::spawn(change(app).in_current_span()).await;
-    outcome.map_err(|_| Error::stopping())?.map_err(|error| {
+    outcome.map_err(Error::from)?.map_err(|error| {
         let mut reply = OpenAiError::from(error);
         reply.error.param = None;
         if reply.cause.kind == Kind::Invalid {

@@ -86,7 +86,7 @@ pub async fn model(
         true => None,
         false => Some(app.names.find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
     };
-    let card = ModelCard::new(&app, record.as_ref(), tenant.id);
+    let card = ModelCard::new(&app, record.as_deref(), tenant.id);
     // It may name a version.
     Ok(Json(if record.is_some() { ModelCard { id, ..card } } else { card }))
 }

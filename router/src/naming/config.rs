@@ -1,15 +1,22 @@
 //! The flags that say which names exist at the start, and where adapters may come from.
 
-use super::uploads::{Scratch, UploadLimits};
+use super::uploads::UploadLimits;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
-use std::sync::Arc;
 use std::time::Duration;
 
 #[derive(Clone, Debug, PartialEq)]
 pub struct NamedAdapter {
     pub name: String,
     pub path: String,
+}
+
+#[derive(Clone)]
+pub struct RegistryConfig {
+    /// Absolute.
+    pub path: PathBuf,
+    /// True with `--adapter-registry`. The default registry stores only uploads.
+    pub stores_loads: bool,
 }
 
 pub struct NamingConfig {
@@ -19,12 +26,11 @@ pub struct NamingConfig {
     pub preloaded: BTreeMap<String, Option<String>>,
     /// For requests that name no source.
     pub default_source: Option<String>,
-    pub registry: Option<PathBuf>,
-    /// Holds the uploads of a server without a registry.
-    pub scratch: Arc<dyn Scratch>,
+    pub registry: RegistryConfig,
     pub upload_limits: UploadLimits,
     /// Whether requests without a Hub token may use the server's.
     pub lends_token: bool,
+    pub revalidation_interval: Duration,
     pub hub_token_ttl: Duration,
     pub adapter_dirs: Vec<PathBuf>,
 }

@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 pub struct History {
     pub current: u32,
     /// The last number that was given out. None is used twice.
-    latest: u32,
+    pub latest: u32,
     /// Oldest first.
     pub versions: Vec<Version>,
 }
@@ -29,8 +29,13 @@ pub struct Version {
 }
 
 impl History {
+    /// An empty one, whose first version gets the number after `latest`.
+    pub fn after(latest: u32) -> Self {
+        Self { latest, ..Self::default() }
+    }
+
     pub fn get(&self, number: u32) -> Result<&Version> {
-        self.versions.iter().find(|each| each.version == number).ok_or_else(|| {
+        self.versions.iter().rfind(|each| each.version == number).ok_or_else(|| {
             let stored = Vec::from_iter(self.versions.iter().map(|each| each.version.to_string()));
             Kind::AdapterNotFound
                 .error(format!("it has no version {number}, but only {}", stored.join(", ")))
@@ -42,7 +47,7 @@ impl History {
     }
 
     /// Numbers it, and makes it current.
-    pub fn push(&mut self, new: Version, max_versions: usize) {
+    pub fn push(&mut self, new: Version, max_versions: Option<usize>) {
         self.latest = self.latest.saturating_add(1);
         self.make_room(max_versions);
         let replaced = (self.current > 0).then_some(self.current);
@@ -52,8 +57,8 @@ impl History {
 
     /// For one more. The oldest go first, but the current one last, so that a rollback can undo
     /// the next upload.
-    pub fn make_room(&mut self, max_versions: usize) {
-        while self.versions.len() >= max_versions.max(1) {
+    pub fn make_room(&mut self, max_versions: Option<usize>) {
+        while max_versions.is_some_and(|limit| self.versions.len() >= limit.max(1)) {
             let oldest = self.versions.iter().position(|each| each.version != self.current);
             self.versions.remove(oldest.unwrap_or(0));
         }
@@ -85,12 +90,14 @@ pub fn split_version(id: &str) -> Option<(&str, u32)> {
 fn the_oldest_versions_go_first_but_not_the_one_that_was_current() {
     let mut history = History::default();
     let numbers = |history: &History| Vec::from_iter(history.versions.iter().map(|v| v.version));
-    (0..4).for_each(|_| history.push(Version::default(), 3));
+    (0..4).for_each(|_| history.push(Version::default(), Some(3)));
     assert_eq!(numbers(&history), [2, 3, 4]);
     history.activate(2).unwrap();
     assert!(history.remove(2).is_err() && history.remove(4).is_ok());
-    history.push(Version::default(), 2);
+    history.push(Version::default(), Some(2));
     assert_eq!((numbers(&history), history.current), (vec![2, 5], 5));
-    history.push(Version::default(), 1);
+    history.push(Version::default(), Some(1));
     assert_eq!(numbers(&history), [6]);
+    (0..100).for_each(|_| history.push(Version::default(), None));
+    assert_eq!(numbers(&history), Vec::from_iter(6..=106));
 }

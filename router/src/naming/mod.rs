@@ -5,20 +5,22 @@ mod folders;
 mod history;
 mod merge;
 mod names;
+mod permissions;
 mod preload;
 mod record;
 mod registry;
+mod registry_client;
 mod table;
 mod unnamed;
 mod uploads;
 mod versions;
 
-pub use config::{NamedAdapter, NamingConfig};
+pub use config::{NamedAdapter, NamingConfig, RegistryConfig};
 pub use history::{History, split_version};
 pub use merge::Recipe;
 pub use names::Names;
 pub use record::{Name, Record};
-pub use uploads::{Incoming, Scratch, UploadLimits};
+pub use uploads::{Incoming, UploadLimits};
 
 use crate::driver::Lease;
 use crate::error::{Kind, Result, require};

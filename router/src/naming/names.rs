@@ -3,9 +3,10 @@
 use super::NamingConfig;
 use super::folders::Folders;
 use super::history::{Version, split_version};
-use super::record::{Name, Record};
-use super::registry::{Registry, Stored};
-use super::table::{Shared, Table};
+use super::record::{Name, Persistence, Record};
+use super::registry::Stored;
+use super::registry_client::RegistryClient;
+use super::table::{Scan, Table};
 use super::uploads::Uploads;
 use super::{Leased, check_id};
 use crate::driver::Driver;
@@ -28,13 +29,15 @@ pub struct Names {
     pub(super) uploads: Uploads,
     /// Whether requests without a Hub token may use the server's.
     pub(super) lends_token: bool,
+    pub(super) revalidation_interval: Duration,
     pub(super) hub_token_ttl: Duration,
     pub(super) default_source: Option<String>,
     /// The pinned names, and the source that a flag gives for each.
     pub(super) pinned_sources: BTreeMap<String, Option<String>>,
     /// Named by the operator at start, and so allowed outside the adapter dirs.
     trusted_paths: HashSet<String>,
-    pub(super) registry: Option<Shared>,
+    pub(super) registry: RegistryClient,
+    pub(super) last_scan: tokio::sync::Mutex<Scan>,
     pub(super) table: Mutex<Table>,
 }
 
@@ -46,30 +49,30 @@ impl Names {
         tenants: Tenants,
         adapter_files: &[String],
     ) -> anyhow::Result<Self> {
+        driver.protect_dirs_of(tenants.clone());
         // A pinned id that is no other's name names itself.
         let pinned = config.preloaded.keys().map(|id| (id, id));
         let named = config.catalog.iter().chain(&config.lora_modules);
         let given: BTreeMap<_, _> =
             pinned.chain(named.map(|adapter| (&adapter.name, &adapter.path))).collect();
         let mut table = Table::default();
-        given.iter().for_each(|(name, path)| _ = table.insert(Record::given_at_start(name, path)));
+        for (name, path) in &given {
+            table.insert(Record::given_at_start(name, path).into());
+        }
         Ok(Self {
             driver,
             folders: Folders::new(&config.adapter_dirs, adapter_files)?.into(),
             tenants_folders: Mutex::default(),
             tenants,
             lends_token: config.lends_token,
+            revalidation_interval: config.revalidation_interval,
             hub_token_ttl: config.hub_token_ttl,
             default_source: config.default_source.clone(),
             pinned_sources: config.preloaded.clone(),
             trusted_paths: given.into_values().cloned().collect(),
-            registry: config.registry.clone().map(Registry::open).transpose()?.map(Shared::new),
-            uploads: Uploads::new(
-                config.registry.as_deref(),
-                &config.scratch,
-                config.upload_limits,
-                adapter_files,
-            )?,
+            registry: RegistryClient::open(config.registry.clone())?,
+            last_scan: Default::default(),
+            uploads: Uploads::new(&config.registry.path, config.upload_limits, adapter_files),
             table: Mutex::new(table),
         })
     }
@@ -79,7 +82,7 @@ impl Names {
         &self,
         tenant: TenantId,
         id: &str,
-    ) -> Result<Option<(Record, Option<Version>)>> {
+    ) -> Result<Option<(Arc<Record>, Option<Version>)>> {
         let owners =
             [tenant].into_iter().chain((!tenant.is_operator()).then_some(TenantId::OPERATOR));
         for owner in owners {
@@ -88,11 +91,16 @@ impl Names {
                     .into_iter()
                     .flatten()
             {
-                let Some(record) = self.loaded(&Name::new(owner, text)).await? else { continue };
+                let Some(record) = self.record(&Name::new(owner, text)).await? else { continue };
                 let version = match &record.history {
                     Some(history) => Some(history.get(number.unwrap_or(history.current)).cloned()),
-                    None if number.is_some() => return Ok(None),
-                    None => None,
+                    None if record.path.is_some() && number.is_none() => None,
+                    // A directory or a Hub repository of that name would have other weights.
+                    None if record.deleted_through.is_some() => {
+                        Some(Err(Kind::AdapterNotFound.error("that upload has been deleted")))
+                    }
+                    None if record.path.is_some() => return Ok(None),
+                    None => continue,
                 };
                 let version = version.transpose().map_err(|error| error.about_adapter(text))?;
                 return Ok(Some((record, version)));
@@ -101,11 +109,15 @@ impl Names {
         Ok(None)
     }
 
-    pub(super) async fn loaded(&self, name: &Name) -> Result<Option<Record>> {
-        match self.current(name).await? {
+    /// A name's current record, which may be that of an unload.
+    pub(super) async fn record(&self, name: &Name) -> Result<Option<Arc<Record>>> {
+        match self.current(name).await {
             Stored::Nothing => Ok(None),
-            Stored::Record(record) => Ok(record.is_loaded().then_some(record)),
+            Stored::Record(record) => Ok(Some(record)),
             Stored::Damaged(reason) => Err(damaged(name, &reason)),
+            Stored::Unreadable(reason) => {
+                Err(Kind::Unavailable.error(reason).about_adapter(&name.text))
+            }
         }
     }
 
@@ -118,15 +130,15 @@ impl Names {
                 continue;
             }
             if let Some(version) = version {
-                return self.lease_version(&record, &version).await.map(Some);
+                return self.lease_version(tenant, &record, &version).await.map(Some);
             }
             let Some(spec) = spec else { return Ok(None) };
-            let lease = self.driver.acquire(spec).await?;
+            let lease = self.driver.acquire_for(tenant, spec).await?;
             let read = record.with(lease.info.fingerprint.clone());
             if !read.agrees_with(&record) {
                 // It was cached before another replica bound the name to other files.
                 self.forget(&record);
-            } else if record.sha256.is_some() || self.settle(read).await {
+            } else if record.sha256.is_some() || self.settle(read.into()).await {
                 return Ok(Some(lease.into()));
             }
         }
@@ -148,15 +160,15 @@ impl Names {
     }
 
     /// Binds a name to the files that were just read, unless another replica has read others first.
-    async fn settle(&self, read: Record) -> bool {
+    async fn settle(&self, read: Arc<Record>) -> bool {
         let known = self.table().get(&read.name);
         if known.is_some_and(|known| known.agrees_with(&read)) {
             self.apply(&read, u64::MAX);
         }
-        if !read.is_given_at_start {
+        if read.is_in_registry() {
             let version = read.version;
             let is_open = move |stored: &Stored| matches!(stored, Stored::Record(old) if old.version == version && old.sha256.is_none());
-            if let Err(error) = self.replace(read.clone(), is_open).await {
+            if let Err(error) = self.store(read.clone(), is_open).await {
                 warn!(
                     "The files of adapter {:?} are known to this replica only: {error}",
                     read.name.text
@@ -179,9 +191,12 @@ impl Names {
             );
             Result::Ok(())
         };
-        check(&self.current(name).await?)?;
+        check(&self.current(name).await)?;
         let record = Record::new(name, Some(path));
-        let spec = self.located_spec(&record).await?.expect("the record has a path");
+        let mut spec = self.located_spec(&record).await?.expect("the record has a path");
+        if let Origin::Adapter(source) = &mut spec.origin {
+            source.is_stored = false;
+        }
         let loaded = async {
             let lease = self.driver.acquire(spec).await?;
             let read = record.with(lease.info.fingerprint.clone());
@@ -239,6 +254,7 @@ impl Names {
             source: self.pinned_sources.get(&id).filter(|_| is_operators).cloned().flatten(),
             id,
             use_server_token: is_operators,
+            is_stored: record.persistence != Persistence::Flag,
             tenant_dir: self.tenant_dir(tenant),
             ..AdapterSource::default()
         };
@@ -275,7 +291,9 @@ impl Names {
 
 pub(super) fn damaged(name: &Name, reason: &str) -> Error {
     Kind::Unavailable
-        .error(format!("{reason}; a load or an unload of the name mends it"))
+        .error(format!(
+            "{reason}; restore that file, or replace it by a load or an unload of the name"
+        ))
         .about_adapter(&name.text)
 }
 

@@ -2,7 +2,7 @@
 
 use super::Names;
 use super::NamingConfig;
-use super::record::Name;
+use super::record::{Name, Persistence};
 use super::registry::Stored;
 use crate::error::Result;
 use crate::scheduler::MAX_ADAPTERS_PER_TIER;
@@ -10,7 +10,7 @@ use crate::tenant::TenantId;
 use futures_util::future::join_all;
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
-use tracing::{error, warn};
+use tracing::{error, info, warn};
 
 const LOADS_AT_START: usize = 4;
 const REGISTRY_POLL: Duration = Duration::from_secs(1);
@@ -19,24 +19,32 @@ impl Names {
     /// A bad adapter stops the start only if its path comes from a flag. One that comes from the
     /// registry could not be mended without a server.
     pub async fn preload(&self, config: &NamingConfig, host_bytes: u64) -> Result<()> {
+        // Without its records, names would mean other weights.
+        match self.scan().await {
+            Err(error) if self.registry.stores_loads => return Err(error),
+            _ => {}
+        }
         let flagged =
             config.preloaded.keys().chain(config.lora_modules.iter().map(|adapter| &adapter.name));
         let (mut read, mut used) = (HashSet::new(), 0);
         for name in flagged.filter(|name| read.insert(*name)) {
-            let stored = self.current(&Name::operators(name)).await?;
+            let stored = self.current(&Name::operators(name)).await;
+            if stored.record().is_some_and(|record| record.history.is_some()) {
+                info!("Adapter {name:?} is served from its upload in the adapter registry");
+            }
             match self.lease_named(TenantId::OPERATOR, name).await {
                 Ok(Some(leased)) if !self.pinned_sources.contains_key(name) => {
                     used += leased.lease.info.bytes
                 }
                 Ok(Some(_)) => {}
                 Ok(None) => warn!("Adapter {name:?} stays unloaded, as --adapter-registry records"),
-                Err(error) if matches!(stored, Stored::Record(own) if own.is_given_at_start) => {
+                Err(error) if matches!(stored, Stored::Record(record) if record.persistence == Persistence::Flag) =>
+                {
                     return Err(error);
                 }
                 Err(error) => error!("{:?}", error.message),
             }
         }
-        self.scan().await?;
         let mut others = Vec::from_iter(self.table().records_from(TenantId::OPERATOR).cloned());
         others.retain(|record| match record.name.tenant {
             TenantId::OPERATOR => !read.contains(&record.name.text),
@@ -71,10 +79,17 @@ impl Names {
     /// Frees what other replicas unload, and pins what they update. Requests do not rely on this.
     pub async fn follow_registry(&self) {
         let (mut seen, mut pause) = (self.table().changes, REGISTRY_POLL);
-        while self.registry.is_some() {
+        let mut was_down = false;
+        loop {
             tokio::time::sleep(pause).await;
             let began = Instant::now();
-            _ = self.scan().await;
+            let scanned = self.scan().await;
+            match &scanned {
+                Err(error) if !was_down => error!("Names stay as they were last read, as {error}"),
+                Ok(()) if was_down => info!("The adapter registry is back"),
+                _ => {}
+            }
+            was_down = scanned.is_err();
             // A large registry that keeps changing gets a tenth of a core.
             pause = (10 * began.elapsed()).clamp(REGISTRY_POLL, 60 * REGISTRY_POLL);
             let changes = self.table().changes;

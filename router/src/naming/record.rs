@@ -26,11 +26,20 @@ impl Name {
     }
 }
 
-/// With neither a path nor a history, it records an unload, which must also hide a name given at
-/// start.
+/// Where a record is kept.
+#[derive(Clone, Copy, Default, PartialEq)]
+pub enum Persistence {
+    #[default]
+    Registry,
+    /// A flag or a catalog gives it at each start.
+    Flag,
+    /// A load or an unload on a server whose registry stores only uploads.
+    Memory,
+}
+
+/// With neither a path nor a history, it records an unload or a deletion.
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Record {
-    /// The lowest that can hold it, so that older replicas go on reading what they know.
     format_version: u32,
     #[serde(flatten)]
     pub name: Name,
@@ -46,31 +55,43 @@ pub struct Record {
     /// Of an uploaded name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub history: Option<History>,
-    /// By a flag or a catalog, and so not in the registry.
+    /// The last version number of the name's deleted uploads, so that none is used again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub deleted_through: Option<u32>,
     #[serde(skip)]
-    pub is_given_at_start: bool,
+    pub persistence: Persistence,
 }
 
 impl Record {
     pub fn new(name: &Name, path: Option<&str>) -> Self {
         Self {
-            format_version: if name.tenant.is_operator() { 1 } else { 2 },
+            format_version: FORMAT_VERSION,
             name: name.clone(),
             path: path.map(Into::into),
             version: random_id(),
             sha256: None,
             commit: None,
             history: None,
-            is_given_at_start: false,
+            deleted_through: None,
+            persistence: Persistence::Registry,
         }
     }
 
     pub fn uploaded(name: &Name, history: History) -> Self {
-        Self { format_version: 2, history: Some(history), ..Self::new(name, None) }
+        Self { history: Some(history), ..Self::new(name, None) }
     }
 
     pub fn given_at_start(name: &str, path: &str) -> Self {
-        Self { is_given_at_start: true, ..Self::new(&Name::operators(name), Some(path)) }
+        Self { persistence: Persistence::Flag, ..Self::new(&Name::operators(name), Some(path)) }
+    }
+
+    pub fn is_in_registry(&self) -> bool {
+        self.persistence == Persistence::Registry
+    }
+
+    /// The last version number that an upload has had under this name.
+    pub fn latest_version(&self) -> Option<u32> {
+        self.history.as_ref().map(|history| history.latest).or(self.deleted_through)
     }
 
     pub fn is_loaded(&self) -> bool {

@@ -1,24 +1,36 @@
-//! `--adapter-registry`: one file per name, replaced whole.
+//! The adapter registry's directory: one file for each name, which is replaced whole.
 
-use super::record::{FORMAT_VERSION, Name, Record};
-use anyhow::{Context, Result, ensure};
+use super::permissions;
+use super::record::{FORMAT_VERSION, Name, Record, random_id};
+use anyhow::{Context, Result};
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
-use std::fs::{self, File, Permissions};
-use std::io::{ErrorKind, Write};
-use std::os::unix::fs::PermissionsExt;
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+use tempfile::NamedTempFile;
 use tracing::warn;
 
 const LOCK: &str = ".lock";
+/// Holds space that is given up when the disk is full, so that a deletion can still be recorded.
+const RESERVE: &str = ".reserve";
+const MIN_RESERVE_BYTES: usize = 64 << 10;
+/// A file's time of change is coarse, so it proves nothing until it is this old.
+const SETTLED: Duration = Duration::from_secs(2);
 
 /// What the registry has for a name.
+#[derive(Clone)]
 pub enum Stored {
     Nothing,
-    /// With the reason. It may be written over, unlike a record of a later format.
+    /// With the reason. A change may replace it, and keeps a copy.
     Damaged(String),
-    Record(Record),
+    /// With the reason. It is another user's or a later release's, and is left alone.
+    Unreadable(String),
+    Record(Arc<Record>),
 }
 
 impl Stored {
@@ -27,78 +39,163 @@ impl Stored {
     }
 }
 
-/// Every method blocks.
-#[derive(Clone)]
-pub struct Registry(PathBuf);
+/// Tells whether a file or a directory has changed.
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp {
+    inode: u64,
+    size: u64,
+    modified: SystemTime,
+}
+
+impl Stamp {
+    /// `None` while a further change could still leave it the same.
+    fn settled(metadata: &Metadata) -> Option<Self> {
+        let modified = metadata.modified().ok()?;
+        let stamp = Self { inode: metadata.ino(), size: metadata.len(), modified };
+        modified.elapsed().is_ok_and(|age| age > SETTLED).then_some(stamp)
+    }
+}
+
+/// Every method blocks. An error means that the file system has failed, and not one record.
+pub struct Registry {
+    path: PathBuf,
+    /// Every request reads its name's record, which may list thousands of versions.
+    parsed: Mutex<HashMap<PathBuf, (Stamp, Stored)>>,
+}
 
 impl Registry {
-    pub fn open(folder: PathBuf) -> Result<Self> {
-        fs::create_dir_all(&folder)
-            .with_context(|| format!("cannot create --adapter-registry {folder:?}"))?;
-        Ok(Self(folder))
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, parsed: Mutex::default() }
     }
 
     pub fn read(&self, name: &Name) -> Result<Stored> {
-        self.read_by_stem(&stem(name))
-    }
-
-    pub fn read_by_stem(&self, stem: &str) -> Result<Stored> {
-        read(&self.0.join(format!("{stem}.json")))
+        self.read_file(&self.path_of(name))
     }
 
     /// A damaged file is reported and spoils only its own name.
-    pub fn read_all(&self) -> Result<Vec<Record>> {
+    pub fn read_all(&self) -> Result<Vec<Arc<Record>>> {
         let mut records = Vec::new();
-        for entry in fs::read_dir(&self.0)? {
-            let path = entry?.path();
-            if path.extension().is_some_and(|extension| extension == "json") {
-                match read(&path) {
-                    Ok(Stored::Record(record)) => records.push(record),
-                    Ok(Stored::Nothing) => {}
-                    Ok(Stored::Damaged(reason)) => warn!("{reason}"),
-                    Err(error) => warn!("{error:#}"),
-                }
+        for path in self.record_paths()? {
+            match self.read_file(&path) {
+                Ok(Stored::Record(record)) => records.push(record),
+                Ok(Stored::Nothing) => {}
+                Ok(Stored::Damaged(reason) | Stored::Unreadable(reason)) => warn!("{reason}"),
+                Err(error) => warn!("{error:#}"),
             }
         }
         Ok(records)
     }
 
-    pub fn last_change(&self) -> Result<SystemTime> {
-        Ok(self.0.metadata()?.modified()?)
+    /// While this stays the same, so do the records.
+    pub fn stamp(&self) -> Result<Option<Stamp>> {
+        Ok(Stamp::settled(&self.path.metadata()?))
     }
 
     /// Writes only if `allows` what is there, which no replica can change in between. Once this
     /// returns true, the record survives a crash. Until then, readers see the old one.
     pub fn write_if(&self, record: &Record, allows: impl FnOnce(&Stored) -> bool) -> Result<bool> {
-        // Replicas may run as other users; the umask still applies.
-        let mut file = tempfile::Builder::new()
-            .permissions(Permissions::from_mode(0o666))
-            .tempfile_in(&self.0)?;
-        file.write_all(&serde_json::to_vec_pretty(record)?)?;
-        file.as_file().sync_all()?;
+        let (path, bytes) = (self.path_of(&record.name), serde_json::to_vec_pretty(record)?);
+        let staged = self.stage(&bytes);
         let lock = self.lock().context("cannot lock it")?;
-        if !allows(&self.read(&record.name)?) {
+        let old = self.read_file(&path)?;
+        if matches!(old, Stored::Unreadable(_)) || !allows(&old) {
             return Ok(false);
         }
-        file.persist(self.path(&record.name))?;
+        // A new name would keep the reserve's space, which any other change gives back.
+        let adds_name = matches!(old, Stored::Nothing) && record.is_loaded();
+        let staged = match staged {
+            Err(error) if is_disk_full(&error) && !adds_name => {
+                _ = fs::remove_file(self.path.join(RESERVE));
+                self.stage(&bytes)
+            }
+            staged => staged,
+        }?;
+        if let Stored::Damaged(_) = old {
+            // It may be the only list of the name's uploaded versions.
+            fs::copy(&path, path.with_extension(format!("damaged-{}", random_id())))?;
+        }
+        staged.persist(path).map_err(|error| error.error)?;
+        _ = self.fill_reserve(2 * bytes.len());
         drop(lock);
-        File::open(&self.0)?.sync_all()?;
+        File::open(&self.path)?.sync_all()?;
         Ok(true)
     }
 
-    fn lock(&self) -> std::io::Result<File> {
-        // NFS locks only what is open for writing, so every replica's user must be allowed that.
-        let file = File::options().create(true).append(true).open(self.0.join(LOCK))?;
-        _ = file.set_permissions(Permissions::from_mode(0o666));
-        if let Err(error) = file.lock() {
-            // Some network file systems have no locks. Only simultaneous writes need one.
-            warn!("Writing to --adapter-registry without a lock: {error}");
+    /// Sets the reserve aside if there are records, and takes other users' access to them away.
+    pub fn maintain(&self) -> Result<()> {
+        let records = self.record_paths()?;
+        for path in records.iter().chain([&self.path.join(LOCK)]) {
+            permissions::make_private(path);
         }
-        Ok(file)
+        let sizes = records.iter().filter_map(|path| Some(path.metadata().ok()?.len() as usize));
+        if let Some(largest) = sizes.max() {
+            let _lock = self.lock()?;
+            self.fill_reserve(2 * largest)?;
+        }
+        Ok(())
     }
 
-    fn path(&self, name: &Name) -> PathBuf {
-        self.0.join(file_name(name))
+    /// Writes a record under a temporary name.
+    fn stage(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
+        let create = |path: &Path| permissions::file().write(true).create_new(true).open(path);
+        // tempfile's own errors would show the path to the caller.
+        let mut staged = tempfile::Builder::new().make_in(&self.path, create)?;
+        staged.as_file_mut().write_all(bytes)?;
+        staged.as_file().sync_all()?;
+        Ok(staged)
+    }
+
+    fn fill_reserve(&self, bytes: usize) -> io::Result<()> {
+        let mut reserve =
+            permissions::file().create(true).append(true).open(self.path.join(RESERVE))?;
+        let held = reserve.metadata()?.len() as usize;
+        // Random, since a file system that compresses would set nothing aside for zeros.
+        let mut padding = vec![0; bytes.max(MIN_RESERVE_BYTES).saturating_sub(held)];
+        fastrand::fill(&mut padding);
+        reserve.write_all(&padding)
+    }
+
+    /// Without the lock, one of two simultaneous changes could be acknowledged and then lost.
+    fn lock(&self) -> io::Result<File> {
+        permissions::lock(&self.path.join(LOCK))
+    }
+
+    fn path_of(&self, name: &Name) -> PathBuf {
+        self.path.join(file_name(name))
+    }
+
+    fn record_paths(&self) -> io::Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path()));
+        let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+        Ok(paths)
+    }
+
+    fn read_file(&self, path: &Path) -> Result<Stored> {
+        let mut file = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Stored::Nothing),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied && path.exists() => {
+                return Ok(Stored::Unreadable(cannot_read(path, error)));
+            }
+            file => file?,
+        };
+        let stamp = Stamp::settled(&file.metadata()?);
+        if let Some((known, stored)) = self.parsed().get(path)
+            && stamp == Some(*known)
+        {
+            return Ok(stored.clone());
+        }
+        let mut bytes = Vec::new();
+        file.read_to_end(&mut bytes)?;
+        let stored = parse(path, crate::text::without_bom(&bytes));
+        if let Some(stamp) = stamp {
+            self.parsed().insert(path.into(), (stamp, stored.clone()));
+        }
+        Ok(stored)
+    }
+
+    fn parsed(&self) -> MutexGuard<'_, HashMap<PathBuf, (Stamp, Stored)>> {
+        self.parsed.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -113,32 +210,39 @@ fn file_name(name: &Name) -> String {
     stem(name) + ".json"
 }
 
-fn read(path: &Path) -> Result<Stored> {
+fn parse(path: &Path, bytes: &[u8]) -> Stored {
     #[derive(Deserialize)]
     struct Header {
         format_version: u32,
     }
-    let unreadable =
-        format!("cannot read {:?} in the adapter registry", path.file_name().unwrap_or_default());
-    let bytes = match fs::read(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Stored::Nothing),
-        bytes => bytes.context(unreadable.clone())?,
-    };
-    let bytes = crate::text::without_bom(&bytes);
-    if let Ok(Header { format_version }) = serde_json::from_slice(bytes) {
-        ensure!(
-            format_version <= FORMAT_VERSION,
-            "{unreadable}: it has format version {format_version}, and this release reads {FORMAT_VERSION}"
+    if let Ok(Header { format_version }) = serde_json::from_slice(bytes)
+        && format_version > FORMAT_VERSION
+    {
+        let reason = format!(
+            "it has format version {format_version}, and this release reads {FORMAT_VERSION}"
         );
+        return Stored::Unreadable(cannot_read(path, reason));
     }
-    Ok(match serde_json::from_slice::<Record>(bytes) {
-        Ok(record) if path.ends_with(file_name(&record.name)) => Stored::Record(record),
+    match serde_json::from_slice::<Record>(bytes) {
+        Ok(record) if path.ends_with(file_name(&record.name)) => Stored::Record(record.into()),
         // A stray copy of an old record would otherwise undo later loads and unloads.
-        Ok(Record { name, .. }) => {
-            Stored::Damaged(format!("{unreadable}: its file name is not that of {:?}", name.text))
+        Ok(_) => Stored::Damaged(cannot_read(path, "it holds another name's record")),
+        // The parser's own message may quote an adapter's path, which a tenant must not see.
+        Err(error) => {
+            let reason =
+                format!("it is damaged at line {}, column {}", error.line(), error.column());
+            Stored::Damaged(cannot_read(path, reason))
         }
-        Err(error) => Stored::Damaged(format!("{unreadable}: {error}")),
-    })
+    }
+}
+
+fn cannot_read(path: &Path, reason: impl std::fmt::Display) -> String {
+    let file_name = path.file_name().unwrap_or_default();
+    format!("cannot read {file_name:?} in the adapter registry: {reason}")
+}
+
+fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 #[cfg(test)]
@@ -155,7 +259,7 @@ mod tests {
             .read_all()
             .unwrap()
             .into_iter()
-            .map(|record| (record.name.text, record.path))
+            .map(|record| (record.name.text.clone(), record.path.clone()))
             .collect()
     }
 
@@ -165,14 +269,14 @@ mod tests {
         #[test]
         fn a_damaged_file_spoils_only_its_own_name(name in "[./a é]{1,6}", place in 0..80_usize, byte: Option<u8>) {
             let folder = tempfile::tempdir().unwrap();
-            let registry = Registry::open(folder.path().into()).unwrap();
+            let registry = Registry::new(folder.path().into());
             registry.write_if(&record(&name, Some("path")), |_| true).unwrap();
             let mut bytes = serde_json::to_vec(&record("b", Some("other"))).unwrap();
             match (bytes.get_mut(place), byte) {
                 (Some(old), Some(new)) => *old = new,
                 _ => bytes.truncate(place),
             }
-            fs::write(registry.path(&Name::operators("b")), bytes).unwrap();
+            fs::write(registry.path_of(&Name::operators("b")), bytes).unwrap();
             let mut others = paths(&registry);
             others.retain(|(name, _)| name != "b");
             prop_assert_eq!(others, [(name, Some("path".into()))]);
@@ -182,9 +286,10 @@ mod tests {
     #[test]
     fn a_copy_of_an_old_record_does_not_undo_an_unload() {
         let folder = tempfile::tempdir().unwrap();
-        let registry = Registry::open(folder.path().into()).unwrap();
+        let registry = Registry::new(folder.path().into());
         registry.write_if(&record("sql", Some("old")), |_| true).unwrap();
-        fs::copy(registry.path(&Name::operators("sql")), folder.path().join("copy.json")).unwrap();
+        fs::copy(registry.path_of(&Name::operators("sql")), folder.path().join("copy.json"))
+            .unwrap();
         registry.write_if(&record("sql", None), |_| true).unwrap();
         assert_eq!(paths(&registry), [("sql".into(), None)]);
     }
@@ -194,7 +299,7 @@ mod tests {
         let folder = tempfile::tempdir().unwrap();
         for name in (0..100).map(|number: u32| number.to_string()) {
             let write = || {
-                let registry = Registry::open(folder.path().into()).unwrap();
+                let registry = Registry::new(folder.path().into());
                 let is_new = |stored: &Stored| matches!(stored, Stored::Nothing);
                 registry.write_if(&record(&name, Some("path")), is_new).unwrap()
             };

@@ -2,32 +2,30 @@
 //! file is read. Instead, a record that was read before an entry's last change is not applied.
 
 use super::Names;
-use super::record::{Name, Record};
-use super::registry::{Registry, Stored};
+use super::record::{Name, Persistence, Record};
+use super::registry::{Stamp, Stored};
+use super::registry_client::READ_TIMEOUT;
 use crate::error::{Kind, Result};
-use crate::mount::Mount;
 use crate::scheduler::AdapterSpec;
 use crate::tenant::TenantId;
 use std::collections::{BTreeMap, HashSet};
 use std::sync::{Arc, MutexGuard, PoisonError};
-use std::time::{Duration, Instant, SystemTime};
+use std::time::Instant;
 
-/// A folder's time of change is coarse, so it proves nothing until it is this old.
-const SETTLED: Duration = Duration::from_secs(2);
 /// Between two turns of the serving thread.
 const APPLIED_AT_ONCE: usize = 256;
 
 #[derive(Default)]
 pub struct Table {
-    /// Each with the number of its last change. With a registry, unloads stay in it.
+    /// Each with the number of its last change. Stored unloads and deletions stay in it.
     entries: BTreeMap<Name, (Arc<Record>, u64)>,
     pub changes: u64,
 }
 
 impl Table {
-    pub fn insert(&mut self, record: Record) -> Option<Arc<Record>> {
+    pub fn insert(&mut self, record: Arc<Record>) -> Option<Arc<Record>> {
         self.changes += 1;
-        let old = self.entries.insert(record.name.clone(), (Arc::new(record), self.changes));
+        let old = self.entries.insert(record.name.clone(), (record, self.changes));
         old.map(|(record, _)| record)
     }
 
@@ -46,34 +44,11 @@ impl Table {
     }
 }
 
-/// A registry, with threads for each kind of call, so that none waits for another.
-pub struct Shared {
-    pub registry: Registry,
-    reads: Mount,
-    writes: Mount,
-    scans: Mount,
-    /// When the last scan began, and the registry's last change if no later one can look the same.
-    last_scan: tokio::sync::Mutex<(Instant, Option<SystemTime>)>,
-}
-
-impl Shared {
-    pub fn new(registry: Registry) -> Self {
-        let [reads, writes, scans] = [10, 60, 300].map(Duration::from_secs).map(Mount::new);
-        Self { registry, reads, writes, scans, last_scan: (Instant::now(), None).into() }
-    }
-
-    async fn call<T: Send + 'static>(
-        &self,
-        mount: &Mount,
-        job: impl FnOnce(Registry) -> anyhow::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let registry = self.registry.clone();
-        let done = mount.run(|| job(registry)).await;
-        let done = done.unwrap_or_else(|| Err(anyhow::anyhow!("it does not answer")));
-        done.map_err(|error| {
-            Kind::Unavailable.error(format!("--adapter-registry failed: {error:#}"))
-        })
-    }
+/// The last time that all records were read.
+#[derive(Default)]
+pub struct Scan {
+    began: Option<Instant>,
+    stamp: Option<Stamp>,
 }
 
 impl Names {
@@ -81,25 +56,37 @@ impl Names {
         self.table.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// A name as it is now.
-    pub(super) async fn current(&self, name: &Name) -> Result<Stored> {
-        while let Some(shared) = &self.registry {
-            let (seen, name) = (self.table().changes, name.clone());
-            match shared.call(&shared.reads, move |registry| registry.read(&name)).await? {
-                Stored::Record(record) if self.apply(&record, seen) => break,
-                Stored::Record(_) => {}
-                Stored::Nothing => break,
-                damaged => return Ok(damaged),
-            }
-        }
-        Ok(self.known(name))
+    /// A name as it is now. While the registry is down, it is as this replica last saw it.
+    pub(super) async fn current(&self, name: &Name) -> Stored {
+        let in_registry = self.refresh(name).await;
+        self.effective(name, &in_registry)
     }
 
-    /// After a write that failed, and so may have happened or may yet.
+    /// Reads the registry's own record of a name, and brings the table up to date with it.
+    async fn refresh(&self, name: &Name) -> Result<Stored> {
+        loop {
+            let seen = self.table().changes;
+            match self.registry.read(name).await? {
+                Stored::Record(record) if !self.apply(&record, seen) => {}
+                stored => return Ok(stored),
+            }
+        }
+    }
+
+    /// The table also has the names that the registry does not store.
+    fn effective(&self, name: &Name, in_registry: &Result<Stored>) -> Stored {
+        match in_registry {
+            Ok(bad @ (Stored::Damaged(_) | Stored::Unreadable(_))) => bad.clone(),
+            _ => self.table().get(name).map_or(Stored::Nothing, Stored::Record),
+        }
+    }
+
+    /// Whether an upload is certainly in no record, after a write that failed and so may have
+    /// happened or may yet.
     pub(super) async fn surely_lacks(&self, name: &Name, id: u64) -> bool {
         let has_it = |record: &Record| record.history.as_ref().is_some_and(|all| all.has(id));
-        self.registry.as_ref().is_none_or(|shared| shared.writes.is_idle())
-            && self.current(name).await.is_ok_and(|stored| !stored.record().is_some_and(has_it))
+        !self.registry.is_writing()
+            && self.refresh(name).await.is_ok_and(|stored| !stored.record().is_some_and(has_it))
     }
 
     /// Replaces a record by what `change` makes of it, and returns the old one and the new.
@@ -107,87 +94,111 @@ impl Names {
         &self,
         name: &Name,
         change: impl Fn(&Stored) -> Result<Record>,
-    ) -> Result<(Stored, Record)> {
+    ) -> Result<(Stored, Arc<Record>)> {
         let version = |stored: &Stored| stored.record().map(|record| record.version);
         loop {
-            let old = self.current(name).await?;
-            let (new, seen) = (change(&old)?, version(&old));
-            if self.replace(new.clone(), move |stored| version(stored) == seen).await? {
+            let in_registry = self.refresh(name).await;
+            let old = self.effective(name, &in_registry);
+            if let Stored::Unreadable(reason) = &old {
+                return Err(Kind::Unavailable.error(reason));
+            }
+            let mut new = change(&old)?;
+            if new.history.is_none() {
+                new.deleted_through = old.record().and_then(Record::latest_version);
+            }
+            if !self.must_store(&old, &new) {
+                new.persistence = Persistence::Memory;
+                let new = Arc::new(new);
+                self.apply(&new, u64::MAX);
+                return Ok((old, new));
+            }
+            let (new, expected) = (Arc::new(new), version(&in_registry?));
+            if self.store(new.clone(), move |stored| version(stored) == expected).await? {
                 return Ok((old, new));
             }
         }
     }
 
-    /// Returns false, and changes nothing, unless `allows` what the name is at that moment.
-    pub(super) async fn replace(
+    /// The default registry takes uploads, and whatever replaces a name that it holds.
+    fn must_store(&self, old: &Stored, new: &Record) -> bool {
+        let replaces_stored = match old {
+            Stored::Nothing => false,
+            Stored::Record(old) => old.is_in_registry() && old.is_loaded(),
+            Stored::Damaged(_) | Stored::Unreadable(_) => true,
+        };
+        self.registry.stores_loads || new.history.is_some() || replaces_stored
+    }
+
+    /// Returns false, and changes nothing, unless `allows` what the registry has at that moment.
+    pub(super) async fn store(
         &self,
-        record: Record,
+        record: Arc<Record>,
         allows: impl FnOnce(&Stored) -> bool + Send + 'static,
     ) -> Result<bool> {
-        let (known, seen) = (self.known(&record.name), self.table().changes);
-        let Some(shared) = &self.registry else {
-            return Ok(allows(&known) && self.apply(&record, seen));
-        };
-        let allows = move |stored: &Stored| {
-            allows(if matches!(stored, Stored::Nothing) { &known } else { stored })
-        };
-        let name = record.name.clone();
-        let write = move |registry: Registry| registry.write_if(&record, allows);
-        let is_written = shared.call(&shared.writes, write).await?;
-        // Should this fail, the next request reads it.
-        _ = self.current(&name).await;
+        let seen = self.table().changes;
+        let is_written = self.registry.write_if(record.clone(), allows).await?;
+        if !(is_written && self.apply(&record, seen)) {
+            // Should this fail, the next request reads it.
+            _ = self.refresh(&record.name).await;
+        }
         Ok(is_written)
     }
 
-    /// The names that a tenant can use: its own, and then the operator's.
+    /// The names that a tenant can use: its own, and then the operator's. While the registry is
+    /// down, they are those that this replica last saw.
     pub async fn list(&self, tenant: TenantId) -> Result<Vec<Arc<Record>>> {
-        self.scan().await?;
+        _ = tokio::time::timeout(READ_TIMEOUT, self.scan()).await;
         let table = self.table();
         let is_hidden = |record: &Record| {
-            table.get(&Name::new(tenant, &record.name.text)).is_some_and(|own| own.is_loaded())
+            let tenants = table.get(&Name::new(tenant, &record.name.text));
+            tenants.is_some_and(|record| record.is_loaded() || record.deleted_through.is_some())
         };
         let shared = table.records_of(TenantId::OPERATOR).filter(|record| !is_hidden(record));
         Ok(table.records_of(tenant).chain(shared).cloned().collect())
     }
 
-    /// Callers that come during a scan share the next.
+    /// Reads all records. Callers that come during a scan share the next.
     pub(super) async fn scan(&self) -> Result<()> {
-        let (Some(shared), arrived) = (&self.registry, Instant::now()) else { return Ok(()) };
-        let mut last_scan = shared.last_scan.lock().await;
-        let (began, known) = *last_scan;
-        if began > arrived {
+        let arrived = Instant::now();
+        let mut last_scan = self.last_scan.lock().await;
+        if last_scan.began > Some(arrived) {
             return Ok(());
         }
         let (began, seen) = (Instant::now(), self.table().changes);
-        let read = move |registry: Registry| {
-            let changed = registry.last_change()?;
-            let settled = changed.elapsed().is_ok_and(|age| age > SETTLED).then_some(changed);
-            Ok((settled, if known == Some(changed) { Vec::new() } else { registry.read_all()? }))
-        };
-        let (settled, records) = shared.call(&shared.scans, read).await?;
-        for (index, record) in records.into_iter().enumerate() {
-            self.apply(&record, seen);
+        let (stamp, records) = self.registry.read_all(last_scan.stamp).await?;
+        for (index, record) in records.iter().enumerate() {
+            self.apply(record, seen);
             if index % APPLIED_AT_ONCE == 0 {
                 tokio::task::yield_now().await;
             }
         }
-        *last_scan = (began, settled);
+        *last_scan = Scan { began: Some(began), stamp };
         Ok(())
     }
 
     /// Returns false if the entry has changed since change number `seen`, so this may be older.
-    pub(super) fn apply(&self, record: &Record, seen: u64) -> bool {
+    pub(super) fn apply(&self, record: &Arc<Record>, seen: u64) -> bool {
         let mut table = self.table();
-        if let Some((old, change)) = table.entries.get(&record.name) {
+        if let Some((old, change)) = table.entries.get_mut(&record.name) {
+            // The default registry does not know of loads, so a deletion there does not undo one.
+            let is_deletion = record.is_in_registry() && !record.is_loaded();
+            if is_deletion && !old.is_in_registry() && !self.registry.stores_loads {
+                if old.deleted_through < record.deleted_through {
+                    Arc::make_mut(old).deleted_through = record.deleted_through;
+                }
+                return true;
+            }
             if old.agrees_with(record) && (old.sha256.is_some() || record.sha256.is_none()) {
                 return true;
             } else if *change > seen {
                 return false;
             }
         }
-        let old = match (record.is_loaded(), &self.registry) {
-            (false, None) => table.entries.remove(&record.name).map(|(old, _)| old),
-            _ => table.insert(record.clone()),
+        let leaves_no_trace =
+            !record.is_in_registry() && !record.is_loaded() && record.deleted_through.is_none();
+        let old = match leaves_no_trace {
+            true => table.entries.remove(&record.name).map(|(old, _)| old),
+            false => table.insert(record.clone()),
         };
         if let Some(old) = old.filter(|old| !old.agrees_with(record)) {
             // Versions that stay keep their places in the tiers, unless a pin comes or goes.
@@ -198,9 +209,5 @@ impl Names {
             self.specs(&old).filter(|spec| !is_kept(spec)).for_each(|o| self.driver.forget(o));
         }
         true
-    }
-
-    fn known(&self, name: &Name) -> Stored {
-        self.table().get(name).map_or(Stored::Nothing, |record| Stored::Record((*record).clone()))
     }
 }

@@ -8,8 +8,10 @@ use super::uploads::Incoming;
 use super::{Leased, Names, check_id};
 use crate::error::{Error, Kind, Result, require};
 use crate::proto::{AdapterSource, Fingerprint, download_request::Origin};
-use crate::scheduler::{AdapterSpec, Lane};
+use crate::scheduler::{AdapterSpec, AdapterStatus, Lane};
+use crate::tenant::TenantId;
 use crate::unix_time;
+use std::collections::HashSet;
 use tracing::info;
 
 impl Names {
@@ -17,7 +19,7 @@ impl Names {
     pub async fn begin_upload(&self, name: Name) -> Result<Incoming> {
         check_id(&name.text)?;
         require!(!name.text.contains('@'), "an upload's name cannot have an @");
-        self.loaded(&name).await?;
+        self.record(&name).await?;
         self.uploads.receive(name.clone(), self.room(&name)).await
     }
 
@@ -25,7 +27,11 @@ impl Names {
     pub async fn finish_upload(&self, mut files: Incoming, arrival: Result<()>) -> Result<Version> {
         let name = files.name.clone();
         let mut version = Version { id: files.id, size: files.size(), ..Version::default() };
-        let spec = self.spec_of_version(&name, &version, true);
+        let mut spec = self.spec_of_version(&name, &version, true);
+        if let Origin::Adapter(source) = &mut spec.origin {
+            source.is_stored = false;
+            source.skipped_files = std::mem::take(&mut files.skipped_files);
+        }
         let checked = async {
             arrival?;
             // Other uploads may have ended meanwhile.
@@ -47,15 +53,20 @@ impl Names {
         version.sha256 = lease.info.fingerprint.clone().unwrap_or_default().sha256;
         version.created = unix_time().as_secs();
         let push = |stored: &Stored| {
-            let mut history = history(&name, stored)?.cloned().unwrap_or_default();
+            let latest = stored.record().and_then(Record::latest_version).unwrap_or(0);
+            let mut history = history(&name, stored)?.cloned().unwrap_or(History::after(latest));
             history.push(version.clone(), self.uploads.limits.max_versions);
             Ok(Record::uploaded(&name, history))
         };
-        let (old, new) = match self.revise(&name, push).await {
+        let committed = async {
+            files.keep().await?;
+            self.revise(&name, push).await
+        };
+        let (old, new) = match committed.await {
             Ok(revised) => revised,
             Err(error) => {
                 self.driver.forget(spec);
-                // Otherwise the next start's sweep decides.
+                // Otherwise the files stay, as a record may list them.
                 if self.surely_lacks(&name, version.id).await {
                     files.discard().await;
                 }
@@ -64,21 +75,34 @@ impl Names {
         };
         drop(files);
         self.discard_dropped(&old, &new).await;
-        version.version = new.history.map_or(0, |history| history.current);
+        version.version = new.history.as_ref().map_or(0, |history| history.current);
         info!(tenant = name.tenant.0, "Stored version {} of {:?}", version.version, name.text);
         Ok(version)
     }
 
     pub async fn versions(&self, name: &Name) -> Result<History> {
         check_id(&name.text)?;
-        uploaded(name, &self.current(name).await?)
+        uploaded(name, &self.current(name).await)
+    }
+
+    /// Fills in the version number of each uploaded adapter, which only its name's record has.
+    pub fn number_versions(&self, adapters: &mut [AdapterStatus]) {
+        let table = self.table();
+        for adapter in adapters {
+            let Some(upload_id) = adapter.upload_id else { continue };
+            let record = table.get(&Name::new(TenantId(adapter.tenant), &adapter.id));
+            let histories = record.iter().flat_map(|record| &record.history);
+            let mut versions = histories.flat_map(|history| &history.versions);
+            adapter.version = versions.rfind(|each| each.id == upload_id).map(|each| each.version);
+        }
     }
 
     /// Only once it has been read.
     pub async fn activate(&self, name: &Name, number: u32) -> Result<History> {
         let history = self.versions(name).await?;
         let version = history.get(number).map_err(|error| error.about_adapter(&name.text))?.clone();
-        let _read = self.lease_version(&Record::uploaded(name, history), &version).await?;
+        let _read =
+            self.lease_version(name.tenant, &Record::uploaded(name, history), &version).await?;
         let history = self.edit(name, |history| history.activate(number)).await?;
         if self.is_pinned(name) {
             self.pin(&name.text).await;
@@ -95,18 +119,22 @@ impl Names {
         }
     }
 
-    /// Removes what a crash has left of uploads.
+    /// Removes what a crash has left of uploads, and puts the registry's files in order.
     pub async fn sweep(&self) {
-        if let Some(shared) = &self.registry {
-            self.uploads.sweep(shared.registry.clone()).await;
-        }
+        self.registry.maintain().await;
+        self.uploads.sweep().await;
     }
 
-    pub(super) async fn lease_version(&self, record: &Record, version: &Version) -> Result<Leased> {
+    pub(super) async fn lease_version(
+        &self,
+        caller: TenantId,
+        record: &Record,
+        version: &Version,
+    ) -> Result<Leased> {
         let is_current = record.history.as_ref().is_some_and(|all| all.current == version.version);
         let folder = self.uploads.folder(&record.name, version.id);
         let spec = self.spec_of_version(&record.name, version, is_current);
-        let mut lease = self.driver.acquire(spec).await?;
+        let mut lease = self.driver.acquire_for(caller, spec).await?;
         lease.source = "upload".into();
         Ok(Leased { lease, versions: vec![Some(version.version)], _folders: vec![folder] })
     }
@@ -121,6 +149,7 @@ impl Names {
             id: self.uploads.path(name, version.id).to_string_lossy().into(),
             source: Some("local".into()),
             anywhere: true,
+            is_stored: true,
             ..AdapterSource::default()
         };
         AdapterSpec {
@@ -136,8 +165,10 @@ impl Names {
 
     pub(super) async fn discard_dropped(&self, old: &Stored, new: &Record) {
         let Some(old) = old.record().and_then(|old| old.history.as_ref()) else { return };
+        let kept = new.history.iter().flat_map(|history| &history.versions);
+        let kept = HashSet::<u64>::from_iter(kept.map(|version| version.id));
         for Version { id, .. } in &old.versions {
-            if new.history.as_ref().is_none_or(|history| !history.has(*id)) {
+            if !kept.contains(id) {
                 self.uploads.folder(&new.name, *id).discard().await;
             }
         }
@@ -156,7 +187,7 @@ impl Names {
         };
         let (old, new) = self.revise(name, edited).await?;
         self.discard_dropped(&old, &new).await;
-        Ok(new.history.unwrap_or_default())
+        Ok(new.history.clone().unwrap_or_default())
     }
 
     /// The bytes that its tenant's quota leaves, once the name has made room for a new version.
@@ -177,6 +208,7 @@ impl Names {
 fn history<'a>(name: &Name, stored: &'a Stored) -> Result<Option<&'a History>> {
     match stored {
         Stored::Damaged(reason) => Err(damaged(name, reason)),
+        Stored::Unreadable(reason) => Err(Kind::Unavailable.error(reason)),
         _ => Ok(stored.record().and_then(|record| record.history.as_ref())),
     }
 }

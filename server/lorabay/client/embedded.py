@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from subprocess import PIPE, Popen
+from tempfile import TemporaryDirectory
 from typing import IO, Self
 
 from lorabay.errors import UserError
@@ -103,7 +104,10 @@ def _serve() -> None:
         caller, flags = json.loads(lifeline.readline())
         signal.signal(signal.SIGINT, signal.SIG_DFL)
         threading.Thread(target=stop_when_told, daemon=True).start()
-        launch(flags)
+        # Uploads end with this server, and it sees none of `lorabay serve`'s.
+        with TemporaryDirectory(prefix="lorabay-data-", ignore_cleanup_errors=True) as data_home:
+            os.environ["XDG_DATA_HOME"] = data_home
+            launch(flags)
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision", "fixed_cost")
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision", "fixed_cost", "model_digest")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -44,6 +44,7 @@ class ShardInfo(_message.Message):
     LONGEST_UNIT_FIELD_NUMBER: _ClassVar[int]
     VISION_FIELD_NUMBER: _ClassVar[int]
     FIXED_COST_FIELD_NUMBER: _ClassVar[int]
+    MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
     device: str
     dtype: str
     model_sha: str
@@ -69,7 +70,8 @@ class ShardInfo(_message.Message):
     longest_unit: int
     vision: Vision
     fixed_cost: int
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., fixed_cost: _Optional[int] = ...) -> None: ...
+    model_digest: str
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., fixed_cost: _Optional[int] = ..., model_digest: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("placeholder", "token_id", "is_bidirectional")
@@ -126,7 +128,7 @@ class Embedder(_message.Message):
     def __init__(self, dimensions: _Optional[int] = ..., normalizes: bool = ..., truncate_dim: _Optional[int] = ..., is_last_token: bool = ..., include_prompt: bool = ..., similarity: _Optional[_Union[Embedder.Similarity, str]] = ...) -> None: ...
 
 class Classifier(_message.Message):
-    __slots__ = ("labels", "activation", "is_per_token", "pad_token_id")
+    __slots__ = ("labels", "activation", "is_per_token", "pad_token_id", "pad_token")
     class Activation(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
         IDENTITY: _ClassVar[Classifier.Activation]
@@ -139,14 +141,16 @@ class Classifier(_message.Message):
     ACTIVATION_FIELD_NUMBER: _ClassVar[int]
     IS_PER_TOKEN_FIELD_NUMBER: _ClassVar[int]
     PAD_TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
+    PAD_TOKEN_FIELD_NUMBER: _ClassVar[int]
     labels: _containers.RepeatedScalarFieldContainer[str]
     activation: Classifier.Activation
     is_per_token: bool
     pad_token_id: int
-    def __init__(self, labels: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Classifier.Activation, str]] = ..., is_per_token: bool = ..., pad_token_id: _Optional[int] = ...) -> None: ...
+    pad_token: str
+    def __init__(self, labels: _Optional[_Iterable[str]] = ..., activation: _Optional[_Union[Classifier.Activation, str]] = ..., is_per_token: bool = ..., pad_token_id: _Optional[int] = ..., pad_token: _Optional[str] = ...) -> None: ...
 
 class TextSettings(_message.Message):
-    __slots__ = ("max_seq_length", "prompts", "default_prompt_name", "do_lower_case", "is_message", "add_generation_prompt")
+    __slots__ = ("max_seq_length", "prompts", "default_prompt_name", "do_lower_case", "is_message", "add_generation_prompt", "has_content_parts", "truncates_left")
     class PromptsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -160,13 +164,17 @@ class TextSettings(_message.Message):
     DO_LOWER_CASE_FIELD_NUMBER: _ClassVar[int]
     IS_MESSAGE_FIELD_NUMBER: _ClassVar[int]
     ADD_GENERATION_PROMPT_FIELD_NUMBER: _ClassVar[int]
+    HAS_CONTENT_PARTS_FIELD_NUMBER: _ClassVar[int]
+    TRUNCATES_LEFT_FIELD_NUMBER: _ClassVar[int]
     max_seq_length: int
     prompts: _containers.ScalarMap[str, str]
     default_prompt_name: str
     do_lower_case: bool
     is_message: bool
     add_generation_prompt: bool
-    def __init__(self, max_seq_length: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., do_lower_case: bool = ..., is_message: bool = ..., add_generation_prompt: bool = ...) -> None: ...
+    has_content_parts: bool
+    truncates_left: bool
+    def __init__(self, max_seq_length: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., do_lower_case: bool = ..., is_message: bool = ..., add_generation_prompt: bool = ..., has_content_parts: bool = ..., truncates_left: bool = ...) -> None: ...
 
 class CacheGroup(_message.Message):
     __slots__ = ("window", "is_state", "block_count", "request_blocks")
@@ -181,7 +189,14 @@ class CacheGroup(_message.Message):
     def __init__(self, window: _Optional[int] = ..., is_state: bool = ..., block_count: _Optional[int] = ..., request_blocks: _Optional[int] = ...) -> None: ...
 
 class Vocabulary(_message.Message):
-    __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids", "suppressed_ids", "begin_suppressed_ids")
+    __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids", "suppressed_ids", "begin_suppressed_ids", "sampling_defaults", "has_fixed_sampling_defaults")
+    class SamplingDefaultsEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: float
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
     SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
@@ -190,6 +205,8 @@ class Vocabulary(_message.Message):
     EOS_IDS_FIELD_NUMBER: _ClassVar[int]
     SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
     BEGIN_SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
+    HAS_FIXED_SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     size: int
     tokenizer: bytes
     tokenizer_config: bytes
@@ -198,7 +215,9 @@ class Vocabulary(_message.Message):
     eos_ids: _containers.RepeatedScalarFieldContainer[int]
     suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
     begin_suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    sampling_defaults: _containers.ScalarMap[str, float]
+    has_fixed_sampling_defaults: bool
+    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., has_fixed_sampling_defaults: bool = ...) -> None: ...
 
 class AdapterSource(_message.Message):
     __slots__ = ("id", "source", "token", "use_server_token", "anywhere", "tenant_dir", "skipped_files", "is_stored", "private_dirs")
@@ -221,6 +240,24 @@ class AdapterSource(_message.Message):
     is_stored: bool
     private_dirs: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., use_server_token: bool = ..., anywhere: bool = ..., tenant_dir: _Optional[str] = ..., skipped_files: _Optional[_Iterable[str]] = ..., is_stored: bool = ..., private_dirs: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class SourceVersion(_message.Message):
+    __slots__ = ("files", "commit", "directory")
+    FILES_FIELD_NUMBER: _ClassVar[int]
+    COMMIT_FIELD_NUMBER: _ClassVar[int]
+    DIRECTORY_FIELD_NUMBER: _ClassVar[int]
+    files: str
+    commit: str
+    directory: str
+    def __init__(self, files: _Optional[str] = ..., commit: _Optional[str] = ..., directory: _Optional[str] = ...) -> None: ...
+
+class SourceCheck(_message.Message):
+    __slots__ = ("adapter", "cached")
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    CACHED_FIELD_NUMBER: _ClassVar[int]
+    adapter: AdapterSource
+    cached: SourceVersion
+    def __init__(self, adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., cached: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class Merge(_message.Message):
     __slots__ = ("handles", "names", "weights", "strategy", "density", "majority_sign_method")
@@ -261,7 +298,7 @@ class DownloadRequest(_message.Message):
     def __init__(self, handle: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., merge: _Optional[_Union[Merge, _Mapping]] = ..., lane: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ...) -> None: ...
 
 class DownloadReply(_message.Message):
-    __slots__ = ("downloaded", "not_found", "unusable", "unavailable", "too_large", "half_written", "disk_full", "retry_after_s")
+    __slots__ = ("downloaded", "not_found", "unusable", "unavailable", "too_large", "half_written", "disk_full", "retry_after_s", "source_version")
     DOWNLOADED_FIELD_NUMBER: _ClassVar[int]
     NOT_FOUND_FIELD_NUMBER: _ClassVar[int]
     UNUSABLE_FIELD_NUMBER: _ClassVar[int]
@@ -270,6 +307,7 @@ class DownloadReply(_message.Message):
     HALF_WRITTEN_FIELD_NUMBER: _ClassVar[int]
     DISK_FULL_FIELD_NUMBER: _ClassVar[int]
     RETRY_AFTER_S_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_VERSION_FIELD_NUMBER: _ClassVar[int]
     downloaded: AdapterCost
     not_found: str
     unusable: str
@@ -278,10 +316,11 @@ class DownloadReply(_message.Message):
     half_written: str
     disk_full: str
     retry_after_s: int
-    def __init__(self, downloaded: _Optional[_Union[AdapterCost, _Mapping]] = ..., not_found: _Optional[str] = ..., unusable: _Optional[str] = ..., unavailable: _Optional[str] = ..., too_large: _Optional[int] = ..., half_written: _Optional[str] = ..., disk_full: _Optional[str] = ..., retry_after_s: _Optional[int] = ...) -> None: ...
+    source_version: SourceVersion
+    def __init__(self, downloaded: _Optional[_Union[AdapterCost, _Mapping]] = ..., not_found: _Optional[str] = ..., unusable: _Optional[str] = ..., unavailable: _Optional[str] = ..., too_large: _Optional[int] = ..., half_written: _Optional[str] = ..., disk_full: _Optional[str] = ..., retry_after_s: _Optional[int] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class AdapterCost(_message.Message):
-    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary", "source", "fingerprint", "tasks")
+    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary", "source", "fingerprint", "tasks", "source_version")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
@@ -290,6 +329,7 @@ class AdapterCost(_message.Message):
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_VERSION_FIELD_NUMBER: _ClassVar[int]
     digest: str
     bytes: int
     memory_fraction: float
@@ -298,7 +338,8 @@ class AdapterCost(_message.Message):
     source: str
     fingerprint: Fingerprint
     tasks: Tasks
-    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ...) -> None: ...
+    source_version: SourceVersion
+    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class ImageRequest(_message.Message):
     __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features")
@@ -431,7 +472,7 @@ class Pooling(_message.Message):
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., pair_start: _Optional[int] = ...) -> None: ...
 
 class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p", "typical_p", "frequency_penalty", "presence_penalty", "penalises_prompt", "prompt_length", "logit_bias", "allowed", "ending_ids", "min_tokens")
+    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p", "typical_p", "frequency_penalty", "presence_penalty", "penalises_prompt", "prompt_length", "logit_bias", "allowed", "ending_ids", "min_tokens", "suppressed_ids", "begin_suppressed_ids")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -447,6 +488,8 @@ class Sampling(_message.Message):
     ALLOWED_FIELD_NUMBER: _ClassVar[int]
     ENDING_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -462,7 +505,9 @@ class Sampling(_message.Message):
     allowed: bytes
     ending_ids: _containers.RepeatedScalarFieldContainer[int]
     min_tokens: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., penalises_prompt: bool = ..., prompt_length: _Optional[int] = ..., logit_bias: _Optional[bytes] = ..., allowed: _Optional[bytes] = ..., ending_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
+    suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    begin_suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., penalises_prompt: bool = ..., prompt_length: _Optional[int] = ..., logit_bias: _Optional[bytes] = ..., allowed: _Optional[bytes] = ..., ending_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Scoring(_message.Message):
     __slots__ = ("output", "prompt", "alternatives", "candidates")

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from loguru import logger
 
+from lorabay import checks
 from lorabay.config_defaults import with_defaults
 from lorabay.confined import WITH_TRANSFORMERS, start_confined
 from lorabay.errors import StartError
@@ -24,7 +25,11 @@ def main() -> None:
     logger.add(sys.stderr, format="{level}\t{message}", level="INFO", diagnose=False)
     # The engine must get the GIL back quickly while adapters are packed.
     sys.setswitchinterval(0.0005)
+    with checks.skipping(*settings.skip_checks):
+        _serve(settings)
 
+
+def _serve(settings: Settings) -> None:
     try:
         with start_confined(with_defaults, WITH_TRANSFORMERS) as defaults:
             # Slow, so only once the launcher is watched. Collections would make it slower still,

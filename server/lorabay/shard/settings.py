@@ -18,7 +18,10 @@ class Settings:
     model_impl: str
     quantize: str | None
     device_memory: int | None
+    skip_checks: list[str]
     adapter_dirs: list[str]
+    adapter_buckets: list[str] | None  # the S3 prefixes that requests may name; None allows any
+    private_dirs: list[str]  # adapter registries, which no request may name
     adapter_memory_fraction: float
     adapter_host_memory: int | None
     max_active_adapters: int

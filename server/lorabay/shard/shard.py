@@ -32,6 +32,7 @@ from lorabay.proto import shard_pb2 as pb
 from lorabay.scratch import Scratch
 from lorabay.shard import budget, device, drafts, warmup
 from lorabay.shard.engine import Engine
+from lorabay.shard.model_digest import model_digest
 from lorabay.shard.settings import Settings
 
 
@@ -110,7 +111,13 @@ class Shard:
         if where != CPU and not settings.device_memory:
             warmup.keep_margin(where)
         sizes = SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size)
-        sources = Sources([Path(path) for path in settings.adapter_dirs], scratch, sizes)
+        sources = Sources(
+            adapter_dirs=[Path(path) for path in settings.adapter_dirs],
+            scratch=scratch,
+            limits=sizes,
+            adapter_buckets=settings.adapter_buckets,
+            private_dirs=[Path(path) for path in settings.private_dirs],
+        )
         vocabulary = checkpoint.vocabulary(vocabulary_size)
         self.loader = Loader(
             settings.model_id,
@@ -138,6 +145,7 @@ class Shard:
             weight_bytes=weight_bytes,
             has_private_caches=not is_paged,
             model_sha=checkpoint.commit,
+            model_digest=model_digest(checkpoint.folder, checkpoint.weight_files),
             vocabulary=vocabulary,
             sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
@@ -190,6 +198,13 @@ class Shard:
         except AdapterError as error:
             return _refusal(error)
         return pb.DownloadReply()
+
+    def check_source(self, check: pb.SourceCheck) -> pb.DownloadReply:
+        try:
+            version = self.loader.sources.current_version(check.adapter, check.cached)
+        except AdapterError as error:
+            return _refusal(error)
+        return pb.DownloadReply(source_version=version)
 
     def encode_image(
         self, request: pb.ImageRequest, is_wanted: Callable[[], bool]

@@ -1,12 +1,12 @@
 //! Writes an upload's files as they arrive, within the limits.
 
-use super::folder::{Folder, lock_file};
+use super::folder::{self, Folder};
 use super::{Mount, Name, TIMEOUT, UploadLimits, Uploads};
 use crate::error::{Error, Kind, Result, require};
+use crate::naming::permissions;
 use crate::naming::record::random_id;
-use std::fs::{DirBuilder, File};
+use std::fs::File;
 use std::io::{self, Write};
-use std::os::unix::fs::DirBuilderExt;
 use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
@@ -14,6 +14,7 @@ use std::sync::{Arc, PoisonError};
 /// For each tenant.
 const MAX_AT_ONCE: usize = 16;
 const BUFFER_BYTES: usize = 1 << 20;
+const MAX_PART_NAME_BYTES: usize = 1024;
 
 /// The bytes of a tenant's open uploads. Each of them holds this once.
 #[derive(Default)]
@@ -44,7 +45,8 @@ pub struct Incoming {
     open: Option<Arc<File>>,
     buffer: Vec<u8>,
     file_size: u64,
-    /// Of the parts that are no files of an adapter.
+    /// The parts that are not stored. The shard decides whether the adapter can do without them.
+    pub(in crate::naming) skipped_files: Vec<String>,
     skipped_size: u64,
     share: Arc<Share>,
     /// For all open uploads of the tenant.
@@ -62,9 +64,6 @@ impl Uploads {
                 Kind::Overloaded.error(format!("at most {MAX_AT_ONCE} uploads run at once"))
             );
         }
-        if let Some(scratch) = &self.scratch {
-            _ = self.root.set(scratch.path().map_err(failed)?);
-        }
         let id = random_id();
         let mut incoming = Incoming {
             folder: self.folder(&name, id),
@@ -77,18 +76,12 @@ impl Uploads {
             open: None,
             buffer: Vec::new(),
             file_size: 0,
+            skipped_files: Vec::new(),
             skipped_size: 0,
             share: Arc::new(Share { traffic, bytes: 0.into() }),
             room,
         };
-        // In a registry the umask decides, as replicas may run as other users.
-        let mode = if self.scratch.is_some() { 0o700 } else { 0o777 };
-        let create = move |folder: &Path| {
-            DirBuilder::new().recursive(true).mode(mode).create(folder)?;
-            // A file system that has no locks is not swept either.
-            lock_file(folder).inspect(|lock| _ = lock.lock())
-        };
-        incoming.lock = Some(incoming.call(create).await?);
+        incoming.lock = Some(incoming.call(folder::create).await?);
         Ok(incoming)
     }
 }
@@ -104,26 +97,30 @@ impl Incoming {
         sizes.fold(self.limits.max_adapter_size, u64::saturating_add)
     }
 
-    /// The file is the first of these names that an adapter can have. Without one it is skipped,
-    /// like a README or an optimiser's state.
-    pub async fn begin_file(&mut self, names: &[&str]) -> Result<()> {
+    /// A file that the shard would not read, such as a README, is skipped.
+    pub async fn begin_file(&mut self, name: &str) -> Result<()> {
         self.close_file().await?;
         require!(
-            !names.first().is_some_and(
-                |name| name.starts_with('/') || name.split('/').any(|part| part == "..")
-            ),
+            name.len() <= MAX_PART_NAME_BYTES,
+            "a part's name may have at most {MAX_PART_NAME_BYTES} bytes"
+        );
+        require!(
+            !name.starts_with('/') && name.split('/').all(|part| part != ".."),
             "a part's name must be that of a file within the adapter's folder"
         );
-        let known = names.iter().find_map(|name| self.known_files.iter().find(|each| each == name));
-        let Some(name) = known.cloned() else { return Ok(()) };
+        let name = name.trim_start_matches("./").to_owned();
+        if !self.known_files.contains(&name) {
+            self.skipped_files.push(name);
+            return Ok(());
+        }
         require!(!self.files.contains(&name), "the upload has {name} twice");
         self.files.push(name.clone());
         let create = move |folder: &Path| {
             let path = folder.join(name);
             if let Some(inner) = path.parent().filter(|parent| *parent != folder) {
-                std::fs::create_dir_all(inner)?;
+                permissions::directory().recursive(true).create(inner)?;
             }
-            File::create_new(path)
+            permissions::file().write(true).create_new(true).open(path)
         };
         (self.open, self.file_size) = (Some(self.call(create).await?.into()), 0);
         Ok(())
@@ -159,10 +156,15 @@ impl Incoming {
         let files = self.files.clone();
         let sync = move |folder: &Path| {
             let inner = files.iter().filter_map(|name| Some(folder.join(name.rsplit_once('/')?.0)));
-            let mut folders = inner.chain(folder.ancestors().take(2).map(Into::into));
+            let mut folders = inner.chain(folder.ancestors().take(3).map(Into::into));
             folders.try_for_each(|folder| File::open(folder)?.sync_all())
         };
         self.call(sync).await
+    }
+
+    /// Call this before a record lists the version, so that no sweep can remove one that is listed.
+    pub(in crate::naming) async fn keep(&self) -> Result<()> {
+        self.call(folder::keep).await
     }
 
     pub(in crate::naming) async fn discard(self) {

@@ -1,0 +1,128 @@
+//! The flags that say where uploads are kept, and where requests may read adapters from.
+
+use super::values::count;
+use anyhow::{Result, ensure};
+use clap::Args;
+use lorabay_router::RegistryConfig;
+use sha2::{Digest, Sha256};
+use std::path::{self, Path, PathBuf};
+
+const S3_SCHEME: &str = "s3://";
+
+#[derive(Args)]
+pub struct StorageFlags {
+    /// A directory or s3://bucket/prefix that requests may read adapters from. Repeats [default: .
+    /// on loopback without --tenants, and otherwise none]
+    #[arg(long, env, value_name = "DIR", help_heading = "Adapters")]
+    adapter_dir: Vec<PathBuf>,
+    /// Where uploads, loads and unloads are stored, for restarts and for other replicas [default:
+    /// only uploads, in a directory for this model under $XDG_DATA_HOME/lorabay]
+    #[arg(long, value_name = "DIR", help_heading = "Adapters")]
+    adapter_registry: Option<PathBuf>,
+    /// The versions that an uploaded name keeps. The oldest are deleted first [default: all]
+    #[arg(long, value_name = "N", value_parser = count(1000), help_heading = "Adapters")]
+    pub max_adapter_versions: Option<usize>,
+}
+
+/// The flags, with their defaults filled in.
+pub struct Storage {
+    pub registry: RegistryConfig,
+    pub adapter_dirs: Vec<PathBuf>,
+    /// The S3 prefixes that requests may name. `None` allows any.
+    pub adapter_buckets: Option<Vec<String>>,
+    /// Registries, which no request may read adapters from by their path.
+    pub private_dirs: Vec<PathBuf>,
+}
+
+impl StorageFlags {
+    pub fn resolve(&self, model_id: &str, is_loopback: bool, has_tenants: bool) -> Result<Storage> {
+        let mut adapter_dirs = Vec::new();
+        let mut buckets = Vec::new();
+        for value in &self.adapter_dir {
+            if let Some(address) = value.to_str().filter(|text| text.starts_with(S3_SCHEME)) {
+                let bucket = address[S3_SCHEME.len()..].split('/').next();
+                ensure!(bucket != Some(""), "--adapter-dir {address:?} names no bucket");
+                buckets.push(address.to_owned());
+            } else {
+                ensure!(value.is_dir(), "--adapter-dir {value:?} is not a folder");
+                adapter_dirs.push(value.clone());
+            }
+        }
+        if self.adapter_dir.is_empty() && is_loopback && !has_tenants {
+            adapter_dirs.push(".".into());
+        }
+        let allows_any_bucket = is_loopback && buckets.is_empty();
+
+        // An account without a home directory is a system service's.
+        let data_dir = dirs::data_dir().unwrap_or("/var/lib".into()).join("lorabay");
+        let registry = match &self.adapter_registry {
+            Some(path) => {
+                ensure!(
+                    !path.to_string_lossy().contains("://"),
+                    "--adapter-registry must be a directory, and {path:?} is a URL"
+                );
+                RegistryConfig { path: path::absolute(path)?, stores_loads: true }
+            }
+            None => {
+                RegistryConfig { path: data_dir.join(registry_name(model_id)), stores_loads: false }
+            }
+        };
+        Ok(Storage {
+            private_dirs: vec![registry.path.clone(), data_dir],
+            registry,
+            adapter_dirs,
+            adapter_buckets: (!allows_any_bucket).then_some(buckets),
+        })
+    }
+}
+
+/// Names a model's default registry. Users' uploads lie there, so the name may never change.
+fn registry_name(model_id: &str) -> String {
+    let identity = match Path::new(model_id).canonicalize() {
+        Ok(path) if path.is_dir() => path.to_string_lossy().into_owned(),
+        _ => model_id.trim_end_matches('/').to_owned(),
+    };
+    let last_part = identity.rsplit('/').next().unwrap_or_default();
+    let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || "-_.".contains(*letter);
+    let label = String::from_iter(last_part.chars().filter(is_plain).take(64));
+    let hash = format!("{:x}", Sha256::digest(&identity));
+    format!("{label}-{}", &hash[..16])
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn resolve(adapter_dirs: &[&str], is_loopback: bool, has_tenants: bool) -> Storage {
+        let flags = StorageFlags {
+            adapter_dir: adapter_dirs.iter().map(Into::into).collect(),
+            adapter_registry: None,
+            max_adapter_versions: None,
+        };
+        flags.resolve("acme/model", is_loopback, has_tenants).unwrap()
+    }
+
+    #[test]
+    fn only_a_private_server_reads_its_working_directory_and_any_bucket() {
+        let private = resolve(&[], true, false);
+        assert_eq!((private.adapter_dirs, private.adapter_buckets), (vec![".".into()], None));
+        assert!(resolve(&[], true, true).adapter_dirs.is_empty());
+        let public = resolve(&[], false, false);
+        assert_eq!((public.adapter_dirs, public.adapter_buckets), (vec![], Some(vec![])));
+        let listed = resolve(&["s3://bucket/prefix", "/"], true, false);
+        assert_eq!(listed.adapter_dirs, [Path::new("/")]);
+        assert_eq!(listed.adapter_buckets.unwrap(), ["s3://bucket/prefix"]);
+    }
+
+    #[test]
+    fn a_default_registry_is_named_after_the_hub_id_or_the_resolved_path() {
+        assert_eq!(registry_name("acme/model"), "model-8609b2a09c15c95d");
+        assert_ne!(registry_name("other/model"), registry_name("acme/model"));
+        let parent = tempfile::tempdir().unwrap();
+        let (model, link) = (parent.path().join("model"), parent.path().join("link"));
+        std::fs::create_dir(&model).unwrap();
+        std::os::unix::fs::symlink(&model, &link).unwrap();
+        let name_of = |path: &Path| registry_name(path.to_str().unwrap());
+        assert_eq!(name_of(&link), name_of(&model.join("../model/")));
+    }
+}
