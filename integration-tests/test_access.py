@@ -1,6 +1,7 @@
 """Keys, and pages of other origins."""
 
 import json
+import re
 from contextlib import closing
 from http.client import HTTPConnection
 
@@ -122,14 +123,68 @@ def test_every_key_that_a_flag_gives_works_and_replaces_the_variables(launch, ll
     assert [reply.status_code for reply in replies] == [200, 200, 401]
 
 
-def test_without_a_key_no_foreign_page_loads_but_a_proxy_does(server, adapter):
+def test_without_a_key_a_foreign_page_is_refused_but_a_proxy_is_not(server, adapter):
     folder, host = adapter(), {"Host": "rebound.example"}
     page = host | {"Origin": "http://rebound.example"}
-    assert server.load("paged", folder, headers=page).status_code == 403
-    assert server.post("/v1/completions", page, prompt="x").is_success
+    for refusal in (
+        server.load("paged", folder, headers=page),
+        server.post("/v1/completions", page, prompt="x"),
+        server.http.get("/adapters", headers=host | {"User-Agent": "Mozilla/5.0"}),
+    ):
+        assert refusal.status_code == 403 and "--cors-allow-origin" in refusal.text
+    assert server.http.get("/adapters", headers=host).is_success
     assert server.load("paged", folder, headers=host).is_success
-    assert server.post(MANAGEMENT[1], page, lora_name="paged").status_code == 403
     assert server.post(MANAGEMENT[1], {"Origin": server.url}, lora_name="paged").is_success
+
+
+def test_without_a_key_a_listed_page_is_served_and_grpc_refuses_the_others(launch, llama):
+    server = launch(llama, "--cors-allow-origin", ORIGIN, "--grpc-port", 0)
+    assert server.post("/v1/completions", {"Origin": ORIGIN}, prompt="x").is_success
+    own_get = {"Host": "app.example", "User-Agent": "Mozilla/5.0"}
+    assert server.http.get("/adapters", headers=own_get).is_success
+
+    # A page can reach the gRPC port over HTTP/1.1. The body is one empty message.
+    address = re.search(r"gRPC services are at (\S+:\d+)", server.log)[1]
+
+    def grpc_status(origin):
+        headers = {"Content-Type": "application/grpc", "Origin": origin}
+        reply = server.http.post(f"http://{address}/v1/models", content=bytes(5), headers=headers)
+        return reply.headers.get("grpc-status")
+
+    assert grpc_status("http://rebound.example") == "7"  # PERMISSION_DENIED
+    assert grpc_status(ORIGIN) is None  # a success has it in the trailers
+
+
+def test_a_scrape_without_a_key_has_only_totals(guarded, adapter):
+    admin, folder = guarded.with_key(ADMIN_KEY), adapter("unnamed-secret")
+    assert admin.load("named-secret", folder).is_success
+    for id in ("named-secret", folder):
+        admin.generate("x", id)
+    for caller in (guarded, guarded.with_key("wrong")):
+        assert not any("secret" in caller.http.get(path).text for path in ("/metrics", "/health"))
+        assert caller.metric("lorabay_tier_used_bytes", tier="pool") > 0
+        assert caller.metric("lorabay_generated_tokens_total") > 0
+    samples = guarded.with_key(API_KEY).metrics()["lorabay_adapter_bytes"]
+    assert {"named-secret", str(folder)} <= {sample.labels["adapter"] for sample in samples}
+    assert admin.unload("named-secret").is_success
+
+
+def test_only_the_admin_key_lists_a_callers_private_hub_adapter(guarded, server, hub, adapter):
+    ids = [hub.publish(f"acme/stealth-{n}", adapter(str(n)), token=CALLER_TOKEN) for n in (1, 2)]
+    for caller in (server, guarded.with_key(API_KEY)):
+        caller.generate("x", ids[0], api_token=CALLER_TOKEN)
+        caller.generate("x", merged_adapters={"ids": ids}, api_token=CALLER_TOKEN)
+        for path in ("/adapters", "/metrics", "/v1/models"):
+            assert "stealth" not in caller.http.get(path).text, path
+    listed = guarded.with_key(ADMIN_KEY).status()["adapters"]
+    assert set(ids) <= {each["id"] for each in listed if each["digest"]}
+
+
+def test_the_tenant_header_is_never_ignored(guarded, server):
+    header = {"X-Lorabay-Tenant": "acme"}
+    assert server.post("/v1/completions", header, prompt="x").status_code == 403
+    refusal = guarded.post("/v1/completions", header | bearer(ADMIN_KEY), prompt="x")
+    assert refusal.status_code == 400 and "there is no tenant" in refusal.text
 
 
 def test_only_listed_origins_may_call(guarded, server):

@@ -74,6 +74,31 @@ def test_each_tenant_has_its_own_names_beside_the_operators(callers, home, adapt
     assert acme.versions("sql") == (1, [1])
 
 
+def test_the_admin_acts_as_a_tenant_and_nobody_else_does(shared, callers, adapter):
+    acme, beta, admin = callers
+    as_acme = shared.with_key("admin")
+    as_acme.http.headers["X-Lorabay-Tenant"] = "acme"
+    folder = adapter()
+    assert as_acme.upload("delegated", folder).is_success
+    assert "delegated" in acme.names() and "delegated" not in admin.names()
+    assert_same_output(as_acme.generate("x", "delegated"), admin.generate("x", folder))
+    assert as_acme.try_generate("x", folder).status_code == 424  # the tenant's rights only
+    assert as_acme.http.delete(route("delegated")).is_success
+
+    def answer(caller, tenant, path):
+        reply = caller.http.get(path, headers={"X-Lorabay-Tenant": tenant})
+        return reply.status_code, reply.text
+
+    assert answer(acme, "acme", "/v1/models")[0] == 200
+    for caller in (beta, shared.with_key("user"), shared):
+        for path in ("/v1/models", "/metrics"):
+            assert answer(caller, "acme", path)[0] in (401, 403)
+            assert answer(caller, "acme", path) == answer(caller, "absent", path)
+    assert [answer(admin, name, "/v1/models")[0] for name in ("absent", "", "%FF")] == [400] * 3
+    twice = [("X-Lorabay-Tenant", "acme"), ("X-Lorabay-Tenant", "beta")]
+    assert admin.http.get("/v1/models", headers=twice).status_code == 400
+
+
 def test_nothing_shows_a_tenant_what_another_has(shared, callers, home, adapter):
     acme, beta, admin = callers
 
@@ -94,6 +119,7 @@ def test_nothing_shows_a_tenant_what_another_has(shared, callers, home, adapter)
     for caller in (beta, shared):
         seen = "".join(caller.http.get(path).text for path in views)
         assert not any(text in seen for text in ("secret", "acme", digest, "unnamed"))
+    assert "shared" not in shared.http.get("/metrics").text
     for caller in (acme, admin):
         assert all("secret" in caller.http.get(path).text for path in ("/adapters", "/metrics"))
     assert "secret" not in shared.with_key("user").http.get("/adapters").text

@@ -11,7 +11,7 @@ pub struct TenantId(pub Option<&'static str>);
 
 impl TenantId {
     pub const OPERATOR: Self = Self(None);
-    /// A caller without a key, on a server with tenants. It owns nothing.
+    /// A caller without a key, on a server with keys. It owns nothing.
     pub const NOBODY: Self = Self(Some(""));
 
     /// The name is kept for ever, so it must not come from a request.
@@ -51,7 +51,7 @@ pub struct Tenant {
 #[derive(Clone, Default)]
 pub struct Caller {
     pub tenant: Arc<Tenant>,
-    /// Of what all tenants do. Without tenants, anyone has that.
+    /// Whether it also sees tenants' adapters, and those that were read with a caller's Hub token.
     pub has_full_view: bool,
 }
 

@@ -47,6 +47,9 @@ pub struct PolicyFlags {
     /// A JSON list of tenants, with their keys and quotas. It is read again when it changes
     #[arg(long, value_name = "FILE", help_heading = "Access")]
     tenants: Option<PathBuf>,
+    /// On a server with keys, shows the names of the operator's adapters on /metrics without one
+    #[arg(long, help_heading = "Access")]
+    public_metrics: bool,
     /// `lorabay/cli/serve.py` moves the variables into these, so that no child inherits them.
     #[arg(long, hide = true, overrides_with = "default_api_key")]
     default_api_key: Option<String>,
@@ -92,7 +95,8 @@ impl PolicyFlags {
                 admin_keys,
                 self.tenants.clone(),
                 is_loopback,
-                cors.allowed_origins(),
+                cors.listed_origins(),
+                self.public_metrics,
             )?,
             cors: cors.layer()?,
             max_body_size: self.max_body_size.as_u64().try_into()?,

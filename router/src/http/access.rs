@@ -2,15 +2,19 @@
 
 use super::errors::in_dialect_of;
 use crate::App;
-use crate::policy::{Access, Role};
+use crate::error::{Kind, Result, require};
+use crate::policy::{Access, Credentials, Page, Role};
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine};
+use percent_encoding::percent_decode;
 use std::sync::Arc;
 use utoipa::openapi::OpenApi;
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
+
+const TENANT_HEADER: &str = "x-lorabay-tenant";
 
 /// Probes, scrapes, and pages that hold no data.
 const OPEN: [&str; 8] = [
@@ -38,8 +42,8 @@ fn role(method: &Method, path: &str) -> Role {
 /// Handlers find the `Caller` among the request's extensions.
 pub async fn guard(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
     let role = role(request.method(), request.uri().path());
-    let origin = request.headers().get(header::ORIGIN).map(|origin| origin.to_str().unwrap_or(""));
-    match app.config.policy.access.check(role, key(request.headers()).as_deref(), origin) {
+    let access = &app.config.policy.access;
+    match credentials_of(&request).and_then(|credentials| access.check(role, &credentials)) {
         Ok(caller) => {
             request.extensions_mut().insert(caller);
             next.run(request).await
@@ -57,7 +61,7 @@ pub fn describe(api: &mut OpenApi, access: &Access) {
         let operations = [&mut item.get, &mut item.post, &mut item.put, &mut item.delete];
         for (method, operation) in methods.into_iter().zip(operations) {
             if let Some(operation) = operation
-                && access.check(role(&method, path), None, None).is_err()
+                && access.check(role(&method, path), &Credentials::default()).is_err()
             {
                 operation.security = Some(vec![SecurityRequirement::new("key", [""; 0])]);
             }
@@ -65,19 +69,38 @@ pub fn describe(api: &mut OpenApi, access: &Access) {
     }
 }
 
+fn credentials_of(request: &Request) -> Result<Credentials> {
+    Ok(Credentials {
+        key: key(request.headers()),
+        tenant: tenant_name(request.headers())?,
+        page: Page::that_sent(request),
+    })
+}
+
+/// The name is percent-encoded, since a browser can send no other UTF-8 in a header.
+fn tenant_name(headers: &HeaderMap) -> Result<Option<String>> {
+    let mut values = headers.get_all(TENANT_HEADER).iter();
+    let Some(value) = values.next() else { return Ok(None) };
+    require!(values.next().is_none(), "a request can have only one X-Lorabay-Tenant");
+    match percent_decode(value.as_bytes()).decode_utf8() {
+        Ok(name) => Ok(Some(name.into())),
+        Err(_) => Err(Kind::Invalid.error("X-Lorabay-Tenant must be percent-encoded UTF-8")),
+    }
+}
+
 pub fn bearer(headers: &HeaderMap) -> Option<&str> {
-    credentials(headers, "bearer")
+    authorization(headers, "bearer")
 }
 
 /// A client that can set only a URL has the key as the password in it.
 fn key(headers: &HeaderMap) -> Option<String> {
     bearer(headers).map(Into::into).or_else(|| {
-        let pair = BASE64_STANDARD.decode(credentials(headers, "basic")?).ok()?;
+        let pair = BASE64_STANDARD.decode(authorization(headers, "basic")?).ok()?;
         Some(String::from_utf8_lossy(&pair).split_once(':')?.1.into())
     })
 }
 
-fn credentials<'a>(headers: &'a HeaderMap, wanted: &str) -> Option<&'a str> {
+fn authorization<'a>(headers: &'a HeaderMap, wanted: &str) -> Option<&'a str> {
     let (scheme, value) = headers.get(header::AUTHORIZATION)?.to_str().ok()?.split_once(' ')?;
     scheme.eq_ignore_ascii_case(wanted).then(|| value.trim())
 }

@@ -70,13 +70,16 @@ pub async fn startup(
     Ok(())
 }
 
-/// Prometheus's text format.
+/// Prometheus's text format. On a server with keys, a request without one gets only totals.
 #[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
 pub async fn metrics(
     State(app): State<Arc<App>>,
     Extension(caller): Extension<Caller>,
 ) -> Result<impl IntoResponse, NativeError> {
-    let load = app.driver.load(crate::metrics::MAX_ADAPTERS, caller.viewer()).await?;
+    let mut load = app.driver.load(crate::metrics::MAX_ADAPTERS, caller.viewer()).await?;
+    if !app.config.policy.access.shows_adapters_in_metrics(&caller) {
+        load.status.adapters.clear();
+    }
     let text = app.metrics.scrape(&load, caller.viewer())?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }

@@ -1,11 +1,9 @@
 //! The server's keys, and what each allows.
 
-use super::Tenants;
 use super::key::Key;
-use crate::error::{Kind, Result};
+use super::{Page, Tenants};
+use crate::error::{Error, Kind, Result};
 use crate::tenant::{Caller, Tenant, TenantId};
-use axum::http::Uri;
-use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -18,14 +16,43 @@ pub enum Role {
     Admin,
 }
 
+/// What a request says about who sends it.
+#[derive(Default)]
+pub struct Credentials {
+    pub key: Option<String>,
+    /// The name in `X-Lorabay-Tenant`.
+    pub tenant: Option<String>,
+    /// The web page that sent it, if one did.
+    pub page: Option<Page>,
+}
+
+/// Whose key a request has.
+enum KeyHolder {
+    /// It has no key, or an unknown one.
+    Anonymous,
+    /// An API key, beside which the server has an admin key.
+    User,
+    Admin,
+    Tenant(Arc<Tenant>),
+}
+
+/// What decides the rights of a request without a key.
+#[derive(Default)]
+struct AnonymousAccess {
+    /// Whether the server listens on loopback.
+    is_loopback: bool,
+    /// `--cors-allow-origin`. `*` is any.
+    allowed_origins: Vec<String>,
+    /// `--public-metrics`.
+    public_metrics: bool,
+}
+
 #[derive(Default)]
 pub struct Access {
     api_keys: Vec<Key>,
     admin_keys: Vec<Key>,
     pub tenants: Tenants,
-    is_loopback: bool,
-    /// Beside those of this machine. `*` is any.
-    allowed_origins: Vec<String>,
+    anonymous: AnonymousAccess,
 }
 
 impl Access {
@@ -35,6 +62,7 @@ impl Access {
         tenants: Option<PathBuf>,
         is_loopback: bool,
         allowed_origins: Vec<String>,
+        public_metrics: bool,
     ) -> anyhow::Result<Self> {
         let keys = |flag, texts: &[String]| -> anyhow::Result<Vec<_>> {
             texts.iter().map(|text| Key::new(flag, text)).collect()
@@ -42,64 +70,113 @@ impl Access {
         let (api_keys, admin_keys) =
             (keys("--api-key", api_keys)?, keys("--admin-key", admin_keys)?);
         let tenants = Tenants::open(tenants, [&*api_keys, &*admin_keys].concat())?;
-        Ok(Self { api_keys, admin_keys, tenants, is_loopback, allowed_origins })
+        let anonymous = AnonymousAccess { is_loopback, allowed_origins, public_metrics };
+        Ok(Self { api_keys, admin_keys, tenants, anonymous })
     }
 
     pub fn is_key(&self, text: &str) -> bool {
-        let key = Key::offered(text);
-        self.api_keys.contains(&key)
-            || self.admin_keys.contains(&key)
-            || self.tenants.with_key(&key).is_some()
+        !matches!(self.holder_of(Some(text)), KeyHolder::Anonymous)
     }
 
-    /// `origin` is that of the web page which sent the request, if one did.
-    pub fn check(&self, role: Role, key: Option<&str>, origin: Option<&str>) -> Result<Caller> {
-        let key = key.map(Key::offered);
-        if let Some(tenant) = key.as_ref().and_then(|key| self.tenants.with_key(key)) {
-            return Ok(Caller { tenant, has_full_view: false });
+    /// Decides whether a request may use a route that needs `role`, and as whom.
+    pub fn check(&self, role: Role, credentials: &Credentials) -> Result<Caller> {
+        let holder = self.holder_of(credentials.key.as_deref());
+        if matches!(holder, KeyHolder::Anonymous) {
+            self.check_page(credentials.page.as_ref())?;
         }
-        let is_among = |keys: &[Key]| key.as_ref().is_some_and(|key| keys.contains(key));
-        let has_a_key = is_among(&self.api_keys) || is_among(&self.admin_keys);
-        let is_admin = is_among(&self.admin_keys) || (has_a_key && self.admin_keys.is_empty());
-        let has_tenants = self.tenants.are_in_use();
-        let is_open = self.api_keys.is_empty() && !has_tenants;
-        let lacks = |flag| {
-            let whose = if has_tenants { "a tenant's key or the server's" } else { "the server's" };
-            Err(Kind::Unauthorized
-                .error(format!("send {whose} {flag} as `Authorization: Bearer KEY`")))
-        };
-        let refuse = |reason| Err(Kind::Forbidden.error(reason));
-        match role {
-            Role::Anyone => Ok(()),
-            Role::User if has_a_key || is_open => Ok(()),
-            Role::User => lacks("--api-key"),
-            Role::Admin if is_admin => Ok(()),
-            Role::Admin if has_a_key => {
-                refuse("changing adapters and pausing need the server's --admin-key")
+        self.check_role(role, &holder)?;
+        match &credentials.tenant {
+            Some(name) => self.act_as(name, &holder),
+            None => Ok(self.caller(role, holder)),
+        }
+    }
+
+    fn holder_of(&self, key: Option<&str>) -> KeyHolder {
+        let Some(key) = key.map(Key::offered) else { return KeyHolder::Anonymous };
+        if let Some(tenant) = self.tenants.with_key(&key) {
+            KeyHolder::Tenant(tenant)
+        } else if self.admin_keys.contains(&key) {
+            KeyHolder::Admin
+        } else if !self.api_keys.contains(&key) {
+            KeyHolder::Anonymous
+        } else if self.admin_keys.is_empty() {
+            KeyHolder::Admin
+        } else {
+            KeyHolder::User
+        }
+    }
+
+    /// Whether a request without a key may generate.
+    fn is_open(&self) -> bool {
+        self.api_keys.is_empty() && !self.tenants.are_in_use()
+    }
+
+    /// Loopback is all that guards an open server there, and a browser on this machine reaches it.
+    fn check_page(&self, page: Option<&Page>) -> Result<()> {
+        match page {
+            Some(page) if self.is_open() && self.anonymous.is_loopback => {
+                page.check(&self.anonymous.allowed_origins)
             }
-            Role::Admin if !self.admin_keys.is_empty() => lacks("--admin-key"),
-            Role::Admin if !is_open => lacks("--api-key"),
-            Role::Admin if !self.is_loopback => refuse(
+            _ => Ok(()),
+        }
+    }
+
+    fn check_role(&self, role: Role, holder: &KeyHolder) -> Result<()> {
+        let forbid = |reason| Err(Kind::Forbidden.error(reason));
+        match (role, holder) {
+            (Role::Anyone, _) | (_, KeyHolder::Admin | KeyHolder::Tenant(_)) => Ok(()),
+            (Role::User, KeyHolder::User) => Ok(()),
+            (Role::Admin, KeyHolder::User) => {
+                forbid("changing adapters and pausing need the server's --admin-key")
+            }
+            (Role::Admin, _) if !self.admin_keys.is_empty() => Err(self.lacks("--admin-key")),
+            _ if !self.is_open() => Err(self.lacks("--api-key")),
+            (Role::Admin, _) if !self.anonymous.is_loopback => forbid(
                 "without --admin-key or --api-key, changing adapters and pausing work only while the server listens on loopback",
             ),
-            // A page can point its own host name at loopback, but cannot hide where it came from.
-            Role::Admin if origin.is_some_and(|origin| !self.trusts(origin)) => refuse(
-                "without a key, a web page can change adapters or pause only if its Origin is this machine or a --cors-allow-origin",
-            ),
-            Role::Admin => Ok(()),
-        }?;
-        let id = if has_a_key || !has_tenants { TenantId::OPERATOR } else { TenantId::NOBODY };
-        let tenant = Arc::new(Tenant { id, ..Tenant::default() });
-        Ok(Caller { tenant, has_full_view: is_admin || !has_tenants })
+            _ => Ok(()),
+        }
     }
 
-    fn trusts(&self, origin: &str) -> bool {
-        let is_local = |host: &str| {
-            let address = host.trim_matches(['[', ']']).parse::<IpAddr>();
-            host == "localhost" || address.is_ok_and(|address| address.is_loopback())
+    fn lacks(&self, flag: &str) -> Error {
+        let has_tenants = self.tenants.are_in_use();
+        let whose = if has_tenants { "a tenant's key or the server's" } else { "the server's" };
+        Kind::Unauthorized.error(format!("send {whose} {flag} as `Authorization: Bearer KEY`"))
+    }
+
+    /// Applies `X-Lorabay-Tenant`. Only the admin learns whether a tenant exists.
+    fn act_as(&self, name: &str, holder: &KeyHolder) -> Result<Caller> {
+        let tenant = match holder {
+            KeyHolder::Admin => self.tenants.with_name(name).ok_or_else(|| {
+                Kind::Invalid.error(format!("X-Lorabay-Tenant: there is no tenant {name:?}"))
+            })?,
+            KeyHolder::Tenant(own) if own.id.0 == Some(name) => own.clone(),
+            _ => return Err(Kind::Forbidden.error("X-Lorabay-Tenant needs the admin's key")),
         };
-        self.allowed_origins.iter().any(|allowed| allowed == "*" || allowed == origin)
-            || origin.parse::<Uri>().is_ok_and(|origin| origin.host().is_some_and(is_local))
+        Ok(Caller { tenant, has_full_view: false })
+    }
+
+    fn caller(&self, role: Role, holder: KeyHolder) -> Caller {
+        let has_tenants = self.tenants.are_in_use();
+        let has_admin_keys = !self.admin_keys.is_empty();
+        let has_keys = has_admin_keys || !self.is_open();
+        let is_scrape = matches!(role, Role::Anyone);
+        let (id, has_full_view) = match holder {
+            KeyHolder::Tenant(tenant) => return Caller { tenant, has_full_view: false },
+            // A lone API key may be shared by callers whose private Hub adapters are their own.
+            KeyHolder::Admin => (TenantId::OPERATOR, has_admin_keys || has_tenants),
+            KeyHolder::Anonymous if has_tenants => (TenantId::NOBODY, false),
+            KeyHolder::Anonymous if is_scrape && has_keys && !self.anonymous.public_metrics => {
+                (TenantId::NOBODY, false)
+            }
+            KeyHolder::Anonymous | KeyHolder::User => (TenantId::OPERATOR, false),
+        };
+        Caller { tenant: Arc::new(Tenant { id, ..Tenant::default() }), has_full_view }
+    }
+
+    /// Whether `/metrics` names adapters to this caller, or has only totals.
+    pub fn shows_adapters_in_metrics(&self, caller: &Caller) -> bool {
+        self.anonymous.public_metrics || caller.tenant.id != TenantId::NOBODY
     }
 }
 
@@ -110,14 +187,17 @@ mod tests {
     fn access(api_key: Option<&str>, admin_key: Option<&str>, is_loopback: bool) -> Access {
         let [api_keys, admin_keys] =
             [api_key, admin_key].map(|key| Vec::from_iter(key.map(Into::into)));
-        Access::new(&api_keys, &admin_keys, None, is_loopback, vec!["https://app.example".into()])
-            .unwrap()
+        Access::new(&api_keys, &admin_keys, None, is_loopback, Vec::new(), false).unwrap()
+    }
+
+    fn with_key(key: Option<&str>) -> Credentials {
+        Credentials { key: key.map(Into::into), ..Credentials::default() }
     }
 
     /// The refusals of no key, a wrong one, the API key and the admin key.
     fn refusals(access: &Access, role: Role) -> [Option<Kind>; 4] {
         [None, Some("ap"), Some("api"), Some("admin")]
-            .map(|bearer| access.check(role, bearer, None).err().map(|error| error.kind))
+            .map(|bearer| access.check(role, &with_key(bearer)).err().map(|error| error.kind))
     }
 
     const NO_KEY: Option<Kind> = Some(Kind::Unauthorized);
@@ -129,27 +209,38 @@ mod tests {
         let public = access(None, None, false);
         assert_eq!(refusals(&public, Role::Admin), [REFUSED; 4]);
         assert_eq!(refusals(&public, Role::User), [None; 4]);
-        assert!(public.check(Role::Admin, None, None).err().unwrap().message.contains("loopback"));
+        assert!(
+            public.check(Role::Admin, &with_key(None)).err().unwrap().message.contains("loopback")
+        );
     }
 
     #[test]
-    fn without_keys_only_local_and_allowed_pages_load_and_unload() {
-        let allows =
-            |role, origin| access(None, None, true).check(role, None, Some(origin)).is_ok();
-        for local in
-            ["http://localhost:3000", "http://127.0.0.2", "http://[::1]:80", "https://app.example"]
-        {
-            assert!(allows(Role::Admin, local), "{local}");
+    fn a_foreign_page_is_refused_where_only_loopback_guards_the_server() {
+        let refusal = |access: Access, key| {
+            let page = Some(Page::Origin("http://rebound.example".into()));
+            let credentials = Credentials { page, ..with_key(key) };
+            access.check(Role::User, &credentials).err().map(|error| error.kind)
+        };
+        assert_eq!(refusal(access(None, None, true), None), REFUSED);
+        assert_eq!(refusal(access(None, None, true), Some("made-up")), REFUSED);
+        assert_eq!(refusal(access(None, Some("admin"), true), None), REFUSED);
+        assert_eq!(refusal(access(None, Some("admin"), true), Some("admin")), None);
+        assert_eq!(refusal(access(Some("api"), None, true), None), NO_KEY);
+        assert_eq!(refusal(access(Some("api"), None, true), Some("api")), None);
+        assert_eq!(refusal(access(None, None, false), None), None);
+    }
+
+    #[test]
+    fn any_key_on_the_server_hides_adapters_from_a_scrape_without_one() {
+        let shows = |access: Access, key| {
+            access.shows_adapters_in_metrics(&access.check(Role::Anyone, &with_key(key)).unwrap())
+        };
+        assert!(shows(access(None, None, false), None));
+        for key in [None, Some("wrong")] {
+            assert!(!shows(access(Some("api"), None, true), key));
+            assert!(!shows(access(None, Some("admin"), true), key));
         }
-        for other in [
-            "http://rebound.example:3000",
-            "http://localhost.example",
-            "http://127.0.0.1.example",
-            "null",
-            "",
-        ] {
-            assert!(allows(Role::User, other) && !allows(Role::Admin, other), "{other}");
-        }
+        assert!(shows(access(Some("api"), Some("admin"), true), Some("api")));
     }
 
     #[test]
@@ -173,7 +264,8 @@ mod tests {
     #[test]
     fn a_key_that_no_client_could_send_is_refused_without_being_shown() {
         for key in ["", " ", "two words", "schlüssel"] {
-            let error = Access::new(&[key.into()], &[], None, true, Vec::new()).err().unwrap();
+            let error =
+                Access::new(&[key.into()], &[], None, true, Vec::new(), false).err().unwrap();
             assert_eq!(error.to_string(), "--api-key must be printable ASCII without spaces");
         }
     }

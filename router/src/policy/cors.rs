@@ -16,11 +16,9 @@ pub struct Cors {
 }
 
 impl Cors {
-    pub fn allowed_origins(&self) -> Vec<String> {
-        match &*self.origins {
-            [] if *self != Self::default() => vec!["*".into()],
-            origins => origins.iter().map(|origin| origin.trim().into()).collect(),
-        }
+    /// Those that `--cors-allow-origin` lists. Its default of `*` does not open a keyless server.
+    pub fn listed_origins(&self) -> Vec<String> {
+        self.origins.iter().map(|origin| origin.trim().into()).collect()
     }
 
     /// `None` without any flag. Otherwise the defaults are LoRAX's, and a header for the key.

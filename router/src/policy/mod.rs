@@ -3,11 +3,13 @@
 mod access;
 mod cors;
 mod key;
+mod page;
 mod places;
 mod tenants;
 
-pub use access::{Access, Role};
+pub use access::{Access, Credentials, Role};
 pub use cors::Cors;
+pub use page::Page;
 pub use places::{Places, TakenPlaces};
 pub use tenants::Tenants;
 

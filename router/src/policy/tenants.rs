@@ -50,6 +50,11 @@ impl Tenants {
         self.entries.read().unwrap_or_else(PoisonError::into_inner).by_id.get(&id).cloned()
     }
 
+    pub(super) fn with_name(&self, name: &str) -> Option<Arc<Tenant>> {
+        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        entries.by_id.values().find(|tenant| tenant.id.0 == Some(name)).cloned()
+    }
+
     pub(super) fn with_key(&self, key: &Key) -> Option<Arc<Tenant>> {
         self.entries.read().unwrap_or_else(PoisonError::into_inner).by_key.get(key.index()).cloned()
     }
