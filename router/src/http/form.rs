@@ -52,7 +52,11 @@ pub async fn read(request: Request, files: &mut Incoming) -> Result<()> {
         unparsed.store(0, Relaxed);
         // curl leaves the directories out of a file name, so a part's own name wins if it is a path.
         let path = part.name().filter(|name| name.contains(['.', '/']));
-        let name = path.or(part.file_name()).or(part.name()).unwrap_or_default().to_owned();
+        let Some(name) = path.or(part.file_name()).map(str::to_owned) else {
+            let field = part.name().unwrap_or_default();
+            return Err(Kind::Invalid
+                .error(format!("`{field}` is unknown; an upload's form has only files")));
+        };
         files.begin_file(&name).await?;
         while let Some(bytes) = in_time(part.chunk()).await? {
             unparsed.store(0, Relaxed);
