@@ -1,6 +1,7 @@
 //! Reads JSON bodies, with errors that name the field.
 
 use super::access::bearer;
+use super::fields::{Declared, FieldCheck, RouteKind};
 use super::trace::RequestId;
 use crate::App;
 use crate::error::{Kind, Result, require};
@@ -14,6 +15,7 @@ use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
+use utoipa::ToSchema;
 
 /// Beyond this, a float may not be the integer that was meant.
 const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
@@ -22,6 +24,8 @@ const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
 /// takes many times its text, so a handler drops this before it waits.
 pub struct Body {
     json: Result<Value>,
+    route: RouteKind,
+    app: Arc<App>,
     /// A bearer value that looks like one. `selection` still rules out the server's keys.
     pub hub_token: Option<String>,
     pub request_id: String,
@@ -41,7 +45,9 @@ impl FromRequest<Arc<App>> for Body {
             request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
         let caller = request.extensions().get::<Caller>().expect("the guard has let it in");
         let tenant = caller.tenant.clone();
-        Ok(Self { hub_token, request_id, tenant, json: read(request, &app.config.policy).await })
+        let route = RouteKind::of(&request);
+        let json = read(request, &app.config.policy).await;
+        Ok(Self { json, route, app: app.clone(), hub_token, request_id, tenant })
     }
 }
 
@@ -95,7 +101,32 @@ impl Body {
         self.json.as_ref().map_err(Clone::clone)
     }
 
-    pub fn parse<T: DeserializeOwned>(&self) -> Result<T> {
+    /// Reads the request, and gives each field that `T` does not declare its verdict.
+    pub fn parse<T: DeserializeOwned + ToSchema + 'static>(&self) -> Result<T> {
+        self.parse_beside(&[])
+    }
+
+    /// As `parse`, for a route that reads further fields with `parse_part`.
+    pub fn parse_beside<T>(&self, parts: &[&Declared]) -> Result<T>
+    where
+        T: DeserializeOwned + ToSchema + 'static,
+    {
+        let declared = [&[Declared::by::<T>()], parts].concat();
+        self.field_check(&declared).check_body(self.json()?)?;
+        self.parse_part()
+    }
+
+    /// Refuses these fields if they are switched on, although the request's type declares them.
+    pub fn refuse(&self, names: &[&str]) -> Result<()> {
+        self.field_check(&[]).refuse(self.json()?, names)
+    }
+
+    fn field_check<'a>(&'a self, declared: &'a [&'a Declared]) -> FieldCheck<'a> {
+        FieldCheck { route: self.route, config: &self.app.config, declared }
+    }
+
+    /// Reads some of the request's fields, and leaves the verdict on the others to `parse_beside`.
+    pub fn parse_part<T: DeserializeOwned>(&self) -> Result<T> {
         serde_path_to_error::deserialize(self.json()?).map_err(|error| Kind::Invalid.error(error))
     }
 
@@ -119,7 +150,7 @@ impl Body {
 
     /// serde names no field within a flattened part, so call this for each part first.
     pub fn check<Part: DeserializeOwned>(&self) -> Result<()> {
-        self.parse::<Part>().map(drop)
+        self.parse_part::<Part>().map(drop)
     }
 }
 
@@ -131,20 +162,4 @@ pub fn parse_item<'a, T: serde::Deserialize<'a>>(
 ) -> Result<T> {
     serde_path_to_error::deserialize(json)
         .map_err(|error| Kind::Invalid.error(format!("{list}[{index}]: {error}")))
-}
-
-/// Refuses known parameters that are not implemented, unless they are switched off.
-pub fn refuse_unimplemented(object: &Value, names: &[&str]) -> Result<()> {
-    for name in names {
-        let is_off = match &object[name] {
-            Value::Null | Value::Bool(false) => true,
-            Value::Bool(true) => false,
-            Value::Number(number) => number.as_f64() == Some(0.0),
-            Value::String(text) => text.is_empty(),
-            Value::Array(items) => items.is_empty(),
-            Value::Object(fields) => fields.is_empty(),
-        };
-        require!(is_off, "`{name}` is not supported");
-    }
-    Ok(())
 }

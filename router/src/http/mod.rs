@@ -7,6 +7,7 @@ mod dashboard;
 mod docs;
 mod drain;
 mod errors;
+mod fields;
 mod form;
 mod format;
 mod jetstream;
@@ -78,6 +79,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
     api.paths.merge(documented);
     router = router.route("/v1/models/{*model}", retrieve);
     access::describe(&mut api, &app.config.policy.access);
+    let operations = Arc::new(fields::Operations::of(&api));
     router = router
         .route("/v1/responses/{*id}", any(openai::responses::stored))
         .route("/rerank", post(pooling::ranking::rerank))
@@ -86,6 +88,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .route("/dashboard", get(dashboard::page))
         .merge(docs::page(api))
         .fallback(no_route)
+        .layer(from_fn_with_state((app.clone(), operations), fields::check_query))
         .layer(from_fn_with_state(app.clone(), access::guard));
     // Outside the guard: a browser asks first without the key, and must be able to read a refusal.
     if let Some(cors) = app.config.policy.cors.clone() {

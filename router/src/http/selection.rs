@@ -4,24 +4,6 @@ use super::body::Body;
 use crate::error::{Result, require};
 use crate::naming::{Choice, Recipe};
 use crate::{App, BASE_MODEL};
-use serde_json::Value;
-
-const FOREIGN_SELECTORS: [&str; 4] = ["adapter_name", "lora", "lora_name", "lora_path"];
-
-/// Unknown keys are ignored, but ignoring one of these would silently give the base model's answer.
-pub fn refuse_misplaced(object: &Value, misplaced: &[&str], advice: &str) -> Result<()> {
-    for key in FOREIGN_SELECTORS.iter().chain(misplaced) {
-        require!(object[key].is_null(), "`{key}` does not select an adapter here; use {advice}");
-    }
-    Ok(())
-}
-
-/// On LoRAX's routes.
-pub fn refuse_outside_parameters(body: &Value) -> Result<()> {
-    let advice = "`parameters.adapter_id` or `parameters.merged_adapters`";
-    refuse_misplaced(body, &["adapter_id", "merged_adapters", "lora_adapters"], advice)?;
-    refuse_misplaced(&body["parameters"], &["lora_adapters"], advice)
-}
 
 pub fn choose(app: &App, id: Option<String>, merge: Option<Recipe>) -> Result<Choice> {
     let default = app.config.default_adapter.clone().filter(|_| id.as_deref() != Some(BASE_MODEL));

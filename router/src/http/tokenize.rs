@@ -2,9 +2,10 @@
 
 use super::body::Body;
 use super::errors::{EitherError, OpenAiError};
+use super::fields::Declared;
 use super::openai::{Chat, Target};
 use super::reply::json;
-use crate::error::{Error, Kind, Result};
+use crate::error::{Error, Kind, Result, require};
 use crate::generation::{Context, Encoding, Permit, Prompt, Written};
 use crate::{App, off_thread};
 use axum::extract::State;
@@ -61,10 +62,13 @@ pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Response {
 
 async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
     body.check::<Target>()?;
-    let request: TokenizeRequest = body.parse()?;
+    let request: TokenizeRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
+    let fields = body.json()?;
+    let texts = ["inputs", "prompt", "messages"].into_iter().filter(|name| !fields[name].is_null());
+    require!(texts.count() <= 1, "give only one of `inputs`, `prompt` and `messages`");
     let prompt = match (request.prompt, request.inputs) {
         (Some(text), _) => Prompt::Text(text),
-        (None, _) if is_vllm => body.parse::<Chat>()?.prompt()?,
+        (None, _) if is_vllm => body.parse_part::<Chat>()?.prompt()?,
         (None, Some(text)) => Prompt::Text(text),
         (None, None) => return Err(Kind::Invalid.error("give `inputs`, `prompt` or `messages`")),
     };
@@ -106,13 +110,14 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
 #[derive(Deserialize, ToSchema)]
 struct DetokenizeRequest {
     tokens: Vec<u32>,
+    /// False by default.
+    skip_special_tokens: Option<bool>,
     #[serde(flatten)]
     target: Target,
 }
 
 #[derive(Serialize, ToSchema)]
 struct Detokenized {
-    /// With its special tokens.
     prompt: String,
 }
 
@@ -124,7 +129,7 @@ pub async fn detokenize(
     body: Body,
 ) -> std::result::Result<Response, OpenAiError> {
     body.check::<Target>()?;
-    let DetokenizeRequest { tokens, target } = body.parse()?;
+    let DetokenizeRequest { tokens, skip_special_tokens, target } = body.parse()?;
     let selector = target.selector(&app, &body)?;
     drop(body);
     let permit = Permit::new(&app, selector, 1, None).await?;
@@ -137,8 +142,9 @@ pub async fn detokenize(
         let names = tokens.iter().filter_map(|id| tokenizer.id_to_token(*id));
         let cost = |name: String| BYTES_PER_DECODED_TOKEN + name.len() * COPIES_OF_DECODED_TEXT;
         memory.grow(names.map(cost).sum())?;
-        let prompt =
-            tokenizer.decode(&tokens, false).map_err(|error| Kind::Invalid.error(error))?;
+        let prompt = tokenizer
+            .decode(&tokens, skip_special_tokens == Some(true))
+            .map_err(|error| Kind::Invalid.error(error))?;
         json(&Detokenized { prompt }, memory)
     };
     Ok(off_thread(decode).await?)

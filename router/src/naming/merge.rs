@@ -24,6 +24,7 @@ const STRATEGIES: [(&str, bool); 11] = [
 
 /// A merge of adapters.
 #[derive(Default, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
 pub struct Recipe {
     pub ids: Vec<String>,
     /// 1 each by default.

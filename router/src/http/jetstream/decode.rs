@@ -54,17 +54,28 @@ impl Orchestrator for JetStream {
 }
 
 fn translate(app: &App, caller: Caller, request: DecodeRequest) -> Result<Generation> {
-    let (samples, max_n) = (request.num_samples, app.config.policy.max_n);
-    require!(request.max_tokens >= 0, "`max_tokens` cannot be negative");
+    // Without `..`, so that a new field of the message needs a verdict here.
+    let DecodeRequest {
+        session_cache,
+        max_tokens,
+        content,
+        metadata: _,
+        num_samples: samples,
+        lora_adapter_id,
+        has_bos,
+    } = request;
+    require!(session_cache.is_empty(), "`session_cache` is not supported; send the whole prompt");
+    let max_n = app.config.policy.max_n;
+    require!(max_tokens >= 0, "`max_tokens` cannot be negative");
     require!(
         usize::try_from(samples).is_ok_and(|samples| samples <= max_n),
         "`num_samples` must be from 0 to {max_n} (--max-n)"
     );
-    let prompt = match request.content {
+    let prompt = match content {
         Some(Content::TextContent(content)) => Prompt::Text(content.text),
         Some(Content::TokenContent(content)) => {
             require!(content.token_ids.iter().all(|id| *id >= 0), "a token id is negative");
-            let mut ids = if request.has_bos { Vec::new() } else { first_tokens(app)? };
+            let mut ids = if has_bos { Vec::new() } else { first_tokens(app)? };
             ids.extend(content.token_ids.into_iter().map(i32::cast_unsigned));
             Prompt::Tokens(ids)
         }
@@ -73,13 +84,13 @@ fn translate(app: &App, caller: Caller, request: DecodeRequest) -> Result<Genera
     Ok(Generation {
         selector: Selector {
             tenant: caller.tenant,
-            choice: choose(app, Some(request.lora_adapter_id), None)?,
+            choice: choose(app, Some(lora_adapter_id), None)?,
             ..Selector::default()
         },
         prompts: vec![prompt],
-        encoding: Encoding { add_special_tokens: !request.has_bos, truncate: None },
+        encoding: Encoding { add_special_tokens: !has_bos, truncate: None },
         samples: samples.max(1) as usize,
-        max_new_tokens: (request.max_tokens > 0).then_some(request.max_tokens as usize),
+        max_new_tokens: (max_tokens > 0).then_some(max_tokens as usize),
         may_shrink: true,
         skip_special_tokens: true,
         // A request has no settings for this, and several greedy samples would be alike.

@@ -56,7 +56,7 @@ fn last_words(error: Error) -> Vec<String> {
 }
 
 async fn answer(app: &App, body: Body, form: Form) -> Result<Response> {
-    let request = GenerateRequest::parse(&body)?;
+    let request: GenerateRequest = body.parse()?;
     let is_stream = match form {
         Form::Either => request.stream == Some(true),
         _ => matches!(form, Form::Stream),

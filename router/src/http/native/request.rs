@@ -5,9 +5,9 @@ use crate::App;
 use crate::error::{Result, require};
 use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
 use crate::grammar::Grammar;
-use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::body::Body;
 use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
-use crate::http::selection::{choose, hub_token, refuse_outside_parameters};
+use crate::http::selection::{choose, hub_token};
 use crate::naming::{Recipe, Selector};
 use crate::policy::Policy;
 use crate::proto::{Sampling, Scoring, scoring::Output};
@@ -81,13 +81,6 @@ impl InferenceClientGrammar {
 }
 
 impl GenerateRequest {
-    pub fn parse(body: &Body) -> Result<Self> {
-        let json = body.json()?;
-        refuse_outside_parameters(json)?;
-        refuse_unimplemented(&json["parameters"], &["top_n_tokens", "watermark"])?;
-        body.parse()
-    }
-
     pub fn translate(self, app: &App, body: Body, is_stream: bool) -> Result<(Generation, Shown)> {
         let (inputs, parameters) = (self.inputs, self.parameters.unwrap_or_default());
         require!(!inputs.is_empty(), "`inputs` cannot be empty");

@@ -8,16 +8,13 @@ use crate::App;
 use crate::chat::CallPart;
 use crate::error::require;
 use crate::generation::{Finish, Piece, Sequence};
-use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
 use axum::response::Response;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
-
-pub const UNIMPLEMENTED: [&str; 6] =
-    ["audio", "chat_template", "echo", "function_call", "functions", "web_search_options"];
 
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}))]
@@ -122,7 +119,6 @@ struct FunctionCall {
         (status = 200, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, OpenAiError> {
-    refuse_unimplemented(body.json()?, &UNIMPLEMENTED)?;
     Shared::check(&body).and(body.check::<Chat>())?;
     let request: ChatRequest = body.parse()?;
     let max_tokens = request.max_completion_tokens.or(request.max_tokens);

@@ -6,7 +6,7 @@ use super::options::{Shared, Task};
 use crate::App;
 use crate::error::require;
 use crate::generation::{Finish, Piece, Prompt, Sequence, Token};
-use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
 use crate::proto::scoring::Output;
 use axum::extract::State;
@@ -61,7 +61,6 @@ struct CompletionChoice {
         (status = 200, content((Reply<CompletionChoice> = "application/json"), (Reply<CompletionChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Response, OpenAiError> {
-    refuse_unimplemented(body.json()?, &["suffix"])?;
     Shared::check(&body)?;
     let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } = body.parse()?;
     let is_default = max_tokens.is_none();

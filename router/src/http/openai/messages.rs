@@ -30,11 +30,18 @@ pub struct Chat {
     documents: Option<Vec<Value>>,
     /// For the template. `none` also switches its `enable_thinking` off, and any other value on.
     reasoning_effort: Option<String>,
+    /// Its `effort` stands for `reasoning_effort`.
+    reasoning: Option<Reasoning>,
     /// Refused where the model may think, unless it is -1.
     thinking_token_budget: Option<i64>,
     /// More variables for the template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+struct Reasoning {
+    effort: Option<String>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -130,7 +137,8 @@ impl Chat {
         let tools = tools(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
         let mut variables = self.chat_template_kwargs.unwrap_or_default();
         variables.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
-        if let Some(effort) = self.reasoning_effort {
+        let effort = self.reasoning.and_then(|reasoning| reasoning.effort);
+        if let Some(effort) = effort.or(self.reasoning_effort) {
             // Granite's template knows it by the second name.
             let given = variables.get("enable_thinking").cloned();
             let thinks = given.unwrap_or((effort != "none").into());
@@ -191,8 +199,8 @@ fn message(
             Some(Value::String(text)) if !text.is_empty() => {
                 parse_json("", text.as_bytes(), MAX_ARGUMENT_DEPTH).unwrap_or(text.into())
             }
-            Some(Value::Object(arguments)) => arguments.into(),
-            _ => Map::new().into(),
+            None | Some(Value::String(_)) => Map::new().into(),
+            Some(arguments) => arguments,
         });
         let calls = fields.get_mut("tool_calls").and_then(|calls| calls.get_mut(position));
         if let Some(Value::Object(call)) = calls {

@@ -5,23 +5,14 @@ use super::structured::Structure;
 use crate::App;
 use crate::error::{Kind, Result, require};
 use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
-use crate::http::body::{Body, refuse_unimplemented};
-use crate::http::selection::{choose, hub_token, refuse_misplaced};
+use crate::http::body::Body;
+use crate::http::selection::{choose, hub_token};
 use crate::naming::{Recipe, Selector};
 use crate::proto::{Sampling, Scoring, scoring::Output};
 use crate::text::Stops;
 use serde::Deserialize;
 use std::collections::HashMap;
 use utoipa::ToSchema;
-
-const UNIMPLEMENTED: [&str; 6] = [
-    "bad_words",
-    "guided_whitespace_pattern",
-    "logits_processors",
-    "prompt_embeds",
-    "structural_tag",
-    "use_beam_search",
-];
 
 #[derive(Deserialize, ToSchema)]
 pub struct Target {
@@ -38,9 +29,6 @@ pub struct Target {
 
 impl Target {
     pub fn selector(self, app: &App, body: &Body) -> Result<Selector> {
-        let (json, advice) = (body.json()?, "`model`, `merged_adapters` or `lora_adapters`");
-        refuse_misplaced(json, &["adapter_id"], advice)?;
-        refuse_misplaced(&json["parameters"], &["adapter_id", "merged_adapters"], advice)?;
         require!(
             self.merged_adapters.is_none() || self.lora_adapters.is_none(),
             "give `merged_adapters` or `lora_adapters`, not both"
@@ -67,6 +55,7 @@ pub struct Options {
     top_k: Option<i64>,
     top_p: Option<f32>,
     min_p: Option<f32>,
+    typical_p: Option<f32>,
     repetition_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     presence_penalty: Option<f32>,
@@ -77,8 +66,9 @@ pub struct Options {
     stop: Option<Stop>,
     stop_token_ids: Option<Vec<u32>>,
     include_stop_str_in_output: Option<bool>,
-    #[serde(alias = "ignore_eos_token")]
     ignore_eos: Option<bool>,
+    /// LoRAX's name for `ignore_eos`.
+    ignore_eos_token: Option<bool>,
     /// Nothing ends the output before it has this many tokens.
     min_tokens: Option<u32>,
     skip_special_tokens: Option<bool>,
@@ -133,9 +123,6 @@ pub struct Task {
 
 impl Shared {
     pub fn check(body: &Body) -> Result<()> {
-        refuse_unimplemented(body.json()?, &UNIMPLEMENTED)?;
-        let structure = &body.json()?["structured_outputs"];
-        refuse_unimplemented(structure, &["structural_tag", "whitespace_pattern"])?;
         body.check::<Target>().and(body.check::<Options>()).and(body.check::<Structure>())
     }
 
@@ -192,7 +179,7 @@ impl Shared {
             max_new_tokens: task.max_tokens,
             may_shrink: false,
             ending: Ending {
-                ignore_eos: options.ignore_eos == Some(true),
+                ignore_eos: options.ignore_eos.or(options.ignore_eos_token) == Some(true),
                 stops: Stops::new(
                     stops,
                     options.include_stop_str_in_output == Some(true),
@@ -230,6 +217,7 @@ impl Options {
             top_k: (top_k > 0).then(|| top_k.try_into().unwrap_or(u32::MAX)),
             top_p: unless_one(self.top_p, "top_p"),
             min_p: self.min_p.or(default("min_p")),
+            typical_p: unless_one(self.typical_p, "typical_p"),
             repetition_penalty: unless_one(self.repetition_penalty, "repetition_penalty"),
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),

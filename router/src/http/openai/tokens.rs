@@ -6,7 +6,7 @@ use super::options::{Options, Shared, Target, Task};
 use crate::App;
 use crate::error::require;
 use crate::generation::{Finish, Piece, Prompt, Sequence, Token};
-use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
 use crate::proto::scoring::Output;
 use axum::extract::State;
@@ -38,7 +38,7 @@ struct SamplingParams {
     options: Options,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct Lifted {
     token_ids: Vec<u32>,
     max_tokens: Option<usize>,
@@ -86,7 +86,7 @@ pub async fn generate(
     mut body: Body,
 ) -> Result<Response, OpenAiError> {
     body.lift("sampling_params")?;
-    refuse_unimplemented(body.json()?, &["features", "stream"])?;
+    body.refuse(&["stream"])?;
     Shared::check(&body)?;
     let Lifted { token_ids, max_tokens, logprobs, shared } = body.parse()?;
     require!(max_tokens != Some(0), "`max_tokens` must be at least 1");
@@ -96,7 +96,9 @@ pub async fn generate(
     envelope.token_ids = true;
     let sampling = &generation.sampling;
     let is_filtered = sampling.temperature > 0.0
-        && (sampling.top_k.is_some() || sampling.top_p.is_some() || sampling.min_p > Some(0.0));
+        && (sampling.top_k.is_some()
+            || sampling.top_p.or(sampling.typical_p).is_some()
+            || sampling.min_p > Some(0.0));
     let has_mask = is_filtered && app.config.logprobs_mode.output(true) == Output::Sampled;
     if has_mask {
         (generation.scoring.candidates, generation.scoring.output) = (true, Output::Sampled.into());

@@ -6,6 +6,8 @@ use crate::App;
 use crate::error::Result;
 use crate::http::body::Body;
 use crate::http::errors::EitherError;
+use crate::http::fields::Declared;
+use crate::http::openai::Chat;
 use crate::pooling::values::{activate, argmax};
 use crate::pooling::{Entity, Output};
 use crate::proto::Classifier;
@@ -75,7 +77,7 @@ pub async fn classify(State(app): State<Arc<App>>, body: Body) -> Response {
 
 async fn answer(app: &App, body: Body) -> Result<Response> {
     Shared::check(&body).and(body.check::<Inputs>())?;
-    let request: ClassifyRequest = body.parse()?;
+    let request: ClassifyRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
     let inputs = request.inputs.read(&body)?;
     let begun = request.shared.begin(app, body, inputs.len(), "classify").await?;
     let (classifier, activates) =

@@ -3,8 +3,10 @@
 use super::{Inputs, List, Shared};
 use crate::App;
 use crate::error::{Result, require};
-use crate::http::body::{Body, refuse_unimplemented};
+use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
+use crate::http::fields::Declared;
+use crate::http::openai::Chat;
 use crate::pooling::{Pooling, values};
 use axum::extract::State;
 use axum::response::Response;
@@ -21,8 +23,9 @@ struct EmbeddingRequest {
     /// Keeps only the first of them, before normalising.
     dimensions: Option<usize>,
     /// By default, as the files of sentence-transformers say.
-    #[serde(alias = "use_activation")]
     normalize: Option<bool>,
+    /// vLLM's name for `normalize`.
+    use_activation: Option<bool>,
     encoding_format: Option<EncodingFormat>,
     #[serde(flatten)]
     shared: Shared,
@@ -57,17 +60,12 @@ pub async fn embeddings(
     State(app): State<Arc<App>>,
     body: Body,
 ) -> std::result::Result<Response, OpenAiError> {
-    let json = body.json()?;
-    for (field, usual) in [("embed_dtype", "float32"), ("endianness", "little")] {
-        if json[field] != usual && json[field] != "native" {
-            refuse_unimplemented(json, &[field])?;
-        }
-    }
     Shared::check(&body).and(body.check::<Inputs>())?;
-    let request: EmbeddingRequest = body.parse()?;
+    let request: EmbeddingRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
     let inputs = request.inputs.read(&body)?;
     let begun = request.shared.begin(&app, body, inputs.len(), "embd").await?;
-    let finish = finisher(&app, &begun.pooling, request.dimensions, request.normalize)?;
+    let normalize = request.normalize.or(request.use_activation);
+    let finish = finisher(&app, &begun.pooling, request.dimensions, normalize)?;
     let is_base64 = request.encoding_format == Some(EncodingFormat::Base64);
     let embedding = move |(index, values): (usize, Vec<f32>)| {
         let bytes = || Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));

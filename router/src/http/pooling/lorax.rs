@@ -6,7 +6,7 @@ use crate::App;
 use crate::error::{Result, require};
 use crate::http::body::Body;
 use crate::http::errors::NativeError;
-use crate::http::selection::{choose, hub_token, refuse_misplaced, refuse_outside_parameters};
+use crate::http::selection::{choose, hub_token};
 use crate::naming::{Recipe, Selector};
 use crate::pooling::values::{activate, argmax};
 use crate::pooling::{Answers, Entity, Options, Output, Pooling, Side, Truncation};
@@ -68,13 +68,14 @@ pub(super) async fn classify(app: &App, body: Body) -> Result<Response> {
     entities(app, begun, |mut all| all.pop()).await
 }
 
-async fn begin<T: DeserializeOwned>(
+async fn begin<T>(
     app: &App,
     body: Body,
     listed: fn(T) -> Vec<String>,
-) -> Result<(Pooling, Vec<String>)> {
-    refuse_outside_parameters(body.json()?)?;
-    refuse_misplaced(body.json()?, &["model"], "`parameters.adapter_id`")?;
+) -> Result<(Pooling, Vec<String>)>
+where
+    LoraxRequest<T>: DeserializeOwned + ToSchema + 'static,
+{
     let LoraxRequest { inputs, parameters } = body.parse()?;
     let (texts, parameters) = (listed(inputs), parameters.unwrap_or_default());
     require!(parameters.truncate != Some(0), "`truncate` must be at least 1");

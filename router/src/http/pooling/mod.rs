@@ -18,6 +18,7 @@ use utoipa::ToSchema;
 
 /// The fields that all of OpenAI's and vLLM's shapes share.
 #[derive(Deserialize, ToSchema)]
+#[schema(as = PoolingOptions)]
 struct Shared {
     #[serde(flatten)]
     target: Target,
@@ -121,7 +122,7 @@ impl Inputs {
     fn read(self, body: &Body) -> Result<Vec<Input>> {
         require!(self.input.is_some() != self.messages.is_some(), "give `input` or `messages`");
         Ok(match self.input {
-            None => vec![Input::Chat(body.parse::<Chat>()?.conversation(false)?)],
+            None => vec![Input::Chat(body.parse_part::<Chat>()?.conversation(false)?)],
             Some(Texts::Text(own)) => vec![text(own)],
             Some(Texts::List(all)) => all.into_iter().map(text).collect(),
             Some(Texts::Tokens(ids)) => vec![Input::Tokens(ids)],

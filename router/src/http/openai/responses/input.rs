@@ -1,31 +1,34 @@
 //! A request, and the fields of the chat that it stands for.
 
 use crate::error::{Kind, Result, require};
-use crate::http::body::{parse_item, refuse_unimplemented};
-use crate::http::openai::chat;
+use crate::http::body::{Body, parse_item};
+use crate::http::fields::Declared;
+use crate::http::openai::messages::Chat;
+use crate::http::openai::options::Shared;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
 const STATEFUL: [&str; 5] =
     ["background", "conversation", "previous_response_id", "prompt", "store"];
+/// The fields of a chat that a response does not apply.
+const CHAT_ONLY: [&str; 4] = ["messages", "n", "prompt_logprobs", "return_token_ids"];
 
-/// It also takes the adapter and the sampling fields of `/v1/chat/completions`.
+/// It also takes `reasoning`, the adapter and the sampling fields of `/v1/chat/completions`.
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"input": "Hello", "max_output_tokens": 16}))]
 pub struct ResponsesRequest {
     /// A user's text, or a list of messages, thoughts, calls and their outputs.
-    #[schema(value_type = Value)]
+    #[schema(value_type = ResponsesInput)]
     input: OneOrMany<Map<String, Value>>,
     /// A system message before the input.
     instructions: Option<String>,
     /// By default, all that fit.
     pub max_output_tokens: Option<usize>,
-    /// Functions, each with `name` and perhaps `description`, `parameters` and `strict`.
+    #[schema(value_type = Option<Vec<FunctionTool>>)]
     tools: Option<Vec<Value>>,
     tool_choice: Option<Value>,
     text: Option<Text>,
-    reasoning: Option<Reasoning>,
 }
 
 #[derive(Deserialize)]
@@ -41,48 +44,95 @@ struct Text {
     format: Option<Value>,
 }
 
-#[derive(Deserialize, ToSchema)]
-struct Reasoning {
-    effort: Option<String>,
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes the forms")]
+enum ResponsesInput {
+    Text(String),
+    Items(Vec<Item>),
 }
 
-#[derive(Deserialize)]
+#[derive(ToSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes the forms")]
+enum ItemContent {
+    Text(String),
+    Parts(Vec<ItemPart>),
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the form")]
+struct ItemPart {
+    /// `input_text`, `output_text`, `refusal` or `input_image`.
+    r#type: String,
+    text: Option<String>,
+    refusal: Option<String>,
+    image_url: Option<String>,
+}
+
+#[derive(ToSchema)]
+#[expect(dead_code, reason = "it only describes the form")]
+struct FunctionTool {
+    /// `function`.
+    r#type: String,
+    name: String,
+    description: Option<String>,
+    /// A JSON schema of type object.
+    parameters: Option<Value>,
+    /// Refuses a schema that cannot be enforced in full.
+    strict: Option<bool>,
+}
+
+/// A message may leave out its `type`.
+#[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", rename_all = "snake_case")]
 enum Item {
-    Message { role: String, content: OneOrMany<Value> },
-    Reasoning { content: Option<Vec<Thought>> },
-    FunctionCall { call_id: String, name: String, arguments: String },
-    FunctionCallOutput { call_id: String, output: OneOrMany<Value> },
+    Message {
+        role: String,
+        #[schema(value_type = ItemContent)]
+        content: OneOrMany<Value>,
+    },
+    Reasoning {
+        content: Option<Vec<Thought>>,
+    },
+    FunctionCall {
+        call_id: String,
+        name: String,
+        arguments: String,
+    },
+    FunctionCallOutput {
+        call_id: String,
+        #[schema(value_type = ItemContent)]
+        output: OneOrMany<Value>,
+    },
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, ToSchema)]
 struct Thought {
     text: String,
 }
 
-pub fn check(body: &Value) -> Result<()> {
-    refuse_unimplemented(body, &STATEFUL).map_err(|error| {
-        error.reworded(format!(
-            "{error}, as nothing is stored; send the whole conversation as `input`"
-        ))
-    })?;
-    refuse_unimplemented(body, &chat::UNIMPLEMENTED)?;
-    refuse_unimplemented(body, &["logprobs", "prompt_logprobs", "top_logprobs"])?;
-    refuse_unimplemented(body, &["max_completion_tokens", "max_tokens"])
-        .map_err(|error| error.reworded(format!("{error}; use `max_output_tokens`")))?;
-    require!(body["include_reasoning"] != false, "`include_reasoning: false` is not supported");
-    let is_usual = |name: &str, usual: Value| body[name].is_null() || body[name] == usual;
-    require!(is_usual("truncation", json!("disabled")), "`truncation` must be \"disabled\"");
-    require!(is_usual("n", json!(1)), "`n` must be 1");
-    let mut included = body["include"].as_array().into_iter().flatten();
-    require!(
-        included.all(|name| name != "message.output_text.logprobs"),
-        "`include` cannot have log-probabilities; use /v1/chat/completions"
-    );
-    Ok(())
-}
-
 impl ResponsesRequest {
+    pub fn parse(body: &Body) -> Result<Self> {
+        body.refuse(&STATEFUL).map_err(|error| {
+            error.reworded(format!(
+                "{error}, as nothing is stored; send the whole conversation as `input`"
+            ))
+        })?;
+        body.refuse(&CHAT_ONLY)?;
+        let json = body.json()?;
+        let mut included = json["include"].as_array().into_iter().flatten();
+        require!(
+            included.all(|name| name != "message.output_text.logprobs"),
+            "`include` cannot have log-probabilities; use /v1/chat/completions"
+        );
+        require!(
+            json["text"]["format"].is_null() || json["response_format"].is_null(),
+            "give `text.format` or `response_format`, not both"
+        );
+        body.parse_beside(&[Declared::by::<Chat>(), Declared::by::<Shared>()])
+    }
+
     pub fn into_chat(self) -> Result<impl Iterator<Item = (&'static str, Value)>> {
         let system = self.instructions.map(|text| json!({"role": "system", "content": text}));
         let mut messages = Vec::from_iter(system);
@@ -102,7 +152,6 @@ impl ResponsesRequest {
             ("tools", tools),
             ("tool_choice", self.tool_choice.map(choice).transpose()?.into()),
             ("response_format", format.map(nested).into()),
-            ("reasoning_effort", self.reasoning.and_then(|own| own.effort).into()),
         ];
         Ok(fields.into_iter().filter(|(_, value)| !value.is_null()))
     }

@@ -26,15 +26,15 @@ pub async fn responses(
     State(app): State<Arc<App>>,
     mut body: Body,
 ) -> Result<Response, OpenAiError> {
-    input::check(body.json()?)?;
-    let (request, settings) = (body.parse::<ResponsesRequest>()?, output::settings(body.json()?));
+    let request = ResponsesRequest::parse(&body)?;
+    let settings = output::settings(body.json()?);
     let max_tokens = request.max_output_tokens;
     require!(max_tokens != Some(0), "`max_output_tokens` must be at least 1");
     body.set(request.into_chat()?);
     Shared::check(&body)?;
-    let prompts = vec![body.parse::<Chat>()?.prompt()?];
+    let prompts = vec![body.parse_part::<Chat>()?.prompt()?];
     let task = Task { prompts, max_tokens, logprobs: None, has_only_ids: false };
-    let (generation, envelope) = body.parse::<Shared>()?.translate(&app, body, task)?;
+    let (generation, envelope) = body.parse_part::<Shared>()?.translate(&app, body, task)?;
     let running = generation.start(&app).await?;
     let mut writer = Writer::new(&envelope, settings);
     if !envelope.is_stream {
