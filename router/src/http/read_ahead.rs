@@ -4,6 +4,7 @@
 use crate::error::{Error, Kind};
 use crate::memory::Reservation;
 use futures_util::{Stream, StreamExt};
+use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
 use tokio::sync::mpsc::unbounded_channel;
@@ -11,7 +12,7 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 use tracing::{Instrument, warn};
 
 /// Past `limit` unread bytes, or what `memory` allows, `lines` is dropped and `last_words` end the
-/// stream.
+/// stream. They also end it if `lines` panics.
 pub fn read_ahead<T: Send + 'static>(
     lines: impl Stream<Item = T> + Send + 'static,
     bytes: fn(&T) -> usize,
@@ -30,13 +31,16 @@ pub fn read_ahead<T: Send + 'static>(
         queued.grow(bytes(line))
     };
     let read = async move {
-        let mut lines = pin!(lines.take_until(sender.closed()));
+        let mut lines = pin!(AssertUnwindSafe(lines).catch_unwind().take_until(sender.closed()));
         while let Some(line) = lines.next().await {
-            if let Err(error) = make_room(&line) {
-                warn!(cause = error.message, "Request failed");
-                return last_words(error).into_iter().for_each(|line| _ = sender.send(line));
+            let line = line.map_err(|_| Error::panicked());
+            match line.and_then(|line| make_room(&line).map(|()| line)) {
+                Ok(line) => _ = sender.send(line),
+                Err(error) => {
+                    warn!(cause = error.message, "Request failed");
+                    return last_words(error).into_iter().for_each(|line| _ = sender.send(line));
+                }
             }
-            _ = sender.send(line);
         }
     };
     tokio::spawn(read.in_current_span());
@@ -74,5 +78,14 @@ mod tests {
         assert_eq!(cut.len(), 12);
         assert!(cut[11].contains("--max-unread-size"));
         assert!(read_late(usize::MAX, 100).await[5].contains("--max-reply-memory"));
+    }
+
+    #[tokio::test]
+    async fn a_panic_ends_the_stream_with_an_error() {
+        let lines = stream::iter([Some("first"), None]).map(|line| line.unwrap().to_owned());
+        let lines = read_ahead(lines, String::len, 100, Budget::new(100).nothing(), |error| {
+            vec![error.message]
+        });
+        assert_eq!(lines.collect::<Vec<_>>().await, ["first".to_owned(), Error::panicked().message]);
     }
 }

@@ -1,14 +1,16 @@
 //! Gives each request an id, a span and a count.
 
-use super::errors::OpenAiError;
+use super::errors::{OpenAiError, in_dialect_of};
 use crate::App;
 use crate::error::Error;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::Response;
+use futures_util::FutureExt;
 use opentelemetry::propagation::Extractor;
 use opentelemetry::trace::Status;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use tracing::{Instrument, field, info_span, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -39,7 +41,7 @@ pub async fn trace(State(app): State<Arc<App>>, mut request: Request, next: Next
         .filter(|_| [Method::POST, Method::PUT, Method::DELETE].contains(request.method()))
     {
         Some(route) => observed(&app, route.as_str(), &id.0, request, next).await,
-        None => next.run(request).await,
+        None => handle(request, next).await,
     };
     if let Ok(id) = HeaderValue::from_str(&id.0) {
         response.headers_mut().insert(REQUEST_ID, id);
@@ -62,7 +64,7 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
     if let Some(agent) = Headers(request.headers()).get("user-agent") {
         span.set_attribute("user_agent.original", agent.to_owned());
     }
-    let response = next.run(request).instrument(span.clone()).await;
+    let response = handle(request, next).instrument(span.clone()).await;
     let cause = response.extensions().get::<Error>();
     // gRPC answers 200 even when it fails.
     let hidden = cause.filter(|_| response.status().is_success());
@@ -79,6 +81,13 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
         span.in_scope(|| warn!(cause = error.for_log(), "Request failed"));
     }
     response
+}
+
+/// Runs the route's handler, and answers 500 if it panics.
+async fn handle(request: Request, next: Next) -> Response {
+    let uri = request.uri().clone();
+    let response = AssertUnwindSafe(next.run(request)).catch_unwind().await;
+    response.unwrap_or_else(|_| in_dialect_of(&uri, Error::panicked()))
 }
 
 struct Headers<'a>(&'a HeaderMap);
