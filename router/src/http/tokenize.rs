@@ -4,7 +4,7 @@ use super::body::Body;
 use super::errors::{EitherError, OpenAiError};
 use super::fields::Declared;
 use super::openai::{Chat, Target};
-use super::reply::json;
+use super::reply::{json, weights};
 use crate::error::{Error, Kind, Result, require};
 use crate::generation::{Context, Encoding, Permit, Prompt, Written};
 use crate::{App, off_thread};
@@ -80,6 +80,7 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
     let (prompt, _) = prompt.write(app, &permit, UNLIMITED, true).await?;
     let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
     let memory = app.memory.reserve(prompt.memory()).await;
+    let headers = weights(app, permit.served.as_ref());
     let max_model_len = app.shard.max_total_tokens;
     off_thread(move || {
         let (permit, _turn) = (permit, turn);
@@ -102,7 +103,7 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
                 Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }
             }
         };
-        json(&reply, memory)
+        Ok((headers, json(&reply, memory)?).into_response())
     })
     .await
 }
