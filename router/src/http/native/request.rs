@@ -136,6 +136,7 @@ impl GenerateRequest {
             ])?,
             cache_salt: None,
             is_stream,
+            ..Generation::default()
         };
         Ok((generation, shown))
     }

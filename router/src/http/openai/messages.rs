@@ -167,6 +167,7 @@ impl Chat {
             continue_final_message,
             has_thinking_budget: self.thinking_token_budget.is_some_and(|budget| budget != -1),
             variables,
+            ..Conversation::default()
         }))
     }
 }

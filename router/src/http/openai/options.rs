@@ -200,6 +200,7 @@ impl Shared {
             grammar: self.structure.grammar(policy)?,
             cache_salt: options.cache_salt.map(Into::into),
             is_stream,
+            ..Generation::default()
         };
         Ok((generation, envelope))
     }
