@@ -125,6 +125,13 @@ def test_the_messages_have_jetstreams_numbers(pb):
     assert joined([reply]) == [("x", [7])]
 
 
+def test_an_early_clients_session_is_refused(jetstream):
+    request = {"text_content": {"text": PROMPT}, "max_tokens": 1, "metadata": {"start_time": 1}}
+    assert len(list(jetstream.decode(**request))) == 1
+    code, message = refusal(lambda: jetstream.decode(**request, session_cache="earlier"))
+    assert code == "INVALID_ARGUMENT" and "`session_cache`" in message
+
+
 def test_an_orbax_adapter_is_loaded_decoded_listed_and_unloaded(jetstream, model, original, orbax):
     def listed():
         reply = jetstream.models(key="user")

@@ -99,7 +99,7 @@ def test_a_response_has_an_item_for_its_thought_its_text_and_each_call(server, p
         ({"extra_body": {"prompt_logprobs": 1}}, "`prompt_logprobs`"),
         ({"extra_body": {"chat_template": "x"}}, "`chat_template`"),
         ({"extra_body": {"max_tokens": 5}}, "use `max_output_tokens`"),
-        ({"extra_body": {"include_reasoning": False}}, "`include_reasoning: false`"),
+        ({"extra_body": {"include_reasoning": False}}, "`include_reasoning`.*except as true"),
     ],
     ids=str,
 )

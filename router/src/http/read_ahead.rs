@@ -86,6 +86,9 @@ mod tests {
         let lines = read_ahead(lines, String::len, 100, Budget::new(100).nothing(), |error| {
             vec![error.message]
         });
-        assert_eq!(lines.collect::<Vec<_>>().await, ["first".to_owned(), Error::panicked().message]);
+        assert_eq!(
+            lines.collect::<Vec<_>>().await,
+            ["first".to_owned(), Error::panicked().message]
+        );
     }
 }

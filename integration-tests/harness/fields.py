@@ -1,0 +1,80 @@
+"""Lists the fields that a client library can send, and those that the server declares."""
+
+import collections.abc
+import types
+import typing
+
+import typing_extensions
+
+
+def declared_fields(document, route):
+    """The dotted paths, without indices, in the OpenAPI schema of a route's JSON body."""
+
+    def paths(schema, prefix):
+        if "$ref" in schema:
+            yield from paths(
+                document["components"]["schemas"][schema["$ref"].split("/")[-1]], prefix
+            )
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            for part in schema.get(keyword, []):
+                yield from paths(part, prefix)
+        if schema.get("items"):
+            yield from paths(schema["items"], prefix)
+        for name, inner in schema.get("properties", {}).items():
+            yield prefix + name
+            yield from paths(inner, f"{prefix}{name}.")
+
+    content = document["paths"][route]["post"]["requestBody"]["content"]
+    return set(paths(content["application/json"]["schema"], ""))
+
+
+def fields_of(typed_dict):
+    return typing_extensions.get_type_hints(typed_dict)
+
+
+def _is_union(annotation):
+    return typing.get_origin(annotation) in (typing.Union, types.UnionType)
+
+
+def _is_list(annotation):
+    origin = typing.get_origin(annotation)
+    if origin is None or origin is typing.Literal or _is_union(annotation):
+        return False
+    return not issubclass(origin, collections.abc.Mapping)
+
+
+def examples(annotation):
+    """Values of a type, among which at least one switches a field on."""
+    arguments = [each for each in typing.get_args(annotation) if each is not type(None)]
+    if typing_extensions.is_typeddict(annotation):
+        return [{name: examples(each)[0] for name, each in fields_of(annotation).items()}]
+    if typing.get_origin(annotation) is typing.Literal:
+        return arguments
+    if _is_union(annotation):
+        return [value for each in arguments for value in examples(each)]
+    if _is_list(annotation):
+        return [[value] for value in examples(arguments[0])]
+    return {bool: [True, False], int: [2], float: [0.5], str: ["x"]}.get(annotation, [{"a": "x"}])
+
+
+def required_fields(typed_dict):
+    """The smallest object of a type. It has a `type` even where that is optional."""
+    hints = typing_extensions.get_type_hints(typed_dict, include_extras=True)
+    required = [name for name in hints if typing.get_origin(hints[name]) is typing.Required]
+    fields = fields_of(typed_dict)
+    smallest = {}
+    for name in fields.keys() & {*required, "type"}:
+        is_object = typing_extensions.is_typeddict(fields[name])
+        smallest[name] = required_fields(fields[name]) if is_object else examples(fields[name])[0]
+    return smallest
+
+
+def objects_in(annotation, depth=0):
+    """Each `TypedDict` that a type allows, and the number of lists around it."""
+    if typing_extensions.is_typeddict(annotation):
+        yield annotation, depth
+    elif _is_union(annotation):
+        for each in typing.get_args(annotation):
+            yield from objects_in(each, depth)
+    elif _is_list(annotation):
+        yield from objects_in(typing.get_args(annotation)[0], depth + 1)

@@ -1,0 +1,359 @@
+"""Every field and query parameter of a request is applied, harmless, or refused by name."""
+
+import re
+
+import lorax.types
+import pytest
+from huggingface_hub import TextGenerationInputGenerateParameters
+from openai.types import completion_create_params, embedding_create_params
+from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
+
+from harness.fields import declared_fields, examples, fields_of, objects_in, required_fields
+from harness.models import tiny_tokenizer
+
+PROMPT = "the quick brown fox"
+MESSAGES = [{"role": "user", "content": PROMPT}]
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+TOKENS = "/inference/v1/generate"
+BODIES = {
+    "/generate": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
+    "/generate_stream": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
+    "/": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
+    "/invocations": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
+    "/embed": {"inputs": PROMPT},
+    "/classify_batch": {"inputs": [PROMPT]},
+    COMPLETIONS: {"prompt": PROMPT, "max_tokens": 2, "temperature": 0},
+    CHAT: {"messages": MESSAGES, "max_tokens": 2, "temperature": 0},
+    RESPONSES: {"input": PROMPT, "max_output_tokens": 2, "temperature": 0},
+    TOKENS: {"token_ids": [5, 6], "sampling_params": {"max_tokens": 2, "temperature": 0}},
+    "/v1/embeddings": {"input": PROMPT},
+    "/classify": {"input": PROMPT},
+    "/v1/rerank": {"query": PROMPT, "documents": [PROMPT]},
+    "/rerank": {"query": PROMPT, "documents": [PROMPT]},
+    "/score": {"text_1": PROMPT, "text_2": PROMPT},
+    "/tokenize": {"prompt": PROMPT},
+    "/detokenize": {"tokens": [5, 6]},
+}
+LORAX_ROUTES = [route for route, body in BODIES.items() if "inputs" in body]
+
+SDK_PARAMETERS = {
+    CHAT: chat_create_params.CompletionCreateParamsStreaming,
+    COMPLETIONS: completion_create_params.CompletionCreateParamsStreaming,
+    RESPONSES: response_create_params.ResponseCreateParamsStreaming,
+    "/v1/embeddings": embedding_create_params.EmbeddingCreateParams,
+}
+# An object of any other `type` must be refused.
+SUPPORTED_TYPES = {
+    *("text", "image_url", "refusal", "content", "json_schema", "json_object"),
+    *("function", "allowed_tools", "function_call", "function_call_output"),
+    *("message", "reasoning", "input_text", "output_text", "input_image"),
+}
+# Applied, although the OpenAPI schema does not list them.
+APPLIED_AS_JSON = {
+    # The chat template gets whole messages and tools.
+    *("messages.name", "messages.tool_call_id", "messages.tool_calls.id", "messages.function_call"),
+    *("tools.function.description", "tools.output_schema"),
+    # A response's fields that are translated to a chat's.
+    *("text.format.schema", "tool_choice.name", "tool_choice.mode", "tool_choice.tools"),
+}
+# By their last names.
+HARMLESS = {
+    # Accounts, billing and storage at OpenAI.
+    *("user", "safety_identifier", "metadata", "service_tier", "store", "storage_routing"),
+    *("access_programs", "background_options", "include_obfuscation"),
+    # Hints to a cache.
+    *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_breakpoint"),
+    *("prompt_cache_options.mode", "prompt_cache_options.ttl", "comparison_response_id"),
+    # These concern only built-in tools, which are refused, and parts of a reply that may be absent.
+    *("max_tool_calls", "include", "reasoning.summary", "reasoning.generate_summary"),
+    # Labels of a schema, which is always enforced.
+    *("json_schema.name", "json_schema.description", "json_schema.strict"),
+    *("format.name", "format.description", "format.strict"),
+    # What earlier replies said of their own items.
+    *("input.id", "input.status", "input.phase", "input.summary", "input.caller", "input.async"),
+    *("content.annotations", "content.logprobs"),
+}
+# Objects that are not declared, and whose fields have different verdicts.
+MIXED = {"prompt_cache_options"}
+
+
+@pytest.fixture(scope="module")
+def document(server):
+    return server.http.get("/openapi.json").json()
+
+
+def error_of(response):
+    """The message of a refusal, or else an empty text."""
+    if response.is_success:
+        return ""
+    assert response.status_code in (400, 404, 422), response.text
+    error = response.json()["error"]
+    return error if isinstance(error, str) else error["message"]
+
+
+def send(server, route, query=None, **fields):
+    return server.http.post(route, params=query, json=BODIES[route] | fields)
+
+
+def is_refused(response, path):
+    return f"`{path}` is not supported" in re.sub(r"\[\d+\]", "", error_of(response))
+
+
+@pytest.mark.parametrize("route", SDK_PARAMETERS)
+def test_every_field_of_the_openai_sdk_has_a_verdict(server, document, route):
+    declared = declared_fields(document, route)
+    if route == RESPONSES:
+        declared |= declared_fields(document, CHAT) - {"top_logprobs"}
+    verdicts = {}
+
+    def visit(typed_dict, prefix, post):
+        """`post` sends a request that has an object of this type, with the given fields."""
+        for name, annotation in fields_of(typed_dict).items():
+            path = prefix + name
+            if name == "type" or path in APPLIED_AS_JSON:
+                continue
+            if path in declared | MIXED:
+                verdicts.setdefault(path, "applied")
+                for inner, depth in objects_in(annotation):
+                    visit_inner(inner, depth, name, path, post)
+                continue
+            refused = any(is_refused(post({name: each}), path) for each in examples(annotation))
+            harmless = any(f".{path}".endswith(f".{each}") for each in HARMLESS)
+            verdict = "refused" if refused else "harmless" if harmless else None
+            verdicts[path] = verdicts.get(path, verdict) and verdict
+
+    def visit_inner(typed_dict, depth, name, path, post):
+        smallest = required_fields(typed_dict)
+
+        def post_inner(fields):
+            value = smallest | fields
+            for _ in range(depth):
+                value = [value]
+            return post({name: value})
+
+        kind = smallest.get("type")
+        if kind is None or kind in SUPPORTED_TYPES:
+            visit(typed_dict, f"{path}.", post_inner)
+        else:
+            verdicts[f"{path} of type {kind}"] = kind in error_of(post_inner({})) and "refused"
+
+    visit(SDK_PARAMETERS[route], "", lambda fields: send(server, route, **fields))
+    assert [path for path, verdict in verdicts.items() if not verdict] == []
+    assert verdicts["model"] == "applied" and verdicts["user"] == "harmless"
+
+
+def test_every_field_of_the_lorax_and_hub_clients_has_a_verdict(server, document):
+    models = {
+        "": lorax.types.Request,
+        "parameters.": lorax.types.Parameters,
+        "parameters.merged_adapters.": lorax.types.MergedAdapters,
+        "parameters.response_format.": lorax.types.ResponseFormat,
+    }
+    paths = {
+        prefix + (field.alias or name)
+        for prefix, model in models.items()
+        for name, field in model.model_fields.items()
+    }
+    paths |= {f"parameters.{name}" for name in fields_of(TextGenerationInputGenerateParameters)}
+    undeclared = paths - declared_fields(document, "/generate")
+    assert "parameters.watermark" in undeclared
+    for path in undeclared:
+        parameters = {path.removeprefix("parameters."): 2}
+        assert is_refused(send(server, "/generate", parameters=parameters), path), path
+
+
+@pytest.mark.parametrize("route", ["/generate", COMPLETIONS, CHAT])
+def test_no_route_ignores_an_option_of_another_route(server, document, route):
+    def options(route):
+        paths = (path.removeprefix("parameters.") for path in declared_fields(document, route))
+        return {path for path in paths if "." not in path}
+
+    others = options("/generate") | options(COMPLETIONS) | options(CHAT)
+    passed = set()
+    for name in others - options(route) - {"inputs"}:
+        value = {"effort": "low"} if name == "reasoning" else 2
+        fields = {"parameters": {name: value}} if route == "/generate" else {name: value}
+        if f"{name}`" not in error_of(send(server, route, **fields)):
+            passed.add(name)
+    # The first makes a reply come sooner. The others only modify a refused field, or a stream.
+    harmless = {"prediction", "parallel_tool_calls", "return_tokens_as_token_ids", "stream_options"}
+    assert passed <= harmless
+
+
+@pytest.mark.parametrize("route", BODIES)
+def test_a_field_that_seems_to_select_or_scale_an_adapter_is_refused(server, route):
+    selectors = {
+        **dict.fromkeys(["adapter", "adapter_id", "adapter_name", "adapterId", "model_id"], "sql"),
+        **dict.fromkeys(["lora_path", "lora_adapter_id", "LORA", "peft_model"], "sql"),
+        "lora_id": 0,
+        "lora": [{"id": 0, "scale": 0.5}],
+        "lora_request": {"lora_name": "sql"},
+        "adapter_version": 1,
+        "lora_scale": 0,
+        "use_lora": False,
+        "weights": [1, 2],
+        "extra_body": {"model": "sql"},
+    }
+    is_lorax = route in LORAX_ROUTES
+    for name, value in (selectors | ({"model": "sql"} if is_lorax else {})).items():
+        assert f"`{name}`" in error_of(send(server, route, **{name: value}))
+        if is_lorax and name != "adapter_id":
+            response = send(server, route, parameters={name: value})
+            assert f"`parameters.{name}`" in error_of(response)
+    if not is_lorax:
+        assert "`parameters`" in error_of(send(server, route, parameters={"adapter_id": "sql"}))
+    for name in ("model", "adapter_id", "lora-scale"):
+        assert f"query parameter `{name}`" in error_of(send(server, route, {name: "0.5"}))
+
+
+@pytest.mark.parametrize("key", ["strategy", "weight", "colour"])
+def test_a_merge_refuses_unknown_fields(server, key):
+    merge = {"merged_adapters": {"ids": ["a", "b"], key: "ties"}}
+    for response in (send(server, CHAT, **merge), send(server, "/generate", parameters=merge)):
+        assert key in error_of(response) and "`merge_strategy`" in error_of(response)
+
+
+def test_lorabays_own_routes_refuse_all_that_they_do_not_know(server, adapter):
+    folder, route = adapter(), "/adapters/strict"
+    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+    assert server.http.put(route, files=files).is_success
+    staged = {"activate": "false"}
+    refusals = [
+        (server.http.put(route, files=files, params=staged), "`activate`"),
+        (server.http.put(route, files=files, data=staged), "`activate`"),
+        (server.post(f"{route}/activate", version=1, share=0.1), "`share`"),
+        (server.http.get(route, params={"limit": 1}), "`limit`"),
+        (server.http.get("/adapters", params={"state": "resident"}), "`state`"),
+        (server.http.delete(route, params={"version": 1}), "`version`"),
+        (server.http.request("DELETE", route, json={"version": 1}), "no body"),
+    ]
+    for response, cause in refusals:
+        assert cause in error_of(response)
+    assert len(server.versions("strict")[1]) == 1
+    assert server.http.request("DELETE", route, json={}).is_success
+
+
+def test_loads_and_pauses_take_vllms_fields(server, adapter):
+    folder = adapter()
+    assert "`lora_scale`" in error_of(server.load("loaded", folder, lora_scale=0.5))
+    assert server.load("loaded", folder, base_model_name="a", is_3d_lora_weight=False).is_success
+    assert server.post("/v1/unload_lora_adapter", lora_name="loaded", lora_int_id=1).is_success
+    pause = server.http.post("/pause", params={"wait_for_inflight_requests": "true"})
+    assert "mode=wait" in error_of(pause)
+    assert server.http.get("/is_paused").json() == {"is_paused": False}
+
+
+def image(**fields):
+    part = {"type": "image_url", "image_url": {"url": "data:,"} | fields}
+    return {"messages": [{"role": "user", "content": [part]}]}
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "message"),
+    [
+        (CHAT, {"max_new_tokens": 4}, "`max_new_tokens` is not supported; use `max_completion_t"),
+        (CHAT, {"repeat_penalty": 1.1}, "except as 1; use `repetition_penalty`"),
+        (CHAT, {"repeat_last_n": 64, "presence_penalty": 1}, "`repeat_last_n`"),
+        (CHAT, {"regex": "a+"}, "use `structured_outputs`"),
+        (CHAT, {"do_sample": True}, "use `temperature`"),
+        (CHAT, {"thinking": {"type": "disabled"}}, "use `reasoning_effort`"),
+        (CHAT, {"enable_thinking": False}, "use `reasoning_effort`"),
+        (CHAT, {"web_search_options": {}}, "`web_search_options`"),
+        (CHAT, {"mm_processor_kwargs": {"do_resize": False}}, "`mm_processor_kwargs`"),
+        (CHAT, image(detail="low"), "`messages[0].content[0].image_url.detail`"),
+        (CHAT, {"messages": [MESSAGES[0] | {"prefix": True}]}, "use `continue_final_message`"),
+        (CHAT, {"messages": [MESSAGES[0] | {"adapter": "sql"}]}, "`messages[0].adapter`"),
+        (COMPLETIONS, {"thinking_token_budget": 0}, "`thinking_token_budget`"),
+        (COMPLETIONS, {"truncation_side": "right"}, 'except as "left"'),
+        (COMPLETIONS, {"structured_outputs": {"disable_any_whitespace": True}}, "any_whitespace`"),
+        (RESPONSES, {"messages": MESSAGES}, "`messages`"),
+        (RESPONSES, {"n": 2}, "`n`"),
+        (TOKENS, {"sampling_params": {"bad_words": ["a"]}}, "`bad_words`"),
+        (TOKENS, {"stream": True}, "`stream`"),
+        ("/generate", {"temperature": 0.5}, "use `parameters.temperature`"),
+        ("/generate", {"parameters": {"max_tokens": 4}}, "use `parameters.max_new_tokens`"),
+        ("/v1/embeddings", {"embed_dtype": "float16"}, "`embed_dtype`"),
+        ("/v1/rerank", {"max_tokens_per_doc": 8}, "use `truncate_prompt_tokens`"),
+        ("/classify", {"inputs": PROMPT, "model": "sql"}, "use `parameters.adapter_id`"),
+        ("/tokenize", {"messages": MESSAGES}, "only one of"),
+    ],
+    ids=lambda value: str(value)[:40],
+)
+def test_a_field_that_would_change_the_answer_is_refused(server, route, fields, message):
+    assert message in error_of(send(server, route, **fields))
+
+
+def answer_of(response):
+    assert response.is_success, response.text
+    reply = response.json()
+    if "output" in reply:
+        return [item["content"] for item in reply["output"]]
+    return reply.get("choices") or reply.get("data") or reply
+
+
+@pytest.mark.parametrize(
+    "route", ["/generate", COMPLETIONS, CHAT, RESPONSES, TOKENS, "/v1/embeddings", "/tokenize"]
+)
+def test_harmless_fields_and_those_that_are_switched_off_change_nothing(server, llama, route):
+    harmless = {
+        "user": "amy",
+        "metadata": {"adapter": "sql"},
+        "prompt_cache_key": "a",
+        "include": ["reasoning.encrypted_content"],
+        "reasoning": {"summary": "auto"},
+        "priority": 1,
+        "cache_prompt": True,
+        "mirostat_tau": 5,
+        "flora": "exploration",
+        "model": str(llama),
+    }
+    switched_off = {
+        **dict.fromkeys(["adapter", "lora_request", "moderation", "mm_processor_kwargs"]),
+        **{"lora": [], "lora_path": [None], "lora_scale": 1.0, "extra_body": {}, "bad_words": []},
+        **{"mirostat": 0, "repeat_penalty": 1.0, "repeat_last_n": 64, "top_n_sigma": -1},
+        **{"verbosity": "medium", "modalities": ["text"], "function_call": "none", "store": False},
+        "do_sample": False,
+    }
+    query = {"api-version": "2024-10-21"}
+    with_extras = send(server, route, query, **harmless, **switched_off)
+    assert answer_of(with_extras) == answer_of(send(server, route))
+
+
+def test_the_keys_of_schemas_and_template_variables_are_the_callers(server):
+    schema = {"type": "object", "properties": {"adapter": {"type": "null"}, "lora": {"enum": [1]}}}
+    response = send(
+        server,
+        CHAT,
+        tools=[{"type": "function", "function": {"name": "load", "parameters": schema}}],
+        tool_choice="none",
+        response_format={"type": "json_schema", "json_schema": {"name": "a", "schema": schema}},
+        chat_template_kwargs={"adapter_name": "sql"},
+    )
+    assert response.is_success, response.text
+
+
+def test_probes_pages_and_other_projects_listings_take_any_query(server):
+    routes = ["/", "/health", "/metrics", "/info", "/v1/models", "/server_info", "/dashboard"]
+    for route in [*routes, "/docs/", "/openapi.json"]:
+        assert server.http.get(route, params={"model": "a", "api-version": "1"}).is_success, route
+
+
+def test_options_that_other_servers_have_are_applied(server, adapter):
+    sampling = {"temperature": 1.0, "seed": 1}
+    native = server.generate(PROMPT, typical_p=0.2, **sampling)
+    sampling |= {"max_tokens": 8, "ignore_eos_token": True, "return_token_ids": True}
+    [typical] = server.complete(PROMPT, typical_p=0.2, **sampling)["choices"]
+    [plain] = server.complete(PROMPT, **sampling)["choices"]
+    assert typical["token_ids"] == [token["id"] for token in native["details"]["tokens"]]
+    assert typical["token_ids"] != plain["token_ids"]
+
+    folder, tokenizer = adapter(), tiny_tokenizer()
+    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} {{ reasoning_effort }}")
+    chat = server.chat(MESSAGES, folder, reasoning={"effort": "low"}, **sampling)
+    assert chat["prompt_token_ids"] == tokenizer.encode(f"{PROMPT} low")
+
+    tokens = [*tokenizer.encode(PROMPT), tokenizer.eos_token_id]
+    for skips in (False, True):
+        text = server.post("/detokenize", tokens=tokens, skip_special_tokens=skips).json()["prompt"]
+        assert text == tokenizer.decode(tokens, skip_special_tokens=skips)
