@@ -11,6 +11,7 @@ import psutil
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from peft.helpers import rescale_adapter_scale
 
 import lorabay
 from harness.models import tiny_tokenizer
@@ -94,6 +95,20 @@ def test_mistakes_are_named(api, llama):
     with pytest.raises(lorabay.Error, match=r"no answer from http://127\.0\.0\.1:9") as caught:
         lorabay.Client("http://tenant:made-up-key@127.0.0.1:9").generate("x")
     assert "made-up-key" not in str(caught.value)
+
+
+def test_a_push_refuses_what_changes_a_live_models_answers_but_is_not_saved(api, llama):
+    model = live_model(llama, use_rslora=True, alpha_pattern={"q_proj": 3})
+    with rescale_adapter_scale(model, 0.5), pytest.raises(lorabay.Error, match="the scale of"):
+        api.push("state", model)
+    model.add_adapter("other", LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+    model.merge_adapter(["other"])
+    with pytest.raises(lorabay.Error, match="'other' is merged into"):
+        api.push("state", model)
+    model.unmerge_adapter()
+    api.push("state", model)
+    assert_made_by(api.generate("one", "state", **GREEDY)[0], model)
+    api.delete("state")
 
 
 def test_ctrl_c_cancels_a_job_and_a_long_one_shows_progress(api, server, capsys):

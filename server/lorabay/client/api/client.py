@@ -17,6 +17,7 @@ from lorabay.client.api.options import (
     ClassifierOptions,
     EmbeddingOptions,
     SamplingOptions,
+    ScoreOptions,
     check_keywords,
 )
 from lorabay.client.api.outputs import Classification, Embedding, Output, read_outputs
@@ -109,10 +110,10 @@ class Client:
         query: str,
         documents: str | Sequence[str],
         adapter: AdapterId | Sequence[AdapterId] = None,
-        **options: Unpack[ClassifierOptions],
+        **options: Unpack[ScoreOptions],
     ) -> list[float]:
-        """Each document's relevance: a reranker's score, or the cosine of the two embeddings."""
-        check_keywords(options, ClassifierOptions)
+        """Each document's relevance: a reranker's score, or the similarity of two embeddings."""
+        check_keywords(options, ScoreOptions)
         bodies = [
             {**options, "text_1": query, "text_2": each} for each in _listed(documents, Integral)
         ]

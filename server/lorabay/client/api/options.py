@@ -11,6 +11,7 @@ class SamplingOptions(TypedDict, total=False):
     top_p: float
     top_k: int
     min_p: float
+    typical_p: float
     seed: int | None
     repetition_penalty: float
     frequency_penalty: float
@@ -61,8 +62,13 @@ class ClassifierOptions(PoolingOptions, total=False):
     use_activation: bool
 
 
+class ScoreOptions(ClassifierOptions, total=False):
+    instruction: str
+    chat_template_kwargs: Mapping[str, Any]
+
+
 def check_keywords(options: Mapping[str, Any], known: type) -> None:
-    """The server ignores a field that it does not know, and so a misspelt one."""
+    """Refuses a misspelt option, which the server would take for a field of some newer client."""
     if unknown := options.keys() - known.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if not isinstance(options.get("logprobs", False), bool):

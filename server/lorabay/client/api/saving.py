@@ -1,9 +1,11 @@
 """Writes a live PEFT model's adapter as PEFT itself would."""
 
+import math
 from pathlib import Path
 from typing import Any
 
 from peft import PeftModel
+from peft.tuners.lora import LoraLayer
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from transformers.modeling_utils import unwrap_model
 
@@ -47,4 +49,25 @@ def _check(model: Any) -> None:
         raise UserError(
             f"{abridge(unsaved)} can be trained but is no part of the adapter; "
             "put it in `modules_to_save`"
+        )
+    for module_name, module in model.named_modules():
+        if isinstance(module, LoraLayer):
+            _check_layer(module_name, module, names[0])
+
+
+def _check_layer(module_name: str, layer: Any, adapter: str) -> None:
+    """Refuses a state of the live model that changes its answers, but that PEFT does not save."""
+    if others := [name for name in layer.merged_adapters if name != adapter]:
+        raise UserError(
+            f"the adapter {others[0]!r} is merged into {module_name}; call `unmerge_adapter` first"
+        )
+    if adapter not in layer.scaling:
+        return
+    rank = layer.r[adapter]
+    divisor = math.sqrt(rank) if layer.use_rslora.get(adapter) else rank
+    saved_scale = layer.lora_alpha[adapter] / divisor
+    if not math.isclose(layer.scaling[adapter], saved_scale):
+        raise UserError(
+            f"the scale of {module_name} is {layer.scaling[adapter]:g}, but its config gives "
+            f"{saved_scale:g}; undo the change, and scale the adapter with `merged_adapters`"
         )
