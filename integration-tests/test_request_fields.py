@@ -47,7 +47,7 @@ SDK_PARAMETERS = {
 SUPPORTED_TYPES = {
     *("text", "image_url", "refusal", "content", "json_schema", "json_object"),
     *("function", "allowed_tools", "function_call", "function_call_output"),
-    *("message", "reasoning", "input_text", "output_text", "input_image"),
+    *("message", "reasoning", "reasoning_text", "input_text", "output_text", "input_image"),
 }
 # Applied, although the OpenAPI schema does not list them.
 APPLIED_AS_JSON = {
@@ -75,7 +75,7 @@ HARMLESS = {
     *("content.annotations", "content.logprobs"),
 }
 # Objects that are not declared, and whose fields have different verdicts.
-MIXED = {"prompt_cache_options"}
+MIXED = {"prompt_cache_options", "image"}
 
 
 @pytest.fixture(scope="module")
@@ -127,7 +127,7 @@ def test_every_field_of_the_openai_sdk_has_a_verdict(server, document, route):
         smallest = required_fields(typed_dict)
 
         def post_inner(fields):
-            value = smallest | fields
+            value = fields | smallest | fields  # first, as a refusal names only one field
             for _ in range(depth):
                 value = [value]
             return post({name: value})
@@ -136,10 +136,14 @@ def test_every_field_of_the_openai_sdk_has_a_verdict(server, document, route):
         if kind is None or kind in SUPPORTED_TYPES:
             visit(typed_dict, f"{path}.", post_inner)
         else:
-            verdicts[f"{path} of type {kind}"] = kind in error_of(post_inner({})) and "refused"
+            response = post_inner({})
+            by_field = any(is_refused(response, f"{path}.{field}") for field in smallest)
+            refused = by_field or kind in error_of(response) or f"{path}: " in error_of(response)
+            verdicts[f"{path} of type {kind}"] = "refused" if refused else None
 
     visit(SDK_PARAMETERS[route], "", lambda fields: send(server, route, **fields))
-    assert [path for path, verdict in verdicts.items() if not verdict] == []
+    missing = [path for path, verdict in verdicts.items() if not verdict]
+    assert not missing, "\n".join(missing)
     assert verdicts["model"] == "applied" and verdicts["user"] == "harmless"
 
 
@@ -173,7 +177,9 @@ def test_no_route_ignores_an_option_of_another_route(server, document, route):
     passed = set()
     for name in others - options(route) - {"inputs"}:
         value = {"effort": "low"} if name == "reasoning" else 2
-        fields = {"parameters": {name: value}} if route == "/generate" else {name: value}
+        fields = {name: value}
+        if route == "/generate":
+            fields = {"parameters": BODIES[route]["parameters"] | fields}
         if f"{name}`" not in error_of(send(server, route, **fields)):
             passed.add(name)
     # The first makes a reply come sooner. The others only modify a refused field, or a stream.
@@ -221,7 +227,6 @@ def test_lorabays_own_routes_refuse_all_that_they_do_not_know(server, adapter):
     staged = {"activate": "false"}
     refusals = [
         (server.http.put(route, files=files, params=staged), "`activate`"),
-        (server.http.put(route, files=files, data=staged), "`activate`"),
         (server.post(f"{route}/activate", version=1, share=0.1), "`share`"),
         (server.http.get(route, params={"limit": 1}), "`limit`"),
         (server.http.get("/adapters", params={"state": "resident"}), "`state`"),

@@ -47,7 +47,9 @@ def examples(annotation):
     """Values of a type, among which at least one switches a field on."""
     arguments = [each for each in typing.get_args(annotation) if each is not type(None)]
     if typing_extensions.is_typeddict(annotation):
-        return [{name: examples(each)[0] for name, each in fields_of(annotation).items()}]
+        fields = {name: examples(each) for name, each in fields_of(annotation).items()}
+        first = {name: values[0] for name, values in fields.items()}
+        return [first | {name: value} for name, values in fields.items() for value in values]
     if typing.get_origin(annotation) is typing.Literal:
         return arguments
     if _is_union(annotation):
@@ -58,12 +60,12 @@ def examples(annotation):
 
 
 def required_fields(typed_dict):
-    """The smallest object of a type. It has a `type` even where that is optional."""
+    """The smallest object of a type. It has a `type` and a `call_id` even if they are optional."""
     hints = typing_extensions.get_type_hints(typed_dict, include_extras=True)
     required = [name for name in hints if typing.get_origin(hints[name]) is typing.Required]
     fields = fields_of(typed_dict)
     smallest = {}
-    for name in fields.keys() & {*required, "type"}:
+    for name in sorted(fields.keys() & {*required, "type", "call_id"}):
         is_object = typing_extensions.is_typeddict(fields[name])
         smallest[name] = required_fields(fields[name]) if is_object else examples(fields[name])[0]
     return smallest

@@ -102,6 +102,13 @@ impl FieldCheck<'_> {
                 format!("{} does not select or scale an adapter here{advice}", field.path);
             return Err(Kind::Invalid.error(message));
         }
+        // A harmless object may have a known field that is not. Its other keys are the caller's.
+        let Value::Object(siblings) = field.value else { return Ok(()) };
+        for (name, value) in siblings {
+            let inner = Field { path: Path::Key(&field.path, name), name, value, siblings };
+            let rule = unsupported::find(self.route, &inner);
+            rule.map_or(Ok(()), |rule| self.check_rule(&inner, rule))?;
+        }
         Ok(())
     }
 

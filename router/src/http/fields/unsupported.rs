@@ -174,7 +174,6 @@ const PROMPT: &[Rule] = &[
         .like(&["tool_choice"]),
     fields(&["defer_loading", "async", "custom"]).inside("tools"),
     fields(&["custom"]).inside("tool_calls"),
-    fields(&["custom"]).inside("tool_choice"),
     fields(&["allowed_callers"]).inside("tools").off_at(&[r#"["direct"]"#]),
     fields(&["namespace"]).inside("input"),
     // Images.
@@ -189,9 +188,7 @@ const PROMPT: &[Rule] = &[
     fields(&["file_id"]).inside("content"),
     fields(&["file_id"]).inside("output"),
     fields(&["modalities"]).inside("content").off_at(&[r#""image""#, r#""multi-images""#]),
-    fields(&["image"]).off_if(|field| {
-        field.value.is_object() && field.value["context_compression"] != "enabled"
-    }),
+    fields(&["context_compression"]).inside("image").off_at(&[r#""auto""#, r#""disabled""#]),
 ];
 
 /// An image always gets the resolution that the model's processor gives it.

@@ -68,8 +68,8 @@ enum Content {
 struct ContentPart {
     /// `text`, `refusal` or `image_url`.
     r#type: String,
-    #[serde(alias = "refusal")]
     text: Option<String>,
+    refusal: Option<String>,
     image_url: Option<ImageUrl>,
 }
 
@@ -102,7 +102,7 @@ impl Content {
         };
         let lacks = |field| Kind::Invalid.error(format!("a content part has no `{field}`"));
         let (mut whole, mut separator) = (String::new(), "");
-        for ContentPart { r#type, text, image_url } in parts {
+        for ContentPart { r#type, text, refusal, image_url } in parts {
             if r#type == "image_url" {
                 let (ImageUrl::Object { url } | ImageUrl::Text(url)) =
                     image_url.ok_or_else(|| lacks("image_url"))?;
@@ -114,7 +114,7 @@ impl Content {
                     matches!(&*r#type, "text" | "refusal"),
                     "content of type {type:?} is not supported"
                 );
-                whole.extend([separator, &text.ok_or_else(|| lacks("text"))?]);
+                whole.extend([separator, &text.or(refusal).ok_or_else(|| lacks("text"))?]);
                 separator = "\n";
             }
         }
