@@ -40,6 +40,11 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
             lambda request, _: shard.check_access(request),
             pb.AdapterSource.FromString,
         ),
+        "CheckSource": (
+            unary,
+            lambda request, _: shard.check_source(request),
+            pb.SourceCheck.FromString,
+        ),
         "EncodeImage": (
             unary,
             lambda request, context: shard.encode_image(request, context.is_active),

@@ -1,16 +1,19 @@
-"""Turns an adapter id into a folder."""
+"""Turns an adapter id into a folder, and checks later whether its source has changed."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
+from lorabay.adapters import other_files
 from lorabay.adapters.sources import hub, local, s3
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
+from lorabay.adapters.sources.private_dirs import PrivateDirResolver
 from lorabay.errors import AdapterNotFound, unavailable
-from lorabay.proto.shard_pb2 import AdapterSource
+from lorabay.proto.shard_pb2 import AdapterSource, SourceVersion
 from lorabay.s3 import SCHEME
 from lorabay.scratch import Scratch
 
@@ -25,7 +28,11 @@ def operator_source(id: str) -> AdapterSource:
 class Fetched(NamedTuple):
     source: str
     folder: Path
-    commit: str | None = None
+    version: SourceVersion
+
+    @property
+    def commit(self) -> str | None:
+        return self.version.commit or None
 
 
 @dataclass(frozen=True)
@@ -35,6 +42,7 @@ class Sources:
     limits: SizeLimits = UNLIMITED
     adapter_buckets: Sequence[str] | None = None  # `s3://bucket/prefix` each; None allows any
     private_dirs: Sequence[Path] = ()  # which no request may reach, such as the registry
+    _resolver: PrivateDirResolver = field(default_factory=PrivateDirResolver)
 
     @contextmanager
     def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[Fetched]:
@@ -54,41 +62,110 @@ class Sources:
             with local.undisturbed(fetched.folder):
                 yield fetched
 
+    def current_version(self, adapter: AdapterSource, cached: SourceVersion) -> SourceVersion:
+        """Returns the version that `fetch` would give now from `adapter.source`, or its error.
+
+        Nothing is downloaded."""
+        if adapter.source == "hub":
+            return hub.current_version(adapter.id, _token(adapter), cached)
+        if adapter.source == "s3":
+            return s3.current_version(adapter.id)
+        try:
+            if folder := self._find_folder(adapter):
+                return local.current_version(folder)
+            local.check_mount(Path(cached.directory))
+        except OSError as error:
+            raise unavailable("checking it", error) from error
+        raise self._not_found(adapter)
+
     def check_access(self, adapter: AdapterSource) -> None:
         """Only the Hub tells callers apart."""
         if adapter.source in ("", "hub") and hub.ID.fullmatch(adapter.id):
-            hub.check_access(adapter.id, _token(adapter))
+            hub.current_version(adapter.id, _token(adapter), SourceVersion())
 
     def _fetch(
         self, adapter: AdapterSource, commit: str | None, new_folder: Callable[[], Path]
     ) -> Fetched:
-        id, kinds, reach = adapter.id, _kinds(adapter), self._reach(adapter)
+        id = adapter.id
+        kinds = _kinds(adapter)
         if kinds == ["s3"] or ("s3" in kinds and id.startswith(SCHEME)):
-            return Fetched("s3", s3.download(id, new_folder(), self.limits))
-        if "local" in kinds and (folder := local.find(id, reach)):
-            return Fetched("local", folder)
+            if self.adapter_buckets is not None and not _is_unconfined(adapter):
+                s3.check_allowed(id, self.adapter_buckets)
+            into = new_folder()
+            return Fetched("s3", into, s3.download(id, into, self.limits))
+        if "local" in kinds and (folder := self._find_folder(adapter)):
+            return Fetched("local", folder, local.current_version(folder))
         if "hub" in kinds and hub.ID.fullmatch(id):
-            downloaded = hub.download(id, _token(adapter), new_folder(), self.limits, commit)
-            return Fetched("hub", *downloaded)
+            try:
+                folder, version = hub.download(
+                    id, _token(adapter), new_folder(), self.limits, commit
+                )
+            except hub.RepositoryNotFound as error:
+                raise AdapterNotFound(f"{error}{self._searched(adapter)}") from error
+            return Fetched("hub", folder, version)
+        raise self._not_found(adapter)
+
+    def _find_folder(self, adapter: AdapterSource) -> Path | None:
+        reach = self._reach(adapter)
+        if folder := local.find(adapter.id, reach):
+            other_files.check([*local.listing(folder, reach), *adapter.skipped_files])
+        return folder
+
+    def _reach(self, adapter: AdapterSource) -> local.Reach:
+        if _is_unconfined(adapter):
+            if adapter.anywhere:
+                return local.Reach(starts=[Path(), *self.adapter_dirs])
+            return local.Reach(starts=[*self.adapter_dirs, Path()])
+        private = self._private_dirs(adapter)
         if adapter.HasField("tenant_dir"):
-            raise AdapterNotFound(
+            own = [Path(adapter.tenant_dir)] if adapter.tenant_dir else []
+            return local.Reach(own, own, "the tenant's adapter_dir", private)
+        starts = [*self.adapter_dirs, Path()]
+        return local.Reach(starts, self.adapter_dirs, "every --adapter-dir", private)
+
+    def _private_dirs(self, adapter: AdapterSource) -> frozenset[Path]:
+        """Returns the directories that this caller may not reach, with links resolved."""
+        # Other callers' private adapters lie in the scratch directory while they are read.
+        of_server = [*self.private_dirs, *([self.scratch.shared] if self.scratch else [])]
+        resolved = self._resolver.resolve([*of_server, *map(Path, adapter.private_dirs)])
+        of_tenants = set(resolved[len(of_server) :])
+        if adapter.tenant_dir:
+            # Its own directory may lie within another tenant's.
+            own = Path(os.path.realpath(adapter.tenant_dir))
+            of_tenants -= {own, *own.parents}
+        return frozenset([*resolved[: len(of_server)], *of_tenants])
+
+    def _not_found(self, adapter: AdapterSource) -> AdapterNotFound:
+        if adapter.HasField("tenant_dir"):
+            return AdapterNotFound(
                 "it is no name that this tenant can use, nor a folder within its adapter_dir, "
                 "nor a Hub id that came with its own token"
             )
         forms = {
-            "local": "a folder" + ("" if adapter.anywhere else " within an --adapter-dir"),
+            "local": "a folder" + ("" if _is_unconfined(adapter) else " within an --adapter-dir"),
             "s3": "an address such as s3://bucket/prefix",
             "hub": "a Hub id such as org/repo",
         }
-        raise AdapterNotFound("it is not " + ", nor ".join(forms[kind] for kind in kinds))
+        tried = ", nor ".join(forms[kind] for kind in _kinds(adapter))
+        return AdapterNotFound(f"it is not {tried}{self._searched(adapter)}")
 
-    def _reach(self, adapter: AdapterSource) -> local.Reach:
-        if adapter.HasField("tenant_dir"):
-            own = [Path(adapter.tenant_dir)] if adapter.tenant_dir else []
-            return local.Reach(own, own, "the tenant's adapter_dir")
-        if adapter.anywhere:
-            return local.Reach([Path(), *self.adapter_dirs])
-        return local.Reach([*self.adapter_dirs, Path()], self.adapter_dirs, "every --adapter-dir")
+    def _searched(self, adapter: AdapterSource) -> str:
+        """Says where the server looked for a directory. It shows only those that the caller may
+        name, and does not depend on what exists."""
+        if "local" not in _kinds(adapter) or adapter.HasField("tenant_dir"):
+            return ""
+        if _is_unconfined(adapter):
+            return ""
+        advice = "To use an adapter from elsewhere, upload it with `lorabay adapters push`"
+        if not self.adapter_dirs:
+            return f". The server has no --adapter-dir. {advice}"
+        directories = ", ".join(os.path.abspath(each) for each in self.adapter_dirs)
+        return f". The server looked in {directories}. {advice}, or add an --adapter-dir"
+
+
+def _is_unconfined(adapter: AdapterSource) -> bool:
+    """Whether it may be anywhere, as the operator's names from flags and the registry may."""
+    return (adapter.anywhere or adapter.is_stored) and not adapter.HasField("tenant_dir")
 
 
 def _kinds(adapter: AdapterSource) -> list[str]:

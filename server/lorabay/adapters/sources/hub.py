@@ -7,12 +7,14 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
-from lorabay.adapters import contents
+from lorabay.adapters import contents, other_files
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
+from lorabay.adapters.sources.versions import hash_of_files
 from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable, unavailable
 from lorabay.files import ADAPTER_CONFIG
+from lorabay.proto.shard_pb2 import SourceVersion
 
 # No part can be `..`, as each becomes a part of a path.
 _PART = r"\w[\w.+=-]*"
@@ -31,48 +33,92 @@ _may_wait: ContextVar[bool | None] = ContextVar("may_wait", default=None)
 _installing = threading.Lock()
 
 
+class RepositoryNotFound(AdapterNotFound):
+    """The id may have been meant as a directory."""
+
+
+class _Listing(NamedTuple):
+    sizes: dict[str, int | None]  # of the files to read; some mirrors list none
+    version: SourceVersion
+
+
 def download(
     id: str, token: Token, into: Path, limits: SizeLimits = UNLIMITED, commit: str | None = None
-) -> tuple[Path, str]:
-    """Returns the folder and the one commit that all its files come from."""
-    from huggingface_hub import constants, hf_hub_download, model_info
+) -> tuple[Path, SourceVersion]:
+    """Returns the folder, and the version with the one commit that all its files come from."""
+    from huggingface_hub import hf_hub_download
 
     repo, subfolder, revision = _parts(id)
     revision = commit or revision
     with _explained(revision):
-        # The shared cache would give a private adapter to a caller without the server's token.
-        if constants.HF_HUB_OFFLINE and token is None:
-            first = Path(hf_hub_download(repo, subfolder + ADAPTER_CONFIG, revision=revision))
-            return first.parent, first.parents[subfolder.count("/")].name
-        timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-        info = model_info(
-            repo, revision=revision, token=token, files_metadata=True, timeout=timeout
-        )
-        listed = (file for file in info.siblings or [] if file.rfilename.startswith(subfolder))
-        sizes = {file.rfilename.removeprefix(subfolder): file.size for file in listed}
-        if ADAPTER_CONFIG not in sizes:
-            raise contents.no_adapter(f"the Hub has no {ADAPTER_CONFIG} there", sizes)
-        where: dict[str, Any] = {"revision": info.sha, "token": token, "cache_dir": into}
-        names = contents.to_read(sizes)
+        if _reads_shared_cache(token):
+            return _from_shared_cache(repo, subfolder, revision)
+        sizes, version = _list(repo, subfolder, revision, token)
+        where: dict[str, Any] = {"revision": version.commit, "token": token, "cache_dir": into}
 
         def size(name: str) -> int:
-            if (known := sizes[name]) is not None:  # some mirrors list no sizes
+            if (known := sizes[name]) is not None:
                 return known
             return int(hf_hub_download(repo, subfolder + name, dry_run=True, **where).file_size)
 
-        limits.check({name: size(name) for name in names})
-        paths = [hf_hub_download(repo, subfolder + name, dry_run=False, **where) for name in names]
-    return Path(paths[0]).parent, str(info.sha)
+        limits.check({name: size(name) for name in sizes})
+        paths = [hf_hub_download(repo, subfolder + name, dry_run=False, **where) for name in sizes]
+    return Path(paths[0]).parent, version
 
 
-def check_access(id: str, token: Token) -> None:
-    """By a file, since anyone may list a gated repository."""
+def current_version(id: str, token: Token, cached: SourceVersion) -> SourceVersion:
+    """Takes one HEAD request, and a listing only if the repository has a new commit."""
     from huggingface_hub import get_hf_file_metadata, hf_hub_url
 
     repo, subfolder, revision = _parts(id)
     with _explained(revision):
+        if _reads_shared_cache(token):
+            return _from_shared_cache(repo, subfolder, revision)[1]
+        # Only a file shows that the token may read it, since anyone may list a gated repository.
         url = hf_hub_url(repo, subfolder + ADAPTER_CONFIG, revision=revision)
-        get_hf_file_metadata(url, token=token)
+        if get_hf_file_metadata(url, token=token).commit_hash == cached.commit:
+            return cached
+        return _list(repo, subfolder, revision, token).version
+
+
+def _list(repo: str, subfolder: str, revision: str | None, token: Token) -> _Listing:
+    from huggingface_hub import constants, model_info
+
+    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
+    info = model_info(repo, revision=revision, token=token, files_metadata=True, timeout=timeout)
+    listed = {
+        file.rfilename.removeprefix(subfolder): file
+        for file in info.siblings or []
+        if file.rfilename.startswith(subfolder)
+    }
+    if ADAPTER_CONFIG not in listed:
+        raise contents.no_adapter(f"the Hub has no {ADAPTER_CONFIG} there", listed)
+    other_files.check(listed)
+    names = contents.to_read(listed)
+    # By blobs, so that a commit to a README or to another subfolder causes no download.
+    blobs = {name: listed[name].blob_id or info.sha for name in names}
+    return _Listing(
+        sizes={name: listed[name].size for name in names},
+        version=SourceVersion(files=hash_of_files(blobs), commit=info.sha),
+    )
+
+
+def _reads_shared_cache(token: Token) -> bool:
+    """That cache would give a private adapter to a caller without the server's token."""
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE and token is None
+
+
+def _from_shared_cache(
+    repo: str, subfolder: str, revision: str | None
+) -> tuple[Path, SourceVersion]:
+    from huggingface_hub import hf_hub_download
+
+    config = Path(hf_hub_download(repo, subfolder + ADAPTER_CONFIG, revision=revision))
+    other_files.check(other_files.local_listing(config.parent))
+    commit = config.parents[subfolder.count("/")].name
+    return config.parent, SourceVersion(files=commit, commit=commit)
 
 
 def _parts(id: str) -> tuple[str, str, str | None]:
@@ -95,17 +141,17 @@ def _explained(revision: str | None) -> Iterator[None]:
     except errors.RevisionNotFoundError as error:
         raise AdapterNotFound(f"its Hub repository has no revision {revision}") from error
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise AdapterNotFound(_UNREADABLE) from error
+        raise RepositoryNotFound(_UNREADABLE) from error
     except Exception as error:
         is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_wrapped else error
         if isinstance(cause, errors.OfflineModeIsEnabled):
             reason = "it is not a local folder, and HF_HUB_OFFLINE is set"
-            raise AdapterNotFound(reason) from error
+            raise RepositoryNotFound(reason) from error
         if (response := getattr(cause, "response", None)) is None:
             raise unavailable("the download from the Hub", cause) from error
         if (status := response.status_code) in (401, 403, 404):
-            raise AdapterNotFound(_UNREADABLE) from error
+            raise RepositoryNotFound(_UNREADABLE) from error
         wait = _asked_wait(response) if status == 429 else None
         reason = f"the download from the Hub failed (status {status})"
         raise SourceUnavailable(reason, wait) from error

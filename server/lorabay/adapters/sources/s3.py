@@ -1,21 +1,48 @@
 """Adapters on S3."""
 
+import os
+from collections.abc import Sequence
 from pathlib import Path
 
-from lorabay.adapters import contents
+from lorabay.adapters import contents, other_files
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
+from lorabay.adapters.sources.versions import hash_of_files
+from lorabay.errors import AdapterNotFound, SourceUnavailable
 from lorabay.files import ADAPTER_CONFIG, ORBAX_FOLDER
-from lorabay.s3 import Folder
+from lorabay.proto.shard_pb2 import SourceVersion
+from lorabay.s3 import DEFAULT_BUCKET_VARIABLE, SCHEME, Entry, Folder
 
 
-def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> Path:
+def check_allowed(id: str, adapter_buckets: Sequence[str]) -> None:
+    """Refuses an address outside the listed prefixes and LoRAX's default bucket."""
+    allowed = list(adapter_buckets)
+    if default := os.environ.get(DEFAULT_BUCKET_VARIABLE):
+        allowed.append(SCHEME + default.removeprefix(SCHEME))
     folder = Folder(id)
-    sizes = folder.sizes(contents.ADAPTER_FILES)
-    if ADAPTER_CONFIG not in sizes:
-        raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", sizes)
-    if any(name and ORBAX_FOLDER.startswith(name) for name in sizes):
-        sizes |= folder.sizes_below(ORBAX_FOLDER, contents.MAX_ORBAX_FILES + 1)
-    names = contents.to_read(sizes)
-    limits.check({name: sizes[name] for name in names})
-    folder.download(names, into)
-    return into
+    if not any(folder.is_within(Folder(address)) for address in allowed):
+        raise AdapterNotFound("it is not within an s3://bucket/prefix that --adapter-dir lists")
+
+
+def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> SourceVersion:
+    folder = Folder(id)
+    files = _files_to_read(folder)
+    limits.check({name: entry.size for name, entry in files.items()})
+    folder.download(files, into)
+    # Unlike the Hub, S3 has no commit that holds the files together.
+    if _files_to_read(folder) != files:
+        raise SourceUnavailable("its files changed while they were read")
+    return SourceVersion(files=hash_of_files(files))
+
+
+def current_version(id: str) -> SourceVersion:
+    return SourceVersion(files=hash_of_files(_files_to_read(Folder(id))))
+
+
+def _files_to_read(folder: Folder) -> dict[str, Entry]:
+    listed = folder.entries(contents.ADAPTER_FILES)
+    if ADAPTER_CONFIG not in listed:
+        raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", listed)
+    other_files.check(other_files.listing(folder.list_directory))
+    if any(name and ORBAX_FOLDER.startswith(name) for name in listed):
+        listed |= folder.entries_below(ORBAX_FOLDER, contents.MAX_ORBAX_FILES + 1)
+    return {name: listed[name] for name in contents.to_read(listed)}
