@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import (
     AutoModelForCausalLM,
+    AutoRoundConfig,
     BitsAndBytesConfig,
     CompressedTensorsConfig,
     FineGrainedFP8Config,
@@ -112,6 +113,31 @@ def auto_round(source, target, format, bits=4, sym=True, act_order=False):
                 pieces.append(layer(torch.eye(inputs)).T)
             weights[f"{name}.weight"] = torch.cat(pieces)
     return weights
+
+
+@torch.compiler.set_stance("force_eager")  # or AutoRound compiles for a minute
+def auto_round_own(source, target, **options):
+    """In AutoRound's own format, which transformers reads back through AutoRound's layers."""
+    from auto_round import AutoRound
+    from auto_round.export.export_to_awq.utils import dequantize_gemm
+
+    format = options.pop("format", "auto_round")
+    options |= {"bits": 4, "group_size": 32, "iters": 0, "disable_opt_rtn": True}
+    options["disable_model_free"] = True  # which starts further processes
+    AutoRound(str(source), **options).quantize_and_save(out := f"{target}-out", format=format)
+    shutil.move(next(Path(out).rglob("config.json")).parent, target)
+    if "awq" in format:  # for which it has no layer that runs on a CPU
+        saved = load_file(target / WEIGHTS)
+        names = [key.removesuffix(".qweight") for key in saved if key.endswith(".qweight")]
+        parts = {n: [saved[f"{n}.{key}"] for key in ("qweight", "qzeros", "scales")] for n in names}
+        return {f"{name}.weight": dequantize_gemm(*parts[name], 4, 32).T.float() for name in names}
+    model = _load(target, quantization_config=AutoRoundConfig(backend="torch"))
+    layers = {name: layer for name, layer in model.named_modules() if hasattr(layer, "qweight")}
+    stored = load_file(source / WEIGHTS)
+    return {
+        f"{name}.weight": layer(torch.eye(stored[f"{name}.weight"].shape[1])).T
+        for name, layer in layers.items()
+    }
 
 
 def _by_hand(source, target, config, reading, convert):

@@ -18,6 +18,7 @@ _CONTAINERS = re.compile(
     r"^((base_model|language_model|text_model|model|module|transformer|bert|roberta)\.)+"
 )
 _TINKERS_ATTENTION = re.compile(r"\.attn\.(?=[qkvo]_proj$)")  # for gpt-oss
+_UNSLOTHS_ROUTER = re.compile(r"\.router\.linear\b")  # likewise
 _RENAMED = {
     ".block_sparse_moe.": ".mlp.",
     "vision_tower.vision_model.": "vision_tower.",
@@ -33,6 +34,7 @@ def unwrapped(name: str) -> str:
 def stem(name: str) -> str:
     """The part that every class agrees on, such as `layers.0.mlp.up_proj`."""
     name = _TINKERS_ATTENTION.sub(".self_attn.", name)
+    name = _UNSLOTHS_ROUTER.sub(".router", name)
     name = _CONTAINERS.sub("", unwrapped(name))
     for old, new in _RENAMED.items():
         name = name.replace(old, new)

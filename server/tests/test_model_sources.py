@@ -7,8 +7,9 @@ from functools import partial
 import huggingface_hub
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from harness.adapters import edit_config
+from harness.adapters import edit_config, edit_tensors
 from harness.models import edit_json, tiny_model
 from harness.reference import load_base
 from lorabay import models, s3
@@ -96,3 +97,88 @@ def test_a_config_that_another_tool_has_rewritten_means_the_same():
     assert with_defaults(clean | {"sliding_window": None})["sliding_window"] is None
     with pytest.raises(ValueError, match="query_pre_attn_scalar"):
         with_defaults(clean | {"query_pre_attn_scalar": "large"})
+
+
+@pytest.fixture
+def cached(hub, llama, tmp_path, monkeypatch):
+    """`cached(fill)` has `fill(model_id)` fill a cache from the Hub, and then goes offline.
+
+    The model has sentence-transformers' files for mean pooling, unless `is_embedder` is false."""
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+
+    def cached(fill, is_embedder=True):
+        folder = shutil.copytree(llama, tmp_path / "model")
+        if is_embedder:
+            modules = [
+                {"path": path, "type": f"sentence_transformers.models.{kind}"}
+                for path, kind in (("", "Transformer"), ("1_Pooling", "Pooling"))
+            ]
+            (folder / "modules.json").write_text(json.dumps(modules))
+            (folder / "1_Pooling").mkdir()
+            (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "mean"}))
+        fill(model_id := hub.publish(f"models/{tmp_path.name[-60:]}", folder))
+        monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+        return model_id
+
+    return cached
+
+
+def task_of(model_id):
+    return models.load(Checkpoint(model_id), Format(torch.float32)).sites.task
+
+
+def without(name):
+    return lambda model_id: huggingface_hub.snapshot_download(model_id, ignore_patterns=name)
+
+
+def by_transformers(model_id):
+    AutoModelForCausalLM.from_pretrained(model_id)
+    AutoTokenizer.from_pretrained(model_id)
+
+
+def test_a_cache_that_lorabay_filled_is_enough_offline(cached):
+    assert task_of(cached(Checkpoint)).modes == ("mean",)
+
+
+@pytest.mark.parametrize(
+    ("fill", "name"),
+    [
+        (without("modules.json"), "modules.json"),
+        (without("1_Pooling/*"), "1_Pooling/config.json"),
+        (by_transformers, "modules.json"),
+    ],
+)
+def test_offline_a_file_for_pooling_that_may_exist_refuses_only_pooling(cached, fill, name):
+    info = task_of(cached(fill)).info
+    assert info.generates and name in info.pooling_refusal
+
+
+@pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
+@pytest.mark.parametrize("has_listing", [True, False])
+def test_offline_a_file_for_text_that_may_exist_stops_the_start(cached, llama, name, has_listing):
+    def file_by_file(model_id):
+        for other in {path.name for path in llama.iterdir()} - {name}:
+            huggingface_hub.hf_hub_download(model_id, other)
+
+    with pytest.raises(StartError, match=f"cache lacks .*{name}"):
+        Checkpoint(cached(without(name) if has_listing else file_by_file, is_embedder=False))
+
+
+def test_models_check_reads_only_the_headers_of_weights_on_the_hub(cached, hub, llama, tmp_path):
+    def check(model_id):
+        with edit_tensors(tmp_path / "model", "model.safetensors") as tensors:
+            tensors["linear.weight"] = torch.ones(2, 72)
+        hub.publish(model_id, tmp_path / "model")
+        with pytest.raises(StartError, match=r"linear\.weight"):
+            models.check(Checkpoint(model_id, headers_only=True), torch.float32)
+
+    cached(check)
+    assert downloaded(tmp_path, "config.json") and not downloaded(tmp_path, "*.safetensors")

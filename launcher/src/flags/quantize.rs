@@ -23,6 +23,7 @@ pub enum Quantize {
     Int4,
     #[value(alias = "bitsandbytes-nf4")]
     Nf4,
+    Nf4Unsloth,
     #[value(aliases = ["fp8_per_tensor", "fp8_per_block", "fp8_per_channel"])]
     Fp8,
     #[value(hide = true, aliases = ["", "0", "false"])]
@@ -35,6 +36,8 @@ pub enum Quantize {
     Gptq,
     #[value(hide = true, aliases = ["awq_marlin", "auto_awq"])]
     Awq,
+    #[value(hide = true, aliases = ["auto_round", "inc"])]
+    AutoRound,
     #[value(hide = true, alias = "compressed_tensors")]
     CompressedTensors,
     #[value(hide = true, alias = "gpt_oss_mxfp4")]

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 import typer
 from rich.filesize import decimal
 
+from lorabay.checks import Check, skipping
 from lorabay.cli.command import Command
 from lorabay.errors import StartError, UserError
 
@@ -17,30 +18,42 @@ def check(
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     model_impl: Literal["auto", "native", "transformers"] = "auto",
-    quantize: Literal["int8", "int4", "nf4", "fp8"] | None = None,
+    quantize: Literal["int8", "int4", "nf4", "nf4-unsloth", "fp8"] | None = None,
+    skip_check: Annotated[
+        list[Check] | None, typer.Option(help="Accepts what this check would refuse. Repeats")
+    ] = None,
 ) -> None:
-    """From its config alone: can the model be served, by what, and in how much memory?"""
+    """Without downloading weights: can the model be served, by what, and in how much memory?"""
     import torch
 
-    from lorabay.models.description import Description
+    from lorabay import models
+    from lorabay.models.checkpoint import Checkpoint
     from lorabay.models.estimate import estimate
 
     try:
-        description = Description(model, revision, model_impl=model_impl, quantize=quantize)
-        chosen = description.choose_dtype(dtype, is_for_gpu=torch.cuda.is_available())
-        sizes = estimate(description, chosen)
+        with skipping(*skip_check or ()):
+            checkpoint = Checkpoint(
+                model, revision, model_impl=model_impl, quantize=quantize, headers_only=True
+            )
+            chosen = checkpoint.choose_dtype(dtype, is_for_gpu=torch.cuda.is_available())
+            sizes = estimate(checkpoint, chosen)
+            sites = models.check(checkpoint, chosen) if checkpoint.tensors else None
     except StartError as error:
         raise UserError(f"{model} cannot be served: {error}") from error
-    if description.build:
+    if checkpoint.build:
         print(f"{model} can be served natively")
     else:
         print(f"{model} can be served through transformers, if it passes the comparison at start")
+    if not checkpoint.tensors:
+        print("  tensors  checked at start, as their headers could not be read")
+    if sites and (refusal := sites.task.info.pooling_refusal):
+        print(f"  pooling  refused: {refusal}")
     weights, kind = decimal(sizes.weight_bytes), str(chosen).removeprefix("torch.")
-    if quantization := description.quantization.name:
+    if quantization := checkpoint.quantization.name:
         weights, kind = f"about {weights}", quantization
     print(f"  weights  {weights} in {kind} ({sizes.parameters:,} parameters)")
     # How transformers' module is run shows only at the start, and may cost more.
-    at_most, at_least = ("", "") if description.build else ("at most ", "at least ")
+    at_most, at_least = ("", "") if checkpoint.build else ("at most ", "at least ")
     print(f"  context  {at_most}{sizes.context_length:,} tokens")
     if sizes.token_bytes is None:
         print("  cache    measured at start")

@@ -41,7 +41,7 @@ class Builder:
 
     def tie(self, embedding: str, head: str) -> bool:
         """Whether a pair that the config ties does share its weights."""
-        return self._tensors.tie(f"{embedding}.weight", f"{head}.weight")
+        return self._weights.tie(embedding, head)
 
     def embedding(
         self,
@@ -179,7 +179,7 @@ class Builder:
         )
         if not saved.has_bias:
             return experts
-        gate_up_bias, down_bias = map(self.constant, saved.biases(self._tensors, own))
+        gate_up_bias, down_bias = map(self.constant, saved.biases(weights, own))
         return replace(
             experts, gate_up_bias=gate_up_bias, down_bias=None if self.group.rank else down_bias
         )

@@ -1,6 +1,6 @@
 """A base model's files, from a folder, the Hub or S3."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import torch
@@ -11,7 +11,7 @@ from lorabay.config_defaults import Fields, with_defaults
 from lorabay.errors import StartError
 from lorabay.files import ADAPTER_CONFIG, CONFIG
 from lorabay.models.description import Description
-from lorabay.models.repositories import Repository
+from lorabay.models.repositories import Hub, NotCached, Repository
 from lorabay.models.tensors import Tensors
 from lorabay.models.weights import MATRIX_NAMES
 from lorabay.proto.shard_pb2 import Vocabulary
@@ -26,7 +26,9 @@ _SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Checkpoint(Description):
-    """Its config is checked before any weights are downloaded."""
+    """Its config is checked before any weights are downloaded.
+
+    With `headers_only` none are, and `tensors` is empty if their headers cannot be read either."""
 
     def __init__(
         self,
@@ -36,18 +38,23 @@ class Checkpoint(Description):
         with_defaults: Callable[[Fields], Fields] = with_defaults,
         model_impl: str = "auto",
         quantize: str | None = None,
+        headers_only: bool = False,
     ) -> None:
         super().__init__(model_id, revision, repository, with_defaults, model_impl, quantize)
-        repository = self._repository
-        repository.fetch([*files.ROUTER_FILES.values(), files.GENERATION_CONFIG])
-        if not self._has(files.TOKENIZER):
-            repository.fetch(files.SLOW_TOKENIZER_FILES)
-        extras = *files.TOKEN_LISTS, *files.IMAGE_CONFIGS, files.PROCESSOR_TEMPLATE, files.MODULES
-        repository.fetch([*extras, ADAPTER_CONFIG], are_extras=True)
+        self._fetch_vocabulary()
+        # transformers does not cache the files of tasks that it is not asked for. A cache that is
+        # offline may so lack them, and then only those tasks are refused.
+        self.pooling_refusal = self._try_to_fetch([files.MODULES])
         if self._has(files.MODULES):
-            repository.fetch(files.TASK_FILES, are_extras=True)
-        self.weight_files = self._fetch_weights(self.fields.get("transformers_weights"))
-        self.tensors = Tensors(self.weight_files)
+            self.pooling_refusal = self._try_to_fetch(files.TASK_FILES)
+        self.image_refusal = self._try_to_fetch([*files.IMAGE_CONFIGS, files.PROCESSOR_TEMPLATE])
+        self._try_to_fetch([ADAPTER_CONFIG])
+        self.weight_files: list[Path] = []
+        if headers_only:
+            self.tensors = self._read_headers()
+        else:
+            self.weight_files = self._fetch_weights()
+            self.tensors = Tensors(self.weight_files)
         if self._has(ADAPTER_CONFIG):
             logger.warning("The adapter among the model's files applies only to requests for it")
 
@@ -78,8 +85,38 @@ class Checkpoint(Description):
         fields = files.read_json(path, StartError) if path.is_file() else {}
         return {key: fields[key] for key in _SAMPLING if isinstance(fields.get(key), int | float)}
 
-    def _fetch_weights(self, named: str | None) -> list[Path]:
-        for name in [named] if named else _WEIGHTS:
+    def _fetch_vocabulary(self) -> None:
+        tool_use = files.ROUTER_FILES["tool_use_template"]
+        names = *files.ROUTER_FILES.values(), *files.TOKEN_LISTS, files.GENERATION_CONFIG
+        self._repository.fetch([name for name in names if name != tool_use])
+        # transformers lists that template's directory, and so never notes that it is absent.
+        self._repository.fetch([tool_use], needs_proof=False)
+        if not self._has(files.TOKENIZER):
+            # A tokenizer needs only some of these, and is refused if it lacks them.
+            self._repository.fetch(files.SLOW_TOKENIZER_FILES, needs_proof=False)
+
+    def _try_to_fetch(self, names: Sequence[str]) -> str | None:
+        """Returns the reason if some that may exist could not be fetched."""
+        try:
+            self._repository.fetch(names)
+        except NotCached as error:
+            return str(error)
+        return None
+
+    def _read_headers(self) -> Tensors:
+        if isinstance(self._repository, Hub):
+            has_usual_names = self._weight_names() == _WEIGHTS
+            return Tensors([], self._repository.headers() if has_usual_names else None)
+        has_weights = any(map(self._has, self._weight_names()))
+        return Tensors(self._fetch_weights() if has_weights else [])
+
+    def _weight_names(self) -> list[str]:
+        named = self.fields.get("transformers_weights")
+        return [named] if named else _WEIGHTS
+
+    def _fetch_weights(self) -> list[Path]:
+        named = self.fields.get("transformers_weights")
+        for name in self._weight_names():
             self._repository.fetch([name])
             if self._has(name):
                 names = self._shards(name) if name.endswith(_INDEX) else [name]

@@ -1,6 +1,8 @@
 """What a base model's config alone says: whether it can be served, and by which implementation."""
 
+import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +13,15 @@ from lorabay import files
 from lorabay.config_defaults import Fields, with_defaults
 from lorabay.errors import StartError
 from lorabay.files import ADAPTER_CONFIG, CONFIG
+from lorabay.models import custom_code
 from lorabay.models.builder import Build
 from lorabay.models.config import check_config, pooling_architecture, read_config
 from lorabay.models.families import FAMILIES
 from lorabay.models.quantization import read_quantization
-from lorabay.models.repositories import Folder, Hub, Repository
+from lorabay.models.repositories import Folder, Hub, NotCached, Repository
+
+# By `model_type`. Their activations exceed float16's range, whatever type the weights are saved in.
+_OVERFLOWS_FLOAT16 = re.compile("gemma|glm4")
 
 
 class Description:
@@ -41,6 +47,7 @@ class Description:
             raise self._lacks(CONFIG)
         self.fields = fields = files.read_json(self.folder / CONFIG, StartError)
         check_config(fields)
+        custom_code.check_model(fields)
         self.quantization = read_quantization(fields, quantize)
         if model_impl == "native" or (model_impl == "auto" and fields["model_type"] in FAMILIES):
             try:
@@ -78,8 +85,11 @@ class Description:
         if name == "auto":
             saved = self.config.dtype or getattr(self.config, "text_config", self.config).dtype
             saved = str(saved).removeprefix("torch.")
-            own, usual = ("float16", "bfloat16") if is_for_gpu else ("bfloat16", "float32")
-            name = own if saved == own or (self.quantization.name and not is_for_gpu) else usual
+            if is_for_gpu:
+                overflows = _OVERFLOWS_FLOAT16.search(self.fields["model_type"])
+                name = "float16" if saved == "float16" and not overflows else "bfloat16"
+            else:
+                name = "bfloat16" if saved == "bfloat16" or self.quantization.name else "float32"
         dtype: torch.dtype = getattr(torch, name)
         return dtype
 
@@ -87,7 +97,8 @@ class Description:
         return (self.folder / name).is_file()
 
     def _lacks(self, what: str) -> StartError:
-        self._repository.fetch([ADAPTER_CONFIG], are_extras=True)
+        with suppress(NotCached):
+            self._repository.fetch([ADAPTER_CONFIG])
         if not self._has(ADAPTER_CONFIG):
             return StartError(f"model {self._model_id!r} has no {what}")
         fields = files.read_json(self.folder / ADAPTER_CONFIG, StartError)

@@ -69,9 +69,9 @@ def _saving(sites: Sites, quantization: Quantization, dtype: torch.dtype) -> int
         is_half = site.experts and site.name.endswith((".gate_proj", ".up_proj"))
         if site.kind == "norm" or is_half or (site is sites.head and sites.is_tied):
             continue
-        role: Role = (
-            "vocabulary" if site.kind == "embedding" or site is sites.head else "projection"
-        )
+        role: Role = "experts" if site.experts else "projection"
+        if site.kind == "embedding" or site is sites.head:
+            role = "vocabulary"
         if bits := quantization.bits(site.name, role):
             saved += math.prod(site.shape) * max(site.experts, 1) * (dtype.itemsize - bits / 8)
     return int(saved)

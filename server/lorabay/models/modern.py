@@ -16,6 +16,7 @@ from lorabay.models.cache import PagedSpec
 from lorabay.models.config import Config, read_activation, require, unsupported
 from lorabay.models.decoder import Decoder
 from lorabay.models.mlp import FeedForward, Mlp, SparseMoe
+from lorabay.models.quantization.base import Role
 from lorabay.models.queries import QkNorms, QkTransform
 from lorabay.models.rotary import read_rotary
 from lorabay.models.saved_experts import SavedExperts
@@ -128,6 +129,7 @@ class Parts:
         intermediate_size: int,
         renormalize: bool = True,
         router: str = "mlp.gate",
+        router_role: Role = "sensitive",
         experts: str = "mlp.experts",
         **layout: bool,
     ) -> SparseMoe:
@@ -144,7 +146,7 @@ class Parts:
         )
         return SparseMoe(
             router=make.replicated(
-                f"{self.name}.{router}", hidden_size, count, saved.has_bias, "sensitive"
+                f"{self.name}.{router}", hidden_size, count, saved.has_bias, router_role
             ),
             experts=make.experts(saved, self.activation, top_k, renormalize),
             group=make.group,

@@ -5,18 +5,28 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Protocol
 
+import huggingface_hub
 from huggingface_hub import errors, snapshot_download
+from loguru import logger
 
 from lorabay import s3
-from lorabay.errors import AdapterError, StartError
+from lorabay.errors import AdapterError, StartError, abridge, kind_of
+from lorabay.files import CONFIG
+from lorabay.models.tensors import Header
+
+
+class NotCached(StartError):
+    """The Hub is out of reach, and its cache lacks a file that the model has or may have."""
 
 
 class Repository(Protocol):
     folder: Path
     commit: str | None
 
-    def fetch(self, names: Sequence[str], are_extras: bool = False) -> None:
-        """Puts those that exist in `folder`. A cache that is offline may lack extras."""
+    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
+        """Puts those that exist in `folder`, or raises `NotCached`.
+
+        With `needs_proof` it also does so if it cannot tell whether one exists."""
 
 
 class Folder:
@@ -25,7 +35,7 @@ class Folder:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
 
-    def fetch(self, names: Sequence[str], are_extras: bool = False) -> None:
+    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
         pass
 
 
@@ -37,20 +47,68 @@ class Hub:
     def __init__(self, model_id: str, revision: str | None) -> None:
         self._model_id, self.commit = model_id, revision
 
-    def fetch(self, names: Sequence[str], are_extras: bool = False) -> None:
-        patterns = list(map(glob.escape, names))
+    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
+        # With the config, which every model has, the client never warns that no file matched.
+        patterns = list(map(glob.escape, [CONFIG, *names]))
         try:
             path = snapshot_download(self._model_id, revision=self.commit, allow_patterns=patterns)
+            self.folder = Path(path)
+        except errors.IncompleteSnapshotError as error:
+            self.folder = Path(error.snapshot_path)
         except Exception as error:
-            if are_extras and isinstance(error, errors.IncompleteSnapshotError):
-                return
-            reason = " ".join(str(error).split())
-            raise StartError(
-                f"model {self._model_id!r} is not a folder, and the Hub did not provide it: "
-                + reason
-            ) from error
-        self.folder = Path(path)
+            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
+            if not (is_offline and hasattr(self, "folder")):
+                reason = " ".join(str(error).split())
+                raise StartError(
+                    f"model {self._model_id!r} is not a folder, and the Hub did not provide it: "
+                    + reason
+                ) from error
         self.commit = self.folder.name
+        absent = [name for name in names if not (self.folder / name).is_file()]
+        if missing := self._that_may_exist(absent, needs_proof):
+            raise NotCached(
+                f"the Hub cannot be reached, and its cache lacks {abridge(missing)}, which model "
+                f"{self._model_id!r} has or may have; start once with access to the Hub, or give "
+                "--model-id a directory with all of the model's files"
+            )
+
+    def headers(self) -> dict[str, Header]:
+        """Reads the names and shapes of the model's tensors, without downloading them."""
+        try:
+            metadata = huggingface_hub.get_safetensors_metadata(
+                self._model_id, revision=self.commit
+            )
+        except Exception as error:  # such as for a model that has only pickles
+            logger.warning("The Hub did not provide safetensors headers ({})", kind_of(error))
+            return {}
+        return {
+            name: Header(tensor.shape, tensor.dtype)
+            for file in metadata.files_metadata.values()
+            for name, tensor in file.tensors.items()
+        }
+
+    def _that_may_exist(self, names: list[str], needs_proof: bool) -> list[str]:
+        """A cache holds the commit's list of files, unless it was filled one file at a time."""
+        cache_dir = self.folder.parents[2]
+        try:
+            listed = huggingface_hub.get_cached_repo_tree(
+                self._model_id, revision=self.commit, cache_dir=cache_dir
+            )
+        except errors.CachedRepoTreeNotFoundError:
+            return [name for name in names if needs_proof and self._may_exist(name, cache_dir)]
+        return [file.path for file in listed if file.path in names]
+
+    def _may_exist(self, name: str, cache_dir: Path) -> bool:
+        # The cache notes each file that was asked for and not found.
+        if huggingface_hub.try_to_load_from_cache(self._model_id, name, cache_dir, self.commit):
+            return False
+        try:  # a cache that is read-only holds no list even while the Hub can be reached
+            huggingface_hub.get_hf_file_metadata(
+                huggingface_hub.hf_hub_url(self._model_id, name, revision=self.commit)
+            )
+        except Exception as error:
+            return not isinstance(error, errors.RemoteEntryNotFoundError)
+        return True
 
 
 class Bucket:
@@ -59,7 +117,7 @@ class Bucket:
     def __init__(self, address: str, folder: Path) -> None:
         self._address, self.folder = address, folder
 
-    def fetch(self, names: Sequence[str], are_extras: bool = False) -> None:
+    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
         try:
             remote = s3.Folder(self._address)
             listed = remote.sizes(names)

@@ -7,9 +7,8 @@ from torch import Tensor
 
 from lorabay.errors import StartError
 from lorabay.models.quantization.base import Shape
-from lorabay.models.tensors import Tensors
 from lorabay.models.weights import Weights
-from lorabay.ops.quantized import ALL, Weight, stack, take
+from lorabay.ops.quantized import ALL, Weight, dense, stack, take
 
 # Of gate, up and down, where each expert is a module.
 _MODULES = (("gate_proj", "up_proj", "down_proj"), ("w1", "w3", "w2"))
@@ -29,20 +28,26 @@ class SavedExperts:
         """Each as [experts, outputs, inputs], with `own` of its outputs."""
         shape = self.intermediate_size, self.hidden_size
         if modules := self._modules(weights):
-            return [take(self._stack(weights, name, shape), own) for name in modules[:2]]
-        both = self._fused(weights, "gate_up_proj", (2 * shape[0], shape[1]))
+            apart = [self._stack(weights, f"{{}}.{module}", shape) for module in modules[:2]]
+            if not weights.quantization.quantizer("experts"):
+                return [take(each, own) for each in apart]
+            both: Weight = torch.cat([dense(each) for each in apart], dim=1)
+        else:
+            both = self._fused(weights, "gate_up_proj", (2 * shape[0], shape[1]))
+        both = self._quantize(weights, both)
         return [take(take(both, half), own) for half in self._halves]
 
     def down(self, weights: Weights, own: slice = ALL) -> Weight:
         shape = self.hidden_size, self.intermediate_size
         if modules := self._modules(weights):
-            return take(self._stack(weights, modules[2], shape), ALL, own)
-        return take(self._fused(weights, "down_proj", shape), ALL, own)
+            down = self._stack(weights, f"{{}}.{modules[2]}", shape)
+        else:
+            down = self._fused(weights, "down_proj", shape)
+        return take(self._quantize(weights, down), ALL, own)
 
-    def biases(self, tensors: Tensors, own: slice) -> tuple[Tensor, Tensor]:
-        count, name = self.count, self.name
-        both = tensors.read(f"{name}.gate_up_proj_bias", (count, 2 * self.intermediate_size))
-        down = tensors.read(f"{name}.down_proj_bias", (count, self.hidden_size))
+    def biases(self, weights: Weights, own: slice) -> tuple[Tensor, Tensor]:
+        both = self._bias(weights, "gate_up_proj", 2 * self.intermediate_size)
+        down = self._bias(weights, "down_proj", self.hidden_size)
         return torch.cat([both[:, half][:, own] for half in self._halves], 1).float(), down.float()
 
     @property
@@ -54,13 +59,31 @@ class SavedExperts:
     def _modules(self, weights: Weights) -> tuple[str, ...] | None:
         return next((m for m in _MODULES if weights.has(f"{self.name}.0.{m[0]}")), None)
 
-    def _stack(self, weights: Weights, module: str, shape: Shape) -> Weight:
-        names = (f"{self.name}.{expert}.{module}" for expert in range(self.count))
-        experts = [weights.read(name, shape, "projection")[0] for name in names]
+    def _is_listed(self, weights: Weights) -> bool:
+        """Whether each fused projection is a list of linear layers, as in Unsloth's gpt-oss."""
+        return weights.has(f"{self.name}.gate_up_projs.0")
+
+    def _stack(self, weights: Weights, pattern: str, shape: Shape) -> Weight:
+        """Reads one linear layer of each expert. `pattern` has `{}` for the expert's number."""
+        names = (f"{self.name}.{pattern.format(expert)}" for expert in range(self.count))
+        experts = [weights.read(name, shape, None)[0] for name in names]
         try:
             return stack(experts)
         except ValueError as error:
-            raise StartError(f"{module} of {self.name} is not supported: {error}") from error
+            name = f"{self.name}.{pattern.format('*')}"
+            raise StartError(f"{name} is not supported: {error}") from error
 
     def _fused(self, weights: Weights, name: str, shape: Shape) -> Weight:
+        if self._is_listed(weights):
+            return self._stack(weights, f"{name}s.{{}}", shape)
         return weights.read_experts(f"{self.name}.{name}", self.count, shape, self.transposed)
+
+    def _bias(self, weights: Weights, name: str, size: int) -> Tensor:
+        if self._is_listed(weights):
+            names = (f"{self.name}.{name}s.{expert}.bias" for expert in range(self.count))
+            return torch.stack([weights.tensors.read(each, (size,)) for each in names])
+        return weights.tensors.read(f"{self.name}.{name}_bias", (self.count, size))
+
+    def _quantize(self, weights: Weights, experts: Weight) -> Weight:
+        # Unsloth makes linear layers of gpt-oss's transposed experts, and so rounds each by itself.
+        return weights.quantize_experts(self.name, experts, may_fuse=not self.transposed)

@@ -2,7 +2,7 @@
 
 import math
 import zipfile
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -24,9 +24,20 @@ class _Stored(NamedTuple):
     read: Callable[[Part], Tensor]
 
 
+class Header(NamedTuple):
+    """What a safetensors file says of a tensor."""
+
+    shape: list[int]
+    dtype: str
+
+
 class Tensors:
-    def __init__(self, paths: Iterable[Path]) -> None:
-        self._stored: dict[str, _Stored] = {}
+    def __init__(self, paths: Iterable[Path], headers: Mapping[str, Header] | None = None) -> None:
+        """`headers` stand for tensors that were not downloaded. Those read as zeros."""
+        self._stored = {
+            key: _Stored(header.shape, header.dtype, partial(_zeros, header.shape))
+            for key, header in (headers or {}).items()
+        }
         for path in paths:
             try:
                 self._stored |= (_open_pickle if path.suffix == ".bin" else _open_safetensors)(path)
@@ -37,6 +48,12 @@ class Tensors:
 
     def __contains__(self, name: str) -> bool:
         return self._names.find(name) in self._stored
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def headers(self) -> dict[str, Header]:
+        return {key: Header(stored.shape, stored.dtype) for key, stored in self._stored.items()}
 
     def shape(self, name: str) -> list[int]:
         return self._find(name).shape
@@ -56,8 +73,16 @@ class Tensors:
 
     def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
         """One in floating point. Checks the whole shape, and reads only `part`."""
+        self.expect(name, shape)
+        return self._find(name).read(part)
+
+    def expect(self, name: str, shape: tuple[int, ...]) -> None:
+        """Does all that `read` does, except to read."""
         _require_floats(name, stored := self._find(name))
-        return _shaped(name, stored, shape).read(part)
+        _shaped(name, stored, shape)
+
+    def is_zero(self, name: str) -> bool:
+        return name in self and not self._find(name).read(()).any()
 
     def read_raw(
         self, name: str, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
@@ -78,6 +103,9 @@ class Tensors:
             self._stored[name] = second
         return True
 
+    def mark_read(self, names: Iterable[str]) -> None:
+        self._unread.difference_update(map(self._names.find, names))
+
     def unread(self) -> list[str]:
         return list(self._unread)
 
@@ -89,6 +117,10 @@ class Tensors:
     def _take(self, name: str) -> _Stored | None:
         self._unread.discard(key := self._names.find(name))
         return self._stored.get(key)
+
+
+def _zeros(shape: list[int], part: Part) -> Tensor:
+    return torch.zeros(()).expand(shape)[part]
 
 
 def _width(dtype: str, float_bytes: float) -> float:

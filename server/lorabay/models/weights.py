@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -26,6 +26,19 @@ class Weights:
 
     def has(self, module: str) -> bool:
         return any(f"{module}.{end}" in self.tensors for end in MATRIX_NAMES)
+
+    def is_quantized(self, weight: str) -> bool:
+        """Whether the checkpoint stores the tensor of this name in its quantised format."""
+        return any(name in self.tensors for name in self.quantization.tensor_names(weight))
+
+    def tie(self, embedding: str, head: str) -> bool:
+        """Whether a pair that the config ties shares its weights.
+
+        If both are stored and either is quantised, they differ, and each is used."""
+        names = f"{embedding}.weight", f"{head}.weight"
+        if self.has(embedding) and self.has(head) and any(map(self.is_quantized, names)):
+            return False
+        return self.tensors.tie(*names)
 
     def read(
         self,
@@ -53,16 +66,23 @@ class Weights:
         return [take(served, *part) for part in parts]
 
     def read_experts(self, name: str, count: int, shape: Shape, transposed: bool) -> Weight:
-        """Where they are saved as one."""
+        """Reads experts that are saved as one tensor. `--quantize` is not yet applied."""
         with _reading(name):
             if saved := self.quantization.read_experts(self.tensors, name, count, shape):
                 return self._multipliable(saved)
         experts = self.tensors.read(name, (count, *(shape[::-1] if transposed else shape)))
-        experts = experts.mT if transposed else experts
-        if self.quantization.quantizer("projection"):
-            each = (self._quantize(name, expert, "projection") for expert in experts)
+        return experts.mT if transposed else experts
+
+    def quantize_experts(self, name: str, experts: Weight, may_fuse: bool) -> Weight:
+        """Applies `--quantize` to [experts, outputs, inputs]."""
+        if isinstance(experts, Quantized) or not self.quantization.quantizer("experts"):
+            return experts
+        if not (may_fuse and self.quantization.fuses_experts):
+            each = (self._quantize(name, expert, "experts") for expert in experts)
             return stack([*map(self._multipliable, each)])
-        return experts
+        fused = self._quantize(name, experts.flatten(0, 1), "experts")
+        fused = fused.map(lambda tensor: tensor.unflatten(0, experts.shape[:2]))
+        return replace(fused, g_idx=fused.g_idx.expand(len(experts), -1))
 
     def _multipliable(self, weight: Quantized) -> Weight:
         """FP8 spans too many powers of two for an integer product. As `int8` it is several times
@@ -81,6 +101,34 @@ class Weights:
         if not quantized.scales.isfinite().all():
             raise StartError(f"{name} has a weight that is not finite, and cannot be quantised")
         return quantized
+
+
+class UnreadWeights(Weights):
+    """Checks that each matrix is stored, and gives one that has only a shape."""
+
+    def read(
+        self,
+        module: str,
+        shape: Shape,
+        role: Role | None,
+        transposed: bool = False,
+        parts: Sequence[Part] = ((),),
+    ) -> list[Weight]:
+        self._expect(f"{module}.weight", shape[::-1] if transposed else shape)
+        return [torch.empty(shape, device="meta")[part] for part in parts]
+
+    def read_experts(self, name: str, count: int, shape: Shape, transposed: bool) -> Weight:
+        self._expect(name, (count, *(shape[::-1] if transposed else shape)))
+        return torch.empty(count, *shape, device="meta")
+
+    def quantize_experts(self, name: str, experts: Weight, may_fuse: bool) -> Weight:
+        return experts
+
+    def _expect(self, weight: str, shape: tuple[int, ...]) -> None:
+        if self.is_quantized(weight):
+            self.tensors.mark_read([weight, *self.quantization.tensor_names(weight)])
+        else:
+            self.tensors.expect(weight, shape)
 
 
 @contextmanager

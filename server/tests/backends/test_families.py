@@ -13,11 +13,12 @@ from harness.adapters import edit_tensors, make_adapter, rename_tensors
 from harness.driver import Request
 from harness.families import MODELS, SCORED, Neighbours, adapters_of, assert_matches, rope
 from harness.forms import LLAMA
-from harness.models import VOCABULARY_SIZE, edit_json, tiny_model
+from harness.models import VOCABULARY_SIZE, edit_json, tiny_config, tiny_model
 from harness.reference import TOLERANCE, driven_difference, load_peft
 from lorabay import models
 from lorabay.errors import StartError
 from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.description import Description
 from lorabay.ops.matrix import Format
 from lorabay.parallel import Group
 from lorabay.proto.shard_pb2 import Scoring
@@ -141,15 +142,6 @@ def test_weights_are_read_as_transformers_reads_them(drive, tmp_path, family, ch
     assert driver.shard.loader.sites.is_tied == (change is not another_head)
 
 
-def test_tensors_that_transformers_ignores_earn_a_warning(drive, tmp_path, logged):
-    model, layer = tiny_model(tmp_path), "model.layers.0.self_attn"
-    with edit_tensors(model, "model.safetensors") as tensors:
-        tensors[f"{layer}.v_proj.bias"] = torch.ones(24)
-        tensors[f"{layer}.rotary_emb.inv_freq"] = torch.ones(6)
-    assert_matches(drive(model, "rust"), model, [None], 20, 2)
-    assert any(f"for {layer}.v_proj.bias, which" in message for message in logged)
-
-
 @pytest.mark.parametrize(
     ("name", "settings", "limit", "cause"),
     [
@@ -239,6 +231,7 @@ def saved(tmp_path_factory):
         (rope("default", partial_rotary_factor=0.5), "partial_rotary_factor"),
         ({"model_type": "mistral", "layer_types": ["chunked_attention"] * 2}, "chunked_attention"),
         ({"model_type": "gemma2", "use_bidirectional_attention": True}, "bidirectional"),
+        ({"model_type": "phi3", "layer_types": ["full_attention"] * 2}, "layer_types"),
         ({"num_hidden_layers": 3}, "no tensor model.layers.2"),
         ({"intermediate_size": 101}, "config.json implies"),
     ],
@@ -272,6 +265,15 @@ def test_the_automatic_dtype_has_the_range_of_the_saved_one(saved, dtype, on_cpu
     checkpoint = Checkpoint(str(saved))
     checkpoint.config.dtype = dtype
     assert [checkpoint.choose_dtype("auto", gpu) for gpu in (False, True)] == [on_cpu, on_gpu]
+
+
+@pytest.mark.parametrize("name", ["gemma2", "gemma3", "gemma4-e2b"])
+def test_gemma_never_gets_float16_unless_it_is_asked_for(tmp_path, name):
+    family, changes = MODELS[name]
+    tiny_config(family, **changes, dtype="float16").save_pretrained(tmp_path)
+    description = Description(str(tmp_path))
+    assert description.choose_dtype("auto", is_for_gpu=True) == torch.bfloat16
+    assert description.choose_dtype("float16", is_for_gpu=True) == torch.float16
 
 
 def test_a_limit_from_a_gpus_free_memory_outlasts_a_slightly_smaller_cache():

@@ -104,13 +104,11 @@ def as_served(model, scheme, folder):
 
 
 @pytest.mark.parametrize("name", FORMATS)
-def test_a_format_matches_peft_on_one_shard_and_two(
-    drive, monkeypatch, quantized, adapters, logged, name
-):
+def test_a_format_matches_peft_on_one_shard_and_two(drive, monkeypatch, quantized, adapters, name):
     saved, plain = quantized(name)
     driver = drive(saved, "rust")
     assert_all_match(serve(driver, adapters), plain, adapters)
-    assert not [message for message in logged if "no place for" in message]
+    models.check(Checkpoint(str(saved), headers_only=True), torch.float32)
     share = 0.8 if name == "unsloth" else 0.55  # the embedding and the head stay in float32
     assert driver.info.weight_bytes < share * drive(plain, "rust").info.weight_bytes
     assert_all_match(on_two_shards(drive, monkeypatch, saved, adapters), plain, adapters)

@@ -30,11 +30,10 @@ def digest(driver, folder):
 @pytest.mark.parametrize(
     "name", ["ministral3", "mistral", "qwen3.5", "qwen3.5-moe", "gemma4-e2b", "gemma4-unified"]
 )
-def test_a_model_with_vision_serves_its_text(drive, tmp_path, logged, name):
+def test_a_model_with_vision_serves_its_text(drive, tmp_path, name):
     model = wrapped(tmp_path / "model", name)
     ending = [*PLACEHOLDERS.values(), 1]
     assert_matches(drive(model, "rust"), model, adapters_of(model, tmp_path), 70, 4, ending)
-    assert not any("has no place for" in message for message in logged)
 
 
 def test_gemma_3_with_vision_serves_its_text_in_every_spelling(drive, tmp_path):
@@ -56,7 +55,7 @@ def test_gemma_3_with_vision_serves_its_text_in_every_spelling(drive, tmp_path):
         assert digest(driver, respelt(prefix)) == digest(driver, new)
 
 
-def test_gemma_4_as_first_published(drive, tmp_path, logged):
+def test_gemma_4_as_first_published(drive, tmp_path):
     """Its config had no `per_layer_config`, and layers that share keys had their own weights."""
     model, layer = wrapped(tmp_path / "model", "gemma4-e2b"), "model.language_model.layers.3"
     config = json.loads((path := model / "config.json").read_text())
@@ -72,7 +71,6 @@ def test_gemma_4_as_first_published(drive, tmp_path, logged):
             tensors[key] = torch.ones(shape)
     assert_matches(driver := drive(model, "rust"), model, [new], 20, 2)
     assert digest(driver, old) == digest(driver, new)
-    assert not any("has no place for" in message for message in logged)
 
 
 # The others are loaded under their published names in test_towers.py and test_encoders.py.

@@ -27,6 +27,7 @@ def describe_roberta(config: Config) -> Build:
 
 def _describe(config: Config, pooler_name: str, padding: int | None) -> Build:
     require(config, "is_decoder", False)
+    require(config, "is_causal")
     require(config, "add_cross_attention", False)
     require(config, "position_embedding_type", "absolute")
     require(config, "per_layer_config", {})

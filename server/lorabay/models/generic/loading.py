@@ -15,9 +15,15 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError, abridge
 from lorabay.files import CONFIG, GENERATION_CONFIG
+from lorabay.models.tensors import Tensors
+from lorabay.models.unused_weights import check_unused
 
-# With these a config could have kernels fetched from the Hub, or other files read.
-_CHOICES = ("attn_implementation", "experts_implementation", "transformers_weights", "auto_map")
+# With these a config could have kernels fetched from the Hub, other files read, or a library for
+# quantisation called.
+_CHOICES = (
+    *("attn_implementation", "experts_implementation", "transformers_weights", "auto_map"),
+    *("quantization_config", "compression_config"),
+)
 # The only attention that every model has in full: others skip caps on scores, or sinks.
 _OPTIONS = {"attn_implementation": "eager", "trust_remote_code": False}
 _CONTEXTS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
@@ -64,7 +70,7 @@ def empty_module(config: Any) -> Any:
         return kind._from_config(config, attn_implementation="eager")
 
 
-def load_module(config: Any, files: Sequence[Path], dtype: torch.dtype) -> Any:
+def load_module(config: Any, files: Sequence[Path], tensors: Tensors, dtype: torch.dtype) -> Any:
     """From a folder of only the weights, as transformers would apply an adapter among them."""
     transformers.logging.disable_progress_bar()
     with TemporaryDirectory() as folder, refusing("transformers cannot load the model"):
@@ -78,12 +84,35 @@ def load_module(config: Any, files: Sequence[Path], dtype: torch.dtype) -> Any:
         module, report = AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=dtype, output_loading_info=True, **_OPTIONS
         )
-    if missing := list(report["missing_keys"]):  # which transformers has made up
-        raise StartError(f"the model's weights have no tensor {abridge(missing)}")
+    _check_report(report, tensors, config)
     # They are views of the files, which someone may write over.
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.data = tensor.data.clone()
     return module.eval().requires_grad_(False)
+
+
+def check_headers(config: Any, tensors: Tensors) -> None:
+    """Has transformers load tensors that have only shapes, to refuse what `load_module` would."""
+    transformers.logging.disable_progress_bar()
+    headers = tensors.headers()
+    blanks = {name: torch.empty(header.shape, device="meta") for name, header in headers.items()}
+    module = empty_module(config)
+    with refusing("transformers cannot load the model"):
+        _, report = type(module).from_pretrained(
+            None,
+            config=module.config,
+            state_dict=blanks,
+            device_map="meta",
+            output_loading_info=True,
+            attn_implementation="eager",
+        )
+    _check_report(report, tensors, config)
+
+
+def _check_report(report: dict[str, Any], tensors: Tensors, config: Any) -> None:
+    if missing := list(report["missing_keys"]):  # which transformers has made up
+        raise StartError(f"the model's weights have no tensor {abridge(missing)}")
+    check_unused(report["unexpected_keys"], tensors, config)
 
 
 @contextmanager

@@ -27,12 +27,13 @@ from lorabay.models.generic.stepping import UNCACHED_CONTEXT
 from lorabay.models.generic.survey import survey
 from lorabay.models.protocol import Model
 from lorabay.models.sites import Sites
+from lorabay.models.tensors import Tensors
 from lorabay.ops.matrix import Format
 
 
 @torch.no_grad()
-def load(config: Any, files: Sequence[Path], format: Format) -> Model:
-    module = load_module(config, files, format.dtype).to(format.device)
+def load(config: Any, files: Sequence[Path], tensors: Tensors, format: Format) -> Model:
+    module = load_module(config, files, tensors, format.dtype).to(format.device)
     with refusing("transformers cannot run the model"):
         whole_passes(module, [[1, 2]])  # RWKV rescales its weights in its first pass
     with in_float32(module):

@@ -1,15 +1,26 @@
 """Quantised weights: the formats of checkpoints, and those that `--quantize` makes."""
 
+from collections.abc import Callable
+
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError
+from lorabay.models.quantization import auto_round
 from lorabay.models.quantization.base import Quantization, refuse
 from lorabay.models.quantization.bitsandbytes import BitsAndBytes
-from lorabay.models.quantization.compressed_tensors import CompressedTensors
+from lorabay.models.quantization.compressed_tensors import (
+    CompressedTensors,
+    read_compressed_tensors,
+)
 from lorabay.models.quantization.floats import Fp8, Mxfp4
 from lorabay.models.quantization.gptq import Awq, Gptq
 from lorabay.models.quantization.online import SCHEMES
 
-_METHODS = {kind.name: kind for kind in (BitsAndBytes, Gptq, Awq, CompressedTensors, Fp8, Mxfp4)}
+# By `quant_method`. Each checks the config, and gives `None` if it leaves all weights as they are.
+_METHODS: dict[str, Callable[[Fields], Quantization | None]] = {
+    **{kind.name: kind for kind in (BitsAndBytes, Gptq, Awq, Fp8, Mxfp4)},
+    auto_round.NAME: auto_round.read_auto_round,
+    CompressedTensors.name: read_compressed_tensors,
+}
 # Values of `--quantize` that name a format. LoRAX's plain `bitsandbytes` otherwise has 8 bits.
 _FORMATS = {"nf4": "bitsandbytes", "bitsandbytes-fp4": "bitsandbytes"}
 _SCHEMES = SCHEMES | {"bitsandbytes": SCHEMES["int8"]}
@@ -17,12 +28,14 @@ _SCHEMES = SCHEMES | {"bitsandbytes": SCHEMES["int8"]}
 
 def read_quantization(fields: Fields, flag: str | None = None) -> Quantization:
     """From a model's config, and `--quantize`."""
-    saved = _saved(fields)
-    if saved and flag and saved.name != _FORMATS.get(flag, flag):
+    method, saved = _saved(fields)
+    if flag and _FORMATS.get(flag, flag) == method:
+        flag = None
+    if saved and flag:
         raise StartError(
             f"the model is already quantised with {saved.name}, and needs no --quantize {flag}"
         )
-    if flag and not saved and flag not in _SCHEMES:
+    if flag and flag not in _SCHEMES:
         raise StartError(
             f"--quantize {flag} names a format, and the model's config.json has no "
             f"quantization_config; as it loads, a model can become {', '.join(SCHEMES)}"
@@ -30,7 +43,8 @@ def read_quantization(fields: Fields, flag: str | None = None) -> Quantization:
     return saved or (_SCHEMES[flag] if flag else Quantization())
 
 
-def _saved(fields: Fields) -> Quantization | None:
+def _saved(fields: Fields) -> tuple[str | None, Quantization | None]:
+    """The checkpoint's `quant_method`, and the format of its weights."""
     for level in (fields, fields.get("text_config") or {}):
         for key in ("quantization_config", "compression_config", "quantization"):
             if config := level.get(key):
@@ -41,7 +55,7 @@ def _saved(fields: Fields) -> Quantization | None:
                         f"{method} in the model's {key}", f"only {', '.join(_METHODS)} are"
                     )
                 try:
-                    return _METHODS[method](config)
-                except (AttributeError, KeyError, TypeError) as error:
+                    return method, _METHODS[method](config)
+                except (AttributeError, KeyError, TypeError, ValueError) as error:
                     raise StartError(f"the model's {key} is malformed: {error!r}") from error
-    return None
+    return None, None

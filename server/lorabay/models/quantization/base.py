@@ -13,8 +13,13 @@ from lorabay.ops.quantized import Quantized
 from lorabay.spellings import stem
 
 Shape = tuple[int, int]
-# What a matrix is for. A vocabulary's are the embedding and the head. A sensitive one is small.
-Role = Literal["projection", "vocabulary", "sensitive"]
+# What a matrix is for, which decides whether `--quantize` converts it:
+#   projection  a linear layer of a block
+#   experts     a projection of the experts, which transformers holds as a bare parameter
+#   vocabulary  the embedding or the head
+#   auxiliary   any other `nn.Linear` in transformers: of a vision tower, a pooler or a router
+#   sensitive   a small matrix that is never converted
+Role = Literal["projection", "experts", "vocabulary", "auxiliary", "sensitive"]
 Quantizer = Callable[[Tensor], Quantized]
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
@@ -23,6 +28,12 @@ class Quantization:
     """By itself, none."""
 
     name = ""
+    # Whether all of a layer's experts are converted as one tensor, with gate and up fused.
+    fuses_experts = False
+
+    def tensor_names(self, weight: str) -> list[str]:
+        """The tensors that this format may store for a quantised weight, besides `weight`."""
+        return []
 
     def read(self, tensors: Tensors, module: str, shape: Shape) -> Quantized | None:
         """[outputs, inputs], unless the checkpoint has this module's weight in floating point."""
@@ -48,14 +59,19 @@ class Saved(Quantization):
 
     weight_bits: float
     skipped: Iterable[str] = ()  # as its config names the modules that are not quantised
+    suffixes: tuple[str, ...] = ()  # of `tensor_names`
+
+    def tensor_names(self, weight: str) -> list[str]:
+        return [weight + suffix for suffix in self.suffixes]
 
     def bits(self, module: str, role: Role) -> float | None:
         def matches(pattern: str) -> bool:
             parts = re.split(r"\.?\*|\$|\^", stem(pattern.removeprefix("re:").replace("\\", "")))
             return all(part in f"{module}." for part in parts)
 
-        is_skipped = role != "projection" or any(map(matches, map(str, self.skipped)))
-        return None if is_skipped else self.weight_bits
+        if role not in ("projection", "experts") or any(map(matches, map(str, self.skipped))):
+            return None
+        return self.weight_bits
 
 
 def refuse(what: str, reason: str = "") -> StartError:

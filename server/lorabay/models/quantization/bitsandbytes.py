@@ -10,6 +10,7 @@ from torch import Tensor
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError
 from lorabay.models.quantization.base import Saved, Shape, refuse
+from lorabay.models.quantization.verdicts import BITSANDBYTES, check_settings
 from lorabay.models.tensors import Tensors
 from lorabay.ops.quantized import Encoding, Quantized, even_groups
 
@@ -19,10 +20,15 @@ _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torc
 
 class BitsAndBytes(Saved):
     name, weight_bits = "bitsandbytes", 4.5
+    suffixes = (
+        *(".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"),
+        *(f".{_STATE}nf4", f".{_STATE}fp4"),
+    )
 
     def __init__(self, config: Fields) -> None:
         if not config.get("load_in_4bit", config.get("_load_in_4bit")):
             raise refuse("bitsandbytes' LLM.int8()", "serve the original with --quantize int8")
+        check_settings(BITSANDBYTES, config)
         self.skipped = list(config.get("llm_int8_skip_modules") or ())
 
     def read(self, tensors: Tensors, module: str, shape: Shape) -> Quantized | None:

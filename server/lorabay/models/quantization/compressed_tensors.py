@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from lorabay.config_defaults import Fields
+from lorabay.models.quantization import verdicts
 from lorabay.models.quantization.base import (
     E2M1,
     Saved,
@@ -15,6 +16,7 @@ from lorabay.models.quantization.base import (
     unpack,
 )
 from lorabay.models.quantization.floats import read_e4m3
+from lorabay.models.quantization.verdicts import check_settings
 from lorabay.models.tensors import Tensors
 from lorabay.ops.quantized import Encoding, Quantized, even_groups
 
@@ -23,20 +25,27 @@ _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantiz
 _STRATEGIES = (None, "tensor", "channel", "group", "block", "tensor_group")
 
 
+def read_compressed_tensors(config: Fields) -> Saved | None:
+    """Gives `None` if the config quantises only activations or the KV cache."""
+    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        raise refuse(f"compressed-tensors' sparse format {sparsity}")
+    if (config.get("transform_config") or {}).get("config_groups"):
+        raise refuse("compressed-tensors' transforms")
+    groups = (config.get("config_groups") or {}).values()
+    schemes = [_scheme(group, config) for group in groups if group.get("weights")]
+    check_settings(verdicts.COMPRESSED_TENSORS, config)
+    check_settings(verdicts.COMPRESSED_TENSORS_GROUP, *groups)
+    check_settings(verdicts.COMPRESSED_TENSORS_WEIGHTS, *schemes)
+    return CompressedTensors(config, schemes) if schemes else None
+
+
 class CompressedTensors(Saved):
     name = "compressed-tensors"
+    suffixes = "_packed", "_scale", "_global_scale", "_zero_point", "_g_idx"
 
-    def __init__(self, config: Fields) -> None:
-        if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
-            raise refuse(f"compressed-tensors' sparse format {sparsity}")
-        if (config.get("transform_config") or {}).get("config_groups"):
-            raise refuse("compressed-tensors' transforms")
+    def __init__(self, config: Fields, schemes: list[Fields]) -> None:
         if (status := config.get("quantization_status")) in ("initialized", "calibration"):
             raise refuse(f"compressed-tensors' status {status}", "save the model compressed")
-        groups = (config.get("config_groups") or {}).values()
-        schemes = [_scheme(group, config) for group in groups if group.get("weights")]
-        if not schemes:
-            raise refuse("compressed-tensors that has no scheme for weights")
         self._bits = {scheme["num_bits"] for scheme in schemes if scheme.get("type") != "float"}
         self._sizes = {size for scheme in schemes for size in _sizes(scheme)}
         self.weight_bits = schemes[0]["num_bits"] + 16 / (schemes[0].get("group_size") or 1e9)

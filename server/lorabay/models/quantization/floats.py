@@ -1,4 +1,4 @@
-"""transformers' FP8, by tensor or in blocks, and gpt-oss's MXFP4."""
+"""The FP8 of transformers and of GPTQModel, and gpt-oss's MXFP4."""
 
 from collections.abc import Collection
 
@@ -7,7 +7,17 @@ from torch import Tensor
 
 from lorabay.config_defaults import Fields
 from lorabay.errors import StartError
-from lorabay.models.quantization.base import E2M1, Role, Saved, Shape, as_matrix, tiles, unpack
+from lorabay.models.quantization.base import (
+    E2M1,
+    Role,
+    Saved,
+    Shape,
+    as_matrix,
+    refuse,
+    tiles,
+    unpack,
+)
+from lorabay.models.quantization.verdicts import FP8, MXFP4, check_settings
 from lorabay.models.tensors import Tensors
 from lorabay.ops.quantized import Encoding, Quantized, even_groups
 
@@ -17,9 +27,18 @@ _MX_GROUP = 32
 
 class Fp8(Saved):
     name, weight_bits = "fp8", 8.25
+    suffixes = "_scale_inv", "_scale"
 
     def __init__(self, config: Fields) -> None:
-        self._sizes = list(config.get("weight_block_size") or [128])
+        # GPTQModel's `dynamic` gives some modules settings of their own.
+        overrides = (config.get("dynamic") or {}).values()
+        check_settings(FP8, config, *overrides)
+        settings = [config, *(config | each for each in overrides)]
+        semantics = {_scale_semantics(each) for each in settings}
+        if semantics not in ({"inverse"}, {"multiplier"}):
+            raise refuse(f"FP8's weight_scale_semantics {' and '.join(sorted(semantics))}")
+        self._divides = semantics == {"inverse"}
+        self._sizes = {n for each in settings for n in each.get("weight_block_size") or [128]}
         self.skipped = [
             *(config.get("modules_to_not_convert") or config.get("ignored_layers") or ())
         ]
@@ -33,21 +52,29 @@ class Fp8(Saved):
         return self._read(tensors, name, (count, *shape))
 
     def _read(self, tensors: Tensors, name: str, shape: tuple[int, ...]) -> Quantized | None:
-        # In spite of the first one's name, both multiply the weights.
-        key = next((k for k in (f"{name}_scale_inv", f"{name}_scale") if k in tensors), None)
+        key = next((key for key in self.tensor_names(name) if key in tensors), None)
         if not key:
             return None
         scales = tensors.read_raw(key)
         if len(shape) == 3 and (scales.dim() != 3 or len(scales) != shape[0]):
             raise StartError(f"{key} has shape {[*scales.shape]}, and not blocks for each expert")
+        if self._divides:
+            scales = _as_floats(scales).reciprocal()
         return read_e4m3(tensors, name, shape, scales, self._sizes)
+
+
+def _scale_semantics(config: Fields) -> str:
+    """In spite of its name, `weight_scale_inv` multiplies the weights, except in GPTQModel."""
+    usual = "inverse" if config.get("weight_scale_method") else "multiplier"
+    return str(config.get("weight_scale_semantics") or usual).lower()
 
 
 class Mxfp4(Saved):
     name, weight_bits = "mxfp4", 4.5
+    suffixes = "_blocks", "_scales"
 
     def __init__(self, config: Fields) -> None:
-        """It says nothing that the tensors do not."""
+        check_settings(MXFP4, config)
 
     def read_experts(
         self, tensors: Tensors, name: str, count: int, shape: Shape

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from lorabay.config_defaults import Fields
 from lorabay.models.quantization.base import Saved, Shape, read_g_idx, refuse, runs, unpack
+from lorabay.models.quantization.verdicts import PACKED_INTEGERS, check_settings
 from lorabay.models.tensors import Tensors
 from lorabay.ops.quantized import Encoding, Quantized
 
@@ -12,22 +13,36 @@ from lorabay.ops.quantized import Encoding, Quantized
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]
 
 
-class Gptq(Saved):
+class _PackedIntegers(Saved):
+    def __init__(self, config: Fields) -> None:
+        # GPTQModel's `dynamic` and AutoRound's `extra_config` give modules settings of their own.
+        overrides = [
+            each for key in ("dynamic", "extra_config") for each in (config.get(key) or {}).values()
+        ]
+        overrides = [each for each in overrides if int((config | each)["bits"]) < 16]
+        check_settings(PACKED_INTEGERS, config, *overrides)
+        settings = [config, *(config | each for each in overrides)]
+        for each in settings:
+            if "int" not in (kind := str(each.get("data_type") or "int")) or "mx" in kind:
+                raise refuse(f"the data_type {kind}", "only int is")
+        self._bits = {int(each["bits"]) for each in settings}
+        self._sizes = {each.get("group_size", -1) for each in settings}
+
+    def tensor_names(self, weight: str) -> list[str]:
+        module = weight.removesuffix(".weight")
+        return [f"{module}.{name}" for name in ("qweight", "qzeros", "scales", "g_idx")]
+
+
+class Gptq(_PackedIntegers):
     name = "gptq"
 
     def __init__(self, config: Fields) -> None:
-        # GPTQModel's `dynamic` gives some modules settings of their own.
-        settings = [config, *(config.get("dynamic") or {}).values()]
-        self._bits = {int((config | each)["bits"]) for each in settings}
-        self._sizes = {each.get("group_size", -1) for each in settings}
+        super().__init__(config)
         self._format = str(config.get("checkpoint_format") or config.get("format") or "gptq")
         if others := self._bits - {4, 8}:
             raise refuse(f"{min(others)}-bit GPTQ", "only 4 and 8 bits are")
         if self._format not in ("gptq", "gptq_v2"):
             raise refuse(f"GPTQ in the format {self._format}")
-        for key in ("is_marlin_format", "rotation"):
-            if config.get(key):
-                raise refuse(f"GPTQ's {key}")
         self.weight_bits = config["bits"] + 32 / max(config.get("group_size", -1), 32)
 
     def read(self, tensors: Tensors, module: str, shape: Shape) -> Quantized | None:
@@ -50,18 +65,20 @@ class Gptq(Saved):
         )
 
 
-class Awq(Saved):
+class Awq(_PackedIntegers):
     name = "awq"
 
     def __init__(self, config: Fields) -> None:
-        if (bits := config.get("bits", 4)) != 4:
-            raise refuse(f"{bits}-bit AWQ", "only 4 bits are")
-        for key, usual in (("version", "gemm"), ("format", "gemm"), ("backend", "auto")):
-            value = str(config.get(key) or usual).lower()
-            if value != usual and (key != "backend" or value == "llm-awq"):
+        config = {"bits": 4, "group_size": 128} | config
+        super().__init__(config)
+        if others := self._bits - {4}:
+            raise refuse(f"{min(others)}-bit AWQ", "only 4 bits are")
+        for key in ("version", "format", "checkpoint_format"):
+            if (value := str(config.get(key) or "gemm").lower()) != "gemm":
                 raise refuse(f"AWQ's {key} {value}", "only gemm is")
-        self._size = config.get("group_size", 128)
-        self.weight_bits = 4 + 48 / max(self._size, 32)
+        if str(config.get("backend")).lower() == "llm-awq":
+            raise refuse("AWQ's backend llm-awq", "only gemm is")
+        self.weight_bits = 4 + 48 / max(config["group_size"], 32)
         self.skipped = list(config.get("modules_to_not_convert") or ())
 
     def read(self, tensors: Tensors, module: str, shape: Shape) -> Quantized | None:
@@ -70,6 +87,7 @@ class Awq(Saved):
         outputs, inputs = shape
         packed = tensors.read_raw(name, (inputs, -(-outputs // 8)), torch.int32)
         scales, zeros = _scales_and_zeros(tensors, module, outputs, 4)
+        g_idx = read_g_idx(tensors, f"{module}.g_idx", inputs, len(scales))
 
         def by_output(words: Tensor) -> Tensor:
             codes = unpack(words.T[..., None])[..., _AWQ_NIBBLES]
@@ -80,7 +98,7 @@ class Awq(Saved):
             codes=by_output(packed),
             scales=scales.T.float(),
             zeros=by_output(zeros),
-            g_idx=runs(name, inputs, len(scales), [self._size]),
+            g_idx=runs(name, inputs, len(scales), self._sizes) if g_idx is None else g_idx,
         )
 
 

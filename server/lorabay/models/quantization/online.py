@@ -19,9 +19,13 @@ _INT4_ENDS = (-7.0, -7.6, -8.2, -8.8)
 
 
 class _Scheme(Quantization):
-    def __init__(self, name: str, by_role: dict[Role, tuple[Quantizer, float]]) -> None:
+    def __init__(
+        self, name: str, by_role: dict[Role, tuple[Quantizer, float]], fuses_experts: bool = False
+    ) -> None:
         """Each quantiser comes with the bits of a weight."""
-        self.name, self.by_role = name, by_role
+        self.name = name
+        self.by_role = by_role
+        self.fuses_experts = fuses_experts
 
     def quantizer(self, role: Role) -> Quantizer | None:
         return self.by_role.get(role, (None,))[0]
@@ -101,13 +105,19 @@ def _codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
 
 
 _VOCABULARY = quantize_vocabulary, 8.5
-# As in transformers, NF4 and FP8 leave the embedding and the head alone.
+_INT8 = quantize_int8, 8.5
+_INT4 = quantize_int4, 4.5
+_NF4 = quantize_nf4, 4.5
+_FP8 = quantize_fp8, 8.0
 SCHEMES = {
     scheme.name: scheme
     for scheme in (
-        _Scheme("int8", {"projection": (quantize_int8, 8.5), "vocabulary": _VOCABULARY}),
-        _Scheme("int4", {"projection": (quantize_int4, 4.5), "vocabulary": _VOCABULARY}),
-        _Scheme("nf4", {"projection": (quantize_nf4, 4.5)}),
-        _Scheme("fp8", {"projection": (quantize_fp8, 8.0)}),
+        _Scheme("int8", {"projection": _INT8, "experts": _INT8, "vocabulary": _VOCABULARY}),
+        _Scheme("int4", {"projection": _INT4, "experts": _INT4, "vocabulary": _VOCABULARY}),
+        # transformers' `load_in_4bit` converts every `nn.Linear` but the head, and nothing else.
+        _Scheme("nf4", {"projection": _NF4, "auxiliary": _NF4}),
+        # Unsloth's skips routers, vision towers and classifiers, and adds the experts.
+        _Scheme("nf4-unsloth", {"projection": _NF4, "experts": _NF4}, fuses_experts=True),
+        _Scheme("fp8", {"projection": _FP8, "experts": _FP8}),
     )
 }

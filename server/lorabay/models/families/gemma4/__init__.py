@@ -142,6 +142,7 @@ def _moe(parts: modern.Parts) -> layers.ParallelMoe:
         top_k=config.top_k_experts,
         intermediate_size=config.moe_intermediate_size,
         router="router.proj",
+        router_role="auxiliary",
         experts="experts",
     )
     return layers.ParallelMoe(

@@ -1,0 +1,265 @@
+"""Which layers of a model are quantised, and the layouts in which trainers store them."""
+
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from harness.adapters import edit_tensors, make_adapter
+from harness.families import MODELS, assert_matches
+from harness.models import edit_json, tiny_config, tiny_model
+from harness.quantized import QLORA, WEIGHTS, auto_round_own, quantize
+from harness.reference import auto_class, load_base
+from harness.vision import tiny_vision_model
+from lorabay import models
+from lorabay.models.checkpoint import Checkpoint
+from lorabay.ops.matrix import Format
+
+for library in ("auto_round", "bitsandbytes", "compressed_tensors"):
+    pytest.importorskip(library, reason=f"{library} is not installed")
+
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit  # noqa: E402
+
+SIZES = {"hidden_size": 96, "intermediate_size": 96, "head_dim": 16}
+NF4 = {"quant_type": "nf4", "compress_statistics": True}
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return tiny_model(tmp_path_factory.mktemp("original"), **SIZES)
+
+
+def family_model(folder, name, **sizes):
+    family, changes = MODELS[name]
+    return tiny_model(folder, family, **changes | sizes)
+
+
+def served_matrices(model, quantize=None):
+    """By the names and in the layouts of transformers' parameters."""
+    models.check(Checkpoint(str(model), quantize=quantize, headers_only=True), torch.float32)
+    matrices = {}
+    for site in models.load(Checkpoint(str(model), quantize=quantize), Format(torch.float32)).sites:
+        is_half = site.experts and site.name.endswith((".gate_proj", ".up_proj"))
+        if site.kind == "norm" or is_half or not site.shape[0]:
+            continue
+        weight = site.weight()
+        if site.interleaved:
+            weight = torch.stack(weight.chunk(2, dim=1), dim=2).flatten(1, 2)
+        name = site.name if site.experts else f"{site.name}.weight"
+        matrices[name] = weight.mT if site.transposed else weight
+    return matrices
+
+
+def loaded_in_4_bits(model, kind=None):
+    """The parameters that transformers has after `load_in_4bit`, dequantised."""
+    kind = kind or auto_class(transformers.AutoConfig.from_pretrained(model))
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **QLORA)
+    module = kind.from_pretrained(model, quantization_config=config, dtype=torch.float32)
+    parameters = dict(module.named_parameters(remove_duplicate=False))
+    for name, parameter in parameters.items():
+        if state := getattr(parameter, "quant_state", None):
+            weight = dequantize_4bit(parameter.data, state)
+            parameters[name] = weight.T if module.config.model_type == "gpt2" else weight
+    return parameters
+
+
+def assert_equal(served, expected):
+    assert served and not [name for name in served if not served[name].equal(expected[name])]
+
+
+@pytest.mark.parametrize("name", [n for n in MODELS if not n.startswith(("llama-", "qwen2-"))])
+def test_nf4_rounds_the_layers_that_transformers_rounds(tmp_path, name):
+    model = family_model(tmp_path, name)
+    assert_equal(served_matrices(model, "nf4"), loaded_in_4_bits(model))
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_nf4_rounds_a_vision_tower_as_transformers_does(tmp_path, family):
+    tiny_vision_model(tmp_path, family)
+    served = served_matrices(tmp_path, "nf4")
+    assert any("vis" in name for name in served)
+    assert_equal(served, loaded_in_4_bits(tmp_path))
+
+
+def test_nf4_rounds_an_encoders_heads_as_transformers_does(tmp_path):
+    kind = transformers.BertForSequenceClassification
+    kind(tiny_config("bert", max_position_embeddings=64)).save_pretrained(tmp_path)
+    expected = loaded_in_4_bits(tmp_path, kind)
+    expected = {
+        name.removeprefix("bert.").replace("classifier", "score"): weight
+        for name, weight in expected.items()
+    }
+    served = served_matrices(tmp_path, "nf4")
+    assert {"pooler.dense.weight", "score.weight"} <= served.keys()
+    assert_equal(served, expected)
+
+
+def rounded(weight):
+    return dequantize_4bit(*quantize_4bit(weight.contiguous(), **NF4))
+
+
+@pytest.mark.parametrize("name", ["qwen3-moe", "gemma4-moe", "gpt-oss"])
+def test_nf4_unsloth_rounds_the_experts_and_not_their_router(tmp_path, name):
+    """Unsloth rounds each fused parameter whole, and gpt-oss's experts as linear layers."""
+    model = family_model(tmp_path, name)
+    expected = loaded_in_4_bits(model)
+    for key, weight in load_base(model).state_dict().items():
+        if ".router." in key:
+            expected[key] = weight
+        elif key.endswith(("experts.gate_up_proj", "experts.down_proj")) and name == "gpt-oss":
+            expected[key] = torch.stack([rounded(expert.T).T for expert in weight])
+        elif key.endswith(("experts.gate_up_proj", "experts.down_proj")):
+            expected[key] = rounded(weight)
+    assert_equal(served_matrices(model, "nf4-unsloth"), expected)
+
+
+def store_in_4_bits(tensors, module, weight):
+    """Stores a linear layer's weight as bitsandbytes does, and returns what it stands for."""
+    packed, state = quantize_4bit(weight.contiguous(), **NF4)
+    tensors[f"{module}.weight"] = packed
+    for key, tensor in state.as_dict(packed=True).items():
+        tensors[f"{module}.weight.{key}"] = tensor.clone()
+    return dequantize_4bit(packed, state)
+
+
+def mark_as_4_bits(folder):
+    config = transformers.BitsAndBytesConfig(load_in_4bit=True, **QLORA)
+    edit_json(folder / "config.json", quantization_config=json.loads(config.to_json_string(False)))
+
+
+def test_unsloths_gpt_oss_has_a_linear_layer_for_each_expert(drive, tmp_path):
+    def write(source, target):
+        weights = {}
+        with edit_tensors(shutil.copytree(source, target), WEIGHTS) as tensors:
+            for key in [key for key in tensors if ".router." in key]:
+                tensors[key.replace(".router.", ".router.linear.")] = tensors.pop(key)
+            for key in [key for key in tensors if key.endswith("_proj")]:
+                experts = []
+                for index, bias in enumerate(tensors.pop(f"{key}_bias")):
+                    tensors[f"{key}s.{index}.bias"] = bias.clone()
+                    experts.append(
+                        store_in_4_bits(tensors, f"{key}s.{index}", tensors[key][index].T)
+                    )
+                del tensors[key]
+                weights[key] = torch.stack(experts).mT
+        mark_as_4_bits(target)
+        return weights
+
+    model = family_model(tmp_path / "model", "gpt-oss", **SIZES)
+    saved, plain = quantize(write, model, tmp_path)
+    models.check(Checkpoint(str(saved), headers_only=True), torch.float32)
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
+    adapter = make_adapter(model, tmp_path / "adapter", **targets)
+    assert_matches(drive(saved, "rust"), plain, [None, adapter], 20, 2)
+
+
+def store_in_fp8(tensors, module, weight, block=None):
+    """As GPTQModel: `weight_scale_inv` scales the weights up, so it has to divide them again."""
+    height, width = block or (1, weight.shape[1])
+    tiles = weight.unflatten(1, (-1, width)).unflatten(0, (-1, height))
+    scales = 448 / tiles.abs().amax((1, 3), keepdim=True)
+    codes = (tiles * scales).clamp(-448, 448).to(torch.float8_e4m3fn)
+    tensors[f"{module}.weight"] = codes.view_as(weight)
+    tensors[f"{module}.weight_scale_inv"] = scales.squeeze().contiguous()
+    return (codes.float() / scales).view_as(weight)
+
+
+def mark_as_fp8(folder, block=None):
+    config = {"quant_method": "fp8", "method": "fp8", "format": "float8_e4m3fn", "bits": 8}
+    config |= {"weight_scale_method": "block" if block else "row", "weight_block_size": block}
+    config["weight_scale_semantics"] = "inverse"
+    edit_json(folder / "config.json", quantization_config=config)
+
+
+@pytest.mark.parametrize("block", [None, [16, 32]], ids=["rows", "blocks"])
+def test_gptqmodels_fp8_is_divided_by_its_scales(original, tmp_path, block):
+    model = shutil.copytree(original, tmp_path / "model")
+    with edit_tensors(model, WEIGHTS) as tensors:
+        expected = {
+            key: store_in_fp8(tensors, key.removesuffix(".weight"), weight, block)
+            for key, weight in list(tensors.items())
+            if key.endswith("_proj.weight")
+        }
+    mark_as_fp8(model, block)
+    served = served_matrices(model)
+    torch.testing.assert_close({key: served[key] for key in expected}, expected)
+
+
+def store_in_gptq(tensors, module, weight):
+    """In 8 bits, with one scale for each output, and 128 as the zero, which is stored less 1."""
+    scales = (weight.abs().amax(1, keepdim=True) / 127).half()
+    codes = (weight / scales).round().clamp(-127, 127)
+    tensors[f"{module}.qweight"] = (codes + 128).byte().view(torch.int32).T.contiguous()
+    zeros = torch.full((1, -(-len(weight) // 4) * 4), 127, dtype=torch.uint8)
+    tensors[f"{module}.qzeros"] = zeros.view(torch.int32)
+    tensors[f"{module}.scales"] = scales.T.contiguous()
+    return (codes * scales).half().float()
+
+
+def mark_as_gptq(folder):
+    config = {"quant_method": "gptq", "bits": 8, "group_size": -1, "lm_head": True}
+    edit_json(folder / "config.json", quantization_config=config)
+
+
+@pytest.mark.parametrize(
+    ("store", "mark"),
+    [(store_in_gptq, mark_as_gptq), (store_in_fp8, mark_as_fp8), (store_in_4_bits, mark_as_4_bits)],
+    ids=["gptq", "fp8", "nf4"],
+)
+def test_a_quantised_head_is_used_though_the_config_ties_it(original, tmp_path, store, mark):
+    model = shutil.copytree(original, tmp_path / "model")
+    with edit_tensors(model, WEIGHTS) as tensors:
+        embedding = tensors["model.embed_tokens.weight"]
+        head = store(tensors, "lm_head", torch.randn_like(embedding))
+    mark(model)
+    served = served_matrices(model)
+    torch.testing.assert_close(served["lm_head.weight"], head)
+    assert served["model.embed_tokens.weight"].equal(embedding)
+
+
+MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8}, "model.layers.1.mlp.up_proj": {"bits": 16}}
+
+
+@pytest.mark.parametrize(
+    ("options", "packing"),
+    [
+        ({"sym": True, "layer_config": MIXED}, "auto_round:auto_gptq"),
+        ({"sym": False, "format": "auto_round:gptqmodel"}, "auto_round:gptqmodel"),
+        ({"sym": False, "format": "auto_round:auto_awq"}, "auto_round:auto_awq"),
+    ],
+    ids=["gptq", "gptq-v2", "awq"],
+)
+def test_auto_round_in_each_packing(original, tmp_path, options, packing):
+    expected = auto_round_own(original, model := tmp_path / "model", **options)
+    config = json.loads((model / "config.json").read_text())["quantization_config"]
+    assert (config["quant_method"], config["packing_format"]) == ("auto-round", packing)
+    served = served_matrices(model)
+    assert expected
+    torch.testing.assert_close({key: served[key] for key in expected}, expected)
+
+
+@pytest.mark.parametrize("model_impl", ["native", "transformers"])
+def test_a_scheme_for_the_kv_cache_alone_leaves_the_weights(original, tmp_path, model_impl):
+    from compressed_tensors import quantization as q
+    from compressed_tensors.compressors import ModelCompressor
+
+    module, model = load_base(original), shutil.copytree(original, tmp_path / "model")
+    scheme = q.QuantizationArgs(num_bits=8, type="float", strategy="tensor")
+    q.apply_quantization_config(
+        module, q.QuantizationConfig(config_groups={}, kv_cache_scheme=scheme)
+    )
+    compressor = ModelCompressor.from_pretrained_model(module)
+    module.save_pretrained(model)
+    compressor.update_config(model)
+    assert any(key.endswith(".k_scale") for key in load_file(model / WEIGHTS))
+
+    checkpoint = Checkpoint(str(model), model_impl=model_impl, quantize="compressed-tensors")
+    assert checkpoint.fields["quantization_config"]["kv_cache_scheme"]
+    stored = load_file(original / WEIGHTS)
+    sites = {
+        f"{site.name}.weight": site for site in models.load(checkpoint, Format(torch.float32)).sites
+    }
+    assert all(sites[key].weight().equal(weight) for key, weight in stored.items())
