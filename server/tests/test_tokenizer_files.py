@@ -9,10 +9,10 @@ from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
 from harness.models import CHAT_TEMPLATE, VOCABULARY_SIZE, save_sentencepiece, tiny_tokenizer
-from lorabay import _native, vocabulary
+from lorabay import _native
 from lorabay.confined import Limits
 from lorabay.errors import AdapterError
-from lorabay.vocabulary import read_adapter_vocabulary, read_model_vocabulary
+from lorabay.vocabulary import auto_tokenizer, read_adapter_vocabulary, read_model_vocabulary
 
 PIECES = ["<a>", "<b>", "<c>"]
 TEXT = "the dog<b> jumps<a><|end|> 中文 😀\n  <c>"
@@ -71,11 +71,11 @@ def test_adapters_with_added_pieces_share_one_conversion_that_runs_no_code(
     (tmp_path / "own.py").write_text(f"open({str(tmp_path / 'sprung')!r}, 'w')")
     foreign = {"auto_map": {"AutoTokenizer": ["own.Own", None]}, "gguf_file": str(tmp_path / "x")}
     write(tmp_path, tokenizer_config=LLAMA | foreign)
-    runs, run = [], vocabulary._convert
-    monkeypatch.setattr(vocabulary, "_convert", lambda files: runs.append(files) or run(files))
+    runs, run = [], auto_tokenizer._convert
+    monkeypatch.setattr(auto_tokenizer, "_convert", lambda files: runs.append(files) or run(files))
 
     with ThreadPoolExecutor(3) as loads:
-        read, *others = loads.map(read_adapter_vocabulary, [tmp_path] * 3, [SIZE] * 3, [b""] * 3)
+        read, *others = loads.map(read_adapter_vocabulary, [tmp_path] * 3, [SIZE] * 3, [base] * 3)
     assert_same(read, reference)
     assert reference.convert_tokens_to_ids(PIECES) == [*range(VOCABULARY_SIZE, VOCABULARY_SIZE + 3)]
     assert others == [read, read] and len(runs) == 1 and not (tmp_path / "sprung").exists()
@@ -84,7 +84,7 @@ def test_adapters_with_added_pieces_share_one_conversion_that_runs_no_code(
 
 def test_pieces_without_a_config_are_used_as_the_base_model_uses_its_own(base, tmp_path):
     save_sentencepiece(tmp_path, PIECES)
-    read = read_adapter_vocabulary(tmp_path, SIZE, base.tokenizer)
+    read = read_adapter_vocabulary(tmp_path, SIZE, base)
     write(tmp_path, tokenizer_config=LLAMA)
     assert_same(read, AutoTokenizer.from_pretrained(tmp_path))
 
@@ -92,11 +92,11 @@ def test_pieces_without_a_config_are_used_as_the_base_model_uses_its_own(base, t
 def test_a_damaged_file_is_named(base, tmp_path):
     (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(AdapterError, match=r"cannot convert tokenizer\.model"):
-        read_adapter_vocabulary(tmp_path, SIZE, base.tokenizer)
+        read_adapter_vocabulary(tmp_path, SIZE, base)
 
 
 def test_a_conversion_has_limits(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(vocabulary, "WITH_TRANSFORMERS", Limits(60, 16, has_packages=True))
+    monkeypatch.setattr(auto_tokenizer, "WITH_TRANSFORMERS", Limits(60, 16, has_packages=True))
     save_sentencepiece(tmp_path, ["<limited>"])
     with pytest.raises(AdapterError, match="16 MiB"):
-        read_adapter_vocabulary(tmp_path, SIZE, base.tokenizer)
+        read_adapter_vocabulary(tmp_path, SIZE, base)

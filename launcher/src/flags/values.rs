@@ -61,6 +61,23 @@ pub fn tokens(text: &str) -> Result<Tokens> {
     Ok(Tokens(Some(count)))
 }
 
+/// The shard reads a directory's file, with the checks that it has for a model's.
+pub fn generation_config(text: &str) -> Result<String> {
+    let has_file = Path::new(text).join("generation_config.json").is_file();
+    ensure!(
+        ["auto", "vllm"].contains(&text) || has_file,
+        "it is not auto, vllm or a directory with a generation_config.json"
+    );
+    Ok(text.into())
+}
+
+/// A share of something, which may be all of it.
+pub fn share(text: &str) -> Result<f64> {
+    let value = text.parse()?;
+    ensure!(value > 0.0 && value <= 1.0, "it must be above 0 and at most 1");
+    Ok(value)
+}
+
 /// What replaces the model's defaults for sampling, if anything does.
 #[derive(Clone)]
 pub struct SamplingDefaults(pub Option<HashMap<String, f32>>);

@@ -72,7 +72,15 @@ pub fn token_ids(
 ) -> Result<()> {
     vocabulary.check("`logit_bias`", listed.biases.keys())?;
     vocabulary.check("`allowed_token_ids`", &listed.allowed)?;
-    vocabulary.check("`stop_token_ids`", &ending.stop_ids)
+    vocabulary.check("`stop_token_ids`", &ending.stop_ids)?;
+    let config = &vocabulary.generation_config;
+    let may_begin =
+        |id: &u32| !config.suppressed_ids.contains(id) && !config.begin_suppressed_ids.contains(id);
+    require!(
+        listed.allowed.is_empty() || listed.allowed.iter().any(may_begin),
+        "the generation config suppresses every token in `allowed_token_ids`"
+    );
+    Ok(())
 }
 
 /// Returns how many the reply will have. `tokens` are those of all its prompts.

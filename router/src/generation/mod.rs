@@ -9,6 +9,7 @@ mod images;
 mod permit;
 mod prompt;
 mod running;
+mod sampling;
 mod sequence;
 mod token;
 
@@ -17,6 +18,7 @@ pub use encoded::Encoded;
 pub use permit::{Permit, Served};
 pub use prompt::{Encoding, Prompt, Written, encode_all};
 pub use running::{Running, Times};
+pub use sampling::UnsetParameters;
 pub use sequence::{Ending, Finish, Piece, Sequence, likeliest_first};
 pub use token::Token;
 
@@ -54,7 +56,9 @@ pub struct Generation {
     pub ending: Ending,
     pub skip_special_tokens: bool,
     pub sampling: Sampling,
+    pub unset: UnsetParameters,
     pub listed: Listed,
+    /// Its `candidates` are reported only if a filter is on.
     pub scoring: Scoring,
     pub grammar: Option<Grammar>,
     /// What the caller expects the output to be like.
@@ -95,7 +99,7 @@ impl Generation {
         permit.check_generates()?;
         let (permitted, vocabulary) = (Instant::now(), permit.vocabulary.clone());
         checks::token_ids(&self, &vocabulary)?;
-        self.listed.pack_into(&mut self.sampling, &vocabulary);
+        self.complete_sampling(&vocabulary);
 
         let chat = match &self.prompts[..] {
             [Prompt::Chat(chat)] => Some(chat.clone()),
@@ -179,12 +183,23 @@ impl Generation {
         let launch = running::Launch {
             permit,
             samples: self.samples,
+            has_candidates: self.scoring.candidates,
             received,
             permitted,
             scores,
             guide: start.map(|(guide, _)| guide),
         };
         launch.run(app, sequences).await
+    }
+
+    /// Adds what depends on the adapter to the request's own parameters.
+    fn complete_sampling(&mut self, vocabulary: &Vocabulary) {
+        let config = &vocabulary.generation_config;
+        self.unset.fill(&mut self.sampling, config);
+        self.scoring.candidates &= sampling::is_filtered(&self.sampling);
+        self.listed.pack_into(&mut self.sampling, vocabulary);
+        self.sampling.suppressed_ids.extend(&config.suppressed_ids);
+        self.sampling.begin_suppressed_ids.extend(&config.begin_suppressed_ids);
     }
 
     async fn format(

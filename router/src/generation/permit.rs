@@ -34,6 +34,8 @@ pub struct Served {
     /// For each of those that is an upload.
     pub versions: Vec<Option<u32>>,
     pub digest: Arc<str>,
+    /// Of its tokenizer, chat templates and generation config, which `digest` does not cover.
+    pub tokenizer_digest: Arc<str>,
     pub source: String,
 }
 
@@ -59,6 +61,7 @@ impl Permit {
             members,
             versions: versions.clone(),
             digest: lease.digest.clone(),
+            tokenizer_digest: lease.vocabulary.digest.clone(),
             source: lease.source.clone(),
         });
         Ok(Self {

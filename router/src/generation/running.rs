@@ -58,6 +58,8 @@ pub struct Running {
     /// Prompt by prompt, `samples` for each.
     pub sequences: Vec<Sequence>,
     pub samples: usize,
+    /// Each token comes with those that the filters had left.
+    pub has_candidates: bool,
     pub times: Times,
     pub first_token_at: Instant,
     /// For the pieces that have been collected.
@@ -83,6 +85,7 @@ pub struct Running {
 pub(super) struct Launch {
     pub permit: Permit,
     pub samples: usize,
+    pub has_candidates: bool,
     pub guide: Option<Guide>,
     pub received: Instant,
     pub permitted: Instant,
@@ -117,6 +120,7 @@ impl Launch {
             adapter: self.permit.served.clone(),
             sequences,
             samples: self.samples,
+            has_candidates: self.has_candidates,
             times,
             first_token_at,
             memory: app.memory.nothing(),

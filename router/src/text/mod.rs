@@ -2,6 +2,7 @@
 
 mod controls;
 mod detokenizer;
+mod generation_config;
 mod json;
 mod parts;
 mod screening;
@@ -12,6 +13,7 @@ mod vocabulary;
 
 pub use controls::encode_chat;
 pub use detokenizer::Detokenizer;
+pub use generation_config::GenerationConfig;
 pub use json::parse_json;
 #[cfg(test)]
 pub(crate) use json::tests::any_json;

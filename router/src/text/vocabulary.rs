@@ -1,5 +1,6 @@
 //! The tokenizers of the base model and of adapters.
 
+use super::generation_config::GenerationConfig;
 use super::screening::Outline;
 use super::templates::Templates;
 use super::without_bom;
@@ -8,7 +9,7 @@ use crate::proto;
 use anyhow::{Context, Result, anyhow, ensure};
 use prost::Message;
 use serde::Deserialize;
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, PoisonError, Weak};
@@ -23,6 +24,9 @@ pub struct Vocabulary {
     pub tokenizer: Arc<Tokenizer>,
     pub eos_ids: Vec<u32>,
     pub templates: Arc<Templates>,
+    pub generation_config: Arc<GenerationConfig>,
+    /// Of the files that it was read from. For an adapter, those are only its own.
+    pub digest: Arc<str>,
 }
 
 impl Vocabulary {
@@ -34,6 +38,8 @@ impl Vocabulary {
             tokenizer: Arc::new(Tokenizer::new(tokenizers::models::bpe::BPE::default())),
             eos_ids: Vec::new(),
             templates: Arc::default(),
+            generation_config: Arc::default(),
+            digest: Arc::default(),
         }
     }
 
@@ -58,14 +64,17 @@ impl Vocabulary {
         self
     }
 
-    /// For a merge: the tokenizer that the members agree on, all their end-of-sequence ids, and
-    /// the first one's chat template.
+    /// For a merge: the tokenizer that the members agree on, all their end-of-sequence ids and
+    /// suppressed tokens, and the first one's chat template.
     pub fn common<'a>(mut members: impl Iterator<Item = &'a Vocabulary>) -> Option<Self> {
         let first = members.next()?.clone();
         members.try_fold(first, |mut common, member| {
             let added =
                 |vocabulary: &Self| vocabulary.tokenizer.get_added_vocabulary().get_vocab().clone();
             common.eos_ids.extend(&member.eos_ids);
+            Arc::make_mut(&mut common.generation_config).add_member(&member.generation_config);
+            let digests = Sha256::new_with_prefix(&*common.digest).chain_update(&*member.digest);
+            common.digest = hex(digests);
             (common.size == member.size && added(&common) == added(member)).then_some(common)
         })
     }
@@ -82,6 +91,8 @@ pub fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Result<()> {
 struct TokenizerConfig {
     added_tokens_decoder: Option<BTreeMap<u32, ListedToken>>,
     chat_template: Option<Value>,
+    /// Special tokens in a text are then text like any other.
+    split_special_tokens: Option<bool>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
@@ -143,6 +154,7 @@ impl Tokenizers {
             bytes => serde_json::from_slice(bytes).context("tokenizer_config.json is malformed")?,
         };
         let hash = Sha256::new_with_prefix(&files.tokenizer);
+        let digest = digest(hash.clone(), &files);
         let mut tokenizer = match base {
             Some(base) if files.tokenizer.is_empty() => base.tokenizer.clone(),
             None => self.shared(hash.clone(), || parse(&files.tokenizer))?,
@@ -157,8 +169,16 @@ impl Tokenizers {
         added.retain(|_, token| tokenizer.token_to_id(&token.content).is_none());
         if let Some(longest) = added.values().map(|token| token.content.len()).max() {
             self.base.screen_strings("tokenizer_config.json", longest)?;
-            let hash = hash.chain_update(&files.tokenizer_config);
+            let hash = hash.clone().chain_update(&files.tokenizer_config);
             tokenizer = self.shared(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
+        }
+        if config.split_special_tokens == Some(true) && !tokenizer.get_encode_special_tokens() {
+            let hash = hash.chain_update(&files.tokenizer_config).chain_update("split");
+            tokenizer = self.shared(hash, || {
+                let mut splitting = Tokenizer::clone(&tokenizer);
+                splitting.set_encode_special_tokens(true);
+                Ok(splitting)
+            })?;
         }
 
         let special_tokens = special_tokens(&config.others);
@@ -171,7 +191,16 @@ impl Tokenizers {
         let inherited = base.map(|base| &*base.templates);
         let templates =
             Templates::read(&files, config.chat_template, special_tokens, inherited, &tokenizer)?;
-        Ok(Vocabulary { size: files.size, tokenizer, eos_ids, templates: Arc::new(templates) })
+        let generation_config =
+            GenerationConfig::read(&files, base.map(|base| &*base.generation_config));
+        Ok(Vocabulary {
+            size: files.size,
+            tokenizer,
+            eos_ids,
+            templates: Arc::new(templates),
+            generation_config: Arc::new(generation_config),
+            digest,
+        })
     }
 
     fn shared(
@@ -189,6 +218,21 @@ impl Tokenizers {
         known.retain(|_, tokenizer| tokenizer.strong_count() > 0);
         Ok(known.entry(hash).or_insert_with(|| Arc::downgrade(&made)).upgrade().unwrap_or(made))
     }
+}
+
+/// Completes `hash`, which has had the tokenizer.json, with all else in `files`.
+fn digest(mut hash: Sha256, files: &proto::Vocabulary) -> Arc<str> {
+    for file in [&files.tokenizer_config, &files.chat_template, &files.tool_use_template] {
+        hash.update(Sha256::digest(file));
+    }
+    let ids = [&files.eos_ids, &files.suppressed_ids, &files.begin_suppressed_ids];
+    let sampling_defaults = BTreeMap::from_iter(&files.sampling_defaults);
+    hash.update(json!([files.size, ids, sampling_defaults]).to_string());
+    hex(hash)
+}
+
+fn hex(hash: Sha256) -> Arc<str> {
+    format!("{:x}", hash.finalize()).into()
 }
 
 fn parse(bytes: &[u8]) -> Result<Tokenizer> {

@@ -1,48 +1,69 @@
-"""Has `AutoTokenizer` make a tokenizer.json of older files. This runs confined."""
+"""Has `AutoTokenizer` load the files that `preparation` has left, and saves what it builds.
+
+This runs confined."""
 
 import json
 from pathlib import Path
 from typing import Any
 
-BASE = "base.json"  # the base model's tokenizer.json, which an adapter's files come with
-# The files that hold a vocabulary, and the class that reads each where no config names one.
+# A file that holds the base model's id. transformers corrects the class of some models by it.
+MODEL_ID = "model_id.txt"
+# The older files that hold a vocabulary, and the class that reads each where no config names one.
 SOURCES = {
     "tokenizer.model": "LlamaTokenizer",
     "vocab.json": "GPT2Tokenizer",
     "vocab.txt": "BertTokenizer",
 }
-# With those that end in `_token`. Other fields may name code, or any file on this machine.
-_FIELDS = {
-    "add_prefix_space", "added_tokens_decoder", "additional_special_tokens",
-    "do_lower_case", "extra_special_tokens", "legacy", "strip_accents", "tokenize_chinese_chars",
-    "tokenizer_class",
-}  # fmt: skip
+_BASE_TOKENIZER = "base_tokenizer.json"  # as in `preparation`, which this cannot import
 
 
-def convert(path: str) -> tuple[str, str]:
-    """Returns a tokenizer.json and its tokenizer_config.json."""
-    from transformers import AutoTokenizer
+def convert(path: str) -> None:
+    """Writes a tokenizer.json that needs no class, and its tokenizer_config.json."""
+    from transformers import AutoTokenizer, TokenizersBackend
 
     folder = Path(path)
-    source = next(name for name in SOURCES if (folder / name).exists())
-    config, special = folder / "tokenizer_config.json", folder / "special_tokens_map.json"
-    own = _read(config)
-    fields = _harmless(own)
-    follows_base = (folder / BASE).exists() and not fields.get("tokenizer_class")
+    source = next(name for name in ("tokenizer.json", *SOURCES) if (folder / name).exists())
+    config_path = folder / "tokenizer_config.json"
+    config = json.loads(config_path.read_bytes())
+    model = json.loads((folder / "config.json").read_bytes())
+    has_class = bool(config.get("tokenizer_class"))
+    follows_base = source in SOURCES and not has_class and (folder / _BASE_TOKENIZER).exists()
     if follows_base:
-        fields = dict.fromkeys(("bos_token", "eos_token", "unk_token")) | fields
-        fields["tokenizer_class"] = SOURCES[source]
-    config.write_text(json.dumps(fields))
-    special.write_text(json.dumps(_harmless(_read(special))))
+        no_tokens = dict.fromkeys(("bos_token", "eos_token", "unk_token"))
+        config_path.write_text(
+            json.dumps(no_tokens | config | {"tokenizer_class": SOURCES[source]})
+        )
 
-    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    model_config = _model_config(folder, {} if follows_base else model)
+    tokenizer = AutoTokenizer.from_pretrained(folder, config=model_config, trust_remote_code=False)
+    if not isinstance(tokenizer, TokenizersBackend):
+        raise ValueError(f"{type(tokenizer).__name__} is written in Python")
     # Given no file that it knows, a class makes a tokenizer of a few tokens.
-    if source not in ("tokenizer.model", *tokenizer.vocab_files_names.values()):
+    if source not in ("tokenizer.json", "tokenizer.model", *tokenizer.vocab_files_names.values()):
         raise ValueError(f"{type(tokenizer).__name__} does not read it")
     if follows_base:
-        _follow(tokenizer.backend_tokenizer, folder / BASE)
-    named = tokenizer.special_tokens_map | {"chat_template": own.get("chat_template")}
-    return tokenizer.backend_tokenizer.to_str(), json.dumps(named)
+        _follow(tokenizer.backend_tokenizer, folder / _BASE_TOKENIZER)
+
+    tokenizer.save_pretrained(folder / "saved")
+    saved = json.loads((folder / "saved/tokenizer_config.json").read_bytes())
+    saved = {key: value for key, value in saved.items() if not key.endswith("_file")}
+    saved["chat_template"] = json.loads((folder / "chat_template.json").read_bytes())
+    # tokenizer.json has them all, so the older lists of tokens are not to be read again.
+    saved["added_tokens_decoder"] = {}
+    saved["converted_from"] = {"tokenizer_class": config.get("tokenizer_class"), "model": model}
+    config_path.write_text(json.dumps(saved, sort_keys=True))
+    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+
+
+def _model_config(folder: Path, fields: dict[str, str]) -> Any:
+    """Makes the config by which `AutoTokenizer` chooses a class."""
+    from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
+
+    is_known = fields.get("model_type") in CONFIG_MAPPING
+    config = AutoConfig.for_model(**fields) if is_known else PreTrainedConfig(**fields)
+    if (folder / MODEL_ID).exists():
+        config.name_or_path = (folder / MODEL_ID).read_text(encoding="utf-8")
+    return config
 
 
 def _follow(tokenizer: Any, path: Path) -> None:
@@ -53,19 +74,3 @@ def _follow(tokenizer: Any, path: Path) -> None:
             setattr(tokenizer, stage, getattr(base, stage))
         added = base.get_added_tokens_decoder()
         tokenizer.add_tokens([added[id] for id in sorted(added)])
-
-
-def _harmless(fields: dict[str, Any]) -> dict[str, Any]:
-    kept = {key: value for key, value in fields.items() if key in _FIELDS or key.endswith("_token")}
-    # transformers takes any of its classes by name, a model's too.
-    name = kept.get("tokenizer_class") or "Tokenizer"
-    if not name.endswith(("Tokenizer", "TokenizerFast", "Backend")):
-        raise ValueError(f"tokenizer_class {name!r} is not a tokenizer")
-    return kept
-
-
-def _read(path: Path) -> dict[str, Any]:
-    try:
-        return {**json.loads(path.read_bytes())} if path.exists() else {}
-    except (ValueError, TypeError) as error:
-        raise ValueError(f"{path.name} is malformed: {error}") from error

@@ -34,6 +34,8 @@ samplings = st.fixed_dictionaries(
         "logit_bias": biases.map(lambda bias: np.array(list(bias.items()), BIAS).tobytes()),
         "allowed": masks,
         "ending_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
+        "suppressed_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
+        "begin_suppressed_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
         "min_tokens": st.integers(0, 3),
     },
 ).map(lambda fields: Sampling(**fields))

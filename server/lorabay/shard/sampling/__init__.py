@@ -12,6 +12,7 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
+from lorabay.proto.shard_pb2 import Sampling
 from lorabay.shard.rows import Prediction
 
 NON_FINITE = "the model's output is not finite; are the adapter's weights too large?"
@@ -27,6 +28,18 @@ class Sampler(Protocol):
 
         The results are complete once the returned function has been called.
         """
+
+
+def avoided_tokens(sampling: Sampling, position: int) -> Sequence[int]:
+    """The tokens that are picked at this position only if a grammar allows no other."""
+    output_length = position - sampling.prompt_length
+    if output_length > 0 and output_length >= sampling.min_tokens:
+        return sampling.suppressed_ids
+    return [
+        *sampling.suppressed_ids,
+        *(sampling.begin_suppressed_ids if output_length == 0 else ()),
+        *(sampling.ending_ids if output_length < sampling.min_tokens else ()),
+    ]
 
 
 def draw(seed: int, position: int) -> float:

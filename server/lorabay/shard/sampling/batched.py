@@ -13,7 +13,7 @@ from lorabay.memory import upload
 from lorabay.ops.filters import OFF, FilterAndDraw, Filters
 from lorabay.proto.shard_pb2 import Sampling, Scoring
 from lorabay.shard.rows import Prediction
-from lorabay.shard.sampling import BIAS, LARGEST, draw
+from lorabay.shard.sampling import BIAS, LARGEST, avoided_tokens, draw
 
 _UNTOUCHED = Sampling()
 
@@ -117,10 +117,10 @@ class _Batch(list[tuple[Sampling, Prediction]]):
             packed = self._upload(np.frombuffer(bytearray().join(padded), np.uint8))
             bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
             logits = logits.masked_fill(bits.view(len(self), -1)[:, :width] == 0, -torch.inf)
-        is_short = [p.position - s.prompt_length < s.min_tokens for s, p in self]
-        if any(endings := [s.ending_ids if is_short[i] else [] for i, (s, _) in enumerate(self)]):
-            endless = logits.index_put(self._places(endings), logits.new_full((), -torch.inf))
-            logits = endless.where(endless.amax(dim=1, keepdim=True).isfinite(), logits)
+        avoided = [avoided_tokens(sampling, prediction.position) for sampling, prediction in self]
+        if any(avoided):
+            others = logits.index_put(self._places(avoided), logits.new_full((), -torch.inf))
+            logits = others.where(others.amax(dim=1, keepdim=True).isfinite(), logits)
         return logits
 
     def filters(self, width: int) -> Tensor:

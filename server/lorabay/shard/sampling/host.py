@@ -8,7 +8,7 @@ from typing import NamedTuple
 from lorabay import _native
 from lorabay.proto.shard_pb2 import Scoring
 from lorabay.shard.rows import Prediction, RequestState
-from lorabay.shard.sampling import NON_FINITE, Passes, draw
+from lorabay.shard.sampling import NON_FINITE, Passes, avoided_tokens, draw
 
 
 class _Sampling(NamedTuple):
@@ -86,5 +86,5 @@ def _sampling(row: RequestState) -> _Sampling:
         counted_from=0 if own.penalises_prompt else own.prompt_length,
         logit_bias=own.logit_bias,
         allowed=row.mask or own.allowed,
-        avoided=list(own.ending_ids) if length - own.prompt_length < own.min_tokens else (),
+        avoided=[*avoided_tokens(own, length)],
     )

@@ -1,0 +1,48 @@
+//! Completes a request's sampling parameters from its model's generation config.
+
+use crate::proto::Sampling;
+use crate::text::GenerationConfig;
+
+/// Which parameters a request has left to the generation config. The default is none.
+#[derive(Default)]
+pub struct UnsetParameters {
+    pub temperature: bool,
+    pub top_k: bool,
+    pub top_p: bool,
+    pub min_p: bool,
+    pub typical_p: bool,
+    pub repetition_penalty: bool,
+    pub frequency_penalty: bool,
+    pub presence_penalty: bool,
+}
+
+impl UnsetParameters {
+    /// Sets those for which `config` has a default. The shard has checked their ranges.
+    pub(super) fn fill(&self, sampling: &mut Sampling, config: &GenerationConfig) {
+        for (name, &value) in &config.sampling_defaults {
+            let unless_one = (value != 1.0).then_some(value);
+            match name.as_str() {
+                "temperature" if self.temperature => sampling.temperature = value,
+                "top_k" if self.top_k => sampling.top_k = (value >= 1.0).then_some(value as u32),
+                "top_p" if self.top_p => sampling.top_p = unless_one,
+                "min_p" if self.min_p => sampling.min_p = Some(value),
+                "typical_p" if self.typical_p => sampling.typical_p = unless_one,
+                "repetition_penalty" if self.repetition_penalty => {
+                    sampling.repetition_penalty = unless_one;
+                }
+                "frequency_penalty" if self.frequency_penalty => sampling.frequency_penalty = value,
+                "presence_penalty" if self.presence_penalty => sampling.presence_penalty = value,
+                _ => {}
+            }
+        }
+    }
+}
+
+/// Whether a filter narrows the tokens that a sample is drawn from.
+pub(super) fn is_filtered(sampling: &Sampling) -> bool {
+    let shares = [sampling.top_p, sampling.typical_p];
+    let has_filter = sampling.top_k.is_some()
+        || shares.iter().any(Option::is_some)
+        || sampling.min_p > Some(0.0);
+    sampling.temperature > 0.0 && has_filter
+}
