@@ -2,7 +2,7 @@
 
 import os
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
@@ -42,6 +42,16 @@ class Budget:
     block_size: int
     cache_groups: list[CacheGroup]
     max_total_tokens: int
+
+
+def with_gpu_limit(settings: Settings, device: torch.device) -> Settings:
+    """Turns `--gpu-memory-utilization` into the `--device-memory` that it stands for."""
+    share = settings.gpu_memory_utilization
+    if device == CPU or share is None or share == 1:
+        return settings
+    _, whole = torch.cuda.mem_get_info(device)
+    limit = max(int(share * whole), 1)
+    return replace(settings, device_memory=min(limit, settings.device_memory or limit))
 
 
 def capacity(settings: Settings, device: torch.device, weight_bytes: int) -> Capacity:
