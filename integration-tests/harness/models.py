@@ -7,7 +7,7 @@ from pathlib import Path
 
 import sentencepiece
 import torch
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import AutoConfig, PreTrainedTokenizerFast
@@ -61,7 +61,9 @@ def real_model(id):
     """A folder as it is, or a download from the Hub."""
     if Path(id).is_dir():
         return Path(id)
-    return Path(snapshot_download(id, allow_patterns=["*.json", "model*.safetensors"]))
+    commit = Path(hf_hub_download(id, "config.json")).parent.name  # as transformers finds it
+    patterns = ["*.json", "model*.safetensors"]
+    return Path(snapshot_download(id, revision=commit, allow_patterns=patterns))
 
 
 def tiny_config(family="llama", **changes):
