@@ -65,6 +65,17 @@ class Trained:
         }
         return self._save(tensors, {"target_modules": "all-linear"})
 
+    def save_as_megatron(self):
+        """Megatron holds the gate's rows above those of up, also where transformers alternates."""
+        is_interleaved = load_base(self.model).config.model_type == "gpt_oss"
+        tensors = {}
+        for (layer, projection), terms in self.terms.items():
+            a, b = (torch.stack([term[i] for term in terms.values()]) for i in (0, 1))
+            if is_interleaved and projection == "gate_up_proj":
+                b = torch.cat([b[:, ::2], b[:, 1::2]], dim=1)
+            tensors[f"{layer}.{projection}"] = a, b
+        return self._save(tensors, {"target_modules": list(FUSED)})
+
     def save_apart(self, name="{layer}.{expert}.{projection}", **config):
         tensors = {
             name.format(layer=layer, expert=e, projection=projection, w=NUMBERED.get(projection)): t

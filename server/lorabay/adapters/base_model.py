@@ -69,8 +69,9 @@ def _remark(trained_on: str, served: str, quantization: str) -> str:
         return ""
     weights = f"{quantization or 'unquantised'} weights"
     is_nf4 = re.search("bnb|nf4", trained_on, re.IGNORECASE)
-    if is_nf4 and quantization == "nf4":
-        return ", a 4-bit one, which may leave other layers unquantised than --quantize nf4 does"
+    if is_nf4 and quantization.startswith("nf4"):
+        flag = f"--quantize {quantization}"
+        return f", a 4-bit one, which may leave other layers unquantised than {flag} does"
     return (
         f", a 4-bit one, and is served on the {weights} of {served!r}. Its answers may "
         f"differ unless you serve that model{', or use --quantize nf4' if is_nf4 else ''}"

@@ -25,7 +25,7 @@ from lorabay.errors import AdapterTooLarge, SourceUnavailable, abridge
 from lorabay.models.sites import Sites
 from lorabay.ops.matrix import Format
 from lorabay.parallel import ALONE, Group
-from lorabay.proto.shard_pb2 import AdapterSource, Fingerprint, Merge, Vocabulary
+from lorabay.proto.shard_pb2 import AdapterSource, Fingerprint, Merge, SourceVersion, Vocabulary
 from lorabay.vocabulary import read_adapter_vocabulary
 
 # Packing holds an adapter twice over. Two at a time let a small one pass a large one.
@@ -37,6 +37,7 @@ class Loaded(NamedTuple):
     vocabulary: Vocabulary
     source: str = ""
     fingerprint: Fingerprint | None = None
+    source_version: SourceVersion | None = None
 
 
 @dataclass(frozen=True)
@@ -71,7 +72,7 @@ class Loader:
                         abridge(bound.left_out),
                     )
             adapter, vocabulary = self._read(folder, source, lane)
-        return Loaded(adapter, vocabulary, fetched.source, fingerprint)
+        return Loaded(adapter, vocabulary, fetched.source, fingerprint, fetched.version)
 
     def merge(self, handle: int, order: Merge, store: Store) -> Loaded:
         """The router derives the tokenizer and end-of-sequence ids from the members'."""

@@ -134,7 +134,10 @@ def _share_tied(modules: dict[str, Module], tokens_name: str, head_name: str) ->
             "ties; PEFT would load only one of them"
         )
     modules[tokens_name] = replace(tokens, shared_weight=shared)
-    modules[head_name] = replace(head, shared_weight=shared, tokens=head.tokens or tokens.tokens)
+    # A private head has no part in the embedding's trained tokens, unless PEFT wrapped it for them.
+    is_tied = head.private_weight is None or any(".token_adapter." in key for key in head.keys)
+    trained_tokens = head.tokens or (tokens.tokens if is_tied else None)
+    modules[head_name] = replace(head, shared_weight=shared, tokens=trained_tokens)
 
 
 def weight_shape(site: Site, sites: Sites, token_count: int) -> tuple[int, ...]:

@@ -70,14 +70,18 @@ def read_saved(
     roles: dict[str, dict[str, Tensor]] = defaultdict(dict)
     modules: dict[str, Module] = {}
     spellings: dict[str, set[str]] = defaultdict(set)
-    for text, key in _parse_keys(stored).items():
+    keys = _parse_keys(stored)
+    # With `ensure_weight_tying`, PEFT also copies a module that `modules_to_save` does not list.
+    copied = {key.module for key in keys.values() if "original_module" in key.wrappers}
+    for text, key in keys.items():
         usual, layout = locate(key, config)
         name, role, tensor = find_module(usual), key.role, stored[text]
         if not tensor.numel() and role != "trainable_tokens_delta":
             raise AdapterError(f"tensor {text} is empty; {_ZERO_3}")
         spellings[name] |= {name, usual if layout == "fused" else key.module}
         if role == "weight":
-            is_copy = "modules_to_save" in key.wrappers or config.is_private_copy(spellings[name])
+            is_copy = "modules_to_save" in key.wrappers or key.module in copied
+            is_copy = is_copy or config.is_private_copy(spellings[name])
             role = "private" if is_copy and "original_module" not in key.wrappers else "shared"
         elif role == "bias" and "original_module" in key.wrappers:
             role = "original_bias"

@@ -143,7 +143,7 @@ def check(
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     model_impl: Literal["auto", "native", "transformers"] = "auto",
-    quantize: Literal["int8", "int4", "nf4", "fp8"] | None = None,
+    quantize: Literal["int8", "int4", "nf4", "nf4-unsloth", "fp8"] | None = None,
     skipped_checks: SkippedChecks = None,
 ) -> None:
     """Without a server: can the adapter be served, and at how many bytes?"""

@@ -97,6 +97,7 @@ def layouts_of(model_of, tmp_path_factory):
             Trained(model, root / "0.18").save_fused(not is_gpt_oss, peft_version="0.18.1"),
             Trained(model, root / "old-unsloth").save_fused(is_grouped=True, auto_mapping=unmarked),
             Trained(model, root / "tinker", APART, r=5, is_shared=True).save_stacked(),
+            Trained(model, root / "megatron").save_as_megatron(),
             Trained(model, root / "apart", APART).save_apart(),
             ragged.save_apart(rank_pattern={r"2\.\w+": 2}, alpha_pattern={r"experts\.1\.\w+": -4}),
         ]
@@ -341,7 +342,7 @@ def add_lora(name, a, b):
         ("apart", {}, add_lora("2.w3", (3, 72), (20, 3)), "contradicts"),
         ("apart", {}, add_lora("w3", (1, 3, 72), (7, 20, 3)), "contradicts"),
         ("fused", {}, add_lora("w3", (2, 3, 72), (7, 20, 3)), "trained on another"),
-        ("fused", {}, add_lora("up_proj", (3, 72), (20, 3)), "trained on another"),
+        ("fused", {}, add_lora("up_proj", (3, 72), (20, 3)), "3 axes"),
         ("fused", {}, add("gate_up_proj_bias", 7, 40), "saves .*gate_up_proj_bias whole"),
         ("fused", {"modules_to_save": ["experts"]}, add("down_proj", 7, 72, 20), "whole"),
         ("fused", {"target_parameters": ["experts.down_proj_bias"]}, None, "down_proj_bias"),
