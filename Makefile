@@ -12,7 +12,7 @@ endif
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=server:integration-tests$(PYTHONPATH:%=:%) \
 	$(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: extension install demo test soak simulate test-gpu lint format bench bench-gpu proto
+.PHONY: extension install demo test test-lowest soak simulate test-gpu lint format bench bench-gpu proto
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -48,6 +48,33 @@ QUICK := $(foreach own,router launcher,--config profile.release.package.lorabay-
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native $(QUICK)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Each dependency at its lower bound, in front of those in .venv. The install fails if they conflict.
+LOWEST := $(abspath .venv/lowest)
+$(LOWEST)/installed: pyproject.toml | $(BIN)/uv
+	rm -rf $(LOWEST)
+	sed -nE 's/^ +"([a-z0-9_-]+)>=([^,"]+).*/\1==\2/p' pyproject.toml > .venv/lowest.txt
+	$(BIN)/uv pip install --quiet --target $(LOWEST) --requirements pyproject.toml --extra orbax \
+		--resolution lowest-direct --constraints .venv/lowest.txt
+	touch $@
+
+# These reach each dependency. Some other tests use tools that need newer versions.
+LOWEST_TESTS := $(addprefix server/tests/, \
+		test_adapter_keys.py test_generation_config.py test_model_sources.py \
+		test_tokenizer_classes.py test_tokenizer_files.py::test_a_model_with_only_a_sentencepiece_file \
+		backends/test_families.py::test_a_family_matches_peft_past_its_window \
+		backends/test_quantized.py::test_nf4_gives_the_very_weights_of_bitsandbytes \
+		backends/test_towers.py backends/test_transformers.py::test_a_type_matches_peft) \
+	$(addprefix integration-tests/, \
+		test_batch.py::test_chat_lines_go_to_the_chat_route \
+		test_management.py::test_the_commands_manage_a_server \
+		test_python_api.py::test_a_live_model_is_pushed_and_each_prompt_gets_its_adapter \
+		test_sources.py::test_a_hub_download_is_retried \
+		test_sources.py::test_an_orbax_checkpoint_is_fetched_whole_from_s3)
+test-lowest: install $(LOWEST)/installed
+	@# The newer huggingface_hub announces a plugin that the older one lacks.
+	PYTHONPATH=$(LOWEST) $(BIN)/pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile \
+		$(or $(ARGS),$(LOWEST_TESTS))
 
 GPU_TESTS := server/tests/backends
 test-gpu:

@@ -75,7 +75,7 @@ def test_a_command_line_of_vllms_works(launch, server, llama, tmp_path):
     flags = "-tp 1 --max_model_len 2k --seed 0 --kv-cache-dtype auto --enable_lora --dtype=auto"
     moved = launch(None, llama, *flags.split(), "--generation-config", tmp_path)
     assert moved.http.get("/info").json()["max_total_tokens"] == 2000
-    assert "--seed is not needed" in moved.log
+    assert "--kv-cache-dtype is not needed" in moved.log
     sampled = moved.complete("a fox", temperature=2)["choices"]
     assert sampled == server.complete("a fox")["choices"]
 

@@ -1,68 +1,105 @@
-//! Flags of LoRAX and vLLM that lorabay lacks. Tuning is accepted with a warning, and a request
-//! for a missing feature is refused.
+//! Flags of LoRAX and vLLM that lorabay lacks. One that changes no answer is accepted with a
+//! warning, and a request for a missing feature is refused.
 
 use anyhow::{Result, bail, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
 use std::ffi::OsString;
 
-const LORAX_TUNING: [&str; 24] = [
-    "backend",
-    "chunked-prefill",
-    "compile",
-    "compile-batch-size",
-    "compile-max-batch-size",
-    "compile-max-rank",
-    "cuda-memory-fraction",
-    "disable-custom-kernels",
-    "disable-sgmv",
-    "eager",
-    "eager-prefill",
-    "env",
-    "master-addr",
-    "master-port",
-    "max-waiting-tokens",
-    "memory-wiggle-room",
-    "prefix-caching",
-    "shard-uds-path",
-    "speculation-max-batch-size",
-    "trust-remote-code",
-    "validation-workers",
-    "waiting-served-ratio",
-    "watermark-delta",
-    "watermark-gamma",
-];
+/// Flags that change no answer here, and why.
+struct Harmless {
+    reason: &'static str,
+    lorax: &'static [&'static str],
+    vllm: &'static [&'static str],
+}
 
-const VLLM_TUNING: [&str; 30] = [
-    "block-size",
-    "disable-custom-all-reduce",
-    "disable-log-requests",
-    "disable-log-stats",
-    "disable-uvicorn-access-log",
-    "distributed-executor-backend",
-    "enable-auto-tool-choice",
-    "enable-chunked-prefill",
-    "enable-log-requests",
-    "enable-lora",
-    "enable-prefix-caching",
-    "enable-prompt-tokens-details",
-    "enable-scale-out",
-    "enforce-eager",
-    "fully-sharded-loras",
-    "guided-decoding-backend",
-    "gpu-memory-utilization",
-    "lora-dtype",
-    "max-cpu-loras",
-    "max-lora-rank",
-    "max-loras",
-    "max-num-batched-tokens",
-    "max-num-seqs",
-    "no-enable-chunked-prefill",
-    "no-enable-log-requests",
-    "return-sampling-mask",
-    "seed",
-    "swap-space",
-    "tool-call-parser",
-    "uvicorn-log-level",
+const HARMLESS: [Harmless; 9] = [
+    Harmless {
+        reason: "lorabay chooses its own kernels and graphs",
+        lorax: &[
+            "backend",
+            "compile",
+            "compile-batch-size",
+            "compile-max-batch-size",
+            "compile-max-rank",
+            "disable-custom-kernels",
+            "disable-sgmv",
+            "eager",
+        ],
+        vllm: &["disable-custom-all-reduce", "enforce-eager", "guided-decoding-backend"],
+    },
+    Harmless {
+        reason: "prompts are always chunked and cached, in steps of --max-batch-prefill-tokens",
+        lorax: &[
+            "chunked-prefill",
+            "eager-prefill",
+            "max-waiting-tokens",
+            "prefix-caching",
+            "speculation-max-batch-size",
+            "waiting-served-ratio",
+        ],
+        vllm: &[
+            "enable-chunked-prefill",
+            "enable-prefix-caching",
+            "max-num-batched-tokens",
+            "max-num-seqs",
+            "no-enable-chunked-prefill",
+        ],
+    },
+    Harmless {
+        reason: "the KV cache takes the memory that is left, or --max-batch-total-tokens",
+        lorax: &["memory-wiggle-room"],
+        vllm: &["block-size", "swap-space"],
+    },
+    Harmless {
+        reason: "adapters of any rank are served, in the model's dtype, as long as the pool has room",
+        lorax: &[],
+        vllm: &[
+            "enable-lora",
+            "fully-sharded-loras",
+            "lora-dtype",
+            "max-cpu-loras",
+            "max-lora-rank",
+            "max-loras",
+        ],
+    },
+    Harmless {
+        reason: "the launcher runs its own processes and threads, on this machine",
+        lorax: &["master-addr", "master-port", "shard-uds-path", "validation-workers"],
+        vllm: &["distributed-executor-backend"],
+    },
+    Harmless {
+        reason: "LOG_LEVEL decides what is logged, which is never a prompt or an output",
+        lorax: &["env"],
+        vllm: &[
+            "disable-log-requests",
+            "disable-log-stats",
+            "disable-uvicorn-access-log",
+            "enable-log-requests",
+            "no-enable-log-requests",
+            "uvicorn-log-level",
+        ],
+    },
+    Harmless {
+        reason: "that feature is always on",
+        lorax: &[],
+        vllm: &[
+            "enable-auto-tool-choice",
+            "enable-prompt-tokens-details",
+            "enable-scale-out",
+            "return-sampling-mask",
+            "tool-call-parser",
+        ],
+    },
+    Harmless {
+        reason: "a request for a watermark is refused",
+        lorax: &["watermark-delta", "watermark-gamma"],
+        vllm: &[],
+    },
+    Harmless {
+        reason: "lorabay never runs code from a repository",
+        lorax: &["trust-remote-code"],
+        vllm: &[],
+    },
 ];
 
 /// vLLM's flags with the values that ask for what lorabay does anyway.
@@ -103,12 +140,14 @@ const MISSING: [(&str, &str); 9] = [
 
 pub fn arguments() -> impl Iterator<Item = Arg> {
     let missing = MISSING.map(|(name, _)| name);
-    let lorax = LORAX_TUNING.iter().chain(&missing).map(|name| match *name {
+    let harmless = HARMLESS.iter().flat_map(|group| group.lorax);
+    let lorax = harmless.chain(&missing).map(|name| match *name {
         "env" => argument(name).short('e'),
         _ => argument(name).env(name.to_uppercase().replace('-', "_")),
     });
     let defaults = VLLM_DEFAULTS.map(|(name, _)| name);
-    let vllm = VLLM_TUNING.iter().chain(&defaults).map(|name| argument(name));
+    let harmless = HARMLESS.iter().flat_map(|group| group.vllm);
+    let vllm = harmless.chain(&defaults).map(|name| argument(name));
     lorax.chain(vllm).collect::<Vec<_>>().into_iter()
 }
 
@@ -161,10 +200,17 @@ pub fn check(matches: &ArgMatches) -> Result<()> {
             values.join(" or ")
         );
     }
-    let needless =
-        LORAX_TUNING.into_iter().chain(VLLM_TUNING).chain(VLLM_DEFAULTS.map(|(name, _)| name));
-    for name in needless.filter(|name| matches.contains_id(name)) {
-        tracing::warn!("--{name} is not needed, and has no effect");
+    for Harmless { reason, lorax, vllm } in &HARMLESS {
+        lorax.iter().chain(*vllm).for_each(|name| warn_if_given(matches, name, reason));
+    }
+    for (name, _) in VLLM_DEFAULTS {
+        warn_if_given(matches, name, "that is what lorabay does anyway");
     }
     Ok(())
+}
+
+fn warn_if_given(matches: &ArgMatches, name: &str, reason: &str) {
+    if matches.contains_id(name) {
+        tracing::warn!("--{name} is not needed, and has no effect: {reason}");
+    }
 }

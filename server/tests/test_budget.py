@@ -80,3 +80,18 @@ def test_what_does_not_fit_is_refused():
 
 def test_a_gpus_cache_that_is_larger_than_the_context_serves_all_of_it():
     assert divide(attention(2), "cuda")[0] == CONTEXT
+
+
+@pytest.mark.parametrize(
+    ("device", "flags", "expected"),
+    [
+        ("cuda", {"gpu_memory_utilization": 0.25}, MEMORY // 4),
+        ("cuda", {"gpu_memory_utilization": 0.25, "device_memory": 1000}, 1000),
+        ("cuda", {"gpu_memory_utilization": 1.0}, None),
+        ("cpu", {"gpu_memory_utilization": 0.25}, None),
+    ],
+)
+def test_a_share_of_a_gpu_limits_the_memory(monkeypatch, device, flags, expected):
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (MEMORY // 2, MEMORY))
+    settings = budget.with_gpu_limit(Settings(**DEFAULTS | flags), torch.device(device))
+    assert settings.device_memory == expected
