@@ -2,11 +2,12 @@
 
 import json
 import shutil
-from functools import partial
+from contextlib import suppress
 
 import huggingface_hub
 import pytest
 import torch
+from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.adapters import edit_config, edit_tensors
@@ -15,17 +16,30 @@ from harness.reference import load_base
 from lorabay import models, s3
 from lorabay.config_defaults import with_defaults
 from lorabay.errors import StartError
+from lorabay.files import TOKEN_LISTS
 from lorabay.models import repositories
 from lorabay.models.checkpoint import Checkpoint
 from lorabay.ops.matrix import Format
 
 
+@pytest.fixture
+def hub_client(hub, tmp_path, monkeypatch):
+    """Points this process's client at the stand-in, with an empty cache and no token."""
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
+
+
 @pytest.fixture(params=["hub", "s3"])
-def fetch(request, hub, tmp_path, monkeypatch):
+def fetch(request, hub, hub_client, tmp_path, monkeypatch):
     """`fetch(folder)` gives its `Checkpoint` by way of a source, with all downloads in `cache`."""
     cache = tmp_path / "cache"
-    download = partial(huggingface_hub.snapshot_download, endpoint=hub.url, token=False)
-    monkeypatch.setattr(repositories, "snapshot_download", partial(download, cache_dir=cache))
 
     class Folder:
         def __init__(self, address):
@@ -100,19 +114,10 @@ def test_a_config_that_another_tool_has_rewritten_means_the_same():
 
 
 @pytest.fixture
-def cached(hub, llama, tmp_path, monkeypatch):
+def cached(hub, hub_client, llama, tmp_path, monkeypatch):
     """`cached(fill)` has `fill(model_id)` fill a cache from the Hub, and then goes offline.
 
     The model has sentence-transformers' files for mean pooling, unless `is_embedder` is false."""
-    for name, value in {
-        "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
 
     def cached(fill, is_embedder=True):
         folder = shutil.copytree(llama, tmp_path / "model")
@@ -121,9 +126,11 @@ def cached(hub, llama, tmp_path, monkeypatch):
                 {"path": path, "type": f"sentence_transformers.models.{kind}"}
                 for path, kind in (("", "Transformer"), ("1_Pooling", "Pooling"))
             ]
+            modules = [each | {"name": str(n), "idx": n} for n, each in enumerate(modules)]
             (folder / "modules.json").write_text(json.dumps(modules))
             (folder / "1_Pooling").mkdir()
-            (folder / "1_Pooling/config.json").write_text(json.dumps({"pooling_mode": "mean"}))
+            pooling = {"pooling_mode": "mean", "embedding_dimension": 72}
+            (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
         fill(model_id := hub.publish(f"models/{tmp_path.name[-60:]}", folder))
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         return model_id
@@ -144,8 +151,17 @@ def by_transformers(model_id):
     AutoTokenizer.from_pretrained(model_id)
 
 
-def test_a_cache_that_lorabay_filled_is_enough_offline(cached):
-    assert task_of(cached(Checkpoint)).modes == ("mean",)
+def by_sentence_transformers(model_id):
+    from sentence_transformers import SentenceTransformer
+
+    SentenceTransformer(model_id)
+
+
+@pytest.mark.parametrize("fill", [Checkpoint, by_sentence_transformers])
+def test_an_embedder_that_was_once_loaded_is_served_offline(cached, fill):
+    task = task_of(cached(fill))
+    assert task.modes == ("mean",)
+    assert task.info.generates == (fill is Checkpoint)  # the other skips generation_config.json
 
 
 @pytest.mark.parametrize(
@@ -165,8 +181,9 @@ def test_offline_a_file_for_pooling_that_may_exist_refuses_only_pooling(cached, 
 @pytest.mark.parametrize("has_listing", [True, False])
 def test_offline_a_file_for_text_that_may_exist_stops_the_start(cached, llama, name, has_listing):
     def file_by_file(model_id):
-        for other in {path.name for path in llama.iterdir()} - {name}:
-            huggingface_hub.hf_hub_download(model_id, other)
+        for other in {*(path.name for path in llama.iterdir()), *TOKEN_LISTS} - {name}:
+            with suppress(RemoteEntryNotFoundError):
+                huggingface_hub.hf_hub_download(model_id, other)
 
     with pytest.raises(StartError, match=f"cache lacks .*{name}"):
         Checkpoint(cached(without(name) if has_listing else file_by_file, is_embedder=False))

@@ -9,7 +9,9 @@ from loguru import logger
 from lorabay import files
 from lorabay.config_defaults import Fields, with_defaults
 from lorabay.errors import StartError
-from lorabay.files import ADAPTER_CONFIG, CONFIG
+from lorabay.files import ADAPTER_CONFIG
+from lorabay.generation_config import read_model_generation_config
+from lorabay.models.config import has_language_head
 from lorabay.models.description import Description
 from lorabay.models.repositories import Hub, NotCached, Repository
 from lorabay.models.tensors import Tensors
@@ -30,6 +32,11 @@ class Checkpoint(Description):
 
     With `headers_only` none are, and `tensors` is empty if their headers cannot be read either."""
 
+    # Why a task cannot be served for lack of its files.
+    pooling_refusal: str | None = None
+    image_refusal: str | None = None
+    _has_generation_settings = True
+
     def __init__(
         self,
         model_id: str,
@@ -44,9 +51,9 @@ class Checkpoint(Description):
         self._fetch_vocabulary()
         # transformers does not cache the files of tasks that it is not asked for. A cache that is
         # offline may so lack them, and then only those tasks are refused.
-        self.pooling_refusal = self._try_to_fetch([files.MODULES])
-        if self._has(files.MODULES):
-            self.pooling_refusal = self._try_to_fetch(files.TASK_FILES)
+        self.pooling_refusal = self._fetch_pooling_files()
+        self._has_generation_settings = self._fetch_generation_config()
+        read_model_generation_config(self.folder)  # refuses settings that lorabay would ignore
         self.image_refusal = self._try_to_fetch([*files.IMAGE_CONFIGS, files.PROCESSOR_TEMPLATE])
         self._try_to_fetch([ADAPTER_CONFIG])
         self.weight_files: list[Path] = []
@@ -63,7 +70,8 @@ class Checkpoint(Description):
         """sentence-transformers saves a decoder without its head."""
         is_tied = getattr(self.config, "tie_word_embeddings", False)
         has_head = is_tied or any(f"lm_head.{end}" in self.tensors for end in MATRIX_NAMES)
-        return super().generates and (has_head or not self._has(files.MODULES))
+        can_generate = super().generates and self._has_generation_settings
+        return can_generate and (has_head or not self._has(files.MODULES))
 
     def least_bytes(self, dtype: torch.dtype) -> int:
         """Of its weights in memory, before any is read."""
@@ -72,13 +80,7 @@ class Checkpoint(Description):
         return self.tensors.size(bits / 8 if bits else dtype.itemsize)
 
     def vocabulary(self, size: int) -> Vocabulary:
-        vocabulary = read_model_vocabulary(self.folder, size)
-        # A processor's template, which knows images, replaces that in the tokenizer's config.
-        if not vocabulary.chat_template and self._has(files.PROCESSOR_TEMPLATE):
-            fields = files.read_json(self.folder / files.PROCESSOR_TEMPLATE, StartError)
-            vocabulary.chat_template = str(fields.get("chat_template") or "").encode()
-        vocabulary.eos_ids.extend(files.read_eos_ids(self.folder / CONFIG, StartError))
-        return vocabulary
+        return read_model_vocabulary(self.folder, size, self._model_id)
 
     def sampling_defaults(self) -> dict[str, float]:
         path = self.folder / files.GENERATION_CONFIG
@@ -87,7 +89,7 @@ class Checkpoint(Description):
 
     def _fetch_vocabulary(self) -> None:
         tool_use = files.ROUTER_FILES["tool_use_template"]
-        names = *files.ROUTER_FILES.values(), *files.TOKEN_LISTS, files.GENERATION_CONFIG
+        names = *files.ROUTER_FILES.values(), *files.TOKEN_LISTS
         self._repository.fetch([name for name in names if name != tool_use])
         # transformers lists that template's directory, and so never notes that it is absent.
         self._repository.fetch([tool_use], needs_proof=False)
@@ -95,10 +97,31 @@ class Checkpoint(Description):
             # A tokenizer needs only some of these, and is refused if it lacks them.
             self._repository.fetch(files.SLOW_TOKENIZER_FILES, needs_proof=False)
 
-    def _try_to_fetch(self, names: Sequence[str]) -> str | None:
+    def _fetch_pooling_files(self) -> str | None:
+        """Returns the reason if some could not be fetched."""
+        if (reason := self._try_to_fetch([files.MODULES])) or not self._has(files.MODULES):
+            return reason
+        if reason := self._try_to_fetch([files.ENCODING_CONFIG, files.PROMPTS_CONFIG]):
+            return reason
+        # modules.json tells which of the others are needed.
+        others = *files.TASK_FILES, *files.OLD_ENCODING_CONFIGS
+        return self._try_to_fetch(others, needs_proof=False)
+
+    def _fetch_generation_config(self) -> bool:
+        """Returns false if it could not be fetched, and the model is not meant to generate."""
+        try:
+            self._repository.fetch([files.GENERATION_CONFIG])
+        except NotCached as error:
+            if has_language_head(self.fields) and not self._has(files.MODULES):
+                raise
+            logger.info("The model only pools: {}", error)
+            return False
+        return True
+
+    def _try_to_fetch(self, names: Sequence[str], needs_proof: bool = True) -> str | None:
         """Returns the reason if some that may exist could not be fetched."""
         try:
-            self._repository.fetch(names)
+            self._repository.fetch(names, needs_proof)
         except NotCached as error:
             return str(error)
         return None

@@ -1,5 +1,6 @@
 """A model's config.json. transformers supplies its defaults, and reads its older spellings."""
 
+import re
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
 from typing import Any
@@ -50,6 +51,12 @@ def pooling_architecture(fields: Fields) -> str | None:
     return next(
         (name for name in fields.get("architectures") or [] if name.endswith(_POOLING)), None
     )
+
+
+def has_language_head(fields: Fields) -> bool:
+    """Whether the model's class has a head that generates text, as one that is not named may."""
+    names = fields.get("architectures") or []
+    return not names or any(re.search("ForCausalLM|Generation|LMHead", name) for name in names)
 
 
 def read_config(

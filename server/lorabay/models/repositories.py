@@ -1,17 +1,18 @@
 """Where a base model's files come from. Each is fetched only once it is known to be needed."""
 
 import glob
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Protocol
 
 import huggingface_hub
-from huggingface_hub import errors, snapshot_download
+from huggingface_hub import errors, hf_hub_download, snapshot_download
 from loguru import logger
 
 from lorabay import s3
 from lorabay.errors import AdapterError, StartError, abridge, kind_of
-from lorabay.files import CONFIG
+from lorabay.files import ADAPTER_CONFIG, CONFIG
 from lorabay.models.tensors import Header
 
 
@@ -40,30 +41,24 @@ class Folder:
 
 
 class Hub:
-    """The first fetch finds the commit, and so the folder, that all others use."""
-
-    folder: Path
+    """All files come from the commit that config.json does, as in transformers."""
 
     def __init__(self, model_id: str, revision: str | None) -> None:
-        self._model_id, self.commit = model_id, revision
+        self._model_id = model_id
+        with self._reporting():
+            try:
+                self.folder = Path(hf_hub_download(model_id, CONFIG, revision=revision)).parent
+            except errors.RemoteEntryNotFoundError:
+                # It may be an adapter, which the error will say.
+                path = snapshot_download(model_id, revision=revision, allow_patterns=ADAPTER_CONFIG)
+                self.folder = Path(path)
+        self.commit: str | None = self.folder.name
 
     def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
-        # With the config, which every model has, the client never warns that no file matched.
+        # With the config among them, the client never warns that no file matched.
         patterns = list(map(glob.escape, [CONFIG, *names]))
-        try:
-            path = snapshot_download(self._model_id, revision=self.commit, allow_patterns=patterns)
-            self.folder = Path(path)
-        except errors.IncompleteSnapshotError as error:
-            self.folder = Path(error.snapshot_path)
-        except Exception as error:
-            is_offline = isinstance(error, errors.LocalEntryNotFoundError)
-            if not (is_offline and hasattr(self, "folder")):
-                reason = " ".join(str(error).split())
-                raise StartError(
-                    f"model {self._model_id!r} is not a folder, and the Hub did not provide it: "
-                    + reason
-                ) from error
-        self.commit = self.folder.name
+        with self._reporting(), suppress(errors.LocalEntryNotFoundError):  # the Hub is out of reach
+            snapshot_download(self._model_id, revision=self.commit, allow_patterns=patterns)
         absent = [name for name in names if not (self.folder / name).is_file()]
         if missing := self._that_may_exist(absent, needs_proof):
             raise NotCached(
@@ -86,6 +81,17 @@ class Hub:
             for file in metadata.files_metadata.values()
             for name, tensor in file.tensors.items()
         }
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            reason = " ".join(str(error).split())
+            raise StartError(
+                f"model {self._model_id!r} is not a folder, and the Hub did not provide it: "
+                + reason
+            ) from error
 
     def _that_may_exist(self, names: list[str], needs_proof: bool) -> list[str]:
         """A cache holds the commit's list of files, unless it was filled one file at a time."""

@@ -24,7 +24,7 @@ _GPTQ_CALIBRATION = {
     "batch_size", "cache_block_outputs", "damp_auto_increment", "damp_percent", "dataset", "meta",
     "model_file_base_name", "model_name_or_path", "model_seqlen", "mse", "pad_token_id",
     "module_name_preceding_first_block", "tokenizer", "true_sequential",
-    "act_group_aware", "desc_act", "static_groups", "sym", "zero_point",
+    "act_group_aware", "desc_act", "hyb_act", "static_groups", "sym", "zero_point",
 }  # fmt: skip
 # AutoRound writes these into every format that it exports.
 _AUTO_ROUND_CALIBRATION = {
