@@ -1,8 +1,10 @@
 """Folders, the Hub and S3."""
 
+import json
 import os
 import shutil
 import threading
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from huggingface_hub import snapshot_download
 from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
-from harness.adapters import edit_config
+from harness.adapters import edit_config, make_adapter
 from harness.hub import LocalServer
 from harness.maxtext import kernels_of, save_orbax
 from harness.models import tiny_tokenizer
@@ -81,6 +83,29 @@ def server(start, llama, s3):
         yield server
 
 
+@pytest.fixture(scope="module")
+def home(tmp_path_factory, llama):
+    """Lies within the servers' --adapter-dir."""
+    home = tmp_path_factory.mktemp("home")
+    make_adapter(llama, home / "acme/own")
+    acme = {"name": "acme", "key": "acme", "adapter_dir": str(home / "acme")}
+    (home / "tenants.json").write_text(json.dumps([acme]))
+    (home / "catalog.json").write_text(json.dumps({"broken": "acme/hidden-repo@hidden-branch"}))
+    return home
+
+
+@pytest.fixture(scope="module")
+def strict(start, llama, hub, s3, home):
+    """Checks the source at each request, and has tenants, a registry and one listed prefix."""
+    hub.publish("acme/hidden-repo", home / "acme/own")
+    flags = ("--adapter-revalidation-s", 0, "--hub-token-ttl-s", 0)
+    flags += ("--tenants", home / "tenants.json", "--admin-key", "admin")
+    flags += ("--adapter-registry", home / "registry", "--adapter-catalog", home / "catalog.json")
+    flags += ("--adapter-dir", "s3://adapters/listed")
+    with start(llama, *flags, env={"AWS_ENDPOINT_URL": s3.url}) as server:
+        yield server.with_key("admin")
+
+
 def assert_serves(server, id, folder, **parameters):
     assert_same_output(server.generate(PROMPT, id, **parameters), server.generate(PROMPT, folder))
 
@@ -102,9 +127,9 @@ def test_folders_are_read_only_within_the_adapter_dirs(llama, adapter, tmp_path)
     with Server(llama, cwd=inside.parent) as server:
         for id in ("inside", "./inside", "../allowed/inside/"):
             assert_serves(server, id, inside, adapter_source="LOCAL")
-        for id in (outside, "../outside", "link", "./nothing"):
+        for id in (outside, "../outside", "link", "./nothing", "like-a/hub-id"):
             status, message = refusal(server, id)
-            assert status == 404 and "--adapter-dir" in message
+            assert status == 404 and f"looked in {inside.parent}. " in message
         for status, message in (refusal(server, id) for id in ("half", "linked")):
             assert status == 400 and "is a link" in message
         assert server.load("name", outside).status_code == 404
@@ -166,6 +191,109 @@ def test_a_folder_gives_what_it_now_holds_and_else_what_it_held(server, adapter,
     assert_all_serve(new)
 
 
+def digest(server, id, **parameters):
+    return server.try_generate(PROMPT, id, **parameters).headers.get("x-adapter-digest")
+
+
+def test_an_id_follows_its_source(strict, hub, s3, adapter):
+    old, new = adapter("old"), adapter("new")
+    for publish in (partial(hub.publish, "acme/moving"), partial(s3.publish, "listed/moving")):
+        id = publish(old)
+        assert_serves(strict, id, old)
+        publish(new)
+        wait_until(lambda id=id: digest(strict, id) == digest(strict, new), "it is the new one")
+        assert_serves(strict, id, new)
+        listed = [each["digest"] for each in strict.status()["adapters"] if each["id"] == id]
+        assert listed == [digest(strict, new)]
+    assert hub.downloads["acme/moving", WEIGHTS] == 2
+
+    del hub.tokens["acme/moving"]
+    s3.client.delete_object(Bucket="adapters", Key="listed/moving/adapter_config.json")
+    shutil.rmtree(new)
+    for id in ("acme/moving", "s3://adapters/listed/moving", new):
+        wait_until(lambda id=id: not digest(strict, id), "it is gone")
+        assert refusal(strict, id)[0] == 404
+
+
+def test_an_unchanged_adapter_is_not_downloaded_again(strict, hub, s3, adapter):
+    folder = adapter()
+    ids = hub.publish("acme/still", folder), s3.publish("listed/still", folder)
+    for id in ids:
+        assert_serves(strict, id, folder)
+    (folder / "README.md").write_text("A new commit, with the same adapter")
+    ids = hub.publish("acme/still", folder), s3.publish("listed/still", folder)
+    requests = hub.requests["acme/still"]
+    s3.faults.append(503)  # which only a download would meet
+    for id in ids * 3:
+        assert_serves(strict, id, folder)
+    assert s3.faults.pop() and hub.downloads["acme/still", WEIGHTS] == 1
+    assert hub.requests["acme/still"] - requests <= 4  # a HEAD for each request, and one listing
+
+
+def test_an_outage_stops_only_the_adapters_that_need_a_token(strict, hub, adapter):
+    folder = adapter()
+    public = hub.publish("acme/outage-public", folder)
+    private = hub.publish("acme/outage-private", folder, token=CALLER_TOKEN)
+    for id in (public, private):
+        assert_serves(strict, id, folder, api_token=CALLER_TOKEN)
+    hub.outages |= {public, private}
+    assert_serves(strict, public, folder, api_token=CALLER_TOKEN)
+    status, message = refusal(strict, private, api_token=CALLER_TOKEN)
+    assert status == 503 and "--hub-token-ttl-s" in message
+    hub.outages -= {public, private}
+    assert_serves(strict, private, folder, api_token=CALLER_TOKEN)
+    assert hub.downloads[private, WEIGHTS] == 1
+
+
+def test_a_request_names_only_listed_prefixes(strict, s3, adapter):
+    folder = adapter()
+    assert_serves(strict, s3.publish("listed/deep/one", folder), folder)
+    unlisted = s3.publish("listed-not", folder)
+    status, message = refusal(strict, unlisted)
+    assert status == 404 and "--adapter-dir" in message
+    assert strict.load("unlisted", unlisted).status_code == 404
+
+
+def test_an_adapter_dir_leads_neither_to_uploads_nor_to_tenants(strict, home, adapter):
+    acme, later = strict.with_key("acme"), adapter("later/adapter")
+    assert acme.upload("sql", later).is_success and digest(acme, "own")
+    [upload] = home.glob("registry/**/adapter_config.json")
+    for id in (upload.parent, home / "acme/own"):
+        assert refusal(strict, id)[0] == strict.load("stolen", id).status_code == 404
+
+    assert digest(strict, later)
+    tenants = json.loads((home / "tenants.json").read_text())
+    tenants.append({"name": "beta", "key": "beta", "adapter_dir": str(later.parent)})
+    (home / "tenants.json").write_text(json.dumps(tenants))
+    wait_until(lambda: digest(strict.with_key("beta"), "adapter"), "the new tenant is served")
+    wait_until(lambda: not digest(strict, later), "the cached copy is out of reach")
+
+
+def test_only_the_operator_sees_why_its_name_fails(strict):
+    def errors(caller):
+        texts = [caller.try_generate(PROMPT, "broken").text, caller.http.get("/adapters").text]
+        merge = {"ids": ["broken", "broken"]}
+        return [*texts, caller.try_generate(PROMPT, merged_adapters=merge).text]
+
+    assert "hidden-repo" in errors(strict)[0]
+    shown = errors(strict.with_key("acme"))
+    assert "operator" in shown[0] and not any("hidden-" in text for text in shown)
+
+
+def test_weights_that_would_be_ignored_are_refused_from_every_source(server, hub, s3, adapter):
+    folder = adapter()
+    assert digest(server, folder)
+    (folder / "train.log").touch()
+    assert digest(server, folder)
+    (folder / "tower").mkdir()
+    (folder / "tower/vit.safetensors").touch()
+    wait_until(lambda: not digest(server, folder), "the new file is noticed")
+    for id in (folder, hub.publish("acme/tower", folder), s3.publish("tower", folder)):
+        status, message = refusal(server, id)
+        assert status == 400 and "tower/vit.safetensors" in message and "unused-weights" in message
+    assert not hub.downloads["acme/tower", WEIGHTS]
+
+
 def test_a_folder_of_checkpoints_lists_the_latest(server, hub, s3, adapter, tmp_path):
     first = adapter("run/checkpoint-500")
     shutil.copytree(first, run := tmp_path / "run" / "checkpoint-1000")
@@ -174,7 +302,7 @@ def test_a_folder_of_checkpoints_lists_the_latest(server, hub, s3, adapter, tmp_
         assert status == 404 and "checkpoint-1000, checkpoint-500" in message
 
 
-def test_a_revoked_token_loses_its_access_but_a_hub_that_is_down_takes_none(server, hub, adapter):
+def test_a_revoked_token_loses_its_access_but_a_short_outage_takes_none(server, hub, adapter):
     folder = adapter()
     id = hub.publish("acme/revoked", folder, token=CALLER_TOKEN)
     assert_serves(server, id, folder, api_token=CALLER_TOKEN)
@@ -210,6 +338,11 @@ def test_offline_only_the_operators_adapters_come_from_the_hubs_cache(
     status, message = refusal(offline, f"{id}/sql")
     assert status == 404 and "HF_HUB_OFFLINE" in message
     assert offline.load("b", "acme/not-cached").status_code == 404
+
+    (folder / "chat_template.jinja").write_text("its own")
+    id = hub.publish("acme/partly-cached", folder)
+    snapshot_download(id, cache_dir=cache, endpoint=hub.url, token=False, ignore_patterns="*.jinja")
+    assert "lacks chat_template.jinja" in offline.load("c", id).text
 
 
 def test_a_pickle_is_fetched_where_there_is_nothing_else(server, hub, s3, adapter, tmp_path):

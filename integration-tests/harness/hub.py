@@ -42,6 +42,7 @@ class Hub(LocalServer):
         self.downloads = Counter()  # by (repository, file)
         self.requests = Counter()  # of any kind, by repository
         self.rate_limits = {}  # by repository, the Retry-After of a 429 to every request
+        self.outages = set()  # the repositories for which every request gets 503
         self.seen_tokens = set()
         # By repository, what the next downloads of weights meet: a status, "cut", or an Event
         # to wait for.
@@ -72,6 +73,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub.requests[repository] += 1
         if repository in hub.rate_limits:
             return self._reply(429, {"Retry-After": hub.rate_limits[repository]})
+        if repository in hub.outages:
+            return self._reply(503, {})
         if repository not in hub.tokens or hub.tokens[repository] not in (None, token):
             return self._reply(401, {"X-Error-Code": "RepoNotFound"})
         if (repository, revision) not in hub.revisions:
@@ -82,7 +85,10 @@ class _Handler(BaseHTTPRequestHandler):
                 {"type": "file", "path": n, "size": len(c), "oid": _hash(c)}
                 for n, c in files.items()
             ]
-            siblings = [{"rfilename": file["path"], "size": file["size"]} for file in tree]
+            siblings = [
+                {"rfilename": file["path"], "size": file["size"], "blobId": file["oid"]}
+                for file in tree
+            ]
             info = {"id": repository, "sha": commit, "siblings": siblings}
             answer = tree if route == "tree" else info
             return self._reply(200, {}, json.dumps(answer).encode())

@@ -1,6 +1,7 @@
 //! The handle through which requests reach the scheduler.
 
 mod restarts;
+mod revalidation;
 mod state;
 
 pub use restarts::{Kept, Processes, Restarts};
@@ -9,7 +10,7 @@ use crate::error::{Error, Kind, Result};
 use crate::grammar::Guide;
 use crate::metrics::Metrics;
 use crate::policy::Tenants;
-use crate::proto::{AdapterSource, EncodedImage, ImageRequest};
+use crate::proto::{EncodedImage, ImageRequest};
 use crate::scheduler::{
     AdapterInfo, AdapterSpec, Generated, Handle, Limits, Load, PauseMode, Request, Status,
 };
@@ -72,26 +73,33 @@ impl Driver {
         spec: AdapterSpec,
         is_probe: bool,
     ) -> impl Future<Output = Result<Lease>> + use<> {
-        let (driver, (waiter, outcome)) = (self.clone(), oneshot::channel());
-        let acquired = self.ask(move |state| {
-            let handle = state.acquire(spec, waiter)?;
+        let driver = self.clone();
+        let pending = self.ask(move |state| {
+            let pending = driver.begin_lease(state, spec)?;
             if is_probe {
-                state.scheduler.mark_as_probe(handle);
+                state.scheduler.mark_as_probe(pending.handle);
             }
-            Ok::<_, Error>((handle, driver.on_drop(move |state| state.release(handle))))
+            Ok::<_, Error>(pending)
         });
-        async move {
-            let (handle, _guard) = acquired.await??;
-            let info = outcome.await.map_err(|_| Error::stopping())??;
-            Ok(Lease {
-                handle,
-                digest: info.digest.clone(),
-                source: info.source.clone(),
-                vocabulary: info.vocabulary.clone(),
-                info,
-                _guard,
-            })
-        }
+        async move { pending.await??.downloaded().await }
+    }
+
+    /// Acquires the newest version of a spec that some tier has, and returns its number too.
+    pub async fn acquire_cached(&self, spec: AdapterSpec) -> Result<Option<(u64, Lease)>> {
+        let driver = self.clone();
+        let cached = self.ask(move |state| {
+            let version = state.scheduler.held_version(&spec)?;
+            Some((version, driver.begin_lease(state, AdapterSpec { version, ..spec })))
+        });
+        let Some((version, pending)) = cached.await? else { return Ok(None) };
+        Ok(Some((version, pending?.downloaded().await?)))
+    }
+
+    fn begin_lease(&self, state: &mut State, spec: AdapterSpec) -> Result<PendingLease> {
+        let (waiter, outcome) = oneshot::channel();
+        let handle = state.acquire(spec, waiter)?;
+        let guard = self.on_drop(move |state| state.release(handle));
+        Ok(PendingLease { handle, outcome, guard })
     }
 
     /// Acquires a name for a tenant that may not own it, and so may not see why it fails.
@@ -115,21 +123,19 @@ impl Driver {
         self.ask(move |state| state.scheduler.held_version(&spec)).await
     }
 
-    /// Whether the Hub still lets a token read an adapter.
-    pub async fn check_access(&self, adapter: AdapterSource) -> Result<()> {
-        self.call(|shards| shards.check_access(adapter)).await
-    }
-
     pub async fn encode_image(&self, request: ImageRequest) -> Result<EncodedImage> {
         self.call(|shards| shards.encode_image(request)).await
     }
 
     /// For a call that the scheduler has no part in.
-    async fn call<T, Call>(&self, start: impl FnOnce(&Shards) -> Call + Send + 'static) -> Result<T>
+    async fn call<T, Call>(
+        &self,
+        start: impl FnOnce(&mut Shards) -> Call + Send + 'static,
+    ) -> Result<T>
     where
         Call: Future<Output = Result<T>> + Send + 'static,
     {
-        let call = self.ask(|state| state.shards.as_ref().map(start)).await?;
+        let call = self.ask(|state| state.shards.as_mut().map(start)).await?;
         call.ok_or_else(|| Kind::NotServing.error("the shards are restarting"))?.await
     }
 
@@ -204,6 +210,27 @@ impl Drop for Guard {
         if let Some(command) = self.command.take() {
             self.driver.tell(command);
         }
+    }
+}
+
+/// A lease on an adapter that may still be downloading.
+struct PendingLease {
+    handle: Handle,
+    outcome: oneshot::Receiver<Outcome>,
+    guard: Guard,
+}
+
+impl PendingLease {
+    async fn downloaded(self) -> Result<Lease> {
+        let info = self.outcome.await.map_err(|_| Error::stopping())??;
+        Ok(Lease {
+            handle: self.handle,
+            digest: info.digest.clone(),
+            source: info.source.clone(),
+            vocabulary: info.vocabulary.clone(),
+            info,
+            _guard: self.guard,
+        })
     }
 }
 

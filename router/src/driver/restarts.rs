@@ -130,6 +130,11 @@ impl<'a, P: Processes> Restarts<'a, P> {
             new.dtype,
             new.device
         );
+        // Running requests would go on with other weights, and replicas would disagree.
+        ensure!(
+            new.model_digest == old.model_digest,
+            "the model's files have changed since the server started"
+        );
         ensure!(
             new.max_total_tokens >= old.max_total_tokens,
             "the shards came back with room for only {} tokens in a request",

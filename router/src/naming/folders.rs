@@ -9,13 +9,15 @@ use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Component, Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use walkdir::WalkDir;
 
 /// After this, a request gets the copy that is cached.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Files that have changed within this time may not all be of one version yet.
 const WRITING_TIME_S: i64 = 10;
+/// By this much, a file system's times may lag.
+const CLOCK_LAG: Duration = Duration::from_millis(100);
 /// The shard refuses a checkpoint with more.
 const MAX_ENTRIES: usize = 4096;
 
@@ -24,6 +26,10 @@ pub struct Found {
     /// Changes with its files.
     pub stamp: u64,
     pub has_just_changed: bool,
+    /// With links resolved.
+    pub directory: String,
+    /// When any file was last added to it or removed, or a little later.
+    pub listing_changed_at: Option<Instant>,
 }
 
 pub struct Folders {
@@ -53,14 +59,15 @@ impl Folders {
     }
 
     /// By the id's form alone.
-    pub fn lane(&self, AdapterSource { id, source, anywhere, .. }: &AdapterSource) -> Lane {
+    pub fn lane(&self, adapter: &AdapterSource) -> Lane {
+        let AdapterSource { id, source, anywhere, is_stored, .. } = adapter;
         let is_path = id.starts_with(['/', '.']) || !id.contains('/');
         match source.as_deref() {
             Some("s3") => Lane::S3,
             Some("hub") => Lane::Hub,
             None if id.starts_with("s3://") => Lane::S3,
             None if !is_path => Lane::Hub,
-            _ => self.lane_of_folder(Path::new(id), *anywhere),
+            _ => self.lane_of_folder(Path::new(id), *anywhere || *is_stored),
         }
     }
 
@@ -99,6 +106,7 @@ impl Folders {
 
 fn examine(folder: &Path, files: &[String]) -> Option<Found> {
     folder.join(files.first()?).metadata().ok()?;
+    let directory = folder.canonicalize().ok()?.to_string_lossy().into();
     let (mut hasher, mut latest) = (DefaultHasher::new(), 0);
     for (index, name) in files.iter().enumerate() {
         let entries = WalkDir::new(folder.join(name)).follow_links(true).into_iter();
@@ -109,5 +117,15 @@ fn examine(folder: &Path, files: &[String]) -> Option<Found> {
         }
     }
     let age = unix_time().as_secs().cast_signed().saturating_sub(latest);
-    Some(Found { stamp: hasher.finish(), has_just_changed: (-1..WRITING_TIME_S).contains(&age) })
+    Some(Found {
+        stamp: hasher.finish(),
+        has_just_changed: (-1..WRITING_TIME_S).contains(&age),
+        directory,
+        listing_changed_at: modified_at(folder),
+    })
+}
+
+fn modified_at(folder: &Path) -> Option<Instant> {
+    let age = folder.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+    Instant::now().checked_sub(age.saturating_sub(CLOCK_LAG))
 }

@@ -1,10 +1,11 @@
-//! Adapters that requests name by where they are.
+//! Adapters that requests name by where they are. Unlike a name, such an id follows its source.
 
 use super::Names;
+use super::folders::Found;
 use crate::driver::Lease;
 use crate::error::{Kind, Result};
 use crate::proto::{AdapterSource, download_request::Origin};
-use crate::scheduler::AdapterSpec;
+use crate::scheduler::{AdapterSpec, Lane, RevalidationPolicy};
 use crate::tenant::TenantId;
 use std::time::Instant;
 use tracing::warn;
@@ -27,67 +28,104 @@ impl Names {
             ..AdapterSource::default()
         };
         if token.is_none() {
-            return self.lease_public(tenant, public, false).await;
+            return self.lease_current(tenant, public, false).await;
         }
         let private = AdapterSource { token, use_server_token: false, ..public.clone() };
         if self.driver.held_version(self.unnamed(tenant, &private)).await?.is_none() {
-            match self.lease_public(tenant, public, true).await {
+            match self.lease_current(tenant, public, true).await {
                 Err(error) if error.kind == Kind::AdapterNotFound => {}
                 public => return public,
             }
         }
-        self.lease_private(tenant, private).await
+        self.lease_current(tenant, private, false).await
     }
 
-    /// A folder gives what it now holds. While it is gone or half written, the cached copy serves.
-    async fn lease_public(
+    /// Leases what the source holds: a cached copy while that is known to be current, and otherwise
+    /// a new one. A directory's files are also compared at each request, which costs little.
+    async fn lease_current(
         &self,
         tenant: TenantId,
         adapter: AdapterSource,
         is_probe: bool,
     ) -> Result<Lease> {
-        let spec = self.unnamed(tenant, &adapter);
-        if adapter.source.as_deref().is_some_and(|source| source != "local") {
-            return self.driver.acquire_or_probe(spec, is_probe).await;
-        }
-        let (lane, found) = self.folders(&adapter.tenant_dir).look_up(&adapter.id).await;
-        let cached = self.driver.held_version(spec.clone()).await?;
-        let may_pass = |kind| {
-            matches!(kind, Kind::HalfWritten | Kind::AdapterNotFound)
-                || (kind == Kind::AdapterUnusable
-                    && found.as_ref().is_some_and(|found| found.has_just_changed))
-        };
-        let version = found.as_ref().map(|found| found.stamp).or(cached).unwrap_or(0);
-        let spec = AdapterSpec { lane: lane.unwrap_or(spec.lane), version, ..spec };
-        let Some(cached) = cached.filter(|cached| *cached != spec.version) else {
-            return self.driver.acquire_or_probe(spec, is_probe).await;
-        };
-        let old = AdapterSpec { version: cached, ..spec.clone() };
-        match self.driver.acquire(spec).await {
-            Err(error) if may_pass(error.kind) => {
-                warn!(cause = error.message, "Serving the copy of a folder that was read before");
-                self.driver.acquire(old).await
+        let mut spec = self.unnamed(tenant, &adapter);
+        let (lane, found) = match adapter.source.as_deref() {
+            None | Some("local") if spec.lane != Lane::S3 => {
+                self.folders(&adapter.tenant_dir).look_up(&adapter.id).await
             }
-            outcome => outcome.inspect(|_| self.driver.forget(old)),
+            _ => (None, None),
+        };
+        let is_mount_hung = lane.is_some() && found.is_none();
+        spec.lane = lane.unwrap_or(spec.lane);
+
+        let Some((version, copy)) = self.driver.acquire_cached(spec.clone()).await? else {
+            spec.version = found.map_or(0, |found| found.stamp);
+            return self.driver.acquire_or_probe(spec, is_probe).await;
+        };
+        spec.version = version;
+        let mut policy = self.revalidation_policy(&adapter, &copy);
+        match found {
+            Some(found) if found.stamp != version => {
+                return self.read_changed_directory(spec, copy, &found, policy).await;
+            }
+            // Otherwise the shard has passed over that directory, as the caller cannot reach it.
+            Some(found) if found.directory == copy.info.freshness.borrow().version.directory => {
+                policy.watches_files = true;
+                // Only the shard can tell whether a new file has a bearing on the adapter.
+                policy.not_before = policy.not_before.max(found.listing_changed_at);
+                copy.info.freshness.send_modify(|known| known.confirm(&policy, Instant::now()));
+            }
+            None if is_mount_hung && is_local(&copy) => return Ok(copy),
+            _ => {}
         }
+        self.driver.revalidate(spec, copy, policy).await
     }
 
-    /// The Hub is asked again now and then. While it is down, the last answer holds.
-    async fn lease_private(&self, tenant: TenantId, adapter: AdapterSource) -> Result<Lease> {
-        let spec = self.unnamed(tenant, &adapter);
-        let lease = self.driver.acquire(spec.clone()).await?;
-        let mut authorised = lease.info.authorised.lock().await;
-        if authorised.elapsed() >= self.hub_token_ttl {
-            match self.driver.check_access(adapter).await {
-                Err(error) if error.kind == Kind::AdapterNotFound => {
-                    self.driver.forget(spec.clone());
-                    return Err(spec.blame(error));
-                }
-                _ => *authorised = Instant::now(),
+    /// While the directory is being written, its cached copy serves.
+    async fn read_changed_directory(
+        &self,
+        cached: AdapterSpec,
+        copy: Lease,
+        found: &Found,
+        policy: RevalidationPolicy,
+    ) -> Result<Lease> {
+        let changed = AdapterSpec { version: found.stamp, ..cached.clone() };
+        let error = match self.driver.acquire(changed).await {
+            Ok(lease) => {
+                self.driver.forget(cached);
+                return Ok(lease);
             }
+            Err(error) => error,
+        };
+        let is_fresh = copy.info.freshness.borrow().is_fresh(&policy, Instant::now());
+        let may_be_being_written = match error.kind {
+            Kind::AdapterUnusable => found.has_just_changed,
+            Kind::HalfWritten => found.has_just_changed || is_fresh,
+            Kind::AdapterNotFound => is_fresh,
+            _ => false,
+        };
+        if !(may_be_being_written && is_local(&copy)) {
+            return Err(error);
         }
-        drop(authorised);
-        Ok(lease)
+        warn!(cause = error.message, "Serving the copy of a folder that was read before");
+        Ok(copy)
+    }
+
+    fn revalidation_policy(&self, adapter: &AdapterSource, copy: &Lease) -> RevalidationPolicy {
+        let mut policy = RevalidationPolicy {
+            interval: self.revalidation_interval,
+            max_staleness: None,
+            not_before: None,
+            watches_files: false,
+        };
+        if is_local(copy) {
+            // The directory may have become a tenant's.
+            policy.not_before = self.tenants.read_at();
+        } else if adapter.token.is_some() {
+            policy.interval = self.hub_token_ttl.min(self.revalidation_interval);
+            policy.max_staleness = Some(self.hub_token_ttl.max(self.revalidation_interval));
+        }
+        policy
     }
 
     fn unnamed(&self, tenant: TenantId, adapter: &AdapterSource) -> AdapterSpec {
@@ -101,4 +139,8 @@ impl Names {
             pinned: false,
         }
     }
+}
+
+fn is_local(copy: &Lease) -> bool {
+    copy.source == "local"
 }

@@ -17,7 +17,10 @@ mod suspicion;
 mod tests;
 mod tiers;
 
-pub use adapters::{AdapterInfo, AdapterSpec, Handle, Lane};
+pub use adapters::{
+    AdapterInfo, AdapterSpec, CheckWait, Decision, Finding, Freshness, Handle, Lane,
+    RevalidationPolicy,
+};
 pub use blocks::CacheLayout;
 pub use overload::QueueLimits;
 pub use pause::PauseMode;

@@ -2,7 +2,8 @@
 
 use crate::error::{Error, Kind, Result};
 use crate::proto::{
-    AdapterCost, CacheGroup, DownloadReply, Moved, ShardInfo, download_reply::Outcome,
+    AdapterCost, CacheGroup, DownloadReply, Moved, ShardInfo, SourceVersion,
+    download_reply::Outcome,
 };
 
 pub fn smallest(first: ShardInfo, other: ShardInfo) -> ShardInfo {
@@ -32,7 +33,14 @@ pub fn cost(replies: impl Iterator<Item = DownloadReply>, pool_bytes: u64) -> Re
     costs.reduce(|first, other| largest(first?, other?)).unwrap_or_else(|| Err(silence()))
 }
 
-pub fn outcome(reply: DownloadReply, pool_bytes: u64) -> Result<AdapterCost> {
+pub fn source_version(mut reply: DownloadReply) -> Result<SourceVersion> {
+    match reply.source_version.take() {
+        Some(version) => Ok(version),
+        None => Err(outcome(reply, 0).err().unwrap_or_else(silence)),
+    }
+}
+
+fn outcome(reply: DownloadReply, pool_bytes: u64) -> Result<AdapterCost> {
     let error = match reply.outcome {
         Some(Outcome::Downloaded(cost)) => return Ok(cost),
         Some(Outcome::NotFound(reason)) => Kind::AdapterNotFound.error(reason),

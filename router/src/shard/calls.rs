@@ -3,7 +3,7 @@
 use super::{Event, answers};
 use crate::error::{Kind, Result};
 use crate::proto::{self, InfoRequest, shard_client::ShardClient};
-use crate::scheduler::{AdapterInfo, Handle};
+use crate::scheduler::{AdapterInfo, Freshness, Handle};
 use crate::text::Vocabularies;
 use anyhow::anyhow;
 use futures_util::future::{join_all, try_join_all};
@@ -12,6 +12,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedSender, unbounded_channel};
+use tokio::sync::watch;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::codegen::http::uri::PathAndQuery;
 use tonic::transport::Channel;
@@ -64,6 +65,7 @@ pub async fn download(
     request: proto::DownloadRequest,
     pool_bytes: u64,
     vocabularies: Arc<Vocabularies>,
+    began: Instant,
 ) -> Event {
     let call = async |channel| client(channel).download_adapter(request.clone()).await;
     let replies = join_all(channels.iter().map(call)).await;
@@ -76,7 +78,7 @@ pub async fn download(
     let replies =
         replies.into_iter().map(|reply| reply.map(Response::into_inner).unwrap_or_default());
     let outcome = match answers::cost(replies, pool_bytes) {
-        Ok(cost) => describe(cost, vocabularies).await,
+        Ok(cost) => describe(cost, vocabularies, began).await,
         Err(error) => Err(error),
     };
     Event::Downloaded(request.handle, outcome)
@@ -126,13 +128,20 @@ async fn ping(channels: &[Channel]) -> tonic::Result<()> {
     try_join_all(channels.iter().map(ping)).await.map(drop)
 }
 
-async fn describe(cost: proto::AdapterCost, known: Arc<Vocabularies>) -> Result<AdapterInfo> {
+async fn describe(
+    cost: proto::AdapterCost,
+    known: Arc<Vocabularies>,
+    began: Instant,
+) -> Result<AdapterInfo> {
     let files = cost.vocabulary.unwrap_or_default();
     let vocabulary = tokio::task::spawn_blocking(move || known.for_adapter(files)).await?;
     Ok(AdapterInfo {
         digest: cost.digest.into(),
         fingerprint: cost.fingerprint,
-        authorised: Instant::now().into(),
+        freshness: watch::Sender::new(Freshness::new(
+            cost.source_version.unwrap_or_default(),
+            began,
+        )),
         source: cost.source,
         bytes: cost.bytes,
         memory_fraction: cost.memory_fraction,

@@ -11,13 +11,20 @@ use crate::proto::{self, image_reply::Outcome, r#move::Tier};
 use crate::scheduler::{AdapterInfo, Handle, Limits};
 use crate::text::Vocabularies;
 use anyhow::{Context, anyhow};
+use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
+use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tonic::transport::{Channel, Endpoint};
 use watchdog::Watchdog;
+
+/// For each kind of source, so that one which is down holds up no other's.
+const CHECKS_AT_ONCE: usize = 24;
+/// With the wait for a turn.
+const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
 pub enum Event {
     Stepped(proto::StepResult),
@@ -40,6 +47,8 @@ pub struct Shards {
     reporter: UnboundedSender<Event>,
     /// Dropped with the rest, so that nothing is heard of shards that have been given up.
     calls: JoinSet<Event>,
+    /// The turns to check a source, by its kind.
+    check_turns: HashMap<String, Arc<Semaphore>>,
     timeouts: Timeouts,
     watchdog: Watchdog,
 }
@@ -80,6 +89,7 @@ impl Shards {
             answers,
             reporter,
             calls,
+            check_turns: HashMap::new(),
             timeouts,
             watchdog,
         })
@@ -140,21 +150,29 @@ impl Shards {
     pub fn download(&mut self, request: proto::DownloadRequest) {
         let (channels, vocabularies) = (self.channels.clone(), self.vocabularies.clone());
         let (handle, reporter) = (request.handle, self.reporter.clone());
-        let download = calls::download(channels, request, self.info.pool_bytes, vocabularies);
+        let download =
+            calls::download(channels, request, self.info.pool_bytes, vocabularies, Instant::now());
         self.calls.spawn(calls::within(self.timeouts.download, handle, download, reporter));
     }
 
-    /// One shard can answer for all.
-    pub fn check_access(
-        &self,
-        adapter: proto::AdapterSource,
-    ) -> impl Future<Output = Result<()>> + use<> {
+    /// Asks what a cached adapter's source holds now. One shard can answer for all.
+    pub fn check_source(
+        &mut self,
+        check: proto::SourceCheck,
+    ) -> impl Future<Output = Result<proto::SourceVersion>> + use<> {
         let mut client = calls::client(&self.channels[0]);
-        async move {
-            let reply = client.check_access(adapter).await;
-            let reply =
-                reply.map_err(|status| Kind::Unavailable.error(status.message()))?.into_inner();
-            if reply.outcome.is_none() { Ok(()) } else { answers::outcome(reply, 0).map(drop) }
+        let source = check.adapter.as_ref().map_or("", |adapter| adapter.source());
+        let turns = self.check_turns.entry(source.into());
+        let turns = turns.or_insert_with(|| Semaphore::new(CHECKS_AT_ONCE).into()).clone();
+        let call = async move {
+            let _turn = turns.acquire().await;
+            let reply = client.check_source(check).await;
+            let reply = reply.map_err(|_| Kind::Unavailable.error("the shard did not answer"))?;
+            answers::source_version(reply.into_inner())
+        };
+        async {
+            let answer = tokio::time::timeout(CHECK_TIMEOUT, call).await;
+            answer.map_err(|_| Kind::Unavailable.error("its source did not answer in time"))?
         }
     }
 

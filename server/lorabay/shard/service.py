@@ -35,11 +35,6 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
             lambda request, _: shard.download(request),
             pb.DownloadRequest.FromString,
         ),
-        "CheckAccess": (
-            unary,
-            lambda request, _: shard.check_access(request),
-            pb.AdapterSource.FromString,
-        ),
         "CheckSource": (
             unary,
             lambda request, _: shard.check_source(request),

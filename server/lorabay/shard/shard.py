@@ -187,6 +187,7 @@ class Shard:
             rank=layout.rank,
             vocabulary=loaded.vocabulary,
             source=loaded.source,
+            source_version=loaded.source_version,
             fingerprint=loaded.fingerprint,
             tasks=(layout.task or self.sites.task).info,
         )

@@ -2,11 +2,13 @@
 
 mod adapter;
 mod events;
+mod freshness;
 mod pins;
 mod spec;
 mod table;
 
 pub(super) use adapter::{Adapter, Place, State, Turn};
+pub use freshness::{CheckWait, Decision, Finding, Freshness, RevalidationPolicy};
 pub use spec::{AdapterInfo, AdapterSpec, Lane};
 pub(super) use table::Group;
 

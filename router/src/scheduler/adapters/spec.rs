@@ -1,12 +1,12 @@
 //! What the scheduler is asked to download, and what it learns by that.
 
+use super::Freshness;
 use crate::error::Error;
 use crate::proto::{AdapterSource, Fingerprint, Merge, Tasks, download_request::Origin};
 use crate::tenant::{TenantId, Viewer};
 use crate::text::Vocabulary;
 use std::sync::Arc;
-use std::time::Instant;
-use tokio::sync::Mutex;
+use tokio::sync::watch;
 
 /// Specs are one adapter if they agree in tenant, id, origin and version, and both are names or
 /// not.
@@ -17,7 +17,7 @@ pub struct AdapterSpec {
     pub id: String,
     pub origin: Origin,
     pub lane: Lane,
-    /// Changes with each load of a name, and with the files of a folder that is not one.
+    /// Changes with each load of a name, and with the files of an adapter that has none.
     pub version: u64,
     /// Only a name has one. It is empty until the name's files have been read.
     pub fingerprint: Option<Fingerprint>,
@@ -103,6 +103,6 @@ pub struct AdapterInfo {
     pub rank: u32,
     pub vocabulary: Vocabulary,
     pub tasks: Arc<Tasks>,
-    /// When its source was last asked whether the spec may read it.
-    pub authorised: Mutex<Instant>,
+    /// Of its source. Only adapters without a name are checked again.
+    pub freshness: watch::Sender<Freshness>,
 }

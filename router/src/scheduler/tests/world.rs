@@ -7,8 +7,8 @@ use crate::error::{Kind, Result};
 use crate::proto::{AdapterSource, Merge, Move, Moved, Step};
 use crate::proto::{download_request::Origin, r#move::Tier};
 use crate::scheduler::{
-    AdapterInfo, AdapterSpec, AdapterState, Generated, Handle, Lane, Limits, Output, PauseMode,
-    QueueLimits, Scheduler, Status,
+    AdapterInfo, AdapterSpec, AdapterState, Freshness, Generated, Handle, Lane, Limits, Output,
+    PauseMode, QueueLimits, Scheduler, Status,
 };
 use crate::speculation::Draft;
 use crate::tenant::{TenantId, Viewer};
@@ -17,6 +17,7 @@ use std::collections::{HashSet, VecDeque};
 use std::mem::take;
 use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
+use tokio::sync::watch;
 
 pub const TICK: Duration = Duration::from_millis(10);
 
@@ -340,7 +341,7 @@ impl World {
             rank: 1,
             vocabulary: VOCABULARY.clone(),
             tasks: Arc::default(),
-            authorised: self.now().into(),
+            freshness: watch::Sender::new(Freshness::new(Default::default(), self.now())),
         })
     }
 

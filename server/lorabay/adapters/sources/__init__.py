@@ -78,11 +78,6 @@ class Sources:
             raise unavailable("checking it", error) from error
         raise self._not_found(adapter)
 
-    def check_access(self, adapter: AdapterSource) -> None:
-        """Only the Hub tells callers apart."""
-        if adapter.source in ("", "hub") and hub.ID.fullmatch(adapter.id):
-            hub.current_version(adapter.id, _token(adapter), SourceVersion())
-
     def _fetch(
         self, adapter: AdapterSource, commit: str | None, new_folder: Callable[[], Path]
     ) -> Fetched:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from lorabay.adapters import contents, other_files
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.versions import hash_of_files
-from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable, unavailable
+from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable, abridge, unavailable
 from lorabay.files import ADAPTER_CONFIG
 from lorabay.proto.shard_pb2 import SourceVersion
 
@@ -113,11 +113,21 @@ def _reads_shared_cache(token: Token) -> bool:
 def _from_shared_cache(
     repo: str, subfolder: str, revision: str | None
 ) -> tuple[Path, SourceVersion]:
-    from huggingface_hub import hf_hub_download
+    from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download
 
     config = Path(hf_hub_download(repo, subfolder + ADAPTER_CONFIG, revision=revision))
-    other_files.check(other_files.local_listing(config.parent))
     commit = config.parents[subfolder.count("/")].name
+    try:
+        paths = [file.path for file in get_cached_repo_tree(repo, revision=commit)]
+        listed = [path.removeprefix(subfolder) for path in paths if path.startswith(subfolder)]
+    except errors.CachedRepoTreeNotFoundError:  # it was filled one file at a time, as by PEFT
+        listed = other_files.local_listing(config.parent)
+    other_files.check(listed)
+    missing = [name for name in contents.to_read(listed) if not (config.parent / name).is_file()]
+    if missing:
+        raise SourceUnavailable(
+            f"HF_HUB_OFFLINE is set, and the Hugging Face cache lacks {abridge(missing)}"
+        )
     return config.parent, SourceVersion(files=commit, commit=commit)
 
 
