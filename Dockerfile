@@ -35,9 +35,10 @@ FROM runtime-${DEVICE}
 RUN useradd --uid 10001 --user-group --home-dir /data lorabay \
     && install --directory --owner lorabay --group lorabay /data /registry
 COPY --from=packages /opt/lorabay /opt/lorabay
-# Models from the Hub and compiled kernels are cached under HOME.
-ENV PATH=/opt/lorabay/bin:$PATH HOME=/data
-# The default --adapter-dir.
+# Models from the Hub and compiled kernels are cached under HOME, and uploads are stored under
+# XDG_DATA_HOME.
+ENV PATH=/opt/lorabay/bin:$PATH HOME=/data XDG_DATA_HOME=/data ADAPTER_DIR=/adapters
+VOLUME /data
 WORKDIR /adapters
 USER 10001:10001
 EXPOSE 3000

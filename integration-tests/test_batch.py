@@ -1,12 +1,15 @@
 """`lorabay batch`."""
 
 import json
+import shutil
 import signal
 import subprocess
 
 import pytest
+from typer.testing import CliRunner
 
-from harness.server import LORABAY, isolated_environment, lorabay, wait_until
+from harness.server import LORABAY, isolated_environment, lorabay, route, wait_until
+from lorabay.cli import app
 
 
 def line(id, **body):
@@ -35,7 +38,7 @@ def test_a_job_starts_its_own_server_and_bad_lines_fail_alone(server, llama, ada
     (scratch := output.parent / "tmp").mkdir()
     flags = ("--model-id", llama, "--adapter-dir", output.parent, "--max-concurrent-requests", 2)
     result = lorabay("batch", requests, "-o", output, *flags, env={"TMPDIR": str(scratch)})
-    assert result.returncode == 0 and "3 succeeded and 5 failed" in result.stderr
+    assert result.returncode == 3 and "3 succeeded and 5 failed" in result.stderr
     assert "8/8" in result.stderr and not list(scratch.glob("lorabay-*"))
 
     found = records(output)
@@ -51,7 +54,7 @@ def test_chat_lines_go_to_the_chat_route(server, adapter, files):
     body = {"model": str(adapter()), "messages": messages, "temperature": 0, "max_tokens": 8}
     routes = [{"url": "/v1/chat/completions"}, {}, {"url": "/v1/moderations"}]
     requests.write_text("\n".join([*(json.dumps({"body": body} | r) for r in routes), line("a")]))
-    assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 0
+    assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 3
     *chats, other, completion = records(output)
     expected = server.chat(**body)["choices"]
     assert [record["response"]["body"]["choices"] for record in chats] == [expected] * 2
@@ -124,3 +127,62 @@ def test_one_merge_serves_the_whole_job(server, adapter, files):
     assert lorabay(*command, *ids).returncode == 0
     direct = server.complete("fox merged", lora_adapters=ids, ignore_eos=True)
     assert text(records(output)[0]) == direct["choices"][0]["text"]
+
+
+def run_in_process(server, files):
+    requests, output = map(str, files)
+    arguments = ["batch", requests, "-o", output, "--url", server.url]
+    return CliRunner().invoke(app, arguments, catch_exceptions=False)
+
+
+def test_a_job_resumes_only_on_the_version_that_it_began_with(server, adapter, files):
+    requests, output = files
+    assert server.upload("nightly", adapter("first", seed=1)).is_success
+    requests.write_text(line("a", model="nightly"))
+    assert run_in_process(server, files).exit_code == 0
+    before = output.read_text()
+
+    version = server.upload("nightly", adapter("second", seed=2)).json()["version"]
+    requests.write_text(
+        "\n".join([line("a", model="nightly"), line("b"), line("c", model="nightly")])
+    )
+    refused = run_in_process(server, files)
+    assert refused.exit_code == 1 and "adapter 'nightly' has changed" in refused.output
+    assert output.read_text() == before
+
+    assert server.activate("nightly", version - 1).is_success
+    assert run_in_process(server, files).exit_code == 0 and len(records(output)) == 3
+    assert server.http.delete(route("nightly")).is_success
+    assert run_in_process(server, files).exit_code == 0
+
+
+@pytest.mark.parametrize("change", ["weights", "template", "member of a merge"])
+def test_new_files_under_an_adapters_path_are_noticed(server, adapter, files, change):
+    requests, _ = files
+    folder, other = adapter("own", seed=1), adapter("other", seed=2)
+    is_merge = change == "member of a merge"
+    body = {"lora_adapters": [str(folder), str(other)]} if is_merge else {"model": str(folder)}
+    requests.write_text(line("a", **body))
+    assert [run_in_process(server, files).exit_code for _ in range(2)] == [0, 0]
+    if change == "template":
+        (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    else:
+        shutil.copy(other / "adapter_model.safetensors", folder)
+    refused = run_in_process(server, files)
+    assert refused.exit_code == 1 and "has changed" in refused.output
+
+
+def test_a_record_has_the_digest_of_the_base_models_files(server, llama, files, tmp_path):
+    from lorabay.shard.model_digest import model_digest
+
+    requests, output = files
+    requests.write_text(line("a"))
+    assert run_in_process(server, files).exit_code == 0
+    recorded = records(output)[0]["response"]["digests"]["model"]
+    copy = shutil.copytree(llama, tmp_path / "copy")
+    weights = copy / "model.safetensors"
+    assert model_digest(copy, [weights]) == recorded
+
+    content = weights.read_bytes()
+    weights.write_bytes(content[:-8192] + bytes(8192))
+    assert model_digest(copy, [weights]) != recorded

@@ -22,6 +22,7 @@ from lorabay.cli import app
 
 # Written by the first release, whose records name no base model. Never write them anew.
 RELEASED = Path(__file__).parent / "data" / "batch-format-1"
+FAILED_LINES = 3
 
 
 class StandIn(LocalServer):
@@ -29,6 +30,7 @@ class StandIn(LocalServer):
         super().__init__(Handler)
         self.info = {"model_id": "acme/modèle", "model_sha": "1a"}
         self.prompts = []
+        self.digests = {}  # more headers of its answers
         # By prompt, what its next requests meet: a status, one with its Retry-After, "lost", "cut",
         # or a function, which is called and gives one of those.
         self.faults = defaultdict(deque)
@@ -47,7 +49,7 @@ class Handler(BaseHTTPRequestHandler):
         match fault() if callable(fault) else fault:
             case None:
                 model_id = owner.info.get("model_id", "").replace("è", "%C3%A8")
-                self.reply(200, {"echo": prompt}, {"x-model-id": model_id})
+                self.reply(200, {"echo": prompt}, {"x-model-id": model_id} | owner.digests)
             case "cut":
                 self.reply(200, {}, {"Content-Length": 100})
             case int(status):
@@ -174,7 +176,7 @@ def test_a_full_disk_leaves_whole_records_and_loses_none(batch, stand_in):
     assert batch.results() == ["a"]
     batch.write(*"abc")
     stand_in.faults["c"].append(404)
-    batch.run()
+    batch.run(status=FAILED_LINES)
     assert "cannot write" in run("--retry-failed").stderr and batch.results() == ["a", "b", 404]
     batch.run("--retry-failed")
     assert batch.results() == ["a", "b", "c"]
@@ -185,13 +187,13 @@ def test_only_failed_and_missing_lines_are_run_again(batch, stand_in, tmp_path):
     stand_in.faults.update(a=deque([404]), misspelt=deque([400]), d=deque([400, 400]))
     (target := tmp_path / "target").touch(0o600)
     batch.output.symlink_to(target)
-    batch.run()
+    batch.run(status=FAILED_LINES)
     before = batch.records()
-    assert "1 succeeded and 3 failed" in batch.run() and not stand_in.prompts
+    assert "1 succeeded and 3 failed" in batch.run(status=FAILED_LINES) and not stand_in.prompts
 
     batch.write(*"abcde")
     assert "not a result of this job" in batch.run(status=1)
-    assert "4 succeeded and 1 failed" in batch.run("--retry-failed")
+    assert "4 succeeded and 1 failed" in batch.run("--retry-failed", status=FAILED_LINES)
     assert batch.results() == ["a", "b", "c", 400, "e"] and batch.records()[1] == before[1]
     assert sorted(stand_in.prompts) == ["a", "c", "d", "e"]
     assert batch.output.is_symlink() and target.stat().st_mode & 0o777 == 0o600
@@ -204,13 +206,13 @@ def test_only_failed_and_missing_lines_are_run_again(batch, stand_in, tmp_path):
 @pytest.mark.parametrize("starts_afresh", [False, True])
 def test_a_stopped_retry_resumes_unless_the_output_is_removed(batch, stand_in, starts_afresh):
     stand_in.faults.update(a=deque([404]), c=deque([404, 500]))
-    batch.run()
+    batch.run(status=FAILED_LINES)
     batch.run("--retry-failed", status=1)
     assert batch.results() == [404, "b", 404]
     if starts_afresh:
         batch.output.unlink()
         stand_in.faults["a"].append(404)
-        batch.run()
+        batch.run(status=FAILED_LINES)
     batch.run("--retry-failed")
     assert batch.results() == ["a", "b", "c"]
     assert stand_in.prompts == ["a" if starts_afresh else "c"]
@@ -236,6 +238,35 @@ def test_a_job_stops_if_its_server_comes_back_with_another_model(batch, stand_in
     assert batch.results() == ["a"]
 
 
+@pytest.mark.parametrize(
+    ("change", "subject"),
+    [
+        ({"x-model-digest": "2"}, "the base model"),
+        ({"x-adapter-digest": "1"}, "the adapter of line 2"),  # as with a new --adapter-id
+    ],
+)
+def test_a_job_stops_if_the_weights_change_while_it_runs(batch, stand_in, change, subject):
+    stand_in.digests = {"x-model-digest": "1"}
+    stand_in.faults["b"].append(lambda: stand_in.digests.update(change))
+    assert f"{subject} has changed" in batch.run("--concurrency", "1", status=1)
+    assert batch.results() == ["a"]
+
+
+def test_an_older_record_of_an_upload_is_checked_by_the_digest_in_its_body(batch, stand_in):
+    batch.write("a")
+    batch.run()
+    [record] = batch.records()
+    del record["response"]["digests"]
+    record["response"]["body"]["adapter_digest"] = "first"
+    batch.output.write_text(json.dumps(record) + "\n")
+    batch.write(*"ab")
+    stand_in.digests = {"x-model-digest": "1", "x-adapter-digest": "second"}
+    assert "has changed" in batch.run(status=1)
+    stand_in.digests["x-adapter-digest"] = "first"
+    batch.run()
+    assert batch.results() == ["a", "b"]
+
+
 def test_a_server_need_not_name_its_model(batch, stand_in):
     stand_in.info = {}
     batch.run()
@@ -256,7 +287,7 @@ def test_an_output_of_the_first_release_resumes_whole(batch, name, flags):
     before = batch.records()
     with batch.requests.open("a") as file:
         file.write(json.dumps({"body": {"prompt": "new"}}))
-    batch.run(*flags)
+    batch.run(*flags, status=FAILED_LINES if any(each["error"] for each in before) else 0)
     assert batch.output.read_bytes().startswith(released)
     [added] = batch.records()[len(before) :]
     assert added["response"]["body"] == {"echo": "new"} and added["format_version"] == 1
@@ -268,6 +299,6 @@ def test_an_outage_that_the_first_release_recorded_can_be_retried(batch, stand_i
     shutil.copy(RELEASED / "plain.out.jsonl", batch.output)
     before = batch.records()
     assert before[2]["response"]["status_code"] == 503
-    assert "4 succeeded and 1 failed" in batch.run("--retry-failed")
+    assert "4 succeeded and 1 failed" in batch.run("--retry-failed", status=FAILED_LINES)
     assert batch.records()[:2] == before[:2]
     assert sorted(stand_in.prompts) == ["outage", "unknown"]

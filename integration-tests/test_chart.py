@@ -2,12 +2,16 @@
 
 import json
 import subprocess
+from base64 import b64decode
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import kubernetes_validate
 import pytest
 import yaml
 
+from harness.hub import LocalServer
 from harness.programs import installed
 from harness.server import lorabay
 
@@ -31,7 +35,7 @@ VALUES = {
         "secret": {"name": "keys", "keys": ["LORABAY_API_KEY", "LORABAY_ADMIN_KEY", "HF_TOKEN"]},
         "shutdown": {"timeoutSeconds": 120},
         "registry": {"enabled": True, "storageClass": "nfs"},
-        "inferencePool": {"enabled": True, "istio": True},
+        "inferencePool": {"enabled": True, "istio": True, "parentRefs": [{"name": "gateway"}]},
         "imagePullSecrets": [{"name": "pull"}],
         "serviceAccountName": "s3-reader",
         "podAnnotations": {"prometheus.io/scrape": "true"},
@@ -44,12 +48,49 @@ VALUES = {
 def helm(*arguments, values):
     command = [installed("helm"), *arguments, CHART, "--values", "-"]
     values = json.dumps(REQUIRED | values)
-    return subprocess.run(command, input=values, capture_output=True, text=True)
+    # Without a kubeconfig, helm reaches no cluster but a test's own stand-in.
+    with TemporaryDirectory() as home:
+        env = {"HOME": home}
+        return subprocess.run(command, input=values, env=env, capture_output=True, text=True)
 
 
-def render(values):
+class Cluster(LocalServer):
+    """A stand-in for the API server, which has the objects of an earlier install."""
+
+    def __init__(self, objects):
+        super().__init__(ClusterHandler)
+        self.flags = ("--dry-run=server", "--kube-apiserver", self.url)
+        self.flags += ("--is-upgrade", "--disable-openapi-validation")
+        apps = {"name": "apps", "versions": [{"groupVersion": "apps/v1", "version": "v1"}]}
+        self.replies = {
+            "/version": {"major": "1", "minor": "34", "gitVersion": "v1.34.0"},
+            "/api": {"versions": ["v1"]},
+            "/apis": {"groups": [apps]},
+            "/api/v1": {"groupVersion": "v1", "resources": []},
+            "/apis/apps/v1": {"groupVersion": "apps/v1", "resources": []},
+        }
+        for (kind, name), each in objects.items():
+            group = "/apis/apps/v1" if kind == "Deployment" else "/api/v1"
+            resource = {"kind": kind, "name": f"{kind.lower()}s", "namespaced": True}
+            self.replies[group]["resources"].append(resource)
+            self.replies[f"{group}/namespaces/team/{resource['name']}/{name}"] = each
+
+
+class ClusterHandler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        reply = self.server.owner.replies.get(self.path.partition("?")[0])
+        self.send_response(200 if reply else 404)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply or {}).encode())
+
+    def log_message(self, *_):
+        pass
+
+
+def render(values, *flags):
     """The objects, by kind and name."""
-    result = helm("template", "demo", "--namespace", "team", values=values)
+    result = helm("template", "demo", "--namespace", "team", *flags, values=values)
     assert result.returncode == 0, result.stderr
     objects = filter(None, yaml.safe_load_all(result.stdout))
     return {(each["kind"], each["metadata"]["name"]): each for each in objects}
@@ -77,7 +118,7 @@ def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
     assert lint.returncode == 0, lint.stdout
     objects = render(values)
     for (kind, name), each in objects.items():
-        if kind not in ("InferencePool", "DestinationRule"):
+        if kind not in ("InferencePool", "HTTPRoute", "DestinationRule"):
             kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
         if kind == "Service":
             assert selected(objects, each["spec"]["selector"]) == [name]
@@ -98,6 +139,98 @@ def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
 def test_missing_and_misspelt_values_are_refused(values, message):
     result = helm("template", values=values)
     assert result.returncode != 0 and message in result.stderr
+
+
+def keys(objects):
+    """The generated keys that the pod gets, by variable."""
+    found = {}
+    for variable in pod(objects)[1].get("env", []):
+        source = variable.get("valueFrom", {}).get("secretKeyRef", {})
+        if secret := objects.get(("Secret", source.get("name"))):
+            found[variable["name"]] = b64decode(secret["data"][source["key"]]).decode()
+    return found
+
+
+def access_modes(objects):
+    return objects["PersistentVolumeClaim", "demo"]["spec"]["accessModes"]
+
+
+def test_each_install_gets_its_own_keys_and_an_upgrade_keeps_them():
+    installed, other = render({}), render({})
+    assert len({*keys(installed).values(), *keys(other).values()}) == 4
+    assert all(len(key) >= 32 for key in keys(installed).values())
+    with Cluster(installed) as cluster:
+        assert keys(render({"port": 8000}, *cluster.flags)) == keys(installed)
+
+
+@pytest.mark.parametrize(
+    ("values", "generated"),
+    [
+        ({"secret": {"name": "own", "keys": ["HF_TOKEN"]}}, ["API", "ADMIN"]),
+        ({"secret": {"name": "own", "keys": ["LORABAY_ADMIN_KEY"]}}, ["API"]),
+        ({"secret": {"name": "own"}}, []),
+        ({"env": [{"name": "VLLM_API_KEY", "value": "own"}]}, []),
+        ({"args": ["--api_key=own"]}, []),
+        ({"allowAnonymous": True}, []),
+    ],
+)
+def test_keys_are_generated_unless_an_api_key_is_given(values, generated):
+    assert list(keys(render(values))) == [f"LORABAY_{kind}_KEY" for kind in generated]
+
+
+def test_by_default_uploads_are_on_a_claim_that_every_pod_can_mount():
+    one, several = render({}), render({"replicas": 2})
+    for objects, mode in [(one, "ReadWriteOnce"), (several, "ReadWriteMany")]:
+        spec, container = pod(objects)
+        assert "--adapter-registry=/registry" in container["args"]
+        assert "--public-metrics" not in container["args"]
+        assert {"name": "registry", "persistentVolumeClaim": {"claimName": "demo"}} in spec[
+            "volumes"
+        ]
+        assert access_modes(objects) == [mode]
+    assert one["Deployment", "demo"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
+    assert several["Deployment", "demo"]["spec"]["strategy"] == {}
+    own = render({"args": ["--adapter-registry", "/mine"]})
+    assert "--adapter-registry=/registry" not in pod(own)[1]["args"]
+
+
+def test_an_upgrade_keeps_the_claims_access_mode_or_says_why_it_cannot():
+    with Cluster(render({"replicas": 2})) as cluster:
+        assert access_modes(render({}, *cluster.flags)) == ["ReadWriteMany"]
+    with Cluster(render({})) as cluster:
+        arguments = ("template", "demo", "--namespace", "team", *cluster.flags)
+        assert "replicas cannot share it" in helm(*arguments, values={"replicas": 2}).stderr
+
+
+def test_without_the_registry_the_default_one_is_on_no_writable_volume():
+    _, container = pod(render({"registry": {"enabled": False}}))
+    [home] = [Path(each["value"]) for each in container["env"] if each["name"] == "XDG_DATA_HOME"]
+    assert container["securityContext"]["readOnlyRootFilesystem"]
+    assert not any(home.is_relative_to(mount["mountPath"]) for mount in container["volumeMounts"])
+
+
+def test_the_gateway_sends_the_picker_only_what_it_parses(server):
+    objects = render(VALUES["fleet"])
+    route = objects["HTTPRoute", "demo-routes"]["spec"]
+    assert route["parentRefs"] == [{"name": "gateway"}]
+
+    def backend(path):
+        """By the Gateway API's precedence: an exact match wins over a prefix."""
+        for wanted in ({"type": "Exact", "value": path}, {"type": "PathPrefix", "value": "/"}):
+            for rule in route["rules"]:
+                if {"path": wanted} in rule["matches"]:
+                    references = rule.get("backendRefs", [])
+                    assert all((each["kind"], each["name"]) in objects for each in references)
+                    return references[0]["kind"] if references else None
+        raise AssertionError(f"no rule matches {path}")
+
+    paths = server.http.get("/openapi.json").json()["paths"]
+    backends = {path: backend(path) for path in paths}
+    assert backends.pop("/metrics") is None
+    for path in ("/v1/completions", "/v1/chat/completions", "/v1/responses", "/v1/embeddings"):
+        assert backends.pop(path) == "InferencePool"
+    assert {"/v1/rerank", "/v1/load_lora_adapter", "/v1/unload_lora_adapter"} < backends.keys()
+    assert set(backends.values()) == {"Service"}
 
 
 def test_the_inference_pool_joins_the_servers_to_the_picker():
@@ -186,4 +319,6 @@ def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, 
     assert list((tmp_path / "registry").glob("*.json"))
     server.http.headers["Authorization"] = f"Bearer {env['LORABAY_API_KEY']}"
     assert server.try_generate("a fox", "sql").is_success
+    del server.http.headers["Authorization"]  # as the picker scrapes
+    assert server.metric("vllm:lora_requests_info", running_lora_adapters="sql")
     assert server.stop() == 0

@@ -14,6 +14,7 @@ from harness.server import TIMEOUT, wait_until
 
 PROMPT = "seven wizards pack boxes"
 MARKUP = "<img src=x onerror=alert(1)></pre><script>alert(2)</script>&amp;\"'"
+REBOUND_HOST = "rebound.test"
 CONTEXT, BLOCK, STEP = 8192, 64, 64
 
 
@@ -37,8 +38,9 @@ def browser():
     chromium = installed("chromium", "chromium-browser", "google-chrome")
     expect.set_options(timeout=TIMEOUT * 1000 / 5)
     with sync_playwright() as playwright:
-        # No name resolves, so that the browser can reach only loopback.
-        flags = ["--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1", "--no-proxy-server"]
+        # No other name resolves, so that the browser can reach only loopback.
+        rules = f"MAP {REBOUND_HOST} 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        flags = [f"--host-resolver-rules={rules}", "--no-proxy-server"]
         yield playwright.chromium.launch(executable_path=chromium, args=flags)
 
 
@@ -196,6 +198,60 @@ def test_one_prompt_runs_on_several_adapters(dashboard, server):
     run(dashboard, 12)
     replies = [server.complete(PROMPT, model, max_tokens=12)["choices"][0] for model in models]
     assert outputs(dashboard)[:3] == [reply["text"] for reply in replies]
+
+
+def test_try_runs_the_tenant_and_version_of_its_row(page, launch, llama, adapter, tmp_path):
+    tenant = "Müller & Söhne 100%"
+    (tenants := tmp_path / "tenants.json").write_text(json.dumps([{"name": tenant, "key": "own"}]))
+    server = launch(llama, "--tenants", tenants, "--admin-key", "admin")
+    messages, expected = [{"role": "user", "content": PROMPT}], {}
+    rows = [("admin", "sql@1"), ("admin", "sql@2"), ("own", f"sql@1 ({tenant})")]
+    for seed, (key, name) in enumerate(rows):
+        caller = server.with_key(key)
+        assert caller.upload("sql", adapter(str(seed), seed=seed)).is_success
+        reply = caller.chat(messages, "sql", max_tokens=12)
+        expected[name] = reply["choices"][0]["message"]["content"]
+    server.with_key("admin").generate("x", "sql@1")
+
+    def try_rows(key, names):
+        page.goto(f"{server.url}/dashboard")
+        page.fill("#key", key)
+        page.press("#key", "Enter")
+        for name in names:
+            row(page, name).get_by_text("Try").click()
+        run(page, 12)
+        assert outputs(page)[1:] == [expected[name] for name in names]
+        expect(page.locator("#answers h3")).to_have_text(["Base model", *names])
+
+    assert len(set(expected.values())) == 3
+    try_rows("admin", list(expected))
+    try_rows("own", list(expected)[2:])
+
+
+def test_try_fails_once_the_rows_name_has_other_weights(dashboard, server, adapter):
+    assert server.load("swapped", adapter("old", seed=1)).is_success
+    row(dashboard, "swapped").get_by_text("Try").click()
+    assert server.load("swapped", adapter("new", seed=2), load_inplace=True).is_success
+    run(dashboard, 4)
+    assert outputs(dashboard)[1] == ""
+    expect(dashboard.locator("[data-outcome=failed]")).to_contain_text("now names other weights")
+
+
+def test_a_page_whose_host_name_points_at_the_server_gets_nothing(page, server):
+    address = server.url.replace("127.0.0.1", REBOUND_HOST)
+    page.route(f"{address}/page", lambda route: route.fulfill(content_type="text/html", body=""))
+    script = """async () => {
+        const plain = { referrerPolicy: "no-referrer" };
+        const headers = { "Content-Type": "application/json" };
+        const post = { ...plain, method: "POST", headers, body: '{"prompt": "x"}' };
+        const gets = ["/adapters", "/v1/models", "/metrics"].map((path) => fetch(path, plain));
+        const replies = await Promise.all([...gets, fetch("/v1/completions", post)]);
+        return replies.map((reply) => reply.status);
+    }"""
+    page.goto(f"{address}/page")
+    assert page.evaluate(script) == [403] * 4
+    page.goto("/health")
+    assert page.evaluate(script) == [200] * 4
 
 
 def test_an_answer_streams_and_can_be_stopped(dashboard, server):

@@ -217,7 +217,7 @@ def test_a_batch_line_past_the_limit_fails_alone(server, tmp_path):
     requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
     lines = [json.dumps({"body": {"prompt": "x" * size}}) for size in (1, 20 * MIB, 1)]
     requests.write_text("\n".join(lines))
-    assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 0
+    assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 3
     records = map(json.loads, output.read_text().splitlines())
     assert [record["response"]["status_code"] for record in records] == [200, 413, 200]
 

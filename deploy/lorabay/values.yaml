@@ -8,7 +8,8 @@ args: []
 env: []
 
 replicas: 1
-# The default starts a new pod before it stops an old one, and so needs room for one more.
+# The default starts a new pod before it stops an old one, and so needs room for one more. With a
+# ReadWriteOnce registry, it stops the old pod first.
 strategy: {}
 # "::" on an IPv6 cluster
 hostname: 0.0.0.0
@@ -19,6 +20,9 @@ serviceType: ClusterIP
 secret:
   name: ""
   keys: [LORABAY_API_KEY, LORABAY_ADMIN_KEY]
+# Unless `secret`, `env` or `args` gives an API key, the chart generates keys and keeps them across
+# upgrades. With this it generates none, and whoever can reach the Service can use the model.
+allowAnonymous: false
 
 # On a CPU, the limits also set the number of threads and the device memory.
 resources:
@@ -41,13 +45,17 @@ shutdown:
   # Its running requests then have this long to finish.
   timeoutSeconds: 30
 
-# A volume that all replicas share, so that a load or an unload on one reaches all and lasts.
+# A volume for uploads, loads and unloads, so that they outlast the pods and reach every replica.
 registry:
-  enabled: false
-  # Without one, the chart claims a ReadWriteMany volume and keeps it after an uninstall.
+  # Without it, the server refuses uploads, and a load reaches only one pod.
+  enabled: true
+  # Without one, the chart claims a volume and keeps it after an uninstall.
   existingClaim: ""
   storageClass: ""
-  size: 1Gi
+  # By default, a new claim is ReadWriteOnce for one replica and ReadWriteMany for several. It
+  # cannot be changed later, so set ReadWriteMany if you will add replicas.
+  accessMode: ""
+  size: 100Gi
 # A claim with adapter folders, mounted read-only at /adapters
 adapterClaim: ""
 # A claim that keeps downloaded models from one pod to the next
@@ -62,9 +70,14 @@ nodeSelector: {}
 tolerations: []
 affinity: {}
 
-# An InferencePool of the Gateway API Inference Extension, and that project's endpoint picker.
+# An InferencePool of the Gateway API Inference Extension, that project's endpoint picker, and an
+# HTTPRoute. The picker needs --public-metrics, so the pods then show the names of the operator's
+# adapters on /metrics without a key.
 inferencePool:
   enabled: false
+  # The Gateways that the HTTPRoute attaches to, such as [{name: my-gateway}], and its host names.
+  parentRefs: []
+  hostnames: []
   # While the picker is down, FailOpen lets the gateway choose a pod, and FailClose refuses.
   failureMode: FailOpen
   # Set this if the gateway is Istio's. It adds the DestinationRule without which Istio cannot reach

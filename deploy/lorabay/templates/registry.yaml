@@ -1,4 +1,4 @@
-{{- if and .Values.registry.enabled (not .Values.registry.existingClaim) }}
+{{- if and (include "lorabay.registryClaim" .) (not .Values.registry.existingClaim) }}
 apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
@@ -6,7 +6,7 @@ metadata:
   annotations:
     helm.sh/resource-policy: keep
 spec:
-  accessModes: [ReadWriteMany]
+  accessModes: [{{ include "lorabay.registryAccessMode" . }}]
   {{- with .Values.registry.storageClass }}
   storageClassName: {{ quote . }}
   {{- end }}

@@ -1,12 +1,19 @@
 {{- $server := list . "server" }}
 {{- $gpus := int .Values.gpu.count }}
+{{- $generatedKeys := include "lorabay.generatedKeys" . | fromJsonArray }}
+{{- $registryClaim := include "lorabay.registryClaim" . }}
+{{- $strategy := .Values.strategy }}
+{{- if and $registryClaim (not $strategy) (ne (include "lorabay.registryAccessMode" .) "ReadWriteMany") }}
+{{- /* A new pod on another node could not attach the registry while the old pod has it. */}}
+{{- $strategy = dict "rollingUpdate" (dict "maxSurge" 0 "maxUnavailable" 1) }}
+{{- end }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
   {{- include "lorabay.metadata" $server | nindent 2 }}
 spec:
   replicas: {{ int .Values.replicas }}
-  strategy: {{ toJson .Values.strategy }}
+  strategy: {{ toJson $strategy }}
   selector:
     matchLabels:
       {{- include "lorabay.selector" $server | nindent 6 }}
@@ -40,8 +47,12 @@ spec:
             - --json-output
             - --shutdown-timeout-s={{ int .Values.shutdown.timeoutSeconds }}
             - --adapter-dir=/adapters
-            {{- if .Values.registry.enabled }}
+            {{- if $registryClaim }}
             - --adapter-registry=/registry
+            {{- end }}
+            {{- if and .Values.inferencePool.enabled (not (include "lorabay.hasFlag" (list . "--public-metrics"))) }}
+            # The picker scrapes without a key, and routes by the adapters' names.
+            - --public-metrics
             {{- end }}
             {{- if $gpus }}
             - --device=cuda
@@ -52,8 +63,20 @@ spec:
             {{- range .Values.args }}
             - {{ quote . }}
             {{- end }}
-          {{- if or .Values.secret.name .Values.env }}
+          {{- if or $generatedKeys .Values.secret.name .Values.env (not .Values.registry.enabled) }}
           env:
+            {{- if not .Values.registry.enabled }}
+            # The default registry cannot be written here, so the server refuses the uploads that
+            # would vanish with the pod.
+            - {name: XDG_DATA_HOME, value: /registry-is-disabled}
+            {{- end }}
+            {{- range $generatedKeys }}
+            - name: {{ . }}
+              valueFrom:
+                secretKeyRef:
+                  name: {{ $.Release.Name }}-generated-keys
+                  key: {{ . }}
+            {{- end }}
             {{- range ternary .Values.secret.keys list (ne .Values.secret.name "") }}
             - name: {{ quote . }}
               valueFrom:
@@ -97,7 +120,7 @@ spec:
             - {name: tmp, mountPath: /tmp}
             - {name: cache, mountPath: /data}
             - {name: adapters, mountPath: /adapters, readOnly: true}
-            {{- if .Values.registry.enabled }}
+            {{- if $registryClaim }}
             - {name: registry, mountPath: /registry}
             {{- end }}
             {{- if $gpus }}
@@ -113,9 +136,9 @@ spec:
           {{ include "lorabay.claimOrScratch" .Values.cacheClaim }}
         - name: adapters
           {{ include "lorabay.claimOrScratch" .Values.adapterClaim }}
-        {{- if .Values.registry.enabled }}
+        {{- if $registryClaim }}
         - name: registry
-          {{ include "lorabay.claimOrScratch" (.Values.registry.existingClaim | default .Release.Name) }}
+          {{ include "lorabay.claimOrScratch" $registryClaim }}
         {{- end }}
         {{- if $gpus }}
         - name: shm

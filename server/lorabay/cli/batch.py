@@ -15,6 +15,9 @@ from lorabay.cli.command import ApiKey
 from lorabay.errors import UserError
 from lorabay.launcher import take_keys
 
+# A job that stops before its end exits with 1, and a bad command line with 2.
+_SOME_LINES_FAILED = 3
+
 
 def batch(
     context: typer.Context,
@@ -67,3 +70,5 @@ def batch(
             with ExitStack() as own:
                 asyncio.run(run(job, url or own.enter_context(EmbeddedServer(flags)).url))
     print(f"{job.total - job.failed} succeeded and {job.failed} failed: {output}", file=sys.stderr)
+    if job.failed:
+        sys.exit(_SOME_LINES_FAILED)

@@ -5,11 +5,17 @@ const MAX_ANSWERS = 4;
 const MAX_SUGGESTIONS = 20;
 const BASE_MODEL = "__base_model__";
 
-/** For each chosen id, its column and the means to stop its request. */
+/** For each chosen adapter, its column and the means to stop its request. */
 const answers = new Map();
 let knownIds = [];
 
-const displayName = (id) => (id === BASE_MODEL ? "Base model" : id);
+// An adapter here is an entry of /adapters, or only the `id` that the user typed.
+const modelOf = ({ id, version }) => (version ? `${id}@${version}` : id);
+
+function displayName(adapter) {
+  if (adapter.id === BASE_MODEL) return "Base model";
+  return modelOf(adapter) + (adapter.tenant ? ` (${adapter.tenant})` : "");
+}
 
 function showControls() {
   const isRunning = [...answers.values()].some((answer) => answer.request);
@@ -18,41 +24,51 @@ function showControls() {
 }
 
 /** When the columns are full, the oldest makes way. */
-function choose(id) {
-  if (answers.has(id)) return;
+function choose(adapter) {
+  const key = JSON.stringify([modelOf(adapter), adapter.tenant, adapter.digest]);
+  if (answers.has(key)) return;
   if (answers.size === MAX_ANSWERS) dismiss(answers.keys().next().value);
   const column = fromTemplate("answer");
   const heading = column.querySelector("h3");
-  heading.title = heading.textContent = displayName(id);
-  column.querySelector("button").onclick = () => dismiss(id);
+  heading.title = heading.textContent = displayName(adapter);
+  column.querySelector("button").onclick = () => dismiss(key);
   byId("answers").append(column);
-  answers.set(id, { column, request: null });
+  answers.set(key, { adapter, column, request: null });
   showControls();
 }
 
-function dismiss(id) {
-  answers.get(id).request?.abort();
-  answers.get(id).column.remove();
-  answers.delete(id);
+function dismiss(key) {
+  answers.get(key).request?.abort();
+  answers.get(key).column.remove();
+  answers.delete(key);
   showControls();
 }
 
-function chunksFor(model, signal) {
+/** Starts the request, and throws if other weights than those of the adapter's row answer it. */
+async function send(adapter, signal) {
   const prompt = byId("prompt").value;
   const body = {
-    model,
+    model: modelOf(adapter),
     max_tokens: byId("tokens").valueAsNumber,
     temperature: byId("temperature").valueAsNumber,
     stream: true,
     stream_options: { include_usage: true },
   };
   const messages = [{ role: "user", content: prompt }];
-  return byId("chat").checked
-    ? stream("v1/chat/completions", { ...body, messages }, signal)
-    : stream("v1/completions", { ...body, prompt }, signal);
+  const options = { tenant: adapter.tenant, signal };
+  const response = await (byId("chat").checked
+    ? post("v1/chat/completions", { ...body, messages }, options)
+    : post("v1/completions", { ...body, prompt }, options));
+  // Only uploads have versions to ask for. Any other id may since have been given new weights.
+  const digest = response.headers.get("x-adapter-digest");
+  if (adapter.digest && digest !== adapter.digest) {
+    await response.body.cancel();
+    throw new Error(`"${modelOf(adapter)}" now names other weights than those of this row.`);
+  }
+  return response;
 }
 
-async function ask(id, answer) {
+async function ask(answer) {
   const [output, footer] = answer.column.querySelectorAll("pre, footer");
   const text = document.createTextNode("");
   const thought = document.createElement("i");
@@ -69,7 +85,8 @@ async function ask(id, answer) {
   const elapsed = () => duration((performance.now() - start) / 1000);
   let firstAfter, count;
   try {
-    for await (const { choices, usage } of chunksFor(id, answer.request.signal)) {
+    const response = await send(answer.adapter, answer.request.signal);
+    for await (const { choices, usage } of chunksOf(response)) {
       firstAfter ??= elapsed();
       count = usage?.completion_tokens;
       const { reasoning, content } = choices[0]?.delta ?? { content: choices[0]?.text };
@@ -98,19 +115,20 @@ byId("choice").onfocus = async () => {
   // A named adapter may be in no tier, and an adapter in a tier may have no name.
   const lists = await Promise.all([getJson("v1/models"), getJson("adapters")]).catch(() => []);
   const adapters = lists.flatMap((list) => list.adapters ?? list.data.slice(1));
-  const usable = adapters.filter((adapter) => !adapter.error);
+  // A typed id runs as the caller, whose own names /v1/models lists.
+  const usable = adapters.filter((adapter) => !adapter.error && !adapter.tenant);
   knownIds = [...new Set(usable.map((adapter) => adapter.id))].sort();
   suggest();
 };
 byId("choose").onsubmit = (event) => {
   event.preventDefault();
-  choose(byId("choice").value);
+  choose({ id: byId("choice").value });
   event.target.reset();
 };
 byId("ask").onsubmit = (event) => {
   event.preventDefault();
-  answers.forEach((answer, id) => ask(id, answer));
+  answers.forEach(ask);
 };
 byId("stop").onclick = () => answers.forEach((answer) => answer.request?.abort());
-choose(BASE_MODEL);
+choose({ id: BASE_MODEL });
 

@@ -22,10 +22,15 @@ async function call(path, { headers = {}, ...options } = {}) {
 const getJson = async (path) => (await call(path)).json();
 const getText = async (path) => (await call(path)).text();
 
-/** Yields the chunks of an OpenAI stream, and throws if it ends in an error or is cut short. */
-async function* stream(path, body, signal) {
+/** With `tenant`, the admin acts as that tenant. */
+function post(path, body, { tenant, signal }) {
   const headers = { "Content-Type": "application/json" };
-  const response = await call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  if (tenant) headers["X-Lorabay-Tenant"] = encodeURIComponent(tenant);
+  return call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+}
+
+/** Yields the chunks of an OpenAI stream, and throws if it ends in an error or is cut short. */
+async function* chunksOf(response) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   let unfinished = "";
   for (let read = await reader.read(); !read.done; read = await reader.read()) {

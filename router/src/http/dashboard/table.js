@@ -39,12 +39,12 @@ function showRow(row, adapter) {
     reason(adapter),
   ];
   texts.forEach((text, index) => write(cells[index], text));
-  write(name, displayName(adapter.id) + (adapter.tenant ? ` (${adapter.tenant})` : ""));
+  write(name, displayName(adapter));
   write(state.firstChild, adapter.pinned && adapter.state === "resident" ? "pinned" : adapter.state);
   [name.title, cells[4].title] = [name.textContent, reason(adapter)];
   row.dataset.tone = tone(adapter);
   row.querySelector("button").onclick = () => {
-    choose(adapter.id);
+    choose(adapter);
     byId("prompt").focus();
   };
 }
@@ -54,7 +54,7 @@ function matchingAdapters() {
   const by = (column, a, b) => compare(SORT_KEYS[column](a), SORT_KEYS[column](b));
   const tie = (a, b) => by("running", a, b) || by("state", a, b) || by("id", a, b);
   return view.adapters
-    .filter((adapter) => `${adapter.id}\n${adapter.tenant ?? ""}`.toLowerCase().includes(typed))
+    .filter((adapter) => displayName(adapter).toLowerCase().includes(typed))
     .filter((adapter) => !state || adapter.state === state)
     .sort((a, b) => view.direction * by(view.column, a, b) || tie(a, b));
 }

@@ -4,7 +4,7 @@ import codecs
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,8 @@ ROUTES = (
     "/v1/score",
     "/score",
 )
+# The fields by which these routes select an adapter.
+_SELECTION = ("model", "adapter_source", "api_token", "merged_adapters", "lora_adapters")
 
 Record = dict[str, Any]
 
@@ -34,6 +36,11 @@ class Line:
     route: str
     body: dict[str, Any]
     problem: str | None
+
+    def selection_only(self) -> "Line":
+        """The line with only those fields of its body that select the adapter."""
+        body = {name: self.body[name] for name in _SELECTION if self.body.get(name)}
+        return replace(self, body=body)
 
     def record(self, response: Record | None, code: str = "", message: str = "") -> Record:
         error = {"code": code, "message": f"line {self.number}: {message}", "line": self.number}

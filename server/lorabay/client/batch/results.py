@@ -9,6 +9,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from lorabay.client.batch.digests import UsedAdapters, digests_in_record
 from lorabay.client.batch.errors import Interruption
 from lorabay.client.batch.lines import Line, Record
 from lorabay.errors import UserError, kind_of
@@ -24,7 +25,10 @@ class Results:
 
     @staticmethod
     @contextmanager
-    def open(path: Path, lines: Iterator[Line], retry_failed: bool = False) -> Iterator["Results"]:
+    def open(
+        path: Path, lines: Iterator[Line], used: UsedAdapters, retry_failed: bool = False
+    ) -> Iterator["Results"]:
+        """Reads the records that the file has, and adds the adapters that made them to `used`."""
         # A buffer would hold on to what a full disk refused, and write it on closing.
         with path.open("ab", buffering=0) as file:
             try:
@@ -32,7 +36,7 @@ class Results:
             except BlockingIOError as error:
                 raise UserError(f"another job is writing {path}") from error
             results = Results(path, file)
-            results._resume(lines, retry_failed)
+            results._resume(lines, used, retry_failed)
             yield results
 
     def __iter__(self) -> Iterator[Record]:
@@ -54,7 +58,7 @@ class Results:
         shutil.copymode(other.path, self.path)
         self.path.replace(other.path.resolve())
 
-    def _resume(self, lines: Iterator[Line], retry_failed: bool) -> None:
+    def _resume(self, lines: Iterator[Line], used: UsedAdapters, retry_failed: bool) -> None:
         with self.path.open("rb") as file:
             for text in file:
                 line, record = next(lines, None), _parse(text)
@@ -73,6 +77,7 @@ class Results:
                 self._count(record, text)
                 if is_kept:
                     self.base_model = self.base_model or record.get("base_model")
+                    used.remember(line, digests_in_record(record))
 
     def _count(self, record: Record, text: bytes) -> None:
         if record["error"]:

@@ -5,17 +5,30 @@ import time
 from asyncio import sleep
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from typing import Any
 from urllib.parse import unquote
 
 import aiohttp
 
+from lorabay.client.batch.digests import Digests, digests_in_headers
 from lorabay.client.batch.errors import Interruption, PassingFailure
 from lorabay.client.http import address, error_message, no_answer
 
 _PASSING_STATUSES = (408, 429, 502, 503, 504)
 _FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
+
+
+@dataclass(frozen=True)
+class Reply:
+    status: int
+    text: str
+    digests: Digests
+
+    @property
+    def error(self) -> str:
+        return error_message(self.status, self.text)
 
 
 class Server:
@@ -35,23 +48,23 @@ class Server:
 
     async def base_model(self) -> str | None:
         """With its commit, if it is from the Hub. A proxy or another make of server may not say."""
-        status, text = await self._send("GET", "/info")
-        if status == 401:
-            raise Interruption(f"the server failed: {error_message(status, text)}")
+        reply = await self._send("GET", "/info")
+        if reply.status == 401:
+            raise Interruption(f"the server failed: {reply.error}")
         try:
-            info = json.loads(text)
+            info = json.loads(reply.text)
             self._model_id = info["model_id"]
         except (ValueError, TypeError, KeyError):
             return None
         return "@".join(filter(None, (self._model_id, info.get("model_sha"))))
 
-    async def post(self, route: str, body: dict[str, Any]) -> tuple[int, str]:
-        status, text = await self._send("POST", route, body)
-        if status in (401, 403) or status >= 500:
-            raise Interruption(f"the server failed: {error_message(status, text)}")
-        return status, text
+    async def post(self, route: str, body: dict[str, Any]) -> Reply:
+        reply = await self._send("POST", route, body)
+        if reply.status in (401, 403) or reply.status >= 500:
+            raise Interruption(f"the server failed: {reply.error}")
+        return reply
 
-    async def _send(self, method: str, route: str, body: Any = None) -> tuple[int, str]:
+    async def _send(self, method: str, route: str, body: Any = None) -> Reply:
         retries, backoff, paused = 0, _FIRST_PAUSE_SECONDS, None
         while True:
             try:
@@ -71,7 +84,7 @@ class Server:
         """A refusal comes at once, so a request that has stayed open was let in."""
         return self._last_answer > moment or min(self._unanswered, default=moment) < moment
 
-    async def _send_once(self, method: str, route: str, body: Any) -> tuple[int, str]:
+    async def _send_once(self, method: str, route: str, body: Any) -> Reply:
         self._unanswered.append(sent := time.monotonic())
         try:
             async with self._session.request(method, address(self._url, route), json=body) as reply:
@@ -89,7 +102,7 @@ class Server:
         if model_id and self._model_id and model_id != unquote(self._model_id):
             raise Interruption(f"the server's model changed from {self._model_id} to {model_id}")
         self._last_answer = time.monotonic()
-        return status, text
+        return Reply(status, text, digests_in_headers(reply.headers))
 
 
 def _seconds(retry_after: str) -> float:

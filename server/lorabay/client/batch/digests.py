@@ -1,0 +1,76 @@
+"""Notices when an adapter or the base model changes, so that no output mixes two versions."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from lorabay.client.batch.lines import Line, Record
+from lorabay.errors import UserError
+
+# By part. An absent part is unknown, and None means that the reply came from no adapter.
+Digests = dict[str, str | None]
+
+_HEADERS = {
+    "model": "x-model-digest",
+    "adapter": "x-adapter-digest",
+    "adapter_tokenizer": "x-adapter-tokenizer-digest",
+}
+
+
+def digests_in_headers(headers: Mapping[str, str]) -> Digests:
+    """Is empty for another make of server, which sends none of the headers."""
+    digests = {part: headers.get(header) for part, header in _HEADERS.items()}
+    return digests if any(digests.values()) else {}
+
+
+def digests_in_record(record: Record) -> Digests:
+    response = record.get("response") or {}
+    if "digests" in response:
+        return dict(response["digests"])
+    # Older records lack the field, but the body of an upload's reply has its digest.
+    body = response.get("body")
+    digest = body.get("adapter_digest") if isinstance(body, dict) else None
+    return {"adapter": digest} if digest else {}
+
+
+@dataclass
+class UsedAdapter:
+    line: Line  # the last one that it answered
+    digests: Digests
+
+
+@dataclass
+class UsedAdapters:
+    """What has answered so far, for each way in which the lines name an adapter."""
+
+    output: Path
+    by_selection: dict[str, UsedAdapter] = field(default_factory=dict)
+
+    def remember(self, line: Line, digests: Digests) -> None:
+        if digests:
+            self.by_selection[_selection_key(line)] = UsedAdapter(line.selection_only(), digests)
+
+    def check(self, line: Line, digests: Digests) -> None:
+        """Raises if other weights have answered for the line's adapter before."""
+        used = self.by_selection.get(_selection_key(line))
+        known = used.digests if used else {}
+        changed = [part for part, digest in digests.items() if known.get(part, digest) != digest]
+        if changed:
+            subject = "the base model" if "model" in changed else _describe_adapter(line)
+            raise UserError(
+                f"{subject} has changed since it made results in {self.output}; "
+                "restore it, or choose another output file"
+            )
+
+
+def _selection_key(line: Line) -> str:
+    """Leaves out the Hub token, which gives access to an adapter but does not name it."""
+    return json.dumps(line.selection_only().body | {"api_token": None}, sort_keys=True)
+
+
+def _describe_adapter(line: Line) -> str:
+    name = line.body.get("model")
+    if line.body.get("lora_adapters") or line.body.get("merged_adapters") or not name:
+        return f"the adapter of line {line.number}"
+    return f"adapter {name!r}"
