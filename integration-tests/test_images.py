@@ -118,6 +118,30 @@ def test_the_prefix_cache_tells_images_apart_and_no_step_splits_one(server, gemm
     )
 
 
+def test_no_cache_mixes_up_image_processors(server, gemma, tmp_path):
+    """Before its invocation an aLoRA shares the base model's blocks, unless their pixels differ."""
+    base_processor, own_processor = (AutoProcessor.from_pretrained(gemma) for _ in range(2))
+    own_processor.image_processor.image_mean = [0.1, 0.9, 0.3]
+    invocation = base_processor.tokenizer.encode("assistant:")
+    lora = {"target_modules": ["o_proj"], "alora_invocation_tokens": invocation}
+    messages = chat(png(picture(3)), "the quick brown fox")
+    ask(server, messages)
+    for name, processor, cached in (("same", base_processor, 64), ("own", own_processor, 0)):
+        adapter = make_adapter(gemma, tmp_path / name, **lora)
+        processor.save_pretrained(adapter)
+        reply = ask(server, messages, adapter)
+        assert reply.usage.prompt_tokens_details.cached_tokens == cached
+        assert difference(reply, messages, processor, load_peft(gemma, adapter)) < TOLERANCE
+
+
+def test_an_adapter_whose_processor_does_not_fit_serves_only_text(server, gemma, tmp_path):
+    adapter = make_adapter(gemma, tmp_path / "adapter", target_modules=["o_proj"])
+    (adapter / "preprocessor_config.json").write_text('{"size": {"height": 64, "width": 64}}')
+    response = server.post(CHAT, model=str(adapter), messages=chat(png(picture(1))))
+    assert response.status_code == 400 and "size in its image processor" in response.text
+    assert ask(server, chat("a fox"), adapter).choices[0].token_ids
+
+
 @pytest.fixture(scope="module")
 def site():
     """Its port, and the paths that it was asked for."""

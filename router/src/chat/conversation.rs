@@ -28,6 +28,7 @@ pub struct Conversation {
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
     pub has_thinking_budget: bool,
+    pub has_content_parts: bool,
     /// More variables for the template.
     pub variables: Map<String, Value>,
 }
@@ -82,13 +83,13 @@ impl Conversation {
             template.render(variables)
         };
         let mut messages = self.messages_for(&template, templates, &SYNTAXES[syntax])?;
-        let mut wants_parts = false;
+        let mut wants_parts = self.has_content_parts;
         // Any other template writes its prompt from other variables.
         if template.reads("messages") {
             let fit_as = |wants_parts| {
                 fit(messages.clone(), &SYNTAXES[syntax], |messages| fill(messages, wants_parts))
             };
-            let mut fitted = fit_as(false);
+            let mut fitted = fit_as(wants_parts);
             // Some that were written for images show no content but a list of parts.
             if fitted.is_err()
                 && template.names("image")

@@ -1,8 +1,9 @@
 //! From an input in any form to its tokens, as sentence-transformers makes them.
 
 use super::Options;
+use super::templated::TemplateInputs;
 use super::texts::Texts;
-use crate::chat::{Conversation, Message};
+use crate::chat::Conversation;
 use crate::error::{Result, require};
 use crate::generation::{Context, Encoded, Encoding, Permit, Prompt, encode_all};
 use crate::memory::BYTES_PER_TOKENIZED_BYTE;
@@ -37,23 +38,22 @@ pub(super) async fn prepare(
     permit: &Permit,
     inputs: Vec<Input>,
     options: &Options,
+    template: &TemplateInputs,
     has_offsets: bool,
 ) -> Result<Vec<Prepared>> {
     let settings = permit.tasks.text.clone().unwrap_or_default();
     let context = app.config.max_input_length.unwrap_or(app.shard.max_total_tokens as usize);
     let limit = settings.max_seq_length.map_or(context, |own| context.min(own as usize));
-    let as_chat = |input: &Input| match input {
+    let as_chat = |(index, input): (usize, &Input)| match input {
         Input::Chat(chat) => Some(chat.clone()),
         Input::Text { prompt, first, second } if settings.is_message => {
-            let (messages, add_generation_prompt) =
-                (messages(prompt, first, second.as_deref()), settings.add_generation_prompt);
-            Some(Conversation { messages, add_generation_prompt, ..<_>::default() }.into())
+            Some(template.conversation(&settings, index, prompt, first, second.as_deref()).into())
         }
         _ => None,
     };
     // One after the other, so that a long query is refused before it is copied for each document.
     let mut prepared = Vec::new();
-    for chat in inputs.iter().map_while(as_chat) {
+    for chat in inputs.iter().enumerate().map_while(as_chat) {
         let add_special_tokens = options.add_special_tokens == Some(true);
         let encoding = Encoding { add_special_tokens, truncate: None };
         let limit = options.truncation.map_or(limit, |own| own.max_tokens.min(limit));
@@ -77,7 +77,7 @@ pub(super) async fn prepare(
     let (vocabulary, options) = (permit.vocabulary.clone(), options.clone());
     off_thread(move || {
         let (_memory, tokenizer) = (memory, &*vocabulary.tokenizer);
-        let mut texts = Texts::new(tokenizer, &options, limit, settings.do_lower_case, has_offsets);
+        let mut texts = Texts::new(tokenizer, &options, limit, &settings, has_offsets);
         let prepare = |(index, input)| {
             let prepared = match input {
                 Input::Text { prompt, first, second } => {
@@ -92,13 +92,4 @@ pub(super) async fn prepare(
         inputs.into_iter().enumerate().map(prepare).collect()
     })
     .await
-}
-
-fn messages(prompt: &str, first: &str, second: Option<&str>) -> Vec<Message> {
-    let system = (!prompt.is_empty()).then_some(("system", prompt));
-    let texts = match second {
-        Some(second) => vec![("query", first), ("document", second)],
-        None => vec![("user", first)],
-    };
-    system.into_iter().chain(texts).map(|(role, text)| Message::new(role, text.into())).collect()
 }

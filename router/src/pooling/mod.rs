@@ -3,6 +3,7 @@
 
 mod entities;
 mod inputs;
+mod templated;
 mod texts;
 pub mod values;
 
@@ -20,6 +21,7 @@ use crate::proto::{self, Classifier, Embedder, tasks::Pooled};
 use crate::scheduler::Request;
 use std::sync::Arc;
 use std::time::Instant;
+use templated::TemplateInputs;
 use tokio::sync::mpsc::unbounded_channel;
 use tracing::{Instrument, Span, info, info_span};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
@@ -41,6 +43,7 @@ pub struct Options {
 pub struct Pooling {
     permit: Permit,
     options: Options,
+    template: TemplateInputs,
     received: Instant,
     permitted: Instant,
 }
@@ -71,7 +74,8 @@ impl Pooling {
         require!(count > 0, "the input is empty");
         let received = Instant::now();
         let permit = Permit::new(app, selector, count, options.cache_salt.clone()).await?;
-        Ok(Self { permit, options, received, permitted: Instant::now() })
+        let template = TemplateInputs::default();
+        Ok(Self { permit, options, template, received, permitted: Instant::now() })
     }
 
     pub fn embedder(&self) -> Result<Embedder> {
@@ -118,12 +122,12 @@ impl Pooling {
     }
 
     pub async fn run(self, app: &App, inputs: Vec<Input>) -> Result<Answers> {
-        let Self { permit, options, received, permitted } = &self;
+        let Self { permit, options, template, received, permitted } = &self;
         let (width, is_per_token) = match &permit.tasks.pooled {
             Some(Pooled::Classifier(own)) => (own.labels.len(), own.is_per_token),
             _ => (self.embedder()?.dimensions as usize, false),
         };
-        let inputs = inputs::prepare(app, permit, inputs, options, is_per_token);
+        let inputs = inputs::prepare(app, permit, inputs, options, template, is_per_token);
         let inputs = inputs.instrument(info_span!("tokenize")).await?;
         let prompt_tokens: usize = inputs.iter().map(|input| input.prompt.ids.len()).sum();
         let (rows, mut memory) =
@@ -190,7 +194,11 @@ impl Pooling {
             Some(Pooled::Embedder(own)) if own.is_last_token => ids.len() - 1..ids.len(),
             Some(Pooled::Embedder(own)) if !own.include_prompt => input.prompt_length..ids.len(),
             Some(Pooled::Classifier(own)) if !own.is_per_token && !app.shard.is_encoder => {
-                let last = ids.iter().rposition(|id| Some(*id) != own.pad_token_id).unwrap_or(0);
+                let pad_token_id = match &own.pad_token {
+                    Some(token) => self.permit.vocabulary.tokenizer.token_to_id(token),
+                    None => own.pad_token_id,
+                };
+                let last = ids.iter().rposition(|id| Some(*id) != pad_token_id).unwrap_or(0);
                 last..last + 1
             }
             _ => 0..ids.len(),

@@ -2,6 +2,7 @@
 
 use super::{Options, Prepared};
 use crate::error::{Error, Kind, Result, require};
+use crate::proto::TextSettings;
 use crate::text::growing_parts;
 use serde::Deserialize;
 use std::sync::Arc;
@@ -21,8 +22,11 @@ pub struct Truncation {
 #[serde(rename_all = "lowercase")]
 pub enum Side {
     Left,
-    #[default]
     Right,
+    /// The tokenizer's own `truncation_side`.
+    #[default]
+    #[serde(skip)]
+    Configured,
 }
 
 pub struct Texts<'a> {
@@ -51,16 +55,21 @@ impl<'a> Texts<'a> {
         tokenizer: &'a Tokenizer,
         options: &Options,
         limit: usize,
-        do_lower_case: bool,
+        settings: &TextSettings,
         has_offsets: bool,
     ) -> Self {
-        let lowercase = do_lower_case.then_some(Lowercase.into());
+        let resolve_side = |truncation: Truncation| match truncation.side {
+            Side::Configured if settings.truncates_left => Side::Left,
+            Side::Configured => Side::Right,
+            requested => requested,
+        };
+        let lowercase = settings.do_lower_case.then_some(Lowercase.into());
         let steps = lowercase.into_iter().chain(tokenizer.get_normalizer().cloned());
         Self {
             tokenizer,
             normalizer: Sequence::new(steps.collect()),
             limit: options.truncation.map_or(limit, |own| own.max_tokens.min(limit)),
-            side: options.truncation.map(|own| own.side),
+            side: options.truncation.map(resolve_side),
             add_special_tokens: options.add_special_tokens != Some(false),
             offsets: if has_offsets { OffsetType::Char } else { OffsetType::None },
             known: None,

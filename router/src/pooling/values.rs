@@ -1,6 +1,8 @@
 //! The last arithmetic on what the shard has pooled, which a request may choose.
 
+use crate::proto::Embedder;
 use crate::proto::classifier::Activation;
+use crate::proto::embedder::Similarity;
 
 /// To length 1.
 pub fn normalize(vector: &mut [f32]) {
@@ -8,8 +10,26 @@ pub fn normalize(vector: &mut [f32]) {
     vector.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
 }
 
-pub fn cosine(a: &[f32], b: &[f32]) -> f32 {
-    (dot(a, b) / (dot(a, a) * dot(b, b)).sqrt().max(1e-24)) as f32
+/// Turns a pooled vector into the embedding that sentence-transformers' `encode` returns.
+pub fn finish_embedding(embedder: &Embedder, vector: &mut Vec<f32>) {
+    if embedder.normalizes {
+        normalize(vector);
+    }
+    if let Some(dimensions) = embedder.truncate_dim {
+        vector.truncate(dimensions as usize);
+    }
+}
+
+/// Scores two embeddings. A distance is negated, so that a higher score always means more alike.
+pub fn similarity(function: Similarity, a: &[f32], b: &[f32]) -> f32 {
+    let differences = a.iter().zip(b).map(|(a, b)| f64::from(*a) - f64::from(*b));
+    let score = match function {
+        Similarity::Cosine => dot(a, b) / (dot(a, a) * dot(b, b)).sqrt().max(1e-24),
+        Similarity::Dot => dot(a, b),
+        Similarity::Euclidean => -differences.map(|each| each * each).sum::<f64>().sqrt(),
+        Similarity::Manhattan => -differences.map(f64::abs).sum::<f64>(),
+    };
+    score as f32
 }
 
 /// From logits to probabilities.

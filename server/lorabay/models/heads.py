@@ -15,7 +15,8 @@ from lorabay.ops.quantized import dense
 from lorabay.proto.shard_pb2 import Embedder, Tasks
 from lorabay.tasks import Task
 from lorabay.tasks.classifiers import read_classifier
-from lorabay.tasks.sentence_transformers import Dense, read_chain, read_text_settings
+from lorabay.tasks.sentence_transformers import Dense, read_chain, read_classifier_text_settings
+from lorabay.tasks.text_settings import HIDDEN_STATES, read_text_settings
 
 
 def with_heads(
@@ -38,7 +39,8 @@ def with_heads(
             if not score or (pooler_name and not is_per_token and not pooler):
                 raise TaskError("the model's weights have no classification head")
             classifier = read_classifier(folder, len(score.weight), is_per_token, pad_token_id)
-            task = Task.classifying(classifier, bool(pooler_name), read_text_settings(folder))
+            text = read_classifier_text_settings(folder)
+            task = Task.classifying(classifier, bool(pooler_name), text)
         if max(task.verdict_tokens, default=0) >= sites.vocabulary_size:
             raise TaskError("its LogitScore names a token that the model lacks")
     except TaskError as error:
@@ -72,15 +74,16 @@ def labels_tokens(architectures: list[str] | None) -> bool | None:
 def _embedder(
     folder: Path, hidden_size: int, generates: bool, is_encoder: bool
 ) -> tuple[Task, Dense | None]:
-    usual = Embedder(
+    if chain := read_chain(folder, hidden_size, generates):
+        return chain
+    if is_encoder:
+        logger.info("The model has no {}, so an embedding is the normalised mean", MODULES)
+    embedder = Embedder(
         dimensions=hidden_size, normalizes=True, is_last_token=not is_encoder, include_prompt=True
     )
-    task = Task(
-        Tasks(generates=generates, embedder=usual), ("mean" if is_encoder else "lasttoken",)
-    )
-    if not (chain := read_chain(folder, hidden_size, generates)) and is_encoder:
-        logger.info("The model has no {}, so an embedding is the normalised mean", MODULES)
-    return chain or (task, None)
+    text = read_text_settings(folder, HIDDEN_STATES)
+    info = Tasks(generates=generates, embedder=embedder, text=text)
+    return Task(info, ("mean" if is_encoder else "lasttoken",)), None
 
 
 def _read(weights: Weights, name: str, inputs: int) -> Dense | None:
@@ -89,10 +92,9 @@ def _read(weights: Weights, name: str, inputs: int) -> Dense | None:
     # A quantised one is flat, and is only ever a pooler.
     shape = tensors.shape(f"{name}.weight")
     outputs = shape[0] if shape[1:] == [inputs] else inputs
-    weight, has_bias = (
-        dense(*weights.read(name, (outputs, inputs), None)),
-        f"{name}.bias" in tensors,
-    )
+    has_bias = f"{name}.bias" in tensors
+    # transformers spares the last layer from bitsandbytes only if its last parameter is the weight.
+    weight = dense(*weights.read(name, (outputs, inputs), "auxiliary" if has_bias else None))
     return Dense(
         weight.float(), tensors.read(f"{name}.bias", (outputs,)).float() if has_bias else None
     )

@@ -6,6 +6,7 @@ import io
 import warnings
 
 import aiohttp
+import numpy as np
 from PIL import Image, ImageOps
 from yarl import URL
 
@@ -56,11 +57,40 @@ def open_image(content: bytes, settings: Settings) -> Image.Image:
 
 
 def decode(image: Image.Image) -> Image.Image:
-    """As transformers' `load_image` does."""
+    """Returns the picture as a viewer shows it: upright, opaque, and in 8-bit RGB.
+
+    Pillow's own conversion to RGB would drop the transparency, and clip 16-bit greys to white."""
     try:
-        return ImageOps.exif_transpose(image).convert("RGB")
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):
+            image = _to_8_bits(image)
+        if image.has_transparency_data:
+            return _on_background(image.convert("RGBA"))
+        return image.convert("RGB")
     except Exception as error:
         raise ImageError(f"its file is damaged: {error}") from error
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales 16-bit greys. Pillow itself scales every other kind of 16-bit pixel."""
+    levels = np.asarray(image)
+    scaled = Image.fromarray((levels >> 8).astype(np.uint8))
+    if (transparent_level := image.info.get("transparency")) is not None:
+        scaled.putalpha(Image.fromarray(levels != transparent_level))
+    return scaled
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """Puts it on white, as transformers' image processors do, unless that leaves a blank page."""
+
+    def on(colour: str) -> Image.Image:
+        return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+
+    on_white = on("white")
+    is_blank = on_white.getextrema() == ((255, 255),) * 3
+    least_alpha, most_alpha = image.getchannel("A").getextrema()
+    is_white_ink = is_blank and least_alpha != most_alpha
+    return on("black") if is_white_ink else on_white
 
 
 async def _download(url: URL, settings: Settings) -> bytes:

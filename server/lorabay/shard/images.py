@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from loguru import logger
@@ -22,13 +23,20 @@ from lorabay.ops import Backend
 from lorabay.proto import shard_pb2 as pb
 from lorabay.shard import device, image_files
 from lorabay.shard.settings import Settings
+from lorabay.tasks.image_processor import ImageProcessor
 
 # Each turn of a chat sends all its images again.
 CACHE_BYTES = 128 << 20
 _POLL_SECONDS = 0.1
 _NICENESS = 5  # where both want a core, steps get three quarters of it
 
-_Key = tuple[str, str, str]  # the scope, the image's digest, and that of an adapter of the tower
+
+class _Key(NamedTuple):
+    """All that decides an image's features, and who may share them."""
+
+    scope: str
+    image_digest: str  # of its file and of the processor's settings
+    tower_digest: str  # of an adapter that changes the tower, or empty
 
 
 class ImageEncoder:
@@ -47,7 +55,9 @@ class ImageEncoder:
         try:
             content = image_files.fetch(request.url, self._settings)
             image = image_files.open_image(content, self._settings)
-            key = request.scope, hashlib.sha256(content).hexdigest(), self._tower_digest(request)
+            key = _Key(
+                request.scope, self._image_digest(request, content), self._tower_digest(request)
+            )
             encoded = self._cached(key) or self._in_turn(request, image, key, is_wanted)
             _check_length(encoded.token_count, request)
         except ImageError as error:
@@ -66,6 +76,16 @@ class ImageEncoder:
             torch.cuda.set_stream(torch.cuda.Stream())
         torch.get_num_threads()  # a thread's first call would undo the next
         torch.set_num_threads(threads)
+
+    def _image_processor(self, request: pb.ImageRequest) -> ImageProcessor:
+        task = self._store.layout(request.adapter).task if request.HasField("adapter") else None
+        return (task and task.image_processor) or self._tower.image_processor
+
+    def _image_digest(self, request: pb.ImageRequest, content: bytes) -> str:
+        """The prefix cache needs the settings too: an aLoRA shares the base model's blocks."""
+        digest = hashlib.sha256(self._image_processor(request).settings.encode())
+        digest.update(content)
+        return digest.hexdigest()
 
     def _tower_digest(self, request: pb.ImageRequest) -> str:
         """Adapters that leave the tower alone share the base model's features."""
@@ -89,16 +109,15 @@ class ImageEncoder:
     def _encode(self, request: pb.ImageRequest, image: Image, key: _Key) -> pb.EncodedImage:
         if encoded := self._cached(key):  # by a request that came together with this one
             return encoded
-        processed = self._tower.process(image_files.decode(image))
+        processed = self._tower.process(image_files.decode(image), self._image_processor(request))
         _check_length(processed.token_count, request)
-        _, digest, is_adapted = key
-        own = pb.Image(digest=digest, width=processed.width)
+        own = pb.Image(digest=key.image_digest, width=processed.width)
         encoded = pb.EncodedImage(text=processed.text, token_count=processed.token_count, image=own)
         if request.skips_features:
             return encoded
         patches = (
             unpack(*self._store.read(request.adapter), self._sites, self._format).patches
-            if is_adapted
+            if key.tower_digest
             else {}
         )
         if not (features := self._tower.encode(processed, patches)).isfinite().all():

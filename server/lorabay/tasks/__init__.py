@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 
 from lorabay.proto.shard_pb2 import Classifier, Tasks, TextSettings
+from lorabay.tasks.image_processor import ImageProcessor
 
 Mode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 
@@ -19,6 +20,8 @@ class Task:
     ends_with_tanh: bool = False
     # In place of all that: the first's logit after the last token, less the second's if any.
     verdict_tokens: tuple[int, ...] = ()
+    # Only where there is a vision tower.
+    image_processor: ImageProcessor | None = field(default=None, repr=False)
 
     @staticmethod
     def classifying(classifier: Classifier, is_encoder: bool, text: TextSettings | None) -> "Task":
@@ -38,11 +41,13 @@ class Task:
         return Task(info).with_images_of(self)
 
     def with_images_of(self, other: "Task") -> "Task":
+        task = replace(self, image_processor=other.image_processor)
         refusal = other.info.image_refusal
-        return self.telling(image_refusal=refusal) if refusal else self
+        return task.telling(image_refusal=refusal) if refusal else task
 
     def identity(self) -> bytes:
         return (
             self.info.SerializeToString(deterministic=True)
             + repr(replace(self, info=Tasks())).encode()
+            + (self.image_processor.settings.encode() if self.image_processor else b"")
         )

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from lorabay.errors import TaskError
-from lorabay.files import CONFIG, PROMPTS_CONFIG
+from lorabay.files import CONFIG, PROMPTS_CONFIG, TOKEN_LISTS
 from lorabay.proto.shard_pb2 import Classifier
 from lorabay.tasks.fields import Fields
 
@@ -24,10 +24,17 @@ def read_classifier(
     is_per_token: bool,
     pad_token_id: int | None,
     base: Classifier | None = None,
+    pad_token: str | None = None,
 ) -> Classifier:
-    """Without a config of its own, a head is taken for a tuned copy of `base`, if it is like it."""
+    """Without a config of its own, a head is taken for a tuned copy of `base`, if it is like it.
+
+    The padding is that of the directory's config, or else `pad_token`, or else `pad_token_id`."""
     config = Fields.read(folder, CONFIG)
-    names, own_pad = config.within("id2label"), config.get("pad_token_id", int, -1)
+    names = config.within("id2label")
+    stated_pads = (
+        each.get("pad_token_id", int, -1) for each in (config.within("text_config"), config)
+    )
+    own_pad = next((id for id in stated_pads if 0 <= id < 2**31), None)
     labels = [names.text(str(n), _LABEL_BYTES) or f"LABEL_{n}" for n in range(count)]
     is_alike = base and (len(base.labels), base.is_per_token) == (count, is_per_token)
     inherited = base if is_alike else None
@@ -41,8 +48,21 @@ def read_classifier(
         labels=labels,
         activation=read_activation(folder, count, inherited),
         is_per_token=is_per_token,
-        pad_token_id=own_pad if 0 <= own_pad < 2**31 else pad_token_id,
+        pad_token_id=pad_token_id if own_pad is None else own_pad,
+        pad_token=pad_token if own_pad is None else None,
     )
+
+
+def read_pad_token(folder: Path) -> str | None:
+    """Returns the pad token of an adapter's tokenizer.
+
+    Trainers give the model's config that token, but PEFT does not save the config."""
+    for fields in (Fields.read_tokenizer_config(folder), Fields.read(folder, TOKEN_LISTS[0])):
+        if isinstance(fields.values.get("pad_token"), dict):
+            return fields.within("pad_token").text("content")
+        if token := fields.text("pad_token"):
+            return token
+    return None
 
 
 def read_activation(
@@ -57,7 +77,7 @@ def read_activation(
         (config, "problem_type"),
     ]
     for fields, key in places:
-        name = fields.get(key, str, "").rpartition(".")[2]
+        name = fields.class_name(key)
         if name in _ACTIVATIONS:
             return _ACTIVATIONS[name]
         if name == "single_label_classification":

@@ -1,11 +1,13 @@
 """The JSON files that describe a task. Any of them may be absent."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from lorabay.checks import Check, Verdicts, refuse
 from lorabay.errors import TaskError
-from lorabay.files import read_json
+from lorabay.files import MAX_PARSED, TOKENIZER_CONFIG, read_json
 
 
 class Fields:
@@ -16,6 +18,28 @@ class Fields:
     def read(folder: Path, name: str) -> "Fields":
         path = folder / name
         return Fields(name, read_json(path, TaskError) if path.is_file() else {})
+
+    @staticmethod
+    def read_tokenizer_config(folder: Path) -> "Fields":
+        """Only the router parses a huge one, which here counts as empty."""
+        path = folder / TOKENIZER_CONFIG
+        if path.is_file() and path.stat().st_size > MAX_PARSED:
+            return Fields(TOKENIZER_CONFIG, {})
+        return Fields.read(folder, TOKENIZER_CONFIG)
+
+    def check(self, verdicts: Verdicts) -> None:
+        """Refuses the keys that are switched on and would be ignored."""
+        verdicts.check(self.values, self.name, TaskError)
+
+    def check_arguments(self, verdicts: Verdicts) -> None:
+        """As `check`, for arguments that override a default, which even a false one does."""
+        given = {key: True for key, value in self.values.items() if value is not None}
+        verdicts.check(given, self.name, TaskError)
+
+    def check_value(self, key: str, supported: Sequence[Any]) -> None:
+        """Refuses a value that would be ignored. The key may be absent."""
+        if self.values.get(key) not in (None, *supported):
+            refuse(Check.UNKNOWN_SETTINGS, TaskError, str(self.refusal(key)))
 
     def get(self, key: str, kind: Any, default: Any = None) -> Any:
         if (value := self.values.get(key)) is None:
@@ -39,8 +63,13 @@ class Fields:
             raise self.refusal(key)
         return value
 
+    def class_name(self, key: str) -> str:
+        """Reads a name that may be an import path. One outside PyTorch is returned whole."""
+        name: str = self.get(key, str, "")
+        return name.rpartition(".")[2] if name.startswith("torch.") else name
+
     def within(self, key: str) -> "Fields":
-        return Fields(self.name, self.get(key, dict, {}))
+        return Fields(f"{key} in {self.name}", self.get(key, dict, {}))
 
     def refusal(self, key: str) -> TaskError:
         return TaskError(f"{key} in {self.name} cannot be {json.dumps(self.values.get(key))[:80]}")

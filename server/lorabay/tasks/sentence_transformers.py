@@ -7,22 +7,25 @@ from safetensors.torch import load
 from torch import Tensor
 
 from lorabay import files
+from lorabay.checks import Check, Verdicts, refuse
 from lorabay.errors import TaskError
-from lorabay.files import MAX_PARSED
 from lorabay.proto.shard_pb2 import Classifier, Embedder, Tasks, TextSettings
-from lorabay.tasks import Mode, Task
+from lorabay.tasks import Mode, Task, verdicts
 from lorabay.tasks.classifiers import read_activation
 from lorabay.tasks.fields import Fields
-
-# Older files have a flag for each mode.
-_FLAGS = (
-    "cls_token",
-    "max_tokens",
-    "mean_tokens",
-    "mean_sqrt_len_tokens",
-    "weightedmean_tokens",
-    "lasttoken",
+from lorabay.tasks.text_settings import (
+    CLASS_LOGITS,
+    HIDDEN_STATES,
+    TOKEN_LOGITS,
+    read_text_settings,
 )
+
+_SIMILARITIES = {
+    "cosine": Embedder.COSINE,
+    "dot": Embedder.DOT,
+    "euclidean": Embedder.EUCLIDEAN,
+    "manhattan": Embedder.MANHATTAN,
+}
 _FOLDERS = {"Pooling": "1_Pooling", "Dense": "2_Dense", "LogitScore": "1_LogitScore"}
 
 
@@ -46,109 +49,97 @@ def read_chain(folder: Path, hidden_size: int, generates: bool) -> tuple[Task, D
         ):
             return _embedder(folder, hidden_size, generates, rest)
         case modules:
-            chain = ", ".join(modules[:8]).encode(errors="replace").decode()
-            raise TaskError(f"the chain in {files.MODULES} is not supported: {chain}")
+            raise TaskError(f"the chain in {files.MODULES} is not supported: {_show(modules)}")
 
 
-def read_text_settings(folder: Path) -> TextSettings | None:
-    if not (folder / files.MODULES).is_file():
-        return None
-    encoding = Fields.read(folder, files.ENCODING_CONFIG)
-    usage = Fields.read(folder, files.PROMPTS_CONFIG)
-    prompts, processing = usage.within("prompts"), encoding.within("processing_kwargs")
-    template = processing.within("chat_template")
-    # They would change the tokens, and are not implemented.
-    for fields, keys in (
-        (encoding, {"query_length", "document_length"}),
-        (processing, processing.values.keys() - {"chat_template"}),
-        (template, template.values.keys() - {"add_generation_prompt"}),
-    ):
-        if key := next(
-            (key for key in sorted(keys) if fields.values.get(key) not in (None, {})), None
-        ):
-            raise fields.refusal(key)
-    return TextSettings(
-        max_seq_length=encoding.number("max_seq_length", 1) or _model_max_length(folder),
-        prompts={name: prompts.text(name) or "" for name in prompts.values if name.isprintable()},
-        default_prompt_name=usage.text("default_prompt_name"),
-        do_lower_case=encoding.get("do_lower_case", bool),
-        is_message="message" in encoding.within("modality_config").values,
-        add_generation_prompt=template.get("add_generation_prompt", bool),
-    )
+def read_classifier_text_settings(folder: Path) -> TextSettings | None:
+    """A classifier ends with its own head, so this refuses a chain that goes on."""
+    if (modules := _modules(folder)) not in ([], ["Transformer"]):
+        message = f"a classifier runs no more modules, but {files.MODULES} has {_show(modules)}"
+        refuse(Check.UNKNOWN_SETTINGS, TaskError, message)
+    return read_text_settings(folder, CLASS_LOGITS)
+
+
+def _show(modules: list[str]) -> str:
+    return ", ".join(modules[:8]).encode(errors="replace").decode()
 
 
 def _modules(folder: Path) -> list[str]:
+    """Returns the class of each module in the chain."""
     if not (path := folder / files.MODULES).is_file():
         return []
     listed = files.read_any_json(path, TaskError)
     if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
         raise TaskError(f"{files.MODULES} does not hold a list of objects")
-    kinds = []
+    kinds: list[str] = []
     for module in (Fields(files.MODULES, each) for each in listed):
+        module.check(verdicts.MODULE)
         name = module.get("type", str, "")
-        kinds.append(
-            kind := name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
-        )
-        if (
-            kind in _FOLDERS
-            and module.get("path", str) != _FOLDERS[kind]
-            and kind not in kinds[:-1]
-        ):
+        kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
+        if kind == "Transformer":
+            module.check_value("path", ["", "."])
+        elif kind == "Normalize":
+            _check_normalize(folder, module)
+        elif kind in _FOLDERS and kind not in kinds and module.get("path", str) != _FOLDERS[kind]:
             raise module.refusal("path")
+        kinds.append(kind)
     return kinds
 
 
-def _required(folder: Path, name: str) -> Fields:
+def _check_normalize(folder: Path, module: Fields) -> None:
+    """Only recent releases give it a config. Older ones leave its directory empty, or out."""
+    name = f"{module.get('path', str, '')}/{files.CONFIG}"
+    if name in files.NORMALIZE_CONFIGS:
+        Fields.read(folder, name).check(verdicts.NORMALIZE)
+
+
+def _required(folder: Path, name: str, key_verdicts: Verdicts) -> Fields:
     if not (folder / name).is_file():
         raise TaskError(f"{files.MODULES} needs {name}, which is missing")
-    return Fields.read(folder, name)
-
-
-def _model_max_length(folder: Path) -> int | None:
-    """Newer releases keep the limit there. A tokenizer that has none states a huge one."""
-    path = folder / files.TOKENIZER_CONFIG
-    if not path.is_file() or path.stat().st_size > MAX_PARSED:
-        return None
-    length = Fields.read(folder, path.name).get("model_max_length", int | float, 0)
-    return int(length) if 0 < length < 2**31 else None
+    config = Fields.read(folder, name)
+    config.check(key_verdicts)
+    return config
 
 
 def _embedder(
     folder: Path, hidden_size: int, generates: bool, rest: list[str]
 ) -> tuple[Task, Dense | None]:
-    pooling = _required(folder, files.POOLING_CONFIG)
+    text = read_text_settings(folder, HIDDEN_STATES)
+    pooling = _required(folder, files.POOLING_CONFIG, verdicts.POOLING)
     modes = _modes(pooling)
     dense, has_tanh = _dense(folder, hidden_size, modes) if "Dense" in rest else (None, False)
+    model = Fields.read(folder, files.PROMPTS_CONFIG)
+    model.check_value("similarity_fn_name", list(_SIMILARITIES))
     embedder = Embedder(
         dimensions=len(dense.weight) if dense else len(modes) * hidden_size,
         normalizes="Normalize" in rest,
-        truncate_dim=Fields.read(folder, files.PROMPTS_CONFIG).number("truncate_dim", 1),
+        truncate_dim=model.number("truncate_dim", 1),
         is_last_token=modes == ("lasttoken",),
         include_prompt=pooling.get("include_prompt", bool, True),
+        similarity=_SIMILARITIES.get(model.get("similarity_fn_name", str), Embedder.COSINE),
     )
-    info = Tasks(generates=generates, embedder=embedder, text=read_text_settings(folder))
+    info = Tasks(generates=generates, embedder=embedder, text=text)
     return Task(info, modes, uses_score=dense is not None, ends_with_tanh=has_tanh), dense
 
 
 def _modes(pooling: Fields) -> tuple[Mode, ...]:
-    flags = zip(_FLAGS, get_args(Mode), strict=True)
-    flagged = [mode for flag, mode in flags if pooling.get(f"pooling_mode_{flag}", bool)]
+    flags = zip(verdicts.POOLING_FLAGS, get_args(Mode), strict=True)
+    flagged = [mode for flag, mode in flags if pooling.get(flag, bool)]
     named = pooling.get("pooling_mode", str | list, flagged or "mean")
     modes: tuple[Any, ...] = tuple([named] if isinstance(named, str) else named)
-    if not 0 < len(modes) <= len(_FLAGS) or not all(mode in get_args(Mode) for mode in modes):
+    if not 0 < len(modes) <= len(get_args(Mode)) or not all(
+        mode in get_args(Mode) for mode in modes
+    ):
         raise pooling.refusal("pooling_mode")
     return modes
 
 
 def _dense(folder: Path, hidden_size: int, modes: tuple[Mode, ...]) -> tuple[Dense, bool]:
     """Also returns whether tanh follows it."""
-    config = _required(folder, files.DENSE_CONFIG)
-    activation = config.get("activation_function", str, "Tanh").rpartition(".")[2]
+    config = _required(folder, files.DENSE_CONFIG, verdicts.DENSE)
+    activation = config.class_name("activation_function") or "Tanh"
     if activation not in ("Tanh", "Identity"):
         raise config.refusal("activation_function")
-    for key in ("use_residual", "module_input_name", "module_output_name"):
-        if config.values.get(key) not in (None, False, "sentence_embedding"):
-            raise config.refusal(key)
     if len(modes) > 1:
         raise TaskError("a Dense module after several modes of pooling is not supported")
     try:
@@ -156,6 +147,8 @@ def _dense(folder: Path, hidden_size: int, modes: tuple[Mode, ...]) -> tuple[Den
         weight, bias = tensors["linear.weight"].float(), tensors.get("linear.bias")
     except Exception as error:  # damage shows as nearly any kind of exception
         raise TaskError(f"cannot read {files.DENSE_WEIGHTS}: {type(error).__name__}") from error
+    if config.get("bias", bool, bias is not None) != (bias is not None):
+        raise TaskError(f"bias in {files.DENSE_CONFIG} does not agree with {files.DENSE_WEIGHTS}")
     fits = weight.shape[1:] == (hidden_size,) and (bias is None or bias.shape == weight.shape[:1])
     if not (fits and weight.numel()):
         raise TaskError(f"{files.DENSE_WEIGHTS} does not fit the model's {hidden_size} features")
@@ -163,10 +156,11 @@ def _dense(folder: Path, hidden_size: int, modes: tuple[Mode, ...]) -> tuple[Den
 
 
 def _verdict(folder: Path) -> Task:
-    config = _required(folder, files.SCORE_CONFIG)
+    config = _required(folder, files.SCORE_CONFIG, verdicts.LOGIT_SCORE)
     yes, no = config.number("true_token_id"), config.number("false_token_id")
     if yes is None:
         raise config.refusal("true_token_id")
+    text = read_text_settings(folder, TOKEN_LOGITS)
     classifier = Classifier(labels=["LABEL_0"], activation=read_activation(folder, 1))
-    info = Tasks(generates=True, classifier=classifier, text=read_text_settings(folder))
+    info = Tasks(generates=True, classifier=classifier, text=text)
     return Task(info, verdict_tokens=(yes,) if no is None else (yes, no))

@@ -6,6 +6,7 @@ import torch
 from harness.adapters import edit_tensors, make_adapter
 from harness.driver import Request
 from harness.families import ONLY_ON_A_GPU, SCORED
+from harness.models import edit_json
 from harness.reference import TOLERANCE, driven_difference, load_peft
 from harness.vision import MODELS, data_url, picture, png, tiny_vision_model, token_types
 from lorabay.adapters.sources import operator_source
@@ -69,3 +70,28 @@ def test_an_adapter_whose_tower_cannot_be_served_takes_no_images(drive, tmp_path
     request = pb.DownloadRequest(adapter=operator_source(str(adapter)))
     tasks = drive(model, "rust").shard.download(request).downloaded.tasks
     assert tasks.generates and "patch_embed.proj" in tasks.image_refusal
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("qwen2_5_vl", {"max_pixels": 512}),
+        ("smolvlm", {"do_image_splitting": False}),
+    ],
+    ids=["qwen2_5_vl", "smolvlm"],
+)
+def test_an_adapter_has_its_own_image_processor(drive, tmp_path, family, changes):
+    tokenizer, base_processor = tiny_vision_model(model := tmp_path / "model", family)
+    adapter = make_adapter(model, tmp_path / "adapter", target_modules=["o_proj"])
+    base_processor.save_pretrained(adapter)
+    edit_json(adapter / "preprocessor_config.json", **changes)
+    driver = drive(model, "rust")
+    # The base model's features are cached first.
+    plain = ask(driver, tokenizer, None)
+    [tuned] = driver.run([ask(driver, tokenizer, driver.download(adapter))])
+
+    assert len(tuned.prompt) < len(plain.prompt)
+    processor = type(base_processor).from_pretrained(adapter)
+    pixels, reference = processor([PICTURES], return_tensors="pt"), load_peft(model, adapter)
+    types = token_types(reference.config, tuned.prompt + [token.id for token in tuned.output])
+    assert driven_difference(tuned, reference, **pixels, **types) < TOLERANCE

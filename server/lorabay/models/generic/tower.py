@@ -1,6 +1,7 @@
 """transformers' own image processor, vision tower and connector."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -19,6 +20,7 @@ from lorabay.ops.matrix import Format
 from lorabay.ops.patch import Patch
 from lorabay.ops.quantized import dense
 from lorabay.proto.shard_pb2 import Vision
+from lorabay.tasks.image_processor import ImageProcessor
 
 if TYPE_CHECKING:
     from lorabay.models.vision import Kind
@@ -55,6 +57,7 @@ class Tower:
                 is_bidirectional=kind.is_bidirectional,
             )
             self._processor.tokenizer = None  # it is large, and the router has its own
+        self.image_processor = _read_image_processor(kind, self._processor, checkpoint.folder)
         with refusing("transformers cannot load the vision tower"):
             self._module = _load_module(config, kind.modules, weights, self._dtype).to(self._device)
         self.sites = plain_sites(self._module, _PREFIX, first_site)
@@ -62,12 +65,11 @@ class Tower:
         self.levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", None) or ())
         self.unit: int = self._processor.image_seq_length if kind.is_bidirectional else 0
 
-    def process(self, image: Image) -> Processed:
+    def process(self, image: Image, image_processor: ImageProcessor) -> Processed:
+        """Makes the tower's inputs, with the base model's image processor or an adapter's."""
         processor = self._processor
         try:
-            outputs = processor.image_processor(
-                [[image]], return_tensors="pt", **self._kind.options
-            )
+            outputs = image_processor.create()([[image]], return_tensors="pt", **self._kind.options)
             text = processor.replace_image_token(outputs, image_idx=0)
         except Exception as error:  # such as for a shape that is too narrow
             raise ImageError(f"the model's processor refuses it: {describe(error)}") from error
@@ -99,6 +101,16 @@ def _load_processor(name: str, folder: str) -> Any:
     return kind.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
 
 
+def _read_image_processor(kind: "Kind", processor: Any, folder: Path) -> ImageProcessor:
+    tokens_per_tile = getattr(processor, "image_seq_len", None)
+    blank = ImageProcessor(
+        family=kind.family,
+        implementation=type(processor.image_processor),
+        tokens_per_tile=getattr(processor, "image_seq_length", tokens_per_tile),
+    )
+    return blank.with_files_of(folder)
+
+
 def _load_module(config: Any, kept: tuple[str, ...], weights: Weights, dtype: torch.dtype) -> Any:
     with torch.device("meta"):
         module = transformers.AutoModel.from_config(config, trust_remote_code=False)
@@ -115,7 +127,7 @@ def _load_module(config: Any, kept: tuple[str, ...], weights: Weights, dtype: to
             if isinstance(layer, nn.Linear) and name == "weight":
                 tensor = dense(
                     *weights.read(
-                        f"{_PREFIX}.{path}", (layer.out_features, layer.in_features), None
+                        f"{_PREFIX}.{path}", (layer.out_features, layer.in_features), "auxiliary"
                     )
                 )
             else:
