@@ -24,6 +24,8 @@ pub struct Conversation {
     #[serde(skip)]
     pub images: Vec<String>,
     pub has_images: bool,
+    /// The template gets each message's content as a list of parts, whether or not it needs that.
+    pub has_content_parts: bool,
     pub tools: Option<Tools>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
@@ -37,7 +39,7 @@ pub struct Conversation {
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct Style {
     /// An index, so that it can come from another process.
-    syntax: usize,
+    pub(super) syntax: usize,
     pub layout: Layout,
 }
 
@@ -149,6 +151,18 @@ impl Conversation {
     /// All but the messages.
     fn variables_for(&self, template: &Template) -> Result<Map<String, Value>> {
         let mut variables = self.variables.clone();
+        for name in ["messages", "tools", "add_generation_prompt"] {
+            require!(
+                !variables.contains_key(name),
+                "`{name}` is a field of the request, and cannot be set in `chat_template_kwargs`"
+            );
+        }
+        let has_documents =
+            variables.get("documents").is_some_and(|all| !all.is_null() && *all != json!([]));
+        require!(
+            !has_documents || template.reads("documents"),
+            "the chat template does not show `documents`; put them into a message"
+        );
         let mut tools = self.tools.as_ref().map(|tools| tools.definitions.clone());
         if channels::are_shown_in(template.source) {
             channels::check_effort(&variables)?;

@@ -1,14 +1,14 @@
 //! The shape of a reply: perhaps a thought, and then an answer, tool calls or both.
 
-use super::calls::{CallReader, SYNTAXES, Syntax};
+use super::calls::{CallReader, ReasoningCalls, SYNTAXES, Syntax};
 use super::channels::{self, ChannelReader};
 use super::conversation::Style;
 use super::layout::{Layout, LayoutReader};
 use super::reader::Reader;
 use super::thought::{self, Thought, ThoughtReader};
-use super::tools::{Function, Tools};
+use super::tools::{Callable, Function, Tools};
 use crate::error::{Result, require};
-use crate::grammar::{ANY_TOKENS, Grammar, literal, outline, pattern};
+use crate::grammar::{ANY_TOKENS, Grammar, literal, pattern, spaced};
 use std::sync::Arc;
 
 /// The tags of thoughts and calls. Grammars and readers take them for text, even where they are
@@ -32,7 +32,7 @@ pub struct Format {
 #[derive(Clone)]
 struct Calls {
     syntax: &'static Syntax,
-    functions: Arc<[Function]>,
+    functions: Arc<[Callable]>,
     are_required: bool,
     may_be_many: bool,
 }
@@ -87,12 +87,15 @@ impl Format {
     /// The last resort if the grammar cannot be enforced: functions that are not strict keep only
     /// the names and types of their arguments. `None` if there are no such functions.
     pub fn outlined(&self) -> Option<Self> {
-        let calls =
-            self.calls.as_ref().filter(|calls| calls.functions.iter().any(|f| !f.is_strict))?;
-        let functions = calls.functions.iter().cloned().map(|function| match function.is_strict {
-            true => function,
-            false => Function { parameters: outline(&function.parameters), ..function },
-        });
+        let calls = self
+            .calls
+            .as_ref()
+            .filter(|calls| calls.functions.iter().any(|each| !each.schema.is_strict))?;
+        let functions =
+            calls.functions.iter().cloned().map(|function| match function.schema.is_strict {
+                true => function,
+                false => Callable { schema: function.schema.outline().into(), ..function },
+            });
         let calls = Calls { functions: functions.collect(), ..calls.clone() };
         Some(Self { calls: Some(calls), ..self.clone() })
     }
@@ -101,9 +104,9 @@ impl Format {
         if let Self { layout: Layout::Plain, answer: Some(answer), calls: None, .. } = self {
             return Ok(answer.clone());
         }
-        let mut parts = Vec::from_iter(self.answer.clone().map(|answer| ("answer", answer)));
+        let mut parts = Vec::from_iter(self.answer.clone().map(|answer| ("answer".into(), answer)));
         if let Some(Calls { syntax, functions, may_be_many, .. }) = &self.calls {
-            parts.push(("calls", syntax.grammar(functions, *may_be_many)?));
+            parts.push(("calls".into(), syntax.grammar(functions, *may_be_many)));
         }
         let mut lark = vec![
             r#"%llguidance {"allow_invalid_utf8": true}"#.to_owned(),
@@ -111,6 +114,7 @@ impl Format {
             // A model that must keep to a grammar gets no blanks to stall on.
             format!("BLANKS: {}", if self.is_free() { r"/[ \n]*/" } else { r#""""# }),
         ];
+        lark.extend(self.later_call_rules());
         match self.layout {
             Layout::Plain => self.reply_rules(&mut lark, "start", ""),
             Layout::Thought(thought) => self.thought_rules(&mut lark, thought),
@@ -150,9 +154,26 @@ impl Format {
         for (index, (trigger, lead)) in openings.enumerate() {
             let before = if self.calls_follow_text() { "TEXT" } else { "BLANKS" };
             lark.push(format!("{name}{index}[lazy]: ({before} {}) {condition}", literal(trigger)));
-            options.push(format!("{name}{index} {} @calls", pattern(lead)));
+            options.push(format!("{name}{index} {} @calls later_calls", pattern(&spaced(lead))));
         }
         lark.push(format!("{name}: {}", options.join(" | ")));
+    }
+
+    /// Defines what may follow the first block of calls as `later_calls`. If the text there were
+    /// masked, a model that had written a line feed could go on only with another call.
+    fn later_call_rules(&self) -> Vec<String> {
+        let calls =
+            self.calls.as_ref().filter(|calls| calls.may_be_many && !calls.syntax.ends_reply);
+        let Some(calls) = calls else { return vec![r#"later_calls: """#.into()] };
+        let gap = if self.calls_follow_text() { "TEXT" } else { r"/[ \n]{0,2}/" };
+        let mut lark = Vec::new();
+        let mut blocks = Vec::new();
+        for (index, (trigger, lead)) in calls.syntax.openings.iter().enumerate() {
+            lark.push(format!("later{index}[lazy]: {gap} {}", literal(trigger)));
+            blocks.push(format!("later{index} {} @calls", pattern(&spaced(lead))));
+        }
+        lark.push(format!("later_calls: ({})* {gap}", blocks.join(" | ")));
+        lark
     }
 
     /// Where an answer may begin with line feeds of its own, those before it must be known.
@@ -180,7 +201,13 @@ impl Format {
                 self.answer.is_some(),
             )),
         };
-        Reader::new(layout, calls)
+        let reasoning_calls = match (&self.calls, self.layout) {
+            (Some(Calls { syntax, functions, may_be_many, .. }), Layout::Thought(_)) => {
+                Some(ReasoningCalls::new(syntax, functions.clone(), *may_be_many))
+            }
+            _ => None,
+        };
+        Reader::new(layout, calls, reasoning_calls)
     }
 }
 

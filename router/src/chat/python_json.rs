@@ -131,7 +131,8 @@ impl Style<'_> {
 }
 
 /// Rust turns to exponents at the same sizes as Python, but writes them with no sign or padding.
-fn float(number: f64) -> String {
+/// As Python prints it, which from 1e16 on and below 1e-4 is with an exponent.
+pub fn float(number: f64) -> String {
     let text = format!("{number:?}");
     match text
         .split_once('e')

@@ -68,13 +68,10 @@ impl Renderer {
 
 /// The worker's part.
 pub fn render_chat(task: &[u8]) -> String {
-    let render = || {
-        let (conversation, templates, max_bytes): (Conversation, _, _) =
-            serde_json::from_slice(task).map_err(broken)?;
+    let task = serde_json::from_slice::<(Conversation, _, _)>(task).map_err(broken);
+    let answer = task.and_then(|(conversation, templates, max_bytes)| {
         conversation.render(&templates, max_bytes)
-    };
-    let panicked = |_| Err(Kind::Invalid.error("the chat template failed"));
-    let answer = std::panic::catch_unwind(render).unwrap_or_else(panicked);
+    });
     serde_json::json!(answer.map_err(|error| error.message)).to_string()
 }
 

@@ -66,6 +66,12 @@ fn environment<'a>() -> std::result::Result<Environment<'a>, minijinja::Error> {
             ValueKind::Seq | ValueKind::Map | ValueKind::String | ValueKind::Undefined
         )
     });
+    environment.set_formatter(|output, state, value| {
+        minijinja::escape_formatter(output, state, &with_python_float(value))
+    });
+    environment.add_filter("string", |state: &minijinja::State, value: &minijinja::Value| {
+        minijinja::filters::string(state, &with_python_float(value))
+    });
     environment.add_filter("tojson", python_json::dumps);
     environment
         .add_function("raise_exception", move |reason: String| Err::<(), _>(refusal(reason)));
@@ -74,6 +80,15 @@ fn environment<'a>() -> std::result::Result<Environment<'a>, minijinja::Error> {
         text.map_err(|error| refusal(error.to_string()))
     });
     Ok(environment)
+}
+
+/// Replaces a float with its text, as minijinja would print `1e-07` as `0.0000001`.
+fn with_python_float(value: &minijinja::Value) -> minijinja::Value {
+    let is_float = value.is_number() && !value.is_integer();
+    match is_float.then(|| f64::try_from(value.clone())) {
+        Some(Ok(number)) if number.is_finite() => python_json::float(number).into(),
+        _ => value.clone(),
+    }
 }
 
 pub fn failed(error: minijinja::Error) -> Error {

@@ -2,9 +2,10 @@
 
 use super::python_json;
 use crate::error::{Result, require};
-use crate::grammar::{literal, loosened};
+use crate::grammar::{Schema, literal};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use std::sync::Arc;
 
 #[derive(Deserialize, Serialize)]
 pub struct Tools {
@@ -25,6 +26,13 @@ pub struct Function {
     pub is_strict: bool,
 }
 
+/// A function with the schema that its calls are held to.
+#[derive(Clone)]
+pub struct Callable {
+    pub name: String,
+    pub schema: Arc<Schema>,
+}
+
 impl Tools {
     /// For a template that would not show them.
     pub(super) fn guide(&self) -> Option<String> {
@@ -40,33 +48,35 @@ impl Tools {
 }
 
 impl Function {
-    /// With the schema that its calls are held to.
-    pub(super) fn enforced(&self) -> Result<Self> {
+    pub(super) fn enforced(&self) -> Result<Callable> {
         let Self { name, parameters, is_strict } = self;
         require!(
-            (1..=256).contains(&name.len()) && literal(name).len() == name.len() + 2,
-            "a function's name must have 1 to 256 bytes, and no quotes, backslashes or control characters"
+            (1..=256).contains(&name.len())
+                && literal(name).len() == name.len() + 2
+                && name.trim() == name,
+            "a function's name must have 1 to 256 bytes, and no quotes, backslashes, control characters or outer spaces"
         );
         let mut schema = if parameters.is_null() { json!({}) } else { parameters.clone() };
         require!(
             schema.is_object() && schema.get("type").is_none_or(|kind| kind == "object"),
             "the `parameters` of {name:?} must be a schema of type object"
         );
-        schema["type"] = "object".into();
         if lists_all_arguments(&schema) {
             schema["additionalProperties"] = false.into();
         }
-        let parameters = if *is_strict { schema } else { loosened(schema) };
-        Ok(Self { name: name.clone(), parameters, is_strict: *is_strict })
+        schema["type"] = "object".into();
+        Ok(Callable { name: name.clone(), schema: Schema::new(schema, *is_strict).into() })
     }
 }
 
 /// JSON Schema allows unlisted keys by default, but a function would choke on invented arguments.
+/// An empty schema has no arguments, and an object without `properties` has any.
 fn lists_all_arguments(schema: &Value) -> bool {
     let others = "additionalProperties patternProperties propertyNames minProperties allOf anyOf oneOf \
         $ref enum const";
     let mut required =
         schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
-    others.split(' ').all(|key| schema.get(key).is_none())
+    (schema.get("properties").is_some() || *schema == json!({}))
+        && others.split(' ').all(|key| schema.get(key).is_none())
         && required.all(|name| schema["properties"].get(name).is_some())
 }

@@ -129,7 +129,11 @@ impl Sequence {
         let is_last = is_last || is_ending;
         let (token, added) =
             Token::read(&mut self.detokenizer, id, Some(&score), is_hidden, is_last);
-        let Parts { reasoning, text, calls } = self.reader.push(added, is_last || is_hidden);
+        let mut parts = self.reader.push(added, is_last || is_hidden);
+        if is_last {
+            self.reader.finish(&mut parts, is_ending);
+        }
+        let Parts { reasoning, text, calls } = parts;
         let (mut text, stopped) = self.stop(text, (is_skipped && !is_ending).then_some(&token));
         let finish = match () {
             () if stopped => Some(Finish::Stop),

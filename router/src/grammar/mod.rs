@@ -1,12 +1,15 @@
 //! Structured output: which tokens a grammar allows next. llguidance does the parsing.
 
+mod escapes;
 mod factory;
+mod lark;
 mod lookahead;
 mod schema;
 mod trial;
 
 pub use factory::ANY_TOKENS;
-pub use schema::{loosened, outline};
+pub use lark::{GEMMA_QUOTE, Notation, XML_CLOSE, XML_END, XML_OPEN, is_bare_gemma_key, spaced};
+pub use schema::{Object, ROOT, Schema, Shape, Shapes};
 pub use trial::try_grammar;
 
 use crate::error::{Error, Kind, Result, require};
@@ -18,6 +21,7 @@ use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::SimpleVob;
 use llguidance::{Matcher, ParserFactory};
 use lookahead::Scout;
+use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
@@ -34,13 +38,19 @@ const AT_ONCE: usize = 2;
 const MASKS_AT_ONCE: usize = 4;
 const REMEMBERED_TRIALS: usize = 100_000;
 
-#[derive(Clone)]
+#[derive(Clone, Deserialize, Serialize)]
 pub enum Grammar {
     Json(Value),
     Regex(String),
     Lark(String),
     /// Lark whose rules refer to other grammars as `@name`.
-    Composite(String, Vec<(&'static str, Grammar)>),
+    Composite(String, Vec<(String, Grammar)>),
+    /// Lark whose rules refer to the arguments for each schema as `arguments0` and so on.
+    Calls {
+        lark: String,
+        notation: Notation,
+        schemas: Vec<Arc<Schema>>,
+    },
 }
 
 impl Grammar {
@@ -50,19 +60,28 @@ impl Grammar {
         Ok(Self::Lark(format!("start: CHOICE\nCHOICE: {}", options.join(" | "))))
     }
 
+    /// It can take any amount of time, until the grammar has passed its trial.
+    fn for_llguidance(self) -> Result<TopLevelGrammar> {
+        Ok(TopLevelGrammar { grammars: self.flatten("output")?, max_tokens: None })
+    }
+
     /// This one first, and then its parts.
     fn flatten(self, name: &str) -> Result<Vec<GrammarWithLexer>> {
         let (own, parts) = match self {
             Self::Json(schema) => {
-                (GrammarWithLexer::from_json_schema(schema::prepare(schema)?), Vec::new())
+                (GrammarWithLexer::from_lark(lark::json(&Schema::new(schema, true))?), Vec::new())
             }
             Self::Regex(regex) => (GrammarWithLexer::from_regex(&regex), Vec::new()),
             Self::Lark(lark) => (GrammarWithLexer::from_lark(lark), Vec::new()),
             Self::Composite(lark, parts) => (GrammarWithLexer::from_lark(lark), parts),
+            Self::Calls { lark, notation, schemas } => {
+                let arguments = lark::arguments(notation, &schemas)?;
+                (GrammarWithLexer::from_lark(format!("{lark}\n{arguments}")), Vec::new())
+            }
         };
         let mut grammars = vec![GrammarWithLexer { name: Some(name.into()), ..own }];
         for (name, part) in parts {
-            grammars.extend(part.flatten(name)?);
+            grammars.extend(part.flatten(&name)?);
         }
         Ok(grammars)
     }
@@ -70,7 +89,8 @@ impl Grammar {
 
 /// Text as a part of a Lark rule.
 pub fn literal(text: &str) -> String {
-    json!(text).to_string()
+    // Lark takes JSON's strings, but not with a raw DEL.
+    json!(text).to_string().replace('\x7f', r"\u007f")
 }
 
 /// A regex as a part of a Lark rule.
@@ -78,9 +98,14 @@ pub fn pattern(regex: &str) -> String {
     if regex.is_empty() { literal("") } else { format!("/{}/", regex.replace('/', r"\/")) }
 }
 
-/// A JSON schema as a part of a Lark rule.
-pub fn embedded(schema: Value) -> Result<String> {
-    Ok(format!("%json {}", schema::prepare(schema)?))
+/// A matcher for tests, whose tokens are single bytes.
+#[cfg(test)]
+pub fn byte_matcher(grammar: Grammar) -> Result<Matcher> {
+    use llguidance::toktrie::ApproximateTokEnv;
+    static FACTORY: std::sync::LazyLock<ParserFactory> = std::sync::LazyLock::new(|| {
+        factory::for_tokens(&ApproximateTokEnv::single_byte_env()).unwrap()
+    });
+    start(&FACTORY, grammar).map(|(matcher, _)| matcher)
 }
 
 /// One output's position in its grammar.
@@ -117,8 +142,8 @@ impl Guide {
 }
 
 /// Also returns the mask for the first token.
-fn start(factory: &ParserFactory, grammar: TopLevelGrammar) -> Result<(Matcher, Vec<u8>)> {
-    let mut matcher = Matcher::new(factory.create_parser(grammar));
+fn start(factory: &ParserFactory, grammar: Grammar) -> Result<(Matcher, Vec<u8>)> {
+    let mut matcher = Matcher::new(factory.create_parser(grammar.for_llguidance()?));
     // A warning means that a part of the schema would be ignored.
     match matcher.get_error().or_else(|| matcher.grammar_warnings().pop()) {
         Some(reason) => Err(unenforceable(reason)),
@@ -161,7 +186,6 @@ impl Compiler {
         grammar: Grammar,
         vocabulary: Vocabulary,
     ) -> Result<(Guide, Vec<u8>)> {
-        let grammar = TopLevelGrammar { grammars: grammar.flatten("output")?, max_tokens: None };
         self.try_once(&serde_json::to_vec(&grammar).map_err(unenforceable)?).await?;
         let turn = take_turn(&self.compilations).await?;
         let (factories, threads) = (self.factories.clone(), self.masks.clone());

@@ -8,7 +8,7 @@ use llguidance::toktrie::ApproximateTokEnv;
 use std::io;
 use std::path::Path;
 
-/// `grammar` is a `TopLevelGrammar` in JSON. The inner result is a verdict that will not change,
+/// `grammar` is a `Grammar` in JSON. The inner result is a verdict that will not change,
 /// unlike a death, which a machine that is short of memory may have caused.
 pub async fn run(python: &Path, grammar: &[u8]) -> Result<Result<()>> {
     let failed =
@@ -36,9 +36,8 @@ pub fn try_grammar(grammar: Vec<u8>) -> String {
     };
     // Half the stack, so that what passes here has room to spare in the router.
     let thread = std::thread::Builder::new().stack_size(STACK_BYTES / 2).spawn(compile);
-    let problem = match thread.map(|thread| thread.join()) {
-        Ok(Ok(outcome)) => outcome.err().map(|error| error.message),
-        _ => Some(unenforceable("compiling it failed").message),
-    };
+    let outcome = thread.expect("the worker has room for a thread").join();
+    let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+    let problem = outcome.err().map(|error| error.message);
     serde_json::json!(problem).to_string()
 }

@@ -1,34 +1,20 @@
-//! Arguments as a JSON object.
+//! Reads arguments that are a JSON object, which goes out as the model wrote it.
 
-use super::syntax::{ArgumentReader, Arguments};
-use crate::chat::python_json::to_string;
-use crate::grammar::embedded;
-use serde_json::Value;
+use super::syntax::ArgumentReader;
 
-pub const ARGUMENTS: Arguments = Arguments {
-    rules: |rules, name, function| rules.define(name, &embedded(function.parameters.clone())?),
-    reader: |_| Box::<Nesting>::default(),
-};
-
-/// A whole call, with its arguments under `key`.
-pub fn write(name: &str, key: &str, arguments: &Value) -> String {
-    format!(r#"{{"name": "{name}", "{key}": {}}}"#, to_string(arguments))
-}
-
-/// Where JSON text stands, a character at a time.
 #[derive(Default)]
-pub struct Nesting {
+pub struct JsonReader {
     depth: usize,
     in_string: bool,
     is_escaped: bool,
 }
 
-impl Nesting {
-    pub fn is_outside(&self) -> bool {
-        self.depth == 0 && !self.in_string
-    }
-
-    pub fn follow(&mut self, character: char) {
+impl ArgumentReader for JsonReader {
+    fn read(&mut self, character: char, json: &mut String) -> bool {
+        if self.depth == 0 && character.is_whitespace() {
+            return false;
+        }
+        json.push(character);
         match (character, self.in_string) {
             ('}' | ']', false) => self.depth = self.depth.saturating_sub(1),
             ('{' | '[', false) => self.depth += 1,
@@ -36,13 +22,6 @@ impl Nesting {
             _ => {}
         }
         self.is_escaped = character == '\\' && !self.is_escaped;
-    }
-}
-
-impl ArgumentReader for Nesting {
-    fn read(&mut self, character: char, json: &mut String) -> bool {
-        json.push(character);
-        self.follow(character);
-        character == '}' && self.is_outside()
+        self.depth == 0
     }
 }

@@ -2,7 +2,7 @@
 
 use super::syntax::{ArgumentReader, Syntax};
 use crate::chat::thought::BLANKS;
-use crate::chat::tools::Function;
+use crate::chat::tools::Callable;
 use regex::Regex;
 use std::mem::take;
 use std::sync::Arc;
@@ -18,79 +18,92 @@ pub struct CallPart {
 }
 
 enum Place {
-    /// In text that a call may still follow.
+    /// In text that a block of calls may still follow.
     Before,
     /// In a reply that can no longer have calls.
     Text,
-    /// Up to the next arguments, which the regex finds.
-    Head(Regex),
-    Arguments(Box<dyn ArgumentReader>),
+    /// In a block, outside any arguments. The regex captures the next call's name, or matches the
+    /// block's end without a capture.
+    Frame(Regex),
+    Arguments,
 }
 
 pub struct CallReader {
-    syntax: &'static Syntax,
-    functions: Arc<[Function]>,
+    pub(super) syntax: &'static Syntax,
+    pub(super) functions: Arc<[Callable]>,
     follows_text: bool,
     place: Place,
-    held: String,
+    arguments: Option<Box<dyn ArgumentReader>>,
+    /// The frame so far, or text that may be the start of a trigger.
+    pub(super) held: String,
     /// How many that begins with, so that they are passed over only once.
     blanks: usize,
+    /// Text that is still to go out.
+    text: String,
+    /// The whitespace that the text after a call ends with. It counts only if more text follows.
+    gap: String,
     pub count: usize,
 }
 
 impl CallReader {
-    /// `follows_text` is whether the first call may come after some text.
-    pub fn new(syntax: &'static Syntax, functions: Arc<[Function]>, follows_text: bool) -> Self {
-        let (place, held) = (Place::Before, String::new());
-        Self { syntax, functions, follows_text, place, held, blanks: 0, count: 0 }
+    /// `follows_text` is whether calls may have text around them.
+    pub fn new(syntax: &'static Syntax, functions: Arc<[Callable]>, follows_text: bool) -> Self {
+        Self {
+            syntax,
+            functions,
+            follows_text,
+            place: Place::Before,
+            arguments: None,
+            held: String::new(),
+            blanks: 0,
+            text: String::new(),
+            gap: String::new(),
+            count: 0,
+        }
     }
 
-    pub fn has_begun(&self) -> bool {
-        !matches!(self.place, Place::Before | Place::Text)
+    /// Whether the output is within a block, or after one where no text may follow.
+    pub fn is_calling(&self) -> bool {
+        self.is_in_block() || (self.count > 0 && !self.follows_text)
+    }
+
+    pub(super) fn is_in_block(&self) -> bool {
+        matches!(self.place, Place::Frame(_) | Place::Arguments)
+    }
+
+    pub(super) fn is_in_frame(&self) -> bool {
+        matches!(self.place, Place::Frame(_))
     }
 
     /// Returns the text that is no part of a call, and the rest. `releases` holds no text back.
     pub fn push(&mut self, piece: &str, releases: bool) -> (String, Vec<CallPart>) {
-        let (mut text, mut parts) = (String::new(), Vec::new());
+        // A piece's text counts as coming before its parts, so it must not split a call.
+        let delays_text = matches!(self.place, Place::Arguments) && !releases;
+        let mut parts = Vec::new();
         for character in piece.chars() {
-            match &mut self.place {
-                Place::Before => self.read_before(character, &mut text),
-                Place::Text => text.push(character),
-                Place::Head(head) => {
-                    self.held.push(character);
-                    let name = head.captures(&self.held).and_then(|found| found.get(1));
-                    let is_named = |function: &&Function| {
-                        Some(&*function.name) == name.map(|name| name.as_str())
-                    };
-                    if let Some(function) = self.functions.iter().find(is_named) {
-                        let name = Some(function.name.clone());
-                        parts.push(CallPart { index: self.count, name, arguments: String::new() });
-                        self.place = Place::Arguments((self.syntax.arguments.reader)(function));
-                        (self.count, self.held) = (self.count + 1, String::new());
-                    }
-                }
-                Place::Arguments(reader) => {
-                    let mut arguments = String::new();
-                    if reader.read(character, &mut arguments) {
-                        self.expect_head(self.syntax.between.unwrap_or(self.syntax.end));
-                    }
-                    match parts.last_mut() {
-                        Some(part) => part.arguments += &arguments,
-                        None if arguments.is_empty() => {}
-                        None => {
-                            parts.push(CallPart { index: self.count - 1, name: None, arguments })
-                        }
-                    }
-                }
+            match self.place {
+                Place::Before => self.read_before(character),
+                Place::Text => self.add_text(character),
+                Place::Frame(_) => self.read_frame(character, &mut parts),
+                Place::Arguments => self.read_arguments(character, &mut parts),
             }
         }
         if releases && matches!(self.place, Place::Before) {
-            self.release(&mut text);
+            self.release();
         }
-        (text, parts)
+        (if delays_text { String::new() } else { take(&mut self.text) }, parts)
     }
 
-    fn read_before(&mut self, character: char, text: &mut String) {
+    fn add_text(&mut self, character: char) {
+        if self.count > 0 && character.is_whitespace() {
+            self.gap.push(character);
+        } else {
+            self.text += &take(&mut self.gap);
+            self.text.push(character);
+        }
+    }
+
+    fn read_before(&mut self, character: char) {
         self.held.push(character);
         while matches!(self.place, Place::Before) && !self.held.is_empty() {
             let start = match self.follows_text {
@@ -100,25 +113,65 @@ impl CallReader {
             self.blanks = self.held.len() - start.len();
             let mut openings = self.syntax.openings.iter();
             match openings.find(|(trigger, _)| trigger.starts_with(start)) {
-                Some((trigger, lead)) if *trigger == start => self.expect_head(lead),
+                Some((trigger, lead)) if *trigger == start => self.begin_frame(Some(lead), None),
                 Some(_) => return,
-                None if self.follows_text => text.push(self.held.remove(0)),
-                None => self.release(text),
+                None if self.follows_text => {
+                    let first = self.held.remove(0);
+                    self.add_text(first);
+                }
+                None => self.release(),
             }
         }
     }
 
-    fn release(&mut self, text: &mut String) {
-        *text += &take(&mut self.held);
+    fn release(&mut self) {
+        take(&mut self.held).chars().for_each(|character| self.add_text(character));
         if !self.follows_text {
             self.place = Place::Text;
         }
     }
 
-    fn expect_head(&mut self, lead: &str) {
-        let head =
-            Regex::new(&format!("^[ \t\n]*?(?:{lead})(.+?)(?:{})$", self.syntax.before_arguments));
-        self.place = Place::Head(head.expect("the tests compile each syntax's regexes"));
+    /// What comes next is `lead` and a name, or `end`.
+    fn begin_frame(&mut self, lead: Option<&str>, end: Option<&str>) {
+        let head = lead.map(|lead| format!(" (?:{lead})(.+?)(?:{})", self.syntax.before_arguments));
+        let options = Vec::from_iter(end.into_iter().chain(head.as_deref())).join("|");
+        let frame = Regex::new(&format!("^(?:{})$", options.replace(' ', r"[\x20\t\r\n]*")));
+        let frame = frame.expect("the tests compile each syntax's regexes");
+        self.place = if frame.is_match("") { Place::Before } else { Place::Frame(frame) };
         self.held.clear();
+        self.blanks = 0;
+    }
+
+    fn read_frame(&mut self, character: char, parts: &mut Vec<CallPart>) {
+        self.held.push(character);
+        let Place::Frame(frame) = &self.place else { return };
+        let Some(found) = frame.captures(&self.held) else { return };
+        match found.get(1) {
+            None => self.place = Place::Before,
+            Some(name) => {
+                let mut functions = self.functions.iter();
+                let Some(function) = functions.find(|each| each.name == name.as_str()) else {
+                    return;
+                };
+                let name = Some(function.name.clone());
+                parts.push(CallPart { index: self.count, name, arguments: String::new() });
+                self.arguments = Some(self.syntax.argument_reader(function));
+                self.place = Place::Arguments;
+                self.count += 1;
+            }
+        }
+        self.held.clear();
+    }
+
+    fn read_arguments(&mut self, character: char, parts: &mut Vec<CallPart>) {
+        let mut arguments = String::new();
+        if self.arguments.as_mut().is_some_and(|reader| reader.read(character, &mut arguments)) {
+            self.begin_frame(self.syntax.between, Some(self.syntax.end));
+        }
+        match parts.last_mut() {
+            Some(part) => part.arguments += &arguments,
+            None if arguments.is_empty() => {}
+            None => parts.push(CallPart { index: self.count - 1, name: None, arguments }),
+        }
     }
 }

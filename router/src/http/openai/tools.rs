@@ -9,10 +9,15 @@ use std::collections::HashSet;
 use utoipa::ToSchema;
 
 const MAX_TOOLS: usize = 512;
+/// What other APIs call a function's schema, and the keyword of a schema that was not wrapped.
+const SCHEMA_KEYS: [&str; 6] =
+    ["parameters", "input_schema", "inputSchema", "schema", "arguments", "properties"];
 
 #[derive(Deserialize, ToSchema)]
 pub struct Tool {
     function: FunctionDefinition,
+    /// As in the function, where some clients do not put it.
+    strict: Option<bool>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -57,6 +62,17 @@ struct FunctionName {
     name: String,
 }
 
+/// A function without `parameters` has no arguments, so its calls would lose them all.
+fn refuse_misplaced_schema(definition: &Value, index: usize) -> Result<()> {
+    for key in SCHEMA_KEYS {
+        require!(
+            definition[key].is_null() && definition["function"][key].is_null(),
+            "tools[{index}] has `{key}`, but a function's schema belongs in `function.parameters`"
+        );
+    }
+    Ok(())
+}
+
 pub fn tools(
     definitions: Vec<Value>,
     choice: Option<ToolChoice>,
@@ -65,10 +81,14 @@ pub fn tools(
     require!(definitions.len() <= MAX_TOOLS, "`tools` has more than {MAX_TOOLS} entries");
     let (mut callable, mut names) = (Vec::new(), HashSet::new());
     for (index, definition) in definitions.iter().enumerate() {
-        let Tool { function: FunctionDefinition { name, parameters, strict } } =
-            parse_item(definition, "tools", index)?;
+        let Tool { function, strict } = parse_item(definition, "tools", index)?;
+        let is_strict = function.strict.or(strict) == Some(true);
+        let FunctionDefinition { name, parameters, .. } = function;
         require!(names.insert(name.clone()), "`tools` has two functions named {name:?}");
-        let (parameters, is_strict) = (parameters.unwrap_or_default(), strict == Some(true));
+        if parameters.is_none() {
+            refuse_misplaced_schema(definition, index)?;
+        }
+        let parameters = parameters.unwrap_or_default();
         callable.push(Function { name, parameters, is_strict });
     }
     let (mode, allowed, may_call_many) = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
