@@ -190,6 +190,7 @@ def test_chat_is_pefts_answer_streamed_or_not(server, client, llama, tmp_path):
     assert [part.delta.role for part in parts] == ["assistant"] + [None] * 11
     assert [part.finish_reason for part in parts] == [None] * 11 + ["length"]
     assert (last.choices, last.usage) == ([], whole.usage)
+    request |= request.pop("extra_body")
     streamed = server.post("/v1/chat/completions", stream=True, **request)
     assert streamed.headers["x-adapter-digest"] == raw.headers["x-adapter-digest"]
 

@@ -239,7 +239,6 @@ def test_try_fails_once_the_rows_name_has_other_weights(dashboard, server, adapt
 
 def test_a_page_whose_host_name_points_at_the_server_gets_nothing(page, server):
     address = server.url.replace("127.0.0.1", REBOUND_HOST)
-    page.route(f"{address}/page", lambda route: route.fulfill(content_type="text/html", body=""))
     script = """async () => {
         const plain = { referrerPolicy: "no-referrer" };
         const headers = { "Content-Type": "application/json" };
@@ -248,7 +247,7 @@ def test_a_page_whose_host_name_points_at_the_server_gets_nothing(page, server):
         const replies = await Promise.all([...gets, fetch("/v1/completions", post)]);
         return replies.map((reply) => reply.status);
     }"""
-    page.goto(f"{address}/page")
+    page.goto(f"{address}/health")
     assert page.evaluate(script) == [403] * 4
     page.goto("/health")
     assert page.evaluate(script) == [200] * 4

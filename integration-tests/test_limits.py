@@ -45,6 +45,11 @@ def schema(depth):
 
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+SMALLEST_BODIES = {
+    COMPLETIONS: {"prompt": "x", "max_tokens": 1},
+    CHAT: {"messages": MESSAGES, "max_tokens": 1, "tool_choice": "none"},
+    "/generate": {"inputs": "x"},
+}
 # Any token ends the output, so that the longest takes one step.
 AT_ONCE = {"allowed_token_ids": [1], "stop_token_ids": [1]}
 # The words by which LiteLLM and LangChain know the error.
@@ -105,8 +110,7 @@ def test_a_request_is_served_up_to_the_limit_and_then_refused_by_name(server, sm
         server.load(id, small, load_inplace=True)
 
     def send(amount):
-        body = {"inputs": "x", "prompt": "x", "messages": MESSAGES, "max_tokens": 1}
-        body |= {"tool_choice": "none"} | fields(amount)
+        body = SMALLEST_BODIES[route] | fields(amount)
         # Python cannot write JSON this deep.
         text = json.dumps(body).replace('"<deep>"', nested(amount - 1) if name == "depth" else "")
         return server.http.post(route, content=text, headers=JSON)

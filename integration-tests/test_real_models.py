@@ -1,13 +1,16 @@
 """Real checkpoints, with adapters of different ranks and targets in one batch."""
 
+import json
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
+from transformers import AutoTokenizer
 
 from harness.adapters import make_adapter
 from harness.driver import Driver, Request
-from harness.models import GPT2, PYTHIA, SMOL, real_model
+from harness.models import GPT2, GRANITE, PYTHIA, SMOL, real_model
 from harness.reference import (
     TOLERANCE,
     difference,
@@ -105,3 +108,35 @@ def test_pythia_serves_an_adapter_that_was_trained(tmp_path):
     ours, theirs = (float((each - exact).abs().max()) for each in (served, pefts))
     print(f"largest difference from PEFT in float64: {ours:.1e}; PEFT's in float32: {theirs:.1e}")
     assert ours < max(TOLERANCE, 2 * theirs)
+
+
+def test_granites_tool_call_is_the_one_that_it_writes_without_a_grammar(launch):
+    """The earlier call leads it to write the optional argument last, against the schema's order."""
+    properties = {"dry_run": {"type": "boolean"}, "path": {"type": "string"}}
+    schema = {"type": "object", "properties": properties, "required": ["path"]}
+    function = {"name": "delete", "description": "Deletes a directory", "parameters": schema}
+    tools = [{"type": "function", "function": function}]
+    call = {"name": "delete", "arguments": '{"path": "/home/bob", "dry_run": true}'}
+    messages = [
+        {"role": "user", "content": "Do a dry run of deleting /home/bob."},
+        {
+            "role": "assistant",
+            "content": "",
+            "tool_calls": [{"id": "1", "type": "function", "function": call}],
+        },
+        {"role": "tool", "tool_call_id": "1", "content": "3 files would be deleted"},
+        {"role": "assistant", "content": "Three files would be deleted."},
+        {"role": "user", "content": "Now do a dry run of deleting /home/amy."},
+    ]
+    model = real_model(GRANITE)
+    reply = launch(model, "--dtype", "float32").chat(
+        messages, tools=tools, max_tokens=48, return_token_ids=True
+    )
+    [choice], prompt = reply["choices"], reply["prompt_token_ids"]
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    assert tokenizer.encode(tokenizer.decode(prompt)) == prompt
+    with torch.no_grad():
+        logits = load_base(model)(torch.tensor([prompt + choice["token_ids"]])).logits[0]
+    assert choice["token_ids"] == logits[len(prompt) - 1 : -1].argmax(-1).tolist()
+    arguments = json.loads(choice["message"]["tool_calls"][0]["function"]["arguments"])
+    assert list(arguments.items()) == [("path", "/home/amy"), ("dry_run", True)]

@@ -213,3 +213,19 @@ def test_a_full_disk_can_be_freed_by_deleting(launch, llama, adapter, tmp_path):
         fill_the_disk()
         assert change().is_success
     assert server.upload("sql", folder).json()["version"] == 4
+
+
+def test_a_backup_or_a_mended_record_changes_no_versions_meaning(launch, llama, adapter, tmp_path):
+    registry, folder = tmp_path / "registry", adapter()
+    server = launch(llama, "--adapter-registry", registry)
+    assert server.upload("sql", folder).is_success
+    server.stop()
+    # A backup that only adds files has kept the marker of the upload in progress.
+    [version] = registry.glob("uploads/*")
+    (version / ".disposable").touch()
+    server = launch(llama, "--adapter-registry", registry)
+    assert server.generate("x", "sql")["adapter_version"] == 1
+
+    record_file(registry, "sql").write_text("{")
+    assert server.unload("sql").is_success
+    assert server.upload("sql", folder).json()["version"] == 2

@@ -445,3 +445,26 @@ def test_a_grammar_sees_the_spaces_in_an_added_token(server, parrot):
     request = parrot.script(["a", "▁▁", "b"], tokenizer=byte_fallback_tokenizer())
     for regex, text in [("[^ ]+", "ab"), ("a  b", "a  b")]:
         assert server.complete("c", guided_regex=regex, **request)["choices"][0]["text"] == text
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+@pytest.mark.parametrize("flag", [{"type": "boolean"}, {"type": "boolean", "enum": ["true"]}])
+def test_an_optional_argument_may_come_last(client, parrot, choice, flag):
+    schema = {"properties": {"dry_run": flag, "path": {"type": "string"}}, "required": ["path"]}
+    arguments = {"path": "/home/amy", "dry_run": True}
+    call = json.dumps({"name": "rm", "arguments": arguments})
+    request = script(parrot, f"<tool_call>\n{call}\n</tool_call>", "granite4")
+    tools = [{"type": "function", "function": {"name": "rm", "parameters": schema}}]
+    assert ask(client, request, tools=tools, tool_choice=choice)[2] == [("rm", arguments)]
+
+
+def test_a_call_that_ends_an_unclosed_thought_is_a_call(client, parrot):
+    request = script(parrot, "<think>\nHm\n" + HERMES) | {"tools": TOOLS}
+    assert ask(client, request) == ("Hm", "", ROME)
+    [choice] = client.chat.completions.create(messages=QUESTION, **request).choices
+    assert choice.finish_reason == "tool_calls"
+
+
+def test_text_may_follow_a_call(client, parrot):
+    request = script(parrot, HERMES + "Done.", "qwen2_5")
+    assert ask(client, request, tools=TOOLS) == ("", "Done.", ROME)

@@ -362,3 +362,26 @@ def test_options_that_other_servers_have_are_applied(server, adapter):
     for skips in (False, True):
         text = server.post("/detokenize", tokens=tokens, skip_special_tokens=skips).json()["prompt"]
         assert text == tokenizer.decode(tokens, skip_special_tokens=skips)
+
+
+@pytest.mark.parametrize(
+    ("route", "fields", "cause"),
+    [
+        (
+            CHAT,
+            {"tools": [{"function": {"name": "f", "input_schema": {}}}]},
+            "`input_schema`",
+        ),
+        (CHAT, {"documents": [{"text": "a"}]}, "does not show `documents`"),
+        (CHAT, {"chat_template_kwargs": {"tools": []}}, "cannot be set in"),
+        ("/v1/embeddings", {"prompt_name": "query"}, "`prompt_name` needs"),
+        (
+            "/v1/embeddings",
+            {"messages": None, "input": "x", "chat_template_kwargs": {"a": 1}},
+            "except with `messages`",
+        ),
+    ],
+)
+def test_a_field_that_would_not_reach_the_prompt_is_refused(server, route, fields, cause):
+    refusal = server.post(route, **{"messages": [{"role": "user", "content": "x"}]} | fields)
+    assert refusal.status_code == 400 and cause in refusal.text

@@ -243,13 +243,12 @@ def open_files(server):
 def assert_everything_is_back(server, empty, files):
     assert all(server.unload(name).is_success for name in server.names())
     assert all(server.with_key(key).http.delete(route("policy")).is_success for key in TENANTS)
-    wait_until(lambda: not list(server.scratch.rglob("adapter_*")), "the uploads are gone")
+    wait_until(lambda: not list(server.data_home.rglob("adapter_*")), "the uploads are gone")
     wait_until(lambda: server.status() == empty, "every tier is empty")
     wait_until(lambda: not list(server.scratch.rglob("*.packed")), "the disk cache is empty")
     for gauge in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
         assert server.metric(f"vllm:{gauge}") == 0
-    # One is the shard's, and one was the uploads'.
-    assert len(list(server.scratch.glob("lorabay-*"))) == 2 and len(server.shards()) == 1
+    assert len(list(server.scratch.glob("lorabay-*"))) == 1 and len(server.shards()) == 1
     wait_until(lambda: open_files(server) <= files, "no file is left open")
 
 

@@ -41,6 +41,7 @@ def model(request, tmp_path_factory):
         (folder / name).symlink_to(real_model(GPT2) / name)
     tokenizer = Tokenizer.from_file(str(real_model(GPT2) / "tokenizer.json"))
     with_byte_fallback(tokenizer).save(str(folder / "tokenizer.json"))
+    (folder / "tokenizer_config.json").write_text('{"tokenizer_class": "PreTrainedTokenizerFast"}')
     return folder
 
 

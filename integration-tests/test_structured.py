@@ -39,6 +39,9 @@ SCHEMAS = [
     {"allOf": [DIGIT, {"multipleOf": 3}]},
     {"type": "number", "exclusiveMinimum": 0.25, "maximum": 5.5, "multipleOf": 0.125},
     {"type": "integer", "minimum": 2**53 - 9, "maximum": 2**63 - 1},
+    record(
+        id={"const": 2**53 + 1}, n={"minimum": 2**60 + 1, "maximum": 2**60 + 9, "type": "integer"}
+    ),
     {"type": "string", "format": "date"},
     {"type": "object", "properties": {"a": DIGIT, "b": SHORT}, "additionalProperties": DIGIT},
     {
@@ -154,8 +157,6 @@ def chain(length):
         ({"json": {"$ref": "http://127.0.0.1:9/schema"}}, "127.0.0.1:9"),
         ({"json": chain(10_000)}, "cannot be enforced"),
         ({"regex": "a?" * 100_000}, "exceeds the limits"),
-        ({"json": record(id={"const": 2**53 + 1})}, "beyond 2"),
-        ({"json": {"type": "integer", "minimum": 2**60 + 1}}, "beyond 2"),
         ({"json": record(default={"type": "object", "minProperties": 2})}, "minProperties"),
         ({"grammar": "start: <|none|>"}, r"none\|>[^|]*$"),
         ({"json": [1]}, "object"),
@@ -244,7 +245,7 @@ def test_a_required_call_is_always_valid(client, adapter, template):
 
 
 def test_tool_choice_decides_which_calls_are_made(client):
-    more = {"logit_bias": {0: -1}}
+    more = {"logit_bias": {0: -1}, "max_tokens": 4000}
     assert max(len(calls(choice)) for choice in ask(client, tool_choice="required", **more)) > 1
     single = ask(client, tool_choice="required", parallel_tool_calls=False, **more)
     assert {len(calls(choice)) for choice in single} == {1}
@@ -282,7 +283,7 @@ def test_auto_lets_the_model_answer_or_call(client, adapter):
         "json_schema": {"name": "x", "schema": {"const": "<tool_call>"}},
     }
     answers = {choice.message.content for choice in ask(client, folder, response_format=format)}
-    assert answers == {None, '"<tool_call>"'}
+    assert {answer and json.loads(answer) for answer in answers} == {None, "<tool_call>"}
 
 
 def test_a_template_without_tools_still_shows_them_and_earlier_calls(server, client):

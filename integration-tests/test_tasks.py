@@ -87,6 +87,7 @@ def test_a_reranker_that_answers_yes_or_no(server, llama, tmp_path):
     reranker, pairs = CrossEncoder(modules=chain), [("a fox", "the lazy dog"), ("a fox", "wizards")]
     reranker.tokenizer.pad_token = reranker.tokenizer.eos_token
     reranker.save(str(tmp_path), create_model_card=False)
+    (tmp_path / "model.safetensors").unlink()
     adapt(reranker[0].auto_model, tmp_path)
     reply = server.pool("/score", tmp_path, text_1="a fox", text_2=[text for _, text in pairs])
     expected = reranker.predict(pairs, batch_size=1, convert_to_tensor=True)

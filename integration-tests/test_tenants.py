@@ -38,7 +38,8 @@ def shared(start, llama, home):
     flags = ("--tenants", home / "tenants.json", "--adapter-registry", home / "registry")
     flags += ("--api-key", "user", "--admin-key", "admin", "--max-adapter-versions", 2)
     env = {"HF_TOKEN": SERVER_TOKEN, "LORAX_USE_GLOBAL_HF_TOKEN": "1", "LOG_LEVEL": "debug"}
-    with start(llama, *flags, "--lora-modules", f"shared={home / 'shared'}", env=env) as server:
+    flags += ("--lora-modules", f"shared={home / 'shared'}", f"common={home / 'shared'}")
+    with start(llama, *flags, env=env) as server:
         yield server
         assert not any(key in server.log for key in (ACME_KEY, BETA_KEY, OWN_TOKEN))
 
@@ -68,9 +69,11 @@ def test_each_tenant_has_its_own_names_beside_the_operators(callers, home, adapt
         assert {"sql", "shared"} <= set(tenant.names())
     assert "sql" not in admin.names() and str(home) not in beta.http.get("/v1/models").text
     assert beta.unload("shared").status_code == beta.http.delete(route("shared")).status_code == 404
-    assert beta.upload("shared", folders[0]).is_success and beta.names().count("shared") == 1
-    assert "adapter_version" in beta.generate("x", "shared").keys() - acme.generate("x", "shared")
-    assert all(beta.http.delete(route(name)).is_success for name in ("sql", "shared"))
+    assert beta.upload("common", folders[0]).is_success and beta.names().count("common") == 1
+    assert "adapter_version" in beta.generate("x", "common").keys() - acme.generate("x", "common")
+    assert all(beta.http.delete(route(name)).is_success for name in ("sql", "common"))
+    # The operator's weights must not answer for an upload that is gone.
+    assert beta.try_generate("x", "common").status_code == 424 and "common" not in beta.names()
     assert acme.versions("sql") == (1, [1])
 
 
@@ -131,8 +134,10 @@ def test_nothing_shows_a_tenant_what_another_has(shared, callers, home, adapter)
 def test_a_tenant_reaches_only_its_folder_and_the_hub_with_its_token(callers, home, hub):
     acme, beta, admin = callers
     assert acme.load("loaded", "own").is_success
+    assert admin.try_generate("x", home / "acme/own").status_code == 424
+    expected = admin.generate("x", shutil.copytree(home / "acme/own", home / "copy"))
     for id in ("loaded", "own", home / "acme/own"):
-        assert_same_output(acme.generate("x", id), admin.generate("x", home / "acme/own"))
+        assert_same_output(acme.generate("x", id), expected)
     (home / "acme/link").symlink_to(home / "beta/own")
     ours = hub.publish("operator/private", home / "shared", token=SERVER_TOKEN)
     theirs = hub.publish("acme/private", home / "shared", token=OWN_TOKEN)

@@ -36,6 +36,7 @@ class RandomCheckpoint(Checkpoint):
     def __init__(self, workload: Workload) -> None:
         self.config, self.commit = Config.of(with_defaults(workload.config)), None
         self.fields, self.folder = workload.config, Path(os.devnull)
+        self.weight_files = []
         self._workload, self.tensors = workload, _RandomTensors(workload.device)
         self.quantization = _RandomGptq(workload.device) if workload.is_4_bit else Quantization()
         self.build = FAMILIES[self.config.model_type](self.config)
@@ -45,9 +46,6 @@ class RandomCheckpoint(Checkpoint):
 
     def vocabulary(self, size: int) -> Vocabulary:
         return Vocabulary(size=size)
-
-    def sampling_defaults(self) -> dict[str, float]:
-        return {}
 
     def in_transformers(self) -> Any:
         """With quantised weights in floating point."""

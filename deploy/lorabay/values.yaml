@@ -55,7 +55,8 @@ registry:
   # By default, a new claim is ReadWriteOnce for one replica and ReadWriteMany for several. It
   # cannot be changed later, so set ReadWriteMany if you will add replicas.
   accessMode: ""
-  size: 100Gi
+  # By default 100Gi for a new claim, while an existing one keeps its size.
+  size: ""
 # A claim with adapter folders, mounted read-only at /adapters
 adapterClaim: ""
 # A claim that keeps downloaded models from one pod to the next

@@ -19,6 +19,7 @@ GPT2 = "openai-community/gpt2"
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 MS_MARCO = "cross-encoder/ms-marco-MiniLM-L6-v2"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+GRANITE = "ibm-granite/granite-4.0-350m"
 PYTHIA = "EleutherAI/pythia-70m"
 VOCABULARY_SIZE = 301
 CHAT_TEMPLATE = (

@@ -38,7 +38,6 @@ pub use shard::Timeouts;
 pub use text::{check_vocabulary, without_bom};
 
 use anyhow::ensure;
-use std::collections::HashMap;
 use std::path::Path;
 use std::pin::pin;
 use std::sync::Arc;
@@ -68,8 +67,8 @@ pub struct Config {
     pub naming: NamingConfig,
     /// For requests that name no adapter.
     pub default_adapter: Option<String>,
-    /// In place of those in the model's generation config.
-    pub sampling_defaults: Option<HashMap<String, f32>>,
+    /// Of the seeds that requests without one get.
+    pub seed: Option<u64>,
     pub logprobs_mode: LogprobsMode,
     /// For requests without `dimensions`.
     pub embedding_dim: Option<usize>,
@@ -98,6 +97,7 @@ struct App {
     chats: chat::Renderer,
     grammars: grammar::Compiler,
     memory: memory::Budget,
+    seeds: generation::Seeds,
     metrics: Arc<metrics::Metrics>,
 }
 
@@ -116,7 +116,6 @@ pub async fn serve(
         () = &mut stop => return Ok(()),
     };
     let (mut info, vocabulary) = (shards.info.clone(), shards.vocabularies.base.clone());
-    info.sampling_defaults = config.sampling_defaults.clone().unwrap_or(info.sampling_defaults);
     let max_total = info.max_total_tokens as usize;
     let max_input_length = config.max_input_length.unwrap_or(max_total - 1);
     ensure!(
@@ -160,6 +159,7 @@ pub async fn serve(
         places: policy::Places::new(config.max_concurrent_requests),
         chats: chat::Renderer::new(python.into(), config.policy.max_body_size),
         memory: memory::Budget::new(config.policy.max_reply_memory),
+        seeds: generation::Seeds::new(config.seed),
         started: unix_time().as_secs(),
         cache: (&info).into(),
         tasks: info.tasks.take().unwrap_or_default().into(),

@@ -61,14 +61,6 @@ def read_any_json(path: Path, error: type[UserError]) -> Any:
         raise error(f"{path.name} is not valid JSON: {cause}") from cause
 
 
-def read_eos_ids(path: Path, error: type[UserError]) -> list[int]:
-    value = read_json(path, error).get("eos_token_id")
-    ids = [] if value is None else value if isinstance(value, list) else [value]
-    if not all(type(token) is int and token < 2**32 for token in ids):
-        raise error(f"eos_token_id in {path.name} is neither a token id nor a list of them")
-    return [token for token in ids if token >= 0]
-
-
 def read_bytes(path: Path, error: type[UserError]) -> bytes:
     try:
         return path.read_bytes()

@@ -73,6 +73,7 @@ HARMLESS = {
     "copies": [
         *("adapter_model.bin", "adapter_0.pt", "ref/adapter_model.safetensors", "lora.Q8_0.gguf"),
         *("best/adapter_config.json", "best/vit.safetensors", "merged/model.safetensors"),
+        "ggml-adapter-model.bin",
     ],
     "tools": [".git/objects.bin", "._adapter_model.safetensors", "venv/lib/site/paths.pth"],
     "value head": ["value_head.safetensors"],

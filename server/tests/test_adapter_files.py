@@ -61,12 +61,14 @@ def test_a_config_as_people_save_it_changes_nothing(load, clean, folder):
 
 
 def test_neighbouring_files_and_training_state_are_ignored(load, clean, folder):
-    (folder / "config.json").write_text("not even JSON")
+    (folder / "config.json").write_text('{"learning_rate": 1e-4}')
     (folder / "checkpoint-10").mkdir()
     with edit_tensors(folder) as tensors:
         tensors[f"{Q}.lora_velora_embed"] = torch.ones(3)
         tensors[f"{Q}.lora_monteclora_sampler.std"] = torch.ones(3)
     assert load(folder).digest == load(clean).digest
+    (folder / "config.json").write_text("not even JSON")
+    assert load(folder).task.info.generates
 
 
 def test_the_digest_follows_alpha(load, clean, folder):

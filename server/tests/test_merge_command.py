@@ -119,3 +119,16 @@ def test_both_commands_refuse_what_a_server_does_until_the_check_is_skipped(
         flags += ["--skip-check", check]
     assert merge(members, *flags) is None
     assert run("adapters", "check", second, "--model-id", model, *flags) is None
+
+
+def test_a_merge_suppresses_the_tokens_that_any_member_does(members, tmp_path):
+    write(members[0], "generation_config.json", {"suppress_tokens": [7]})
+    write(
+        members[1], "generation_config.json", {"suppress_tokens": [5], "begin_suppress_tokens": [9]}
+    )
+    assert merge(members) is None
+    settings = tmp_path / "out/generation_config.json"
+    assert json.loads(settings.read_text()) == {
+        "suppress_tokens": [5, 7],
+        "begin_suppress_tokens": [9],
+    }

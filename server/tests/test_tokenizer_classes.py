@@ -140,8 +140,16 @@ def test_a_copy_of_the_base_models_files_gives_the_base_models_tokens(tmp_path):
     """transformers knows that Granite's files name the wrong class, but only by config.json."""
     model = save(tmp_path / "model", "granite", tokenizer_class="GPT2Tokenizer")
     adapter = shutil.copytree(model, tmp_path / "adapter", ignore=lambda *_: ["config.json"])
-    own = read_adapter_vocabulary(adapter, SIZE, read_model_vocabulary(model, SIZE))
-    assert tokens(own) == AutoTokenizer.from_pretrained(model).encode(TEXT)
+    expected = AutoTokenizer.from_pretrained(model).encode(TEXT)
+    base = read_model_vocabulary(model, SIZE)
+    assert tokens(read_adapter_vocabulary(adapter, SIZE, base)) == expected
+
+    (adapter / "config.json").write_text('{"model_name": "a script\'s setting", "lr": 1e-4}')
+    assert tokens(read_adapter_vocabulary(adapter, SIZE, base)) == expected
+
+    AutoTokenizer.from_pretrained(model).save_pretrained(model)
+    saved_again = read_model_vocabulary(model, SIZE)
+    assert tokens(read_adapter_vocabulary(adapter, SIZE, saved_again)) == expected
 
 
 def test_a_conversion_keeps_the_template_and_repeats_even_with_a_bom(base, tmp_path):

@@ -12,5 +12,6 @@ spec:
   {{- end }}
   resources:
     requests:
-      storage: {{ quote .Values.registry.size }}
+      {{- $claim := lookup "v1" "PersistentVolumeClaim" .Release.Namespace .Release.Name }}
+      storage: {{ .Values.registry.size | default (dig "spec" "resources" "requests" "storage" "100Gi" $claim) | quote }}
 {{- end }}

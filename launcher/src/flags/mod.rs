@@ -24,8 +24,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 pub use storage::Storage;
 use values::{
-    SamplingDefaults, Tokens, count, fraction, logprobs_mode, sampling_defaults, seconds,
-    speculative_tokens, tokens,
+    Tokens, count, fraction, generation_config, logprobs_mode, seconds, share, speculative_tokens,
+    tokens,
 };
 
 /// Serves a base model, and any LoRA adapter that a request names.
@@ -61,7 +61,7 @@ pub struct Flags {
     /// The threads that run the model [default: one for each core that the process may use]
     #[arg(long, value_name = "N", value_parser = count(1024))]
     threads: Option<usize>,
-    /// auto is the model's own where that is 16 bits and the device has it; else float32 on a CPU
+    /// auto is the model's own where that is 16 bits and safe on the device; else float32 on a CPU
     /// and bfloat16 on a GPU or with quantised weights
     #[arg(long, env, value_enum, default_value_t = Dtype::Auto)]
     dtype: Dtype,
@@ -73,16 +73,22 @@ pub struct Flags {
     /// The limit for weights, adapter pool and KV cache together, such as 2GiB [default: all]
     #[arg(long, value_name = "SIZE")]
     device_memory: Option<ByteSize>,
+    /// The same limit as a share of a GPU's memory
+    #[arg(long, env = "CUDA_MEMORY_FRACTION", alias = "cuda-memory-fraction", value_name = "SHARE", value_parser = share)]
+    gpu_memory_utilization: Option<f64>,
     /// Splits the model over this many devices, by tensor parallelism
     #[arg(long, env, visible_alias = "tensor-parallel-size", value_name = "N", default_value_t = 1, value_parser = count(64))]
     pub num_shard: usize,
     /// Where models from the Hub are kept
     #[arg(long, env, value_name = "DIR", alias = "download-dir")]
     huggingface_hub_cache: Option<PathBuf>,
-    /// Where /v1 routes get their defaults for sampling: auto for the model's generation config,
-    /// vllm for none, or a folder with another
-    #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", value_parser = sampling_defaults)]
-    generation_config: SamplingDefaults,
+    /// Where /v1 routes get their defaults for sampling: auto for the generation configs of the model
+    /// and the adapter, vllm for none, or a folder with another
+    #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", value_parser = generation_config)]
+    generation_config: String,
+    /// Makes the seeds of requests that send none the same at each start [default: random]
+    #[arg(long, value_name = "N")]
+    seed: Option<u64>,
     /// Whether log-probabilities under /v1 are the model's own, or those after temperature and
     /// filters. auto gives the latter to requests that want tokens as ids, as trainers do
     #[arg(long, value_name = "auto|raw_logprobs|processed_logprobs", default_value = "auto", value_parser = logprobs_mode)]
@@ -293,7 +299,7 @@ impl Flags {
             embedding_dim: self.embedding_dim.filter(|count| *count > 0),
             max_images: self.images.max_images.into(),
             speculative_tokens: self.speculative_tokens,
-            sampling_defaults: self.generation_config.0.clone(),
+            seed: self.seed,
         };
         let mut names = HashSet::new();
         for NamedAdapter { name, path } in
@@ -334,6 +340,8 @@ impl Flags {
             "model_impl": self.model_impl,
             "quantize": self.quantize.chosen(),
             "device_memory": self.device_memory.map(|size| size.as_u64()),
+            "gpu_memory_utilization": self.gpu_memory_utilization,
+            "generation_config": self.generation_config,
             "skip_checks": self.skip_check,
             "adapter_dirs": as_text(&storage.adapter_dirs),
             "adapter_buckets": storage.adapter_buckets,

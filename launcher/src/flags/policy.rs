@@ -36,8 +36,8 @@ pub struct PolicyFlags {
     #[arg(long, value_name = "SIZE", default_value = "2GiB", help_heading = "Limits")]
     max_reply_memory: ByteSize,
 
-    /// A bearer key for every route but probes, metrics and static pages. Repeats [env:
-    /// LORABAY_API_KEY]
+    /// A bearer key for every route but probes, the totals in /metrics and static pages. Repeats
+    /// [env: LORABAY_API_KEY]
     #[arg(long, allow_hyphen_values = true, value_name = "KEY", help_heading = "Access")]
     api_key: Vec<String>,
     /// A bearer key for changing adapters and for pausing. Repeats [default: --api-key] [env:

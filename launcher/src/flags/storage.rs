@@ -30,7 +30,7 @@ pub struct Storage {
     pub adapter_dirs: Vec<PathBuf>,
     /// The S3 prefixes that requests may name. `None` allows any.
     pub adapter_buckets: Option<Vec<String>>,
-    /// Registries, which no request may read adapters from by their path.
+    /// Where uploads lie, which no request may name by their path.
     pub private_dirs: Vec<PathBuf>,
 }
 
@@ -68,7 +68,7 @@ impl StorageFlags {
             }
         };
         Ok(Storage {
-            private_dirs: vec![registry.path.clone(), data_dir],
+            private_dirs: vec![registry.uploads_path(), data_dir],
             registry,
             adapter_dirs,
             adapter_buckets: (!allows_any_bucket).then_some(buckets),

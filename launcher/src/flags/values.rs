@@ -1,14 +1,10 @@
 //! How the values of flags are written.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
-use lorabay_router::{LogprobsMode, without_bom};
-use serde_json::{Map, Value};
-use std::collections::HashMap;
+use lorabay_router::LogprobsMode;
 use std::path::Path;
 use std::time::Duration;
-
-const SAMPLING: [&str; 5] = ["temperature", "top_k", "top_p", "min_p", "repetition_penalty"];
 
 pub fn count(max: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=max)
@@ -76,25 +72,6 @@ pub fn share(text: &str) -> Result<f64> {
     let value = text.parse()?;
     ensure!(value > 0.0 && value <= 1.0, "it must be above 0 and at most 1");
     Ok(value)
-}
-
-/// What replaces the model's defaults for sampling, if anything does.
-#[derive(Clone)]
-pub struct SamplingDefaults(pub Option<HashMap<String, f32>>);
-
-pub fn sampling_defaults(text: &str) -> Result<SamplingDefaults> {
-    let fields: Map<String, Value> = match text {
-        "auto" => return Ok(SamplingDefaults(None)),
-        "vllm" => Map::new(),
-        folder => {
-            let bytes = std::fs::read(Path::new(folder).join("generation_config.json"));
-            let bytes =
-                bytes.context("it is not auto, vllm or a folder with a generation_config.json")?;
-            serde_json::from_slice(without_bom(&bytes))?
-        }
-    };
-    let value = |name: &str| Some((name.into(), fields.get(name)?.as_f64()? as f32));
-    Ok(SamplingDefaults(Some(SAMPLING.into_iter().filter_map(value).collect())))
 }
 
 #[test]

@@ -30,7 +30,6 @@ pub struct Conversation {
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
     pub has_thinking_budget: bool,
-    pub has_content_parts: bool,
     /// More variables for the template.
     pub variables: Map<String, Value>,
 }

@@ -18,7 +18,7 @@ pub use encoded::Encoded;
 pub use permit::{Permit, Served};
 pub use prompt::{Encoding, Prompt, Written, encode_all};
 pub use running::{Running, Times};
-pub use sampling::UnsetParameters;
+pub use sampling::{Seeds, UnsetParameters};
 pub use sequence::{Ending, Finish, Piece, Sequence, likeliest_first};
 pub use token::Token;
 
@@ -163,7 +163,7 @@ impl Generation {
                 let sampling = Sampling {
                     seed: self
                         .seed
-                        .map_or_else(random_seed, |seed| seed.wrapping_add(sample as u64)),
+                        .map_or_else(|| app.seeds.next(), |seed| seed.wrapping_add(sample as u64)),
                     prompt_length: prompt.ids.len() as u32,
                     ending_ids: ending_ids.clone(),
                     ..self.sampling.clone()
@@ -218,9 +218,4 @@ impl Generation {
         );
         off_thread(move || Format::of_chat(style, chat.tools.as_ref(), answer)).await
     }
-}
-
-/// Below 2^53, so that any JSON client can send it back.
-fn random_seed() -> u64 {
-    fastrand::u64(..1 << 52)
 }

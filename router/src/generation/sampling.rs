@@ -2,6 +2,22 @@
 
 use crate::proto::Sampling;
 use crate::text::GenerationConfig;
+use std::sync::{Mutex, PoisonError};
+
+/// Gives a seed to each sequence whose request has none.
+pub struct Seeds(Mutex<fastrand::Rng>);
+
+impl Seeds {
+    /// With the `--seed` of the server, each start gives the same seeds in the same order.
+    pub fn new(seed: Option<u64>) -> Self {
+        Self(Mutex::new(seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)))
+    }
+
+    /// Each is below 2^53, so that any JSON client can send it back.
+    pub(super) fn next(&self) -> u64 {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).u64(..1 << 52)
+    }
+}
 
 /// Which parameters a request has left to the generation config. The default is none.
 #[derive(Default)]

@@ -121,12 +121,14 @@ pub fn weights(app: &App, adapter: Option<&Served>) -> HeaderMap {
     let mut values = vec![
         ("x-compute-type", format!("{}+optimized", app.shard.device)),
         ("x-model-id", app.config.model_id.clone()),
+        ("x-model-digest", app.shard.model_digest.clone()),
     ];
     if let Some(adapter) = adapter {
         values.extend([
             ("x-adapter-id", adapter.members.join(",")),
             ("x-adapter-source", adapter.source.clone()),
             ("x-adapter-digest", adapter.digest.to_string()),
+            ("x-adapter-tokenizer-digest", adapter.tokenizer_digest.to_string()),
         ]);
         if adapter.versions.iter().any(Option::is_some) {
             let text = |version: &Option<u32>| version.map(|n| n.to_string()).unwrap_or_default();

@@ -19,6 +19,12 @@ pub struct RegistryConfig {
     pub stores_loads: bool,
 }
 
+impl RegistryConfig {
+    pub fn uploads_path(&self) -> PathBuf {
+        self.path.join("uploads")
+    }
+}
+
 pub struct NamingConfig {
     pub lora_modules: Vec<NamedAdapter>,
     pub catalog: Vec<NamedAdapter>,

@@ -72,7 +72,11 @@ impl Names {
             trusted_paths: given.into_values().cloned().collect(),
             registry: RegistryClient::open(config.registry.clone())?,
             last_scan: Default::default(),
-            uploads: Uploads::new(&config.registry.path, config.upload_limits, adapter_files),
+            uploads: Uploads::new(
+                config.registry.uploads_path(),
+                config.upload_limits,
+                adapter_files,
+            ),
             table: Mutex::new(table),
         })
     }

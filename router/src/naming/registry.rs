@@ -186,7 +186,13 @@ impl Registry {
             return Ok(stored.clone());
         }
         let mut bytes = Vec::new();
-        file.read_to_end(&mut bytes)?;
+        if let Err(error) = file.read_to_end(&mut bytes) {
+            // Without an earlier reading to fall back on, the name would mean other weights.
+            if !self.parsed().contains_key(path) {
+                return Ok(Stored::Unreadable(cannot_read(path, error)));
+            }
+            return Err(error.into());
+        }
         let stored = parse(path, crate::text::without_bom(&bytes));
         if let Some(stamp) = stamp {
             self.parsed().insert(path.into(), (stamp, stored.clone()));
@@ -281,6 +287,14 @@ mod tests {
             others.retain(|(name, _)| name != "b");
             prop_assert_eq!(others, [(name, Some("path".into()))]);
         }
+    }
+
+    #[test]
+    fn a_record_that_has_never_been_readable_is_not_taken_for_none() {
+        let folder = tempfile::tempdir().unwrap();
+        let (registry, name) = (Registry::new(folder.path().into()), Name::operators("sql"));
+        fs::create_dir(registry.path_of(&name)).unwrap();
+        assert!(matches!(registry.read(&name), Ok(Stored::Unreadable(_))));
     }
 
     #[test]

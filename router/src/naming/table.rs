@@ -104,7 +104,10 @@ impl Names {
             }
             let mut new = change(&old)?;
             if new.history.is_none() {
-                new.deleted_through = old.record().and_then(Record::latest_version);
+                // A damaged record's numbers are known from the last good reading of it.
+                let known = self.table().get(name);
+                new.deleted_through =
+                    old.record().or(known.as_deref()).and_then(Record::latest_version);
             }
             if !self.must_store(&old, &new) {
                 new.persistence = Persistence::Memory;

@@ -122,7 +122,12 @@ impl Names {
     /// Removes what a crash has left of uploads, and puts the registry's files in order.
     pub async fn sweep(&self) {
         self.registry.maintain().await;
-        self.uploads.sweep().await;
+        let mut listed = HashSet::new();
+        for record in self.table().records_from(TenantId::OPERATOR) {
+            let versions = record.history.iter().flat_map(|history| &history.versions);
+            listed.extend(versions.map(|each| self.uploads.path(&record.name, each.id)));
+        }
+        self.uploads.sweep(listed).await;
     }
 
     pub(super) async fn lease_version(

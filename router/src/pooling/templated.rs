@@ -40,7 +40,8 @@ impl TemplateInputs {
             let task = if index < query_count { "query" } else { "document" };
             variables.entry("task").or_insert(task.into());
         }
-        let requested = variables.get("add_generation_prompt").and_then(Value::as_bool);
+        let requested =
+            variables.shift_remove("add_generation_prompt").as_ref().and_then(Value::as_bool);
         Conversation {
             messages: messages.map(|(role, text)| Message::new(role, text.into())).collect(),
             add_generation_prompt: requested.unwrap_or(settings.add_generation_prompt),

@@ -48,7 +48,7 @@ class Loader:
     sources: Sources
     pool_bytes: int
     group: Group = ALONE
-    base_tokenizer: bytes = b""
+    base_vocabulary: Vocabulary = field(default_factory=Vocabulary)
     quantization: str = ""
     # By lane, so that a read which hangs holds up no other source.
     _packing: dict[str, threading.Semaphore] = field(default_factory=dict)
@@ -96,7 +96,7 @@ class Loader:
             saved = read_saved(folder, config, self._check_size, self.sites.find)
             adapter = self._pack(fit(saved, self.sites, self.format.dtype))
         size = adapter.layout.vocabulary_size
-        vocabulary = read_adapter_vocabulary(folder, size, self.base_tokenizer)
+        vocabulary = read_adapter_vocabulary(folder, size, self.base_vocabulary)
         base_model.warn_of_difference(
             source.id, config.base_model, self.model_id, self.quantization
         )

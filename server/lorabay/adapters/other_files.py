@@ -26,8 +26,8 @@ _HARMLESS_TENSORS = re.compile(
     | (training|trainer|train|recipe|dl|dataloader)_state.* | user_content
     # DeepSpeed's and FSDP's state, and verl's
     | .*mp_rank_\d+_model_states | pytorch_model_fsdp.* | .*_world_size_\d+_rank_\d+
-    # The adapter again: in PEFT's other format, or in torchtune's or MLX-LM's
-    | adapter_model(\ \(\d+\))? | adapter_\d+ | (\d+_)?adapters
+    # The adapter again: in PEFT's other format, or in torchtune's, MLX-LM's or llama.cpp's
+    | adapter_model(\ \(\d+\))? | adapter_\d+ | (\d+_)?adapters | ggml-adapter-model.*
     # It has no effect on what the model generates
     | (v|value)_head
     )\.\w+

@@ -164,7 +164,7 @@ def check(
         Format(chosen),
         Sources([]),
         sys.maxsize,
-        base_tokenizer=base.tokenizer,
+        base_vocabulary=base,
         quantization=checkpoint.quantization.name,
     )
     try:

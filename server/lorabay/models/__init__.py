@@ -67,13 +67,21 @@ def _with_pooling(model: Decoder, checkpoint: Checkpoint, weights: Weights) -> S
 
     Without the heads no adapter can pool either."""
     sites = model.sites
+    if checkpoint.pooling_refusal and not model.lm_head:
+        raise StartError(checkpoint.pooling_refusal)
     try:
-        if checkpoint.pooling_refusal:
-            raise StartError(checkpoint.pooling_refusal)
         custom_code.check_pooling(checkpoint.fields)
     except StartError as error:
         if not model.lm_head:
             raise
-        logger.warning("The model only generates: {}", error)
-        return replace(sites, task=sites.task.refusing(str(error)))
-    return with_heads(sites, checkpoint.config, checkpoint.folder, weights, model.pooler_name)
+        return _only_generating(sites, str(error))
+    sites = with_heads(sites, checkpoint.config, checkpoint.folder, weights, model.pooler_name)
+    if checkpoint.pooling_refusal:
+        # An adapter with its own head or chain still pools, as it needs none of the missing files.
+        return _only_generating(sites, checkpoint.pooling_refusal)
+    return sites
+
+
+def _only_generating(sites: Sites, reason: str) -> Sites:
+    logger.warning("The model only generates: {}", reason)
+    return replace(sites, task=sites.task.refusing(reason))

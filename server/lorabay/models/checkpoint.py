@@ -24,7 +24,6 @@ _INDEX = ".index.json"
 _WEIGHTS = [
     name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
 ]
-_SAMPLING = ("temperature", "top_k", "top_p", "min_p", "repetition_penalty")
 
 
 class Checkpoint(Description):
@@ -63,7 +62,10 @@ class Checkpoint(Description):
             self.weight_files = self._fetch_weights()
             self.tensors = Tensors(self.weight_files)
         if self._has(ADAPTER_CONFIG):
-            logger.warning("The adapter among the model's files applies only to requests for it")
+            logger.warning(
+                "The adapter among the model's files is not applied; to serve it, move it to a "
+                "directory of its own, or pass --skip-check unused-weights"
+            )
 
     @property
     def generates(self) -> bool:
@@ -81,11 +83,6 @@ class Checkpoint(Description):
 
     def vocabulary(self, size: int) -> Vocabulary:
         return read_model_vocabulary(self.folder, size, self._model_id)
-
-    def sampling_defaults(self) -> dict[str, float]:
-        path = self.folder / files.GENERATION_CONFIG
-        fields = files.read_json(path, StartError) if path.is_file() else {}
-        return {key: fields[key] for key in _SAMPLING if isinstance(fields.get(key), int | float)}
 
     def _fetch_vocabulary(self) -> None:
         tool_use = files.ROUTER_FILES["tool_use_template"]

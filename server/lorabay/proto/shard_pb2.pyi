@@ -11,14 +11,7 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "sampling_defaults", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision", "fixed_cost", "model_digest")
-    class SamplingDefaultsEntry(_message.Message):
-        __slots__ = ("key", "value")
-        KEY_FIELD_NUMBER: _ClassVar[int]
-        VALUE_FIELD_NUMBER: _ClassVar[int]
-        key: str
-        value: float
-        def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
+    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision", "fixed_cost", "model_digest")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA_FIELD_NUMBER: _ClassVar[int]
@@ -32,7 +25,6 @@ class ShardInfo(_message.Message):
     THREADS_FIELD_NUMBER: _ClassVar[int]
     STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEPS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
-    SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FILES_FIELD_NUMBER: _ClassVar[int]
     MODEL_IMPL_FIELD_NUMBER: _ClassVar[int]
     HAS_PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
@@ -58,7 +50,6 @@ class ShardInfo(_message.Message):
     threads: int
     step_tokens: int
     steps_in_flight: int
-    sampling_defaults: _containers.ScalarMap[str, float]
     adapter_files: _containers.RepeatedScalarFieldContainer[str]
     model_impl: str
     has_private_caches: bool
@@ -71,7 +62,7 @@ class ShardInfo(_message.Message):
     vision: Vision
     fixed_cost: int
     model_digest: str
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., fixed_cost: _Optional[int] = ..., model_digest: _Optional[str] = ...) -> None: ...
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., fixed_cost: _Optional[int] = ..., model_digest: _Optional[str] = ...) -> None: ...
 
 class Vision(_message.Message):
     __slots__ = ("placeholder", "token_id", "is_bidirectional")

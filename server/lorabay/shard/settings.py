@@ -18,6 +18,8 @@ class Settings:
     model_impl: str
     quantize: str | None
     device_memory: int | None
+    gpu_memory_utilization: float | None
+    generation_config: str | None
     skip_checks: list[str]
     adapter_dirs: list[str]
     adapter_buckets: list[str] | None  # the S3 prefixes that requests may name; None allows any

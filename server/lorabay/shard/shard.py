@@ -22,6 +22,7 @@ from lorabay.errors import (
     SourceUnavailable,
 )
 from lorabay.files import ORBAX_FOLDER, ORBAX_METADATA
+from lorabay.generation_config import read_flag_generation_config
 from lorabay.memory import CPU, trim_heap
 from lorabay.models.cache import cache_groups, has_private_caches
 from lorabay.models.checkpoint import Checkpoint
@@ -40,6 +41,8 @@ class Shard:
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.device = where = device.choose_device(settings)
         device.enter(where)
+        settings = budget.with_gpu_limit(settings, where)
+        chosen_generation_config = read_flag_generation_config(settings.generation_config)
         dtype = device.choose_dtype(settings, checkpoint, where)
         rows, meeting = device.step_tokens(settings, where), Path(settings.scratch, "group")
         group = Group.join(settings.rank, settings.num_shard, meeting, where)
@@ -119,6 +122,8 @@ class Shard:
             private_dirs=[Path(path) for path in settings.private_dirs],
         )
         vocabulary = checkpoint.vocabulary(vocabulary_size)
+        if chosen_generation_config:
+            chosen_generation_config.add_to(vocabulary)
         self.loader = Loader(
             settings.model_id,
             model.sites,
@@ -126,7 +131,7 @@ class Shard:
             sources,
             shares.pool_bytes,
             group,
-            vocabulary.tokenizer,
+            vocabulary,
             checkpoint.quantization.name,
         )
         self.sites, self.images = model.sites, None
@@ -147,7 +152,6 @@ class Shard:
             model_sha=checkpoint.commit,
             model_digest=model_digest(checkpoint.folder, checkpoint.weight_files),
             vocabulary=vocabulary,
-            sampling_defaults=checkpoint.sampling_defaults(),
             max_total_tokens=shares.max_total_tokens,
             step_tokens=step_tokens,
             longest_unit=unit,
@@ -192,13 +196,6 @@ class Shard:
             tasks=(layout.task or self.sites.task).info,
         )
         return pb.DownloadReply(downloaded=cost)
-
-    def check_access(self, adapter: pb.AdapterSource) -> pb.DownloadReply:
-        try:
-            self.loader.sources.check_access(adapter)
-        except AdapterError as error:
-            return _refusal(error)
-        return pb.DownloadReply()
 
     def check_source(self, check: pb.SourceCheck) -> pb.DownloadReply:
         try:

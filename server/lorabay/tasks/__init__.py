@@ -37,7 +37,11 @@ class Task:
 
     def refusing(self, reason: str) -> "Task":
         """It pools nothing."""
-        info = Tasks(pooling_refusal=reason, generates=self.info.generates)
+        info = Tasks(
+            pooling_refusal=reason,
+            generates=self.info.generates,
+            invocation_tokens=self.info.invocation_tokens,
+        )
         return Task(info).with_images_of(self)
 
     def with_images_of(self, other: "Task") -> "Task":

@@ -34,9 +34,8 @@ def read_model_vocabulary(folder: Path, size: int, model_id: str = "") -> Vocabu
     return vocabulary
 
 
-def read_adapter_vocabulary(folder: Path, size: int, base: Vocabulary | bytes) -> Vocabulary:
+def read_adapter_vocabulary(folder: Path, size: int, base: Vocabulary) -> Vocabulary:
     """A conversion takes seconds, in another process, so the caller should hold no lock."""
-    base = Vocabulary(tokenizer=base) if isinstance(base, bytes) else base
     generation = read_generation_config(folder, AdapterError)
     found = _read_router_files(folder, AdapterError)
     found |= auto_tokenizer.convert_for_adapter(folder, found, base)
@@ -67,7 +66,8 @@ def _assemble(
             raise error(f"cannot read its lists of tokens: {cause}") from cause
         found = found | {files.TOKENIZER_CONFIG: config.encode()}
 
-    contents = {field: found.get(name, b"") for field, name in files.ROUTER_FILES.items()}
-    vocabulary = Vocabulary(size=size, **contents)
+    vocabulary = Vocabulary(size=size)
+    for field, name in files.ROUTER_FILES.items():
+        setattr(vocabulary, field, found.get(name, b""))
     generation.add_to(vocabulary)
     return vocabulary

@@ -66,7 +66,9 @@ def _model_fields(folder: Path, config: Fields) -> Fields:
 
     An adapter seldom has one. If it names the class that the base model's files name, it holds
     a copy of those, and needs the same correction."""
-    if own := _read(folder / "config.json"):
+    own = _read(folder / "config.json")
+    # Beside an adapter, a config.json without a model's type is a training script's.
+    if "model_type" in own or (own and not (folder / BASE_CONFIG).exists()):
         return own
     origin = _read(folder / BASE_CONFIG).get("converted_from") or {}
     name = _class_name(config)
@@ -100,6 +102,9 @@ def _is_built_as_base(folder: Path, tokenizer: Fields, config: Fields, model: Fi
     """Whether its class and options are the base model's, and its stages what those build."""
     base_config = _read(folder / BASE_CONFIG)
     origin = base_config.get("converted_from")
+    if base_config and not origin and not model:
+        # The base model's tokenizer is loaded as saved, and so is a copy of it.
+        return _outline(tokenizer, {}) == _outline(_read(folder / BASE_TOKENIZER), {})
     if not origin or model not in ({}, origin["model"]):
         return False
     # A class has defaults for the special tokens that a config leaves out.

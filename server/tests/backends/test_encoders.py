@@ -117,6 +117,7 @@ def test_every_mode_of_pooling_spans_a_decoders_chunks(drive, tmp_path):
         whole = SentenceTransformer(modules=[modules.Transformer(str(plain)), *chain], device="cpu")
         whole.save(str(tmp_path / name), create_model_card=False)
         if name != "model":
+            (tmp_path / name / "model.safetensors").unlink()
             adapt(whole[0].auto_model, tmp_path / name, task_type="FEATURE_EXTRACTION")
         expected.append(whole.encode(text, convert_to_tensor=True))
     driver, ids = drive(tmp_path / "model", "rust"), tiny_tokenizer().encode(text)

@@ -96,11 +96,6 @@ impl Rules {
         let terminal = self.terminal(body);
         self.rule(&terminal)
     }
-
-    /// `regex` has a space wherever whitespace may stand.
-    fn punctuation(&mut self, regex: &str) -> String {
-        self.lexeme(&pattern(&spaced(regex)))
-    }
 }
 
 struct Writer<'a> {
@@ -131,6 +126,15 @@ impl<'a> Writer<'a> {
             names: HashMap::new(),
             waiting: Vec::new(),
         })
+    }
+
+    /// The name of a rule for `regex`, which has a space wherever whitespace may stand.
+    fn punctuation(&mut self, regex: &str) -> String {
+        let regex = match self.purpose {
+            Purpose::Arguments => spaced(regex),
+            Purpose::Output => regex.replace(' ', notation::OUTPUT_WHITESPACE),
+        };
+        self.rules.lexeme(&pattern(&regex))
     }
 
     /// The name of a value's rule. Scalars with the same grammar share theirs.
@@ -189,7 +193,13 @@ impl<'a> Writer<'a> {
         for shape in shapes {
             match shape {
                 Shape::Number(set) if !set.divisors.is_empty() && set.constant().is_none() => {
-                    options.push(self.rules.rule(&numbers::multiples(set)));
+                    let mut body = self.rules.rule(&numbers::multiples(set));
+                    // llguidance allows no point after such a multiple, so `10.0` would become `100`.
+                    let is_whole = set.divisors.iter().all(|each| each.to_f64().fract() == 0.0);
+                    if is_whole && !(set.is_integer && self.purpose == Purpose::Output) {
+                        body += r" /\.0+/?";
+                    }
+                    options.push(body);
                 }
                 Shape::Array(array) => options.push(self.array(array)),
                 Shape::Object(object) => options.push(self.object(object, false)?),
@@ -203,8 +213,7 @@ impl<'a> Writer<'a> {
         let prefix: Vec<_> = array.prefix.iter().map(|id| self.value(*id)).collect();
         let has_more = array.count.max.is_none_or(|max| max > prefix.len());
         let more = has_more.then(|| self.value(array.items));
-        let [open, comma, close] =
-            [r"\[ ", " , ", r" \]"].map(|regex| self.rules.punctuation(regex));
+        let [open, comma, close] = [r"\[ ", " , ", r" \]"].map(|regex| self.punctuation(regex));
         format!("{open} {} {close}", self.sequence(prefix, more, array.count, &comma))
     }
 

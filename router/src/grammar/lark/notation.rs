@@ -4,6 +4,8 @@ use serde::{Deserialize, Serialize};
 
 /// It is bounded, or a weak model could write blanks until it runs out of tokens.
 const WHITESPACE: &str = r"(?:[ \t]{0,2}|(?:\r?\n){1,2}[ \t]{0,64})";
+/// For structured output, where no spelling is more right than another and blanks only cost tokens.
+pub(super) const OUTPUT_WHITESPACE: &str = r"(?:\x20?|\n[ \t]{0,32})";
 
 pub const GEMMA_QUOTE: &str = r#"<|"|>"#;
 /// The keys that Gemma's notation can write without quotes.

@@ -93,9 +93,8 @@ impl Writer<'_> {
             Notation::Gemma => [r"\{ ", ": ", " , ", r" \}"],
             _ => [r"\{ ", " : ", " , ", r" \}"],
         };
-        let [open, colon, comma, close] = regexes.map(|regex| {
-            if regex.is_empty() { String::new() } else { self.rules.punctuation(regex) }
-        });
+        let [open, colon, comma, close] = regexes
+            .map(|regex| if regex.is_empty() { String::new() } else { self.punctuation(regex) });
         Punctuation { open, colon, comma, close }
     }
 

@@ -141,6 +141,10 @@ impl Parser {
         // The order of the parts becomes that of an object's properties.
         let mut own_position = 0;
         for (keyword, value) in keywords {
+            // As in `{"type": "boolean", "enum": ["true"]}`, which would mask an optional argument.
+            if keyword == "enum" && !self.is_strict && own.excludes_all(value) {
+                continue;
+            }
             if keyword == "properties" {
                 own_position = parts.len();
             }
@@ -191,22 +195,17 @@ impl Parser {
     }
 
     fn constant(&mut self, value: &Value) -> NodeId {
-        let mut own = Constraints::default();
-        own.excluded_types = !match value {
-            Value::Null => NULL,
-            Value::Bool(_) | Value::String(_) => {
-                own.constant = Some(value.clone());
-                if value.is_string() { STRING } else { BOOLEAN }
-            }
+        let mut own = Constraints { excluded_types: !type_of(value), ..Constraints::default() };
+        match value {
+            Value::Null => {}
+            Value::Bool(_) | Value::String(_) => own.constant = Some(value.clone()),
             Value::Number(number) => {
                 own.numbers = Numbers::exactly(Decimal::of(number));
                 own.numbers.is_integer = !number.is_f64();
-                NUMBER
             }
             Value::Array(items) => {
                 own.prefix_items = items.iter().map(|item| self.constant(item)).collect();
                 own.item_count = Count::exactly(items.len());
-                ARRAY
             }
             Value::Object(fields) => {
                 own.keys = fields.keys().cloned().collect();
@@ -214,9 +213,8 @@ impl Parser {
                 own.properties =
                     fields.iter().map(|(key, value)| (key.clone(), self.constant(value))).collect();
                 own.additional_properties = Some(self.add(Node::AnyOf(Vec::new())));
-                OBJECT
             }
-        };
+        }
         self.add(Node::Constraints(own.into()))
     }
 
@@ -261,6 +259,12 @@ impl Parser {
 }
 
 impl Constraints {
+    /// Whether `type` rules out every value of a list that has some.
+    fn excludes_all(&self, list: &Value) -> bool {
+        let is_excluded = |value| self.excluded_types & type_of(value) != 0;
+        list.as_array().is_some_and(|values| !values.is_empty() && values.iter().all(is_excluded))
+    }
+
     fn apply_type(&mut self, names: &Value) -> Result<()> {
         let names = names.as_array().map_or(std::slice::from_ref(names), Vec::as_slice);
         let mut types = 0;
@@ -337,6 +341,17 @@ impl Constraints {
             _ => {}
         }
         Ok(())
+    }
+}
+
+fn type_of(value: &Value) -> u8 {
+    match value {
+        Value::Null => NULL,
+        Value::Bool(_) => BOOLEAN,
+        Value::Number(_) => NUMBER,
+        Value::String(_) => STRING,
+        Value::Array(_) => ARRAY,
+        Value::Object(_) => OBJECT,
     }
 }
 

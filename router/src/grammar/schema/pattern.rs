@@ -4,16 +4,24 @@ use super::Count;
 use crate::grammar::escapes::{Quoting, regex};
 use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Dot, Hir, HirKind, Look, Repetition};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 /// For deciding whether a set of strings is empty. One that takes more counts as not empty.
 const EMPTINESS_FUEL: u64 = 10_000;
 
 /// A regex without assertions, which must match a whole string.
 #[derive(Clone)]
-pub struct Pattern(Arc<Hir>);
+pub struct Pattern {
+    hir: Arc<Hir>,
+    /// Compiled at the first match, which a reply may repeat for thousands of strings.
+    compiled: Arc<Mutex<Option<Regex>>>,
+}
 
 impl Pattern {
+    fn new(hir: Hir) -> Self {
+        Self { hir: hir.into(), compiled: Arc::default() }
+    }
+
     /// As in JSON Schema, `regex` may match anywhere unless it has anchors.
     pub fn parse(regex: &str) -> Result<Self, String> {
         // In ECMAScript, `\d` and `\w` match only ASCII.
@@ -23,25 +31,29 @@ impl Pattern {
         if !whole.properties().look_set().is_empty() {
             return Err(format!("the regex {regex:?} has a word boundary or an anchor within it"));
         }
-        Ok(Self(Arc::new(whole)))
+        Ok(Self::new(whole))
     }
 
     pub fn any() -> Self {
-        Self(Arc::new(any_text()))
+        Self::new(any_text())
     }
 
     pub fn one_of<'a>(texts: impl IntoIterator<Item = &'a str>) -> Self {
         let literals = texts.into_iter().map(|text| Hir::literal(text.as_bytes()));
-        Self(Arc::new(Hir::alternation(literals.collect())))
+        Self::new(Hir::alternation(literals.collect()))
     }
 
     /// Matches what stands between the quotes of such a string.
     pub fn regex(&self, quoting: Quoting) -> String {
-        regex(&self.0, quoting)
+        regex(&self.hir, quoting)
     }
 
     pub fn matches(&self, text: &str) -> bool {
-        Regex::new(&self.regex(Quoting::Raw)).is_ok_and(|mut regex| regex.is_match(text))
+        let mut compiled = self.compiled.lock().unwrap_or_else(PoisonError::into_inner);
+        if compiled.is_none() {
+            *compiled = Regex::new(&self.regex(Quoting::Raw)).ok();
+        }
+        compiled.as_mut().is_some_and(|regex| regex.is_match(text))
     }
 }
 

@@ -4,7 +4,7 @@ use super::envelope::Envelope;
 use super::structured::Structure;
 use crate::App;
 use crate::error::{Kind, Result, require};
-use crate::generation::{Encoding, Ending, Generation, Listed, Prompt};
+use crate::generation::{Encoding, Ending, Generation, Listed, Prompt, UnsetParameters};
 use crate::http::body::Body;
 use crate::http::selection::{choose, hub_token};
 use crate::naming::{Recipe, Selector};
@@ -143,7 +143,9 @@ impl Shared {
             !is_stream || options.prompt_logprobs.is_none(),
             "`prompt_logprobs` is not supported when streaming"
         );
-        let (sampling, listed) = (options.sampling(app)?, options.listed()?);
+        let sampling = options.sampling()?;
+        let unset = options.unset();
+        let listed = options.listed()?;
         let truncate = options.truncation(app, task.max_tokens)?;
         let stream_options = options.stream_options.unwrap_or_default();
         let final_usage = stream_options.include_usage == Some(true);
@@ -189,6 +191,7 @@ impl Shared {
             },
             skip_special_tokens: options.skip_special_tokens != Some(false),
             sampling,
+            unset,
             listed,
             prediction: String::new(),
             scoring: Scoring {
@@ -200,31 +203,42 @@ impl Shared {
             grammar: self.structure.grammar(policy)?,
             cache_salt: options.cache_salt.map(Into::into),
             is_stream,
-            ..Generation::default()
         };
         Ok((generation, envelope))
     }
 }
 
 impl Options {
-    fn sampling(&self, app: &App) -> Result<Sampling> {
-        let default = |name: &str| app.shard.sampling_defaults.get(name).copied();
-        let unless_one =
-            |value: Option<f32>, name| value.or(default(name)).filter(|value| *value != 1.0);
-        let top_k = self.top_k.or(default("top_k").map(|k| k as i64)).unwrap_or(0);
+    /// The parameters that the request sets. The generation config later fills in the others.
+    fn sampling(&self) -> Result<Sampling> {
+        let unless_one = |value: Option<f32>| value.filter(|value| *value != 1.0);
+        let top_k = self.top_k.unwrap_or(0);
         require!(top_k >= -1, "`top_k` must be above 0, or 0 or -1 for off");
         Ok(Sampling {
-            temperature: self.temperature.or(default("temperature")).unwrap_or(1.0),
+            temperature: self.temperature.unwrap_or(1.0),
             top_k: (top_k > 0).then(|| top_k.try_into().unwrap_or(u32::MAX)),
-            top_p: unless_one(self.top_p, "top_p"),
-            min_p: self.min_p.or(default("min_p")),
-            typical_p: unless_one(self.typical_p, "typical_p"),
-            repetition_penalty: unless_one(self.repetition_penalty, "repetition_penalty"),
+            top_p: unless_one(self.top_p),
+            min_p: self.min_p,
+            typical_p: unless_one(self.typical_p),
+            repetition_penalty: unless_one(self.repetition_penalty),
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),
             min_tokens: self.min_tokens.unwrap_or(0),
             ..Sampling::default()
         })
+    }
+
+    fn unset(&self) -> UnsetParameters {
+        UnsetParameters {
+            temperature: self.temperature.is_none(),
+            top_k: self.top_k.is_none(),
+            top_p: self.top_p.is_none(),
+            min_p: self.min_p.is_none(),
+            typical_p: self.typical_p.is_none(),
+            repetition_penalty: self.repetition_penalty.is_none(),
+            frequency_penalty: self.frequency_penalty.is_none(),
+            presence_penalty: self.presence_penalty.is_none(),
+        }
     }
 
     fn listed(&self) -> Result<Listed> {

@@ -94,17 +94,14 @@ pub async fn generate(
         Task { prompts: vec![Prompt::Tokens(token_ids)], max_tokens, logprobs, has_only_ids: true };
     let (mut generation, mut envelope) = shared.translate(&app, body, task)?;
     envelope.token_ids = true;
-    let sampling = &generation.sampling;
-    let is_filtered = sampling.temperature > 0.0
-        && (sampling.top_k.is_some()
-            || sampling.top_p.or(sampling.typical_p).is_some()
-            || sampling.min_p > Some(0.0));
-    let has_mask = is_filtered && app.config.logprobs_mode.output(true) == Output::Sampled;
-    if has_mask {
-        (generation.scoring.candidates, generation.scoring.output) = (true, Output::Sampled.into());
+    if app.config.logprobs_mode.output(true) == Output::Sampled {
+        generation.scoring.candidates = true;
+        generation.scoring.output = Output::Sampled.into();
     }
     let kept = generation.samples;
-    Ok(envelope.send(&app, generation.start(&app).await?, kept, Ids { logprobs, has_mask }).await?)
+    let running = generation.start(&app).await?;
+    let choices = Ids { logprobs, has_mask: running.has_candidates };
+    Ok(envelope.send(&app, running, kept, choices).await?)
 }
 
 struct Ids {

@@ -87,7 +87,7 @@ where
     };
     drop(body);
     let truncation =
-        parameters.truncate.map(|max_tokens| Truncation { max_tokens, side: Side::Right });
+        parameters.truncate.map(|max_tokens| Truncation { max_tokens, side: Side::Configured });
     let options = Options { truncation, ..Options::default() };
     Ok((Pooling::new(app, selector, texts.len(), options).await?, texts))
 }

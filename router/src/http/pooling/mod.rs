@@ -8,7 +8,7 @@ pub mod ranking;
 use super::body::Body;
 use super::openai::{Chat, Target};
 use super::reply::{Provenance, json, weights};
-use crate::error::{Kind, Result, require};
+use crate::error::{Error, Kind, Result, require};
 use crate::pooling::{Answers, Input, Options, Output, Pooling, Side, Truncation};
 use crate::{App, off_thread, unix_time};
 use axum::response::{IntoResponse, Response};
@@ -24,7 +24,7 @@ struct Shared {
     target: Target,
     /// Cuts each text to this many tokens, or with -1 to the limit. Otherwise a longer one is refused.
     truncate_prompt_tokens: Option<i64>,
-    /// `right` by default.
+    /// By default the tokenizer's own, which is usually `right`.
     truncation_side: Option<Side>,
     /// By default true, except for `messages`.
     add_special_tokens: Option<bool>,
@@ -117,10 +117,30 @@ impl Shared {
     }
 }
 
+/// They shape the prompt of `messages`, and would do nothing for an `input`.
+const CHAT_FIELDS: [&str; 7] = [
+    "add_generation_prompt",
+    "chat_template_kwargs",
+    "continue_final_message",
+    "documents",
+    "reasoning",
+    "reasoning_effort",
+    "tools",
+];
+
 impl Inputs {
     /// Texts have no prompt yet.
     fn read(self, body: &Body) -> Result<Vec<Input>> {
         require!(self.input.is_some() != self.messages.is_some(), "give `input` or `messages`");
+        if self.input.is_some() {
+            let reword = |error: Error| error.reworded(format!("{error}, except with `messages`"));
+            body.refuse(&CHAT_FIELDS).map_err(reword)?;
+        }
+        require!(
+            matches!(self.input, Some(Texts::Text(_) | Texts::List(_)))
+                || body.json()?["prompt_name"].is_null(),
+            "`prompt_name` needs an `input` of texts"
+        );
         Ok(match self.input {
             None => vec![Input::Chat(body.parse_part::<Chat>()?.conversation(false)?)],
             Some(Texts::Text(own)) => vec![text(own)],

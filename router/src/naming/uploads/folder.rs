@@ -26,13 +26,12 @@ impl Folder {
 
     /// Removes it now, or else when its last holder lets go.
     pub async fn discard(self: Arc<Self>) {
+        // Marked first, so that the next start finishes a removal that a crash has cut short.
+        let path = self.path.clone();
+        Mount::new(TIMEOUT).run(move || mark_disposable(&path)).await;
         match Arc::try_unwrap(self) {
             Ok(own) => _ = Mount::new(TIMEOUT).run(move || remove(&own.path)).await,
-            Err(shared) => {
-                shared.is_discarded.store(true, Relaxed);
-                let path = shared.path.clone();
-                Mount::new(TIMEOUT).run(move || mark_disposable(&path)).await;
-            }
+            Err(shared) => shared.is_discarded.store(true, Relaxed),
         }
     }
 }

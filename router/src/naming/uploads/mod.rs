@@ -12,9 +12,9 @@ use super::registry::stem;
 use crate::mount::Mount;
 use crate::tenant::TenantId;
 use incoming::Traffic;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::fs;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 use std::time::Duration;
 
@@ -40,11 +40,11 @@ pub struct Uploads {
 }
 
 impl Uploads {
-    pub fn new(registry: &Path, limits: UploadLimits, files: &[String]) -> Self {
+    pub fn new(root: PathBuf, limits: UploadLimits, files: &[String]) -> Self {
         Self {
             limits,
             files: files.iter().filter(|name| !name.ends_with('/')).cloned().collect(),
-            root: registry.join("uploads"),
+            root,
             in_use: Mutex::default(),
             traffic: Mutex::default(),
         }
@@ -65,14 +65,17 @@ impl Uploads {
         })
     }
 
-    /// Removes what a crash has left of unfinished uploads and of deleted versions. The records
-    /// have no say in this, since one may be damaged or not yet restored from a backup.
-    pub async fn sweep(&self) {
+    /// Removes what a crash has left of unfinished uploads and of deleted versions. A directory
+    /// that no record lists is not enough for that, since its record may be damaged or not yet
+    /// restored. One that is `listed` stays, even if a backup has brought back its marker.
+    pub async fn sweep(&self, listed: HashSet<PathBuf>) {
         let root = self.root.clone();
         let sweep = move || {
             permissions::make_private(&root);
             for entry in fs::read_dir(root).into_iter().flatten().flatten() {
-                folder::sweep(&entry.path());
+                if !listed.contains(&entry.path()) {
+                    folder::sweep(&entry.path());
+                }
             }
         };
         Mount::new(TIMEOUT).run(sweep).await;

@@ -1,7 +1,8 @@
 """The files beside the weights of a merge: its tokenizer, pooling and processor.
 
 As on a server, the members must agree on their tokens and their task. The merge then has the first
-one's files, and ends an output wherever any member does."""
+one's files,
+ends an output wherever any member does, and suppresses the tokens that any does."""
 
 import json
 import shutil
@@ -17,6 +18,7 @@ from lorabay import files
 from lorabay.adapters import contents
 from lorabay.adapters.saved import Saved
 from lorabay.errors import AdapterError, StartError
+from lorabay.generation_config import read_generation_config
 from lorabay.models.repositories import Folder, Hub
 from lorabay.proto.shard_pb2 import Vocabulary
 from lorabay.vocabulary import read_adapter_vocabulary, read_model_vocabulary
@@ -38,15 +40,14 @@ _CLASSIFIER_KEYS = (
 @dataclass(frozen=True)
 class Companions:
     source: Path
-    eos_ids: list[int] | None  # unless they are those that `source` has
+    token_settings: dict[str, list[int]]  # where the others add to the first's generation config
 
     def write(self, out: Path) -> None:
         for name in set(contents.present(self.source)).intersection(_COPIED):
             (out / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(self.source / name, out / name)
-        if self.eos_ids is not None:
-            settings = _read_optional(out / files.GENERATION_CONFIG)
-            settings["eos_token_id"] = self.eos_ids
+        if self.token_settings:
+            settings = _read_optional(out / files.GENERATION_CONFIG) | self.token_settings
             (out / files.GENERATION_CONFIG).write_text(json.dumps(settings, indent=2))
 
 
@@ -62,9 +63,20 @@ def common_companions(adapters: Sequence[tuple[str, Saved]], model_id: str) -> C
                     f"{first_name!r} and {name!r} differ in their task, labels, pooling or "
                     f"processor: see {source}"
                 )
-    eos_ids = _check_tokens(adapters, model_id) if others else []
-    has_all = all(own <= eos_ids[0] for own in eos_ids)
-    return Companions(first.folder, None if has_all else sorted(set().union(*eos_ids)))
+    if not others:
+        return Companions(first.folder, {})
+    configs = [read_generation_config(saved.folder, AdapterError) for _, saved in adapters]
+    ids_by_setting = {
+        "eos_token_id": _check_tokens(adapters, model_id),
+        "suppress_tokens": [set(config.suppressed_ids) for config in configs],
+        "begin_suppress_tokens": [set(config.begin_suppressed_ids) for config in configs],
+    }
+    token_settings = {}
+    for setting, ids_by_member in ids_by_setting.items():
+        union = set().union(*ids_by_member)
+        if union != ids_by_member[0]:
+            token_settings[setting] = sorted(union)
+    return Companions(first.folder, token_settings)
 
 
 def _task_settings(saved: Saved) -> dict[str, Any]:
@@ -88,7 +100,7 @@ def _task_settings(saved: Saved) -> dict[str, Any]:
 def _check_tokens(adapters: Sequence[tuple[str, Saved]], model_id: str) -> list[set[int]]:
     """Returns each member's end-of-sequence ids, once their tokens have proved the same."""
     base = cache(lambda: _base_vocabulary(model_id))
-    vocabularies = [read_adapter_vocabulary(saved.folder, 0, b"") for _, saved in adapters]
+    vocabularies = [read_adapter_vocabulary(saved.folder, 0, Vocabulary()) for _, saved in adapters]
     if not any(own.tokenizer or own.tokenizer_config for own in vocabularies):
         return [set(own.eos_ids) for own in vocabularies]
     first_name = adapters[0][0]
@@ -117,15 +129,15 @@ def _tokens(
             for id, token in (config.get("added_tokens_decoder") or {}).items():
                 tokens.setdefault(token["content"], int(id))
             eos_token = _token_text(config.get("eos_token")) or eos_token
-        return tokens, tokens.get(eos_token)
+        return tokens, tokens.get(eos_token) if eos_token else None
     except Exception as error:  # the tokenizers library raises no class of its own
         raise AdapterError(f"cannot read the tokenizer of {name!r}: {error}") from error
 
 
 def _base_vocabulary(model_id: str) -> Vocabulary:
     is_local = model_id and Path(model_id).is_dir()
-    repository = Folder(Path(model_id)) if is_local else Hub(model_id, None)
     try:
+        repository = Folder(Path(model_id)) if is_local else Hub(model_id, None)
         repository.fetch([files.CONFIG, *files.VOCABULARY_FILES])
         return read_model_vocabulary(repository.folder, 0)
     except StartError as error:

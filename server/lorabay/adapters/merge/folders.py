@@ -123,6 +123,10 @@ def _custom_mapping(adapters: Sequence[tuple[str, Saved]]) -> dict[str, str] | N
         if saved.config.custom_class:
             library, _, name = saved.config.custom_class.rpartition(".")
             return {"base_model_class": name, "parent_library": library}
+    mapping = adapters[0][1].config.fields.get("auto_mapping")
+    if isinstance(mapping, dict) and "Classification" in str(mapping.get("base_model_class")):
+        # Without a task_type, only this says what a saved head is for.
+        return {key: mapping.get(key, "") for key in ("base_model_class", "parent_library")}
     return None
 
 

@@ -12,14 +12,11 @@ from lorabay.adapters.saved import Lora
 from lorabay.errors import AdapterError
 from lorabay.models.sites import Site, Sites
 from lorabay.ops.patch import Patch
+from lorabay.tasks import Task
 
 
 def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, sites: Sites) -> Fitted:
-    (first_name, first), *others = adapters
-    if name := next((name for name, held in others if held.task != first.task), None):
-        raise AdapterError(
-            f"{first_name!r} and {name!r} differ in their task, labels, pooling or invocation"
-        )
+    task = _common_task(adapters, sites)
     changed = [sites[i] for i in sorted({i for _, held in adapters for i in held.patches})]
     members = [Member(name, _loras(name, held, sites)) for name, held in adapters]
     patches = {site.index: _common_rest(adapters, site) for site in changed}
@@ -31,7 +28,22 @@ def merge_held(adapters: Sequence[tuple[str, Fitted]], recipe: Recipe, sites: Si
         if lora := loras.get(site.name):
             bias = add_lora(patches[site.index], lora, site)
             lora_biases |= {site.index: bias} if bias else {}
-    return Fitted(patches, first.vocabulary_size, lora_biases, first.task)
+    return Fitted(patches, adapters[0][1].vocabulary_size, lora_biases, task)
+
+
+def _common_task(adapters: Sequence[tuple[str, Fitted]], sites: Sites) -> Task | None:
+    """Returns None if it is the base model's."""
+    tasks = [held.task or sites.task for _, held in adapters]
+    refusal = next(filter(None, (task.info.pooling_refusal for task in tasks)), None)
+    if refusal and all(task.info.generates for task in tasks):
+        tasks = [task.refusing(refusal) for task in tasks]  # the merge then only generates
+    for (name, _), task in zip(adapters, tasks, strict=True):
+        if task != tasks[0]:
+            raise AdapterError(
+                f"{adapters[0][0]!r} and {name!r} differ in their task, labels, pooling or "
+                "invocation"
+            )
+    return None if tasks[0] == sites.task else tasks[0]
 
 
 def _refuse_overlap(changed: list[Site], recipe: Recipe) -> None:

@@ -23,7 +23,7 @@ from lorabay.client.api.options import (
 from lorabay.client.api.outputs import Classification, Embedding, Output, read_outputs
 from lorabay.client.batch import Server
 from lorabay.client.batch.errors import Interruption
-from lorabay.client.http import call, connect, error_message, run
+from lorabay.client.http import call, connect, run
 from lorabay.errors import UserError
 
 if TYPE_CHECKING:
@@ -180,11 +180,11 @@ class Client:
 
         async def work(server: Server, progress: Any) -> None:
             for index, body in waiting:
-                status, text = await server.post(route, body)
-                if status != 200:
+                reply = await server.post(route, body)
+                if reply.status != 200:
                     place = f"prompt {index}: " if len(bodies) > 1 else ""
-                    raise UserError(place + error_message(status, text))
-                replies[index] = json.loads(text)
+                    raise UserError(place + reply.error)
+                replies[index] = json.loads(reply.text)
                 progress.update()
 
         async def show_time(progress: Any) -> None:

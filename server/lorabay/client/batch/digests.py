@@ -46,15 +46,19 @@ class UsedAdapters:
 
     output: Path
     by_selection: dict[str, UsedAdapter] = field(default_factory=dict)
+    model_digest: str | None = None
 
     def remember(self, line: Line, digests: Digests) -> None:
+        self.model_digest = self.model_digest or digests.get("model")
         if digests:
             self.by_selection[_selection_key(line)] = UsedAdapter(line.selection_only(), digests)
 
     def check(self, line: Line, digests: Digests) -> None:
         """Raises if other weights have answered for the line's adapter before."""
         used = self.by_selection.get(_selection_key(line))
-        known = used.digests if used else {}
+        known = dict(used.digests) if used else {}
+        if self.model_digest:
+            known["model"] = self.model_digest
         changed = [part for part, digest in digests.items() if known.get(part, digest) != digest]
         if changed:
             subject = "the base model" if "model" in changed else _describe_adapter(line)

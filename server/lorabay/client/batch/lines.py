@@ -39,7 +39,10 @@ class Line:
 
     def selection_only(self) -> "Line":
         """The line with only those fields of its body that select the adapter."""
-        body = {name: self.body[name] for name in _SELECTION if self.body.get(name)}
+        fields = self.body
+        if isinstance(lorax := fields.get("parameters"), dict):  # LoRAX's form of /classify
+            fields = fields | lorax | {"model": lorax.get("adapter_id") or fields.get("model")}
+        body = {name: fields[name] for name in _SELECTION if fields.get(name)}
         return replace(self, body=body)
 
     def record(self, response: Record | None, code: str = "", message: str = "") -> Record:

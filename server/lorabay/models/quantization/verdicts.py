@@ -41,7 +41,9 @@ _ACTIVATIONS = {
 # GPTQModel repeats `quant_method` as `method`.
 _HARMLESS = {"method"} | _MODULE_LISTS | _KERNELS | _ACTIVATIONS
 _HARMLESS |= _GPTQ_CALIBRATION | _AUTO_ROUND_CALIBRATION
-_ROTATIONS = dict.fromkeys(("rotation", "rotation_config", "rotation_configs"), (False, {}, []))
+_ROTATIONS: dict[str, tuple[object, ...]] = dict.fromkeys(
+    ("rotation", "rotation_config", "rotation_configs"), (False, {}, [])
+)
 
 BITSANDBYTES = Verdicts(
     applied={"quant_method", "load_in_4bit", "_load_in_4bit"},

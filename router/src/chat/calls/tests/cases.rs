@@ -55,6 +55,17 @@ fn invalid_calls_are_masked_in_every_syntax() {
 }
 
 #[test]
+fn a_multiple_may_be_written_with_a_point() {
+    let schema = json!({"properties": {"n": {"type": "number", "multipleOf": 5}}});
+    let chat = Chat::new(HERMES, &schema, true);
+    let allows = |number: Value| chat.allows(&(SYNTAXES[HERMES].write)("f", &json!({"n": number})));
+    assert_eq!(
+        [json!(10), json!(10.0), json!(10.5), json!(11)].map(allows),
+        [true, true, false, false]
+    );
+}
+
+#[test]
 fn an_escape_does_not_make_a_listed_key_an_unlisted_one() {
     let schema = json!({"properties": {"a": {"type": "null"}, "é": {"type": "null"}}});
     assert!(output_allows(&schema, r#"{"\u00E9": null, "\u00e8": 1}"#));
@@ -150,7 +161,8 @@ proptest! {
         for text in numbers.into_iter().chain([limit.to_string()]) {
             let number: f64 = text.parse().unwrap();
             let is_beyond = if keyword.contains("inimum") { number < limit } else { number > limit };
-            let is_valid = !is_beyond && !(number == limit && keyword.starts_with("exclusive"));
+            let is_excluded = number == limit && keyword.starts_with("exclusive");
+            let is_valid = !is_beyond && !is_excluded;
             prop_assert_eq!(allows(matcher.clone(), &text), is_valid, "{}", text);
         }
     }

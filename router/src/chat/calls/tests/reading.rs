@@ -1,7 +1,7 @@
 //! Calls among text and within reasoning, however the output is cut into pieces.
 
 use super::{Chat, HARMONY, HERMES, Reply, SYNTAXES};
-use crate::chat::calls::{CallReader, shown_in};
+use crate::chat::calls::{CallReader, Syntax, shown_in};
 use crate::chat::{Function, Layout, Style};
 use proptest::prelude::*;
 use serde_json::{Value, json};
@@ -23,8 +23,8 @@ fn reply(reasoning: &str, text: &str, calls: &[&Value]) -> Reply {
 #[test]
 fn text_may_stand_between_and_after_calls() {
     let arguments = json!({"a": "x"});
-    for syntax in 0..HARMONY {
-        let call = (SYNTAXES[syntax].write)("f", &arguments);
+    for (syntax, Syntax { write, .. }) in SYNTAXES[..HARMONY].iter().enumerate() {
+        let call = write("f", &arguments);
         let text = format!("First:{call}\nThen:\n{call} Done.\n");
         let chat = Chat::new(syntax, &schema(), false);
         assert!(chat.allows(&text) && !Chat::new(syntax, &schema(), true).allows(&text[6..]));
