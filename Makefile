@@ -43,8 +43,8 @@ demo: .venv/runtime
 demo-adapters/json/adapter_config.json: | .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/python examples/demo_adapters.py
 
-# Optimising these two fully would take far longer than their tests do.
-QUICK := $(foreach own,router launcher,--config profile.release.package.lorabay-$(own).opt-level=1)
+# Optimising these crates fully would take far longer than their tests do.
+QUICK := $(foreach own,engine launcher registry router scheduler text types,--config profile.release.package.lorabay-$(own).opt-level=1)
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native $(QUICK)
 	$(BIN)/pytest --numprocesses 2 --dist loadfile

@@ -1,7 +1,8 @@
 //! Adapters named at start: `--lora-modules` and `--adapter-catalog`.
 
 use anyhow::{Context, Result};
-use lorabay_router::{NamedAdapter, without_bom};
+use lorabay_engine::NamedAdapter;
+use lorabay_types::without_bom;
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;

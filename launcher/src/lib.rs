@@ -11,7 +11,8 @@ mod telemetry;
 use anyhow::{Context, Result};
 use clap::{Arg, CommandFactory, FromArgMatches};
 use flags::Flags;
-use lorabay_router::{Listeners, Processes};
+use lorabay_engine::ShardLauncher;
+use lorabay_router::Listeners;
 use shard::ShardProcesses;
 use socket2::{SockRef, TcpKeepalive};
 use std::ffi::OsString;
@@ -51,7 +52,7 @@ pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
     };
     let runtime = tokio::runtime::Builder::new_current_thread()
         .max_blocking_threads(BLOCKING_THREADS)
-        .thread_stack_size(lorabay_router::STACK_BYTES)
+        .thread_stack_size(lorabay_text::GRAMMAR_STACK_BYTES)
         .enable_all()
         .build();
     let outcome = runtime.map_err(Into::into).and_then(|runtime| {
@@ -87,7 +88,7 @@ async fn supervise(python: &Path, flags: &Flags) -> Result<()> {
     let mut shards = ShardProcesses::new(python, flags, &storage);
     let serving = async {
         let terminated = async { _ = terminate.recv().await };
-        let model_id = config.model_id.clone();
+        let model_id = config.engine.model_id.clone();
         info!("Loading {model_id:?}");
         if let Some(listeners) = listeners {
             return lorabay_router::serve(config, python, &mut shards, listeners, terminated).await;

@@ -1,6 +1,6 @@
 //! Writes stderr on a thread of its own. A pipe that nobody reads costs log lines, and no request.
 
-use lorabay_router::DROPPED_LOG_LINES;
+use lorabay_engine::DROPPED_LOG_LINES;
 use std::io::{self, Write};
 use std::sync::LazyLock;
 use std::sync::mpsc::{Sender, SyncSender, channel, sync_channel};

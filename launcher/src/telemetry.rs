@@ -16,6 +16,16 @@ use tracing_subscriber::prelude::*;
 /// How long a stop waits for the collector.
 const LAST_EXPORT: Duration = Duration::from_secs(2);
 
+/// The log targets of the router. In `LOG_LEVEL`, the first stands for all of them.
+const ROUTER_CRATES: [&str; 6] = [
+    "lorabay_router",
+    "lorabay_engine",
+    "lorabay_registry",
+    "lorabay_scheduler",
+    "lorabay_text",
+    "lorabay_types",
+];
+
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
@@ -32,7 +42,7 @@ impl Telemetry {
             (None, None) => (None, None),
         };
         let traces = provider.as_ref().map(|provider| {
-            let ours = Targets::new().with_target("lorabay_router", Level::INFO);
+            let ours = Targets::new().with_targets(ROUTER_CRATES.map(|name| (name, Level::INFO)));
             let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("lorabay"));
             layer.with_location(false).with_threads(false).with_filter(ours)
         });
@@ -65,12 +75,21 @@ fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
         std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase().replace("warning", "warn");
     let targets = given.parse::<Targets>().ok().filter(|_| !given.is_empty()).unwrap_or_default();
     let level = targets.default_level().unwrap_or(Level::INFO.into());
-    let targets = targets.with_default(level);
+    let targets = extend_to_router_crates(targets).with_default(level);
     // At any level, a line keeps the id from its request's span.
     filter_fn(move |line| {
-        let is_request = line.is_span() && line.target().starts_with("lorabay_router");
+        let is_request =
+            line.is_span() && ROUTER_CRATES.iter().any(|name| line.target().starts_with(name));
         is_request || targets.would_enable(line.target(), line.level())
     })
+}
+
+/// Gives the level of `lorabay_router` to each of the router's crates that has none of its own.
+fn extend_to_router_crates(targets: Targets) -> Targets {
+    let Some((_, level)) = targets.iter().find(|(target, _)| *target == ROUTER_CRATES[0]) else {
+        return targets;
+    };
+    Targets::new().with_targets(ROUTER_CRATES.map(|name| (name, level))).with_targets(targets)
 }
 
 fn variable(name: &str) -> Option<String> {
@@ -103,4 +122,13 @@ fn provider(endpoint: &str) -> Result<SdkTracerProvider> {
     let resource = Resource::builder().with_service_name(name).build();
     opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
     Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
+}
+
+#[test]
+fn the_routers_log_level_covers_all_its_crates() {
+    let given = "lorabay_router=debug,lorabay_text=error".parse().unwrap();
+    let targets = extend_to_router_crates(given);
+    assert!(targets.would_enable("lorabay_engine::driver", &Level::DEBUG));
+    assert!(!targets.would_enable("lorabay_text::grammar", &Level::WARN));
+    assert!(!targets.would_enable("shard", &Level::DEBUG));
 }

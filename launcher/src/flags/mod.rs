@@ -13,9 +13,11 @@ use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use clap::builder::BoolishValueParser;
 use clap::{Parser, ValueEnum};
-use lorabay_router::{
-    Config, Kept, LogprobsMode, NamedAdapter, NamingConfig, SOURCES, UploadLimits,
+use lorabay_engine::{
+    ADAPTER_SOURCES, EngineConfig, LogprobsMode, NamedAdapter, ResolverConfig, RestartSettings,
 };
+use lorabay_registry::UploadLimits;
+use lorabay_router::ServerConfig;
 use serde::Serialize;
 use serde_json::{Value, json};
 use std::collections::HashSet;
@@ -39,7 +41,7 @@ pub struct Flags {
     #[arg(value_name = "MODEL", conflicts_with = "model_id", hide = true)]
     vllm_model: Option<String>,
     /// Where the model is. Needed only for an S3 address without s3://
-    #[arg(long, env, value_parser = SOURCES)]
+    #[arg(long, env, value_parser = ADAPTER_SOURCES)]
     source: Option<String>,
     /// The model's branch, tag or commit on the Hub
     #[arg(long, env)]
@@ -138,16 +140,16 @@ pub struct Flags {
     #[arg(long, env, value_name = "ID", num_args = 1.., help_heading = "Adapters")]
     preloaded_adapter_ids: Vec<String>,
     /// Where those are [default: --adapter-source]
-    #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
+    #[arg(long, env, value_name = "SOURCE", value_parser = ADAPTER_SOURCES, help_heading = "Adapters")]
     preloaded_adapter_source: Option<String>,
     /// The adapter of requests that name none. It is kept in the pool always
     #[arg(long, env, value_name = "ID", help_heading = "Adapters")]
     adapter_id: Option<String>,
     /// Where --adapter-id is [default: a folder, else S3 or the Hub by its form]
-    #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
+    #[arg(long, env, value_name = "SOURCE", value_parser = ADAPTER_SOURCES, help_heading = "Adapters")]
     adapter_source: Option<String>,
     /// For requests without `adapter_source` [default: --adapter-source]
-    #[arg(long, env, value_name = "SOURCE", value_parser = SOURCES, help_heading = "Adapters")]
+    #[arg(long, env, value_name = "SOURCE", value_parser = ADAPTER_SOURCES, help_heading = "Adapters")]
     default_adapter_source: Option<String>,
     /// How long a cached adapter that requests name by its Hub id, S3 address or directory is served
     /// before its source must be checked again
@@ -238,7 +240,7 @@ impl Flags {
     }
 
     /// Checks what can be checked before the model loads.
-    pub fn router_config(&self, is_loopback: bool, storage: &Storage) -> Result<Config> {
+    pub fn router_config(&self, is_loopback: bool, storage: &Storage) -> Result<ServerConfig> {
         let (model_id, revision) = self.model();
         ensure!(
             revision.is_none() || self.revision.is_none(),
@@ -255,7 +257,7 @@ impl Flags {
             .preloaded_adapter_ids
             .iter()
             .map(|id| (id.clone(), or_usual(&self.preloaded_adapter_source)));
-        let naming = NamingConfig {
+        let naming = ResolverConfig {
             lora_modules: self.lora_modules.clone(),
             catalog: self
                 .adapter_catalog
@@ -276,9 +278,10 @@ impl Flags {
             revalidation_interval: self.adapter_revalidation_s,
             hub_token_ttl: self.hub_token_ttl_s,
             adapter_dirs: storage.adapter_dirs.clone(),
-            lends_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1"),
+            shares_server_hub_token: std::env::var("LORAX_USE_GLOBAL_HF_TOKEN")
+                .is_ok_and(|value| value == "1"),
         };
-        let config = Config {
+        let config = EngineConfig {
             model_id: model_id.into(),
             served_model_name: self.served_model_name.as_deref().unwrap_or(model_id).into(),
             chat_template: self.chat.chat_template.clone(),
@@ -293,17 +296,17 @@ impl Flags {
             max_active_adapters: self.max_active_adapters,
             adapter_cycle_time: self.adapter_cycle_time_s,
             adapter_disk_cache: self.adapter_disk_cache.as_u64(),
-            naming,
+            resolver: naming,
             default_adapter,
             logprobs_mode: self.logprobs_mode,
             embedding_dim: self.embedding_dim.filter(|count| *count > 0),
             max_images: self.images.max_images.into(),
-            speculative_tokens: self.speculative_tokens,
+            num_speculative_tokens: self.speculative_tokens,
             seed: self.seed,
         };
         let mut names = HashSet::new();
         for NamedAdapter { name, path } in
-            config.naming.lora_modules.iter().chain(&config.naming.catalog)
+            config.resolver.lora_modules.iter().chain(&config.resolver.catalog)
         {
             ensure!(
                 !name.is_empty() && !path.is_empty(),
@@ -312,7 +315,7 @@ impl Flags {
             ensure!(!config.is_base_model(name), "adapter {name:?} has the base model's name");
             ensure!(names.insert(name), "adapter {name:?} is named twice");
         }
-        Ok(config)
+        Ok(ServerConfig { engine: config, cors: self.policy.cors().layer()? })
     }
 
     /// As `lorabay/shard/settings.py` reads them.
@@ -321,7 +324,7 @@ impl Flags {
         scratch: &Path,
         storage: &Storage,
         rank: usize,
-        kept: Option<Kept>,
+        kept: Option<RestartSettings>,
     ) -> Value {
         let (model_id, revision) = self.model();
         let as_text =

@@ -3,7 +3,8 @@
 use super::{count, seconds};
 use anyhow::{Result, ensure};
 use clap::Args;
-use lorabay_router::{QueueLimits, Timeouts};
+use lorabay_engine::ShardTimeouts;
+use lorabay_scheduler::QueueLimits;
 use std::time::Duration;
 
 #[derive(Args)]
@@ -47,8 +48,8 @@ impl OperationFlags {
         }
     }
 
-    pub fn timeouts(&self) -> Timeouts {
-        Timeouts {
+    pub fn timeouts(&self) -> ShardTimeouts {
+        ShardTimeouts {
             silence: self.shard_timeout_s,
             step: self.step_timeout_s,
             download: self.download_timeout_s,

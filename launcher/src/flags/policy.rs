@@ -5,7 +5,8 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
 use clap::builder::BoolishValueParser;
-use lorabay_router::{Access, Cors, Policy};
+use lorabay_engine::{AccessControl, Policy};
+use lorabay_router::CorsConfig;
 use std::path::PathBuf;
 
 #[derive(Args)]
@@ -78,32 +79,34 @@ impl PolicyFlags {
         self.tenants.is_some()
     }
 
-    pub fn policy(&self, is_loopback: bool) -> Result<Policy> {
-        let cors = Cors {
+    pub fn cors(&self) -> CorsConfig {
+        CorsConfig {
             origins: self.cors_allow_origin.clone(),
             methods: self.cors_allow_method.iter().map(|method| method.to_uppercase()).collect(),
             headers: self.cors_allow_header.clone(),
             exposed_headers: self.cors_expose_header.clone(),
             credentials: self.cors_allow_credentials == Some(true),
-        };
+        }
+    }
+
+    pub fn policy(&self, is_loopback: bool) -> Result<Policy> {
         let [api_keys, admin_keys] =
             [(&self.api_key, &self.default_api_key), (&self.admin_key, &self.default_admin_key)]
                 .map(|(keys, default)| if keys.is_empty() { default.as_slice() } else { keys });
         Ok(Policy {
-            access: Access::new(
+            access: AccessControl::new(
                 api_keys,
                 admin_keys,
                 self.tenants.clone(),
                 is_loopback,
-                cors.listed_origins(),
+                self.cors().listed_origins(),
                 self.public_metrics,
             )?,
-            cors: cors.layer()?,
             max_body_size: self.max_body_size.as_u64().try_into()?,
             max_json_depth: self.max_json_depth,
             max_merged_adapters: self.max_merged_adapters,
             max_unread_size: self.max_unread_size.as_u64().try_into()?,
-            max_reply_memory: self.max_reply_memory.as_u64().try_into()?,
+            max_response_memory: self.max_reply_memory.as_u64().try_into()?,
             max_best_of: self.max_best_of,
             max_stop_sequences: self.max_stop_sequences.unwrap_or(4),
             max_n: self.max_n,

@@ -3,7 +3,7 @@
 use super::values::count;
 use anyhow::{Result, ensure};
 use clap::Args;
-use lorabay_router::RegistryConfig;
+use lorabay_registry::RegistryConfig;
 use sha2::{Digest, Sha256};
 use std::path::{self, Path, PathBuf};
 

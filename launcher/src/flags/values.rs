@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
-use lorabay_router::LogprobsMode;
+use lorabay_engine::LogprobsMode;
 use std::path::Path;
 use std::time::Duration;
 

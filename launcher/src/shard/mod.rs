@@ -5,7 +5,7 @@ mod process;
 use crate::flags::{Flags, Storage};
 use crate::scratch::{Janitor, Scratch};
 use anyhow::{Context, Result};
-use lorabay_router::{Kept, Processes};
+use lorabay_engine::{RestartSettings, ShardLauncher};
 use process::Process;
 use std::path::{Path, PathBuf};
 use std::task::Poll;
@@ -25,8 +25,8 @@ impl<'a> ShardProcesses<'a> {
     }
 }
 
-impl Processes for ShardProcesses<'_> {
-    async fn start(&mut self, kept: Option<Kept<'_>>) -> Result<Vec<PathBuf>> {
+impl ShardLauncher for ShardProcesses<'_> {
+    async fn start(&mut self, kept: Option<RestartSettings<'_>>) -> Result<Vec<PathBuf>> {
         let scratch = Scratch::new().context("cannot make a temporary folder")?;
         let (scratch, flags) = (self.scratch.insert(scratch).path(), self.flags);
         let ranks = 0..if flags.download_only { 1 } else { flags.num_shard };

@@ -1,14 +1,14 @@
 //! Which routes need which key. It is checked before the body is read.
 
 use super::errors::in_dialect_of;
-use crate::App;
-use crate::error::{Kind, Result, require};
-use crate::policy::{Access, Credentials, Page, Role};
+use crate::http::web_page::WebPage;
 use axum::extract::{Request, State};
 use axum::http::{HeaderMap, Method, header};
 use axum::middleware::Next;
 use axum::response::Response;
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use lorabay_engine::{AccessControl, Credentials, Engine, Role};
+use lorabay_types::{ErrorKind, Result, require};
 use percent_encoding::percent_decode;
 use std::sync::Arc;
 use utoipa::openapi::OpenApi;
@@ -40,10 +40,15 @@ fn role(method: &Method, path: &str) -> Role {
 }
 
 /// Handlers find the `Caller` among the request's extensions.
-pub async fn guard(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+pub async fn guard(
+    State(engine): State<Arc<Engine>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let role = role(request.method(), request.uri().path());
-    let access = &app.config.policy.access;
-    match credentials_of(&request).and_then(|credentials| access.check(role, &credentials)) {
+    let access = &engine.config.policy.access;
+    match credentials_of(&request, access).and_then(|credentials| access.check(role, &credentials))
+    {
         Ok(caller) => {
             request.extensions_mut().insert(caller);
             next.run(request).await
@@ -53,7 +58,7 @@ pub async fn guard(State(app): State<Arc<App>>, mut request: Request, next: Next
 }
 
 /// Marks the routes that need a key, so that /docs asks for one.
-pub fn describe(api: &mut OpenApi, access: &Access) {
+pub fn describe(api: &mut OpenApi, access: &AccessControl) {
     let scheme = SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer));
     api.components.get_or_insert_default().add_security_scheme("key", scheme);
     for (path, item) in &mut api.paths.paths {
@@ -69,11 +74,12 @@ pub fn describe(api: &mut OpenApi, access: &Access) {
     }
 }
 
-fn credentials_of(request: &Request) -> Result<Credentials> {
+fn credentials_of(request: &Request, access: &AccessControl) -> Result<Credentials> {
     Ok(Credentials {
         key: key(request.headers()),
         tenant: tenant_name(request.headers())?,
-        page: Page::that_sent(request),
+        web_page_error: WebPage::from_request(request)
+            .and_then(|page| page.check(access.allowed_origins()).err()),
     })
 }
 
@@ -84,7 +90,9 @@ fn tenant_name(headers: &HeaderMap) -> Result<Option<String>> {
     require!(values.next().is_none(), "a request can have only one X-Lorabay-Tenant");
     match percent_decode(value.as_bytes()).decode_utf8() {
         Ok(name) => Ok(Some(name.into())),
-        Err(_) => Err(Kind::Invalid.error("X-Lorabay-Tenant must be percent-encoded UTF-8")),
+        Err(_) => {
+            Err(ErrorKind::InvalidRequest.error("X-Lorabay-Tenant must be percent-encoded UTF-8"))
+        }
     }
 }
 

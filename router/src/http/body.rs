@@ -3,14 +3,12 @@
 use super::access::bearer;
 use super::fields::{Declared, FieldCheck, RouteKind};
 use super::trace::RequestId;
-use crate::App;
-use crate::error::{Kind, Result, require};
-use crate::policy::Policy;
-use crate::tenant::{Caller, Tenant};
-use crate::text::{parse_json, without_bom};
 use axum::extract::{FromRequest, Request};
 use axum::http::header;
 use futures_util::StreamExt;
+use lorabay_engine::{Engine, Policy};
+use lorabay_text::parse_json;
+use lorabay_types::{Caller, ErrorKind, Result, Tenant, require, without_bom};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::convert::Infallible;
@@ -25,19 +23,19 @@ const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
 pub struct Body {
     json: Result<Value>,
     route: RouteKind,
-    app: Arc<App>,
+    engine: Arc<Engine>,
     /// A bearer value that looks like one. `selection` still rules out the server's keys.
     pub hub_token: Option<String>,
     pub request_id: String,
     pub tenant: Arc<Tenant>,
 }
 
-impl FromRequest<Arc<App>> for Body {
+impl FromRequest<Arc<Engine>> for Body {
     type Rejection = Infallible;
 
     async fn from_request(
         request: Request,
-        app: &Arc<App>,
+        engine: &Arc<Engine>,
     ) -> std::result::Result<Self, Infallible> {
         let hub_token =
             bearer(request.headers()).filter(|token| token.starts_with("hf_")).map(str::to_owned);
@@ -46,8 +44,8 @@ impl FromRequest<Arc<App>> for Body {
         let caller = request.extensions().get::<Caller>().expect("the guard has let it in");
         let tenant = caller.tenant.clone();
         let route = RouteKind::of(&request);
-        let json = read(request, &app.config.policy).await;
-        Ok(Self { json, route, app: app.clone(), hub_token, request_id, tenant })
+        let json = read(request, &engine.config.policy).await;
+        Ok(Self { json, route, engine: engine.clone(), hub_token, request_id, tenant })
     }
 }
 
@@ -89,10 +87,10 @@ async fn bytes_within(request: Request, limit: usize) -> Result<Vec<u8>> {
     let (mut bytes, mut chunks) = (Vec::new(), request.into_body().into_data_stream());
     while !is_too_long {
         let Some(chunk) = chunks.next().await else { return Ok(bytes) };
-        bytes.extend_from_slice(&chunk.map_err(|error| Kind::Invalid.error(error))?);
+        bytes.extend_from_slice(&chunk.map_err(|error| ErrorKind::InvalidRequest.error(error))?);
         is_too_long = bytes.len() > limit;
     }
-    Err(Kind::TooLong
+    Err(ErrorKind::PayloadTooLarge
         .error(format!("the body exceeds the limit of {limit} bytes (--max-body-size)")))
 }
 
@@ -122,12 +120,13 @@ impl Body {
     }
 
     fn field_check<'a>(&'a self, declared: &'a [&'a Declared]) -> FieldCheck<'a> {
-        FieldCheck { route: self.route, config: &self.app.config, declared }
+        FieldCheck { route: self.route, config: &self.engine.config, declared }
     }
 
     /// Reads some of the request's fields, and leaves the verdict on the others to `parse_beside`.
     pub fn parse_part<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_path_to_error::deserialize(self.json()?).map_err(|error| Kind::Invalid.error(error))
+        serde_path_to_error::deserialize(self.json()?)
+            .map_err(|error| ErrorKind::InvalidRequest.error(error))
     }
 
     /// Moves the fields of an object in the body up to its top.
@@ -161,5 +160,5 @@ pub fn parse_item<'a, T: serde::Deserialize<'a>>(
     index: usize,
 ) -> Result<T> {
     serde_path_to_error::deserialize(json)
-        .map_err(|error| Kind::Invalid.error(format!("{list}[{index}]: {error}")))
+        .map_err(|error| ErrorKind::InvalidRequest.error(format!("{list}[{index}]: {error}")))
 }

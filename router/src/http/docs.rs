@@ -1,8 +1,8 @@
 //! `/docs`: the OpenAPI reference.
 
-use crate::App;
 use axum::routing::get;
 use axum::{Json, Router};
+use lorabay_engine::Engine;
 use std::sync::Arc;
 use utoipa::openapi::schema::{AnyOfBuilder, ObjectBuilder, Type};
 use utoipa::openapi::{Ref, RefOr, Schema};
@@ -14,7 +14,7 @@ use utoipa_swagger_ui::{Config, SwaggerUi};
 #[openapi(info(title = "lorabay", description = "Serves many LoRA adapters on one base model."))]
 pub struct Api;
 
-pub fn page(mut api: openapi::OpenApi) -> Router<Arc<App>> {
+pub fn page(mut api: openapi::OpenApi) -> Router<Arc<Engine>> {
     for (path, item) in &mut api.paths.paths {
         let responses = item.post.iter_mut().flat_map(|post| post.responses.responses.values_mut());
         for response in responses {

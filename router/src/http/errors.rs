@@ -1,9 +1,9 @@
 //! The error bodies of each dialect.
 
-use crate::error::{Error, Kind};
 use axum::http::{StatusCode, Uri, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use lorabay_types::{Error, ErrorKind};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -60,25 +60,25 @@ impl IntoResponse for EitherError {
 impl From<Error> for NativeError {
     fn from(cause: Error) -> Self {
         let (status, error_type, prefix) = match cause.kind {
-            Kind::Invalid => {
+            ErrorKind::InvalidRequest => {
                 (StatusCode::UNPROCESSABLE_ENTITY, "validation", "Input validation error: ")
             }
-            Kind::TooLong => {
+            ErrorKind::PayloadTooLarge => {
                 (StatusCode::PAYLOAD_TOO_LARGE, "validation", "Input validation error: ")
             }
-            Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized", ""),
-            Kind::Forbidden => (StatusCode::FORBIDDEN, "forbidden", ""),
-            Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "not_supported", ""),
-            Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded", ""),
-            Kind::AdapterNotFound
-            | Kind::AdapterUnusable
-            | Kind::HalfWritten
-            | Kind::Unavailable
-            | Kind::DiskFull => {
+            ErrorKind::Unauthorized => (StatusCode::UNAUTHORIZED, "unauthorized", ""),
+            ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "forbidden", ""),
+            ErrorKind::RouteNotFound => (StatusCode::NOT_FOUND, "not_supported", ""),
+            ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "overloaded", ""),
+            ErrorKind::AdapterNotFound
+            | ErrorKind::AdapterUnusable
+            | ErrorKind::HalfWritten
+            | ErrorKind::Unavailable
+            | ErrorKind::DiskFull => {
                 (StatusCode::FAILED_DEPENDENCY, "generation", "Request failed during generation: ")
             }
-            Kind::NotServing => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", ""),
-            Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation", ""),
+            ErrorKind::NotServing => (StatusCode::SERVICE_UNAVAILABLE, "unavailable", ""),
+            ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "incomplete_generation", ""),
         };
         Self { error: format!("{prefix}{cause}"), error_type, status, cause }
     }
@@ -87,20 +87,22 @@ impl From<Error> for NativeError {
 impl From<Error> for OpenAiError {
     fn from(cause: Error) -> Self {
         let (status, r#type) = match cause.kind {
-            Kind::Invalid | Kind::AdapterUnusable | Kind::HalfWritten => {
+            ErrorKind::InvalidRequest | ErrorKind::AdapterUnusable | ErrorKind::HalfWritten => {
                 (StatusCode::BAD_REQUEST, "BadRequestError")
             }
-            Kind::TooLong => (StatusCode::PAYLOAD_TOO_LARGE, "BadRequestError"),
-            Kind::Unauthorized => (StatusCode::UNAUTHORIZED, "AuthenticationError"),
-            Kind::Forbidden => (StatusCode::FORBIDDEN, "PermissionDeniedError"),
-            Kind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "RateLimitError"),
-            Kind::AdapterNotFound | Kind::NoSuchRoute => (StatusCode::NOT_FOUND, "NotFoundError"),
-            Kind::Unavailable | Kind::DiskFull | Kind::NotServing => {
+            ErrorKind::PayloadTooLarge => (StatusCode::PAYLOAD_TOO_LARGE, "BadRequestError"),
+            ErrorKind::Unauthorized => (StatusCode::UNAUTHORIZED, "AuthenticationError"),
+            ErrorKind::Forbidden => (StatusCode::FORBIDDEN, "PermissionDeniedError"),
+            ErrorKind::Overloaded => (StatusCode::TOO_MANY_REQUESTS, "RateLimitError"),
+            ErrorKind::AdapterNotFound | ErrorKind::RouteNotFound => {
+                (StatusCode::NOT_FOUND, "NotFoundError")
+            }
+            ErrorKind::Unavailable | ErrorKind::DiskFull | ErrorKind::NotServing => {
                 (StatusCode::SERVICE_UNAVAILABLE, "ServiceUnavailableError")
             }
-            Kind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError"),
+            ErrorKind::Internal => (StatusCode::INTERNAL_SERVER_ERROR, "InternalServerError"),
         };
-        let param = (cause.kind == Kind::AdapterNotFound).then_some("model");
+        let param = (cause.kind == ErrorKind::AdapterNotFound).then_some("model");
         let message = cause.message.clone();
         Self { error: OpenAiErrorDetail { message, r#type, param, code: status.as_u16() }, cause }
     }
@@ -139,10 +141,13 @@ pub fn in_dialect_of(uri: &Uri, error: Error) -> Response {
 
 fn respond(status: StatusCode, cause: Error, body: impl Serialize) -> Response {
     let advice = match cause.kind {
-        Kind::Overloaded | Kind::NotServing | Kind::Unavailable | Kind::DiskFull => {
+        ErrorKind::Overloaded
+        | ErrorKind::NotServing
+        | ErrorKind::Unavailable
+        | ErrorKind::DiskFull => {
             Some([(header::RETRY_AFTER, cause.retry_after_s.unwrap_or(1).to_string())])
         }
-        Kind::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer".into())]),
+        ErrorKind::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer".into())]),
         _ => None,
     };
     (status, advice, Extension(cause), Json(body)).into_response()

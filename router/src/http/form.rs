@@ -1,10 +1,10 @@
 //! Reads a multipart form into an upload, in bounded memory.
 
-use crate::error::{Error, Kind, Result, require};
-use crate::naming::Incoming;
 use axum::extract::Request;
 use axum::http::header;
 use futures_util::{StreamExt, stream};
+use lorabay_registry::IncomingUpload;
+use lorabay_types::{Error, ErrorKind, Result, require};
 use multer::Multipart;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -15,17 +15,17 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 const MAX_UNPARSED_BYTES: usize = 4 << 20;
 const MAX_PARTS: usize = 1024;
 
-pub async fn read(request: Request, files: &mut Incoming) -> Result<()> {
+pub async fn read(request: Request, files: &mut IncomingUpload) -> Result<()> {
     let (head, body) = request.into_parts();
     let header = |name| head.headers.get(name)?.to_str().ok();
     let boundary = header(header::CONTENT_TYPE).and_then(|kind| multer::parse_boundary(kind).ok());
     let not_a_form = "an upload must be multipart/form-data, with a part for each of its files";
-    let boundary = boundary.ok_or_else(|| Kind::Invalid.error(not_a_form))?;
+    let boundary = boundary.ok_or_else(|| ErrorKind::InvalidRequest.error(not_a_form))?;
     let (announced, most) = (header(header::CONTENT_LENGTH), files.max_size());
     if announced.and_then(|length| length.parse().ok())
         > Some(most.saturating_add(MAX_UNPARSED_BYTES as u64))
     {
-        return Err(Kind::TooLong.error(
+        return Err(ErrorKind::PayloadTooLarge.error(
             "the upload is longer than --max-adapter-size and --max-adapter-config-size allow",
         ));
     }
@@ -36,7 +36,7 @@ pub async fn read(request: Request, files: &mut Incoming) -> Result<()> {
             // The parser would take all that is ready before it returns any, and can overlook a first
             // boundary that comes together with the end.
             tokio::task::yield_now().await;
-            let chunk = rest.next().await?.map_err(|error| Kind::Invalid.error(error));
+            let chunk = rest.next().await?.map_err(|error| ErrorKind::InvalidRequest.error(error));
             let chunk = chunk.and_then(|bytes| {
                 require!(
                     held.fetch_add(bytes.len(), Relaxed) <= MAX_UNPARSED_BYTES,
@@ -54,7 +54,7 @@ pub async fn read(request: Request, files: &mut Incoming) -> Result<()> {
         let path = part.name().filter(|name| name.contains(['.', '/']));
         let Some(name) = path.or(part.file_name()).map(str::to_owned) else {
             let field = part.name().unwrap_or_default();
-            return Err(Kind::Invalid
+            return Err(ErrorKind::InvalidRequest
                 .error(format!("`{field}` is unknown; an upload's form has only files")));
         };
         files.begin_file(&name).await?;
@@ -63,12 +63,12 @@ pub async fn read(request: Request, files: &mut Incoming) -> Result<()> {
             files.write(&bytes).await?;
         }
     }
-    Err(Kind::TooLong.error(format!("the upload has more than {MAX_PARTS} parts")))
+    Err(ErrorKind::PayloadTooLarge.error(format!("the upload has more than {MAX_PARTS} parts")))
 }
 
 async fn in_time<T>(next: impl Future<Output = multer::Result<T>>) -> Result<T> {
     let broken = |cause: &dyn std::fmt::Display| -> Error {
-        Kind::Invalid.error(format!("the upload is cut off or malformed: {cause}"))
+        ErrorKind::InvalidRequest.error(format!("the upload is cut off or malformed: {cause}"))
     };
     match tokio::time::timeout(TIMEOUT, next).await {
         Err(_) => Err(broken(&format_args!("nothing came for {} s", TIMEOUT.as_secs()))),

@@ -1,9 +1,8 @@
 //! `response_format`, which both dialects have.
 
-use crate::error::{Result, require};
-use crate::grammar::Grammar;
-use crate::policy::Policy;
-use crate::text::parse_json;
+use lorabay_engine::Policy;
+use lorabay_text::{Grammar, parse_json};
+use lorabay_types::{Result, require};
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;

@@ -1,8 +1,8 @@
-//! The routes. Each dialect only translates: [`crate::generation`] and [`crate::pooling`] do the
-//! work.
+//! The HTTP routes. Each API only translates, and the engine does the work.
 
-mod access;
+pub(crate) mod access;
 mod body;
+mod cors;
 mod dashboard;
 mod docs;
 mod drain;
@@ -10,41 +10,41 @@ mod errors;
 mod fields;
 mod form;
 mod format;
-mod jetstream;
-mod management;
+mod lorax;
+pub(crate) mod management;
 mod models;
-mod native;
 mod openai;
 mod pause;
 mod pooling;
-mod read_ahead;
-mod reply;
-mod selection;
-mod status;
+pub(crate) mod read_ahead;
+mod response;
+pub(crate) mod selection;
+pub(crate) mod status;
 mod tokenize;
-mod trace;
+pub(crate) mod trace;
 mod uploads;
 mod vllm_info;
+mod web_page;
 
-pub use jetstream::routes as grpc_routes;
-pub use openai::LogprobsMode;
+pub use cors::CorsConfig;
 
-use crate::App;
-use crate::error::Kind;
 use axum::http::Uri;
 use axum::middleware::{from_fn_with_state, map_request};
 use axum::response::Response;
 use axum::routing::{any, get, post};
+use lorabay_engine::Engine;
+use lorabay_types::ErrorKind;
 use std::sync::Arc;
+use tower_http::cors::CorsLayer;
 use utoipa::OpenApi;
 use utoipa_axum::{router::OpenApiRouter, routes};
 
-pub fn routes(app: Arc<App>) -> axum::Router {
+pub fn routes(engine: Arc<Engine>, cors: Option<CorsLayer>) -> axum::Router {
     let (mut router, mut api) = OpenApiRouter::with_openapi(docs::Api::openapi())
-        .routes(routes!(native::generate))
-        .routes(routes!(native::generate_stream))
-        .routes(routes!(native::root, status::root))
-        .routes(routes!(native::invocations))
+        .routes(routes!(lorax::generate))
+        .routes(routes!(lorax::generate_stream))
+        .routes(routes!(lorax::root, status::root))
+        .routes(routes!(lorax::invocations))
         .routes(routes!(openai::completions::completions))
         .routes(routes!(openai::chat::chat))
         .routes(routes!(openai::responses::responses))
@@ -78,7 +78,7 @@ pub fn routes(app: Arc<App>) -> axum::Router {
     let (_, documented, retrieve) = routes!(models::model);
     api.paths.merge(documented);
     router = router.route("/v1/models/{*model}", retrieve);
-    access::describe(&mut api, &app.config.policy.access);
+    access::describe(&mut api, &engine.config.policy.access);
     let operations = Arc::new(fields::Operations::of(&api));
     router = router
         .route("/v1/responses/{*id}", any(openai::responses::stored))
@@ -88,18 +88,18 @@ pub fn routes(app: Arc<App>) -> axum::Router {
         .route("/dashboard", get(dashboard::page))
         .merge(docs::page(api))
         .fallback(no_route)
-        .layer(from_fn_with_state((app.clone(), operations), fields::check_query))
-        .layer(from_fn_with_state(app.clone(), access::guard));
+        .layer(from_fn_with_state((engine.clone(), operations), fields::check_query))
+        .layer(from_fn_with_state(engine.clone(), access::guard));
     // Outside the guard: a browser asks first without the key, and must be able to read a refusal.
-    if let Some(cors) = app.config.policy.cors.clone() {
+    if let Some(cors) = cors {
         router = router.layer(cors);
     }
     router
-        .layer(from_fn_with_state(app.clone(), trace::trace))
+        .layer(from_fn_with_state(engine.clone(), trace::trace))
         .layer(map_request(drain::drain_on_drop))
-        .with_state(app)
+        .with_state(engine)
 }
 
 async fn no_route(uri: Uri) -> Response {
-    errors::in_dialect_of(&uri, Kind::NoSuchRoute.error("there is no such route; see /docs"))
+    errors::in_dialect_of(&uri, ErrorKind::RouteNotFound.error("there is no such route; see /docs"))
 }

@@ -1,13 +1,12 @@
 //! `/v1/models`.
 
 use super::errors::OpenAiError;
-use crate::error::Kind;
-use crate::naming::Record;
-use crate::tenant::{Caller, TenantId};
-use crate::{App, off_thread};
 use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use lorabay_engine::Engine;
+use lorabay_registry::AdapterRecord;
+use lorabay_types::{Caller, ErrorKind, TenantId, run_blocking};
 use serde::Serialize;
 use serde_json::Value;
 use std::sync::Arc;
@@ -37,19 +36,19 @@ pub struct ModelCard {
 
 impl ModelCard {
     /// Of the base model, unless there is a record. Only a name's owner sees its path.
-    fn new(app: &App, adapter: Option<&Record>, viewer: TenantId) -> Self {
-        let (base, root) = (&app.config.served_model_name, &app.config.model_id);
-        let root = adapter.map_or(root, |Record { name, path, .. }| {
+    fn new(engine: &Engine, adapter: Option<&AdapterRecord>, viewer: TenantId) -> Self {
+        let (base, root) = (&engine.config.served_model_name, &engine.config.model_id);
+        let root = adapter.map_or(root, |AdapterRecord { name, path, .. }| {
             path.as_ref().filter(|_| name.tenant == viewer).unwrap_or(&name.text)
         });
         Self {
             id: adapter.map_or(base, |adapter| &adapter.name.text).clone(),
             object: "model",
-            created: app.started,
+            created: engine.started_at,
             owned_by: "lorabay",
             root: root.clone(),
             parent: adapter.map(|_| base.clone()),
-            max_model_len: adapter.is_none().then_some(app.shard.max_total_tokens),
+            max_model_len: adapter.is_none().then_some(engine.shard_info.max_total_tokens),
             permission: Vec::new(),
         }
     }
@@ -58,35 +57,37 @@ impl ModelCard {
 /// The base model, then the named adapters.
 #[utoipa::path(get, path = "/v1/models", tag = "Adapters", responses((status = 200, body = ModelList), (status = 503, body = OpenAiError)))]
 pub async fn models(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Result<Response, OpenAiError> {
-    let named = app.names.list(tenant.id).await?;
+    let named = engine.resolver.list(tenant.id).await?;
     let turn = ONE_AT_A_TIME.acquire().await;
     let write = move || {
         let (records, _turn) = (named.iter().map(|record| Some(&**record)), turn);
-        let data =
-            [None].into_iter().chain(records).map(|record| ModelCard::new(&app, record, tenant.id));
+        let data = [None]
+            .into_iter()
+            .chain(records)
+            .map(|record| ModelCard::new(&engine, record, tenant.id));
         Ok(Json(ModelList { object: "list", data: data.collect() }).into_response())
     };
-    Ok(off_thread(write).await?)
+    Ok(run_blocking(write).await?)
 }
 
 /// The base model, or one named adapter.
 #[utoipa::path(get, path = "/v1/models/{model}", tag = "Adapters", params(("model" = String, Path)),
     responses((status = 200, body = ModelCard), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn model(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     id: Result<Path<String>, axum::extract::rejection::PathRejection>,
 ) -> Result<Json<ModelCard>, OpenAiError> {
-    let Path(id) = id.map_err(|error| Kind::Invalid.error(error))?;
-    let unknown = || Kind::AdapterNotFound.error(format!("The model '{id}' does not exist"));
-    let record = match app.config.is_base_model(&id) {
+    let Path(id) = id.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
+    let unknown = || ErrorKind::AdapterNotFound.error(format!("The model '{id}' does not exist"));
+    let record = match engine.config.is_base_model(&id) {
         true => None,
-        false => Some(app.names.find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
+        false => Some(engine.resolver.find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
     };
-    let card = ModelCard::new(&app, record.as_deref(), tenant.id);
+    let card = ModelCard::new(&engine, record.as_deref(), tenant.id);
     // It may name a version.
     Ok(Json(if record.is_some() { ModelCard { id, ..card } } else { card }))
 }

@@ -1,13 +1,12 @@
 //! vLLM's routes by which a trainer holds requests while it swaps adapters.
 
 use super::errors::OpenAiError;
-use crate::App;
-use crate::error::Kind;
-use crate::scheduler::PauseMode;
-use crate::tenant::Caller;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
+use lorabay_engine::Engine;
+use lorabay_scheduler::PauseMode;
+use lorabay_types::{Caller, ErrorKind};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use tracing::info;
@@ -38,13 +37,14 @@ pub struct IsPaused {
 #[utoipa::path(post, path = "/pause", tag = "Training", params(PauseQuery),
     responses((status = 200, body = Changed), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn pause(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     query: Result<Query<PauseQuery>, QueryRejection>,
 ) -> Reply<Changed> {
-    let Query(PauseQuery { mode }) = query.map_err(|error| Kind::Invalid.error(error))?;
+    let Query(PauseQuery { mode }) =
+        query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     info!(tenant = tenant.id.0, "Pausing");
-    app.driver.pause(tenant.id, mode.unwrap_or_default()).await?;
+    engine.driver.pause(tenant.id, mode.unwrap_or_default()).await?;
     Ok(Json(Changed { status: "paused" }))
 }
 
@@ -52,11 +52,11 @@ pub async fn pause(
 #[utoipa::path(post, path = "/resume", tag = "Training",
     responses((status = 200, body = Changed), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn resume(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Reply<Changed> {
     info!(tenant = tenant.id.0, "Resuming");
-    app.driver.resume(tenant.id);
+    engine.driver.resume(tenant.id);
     Ok(Json(Changed { status: "resumed" }))
 }
 
@@ -64,8 +64,8 @@ pub async fn resume(
 #[utoipa::path(get, path = "/is_paused", tag = "Training",
     responses((status = 200, body = IsPaused), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn is_paused(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Reply<IsPaused> {
-    Ok(Json(IsPaused { is_paused: app.driver.is_paused(tenant.id).await? }))
+    Ok(Json(IsPaused { is_paused: engine.driver.is_paused(tenant.id).await? }))
 }

@@ -1,9 +1,9 @@
 //! Reads a stream at the model's pace, whatever its client's. A slow client so holds neither a
 //! place in the scheduler nor an adapter, only a bounded number of bytes.
 
-use crate::error::{Error, Kind};
-use crate::memory::Reservation;
 use futures_util::{Stream, StreamExt};
+use lorabay_engine::MemoryReservation;
+use lorabay_types::{Error, ErrorKind};
 use std::panic::AssertUnwindSafe;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -17,7 +17,7 @@ pub fn read_ahead<T: Send + 'static>(
     lines: impl Stream<Item = T> + Send + 'static,
     bytes: fn(&T) -> usize,
     limit: usize,
-    memory: Reservation,
+    memory: MemoryReservation,
     last_words: fn(Error) -> Vec<T>,
 ) -> impl Stream<Item = T> {
     let ((sender, receiver), unread) = (unbounded_channel(), Arc::new(Mutex::new(memory)));
@@ -26,7 +26,7 @@ pub fn read_ahead<T: Send + 'static>(
         let mut queued = queued.lock().unwrap_or_else(PoisonError::into_inner);
         if queued.bytes() > limit {
             let cause = format!("the client left over {limit} bytes unread (--max-unread-size)");
-            return Err(Kind::TooLong.error(cause));
+            return Err(ErrorKind::PayloadTooLarge.error(cause));
         }
         queued.grow(bytes(line))
     };
@@ -54,8 +54,8 @@ pub fn read_ahead<T: Send + 'static>(
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::memory::Budget;
     use futures_util::stream;
+    use lorabay_engine::MemoryBudget;
     use tokio::sync::oneshot;
 
     /// Lines of ten bytes, of which the client takes none until their source has been dropped.
@@ -64,9 +64,13 @@ mod tests {
         let lines = stream::repeat("0123456789".to_owned()).take(count).inspect(move |_| {
             let _held = &alive;
         });
-        let lines = read_ahead(lines, String::len, 100, Budget::new(memory).nothing(), |error| {
-            vec![error.message]
-        });
+        let lines = read_ahead(
+            lines,
+            String::len,
+            100,
+            MemoryBudget::new(memory).empty_reservation(),
+            |error| vec![error.message],
+        );
         _ = dropped.await;
         lines.collect().await
     }
@@ -83,9 +87,13 @@ mod tests {
     #[tokio::test]
     async fn a_panic_ends_the_stream_with_an_error() {
         let lines = stream::iter([Some("first"), None]).map(|line| line.unwrap().to_owned());
-        let lines = read_ahead(lines, String::len, 100, Budget::new(100).nothing(), |error| {
-            vec![error.message]
-        });
+        let lines = read_ahead(
+            lines,
+            String::len,
+            100,
+            MemoryBudget::new(100).empty_reservation(),
+            |error| vec![error.message],
+        );
         assert_eq!(
             lines.collect::<Vec<_>>().await,
             ["first".to_owned(), Error::panicked().message]

@@ -4,12 +4,13 @@ use super::body::Body;
 use super::errors::{EitherError, OpenAiError};
 use super::fields::Declared;
 use super::openai::{Chat, Target};
-use super::reply::{json, weights};
-use crate::error::{Error, Kind, Result, require};
-use crate::generation::{Context, Encoding, Permit, Prompt, Written};
-use crate::{App, off_thread};
+use super::response::{json, weights};
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use lorabay_engine::{
+    ContextLimits, Engine, Prompt, RenderedPrompt, RequestContext, TokenizeOptions,
+};
+use lorabay_types::{Error, ErrorKind, Result, require, run_blocking};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use tokio::sync::Semaphore;
@@ -17,7 +18,8 @@ use utoipa::ToSchema;
 
 /// These routes read any text whole. They must leave threads to generation.
 static AT_ONCE: Semaphore = Semaphore::const_new(2);
-const UNLIMITED: Context = Context { max_total: usize::MAX, max_input: usize::MAX - 1 };
+const UNLIMITED: ContextLimits =
+    ContextLimits { max_total_tokens: usize::MAX, max_input_tokens: usize::MAX - 1 };
 /// A decoder holds each token as a string of its own, and the text a few times.
 const BYTES_PER_DECODED_TOKEN: usize = 128;
 const COPIES_OF_DECODED_TEXT: usize = 8;
@@ -53,14 +55,14 @@ struct PlacedToken {
 /// Tokenises with the tokenizer of `model`, or of the base model.
 #[utoipa::path(post, path = "/tokenize", tag = "Text", request_body = TokenizeRequest,
     responses((status = 200, body = Tokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
-pub async fn tokenize(State(app): State<Arc<App>>, body: Body) -> Response {
+pub async fn tokenize(State(engine): State<Arc<Engine>>, body: Body) -> Response {
     let is_vllm =
         body.json().is_ok_and(|json| !json["prompt"].is_null() || !json["messages"].is_null());
-    let reply = answer(&app, body, is_vllm).await;
+    let reply = answer(&engine, body, is_vllm).await;
     reply.unwrap_or_else(|error| EitherError::new(error, is_vllm).into_response())
 }
 
-async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
+async fn answer(engine: &Engine, body: Body, is_vllm: bool) -> Result<Response> {
     body.check::<Target>()?;
     let request: TokenizeRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
     let fields = body.json()?;
@@ -70,34 +72,37 @@ async fn answer(app: &App, body: Body, is_vllm: bool) -> Result<Response> {
         (Some(text), _) => Prompt::Text(text),
         (None, _) if is_vllm => body.parse_part::<Chat>()?.prompt()?,
         (None, Some(text)) => Prompt::Text(text),
-        (None, None) => return Err(Kind::Invalid.error("give `inputs`, `prompt` or `messages`")),
+        (None, None) => {
+            return Err(ErrorKind::InvalidRequest.error("give `inputs`, `prompt` or `messages`"));
+        }
     };
     let add_special_tokens =
         request.add_special_tokens.unwrap_or(matches!(prompt, Prompt::Text(_)));
-    let selector = request.target.selector(app, &body)?;
+    let selector = request.target.selector(engine, &body)?;
     drop(body);
-    let permit = Permit::new(app, selector, 1, None).await?;
-    let (prompt, _) = prompt.write(app, &permit, UNLIMITED, true).await?;
-    let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
-    let memory = app.memory.reserve(prompt.memory()).await;
-    let headers = weights(app, permit.served.as_ref());
-    let max_model_len = app.shard.max_total_tokens;
-    off_thread(move || {
+    let permit = RequestContext::new(engine, selector, 1, None).await?;
+    let (prompt, _) = prompt.render(engine, &permit, UNLIMITED, true).await?;
+    let turn = AT_ONCE.acquire().await.map_err(|_| Error::shutting_down())?;
+    let memory = engine.memory.reserve(prompt.tokenizer_memory()).await;
+    let headers = weights(engine, permit.served_adapter.as_ref());
+    let max_model_len = engine.shard_info.max_total_tokens;
+    run_blocking(move || {
         let (permit, _turn) = (permit, turn);
-        let tokenizer = &permit.vocabulary.tokenizer;
+        let tokenizer = &permit.text_processor.tokenizer;
         let piece = |id: &u32| tokenizer.id_to_token(*id).unwrap_or_default();
         let reply = match prompt {
-            Written::Text(text) if !is_vllm => {
+            RenderedPrompt::Text(text) if !is_vllm => {
                 let tokens = tokenizer.encode_char_offsets(text, add_special_tokens);
-                let tokens = tokens.map_err(|error| Kind::Invalid.error(error))?;
+                let tokens = tokens.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
                 let placed = tokens.get_ids().iter().zip(tokens.get_offsets());
                 let place =
                     |(id, &(start, stop))| PlacedToken { text: piece(id), id: *id, start, stop };
                 Tokenized::Lorax(placed.map(place).collect())
             }
             prompt => {
-                let encoding = Encoding { add_special_tokens, truncate: None };
-                let tokens = prompt.encode(encoding, UNLIMITED, &permit.vocabulary)?.ids;
+                let encoding = TokenizeOptions { add_special_tokens, truncate: None };
+                let tokens =
+                    prompt.tokenize(encoding, UNLIMITED, &permit.text_processor)?.token_ids;
                 let wants_texts = request.return_token_strs == Some(true);
                 let token_strs = wants_texts.then(|| tokens.iter().map(piece).collect());
                 Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }
@@ -126,27 +131,27 @@ struct Detokenized {
 #[utoipa::path(post, path = "/detokenize", tag = "Text", request_body = DetokenizeRequest,
     responses((status = 200, body = Detokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
 pub async fn detokenize(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     body: Body,
 ) -> std::result::Result<Response, OpenAiError> {
     body.check::<Target>()?;
     let DetokenizeRequest { tokens, skip_special_tokens, target } = body.parse()?;
-    let selector = target.selector(&app, &body)?;
+    let selector = target.selector(&engine, &body)?;
     drop(body);
-    let permit = Permit::new(&app, selector, 1, None).await?;
-    permit.vocabulary.check("`tokens`", &tokens)?;
-    let turn = AT_ONCE.acquire().await.map_err(|_| Error::stopping())?;
-    let mut memory = app.memory.nothing();
+    let permit = RequestContext::new(&engine, selector, 1, None).await?;
+    permit.text_processor.check_token_ids("`tokens`", &tokens)?;
+    let turn = AT_ONCE.acquire().await.map_err(|_| Error::shutting_down())?;
+    let mut memory = engine.memory.empty_reservation();
     let decode = move || {
         let (permit, _turn) = (permit, turn);
-        let tokenizer = &permit.vocabulary.tokenizer;
+        let tokenizer = &permit.text_processor.tokenizer;
         let names = tokens.iter().filter_map(|id| tokenizer.id_to_token(*id));
         let cost = |name: String| BYTES_PER_DECODED_TOKEN + name.len() * COPIES_OF_DECODED_TEXT;
         memory.grow(names.map(cost).sum())?;
         let prompt = tokenizer
             .decode(&tokens, skip_special_tokens == Some(true))
-            .map_err(|error| Kind::Invalid.error(error))?;
+            .map_err(|error| ErrorKind::InvalidRequest.error(error))?;
         json(&Detokenized { prompt }, memory)
     };
-    Ok(off_thread(decode).await?)
+    Ok(run_blocking(decode).await?)
 }

@@ -1,13 +1,13 @@
 //! Gives each request an id, a span and a count.
 
 use super::errors::{OpenAiError, in_dialect_of};
-use crate::App;
-use crate::error::Error;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method};
 use axum::middleware::Next;
 use axum::response::Response;
 use futures_util::FutureExt;
+use lorabay_engine::Engine;
+use lorabay_types::Error;
 use opentelemetry::propagation::Extractor;
 use opentelemetry::trace::Status;
 use std::panic::AssertUnwindSafe;
@@ -32,7 +32,11 @@ impl RequestId {
     }
 }
 
-pub async fn trace(State(app): State<Arc<App>>, mut request: Request, next: Next) -> Response {
+pub async fn trace(
+    State(engine): State<Arc<Engine>>,
+    mut request: Request,
+    next: Next,
+) -> Response {
     let id = RequestId::of(request.headers());
     request.extensions_mut().insert(id.clone());
     let route = request.extensions().get::<MatchedPath>().cloned();
@@ -40,7 +44,7 @@ pub async fn trace(State(app): State<Arc<App>>, mut request: Request, next: Next
     let mut response = match route
         .filter(|_| [Method::POST, Method::PUT, Method::DELETE].contains(request.method()))
     {
-        Some(route) => observed(&app, route.as_str(), &id.0, request, next).await,
+        Some(route) => observed(&engine, route.as_str(), &id.0, request, next).await,
         None => handle(request, next).await,
     };
     if let Ok(id) = HeaderValue::from_str(&id.0) {
@@ -49,7 +53,13 @@ pub async fn trace(State(app): State<Arc<App>>, mut request: Request, next: Next
     response
 }
 
-async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next) -> Response {
+async fn observed(
+    engine: &Engine,
+    route: &str,
+    id: &str,
+    request: Request,
+    next: Next,
+) -> Response {
     let span =
         info_span!("request", request_id = id, route, status = field::Empty, otel.kind = "server");
     let caller = opentelemetry::global::get_text_map_propagator(|propagator| {
@@ -76,7 +86,7 @@ async fn observed(app: &App, route: &str, id: &str, request: Request, next: Next
         span.set_attribute("error.type", status.as_str().to_owned());
         span.set_status(Status::error(""));
     }
-    app.metrics.requests.with_label_values(&[route, status.as_str()]).inc();
+    engine.metrics.requests.with_label_values(&[route, status.as_str()]).inc();
     if let Some(error) = cause {
         span.in_scope(|| warn!(cause = error.for_log(), "Request failed"));
     }

@@ -4,28 +4,32 @@ use super::body::Body;
 use super::errors::OpenAiError;
 use super::form;
 use super::management::{manage, refuse_base_model};
-use crate::App;
-use crate::error::{Error, Kind};
-use crate::naming::{History, Name, split_version};
-use crate::tenant::Caller;
 use axum::Json;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::request::Parts;
+use lorabay_engine::Engine;
+use lorabay_registry::{AdapterName, VersionHistory, split_version};
+use lorabay_types::{Caller, Error, ErrorKind};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
 type Reply<T> = Result<Json<T>, OpenAiError>;
 
-/// The route's name, among the caller's own.
-impl FromRequestParts<Arc<App>> for Name {
+/// Extracts the adapter name in the route's path, which belongs to the caller's tenant.
+pub struct NameInPath(AdapterName);
+
+impl FromRequestParts<Arc<Engine>> for NameInPath {
     type Rejection = OpenAiError;
 
-    async fn from_request_parts(parts: &mut Parts, app: &Arc<App>) -> Result<Self, OpenAiError> {
-        let text = Path::from_request_parts(parts, app).await;
-        let Path(text) = text.map_err(|error| Kind::Invalid.error(error))?;
+    async fn from_request_parts(
+        parts: &mut Parts,
+        engine: &Arc<Engine>,
+    ) -> Result<Self, OpenAiError> {
+        let text = Path::from_request_parts(parts, engine).await;
+        let Path(text) = text.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
         let caller = parts.extensions.get::<Caller>().expect("the guard has let it in");
-        Ok(Self { tenant: caller.tenant.id, text })
+        Ok(Self(AdapterName { tenant: caller.tenant.id, text }))
     }
 }
 
@@ -67,7 +71,7 @@ struct Version {
 }
 
 impl Versions {
-    fn new(name: Name, History { current, versions, .. }: History) -> Self {
+    fn new(name: AdapterName, VersionHistory { current, versions, .. }: VersionHistory) -> Self {
         let versions = versions.into_iter().map(|each| Version {
             version: each.version,
             digest: each.digest,
@@ -94,15 +98,19 @@ pub struct Deleted {
 #[utoipa::path(put, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
     request_body(content = Files, content_type = "multipart/form-data"),
     responses((status = 200, body = Uploaded), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn upload(State(app): State<Arc<App>>, name: Name, request: Request) -> Reply<Uploaded> {
-    manage(app, async move |app| {
-        refuse_base_model(&app, &name.text)?;
-        if app.places.is_closed() {
-            return Err(Error::stopping());
+pub async fn upload(
+    State(engine): State<Arc<Engine>>,
+    NameInPath(name): NameInPath,
+    request: Request,
+) -> Reply<Uploaded> {
+    manage(engine, async move |engine| {
+        refuse_base_model(&engine, &name.text)?;
+        if engine.limiter.is_closed() {
+            return Err(Error::shutting_down());
         }
-        let mut files = app.names.begin_upload(name.clone()).await?;
+        let mut files = engine.resolver.begin_upload(name.clone()).await?;
         let arrival = form::read(request, &mut files).await;
-        let stored = app.names.finish_upload(files, arrival).await?;
+        let stored = engine.resolver.finish_upload(files, arrival).await?;
         Ok(Json(Uploaded { name: name.text, version: stored.version, digest: stored.digest }))
     })
     .await
@@ -111,9 +119,12 @@ pub async fn upload(State(app): State<Arc<App>>, name: Name, request: Request) -
 /// The stored versions.
 #[utoipa::path(get, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
     responses((status = 200, body = Versions), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn versions(State(app): State<Arc<App>>, name: Name) -> Reply<Versions> {
-    manage(app, async move |app| {
-        let history = app.names.versions(&name).await?;
+pub async fn versions(
+    State(engine): State<Arc<Engine>>,
+    NameInPath(name): NameInPath,
+) -> Reply<Versions> {
+    manage(engine, async move |engine| {
+        let history = engine.resolver.versions(&name).await?;
         Ok(Json(Versions::new(name, history)))
     })
     .await
@@ -122,10 +133,14 @@ pub async fn versions(State(app): State<Arc<App>>, name: Name) -> Reply<Versions
 /// Makes a stored version the current one.
 #[utoipa::path(post, path = "/adapters/{name}/activate", tag = "Adapters", params(("name" = String, Path)), request_body = ActivateRequest,
     responses((status = 200, body = Versions), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn activate(State(app): State<Arc<App>>, name: Name, body: Body) -> Reply<Versions> {
+pub async fn activate(
+    State(engine): State<Arc<Engine>>,
+    NameInPath(name): NameInPath,
+    body: Body,
+) -> Reply<Versions> {
     let ActivateRequest { version } = body.parse()?;
-    manage(app, async move |app| {
-        let history = app.names.activate(&name, version).await?;
+    manage(engine, async move |engine| {
+        let history = engine.resolver.activate(&name, version).await?;
         Ok(Json(Versions::new(name, history)))
     })
     .await
@@ -134,10 +149,16 @@ pub async fn activate(State(app): State<Arc<App>>, name: Name, body: Body) -> Re
 /// Removes the name with all its versions, or as `NAME@2` one that is not current.
 #[utoipa::path(delete, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
     responses((status = 200, body = Deleted), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn delete(State(app): State<Arc<App>>, name: Name) -> Reply<Deleted> {
-    manage(app, async move |app| {
+pub async fn delete(
+    State(engine): State<Arc<Engine>>,
+    NameInPath(name): NameInPath,
+) -> Reply<Deleted> {
+    manage(engine, async move |engine| {
         let (text, number) = split_version(&name.text).unzip();
-        app.names.delete(&Name::new(name.tenant, text.unwrap_or(&name.text)), number).await?;
+        engine
+            .resolver
+            .delete(&AdapterName::new(name.tenant, text.unwrap_or(&name.text)), number)
+            .await?;
         Ok(Json(Deleted { name: name.text, deleted: true }))
     })
     .await

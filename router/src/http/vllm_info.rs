@@ -1,9 +1,9 @@
 //! The server in vLLM's terms, as far as trainers ask.
 
-use super::LogprobsMode;
-use crate::App;
 use axum::Json;
 use axum::extract::State;
+use lorabay_engine::Engine;
+use lorabay_engine::LogprobsMode;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
@@ -12,8 +12,8 @@ const VLLM_VERSION: &str = "0.28.0";
 
 /// The parts of vLLM's config that trainers read.
 #[utoipa::path(get, path = "/server_info", tag = "Training", responses((status = 200, body = Value)))]
-pub async fn server_info(State(app): State<Arc<App>>) -> Json<Value> {
-    let (config, shard) = (&app.config, &app.shard);
+pub async fn server_info(State(engine): State<Arc<Engine>>) -> Json<Value> {
+    let (config, shard) = (&engine.config, &engine.shard_info);
     let is_raw = config.logprobs_mode == LogprobsMode::Raw;
     Json(json!({"vllm_config": {
         "model_config": {

@@ -17,22 +17,22 @@ fn serve(py: Python, python: PathBuf, arguments: Vec<OsString>) -> i32 {
     py.detach(|| lorabay_launcher::run(&python, arguments))
 }
 
-/// Why the router would refuse an adapter's tokenizer. Both arguments are `Vocabulary` messages.
+/// Why the router would refuse an adapter's tokenizer. Both arguments are `TokenizerFiles` messages.
 #[pyfunction]
 fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Option<String> {
-    lorabay_router::check_vocabulary(base, adapter).err().map(|error| format!("{error:#}"))
+    lorabay_text::validate_adapter_tokenizer(base, adapter).err().map(|error| format!("{error:#}"))
 }
 
 /// Why a grammar cannot be enforced, in JSON. This can exhaust the process, so it needs one of its own.
 #[pyfunction]
 fn try_grammar(grammar: &[u8]) -> String {
-    lorabay_router::try_grammar(grammar.into())
+    lorabay_text::try_grammar(grammar.into())
 }
 
 /// Fills an adapter's chat template, which can exhaust the process too.
 #[pyfunction]
 fn render_chat(task: &[u8]) -> String {
-    lorabay_router::render_chat(task)
+    lorabay_text::render_chat(task)
 }
 
 #[pymodule]

@@ -2,7 +2,7 @@
 //! would answer with status 200.
 
 use super::{Field, RouteKind, is_blank};
-use crate::Config;
+use lorabay_engine::EngineConfig;
 
 /// The fields that do select an adapter, on one route or another.
 pub const SELECTORS: &[&str] = &["model", "adapter_id"];
@@ -20,7 +20,7 @@ const MISPLACED_FIELDS: [&str; 6] =
 const HARMLESS_IN_MANAGEMENT: [&str; 3] = ["is_3d_lora_weight", "lora_int_id", "lora_path"];
 
 /// Whether an undeclared field seems to select or scale an adapter, and is switched on.
-pub(super) fn is_selector(route: RouteKind, field: &Field, config: &Config) -> bool {
+pub(super) fn is_selector(route: RouteKind, field: &Field, config: &EngineConfig) -> bool {
     if is_blank(field.value) {
         return false;
     }

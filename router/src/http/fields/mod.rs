@@ -14,15 +14,15 @@ pub use declared::Declared;
 pub use query::{Operations, check_query};
 pub use routes::RouteKind;
 
-use crate::Config;
-use crate::error::{Error, Kind, Result};
+use lorabay_engine::EngineConfig;
+use lorabay_types::{Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 use std::fmt;
 
 /// Checks the fields of one request.
 pub struct FieldCheck<'a> {
     pub route: RouteKind,
-    pub config: &'a Config,
+    pub config: &'a EngineConfig,
     /// The body's fields that the route applies.
     pub declared: &'a [&'a Declared],
 }
@@ -100,7 +100,7 @@ impl FieldCheck<'_> {
             let advice = self.advice(field, adapters::SELECTORS);
             let message =
                 format!("{} does not select or scale an adapter here{advice}", field.path);
-            return Err(Kind::Invalid.error(message));
+            return Err(ErrorKind::InvalidRequest.error(message));
         }
         // A harmless object may have a known field that is not. Its other keys are the caller's.
         let Value::Object(siblings) = field.value else { return Ok(()) };
@@ -121,7 +121,8 @@ impl FieldCheck<'_> {
             Some(advice) => format!("; {advice}"),
             None => self.advice(field, rule.synonyms),
         };
-        Err(Kind::Invalid.error(format!("{} is not supported{exceptions}{advice}", field.path)))
+        Err(ErrorKind::InvalidRequest
+            .error(format!("{} is not supported{exceptions}{advice}", field.path)))
     }
 
     /// Names the field that does the same job on this route, if there is one.
@@ -142,7 +143,7 @@ impl FieldCheck<'_> {
 fn unknown(field: &Field, declared: &[&Declared]) -> Error {
     let names = declared.iter().flat_map(|object| object.names());
     let names = Vec::from_iter(names.map(|name| format!("`{name}`")));
-    Kind::Invalid.error(match names.is_empty() {
+    ErrorKind::InvalidRequest.error(match names.is_empty() {
         true => format!("{} is unknown; this route takes none", field.path),
         false => format!("{} is unknown; the known ones are {}", field.path, names.join(", ")),
     })

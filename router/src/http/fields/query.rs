@@ -1,14 +1,14 @@
 //! Checks what no handler reads: query parameters, and the body of a route that takes none.
 
 use super::{Declared, FieldCheck, Path, RouteKind};
-use crate::App;
-use crate::error::{Kind, Result};
 use crate::http::errors::in_dialect_of;
 use axum::body::{Body, to_bytes};
 use axum::extract::{MatchedPath, Query, Request, State};
 use axum::http::Method;
 use axum::middleware::Next;
 use axum::response::Response;
+use lorabay_engine::Engine;
+use lorabay_types::{ErrorKind, Result};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -56,21 +56,21 @@ impl Operations {
 }
 
 pub async fn check_query(
-    State((app, operations)): State<(Arc<App>, Arc<Operations>)>,
+    State((engine, operations)): State<(Arc<Engine>, Arc<Operations>)>,
     mut request: Request,
     next: Next,
 ) -> Response {
-    match check(&app, &operations, &mut request).await {
+    match check(&engine, &operations, &mut request).await {
         Ok(()) => next.run(request).await,
         Err(error) => in_dialect_of(request.uri(), error),
     }
 }
 
-async fn check(app: &App, operations: &Operations, request: &mut Request) -> Result<()> {
+async fn check(engine: &Engine, operations: &Operations, request: &mut Request) -> Result<()> {
     let route = RouteKind::of(request);
     if route != RouteKind::Status && request.uri().query().is_some() {
         let declared = operations.get(request).map(|operation| &operation.query);
-        let check = FieldCheck { route, config: &app.config, declared: &[] };
+        let check = FieldCheck { route, config: &engine.config, declared: &[] };
         check.check_object(&parameters(request)?, declared.as_slice(), Path::Query)?;
     }
     // `DELETE /adapters/NAME` with a version in its body would otherwise delete all versions.
@@ -78,7 +78,7 @@ async fn check(app: &App, operations: &Operations, request: &mut Request) -> Res
         let body = std::mem::replace(request.body_mut(), Body::empty());
         let bytes = to_bytes(body, EMPTY_BODY.len()).await;
         if !bytes.is_ok_and(|bytes| bytes.is_empty() || bytes == EMPTY_BODY) {
-            return Err(Kind::Invalid.error("this route takes no body"));
+            return Err(ErrorKind::InvalidRequest.error("this route takes no body"));
         }
     }
     Ok(())
@@ -87,7 +87,7 @@ async fn check(app: &App, operations: &Operations, request: &mut Request) -> Res
 /// Reads the query as an object, in which `false` and `0` have their JSON meanings.
 fn parameters(request: &Request) -> Result<Map<String, Value>> {
     let pairs = Query::<Vec<(String, String)>>::try_from_uri(request.uri());
-    let Query(pairs) = pairs.map_err(|error| Kind::Invalid.error(error))?;
+    let Query(pairs) = pairs.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     let typed = |text: String| serde_json::from_str(&text).unwrap_or(Value::String(text));
     Ok(pairs.into_iter().map(|(name, text)| (name, typed(text))).collect())
 }

@@ -4,7 +4,8 @@
 //! table also has fields that lorabay applies on other routes. It leaves out a field that has an
 //! effect only together with a listed one, such as `mirostat_tau`.
 
-use super::RouteKind::{self, Generation, Management, Pooling, Tokenizer};
+use super::RouteKind;
+use super::RouteKind::{Generation, Management, Pooling, Tokenizer};
 use super::{Field, is_blank};
 use serde_json::Value;
 use std::collections::HashMap;

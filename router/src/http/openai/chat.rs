@@ -4,14 +4,13 @@ use super::envelope::{Choices, Extras, Reply};
 use super::logprobs::{ChatLogprobs, name_by_id};
 use super::messages::Chat;
 use super::options::{Shared, Task};
-use crate::App;
-use crate::chat::CallPart;
-use crate::error::require;
-use crate::generation::{Finish, Piece, Sequence};
 use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
 use axum::response::Response;
+use lorabay_engine::{Delta, Engine, FinishReason, Sequence};
+use lorabay_text::ToolCallDelta;
+use lorabay_types::require;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -118,7 +117,7 @@ struct FunctionCall {
     responses(
         (status = 200, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, OpenAiError> {
+pub async fn chat(State(engine): State<Arc<Engine>>, body: Body) -> Result<Response, OpenAiError> {
     Shared::check(&body).and(body.check::<Chat>())?;
     let request: ChatRequest = body.parse()?;
     let max_tokens = request.max_completion_tokens.or(request.max_tokens);
@@ -129,7 +128,7 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
 
     let shows_reasoning = request.include_reasoning != Some(false);
     require!(
-        shows_reasoning || app.config.separates_reasoning,
+        shows_reasoning || engine.config.separates_reasoning,
         "`include_reasoning: false` is not supported under --reasoning-parser none"
     );
 
@@ -137,7 +136,7 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
         (is_scored.then_some(alternatives), request.chat.names_a_function());
     let task =
         Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs, has_only_ids: false };
-    let (mut generation, mut envelope) = request.shared.translate(&app, body, task)?;
+    let (mut generation, mut envelope) = request.shared.translate(&engine, body, task)?;
     envelope.has_prediction = request.prediction.is_some();
     generation.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
     let choices = Answers {
@@ -147,8 +146,8 @@ pub async fn chat(State(app): State<Arc<App>>, body: Body) -> Result<Response, O
         shows_reasoning,
         is_stream: envelope.is_stream,
     };
-    let kept = generation.samples;
-    Ok(envelope.send(&app, generation.start(&app).await?, kept, choices).await?)
+    let kept = generation.n;
+    Ok(envelope.send(&engine, generation.start(&engine).await?, kept, choices).await?)
 }
 
 struct Answers {
@@ -169,15 +168,17 @@ impl Choices for Answers {
         &mut self,
         index: usize,
         sequence: &Sequence,
-        pieces: Vec<Piece>,
+        pieces: Vec<Delta>,
         extras: Extras,
     ) -> ChatChoice {
-        let (reader, is_start) = (&sequence.reader, sequence.generated == pieces.len());
+        let (reader, is_start) = (&sequence.parser, sequence.num_generated_tokens == pieces.len());
         let finish_reason =
-            pieces.last().and_then(|piece| piece.finish).map(|finish| match finish {
-                Finish::Length => "length",
+            pieces.last().and_then(|piece| piece.finish_reason).map(|finish| match finish {
+                FinishReason::Length => "length",
                 // As at OpenAI, a call that the request named ends with `stop`.
-                Finish::Eos if reader.has_calls() && !self.names_a_function => "tool_calls",
+                FinishReason::Eos if reader.has_tool_calls() && !self.names_a_function => {
+                    "tool_calls"
+                }
                 _ => "stop",
             });
         let (mut reasoning, mut text, mut calls, mut tokens) =
@@ -185,14 +186,14 @@ impl Choices for Answers {
         for piece in pieces {
             reasoning += &piece.reasoning;
             text += &piece.text;
-            calls.extend(piece.calls);
+            calls.extend(piece.tool_calls);
             tokens.push(piece.token);
         }
         if self.names_by_id {
             tokens.iter_mut().for_each(name_by_id);
         }
         let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
-        let has_answer = !text.is_empty() || !(reader.has_calls() || reader.is_thinking());
+        let has_answer = !text.is_empty() || !(reader.has_tool_calls() || reader.is_in_reasoning());
         let answer = Answer {
             role: is_start.then_some("assistant"),
             content: has_answer.then_some(text),
@@ -206,9 +207,9 @@ impl Choices for Answers {
 }
 
 impl Answers {
-    fn calls(&self, parts: Vec<CallPart>) -> Vec<ToolCall> {
+    fn calls(&self, parts: Vec<ToolCallDelta>) -> Vec<ToolCall> {
         let mut calls: Vec<ToolCall> = Vec::new();
-        for CallPart { index, name, arguments } in parts {
+        for ToolCallDelta { index, name, arguments } in parts {
             match calls.last_mut().filter(|_| name.is_none()) {
                 Some(call) => call.function.arguments += &arguments,
                 None => calls.push(ToolCall {

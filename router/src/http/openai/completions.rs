@@ -3,14 +3,13 @@
 use super::envelope::{Choices, Extras, Reply};
 use super::logprobs::{CompletionLogprobs, name_by_id};
 use super::options::{Shared, Task};
-use crate::App;
-use crate::error::require;
-use crate::generation::{Finish, Piece, Prompt, Sequence, Token};
 use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
-use crate::proto::scoring::Output;
 use axum::extract::State;
 use axum::response::Response;
+use lorabay_engine::{DecodedToken, Delta, Engine, FinishReason, Prompt, Sequence};
+use lorabay_types::proto::logprobs_params::Mode;
+use lorabay_types::require;
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -60,7 +59,10 @@ struct CompletionChoice {
     responses(
         (status = 200, content((Reply<CompletionChoice> = "application/json"), (Reply<CompletionChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Response, OpenAiError> {
+pub async fn completions(
+    State(engine): State<Arc<Engine>>,
+    body: Body,
+) -> Result<Response, OpenAiError> {
     Shared::check(&body)?;
     let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } = body.parse()?;
     let is_default = max_tokens.is_none();
@@ -73,20 +75,20 @@ pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Resp
         Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
     };
     let task = Task { prompts, max_tokens: Some(max_tokens.max(1)), logprobs, has_only_ids: false };
-    let (mut generation, envelope) = shared.translate(&app, body, task)?;
-    generation.may_shrink = is_default;
-    generation.scoring.prompt |= echo && logprobs.is_some();
+    let (mut generation, envelope) = shared.translate(&engine, body, task)?;
+    generation.clamp_max_new_tokens = is_default;
+    generation.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
 
-    let (kept, max_n) = (generation.samples, app.config.policy.max_n);
+    let (kept, max_n) = (generation.n, engine.config.policy.max_n);
     if let Some(best_of) = best_of.filter(|best_of| *best_of != kept && *best_of != 1) {
         require!(
             (kept..=max_n).contains(&best_of),
             "`best_of` must be from `n` to {max_n} (--max-n)"
         );
         require!(!envelope.is_stream, "`best_of` above `n` is not supported when streaming");
-        generation.samples = best_of;
+        generation.n = best_of;
         if logprobs.is_none() {
-            generation.scoring.output = Output::Raw.into();
+            generation.logprobs_params.mode = Mode::Raw.into();
         }
     }
     let choices = Completions {
@@ -96,7 +98,7 @@ pub async fn completions(State(app): State<Arc<App>>, body: Body) -> Result<Resp
         prompt_only: max_tokens == 0,
         offsets: HashMap::new(),
     };
-    Ok(envelope.send(&app, generation.start(&app).await?, kept, choices).await?)
+    Ok(envelope.send(&engine, generation.start(&engine).await?, kept, choices).await?)
 }
 
 struct Completions {
@@ -119,18 +121,18 @@ impl Choices for Completions {
         &mut self,
         index: usize,
         sequence: &Sequence,
-        pieces: Vec<Piece>,
+        pieces: Vec<Delta>,
         extras: Extras,
     ) -> CompletionChoice {
-        let (mut text, mut tokens) = (String::new(), Vec::<Token>::new());
-        if self.echo && sequence.generated == pieces.len() {
+        let (mut text, mut tokens) = (String::new(), Vec::<DecodedToken>::new());
+        if self.echo && sequence.num_generated_tokens == pieces.len() {
             tokens.extend(sequence.prompt_tokens());
             let decoded = || tokens.iter().map(|token| &*token.text).collect();
             text = sequence.prompt.text.clone().unwrap_or_else(decoded);
         }
-        let finish = pieces.last().and_then(|piece| piece.finish);
+        let finish = pieces.last().and_then(|piece| piece.finish_reason);
         let finish_reason = finish.map(|finish| {
-            if finish == Finish::Length || self.prompt_only { "length" } else { "stop" }
+            if finish == FinishReason::Length || self.prompt_only { "length" } else { "stop" }
         });
         for piece in pieces.into_iter().filter(|_| !self.prompt_only) {
             text += &piece.text;

@@ -1,13 +1,12 @@
 //! What surrounds the choices of a reply, whole or in chunks.
 
 use super::logprobs::{PromptLogprobs, prompt_logprobs};
-use crate::error::Result;
-use crate::generation::{Piece, Running, Sequence, likeliest_first};
 use crate::http::errors::OpenAiError;
-use crate::http::reply::{Provenance, events, line, whole};
-use crate::{App, unix_time};
+use crate::http::response::{Provenance, events, line, whole};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
+use lorabay_engine::{Delta, Engine, GenerationStream, Sequence, rank_by_mean_logprob};
+use lorabay_types::{Result, unix_time};
 use serde::Serialize;
 use std::mem::take;
 use utoipa::ToSchema;
@@ -27,7 +26,7 @@ pub trait Choices: Send + 'static {
         &mut self,
         index: usize,
         sequence: &Sequence,
-        pieces: Vec<Piece>,
+        pieces: Vec<Delta>,
         extras: Extras,
     ) -> Self::Choice;
 
@@ -98,7 +97,7 @@ pub struct Extras {
     prompt: PromptExtras,
 }
 
-pub struct Envelope {
+pub struct ResponseOptions {
     pub request_id: String,
     pub model: String,
     pub is_stream: bool,
@@ -111,26 +110,27 @@ pub struct Envelope {
 }
 
 struct Writer<C> {
-    envelope: Envelope,
+    envelope: ResponseOptions,
     choices: C,
     created: u64,
 }
 
-impl Envelope {
+impl ResponseOptions {
     /// Where a prompt has more than `kept` outputs, only the likeliest are shown.
     pub async fn send(
         self,
-        app: &App,
-        running: Running,
+        engine: &Engine,
+        running: GenerationStream,
         kept: usize,
         choices: impl Choices,
     ) -> Result<Response> {
         let writer = Writer { envelope: self, choices, created: unix_time().as_secs() };
         if writer.envelope.is_stream {
             let last_words = |error| vec![line(&OpenAiError::from(error)), DONE.into()];
-            Ok(events(app, running, last_words, |running| writer.lines(running)))
+            Ok(events(engine, running, last_words, |running| writer.lines(running)))
         } else {
-            whole(app, running, move |running, outputs| writer.whole(running, outputs, kept)).await
+            whole(engine, running, move |running, outputs| writer.whole(running, outputs, kept))
+                .await
         }
     }
 }
@@ -138,25 +138,25 @@ impl Envelope {
 impl<C: Choices> Writer<C> {
     fn whole(
         mut self,
-        running: &Running,
-        mut outputs: Vec<Vec<Piece>>,
+        running: &GenerationStream,
+        mut outputs: Vec<Vec<Delta>>,
         kept: usize,
     ) -> Reply<C::Choice> {
         let mut shown = Vec::new();
-        for (prompt, candidates) in outputs.chunks(running.samples).enumerate() {
-            let order = if kept < running.samples {
-                likeliest_first(candidates)
+        for (prompt, candidates) in outputs.chunks(running.n).enumerate() {
+            let order = if kept < running.n {
+                rank_by_mean_logprob(candidates)
             } else {
                 (0..kept).collect()
             };
-            shown.extend(order[..kept].iter().map(|sample| prompt * running.samples + sample));
+            shown.extend(order[..kept].iter().map(|sample| prompt * running.n + sample));
         }
         let parts =
             shown.into_iter().map(|from| (&running.sequences[from], take(&mut outputs[from])));
         self.reply(running, parts.enumerate().collect(), true)
     }
 
-    fn lines(self, running: Running) -> impl futures_util::Stream<Item = String> {
+    fn lines(self, running: GenerationStream) -> impl futures_util::Stream<Item = String> {
         let chunks = stream::unfold(Some((self, running)), async |state| {
             let (mut writer, mut running) = state?;
             match running.next().await {
@@ -180,16 +180,16 @@ impl<C: Choices> Writer<C> {
 
     fn reply(
         &mut self,
-        running: &Running,
-        parts: Vec<(usize, (&Sequence, Vec<Piece>))>,
+        running: &GenerationStream,
+        parts: Vec<(usize, (&Sequence, Vec<Delta>))>,
         has_usage: bool,
     ) -> Reply<C::Choice> {
         let envelope = &self.envelope;
-        let of_prompt = |sequence: &Sequence, pieces: &[Piece]| {
-            let is_start = sequence.generated == pieces.len();
+        let of_prompt = |sequence: &Sequence, pieces: &[Delta]| {
+            let is_start = sequence.num_generated_tokens == pieces.len();
             PromptExtras {
                 prompt_token_ids: (is_start && envelope.token_ids)
-                    .then(|| sequence.prompt.ids.clone()),
+                    .then(|| sequence.prompt.token_ids.clone()),
                 prompt_logprobs: envelope
                     .prompt_logprobs
                     .map(|count| prompt_logprobs(sequence, count)),
@@ -223,11 +223,12 @@ impl<C: Choices> Writer<C> {
         }
     }
 
-    fn usage(&self, running: &Running) -> Usage {
+    fn usage(&self, running: &GenerationStream) -> Usage {
         let prompt_tokens = running.prompt_tokens();
         let completion_tokens =
             if self.choices.shows_output() { running.generated_tokens() } else { 0 };
-        let cached_tokens = running.leaders().map(|sequence| sequence.cached_tokens).sum();
+        let cached_tokens =
+            running.first_sequences().map(|sequence| sequence.num_cached_tokens).sum();
         let total = |count: fn(&Sequence) -> usize| running.sequences.iter().map(count).sum();
         let predicted = |count| self.envelope.has_prediction.then(|| total(count));
         Usage {
@@ -236,9 +237,13 @@ impl<C: Choices> Writer<C> {
             total_tokens: prompt_tokens + completion_tokens,
             prompt_tokens_details: PromptTokensDetails { cached_tokens },
             completion_tokens_details: C::IS_CHAT.then(|| CompletionTokensDetails {
-                reasoning_tokens: total(|sequence| sequence.reader.thought_pieces),
-                accepted_prediction_tokens: predicted(|sequence| sequence.accepted),
-                rejected_prediction_tokens: predicted(|sequence| sequence.rejected),
+                reasoning_tokens: total(|sequence| sequence.parser.num_reasoning_tokens),
+                accepted_prediction_tokens: predicted(|sequence| {
+                    sequence.num_accepted_draft_tokens
+                }),
+                rejected_prediction_tokens: predicted(|sequence| {
+                    sequence.num_rejected_draft_tokens
+                }),
             }),
         }
     }

@@ -1,8 +1,7 @@
 //! The three shapes of log-probabilities: of completions, of chat, and vLLM's of a prompt. A reply
 //! may have a million, so they take over the tokens' strings and build no JSON values.
 
-use crate::generation::{Sequence, Token};
-use crate::proto::scoring::Output;
+use lorabay_engine::{DecodedToken, Sequence};
 use serde::{Serialize, Serializer};
 use std::mem::take;
 use utoipa::ToSchema;
@@ -10,36 +9,21 @@ use utoipa::ToSchema;
 /// JSON has no minus infinity.
 const LOWEST: f32 = -9999.0;
 
-/// `--logprobs-mode`.
-#[derive(Clone, Copy, PartialEq)]
-pub enum LogprobsMode {
-    /// Processed for requests that want tokens as ids, as trainers do, and raw for others.
-    Auto,
-    Raw,
-    Processed,
-}
-
-impl LogprobsMode {
-    pub(super) fn output(self, wants_ids: bool) -> Output {
-        match (self, wants_ids) {
-            (Self::Raw, _) | (Self::Auto, false) => Output::Raw,
-            (Self::Processed, _) | (Self::Auto, true) => Output::Sampled,
-        }
-    }
-}
-
 /// `return_tokens_as_token_ids`, which keeps apart tokens that read the same.
-pub fn name_by_id(token: &mut Token) {
-    token.rename(format!("token_id:{}", token.id));
-    token.alternatives.iter_mut().for_each(name_by_id);
+pub fn name_by_id(token: &mut DecodedToken) {
+    token.set_text(format!("token_id:{}", token.id));
+    token.top_logprobs.iter_mut().for_each(name_by_id);
 }
 
-pub fn logprob(token: &Token) -> f32 {
+pub fn logprob(token: &DecodedToken) -> f32 {
     token.logprob.map_or(LOWEST, |logprob| logprob.max(LOWEST))
 }
 
-pub fn take_likeliest(token: &mut Token, count: u32) -> impl Iterator<Item = Token> + use<> {
-    take(&mut token.alternatives).into_iter().take(count as usize)
+pub fn take_likeliest(
+    token: &mut DecodedToken,
+    count: u32,
+) -> impl Iterator<Item = DecodedToken> + use<> {
+    take(&mut token.top_logprobs).into_iter().take(count as usize)
 }
 
 /// A JSON object.
@@ -63,7 +47,7 @@ pub struct CompletionLogprobs {
 
 impl CompletionLogprobs {
     /// `offset` counts the characters of the tokens so far.
-    pub fn new(tokens: Vec<Token>, count: u32, offset: &mut usize) -> Self {
+    pub fn new(tokens: Vec<DecodedToken>, count: u32, offset: &mut usize) -> Self {
         let mut lists = Self::default();
         for mut token in tokens {
             // All as f64, since lm-eval compares a token's value with these for equality.
@@ -113,8 +97,8 @@ struct TokenLogprob {
 }
 
 impl ChatLogprobs {
-    pub fn new(tokens: Vec<Token>, count: u32) -> Self {
-        let describe = |token: Token| TokenLogprob {
+    pub fn new(tokens: Vec<DecodedToken>, count: u32) -> Self {
+        let describe = |token: DecodedToken| TokenLogprob {
             logprob: logprob(&token),
             bytes: token.bytes().into(),
             token: token.text,
@@ -138,11 +122,11 @@ pub struct PromptLogprob {
 pub type PromptLogprobs = Vec<Option<Entries<u32, PromptLogprob>>>;
 
 pub fn prompt_logprobs(sequence: &Sequence, count: u32) -> PromptLogprobs {
-    let entry = |token: Token| {
+    let entry = |token: DecodedToken| {
         let logprob = logprob(&token).into();
         (token.id, PromptLogprob { logprob, rank: token.rank, decoded_token: token.text })
     };
-    let candidates = |mut token: Token| {
+    let candidates = |mut token: DecodedToken| {
         token.logprob?;
         let mut entries = Vec::with_capacity(count as usize + 1);
         entries.extend(take_likeliest(&mut token, count).map(entry));

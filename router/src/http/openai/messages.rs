@@ -1,11 +1,10 @@
 //! A chat's messages, as OpenAI's clients send them.
 
 use super::tools::{Tool, ToolChoice, tools};
-use crate::chat::{self, Conversation, IMAGE};
-use crate::error::{Kind, Result, require};
-use crate::generation::Prompt;
 use crate::http::body::parse_item;
-use crate::text::parse_json;
+use lorabay_engine::Prompt;
+use lorabay_text::{ChatMessage, Conversation, IMAGE_PLACEHOLDER, REASONING_KEYS, parse_json};
+use lorabay_types::{ErrorKind, Result, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 use std::sync::Arc;
@@ -94,20 +93,21 @@ struct EarlierFunction {
 }
 
 impl Content {
-    /// It has an [`IMAGE`] for each URL that it adds to `images`.
+    /// It has an [`IMAGE_PLACEHOLDER`] for each URL that it adds to `images`.
     fn text(self, images: &mut Vec<String>) -> Result<String> {
         let parts = match self {
             Content::Text(text) => return Ok(text),
             Content::Parts(parts) => parts,
         };
-        let lacks = |field| Kind::Invalid.error(format!("a content part has no `{field}`"));
+        let lacks =
+            |field| ErrorKind::InvalidRequest.error(format!("a content part has no `{field}`"));
         let (mut whole, mut separator) = (String::new(), "");
         for ContentPart { r#type, text, refusal, image_url } in parts {
             if r#type == "image_url" {
                 let (ImageUrl::Object { url } | ImageUrl::Text(url)) =
                     image_url.ok_or_else(|| lacks("image_url"))?;
                 images.push(url);
-                whole.push(IMAGE);
+                whole.push(IMAGE_PLACEHOLDER);
                 separator = "";
             } else {
                 require!(
@@ -151,7 +151,8 @@ impl Chat {
         let mut images = Vec::new();
         let messages = self.messages.into_iter().enumerate().map(|each| message(each, &mut images));
         let messages = messages.collect::<Result<Vec<_>>>()?;
-        let marks: usize = messages.iter().map(|each| each.text().matches(IMAGE).count()).sum();
+        let marks: usize =
+            messages.iter().map(|each| each.text().matches(IMAGE_PLACEHOLDER).count()).sum();
         require!(
             images.is_empty() || marks == images.len(),
             "a chat with images cannot have the noncharacter U+FDD1 in its text"
@@ -166,7 +167,7 @@ impl Chat {
                 .unwrap_or(awaits_reply && !continue_final_message),
             continue_final_message,
             has_thinking_budget: self.thinking_token_budget.is_some_and(|budget| budget != -1),
-            variables,
+            template_kwargs: variables,
             ..Conversation::default()
         }))
     }
@@ -175,7 +176,7 @@ impl Chat {
 fn message(
     (index, mut fields): (usize, Map<String, Value>),
     images: &mut Vec<String>,
-) -> Result<chat::Message> {
+) -> Result<ChatMessage> {
     // OpenAI's older form of a call.
     if let Some(function) = fields.shift_remove("function_call").filter(|call| !call.is_null()) {
         let calls = fields.entry("tool_calls").or_insert(Value::Null);
@@ -192,7 +193,7 @@ fn message(
         fields.insert("content".into(), content.text(images)?.into());
     }
     if let Some(thought) = reasoning.or(reasoning_content) {
-        fields.extend(chat::THOUGHT_KEYS.map(|key| (key.into(), thought.clone().into())));
+        fields.extend(REASONING_KEYS.map(|key| (key.into(), thought.clone().into())));
     }
     for (position, EarlierCall { mut function }) in tool_calls.into_iter().flatten().enumerate() {
         // Templates expect an object. Text that is no JSON, from a cut-off call say, stays as it is.
@@ -208,5 +209,5 @@ fn message(
             call.insert("function".into(), json!(function));
         }
     }
-    Ok(chat::Message(fields))
+    Ok(ChatMessage(fields))
 }

@@ -11,7 +11,6 @@ mod structured;
 pub mod tokens;
 mod tools;
 
-pub use logprobs::LogprobsMode;
 pub use messages::Chat;
 pub use options::Target;
 

@@ -1,15 +1,17 @@
 //! The request fields that completions and chat share.
 
-use super::envelope::Envelope;
+use super::envelope::ResponseOptions;
 use super::structured::Structure;
-use crate::App;
-use crate::error::{Kind, Result, require};
-use crate::generation::{Encoding, Ending, Generation, Listed, Prompt, UnsetParameters};
 use crate::http::body::Body;
 use crate::http::selection::{choose, hub_token};
-use crate::naming::{Recipe, Selector};
-use crate::proto::{Sampling, Scoring, scoring::Output};
-use crate::text::Stops;
+use lorabay_engine::{
+    AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Prompt, StoppingCriteria,
+    TokenizeOptions, UnsetSamplingParams,
+};
+use lorabay_text::StopStrings;
+use lorabay_types::proto::logprobs_params::Mode;
+use lorabay_types::proto::{LogprobsParams, SamplingParams};
+use lorabay_types::{ErrorKind, Result, require};
 use serde::Deserialize;
 use std::collections::HashMap;
 use utoipa::ToSchema;
@@ -22,23 +24,24 @@ pub struct Target {
     adapter_source: Option<String>,
     /// A Hub token, for a private adapter.
     api_token: Option<String>,
-    merged_adapters: Option<Recipe>,
+    merged_adapters: Option<MergeRecipe>,
     /// Short for a `linear` merge.
     lora_adapters: Option<Vec<String>>,
 }
 
 impl Target {
-    pub fn selector(self, app: &App, body: &Body) -> Result<Selector> {
+    pub fn selector(self, engine: &Engine, body: &Body) -> Result<AdapterSelector> {
         require!(
             self.merged_adapters.is_none() || self.lora_adapters.is_none(),
             "give `merged_adapters` or `lora_adapters`, not both"
         );
-        let merge = self.lora_adapters.map(Recipe::linear).transpose()?.or(self.merged_adapters);
-        Ok(Selector {
+        let merge =
+            self.lora_adapters.map(MergeRecipe::linear).transpose()?.or(self.merged_adapters);
+        Ok(AdapterSelector {
             tenant: body.tenant.clone(),
-            choice: choose(app, self.model, merge)?,
+            choice: choose(engine, self.model, merge)?,
             source: self.adapter_source,
-            token: hub_token(app, self.api_token, body),
+            hub_token: hub_token(engine, self.api_token, body),
         })
     }
 }
@@ -126,10 +129,15 @@ impl Shared {
         body.check::<Target>().and(body.check::<Options>()).and(body.check::<Structure>())
     }
 
-    pub fn translate(self, app: &App, body: Body, task: Task) -> Result<(Generation, Envelope)> {
-        let (options, selector) = (self.options, self.target.selector(app, &body)?);
+    pub fn translate(
+        self,
+        engine: &Engine,
+        body: Body,
+        task: Task,
+    ) -> Result<(GenerateRequest, ResponseOptions)> {
+        let (options, selector) = (self.options, self.target.selector(engine, &body)?);
         let (samples, is_stream) = (options.n.unwrap_or(1), options.stream == Some(true));
-        let policy = &app.config.policy;
+        let policy = &engine.config.policy;
         require!(
             (1..=policy.max_n).contains(&samples),
             "`n` must be from 1 to {} (--max-n)",
@@ -146,16 +154,16 @@ impl Shared {
         let sampling = options.sampling()?;
         let unset = options.unset();
         let listed = options.listed()?;
-        let truncate = options.truncation(app, task.max_tokens)?;
+        let truncate = options.truncation(engine, task.max_tokens)?;
         let stream_options = options.stream_options.unwrap_or_default();
         let final_usage = stream_options.include_usage == Some(true);
         let names_by_id = options.return_tokens_as_token_ids == Some(true);
-        let scores = app.config.logprobs_mode.output(names_by_id || task.has_only_ids);
-        let envelope = Envelope {
+        let scores = engine.config.logprobs_mode.output(names_by_id || task.has_only_ids);
+        let envelope = ResponseOptions {
             has_prediction: false,
             names_by_id,
             request_id: body.request_id,
-            model: selector.choice.id().unwrap_or_else(|| app.config.served_model_name.clone()),
+            model: selector.choice.id().unwrap_or_else(|| engine.config.served_model_name.clone()),
             is_stream,
             final_usage,
             running_usage: final_usage && stream_options.continuous_usage_stats == Some(true),
@@ -169,40 +177,40 @@ impl Shared {
         };
         // A chat template writes the special tokens itself.
         let is_chat = matches!(task.prompts[..], [Prompt::Chat(_)]);
-        let generation = Generation {
+        let generation = GenerateRequest {
             selector,
             prompts: task.prompts,
-            encoding: Encoding {
+            tokenize_options: TokenizeOptions {
                 add_special_tokens: options.add_special_tokens.unwrap_or(!is_chat),
                 truncate,
             },
-            samples,
+            n: samples,
             seed: options.seed.map(i64::cast_unsigned),
             max_new_tokens: task.max_tokens,
-            may_shrink: false,
-            ending: Ending {
+            clamp_max_new_tokens: false,
+            stopping: StoppingCriteria {
                 ignore_eos: options.ignore_eos.or(options.ignore_eos_token) == Some(true),
-                stops: Stops::new(
+                stop_strings: StopStrings::new(
                     stops,
                     options.include_stop_str_in_output == Some(true),
                     policy.max_openai_stop_sequences,
                 )?,
-                stop_ids: options.stop_token_ids.unwrap_or_default(),
+                stop_token_ids: options.stop_token_ids.unwrap_or_default(),
             },
             skip_special_tokens: options.skip_special_tokens != Some(false),
-            sampling,
+            sampling_params: sampling,
             unset,
-            listed,
+            logit_bias: listed,
             prediction: String::new(),
-            scoring: Scoring {
-                output: if task.logprobs.is_some() { scores } else { Output::None }.into(),
-                prompt: options.prompt_logprobs.is_some(),
-                alternatives: task.logprobs.max(options.prompt_logprobs).unwrap_or(0),
-                candidates: false,
+            logprobs_params: LogprobsParams {
+                mode: if task.logprobs.is_some() { scores } else { Mode::None }.into(),
+                prompt_logprobs: options.prompt_logprobs.is_some(),
+                num_top_logprobs: task.logprobs.max(options.prompt_logprobs).unwrap_or(0),
+                returns_sampling_mask: false,
             },
             grammar: self.structure.grammar(policy)?,
             cache_salt: options.cache_salt.map(Into::into),
-            is_stream,
+            stream: is_stream,
         };
         Ok((generation, envelope))
     }
@@ -210,11 +218,11 @@ impl Shared {
 
 impl Options {
     /// The parameters that the request sets. The generation config later fills in the others.
-    fn sampling(&self) -> Result<Sampling> {
+    fn sampling(&self) -> Result<SamplingParams> {
         let unless_one = |value: Option<f32>| value.filter(|value| *value != 1.0);
         let top_k = self.top_k.unwrap_or(0);
         require!(top_k >= -1, "`top_k` must be above 0, or 0 or -1 for off");
-        Ok(Sampling {
+        Ok(SamplingParams {
             temperature: self.temperature.unwrap_or(1.0),
             top_k: (top_k > 0).then(|| top_k.try_into().unwrap_or(u32::MAX)),
             top_p: unless_one(self.top_p),
@@ -224,12 +232,12 @@ impl Options {
             frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
             presence_penalty: self.presence_penalty.unwrap_or(0.0),
             min_tokens: self.min_tokens.unwrap_or(0),
-            ..Sampling::default()
+            ..SamplingParams::default()
         })
     }
 
-    fn unset(&self) -> UnsetParameters {
-        UnsetParameters {
+    fn unset(&self) -> UnsetSamplingParams {
+        UnsetSamplingParams {
             temperature: self.temperature.is_none(),
             top_k: self.top_k.is_none(),
             top_p: self.top_p.is_none(),
@@ -241,29 +249,30 @@ impl Options {
         }
     }
 
-    fn listed(&self) -> Result<Listed> {
+    fn listed(&self) -> Result<LogitBias> {
         require!(
             self.allowed_token_ids.as_ref().is_none_or(|ids| !ids.is_empty()),
             "`allowed_token_ids` cannot be empty"
         );
         let biases =
             self.logit_bias.iter().flatten().map(|(id, bias)| Some((id.parse().ok()?, *bias)));
-        let not_ids = || Kind::Invalid.error("the keys of `logit_bias` must be token ids");
-        Ok(Listed {
+        let not_ids =
+            || ErrorKind::InvalidRequest.error("the keys of `logit_bias` must be token ids");
+        Ok(LogitBias {
             biases: biases.collect::<Option<_>>().ok_or_else(not_ids)?,
-            allowed: self.allowed_token_ids.clone().unwrap_or_default(),
+            allowed_token_ids: self.allowed_token_ids.clone().unwrap_or_default(),
         })
     }
 
-    fn truncation(&self, app: &App, max_tokens: Option<usize>) -> Result<Option<usize>> {
-        let room = (app.shard.max_total_tokens as usize).saturating_sub(max_tokens.unwrap_or(1));
+    fn truncation(&self, engine: &Engine, max_tokens: Option<usize>) -> Result<Option<usize>> {
+        let room =
+            (engine.shard_info.max_total_tokens as usize).saturating_sub(max_tokens.unwrap_or(1));
         match self.truncate_prompt_tokens {
             None => Ok(None),
-            Some(-1) => Ok(Some(room.clamp(1, app.max_input_length))),
+            Some(-1) => Ok(Some(room.clamp(1, engine.max_input_length))),
             Some(kept @ 1..) => Ok(Some(kept as usize)),
-            Some(_) => {
-                Err(Kind::Invalid.error("`truncate_prompt_tokens` must be -1, or at least 1"))
-            }
+            Some(_) => Err(ErrorKind::InvalidRequest
+                .error("`truncate_prompt_tokens` must be -1, or at least 1")),
         }
     }
 }

@@ -1,9 +1,9 @@
 //! The ways to ask for structured output under `/v1`.
 
-use crate::error::Result;
-use crate::grammar::Grammar;
 use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
-use crate::policy::Policy;
+use lorabay_engine::Policy;
+use lorabay_text::Grammar;
+use lorabay_types::Result;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;

@@ -3,14 +3,13 @@
 use super::envelope::{Choices, Extras, Reply};
 use super::logprobs::{logprob, take_likeliest};
 use super::options::{Options, Shared, Target, Task};
-use crate::App;
-use crate::error::require;
-use crate::generation::{Finish, Piece, Prompt, Sequence, Token};
 use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
-use crate::proto::scoring::Output;
 use axum::extract::State;
 use axum::response::Response;
+use lorabay_engine::{DecodedToken, Delta, Engine, FinishReason, Prompt, Sequence};
+use lorabay_types::proto::logprobs_params::Mode;
+use lorabay_types::require;
 use serde::{Deserialize, Serialize};
 use std::mem::take;
 use std::sync::Arc;
@@ -23,13 +22,14 @@ struct TokensRequest {
     #[serde(flatten)]
     target: Target,
     token_ids: Vec<u32>,
-    sampling_params: Option<SamplingParams>,
+    sampling_params: Option<VllmSamplingParams>,
     cache_salt: Option<String>,
 }
 
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "as above")]
-struct SamplingParams {
+#[schema(as = SamplingParams)]
+struct VllmSamplingParams {
     /// By default, all that fit.
     max_tokens: Option<usize>,
     /// Scores each token, with this many alternatives.
@@ -82,7 +82,7 @@ struct IdLogprob {
 #[utoipa::path(post, path = "/inference/v1/generate", operation_id = "generate_tokens", tag = "Training", request_body = TokensRequest,
     responses((status = 200, body = Reply<TokensChoice>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn generate(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     mut body: Body,
 ) -> Result<Response, OpenAiError> {
     body.lift("sampling_params")?;
@@ -92,16 +92,16 @@ pub async fn generate(
     require!(max_tokens != Some(0), "`max_tokens` must be at least 1");
     let task =
         Task { prompts: vec![Prompt::Tokens(token_ids)], max_tokens, logprobs, has_only_ids: true };
-    let (mut generation, mut envelope) = shared.translate(&app, body, task)?;
+    let (mut generation, mut envelope) = shared.translate(&engine, body, task)?;
     envelope.token_ids = true;
-    if app.config.logprobs_mode.output(true) == Output::Sampled {
-        generation.scoring.candidates = true;
-        generation.scoring.output = Output::Sampled.into();
+    if engine.config.logprobs_mode.output(true) == Mode::Processed {
+        generation.logprobs_params.returns_sampling_mask = true;
+        generation.logprobs_params.mode = Mode::Processed.into();
     }
-    let kept = generation.samples;
-    let running = generation.start(&app).await?;
-    let choices = Ids { logprobs, has_mask: running.has_candidates };
-    Ok(envelope.send(&app, running, kept, choices).await?)
+    let kept = generation.n;
+    let running = generation.start(&engine).await?;
+    let choices = Ids { logprobs, has_mask: running.has_sampling_masks };
+    Ok(envelope.send(&engine, running, kept, choices).await?)
 }
 
 struct Ids {
@@ -119,22 +119,23 @@ impl Choices for Ids {
         &mut self,
         index: usize,
         _: &Sequence,
-        mut pieces: Vec<Piece>,
+        mut pieces: Vec<Delta>,
         extras: Extras,
     ) -> TokensChoice {
-        let finish = pieces.last().and_then(|piece| piece.finish);
-        let candidates = pieces.iter_mut().map(|piece| take(&mut piece.token.candidates));
+        let finish = pieces.last().and_then(|piece| piece.finish_reason);
+        let candidates = pieces.iter_mut().map(|piece| take(&mut piece.token.sampling_mask));
         let sampling_mask = self.has_mask.then(|| candidates.collect());
-        let describe = |token: Token| IdLogprob { token_id: token.id, logprob: logprob(&token) };
+        let describe =
+            |token: DecodedToken| IdLogprob { token_id: token.id, logprob: logprob(&token) };
         let logprobs = self.logprobs.map(|count| {
-            let entry = |Piece { mut token, .. }| ScoredId {
+            let entry = |Delta { mut token, .. }| ScoredId {
                 top_logprobs: take_likeliest(&mut token, count).map(describe).collect(),
                 token: describe(token),
             };
             TokensLogprobs { content: pieces.into_iter().map(entry).collect() }
         });
         let finish_reason =
-            finish.map(|finish| if finish == Finish::Length { "length" } else { "stop" });
+            finish.map(|finish| if finish == FinishReason::Length { "length" } else { "stop" });
         TokensChoice { index, logprobs, sampling_mask, finish_reason, extras }
     }
 }

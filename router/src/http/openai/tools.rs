@@ -1,8 +1,8 @@
 //! A chat's `tools` and `tool_choice`.
 
-use crate::chat::{Function, Tools};
-use crate::error::{Result, require};
 use crate::http::body::parse_item;
+use lorabay_text::{ToolConfig, ToolFunction};
+use lorabay_types::{Result, require};
 use serde::Deserialize;
 use serde_json::Value;
 use std::collections::HashSet;
@@ -77,7 +77,7 @@ pub fn tools(
     definitions: Vec<Value>,
     choice: Option<ToolChoice>,
     is_parallel: bool,
-) -> Result<Option<Tools>> {
+) -> Result<Option<ToolConfig>> {
     require!(definitions.len() <= MAX_TOOLS, "`tools` has more than {MAX_TOOLS} entries");
     let (mut callable, mut names) = (Vec::new(), HashSet::new());
     for (index, definition) in definitions.iter().enumerate() {
@@ -89,7 +89,7 @@ pub fn tools(
             refuse_misplaced_schema(definition, index)?;
         }
         let parameters = parameters.unwrap_or_default();
-        callable.push(Function { name, parameters, is_strict });
+        callable.push(ToolFunction { name, parameters, is_strict });
     }
     let (mode, allowed, may_call_many) = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
         ToolChoice::Mode(mode) => (mode, None, is_parallel),
@@ -112,6 +112,11 @@ pub fn tools(
         !(must_call && callable.is_empty()),
         "`tool_choice` asks for a call, but allows no function"
     );
-    let tools = Tools { definitions, callable, must_call, may_call_many };
+    let tools = ToolConfig {
+        definitions,
+        callable,
+        is_call_required: must_call,
+        parallel_tool_calls: may_call_many,
+    };
     Ok(Some(tools).filter(|tools| !tools.definitions.is_empty()))
 }

@@ -1,18 +1,17 @@
 //! `/classify`, which vLLM and LoRAX both have, each in its own form.
 
-use super::lorax::{self, LoraxRequest};
+use super::lorax;
+use super::lorax::LoraxRequest;
 use super::{Inputs, List, Shared};
-use crate::App;
-use crate::error::Result;
 use crate::http::body::Body;
 use crate::http::errors::EitherError;
 use crate::http::fields::Declared;
 use crate::http::openai::Chat;
-use crate::pooling::values::{activate, argmax};
-use crate::pooling::{Entity, Output};
-use crate::proto::Classifier;
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
+use lorabay_engine::{Engine, Entity, PoolingOutput, activate, argmax};
+use lorabay_types::Result;
+use lorabay_types::proto::Classifier;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -69,21 +68,22 @@ struct LabelledToken {
 /// Classifies texts, their tokens, or one conversation. A body with `inputs` is LoRAX's.
 #[utoipa::path(post, path = "/classify", tag = "Pooling", request_body = EitherRequest,
     responses((status = 200, body = EitherReply), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
-pub async fn classify(State(app): State<Arc<App>>, body: Body) -> Response {
+pub async fn classify(State(engine): State<Arc<Engine>>, body: Body) -> Response {
     let is_vllm = body.json().is_ok_and(|json| json["inputs"].is_null());
-    let reply = if is_vllm { answer(&app, body).await } else { lorax::classify(&app, body).await };
+    let reply =
+        if is_vllm { answer(&engine, body).await } else { lorax::classify(&engine, body).await };
     reply.unwrap_or_else(|error| EitherError::new(error, is_vllm).into_response())
 }
 
-async fn answer(app: &App, body: Body) -> Result<Response> {
+async fn answer(engine: &Engine, body: Body) -> Result<Response> {
     Shared::check(&body).and(body.check::<Inputs>())?;
     let request: ClassifyRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
     let inputs = request.inputs.read(&body)?;
-    let begun = request.shared.begin(app, body, inputs.len(), "classify").await?;
+    let begun = request.shared.begin(engine, body, inputs.len(), "classify").await?;
     let (classifier, activates) =
         (begun.pooling.classifier()?, request.use_activation != Some(false));
     let inputs = begun.with_prompt(inputs)?;
-    let reply = begun.answer(app, inputs, move |envelope, outputs| {
+    let reply = begun.answer(engine, inputs, move |envelope, outputs| {
         let each = |(index, output)| classification(&classifier, activates, index, output);
         List { envelope, data: outputs.iter().enumerate().map(each).collect() }
     });
@@ -94,7 +94,7 @@ fn classification(
     classifier: &Classifier,
     activates: bool,
     index: usize,
-    output: &Output,
+    output: &PoolingOutput,
 ) -> Classification {
     let Classifier { labels, is_per_token, .. } = classifier;
     let verdict = |logits: &[f32]| {
@@ -106,7 +106,8 @@ fn classification(
     };
     let (label, probs) = (!is_per_token).then(|| verdict(&output.values)).unzip();
     let token = |((label, probs), &id)| LabelledToken { id, label, probs };
-    let tokens = output.values.chunks(labels.len()).map(verdict).zip(&output.input.prompt.ids);
+    let tokens =
+        output.values.chunks(labels.len()).map(verdict).zip(&output.input.prompt.token_ids);
     Classification {
         index,
         num_classes: labels.len(),

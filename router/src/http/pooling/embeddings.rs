@@ -1,16 +1,15 @@
 //! `/v1/embeddings`.
 
 use super::{Inputs, List, Shared};
-use crate::App;
-use crate::error::{Result, require};
 use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
 use crate::http::fields::Declared;
 use crate::http::openai::Chat;
-use crate::pooling::{Pooling, values};
 use axum::extract::State;
 use axum::response::Response;
-use base64::prelude::{BASE64_STANDARD, Engine};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use lorabay_engine::{Engine, PoolingRequest, l2_normalize};
+use lorabay_types::{Result, require};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -57,15 +56,15 @@ enum Vector {
 #[utoipa::path(post, path = "/v1/embeddings", tag = "OpenAI", request_body = EmbeddingRequest,
     responses((status = 200, body = List<Embedding>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn embeddings(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     body: Body,
 ) -> std::result::Result<Response, OpenAiError> {
     Shared::check(&body).and(body.check::<Inputs>())?;
     let request: EmbeddingRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
     let inputs = request.inputs.read(&body)?;
-    let begun = request.shared.begin(&app, body, inputs.len(), "embd").await?;
+    let begun = request.shared.begin(&engine, body, inputs.len(), "embd").await?;
     let normalize = request.normalize.or(request.use_activation);
-    let finish = finisher(&app, &begun.pooling, request.dimensions, normalize)?;
+    let finish = finisher(&engine, &begun.pooling, request.dimensions, normalize)?;
     let is_base64 = request.encoding_format == Some(EncodingFormat::Base64);
     let embedding = move |(index, values): (usize, Vec<f32>)| {
         let bytes = || Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
@@ -77,7 +76,7 @@ pub async fn embeddings(
         }
     };
     let inputs = begun.with_prompt(inputs)?;
-    let reply = begun.answer(&app, inputs, move |envelope, outputs| {
+    let reply = begun.answer(&engine, inputs, move |envelope, outputs| {
         let vectors = outputs.into_iter().map(|output| finish(output.values));
         List { envelope, data: vectors.enumerate().map(embedding).collect() }
     });
@@ -86,13 +85,14 @@ pub async fn embeddings(
 
 /// Returns what turns the shard's vector into the one that a request asks for.
 pub(super) fn finisher(
-    app: &App,
-    pooling: &Pooling,
+    engine: &Engine,
+    pooling: &PoolingRequest,
     dimensions: Option<usize>,
     normalize: Option<bool>,
 ) -> Result<impl Fn(Vec<f32>) -> Vec<f32> + use<>> {
     let embedder = pooling.embedder()?;
-    let (all, dimensions) = (embedder.dimensions as usize, dimensions.or(app.config.embedding_dim));
+    let (all, dimensions) =
+        (embedder.dimensions as usize, dimensions.or(engine.config.embedding_dim));
     require!(
         dimensions.is_none_or(|kept| (1..=all).contains(&kept)),
         "`dimensions` and --embedding-dim must be from 1 to {all}"
@@ -100,7 +100,7 @@ pub(super) fn finisher(
     Ok(move |mut vector: Vec<f32>| {
         vector.truncate(dimensions.unwrap_or(all));
         if normalize.unwrap_or(embedder.normalizes) {
-            values::normalize(&mut vector);
+            l2_normalize(&mut vector);
         }
         vector.truncate(dimensions.or(embedder.truncate_dim.map(|n| n as usize)).unwrap_or(all));
         vector

@@ -7,11 +7,13 @@ pub mod ranking;
 
 use super::body::Body;
 use super::openai::{Chat, Target};
-use super::reply::{Provenance, json, weights};
-use crate::error::{Error, Kind, Result, require};
-use crate::pooling::{Answers, Input, Options, Output, Pooling, Side, Truncation};
-use crate::{App, off_thread, unix_time};
+use super::response::{Provenance, json, weights};
 use axum::response::{IntoResponse, Response};
+use lorabay_engine::{
+    Engine, PoolingInput, PoolingOptions, PoolingOutput, PoolingRequest, PoolingResponse,
+    Truncation, TruncationSide,
+};
+use lorabay_types::{Error, ErrorKind, Result, require, run_blocking, unix_time};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -25,7 +27,7 @@ struct Shared {
     /// Cuts each text to this many tokens, or with -1 to the limit. Otherwise a longer one is refused.
     truncate_prompt_tokens: Option<i64>,
     /// By default the tokenizer's own, which is usually `right`.
-    truncation_side: Option<Side>,
+    truncation_side: Option<TruncationSide>,
     /// By default true, except for `messages`.
     add_special_tokens: Option<bool>,
     /// One of the prompts in the files of sentence-transformers.
@@ -81,7 +83,7 @@ struct List<T> {
 
 /// A request that has its adapter.
 struct Begun {
-    pooling: Pooling,
+    pooling: PoolingRequest,
     prompt_name: Option<String>,
     id: String,
 }
@@ -92,27 +94,26 @@ impl Shared {
     }
 
     /// `kind` begins the reply's id.
-    async fn begin(self, app: &App, body: Body, count: usize, kind: &str) -> Result<Begun> {
+    async fn begin(self, engine: &Engine, body: Body, count: usize, kind: &str) -> Result<Begun> {
         let max_tokens = match self.truncate_prompt_tokens {
             None => None,
             Some(-1) => Some(usize::MAX),
             Some(kept @ 1..) => Some(kept as usize),
             Some(_) => {
-                return Err(
-                    Kind::Invalid.error("`truncate_prompt_tokens` must be -1, or at least 1")
-                );
+                return Err(ErrorKind::InvalidRequest
+                    .error("`truncate_prompt_tokens` must be -1, or at least 1"));
             }
         };
         let side = self.truncation_side.unwrap_or_default();
-        let options = Options {
+        let options = PoolingOptions {
             truncation: max_tokens.map(|max_tokens| Truncation { max_tokens, side }),
             add_special_tokens: self.add_special_tokens,
             cache_salt: self.cache_salt.map(Into::into),
         };
         let (selector, id) =
-            (self.target.selector(app, &body)?, format!("{kind}-{}", body.request_id));
+            (self.target.selector(engine, &body)?, format!("{kind}-{}", body.request_id));
         drop(body);
-        let pooling = Pooling::new(app, selector, count, options).await?;
+        let pooling = PoolingRequest::new(engine, selector, count, options).await?;
         Ok(Begun { pooling, prompt_name: self.prompt_name, id })
     }
 }
@@ -130,10 +131,11 @@ const CHAT_FIELDS: [&str; 7] = [
 
 impl Inputs {
     /// Texts have no prompt yet.
-    fn read(self, body: &Body) -> Result<Vec<Input>> {
+    fn read(self, body: &Body) -> Result<Vec<PoolingInput>> {
         require!(self.input.is_some() != self.messages.is_some(), "give `input` or `messages`");
         if self.input.is_some() {
-            let reword = |error: Error| error.reworded(format!("{error}, except with `messages`"));
+            let reword =
+                |error: Error| error.with_message(format!("{error}, except with `messages`"));
             body.refuse(&CHAT_FIELDS).map_err(reword)?;
         }
         require!(
@@ -142,28 +144,28 @@ impl Inputs {
             "`prompt_name` needs an `input` of texts"
         );
         Ok(match self.input {
-            None => vec![Input::Chat(body.parse_part::<Chat>()?.conversation(false)?)],
+            None => vec![PoolingInput::Chat(body.parse_part::<Chat>()?.conversation(false)?)],
             Some(Texts::Text(own)) => vec![text(own)],
             Some(Texts::List(all)) => all.into_iter().map(text).collect(),
-            Some(Texts::Tokens(ids)) => vec![Input::Tokens(ids)],
-            Some(Texts::TokenLists(all)) => all.into_iter().map(Input::Tokens).collect(),
+            Some(Texts::Tokens(ids)) => vec![PoolingInput::Tokens(ids)],
+            Some(Texts::TokenLists(all)) => all.into_iter().map(PoolingInput::Tokens).collect(),
         })
     }
 }
 
-fn text(text: String) -> Input {
-    Input::Text { prompt: Arc::default(), first: text.into(), second: None }
+fn text(text: String) -> PoolingInput {
+    PoolingInput::Text { prompt: Arc::default(), first: text.into(), second: None }
 }
 
 /// Gives each text the prompt that is `named`, or else a `usual` one.
 fn with_prompt(
-    pooling: &Pooling,
+    pooling: &PoolingRequest,
     (named, usual): (Option<&str>, &[&str]),
-    mut inputs: Vec<Input>,
-) -> Result<Vec<Input>> {
+    mut inputs: Vec<PoolingInput>,
+) -> Result<Vec<PoolingInput>> {
     let own = pooling.prompt(named, usual)?;
     for input in &mut inputs {
-        if let Input::Text { prompt, .. } = input {
+        if let PoolingInput::Text { prompt, .. } = input {
             *prompt = own.clone();
         }
     }
@@ -171,24 +173,24 @@ fn with_prompt(
 }
 
 impl Begun {
-    fn with_prompt(&self, inputs: Vec<Input>) -> Result<Vec<Input>> {
+    fn with_prompt(&self, inputs: Vec<PoolingInput>) -> Result<Vec<PoolingInput>> {
         with_prompt(&self.pooling, (self.prompt_name.as_deref(), &[]), inputs)
     }
 
     async fn answer<T: Serialize>(
         self,
-        app: &App,
-        inputs: Vec<Input>,
-        build: impl FnOnce(Envelope, Vec<Output>) -> T + Send + 'static,
+        engine: &Engine,
+        inputs: Vec<PoolingInput>,
+        build: impl FnOnce(Envelope, Vec<PoolingOutput>) -> T + Send + 'static,
     ) -> Result<Response> {
-        let answers = self.pooling.run(app, inputs).await?;
-        let (adapter, Answers { prompt_tokens, cached_tokens, .. }) =
+        let answers = self.pooling.run(engine, inputs).await?;
+        let (adapter, PoolingResponse { prompt_tokens, cached_tokens, .. }) =
             (answers.adapter.as_ref(), &answers);
         let envelope = Envelope {
             id: self.id,
             object: "list",
             created: unix_time().as_secs(),
-            model: adapter.map_or(&app.config.served_model_name, |own| &own.id).clone(),
+            model: adapter.map_or(&engine.config.served_model_name, |own| &own.id).clone(),
             usage: PoolingUsage {
                 prompt_tokens: *prompt_tokens,
                 total_tokens: *prompt_tokens,
@@ -196,22 +198,22 @@ impl Begun {
             },
             provenance: Provenance::of(adapter),
         };
-        respond(app, answers, |outputs| build(envelope, outputs)).await
+        respond(engine, answers, |outputs| build(envelope, outputs)).await
     }
 }
 
 /// `build` runs off the serving thread, as a thousand embeddings take long to write.
 async fn respond<T: Serialize>(
-    app: &App,
-    answers: Answers,
-    build: impl FnOnce(Vec<Output>) -> T + Send + 'static,
+    engine: &Engine,
+    answers: PoolingResponse,
+    build: impl FnOnce(Vec<PoolingOutput>) -> T + Send + 'static,
 ) -> Result<Response> {
-    let mut headers = weights(app, answers.adapter.as_ref());
+    let mut headers = weights(engine, answers.adapter.as_ref());
     for name in ["x-prompt-tokens", "x-total-tokens"] {
         headers.insert(name, answers.prompt_tokens.into());
     }
-    off_thread(
-        move || Ok((headers, json(&build(answers.outputs), answers.memory)?).into_response()),
-    )
+    run_blocking(move || {
+        Ok((headers, json(&build(answers.outputs), answers.memory)?).into_response())
+    })
     .await
 }

@@ -2,15 +2,13 @@
 //! scores it by the similarity of its two texts' embeddings.
 
 use super::{Begun, Envelope, List, Shared};
-use crate::App;
-use crate::error::{Kind, Result, require};
 use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
-use crate::pooling::values::{activate, finish_embedding, similarity};
-use crate::pooling::{Input, Output};
-use crate::proto::Classifier;
 use axum::extract::State;
 use axum::response::Response;
+use lorabay_engine::{Engine, PoolingInput, PoolingOutput, activate, finish_embedding, similarity};
+use lorabay_types::proto::Classifier;
+use lorabay_types::{ErrorKind, Result, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 use std::sync::Arc;
@@ -114,15 +112,15 @@ struct Score {
 /// Orders documents by their relevance to a query. Also at /rerank and /v2/rerank.
 #[utoipa::path(post, path = "/v1/rerank", tag = "Pooling", request_body = RerankRequest,
     responses((status = 200, body = Reranked), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Reply {
+pub async fn rerank(State(engine): State<Arc<Engine>>, body: Body) -> Reply {
     Shared::check(&body).and(body.check::<Scoring>())?;
     let RerankRequest { query, documents, top_n, return_documents, scoring, shared } =
         body.parse()?;
     let texts = |(Document::Text(text) | Document::Object { text })| text;
     let documents = Vec::from_iter(documents.into_iter().map(texts));
-    let begun = shared.begin(&app, body, documents.len(), "rerank").await?;
+    let begun = shared.begin(&engine, body, documents.len(), "rerank").await?;
     let pairs = Pairs { queries: vec![query], documents: documents.clone() };
-    let reply = scored(&app, begun, pairs, scoring, move |envelope, scores| {
+    let reply = scored(&engine, begun, pairs, scoring, move |envelope, scores| {
         let ranked = |(index, (text, relevance_score))| {
             let document = (return_documents != Some(false)).then_some(Document::Object { text });
             Ranked { index, document, relevance_score }
@@ -138,7 +136,7 @@ pub async fn rerank(State(app): State<Arc<App>>, body: Body) -> Reply {
 /// Scores pairs of texts. Also at /v1/score.
 #[utoipa::path(post, path = "/score", tag = "Pooling", request_body = ScoreRequest,
     responses((status = 200, body = List<Score>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn score(State(app): State<Arc<App>>, body: Body) -> Reply {
+pub async fn score(State(engine): State<Arc<Engine>>, body: Body) -> Reply {
     Shared::check(&body).and(body.check::<Scoring>())?;
     let ScoreRequest { text_1, text_2, scoring, shared } = body.parse()?;
     let [queries, documents] = [text_1, text_2].map(|texts| match texts {
@@ -150,17 +148,18 @@ pub async fn score(State(app): State<Arc<App>>, body: Body) -> Reply {
         ones == 1 || ones == others,
         "`text_1` has {ones} texts, but needs one or as many as `text_2`, which has {others}"
     );
-    let begun = shared.begin(&app, body, others, "score").await?;
-    let reply = scored(&app, begun, Pairs { queries, documents }, scoring, |envelope, scores| {
-        let each = |(index, score)| Score { index, object: "score", score };
-        List { envelope, data: scores.into_iter().enumerate().map(each).collect() }
-    });
+    let begun = shared.begin(&engine, body, others, "score").await?;
+    let reply =
+        scored(&engine, begun, Pairs { queries, documents }, scoring, |envelope, scores| {
+            let each = |(index, score)| Score { index, object: "score", score };
+            List { envelope, data: scores.into_iter().enumerate().map(each).collect() }
+        });
     Ok(reply.await?)
 }
 
 /// Scores each pair, and answers with what `build` makes of the scores.
 async fn scored<T: Serialize>(
-    app: &App,
+    engine: &Engine,
     mut begun: Begun,
     pairs: Pairs,
     scoring: Scoring,
@@ -168,13 +167,13 @@ async fn scored<T: Serialize>(
 ) -> Result<Response> {
     let activates = scoring.use_activation != Some(false);
     if let Ok(classifier) = begun.pooling.classifier() {
-        let prompt = query_prompt(app, &mut begun, scoring, &[]).await?;
-        return classify_pairs(app, begun, pairs, prompt, (classifier, activates), build).await;
+        let prompt = query_prompt(engine, &mut begun, scoring, &[]).await?;
+        return classify_pairs(engine, begun, pairs, prompt, (classifier, activates), build).await;
     }
     begun.pooling.embedder()?;
     begun.pooling.set_query_count(pairs.queries.len());
-    let prompt = query_prompt(app, &mut begun, scoring, &QUERY).await?;
-    compare_embeddings(app, begun, pairs, prompt, build).await
+    let prompt = query_prompt(engine, &mut begun, scoring, &QUERY).await?;
+    compare_embeddings(engine, begun, pairs, prompt, build).await
 }
 
 /// Hands the request's variables to the template, and returns the prompt that precedes a query.
@@ -182,7 +181,7 @@ async fn scored<T: Serialize>(
 /// vLLM's templates read an instruction from a variable, and those of sentence-transformers from
 /// the system message. So an instruction that the template would leave out becomes the prompt.
 async fn query_prompt(
-    app: &App,
+    engine: &Engine,
     begun: &mut Begun,
     scoring: Scoring,
     usual_names: &[&str],
@@ -196,7 +195,7 @@ async fn query_prompt(
     let instruction = variables.get(INSTRUCTION).filter(|value| !value.is_null()).cloned();
     begun.pooling.set_template_variables(field, variables)?;
     let Some(instruction) = instruction else { return Ok(prompt) };
-    if begun.pooling.template_writes(app, INSTRUCTION, &prompt).await? {
+    if begun.pooling.template_writes(engine, INSTRUCTION, &prompt).await? {
         return Ok(prompt);
     }
     require!(
@@ -204,12 +203,12 @@ async fn query_prompt(
         "give `instruction` or `prompt_name`, since both would be this template's system message"
     );
     let text = instruction.as_str().map(Arc::from);
-    text.ok_or_else(|| Kind::Invalid.error("`instruction` must be a string"))
+    text.ok_or_else(|| ErrorKind::InvalidRequest.error("`instruction` must be a string"))
 }
 
 /// Has a cross-encoder read each pair.
 async fn classify_pairs<T: Serialize>(
-    app: &App,
+    engine: &Engine,
     begun: Begun,
     pairs: Pairs,
     prompt: Arc<str>,
@@ -217,19 +216,24 @@ async fn classify_pairs<T: Serialize>(
     build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
     if classifier.labels.len() != 1 || classifier.is_per_token {
-        return Err(begun.pooling.refusal("gives no score, which is one label for a whole pair"));
+        return Err(begun
+            .pooling
+            .unsupported("gives no score, which is one label for a whole pair"));
     }
     let queries = Vec::from_iter(pairs.queries.into_iter().map(Arc::<str>::from));
-    let pair =
-        |(first, second)| Input::Text { prompt: prompt.clone(), first, second: Some(second) };
+    let pair = |(first, second)| PoolingInput::Text {
+        prompt: prompt.clone(),
+        first,
+        second: Some(second),
+    };
     let inputs = queries.into_iter().cycle().zip(pairs.documents).map(pair).collect();
-    let score = move |mut output: Output| {
+    let score = move |mut output: PoolingOutput| {
         if activates {
             activate(classifier.activation(), &mut output.values);
         }
         output.values
     };
-    let reply = begun.answer(app, inputs, |envelope, outputs| {
+    let reply = begun.answer(engine, inputs, |envelope, outputs| {
         build(envelope, outputs.into_iter().flat_map(score).collect())
     });
     reply.await
@@ -237,7 +241,7 @@ async fn classify_pairs<T: Serialize>(
 
 /// Embeds each text alone, and scores each pair by the embedder's similarity function.
 async fn compare_embeddings<T: Serialize>(
-    app: &App,
+    engine: &Engine,
     begun: Begun,
     pairs: Pairs,
     query_prompt: Arc<str>,
@@ -246,7 +250,7 @@ async fn compare_embeddings<T: Serialize>(
     let embedder = begun.pooling.embedder()?;
     let document_prompt = begun.pooling.prompt(None, &DOCUMENT)?;
     let query_count = pairs.queries.len();
-    let input = |prompt: &Arc<str>, text: String| Input::Text {
+    let input = |prompt: &Arc<str>, text: String| PoolingInput::Text {
         prompt: prompt.clone(),
         first: text.into(),
         second: None,
@@ -254,10 +258,10 @@ async fn compare_embeddings<T: Serialize>(
     let queries = pairs.queries.into_iter().map(|text| input(&query_prompt, text));
     let documents = pairs.documents.into_iter().map(|text| input(&document_prompt, text));
     let inputs = queries.chain(documents).collect();
-    let reply = begun.answer(app, inputs, move |envelope, mut outputs| {
+    let reply = begun.answer(engine, inputs, move |envelope, mut outputs| {
         outputs.iter_mut().for_each(|output| finish_embedding(&embedder, &mut output.values));
         let (queries, documents) = outputs.split_at(query_count);
-        let score = |(query, document): (&Output, &Output)| {
+        let score = |(query, document): (&PoolingOutput, &PoolingOutput)| {
             similarity(embedder.similarity(), &query.values, &document.values)
         };
         build(envelope, queries.iter().cycle().zip(documents).map(score).collect())

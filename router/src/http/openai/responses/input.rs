@@ -1,10 +1,10 @@
 //! A request, and the fields of the chat that it stands for.
 
-use crate::error::{Kind, Result, require};
 use crate::http::body::{Body, parse_item};
 use crate::http::fields::Declared;
 use crate::http::openai::messages::Chat;
 use crate::http::openai::options::Shared;
+use lorabay_types::{ErrorKind, Result, require};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
@@ -115,7 +115,7 @@ struct Thought {
 impl ResponsesRequest {
     pub fn parse(body: &Body) -> Result<Self> {
         body.refuse(&STATEFUL).map_err(|error| {
-            error.reworded(format!(
+            error.with_message(format!(
                 "{error}, as nothing is stored; send the whole conversation as `input`"
             ))
         })?;
@@ -220,7 +220,7 @@ fn choice(mut choice: Value) -> Result<Value> {
     if choice["type"] != "allowed_tools" {
         return if choice.is_object() { function(choice) } else { Ok(choice) };
     }
-    let not_a_list = || Kind::Invalid.error("`tool_choice.tools` must be a list");
+    let not_a_list = || ErrorKind::InvalidRequest.error("`tool_choice.tools` must be a list");
     let tools = choice["tools"].as_array().ok_or_else(not_a_list)?.iter().cloned();
     choice["tools"] = tools.map(function).collect::<Result<_>>()?;
     Ok(nested(choice))

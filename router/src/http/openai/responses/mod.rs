@@ -5,15 +5,15 @@ mod output;
 
 use super::messages::Chat;
 use super::options::{Shared, Task};
-use crate::App;
-use crate::error::{Kind, require};
 use crate::http::body::Body;
 use crate::http::errors::OpenAiError;
-use crate::http::reply::{events, line, whole};
+use crate::http::response::{events, line, whole};
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use input::ResponsesRequest;
+use lorabay_engine::Engine;
+use lorabay_types::{ErrorKind, require};
 use output::Writer;
 use std::sync::Arc;
 
@@ -23,7 +23,7 @@ use std::sync::Arc;
         (status = 200, content((Value = "application/json"), (Value = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn responses(
-    State(app): State<Arc<App>>,
+    State(engine): State<Arc<Engine>>,
     mut body: Body,
 ) -> Result<Response, OpenAiError> {
     let request = ResponsesRequest::parse(&body)?;
@@ -34,18 +34,18 @@ pub async fn responses(
     Shared::check(&body)?;
     let prompts = vec![body.parse_part::<Chat>()?.prompt()?];
     let task = Task { prompts, max_tokens, logprobs: None, has_only_ids: false };
-    let (generation, envelope) = body.parse_part::<Shared>()?.translate(&app, body, task)?;
-    let running = generation.start(&app).await?;
+    let (generation, envelope) = body.parse_part::<Shared>()?.translate(&engine, body, task)?;
+    let running = generation.start(&engine).await?;
     let mut writer = Writer::new(&envelope, settings);
     if !envelope.is_stream {
-        let reply = whole(&app, running, move |running, outputs| {
+        let reply = whole(&engine, running, move |running, outputs| {
             outputs.into_iter().flatten().for_each(|piece| writer.add(piece));
             writer.response(running)
         });
         return Ok(reply.await?);
     }
     let last_words = |error| vec![line(&output::error_event(&error))];
-    Ok(events(&app, running, last_words, |running| {
+    Ok(events(&engine, running, last_words, |running| {
         let opening = writer.begin(&running);
         let rest = stream::unfold((writer, running), async |(mut writer, mut running)| {
             let next = running.next().await?;
@@ -57,7 +57,7 @@ pub async fn responses(
 }
 
 pub async fn stored() -> OpenAiError {
-    Kind::NoSuchRoute
+    ErrorKind::RouteNotFound
         .error("responses are not stored; send the whole conversation as `input`")
         .into()
 }

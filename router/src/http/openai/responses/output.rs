@@ -1,12 +1,11 @@
 //! An output as a list of items, and the events in which that grows.
 
-use crate::chat::CallPart;
-use crate::error::{Error, Result};
-use crate::generation::{Finish, Piece, Running};
-use crate::http::openai::envelope::Envelope;
+use crate::http::openai::envelope::ResponseOptions;
 use crate::http::openai::new_id;
-use crate::http::reply::Provenance;
-use crate::unix_time;
+use crate::http::response::Provenance;
+use lorabay_engine::{Delta, FinishReason, GenerationStream};
+use lorabay_text::ToolCallDelta;
+use lorabay_types::{Error, Result, unix_time};
 use serde_json::{Map, Value, json};
 use std::mem::take;
 
@@ -91,7 +90,7 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn new(envelope: &Envelope, settings: String) -> Self {
+    pub fn new(envelope: &ResponseOptions, settings: String) -> Self {
         let (id, created_at) = (format!("resp_{}", envelope.request_id), unix_time().as_secs());
         let head = json!({"id": id, "object": "response", "created_at": created_at, "model": envelope.model});
         Self {
@@ -106,11 +105,11 @@ impl Writer {
         }
     }
 
-    pub fn begin(&mut self, running: &Running) -> Vec<Value> {
+    pub fn begin(&mut self, running: &GenerationStream) -> Vec<Value> {
         self.announce(&["created", "in_progress"], running)
     }
 
-    pub fn stream(&mut self, piece: Result<Piece>, running: &Running) -> Vec<Value> {
+    pub fn stream(&mut self, piece: Result<Delta>, running: &GenerationStream) -> Vec<Value> {
         match piece {
             Ok(piece) => self.add(piece),
             Err(error) => {
@@ -122,7 +121,7 @@ impl Writer {
         self.announce(ending.as_slice(), running)
     }
 
-    pub fn add(&mut self, piece: Piece) {
+    pub fn add(&mut self, piece: Delta) {
         for (kind, text) in [(Kind::Reasoning, piece.reasoning), (Kind::Message, piece.text)] {
             if !text.is_empty() {
                 if self.open.as_ref().is_none_or(|item| item.kind != kind) {
@@ -131,31 +130,31 @@ impl Writer {
                 self.append(text);
             }
         }
-        for CallPart { name, arguments, .. } in piece.calls {
+        for ToolCallDelta { name, arguments, .. } in piece.tool_calls {
             if let Some(name) = name {
                 self.start(Kind::Call { call_id: new_id("call"), name });
             }
             self.append(arguments);
         }
-        if let Some(finish) = piece.finish {
-            self.status = if finish == Finish::Length { "incomplete" } else { "completed" };
+        if let Some(finish) = piece.finish_reason {
+            self.status = if finish == FinishReason::Length { "incomplete" } else { "completed" };
             // A client takes a reply without a message or a call for one that must go on.
             let has_answer = self.open.as_ref().is_some_and(|item| item.kind != Kind::Reasoning);
-            if !has_answer && finish != Finish::Length {
+            if !has_answer && finish != FinishReason::Length {
                 self.start(Kind::Message);
             }
             self.close(self.status);
         }
     }
 
-    pub fn response(&self, running: &Running) -> Value {
+    pub fn response(&self, running: &GenerationStream) -> Value {
         let (sequence, input_tokens) = (&running.sequences[0], running.prompt_tokens());
         let usage = json!({
             "input_tokens": input_tokens,
-            "input_tokens_details": {"cached_tokens": sequence.cached_tokens, "cache_write_tokens": 0},
-            "output_tokens": sequence.generated,
-            "output_tokens_details": {"reasoning_tokens": sequence.reader.thought_pieces},
-            "total_tokens": input_tokens + sequence.generated,
+            "input_tokens_details": {"cached_tokens": sequence.num_cached_tokens, "cache_write_tokens": 0},
+            "output_tokens": sequence.num_generated_tokens,
+            "output_tokens_details": {"reasoning_tokens": sequence.parser.num_reasoning_tokens},
+            "total_tokens": input_tokens + sequence.num_generated_tokens,
         });
         let state = json!({
             "status": self.status,
@@ -174,7 +173,7 @@ impl Writer {
     }
 
     /// Returns all events that are due, the last of which have the whole response.
-    fn announce(&mut self, names: &[&str], running: &Running) -> Vec<Value> {
+    fn announce(&mut self, names: &[&str], running: &GenerationStream) -> Vec<Value> {
         for name in names {
             self.emit(name, json!({"response": self.response(running)}));
         }

@@ -1,0 +1,117 @@
+//! Checks a cached adapter against its source, when its [`Freshness`] says so.
+//!
+//! [`Freshness`]: super::Freshness
+
+use super::{AdapterMetadata, Driver, Lease};
+use crate::driver::RevalidationPolicy;
+use crate::driver::freshness::{CheckResult, CheckWait, RevalidationDecision};
+use lorabay_scheduler::AdapterSpec;
+use lorabay_types::proto::download_request::Origin;
+use lorabay_types::proto::{AdapterSource, SourceCheck, SourceVersion};
+use lorabay_types::{ErrorKind, Result};
+use std::sync::Arc;
+use std::time::Instant;
+use tracing::{info, warn};
+
+impl Driver {
+    /// Returns the cached `copy` of `spec`, or else what its source holds now.
+    pub async fn revalidate(
+        &self,
+        spec: AdapterSpec,
+        copy: Lease,
+        policy: RevalidationPolicy,
+    ) -> Result<Lease> {
+        let arrival = Instant::now();
+        let freshness = &copy.metadata.freshness;
+        if freshness.send_if_modified(|known| known.begin_check_if_due(&policy, arrival)) {
+            tokio::spawn(self.clone().check_and_update(
+                spec.clone(),
+                copy.source.clone(),
+                copy.metadata.clone(),
+                policy,
+            ));
+        }
+        wait_for_check(&copy.metadata, &policy, arrival).await;
+        let decision = freshness.borrow().decide(&policy, arrival);
+        match decision {
+            RevalidationDecision::Serve => Ok(copy),
+            RevalidationDecision::Refuse(error) => Err(spec.annotate_error(error)),
+            RevalidationDecision::Replace { successor } => {
+                let outcome =
+                    self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
+                self.invalidate(spec);
+                outcome
+            }
+        }
+    }
+
+    /// Runs one check. If the files have changed, it downloads them while the old copy serves on.
+    async fn check_and_update(
+        self,
+        spec: AdapterSpec,
+        source: String,
+        copy: Arc<AdapterMetadata>,
+        policy: RevalidationPolicy,
+    ) {
+        let cached = copy.freshness.borrow().version.clone();
+        let end_check = |finding| {
+            copy.freshness.send_modify(|known| known.end_check(finding, Instant::now()));
+        };
+        let successor = fastrand::u64(..);
+        match self.check_source(&spec, &source, cached.clone()).await {
+            Ok(current) if policy.is_unchanged(&cached, &current) => {
+                copy.freshness.send_modify(|known| known.version = current);
+                end_check(CheckResult::Unchanged);
+            }
+            Ok(_) => {
+                info!("The files of adapter {:?} have changed", spec.id);
+                end_check(CheckResult::Outdated { successor });
+                let new = self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
+                if new.is_ok() {
+                    self.invalidate(spec);
+                }
+            }
+            Err(error) if error.kind == ErrorKind::AdapterNotFound => {
+                end_check(CheckResult::Outdated { successor });
+                self.invalidate(spec);
+            }
+            Err(error)
+                if matches!(error.kind, ErrorKind::AdapterUnusable | ErrorKind::HalfWritten) =>
+            {
+                end_check(CheckResult::Outdated { successor });
+            }
+            Err(error) => {
+                warn!(cause = error.message, "Cannot check the source of adapter {:?}", spec.id);
+                end_check(CheckResult::SourceDown(error));
+            }
+        }
+    }
+
+    /// Asks only the source that the copy came from, so that no other can hold up the answer.
+    async fn check_source(
+        &self,
+        spec: &AdapterSpec,
+        source: &str,
+        cached: SourceVersion,
+    ) -> Result<SourceVersion> {
+        let Origin::Adapter(adapter) = &spec.origin else { return Ok(cached) };
+        let private_dirs = self.ask(|state| state.tenants.adapter_dirs()).await?;
+        let adapter =
+            AdapterSource { source: Some(source.into()), private_dirs, ..adapter.clone() };
+        let check = SourceCheck { adapter: Some(adapter), cached: Some(cached) };
+        self.call(|shards| shards.check_source(check)).await
+    }
+}
+
+async fn wait_for_check(copy: &AdapterMetadata, policy: &RevalidationPolicy, arrival: Instant) {
+    let wait = copy.freshness.borrow().wait(policy, arrival);
+    let running = copy.freshness.borrow().checking_since;
+    let ended = async {
+        _ = copy.freshness.subscribe().wait_for(|known| known.checking_since != running).await;
+    };
+    match wait {
+        CheckWait::No => {}
+        CheckWait::Until(deadline) => _ = tokio::time::timeout_at(deadline.into(), ended).await,
+        CheckWait::ToTheEnd => ended.await,
+    }
+}

@@ -1,0 +1,142 @@
+//! `/metrics`: what is counted as it happens, and what is read off the scheduler at each scrape.
+
+mod gateway;
+mod gauges;
+mod loads;
+mod usage;
+
+pub use gauges::MAX_ADAPTERS_IN_METRICS;
+pub use loads::Loads;
+pub use usage::Account;
+
+use lorabay_scheduler::{KvCacheConfig, SchedulerStats};
+use lorabay_types::{ErrorKind, Result, Viewer};
+use prometheus::core::Collector;
+use prometheus::{
+    Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
+};
+use std::sync::LazyLock;
+
+const SECONDS: [f64; 16] = [
+    0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
+];
+
+/// A static, as the log is older than any server.
+pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
+    IntCounter::new("lorabay_dropped_log_lines_total", "Log lines that stderr did not take.")
+        .expect("the name is valid")
+});
+
+/// What the gauges say of the server itself.
+pub struct ServerInfo {
+    pub model_name: String,
+    pub cache: KvCacheConfig,
+    pub max_active_adapters: usize,
+    pub has_tenants: bool,
+}
+
+pub struct Metrics {
+    server: ServerInfo,
+    registry: Registry,
+    pub requests: IntCounterVec,
+    pub queue_wait: Histogram,
+    pub adapter_wait: Histogram,
+    pub first_token: Histogram,
+    pub per_token: Histogram,
+    pub prompt_tokens: IntCounter,
+    pub cached_tokens: IntCounter,
+    pub generated_tokens: IntCounter,
+    pub draft_tokens: IntCounter,
+    pub accepted_draft_tokens: IntCounter,
+    pub restarts: IntCounter,
+    pub loads: Loads,
+    pub usage: usage::Usage,
+}
+
+impl Metrics {
+    pub fn new(server: ServerInfo) -> prometheus::Result<Self> {
+        let registry = Registry::new();
+        add(&registry, Ok(DROPPED_LOG_LINES.clone()))?;
+        let counter = |name, help| add(&registry, IntCounter::new(name, help));
+        let histogram = |name, help| add(&registry, Histogram::with_opts(timed(name, help)));
+        let requests = Opts::new(
+            "lorabay_requests_total",
+            "POST, PUT and DELETE requests, by the status they began with.",
+        );
+        Ok(Self {
+            requests: add(&registry, IntCounterVec::new(requests, &["route", "status"]))?,
+            queue_wait: histogram(
+                "lorabay_queue_wait_seconds",
+                "From a ready adapter to the first step.",
+            )?,
+            adapter_wait: histogram(
+                "lorabay_adapter_wait_seconds",
+                "For download, room in the pool and load.",
+            )?,
+            first_token: histogram(
+                "lorabay_time_to_first_token_seconds",
+                "From arrival to the first token.",
+            )?,
+            per_token: histogram(
+                "lorabay_time_per_token_seconds",
+                "Between two tokens of an output.",
+            )?,
+            prompt_tokens: counter(
+                "lorabay_prompt_tokens_total",
+                "Prompt tokens, for each output.",
+            )?,
+            cached_tokens: counter(
+                "lorabay_prefix_cache_hit_tokens_total",
+                "Prompt tokens from the prefix cache.",
+            )?,
+            generated_tokens: counter("lorabay_generated_tokens_total", "Output tokens.")?,
+            draft_tokens: counter("lorabay_draft_tokens_total", "Guesses that steps verified.")?,
+            accepted_draft_tokens: counter(
+                "lorabay_accepted_draft_tokens_total",
+                "Those of them that were right.",
+            )?,
+            restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
+            loads: Loads::new(&registry)?,
+            usage: Default::default(),
+            server,
+            registry,
+        })
+    }
+
+    /// In Prometheus's text format.
+    pub fn scrape(&self, load: &SchedulerStats, viewer: Viewer) -> Result<String> {
+        // A new registry, so that no series outlives what it describes.
+        let current = Registry::new();
+        let text = gateway::report(&current, &self.server, load).and_then(|()| {
+            gauges::report(&current, &load.status, self.server.has_tenants)?;
+            let help = "Memory of the earlier outputs that drafts come from.";
+            let bytes = gauge(&current, "lorabay_draft_history_bytes", help, &[])?;
+            bytes.with_label_values::<&str>(&[]).set(load.draft_history_bytes as f64);
+            self.usage.report(&current, viewer)?;
+            TextEncoder.encode_to_string(&[current.gather(), self.registry.gather()].concat())
+        });
+        text.map_err(|error| ErrorKind::Internal.error(error))
+    }
+}
+
+fn timed(name: &str, help: &str) -> HistogramOpts {
+    HistogramOpts::new(name, help).buckets(SECONDS.into())
+}
+
+fn add<C: Collector + Clone + 'static>(
+    registry: &Registry,
+    made: prometheus::Result<C>,
+) -> prometheus::Result<C> {
+    let collector = made?;
+    registry.register(Box::new(collector.clone()))?;
+    Ok(collector)
+}
+
+fn gauge(
+    registry: &Registry,
+    name: &str,
+    help: &str,
+    labels: &[&str],
+) -> prometheus::Result<prometheus::GaugeVec> {
+    add(registry, prometheus::GaugeVec::new(Opts::new(name, help), labels))
+}

@@ -1,0 +1,223 @@
+//! `--tenants`: the file, which is read again whenever it changes.
+
+use super::key::Key;
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use bytesize::ByteSize;
+use lorabay_types::{BlockingPool, Tenant, TenantId, without_bom};
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value};
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::{Duration, Instant};
+use tracing::{error, info};
+
+const POLL: Duration = Duration::from_secs(1);
+const MAX_NAME_BYTES: usize = 128;
+const WEIGHTS: std::ops::RangeInclusive<f64> = 1e-3..=1e6;
+
+#[derive(Clone, Default)]
+pub struct Tenants {
+    file: Option<PathBuf>,
+    /// No tenant may have one of these.
+    operators_keys: Vec<Key>,
+    entries: Arc<RwLock<Entries>>,
+}
+
+#[derive(Default)]
+struct Entries {
+    by_key: HashMap<String, Arc<Tenant>>,
+    by_id: HashMap<TenantId, Arc<Tenant>>,
+    read_at: Option<Instant>,
+}
+
+impl Tenants {
+    pub(super) fn open(file: Option<PathBuf>, operators_keys: Vec<Key>) -> Result<Self> {
+        let tenants = Self { file, operators_keys, ..Self::default() };
+        if let Some(file) = &tenants.file {
+            tenants.take_in(file, &std::fs::read(file).map_err(|error| error.to_string()))?;
+        }
+        Ok(tenants)
+    }
+
+    pub fn is_enabled(&self) -> bool {
+        self.file.is_some()
+    }
+
+    pub fn get(&self, id: TenantId) -> Option<Arc<Tenant>> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner).by_id.get(&id).cloned()
+    }
+
+    pub(super) fn with_name(&self, name: &str) -> Option<Arc<Tenant>> {
+        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        entries.by_id.values().find(|tenant| tenant.id.0 == Some(name)).cloned()
+    }
+
+    pub(super) fn with_key(&self, key: &Key) -> Option<Arc<Tenant>> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner).by_key.get(key.index()).cloned()
+    }
+
+    /// Every tenant's `adapter_dir`.
+    pub fn adapter_dirs(&self) -> Vec<String> {
+        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        let dirs = entries.by_id.values().filter_map(|tenant| tenant.adapter_dir.as_ref());
+        dirs.map(|dir| dir.to_string_lossy().into()).collect()
+    }
+
+    /// When the tenants were last replaced, if there is a file of them.
+    pub fn read_at(&self) -> Option<Instant> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner).read_at
+    }
+
+    /// While the file is bad, the last good one holds.
+    pub async fn watch_file(&self, on_removal: impl Fn(TenantId)) {
+        let (mount, mut known) = (BlockingPool::new(10 * POLL), None);
+        while let Some(file) = &self.file {
+            let path = file.clone();
+            let read = mount.run(|| std::fs::read(path).map_err(|error| error.to_string())).await;
+            let bytes = read.unwrap_or_else(|| Err("it does not answer".into()));
+            if known.as_ref() != Some(&bytes) {
+                match self.take_in(file, &bytes) {
+                    Ok(old) => {
+                        info!("Read the tenants from {file:?}");
+                        old.by_id
+                            .into_keys()
+                            .filter(|id| self.get(*id).is_none())
+                            .for_each(&on_removal);
+                    }
+                    Err(cause) => error!("Keeping the tenants as they were: {cause:#}"),
+                }
+                known = Some(bytes);
+            }
+            tokio::time::sleep(POLL).await;
+        }
+    }
+
+    /// Returns the entries that it replaces.
+    fn take_in(&self, file: &Path, bytes: &Result<Vec<u8>, String>) -> Result<Entries> {
+        let entries = (bytes.as_ref().map_err(|cause| anyhow!("{cause}")))
+            .and_then(|bytes| self.parse(bytes))
+            .with_context(|| format!("cannot read --tenants {file:?}"))?;
+        let mut current = self.entries.write().unwrap_or_else(PoisonError::into_inner);
+        let read_at = Some(Instant::now());
+        Ok(std::mem::replace(&mut current, Entries { read_at, ..entries }))
+    }
+
+    fn parse(&self, bytes: &[u8]) -> Result<Entries> {
+        let Value::Array(list) = serde_json::from_slice(without_bom(bytes))? else {
+            bail!("it must hold a JSON list");
+        };
+        let mut entries = Entries::default();
+        for (number, entry) in (1..).zip(list) {
+            let (key, tenant) = parse_entry(entry).with_context(|| format!("entry {number}"))?;
+            let tenant = Arc::new(tenant);
+            ensure!(
+                entries.by_id.insert(tenant.id, tenant.clone()).is_none(),
+                "entry {number} has the name of an earlier one"
+            );
+            ensure!(
+                !self.operators_keys.contains(&key)
+                    && entries.by_key.insert(key.index().into(), tenant).is_none(),
+                "entry {number} has the key of an earlier one, or of --api-key or --admin-key"
+            );
+        }
+        Ok(entries)
+    }
+}
+
+/// Field by field, as serde's errors would quote a key that is in the wrong place.
+fn parse_entry(entry: Value) -> Result<(Key, Tenant)> {
+    let Value::Object(mut fields) = entry else { bail!("it must be an object") };
+    let fields = &mut fields;
+    let name: String = take(fields, "name", "a string")?.context("it has no `name`")?;
+    ensure!(
+        (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
+        "`name` must have 1 to {MAX_NAME_BYTES} bytes, and no control characters"
+    );
+    let [key, digits] = ["key", "key_sha256"].map(|name| take::<String>(fields, name, "a string"));
+    let key = match (key?, digits?) {
+        (Some(key), None) => Key::new("`key`", &key)?,
+        (None, Some(digits)) => Key::from_sha256("`key_sha256`", &digits)?,
+        _ => bail!("it must have either `key` or `key_sha256`"),
+    };
+    let tenant = Tenant {
+        id: TenantId::named(&name),
+        weight: take(fields, "weight", "a number")?,
+        max_concurrent_requests: take(fields, "max_concurrent_requests", "a whole number")?,
+        max_stored_size: take::<ByteSize>(fields, "max_stored_size", "a size such as \"20GiB\"")?
+            .map(|size| size.as_u64()),
+        adapter_dir: take(fields, "adapter_dir", "a string")?,
+    };
+    ensure!(
+        tenant.weight.is_none_or(|weight| WEIGHTS.contains(&weight)),
+        "`weight` must be from {} to {}",
+        WEIGHTS.start(),
+        WEIGHTS.end()
+    );
+    ensure!(
+        tenant.adapter_dir.as_deref().is_none_or(Path::is_absolute),
+        "`adapter_dir` must be an absolute path"
+    );
+    // A misspelt quota would be no quota.
+    if let Some(unknown) = fields.keys().next() {
+        bail!("{unknown:?} is not a field of a tenant");
+    }
+    Ok((key, tenant))
+}
+
+fn take<T: DeserializeOwned>(
+    fields: &mut Map<String, Value>,
+    name: &str,
+    kind: &str,
+) -> Result<Option<T>> {
+    let value = fields.remove(name).unwrap_or_default();
+    serde_json::from_value(value).map_err(|_| anyhow!("`{name}` must be {kind}"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(text: &str) -> Result<Entries> {
+        Tenants::open(None, vec![Key::offered("admin")])?.parse(text.as_bytes())
+    }
+
+    #[test]
+    fn a_file_is_read_as_people_save_it() {
+        // The SHA-256 of "abc".
+        let digits = "BA7816BF8F01CFEA414140DE5DAE2223B00361A396177A9CB410FF61F20015AD";
+        let text = format!(
+            "\u{feff}[\r\n{{\"key_sha256\": \"{digits}\", \"name\": \"a\", \"max_stored_size\": \"2KiB\"}},\r\n\
+             {{\"name\": \"b\", \"key\": \"k\\n\", \"max_stored_size\": 7, \"weight\": null}}]\r\n"
+        );
+        let entries = parse(&text).unwrap();
+        let size = |key| entries.by_key[Key::offered(key).index()].max_stored_size;
+        assert_eq!(["abc", "k"].map(size), [Some(2048), Some(7)]);
+    }
+
+    #[test]
+    fn an_error_names_the_cause_and_no_key() {
+        for (text, cause) in [
+            (r#"{"a": "secret"}"#, "a JSON list"),
+            (r#"["secret"]"#, "entry 1: it must be an object"),
+            (r#"[{"name": "a", "key": "secret"},]"#, "trailing comma"),
+            (r#"[{"name": "a"}]"#, "either `key` or `key_sha256`"),
+            (r#"[{"name": "", "key": "secret"}]"#, "`name` must have"),
+            (r#"[{"name": "a", "key": ["secret"]}]"#, "`key` must be a string"),
+            (r#"[{"name": "a", "key_sha256": "secret"}]"#, "64 hexadecimal digits"),
+            (r#"[{"name": "a", "key": "k", "weight": "secret"}]"#, "`weight` must be a number"),
+            (r#"[{"name": "a", "key": "k", "weight": 0}]"#, "`weight` must be from"),
+            (r#"[{"name": "a", "key": "k", "adapter_dir": "data"}]"#, "an absolute path"),
+            (r#"[{"name": "a", "key": "k", "max_size": "secret"}]"#, "\"max_size\" is not a field"),
+            (r#"[{"name": "a", "key": "admin"}]"#, "--admin-key"),
+            (
+                r#"[{"name": "a", "key": "secret"}, {"name": "b", "key": "secret"}]"#,
+                "2 has the key",
+            ),
+            (r#"[{"name": "a", "key": "secret"}, {"name": "a", "key": "k"}]"#, "2 has the name"),
+        ] {
+            let message = format!("{:#}", parse(text).err().unwrap());
+            assert!(message.contains(cause) && !message.contains("secret"), "{message}");
+        }
+    }
+}

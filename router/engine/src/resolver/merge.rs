@@ -1,0 +1,107 @@
+//! What a request may ask of a merge. The shard does the arithmetic.
+
+use super::ResolvedAdapter;
+use lorabay_scheduler::AdapterSpec;
+use lorabay_types::{Result, TenantId, proto, require};
+use serde::Deserialize;
+
+/// With whether each prunes, and so needs a density.
+const STRATEGIES: [(&str, bool); 11] = [
+    ("cat", false),
+    ("linear", false),
+    ("svd", false),
+    ("ties", true),
+    ("ties_svd", true),
+    ("dare_ties", true),
+    ("dare_ties_svd", true),
+    ("dare_linear", true),
+    ("dare_linear_svd", true),
+    ("magnitude_prune", true),
+    ("magnitude_prune_svd", true),
+];
+
+/// A merge of adapters.
+#[derive(Default, Deserialize, utoipa::ToSchema)]
+#[serde(deny_unknown_fields)]
+#[schema(as = Recipe)]
+pub struct MergeRecipe {
+    pub ids: Vec<String>,
+    /// 1 each by default.
+    weights: Option<Vec<f64>>,
+    /// One of PEFT's. The default is `cat`, the exact weighted sum.
+    merge_strategy: Option<String>,
+    density: Option<f64>,
+    majority_sign_method: Option<String>,
+}
+
+impl MergeRecipe {
+    /// `lora_adapters`.
+    pub fn linear(ids: Vec<String>) -> Result<Self> {
+        require!(
+            ids.len() >= 2,
+            "`lora_adapters` needs two or more adapters; name a single one in `model`"
+        );
+        Ok(Self { ids, merge_strategy: Some("linear".into()), ..Self::default() })
+    }
+
+    /// Also fills in the defaults, so that equal merges are equal specs.
+    pub fn validate(mut self, max_members: usize) -> Result<Self> {
+        let count = self.ids.len();
+        require!(
+            (1..=max_members).contains(&count),
+            "a merge takes 1 to {max_members} adapters (--max-merged-adapters), not {count}"
+        );
+        let weights =
+            self.weights.take().filter(|weights| !weights.is_empty()).unwrap_or(vec![1.0; count]);
+        require!(
+            weights.len() == count,
+            "the merge has {count} `ids` but {} `weights`",
+            weights.len()
+        );
+        require!(
+            weights.iter().all(|weight| (*weight as f32).is_finite()),
+            "the merge's `weights` must be finite"
+        );
+
+        let strategy = self.merge_strategy.as_deref().unwrap_or("cat").to_lowercase();
+        let prunes =
+            STRATEGIES.iter().find(|(name, _)| *name == strategy).map(|(_, prunes)| *prunes);
+        let names = STRATEGIES.map(|(name, _)| name).join(", ");
+        require!(prunes.is_some(), "`merge_strategy` is {strategy:?}, but must be one of {names}");
+        let density = self.density.filter(|_| prunes == Some(true));
+        let is_valid = density.is_some_and(|density| density > 0.0 && density <= 1.0);
+        require!(
+            prunes == Some(false) || is_valid,
+            "`{strategy}` needs a `density` above 0 and at most 1"
+        );
+        let method = self.majority_sign_method.as_deref().unwrap_or("total").to_lowercase();
+        require!(
+            matches!(&*method, "total" | "frequency"),
+            "`majority_sign_method` must be total or frequency"
+        );
+        Ok(Self {
+            ids: self.ids,
+            weights: Some(weights),
+            merge_strategy: Some(strategy),
+            density,
+            majority_sign_method: Some(method),
+        })
+    }
+
+    pub fn id(&self) -> String {
+        format!("{}({})", self.merge_strategy.as_deref().unwrap_or_default(), self.ids.join(", "))
+    }
+
+    pub(super) fn spec(self, tenant: TenantId, members: &[ResolvedAdapter]) -> AdapterSpec {
+        let id = self.id();
+        let merge = proto::Merge {
+            handles: members.iter().map(|member| member.lease.handle).collect(),
+            names: self.ids,
+            weights: self.weights.unwrap_or_default(),
+            strategy: self.merge_strategy.unwrap_or_default(),
+            density: self.density,
+            majority_sign_method: self.majority_sign_method.unwrap_or_default(),
+        };
+        AdapterSpec::for_merge(tenant, id, merge)
+    }
+}

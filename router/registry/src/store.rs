@@ -1,0 +1,338 @@
+//! The adapter registry's directory: one file for each name, which is replaced whole.
+
+use crate::permissions;
+use crate::record::{AdapterName, AdapterRecord, FORMAT_VERSION, random_id};
+use anyhow::{Context, Result};
+use serde::Deserialize;
+use sha2::{Digest, Sha256};
+use std::collections::HashMap;
+use std::fs::{self, File, Metadata};
+use std::io::{self, ErrorKind, Read, Write};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, SystemTime};
+use tempfile::NamedTempFile;
+use tracing::warn;
+
+const LOCK: &str = ".lock";
+/// Holds space that is given up when the disk is full, so that a deletion can still be recorded.
+const RESERVE: &str = ".reserve";
+const MIN_RESERVE_BYTES: usize = 64 << 10;
+/// A file's time of change is coarse, so it proves nothing until it is this old.
+const SETTLED: Duration = Duration::from_secs(2);
+
+/// What the registry has for a name.
+#[derive(Clone)]
+pub enum StoredRecord {
+    Nothing,
+    /// With the reason. A change may replace it, and keeps a copy.
+    Damaged(String),
+    /// With the reason. It is another user's or a later release's, and is left alone.
+    Unreadable(String),
+    Record(Arc<AdapterRecord>),
+}
+
+impl StoredRecord {
+    pub fn record(&self) -> Option<&AdapterRecord> {
+        if let StoredRecord::Record(record) = self { Some(record) } else { None }
+    }
+}
+
+/// Tells whether a file or a directory has changed.
+#[derive(Clone, Copy, PartialEq)]
+pub struct ChangeStamp {
+    inode: u64,
+    size: u64,
+    modified: SystemTime,
+}
+
+impl ChangeStamp {
+    /// `None` while a further change could still leave it the same.
+    fn settled(metadata: &Metadata) -> Option<Self> {
+        let modified = metadata.modified().ok()?;
+        let stamp = Self { inode: metadata.ino(), size: metadata.len(), modified };
+        modified.elapsed().is_ok_and(|age| age > SETTLED).then_some(stamp)
+    }
+}
+
+/// Every method blocks. An error means that the file system has failed, and not one record.
+pub struct DirectoryStore {
+    path: PathBuf,
+    /// Every request reads its name's record, which may list thousands of versions.
+    parsed: Mutex<HashMap<PathBuf, (ChangeStamp, StoredRecord)>>,
+}
+
+impl DirectoryStore {
+    pub fn new(path: PathBuf) -> Self {
+        Self { path, parsed: Mutex::default() }
+    }
+
+    pub fn read(&self, name: &AdapterName) -> Result<StoredRecord> {
+        self.read_file(&self.path_of(name))
+    }
+
+    /// A damaged file is reported and spoils only its own name.
+    pub fn read_all(&self) -> Result<Vec<Arc<AdapterRecord>>> {
+        let mut records = Vec::new();
+        for path in self.record_paths()? {
+            match self.read_file(&path) {
+                Ok(StoredRecord::Record(record)) => records.push(record),
+                Ok(StoredRecord::Nothing) => {}
+                Ok(StoredRecord::Damaged(reason) | StoredRecord::Unreadable(reason)) => {
+                    warn!("{reason}")
+                }
+                Err(error) => warn!("{error:#}"),
+            }
+        }
+        Ok(records)
+    }
+
+    /// While this stays the same, so do the records.
+    pub fn stamp(&self) -> Result<Option<ChangeStamp>> {
+        Ok(ChangeStamp::settled(&self.path.metadata()?))
+    }
+
+    /// Writes only if `allows` what is there, which no replica can change in between. Once this
+    /// returns true, the record survives a crash. Until then, readers see the old one.
+    pub fn write_if(
+        &self,
+        record: &AdapterRecord,
+        allows: impl FnOnce(&StoredRecord) -> bool,
+    ) -> Result<bool> {
+        let (path, bytes) = (self.path_of(&record.name), serde_json::to_vec_pretty(record)?);
+        let staged = self.stage(&bytes);
+        let lock = self.lock().context("cannot lock it")?;
+        let old = self.read_file(&path)?;
+        if matches!(old, StoredRecord::Unreadable(_)) || !allows(&old) {
+            return Ok(false);
+        }
+        // A new name would keep the reserve's space, which any other change gives back.
+        let adds_name = matches!(old, StoredRecord::Nothing) && record.is_loaded();
+        let staged = match staged {
+            Err(error) if is_disk_full(&error) && !adds_name => {
+                _ = fs::remove_file(self.path.join(RESERVE));
+                self.stage(&bytes)
+            }
+            staged => staged,
+        }?;
+        if let StoredRecord::Damaged(_) = old {
+            // It may be the only list of the name's uploaded versions.
+            fs::copy(&path, path.with_extension(format!("damaged-{}", random_id())))?;
+        }
+        staged.persist(path).map_err(|error| error.error)?;
+        _ = self.fill_reserve(2 * bytes.len());
+        drop(lock);
+        File::open(&self.path)?.sync_all()?;
+        Ok(true)
+    }
+
+    /// Sets the reserve aside if there are records, and takes other users' access to them away.
+    pub fn maintain(&self) -> Result<()> {
+        let records = self.record_paths()?;
+        for path in records.iter().chain([&self.path.join(LOCK)]) {
+            permissions::make_private(path);
+        }
+        let sizes = records.iter().filter_map(|path| Some(path.metadata().ok()?.len() as usize));
+        if let Some(largest) = sizes.max() {
+            let _lock = self.lock()?;
+            self.fill_reserve(2 * largest)?;
+        }
+        Ok(())
+    }
+
+    /// Writes a record under a temporary name.
+    fn stage(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
+        let create = |path: &Path| permissions::file().write(true).create_new(true).open(path);
+        // tempfile's own errors would show the path to the caller.
+        let mut staged = tempfile::Builder::new().make_in(&self.path, create)?;
+        staged.as_file_mut().write_all(bytes)?;
+        staged.as_file().sync_all()?;
+        Ok(staged)
+    }
+
+    fn fill_reserve(&self, bytes: usize) -> io::Result<()> {
+        let mut reserve =
+            permissions::file().create(true).append(true).open(self.path.join(RESERVE))?;
+        let held = reserve.metadata()?.len() as usize;
+        // Random, since a file system that compresses would set nothing aside for zeros.
+        let mut padding = vec![0; bytes.max(MIN_RESERVE_BYTES).saturating_sub(held)];
+        fastrand::fill(&mut padding);
+        reserve.write_all(&padding)
+    }
+
+    /// Without the lock, one of two simultaneous changes could be acknowledged and then lost.
+    fn lock(&self) -> io::Result<File> {
+        permissions::lock(&self.path.join(LOCK))
+    }
+
+    fn path_of(&self, name: &AdapterName) -> PathBuf {
+        self.path.join(file_name(name))
+    }
+
+    fn record_paths(&self) -> io::Result<Vec<PathBuf>> {
+        let entries = fs::read_dir(&self.path)?.map(|entry| Ok(entry?.path()));
+        let mut paths = entries.collect::<io::Result<Vec<_>>>()?;
+        paths.retain(|path| path.extension().is_some_and(|extension| extension == "json"));
+        Ok(paths)
+    }
+
+    fn read_file(&self, path: &Path) -> Result<StoredRecord> {
+        let mut file = match File::open(path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredRecord::Nothing),
+            Err(error) if error.kind() == ErrorKind::PermissionDenied && path.exists() => {
+                return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
+            }
+            file => file?,
+        };
+        let stamp = ChangeStamp::settled(&file.metadata()?);
+        if let Some((known, stored)) = self.parsed().get(path)
+            && stamp == Some(*known)
+        {
+            return Ok(stored.clone());
+        }
+        let mut bytes = Vec::new();
+        if let Err(error) = file.read_to_end(&mut bytes) {
+            // Without an earlier reading to fall back on, the name would mean other weights.
+            if !self.parsed().contains_key(path) {
+                return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
+            }
+            return Err(error.into());
+        }
+        let stored = parse(path, lorabay_types::without_bom(&bytes));
+        if let Some(stamp) = stamp {
+            self.parsed().insert(path.into(), (stamp, stored.clone()));
+        }
+        Ok(stored)
+    }
+
+    fn parsed(&self) -> MutexGuard<'_, HashMap<PathBuf, (ChangeStamp, StoredRecord)>> {
+        self.parsed.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+/// Hashed, as a name may be long or have slashes.
+pub fn stem(AdapterName { tenant, text }: &AdapterName) -> String {
+    // No name that has a record has a control character.
+    let prefix = tenant.0.map(|tenant| format!("{tenant}\0")).unwrap_or_default();
+    format!("{:x}", Sha256::digest(prefix + text))
+}
+
+fn file_name(name: &AdapterName) -> String {
+    stem(name) + ".json"
+}
+
+fn parse(path: &Path, bytes: &[u8]) -> StoredRecord {
+    #[derive(Deserialize)]
+    struct Header {
+        format_version: u32,
+    }
+    if let Ok(Header { format_version }) = serde_json::from_slice(bytes)
+        && format_version > FORMAT_VERSION
+    {
+        let reason = format!(
+            "it has format version {format_version}, and this release reads {FORMAT_VERSION}"
+        );
+        return StoredRecord::Unreadable(cannot_read(path, reason));
+    }
+    match serde_json::from_slice::<AdapterRecord>(bytes) {
+        Ok(record) if path.ends_with(file_name(&record.name)) => {
+            StoredRecord::Record(record.into())
+        }
+        // A stray copy of an old record would otherwise undo later loads and unloads.
+        Ok(_) => StoredRecord::Damaged(cannot_read(path, "it holds another name's record")),
+        // The parser's own message may quote an adapter's path, which a tenant must not see.
+        Err(error) => {
+            let reason =
+                format!("it is damaged at line {}, column {}", error.line(), error.column());
+            StoredRecord::Damaged(cannot_read(path, reason))
+        }
+    }
+}
+
+fn cannot_read(path: &Path, reason: impl std::fmt::Display) -> String {
+    let file_name = path.file_name().unwrap_or_default();
+    format!("cannot read {file_name:?} in the adapter registry: {reason}")
+}
+
+fn is_disk_full(error: &io::Error) -> bool {
+    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::prelude::*;
+
+    fn record(name: &str, path: Option<&str>) -> AdapterRecord {
+        AdapterRecord::new(&AdapterName::of_operator(name), path)
+    }
+
+    fn paths(registry: &DirectoryStore) -> Vec<(String, Option<String>)> {
+        registry
+            .read_all()
+            .unwrap()
+            .into_iter()
+            .map(|record| (record.name.text.clone(), record.path.clone()))
+            .collect()
+    }
+
+    proptest! {
+        #![proptest_config(lorabay_types::seeded!(100))]
+
+        #[test]
+        fn a_damaged_file_spoils_only_its_own_name(name in "[./a é]{1,6}", place in 0..80_usize, byte: Option<u8>) {
+            let folder = tempfile::tempdir().unwrap();
+            let registry = DirectoryStore::new(folder.path().into());
+            registry.write_if(&record(&name, Some("path")), |_| true).unwrap();
+            let mut bytes = serde_json::to_vec(&record("b", Some("other"))).unwrap();
+            match (bytes.get_mut(place), byte) {
+                (Some(old), Some(new)) => *old = new,
+                _ => bytes.truncate(place),
+            }
+            fs::write(registry.path_of(&AdapterName::of_operator("b")), bytes).unwrap();
+            let mut others = paths(&registry);
+            others.retain(|(name, _)| name != "b");
+            prop_assert_eq!(others, [(name, Some("path".into()))]);
+        }
+    }
+
+    #[test]
+    fn a_record_that_has_never_been_readable_is_not_taken_for_none() {
+        let folder = tempfile::tempdir().unwrap();
+        let (registry, name) =
+            (DirectoryStore::new(folder.path().into()), AdapterName::of_operator("sql"));
+        fs::create_dir(registry.path_of(&name)).unwrap();
+        assert!(matches!(registry.read(&name), Ok(StoredRecord::Unreadable(_))));
+    }
+
+    #[test]
+    fn a_copy_of_an_old_record_does_not_undo_an_unload() {
+        let folder = tempfile::tempdir().unwrap();
+        let registry = DirectoryStore::new(folder.path().into());
+        registry.write_if(&record("sql", Some("old")), |_| true).unwrap();
+        fs::copy(
+            registry.path_of(&AdapterName::of_operator("sql")),
+            folder.path().join("copy.json"),
+        )
+        .unwrap();
+        registry.write_if(&record("sql", None), |_| true).unwrap();
+        assert_eq!(paths(&registry), [("sql".into(), None)]);
+    }
+
+    #[test]
+    fn of_replicas_that_write_one_new_name_at_once_one_wins() {
+        let folder = tempfile::tempdir().unwrap();
+        for name in (0..100).map(|number: u32| number.to_string()) {
+            let write = || {
+                let registry = DirectoryStore::new(folder.path().into());
+                let is_new = |stored: &StoredRecord| matches!(stored, StoredRecord::Nothing);
+                registry.write_if(&record(&name, Some("path")), is_new).unwrap()
+            };
+            let won = std::thread::scope(|scope| {
+                [(); 3].map(|()| scope.spawn(write)).map(|replica| replica.join().unwrap())
+            });
+            assert_eq!(won.iter().filter(|has_won| **has_won).count(), 1);
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! What the scheduler is asked to download, and what it learns by that.
+
+use lorabay_types::proto::download_request::Origin;
+use lorabay_types::proto::{AdapterSource, Fingerprint, Merge};
+use lorabay_types::{Error, TenantId, Viewer};
+use std::any::Any;
+use std::sync::Arc;
+
+/// Specs are one adapter if they agree in tenant, id, origin and version, and both are names or
+/// not.
+#[derive(Clone)]
+pub struct AdapterSpec {
+    pub tenant: TenantId,
+    /// What users call it.
+    pub id: String,
+    pub origin: Origin,
+    pub download_queue: DownloadQueue,
+    /// Changes with each load of a name, and with the files of an adapter that has none.
+    pub version: u64,
+    /// Only a name has one. It is empty until the name's files have been read.
+    pub fingerprint: Option<Fingerprint>,
+    /// Keeps it on the device, in place of any earlier version.
+    pub pinned: bool,
+}
+
+/// Downloads that may hold up one another, and no others.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub enum DownloadQueue {
+    /// Those under one folder, which may be a mount that hangs.
+    Directory(Arc<str>),
+    S3,
+    Hub,
+    Uploads,
+    Merges,
+}
+
+/// The versions of one adapter sort next to each other.
+pub(super) type Key = ((String, TenantId, bool, Vec<u8>), u64);
+
+impl AdapterSpec {
+    pub fn for_merge(tenant: TenantId, id: String, merge: Merge) -> Self {
+        let (origin, lane) = (Origin::Merge(merge), DownloadQueue::Merges);
+        Self {
+            tenant,
+            id,
+            origin,
+            download_queue: lane,
+            version: 0,
+            fingerprint: None,
+            pinned: false,
+        }
+    }
+
+    pub(super) fn key(&self) -> Key {
+        let mut bytes = Vec::new();
+        match &self.origin {
+            Origin::Adapter(source) => {
+                // A name's first read and its later ones differ in these.
+                let source =
+                    AdapterSource { is_stored: false, skipped_files: Vec::new(), ..source.clone() };
+                Origin::Adapter(source).encode(&mut bytes)
+            }
+            merge => merge.encode(&mut bytes),
+        }
+        ((self.id.clone(), self.tenant, self.is_named(), bytes), self.version)
+    }
+
+    pub fn is_named(&self) -> bool {
+        self.fingerprint.is_some()
+    }
+
+    pub(super) fn has_callers_token(&self) -> bool {
+        matches!(&self.origin, Origin::Adapter(source) if source.token.is_some())
+    }
+
+    /// Names the adapter in an error, for its owner. Others get [`Self::redact_error`] of that.
+    pub fn annotate_error(&self, error: Error) -> Error {
+        let error = match &self.origin {
+            // Where the server stores an upload is not its owner's business.
+            Origin::Adapter(source) if self.download_queue == DownloadQueue::Uploads => {
+                error.with_message(error.message.replace(&source.id, &self.id))
+            }
+            Origin::Adapter(source) if source.id != self.id => {
+                error.with_message(format!("{error} (its path is '{}')", source.id))
+            }
+            _ => error,
+        };
+        error.about_adapter(&self.id)
+    }
+
+    /// Returns an error of this adapter as `viewer` may see it. A tenant learns only the kind of
+    /// an error of the operator's name, since any cause may quote a part of the name's path.
+    pub fn redact_error(&self, viewer: Viewer, error: &Error) -> Error {
+        if viewer.can_see(self.tenant) {
+            return error.clone();
+        }
+        let cause = "loading it failed, and only the server's operator can see why";
+        error.with_message(cause.into()).about_adapter(&self.id)
+    }
+}
+
+pub struct AdapterInfo {
+    pub digest: Arc<str>,
+    pub fingerprint: Option<Fingerprint>,
+    /// `local`, `s3` or `hub`. Empty for a merge.
+    pub source: String,
+    pub bytes: u64,
+    pub memory_fraction: f64,
+    pub rank: u32,
+    /// What the engine keeps with the adapter, such as its tokenizer. The scheduler never reads it.
+    pub metadata: Arc<dyn Any + Send + Sync>,
+}

@@ -1,0 +1,153 @@
+//! The adapters, indexed so that a plan looks at none that is idle. An adapter's groups follow from
+//! its fields, and every change passes through [`Table::update`], so no refund can be missed.
+
+use super::{Adapter, Residency, State};
+use crate::AdapterHandle;
+use std::collections::{BTreeMap, BTreeSet};
+use std::ops::Index;
+
+#[derive(Clone, Copy)]
+pub enum Group {
+    /// Waits for a download, and something waits for it.
+    Wanted,
+    /// Is to be read again after a restart, though nothing waits for it.
+    Restorable,
+    Downloading,
+    /// Wanted or downloading, and never read before.
+    New,
+    Failed,
+    Disk,
+    Host,
+    Pool,
+    Loading,
+    Draining,
+    /// In that tier, with no lease and no pin.
+    UnusedOnDisk,
+    UnusedOnHost,
+    /// Nothing uses it, and nothing will.
+    Unwanted,
+    Pinned,
+    PinnedOutsidePool,
+    /// Leased, or in the pool.
+    Active,
+    Idle,
+}
+
+fn groups(adapter: &Adapter) -> impl Iterator<Item = Group> + use<> {
+    let (place, is_unused) = (adapter.place(), adapter.leases == 0 && !adapter.is_pinned);
+    let is_wanted = matches!(adapter.state, State::Wanted { .. });
+    let is_reachable = !adapter.forgotten && !adapter.is_orphan;
+    let is_kept = match adapter.state {
+        State::Wanted { .. } => adapter.is_restored && is_reachable,
+        State::Downloading | State::Held(_, Residency::Loading) => true,
+        State::Failed { .. } | State::Held(..) => is_reachable,
+    };
+    let takes_pool = place.is_some_and(Residency::takes_pool);
+    let memberships = [
+        (Group::Wanted, is_wanted && !is_unused),
+        (Group::Restorable, is_wanted && is_unused && is_kept),
+        (Group::Downloading, matches!(adapter.state, State::Downloading)),
+        (Group::New, adapter.is_awaited() && adapter.digest.is_none()),
+        (Group::Failed, matches!(adapter.state, State::Failed { .. })),
+        (Group::Disk, place == Some(Residency::Disk)),
+        (Group::Host, place == Some(Residency::Host)),
+        (Group::Pool, takes_pool),
+        (Group::Loading, place == Some(Residency::Loading)),
+        (Group::Draining, matches!(place, Some(Residency::Draining(_)))),
+        (Group::UnusedOnDisk, place == Some(Residency::Disk) && is_unused),
+        (Group::UnusedOnHost, place == Some(Residency::Host) && is_unused),
+        (Group::Unwanted, is_unused && !is_kept),
+        (Group::Pinned, adapter.is_pinned),
+        (Group::PinnedOutsidePool, adapter.is_pinned && place.is_some() && !takes_pool),
+        (Group::Active, adapter.leases > 0 || takes_pool),
+        (Group::Idle, adapter.leases == 0 && !takes_pool),
+    ];
+    memberships.into_iter().filter_map(|(group, is_member)| is_member.then_some(group))
+}
+
+#[derive(Default)]
+struct Members {
+    by_last_use: BTreeSet<(u64, AdapterHandle)>,
+    bytes: u64,
+}
+
+#[derive(Default)]
+struct Groups([Members; Group::Idle as usize + 1]);
+
+impl Groups {
+    fn enter(&mut self, handle: AdapterHandle, adapter: &Adapter) {
+        for group in groups(adapter) {
+            let members = &mut self.0[group as usize];
+            members.by_last_use.insert((adapter.last_used, handle));
+            members.bytes += adapter.bytes();
+        }
+    }
+
+    fn leave(&mut self, handle: AdapterHandle, adapter: &Adapter) {
+        for group in groups(adapter) {
+            let members = &mut self.0[group as usize];
+            members.by_last_use.remove(&(adapter.last_used, handle));
+            members.bytes -= adapter.bytes();
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Table {
+    adapters: BTreeMap<AdapterHandle, Box<Adapter>>,
+    groups: Groups,
+}
+
+impl Table {
+    pub fn insert(&mut self, handle: AdapterHandle, adapter: Adapter) {
+        self.groups.enter(handle, &adapter);
+        self.adapters.insert(handle, Box::new(adapter));
+    }
+
+    /// Does nothing if the adapter is gone.
+    pub fn update<T>(
+        &mut self,
+        handle: AdapterHandle,
+        edit: impl FnOnce(&mut Adapter) -> T,
+    ) -> Option<T> {
+        let adapter = self.adapters.get_mut(&handle)?;
+        self.groups.leave(handle, adapter);
+        let result = edit(adapter);
+        self.groups.enter(handle, adapter);
+        Some(result)
+    }
+
+    pub(super) fn remove(&mut self, handle: AdapterHandle) -> Option<Box<Adapter>> {
+        self.adapters.remove(&handle).inspect(|adapter| self.groups.leave(handle, adapter))
+    }
+
+    pub fn get(&self, handle: AdapterHandle) -> Option<&Adapter> {
+        self.adapters.get(&handle).map(|adapter| &**adapter)
+    }
+
+    /// Every one, oldest first. No plan may call this.
+    pub fn handles(&self) -> impl Iterator<Item = AdapterHandle> {
+        self.adapters.keys().copied()
+    }
+
+    /// Least recently used first.
+    pub fn members(&self, group: Group) -> impl DoubleEndedIterator<Item = AdapterHandle> {
+        self.groups.0[group as usize].by_last_use.iter().map(|(_, handle)| *handle)
+    }
+
+    pub fn count(&self, group: Group) -> usize {
+        self.groups.0[group as usize].by_last_use.len()
+    }
+
+    pub fn bytes(&self, group: Group) -> u64 {
+        self.groups.0[group as usize].bytes
+    }
+}
+
+impl Index<AdapterHandle> for Table {
+    type Output = Adapter;
+
+    fn index(&self, handle: AdapterHandle) -> &Adapter {
+        &self.adapters[&handle]
+    }
+}

@@ -1,0 +1,73 @@
+//! A model of four tokens. Each depends on the weights, the images, the rotary frequencies, the mask
+//! and all that each cache group may see, so that a wrong adapter, block, snapshot or mask changes the output.
+
+use crate::blocks::{KvCacheConfig, KvCacheKind};
+use lorabay_types::proto::Image;
+
+pub const EOS: u32 = 3;
+
+/// The base model has no digest.
+pub fn weights(digest: Option<&str>) -> u64 {
+    digest.unwrap_or_default().bytes().fold(1, |hash, byte| mix(hash, byte.into()))
+}
+
+/// What decides a request's cache besides its tokens.
+#[derive(Clone, Copy)]
+pub struct Inputs<'a> {
+    pub weights: u64,
+    pub adapter_start: usize,
+    pub images: &'a [Image],
+}
+
+impl Inputs<'_> {
+    fn at(self, position: usize) -> u64 {
+        let is_there = |image: &&Image| (image.start..image.end).contains(&(position as u32));
+        let image = weights(self.images.iter().find(is_there).map(|image| &*image.digest));
+        mix(if position < self.adapter_start { weights(None) } else { self.weights }, image)
+    }
+}
+
+/// What an attention group holds for each token.
+pub fn entries(inputs: Inputs, is_long: bool, tokens: &[u32]) -> Vec<u64> {
+    let next = |hash: &mut u64, (position, token): (usize, &u32)| {
+        *hash = mix(mix(*hash, inputs.at(position)), (*token).into());
+        Some(*hash)
+    };
+    tokens.iter().enumerate().scan(is_long.into(), next).collect()
+}
+
+/// What a state becomes by the tokens with these entries. It starts as 0.
+pub fn update(state: u64, entries: &[u64]) -> u64 {
+    entries.iter().copied().fold(state, mix)
+}
+
+/// The first position that the token at `position` attends to.
+pub fn first_seen(kind: KvCacheKind, position: usize) -> usize {
+    match kind {
+        KvCacheKind::Sliding { window } => (position + 1).saturating_sub(window),
+        _ => 0,
+    }
+}
+
+/// The token after `tokens`, from one pass without a cache.
+pub fn next_token(layout: &KvCacheConfig, inputs: Inputs, tokens: &[u32], mask: &[u8]) -> u32 {
+    let is_long = layout.longrope_threshold.is_some_and(|short| tokens.len() > short);
+    let entries = entries(inputs, is_long, tokens);
+    let seen = |kind| update(0, &entries[first_seen(kind, tokens.len() - 1)..]);
+    sample(layout.groups.iter().map(|group| seen(group.kind)), mask)
+}
+
+/// From what each group has made of the tokens.
+pub fn sample(groups: impl Iterator<Item = u64>, mask: &[u8]) -> u32 {
+    let mask = mask.iter().map(|byte| u64::from(*byte));
+    (groups.chain(mask).fold(0, mix) >> 62) as u32
+}
+
+/// A grammar's mask for the token at a position.
+pub fn mask(position: usize) -> Vec<u8> {
+    vec![position as u8]
+}
+
+fn mix(hash: u64, value: u64) -> u64 {
+    (hash.rotate_left(23) ^ value).wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}

@@ -1,0 +1,125 @@
+//! The `Orchestrator` service.
+
+use super::proto::decode_request::Content;
+use super::proto::decode_response;
+use super::proto::decode_response::StreamContent;
+use super::proto::decode_response::stream_content::Sample;
+use super::proto::orchestrator_server::Orchestrator;
+use super::proto::{DecodeRequest, DecodeResponse, HealthCheckRequest, HealthCheckResponse};
+use super::{JetStream, caller};
+use crate::http::read_ahead::read_ahead;
+use crate::http::selection::choose;
+use crate::http::status;
+use axum::extract::State;
+use futures_util::stream::{self, BoxStream, StreamExt};
+use lorabay_engine::{AdapterSelector, Delta, Engine, GenerateRequest, Prompt, TokenizeOptions};
+use lorabay_types::proto::SamplingParams;
+use lorabay_types::{Caller, ErrorKind, Result, require};
+use tonic::{Request, Response, Status};
+
+type Reply<T> = std::result::Result<T, Status>;
+
+#[tonic::async_trait]
+impl Orchestrator for JetStream {
+    type DecodeStream = BoxStream<'static, Reply<DecodeResponse>>;
+
+    async fn decode(&self, request: Request<DecodeRequest>) -> Reply<Response<Self::DecodeStream>> {
+        let engine = &self.0;
+        let generation = translate(engine, caller(&request), request.into_inner())?;
+        let has_text = matches!(generation.prompts[..], [Prompt::Text(_)]);
+        let pieces = stream::unfold(generation.start(engine).await?, async |mut running| {
+            let next = running.next().await?;
+            Some((next.map(|(index, piece)| (index, running.n, piece)), running))
+        });
+        let pieces = read_ahead(
+            pieces,
+            |next| size_of_val(next) + next.as_ref().map_or(0, |(.., piece)| 2 * piece.text.len()),
+            engine.config.policy.max_unread_size,
+            engine.memory.empty_reservation(),
+            |error| vec![Err(error)],
+        );
+        let replies = pieces.map(move |next| {
+            let (index, count, piece) = next?;
+            Ok(response(index, count, piece, has_text))
+        });
+        Ok(Response::new(replies.boxed()))
+    }
+
+    async fn health_check(
+        &self,
+        _: Request<HealthCheckRequest>,
+    ) -> Reply<Response<HealthCheckResponse>> {
+        let is_live = status::health(State(self.0.clone())).await.is_ok();
+        Ok(Response::new(HealthCheckResponse { is_live }))
+    }
+}
+
+fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<GenerateRequest> {
+    // Without `..`, so that a new field of the message needs a verdict here.
+    let DecodeRequest {
+        session_cache,
+        max_tokens,
+        content,
+        metadata: _,
+        num_samples: samples,
+        lora_adapter_id,
+        has_bos,
+    } = request;
+    require!(session_cache.is_empty(), "`session_cache` is not supported; send the whole prompt");
+    let max_n = engine.config.policy.max_n;
+    require!(max_tokens >= 0, "`max_tokens` cannot be negative");
+    require!(
+        usize::try_from(samples).is_ok_and(|samples| samples <= max_n),
+        "`num_samples` must be from 0 to {max_n} (--max-n)"
+    );
+    let prompt = match content {
+        Some(Content::TextContent(content)) => Prompt::Text(content.text),
+        Some(Content::TokenContent(content)) => {
+            require!(content.token_ids.iter().all(|id| *id >= 0), "a token id is negative");
+            let mut ids = if has_bos { Vec::new() } else { first_tokens(engine)? };
+            ids.extend(content.token_ids.into_iter().map(i32::cast_unsigned));
+            Prompt::Tokens(ids)
+        }
+        None => {
+            return Err(ErrorKind::InvalidRequest.error("set `text_content` or `token_content`"));
+        }
+    };
+    Ok(GenerateRequest {
+        selector: AdapterSelector {
+            tenant: caller.tenant,
+            choice: choose(engine, Some(lora_adapter_id), None)?,
+            ..AdapterSelector::default()
+        },
+        prompts: vec![prompt],
+        tokenize_options: TokenizeOptions { add_special_tokens: !has_bos, truncate: None },
+        n: samples.max(1) as usize,
+        max_new_tokens: (max_tokens > 0).then_some(max_tokens as usize),
+        clamp_max_new_tokens: true,
+        skip_special_tokens: true,
+        // A request has no settings for this, and several greedy samples would be alike.
+        sampling_params: SamplingParams {
+            temperature: f32::from(samples > 1),
+            ..SamplingParams::default()
+        },
+        stream: true,
+        ..GenerateRequest::default()
+    })
+}
+
+/// Those that the tokenizer puts before any text.
+fn first_tokens(engine: &Engine) -> Result<Vec<u32>> {
+    let tokens = engine.text_processor.tokenizer.encode_fast("a", true);
+    let tokens = tokens.map_err(|error| ErrorKind::Internal.error(error))?;
+    let added = tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
+    Ok(tokens.get_ids()[..added].to_vec())
+}
+
+fn response(index: usize, count: usize, piece: Delta, has_text: bool) -> DecodeResponse {
+    let mut samples = vec![Sample::default(); count];
+    samples[index] = Sample {
+        text: if has_text { piece.text } else { String::new() },
+        token_ids: vec![piece.token.id.cast_signed()],
+    };
+    let content = decode_response::Content::StreamContent(StreamContent { samples });
+    DecodeResponse { content: Some(content) }
+}

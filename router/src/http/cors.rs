@@ -1,0 +1,76 @@
+//! Which web pages of other origins may call the server.
+
+use anyhow::{Context, Result, ensure};
+use axum::http::{HeaderName, HeaderValue, Method};
+use std::str::FromStr;
+use tower_http::cors::{AllowHeaders, AllowMethods, AllowOrigin, CorsLayer, ExposeHeaders};
+
+/// The `--cors-*` flags.
+#[derive(Default, PartialEq)]
+pub struct CorsConfig {
+    pub origins: Vec<String>,
+    pub methods: Vec<String>,
+    pub headers: Vec<String>,
+    pub exposed_headers: Vec<String>,
+    pub credentials: bool,
+}
+
+impl CorsConfig {
+    /// Those that `--cors-allow-origin` lists. Its default of `*` does not open a keyless server.
+    pub fn listed_origins(&self) -> Vec<String> {
+        self.origins.iter().map(|origin| origin.trim().into()).collect()
+    }
+
+    /// `None` without any flag. Otherwise the defaults are LoRAX's, and a header for the key.
+    pub fn layer(&self) -> Result<Option<CorsLayer>> {
+        if *self == Self::default() {
+            return Ok(None);
+        }
+        let origins = self.list::<HeaderValue>("--cors-allow-origin", &self.origins, &["*"])?;
+        let methods =
+            self.list::<Method>("--cors-allow-method", &self.methods, &["GET", "POST"])?;
+        let usual = ["content-type", "authorization"];
+        let headers = self.list::<HeaderName>("--cors-allow-header", &self.headers, &usual)?;
+        let exposed =
+            self.list::<HeaderName>("--cors-expose-header", &self.exposed_headers, &[])?;
+        let layer = CorsLayer::new()
+            .allow_origin(origins.map_or_else(AllowOrigin::any, AllowOrigin::list))
+            .allow_methods(methods.map_or_else(AllowMethods::any, AllowMethods::list))
+            // To a browser, `*` does not include `Authorization`.
+            .allow_headers(headers.map_or_else(AllowHeaders::mirror_request, AllowHeaders::list))
+            .expose_headers(exposed.map_or_else(ExposeHeaders::any, ExposeHeaders::list))
+            .allow_credentials(self.credentials);
+        Ok(Some(layer))
+    }
+
+    /// `None` stands for `*`.
+    fn list<T>(&self, flag: &str, given: &[String], default: &[&str]) -> Result<Option<Vec<T>>>
+    where
+        T: FromStr<Err: std::error::Error + Send + Sync + 'static>,
+    {
+        let given: Vec<_> = given.iter().map(|item| item.trim()).collect();
+        let items = if given.is_empty() { default } else { &given };
+        if items.contains(&"*") {
+            ensure!(!self.credentials, "--cors-allow-credentials needs a {flag} other than *");
+            return Ok(None);
+        }
+        let parse =
+            |item: &&str| item.parse().with_context(|| format!("{flag} cannot be {item:?}"));
+        items.iter().map(parse).collect::<Result<_>>().map(Some)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_is_off_without_flags_and_names_a_bad_one() {
+        assert!(CorsConfig::default().layer().unwrap().is_none());
+        let problem = |cors: CorsConfig| cors.layer().unwrap_err().to_string();
+        let anyones_cookies = CorsConfig { credentials: true, ..CorsConfig::default() };
+        assert!(problem(anyones_cookies).contains("--cors-allow-origin other than *"));
+        let two_words = CorsConfig { headers: vec!["a b".into()], ..CorsConfig::default() };
+        assert!(problem(two_words).contains("--cors-allow-header"));
+    }
+}

@@ -1,0 +1,206 @@
+//! What LoRAX's clients send.
+
+use super::response::Shown;
+use crate::http::body::Body;
+use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
+use crate::http::selection::{choose, hub_token};
+use lorabay_engine::{
+    AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Policy, Prompt,
+    StoppingCriteria, TokenizeOptions,
+};
+use lorabay_text::{Grammar, StopStrings};
+use lorabay_types::proto::logprobs_params::Mode;
+use lorabay_types::proto::{LogprobsParams, SamplingParams};
+use lorabay_types::{Result, require};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+#[derive(Deserialize, ToSchema)]
+#[schema(example = json!({"inputs": "Once upon a time", "parameters": {"max_new_tokens": 16}}))]
+#[schema(as = GenerateRequest)]
+pub struct LoraxGenerateRequest {
+    inputs: String,
+    parameters: Option<Parameters>,
+    /// Read by / and /invocations only.
+    pub stream: Option<bool>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct Parameters {
+    /// A name, a folder, a Hub id or an S3 address. By default, the base model.
+    adapter_id: Option<String>,
+    /// `local`, `s3` or `hub`.
+    adapter_source: Option<String>,
+    merged_adapters: Option<MergeRecipe>,
+    /// A Hub token, for a private adapter.
+    api_token: Option<String>,
+    /// By default, all that fit.
+    max_new_tokens: Option<usize>,
+    /// Also switched on by a filter, or by a temperature other than 0 and 1.
+    do_sample: Option<bool>,
+    temperature: Option<f32>,
+    top_k: Option<u32>,
+    top_p: Option<f32>,
+    typical_p: Option<f32>,
+    repetition_penalty: Option<f32>,
+    frequency_penalty: Option<f32>,
+    presence_penalty: Option<f32>,
+    seed: Option<u64>,
+    /// Samples this many, and returns the one with the highest mean log-probability.
+    best_of: Option<usize>,
+    /// The output ends with the one that matched.
+    stop: Option<Vec<String>>,
+    ignore_eos_token: Option<bool>,
+    /// Keeps only this many of the prompt's last tokens.
+    truncate: Option<usize>,
+    return_full_text: Option<bool>,
+    details: Option<bool>,
+    /// Also scores the prompt.
+    decoder_input_details: Option<bool>,
+    return_k_alternatives: Option<u32>,
+    response_format: Option<ResponseFormat>,
+    grammar: Option<InferenceClientGrammar>,
+}
+
+/// What huggingface_hub's `InferenceClient` sends in place of `response_format`.
+#[derive(Deserialize, ToSchema)]
+#[serde(tag = "type", content = "value", rename_all = "snake_case")]
+enum InferenceClientGrammar {
+    Json(Value),
+    JsonSchema { schema: Value },
+    Regex(String),
+}
+
+impl InferenceClientGrammar {
+    fn grammar(self, policy: &Policy) -> Result<Grammar> {
+        match self {
+            Self::Json(schema) | Self::JsonSchema { schema } => schema_or_its_text(schema, policy),
+            Self::Regex(regex) => Ok(Grammar::Regex(regex)),
+        }
+    }
+}
+
+impl LoraxGenerateRequest {
+    pub fn translate(
+        self,
+        engine: &Engine,
+        body: Body,
+        is_stream: bool,
+    ) -> Result<(GenerateRequest, Shown)> {
+        let (inputs, parameters) = (self.inputs, self.parameters.unwrap_or_default());
+        require!(!inputs.is_empty(), "`inputs` cannot be empty");
+        parameters.check(engine, is_stream)?;
+        let prefill = parameters.decoder_input_details == Some(true);
+        let shown = Shown {
+            prefix: if parameters.return_full_text == Some(true) {
+                inputs.clone()
+            } else {
+                String::new()
+            },
+            details: prefill || parameters.details == Some(true),
+            prefill,
+            alternatives: parameters.return_k_alternatives.is_some(),
+        };
+        let samples = parameters.best_of.unwrap_or(1);
+        let is_scored = shown.details || is_stream || samples > 1;
+        let generation = GenerateRequest {
+            sampling_params: parameters.sampling(),
+            selector: AdapterSelector {
+                tenant: body.tenant.clone(),
+                choice: choose(engine, parameters.adapter_id, parameters.merged_adapters)?,
+                source: parameters.adapter_source,
+                hub_token: hub_token(engine, parameters.api_token, &body),
+            },
+            prompts: vec![Prompt::Text(inputs)],
+            tokenize_options: TokenizeOptions {
+                add_special_tokens: true,
+                truncate: parameters.truncate,
+            },
+            n: samples,
+            seed: parameters.seed,
+            logit_bias: LogitBias::default(),
+            prediction: String::new(),
+            max_new_tokens: parameters.max_new_tokens,
+            clamp_max_new_tokens: false,
+            stopping: StoppingCriteria {
+                ignore_eos: parameters.ignore_eos_token == Some(true),
+                stop_strings: StopStrings::new(
+                    parameters.stop.unwrap_or_default(),
+                    true,
+                    engine.config.policy.max_stop_sequences,
+                )?,
+                stop_token_ids: Vec::new(),
+            },
+            skip_special_tokens: true,
+            logprobs_params: LogprobsParams {
+                mode: if is_scored { Mode::Processed } else { Mode::None }.into(),
+                prompt_logprobs: prefill,
+                num_top_logprobs: parameters.return_k_alternatives.unwrap_or(0),
+                returns_sampling_mask: false,
+            },
+            grammar: at_most_one([
+                parameters.response_format.and_then(ResponseFormat::grammar),
+                parameters.grammar.map(|given| given.grammar(&engine.config.policy)).transpose()?,
+            ])?,
+            cache_salt: None,
+            stream: is_stream,
+            ..GenerateRequest::default()
+        };
+        Ok((generation, shown))
+    }
+}
+
+impl Parameters {
+    fn check(&self, engine: &Engine, is_stream: bool) -> Result<()> {
+        let (max_input, max_best_of) = (engine.max_input_length, engine.config.policy.max_best_of);
+        require!(self.max_new_tokens != Some(0), "`max_new_tokens` must be at least 1");
+        require!(
+            self.return_k_alternatives != Some(0),
+            "`return_k_alternatives` must be at least 1"
+        );
+        require!(
+            self.truncate.is_none_or(|kept| (1..=max_input).contains(&kept)),
+            "`truncate` must be from 1 to {max_input}, the most tokens that a prompt may have"
+        );
+        require!(
+            !(is_stream && self.decoder_input_details == Some(true)),
+            "`decoder_input_details` is not supported when streaming"
+        );
+        if let Some(best_of) = self.best_of.filter(|best_of| *best_of != 1) {
+            require!(
+                (1..=max_best_of).contains(&best_of),
+                "`best_of` must be from 1 to {max_best_of} (--max-best-of)"
+            );
+            require!(self.samples(), "`best_of` above 1 needs sampling, such as `do_sample`");
+            require!(self.seed.is_none(), "`best_of` above 1 cannot have a `seed`");
+            require!(!is_stream, "`best_of` above 1 is not supported when streaming");
+        }
+        Ok(())
+    }
+
+    fn samples(&self) -> bool {
+        let with_candidates = self.best_of.is_some_and(|best_of| best_of > 1);
+        let is_on = |value: f32| value != 1.0 || with_candidates;
+        self.do_sample == Some(true)
+            || self.temperature.is_some_and(|value| value != 0.0 && is_on(value))
+            || self.top_k.is_some()
+            || [self.top_p, self.typical_p].into_iter().flatten().any(is_on)
+    }
+
+    fn sampling(&self) -> SamplingParams {
+        let unless_one = |value: Option<f32>| value.filter(|value| *value != 1.0);
+        let temperature = self.temperature.filter(|value| *value != 0.0).unwrap_or(1.0);
+        SamplingParams {
+            temperature: if self.samples() { temperature } else { 0.0 },
+            top_k: self.top_k,
+            top_p: unless_one(self.top_p),
+            typical_p: unless_one(self.typical_p),
+            repetition_penalty: unless_one(self.repetition_penalty),
+            frequency_penalty: self.frequency_penalty.unwrap_or(0.0),
+            presence_penalty: self.presence_penalty.unwrap_or(0.0),
+            penalises_prompt: true,
+            ..SamplingParams::default()
+        }
+    }
+}

@@ -1,0 +1,186 @@
+//! What LoRAX's clients get.
+
+use crate::http::response::Provenance;
+use lorabay_engine::{
+    DecodedToken, Delta, FinishReason, GenerationStream, Sequence, rank_by_mean_logprob,
+};
+use serde::Serialize;
+use std::mem::take;
+use utoipa::ToSchema;
+
+#[derive(Serialize, ToSchema)]
+pub struct GenerateReply {
+    generated_text: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    details: Option<Details>,
+    #[serde(flatten)]
+    provenance: Provenance,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct StreamEvent {
+    token: OutputToken,
+    /// In the last event.
+    generated_text: Option<String>,
+    details: Option<Summary>,
+    #[serde(flatten)]
+    provenance: Provenance,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Summary {
+    finish_reason: LoraxFinishReason,
+    prompt_tokens: usize,
+    generated_tokens: usize,
+    /// Null if the output is greedy.
+    seed: Option<u64>,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(rename_all = "snake_case")]
+#[schema(as = FinishReason)]
+enum LoraxFinishReason {
+    Length,
+    EosToken,
+    StopSequence,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Details {
+    #[serde(flatten)]
+    output: OutputDetails,
+    /// The tokens that a draft had right, and that so took no step of their own.
+    skipped_tokens: usize,
+    /// The candidates that lost.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    best_of_sequences: Option<Vec<Candidate>>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Candidate {
+    generated_text: String,
+    #[serde(flatten)]
+    output: OutputDetails,
+}
+
+#[derive(Serialize, ToSchema)]
+struct OutputDetails {
+    #[serde(flatten)]
+    summary: Summary,
+    prefill: Vec<ScoredToken>,
+    tokens: Vec<OutputToken>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct ScoredToken {
+    id: u32,
+    text: String,
+    /// Null for the first token of the prompt.
+    logprob: Option<f32>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct OutputToken {
+    #[serde(flatten)]
+    token: ScoredToken,
+    special: bool,
+    skipped: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    alternative_tokens: Option<Vec<ScoredToken>>,
+}
+
+/// What the request asked to see.
+pub struct Shown {
+    /// Comes before the generated text.
+    pub prefix: String,
+    pub details: bool,
+    pub prefill: bool,
+    pub alternatives: bool,
+}
+
+impl Shown {
+    pub fn reply(&self, running: &GenerationStream, mut outputs: Vec<Vec<Delta>>) -> GenerateReply {
+        let order = rank_by_mean_logprob(&outputs).into_iter();
+        let mut others: Vec<_> = order
+            .map(|index| self.candidate(&running.sequences[index], take(&mut outputs[index])))
+            .collect();
+        let Candidate { generated_text, output } = others.remove(0);
+        let best_of_sequences = (!others.is_empty()).then_some(others);
+        let skipped_tokens = output.tokens.iter().filter(|token| token.skipped).count();
+        let details = Details { output, skipped_tokens, best_of_sequences };
+        GenerateReply {
+            generated_text,
+            details: self.details.then_some(details),
+            provenance: Provenance::of(running.adapter.as_ref()),
+        }
+    }
+
+    /// `text` gathers the output.
+    pub fn event(
+        &self,
+        running: &GenerationStream,
+        piece: Delta,
+        text: &mut String,
+    ) -> StreamEvent {
+        *text += &piece.text;
+        let sequence = &running.sequences[0];
+        StreamEvent {
+            provenance: Provenance::of(running.adapter.as_ref()),
+            generated_text: piece.finish_reason.map(|_| take(text)),
+            details: piece
+                .finish_reason
+                .filter(|_| self.details)
+                .map(|finish| summary(sequence, finish)),
+            token: self.token(piece),
+        }
+    }
+
+    fn candidate(&self, sequence: &Sequence, pieces: Vec<Delta>) -> Candidate {
+        let finish =
+            pieces.last().and_then(|piece| piece.finish_reason).unwrap_or(FinishReason::Length);
+        let prefill = self.prefill.then(|| sequence.prompt_tokens());
+        Candidate {
+            generated_text: pieces
+                .iter()
+                .fold(self.prefix.clone(), |text, piece| text + &piece.text),
+            output: OutputDetails {
+                summary: summary(sequence, finish),
+                prefill: prefill.into_iter().flatten().map(scored).collect(),
+                tokens: pieces.into_iter().map(|piece| self.token(piece)).collect(),
+            },
+        }
+    }
+
+    fn token(
+        &self,
+        Delta { mut token, is_accepted_draft: was_drafted, text, .. }: Delta,
+    ) -> OutputToken {
+        let alternatives = take(&mut token.top_logprobs).into_iter().map(scored);
+        if !token.special {
+            token.text = text;
+        }
+        OutputToken {
+            special: token.special,
+            skipped: was_drafted,
+            alternative_tokens: self.alternatives.then(|| alternatives.collect()),
+            token: scored(token),
+        }
+    }
+}
+
+fn scored(DecodedToken { id, text, logprob, .. }: DecodedToken) -> ScoredToken {
+    ScoredToken { id, text, logprob }
+}
+
+fn summary(sequence: &Sequence, finish: FinishReason) -> Summary {
+    Summary {
+        finish_reason: match finish {
+            FinishReason::Eos if !sequence.is_at_limit() => LoraxFinishReason::EosToken,
+            FinishReason::Stop if !sequence.is_at_limit() => LoraxFinishReason::StopSequence,
+            _ => LoraxFinishReason::Length,
+        },
+        prompt_tokens: sequence.prompt.token_ids.len(),
+        generated_tokens: sequence.num_generated_tokens,
+        seed: sequence.seed,
+    }
+}

@@ -1,0 +1,188 @@
+//! What the replies of all dialects share: LoRAX's headers, and server-sent events.
+
+use super::read_ahead::read_ahead;
+use axum::body::Bytes;
+use axum::http::{HeaderMap, HeaderName, HeaderValue, header};
+use axum::response::sse::{Event, KeepAlive, Sse};
+use axum::response::{IntoResponse, Response};
+use futures_util::{Stream, StreamExt};
+use lorabay_engine::{Delta, Engine, GenerationStream, MemoryReservation, ServedAdapter};
+use lorabay_types::{Error, ErrorKind, Result, run_blocking};
+use percent_encoding::{CONTROLS, utf8_percent_encode};
+use serde::Serialize;
+use std::convert::Infallible;
+use utoipa::ToSchema;
+
+/// Clients and proxies refuse a reply with a much longer header.
+const MAX_HEADER_BYTES: usize = 2048;
+
+/// In a body, where an upload has made the reply.
+#[derive(Default, Serialize, ToSchema)]
+pub struct Provenance {
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adapter_version: Option<u32>,
+    /// In place of that for a merge: one for each member, or null if it is no upload.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adapter_versions: Option<Vec<Option<u32>>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adapter_digest: Option<String>,
+}
+
+impl Provenance {
+    pub fn of(adapter: Option<&ServedAdapter>) -> Self {
+        let has_uploads = |adapter: &&ServedAdapter| adapter.versions.iter().any(Option::is_some);
+        adapter.filter(has_uploads).map_or_else(Self::default, |adapter| {
+            let is_merge = adapter.members != [&*adapter.id];
+            Self {
+                adapter_version: adapter.versions[0].filter(|_| !is_merge),
+                adapter_versions: is_merge.then(|| adapter.versions.clone()),
+                adapter_digest: Some(adapter.digest.to_string()),
+            }
+        })
+    }
+}
+
+/// Waits for every output. `build` runs off the serving thread, as a scored batch takes long.
+pub async fn whole<T: Serialize>(
+    engine: &Engine,
+    mut running: GenerationStream,
+    build: impl FnOnce(&GenerationStream, Vec<Vec<Delta>>) -> T + Send + 'static,
+) -> Result<Response> {
+    let outputs = running.collect().await?;
+    let mut headers = identity(engine, &running);
+    headers.extend(
+        measures(&running).map(|(name, value)| (HeaderName::from_static(name), value.into())),
+    );
+    let memory = engine.memory.empty_reservation();
+    run_blocking(move || {
+        let reply = build(&running, outputs);
+        // What it holds makes room for the text.
+        drop(running);
+        Ok((headers, json(&reply, memory)?).into_response())
+    })
+    .await
+}
+
+/// A reply whose bytes count against `memory` until the client has taken them.
+pub fn json(reply: &impl Serialize, mut memory: MemoryReservation) -> Result<Response> {
+    struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only held")] MemoryReservation);
+    impl AsRef<[u8]> for Held {
+        fn as_ref(&self) -> &[u8] {
+            &self.0
+        }
+    }
+    let bytes = serde_json::to_vec(reply).map_err(|error| ErrorKind::Internal.error(error))?;
+    memory.shrink_to(bytes.len());
+    memory.grow(bytes.len() - memory.bytes())?;
+    let body = Bytes::from_owner(Held(bytes, memory));
+    Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
+}
+
+/// Each event is one line of data. `last_words` end a stream whose client falls too far behind.
+pub fn events<S: Stream<Item = String> + Send + 'static>(
+    engine: &Engine,
+    running: GenerationStream,
+    last_words: fn(Error) -> Vec<String>,
+    lines: impl FnOnce(GenerationStream) -> S,
+) -> Response {
+    let headers = identity(engine, &running);
+    let limit = engine.config.policy.max_unread_size;
+    let lines = read_ahead(
+        lines(running),
+        String::len,
+        limit,
+        engine.memory.empty_reservation(),
+        last_words,
+    );
+    let events = lines.map(|line| Ok::<_, Infallible>(event(&line)));
+    let events = Sse::new(events).keep_alive(KeepAlive::default());
+    (headers, [("x-accel-buffering", "no")], events).into_response()
+}
+
+/// One whose JSON begins with its `type` also has that as its name.
+fn event(line: &str) -> Event {
+    let name = line.strip_prefix(r#"{"type":""#).and_then(|rest| rest.split('"').next());
+    name.map_or_else(Event::default, |name| Event::default().event(name)).data(line)
+}
+
+/// Some clients, such as httpx, also end a line at Unicode's own line breaks.
+pub fn line(event: &impl Serialize) -> String {
+    let json = serde_json::to_string(event).expect("replies have only string keys");
+    json.replace('\u{85}', r"\u0085").replace('\u{2028}', r"\u2028").replace('\u{2029}', r"\u2029")
+}
+
+fn identity(engine: &Engine, running: &GenerationStream) -> HeaderMap {
+    let texts = running.first_sequences().filter_map(|sequence| sequence.prompt.text.as_ref());
+    let characters: usize = texts.map(|text| text.chars().count()).sum();
+    let mut headers = weights(engine, running.adapter.as_ref());
+    headers.insert("x-compute-characters", characters.into());
+    headers
+}
+
+/// Which model and adapter have made a reply.
+pub fn weights(engine: &Engine, adapter: Option<&ServedAdapter>) -> HeaderMap {
+    let mut values = vec![
+        ("x-compute-type", format!("{}+optimized", engine.shard_info.device)),
+        ("x-model-id", engine.config.model_id.clone()),
+        ("x-model-digest", engine.shard_info.model_digest.clone()),
+    ];
+    if let Some(adapter) = adapter {
+        values.extend([
+            ("x-adapter-id", adapter.members.join(",")),
+            ("x-adapter-source", adapter.source.clone()),
+            ("x-adapter-digest", adapter.digest.to_string()),
+            ("x-adapter-tokenizer-digest", adapter.tokenizer_digest.to_string()),
+        ]);
+        if adapter.versions.iter().any(Option::is_some) {
+            let text = |version: &Option<u32>| version.map(|n| n.to_string()).unwrap_or_default();
+            values.push((
+                "x-adapter-version",
+                Vec::from_iter(adapter.versions.iter().map(text)).join(","),
+            ));
+        }
+    }
+    let header = |(name, value): (&'static str, String)| {
+        let mut ascii = utf8_percent_encode(&value, CONTROLS).to_string();
+        ascii.truncate(MAX_HEADER_BYTES);
+        Some((HeaderName::from_static(name), HeaderValue::from_str(ascii.trim()).ok()?))
+    };
+    values.into_iter().filter_map(header).collect()
+}
+
+/// Tokens, and whole milliseconds.
+fn measures(running: &GenerationStream) -> [(&'static str, u64); 12] {
+    let (prompt, generated) = (running.prompt_tokens() as u64, running.generated_tokens() as u64);
+    let longest = running
+        .sequences
+        .iter()
+        .map(|sequence| sequence.num_generated_tokens as u64)
+        .max()
+        .unwrap_or(1);
+    let (times, decoding) = (running.timings, running.first_token_at.elapsed());
+    let [total, validation, queue, inference, prefill, decoding] = [
+        times.time_to_first_token() + decoding,
+        times.preparation,
+        times.adapter_wait + times.queue_wait,
+        times.prefill + decoding,
+        times.prefill,
+        decoding,
+    ]
+    .map(|time| time.as_millis() as u64);
+    [
+        ("x-prompt-tokens", prompt),
+        ("x-generated-tokens", generated),
+        (
+            "x-skipped-tokens",
+            running.sequences.iter().map(|own| own.num_accepted_draft_tokens as u64).sum(),
+        ),
+        ("x-total-tokens", prompt + generated),
+        ("x-total-time", total),
+        ("x-compute-time", total),
+        ("x-validation-time", validation),
+        ("x-queue-time", queue),
+        ("x-inference-time", inference),
+        ("x-time-per-token", inference / longest),
+        ("x-time-to-first-token", prefill),
+        ("x-time-per-output-token", decoding / (longest - 1).max(1)),
+    ]
+}

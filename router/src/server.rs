@@ -1,0 +1,139 @@
+//! The server's life: from the first adapters to the last reply.
+
+use crate::{grpc, http};
+use axum::serve::ListenerExt;
+use lorabay_engine::{Engine, EngineConfig, ShardLauncher};
+use std::future::pending;
+use std::path::Path;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio::sync::Notify;
+use tokio::task::JoinSet;
+use tokio::time::{sleep, timeout};
+use tower_http::cors::CorsLayer;
+use tracing::{info, warn};
+
+/// The Python API and `LOG_LEVEL` settings select these lines by their target.
+const LOG_TARGET: &str = "lorabay_router::serving";
+const DRAIN_POLL: Duration = Duration::from_millis(20);
+/// For the errors of the requests that were cut short to reach their clients.
+const LAST_WORDS: Duration = Duration::from_secs(1);
+
+pub struct ServerConfig {
+    pub engine: EngineConfig,
+    /// `None` without any `--cors-*` flag.
+    pub cors: Option<CorsLayer>,
+}
+
+pub struct Listeners {
+    pub http: TcpListener,
+    pub grpc: Option<TcpListener>,
+}
+
+/// Starts the shards, and serves until `stop` or until they fail for good. The caller then ends
+/// their processes. `python` runs the sandboxes.
+pub async fn serve(
+    config: ServerConfig,
+    python: &Path,
+    processes: &mut impl ShardLauncher,
+    listeners: Listeners,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let mut stop = pin!(stop);
+    let (engine, driver) = tokio::select! {
+        started = Engine::start(config.engine, python, processes) => started?,
+        () = &mut stop => return Ok(()),
+    };
+    let mut server = Server { cors: config.cors, ..Server::default() };
+    let outcome = tokio::select! {
+        error = driver => Err(error),
+        outcome = server.run(engine, listeners, stop) => outcome,
+    };
+    server.finish().await;
+    outcome
+}
+
+#[derive(Default)]
+struct Server {
+    cors: Option<CorsLayer>,
+    tasks: JoinSet<std::io::Result<()>>,
+    closing: Arc<Notify>,
+}
+
+impl Server {
+    /// Serves until `stop`, and then until the open requests have ended or their time is up.
+    async fn run(
+        &mut self,
+        engine: Arc<Engine>,
+        listeners: Listeners,
+        stop: impl Future<Output = ()>,
+    ) -> anyhow::Result<()> {
+        let serving = async {
+            engine.resolver.preload(&engine.config.resolver, engine.shard_info.host_bytes).await?;
+            self.open(&engine, listeners)?;
+            let tenants = &engine.config.policy.access.tenants;
+            // Nobody else could end the pause of a tenant that has no key.
+            let tenants = tenants.watch_file(|removed| engine.driver.resume(removed));
+            tokio::join!(engine.resolver.watch_registry(), engine.resolver.sweep(), tenants);
+            pending().await
+        };
+        tokio::select! {
+            failure = serving => return failure,
+            () = stop => info!(target: LOG_TARGET, "Stopping once the open requests have ended"),
+        }
+        // The port stays open meanwhile, so that probes and new requests get a 503.
+        engine.limiter.close();
+        let draining = async {
+            while !engine.limiter.is_idle() {
+                sleep(DRAIN_POLL).await;
+            }
+            self.close().await;
+        };
+        if timeout(engine.config.shutdown_timeout, draining).await.is_err() {
+            warn!(target: LOG_TARGET, "Cutting short what is still open after --shutdown-timeout-s");
+        }
+        Ok(())
+    }
+
+    /// Call this once the driver has ended.
+    async fn finish(mut self) {
+        _ = timeout(LAST_WORDS, self.close()).await;
+    }
+
+    fn open(&mut self, engine: &Arc<Engine>, listeners: Listeners) -> anyhow::Result<()> {
+        let shard = &engine.shard_info;
+        info!(target: LOG_TARGET,
+            "Serving {:?} in {} on {} ({}, {} threads), with {} for adapters and {} tokens of KV cache",
+            engine.config.model_id,
+            shard.dtype,
+            shard.device,
+            shard.kernels,
+            shard.threads,
+            bytesize::ByteSize(shard.pool_bytes),
+            engine.kv_cache.capacity_tokens(),
+        );
+        if let Some(listener) = listeners.grpc {
+            info!(target: LOG_TARGET, "JetStream's gRPC services are at {}", listener.local_addr()?);
+            self.listen(listener, grpc::routes(engine.clone()));
+        }
+        info!(target: LOG_TARGET, "Ready at http://{}", listeners.http.local_addr()?);
+        self.listen(listeners.http, http::routes(engine.clone(), self.cors.clone()));
+        Ok(())
+    }
+
+    fn listen(&mut self, listener: TcpListener, routes: axum::Router) {
+        // Tokens are small, and must not wait for a packet to fill.
+        let listener = listener.tap_io(|stream| _ = stream.set_nodelay(true));
+        let closing = self.closing.clone().notified_owned();
+        let server = axum::serve(listener, routes).with_graceful_shutdown(closing);
+        self.tasks.spawn(server.into_future());
+    }
+
+    /// Closes the ports, and waits until every reply has been written.
+    async fn close(&mut self) {
+        self.closing.notify_waiters();
+        while self.tasks.join_next().await.is_some() {}
+    }
+}

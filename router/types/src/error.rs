@@ -1,0 +1,118 @@
+//! Why a request fails. Each HTTP dialect maps these to its own statuses.
+
+use std::fmt;
+use tokio::task::JoinError;
+
+/// A message may quote a request or a file, and goes to logs and to every waiting request.
+const MAX_MESSAGE_BYTES: usize = 4096;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum ErrorKind {
+    InvalidRequest,
+    PayloadTooLarge,
+    /// No key, or an unknown one.
+    Unauthorized,
+    Forbidden,
+    RouteNotFound,
+    Overloaded,
+    AdapterNotFound,
+    AdapterUnusable,
+    /// Unusable, but perhaps only because its folder is being written.
+    HalfWritten,
+    /// A source or the registry failed, and may work later.
+    Unavailable,
+    /// Unavailable, as a download found no room.
+    DiskFull,
+    /// The server is stopping, or its shards are down.
+    NotServing,
+    Internal,
+}
+
+impl ErrorKind {
+    pub fn error(self, message: impl fmt::Display) -> Error {
+        let message = truncate_middle(message.to_string(), MAX_MESSAGE_BYTES);
+        Error { kind: self, message, retry_after_s: None }
+    }
+}
+
+/// The cause may come before a quotation or after it, so this keeps both ends.
+pub fn truncate_middle(message: String, bytes: usize) -> String {
+    if message.len() <= bytes {
+        return message;
+    }
+    let start = message.floor_char_boundary(bytes / 2);
+    let end = message.ceil_char_boundary(message.len() - bytes / 4);
+    format!("{}…{}", &message[..start], &message[end..])
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Error {
+    pub kind: ErrorKind,
+    pub message: String,
+    /// When another try may succeed.
+    pub retry_after_s: Option<u32>,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    /// A message about bad input may quote it.
+    pub fn for_log(&self) -> &str {
+        if self.kind == ErrorKind::InvalidRequest { "bad input" } else { &self.message }
+    }
+
+    pub fn shutting_down() -> Self {
+        ErrorKind::NotServing.error("the server is stopping")
+    }
+
+    /// A panic is a bug in the server, whatever the input. Its message may quote a request, so
+    /// the reply leaves it out.
+    pub fn panicked() -> Self {
+        ErrorKind::Internal.error("the server failed on this request; its log has the cause")
+    }
+
+    pub fn about_adapter(self, id: &str) -> Self {
+        self.with_message(match self.kind {
+            ErrorKind::AdapterNotFound => format!("No adapter found for '{id}': {self}"),
+            _ => format!("Adapter '{id}' cannot be served: {self}"),
+        })
+    }
+
+    pub fn with_message(&self, message: String) -> Self {
+        Self { retry_after_s: self.retry_after_s, ..self.kind.error(message) }
+    }
+
+    pub fn adapter_too_large(bytes: u64, pool: u64, pinned: u64) -> Self {
+        let pinned =
+            if pinned > 0 { format!(", of which {pinned} are pinned") } else { String::new() };
+        ErrorKind::AdapterUnusable.error(format!(
+            "it takes {bytes} bytes, but the adapter pool has {pool} bytes{pinned}; raise --adapter-memory-fraction"
+        ))
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
+        formatter.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Error {}
+
+/// A background task ends without a result if it panics, or if the runtime shuts down.
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        if error.is_panic() { Self::panicked() } else { Self::shutting_down() }
+    }
+}
+
+/// Refuses the request unless the condition holds.
+#[macro_export]
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        match $condition {
+            true => {}
+            false => return Err($crate::ErrorKind::InvalidRequest.error(format!($($message)+)).into()),
+        }
+    };
+}

@@ -1,0 +1,39 @@
+//! Small utilities that several crates use.
+
+use crate::error;
+use std::time::{Duration, UNIX_EPOCH};
+
+/// Runs slow work beside the one thread that serves every request.
+pub async fn run_blocking<T: Send + 'static>(
+    work: impl FnOnce() -> error::Result<T> + Send + 'static,
+) -> error::Result<T> {
+    tokio::task::spawn_blocking(work).await?
+}
+
+pub fn unix_time() -> Duration {
+    UNIX_EPOCH.elapsed().unwrap_or_default()
+}
+
+/// Editors on Windows begin a file with a byte order mark, which JSON does not allow.
+pub fn without_bom(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+/// Expands to a proptest configuration that runs the same cases each time.
+#[macro_export]
+macro_rules! seeded {
+    ($cases:expr) => {
+        proptest::test_runner::Config {
+            cases: $cases,
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..Default::default()
+        }
+    };
+}
+
+#[tokio::test]
+async fn a_panic_off_the_thread_is_the_servers_fault() {
+    let error = run_blocking::<()>(|| panic!("a secret prompt")).await.unwrap_err();
+    assert_eq!(error, error::Error::panicked());
+}
