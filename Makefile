@@ -95,6 +95,7 @@ lint: .venv/dependencies
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 	cargo fmt --check
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
 

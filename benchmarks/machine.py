@@ -11,7 +11,7 @@ import torch
 
 from benchmarks.shared import OUTPUT, PROMPT, Requests, rank
 from lorabay import _native
-from lorabay.memory import Pages
+from lorabay.utils.memory import MappedBuffer
 
 _STREAMED_BYTES = 1 << 30  # far more than any cache holds
 
@@ -25,7 +25,7 @@ class Machine:
 
     def probe(self) -> None:
         cpu = _native.Cpu(_native.instruction_sets()[0])
-        memory = Pages(_STREAMED_BYTES).bytes.view(torch.float32).fill_(1).view(-1, 1 << 20)
+        memory = MappedBuffer(_STREAMED_BYTES).bytes.view(torch.float32).fill_(1).view(-1, 1 << 20)
 
         def stream() -> int:
             cpu.stream(memory.numpy())

@@ -19,15 +19,20 @@ from benchmarks.shared import (
     ratio,
 )
 from harness.driver import Driver, Request
-from lorabay.models.checkpoint import Checkpoint
+from lorabay.model_loader.checkpoint import Checkpoint
+from lorabay.models.loader import open_checkpoint
 
 SAMPLINGS = {"greedy": {}, "top_p 0.9": {"temperature": 1.0, "top_p": 0.9}}
 
 
 def run(setup: Setup) -> None:
     folder, config = setup.folder, llama_1b(VOCABULARY)
-    _report(setup, "135M", Checkpoint(str(setup.model)), make_adapters(setup.model, folder, 16))
-    large = Checkpoint(str(large_model(config, setup.model, folder / "model")), quantize="int4")
+    _report(
+        setup, "135M", open_checkpoint(str(setup.model)), make_adapters(setup.model, folder, 16)
+    )
+    large = open_checkpoint(
+        str(large_model(config, setup.model, folder / "model")), quantize="int4"
+    )
     _report(setup, "1B, int4", large, large_adapters(config, folder / "large"))
 
 

@@ -10,9 +10,9 @@ from harness.adapters import edit_config, make_adapter
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft, scored
 from harness.server import lorabay
-from lorabay.adapters.merge.folders import merge_folders
+from lorabay.adapters.merge.directories import merge_directories
 from lorabay.adapters.merge.recipe import STRATEGIES, Recipe
-from lorabay.errors import AdapterError
+from lorabay.utils.errors import AdapterError
 
 PROMPT = "the quick brown fox jumps over the lazy dog"
 WEIGHTS = [0.7, -1.2, 0.4]
@@ -66,7 +66,7 @@ def test_each_strategy_matches_peft_served_and_saved(
     assert difference(reply, load_peft(llama)) > 10 * TOLERANCE
 
     recipe = Recipe.checked(3, WEIGHTS, strategy, 0.6, method)
-    rank = merge_folders([(folder.name, folder) for folder in members], recipe, tmp_path)
+    rank = merge_directories([(folder.name, folder) for folder in members], recipe, tmp_path)
     assert difference(reply, load_peft(llama, tmp_path)) < TOLERANCE
     entry = server.adapter(f"{strategy}({', '.join(map(str, members))})")
     assert entry["rank"] == rank == (24 if strategy == "cat" else 8) and entry["bytes"] > 0
@@ -105,7 +105,7 @@ def test_one_adapter_at_weight_one_is_itself(server, llama, adapter, tmp_path, c
     folder = adapter(**config)
     alone = server.generate(PROMPT, folder, decoder_input_details=True)
     assert_same_output(merged(server, [folder], merge_strategy="ties", density=0.1), alone)
-    merge_folders([("only", folder)], Recipe((1.0,), "cat"), tmp_path / "out")
+    merge_directories([("only", folder)], Recipe((1.0,), "cat"), tmp_path / "out")
     saved = load_peft(llama, tmp_path / "out", config.get("vocabulary"))
     assert difference(alone, saved) < TOLERANCE
 
@@ -114,7 +114,7 @@ def test_a_parameter_is_not_merged_with_a_module_without_the_base_model(adapter,
     parameter = adapter("x", target_modules=[], target_parameters=["q_proj.weight"])
     folders = [("x", parameter), ("y", adapter("y", target_modules=["q_proj"]))]
     with pytest.raises(AdapterError, match="target_parameters"):
-        merge_folders(folders, Recipe((1.0, 1.0), "cat"), tmp_path / "out")
+        merge_directories(folders, Recipe((1.0, 1.0), "cat"), tmp_path / "out")
 
 
 def test_dora_is_refused_even_alone(server, adapter):

@@ -20,8 +20,8 @@ from harness.reference import (
     scored,
 )
 from harness.server import concurrently
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.proto.shard_pb2 import Scoring
+from lorabay.models.loader import open_checkpoint
+from lorabay.proto.shard_pb2 import LogprobsParams
 
 PROMPT = "In 1905, a patent clerk in Bern published four papers. Naïve readers 😀 thought that " * 4
 ADAPTERS = {
@@ -92,9 +92,9 @@ def test_pythia_serves_an_adapter_that_was_trained(tmp_path):
         optimiser.zero_grad()
     trained.save_pretrained(adapter := tmp_path / "adapter")
 
-    driver = Driver(Checkpoint(str(model)), tmp_path, model_id=str(model), threads=1)
-    assert driver.info.model_impl == "transformers" and not driver.info.has_private_caches
-    scoring = Scoring(output=Scoring.RAW, prompt=True)
+    driver = Driver(open_checkpoint(str(model)), tmp_path, model_id=str(model), threads=1)
+    assert driver.info.model_impl == "transformers" and not driver.info.has_per_request_caches
+    scoring = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
     handles = driver.download(adapter), None
     tuned, plain = driver.run([Request(ids[:4], len(ids) - 4, h, scoring=scoring) for h in handles])
     assert [token.id for token in tuned.output] == ids[4:] != [token.id for token in plain.output]

@@ -10,7 +10,7 @@ from harness.adapters import adapt, make_adapter
 from harness.models import tiny_model, tiny_tokenizer
 from harness.reference import TOLERANCE, difference, load_base, load_peft, scored
 from lorabay.client import uploads
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 QUESTION = [{"role": "user", "content": "the quick <tool> fox"}]
 GOOD = [{"role": "assistant", "content": "jumps over <tool>"}]

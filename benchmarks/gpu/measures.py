@@ -39,11 +39,11 @@ class Measures:
 
     def weight_bytes(self) -> int:
         """What a decode of one row reads: not the embedding, nor the experts that it leaves out."""
-        config, sites = self._workload.config, self._driver.shard.loader.sites
-        unread = sites.tokens.shape[0] * sites.tokens.shape[1]
-        for site in sites:
+        config, target_modules = self._workload.config, self._driver.shard.loader.target_modules
+        unread = target_modules.embed_tokens.shape[0] * target_modules.tokens.shape[1]
+        for site in target_modules:
             if site.kind == "experts" and not site.name.endswith("gate_up_proj"):
-                idle = site.experts - config["num_experts_per_tok"]
+                idle = site.num_experts - config["num_experts_per_tok"]
                 unread += idle * site.shape[0] * site.shape[1]
         return int(self._driver.info.weight_bytes - unread * DTYPE.itemsize)
 

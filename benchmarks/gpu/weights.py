@@ -13,20 +13,19 @@ from torch import Tensor
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from benchmarks.gpu.workload import DTYPE, Workload
-from lorabay.adapters.loader import Loader
-from lorabay.adapters.packed import pack
-from lorabay.adapters.patches import Fitted
-from lorabay.adapters.store import Stored
-from lorabay.config_defaults import with_defaults
-from lorabay.memory import Pages
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.config import Config
-from lorabay.models.families import FAMILIES
-from lorabay.models.quantization.base import Quantization, Shape
-from lorabay.models.tensors import Part, Tensors
+from lorabay.adapters.convert.patches import ConvertedAdapter
+from lorabay.adapters.loader import AdapterLoader
+from lorabay.adapters.pool.packed import pack_adapter
+from lorabay.adapters.pool.store import PackedAdapter
+from lorabay.model_loader.checkpoint import Checkpoint
+from lorabay.model_loader.config_defaults import with_defaults
+from lorabay.model_loader.hf_config import HFConfig
+from lorabay.model_loader.quantization.base import MatrixShape, Quantization
+from lorabay.model_loader.tensors import CheckpointTensors, TensorSlice
 from lorabay.ops.patch import Patch
-from lorabay.ops.quantized import Encoding, Quantized, even_groups
-from lorabay.proto.shard_pb2 import Vocabulary
+from lorabay.ops.quantized import Encoding, QuantizedWeight, uniform_g_idx
+from lorabay.proto.shard_pb2 import TokenizerFiles
+from lorabay.utils.memory import MappedBuffer
 
 _SPREAD = 0.02
 _GROUP_SIZE = 128
@@ -34,18 +33,17 @@ _GROUP_SIZE = 128
 
 class RandomCheckpoint(Checkpoint):
     def __init__(self, workload: Workload) -> None:
-        self.config, self.commit = Config.of(with_defaults(workload.config)), None
-        self.fields, self.folder = workload.config, Path(os.devnull)
+        self.hf_config, self.commit = HFConfig.of(with_defaults(workload.config)), None
+        self.config_dict, self.directory = workload.config, Path(os.devnull)
         self.weight_files = []
         self._workload, self.tensors = workload, _RandomTensors(workload.device)
         self.quantization = _RandomGptq(workload.device) if workload.is_4_bit else Quantization()
-        self.build = FAMILIES[self.config.model_type](self.config)
 
-    def least_bytes(self, dtype: torch.dtype) -> int:
+    def min_weight_bytes(self, dtype: torch.dtype) -> int:
         return 0
 
-    def vocabulary(self, size: int) -> Vocabulary:
-        return Vocabulary(size=size)
+    def read_tokenizer_files(self, size: int) -> TokenizerFiles:
+        return TokenizerFiles(vocab_size=size)
 
     def in_transformers(self) -> Any:
         """With quantised weights in floating point."""
@@ -61,12 +59,12 @@ class RandomCheckpoint(Checkpoint):
         return model.eval()
 
 
-class _RandomTensors(Tensors):
+class _RandomTensors(CheckpointTensors):
     def __init__(self, device: str) -> None:
         super().__init__([])
         self._device = device
 
-    def read(self, name: str, shape: tuple[int, ...], part: Part = ()) -> Tensor:
+    def read(self, name: str, shape: tuple[int, ...], part: TensorSlice = ()) -> Tensor:
         return torch.ones(shape) if len(shape) == 1 else normal(name, shape, self._device)[part]
 
 
@@ -75,16 +73,18 @@ class _RandomGptq(Quantization):
     device: str
     name = "gptq"
 
-    def read(self, tensors: Tensors, module: str, shape: Shape) -> Quantized | None:
+    def read(
+        self, tensors: CheckpointTensors, module: str, shape: MatrixShape
+    ) -> QuantizedWeight | None:
         if not module.endswith("_proj"):
             return None
         (outputs, inputs), steps = shape, normal(module, shape, self.device) * (2.5 / _SPREAD)
         scales = normal(f"{module}.scales", (outputs, inputs // _GROUP_SIZE), self.device)
-        return Quantized(
+        return QuantizedWeight(
             encoding=Encoding(4),
             codes=(steps.round_().clamp_(-7, 7) + 8).byte(),
             scales=((1 + scales * 5) * (_SPREAD / 2.5)).float(),
-            g_idx=even_groups(inputs, _GROUP_SIZE),
+            g_idx=uniform_g_idx(inputs, _GROUP_SIZE),
         )
 
 
@@ -93,21 +93,23 @@ def normal(name: str, shape: Sequence[int], device: str = "cpu") -> Tensor:
     return torch.empty(shape, dtype=DTYPE, device=device).normal_(0, _SPREAD, generator=generator)
 
 
-def random_adapter(workload: Workload, loader: Loader, name: str, rank: int) -> Stored:
+def random_adapter(
+    workload: Workload, loader: AdapterLoader, name: str, rank: int
+) -> PackedAdapter:
     """Its tensors have the names that PEFT gives those of an adapter of that `name`."""
-    sites, patches = loader.sites, {}
-    for site in sites:
+    target_modules, patches = loader.target_modules, {}
+    for site in target_modules:
         if site.name.endswith(tuple(workload.modules)):
             (outputs, inputs), module = site.shape, f"base_model.model.{site.name}"
             a = normal(f"{module}.lora_A.{name}.weight", (rank, inputs), workload.device)
             b = normal(f"{module}.lora_B.{name}.weight", (outputs, rank), workload.device)
             patches[site.index] = Patch(outputs, a=a.cpu(), b=b.cpu())
-    fitted = Fitted(patches, sites.vocabulary_size, {})
-    return Stored(*pack(fitted, sites, loader.format, sys.maxsize))
+    fitted = ConvertedAdapter(patches, target_modules.vocab_size, {})
+    return PackedAdapter(*pack_adapter(fitted, target_modules, loader.format, sys.maxsize))
 
 
-def copy(adapter: Stored) -> Stored:
+def copy(adapter: PackedAdapter) -> PackedAdapter:
     """The same weights in memory of their own, which a shard holds and reads apart."""
     assert isinstance(adapter.place, Tensor)
-    (memory := Pages(len(adapter.place)).bytes).copy_(adapter.place)
-    return Stored(adapter.layout, memory)
+    (memory := MappedBuffer(len(adapter.place)).bytes).copy_(adapter.place)
+    return PackedAdapter(adapter.layout, memory)

@@ -21,10 +21,10 @@ from harness.adapters import make_adapter
 from harness.driver import Driver, Request
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from harness.reference import TOLERANCE, driven_difference, load_peft
-from lorabay.errors import StartError
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.generic.experts import is_router
-from lorabay.proto.shard_pb2 import Scoring
+from lorabay.models.loader import open_checkpoint
+from lorabay.models.transformers.experts import is_router
+from lorabay.proto.shard_pb2 import LogprobsParams
+from lorabay.utils.errors import StartupError
 
 # Longer than the texts of the comparison at the start, and shorter than the prompts here.
 WINDOW = 20
@@ -145,24 +145,27 @@ def differences(model, scratch):
     """From PEFT: with no adapter, and with one on all linear layers and experts that take one.
 
     The requests run together, in chunks, and go past the window."""
-    checkpoint = Checkpoint(str(model), model_impl="transformers")
+    checkpoint = open_checkpoint(str(model), model_impl="transformers")
     sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 1 << 15, "threads": 1}
     driver = Driver(checkpoint, scratch, model_id=str(model), device_memory=4 << 30, **sizes)
-    sites = driver.shard.loader.sites
-    base, free = reference(model), [s for s in sites if not s.refusal and s is not sites.head]
+    target_modules = driver.shard.loader.target_modules
+    base, free = (
+        reference(model),
+        [s for s in target_modules if not s.refusal and s is not target_modules.lm_head],
+    )
     linears = [site.name for site in free if site.kind == "linear"]
     routers = [name for name in linears if is_router(base.get_submodule(name))]
-    targets = _accepted_by_peft(checkpoint.config.model_type, sorted({*linears} - {*routers}))
+    targets = _accepted_by_peft(checkpoint.hf_config.model_type, sorted({*linears} - {*routers}))
     parameters = [f"{name}.weight" for name in routers]
-    parameters += {site.name for site in free if site.experts} & base.state_dict().keys()
+    parameters += {site.name for site in free if site.num_experts} & base.state_dict().keys()
     adapter = make_adapter(
         model,
         scratch / "adapter",
         r=3,
-        target_modules=targets or [sites.head.name],
+        target_modules=targets or [target_modules.lm_head.name],
         target_parameters=parameters or None,
     )
-    scoring = Scoring(output=Scoring.RAW, prompt=True)
+    scoring = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
     requests = [
         Request(torch.randint(5, 256, (length,)).tolist(), 4, handle, scoring=scoring)
         for length, handle in ((45, None), (70, driver.download(adapter)))
@@ -191,11 +194,11 @@ def verdict(model_type, scratch):
         return "not shrunk", repr(error)
     try:
         driver, errors = differences(model, scratch)
-    except StartError as error:
+    except StartupError as error:
         return "refused", str(error)
     except Exception as error:
         return "failed", repr(error)
-    way = "alone" if driver.info.has_private_caches else "batched"
+    way = "alone" if driver.info.has_per_request_caches else "batched"
     is_exact = all(error < TOLERANCE for error in errors)
     return f"exact, {way}" if is_exact else "wrong", " ".join(f"{error:.0e}" for error in errors)
 

@@ -10,10 +10,10 @@ from queue import SimpleQueue
 from lorabay.adapters.sources import operator_source
 from lorabay.proto import shard_pb2 as pb
 from lorabay.shard import device
-from lorabay.shard.settings import Settings
+from lorabay.shard.settings import ShardSettings
 from lorabay.shard.shard import Shard
 
-DEFAULTS = dict.fromkeys(Settings.__dataclass_fields__) | {
+DEFAULTS = dict.fromkeys(ShardSettings.__dataclass_fields__) | {
     "model_id": "",
     "rank": 0,
     "num_shard": 1,
@@ -38,9 +38,9 @@ class Request:
     new_tokens: int
     adapter: int | None = None
     sampling: dict = field(default_factory=dict)
-    scoring: pb.Scoring = field(default_factory=pb.Scoring)
+    scoring: pb.LogprobsParams = field(default_factory=pb.LogprobsParams)
     delay: float | None = None  # from the start of the run to its arrival
-    pooling: pb.Pooling | None = None
+    pooling: pb.PoolingParams | None = None
     images: list[pb.Image] = field(default_factory=list)
     units: list[range] = field(default_factory=list)  # of tokens that see each other
     pooled: bytes = b""
@@ -61,17 +61,17 @@ class _Blocks:
     """Those of one cache group. The last that was freed is the next to be written over."""
 
     def __init__(self, group, size):
-        self._group, self._size, self.free = group, size, list(range(group.block_count))
+        self._group, self._size, self.free = group, size, list(range(group.num_blocks))
 
     def most(self, request):
-        return min(-(-request.length // self._size), self._group.request_blocks)
+        return min(-(-request.length // self._size), self._group.max_blocks_per_request)
 
     def advance(self, table, start, end):
         """Frees what lies behind the window at `start`, and returns the new blocks up to `end`."""
         had, wanted = (-(-position // self._size) for position in (start, end))
-        if self._group.is_state:
+        if self._group.is_recurrent:
             had, wanted = len(table), 1
-        elif window := self._group.window:
+        elif window := self._group.sliding_window:
             needed = had - max(start + 1 - window, 0) // self._size
             self.free += [table.popleft() for _ in range(len(table) - needed)]
         table += (new := [self.free.pop() for _ in range(wanted - had)])
@@ -80,7 +80,9 @@ class _Blocks:
 
 class Driver:
     def __init__(self, checkpoint, scratch, **settings):
-        self.shard = Shard(Settings(**DEFAULTS | settings | {"scratch": str(scratch)}), checkpoint)
+        self.shard = Shard(
+            ShardSettings(**DEFAULTS | settings | {"scratch": str(scratch)}), checkpoint
+        )
         self.info, self.evictions = self.shard.info, 0
         self._mover = ThreadPoolExecutor(1, initializer=device.enter, initargs=[self.shard.device])
         self._handles, self._sizes = count(), {}
@@ -106,7 +108,7 @@ class Driver:
         """Serves them in order, with chunked prompts and as many steps in flight as it may."""
         waiting, running, ended, users = deque(requests), [], [], Counter()
         steps, in_flight = SimpleQueue(), deque()
-        results, start = self.shard.run(iter(steps.get, None)), time.perf_counter()
+        results, start = self.shard.execute_steps(iter(steps.get, None)), time.perf_counter()
         while waiting or running or ended:
             while waiting and len(running) < (at_once or len(requests)):
                 now, delay = time.perf_counter(), waiting[0].delay
@@ -121,7 +123,7 @@ class Driver:
                 request.times.append(arrival)
                 users[request.adapter] += 1
             step, work = self._plan(running, ended)
-            if work or step.released:
+            if work or step.finished_request_ids:
                 steps.put(step)
                 in_flight.append(work)
                 if len(in_flight) < self.info.steps_in_flight and work:
@@ -129,7 +131,7 @@ class Driver:
             elif not in_flight:
                 self._mover.submit(int).result()
                 continue
-            for request, row in zip(in_flight.popleft(), next(results).rows, strict=True):
+            for request, row in zip(in_flight.popleft(), next(results).outputs, strict=True):
                 assert may_fail or not row.HasField("error"), row.error
                 if self._record(request, row):
                     running.remove(request)
@@ -142,7 +144,11 @@ class Driver:
         return requests
 
     def _plan(self, running, ended):
-        step, work, left = pb.Step(released=map(id, ended)), [], self.info.step_tokens
+        step, work, left = (
+            pb.Step(finished_request_ids=map(id, ended)),
+            [],
+            self.info.max_num_batched_tokens,
+        )
         while ended:
             for blocks, table in zip(self._blocks, ended.pop().tables, strict=True):
                 blocks.free += table
@@ -155,36 +161,38 @@ class Driver:
             if not request.planned:
                 if not self._is_loaded(request.adapter):
                     continue
-                step.started.append(self._start(request))
+                step.new_requests.append(self._start(request))
             start, groups = request.planned, zip(self._blocks, request.tables, strict=True)
             new = [blocks.advance(table, start, start + tokens) for blocks, table in groups]
-            step.work.add(id=id(request), count=tokens, new_blocks=new)
+            step.scheduled_requests.add(id=id(request), num_tokens=tokens, new_block_ids=new)
             work.append(request)
             request.planned, left = request.planned + tokens, left - tokens
         return step, work
 
     def _has_room(self, requests):
         groups = zip(self._blocks, self.info.cache_groups, strict=True)
-        return all(sum(map(own.most, requests)) <= group.block_count for own, group in groups)
+        return all(sum(map(own.most, requests)) <= group.num_blocks for own, group in groups)
 
     def _start(self, request):
-        short = self.info.short_context
+        short = self.info.longrope_threshold
         assert not len(request.prompt) <= short < request.length, "only the router starts again"
         request.tables = [deque() for _ in self._blocks]
-        return pb.NewRow(
+        return pb.NewRequest(
             id=id(request),
             adapter=request.adapter,
-            tokens=request.prompt,
-            sampling=pb.Sampling(prompt_length=len(request.prompt), **request.sampling),
-            scoring=request.scoring,
-            pooling=request.pooling,
+            token_ids=request.prompt,
+            sampling_params=pb.SamplingParams(
+                num_prompt_tokens=len(request.prompt), **request.sampling
+            ),
+            logprobs_params=request.scoring,
+            pooling_params=request.pooling,
             images=request.images,
         )
 
     def _record(self, request, row):
         """Whether the request has ended."""
-        request.error, request.pooled = row.error, row.pooled
-        request.scored_prompt += row.prompt
+        request.error, request.pooled = row.error, row.pooler_output
+        request.scored_prompt += row.prompt_logprobs
         if row.HasField("sampled"):
             request.output.append(row.sampled)
             request.times.append(time.perf_counter())
@@ -201,7 +209,9 @@ class Driver:
                     assert self._loads, "the adapter is larger than the pool"
                     return False
                 self.evict(evicted)
-        self._loads[handle] = self._loads.pop(handle, None) or self._move(handle, pb.Move.DEVICE)
+        self._loads[handle] = self._loads.pop(handle, None) or self._move(
+            handle, pb.MoveRequest.DEVICE
+        )
         return True
 
     def preload(self, handles):
@@ -213,7 +223,7 @@ class Driver:
     def evict(self, handle):
         del self._loads[handle]
         self.evictions += 1
-        return self._move(handle, pb.Move.HOST)
+        return self._move(handle, pb.MoveRequest.HOST)
 
     def _move(self, handle, to):
         return self._mover.submit(self.shard.store.move, handle, to)

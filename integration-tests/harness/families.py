@@ -10,13 +10,13 @@ from harness.adapters import make_adapter
 from harness.driver import Request
 from harness.models import VOCABULARY_SIZE
 from harness.reference import TOLERANCE, driven_difference, load_peft
-from lorabay.parallel import Group
-from lorabay.proto.shard_pb2 import Scoring
+from lorabay.proto.shard_pb2 import LogprobsParams
+from lorabay.utils.distributed import TensorParallelGroup
 
 ONLY_ON_A_GPU = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="it is slow in Triton's interpreter"
 )
-SCORED = Scoring(output=Scoring.RAW, prompt=True)
+SCORED = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
 WINDOW = {"sliding_window": 5}
 UNTIED = {"tie_word_embeddings": False}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -146,7 +146,7 @@ def adapters_of(model, folder):
     ]
 
 
-class Neighbours(Group):
+class Neighbours(TensorParallelGroup):
     """Shards that are threads of this process, and pass their tensors through a list."""
 
     def __init__(self, rank, offers, barrier):
@@ -160,8 +160,8 @@ class Neighbours(Group):
         self.barrier.wait()
         return parts
 
-    def sum(self, x):
+    def all_reduce(self, x):
         x.copy_(sum(self._all(x)))
 
-    def concatenate(self, x, out):
+    def all_gather(self, x, out):
         torch.cat(self._all(x), dim=1, out=out)

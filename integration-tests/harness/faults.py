@@ -90,7 +90,7 @@ def _meet(folder, step, is_early):
         (folder / "overlap").touch()
     if (folder / "slow").exists():
         time.sleep(0.05)
-    if any(row.sampling.seed == DEADLY_SEED for row in step.started):
+    if any(request.sampling_params.seed == DEADLY_SEED for request in step.new_requests):
         fate, _, rest = (folder / "fates").read_text().partition(" ")
         (folder / "fates").write_text(rest)
         if fate == "hang":

@@ -8,11 +8,11 @@ import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
-from lorabay.memory import CPU
-from lorabay.ops import Cache, Norm, Span
-from lorabay.ops.matrix import Joined, Panels, Rows
-from lorabay.ops.patch import FIELDS, Patch, Reach
+from lorabay.ops import LayerCache, Norm, TokenChunk
+from lorabay.ops.matrix import ConcatenatedMatrix, PanelMatrix, RowMajorMatrix
+from lorabay.ops.patch import TABLE_FIELDS, ActiveModules, Patch
 from lorabay.ops.reference import ReferenceBackend
+from lorabay.utils.memory import CPU
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 sizes = st.integers(1, 150)
@@ -50,9 +50,9 @@ class Bench:
 
     def matrix(self, outputs, inputs):
         if not self.format.in_panels:
-            return Rows(self.random(outputs, inputs))
-        out = torch.zeros(Panels.shape(outputs, inputs, self.dtype), dtype=self.dtype)
-        return Panels.pack(self.random(outputs, inputs), out)
+            return RowMajorMatrix(self.random(outputs, inputs))
+        out = torch.zeros(PanelMatrix.shape(outputs, inputs, self.dtype), dtype=self.dtype)
+        return PanelMatrix.pack(self.random(outputs, inputs), out)
 
     def full_patch(self, outputs, a, row_length, row_count):
         """Of rank 3, with every tensor that a patch can have."""
@@ -64,15 +64,19 @@ class Bench:
     def program(self, backend, forward, inputs, patches, rows, longest=320):
         """`patches` is by slot and site. Batches are padded, so their last segments are empty."""
         arena = torch.zeros(8 << 20, dtype=torch.uint8)
-        table, offset = torch.zeros(3, 5, FIELDS, dtype=torch.int64), 64
+        table, offset = torch.zeros(3, 5, TABLE_FIELDS, dtype=torch.int64), 64
         for place, patch in patches.items():
             table[place] = torch.tensor(patch.write(arena, offset, self.format))
             offset += patch.size(self.format)
-        sites = torch.arange(table.shape[1])
-        reaches = [Reach.of(sites[row[:, 0] > 0], row[row[:, 0] > 0]) for row in table]
+        target_modules = torch.arange(table.shape[1])
+        reaches = [
+            ActiveModules.of(target_modules[row[:, 0] > 0], row[row[:, 0] > 0]) for row in table
+        ]
         arena, table, *own = (copy(x, backend.format.device) for x in (arena, table, *inputs))
         program = backend.capture(lambda ops: forward(ops, *own), rows, arena, table, longest)
-        return lambda spans: program([replace(s, reach=reaches[s.slot or 0]) for s in spans]), own
+        return lambda spans: program(
+            [replace(s, active_modules=reaches[s.slot or 0]) for s in spans]
+        ), own
 
     def compare(self, forward, inputs, spans, patches=None):
         programs = [
@@ -90,10 +94,10 @@ def copy(value, device):
     match value:
         case torch.Tensor():
             return value.to(device, copy=True)
-        case Norm() | Cache():
+        case Norm() | LayerCache():
             return type(value)(*(copy(field, device) for field in value))
-        case Joined():
-            return Joined(tuple(copy(piece, device) for piece in value.pieces))
+        case ConcatenatedMatrix():
+            return ConcatenatedMatrix(tuple(copy(piece, device) for piece in value.pieces))
         case _ if is_dataclass(value):
             return replace(value, **{name: copy(x, device) for name, x in vars(value).items()})
     return value
@@ -132,4 +136,4 @@ def generated(*strategies, also=(), on_rust=25, on_triton=5):
 
 def spans_of(batch, vocabulary=1):
     torch.manual_seed(len(batch))
-    return [Span(torch.randint(vocabulary, (n,)).tolist(), 0, slot, []) for n, slot in batch]
+    return [TokenChunk(torch.randint(vocabulary, (n,)).tolist(), 0, slot, []) for n, slot in batch]

@@ -3,7 +3,14 @@ from typing import Any
 
 from numpy.typing import NDArray
 
-from lorabay.ops import Activation, DeltaHeads, Experts, Heads, Norm, Span
+from lorabay.ops import (
+    Activation,
+    AttentionConfig,
+    FusedExperts,
+    GatedDeltaNetConfig,
+    Norm,
+    TokenChunk,
+)
 from lorabay.ops.cpu import _Panels
 from lorabay.shard.sampling.host import _Question
 
@@ -64,22 +71,22 @@ class Program:
     def attention(
         self,
         qkv: _Array,
-        heads: Heads,
+        heads: AttentionConfig,
         tables: Sequence[_Array | None],
         cache: tuple[_Array, int],
         out: _Array,
     ) -> None: ...
     def gated_delta_rule(
-        self, heads: DeltaHeads, cache_group: int, arrays: Sequence[_Array]
+        self, heads: GatedDeltaNetConfig, cache_group: int, arrays: Sequence[_Array]
     ) -> None: ...
     def experts(
         self,
         inputs: Sequence[_Array],
-        experts: Experts,
+        experts: FusedExperts,
         weights: Sequence[Sequence[_Panels]],
         vectors: Sequence[_Array | None],
         copies: Sequence[_Array],
         out: _Array,
     ) -> None: ...
     def place(self, cpu: Cpu) -> None: ...
-    def run(self, cpu: Cpu, spans: Sequence[Span]) -> None: ...
+    def run(self, cpu: Cpu, spans: Sequence[TokenChunk]) -> None: ...

@@ -4,7 +4,7 @@ import signal
 import sys
 
 from lorabay import _native
-from lorabay.confined import limit_memory
+from lorabay.utils.sandbox import limit_memory
 
 if __name__ == "__main__":
     function, seconds, mib = getattr(_native, sys.argv[1]), *map(int, sys.argv[2:])

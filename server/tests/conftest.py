@@ -4,19 +4,18 @@ import pytest
 import torch
 from loguru import logger
 
-from lorabay import models
-from lorabay.adapters.loader import Loader
-from lorabay.adapters.sources import Sources, operator_source
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.ops.matrix import Format
+from lorabay.adapters.loader import AdapterLoader
+from lorabay.adapters.sources import AdapterSources, operator_source
+from lorabay.models.loader import load_model, open_checkpoint
+from lorabay.ops.matrix import WeightFormat
 
 
 @pytest.fixture(scope="session")
 def loader(llama):
     """Reads adapters as a shard of the tiny Llama does."""
-    format = Format(torch.float32)
-    model = models.load(Checkpoint(str(llama)), format)
-    return Loader(str(llama), model.sites, format, Sources([]), 1 << 30)
+    format = WeightFormat(torch.float32)
+    model = load_model(open_checkpoint(str(llama)), format)
+    return AdapterLoader(str(llama), model.target_modules, format, AdapterSources([]), 1 << 30)
 
 
 @pytest.fixture(scope="session")

@@ -13,11 +13,12 @@ from transformers import trainer
 
 from harness.adapters import edit_config, edit_tensors, make_adapter
 from harness.models import VOCABULARY_SIZE
-from lorabay import checks
-from lorabay.adapters import base_model, other_files, weights
+from lorabay.adapters import base_model
+from lorabay.adapters.formats import other_files, weights
 from lorabay.adapters.sources import operator_source
-from lorabay.errors import AdapterError, AdapterTooLarge, SourceUnavailable
 from lorabay.proto.shard_pb2 import Fingerprint
+from lorabay.utils import checks
+from lorabay.utils.errors import AdapterError, AdapterTooLarge, SourceUnavailable
 
 ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
 POOLING = {
@@ -197,7 +198,10 @@ def test_files_that_a_names_hash_does_not_cover_do_not_change_it(loader, folder,
     for earlier in (plain, embedder):
         again = read(loader, folder, earlier.fingerprint)
         assert again.adapter.layout.digest == earlier.adapter.layout.digest
-        assert (again.vocabulary, again.fingerprint) == (earlier.vocabulary, earlier.fingerprint)
+        assert (again.tokenizer_files, again.fingerprint) == (
+            earlier.tokenizer_files,
+            earlier.fingerprint,
+        )
     assert any("without chat_template.json" in message for message in logged)
 
     add_files(folder, {"1_Pooling/config.json": {"pooling_mode": "mean"}})

@@ -13,10 +13,10 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from harness.adapters import edit_config, edit_tensors, make_adapter
-from lorabay.adapters import config
-from lorabay.adapters.peft_fields import peft_defaults
-from lorabay.adapters.weights import read_weights
-from lorabay.errors import AdapterError, AdapterTooLarge
+from lorabay.adapters.formats import config
+from lorabay.adapters.formats.peft_fields import peft_defaults
+from lorabay.adapters.formats.weights import read_weights
+from lorabay.utils.errors import AdapterError, AdapterTooLarge
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 

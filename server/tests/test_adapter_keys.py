@@ -12,8 +12,8 @@ from safetensors.torch import load_file
 from harness.adapters import edit_config, edit_tensors, make_adapter, rename_tensors
 from harness.forms import LLAMA
 from harness.reference import TOLERANCE, all_logprobs, load_peft
-from lorabay.adapters.keys import PREFIX
-from lorabay.adapters.merge.folders import merge_folders
+from lorabay.adapters.formats.keys import PREFIX
+from lorabay.adapters.merge.directories import merge_directories
 from lorabay.adapters.merge.recipe import Recipe
 
 V = "model.layers.1.self_attn.v_proj"
@@ -92,7 +92,7 @@ def test_a_merge_of_other_spellings_is_a_folder_that_peft_loads(llama, clean, fo
     for name in ("named", "tinker", "no head", "compiled outside"):
         rename_tensors(folder, SPELLINGS[name])
     recipe = Recipe.checked(2, [0.25, 0.75], "cat", None, "total")
-    merge_folders([("a", clean), ("b", folder)], recipe, out := tmp_path / "merged")
+    merge_directories([("a", clean), ("b", folder)], recipe, out := tmp_path / "merged")
     file = "adapter_model.safetensors"
     assert load_file(out / file).keys() == load_file(clean / file).keys()
     merged, whole = (all_logprobs(load_peft(llama, each), [1, 2, 3]) for each in (out, clean))

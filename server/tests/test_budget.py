@@ -6,40 +6,48 @@ import pytest
 import torch
 
 from harness.driver import DEFAULTS
-from lorabay.errors import StartError
-from lorabay.models.cache import PagedSpec, StateSpec, block_bytes, cache_groups
-from lorabay.ops import Heads
-from lorabay.ops.matrix import Format
+from lorabay.layers.kv_cache import AttentionSpec, RecurrentStateSpec, block_bytes, cache_groups
+from lorabay.ops import AttentionConfig
+from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.reference import ReferenceBackend
-from lorabay.shard import budget
-from lorabay.shard.settings import Settings
+from lorabay.shard import memory_plan
+from lorabay.shard.settings import ShardSettings
+from lorabay.utils.errors import StartupError
 
 MEMORY, STEP, CONTEXT = 4 << 30, 256, 32768
 
 
 def attention(layers, window=None):
-    return [PagedSpec(Heads(8, 4, 256, 1.0, window))] * layers
+    return [AttentionSpec(AttentionConfig(8, 4, 256, 1.0, window))] * layers
 
 
 FULL = attention(30)
 MOSTLY_SLIDING = attention(5) + attention(25, 1024)
 SLIDING = attention(30, 4096)
-HYBRID = attention(6) + [StateSpec(1 << 18)] * 18
+HYBRID = attention(6) + [RecurrentStateSpec(1 << 18)] * 18
 
 
 def divide(specs, device="cpu", **flags):
     """Also checks that the longest request fits each group, and all of them the memory."""
-    settings = Settings(**DEFAULTS | {"adapter_host_memory": 0} | flags)
-    model = SimpleNamespace(cache_specs=specs, context_length=CONTEXT, position_bytes=1024)
-    backend = ReferenceBackend(Format(torch.bfloat16, device=torch.device(device)))
-    shares = budget.divide(settings, model, backend, budget.Capacity(MEMORY, MEMORY), 0, STEP)
-    taken = shares.pool_bytes + shares.max_total_tokens * model.position_bytes
+    settings = ShardSettings(**DEFAULTS | {"adapter_host_memory": 0} | flags)
+    model = SimpleNamespace(cache_specs=specs, context_length=CONTEXT, bytes_per_position=1024)
+    backend = ReferenceBackend(WeightFormat(torch.bfloat16, device=torch.device(device)))
+    shares = memory_plan.plan_memory(
+        settings, model, backend, memory_plan.Capacity(MEMORY, MEMORY), 0, STEP
+    )
+    taken = shares.pool_bytes + shares.max_total_tokens * model.bytes_per_position
     for group, kind in zip(shares.cache_groups, cache_groups(specs), strict=True):
-        needed = min(shares.max_total_tokens, kind.window + 64 if kind.window else CONTEXT)
-        assert group.block_count >= group.request_blocks >= (1 if kind.is_state else needed / 64)
-        taken += group.block_count * sum(block_bytes(specs[i], backend, 64) for i in kind.layers)
+        needed = min(
+            shares.max_total_tokens, kind.sliding_window + 64 if kind.sliding_window else CONTEXT
+        )
+        assert (
+            group.num_blocks
+            >= group.max_blocks_per_request
+            >= (1 if kind.is_recurrent else needed / 64)
+        )
+        taken += group.num_blocks * sum(block_bytes(specs[i], backend, 64) for i in kind.layers)
     assert taken <= MEMORY
-    return shares.max_total_tokens, [group.block_count for group in shares.cache_groups]
+    return shares.max_total_tokens, [group.num_blocks for group in shares.cache_groups]
 
 
 def test_windows_make_room_for_longer_requests():
@@ -72,9 +80,9 @@ def test_the_longest_request_is_the_stated_one(specs, wanted):
 
 
 def test_what_does_not_fit_is_refused():
-    with pytest.raises(StartError, match="too little memory"):
+    with pytest.raises(StartupError, match="too little memory"):
         divide(FULL, max_total_tokens=CONTEXT)
-    with pytest.raises(StartError, match="is below --max-total-tokens"):
+    with pytest.raises(StartupError, match="is below --max-total-tokens"):
         divide(MOSTLY_SLIDING, max_total_tokens=9000, max_batch_total_tokens=8192)
 
 
@@ -93,5 +101,5 @@ def test_a_gpus_cache_that_is_larger_than_the_context_serves_all_of_it():
 )
 def test_a_share_of_a_gpu_limits_the_memory(monkeypatch, device, flags, expected):
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda _: (MEMORY // 2, MEMORY))
-    settings = budget.with_gpu_limit(Settings(**DEFAULTS | flags), torch.device(device))
+    settings = memory_plan.with_gpu_limit(ShardSettings(**DEFAULTS | flags), torch.device(device))
     assert settings.device_memory == expected

@@ -12,20 +12,18 @@ from typer.testing import CliRunner
 from harness.adapters import edit_tensors, make_adapter
 from harness.families import MODELS
 from harness.models import edit_json, tiny_config
-from lorabay import models
-from lorabay.adapters.loader import Loader
-from lorabay.adapters.sources import Sources, operator_source
-from lorabay.checks import Check, skipping
+from lorabay.adapters.loader import AdapterLoader
+from lorabay.adapters.sources import AdapterSources, operator_source
 from lorabay.cli import app
-from lorabay.errors import AdapterError, StartError
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.config import Config
-from lorabay.models.description import Description
-from lorabay.models.estimate import estimate
-from lorabay.models.quantization import read_quantization, verdicts
-from lorabay.ops.matrix import Format
+from lorabay.model_loader.hf_config import HFConfig
+from lorabay.model_loader.quantization import read_quantization, verdicts
+from lorabay.models.loader import load_model, open_checkpoint, read_model_config
+from lorabay.models.memory_estimate import estimate_memory
+from lorabay.ops.matrix import WeightFormat
+from lorabay.utils.checks import Check, skipping
+from lorabay.utils.errors import AdapterError, StartupError
 
-FLOAT32 = Format(torch.float32)
+FLOAT32 = WeightFormat(torch.float32)
 ENCODER = {"architectures": ["BertModel"], "max_position_embeddings": 64}
 
 
@@ -38,7 +36,7 @@ def changed(source, folder, tensors=None, **fields):
 
 
 def load(model, model_impl="auto"):
-    return models.load(Checkpoint(str(model), model_impl=model_impl), FLOAT32)
+    return load_model(open_checkpoint(str(model), model_impl=model_impl), FLOAT32)
 
 
 def check(model, *flags):
@@ -67,7 +65,7 @@ def bert(tmp_path_factory):
 )
 def test_a_tensor_without_a_place_stops_the_start(llama, tmp_path, model_impl, name):
     model = changed(llama, tmp_path, {name: torch.ones(24)})
-    with pytest.raises(StartError, match=f"{name}.*--skip-check unused-weights"):
+    with pytest.raises(StartupError, match=f"{name}.*--skip-check unused-weights"):
         load(model, model_impl)
     status, output = check(model, "--model-impl", model_impl)
     assert status == 1 and name in output and "unused-weights" in output
@@ -95,7 +93,7 @@ def test_known_leftovers_are_harmless(llama, tmp_path, logged, model_impl):
     tensors = {name: torch.ones(2) for name in leftovers}
     tensors["model.layers.0.self_attn.v_proj.bias"] = torch.zeros(24)
     model = changed(llama, tmp_path, tensors, num_nextn_predict_layers=1)
-    assert load(model, model_impl).sites.task.info.generates
+    assert load(model, model_impl).target_modules.task.info.generates
     assert check(model, "--model-impl", model_impl)[0] == 0
     assert not any("no place" in message for message in logged)
 
@@ -110,8 +108,10 @@ def test_models_check_finds_a_missing_tensor(llama, tmp_path, model_impl):
 
 def test_an_encoders_projection_is_refused_and_its_other_heads_are_not(bert, tmp_path):
     heads = {"cls.predictions.bias": torch.ones(3), "qa_outputs.weight": torch.ones(2, 72)}
-    assert load(changed(bert, tmp_path / "heads", heads)).sites.task.info.HasField("embedder")
-    with pytest.raises(StartError, match=r"linear\.weight"):
+    assert load(changed(bert, tmp_path / "heads", heads)).target_modules.task.info.HasField(
+        "embedder"
+    )
+    with pytest.raises(StartupError, match=r"linear\.weight"):
         load(changed(bert, tmp_path / "colbert", {"linear.weight": torch.ones(8, 72)}))
 
 
@@ -124,8 +124,8 @@ def test_an_encoders_projection_is_refused_and_its_other_heads_are_not(bert, tmp
 )
 def test_a_model_whose_own_code_embeds_only_generates(llama, tmp_path, fields, cause):
     model = changed(llama, tmp_path, **fields)
-    sites = load(model).sites
-    info = sites.task.info
+    target_modules = load(model).target_modules
+    info = target_modules.task.info
     assert (
         info.generates and cause in info.pooling_refusal and "custom-code" in info.pooling_refusal
     )
@@ -135,16 +135,16 @@ def test_a_model_whose_own_code_embeds_only_generates(llama, tmp_path, fields, c
     classifier = make_adapter(llama, tmp_path / "adapter")
     edit_json(classifier / "adapter_config.json", task_type="SEQ_CLS")
     with pytest.raises(AdapterError, match="custom-code"):
-        Loader(str(model), sites, FLOAT32, Sources([]), 1 << 30).load(
+        AdapterLoader(str(model), target_modules, FLOAT32, AdapterSources([]), 1 << 30).load(
             operator_source(str(classifier))
         )
     with skipping(Check.CUSTOM_CODE):
-        assert load(model).sites.task.info.HasField("embedder")
+        assert load(model).target_modules.task.info.HasField("embedder")
 
 
 def test_an_encoder_with_code_of_its_own_does_not_start(bert, tmp_path):
     model = changed(bert, tmp_path, auto_map={"AutoModel": "acme/code--modeling.BertModel"})
-    with pytest.raises(StartError, match=r"auto_map.*--skip-check custom-code"):
+    with pytest.raises(StartupError, match=r"auto_map.*--skip-check custom-code"):
         load(model)
     assert check(model)[0] == 1 and check(model, "--skip-check", "custom-code")[0] == 0
 
@@ -154,10 +154,10 @@ def test_only_a_class_that_transformers_lacks_stops_generation(llama, tmp_path, 
     def saved_by(name):
         auto_map = {"AutoModelForCausalLM": f"modeling.{name}", "AutoTokenizer": ["own.Own", None]}
         model = changed(llama, tmp_path / name, architectures=[name], auto_map=auto_map)
-        return Description(str(model), model_impl=model_impl)
+        return read_model_config(str(model), model_impl=model_impl)
 
     assert saved_by("LLaMAForCausalLM").generates
-    with pytest.raises(StartError, match=r"AcmeForCausalLM.*--skip-check custom-code"):
+    with pytest.raises(StartupError, match=r"AcmeForCausalLM.*--skip-check custom-code"):
         saved_by("AcmeForCausalLM")
 
 
@@ -196,11 +196,11 @@ def test_a_family_reads_each_field_that_transformers_defines(tmp_path, monkeypat
         read.add(name)
         return object.__getattribute__(config, name)
 
-    monkeypatch.setattr(Config, "__getattribute__", record)
+    monkeypatch.setattr(HFConfig, "__getattribute__", record)
     variants = [changes for kind, changes in MODELS.values() if kind == family] or [ENCODER]
     for changes in variants:
         (config := tiny_config(family, **changes)).save_pretrained(tmp_path)
-        estimate(Description(str(tmp_path), model_impl="native"), torch.float32)
+        estimate_memory(read_model_config(str(tmp_path), model_impl="native"), torch.float32)
     own = {field.name for field in dataclasses.fields(config)}
     own -= {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
     assert own & read
@@ -265,7 +265,7 @@ def compressed_tensors(config=(), group=(), weights=()):
 def test_an_unknown_quantisation_setting_is_refused_if_it_is_switched_on(make):
     assert read_quantization({"quantization_config": make({"shuffle": False})}).name
     fields = {"quantization_config": make({"shuffle": True})}
-    with pytest.raises(StartError, match=r"sets shuffle.*--skip-check unknown-settings"):
+    with pytest.raises(StartupError, match=r"sets shuffle.*--skip-check unknown-settings"):
         read_quantization(fields)
     with skipping(Check.UNKNOWN_SETTINGS):
         assert read_quantization(fields).name

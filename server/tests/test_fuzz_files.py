@@ -16,12 +16,12 @@ from tokenizers import Tokenizer
 from harness.fuzzing import altered, cases, damaged, json_values
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from lorabay import _native
-from lorabay.adapters import config
+from lorabay.adapters.formats import config
 from lorabay.adapters.sources import hub, local
 from lorabay.client.batch import Job
-from lorabay.errors import AdapterError, UserError
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
-from lorabay.proto.shard_pb2 import Vocabulary
+from lorabay.proto.shard_pb2 import TokenizerFiles
+from lorabay.utils.errors import AdapterError, UserError
+from lorabay.utils.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 
 Q = "base_model.model.model.layers.0.self_attn.q_proj"
 CONFIG = {"peft_type": "LORA", "r": 2, "trainable_token_indices": [1, 2]}
@@ -82,7 +82,7 @@ tensors = st.builds(
 )
 def test_tensors(read, tensors, fields, others):
     with suppress(AdapterError):
-        assert read(CONFIG | fields, others | tensors).vocabulary_size > 0
+        assert read(CONFIG | fields, others | tensors).vocab_size > 0
 
 
 @cases(200)
@@ -112,7 +112,7 @@ STEPS = "type Sequence Replace Split Regex String pattern content normalizers de
 @given(altered(json.loads(TOKENIZER), json_values(*STEPS.split())))
 def test_tokenizers(tokenizer):
     base, own = (
-        Vocabulary(size=VOCABULARY_SIZE, tokenizer=text.encode()).SerializeToString()
+        TokenizerFiles(vocab_size=VOCABULARY_SIZE, tokenizer=text.encode()).SerializeToString()
         for text in (TOKENIZER, json.dumps(tokenizer))
     )
     if problem := _native.check_vocabulary(base, own):
@@ -150,7 +150,7 @@ paths = st.lists(st.sampled_from([*PARTS, "", "x" * 300]), min_size=1, max_size=
 def test_no_id_leads_out_of_the_adapter_dir(tree, id, is_absolute):
     id = f"{tree}/{id}" if is_absolute else f"./{id}"
     with suppress(AdapterError):
-        folder = local.find(id, local.Reach([tree / "root", Path()], [tree / "root"]))
+        folder = local.find(id, local.SearchScope([tree / "root", Path()], [tree / "root"]))
         assert folder is None or os.path.samefile(folder, tree / "root/in")
 
 

@@ -6,15 +6,15 @@ import re
 import pytest
 import transformers
 
-from lorabay import checks
-from lorabay.errors import AdapterError, StartError
-from lorabay.generation_config import (
+from lorabay.tokenizer.generation_config import (
     MAX_SUPPRESSED_TOKENS,
     VERDICTS,
     read_flag_generation_config,
     read_generation_config,
     read_model_generation_config,
 )
+from lorabay.utils import checks
+from lorabay.utils.errors import AdapterError, StartupError
 
 
 def write(folder, **files):
@@ -59,12 +59,12 @@ def test_a_setting_that_would_be_ignored_is_refused_by_name(tmp_path, setting):
     refusal = rf"generation_config\.json .*{key}.*--skip-check unknown-settings"
     with pytest.raises(AdapterError, match=refusal):
         read_generation_config(tmp_path, AdapterError)
-    with pytest.raises(StartError, match=refusal):
+    with pytest.raises(StartupError, match=refusal):
         read_model_generation_config(tmp_path)
-    with pytest.raises(StartError, match=rf"--generation-config .*{key}"):
+    with pytest.raises(StartupError, match=rf"--generation-config .*{key}"):
         read_flag_generation_config(str(tmp_path))
     with checks.skipping(checks.Check.UNKNOWN_SETTINGS):
-        assert read_model_generation_config(tmp_path).eos_ids == {7}
+        assert read_model_generation_config(tmp_path).eos_token_ids == {7}
 
 
 @pytest.mark.parametrize(
@@ -90,7 +90,7 @@ def test_a_value_that_cannot_be_applied_is_named(tmp_path, setting):
 
 def test_a_bad_word_of_one_token_is_suppressed_unless_it_ends_the_output(tmp_path):
     config = read(tmp_path, bad_words_ids=[[4], [7]], suppress_tokens=[9], eos_token_id=7)
-    assert config.suppressed_ids == {4, 9}
+    assert config.suppress_token_ids == {4, 9}
 
 
 @pytest.mark.parametrize(
@@ -112,5 +112,5 @@ def test_the_models_config_stands_in_as_in_transformers(tmp_path, files):
     else:
         expected = transformers.GenerationConfig.from_model_config(files["config"])
     config, eos = read_model_generation_config(tmp_path), expected.eos_token_id
-    assert config.eos_ids == set(eos if isinstance(eos, list) else [eos])
-    assert config.suppressed_ids == set(expected.suppress_tokens or [])
+    assert config.eos_token_ids == set(eos if isinstance(eos, list) else [eos])
+    assert config.suppress_token_ids == set(expected.suppress_tokens or [])

@@ -10,10 +10,10 @@ import transformers
 from PIL import ExifTags, Image
 
 from harness.vision import picture, tiny_vision_model
-from lorabay import checks
-from lorabay.errors import TaskError
-from lorabay.shard.image_files import decode
-from lorabay.tasks.image_processor import GEMMA_3, PROCESSOR, QWEN, SMOLVLM, ImageProcessor
+from lorabay.multimodal.image_io import decode
+from lorabay.multimodal.image_processor import GEMMA_3, PROCESSOR, QWEN, SMOLVLM, ImageProcessor
+from lorabay.utils import checks
+from lorabay.utils.errors import TaskError
 
 FAMILIES = {"Qwen2VL": QWEN, "Gemma3": GEMMA_3, "Idefics3": SMOLVLM, "SmolVLM": SMOLVLM}
 IS_INK = np.random.default_rng(0).random((40, 48)) < 0.3

@@ -13,13 +13,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from harness.adapters import edit_config, edit_tensors
 from harness.models import edit_json, tiny_model
 from harness.reference import load_base
-from lorabay import models, s3
-from lorabay.config_defaults import with_defaults
-from lorabay.errors import StartError
-from lorabay.files import TOKEN_LISTS
-from lorabay.models import repositories
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.ops.matrix import Format
+from lorabay.model_loader import repositories
+from lorabay.model_loader.config_defaults import with_defaults
+from lorabay.models.loader import check_model, load_model, open_checkpoint
+from lorabay.ops.matrix import WeightFormat
+from lorabay.utils import s3
+from lorabay.utils.errors import StartupError
+from lorabay.utils.files import TOKEN_LISTS
 
 
 @pytest.fixture
@@ -53,10 +53,12 @@ def fetch(request, hub, hub_client, tmp_path, monkeypatch):
             for name in names:
                 shutil.copy(self._folder / name, into)
 
-    monkeypatch.setattr(s3, "Folder", Folder)
+    monkeypatch.setattr(s3, "S3Directory", Folder)
     if request.param == "s3":
-        return lambda folder: Checkpoint("s3", repository=repositories.Bucket(folder.name, cache))
-    return lambda folder: Checkpoint(hub.publish(f"models/{tmp_path.name[-60:]}", folder))
+        return lambda folder: open_checkpoint(
+            "s3", repository=repositories.S3Repository(folder.name, cache)
+        )
+    return lambda folder: open_checkpoint(hub.publish(f"models/{tmp_path.name[-60:]}", folder))
 
 
 def downloaded(tmp_path, pattern):
@@ -73,7 +75,7 @@ def downloaded(tmp_path, pattern):
 )
 def test_an_unsupported_model_is_refused_from_its_config(fetch, llama, tmp_path, fields, cause):
     edit_json((folder := shutil.copytree(llama, tmp_path / "model")) / "config.json", **fields)
-    with pytest.raises(StartError, match=cause):
+    with pytest.raises(StartupError, match=cause):
         fetch(folder)
     assert downloaded(tmp_path, "config.json") and not downloaded(tmp_path, "*.safetensors")
 
@@ -86,20 +88,20 @@ def test_shards_may_have_any_name(fetch, tmp_path):
         path.rename(folder / path.name.replace("model-", "part-"))
     (folder / "consolidated.safetensors").write_text("a second copy")
 
-    model = models.load(fetch(folder), Format(torch.float32))
+    model = load_model(fetch(folder), WeightFormat(torch.float32))
     reference = load_base(folder).state_dict()
-    sites = [site for site in model.sites if site.kind != "head"]
-    assert all(site.weight().equal(reference[f"{site.name}.weight"]) for site in sites)
+    target_modules = [site for site in model.target_modules if site.kind != "head"]
+    assert all(site.weight().equal(reference[f"{site.name}.weight"]) for site in target_modules)
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
     assert downloaded(tmp_path, "*.safetensors") == shards
 
 
 def test_an_adapter_is_not_taken_for_a_model(fetch, llama, adapter):
     folder = edit_config(adapter(), base_model_name_or_path="acme/base")
-    with pytest.raises(StartError, match=r"is an adapter.*--model-id acme/base"):
+    with pytest.raises(StartupError, match=r"is an adapter.*--model-id acme/base"):
         fetch(folder)
     shutil.copy(llama / "config.json", folder)
-    with pytest.raises(StartError, match=r"is an adapter.*--model-id acme/base"):
+    with pytest.raises(StartupError, match=r"is an adapter.*--model-id acme/base"):
         fetch(folder)
 
 
@@ -139,7 +141,7 @@ def cached(hub, hub_client, llama, tmp_path, monkeypatch):
 
 
 def task_of(model_id):
-    return models.load(Checkpoint(model_id), Format(torch.float32)).sites.task
+    return load_model(open_checkpoint(model_id), WeightFormat(torch.float32)).target_modules.task
 
 
 def without(name):
@@ -157,11 +159,13 @@ def by_sentence_transformers(model_id):
     SentenceTransformer(model_id)
 
 
-@pytest.mark.parametrize("fill", [Checkpoint, by_sentence_transformers])
+@pytest.mark.parametrize("fill", [open_checkpoint, by_sentence_transformers])
 def test_an_embedder_that_was_once_loaded_is_served_offline(cached, fill):
     task = task_of(cached(fill))
     assert task.modes == ("mean",)
-    assert task.info.generates == (fill is Checkpoint)  # the other skips generation_config.json
+    assert task.info.generates == (
+        fill is open_checkpoint
+    )  # the other skips generation_config.json
 
 
 @pytest.mark.parametrize(
@@ -185,8 +189,8 @@ def test_offline_a_file_for_text_that_may_exist_stops_the_start(cached, llama, n
             with suppress(RemoteEntryNotFoundError):
                 huggingface_hub.hf_hub_download(model_id, other)
 
-    with pytest.raises(StartError, match=f"cache lacks .*{name}"):
-        Checkpoint(cached(without(name) if has_listing else file_by_file, is_embedder=False))
+    with pytest.raises(StartupError, match=f"cache lacks .*{name}"):
+        open_checkpoint(cached(without(name) if has_listing else file_by_file, is_embedder=False))
 
 
 def test_models_check_reads_only_the_headers_of_weights_on_the_hub(cached, hub, llama, tmp_path):
@@ -194,8 +198,8 @@ def test_models_check_reads_only_the_headers_of_weights_on_the_hub(cached, hub, 
         with edit_tensors(tmp_path / "model", "model.safetensors") as tensors:
             tensors["linear.weight"] = torch.ones(2, 72)
         hub.publish(model_id, tmp_path / "model")
-        with pytest.raises(StartError, match=r"linear\.weight"):
-            models.check(Checkpoint(model_id, headers_only=True), torch.float32)
+        with pytest.raises(StartupError, match=r"linear\.weight"):
+            check_model(open_checkpoint(model_id, headers_only=True), torch.float32)
 
     cached(check)
     assert downloaded(tmp_path, "config.json") and not downloaded(tmp_path, "*.safetensors")

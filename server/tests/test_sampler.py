@@ -17,19 +17,19 @@ from transformers import (
 )
 
 from lorabay import _native
-from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
-from lorabay.shard.rows import Prediction, RequestState
+from lorabay.proto.shard_pb2 import LogprobsParams, RequestOutput, SamplingParams
+from lorabay.shard.batch import LogitsRequest, RequestState
 from lorabay.shard.sampling import NON_FINITE
 from lorabay.shard.sampling.host import HostSampler
 
 SIZE = 2200  # weights are summed in runs, of which this makes several
-EVERYTHING = Scoring(output=Scoring.SAMPLED, alternatives=SIZE)
+EVERYTHING = LogprobsParams(mode=LogprobsParams.PROCESSED, num_top_logprobs=SIZE)
 SAMPLER = HostSampler(_native.Cpu(_native.instruction_sets()[0], 1))
 
 
 def answer(logits, tokens, sampling, scoring, mask=b""):
     row = RequestState(list(tokens), 0, [], None, len(logits), sampling, scoring, mask=mask)
-    asked = Prediction(0, row, len(tokens), True, RowResult())
+    asked = LogitsRequest(0, row, len(tokens), True, RequestOutput())
     SAMPLER.launch([(torch.from_numpy(logits)[None], [asked])])()
     return asked.result
 
@@ -55,7 +55,7 @@ def test_the_distribution_is_that_of_transformers(
 ):
     torch.manual_seed(seed)
     logits, tokens = 3 * torch.randn(1, SIZE), torch.randint(SIZE, (1, 12))
-    sampling = Sampling(
+    sampling = SamplingParams(
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,
@@ -75,7 +75,7 @@ def test_the_distribution_is_that_of_transformers(
     ]:
         logits = logits if value is None else processor(value)(tokens, logits)
     expected = logits[0].log_softmax(dim=0)
-    actual = torch.tensor([t.logprob for t in sorted(token.alternatives, key=lambda t: t.id)])
+    actual = torch.tensor([t.logprob for t in sorted(token.top_logprobs, key=lambda t: t.id)])
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
     assert expected[token.id].isfinite()
 
@@ -84,28 +84,31 @@ def test_the_distribution_is_that_of_transformers(
     ("penalises_prompt", "expected"), [(False, [0, -2.5, -1.5, 0]), (True, [-0.7, -1.1, -0.7, 0])]
 )
 def test_openai_counts_the_output_and_lorax_takes_shares_of_all(penalises_prompt, expected):
-    sampling = Sampling(
+    sampling = SamplingParams(
         frequency_penalty=1,
         presence_penalty=0.5,
-        prompt_length=2,
+        num_prompt_tokens=2,
         penalises_prompt=penalises_prompt,
     )
     token = sample(np.zeros(4, np.float32), [0, 1, 1, 2, 1], sampling, EVERYTHING)
-    by_id = sorted(token.alternatives, key=lambda other: other.id)
+    by_id = sorted(token.top_logprobs, key=lambda other: other.id)
     assert [other.logprob - token.logprob for other in by_id] == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("mask", "expected"), [(0b011, 0), (0b010, 1)])
 def test_min_tokens_yields_to_a_grammar_that_allows_only_the_end(mask, expected):
-    sampling, logits = Sampling(min_tokens=5, ending_ids=[1]), np.array([1, 2, 3], np.float32)
-    assert sample(logits, [0], sampling, Scoring(), bytes([mask])).id == expected
+    sampling, logits = (
+        SamplingParams(min_tokens=5, stop_token_ids=[1]),
+        np.array([1, 2, 3], np.float32),
+    )
+    assert sample(logits, [0], sampling, LogprobsParams(), bytes([mask])).id == expected
 
 
 def test_draws_follow_the_distribution():
     chances, logits = {0: 0.1, 255: 0.4, 256: 0.2, 599: 0.3}, np.full(SIZE, -np.inf, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
     draws = [
-        sample(logits, [0] * length, Sampling(temperature=1, seed=seed), Scoring())
+        sample(logits, [0] * length, SamplingParams(temperature=1, seed=seed), LogprobsParams())
         for seed in range(100)
         for length in range(50)
     ]
@@ -125,7 +128,7 @@ def test_draws_follow_the_distribution():
     ],
 )
 def test_extreme_settings_pick_the_likeliest(extreme):
-    sampling = Sampling(**{"temperature": 1} | extreme)
+    sampling = SamplingParams(**{"temperature": 1} | extreme)
     token = sample(np.array([1, 9, -4], np.float32), [1, 2], sampling, EVERYTHING)
     assert (token.id, token.logprob) == (1, 0)
 
@@ -133,11 +136,12 @@ def test_extreme_settings_pick_the_likeliest(extreme):
 @pytest.mark.parametrize("value", [np.nan, np.inf])
 def test_non_finite_logits_are_an_error(value):
     assert (
-        answer(np.array([1, value, 2], np.float32), [0], Sampling(), Scoring()).error == NON_FINITE
+        answer(np.array([1, value, 2], np.float32), [0], SamplingParams(), LogprobsParams()).error
+        == NON_FINITE
     )
 
 
 def test_top_p_stops_on_reaching_its_share():
     logits = np.log(np.array([1, 0.5, 0.5], np.float32))
-    token = sample(logits, [0], Sampling(temperature=1, top_p=0.5), EVERYTHING)
+    token = sample(logits, [0], SamplingParams(temperature=1, top_p=0.5), EVERYTHING)
     assert (token.id, token.logprob) == (0, 0)

@@ -8,12 +8,12 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from harness.hub import LocalServer
-from lorabay import s3
-from lorabay.adapters.sources import Sources, private_dirs
+from lorabay.adapters.sources import AdapterSources, private_dirs
 from lorabay.adapters.sources.s3 import check_allowed
-from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable
-from lorabay.files import ADAPTER_CONFIG
 from lorabay.proto.shard_pb2 import AdapterSource
+from lorabay.utils import s3
+from lorabay.utils.errors import AdapterError, AdapterNotFound, SourceUnavailable
+from lorabay.utils.files import ADAPTER_CONFIG
 
 ADAPTERS = ("open", "registry/secret", "acme/secret", "acme/beta/secret", "acme/registry/secret")
 
@@ -39,7 +39,7 @@ def root(tmp_path):
 
 def reached(root, id, tenant=None, **fields):
     """The adapter that an id leads to, or the error."""
-    sources = Sources([root], private_dirs=[root / "to-registry", root / "acme/registry"])
+    sources = AdapterSources([root], private_dirs=[root / "to-registry", root / "acme/registry"])
     tenants = {"acme": str(root / "acme"), "beta": str(root / "to-beta")}
     adapter = AdapterSource(
         id=str(id),
@@ -50,7 +50,7 @@ def reached(root, id, tenant=None, **fields):
     )
     try:
         with sources.fetch(adapter) as fetched:
-            return str(fetched.folder.relative_to(root))
+            return str(fetched.directory.relative_to(root))
     except AdapterError as error:
         return f"{type(error).__name__}: {error}"
 
@@ -80,7 +80,7 @@ def test_errors_do_not_show_what_a_private_directory_holds(root):
 
 
 def test_names_from_flags_and_the_registry_may_be_anywhere_unless_they_are_a_tenants(root):
-    for field in ("anywhere", "is_stored"):
+    for field in ("is_unconfined", "is_stored"):
         assert reached(root, root / "acme/secret", **{field: True}) == "acme/secret"
         assert "NotFound" in reached(root, root / "open", "acme", **{field: True})
 
@@ -89,7 +89,7 @@ def test_only_the_operator_is_told_where_the_server_looked(root):
     assert f"looked in {root}. " in reached(root, "./absent")
     assert str(root) not in reached(root, "./absent", "acme")
     with pytest.raises(AdapterNotFound, match="has no --adapter-dir"):
-        Sources([]).fetch(AdapterSource(id="./absent")).__enter__()
+        AdapterSources([]).fetch(AdapterSource(id="./absent")).__enter__()
 
 
 def test_a_private_directory_stays_known_while_its_mount_hangs(root, monkeypatch):
@@ -143,7 +143,7 @@ def test_s3_looks_for_credentials_again_until_it_has_some_that_work(tmp_path, mo
     with LocalServer(EmptyBucket) as bucket:
         monkeypatch.setenv("S3_ENDPOINT_URL", bucket.url)
         s3._shared_client.cache_clear()
-        folder = s3.Folder("s3://bucket/prefix")
+        folder = s3.S3Directory("s3://bucket/prefix")
         try:
             with pytest.raises(SourceUnavailable, match="NoCredentialsError"):
                 folder.entries([])

@@ -10,12 +10,12 @@ from sentence_transformers.base.modules.transformer import ModalityParams, Proce
 from sentence_transformers.cross_encoder.modules import LogitScore
 from sentence_transformers.sentence_transformer.modules import Pooling, pooling
 
-from lorabay import checks
-from lorabay.errors import TaskError
+from lorabay.pooling import verdicts
+from lorabay.pooling.classifiers import read_classifier, read_pad_token
+from lorabay.pooling.sentence_transformers import read_classifier_text_settings, read_modules
 from lorabay.proto.shard_pb2 import Classifier
-from lorabay.tasks import verdicts
-from lorabay.tasks.classifiers import read_classifier, read_pad_token
-from lorabay.tasks.sentence_transformers import read_chain, read_classifier_text_settings
+from lorabay.utils import checks
+from lorabay.utils.errors import TaskError
 
 TRANSFORMER, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
 
@@ -41,7 +41,7 @@ def embedder(tmp_path):
 
 
 def read_info(folder):
-    task, _ = read_chain(folder, hidden_size=8, generates=False)
+    task, _ = read_modules(folder, hidden_size=8, generates=False)
     return task.info
 
 

@@ -11,16 +11,12 @@ from transformers.models.auto import tokenization_auto
 
 from harness.models import CHAT_TEMPLATE, edit_json, tiny_tokenizer
 from harness.parrot import byte_fallback_tokenizer
-from lorabay import _native, checks
-from lorabay.errors import AdapterError
-from lorabay.vocabulary import (
-    auto_tokenizer,
-    conversion,
-    preparation,
-    read_adapter_vocabulary,
-    read_model_vocabulary,
-)
-from lorabay.vocabulary.conversion_cache import ConversionCache
+from lorabay import _native
+from lorabay.tokenizer import auto_tokenizer, conversion, preparation
+from lorabay.tokenizer.conversion_cache import ConversionCache
+from lorabay.tokenizer.loader import read_adapter_tokenizer, read_model_tokenizer
+from lorabay.utils import checks
+from lorabay.utils.errors import AdapterError
 
 SIZE = 400
 TEXT = " The quick<eos>brown  fox 12345 cafe\u0301<pad> 中文 😀\n\n  jumps"
@@ -36,7 +32,7 @@ def conversions(monkeypatch):
             directories.append(directory)
         return function(directory)
 
-    monkeypatch.setattr(auto_tokenizer, "run_confined", run)
+    monkeypatch.setattr(auto_tokenizer, "run_sandboxed", run)
     monkeypatch.setattr(auto_tokenizer, "_cache", ConversionCache(1 << 20))
     return directories
 
@@ -68,7 +64,7 @@ def tokens_of_the_file(folder):
 
 @pytest.fixture
 def base(llama):
-    return read_model_vocabulary(llama, SIZE)
+    return read_model_tokenizer(llama, SIZE)
 
 
 REBUILT = {
@@ -90,19 +86,19 @@ def test_what_transformers_rebuilds_gives_its_tokens(base, tmp_path, case):
     save(tmp_path, **REBUILT[case])
     expected = AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
     assert expected != tokens_of_the_file(tmp_path)
-    adapter = read_adapter_vocabulary(tmp_path, SIZE, base)
+    adapter = read_adapter_tokenizer(tmp_path, SIZE, base)
     assert tokens(adapter) == expected
     assert _native.check_vocabulary(base.SerializeToString(), adapter.SerializeToString()) is None
 
     if not (tmp_path / "config.json").exists():
         (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    model = read_model_vocabulary(tmp_path, SIZE)
+    model = read_model_tokenizer(tmp_path, SIZE)
     assert tokens(model) == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "mistral", "qwen3"])
 def test_a_generic_class_needs_no_conversion(tmp_path, conversions, model_type):
-    model = read_model_vocabulary(save(tmp_path, model_type), SIZE)
+    model = read_model_tokenizer(save(tmp_path, model_type), SIZE)
     assert tokens(model) == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
     assert not conversions
 
@@ -121,17 +117,17 @@ def test_what_a_trainer_saves_of_the_base_models_tokenizer_needs_no_conversion(
     tmp_path, conversions
 ):
     model = save(tmp_path / "model", "qwen3", tokenizer_class="Qwen2Tokenizer")
-    base = read_model_vocabulary(model, SIZE)
+    base = read_model_tokenizer(model, SIZE)
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
     tokenizer.save_pretrained(adapter := tmp_path / "adapter")
 
-    own = read_adapter_vocabulary(adapter, SIZE, base)
+    own = read_adapter_tokenizer(adapter, SIZE, base)
     assert tokens(own) == AutoTokenizer.from_pretrained(adapter).encode(TEXT)
     assert len(conversions) == 1
 
     edit_json(adapter / "tokenizer_config.json", add_prefix_space=True)
-    changed = read_adapter_vocabulary(adapter, SIZE, base)
+    changed = read_adapter_tokenizer(adapter, SIZE, base)
     assert tokens(changed) == AutoTokenizer.from_pretrained(adapter).encode(TEXT)
     assert tokens(changed) != tokens(own)
 
@@ -141,32 +137,32 @@ def test_a_copy_of_the_base_models_files_gives_the_base_models_tokens(tmp_path):
     model = save(tmp_path / "model", "granite", tokenizer_class="GPT2Tokenizer")
     adapter = shutil.copytree(model, tmp_path / "adapter", ignore=lambda *_: ["config.json"])
     expected = AutoTokenizer.from_pretrained(model).encode(TEXT)
-    base = read_model_vocabulary(model, SIZE)
-    assert tokens(read_adapter_vocabulary(adapter, SIZE, base)) == expected
+    base = read_model_tokenizer(model, SIZE)
+    assert tokens(read_adapter_tokenizer(adapter, SIZE, base)) == expected
 
     (adapter / "config.json").write_text('{"model_name": "a script\'s setting", "lr": 1e-4}')
-    assert tokens(read_adapter_vocabulary(adapter, SIZE, base)) == expected
+    assert tokens(read_adapter_tokenizer(adapter, SIZE, base)) == expected
 
     AutoTokenizer.from_pretrained(model).save_pretrained(model)
-    saved_again = read_model_vocabulary(model, SIZE)
-    assert tokens(read_adapter_vocabulary(adapter, SIZE, saved_again)) == expected
+    saved_again = read_model_tokenizer(model, SIZE)
+    assert tokens(read_adapter_tokenizer(adapter, SIZE, saved_again)) == expected
 
 
 def test_a_conversion_keeps_the_template_and_repeats_even_with_a_bom(base, tmp_path):
     save(tmp_path, tokenizer_class="GPT2Tokenizer", chat_template=CHAT_TEMPLATE)
-    plain = read_adapter_vocabulary(tmp_path, SIZE, base)
+    plain = read_adapter_tokenizer(tmp_path, SIZE, base)
     assert json.loads(plain.tokenizer_config)["chat_template"] == CHAT_TEMPLATE
     for file in tmp_path.glob("tokenizer*.json"):
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
-    assert read_adapter_vocabulary(tmp_path, SIZE, base) == plain
+    assert read_adapter_tokenizer(tmp_path, SIZE, base) == plain
 
 
 def test_a_class_that_is_written_in_python_is_refused(base, tmp_path):
     save(tmp_path, tokenizer_class="ByT5Tokenizer")
     with pytest.raises(AdapterError, match=r"ByT5Tokenizer.*--skip-check custom-code"):
-        read_adapter_vocabulary(tmp_path, SIZE, base)
+        read_adapter_tokenizer(tmp_path, SIZE, base)
     with checks.skipping(checks.Check.CUSTOM_CODE):
-        served = read_adapter_vocabulary(tmp_path, SIZE, base)
+        served = read_adapter_tokenizer(tmp_path, SIZE, base)
     assert tokens(served) == tokens_of_the_file(tmp_path)
 
 

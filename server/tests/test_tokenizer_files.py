@@ -10,9 +10,10 @@ from transformers import AutoTokenizer
 
 from harness.models import CHAT_TEMPLATE, VOCABULARY_SIZE, save_sentencepiece, tiny_tokenizer
 from lorabay import _native
-from lorabay.confined import Limits
-from lorabay.errors import AdapterError
-from lorabay.vocabulary import auto_tokenizer, read_adapter_vocabulary, read_model_vocabulary
+from lorabay.tokenizer import auto_tokenizer
+from lorabay.tokenizer.loader import read_adapter_tokenizer, read_model_tokenizer
+from lorabay.utils.errors import AdapterError
+from lorabay.utils.sandbox import SandboxLimits
 
 PIECES = ["<a>", "<b>", "<c>"]
 TEXT = "the dog<b> jumps<a><|end|> 中文 😀\n  <c>"
@@ -43,7 +44,7 @@ def model(llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def base(model):
-    return read_model_vocabulary(model, SIZE)
+    return read_model_tokenizer(model, SIZE)
 
 
 def test_a_model_with_only_a_sentencepiece_file(model, base):
@@ -57,7 +58,7 @@ def test_a_model_with_only_a_vocabulary_and_merges(gpt2, tmp_path):
     tiny_tokenizer().backend_tokenizer.model.save(str(tmp_path))
     write(tmp_path, added_tokens={"<|end|>": VOCABULARY_SIZE})
     write(tmp_path, special_tokens_map={"eos_token": "<|end|>"})
-    read = read_model_vocabulary(tmp_path, SIZE)
+    read = read_model_tokenizer(tmp_path, SIZE)
     assert_same(read, AutoTokenizer.from_pretrained(tmp_path))
     assert json.loads(read.tokenizer_config)["eos_token"] == "<|end|>"
 
@@ -75,7 +76,7 @@ def test_adapters_with_added_pieces_share_one_conversion_that_runs_no_code(
     monkeypatch.setattr(auto_tokenizer, "_convert", lambda files: runs.append(files) or run(files))
 
     with ThreadPoolExecutor(3) as loads:
-        read, *others = loads.map(read_adapter_vocabulary, [tmp_path] * 3, [SIZE] * 3, [base] * 3)
+        read, *others = loads.map(read_adapter_tokenizer, [tmp_path] * 3, [SIZE] * 3, [base] * 3)
     assert_same(read, reference)
     assert reference.convert_tokens_to_ids(PIECES) == [*range(VOCABULARY_SIZE, VOCABULARY_SIZE + 3)]
     assert others == [read, read] and len(runs) == 1 and not (tmp_path / "sprung").exists()
@@ -84,7 +85,7 @@ def test_adapters_with_added_pieces_share_one_conversion_that_runs_no_code(
 
 def test_pieces_without_a_config_are_used_as_the_base_model_uses_its_own(base, tmp_path):
     save_sentencepiece(tmp_path, PIECES)
-    read = read_adapter_vocabulary(tmp_path, SIZE, base)
+    read = read_adapter_tokenizer(tmp_path, SIZE, base)
     write(tmp_path, tokenizer_config=LLAMA)
     assert_same(read, AutoTokenizer.from_pretrained(tmp_path))
 
@@ -92,11 +93,13 @@ def test_pieces_without_a_config_are_used_as_the_base_model_uses_its_own(base, t
 def test_a_damaged_file_is_named(base, tmp_path):
     (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1")
     with pytest.raises(AdapterError, match=r"cannot convert tokenizer\.model"):
-        read_adapter_vocabulary(tmp_path, SIZE, base)
+        read_adapter_tokenizer(tmp_path, SIZE, base)
 
 
 def test_a_conversion_has_limits(base, tmp_path, monkeypatch):
-    monkeypatch.setattr(auto_tokenizer, "WITH_TRANSFORMERS", Limits(60, 16, has_packages=True))
+    monkeypatch.setattr(
+        auto_tokenizer, "TRANSFORMERS_LIMITS", SandboxLimits(60, 16, has_packages=True)
+    )
     save_sentencepiece(tmp_path, ["<limited>"])
     with pytest.raises(AdapterError, match="16 MiB"):
-        read_adapter_vocabulary(tmp_path, SIZE, base)
+        read_adapter_tokenizer(tmp_path, SIZE, base)

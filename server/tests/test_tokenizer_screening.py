@@ -7,7 +7,7 @@ import transformers
 
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from lorabay import _native
-from lorabay.proto.shard_pb2 import Vocabulary
+from lorabay.proto.shard_pb2 import TokenizerFiles
 
 BASE = json.loads(tiny_tokenizer().backend_tokenizer.to_str())
 
@@ -15,7 +15,9 @@ BASE = json.loads(tiny_tokenizer().backend_tokenizer.to_str())
 def problem(tokenizer, base=BASE, **config):
     files = [{"tokenizer": base}, {"tokenizer": tokenizer, "tokenizer_config": config}]
     encoded = ({name: json.dumps(file).encode() for name, file in side.items()} for side in files)
-    messages = (Vocabulary(size=VOCABULARY_SIZE, **side).SerializeToString() for side in encoded)
+    messages = (
+        TokenizerFiles(vocab_size=VOCABULARY_SIZE, **side).SerializeToString() for side in encoded
+    )
     return _native.check_vocabulary(*messages)
 
 

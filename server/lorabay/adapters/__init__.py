@@ -1,4 +1,4 @@
 """An adapter's way from its source to the device.
 
-sources → saved (config, tensors) → patches → packed → store (host, disk, arena)
+sources → formats (read) → convert (to patches) → pool (pack and store); `loader` runs them
 """

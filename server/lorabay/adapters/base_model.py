@@ -8,8 +8,8 @@ import reprlib
 
 from loguru import logger
 
-from lorabay.checks import Check, refuse
-from lorabay.errors import AdapterError
+from lorabay.utils.checks import Check, refuse
+from lorabay.utils.errors import AdapterError
 
 _MAX_NAME = 255
 _HUB_CACHE = re.compile(r"/snapshots/[^/]*$")

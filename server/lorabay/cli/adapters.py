@@ -11,9 +11,9 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from lorabay import checks
 from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, SkippedChecks, Url
-from lorabay.errors import AdapterError, UserError
+from lorabay.utils import checks
+from lorabay.utils.errors import AdapterError, UserError
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
 Name = Annotated[str, typer.Argument(help="What requests call the adapter")]
@@ -147,24 +147,24 @@ def check(
     skipped_checks: SkippedChecks = None,
 ) -> None:
     """Without a server: can the adapter be served, and at how many bytes?"""
-    from lorabay import _native, models
-    from lorabay.adapters.loader import Loader
-    from lorabay.adapters.sources import Sources, operator_source
-    from lorabay.models.checkpoint import Checkpoint
-    from lorabay.ops.matrix import Format
+    from lorabay import _native
+    from lorabay.adapters.loader import AdapterLoader
+    from lorabay.adapters.sources import AdapterSources, operator_source
+    from lorabay.models.loader import load_model, open_checkpoint
+    from lorabay.ops.matrix import WeightFormat
 
     context.with_resource(checks.skipping(*skipped_checks or []))
-    checkpoint = Checkpoint(model_id, revision, model_impl=model_impl, quantize=quantize)
+    checkpoint = open_checkpoint(model_id, revision, model_impl=model_impl, quantize=quantize)
     chosen = checkpoint.choose_dtype(dtype)
-    sites = models.load(checkpoint, Format(chosen)).sites
-    base = checkpoint.vocabulary(sites.vocabulary_size)
-    loader = Loader(
+    target_modules = load_model(checkpoint, WeightFormat(chosen)).target_modules
+    base = checkpoint.read_tokenizer_files(target_modules.vocab_size)
+    loader = AdapterLoader(
         model_id,
-        sites,
-        Format(chosen),
-        Sources([]),
+        target_modules,
+        WeightFormat(chosen),
+        AdapterSources([]),
         sys.maxsize,
-        base_vocabulary=base,
+        base_tokenizer_files=base,
         quantization=checkpoint.quantization.name,
     )
     try:
@@ -177,7 +177,9 @@ def check(
     layout, dtype_name = stored.layout, str(chosen).removeprefix("torch.")
     print(f"{adapter} can be served on {model_id}")
     print(f"  size    {layout.size} bytes ({decimal(layout.size)}) in {dtype_name}")
-    print(f"  rank    {layout.rank}\n  modules {len(layout.sites)}\n  digest  {layout.digest}")
+    print(f"  rank    {layout.rank}")
+    print(f"  modules {len(layout.module_indices)}")
+    print(f"  digest  {layout.digest}")
 
 
 def _print(table: Table) -> None:

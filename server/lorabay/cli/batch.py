@@ -12,8 +12,8 @@ from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
 from lorabay.cli.command import ApiKey
-from lorabay.errors import UserError
-from lorabay.launcher import take_keys
+from lorabay.client.launcher import take_keys
+from lorabay.utils.errors import UserError
 
 # A job that stops before its end exits with 1, and a bad command line with 2.
 _SOME_LINES_FAILED = 3

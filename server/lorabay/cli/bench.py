@@ -7,7 +7,7 @@ from typing import Annotated, Literal
 import typer
 
 from lorabay.cli.command import DEFAULT_URL, ApiKey, Url
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 
 def bench(

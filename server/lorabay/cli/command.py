@@ -7,8 +7,8 @@ from typing import Annotated, Any
 import typer
 from typer.core import TyperCommand
 
-from lorabay.checks import Check
-from lorabay.errors import UserError
+from lorabay.utils.checks import Check
+from lorabay.utils.errors import UserError
 
 PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 DEFAULT_URL = "http://127.0.0.1:3000"

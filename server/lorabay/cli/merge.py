@@ -6,10 +6,10 @@ from typing import Annotated
 
 import typer
 
-from lorabay import checks
 from lorabay.adapters.merge.recipe import STRATEGIES, Recipe
 from lorabay.cli.command import SkippedChecks
-from lorabay.errors import AdapterError, UserError
+from lorabay.utils import checks
+from lorabay.utils.errors import AdapterError, UserError
 
 
 def merge(
@@ -33,17 +33,22 @@ def merge(
     if output.exists() and any(output.iterdir()):
         raise UserError(f"{output} is not empty")
 
-    from lorabay.adapters.merge.folders import merge_folders
-    from lorabay.adapters.sources import Sources, operator_source
+    from lorabay.adapters.merge.directories import merge_directories
+    from lorabay.adapters.sources import AdapterSources, operator_source
 
     with checks.skipping(*skipped_checks or []), ExitStack() as downloads:
         folders = []
         for id in adapters:
             try:
                 folders.append(
-                    (id, downloads.enter_context(Sources([]).fetch(operator_source(id))).folder)
+                    (
+                        id,
+                        downloads.enter_context(
+                            AdapterSources([]).fetch(operator_source(id))
+                        ).directory,
+                    )
                 )
             except AdapterError as error:
                 raise UserError(f"cannot read {id!r}: {error}") from error
-        rank = merge_folders(folders, recipe, output, model_id)
+        rank = merge_directories(folders, recipe, output, model_id)
     print(f"Wrote an adapter of rank {rank} to {output}")

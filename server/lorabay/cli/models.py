@@ -5,9 +5,9 @@ from typing import Annotated, Literal
 import typer
 from rich.filesize import decimal
 
-from lorabay.checks import Check, skipping
 from lorabay.cli.command import Command
-from lorabay.errors import StartError, UserError
+from lorabay.utils.checks import Check, skipping
+from lorabay.utils.errors import StartupError, UserError
 
 app = typer.Typer(help="Examine base models.", no_args_is_help=True)
 
@@ -26,34 +26,33 @@ def check(
     """Without downloading weights: can the model be served, by what, and in how much memory?"""
     import torch
 
-    from lorabay import models
-    from lorabay.models.checkpoint import Checkpoint
-    from lorabay.models.estimate import estimate
+    from lorabay.models.loader import check_model, open_checkpoint
+    from lorabay.models.memory_estimate import estimate_memory
 
     try:
         with skipping(*skip_check or ()):
-            checkpoint = Checkpoint(
+            checkpoint = open_checkpoint(
                 model, revision, model_impl=model_impl, quantize=quantize, headers_only=True
             )
             chosen = checkpoint.choose_dtype(dtype, is_for_gpu=torch.cuda.is_available())
-            sizes = estimate(checkpoint, chosen)
-            sites = models.check(checkpoint, chosen) if checkpoint.tensors else None
-    except StartError as error:
+            sizes = estimate_memory(checkpoint, chosen)
+            target_modules = check_model(checkpoint, chosen) if checkpoint.tensors else None
+    except StartupError as error:
         raise UserError(f"{model} cannot be served: {error}") from error
-    if checkpoint.build:
+    if checkpoint.is_native:
         print(f"{model} can be served natively")
     else:
         print(f"{model} can be served through transformers, if it passes the comparison at start")
     if not checkpoint.tensors:
         print("  tensors  checked at start, as their headers could not be read")
-    if sites and (refusal := sites.task.info.pooling_refusal):
+    if target_modules and (refusal := target_modules.task.info.pooling_refusal):
         print(f"  pooling  refused: {refusal}")
     weights, kind = decimal(sizes.weight_bytes), str(chosen).removeprefix("torch.")
     if quantization := checkpoint.quantization.name:
         weights, kind = f"about {weights}", quantization
     print(f"  weights  {weights} in {kind} ({sizes.parameters:,} parameters)")
     # How transformers' module is run shows only at the start, and may cost more.
-    at_most, at_least = ("", "") if checkpoint.build else ("at most ", "at least ")
+    at_most, at_least = ("", "") if checkpoint.is_native else ("at most ", "at least ")
     print(f"  context  {at_most}{sizes.context_length:,} tokens")
     if sizes.token_bytes is None:
         print("  cache    measured at start")

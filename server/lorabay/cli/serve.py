@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from lorabay.launcher import launch
+from lorabay.client.launcher import launch
 
 
 def serve(context: typer.Context) -> None:

@@ -16,8 +16,8 @@ from subprocess import PIPE, Popen
 from tempfile import TemporaryDirectory
 from typing import IO, Self
 
-from lorabay.errors import UserError
-from lorabay.launcher import launch
+from lorabay.client.launcher import launch
+from lorabay.utils.errors import UserError
 
 _READY = re.compile(r"Ready at (http://\S+:\d+)")
 _FAILURE = "error: "

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 import aiohttp
 
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 _CONNECT_SECONDS = 30
 

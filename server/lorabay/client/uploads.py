@@ -12,10 +12,10 @@ from urllib.parse import quote
 import aiohttp
 from tqdm import tqdm
 
-from lorabay.adapters import contents, other_files
+from lorabay.adapters.formats import contents, other_files
 from lorabay.client.http import call
-from lorabay.errors import UserError
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_FOLDER, ORBAX_METADATA
+from lorabay.utils.errors import UserError
+from lorabay.utils.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_DIR, ORBAX_METADATA
 
 _CHUNK_BYTES = 1 << 20
 _MAX_NAMED_FILES = 100  # one is enough for a refusal, and the server limits an upload's parts
@@ -78,9 +78,9 @@ def delete(url: str, name: str, key: str | None) -> None:
 def _as_peft(folder: Path, files: list[str]) -> Iterator[Path]:
     from safetensors.torch import save_file  # torch takes seconds to import
 
-    from lorabay.adapters.weights import read_weights
+    from lorabay.adapters.formats.weights import read_weights
 
-    others = (file for file in files if not file.startswith(ORBAX_FOLDER))
+    others = (file for file in files if not file.startswith(ORBAX_DIR))
     with contents.only(folder, others) as converted:
         save_file(read_weights(folder, lambda _: None), converted / ADAPTER_WEIGHTS[0])
         yield converted

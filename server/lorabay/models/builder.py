@@ -7,36 +7,46 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lorabay.memory import Region
+from lorabay.layers.embedding import Embedding
+from lorabay.layers.linear import Linear
+from lorabay.layers.target_modules import (
+    ModuleKind,
+    TargetModule,
+    TargetModules,
+    TensorParallelSplit,
+)
+from lorabay.model_loader.experts import ExpertsLoader
+from lorabay.model_loader.quantization.base import WeightRole
+from lorabay.model_loader.weights import WeightLoader
 from lorabay.models.decoder import Decoder
-from lorabay.models.layers import Embedding, Linear
-from lorabay.models.quantization.base import Role
-from lorabay.models.saved_experts import SavedExperts
-from lorabay.models.sites import Site, SiteKind, Sites, Split
-from lorabay.models.weights import Weights
-from lorabay.ops import Activation, Experts, Heads, Norm, NormKind, Part
-from lorabay.ops.matrix import Format, Matrix, lay_out, pieces
-from lorabay.ops.quantized import ALL, Weight, dense
-from lorabay.parallel import Group
+from lorabay.ops import Activation, AttentionConfig, FusedExperts, Norm, NormKind, OutputSlice
+from lorabay.ops.matrix import Matrix, WeightFormat, matrix_pieces, pack_matrix
+from lorabay.ops.quantized import ALL, Weight, dequantize
+from lorabay.utils.distributed import TensorParallelGroup
+from lorabay.utils.memory import TensorAllocator
 
 _OUTPUTS, _INPUTS = 0, 1
 
 
-class Builder:
+class ModelBuilder:
     """Layers lie in memory in the order they are made, which should be the order they run in."""
 
     def __init__(
-        self, weights: Weights, format: Format, group: Group, generates: bool = True
+        self,
+        weights: WeightLoader,
+        format: WeightFormat,
+        group: TensorParallelGroup,
+        generates: bool = True,
     ) -> None:
         self._generates = generates
         self._weights, self._tensors = weights, weights.tensors
-        self._format, self.group, self._region = format, group, Region(format.device)
+        self._format, self.group, self._region = format, group, TensorAllocator(format.device)
         self.matrix_bytes = 0
-        self._sites: list[Site] = []
+        self._target_modules: list[TargetModule] = []
 
-    def heads(self, whole: Heads) -> Heads:
-        num_heads = self.group.share(whole.num_heads, "attention heads")
-        num_kv_heads = self.group.share(whole.num_kv_heads, "key and value heads")
+    def heads(self, whole: AttentionConfig) -> AttentionConfig:
+        num_heads = self.group.divide(whole.num_heads, "attention heads")
+        num_kv_heads = self.group.divide(whole.num_kv_heads, "key and value heads")
         return replace(whole, num_heads=num_heads, num_kv_heads=num_kv_heads)
 
     def tie(self, embedding: str, head: str) -> bool:
@@ -51,7 +61,7 @@ class Builder:
         by_position: bool = False,
         scale: float = 1.0,
         aliases: Mapping[int, int] | None = None,
-        role: Role = "vocabulary",
+        role: WeightRole = "vocabulary",
     ) -> Embedding:
         """Split by columns, not by token, so that an adapter may add tokens."""
         site = self._site(name, "embedding", (count, size), self._split(name, _INPUTS, [size]))
@@ -72,10 +82,17 @@ class Builder:
         """If it `is_split`, each shard gets the weights for its share of a layer's outputs."""
         weight, shift = self._vector(f"{name}.weight", size), self._bias(name, size, bias)
         split = self._split(name, _OUTPUTS, [size]) if is_split else None
-        site = Site(
-            len(self._sites), name, "norm", (size,), weight.clone, shift, split, offset=offset
+        site = TargetModule(
+            len(self._target_modules),
+            name,
+            "norm",
+            (size,),
+            weight.clone,
+            shift,
+            split,
+            offset=offset,
         )
-        self._sites.append(site)
+        self._target_modules.append(site)
         own, device = split.runs(self.group.rank)[0] if split else slice(None), self._format.device
         shift = None if shift is None else shift[own].to(device)
         return Norm(kind, (weight[own] + offset).to(device), shift, epsilon, site.index)
@@ -83,8 +100,10 @@ class Builder:
     def fixed_norm(self, name: str, weight: Tensor, epsilon: float) -> Norm:
         """An RMSNorm that has no weight in transformers, followed by a scaling."""
         shape, refusal = (len(weight),), "has no weight for it"
-        self._sites.append(
-            site := Site(len(self._sites), name, "norm", shape, weight.clone, refusal=refusal)
+        self._target_modules.append(
+            site := TargetModule(
+                len(self._target_modules), name, "norm", shape, weight.clone, refusal=refusal
+            )
         )
         return Norm("rms", self.constant(weight), None, epsilon, site.index)
 
@@ -99,7 +118,12 @@ class Builder:
         return tensor.contiguous().to(self._format.device)
 
     def replicated(
-        self, name: str, inputs: int, outputs: int, bias: bool = False, role: Role = "projection"
+        self,
+        name: str,
+        inputs: int,
+        outputs: int,
+        bias: bool = False,
+        role: WeightRole = "projection",
     ) -> Linear:
         """Every shard has all of it."""
         site = self._site(name, "linear", (outputs, inputs), None, bias)
@@ -114,13 +138,15 @@ class Builder:
         transposed: bool = False,
     ) -> Linear:
         """Fuses projections that share their input. Shards divide each section of their outputs."""
-        sites, biases = [], []
+        target_modules, biases = [], []
         for name, sections in outputs.items():
             split, shape = self._split(name, _OUTPUTS, sections), (sum(sections), inputs)
-            sites.append(site := self._site(name, "linear", shape, split, bias, transposed))
+            target_modules.append(
+                site := self._site(name, "linear", shape, split, bias, transposed)
+            )
             if site.bias is not None:
                 biases.append(site.bias[split.indices(self.group.rank)] if split else site.bias)
-        weight, parts = self._load(sites, "projection")
+        weight, parts = self._load(target_modules, "projection")
         return Linear(weight, torch.cat(biases).to(self._format.device) if bias else None, parts)
 
     def row_parallel(
@@ -130,7 +156,7 @@ class Builder:
         outputs: int,
         bias: bool = False,
         transposed: bool = False,
-        role: Role = "projection",
+        role: WeightRole = "projection",
     ) -> Linear:
         """Shards divide the inputs and sum their results, so only the first adds the bias."""
         split = self._split(name, _INPUTS, [inputs])
@@ -140,36 +166,42 @@ class Builder:
         return Linear(weight, own, parts, self.group)
 
     def experts(
-        self, saved: SavedExperts, activation: Activation, top_k: int, renormalize: bool
-    ) -> Experts:
+        self, saved: ExpertsLoader, activation: Activation, top_k: int, renormalize: bool
+    ) -> FusedExperts:
         """Shards divide each expert as they do an MLP."""
         weights, hidden_size, size = self._weights, saved.hidden_size, saved.intermediate_size
-        split, first = self._split(saved.name, _INPUTS, [size]), len(self._sites)
+        split, first = self._split(saved.name, _INPUTS, [size]), len(self._target_modules)
         own = split.runs(self.group.rank)[0] if split else slice(None)
 
         def gate_up() -> Tensor:
-            return torch.cat([*map(dense, saved.gate_and_up(weights))], dim=1)
+            return torch.cat([*map(dequantize, saved.gate_and_up(weights))], dim=1)
 
         projections: list[tuple[str, tuple[int, int], int, list[int], Callable[[], Tensor]]] = [
             ("gate_up_proj", (2 * size, hidden_size), _OUTPUTS, [size, size], gate_up),
             ("gate_proj", (size, hidden_size), _OUTPUTS, [size], lambda: gate_up()[:, :size]),
             ("up_proj", (size, hidden_size), _OUTPUTS, [size], lambda: gate_up()[:, size:]),
-            ("down_proj", (hidden_size, size), _INPUTS, [size], lambda: dense(saved.down(weights))),
+            (
+                "down_proj",
+                (hidden_size, size),
+                _INPUTS,
+                [size],
+                lambda: dequantize(saved.down(weights)),
+            ),
         ]
         for name, shape, axis, sections, weight in projections:
-            site = Site(
-                len(self._sites),
+            site = TargetModule(
+                len(self._target_modules),
                 f"{saved.name}.{name}",
                 "experts",
                 shape,
                 weight,
                 split=self._split(saved.name, axis, sections),
                 transposed=saved.transposed,
-                experts=saved.count,
+                num_experts=saved.count,
                 interleaved=saved.interleaved and name == "gate_up_proj",
             )
-            self._sites.append(site)
-        experts = Experts(
+            self._target_modules.append(site)
+        experts = FusedExperts(
             top_k=top_k,
             renormalize=renormalize,
             gate_up_proj=self._lay_out(saved.gate_and_up(weights, own)),
@@ -187,67 +219,77 @@ class Builder:
     def head(self, name: str, embedding: Embedding, tied: bool) -> Linear | None:
         if not self._generates:
             return None
-        tokens = self._sites[embedding.site]
+        tokens = self._target_modules[embedding.site]
         count, size = tokens.shape
         if not tied:
             return self.row_parallel(name, size, count, role="vocabulary")
-        self._sites.append(
-            site := replace(tokens, index=len(self._sites), name=name, kind="linear")
+        self._target_modules.append(
+            site := replace(tokens, index=len(self._target_modules), name=name, kind="linear")
         )
-        return Linear(embedding.weight, None, [Part(site.index, 0, count)], self.group)
+        return Linear(embedding.weight, None, [OutputSlice(site.index, 0, count)], self.group)
 
-    def sites(
-        self, embedding: Embedding, head: Linear | None, idle_modules: tuple[str, ...] = ()
-    ) -> Sites:
+    def target_modules(
+        self, embedding: Embedding, head: Linear | None, unused_modules: tuple[str, ...] = ()
+    ) -> TargetModules:
         """Once every layer is made."""
-        return Sites(
-            by_index=self._sites,
-            tokens=(tokens := self._sites[embedding.site]),
-            head=self._sites[head.parts[0].site] if head else tokens,
+        return TargetModules(
+            by_index=self._target_modules,
+            embed_tokens=(tokens := self._target_modules[embedding.site]),
+            lm_head=self._target_modules[head.parts[0].site] if head else tokens,
             is_tied=head is not None and head.weight is embedding.weight,
-            vocabulary_size=tokens.shape[0],
-            idle_modules=idle_modules,
+            vocab_size=tokens.shape[0],
+            unused_modules=unused_modules,
         )
 
-    def _split(self, name: str, axis: int, sections: Sequence[int]) -> Split | None:
+    def _split(self, name: str, axis: int, sections: Sequence[int]) -> TensorParallelSplit | None:
         for section in sections:
-            self.group.share(section, f"features in {name}")
-        return Split(axis, tuple(sections), self.group.size) if self.group.size > 1 else None
+            self.group.divide(section, f"features in {name}")
+        return (
+            TensorParallelSplit(axis, tuple(sections), self.group.size)
+            if self.group.size > 1
+            else None
+        )
 
     def _site(
         self,
         name: str,
-        kind: SiteKind,
+        kind: ModuleKind,
         shape: tuple[int, int],
-        split: Split | None,
+        split: TensorParallelSplit | None,
         bias: bool = False,
         transposed: bool = False,
-    ) -> Site:
+    ) -> TargetModule:
         shift, saved = self._bias(name, shape[0], bias), lambda: self._whole(site, None)
-        site: Site = Site(len(self._sites), name, kind, shape, saved, shift, split, transposed)
-        self._sites.append(site)
+        site: TargetModule = TargetModule(
+            len(self._target_modules), name, kind, shape, saved, shift, split, transposed
+        )
+        self._target_modules.append(site)
         return site
 
-    def _load(self, sites: Sequence[Site], role: Role) -> tuple[Matrix, list[Part]]:
-        slices = [each for site in sites for each in self._read(site, role, self._parts(site))]
+    def _load(
+        self, target_modules: Sequence[TargetModule], role: WeightRole
+    ) -> tuple[Matrix, list[OutputSlice]]:
+        slices = [
+            each for site in target_modules for each in self._read(site, role, self._parts(site))
+        ]
         weight, parts, start = self._lay_out(slices), [], 0
         is_converted = self._weights.quantization.quantizer(role) is not None
-        for site in sites:
-            parts.append(Part(site.index, start, end := start + site.own_outputs))
+        for site in target_modules:
+            parts.append(OutputSlice(site.index, start, end := start + site.outputs_per_shard))
             served: Callable[[], Tensor] = partial(self._whole, site, role)
             if self._format.in_panels and not site.split:  # it is at hand, so needs no file
                 served = partial(_rows, weight, start, end, self._format.dtype)
             saved = site.weight if is_converted else None
-            self._sites[site.index] = replace(site, weight=served, unquantized=saved)
+            self._target_modules[site.index] = replace(site, weight=served, unquantized=saved)
             start = end
         return weight, parts
 
     def _lay_out(self, weights: Sequence[Weight]) -> Matrix:
-        matrix = lay_out(weights, self._format, self._region)
-        self.matrix_bytes += sum(piece.data.nbytes for piece in pieces(matrix))
+        matrix = pack_matrix(weights, self._format, self._region)
+        self.matrix_bytes += sum(piece.data.nbytes for piece in matrix_pieces(matrix))
         return matrix
 
-    def _parts(self, site: Site) -> list[tuple[slice, ...]]:
+    def _parts(self, site: TargetModule) -> list[tuple[slice, ...]]:
         """This shard's. Inputs are only ever split as one section."""
         if not (split := site.split):
             return [()]
@@ -256,12 +298,14 @@ class Builder:
             for run in split.runs(self.group.rank)
         ]
 
-    def _read(self, site: Site, role: Role | None, parts: list[tuple[slice, ...]]) -> list[Weight]:
+    def _read(
+        self, site: TargetModule, role: WeightRole | None, parts: list[tuple[slice, ...]]
+    ) -> list[Weight]:
         outputs, inputs = site.shape
         return self._weights.read(site.name, (outputs, inputs), role, site.transposed, parts)
 
-    def _whole(self, site: Site, role: Role | None) -> Tensor:
-        return dense(*self._read(site, role, [()])).to(self._format.dtype)
+    def _whole(self, site: TargetModule, role: WeightRole | None) -> Tensor:
+        return dequantize(*self._read(site, role, [()])).to(self._format.dtype)
 
     def _bias(self, name: str, length: int, is_present: bool) -> Tensor | None:
         return self._vector(f"{name}.bias", length) if is_present else None
@@ -270,7 +314,7 @@ class Builder:
         return self._tensors.read(name, (length,)).float()
 
 
-Build = Callable[[Builder], Decoder]
+BuildModel = Callable[[ModelBuilder], Decoder]
 
 
 def _rows(matrix: Matrix, start: int, end: int, dtype: torch.dtype) -> Tensor:

@@ -3,27 +3,25 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from lorabay.memory import Region, upload
-from lorabay.models.attention import Mixer
-from lorabay.models.blocks import Block
-from lorabay.models.cache import PagedSpec, StateSpec
-from lorabay.models.feeds import Feed
-from lorabay.models.layers import Embedding, Linear
-from lorabay.models.mlp import FeedForward
-from lorabay.models.paged import allocate_caches, copy_block
-from lorabay.models.protocol import Chunk, Pass, Runner, Runtime
-from lorabay.models.rotary import Rotary
-from lorabay.models.sites import Sites
-from lorabay.ops import Cache, Forward, Norm, Ops, Program, Span, T
+from lorabay.layers.attention import TokenMixer
+from lorabay.layers.context import ExecutionContext
+from lorabay.layers.decoder_layers import DecoderLayer
+from lorabay.layers.embedding import Embedding
+from lorabay.layers.kv_cache import AttentionSpec, RecurrentStateSpec, allocate_caches, copy_block
+from lorabay.layers.linear import Linear
+from lorabay.layers.mlp import FeedForward
+from lorabay.layers.rotary import RotaryEmbedding
+from lorabay.layers.target_modules import TargetModules
+from lorabay.models.base import BoundModel, ForwardOutput, RequestChunk, VisionTower
+from lorabay.models.input_embeddings import InputEmbeddings
+from lorabay.ops import CapturedForward, ForwardFn, LayerCache, Norm, Ops, T, TokenChunk
 from lorabay.ops.matrix import LANES
-
-if TYPE_CHECKING:
-    from lorabay.models.generic.tower import Tower
+from lorabay.utils.memory import TensorAllocator, copy_to_device
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,23 +30,25 @@ class Decoder:
 
     embed_tokens: Embedding
     embed_positions: Embedding | None = None
-    feed: Callable[[Runtime, Sequence[Cache]], Feed] = lambda *_: Feed()
-    blocks: Sequence[Block]
+    input_embeddings: Callable[[ExecutionContext, Sequence[LayerCache]], InputEmbeddings] = (
+        lambda *_: InputEmbeddings()
+    )
+    layers: Sequence[DecoderLayer]
     norm: Norm
     lm_head: Linear | None
-    pooler_name: str | None = None  # of an encoder's `Sites.pooler`
-    tower: "Tower | None" = None
-    sites: Sites
+    pooler_name: str | None = None  # of an encoder's `TargetModules.pooler`
+    tower: VisionTower | None = None
+    target_modules: TargetModules
     context_length: int
     logit_scale: float = 1.0
     logit_cap: float | None = None
     weight_bytes: int = 0
 
-    def forward(self, ops: Ops[T], caches: Sequence[Cache], feed: Feed) -> T:
+    def forward(self, ops: Ops[T], caches: Sequence[LayerCache], feed: InputEmbeddings) -> T:
         """Everything but the head, which only some tokens need."""
         feed(ops, residual := self.embed_tokens(ops), 0)
         hidden_states = self.embed_positions(ops) if self.embed_positions else None
-        for count, (block, cache) in enumerate(zip(self.blocks, caches, strict=True), 1):
+        for count, (block, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
             hidden_states = block(ops, residual, hidden_states, cache)
             feed(ops, residual, count)
         return ops.add_norm(residual, hidden_states, self.norm)
@@ -63,86 +63,93 @@ class Decoder:
         return logits
 
     @property
-    def cache_specs(self) -> list[PagedSpec | StateSpec]:
-        return [block.attention.cache_spec for block in self.blocks]
+    def cache_specs(self) -> list[AttentionSpec | RecurrentStateSpec]:
+        return [block.attention.cache_spec for block in self.layers]
 
     @property
-    def rotaries(self) -> set[Rotary]:
-        return {s.rotary for s in self.cache_specs if isinstance(s, PagedSpec) and s.rotary}
+    def rotaries(self) -> set[RotaryEmbedding]:
+        return {s.rotary for s in self.cache_specs if isinstance(s, AttentionSpec) and s.rotary}
 
     @property
-    def short_context(self) -> int | None:
-        return next((rotary.short_context for rotary in self.rotaries), None)
+    def longrope_threshold(self) -> int | None:
+        return next((rotary.longrope_threshold for rotary in self.rotaries), None)
 
     @property
-    def longest_unit(self) -> int:
+    def max_bidirectional_span(self) -> int:
         if self.pooler_name:
             return self.context_length
-        return self.tower.unit if self.tower else 0
+        return self.tower.max_bidirectional_span if self.tower else 0
 
     @property
-    def position_bytes(self) -> int:
-        return sum(rotary.position_bytes for rotary in self.rotaries)
+    def bytes_per_position(self) -> int:
+        return sum(rotary.bytes_per_position for rotary in self.rotaries)
 
-    def activation_bytes(self, rows: int, head_rows: int) -> int:
+    def activation_bytes(self, rows: int, max_logits_rows: int) -> int:
         """All blocks share a few buffers."""
-        vocabulary_size, hidden_size = self.sites.tokens.shape
+        vocab_size, hidden_size = self.target_modules.embed_tokens.shape
         widest = sum({part.columns for part in self._parts})
         elements = rows * (2 * widest + 4 * hidden_size) + (
-            head_rows * vocabulary_size if self.lm_head else 0
+            max_logits_rows * vocab_size if self.lm_head else 0
         )
         return elements * torch.float32.itemsize
 
     @property
-    def _parts(self) -> list[Mixer | FeedForward]:
-        return [part for block in self.blocks for part in (block.attention, block.mlp)]
+    def _parts(self) -> list[TokenMixer | FeedForward]:
+        return [part for block in self.layers for part in (block.attention, block.mlp)]
 
-    def bind(self, runtime: Runtime) -> Runner:
+    def bind(self, runtime: ExecutionContext) -> BoundModel:
         return _Runner(self, runtime)
 
 
 class _Runner:
-    def __init__(self, model: Decoder, runtime: Runtime) -> None:
+    def __init__(self, model: Decoder, runtime: ExecutionContext) -> None:
         self._model, self._runtime, backend = model, runtime, runtime.backend
         dtype, _, device = backend.format
-        region, split = Region(device), model.sites.head.split
+        region, split = TensorAllocator(device), model.target_modules.lm_head.split
         # The columns of the hidden states that this shard's head takes.
         self._columns = split.runs(model.embed_tokens.group.rank)[0] if split else slice(None)
-        self._selected = region.zeros((backend.head_rows, model.sites.head.own_inputs), dtype)
+        self._selected = region.zeros(
+            (backend.max_logits_rows, model.target_modules.lm_head.inputs_per_shard), dtype
+        )
         self._caches = allocate_caches(model.cache_specs, runtime)
-        self._feed = model.feed(runtime, self._caches)
+        self._feed = model.input_embeddings(runtime, self._caches)
         body = partial(model.forward, caches=self._caches, feed=self._feed)
-        self._body = self._capture(body, runtime.max_rows, runtime.longest)
-        self._width, self.head_rows = 0, backend.head_rows
-        self.widen(model.sites.vocabulary_size)
+        self._body = self._capture(body, runtime.max_num_tokens, runtime.max_model_len)
+        self._width, self.max_logits_rows = 0, backend.max_logits_rows
+        self.grow_vocabulary(model.target_modules.vocab_size)
 
-    def widen(self, vocabulary_size: int) -> None:
+    def grow_vocabulary(self, vocab_size: int) -> None:
         """A wider head takes fewer rows at a time, and so no more memory."""
-        if vocabulary_size <= self._width or not self._model.lm_head:
+        if vocab_size <= self._width or not self._model.lm_head:
             return
         model, selected = self._model, self._selected
-        self._width = width = -(-vocabulary_size // LANES) * LANES
-        self.head_rows = max(len(selected) * model.sites.vocabulary_size // vocabulary_size, 1)
+        self._width = width = -(-vocab_size // LANES) * LANES
+        self.max_logits_rows = max(len(selected) * model.target_modules.vocab_size // vocab_size, 1)
         self._logits = self._capture(
-            lambda ops: model.logits(ops, ops.input(selected), width), self.head_rows
+            lambda ops: model.logits(ops, ops.input(selected), width), self.max_logits_rows
         )
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         copy_block(self._caches, group, source, target)
 
-    def forward(self, chunks: Sequence[Chunk]) -> Pass:
+    def forward(self, chunks: Sequence[RequestChunk]) -> ForwardOutput:
         self._feed.fill(chunks)
         hidden_states = self._body(chunks)
-        spans = {chunk.slot: Span([0], 0, chunk.slot, [], reach=chunk.reach) for chunk in chunks}
+        spans = {
+            chunk.slot: TokenChunk([0], 0, chunk.slot, [], active_modules=chunk.active_modules)
+            for chunk in chunks
+        }
 
         def head(tokens: Sequence[int], slots: Sequence[int | None]) -> Tensor:
-            indices = upload(torch.tensor(tokens), hidden_states.device)
+            indices = copy_to_device(torch.tensor(tokens), hidden_states.device)
             own = hidden_states[:, self._columns]
             torch.index_select(own, 0, indices, out=self._selected[: len(tokens)])
             return self._logits([spans[slot] for slot in slots])
 
-        return Pass(head, hidden_states)
+        return ForwardOutput(head, hidden_states)
 
-    def _capture(self, forward: Forward[Any], max_rows: int, longest: int = 0) -> Program:
+    def _capture(self, forward: ForwardFn[Any], max_rows: int, longest: int = 0) -> CapturedForward:
         runtime = self._runtime
-        return runtime.backend.capture(forward, max_rows, runtime.arena, runtime.table, longest)
+        return runtime.backend.capture(
+            forward, max_rows, runtime.pool_memory, runtime.adapter_table, longest
+        )

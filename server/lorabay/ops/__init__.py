@@ -15,8 +15,8 @@ from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 import torch
 from torch import Tensor
 
-from lorabay.ops.matrix import Format, Matrix
-from lorabay.ops.patch import Reach
+from lorabay.ops.matrix import Matrix, WeightFormat
+from lorabay.ops.patch import ActiveModules
 
 
 class SwigluOai(NamedTuple):
@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 
 @dataclass(slots=True)
-class Span:
+class TokenChunk:
     """Consecutive tokens of one request."""
 
     tokens: list[int]  # ~i stands for the last step's sample i, while only the device knows it
@@ -42,18 +42,18 @@ class Span:
     # recurrent state is updated in the last entry, and counts as zeros at position 0.
     blocks: Sequence[Sequence[int]]
     rotary_shift: int = field(default=0, kw_only=True)  # from a position to its row of the table
-    reach: Reach = field(default=Reach(), kw_only=True)  # of its adapter
+    active_modules: ActiveModules = field(default=ActiveModules(), kw_only=True)  # of its adapter
     # Runs of positions that see each other, each from its first to past its last.
     bidirectional: Sequence[tuple[int, int]] = field(default=(), kw_only=True)
 
 
-def positions_of(spans: Sequence[Span]) -> Tensor:
+def positions_of(spans: Sequence[TokenChunk]) -> Tensor:
     """As `Ops.positions`."""
     each = [span.start + index for span in spans for index in range(len(span.tokens))]
     return torch.tensor(each, dtype=torch.float32)[:, None]
 
 
-class Part(NamedTuple):
+class OutputSlice(NamedTuple):
     """The output columns of one of the projections that a linear layer fuses."""
 
     site: int
@@ -70,7 +70,7 @@ class Norm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Heads:
+class AttentionConfig:
     num_heads: int
     num_kv_heads: int
     head_dim: int
@@ -82,7 +82,7 @@ class Heads:
 
 
 @dataclass(frozen=True, kw_only=True)
-class DeltaHeads:
+class GatedDeltaNetConfig:
     """Of a gated DeltaNet. Its tensors are float32."""
 
     num_k_heads: int
@@ -100,7 +100,7 @@ class DeltaHeads:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Experts:
+class FusedExperts:
     """Gated MLPs, of which each token takes the `top_k` with the highest logits."""
 
     top_k: int
@@ -115,7 +115,7 @@ class Experts:
     site: int
 
 
-class Cache(NamedTuple):
+class LayerCache(NamedTuple):
     """What one layer keeps between steps."""
 
     blocks: Tensor  # [blocks, elements]
@@ -132,11 +132,16 @@ class WeightOps(Protocol[T]):
         """Each row of `aliases` has a token, and the one that is looked up in its place."""
 
     def linear(
-        self, x: T, weight: Matrix, bias: Tensor | None, parts: Sequence[Part], width: int | None
+        self,
+        x: T,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[OutputSlice],
+        width: int | None,
     ) -> T:
         """Logits have a `width`, which makes room for an adapter's larger vocabulary."""
 
-    def attention(self, qkv: T, heads: Heads, cache: Cache) -> T:
+    def attention(self, qkv: T, heads: AttentionConfig, cache: LayerCache) -> T:
         """Stores the step's keys and values, and attends to those that each token sees.
 
         A layer that reads what another has stored gives only its queries."""
@@ -164,13 +169,13 @@ class Ops(WeightOps[T], Protocol[T]):
     def select(self, x: T, columns: Tensor) -> T:
         """A copy of those columns of a product."""
 
-    def gated_delta_rule(self, qkv: T, ba: T, heads: DeltaHeads, cache: Cache) -> T:
+    def gated_delta_rule(self, qkv: T, ba: T, heads: GatedDeltaNetConfig, cache: LayerCache) -> T:
         """A convolution with SiLU, which may overwrite `qkv`, and then the recurrence.
 
         `ba` has each value head's logit of writing, then each one's of decay. The result is like a
         product's."""
 
-    def experts(self, x: T, router_logits: T, experts: Experts) -> T:
+    def experts(self, x: T, router_logits: T, experts: FusedExperts) -> T:
         """The weighted sum of the chosen experts' outputs, which is like a product's."""
 
     def scale(self, x: T, factor: float) -> None:
@@ -191,31 +196,35 @@ class Ops(WeightOps[T], Protocol[T]):
         It may become part of a CUDA graph, so it must not read their values on the host."""
 
 
-Forward = Callable[[Ops[T]], T]
-Program = Callable[[Sequence[Span]], Tensor]
-Direct = Callable[[Sequence[Span]], WeightOps[Tensor]]
+ForwardFn = Callable[[Ops[T]], T]
+CapturedForward = Callable[[Sequence[TokenChunk]], Tensor]
+EagerOpsFactory = Callable[[Sequence[TokenChunk]], WeightOps[Tensor]]
 
 
 class Backend(Protocol):
     name: str
     threads: int
-    format: Format
-    position_bytes: int  # what each token of the longest request costs, besides its keys and values
-    head_rows: int  # logits are wide, so the head takes only this many rows at a time
+    format: WeightFormat
+    bytes_per_position: (
+        int  # what each token of the longest request costs, besides its keys and values
+    )
+    max_logits_rows: int  # logits are wide, so the head takes only this many rows at a time
 
-    def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
+    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
         """The tokens in a KV block, and the elements that it takes in one layer."""
 
     def capture(
-        self, forward: Forward[Any], max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
-    ) -> Program:
+        self, forward: ForwardFn[Any], max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+    ) -> CapturedForward:
         """Makes a forward pass callable on batches. Each call may overwrite the last result.
 
         `longest` is for a pass that attends: the most tokens that a request has. Such a pass is
         worth preparing for each number of decodes.
         """
 
-    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+    def eager_ops(
+        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+    ) -> EagerOpsFactory:
         """For a pass that cannot be captured: gives a batch's ops, each of which runs at once.
 
         They serve until the next batch's are asked for."""

@@ -15,28 +15,28 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from lorabay import _native
-from lorabay.memory import Region
 from lorabay.ops import (
     Activation,
-    Cache,
-    DeltaHeads,
-    Direct,
-    Experts,
-    Forward,
-    Heads,
+    AttentionConfig,
+    CapturedForward,
+    EagerOpsFactory,
+    ForwardFn,
+    FusedExperts,
+    GatedDeltaNetConfig,
+    LayerCache,
     Norm,
-    Part,
-    Program,
-    Span,
+    OutputSlice,
+    TokenChunk,
     positions_of,
 )
-from lorabay.ops.matrix import Format, Matrix, Piece, pieces
-from lorabay.ops.packed import Layout, Packed
+from lorabay.ops.matrix import Matrix, MatrixPiece, WeightFormat, matrix_pieces
+from lorabay.ops.packed import QuantizedLayout, QuantizedMatrix
+from lorabay.utils.memory import TensorAllocator
 
 
 class CpuBackend:
-    head_rows = 64
-    position_bytes = 0  # attention's buffers grow with the requests that do come
+    max_logits_rows = 64
+    bytes_per_position = 0  # attention's buffers grow with the requests that do come
 
     def __init__(
         self,
@@ -47,30 +47,30 @@ class CpuBackend:
         shards: int = 1,
     ) -> None:
         self.name = instruction_set or _native.instruction_sets()[0]
-        self.format = Format(dtype)
+        self.format = WeightFormat(dtype)
         self._is_bfloat16 = dtype == torch.bfloat16
         self.cpu = _native.Cpu(self.name, threads, rank, shards)
         self.threads = self.cpu.threads
 
-    def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
+    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
         tokens, per_head = _native.kv_block_shape(heads.head_dim, self._is_bfloat16)
         return tokens, per_head * heads.num_kv_heads
 
     def capture(
         self,
-        forward: Forward["Handle"],
+        forward: ForwardFn["Handle"],
         max_rows: int,
         arena: Tensor,
         table: Tensor,
         longest: int = 0,
-    ) -> Program:
+    ) -> CapturedForward:
         recorder = _Recorder(self._programs(arena, table), self.format.dtype, max_rows)
         out = forward(recorder)._memory
         stages, positions = recorder.finish(), recorder.position_buffer
         for _, program in stages:
             program.place(self.cpu)
 
-        def run(spans: Sequence[Span]) -> Tensor:
+        def run(spans: Sequence[TokenChunk]) -> Tensor:
             rows = sum(len(span.tokens) for span in spans)
             if positions is not None:
                 positions[:rows] = positions_of(spans)
@@ -81,7 +81,9 @@ class CpuBackend:
 
         return run
 
-    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+    def eager_ops(
+        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+    ) -> EagerOpsFactory:
         return partial(_Direct, self._programs(arena, table), self.cpu, self.format.dtype)
 
     def _programs(self, arena: Tensor, table: Tensor) -> Callable[[], _native.Program]:
@@ -109,7 +111,7 @@ class _Recorder:
         self, new_program: Callable[[], _native.Program], dtype: torch.dtype, max_rows: int
     ) -> None:
         self._new_program, self._dtype = new_program, dtype
-        self._max_rows, self._region = max_rows, Region()
+        self._max_rows, self._region = max_rows, TensorAllocator()
         self._unused: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
         self._stages: list[_Stage] = []
         # The last op, if it is a linear layer, and its output. An activation may yet join it.
@@ -150,7 +152,7 @@ class _Recorder:
         x: Handle,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
         width: int | None,
     ) -> Handle:
         out = self.empty(width or weight.outputs)
@@ -174,19 +176,21 @@ class _Recorder:
         self._program.select(x._array, _array(columns), out._array)
         return out
 
-    def attention(self, qkv: Handle, heads: Heads, cache: Cache) -> Handle:
+    def attention(self, qkv: Handle, heads: AttentionConfig, cache: LayerCache) -> Handle:
         out = self._buffer(heads.num_heads * heads.head_dim, self._dtype)
         self._program.attention(qkv._array, *_attention_arguments(heads, cache), out._array)
         return out
 
-    def gated_delta_rule(self, qkv: Handle, ba: Handle, heads: DeltaHeads, cache: Cache) -> Handle:
+    def gated_delta_rule(
+        self, qkv: Handle, ba: Handle, heads: GatedDeltaNetConfig, cache: LayerCache
+    ) -> Handle:
         out = self.empty(heads.num_v_heads * heads.head_v_dim)
         tensors = heads.convolution, heads.decay_rates, heads.dt_bias, cache.blocks
         arrays = qkv._array, ba._array, *map(_array, tensors), out._array
         self._program.gated_delta_rule(heads, cache.group, arrays)
         return out
 
-    def experts(self, x: Handle, router_logits: Handle, experts: Experts) -> Handle:
+    def experts(self, x: Handle, router_logits: Handle, experts: FusedExperts) -> Handle:
         out, stacks = self.empty(x._columns), (experts.gate_up_proj, experts.down_proj)
         copies = [
             self._buffer(columns, dtype, experts.top_k)
@@ -252,7 +256,7 @@ class _Direct:
         new_program: Callable[[], _native.Program],
         cpu: _native.Cpu,
         dtype: torch.dtype,
-        spans: Sequence[Span],
+        spans: Sequence[TokenChunk],
     ) -> None:
         self._new_program, self._cpu, self._dtype, self._spans = new_program, cpu, dtype, spans
         self._rows = sum(len(span.tokens) for span in spans)
@@ -269,14 +273,14 @@ class _Direct:
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
         width: int | None,
     ) -> Tensor:
         out = torch.zeros(self._rows, width) if width else torch.empty(self._rows, weight.outputs)
         arrays = _array(x), _panels(weight), _optional(bias)
         return self._run(_native.Program.linear, out, *arrays, parts, None)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Cache) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionConfig, cache: LayerCache) -> Tensor:
         out = torch.empty(self._rows, heads.num_heads * heads.head_dim, dtype=self._dtype)
         arguments = _array(qkv.float()), *_attention_arguments(heads, cache)
         return self._run(_native.Program.attention, out, *arguments)
@@ -292,25 +296,27 @@ class _Panels(NamedTuple):
 
     data: NDArray[Any]
     outputs: int
-    layout: Layout | None = None
+    layout: QuantizedLayout | None = None
     order: NDArray[Any] | None = None
 
 
 def _panels(matrix: Matrix) -> list[_Panels]:
-    def convert(piece: Piece) -> _Panels:
+    def convert(piece: MatrixPiece) -> _Panels:
         data = _array(piece.data.flatten(0, -2))
-        if isinstance(piece, Packed):
+        if isinstance(piece, QuantizedMatrix):
             return _Panels(data, piece.outputs, piece.layout, _optional(piece.order))
         return _Panels(data, piece.outputs)
 
-    return [*map(convert, pieces(matrix))]
+    return [*map(convert, matrix_pieces(matrix))]
 
 
 def _sum(residual: Handle, added: Handle | None) -> tuple[NDArray[Any], NDArray[Any] | None]:
     return residual._array, added._array if added else None
 
 
-def _attention_arguments(heads: Heads, cache: Cache) -> tuple[Heads, Any, Any]:
+def _attention_arguments(
+    heads: AttentionConfig, cache: LayerCache
+) -> tuple[AttentionConfig, Any, Any]:
     tables = _optional(heads.sinks), _optional(cache.rotary)
     return heads, tables, (_array(cache.blocks), cache.group)
 

@@ -12,7 +12,7 @@ SMALLEST = torch.finfo(torch.float32).tiny
 OFF = -1
 
 
-class Filters(NamedTuple):
+class SamplingFilters(NamedTuple):
     """Of one row, in the order that they apply."""
 
     temperature: float = 0  # with 0, nothing is dropped or drawn
@@ -23,11 +23,11 @@ class Filters(NamedTuple):
     draw: float = 1  # above 0, and at most 1
 
 
-FilterAndDraw = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+FilterAndSample = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def filter_and_draw(logits: Tensor, highest: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-    """Takes a column of each row's highest logit, and each row's `Filters` in float64.
+def filter_and_sample(logits: Tensor, highest: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
+    """Takes a column of each row's highest logit, and each row's `SamplingFilters` in float64.
 
     Gives the logits, scaled and with minus infinity for those dropped, and a column of tokens."""
     temperature, floor, top_k, top_p, typical_p, draws = settings[:, :, None].unbind(1)

@@ -10,14 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorabay.memory import CPU, Region
-from lorabay.ops.packed import Packed, pack
+from lorabay.ops.packed import QuantizedMatrix, pack
 from lorabay.ops.quantized import Weight, concatenate
+from lorabay.utils.memory import CPU, TensorAllocator
 
 LANES = 16
 
 
-class Format(NamedTuple):
+class WeightFormat(NamedTuple):
     """What a back end expects of base weights and adapters."""
 
     dtype: torch.dtype
@@ -26,7 +26,7 @@ class Format(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Panels:
+class PanelMatrix:
     """A matrix [outputs, inputs] in panels of 16 outputs, padded with zeros.
 
     A panel has one vector for each 32 bits of input (one float32, or two bfloat16), with a lane
@@ -43,14 +43,14 @@ class Panels:
         return -(-outputs // LANES), -(-inputs // per_lane) * per_lane * LANES
 
     @staticmethod
-    def pack(matrix: Tensor, out: Tensor) -> "Panels":
+    def pack(matrix: Tensor, out: Tensor) -> "PanelMatrix":
         """`out` has the shape that `shape` gives. Both may have an axis of experts in front."""
         (outputs, inputs), (count, length) = matrix.shape[-2:], out.shape[-2:]
         padding = (0, length // LANES - inputs, 0, count * LANES - outputs)
         padded = (pad(matrix, padding) if any(padding) else matrix).to(out.dtype).contiguous()
         lanes = padded.flatten().view(torch.int32).view(*out.shape[:-1], LANES, -1)
         out.view(torch.int32).unflatten(-1, (-1, LANES)).copy_(lanes.mT)
-        return Panels(out, outputs, inputs)
+        return PanelMatrix(out, outputs, inputs)
 
     @staticmethod
     def unpack(panels: Tensor, outputs: int, inputs: int) -> Tensor:
@@ -61,7 +61,7 @@ class Panels:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, expert: int) -> "Panels":
+    def __getitem__(self, expert: int) -> "PanelMatrix":
         return replace(self, data=self.data[expert])
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
@@ -72,7 +72,7 @@ class Panels:
 
 
 @dataclass(frozen=True)
-class Rows:
+class RowMajorMatrix:
     data: Tensor  # [outputs, inputs]
 
     @property
@@ -86,21 +86,21 @@ class Rows:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, expert: int) -> "Rows":
-        return Rows(self.data[expert])
+    def __getitem__(self, expert: int) -> "RowMajorMatrix":
+        return RowMajorMatrix(self.data[expert])
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
         return self.data[start:end]
 
 
-Piece = Panels | Rows | Packed
+MatrixPiece = PanelMatrix | RowMajorMatrix | QuantizedMatrix
 
 
 @dataclass(frozen=True)
-class Joined:
+class ConcatenatedMatrix:
     """Fused projections that are not all encoded alike."""
 
-    pieces: tuple[Piece, ...]
+    pieces: tuple[MatrixPiece, ...]
 
     @property
     def outputs(self) -> int:
@@ -113,34 +113,34 @@ class Joined:
     def __len__(self) -> int:
         return len(self.pieces[0])
 
-    def __getitem__(self, expert: int) -> "Joined":
-        return Joined(tuple(piece[expert] for piece in self.pieces))
+    def __getitem__(self, expert: int) -> "ConcatenatedMatrix":
+        return ConcatenatedMatrix(tuple(piece[expert] for piece in self.pieces))
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
         return torch.cat([piece.dense().float() for piece in self.pieces])[start:end]
 
 
-Matrix = Piece | Joined
+Matrix = MatrixPiece | ConcatenatedMatrix
 
 
-def pieces(matrix: Matrix) -> tuple[Piece, ...]:
-    return matrix.pieces if isinstance(matrix, Joined) else (matrix,)
+def matrix_pieces(matrix: Matrix) -> tuple[MatrixPiece, ...]:
+    return matrix.pieces if isinstance(matrix, ConcatenatedMatrix) else (matrix,)
 
 
-def lay_out(weights: Sequence[Weight], format: Format, region: Region) -> Matrix:
+def pack_matrix(weights: Sequence[Weight], format: WeightFormat, region: TensorAllocator) -> Matrix:
     """One matrix with the outputs of them all. `region` is on the format's device."""
     each = tuple(_lay_out(weight, format, region) for weight in concatenate(weights))
-    return Joined(each) if each[1:] else each[0]
+    return ConcatenatedMatrix(each) if each[1:] else each[0]
 
 
-def _lay_out(weight: Weight, format: Format, region: Region) -> Piece:
+def _lay_out(weight: Weight, format: WeightFormat, region: TensorAllocator) -> MatrixPiece:
     if not isinstance(weight, Tensor):
         return pack(weight, region)
     (*front, outputs, inputs), (dtype, in_panels, device) = weight.shape, format
     if not in_panels:
-        return Rows(weight.to(dtype).contiguous().to(device))
-    data = region.zeros((*front, *Panels.shape(outputs, inputs, dtype)), dtype)
+        return RowMajorMatrix(weight.to(dtype).contiguous().to(device))
+    data = region.zeros((*front, *PanelMatrix.shape(outputs, inputs, dtype)), dtype)
     # One expert at a time, so that no copy is of them all.
     for matrix, out in zip(weight, data, strict=True) if front else [(weight, data)]:
-        Panels.pack(matrix, out)
-    return Panels(data, outputs, inputs)
+        PanelMatrix.pack(matrix, out)
+    return PanelMatrix(data, outputs, inputs)

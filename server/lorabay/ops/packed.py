@@ -21,14 +21,14 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorabay.memory import Region
-from lorabay.ops.quantized import Encoding, Quantized, even_groups
+from lorabay.ops.quantized import Encoding, QuantizedWeight, uniform_g_idx
+from lorabay.utils.memory import TensorAllocator
 
 PANEL = 32
 _CHUNK = 1 << 22  # the codes that are packed at a time
 
 
-class Layout(NamedTuple):
+class QuantizedLayout(NamedTuple):
     encoding: Encoding
     group_size: int
     scale_bytes: int
@@ -58,13 +58,13 @@ class Layout(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Packed:
+class QuantizedMatrix:
     """Every tensor may have an axis of experts in front."""
 
     data: Tensor  # uint8 [panels, bytes]
     outputs: int
     inputs: int
-    layout: Layout
+    layout: QuantizedLayout
     order: Tensor | None = None  # int32: the input at each stored position, or `inputs` for none
     positions: Tensor | None = None  # int32: where each input is stored
 
@@ -76,11 +76,11 @@ class Packed:
     def __len__(self) -> int:
         return len(self.data)
 
-    def __getitem__(self, expert: int) -> "Packed":
+    def __getitem__(self, expert: int) -> "QuantizedMatrix":
         if self.order is None or self.positions is None:
             return replace(self, data=self.data[expert])
         own = {"order": self.order[expert], "positions": self.positions[expert]}
-        return Packed(self.data[expert], self.outputs, self.inputs, self.layout, **own)
+        return QuantizedMatrix(self.data[expert], self.outputs, self.inputs, self.layout, **own)
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
         """The rows of the matrix from `start` to `end`, in float32 and on the host."""
@@ -91,18 +91,18 @@ class Packed:
         codes = words.contiguous().flatten().view(torch.uint8).view(len(words), -1, 4)
         if layout.encoding.bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], dim=2)
-        stored = Quantized(
+        stored = QuantizedWeight(
             encoding=layout.encoding,
             codes=codes.flatten(1),
             scales=scales.float(),
-            g_idx=even_groups(self.stored_inputs, layout.group_size),
+            g_idx=uniform_g_idx(self.stored_inputs, layout.group_size),
             zeros=zeros.byte() if layout.has_zeros else None,
             divisors=divisors[:, None] if layout.has_divisors else None,
         ).dense()
         return stored[:, slice(self.inputs) if self.positions is None else self.positions.cpu()]
 
 
-def pack(weight: Quantized, region: Region) -> Packed:
+def pack(weight: QuantizedWeight, region: TensorAllocator) -> QuantizedMatrix:
     *front, outputs, inputs = weight.shape
     experts = weight.map(lambda tensor: tensor.reshape(-1, *tensor.shape[-2:]))
     g_idx, encoding = weight.g_idx.reshape(-1, inputs), weight.encoding
@@ -114,7 +114,7 @@ def pack(weight: Quantized, region: Region) -> Packed:
 
     scale_bytes = 2 if weight.scales.bfloat16().float().equal(weight.scales) else 4
     has_zeros = weight.zeros is not None and bool((weight.zeros != encoding.middle).any())
-    layout = Layout(encoding, size, scale_bytes, has_zeros, weight.divisors is not None)
+    layout = QuantizedLayout(encoding, size, scale_bytes, has_zeros, weight.divisors is not None)
     shape = -(-outputs // PANEL), layout.divisor_bytes + groups * sum(layout.sections)
     data = region.zeros((len(g_idx), *shape), torch.uint8)
     panels = max(_CHUNK // (PANEL * inputs), 1)
@@ -126,7 +126,9 @@ def pack(weight: Quantized, region: Region) -> Packed:
             out = data[expert, first : first + panels]
             _write(replace(some, codes=codes), g_idx[expert, own[::size]], layout, out)
     maps = (each.view(*front, -1).to(data.device, torch.int32) for each in (order, positions))
-    return Packed(data.view(*front, *shape), outputs, inputs, layout, *(() if is_ordered else maps))
+    return QuantizedMatrix(
+        data.view(*front, *shape), outputs, inputs, layout, *(() if is_ordered else maps)
+    )
 
 
 def _arrange(g_idx: Tensor) -> tuple[int, Tensor]:
@@ -144,7 +146,9 @@ def _arrange(g_idx: Tensor) -> tuple[int, Tensor]:
     return size, positions
 
 
-def _write(weight: Quantized, groups: Tensor, layout: Layout, panels: Tensor) -> None:
+def _write(
+    weight: QuantizedWeight, groups: Tensor, layout: QuantizedLayout, panels: Tensor
+) -> None:
     """Its codes are in the stored order, and `groups` are those that the stored groups are of."""
 
     def put(out: Tensor, rows: Tensor, filling: float = 0) -> None:

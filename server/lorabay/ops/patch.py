@@ -20,40 +20,44 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorabay.memory import aligned
-from lorabay.ops.matrix import LANES, Format, Panels
+from lorabay.ops.matrix import LANES, PanelMatrix, WeightFormat
+from lorabay.utils.memory import align_up
 
-FIELDS = 12
-OFFSETS = slice(6, None)
+TABLE_FIELDS = 12
+OFFSET_FIELDS = slice(6, None)
 _TENSORS = ("a", "b", "gain", "bias", "row_ids", "rows")
 
 
-def lora_size(outputs: int, inputs: int, rank: int, format: Format) -> int:
+def lora_bytes(outputs: int, inputs: int, rank: int, format: WeightFormat) -> int:
     a, b = torch.empty(rank, inputs, device="meta"), torch.empty(outputs, rank, device="meta")
     return Patch(outputs, a=a, b=b).size(format)
 
 
-class Reach(NamedTuple):
+class ActiveModules(NamedTuple):
     """What some adapters change, so that a back end can skip the rest. By default, anything."""
 
-    sites: int = -1  # a bit for each
-    replaced: int = -1  # the same, where they replace rows
-    rank: float = math.inf
+    module_mask: int = -1  # a bit for each
+    replaced_rows_mask: int = -1  # the same, where they replace rows
+    max_rank: float = math.inf
 
     @staticmethod
-    def of(sites: Tensor, entries: Tensor) -> "Reach":
+    def of(sites: Tensor, entries: Tensor) -> "ActiveModules":
         def bits(some: Tensor) -> int:
             return sum(1 << site for site in some.tolist())
 
         _, ranks, _, replaced = entries.T[:4]
-        return Reach(bits(sites), bits(sites[replaced > 0]), max(ranks.tolist(), default=0))
+        return ActiveModules(bits(sites), bits(sites[replaced > 0]), max(ranks.tolist(), default=0))
 
-    def __or__(self, other: "Reach") -> "Reach":
-        rank = max(self.rank, other.rank)
-        return Reach(self.sites | other.sites, self.replaced | other.replaced, rank)
+    def __or__(self, other: "ActiveModules") -> "ActiveModules":
+        rank = max(self.max_rank, other.max_rank)
+        return ActiveModules(
+            self.module_mask | other.module_mask,
+            self.replaced_rows_mask | other.replaced_rows_mask,
+            rank,
+        )
 
 
-class _Stored(NamedTuple):
+class _TensorLayout(NamedTuple):
     """How a tensor lies in memory."""
 
     shape: tuple[int, ...]
@@ -62,7 +66,7 @@ class _Stored(NamedTuple):
 
     @property
     def size(self) -> int:
-        return self.experts * aligned(math.prod(self.shape) * self.dtype.itemsize)
+        return self.experts * align_up(math.prod(self.shape) * self.dtype.itemsize)
 
     @property
     def stride(self) -> int:
@@ -123,10 +127,10 @@ class Patch:
         tensors = {name: t for name in _TENSORS if (t := getattr(self, name)) is not None}
         return replace(self, **{name: tensor.to(device) for name, tensor in tensors.items()})
 
-    def size(self, format: Format) -> int:
+    def size(self, format: WeightFormat) -> int:
         return sum(stored.size for stored in self._layout(format).values())
 
-    def write(self, memory: Tensor, offset: int, format: Format) -> list[int]:
+    def write(self, memory: Tensor, offset: int, format: WeightFormat) -> list[int]:
         """Stores the tensors in zeroed memory from `offset` on, and returns the table's entry."""
         offsets, layout = dict.fromkeys(_TENSORS, 0), self._layout(format)
         for name, stored in layout.items():
@@ -134,7 +138,7 @@ class Patch:
             if name != "b":
                 out.copy_(tensor)
             elif format.in_panels:
-                Panels.pack(tensor, out)
+                PanelMatrix.pack(tensor, out)
             else:
                 out[..., : self.outputs].copy_(tensor.mT)
             offsets[name] = offset
@@ -146,23 +150,23 @@ class Patch:
 
     @staticmethod
     def read(
-        entry: list[int], memory: Tensor, format: Format, inputs: int | None, experts: int = 0
+        entry: list[int], memory: Tensor, format: WeightFormat, inputs: int | None, experts: int = 0
     ) -> "Patch":
         """The inverse of `write`. An embedding has no `inputs`."""
-        outputs, rank, scale_bits, replaced, a_stride, b_stride = entry[: OFFSETS.start]
-        a, b, gain, bias, row_ids, rows = entry[OFFSETS]
+        outputs, rank, scale_bits, replaced, a_stride, b_stride = entry[: OFFSET_FIELDS.start]
+        a, b, gain, bias, row_ids, rows = entry[OFFSET_FIELDS]
 
         def tensor(offset: int, dtype: torch.dtype, *shape: int, stride: int = 0) -> Tensor | None:
             if not offset:
                 return None
-            each = _Stored(shape, dtype, experts if stride else 1).view(memory, offset)
+            each = _TensorLayout(shape, dtype, experts if stride else 1).view(memory, offset)
             return each if experts else each[0]
 
         dtype = format.dtype
         a_shape = (rank, inputs) if inputs else ((b - a) // max(rank * dtype.itemsize, 1), rank)
         up = tensor(b, dtype, *_b_shape(outputs, rank, format), stride=b_stride)
         if up is not None:
-            up = Panels.unpack(up, outputs, rank) if format.in_panels else up[..., :outputs].mT
+            up = PanelMatrix.unpack(up, outputs, rank) if format.in_panels else up[..., :outputs].mT
         return Patch(
             outputs,
             scale=struct.unpack("f", struct.pack("I", scale_bits))[0],
@@ -174,7 +178,7 @@ class Patch:
             rows=tensor(rows, dtype, replaced, inputs or outputs),
         )
 
-    def _layout(self, format: Format) -> dict[str, _Stored]:
+    def _layout(self, format: WeightFormat) -> dict[str, _TensorLayout]:
         """Of each tensor that is present."""
         dtype = format.dtype
         dtypes = (dtype, dtype, torch.float32, torch.float32, torch.int32, dtype)
@@ -182,11 +186,11 @@ class Patch:
         for name, stored_dtype in zip(_TENSORS, dtypes, strict=True):
             if (tensor := getattr(self, name)) is not None:
                 shape = _b_shape(self.outputs, self.rank, format) if name == "b" else tensor.shape
-                layout[name] = _Stored(shape[-2:], stored_dtype, math.prod(tensor.shape[:-2]))
+                layout[name] = _TensorLayout(shape[-2:], stored_dtype, math.prod(tensor.shape[:-2]))
         return layout
 
 
-def _b_shape(outputs: int, rank: int, format: Format) -> tuple[int, int]:
+def _b_shape(outputs: int, rank: int, format: WeightFormat) -> tuple[int, int]:
     if format.in_panels:
-        return Panels.shape(outputs, rank, format.dtype)
+        return PanelMatrix.shape(outputs, rank, format.dtype)
     return rank, -(-outputs // LANES) * LANES

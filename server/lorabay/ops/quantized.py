@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantized:
+class QuantizedWeight:
     """A weight is its code's value, times its group's scale, over its output's divisor.
 
     Every tensor may have an axis of experts in front."""
@@ -60,35 +60,35 @@ class Quantized:
         scales = self.scales if self.divisors is None else self.scales / self.divisors
         return values.mul_(scales.gather(-1, groups)).to(encoding.rounding).float()
 
-    def expert(self, index: int) -> "Quantized":
+    def expert(self, index: int) -> "QuantizedWeight":
         return replace(self.map(lambda tensor: tensor[index]), g_idx=self.g_idx[index])
 
-    def map(self, function: Callable[[Tensor], Tensor]) -> "Quantized":
+    def map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
         """Applies it to each tensor that has a row for each output."""
         own = {name: tensor for name in _BY_OUTPUT if (tensor := getattr(self, name)) is not None}
         return replace(self, **{name: function(tensor) for name, tensor in own.items()})  # type: ignore[arg-type]
 
 
-Weight = Tensor | Quantized
+Weight = Tensor | QuantizedWeight
 _BY_OUTPUT = ("codes", "scales", "zeros", "divisors")
 
 
-def even_groups(inputs: int, size: int) -> Tensor:
+def uniform_g_idx(inputs: int, size: int) -> Tensor:
     return torch.arange(inputs) // size
 
 
-def dense(weight: Weight) -> Tensor:
+def dequantize(weight: Weight) -> Tensor:
     return weight if isinstance(weight, Tensor) else weight.dense()
 
 
-def take(weight: Weight, outputs: Index = ALL, inputs: Index = ALL) -> Weight:
+def slice_weight(weight: Weight, outputs: Index = ALL, inputs: Index = ALL) -> Weight:
     if isinstance(weight, Tensor):
         return weight[..., outputs, :][..., inputs]
     weight = weight.map(lambda tensor: tensor[..., outputs, :])
     return replace(weight, codes=weight.codes[..., inputs], g_idx=weight.g_idx[..., inputs])
 
 
-def stack(experts: Sequence[Weight]) -> Weight:
+def stack_experts(experts: Sequence[Weight]) -> Weight:
     """Raises `ValueError` unless they are encoded alike."""
     if len({_kind(weight) for weight in experts}) > 1:
         raise ValueError("they are not all quantised in the same way")
@@ -117,7 +117,11 @@ def _kind(weight: Weight) -> object:
 
 
 def _are_alike(a: Weight, b: Weight) -> bool:
-    if isinstance(a, Quantized) and isinstance(b, Quantized) and not a.g_idx.equal(b.g_idx):
+    if (
+        isinstance(a, QuantizedWeight)
+        and isinstance(b, QuantizedWeight)
+        and not a.g_idx.equal(b.g_idx)
+    ):
         return False
     return _kind(a) == _kind(b)
 
@@ -128,10 +132,10 @@ def _combined(
     join_groups: Callable[[list[Tensor]], Tensor],
 ) -> Weight:
     if isinstance(first := weights[0], Tensor):
-        return join([dense(weight) for weight in weights])
+        return join([dequantize(weight) for weight in weights])
 
     def each(name: str) -> list[Tensor]:
         return [getattr(weight, name) for weight in weights]
 
     joined = {name: join(each(name)) for name in _BY_OUTPUT if getattr(first, name) is not None}
-    return Quantized(encoding=first.encoding, g_idx=join_groups(each("g_idx")), **joined)
+    return QuantizedWeight(encoding=first.encoding, g_idx=join_groups(each("g_idx")), **joined)

@@ -9,20 +9,20 @@ from torch.nn import functional
 
 from lorabay.ops import (
     Activation,
-    Cache,
-    DeltaHeads,
-    Direct,
-    Experts,
-    Forward,
-    Heads,
+    AttentionConfig,
+    CapturedForward,
+    EagerOpsFactory,
+    ForwardFn,
+    FusedExperts,
+    GatedDeltaNetConfig,
+    LayerCache,
     Norm,
-    Part,
-    Program,
-    Span,
+    OutputSlice,
     SwigluOai,
+    TokenChunk,
     positions_of,
 )
-from lorabay.ops.matrix import Format, Matrix
+from lorabay.ops.matrix import Matrix, WeightFormat
 from lorabay.ops.patch import Patch
 
 BLOCK_SIZE = 64
@@ -30,36 +30,38 @@ BLOCK_SIZE = 64
 
 @dataclass
 class ReferenceBackend:
-    format: Format
+    format: WeightFormat
     samples: Tensor | None = None  # of the last step, if its tokens are not yet known to the host
     name: str = "reference"
     threads: int = 1
-    head_rows: int = 64
-    position_bytes: int = 0
+    max_logits_rows: int = 64
+    bytes_per_position: int = 0
 
-    def kv_block_shape(self, heads: Heads) -> tuple[int, int]:
+    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
         return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.num_kv_heads * heads.head_dim
 
     def capture(
         self,
-        forward: Forward[Tensor],
+        forward: ForwardFn[Tensor],
         max_rows: int,
         arena: Tensor,
         table: Tensor,
         longest: int = 0,
-    ) -> Program:
+    ) -> CapturedForward:
         return lambda spans: forward(_Step(spans, arena, table, self.format, self.samples))
 
-    def direct(self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0) -> Direct:
+    def eager_ops(
+        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+    ) -> EagerOpsFactory:
         return lambda spans: _Step(spans, arena, table, self.format, self.samples)
 
 
 @dataclass
 class _Step:
-    spans: Sequence[Span]
+    spans: Sequence[TokenChunk]
     arena: Tensor
     table: Tensor
-    format: Format
+    format: WeightFormat
     samples: Tensor | None
 
     @property
@@ -113,7 +115,7 @@ class _Step:
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
         width: int | None,
     ) -> Tensor:
         width = width or weight.outputs
@@ -146,7 +148,7 @@ class _Step:
     def select(self, x: Tensor, columns: Tensor) -> Tensor:
         return x[:, columns]
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Cache) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionConfig, cache: LayerCache) -> Tensor:
         tokens = cache.blocks.view(-1, 2, heads.num_kv_heads, heads.head_dim)
         out = []
         for span, rows in self._split(qkv.float()):
@@ -182,7 +184,9 @@ class _Step:
             out.append((weights @ values).transpose(0, 1).flatten(1))
         return torch.cat(out).to(self.dtype)
 
-    def gated_delta_rule(self, qkv: Tensor, ba: Tensor, heads: DeltaHeads, cache: Cache) -> Tensor:
+    def gated_delta_rule(
+        self, qkv: Tensor, ba: Tensor, heads: GatedDeltaNetConfig, cache: LayerCache
+    ) -> Tensor:
         out, key_width = [], heads.num_k_heads * heads.head_k_dim
         for span, rows in self._split(torch.cat([qkv, ba], dim=1).float()):
             block = cache.blocks[span.blocks[cache.group][-1]]
@@ -205,7 +209,7 @@ class _Step:
                 out.append((q @ state).flatten() * heads.head_k_dim**-0.5)
         return torch.stack(out)
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, experts: FusedExperts) -> Tensor:
         weights, chosen = router_logits[: self._rows].float().softmax(dim=1).topk(experts.top_k)
         if experts.renormalize:
             weights /= weights.sum(dim=1, keepdim=True)
@@ -221,8 +225,10 @@ class _Step:
             first += len(rows)
         return out
 
-    def _expert(self, span: Span, x: Tensor, experts: Experts, expert: int) -> Tensor:
-        def project(x: Tensor, stack: Matrix, bias: Tensor | None, parts: list[Part]) -> Tensor:
+    def _expert(self, span: TokenChunk, x: Tensor, experts: FusedExperts, expert: int) -> Tensor:
+        def project(
+            x: Tensor, stack: Matrix, bias: Tensor | None, parts: list[OutputSlice]
+        ) -> Tensor:
             y = x @ stack[expert].dense().float().T
             for site, start, end in parts:
                 if patch := self._patch(span, site, stack.inputs, len(stack)):
@@ -230,10 +236,14 @@ class _Step:
             return y if bias is None else y + bias[expert]
 
         site, half = experts.site, experts.down_proj.inputs
-        parts = [Part(site, 0, 2 * half), Part(site + 1, 0, half), Part(site + 2, half, 2 * half)]
+        parts = [
+            OutputSlice(site, 0, 2 * half),
+            OutputSlice(site + 1, 0, half),
+            OutputSlice(site + 2, half, 2 * half),
+        ]
         x = project(x, experts.gate_up_proj, experts.gate_up_bias, parts)
         x = self.activate(x, experts.activation, gated=True).float()
-        down = Part(site + 3, 0, experts.down_proj.outputs)
+        down = OutputSlice(site + 3, 0, experts.down_proj.outputs)
         return project(x, experts.down_proj, experts.down_bias, [down])
 
     def scale(self, x: Tensor, factor: float) -> None:
@@ -256,7 +266,7 @@ class _Step:
             shrunk = (x @ patch.a.float().T * patch.scale).to(self.dtype)
             y += shrunk.float() @ patch.b.float().T
 
-    def _normalise(self, span: Span, x: Tensor, norm: Norm) -> Tensor:
+    def _normalise(self, span: TokenChunk, x: Tensor, norm: Norm) -> Tensor:
         patch = self._patch(span, norm.site, None) or Patch(len(norm.weight))
         gain = norm.weight if patch.gain is None else patch.gain
         if norm.kind == "rms":
@@ -264,11 +274,13 @@ class _Step:
         shift = norm.bias if patch.bias is None else patch.bias
         return functional.layer_norm(x, gain.shape, gain, shift, norm.epsilon)
 
-    def _split(self, x: Tensor) -> Iterator[tuple[Span, Tensor]]:
+    def _split(self, x: Tensor) -> Iterator[tuple[TokenChunk, Tensor]]:
         counts = [len(span.tokens) for span in self.spans]
         return zip(self.spans, torch.split(x[: sum(counts)], counts), strict=True)
 
-    def _patch(self, span: Span, site: int, inputs: int | None, experts: int = 0) -> Patch | None:
+    def _patch(
+        self, span: TokenChunk, site: int, inputs: int | None, experts: int = 0
+    ) -> Patch | None:
         if span.slot is None or not self.table[span.slot, site, 0]:
             return None
         entry = self.table[span.slot, site].tolist()

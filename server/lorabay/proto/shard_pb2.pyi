@@ -11,11 +11,11 @@ class InfoRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ShardInfo(_message.Message):
-    __slots__ = ("device", "dtype", "model_sha", "vocabulary", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "step_tokens", "steps_in_flight", "adapter_files", "model_impl", "has_private_caches", "short_context", "quantization", "weight_bytes", "tasks", "is_encoder", "longest_unit", "vision", "fixed_cost", "model_digest")
+    __slots__ = ("device", "dtype", "model_sha", "tokenizer_files", "max_total_tokens", "block_size", "cache_groups", "pool_bytes", "host_bytes", "kernels", "threads", "max_num_batched_tokens", "steps_in_flight", "adapter_files", "model_impl", "has_per_request_caches", "longrope_threshold", "quantization", "weight_bytes", "tasks", "is_encoder", "max_bidirectional_span", "vision", "step_overhead_tokens", "model_digest")
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     DTYPE_FIELD_NUMBER: _ClassVar[int]
     MODEL_SHA_FIELD_NUMBER: _ClassVar[int]
-    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FILES_FIELD_NUMBER: _ClassVar[int]
     MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
     BLOCK_SIZE_FIELD_NUMBER: _ClassVar[int]
     CACHE_GROUPS_FIELD_NUMBER: _ClassVar[int]
@@ -23,24 +23,24 @@ class ShardInfo(_message.Message):
     HOST_BYTES_FIELD_NUMBER: _ClassVar[int]
     KERNELS_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
-    STEP_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_NUM_BATCHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STEPS_IN_FLIGHT_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FILES_FIELD_NUMBER: _ClassVar[int]
     MODEL_IMPL_FIELD_NUMBER: _ClassVar[int]
-    HAS_PRIVATE_CACHES_FIELD_NUMBER: _ClassVar[int]
-    SHORT_CONTEXT_FIELD_NUMBER: _ClassVar[int]
+    HAS_PER_REQUEST_CACHES_FIELD_NUMBER: _ClassVar[int]
+    LONGROPE_THRESHOLD_FIELD_NUMBER: _ClassVar[int]
     QUANTIZATION_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_BYTES_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
     IS_ENCODER_FIELD_NUMBER: _ClassVar[int]
-    LONGEST_UNIT_FIELD_NUMBER: _ClassVar[int]
+    MAX_BIDIRECTIONAL_SPAN_FIELD_NUMBER: _ClassVar[int]
     VISION_FIELD_NUMBER: _ClassVar[int]
-    FIXED_COST_FIELD_NUMBER: _ClassVar[int]
+    STEP_OVERHEAD_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MODEL_DIGEST_FIELD_NUMBER: _ClassVar[int]
     device: str
     dtype: str
     model_sha: str
-    vocabulary: Vocabulary
+    tokenizer_files: TokenizerFiles
     max_total_tokens: int
     block_size: int
     cache_groups: _containers.RepeatedCompositeFieldContainer[CacheGroup]
@@ -48,23 +48,23 @@ class ShardInfo(_message.Message):
     host_bytes: int
     kernels: str
     threads: int
-    step_tokens: int
+    max_num_batched_tokens: int
     steps_in_flight: int
     adapter_files: _containers.RepeatedScalarFieldContainer[str]
     model_impl: str
-    has_private_caches: bool
-    short_context: int
+    has_per_request_caches: bool
+    longrope_threshold: int
     quantization: str
     weight_bytes: int
     tasks: Tasks
     is_encoder: bool
-    longest_unit: int
-    vision: Vision
-    fixed_cost: int
+    max_bidirectional_span: int
+    vision: VisionInfo
+    step_overhead_tokens: int
     model_digest: str
-    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., step_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_private_caches: bool = ..., short_context: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., longest_unit: _Optional[int] = ..., vision: _Optional[_Union[Vision, _Mapping]] = ..., fixed_cost: _Optional[int] = ..., model_digest: _Optional[str] = ...) -> None: ...
+    def __init__(self, device: _Optional[str] = ..., dtype: _Optional[str] = ..., model_sha: _Optional[str] = ..., tokenizer_files: _Optional[_Union[TokenizerFiles, _Mapping]] = ..., max_total_tokens: _Optional[int] = ..., block_size: _Optional[int] = ..., cache_groups: _Optional[_Iterable[_Union[CacheGroup, _Mapping]]] = ..., pool_bytes: _Optional[int] = ..., host_bytes: _Optional[int] = ..., kernels: _Optional[str] = ..., threads: _Optional[int] = ..., max_num_batched_tokens: _Optional[int] = ..., steps_in_flight: _Optional[int] = ..., adapter_files: _Optional[_Iterable[str]] = ..., model_impl: _Optional[str] = ..., has_per_request_caches: bool = ..., longrope_threshold: _Optional[int] = ..., quantization: _Optional[str] = ..., weight_bytes: _Optional[int] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., is_encoder: bool = ..., max_bidirectional_span: _Optional[int] = ..., vision: _Optional[_Union[VisionInfo, _Mapping]] = ..., step_overhead_tokens: _Optional[int] = ..., model_digest: _Optional[str] = ...) -> None: ...
 
-class Vision(_message.Message):
+class VisionInfo(_message.Message):
     __slots__ = ("placeholder", "token_id", "is_bidirectional")
     PLACEHOLDER_FIELD_NUMBER: _ClassVar[int]
     TOKEN_ID_FIELD_NUMBER: _ClassVar[int]
@@ -168,19 +168,19 @@ class TextSettings(_message.Message):
     def __init__(self, max_seq_length: _Optional[int] = ..., prompts: _Optional[_Mapping[str, str]] = ..., default_prompt_name: _Optional[str] = ..., do_lower_case: bool = ..., is_message: bool = ..., add_generation_prompt: bool = ..., has_content_parts: bool = ..., truncates_left: bool = ...) -> None: ...
 
 class CacheGroup(_message.Message):
-    __slots__ = ("window", "is_state", "block_count", "request_blocks")
-    WINDOW_FIELD_NUMBER: _ClassVar[int]
-    IS_STATE_FIELD_NUMBER: _ClassVar[int]
-    BLOCK_COUNT_FIELD_NUMBER: _ClassVar[int]
-    REQUEST_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    window: int
-    is_state: bool
-    block_count: int
-    request_blocks: int
-    def __init__(self, window: _Optional[int] = ..., is_state: bool = ..., block_count: _Optional[int] = ..., request_blocks: _Optional[int] = ...) -> None: ...
+    __slots__ = ("sliding_window", "is_recurrent", "num_blocks", "max_blocks_per_request")
+    SLIDING_WINDOW_FIELD_NUMBER: _ClassVar[int]
+    IS_RECURRENT_FIELD_NUMBER: _ClassVar[int]
+    NUM_BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BLOCKS_PER_REQUEST_FIELD_NUMBER: _ClassVar[int]
+    sliding_window: int
+    is_recurrent: bool
+    num_blocks: int
+    max_blocks_per_request: int
+    def __init__(self, sliding_window: _Optional[int] = ..., is_recurrent: bool = ..., num_blocks: _Optional[int] = ..., max_blocks_per_request: _Optional[int] = ...) -> None: ...
 
-class Vocabulary(_message.Message):
-    __slots__ = ("size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_ids", "suppressed_ids", "begin_suppressed_ids", "sampling_defaults", "has_fixed_sampling_defaults")
+class TokenizerFiles(_message.Message):
+    __slots__ = ("vocab_size", "tokenizer", "tokenizer_config", "chat_template", "tool_use_template", "eos_token_ids", "suppress_token_ids", "begin_suppress_token_ids", "sampling_defaults", "has_fixed_sampling_defaults")
     class SamplingDefaultsEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -188,35 +188,35 @@ class Vocabulary(_message.Message):
         key: str
         value: float
         def __init__(self, key: _Optional[str] = ..., value: _Optional[float] = ...) -> None: ...
-    SIZE_FIELD_NUMBER: _ClassVar[int]
+    VOCAB_SIZE_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_FIELD_NUMBER: _ClassVar[int]
     TOKENIZER_CONFIG_FIELD_NUMBER: _ClassVar[int]
     CHAT_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
     TOOL_USE_TEMPLATE_FIELD_NUMBER: _ClassVar[int]
-    EOS_IDS_FIELD_NUMBER: _ClassVar[int]
-    SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
-    BEGIN_SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
+    EOS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_SUPPRESS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
     HAS_FIXED_SAMPLING_DEFAULTS_FIELD_NUMBER: _ClassVar[int]
-    size: int
+    vocab_size: int
     tokenizer: bytes
     tokenizer_config: bytes
     chat_template: bytes
     tool_use_template: bytes
-    eos_ids: _containers.RepeatedScalarFieldContainer[int]
-    suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
-    begin_suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
+    eos_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    suppress_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    begin_suppress_token_ids: _containers.RepeatedScalarFieldContainer[int]
     sampling_defaults: _containers.ScalarMap[str, float]
     has_fixed_sampling_defaults: bool
-    def __init__(self, size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_ids: _Optional[_Iterable[int]] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., has_fixed_sampling_defaults: bool = ...) -> None: ...
+    def __init__(self, vocab_size: _Optional[int] = ..., tokenizer: _Optional[bytes] = ..., tokenizer_config: _Optional[bytes] = ..., chat_template: _Optional[bytes] = ..., tool_use_template: _Optional[bytes] = ..., eos_token_ids: _Optional[_Iterable[int]] = ..., suppress_token_ids: _Optional[_Iterable[int]] = ..., begin_suppress_token_ids: _Optional[_Iterable[int]] = ..., sampling_defaults: _Optional[_Mapping[str, float]] = ..., has_fixed_sampling_defaults: bool = ...) -> None: ...
 
 class AdapterSource(_message.Message):
-    __slots__ = ("id", "source", "token", "use_server_token", "anywhere", "tenant_dir", "skipped_files", "is_stored", "private_dirs")
+    __slots__ = ("id", "source", "token", "use_server_token", "is_unconfined", "tenant_dir", "skipped_files", "is_stored", "private_dirs")
     ID_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     TOKEN_FIELD_NUMBER: _ClassVar[int]
     USE_SERVER_TOKEN_FIELD_NUMBER: _ClassVar[int]
-    ANYWHERE_FIELD_NUMBER: _ClassVar[int]
+    IS_UNCONFINED_FIELD_NUMBER: _ClassVar[int]
     TENANT_DIR_FIELD_NUMBER: _ClassVar[int]
     SKIPPED_FILES_FIELD_NUMBER: _ClassVar[int]
     IS_STORED_FIELD_NUMBER: _ClassVar[int]
@@ -225,12 +225,12 @@ class AdapterSource(_message.Message):
     source: str
     token: str
     use_server_token: bool
-    anywhere: bool
+    is_unconfined: bool
     tenant_dir: str
     skipped_files: _containers.RepeatedScalarFieldContainer[str]
     is_stored: bool
     private_dirs: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., use_server_token: bool = ..., anywhere: bool = ..., tenant_dir: _Optional[str] = ..., skipped_files: _Optional[_Iterable[str]] = ..., is_stored: bool = ..., private_dirs: _Optional[_Iterable[str]] = ...) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., source: _Optional[str] = ..., token: _Optional[str] = ..., use_server_token: bool = ..., is_unconfined: bool = ..., tenant_dir: _Optional[str] = ..., skipped_files: _Optional[_Iterable[str]] = ..., is_stored: bool = ..., private_dirs: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class SourceVersion(_message.Message):
     __slots__ = ("files", "commit", "directory")
@@ -275,20 +275,20 @@ class Fingerprint(_message.Message):
     def __init__(self, sha256: _Optional[str] = ..., commit: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("handle", "adapter", "merge", "lane", "fingerprint")
+    __slots__ = ("handle", "adapter", "merge", "download_queue", "fingerprint")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
-    LANE_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_QUEUE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     handle: int
     adapter: AdapterSource
     merge: Merge
-    lane: str
+    download_queue: str
     fingerprint: Fingerprint
-    def __init__(self, handle: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., merge: _Optional[_Union[Merge, _Mapping]] = ..., lane: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ...) -> None: ...
+    def __init__(self, handle: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., merge: _Optional[_Union[Merge, _Mapping]] = ..., download_queue: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ...) -> None: ...
 
-class DownloadReply(_message.Message):
+class DownloadResponse(_message.Message):
     __slots__ = ("downloaded", "not_found", "unusable", "unavailable", "too_large", "half_written", "disk_full", "retry_after_s", "source_version")
     DOWNLOADED_FIELD_NUMBER: _ClassVar[int]
     NOT_FOUND_FIELD_NUMBER: _ClassVar[int]
@@ -311,12 +311,12 @@ class DownloadReply(_message.Message):
     def __init__(self, downloaded: _Optional[_Union[AdapterCost, _Mapping]] = ..., not_found: _Optional[str] = ..., unusable: _Optional[str] = ..., unavailable: _Optional[str] = ..., too_large: _Optional[int] = ..., half_written: _Optional[str] = ..., disk_full: _Optional[str] = ..., retry_after_s: _Optional[int] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class AdapterCost(_message.Message):
-    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "vocabulary", "source", "fingerprint", "tasks", "source_version")
+    __slots__ = ("digest", "bytes", "memory_fraction", "rank", "tokenizer_files", "source", "fingerprint", "tasks", "source_version")
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     BYTES_FIELD_NUMBER: _ClassVar[int]
     MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    VOCABULARY_FIELD_NUMBER: _ClassVar[int]
+    TOKENIZER_FILES_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TASKS_FIELD_NUMBER: _ClassVar[int]
@@ -325,12 +325,12 @@ class AdapterCost(_message.Message):
     bytes: int
     memory_fraction: float
     rank: int
-    vocabulary: Vocabulary
+    tokenizer_files: TokenizerFiles
     source: str
     fingerprint: Fingerprint
     tasks: Tasks
     source_version: SourceVersion
-    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., vocabulary: _Optional[_Union[Vocabulary, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
+    def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., tokenizer_files: _Optional[_Union[TokenizerFiles, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class ImageRequest(_message.Message):
     __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features")
@@ -346,7 +346,7 @@ class ImageRequest(_message.Message):
     skips_features: bool
     def __init__(self, url: _Optional[str] = ..., adapter: _Optional[int] = ..., max_tokens: _Optional[int] = ..., scope: _Optional[str] = ..., skips_features: bool = ...) -> None: ...
 
-class ImageReply(_message.Message):
+class ImageResponse(_message.Message):
     __slots__ = ("encoded", "invalid", "unavailable")
     ENCODED_FIELD_NUMBER: _ClassVar[int]
     INVALID_FIELD_NUMBER: _ClassVar[int]
@@ -357,14 +357,14 @@ class ImageReply(_message.Message):
     def __init__(self, encoded: _Optional[_Union[EncodedImage, _Mapping]] = ..., invalid: _Optional[str] = ..., unavailable: _Optional[str] = ...) -> None: ...
 
 class EncodedImage(_message.Message):
-    __slots__ = ("text", "token_count", "image")
+    __slots__ = ("text", "num_tokens", "image")
     TEXT_FIELD_NUMBER: _ClassVar[int]
-    TOKEN_COUNT_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     IMAGE_FIELD_NUMBER: _ClassVar[int]
     text: str
-    token_count: int
+    num_tokens: int
     image: Image
-    def __init__(self, text: _Optional[str] = ..., token_count: _Optional[int] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
+    def __init__(self, text: _Optional[str] = ..., num_tokens: _Optional[int] = ..., image: _Optional[_Union[Image, _Mapping]] = ...) -> None: ...
 
 class Image(_message.Message):
     __slots__ = ("digest", "features", "width", "start", "end")
@@ -380,45 +380,45 @@ class Image(_message.Message):
     end: int
     def __init__(self, digest: _Optional[str] = ..., features: _Optional[bytes] = ..., width: _Optional[int] = ..., start: _Optional[int] = ..., end: _Optional[int] = ...) -> None: ...
 
-class Move(_message.Message):
+class MoveRequest(_message.Message):
     __slots__ = ("handle", "to")
     class Tier(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        NOWHERE: _ClassVar[Move.Tier]
-        HOST: _ClassVar[Move.Tier]
-        DEVICE: _ClassVar[Move.Tier]
-        DISK: _ClassVar[Move.Tier]
-    NOWHERE: Move.Tier
-    HOST: Move.Tier
-    DEVICE: Move.Tier
-    DISK: Move.Tier
+        NOWHERE: _ClassVar[MoveRequest.Tier]
+        HOST: _ClassVar[MoveRequest.Tier]
+        DEVICE: _ClassVar[MoveRequest.Tier]
+        DISK: _ClassVar[MoveRequest.Tier]
+    NOWHERE: MoveRequest.Tier
+    HOST: MoveRequest.Tier
+    DEVICE: MoveRequest.Tier
+    DISK: MoveRequest.Tier
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     TO_FIELD_NUMBER: _ClassVar[int]
     handle: int
-    to: Move.Tier
-    def __init__(self, handle: _Optional[int] = ..., to: _Optional[_Union[Move.Tier, str]] = ...) -> None: ...
+    to: MoveRequest.Tier
+    def __init__(self, handle: _Optional[int] = ..., to: _Optional[_Union[MoveRequest.Tier, str]] = ...) -> None: ...
 
-class Moved(_message.Message):
-    __slots__ = ("move", "error")
-    MOVE_FIELD_NUMBER: _ClassVar[int]
+class MoveResult(_message.Message):
+    __slots__ = ("request", "error")
+    REQUEST_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    move: Move
+    request: MoveRequest
     error: str
-    def __init__(self, move: _Optional[_Union[Move, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
+    def __init__(self, request: _Optional[_Union[MoveRequest, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("released", "started", "work", "restores", "snapshots")
-    RELEASED_FIELD_NUMBER: _ClassVar[int]
-    STARTED_FIELD_NUMBER: _ClassVar[int]
-    WORK_FIELD_NUMBER: _ClassVar[int]
-    RESTORES_FIELD_NUMBER: _ClassVar[int]
-    SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
-    released: _containers.RepeatedScalarFieldContainer[int]
-    started: _containers.RepeatedCompositeFieldContainer[NewRow]
-    work: _containers.RepeatedCompositeFieldContainer[Work]
-    restores: _containers.RepeatedCompositeFieldContainer[BlockCopy]
-    snapshots: _containers.RepeatedCompositeFieldContainer[BlockCopy]
-    def __init__(self, released: _Optional[_Iterable[int]] = ..., started: _Optional[_Iterable[_Union[NewRow, _Mapping]]] = ..., work: _Optional[_Iterable[_Union[Work, _Mapping]]] = ..., restores: _Optional[_Iterable[_Union[BlockCopy, _Mapping]]] = ..., snapshots: _Optional[_Iterable[_Union[BlockCopy, _Mapping]]] = ...) -> None: ...
+    __slots__ = ("finished_request_ids", "new_requests", "scheduled_requests", "state_restores", "state_snapshots")
+    FINISHED_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
+    NEW_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    SCHEDULED_REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    STATE_RESTORES_FIELD_NUMBER: _ClassVar[int]
+    STATE_SNAPSHOTS_FIELD_NUMBER: _ClassVar[int]
+    finished_request_ids: _containers.RepeatedScalarFieldContainer[int]
+    new_requests: _containers.RepeatedCompositeFieldContainer[NewRequest]
+    scheduled_requests: _containers.RepeatedCompositeFieldContainer[ScheduledRequest]
+    state_restores: _containers.RepeatedCompositeFieldContainer[BlockCopy]
+    state_snapshots: _containers.RepeatedCompositeFieldContainer[BlockCopy]
+    def __init__(self, finished_request_ids: _Optional[_Iterable[int]] = ..., new_requests: _Optional[_Iterable[_Union[NewRequest, _Mapping]]] = ..., scheduled_requests: _Optional[_Iterable[_Union[ScheduledRequest, _Mapping]]] = ..., state_restores: _Optional[_Iterable[_Union[BlockCopy, _Mapping]]] = ..., state_snapshots: _Optional[_Iterable[_Union[BlockCopy, _Mapping]]] = ...) -> None: ...
 
 class BlockCopy(_message.Message):
     __slots__ = ("group", "source", "target")
@@ -430,29 +430,29 @@ class BlockCopy(_message.Message):
     target: int
     def __init__(self, group: _Optional[int] = ..., source: _Optional[int] = ..., target: _Optional[int] = ...) -> None: ...
 
-class NewRow(_message.Message):
-    __slots__ = ("id", "adapter", "tokens", "sampling", "scoring", "cached", "adapter_start", "pooling", "images")
+class NewRequest(_message.Message):
+    __slots__ = ("id", "adapter", "token_ids", "sampling_params", "logprobs_params", "num_cached_tokens", "adapter_start", "pooling_params", "images")
     ID_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    TOKENS_FIELD_NUMBER: _ClassVar[int]
-    SAMPLING_FIELD_NUMBER: _ClassVar[int]
-    SCORING_FIELD_NUMBER: _ClassVar[int]
-    CACHED_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_PARAMS_FIELD_NUMBER: _ClassVar[int]
+    NUM_CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_START_FIELD_NUMBER: _ClassVar[int]
-    POOLING_FIELD_NUMBER: _ClassVar[int]
+    POOLING_PARAMS_FIELD_NUMBER: _ClassVar[int]
     IMAGES_FIELD_NUMBER: _ClassVar[int]
     id: int
     adapter: int
-    tokens: _containers.RepeatedScalarFieldContainer[int]
-    sampling: Sampling
-    scoring: Scoring
-    cached: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    sampling_params: SamplingParams
+    logprobs_params: LogprobsParams
+    num_cached_tokens: int
     adapter_start: int
-    pooling: Pooling
+    pooling_params: PoolingParams
     images: _containers.RepeatedCompositeFieldContainer[Image]
-    def __init__(self, id: _Optional[int] = ..., adapter: _Optional[int] = ..., tokens: _Optional[_Iterable[int]] = ..., sampling: _Optional[_Union[Sampling, _Mapping]] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., cached: _Optional[int] = ..., adapter_start: _Optional[int] = ..., pooling: _Optional[_Union[Pooling, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., adapter: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., sampling_params: _Optional[_Union[SamplingParams, _Mapping]] = ..., logprobs_params: _Optional[_Union[LogprobsParams, _Mapping]] = ..., num_cached_tokens: _Optional[int] = ..., adapter_start: _Optional[int] = ..., pooling_params: _Optional[_Union[PoolingParams, _Mapping]] = ..., images: _Optional[_Iterable[_Union[Image, _Mapping]]] = ...) -> None: ...
 
-class Pooling(_message.Message):
+class PoolingParams(_message.Message):
     __slots__ = ("start", "end", "pair_start")
     START_FIELD_NUMBER: _ClassVar[int]
     END_FIELD_NUMBER: _ClassVar[int]
@@ -462,8 +462,8 @@ class Pooling(_message.Message):
     pair_start: int
     def __init__(self, start: _Optional[int] = ..., end: _Optional[int] = ..., pair_start: _Optional[int] = ...) -> None: ...
 
-class Sampling(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p", "typical_p", "frequency_penalty", "presence_penalty", "penalises_prompt", "prompt_length", "logit_bias", "allowed", "ending_ids", "min_tokens", "suppressed_ids", "begin_suppressed_ids")
+class SamplingParams(_message.Message):
+    __slots__ = ("temperature", "top_k", "top_p", "repetition_penalty", "seed", "min_p", "typical_p", "frequency_penalty", "presence_penalty", "penalises_prompt", "num_prompt_tokens", "logit_bias", "allowed_token_bitmask", "stop_token_ids", "min_tokens", "suppress_token_ids", "begin_suppress_token_ids")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -474,13 +474,13 @@ class Sampling(_message.Message):
     FREQUENCY_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     PENALISES_PROMPT_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    NUM_PROMPT_TOKENS_FIELD_NUMBER: _ClassVar[int]
     LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
-    ALLOWED_FIELD_NUMBER: _ClassVar[int]
-    ENDING_IDS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_TOKEN_BITMASK_FIELD_NUMBER: _ClassVar[int]
+    STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
-    SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
-    BEGIN_SUPPRESSED_IDS_FIELD_NUMBER: _ClassVar[int]
+    SUPPRESS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    BEGIN_SUPPRESS_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -491,50 +491,50 @@ class Sampling(_message.Message):
     frequency_penalty: float
     presence_penalty: float
     penalises_prompt: bool
-    prompt_length: int
+    num_prompt_tokens: int
     logit_bias: bytes
-    allowed: bytes
-    ending_ids: _containers.RepeatedScalarFieldContainer[int]
+    allowed_token_bitmask: bytes
+    stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     min_tokens: int
-    suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
-    begin_suppressed_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., penalises_prompt: bool = ..., prompt_length: _Optional[int] = ..., logit_bias: _Optional[bytes] = ..., allowed: _Optional[bytes] = ..., ending_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., suppressed_ids: _Optional[_Iterable[int]] = ..., begin_suppressed_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    suppress_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    begin_suppress_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., min_p: _Optional[float] = ..., typical_p: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., penalises_prompt: bool = ..., num_prompt_tokens: _Optional[int] = ..., logit_bias: _Optional[bytes] = ..., allowed_token_bitmask: _Optional[bytes] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., suppress_token_ids: _Optional[_Iterable[int]] = ..., begin_suppress_token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Scoring(_message.Message):
-    __slots__ = ("output", "prompt", "alternatives", "candidates")
-    class Output(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+class LogprobsParams(_message.Message):
+    __slots__ = ("mode", "prompt_logprobs", "num_top_logprobs", "returns_sampling_mask")
+    class Mode(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
         __slots__ = ()
-        NONE: _ClassVar[Scoring.Output]
-        RAW: _ClassVar[Scoring.Output]
-        SAMPLED: _ClassVar[Scoring.Output]
-    NONE: Scoring.Output
-    RAW: Scoring.Output
-    SAMPLED: Scoring.Output
-    OUTPUT_FIELD_NUMBER: _ClassVar[int]
-    PROMPT_FIELD_NUMBER: _ClassVar[int]
-    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
-    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
-    output: Scoring.Output
-    prompt: bool
-    alternatives: int
-    candidates: bool
-    def __init__(self, output: _Optional[_Union[Scoring.Output, str]] = ..., prompt: bool = ..., alternatives: _Optional[int] = ..., candidates: bool = ...) -> None: ...
+        NONE: _ClassVar[LogprobsParams.Mode]
+        RAW: _ClassVar[LogprobsParams.Mode]
+        PROCESSED: _ClassVar[LogprobsParams.Mode]
+    NONE: LogprobsParams.Mode
+    RAW: LogprobsParams.Mode
+    PROCESSED: LogprobsParams.Mode
+    MODE_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    RETURNS_SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
+    mode: LogprobsParams.Mode
+    prompt_logprobs: bool
+    num_top_logprobs: int
+    returns_sampling_mask: bool
+    def __init__(self, mode: _Optional[_Union[LogprobsParams.Mode, str]] = ..., prompt_logprobs: bool = ..., num_top_logprobs: _Optional[int] = ..., returns_sampling_mask: bool = ...) -> None: ...
 
-class Work(_message.Message):
-    __slots__ = ("id", "count", "new_blocks", "allowed", "draft", "allowed_after")
+class ScheduledRequest(_message.Message):
+    __slots__ = ("id", "num_tokens", "new_block_ids", "grammar_bitmask", "draft_token_ids", "draft_grammar_bitmasks")
     ID_FIELD_NUMBER: _ClassVar[int]
-    COUNT_FIELD_NUMBER: _ClassVar[int]
-    NEW_BLOCKS_FIELD_NUMBER: _ClassVar[int]
-    ALLOWED_FIELD_NUMBER: _ClassVar[int]
-    DRAFT_FIELD_NUMBER: _ClassVar[int]
-    ALLOWED_AFTER_FIELD_NUMBER: _ClassVar[int]
+    NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    NEW_BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_BITMASK_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    DRAFT_GRAMMAR_BITMASKS_FIELD_NUMBER: _ClassVar[int]
     id: int
-    count: int
-    new_blocks: _containers.RepeatedCompositeFieldContainer[BlockIds]
-    allowed: bytes
-    draft: _containers.RepeatedScalarFieldContainer[int]
-    allowed_after: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, id: _Optional[int] = ..., count: _Optional[int] = ..., new_blocks: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ..., allowed: _Optional[bytes] = ..., draft: _Optional[_Iterable[int]] = ..., allowed_after: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    num_tokens: int
+    new_block_ids: _containers.RepeatedCompositeFieldContainer[BlockIds]
+    grammar_bitmask: bytes
+    draft_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    draft_grammar_bitmasks: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, id: _Optional[int] = ..., num_tokens: _Optional[int] = ..., new_block_ids: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ..., grammar_bitmask: _Optional[bytes] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., draft_grammar_bitmasks: _Optional[_Iterable[bytes]] = ...) -> None: ...
 
 class BlockIds(_message.Message):
     __slots__ = ("ids",)
@@ -543,35 +543,35 @@ class BlockIds(_message.Message):
     def __init__(self, ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class StepResult(_message.Message):
-    __slots__ = ("rows",)
-    ROWS_FIELD_NUMBER: _ClassVar[int]
-    rows: _containers.RepeatedCompositeFieldContainer[RowResult]
-    def __init__(self, rows: _Optional[_Iterable[_Union[RowResult, _Mapping]]] = ...) -> None: ...
+    __slots__ = ("outputs",)
+    OUTPUTS_FIELD_NUMBER: _ClassVar[int]
+    outputs: _containers.RepeatedCompositeFieldContainer[RequestOutput]
+    def __init__(self, outputs: _Optional[_Iterable[_Union[RequestOutput, _Mapping]]] = ...) -> None: ...
 
-class RowResult(_message.Message):
-    __slots__ = ("prompt", "sampled", "error", "pooled", "accepted")
-    PROMPT_FIELD_NUMBER: _ClassVar[int]
+class RequestOutput(_message.Message):
+    __slots__ = ("prompt_logprobs", "sampled", "error", "pooler_output", "accepted")
+    PROMPT_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     SAMPLED_FIELD_NUMBER: _ClassVar[int]
     ERROR_FIELD_NUMBER: _ClassVar[int]
-    POOLED_FIELD_NUMBER: _ClassVar[int]
+    POOLER_OUTPUT_FIELD_NUMBER: _ClassVar[int]
     ACCEPTED_FIELD_NUMBER: _ClassVar[int]
-    prompt: _containers.RepeatedCompositeFieldContainer[Token]
+    prompt_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
     sampled: Token
     error: str
-    pooled: bytes
+    pooler_output: bytes
     accepted: _containers.RepeatedCompositeFieldContainer[Token]
-    def __init__(self, prompt: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ..., pooled: _Optional[bytes] = ..., accepted: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
+    def __init__(self, prompt_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., sampled: _Optional[_Union[Token, _Mapping]] = ..., error: _Optional[str] = ..., pooler_output: _Optional[bytes] = ..., accepted: _Optional[_Iterable[_Union[Token, _Mapping]]] = ...) -> None: ...
 
 class Token(_message.Message):
-    __slots__ = ("id", "logprob", "alternatives", "rank", "candidates")
+    __slots__ = ("id", "logprob", "top_logprobs", "rank", "sampling_mask")
     ID_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
-    ALTERNATIVES_FIELD_NUMBER: _ClassVar[int]
+    TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     RANK_FIELD_NUMBER: _ClassVar[int]
-    CANDIDATES_FIELD_NUMBER: _ClassVar[int]
+    SAMPLING_MASK_FIELD_NUMBER: _ClassVar[int]
     id: int
     logprob: float
-    alternatives: _containers.RepeatedCompositeFieldContainer[Token]
+    top_logprobs: _containers.RepeatedCompositeFieldContainer[Token]
     rank: int
-    candidates: bytes
-    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., alternatives: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., rank: _Optional[int] = ..., candidates: _Optional[bytes] = ...) -> None: ...
+    sampling_mask: bytes
+    def __init__(self, id: _Optional[int] = ..., logprob: _Optional[float] = ..., top_logprobs: _Optional[_Iterable[_Union[Token, _Mapping]]] = ..., rank: _Optional[int] = ..., sampling_mask: _Optional[bytes] = ...) -> None: ...

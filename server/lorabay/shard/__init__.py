@@ -1,1 +1,1 @@
-"""The process that holds the tensors: service → engine → model → ops."""
+"""The process that holds the tensors: service → model_runner → model → ops."""

@@ -10,15 +10,15 @@ from pathlib import Path
 
 from loguru import logger
 
-from lorabay import checks
-from lorabay.config_defaults import with_defaults
-from lorabay.confined import WITH_TRANSFORMERS, start_confined
-from lorabay.errors import StartError
-from lorabay.shard.settings import Settings
+from lorabay.model_loader.config_defaults import with_defaults
+from lorabay.shard.settings import ShardSettings
+from lorabay.utils import checks
+from lorabay.utils.errors import StartupError
+from lorabay.utils.sandbox import TRANSFORMERS_LIMITS, start_sandboxed
 
 
 def main() -> None:
-    settings = Settings(**json.loads(sys.argv[1]))
+    settings = ShardSettings(**json.loads(sys.argv[1]))
     threading.Thread(target=_exit_with_launcher, args=[settings.scratch], daemon=True).start()
     logger.remove()
     # `diagnose` would print local variables, tokens among them.
@@ -29,19 +29,19 @@ def main() -> None:
         _serve(settings)
 
 
-def _serve(settings: Settings) -> None:
+def _serve(settings: ShardSettings) -> None:
     try:
-        with start_confined(with_defaults, WITH_TRANSFORMERS) as defaults:
+        with start_sandboxed(with_defaults, TRANSFORMERS_LIMITS) as defaults:
             # Slow, so only once the launcher is watched. Collections would make it slower still,
             # since nearly all that torch allocates as it loads is there to stay.
             gc.disable()
-            from lorabay.models.checkpoint import Checkpoint
-            from lorabay.models.repositories import Bucket
+            from lorabay.model_loader.repositories import S3Repository
+            from lorabay.models.loader import open_checkpoint
             from lorabay.shard.service import start
 
             downloads = Path(settings.scratch, f"model-{settings.rank}")
-            bucket = Bucket(settings.model_id, downloads) if settings.is_on_s3 else None
-            checkpoint = Checkpoint(
+            bucket = S3Repository(settings.model_id, downloads) if settings.is_on_s3 else None
+            checkpoint = open_checkpoint(
                 settings.model_id,
                 settings.revision,
                 bucket,
@@ -52,7 +52,7 @@ def _serve(settings: Settings) -> None:
         gc.freeze()
         gc.enable()
         server = None if settings.download_only else start(settings, checkpoint)
-    except StartError as error:
+    except StartupError as error:
         print(json.dumps({"Err": str(error)}), flush=True)
         sys.exit(1)
     print(json.dumps({"Ok": None}), flush=True)

@@ -9,8 +9,8 @@ from bisect import bisect_right
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from lorabay.models.cache import CacheGroup, block_bytes, block_size, cache_groups
-from lorabay.models.protocol import Model
+from lorabay.layers.kv_cache import KVCacheGroupSpec, block_bytes, block_size, cache_groups
+from lorabay.models.base import Model
 from lorabay.ops import Backend
 from lorabay.proto import shard_pb2 as pb
 
@@ -20,15 +20,19 @@ _STATES_OF_A_REQUEST = 4  # its own, and its snapshots
 
 @dataclass(frozen=True)
 class _Group:
-    kind: CacheGroup
+    kind: KVCacheGroupSpec
     block_bytes: int
-    request_blocks: int  # of the longest request
+    max_blocks_per_request: int  # of the longest request
     # Its blocks for each of the furthest attention's, if requests are short and if they are long.
     short_rate: float
     long_rate: float
 
     def count(self, blocks: int, short: float) -> int:
-        fewest = _STATES_OF_A_REQUEST if self.kind.is_state else min(self.request_blocks, blocks)
+        fewest = (
+            _STATES_OF_A_REQUEST
+            if self.kind.is_recurrent
+            else min(self.max_blocks_per_request, blocks)
+        )
         more = short * (self.short_rate - self.long_rate)
         return max(round(blocks * self.long_rate + more), fewest)
 
@@ -38,23 +42,27 @@ class CacheSizes:
         specs = model.cache_specs
         self.block_size = size = block_size(specs, backend, model.context_length)
 
-        def held(kind: CacheGroup) -> int:
-            sliding = kind.window and self.blocks(kind.window + tokens_in_flight - 1) + 1
-            return 1 if kind.is_state else min(self.blocks(longest), sliding or longest)
+        def held(kind: KVCacheGroupSpec) -> int:
+            sliding = (
+                kind.sliding_window and self.blocks(kind.sliding_window + tokens_in_flight - 1) + 1
+            )
+            return 1 if kind.is_recurrent else min(self.blocks(longest), sliding or longest)
 
-        def group(kind: CacheGroup) -> _Group:
+        def group(kind: KVCacheGroupSpec) -> _Group:
             cost = sum(block_bytes(specs[layer], backend, size) for layer in kind.layers)
-            if not kind.is_state:
-                return _Group(kind, cost, held(kind), 1, held(kind) / self.request_blocks)
+            if not kind.is_recurrent:
+                return _Group(kind, cost, held(kind), 1, held(kind) / self.max_blocks_per_request)
             short_rate = 1 / self.blocks(min(_SHORT_REQUEST, longest))
-            long_rate = min(_STATES_OF_A_REQUEST / self.request_blocks, short_rate)
+            long_rate = min(_STATES_OF_A_REQUEST / self.max_blocks_per_request, short_rate)
             return _Group(kind, cost, 1, short_rate, long_rate)
 
         kinds = cache_groups(specs)
-        self.request_blocks = max(map(held, kinds))
+        self.max_blocks_per_request = max(map(held, kinds))
         self._groups = [group(kind) for kind in kinds]
-        self._widest = max(kind.window or math.inf for kind in kinds if not kind.is_state)
-        self.attention_bytes = sum(g.block_bytes for g in self._groups if not g.kind.is_state)
+        self._widest = max(
+            kind.sliding_window or math.inf for kind in kinds if not kind.is_recurrent
+        )
+        self.attention_bytes = sum(g.block_bytes for g in self._groups if not g.kind.is_recurrent)
 
     def blocks(self, tokens: int) -> int:
         return -(-tokens // self.block_size)
@@ -77,10 +85,10 @@ class CacheSizes:
         short = _largest(blocks, lambda short: self._bytes(blocks, short), room)
         groups = [
             pb.CacheGroup(
-                window=group.kind.window,
-                is_state=group.kind.is_state,
-                block_count=(count := group.count(blocks, short)),
-                request_blocks=min(group.request_blocks, count),
+                sliding_window=group.kind.sliding_window,
+                is_recurrent=group.kind.is_recurrent,
+                num_blocks=(count := group.count(blocks, short)),
+                max_blocks_per_request=min(group.max_blocks_per_request, count),
             )
             for group in self._groups
         ]

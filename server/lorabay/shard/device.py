@@ -7,44 +7,44 @@ from pathlib import Path
 
 import torch
 
-from lorabay.errors import StartError
-from lorabay.memory import CPU
-from lorabay.models.checkpoint import Checkpoint
+from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.ops import Backend
-from lorabay.parallel import Group
 from lorabay.shard.sampling import Sampler
 from lorabay.shard.sampling.device import DeviceSampler
-from lorabay.shard.settings import Settings
+from lorabay.shard.settings import ShardSettings
+from lorabay.utils.distributed import TensorParallelGroup
+from lorabay.utils.errors import StartupError
+from lorabay.utils.memory import CPU
 
 _OLDEST_GPU = (8, 0)
 _DEVICES = Path("/dev")
 
 
-def choose_device(settings: Settings) -> torch.device:
+def choose_device(settings: ShardSettings) -> torch.device:
     if settings.device == "cpu" or (settings.device == "auto" and not _has_card()):
         return CPU
     try:
         torch.cuda.init()
     except (AssertionError, RuntimeError) as error:
-        raise StartError(
+        raise StartupError(
             f"PyTorch {torch.__version__} cannot use a GPU: {str(error).rstrip('. ')}. "
             "To serve on the CPU, pass --device cpu"
         ) from error
     if (count := torch.cuda.device_count()) < settings.num_shard:
-        raise StartError(
+        raise StartupError(
             f"PyTorch {torch.__version__} sees {count} GPUs, but --device {settings.device} with "
             f"--num-shard {settings.num_shard} needs one for each shard"
         )
     device = torch.device("cuda", settings.rank)
     if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
         name = torch.cuda.get_device_name(device)
-        raise StartError(f"{name} is older than compute capability 8.0; use --device cpu")
+        raise StartupError(f"{name} is older than compute capability 8.0; use --device cpu")
     try:
         import triton
 
         triton.runtime.driver.active.get_current_device()  # which builds its C extension
     except Exception as error:
-        raise StartError(
+        raise StartupError(
             f"a GPU needs the triton package, a C compiler and Python's headers: {error}"
         ) from error
     return device
@@ -61,13 +61,15 @@ def enter(device: torch.device) -> None:
     torch.get_device_module(device).set_device(device)
 
 
-def choose_dtype(settings: Settings, checkpoint: Checkpoint, device: torch.device) -> torch.dtype:
+def choose_dtype(
+    settings: ShardSettings, checkpoint: Checkpoint, device: torch.device
+) -> torch.dtype:
     if settings.dtype == "float16" and _kernels(device) not in ("reference", "triton"):
-        raise StartError("--dtype float16 is not supported on a CPU; use bfloat16 or float32")
+        raise StartupError("--dtype float16 is not supported on a CPU; use bfloat16 or float32")
     return checkpoint.choose_dtype(settings.dtype, device != CPU)
 
 
-def step_tokens(settings: Settings, device: torch.device) -> int:
+def max_num_batched_tokens(settings: ShardSettings, device: torch.device) -> int:
     return settings.max_batch_prefill_tokens or (256 if device == CPU else 4096)
 
 
@@ -77,29 +79,29 @@ def steps_in_flight(device: torch.device) -> int:
 
 
 def make_backend(
-    settings: Settings, device: torch.device, dtype: torch.dtype, group: Group
+    settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: TensorParallelGroup
 ) -> tuple[Backend, Sampler]:
     """Each is imported only if chosen: Triton and the extension module may be absent."""
     name = _kernels(device)
     if name == "triton":
         from lorabay.ops.gpu import GpuBackend
-        from lorabay.ops.gpu.filters import filter_and_draw
+        from lorabay.ops.gpu.filters import filter_and_sample
 
-        backend = GpuBackend(dtype, device, step_tokens(settings, device))
-        return backend, DeviceSampler(backend.samples, group, filter_and_draw)
+        backend = GpuBackend(dtype, device, max_num_batched_tokens(settings, device))
+        return backend, DeviceSampler(backend.samples, group, filter_and_sample)
     if name == "reference":
-        from lorabay.ops.matrix import Format
+        from lorabay.ops.matrix import WeightFormat
         from lorabay.ops.reference import ReferenceBackend
 
-        samples = torch.zeros(step_tokens(settings, device), dtype=torch.int64)
-        return ReferenceBackend(Format(dtype), samples), DeviceSampler(samples, group)
+        samples = torch.zeros(max_num_batched_tokens(settings, device), dtype=torch.int64)
+        return ReferenceBackend(WeightFormat(dtype), samples), DeviceSampler(samples, group)
     from lorabay.ops.cpu import CpuBackend
     from lorabay.shard.sampling.host import HostSampler
 
     try:
         kernels = CpuBackend(dtype, name, settings.threads, group.rank, group.size)
     except ValueError as error:
-        raise StartError(f"LORABAY_KERNELS: {error}") from error
+        raise StartupError(f"LORABAY_KERNELS: {error}") from error
     return kernels, HostSampler(kernels.cpu)
 
 
@@ -113,7 +115,7 @@ def check(backend: Backend) -> None:
 
 
 @contextmanager
-def converting(settings: Settings, checkpoint: Checkpoint, backend: Backend) -> Iterator[None]:
+def converting(settings: ShardSettings, checkpoint: Checkpoint, backend: Backend) -> Iterator[None]:
     """Quantising and repacking weights take long, so PyTorch has the shard's cores for that."""
     if not checkpoint.quantization.name:
         yield

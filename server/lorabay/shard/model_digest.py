@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from lorabay.files import CONFIG, VOCABULARY_FILES
+from lorabay.utils.files import CONFIG, TOKENIZER_FILES
 
 _SAMPLE_COUNT = 1024
 _SAMPLE_BYTES = 1024
@@ -18,7 +18,7 @@ def model_digest(folder: Path, weight_files: Iterable[Path]) -> str:
     nearly every element of the tensors that it reaches, so evenly spaced samples notice it.
     """
     digest = hashlib.sha256()
-    for name in sorted((CONFIG, *VOCABULARY_FILES)):
+    for name in sorted((CONFIG, *TOKENIZER_FILES)):
         if (folder / name).is_file():
             digest.update(hashlib.sha256((folder / name).read_bytes()).digest())
     for path in weight_files:

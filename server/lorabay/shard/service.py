@@ -6,20 +6,20 @@ from concurrent.futures import ThreadPoolExecutor
 import grpc
 import torch
 
-from lorabay.errors import StartError
-from lorabay.memory import trim_heap
-from lorabay.models.checkpoint import Checkpoint
+from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.proto import shard_pb2 as pb
 from lorabay.shard.device import enter
-from lorabay.shard.settings import Settings
+from lorabay.shard.settings import ShardSettings
 from lorabay.shard.shard import Shard
+from lorabay.utils.errors import StartupError
+from lorabay.utils.memory import trim_heap
 
 # Threads start as calls need them, and the router bounds its calls. None may wait for a thread,
 # since a merge waits for the same call in the other shards.
 _THREADS = 4096
 
 
-def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
+def start(settings: ShardSettings, checkpoint: Checkpoint) -> grpc.Server:
     # The kernels have their own threads, which loading adapters should not crowd out.
     torch.set_num_threads(1)
     shard = Shard(settings, checkpoint)
@@ -45,8 +45,12 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
             lambda request, context: shard.encode_image(request, context.is_active),
             pb.ImageRequest.FromString,
         ),
-        "MoveAdapters": (stream, lambda moves, _: map(shard.move, moves), pb.Move.FromString),
-        "Run": (stream, lambda steps, _: shard.run(steps), pb.Step.FromString),
+        "MoveAdapters": (
+            stream,
+            lambda moves, _: map(shard.move, moves),
+            pb.MoveRequest.FromString,
+        ),
+        "ExecuteSteps": (stream, lambda steps, _: shard.execute_steps(steps), pb.Step.FromString),
     }
     handlers = {
         name: kind(method, parse, lambda reply: reply.SerializeToString())
@@ -60,6 +64,6 @@ def start(settings: Settings, checkpoint: Checkpoint) -> grpc.Server:
     try:
         server.add_insecure_port(f"unix:{settings.scratch}/shard-{settings.rank}.sock")
     except RuntimeError as error:
-        raise StartError(f"cannot make a socket in {settings.scratch}; set TMPDIR") from error
+        raise StartupError(f"cannot make a socket in {settings.scratch}; set TMPDIR") from error
     server.start()
     return server

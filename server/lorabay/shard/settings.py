@@ -2,7 +2,7 @@ from dataclasses import dataclass
 
 
 @dataclass(frozen=True)
-class Settings:
+class ShardSettings:
     """From the launcher, as JSON. Most are the flags of `lorabay serve` by the same names."""
 
     scratch: str  # a private folder for the socket, downloads and the disk cache

@@ -5,13 +5,13 @@ from collections.abc import Callable
 
 import torch
 
-from lorabay.ops.patch import Reach
-from lorabay.proto.shard_pb2 import Sampling, Scoring
-from lorabay.shard.engine import Engine
-from lorabay.shard.rows import RequestState
+from lorabay.ops.patch import ActiveModules
+from lorabay.proto.shard_pb2 import LogprobsParams, SamplingParams
+from lorabay.shard.batch import RequestState
+from lorabay.shard.model_runner import ModelRunner
 
 # Every option, so that the sampler takes all the memory that it ever will.
-_COSTLIEST = Sampling(
+_COSTLIEST = SamplingParams(
     temperature=1,
     top_k=2,
     top_p=0.9,
@@ -19,30 +19,32 @@ _COSTLIEST = Sampling(
     repetition_penalty=1.1,
     frequency_penalty=0.1,
     logit_bias=bytes(8),
-    allowed=b"\xff",
-    ending_ids=[0],
+    allowed_token_bitmask=b"\xff",
+    stop_token_ids=[0],
     min_tokens=2**31,
 )
-_SCORED = Scoring(output=Scoring.SAMPLED, alternatives=2)
+_SCORED = LogprobsParams(mode=LogprobsParams.PROCESSED, num_top_logprobs=2)
 # Steps of other sizes fragment the allocator's memory, and the driver loads code as it goes.
 MARGIN = 512 << 20
 # A longer request runs the same kernels, and its sampling takes no more memory.
 LONGEST = 4096
 
 
-def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int) -> None:
+def warm_up(
+    engine: ModelRunner, vocab_size: int, max_num_batched_tokens: int, longest: int
+) -> None:
     """The pool must be empty, so that slot 0 changes nothing. Every token lands in block 0."""
     from lorabay.ops.gpu import GpuBackend  # and so Triton, which a CPU's shard lacks
-    from lorabay.ops.gpu.graphs import shapes
+    from lorabay.ops.gpu.graphs import capture_shapes
 
     longest = min(longest, LONGEST)
 
-    def run(reach: Reach | None, counts: list[int], length: int) -> None:
+    def run(reach: ActiveModules | None, counts: list[int], length: int) -> None:
         blocks = [[0] * length] * engine.group_count
-        options = reach and 0, vocabulary_size, _COSTLIEST, _SCORED
+        options = reach and 0, vocab_size, _COSTLIEST, _SCORED
         work = [(RequestState([0] * length, length - n, blocks, *options), n) for n in counts]
         for row, _ in work:
-            row.reach = reach or row.reach
+            row.active_modules = reach or row.active_modules
         engine.compute(work)()
 
     def prompts(tokens: int) -> list[int]:
@@ -50,16 +52,16 @@ def warm_up(engine: Engine, vocabulary_size: int, step_tokens: int, longest: int
         return [longest] * whole + [rest] * (rest > 0)
 
     # The largest graph first, so that the others fit in its memory.
-    for shape in sorted(shapes(step_tokens), reverse=True):
+    for shape in sorted(capture_shapes(max_num_batched_tokens), reverse=True):
         if shape.prompts:
             run(None, prompts(shape.rows), min(shape.rows, longest))
         else:
             run(None, [1] * shape.rows, 1)
     # Last, since a capture frees cached memory: a full step of prompts, with decodes among them.
-    decodes = max(min(GpuBackend.head_rows, step_tokens - 2), 0)
-    for reach in (None, Reach(replaced=0, rank=1), Reach()):
+    decodes = max(min(GpuBackend.max_logits_rows, max_num_batched_tokens - 2), 0)
+    for reach in (None, ActiveModules(replaced_rows_mask=0, max_rank=1), ActiveModules()):
         run(reach, [1], 1)
-        run(reach, [1] * decodes + prompts(step_tokens - decodes), longest)
+        run(reach, [1] * decodes + prompts(max_num_batched_tokens - decodes), longest)
 
 
 def peak_bytes(trial: Callable[[], object], device: torch.device, free_at_start: int | None) -> int:

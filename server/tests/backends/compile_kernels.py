@@ -16,15 +16,22 @@ from triton.backends.compiler import GPUTarget
 
 from harness.driver import Driver, Request
 from harness.kernels import Bench
-from lorabay.memory import CPU, Region
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.quantization.base import E2M1
-from lorabay.ops import Cache, DeltaHeads, Experts, Heads, Span, SwigluOai
+from lorabay.model_loader.quantization.base import E2M1
+from lorabay.models.loader import open_checkpoint
+from lorabay.ops import (
+    AttentionConfig,
+    FusedExperts,
+    GatedDeltaNetConfig,
+    LayerCache,
+    SwigluOai,
+    TokenChunk,
+)
 from lorabay.ops.gpu import GpuBackend
 from lorabay.ops.gpu.products import product
-from lorabay.ops.matrix import Format, Rows, lay_out
-from lorabay.ops.quantized import Encoding, Quantized, stack
+from lorabay.ops.matrix import RowMajorMatrix, WeightFormat, pack_matrix
+from lorabay.ops.quantized import Encoding, QuantizedWeight, stack_experts
 from lorabay.shard.warmup import warm_up
+from lorabay.utils.memory import CPU, TensorAllocator
 
 STEP_TOKENS, LONGEST = 300, 200
 capability, dtype, model, *adapters = sys.argv[1:]
@@ -60,22 +67,34 @@ def rarer_ops(ops):
     def narrow(*shape):
         return torch.zeros(shape, dtype=DTYPE)
 
-    ops.embed(Rows(narrow(2, 64)), 0, False, 1.0, torch.zeros(3, 2, dtype=torch.int64))
-    ops.attention(narrow(2, 1024), Heads(2, 1, 512, 1.0, sinks=torch.zeros(2)), Cache(narrow(1, 1)))
+    ops.embed(RowMajorMatrix(narrow(2, 64)), 0, False, 1.0, torch.zeros(3, 2, dtype=torch.int64))
+    ops.attention(
+        narrow(2, 1024),
+        AttentionConfig(2, 1, 512, 1.0, sinks=torch.zeros(2)),
+        LayerCache(narrow(1, 1)),
+    )
     sizes = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 128, "head_v_dim": 128}
     vectors = {"decay_rates": torch.zeros(2), "dt_bias": torch.zeros(2)}
-    heads = DeltaHeads(**sizes, **vectors, convolution=torch.zeros(4, 512))
-    cache = Cache(torch.zeros(1, heads.state_elements))
+    heads = GatedDeltaNetConfig(**sizes, **vectors, convolution=torch.zeros(4, 512))
+    cache = LayerCache(torch.zeros(1, heads.state_elements))
     ops.gated_delta_rule(narrow(2, 512), narrow(2, 4), heads, cache)
-    up, down = (Rows(narrow(2, outputs, 256)) for outputs in (512, 256))
+    up, down = (RowMajorMatrix(narrow(2, outputs, 256)) for outputs in (512, 256))
     options = {"top_k": 1, "renormalize": True, "activation": SwigluOai(1.702, 7.0), "site": 0}
-    ops.experts(narrow(2, 256), narrow(2, 2), Experts(**options, gate_up_proj=up, down_proj=down))
+    ops.experts(
+        narrow(2, 256), narrow(2, 2), FusedExperts(**options, gate_up_proj=up, down_proj=down)
+    )
 
     def packed(encoding, outputs=256, experts=0, step=1):
         codes, scales = torch.zeros(outputs, 256, dtype=torch.uint8), torch.ones(outputs, 4)
         g_idx, zeros = torch.arange(256) * step % 256 // 64, codes[:, :4] if step > 1 else None
-        weight = Quantized(encoding=encoding, codes=codes, scales=scales, g_idx=g_idx, zeros=zeros)
-        return lay_out([stack([weight] * experts) if experts else weight], Format(DTYPE), Region())
+        weight = QuantizedWeight(
+            encoding=encoding, codes=codes, scales=scales, g_idx=g_idx, zeros=zeros
+        )
+        return pack_matrix(
+            [stack_experts([weight] * experts) if experts else weight],
+            WeightFormat(DTYPE),
+            TensorAllocator(),
+        )
 
     ops.embed(packed(Encoding(8)), 0, False, 1.0, None)
     act_order = packed(Encoding(4, rounding=torch.float16), step=3)
@@ -83,7 +102,7 @@ def rarer_ops(ops):
         for rows in (1, 2, 20, 300):
             product(narrow(rows, 256), weight, DTYPE)
     up, down = (packed(Encoding(4, E2M1), outputs, experts=2) for outputs in (512, 256))
-    experts = Experts(**options, gate_up_proj=up, down_proj=down)
+    experts = FusedExperts(**options, gate_up_proj=up, down_proj=down)
     return ops.experts(narrow(2, 256), narrow(2, 2), experts)
 
 
@@ -100,8 +119,8 @@ torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel fills them
 
 with tempfile.TemporaryDirectory() as scratch:
     sizes = {"max_batch_prefill_tokens": STEP_TOKENS, "max_total_tokens": LONGEST}
-    driver = Driver(Checkpoint(model), scratch, dtype=dtype, device_memory=1 << 30, **sizes)
-    warm_up(driver.shard.engine, driver.info.vocabulary.size, STEP_TOKENS, LONGEST)
+    driver = Driver(open_checkpoint(model), scratch, dtype=dtype, device_memory=1 << 30, **sizes)
+    warm_up(driver.shard.model_runner, driver.info.tokenizer_files.vocab_size, STEP_TOKENS, LONGEST)
     warm = set(variants)
     handles = [None, *map(driver.download, adapters)]
     for count, length in [(1, 1), (1, 2), (3, 17), (5, 70), (33, 3), (270, 1), (9, 190)]:
@@ -111,5 +130,5 @@ with tempfile.TemporaryDirectory() as scratch:
             )
 late = sorted({name for key, name in variants.items() if key not in warm})
 bench = Bench(GpuBackend(DTYPE, CPU, 2))
-bench.program(bench.backends[0], rarer_ops, [], {}, 2)[0]([Span([0, 0], 0, None, [[0]])])
+bench.program(bench.backends[0], rarer_ops, [], {}, 2)[0]([TokenChunk([0, 0], 0, None, [[0]])])
 print(json.dumps({"shared_memory": shared_memory, "late": late}))

@@ -10,8 +10,8 @@ import torch
 
 from harness.driver import Driver
 from harness.kernels import BACKENDS, MAX_ROWS, Bench
-from lorabay.memory import CPU
-from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.loader import open_checkpoint
+from lorabay.utils.memory import CPU
 
 
 @pytest.fixture(scope="session")
@@ -38,7 +38,7 @@ def drive(request, monkeypatch, tmp_path_factory):
         usual = {"max_batch_prefill_tokens": 48, "max_batch_total_tokens": 8192, "threads": 1}
         usual |= {"device": device.type, "device_memory": 2 << 30, "model_id": str(model)}
         choices = {key: settings[key] for key in ("model_impl", "quantize") if key in settings}
-        checkpoint = Checkpoint(str(model), **choices)
+        checkpoint = open_checkpoint(str(model), **choices)
         return Driver(checkpoint, tmp_path_factory.mktemp("shard"), **usual | settings)
 
     return drive

@@ -5,7 +5,7 @@ import torch
 from hypothesis import strategies as st
 
 from harness.kernels import IS_INTERPRETED, generated
-from lorabay.ops import Cache, DeltaHeads, Heads, Span
+from lorabay.ops import AttentionConfig, GatedDeltaNetConfig, LayerCache, TokenChunk
 
 chunks = st.sampled_from([1, 1, 3, 3, 62, 70])
 ROWS = 140
@@ -50,13 +50,13 @@ def test_attention(bench, steps, keys, group, size_and_rotated, window, cap, fea
     angles = torch.rand(400, rotated // 2) * 6
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
     sinks = 2 + 2 * torch.randn(keys * group) if feature == "sinks" else None
-    heads = Heads(keys * group, keys, size, size**-0.5, window, cap, sinks)
+    heads = AttentionConfig(keys * group, keys, size, size**-0.5, window, cap, sinks)
     qkv, blocks = bench.product(ROWS, (group + 2) * keys * size), torch.randperm(10).view(2, 5)
     queries = bench.product(ROWS, group * keys * size)
 
     def inputs(backend):
         cache = torch.full((10, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
-        return qkv, queries, heads, Cache(cache, 1, rotary)
+        return qkv, queries, heads, LayerCache(cache, 1, rotary)
 
     def forward(ops, qkv, queries, *others):
         out = ops.attention(ops.input(qkv), *others)
@@ -67,7 +67,7 @@ def test_attention(bench, steps, keys, group, size_and_rotated, window, cap, fea
         block_size, _ = bench.backends[0].kv_block_shape(heads)
         behind = max(start + 1 - window, 0) // block_size if window else 0
         tables = [other[:1], other[:behind] + own[behind:], other]
-        return Span([0] * count, start, None, tables, rotary_shift=77 * request)
+        return TokenChunk([0] * count, start, None, tables, rotary_shift=77 * request)
 
     run_steps(bench, forward, inputs, in_chunks(span, steps))
 
@@ -78,14 +78,14 @@ def test_attention_over_a_context_that_threads_share(bench, window):
     if not bench.format.in_panels and IS_INTERPRETED:
         pytest.skip("the interpreter is too slow")
     torch.manual_seed(0)
-    heads = Heads(4, 2, 10, 0.6, window, None, torch.randn(4))
+    heads = AttentionConfig(4, 2, 10, 0.6, window, None, torch.randn(4))
 
     def inputs(backend):
         cache = torch.full((17, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
-        return bench.product(ROWS, 80), heads, Cache(cache)
+        return bench.product(ROWS, 80), heads, LayerCache(cache)
 
     def span(request, start, count):
-        return Span([0] * count, start, None, [range(16, -1, -1)])
+        return TokenChunk([0] * count, start, None, [range(16, -1, -1)])
 
     steps = [[count] for count in (139, 139, 139, 94, 1, 1, 5, 139, 139, 139, 87, 4, 30, 1)]
     run_steps(
@@ -100,13 +100,13 @@ def test_attention_over_a_context_that_threads_share(bench, window):
 @pytest.mark.parametrize(("is_causal", "window"), [(True, None), (True, 9), (False, None)])
 def test_tokens_that_see_each_other(bench, is_causal, window):
     """The last run is short enough for a GPU to take its tokens one by one."""
-    heads, runs = Heads(2, 1, 10, 0.3, window, is_causal=is_causal), [(3, 70), (80, 84)]
+    heads, runs = AttentionConfig(2, 1, 10, 0.3, window, is_causal=is_causal), [(3, 70), (80, 84)]
 
     def inputs(backend):
         cache = torch.full((2, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
-        return bench.product(ROWS, 40), heads, Cache(cache)
+        return bench.product(ROWS, 40), heads, LayerCache(cache)
 
-    steps = [[Span([0] * 86, 0, None, [[1, 0]], bidirectional=runs)]]
+    steps = [[TokenChunk([0] * 86, 0, None, [[1, 0]], bidirectional=runs)]]
     run_steps(bench, lambda ops, x, *rest: ops.attention(ops.input(x), *rest), inputs, steps)
 
 
@@ -122,7 +122,7 @@ def check_delta_rule(bench, steps, keys, group, key_size, value_size, taps):
     """Requests in chunks, and then a new one in the first one's block. All blocks have garbage."""
     torch.manual_seed(key_size)
     values, width = keys * group, keys * (2 * key_size + group * value_size)
-    heads = DeltaHeads(
+    heads = GatedDeltaNetConfig(
         num_k_heads=keys,
         num_v_heads=values,
         head_k_dim=key_size,
@@ -133,7 +133,7 @@ def check_delta_rule(bench, steps, keys, group, key_size, value_size, taps):
     )
     ba = 2 * bench.product(ROWS, 2 * values)
     ba[1, values], ba[2, -1] = -100, 100  # no decay, and nothing left
-    cache = Cache(torch.full((5, heads.state_elements), torch.nan), 1)
+    cache = LayerCache(torch.full((5, heads.state_elements), torch.nan), 1)
     cache.blocks[0] = 7
     inputs = bench.product(ROWS, width), ba, heads, cache
 
@@ -141,7 +141,7 @@ def check_delta_rule(bench, steps, keys, group, key_size, value_size, taps):
         return ops.gated_delta_rule(ops.input(qkv), ops.input(ba), *others)
 
     def span(request, start, count):
-        return Span([0] * count, start, None, [[0] * 5, [0] * request + [3 - request]])
+        return TokenChunk([0] * count, start, None, [[0] * 5, [0] * request + [3 - request]])
 
     batches = [*in_chunks(span, steps), [span(0, 0, 2)]]
     *_, own = run_steps(bench, forward, lambda _: inputs, batches)

@@ -28,7 +28,7 @@ KERNELS = {
     "packed_vector_product",
     "add_splits",
     "unpack",
-    "filter_and_draw",
+    "filter_and_sample",
     "choose_experts",
     "sort_copies",
     "combine_copies",

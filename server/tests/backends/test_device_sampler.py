@@ -7,20 +7,20 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.kernels import IS_INTERPRETED
-from lorabay.memory import CPU
 from lorabay.ops import filters
-from lorabay.parallel import ALONE
-from lorabay.proto.shard_pb2 import RowResult, Sampling, Scoring
-from lorabay.shard.rows import Prediction, RequestState
+from lorabay.proto.shard_pb2 import LogprobsParams, RequestOutput, SamplingParams
+from lorabay.shard.batch import LogitsRequest, RequestState
 from lorabay.shard.sampling import BIAS
 from lorabay.shard.sampling.device import DeviceSampler
+from lorabay.utils.distributed import SINGLE_SHARD
+from lorabay.utils.memory import CPU
 
 WIDTH, STEPS = 304, 3
 shares = st.floats(0.05, 0.95)
 masks = st.binary(min_size=30, max_size=38).map(lambda bits: b"\x03" + bits[1:])
 biases = st.dictionaries(st.integers(0, 289), st.floats(-5, 5), min_size=1, max_size=4)
 samplings = st.fixed_dictionaries(
-    {"seed": st.integers(0, 2**64 - 1), "prompt_length": st.just(4)},
+    {"seed": st.integers(0, 2**64 - 1), "num_prompt_tokens": st.just(4)},
     optional={
         "temperature": st.floats(0.2, 3),
         "top_k": st.integers(1, 400),
@@ -32,15 +32,15 @@ samplings = st.fixed_dictionaries(
         "presence_penalty": st.floats(-2, 2),
         "penalises_prompt": st.booleans(),
         "logit_bias": biases.map(lambda bias: np.array(list(bias.items()), BIAS).tobytes()),
-        "allowed": masks,
-        "ending_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
-        "suppressed_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
-        "begin_suppressed_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
+        "allowed_token_bitmask": masks,
+        "stop_token_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
+        "suppress_token_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
+        "begin_suppress_token_ids": st.lists(st.integers(0, 289), max_size=200, unique=True),
         "min_tokens": st.integers(0, 3),
     },
-).map(lambda fields: Sampling(**fields))
-scorings = st.builds(Scoring, output=st.integers(0, 2), alternatives=st.integers(0, 3))
-scorings |= st.just(Scoring(output=Scoring.SAMPLED, candidates=True))
+).map(lambda fields: SamplingParams(**fields))
+scorings = st.builds(LogprobsParams, mode=st.integers(0, 2), num_top_logprobs=st.integers(0, 3))
+scorings |= st.just(LogprobsParams(mode=LogprobsParams.PROCESSED, returns_sampling_mask=True))
 rows = st.tuples(st.sampled_from([290, 301]), samplings, scorings, st.just(b"") | masks)
 
 
@@ -49,8 +49,8 @@ def results(sampler, device, kinds, logits):
     batch = [RequestState([1, 5, 1, 9], 0, [], None, *kind, mask=mask) for *kind, mask in kinds]
     answers, finishes = [], []
     for step in logits.to(device):
-        asked = [Prediction(0, row, len(row.tokens), True, RowResult()) for row in batch]
-        asked.insert(0, Prediction(0, batch[0], 2, False, RowResult()))
+        asked = [LogitsRequest(0, row, len(row.tokens), True, RequestOutput()) for row in batch]
+        asked.insert(0, LogitsRequest(0, batch[0], 2, False, RequestOutput()))
         finishes.append(
             sampler.launch([(step[:2], asked[:2]), (step[2:], asked[2:])][: len(batch)])
         )
@@ -69,14 +69,14 @@ def sampler(request):
 
         return HostSampler(native.Cpu(native.instruction_sets()[0], 1)), CPU
     device = request.getfixturevalue("triton_device")
-    from lorabay.ops.gpu.filters import filter_and_draw
+    from lorabay.ops.gpu.filters import filter_and_sample
 
     samples = torch.zeros(8, dtype=torch.int64, device=device)
-    return DeviceSampler(samples, ALONE, filter_and_draw), device
+    return DeviceSampler(samples, SINGLE_SHARD, filter_and_sample), device
 
 
 def both(sampler, kinds, logits):
-    reference = DeviceSampler(torch.zeros(8, dtype=torch.int64), ALONE)
+    reference = DeviceSampler(torch.zeros(8, dtype=torch.int64), SINGLE_SHARD)
     return results(*sampler, kinds, logits), results(reference, CPU, kinds, logits)
 
 
@@ -90,9 +90,9 @@ def test_each_row_of_a_mixed_batch_gets_what_it_would_alone(sampler):
         (ours, tokens), (theirs, expected) = both(sampler, kinds, logits)
         assert tokens == expected
         for our, their in zip(ours, theirs, strict=True):
-            for a, b in zip(*([x.sampled, *x.prompt] for x in (our, their)), strict=True):
-                assert (a.id, a.rank, a.candidates) == (b.id, b.rank, b.candidates)
-                scores = ([x.logprob for x in (token, *token.alternatives)] for token in (a, b))
+            for a, b in zip(*([x.sampled, *x.prompt_logprobs] for x in (our, their)), strict=True):
+                assert (a.id, a.rank, a.sampling_mask) == (b.id, b.rank, b.sampling_mask)
+                scores = ([x.logprob for x in (token, *token.top_logprobs)] for token in (a, b))
                 assert next(scores) == pytest.approx(next(scores), abs=1e-4)
 
     check()
@@ -102,7 +102,7 @@ def test_each_row_of_a_mixed_batch_gets_what_it_would_alone(sampler):
 def test_non_finite_logits_fail_only_their_row(sampler, value):
     logits = torch.randn(STEPS, 3, WIDTH, generator=torch.manual_seed(0))
     logits[1, 1, 7] = value
-    kinds = [(301, Sampling(temperature=1, top_p=0.5), Scoring(), b"")] * 2
+    kinds = [(301, SamplingParams(temperature=1, top_p=0.5), LogprobsParams(), b"")] * 2
     (ours, tokens), (_, expected) = both(sampler, kinds, logits)
     assert [index for index, result in enumerate(ours) if result.error] == [4]
     assert tokens == expected
@@ -110,13 +110,15 @@ def test_non_finite_logits_fail_only_their_row(sampler, value):
 
 @pytest.mark.parametrize("spacing", [2**-20, 0.5], ids=["distinct", "ties"])
 def test_the_filters_of_a_real_vocabulary(triton_device, spacing):
-    from lorabay.ops.gpu.filters import filter_and_draw
+    from lorabay.ops.gpu.filters import filter_and_sample
 
     options = [{}, {"top_k": 1}, {"top_k": 50, "top_p": 0.8}, {"top_p": 0.9}, {"typical_p": 0.5}]
-    rows = [filters.Filters(0.9, draw=(n + 1) / 6, **each) for n, each in enumerate(options)]
+    rows = [
+        filters.SamplingFilters(0.9, draw=(n + 1) / 6, **each) for n, each in enumerate(options)
+    ]
     width = 20_003 if IS_INTERPRETED else 151_669
     logits = (3 / spacing * torch.randn(len(rows), width, generator=torch.manual_seed(0))).round()
     logits *= spacing
     inputs = logits, logits.amax(1, keepdim=True), torch.tensor(rows, dtype=torch.float64)
-    actual = filter_and_draw(*(each.to(triton_device) for each in inputs))
-    torch.testing.assert_close(actual, filters.filter_and_draw(*inputs), check_device=False)
+    actual = filter_and_sample(*(each.to(triton_device) for each in inputs))
+    torch.testing.assert_close(actual, filters.filter_and_sample(*inputs), check_device=False)

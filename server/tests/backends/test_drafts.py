@@ -10,9 +10,15 @@ from harness.reference import TOLERANCE
 from lorabay.proto import shard_pb2 as pb
 
 COUNT = 24
-SCORED = pb.Scoring(output=pb.Scoring.SAMPLED, alternatives=2)
-SAMPLED = {"temperature": 0.9, "top_p": 0.9, "seed": 3, "ending_ids": [*range(99)], "min_tokens": 9}
-SAMPLED |= {"repetition_penalty": 1.4, "frequency_penalty": 0.5}
+SCORED = pb.LogprobsParams(mode=pb.LogprobsParams.PROCESSED, num_top_logprobs=2)
+PROCESSED = {
+    "temperature": 0.9,
+    "top_p": 0.9,
+    "seed": 3,
+    "stop_token_ids": [*range(99)],
+    "min_tokens": 9,
+}
+PROCESSED |= {"repetition_penalty": 1.4, "frequency_penalty": 0.5}
 
 
 def generate(driver, adapter, prompt, sampling, guesses=()):
@@ -22,21 +28,36 @@ def generate(driver, adapter, prompt, sampling, guesses=()):
         return b"" if position % 3 else bytes([position]) * 38
 
     def step(**fields):
-        return driver.shard.engine.launch(pb.Step(**fields))().rows
+        return driver.shard.model_runner.launch(pb.Step(**fields))().outputs
 
-    own = pb.Sampling(prompt_length=len(prompt), **sampling)
-    step(started=[pb.NewRow(adapter=adapter, tokens=prompt, sampling=own, scoring=SCORED)])
+    own = pb.SamplingParams(num_prompt_tokens=len(prompt), **sampling)
+    step(
+        new_requests=[
+            pb.NewRequest(
+                adapter=adapter, token_ids=prompt, sampling_params=own, logprobs_params=SCORED
+            )
+        ]
+    )
     blocks = [pb.BlockIds(ids=range(9))] * len(driver.info.cache_groups)
-    [first] = step(work=[pb.Work(count=len(prompt), new_blocks=blocks)])
+    [first] = step(
+        scheduled_requests=[pb.ScheduledRequest(num_tokens=len(prompt), new_block_ids=blocks)]
+    )
     output, steps = [first.sampled], 1
     while (made := len(output)) < COUNT:
         draft = guesses[made : min(made + 6, COUNT - 1)]
         masks = [mask(made + n) for n in range(len(draft) + 1)]
         [row] = step(
-            work=[pb.Work(count=1, draft=draft, allowed=masks[0], allowed_after=masks[1:])]
+            scheduled_requests=[
+                pb.ScheduledRequest(
+                    num_tokens=1,
+                    draft_token_ids=draft,
+                    grammar_bitmask=masks[0],
+                    draft_grammar_bitmasks=masks[1:],
+                )
+            ]
         )
         output, steps = [*output, *row.accepted, row.sampled], steps + 1
-    step(released=[0])
+    step(finished_request_ids=[0])
     return output, steps
 
 
@@ -59,8 +80,8 @@ def test_drafts_change_no_token_and_no_score(drive, tmp_path, name, kernels, set
     driver = drive(model, kernels, max_batch_prefill_tokens=512, **settings)
     driver.preload([adapter := driver.download(make_adapter(model, tmp_path / "adapter"))])
     prompt = torch.randint(VOCABULARY_SIZE, (500,)).tolist()
-    assert driver.info.fixed_cost
-    for sampling in ({}, SAMPLED):
+    assert driver.info.step_overhead_tokens
+    for sampling in ({}, PROCESSED):
         expected, _ = generate(driver, adapter, prompt, sampling)
         guesses = [token.id ^ (at in (1, 5, 6, 20)) for at, token in enumerate(expected)]
         actual, steps = generate(driver, adapter, prompt, sampling, guesses)
@@ -74,4 +95,6 @@ def test_drafts_change_no_token_and_no_score(drive, tmp_path, name, kernels, set
 
 def test_a_model_with_a_recurrent_state_verifies_none(drive, tmp_path):
     family, changes = MODELS["qwen3.5"]
-    assert not drive(tiny_model(tmp_path, family, **changes), "rust").info.HasField("fixed_cost")
+    assert not drive(tiny_model(tmp_path, family, **changes), "rust").info.HasField(
+        "step_overhead_tokens"
+    )

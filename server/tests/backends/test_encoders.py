@@ -16,7 +16,7 @@ from harness.adapters import adapt, edit_tensors
 from harness.driver import Request
 from harness.families import ONLY_ON_A_GPU
 from harness.models import VOCABULARY_SIZE, tiny_config, tiny_tokenizer
-from lorabay.proto.shard_pb2 import Pooling
+from lorabay.proto.shard_pb2 import PoolingParams
 
 SIZES = {"vocab_size": VOCABULARY_SIZE, "hidden_size": 72, "intermediate_size": 100}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 100}
@@ -39,7 +39,7 @@ def save(kind, config, folder):
 
 def pooled(driver, adapters, ids=IDS, start=0, pair_start=None):
     """All in one batch."""
-    pooling = Pooling(start=start, end=len(ids), pair_start=pair_start)
+    pooling = PoolingParams(start=start, end=len(ids), pair_start=pair_start)
     units = [range(len(ids))] if driver.info.is_encoder else []
     handles = [folder and driver.download(folder) for folder in adapters]
     requests = driver.run([Request(ids, 1, id, pooling=pooling, units=units) for id in handles])
@@ -121,7 +121,7 @@ def test_every_mode_of_pooling_spans_a_decoders_chunks(drive, tmp_path):
             adapt(whole[0].auto_model, tmp_path / name, task_type="FEATURE_EXTRACTION")
         expected.append(whole.encode(text, convert_to_tensor=True))
     driver, ids = drive(tmp_path / "model", "rust"), tiny_tokenizer().encode(text)
-    assert len(ids) > driver.info.step_tokens
+    assert len(ids) > driver.info.max_num_batched_tokens
     served = pooled(driver, [None, tmp_path / "modes", tmp_path / "dense"], ids)
     for ours, theirs in zip(served, expected, strict=True):
         assert_close(ours, theirs)
@@ -137,6 +137,6 @@ def test_an_old_bert_with_only_a_vocab_txt(drive, tmp_path):
             old = key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
             tensors[f"bert.{old}"] = tensors.pop(key)
     driver = drive(tmp_path, "rust")
-    tokenizer = Tokenizer.from_buffer(driver.info.vocabulary.tokenizer)
+    tokenizer = Tokenizer.from_buffer(driver.info.tokenizer_files.tokenizer)
     assert tokenizer.encode("Foxes").ids == [2, 5, 6, 3]
     assert_close(*pooled(driver, [None]), base(torch.tensor([IDS]))[0].mean(dim=1))

@@ -5,10 +5,10 @@ import torch
 from hypothesis import strategies as st
 
 from harness.kernels import DECODES, MAX_ROWS, batches, generated, spans_of
-from lorabay.memory import CPU, Region
-from lorabay.ops import Experts, SwigluOai
-from lorabay.ops.matrix import lay_out
+from lorabay.ops import FusedExperts, SwigluOai
+from lorabay.ops.matrix import pack_matrix
 from lorabay.ops.patch import Patch
+from lorabay.utils.memory import CPU, TensorAllocator
 
 SITE = 1
 
@@ -18,7 +18,7 @@ def make_experts(bench, count, top_k, width, inner, has_extras):
 
     def stack(*shape):
         matrices = bench.random(count, *shape)
-        return lay_out([matrices], bench.format._replace(device=CPU), Region())
+        return pack_matrix([matrices], bench.format._replace(device=CPU), TensorAllocator())
 
     plain = {"top_k": top_k, "renormalize": True, "activation": "silu", "site": SITE}
     extras = {
@@ -29,7 +29,7 @@ def make_experts(bench, count, top_k, width, inner, has_extras):
         "down_bias": torch.randn(count, width),
     }
     stacks = {"gate_up_proj": stack(2 * inner, width), "down_proj": stack(width, inner)}
-    return Experts(**plain | (extras if has_extras else {}), **stacks)
+    return FusedExperts(**plain | (extras if has_extras else {}), **stacks)
 
 
 def make_patches(bench, experts, rank):

@@ -18,19 +18,18 @@ from harness.experts import ALPHA, APART, FUSED, Trained
 from harness.families import MODELS, SCORED, Neighbours
 from harness.models import VOCABULARY_SIZE, tiny_model
 from harness.reference import TOLERANCE, all_logprobs, driven_difference
-from lorabay import models
-from lorabay.adapters.loader import Loader
-from lorabay.adapters.merge.folders import merge_folders
+from lorabay.adapters.convert.tensor_parallel import join_slices
+from lorabay.adapters.loader import AdapterLoader
+from lorabay.adapters.merge.directories import merge_directories
 from lorabay.adapters.merge.recipe import Recipe
-from lorabay.adapters.packed import unpack
-from lorabay.adapters.slices import join_slices
-from lorabay.adapters.sources import Sources, operator_source
-from lorabay.errors import AdapterError, AdapterTooLarge
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.generic import batched
-from lorabay.ops.matrix import Format
-from lorabay.parallel import Group
+from lorabay.adapters.pool.packed import unpack_adapter
+from lorabay.adapters.sources import AdapterSources, operator_source
+from lorabay.models.loader import load_model, open_checkpoint
+from lorabay.models.transformers import batched
+from lorabay.ops.matrix import WeightFormat
 from lorabay.proto import shard_pb2 as pb
+from lorabay.utils.distributed import TensorParallelGroup
+from lorabay.utils.errors import AdapterError, AdapterTooLarge
 
 # The hidden size is 72, so Mixtral's gate_up_proj is square, and so is gpt-oss's down_proj.
 SIZES = {"mixtral": {"intermediate_size": 36}, "gpt-oss": {"intermediate_size": 72}}
@@ -54,9 +53,9 @@ def model_of(tmp_path_factory):
 def loader_of(model_of):
     @cache
     def loader_of(name):
-        format = Format(torch.float32)
-        sites = models.load(Checkpoint(str(model_of(name))), format).sites
-        return Loader("", sites, format, Sources([]), 1 << 30)
+        format = WeightFormat(torch.float32)
+        target_modules = load_model(open_checkpoint(str(model_of(name))), format).target_modules
+        return AdapterLoader("", target_modules, format, AdapterSources([]), 1 << 30)
 
     return loader_of
 
@@ -137,18 +136,24 @@ def test_every_layout_is_exact_on_two_shards(
     drive, model_of, layouts_of, loader_of, monkeypatch, name
 ):
     shared, references = ([None, None], Barrier(2, timeout=120)), layouts_of(name)
-    monkeypatch.setattr(Group, "join", lambda rank, *_: Neighbours(rank, *shared))
+    monkeypatch.setattr(TensorParallelGroup, "join", lambda rank, *_: Neighbours(rank, *shared))
     drivers = [drive(model_of(name), "rust", rank=rank, num_shard=2) for rank in (0, 1)]
     with ThreadPoolExecutor(2) as threads:
         requests, _ = threads.map(serve, drivers, [references] * 2)
     assert_match(requests, references)
 
     # A merge gathers its members so.
-    alone, (sites, format) = loader_of(name), (drivers[0].shard.loader.sites, Format(torch.float32))
+    alone, (target_modules, format) = (
+        loader_of(name),
+        (drivers[0].shard.loader.target_modules, WeightFormat(torch.float32)),
+    )
     for request, folder in list(zip(requests, references, strict=True))[1:]:
-        slices = [unpack(*d.shard.store.read(request.adapter), sites, format) for d in drivers]
+        slices = [
+            unpack_adapter(*d.shard.store.read(request.adapter), target_modules, format)
+            for d in drivers
+        ]
         assert (
-            alone._pack(join_slices(slices, sites)).layout.digest
+            alone._pack(join_slices(slices, target_modules)).layout.digest
             == read(alone, folder).layout.digest
         )
 
@@ -285,7 +290,9 @@ def test_the_trained_tensors_of_a_state_dict_are_the_adapter(model_of, loader_of
 def test_an_adapter_takes_the_bytes_of_its_factors(model_of, loader_of, tmp_path):
     """Outputs are padded to 16, and each expert's factor to 64 bytes, which these sizes fill."""
     model = tiny_model(tmp_path / "model", "mixtral", hidden_size=48, intermediate_size=32)
-    sites = models.load(Checkpoint(str(model)), Format(torch.float32)).sites
+    target_modules = load_model(
+        open_checkpoint(str(model)), WeightFormat(torch.float32)
+    ).target_modules
     for trained in (
         Trained(model, tmp_path / "fused").save_fused(),
         Trained(model, tmp_path / "apart", APART).save_apart(),
@@ -294,11 +301,11 @@ def test_an_adapter_takes_the_bytes_of_its_factors(model_of, loader_of, tmp_path
         size = sum(
             t.nbytes for t in load_file(trained.folder / "adapter_model.safetensors").values()
         )
-        loader = replace(loader_of("mixtral"), sites=sites, pool_bytes=size)
+        loader = replace(loader_of("mixtral"), target_modules=target_modules, pool_bytes=size)
         layout = read(loader, trained.folder).layout
         assert (layout.size, layout.rank) == (size, 3)
         with pytest.MonkeyPatch.context() as patch, pytest.raises(AdapterTooLarge):
-            patch.delattr("lorabay.adapters.loader.fit")
+            patch.delattr("lorabay.adapters.loader.convert_adapter")
             read(replace(loader, pool_bytes=size - 1), trained.folder)
 
 
@@ -308,7 +315,7 @@ def test_one_large_expert_is_counted_for_all_before_it_is_read(
     trained = Trained(model_of("qwen3-moe"), tmp_path / "one", ["up_proj"], r=64)
     trained.terms = {key: {3: terms[3]} for key, terms in trained.terms.items()}
     size = read(loader := loader_of("qwen3-moe"), trained.save_apart().folder).layout.size
-    monkeypatch.delattr("lorabay.adapters.loader.fit")
+    monkeypatch.delattr("lorabay.adapters.loader.convert_adapter")
     with pytest.raises(AdapterTooLarge):
         read(replace(loader, pool_bytes=size - 1), trained.folder)
 
@@ -432,7 +439,7 @@ def test_folders_merge_into_one_that_peft_loads(layouts_of, model_of, tmp_path, 
     by_name = {folder.name: (folder, own) for folder, own in layouts_of(name).items() if folder}
     members = ["peft", "gate-up", "old-unsloth"]
     recipe = Recipe((0.5, -1.0, 0.8), "cat")
-    merge_folders([(each, by_name[each][0]) for each in members], recipe, tmp_path)
+    merge_directories([(each, by_name[each][0]) for each in members], recipe, tmp_path)
     total, base = reference(model_of(name)), layouts_of(name)[None].state_dict()
     for each, weight in zip(members, recipe.weights, strict=True):
         folder, own = by_name[each]
@@ -444,4 +451,4 @@ def test_folders_merge_into_one_that_peft_loads(layouts_of, model_of, tmp_path, 
     assert (served - all_logprobs(total, ids)).abs().max() < TOLERANCE
     for each in ("0.18", "tinker", "apart"):
         with pytest.raises(AdapterError, match="only a server can merge"):
-            merge_folders([(each, by_name[each][0])], Recipe((1.0,), "cat"), tmp_path / each)
+            merge_directories([(each, by_name[each][0])], Recipe((1.0,), "cat"), tmp_path / each)

@@ -15,14 +15,12 @@ from harness.families import MODELS, SCORED, Neighbours, adapters_of, assert_mat
 from harness.forms import LLAMA
 from harness.models import VOCABULARY_SIZE, edit_json, tiny_config, tiny_model
 from harness.reference import TOLERANCE, driven_difference, load_peft
-from lorabay import models
-from lorabay.errors import StartError
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.description import Description
-from lorabay.ops.matrix import Format
-from lorabay.parallel import Group
-from lorabay.proto.shard_pb2 import Scoring
-from lorabay.shard import budget, engine
+from lorabay.models.loader import load_model, open_checkpoint, read_model_config
+from lorabay.ops.matrix import WeightFormat
+from lorabay.proto.shard_pb2 import LogprobsParams
+from lorabay.shard import memory_plan, model_runner
+from lorabay.utils.distributed import TensorParallelGroup
+from lorabay.utils.errors import StartupError
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter takes seconds for a token, and these two reach every kernel.
@@ -53,11 +51,15 @@ def test_logits_depend_neither_on_threads_nor_on_the_batch(drive, tmp_path, name
     family, changes = MODELS[name]
     model = tiny_model(tmp_path / "model", family, **changes, intermediate_size=600)
     folders, prompt = adapters_of(model, tmp_path), torch.randint(VOCABULARY_SIZE, (530,)).tolist()
-    everything = Scoring(output=Scoring.RAW, alternatives=VOCABULARY_SIZE)
+    everything = LogprobsParams(mode=LogprobsParams.RAW, num_top_logprobs=VOCABULARY_SIZE)
 
-    def outputs(threads, step_tokens, at_once):
+    def outputs(threads, max_num_batched_tokens, at_once):
         driver = drive(
-            model, "rust", threads=threads, max_batch_prefill_tokens=step_tokens, **settings
+            model,
+            "rust",
+            threads=threads,
+            max_batch_prefill_tokens=max_num_batched_tokens,
+            **settings,
         )
         handles = [folder and driver.download(folder) for folder in folders]
         requests = [Request(prompt, 3, handle, scoring=everything) for handle in handles]
@@ -79,7 +81,7 @@ def test_a_family_matches_peft_on_two_shards(drive, tmp_path, monkeypatch, name)
     family, changes = MODELS[name]
     model = tiny_model(tmp_path / "model", family, **changes)
     folders, shared = adapters_of(model, tmp_path), ([None, None], Barrier(2, timeout=120))
-    monkeypatch.setattr(Group, "join", lambda rank, *_: Neighbours(rank, *shared))
+    monkeypatch.setattr(TensorParallelGroup, "join", lambda rank, *_: Neighbours(rank, *shared))
     prompt = torch.randint(1, VOCABULARY_SIZE, (70,)).tolist()
 
     def serve(driver):
@@ -139,7 +141,7 @@ def named_in_the_config(model):
 def test_weights_are_read_as_transformers_reads_them(drive, tmp_path, family, change):
     change(model := tiny_model(tmp_path / "model", family))
     assert_matches(driver := drive(model, "rust"), model, adapters_of(model, tmp_path), 20, 2)
-    assert driver.shard.loader.sites.is_tied == (change is not another_head)
+    assert driver.shard.loader.target_modules.is_tied == (change is not another_head)
 
 
 @pytest.mark.parametrize(
@@ -164,7 +166,7 @@ def test_a_long_request_matches_on_a_context_far_beyond_the_memory(drive, tmp_pa
     model = tiny_model(tmp_path, max_position_embeddings=2**40)
     sizes = {"max_batch_total_tokens": None, "max_batch_prefill_tokens": 512}
     driver = drive(model, "rust", device_memory=64 << 20, **sizes)
-    assert driver.info.max_total_tokens == driver.info.cache_groups[0].block_count * 64
+    assert driver.info.max_total_tokens == driver.info.cache_groups[0].num_blocks * 64
     prompt = torch.randint(1, VOCABULARY_SIZE, (5000,)).tolist()
     [request] = driver.run([Request(prompt, 2, scoring=SCORED)])
     assert driven_difference(request, load_peft(model)) < TOLERANCE
@@ -180,7 +182,7 @@ def test_long_penalised_requests_take_more_passes_and_get_the_same_tokens(
 
     driver = drive(saved, "rust")
     together = outputs()
-    monkeypatch.setattr(engine, "PENALISED_TOKENS", 20)
+    monkeypatch.setattr(model_runner, "PENALISED_TOKENS", 20)
     assert outputs() == together
 
 
@@ -241,16 +243,16 @@ def test_what_is_not_implemented_is_refused_by_name(saved, tmp_path, fields, cau
     (tmp_path / "model.safetensors").symlink_to(saved / "model.safetensors")
     config = json.loads((saved / "config.json").read_text())
     (tmp_path / "config.json").write_text(json.dumps(config | fields))
-    with pytest.raises(StartError, match=cause):
-        models.load(Checkpoint(str(tmp_path), model_impl="native"), Format(torch.float32))
+    with pytest.raises(StartupError, match=cause):
+        load_model(open_checkpoint(str(tmp_path), model_impl="native"), WeightFormat(torch.float32))
 
 
 def test_quantised_weights_are_refused_though_the_config_is_silent(saved, tmp_path):
     (tmp_path / "config.json").symlink_to(saved / "config.json")
     tensors, name = load_file(saved / "model.safetensors"), "model.layers.1.mlp.up_proj.weight"
     save_file(tensors | {name: tensors[name].to(torch.int8)}, tmp_path / "model.safetensors")
-    with pytest.raises(StartError, match=f"{name} is stored as I8, and no quantization_config"):
-        models.load(Checkpoint(str(tmp_path)), Format(torch.float32))
+    with pytest.raises(StartupError, match=f"{name} is stored as I8, and no quantization_config"):
+        load_model(open_checkpoint(str(tmp_path)), WeightFormat(torch.float32))
 
 
 @pytest.mark.parametrize(
@@ -262,8 +264,8 @@ def test_quantised_weights_are_refused_though_the_config_is_silent(saved, tmp_pa
     ],
 )
 def test_the_automatic_dtype_has_the_range_of_the_saved_one(saved, dtype, on_cpu, on_gpu):
-    checkpoint = Checkpoint(str(saved))
-    checkpoint.config.dtype = dtype
+    checkpoint = open_checkpoint(str(saved))
+    checkpoint.hf_config.dtype = dtype
     assert [checkpoint.choose_dtype("auto", gpu) for gpu in (False, True)] == [on_cpu, on_gpu]
 
 
@@ -271,13 +273,13 @@ def test_the_automatic_dtype_has_the_range_of_the_saved_one(saved, dtype, on_cpu
 def test_gemma_never_gets_float16_unless_it_is_asked_for(tmp_path, name):
     family, changes = MODELS[name]
     tiny_config(family, **changes, dtype="float16").save_pretrained(tmp_path)
-    description = Description(str(tmp_path))
+    description = read_model_config(str(tmp_path))
     assert description.choose_dtype("auto", is_for_gpu=True) == torch.bfloat16
     assert description.choose_dtype("float16", is_for_gpu=True) == torch.float16
 
 
 def test_a_limit_from_a_gpus_free_memory_outlasts_a_slightly_smaller_cache():
     """A restart is given the first limit, and fails if its cache does not hold that."""
-    assert budget._longest_request(2**20, 400_000, is_measured=True) == 375_000
-    assert budget._longest_request(2**20, 400_000, is_measured=False) == 400_000
-    assert budget._longest_request(8192, 400_000, is_measured=True) == 8192
+    assert memory_plan._longest_request(2**20, 400_000, is_measured=True) == 375_000
+    assert memory_plan._longest_request(2**20, 400_000, is_measured=False) == 400_000
+    assert memory_plan._longest_request(8192, 400_000, is_measured=True) == 8192

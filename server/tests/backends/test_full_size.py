@@ -12,7 +12,7 @@ from harness.families import SCORED
 from harness.kernels import IS_INTERPRETED
 from harness.models import tiny_config, tiny_tokenizer
 from harness.reference import errors
-from lorabay.models.checkpoint import Checkpoint
+from lorabay.models.loader import open_checkpoint
 
 pytestmark = pytest.mark.skipif(IS_INTERPRETED, reason="it needs a GPU")
 WIDTHS = {
@@ -34,7 +34,7 @@ def test_long_and_short_requests_are_as_accurate_as_peft_in_bfloat16(tmp_path):
     del base
     usual = make_adapter(model, tmp_path / "usual", strength=0.02, r=16)
     high = make_adapter(model, tmp_path / "high", strength=0.01, r=100, use_dora=True)
-    driver = Driver(Checkpoint(str(model)), tmp_path, device="auto", dtype="auto")
+    driver = Driver(open_checkpoint(str(model)), tmp_path, device="auto", dtype="auto")
     assert (driver.info.device, driver.info.dtype) == ("cuda", "bfloat16")
 
     # The short ones decode beside the long one's chunks, and then beside its decodes.

@@ -7,10 +7,10 @@ from harness.driver import DEFAULTS
 from harness.families import MODELS
 from harness.kernels import IS_INTERPRETED
 from harness.models import tiny_model
-from lorabay.errors import StartError
-from lorabay.memory import CPU
 from lorabay.shard import device
-from lorabay.shard.settings import Settings
+from lorabay.shard.settings import ShardSettings
+from lorabay.utils.errors import StartupError
+from lorabay.utils.memory import CPU
 
 
 @pytest.fixture
@@ -26,12 +26,12 @@ def old_driver(monkeypatch, tmp_path):
 
 
 def choose(name):
-    return device.choose_device(Settings(**DEFAULTS | {"device": name}))
+    return device.choose_device(ShardSettings(**DEFAULTS | {"device": name}))
 
 
 @pytest.mark.parametrize("name", ["auto", "cuda"])
 def test_a_card_that_pytorch_cannot_use_fails_with_the_reason(old_driver, name):
-    with pytest.raises(StartError, match=r"driver on your system is too old.*--device cpu"):
+    with pytest.raises(StartupError, match=r"driver on your system is too old.*--device cpu"):
         choose(name)
 
 
@@ -75,5 +75,5 @@ def test_a_kernel_that_is_wrong_in_one_row_is_refused(start, monkeypatch, target
         return out
 
     monkeypatch.setattr(step, target, wrong)
-    with pytest.raises(StartError, match=f"the GPU's {op} differs from the reference"):
+    with pytest.raises(StartupError, match=f"the GPU's {op} differs from the reference"):
         start("mixtral")

@@ -10,10 +10,10 @@ from harness.forms import LLAMA, TRAINED_TOKENS
 from harness.kernels import IS_INTERPRETED
 from harness.models import VOCABULARY_SIZE, tiny_model
 from harness.reference import TOLERANCE, driven_difference, errors, load_peft
-from lorabay.adapters import arena, spaces
-from lorabay.proto.shard_pb2 import Scoring
+from lorabay.adapters.pool import adapter_pool, pool_memory
+from lorabay.proto.shard_pb2 import LogprobsParams
 
-SCORED = Scoring(output=Scoring.RAW, prompt=True)
+SCORED = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
 # Between them these have every tensor of a patch. The interpreter is too slow for more.
 FORMS = ["dora-embedding-and-head", "larger-tokens", "lora-bias"] if IS_INTERPRETED else LLAMA
 
@@ -38,8 +38,8 @@ def test_padded_steps_two_at_a_time_give_the_plain_tokens_across_evictions(
     drive, triton_device, model, tmp_path, monkeypatch
 ):
     """Three decodes are padded to four, on tables that an earlier mix of ranks was captured on."""
-    monkeypatch.setattr(spaces, "CHUNK_BYTES", 4096)
-    monkeypatch.setattr(arena, "COMPACTION_BYTES", 4096)
+    monkeypatch.setattr(pool_memory, "CHUNK_BYTES", 4096)
+    monkeypatch.setattr(adapter_pool, "COMPACTION_BYTES", 4096)
     ranks = [2, 5, 3, 6]
     folders = [make_adapter(model, tmp_path / str(r), r=r) for r in ranks]
     sampled = {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 5}
@@ -108,7 +108,7 @@ def test_the_order_of_a_steps_rows_does_not_depend_on_slots(drive, model, tmp_pa
         driver, steps = drive(model, "reference"), []
         handles = [driver.download(folder) for folder in folders]
         driver.run([Request([1], 1, handles[index]) for index in load_order], at_once=1)
-        forward = (runner := driver.shard.engine._runner).forward
+        forward = (runner := driver.shard.model_runner._runner).forward
         monkeypatch.setattr(runner, "forward", lambda spans: steps.append(spans) or forward(spans))
         driver.run([Request([token], 1, handles[token % 2]) for token in range(4)])
         return [span.tokens for span in steps[0]]

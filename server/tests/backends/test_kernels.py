@@ -17,7 +17,7 @@ from harness.kernels import (
     sizes,
     spans_of,
 )
-from lorabay.ops import Norm, Part, Span, SwigluOai
+from lorabay.ops import Norm, OutputSlice, SwigluOai, TokenChunk
 from lorabay.ops.patch import Patch
 
 ACTIVATIONS = ["silu", "gelu_tanh", "sigmoid", SwigluOai(1.702, 1.5)]
@@ -40,7 +40,7 @@ def test_linear(bench, batch, inputs, widths, rank, has_bias):
     spans = spans_of(batch)
     x, weight = torch.randn(MAX_ROWS, inputs).to(bench.dtype), bench.matrix(sum(widths), inputs)
     bias = torch.randn(sum(widths)) if has_bias else None
-    parts = [Part(i, sum(widths[:i]), sum(widths[: i + 1])) for i in range(len(widths))]
+    parts = [OutputSlice(i, sum(widths[:i]), sum(widths[: i + 1])) for i in range(len(widths))]
     patches = {
         (0, site): Patch(width, 2.0, bench.random(rank, inputs), bench.random(width, rank))
         for site, width in enumerate(widths)
@@ -66,7 +66,7 @@ def test_a_gated_linear_layer(bench, batch, half, count, has_bias):
     """A GPU does the activation in the adapters' kernel. Gate and up may be one projection."""
     spans, inputs, width = spans_of(batch), 20, 2 * half // count
     x, weight = bench.random(MAX_ROWS, inputs), bench.matrix(2 * half, inputs)
-    parts = [Part(site, site * width, (site + 1) * width) for site in range(count)]
+    parts = [OutputSlice(site, site * width, (site + 1) * width) for site in range(count)]
     patches = {
         (0, 0): Patch(width, 0.5, bench.random(17, inputs), bench.random(width, 17)),
         (1, count - 1): bench.full_patch(width, bench.random(3, inputs), inputs, width),
@@ -81,7 +81,10 @@ def test_a_gated_linear_layer(bench, batch, half, count, has_bias):
 
 
 def test_four_fused_projections_are_right_or_refused(bench):
-    spans, parts = spans_of([(2, 0)]), [Part(site, 5 * site, 5 * site + 5) for site in range(4)]
+    spans, parts = (
+        spans_of([(2, 0)]),
+        [OutputSlice(site, 5 * site, 5 * site + 5) for site in range(4)],
+    )
     inputs = bench.random(MAX_ROWS, 9), bench.matrix(20, 9)
     patches = {(0, 3): Patch(5, 2.0, bench.random(2, 9), bench.random(5, 2))}
 
@@ -99,7 +102,7 @@ def test_a_head_with_added_tokens(bench, batch, inputs, tokens, added):
     patch = bench.full_patch(tokens + added, bench.random(3, inputs), inputs, tokens + added)
 
     def logits(ops, x, weight):
-        return ops.linear(ops.input(x), weight, None, [Part(1, 0, tokens)], width)
+        return ops.linear(ops.input(x), weight, None, [OutputSlice(1, 0, tokens)], width)
 
     bench.compare(logits, (x, weight), spans, {(1, 1): patch})
 
@@ -124,7 +127,7 @@ def test_embed(bench, batch, vocabulary, width, by_position):
 
 
 def test_an_alias_is_looked_up_once_and_also_in_an_adapter(bench):
-    spans = [Span([40, 2, 7], 0, None, []), Span([5, 40, 3], 0, 0, [])]
+    spans = [TokenChunk([40, 2, 7], 0, None, []), TokenChunk([5, 40, 3], 0, 0, [])]
     inputs = bench.matrix(9, 21), torch.tensor([[40, 2], [2, 5], [5, 0]])
     patches = {(0, 0): bench.full_patch(21, bench.random(9, 3), 21, 9)}
     bench.compare(lambda ops, w, pairs: ops.embed(w, 0, False, 1.0, pairs), inputs, spans, patches)
@@ -170,7 +173,7 @@ def test_an_eager_function_runs_in_every_step_between_its_neighbours(bench):
 def test_positions_are_those_of_each_step(bench):
     program, _ = bench.program(bench.backends[0], lambda ops: ops.positions(), [], {}, 9)
     for start in (0, 70):
-        spans = [Span([0] * 3, start, None, [[0, 1]]), Span([0], 5, None, [[2]])]
+        spans = [TokenChunk([0] * 3, start, None, [[0, 1]]), TokenChunk([0], 5, None, [[2]])]
         assert program(spans).flatten().tolist() == [start, start + 1, start + 2, 5]
 
 

@@ -6,12 +6,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from harness.kernels import DECODES, MAX_ROWS, generated, short_batches, sizes, spans_of
-from lorabay.memory import CPU, Region
-from lorabay.models.quantization.base import E2M1
-from lorabay.ops import Experts, Part
-from lorabay.ops.matrix import Format, lay_out
+from lorabay.model_loader.quantization.base import E2M1
+from lorabay.ops import FusedExperts, OutputSlice
+from lorabay.ops.matrix import WeightFormat, pack_matrix
 from lorabay.ops.patch import Patch
-from lorabay.ops.quantized import Encoding, Quantized, even_groups, stack
+from lorabay.ops.quantized import Encoding, QuantizedWeight, stack_experts, uniform_g_idx
+from lorabay.utils.memory import CPU, TensorAllocator
 
 # The integer products hold these whole numbers exactly, as they do FP4's values.
 WIDE_TABLE = (-63, -41, -29, -22, -17, -11, -5, 0, 4, 10, 15, 21, 28, 35, 46, 63)
@@ -30,11 +30,11 @@ groups = st.tuples(st.sampled_from([4, 16, 32, 48, 128]), st.booleans())
 
 def random_weight(kind, outputs, inputs, group):
     (encoding, has_zeros), (size, is_shuffled) = KINDS[kind], group
-    g_idx, shape = even_groups(inputs, size), (outputs, -(-inputs // size))
+    g_idx, shape = uniform_g_idx(inputs, size), (outputs, -(-inputs // size))
     codes = torch.randint(1 << encoding.bits, (outputs, inputs), dtype=torch.uint8)
     largest = 448 if encoding.is_float else max(encoding.table or [1 << encoding.bits])
     scales = (1 + torch.rand(shape)) * torch.randn(shape).sign() / largest / inputs**0.5
-    return Quantized(
+    return QuantizedWeight(
         encoding=encoding,
         codes=codes & 0xFE if encoding.is_float else codes,  # which leaves out NaN
         scales=scales.bfloat16().float() if outputs % 2 else scales,
@@ -45,14 +45,14 @@ def random_weight(kind, outputs, inputs, group):
 
 
 def matrix(bench, *weights):
-    return lay_out(weights, bench.format._replace(device=CPU), Region())
+    return pack_matrix(weights, bench.format._replace(device=CPU), TensorAllocator())
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
 @given(kinds, sizes, st.integers(1, 300), groups, st.integers(0, 40))
 def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
     weight, start = random_weight(kind, outputs, inputs, group), min(start, outputs - 1)
-    packed = lay_out([weight], Format(torch.float32), Region())
+    packed = pack_matrix([weight], WeightFormat(torch.float32), TensorAllocator())
     assert packed.dense(start).equal(weight.dense()[start:])
 
 
@@ -75,7 +75,7 @@ def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
 def test_linear(bench, batch, projections, inputs, group):
     spans, parts, weights = spans_of(batch), [], []
     for site, (kind, outputs) in enumerate(projections):
-        parts.append(Part(site, start := parts[-1].end if parts else 0, start + outputs))
+        parts.append(OutputSlice(site, start := parts[-1].end if parts else 0, start + outputs))
         weights.append(
             random_weight(kind, outputs, inputs, group) if kind else bench.random(outputs, inputs)
         )
@@ -102,7 +102,9 @@ def test_embed(bench, kind, vocabulary, width, group):
 @pytest.mark.parametrize(("kind", "is_shuffled"), [("fp4", False), ("int4 with zeros", True)])
 def test_experts(bench, kind, is_shuffled):
     def each(outputs, inputs):
-        return stack([random_weight(kind, outputs, inputs, (32, is_shuffled)) for _ in range(3)])
+        return stack_experts(
+            [random_weight(kind, outputs, inputs, (32, is_shuffled)) for _ in range(3)]
+        )
 
     spans, options = spans_of(DECODES), {"top_k": 2, "renormalize": True, "site": 0}
     weights = {
@@ -112,7 +114,7 @@ def test_experts(bench, kind, is_shuffled):
     logits = bench.product(MAX_ROWS, 3).copy_(torch.rand(MAX_ROWS, 3).argsort(dim=1))
     x, experts = (
         torch.randn(MAX_ROWS, 70).to(bench.dtype),
-        Experts(activation="silu", **options, **weights),
+        FusedExperts(activation="silu", **options, **weights),
     )
     bench.compare(
         lambda ops, x, logits, e: ops.experts(ops.input(x), ops.input(logits), e),
@@ -124,7 +126,7 @@ def test_experts(bench, kind, is_shuffled):
 def test_a_row_that_is_not_finite_spoils_only_itself(bench):
     spans, x = spans_of([(3, None)]), torch.randn(MAX_ROWS, 64).to(bench.dtype)
     x[0, 5], x[2, 40] = torch.nan, torch.inf
-    weight, parts = matrix(bench, random_weight("int8", 8, 64, (32, False))), [Part(0, 0, 8)]
+    weight, parts = matrix(bench, random_weight("int8", 8, 64, (32, False))), [OutputSlice(0, 0, 8)]
 
     def linear(ops, x, weight):
         return ops.linear(ops.input(x), weight, None, parts, None)

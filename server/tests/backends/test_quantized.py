@@ -25,16 +25,14 @@ from harness.reference import (
     logprobs,
     saved_vocabulary,
 )
-from lorabay import models
-from lorabay.errors import StartError
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.description import Description
-from lorabay.models.estimate import estimate
-from lorabay.models.quantization.floats import Fp8
-from lorabay.models.tensors import Tensors
-from lorabay.models.weights import Weights
-from lorabay.ops.matrix import Format
-from lorabay.parallel import Group
+from lorabay.model_loader.quantization.floats import Fp8
+from lorabay.model_loader.tensors import CheckpointTensors
+from lorabay.model_loader.weights import WeightLoader
+from lorabay.models.loader import check_model, load_model, open_checkpoint, read_model_config
+from lorabay.models.memory_estimate import estimate_memory
+from lorabay.ops.matrix import WeightFormat
+from lorabay.utils.distributed import TensorParallelGroup
+from lorabay.utils.errors import StartupError
 
 for library in ("auto_round", "bitsandbytes", "compressed_tensors"):
     pytest.importorskip(library, reason=f"{library} is not installed")
@@ -69,7 +67,7 @@ def serve(driver, folders):
 
 def on_two_shards(drive, monkeypatch, model, folders, **settings):
     shared = [None, None], Barrier(2, timeout=120)
-    monkeypatch.setattr(Group, "join", lambda rank, *_: Neighbours(rank, *shared))
+    monkeypatch.setattr(TensorParallelGroup, "join", lambda rank, *_: Neighbours(rank, *shared))
     drivers = [drive(model, "rust", rank=rank, num_shard=2, **settings) for rank in (0, 1)]
     with ThreadPoolExecutor(2) as threads:
         return next(threads.map(serve, drivers, [folders] * 2))
@@ -88,12 +86,12 @@ def mean_error(request, reference):
 
 def as_served(model, scheme, folder):
     """A plain model with the weights that `--quantize` makes."""
-    checkpoint, plain = Checkpoint(str(model), quantize=scheme), load_base(model)
+    checkpoint, plain = open_checkpoint(str(model), quantize=scheme), load_base(model)
     parameters = dict(plain.named_parameters())
-    for site in models.load(checkpoint, Format(torch.float32)).sites:
+    for site in load_model(checkpoint, WeightFormat(torch.float32)).target_modules:
         if (
             site.kind != "norm"
-            and (name := site.name + ".weight" * (not site.experts)) in parameters
+            and (name := site.name + ".weight" * (not site.num_experts)) in parameters
         ):
             weight = site.weight()
             if site.interleaved:
@@ -108,7 +106,7 @@ def test_a_format_matches_peft_on_one_shard_and_two(drive, monkeypatch, quantize
     saved, plain = quantized(name)
     driver = drive(saved, "rust")
     assert_all_match(serve(driver, adapters), plain, adapters)
-    models.check(Checkpoint(str(saved), headers_only=True), torch.float32)
+    check_model(open_checkpoint(str(saved), headers_only=True), torch.float32)
     share = 0.8 if name == "unsloth" else 0.55  # the embedding and the head stay in float32
     assert driver.info.weight_bytes < share * drive(plain, "rust").info.weight_bytes
     assert_all_match(on_two_shards(drive, monkeypatch, saved, adapters), plain, adapters)
@@ -158,7 +156,9 @@ def test_fp8_experts_that_are_saved_as_one_become_int8(tmp_path):
     expected = codes.float() * blocks.repeat_interleave(32, 1).repeat_interleave(32, 2)
     fp8 = Fp8({"weight_block_size": [32, 32]})
     exact, fast = (
-        Weights(Tensors([path]), fp8, torch.bfloat16, each).read_experts("w", 2, (64, 96), False)
+        WeightLoader(CheckpointTensors([path]), fp8, torch.bfloat16, each).read_experts(
+            "w", 2, (64, 96), False
+        )
         for each in (False, True)
     )
     assert exact.dense().equal(expected)
@@ -180,8 +180,10 @@ def test_nf4_gives_the_very_weights_of_bitsandbytes(original, tmp_path, dtype):
     dtype = getattr(torch, dtype)
     _, plain = quantize(lambda *paths: FORMATS["nf4"](*paths, dtype=dtype), original, tmp_path)
     expected = load_base(plain).state_dict()
-    sites = models.load(Checkpoint(str(original), quantize="nf4"), Format(dtype)).sites
-    for site in (site for site in sites if site.kind not in ("norm", "head")):
+    target_modules = load_model(
+        open_checkpoint(str(original), quantize="nf4"), WeightFormat(dtype)
+    ).target_modules
+    for site in (site for site in target_modules if site.kind not in ("norm", "head")):
         assert site.weight().float().equal(expected[f"{site.name}.weight"]), site.name
 
 
@@ -235,8 +237,10 @@ def test_saved_rows_that_equal_the_checkpoints_take_no_memory(drive, original, t
 @pytest.mark.parametrize("name", ["nf4", "awq", "w8a8", "int4"])
 def test_the_estimate_from_a_config_is_near_the_real_bytes(original, quantized, name):
     model, scheme = (quantized(name)[0], None) if name in FORMATS else (original, name)
-    real = models.load(Checkpoint(str(model), quantize=scheme), Format(torch.bfloat16)).weight_bytes
-    sizes = estimate(Description(str(model), quantize=scheme), torch.bfloat16)
+    real = load_model(
+        open_checkpoint(str(model), quantize=scheme), WeightFormat(torch.bfloat16)
+    ).weight_bytes
+    sizes = estimate_memory(read_model_config(str(model), quantize=scheme), torch.bfloat16)
     assert sizes.weight_bytes == pytest.approx(real, rel=0.1)
 
 
@@ -279,8 +283,8 @@ def test_another_scheme_is_refused_by_name(original, tmp_path, config, flag, cau
     edit_json(
         shutil.copy(original / "config.json", tmp_path / "config.json"), quantization_config=config
     )
-    with pytest.raises(StartError, match=cause):
-        Description(str(tmp_path), quantize=flag)
+    with pytest.raises(StartupError, match=cause):
+        read_model_config(str(tmp_path), quantize=flag)
 
 
 @pytest.mark.parametrize(
@@ -302,5 +306,5 @@ def test_a_damaged_checkpoint_is_refused(quantized, tmp_path, name, key, damage,
     with edit_tensors(model, WEIGHTS) as tensors:
         tensor = tensors.pop(key)
         tensors |= {key: damage(tensor).contiguous()} if damage else {}
-    with pytest.raises(StartError, match=f"down_proj.*{cause}"):
-        models.load(Checkpoint(str(model)), Format(torch.float32))
+    with pytest.raises(StartupError, match=f"down_proj.*{cause}"):
+        load_model(open_checkpoint(str(model)), WeightFormat(torch.float32))

@@ -14,9 +14,8 @@ from harness.models import edit_json, tiny_config, tiny_model
 from harness.quantized import QLORA, WEIGHTS, auto_round_own, quantize
 from harness.reference import auto_class, load_base
 from harness.vision import tiny_vision_model
-from lorabay import models
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.ops.matrix import Format
+from lorabay.models.loader import check_model, load_model, open_checkpoint
+from lorabay.ops.matrix import WeightFormat
 
 for library in ("auto_round", "bitsandbytes", "compressed_tensors"):
     pytest.importorskip(library, reason=f"{library} is not installed")
@@ -39,16 +38,18 @@ def family_model(folder, name, **sizes):
 
 def served_matrices(model, quantize=None):
     """By the names and in the layouts of transformers' parameters."""
-    models.check(Checkpoint(str(model), quantize=quantize, headers_only=True), torch.float32)
+    check_model(open_checkpoint(str(model), quantize=quantize, headers_only=True), torch.float32)
     matrices = {}
-    for site in models.load(Checkpoint(str(model), quantize=quantize), Format(torch.float32)).sites:
-        is_half = site.experts and site.name.endswith((".gate_proj", ".up_proj"))
+    for site in load_model(
+        open_checkpoint(str(model), quantize=quantize), WeightFormat(torch.float32)
+    ).target_modules:
+        is_half = site.num_experts and site.name.endswith((".gate_proj", ".up_proj"))
         if site.kind == "norm" or is_half or not site.shape[0]:
             continue
         weight = site.weight()
         if site.interleaved:
             weight = torch.stack(weight.chunk(2, dim=1), dim=2).flatten(1, 2)
-        name = site.name if site.experts else f"{site.name}.weight"
+        name = site.name if site.num_experts else f"{site.name}.weight"
         matrices[name] = weight.mT if site.transposed else weight
     return matrices
 
@@ -150,7 +151,7 @@ def test_unsloths_gpt_oss_has_a_linear_layer_for_each_expert(drive, tmp_path):
 
     model = family_model(tmp_path / "model", "gpt-oss", **SIZES)
     saved, plain = quantize(write, model, tmp_path)
-    models.check(Checkpoint(str(saved), headers_only=True), torch.float32)
+    check_model(open_checkpoint(str(saved), headers_only=True), torch.float32)
     targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
     adapter = make_adapter(model, tmp_path / "adapter", **targets)
     assert_matches(drive(saved, "rust"), plain, [None, adapter], 20, 2)
@@ -256,10 +257,11 @@ def test_a_scheme_for_the_kv_cache_alone_leaves_the_weights(original, tmp_path, 
     compressor.update_config(model)
     assert any(key.endswith(".k_scale") for key in load_file(model / WEIGHTS))
 
-    checkpoint = Checkpoint(str(model), model_impl=model_impl, quantize="compressed-tensors")
-    assert checkpoint.fields["quantization_config"]["kv_cache_scheme"]
+    checkpoint = open_checkpoint(str(model), model_impl=model_impl, quantize="compressed-tensors")
+    assert checkpoint.config_dict["quantization_config"]["kv_cache_scheme"]
     stored = load_file(original / WEIGHTS)
-    sites = {
-        f"{site.name}.weight": site for site in models.load(checkpoint, Format(torch.float32)).sites
+    target_modules = {
+        f"{site.name}.weight": site
+        for site in load_model(checkpoint, WeightFormat(torch.float32)).target_modules
     }
-    assert all(sites[key].weight().equal(weight) for key, weight in stored.items())
+    assert all(target_modules[key].weight().equal(weight) for key, weight in stored.items())

@@ -28,7 +28,7 @@ def ask(driver, tokenizer, handle):
         images.append(image := reply.encoded.image)
         image.start, image.end, ids = places[0], places[-1] + 1, ids + own
     units = [range(image.start, image.end) for image in images if vision.is_bidirectional]
-    sampling = {"allowed": b"\xff" * 32}  # never an image's token
+    sampling = {"allowed_token_bitmask": b"\xff" * 32}  # never an image's token
     return Request([*ids, 5, 6], 3, handle, sampling, SCORED, images=images, units=units)
 
 

@@ -12,17 +12,16 @@ from harness.driver import Request
 from harness.forms import LLAMA, TRAINED_TOKENS
 from harness.models import edit_json, tiny_model
 from harness.reference import TOLERANCE, driven_difference, load_peft
-from lorabay import models
 from lorabay.adapters.sources import operator_source
-from lorabay.errors import AdapterError, StartError
-from lorabay.models.cache import block_bytes, block_size
-from lorabay.models.checkpoint import Checkpoint
-from lorabay.models.generic import rehearsal
-from lorabay.ops.matrix import Format
+from lorabay.layers.kv_cache import block_bytes, block_size
+from lorabay.models.loader import load_model, open_checkpoint
+from lorabay.models.transformers import probe
+from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.reference import ReferenceBackend
-from lorabay.proto.shard_pb2 import Scoring
+from lorabay.proto.shard_pb2 import LogprobsParams
+from lorabay.utils.errors import AdapterError, StartupError
 
-SCORED = Scoring(output=Scoring.RAW, prompt=True)
+SCORED = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
 BATCHED, ALONE = "in batches", "one request at a time, in chunks"
 # How each is run.
 TYPES = {
@@ -50,12 +49,12 @@ def scored(handle=None, length=30, new_tokens=3):
 def through_transformers(request, drive, monkeypatch):
     """As `drive`, in each way of running a model that could be batched."""
     if request.param == "alone":
-        monkeypatch.setattr(rehearsal, "_OUT_OF_REACH", ["vocab_size"])
+        monkeypatch.setattr(probe, "_OUT_OF_REACH", ["vocab_size"])
 
     def through_transformers(model, kernels="rust", **settings):
         driver = drive(model, kernels, model_impl="transformers", **settings)
         assert driver.info.model_impl == "transformers"
-        assert driver.info.has_private_caches == (request.param == "alone")
+        assert driver.info.has_per_request_caches == (request.param == "alone")
         return driver
 
     return through_transformers
@@ -172,7 +171,7 @@ def test_the_ids_that_a_model_embeds_in_place_of_an_images_are_used(drive, tmp_p
     exact, request = reference(model := shrunk_model(tmp_path / "model", "gemma4")), scored()
     request.prompt[5] = exact.config.image_token_id
     (driver := drive(model, "rust")).run([request])
-    assert not driver.info.has_private_caches and driven_difference(request, exact) < TOLERANCE
+    assert not driver.info.has_per_request_caches and driven_difference(request, exact) < TOLERANCE
 
 
 def test_roberta_reaches_its_stated_context_after_its_file_is_written_over(drive, tmp_path):
@@ -210,15 +209,15 @@ def test_longrope_takes_the_factors_of_each_requests_length(through_transformers
     rope = {"rope_type": "longrope", "short_factor": [1, 1.5, 2] * 2, "long_factor": [9] * 6}
     fields = {"rope_parameters": rope, "original_max_position_embeddings": 100, "pad_token_id": 0}
     driver = through_transformers(model := tiny_model(tmp_path, "phi3", **fields))
-    assert (driver.info.short_context, driver.info.max_total_tokens) == (100, 8192)
+    assert (driver.info.longrope_threshold, driver.info.max_total_tokens) == (100, 8192)
     for request in driver.run([scored(length=length, new_tokens=6) for length in (20, 130, 60)]):
         assert driven_difference(request, load_peft(model)) < TOLERANCE
 
 
 @pytest.mark.parametrize("model_type", ["lfm2", "mamba"])
 def test_the_blocks_of_a_request_pay_for_its_cache_and_state(tmp_path, model_type):
-    format = Format(torch.float32)
-    model = models.load(Checkpoint(str(shrunk_model(tmp_path, model_type))), format)
+    format = WeightFormat(torch.float32)
+    model = load_model(open_checkpoint(str(shrunk_model(tmp_path, model_type))), format)
     tokens = block_size(
         model.cache_specs, backend := ReferenceBackend(format), model.context_length
     )
@@ -270,12 +269,12 @@ def test_of_a_models_files_only_the_config_and_weights_count(drive, tmp_path, ch
 )
 def test_what_would_not_be_exact_is_refused(tmp_path, model_type, fields, cause):
     edit_json(shrunk_model(tmp_path, model_type) / "config.json", **fields)
-    with pytest.raises(StartError, match=cause):
-        models.load(Checkpoint(str(tmp_path)), Format(torch.float32))
+    with pytest.raises(StartupError, match=cause):
+        load_model(open_checkpoint(str(tmp_path)), WeightFormat(torch.float32))
 
 
 def test_quantised_weights_are_refused_though_transformers_would_cast_them(tmp_path):
     with edit_tensors(shrunk_model(tmp_path, "phi"), "model.safetensors") as tensors:
         tensors["lm_head.weight"] = tensors["lm_head.weight"].to(torch.int8)
-    with pytest.raises(StartError, match="quantised"):
-        models.load(Checkpoint(str(tmp_path)), Format(torch.float32))
+    with pytest.raises(StartupError, match="quantised"):
+        load_model(open_checkpoint(str(tmp_path)), WeightFormat(torch.float32))

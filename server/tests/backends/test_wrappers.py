@@ -13,8 +13,8 @@ from harness.adapters import edit_tensors, make_adapter, rename_tensors
 from harness.families import ALTERNATING, GEMMA, MODELS, adapters_of, assert_matches
 from harness.models import PLACEHOLDERS, WRAPPERS, tiny_config, tiny_model, with_vision
 from harness.reference import auto_class
-from lorabay.models.families import FAMILIES
-from lorabay.spellings import stem
+from lorabay.models.registry import MODEL_REGISTRY
+from lorabay.utils.module_names import canonical_name
 
 
 def wrapped(folder, name):
@@ -77,7 +77,7 @@ def test_gemma_4_as_first_published(drive, tmp_path):
 _COVERED = {kind for kind, _ in (*MODELS.values(), *WRAPPERS.values())}
 
 
-@pytest.mark.parametrize("family", sorted(FAMILIES.keys() & _COVERED))
+@pytest.mark.parametrize("family", sorted(MODEL_REGISTRY.keys() & _COVERED))
 def test_transformers_renamings_keep_each_stem(family):
     texts = {wrapper: text for text, (wrapper, _) in WRAPPERS.items()}
     text = texts.get(family, family)
@@ -93,5 +93,7 @@ def test_transformers_renamings_keep_each_stem(family):
     names = olds = [name for name in model.state_dict() if not re.search("vision|visual", name)]
     for renaming in reversed(renamings):
         olds = [renaming.reverse_transform().rename_source_key(name)[0] for name in olds]
-    assert [*map(stem, olds)] == [*map(stem, names)] and len({*map(stem, names)}) == len(names)
+    assert [*map(canonical_name, olds)] == [*map(canonical_name, names)] and len(
+        {*map(canonical_name, names)}
+    ) == len(names)
     assert olds != names or family not in ("gemma3", "mistral3", "mixtral")

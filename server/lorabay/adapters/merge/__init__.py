@@ -1,1 +1,1 @@
-"""Merging: `arithmetic` on LoRA factors, for adapters that are `held` or in `folders`."""
+"""Merging: `arithmetic` on LoRA factors, for adapters that are `loaded` or in `directories`."""

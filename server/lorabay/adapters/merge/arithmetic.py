@@ -8,22 +8,22 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
+from lorabay.adapters.formats.peft_adapter import LoraWeights
 from lorabay.adapters.merge.recipe import Recipe
-from lorabay.adapters.saved import Lora
-from lorabay.errors import AdapterError
+from lorabay.utils.errors import AdapterError
 
 
 @dataclass(frozen=True)
 class Member:
     name: str
-    loras: Mapping[str, Lora]  # by module
+    loras: Mapping[str, LoraWeights]  # by module
 
     @property
     def rank(self) -> int:
         return max((lora.rank for lora in self.loras.values()), default=0)
 
 
-def merge(members: Sequence[Member], recipe: Recipe) -> dict[str, Lora]:
+def merge(members: Sequence[Member], recipe: Recipe) -> dict[str, LoraWeights]:
     if len(members) == 1:
         recipe = Recipe(recipe.weights, "cat")  # PEFT prunes nothing of a single adapter
     modules = sorted({module for member in members for module in member.loras})
@@ -41,7 +41,7 @@ def merge(members: Sequence[Member], recipe: Recipe) -> dict[str, Lora]:
         factors = _expert_by_expert if covering[0][1].a.dim() == 3 else _factors
         a, b = factors(covering, recipe, rank, random)
         biases = [w * lora.scale * lora.bias for w, lora in covering if lora.bias is not None]
-        merged[module] = Lora(a, b, 1.0, torch.stack(biases).sum(dim=0) if biases else None)
+        merged[module] = LoraWeights(a, b, 1.0, torch.stack(biases).sum(dim=0) if biases else None)
     return merged
 
 
@@ -63,15 +63,15 @@ def _check_shapes(members: Sequence[Member], modules: Sequence[str], recipe: Rec
             raise AdapterError(f"the adapters differ in the shape of {module}")
 
 
-def _in_float32(lora: Lora) -> Lora:
+def _in_float32(lora: LoraWeights) -> LoraWeights:
     bias = None if lora.bias is None else lora.bias.float()
-    return Lora(lora.a.float(), lora.b.float(), lora.scale, bias)
+    return LoraWeights(lora.a.float(), lora.b.float(), lora.scale, bias)
 
 
 def _expert_by_expert(
-    covering: list[tuple[float, Lora]], recipe: Recipe, rank: int, random: torch.Generator
+    covering: list[tuple[float, LoraWeights]], recipe: Recipe, rank: int, random: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    def of(expert: int, lora: Lora) -> Lora:
+    def of(expert: int, lora: LoraWeights) -> LoraWeights:
         return replace(lora, a=lora.a[expert % len(lora.a)], b=lora.b[expert % len(lora.b)])
 
     experts = range(max(len(factor) for _, lora in covering for factor in (lora.a, lora.b)))
@@ -87,7 +87,7 @@ def _expert_by_expert(
 
 
 def _factors(
-    covering: list[tuple[float, Lora]], recipe: Recipe, rank: int, random: torch.Generator
+    covering: list[tuple[float, LoraWeights]], recipe: Recipe, rank: int, random: torch.Generator
 ) -> tuple[Tensor, Tensor]:
     weights, loras = [weight for weight, _ in covering], [lora for _, lora in covering]
     scales = [weight * lora.scale for weight, lora in covering]

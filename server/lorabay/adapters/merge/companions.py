@@ -14,17 +14,17 @@ from typing import Any
 
 from tokenizers import Tokenizer
 
-from lorabay import files
-from lorabay.adapters import contents
-from lorabay.adapters.saved import Saved
-from lorabay.errors import AdapterError, StartError
-from lorabay.generation_config import read_generation_config
-from lorabay.models.repositories import Folder, Hub
-from lorabay.proto.shard_pb2 import Vocabulary
-from lorabay.vocabulary import read_adapter_vocabulary, read_model_vocabulary
+from lorabay.adapters.formats import contents
+from lorabay.adapters.formats.peft_adapter import PeftAdapter
+from lorabay.model_loader.repositories import HubRepository, LocalRepository
+from lorabay.proto.shard_pb2 import TokenizerFiles
+from lorabay.tokenizer.generation_config import read_generation_config
+from lorabay.tokenizer.loader import read_adapter_tokenizer, read_model_tokenizer
+from lorabay.utils import files
+from lorabay.utils.errors import AdapterError, StartupError
 
 _COPIED = (
-    *files.VOCABULARY_FILES,
+    *files.TOKENIZER_FILES,
     *files.TASK_FILES,
     *files.IMAGE_CONFIGS,
     files.PROCESSOR_TEMPLATE,
@@ -51,7 +51,7 @@ class Companions:
             (out / files.GENERATION_CONFIG).write_text(json.dumps(settings, indent=2))
 
 
-def common_companions(adapters: Sequence[tuple[str, Saved]], model_id: str) -> Companions:
+def common_companions(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str) -> Companions:
     """Refuses members that disagree. The base model's tokenizer is read only if it decides that."""
     (first_name, first), *others = adapters
     first_task = _task_settings(first)
@@ -64,59 +64,61 @@ def common_companions(adapters: Sequence[tuple[str, Saved]], model_id: str) -> C
                     f"processor: see {source}"
                 )
     if not others:
-        return Companions(first.folder, {})
-    configs = [read_generation_config(saved.folder, AdapterError) for _, saved in adapters]
+        return Companions(first.directory, {})
+    configs = [read_generation_config(saved.directory, AdapterError) for _, saved in adapters]
     ids_by_setting = {
         "eos_token_id": _check_tokens(adapters, model_id),
-        "suppress_tokens": [set(config.suppressed_ids) for config in configs],
-        "begin_suppress_tokens": [set(config.begin_suppressed_ids) for config in configs],
+        "suppress_tokens": [set(config.suppress_token_ids) for config in configs],
+        "begin_suppress_tokens": [set(config.begin_suppress_token_ids) for config in configs],
     }
     token_settings = {}
     for setting, ids_by_member in ids_by_setting.items():
         union = set().union(*ids_by_member)
         if union != ids_by_member[0]:
             token_settings[setting] = sorted(union)
-    return Companions(first.folder, token_settings)
+    return Companions(first.directory, token_settings)
 
 
-def _task_settings(saved: Saved) -> dict[str, Any]:
+def _task_settings(saved: PeftAdapter) -> dict[str, Any]:
     """What decides an adapter's task, by where it comes from."""
     settings: dict[str, Any] = {"task_type": saved.config.classifying_task}
-    for name in set(contents.present(saved.folder)).intersection(_COMPARED) - {files.CONFIG}:
-        content = files.read_any_json(saved.folder / name, AdapterError)
+    for name in set(contents.present(saved.directory)).intersection(_COMPARED) - {files.CONFIG}:
+        content = files.read_any_json(saved.directory / name, AdapterError)
         if isinstance(content, dict):
             content.pop("__version__", None)
         settings[name] = content
-    if (dense := saved.folder / files.DENSE_WEIGHTS).is_file():
+    if (dense := saved.directory / files.DENSE_WEIGHTS).is_file():
         settings[files.DENSE_WEIGHTS] = files.read_bytes(dense, AdapterError)
     if saved.config.classifying_task:
-        config = _read_optional(saved.folder / files.CONFIG)
+        config = _read_optional(saved.directory / files.CONFIG)
         settings[files.CONFIG] = [config.get(key) for key in _CLASSIFIER_KEYS]
-        tokenizer_config = _read_optional(saved.folder / files.TOKENIZER_CONFIG)
+        tokenizer_config = _read_optional(saved.directory / files.TOKENIZER_CONFIG)
         settings["pad_token"] = _token_text(tokenizer_config.get("pad_token"))
     return settings
 
 
-def _check_tokens(adapters: Sequence[tuple[str, Saved]], model_id: str) -> list[set[int]]:
+def _check_tokens(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str) -> list[set[int]]:
     """Returns each member's end-of-sequence ids, once their tokens have proved the same."""
     base = cache(lambda: _base_vocabulary(model_id))
-    vocabularies = [read_adapter_vocabulary(saved.folder, 0, Vocabulary()) for _, saved in adapters]
+    vocabularies = [
+        read_adapter_tokenizer(saved.directory, 0, TokenizerFiles()) for _, saved in adapters
+    ]
     if not any(own.tokenizer or own.tokenizer_config for own in vocabularies):
-        return [set(own.eos_ids) for own in vocabularies]
+        return [set(own.eos_token_ids) for own in vocabularies]
     first_name = adapters[0][0]
     first_tokens = None
-    eos_ids = []
+    eos_token_ids = []
     for (name, _), vocabulary in zip(adapters, vocabularies, strict=True):
         tokens, eos_id = _tokens(name, vocabulary, base)
         first_tokens = first_tokens or tokens
         if tokens != first_tokens:
             raise AdapterError(f"{first_name!r} and {name!r} have different vocabularies")
-        eos_ids.append({*vocabulary.eos_ids, *([] if eos_id is None else [eos_id])})
-    return eos_ids
+        eos_token_ids.append({*vocabulary.eos_token_ids, *([] if eos_id is None else [eos_id])})
+    return eos_token_ids
 
 
 def _tokens(
-    name: str, own: Vocabulary, base: Callable[[], Vocabulary]
+    name: str, own: TokenizerFiles, base: Callable[[], TokenizerFiles]
 ) -> tuple[dict[str, int], int | None]:
     """The ids of an adapter's tokens, and that of its `eos_token`."""
     tokenizer = own.tokenizer or base().tokenizer
@@ -134,13 +136,13 @@ def _tokens(
         raise AdapterError(f"cannot read the tokenizer of {name!r}: {error}") from error
 
 
-def _base_vocabulary(model_id: str) -> Vocabulary:
+def _base_vocabulary(model_id: str) -> TokenizerFiles:
     is_local = model_id and Path(model_id).is_dir()
     try:
-        repository = Folder(Path(model_id)) if is_local else Hub(model_id, None)
-        repository.fetch([files.CONFIG, *files.VOCABULARY_FILES])
-        return read_model_vocabulary(repository.folder, 0)
-    except StartError as error:
+        repository = LocalRepository(Path(model_id)) if is_local else HubRepository(model_id, None)
+        repository.fetch([files.CONFIG, *files.TOKENIZER_FILES])
+        return read_model_tokenizer(repository.directory, 0)
+    except StartupError as error:
         raise AdapterError(
             "only some of the adapters have a tokenizer, so it must be compared with the base "
             f"model's; name that model in --model-id ({error})"

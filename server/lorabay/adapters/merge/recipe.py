@@ -1,7 +1,7 @@
 import math
 from dataclasses import dataclass
 
-from lorabay.errors import AdapterError
+from lorabay.utils.errors import AdapterError
 
 _PRUNING = ("ties", "dare_ties", "dare_linear", "magnitude_prune")
 STRATEGIES = ("cat", "linear", "svd", *_PRUNING, *(f"{name}_svd" for name in _PRUNING))

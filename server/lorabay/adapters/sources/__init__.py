@@ -8,26 +8,26 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from lorabay.adapters import other_files
+from lorabay.adapters.formats import other_files
 from lorabay.adapters.sources import hub, local, s3
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.private_dirs import PrivateDirResolver
-from lorabay.errors import AdapterNotFound, unavailable
 from lorabay.proto.shard_pb2 import AdapterSource, SourceVersion
-from lorabay.s3 import SCHEME
-from lorabay.scratch import Scratch
+from lorabay.utils.errors import AdapterNotFound, source_unavailable
+from lorabay.utils.s3 import SCHEME
+from lorabay.utils.scratch import ScratchDir
 
-__all__ = ["Fetched", "SizeLimits", "Sources", "operator_source"]
+__all__ = ["AdapterSources", "FetchedAdapter", "SizeLimits", "operator_source"]
 
 
 def operator_source(id: str) -> AdapterSource:
     """Whoever runs a command may read any folder, and uses their own Hub token."""
-    return AdapterSource(id=id, anywhere=True, use_server_token=True)
+    return AdapterSource(id=id, is_unconfined=True, use_server_token=True)
 
 
-class Fetched(NamedTuple):
+class FetchedAdapter(NamedTuple):
     source: str
-    folder: Path
+    directory: Path
     version: SourceVersion
 
     @property
@@ -36,30 +36,30 @@ class Fetched(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Sources:
+class AdapterSources:
     adapter_dirs: Sequence[Path]
-    scratch: Scratch | None = None  # where downloads lie until they are read
+    scratch: ScratchDir | None = None  # where downloads lie until they are read
     limits: SizeLimits = UNLIMITED
     adapter_buckets: Sequence[str] | None = None  # `s3://bucket/prefix` each; None allows any
     private_dirs: Sequence[Path] = ()  # which no request may reach, such as the registry
     _resolver: PrivateDirResolver = field(default_factory=PrivateDirResolver)
 
     @contextmanager
-    def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[Fetched]:
+    def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[FetchedAdapter]:
         """A downloaded folder lasts as long as the context. `commit` overrides a Hub revision."""
         with ExitStack() as cleanup:
 
             def new_folder() -> Path:
-                parent = self.scratch.folder() if self.scratch else None
+                parent = self.scratch.directory() if self.scratch else None
                 return Path(cleanup.enter_context(TemporaryDirectory(dir=parent)))
 
             try:
                 fetched = self._fetch(adapter, commit, new_folder)
                 # Also after a download, as a source may deliver more than it announced.
-                self.limits.check_folder(fetched.folder)
+                self.limits.check_folder(fetched.directory)
             except OSError as error:
-                raise unavailable("fetching it", error) from error
-            with local.undisturbed(fetched.folder):
+                raise source_unavailable("fetching it", error) from error
+            with local.undisturbed(fetched.directory):
                 yield fetched
 
     def current_version(self, adapter: AdapterSource, cached: SourceVersion) -> SourceVersion:
@@ -75,21 +75,21 @@ class Sources:
                 return local.current_version(folder)
             local.check_mount(Path(cached.directory))
         except OSError as error:
-            raise unavailable("checking it", error) from error
+            raise source_unavailable("checking it", error) from error
         raise self._not_found(adapter)
 
     def _fetch(
         self, adapter: AdapterSource, commit: str | None, new_folder: Callable[[], Path]
-    ) -> Fetched:
+    ) -> FetchedAdapter:
         id = adapter.id
         kinds = _kinds(adapter)
         if kinds == ["s3"] or ("s3" in kinds and id.startswith(SCHEME)):
             if self.adapter_buckets is not None and not _is_unconfined(adapter):
                 s3.check_allowed(id, self.adapter_buckets)
             into = new_folder()
-            return Fetched("s3", into, s3.download(id, into, self.limits))
+            return FetchedAdapter("s3", into, s3.download(id, into, self.limits))
         if "local" in kinds and (folder := self._find_folder(adapter)):
-            return Fetched("local", folder, local.current_version(folder))
+            return FetchedAdapter("local", folder, local.current_version(folder))
         if "hub" in kinds and hub.ID.fullmatch(id):
             try:
                 folder, version = hub.download(
@@ -97,7 +97,7 @@ class Sources:
                 )
             except hub.RepositoryNotFound as error:
                 raise AdapterNotFound(f"{error}{self._searched(adapter)}") from error
-            return Fetched("hub", folder, version)
+            return FetchedAdapter("hub", folder, version)
         raise self._not_found(adapter)
 
     def _find_folder(self, adapter: AdapterSource) -> Path | None:
@@ -106,17 +106,17 @@ class Sources:
             other_files.check([*local.listing(folder, reach), *adapter.skipped_files])
         return folder
 
-    def _reach(self, adapter: AdapterSource) -> local.Reach:
+    def _reach(self, adapter: AdapterSource) -> local.SearchScope:
         if _is_unconfined(adapter):
-            if adapter.anywhere:
-                return local.Reach(starts=[Path(), *self.adapter_dirs])
-            return local.Reach(starts=[*self.adapter_dirs, Path()])
+            if adapter.is_unconfined:
+                return local.SearchScope(starts=[Path(), *self.adapter_dirs])
+            return local.SearchScope(starts=[*self.adapter_dirs, Path()])
         private = self._private_dirs(adapter)
         if adapter.HasField("tenant_dir"):
             own = [Path(adapter.tenant_dir)] if adapter.tenant_dir else []
-            return local.Reach(own, own, "the tenant's adapter_dir", private)
+            return local.SearchScope(own, own, "the tenant's adapter_dir", private)
         starts = [*self.adapter_dirs, Path()]
-        return local.Reach(starts, self.adapter_dirs, "every --adapter-dir", private)
+        return local.SearchScope(starts, self.adapter_dirs, "every --adapter-dir", private)
 
     def _private_dirs(self, adapter: AdapterSource) -> frozenset[Path]:
         """Returns the directories that this caller may not reach, with links resolved."""
@@ -160,7 +160,7 @@ class Sources:
 
 def _is_unconfined(adapter: AdapterSource) -> bool:
     """Whether it may be anywhere, as the operator's names from flags and the registry may."""
-    return (adapter.anywhere or adapter.is_stored) and not adapter.HasField("tenant_dir")
+    return (adapter.is_unconfined or adapter.is_stored) and not adapter.HasField("tenant_dir")
 
 
 def _kinds(adapter: AdapterSource) -> list[str]:

@@ -9,12 +9,18 @@ from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from lorabay.adapters import contents, other_files
+from lorabay.adapters.formats import contents, other_files
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.versions import hash_of_files
-from lorabay.errors import AdapterError, AdapterNotFound, SourceUnavailable, abridge, unavailable
-from lorabay.files import ADAPTER_CONFIG
 from lorabay.proto.shard_pb2 import SourceVersion
+from lorabay.utils.errors import (
+    AdapterError,
+    AdapterNotFound,
+    SourceUnavailable,
+    abridge,
+    source_unavailable,
+)
+from lorabay.utils.files import ADAPTER_CONFIG
 
 # No part can be `..`, as each becomes a part of a path.
 _PART = r"\w[\w.+=-]*"
@@ -159,7 +165,7 @@ def _explained(revision: str | None) -> Iterator[None]:
             reason = "it is not a local folder, and HF_HUB_OFFLINE is set"
             raise RepositoryNotFound(reason) from error
         if (response := getattr(cause, "response", None)) is None:
-            raise unavailable("the download from the Hub", cause) from error
+            raise source_unavailable("the download from the Hub", cause) from error
         if (status := response.status_code) in (401, 403, 404):
             raise RepositoryNotFound(_UNREADABLE) from error
         wait = _asked_wait(response) if status == 429 else None

@@ -5,15 +5,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorabay.adapters import contents
-from lorabay.errors import AdapterError
-from lorabay.files import (
+from lorabay.adapters.formats import contents
+from lorabay.utils.errors import AdapterError
+from lorabay.utils.files import (
     ADAPTER_CONFIG,
     ADAPTER_WEIGHTS,
     GENERATION_CONFIG,
     IMAGE_CONFIGS,
-    MAX_PARSED,
-    ORBAX_FOLDER,
+    MAX_PARSED_BYTES,
+    ORBAX_DIR,
     PROCESSOR_TEMPLATE,
     TASK_CONFIGS,
 )
@@ -34,17 +34,17 @@ class SizeLimits:
 
     def check(self, sizes: Mapping[str, int]) -> None:
         """By the files' names. An Orbax checkpoint counts as one."""
-        inner = {name for name in sizes if name.startswith(ORBAX_FOLDER)}
-        self._check(ORBAX_FOLDER, sum(sizes[name] for name in inner))
+        inner = {name for name in sizes if name.startswith(ORBAX_DIR)}
+        self._check(ORBAX_DIR, sum(sizes[name] for name in inner))
         for name, size in sizes.items():
             if name not in inner:
                 self._check(name, size)
 
     def _check(self, name: str, size: int) -> None:
-        if name in (*ADAPTER_WEIGHTS, ORBAX_FOLDER):
+        if name in (*ADAPTER_WEIGHTS, ORBAX_DIR):
             limit, flag = self.weights, "--max-adapter-size"
-        elif name in _PARSED_HERE and self.others > MAX_PARSED:
-            limit, flag = MAX_PARSED, "whatever --max-adapter-config-size is"
+        elif name in _PARSED_HERE and self.others > MAX_PARSED_BYTES:
+            limit, flag = MAX_PARSED_BYTES, "whatever --max-adapter-config-size is"
         else:
             limit, flag = self.others, "--max-adapter-config-size"
         if size > limit:

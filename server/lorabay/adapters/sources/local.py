@@ -10,21 +10,21 @@ from typing import NamedTuple
 
 from safetensors import SafetensorError, safe_open
 
-from lorabay.adapters import contents, other_files
+from lorabay.adapters.formats import contents, other_files
 from lorabay.adapters.sources.versions import hash_of_files
-from lorabay.errors import AdapterError, HalfWritten
-from lorabay.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_FOLDER, read_json
 from lorabay.proto.shard_pb2 import SourceVersion
+from lorabay.utils.errors import AdapterError, AdapterIncomplete
+from lorabay.utils.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_DIR, read_json
 
 
-class Reach(NamedTuple):
+class SearchScope(NamedTuple):
     starts: Sequence[Path]  # where a relative id is looked for, in this order
     roots: Sequence[Path] | None = None  # which nothing may lead out of
     name: str = ""  # of those, in an error
     private: frozenset[Path] = frozenset()  # resolved directories, which nothing may lead into
 
 
-def find(id: str, reach: Reach) -> Path | None:
+def find(id: str, reach: SearchScope) -> Path | None:
     """A folder outside the roots, or in a private directory, looks as if it did not exist."""
     empty, anywhere = None, reach.roots is None
     for start in reach.starts:
@@ -52,7 +52,7 @@ def find(id: str, reach: Reach) -> Path | None:
     return None
 
 
-def listing(folder: Path, reach: Reach) -> list[str]:
+def listing(folder: Path, reach: SearchScope) -> list[str]:
     """Lists the folder for the check of its other files, but no private directory within it."""
     names = other_files.local_listing(folder)
     return [name for name in names if folder / name.partition("/")[0] not in reach.private]
@@ -80,10 +80,10 @@ def undisturbed(folder: Path) -> Iterator[None]:
         yield
     except AdapterError as error:
         if type(error) is AdapterError and not _is_whole(folder):
-            raise HalfWritten(str(error)) from error
+            raise AdapterIncomplete(str(error)) from error
         raise
     if _marks(folder) != before:
-        raise HalfWritten("its files changed while they were read")
+        raise AdapterIncomplete("its files changed while they were read")
 
 
 def _resolve(given: Path, private: frozenset[Path]) -> Path | None:
@@ -101,12 +101,14 @@ def _resolve(given: Path, private: frozenset[Path]) -> Path | None:
     return current
 
 
-def _refuse_links(folder: Path, names: Sequence[str], roots: list[Path], reach: Reach) -> None:
+def _refuse_links(
+    folder: Path, names: Sequence[str], roots: list[Path], reach: SearchScope
+) -> None:
     for name in names:
         target = Path(os.path.realpath(folder / name))
         if _is_private(target, reach.private) or not _is_within(target, roots):
             # Beyond a link in a checkpoint, the names are those of another's files.
-            shown = name if name in contents.ADAPTER_FILES else f"a file in {ORBAX_FOLDER}"
+            shown = name if name in contents.ADAPTER_FILES else f"a file in {ORBAX_DIR}"
             raise AdapterError(f"{shown} is a link that leads out of {reach.name}")
 
 

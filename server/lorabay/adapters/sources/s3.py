@@ -4,13 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorabay.adapters import contents, other_files
+from lorabay.adapters.formats import contents, other_files
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.versions import hash_of_files
-from lorabay.errors import AdapterNotFound, SourceUnavailable
-from lorabay.files import ADAPTER_CONFIG, ORBAX_FOLDER
 from lorabay.proto.shard_pb2 import SourceVersion
-from lorabay.s3 import DEFAULT_BUCKET_VARIABLE, SCHEME, Entry, Folder
+from lorabay.utils.errors import AdapterNotFound, SourceUnavailable
+from lorabay.utils.files import ADAPTER_CONFIG, ORBAX_DIR
+from lorabay.utils.s3 import DEFAULT_BUCKET_VARIABLE, SCHEME, S3Directory, S3Entry
 
 
 def check_allowed(id: str, adapter_buckets: Sequence[str]) -> None:
@@ -18,13 +18,13 @@ def check_allowed(id: str, adapter_buckets: Sequence[str]) -> None:
     allowed = list(adapter_buckets)
     if default := os.environ.get(DEFAULT_BUCKET_VARIABLE):
         allowed.append(SCHEME + default.removeprefix(SCHEME))
-    folder = Folder(id)
-    if not any(folder.is_within(Folder(address)) for address in allowed):
+    folder = S3Directory(id)
+    if not any(folder.is_within(S3Directory(address)) for address in allowed):
         raise AdapterNotFound("it is not within an s3://bucket/prefix that --adapter-dir lists")
 
 
 def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> SourceVersion:
-    folder = Folder(id)
+    folder = S3Directory(id)
     files = _files_to_read(folder)
     limits.check({name: entry.size for name, entry in files.items()})
     folder.download(files, into)
@@ -35,14 +35,14 @@ def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> SourceVersi
 
 
 def current_version(id: str) -> SourceVersion:
-    return SourceVersion(files=hash_of_files(_files_to_read(Folder(id))))
+    return SourceVersion(files=hash_of_files(_files_to_read(S3Directory(id))))
 
 
-def _files_to_read(folder: Folder) -> dict[str, Entry]:
+def _files_to_read(folder: S3Directory) -> dict[str, S3Entry]:
     listed = folder.entries(contents.ADAPTER_FILES)
     if ADAPTER_CONFIG not in listed:
         raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", listed)
     other_files.check(other_files.listing(folder.list_directory))
-    if any(name and ORBAX_FOLDER.startswith(name) for name in listed):
-        listed |= folder.entries_below(ORBAX_FOLDER, contents.MAX_ORBAX_FILES + 1)
+    if any(name and ORBAX_DIR.startswith(name) for name in listed):
+        listed |= folder.entries_below(ORBAX_DIR, contents.MAX_ORBAX_FILES + 1)
     return {name: listed[name] for name in contents.to_read(listed)}

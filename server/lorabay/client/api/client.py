@@ -24,7 +24,7 @@ from lorabay.client.api.outputs import Classification, Embedding, Output, read_o
 from lorabay.client.batch import Server
 from lorabay.client.batch.errors import Interruption
 from lorabay.client.http import call, connect, run
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 if TYPE_CHECKING:
     from peft import PeftModel
@@ -134,9 +134,9 @@ class Client:
             return self._push_folder(name, Path(adapter))
         from lorabay.client.api.saving import save_adapter
 
-        vocabulary_size = json.loads(call(self.url, "/info", key=self._key))["vocab_size"]
+        vocab_size = json.loads(call(self.url, "/info", key=self._key))["vocab_size"]
         with TemporaryDirectory() as temporary:
-            folder = save_adapter(adapter, tokenizer, Path(temporary), vocabulary_size)
+            folder = save_adapter(adapter, tokenizer, Path(temporary), vocab_size)
             return self._push_folder(name, folder)
 
     def versions(self, name: str) -> dict[str, Any]:

@@ -9,11 +9,11 @@ from peft.tuners.lora import LoraLayer
 from peft.utils.constants import EMBEDDING_LAYER_NAMES
 from transformers.modeling_utils import unwrap_model
 
-from lorabay.errors import UserError, abridge
+from lorabay.utils.errors import UserError, abridge
 
 
-def save_adapter(model: Any, tokenizer: Any, folder: Path, vocabulary_size: int) -> Path:
-    """`vocabulary_size` is the served model's. Returns the adapter's own folder."""
+def save_adapter(model: Any, tokenizer: Any, folder: Path, vocab_size: int) -> Path:
+    """`vocab_size` is the served model's. Returns the adapter's own folder."""
     model = unwrap_model(getattr(model, "_orig_mod", model))
     model = getattr(model, "_orig_mod", model)  # torch.compile may lie outside DDP or within it
     if not isinstance(model, PeftModel):
@@ -21,7 +21,7 @@ def save_adapter(model: Any, tokenizer: Any, folder: Path, vocabulary_size: int)
     _check(model)
     # PEFT would ask the Hub each time whether the vocabulary has been resized. New tokens may also
     # lie in the rows that pad a vocabulary.
-    has_new_tokens = model.config.get_text_config().vocab_size != vocabulary_size
+    has_new_tokens = model.config.get_text_config().vocab_size != vocab_size
     has_new_tokens |= tokenizer is not None
     targeted = {name.rpartition(".")[2] for name in model.targeted_module_names}
     [name] = model.active_adapters

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from lorabay.client.batch.lines import Line, Record
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 # By part. An absent part is unknown, and None means that the reply came from no adapter.
 Digests = dict[str, str | None]

@@ -1,6 +1,6 @@
 """Failures that must not become a line's result."""
 
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 
 class Interruption(UserError):

@@ -15,7 +15,7 @@ from lorabay.client.batch.errors import Interruption, PassingFailure
 from lorabay.client.batch.lines import COMPLETIONS, Line, Record, read_lines
 from lorabay.client.batch.results import Results
 from lorabay.client.batch.server import Reply, Server
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 # Results wait for earlier lines. This many per concurrent request keep the server busy meanwhile.
 _READ_AHEAD = 8

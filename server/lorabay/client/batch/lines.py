@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from lorabay.errors import UserError
+from lorabay.utils.errors import UserError
 
 FORMAT_VERSION = 1
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -12,7 +12,7 @@ from typing import BinaryIO
 from lorabay.client.batch.digests import UsedAdapters, digests_in_record
 from lorabay.client.batch.errors import Interruption
 from lorabay.client.batch.lines import Line, Record
-from lorabay.errors import UserError, kind_of
+from lorabay.utils.errors import UserError, safe_error_name
 
 
 class Results:
@@ -50,7 +50,7 @@ class Results:
                 rest = rest[self._file.write(rest) :]
         except OSError as error:
             self._file.truncate(self._size)
-            raise Interruption(f"cannot write {self.path}: {kind_of(error)}") from error
+            raise Interruption(f"cannot write {self.path}: {safe_error_name(error)}") from error
         self._count(record, text)
 
     def replace(self, other: "Results") -> None:

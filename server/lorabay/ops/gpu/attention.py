@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from lorabay.ops import Cache, Heads
+from lorabay.ops import AttentionConfig, LayerCache
 from lorabay.ops.gpu.batch import BLOCK_SIZE, PROMPT_TILE, SPLITS, Batch
 from lorabay.ops.gpu.kernels import attention
 from lorabay.ops.gpu.kernels.overlap import launch
@@ -26,7 +26,9 @@ class _Tiling(NamedTuple):
 _PROMPTS, _DECODES = _Tiling(64, 64, 4, 2), _Tiling(16, 64, 4, 2)
 
 
-def attend(batch: Batch, qkv: Tensor, heads: Heads, cache: Cache, dtype: torch.dtype) -> Tensor:
+def attend(
+    batch: Batch, qkv: Tensor, heads: AttentionConfig, cache: LayerCache, dtype: torch.dtype
+) -> Tensor:
     dims, block_heads = padded(heads.head_dim), 8
     shape = batch.rows, heads.num_heads * heads.head_dim
     queries, out = (qkv.new_empty(shape, dtype=dtype) for _ in range(2))

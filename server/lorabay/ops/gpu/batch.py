@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorabay.ops import Span
-from lorabay.ops.patch import Reach
+from lorabay.ops import TokenChunk
+from lorabay.ops.patch import ActiveModules
 
 BLOCK_SIZE = 64
 # Up to this many rows, adapters are applied in narrow segments.
@@ -23,13 +23,13 @@ PROMPT_TILE = 64
 # than a block. So a few decodes fill the GPU, and a long one takes no longer than the others.
 SPLITS = 64
 MAX_GROUPS = 3  # of caches: all tokens, a window of them, and a recurrent state
-NOTHING = Reach(0, 0, 0)
+NOTHING = ActiveModules(0, 0, 0)
 _SHORT = 17  # so many tokens attend like decodes: a last one and its draft
 _QUAD = 4  # int32s in 16 bytes. Triton would compile anew for a table that is less aligned
 _TILE = 2 * _QUAD
 
 
-class Shape(NamedTuple):
+class BatchShape(NamedTuple):
     """What a batch is padded to. Any two of one shape are the same views of the buffer."""
 
     rows: int
@@ -37,11 +37,11 @@ class Shape(NamedTuple):
     prompts: int  # those that are not short
 
     @staticmethod
-    def of(spans: Sequence[Span]) -> "Shape":
+    def of(spans: Sequence[TokenChunk]) -> "BatchShape":
         runs = [run for span in spans for run in _runs(span)]
         decodes = [len(run.starts) for run in runs if run.is_decoded]
         rows, prompts = sum(len(span.tokens) for span in spans), len(runs) - len(decodes)
-        return Shape(rows, sum(decodes) + prompts, prompts)
+        return BatchShape(rows, sum(decodes) + prompts, prompts)
 
 
 class _Run(NamedTuple):
@@ -61,7 +61,7 @@ class Batch:
 
     rows: int
     is_padded: bool
-    reach: Reach  # of all its adapters
+    reach: ActiveModules  # of all its adapters
     segment_rows: int
     tokens: Tensor
     positions: Tensor
@@ -86,10 +86,10 @@ class Tables:
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     @staticmethod
-    def position_bytes(max_rows: int) -> int:
+    def bytes_per_position(max_rows: int) -> int:
         return -(-max_rows * MAX_GROUPS * torch.int32.itemsize // BLOCK_SIZE)
 
-    def fill(self, spans: Sequence[Span], shape: Shape | None = None) -> Batch:
+    def fill(self, spans: Sequence[TokenChunk], shape: BatchShape | None = None) -> Batch:
         """One copy, queued behind the steps that read the last batch."""
         tokens, positions, adapter_slots, rotary_rows, directories = (list[int]() for _ in range(5))
         whole_spans, blocks = list[int](), list[int]()
@@ -136,11 +136,13 @@ class Tables:
         content = torch.from_numpy(np.array(numbers + blocks, np.int32))
         pinned = content.pin_memory() if self._buffer.is_cuda else content
         self._buffer[: len(content)].copy_(pinned, non_blocking=True)
-        reach = reduce(or_, {span.reach for span in spans if span.slot is not None}, NOTHING)
+        reach = reduce(
+            or_, {span.active_modules for span in spans if span.slot is not None}, NOTHING
+        )
         return Batch(rows, bool(shape), reach, segment_rows, *views)
 
 
-def _most(shape: Shape, segment_rows: int) -> tuple[int, ...]:
+def _most(shape: BatchShape, segment_rows: int) -> tuple[int, ...]:
     """Of segments, spans, tiles of decodes, tiles of prompts, and joins."""
     rows, spans, prompts = shape
     segments = min(spans + rows // segment_rows, rows)
@@ -169,7 +171,7 @@ def _segments(adapter_slots: list[int], limit: int) -> list[int]:
     return segments
 
 
-def _runs(span: Span) -> Iterator[_Run]:
+def _runs(span: TokenChunk) -> Iterator[_Run]:
     start, end = span.start, span.start + len(span.tokens)
     for first, last in (*span.bidirectional, (end, end)):
         for stop, seen in ((min(first, end), 0), (min(last, end), min(last, end))):

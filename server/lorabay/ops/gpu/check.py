@@ -12,18 +12,28 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorabay.errors import StartError
-from lorabay.memory import ALIGNMENT, CPU
-from lorabay.ops import Cache, DeltaHeads, Experts, Heads, Norm, Ops, Part, Span, filters
-from lorabay.ops.filters import Filters
+from lorabay.ops import (
+    AttentionConfig,
+    FusedExperts,
+    GatedDeltaNetConfig,
+    LayerCache,
+    Norm,
+    Ops,
+    OutputSlice,
+    TokenChunk,
+    filters,
+)
+from lorabay.ops.filters import SamplingFilters
 from lorabay.ops.gpu.batch import BLOCK_SIZE, Tables
 from lorabay.ops.gpu.calls import Call
-from lorabay.ops.gpu.filters import filter_and_draw
+from lorabay.ops.gpu.filters import filter_and_sample
 from lorabay.ops.gpu.fusion import Fusing
-from lorabay.ops.gpu.step import Step
-from lorabay.ops.matrix import Format, Matrix, Rows
-from lorabay.ops.patch import FIELDS, Patch, Reach
+from lorabay.ops.gpu.step import GpuOps
+from lorabay.ops.matrix import Matrix, RowMajorMatrix, WeightFormat
+from lorabay.ops.patch import TABLE_FIELDS, ActiveModules, Patch
 from lorabay.ops.reference import ReferenceBackend
+from lorabay.utils.errors import StartupError
+from lorabay.utils.memory import ALIGNMENT, CPU
 
 # Three requests' tokens in each step. Between them, the steps take every tiling.
 STEPS = [(290, 3, 2), (1, 70, 1), (1, 1, 1), (1,)]
@@ -36,15 +46,15 @@ Patches = dict[tuple[int, int], Patch]  # by slot and site
 Case = Callable[..., Tensor]  # takes ops, and then activations
 
 
-class Check:
-    def __init__(self, format: Format) -> None:
+class KernelCheck:
+    def __init__(self, format: WeightFormat) -> None:
         self._format, self._random = format, torch.Generator().manual_seed(0)
         self._calls: dict[Hashable, Call] = {}
 
     def note(self, call: Call) -> None:
         # A cache may be freed before the check runs.
         arguments = tuple(
-            each._replace(blocks=each.blocks[:0].clone()) if isinstance(each, Cache) else each
+            each._replace(blocks=each.blocks[:0].clone()) if isinstance(each, LayerCache) else each
             for each in call.arguments
         )
         self._calls.setdefault((call.name, _kind(arguments)), Call(call.name, arguments))
@@ -58,7 +68,7 @@ class Check:
 
     def _embed(self, weight: Matrix, _: int, __: bool, scale: float, ___: Tensor | None) -> None:
         count, width = min(weight.outputs, _SAMPLE), weight.inputs
-        sample = Rows(weight.dense(0, count).cpu())
+        sample = RowMajorMatrix(weight.dense(0, count).cpu())
         patches = {
             (slot, 0): Patch(width, _size(sample), self._normal(count, rank), self._b(width, rank))
             for slot, rank in enumerate(_RANKS)
@@ -79,12 +89,14 @@ class Check:
         self._compare([width] * 2, (case(norm), patches), (case(_on_host(norm)), patches))
 
     def _linear(
-        self, weight: Matrix, bias: Tensor | None, parts: Sequence[Part], width: int | None
+        self, weight: Matrix, bias: Tensor | None, parts: Sequence[OutputSlice], width: int | None
     ) -> None:
         count = min(_SAMPLE, *(part.end - part.start for part in parts))
         starts = [start for part in parts for start in (part.start, part.end - count)]
         columns = torch.cat([torch.arange(start, start + count) for start in starts])
-        sample = Rows(torch.cat([weight.dense(start, start + count).cpu() for start in starts]))
+        sample = RowMajorMatrix(
+            torch.cat([weight.dense(start, start + count).cpu() for start in starts])
+        )
         whole, sampled, size = Patches(), Patches(), _size(sample) * weight.inputs**0.5
         for site, (part, own) in enumerate(zip(parts, columns.chunk(len(parts)), strict=True)):
             outputs, own = part.end - part.start, own - part.start
@@ -93,7 +105,7 @@ class Check:
                 whole[slot, site] = Patch(outputs, size, a, b)
                 sampled[slot, site] = Patch(len(own), size, a, b[own])
         own_parts = [part._replace(site=site) for site, part in enumerate(parts)]
-        few_parts = [Part(n, 2 * n * count, 2 * (n + 1) * count) for n in range(len(parts))]
+        few_parts = [OutputSlice(n, 2 * n * count, 2 * (n + 1) * count) for n in range(len(parts))]
         few_biases = None if bias is None else bias.cpu()[columns]
 
         def ours(ops: Ops[Tensor], x: Tensor) -> Tensor:
@@ -118,7 +130,7 @@ class Check:
         if len(parts) == 2 and 2 * parts[1].start == weight.outputs:
             compare(gated(ours), gated(theirs), columns[: 2 * count])
 
-    def _attention(self, heads: Heads, cache: Cache) -> None:
+    def _attention(self, heads: AttentionConfig, cache: LayerCache) -> None:
         rotary = cache.rotary
         if rotary is not None:  # it may be shorter than these requests
             rotary = rotary[torch.arange(_blocks() * BLOCK_SIZE) % len(rotary)]
@@ -126,17 +138,19 @@ class Check:
         width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
         self._compare_with_cache("attention", [width], heads, cache)
 
-    def _gated_delta_rule(self, heads: DeltaHeads, cache: Cache) -> None:
+    def _gated_delta_rule(self, heads: GatedDeltaNetConfig, cache: LayerCache) -> None:
         widths = [heads.convolution.shape[1], 2 * heads.num_v_heads]
         self._compare_with_cache("gated_delta_rule", widths, heads, cache)
 
-    def _experts(self, experts: Experts) -> None:
+    def _experts(self, experts: FusedExperts) -> None:
         """Every token takes one of the first two."""
         width, inner = experts.down_proj.outputs, experts.down_proj.inputs
         count, ours = min(len(experts.down_proj), 2), replace(experts, top_k=1, site=0)
 
-        def sample(matrix: Matrix) -> Rows:
-            return Rows(torch.stack([matrix[expert].dense().cpu() for expert in range(count)]))
+        def sample(matrix: Matrix) -> RowMajorMatrix:
+            return RowMajorMatrix(
+                torch.stack([matrix[expert].dense().cpu() for expert in range(count)])
+            )
 
         gate_up_proj, down_proj = sample(experts.gate_up_proj), sample(experts.down_proj)
         theirs = replace(_on_host(ours), gate_up_proj=gate_up_proj, down_proj=down_proj)
@@ -145,7 +159,7 @@ class Check:
             a, b = self._b(rank, inner)[None], self._b(width, rank)[None]
             patches[slot, 3] = Patch(width, size, a, b)
 
-        def case(own: Experts) -> Case:
+        def case(own: FusedExperts) -> Case:
             def run(ops: Ops[Tensor], x: Tensor) -> Tensor:
                 logits = x.new_full((len(x), len(own.down_proj)), -torch.inf)
                 logits[:, 0], logits[:, count - 1] = 0, 1 - 2 * (x[:, 0] < 0).to(x.dtype)
@@ -157,16 +171,22 @@ class Check:
 
     def _sampling(self) -> None:
         logits = 4 * self._normal(3, 40_000).float()
-        settings = [Filters(0.8, -9, 40, draw=0.5), Filters(1, top_p=0.9, draw=0.8), Filters()]
+        settings = [
+            SamplingFilters(0.8, -9, 40, draw=0.5),
+            SamplingFilters(1, top_p=0.9, draw=0.8),
+            SamplingFilters(),
+        ]
         inputs = logits, logits.amax(1, True), torch.tensor(settings, dtype=torch.float64)
-        ours = filter_and_draw(*(each.to(self._format.device) for each in inputs))
-        theirs = filters.filter_and_draw(*inputs)
+        ours = filter_and_sample(*(each.to(self._format.device) for each in inputs))
+        theirs = filters.filter_and_sample(*inputs)
         self._assert_close(ours[0].exp(), theirs[0].exp())
         self._assert_close(ours[1][:2].cpu() == theirs[1][:2], torch.ones(2, 1))
 
-    def _compare_with_cache(self, op: str, widths: list[int], heads: object, cache: Cache) -> None:
+    def _compare_with_cache(
+        self, op: str, widths: list[int], heads: object, cache: LayerCache
+    ) -> None:
         blocks = cache.blocks.new_zeros(len(_SLOTS) * _blocks(), cache.blocks.shape[1])
-        arguments = heads, Cache(blocks, 0, cache.rotary)
+        arguments = heads, LayerCache(blocks, 0, cache.rotary)
 
         def case(own: Sequence[object]) -> Case:
             return lambda ops, *activations: getattr(ops, op)(*activations, *own)
@@ -186,18 +206,24 @@ class Check:
         arena, table = (each.to(device) for each in self._pool(ours[1]))
         tables = Tables(max(map(sum, STEPS)), blocks * BLOCK_SIZE, device)
         oracle = ReferenceBackend(self._format._replace(device=CPU))
-        reference, starts = oracle.direct(0, *self._pool(theirs[1])), [0] * len(_SLOTS)
+        reference, starts = oracle.eager_ops(0, *self._pool(theirs[1])), [0] * len(_SLOTS)
         is_lean = all(patch.gain is None for patch in ours[1].values())
         for counts in steps or STEPS:
             spans = []
             for index, count in enumerate(counts):
                 tokens = torch.randint(vocabulary, (count,), generator=self._random).tolist()
                 own = [range(index * blocks, (index + 1) * blocks)]
-                reach = Reach(replaced=0, rank=max(_RANKS)) if is_lean else Reach()
-                spans.append(Span(tokens, starts[index], _SLOTS[index], own, reach=reach))
+                reach = (
+                    ActiveModules(replaced_rows_mask=0, max_rank=max(_RANKS))
+                    if is_lean
+                    else ActiveModules()
+                )
+                spans.append(
+                    TokenChunk(tokens, starts[index], _SLOTS[index], own, active_modules=reach)
+                )
                 starts[index] += count
             inputs = [self._normal(sum(counts), width) for width in widths]
-            step = Step(tables.fill(spans), arena, table, table[0, 0], dtype)
+            step = GpuOps(tables.fill(spans), arena, table, table[0, 0], dtype)
             copies = [x.to(device, copy=True) for x in inputs]
             actual = Fusing(step).run(ours[0], *copies)
             self._assert_close(actual, theirs[0](reference(spans), *inputs))
@@ -207,7 +233,7 @@ class Check:
         lengths = expected.norm(dim=1)
         error = float(((actual - expected).norm(dim=1) / lengths.maximum(lengths.mean())).max())
         if not error <= _TOLERANCE and not actual.equal(expected):
-            raise StartError(
+            raise StartupError(
                 f"the GPU's {self._name.replace('_', ' ')} differs from the reference by "
                 f"{error:.0%}, so its answers would be wrong; try other versions of Triton, "
                 "PyTorch or the driver"
@@ -216,7 +242,7 @@ class Check:
     def _pool(self, patches: Patches) -> tuple[Tensor, Tensor]:
         sizes = [patch.size(self._format) for patch in patches.values()]
         arena, offset = torch.zeros(ALIGNMENT + sum(sizes), dtype=torch.uint8), ALIGNMENT
-        table = torch.zeros(len(_RANKS), 4, FIELDS, dtype=torch.int64)
+        table = torch.zeros(len(_RANKS), 4, TABLE_FIELDS, dtype=torch.int64)
         for (place, patch), size in zip(patches.items(), sizes, strict=True):
             table[place] = torch.tensor(patch.write(arena, offset, self._format))
             offset += size
@@ -248,9 +274,9 @@ def _kind(value: Hashable) -> Hashable:
     match value:
         case Tensor():
             return value.shape, value.dtype
-        case Part():
+        case OutputSlice():
             return value[1:]
-        case Norm() | Cache():
+        case Norm() | LayerCache():
             return tuple(_kind(each) for each in value if not isinstance(each, int))
         case tuple() | list():
             return tuple(map(_kind, value))
@@ -263,8 +289,8 @@ def _on_host(value: Any) -> Any:
     match value:
         case Tensor():
             return value.to(CPU, copy=True)
-        case Norm() | Cache():
+        case Norm() | LayerCache():
             return type(value)(*map(_on_host, value))
-        case Heads() | DeltaHeads() | Experts():
+        case AttentionConfig() | GatedDeltaNetConfig() | FusedExperts():
             return replace(value, **{name: _on_host(each) for name, each in vars(value).items()})
     return value

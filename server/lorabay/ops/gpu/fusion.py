@@ -8,16 +8,16 @@ from typing import Any
 
 from torch import Tensor
 
-from lorabay.ops import Activation, Part
+from lorabay.ops import Activation, OutputSlice
 from lorabay.ops.gpu.lora import Patching
-from lorabay.ops.gpu.step import Step
+from lorabay.ops.gpu.step import GpuOps
 from lorabay.ops.matrix import Matrix
 
 
 class Fusing:
     """A step's ops, of which `linear` leaves its last kernel to the op that follows."""
 
-    def __init__(self, step: Step) -> None:
+    def __init__(self, step: GpuOps) -> None:
         self._step = step
         self._pending: Patching | None = None
 
@@ -31,7 +31,7 @@ class Fusing:
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
         width: int | None,
     ) -> Tensor:
         self._finish()

@@ -12,26 +12,28 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from lorabay.ops import Span
-from lorabay.ops.gpu.batch import FEW_ROWS, NOTHING, Batch, Shape, Tables
+from lorabay.ops import TokenChunk
+from lorabay.ops.gpu.batch import FEW_ROWS, NOTHING, Batch, BatchShape, Tables
 from lorabay.ops.gpu.calls import Call
 from lorabay.ops.gpu.lora import BUFFERED_RANKS
-from lorabay.ops.patch import Reach
+from lorabay.ops.patch import ActiveModules
 
 # Beyond the last, the GPU takes longer for a step than Python does.
 _ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024)
 _PROMPTS = 16
 
 
-def shapes(max_rows: int) -> list[Shape]:
+def capture_shapes(max_rows: int) -> list[BatchShape]:
     """A step takes the first that holds it."""
     sizes = sorted({min(size, max_rows) for size in _ROWS})
-    decodes = [Shape(size, size, 0) for size in sizes if size <= FEW_ROWS]
+    decodes = [BatchShape(size, size, 0) for size in sizes if size <= FEW_ROWS]
     mixed = [size for size in sizes if size >= min(_PROMPTS, max_rows)]
-    return decodes + [Shape(size, min(size, FEW_ROWS), min(size // 2, _PROMPTS)) for size in mixed]
+    return decodes + [
+        BatchShape(size, min(size, FEW_ROWS), min(size // 2, _PROMPTS)) for size in mixed
+    ]
 
 
-def usual_reaches(calls: Sequence[Call]) -> list[Reach]:
+def usual_reaches(calls: Sequence[Call]) -> list[ActiveModules]:
     """Each includes those before it: none, q, k and v, attention, all but experts, and all."""
     inputs = outputs = linears = experts = last = 0
     is_after_attention = False
@@ -46,8 +48,8 @@ def usual_reaches(calls: Sequence[Call]) -> list[Reach]:
             experts |= 0b1111 << arguments[0].site
     every = linears | experts
     usual = dict.fromkeys((inputs, inputs | outputs, linears, every))
-    lean = [Reach(sites, 0, BUFFERED_RANKS) for sites in usual if sites]
-    return [NOTHING, *lean, *[Reach(every, every)] * bool(every)]
+    lean = [ActiveModules(sites, 0, BUFFERED_RANKS) for sites in usual if sites]
+    return [NOTHING, *lean, *[ActiveModules(every, every)] * bool(every)]
 
 
 class Graphs:
@@ -58,20 +60,20 @@ class Graphs:
         compute: Callable[[Batch], Tensor],
         tables: Tables,
         max_rows: int,
-        reaches: Sequence[Reach],
+        reaches: Sequence[ActiveModules],
         device: torch.device,
     ) -> None:
         self._compute, self._tables = compute, tables
-        self._shapes, self._reaches = shapes(max_rows), reaches
+        self._shapes, self._reaches = capture_shapes(max_rows), reaches
         is_real = device.type == "cuda"
         self._pool = torch.cuda.graph_pool_handle() if is_real else None
         # cuBLAS keeps a workspace for each stream, which must live as long as these graphs.
         self._stream = torch.cuda.Stream() if is_real else None
-        self._replays: dict[Shape, list[Callable[[], object]]] = {}
+        self._replays: dict[BatchShape, list[Callable[[], object]]] = {}
         self._out: Tensor | None = None  # of them all, since none is read after the next has run
 
-    def run(self, spans: Sequence[Span]) -> Tensor:
-        needed = Shape.of(spans)
+    def run(self, spans: Sequence[TokenChunk]) -> Tensor:
+        needed = BatchShape.of(spans)
         shape = next((s for s in self._shapes if all(map(int.__ge__, s, needed))), None)
         if not shape:
             return self._compute(self._tables.fill(spans))
@@ -86,10 +88,10 @@ class Graphs:
         assert self._out is not None
         return self._out[: needed.rows]
 
-    def _covering(self, reach: Reach) -> int:
-        every = self._reaches[-1].sites  # the kernels of other sites never skip an adapter
-        sites = reach.sites & every
-        own = Reach(sites, reach.replaced & every, reach.rank if sites else 0)
+    def _covering(self, reach: ActiveModules) -> int:
+        every = self._reaches[-1].module_mask  # the kernels of other sites never skip an adapter
+        sites = reach.module_mask & every
+        own = ActiveModules(sites, reach.replaced_rows_mask & every, reach.max_rank if sites else 0)
         return next(index for index, usual in enumerate(self._reaches) if usual | own == usual)
 
     def _store(self, batch: Batch) -> None:

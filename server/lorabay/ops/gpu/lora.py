@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
-from lorabay.ops import Activation, Part
+from lorabay.ops import Activation, OutputSlice
 from lorabay.ops.gpu.batch import NARROW_SEGMENT, Batch
 from lorabay.ops.gpu.kernels import lora
 from lorabay.ops.gpu.kernels.overlap import launch
@@ -39,8 +39,8 @@ _NARROW = _Tiling(512, 16, 512, 16, 2, 3, 256, 4, 128, 4, 1024)
 _WIDE = _Tiling(512, 4, 256, 16, 4, 3, 128, 4, 64, 4, 1024)
 
 
-def touches(batch: Batch, parts: Sequence[Part]) -> bool:
-    return any(batch.reach.sites >> part.site & 1 for part in parts)
+def touches(batch: Batch, parts: Sequence[OutputSlice]) -> bool:
+    return any(batch.reach.module_mask >> part.site & 1 for part in parts)
 
 
 class Patching:
@@ -55,7 +55,7 @@ class Patching:
         table: Tensor,
         x: Tensor,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
     ) -> None:
         if len(parts) > _MAX_PARTS:
             raise ValueError(f"a GPU fuses at most {_MAX_PARTS} projections, and not {len(parts)}")
@@ -109,9 +109,9 @@ class Patching:
         self, blocks: int, result: Tensor | None, activation: object, block: int, warps: int
     ) -> None:
         reach = self._batch.reach
-        has_rows = any(reach.replaced >> part.site & 1 for part in self._parts)
+        has_rows = any(reach.replaced_rows_mask >> part.site & 1 for part in self._parts)
         is_lean = not touches(self._batch, self._parts) or not (
-            has_rows or reach.rank > BUFFERED_RANKS
+            has_rows or reach.max_rank > BUFFERED_RANKS
         )
         launch(
             lora.expand,

@@ -11,8 +11,8 @@ from triton import cdiv, next_power_of_2
 from lorabay.ops.gpu.kernels import products
 from lorabay.ops.gpu.kernels.overlap import launch
 from lorabay.ops.gpu.kernels.packed import Layout, layout_of
-from lorabay.ops.matrix import Matrix, Piece, pieces
-from lorabay.ops.packed import Packed
+from lorabay.ops.matrix import Matrix, MatrixPiece, matrix_pieces
+from lorabay.ops.packed import QuantizedMatrix
 
 
 class _Tiling(NamedTuple):
@@ -34,12 +34,12 @@ _MAX_SPLITS = 8
 
 
 def product(x: Tensor, weight: Matrix, dtype: torch.dtype) -> Tensor:
-    def of(piece: Piece) -> Tensor:
-        if isinstance(piece, Packed):
+    def of(piece: MatrixPiece) -> Tensor:
+        if isinstance(piece, QuantizedMatrix):
             return _packed_product(x, piece, dtype)
         return _dense_product(x, piece.data, dtype)
 
-    return _joined([*map(of, pieces(weight))])
+    return _joined([*map(of, matrix_pieces(weight))])
 
 
 def _dense_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
@@ -48,7 +48,7 @@ def _dense_product(x: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     return x.to(dtype) @ weight.to(dtype).T
 
 
-def _packed_product(x: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
+def _packed_product(x: Tensor, weight: QuantizedMatrix, dtype: torch.dtype) -> Tensor:
     if weight.order is not None:
         x = pad(x, (0, 1)).index_select(1, weight.order)
     (rows, inputs), outputs, (data, values, layout) = x.shape, weight.outputs, arguments(weight)
@@ -85,11 +85,11 @@ def _packed_product(x: Tensor, weight: Packed, dtype: torch.dtype) -> Tensor:
 def grouped_product(x: Tensor, experts: Matrix, ends: Tensor, is_wide: bool) -> Tensor:
     """The rows of `x` are sorted by expert, and `ends` says where each one's end."""
 
-    def of(piece: Piece) -> Tensor:
+    def of(piece: MatrixPiece) -> Tensor:
         if is_wide and len(x) > _EXPERT_ROWS * len(piece) and _fits_grouped_mm(piece):
             return torch.nn.functional.grouped_mm(x, piece.data.mT, offs=ends)
         out, (data, values, layout) = x.new_empty(len(x), piece.outputs), arguments(piece)
-        order = piece.order if isinstance(piece, Packed) else None
+        order = piece.order if isinstance(piece, QuantizedMatrix) else None
         tiling = _WIDE_EXPERTS if is_wide else _NARROW_EXPERTS
         tile_rows, block, step = tiling.rows, tiling.columns, tiling.input_bytes // x.itemsize
         # Each expert may end on a tile that is not full.
@@ -104,12 +104,12 @@ def grouped_product(x: Tensor, experts: Matrix, ends: Tensor, is_wide: bool) -> 
         )
         return out
 
-    return _joined([*map(of, pieces(experts))])
+    return _joined([*map(of, matrix_pieces(experts))])
 
 
-def arguments(piece: Piece) -> tuple[Tensor, Tensor | None, Layout | None]:
+def arguments(piece: MatrixPiece) -> tuple[Tensor, Tensor | None, Layout | None]:
     """Its data, and if it is packed, its table of values and its `Layout`."""
-    if not isinstance(piece, Packed):
+    if not isinstance(piece, QuantizedMatrix):
         return piece.data, None, None
     table = piece.layout.encoding.table
     values = _on_device(table, piece.data.device) if table else None
@@ -121,7 +121,7 @@ def _on_device(table: tuple[float, ...], device: torch.device) -> Tensor:
     return torch.tensor(table, device=device)
 
 
-def _fits_grouped_mm(piece: Piece) -> bool:
+def _fits_grouped_mm(piece: MatrixPiece) -> bool:
     """On other cards and dtypes PyTorch may read the offsets on the host, which a graph cannot."""
     data = piece.data
     is_hopper = data.is_cuda and torch.cuda.get_device_capability(data.device)[0] == 9

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from lorabay.ops import Experts
+from lorabay.ops import FusedExperts
 from lorabay.ops.gpu.batch import Batch
 from lorabay.ops.gpu.kernels import routing
 from lorabay.ops.gpu.kernels.overlap import launch
@@ -19,7 +19,7 @@ _BLOCK = 1024
 
 
 class Routing:
-    def __init__(self, batch: Batch, router_logits: Tensor, experts: Experts) -> None:
+    def __init__(self, batch: Batch, router_logits: Tensor, experts: FusedExperts) -> None:
         self._batch, self._top_k, count = batch, experts.top_k, len(experts.down_proj)
         copies, new = batch.rows * experts.top_k, batch.tokens.new_empty
         chosen, self._places, self._sources, ends = map(new, (copies, copies, copies, count + 1))

@@ -9,7 +9,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 from triton import cdiv, next_power_of_2
 
-from lorabay.ops import Activation, Cache, DeltaHeads, Experts, Heads, Norm, Part
+from lorabay.ops import (
+    Activation,
+    AttentionConfig,
+    FusedExperts,
+    GatedDeltaNetConfig,
+    LayerCache,
+    Norm,
+    OutputSlice,
+)
 from lorabay.ops.gpu.attention import attend, padded
 from lorabay.ops.gpu.batch import FEW_ROWS, Batch
 from lorabay.ops.gpu.kernels import delta_rule, rowwise
@@ -17,12 +25,12 @@ from lorabay.ops.gpu.kernels.overlap import launch
 from lorabay.ops.gpu.lora import Patching, touches
 from lorabay.ops.gpu.products import arguments, grouped_product, product
 from lorabay.ops.gpu.routing import Routing
-from lorabay.ops.matrix import Matrix, pieces
-from lorabay.ops.packed import Packed
+from lorabay.ops.matrix import Matrix, matrix_pieces
+from lorabay.ops.packed import QuantizedMatrix
 
 
 @dataclass(frozen=True)
-class Step:
+class GpuOps:
     batch: Batch
     arena: Tensor
     table: Tensor
@@ -38,9 +46,9 @@ class Step:
         batch, width, block = self.batch, weight.inputs, 256
         ids, out = batch.positions if by_position else batch.tokens, self._new(width, torch.float32)
         count = 0 if aliases is None or by_position else len(aliases)
-        [piece], dtype = pieces(weight), getattr(tl, str(self.dtype).removeprefix("torch."))
+        [piece], dtype = matrix_pieces(weight), getattr(tl, str(self.dtype).removeprefix("torch."))
         data, values, layout = arguments(piece)
-        positions = piece.positions if isinstance(piece, Packed) else None
+        positions = piece.positions if isinstance(piece, QuantizedMatrix) else None
         launch(
             rowwise.embed,
             (batch.rows, cdiv(width, block)),
@@ -68,7 +76,7 @@ class Step:
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
         width: int | None,
     ) -> Tensor:
         out, patching = self.start_linear(x, weight, bias, parts, width)
@@ -81,7 +89,7 @@ class Step:
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[Part],
+        parts: Sequence[OutputSlice],
         width: int | None,
     ) -> tuple[Tensor, Patching | None]:
         """The base product, and what is left to do to it."""
@@ -106,10 +114,12 @@ class Step:
     def select(self, x: Tensor, columns: Tensor) -> Tensor:
         return x[: self.batch.rows].index_select(1, columns)
 
-    def attention(self, qkv: Tensor, heads: Heads, cache: Cache) -> Tensor:
+    def attention(self, qkv: Tensor, heads: AttentionConfig, cache: LayerCache) -> Tensor:
         return attend(self.batch, qkv, heads, cache, self.dtype)
 
-    def gated_delta_rule(self, qkv: Tensor, ba: Tensor, heads: DeltaHeads, cache: Cache) -> Tensor:
+    def gated_delta_rule(
+        self, qkv: Tensor, ba: Tensor, heads: GatedDeltaNetConfig, cache: LayerCache
+    ) -> Tensor:
         spans, (taps, width), block = self.batch.spans, heads.convolution.shape, 128
         states = cache.blocks, spans, self.batch.blocks, cache.group, cache.blocks.shape[1]
         convolved = self._new(width, torch.float32)
@@ -132,20 +142,22 @@ class Step:
         )
         return out
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Experts) -> Tensor:
+    def experts(self, x: Tensor, router_logits: Tensor, experts: FusedExperts) -> Tensor:
         batch, site, half = self.batch, experts.site, experts.down_proj.inputs
         routing = Routing(batch, router_logits[: batch.rows], experts)
         has_bias = experts.gate_up_bias is not None or experts.down_bias is not None
-        is_patched = has_bias or touches(batch, [Part(site + n, 0, 0) for n in range(4)])
+        is_patched = has_bias or touches(batch, [OutputSlice(site + n, 0, 0) for n in range(4)])
         copies = replace(self, batch=routing.batch(is_patched))
         y = grouped_product(
             x := routing.copy(x), experts.gate_up_proj, routing.ends, batch.rows > FEW_ROWS
         )
-        copies._patch(x, y, experts.gate_up_bias, [Part(site, 0, 2 * half)])
-        copies._patch(x, y, None, [Part(site + 1, 0, half), Part(site + 2, half, 2 * half)])
+        copies._patch(x, y, experts.gate_up_bias, [OutputSlice(site, 0, 2 * half)])
+        copies._patch(
+            x, y, None, [OutputSlice(site + 1, 0, half), OutputSlice(site + 2, half, 2 * half)]
+        )
         x = copies.activate(y, experts.activation, gated=True)
         y = grouped_product(x, experts.down_proj, routing.ends, batch.rows > FEW_ROWS)
-        copies._patch(x, y, experts.down_bias, [Part(site + 3, 0, y.shape[1])])
+        copies._patch(x, y, experts.down_bias, [OutputSlice(site + 3, 0, y.shape[1])])
         return routing.combine(y)
 
     def scale(self, x: Tensor, factor: float) -> None:
@@ -184,12 +196,16 @@ class Step:
         grid = self.batch.rows, cdiv(width, block)
         launch(rowwise.activate, grid, x, factors, out, x.shape[1], width, constants, block)
 
-    def _patching(self, x: Tensor, bias: Tensor | None, parts: Sequence[Part]) -> Patching | None:
+    def _patching(
+        self, x: Tensor, bias: Tensor | None, parts: Sequence[OutputSlice]
+    ) -> Patching | None:
         if bias is None and not touches(self.batch, parts):
             return None
         return Patching(self.batch, self.arena, self.table, x, bias, parts)
 
-    def _patch(self, x: Tensor, out: Tensor, bias: Tensor | None, parts: Sequence[Part]) -> None:
+    def _patch(
+        self, x: Tensor, out: Tensor, bias: Tensor | None, parts: Sequence[OutputSlice]
+    ) -> None:
         if patching := self._patching(x, bias, parts):
             patching.shrink()
             patching.out = out

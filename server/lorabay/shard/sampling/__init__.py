@@ -12,14 +12,14 @@ from typing import Protocol
 import numpy as np
 from torch import Tensor
 
-from lorabay.proto.shard_pb2 import Sampling
-from lorabay.shard.rows import Prediction
+from lorabay.proto.shard_pb2 import SamplingParams
+from lorabay.shard.batch import LogitsRequest
 
 NON_FINITE = "the model's output is not finite; are the adapter's weights too large?"
 LARGEST = float(np.finfo(np.float32).max / 2)
 BIAS = np.dtype([("token", "<u4"), ("amount", "<f4")])
 
-Passes = Iterable[tuple[Tensor, Sequence[Prediction]]]
+Passes = Iterable[tuple[Tensor, Sequence[LogitsRequest]]]
 
 
 class Sampler(Protocol):
@@ -30,15 +30,15 @@ class Sampler(Protocol):
         """
 
 
-def avoided_tokens(sampling: Sampling, position: int) -> Sequence[int]:
+def avoided_tokens(sampling: SamplingParams, position: int) -> Sequence[int]:
     """The tokens that are picked at this position only if a grammar allows no other."""
-    output_length = position - sampling.prompt_length
+    output_length = position - sampling.num_prompt_tokens
     if output_length > 0 and output_length >= sampling.min_tokens:
-        return sampling.suppressed_ids
+        return sampling.suppress_token_ids
     return [
-        *sampling.suppressed_ids,
-        *(sampling.begin_suppressed_ids if output_length == 0 else ()),
-        *(sampling.ending_ids if output_length < sampling.min_tokens else ()),
+        *sampling.suppress_token_ids,
+        *(sampling.begin_suppress_token_ids if output_length == 0 else ()),
+        *(sampling.stop_token_ids if output_length < sampling.min_tokens else ()),
     ]
 
 

@@ -9,13 +9,13 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from lorabay.memory import upload
-from lorabay.ops.filters import OFF, FilterAndDraw, Filters
-from lorabay.proto.shard_pb2 import Sampling, Scoring
-from lorabay.shard.rows import Prediction
+from lorabay.ops.filters import OFF, FilterAndSample, SamplingFilters
+from lorabay.proto.shard_pb2 import LogprobsParams, SamplingParams
+from lorabay.shard.batch import LogitsRequest
 from lorabay.shard.sampling import BIAS, LARGEST, avoided_tokens, draw
+from lorabay.utils.memory import copy_to_device
 
-_UNTOUCHED = Sampling()
+_UNTOUCHED = SamplingParams()
 
 
 class Picks(NamedTuple):
@@ -32,13 +32,13 @@ class Picks(NamedTuple):
 
 def pick(
     logits: Tensor,
-    predictions: Sequence[Prediction],
+    predictions: Sequence[LogitsRequest],
     samples: Tensor,
-    filter_and_draw: FilterAndDraw,
+    filter_and_sample: FilterAndSample,
 ) -> Picks:
     """`samples` are the last step's, which rows may refer to."""
     batch = _Batch(predictions, logits.device)
-    sizes = [prediction.row.vocabulary_size for prediction in predictions]
+    sizes = [prediction.row.vocab_size for prediction in predictions]
     logits = logits[:, : max(sizes)]
     if min(sizes) < max(sizes):
         is_beyond = torch.arange(max(sizes), device=logits.device) >= batch.column(sizes)
@@ -51,7 +51,7 @@ def pick(
         are_finite &= logits.amax(dim=1, keepdim=True).isfinite()
     if any(sampling.temperature for sampling in batch.samplings):
         settings = batch.filters(logits.shape[1])
-        adjusted, drawn = filter_and_draw(adjusted, best, settings)
+        adjusted, drawn = filter_and_sample(adjusted, best, settings)
         tokens = drawn.where(settings[:, :1] > 0, tokens)
     if not all(prediction.is_sampled for prediction in predictions):
         given = batch.column([-1 if p.is_sampled else p.row.tokens[p.position] for _, p in batch])
@@ -59,21 +59,21 @@ def pick(
     # A failed row may take one more step, so it needs a token that exists.
     tokens = tokens * are_finite
     logprobs, ranks, best_ids, best = batch.score(logits, adjusted, tokens)
-    has_candidates = any(prediction.row.scoring.candidates for prediction in predictions)
+    has_candidates = any(prediction.row.scoring.returns_sampling_mask for prediction in predictions)
     is_candidate = adjusted.isfinite() if has_candidates else torch.empty(0)
     return Picks(
         tokens.flatten(), are_finite.flatten(), logprobs, ranks, best_ids, best, is_candidate
     )
 
 
-class _Batch(list[tuple[Sampling, Prediction]]):
-    def __init__(self, predictions: Sequence[Prediction], device: torch.device) -> None:
+class _Batch(list[tuple[SamplingParams, LogitsRequest]]):
+    def __init__(self, predictions: Sequence[LogitsRequest], device: torch.device) -> None:
         self.samplings = [p.row.sampling if p.is_sampled else _UNTOUCHED for p in predictions]
         super().__init__(zip(self.samplings, predictions, strict=True))
         self._device = device
 
     def column(self, values: Sequence[float]) -> Tensor:
-        return upload(torch.tensor(values), self._device)[:, None]
+        return copy_to_device(torch.tensor(values), self._device)[:, None]
 
     def penalise(self, logits: Tensor, samples: Tensor) -> Tensor:
         """Biases and penalties, in vLLM's order."""
@@ -96,7 +96,7 @@ class _Batch(list[tuple[Sampling, Prediction]]):
         seen = torch.where(seen < 0, seen * factors, seen / factors).clamp(-LARGEST, LARGEST)
         logits = logits.index_put(places, seen)
 
-        starts = [0 if s.penalises_prompt else s.prompt_length for s in self.samplings]
+        starts = [0 if s.penalises_prompt else s.num_prompt_tokens for s in self.samplings]
         is_counted = [
             np.arange(len(ids)) >= start for ids, start in zip(histories, starts, strict=True)
         ]
@@ -111,7 +111,11 @@ class _Batch(list[tuple[Sampling, Prediction]]):
 
     def restrict(self, logits: Tensor) -> Tensor:
         width = logits.shape[1]
-        if any(masks := [(p.is_sampled and (p.row.mask or s.allowed)) or b"" for s, p in self]):
+        if any(
+            masks := [
+                (p.is_sampled and (p.row.mask or s.allowed_token_bitmask)) or b"" for s, p in self
+            ]
+        ):
             size = -(-width // 8)
             padded = [mask[:size].ljust(size, b"\0") if mask else b"\xff" * size for mask in masks]
             packed = self._upload(np.frombuffer(bytearray().join(padded), np.uint8))
@@ -124,8 +128,8 @@ class _Batch(list[tuple[Sampling, Prediction]]):
         return logits
 
     def filters(self, width: int) -> Tensor:
-        def of(sampling: Sampling, position: int) -> Filters:
-            return Filters(
+        def of(sampling: SamplingParams, position: int) -> SamplingFilters:
+            return SamplingFilters(
                 sampling.temperature,
                 math.log(sampling.min_p) if sampling.min_p else -math.inf,
                 sampling.top_k if 0 < sampling.top_k < width else OFF,
@@ -134,18 +138,20 @@ class _Batch(list[tuple[Sampling, Prediction]]):
                 draw(sampling.seed, position),
             )
 
-        rows = [of(s, p.position) if s.temperature else Filters() for s, p in self]
+        rows = [of(s, p.position) if s.temperature else SamplingFilters() for s, p in self]
         return self._upload(np.array(rows, np.float64))
 
     def score(self, raw: Tensor, adjusted: Tensor, tokens: Tensor) -> list[Tensor]:
-        kinds = [p.row.scoring.output if p.is_sampled else Scoring.RAW for _, p in self]
+        kinds = [p.row.scoring.mode if p.is_sampled else LogprobsParams.RAW for _, p in self]
         if not any(kinds):
             return [torch.empty(0)] * 4
-        if Scoring.SAMPLED in kinds:
-            raw = adjusted.where(self.column([kind == Scoring.SAMPLED for kind in kinds]), raw)
+        if LogprobsParams.PROCESSED in kinds:
+            raw = adjusted.where(
+                self.column([kind == LogprobsParams.PROCESSED for kind in kinds]), raw
+            )
         logprobs = raw.log_softmax(dim=1)
         ranks = 1 + (raw > raw.gather(1, tokens)).sum(dim=1)
-        count = min(max(p.row.scoring.alternatives for _, p in self), raw.shape[1])
+        count = min(max(p.row.scoring.num_top_logprobs for _, p in self), raw.shape[1])
         best, best_ids = logprobs.topk(count)
         return [logprobs.gather(1, tokens).flatten(), ranks, best_ids, best]
 
@@ -156,4 +162,4 @@ class _Batch(list[tuple[Sampling, Prediction]]):
         return self._upload(rows), self._upload(np.concatenate(columns))
 
     def _upload(self, array: ArrayLike) -> Tensor:
-        return upload(torch.as_tensor(array), self._device)
+        return copy_to_device(torch.as_tensor(array), self._device)

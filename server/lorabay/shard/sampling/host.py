@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from lorabay import _native
-from lorabay.proto.shard_pb2 import Scoring
-from lorabay.shard.rows import Prediction, RequestState
+from lorabay.proto.shard_pb2 import LogprobsParams
+from lorabay.shard.batch import LogitsRequest, RequestState
 from lorabay.shard.sampling import NON_FINITE, Passes, avoided_tokens, draw
 
 
@@ -48,10 +48,10 @@ class HostSampler:
             answers = self.cpu.sample(logits.contiguous().numpy(), [*map(_question, predictions)])
             for (_, row, _, is_sampled, result), answer in zip(predictions, answers, strict=True):
                 if answer:
-                    token = result.sampled if is_sampled else result.prompt.add()
-                    token.id, token.logprob, token.rank, best, token.candidates = answer
+                    token = result.sampled if is_sampled else result.prompt_logprobs.add()
+                    token.id, token.logprob, token.rank, best, token.sampling_mask = answer
                     for rank, (id, logprob) in enumerate(best, 1):
-                        token.alternatives.add(id=id, logprob=logprob, rank=rank)
+                        token.top_logprobs.add(id=id, logprob=logprob, rank=rank)
                 else:
                     result.error = NON_FINITE
                 if is_sampled:
@@ -59,14 +59,14 @@ class HostSampler:
         return lambda: None
 
 
-def _question(prediction: Prediction) -> _Question:
+def _question(prediction: LogitsRequest) -> _Question:
     row = prediction.row
-    sizes = row.vocabulary_size, row.scoring.alternatives
+    sizes = row.vocab_size, row.scoring.num_top_logprobs
     if prediction.is_sampled:
         return _Question(
-            *sizes, row.scoring.output, _sampling(row), candidates=row.scoring.candidates
+            *sizes, row.scoring.mode, _sampling(row), candidates=row.scoring.returns_sampling_mask
         )
-    return _Question(*sizes, Scoring.RAW, given=row.tokens[prediction.position])
+    return _Question(*sizes, LogprobsParams.RAW, given=row.tokens[prediction.position])
 
 
 def _sampling(row: RequestState) -> _Sampling:
@@ -83,8 +83,8 @@ def _sampling(row: RequestState) -> _Sampling:
         frequency_penalty=own.frequency_penalty / (length if own.penalises_prompt else 1),
         presence_penalty=own.presence_penalty,
         tokens=array("q", row.tokens).tobytes() if is_penalised else b"",
-        counted_from=0 if own.penalises_prompt else own.prompt_length,
+        counted_from=0 if own.penalises_prompt else own.num_prompt_tokens,
         logit_bias=own.logit_bias,
-        allowed=row.mask or own.allowed,
+        allowed=row.mask or own.allowed_token_bitmask,
         avoided=[*avoided_tokens(own, length)],
     )

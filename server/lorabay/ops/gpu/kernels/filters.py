@@ -10,14 +10,14 @@ from lorabay.ops import filters
 from lorabay.ops.gpu.kernels.overlap import wait
 
 _NEGLIGIBLE, _SMALLEST = tl.constexpr(filters.NEGLIGIBLE), tl.constexpr(filters.SMALLEST)
-_FIELDS = tl.constexpr(len(filters.Filters._fields))
+_FIELDS = tl.constexpr(len(filters.SamplingFilters._fields))
 _TEMPERATURE, _FLOOR, _TOP_K, _TOP_P, _TYPICAL_P, _DRAW = map(tl.constexpr, range(6))
 _DROPPED = tl.constexpr(float("-inf"))
 _DEPTH = tl.constexpr(4)  # the blocks that are loaded at once
 
 
 @triton.jit
-def filter_and_draw(logits, highest, settings, out, tokens, width, BLOCK: tl.constexpr):
+def filter_and_sample(logits, highest, settings, out, tokens, width, BLOCK: tl.constexpr):
     index = tl.program_id(0).to(tl.int64)
     own, row = settings + index * _FIELDS, out + index * width
     wait()

@@ -26,7 +26,7 @@ class Layout(NamedTuple):
     stored_inputs: int
 
 
-def layout_of(weight: packed.Packed) -> Layout:
+def layout_of(weight: packed.QuantizedMatrix) -> Layout:
     encoding, *sizes = layout = weight.layout
     values = encoding.bits, encoding.is_float, encoding.rounded_bits
     lengths = sum(layout.sections[:2]), sum(layout.sections), weight.data.shape[-1]
@@ -36,22 +36,22 @@ def layout_of(weight: packed.Packed) -> Layout:
 @triton.jit
 def find_group(words, outputs, groups, mask, LAYOUT: tl.constexpr):
     """The address of its first word, its scale and its zero. The arguments broadcast."""
-    lane = (outputs % PANEL).to(tl.int32)
+    download_queue = (outputs % PANEL).to(tl.int32)
     panel = words + (outputs // PANEL).to(tl.int64) * LAYOUT.panel_words
     group = panel + groups * LAYOUT.group_words
     if LAYOUT.has_divisors:
         group += PANEL
     if LAYOUT.scale_bytes == 4:
-        scale = tl.load(group + lane, mask, 0).to(tl.float32, bitcast=True)
+        scale = tl.load(group + download_queue, mask, 0).to(tl.float32, bitcast=True)
     else:
-        scale = _bfloat16(group, lane, mask)
+        scale = _bfloat16(group, download_queue, mask)
     if LAYOUT.has_divisors:
-        divisor = tl.load(panel + lane + 0 * groups, mask, 0x3F800000)
+        divisor = tl.load(panel + download_queue + 0 * groups, mask, 0x3F800000)
         scale /= divisor.to(tl.float32, bitcast=True)
     zero = 2.0 ** (LAYOUT.bits - 1)
     if LAYOUT.has_zeros:
-        zero = _bfloat16(group + LAYOUT.scale_bytes * PANEL // 4, lane, mask)
-    return group + LAYOUT.header_words + lane, scale, zero
+        zero = _bfloat16(group + LAYOUT.scale_bytes * PANEL // 4, download_queue, mask)
+    return group + LAYOUT.header_words + download_queue, scale, zero
 
 
 @triton.jit
@@ -139,6 +139,6 @@ def _rounded(weights, LAYOUT: tl.constexpr):
 
 
 @triton.jit
-def _bfloat16(words, lane, mask):
-    halves = tl.load(words.to(tl.pointer_type(tl.uint16)) + lane, mask, 0)
+def _bfloat16(words, download_queue, mask):
+    halves = tl.load(words.to(tl.pointer_type(tl.uint16)) + download_queue, mask, 0)
     return (halves.to(tl.int32) << 16).to(tl.float32, bitcast=True)

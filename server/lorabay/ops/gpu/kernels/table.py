@@ -3,10 +3,10 @@
 import triton
 import triton.language as tl
 
-from lorabay import memory
 from lorabay.ops import matrix, patch
+from lorabay.utils import memory
 
-FIELDS = tl.constexpr(patch.FIELDS)
+FIELDS = tl.constexpr(patch.TABLE_FIELDS)
 OUTPUTS, RANK, SCALE, REPLACED, A_STRIDE, B_STRIDE = map(tl.constexpr, range(6))
 A, B, GAIN, BIAS, ROW_IDS, ROWS = map(tl.constexpr, range(6, 12))
 ALIGNMENT, LANES = tl.constexpr(memory.ALIGNMENT), tl.constexpr(matrix.LANES)

@@ -1,0 +1,1 @@
+"""Reads an adapter's files as its trainer saved them. No base model is needed."""

@@ -1,0 +1,65 @@
+"""What the name of an adapter's tensor says.
+
+`save_pretrained` writes one spelling. A trainer that saves a state dict itself leaves in the
+adapter's name and its own wrappers, and may leave out PEFT's prefix."""
+
+import re
+from typing import NamedTuple
+
+from lorabay.utils.module_names import LEGACY_BUFFERS, strip_wrappers
+
+PREFIX = "base_model.model."
+_PREFIXES = re.compile(rf"^(module\.|pretrained_model\.|{re.escape(PREFIX)})+")
+_ADAPTER_NAME = re.compile(
+    r"\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta"
+    r"|modules_to_save)\.(?!weight$|bias$)([^.]+)"
+)
+_KEY = re.compile(
+    r"(?P<module>(?:(?!lora_).)+?)"
+    r"(?P<wrappers>(?:\.(?:base_layer|token_adapter|modules_to_save|original_module))*)"
+    r"\.(?P<role>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
+    r"|lora_magnitude_vector(?:\.weight)?|trainable_tokens_delta|weight|bias)"
+)
+_TINKERS_HEAD = re.compile(r"(.*\.)?unembed_tokens")
+_EXPERTS_OWN = re.compile(r"\.experts\.(.*\.)?(gate_up|up|down)_proj(_bias)?$")
+_VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
+_TRAINING_STATE = re.compile(
+    r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"
+    r"|\.original_module\.(?!weight$|bias$)"  # the parts of a module that a copy replaces
+)
+
+
+class Key(NamedTuple):
+    module: str
+    wrappers: str  # PEFT's, such as ".base_layer"
+    role: str
+    adapter: str | None  # its name, which only a raw state dict has
+
+    @property
+    def usual_module(self) -> str:
+        return "lm_head" if _TINKERS_HEAD.fullmatch(self.module) else self.module
+
+    def as_saved(self, module: str) -> str:
+        return f"{PREFIX}{module}{self.wrappers.replace('.modules_to_save', '')}.{self.role}"
+
+
+def parse_key(text: str) -> Key | None:
+    text = _PREFIXES.sub("", strip_wrappers(text))
+    named = _ADAPTER_NAME.search(text)
+    if not (match := _KEY.fullmatch(_ADAPTER_NAME.sub(r".\1", text))):
+        return None
+    module = match["module"].replace(".modules_to_save.", ".")
+    return Key(module, match["wrappers"], match["role"], named[2] if named else None)
+
+
+def is_training_state(key: str) -> bool:
+    return bool(_TRAINING_STATE.search(key))
+
+
+def is_parameter_of_experts(key: str) -> bool:
+    return bool(_EXPERTS_OWN.search(key))
+
+
+def is_bystander(key: str) -> bool:
+    """Saved along with an adapter, but with no effect on what it generates."""
+    return bool(_VALUE_HEAD.search(key) or LEGACY_BUFFERS.search(key))

@@ -1,0 +1,1 @@
+"""Fetches a base model's files, and reads its config and weights."""

@@ -1,0 +1,149 @@
+"""A base model's files, from a folder, the Hub or S3."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from loguru import logger
+
+from lorabay.model_loader.hf_config import has_language_head
+from lorabay.model_loader.model_config import ModelConfig, SelectImpl
+from lorabay.model_loader.repositories import HubRepository, NotCached, Repository
+from lorabay.model_loader.tensors import CheckpointTensors
+from lorabay.model_loader.weights import MATRIX_NAMES
+from lorabay.proto.shard_pb2 import TokenizerFiles
+from lorabay.tokenizer.generation_config import read_model_generation_config
+from lorabay.tokenizer.loader import read_model_tokenizer
+from lorabay.utils import files
+from lorabay.utils.errors import StartupError
+from lorabay.utils.files import ADAPTER_CONFIG
+
+_INDEX = ".index.json"
+# In transformers' order of preference.
+_WEIGHTS = [
+    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
+]
+
+
+class Checkpoint(ModelConfig):
+    """Its config is checked before any weights are downloaded.
+
+    With `headers_only` none are, and `tensors` is empty if their headers cannot be read either."""
+
+    # Why a task cannot be served for lack of its files.
+    pooling_refusal: str | None = None
+    image_refusal: str | None = None
+    _has_generation_settings = True
+
+    def __init__(
+        self,
+        model_id: str,
+        select_impl: SelectImpl,
+        revision: str | None = None,
+        repository: Repository | None = None,
+        quantize: str | None = None,
+        headers_only: bool = False,
+    ) -> None:
+        super().__init__(model_id, select_impl, revision, repository, quantize)
+        self._fetch_vocabulary()
+        # transformers does not cache the files of tasks that it is not asked for. A cache that is
+        # offline may so lack them, and then only those tasks are refused.
+        self.pooling_refusal = self._fetch_pooling_files()
+        self._has_generation_settings = self._fetch_generation_config()
+        read_model_generation_config(self.directory)  # refuses settings that lorabay would ignore
+        self.image_refusal = self._try_to_fetch([*files.IMAGE_CONFIGS, files.PROCESSOR_TEMPLATE])
+        self._try_to_fetch([ADAPTER_CONFIG])
+        self.weight_files: list[Path] = []
+        if headers_only:
+            self.tensors = self._read_headers()
+        else:
+            self.weight_files = self._fetch_weights()
+            self.tensors = CheckpointTensors(self.weight_files)
+        if self._has(ADAPTER_CONFIG):
+            logger.warning(
+                "The adapter among the model's files is not applied; to serve it, move it to a "
+                "directory of its own, or pass --skip-check unused-weights"
+            )
+
+    @property
+    def generates(self) -> bool:
+        """sentence-transformers saves a decoder without its head."""
+        is_tied = getattr(self.hf_config, "tie_word_embeddings", False)
+        has_head = is_tied or any(f"lm_head.{end}" in self.tensors for end in MATRIX_NAMES)
+        can_generate = super().generates and self._has_generation_settings
+        return can_generate and (has_head or not self._has(files.MODULES))
+
+    def min_weight_bytes(self, dtype: torch.dtype) -> int:
+        """Of its weights in memory, before any is read."""
+        quantization = self.quantization
+        bits = quantization.quantizer("projection") and quantization.bits("", "projection")
+        return self.tensors.size(bits / 8 if bits else dtype.itemsize)
+
+    def read_tokenizer_files(self, size: int) -> TokenizerFiles:
+        return read_model_tokenizer(self.directory, size, self._model_id)
+
+    def _fetch_vocabulary(self) -> None:
+        tool_use = files.ROUTER_FILES["tool_use_template"]
+        names = *files.ROUTER_FILES.values(), *files.TOKEN_LISTS
+        self._repository.fetch([name for name in names if name != tool_use])
+        # transformers lists that template's directory, and so never notes that it is absent.
+        self._repository.fetch([tool_use], needs_proof=False)
+        if not self._has(files.TOKENIZER):
+            # A tokenizer needs only some of these, and is refused if it lacks them.
+            self._repository.fetch(files.SLOW_TOKENIZER_FILES, needs_proof=False)
+
+    def _fetch_pooling_files(self) -> str | None:
+        """Returns the reason if some could not be fetched."""
+        if (reason := self._try_to_fetch([files.MODULES])) or not self._has(files.MODULES):
+            return reason
+        if reason := self._try_to_fetch([files.SENTENCE_BERT_CONFIG, files.PROMPTS_CONFIG]):
+            return reason
+        # modules.json tells which of the others are needed.
+        others = *files.TASK_FILES, *files.OLD_SENTENCE_BERT_CONFIGS
+        return self._try_to_fetch(others, needs_proof=False)
+
+    def _fetch_generation_config(self) -> bool:
+        """Returns false if it could not be fetched, and the model is not meant to generate."""
+        try:
+            self._repository.fetch([files.GENERATION_CONFIG])
+        except NotCached as error:
+            if has_language_head(self.config_dict) and not self._has(files.MODULES):
+                raise
+            logger.info("The model only pools: {}", error)
+            return False
+        return True
+
+    def _try_to_fetch(self, names: Sequence[str], needs_proof: bool = True) -> str | None:
+        """Returns the reason if some that may exist could not be fetched."""
+        try:
+            self._repository.fetch(names, needs_proof)
+        except NotCached as error:
+            return str(error)
+        return None
+
+    def _read_headers(self) -> CheckpointTensors:
+        if isinstance(self._repository, HubRepository):
+            has_usual_names = self._weight_names() == _WEIGHTS
+            return CheckpointTensors([], self._repository.headers() if has_usual_names else None)
+        has_weights = any(map(self._has, self._weight_names()))
+        return CheckpointTensors(self._fetch_weights() if has_weights else [])
+
+    def _weight_names(self) -> list[str]:
+        named = self.config_dict.get("transformers_weights")
+        return [named] if named else _WEIGHTS
+
+    def _fetch_weights(self) -> list[Path]:
+        named = self.config_dict.get("transformers_weights")
+        for name in self._weight_names():
+            self._repository.fetch([name])
+            if self._has(name):
+                names = self._shards(name) if name.endswith(_INDEX) else [name]
+                return [self.directory / name for name in names]
+        raise self._lacks(named or "model.safetensors, pytorch_model.bin or index of shards")
+
+    def _shards(self, index: str) -> list[str]:
+        places = files.read_json(self.directory / index, StartupError).get("weight_map")
+        if not isinstance(places, dict):
+            raise StartupError(f"{index} has no weight_map")
+        self._repository.fetch(names := sorted(set(map(str, places.values()))))
+        return names

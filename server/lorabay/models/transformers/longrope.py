@@ -1,0 +1,49 @@
+"""Has LongRoPE choose its factors by a request's length.
+
+transformers goes by the highest position in a pass, which for the first chunks of a long prompt is
+too low."""
+
+import inspect
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+from torch import Tensor
+from torch.nn.functional import pad
+
+_shift: ContextVar[int] = ContextVar("shift", default=0)
+
+
+def follow_requests(module: Any) -> int | None:
+    """Returns `Model.longrope_threshold`, unless the module has no LongRoPE of the usual form."""
+    rotaries = [
+        layer
+        for layer in module.modules()
+        if getattr(layer, "rope_type", None) == "longrope"
+        and list(inspect.signature(layer.forward).parameters) == ["x", "position_ids"]
+    ]
+    for layer in rotaries:
+        layer.forward = partial(_rotary, layer.forward)
+    trained = (each.config.rope_parameters["original_max_position_embeddings"] for each in rotaries)
+    return next(trained, None)
+
+
+@contextmanager
+def shifted(rotary_shift: int) -> Iterator[None]:
+    """For a pass whose spans all have that."""
+    before = _shift.set(rotary_shift)
+    try:
+        yield
+    finally:
+        _shift.reset(before)
+
+
+def _rotary(forward: Callable[..., Any], x: Tensor, position_ids: Tensor) -> Any:
+    if not (first_long_position := _shift.get()):
+        return forward(x, position_ids)
+    tables = forward(x, pad(position_ids, (0, 1), value=first_long_position))
+    if isinstance(tables, Tensor):
+        return tables[..., :-1, :]
+    return tuple(table[..., :-1, :] for table in tables)

@@ -1,0 +1,132 @@
+"""transformers' own image processor, vision tower and connector."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from PIL.Image import Image
+from torch import Tensor, nn
+
+from lorabay.model_loader.checkpoint import Checkpoint
+from lorabay.model_loader.weights import WeightLoader
+from lorabay.models.transformers.adapted import patched, replaced
+from lorabay.models.transformers.find_targets import plain_target_modules
+from lorabay.models.transformers.loading import describe, parse_config, refusing
+from lorabay.multimodal.image_processor import ImageProcessor
+from lorabay.multimodal.inputs import ProcessedImage
+from lorabay.multimodal.towers import VisionTowerSpec
+from lorabay.ops.matrix import WeightFormat
+from lorabay.ops.patch import Patch
+from lorabay.ops.quantized import dequantize
+from lorabay.proto.shard_pb2 import VisionInfo
+from lorabay.utils.errors import ImageError
+from lorabay.utils.memory import CPU
+
+_PREFIX = "model"
+
+
+class TransformersVisionTower:
+    def __init__(
+        self,
+        kind: VisionTowerSpec,
+        checkpoint: Checkpoint,
+        weights: WeightLoader,
+        format: WeightFormat,
+        first_module_index: int,
+    ) -> None:
+        config = parse_config(checkpoint.config_dict)
+        # PyTorch multiplies bfloat16 slowly on most processors.
+        self._kind, self._device = kind, format.device
+        self._dtype = torch.float32 if format.device == CPU else format.dtype
+        with refusing("transformers cannot load the image processor"):
+            self._processor = _load_processor(kind.processor, str(checkpoint.directory))
+            self._token = self._processor.tokenizer.convert_ids_to_tokens(config.image_token_id)
+            self.info = VisionInfo(
+                placeholder=self._processor.image_token,
+                token_id=config.image_token_id,
+                is_bidirectional=kind.is_bidirectional,
+            )
+            self._processor.tokenizer = None  # it is large, and the router has its own
+        self.image_processor = _read_image_processor(kind, self._processor, checkpoint.directory)
+        with refusing("transformers cannot load the vision tower"):
+            self._module = _load_module(config, kind.modules, weights, self._dtype).to(self._device)
+        self.target_modules = plain_target_modules(self._module, _PREFIX, first_module_index)
+        self.weight_bytes = sum(parameter.nbytes for parameter in self._module.parameters())
+        self.levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", None) or ())
+        self.max_bidirectional_span: int = (
+            self._processor.image_seq_length if kind.is_bidirectional else 0
+        )
+
+    def process(self, image: Image, image_processor: ImageProcessor) -> ProcessedImage:
+        """Makes the tower's inputs, with the base model's image processor or an adapter's."""
+        processor = self._processor
+        try:
+            outputs = image_processor.create()([[image]], return_tensors="pt", **self._kind.options)
+            text = processor.replace_image_token(outputs, image_idx=0)
+        except Exception as error:  # such as for a shape that is too narrow
+            raise ImageError(f"the model's processor refuses it: {describe(error)}") from error
+        inputs = {name: outputs[name] for name in self._kind.inputs if name in outputs}
+        grid = outputs.get("image_grid_thw")
+        width = 0 if grid is None else int(grid[0, 2]) // processor.image_processor.merge_size
+        return ProcessedImage(inputs, text, text.count(self._token), width)
+
+    @torch.inference_mode()
+    def encode(self, image: ProcessedImage, patches: Mapping[int, Patch]) -> Tensor:
+        """A row for each token, with its levels side by side. One call at a time."""
+        inputs = {name: tensor.to(self._device) for name, tensor in image.inputs.items()}
+        forwards = {}
+        for site in (site for site in self.target_modules if site.index in patches):
+            layer = self._module.get_submodule(site.name.removeprefix(f"{_PREFIX}."))
+            forwards[layer] = patched(layer, site, patches[site.index].to(self._device))
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        with replaced(forwards):
+            output = self._module.get_image_features(**inputs, return_dict=True)
+        levels = output.pooler_output, *(output.get("deepstack_features") or ())
+        rows = [torch.cat([*level]).view(image.num_tokens, -1) for level in levels]
+        return torch.cat(rows, dim=1).to("cpu", torch.float32)
+
+
+def _load_processor(name: str, folder: str) -> Any:
+    """Without its part for videos, which needs torchvision."""
+    parts = {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
+    kind: Any = type(name, (getattr(transformers, name),), parts)
+    return kind.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+
+
+def _read_image_processor(kind: VisionTowerSpec, processor: Any, folder: Path) -> ImageProcessor:
+    tokens_per_tile = getattr(processor, "image_seq_len", None)
+    blank = ImageProcessor(
+        family=kind.family,
+        implementation=type(processor.image_processor),
+        tokens_per_tile=getattr(processor, "image_seq_length", tokens_per_tile),
+    )
+    return blank.with_files_of(folder)
+
+
+def _load_module(
+    config: Any, kept: tuple[str, ...], weights: WeightLoader, dtype: torch.dtype
+) -> Any:
+    with torch.device("meta"):
+        module = transformers.AutoModel.from_config(config, trust_remote_code=False)
+    for name in [name for name, _ in module.named_children() if name not in kept]:
+        delattr(module, name)
+    # Buffers are not saved. While the weights have no memory, only they take time to initialise.
+    for layer in module.modules():
+        vars(layer).pop("_is_hf_initialized", None)
+        for name, buffer in layer.named_buffers(recurse=False):
+            setattr(layer, name, torch.zeros_like(buffer, device="cpu"))
+    module.initialize_weights()
+    for path, layer in module.named_modules():
+        for name, blank in list(layer.named_parameters(recurse=False)):
+            if isinstance(layer, nn.Linear) and name == "weight":
+                tensor = dequantize(
+                    *weights.read(
+                        f"{_PREFIX}.{path}", (layer.out_features, layer.in_features), "auxiliary"
+                    )
+                )
+            else:
+                tensor = weights.tensors.read(f"{_PREFIX}.{path}.{name}", tuple(blank.shape))
+            setattr(layer, name, nn.Parameter(tensor.to(dtype), requires_grad=False))
+    return module.eval()

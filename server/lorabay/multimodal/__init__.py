@@ -1,0 +1,1 @@
+"""Fetches and preprocesses images, and describes the vision towers that encode them."""

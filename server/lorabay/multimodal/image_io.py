@@ -1,0 +1,134 @@
+"""From an image's URL to its pixels, within the limits."""
+
+import asyncio
+import base64
+import io
+import warnings
+from collections.abc import Sequence
+from typing import Protocol
+
+import aiohttp
+import numpy as np
+from PIL import Image, ImageOps
+from yarl import URL
+
+from lorabay.utils.errors import ImageError, safe_error_name
+
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
+_FETCH_SECONDS, _MAX_REDIRECTS = 10, 3
+warnings.simplefilter("ignore", Image.DecompressionBombWarning)
+
+
+class ImageLimits(Protocol):
+    """The flags of `lorabay serve` that limit images."""
+
+    @property
+    def max_image_size(self) -> int: ...
+
+    @property
+    def max_image_pixels(self) -> int: ...
+
+    @property
+    def allowed_media_domains(self) -> Sequence[str]: ...
+
+
+def fetch(url: str, settings: ImageLimits) -> bytes:
+    """No error quotes the address, which may be signed."""
+    try:
+        if url[:5].lower() != "data:":
+            return asyncio.run(asyncio.wait_for(_download(URL(url), settings), _FETCH_SECONDS))
+        head, _, data = url.partition(",")
+        if not head.lower().endswith(";base64"):
+            raise ImageError("a data URL must have the form data:image/png;base64,DATA")
+        content = base64.b64decode("".join(data.split()), validate=True)
+    except TimeoutError as error:
+        raise ImageError(f"fetching it took over {_FETCH_SECONDS} seconds") from error
+    except (aiohttp.ClientError, OSError) as error:
+        raise ImageError(f"fetching it failed ({safe_error_name(error)})") from error
+    except ValueError as error:
+        raise ImageError("its URL, or the base64 in it, is malformed") from error
+    _check_size(len(content), settings)
+    return content
+
+
+def open_image(content: bytes, settings: ImageLimits) -> Image.Image:
+    """Reads only its header."""
+    # Opening a GIF may already fill its canvas, unless that has twice as many pixels as this.
+    Image.MAX_IMAGE_PIXELS = limit = settings.max_image_pixels
+    try:
+        image = Image.open(io.BytesIO(content), formats=_FORMATS)
+    except Image.DecompressionBombError as error:
+        raise ImageError(
+            f"it has over {2 * limit} pixels, but --max-image-pixels is {limit}"
+        ) from error
+    except Exception as error:  # damage shows as nearly any kind of exception
+        raise ImageError("it is no PNG, JPEG, WebP or GIF file") from error
+    if image.width * image.height > limit:
+        raise ImageError(
+            f"it has {image.width} by {image.height} pixels, but --max-image-pixels is {limit}"
+        )
+    return image
+
+
+def decode(image: Image.Image) -> Image.Image:
+    """Returns the picture as a viewer shows it: upright, opaque, and in 8-bit RGB.
+
+    Pillow's own conversion to RGB would drop the transparency, and clip 16-bit greys to white."""
+    try:
+        image = ImageOps.exif_transpose(image)
+        if image.mode.startswith("I"):
+            image = _to_8_bits(image)
+        if image.has_transparency_data:
+            return _on_background(image.convert("RGBA"))
+        return image.convert("RGB")
+    except Exception as error:
+        raise ImageError(f"its file is damaged: {error}") from error
+
+
+def _to_8_bits(image: Image.Image) -> Image.Image:
+    """Scales 16-bit greys. Pillow itself scales every other kind of 16-bit pixel."""
+    levels = np.asarray(image)
+    scaled = Image.fromarray((levels >> 8).astype(np.uint8))
+    if (transparent_level := image.info.get("transparency")) is not None:
+        scaled.putalpha(Image.fromarray(levels != transparent_level))
+    return scaled
+
+
+def _on_background(image: Image.Image) -> Image.Image:
+    """Puts it on white, as transformers' image processors do, unless that leaves a blank page."""
+
+    def on(colour: str) -> Image.Image:
+        return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
+
+    on_white = on("white")
+    is_blank = on_white.getextrema() == ((255, 255),) * 3
+    least_alpha, most_alpha = image.getchannel("A").getextrema()
+    is_white_ink = is_blank and least_alpha != most_alpha
+    return on("black") if is_white_ink else on_white
+
+
+async def _download(url: URL, settings: ImageLimits) -> bytes:
+    allowed = {host.lower() for host in settings.allowed_media_domains}
+    async with aiohttp.ClientSession() as session:
+        for _ in range(_MAX_REDIRECTS + 1):
+            if url.scheme not in ("http", "https"):
+                raise ImageError("its URL must begin with data:, https: or http:")
+            if url.raw_host not in allowed:
+                raise ImageError(f"host {url.raw_host!r} is not among --allowed-media-domains")
+            async with session.get(url, allow_redirects=False) as reply:
+                if reply.status // 100 == 3 and "Location" in reply.headers:
+                    url = url.join(URL(reply.headers["Location"]))
+                    continue
+                if reply.status != 200:
+                    raise ImageError(f"fetching it failed (status {reply.status})")
+                content = bytearray()
+                async for piece in reply.content.iter_any():
+                    content += piece
+                    _check_size(len(content), settings)
+                return bytes(content)
+    raise ImageError(f"it is redirected more than {_MAX_REDIRECTS} times")
+
+
+def _check_size(size: int, settings: ImageLimits) -> None:
+    if size > settings.max_image_size:
+        raise ImageError(f"it has more than {settings.max_image_size} bytes (--max-image-size)")

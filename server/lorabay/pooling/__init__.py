@@ -1,0 +1,1 @@
+"""Reads how a model or an adapter embeds, classifies or reranks."""

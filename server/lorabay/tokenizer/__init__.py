@@ -1,0 +1,1 @@
+"""Reads the tokenizer, chat templates and generation config that the router needs."""

@@ -1,0 +1,116 @@
+"""S3 and compatible stores, configured by the usual AWS variables and files."""
+
+import os
+import threading
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from lorabay.utils.errors import AdapterNotFound, SourceUnavailable, source_unavailable
+
+SCHEME = "s3://"
+DEFAULT_BUCKET_VARIABLE = "PREDIBASE_MODEL_BUCKET"  # LoRAX's, for addresses without the scheme
+_NOT_FOUND = ("NoSuchBucket", "NoSuchKey", "AccessDenied", "InvalidBucketName", "403", "404")
+_BAD_CREDENTIALS = ("ExpiredToken", "InvalidAccessKeyId", "InvalidToken", "SignatureDoesNotMatch")
+_creating_client = threading.Lock()  # boto3 shares clients between threads, but not sessions
+
+
+class S3Entry(NamedTuple):
+    size: int
+    etag: str  # changes with the object's content
+
+
+class S3Directory:
+    def __init__(self, address: str) -> None:
+        if not address.startswith(SCHEME) and (default := os.environ.get(DEFAULT_BUCKET_VARIABLE)):
+            address = f"{default}/{address}"
+        self._bucket, _, prefix = address.removeprefix(SCHEME).partition("/")
+        # The closing slash keeps a/1 apart from a/10.
+        self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""
+
+    def is_within(self, other: "S3Directory") -> bool:
+        """S3 takes `..` literally, but a proxy or a compatible store may resolve it."""
+        climbs = ".." in self._prefix.replace("\\", "/").split("/")
+        is_below = self._bucket == other._bucket and self._prefix.startswith(other._prefix)
+        return is_below and not climbs
+
+    def entries(self, wanted: Iterable[str]) -> dict[str, S3Entry]:
+        """Lists its files, and those beside a wanted one. A subfolder's name ends in a slash.
+
+        The listing is not recursive, as a trainer's folder may hold many checkpoints."""
+        entries = self.list_directory("")
+        for folder in entries.keys() & {name[: name.rfind("/") + 1] for name in wanted} - {""}:
+            entries |= self.list_directory(folder)
+        return entries
+
+    def list_directory(self, subfolder: str) -> dict[str, S3Entry]:
+        return self._list(subfolder, Delimiter="/")
+
+    def sizes(self, wanted: Iterable[str]) -> dict[str, int]:
+        return {name: entry.size for name, entry in self.entries(wanted).items()}
+
+    def entries_below(self, subfolder: str, most: int) -> dict[str, S3Entry]:
+        return self._list(subfolder, PaginationConfig={"MaxItems": most})
+
+    def download(self, names: Iterable[str], into: Path) -> None:
+        with self._client() as client:
+            for name in names:
+                (into / name).parent.mkdir(parents=True, exist_ok=True)
+                client.download_file(self._bucket, self._prefix + name, str(into / name))
+
+    def _list(self, subfolder: str, **options: object) -> dict[str, S3Entry]:
+        entries = {}
+        with self._client() as client:
+            pages = client.get_paginator("list_objects_v2").paginate(
+                Bucket=self._bucket, Prefix=self._prefix + subfolder, **options
+            )
+            for page in pages:
+                for item in page.get("Contents", []) + page.get("CommonPrefixes", []):
+                    name = item.get("Key", item.get("Prefix")).removeprefix(self._prefix)
+                    etag = item.get("ETag") or str(item.get("LastModified"))
+                    entries[name] = S3Entry(size=item.get("Size", 0), etag=etag)
+        return entries
+
+    @contextmanager
+    def _client(self) -> Iterator[Any]:
+        from boto3.exceptions import Boto3Error
+        from botocore.exceptions import BotoCoreError, ClientError, ParamValidationError
+
+        try:
+            with _creating_client:
+                client = _shared_client()
+            yield client
+        except ParamValidationError as error:
+            raise AdapterNotFound(f"{self._bucket!r} is not a bucket name") from error
+        except ClientError as error:
+            code = error.response.get("Error", {}).get("Code")
+            if code in _BAD_CREDENTIALS:
+                _shared_client.cache_clear()  # a client looks its credentials up only once
+            kind = AdapterNotFound if code in _NOT_FOUND else SourceUnavailable
+            raise kind(f"S3 answered {code}") from error
+        except (Boto3Error, BotoCoreError, OSError) as error:
+            raise source_unavailable("the download from S3", error) from error
+
+
+@cache
+def _shared_client() -> Any:
+    """Raises if there are no credentials, so that the next call looks for them again."""
+    import boto3
+    from botocore.config import Config
+    from botocore.exceptions import NoCredentialsError
+
+    session = boto3.Session()
+    if session.get_credentials() is None:
+        raise NoCredentialsError()
+    seconds = float(os.environ.get("LORABAY_S3_TIMEOUT", 10))
+    limits = Config(connect_timeout=seconds, read_timeout=seconds, retries={"mode": "standard"})
+    return session.client("s3", config=limits, endpoint_url=endpoint(os.environ))
+
+
+def endpoint(variables: Mapping[str, str]) -> str | None:
+    """By LoRAX's variables. Without them, boto3 reads its own."""
+    account = variables.get("R2_ACCOUNT_ID")
+    r2 = f"https://{account}.r2.cloudflarestorage.com" if account else None
+    return variables.get("S3_ENDPOINT_URL") or r2
