@@ -50,7 +50,7 @@ def follow(page, folder):
 
 @pytest.fixture(scope="module")
 def after_the_tutorial(tmp_path_factory):
-    """Its folder, in which the model's id is a path, since servers in tests reach no Hub."""
+    """Its directory, in which the model's id is a path, since servers in tests reach no Hub."""
     folder = tmp_path_factory.mktemp("tutorial")
     (folder / SMOL).parent.mkdir()
     (folder / SMOL).symlink_to(real_model(SMOL))

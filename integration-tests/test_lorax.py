@@ -198,7 +198,7 @@ def test_a_lorax_deployment_starts_unchanged(server, launch, llama, hub, adapter
     reply = moved.generate(PROMPT, pinned, adapter_source="local")
     assert_same_output(reply, server.generate(PROMPT, pinned))
     assert [entry["pinned"] for entry in moved.status()["adapters"]] == [True, True]
-    assert moved.try_generate(PROMPT, default).status_code == 424  # a folder, not a Hub id
+    assert moved.try_generate(PROMPT, default).status_code == 424  # a directory, not a Hub id
 
 
 def test_a_vllm_command_starts_unchanged(server, launch, llama, adapter):

@@ -244,7 +244,7 @@ def test_a_kill_loses_no_acknowledged_load(launch, llama, adapter, tmp_path):
 def test_registry_files_of_format_1_are_read_and_later_ones_named(
     launch, llama, hub, adapter, tmp_path
 ):
-    """The first release wrote that folder."""
+    """The first release wrote that directory."""
     registry = shutil.copytree(
         Path(__file__).parent / "data/registry-format-1", tmp_path / "registry"
     )

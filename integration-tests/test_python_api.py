@@ -151,4 +151,4 @@ def test_an_embedded_server_ends_with_a_script_that_forks_and_is_killed(llama, t
         started = [each for each in caller.children(True) if script not in each.cmdline()]
         caller.kill()
         wait_until(lambda: all(map(has_ended, started)), "the server has ended")
-    wait_until(lambda: not list(tmp_path.glob("lorabay-*")), "its folder is gone")
+    wait_until(lambda: not list(tmp_path.glob("lorabay-*")), "its directory is gone")

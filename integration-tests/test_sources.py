@@ -1,4 +1,4 @@
-"""Folders, the Hub and S3."""
+"""Directories, the Hub and S3."""
 
 import json
 import os

@@ -31,7 +31,7 @@ def assert_close(served, expected):
 
 @pytest.fixture(scope="module")
 def made(llama, tmp_path_factory):
-    """Each adapter's folder, and PEFT's output for `IDS`."""
+    """Each adapter's directory, and PEFT's output for `IDS`."""
     root, made = tmp_path_factory.mktemp("tasks"), {}
     forms = {
         "moods": (AutoModelForSequenceClassification, "SEQ_CLS", {"id2label": LABELS}),

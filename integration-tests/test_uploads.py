@@ -136,7 +136,7 @@ def test_a_bad_upload_names_its_cause_and_leaves_nothing(replicas, registry, ada
         (400, "not valid JSON", send((CONFIG, b"{"), (WEIGHTS, weights))),
         (400, "IA3", send((CONFIG, ia3), (WEIGHTS, weights))),
         (400, "twice", send((CONFIG, config), (CONFIG, config))),
-        (400, "within the adapter's folder", send(("../escape", b""))),
+        (400, "within the adapter's directory", send(("../escape", b""))),
         (400, "cannot have an @", send((CONFIG, config), name="kept@2")),
         (400, "control characters", send((CONFIG, config), name="a\nb")),
         (400, "base model's name", send((CONFIG, config), name="__base_model__")),

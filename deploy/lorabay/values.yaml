@@ -1,7 +1,7 @@
 # Required: your build of the Dockerfile, such as registry.example.com/lorabay:0.1.0
 image: ""
 imagePullSecrets: []
-# Required: a Hub id, s3://bucket/prefix, or a folder on one of the volumes
+# Required: a Hub id, s3://bucket/prefix, or a directory on one of the volumes
 model: ""
 # More flags of `lorabay serve`, such as --adapter-memory-fraction=0.2
 args: []
@@ -57,7 +57,7 @@ registry:
   accessMode: ""
   # By default 100Gi for a new claim, while an existing one keeps its size.
   size: ""
-# A claim with adapter folders, mounted read-only at /adapters
+# A claim with adapter directories, mounted read-only at /adapters
 adapterClaim: ""
 # A claim that keeps downloaded models from one pod to the next
 cacheClaim: ""

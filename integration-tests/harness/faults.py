@@ -13,7 +13,7 @@ DEADLY_SEED = 666
 
 
 class Faults:
-    """Give a server `environment`. Files in the folder then tell its shards what to do."""
+    """Give a server `environment`. Files in the directory then tell its shards what to do."""
 
     def __init__(self, folder):
         self._folder = folder

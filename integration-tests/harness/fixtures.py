@@ -12,7 +12,7 @@ from harness.server import Server
 
 def pytest_addoption(parser):
     parser.addoption("--model-id", help="your own base model, for test_your_adapters.py")
-    parser.addoption("--adapter", action="append", default=[], help="a folder of yours; repeats")
+    parser.addoption("--adapter", action="append", default=[], help="a directory of yours; repeats")
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +33,7 @@ def hub():
 
 @pytest.fixture(scope="session")
 def start(tmp_path_factory, hub):
-    """`start(model, *flags)` gives a `Server` that reads pytest's temporary folders and `hub`."""
+    """`start(model, *flags)` gives a `Server` that reads pytest's temporary directories and `hub`."""
 
     def start(model, *flags, env=None, **options):
         flags = ("--adapter-dir", tmp_path_factory.getbasetemp(), *flags)

@@ -59,7 +59,7 @@ WRAPPERS = {
 
 
 def real_model(id):
-    """A folder as it is, or a download from the Hub."""
+    """A directory as it is, or a download from the Hub."""
     if Path(id).is_dir():
         return Path(id)
     commit = Path(hf_hub_download(id, "config.json")).parent.name  # as transformers finds it

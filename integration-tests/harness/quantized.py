@@ -1,6 +1,6 @@
 """Quantised copies of a model, written by each format's own library.
 
-A writer takes the original's folder and a new one. It returns the weights as that library reads
+A writer takes the original's directory and a new one. It returns the weights as that library reads
 them back, by the names that they have in the original's files."""
 
 import shutil
@@ -25,7 +25,7 @@ WEIGHTS = "model.safetensors"
 
 
 def quantize(write, source, folder):
-    """The folders of the quantised model, and of a plain one that has its dequantised weights."""
+    """The directories of the quantised model, and of a plain one that has its dequantised weights."""
     saved, plain = Path(folder, "saved"), shutil.copytree(source, Path(folder, "plain"))
     weights = write(source, saved)
     for path in (*source.glob("tokenizer*"), *source.glob("chat_template*")):

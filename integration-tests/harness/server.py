@@ -62,7 +62,7 @@ def wait_until(condition, what):
     """The time limit only turns a hang into a failure."""
     deadline = time.monotonic() + TIMEOUT
     while True:
-        with suppress(FileNotFoundError):  # it may walk a folder that is being removed
+        with suppress(FileNotFoundError):  # it may walk a directory that is being removed
             if value := condition():
                 return value
         assert time.monotonic() < deadline, f"gave up waiting until {what}"

@@ -131,11 +131,11 @@ const MISSING: [(&str, &str); 9] = [
     ("ngrok", NO_TUNNEL),
     ("ngrok-authtoken", NO_TUNNEL),
     ("ngrok-edge", NO_TUNNEL),
-    ("predibase-api-token", "adapters come from folders, the Hub and S3"),
+    ("predibase-api-token", "adapters come from directories, the Hub and S3"),
     ("request-logger-url", "use --json-output or --otlp-endpoint"),
     ("sharded", "give the number of devices as --num-shard"),
     ("tokenizer-config-path", "give the template as --chat-template"),
-    ("weights-cache-override", "give that folder as --model-id"),
+    ("weights-cache-override", "give that directory as --model-id"),
 ];
 
 pub fn arguments() -> impl Iterator<Item = Arg> {

@@ -1,4 +1,4 @@
-"""`lorabay models check`, on folders that hold nothing but a config."""
+"""`lorabay models check`, on directories that hold nothing but a config."""
 
 import pytest
 from transformers import AutoModelForCausalLM

@@ -34,7 +34,7 @@ use values::{
 #[derive(Parser)]
 #[command(name = "lorabay serve", version, allow_negative_numbers = true)]
 pub struct Flags {
-    /// A Hub id, which may end in @REVISION, a folder, or s3://bucket/prefix
+    /// A Hub id, which may end in @REVISION, a directory, or s3://bucket/prefix
     #[arg(long, env, visible_alias = "model", required_unless_present = "vllm_model")]
     model_id: Option<String>,
     /// As in `vllm serve MODEL`
@@ -85,7 +85,7 @@ pub struct Flags {
     #[arg(long, env, value_name = "DIR", alias = "download-dir")]
     huggingface_hub_cache: Option<PathBuf>,
     /// Where /v1 routes get their defaults for sampling: auto for the generation configs of the model
-    /// and the adapter, vllm for none, or a folder with another
+    /// and the adapter, vllm for none, or a directory with another
     #[arg(long, value_name = "auto|vllm|DIR", default_value = "auto", value_parser = generation_config)]
     generation_config: String,
     /// Makes the seeds of requests that send none the same at each start [default: random]
@@ -133,7 +133,7 @@ pub struct Flags {
     /// Adapters to name and read at start
     #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = catalog::entry, help_heading = "Adapters")]
     lora_modules: Vec<NamedAdapter>,
-    /// A JSON file of names and paths, or a folder of adapter folders
+    /// A JSON file of names and paths, or a directory of adapter directories
     #[arg(long, value_name = "PATH", help_heading = "Adapters")]
     adapter_catalog: Option<PathBuf>,
     /// Adapters to keep in the pool always
@@ -145,7 +145,7 @@ pub struct Flags {
     /// The adapter of requests that name none. It is kept in the pool always
     #[arg(long, env, value_name = "ID", help_heading = "Adapters")]
     adapter_id: Option<String>,
-    /// Where --adapter-id is [default: a folder, else S3 or the Hub by its form]
+    /// Where --adapter-id is [default: a directory, else S3 or the Hub by its form]
     #[arg(long, env, value_name = "SOURCE", value_parser = ADAPTER_SOURCES, help_heading = "Adapters")]
     adapter_source: Option<String>,
     /// For requests without `adapter_source` [default: --adapter-source]
@@ -223,7 +223,7 @@ enum ModelImpl {
     Transformers,
 }
 
-/// As in `lorabay/checks.py`.
+/// As in `lorabay/utils/checks.py`.
 #[derive(Clone, Copy, Serialize, ValueEnum)]
 #[serde(rename_all = "kebab-case")]
 enum Check {

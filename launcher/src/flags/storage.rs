@@ -44,7 +44,7 @@ impl StorageFlags {
                 ensure!(bucket != Some(""), "--adapter-dir {address:?} names no bucket");
                 buckets.push(address.to_owned());
             } else {
-                ensure!(value.is_dir(), "--adapter-dir {value:?} is not a folder");
+                ensure!(value.is_dir(), "--adapter-dir {value:?} is not a directory");
                 adapter_dirs.push(value.clone());
             }
         }

@@ -1,4 +1,4 @@
-//! Kills the shards and removes their folder when the launcher lets go of it, or is itself killed.
+//! Kills the shards and removes their directory when the launcher lets go of it, or is itself killed.
 //! The shards cannot be relied on for that, as one may be stopped or hung.
 
 use std::path::Path;

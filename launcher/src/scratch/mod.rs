@@ -1,4 +1,4 @@
-//! A private folder under `TMPDIR`. A lock on a file in it shows that its server lives.
+//! A private directory under `TMPDIR`. A lock on a file in it shows that its server lives.
 
 mod janitor;
 

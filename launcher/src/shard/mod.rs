@@ -1,4 +1,4 @@
-//! The shards' processes. Those of one start share a fresh folder, and live and die together.
+//! The shards' processes. Those of one start share a fresh directory, and live and die together.
 
 mod process;
 
@@ -27,7 +27,7 @@ impl<'a> ShardProcesses<'a> {
 
 impl ShardLauncher for ShardProcesses<'_> {
     async fn start(&mut self, kept: Option<RestartSettings<'_>>) -> Result<Vec<PathBuf>> {
-        let scratch = Scratch::new().context("cannot make a temporary folder")?;
+        let scratch = Scratch::new().context("cannot make a temporary directory")?;
         let (scratch, flags) = (self.scratch.insert(scratch).path(), self.flags);
         let ranks = 0..if flags.download_only { 1 } else { flags.num_shard };
         for rank in ranks.clone() {

@@ -17,7 +17,7 @@ pub struct UploadedVersion {
     pub version: u32,
     /// The one that was current until this was uploaded.
     pub replaced: Option<u32>,
-    /// Random. It names the folder.
+    /// Random. It names the directory.
     pub id: u64,
     /// Of its weights, in the dtype of the server that took it.
     pub digest: String,

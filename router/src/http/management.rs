@@ -28,7 +28,7 @@ pub async fn adapters(
 #[derive(Deserialize, ToSchema)]
 struct LoadRequest {
     lora_name: String,
-    /// A folder, a Hub id or an S3 address.
+    /// A directory, a Hub id or an S3 address.
     lora_path: String,
     /// Allows a name that is in use, and replaces its adapter.
     load_inplace: Option<bool>,

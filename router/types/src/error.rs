@@ -17,7 +17,7 @@ pub enum ErrorKind {
     Overloaded,
     AdapterNotFound,
     AdapterUnusable,
-    /// Unusable, but perhaps only because its folder is being written.
+    /// Unusable, but perhaps only because its directory is being written.
     HalfWritten,
     /// A source or the registry failed, and may work later.
     Unavailable,

@@ -54,7 +54,7 @@ def list_adapters(
 @app.command(cls=Command)
 def load(
     name: Name,
-    path: Annotated[str, typer.Argument(help="A folder, a Hub id or s3://bucket/prefix")],
+    path: Annotated[str, typer.Argument(help="A directory, a Hub id or s3://bucket/prefix")],
     replace: Annotated[
         bool, typer.Option("--replace", "--inplace", help="Update a name that is in use")
     ] = False,
@@ -138,8 +138,8 @@ def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
 @app.command(cls=Command)
 def check(
     context: typer.Context,
-    adapter: Annotated[str, typer.Argument(help="A folder, a Hub id or s3://bucket/prefix")],
-    model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a folder")],
+    adapter: Annotated[str, typer.Argument(help="A directory, a Hub id or s3://bucket/prefix")],
+    model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a directory")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     model_impl: Literal["auto", "native", "transformers"] = "auto",

@@ -13,8 +13,8 @@ from lorabay.utils.errors import AdapterError, UserError
 
 
 def merge(
-    adapters: Annotated[list[str], typer.Argument(help="Folders, Hub ids or S3 addresses")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty folder")],
+    adapters: Annotated[list[str], typer.Argument(help="Directories, Hub ids or S3 addresses")],
+    output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty directory")],
     weights: Annotated[
         list[float] | None, typer.Option(help="One per adapter; 1 each by default")
     ] = None,
@@ -28,7 +28,7 @@ def merge(
     ] = "",
     skipped_checks: SkippedChecks = None,
 ) -> None:
-    """Merge adapters into a folder that PEFT loads."""
+    """Merge adapters into a directory that PEFT loads."""
     recipe = Recipe.checked(len(adapters), weights or [], strategy, density, majority_sign_method)
     if output.exists() and any(output.iterdir()):
         raise UserError(f"{output} is not empty")

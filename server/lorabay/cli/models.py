@@ -14,7 +14,7 @@ app = typer.Typer(help="Examine base models.", no_args_is_help=True)
 
 @app.command(cls=Command)
 def check(
-    model: Annotated[str, typer.Argument(help="A Hub id or a folder")],
+    model: Annotated[str, typer.Argument(help="A Hub id or a directory")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     model_impl: Literal["auto", "native", "transformers"] = "auto",

@@ -31,7 +31,7 @@ def push(url: str, name: str, folder: Path, key: str | None, delay: float = 0) -
 
     A progress bar shows after `delay` seconds."""
     if not folder.is_dir():
-        raise UserError(f"{folder} is not a folder")
+        raise UserError(f"{folder} is not a directory")
     if ADAPTER_CONFIG not in (files := contents.present(folder)):
         entries = (entry.name for entry in folder.iterdir())
         raise contents.no_adapter(f"{folder} has no {ADAPTER_CONFIG}", entries)

@@ -1,4 +1,4 @@
-"""A base model's files, from a folder, the Hub or S3."""
+"""A base model's files, from a directory, the Hub or S3."""
 
 from collections.abc import Sequence
 from pathlib import Path

@@ -91,7 +91,7 @@ class HubRepository:
         except Exception as error:
             reason = " ".join(str(error).split())
             raise StartupError(
-                f"model {self._model_id!r} is not a folder, and the Hub did not provide it: "
+                f"model {self._model_id!r} is not a directory, and the Hub did not provide it: "
                 + reason
             ) from error
 

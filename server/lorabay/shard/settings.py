@@ -5,7 +5,7 @@ from dataclasses import dataclass
 class ShardSettings:
     """From the launcher, as JSON. Most are the flags of `lorabay serve` by the same names."""
 
-    scratch: str  # a private folder for the socket, downloads and the disk cache
+    scratch: str  # a private directory for the socket, downloads and the disk cache
     model_id: str
     revision: str | None
     is_on_s3: bool

@@ -19,7 +19,7 @@ class StartupError(UserError):
 
 
 class TaskError(UserError):
-    """A folder's files do not say how to pool or classify."""
+    """A directory's files do not say how to pool or classify."""
 
 
 class ImageError(UserError):
@@ -47,7 +47,7 @@ class DiskFull(SourceUnavailable):
 
 
 class AdapterIncomplete(AdapterError):
-    """The adapter's folder may be being written."""
+    """The adapter's directory may be being written."""
 
 
 class AdapterTooLarge(AdapterError):

@@ -39,7 +39,7 @@ class S3Directory:
     def entries(self, wanted: Iterable[str]) -> dict[str, S3Entry]:
         """Lists its files, and those beside a wanted one. A subfolder's name ends in a slash.
 
-        The listing is not recursive, as a trainer's folder may hold many checkpoints."""
+        The listing is not recursive, as a trainer's directory may hold many checkpoints."""
         entries = self.list_directory("")
         for folder in entries.keys() & {name[: name.rfind("/") + 1] for name in wanted} - {""}:
             entries |= self.list_directory(folder)

@@ -1,4 +1,4 @@
-"""A shard's folder for downloads and the disk cache."""
+"""A shard's directory for downloads and the disk cache."""
 
 import errno
 import os

@@ -70,7 +70,7 @@ def from_peft(model, folder, **config):
 
 @pytest.fixture(scope="module")
 def layouts_of(model_of, tmp_path_factory):
-    """For a model, each adapter's folder and reference, and those of the base model."""
+    """For a model, each adapter's directory and reference, and those of the base model."""
 
     @cache
     def layouts_of(name):

@@ -56,7 +56,7 @@ def adapters(original, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def quantized(original, tmp_path_factory):
-    """By a format's name: its folder, and that of its dequantised weights."""
+    """By a format's name: its directory, and that of its dequantised weights."""
     return cache(lambda name: quantize(FORMATS[name], original, tmp_path_factory.mktemp(name)))
 
 

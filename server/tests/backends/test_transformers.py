@@ -75,7 +75,7 @@ def model(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def forms(model, tmp_path_factory):
-    """Each form's folder, and PEFT's model with it."""
+    """Each form's directory, and PEFT's model with it."""
     root = tmp_path_factory.mktemp("forms")
     folders = {name: make_adapter(model, root / name, **form) for name, form in LLAMA.items()}
     return {n: (f, load_peft(model, f, LLAMA[n].get("vocabulary"))) for n, f in folders.items()}

@@ -1,5 +1,5 @@
 //! Where an id leads, as far as the router must know: which downloads its own may wait for, and
-//! whether a folder has changed. The shard finds the folder for itself, and checks the right to it.
+//! whether a directory has changed. The shard finds the directory for itself, and checks the right to it.
 
 use lorabay_scheduler::DownloadQueue;
 use lorabay_types::proto::AdapterSource;
@@ -20,7 +20,7 @@ const CLOCK_LAG: Duration = Duration::from_millis(100);
 /// The shard refuses a checkpoint with more.
 const MAX_ENTRIES: usize = 4096;
 
-/// An adapter's folder as it is now.
+/// An adapter's directory as it is now.
 pub struct LocalDirState {
     /// Changes with its files.
     pub stamp: u64,
@@ -70,7 +70,7 @@ impl LocalDirs {
         }
     }
 
-    /// Also returns the lane in which the shard will look for it, if that is one of folders.
+    /// Also returns the lane in which the shard will look for it, if that is one of directories.
     pub async fn look_up(&self, id: &str) -> (Option<DownloadQueue>, Option<LocalDirState>) {
         let (tries, mut stuck) = (if id.starts_with('/') { 1 } else { self.roots.len() }, None);
         for (root, _) in &self.roots[..tries] {

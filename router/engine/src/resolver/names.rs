@@ -41,7 +41,7 @@ pub struct AdapterResolver {
 }
 
 impl AdapterResolver {
-    /// `adapter_files` are those that the shard may read of a folder.
+    /// `adapter_files` are those that the shard may read of a directory.
     pub fn new(
         driver: Driver,
         config: &ResolverConfig,

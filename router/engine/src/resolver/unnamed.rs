@@ -110,7 +110,7 @@ impl AdapterResolver {
         if !(may_be_being_written && is_local(&copy)) {
             return Err(error);
         }
-        warn!(cause = error.message, "Serving the copy of a folder that was read before");
+        warn!(cause = error.message, "Serving the copy of a directory that was read before");
         Ok(copy)
     }
 

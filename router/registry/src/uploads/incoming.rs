@@ -107,7 +107,7 @@ impl IncomingUpload {
         );
         require!(
             !name.starts_with('/') && name.split('/').all(|part| part != ".."),
-            "a part's name must be that of a file within the adapter's folder"
+            "a part's name must be that of a file within the adapter's directory"
         );
         let name = name.trim_start_matches("./").to_owned();
         if !self.known_files.contains(&name) {
@@ -169,7 +169,7 @@ impl IncomingUpload {
     }
 
     pub async fn discard(self) {
-        // NFS cannot remove a folder with open files.
+        // NFS cannot remove a directory with open files.
         drop((self.open, self.lock));
         self.folder.discard().await;
     }

@@ -1,4 +1,4 @@
-//! One version's folder, which outlasts the requests that run on it.
+//! One version's directory, which outlasts the requests that run on it.
 
 use super::TIMEOUT;
 use crate::permissions;

@@ -26,7 +26,7 @@ pub struct AdapterSpec {
 /// Downloads that may hold up one another, and no others.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum DownloadQueue {
-    /// Those under one folder, which may be a mount that hangs.
+    /// Those under one directory, which may be a mount that hangs.
     Directory(Arc<str>),
     S3,
     Hub,

@@ -49,7 +49,7 @@ fn only_a_further_download_is_refused_and_that_is_not_remembered() {
 #[test]
 fn time_runs_out_for_what_has_not_begun() {
     let mut world = world(QueueLimits { queue_timeout: TICK * 10, ..roomy().queue_limits }, 9);
-    // Eight folders are read at once.
+    // Eight directories are read at once.
     (0..9).for_each(|adapter| _ = world.send(Some(adapter), &[1], 1));
     let [running, queued] = [0, 1].map(|token| world.send(None, &[token], 50));
     (0..9).for_each(|_| world.advance());

@@ -53,7 +53,7 @@ pub struct Source {
     pub is_deadly: bool,
     pub is_named: bool,
     pub pinned: bool,
-    /// The folder that it lies under.
+    /// The directory that it lies under.
     pub mount: usize,
     /// For a merge.
     pub members: Option<[usize; 2]>,

@@ -28,7 +28,7 @@ pub struct LoraxGenerateRequest {
 
 #[derive(Default, Deserialize, ToSchema)]
 struct Parameters {
-    /// A name, a folder, a Hub id or an S3 address. By default, the base model.
+    /// A name, a directory, a Hub id or an S3 address. By default, the base model.
     adapter_id: Option<String>,
     /// `local`, `s3` or `hub`.
     adapter_source: Option<String>,

@@ -18,7 +18,7 @@ use utoipa::ToSchema;
 
 #[derive(Deserialize, ToSchema)]
 pub struct Target {
-    /// The adapter: a name, a folder, a Hub id or an S3 address. By default, the base model.
+    /// The adapter: a name, a directory, a Hub id or an S3 address. By default, the base model.
     model: Option<String>,
     /// `local`, `s3` or `hub`.
     adapter_source: Option<String>,

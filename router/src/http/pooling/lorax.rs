@@ -27,7 +27,7 @@ pub(super) struct LoraxRequest<T> {
 
 #[derive(Default, Deserialize, ToSchema)]
 struct PoolingParameters {
-    /// A name, a folder, a Hub id or an S3 address. By default, the base model.
+    /// A name, a directory, a Hub id or an S3 address. By default, the base model.
     adapter_id: Option<String>,
     /// `local`, `s3` or `hub`.
     adapter_source: Option<String>,

@@ -1,4 +1,4 @@
-"""What an adapter can be asked for: by its config, its head and the other files in its folder."""
+"""What an adapter can be asked for: by its config, its head and the other files in its directory."""
 
 from dataclasses import replace
 

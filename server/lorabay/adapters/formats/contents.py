@@ -1,4 +1,4 @@
-"""Which of a folder's files make the adapter, wherever the folder is."""
+"""Which of a directory's files make the adapter, wherever the directory is."""
 
 import os
 import re
@@ -75,7 +75,7 @@ def only(folder: Path, names: Iterable[str]) -> Iterator[Path]:
 
 
 def no_adapter(message: str, entries: Iterable[str]) -> AdapterNotFound:
-    """A trainer's output folder often holds nothing but checkpoints."""
+    """A trainer's output directory often holds nothing but checkpoints."""
     matches = filter(None, (_CHECKPOINT.fullmatch(entry.partition("/")[0]) for entry in entries))
     steps = {int(match[1]): match[0] for match in matches}
     if latest := sorted(steps, reverse=True)[:_CHECKPOINTS_SHOWN]:

@@ -113,5 +113,5 @@ def _refuse_dropped_weights(folder: Path) -> None:
     if dropped:
         raise AdapterError(
             f"its config has {abridge(dropped)}, but MaxText converts only LoRA on attention; "
-            f"serve the PEFT folder, or remove those from {ADAPTER_CONFIG} to do without"
+            f"serve the PEFT directory, or remove those from {ADAPTER_CONFIG} to do without"
         )

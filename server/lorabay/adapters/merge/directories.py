@@ -1,4 +1,4 @@
-"""Merges saved adapters into a folder that PEFT loads."""
+"""Merges saved adapters into a directory that PEFT loads."""
 
 import re
 from collections import Counter

@@ -1,4 +1,4 @@
-"""Turns an adapter id into a folder, and checks later whether its source has changed."""
+"""Turns an adapter id into a directory, and checks later whether its source has changed."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -21,7 +21,7 @@ __all__ = ["AdapterSources", "FetchedAdapter", "SizeLimits", "operator_source"]
 
 
 def operator_source(id: str) -> AdapterSource:
-    """Whoever runs a command may read any folder, and uses their own Hub token."""
+    """Whoever runs a command may read any directory, and uses their own Hub token."""
     return AdapterSource(id=id, is_unconfined=True, use_server_token=True)
 
 
@@ -46,7 +46,7 @@ class AdapterSources:
 
     @contextmanager
     def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[FetchedAdapter]:
-        """A downloaded folder lasts as long as the context. `commit` overrides a Hub revision."""
+        """A downloaded directory lasts as long as the context. `commit` overrides a Hub revision."""
         with ExitStack() as cleanup:
 
             def new_folder() -> Path:
@@ -133,11 +133,12 @@ class AdapterSources:
     def _not_found(self, adapter: AdapterSource) -> AdapterNotFound:
         if adapter.HasField("tenant_dir"):
             return AdapterNotFound(
-                "it is no name that this tenant can use, nor a folder within its adapter_dir, "
+                "it is no name that this tenant can use, nor a directory within its adapter_dir, "
                 "nor a Hub id that came with its own token"
             )
         forms = {
-            "local": "a folder" + ("" if _is_unconfined(adapter) else " within an --adapter-dir"),
+            "local": "a directory"
+            + ("" if _is_unconfined(adapter) else " within an --adapter-dir"),
             "s3": "an address such as s3://bucket/prefix",
             "hub": "a Hub id such as org/repo",
         }

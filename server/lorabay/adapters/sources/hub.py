@@ -28,7 +28,7 @@ ID = re.compile(
     rf"(?P<repo>{_PART}/{_PART})(/(?P<subfolder>{_PART}(/{_PART})*))?"
     rf"(@(?P<revision>{_PART}(/{_PART})*))?"
 )
-_UNREADABLE = "it is not a local folder, nor a Hub repository that this caller may read"
+_UNREADABLE = "it is not a local directory, nor a Hub repository that this caller may read"
 _LONGEST_WAIT_S = 2  # for a rate limit, and only once
 _USUAL_WAIT_S = 10  # where the Hub does not say
 
@@ -51,7 +51,7 @@ class _Listing(NamedTuple):
 def download(
     id: str, token: Token, into: Path, limits: SizeLimits = UNLIMITED, commit: str | None = None
 ) -> tuple[Path, SourceVersion]:
-    """Returns the folder, and the version with the one commit that all its files come from."""
+    """Returns the directory, and the version with the one commit that all its files come from."""
     from huggingface_hub import hf_hub_download
 
     repo, subfolder, revision = _parts(id)
@@ -162,7 +162,7 @@ def _explained(revision: str | None) -> Iterator[None]:
         is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
         cause = (error.__cause__ or error) if is_wrapped else error
         if isinstance(cause, errors.OfflineModeIsEnabled):
-            reason = "it is not a local folder, and HF_HUB_OFFLINE is set"
+            reason = "it is not a local directory, and HF_HUB_OFFLINE is set"
             raise RepositoryNotFound(reason) from error
         if (response := getattr(cause, "response", None)) is None:
             raise source_unavailable("the download from the Hub", cause) from error

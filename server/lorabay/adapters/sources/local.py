@@ -1,4 +1,4 @@
-"""Folders on the server's own disks."""
+"""Directories on the server's own disks."""
 
 import os
 import zipfile
@@ -25,7 +25,7 @@ class SearchScope(NamedTuple):
 
 
 def find(id: str, reach: SearchScope) -> Path | None:
-    """A folder outside the roots, or in a private directory, looks as if it did not exist."""
+    """A directory outside the roots, or in a private directory, looks as if it did not exist."""
     empty, anywhere = None, reach.roots is None
     for start in reach.starts:
         given = (start / id).absolute()
@@ -33,7 +33,7 @@ def find(id: str, reach: SearchScope) -> Path | None:
         roots = sorted(
             reach.roots or [], key=lambda root: not given.is_relative_to(root.absolute())
         )
-        # Resolved first, or `/some/folder/../../allowed` would show whether that folder exists.
+        # Resolved first, or `/some/folder/../../allowed` would show whether that directory exists.
         folder = _resolve(given, reach.private)
         if not (folder and (anywhere or _is_within(folder, roots)) and os.path.isdir(folder)):
             continue
@@ -48,12 +48,12 @@ def find(id: str, reach: SearchScope) -> Path | None:
         return folder
     if empty:
         entries = [name for name in os.listdir(empty) if empty / name not in reach.private]
-        raise contents.no_adapter(f"that folder has no {ADAPTER_CONFIG}", entries)
+        raise contents.no_adapter(f"that directory has no {ADAPTER_CONFIG}", entries)
     return None
 
 
 def listing(folder: Path, reach: SearchScope) -> list[str]:
-    """Lists the folder for the check of its other files, but no private directory within it."""
+    """Lists the directory for the check of its other files, but no private directory within it."""
     names = other_files.local_listing(folder)
     return [name for name in names if folder / name.partition("/")[0] not in reach.private]
 
@@ -64,7 +64,7 @@ def current_version(folder: Path) -> SourceVersion:
 
 
 def check_mount(folder: Path) -> None:
-    """Raises if a folder cannot be found because its file system fails, not because it is gone."""
+    """Raises if a directory cannot be found because its file system fails, not because it is gone."""
     try:
         folder.stat()
     except OSError as error:
@@ -74,7 +74,7 @@ def check_mount(folder: Path) -> None:
 
 @contextmanager
 def undisturbed(folder: Path) -> Iterator[None]:
-    """Around the reading of a folder that a trainer may be writing."""
+    """Around the reading of a directory that a trainer may be writing."""
     before = _marks(folder)
     try:
         yield

@@ -125,12 +125,12 @@ class Client:
         adapter: "PeftModel | str | os.PathLike[str]",
         tokenizer: "PreTrainedTokenizerBase | None" = None,
     ) -> int:
-        """Uploads a folder, or a PEFT model's active adapter, and returns its version.
+        """Uploads a directory, or a PEFT model's active adapter, and returns its version.
 
         A model that has new tokens or its own chat template comes with its `tokenizer`."""
         if isinstance(adapter, str | os.PathLike):
             if tokenizer is not None:
-                raise TypeError("a folder's tokenizer must be saved in it")
+                raise TypeError("a directory's tokenizer must be saved in it")
             return self._push_folder(name, Path(adapter))
         from lorabay.client.api.saving import save_adapter
 

@@ -13,11 +13,11 @@ from lorabay.utils.errors import UserError, abridge
 
 
 def save_adapter(model: Any, tokenizer: Any, folder: Path, vocab_size: int) -> Path:
-    """`vocab_size` is the served model's. Returns the adapter's own folder."""
+    """`vocab_size` is the served model's. Returns the adapter's own directory."""
     model = unwrap_model(getattr(model, "_orig_mod", model))
     model = getattr(model, "_orig_mod", model)  # torch.compile may lie outside DDP or within it
     if not isinstance(model, PeftModel):
-        raise TypeError(f"expected a PeftModel or a folder, not a {type(model).__name__}")
+        raise TypeError(f"expected a PeftModel or a directory, not a {type(model).__name__}")
     _check(model)
     # PEFT would ask the Hub each time whether the vocabulary has been resized. New tokens may also
     # lie in the rows that pad a vocabulary.

@@ -79,7 +79,7 @@ def empty_module(config: Any) -> Any:
 def load_module(
     config: Any, files: Sequence[Path], tensors: CheckpointTensors, dtype: torch.dtype
 ) -> Any:
-    """From a folder of only the weights, as transformers would apply an adapter among them."""
+    """From a directory of only the weights, as transformers would apply an adapter among them."""
     transformers.logging.disable_progress_bar()
     with TemporaryDirectory() as folder, refusing("transformers cannot load the model"):
         whole = "pytorch_model.bin" if files[0].suffix == ".bin" else "model.safetensors"
