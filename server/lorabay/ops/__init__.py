@@ -160,6 +160,19 @@ class Ops(WeightOps[T], Protocol[T]):
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
         """Normalises in place each group of these columns that is as wide as the norm."""
 
+    def gated_linear(
+        self,
+        x: T,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[OutputSlice],
+        function: Activation,
+        gated: bool = True,
+    ) -> T:
+        """Computes `activate(linear(x))`, with the activation fused into the linear layer.
+
+        `gated=False` is for an MLP without a gate, such as GPT-2's or BERT's."""
+
     def activate(self, x: T, function: Activation, gated: bool) -> T:
         """If `gated`, the first half of the columns is activated and multiplied by the second."""
 

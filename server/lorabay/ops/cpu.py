@@ -160,6 +160,27 @@ class _Recorder:
         self._linear = record, out._array
         return out
 
+    def gated_linear(
+        self,
+        x: Handle,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[OutputSlice],
+        function: Activation,
+        gated: bool = True,
+    ) -> Handle:
+        gate_up = self.empty(weight.outputs)
+        out = self._buffer(weight.outputs // (2 if gated else 1), self._dtype)
+        self._program.linear(
+            x._array,
+            _panels(weight),
+            _optional(bias),
+            parts,
+            (function, out._array),
+            gate_up._array,
+        )
+        return out
+
     def activate(self, x: Handle, function: Activation, gated: bool) -> Handle:
         out = self._buffer(x._columns // (2 if gated else 1), self._dtype)
         if self._linear and self._linear[1] is x._array:

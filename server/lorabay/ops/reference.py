@@ -138,6 +138,17 @@ class _Step:
             out.append(base)
         return torch.cat(out)
 
+    def gated_linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[OutputSlice],
+        function: Activation,
+        gated: bool = True,
+    ) -> Tensor:
+        return self.activate(self.linear(x, weight, bias, parts, None), function, gated)
+
     def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
         x, factors = x.float().chunk(2, dim=1) if gated else (x.float(), torch.ones(()))
         return _activated(x, function, factors).to(self.dtype)

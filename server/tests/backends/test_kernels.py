@@ -73,7 +73,7 @@ def test_a_gated_linear_layer(bench, batch, half, count, has_bias):
     }
 
     def gated(ops, x, *others):
-        return ops.activate(ops.linear(ops.input(x), *others, parts, None), "silu", True)
+        return ops.gated_linear(ops.input(x), *others, parts, "silu")
 
     bench.compare(
         gated, (2 * x, weight, torch.randn(2 * half) / 2 if has_bias else None), spans, patches

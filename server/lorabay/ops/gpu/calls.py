@@ -29,6 +29,8 @@ class Noting:
         def op(*arguments: Any, **named: Any) -> Any:
             if name in _ACTIVATIONS:
                 self._note(Call(name, arguments[_ACTIVATIONS[name] :]))
+            elif name == "gated_linear":  # its weights are checked and skipped as a linear layer's
+                self._note(Call("linear", (*arguments[1:4], None)))
             return getattr(self._ops, name)(*arguments, **named) if self._ops else object()
 
         return op

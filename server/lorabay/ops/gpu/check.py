@@ -114,8 +114,11 @@ class KernelCheck:
         def theirs(ops: Ops[Tensor], x: Tensor) -> Tensor:
             return ops.linear(x, sample, few_biases, few_parts, None)
 
-        def gated(linear: Case) -> Case:
-            return lambda ops, x: ops.activate(linear(ops, x), "silu", True)
+        def gated_ours(ops: Ops[Tensor], x: Tensor) -> Tensor:
+            return ops.gated_linear(x, weight, bias, own_parts, "silu")
+
+        def gated_theirs(ops: Ops[Tensor], x: Tensor) -> Tensor:
+            return ops.gated_linear(x, sample, few_biases, few_parts, "silu")
 
         def compare(case: Case, expected: Case, chosen: Tensor) -> None:
             own: Case = lambda ops, x: ops.select(case(ops, x), chosen.to(x.device))  # noqa: E731
@@ -128,7 +131,7 @@ class KernelCheck:
 
         compare(ours, theirs, columns)
         if len(parts) == 2 and 2 * parts[1].start == weight.outputs:
-            compare(gated(ours), gated(theirs), columns[: 2 * count])
+            compare(gated_ours, gated_theirs, columns[: 2 * count])
 
     def _attention(self, heads: AttentionConfig, cache: LayerCache) -> None:
         rotary = cache.rotary

@@ -84,6 +84,22 @@ class GpuOps:
             patching.finish()
         return out
 
+    def gated_linear(
+        self,
+        x: Tensor,
+        weight: Matrix,
+        bias: Tensor | None,
+        parts: Sequence[OutputSlice],
+        function: Activation,
+        gated: bool = True,
+    ) -> Tensor:
+        gate_up, patching = self.start_linear(x, weight, bias, parts, None)
+        if patching and gated and patching.has_halves:
+            return patching.activated(function)
+        if patching:
+            patching.finish()
+        return self.activate(gate_up, function, gated)
+
     def start_linear(
         self,
         x: Tensor,
