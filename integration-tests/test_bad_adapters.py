@@ -113,20 +113,20 @@ def test_bad_templates(server, good, folder, name):
     assert_fails_alone(server, good, folder, cause)
 
 
-def template_workers(server):
+def sandboxes(server):
     children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "render_chat" in child.cmdline()]
+    return [child for child in children if "lorabay.worker" in child.cmdline()]
 
 
 def test_what_a_template_leaks_fails_no_later_one(server, folder):
     leak = "{% set s = namespace(text='x' * 90000000) %}{% set s.s = s %}fine"
     (folder / "chat_template.jinja").write_text(leak)
     assert [chat(server, folder).status_code for _ in range(8)] == [200] * 8
-    assert all(worker.memory_info().rss < 600 << 20 for worker in template_workers(server))
+    assert all(sandbox.memory_info().rss < 600 << 20 for sandbox in sandboxes(server))
 
 
-def test_many_chats_share_the_workers_and_get_their_own_prompts(server, folder):
+def test_many_chats_share_the_sandboxes_and_get_their_own_prompts(server, folder):
     (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
     replies = concurrently(lambda count: chat(server, folder, "~\n" * count), range(1, 33))
     assert [reply.json()["usage"]["prompt_tokens"] for reply in replies] == [*range(2, 66, 2)]
-    assert 1 <= len(template_workers(server)) <= 2
+    assert 1 <= len(sandboxes(server)) <= 2

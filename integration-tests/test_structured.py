@@ -3,6 +3,7 @@
 import json
 import re
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Literal
 
 import jsonschema
@@ -11,6 +12,7 @@ import psutil
 import pydantic
 import pytest
 
+from harness.adapters import make_adapter
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from harness.reference import assert_same_output
 from harness.server import concurrently, wait_until
@@ -177,19 +179,45 @@ def test_what_cannot_be_enforced_is_refused_with_the_reason(client, body, cause)
         )
 
 
-def test_others_are_served_while_a_grammar_compiles(server):
+def sandbox_cpu_seconds(launcher):
+    """Returns the CPU time that each sandboxed process has used."""
+    seconds = {}
+    for child in launcher.children():
+        with suppress(psutil.NoSuchProcess):
+            if "lorabay.worker" in child.cmdline():
+                seconds[child] = sum(child.cpu_times()[:2])
+    return seconds
+
+
+def test_new_grammars_reuse_a_sandboxed_process(server):
+    launcher = psutil.Process(server.process.pid)
+    server.complete("x", guided_regex="first")
+    sandboxes = sandbox_cpu_seconds(launcher).keys()
+    assert server.complete("x", guided_regex="second")["choices"][0]["text"] == "second"
+    assert sandboxes and sandbox_cpu_seconds(launcher).keys() == sandboxes
+
+
+def test_others_are_served_while_a_grammar_compiles(server, llama, tmp_path):
+    adapter = make_adapter(llama, tmp_path)
+    (adapter / "chat_template.jinja").write_text("{{ messages[0].content }}")
     format = {"type": "json_object", "schema": SCHEMAS[2]}
     expected = server.generate("x", response_format=format)
     launcher = psutil.Process(server.process.pid)
-    others = set(launcher.children())
+    before = sandbox_cpu_seconds(launcher)
+
+    def busy_sandboxes():
+        now = sandbox_cpu_seconds(launcher)
+        return [process for process in now if now[process] - before.get(process, 0) > 0.1]
+
     with ThreadPoolExecutor() as pool:
         slow = pool.submit(server.post, "/v1/completions", prompt="x", guided_regex="b?" * 100_000)
-        [trial] = wait_until(lambda: set(launcher.children()) - others, "the trial runs")
-        wait_until(lambda: "try_grammar" in trial.cmdline(), "it has started")
+        [trial] = wait_until(busy_sandboxes, "the trial runs")
         trial.suspend()
         try:
             assert server.generate("x", response_format=format) == expected
             assert server.complete("x", guided_regex="new")["choices"][0]["text"] == "new"
+            chat = {"model": str(adapter), "messages": QUESTION, "max_tokens": 1}
+            assert server.post("/v1/chat/completions", **chat).status_code == 200
         finally:
             trial.resume()
         assert slow.result().status_code == 400

@@ -17,19 +17,20 @@ fn serve(py: Python, python: PathBuf, arguments: Vec<OsString>) -> i32 {
     py.detach(|| lorabay_launcher::run(&python, arguments))
 }
 
-/// Why the router would refuse an adapter's tokenizer. Both arguments are `TokenizerFiles` messages.
+/// Returns why the router would refuse an adapter's tokenizer, or `None` if it would accept it. Both
+/// arguments are encoded `TokenizerFiles` messages.
 #[pyfunction]
 fn check_vocabulary(base: &[u8], adapter: &[u8]) -> Option<String> {
     lorabay_text::validate_adapter_tokenizer(base, adapter).err().map(|error| format!("{error:#}"))
 }
 
-/// Why a grammar cannot be enforced, in JSON. This can exhaust the process, so it needs one of its own.
+/// Compiles a grammar, and returns the error or null as JSON. Call it only in a sandboxed process.
 #[pyfunction]
 fn try_grammar(grammar: &[u8]) -> String {
-    lorabay_text::try_grammar(grammar.into())
+    lorabay_text::try_grammar(grammar)
 }
 
-/// Fills an adapter's chat template, which can exhaust the process too.
+/// Renders an adapter's chat template, and returns JSON. Call it only in a sandboxed process.
 #[pyfunction]
 fn render_chat(task: &[u8]) -> String {
     lorabay_text::render_chat(task)

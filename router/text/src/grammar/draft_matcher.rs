@@ -1,78 +1,90 @@
-//! Takes a draft through a grammar, which forbids some guesses and has others of its own.
+//! Applies a grammar to a speculative draft: it drops the draft tokens that the grammar forbids, and
+//! proposes the tokens that it forces.
 
-use super::bytes;
+use super::bitmask_bytes;
 use llguidance::Matcher;
 use llguidance::toktrie::SimpleVob;
 use lorabay_types::{Draft, DraftToken};
 use std::mem::take;
 use std::time::{Duration, Instant};
 
-/// Half of what a step waits for masks.
+/// This is half of the time that a step waits for token bitmasks.
 pub const TIMEOUT: Duration = Duration::from_millis(1);
-/// Text that is forced can begin with only a few tokens.
-const FEW_TOKENS: usize = 64;
-/// That the model spells forced text with the longest token.
-const LONGEST_TOKEN_CHANCE: f32 = 0.8;
+/// Forced text can begin with only a few tokens, so a bitmask that allows more forces nothing.
+const MAX_FORCED_ALTERNATIVES: usize = 64;
+/// The probability that the model spells forced text with the longest token.
+const LONGEST_TOKEN_ACCEPTANCE_RATE: f32 = 0.8;
 
-/// A second matcher beside the real one. Copies of a matcher share its lexer, which a wrong guess
-/// may exhaust for good, so this has its own.
+/// A second matcher beside the sequence's own. Clones of a matcher share its lexer, which a wrong
+/// draft token may exhaust for good, so this one has a lexer to itself.
 #[derive(Clone, Default)]
 pub struct DraftMatcher(Option<Matcher>);
 
+struct Proposal {
+    id: u32,
+    acceptance_rate: f32,
+}
+
 impl DraftMatcher {
-    /// After an error it only finds no more.
-    pub fn follow(&mut self, token: u32) {
-        _ = self.0.as_mut().map(|matcher| matcher.consume_token(token));
+    /// Follows an accepted token. An error is ignored, since it only ends the drafts.
+    pub fn consume_token(&mut self, token: u32) {
+        if let Some(matcher) = &mut self.0 {
+            _ = matcher.consume_token(token);
+        }
     }
 
-    /// Gives each guess its mask. `mask` is that of the first.
-    pub fn amend(
+    /// Rebuilds the draft from tokens that the grammar allows, each with the bitmask that follows
+    /// it. `bitmask` applies to the first draft token.
+    pub fn constrain(
         &mut self,
-        real: &Matcher,
-        mut mask: SimpleVob,
+        main_matcher: &Matcher,
+        mut bitmask: SimpleVob,
         mut draft: Draft,
         deadline: Instant,
     ) -> Draft {
-        let (mut guesses, mut ahead) = (take(&mut draft.tokens).into_iter(), None);
+        let mut drafted_tokens = take(&mut draft.tokens).into_iter();
+        let mut lookahead = None;
         while draft.is_worth_extending(1.0) && Instant::now() < deadline {
-            let guessed = guesses.next().filter(|guess| mask.is_allowed(guess.id));
-            let options =
-                [forced(real, &mask), guessed.as_ref().map(|it| (it.id, it.acceptance_rate))];
-            let best = options.into_iter().flatten().max_by(|one, other| one.1.total_cmp(&other.1));
-            let Some((token, chance)) =
-                best.filter(|(_, chance)| draft.is_worth_extending(*chance))
-            else {
+            let drafted = drafted_tokens
+                .next()
+                .filter(|token| bitmask.is_allowed(token.id))
+                .map(|token| Proposal { id: token.id, acceptance_rate: token.acceptance_rate });
+            let drafted_id = drafted.as_ref().map(|proposal| proposal.id);
+            let proposals = forced_token(main_matcher, &bitmask).into_iter().chain(drafted);
+            let best = proposals.max_by(|a, b| a.acceptance_rate.total_cmp(&b.acceptance_rate));
+            let Some(Proposal { id, acceptance_rate }) = best else { break };
+            if !draft.is_worth_extending(acceptance_rate) {
                 break;
-            };
-            // A copy, since not every grammar can be rolled back.
-            let ahead = ahead
-                .get_or_insert_with(|| self.0.get_or_insert_with(|| real.deep_clone()).clone());
-            let Ok(next) = ahead.consume_token(token).and_then(|()| ahead.compute_mask_or_eos())
-            else {
-                break;
-            };
-            if guessed.is_none_or(|guess| guess.id != token) {
-                guesses.by_ref().for_each(drop);
             }
-            mask = next;
-            draft.tokens.push(DraftToken {
-                id: token,
-                acceptance_rate: chance,
-                grammar_bitmask: bytes(&mask),
+            // This works on a clone, since not every grammar can be rolled back.
+            let lookahead = lookahead.get_or_insert_with(|| {
+                self.0.get_or_insert_with(|| main_matcher.deep_clone()).clone()
             });
+            match lookahead.consume_token(id).and_then(|()| lookahead.compute_mask_or_eos()) {
+                Ok(next_bitmask) => bitmask = next_bitmask,
+                Err(_) => break,
+            }
+            if drafted_id != Some(id) {
+                // The remaining draft tokens continue a token that was not chosen.
+                drafted_tokens = Vec::new().into_iter();
+            }
+            let grammar_bitmask = bitmask_bytes(&bitmask);
+            draft.tokens.push(DraftToken { id, acceptance_rate, grammar_bitmask });
         }
         draft
     }
 }
 
-/// The token that all others in the mask are a start of, and its chance. It is never an ending.
-fn forced(matcher: &Matcher, mask: &SimpleVob) -> Option<(u32, f32)> {
-    let (tokens, count) = (matcher.tok_env().ok()?, mask.num_set());
+/// Finds the allowed token of which all other allowed tokens are prefixes. It is never an EOS token.
+fn forced_token(matcher: &Matcher, bitmask: &SimpleVob) -> Option<Proposal> {
+    let tokens = matcher.tok_env().ok()?;
     let trie = tokens.tok_trie();
-    if count > FEW_TOKENS || mask.is_allowed(trie.eos_token()) {
+    let num_allowed = bitmask.num_set();
+    if num_allowed > MAX_FORCED_ALTERNATIVES || bitmask.is_allowed(trie.eos_token()) {
         return None;
     }
-    let longest = mask.iter().max_by_key(|token| trie.token(*token).len())?;
-    let is_forced = mask.iter().all(|other| trie.token(longest).starts_with(trie.token(other)));
-    is_forced.then_some((longest, if count == 1 { 1.0 } else { LONGEST_TOKEN_CHANCE }))
+    let longest = bitmask.iter().max_by_key(|token| trie.token(*token).len())?;
+    let is_forced = bitmask.iter().all(|token| trie.token(longest).starts_with(trie.token(token)));
+    let acceptance_rate = if num_allowed == 1 { 1.0 } else { LONGEST_TOKEN_ACCEPTANCE_RATE };
+    is_forced.then_some(Proposal { id: longest, acceptance_rate })
 }

@@ -14,14 +14,14 @@ const SPECIAL: u8 = 0xfe;
 /// Lark for an output that is left free. It needs llguidance's `allow_invalid_utf8`.
 pub const ANY_TOKENS: &str = r"/[\x00-\xFE]*/";
 
-pub struct Factories {
+pub struct FactoryCache {
     /// The special tokens that stand for their text.
     markers: Vec<&'static str>,
     /// The most recently used first.
     kept: Mutex<VecDeque<(TextProcessor, Arc<ParserFactory>)>>,
 }
 
-impl Factories {
+impl FactoryCache {
     pub fn new(markers: Vec<&'static str>) -> Self {
         Self { markers, kept: Mutex::default() }
     }

@@ -1,44 +1,95 @@
-//! A short grammar can take llguidance any amount of time, memory or stack. So a new one is first
-//! compiled by a [`Sandbox`].
+//! Compiles each new grammar in a sandboxed process before the router compiles it itself.
+//!
+//! A short grammar can take llguidance any amount of time, memory or stack, and llguidance's own
+//! limits bound none of these. The outcome of each trial is cached by the grammar's hash.
 
-use super::{GRAMMAR_STACK_BYTES, factory, start, unenforceable};
-use crate::sandbox::Sandbox;
+use super::{GRAMMAR_STACK_BYTES, factory, new_matcher, unenforceable};
+use crate::sandbox::{self, SandboxError, SandboxPool};
 use llguidance::toktrie::ApproximateTokEnv;
-use lorabay_types::{ErrorKind, Result};
-use std::io;
-use std::path::Path;
+use lorabay_types::{Error, ErrorKind, Result};
+use sha2::{Digest, Sha256};
+use std::collections::HashMap;
+use std::sync::Arc;
+use tokio::sync::{Mutex, Semaphore};
 
-/// `grammar` is a `Grammar` in JSON. The inner result is a verdict that will not change,
-/// unlike a death, which a machine that is short of memory may have caused.
-pub async fn run(python: &Path, grammar: &[u8]) -> Result<Result<()>> {
-    let failed =
-        |cause: io::Error| ErrorKind::Internal.error(format!("cannot try the grammar: {cause}"));
-    let mut worker = Sandbox::spawn(python, "try_grammar").map_err(failed)?;
-    let Some(answer) = worker.ask(grammar).await.map_err(failed)? else {
-        let limits = Sandbox::limits();
-        return Err(unenforceable(format!(
-            "it nests too deeply, or compiling it exceeds {limits}"
-        )));
-    };
-    let problem: Option<String> = serde_json::from_str(&answer).map_err(|e| failed(e.into()))?;
-    // It would list the special tokens of the trial's stand-in vocabulary.
-    let shortened = |text: &str| {
-        ErrorKind::InvalidRequest.error(text.split("; following").next().unwrap_or(text))
-    };
-    Ok(problem.as_deref().map(shortened).map_or(Ok(()), Err))
+/// With two, one slow grammar delays no other. More would take the cores from the shard.
+const MAX_CONCURRENT_TRIALS: usize = 2;
+const MAX_CACHED_OUTCOMES: usize = 100_000;
+
+type GrammarHash = [u8; 32];
+
+pub struct TrialCompiler {
+    sandboxes: Arc<SandboxPool>,
+    permits: Semaphore,
+    outcomes: Mutex<HashMap<GrammarHash, Result<()>>>,
 }
 
-/// The worker's part. Its answer is the problem, or null.
-pub fn try_grammar(grammar: Vec<u8>) -> String {
-    let compile = move || {
-        let grammar = serde_json::from_slice(&grammar).map_err(unenforceable)?;
+impl TrialCompiler {
+    pub fn new(sandboxes: Arc<SandboxPool>) -> Self {
+        let permits = Semaphore::new(MAX_CONCURRENT_TRIALS);
+        Self { sandboxes, permits, outcomes: Mutex::default() }
+    }
+
+    /// Checks that a `Grammar`, given in JSON, compiles within the sandbox's limits.
+    pub async fn check(&self, grammar: &[u8]) -> Result<()> {
+        let hash: GrammarHash = Sha256::digest(grammar).into();
+        if let Some(outcome) = self.cached_outcome(&hash).await {
+            return outcome;
+        }
+        let _permit = self.permits.acquire().await.map_err(|_| Error::shutting_down())?;
+        // Requests with the same schema tend to arrive together.
+        if let Some(outcome) = self.cached_outcome(&hash).await {
+            return outcome;
+        }
+        // A crash is not cached, since a machine that is short of memory may have caused it.
+        let refusal: Option<String> =
+            self.sandboxes.run("try_grammar", grammar).await.map_err(crash_error)?;
+        let outcome = match refusal {
+            Some(message) => Err(ErrorKind::InvalidRequest.error(without_token_list(&message))),
+            None => Ok(()),
+        };
+        let mut outcomes = self.outcomes.lock().await;
+        if outcomes.len() == MAX_CACHED_OUTCOMES {
+            outcomes.clear();
+        }
+        outcomes.entry(hash).or_insert(outcome).clone()
+    }
+
+    async fn cached_outcome(&self, hash: &GrammarHash) -> Option<Result<()>> {
+        self.outcomes.lock().await.get(hash).cloned()
+    }
+}
+
+fn crash_error(error: SandboxError) -> Error {
+    match error {
+        SandboxError::LimitExceeded => unenforceable(format!(
+            "it nests too deeply, or compiling it exceeds {}",
+            sandbox::limits()
+        )),
+        SandboxError::Io(cause) => {
+            ErrorKind::Internal.error(format!("cannot try the grammar: {cause}"))
+        }
+    }
+}
+
+/// Cuts off llguidance's list of special tokens, which are those of the trial's dummy vocabulary.
+fn without_token_list(message: &str) -> &str {
+    message.split("; following").next().unwrap_or(message)
+}
+
+/// Compiles a grammar inside a sandboxed process. Returns JSON: the error message, or null.
+pub fn try_grammar(grammar: &[u8]) -> String {
+    let compile = || {
+        let grammar = serde_json::from_slice(grammar).map_err(unenforceable)?;
         let factory = factory::for_tokens(&ApproximateTokEnv::single_byte_env());
-        start(&factory.map_err(unenforceable)?, grammar).map(drop)
+        new_matcher(&factory.map_err(unenforceable)?, grammar).map(drop)
     };
-    // Half the stack, so that what passes here has room to spare in the router.
-    let thread = std::thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES / 2).spawn(compile);
-    let outcome = thread.expect("the worker has room for a thread").join();
-    let outcome = outcome.unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-    let problem = outcome.err().map(|error| error.message);
-    serde_json::json!(problem).to_string()
+    let outcome = std::thread::scope(|scope| {
+        // With half the stack, a grammar that passes here has room to spare in the router.
+        let builder = std::thread::Builder::new().stack_size(GRAMMAR_STACK_BYTES / 2);
+        let thread = builder.spawn_scoped(scope, compile).expect("the sandbox fits a thread");
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    });
+    let refusal = outcome.err().map(|error| error.message);
+    serde_json::json!(refusal).to_string()
 }

@@ -106,6 +106,8 @@ struct Writer<'a> {
     purpose: Purpose,
     /// The rule of each value that has been asked for.
     names: HashMap<ValueId, String>,
+    /// The rule of each value that has been asked for as an XML parameter.
+    xml_names: HashMap<ValueId, String>,
     /// Those that are still to be defined, since a value may contain itself.
     waiting: Vec<ValueId>,
 }
@@ -124,6 +126,7 @@ impl<'a> Writer<'a> {
             notation,
             purpose,
             names: HashMap::new(),
+            xml_names: HashMap::new(),
             waiting: Vec::new(),
         })
     }

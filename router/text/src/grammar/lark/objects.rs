@@ -170,8 +170,14 @@ impl Writer<'_> {
         Ok(format!("({other} {comma})* {required} {others}"))
     }
 
-    /// The members in any order, and the closing bracket. With `has_repeatable_last`, the
-    /// repeatable ones come only after the required ones.
+    /// Defines the rules for the members in any order and the closing bracket, and returns their
+    /// entry point. With `has_repeatable_last`, repeatable members come only after the required ones.
+    ///
+    /// The entry point must be used exactly once, so objects share rules only through their
+    /// [`ValueId`]. When a rule is referenced while llguidance is still compiling it, llguidance
+    /// inserts an alias, and its `expand_shortcuts` asserts that an alias gets no argument but `_`. A
+    /// recursive schema would reach a shared `first::0` in just that way. For the same reason,
+    /// `member` tries `listed` first, and the references back to either pass only `_`.
     fn any_order(
         &mut self,
         members: &Members,

@@ -17,6 +17,9 @@ pub const XML_END: &str = "</function>";
 impl Writer<'_> {
     /// The name of a rule from the line feed before a value to the whitespace after its closing tag.
     pub(super) fn xml_value(&mut self, id: ValueId) -> Result<String> {
+        if let Some(name) = self.xml_names.get(&id) {
+            return Ok(name.clone());
+        }
         let close =
             self.rules.terminal(&format!("{} {}", literal(XML_CLOSE), pattern(&spaced(" "))));
         let mut shapes = self.shapes.of(id);
@@ -45,7 +48,9 @@ impl Writer<'_> {
             }
             options.push(self.rules.lexeme(&format!("({line}) {close}")));
         }
-        Ok(self.rules.rule(&options.join(" | ")))
+        let name = self.rules.rule(&options.join(" | "));
+        self.xml_names.insert(id, name.clone());
+        Ok(name)
     }
 
     fn xml_terminals(&mut self, shapes: &[Shape]) -> Result<Vec<String>> {

@@ -158,7 +158,10 @@ impl Parser {
         if patterns.is_some_and(|patterns| patterns.len() > own.pattern_properties.len()) {
             own.additional_properties = None;
         }
-        parts.insert(own_position, self.add(Node::Constraints(own.into())));
+        // Without a node for empty constraints, a bare `$ref` is an `AllOf` of its target alone.
+        if !own.is_empty() {
+            parts.insert(own_position, self.add(Node::Constraints(own.into())));
+        }
         // OpenAPI's keyword, which transformers writes for an `Optional` argument.
         if keywords.get("nullable") == Some(&true.into()) {
             return Ok(Node::AnyOf(vec![
@@ -259,6 +262,40 @@ impl Parser {
 }
 
 impl Constraints {
+    /// Returns whether no keyword has added a constraint.
+    fn is_empty(&self) -> bool {
+        // This lists every field, so that a new one cannot be forgotten.
+        let Self {
+            excluded_types,
+            constant,
+            numbers,
+            strings,
+            prefix_items,
+            items,
+            item_count,
+            keys,
+            properties,
+            pattern_properties,
+            additional_properties,
+            required,
+            property_count,
+        } = self;
+        let allows_any_array =
+            prefix_items.is_empty() && items.is_none() && *item_count == Count::default();
+        let allows_any_object = keys.is_empty()
+            && properties.is_empty()
+            && pattern_properties.is_empty()
+            && additional_properties.is_none()
+            && required.is_empty()
+            && *property_count == Count::default();
+        *excluded_types == 0
+            && constant.is_none()
+            && *numbers == Numbers::default()
+            && strings.is_any()
+            && allows_any_array
+            && allows_any_object
+    }
+
     /// Whether `type` rules out every value of a list that has some.
     fn excludes_all(&self, list: &Value) -> bool {
         let is_excluded = |value| self.excluded_types & type_of(value) != 0;

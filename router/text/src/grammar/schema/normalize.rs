@@ -57,14 +57,32 @@ struct Normalizer<'a> {
 }
 
 impl<'a> Normalizer<'a> {
-    /// The id of the values that fit all these nodes. Their shapes are worked out later.
+    /// Returns the id of the values that fit all these nodes. Their shapes are computed later.
+    ///
+    /// A bare `$ref` gets the id of its target, so all its uses share one set of grammar rules.
     fn value(&mut self, mut nodes: Vec<NodeId>) -> ValueId {
+        for node in &mut nodes {
+            *node = self.follow_references(*node);
+        }
         let mut seen = HashSet::new();
         nodes.retain(|node| seen.insert(*node));
         *self.ids.entry(nodes).or_insert_with_key(|nodes| {
             self.conjunctions.push(nodes.clone());
             self.conjunctions.len() - 1
         })
+    }
+
+    /// Skips the nodes that only wrap one other node.
+    fn follow_references(&self, start: NodeId) -> NodeId {
+        let mut node = start;
+        for _ in 0..self.nodes.len() {
+            match &self.nodes[node] {
+                Node::AllOf(parts) if parts.len() == 1 => node = parts[0],
+                _ => return node,
+            }
+        }
+        // The references form a cycle, which `expand` reports.
+        start
     }
 
     /// Works out the shapes of all values that have an id. Returns the conjunctions that nothing

@@ -95,7 +95,7 @@ impl Bound {
     }
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Numbers {
     pub is_integer: bool,
     pub lower: Option<Bound>,

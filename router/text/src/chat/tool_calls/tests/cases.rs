@@ -1,8 +1,8 @@
 //! What the mask rules out, and the objects at the limits of its grammar.
 
 use super::spelling::Speller;
-use super::{Chat, HERMES, SYNTAXES, XML, allows};
-use crate::grammar::{Grammar, byte_matcher};
+use super::{Chat, HERMES, SYNTAXES, XML};
+use crate::grammar::{Grammar, allows, byte_matcher};
 use fastrand::Rng;
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};

@@ -9,7 +9,7 @@ use super::SYNTAXES;
 use crate::chat::harmony;
 use crate::chat::harmony::Harmony;
 use crate::chat::{OutputFormat, ReasoningFormat, TemplateFormat, ToolConfig, ToolFunction};
-use crate::grammar::byte_matcher;
+use crate::grammar::{allows, byte_matcher};
 use llguidance::Matcher;
 use serde_json::Value;
 
@@ -86,12 +86,4 @@ impl Chat {
         reply.calls = calls.into_iter().map(|(name, json)| (name, parse(json))).collect();
         reply
     }
-}
-
-fn allows(mut matcher: Matcher, text: &str) -> bool {
-    let end = matcher.tok_env().unwrap().tok_trie().eos_token();
-    text.bytes().map(u32::from).chain([end]).all(|token| {
-        let is_allowed = matcher.compute_mask_or_eos().unwrap().is_allowed(token);
-        is_allowed && (token == end || matcher.consume_token(token).is_ok())
-    })
 }
