@@ -1,4 +1,4 @@
-"""The embedding layer, whose columns shards divide."""
+"""The embedding layer."""
 
 from dataclasses import dataclass
 
@@ -11,17 +11,21 @@ from lorabay.utils.distributed import TensorParallelGroup
 
 @dataclass(frozen=True)
 class Embedding:
+    """Looks up the step's tokens, or their positions. Each shard holds some of the columns."""
+
     weight: Matrix
-    site: int
+    module_index: int  # of its target module
     by_position: bool
     scale: float
-    group: TensorParallelGroup  # whose shards divide its columns
-    aliases: Tensor | None = None  # as in `Ops.embed`
+    group: TensorParallelGroup
+    aliases: Tensor | None = None  # pairs of a token and the token that is looked up in its place
 
     def __call__(self, ops: Ops[T]) -> T:
-        x = ops.embed(self.weight, self.site, self.by_position, self.scale, self.aliases)
+        embeddings = ops.embed(
+            self.weight, self.module_index, self.by_position, self.scale, self.aliases
+        )
         if self.group.size == 1:
-            return x
-        whole = ops.empty(self.weight.inputs * self.group.size)
-        ops.eager(self.group.all_gather, x, whole)
-        return whole
+            return embeddings
+        gathered = ops.empty(self.weight.inputs * self.group.size)
+        ops.eager(self.group.all_gather, embeddings, gathered)
+        return gathered

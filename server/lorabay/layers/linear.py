@@ -1,4 +1,4 @@
-"""The linear layer: one shard's base weights, and the target modules that they belong to."""
+"""The linear layer."""
 
 from dataclasses import dataclass
 
@@ -11,15 +11,17 @@ from lorabay.utils.distributed import SINGLE_SHARD, TensorParallelGroup
 
 @dataclass(frozen=True)
 class Linear:
+    """Multiplies by one shard's base weights, and applies each token's adapter."""
+
     weight: Matrix
     bias: Tensor | None
-    parts: list[OutputSlice]
-    group: TensorParallelGroup = (
-        SINGLE_SHARD  # whose shards divide its inputs, and so sum their results
-    )
+    output_slices: list[OutputSlice]  # the columns of each target module that it fuses
+    # The shards that divide a row-parallel layer's inputs, and so all-reduce its output.
+    group: TensorParallelGroup = SINGLE_SHARD
 
     def __call__(self, ops: Ops[T], x: T, width: int | None = None) -> T:
-        y = ops.linear(x, self.weight, self.bias, self.parts, width)
+        """Runs the layer. For logits, `width` makes room for an adapter's larger vocabulary."""
+        output = ops.linear(x, self.weight, self.bias, self.output_slices, width)
         if self.group.size > 1:
-            ops.eager(self.group.all_reduce, y)
-        return y
+            ops.eager(self.group.all_reduce, output)
+        return output

@@ -1,4 +1,4 @@
-"""The parts of a block in which each token stands alone."""
+"""The MLP, and the interface that it shares with mixtures of experts."""
 
 from dataclasses import dataclass
 from typing import Protocol
@@ -8,16 +8,20 @@ from lorabay.ops import Activation, Ops, T
 
 
 class FeedForward(Protocol):
+    """The sublayer that transforms each token by itself."""
+
     @property
     def columns(self) -> int:
-        """Of its widest activations."""
+        """Returns the width of its widest activations, for the estimate of their memory."""
 
     def __call__(self, ops: Ops[T], hidden_states: T) -> T: ...
 
 
 @dataclass(frozen=True, kw_only=True)
 class MLP:
-    up_proj: Linear  # after the gate's outputs, if it has one
+    """Computes an MLP without a gate, as GPT-2 and BERT have it. `LlamaMLP` is the gated one."""
+
+    up_proj: Linear
     activation: Activation
     down_proj: Linear
 
@@ -26,6 +30,6 @@ class MLP:
         return self.up_proj.weight.outputs
 
     def __call__(self, ops: Ops[T], hidden_states: T) -> T:
-        gated = self.up_proj.weight.outputs == 2 * self.down_proj.weight.inputs
-        hidden_states = ops.activate(self.up_proj(ops, hidden_states), self.activation, gated)
+        hidden_states = self.up_proj(ops, hidden_states)
+        hidden_states = ops.activate(hidden_states, self.activation, False)
         return self.down_proj(ops, hidden_states)

@@ -1,51 +1,28 @@
-"""Mixture-of-experts layers."""
+"""The mixture-of-experts layer."""
 
 from dataclasses import dataclass
 
-from torch import Tensor
-
 from lorabay.layers.linear import Linear
-from lorabay.layers.mlp import MLP
 from lorabay.ops import FusedExperts, Ops, T
 from lorabay.utils.distributed import TensorParallelGroup
 
 
 @dataclass(frozen=True, kw_only=True)
 class SparseMoE:
+    """Routes each token to its top-k experts, and sums their weighted outputs."""
+
     router: Linear
     experts: FusedExperts
-    # Its shards each have a part of every expert, and so sum their results.
-    group: TensorParallelGroup
+    group: TensorParallelGroup  # each shard has a slice of every expert, so they all-reduce
 
     @property
     def columns(self) -> int:
-        gate_up = self.experts.gate_up_proj
-        return self.experts.top_k * (gate_up.inputs + gate_up.outputs)
+        gate_up_proj = self.experts.gate_up_proj
+        return self.experts.top_k * (gate_up_proj.inputs + gate_up_proj.outputs)
 
-    def __call__(self, ops: Ops[T], hidden_states: T, routed_by: T | None = None) -> T:
-        logits = self.router(ops, hidden_states if routed_by is None else routed_by)
-        out = ops.experts(hidden_states, logits, self.experts)
+    def __call__(self, ops: Ops[T], hidden_states: T, router_input: T | None = None) -> T:
+        router_logits = self.router(ops, hidden_states if router_input is None else router_input)
+        output = ops.experts(hidden_states, router_logits, self.experts)
         if self.group.size > 1:
-            ops.eager(self.group.all_reduce, out)
-        return out
-
-
-@dataclass(frozen=True, kw_only=True)
-class SharedExpertMoE:
-    """Every token also takes one more expert, as far as a gate lets it."""
-
-    moe: SparseMoE
-    shared_expert: MLP
-    shared_expert_gate: Linear
-    broadcast: Tensor  # column 0, for each of the output's
-
-    @property
-    def columns(self) -> int:
-        return self.moe.columns + self.shared_expert.columns
-
-    def __call__(self, ops: Ops[T], hidden_states: T) -> T:
-        out, shared = self.moe(ops, hidden_states), self.shared_expert(ops, hidden_states)
-        gates = ops.select(self.shared_expert_gate(ops, hidden_states), self.broadcast)
-        ops.gate(shared, gates, "sigmoid")
-        ops.add(out, shared)
-        return out
+            ops.eager(self.group.all_reduce, output)
+        return output

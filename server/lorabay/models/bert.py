@@ -1,99 +1,135 @@
-"""BERT, and RoBERTa with XLM-R, which differ in their positions and their heads."""
+"""BERT, and RoBERTa with XLM-R, which differ from it in their positions and their heads."""
 
 from functools import partial
 
 from lorabay.layers.attention import Attention
-from lorabay.layers.decoder_layers import DecoderLayer, EncoderLayer
+from lorabay.layers.decoder_layers import norm_in_place
 from lorabay.layers.kv_cache import AttentionSpec
 from lorabay.layers.mlp import MLP
 from lorabay.model_loader.hf_config import HFConfig, read_activation, require, unsupported
-from lorabay.models.builder import BuildModel, ModelBuilder
+from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
 from lorabay.models.input_embeddings import PositionAndTypeEmbeddings
-from lorabay.ops import Activation, AttentionConfig, Norm
+from lorabay.ops import Activation, AttentionConfig, LayerCache, Norm, Ops, T
 
-_IDLE = ("cls.", "lm_head.", "pooler.")  # those of pretraining
-
-
-def describe(config: HFConfig) -> BuildModel:
-    return _describe(config, "pooler.dense", None)
+_PRETRAINING_HEADS = ("cls.", "lm_head.", "pooler.")
 
 
-def describe_roberta(config: HFConfig) -> BuildModel:
-    if config.pad_token_id not in range(config.max_position_embeddings - 2):
-        raise unsupported("pad_token_id", config.pad_token_id)
-    return _describe(config, "classifier.dense", config.pad_token_id)
+class BertLayer:
+    """Normalises the residual stream itself, after each addition.
 
+    A layer leaves its last addition to the next one, so it begins with the LayerNorm that
+    transformers counts to the previous layer, or to the embeddings.
+    """
 
-def _describe(config: HFConfig, pooler_name: str, padding: int | None) -> BuildModel:
-    require(config, "is_decoder", False)
-    require(config, "is_causal")
-    require(config, "add_cross_attention", False)
-    require(config, "position_embedding_type", "absolute")
-    require(config, "per_layer_config", {})
-    return partial(_build, config, read_activation(config, "hidden_act"), pooler_name, padding)
-
-
-def _build(
-    config: HFConfig,
-    activation: Activation,
-    pooler_name: str,
-    padding: int | None,
-    make: ModelBuilder,
-) -> Decoder:
-    hidden_size, intermediate_size = config.hidden_size, config.intermediate_size
-    num_heads, head_dim = config.num_attention_heads, hidden_size // config.num_attention_heads
-    heads = make.heads(
-        AttentionConfig(num_heads, num_heads, head_dim, head_dim**-0.5, is_causal=False)
-    )
-    column_parallel = partial(make.column_parallel, bias=True)
-    row_parallel = partial(make.row_parallel, bias=True)
-
-    def norm(module: str) -> Norm:
-        return make.norm(
-            f"{module}.LayerNorm", "layer", hidden_size, config.layer_norm_eps, bias=True
-        )
-
-    def norm_before(index: int) -> Norm:
-        return norm(f"encoder.layer.{index - 1}.output" if index else "embeddings")
-
-    def block(index: int) -> DecoderLayer:
-        layer = f"encoder.layer.{index}"
-        qkv = {
-            f"{layer}.attention.self.{name}": [hidden_size] for name in ("query", "key", "value")
+    def __init__(
+        self,
+        builder: ModelBuilder,
+        config: HFConfig,
+        index: int,
+        heads: AttentionConfig,
+        activation: Activation,
+    ) -> None:
+        prefix = f"encoder.layer.{index}"
+        hidden_size = config.hidden_size
+        intermediate_size = config.intermediate_size
+        qkv_modules = {
+            f"{prefix}.attention.self.{name}": [hidden_size] for name in ("query", "key", "value")
         }
-        return EncoderLayer(
-            input_norm=norm_before(index),
-            attention=Attention(
-                qkv_proj=column_parallel(hidden_size, qkv),
-                o_proj=row_parallel(f"{layer}.attention.output.dense", hidden_size, hidden_size),
-                cache_spec=AttentionSpec(heads),
+        self.input_norm = _norm_before_layer(builder, config, index)
+        self.attention = Attention(
+            qkv_proj=builder.column_parallel(hidden_size, qkv_modules, bias=True),
+            o_proj=builder.row_parallel(
+                f"{prefix}.attention.output.dense", hidden_size, hidden_size, bias=True
             ),
-            mlp_norm=norm(f"{layer}.attention.output"),
-            mlp=MLP(
-                up_proj=column_parallel(
-                    hidden_size, {f"{layer}.intermediate.dense": [intermediate_size]}
-                ),
-                activation=activation,
-                down_proj=row_parallel(f"{layer}.output.dense", intermediate_size, hidden_size),
+            cache_spec=AttentionSpec(heads),
+        )
+        self.post_attention_norm = _layer_norm(builder, config, f"{prefix}.attention.output")
+        self.mlp = MLP(
+            up_proj=builder.column_parallel(
+                hidden_size, {f"{prefix}.intermediate.dense": [intermediate_size]}, bias=True
+            ),
+            activation=activation,
+            down_proj=builder.row_parallel(
+                f"{prefix}.output.dense", intermediate_size, hidden_size, bias=True
             ),
         )
 
-    tokens = make.embedding("embeddings.word_embeddings", config.vocab_size, hidden_size)
-    positions, types = (
-        make.embedding(f"embeddings.{name}_embeddings", count, hidden_size, role="sensitive")
-        for name, count in (
-            ("position", config.max_position_embeddings),
-            ("token_type", config.type_vocab_size),
+    def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: LayerCache) -> T:
+        hidden_states = ops.add_norm(residual, hidden_states, self.input_norm)
+        norm_in_place(ops, residual, self.input_norm)
+        hidden_states = self.attention(ops, hidden_states, cache)
+
+        hidden_states = ops.add_norm(residual, hidden_states, self.post_attention_norm)
+        norm_in_place(ops, residual, self.post_attention_norm)
+        return self.mlp(ops, hidden_states)
+
+
+class BertFamily:
+    pooler_name = "pooler.dense"
+    padding_idx: int | None = None  # RoBERTa's positions start after it
+
+    def __init__(self, config: HFConfig) -> None:
+        require(config, "is_decoder", False)
+        require(config, "is_causal")
+        require(config, "add_cross_attention", False)
+        require(config, "position_embedding_type", "absolute")
+        require(config, "per_layer_config", {})
+        self.config = config
+        self.activation = read_activation(config, "hidden_act")
+
+    def build(self, builder: ModelBuilder) -> Decoder:
+        config = self.config
+        hidden_size = config.hidden_size
+        num_positions = config.max_position_embeddings
+        num_heads = config.num_attention_heads
+        head_dim = hidden_size // num_heads
+        heads = builder.shard_heads(
+            AttentionConfig(num_heads, num_heads, head_dim, head_dim**-0.5, is_causal=False)
         )
-    )
-    return Decoder(
-        embed_tokens=tokens,
-        input_embeddings=partial(PositionAndTypeEmbeddings, positions, types, padding),
-        layers=[block(index) for index in range(config.num_hidden_layers)],
-        norm=norm_before(config.num_hidden_layers),
-        lm_head=None,
-        pooler_name=pooler_name,
-        target_modules=make.target_modules(tokens, None, _IDLE),
-        context_length=config.max_position_embeddings - (0 if padding is None else padding + 1),
-    )
+
+        words = builder.embedding("embeddings.word_embeddings", config.vocab_size, hidden_size)
+        positions = builder.embedding(
+            "embeddings.position_embeddings", num_positions, hidden_size, role="sensitive"
+        )
+        token_types = builder.embedding(
+            "embeddings.token_type_embeddings", config.type_vocab_size, hidden_size, role="sensitive"
+        )
+        layers = [
+            BertLayer(builder, config, index, heads, self.activation)
+            for index in range(config.num_hidden_layers)
+        ]
+        norm = _norm_before_layer(builder, config, config.num_hidden_layers)
+        first_position = 0 if self.padding_idx is None else self.padding_idx + 1
+        return Decoder(
+            embed_tokens=words,
+            input_embeddings=partial(
+                PositionAndTypeEmbeddings, positions, token_types, self.padding_idx
+            ),
+            layers=layers,
+            norm=norm,
+            lm_head=None,
+            pooler_name=self.pooler_name,
+            target_modules=builder.target_modules(words, None, _PRETRAINING_HEADS),
+            context_length=num_positions - first_position,
+        )
+
+
+class RobertaFamily(BertFamily):
+    pooler_name = "classifier.dense"
+
+    def __init__(self, config: HFConfig) -> None:
+        if config.pad_token_id not in range(config.max_position_embeddings - 2):
+            raise unsupported("pad_token_id", config.pad_token_id)
+        super().__init__(config)
+        self.padding_idx = config.pad_token_id
+
+
+def _norm_before_layer(builder: ModelBuilder, config: HFConfig, index: int) -> Norm:
+    parent = f"encoder.layer.{index - 1}.output" if index else "embeddings"
+    return _layer_norm(builder, config, parent)
+
+
+def _layer_norm(builder: ModelBuilder, config: HFConfig, parent: str) -> Norm:
+    name = f"{parent}.LayerNorm"
+    return builder.norm(name, "layer", config.hidden_size, config.layer_norm_eps, bias=True)

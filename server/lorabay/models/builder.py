@@ -1,4 +1,4 @@
-"""Makes one shard's layers out of a checkpoint's tensors."""
+"""Builds one shard's layers from a checkpoint's tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -17,19 +17,28 @@ from lorabay.layers.target_modules import (
 )
 from lorabay.model_loader.experts import ExpertsLoader
 from lorabay.model_loader.quantization.base import WeightRole
+from lorabay.model_loader.tensors import TensorSlice
 from lorabay.model_loader.weights import WeightLoader
-from lorabay.models.decoder import Decoder
 from lorabay.ops import Activation, AttentionConfig, FusedExperts, Norm, NormKind, OutputSlice
 from lorabay.ops.matrix import Matrix, WeightFormat, matrix_pieces, pack_matrix
 from lorabay.ops.quantized import ALL, Weight, dequantize
 from lorabay.utils.distributed import TensorParallelGroup
 from lorabay.utils.memory import TensorAllocator
 
-_OUTPUTS, _INPUTS = 0, 1
+# Maps each module that a linear layer fuses to the sizes of its output sections, each of which the
+# shards divide. Llama's `q_proj` has one section, and Phi-3's `qkv_proj` has three.
+FusedModules = dict[str, list[int]]
+
+_OUTPUT_AXIS = 0
+_INPUT_AXIS = 1
 
 
 class ModelBuilder:
-    """Layers lie in memory in the order they are made, which should be the order they run in."""
+    """Loads each layer's weights, and registers the layer as a target module for adapters.
+
+    Layers lie in memory in the order in which they are built, which should be the order in which
+    they run.
+    """
 
     def __init__(
         self,
@@ -38,36 +47,46 @@ class ModelBuilder:
         group: TensorParallelGroup,
         generates: bool = True,
     ) -> None:
-        self._generates = generates
-        self._weights, self._tensors = weights, weights.tensors
-        self._format, self.group, self._region = format, group, TensorAllocator(format.device)
+        self.group = group
         self.matrix_bytes = 0
-        self._target_modules: list[TargetModule] = []
+        self._generates = generates
+        self._weights = weights
+        self._format = format
+        self._allocator = TensorAllocator(format.device)
+        self._modules: list[TargetModule] = []
 
-    def heads(self, whole: AttentionConfig) -> AttentionConfig:
-        num_heads = self.group.divide(whole.num_heads, "attention heads")
-        num_kv_heads = self.group.divide(whole.num_kv_heads, "key and value heads")
-        return replace(whole, num_heads=num_heads, num_kv_heads=num_kv_heads)
+    def shard_heads(self, heads: AttentionConfig) -> AttentionConfig:
+        """Returns this shard's share of a layer's attention heads."""
+        num_heads = self.group.divide(heads.num_heads, "attention heads")
+        num_kv_heads = self.group.divide(heads.num_kv_heads, "key and value heads")
+        return replace(heads, num_heads=num_heads, num_kv_heads=num_kv_heads)
 
-    def tie(self, embedding: str, head: str) -> bool:
-        """Whether a pair that the config ties does share its weights."""
-        return self._weights.tie(embedding, head)
+    def tie_weights(self, embedding_name: str, head_name: str) -> bool:
+        """Returns whether an embedding and a head that the config ties do share their weights."""
+        return self._weights.tie(embedding_name, head_name)
 
     def embedding(
         self,
         name: str,
-        count: int,
+        num_embeddings: int,
         size: int,
         by_position: bool = False,
         scale: float = 1.0,
         aliases: Mapping[int, int] | None = None,
         role: WeightRole = "vocabulary",
     ) -> Embedding:
-        """Split by columns, not by token, so that an adapter may add tokens."""
-        site = self._site(name, "embedding", (count, size), self._split(name, _INPUTS, [size]))
-        weight, _ = self._load([site], role)
-        pairs = self.constant(torch.tensor([*aliases.items()])) if aliases else None
-        return Embedding(weight, site.index, by_position, scale, self.group, pairs)
+        """Loads an embedding. Shards divide its columns, so that an adapter can add tokens."""
+        split = self._split(name, _INPUT_AXIS, [size])
+        module = self._add_matrix_module(name, "embedding", (num_embeddings, size), split)
+        weight, _ = self._load_fused([module], role)
+        return Embedding(
+            weight=weight,
+            module_index=module.index,
+            by_position=by_position,
+            scale=scale,
+            group=self.group,
+            aliases=self.to_device(torch.tensor(list(aliases.items()))) if aliases else None,
+        )
 
     def norm(
         self,
@@ -79,42 +98,36 @@ class ModelBuilder:
         offset: float = 0.0,
         is_split: bool = False,
     ) -> Norm:
-        """If it `is_split`, each shard gets the weights for its share of a layer's outputs."""
-        weight, shift = self._vector(f"{name}.weight", size), self._bias(name, size, bias)
-        split = self._split(name, _OUTPUTS, [size]) if is_split else None
-        site = TargetModule(
-            len(self._target_modules),
-            name,
-            "norm",
-            (size,),
-            weight.clone,
-            shift,
-            split,
-            offset=offset,
+        """Loads a norm. With `is_split`, each shard gets the weights of its own output columns."""
+        weight = self._read_vector(f"{name}.weight", size)
+        full_bias = self._read_vector(f"{name}.bias", size) if bias else None
+        split = self._split(name, _OUTPUT_AXIS, [size]) if is_split else None
+        index = len(self._modules)
+        self._modules.append(
+            TargetModule(index, name, "norm", (size,), weight.clone, full_bias, split, offset=offset)
         )
-        self._target_modules.append(site)
-        own, device = split.runs(self.group.rank)[0] if split else slice(None), self._format.device
-        shift = None if shift is None else shift[own].to(device)
-        return Norm(kind, (weight[own] + offset).to(device), shift, epsilon, site.index)
+        shard_slice = self._shard_slice(split)
+        shard_weight = self.to_device(weight[shard_slice] + offset)
+        shard_bias = None if full_bias is None else self.to_device(full_bias[shard_slice])
+        return Norm(kind, shard_weight, shard_bias, epsilon, index)
 
     def fixed_norm(self, name: str, weight: Tensor, epsilon: float) -> Norm:
-        """An RMSNorm that has no weight in transformers, followed by a scaling."""
-        shape, refusal = (len(weight),), "has no weight for it"
-        self._target_modules.append(
-            site := TargetModule(
-                len(self._target_modules), name, "norm", shape, weight.clone, refusal=refusal
-            )
+        """Builds an RMSNorm that has no weight in transformers, and scales it by `weight`."""
+        index = len(self._modules)
+        refusal = "has no weight for it"
+        self._modules.append(
+            TargetModule(index, name, "norm", (len(weight),), weight.clone, refusal=refusal)
         )
-        return Norm("rms", self.constant(weight), None, epsilon, site.index)
+        return Norm("rms", self.to_device(weight), None, epsilon, index)
 
     def parameter(self, name: str, shape: tuple[int, ...], sections: Sequence[int] = ()) -> Tensor:
-        """One that no adapter changes, on the host. Shards divide the sections of axis 0."""
-        whole = self._tensors.read(name, shape).float()
-        split = self._split(name, _OUTPUTS, sections) if sections else None
-        return whole[split.indices(self.group.rank)] if split else whole
+        """Reads a tensor that no adapter changes, on the host. Shards divide axis 0's sections."""
+        tensor = self._weights.tensors.read(name, shape).float()
+        split = self._split(name, _OUTPUT_AXIS, sections) if sections else None
+        return tensor[split.indices(self.group.rank)] if split else tensor
 
-    def constant(self, tensor: Tensor) -> Tensor:
-        """As an op takes it."""
+    def to_device(self, tensor: Tensor) -> Tensor:
+        """Makes a tensor contiguous and moves it to the device, as ops need it."""
         return tensor.contiguous().to(self._format.device)
 
     def replicated(
@@ -125,29 +138,28 @@ class ModelBuilder:
         bias: bool = False,
         role: WeightRole = "projection",
     ) -> Linear:
-        """Every shard has all of it."""
-        site = self._site(name, "linear", (outputs, inputs), None, bias)
-        weight, parts = self._load([site], role)
-        return Linear(weight, None if site.bias is None else self.constant(site.bias), parts)
+        """Loads a linear layer of which every shard has a full copy."""
+        module = self._add_matrix_module(name, "linear", (outputs, inputs), None, bias)
+        weight, output_slices = self._load_fused([module], role)
+        shard_bias = None if module.bias is None else self.to_device(module.bias)
+        return Linear(weight, shard_bias, output_slices)
 
     def column_parallel(
-        self,
-        inputs: int,
-        outputs: dict[str, list[int]],
-        bias: bool = False,
-        transposed: bool = False,
+        self, inputs: int, modules: FusedModules, bias: bool = False, transposed: bool = False
     ) -> Linear:
-        """Fuses projections that share their input. Shards divide each section of their outputs."""
-        target_modules, biases = [], []
-        for name, sections in outputs.items():
-            split, shape = self._split(name, _OUTPUTS, sections), (sum(sections), inputs)
-            target_modules.append(
-                site := self._site(name, "linear", shape, split, bias, transposed)
-            )
-            if site.bias is not None:
-                biases.append(site.bias[split.indices(self.group.rank)] if split else site.bias)
-        weight, parts = self._load(target_modules, "projection")
-        return Linear(weight, torch.cat(biases).to(self._format.device) if bias else None, parts)
+        """Fuses linear layers that share their input. Shards divide their outputs."""
+        fused = []
+        biases = []
+        for name, sections in modules.items():
+            split = self._split(name, _OUTPUT_AXIS, sections)
+            shape = (sum(sections), inputs)
+            module = self._add_matrix_module(name, "linear", shape, split, bias, transposed)
+            fused.append(module)
+            if module.bias is not None:
+                biases.append(module.bias[split.indices(self.group.rank)] if split else module.bias)
+        weight, output_slices = self._load_fused(fused, "projection")
+        shard_bias = self.to_device(torch.cat(biases)) if bias else None
+        return Linear(weight, shard_bias, output_slices)
 
     def row_parallel(
         self,
@@ -158,99 +170,81 @@ class ModelBuilder:
         transposed: bool = False,
         role: WeightRole = "projection",
     ) -> Linear:
-        """Shards divide the inputs and sum their results, so only the first adds the bias."""
-        split = self._split(name, _INPUTS, [inputs])
-        site = self._site(name, "linear", (outputs, inputs), split, bias, transposed)
-        weight, parts = self._load([site], role)
-        own = None if site.bias is None or self.group.rank else site.bias.to(self._format.device)
-        return Linear(weight, own, parts, self.group)
+        """Loads a linear layer whose inputs the shards divide, and whose results they sum."""
+        split = self._split(name, _INPUT_AXIS, [inputs])
+        module = self._add_matrix_module(name, "linear", (outputs, inputs), split, bias, transposed)
+        weight, output_slices = self._load_fused([module], role)
+        shard_bias = None
+        if module.bias is not None and self.group.rank == 0:  # so that the sum has it once
+            shard_bias = self.to_device(module.bias)
+        return Linear(weight, shard_bias, output_slices, self.group)
 
     def experts(
-        self, saved: ExpertsLoader, activation: Activation, top_k: int, renormalize: bool
+        self, loader: ExpertsLoader, activation: Activation, top_k: int, renormalize: bool
     ) -> FusedExperts:
-        """Shards divide each expert as they do an MLP."""
-        weights, hidden_size, size = self._weights, saved.hidden_size, saved.intermediate_size
-        split, first = self._split(saved.name, _INPUTS, [size]), len(self._target_modules)
-        own = split.runs(self.group.rank)[0] if split else slice(None)
-
-        def gate_up() -> Tensor:
-            return torch.cat([*map(dequantize, saved.gate_and_up(weights))], dim=1)
-
-        projections: list[tuple[str, tuple[int, int], int, list[int], Callable[[], Tensor]]] = [
-            ("gate_up_proj", (2 * size, hidden_size), _OUTPUTS, [size, size], gate_up),
-            ("gate_proj", (size, hidden_size), _OUTPUTS, [size], lambda: gate_up()[:, :size]),
-            ("up_proj", (size, hidden_size), _OUTPUTS, [size], lambda: gate_up()[:, size:]),
-            (
-                "down_proj",
-                (hidden_size, size),
-                _INPUTS,
-                [size],
-                lambda: dequantize(saved.down(weights)),
-            ),
-        ]
-        for name, shape, axis, sections, weight in projections:
-            site = TargetModule(
-                len(self._target_modules),
-                f"{saved.name}.{name}",
-                "experts",
-                shape,
-                weight,
-                split=self._split(saved.name, axis, sections),
-                transposed=saved.transposed,
-                num_experts=saved.count,
-                interleaved=saved.interleaved and name == "gate_up_proj",
-            )
-            self._target_modules.append(site)
+        """Loads a layer's experts. Shards divide each expert as they do an MLP."""
+        weights = self._weights
+        split = self._split(loader.name, _INPUT_AXIS, [loader.intermediate_size])
+        shard_slice = self._shard_slice(split)
+        first_index = len(self._modules)
+        self._add_expert_modules(loader)
         experts = FusedExperts(
             top_k=top_k,
             renormalize=renormalize,
-            gate_up_proj=self._lay_out(saved.gate_and_up(weights, own)),
+            gate_up_proj=self._pack(loader.gate_and_up(weights, shard_slice)),
             activation=activation,
-            down_proj=self._lay_out([saved.down(weights, own)]),
-            site=first,
+            down_proj=self._pack([loader.down(weights, shard_slice)]),
+            site=first_index,
         )
-        if not saved.has_bias:
+        if not loader.has_bias:
             return experts
-        gate_up_bias, down_bias = map(self.constant, saved.biases(weights, own))
+        gate_up_bias, down_bias = loader.biases(weights, shard_slice)
         return replace(
-            experts, gate_up_bias=gate_up_bias, down_bias=None if self.group.rank else down_bias
+            experts,
+            gate_up_bias=self.to_device(gate_up_bias),
+            down_bias=self.to_device(down_bias) if self.group.rank == 0 else None,
         )
 
-    def head(self, name: str, embedding: Embedding, tied: bool) -> Linear | None:
+    def lm_head(self, name: str, embedding: Embedding, is_tied: bool) -> Linear | None:
+        """Loads the head, or ties it to the embedding. A model that only pools gets none."""
         if not self._generates:
             return None
-        tokens = self._target_modules[embedding.site]
-        count, size = tokens.shape
-        if not tied:
-            return self.row_parallel(name, size, count, role="vocabulary")
-        self._target_modules.append(
-            site := replace(tokens, index=len(self._target_modules), name=name, kind="linear")
-        )
-        return Linear(embedding.weight, None, [OutputSlice(site.index, 0, count)], self.group)
+        embedding_module = self._modules[embedding.module_index]
+        vocab_size, hidden_size = embedding_module.shape
+        if not is_tied:
+            return self.row_parallel(name, hidden_size, vocab_size, role="vocabulary")
+        index = len(self._modules)
+        self._modules.append(replace(embedding_module, index=index, name=name, kind="linear"))
+        return Linear(embedding.weight, None, [OutputSlice(index, 0, vocab_size)], self.group)
 
     def target_modules(
-        self, embedding: Embedding, head: Linear | None, unused_modules: tuple[str, ...] = ()
+        self, embedding: Embedding, lm_head: Linear | None, unused_modules: tuple[str, ...] = ()
     ) -> TargetModules:
-        """Once every layer is made."""
+        """Returns the model's target modules. Call it after every layer is built."""
+        embedding_module = self._modules[embedding.module_index]
+        head_module = self._modules[lm_head.output_slices[0].site] if lm_head else embedding_module
         return TargetModules(
-            by_index=self._target_modules,
-            embed_tokens=(tokens := self._target_modules[embedding.site]),
-            lm_head=self._target_modules[head.parts[0].site] if head else tokens,
-            is_tied=head is not None and head.weight is embedding.weight,
-            vocab_size=tokens.shape[0],
+            by_index=self._modules,
+            embed_tokens=embedding_module,
+            lm_head=head_module,
+            is_tied=lm_head is not None and lm_head.weight is embedding.weight,
+            vocab_size=embedding_module.shape[0],
             unused_modules=unused_modules,
         )
 
     def _split(self, name: str, axis: int, sections: Sequence[int]) -> TensorParallelSplit | None:
+        """Refuses sections that the shards cannot divide. Returns `None` for a single shard."""
         for section in sections:
             self.group.divide(section, f"features in {name}")
-        return (
-            TensorParallelSplit(axis, tuple(sections), self.group.size)
-            if self.group.size > 1
-            else None
-        )
+        if self.group.size == 1:
+            return None
+        return TensorParallelSplit(axis, tuple(sections), self.group.size)
 
-    def _site(
+    def _shard_slice(self, split: TensorParallelSplit | None) -> slice:
+        """Returns this shard's part of an axis that has one section."""
+        return split.runs(self.group.rank)[0] if split else ALL
+
+    def _add_matrix_module(
         self,
         name: str,
         kind: ModuleKind,
@@ -259,63 +253,104 @@ class ModelBuilder:
         bias: bool = False,
         transposed: bool = False,
     ) -> TargetModule:
-        shift, saved = self._bias(name, shape[0], bias), lambda: self._whole(site, None)
-        site: TargetModule = TargetModule(
-            len(self._target_modules), name, kind, shape, saved, shift, split, transposed
-        )
-        self._target_modules.append(site)
-        return site
+        """Registers a linear layer or an embedding, whose weight reads as the checkpoint's."""
 
-    def _load(
-        self, target_modules: Sequence[TargetModule], role: WeightRole
+        def read_weight() -> Tensor:
+            return self._read_dense(module, role=None)
+
+        full_bias = self._read_vector(f"{name}.bias", shape[0]) if bias else None
+        index = len(self._modules)
+        module = TargetModule(index, name, kind, shape, read_weight, full_bias, split, transposed)
+        self._modules.append(module)
+        return module
+
+    def _add_expert_modules(self, loader: ExpertsLoader) -> None:
+        """Registers the four projections, in the order in which `FusedExperts` indexes them."""
+        hidden_size = loader.hidden_size
+        size = loader.intermediate_size
+
+        def read_gate_up() -> Tensor:
+            halves = loader.gate_and_up(self._weights)
+            return torch.cat([dequantize(half) for half in halves], dim=1)
+
+        def read_down() -> Tensor:
+            return dequantize(loader.down(self._weights))
+
+        def add(name: str, axis: int, sections: list[int], read: Callable[[], Tensor]) -> None:
+            shape = (sum(sections), hidden_size) if axis == _OUTPUT_AXIS else (hidden_size, size)
+            module = TargetModule(
+                len(self._modules),
+                f"{loader.name}.{name}",
+                "experts",
+                shape,
+                read,
+                split=self._split(loader.name, axis, sections),
+                transposed=loader.transposed,
+                num_experts=loader.num_experts,
+                interleaved=loader.interleaved and name == "gate_up_proj",
+            )
+            self._modules.append(module)
+
+        add("gate_up_proj", _OUTPUT_AXIS, [size, size], read_gate_up)
+        add("gate_proj", _OUTPUT_AXIS, [size], lambda: read_gate_up()[:, :size])
+        add("up_proj", _OUTPUT_AXIS, [size], lambda: read_gate_up()[:, size:])
+        add("down_proj", _INPUT_AXIS, [size], read_down)
+
+    def _load_fused(
+        self, modules: Sequence[TargetModule], role: WeightRole
     ) -> tuple[Matrix, list[OutputSlice]]:
-        slices = [
-            each for site in target_modules for each in self._read(site, role, self._parts(site))
-        ]
-        weight, parts, start = self._lay_out(slices), [], 0
-        is_converted = self._weights.quantization.quantizer(role) is not None
-        for site in target_modules:
-            parts.append(OutputSlice(site.index, start, end := start + site.outputs_per_shard))
-            served: Callable[[], Tensor] = partial(self._whole, site, role)
-            if self._format.in_panels and not site.split:  # it is at hand, so needs no file
-                served = partial(_rows, weight, start, end, self._format.dtype)
-            saved = site.weight if is_converted else None
-            self._target_modules[site.index] = replace(site, weight=served, unquantized=saved)
-            start = end
-        return weight, parts
+        """Packs this shard's slices of some modules into one matrix.
 
-    def _lay_out(self, weights: Sequence[Weight]) -> Matrix:
-        matrix = pack_matrix(weights, self._format, self._region)
+        From then on, each module's `weight` reads the values that are served."""
+        weights = []
+        for module in modules:
+            weights += self._read(module, role, self._shard_slices(module))
+        matrix = self._pack(weights)
+
+        is_quantized_online = self._weights.quantization.quantizer(role) is not None
+        output_slices = []
+        start = 0
+        for module in modules:
+            end = start + module.outputs_per_shard
+            output_slices.append(OutputSlice(module.index, start, end))
+            read_served: Callable[[], Tensor] = partial(self._read_dense, module, role)
+            if self._format.in_panels and not module.split:  # all of it is in host memory
+                read_served = partial(_dense_rows, matrix, start, end, self._format.dtype)
+            self._modules[module.index] = replace(
+                module,
+                weight=read_served,
+                unquantized=module.weight if is_quantized_online else None,
+            )
+            start = end
+        return matrix, output_slices
+
+    def _pack(self, weights: Sequence[Weight]) -> Matrix:
+        matrix = pack_matrix(weights, self._format, self._allocator)
         self.matrix_bytes += sum(piece.data.nbytes for piece in matrix_pieces(matrix))
         return matrix
 
-    def _parts(self, site: TargetModule) -> list[tuple[slice, ...]]:
-        """This shard's. Inputs are only ever split as one section."""
-        if not (split := site.split):
+    def _shard_slices(self, module: TargetModule) -> list[TensorSlice]:
+        """Returns this shard's parts of a matrix. Its inputs only ever have one section."""
+        if not module.split:
             return [()]
-        return [
-            (run, ALL) if split.axis == _OUTPUTS else (ALL, run)
-            for run in split.runs(self.group.rank)
-        ]
+        slices = module.split.runs(self.group.rank)
+        if module.split.axis == _OUTPUT_AXIS:
+            return [(rows, ALL) for rows in slices]
+        return [(ALL, columns) for columns in slices]
 
     def _read(
-        self, site: TargetModule, role: WeightRole | None, parts: list[tuple[slice, ...]]
+        self, module: TargetModule, role: WeightRole | None, slices: list[TensorSlice]
     ) -> list[Weight]:
-        outputs, inputs = site.shape
-        return self._weights.read(site.name, (outputs, inputs), role, site.transposed, parts)
+        outputs, inputs = module.shape
+        return self._weights.read(module.name, (outputs, inputs), role, module.transposed, slices)
 
-    def _whole(self, site: TargetModule, role: WeightRole | None) -> Tensor:
-        return dequantize(*self._read(site, role, [()])).to(self._format.dtype)
+    def _read_dense(self, module: TargetModule, role: WeightRole | None) -> Tensor:
+        [weight] = self._read(module, role, [()])
+        return dequantize(weight).to(self._format.dtype)
 
-    def _bias(self, name: str, length: int, is_present: bool) -> Tensor | None:
-        return self._vector(f"{name}.bias", length) if is_present else None
-
-    def _vector(self, name: str, length: int) -> Tensor:
-        return self._tensors.read(name, (length,)).float()
+    def _read_vector(self, name: str, length: int) -> Tensor:
+        return self._weights.tensors.read(name, (length,)).float()
 
 
-BuildModel = Callable[[ModelBuilder], Decoder]
-
-
-def _rows(matrix: Matrix, start: int, end: int, dtype: torch.dtype) -> Tensor:
+def _dense_rows(matrix: Matrix, start: int, end: int, dtype: torch.dtype) -> Tensor:
     return matrix.dense(start, end).to(dtype)

@@ -1,35 +1,45 @@
+"""gpt-oss: a Llama with attention sinks, and experts with biases and a clamped SwiGLU."""
+
 from dataclasses import replace
-from functools import partial
 
-from lorabay.layers.attention import Attention
+from lorabay.layers.attention import TokenMixer
+from lorabay.layers.mlp import FeedForward
 from lorabay.model_loader.hf_config import HFConfig
-from lorabay.models import llama
-from lorabay.models.builder import BuildModel
-from lorabay.ops import SwigluOai
+from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
+from lorabay.models.llama import LlamaAttention, LlamaDecoderLayer, LlamaFamily
+from lorabay.ops import Activation, SwigluOai
 
 
-def describe(config: HFConfig) -> BuildModel:
-    traits = llama.DecoderSpec(
-        attention=_attention_with_sinks,
-        mlp=partial(
-            llama.LayerBuilder.moe,
-            count=config.num_local_experts,
-            top_k=config.num_experts_per_tok,
-            intermediate_size=config.intermediate_size,
-            router="mlp.router",
+class GptOssAttention(LlamaAttention):
+    def __init__(self, layer: LayerBuilder) -> None:
+        super().__init__(layer)
+        num_heads = layer.attention_spec.heads.num_heads
+        sinks = layer.parameter("self_attn.sinks", (num_heads,), sections=[num_heads])
+        heads = replace(self.cache_spec.heads, sinks=layer.builder.to_device(sinks))
+        self.cache_spec = replace(self.cache_spec, heads=heads)
+
+
+class GptOssDecoderLayer(LlamaDecoderLayer):
+    def build_attention(self, layer: LayerBuilder) -> TokenMixer:
+        return GptOssAttention(layer)
+
+    def build_mlp(self, layer: LayerBuilder) -> FeedForward:
+        return layer.moe(
+            num_experts=layer.config.num_local_experts,
+            top_k=layer.config.num_experts_per_tok,
+            intermediate_size=layer.config.intermediate_size,
+            router_name="mlp.router",
             has_bias=True,
             transposed=True,
             interleaved=True,
-        ),
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        activation=SwigluOai(config.swiglu_alpha, config.swiglu_limit),
-    )
-    return llama.describe_decoder(config, traits)
+        )
 
 
-def _attention_with_sinks(parts: llama.LayerBuilder) -> Attention:
-    attention, count = parts.attention(), parts.whole.heads.num_heads
-    sinks = parts.make.parameter(f"{parts.name}.self_attn.sinks", (count,), [count])
-    heads = replace(attention.cache_spec.heads, sinks=parts.make.constant(sinks))
-    return replace(attention, cache_spec=replace(attention.cache_spec, heads=heads))
+class GptOssFamily(LlamaFamily):
+    layer_class = GptOssDecoderLayer
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        return DecoderSpec(qkv_bias=config.attention_bias, o_bias=config.attention_bias)
+
+    def read_activation(self, config: HFConfig) -> Activation:
+        return SwigluOai(config.swiglu_alpha, config.swiglu_limit)

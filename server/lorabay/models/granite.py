@@ -1,17 +1,45 @@
-from lorabay.model_loader.hf_config import HFConfig, require
-from lorabay.models import llama
-from lorabay.models.builder import BuildModel
+"""Granite: a Llama that scales its embeddings, attention scores, residuals and logits."""
+
+from dataclasses import replace
+
+from lorabay.model_loader.hf_config import HFConfig
+from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
+from lorabay.models.llama import LlamaDecoderLayer, LlamaFamily
+from lorabay.ops import AttentionConfig, LayerCache, Ops, T
 
 
-def describe(config: HFConfig) -> BuildModel:
-    require(config, "layer_types", [llama.FULL] * config.num_hidden_layers)
-    traits = llama.DecoderSpec(
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        mlp_bias=config.mlp_bias,
-        embedding_scale=config.embedding_multiplier,
-        residual_multiplier=config.residual_multiplier,
-        score_scale=config.attention_multiplier,
-        logit_scale=1 / config.logits_scaling,
-    )
-    return llama.describe_decoder(config, traits)
+class GraniteDecoderLayer(LlamaDecoderLayer):
+    def __init__(self, layer: LayerBuilder) -> None:
+        super().__init__(layer)
+        self.residual_multiplier = layer.config.residual_multiplier
+
+    def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: LayerCache) -> T:
+        hidden_states = ops.add_norm(residual, hidden_states, self.input_layernorm)
+        hidden_states = self.attention(ops, hidden_states, cache)
+        self._scale(ops, hidden_states)
+
+        hidden_states = ops.add_norm(residual, hidden_states, self.post_attention_layernorm)
+        hidden_states = self.mlp(ops, hidden_states)
+        self._scale(ops, hidden_states)
+        return hidden_states
+
+    def _scale(self, ops: Ops[T], hidden_states: T) -> None:
+        if self.residual_multiplier != 1:
+            ops.scale(hidden_states, self.residual_multiplier)
+
+
+class GraniteFamily(LlamaFamily):
+    layer_class = GraniteDecoderLayer
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        return replace(
+            super().read_spec(config),
+            embedding_scale=config.embedding_multiplier,
+            logit_scale=1 / config.logits_scaling,
+        )
+
+    def read_heads(self, config: HFConfig, layer_type: str) -> AttentionConfig:
+        heads = super().read_heads(config, layer_type)
+        if config.attention_multiplier is None:
+            return heads
+        return replace(heads, scale=config.attention_multiplier)

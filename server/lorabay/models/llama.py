@@ -1,261 +1,245 @@
-"""Llama, whose decoder most families share: RMSNorm, RoPE, GQA and a gated MLP."""
+"""Llama: RMSNorm, grouped-query attention with RoPE, and a gated MLP.
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass, field, replace
-from functools import partial
-from operator import methodcaller
+Most other families subclass these classes. A layer's constructor loads this shard's slice of its
+weights, and `__call__` is its forward pass. Activations are opaque values that only `ops` can work
+on, and `ops` applies each token's adapter.
 
-from torch import Tensor
+The order in which modules are built sets their indices, on which adapters' digests depend.
+"""
 
-from lorabay.layers.attention import Attention, TokenMixer
-from lorabay.layers.decoder_layers import DecoderLayer, PreNormLayer
+from collections.abc import Callable
+from dataclasses import replace
+
+from lorabay.layers.attention import TokenMixer
+from lorabay.layers.decoder_layers import DecoderLayer
+from lorabay.layers.embedding import Embedding
 from lorabay.layers.kv_cache import AttentionSpec
-from lorabay.layers.mlp import MLP, FeedForward
-from lorabay.layers.moe import SparseMoE
-from lorabay.layers.qk_norm import QkNorms, QkTransform
-from lorabay.model_loader.config_defaults import ConfigDict
-from lorabay.model_loader.experts import ExpertsLoader
+from lorabay.layers.mlp import FeedForward
+from lorabay.layers.rotary import RotaryEmbedding
 from lorabay.model_loader.hf_config import HFConfig, read_activation, require, unsupported
-from lorabay.model_loader.quantization.base import WeightRole
-from lorabay.models.builder import BuildModel, ModelBuilder
+from lorabay.models.builder import FusedModules, ModelBuilder
 from lorabay.models.decoder import Decoder
+from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.rope_config import read_rotary
-from lorabay.ops import Activation, AttentionConfig, Norm
+from lorabay.ops import Activation, AttentionConfig, LayerCache, Ops, T
 from lorabay.utils.errors import StartupError
 
-FULL, SLIDING = "full_attention", "sliding_attention"
-VISION = ("vision_tower.", "multi_modal_projector.")
+FULL_ATTENTION = "full_attention"
+SLIDING_ATTENTION = "sliding_attention"
 
 
-def pre_norm_block(parts: "LayerBuilder") -> DecoderLayer:
-    return PreNormLayer(
-        attention_norm=parts.norm("input_layernorm"),
-        attention=parts.traits.attention(parts),
-        mlp_norm=parts.norm("post_attention_layernorm"),
-        mlp=parts.traits.mlp(parts),
-        residual_multiplier=parts.traits.residual_multiplier,
-    )
+class LlamaMLP:
+    """Computes `down_proj(activation(gate_proj(x)) * up_proj(x))`."""
 
+    def __init__(
+        self, layer: LayerBuilder, name: str = "mlp", intermediate_size: int | None = None
+    ) -> None:
+        hidden_size = layer.config.hidden_size
+        intermediate_size = intermediate_size or layer.config.intermediate_size
+        self.gate_up_proj = layer.column_parallel(
+            hidden_size, self.gate_up_modules(name, intermediate_size), bias=layer.spec.mlp_bias
+        )
+        self.down_proj = layer.row_parallel(
+            f"{name}.down_proj", intermediate_size, hidden_size, bias=layer.spec.mlp_bias
+        )
+        self.activation = layer.activation
 
-def head_norms(parts: "LayerBuilder") -> QkTransform:
-    head_dim = parts.whole.heads.head_dim
-    return QkNorms(
-        parts.norm("self_attn.q_norm", head_dim), parts.norm("self_attn.k_norm", head_dim)
-    )
+    def gate_up_modules(self, name: str, intermediate_size: int) -> FusedModules:
+        """Names the checkpoint's modules that `gate_up_proj` fuses."""
+        return {f"{name}.gate_proj": [intermediate_size], f"{name}.up_proj": [intermediate_size]}
 
-
-@dataclass(frozen=True)
-class DecoderSpec:
-    """How a family departs from the plainest Llama."""
-
-    block: Callable[["LayerBuilder"], DecoderLayer] = pre_norm_block
-    # The parts of that block.
-    attention: Callable[["LayerBuilder"], TokenMixer] = methodcaller("attention")
-    mlp: Callable[["LayerBuilder"], FeedForward] = methodcaller("mlp")
-    qkv_bias: bool = False
-    out_bias: bool = False
-    mlp_bias: bool = False
-    activation_key: str = "hidden_act"
-    activation: Activation | None = None  # where no field of the config names it
-    is_saved_fused: bool = False  # as qkv_proj and gate_up_proj
-    qk_transform: Callable[["LayerBuilder"], QkTransform] | None = None
-    norm_offset: float = 0.0
-    embedding_scale: float = 1.0
-    token_aliases: Mapping[int, int] | None = None  # as in `Ops.embed`
-    residual_multiplier: float = 1.0
-    score_scale: float | None = None
-    score_cap: float | None = None
-    logit_scale: float = 1.0
-    logit_cap: float | None = None
-    rotates_part: bool = False
-    image_axes: Callable[[HFConfig, int], Tensor] | None = None  # for a number of frequencies
-    layer_type: str = FULL  # of every layer, where the config has no `layer_types`
-    has_rotary_by_layer_type: bool = False
-    heads_by_layer_type: Mapping[str, ConfigDict] = field(
-        default_factory=dict
-    )  # fields of the config
-    layers_without_rotary: Collection[int] = ()
-    prefix: str = "model"
-    unused_modules: tuple[str, ...] = ()
-
-
-@dataclass(frozen=True)
-class LayerBuilder:
-    """Makes the modules of one block."""
-
-    make: ModelBuilder
-    config: HFConfig
-    traits: DecoderSpec
-    index: int
-    whole: AttentionSpec  # of all shards together
-    activation: Activation
+    def __call__(self, ops: Ops[T], hidden_states: T) -> T:
+        gate_up = self.gate_up_proj(ops, hidden_states)
+        hidden_states = ops.activate(gate_up, self.activation, True)
+        return self.down_proj(ops, hidden_states)
 
     @property
-    def name(self) -> str:
-        return f"{self.traits.prefix}.layers.{self.index}"
+    def columns(self) -> int:
+        return self.gate_up_proj.weight.outputs
 
-    def norm(self, name: str, size: int | None = None, is_split: bool = False) -> Norm:
-        return _norm(self.make, self.config, self.traits, f"{self.name}.{name}", size, is_split)
 
-    def attention(self, q: int = 1, k: int = 1, v: int = 1) -> Attention:
-        """Each projection has that many outputs for each of its heads' features, or is absent."""
-        make, traits, whole = self.make, self.traits, self.whole.heads
-        q_size, kv_size = whole.num_heads * whole.head_dim, whole.num_kv_heads * whole.head_dim
-        sizes = {"q": q * q_size, "k": k * kv_size, "v": v * kv_size}
-        qkv = self._fused("self_attn", "qkv", {name: size for name, size in sizes.items() if size})
-        o_proj, hidden_size = f"{self.name}.self_attn.o_proj", self.config.hidden_size
-        return Attention(
-            cache_spec=replace(self.whole, heads=make.heads(whole)),
-            qkv_proj=make.column_parallel(hidden_size, qkv, traits.qkv_bias),
-            o_proj=make.row_parallel(o_proj, q_size, hidden_size, traits.out_bias),
-            qk_transform=traits.qk_transform(self) if traits.qk_transform else None,
+class LlamaAttention:
+    """Computes grouped-query attention over the paged KV cache."""
+
+    def __init__(self, layer: LayerBuilder) -> None:
+        hidden_size = layer.config.hidden_size
+        heads = layer.attention_spec.heads
+        q_size = heads.num_heads * heads.head_dim
+        kv_size = heads.num_kv_heads * heads.head_dim
+        self.cache_spec = replace(layer.attention_spec, heads=layer.builder.shard_heads(heads))
+        self.qkv_proj = layer.column_parallel(
+            hidden_size, self.qkv_modules(q_size, kv_size), bias=layer.spec.qkv_bias
+        )
+        self.o_proj = layer.row_parallel(
+            "self_attn.o_proj", q_size, hidden_size, bias=layer.spec.o_bias
         )
 
-    def mlp(self, module: str = "mlp", intermediate_size: int | None = None) -> MLP:
-        hidden_size, size = (
-            self.config.hidden_size,
-            intermediate_size or self.config.intermediate_size,
+    def qkv_modules(self, q_size: int, kv_size: int) -> FusedModules:
+        """Names the checkpoint's modules that `qkv_proj` fuses."""
+        return {
+            "self_attn.q_proj": [q_size],
+            "self_attn.k_proj": [kv_size],
+            "self_attn.v_proj": [kv_size],
+        }
+
+    def __call__(self, ops: Ops[T], hidden_states: T, cache: LayerCache) -> T:
+        qkv = self.qkv_proj(ops, hidden_states)
+        self.transform_qkv(ops, qkv)
+        # This one op applies RoPE, writes the KV cache and attends.
+        hidden_states = ops.attention(qkv, self.cache_spec.heads, cache)
+        return self.o_proj(ops, hidden_states)
+
+    def transform_qkv(self, ops: Ops[T], qkv: T) -> None:
+        """Lets a subclass change `qkv` in place before RoPE, as Qwen3's QK norm does."""
+
+    @property
+    def columns(self) -> int:
+        return self.qkv_proj.weight.outputs
+
+
+class LlamaDecoderLayer:
+    """Runs attention and then the MLP, each on the normalised residual stream."""
+
+    def __init__(self, layer: LayerBuilder) -> None:
+        self.input_layernorm = layer.rms_norm("input_layernorm")
+        self.attention = self.build_attention(layer)
+        self.post_attention_layernorm = layer.rms_norm("post_attention_layernorm")
+        self.mlp = self.build_mlp(layer)
+
+    def build_attention(self, layer: LayerBuilder) -> TokenMixer:
+        return LlamaAttention(layer)
+
+    def build_mlp(self, layer: LayerBuilder) -> FeedForward:
+        return LlamaMLP(layer)
+
+    def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: LayerCache) -> T:
+        # `add_norm` adds `hidden_states` to `residual` in place, and returns the normalised sum.
+        hidden_states = ops.add_norm(residual, hidden_states, self.input_layernorm)
+        hidden_states = self.attention(ops, hidden_states, cache)
+        hidden_states = ops.add_norm(residual, hidden_states, self.post_attention_layernorm)
+        return self.mlp(ops, hidden_states)
+
+
+class LlamaFamily:
+    """Checks a config, and assembles the model that it describes.
+
+    The constructor runs before any weights are downloaded, and refuses a config that asks for an
+    unimplemented feature. `build` then loads the layers into a `Decoder`, which runs them in turn.
+    """
+
+    layer_class: Callable[[LayerBuilder], DecoderLayer] = LlamaDecoderLayer
+    default_layer_type = FULL_ATTENTION  # applies if the config has no `layer_types`
+    has_rope_per_layer_type = False  # whether `rope_parameters` has an entry for each layer type
+    supports_partial_rope = False
+
+    def __init__(
+        self, config: HFConfig, prefix: str = "model", unused_modules: tuple[str, ...] = ()
+    ) -> None:
+        """A multimodal model passes its decoder's `prefix`, and the modules that text skips."""
+        self.config = config
+        self.prefix = prefix
+        self.unused_modules = unused_modules
+        self.spec = self.read_spec(config)
+        require(config, "per_layer_config", {})
+        self.attention_specs, self.context_length = self._read_attention_specs(config)
+        self.activation = self.read_activation(config)
+
+    def build(self, builder: ModelBuilder) -> Decoder:
+        """Loads this shard's slice of the model."""
+        config = self.config
+        # If the shards cannot divide several sizes, the error names the heads.
+        builder.shard_heads(self.attention_specs[0].heads)
+        embedding_name = f"{self.prefix}.embed_tokens"
+        is_tied = config.tie_word_embeddings and builder.tie_weights(embedding_name, "lm_head")
+
+        embed_tokens = self.build_embedding(builder, embedding_name)
+        layers = [
+            self.layer_class(self._layer_builder(builder, index))
+            for index in range(config.num_hidden_layers)
+        ]
+        norm = builder.norm(
+            f"{self.prefix}.norm",
+            "rms",
+            config.hidden_size,
+            config.rms_norm_eps,
+            offset=self.spec.norm_offset,
         )
-        up = self._fused(module, "gate_up", {"gate": size, "up": size})
-        down, bias = f"{self.name}.{module}.down_proj", self.traits.mlp_bias
-        return MLP(
-            up_proj=self.make.column_parallel(hidden_size, up, bias),
+        lm_head = builder.lm_head("lm_head", embed_tokens, is_tied)
+        return Decoder(
+            embed_tokens=embed_tokens,
+            layers=layers,
+            norm=norm,
+            lm_head=lm_head,
+            target_modules=builder.target_modules(embed_tokens, lm_head, self.unused_modules),
+            context_length=self.context_length,
+            logit_scale=self.spec.logit_scale,
+            logit_cap=self.spec.logit_cap,
+        )
+
+    def build_embedding(self, builder: ModelBuilder, name: str) -> Embedding:
+        config = self.config
+        return builder.embedding(
+            name, config.vocab_size, config.hidden_size, scale=self.spec.embedding_scale
+        )
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        """Refuses what this family does not implement, and returns its switches."""
+        require(config, "layer_types", [FULL_ATTENTION] * config.num_hidden_layers)
+        return DecoderSpec(
+            qkv_bias=config.attention_bias, o_bias=config.attention_bias, mlp_bias=config.mlp_bias
+        )
+
+    def read_activation(self, config: HFConfig) -> Activation:
+        return read_activation(config, "hidden_act")
+
+    def read_layer_types(self, config: HFConfig) -> list[str]:
+        """Returns full or sliding attention for each layer."""
+        num_layers = config.num_hidden_layers
+        layer_types = getattr(config, "layer_types", None) or [self.default_layer_type] * num_layers
+        if len(layer_types) != num_layers or set(layer_types) - {FULL_ATTENTION, SLIDING_ATTENTION}:
+            raise unsupported("layer_types", layer_types)
+        return layer_types
+
+    def read_heads(self, config: HFConfig, layer_type: str) -> AttentionConfig:
+        """Returns the attention heads of all shards together, for layers of one type."""
+        num_heads = config.num_attention_heads
+        num_kv_heads = config.num_key_value_heads
+        if num_heads % num_kv_heads:
+            raise StartupError(
+                f"num_key_value_heads = {num_kv_heads} does not divide the {num_heads} heads"
+            )
+        head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+        is_sliding = layer_type == SLIDING_ATTENTION
+        window = getattr(config, "sliding_window", None) if is_sliding else None
+        return AttentionConfig(num_heads, num_kv_heads, head_dim, head_dim**-0.5, window)
+
+    def read_rope(self, config: HFConfig, layer_type: str, head_dim: int) -> RotaryEmbedding:
+        rotary = read_rotary(config, head_dim, layer_type if self.has_rope_per_layer_type else None)
+        if 2 * len(rotary.frequencies) != head_dim and not self.supports_partial_rope:
+            raise StartupError("partial_rotary_factor in the model's config.json is not supported")
+        return rotary
+
+    def _read_attention_specs(self, config: HFConfig) -> tuple[list[AttentionSpec], int]:
+        """Returns each layer's heads and RoPE, and the context length."""
+        layer_types = self.read_layer_types(config)
+        specs_by_type = {}
+        rotaries: list[RotaryEmbedding] = []
+        for layer_type in sorted(set(layer_types)):  # full attention comes first, if there is any
+            heads = self.read_heads(config, layer_type)
+            rotaries.append(self.read_rope(config, layer_type, heads.head_dim))
+            # Layers with the same `RotaryEmbedding` object share one table.
+            rotary = rotaries[-1] if self.has_rope_per_layer_type else rotaries[0]
+            specs_by_type[layer_type] = AttentionSpec(heads, rotary)
+        specs = [specs_by_type[layer_type] for layer_type in layer_types]
+        return specs, rotaries[0].context_length
+
+    def _layer_builder(self, builder: ModelBuilder, index: int) -> LayerBuilder:
+        return LayerBuilder(
+            builder=builder,
+            config=self.config,
+            spec=self.spec,
+            index=index,
+            prefix=f"{self.prefix}.layers.{index}",
+            attention_spec=self.attention_specs[index],
             activation=self.activation,
-            down_proj=self.make.row_parallel(down, size, hidden_size, bias),
         )
-
-    def moe(
-        self,
-        *,
-        count: int,
-        top_k: int,
-        intermediate_size: int,
-        renormalize: bool = True,
-        router: str = "mlp.gate",
-        router_role: WeightRole = "sensitive",
-        experts: str = "mlp.experts",
-        **layout: bool,
-    ) -> SparseMoE:
-        """`layout` has the other fields of `ExpertsLoader`."""
-        if not 0 < top_k <= count:
-            raise StartupError(f"the model's config.json gives a token {top_k} of {count} experts")
-        make, hidden_size = self.make, self.config.hidden_size
-        saved = ExpertsLoader(
-            name=f"{self.name}.{experts}",
-            count=count,
-            hidden_size=hidden_size,
-            intermediate_size=intermediate_size,
-            **layout,
-        )
-        return SparseMoE(
-            router=make.replicated(
-                f"{self.name}.{router}", hidden_size, count, saved.has_bias, router_role
-            ),
-            experts=make.experts(saved, self.activation, top_k, renormalize),
-            group=make.group,
-        )
-
-    def _fused(self, module: str, whole: str, sections: dict[str, int]) -> dict[str, list[int]]:
-        if self.traits.is_saved_fused:
-            return {f"{self.name}.{module}.{whole}_proj": list(sections.values())}
-        return {f"{self.name}.{module}.{name}_proj": [size] for name, size in sections.items()}
-
-
-def describe_decoder(config: HFConfig, traits: DecoderSpec) -> BuildModel:
-    require(config, "per_layer_config", {})
-    count = config.num_hidden_layers
-    kinds = getattr(config, "layer_types", None) or [traits.layer_type] * count
-    if len(kinds) != count or set(kinds) - {FULL, SLIDING}:
-        raise unsupported("layer_types", kinds)
-    by_kind = {kind: _cache_spec(config, traits, kind) for kind in sorted(set(kinds))}
-    first = next(iter(by_kind.values())).rotary  # that of full attention, if there is any
-    assert first
-    if not traits.has_rotary_by_layer_type:  # then all share one table
-        by_kind = {kind: replace(spec, rotary=first) for kind, spec in by_kind.items()}
-    specs = [by_kind[kind] for kind in kinds]
-    for index in set(traits.layers_without_rotary).intersection(range(count)):
-        specs[index] = replace(specs[index], rotary=None)
-    activation = traits.activation or read_activation(config, traits.activation_key)
-    return partial(_build, config, traits, specs, activation, first.context_length)
-
-
-def _cache_spec(config: HFConfig, traits: DecoderSpec, kind: str) -> AttentionSpec:
-    config = HFConfig(**vars(config) | traits.heads_by_layer_type.get(kind, {}))
-    num_heads, num_kv_heads = config.num_attention_heads, config.num_key_value_heads
-    if num_heads % num_kv_heads:
-        raise StartupError(
-            f"num_key_value_heads = {num_kv_heads} does not divide the {num_heads} heads"
-        )
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
-    rotary = read_rotary(config, head_dim, kind if traits.has_rotary_by_layer_type else None)
-    if 2 * len(rotary.frequencies) != head_dim and not traits.rotates_part:
-        raise StartupError("partial_rotary_factor in the model's config.json is not supported")
-    if traits.image_axes:
-        rotary = replace(rotary, axes=traits.image_axes(config, len(rotary.frequencies)))
-    scale = head_dim**-0.5 if traits.score_scale is None else traits.score_scale
-    window = getattr(config, "sliding_window", None) if kind == SLIDING else None
-    return AttentionSpec(
-        AttentionConfig(num_heads, num_kv_heads, head_dim, scale, window, traits.score_cap), rotary
-    )
-
-
-def _build(
-    config: HFConfig,
-    traits: DecoderSpec,
-    specs: list[AttentionSpec],
-    activation: Activation,
-    context_length: int,
-    make: ModelBuilder,
-) -> Decoder:
-    make.heads(specs[0].heads)  # of all that shards may fail to divide, these are named first
-    prefix, embedding = traits.prefix, f"{traits.prefix}.embed_tokens"
-    is_tied = config.tie_word_embeddings and make.tie(embedding, "lm_head")
-    shape, scale = (config.vocab_size, config.hidden_size), traits.embedding_scale
-    tokens = make.embedding(embedding, *shape, scale=scale, aliases=traits.token_aliases)
-    return Decoder(
-        embed_tokens=tokens,
-        layers=[
-            traits.block(LayerBuilder(make, config, traits, index, spec, activation))
-            for index, spec in enumerate(specs)
-        ],
-        norm=_norm(make, config, traits, f"{prefix}.norm"),
-        lm_head=(head := make.head("lm_head", tokens, is_tied)),
-        target_modules=make.target_modules(tokens, head, traits.unused_modules),
-        context_length=context_length,
-        logit_scale=traits.logit_scale,
-        logit_cap=traits.logit_cap,
-    )
-
-
-def _norm(
-    make: ModelBuilder,
-    config: HFConfig,
-    traits: DecoderSpec,
-    name: str,
-    size: int | None = None,
-    is_split: bool = False,
-) -> Norm:
-    size = size or config.hidden_size
-    return make.norm(
-        name, "rms", size, config.rms_norm_eps, offset=traits.norm_offset, is_split=is_split
-    )
-
-
-def describe(config: HFConfig) -> BuildModel:
-    return describe_decoder(config, _traits(config))
-
-
-def describe_smolvlm(config: HFConfig) -> BuildModel:
-    """The head belongs to the outer model, which decides on tying."""
-    require(text := config.text_config, "model_type", "llama")
-    text.tie_word_embeddings = config.tie_word_embeddings
-    idle = "vision_model.", "connector."
-    return describe_decoder(
-        text, replace(_traits(text), prefix="model.text_model", unused_modules=idle)
-    )
-
-
-def _traits(config: HFConfig) -> DecoderSpec:
-    require(config, "layer_types", [FULL] * config.num_hidden_layers)
-    bias = config.attention_bias
-    return DecoderSpec(qkv_bias=bias, out_bias=bias, mlp_bias=config.mlp_bias)

@@ -1,49 +1,83 @@
-from dataclasses import replace
-from functools import partial
+"""Mistral, a Llama with a sliding window, and its relatives Mixtral, Ministral and Mistral 3."""
 
-from lorabay.layers.qk_norm import QueryScale
-from lorabay.model_loader.hf_config import HFConfig, require, unsupported
-from lorabay.models import llama
-from lorabay.models.builder import BuildModel
+from torch import Tensor
 
-# Ministral is a Mistral that has `layer_types`.
-_TRAITS = llama.DecoderSpec(layer_type=llama.SLIDING)
-
-
-def describe(config: HFConfig) -> BuildModel:
-    return llama.describe_decoder(config, _TRAITS)
+from lorabay.layers.attention import TokenMixer
+from lorabay.layers.mlp import FeedForward
+from lorabay.model_loader.hf_config import HFConfig, read_text_config, require, unsupported
+from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
+from lorabay.models.llama import SLIDING_ATTENTION, LlamaAttention, LlamaDecoderLayer, LlamaFamily
+from lorabay.ops import Ops, T
 
 
-def describe_mixtral(config: HFConfig) -> BuildModel:
-    require(config, "layer_types")
-    moe = partial(
-        llama.LayerBuilder.moe,
-        count=config.num_local_experts,
-        top_k=config.num_experts_per_tok,
-        intermediate_size=config.intermediate_size,
+class MistralFamily(LlamaFamily):
+    """This also runs Ministral, which is a Mistral whose config has `layer_types`."""
+
+    default_layer_type = SLIDING_ATTENTION
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        return DecoderSpec()
+
+
+class MixtralDecoderLayer(LlamaDecoderLayer):
+    def build_mlp(self, layer: LayerBuilder) -> FeedForward:
+        return layer.moe(
+            num_experts=layer.config.num_local_experts,
+            top_k=layer.config.num_experts_per_tok,
+            intermediate_size=layer.config.intermediate_size,
+        )
+
+
+class MixtralFamily(MistralFamily):
+    layer_class = MixtralDecoderLayer
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        require(config, "layer_types")
+        return super().read_spec(config)
+
+
+class Ministral3Attention(LlamaAttention):
+    """Scales the queries up a little with each multiple of the trained length, as Llama 4 does."""
+
+    def __init__(self, layer: LayerBuilder) -> None:
+        super().__init__(layer)
+        self.beta = layer.config.rope_parameters["llama_4_scaling_beta"]
+        self.trained_length = layer.config.rope_parameters["original_max_position_embeddings"]
+
+    def transform_qkv(self, ops: Ops[T], qkv: T) -> None:
+        ops.eager(self._scale_queries, qkv, ops.positions())
+
+    def _scale_queries(self, qkv: Tensor, positions: Tensor) -> None:
+        heads = self.cache_spec.heads
+        factors = 1 + self.beta * (positions / self.trained_length).floor().log1p()
+        qkv[:, : heads.num_heads * heads.head_dim].mul_(factors)
+
+
+class Ministral3DecoderLayer(LlamaDecoderLayer):
+    def build_attention(self, layer: LayerBuilder) -> TokenMixer:
+        return Ministral3Attention(layer)
+
+
+class Ministral3Family(MistralFamily):
+    layer_class = Ministral3DecoderLayer
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        require(config, "layer_types")
+        rope = config.rope_parameters
+        has_beta = rope.get("llama_4_scaling_beta") is not None
+        if not has_beta or not rope.get("original_max_position_embeddings"):
+            raise unsupported("rope_parameters", rope)
+        return super().read_spec(config)
+
+
+def mistral3_family(config: HFConfig) -> MistralFamily:
+    """Returns the family of Mistral 3's text model, which is a Mistral or a Ministral 3."""
+    text_config = read_text_config(config)
+    require(text_config, "model_type", "mistral", "ministral3")
+    require(text_config, "layer_types")
+    family_class = Ministral3Family if text_config.model_type == "ministral3" else MistralFamily
+    return family_class(
+        text_config,
+        prefix="model.language_model",
+        unused_modules=("vision_tower.", "multi_modal_projector."),
     )
-    return llama.describe_decoder(config, replace(_TRAITS, mlp=moe))
-
-
-def describe_ministral_3(config: HFConfig) -> BuildModel:
-    return llama.describe_decoder(config, _traits_of_ministral_3(config))
-
-
-def describe_3_without_vision(config: HFConfig) -> BuildModel:
-    """The head belongs to the outer model, which decides on tying."""
-    require(text := config.text_config, "model_type", "mistral", "ministral3")
-    require(text, "layer_types")
-    text.tie_word_embeddings = config.tie_word_embeddings
-    traits = _traits_of_ministral_3(text) if text.model_type == "ministral3" else _TRAITS
-    return llama.describe_decoder(
-        text, replace(traits, prefix="model.language_model", unused_modules=llama.VISION)
-    )
-
-
-def _traits_of_ministral_3(config: HFConfig) -> llama.DecoderSpec:
-    require(config, "layer_types")
-    rope = config.rope_parameters
-    beta, period = rope.get("llama_4_scaling_beta"), rope.get("original_max_position_embeddings")
-    if beta is None or not period:
-        raise unsupported("rope_parameters", rope)
-    return replace(_TRAITS, qk_transform=lambda _: QueryScale(beta, period))

@@ -1,34 +1,53 @@
-from lorabay.layers.decoder_layers import DecoderLayer, PostNormLayer
-from lorabay.layers.qk_norm import QkNorms, QkTransform, SplitQkNorms
+"""OLMo 3: a Llama that normalises each sublayer's output instead of its input."""
+
+from lorabay.layers.decoder_layers import norm_in_place
+from lorabay.layers.qk_norm import QKNorm, TensorParallelQKNorm
 from lorabay.model_loader.hf_config import HFConfig
-from lorabay.models import llama
-from lorabay.models.builder import BuildModel
+from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
+from lorabay.models.llama import LlamaAttention, LlamaFamily, LlamaMLP
+from lorabay.ops import LayerCache, Ops, T
 
 
-def describe(config: HFConfig) -> BuildModel:
-    traits = llama.DecoderSpec(
-        block=_block,
-        qkv_bias=config.attention_bias,
-        out_bias=config.attention_bias,
-        qk_transform=_norms_over_all_heads,
-        has_rotary_by_layer_type=True,
-    )
-    return llama.describe_decoder(config, traits)
+class Olmo3Attention(LlamaAttention):
+    """Normalises the queries of all heads together, and likewise the keys."""
+
+    def __init__(self, layer: LayerBuilder) -> None:
+        super().__init__(layer)
+        heads = layer.attention_spec.heads
+        q_size = heads.num_heads * heads.head_dim
+        kv_size = heads.num_kv_heads * heads.head_dim
+        qk_norm = QKNorm(
+            q_norm=layer.rms_norm("self_attn.q_norm", q_size, is_split=True),
+            k_norm=layer.rms_norm("self_attn.k_norm", kv_size, is_split=True),
+        )
+        group = layer.builder.group
+        self.qk_norm = qk_norm if group.size == 1 else TensorParallelQKNorm(qk_norm, group)
+
+    def transform_qkv(self, ops: Ops[T], qkv: T) -> None:
+        self.qk_norm(ops, qkv, self.cache_spec.heads)
 
 
-def _block(parts: llama.LayerBuilder) -> DecoderLayer:
-    return PostNormLayer(
-        attention=parts.attention(),
-        post_attention_norm=parts.norm("post_attention_layernorm"),
-        mlp=parts.mlp(),
-        post_mlp_norm=parts.norm("post_feedforward_layernorm"),
-    )
+class Olmo3DecoderLayer:
+    def __init__(self, layer: LayerBuilder) -> None:
+        self.attention = Olmo3Attention(layer)
+        self.post_attention_layernorm = layer.rms_norm("post_attention_layernorm")
+        self.mlp = LlamaMLP(layer)
+        self.post_feedforward_layernorm = layer.rms_norm("post_feedforward_layernorm")
+
+    def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: LayerCache) -> T:
+        hidden_states = ops.add(residual, hidden_states)
+        hidden_states = self.attention(ops, hidden_states, cache)
+        norm_in_place(ops, hidden_states, self.post_attention_layernorm)
+
+        hidden_states = ops.add(residual, hidden_states)
+        hidden_states = self.mlp(ops, hidden_states)
+        norm_in_place(ops, hidden_states, self.post_feedforward_layernorm)
+        return hidden_states
 
 
-def _norms_over_all_heads(parts: llama.LayerBuilder) -> QkTransform:
-    heads, group = parts.whole.heads, parts.make.group
-    own = QkNorms(
-        parts.norm("self_attn.q_norm", heads.num_heads * heads.head_dim, is_split=True),
-        parts.norm("self_attn.k_norm", heads.num_kv_heads * heads.head_dim, is_split=True),
-    )
-    return own if group.size == 1 else SplitQkNorms(own, group)
+class Olmo3Family(LlamaFamily):
+    layer_class = Olmo3DecoderLayer
+    has_rope_per_layer_type = True
+
+    def read_spec(self, config: HFConfig) -> DecoderSpec:
+        return DecoderSpec(qkv_bias=config.attention_bias, o_bias=config.attention_bias)

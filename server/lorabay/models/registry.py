@@ -1,11 +1,11 @@
-"""A family's `describe` checks its config, with no weights at hand, and says how to build it."""
+"""Maps each `model_type` to its native family, and chooses between that and transformers."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 from loguru import logger
 
-from lorabay.model_loader.config_defaults import ConfigDict
+from lorabay.model_loader.config_defaults import ConfigDict, with_defaults
 from lorabay.model_loader.hf_config import HFConfig, pooling_architecture, read_hf_config
 from lorabay.model_loader.quantization.base import Quantization
 from lorabay.models import (
@@ -19,55 +19,65 @@ from lorabay.models import (
     mistral,
     olmo3,
     phi3,
-    qwen,
+    qwen2,
+    qwen3,
     qwen3_5,
     smollm3,
+    smolvlm,
 )
-from lorabay.models.builder import BuildModel
+from lorabay.models.builder import ModelBuilder
+from lorabay.models.decoder import Decoder
 from lorabay.utils.errors import StartupError
 
-# By `model_type`.
-MODEL_REGISTRY: dict[str, Callable[[HFConfig], BuildModel]] = {
-    "llama": llama.describe,
-    "idefics3": llama.describe_smolvlm,
-    "smolvlm": llama.describe_smolvlm,
-    "mistral": mistral.describe,
-    "ministral": mistral.describe,
-    "ministral3": mistral.describe_ministral_3,
-    "mistral3": mistral.describe_3_without_vision,
-    "mixtral": mistral.describe_mixtral,
-    "qwen2": qwen.describe_2,
-    "qwen3": qwen.describe_3,
-    "qwen3_moe": qwen.describe_3_moe,
-    "qwen2_vl": qwen.describe_2_vl,
-    "qwen2_5_vl": qwen.describe_2_vl,
-    "qwen3_vl": qwen.describe_3_vl,
-    "qwen3_5_text": qwen3_5.describe,
-    "qwen3_5_moe_text": qwen3_5.describe,
-    "qwen3_5": qwen3_5.describe_wrapped,
-    "qwen3_5_moe": qwen3_5.describe_wrapped,
-    "gemma2": gemma.describe_2,
-    "gemma3_text": gemma.describe_3,
-    "gemma3": gemma.describe_3_wrapped,
-    "gemma4_text": gemma4.describe,
-    "gemma4_unified_text": gemma4.describe,
-    "gemma4": gemma4.describe_without_vision,
-    "gemma4_unified": gemma4.describe_without_vision,
-    "gpt_oss": gpt_oss.describe,
-    "phi3": phi3.describe,
-    "smollm3": smollm3.describe,
-    "olmo3": olmo3.describe,
-    "granite": granite.describe,
-    "gpt2": gpt2.describe,
-    "bert": bert.describe,
-    "roberta": bert.describe_roberta,
-    "xlm-roberta": bert.describe_roberta,
+
+class ModelFamily(Protocol):
+    """A native implementation. Its constructor checks a config, with no weights at hand."""
+
+    def build(self, builder: ModelBuilder) -> Decoder:
+        """Loads one shard's slice of the model."""
+
+
+MODEL_REGISTRY: dict[str, Callable[[HFConfig], ModelFamily]] = {
+    "llama": llama.LlamaFamily,
+    "idefics3": smolvlm.SmolVLMFamily,
+    "smolvlm": smolvlm.SmolVLMFamily,
+    "mistral": mistral.MistralFamily,
+    "ministral": mistral.MistralFamily,
+    "ministral3": mistral.Ministral3Family,
+    "mistral3": mistral.mistral3_family,
+    "mixtral": mistral.MixtralFamily,
+    "qwen2": qwen2.Qwen2Family,
+    "qwen3": qwen3.Qwen3Family,
+    "qwen3_moe": qwen3.Qwen3MoeFamily,
+    "qwen2_vl": qwen2.Qwen2VLFamily,
+    "qwen2_5_vl": qwen2.Qwen2VLFamily,
+    "qwen3_vl": qwen3.Qwen3VLFamily,
+    "qwen3_5_text": qwen3_5.Qwen35Family,
+    "qwen3_5_moe_text": qwen3_5.Qwen35Family,
+    "qwen3_5": qwen3_5.Qwen35MultimodalFamily,
+    "qwen3_5_moe": qwen3_5.Qwen35MultimodalFamily,
+    "gemma2": gemma.Gemma2Family,
+    "gemma3_text": gemma.Gemma3Family,
+    "gemma3": gemma.Gemma3MultimodalFamily,
+    "gemma4_text": gemma4.Gemma4Family,
+    "gemma4_unified_text": gemma4.Gemma4Family,
+    "gemma4": gemma4.Gemma4MultimodalFamily,
+    "gemma4_unified": gemma4.Gemma4MultimodalFamily,
+    "gpt_oss": gpt_oss.GptOssFamily,
+    "phi3": phi3.Phi3Family,
+    "smollm3": smollm3.SmolLM3Family,
+    "olmo3": olmo3.Olmo3Family,
+    "granite": granite.GraniteFamily,
+    "gpt2": gpt2.GPT2Family,
+    "bert": bert.BertFamily,
+    "roberta": bert.RobertaFamily,
+    "xlm-roberta": bert.RobertaFamily,
 }
 
 
-def describe_model(config: HFConfig) -> BuildModel:
+def describe_model(config: HFConfig) -> Callable[[ModelBuilder], Decoder]:
     """Has the config's family check it, and returns the function that builds the model."""
-    return MODEL_REGISTRY[config.model_type](config)
+    return MODEL_REGISTRY[config.model_type](config).build
 
 
 def select_impl(
@@ -75,7 +85,7 @@ def select_impl(
     quantization: Quantization,
     *,
     model_impl: str,
-    with_defaults: Callable[[ConfigDict], ConfigDict],
+    with_defaults: Callable[[ConfigDict], ConfigDict] = with_defaults,
 ) -> Any:
     """Returns an `HFConfig` if a native family runs the model, or else transformers' config."""
     has_family = config_dict["model_type"] in MODEL_REGISTRY
