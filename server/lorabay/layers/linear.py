@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from lorabay.ops import Ops, OutputSlice, T
+from lorabay.ops import Activation, Ops, OutputSlice, T
 from lorabay.ops.matrix import Matrix
 from lorabay.utils.distributed import SINGLE_SHARD, TensorParallelGroup
 
@@ -25,3 +25,10 @@ class Linear:
         if self.group.size > 1:
             ops.eager(self.group.all_reduce, output)
         return output
+
+    def with_activation(self, ops: Ops[T], x: T, activation: Activation, gated: bool) -> T:
+        """Runs a column-parallel layer and its activation as one op.
+
+        If `gated`, it activates the first half of the outputs, and multiplies by the second half.
+        """
+        return ops.gated_linear(x, self.weight, self.bias, self.output_slices, activation, gated)

@@ -30,6 +30,7 @@ class MLP:
         return self.up_proj.weight.outputs
 
     def __call__(self, ops: Ops[T], hidden_states: T) -> T:
-        hidden_states = self.up_proj(ops, hidden_states)
-        hidden_states = ops.activate(hidden_states, self.activation, False)
+        hidden_states = self.up_proj.with_activation(
+            ops, hidden_states, self.activation, gated=False
+        )
         return self.down_proj(ops, hidden_states)

@@ -16,16 +16,20 @@ def with_defaults(config_dict: ConfigDict) -> ConfigDict:
     imports no architecture's modeling code.
     """
     # Importing transformers takes over a second, which commands that read no model should not pay.
-    from transformers import CONFIG_MAPPING, AutoConfig
+    from transformers import CONFIG_MAPPING, AutoConfig, logging
 
     config_dict = copy.deepcopy(config_dict)
     if config_dict.get("rope_theta") is None:
         config_dict.pop("rope_theta", None)
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()  # its warnings are advice for those who run the model with it
     try:
         _repair(config_dict, CONFIG_MAPPING[config_dict["model_type"]])
         completed: ConfigDict = AutoConfig.for_model(**config_dict).to_dict()
     except Exception as error:  # transformers' checks raise nearly any type
         raise ValueError(" ".join(str(error).split())) from error
+    finally:
+        logging.set_verbosity(verbosity)
     return completed
 
 
@@ -56,7 +60,7 @@ def _text_config_class(config_class: Any, text_config: ConfigDict) -> Any:
 
 
 def _repair_types(config_dict: ConfigDict, config_class: Any) -> None:
-    """Undoes what tools that rewrite JSON do: 30 for 30.0 or the reverse, and null for a default."""
+    """Undoes what tools that rewrite JSON do: they swap 30 and 30.0, and write null defaults."""
     for field in dataclasses.fields(config_class):
         if field.name not in config_dict or _has_type(config_dict[field.name], field):
             continue

@@ -79,7 +79,9 @@ def read_hf_config(
     """Completes a config for a native family, which must be among `model_types`."""
     model_type = config_dict["model_type"]
     if model_type not in model_types:
-        raise StartupError(f"model_type {model_type!r} is not native, only {', '.join(model_types)}")
+        raise StartupError(
+            f"model_type {model_type!r} is not native, only {', '.join(model_types)}"
+        )
     try:
         return HFConfig.of(with_defaults(config_dict))
     except ValueError as error:
@@ -87,7 +89,7 @@ def read_hf_config(
 
 
 def read_text_config(config: HFConfig) -> HFConfig:
-    """Returns a multimodal model's text config. The outer model has the head, so decides on tying."""
+    """Returns a multimodal model's text config, with the tying of the outer model's head."""
     text_config: HFConfig = config.text_config
     text_config.tie_word_embeddings = config.tie_word_embeddings
     return text_config

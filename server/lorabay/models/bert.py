@@ -93,7 +93,10 @@ class BertFamily:
             "embeddings.position_embeddings", num_positions, hidden_size, role="sensitive"
         )
         token_types = builder.embedding(
-            "embeddings.token_type_embeddings", config.type_vocab_size, hidden_size, role="sensitive"
+            "embeddings.token_type_embeddings",
+            config.type_vocab_size,
+            hidden_size,
+            role="sensitive",
         )
         layers = [
             BertLayer(builder, config, index, heads, self.activation)

@@ -104,7 +104,9 @@ class ModelBuilder:
         split = self._split(name, _OUTPUT_AXIS, [size]) if is_split else None
         index = len(self._modules)
         self._modules.append(
-            TargetModule(index, name, "norm", (size,), weight.clone, full_bias, split, offset=offset)
+            TargetModule(
+                index, name, "norm", (size,), weight.clone, full_bias, split, offset=offset
+            )
         )
         shard_slice = self._shard_slice(split)
         shard_weight = self.to_device(weight[shard_slice] + offset)

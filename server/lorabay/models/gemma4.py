@@ -316,7 +316,9 @@ class Gemma4MultimodalFamily(Gemma4Family):
         pad_token_id = text_config.pad_token_id
         if pad_token_id not in range(text_config.vocab_size):
             raise unsupported("pad_token_id", pad_token_id)
-        placeholders = {config.image_token_id, config.video_token_id, config.audio_token_id} - {None}
+        placeholders = {config.image_token_id, config.video_token_id, config.audio_token_id} - {
+            None
+        }
         token_aliases = dict.fromkeys(placeholders, pad_token_id)
         super().__init__(text_config, "model.language_model", token_aliases)
 

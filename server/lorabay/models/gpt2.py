@@ -24,7 +24,10 @@ class GPT2Block:
         self.ln_1 = _layer_norm(builder, config, f"{prefix}.ln_1")
         self.attention = Attention(
             qkv_proj=builder.column_parallel(
-                hidden_size, {f"{prefix}.attn.c_attn": [hidden_size] * 3}, bias=True, transposed=True
+                hidden_size,
+                {f"{prefix}.attn.c_attn": [hidden_size] * 3},
+                bias=True,
+                transposed=True,
             ),
             o_proj=builder.row_parallel(
                 f"{prefix}.attn.c_proj", hidden_size, hidden_size, bias=True, transposed=True

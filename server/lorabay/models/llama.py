@@ -49,8 +49,9 @@ class LlamaMLP:
         return {f"{name}.gate_proj": [intermediate_size], f"{name}.up_proj": [intermediate_size]}
 
     def __call__(self, ops: Ops[T], hidden_states: T) -> T:
-        gate_up = self.gate_up_proj(ops, hidden_states)
-        hidden_states = ops.activate(gate_up, self.activation, True)
+        hidden_states = self.gate_up_proj.with_activation(
+            ops, hidden_states, self.activation, gated=True
+        )
         return self.down_proj(ops, hidden_states)
 
     @property

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from lorabay.layers.kv_cache import AttentionSpec, RecurrentStateSpec
+from lorabay.layers.kv_cache import RecurrentStateSpec
 from lorabay.layers.target_modules import TargetModules
 from lorabay.model_loader.model_config import ModelConfig
 from lorabay.model_loader.quantization.base import Quantization, WeightRole

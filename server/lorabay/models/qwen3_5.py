@@ -1,7 +1,5 @@
 """Qwen3.5 and its successors, in which most layers have a gated DeltaNet in place of attention."""
 
-from dataclasses import replace
-
 import torch
 
 from lorabay.layers.attention import TokenMixer
@@ -60,7 +58,9 @@ class Qwen35GatedDeltaNet:
         value_size = num_v_heads * config.linear_value_head_dim
         qkv_sizes = [key_size, key_size, value_size]
 
-        num_k_heads = builder.group.divide(config.linear_num_key_heads, "linear attention key heads")
+        num_k_heads = builder.group.divide(
+            config.linear_num_key_heads, "linear attention key heads"
+        )
         conv_shape = (sum(qkv_sizes), 1, config.linear_conv_kernel_dim)
         conv_weight = layer.parameter("linear_attn.conv1d.weight", conv_shape, qkv_sizes)
         a_log = layer.parameter("linear_attn.A_log", (num_v_heads,), [num_v_heads])
@@ -76,7 +76,9 @@ class Qwen35GatedDeltaNet:
         )
         self.cache_spec = RecurrentStateSpec(self.heads.state_elements)
 
-        self.in_proj_qkv = layer.column_parallel(hidden_size, {"linear_attn.in_proj_qkv": qkv_sizes})
+        self.in_proj_qkv = layer.column_parallel(
+            hidden_size, {"linear_attn.in_proj_qkv": qkv_sizes}
+        )
         self.in_proj_ba = layer.column_parallel(
             hidden_size,
             {"linear_attn.in_proj_b": [num_v_heads], "linear_attn.in_proj_a": [num_v_heads]},

@@ -18,7 +18,7 @@ def read_rotary(config: HFConfig, head_dim: int, layer_type: str | None = None) 
         frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
         return RotaryEmbedding(frequencies, 1.0, context_length)
 
-    # Importing transformers takes over a second, so it waits until a model is read.
+    # Importing transformers takes over a second, which commands that read no model should not pay.
     from transformers import PreTrainedConfig
     from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
