@@ -1,7 +1,8 @@
 //! Runs untrusted work in a pool of sandboxed processes, with limits on CPU time and memory.
 //!
 //! A grammar or an adapter's chat template can take any amount of time, memory or stack. A thread
-//! cannot be stopped, and its stack overflow would abort the router. A process can simply be killed.
+//! cannot be stopped, and its stack overflow would abort the router. A process can simply be
+//! killed.
 //!
 //! Each process runs `lorabay/worker.py`, and handles one task at a time. A task is one line: the
 //! name of a function of the extension module, a space, and its argument in JSON. The result is one

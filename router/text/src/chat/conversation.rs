@@ -1,12 +1,12 @@
-//! A conversation's way through a template.
+//! Applies a chat template to a conversation, and detects the format in which the model responds.
 
-use super::fitting::fit;
 use super::harmony;
 use super::message::{ChatMessage, IMAGE_PLACEHOLDER};
+use super::message_rewrites::calls_to_text;
 use super::reasoning;
 use super::reasoning_format::ReasoningFormat;
-use super::rewrites::calls_as_text;
-use super::template::{Template, failed};
+use super::template::{Rendering, Template, failed};
+use super::template_probe::rewrite_for_template;
 use super::tool_calls;
 use super::tool_calls::{SYNTAXES, ToolCallSyntax};
 use super::tools::ToolConfig;
@@ -15,41 +15,43 @@ use lorabay_types::{ErrorKind, Result, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-/// Shows where the last message ends in the rendered text.
-const CONTINUE_MARK: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
+/// Marks the end of the message to continue in the rendered prompt.
+const CONTINUATION_MARKER: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
 #[derive(Default, Deserialize, Serialize)]
 pub struct Conversation {
     pub messages: Vec<ChatMessage>,
-    /// The URL for each `IMAGE_PLACEHOLDER` in them. A template needs only to know whether there are any.
+    /// The URL of each `IMAGE_PLACEHOLDER` in the messages. A template needs only `has_images`.
     #[serde(skip)]
     pub images: Vec<String>,
     pub has_images: bool,
-    /// The template gets each message's content as a list of parts, whether or not it needs that.
+    /// Whether the template gets each message's content as a list of parts, even if it does not
+    /// need that.
     pub has_content_parts: bool,
     pub tools: Option<ToolConfig>,
     pub add_generation_prompt: bool,
     pub continue_final_message: bool,
     pub has_thinking_budget: bool,
-    /// More variables for the template.
+    /// Additional variables for the template.
     pub template_kwargs: Map<String, Value>,
 }
 
-/// How the template has the model reply.
+/// The format in which a chat template makes the model respond.
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct TemplateFormat {
-    /// An index, so that it can come from another process.
+    /// The index into `SYNTAXES`. Unlike a reference, it can come from a sandboxed process.
     pub(super) syntax: usize,
     pub reasoning_format: ReasoningFormat,
 }
 
 impl TemplateFormat {
     pub(super) fn syntax(self) -> &'static ToolCallSyntax {
-        SYNTAXES.get(self.syntax).unwrap_or(&SYNTAXES[tool_calls::DEFAULT])
+        SYNTAXES.get(self.syntax).unwrap_or(&SYNTAXES[tool_calls::DEFAULT_SYNTAX])
     }
 }
 
 impl Conversation {
+    /// Returns the prompt and the format of the response.
     pub(super) fn render(
         &self,
         templates: &ChatTemplates,
@@ -61,9 +63,11 @@ impl Conversation {
             "`continue_final_message` needs `add_generation_prompt: false`"
         );
         let template = Template::compile(templates, self.tools.is_some())?;
-        let knows_tools = template.reads("tools");
-        let syntax =
-            if knows_tools { tool_calls::shown_in(template.source) } else { tool_calls::DEFAULT };
+        let syntax_index = match template.reads("tools") {
+            true => tool_calls::detect_syntax(template.source),
+            false => tool_calls::DEFAULT_SYNTAX,
+        };
+        let syntax = &SYNTAXES[syntax_index];
         let continued = self.messages.last().filter(|_| self.continue_final_message);
         if let Some(continued) = continued {
             require!(
@@ -72,50 +76,65 @@ impl Conversation {
             );
         }
         let variables = self.variables_for(&template)?;
-        let fill = |messages: &[ChatMessage], wants_parts: bool| {
-            let (mut variables, mut messages) = (variables.clone(), messages.to_vec());
-            // After the rewrites, which decide what the turn under way is.
-            if harmony::are_shown_in(template.source) {
-                harmony::with_preambles(&mut messages);
-            }
-            let has_image = |message: &ChatMessage| {
-                self.has_images && message.text().contains(IMAGE_PLACEHOLDER)
-            };
-            for message in messages.iter_mut().filter(|each| wants_parts || has_image(each)) {
-                message.split_into_parts(self.has_images);
-            }
-            variables.insert("messages".into(), json!(messages));
-            template.render(variables)
+        let render = |messages: &[ChatMessage], as_parts: bool| {
+            self.render_messages(&template, variables.clone(), messages.to_vec(), as_parts)
         };
-        let mut messages = self.messages_for(&template, templates, &SYNTAXES[syntax])?;
-        let mut wants_parts = self.has_content_parts;
+        let mut messages = self.messages_for(&template, templates, syntax)?;
+        let mut as_parts = self.has_content_parts;
         // Any other template writes its prompt from other variables.
         if template.reads("messages") {
-            let fit_as = |wants_parts| {
-                fit(messages.clone(), &SYNTAXES[syntax], |messages| fill(messages, wants_parts))
+            let rewrite = |as_parts| {
+                rewrite_for_template(messages.clone(), syntax, |messages| {
+                    render(messages, as_parts)
+                })
             };
-            let mut fitted = fit_as(wants_parts);
-            // Some that were written for images show no content but a list of parts.
-            if fitted.is_err()
-                && template.names("image")
-                && let Ok(as_parts) = fit_as(true)
+            let mut rewritten = rewrite(as_parts);
+            // Some templates for images show content only if it is a list of parts.
+            if rewritten.is_err()
+                && template.has_string_literal("image")
+                && let Ok(messages_for_parts) = rewrite(true)
             {
-                (fitted, wants_parts) = (Ok(as_parts), true);
+                rewritten = Ok(messages_for_parts);
+                as_parts = true;
             }
-            messages = fitted?;
+            messages = rewritten?;
         }
-        let text = fill(&messages, wants_parts).map_err(failed)?;
+        let text = render(&messages, as_parts).map_err(failed)?;
         require!(
             text.len() <= max_bytes,
             "the chat template wrote {} bytes, but the limit is {max_bytes} (--max-body-size and 1 MiB)",
             text.len()
         );
-        let text = if continued.is_some() { cut_at_mark(&text)? } else { text };
-        let layout =
-            ReasoningFormat::after(template.source, &text, continued.map(ChatMessage::text));
-        Ok((text, TemplateFormat { syntax, reasoning_format: layout }))
+        let text = if continued.is_some() { cut_at_continuation_marker(&text)? } else { text };
+        let reasoning_format =
+            ReasoningFormat::detect(template.source, &text, continued.map(ChatMessage::text));
+        Ok((text, TemplateFormat { syntax: syntax_index, reasoning_format }))
     }
 
+    /// Runs the template once. With `as_parts`, it gets every content as a list of parts.
+    fn render_messages(
+        &self,
+        template: &Template,
+        mut variables: Map<String, Value>,
+        mut messages: Vec<ChatMessage>,
+        as_parts: bool,
+    ) -> Rendering {
+        // This comes after the rewrites, which decide where the current turn begins.
+        if harmony::is_used_by(template.source) {
+            harmony::move_text_into_preambles(&mut messages);
+        }
+        for message in &mut messages {
+            let has_image = self.has_images && message.text().contains(IMAGE_PLACEHOLDER);
+            if as_parts || has_image {
+                message.split_into_parts(self.has_images);
+            }
+        }
+        variables.insert("messages".into(), json!(messages));
+        template.render(variables)
+    }
+
+    /// Returns the messages with control tokens escaped, and with the roles, tools and reasoning in
+    /// a form that the template knows.
     fn messages_for(
         &self,
         template: &Template,
@@ -123,7 +142,7 @@ impl Conversation {
         syntax: &ToolCallSyntax,
     ) -> Result<Vec<ChatMessage>> {
         let mut messages = self.messages.clone();
-        let escape = templates.controls.escaper().map_err(|error| {
+        let escape = templates.control_tokens.escaper().map_err(|error| {
             ErrorKind::InvalidRequest
                 .error(format!("the chat template has too many special tokens: {error}"))
         })?;
@@ -132,28 +151,28 @@ impl Conversation {
                 message.set("content", escape(message.text()));
             }
         }
-        if !template.names("developer") {
+        if !template.has_string_literal("developer") {
             let developers = messages.iter_mut().filter(|message| message.role() == "developer");
             developers.for_each(|message| message.set("role", "system"));
         }
         if !template.reads("tools") {
-            messages = calls_as_text(messages, syntax);
-            let guide = self.tools.as_ref().and_then(ToolConfig::guide);
-            if let (Some(guide), Some(first)) = (guide, messages.first_mut()) {
+            messages = calls_to_text(messages, syntax);
+            let instructions = self.tools.as_ref().and_then(ToolConfig::instructions);
+            if let (Some(instructions), Some(first)) = (instructions, messages.first_mut()) {
                 let text = first.text().to_owned();
-                first.set("content", guide);
+                first.set("content", instructions);
                 first.append("\n\n", &text);
             }
         }
-        // Before the rewrites, which would drop an empty message.
+        // This comes before the rewrites, which would drop an empty message.
         if let Some(last) = messages.last_mut().filter(|_| self.continue_final_message) {
-            last.append("", CONTINUE_MARK);
+            last.append("", CONTINUATION_MARKER);
         }
-        reasoning::write_back(template.source, &mut messages);
+        reasoning::write_into_content(template.source, &mut messages);
         Ok(messages)
     }
 
-    /// All but the messages.
+    /// Returns all of the template's variables except `messages`.
     fn variables_for(&self, template: &Template) -> Result<Map<String, Value>> {
         let mut variables = self.template_kwargs.clone();
         for name in ["messages", "tools", "add_generation_prompt"] {
@@ -162,16 +181,17 @@ impl Conversation {
                 "`{name}` is a field of the request, and cannot be set in `chat_template_kwargs`"
             );
         }
-        let has_documents =
-            variables.get("documents").is_some_and(|all| !all.is_null() && *all != json!([]));
+        let has_documents = variables
+            .get("documents")
+            .is_some_and(|documents| !documents.is_null() && *documents != json!([]));
         require!(
             !has_documents || template.reads("documents"),
             "the chat template does not show `documents`; put them into a message"
         );
         let mut tools = self.tools.as_ref().map(|tools| tools.definitions.clone());
-        if harmony::are_shown_in(template.source) {
-            harmony::check_effort(&variables)?;
-            harmony::describe_all(tools.as_deref_mut().unwrap_or_default());
+        if harmony::is_used_by(template.source) {
+            harmony::check_reasoning_effort(&variables)?;
+            harmony::add_missing_descriptions(tools.as_deref_mut().unwrap_or_default());
         }
         variables.entry("documents").or_insert(Value::Null);
         variables.extend([
@@ -182,10 +202,10 @@ impl Conversation {
     }
 }
 
-fn cut_at_mark(text: &str) -> Result<String> {
+fn cut_at_continuation_marker(text: &str) -> Result<String> {
     let lost =
         || ErrorKind::InvalidRequest.error("the chat template leaves out the message to continue");
-    let (kept, rest) = text.split_at(text.rfind(CONTINUE_MARK.trim_end()).ok_or_else(lost)?);
-    // A template that trimmed the mark would have trimmed the message.
-    Ok(if rest.starts_with(CONTINUE_MARK) { kept } else { kept.trim_end() }.to_owned())
+    let (kept, rest) = text.split_at(text.rfind(CONTINUATION_MARKER.trim_end()).ok_or_else(lost)?);
+    // A template that trimmed the marker would have trimmed the message.
+    Ok(if rest.starts_with(CONTINUATION_MARKER) { kept } else { kept.trim_end() }.to_owned())
 }

@@ -1,16 +1,17 @@
-//! A message as transformers takes it: no nulls, text as `content`, and objects as arguments.
+//! Holds a chat message as transformers takes it: without nulls, with text as `content`, and with
+//! objects as the arguments of tool calls.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-/// Templates know an earlier thought by any of these names.
+/// The keys under which templates look for an earlier message's reasoning.
 pub const REASONING_KEYS: [&str; 3] = ["reasoning", "reasoning_content", "thinking"];
 
 /// Stands for an image in a message's text, through all rewrites. It is a noncharacter, which
 /// Unicode keeps for a program's own use.
 pub const IMAGE_PLACEHOLDER: char = '\u{fdd1}';
 
-/// It stays JSON, because a template may read any key.
+/// A chat message. It stays JSON, because a template may read any key.
 #[derive(Clone, Deserialize, Serialize)]
 pub struct ChatMessage(pub Map<String, Value>);
 
@@ -19,6 +20,7 @@ impl ChatMessage {
         Self(Map::from_iter([("role".into(), role.into()), ("content".into(), text.into())]))
     }
 
+    /// Returns the string under `key`, or an empty one.
     pub fn string(&self, key: &str) -> &str {
         self.0.get(key).and_then(Value::as_str).unwrap_or_default()
     }
@@ -39,7 +41,7 @@ impl ChatMessage {
         self.0.insert(key.into(), value.into());
     }
 
-    /// Adds to the text, after `separator` if there is some already.
+    /// Appends to the text, with `separator` in between if neither side is empty.
     pub fn append(&mut self, separator: &str, more: &str) {
         match self.0.get_mut("content") {
             Some(Value::String(text)) if !text.is_empty() && !more.is_empty() => {
@@ -50,21 +52,25 @@ impl ChatMessage {
         }
     }
 
-    /// Makes its text a list of parts, with an image for each [`IMAGE_PLACEHOLDER`] if it `has_images`.
+    /// Turns the text into a list of parts. With `has_images`, each [`IMAGE_PLACEHOLDER`] becomes
+    /// an image.
     pub fn split_into_parts(&mut self, has_images: bool) {
         let mut parts = Vec::new();
-        for (index, text) in
-            self.text().split(|char| has_images && char == IMAGE_PLACEHOLDER).enumerate()
-        {
-            parts.extend((index > 0).then(|| json!({"type": "image"})));
-            parts.extend((!text.is_empty()).then(|| json!({"type": "text", "text": text})));
+        let texts = self.text().split(|character| has_images && character == IMAGE_PLACEHOLDER);
+        for (index, text) in texts.enumerate() {
+            if index > 0 {
+                parts.push(json!({"type": "image"}));
+            }
+            if !text.is_empty() {
+                parts.push(json!({"type": "text", "text": text}));
+            }
         }
         if !parts.is_empty() {
             self.set("content", parts);
         }
     }
 
-    /// A message of the same role with just these calls.
+    /// Returns a message with the same role, no text, and these tool calls.
     pub fn with_only(&self, calls: Vec<Value>) -> Self {
         let mut message = Self::new(self.role(), String::new());
         message.set("tool_calls", calls);

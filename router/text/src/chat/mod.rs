@@ -1,18 +1,26 @@
-//! From a conversation to a prompt, and from the output to a thought, an answer and tool calls.
+//! Turns a conversation into a prompt, and the model's output into reasoning, content and tool
+//! calls.
+//!
+//! `conversation` renders the prompt, after `template_probe` has found the rewrites of the messages
+//! that the template needs. `renderer` decides whether that runs in a sandbox.
+//!
+//! The template also decides the format of the response: its `reasoning_format`, and an entry of
+//! the syntaxes in `tool_calls`. From these, `output_format` builds both the grammar that
+//! constrains the response and the `output_parser` that splits it.
 
 mod conversation;
-mod fitting;
 mod harmony;
 mod message;
+mod message_rewrites;
 mod output_format;
 mod output_parser;
 mod python_json;
 mod reasoning;
 mod reasoning_format;
 mod renderer;
-mod rewrites;
-mod tags;
+mod tag_scanner;
 mod template;
+mod template_probe;
 mod tool_calls;
 mod tools;
 

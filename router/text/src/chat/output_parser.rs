@@ -1,10 +1,10 @@
-//! Takes one reply apart, a token at a time.
+//! Splits one sequence's output into reasoning, content and tool calls, a token at a time.
 
 use super::reasoning_format::{ReasoningFormatParser, Section, Sections};
-use super::tool_calls::{ReasoningCalls, ToolCallDelta, ToolCallParser};
+use super::tool_calls::{ReasoningToolCallParser, ToolCallDelta, ToolCallParser};
 use std::mem::take;
 
-/// What a piece of the output adds to a reply.
+/// What a chunk of the output adds to a response.
 pub struct ParsedDelta {
     pub reasoning: String,
     pub text: String,
@@ -12,76 +12,81 @@ pub struct ParsedDelta {
 }
 
 pub struct OutputParser {
-    layout: ReasoningFormatParser,
+    reasoning_parser: ReasoningFormatParser,
     calls: Option<ToolCallParser>,
-    reasoning_calls: Option<ReasoningCalls>,
-    /// Whether the reply has ended with calls within its reasoning.
+    reasoning_calls: Option<ReasoningToolCallParser>,
+    /// Whether the response has ended with tool calls inside its reasoning.
     has_reasoning_calls: bool,
-    /// The last pieces, while they could still open a thought.
-    undecided: usize,
-    /// The pieces of thoughts, with their tags.
+    /// How many of the latest tokens could still turn out to open the reasoning.
+    num_undecided_tokens: usize,
+    /// How many tokens the reasoning has, including its tags.
     pub num_reasoning_tokens: usize,
 }
 
 impl OutputParser {
     pub(super) fn new(
-        layout: ReasoningFormatParser,
+        reasoning_parser: ReasoningFormatParser,
         calls: Option<ToolCallParser>,
-        reasoning_calls: Option<ReasoningCalls>,
+        reasoning_calls: Option<ReasoningToolCallParser>,
     ) -> Self {
         Self {
-            layout,
+            reasoning_parser,
             calls,
             reasoning_calls,
             has_reasoning_calls: false,
-            undecided: 0,
+            num_undecided_tokens: 0,
             num_reasoning_tokens: 0,
         }
     }
 
-    /// `releases` is for the last piece, and for a token that no tag can span.
-    pub fn push(&mut self, piece: String, releases: bool) -> ParsedDelta {
-        let (was_thinking, earlier_thoughts) = (self.is_in_reasoning(), self.layout.thoughts());
-        let Sections { thought, answer, calls } = self.layout.push(piece, releases);
-        self.undecided += 1;
-        if was_thinking || self.layout.thoughts() > earlier_thoughts {
-            self.num_reasoning_tokens += take(&mut self.undecided);
-        } else if self.layout.section() != Section::Undecided {
-            self.undecided = 0;
+    /// Parses one token's text. Set `flush` for the last token, and for a token that no tag can
+    /// span.
+    pub fn push(&mut self, chunk: String, flush: bool) -> ParsedDelta {
+        let was_in_reasoning = self.is_in_reasoning();
+        let earlier_blocks = self.reasoning_parser.num_reasoning_blocks();
+        let Sections { reasoning, answer, calls } = self.reasoning_parser.push(chunk, flush);
+        self.num_undecided_tokens += 1;
+        if was_in_reasoning || self.reasoning_parser.num_reasoning_blocks() > earlier_blocks {
+            self.num_reasoning_tokens += take(&mut self.num_undecided_tokens);
+        } else if self.reasoning_parser.section() != Section::Undecided {
+            self.num_undecided_tokens = 0;
         }
-        let is_thinking = self.is_in_reasoning();
+        let is_in_reasoning = self.is_in_reasoning();
         let reasoning = match &mut self.reasoning_calls {
-            Some(reader) if is_thinking => reader.push(&thought),
-            Some(reader) => reader.release() + &thought,
-            None => thought,
+            Some(parser) if is_in_reasoning => parser.push(&reasoning),
+            Some(parser) => parser.flush_reasoning() + &reasoning,
+            None => reasoning,
         };
         let (text, calls) = match (&mut self.calls, calls) {
             (None, _) => (answer, Vec::new()),
-            (Some(reader), None) => reader.push(&answer, releases && !is_thinking),
-            (Some(reader), Some(calls)) => (answer, reader.push(&calls, false).1),
+            (Some(parser), None) => parser.push(&answer, flush && !is_in_reasoning),
+            (Some(parser), Some(calls)) => {
+                let (_, deltas) = parser.push(&calls, false);
+                (answer, deltas)
+            }
         };
         ParsedDelta { reasoning, text, tool_calls: calls }
     }
 
-    /// Adds to the last piece's parts what unclosed reasoning has held back. `is_complete` is
-    /// whether the model ended the reply itself.
-    pub fn finish(&mut self, parts: &mut ParsedDelta, is_complete: bool) {
-        let Some(reader) = &mut self.reasoning_calls else { return };
-        let calls = if is_complete { reader.take_calls() } else { Vec::new() };
+    /// Adds to the last token's delta what unclosed reasoning has buffered. `is_complete` is
+    /// whether the model ended the response itself.
+    pub fn finish(&mut self, delta: &mut ParsedDelta, is_complete: bool) {
+        let Some(parser) = &mut self.reasoning_calls else { return };
+        let calls = if is_complete { parser.take_calls() } else { Vec::new() };
         self.has_reasoning_calls = !calls.is_empty();
-        parts.tool_calls.extend(calls);
-        parts.reasoning += &reader.release();
+        delta.tool_calls.extend(calls);
+        delta.reasoning += &parser.flush_reasoning();
     }
 
     pub fn is_in_reasoning(&self) -> bool {
-        self.layout.section() == Section::Thought
+        self.reasoning_parser.section() == Section::Reasoning
     }
 
     pub fn is_in_tool_call(&self) -> bool {
-        self.calls.as_ref().is_some_and(ToolCallParser::is_calling)
+        self.calls.as_ref().is_some_and(ToolCallParser::is_in_tool_call)
     }
 
     pub fn has_tool_calls(&self) -> bool {
-        self.has_reasoning_calls || self.calls.as_ref().is_some_and(|calls| calls.count > 0)
+        self.has_reasoning_calls || self.calls.as_ref().is_some_and(|calls| calls.num_calls > 0)
     }
 }

@@ -1,5 +1,5 @@
-//! The `tojson` filter of transformers, which is Python's `json.dumps`. Its spaces, escapes and
-//! numbers differ from serde's, and a model was trained on exactly these.
+//! Implements transformers' `tojson` filter, which is Python's `json.dumps`. Its spaces, escapes
+//! and numbers differ from serde's, and a model was trained on exactly these.
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, ErrorKind, State, Value};
@@ -8,15 +8,17 @@ const FUEL_PER_VALUE: u64 = 4;
 const BYTES_PER_FUEL: u64 = 64;
 const MAX_DEPTH: usize = 128;
 const MAX_INDENT: usize = 16;
-/// Of an indent or a separator.
+/// The longest indent or separator.
 const MAX_SPACING_BYTES: usize = 64;
 
-struct Style<'a> {
-    /// Takes fuel. A list that holds another twice, which does so too, is small until it is written.
-    charge: &'a dyn Fn(u64) -> Result<(), Error>,
+struct JsonWriter<'a> {
+    /// Charges the template for the output. Lists that each hold the next one twice are small until
+    /// they are written.
+    consume_fuel: &'a dyn Fn(u64) -> Result<(), Error>,
     ensure_ascii: bool,
     indent: Option<String>,
-    separators: (String, String),
+    item_separator: String,
+    key_separator: String,
     sort_keys: bool,
 }
 
@@ -30,55 +32,57 @@ pub fn dumps(
         Some(width) => " ".repeat(width.min(MAX_INDENT)),
         None => indent.as_str().unwrap_or_default().into(),
     });
-    let separators = match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
-        Some([item, key]) => (item.clone(), key.clone()),
-        _ => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
-    };
+    let (item_separator, key_separator) =
+        match options.get::<Option<Vec<String>>>("separators")?.as_deref() {
+            Some([item, key]) => (item.clone(), key.clone()),
+            _ => (if indent.is_some() { "," } else { ", " }.into(), ": ".into()),
+        };
     let lengths =
-        [indent.as_deref().unwrap_or_default(), &separators.0, &separators.1].map(str::len);
+        [indent.as_deref().unwrap_or_default(), &item_separator, &key_separator].map(str::len);
     if lengths.iter().any(|bytes| *bytes > MAX_SPACING_BYTES) {
         return Err(Error::new(
             ErrorKind::InvalidOperation,
             "the indent or a separator is too long",
         ));
     }
-    let style = Style {
-        charge: &|fuel| state.consume_fuel(fuel),
+    let writer = JsonWriter {
+        consume_fuel: &|fuel| state.consume_fuel(fuel),
         ensure_ascii: options.get::<Option<bool>>("ensure_ascii")?.or(ensure_ascii) == Some(true),
         sort_keys: options.get::<Option<bool>>("sort_keys")? == Some(true),
         indent,
-        separators,
+        item_separator,
+        key_separator,
     };
     options.assert_all_used()?;
-    style.write(value, 0)
+    writer.write(value, 0)
 }
 
-/// With the default options.
+/// Writes JSON as `json.dumps` does with transformers' default options.
 pub fn to_string(value: &serde_json::Value) -> String {
     let value = Value::from(minijinja::value::Serde(value));
-    let separators = (", ".into(), ": ".into());
-    let style = Style {
-        charge: &|_| Ok(()),
+    let writer = JsonWriter {
+        consume_fuel: &|_| Ok(()),
         ensure_ascii: false,
         indent: None,
-        separators,
+        item_separator: ", ".into(),
+        key_separator: ": ".into(),
         sort_keys: false,
     };
-    style.write(&value, 0).unwrap_or_default()
+    writer.write(&value, 0).unwrap_or_default()
 }
 
-impl Style<'_> {
+impl JsonWriter<'_> {
     fn write(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        let text = self.write_unpaid(value, depth)?;
+        let text = self.write_without_fuel(value, depth)?;
         let indent = self.indent.as_ref().map_or(0, |indent| indent.len() * depth);
-        (self.charge)(FUEL_PER_VALUE + (text.len() + indent) as u64 / BYTES_PER_FUEL)?;
+        (self.consume_fuel)(FUEL_PER_VALUE + (text.len() + indent) as u64 / BYTES_PER_FUEL)?;
         Ok(text)
     }
 
-    fn write_unpaid(&self, value: &Value, depth: usize) -> Result<String, Error> {
-        let refusal = |reason: String| Err(Error::new(ErrorKind::InvalidOperation, reason));
+    fn write_without_fuel(&self, value: &Value, depth: usize) -> Result<String, Error> {
+        let error = |reason: String| Err(Error::new(ErrorKind::InvalidOperation, reason));
         match value.kind() {
-            _ if depth > MAX_DEPTH => refusal("the value is nested too deeply for JSON".into()),
+            _ if depth > MAX_DEPTH => error("the value is nested too deeply for JSON".into()),
             ValueKind::None => Ok("null".into()),
             ValueKind::Bool => Ok(value.is_true().to_string()),
             ValueKind::Number if value.is_integer() => Ok(value.to_string()),
@@ -96,11 +100,11 @@ impl Style<'_> {
                 let entries = keys.iter().map(|key| {
                     let item = self.write(&value.get_item(key)?, depth + 1)?;
                     let key = self.write(&Value::from(self.key(key)?), depth + 1)?;
-                    Ok(key + &self.separators.1 + &item)
+                    Ok(key + &self.key_separator + &item)
                 });
                 Ok(format!("{{{}}}", self.join(entries.collect::<Result<_, Error>>()?, depth)))
             }
-            kind => refusal(format!("a value that is {kind} has no JSON form")),
+            kind => error(format!("a value that is {kind} has no JSON form")),
         }
     }
 
@@ -111,10 +115,10 @@ impl Style<'_> {
 
     fn join(&self, items: Vec<String>, depth: usize) -> String {
         let Some(indent) = self.indent.as_ref().filter(|_| !items.is_empty()) else {
-            return items.join(&self.separators.0);
+            return items.join(&self.item_separator);
         };
         let [outer, inner] = [depth, depth + 1].map(|depth| format!("\n{}", indent.repeat(depth)));
-        format!("{inner}{}{outer}", items.join(&(self.separators.0.clone() + &inner)))
+        format!("{inner}{}{outer}", items.join(&(self.item_separator.clone() + &inner)))
     }
 
     fn string(&self, text: &str) -> String {
@@ -130,15 +134,13 @@ impl Style<'_> {
     }
 }
 
-/// Rust turns to exponents at the same sizes as Python, but writes them with no sign or padding.
-/// As Python prints it, which from 1e16 on and below 1e-4 is with an exponent.
+/// Formats a float as Python does: with an exponent from 1e16 on and below 1e-4. Rust switches at
+/// the same sizes, but writes the exponent without a sign or padding.
 pub fn float(number: f64) -> String {
     let text = format!("{number:?}");
-    match text
-        .split_once('e')
-        .and_then(|(digits, power)| Some((digits, power.parse::<i32>().ok()?)))
-    {
-        Some((digits, power)) => format!("{digits}e{power:+03}"),
-        None => text,
+    let Some((mantissa, exponent)) = text.split_once('e') else { return text };
+    match exponent.parse::<i32>() {
+        Ok(exponent) => format!("{mantissa}e{exponent:+03}"),
+        Err(_) => text,
     }
 }

@@ -1,18 +1,19 @@
-//! The thought that a reply may begin with, and its reader.
+//! Detects the tags around the reasoning that a response may begin with, and parses it from a
+//! stream.
 
 use super::message::ChatMessage;
 use super::reasoning_format::Section;
-use super::tags::take_until;
+use super::tag_scanner::take_until;
 use serde::{Deserialize, Serialize};
 use std::mem::take;
 
-struct Tags {
-    /// Text in the templates that use them.
-    signs: &'static [&'static str],
-    thought: [&'static str; 2],
-    /// What the model was trained to put between a thought and its answer.
+struct TagSet {
+    /// A template that contains any of these strings uses this tag set.
+    signatures: &'static [&'static str],
+    reasoning: [&'static str; 2],
+    /// What the model was trained to put between its reasoning and its answer.
     gap: &'static str,
-    /// What it puts around that answer.
+    /// The tags that it puts around that answer.
     answer: Option<[&'static str; 2]>,
 }
 
@@ -20,194 +21,219 @@ const THINK: [&str; 2] = ["<think>", "</think>"];
 const MISTRAL: [&str; 2] = ["[THINK]", "[/THINK]"];
 const GEMMA: [&str; 2] = ["<|channel>thought", "<channel|>"];
 const GRANITE_3_2: [&str; 2] = ["Here is my thought process:", "Here is my response:"];
-/// A template has the first whose sign it shows.
-static TAGS: [Tags; 5] = [
+/// A template uses the first tag set whose signature it contains.
+static TAG_SETS: [TagSet; 5] = [
     // Granite 3.3
-    Tags {
-        signs: &["<response></response>"],
-        thought: THINK,
+    TagSet {
+        signatures: &["<response></response>"],
+        reasoning: THINK,
         gap: "",
         answer: Some(["<response>", "</response>"]),
     },
     // Qwen, DeepSeek-R1, SmolLM3 and OLMo 3
-    Tags { signs: &THINK, thought: THINK, gap: "\n\n", answer: None },
-    Tags { signs: &MISTRAL, thought: MISTRAL, gap: "", answer: None },
-    Tags { signs: &GEMMA, thought: GEMMA, gap: "", answer: None },
-    Tags { signs: &GRANITE_3_2, thought: GRANITE_3_2, gap: "\n\n", answer: None },
+    TagSet { signatures: &THINK, reasoning: THINK, gap: "\n\n", answer: None },
+    TagSet { signatures: &MISTRAL, reasoning: MISTRAL, gap: "", answer: None },
+    TagSet { signatures: &GEMMA, reasoning: GEMMA, gap: "", answer: None },
+    TagSet { signatures: &GRANITE_3_2, reasoning: GRANITE_3_2, gap: "\n\n", answer: None },
 ];
-/// The special tokens that they are made of.
+/// The special tokens of which the tags are made.
 pub const MARKERS: [&str; 6] =
     ["<think>", "</think>", "[THINK]", "[/THINK]", "<|channel>", "<channel|>"];
-/// What may stand before a tag that must begin the reply.
+/// The characters that may precede a tag that must begin the response.
 pub const BLANKS: [char; 2] = [' ', '\n'];
 
 #[derive(Clone, Copy, Deserialize, Serialize)]
 pub struct ReasoningTags {
-    /// An index, so that it can come from another process.
-    tags: usize,
-    /// Whether the prompt has opened it. Otherwise the model may.
+    /// The index into `TAG_SETS`. Unlike a reference, it can come from a sandboxed process.
+    index: usize,
+    /// Whether the prompt has opened the reasoning. Otherwise the model may open it.
     pub is_open: bool,
 }
 
 impl ReasoningTags {
-    /// For a new reply. A prompt that ends by closing a thought has switched thinking off.
-    pub(super) fn after(template: &str, prompt: &str) -> Option<Self> {
-        let (thought, prompt) = (Self::shown_in(template)?, prompt.trim_end());
-        let [open, close] = thought.tags();
-        (!prompt.ends_with(close)).then_some(Self { is_open: prompt.ends_with(open), ..thought })
+    /// Detects the tags for a new response. A prompt that ends with the closing tag has switched
+    /// reasoning off.
+    pub(super) fn for_new_response(template: &str, prompt: &str) -> Option<Self> {
+        let reasoning = Self::detect(template)?;
+        let prompt = prompt.trim_end();
+        let [open, close] = reasoning.tags();
+        (!prompt.ends_with(close)).then_some(Self { is_open: prompt.ends_with(open), ..reasoning })
     }
 
-    /// For a message that is continued.
-    pub(super) fn within(template: &str, text: &str) -> Option<Self> {
-        let thought = Self::shown_in(template)?;
-        let [open, close] = thought.tags();
-        (text.rfind(open) > text.rfind(close)).then_some(Self { is_open: true, ..thought })
+    /// Detects the tags for a continued message, if its `text` ends inside the reasoning.
+    pub(super) fn for_continuation(template: &str, text: &str) -> Option<Self> {
+        let reasoning = Self::detect(template)?;
+        let [open, close] = reasoning.tags();
+        (text.rfind(open) > text.rfind(close)).then_some(Self { is_open: true, ..reasoning })
     }
 
-    fn shown_in(template: &str) -> Option<Self> {
-        let tags =
-            TAGS.iter().position(|tags| tags.signs.iter().any(|sign| template.contains(sign)))?;
-        Some(Self { tags, is_open: false })
+    fn detect(template: &str) -> Option<Self> {
+        let index = TAG_SETS.iter().position(|tags| {
+            tags.signatures.iter().any(|signature| template.contains(signature))
+        })?;
+        Some(Self { index, is_open: false })
     }
 
-    fn all_tags(self) -> &'static Tags {
-        TAGS.get(self.tags).unwrap_or(&TAGS[0])
+    fn tag_set(self) -> &'static TagSet {
+        TAG_SETS.get(self.index).unwrap_or(&TAG_SETS[0])
     }
 
     pub(super) fn gap(self) -> &'static str {
-        self.all_tags().gap
+        self.tag_set().gap
     }
 
+    /// Returns the opening and the closing tag.
     pub fn tags(self) -> [&'static str; 2] {
-        self.all_tags().thought
+        self.tag_set().reasoning
     }
 }
 
-/// Ministral 3's template shows an earlier thought only as a part of the content.
-pub(super) fn write_back(template: &str, messages: &mut [ChatMessage]) {
+/// Writes earlier reasoning into the content, which is the only place where Ministral 3's template
+/// shows it.
+pub(super) fn write_into_content(template: &str, messages: &mut [ChatMessage]) {
     let [open, close] = MISTRAL;
     if !template.contains(open) || template.contains("reasoning_content") {
         return;
     }
     for message in messages.iter_mut().filter(|message| message.role() == "assistant") {
-        let thought = message.string("reasoning");
-        if !thought.is_empty() {
-            message.set("content", [open, thought, close, message.text()].concat());
+        let reasoning = message.string("reasoning");
+        if !reasoning.is_empty() {
+            message.set("content", [open, reasoning, close, message.text()].concat());
         }
     }
 }
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
-    Before,
-    /// The line feeds next to the tags belong to neither thought nor answer.
-    Opened,
-    Thought,
-    Closed,
-    /// Before the answer's own tags, and within them.
-    Unwrapped,
-    Wrapped,
+enum State {
+    BeforeReasoning,
+    /// The newlines next to the tags belong to neither the reasoning nor the answer.
+    AfterOpenTag,
+    Reasoning,
+    AfterCloseTag,
+    /// The answer may still open tags of its own.
+    BeforeAnswerTag,
+    InAnswerTags,
     Answer,
 }
 
 pub struct ReasoningParser {
     tags: [&'static str; 2],
-    wrapper: Option<[&'static str; 2]>,
-    place: Place,
-    held: String,
-    /// Those that `held` begins with before a thought, so that they are passed over only once.
-    blanks: usize,
-    /// Those that the thought so far ends with. They are a part of it only if more follows.
-    line_feeds: usize,
-    /// The line feeds after the thought that may still be dropped.
+    answer_tags: Option<[&'static str; 2]>,
+    state: State,
+    buffer: String,
+    /// How many blanks `buffer` begins with before the reasoning, so that they are scanned only
+    /// once.
+    leading_blanks: usize,
+    /// How many newlines end the reasoning so far. They are part of it only if more follows.
+    pending_newlines: usize,
+    /// How many newlines after the reasoning may still be dropped.
     gap: usize,
-    /// Whether a thought has begun, even if it has ended since.
+    /// Whether the reasoning has begun, even if it has ended since.
     pub has_begun: bool,
 }
 
 impl ReasoningParser {
-    /// Without a `gap`, all line feeds after the thought are dropped, and so are the answer's tags.
-    pub fn new(thought: ReasoningTags, gap: Option<&str>) -> Self {
-        let place = if thought.is_open { Place::Opened } else { Place::Before };
-        let (held, blanks, line_feeds) = Default::default();
-        let wrapper = thought.all_tags().answer.filter(|_| gap.is_none());
-        let (gap, has_begun) = (gap.map_or(usize::MAX, str::len), thought.is_open);
-        Self { tags: thought.tags(), wrapper, place, held, blanks, line_feeds, gap, has_begun }
+    /// Creates a parser that drops `gap` after the reasoning. Without one, it drops all newlines
+    /// there, and the answer's tags.
+    pub fn new(reasoning: ReasoningTags, gap: Option<&str>) -> Self {
+        Self {
+            tags: reasoning.tags(),
+            answer_tags: reasoning.tag_set().answer.filter(|_| gap.is_none()),
+            state: if reasoning.is_open { State::AfterOpenTag } else { State::BeforeReasoning },
+            buffer: String::new(),
+            leading_blanks: 0,
+            pending_newlines: 0,
+            gap: gap.map_or(usize::MAX, str::len),
+            has_begun: reasoning.is_open,
+        }
     }
 
     pub fn section(&self) -> Section {
-        match self.place {
-            Place::Before => Section::Undecided,
-            Place::Opened | Place::Thought => Section::Thought,
+        match self.state {
+            State::BeforeReasoning => Section::Undecided,
+            State::AfterOpenTag | State::Reasoning => Section::Reasoning,
             _ => Section::Other,
         }
     }
 
-    /// Returns what the piece adds to the thought and to the answer. `releases` holds nothing back.
-    pub fn push(&mut self, piece: &str, releases: bool) -> (String, String) {
+    /// Returns what the chunk adds to the reasoning and to the answer. With `flush`, no text
+    /// stays in the buffer.
+    pub fn push(&mut self, chunk: &str, flush: bool) -> (String, String) {
         let [open, _] = self.tags;
-        self.held += piece;
-        if self.place == Place::Before {
-            let start = self.held[self.blanks..].trim_start_matches(BLANKS);
-            self.blanks = self.held.len() - start.len();
+        self.buffer += chunk;
+        if self.state == State::BeforeReasoning {
+            let start = self.buffer[self.leading_blanks..].trim_start_matches(BLANKS);
+            self.leading_blanks = self.buffer.len() - start.len();
             if let Some(rest) = start.strip_prefix(open) {
-                (self.held, self.place, self.has_begun) = (rest.into(), Place::Opened, true);
-            } else if releases || !open.starts_with(start) {
-                self.place = Place::Answer;
+                self.buffer = rest.into();
+                self.state = State::AfterOpenTag;
+                self.has_begun = true;
+            } else if flush || !open.starts_with(start) {
+                self.state = State::Answer;
             }
         }
-        if self.place == Place::Opened {
-            self.skip_line_feeds(usize::MAX, Place::Thought);
+        if self.state == State::AfterOpenTag {
+            self.skip_newlines(usize::MAX, State::Reasoning);
         }
-        let thought =
-            if self.place == Place::Thought { self.read_thought(releases) } else { String::new() };
-        if self.place == Place::Closed {
-            self.gap -= self.skip_line_feeds(self.gap, Place::Unwrapped);
+        let reasoning = if self.state == State::Reasoning {
+            self.parse_reasoning(flush)
+        } else {
+            String::new()
+        };
+        if self.state == State::AfterCloseTag {
+            self.gap -= self.skip_newlines(self.gap, State::BeforeAnswerTag);
         }
-        (thought, self.read_answer(releases))
+        (reasoning, self.parse_answer(flush))
     }
 
-    fn read_answer(&mut self, releases: bool) -> String {
-        let ([open, close], mut answer) = (self.wrapper.unwrap_or_default(), String::new());
-        if self.place == Place::Unwrapped {
-            match self.held.strip_prefix(open).filter(|_| self.wrapper.is_some()) {
-                Some(rest) => (self.held, self.place) = (rest.into(), Place::Wrapped),
-                None if releases || !open.starts_with(&self.held) => self.place = Place::Answer,
+    fn parse_answer(&mut self, flush: bool) -> String {
+        let [open, close] = self.answer_tags.unwrap_or_default();
+        let mut answer = String::new();
+        if self.state == State::BeforeAnswerTag {
+            match self.buffer.strip_prefix(open).filter(|_| self.answer_tags.is_some()) {
+                Some(rest) => {
+                    self.buffer = rest.into();
+                    self.state = State::InAnswerTags;
+                }
+                None if flush || !open.starts_with(&self.buffer) => self.state = State::Answer,
                 None => {}
             }
         }
-        if self.place == Place::Wrapped {
-            let has_ended;
-            (answer, has_ended) = take_until(&mut self.held, close);
+        if self.state == State::InAnswerTags {
+            let (text, has_ended) = take_until(&mut self.buffer, close);
+            answer = text;
             if has_ended {
-                self.place = Place::Answer;
+                self.state = State::Answer;
             }
         }
-        if self.place == Place::Answer || (self.place == Place::Wrapped && releases) {
-            answer += &take(&mut self.held);
+        if self.state == State::Answer || (self.state == State::InAnswerTags && flush) {
+            answer += &take(&mut self.buffer);
         }
         answer
     }
 
-    fn read_thought(&mut self, releases: bool) -> String {
-        let (sure, has_ended) = take_until(&mut self.held, self.tags[1]);
+    fn parse_reasoning(&mut self, flush: bool) -> String {
+        let [_, close] = self.tags;
+        let (before_tag, has_ended) = take_until(&mut self.buffer, close);
         if has_ended {
-            self.place = Place::Closed;
-        } else if releases {
-            return "\n".repeat(take(&mut self.line_feeds)) + &sure + &take(&mut self.held);
+            self.state = State::AfterCloseTag;
+        } else if flush {
+            return "\n".repeat(take(&mut self.pending_newlines))
+                + &before_tag
+                + &take(&mut self.buffer);
         }
-        let text = sure.trim_end_matches('\n');
-        let earlier = if text.is_empty() { 0 } else { take(&mut self.line_feeds) };
-        self.line_feeds += sure.len() - text.len();
+        let text = before_tag.trim_end_matches('\n');
+        let earlier = if text.is_empty() { 0 } else { take(&mut self.pending_newlines) };
+        self.pending_newlines += before_tag.len() - text.len();
         "\n".repeat(earlier) + text
     }
 
-    /// Returns how many it has dropped, and goes on to `next` once something else has come.
-    fn skip_line_feeds(&mut self, most: usize, next: Place) -> usize {
-        let count = self.held.bytes().take_while(|byte| *byte == b'\n').count().min(most);
-        self.held.drain(..count);
-        if !self.held.is_empty() {
-            self.place = next;
+    /// Drops leading newlines and returns their count. Moves to `next` once other text has arrived.
+    fn skip_newlines(&mut self, max_count: usize, next: State) -> usize {
+        let count = self.buffer.bytes().take_while(|byte| *byte == b'\n').count().min(max_count);
+        self.buffer.drain(..count);
+        if !self.buffer.is_empty() {
+            self.state = next;
         }
         count
     }
@@ -222,9 +248,9 @@ mod tests {
         #![proptest_config(lorabay_types::seeded!(2000))]
 
         #[test]
-        fn pieces_come_apart_as_the_whole_would(
+        fn streaming_gives_the_same_split_as_the_whole_text(
             parts in prop::collection::vec("<think>|</think>|</?th|\n| |é", 0..8),
-            piece_length in 1..12_usize,
+            chunk_length in 1..12_usize,
             is_open: bool,
         ) {
             let whole = parts.concat();
@@ -233,16 +259,16 @@ mod tests {
                 None => ("", &*whole),
                 Some(rest) => match rest.trim_start_matches('\n').split_once("</think>") {
                     None => (rest.trim_start_matches('\n'), ""),
-                    Some((thought, answer)) => (thought.trim_end_matches('\n'), answer.trim_start_matches('\n')),
+                    Some((reasoning, answer)) => (reasoning.trim_end_matches('\n'), answer.trim_start_matches('\n')),
                 },
             };
 
-            let mut reader = ReasoningParser::new(ReasoningTags { tags: 1, is_open }, None);
+            let mut parser = ReasoningParser::new(ReasoningTags { index: 1, is_open }, None);
             let characters: Vec<_> = whole.chars().collect();
-            let pieces = characters.chunks(piece_length).map(|piece| (String::from_iter(piece), false));
-            let pieces = pieces.chain([(String::new(), true)]);
-            let (thought, answer): (String, String) = pieces.map(|(piece, is_last)| reader.push(&piece, is_last)).unzip();
-            prop_assert_eq!((&*thought, &*answer), expected);
+            let chunks = characters.chunks(chunk_length).map(|chunk| (String::from_iter(chunk), false));
+            let chunks = chunks.chain([(String::new(), true)]);
+            let (reasoning, answer): (String, String) = chunks.map(|(chunk, is_last)| parser.push(&chunk, is_last)).unzip();
+            prop_assert_eq!((&*reasoning, &*answer), expected);
         }
     }
 }

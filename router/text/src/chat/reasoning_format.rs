@@ -1,4 +1,5 @@
-//! How a reply sets its thought apart from its answer, and the reader that follows it.
+//! Describes how a response separates reasoning from its answer, and dispatches to the matching
+//! parser.
 
 use super::harmony;
 use super::harmony::{Harmony, HarmonyParser};
@@ -14,22 +15,28 @@ pub enum ReasoningFormat {
 }
 
 impl ReasoningFormat {
-    /// `continued` is the text of the message that the reply continues.
-    pub(super) fn after(template: &str, prompt: &str, continued: Option<&str>) -> Self {
-        if harmony::are_shown_in(template) {
-            return Self::Harmony(Harmony { is_open: continued.is_some(), has_thought: true });
+    /// Detects the format from the template and the prompt. `continued` is the text of the message
+    /// that the response continues.
+    pub(super) fn detect(template: &str, prompt: &str, continued: Option<&str>) -> Self {
+        if harmony::is_used_by(template) {
+            return Self::Harmony(Harmony {
+                is_open: continued.is_some(),
+                separates_reasoning: true,
+            });
         }
-        let thought = match continued {
-            Some(text) => ReasoningTags::within(template, text),
-            None => ReasoningTags::after(template, prompt),
+        let reasoning = match continued {
+            Some(text) => ReasoningTags::for_continuation(template, text),
+            None => ReasoningTags::for_new_response(template, prompt),
         };
-        thought.map_or(Self::Plain, Self::Tags)
+        reasoning.map_or(Self::Plain, Self::Tags)
     }
 
-    /// Where a thought is a part of the answer.
+    /// Returns the format in which reasoning stays part of the answer.
     pub fn without_reasoning(self) -> Self {
         match self {
-            Self::Harmony(channels) => Self::Harmony(Harmony { has_thought: false, ..channels }),
+            Self::Harmony(harmony) => {
+                Self::Harmony(Harmony { separates_reasoning: false, ..harmony })
+            }
             _ => Self::Plain,
         }
     }
@@ -38,66 +45,66 @@ impl ReasoningFormat {
         match self {
             Self::Plain => false,
             Self::Tags(_) => true,
-            Self::Harmony(channels) => channels.has_thought,
+            Self::Harmony(harmony) => harmony.separates_reasoning,
         }
     }
 
-    /// The tokens that end a reply, even if the model's files do not list them.
+    /// Returns the tokens that end a response, even if the model's files do not list them.
     pub fn eos_tokens(self) -> &'static [&'static str] {
-        if matches!(self, Self::Harmony(_)) { &harmony::ENDINGS } else { &[] }
+        if matches!(self, Self::Harmony(_)) { &harmony::EOS_TOKENS } else { &[] }
     }
 }
 
-/// What a piece of the output adds to each section of a reply.
+/// What a chunk of the output adds to each section of a response.
 #[derive(Default)]
 pub struct Sections {
-    pub thought: String,
-    /// It may still hold calls, unless those have a section of their own.
+    pub reasoning: String,
+    /// The answer may still contain tool calls, unless those have a section of their own.
     pub answer: String,
     pub calls: Option<String>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Section {
-    /// In what could turn out to open a thought.
+    /// The text so far could turn out to open the reasoning.
     Undecided,
-    Thought,
+    Reasoning,
     Other,
 }
 
 pub enum ReasoningFormatParser {
     Plain,
-    Thought(ReasoningParser),
-    Channels(HarmonyParser),
+    Tags(ReasoningParser),
+    Harmony(HarmonyParser),
 }
 
 impl ReasoningFormatParser {
-    /// `releases` holds no text back.
-    pub fn push(&mut self, piece: String, releases: bool) -> Sections {
+    /// Parses a chunk. With `flush`, no text stays in the buffer.
+    pub fn push(&mut self, chunk: String, flush: bool) -> Sections {
         match self {
-            Self::Plain => Sections { answer: piece, ..Sections::default() },
-            Self::Thought(reader) => {
-                let (thought, answer) = reader.push(&piece, releases);
-                Sections { thought, answer, calls: None }
+            Self::Plain => Sections { answer: chunk, ..Sections::default() },
+            Self::Tags(parser) => {
+                let (reasoning, answer) = parser.push(&chunk, flush);
+                Sections { reasoning, answer, calls: None }
             }
-            Self::Channels(reader) => reader.push(&piece, releases),
+            Self::Harmony(parser) => parser.push(&chunk, flush),
         }
     }
 
     pub fn section(&self) -> Section {
         match self {
             Self::Plain => Section::Other,
-            Self::Thought(reader) => reader.section(),
-            Self::Channels(reader) => reader.section(),
+            Self::Tags(parser) => parser.section(),
+            Self::Harmony(parser) => parser.section(),
         }
     }
 
-    /// How many have begun, even if they have ended since.
-    pub fn thoughts(&self) -> usize {
+    /// Returns how many blocks of reasoning have begun, even if they have ended since.
+    pub fn num_reasoning_blocks(&self) -> usize {
         match self {
             Self::Plain => 0,
-            Self::Thought(reader) => reader.has_begun.into(),
-            Self::Channels(reader) => reader.thoughts,
+            Self::Tags(parser) => parser.has_begun.into(),
+            Self::Harmony(parser) => parser.num_reasoning_blocks,
         }
     }
 }

@@ -56,7 +56,7 @@ impl ChatRenderer {
         templates: Arc<ChatTemplates>,
     ) -> Result<(String, TemplateFormat)> {
         let task = RenderTask { conversation, templates, max_prompt_bytes: self.max_prompt_bytes };
-        if !task.templates.are_an_adapters {
+        if !task.templates.are_from_adapter {
             return run_blocking(move || task.run()).await;
         }
         let _permit = self.render_permits.acquire().await.map_err(|_| Error::shutting_down())?;

@@ -1,4 +1,4 @@
-//! Jinja chat templates, in the environment that transformers gives them.
+//! Runs Jinja chat templates in the environment that transformers gives them.
 
 use super::python_json;
 use crate::tokenizer::ChatTemplates;
@@ -9,7 +9,8 @@ use minijinja::value::{Serde, ValueKind};
 use serde_json::{Map, Value};
 use std::collections::{BTreeMap, HashSet};
 
-/// Instructions, and bytes in units of 64. Enough for thousands of messages.
+/// Bounds a rendering: an instruction costs 1, as do 64 bytes. This is enough for thousands of
+/// messages.
 const FUEL: u64 = 5_000_000;
 const NAME: &str = "template";
 
@@ -31,12 +32,14 @@ impl<'a> Template<'a> {
         Ok(Self { source, environment, special_tokens: &templates.special_tokens, variables })
     }
 
+    /// Returns whether the template uses a variable that the caller provides.
     pub fn reads(&self, variable: &str) -> bool {
-        // minijinja takes a variable for declared even in `set tools = tools or []`.
+        // minijinja counts a variable as declared even in `set tools = tools or []`.
         self.variables.contains(variable) || self.source.contains(&format!("set {variable} "))
     }
 
-    pub fn names(&self, word: &str) -> bool {
+    /// Returns whether the template has `word` in quotes, as it has the roles that it knows.
+    pub fn has_string_literal(&self, word: &str) -> bool {
         ['"', '\''].iter().any(|quote| self.source.contains(&format!("{quote}{word}{quote}")))
     }
 
@@ -51,7 +54,7 @@ impl<'a> Template<'a> {
 pub type Rendering = std::result::Result<String, minijinja::Error>;
 
 fn environment<'a>() -> std::result::Result<Environment<'a>, minijinja::Error> {
-    let refusal =
+    let template_error =
         |reason: String| minijinja::Error::new(minijinja::ErrorKind::InvalidOperation, reason);
     let mut environment = Environment::new();
     environment.set_syntax(SyntaxConfig::builder().trim_blocks(true).lstrip_blocks(true).build()?);
@@ -74,11 +77,12 @@ fn environment<'a>() -> std::result::Result<Environment<'a>, minijinja::Error> {
         minijinja::filters::string(state, &with_python_float(value))
     });
     environment.add_filter("tojson", python_json::dumps);
-    environment
-        .add_function("raise_exception", move |reason: String| Err::<(), _>(refusal(reason)));
+    environment.add_function("raise_exception", move |reason: String| {
+        Err::<(), _>(template_error(reason))
+    });
     environment.add_function("strftime_now", move |format: String| {
         let text = jiff::fmt::strtime::format(format, &jiff::ZonedDateTime::now());
-        text.map_err(|error| refusal(error.to_string()))
+        text.map_err(|error| template_error(error.to_string()))
     });
     Ok(environment)
 }
@@ -92,6 +96,7 @@ fn with_python_float(value: &minijinja::Value) -> minijinja::Value {
     }
 }
 
+/// Converts a template's error into one for the client.
 pub fn failed(error: minijinja::Error) -> Error {
     ErrorKind::InvalidRequest.error(format!("the chat template failed: {error}"))
 }

@@ -1,4 +1,4 @@
-//! The functions that a request offers.
+//! Holds the tools that a request offers, and prepares their schemas for a grammar.
 
 use super::python_json;
 use crate::grammar::{Schema, literal};
@@ -9,9 +9,9 @@ use std::sync::Arc;
 
 #[derive(Deserialize, Serialize)]
 pub struct ToolConfig {
-    /// As the request gave them, for the template.
+    /// The tools as the request gave them, for the template.
     pub definitions: Vec<Value>,
-    /// Those that the model may call.
+    /// The functions that the model may call.
     pub callable: Vec<ToolFunction>,
     pub is_call_required: bool,
     pub parallel_tool_calls: bool,
@@ -20,13 +20,13 @@ pub struct ToolConfig {
 #[derive(Clone, Deserialize, Serialize)]
 pub struct ToolFunction {
     pub name: String,
-    /// A JSON schema.
+    /// The JSON schema of the arguments.
     pub parameters: Value,
     /// Whether a schema that cannot be enforced in full is refused.
     pub is_strict: bool,
 }
 
-/// A function with the schema that its calls are held to.
+/// A function with the schema that constrains its calls.
 #[derive(Clone)]
 pub struct Callable {
     pub name: String,
@@ -34,8 +34,8 @@ pub struct Callable {
 }
 
 impl ToolConfig {
-    /// For a template that would not show them.
-    pub(super) fn guide(&self) -> Option<String> {
+    /// Returns a prompt that describes the tools, for a template that would not show them.
+    pub(super) fn instructions(&self) -> Option<String> {
         let listed = self.definitions.iter().map(|tool| python_json::to_string(&tool["function"]));
         (!self.callable.is_empty()).then(|| {
             format!(
@@ -48,7 +48,8 @@ impl ToolConfig {
 }
 
 impl ToolFunction {
-    pub(super) fn enforced(&self) -> Result<Callable> {
+    /// Validates the function, and builds the schema that constrains its calls.
+    pub(super) fn to_callable(&self) -> Result<Callable> {
         let Self { name, parameters, is_strict } = self;
         require!(
             (1..=256).contains(&name.len())
@@ -69,14 +70,15 @@ impl ToolFunction {
     }
 }
 
-/// JSON Schema allows unlisted keys by default, but a function would choke on invented arguments.
-/// An empty schema has no arguments, and an object without `properties` has any.
+/// Returns whether unlisted arguments should be forbidden. JSON Schema allows them by default, but
+/// a function would fail on invented arguments. An empty schema has no arguments, and an object
+/// without `properties` has any.
 fn lists_all_arguments(schema: &Value) -> bool {
-    let others = "additionalProperties patternProperties propertyNames minProperties allOf anyOf oneOf \
+    let opening_keywords = "additionalProperties patternProperties propertyNames minProperties allOf anyOf oneOf \
         $ref enum const";
     let mut required =
         schema["required"].as_array().into_iter().flatten().filter_map(Value::as_str);
     (schema.get("properties").is_some() || *schema == json!({}))
-        && others.split(' ').all(|key| schema.get(key).is_none())
+        && opening_keywords.split(' ').all(|key| schema.get(key).is_none())
         && required.all(|name| schema["properties"].get(name).is_some())
 }

@@ -1,5 +1,5 @@
-//! Applies a grammar to a speculative draft: it drops the draft tokens that the grammar forbids, and
-//! proposes the tokens that it forces.
+//! Applies a grammar to a speculative draft: it drops the draft tokens that the grammar forbids,
+//! and proposes the tokens that it forces.
 
 use super::bitmask_bytes;
 use llguidance::Matcher;
@@ -75,7 +75,8 @@ impl DraftMatcher {
     }
 }
 
-/// Finds the allowed token of which all other allowed tokens are prefixes. It is never an EOS token.
+/// Finds the allowed token of which all other allowed tokens are prefixes. It is never an EOS
+/// token.
 fn forced_token(matcher: &Matcher, bitmask: &SimpleVob) -> Option<Proposal> {
     let tokens = matcher.tok_env().ok()?;
     let trie = tokens.tok_trie();

@@ -1,4 +1,5 @@
-//! From a regex over characters to one over their spellings in a quoted string, escapes included.
+//! Converts a regex over characters into one over their spellings in a quoted string, escapes
+//! included.
 
 use regex_syntax::hir::{Class, ClassUnicode, ClassUnicodeRange, Hir, HirKind};
 
@@ -7,13 +8,14 @@ pub enum Quoting {
     /// Text without escapes.
     Raw,
     Json,
-    /// Python's, in single quotes.
+    /// A Python string in single quotes.
     Python,
 }
 
 type Range = (u32, u32);
 
-/// No encoder escapes these. Their single spelling lets a grammar force a key or a constant.
+/// No encoder escapes these characters. Their single spelling lets a grammar force a key or a
+/// constant.
 const PLAIN: [(char, char); 6] =
     [(' ', ' '), (',', '.'), ('0', ':'), ('A', 'Z'), ('_', '_'), ('a', 'z')];
 /// Each character, and what stands for it after a backslash.
@@ -30,7 +32,7 @@ const SHORT_ESCAPES: [(char, char); 9] = [
 ];
 const ANY: (char, char) = ('\0', char::MAX);
 
-/// `hir` has no assertions.
+/// Matches the spellings of the strings that `hir` matches. `hir` must have no assertions.
 pub fn regex(hir: &Hir, quoting: Quoting) -> String {
     let parts = |parts: &[Hir]| Vec::from_iter(parts.iter().map(|part| regex(part, quoting)));
     match hir.kind() {
@@ -84,7 +86,7 @@ fn one_of(characters: &ClassUnicode, plain: &[(char, char)], quoting: Quoting) -
     if options.is_empty() { raw(characters) } else { either(options) }
 }
 
-/// What may follow a backslash.
+/// Returns the regexes for what may follow a backslash to spell one of these characters.
 fn escapes(characters: &ClassUnicode, quoting: Quoting) -> Vec<String> {
     let within = |(low, high): Range| {
         let ranges = characters
@@ -130,7 +132,8 @@ fn hex(range: Range, length: u32) -> String {
 
 /// Covers a range with pairs of ranges: of the quotient by `unit`, and of the remainder.
 fn split((low, high): Range, unit: u32) -> Vec<(Range, Range)> {
-    let (first, last) = (low / unit, high / unit);
+    let first = low / unit;
+    let last = high / unit;
     if first == last {
         return vec![((first, first), (low % unit, high % unit))];
     }
@@ -147,6 +150,7 @@ fn class(ranges: &[(char, char)]) -> ClassUnicode {
     ClassUnicode::new(ranges.iter().map(|(start, end)| ClassUnicodeRange::new(*start, *end)))
 }
 
+/// Matches these characters without any escapes.
 fn raw(characters: &ClassUnicode) -> String {
     if characters.ranges().is_empty() {
         return r"[^\s\S]".into();

@@ -1,8 +1,8 @@
 //! Structured output: computes which tokens a grammar allows next. llguidance does the parsing.
 //!
-//! `schema` normalizes a JSON schema, and `lark` writes it as a Lark grammar. A new grammar first has
-//! a `trial_compilation` in a sandbox. `matcher` then compiles it for the request's tokenizer, and
-//! computes a token bitmask for each step.
+//! `schema` normalizes a JSON schema, and `lark` writes it as a Lark grammar. A new grammar first
+//! has a `trial_compilation` in a sandbox. `matcher` then compiles it for the request's tokenizer,
+//! and computes a token bitmask for each step.
 
 mod draft_matcher;
 mod escapes;
@@ -42,9 +42,9 @@ pub enum Grammar {
     Json(Value),
     Regex(String),
     Lark(String),
-    /// Lark whose rules refer to other grammars as `@name`.
+    /// A Lark grammar whose rules refer to other grammars as `@name`.
     Composite(String, Vec<(String, Grammar)>),
-    /// Lark whose rules refer to the arguments for each schema as `arguments0` and so on.
+    /// A Lark grammar whose rules refer to each schema's arguments as `arguments0` and so on.
     Calls {
         lark: String,
         notation: Notation,
@@ -53,20 +53,22 @@ pub enum Grammar {
 }
 
 impl Grammar {
+    /// Builds a grammar that allows exactly one of these strings.
     pub fn choice(options: &[String]) -> Result<Self> {
         require!(!options.is_empty(), "a choice needs at least one option");
         let options: Vec<_> = options.iter().map(|option| literal(option)).collect();
         Ok(Self::Lark(format!("start: CHOICE\nCHOICE: {}", options.join(" | "))))
     }
 
-    /// It can take any amount of time, until the grammar has passed its trial.
+    /// Converts the grammar for llguidance. This can take any amount of time, unless the grammar
+    /// has passed its trial compilation.
     fn for_llguidance(self) -> Result<TopLevelGrammar> {
         Ok(TopLevelGrammar { grammars: self.flatten("output")?, max_tokens: None })
     }
 
-    /// This one first, and then its parts.
+    /// Returns this grammar, followed by those that it refers to.
     fn flatten(self, name: &str) -> Result<Vec<GrammarWithLexer>> {
-        let (own, parts) = match self {
+        let (root, parts) = match self {
             Self::Json(schema) => {
                 (GrammarWithLexer::from_lark(lark::json(&Schema::new(schema, true))?), Vec::new())
             }
@@ -78,7 +80,7 @@ impl Grammar {
                 (GrammarWithLexer::from_lark(format!("{lark}\n{arguments}")), Vec::new())
             }
         };
-        let mut grammars = vec![GrammarWithLexer { name: Some(name.into()), ..own }];
+        let mut grammars = vec![GrammarWithLexer { name: Some(name.into()), ..root }];
         for (name, part) in parts {
             grammars.extend(part.flatten(&name)?);
         }
@@ -86,13 +88,13 @@ impl Grammar {
     }
 }
 
-/// Text as a part of a Lark rule.
+/// Quotes text for use in a Lark rule.
 pub fn literal(text: &str) -> String {
     // Lark takes JSON's strings, but not with a raw DEL.
     json!(text).to_string().replace('\x7f', r"\u007f")
 }
 
-/// A regex as a part of a Lark rule.
+/// Quotes a regex for use in a Lark rule.
 pub fn pattern(regex: &str) -> String {
     if regex.is_empty() { literal("") } else { format!("/{}/", regex.replace('/', r"\/")) }
 }
@@ -113,8 +115,8 @@ fn bitmask_bytes(bitmask: &SimpleVob) -> Vec<u8> {
     bitmask.as_slice().iter().flat_map(|word| word.to_le_bytes()).collect()
 }
 
-/// Builds the error for a grammar that cannot be enforced. Every error from llguidance passes through
-/// here, since it reports a panic as an error with a backtrace, which no client may see.
+/// Builds the error for a grammar that cannot be enforced. Every error from llguidance passes
+/// through here, since it reports a panic as an error with a backtrace, which no client may see.
 fn unenforceable(reason: impl std::fmt::Display) -> Error {
     let mut reason = format!("{reason:#}").replace("\n<non-verbose/>", "");
     for heading in BACKTRACE_HEADINGS {

@@ -1,31 +1,32 @@
-//! Turns tokens into text as they come. The pieces join up to the decoding of the whole.
+//! Detokenizes incrementally. The chunks join up to the decoding of the whole sequence.
 
 use super::token_bytes::TokenBytes;
 use std::mem::take;
 
 pub struct Detokenizer {
-    spelling: TokenBytes,
+    token_bytes: TokenBytes,
     is_start: bool,
-    /// The first bytes of a character.
+    /// The first bytes of an incomplete character.
     pending: Vec<u8>,
 }
 
 impl Detokenizer {
-    /// `is_start` is whether the tokens begin a text, rather than continue one.
-    pub fn new(spelling: TokenBytes, is_start: bool) -> Self {
-        Self { spelling, is_start, pending: Vec::new() }
+    /// Creates a detokenizer. `is_start` is whether the tokens begin a text, rather than continue
+    /// one.
+    pub fn new(token_bytes: TokenBytes, is_start: bool) -> Self {
+        Self { token_bytes, is_start, pending: Vec::new() }
     }
 
     pub fn is_special(&self, id: u32) -> bool {
-        self.spelling.is_special(id)
+        self.token_bytes.is_special(id)
     }
 
-    /// Of a token that would come next.
+    /// Returns the bytes that a token would have if it came next.
     pub fn bytes(&self, id: u32) -> Vec<u8> {
-        self.spelling.bytes(id, self.is_start)
+        self.token_bytes.bytes(id, self.is_start)
     }
 
-    /// The text that a token's bytes add, which is none for half a character.
+    /// Adds a token's bytes, and returns the new text. An incomplete character stays pending.
     pub fn push(&mut self, bytes: &[u8]) -> String {
         self.is_start = false;
         self.pending.extend(bytes);
@@ -38,12 +39,12 @@ impl Detokenizer {
         text
     }
 
-    /// What these bytes would add if the text ended with them.
+    /// Returns the text that these bytes would add if the sequence ended with them.
     pub fn preview(&self, bytes: &[u8]) -> String {
         self.text(&[&self.pending, bytes].concat())
     }
 
-    /// Whatever is still held, with U+FFFD for an unfinished character.
+    /// Returns the pending bytes as text, with U+FFFD for an incomplete character.
     pub fn flush(&mut self) -> String {
         let pending = take(&mut self.pending);
         self.text(&pending)
@@ -55,7 +56,7 @@ impl Detokenizer {
             text += chunk.valid();
             // A byte fallback marks each bad byte, and other decoders each bad character.
             let marks = match chunk.invalid().len() {
-                count @ 2.. if self.spelling.has_byte_fallback() => count,
+                count @ 2.. if self.token_bytes.has_byte_fallback() => count,
                 count => count.min(1),
             };
             text.extend(std::iter::repeat_n(char::REPLACEMENT_CHARACTER, marks));
@@ -72,7 +73,8 @@ mod tests {
     use std::sync::Arc;
     use tokenizers::Tokenizer;
 
-    /// Token n is byte n. Some more tokens hold the end of one character and the start of another.
+    /// Builds a byte-level tokenizer in which token n is byte n. Two more tokens hold the end of
+    /// one character and the start of another.
     fn byte_level() -> Arc<Tokenizer> {
         let is_printable = |byte: &u32| matches!(byte, 33..=126 | 161..=172 | 174..=255);
         let letter = |byte: u32| {
@@ -91,7 +93,8 @@ mod tests {
         Arc::new(json!({"model": model, "decoder": decoder}).to_string().parse().unwrap())
     }
 
-    /// Llama 2's decoder. Token n is byte n, and then come a space and an "a".
+    /// Builds a tokenizer with Llama 2's decoder. Token n is byte n, and then come a space and an
+    /// "a".
     fn byte_fallback() -> Arc<Tokenizer> {
         let names = (0..256).map(|byte| format!("<0x{byte:02X}>")).chain(["▁".into(), "a".into()]);
         let vocab: serde_json::Map<_, _> = names.zip((0..).map(|id| json!(id))).collect();
@@ -106,18 +109,18 @@ mod tests {
         Arc::new(json!({"model": model, "decoder": decoder}).to_string().parse().unwrap())
     }
 
-    fn read(tokenizer: &Arc<Tokenizer>, ids: &[u32], is_start: bool) -> String {
+    fn detokenize(tokenizer: &Arc<Tokenizer>, ids: &[u32], is_start: bool) -> String {
         let mut detokenizer = Detokenizer::new(TokenBytes::new(tokenizer.clone()), is_start);
-        let pieces: String =
+        let chunks: String =
             ids.iter().map(|id| detokenizer.push(&detokenizer.bytes(*id))).collect();
-        pieces + &detokenizer.flush()
+        chunks + &detokenizer.flush()
     }
 
     proptest! {
         #![proptest_config(lorabay_types::seeded!(300))]
 
         #[test]
-        fn pieces_join_up_to_the_whole(
+        fn the_chunks_join_up_to_the_whole_text(
             parts in prop::collection::vec(prop_oneof![
                 "[a 中é😀]".prop_map(|text| text.bytes().map(u32::from).collect()),
                 Just(vec![0xe4, 0xb8, 256, 257, 0x9f, 0x98, 0x80]),
@@ -126,8 +129,9 @@ mod tests {
             cut in 0..4_usize,
         ) {
             let ids = parts.concat();
-            let (ids, tokenizer) = (&ids[..ids.len().saturating_sub(cut)], byte_level());
-            prop_assert_eq!(read(&tokenizer, ids, false), tokenizer.decode(ids, true).unwrap());
+            let ids = &ids[..ids.len().saturating_sub(cut)];
+            let tokenizer = byte_level();
+            prop_assert_eq!(detokenize(&tokenizer, ids, false), tokenizer.decode(ids, true).unwrap());
         }
 
         #[test]
@@ -140,8 +144,9 @@ mod tests {
                 let id = |byte| match byte { b' ' => 256, b'a' => 257, byte => u32::from(byte) };
                 text.bytes().map(id).collect::<Vec<_>>()
             };
-            let (prompt, completion) = (encode(&prompt), encode(&completion));
-            let joined = read(&tokenizer, &prompt, true) + &read(&tokenizer, &completion, false);
+            let prompt = encode(&prompt);
+            let completion = encode(&completion);
+            let joined = detokenize(&tokenizer, &prompt, true) + &detokenize(&tokenizer, &completion, false);
             prop_assert_eq!(joined, tokenizer.decode(&[prompt, completion].concat(), true).unwrap());
         }
     }
@@ -152,7 +157,7 @@ mod tests {
         let decoder = json!({"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always"});
         let tokenizer = json!({"model": model, "decoder": decoder}).to_string().parse().unwrap();
         let tokenizer = Arc::new(tokenizer);
-        assert_eq!(read(&tokenizer, &[1, 0], false), " b a");
-        assert_eq!(read(&tokenizer, &[1, 0], true), "b a");
+        assert_eq!(detokenize(&tokenizer, &[1, 0], false), " b a");
+        assert_eq!(detokenize(&tokenizer, &[1, 0], true), "b a");
     }
 }

@@ -1,22 +1,24 @@
-//! What the generation configs of the base model and of an adapter say about sampling.
+//! Reads the sampling settings from the generation configs of the base model and of an adapter.
 
 use lorabay_types::proto;
 use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(Clone, Default)]
 pub struct GenerationConfig {
-    /// `suppress_tokens`: no output has them.
+    /// The `suppress_tokens`, which no sequence may contain.
     pub suppress_token_ids: BTreeSet<u32>,
-    /// `begin_suppress_tokens`: no output begins with them.
+    /// The `begin_suppress_tokens`, with which no sequence may begin.
     pub begin_suppress_token_ids: BTreeSet<u32>,
     /// `temperature`, `top_k` and the like, for /v1 requests that leave them out.
     pub sampling_defaults: BTreeMap<String, f32>,
-    /// The operator chose those with `--generation-config`, so no adapter changes them.
+    /// Whether the operator chose the defaults with `--generation-config`. No adapter changes them
+    /// then.
     has_fixed_defaults: bool,
 }
 
 impl GenerationConfig {
-    /// An adapter suppresses the tokens that `base` does too, and inherits the defaults it lacks.
+    /// Reads a config. An adapter also suppresses the tokens that `base` does, and inherits the
+    /// defaults that it lacks.
     pub(super) fn read(files: &proto::TokenizerFiles, base: Option<&Self>) -> Self {
         let mut config = base.cloned().unwrap_or_default();
         config.suppress_token_ids.extend(&files.suppress_token_ids);
@@ -30,7 +32,8 @@ impl GenerationConfig {
         config
     }
 
-    /// For a merge, which suppresses what any member does, and has its first member's defaults.
+    /// Adds a member of a merge, which suppresses what any member does and has its first member's
+    /// defaults.
     pub(super) fn add_member(&mut self, member: &Self) {
         self.suppress_token_ids.extend(&member.suppress_token_ids);
         self.begin_suppress_token_ids.extend(&member.begin_suppress_token_ids);

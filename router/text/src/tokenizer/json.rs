@@ -5,27 +5,30 @@ use serde_json::Value;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Extent {
-    /// Of arrays and objects. A number alone has none.
+    /// The nesting depth of arrays and objects, which is 0 for a scalar.
     pub depth: usize,
-    /// In bytes as it is written, keys included.
+    /// The length in bytes of the longest string or key, as it is written.
     pub longest_string: usize,
 }
 
 impl Extent {
     pub fn of(json: &[u8]) -> Self {
-        let (mut extent, mut depth, mut bytes) = (Self::default(), 0_usize, json.iter());
+        let mut extent = Self::default();
+        let mut depth = 0_usize;
+        let mut bytes = json.iter();
         while let Some(byte) = bytes.next() {
             match byte {
                 b'[' | b'{' => depth += 1,
                 b']' | b'}' => depth = depth.saturating_sub(1),
                 b'"' => {
-                    let (left, mut is_escaped) = (bytes.len(), false);
+                    let remaining = bytes.len();
+                    let mut is_escaped = false;
                     let end = bytes.position(|byte| {
                         let is_end = *byte == b'"' && !is_escaped;
                         is_escaped = *byte == b'\\' && !is_escaped;
                         is_end
                     });
-                    extent.longest_string = extent.longest_string.max(end.unwrap_or(left));
+                    extent.longest_string = extent.longest_string.max(end.unwrap_or(remaining));
                 }
                 _ => {}
             }
@@ -35,7 +38,7 @@ impl Extent {
     }
 }
 
-/// For what a caller sends. `what` names it in errors.
+/// Parses a client's JSON, with a limit on its depth. `what` names it in errors.
 pub fn parse_json(what: &str, json: &[u8], max_depth: usize) -> Result<Value> {
     let depth = Extent::of(json).depth;
     require!(
@@ -52,7 +55,7 @@ pub(crate) mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    /// Its keys and strings match `text`.
+    /// Generates JSON whose keys and strings match the regex `text`.
     pub fn any_json(text: &'static str) -> impl Strategy<Value = Value> {
         let numbers =
             prop_oneof![any::<i64>().prop_map(Value::from), any::<f64>().prop_map(Value::from)];
@@ -87,7 +90,7 @@ pub(crate) mod tests {
         }
 
         #[test]
-        fn what_is_no_json_is_refused(text in r#"[\[\]{}"\\,:1]{0,12}"#) {
+        fn invalid_json_is_refused(text in r#"[\[\]{}"\\,:1]{0,12}"#) {
             let expected = serde_json::from_str::<Value>(&text).ok();
             prop_assert_eq!(parse_json("it", text.as_bytes(), 12).ok(), expected);
         }

@@ -1,4 +1,4 @@
-//! From text to tokens and back.
+//! Loads and validates tokenizers, and converts text to tokens and back.
 
 mod control_tokens;
 mod detokenizer;

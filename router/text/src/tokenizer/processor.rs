@@ -1,4 +1,4 @@
-//! The tokenizers of the base model and of adapters.
+//! Loads the tokenizer, chat templates and generation config of the base model and of each adapter.
 
 use super::generation_config::GenerationConfig;
 use super::templates::ChatTemplates;
@@ -17,29 +17,30 @@ const MAX_TOKEN_ID: u32 = 1 << 22;
 
 #[derive(Clone)]
 pub struct TextProcessor {
-    /// The rows of the embedding. A tokenizer may know more tokens, or fewer.
+    /// The number of rows of the embedding. A tokenizer may know more tokens, or fewer.
     pub vocab_size: u32,
     pub tokenizer: Arc<Tokenizer>,
     pub eos_token_ids: Vec<u32>,
     pub chat_templates: Arc<ChatTemplates>,
     pub generation_config: Arc<GenerationConfig>,
-    /// Of the files that it was read from. For an adapter, those are only its own.
+    /// The digest of the files that this was read from. For an adapter, those are only its own.
     pub digest: Arc<str>,
 }
 
 impl TextProcessor {
-    /// `place` is where the request has the ids.
+    /// Checks that all ids are in the vocabulary. `field` names them in the error.
     pub fn check_token_ids<'a>(
         &self,
-        place: &str,
+        field: &str,
         ids: impl IntoIterator<Item = &'a u32>,
     ) -> lorabay_types::Result<()> {
-        let (largest, size) = (ids.into_iter().max().unwrap_or(&0), self.vocab_size);
-        require!(*largest < size, "token {largest} in {place} is outside the vocabulary of {size}");
+        let largest = ids.into_iter().max().unwrap_or(&0);
+        let size = self.vocab_size;
+        require!(*largest < size, "token {largest} in {field} is outside the vocabulary of {size}");
         Ok(())
     }
 
-    /// Where these tokens too end an output, if it has them.
+    /// Adds these tokens to the EOS tokens, if the vocabulary has them.
     pub fn with_eos_tokens(mut self, tokens: &[&str]) -> Self {
         for id in tokens.iter().filter_map(|token| self.tokenizer.token_to_id(token)) {
             if id < self.vocab_size && !self.eos_token_ids.contains(&id) {
@@ -49,24 +50,27 @@ impl TextProcessor {
         self
     }
 
-    /// For a merge: the tokenizer that the members agree on, all their end-of-sequence ids and
-    /// suppressed tokens, and the first one's chat template.
+    /// Combines the members of a merge: their common tokenizer, all their EOS and suppressed
+    /// tokens, and the first member's chat template. Returns `None` if their tokenizers disagree.
     pub fn for_merge<'a>(mut members: impl Iterator<Item = &'a TextProcessor>) -> Option<Self> {
-        let first = members.next()?.clone();
-        members.try_fold(first, |mut common, member| {
-            let added =
-                |vocabulary: &Self| vocabulary.tokenizer.get_added_vocabulary().get_vocab().clone();
-            common.eos_token_ids.extend(&member.eos_token_ids);
-            Arc::make_mut(&mut common.generation_config).add_member(&member.generation_config);
-            let digests = Sha256::new_with_prefix(&*common.digest).chain_update(&*member.digest);
-            common.digest = hex(digests);
-            (common.vocab_size == member.vocab_size && added(&common) == added(member))
-                .then_some(common)
-        })
+        let mut merged = members.next()?.clone();
+        for member in members {
+            let same_added_tokens = merged.tokenizer.get_added_vocabulary().get_vocab()
+                == member.tokenizer.get_added_vocabulary().get_vocab();
+            if merged.vocab_size != member.vocab_size || !same_added_tokens {
+                return None;
+            }
+            merged.eos_token_ids.extend(&member.eos_token_ids);
+            Arc::make_mut(&mut merged.generation_config).add_member(&member.generation_config);
+            let hash = Sha256::new_with_prefix(&*merged.digest).chain_update(&*member.digest);
+            merged.digest = hex(hash);
+        }
+        Some(merged)
     }
 }
 
-/// Takes two encoded `TokenizerFiles` messages.
+/// Checks that the router accepts an adapter's tokenizer. Both arguments are encoded
+/// `TokenizerFiles` messages.
 pub fn validate_adapter_tokenizer(base: &[u8], adapter: &[u8]) -> Result<()> {
     TextProcessorCache::new(Message::decode(base)?, None)?
         .for_adapter(Message::decode(adapter)?)
@@ -77,13 +81,14 @@ pub fn validate_adapter_tokenizer(base: &[u8], adapter: &[u8]) -> Result<()> {
 struct TokenizerConfig {
     added_tokens_decoder: Option<BTreeMap<u32, ListedToken>>,
     chat_template: Option<Value>,
-    /// Special tokens in a text are then text like any other.
+    /// With this set, special tokens in a text are tokenized like any other text.
     split_special_tokens: Option<bool>,
     #[serde(flatten)]
     others: Map<String, Value>,
 }
 
-/// `eos_token` and the like. Each is the text, or an object with it as `content`.
+/// Collects `eos_token` and similar fields. Each is a string, or an object with the string as
+/// `content`.
 fn special_tokens(fields: &Map<String, Value>) -> BTreeMap<String, String> {
     let named = fields.iter().filter(|(name, _)| name.ends_with("_token"));
     let text = |token: &Value| Some(token.get("content").unwrap_or(token).as_str()?.to_owned());
@@ -106,14 +111,14 @@ struct ListedToken {
 
 pub struct TextProcessorCache {
     pub base: TextProcessor,
-    tokenizers: Tokenizers,
+    tokenizers: TokenizerLoader,
 }
 
 impl TextProcessorCache {
-    /// `chat_template` is the operator's, in place of the model's.
+    /// Loads the base model's files. `chat_template` is the operator's, which replaces the model's.
     pub fn new(files: proto::TokenizerFiles, chat_template: Option<&str>) -> Result<Self> {
         let outline = Outline::read(without_bom(&files.tokenizer))?;
-        let tokenizers = Tokenizers { base: outline, known: Mutex::default() };
+        let tokenizers = TokenizerLoader { base: outline, cache: Mutex::default() };
         let mut base = tokenizers.read(files, None)?;
         if let Some(source) = chat_template {
             base.chat_templates =
@@ -122,19 +127,19 @@ impl TextProcessorCache {
         Ok(Self { base, tokenizers })
     }
 
-    /// Slow where the tokenizer is new.
+    /// Loads an adapter's files. This is slow if its tokenizer is not cached.
     pub fn for_adapter(&self, files: proto::TokenizerFiles) -> Result<TextProcessor> {
         self.tokenizers.read(files, Some(&self.base))
     }
 }
 
-struct Tokenizers {
+struct TokenizerLoader {
     base: Outline,
     /// Trainers save the same tokenizer beside every adapter, so each is kept once, by its hash.
-    known: Mutex<HashMap<[u8; 32], Weak<Tokenizer>>>,
+    cache: Mutex<HashMap<[u8; 32], Weak<Tokenizer>>>,
 }
 
-impl Tokenizers {
+impl TokenizerLoader {
     fn read(
         &self,
         files: proto::TokenizerFiles,
@@ -148,9 +153,9 @@ impl Tokenizers {
         let digest = digest(hash.clone(), &files);
         let mut tokenizer = match base {
             Some(base) if files.tokenizer.is_empty() => base.tokenizer.clone(),
-            None => self.shared(hash.clone(), || parse(&files.tokenizer))?,
-            Some(_) => self.shared(hash.clone(), || {
-                self.base.screen(without_bom(&files.tokenizer))?;
+            None => self.get_or_build(hash.clone(), || parse(&files.tokenizer))?,
+            Some(_) => self.get_or_build(hash.clone(), || {
+                self.base.validate(without_bom(&files.tokenizer))?;
                 parse(&files.tokenizer)
             })?,
         };
@@ -159,13 +164,13 @@ impl Tokenizers {
         let mut added = config.added_tokens_decoder.unwrap_or_default();
         added.retain(|_, token| tokenizer.token_to_id(&token.content).is_none());
         if let Some(longest) = added.values().map(|token| token.content.len()).max() {
-            self.base.screen_strings("tokenizer_config.json", longest)?;
+            self.base.validate_string_length("tokenizer_config.json", longest)?;
             let hash = hash.clone().chain_update(&files.tokenizer_config);
-            tokenizer = self.shared(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
+            tokenizer = self.get_or_build(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
         }
         if config.split_special_tokens == Some(true) && !tokenizer.get_encode_special_tokens() {
             let hash = hash.chain_update(&files.tokenizer_config).chain_update("split");
-            tokenizer = self.shared(hash, || {
+            tokenizer = self.get_or_build(hash, || {
                 let mut splitting = Tokenizer::clone(&tokenizer);
                 splitting.set_encode_special_tokens(true);
                 Ok(splitting)
@@ -173,12 +178,13 @@ impl Tokenizers {
         }
 
         let special_tokens = special_tokens(&config.others);
-        let mut eos_ids = files.eos_token_ids.clone();
-        eos_ids.extend(special_tokens.get("eos_token").and_then(|eos| tokenizer.token_to_id(eos)));
-        eos_ids.extend(base.iter().flat_map(|base| &base.eos_token_ids));
-        eos_ids.retain(|id| *id < files.vocab_size);
-        eos_ids.sort();
-        eos_ids.dedup();
+        let mut eos_token_ids = files.eos_token_ids.clone();
+        eos_token_ids
+            .extend(special_tokens.get("eos_token").and_then(|eos| tokenizer.token_to_id(eos)));
+        eos_token_ids.extend(base.iter().flat_map(|base| &base.eos_token_ids));
+        eos_token_ids.retain(|id| *id < files.vocab_size);
+        eos_token_ids.sort();
+        eos_token_ids.dedup();
         let inherited = base.map(|base| &*base.chat_templates);
         let templates = ChatTemplates::read(
             &files,
@@ -192,31 +198,31 @@ impl Tokenizers {
         Ok(TextProcessor {
             vocab_size: files.vocab_size,
             tokenizer,
-            eos_token_ids: eos_ids,
+            eos_token_ids,
             chat_templates: Arc::new(templates),
             generation_config: Arc::new(generation_config),
             digest,
         })
     }
 
-    fn shared(
+    fn get_or_build(
         &self,
         hash: Sha256,
-        make: impl FnOnce() -> Result<Tokenizer>,
+        build: impl FnOnce() -> Result<Tokenizer>,
     ) -> Result<Arc<Tokenizer>> {
-        let known = || self.known.lock().unwrap_or_else(PoisonError::into_inner);
+        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
         let hash = hash.finalize().into();
-        if let Some(tokenizer) = known().get(&hash).and_then(Weak::upgrade) {
+        if let Some(tokenizer) = cache().get(&hash).and_then(Weak::upgrade) {
             return Ok(tokenizer);
         }
-        let made = Arc::new(make()?);
-        let mut known = known();
-        known.retain(|_, tokenizer| tokenizer.strong_count() > 0);
-        Ok(known.entry(hash).or_insert_with(|| Arc::downgrade(&made)).upgrade().unwrap_or(made))
+        let built = Arc::new(build()?);
+        let mut cache = cache();
+        cache.retain(|_, tokenizer| tokenizer.strong_count() > 0);
+        Ok(cache.entry(hash).or_insert_with(|| Arc::downgrade(&built)).upgrade().unwrap_or(built))
     }
 }
 
-/// Completes `hash`, which has had the tokenizer.json, with all else in `files`.
+/// Adds the rest of `files` to `hash`, which already covers tokenizer.json.
 fn digest(mut hash: Sha256, files: &proto::TokenizerFiles) -> Arc<str> {
     for file in [&files.tokenizer_config, &files.chat_template, &files.tool_use_template] {
         hash.update(Sha256::digest(file));
@@ -236,7 +242,7 @@ fn parse(bytes: &[u8]) -> Result<Tokenizer> {
     let parsed = std::panic::catch_unwind(|| Tokenizer::from_bytes(without_bom(bytes)));
     let mut tokenizer =
         parsed.unwrap_or_else(|_| Err("its fields disagree".into())).map_err(malformed)?;
-    // These are left over from training, and would silently cut or pad prompts.
+    // Padding and truncation are left over from training, and would silently change prompts.
     tokenizer.with_padding(None).with_truncation(None).map_err(malformed)?;
     // A grammar needs a table with a row for each id.
     let largest = tokenizer.get_vocab(true).into_values().max().unwrap_or(0);
@@ -244,6 +250,7 @@ fn parse(bytes: &[u8]) -> Result<Tokenizer> {
     Ok(tokenizer)
 }
 
+/// Adds the tokens that only tokenizer_config.json lists.
 fn extend(mut tokenizer: Tokenizer, added: BTreeMap<u32, ListedToken>) -> Result<Tokenizer> {
     let tokens = added.values().map(|listed| AddedToken {
         content: listed.content.clone(),
@@ -253,7 +260,7 @@ fn extend(mut tokenizer: Tokenizer, added: BTreeMap<u32, ListedToken>) -> Result
         single_word: listed.single_word,
         normalized: listed.normalized.unwrap_or(!listed.special),
     });
-    // All at once, as each call rebuilds the matcher of every added token.
+    // Add them all at once, since each call rebuilds the matcher of every added token.
     tokenizer.add_tokens(tokens).map_err(|error| anyhow!(error))?;
     for (id, listed) in added {
         ensure!(

@@ -1,4 +1,4 @@
-//! Finds stop strings in text that arrives in pieces.
+//! Finds stop strings in streamed text.
 
 use lorabay_types::{Result, require};
 use std::ops::Range;
@@ -13,14 +13,15 @@ pub struct StopStrings {
     pub include_in_output: bool,
     /// The longest end of the text that could begin a stop string.
     tail: String,
-    /// How much of it is out already.
-    sent: usize,
-    /// Its parts that go out only within a stop string.
+    /// How many bytes of the tail have been returned already.
+    num_emitted: usize,
+    /// The ranges of the tail that hold skipped tokens, which are returned only as part of a stop
+    /// string.
     hidden: Vec<Range<usize>>,
 }
 
 impl StopStrings {
-    pub fn new(strings: Vec<String>, inclusive: bool, max_count: usize) -> Result<Self> {
+    pub fn new(strings: Vec<String>, include_in_output: bool, max_count: usize) -> Result<Self> {
         require!(
             strings.len() <= max_count,
             "`stop` has {} strings, but the limit is {max_count} (--max-stop-sequences)",
@@ -31,16 +32,17 @@ impl StopStrings {
             strings.iter().all(has_valid_length),
             "each `stop` string must have 1 to {MAX_STOP_BYTES} bytes"
         );
-        Ok(Self { strings: strings.into(), include_in_output: inclusive, ..Self::default() })
+        Ok(Self { strings: strings.into(), include_in_output, ..Self::default() })
     }
 
     pub fn contains(&self, string: &str) -> bool {
         self.strings.iter().any(|stop| stop.trim() == string)
     }
 
-    /// The text that may go out, and whether a stop string has ended it.
-    pub fn push(&mut self, piece: &str) -> (String, bool) {
-        self.tail += piece;
+    /// Adds a chunk. Returns the text that can be sent, and whether a stop string has ended the
+    /// output.
+    pub fn push(&mut self, chunk: &str) -> (String, bool) {
+        self.tail += chunk;
         let text = &self.tail;
         let matches = self
             .strings
@@ -49,25 +51,28 @@ impl StopStrings {
             .filter(|stop| stop.len() <= text.len())
             .filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
         if let Some((end, start)) = matches.min() {
-            let mut out = self.send(start);
+            let mut output = self.emit_until(start);
             if self.include_in_output {
-                out += &self.tail[self.sent..end];
+                output += &self.tail[self.num_emitted..end];
             }
-            self.forget(self.tail.len());
-            return (out, true);
+            self.discard(self.tail.len());
+            return (output, true);
         }
         let could_begin_stop =
             |start: &usize| self.strings.iter().any(|stop| stop.starts_with(&text[*start..]));
         let mut starts = text.char_indices().map(|(start, _)| start);
         let start = starts.find(could_begin_stop).unwrap_or(text.len());
         let undecided = self.hidden.iter().map(|part| part.start).find(|part| *part >= start);
-        let out =
-            self.send(if self.include_in_output { undecided.unwrap_or(text.len()) } else { start });
-        self.forget(start);
-        (out, false)
+        let output = self.emit_until(if self.include_in_output {
+            undecided.unwrap_or(text.len())
+        } else {
+            start
+        });
+        self.discard(start);
+        (output, false)
     }
 
-    /// For a special token that the output skips. It counts if a stop string spells it out.
+    /// Adds a special token that the output skips. It counts only if a stop string contains it.
     pub fn push_skipped_token(&mut self, token: &str) -> (String, bool) {
         if !self.strings.iter().any(|stop| stop.contains(token)) {
             return (String::new(), false);
@@ -76,24 +81,26 @@ impl StopStrings {
         self.push(token)
     }
 
-    /// What was held back for a stop string that never came.
+    /// Returns the text that was held back for a stop string that never completed.
     pub fn flush(&mut self) -> String {
-        let out = self.send(self.tail.len());
-        self.forget(self.tail.len());
-        out
+        let output = self.emit_until(self.tail.len());
+        self.discard(self.tail.len());
+        output
     }
 
-    fn send(&mut self, end: usize) -> String {
-        let is_new = |at: &usize| *at >= self.sent && !self.hidden.iter().any(|p| p.contains(at));
-        let characters = self.tail[..end].char_indices().filter(|(at, _)| is_new(at));
-        let out = characters.map(|(_, character)| character).collect();
-        self.sent = self.sent.max(end);
-        out
+    fn emit_until(&mut self, end: usize) -> String {
+        let is_new = |offset: &usize| {
+            *offset >= self.num_emitted && !self.hidden.iter().any(|part| part.contains(offset))
+        };
+        let characters = self.tail[..end].char_indices().filter(|(offset, _)| is_new(offset));
+        let output = characters.map(|(_, character)| character).collect();
+        self.num_emitted = self.num_emitted.max(end);
+        output
     }
 
-    fn forget(&mut self, count: usize) {
+    fn discard(&mut self, count: usize) {
         self.tail.drain(..count);
-        self.sent = self.sent.saturating_sub(count);
+        self.num_emitted = self.num_emitted.saturating_sub(count);
         self.hidden.retain_mut(|part| {
             *part = part.start.saturating_sub(count)..part.end.saturating_sub(count);
             part.end > 0
@@ -110,37 +117,39 @@ mod tests {
         #![proptest_config(lorabay_types::seeded!(2000))]
 
         #[test]
-        fn pieces_stop_where_the_whole_text_would(
-            pieces in prop::collection::vec("[abé]{0,3}", 0..8),
+        fn streaming_stops_where_the_whole_text_would(
+            chunks in prop::collection::vec("[abé]{0,3}", 0..8),
             strings in prop::collection::vec("[abé]{1,4}", 0..3),
-            inclusive: bool,
+            include_in_output: bool,
         ) {
-            let whole = pieces.concat();
+            let whole = chunks.concat();
             let expected = (0..=whole.len()).filter_map(|end| whole.get(..end)).find_map(|text| {
                 let stop = strings.iter().filter(|stop| text.ends_with(*stop)).map(String::len).max()?;
-                Some(&text[..text.len() - if inclusive { 0 } else { stop }])
+                Some(&text[..text.len() - if include_in_output { 0 } else { stop }])
             });
 
-            let (mut stops, mut out) = (StopStrings::new(strings.clone(), inclusive, 4).unwrap(), String::new());
-            let stopped = pieces.iter().any(|piece| {
-                let (text, stopped) = stops.push(piece);
-                out += &text;
+            let mut stops = StopStrings::new(strings.clone(), include_in_output, 4).unwrap();
+            let mut output = String::new();
+            let stopped = chunks.iter().any(|chunk| {
+                let (text, stopped) = stops.push(chunk);
+                output += &text;
                 stopped
             });
-            prop_assert_eq!((stopped, out + &stops.flush()), (expected.is_some(), expected.unwrap_or(&whole).to_owned()));
+            prop_assert_eq!((stopped, output + &stops.flush()), (expected.is_some(), expected.unwrap_or(&whole).to_owned()));
         }
     }
 
     #[test]
     fn a_skipped_token_shows_only_within_the_stop_string() {
-        for (inclusive, expected) in [(false, "a\nbc"), (true, "a\nbc\n<s>x")] {
+        for (include_in_output, expected) in [(false, "a\nbc"), (true, "a\nbc\n<s>x")] {
             let mut stops =
-                StopStrings::new(vec!["\n<s>x".into(), "eos".into()], inclusive, 4).unwrap();
-            let pushed = ["a\n", "<s>", "b", "<eos>", "<s>", "c\n", "<s>", "xy"].map(|piece| {
-                if piece.starts_with('<') {
-                    stops.push_skipped_token(piece)
+                StopStrings::new(vec!["\n<s>x".into(), "eos".into()], include_in_output, 4)
+                    .unwrap();
+            let pushed = ["a\n", "<s>", "b", "<eos>", "<s>", "c\n", "<s>", "xy"].map(|chunk| {
+                if chunk.starts_with('<') {
+                    stops.push_skipped_token(chunk)
                 } else {
-                    stops.push(piece)
+                    stops.push(chunk)
                 }
             });
             assert_eq!(pushed.iter().position(|(_, stopped)| *stopped), Some(7));

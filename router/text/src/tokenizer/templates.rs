@@ -1,4 +1,4 @@
-//! The sources of chat templates, which come with a tokenizer.
+//! Reads the sources of the chat templates that come with a tokenizer.
 
 use super::control_tokens::ControlTokens;
 use anyhow::{Context, Result, ensure};
@@ -12,17 +12,19 @@ use tokenizers::Tokenizer;
 
 const MAX_BYTES: usize = 256 << 10;
 
-/// A model's or an adapter's. They are compiled at each use, so a broken one fails only chat.
+/// The chat templates of a model or an adapter. They are compiled at each use, so a broken one
+/// fails only chat requests.
 #[derive(Clone, Default, Deserialize, Serialize)]
 pub struct ChatTemplates {
     sources: Sources,
-    /// The base model's own, even where the operator has replaced them.
+    /// The base model's own templates, even if the operator has replaced them.
     #[serde(skip)]
     shipped: Sources,
     pub special_tokens: BTreeMap<String, String>,
-    pub controls: ControlTokens,
-    /// Not for a copy of the base model's, which the operator chose.
-    pub are_an_adapters: bool,
+    pub control_tokens: ControlTokens,
+    /// Whether the templates are an adapter's own, and so must run in a sandbox. A copy of the base
+    /// model's does not count, since the operator chose that.
+    pub are_from_adapter: bool,
 }
 
 #[derive(Clone, Default, PartialEq, Deserialize, Serialize)]
@@ -32,7 +34,8 @@ struct Sources {
 }
 
 impl ChatTemplates {
-    /// `configured` is from tokenizer_config.json. An adapter inherits what it lacks from `base`.
+    /// Reads the templates. `configured` is the entry in tokenizer_config.json. An adapter inherits
+    /// what it lacks from `base`.
     pub(super) fn read(
         files: &proto::TokenizerFiles,
         configured: Option<Value>,
@@ -40,31 +43,35 @@ impl ChatTemplates {
         base: Option<&Self>,
         tokenizer: &Tokenizer,
     ) -> Result<Self> {
-        let own = Sources::read(files, &configured.unwrap_or_default())?;
+        let sources_in_files = Sources::read(files, &configured.unwrap_or_default())?;
         let Some(mut templates) = base.cloned() else {
-            let shipped = own.clone();
-            let templates = Self { sources: own, shipped, special_tokens, ..Self::default() };
-            return Ok(templates.with_controls(tokenizer));
+            let shipped = sources_in_files.clone();
+            let templates =
+                Self { sources: sources_in_files, shipped, special_tokens, ..Self::default() };
+            return Ok(templates.with_control_tokens(tokenizer));
         };
         templates.special_tokens.extend(special_tokens);
         // Trainers save a copy of the model's template beside every adapter.
-        if ![&Sources::default(), &templates.shipped, &templates.sources].contains(&&own) {
-            (templates.sources, templates.are_an_adapters) = (own, true);
+        if ![&Sources::default(), &templates.shipped, &templates.sources]
+            .contains(&&sources_in_files)
+        {
+            templates.sources = sources_in_files;
+            templates.are_from_adapter = true;
         }
-        Ok(templates.with_controls(tokenizer))
+        Ok(templates.with_control_tokens(tokenizer))
     }
 
     pub(super) fn replaced_by(&self, source: &str, tokenizer: &Tokenizer) -> Result<Self> {
-        let sources = Sources { default: prepare(source.as_bytes())?, tool_use: None };
-        Ok(Self { sources, ..self.clone() }.with_controls(tokenizer))
+        let sources = Sources { default: preprocess(source.as_bytes())?, tool_use: None };
+        Ok(Self { sources, ..self.clone() }.with_control_tokens(tokenizer))
     }
 
-    fn with_controls(self, tokenizer: &Tokenizer) -> Self {
+    fn with_control_tokens(self, tokenizer: &Tokenizer) -> Self {
         let sources = [&self.sources.default, &self.sources.tool_use].into_iter().flatten();
         let named = ["bos_token", "eos_token"].map(|name| self.special_tokens.get(name));
         let texts =
             sources.map(|source| &**source).chain(named.into_iter().flatten().map(String::as_str));
-        Self { controls: ControlTokens::shown_in(texts, tokenizer), ..self }
+        Self { control_tokens: ControlTokens::find_in(texts, tokenizer), ..self }
     }
 
     pub fn source(&self, has_tools: bool) -> Option<&str> {
@@ -86,18 +93,19 @@ impl Sources {
             [configured.as_str().or(named("default")), named("tool_use")]
                 .map(|source| source.unwrap_or_default().as_bytes())
         };
-        Ok(Self { default: prepare(default)?, tool_use: prepare(tool_use)? })
+        Ok(Self { default: preprocess(default)?, tool_use: preprocess(tool_use)? })
     }
 }
 
-fn prepare(source: &[u8]) -> Result<Option<Arc<str>>> {
-    // transformers' own tag, which only marks the assistant's text for training.
+fn preprocess(source: &[u8]) -> Result<Option<Arc<str>>> {
+    // `{% generation %}` is transformers' own tag, which only marks the assistant's text for
+    // training.
     static GENERATION: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"(\{%[-+]?\s*(?:end)?)generation(\s*[-+]?%\})").expect("the regex is valid")
     });
     ensure!(source.len() <= MAX_BYTES, "the chat template exceeds the limit of {MAX_BYTES} bytes");
     let source = str::from_utf8(without_bom(source)).context("the chat template is not UTF-8")?;
-    // Jinja reads every line ending as a line feed.
+    // Jinja reads every line ending as a newline.
     let source = source.replace("\r\n", "\n").replace('\r', "\n");
     Ok((!source.is_empty()).then(|| GENERATION.replace_all(&source, "${1}with${2}").into()))
 }

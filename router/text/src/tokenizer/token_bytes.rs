@@ -1,4 +1,4 @@
-//! The bytes that each token stands for, as the tokenizer's decoder has them.
+//! Finds the bytes that each token stands for, according to the tokenizer's decoder.
 
 use std::sync::Arc;
 use tokenizers::{Decoder, Tokenizer};
@@ -8,7 +8,7 @@ const NEIGHBOUR: &str = "a";
 
 pub struct TokenBytes {
     tokenizer: Arc<Tokenizer>,
-    /// What the second neighbour adds.
+    /// The text that the second neighbour adds.
     suffix: String,
 }
 
@@ -18,15 +18,17 @@ impl TokenBytes {
         Self { suffix: pair.strip_prefix(NEIGHBOUR).unwrap_or_default().into(), tokenizer }
     }
 
-    /// At the start of a text, SentencePiece's decoders drop a token's leading space.
+    /// Returns a token's bytes. `is_start` matters since SentencePiece's decoders drop the leading
+    /// space of a text's first token.
     pub fn bytes(&self, id: u32, is_start: bool) -> Vec<u8> {
         let Some(name) = self.tokenizer.id_to_token(id) else { return Vec::new() };
         let text = if is_start {
             decode(&self.tokenizer, &[&name])
         } else {
             let framed = decode(&self.tokenizer, &[NEIGHBOUR, &name, NEIGHBOUR]);
-            let own = framed.strip_prefix(NEIGHBOUR).and_then(|own| own.strip_suffix(&self.suffix));
-            own.unwrap_or(&name).to_owned()
+            let inner =
+                framed.strip_prefix(NEIGHBOUR).and_then(|inner| inner.strip_suffix(&self.suffix));
+            inner.unwrap_or(&name).to_owned()
         };
         // A decoder cannot show a part of a character.
         let raw = text.contains(char::REPLACEMENT_CHARACTER).then(|| bytes_in_name(&name));
@@ -38,7 +40,7 @@ impl TokenBytes {
         added.get(&id).is_some_and(|token| token.special)
     }
 
-    /// Llama 2's kind, whose rare characters are runs of tokens like `<0xE4>`.
+    /// Returns whether rare characters are runs of tokens like `<0xE4>`, as in Llama 2.
     pub fn has_byte_fallback(&self) -> bool {
         self.tokenizer.token_to_id("<0x80>").is_some()
     }
@@ -56,7 +58,8 @@ fn bytes_in_name(name: &str) -> Option<Vec<u8>> {
     }
 }
 
-/// GPT-2's alphabet: a printable byte is itself, and the others count up from 256.
+/// Inverts GPT-2's byte-level alphabet, in which a printable byte is itself and the others count up
+/// from 256.
 fn byte_of_letter(letter: char) -> Option<u8> {
     let byte = match u32::from(letter) {
         code @ 256..=288 => code - 256,

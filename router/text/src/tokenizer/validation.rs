@@ -1,19 +1,19 @@
-//! What an adapter's tokenizer.json may do. It describes steps that no thread can stop: regexes
-//! that backtrack, and replacements that multiply the text. So each stage must be the base model's,
-//! or be made of steps whose cost is known.
+//! Validates an adapter's tokenizer.json. That file describes work that no thread can interrupt:
+//! regexes that backtrack, and replacements that multiply the text. So each stage must be the base
+//! model's, or consist of steps whose cost is known.
 
 use super::json::Extent;
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde_json::Value;
 
-/// Of a token, for one. Every use copies it.
+/// The longest string in the file, such as a token. Every use of a token copies it.
 const MAX_STRING_BYTES: usize = 4096;
 const MAX_STAGE_BYTES: usize = 2048;
-/// What may be put in a character's place, or before a text.
+/// The most that a step may put in a character's place, or before a text.
 const MAX_INSERTED_BYTES: usize = 4;
-/// transformers writes these when it saves a tokenizer, whatever the model's own file has: those of
-/// Qwen 2, Qwen 3.5, Llama 3 and Mistral.
+/// transformers writes these regexes when it saves a tokenizer, whatever the model's own file has.
+/// They are those of Qwen 2, Qwen 3.5, Llama 3 and Mistral.
 const KNOWN_REGEXES: [&str; 4] = [
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?[\p{L}\p{M}]+|\p{N}| ?[^\s\p{L}\p{M}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+",
@@ -36,11 +36,11 @@ pub struct Outline {
 
 #[derive(Default, Deserialize)]
 struct Model {
-    /// Old files have none.
+    /// Old files have no type.
     r#type: Option<String>,
-    /// Only WordPiece has it, and takes its cube in time.
+    /// Only WordPiece has this limit, and its time grows with the cube of it.
     max_input_chars_per_word: Option<u64>,
-    /// Only Unigram has it.
+    /// Only Unigram has this field.
     unk_id: Option<u64>,
 }
 
@@ -60,18 +60,18 @@ impl Outline {
         Ok(Self { longest_string: Extent::of(json).longest_string, ..outline })
     }
 
-    /// Takes the base model's outline as `self`.
-    pub fn screen(&self, json: &[u8]) -> Result<()> {
-        let own = Self::read(json)?;
-        self.screen_strings("tokenizer.json", own.longest_string)?;
+    /// Validates an adapter's tokenizer.json against `self`, which is the base model's outline.
+    pub fn validate(&self, json: &[u8]) -> Result<()> {
+        let adapter = Self::read(json)?;
+        self.validate_string_length("tokenizer.json", adapter.longest_string)?;
         ensure!(
-            own.model.kind() == self.model.kind()
-                && own.model.max_input_chars_per_word == self.model.max_input_chars_per_word,
+            adapter.model.kind() == self.model.kind()
+                && adapter.model.max_input_chars_per_word == self.model.max_input_chars_per_word,
             "the model in tokenizer.json is of another kind than the base model's"
         );
-        for ((name, stage), (_, base)) in own.stages().into_iter().zip(self.stages()) {
+        for ((name, stage), (_, base)) in adapter.stages().into_iter().zip(self.stages()) {
             if stage != base {
-                screen_stage(stage, base).with_context(|| {
+                validate_stage(stage, base).with_context(|| {
                     format!("the {name} in tokenizer.json differs from the base model's")
                 })?;
             }
@@ -79,7 +79,7 @@ impl Outline {
         Ok(())
     }
 
-    pub fn screen_strings(&self, file: &str, longest: usize) -> Result<()> {
+    pub fn validate_string_length(&self, file: &str, longest: usize) -> Result<()> {
         let limit = self.longest_string.max(MAX_STRING_BYTES);
         ensure!(
             longest <= limit,
@@ -98,7 +98,7 @@ impl Outline {
     }
 }
 
-fn screen_stage(stage: &Value, base: &Value) -> Result<()> {
+fn validate_stage(stage: &Value, base: &Value) -> Result<()> {
     let size = stage.to_string().len();
     ensure!(size <= base.to_string().len() + MAX_STAGE_BYTES, "it is far larger, at {size} bytes");
     // serde would read a step from a list too, by position, and so without the keys below.
@@ -106,7 +106,8 @@ fn screen_stage(stage: &Value, base: &Value) -> Result<()> {
         stage.is_null() || steps(stage).iter().all(|step| step["type"].is_string()),
         "a step has no type"
     );
-    let (fields, inherited) = (fields(stage), fields(base));
+    let inherited = fields(base);
+    let fields = fields(stage);
     let is_new = |field: &&(&str, &Value)| !inherited.contains(field);
     for (key, value) in fields.iter().filter(is_new) {
         let text = value.as_str().unwrap_or_default();
@@ -120,16 +121,20 @@ fn screen_stage(stage: &Value, base: &Value) -> Result<()> {
             _ => {}
         }
     }
-    let (own, base) = (steps(stage), steps(base));
-    for step in &own {
-        let alike =
+    let adapter = steps(stage);
+    let base = steps(base);
+    for step in &adapter {
+        let count_same_type =
             |steps: &[&Value]| steps.iter().filter(|other| other["type"] == step["type"]).count();
-        ensure!(alike(&own) <= alike(&base).max(1), "it repeats a kind of step");
+        ensure!(
+            count_same_type(&adapter) <= count_same_type(&base).max(1),
+            "it repeats a kind of step"
+        );
     }
     Ok(())
 }
 
-/// Every key and its value, at any depth.
+/// Returns every key and its value, at any depth.
 fn fields(value: &Value) -> Vec<(&str, &Value)> {
     match value {
         Value::Array(items) => items.iter().flat_map(fields).collect(),
@@ -141,7 +146,7 @@ fn fields(value: &Value) -> Vec<(&str, &Value)> {
     }
 }
 
-/// With sequences flattened.
+/// Returns the steps of a stage, with sequences flattened.
 fn steps(stage: &Value) -> Vec<&Value> {
     let lists = ["normalizers", "pretokenizers", "processors", "decoders"];
     let inner = lists.iter().filter_map(|list| stage[list].as_array()).flatten().flat_map(steps);

@@ -1,12 +1,13 @@
-//! What gpt-oss's template needs of a request.
+//! Adapts a request to what gpt-oss's chat template expects.
 
 use super::{NEXT, PREAMBLE};
 use crate::chat::message::ChatMessage;
 use lorabay_types::{Result, require};
 use serde_json::{Map, Value};
 
-/// The template would print any other word, which means nothing to the model.
-pub fn check_effort(variables: &Map<String, Value>) -> Result<()> {
+/// Validates `reasoning_effort`. The template would print any other word, which means nothing to
+/// the model.
+pub fn check_reasoning_effort(variables: &Map<String, Value>) -> Result<()> {
     let is_known = |effort: &Value| matches!(effort.as_str(), Some("low" | "medium" | "high"));
     require!(
         variables.get("reasoning_effort").is_none_or(is_known),
@@ -15,8 +16,8 @@ pub fn check_effort(variables: &Map<String, Value>) -> Result<()> {
     Ok(())
 }
 
-/// The template fails on a function without a description, which OpenAI allows.
-pub fn describe_all(definitions: &mut [Value]) {
+/// Gives each function a description. OpenAI allows one without, but the template fails on it.
+pub fn add_missing_descriptions(definitions: &mut [Value]) {
     let functions = definitions.iter_mut().filter_map(|tool| tool.get_mut("function"));
     for function in functions.filter_map(Value::as_object_mut) {
         if function.get("description").is_none_or(Value::is_null) {
@@ -25,14 +26,16 @@ pub fn describe_all(definitions: &mut [Value]) {
     }
 }
 
-/// The template refuses a call that has both a thought and a text. So in the turn under way, whose
-/// thoughts it shows, the text becomes the preamble that the model wrote after its thought.
-pub fn with_preambles(messages: &mut [ChatMessage]) {
+/// Moves the text of the current turn's tool calls into their reasoning, as the preamble that the
+/// model wrote after it. The template shows this turn's reasoning, and refuses a call that has both
+/// reasoning and text.
+pub fn move_text_into_preambles(messages: &mut [ChatMessage]) {
     let answers = messages.iter_mut().rev().filter(|message| message.role() == "assistant");
     for message in answers.take_while(|message| message.has_calls()) {
-        let (thought, text) = (message.string("thinking"), message.text());
-        if !thought.is_empty() && !text.is_empty() {
-            message.set("thinking", format!("{thought}{NEXT}assistant{PREAMBLE}{text}"));
+        let reasoning = message.string("thinking");
+        let text = message.text();
+        if !reasoning.is_empty() && !text.is_empty() {
+            message.set("thinking", format!("{reasoning}{NEXT}assistant{PREAMBLE}{text}"));
             message.set("content", "");
         }
     }

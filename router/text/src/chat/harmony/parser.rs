@@ -1,125 +1,140 @@
-//! Sorts a reply's messages by their headers, as its text arrives in pieces.
+//! Parses a streamed harmony response, and routes each message to a section by its header.
 
 use super::{ANALYSIS, CHANNEL, END, Harmony, MESSAGE, NEXT, RECIPIENT, START};
 use crate::chat::reasoning_format::{Section, Sections};
-use crate::chat::tags::take_until;
+use crate::chat::tag_scanner::take_until;
 use std::mem::take;
 
-/// A reply that begins in any other way is taken for an answer, so that no text is lost.
-const FIRST_WORDS: [&str; 3] = [CHANNEL, START, " to="];
-/// Room for the longest name of a function. What is longer is text too.
+/// A response that begins in any other way is treated as an answer, so that no text is lost.
+const HEADER_STARTS: [&str; 3] = [CHANNEL, START, " to="];
+/// This leaves room for the longest function name. A longer header is treated as text.
 const MAX_HEADER_BYTES: usize = 512;
 
 #[derive(Clone, Copy, PartialEq)]
-enum Place {
+enum State {
     Start,
     Header,
-    Thought,
+    Reasoning,
     Answer,
     Call,
 }
 
 pub struct HarmonyParser {
-    place: Place,
-    held: String,
-    has_thought: bool,
+    state: State,
+    buffer: String,
+    separates_reasoning: bool,
     has_calls: bool,
-    /// Such an answer is the last message, whatever tags its strings hold.
+    /// Structured output is the last message, whatever tags its strings contain.
     is_structured: bool,
-    answers: usize,
-    pub thoughts: usize,
+    num_answers: usize,
+    pub num_reasoning_blocks: usize,
 }
 
 impl HarmonyParser {
-    pub fn new(channels: Harmony, has_calls: bool, is_structured: bool) -> Self {
-        let Harmony { is_open, has_thought } = channels;
-        let (place, answers) = if is_open { (Place::Answer, 1) } else { (Place::Start, 0) };
-        let held = String::new();
-        Self { place, held, has_thought, has_calls, is_structured, answers, thoughts: 0 }
+    pub fn new(harmony: Harmony, has_calls: bool, is_structured: bool) -> Self {
+        Self {
+            state: if harmony.is_open { State::Answer } else { State::Start },
+            buffer: String::new(),
+            separates_reasoning: harmony.separates_reasoning,
+            has_calls,
+            is_structured,
+            num_answers: harmony.is_open.into(),
+            num_reasoning_blocks: 0,
+        }
     }
 
     pub fn section(&self) -> Section {
-        match self.place {
-            Place::Start | Place::Header => Section::Undecided,
-            Place::Thought => Section::Thought,
-            Place::Answer | Place::Call => Section::Other,
+        match self.state {
+            State::Start | State::Header => Section::Undecided,
+            State::Reasoning => Section::Reasoning,
+            State::Answer | State::Call => Section::Other,
         }
     }
 
-    pub fn push(&mut self, piece: &str, releases: bool) -> Sections {
+    pub fn push(&mut self, chunk: &str, flush: bool) -> Sections {
         let mut sections = Sections { calls: Some(String::new()), ..Sections::default() };
-        for character in piece.chars() {
-            self.held.push(character);
-            self.read(&mut sections);
+        for character in chunk.chars() {
+            self.buffer.push(character);
+            self.parse(&mut sections);
         }
-        if releases && self.place != Place::Header {
-            if self.place == Place::Start && !self.held.is_empty() {
-                self.begin(Place::Answer, &mut sections);
+        if flush && self.state != State::Header {
+            if self.state == State::Start && !self.buffer.is_empty() {
+                self.begin(State::Answer, &mut sections);
             }
-            let held = take(&mut self.held);
-            if !held.starts_with(END) {
-                *self.text(&mut sections) += &held;
+            let buffer = take(&mut self.buffer);
+            if !buffer.starts_with(END) {
+                *self.section_text(&mut sections) += &buffer;
             }
         }
         sections
     }
 
-    fn read(&mut self, sections: &mut Sections) {
-        match self.place {
-            Place::Start => match FIRST_WORDS.iter().find(|word| word.starts_with(&self.held)) {
-                Some(word) if **word == self.held => self.place = Place::Header,
-                Some(_) => {}
-                None => self.begin(Place::Answer, sections),
-            },
-            Place::Header if self.has_calls && self.held.ends_with(RECIPIENT) => {
-                (self.held, self.place) = (RECIPIENT.into(), Place::Call);
+    /// Advances the state after one character has been added to the buffer.
+    fn parse(&mut self, sections: &mut Sections) {
+        match self.state {
+            State::Start => {
+                match HEADER_STARTS.iter().find(|start| start.starts_with(&self.buffer)) {
+                    Some(start) if **start == self.buffer => self.state = State::Header,
+                    Some(_) => {}
+                    None => self.begin(State::Answer, sections),
+                }
             }
-            Place::Header if self.held.ends_with(MESSAGE) => {
-                let place = self.channel();
-                self.held.clear();
-                self.begin(place, sections);
+            State::Header if self.has_calls && self.buffer.ends_with(RECIPIENT) => {
+                self.buffer = RECIPIENT.into();
+                self.state = State::Call;
             }
-            Place::Header if self.held.len() > MAX_HEADER_BYTES => {
+            State::Header if self.buffer.ends_with(MESSAGE) => {
+                let state = self.channel();
+                self.buffer.clear();
+                self.begin(state, sections);
+            }
+            State::Header if self.buffer.len() > MAX_HEADER_BYTES => {
                 self.begin(self.channel(), sections);
             }
             _ => {}
         }
-        match self.place {
-            Place::Start | Place::Header => {}
-            Place::Call => *self.text(sections) += &take(&mut self.held),
-            Place::Answer if self.is_structured => sections.answer += &take(&mut self.held),
-            Place::Thought | Place::Answer => {
-                let (text, has_ended) = take_until(&mut self.held, NEXT);
-                *self.text(sections) += &text;
+        match self.state {
+            State::Start | State::Header => {}
+            State::Call => *self.section_text(sections) += &take(&mut self.buffer),
+            State::Answer if self.is_structured => sections.answer += &take(&mut self.buffer),
+            State::Reasoning | State::Answer => {
+                let (text, has_ended) = take_until(&mut self.buffer, NEXT);
+                *self.section_text(sections) += &text;
                 if has_ended {
-                    self.place = Place::Header;
+                    self.state = State::Header;
                 }
             }
         }
     }
 
-    fn channel(&self) -> Place {
-        if self.has_thought && self.held.contains(ANALYSIS) {
-            Place::Thought
+    /// Returns the state for the message whose header is in the buffer.
+    fn channel(&self) -> State {
+        if self.separates_reasoning && self.buffer.contains(ANALYSIS) {
+            State::Reasoning
         } else {
-            Place::Answer
+            State::Answer
         }
     }
 
-    /// A line feed parts the messages of one section.
-    fn begin(&mut self, place: Place, sections: &mut Sections) {
-        self.place = place;
-        let count = if place == Place::Thought { &mut self.thoughts } else { &mut self.answers };
+    /// Begins a message. A newline separates the messages of one section.
+    fn begin(&mut self, state: State, sections: &mut Sections) {
+        self.state = state;
+        let count = if state == State::Reasoning {
+            &mut self.num_reasoning_blocks
+        } else {
+            &mut self.num_answers
+        };
         *count += 1;
         if *count > 1 {
-            self.text(sections).push('\n');
+            self.section_text(sections).push('\n');
         }
     }
 
-    fn text<'a>(&self, sections: &'a mut Sections) -> &'a mut String {
-        match self.place {
-            Place::Thought => &mut sections.thought,
-            Place::Call => sections.calls.get_or_insert_default(),
+    /// Returns the section to which the current message belongs.
+    fn section_text<'a>(&self, sections: &'a mut Sections) -> &'a mut String {
+        match self.state {
+            State::Reasoning => &mut sections.reasoning,
+            State::Call => sections.calls.get_or_insert_default(),
             _ => &mut sections.answer,
         }
     }
@@ -130,19 +145,19 @@ mod tests {
     use super::*;
     use proptest::prelude::*;
 
-    fn read(whole: &str, piece_length: usize) -> [String; 3] {
-        let channels = Harmony { is_open: false, has_thought: true };
-        let mut reader = HarmonyParser::new(channels, true, false);
+    fn parse(whole: &str, chunk_length: usize) -> [String; 3] {
+        let harmony = Harmony { is_open: false, separates_reasoning: true };
+        let mut parser = HarmonyParser::new(harmony, true, false);
         let characters: Vec<_> = whole.chars().collect();
-        let pieces = characters.chunks(piece_length).map(|piece| (String::from_iter(piece), false));
-        let [mut thought, mut answer, mut calls] = <[String; 3]>::default();
-        for (piece, is_last) in pieces.chain([(String::new(), true)]) {
-            let sections = reader.push(&piece, is_last);
-            thought += &sections.thought;
+        let chunks = characters.chunks(chunk_length).map(|chunk| (String::from_iter(chunk), false));
+        let [mut reasoning, mut answer, mut calls] = <[String; 3]>::default();
+        for (chunk, is_last) in chunks.chain([(String::new(), true)]) {
+            let sections = parser.push(&chunk, is_last);
+            reasoning += &sections.reasoning;
             answer += &sections.answer;
             calls.extend(sections.calls);
         }
-        [thought, answer, calls]
+        [reasoning, answer, calls]
     }
 
     proptest! {
@@ -154,30 +169,30 @@ mod tests {
                 ("analysis|commentary|final", r"(é|\n|<\|en|<\|end\|>x|<\|message\|>| to=functions\.){0,4}"),
                 1..4,
             ),
-            piece_length in 1..30_usize,
+            chunk_length in 1..30_usize,
         ) {
             let written = messages.iter().map(|(channel, text)| format!("{CHANNEL}{channel}{MESSAGE}{text}"));
             let whole = Vec::from_iter(written).join("<|end|><|start|>assistant");
-            let joined = |is_thought| {
-                let own = messages.iter().filter(|(channel, _)| (channel == "analysis") == is_thought);
-                Vec::from_iter(own.map(|(_, text)| &**text)).join("\n")
+            let joined = |is_reasoning| {
+                let selected = messages.iter().filter(|(channel, _)| (channel == "analysis") == is_reasoning);
+                Vec::from_iter(selected.map(|(_, text)| &**text)).join("\n")
             };
-            prop_assert_eq!(read(&whole, piece_length), [joined(true), joined(false), String::new()]);
+            prop_assert_eq!(parse(&whole, chunk_length), [joined(true), joined(false), String::new()]);
         }
     }
 
     #[test]
-    fn a_thought_that_is_not_set_apart_begins_the_answer() {
-        let channels = Harmony { is_open: false, has_thought: false };
+    fn reasoning_that_is_not_separated_begins_the_answer() {
+        let harmony = Harmony { is_open: false, separates_reasoning: false };
         let text = format!("{ANALYSIS}{MESSAGE}Hm{NEXT}assistant{CHANNEL}final{MESSAGE}Yes");
-        let sections = HarmonyParser::new(channels, false, false).push(&text, true);
-        assert_eq!([sections.thought, sections.answer], ["", "Hm\nYes"]);
+        let sections = HarmonyParser::new(harmony, false, false).push(&text, true);
+        assert_eq!([sections.reasoning, sections.answer], ["", "Hm\nYes"]);
     }
 
     #[test]
     fn text_without_a_header_is_the_answer() {
         for text in ["Yes", " t", "<|chant", &format!("{CHANNEL}{}", "x".repeat(600))] {
-            assert_eq!(read(text, 2), ["", text, ""]);
+            assert_eq!(parse(text, 2), ["", text, ""]);
         }
     }
 }

@@ -1,36 +1,36 @@
-//! The syntaxes in which models call tools. Each is an entry of [`SYNTAXES`], from which come both
-//! the grammar that keeps calls valid and the reader that takes them apart.
+//! Lists the syntaxes in which models call tools. Each entry of [`SYNTAXES`] yields both the
+//! grammar that keeps tool calls valid and the parser that extracts them.
 
 mod in_reasoning;
-mod json;
-mod literals;
+mod json_arguments;
+mod literal_arguments;
 mod parser;
 mod syntax;
 #[cfg(test)]
 mod tests;
 mod write;
-mod xml;
+mod xml_arguments;
 
-pub use in_reasoning::ReasoningCalls;
+pub use in_reasoning::ReasoningToolCallParser;
 pub use parser::{ToolCallDelta, ToolCallParser};
-pub use syntax::ToolCallSyntax;
+pub use syntax::{Opening, ToolCallSyntax};
 
 use super::harmony;
 use super::python_json::to_string;
 use crate::grammar::{GEMMA_QUOTE, Notation};
 
-/// For a template that knows no tools.
-pub const DEFAULT: usize = 1;
+/// The index of the syntax for a template that does not support tools.
+pub const DEFAULT_SYNTAX: usize = 1;
 
-/// A template has the first one whose `sign` it shows.
+/// A template uses the first syntax whose `signature` it contains.
 pub static SYNTAXES: [ToolCallSyntax; 10] = [
     // Qwen3-Coder and Qwen3.5
     ToolCallSyntax {
-        sign: "<function=",
+        signature: "<function=",
         markers: &["<tool_call>", "</tool_call>"],
-        openings: &[("<tool_call>", " <function=")],
+        openings: &[Opening { trigger: "<tool_call>", lead: " <function=" }],
         follows_text: true,
-        ends_reply: false,
+        ends_response: false,
         before_arguments: "> ",
         notation: Notation::Xml,
         between: None,
@@ -39,9 +39,9 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // Hermes, Qwen, SmolLM3 and Granite 4
     ToolCallSyntax {
-        sign: "<tool_call>",
+        signature: "<tool_call>",
         markers: &["<tool_call>", "</tool_call>"],
-        openings: &[("<tool_call>", r#" \{ "name" : ""#)],
+        openings: &[Opening { trigger: "<tool_call>", lead: r#" \{ "name" : ""# }],
         between: None,
         end: r" \} </tool_call>",
         write: |name, arguments| {
@@ -51,11 +51,11 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // Mistral from Devstral and Magistral on
     ToolCallSyntax {
-        sign: "[ARGS]",
+        signature: "[ARGS]",
         markers: &["[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"],
-        openings: &[("[TOOL_CALLS]", "")],
+        openings: &[Opening { trigger: "[TOOL_CALLS]", lead: "" }],
         follows_text: true,
-        ends_reply: false,
+        ends_response: false,
         before_arguments: r"(?:\[CALL_ID\][a-zA-Z0-9]{9})?\[ARGS\] ",
         notation: Notation::Json,
         between: None,
@@ -64,9 +64,9 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // Mistral v0.3, Nemo and Ministral 8B
     ToolCallSyntax {
-        sign: "[TOOL_CALLS]",
+        signature: "[TOOL_CALLS]",
         markers: &["[TOOL_CALLS]"],
-        openings: &[("[TOOL_CALLS]", LIST_START)],
+        openings: &[Opening { trigger: "[TOOL_CALLS]", lead: LIST_START }],
         write: |name, arguments| {
             format!("[TOOL_CALLS] [{}]", write::json(name, "arguments", arguments))
         },
@@ -74,9 +74,9 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // Granite 3
     ToolCallSyntax {
-        sign: "<|tool_call|>",
+        signature: "<|tool_call|>",
         markers: &["<|tool_call|>"],
-        openings: &[("<|tool_call|>", LIST_START)],
+        openings: &[Opening { trigger: "<|tool_call|>", lead: LIST_START }],
         write: |name, arguments| {
             format!("<|tool_call|>[{}]", write::json(name, "arguments", arguments))
         },
@@ -84,11 +84,11 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // OLMo 3
     ToolCallSyntax {
-        sign: "<function_calls>",
+        signature: "<function_calls>",
         markers: &["<function_calls>", "</function_calls>"],
-        openings: &[("<function_calls>", " ")],
+        openings: &[Opening { trigger: "<function_calls>", lead: " " }],
         follows_text: true,
-        ends_reply: false,
+        ends_response: false,
         before_arguments: r"\( ",
         notation: Notation::Pythonic,
         between: Some(r" [,\n] "),
@@ -97,11 +97,11 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // Gemma 4
     ToolCallSyntax {
-        sign: "<|tool_call>",
+        signature: "<|tool_call>",
         markers: &["<|tool_call>", "<tool_call|>", GEMMA_QUOTE],
-        openings: &[("<|tool_call>", " call:")],
+        openings: &[Opening { trigger: "<|tool_call>", lead: " call:" }],
         follows_text: true,
-        ends_reply: false,
+        ends_response: false,
         before_arguments: r"\{ ",
         notation: Notation::Gemma,
         between: None,
@@ -110,11 +110,11 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // gpt-oss, from the recipient in a message's header on
     ToolCallSyntax {
-        sign: harmony::SIGN,
+        signature: harmony::SIGNATURE,
         markers: &[],
-        openings: &[(harmony::RECIPIENT, "")],
+        openings: &[Opening { trigger: harmony::RECIPIENT, lead: "" }],
         follows_text: true,
-        ends_reply: true,
+        ends_response: true,
         before_arguments: concat!(
             r"(?:<\|channel\|>(?:commentary|analysis))?",
             r"(?:\x20?<\|constrain\|>\x20?json|\x20json|\x20code)?<\|message\|> ",
@@ -128,25 +128,26 @@ pub static SYNTAXES: [ToolCallSyntax; 10] = [
     },
     // Llama 3
     ToolCallSyntax {
-        sign: "\"parameters\": ",
+        signature: "\"parameters\": ",
         write: |name, arguments| write::json(name, "parameters", arguments),
         ..BARE
     },
     BARE,
 ];
 
+/// A call that is a JSON object without tags.
 const BARE: ToolCallSyntax = ToolCallSyntax {
-    sign: "",
+    signature: "",
     markers: &["<|python_tag|>"],
     openings: &[
-        ("<|python_tag|>", r#" \{ (?:"type" : "function" , )?"name" : ""#),
-        (r#"{"name": ""#, ""),
-        (r#"{"name":""#, ""),
-        (r#"{"type": "function", "name": ""#, ""),
-        (r#"{"type":"function","name":""#, ""),
+        Opening { trigger: "<|python_tag|>", lead: r#" \{ (?:"type" : "function" , )?"name" : ""# },
+        Opening { trigger: r#"{"name": ""#, lead: "" },
+        Opening { trigger: r#"{"name":""#, lead: "" },
+        Opening { trigger: r#"{"type": "function", "name": ""#, lead: "" },
+        Opening { trigger: r#"{"type":"function","name":""#, lead: "" },
     ],
     follows_text: false,
-    ends_reply: true,
+    ends_response: true,
     before_arguments: r#"" , "(?:arguments|parameters)" : "#,
     notation: Notation::Json,
     between: None,
@@ -155,15 +156,17 @@ const BARE: ToolCallSyntax = ToolCallSyntax {
 };
 
 const LIST_START: &str = r#" \[ \{ "name" : ""#;
-/// A JSON list of calls. The model may give each an id, which the reply replaces.
+/// The base of the syntaxes with a JSON list of calls. The model may give each an id, which the
+/// response replaces.
 const LIST: ToolCallSyntax = ToolCallSyntax {
     follows_text: true,
-    ends_reply: false,
+    ends_response: false,
     between: Some(r#"(?: , "id" : "[a-zA-Z0-9]{9}")? \} , \{ "name" : ""#),
     end: r#"(?: , "id" : "[a-zA-Z0-9]{9}")? \} \]"#,
     ..BARE
 };
 
-pub fn shown_in(template: &str) -> usize {
-    SYNTAXES.iter().position(|syntax| template.contains(syntax.sign)).unwrap_or(DEFAULT)
+/// Returns the index of the syntax that a template uses.
+pub fn detect_syntax(template: &str) -> usize {
+    SYNTAXES.iter().position(|syntax| template.contains(syntax.signature)).unwrap_or(DEFAULT_SYNTAX)
 }

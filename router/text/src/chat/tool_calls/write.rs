@@ -1,10 +1,10 @@
-//! Writes an earlier call as the model would have, for a template that cannot show calls.
+//! Writes an earlier tool call as the model would have, for a template that cannot show tool calls.
 
 use crate::chat::python_json::to_string;
 use crate::grammar::{GEMMA_QUOTE, XML_CLOSE, XML_END, XML_OPEN, is_bare_gemma_key, literal};
 use serde_json::Value;
 
-/// With its arguments under `key`.
+/// Writes a call as a JSON object, with its arguments under `key`.
 pub fn json(name: &str, key: &str, arguments: &Value) -> String {
     format!(r#"{{"name": "{name}", "{key}": {}}}"#, to_string(arguments))
 }
@@ -37,7 +37,8 @@ pub fn gemma(name: &str, arguments: &Value) -> String {
     format!("<|tool_call>call:{name}{arguments}<tool_call|>")
 }
 
-/// Gemma's template sorts the keys. What its notation cannot say is written in plain JSON.
+/// Writes a value with sorted keys, as Gemma's template does. What the notation cannot express is
+/// written as JSON.
 fn gemma_value(value: &Value) -> String {
     match value {
         Value::String(text) if !text.contains(GEMMA_QUOTE) => {

@@ -19,10 +19,10 @@ use serde_json::Value;
 use std::collections::HashMap;
 use std::sync::Arc;
 
-/// Lark's counts are 32-bit, and this one means no bound.
+/// Lark's repetition counts are 32-bit, and this one means no bound.
 const MAX_REPEATS: usize = i32::MAX as usize;
 
-/// The grammar of structured output.
+/// Writes the grammar for structured output.
 pub fn json(schema: &Schema) -> Result<String> {
     let mut rules = Rules::default();
     let mut writer = Writer::new(&mut rules, schema, Notation::Json, Purpose::Output)?;
@@ -32,7 +32,7 @@ pub fn json(schema: &Schema) -> Result<String> {
     Ok(rules.text)
 }
 
-/// The rules `arguments0`, `arguments1` and so on, for the arguments of each function.
+/// Writes the rules `arguments0`, `arguments1` and so on, for the arguments of each function.
 pub fn arguments(notation: Notation, schemas: &[Arc<Schema>]) -> Result<String> {
     let mut rules = Rules::default();
     for (index, schema) in schemas.iter().enumerate() {
@@ -47,9 +47,10 @@ pub fn arguments(notation: Notation, schemas: &[Arc<Schema>]) -> Result<String> 
 
 #[derive(Clone, Copy, PartialEq)]
 enum Purpose {
-    /// The model has seen the schema, and every valid spelling passes.
+    /// A tool call's arguments. The model has seen the schema, and every valid spelling passes.
     Arguments,
-    /// The model may not have seen the schema, so the grammar also leads it: see `objects.rs`.
+    /// Structured output. The model may not have seen the schema, so the grammar also guides it:
+    /// see `objects.rs`.
     Output,
 }
 
@@ -57,7 +58,8 @@ enum Purpose {
 struct Rules {
     text: String,
     count: usize,
-    /// The name of each body. llguidance allows only 65,000 symbols, and each use of a regex is one.
+    /// Maps each body to its name. llguidance allows only 65,000 symbols, and each use of a regex
+    /// is one.
     terminals: HashMap<String, String>,
     rules: HashMap<String, String>,
 }
@@ -72,7 +74,7 @@ impl Rules {
         format!("{prefix}{}", self.count)
     }
 
-    /// The name of a terminal, which other terminals may use.
+    /// Returns the name of a terminal with this body. Other terminals may use it.
     fn terminal(&mut self, body: &str) -> String {
         if !self.terminals.contains_key(body) {
             let name = self.new_name("T");
@@ -91,25 +93,27 @@ impl Rules {
         self.rules[body].clone()
     }
 
-    /// The name of a rule that is one terminal.
+    /// Returns the name of a rule that consists of one terminal.
     fn lexeme(&mut self, body: &str) -> String {
         let terminal = self.terminal(body);
         self.rule(&terminal)
     }
 }
 
+/// Writes the rules for one schema.
 struct Writer<'a> {
     rules: &'a mut Rules,
     shapes: &'a Shapes,
     is_strict: bool,
     notation: Notation,
     purpose: Purpose,
-    /// The rule of each value that has been asked for.
+    /// The name of each referenced value's rule.
     names: HashMap<ValueId, String>,
-    /// The rule of each value that has been asked for as an XML parameter.
+    /// The name of the rule for each value that is an XML parameter.
     xml_names: HashMap<ValueId, String>,
-    /// Those that are still to be defined, since a value may contain itself.
-    waiting: Vec<ValueId>,
+    /// The values whose rules are still to be defined. That is deferred, since a value may contain
+    /// itself.
+    undefined: Vec<ValueId>,
 }
 
 impl<'a> Writer<'a> {
@@ -127,11 +131,11 @@ impl<'a> Writer<'a> {
             purpose,
             names: HashMap::new(),
             xml_names: HashMap::new(),
-            waiting: Vec::new(),
+            undefined: Vec::new(),
         })
     }
 
-    /// The name of a rule for `regex`, which has a space wherever whitespace may stand.
+    /// Returns the name of a rule for `regex`, in which a space stands for optional whitespace.
     fn punctuation(&mut self, regex: &str) -> String {
         let regex = match self.purpose {
             Purpose::Arguments => spaced(regex),
@@ -140,7 +144,7 @@ impl<'a> Writer<'a> {
         self.rules.lexeme(&pattern(&regex))
     }
 
-    /// The name of a value's rule. Scalars with the same grammar share theirs.
+    /// Returns the name of a value's rule. Scalars with the same grammar share one rule.
     fn value(&mut self, id: ValueId) -> String {
         if let Some(name) = self.names.get(&id) {
             return name.clone();
@@ -150,7 +154,7 @@ impl<'a> Writer<'a> {
         let name = match terminals {
             Some(terminals) => self.rules.lexeme(&terminals.join(" | ")),
             None => {
-                self.waiting.push(id);
+                self.undefined.push(id);
                 self.rules.new_name("value")
             }
         };
@@ -158,8 +162,9 @@ impl<'a> Writer<'a> {
         name
     }
 
+    /// Defines the rules of all referenced values.
     fn finish(mut self) -> Result<()> {
-        while let Some(id) = self.waiting.pop() {
+        while let Some(id) = self.undefined.pop() {
             let shapes = self.shapes.of(id);
             let terminals: Vec<_> = shapes.iter().filter_map(|shape| self.scalar(shape)).collect();
             let mut options = self.nonterminals(shapes)?;
@@ -171,7 +176,7 @@ impl<'a> Writer<'a> {
         Ok(())
     }
 
-    /// The body of a terminal, if the shape can be one.
+    /// Returns the body of a terminal for the shape, if it can be a terminal.
     fn scalar(&mut self, shape: &Shape) -> Option<String> {
         let word = |json: &str, python: &str| match self.notation {
             Notation::Json => literal(json),
@@ -190,15 +195,17 @@ impl<'a> Writer<'a> {
         })
     }
 
-    /// The body of a rule for each shape that cannot be a terminal.
+    /// Returns the body of a rule for each shape that cannot be a terminal.
     fn nonterminals(&mut self, shapes: &[Shape]) -> Result<Vec<String>> {
         let mut options = Vec::new();
         for shape in shapes {
             match shape {
                 Shape::Number(set) if !set.divisors.is_empty() && set.constant().is_none() => {
                     let mut body = self.rules.rule(&numbers::multiples(set));
-                    // llguidance allows no point after such a multiple, so `10.0` would become `100`.
-                    let is_whole = set.divisors.iter().all(|each| each.to_f64().fract() == 0.0);
+                    // llguidance allows no point after such a multiple, so `10.0` would become
+                    // `100`.
+                    let is_whole =
+                        set.divisors.iter().all(|divisor| divisor.to_f64().fract() == 0.0);
                     if is_whole && !(set.is_integer && self.purpose == Purpose::Output) {
                         body += r" /\.0+/?";
                     }
@@ -220,7 +227,8 @@ impl<'a> Writer<'a> {
         format!("{open} {} {close}", self.sequence(prefix, more, array.count, &comma))
     }
 
-    /// `count` elements with separators: those of `prefix`, and then any number of `more`.
+    /// Returns a rule body for `count` separated elements: those of `prefix`, and then repetitions
+    /// of `more`.
     fn sequence(
         &mut self,
         mut prefix: Vec<String>,

@@ -1,10 +1,11 @@
-//! The notations in which models write a call's arguments.
+//! Lists the notations in which models write a tool call's arguments.
 
 use serde::{Deserialize, Serialize};
 
-/// It is bounded, or a weak model could write blanks until it runs out of tokens.
+/// Whitespace is bounded, or a weak model could write it until it runs out of tokens.
 const WHITESPACE: &str = r"(?:[ \t]{0,2}|(?:\r?\n){1,2}[ \t]{0,64})";
-/// For structured output, where no spelling is more right than another and blanks only cost tokens.
+/// Structured output allows less whitespace, since no spelling is more correct there and it only
+/// costs tokens.
 pub(super) const OUTPUT_WHITESPACE: &str = r"(?:\x20?|\n[ \t]{0,32})";
 
 pub const GEMMA_QUOTE: &str = r#"<|"|>"#;
@@ -29,7 +30,7 @@ pub fn spaced(regex: &str) -> String {
     regex.replace(' ', WHITESPACE)
 }
 
-/// Whether [`BARE_GEMMA_KEY`] matches.
+/// Returns whether [`BARE_GEMMA_KEY`] matches the key.
 pub fn is_bare_gemma_key(key: &str) -> bool {
     key.starts_with(|first: char| !first.is_whitespace() && !"\"'<}".contains(first))
         && !key.contains(|character| character == ':' || character < ' ')

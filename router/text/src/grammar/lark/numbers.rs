@@ -1,22 +1,23 @@
-//! Lark for a set of numbers, in plain and in scientific notation.
+//! Writes the Lark terminal for a set of numbers, in plain and in scientific notation.
 
 use crate::grammar::schema::{Bound, Decimal, Numbers};
 use serde_json::{Value, json};
 
 const ANY_NUMBER: &str = r"/-?(0|[1-9][0-9]*)(\.[0-9]+)?([eE][+-]?[0-9]+)?/";
-/// These three have no sign. Only with a single digit before the point can a regex compare a
-/// number that has an exponent with a bound.
+/// This regex and the next two have no sign. A regex can compare a number that has an exponent with
+/// a bound only if a single digit precedes the point.
 const NUMBER: &str =
     r"/(0|[1-9][0-9]*)(\.[0-9]+)?|[1-9](\.[0-9]{1,17})?[eE][+-]?([0-2]?[0-9])?[0-9]/";
 const DIGITS: &str = "/0|[1-9][0-9]*/";
-/// It has no other fraction than zeros, or a model that wanted `2.5` would be led on to `2.5e1`.
+/// An integer's fraction is only zeros, or a model that wanted `2.5` would be led on to `2.5e1`.
 const INTEGER: &str = r"/(0|[1-9][0-9]*)(\.0+)?|[1-9](\.0+)?[eE]\+?[0-9]{1,2}/";
-/// Up to an exponent.
+/// Matches a number in scientific notation up to its exponent.
 const MANTISSA: &str = r"/[1-9](\.[0-9]+)?[eE]/";
 /// llguidance reads bounds as doubles, which round integers beyond this.
 const LARGEST_EXACT: f64 = ((1_u64 << 53) - 1) as f64;
 
-/// A terminal for numbers without divisors. With `has_plain_integers`, an integer is only digits.
+/// Returns a terminal for numbers without divisors. With `has_plain_integers`, an integer is only
+/// digits.
 pub fn terminal(numbers: &Numbers, has_plain_integers: bool) -> String {
     let Numbers { is_integer, lower, upper, .. } = numbers;
     let magnitude = match (is_integer, has_plain_integers) {
@@ -43,7 +44,8 @@ pub fn terminal(numbers: &Numbers, has_plain_integers: bool) -> String {
     Vec::from_iter(positive.into_iter().chain(negative)).join(" | ")
 }
 
-/// A part of a rule for numbers with divisors, which only llguidance's own schemas can enforce.
+/// Returns a rule fragment for numbers with divisors, which only llguidance's own schema compiler
+/// can enforce.
 pub fn multiples(numbers: &Numbers) -> String {
     let divisors = numbers.divisors.iter().map(|divisor| json!({"multipleOf": divisor.to_f64()}));
     let mut schema = json!({
@@ -62,7 +64,8 @@ pub fn multiples(numbers: &Numbers) -> String {
     format!("%json {schema}")
 }
 
-/// The unsigned numbers between two bounds. `None` if the upper one is negative.
+/// Matches the unsigned numbers between two bounds. Returns `None` if the upper bound excludes them
+/// all.
 fn within(magnitude: &str, lower: &Option<Bound>, upper: &Option<Bound>) -> Option<String> {
     let mut conditions = vec![magnitude.to_owned()];
     if let Some(Bound { value, is_exclusive }) =
@@ -86,7 +89,7 @@ fn within(magnitude: &str, lower: &Option<Bound>, upper: &Option<Bound>) -> Opti
     Some(format!("({})", conditions.join(" & ")))
 }
 
-/// The unsigned numbers that equal the magnitude of `value`.
+/// Matches the unsigned numbers that equal the magnitude of `value`.
 fn equal_to(value: &Decimal) -> String {
     if value.is_zero() {
         return r"/0(\.0+)?/".into();
@@ -95,8 +98,8 @@ fn equal_to(value: &Decimal) -> String {
     format!("({} & /[0.]*{digits}[0.]*([eE].*)?/)", with_exponent(value.exponent))
 }
 
-/// The unsigned numbers from a positive `value` on: those with a greater power of ten, and those
-/// with the same power whose digits do not come earlier in a dictionary.
+/// Matches the unsigned numbers from a positive `value` on: those with a greater power of ten, and
+/// those with the same power whose digits are lexicographically no smaller.
 fn at_least(value: &Decimal) -> String {
     let Decimal { digits, exponent, .. } = value;
     let mut starts = vec![with_any_point(digits)];
@@ -111,7 +114,7 @@ fn with_any_point(digits: &str) -> String {
     digits.chars().map(|digit| format!(r"{digit}\.?")).collect()
 }
 
-/// The unsigned numbers whose first significant digit has this power of ten.
+/// Matches the unsigned numbers whose first significant digit has this power of ten.
 fn with_exponent(exponent: i32) -> String {
     match exponent {
         0 => format!(r"(/[1-9](\.[0-9]+)?/ | {MANTISSA} /[+-]?0+/)"),
@@ -120,7 +123,7 @@ fn with_exponent(exponent: i32) -> String {
     }
 }
 
-/// Those whose first significant digit has a greater one.
+/// Matches the unsigned numbers whose first significant digit has a greater power of ten.
 fn with_exponent_above(exponent: i32) -> String {
     if exponent >= 0 {
         let exponents = format!(r"/\+?0*/ /{}/", naturals_from(exponent + 1));
@@ -131,7 +134,7 @@ fn with_exponent_above(exponent: i32) -> String {
     format!("{plain} | {MANTISSA} (/[+-]?[0-9]+/ & ~/-0*({})/)", naturals_from(-exponent))
 }
 
-/// A regex for the integers from a positive `least` on.
+/// Returns a regex for the integers from a positive `least` on.
 fn naturals_from(least: i32) -> String {
     let digits = least.to_string();
     let mut options = vec![format!("[1-9][0-9]{{{},}}", digits.len()), digits.clone()];

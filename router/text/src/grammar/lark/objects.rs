@@ -1,4 +1,4 @@
-//! Lark for an object whose keys may come in any order.
+//! Writes the Lark rules for an object whose keys may come in any order.
 //!
 //! llguidance's rules can carry a 64-bit parameter. Each listed key gets one bit of it, which is
 //! set once the key has been written, so the grammar grows only linearly with the keys. Optional
@@ -21,10 +21,10 @@ const BITS: usize = 64;
 /// Under `minProperties` or `maxProperties`, the bits from here on count the optional members.
 const COUNTER_START: usize = 48;
 const COUNTER_LIMIT: usize = (1 << (BITS - COUNTER_START)) - 1;
-/// Each is an item in a row of llguidance's parser, which allows 2,000.
+/// Each repeatable member is an item in a row of llguidance's parser, which allows 2,000.
 const MAX_REPEATABLE_MEMBERS: usize = 512;
 
-/// Parts of rules, which may be empty.
+/// The rule fragments around and between an object's members. Each may be empty.
 struct Punctuation {
     open: String,
     colon: String,
@@ -32,19 +32,20 @@ struct Punctuation {
     close: String,
 }
 
-/// Parts of rules, each for a key and its value.
+/// The rule fragments for an object's members, each of which is a key and its value.
 struct Members {
     required: Vec<String>,
-    /// The optional ones that have a bit.
+    /// The optional members that have a bit.
     optional: Vec<String>,
-    /// One for all others.
+    /// One rule for all other members.
     repeatable: Option<String>,
-    /// Bounds on how many besides the required ones.
+    /// The bounds on the number of members besides the required ones.
     count: Count,
 }
 
 impl Writer<'_> {
-    /// The body of an object's rule. `is_call` is whether it has a call's arguments.
+    /// Returns the body of an object's rule. `is_call` is whether the object holds a tool call's
+    /// arguments.
     pub(super) fn object(&mut self, object: &Object, is_call: bool) -> Result<String> {
         let punctuation = self.object_punctuation(is_call);
         let (required, optional): (Vec<_>, Vec<_>) =
@@ -121,7 +122,7 @@ impl Writer<'_> {
         Ok(members)
     }
 
-    /// A rule for any member of `untracked`, or with an unlisted key.
+    /// Returns a rule for any member that is in `untracked` or has an unlisted key.
     fn repeatable_member(
         &mut self,
         untracked: &[&Property],
@@ -155,9 +156,10 @@ impl Writer<'_> {
         Ok((!options.is_empty()).then(|| self.rules.rule(&options.join(" | "))))
     }
 
-    /// The required members in their order, with any others around them.
+    /// Returns a rule body with the required members in the schema's order, and any others around
+    /// them.
     fn required_in_order(&mut self, members: Members, comma: &str) -> Result<String> {
-        let Some(other) = members.repeatable else {
+        let Some(repeatable_rule) = members.repeatable else {
             return Ok(members.required.join(&format!(" {comma} ")));
         };
         if members.count != Count::default() {
@@ -165,18 +167,19 @@ impl Writer<'_> {
                 "an object has too many required properties to count the others",
             )?;
         }
-        let others = self.rules.rule(&format!("({comma} {other})*"));
+        let others = self.rules.rule(&format!("({comma} {repeatable_rule})*"));
         let required = members.required.join(&format!(" {others} {comma} "));
-        Ok(format!("({other} {comma})* {required} {others}"))
+        Ok(format!("({repeatable_rule} {comma})* {required} {others}"))
     }
 
     /// Defines the rules for the members in any order and the closing bracket, and returns their
-    /// entry point. With `has_repeatable_last`, repeatable members come only after the required ones.
+    /// entry point. With `has_repeatable_last`, repeatable members come only after the required
+    /// ones.
     ///
     /// The entry point must be used exactly once, so objects share rules only through their
     /// [`ValueId`]. When a rule is referenced while llguidance is still compiling it, llguidance
-    /// inserts an alias, and its `expand_shortcuts` asserts that an alias gets no argument but `_`. A
-    /// recursive schema would reach a shared `first::0` in just that way. For the same reason,
+    /// inserts an alias, and its `expand_shortcuts` asserts that an alias gets no argument but `_`.
+    /// A recursive schema would reach a shared `first::0` in just that way. For the same reason,
     /// `member` tries `listed` first, and the references back to either pass only `_`.
     fn any_order(
         &mut self,
@@ -203,7 +206,7 @@ impl Writer<'_> {
             true => format!("and({has_required}, {has_room})"),
             false => has_room.clone(),
         };
-        let may_go_on = match repeatable {
+        let may_continue = match repeatable {
             Some(_) => format!("or({may_list}, {may_repeat})"),
             None => may_list.clone(),
         };
@@ -222,21 +225,22 @@ impl Writer<'_> {
         };
         let after_optional = counted(&next);
         let mut listed_options = Vec::new();
-        for (bit, each) in required.iter().chain(optional).enumerate() {
+        for (bit, rule_body) in required.iter().chain(optional).enumerate() {
             listed_options.push(match bit < required.len() {
-                true => format!("{each} {next}::set_bit({bit}) %if bit_clear({bit})"),
+                true => format!("{rule_body} {next}::set_bit({bit}) %if bit_clear({bit})"),
                 false => format!(
-                    "{each} {after_optional}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})"
+                    "{rule_body} {after_optional}::set_bit({bit}) %if and(bit_clear({bit}), {has_room})"
                 ),
             });
         }
         let mut member_options = vec![format!("{listed}::_")];
-        if let Some(other) = repeatable {
-            // A run is one step where it can be, since closing takes time for each step before it.
+        if let Some(repeatable_rule) = repeatable {
+            // A run of members is one step where possible, since closing takes time for each
+            // earlier step.
             member_options.push(match count.max {
-                Some(_) => format!("{other} {after_optional}::_ %if {may_repeat}"),
+                Some(_) => format!("{repeatable_rule} {after_optional}::_ %if {may_repeat}"),
                 None => format!(
-                    "{other} ({comma} {other})* {}::_ %if {may_repeat}",
+                    "{repeatable_rule} ({comma} {repeatable_rule})* {}::_ %if {may_repeat}",
                     counted(&next_listed)
                 ),
             });
@@ -247,7 +251,7 @@ impl Writer<'_> {
             (&first, format!("{member}::_ {or_close}")),
             (&member, member_options.join(" | ")),
             (&listed, listed_options.join(" | ")),
-            (&next, format!("{comma} {member}::_ %if {may_go_on} {or_close}")),
+            (&next, format!("{comma} {member}::_ %if {may_continue} {or_close}")),
             (&next_listed, format!("{comma} {listed}::_ %if {may_list} {or_close}")),
         ] {
             self.rules.define(&format!("{name}::_ "), &body);
@@ -256,7 +260,7 @@ impl Writer<'_> {
     }
 }
 
-/// The condition that the bits from `start` up to `end` are set.
+/// Returns the condition that the bits from `start` up to `end` are set.
 fn all_set(start: usize, end: usize) -> String {
     if start == end { "true".into() } else { format!("is_ones([{start}:{end}])") }
 }

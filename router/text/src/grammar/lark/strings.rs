@@ -1,4 +1,4 @@
-//! Lark for strings and keys. Each function returns the body of a terminal.
+//! Writes the Lark terminals for strings and keys.
 
 use super::notation::{BARE_GEMMA_KEY, GEMMA_QUOTE, Notation, is_bare_gemma_key};
 use super::xml::XML_OPEN;
@@ -18,7 +18,8 @@ impl Writer<'_> {
         self.in_any_quotes(|_, quoting| in_quotes(&pattern(&escapes::text(text, quoting)), quoting))
     }
 
-    /// `string` gives the strings for each quoting that the notation has.
+    /// Returns a terminal body with an alternative for each quoting of the notation, which `string`
+    /// writes.
     fn in_any_quotes(&mut self, string: impl Fn(&mut Self, Quoting) -> String) -> String {
         let json = string(self, Quoting::Json);
         match self.notation {
@@ -34,24 +35,25 @@ impl Writer<'_> {
         }
     }
 
-    /// The name of a terminal for any text that does not contain `delimiter`.
+    /// Returns the name of a terminal for any text that does not contain `delimiter`.
     pub(super) fn without(&mut self, delimiter: &str) -> String {
         self.rules.terminal(&format!("~(/(?s:.*)/ {} /(?s:.*)/)", literal(delimiter)))
     }
 
-    /// The name of a terminal for these strings, with the quotes of their quoting.
+    /// Returns the name of a terminal for these strings, including their quotes.
     pub(super) fn string(&mut self, strings: &Strings, quoting: Quoting) -> String {
         let mut terminal = |regex: String| self.rules.terminal(&pattern(&regex));
         let mut conditions: Vec<_> =
-            strings.patterns.iter().map(|each| terminal(each.regex(quoting))).collect();
-        // Only the spellings that patterns know, or an escaped letter would evade an exclusion.
+            strings.patterns.iter().map(|required| terminal(required.regex(quoting))).collect();
+        // Allow only the spellings that patterns know, or an escaped letter would evade an
+        // exclusion.
         if conditions.is_empty() && !strings.excluded.is_empty() {
             conditions.push(terminal(Pattern::any().regex(quoting)));
         }
         if conditions.is_empty() || strings.length != Count::default() {
             conditions.push(repeat(&terminal(escapes::any_character(quoting)), strings.length));
         }
-        // llguidance has a fast path for masks in strings, which needs exclusions outside the quotes.
+        // llguidance's fast path for bitmasks in strings needs the exclusions outside the quotes.
         let mut body = in_quotes(&format!("({})", conditions.join(" & ")), quoting);
         for excluded in &strings.excluded {
             body += &format!(" & ~({})", in_quotes(&terminal(excluded.regex(quoting)), quoting));
@@ -59,7 +61,8 @@ impl Writer<'_> {
         self.rules.terminal(&body)
     }
 
-    /// `is_call` is whether the key names an argument, rather than a field within one.
+    /// Returns the terminal body for a key. `is_call` is whether it names an argument, rather than
+    /// a field inside one.
     pub(super) fn listed_key(&mut self, key: &str, is_call: bool) -> Result<String> {
         match self.notation {
             Notation::Pythonic if is_call => {
@@ -100,5 +103,5 @@ fn in_quotes(content: &str, quoting: Quoting) -> String {
 }
 
 pub(super) fn unwritable(kind: &str, text: &str) -> Error {
-    unenforceable(format!("the {kind} {text:?} cannot be written in this model's syntax of calls"))
+    unenforceable(format!("the {kind} {text:?} cannot be written in this model's tool call syntax"))
 }

@@ -1,5 +1,5 @@
-//! Lark for the value of one `<parameter=key>`. A string has no quotes there, and any other value
-//! is a literal. The reader tells them apart with the schema.
+//! Writes the Lark rule for the value of one `<parameter=key>`. A string has no quotes there, and
+//! any other value is a literal. The parser tells them apart with the schema.
 
 use super::Writer;
 use super::notation::spaced;
@@ -15,7 +15,8 @@ pub const XML_CLOSE: &str = "\n</parameter>";
 pub const XML_END: &str = "</function>";
 
 impl Writer<'_> {
-    /// The name of a rule from the line feed before a value to the whitespace after its closing tag.
+    /// Returns the name of a rule that spans from the newline before a value to the whitespace
+    /// after its closing tag.
     pub(super) fn xml_value(&mut self, id: ValueId) -> Result<String> {
         if let Some(name) = self.xml_names.get(&id) {
             return Ok(name.clone());
@@ -40,7 +41,8 @@ impl Writer<'_> {
         }
         let terminals = self.xml_terminals(shapes)?;
         if !terminals.is_empty() {
-            // With the closing tag, so that the lexer need not choose between a string and a word.
+            // The terminal includes the closing tag, so that the lexer need not choose between a
+            // string and a word.
             let mut line =
                 format!(r#"("\n" ({})) & {}"#, terminals.join(" | "), self.without(XML_CLOSE));
             if self.shapes.accepts(id, &"".into()) {

@@ -1,4 +1,4 @@
-//! The values of `format` that can be enforced, as regexes.
+//! Gives a regex for each value of `format` that can be enforced.
 
 const DATE: &str = concat!(
     r"(\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)",
@@ -9,7 +9,7 @@ const TIME: &str =
 const OCTET: &str = r"([1-9]?\d|1\d\d|2[0-4]\d|25[0-5])";
 const HEX: &str = "[0-9a-fA-F]";
 
-/// The regex of a format's strings. The RFCs are those that JSON Schema names.
+/// Returns the regex of a format's strings. It follows the RFC that JSON Schema names.
 pub fn regex(format: &str) -> Option<String> {
     let whole = match format {
         "date" => DATE.into(),
@@ -27,7 +27,7 @@ pub fn regex(format: &str) -> Option<String> {
     Some(format!("^({whole})$"))
 }
 
-/// ISO 8601, which lets any unit be left out.
+/// Matches an ISO 8601 duration, in which any unit may be left out.
 fn duration() -> String {
     let date = r"(\d+Y(\d+M)?(\d+D)?|\d+M(\d+D)?|\d+D)";
     let seconds = r"(\d+(\.\d+)?S)";
@@ -50,7 +50,7 @@ fn ipv4() -> String {
     format!(r"{OCTET}(\.{OCTET}){{3}}")
 }
 
-/// Eight groups, of which an IPv4 address may be the last two, and `::` stands for one or more.
+/// Matches eight groups. An IPv4 address may be the last two, and `::` stands for one or more.
 fn ipv6() -> String {
     let group = format!("{HEX}{{1,4}}");
     let mut forms = vec![format!("({group}:){{6}}({group}:{group}|{})", ipv4())];

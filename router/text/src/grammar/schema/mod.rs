@@ -1,9 +1,10 @@
-//! Reads a JSON schema into [`Shapes`], from which come its grammar and its validator.
+//! Normalizes a JSON schema into [`Shapes`], which yield both its grammar and its validator.
 //!
 //! llguidance's own compiler of schemas allows a single spelling of most values: keys in the
-//! schema's order, few escapes, and no exponents within bounds. A mask made from it changes valid
-//! output, and drops an optional key that the model writes late.
+//! schema's order, few escapes, and no exponents within bounds. Its token bitmasks change valid
+//! output, and drop an optional key that the model writes late.
 
+mod constraints;
 mod formats;
 mod keywords;
 mod normalize;
@@ -24,7 +25,7 @@ use std::sync::OnceLock;
 #[derive(Deserialize, Serialize)]
 pub struct Schema {
     source: Value,
-    /// Whether a keyword that cannot be enforced is refused. Otherwise it rules out no value.
+    /// Whether a keyword that cannot be enforced is refused. Otherwise it is ignored.
     pub is_strict: bool,
     #[serde(skip)]
     shapes: OnceLock<Result<Shapes>>,
@@ -35,7 +36,8 @@ impl Schema {
         Self { source, is_strict, shapes: OnceLock::new() }
     }
 
-    /// The first call can take any amount of time, so it belongs to the compilation of a grammar.
+    /// Returns the normal form. The first call can take any amount of time, so it must be part of
+    /// compiling a grammar.
     pub fn shapes(&self) -> Result<&Shapes> {
         let read = || normalize::shapes(&keywords::parse(&self.source, self.is_strict)?);
         self.shapes.get_or_init(read).as_ref().map_err(Clone::clone)

@@ -1,7 +1,8 @@
 //! Turns a schema's nodes into [`Shapes`]: it multiplies out the alternatives, intersects the
 //! constraints within each, and drops whatever no value fits.
 
-use super::keywords::{ARRAY, BOOLEAN, Constraints, NULL, NUMBER, Node, NodeId, OBJECT, STRING};
+use super::constraints::{ARRAY, BOOLEAN, Constraints, NULL, NUMBER, NodeId, OBJECT, STRING};
+use super::keywords::Node;
 use super::{
     Array, Count, Numbers, Object, Pattern, Property, ROOT, Shape, Shapes, Strings, ValueId,
 };
@@ -20,17 +21,17 @@ pub fn shapes(nodes: &[Node]) -> Result<Shapes> {
     let overlaps: Vec<_> = overlaps.into_iter().map(|nodes| normalizer.value(nodes)).collect();
     normalizer.finish_values()?;
 
-    let is_possible = possible_values(&normalizer.values);
-    if overlaps.iter().any(|id| is_possible[*id]) {
+    let is_satisfiable = satisfiable_values(&normalizer.values);
+    if overlaps.iter().any(|id| is_satisfiable[*id]) {
         return Err(unenforceable("the branches of a `oneOf` overlap"));
     }
-    if !is_possible[ROOT] {
-        let cause = normalizer.explain(ROOT, &is_possible, EXPLAINED_DEPTH);
+    if !is_satisfiable[ROOT] {
+        let cause = normalizer.explain(ROOT, &is_satisfiable, EXPLAINED_DEPTH);
         return Err(unenforceable(format!("no value fits it: {cause}")));
     }
     for shapes in &mut normalizer.values {
-        shapes.retain(|shape| is_possible_shape(shape, &is_possible));
-        shapes.iter_mut().for_each(|shape| drop_impossible_parts(shape, &is_possible));
+        shapes.retain(|shape| is_satisfiable_shape(shape, &is_satisfiable));
+        shapes.iter_mut().for_each(|shape| drop_unsatisfiable_parts(shape, &is_satisfiable));
     }
     Ok(Shapes(normalizer.values))
 }
@@ -38,10 +39,10 @@ pub fn shapes(nodes: &[Node]) -> Result<Shapes> {
 /// One way to choose among the branches of some schemas.
 #[derive(Clone, Default)]
 struct Alternative<'a> {
-    /// The nodes of constraints, all of which a value must meet.
+    /// The constraint nodes, all of which a value must satisfy.
     constraints: Vec<NodeId>,
     /// For each `oneOf`, the branches after the chosen one.
-    rivals: Vec<&'a [NodeId]>,
+    later_branches: Vec<&'a [NodeId]>,
 }
 
 #[derive(Default)]
@@ -50,7 +51,7 @@ struct Normalizer<'a> {
     /// For each [`ValueId`], the nodes that such a value must fit.
     conjunctions: Vec<Vec<NodeId>>,
     ids: HashMap<Vec<NodeId>, ValueId>,
-    /// The shapes of the first conjunctions.
+    /// The shapes of the conjunctions that have been processed so far.
     values: Vec<Vec<Shape>>,
     /// Why a value has lost a shape.
     contradictions: HashMap<ValueId, &'static str>,
@@ -85,8 +86,8 @@ impl<'a> Normalizer<'a> {
         start
     }
 
-    /// Works out the shapes of all values that have an id. Returns the conjunctions that nothing
-    /// may fit, since a value would then fit two branches of a `oneOf`.
+    /// Computes the shapes of all values that have an id. Returns the conjunctions that must be
+    /// unsatisfiable, since a value that fits one would match two branches of a `oneOf`.
     fn finish_values(&mut self) -> Result<Vec<Vec<NodeId>>> {
         let mut overlaps = Vec::new();
         while let Some(nodes) = self.conjunctions.get(self.values.len()).cloned() {
@@ -95,9 +96,10 @@ impl<'a> Normalizer<'a> {
                 alternatives = self.expand(node, alternatives, &mut Vec::new())?;
             }
             let mut shapes = Vec::new();
-            for Alternative { constraints, rivals } in alternatives {
-                let rivals = rivals.into_iter().flatten();
-                overlaps.extend(rivals.map(|rival| [&constraints[..], &[*rival]].concat()));
+            for Alternative { constraints, later_branches } in alternatives {
+                let later_branches = later_branches.into_iter().flatten();
+                overlaps
+                    .extend(later_branches.map(|branch| [&constraints[..], &[*branch]].concat()));
                 shapes.extend(self.intersect(&constraints));
             }
             self.values.push(shapes);
@@ -134,7 +136,7 @@ impl<'a> Normalizer<'a> {
                 for (index, branch) in branches.iter().enumerate() {
                     for mut alternative in self.expand(*branch, before.clone(), path)? {
                         if matches!(union, Node::OneOf(_)) {
-                            alternative.rivals.push(&branches[index + 1..]);
+                            alternative.later_branches.push(&branches[index + 1..]);
                         }
                         alternatives.push(alternative);
                     }
@@ -145,15 +147,16 @@ impl<'a> Normalizer<'a> {
         Ok(alternatives)
     }
 
-    /// The shapes of the values that meet all these constraints.
+    /// Returns the shapes of the values that satisfy all these constraints.
     fn intersect(&mut self, nodes: &[NodeId]) -> Vec<Shape> {
-        let all = nodes.iter().filter_map(|node| match &self.nodes[*node] {
+        let conjuncts = nodes.iter().filter_map(|node| match &self.nodes[*node] {
             Node::Constraints(constraints) => Some(&**constraints),
             _ => None,
         });
-        let all: Vec<&'a Constraints> = all.collect();
-        let allows = |kind: u8| all.iter().all(|each| each.excluded_types & kind == 0);
-        let mut constants = all.iter().filter_map(|each| each.constant.as_ref());
+        let conjuncts: Vec<&'a Constraints> = conjuncts.collect();
+        let allows =
+            |kind: u8| conjuncts.iter().all(|conjunct| conjunct.excluded_types & kind == 0);
+        let mut constants = conjuncts.iter().filter_map(|conjunct| conjunct.constant.as_ref());
         let constant = constants.next();
         if constants.any(|other| Some(other) != constant) {
             return Vec::new();
@@ -168,37 +171,38 @@ impl<'a> Normalizer<'a> {
             shapes.extend(words.into_iter().map(Shape::Constant));
         }
         if allows(NUMBER) {
-            shapes.extend(self.number(&all));
+            shapes.extend(self.number(&conjuncts));
         }
         if allows(STRING) {
-            shapes.extend(self.string(&all, constant.and_then(Value::as_str)));
+            shapes.extend(self.string(&conjuncts, constant.and_then(Value::as_str)));
         }
         if allows(ARRAY) {
-            shapes.push(Shape::Array(self.array(&all)));
+            shapes.push(Shape::Array(self.array(&conjuncts)));
         }
         if allows(OBJECT) {
-            shapes.push(Shape::Object(self.object(&all)));
+            shapes.push(Shape::Object(self.object(&conjuncts)));
         }
         shapes
     }
 
+    /// Records why the current value has lost a shape.
     fn contradiction(&mut self, cause: &'static str) -> Option<Shape> {
         self.contradictions.insert(self.values.len(), cause);
         None
     }
 
-    fn number(&mut self, all: &[&Constraints]) -> Option<Shape> {
+    fn number(&mut self, conjuncts: &[&Constraints]) -> Option<Shape> {
         let mut numbers = Numbers::default();
-        all.iter().for_each(|each| numbers.intersect(&each.numbers));
+        conjuncts.iter().for_each(|conjunct| numbers.intersect(&conjunct.numbers));
         if numbers.is_empty() {
             return self.contradiction("no number lies between its minimum and maximum");
         }
         Some(Shape::Number(numbers))
     }
 
-    fn string(&mut self, all: &[&Constraints], constant: Option<&str>) -> Option<Shape> {
+    fn string(&mut self, conjuncts: &[&Constraints], constant: Option<&str>) -> Option<Shape> {
         let mut strings = Strings::default();
-        all.iter().for_each(|each| strings.intersect(&each.strings));
+        conjuncts.iter().for_each(|conjunct| strings.intersect(&conjunct.strings));
         match constant {
             Some(text) if strings.contains(text) => Some(Shape::Constant(text.into())),
             None if !strings.is_empty() => Some(Shape::String(strings)),
@@ -206,28 +210,32 @@ impl<'a> Normalizer<'a> {
         }
     }
 
-    fn array(&mut self, all: &[&Constraints]) -> Array {
+    fn array(&mut self, conjuncts: &[&Constraints]) -> Array {
         let mut item = |index: usize| {
-            let nodes =
-                all.iter().filter_map(|each| each.prefix_items.get(index).copied().or(each.items));
+            let nodes = conjuncts.iter().filter_map(|conjunct| {
+                conjunct.prefix_items.get(index).copied().or(conjunct.items)
+            });
             self.value(nodes.collect())
         };
-        let prefix_length = all.iter().map(|each| each.prefix_items.len()).max().unwrap_or(0);
+        let prefix_length =
+            conjuncts.iter().map(|conjunct| conjunct.prefix_items.len()).max().unwrap_or(0);
         Array {
             prefix: (0..prefix_length).map(&mut item).collect(),
             items: item(prefix_length),
-            count: all.iter().fold(Count::default(), |count, each| count.and(each.item_count)),
+            count: conjuncts
+                .iter()
+                .fold(Count::default(), |count, conjunct| count.and(conjunct.item_count)),
         }
     }
 
-    fn object(&mut self, all: &[&Constraints]) -> Object {
-        let required = || all.iter().flat_map(|each| &each.required);
+    fn object(&mut self, conjuncts: &[&Constraints]) -> Object {
+        let required = || conjuncts.iter().flat_map(|conjunct| &conjunct.required);
         let required_keys: HashSet<_> = required().collect();
         let mut seen = HashSet::new();
-        let keys = all.iter().flat_map(|each| &each.keys).chain(required());
+        let keys = conjuncts.iter().flat_map(|conjunct| &conjunct.keys).chain(required());
         let mut properties = Vec::new();
         for key in keys.filter(|key| seen.insert(*key)) {
-            let nodes = all.iter().flat_map(|each| nodes_of_key(each, key));
+            let nodes = conjuncts.iter().flat_map(|conjunct| nodes_of_key(conjunct, key));
             let value = self.value(nodes.collect());
             properties.push(Property {
                 key: key.clone(),
@@ -235,20 +243,23 @@ impl<'a> Normalizer<'a> {
                 is_required: required_keys.contains(key),
             });
         }
-        let unlisted = unlisted_keys(all, &properties).into_iter();
+        let unlisted = unlisted_keys(conjuncts, &properties).into_iter();
         Object {
             unlisted: unlisted.map(|set| (set.keys, self.value(set.nodes))).collect(),
             properties,
-            count: all.iter().fold(Count::default(), |count, each| count.and(each.property_count)),
+            count: conjuncts
+                .iter()
+                .fold(Count::default(), |count, conjunct| count.and(conjunct.property_count)),
         }
     }
 
-    fn explain(&self, id: ValueId, is_possible: &[bool], depth: usize) -> String {
+    /// Describes why no value fits, for an error message.
+    fn explain(&self, id: ValueId, is_satisfiable: &[bool], depth: usize) -> String {
         match self.values[id].first() {
             Some(Shape::Object(object)) => {
-                match object.required().find(|property| !is_possible[property.value]) {
+                match object.required().find(|property| !is_satisfiable[property.value]) {
                     Some(Property { key, value, .. }) if depth > 0 => {
-                        format!("in {key:?}, {}", self.explain(*value, is_possible, depth - 1))
+                        format!("in {key:?}, {}", self.explain(*value, is_satisfiable, depth - 1))
                     }
                     Some(_) => "required properties nest too deeply".into(),
                     None => "no object has a number of properties within its bounds".into(),
@@ -265,7 +276,7 @@ impl<'a> Normalizer<'a> {
     }
 }
 
-/// The nodes that the value of a key must fit.
+/// Returns the nodes that the value of a key must fit.
 fn nodes_of_key(constraints: &Constraints, key: &str) -> Vec<NodeId> {
     let matching =
         constraints.pattern_properties.iter().filter(|(pattern, _)| pattern.matches(key));
@@ -282,17 +293,17 @@ fn nodes_of_key(constraints: &Constraints, key: &str) -> Vec<NodeId> {
 struct KeySet {
     keys: Strings,
     nodes: Vec<NodeId>,
-    /// Whether they match a pattern of the constraints that are being applied.
+    /// Whether the keys match a pattern of the constraints that are being applied.
     is_matched: bool,
 }
 
 /// Splits the keys that are not listed by the patterns that they match.
-fn unlisted_keys(all: &[&Constraints], listed: &[Property]) -> Vec<KeySet> {
+fn unlisted_keys(conjuncts: &[&Constraints], listed: &[Property]) -> Vec<KeySet> {
     let mut sets = vec![KeySet::default()];
     if !listed.is_empty() {
         sets[0].keys.excluded.push(Pattern::one_of(listed.iter().map(|property| &*property.key)));
     }
-    for constraints in all {
+    for constraints in conjuncts {
         for (pattern, node) in &constraints.pattern_properties {
             let mut matching = sets.clone();
             for set in &mut matching {
@@ -313,56 +324,57 @@ fn unlisted_keys(all: &[&Constraints], listed: &[Property]) -> Vec<KeySet> {
     sets
 }
 
-/// For each [`ValueId`], whether any finite value fits.
-fn possible_values(values: &[Vec<Shape>]) -> Vec<bool> {
-    let mut is_possible = vec![false; values.len()];
+/// Returns for each [`ValueId`] whether any finite value fits.
+fn satisfiable_values(values: &[Vec<Shape>]) -> Vec<bool> {
+    let mut is_satisfiable = vec![false; values.len()];
     let mut has_changed = true;
     while std::mem::take(&mut has_changed) {
         // Parts mostly have later ids than the whole, so this takes few rounds.
         for (id, shapes) in values.iter().enumerate().rev() {
-            if !is_possible[id] && shapes.iter().any(|shape| is_possible_shape(shape, &is_possible))
+            if !is_satisfiable[id]
+                && shapes.iter().any(|shape| is_satisfiable_shape(shape, &is_satisfiable))
             {
-                is_possible[id] = true;
+                is_satisfiable[id] = true;
                 has_changed = true;
             }
         }
     }
-    is_possible
+    is_satisfiable
 }
 
-/// The bounds on an array's length, which ends before the first item that nothing fits.
-fn possible_length(array: &Array, is_possible: &[bool]) -> Count {
-    let max = (0..=array.prefix.len()).find(|index| !is_possible[array.item(*index)]);
+/// Returns the bounds on an array's length, which ends before the first unsatisfiable item.
+fn satisfiable_length(array: &Array, is_satisfiable: &[bool]) -> Count {
+    let max = (0..=array.prefix.len()).find(|index| !is_satisfiable[array.item(*index)]);
     array.count.and(Count { min: 0, max })
 }
 
-fn is_possible_shape(shape: &Shape, is_possible: &[bool]) -> bool {
+fn is_satisfiable_shape(shape: &Shape, is_satisfiable: &[bool]) -> bool {
     match shape {
-        Shape::Array(array) => !possible_length(array, is_possible).is_empty(),
+        Shape::Array(array) => !satisfiable_length(array, is_satisfiable).is_empty(),
         Shape::Object(object) => {
-            let is_open = object.unlisted.iter().any(|(_, value)| is_possible[*value]);
-            let listed = object.properties.iter().filter(|property| is_possible[property.value]);
+            let is_open = object.unlisted.iter().any(|(_, value)| is_satisfiable[*value]);
+            let listed = object.properties.iter().filter(|property| is_satisfiable[property.value]);
             let count =
                 Count { min: object.required().count(), max: (!is_open).then(|| listed.count()) };
-            object.required().all(|property| is_possible[property.value])
+            object.required().all(|property| is_satisfiable[property.value])
                 && !object.count.and(count).is_empty()
         }
         _ => true,
     }
 }
 
-fn drop_impossible_parts(shape: &mut Shape, is_possible: &[bool]) {
+fn drop_unsatisfiable_parts(shape: &mut Shape, is_satisfiable: &[bool]) {
     match shape {
         Shape::Array(array) => {
-            array.count = possible_length(array, is_possible);
+            array.count = satisfiable_length(array, is_satisfiable);
             array.prefix.truncate(array.count.max.unwrap_or(usize::MAX));
         }
         Shape::Object(object) => {
             let has_room = object.count.max != Some(object.required().count());
-            object
-                .properties
-                .retain(|each| each.is_required || (has_room && is_possible[each.value]));
-            object.unlisted.retain(|(_, value)| has_room && is_possible[*value]);
+            object.properties.retain(|property| {
+                property.is_required || (has_room && is_satisfiable[property.value])
+            });
+            object.unlisted.retain(|(_, value)| has_room && is_satisfiable[*value]);
         }
         _ => {}
     }

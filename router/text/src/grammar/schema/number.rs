@@ -1,4 +1,4 @@
-//! Sets of numbers. Bounds are kept as decimals, so that 64-bit integers stay exact.
+//! Represents sets of numbers. Bounds are decimals, so that 64-bit integers stay exact.
 
 use serde_json::Number;
 use std::cmp::Ordering;
@@ -7,7 +7,7 @@ use std::cmp::Ordering;
 #[derive(Clone, Default, Eq, PartialEq)]
 pub struct Decimal {
     pub is_negative: bool,
-    /// With no zero at either end, so zero has none.
+    /// The digits have no zero at either end, so the number zero has none.
     pub digits: String,
     pub exponent: i32,
 }
@@ -37,7 +37,7 @@ impl Decimal {
         format!("{sign}0.{}0e{}", self.digits, self.exponent + 1).parse().unwrap_or_default()
     }
 
-    /// The power of ten of the last digit.
+    /// Returns the power of ten of the last digit.
     fn scale(&self) -> i32 {
         self.exponent + 1 - self.digits.len() as i32
     }
@@ -46,7 +46,7 @@ impl Decimal {
         self.scale() >= 0
     }
 
-    /// Saturates.
+    /// Rounds down, and saturates at the limits of `i128`.
     fn floor(&self) -> i128 {
         let length = usize::try_from(self.exponent + 1).unwrap_or(0);
         let whole = format!("0{:0<length$.length$}", self.digits).parse().unwrap_or(i128::MAX);
@@ -54,20 +54,33 @@ impl Decimal {
     }
 
     fn is_multiple_of(&self, divisor: &Self) -> bool {
-        let [own, other] = [self, divisor].map(|number| number.digits.parse::<u128>().unwrap_or(0));
+        let significand = |number: &Self| number.digits.parse::<u128>().unwrap_or(0);
+        let dividend = significand(self);
+        if dividend == 0 {
+            return true;
+        }
         let shift = self.scale() - divisor.scale();
-        own == 0 || (shift >= 0 && (0..shift).fold(own % other, |rest, _| rest * 10 % other) == 0)
+        if shift < 0 {
+            return false;
+        }
+        let modulus = significand(divisor);
+        let mut remainder = dividend % modulus;
+        for _ in 0..shift {
+            remainder = remainder * 10 % modulus;
+        }
+        remainder == 0
     }
 }
 
 impl Ord for Decimal {
     fn cmp(&self, other: &Self) -> Ordering {
-        let [own, others] =
+        let [magnitude, other_magnitude] =
             [self, other].map(|number| (!number.is_zero(), number.exponent, &number.digits));
         match (self.is_negative, other.is_negative) {
-            (false, false) => own.cmp(&others),
-            (true, true) => others.cmp(&own),
-            (own, others) => others.cmp(&own),
+            (false, false) => magnitude.cmp(&other_magnitude),
+            (true, true) => other_magnitude.cmp(&magnitude),
+            (true, false) => Ordering::Less,
+            (false, true) => Ordering::Greater,
         }
     }
 }
@@ -89,7 +102,7 @@ impl Bound {
         Self { value: self.value.negated(), is_exclusive: self.is_exclusive }
     }
 
-    /// The greatest integer that it allows as an upper bound.
+    /// Returns the greatest integer that this allows as an upper bound.
     fn greatest_integer(&self) -> i128 {
         self.value.floor() - i128::from(self.is_exclusive && self.value.is_integer())
     }
@@ -100,7 +113,7 @@ pub struct Numbers {
     pub is_integer: bool,
     pub lower: Option<Bound>,
     pub upper: Option<Bound>,
-    /// Of `multipleOf`. All are positive.
+    /// The values of `multipleOf`, which are all positive.
     pub divisors: Vec<Decimal>,
 }
 
@@ -119,7 +132,7 @@ impl Numbers {
         self.divisors.extend_from_slice(&other.divisors);
     }
 
-    /// The value of both bounds, if they are equal.
+    /// Returns the value of both bounds, if they are equal.
     pub fn constant(&self) -> Option<&Decimal> {
         let [lower, upper] = [self.lower.as_ref()?, self.upper.as_ref()?].map(|bound| &bound.value);
         (lower == upper).then_some(lower)
@@ -137,7 +150,8 @@ impl Numbers {
             && self.divisors.iter().all(|divisor| number.is_multiple_of(divisor))
     }
 
-    /// Whether a range has a multiple of the divisors is left to llguidance.
+    /// Returns whether the bounds exclude every number. llguidance decides whether a range contains
+    /// a multiple of the divisors.
     pub fn is_empty(&self) -> bool {
         match (self.constant(), &self.lower, &self.upper) {
             (Some(constant), ..) => !self.contains(constant),

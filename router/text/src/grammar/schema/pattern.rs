@@ -1,4 +1,4 @@
-//! Sets of strings, and the regexes that describe them.
+//! Represents sets of strings, and the regexes that describe them.
 
 use super::Count;
 use crate::grammar::escapes::{Quoting, regex};
@@ -6,14 +6,16 @@ use llguidance::derivre::{Regex, RegexAst, RegexBuilder};
 use regex_syntax::hir::{Dot, Hir, HirKind, Look, Repetition};
 use std::sync::{Arc, Mutex, PoisonError};
 
-/// For deciding whether a set of strings is empty. One that takes more counts as not empty.
+/// Bounds the work of deciding whether a set of strings is empty. A set that takes more counts as
+/// not empty.
 const EMPTINESS_FUEL: u64 = 10_000;
 
 /// A regex without assertions, which must match a whole string.
 #[derive(Clone)]
 pub struct Pattern {
     hir: Arc<Hir>,
-    /// Compiled at the first match, which a reply may repeat for thousands of strings.
+    /// The regex is compiled once, at the first match, since a response may have thousands of
+    /// strings.
     compiled: Arc<Mutex<Option<Regex>>>,
 }
 
@@ -22,7 +24,7 @@ impl Pattern {
         Self { hir: hir.into(), compiled: Arc::default() }
     }
 
-    /// As in JSON Schema, `regex` may match anywhere unless it has anchors.
+    /// Parses a regex. As in JSON Schema, it may match anywhere unless it has anchors.
     pub fn parse(regex: &str) -> Result<Self, String> {
         // In ECMAScript, `\d` and `\w` match only ASCII.
         let parsed = regex_syntax::parse(&llguidance::regex_to_lark(regex, "dw"));
@@ -43,7 +45,7 @@ impl Pattern {
         Self::new(Hir::alternation(literals.collect()))
     }
 
-    /// Matches what stands between the quotes of such a string.
+    /// Returns a regex for the text between the quotes of a matching string.
     pub fn regex(&self, quoting: Quoting) -> String {
         regex(&self.hir, quoting)
     }
@@ -85,7 +87,7 @@ fn extend_to(end: Look, regex: &Hir) -> Hir {
 
 #[derive(Clone, Default)]
 pub struct Strings {
-    /// In characters.
+    /// The bounds on the length in characters.
     pub length: Count,
     /// A string matches all of these, and none of `excluded`.
     pub patterns: Vec<Pattern>,

@@ -1,4 +1,4 @@
-//! The normal form of a schema, which has no references, `allOf` or contradictions.
+//! Defines the normal form of a schema, which has no references, `allOf` or contradictions.
 
 use super::{Numbers, Strings};
 use serde_json::Value;
@@ -17,7 +17,7 @@ impl Shapes {
         &self.0[id]
     }
 
-    /// The shapes of the schema's own values that are objects.
+    /// Returns the object shapes among the schema's top-level values.
     pub fn root_objects(&self) -> impl Iterator<Item = &Object> {
         self.of(ROOT).iter().filter_map(|shape| match shape {
             Shape::Object(object) => Some(object),
@@ -43,7 +43,7 @@ impl Shape {
 
 pub struct Array {
     pub prefix: Vec<ValueId>,
-    /// Of the items after the prefix.
+    /// The values of the items after the prefix.
     pub items: ValueId,
     pub count: Count,
 }
@@ -55,7 +55,7 @@ impl Array {
 }
 
 pub struct Object {
-    /// In the order of the schema.
+    /// The listed properties, in the schema's order.
     pub properties: Vec<Property>,
     /// The keys that are not listed, in disjoint sets, each with its values.
     pub unlisted: Vec<(Strings, ValueId)>,
@@ -67,7 +67,7 @@ impl Object {
         self.properties.iter().filter(|property| property.is_required)
     }
 
-    /// `None` if the key is not allowed.
+    /// Returns the values of a key, or `None` if the key is not allowed.
     pub fn value_of(&self, key: &str) -> Option<ValueId> {
         match self.properties.iter().find(|property| property.key == key) {
             Some(property) => Some(property.value),
@@ -94,11 +94,12 @@ impl Count {
         Self { min: count, max: Some(count) }
     }
 
+    /// Returns the intersection of both bounds.
     pub fn and(self, other: Self) -> Self {
         Self { min: self.min.max(other.min), max: self.max.into_iter().chain(other.max).min() }
     }
 
-    /// The bounds on what follows the first `count`.
+    /// Returns the bounds on what follows the first `count` elements.
     pub fn after(self, count: usize) -> Self {
         Self {
             min: self.min.saturating_sub(count),

@@ -1,4 +1,4 @@
-//! Checks a value against a schema's shapes, for text that no grammar has decided.
+//! Validates a value against a schema's shapes, for text that no grammar has constrained.
 
 use super::{Decimal, Object, Shape, Shapes, ValueId};
 use serde_json::{Map, Value};
@@ -6,29 +6,29 @@ use std::collections::HashMap;
 
 impl Shapes {
     pub fn accepts(&self, id: ValueId, value: &Value) -> bool {
-        Validator { shapes: self, verdicts: HashMap::new() }.accepts(id, value)
+        Validator { shapes: self, cache: HashMap::new() }.accepts(id, value)
     }
 
     pub fn accepts_fields(&self, object: &Object, fields: &Map<String, Value>) -> bool {
-        Validator { shapes: self, verdicts: HashMap::new() }.accepts_fields(object, fields)
+        Validator { shapes: self, cache: HashMap::new() }.accepts_fields(object, fields)
     }
 }
 
 struct Validator<'a> {
     shapes: &'a Shapes,
-    /// Without them, nested alternatives would take exponential time.
-    verdicts: HashMap<(ValueId, *const Value), bool>,
+    /// Without this cache, nested alternatives would take exponential time.
+    cache: HashMap<(ValueId, *const Value), bool>,
 }
 
 impl Validator<'_> {
     fn accepts(&mut self, id: ValueId, value: &Value) -> bool {
         let key = (id, std::ptr::from_ref(value));
-        if let Some(verdict) = self.verdicts.get(&key) {
-            return *verdict;
+        if let Some(is_valid) = self.cache.get(&key) {
+            return *is_valid;
         }
-        let verdict = self.shapes.of(id).iter().any(|shape| self.fits(shape, value));
-        self.verdicts.insert(key, verdict);
-        verdict
+        let is_valid = self.shapes.of(id).iter().any(|shape| self.fits(shape, value));
+        self.cache.insert(key, is_valid);
+        is_valid
     }
 
     fn fits(&mut self, shape: &Shape, value: &Value) -> bool {

@@ -1,9 +1,9 @@
-//! Calls through the token mask and the reader, in every syntax.
+//! Tests tool calls against the token bitmasks and the parser, in every syntax.
 
-mod cases;
-mod reading;
-mod spelling;
+mod bitmasks;
+mod parsing;
 mod valid_calls;
+mod writer;
 
 use super::SYNTAXES;
 use crate::chat::harmony;
@@ -13,13 +13,20 @@ use crate::grammar::{allows, byte_matcher};
 use llguidance::Matcher;
 use serde_json::Value;
 
+// These are indices into `SYNTAXES`.
 const XML: usize = 0;
 const HERMES: usize = 1;
+const MISTRAL_ARGS: usize = 2;
+const MISTRAL_LIST: usize = 3;
+const GRANITE: usize = 4;
+const OLMO: usize = 5;
+const GEMMA: usize = 6;
 const HARMONY: usize = 7;
+const LLAMA: usize = 8;
 
-/// A reply's reasoning, text and calls.
+/// A parsed response.
 #[derive(Debug, Default, PartialEq)]
-struct Reply {
+struct Response {
     reasoning: String,
     text: String,
     calls: Vec<(String, Value)>,
@@ -33,14 +40,14 @@ struct Chat {
 
 impl Chat {
     fn new(syntax: usize, parameters: &Value, must_call: bool) -> Self {
-        let layout = match SYNTAXES[syntax].sign == harmony::SIGN {
-            true => ReasoningFormat::Harmony(Harmony { is_open: false, has_thought: true }),
+        let reasoning_format = match SYNTAXES[syntax].signature == harmony::SIGNATURE {
+            true => ReasoningFormat::Harmony(Harmony { is_open: false, separates_reasoning: true }),
             false => ReasoningFormat::Plain,
         };
-        Self::with_style(TemplateFormat { syntax, reasoning_format: layout }, parameters, must_call)
+        Self::with_format(TemplateFormat { syntax, reasoning_format }, parameters, must_call)
     }
 
-    fn with_style(style: TemplateFormat, parameters: &Value, must_call: bool) -> Self {
+    fn with_format(template_format: TemplateFormat, parameters: &Value, must_call: bool) -> Self {
         let callable = vec![
             ToolFunction { name: "f".into(), parameters: parameters.clone(), is_strict: true },
             ToolFunction { name: "f2".into(), parameters: Value::Null, is_strict: true },
@@ -51,39 +58,39 @@ impl Chat {
             is_call_required: must_call,
             parallel_tool_calls: true,
         };
-        let format = OutputFormat::for_chat(style, Some(&tools), None).unwrap();
+        let format = OutputFormat::for_chat(template_format, Some(&tools), None).unwrap();
         let matcher = byte_matcher(format.grammar().unwrap())
             .unwrap_or_else(|error| panic!("{error}: {parameters}"));
         Self { format, matcher }
     }
 
-    /// Whether each byte is in its mask, and then the end token.
+    /// Returns whether the token bitmasks allow each byte, and then the EOS token.
     fn allows(&self, text: &str) -> bool {
         allows(self.matcher.clone(), text)
     }
 
-    /// As the reader takes the text apart in pieces of this length, and then the end token.
-    fn read(&self, text: &str, piece_length: usize) -> Reply {
+    /// Parses the text in chunks of this length, followed by the EOS token.
+    fn parse(&self, text: &str, chunk_length: usize) -> Response {
         let characters: Vec<_> = text.chars().collect();
-        let mut reader = self.format.parser();
-        let pieces = characters.chunks(piece_length).map(String::from_iter);
-        let mut all: Vec<_> = pieces.map(|piece| reader.push(piece, false)).collect();
-        let mut last = reader.push(String::new(), true);
-        reader.finish(&mut last, true);
-        all.push(last);
+        let mut parser = self.format.parser();
+        let chunks = characters.chunks(chunk_length).map(String::from_iter);
+        let mut deltas: Vec<_> = chunks.map(|chunk| parser.push(chunk, false)).collect();
+        let mut last = parser.push(String::new(), true);
+        parser.finish(&mut last, true);
+        deltas.push(last);
 
-        let mut reply = Reply::default();
+        let mut response = Response::default();
         let mut calls = Vec::new();
-        for parts in all {
-            reply.reasoning += &parts.reasoning;
-            reply.text += &parts.text;
-            for part in parts.tool_calls {
-                calls.extend(part.name.map(|name| (name, String::new())));
-                calls[part.index].1 += &part.arguments;
+        for delta in deltas {
+            response.reasoning += &delta.reasoning;
+            response.text += &delta.text;
+            for call in delta.tool_calls {
+                calls.extend(call.name.map(|name| (name, String::new())));
+                calls[call.index].1 += &call.arguments;
             }
         }
         let parse = |json: String| json.parse().unwrap_or_else(|_| panic!("{json} from {text}"));
-        reply.calls = calls.into_iter().map(|(name, json)| (name, parse(json))).collect();
-        reply
+        response.calls = calls.into_iter().map(|(name, json)| (name, parse(json))).collect();
+        response
     }
 }

@@ -1,8 +1,8 @@
-//! The property that a grammar never changes a valid call, on random schemas. Each value is made
+//! Tests on random schemas that a grammar never changes a valid tool call. Each value is generated
 //! first and its schema around it, so it is valid whatever the code under test says.
 
-use super::spelling::Speller;
-use super::{Chat, HARMONY, Reply, SYNTAXES, XML};
+use super::writer::CallWriter;
+use super::{Chat, HARMONY, Response, SYNTAXES, XML};
 use fastrand::Rng;
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
@@ -125,9 +125,9 @@ impl Generator {
     fn array(&mut self, depth: usize) -> Example {
         let prefix: Vec<_> = (0..self.random.usize(..2)).map(|_| self.example(depth)).collect();
         let item = self.example(depth);
-        let mut values: Vec<_> = prefix.iter().map(|each| each.value.clone()).collect();
+        let mut values: Vec<_> = prefix.iter().map(|example| example.value.clone()).collect();
         values.extend(vec![item.value; self.random.usize(..3)]);
-        let prefix = Value::from_iter(prefix.into_iter().map(|each| each.schema));
+        let prefix = Value::from_iter(prefix.into_iter().map(|example| example.schema));
         let mut schema = json!({"type": "array", "prefixItems": prefix, "items": item.schema});
         for keyword in ["minItems", "maxItems"].into_iter().filter(|_| self.random.bool()) {
             schema[keyword] = values.len().into();
@@ -169,7 +169,7 @@ impl Generator {
     }
 }
 
-/// With every number as a float, unless that would round it.
+/// Converts every number to a float, unless that would round it.
 fn comparable(value: &Value) -> Value {
     match value {
         Value::Number(number) if number.as_i64().is_none_or(|n| n.abs() < 1 << 53) => {
@@ -183,8 +183,8 @@ fn comparable(value: &Value) -> Value {
     }
 }
 
-/// Whether a string among the arguments also reads as another value, which the XML syntax cannot
-/// tell apart, or begins as one.
+/// Returns whether a string argument begins like another value, which the XML syntax cannot tell
+/// apart.
 fn is_ambiguous_in_xml(arguments: &Map<String, Value>) -> bool {
     arguments.values().filter_map(Value::as_str).any(|text| text.starts_with('['))
 }
@@ -193,26 +193,26 @@ proptest! {
     #![proptest_config(lorabay_types::seeded!(60))]
 
     #[test]
-    fn a_valid_call_passes_the_mask_and_is_read_back(seed: u64, must_call: bool, piece_length in 1..30_usize) {
+    fn a_valid_call_passes_the_bitmasks_and_is_parsed_back(seed: u64, must_call: bool, chunk_length in 1..30_usize) {
         let mut generator = Generator { random: Rng::with_seed(seed), definitions: Map::new() };
         let Example { mut schema, value } = generator.object(2);
         schema["$defs"] = generator.definitions.into();
         let fields = value.as_object().unwrap();
-        let mut speller = Speller(generator.random);
+        let mut writer = CallWriter(generator.random);
 
         for syntax in (0..SYNTAXES.len()).filter(|syntax| *syntax != XML || !is_ambiguous_in_xml(fields)) {
-            let mut calls = vec![("f", speller.shuffled(fields))];
-            if syntax < HARMONY && speller.0.bool() {
-                calls.insert(speller.0.usize(..2), ("f2", Vec::new()));
+            let mut calls = vec![("f", writer.shuffled(fields))];
+            if syntax < HARMONY && writer.0.bool() {
+                calls.insert(writer.0.usize(..2), ("f2", Vec::new()));
             }
-            let text = speller.reply(syntax, &calls);
+            let text = writer.response(syntax, &calls);
             let chat = Chat::new(syntax, &schema, must_call);
-            prop_assert!(chat.allows(&text), "{text}\nis masked under {schema}");
+            prop_assert!(chat.allows(&text), "{text}\nis forbidden under {schema}");
 
-            let mut reply = chat.read(&text, piece_length);
-            reply.calls.iter_mut().for_each(|(_, arguments)| *arguments = comparable(arguments));
+            let mut response = chat.parse(&text, chunk_length);
+            response.calls.iter_mut().for_each(|(_, arguments)| *arguments = comparable(arguments));
             let calls = calls.into_iter().map(|(name, fields)| (name.into(), comparable(&Value::from_iter(fields))));
-            prop_assert_eq!(reply, Reply { calls: calls.collect(), ..Reply::default() }, "{}\nunder {}", text, schema);
+            prop_assert_eq!(response, Response { calls: calls.collect(), ..Response::default() }, "{}\nunder {}", text, schema);
         }
     }
 }

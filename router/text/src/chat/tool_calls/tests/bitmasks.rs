@@ -1,16 +1,16 @@
-//! What the mask rules out, and the objects at the limits of its grammar.
+//! Tests what the token bitmasks forbid, and objects at the limits of their grammar.
 
-use super::spelling::Speller;
+use super::writer::CallWriter;
 use super::{Chat, HERMES, SYNTAXES, XML};
 use crate::grammar::{Grammar, allows, byte_matcher};
 use fastrand::Rng;
 use proptest::prelude::*;
 use serde_json::{Map, Value, json};
 
-/// The text of a call to `f`, from a list of pairs, so that a key may repeat.
+/// Writes a call to `f`. The arguments are a list of pairs, so that a key may repeat.
 fn call(syntax: usize, pairs: &Value) -> String {
     let pairs = serde_json::from_value(pairs.clone()).unwrap();
-    Speller(Rng::with_seed(1)).reply(syntax, &[("f", pairs)])
+    CallWriter(Rng::with_seed(1)).response(syntax, &[("f", pairs)])
 }
 
 fn output_allows(schema: &Value, text: &str) -> bool {
@@ -143,7 +143,7 @@ fn the_schema_decides_the_type_of_an_xml_parameter() {
         let chat = Chat::new(XML, &schema, true);
         let text = (SYNTAXES[XML].write)("f", &arguments);
         assert!(chat.allows(&text), "{text}");
-        assert_eq!(chat.read(&text, 3).calls, [("f".into(), arguments)]);
+        assert_eq!(chat.parse(&text, 3).calls, [("f".into(), arguments)]);
     }
 }
 

@@ -1,16 +1,16 @@
-//! Reads arguments that are a JSON object, which goes out as the model wrote it.
+//! Parses arguments that are a JSON object, which is passed on as the model wrote it.
 
-use super::syntax::ArgumentReader;
+use super::syntax::ArgumentParser;
 
 #[derive(Default)]
-pub struct JsonReader {
+pub struct JsonArgumentParser {
     depth: usize,
     in_string: bool,
     is_escaped: bool,
 }
 
-impl ArgumentReader for JsonReader {
-    fn read(&mut self, character: char, json: &mut String) -> bool {
+impl ArgumentParser for JsonArgumentParser {
+    fn parse(&mut self, character: char, json: &mut String) -> bool {
         if self.depth == 0 && character.is_whitespace() {
             return false;
         }

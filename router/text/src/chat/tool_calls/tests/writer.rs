@@ -1,6 +1,7 @@
-//! Writes calls as models do, with random choices wherever a syntax leaves one. It shares no code
-//! with the grammars or the readers.
+//! Writes tool calls as models do, with random choices wherever a syntax leaves one. It shares no
+//! code with the grammars or the parsers.
 
+use super::{GEMMA, GRANITE, HARMONY, HERMES, LLAMA, MISTRAL_ARGS, MISTRAL_LIST, OLMO, XML};
 use fastrand::Rng;
 use serde_json::{Map, Value};
 
@@ -14,27 +15,29 @@ enum Notation {
 /// A call's name, and its arguments in the order in which they are written.
 pub type Call = (&'static str, Vec<(String, Value)>);
 
-pub struct Speller(pub Rng);
+pub struct CallWriter(pub Rng);
 
-impl Speller {
-    /// A whole reply. `syntax` is an index into `SYNTAXES`.
-    pub fn reply(&mut self, syntax: usize, calls: &[Call]) -> String {
+impl CallWriter {
+    /// Writes a whole response. `syntax` is an index into `SYNTAXES`.
+    pub fn response(&mut self, syntax: usize, calls: &[Call]) -> String {
         let written: Vec<_> = calls.iter().map(|call| self.call(syntax, call)).collect();
         let [first, second, third] = [(); 3].map(|()| self.space());
         match syntax {
-            3 => format!(
+            MISTRAL_LIST => format!(
                 "[TOOL_CALLS]{first}[{second}{}{third}]",
                 written.join(&format!(",{second}"))
             ),
-            4 => format!(
+            GRANITE => format!(
                 "<|tool_call|>{first}[{second}{}{third}]",
                 written.join(&format!(",{second}"))
             ),
-            5 => format!(
+            OLMO => format!(
                 "<function_calls>{first}{}{third}</function_calls>",
                 written.join(self.pick(&["\n", ", "]))
             ),
-            0 | 1 | 2 | 6 => written.join(self.pick(&["", "\n", "\n\n"])) + self.pick(&["", "\n"]),
+            XML | HERMES | MISTRAL_ARGS | GEMMA => {
+                written.join(self.pick(&["", "\n", "\n\n"])) + self.pick(&["", "\n"])
+            }
             _ => written.concat(),
         }
     }
@@ -44,7 +47,7 @@ impl Speller {
         let json = self.fields(arguments, Notation::Json);
         let object = format!(r#"{{{a}"name":{b}"{name}",{a}"arguments":{b}{json}{c}}}"#);
         match syntax {
-            0 => {
+            XML => {
                 let parameters = arguments.iter().map(|(key, value)| {
                     let text = value
                         .as_str()
@@ -56,10 +59,10 @@ impl Speller {
                     String::from_iter(parameters)
                 )
             }
-            1 => format!("<tool_call>{c}{object}{b}</tool_call>"),
-            2 => format!("[TOOL_CALLS]{name}[ARGS]{json}"),
-            3 | 4 => object,
-            5 => {
+            HERMES => format!("<tool_call>{c}{object}{b}</tool_call>"),
+            MISTRAL_ARGS => format!("[TOOL_CALLS]{name}[ARGS]{json}"),
+            MISTRAL_LIST | GRANITE => object,
+            OLMO => {
                 let keywords = arguments
                     .iter()
                     .map(|(key, value)| format!("{key}={}", self.value(value, Notation::Python)));
@@ -67,19 +70,19 @@ impl Speller {
                 let comma = if arguments.is_empty() { "" } else { self.pick(&["", "", ","]) };
                 format!("{name}({a}{keywords}{comma}{c})")
             }
-            6 => format!(
+            GEMMA => format!(
                 "<|tool_call>call:{name}{}<tool_call|>",
                 self.fields(arguments, Notation::Gemma)
             ),
-            7 => format!(
+            HARMONY => format!(
                 "<|channel|>commentary to=functions.{name} <|constrain|>json<|message|>{json}"
             ),
-            8 => format!(r#"{{"name": "{name}", "parameters": {json}}}"#),
+            LLAMA => format!(r#"{{"name": "{name}", "parameters": {json}}}"#),
             _ => format!("<|python_tag|>{object}"),
         }
     }
 
-    /// The fields of an object in a random order.
+    /// Returns the fields of an object in a random order.
     pub fn shuffled(&mut self, fields: &Map<String, Value>) -> Vec<(String, Value)> {
         let mut fields = Vec::from_iter(fields.clone());
         self.0.shuffle(&mut fields);
