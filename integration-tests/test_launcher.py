@@ -6,7 +6,6 @@ import shutil
 import signal
 import socket
 
-import psutil
 import pytest
 
 from harness.models import tiny_model
@@ -45,11 +44,11 @@ def assert_refused(cause, model, *flags, env=None, tmp_path):
         ("--tensor-parallel-size 0", "--num-shard"),
         ("--kv-cache-dtype fp8", "--kv-cache-dtype is not supported"),
         ("-pp 2", "--pipeline-parallel-size is not supported"),
-        ("--generation-config /no/such/folder", "--generation-config"),
+        ("--generation-config /no/such/dir", "--generation-config"),
         ("--chat-template /no/such/file", "--chat-template"),
         ("--adapter-source pbase", "pbase"),
         ("--otlp-endpoint https://127.0.0.1:9", "TLS"),
-        ("--adapter-dir /no/such/folder", "/no/such/folder"),
+        ("--adapter-dir /no/such/dir", "/no/such/dir"),
         ("--lora-modules sql", "NAME=PATH"),
         ("--lora-modules sql=./a sql=./b", '"sql" is named twice'),
         ("--adapter-catalog /no/such/file", "--adapter-catalog"),
@@ -99,27 +98,31 @@ def test_a_port_in_use_is_named(llama, tmp_path):
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_nothing_is_left_if_it_is_stopped_while_it_starts(launch, llama, how):
-    assert_leaves_nothing(launch(llama, wait=False), how)
+    assert_leaves_nothing(launch(llama, wait=False), how, launch, llama)
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
 def test_not_even_a_stopped_shard_is_left(launch, llama, how):
     server = launch(llama)
     server.shard().suspend()
-    assert_leaves_nothing(server, how)
+    assert_leaves_nothing(server, how, launch, llama)
 
 
-def assert_leaves_nothing(server, how):
+def assert_leaves_nothing(server, how, launch, model):
     shard = server.shard()
-    assert server.stop(how) == (-how if how == signal.SIGKILL else 0)
-
-    def is_clean():
-        commands = (each.info["cmdline"] or [] for each in psutil.process_iter(["cmdline"]))
-        is_named = any(str(server.scratch) in word for command in commands for word in command)
-        return has_ended(shard) and not is_named and not list(server.scratch.glob("lorabay-*"))
-
-    # A killed launcher cannot wait for the clean-up.
-    assert wait_until(is_clean, "nothing is left") if how == signal.SIGKILL else is_clean()
+    processes = [shard, *shard.children(recursive=True)]
+    [scratch_dir] = server.scratch.glob("lorabay-*")
+    if how == signal.SIGKILL:
+        assert server.stop(how) == -how
+        # The kernel kills the shard, and the next start sweeps its directory away.
+        wait_until(lambda: all(map(has_ended, processes)), "no process is left")
+        next_server = launch(model, env={"TMPDIR": str(server.scratch)}, wait=False)
+        wait_until(lambda: not scratch_dir.exists(), "the directory is swept")
+        assert next_server.stop(signal.SIGINT) == 0
+    else:
+        assert server.stop(how) == 0
+        assert all(map(has_ended, processes))
+    assert not list(server.scratch.glob("lorabay-*"))
     assert "Traceback" not in server.log
 
 
@@ -133,7 +136,7 @@ def test_a_fraction_of_zero_sizes_the_pool_for_adapters_of_rank_16(launch, llama
 
 
 @pytest.mark.parametrize("kernels", ["portable", "reference"])
-def test_the_back_end_can_be_chosen(launch, tmp_path, kernels):
+def test_the_backend_can_be_chosen(launch, tmp_path, kernels):
     model = tiny_model(tmp_path / "model", mlp_bias=True, head_dim=20)
     server = launch(model, env={"LORABAY_KERNELS": kernels})
     assert server.http.get("/info").json()["kernels"] == kernels

@@ -131,7 +131,7 @@ class Server:
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):
                 if "lorabay.shard" in (command := child.cmdline()):
-                    ranks[json.loads(command[-1])["rank"]] = child
+                    ranks[int(command[command.index("--rank") + 1])] = child
         return [ranks[rank] for rank in sorted(ranks)]
 
     def cap_memory_and_time(self):

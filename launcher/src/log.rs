@@ -1,65 +1,80 @@
-//! Writes stderr on a thread of its own. A pipe that nobody reads costs log lines, and no request.
+//! Writes the log to stderr through a lossy queue, so that a pipe that nobody reads costs log lines
+//! and never blocks a request. `lorabay_dropped_log_lines_total` counts the lines that are lost.
 
 use lorabay_engine::DROPPED_LOG_LINES;
 use std::io::{self, Write};
-use std::sync::LazyLock;
-use std::sync::mpsc::{Sender, SyncSender, channel, sync_channel};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
+use tracing_appender::non_blocking::{NonBlocking, NonBlockingBuilder, WorkerGuard};
 
-const WAITING_LINES: usize = 4096;
-/// How long the exit waits for the last lines.
-const LAST_LINES: Duration = Duration::from_secs(2);
+const MAX_QUEUED_LINES: usize = 4096;
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
-enum Message {
-    Line(Vec<u8>),
-    /// Dropped once all before it are written.
-    Mark(Sender<()>),
+pub struct LogQueue {
+    writer: LogWriter,
+    guard: WorkerGuard,
 }
 
-static QUEUE: LazyLock<SyncSender<Message>> = LazyLock::new(|| {
-    let (queue, messages) = sync_channel(WAITING_LINES);
-    std::thread::spawn(move || {
-        let mut reported = 0;
-        for message in messages {
-            match message {
-                Message::Mark(mark) => drop(mark),
-                Message::Line(line) if io::stderr().write_all(&line).is_err() => {
-                    DROPPED_LOG_LINES.inc()
-                }
-                Message::Line(_) => reported = report_drops(reported),
-            }
-        }
-    });
-    queue
-});
-
-fn report_drops(reported: u64) -> u64 {
-    let dropped = DROPPED_LOG_LINES.get();
-    if dropped > reported {
-        tracing::warn!("Dropped {} log lines that stderr did not take", dropped - reported);
+impl LogQueue {
+    pub fn start() -> Self {
+        let builder = NonBlockingBuilder::default().buffered_lines_limit(MAX_QUEUED_LINES);
+        let (queue, guard) = builder.finish(CountingStderr::default());
+        Self { writer: LogWriter { queue, counted_drops: Arc::default() }, guard }
     }
-    dropped
-}
 
-pub fn print(line: Vec<u8>) {
-    if QUEUE.try_send(Message::Line(line)).is_err() {
-        DROPPED_LOG_LINES.inc();
+    pub fn writer(&self) -> LogWriter {
+        self.writer.clone()
+    }
+
+    /// Waits briefly for the queued lines to be written.
+    pub fn flush(self) {
+        // If the queue is full, the guard complains on stdout, which may be the same blocked pipe.
+        // So it is dropped on a thread that the exit need not wait for.
+        let (done, is_done) = mpsc::channel();
+        std::thread::spawn(move || {
+            drop(self.guard);
+            _ = done.send(());
+        });
+        _ = is_done.recv_timeout(FLUSH_TIMEOUT);
     }
 }
 
-pub fn flush() {
-    let (mark, dropped) = channel();
-    if QUEUE.try_send(Message::Mark(mark)).is_ok() {
-        _ = dropped.recv_timeout(LAST_LINES);
-    }
+/// Queues each write as one line, and adds the lines that the queue drops to the metric.
+#[derive(Clone)]
+pub struct LogWriter {
+    queue: NonBlocking,
+    counted_drops: Arc<AtomicUsize>,
 }
 
-/// For `tracing_subscriber`, which writes each line in one call.
-pub struct Writer;
-
-impl Write for Writer {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
-        print(line.into());
+        let written = self.queue.write(line);
+        let drops = self.queue.error_counter().dropped_lines();
+        let counted = self.counted_drops.fetch_max(drops, Ordering::Relaxed);
+        DROPPED_LOG_LINES.inc_by(drops.saturating_sub(counted) as u64);
+        written
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Counts the lines that stderr refuses, and logs a warning about all drops once it works again.
+#[derive(Default)]
+struct CountingStderr {
+    reported_drops: u64,
+}
+
+impl Write for CountingStderr {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        io::stderr().write_all(line).inspect_err(|_| DROPPED_LOG_LINES.inc())?;
+        let new_drops = DROPPED_LOG_LINES.get() - self.reported_drops;
+        if new_drops > 0 {
+            self.reported_drops += new_drops;
+            tracing::warn!("Dropped {new_drops} log lines that stderr did not take");
+        }
         Ok(line.len())
     }
 

@@ -1,6 +1,9 @@
-//! Logs on stderr, and traces over OTLP.
+//! Sets up the log on stderr, and the export of traces over OTLP.
 
+use crate::log::LogWriter;
 use anyhow::{Context, Result, ensure};
+use clap::Args;
+use clap::builder::BoolishValueParser;
 use opentelemetry::Key;
 use opentelemetry::trace::TracerProvider;
 use opentelemetry_otlp::{SpanExporter, WithExportConfig};
@@ -13,10 +16,10 @@ use tracing::{Level, Metadata};
 use tracing_subscriber::filter::{FilterFn, Targets, filter_fn};
 use tracing_subscriber::prelude::*;
 
-/// How long a stop waits for the collector.
-const LAST_EXPORT: Duration = Duration::from_secs(2);
+/// The exit waits this long for the collector to take the last traces.
+const EXPORT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// The log targets of the router. In `LOG_LEVEL`, the first stands for all of them.
+/// These are the router's log targets. In `LOG_LEVEL`, the first stands for all of them.
 const ROUTER_CRATES: [&str; 6] = [
     "lorabay_router",
     "lorabay_engine",
@@ -26,28 +29,42 @@ const ROUTER_CRATES: [&str; 6] = [
     "lorabay_types",
 ];
 
+#[derive(Args)]
+pub struct TelemetryFlags {
+    /// Logs one JSON object per line
+    #[arg(long, env, value_parser = BoolishValueParser::new())]
+    pub json_output: bool,
+    /// Sends traces to this OpenTelemetry collector, over gRPC
+    #[arg(long, env, value_name = "URL", alias = "otlp-traces-endpoint")]
+    otlp_endpoint: Option<String>,
+}
+
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
-    /// Needs the runtime, on which traces are sent.
-    pub fn start(is_json: bool, otlp_endpoint: Option<&str>) -> Result<Self> {
-        // Variables may be meant for other programs too, so one that will not do stops nothing.
-        let (provider, problem) = match (otlp_endpoint, exporter_variable("ENDPOINT")) {
-            _ if is_switched_off() => (None, None),
-            (Some(flag), _) => (Some(provider(flag).context("cannot use --otlp-endpoint")?), None),
-            (None, Some(endpoint)) => match check_protocol().and_then(|()| provider(&endpoint)) {
-                Ok(provider) => (Some(provider), None),
-                Err(problem) => (None, Some(problem)),
-            },
-            (None, None) => (None, None),
-        };
+    /// Installs the global subscriber. It must be called within the runtime, which sends the traces.
+    pub fn start(flags: &TelemetryFlags, log_writer: LogWriter) -> Result<Self> {
+        let mut provider = None;
+        let mut problem = None;
+        if !is_tracing_disabled() {
+            if let Some(endpoint) = &flags.otlp_endpoint {
+                provider = Some(tracer_provider(endpoint).context("cannot use --otlp-endpoint")?);
+            } else if let Some(endpoint) = exporter_variable("ENDPOINT") {
+                // The variables may be meant for other programs too, so a bad one is only a warning.
+                match check_protocol().and_then(|()| tracer_provider(&endpoint)) {
+                    Ok(from_variables) => provider = Some(from_variables),
+                    Err(error) => problem = Some(error),
+                }
+            }
+        }
         let traces = provider.as_ref().map(|provider| {
-            let ours = Targets::new().with_targets(ROUTER_CRATES.map(|name| (name, Level::INFO)));
+            let targets =
+                Targets::new().with_targets(ROUTER_CRATES.map(|name| (name, Level::INFO)));
             let layer = tracing_opentelemetry::layer().with_tracer(provider.tracer("lorabay"));
-            layer.with_location(false).with_threads(false).with_filter(ours)
+            layer.with_location(false).with_threads(false).with_filter(targets)
         });
-        let logs = tracing_subscriber::fmt::layer().with_writer(|| crate::log::Writer);
-        let logs = match is_json {
+        let logs = tracing_subscriber::fmt::layer().with_writer(move || log_writer.clone());
+        let logs = match flags.json_output {
             true => logs.json().flatten_event(true).with_current_span(false).boxed(),
             false => logs.with_ansi(stderr().is_terminal()).boxed(),
         };
@@ -61,26 +78,29 @@ impl Telemetry {
         Ok(Self(provider))
     }
 
+    /// Exports the remaining traces.
     pub async fn stop(self) {
         if let Some(provider) = self.0 {
-            _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(LAST_EXPORT))
+            _ = tokio::task::spawn_blocking(move || provider.shutdown_with_timeout(EXPORT_TIMEOUT))
                 .await;
         }
     }
 }
 
-/// `LOG_LEVEL` is a level, and may go on with others for single targets: `warn,shard=info`.
+/// Builds the filter from `LOG_LEVEL`, which is a level that may be followed by levels for single
+/// targets: `warn,shard=info`.
 fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
-    let given =
+    let directives =
         std::env::var("LOG_LEVEL").unwrap_or_default().to_lowercase().replace("warning", "warn");
-    let targets = given.parse::<Targets>().ok().filter(|_| !given.is_empty()).unwrap_or_default();
+    let targets =
+        directives.parse::<Targets>().ok().filter(|_| !directives.is_empty()).unwrap_or_default();
     let level = targets.default_level().unwrap_or(Level::INFO.into());
     let targets = extend_to_router_crates(targets).with_default(level);
     // At any level, a line keeps the id from its request's span.
-    filter_fn(move |line| {
-        let is_request =
-            line.is_span() && ROUTER_CRATES.iter().any(|name| line.target().starts_with(name));
-        is_request || targets.would_enable(line.target(), line.level())
+    filter_fn(move |metadata| {
+        let is_request_span = metadata.is_span()
+            && ROUTER_CRATES.iter().any(|name| metadata.target().starts_with(name));
+        is_request_span || targets.would_enable(metadata.target(), metadata.level())
     })
 }
 
@@ -96,12 +116,13 @@ fn variable(name: &str) -> Option<String> {
     std::env::var(name).ok().filter(|value| !value.is_empty())
 }
 
+/// Reads an OTLP setting. The variable for traces overrides the general one.
 fn exporter_variable(setting: &str) -> Option<String> {
     variable(&format!("OTEL_EXPORTER_OTLP_TRACES_{setting}"))
         .or_else(|| variable(&format!("OTEL_EXPORTER_OTLP_{setting}")))
 }
 
-fn is_switched_off() -> bool {
+fn is_tracing_disabled() -> bool {
     variable("OTEL_SDK_DISABLED").is_some_and(|value| value.eq_ignore_ascii_case("true"))
         || variable("OTEL_TRACES_EXPORTER").is_some_and(|value| value == "none")
 }
@@ -112,13 +133,16 @@ fn check_protocol() -> Result<()> {
     Ok(())
 }
 
-fn provider(endpoint: &str) -> Result<SdkTracerProvider> {
+fn tracer_provider(endpoint: &str) -> Result<SdkTracerProvider> {
     ensure!(!endpoint.starts_with("https://"), "TLS is not supported; send to a local collector");
     let address =
         if endpoint.contains("://") { endpoint.into() } else { format!("http://{endpoint}") };
     let exporter = SpanExporter::builder().with_tonic().with_endpoint(address).build()?;
-    let listed = EnvResourceDetector::new().detect().get(&Key::new("service.name"));
-    let name = variable("OTEL_SERVICE_NAME").map(Into::into).or(listed).unwrap_or("lorabay".into());
+    let name_attribute = EnvResourceDetector::new().detect().get(&Key::new("service.name"));
+    let name = variable("OTEL_SERVICE_NAME")
+        .map(Into::into)
+        .or(name_attribute)
+        .unwrap_or("lorabay".into());
     let resource = Resource::builder().with_service_name(name).build();
     opentelemetry::global::set_text_map_propagator(TraceContextPropagator::new());
     Ok(SdkTracerProvider::builder().with_resource(resource).with_batch_exporter(exporter).build())
@@ -126,8 +150,8 @@ fn provider(endpoint: &str) -> Result<SdkTracerProvider> {
 
 #[test]
 fn the_routers_log_level_covers_all_its_crates() {
-    let given = "lorabay_router=debug,lorabay_text=error".parse().unwrap();
-    let targets = extend_to_router_crates(given);
+    let directives = "lorabay_router=debug,lorabay_text=error".parse().unwrap();
+    let targets = extend_to_router_crates(directives);
     assert!(targets.would_enable("lorabay_engine::driver", &Level::DEBUG));
     assert!(!targets.would_enable("lorabay_text::grammar", &Level::WARN));
     assert!(!targets.would_enable("shard", &Level::DEBUG));

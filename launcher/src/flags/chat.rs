@@ -1,16 +1,16 @@
-//! The flags that say how chats are written and read.
+//! Defines the flags that say how chats are rendered and parsed.
 
 use anyhow::{Context, Result};
 use clap::Args;
 
 #[derive(Args)]
 pub struct ChatFlags {
-    /// A Jinja file, or the template itself, in place of the model's
-    #[arg(long, value_name = "FILE", value_parser = template, help_heading = "Chat")]
+    /// A chat template that replaces the model's: a Jinja file, or the template itself
+    #[arg(long, value_name = "FILE", value_parser = template)]
     pub chat_template: Option<String>,
-    /// `none` leaves a model's thought in `content`. With any other value, as by default, the chat
+    /// `none` leaves the model's reasoning in `content`. With any other value, as by default, the chat
     /// template decides
-    #[arg(long, value_name = "NAME", help_heading = "Chat")]
+    #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<String>,
 }
 
@@ -20,10 +20,11 @@ impl ChatFlags {
     }
 }
 
-/// As in vLLM, text with a brace or a line feed is a template if it names no file.
+/// Reads a template file. As in vLLM, a value that names no file is itself the template, if it has
+/// a brace or a line feed.
 fn template(text: &str) -> Result<String> {
     match std::fs::read_to_string(text) {
         Err(_) if text.contains(['{', '}', '\n']) => Ok(text.into()),
-        read => read.context("it is neither a readable UTF-8 file nor a template"),
+        contents => contents.context("it is neither a readable UTF-8 file nor a template"),
     }
 }

@@ -1,21 +1,19 @@
-//! `--quantize`, under the names that lorabay, LoRAX and vLLM have for it and its values.
+//! Defines `--quantize`, under the names that lorabay, LoRAX and vLLM have for it and its values.
 
 use clap::{Args, ValueEnum};
-use serde::Serialize;
 
 #[derive(Args)]
 pub struct QuantizeFlags {
     /// Quantises a floating-point model as it loads. A quantised checkpoint needs no flag
     #[arg(long, env, value_enum, value_name = "TYPE", ignore_case = true)]
     quantize: Option<Quantize>,
-    /// vLLM's.
+    /// vLLM's name for --quantize
     #[arg(long, short, value_enum, ignore_case = true, hide = true)]
     quantization: Option<Quantize>,
 }
 
-/// The hidden ones name the format of a checkpoint.
-#[derive(Clone, Copy, PartialEq, Serialize, ValueEnum)]
-#[serde(rename_all = "kebab-case")]
+/// Names a quantisation method. The hidden values name a checkpoint's format, or are other names.
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Quantize {
     #[value(aliases = ["eetq", "int8_per_channel_weight_only"])]
     Int8,
@@ -45,12 +43,13 @@ pub enum Quantize {
 }
 
 impl QuantizeFlags {
-    pub fn chosen(&self) -> Option<Quantize> {
+    /// Returns the method that either flag asks for.
+    pub fn method(&self) -> Option<Quantize> {
         // Plain `bitsandbytes` has 8 bits in LoRAX, and 4 in vLLM.
-        let vllm = self.quantization.map(|name| match name {
+        let vllm_method = self.quantization.map(|method| match method {
             Quantize::Bitsandbytes => Quantize::Nf4,
-            other => other,
+            _ => method,
         });
-        [vllm, self.quantize].into_iter().flatten().find(|name| *name != Quantize::None)
+        [vllm_method, self.quantize].into_iter().flatten().find(|method| *method != Quantize::None)
     }
 }

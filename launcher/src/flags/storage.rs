@@ -1,4 +1,4 @@
-//! The flags that say where uploads are kept, and where requests may read adapters from.
+//! Defines the flags that say where uploads are kept, and where requests may read adapters from.
 
 use super::values::count;
 use anyhow::{Result, ensure};
@@ -11,31 +11,40 @@ const S3_SCHEME: &str = "s3://";
 
 #[derive(Args)]
 pub struct StorageFlags {
-    /// A directory or s3://bucket/prefix that requests may read adapters from. Repeats [default: .
-    /// on loopback without --tenants, and otherwise none]
-    #[arg(long, env, value_name = "DIR", help_heading = "Adapters")]
+    /// A directory or s3://bucket/prefix that requests may read adapters from. Can be repeated
+    /// [default: . on loopback without --tenants, and otherwise none]
+    #[arg(long, env, value_name = "DIR")]
     adapter_dir: Vec<PathBuf>,
     /// Where uploads, loads and unloads are stored, for restarts and for other replicas [default:
     /// only uploads, in a directory for this model under $XDG_DATA_HOME/lorabay]
-    #[arg(long, value_name = "DIR", help_heading = "Adapters")]
+    #[arg(long, value_name = "DIR")]
     adapter_registry: Option<PathBuf>,
-    /// The versions that an uploaded name keeps. The oldest are deleted first [default: all]
-    #[arg(long, value_name = "N", value_parser = count(1000), help_heading = "Adapters")]
+    /// The most versions that an uploaded name keeps. The oldest are deleted first [default: all]
+    #[arg(long, value_name = "N", value_parser = count(1000))]
     pub max_adapter_versions: Option<usize>,
+    /// Keeps the default registry in the temporary directory, so that uploads end with the server
+    #[arg(long, hide = true)]
+    temporary_uploads: bool,
 }
 
-/// The flags, with their defaults filled in.
+/// Holds the storage flags, with their defaults filled in.
 pub struct Storage {
     pub registry: RegistryConfig,
     pub adapter_dirs: Vec<PathBuf>,
-    /// The S3 prefixes that requests may name. `None` allows any.
+    /// Requests may name these S3 prefixes. `None` allows any.
     pub adapter_buckets: Option<Vec<String>>,
-    /// Where uploads lie, which no request may name by their path.
+    /// These directories hold uploads, which no request may name by their path.
     pub private_dirs: Vec<PathBuf>,
 }
 
 impl StorageFlags {
-    pub fn resolve(&self, model_id: &str, is_loopback: bool, has_tenants: bool) -> Result<Storage> {
+    pub fn resolve(
+        &self,
+        model_id: &str,
+        is_loopback: bool,
+        has_tenants: bool,
+        temporary_data_dir: &Path,
+    ) -> Result<Storage> {
         let mut adapter_dirs = Vec::new();
         let mut buckets = Vec::new();
         for value in &self.adapter_dir {
@@ -53,8 +62,12 @@ impl StorageFlags {
         }
         let allows_any_bucket = is_loopback && buckets.is_empty();
 
-        // An account without a home directory is a system service's.
-        let data_dir = dirs::data_dir().unwrap_or("/var/lib".into()).join("lorabay");
+        let data_dir = if self.temporary_uploads {
+            temporary_data_dir.to_owned()
+        } else {
+            // An account without a home directory is a system service's.
+            dirs::data_dir().unwrap_or("/var/lib".into()).join("lorabay")
+        };
         let registry = match &self.adapter_registry {
             Some(path) => {
                 ensure!(
@@ -76,15 +89,16 @@ impl StorageFlags {
     }
 }
 
-/// Names a model's default registry. Users' uploads lie there, so the name may never change.
+/// Names a model's default registry. Users' uploads are stored there, so the name may never change.
 fn registry_name(model_id: &str) -> String {
     let identity = match Path::new(model_id).canonicalize() {
         Ok(path) if path.is_dir() => path.to_string_lossy().into_owned(),
         _ => model_id.trim_end_matches('/').to_owned(),
     };
     let last_part = identity.rsplit('/').next().unwrap_or_default();
-    let is_plain = |letter: &char| letter.is_ascii_alphanumeric() || "-_.".contains(*letter);
-    let label = String::from_iter(last_part.chars().filter(is_plain).take(64));
+    let is_safe =
+        |character: &char| character.is_ascii_alphanumeric() || "-_.".contains(*character);
+    let label = String::from_iter(last_part.chars().filter(is_safe).take(64));
     let hash = format!("{:x}", Sha256::digest(&identity));
     format!("{label}-{}", &hash[..16])
 }
@@ -98,8 +112,9 @@ mod tests {
             adapter_dir: adapter_dirs.iter().map(Into::into).collect(),
             adapter_registry: None,
             max_adapter_versions: None,
+            temporary_uploads: false,
         };
-        flags.resolve("acme/model", is_loopback, has_tenants).unwrap()
+        flags.resolve("acme/model", is_loopback, has_tenants, Path::new("unused")).unwrap()
     }
 
     #[test]
@@ -119,7 +134,8 @@ mod tests {
         assert_eq!(registry_name("acme/model"), "model-8609b2a09c15c95d");
         assert_ne!(registry_name("other/model"), registry_name("acme/model"));
         let parent = tempfile::tempdir().unwrap();
-        let (model, link) = (parent.path().join("model"), parent.path().join("link"));
+        let model = parent.path().join("model");
+        let link = parent.path().join("link");
         std::fs::create_dir(&model).unwrap();
         std::os::unix::fs::symlink(&model, &link).unwrap();
         let name_of = |path: &Path| registry_name(path.to_str().unwrap());

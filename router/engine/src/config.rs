@@ -10,13 +10,13 @@ use std::time::Duration;
 /// Names the base model, even where `--adapter-id` sets a default.
 pub const BASE_MODEL: &str = "__base_model__";
 
-/// Most of these are flags of `lorabay serve`.
+/// Configures the engine. Most fields come from the flag of `lorabay serve` with the same name.
 pub struct EngineConfig {
     pub model_id: String,
     pub served_model_name: String,
-    /// In place of the base model's.
+    /// This template replaces the base model's.
     pub chat_template: Option<String>,
-    /// Whether a chat's reply has the thought apart from the answer.
+    /// If true, a chat response has its reasoning apart from its content.
     pub separates_reasoning: bool,
     pub policy: Policy,
     pub max_concurrent_requests: usize,
@@ -29,12 +29,12 @@ pub struct EngineConfig {
     pub adapter_cycle_time: Duration,
     pub adapter_disk_cache: u64,
     pub resolver: ResolverConfig,
-    /// For requests that name no adapter.
+    /// Requests that name no adapter get this one.
     pub default_adapter: Option<String>,
-    /// Of the seeds that requests without one get.
+    /// Seeds the generator that gives a seed to each request without one.
     pub seed: Option<u64>,
     pub logprobs_mode: LogprobsMode,
-    /// For requests without `dimensions`.
+    /// Embedding requests without `dimensions` get this many.
     pub embedding_dim: Option<usize>,
     pub max_images: usize,
     pub num_speculative_tokens: usize,
@@ -46,16 +46,17 @@ impl EngineConfig {
     }
 }
 
-/// `--logprobs-mode`.
+/// Says whether logprobs are taken before or after temperature and filters (`--logprobs-mode`).
 #[derive(Clone, Copy, PartialEq)]
 pub enum LogprobsMode {
-    /// Processed for requests that want tokens as ids, as trainers do, and raw for others.
+    /// Requests for token ids, which trainers send, get processed logprobs. Others get raw ones.
     Auto,
     Raw,
     Processed,
 }
 
 impl LogprobsMode {
+    /// Returns the mode for a request's sampled tokens.
     pub fn output(self, wants_ids: bool) -> Mode {
         match (self, wants_ids) {
             (Self::Raw, _) | (Self::Auto, false) => Mode::Raw,

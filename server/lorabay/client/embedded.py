@@ -1,10 +1,12 @@
-"""A server in a child process, which cannot outlive this one.
+"""Runs a server in a child process, which cannot outlive this one.
 
-The launcher handles signals for its whole process, so it cannot share one with a notebook."""
+The launcher handles signals for its whole process, so it cannot share one with a notebook. The
+child reads its flags from stdin, and stops when anything more arrives there, when stdin closes or
+when the caller dies. `PR_SET_PDEATHSIG` would not do, as it fires when the calling thread ends.
+The launcher sends its URL, or why it could not start, on a pipe (see `launcher/src/ready.rs`)."""
 
 import json
 import os
-import re
 import select
 import signal
 import sys
@@ -13,41 +15,39 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from subprocess import PIPE, Popen
-from tempfile import TemporaryDirectory
 from typing import IO, Self
 
 from lorabay.client.launcher import launch
 from lorabay.utils.errors import UserError
 
-_READY = re.compile(r"Ready at (http://\S+:\d+)")
-_FAILURE = "error: "
+_CALLER_POLL_SECONDS = 1
 
 
 class EmbeddedServer:
+    """Starts a server, and returns once it is ready. `stop` waits for its end."""
+
     def __init__(self, flags: Sequence[str], log_level: str = "info") -> None:
-        """Returns once it is ready. Its log goes to `sys.stderr`, which a notebook shows."""
-        # Its log gives the address.
-        levels = f"{os.environ.get('LOG_LEVEL') or log_level},lorabay_router::serving=info"
-        self._process = process = Popen(
-            [sys.executable, "-P", "-m", __name__],
-            stdin=PIPE,
-            stderr=PIPE,
-            env=os.environ | {"PORT": "0", "LOG_LEVEL": levels, "NO_COLOR": "1"},
-            start_new_session=True,  # Ctrl-C is for the caller
-        )
-        self.stop = weakref.finalize(self, _stop, process)
-        log = _Log(process)
-        try:
-            # Not on its command line, as there may be keys.
-            _send(process, json.dumps([os.getpid(), flags]))
-            log.is_settled.wait()
-            if not log.url:
-                cause = log.failure.removeprefix(_FAILURE).partition("Usage:")[0].strip()
-                raise UserError(cause or "the server ended before it was ready")
-        except BaseException:
+        ready_read_fd, ready_write_fd = os.pipe()
+        with open(ready_read_fd, "rb") as ready_pipe:
+            try:
+                process = _spawn(log_level, ready_write_fd)
+            finally:
+                os.close(ready_write_fd)
+            self.stop = weakref.finalize(self, _stop, process)
+            log_relay = threading.Thread(target=_relay_log, args=[process.stderr], daemon=True)
+            try:
+                log_relay.start()
+                # The flags are not on its command line, as they may hold keys.
+                _send_line(process, json.dumps({"caller_pid": os.getpid(), "flags": flags}))
+                message = json.loads(ready_pipe.readline() or "{}")
+            except BaseException:
+                self.stop()
+                raise
+        if "url" not in message:
             self.stop()
-            raise
-        self.url = log.url
+            log_relay.join()  # its last lines may explain the failure
+            raise UserError(message.get("error", "the server ended before it was ready"))
+        self.url: str = message["url"]
 
     def __enter__(self) -> Self:
         return self
@@ -56,59 +56,67 @@ class EmbeddedServer:
         self.stop()
 
 
-class _Log:
-    """Passes on what the server writes, except why it did not start."""
-
-    def __init__(self, process: "Popen[bytes]") -> None:
-        self.is_settled, self.url, self.failure = threading.Event(), "", ""
-        threading.Thread(target=self._follow, args=[process.stderr], daemon=True).start()
-
-    def _follow(self, lines: IO[bytes]) -> None:
-        with lines:
-            for line in (raw.decode(errors="replace") for raw in lines):
-                if self.failure or (line.startswith(_FAILURE) and not self.url):
-                    self.failure += line
-                else:
-                    with suppress(OSError, ValueError):
-                        sys.stderr.write(line)
-                if not self.url and (ready := _READY.search(line)):
-                    self.url = ready[1]
-                    self.is_settled.set()
-        self.is_settled.set()
+def _spawn(log_level: str, ready_fd: int) -> "Popen[bytes]":
+    log_level = os.environ.get("LOG_LEVEL") or log_level
+    environment = os.environ | {
+        "PORT": "0",
+        # People want to see the server's address at any level.
+        "LOG_LEVEL": f"{log_level},lorabay_router::serving=info",
+        "NO_COLOR": "1",
+        "LORABAY_READY_FD": str(ready_fd),
+    }
+    return Popen(
+        [sys.executable, "-P", "-m", __name__],
+        stdin=PIPE,
+        stderr=PIPE,
+        pass_fds=[ready_fd],
+        env=environment,
+        start_new_session=True,  # Ctrl-C is for the caller
+    )
 
 
-def _send(process: "Popen[bytes]", line: str) -> None:
+def _relay_log(stderr: IO[bytes]) -> None:
+    """Copies the server's log to `sys.stderr`, which a notebook shows."""
+    with stderr:
+        for line in stderr:
+            with suppress(OSError, ValueError):
+                sys.stderr.write(line.decode(errors="replace"))
+
+
+def _send_line(process: "Popen[bytes]", line: str) -> None:
     assert process.stdin
     with suppress(BrokenPipeError):
         os.write(process.stdin.fileno(), f"{line}\n".encode())
 
 
 def _stop(process: "Popen[bytes]") -> None:
-    # In a forked copy of the caller, it counts as ended.
+    # In a fork of the caller, `poll` reports the server as ended, so a fork does not stop it.
     if process.poll() is None:
-        # Closing is not enough, as such a copy may hold the pipe too.
-        _send(process, "")
+        # Closing stdin is not enough, as a fork may hold the pipe open.
+        _send_line(process, "")
     assert process.stdin
     process.stdin.close()
     process.wait()
 
 
-def _serve() -> None:
-    def stop_when_told() -> None:
-        # If the caller is killed, processes that it has forked keep the pipe open.
-        while os.getppid() == caller and not select.select([lifeline], [], [], 1)[0]:
-            pass
-        os.kill(os.getpid(), signal.SIGINT)
-
-    with open(0, "rb", buffering=0) as lifeline:
-        caller, flags = json.loads(lifeline.readline())
+def _run_child() -> None:
+    with open(0, "rb", buffering=0) as stdin:
+        request = json.loads(stdin.readline())
         signal.signal(signal.SIGINT, signal.SIG_DFL)
-        threading.Thread(target=stop_when_told, daemon=True).start()
+        arguments = [stdin, request["caller_pid"]]
+        threading.Thread(target=_stop_with_caller, args=arguments, daemon=True).start()
         # Uploads end with this server, and it sees none of `lorabay serve`'s.
-        with TemporaryDirectory(prefix="lorabay-data-", ignore_cleanup_errors=True) as data_home:
-            os.environ["XDG_DATA_HOME"] = data_home
-            launch(flags)
+        launch(["--temporary-uploads", *request["flags"]])
+
+
+def _stop_with_caller(stdin: IO[bytes], caller_pid: int) -> None:
+    # If the caller is killed, its forks keep stdin open, so the parent's id is checked too.
+    while os.getppid() == caller_pid:
+        readable, _, _ = select.select([stdin], [], [], _CALLER_POLL_SECONDS)
+        if readable:
+            break
+    os.kill(os.getpid(), signal.SIGINT)
 
 
 if __name__ == "__main__":
-    _serve()
+    _run_child()

@@ -6,6 +6,84 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class ShardSettings(_message.Message):
+    __slots__ = ("rank", "num_shard", "scratch", "socket_path", "model_id", "revision", "is_on_s3", "download_only", "dtype", "model_impl", "quantize", "generation_config", "skip_checks", "device", "threads", "device_memory", "gpu_memory_utilization", "adapter_dirs", "adapter_buckets", "allows_any_bucket", "private_dirs", "adapter_memory_fraction", "adapter_host_memory", "max_active_adapters", "max_adapter_size", "max_adapter_config_size", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens", "max_images", "max_image_size", "max_image_pixels", "allowed_media_domains")
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    NUM_SHARD_FIELD_NUMBER: _ClassVar[int]
+    SCRATCH_FIELD_NUMBER: _ClassVar[int]
+    SOCKET_PATH_FIELD_NUMBER: _ClassVar[int]
+    MODEL_ID_FIELD_NUMBER: _ClassVar[int]
+    REVISION_FIELD_NUMBER: _ClassVar[int]
+    IS_ON_S3_FIELD_NUMBER: _ClassVar[int]
+    DOWNLOAD_ONLY_FIELD_NUMBER: _ClassVar[int]
+    DTYPE_FIELD_NUMBER: _ClassVar[int]
+    MODEL_IMPL_FIELD_NUMBER: _ClassVar[int]
+    QUANTIZE_FIELD_NUMBER: _ClassVar[int]
+    GENERATION_CONFIG_FIELD_NUMBER: _ClassVar[int]
+    SKIP_CHECKS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_FIELD_NUMBER: _ClassVar[int]
+    THREADS_FIELD_NUMBER: _ClassVar[int]
+    DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    GPU_MEMORY_UTILIZATION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_DIRS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_BUCKETS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWS_ANY_BUCKET_FIELD_NUMBER: _ClassVar[int]
+    PRIVATE_DIRS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_MEMORY_FRACTION_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_HOST_MEMORY_FIELD_NUMBER: _ClassVar[int]
+    MAX_ACTIVE_ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTER_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_ADAPTER_CONFIG_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_BATCH_TOTAL_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGES_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
+    ALLOWED_MEDIA_DOMAINS_FIELD_NUMBER: _ClassVar[int]
+    rank: int
+    num_shard: int
+    scratch: str
+    socket_path: str
+    model_id: str
+    revision: str
+    is_on_s3: bool
+    download_only: bool
+    dtype: str
+    model_impl: str
+    quantize: str
+    generation_config: str
+    skip_checks: _containers.RepeatedScalarFieldContainer[str]
+    device: str
+    threads: int
+    device_memory: int
+    gpu_memory_utilization: float
+    adapter_dirs: _containers.RepeatedScalarFieldContainer[str]
+    adapter_buckets: _containers.RepeatedScalarFieldContainer[str]
+    allows_any_bucket: bool
+    private_dirs: _containers.RepeatedScalarFieldContainer[str]
+    adapter_memory_fraction: float
+    adapter_host_memory: int
+    max_active_adapters: int
+    max_adapter_size: int
+    max_adapter_config_size: int
+    max_total_tokens: int
+    max_batch_prefill_tokens: int
+    max_batch_total_tokens: int
+    max_images: int
+    max_image_size: int
+    max_image_pixels: int
+    allowed_media_domains: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, rank: _Optional[int] = ..., num_shard: _Optional[int] = ..., scratch: _Optional[str] = ..., socket_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., is_on_s3: bool = ..., download_only: bool = ..., dtype: _Optional[str] = ..., model_impl: _Optional[str] = ..., quantize: _Optional[str] = ..., generation_config: _Optional[str] = ..., skip_checks: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., device_memory: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., adapter_buckets: _Optional[_Iterable[str]] = ..., allows_any_bucket: bool = ..., private_dirs: _Optional[_Iterable[str]] = ..., adapter_memory_fraction: _Optional[float] = ..., adapter_host_memory: _Optional[int] = ..., max_active_adapters: _Optional[int] = ..., max_adapter_size: _Optional[int] = ..., max_adapter_config_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_size: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., allowed_media_domains: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class PingRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class PingResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class InfoRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

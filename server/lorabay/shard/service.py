@@ -1,7 +1,9 @@
-"""Offers a shard over gRPC, on a Unix socket."""
+"""Serves a shard over gRPC, on a Unix socket."""
 
 import gc
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 import grpc
 import torch
@@ -14,12 +16,13 @@ from lorabay.shard.shard import Shard
 from lorabay.utils.errors import StartupError
 from lorabay.utils.memory import trim_heap
 
-# Threads start as calls need them, and the router bounds its calls. None may wait for a thread,
-# since a merge waits for the same call in the other shards.
-_THREADS = 4096
+# Threads start as calls need them, and the router bounds its calls. No call may wait for a
+# thread, since a merge waits for the same call in the other shards.
+_MAX_THREADS = 4096
 
 
 def start(settings: ShardSettings, checkpoint: Checkpoint) -> grpc.Server:
+    """Loads the model, and starts to serve the `Shard` service of proto/shard.proto."""
     # The kernels have their own threads, which loading adapters should not crowd out.
     torch.set_num_threads(1)
     shard = Shard(settings, checkpoint)
@@ -27,43 +30,41 @@ def start(settings: ShardSettings, checkpoint: Checkpoint) -> grpc.Server:
     gc.collect()
     gc.freeze()
     trim_heap()
-    unary, stream = grpc.unary_unary_rpc_method_handler, grpc.stream_stream_rpc_method_handler
-    methods = {
-        "Info": (unary, lambda request, _: shard.info, pb.InfoRequest.FromString),
-        "DownloadAdapter": (
-            unary,
-            lambda request, _: shard.download(request),
-            pb.DownloadRequest.FromString,
-        ),
-        "CheckSource": (
-            unary,
-            lambda request, _: shard.check_source(request),
-            pb.SourceCheck.FromString,
-        ),
-        "EncodeImage": (
-            unary,
-            lambda request, context: shard.encode_image(request, context.is_active),
-            pb.ImageRequest.FromString,
-        ),
-        "MoveAdapters": (
-            stream,
-            lambda moves, _: map(shard.move, moves),
-            pb.MoveRequest.FromString,
-        ),
-        "ExecuteSteps": (stream, lambda steps, _: shard.execute_steps(steps), pb.Step.FromString),
-    }
-    handlers = {
-        name: kind(method, parse, lambda reply: reply.SerializeToString())
-        for name, (kind, method, parse) in methods.items()
-    }
     server = grpc.server(
-        ThreadPoolExecutor(_THREADS, initializer=enter, initargs=(shard.device,)),
-        [grpc.method_handlers_generic_handler("lorabay.Shard", handlers)],
+        ThreadPoolExecutor(_MAX_THREADS, initializer=enter, initargs=(shard.device,)),
+        [grpc.method_handlers_generic_handler("lorabay.Shard", _handlers(shard))],
         options=[("grpc.max_receive_message_length", -1)],
     )
     try:
-        server.add_insecure_port(f"unix:{settings.scratch}/shard-{settings.rank}.sock")
+        server.add_insecure_port(f"unix:{settings.socket_path}")
     except RuntimeError as error:
         raise StartupError(f"cannot make a socket in {settings.scratch}; set TMPDIR") from error
     server.start()
     return server
+
+
+def _handlers(shard: Shard) -> dict[str, Any]:
+    """Maps each RPC's name to its handler, which gets the request and the call's context."""
+    return {
+        "Info": _unary(pb.InfoRequest, lambda request, _: shard.info),
+        "Ping": _unary(pb.PingRequest, lambda request, _: pb.PingResponse()),
+        "DownloadAdapter": _unary(pb.DownloadRequest, lambda request, _: shard.download(request)),
+        "CheckSource": _unary(pb.SourceCheck, lambda request, _: shard.check_source(request)),
+        "EncodeImage": _unary(
+            pb.ImageRequest, lambda request, context: shard.encode_image(request, context.is_active)
+        ),
+        "MoveAdapters": _streaming(pb.MoveRequest, lambda moves, _: map(shard.move, moves)),
+        "ExecuteSteps": _streaming(pb.Step, lambda steps, _: shard.execute_steps(steps)),
+    }
+
+
+def _unary(request_type: Any, method: Callable[[Any, Any], Any]) -> Any:
+    return grpc.unary_unary_rpc_method_handler(method, request_type.FromString, _serialize)
+
+
+def _streaming(request_type: Any, method: Callable[[Any, Any], Any]) -> Any:
+    return grpc.stream_stream_rpc_method_handler(method, request_type.FromString, _serialize)
+
+
+def _serialize(response: Any) -> Any:
+    return response.SerializeToString()

@@ -1,16 +1,22 @@
+"""Reads the settings that the launcher sends to a shard."""
+
 from dataclasses import dataclass
+from typing import Any, Self
+
+from lorabay.proto import shard_pb2 as pb
 
 
 @dataclass(frozen=True)
 class ShardSettings:
-    """From the launcher, as JSON. Most are the flags of `lorabay serve` by the same names."""
+    """Holds a `ShardSettings` message of proto/shard.proto, with `None` for unset fields."""
 
-    scratch: str  # a private directory for the socket, downloads and the disk cache
+    scratch: str
+    socket_path: str
     model_id: str
     revision: str | None
     is_on_s3: bool
     download_only: bool
-    rank: int  # of this shard
+    rank: int
     num_shard: int
     device: str
     threads: int | None
@@ -22,8 +28,8 @@ class ShardSettings:
     generation_config: str | None
     skip_checks: list[str]
     adapter_dirs: list[str]
-    adapter_buckets: list[str] | None  # the S3 prefixes that requests may name; None allows any
-    private_dirs: list[str]  # adapter registries, which no request may name
+    adapter_buckets: list[str] | None  # None allows any
+    private_dirs: list[str]
     adapter_memory_fraction: float
     adapter_host_memory: int | None
     max_active_adapters: int
@@ -36,3 +42,17 @@ class ShardSettings:
     max_image_size: int
     max_image_pixels: int
     allowed_media_domains: list[str]
+
+    @classmethod
+    def from_proto(cls, message: pb.ShardSettings) -> Self:
+        values: dict[str, Any] = {}
+        for field in message.DESCRIPTOR.fields:
+            value = getattr(message, field.name)
+            if field.has_presence and not message.HasField(field.name):
+                value = None
+            elif not isinstance(value, str | int | float):  # a repeated field
+                value = list(value)
+            values[field.name] = value
+        if values.pop("allows_any_bucket"):
+            values["adapter_buckets"] = None
+        return cls(**values)

@@ -1,4 +1,8 @@
-//! The router's side of proto/shard.proto. All shards get the same calls, and answer as one.
+//! Implements the router's side of proto/shard.proto.
+//!
+//! All shards get the same calls, and their responses are combined, so the rest of the router sees
+//! one shard. A shard holds nothing that the router cannot make again: after a restart, the router
+//! connects a new [`ShardedClient`] and replays its requests.
 
 mod calls;
 mod responses;
@@ -22,11 +26,12 @@ use tokio::task::JoinSet;
 use tonic::transport::{Channel, Endpoint};
 use watchdog::Watchdog;
 
-/// For each kind of source, so that one which is down holds up no other's.
-const CHECKS_AT_ONCE: usize = 24;
-/// With the wait for a turn.
+/// Limits the checks for each kind of source, so that a source that is down blocks no other.
+const MAX_CONCURRENT_CHECKS: usize = 24;
+/// Limits the time of a source check, including its wait for a permit.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
+/// Reports something that the shards have done, or that they are lost.
 pub enum ShardEvent {
     Stepped(proto::StepResult),
     Moved(proto::MoveResult),
@@ -37,31 +42,34 @@ pub enum ShardEvent {
     Lost(anyhow::Error),
 }
 
+/// Talks to all tensor-parallel shards as if they were one.
 pub struct ShardedClient {
     pub info: proto::ShardInfo,
     pub text_processors: Arc<TextProcessorCache>,
     channels: Vec<Channel>,
     steps: Vec<UnboundedSender<proto::Step>>,
     moves: Vec<UnboundedSender<proto::MoveRequest>>,
-    /// What calls report before they end.
-    answers: UnboundedReceiver<ShardEvent>,
-    reporter: UnboundedSender<ShardEvent>,
-    /// Dropped with the rest, so that nothing is heard of shards that have been given up.
+    /// Receives the events that calls send while they are still running.
+    events: UnboundedReceiver<ShardEvent>,
+    event_sender: UnboundedSender<ShardEvent>,
+    /// Dropping the client aborts these calls, so no event arrives from shards that were replaced.
     calls: JoinSet<ShardEvent>,
-    /// The turns to check a source, by its kind.
-    check_turns: HashMap<String, Arc<Semaphore>>,
+    /// Limits the concurrent checks of each kind of source.
+    check_permits: HashMap<String, Arc<Semaphore>>,
     timeouts: ShardTimeouts,
     watchdog: Watchdog,
 }
 
 impl ShardedClient {
-    /// The sockets are in the order of the ranks. `read` gets the model's tokenizer files.
+    /// Connects to the shards, whose sockets are in rank order. `load_tokenizer` gets the base
+    /// model's tokenizer files.
     pub async fn connect(
         sockets: &[PathBuf],
         timeouts: ShardTimeouts,
-        read: impl FnOnce(proto::TokenizerFiles) -> anyhow::Result<Arc<TextProcessorCache>>,
+        load_tokenizer: impl FnOnce(proto::TokenizerFiles) -> anyhow::Result<Arc<TextProcessorCache>>,
     ) -> anyhow::Result<Self> {
-        let (mut channels, mut infos) = (Vec::new(), Vec::new());
+        let mut channels = Vec::new();
+        let mut infos = Vec::new();
         for socket in sockets {
             let endpoint = Endpoint::new(format!("unix://{}", socket.display()))?;
             let channel = endpoint.connect().await.context("cannot reach the shard")?;
@@ -69,35 +77,48 @@ impl ShardedClient {
             channels.push(channel);
         }
         let mut info =
-            infos.into_iter().reduce(responses::smallest).context("there is no shard")?;
+            infos.into_iter().reduce(responses::combine_infos).context("there is no shard")?;
         let files = info.tokenizer_files.take().unwrap_or_default();
-        let vocabularies = read(files).context("cannot use the model's tokenizer")?;
+        let text_processors = load_tokenizer(files).context("cannot use the model's tokenizer")?;
 
-        let (steps, runs) =
-            calls::open(&channels, async |mut client, steps| client.execute_steps(steps).await);
-        let (moves, movers) =
-            calls::open(&channels, async |mut client, moves| client.move_adapters(moves).await);
-        let (mut calls, (reporter, answers)) = (JoinSet::new(), unbounded_channel());
-        calls.spawn(calls::forward(runs, |first, _| first, ShardEvent::Stepped, reporter.clone()));
-        calls.spawn(calls::forward(movers, responses::moved, ShardEvent::Moved, reporter.clone()));
+        let (steps, step_calls) = calls::open_streams(&channels, async |mut client, steps| {
+            client.execute_steps(steps).await
+        });
+        let (moves, move_calls) = calls::open_streams(&channels, async |mut client, moves| {
+            client.move_adapters(moves).await
+        });
+        let (event_sender, events) = unbounded_channel();
+        let mut calls = JoinSet::new();
+        calls.spawn(calls::forward(
+            step_calls,
+            |first, _| first,
+            ShardEvent::Stepped,
+            event_sender.clone(),
+        ));
+        calls.spawn(calls::forward(
+            move_calls,
+            responses::combine_moves,
+            ShardEvent::Moved,
+            event_sender.clone(),
+        ));
         calls.spawn(calls::next_ping(channels.clone()));
         let watchdog = Watchdog::default();
         Ok(Self {
             info,
-            text_processors: vocabularies,
+            text_processors,
             channels,
             steps,
             moves,
-            answers,
-            reporter,
+            events,
+            event_sender,
             calls,
-            check_turns: HashMap::new(),
+            check_permits: HashMap::new(),
             timeouts,
             watchdog,
         })
     }
 
-    /// As much of the limits as these shards can keep to.
+    /// Lowers the scheduler's limits to the capacity of these shards.
     pub fn narrow(&self, limits: SchedulerConfig) -> SchedulerConfig {
         let info = &self.info;
         SchedulerConfig {
@@ -112,20 +133,21 @@ impl ShardedClient {
         }
     }
 
+    /// Waits for the next event, and tells the watchdog of it.
     pub async fn next_event(&mut self) -> ShardEvent {
         let mut event = tokio::select! {
             biased;
-            Some(event) = self.answers.recv() => event,
+            Some(event) = self.events.recv() => event,
             Some(ended) = self.calls.join_next() => {
                 ended.unwrap_or_else(|panic| ShardEvent::Lost(panic.into()))
             }
             else => ShardEvent::Lost(anyhow!("a shard failed")),
         };
         match &mut event {
-            ShardEvent::Stepped(_) => self.watchdog.steps.answered(),
+            ShardEvent::Stepped(_) => self.watchdog.steps.record_response(),
             ShardEvent::Moved(moved) => {
-                self.watchdog.moves.answered();
-                if moved.request.is_some_and(|order| order.to() == Tier::Nowhere) {
+                self.watchdog.moves.record_response();
+                if moved.request.is_some_and(|request| request.to() == Tier::Nowhere) {
                     moved.error = None;
                 }
             }
@@ -136,27 +158,41 @@ impl ShardedClient {
             ShardEvent::Downloaded(..) => {}
             ShardEvent::Lost(_) => return event,
         }
-        self.watchdog.heard();
+        self.watchdog.record_activity();
         event
     }
 
-    /// A failure to send shows as [`ShardEvent::Lost`].
+    /// Sends a step to every shard. A failure to send shows as [`ShardEvent::Lost`].
     pub fn send_step(&mut self, step: proto::Step) {
-        self.watchdog.steps.asked();
+        self.watchdog.steps.record_request();
         broadcast(&self.steps, step);
     }
 
-    pub fn send_move(&mut self, order: proto::MoveRequest) {
-        self.watchdog.moves.asked();
-        broadcast(&self.moves, order);
+    /// Has every shard move an adapter to another tier.
+    pub fn send_move(&mut self, request: proto::MoveRequest) {
+        self.watchdog.moves.record_request();
+        broadcast(&self.moves, request);
     }
 
+    /// Starts a download, which ends with [`ShardEvent::Downloaded`].
     pub fn download(&mut self, request: proto::DownloadRequest) {
-        let (channels, vocabularies) = (self.channels.clone(), self.text_processors.clone());
-        let (handle, reporter) = (request.handle, self.reporter.clone());
-        let download =
-            calls::download(channels, request, self.info.pool_bytes, vocabularies, Instant::now());
-        self.calls.spawn(calls::within(self.timeouts.download, handle, download, reporter));
+        let channels = self.channels.clone();
+        let text_processors = self.text_processors.clone();
+        let handle = request.handle;
+        let event_sender = self.event_sender.clone();
+        let download = calls::download(
+            channels,
+            request,
+            self.info.pool_bytes,
+            text_processors,
+            Instant::now(),
+        );
+        self.calls.spawn(calls::with_download_timeout(
+            self.timeouts.download,
+            handle,
+            download,
+            event_sender,
+        ));
     }
 
     /// Asks what a cached adapter's source holds now. One shard can answer for all.
@@ -166,29 +202,31 @@ impl ShardedClient {
     ) -> impl Future<Output = Result<proto::SourceVersion>> + use<> {
         let mut client = calls::client(&self.channels[0]);
         let source = check.adapter.as_ref().map_or("", |adapter| adapter.source());
-        let turns = self.check_turns.entry(source.into());
-        let turns = turns.or_insert_with(|| Semaphore::new(CHECKS_AT_ONCE).into()).clone();
+        let permits = self.check_permits.entry(source.into());
+        let permits =
+            permits.or_insert_with(|| Semaphore::new(MAX_CONCURRENT_CHECKS).into()).clone();
         let call = async move {
-            let _turn = turns.acquire().await;
-            let reply = client.check_source(check).await;
-            let reply =
-                reply.map_err(|_| ErrorKind::Unavailable.error("the shard did not answer"))?;
-            responses::source_version(reply.into_inner())
+            let _permit = permits.acquire().await;
+            let response = client.check_source(check).await;
+            let response =
+                response.map_err(|_| ErrorKind::Unavailable.error("the shard did not answer"))?;
+            responses::source_version(response.into_inner())
         };
         async {
-            let answer = tokio::time::timeout(CHECK_TIMEOUT, call).await;
-            answer.map_err(|_| ErrorKind::Unavailable.error("its source did not answer in time"))?
+            let result = tokio::time::timeout(CHECK_TIMEOUT, call).await;
+            result.map_err(|_| ErrorKind::Unavailable.error("its source did not answer in time"))?
         }
     }
 
-    /// The features come back to the router, so that any shard can compute the request again.
+    /// Has the first shard encode an image. The features return to the router, so that the request
+    /// can be replayed after a restart.
     pub fn encode_image(
         &self,
         request: proto::ImageRequest,
     ) -> impl Future<Output = Result<proto::EncodedImage>> + use<> {
         let mut client = calls::client(&self.channels[0]);
         async move {
-            match client.encode_image(request).await.map(|reply| reply.into_inner().outcome) {
+            match client.encode_image(request).await.map(|response| response.into_inner().outcome) {
                 Ok(Some(Outcome::Encoded(image))) => Ok(image),
                 Ok(Some(Outcome::Invalid(reason))) => Err(ErrorKind::InvalidRequest.error(reason)),
                 Ok(Some(Outcome::Unavailable(reason))) => Err(ErrorKind::Unavailable.error(reason)),
@@ -199,17 +237,19 @@ impl ShardedClient {
         }
     }
 
-    /// Fails if they are stuck.
-    pub fn tick(&mut self, length: Duration) -> anyhow::Result<()> {
-        self.watchdog.tick(length, self.timeouts)
+    /// Advances the watchdog's clock, and fails if the shards are stuck.
+    pub fn tick(&mut self, elapsed: Duration) -> anyhow::Result<()> {
+        self.watchdog.tick(elapsed, self.timeouts)
     }
 
+    /// Returns why /health should fail, if it should.
     pub fn worry(&self) -> Option<&'static str> {
-        self.watchdog.worry(self.timeouts)
+        self.watchdog.unhealthy_reason(self.timeouts)
     }
 
+    /// Returns how long the shards ran, up to their last sign of progress.
     pub fn worked(&self) -> Duration {
-        self.watchdog.worked()
+        self.watchdog.healthy_time()
     }
 }
 

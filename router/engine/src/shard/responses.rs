@@ -1,4 +1,4 @@
-//! Makes one answer of those that several shards give. Where they may not differ, rank 0 speaks.
+//! Combines the shards' responses into one. Fields that cannot differ are taken from rank 0.
 
 use lorabay_types::proto::download_response::Outcome;
 use lorabay_types::proto::{
@@ -6,7 +6,8 @@ use lorabay_types::proto::{
 };
 use lorabay_types::{Error, ErrorKind, Result};
 
-pub fn smallest(first: ShardInfo, other: ShardInfo) -> ShardInfo {
+/// Takes the smaller of each limit.
+pub fn combine_infos(first: ShardInfo, other: ShardInfo) -> ShardInfo {
     let smaller = |(first, other): (&CacheGroup, &CacheGroup)| CacheGroup {
         num_blocks: first.num_blocks.min(other.num_blocks),
         max_blocks_per_request: first.max_blocks_per_request.min(other.max_blocks_per_request),
@@ -23,28 +24,30 @@ pub fn smallest(first: ShardInfo, other: ShardInfo) -> ShardInfo {
     }
 }
 
-pub fn moved(first: MoveResult, other: MoveResult) -> MoveResult {
+/// Fails a move if it failed in either shard.
+pub fn combine_moves(first: MoveResult, other: MoveResult) -> MoveResult {
     MoveResult { error: first.error.or(other.error), ..first }
 }
 
-/// An adapter costs what its largest slice does.
-pub fn cost(
-    replies: impl Iterator<Item = DownloadResponse>,
+/// Returns the cost of the adapter's largest slice, or the first shard's error.
+pub fn combine_costs(
+    responses: impl Iterator<Item = DownloadResponse>,
     pool_bytes: u64,
 ) -> Result<AdapterCost> {
-    let costs = replies.map(|reply| outcome(reply, pool_bytes));
-    costs.reduce(|first, other| largest(first?, other?)).unwrap_or_else(|| Err(silence()))
+    let costs = responses.map(|response| cost_or_error(response, pool_bytes));
+    costs.reduce(|first, other| larger_cost(first?, other?)).unwrap_or_else(|| Err(no_response()))
 }
 
-pub fn source_version(mut reply: DownloadResponse) -> Result<SourceVersion> {
-    match reply.source_version.take() {
+/// Reads the response to `CheckSource`.
+pub fn source_version(mut response: DownloadResponse) -> Result<SourceVersion> {
+    match response.source_version.take() {
         Some(version) => Ok(version),
-        None => Err(outcome(reply, 0).err().unwrap_or_else(silence)),
+        None => Err(cost_or_error(response, 0).err().unwrap_or_else(no_response)),
     }
 }
 
-fn outcome(reply: DownloadResponse, pool_bytes: u64) -> Result<AdapterCost> {
-    let error = match reply.outcome {
+fn cost_or_error(response: DownloadResponse, pool_bytes: u64) -> Result<AdapterCost> {
+    let error = match response.outcome {
         Some(Outcome::Downloaded(cost)) => return Ok(cost),
         Some(Outcome::NotFound(reason)) => ErrorKind::AdapterNotFound.error(reason),
         Some(Outcome::Unusable(reason)) => ErrorKind::AdapterUnusable.error(reason),
@@ -52,16 +55,16 @@ fn outcome(reply: DownloadResponse, pool_bytes: u64) -> Result<AdapterCost> {
         Some(Outcome::Unavailable(reason)) => ErrorKind::Unavailable.error(reason),
         Some(Outcome::DiskFull(reason)) => ErrorKind::DiskFull.error(reason),
         Some(Outcome::TooLarge(bytes)) => Error::adapter_too_large(bytes, pool_bytes, 0),
-        None => silence(),
+        None => no_response(),
     };
-    Err(Error { retry_after_s: reply.retry_after_s, ..error })
+    Err(Error { retry_after_s: response.retry_after_s, ..error })
 }
 
-fn silence() -> Error {
+fn no_response() -> Error {
     ErrorKind::Internal.error("the shard did not answer")
 }
 
-fn largest(first: AdapterCost, other: AdapterCost) -> Result<AdapterCost> {
+fn larger_cost(first: AdapterCost, other: AdapterCost) -> Result<AdapterCost> {
     if (&first.digest, &first.fingerprint) != (&other.digest, &other.fingerprint) {
         return Err(ErrorKind::Unavailable.error("its files changed while the shards read them"));
     }
@@ -77,38 +80,40 @@ fn largest(first: AdapterCost, other: AdapterCost) -> Result<AdapterCost> {
 mod tests {
     use super::*;
 
-    fn reply(outcome: Outcome) -> DownloadResponse {
+    fn response(outcome: Outcome) -> DownloadResponse {
         DownloadResponse { outcome: Some(outcome), ..DownloadResponse::default() }
     }
 
     fn slice(digest: &str, bytes: u64) -> DownloadResponse {
-        let (digest, memory_fraction) = (digest.into(), bytes as f64 / 100.0);
+        let digest = digest.into();
+        let memory_fraction = bytes as f64 / 100.0;
         let cost = AdapterCost { digest, bytes, memory_fraction, ..AdapterCost::default() };
-        reply(Outcome::Downloaded(cost))
+        response(Outcome::Downloaded(cost))
     }
 
     #[test]
     fn an_adapter_costs_its_largest_slice() {
-        let cost = cost([slice("a", 20), slice("a", 50), slice("a", 30)].into_iter(), 100).unwrap();
+        let cost = combine_costs([slice("a", 20), slice("a", 50), slice("a", 30)].into_iter(), 100)
+            .unwrap();
         assert_eq!((cost.bytes, cost.memory_fraction), (50, 0.5));
     }
 
     #[test]
     fn a_download_fails_unless_all_shards_read_the_same() {
-        let kind = |other| cost([slice("a", 1), other].into_iter(), 100).unwrap_err().kind;
+        let kind = |other| combine_costs([slice("a", 1), other].into_iter(), 100).unwrap_err().kind;
         assert_eq!(kind(slice("b", 1)), ErrorKind::Unavailable);
-        assert_eq!(kind(reply(Outcome::NotFound(String::new()))), ErrorKind::AdapterNotFound);
-        assert_eq!(kind(reply(Outcome::TooLarge(101))), ErrorKind::AdapterUnusable);
+        assert_eq!(kind(response(Outcome::NotFound(String::new()))), ErrorKind::AdapterNotFound);
+        assert_eq!(kind(response(Outcome::TooLarge(101))), ErrorKind::AdapterUnusable);
     }
 
     #[test]
-    fn each_limit_is_the_smallest() {
-        let group = |block_count| CacheGroup { num_blocks: block_count, ..CacheGroup::default() };
+    fn each_limit_is_the_combine_infos() {
+        let group = |num_blocks| CacheGroup { num_blocks, ..CacheGroup::default() };
         let info = |counts: [u32; 2], pool_bytes| ShardInfo {
             cache_groups: counts.map(group).into(),
             pool_bytes,
             ..ShardInfo::default()
         };
-        assert_eq!(smallest(info([1, 4], 9), info([2, 3], 8)), info([1, 3], 8));
+        assert_eq!(combine_infos(info([1, 4], 9), info([2, 3], 8)), info([1, 3], 8));
     }
 }

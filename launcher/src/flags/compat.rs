@@ -1,19 +1,19 @@
-//! Flags of LoRAX and vLLM that lorabay lacks. One that changes no answer is accepted with a
-//! warning, and a request for a missing feature is refused.
+//! Handles the flags of LoRAX and vLLM that lorabay lacks. A flag that changes no response is accepted
+//! with a warning, and a request for a missing feature is refused.
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches};
 use std::ffi::OsString;
 
-/// Flags that change no answer here, and why.
-struct Harmless {
+/// Lists flags that are ignored for the same reason.
+struct IgnoredFlags {
     reason: &'static str,
     lorax: &'static [&'static str],
     vllm: &'static [&'static str],
 }
 
-const HARMLESS: [Harmless; 9] = [
-    Harmless {
+const IGNORED: [IgnoredFlags; 9] = [
+    IgnoredFlags {
         reason: "lorabay chooses its own kernels and graphs",
         lorax: &[
             "backend",
@@ -27,7 +27,7 @@ const HARMLESS: [Harmless; 9] = [
         ],
         vllm: &["disable-custom-all-reduce", "enforce-eager", "guided-decoding-backend"],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "prompts are always chunked and cached, in steps of --max-batch-prefill-tokens",
         lorax: &[
             "chunked-prefill",
@@ -45,12 +45,12 @@ const HARMLESS: [Harmless; 9] = [
             "no-enable-chunked-prefill",
         ],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "the KV cache takes the memory that is left, or --max-batch-total-tokens",
         lorax: &["memory-wiggle-room"],
         vllm: &["block-size", "swap-space"],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "adapters of any rank are served, in the model's dtype, as long as the pool has room",
         lorax: &[],
         vllm: &[
@@ -62,12 +62,12 @@ const HARMLESS: [Harmless; 9] = [
             "max-loras",
         ],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "the launcher runs its own processes and threads, on this machine",
         lorax: &["master-addr", "master-port", "shard-uds-path", "validation-workers"],
         vllm: &["distributed-executor-backend"],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "LOG_LEVEL decides what is logged, which is never a prompt or an output",
         lorax: &["env"],
         vllm: &[
@@ -79,7 +79,7 @@ const HARMLESS: [Harmless; 9] = [
             "uvicorn-log-level",
         ],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "that feature is always on",
         lorax: &[],
         vllm: &[
@@ -90,19 +90,19 @@ const HARMLESS: [Harmless; 9] = [
             "tool-call-parser",
         ],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "a request for a watermark is refused",
         lorax: &["watermark-delta", "watermark-gamma"],
         vllm: &[],
     },
-    Harmless {
+    IgnoredFlags {
         reason: "lorabay never runs code from a repository",
         lorax: &["trust-remote-code"],
         vllm: &[],
     },
 ];
 
-/// vLLM's flags with the values that ask for what lorabay does anyway.
+/// These flags of vLLM are accepted only with the values that ask for what lorabay does anyway.
 const VLLM_DEFAULTS: [(&str, &[&str]); 8] = [
     ("convert", &["auto", "none", "embed"]),
     ("data-parallel-size", &["1"]),
@@ -114,7 +114,7 @@ const VLLM_DEFAULTS: [(&str, &[&str]); 8] = [
     ("tokenizer-mode", &["auto", "hf"]),
 ];
 
-/// vLLM's short flags of several letters, which clap cannot have.
+/// These short flags of vLLM have several letters, which clap does not support.
 const VLLM_SHORT: [(&str, &str); 3] = [
     ("-tp", "--tensor-parallel-size"),
     ("-pp", "--pipeline-parallel-size"),
@@ -122,8 +122,8 @@ const VLLM_SHORT: [(&str, &str); 3] = [
 ];
 
 const NO_TUNNEL: &str = "run the tunnel beside the server";
-/// LoRAX's.
-const MISSING: [(&str, &str); 9] = [
+/// These flags of LoRAX are refused, each with its advice.
+const UNSUPPORTED: [(&str, &str); 9] = [
     (
         "merge-adapter-weights",
         "base weights are never modified; --adapter-id alone gives the same answers",
@@ -138,75 +138,94 @@ const MISSING: [(&str, &str); 9] = [
     ("weights-cache-override", "give that directory as --model-id"),
 ];
 
-pub fn arguments() -> impl Iterator<Item = Arg> {
-    let missing = MISSING.map(|(name, _)| name);
-    let harmless = HARMLESS.iter().flat_map(|group| group.lorax);
-    let lorax = harmless.chain(&missing).map(|name| match *name {
-        "env" => argument(name).short('e'),
-        _ => argument(name).env(name.to_uppercase().replace('-', "_")),
-    });
-    let defaults = VLLM_DEFAULTS.map(|(name, _)| name);
-    let harmless = HARMLESS.iter().flat_map(|group| group.vllm);
-    let vllm = harmless.chain(&defaults).map(|name| argument(name));
-    lorax.chain(vllm).collect::<Vec<_>>().into_iter()
+/// Returns a hidden argument for each of the flags above.
+pub fn arguments() -> Vec<Arg> {
+    let mut arguments = Vec::new();
+    for group in &IGNORED {
+        arguments.extend(group.lorax.iter().copied().map(lorax_argument));
+        arguments.extend(group.vllm.iter().copied().map(hidden_argument));
+    }
+    arguments.extend(UNSUPPORTED.map(|(name, _)| lorax_argument(name)));
+    arguments.extend(VLLM_DEFAULTS.map(|(name, _)| hidden_argument(name)));
+    arguments
 }
 
-/// vLLM takes `--max_model_len` for `--max-model-len`.
-pub fn with_underscores(flag: Arg) -> Arg {
-    let names = flag.get_long().into_iter().chain(flag.get_all_aliases().unwrap_or_default());
-    let others = names.filter(|name| name.contains('-')).map(|name| name.replace('-', "_"));
-    let others: Vec<_> = others.collect();
-    flag.aliases(others)
+/// Accepts `--max_model_len` for `--max-model-len`, as vLLM does.
+pub fn add_underscore_aliases(flag: Arg) -> Arg {
+    let mut names = flag.get_all_aliases().unwrap_or_default();
+    names.extend(flag.get_long());
+    names.retain(|name| name.contains('-'));
+    let aliases: Vec<_> = names.iter().map(|name| name.replace('-', "_")).collect();
+    flag.aliases(aliases)
 }
 
-pub fn spell_out(argument: OsString) -> OsString {
-    let long = VLLM_SHORT.iter().find_map(|(short, long)| {
-        let rest = argument.to_str()?.strip_prefix(short)?;
-        (rest.is_empty() || rest.starts_with('=')).then(|| format!("{long}{rest}"))
-    });
-    long.map_or(argument, Into::into)
+/// Rewrites a short flag of vLLM, such as `-tp`, as its long form.
+pub fn expand_short_flag(argument: OsString) -> OsString {
+    for (short, long) in VLLM_SHORT {
+        if let Some(rest) = argument.to_str().and_then(|text| text.strip_prefix(short))
+            && (rest.is_empty() || rest.starts_with('='))
+        {
+            return format!("{long}{rest}").into();
+        }
+    }
+    argument
 }
 
-/// A switch and a flag with a value alike.
-fn argument(name: &'static str) -> Arg {
+/// LoRAX also reads each flag but `--env` from an environment variable.
+fn lorax_argument(name: &'static str) -> Arg {
+    match name {
+        "env" => hidden_argument(name).short('e'),
+        _ => hidden_argument(name).env(name.to_uppercase().replace('-', "_")),
+    }
+}
+
+/// Defines a flag that may be given with or without a value.
+fn hidden_argument(name: &'static str) -> Arg {
+    let switch_prefixes = ["disable-", "enable-", "enforce-", "fully-", "no-", "return-", "trust-"];
+    let is_switch = switch_prefixes.iter().any(|prefix| name.starts_with(prefix));
     Arg::new(name)
         .long(name)
         .num_args(0..=1)
-        // What follows one of vLLM's switches may be the model.
-        .require_equals(
-            ["disable-", "enable-", "enforce-", "fully-", "no-", "return-", "trust-"]
-                .iter()
-                .any(|verb| name.starts_with(verb)),
-        )
+        // What follows one of vLLM's switches may be the model, so it is not taken as a value.
+        .require_equals(is_switch)
         .default_missing_value("true")
         .action(ArgAction::Append)
         .hide(true)
 }
 
+/// Refuses the flags that ask for a missing feature, and warns of those that are ignored.
 pub fn check(matches: &ArgMatches) -> Result<()> {
-    // LoRAX's `--sharded` alone takes every GPU. Beside a count it says nothing new.
-    let has_shards = matches.get_one::<usize>("num_shard").is_some_and(|count| *count > 1);
-    for (name, reason) in MISSING.iter().filter(|(name, _)| !(*name == "sharded" && has_shards)) {
-        let mut values = matches.get_many::<String>(name).into_iter().flatten();
-        if values.any(|value| !["", "0", "false"].contains(&&*value.to_lowercase())) {
-            bail!("--{name} is not supported: {reason}");
+    let has_shard_count = matches.get_one::<usize>("num_shard").is_some_and(|count| *count > 1);
+    for (name, advice) in UNSUPPORTED {
+        // LoRAX's `--sharded` alone takes every GPU. Beside a count it says nothing new.
+        if name == "sharded" && has_shard_count {
+            continue;
+        }
+        for value in values_of(matches, name) {
+            let is_off = ["", "0", "false"].contains(&value.to_lowercase().as_str());
+            ensure!(is_off, "--{name} is not supported: {advice}");
         }
     }
-    for (name, values) in VLLM_DEFAULTS {
-        let mut given = matches.get_many::<String>(name).into_iter().flatten();
+    for (name, accepted) in VLLM_DEFAULTS {
         ensure!(
-            given.all(|value| values.contains(&&**value)),
+            values_of(matches, name).all(|value| accepted.contains(&value)),
             "--{name} is not supported, unless it is {}",
-            values.join(" or ")
+            accepted.join(" or ")
         );
     }
-    for Harmless { reason, lorax, vllm } in &HARMLESS {
-        lorax.iter().chain(*vllm).for_each(|name| warn_if_given(matches, name, reason));
+    for IgnoredFlags { reason, lorax, vllm } in IGNORED {
+        for name in lorax.iter().chain(vllm) {
+            warn_if_given(matches, name, reason);
+        }
     }
     for (name, _) in VLLM_DEFAULTS {
         warn_if_given(matches, name, "that is what lorabay does anyway");
     }
     Ok(())
+}
+
+fn values_of<'a>(matches: &'a ArgMatches, name: &str) -> impl Iterator<Item = &'a str> {
+    matches.get_many::<String>(name).into_iter().flatten().map(String::as_str)
 }
 
 fn warn_if_given(matches: &ArgMatches, name: &str, reason: &str) {

@@ -1,4 +1,4 @@
-//! Adapters named at start: `--lora-modules` and `--adapter-catalog`.
+//! Parses the adapters that are named at start, by `--lora-modules` and `--adapter-catalog`.
 
 use anyhow::{Context, Result};
 use lorabay_engine::NamedAdapter;
@@ -17,8 +17,8 @@ struct Entry {
     path: String,
 }
 
-/// `NAME=PATH`, or vLLM's JSON form.
-pub fn entry(text: &str) -> Result<NamedAdapter> {
+/// Parses one value of `--lora-modules`: `NAME=PATH`, or vLLM's JSON form.
+pub fn parse_entry(text: &str) -> Result<NamedAdapter> {
     if text.trim_start().starts_with('{') {
         let Entry { name, path } = serde_json::from_str(text)?;
         return Ok(NamedAdapter { name, path });
@@ -27,17 +27,19 @@ pub fn entry(text: &str) -> Result<NamedAdapter> {
     Ok(NamedAdapter { name: name.into(), path: path.into() })
 }
 
+/// Reads a catalog, which is a JSON file or a directory of adapter directories.
 pub fn read(catalog: &Path) -> Result<Vec<NamedAdapter>> {
-    let read = if catalog.is_dir() { read_folder } else { read_file };
+    let read = if catalog.is_dir() { read_directory } else { read_file };
     read(&path::absolute(catalog)?)
         .with_context(|| format!("cannot read --adapter-catalog {catalog:?}"))
 }
 
-fn read_folder(folder: &Path) -> Result<Vec<NamedAdapter>> {
+fn read_directory(dir: &Path) -> Result<Vec<NamedAdapter>> {
     let mut adapters = Vec::new();
-    for entry in fs::read_dir(folder)? {
+    for entry in fs::read_dir(dir)? {
         let entry = entry?;
-        let (name, path) = (entry.file_name().to_string_lossy().into_owned(), entry.path());
+        let name = entry.file_name().to_string_lossy().into_owned();
+        let path = entry.path();
         if path.is_dir() && !name.starts_with('.') {
             adapters.push(NamedAdapter { name, path: path.to_string_lossy().into() });
         }
@@ -49,20 +51,25 @@ fn read_folder(folder: &Path) -> Result<Vec<NamedAdapter>> {
 fn read_file(file: &Path) -> Result<Vec<NamedAdapter>> {
     let bytes = fs::read(file)?;
     let mut json = serde_json::Deserializer::from_slice(without_bom(&bytes));
-    let entries = json.deserialize_any(Entries)?;
+    let entries = json.deserialize_any(EntriesVisitor)?;
     json.end()?;
-    let resolve = |Entry { name, path }| {
-        let beside = file.parent().unwrap_or(file).join(&path);
-        let is_beside = !path.is_empty() && beside.is_dir();
-        NamedAdapter { name, path: if is_beside { beside.to_string_lossy().into() } else { path } }
-    };
-    Ok(entries.into_iter().map(resolve).collect())
+    let mut adapters = Vec::new();
+    for Entry { name, mut path } in entries {
+        // A path is relative to the catalog if such a directory exists. It may also be a Hub id.
+        let local_dir = file.parent().unwrap_or(file).join(&path);
+        if !path.is_empty() && local_dir.is_dir() {
+            path = local_dir.to_string_lossy().into();
+        }
+        adapters.push(NamedAdapter { name, path });
+    }
+    Ok(adapters)
 }
 
-/// Unlike a map, this keeps a name that is given twice, so that it can be refused.
-struct Entries;
+/// Reads a JSON object or list of entries. Unlike a map, it keeps a name that is given twice, so
+/// that the name can be refused.
+struct EntriesVisitor;
 
-impl<'de> Visitor<'de> for Entries {
+impl<'de> Visitor<'de> for EntriesVisitor {
     type Value = Vec<Entry>;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
@@ -70,17 +77,22 @@ impl<'de> Visitor<'de> for Entries {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Entry>, A::Error> {
-        let entry = |(name, path): (String, Value)| match path {
-            Value::String(path) => Ok(Entry { name, path }),
-            _ => Err(A::Error::custom(format!("the path of {name:?} is not a string"))),
-        };
-        std::iter::from_fn(|| map.next_entry().transpose())
-            .map(|pair| pair.and_then(entry))
-            .collect()
+        let mut entries = Vec::new();
+        while let Some((name, path)) = map.next_entry::<String, Value>()? {
+            let Value::String(path) = path else {
+                return Err(A::Error::custom(format!("the path of {name:?} is not a string")));
+            };
+            entries.push(Entry { name, path });
+        }
+        Ok(entries)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Entry>, A::Error> {
-        std::iter::from_fn(|| list.next_element().transpose()).collect()
+        let mut entries = Vec::new();
+        while let Some(entry) = list.next_element()? {
+            entries.push(entry);
+        }
+        Ok(entries)
     }
 }
 
@@ -91,15 +103,17 @@ mod tests {
     use proptest::test_runner::RngSeed;
 
     fn read_text(text: &str) -> Result<Vec<NamedAdapter>> {
-        let folder = tempfile::tempdir()?;
-        fs::write(folder.path().join("catalog.json"), text)?;
-        read(&folder.path().join("catalog.json"))
+        let dir = tempfile::tempdir()?;
+        fs::write(dir.path().join("catalog.json"), text)?;
+        read(&dir.path().join("catalog.json"))
     }
 
     #[test]
-    fn every_way_of_saving_gives_the_same_adapters() {
-        let expected =
-            [entry("a=org/a").unwrap(), entry(r#"{"name": "b", "path": "s3://b/x=1"}"#).unwrap()];
+    fn every_catalog_format_gives_the_same_adapters() {
+        let expected = [
+            parse_entry("a=org/a").unwrap(),
+            parse_entry(r#"{"name": "b", "path": "s3://b/x=1"}"#).unwrap(),
+        ];
         for text in [
             r#"{"a": "org/a", "b": "s3://b/x=1"}"#,
             "\u{feff}{\r\n\r\n\"a\": \"org/a\",\r\n\"b\": \"s3://b/x=1\"\r\n}\r\n\r\n",
