@@ -1,5 +1,6 @@
 """The sampler against transformers' logits processors."""
 
+from array import array
 from collections import Counter
 
 import numpy as np
@@ -17,9 +18,8 @@ from transformers import (
 )
 
 from lorabay import _native
-from lorabay.proto.shard_pb2 import LogprobsParams, RequestOutput, SamplingParams
+from lorabay.proto.shard_pb2 import LogprobsParams, SamplingParams
 from lorabay.shard.batch import LogitsRequest, RequestState
-from lorabay.shard.sampling import NON_FINITE
 from lorabay.shard.sampling.host import HostSampler
 
 SIZE = 2200  # weights are summed in runs, of which this makes several
@@ -27,17 +27,22 @@ EVERYTHING = LogprobsParams(mode=LogprobsParams.PROCESSED, num_top_logprobs=SIZE
 SAMPLER = HostSampler(_native.Cpu(_native.instruction_sets()[0], 1))
 
 
-def answer(logits, tokens, sampling, scoring, mask=b""):
-    row = RequestState(list(tokens), 0, [], None, len(logits), sampling, scoring, mask=mask)
-    asked = LogitsRequest(0, row, len(tokens), True, RequestOutput())
-    SAMPLER.launch([(torch.from_numpy(logits)[None], [asked])])()
-    return asked.result
+def try_sample(logits, token_ids, sampling_params, logprobs_params, bitmask=b""):
+    request = RequestState(
+        token_ids=array("q", token_ids),
+        vocab_size=len(logits),
+        sampling_params=sampling_params,
+        logprobs_params=logprobs_params,
+    )
+    wanted = LogitsRequest(request, len(token_ids), is_sampled=True, grammar_bitmask=bitmask)
+    [token] = SAMPLER.sample(torch.from_numpy(logits)[None], [wanted])
+    return token
 
 
 def sample(*arguments):
-    result = answer(*arguments)
-    assert not result.error
-    return result.sampled
+    token = try_sample(*arguments)
+    assert token is not None
+    return token
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -75,7 +80,7 @@ def test_the_distribution_is_that_of_transformers(
     ]:
         logits = logits if value is None else processor(value)(tokens, logits)
     expected = logits[0].log_softmax(dim=0)
-    actual = torch.tensor([t.logprob for t in sorted(token.top_logprobs, key=lambda t: t.id)])
+    actual = torch.tensor([logprob for _, logprob in sorted(token.top_logprobs)])
     torch.testing.assert_close(actual, expected, atol=1e-4, rtol=1e-5)
     assert expected[token.id].isfinite()
 
@@ -91,20 +96,18 @@ def test_openai_counts_the_output_and_lorax_takes_shares_of_all(penalises_prompt
         penalises_prompt=penalises_prompt,
     )
     token = sample(np.zeros(4, np.float32), [0, 1, 1, 2, 1], sampling, EVERYTHING)
-    by_id = sorted(token.top_logprobs, key=lambda other: other.id)
-    assert [other.logprob - token.logprob for other in by_id] == pytest.approx(expected, abs=1e-6)
+    relative = [logprob - token.logprob for _, logprob in sorted(token.top_logprobs)]
+    assert relative == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("mask", "expected"), [(0b011, 0), (0b010, 1)])
 def test_min_tokens_yields_to_a_grammar_that_allows_only_the_end(mask, expected):
-    sampling, logits = (
-        SamplingParams(min_tokens=5, stop_token_ids=[1]),
-        np.array([1, 2, 3], np.float32),
-    )
+    sampling = SamplingParams(min_tokens=5, stop_token_ids=[1])
+    logits = np.array([1, 2, 3], np.float32)
     assert sample(logits, [0], sampling, LogprobsParams(), bytes([mask])).id == expected
 
 
-def test_draws_follow_the_distribution():
+def test_samples_follow_the_distribution():
     chances, logits = {0: 0.1, 255: 0.4, 256: 0.2, 599: 0.3}, np.full(SIZE, -np.inf, np.float32)
     logits[list(chances)] = np.log(list(chances.values()))
     draws = [
@@ -127,18 +130,16 @@ def test_draws_follow_the_distribution():
         {"repetition_penalty": 1e-44},
     ],
 )
-def test_extreme_settings_pick_the_likeliest(extreme):
+def test_extreme_settings_sample_the_most_likely_token(extreme):
     sampling = SamplingParams(**{"temperature": 1} | extreme)
     token = sample(np.array([1, 9, -4], np.float32), [1, 2], sampling, EVERYTHING)
     assert (token.id, token.logprob) == (1, 0)
 
 
 @pytest.mark.parametrize("value", [np.nan, np.inf])
-def test_non_finite_logits_are_an_error(value):
-    assert (
-        answer(np.array([1, value, 2], np.float32), [0], SamplingParams(), LogprobsParams()).error
-        == NON_FINITE
-    )
+def test_non_finite_logits_give_no_token(value):
+    logits = np.array([1, value, 2], np.float32)
+    assert try_sample(logits, [0], SamplingParams(), LogprobsParams()) is None
 
 
 def test_top_p_stops_on_reaching_its_share():

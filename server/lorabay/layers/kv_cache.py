@@ -39,9 +39,10 @@ class PerRequestCacheSpec:
 
 @dataclass
 class PerRequestCache:
-    tokens: list[int] = field(default_factory=list)
-    state: Any = None
-    error: str | None = None  # why the request cannot go on
+    """The cache of one request, for a model that has `PerRequestCacheSpec`s."""
+
+    token_ids: list[int] = field(default_factory=list)  # those that it holds
+    state: Any = None  # transformers' cache object
 
 
 KVCacheSpec = AttentionSpec | RecurrentStateSpec | PerRequestCacheSpec

@@ -1,6 +1,11 @@
-"""What a shard needs of a model, whatever implements it."""
+"""The interface between a shard and a model, whether that is native or run by transformers.
 
-from collections.abc import Callable, Mapping, Sequence
+A `Model` has the weights, the target modules and a cache specification for each layer. Once memory
+has been divided, `bind` gives it caches. The result is a `BoundModel`, which has a forward pass
+and an LM head.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -18,39 +23,54 @@ from lorabay.proto.shard_pb2 import VisionInfo
 if TYPE_CHECKING:
     from PIL.Image import Image
 
-# Takes some of a step's tokens, by their numbers in it, and the slots of their adapters. Gives the
-# logits that follow them, in float32. Each call may overwrite the last result.
-ComputeLogits = Callable[[Sequence[int], Sequence[int | None]], Tensor]
-
 
 @dataclass(slots=True)
 class RequestChunk(TokenChunk):
-    num_logits: int  # the head will be asked for none but that many of its last tokens
+    """The tokens of one request in a step. A model reads it, and writes only to its `cache`."""
+
+    num_logits: int  # logits may be asked for after this many of its last tokens
     cache: PerRequestCache
-    images: Sequence[ImageInput] = ()  # all of its request's
-    pair_start: int | None = None  # the position from which tokens are of the second type
+    images: Sequence[ImageInput] = ()  # all images of the request
+    pair_start: int | None = None  # the position from which tokens have the second token type
 
 
 class ForwardOutput(NamedTuple):
-    compute_logits: ComputeLogits
-    hidden_states: Tensor | None  # the last, of all tokens. The next pass may overwrite them
+    """The result of a forward pass, which has a row for each token of each chunk."""
+
+    # The last layer's, from a native model. The next pass may overwrite them.
+    hidden_states: Tensor | None
+    # By row, from a model whose forward pass cannot stop before its LM head.
+    logits: Mapping[int, Tensor] = {}
+    # Why a request cannot continue, by the index of its chunk.
+    errors: Mapping[int, str] = {}
 
 
 class BoundModel(Protocol):
-    """A model with its caches."""
+    """A model with its caches, ready to run steps."""
 
-    max_logits_rows: int  # the most tokens in one call of the head
+    max_logits_rows: int  # the most rows in one call of `compute_logits`
+
+    def forward(self, chunks: Sequence[RequestChunk]) -> ForwardOutput:
+        """Runs the model on a step's tokens, and adds them to the caches."""
+
+    def compute_logits(
+        self, output: ForwardOutput, rows: Sequence[int], chunks: Sequence[RequestChunk]
+    ) -> Tensor:
+        """Returns the float32 logits after some rows. `chunks` has the chunk of each row.
+
+        Each call may overwrite the last result.
+        """
 
     def grow_vocabulary(self, vocab_size: int) -> None:
-        """From now on the head gives at least that many logits."""
+        """Makes the logits at least this wide, for an adapter that adds tokens."""
 
     def copy_block(self, group: int, source: int, target: int) -> None:
-        """After the steps so far, and before the next."""
-
-    def forward(self, chunks: Sequence[RequestChunk]) -> ForwardOutput: ...
+        """Copies a cache block, after the steps launched so far and before the next."""
 
 
 class Model(Protocol):
+    """A loaded model that has no caches yet."""
+
     @property
     def target_modules(self) -> TargetModules: ...
 
@@ -59,24 +79,25 @@ class Model(Protocol):
 
     @property
     def longrope_threshold(self) -> int | None:
-        """LongRoPE's trained length. All spans of a longer sequence have it as `rotary_shift`."""
+        """LongRoPE's trained length. All chunks of a longer request have it as `rotary_shift`."""
 
     @property
     def max_bidirectional_span(self) -> int:
-        """The most tokens that see each other, and so must be in one step."""
+        """The most tokens that attend to each other, and so must be in one step."""
 
     @property
     def cache_specs(self) -> Sequence[KVCacheSpec]:
-        """One for each layer that has a cache."""
+        """The specification of each layer that has a cache."""
 
     @property
     def bytes_per_position(self) -> int:
-        """What each token of the longest request costs, besides its cache."""
+        """The memory that each position of the longest request takes outside the KV cache."""
 
-    def activation_bytes(self, rows: int, max_logits_rows: int) -> int:
-        """An estimate, for a device on which they are not measured."""
+    def activation_bytes(self, max_num_tokens: int, max_logits_rows: int) -> int:
+        """Estimates the memory of a step's activations, for when it is not measured."""
 
-    def bind(self, runtime: ExecutionContext) -> BoundModel: ...
+    def bind(self, context: ExecutionContext) -> BoundModel:
+        """Allocates the caches, and prepares the forward pass for the backend."""
 
 
 class VisionTower(Protocol):
@@ -85,6 +106,8 @@ class VisionTower(Protocol):
     info: VisionInfo
     image_processor: ImageProcessor  # the base model's
     target_modules: list[TargetModule]
+    module_prefixes: tuple[str, ...]  # how the canonical names of those modules begin
+    weight_bytes: int
     levels: int  # of features; each further one is added after one more decoder layer
     max_bidirectional_span: int  # an image's tokens if they attend to each other, or else 0
 

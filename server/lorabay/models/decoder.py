@@ -1,8 +1,14 @@
-"""A native model: the forward pass that all families share, and what runs it."""
+"""A native model: the forward pass that all families share, and its binding to a backend.
+
+A family builds a `Decoder` from shared layers, each of which owns its residual connections. The
+pass is written against the `Ops` interface, so that a backend can record it once and replay it.
+Activations are therefore opaque, and arithmetic that has no op goes through `ops.eager`.
+
+Matmuls accumulate in float32, and the residual stream stays in float32.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import torch
@@ -26,7 +32,7 @@ from lorabay.utils.memory import TensorAllocator, copy_to_device
 
 @dataclass(frozen=True, kw_only=True)
 class Decoder:
-    """Also an encoder, whose tokens all see each other, and which has no `lm_head`."""
+    """A stack of layers. An encoder is one too, with bidirectional attention and no LM head."""
 
     embed_tokens: Embedding
     embed_positions: Embedding | None = None
@@ -44,16 +50,20 @@ class Decoder:
     logit_cap: float | None = None
     weight_bytes: int = 0
 
-    def forward(self, ops: Ops[T], caches: Sequence[LayerCache], feed: InputEmbeddings) -> T:
-        """Everything but the head, which only some tokens need."""
-        feed(ops, residual := self.embed_tokens(ops), 0)
+    def forward(
+        self, ops: Ops[T], caches: Sequence[LayerCache], input_embeddings: InputEmbeddings
+    ) -> T:
+        """Runs everything but the LM head, which only some tokens need."""
+        residual = self.embed_tokens(ops)
+        input_embeddings(ops, residual, 0)
         hidden_states = self.embed_positions(ops) if self.embed_positions else None
-        for count, (block, cache) in enumerate(zip(self.layers, caches, strict=True), 1):
-            hidden_states = block(ops, residual, hidden_states, cache)
-            feed(ops, residual, count)
+        for index, (layer, cache) in enumerate(zip(self.layers, caches, strict=True)):
+            hidden_states = layer(ops, residual, hidden_states, cache)
+            input_embeddings(ops, residual, index + 1)
         return ops.add_norm(residual, hidden_states, self.norm)
 
     def logits(self, ops: Ops[T], hidden_states: T, width: int) -> T:
+        """Applies the LM head. `width` leaves room for the tokens that adapters add."""
         assert self.lm_head
         logits = self.lm_head(ops, hidden_states, width)
         if self.logit_scale != 1:
@@ -64,11 +74,12 @@ class Decoder:
 
     @property
     def cache_specs(self) -> list[AttentionSpec | RecurrentStateSpec]:
-        return [block.attention.cache_spec for block in self.layers]
+        return [layer.attention.cache_spec for layer in self.layers]
 
     @property
     def rotaries(self) -> set[RotaryEmbedding]:
-        return {s.rotary for s in self.cache_specs if isinstance(s, AttentionSpec) and s.rotary}
+        specs = [spec for spec in self.cache_specs if isinstance(spec, AttentionSpec)]
+        return {spec.rotary for spec in specs if spec.rotary}
 
     @property
     def longrope_threshold(self) -> int | None:
@@ -84,72 +95,89 @@ class Decoder:
     def bytes_per_position(self) -> int:
         return sum(rotary.bytes_per_position for rotary in self.rotaries)
 
-    def activation_bytes(self, rows: int, max_logits_rows: int) -> int:
-        """All blocks share a few buffers."""
+    def activation_bytes(self, max_num_tokens: int, max_logits_rows: int) -> int:
         vocab_size, hidden_size = self.target_modules.embed_tokens.shape
-        widest = sum({part.columns for part in self._parts})
-        elements = rows * (2 * widest + 4 * hidden_size) + (
-            max_logits_rows * vocab_size if self.lm_head else 0
-        )
+        # Layers of the same width share their buffers.
+        columns = sum({part.columns for part in self._parts})
+        elements = max_num_tokens * (2 * columns + 4 * hidden_size)
+        if self.lm_head:
+            elements += max_logits_rows * vocab_size
         return elements * torch.float32.itemsize
 
     @property
     def _parts(self) -> list[TokenMixer | FeedForward]:
-        return [part for block in self.layers for part in (block.attention, block.mlp)]
+        return [part for layer in self.layers for part in (layer.attention, layer.mlp)]
 
-    def bind(self, runtime: ExecutionContext) -> BoundModel:
-        return _Runner(self, runtime)
+    def bind(self, context: ExecutionContext) -> BoundModel:
+        return _BoundDecoder(self, context)
 
 
-class _Runner:
-    def __init__(self, model: Decoder, runtime: ExecutionContext) -> None:
-        self._model, self._runtime, backend = model, runtime, runtime.backend
-        dtype, _, device = backend.format
-        region, split = TensorAllocator(device), model.target_modules.lm_head.split
-        # The columns of the hidden states that this shard's head takes.
-        self._columns = split.runs(model.embed_tokens.group.rank)[0] if split else slice(None)
-        self._selected = region.zeros(
-            (backend.max_logits_rows, model.target_modules.lm_head.inputs_per_shard), dtype
+class _BoundDecoder:
+    """Replays two captured passes: the layers on all tokens, and the LM head on some of them."""
+
+    def __init__(self, model: Decoder, context: ExecutionContext) -> None:
+        self._model = model
+        self._context = context
+        backend = context.backend
+        lm_head = model.target_modules.lm_head
+        # The columns of the hidden states that this shard's slice of the LM head takes.
+        self._head_columns = slice(None)
+        if lm_head.split:
+            self._head_columns = lm_head.split.runs(model.embed_tokens.group.rank)[0]
+        self._head_input = TensorAllocator(backend.format.device).zeros(
+            (backend.max_logits_rows, lm_head.inputs_per_shard), backend.format.dtype
         )
-        self._caches = allocate_caches(model.cache_specs, runtime)
-        self._feed = model.input_embeddings(runtime, self._caches)
-        body = partial(model.forward, caches=self._caches, feed=self._feed)
-        self._body = self._capture(body, runtime.max_num_tokens, runtime.max_model_len)
-        self._width, self.max_logits_rows = 0, backend.max_logits_rows
+        self._caches = caches = allocate_caches(model.cache_specs, context)
+        self._input_embeddings = input_embeddings = model.input_embeddings(context, caches)
+        self._run_layers = self._capture(
+            lambda ops: model.forward(ops, caches, input_embeddings),
+            context.max_num_tokens,
+            context.max_model_len,
+        )
+        self._logits_width = 0
+        self.max_logits_rows = backend.max_logits_rows
         self.grow_vocabulary(model.target_modules.vocab_size)
 
+    def forward(self, chunks: Sequence[RequestChunk]) -> ForwardOutput:
+        chunks = self._input_embeddings.prepare(chunks)
+        return ForwardOutput(self._run_layers(chunks))
+
+    def compute_logits(
+        self, output: ForwardOutput, rows: Sequence[int], chunks: Sequence[RequestChunk]
+    ) -> Tensor:
+        assert output.hidden_states is not None
+        hidden_states = output.hidden_states[:, self._head_columns]
+        indices = copy_to_device(torch.tensor(rows), hidden_states.device)
+        torch.index_select(hidden_states, 0, indices, out=self._head_input[: len(rows)])
+        # The head's pass sees each row as a chunk of one token, of which only the adapter matters.
+        active_modules = {chunk.slot: chunk.active_modules for chunk in chunks}
+        by_slot = {
+            slot: TokenChunk([0], 0, slot, [], active_modules=modules)
+            for slot, modules in active_modules.items()
+        }
+        return self._run_head([by_slot[chunk.slot] for chunk in chunks])
+
     def grow_vocabulary(self, vocab_size: int) -> None:
-        """A wider head takes fewer rows at a time, and so no more memory."""
-        if vocab_size <= self._width or not self._model.lm_head:
+        """Captures a wider head, which takes fewer rows at a time, and so no more memory."""
+        model = self._model
+        if vocab_size <= self._logits_width or not model.lm_head:
             return
-        model, selected = self._model, self._selected
-        self._width = width = -(-vocab_size // LANES) * LANES
-        self.max_logits_rows = max(len(selected) * model.target_modules.vocab_size // vocab_size, 1)
-        self._logits = self._capture(
-            lambda ops: model.logits(ops, ops.input(selected), width), self.max_logits_rows
+        head_input = self._head_input
+        width = -(-vocab_size // LANES) * LANES
+        max_elements = len(head_input) * model.target_modules.vocab_size
+        self._logits_width = width
+        self.max_logits_rows = max(max_elements // vocab_size, 1)
+        self._run_head = self._capture(
+            lambda ops: model.logits(ops, ops.input(head_input), width), self.max_logits_rows
         )
 
     def copy_block(self, group: int, source: int, target: int) -> None:
         copy_block(self._caches, group, source, target)
 
-    def forward(self, chunks: Sequence[RequestChunk]) -> ForwardOutput:
-        self._feed.fill(chunks)
-        hidden_states = self._body(chunks)
-        spans = {
-            chunk.slot: TokenChunk([0], 0, chunk.slot, [], active_modules=chunk.active_modules)
-            for chunk in chunks
-        }
-
-        def head(tokens: Sequence[int], slots: Sequence[int | None]) -> Tensor:
-            indices = copy_to_device(torch.tensor(tokens), hidden_states.device)
-            own = hidden_states[:, self._columns]
-            torch.index_select(own, 0, indices, out=self._selected[: len(tokens)])
-            return self._logits([spans[slot] for slot in slots])
-
-        return ForwardOutput(head, hidden_states)
-
-    def _capture(self, forward: ForwardFn[Any], max_rows: int, longest: int = 0) -> CapturedForward:
-        runtime = self._runtime
-        return runtime.backend.capture(
-            forward, max_rows, runtime.pool_memory, runtime.adapter_table, longest
+    def _capture(
+        self, forward: ForwardFn[Any], max_rows: int, max_model_len: int = 0
+    ) -> CapturedForward:
+        context = self._context
+        return context.backend.capture(
+            forward, max_rows, context.pool_memory, context.adapter_table, max_model_len
         )

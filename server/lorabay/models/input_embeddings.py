@@ -1,12 +1,16 @@
-"""What enters the residual stream besides the tokens' embeddings.
+"""Adds to the residual stream what the token embeddings lack: positions, token types and images.
 
-A recorded pass reads it from buffers, which are filled before each step."""
+A captured pass takes only tokens, so it reads these from buffers that are filled before each step.
+Qwen's rotary angles for images go into spare rows of the rotary table in the same way.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from lorabay.layers.context import ExecutionContext
@@ -18,128 +22,160 @@ from lorabay.utils.memory import TensorAllocator, copy_to_device
 
 
 class InputEmbeddings:
-    """This one adds nothing."""
+    """The base class, which adds nothing."""
 
-    def fill(self, chunks: Sequence[RequestChunk]) -> None:
-        pass
+    def prepare(self, chunks: Sequence[RequestChunk]) -> Sequence[RequestChunk]:
+        """Fills the buffers for a step, and returns the chunks that the pass is to run."""
+        return chunks
 
     def __call__(self, ops: Ops[T], residual: T, layer: int) -> None:
-        """Before each block, and after the last."""
+        """Changes the residual stream. The pass calls it before each layer, and after the last."""
 
 
 class PositionAndTypeEmbeddings(InputEmbeddings):
-    """An encoder's. Each is looked up in a pass of its own, whose tokens are its ids."""
+    """Adds an encoder's embeddings of positions and token types.
+
+    Adapters may change both, so each is looked up in a pass of its own, whose tokens are its ids.
+    """
 
     def __init__(
         self,
         positions: Embedding,
         types: Embedding,
-        padding: int | None,
-        runtime: ExecutionContext,
+        padding_id: int | None,
+        context: ExecutionContext,
         caches: Sequence[LayerCache],
     ) -> None:
-        """RoBERTa counts positions from its `padding`, and skips that token."""
-        rows, backend = runtime.max_num_tokens, runtime.backend
-        self._padding, self._last_type = padding, min(types.weight.outputs - 1, 1)
-        self._positions, self._types = (
-            backend.capture(table, rows, runtime.pool_memory, runtime.adapter_table)
-            for table in (positions, types)
+        """RoBERTa counts positions from its `padding_id`, and skips that token."""
+        backend = context.backend
+        max_rows = context.max_num_tokens
+        self._padding_id = padding_id
+        self._second_type = min(types.weight.outputs - 1, 1)
+        self._embed_positions, self._embed_types = (
+            backend.capture(embedding, max_rows, context.pool_memory, context.adapter_table)
+            for embedding in (positions, types)
         )
-        width = positions.weight.inputs * positions.group.size
-        self._sum = TensorAllocator(backend.format.device).zeros((rows, width), torch.float32)
+        hidden_size = positions.weight.inputs * positions.group.size
+        allocator = TensorAllocator(backend.format.device)
+        self._sum = allocator.zeros((max_rows, hidden_size), torch.float32)
 
-    def fill(self, chunks: Sequence[RequestChunk]) -> None:
-        positions = self._positions([_looking_up(self._position_ids(c), c) for c in chunks])
-        types = self._types([_looking_up(self._type_ids(c), c) for c in chunks])
+    def prepare(self, chunks: Sequence[RequestChunk]) -> Sequence[RequestChunk]:
+        positions = self._embed_positions([_lookup(self._position_ids(c), c) for c in chunks])
+        types = self._embed_types([_lookup(self._type_ids(c), c) for c in chunks])
         torch.add(positions, types, out=self._sum[: len(positions)])
+        return chunks
 
     def __call__(self, ops: Ops[T], residual: T, layer: int) -> None:
         if layer == 0:
             ops.eager(Tensor.add_, residual, ops.input(self._sum))
 
     def _position_ids(self, chunk: RequestChunk) -> list[int]:
-        if (padding := self._padding) is None:
+        padding_id = self._padding_id
+        if padding_id is None:
             return list(range(len(chunk.tokens)))
-        counts = zip(chunk.tokens, accumulate(id != padding for id in chunk.tokens), strict=True)
-        return [padding + count * (id != padding) for id, count in counts]
+        position_ids = []
+        position = padding_id
+        for token_id in chunk.tokens:
+            if token_id == padding_id:
+                position_ids.append(padding_id)
+            else:
+                position += 1
+                position_ids.append(position)
+        return position_ids
 
     def _type_ids(self, chunk: RequestChunk) -> list[int]:
-        first = len(chunk.tokens) if chunk.pair_start is None else chunk.pair_start
-        return [0] * first + [self._last_type] * (len(chunk.tokens) - first)
+        num_first = len(chunk.tokens) if chunk.pair_start is None else chunk.pair_start
+        return [0] * num_first + [self._second_type] * (len(chunk.tokens) - num_first)
 
 
-def _looking_up(ids: list[int], chunk: RequestChunk) -> TokenChunk:
+def _lookup(ids: list[int], chunk: RequestChunk) -> TokenChunk:
+    """Returns a chunk that embeds these ids with the adapter of `chunk`."""
     return TokenChunk(ids, 0, chunk.slot, [], active_modules=chunk.active_modules)
 
 
 class ImageEmbeddings(InputEmbeddings):
-    """They replace their tokens' embeddings. Qwen3-VL adds further levels to the next layers'."""
+    """Replaces the embeddings of images' tokens by their features.
+
+    Qwen3-VL has further levels of features, which are added after the first layers (DeepStack).
+    """
 
     def __init__(
         self,
-        shape: tuple[int, int],
-        is_bidirectional: bool,
-        axes: Tensor | None,
-        runtime: ExecutionContext,
+        context: ExecutionContext,
         caches: Sequence[LayerCache],
+        *,
+        levels: int,
+        hidden_size: int,
+        is_bidirectional: bool,
+        mrope_axes: Tensor | None,
     ) -> None:
-        """`shape` has the levels and their width. `axes` are those of `RotaryEmbedding`."""
-        (levels, width), rows = shape, runtime.max_num_tokens
-        self._device, self._is_bidirectional = runtime.backend.format.device, is_bidirectional
-        self._features = TensorAllocator(self._device).zeros((levels, rows, width), torch.float32)
-        self._is_text, self._is_blank = torch.ones(rows, 1, device=self._device), True
-        self._axes, self._first_spare = axes, runtime.max_model_len
+        """`mrope_axes` are the `axes` of the model's `RotaryEmbedding`."""
+        max_rows = context.max_num_tokens
+        self._device = context.backend.format.device
+        self._is_bidirectional = is_bidirectional
+        allocator = TensorAllocator(self._device)
+        self._features = allocator.zeros((levels, max_rows, hidden_size), torch.float32)
+        self._is_text = torch.ones(max_rows, 1, device=self._device)
+        self._holds_features = False
+        self._mrope_axes = mrope_axes
+        self._first_spare_row = context.max_model_len
         self._rotary = next((cache.rotary for cache in caches if cache.rotary is not None), None)
 
-    def fill(self, chunks: Sequence[RequestChunk]) -> None:
-        if not self._is_blank:
+    def prepare(self, chunks: Sequence[RequestChunk]) -> Sequence[RequestChunk]:
+        if self._holds_features:
             self._features.zero_()
             self._is_text.fill_(1)
-            self._is_blank = True
-        for row, chunk in zip(
-            accumulate((len(c.tokens) for c in chunks), initial=0), chunks, strict=False
-        ):
+            self._holds_features = False
+        prepared = []
+        first_row = 0
+        for chunk in chunks:
             if chunk.images:
-                self._place(chunk, row)
-                self._rotate(chunk, row)
-                chunk.bidirectional = [each.run for each in chunk.images if self._is_bidirectional]
+                self._write_features(chunk, first_row)
+                rotary_shift = self._write_angles(chunk, first_row)
+                spans = [image.span for image in chunk.images] if self._is_bidirectional else []
+                prepared.append(replace(chunk, rotary_shift=rotary_shift, bidirectional=spans))
+            else:
+                prepared.append(chunk)
+            first_row += len(chunk.tokens)
+        return prepared
 
     def __call__(self, ops: Ops[T], residual: T, layer: int) -> None:
         if layer == 0:
-            ops.eager(_replace, residual, ops.input(self._is_text), ops.input(self._features[0]))
+            is_text = ops.input(self._is_text)
+            ops.eager(_replace_image_rows, residual, is_text, ops.input(self._features[0]))
         elif layer < len(self._features):
             ops.eager(Tensor.add_, residual, ops.input(self._features[layer]))
 
-    def _place(self, chunk: RequestChunk, row: int) -> None:
+    def _write_features(self, chunk: RequestChunk, first_row: int) -> None:
+        chunk_end = chunk.start + len(chunk.tokens)
         for image in chunk.images:
-            own = slice(
-                *image.positions.searchsorted([chunk.start, chunk.start + len(chunk.tokens)])
-            )
-            if own.start < own.stop:
-                rows = copy_to_device(
-                    torch.from_numpy(image.positions[own] + row - chunk.start), self._device
-                )
-                features = copy_to_device(
-                    torch.from_numpy(image.features[own].copy()), self._device
-                )
-                self._features[:, rows] = features.view(
-                    len(rows), len(self._features), -1
-                ).transpose(0, 1)
-                self._is_text.index_fill_(0, rows, 0)
-                self._is_blank = False
+            start, end = image.positions.searchsorted([chunk.start, chunk_end])
+            if start == end:
+                continue
+            rows = self._upload(image.positions[start:end] + first_row - chunk.start)
+            features = self._upload(image.features[start:end].copy())
+            by_level = features.view(len(rows), len(self._features), -1).transpose(0, 1)
+            self._features[:, rows] = by_level
+            self._is_text.index_fill_(0, rows, 0)
+            self._holds_features = True
 
-    def _rotate(self, chunk: RequestChunk, row: int) -> None:
-        """The rotary table has a spare row for each of a step's, and the chunk is sent to those."""
-        if self._axes is None or self._rotary is None:
-            return
-        first, count = self._first_spare + row, len(chunk.tokens)
+    def _write_angles(self, chunk: RequestChunk, first_row: int) -> int:
+        """Writes the chunk's M-RoPE angles, and returns the `rotary_shift` that leads to them.
+
+        The rotary table has a spare row for each row of a step.
+        """
+        if self._mrope_axes is None or self._rotary is None:
+            return chunk.rotary_shift
+        start = self._first_spare_row + first_row
+        count = len(chunk.tokens)
         positions = mrope_positions(chunk.images, chunk.start, chunk.start + count)
-        by_column = torch.from_numpy(positions[:, np.tile(self._axes.numpy(), 2)])
-        self._rotary[first : first + count] = self._rotary.gather(
-            0, copy_to_device(by_column, self._device)
-        )
-        chunk.rotary_shift = first - chunk.start
+        by_column = positions[:, np.tile(self._mrope_axes.numpy(), 2)]
+        self._rotary[start : start + count] = self._rotary.gather(0, self._upload(by_column))
+        return start - chunk.start
+
+    def _upload(self, array: NDArray[Any]) -> Tensor:
+        return copy_to_device(torch.from_numpy(array), self._device)
 
 
-def _replace(residual: Tensor, is_text: Tensor, features: Tensor) -> None:
+def _replace_image_rows(residual: Tensor, is_text: Tensor, features: Tensor) -> None:
     torch.addcmul(features, residual, is_text, out=residual)

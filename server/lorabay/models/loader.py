@@ -5,22 +5,21 @@ from dataclasses import replace
 from functools import partial
 
 import torch
-from loguru import logger
 
 from lorabay.layers.target_modules import TargetModules
-from lorabay.model_loader import custom_code
 from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.config_defaults import ConfigDict, with_defaults
 from lorabay.model_loader.model_config import ModelConfig
 from lorabay.model_loader.repositories import Repository
 from lorabay.model_loader.unused_weights import check_unused
 from lorabay.model_loader.weights import MetaWeightLoader, WeightLoader
-from lorabay.models.base import Model
+from lorabay.models.base import Model, VisionTower
 from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
-from lorabay.models.pooling_heads import with_pooling_heads
+from lorabay.models.input_embeddings import ImageEmbeddings
+from lorabay.models.pooling_heads import PoolingHeads, load_pooling_heads
 from lorabay.models.registry import describe_model, select_impl
-from lorabay.models.vision import with_vision
+from lorabay.models.vision import Vision, load_vision
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils.distributed import SINGLE_SHARD, TensorParallelGroup
 from lorabay.utils.errors import StartupError
@@ -54,34 +53,24 @@ def load_model(
     group: TensorParallelGroup = SINGLE_SHARD,
     takes_images: bool = True,
 ) -> Model:
-    """One shard's slice."""
-    tensors = checkpoint.tensors
-    if not checkpoint.is_native:
-        if group.size > 1:
-            raise StartupError("--num-shard needs a native model, and transformers runs this one")
-        from lorabay.models.transformers import model as transformers_model
+    """Loads this shard's slice of the model."""
+    if checkpoint.is_native:
+        return _load_native(checkpoint, format, group, takes_images)
+    if group.size > 1:
+        raise StartupError("--num-shard needs a native model, and transformers runs this one")
+    from lorabay.models.transformers import model as transformers_model
 
-        tensors.refuse_quantized()
-        return transformers_model.load(
-            checkpoint.hf_config, checkpoint.weight_files, tensors, format
-        )
-    in_integers = format.in_panels and format.dtype != torch.float32
-    weights = WeightLoader(tensors, checkpoint.quantization, format.dtype, in_integers)
-    builder = ModelBuilder(weights, format, group, checkpoint.generates)
-    model = replace(
-        describe_model(checkpoint.hf_config)(builder), weight_bytes=builder.matrix_bytes
+    checkpoint.tensors.refuse_quantized()
+    return transformers_model.load(
+        checkpoint.hf_config, checkpoint.weight_files, checkpoint.tensors, format
     )
-    exact = replace(weights, in_integers=False)  # for what PyTorch runs
-    model = replace(model, target_modules=_with_pooling(model, checkpoint, exact))
-    model = with_vision(model, checkpoint, exact, format, takes_images)
-    check_unused(tensors.unread(), tensors, checkpoint.hf_config, model.target_modules)
-    return model
 
 
 def check_model(checkpoint: Checkpoint, dtype: torch.dtype) -> TargetModules | None:
     """Refuses what `load_model` would, as far as the tensors' names and shapes tell.
 
-    Returns the sites of a native model. It reads no matrix, and loads no vision tower."""
+    Returns the target modules of a native model. It reads no matrix, and loads no vision tower.
+    """
     tensors = checkpoint.tensors
     if not checkpoint.is_native:
         from lorabay.models.transformers.loading import check_headers
@@ -91,36 +80,67 @@ def check_model(checkpoint: Checkpoint, dtype: torch.dtype) -> TargetModules | N
         return None
     weights = MetaWeightLoader(tensors, checkpoint.quantization, dtype)
     format = WeightFormat(dtype, in_panels=False, device=torch.device("meta"))
-    model = describe_model(checkpoint.hf_config)(
-        ModelBuilder(weights, format, SINGLE_SHARD, checkpoint.generates)
-    )
-    target_modules = _with_pooling(model, checkpoint, weights)
+    builder = ModelBuilder(weights, format, SINGLE_SHARD, checkpoint.generates)
+    decoder = describe_model(checkpoint.hf_config)(builder)
+    heads = load_pooling_heads(decoder, checkpoint, weights)
+    target_modules = _all_target_modules(decoder, heads, Vision())
     check_unused(tensors.unread(), tensors, checkpoint.hf_config, target_modules)
     return target_modules
 
 
-def _with_pooling(model: Decoder, checkpoint: Checkpoint, weights: WeightLoader) -> TargetModules:
-    """Adds the heads for embeddings and scores, unless those would not be the model's own.
+def _load_native(
+    checkpoint: Checkpoint, format: WeightFormat, group: TensorParallelGroup, takes_images: bool
+) -> Decoder:
+    """Loads the family's decoder, the pooling heads and the vision tower, and joins them."""
+    tensors = checkpoint.tensors
+    in_integers = format.in_panels and format.dtype != torch.float32
+    weights = WeightLoader(tensors, checkpoint.quantization, format.dtype, in_integers)
+    builder = ModelBuilder(weights, format, group, checkpoint.generates)
+    decoder = describe_model(checkpoint.hf_config)(builder)
 
-    Without the heads no adapter can pool either."""
-    target_modules = model.target_modules
-    if checkpoint.pooling_refusal and not model.lm_head:
-        raise StartupError(checkpoint.pooling_refusal)
-    try:
-        custom_code.check_pooling(checkpoint.config_dict)
-    except StartupError as error:
-        if not model.lm_head:
-            raise
-        return _only_generating(target_modules, str(error))
-    target_modules = with_pooling_heads(
-        target_modules, checkpoint.hf_config, checkpoint.directory, weights, model.pooler_name
+    # PyTorch runs the heads and the tower, and has no integer matmul for them.
+    float_weights = replace(weights, in_integers=False)
+    heads = load_pooling_heads(decoder, checkpoint, float_weights)
+    first_tower_index = len(decoder.target_modules) + len(heads.modules)
+    vision = load_vision(checkpoint, float_weights, format, first_tower_index, takes_images)
+
+    target_modules = _all_target_modules(decoder, heads, vision)
+    check_unused(tensors.unread(), tensors, checkpoint.hf_config, target_modules)
+    tower = vision.tower
+    return replace(
+        decoder,
+        target_modules=target_modules,
+        tower=tower,
+        input_embeddings=_image_embeddings(decoder, tower) if tower else decoder.input_embeddings,
+        weight_bytes=builder.matrix_bytes + (tower.weight_bytes if tower else 0),
     )
-    if checkpoint.pooling_refusal:
-        # An adapter with its own head or chain still pools, as it needs none of the missing files.
-        return _only_generating(target_modules, checkpoint.pooling_refusal)
-    return target_modules
 
 
-def _only_generating(target_modules: TargetModules, reason: str) -> TargetModules:
-    logger.warning("The model only generates: {}", reason)
-    return replace(target_modules, task=target_modules.task.without_pooling(reason))
+def _all_target_modules(decoder: Decoder, heads: PoolingHeads, vision: Vision) -> TargetModules:
+    """Lists the decoder's modules, then the heads, then the tower's."""
+    tower = vision.tower
+    task = heads.task
+    if tower:
+        task = replace(task, image_processor=tower.image_processor)
+    elif vision.refusal:
+        task = task.with_info(image_refusal=vision.refusal)
+    tower_modules = tower.target_modules if tower else []
+    return replace(
+        decoder.target_modules,
+        by_index=[*decoder.target_modules, *heads.modules, *tower_modules],
+        task=task,
+        score=heads.score,
+        pooler=heads.pooler,
+        pad_token_id=heads.pad_token_id,
+        tower_modules=tower.module_prefixes if tower else (),
+    )
+
+
+def _image_embeddings(decoder: Decoder, tower: VisionTower) -> Callable[..., ImageEmbeddings]:
+    return partial(
+        ImageEmbeddings,
+        levels=tower.levels,
+        hidden_size=decoder.target_modules.embed_tokens.shape[1],
+        is_bidirectional=tower.info.is_bidirectional,
+        mrope_axes=next((rotary.axes for rotary in decoder.rotaries), None),
+    )

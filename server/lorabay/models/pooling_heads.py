@@ -1,14 +1,16 @@
-"""A native model's own task, and the sites of the small layers that follow pooling."""
+"""Reads how a native model embeds or classifies, and the small layers that follow pooling."""
 
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from loguru import logger
 
-from lorabay.layers.target_modules import SCORE_NAMES, TargetModule, TargetModules
+from lorabay.layers.target_modules import SCORE_NAMES, TargetModule
+from lorabay.model_loader import custom_code
+from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.weights import WeightLoader
+from lorabay.models.decoder import Decoder
 from lorabay.ops.quantized import dequantize
 from lorabay.pooling.classifiers import is_token_classifier, read_classifier
 from lorabay.pooling.sentence_transformers import (
@@ -23,83 +25,130 @@ from lorabay.utils.errors import StartupError, TaskError
 from lorabay.utils.files import MODULES
 
 
-def with_pooling_heads(
-    target_modules: TargetModules,
-    config: Any,
-    folder: Path,
-    weights: WeightLoader,
-    pooler_name: str | None,
-) -> TargetModules:
-    """Only an encoder has a `pooler_name`. A layer that the checkpoint lacks has no outputs."""
-    hidden_size, generates = (
-        target_modules.embed_tokens.shape[1],
-        target_modules.lm_head is not target_modules.embed_tokens,
-    )
-    pads = (
-        getattr(each, "pad_token_id", None)
-        for each in (getattr(config, "text_config", None), config)
-    )
-    pad_token_id = next((id for id in pads if type(id) is int and id >= 0), None)
-    pooler = _read(weights, pooler_name, hidden_size) if pooler_name else None
+class PoolingHeads(NamedTuple):
+    """The base model's task and heads. `TargetModules` has fields of the same names."""
+
+    task: Task
+    score: TargetModule | None = None
+    pooler: TargetModule | None = None
+    pad_token_id: int | None = None
+
+    @property
+    def modules(self) -> list[TargetModule]:
+        return [head for head in (self.score, self.pooler) if head]
+
+
+def load_pooling_heads(
+    model: Decoder, checkpoint: Checkpoint, weights: WeightLoader
+) -> PoolingHeads:
+    """Reads the heads, and numbers them after the model's own target modules.
+
+    A model that cannot pool as its files say still generates, or is refused if it has no LM head.
+    """
+    if checkpoint.pooling_refusal and not model.lm_head:
+        raise StartupError(checkpoint.pooling_refusal)
     try:
-        if (is_per_token := is_token_classifier(config.architectures)) is None:
-            task, score = _embedder(folder, hidden_size, generates, is_encoder=bool(pooler_name))
-        else:
-            saved = (_read(weights, name, hidden_size) for name in SCORE_NAMES)
-            score = next(filter(None, saved), None)
-            if not score or (pooler_name and not is_per_token and not pooler):
-                raise TaskError("the model's weights have no classification head")
-            classifier = read_classifier(folder, len(score.weight), is_per_token, pad_token_id)
-            text = read_classifier_text_settings(folder)
-            task = Task.classifying(classifier, bool(pooler_name), text)
-        if max(task.yes_no_token_ids, default=0) >= target_modules.vocab_size:
-            raise TaskError("its LogitScore names a token that the model lacks")
+        custom_code.check_pooling(checkpoint.config_dict)
+    except StartupError as error:
+        if not model.lm_head:
+            raise
+        # The hidden states would not be the model's own. Without heads, no adapter pools either.
+        return PoolingHeads(_only_generating(model.target_modules.task, str(error)))
+
+    hidden_size = model.target_modules.embed_tokens.shape[1]
+    pad_token_id = _pad_token_id(checkpoint.hf_config)
+    pooler = _read_layer(weights, model.pooler_name, hidden_size) if model.pooler_name else None
+    try:
+        task, score = _read_task(model, checkpoint, weights, pad_token_id, pooler is not None)
     except TaskError as error:
-        if not generates:
+        if not model.lm_head:
             raise StartupError(str(error)) from error
-        logger.warning("The model only generates: {}", error)
-        task, score = Task(Tasks(generates=True)).without_pooling(str(error)), None
+        task = _only_generating(Task(Tasks(generates=True)), str(error))
+        score = None
+    if checkpoint.pooling_refusal:
+        # An adapter with its own head or modules needs no missing file, and still pools.
+        task = _only_generating(task, checkpoint.pooling_refusal)
 
-    def site(index: int, name: str, layer: DenseModule | None) -> TargetModule:
-        weight, bias = layer or (torch.empty(0, hidden_size), None)
-        return TargetModule(index, name, "head", tuple(weight.shape), weight.clone, bias)
-
-    heads = [site(len(target_modules), SCORE_NAMES[0], score)]
-    heads += [site(len(target_modules) + 1, pooler_name, pooler)] if pooler_name else []
-    return replace(
-        target_modules,
-        by_index=[*target_modules, *heads],
-        score=heads[0],
-        pooler=heads[1] if pooler_name else None,
-        task=task,
-        pad_token_id=pad_token_id,
-    )
+    index = len(model.target_modules)
+    score_head = _head(index, SCORE_NAMES[0], score, hidden_size)
+    pooler_head = None
+    if model.pooler_name:
+        pooler_head = _head(index + 1, model.pooler_name, pooler, hidden_size)
+    return PoolingHeads(task, score_head, pooler_head, pad_token_id)
 
 
-def _embedder(
-    folder: Path, hidden_size: int, generates: bool, is_encoder: bool
+def _read_task(
+    model: Decoder,
+    checkpoint: Checkpoint,
+    weights: WeightLoader,
+    pad_token_id: int | None,
+    has_pooler: bool,
 ) -> tuple[Task, DenseModule | None]:
-    if chain := read_modules(folder, hidden_size, generates):
-        return chain
+    """Returns the task, and the layer that it uses as `score`."""
+    directory = checkpoint.directory
+    hidden_size = model.target_modules.embed_tokens.shape[1]
+    is_encoder = bool(model.pooler_name)
+    is_per_token = is_token_classifier(checkpoint.hf_config.architectures)
+    if is_per_token is None:
+        task, score = _read_embedder(directory, hidden_size, bool(model.lm_head), is_encoder)
+        if max(task.yes_no_token_ids, default=0) >= model.target_modules.vocab_size:
+            raise TaskError("its LogitScore names a token that the model lacks")
+        return task, score
+
+    saved_layers = (_read_layer(weights, name, hidden_size) for name in SCORE_NAMES)
+    score = next(filter(None, saved_layers), None)
+    needs_pooler = is_encoder and not is_per_token
+    if not score or (needs_pooler and not has_pooler):
+        raise TaskError("the model's weights have no classification head")
+    classifier = read_classifier(directory, len(score.weight), is_per_token, pad_token_id)
+    text = read_classifier_text_settings(directory)
+    return Task.classifying(classifier, is_encoder, text), score
+
+
+def _read_embedder(
+    directory: Path, hidden_size: int, generates: bool, is_encoder: bool
+) -> tuple[Task, DenseModule | None]:
+    """Follows sentence-transformers' files, or else pools as is usual for this kind of model."""
+    if task_and_score := read_modules(directory, hidden_size, generates):
+        return task_and_score
     if is_encoder:
         logger.info("The model has no {}, so an embedding is the normalised mean", MODULES)
     embedder = Embedder(
         dimensions=hidden_size, normalizes=True, is_last_token=not is_encoder, include_prompt=True
     )
-    text = read_text_settings(folder, HIDDEN_STATES)
+    text = read_text_settings(directory, HIDDEN_STATES)
     info = Tasks(generates=generates, embedder=embedder, text=text)
     return Task(info, ("mean" if is_encoder else "lasttoken",)), None
 
 
-def _read(weights: WeightLoader, name: str, inputs: int) -> DenseModule | None:
-    if f"{name}.weight" not in (tensors := weights.tensors):
+def _only_generating(task: Task, reason: str) -> Task:
+    logger.warning("The model only generates: {}", reason)
+    return task.without_pooling(reason)
+
+
+def _pad_token_id(hf_config: Any) -> int | None:
+    for config in (getattr(hf_config, "text_config", None), hf_config):
+        token_id = getattr(config, "pad_token_id", None)
+        if type(token_id) is int and token_id >= 0:
+            return token_id
+    return None
+
+
+def _head(index: int, name: str, layer: DenseModule | None, hidden_size: int) -> TargetModule:
+    """A layer that the checkpoint lacks has no outputs, so that an adapter can bring its own."""
+    weight, bias = layer or (torch.empty(0, hidden_size), None)
+    return TargetModule(index, name, "head", tuple(weight.shape), weight.clone, bias)
+
+
+def _read_layer(weights: WeightLoader, name: str, inputs: int) -> DenseModule | None:
+    tensors = weights.tensors
+    if f"{name}.weight" not in tensors:
         return None
-    # A quantised one is flat, and is only ever a pooler.
+    # A quantised weight is stored flat. Only a pooler is ever quantised, and it is square.
     shape = tensors.shape(f"{name}.weight")
     outputs = shape[0] if shape[1:] == [inputs] else inputs
     has_bias = f"{name}.bias" in tensors
     # transformers spares the last layer from bitsandbytes only if its last parameter is the weight.
     weight = dequantize(*weights.read(name, (outputs, inputs), "auxiliary" if has_bias else None))
-    return DenseModule(
-        weight.float(), tensors.read(f"{name}.bias", (outputs,)).float() if has_bias else None
-    )
+    bias = tensors.read(f"{name}.bias", (outputs,)).float() if has_bias else None
+    return DenseModule(weight.float(), bias)

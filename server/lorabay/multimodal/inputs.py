@@ -1,4 +1,4 @@
-"""An image among a request's tokens."""
+"""An image as the vision tower's input, and as features among a request's tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,41 +11,54 @@ from torch import Tensor
 from lorabay.proto.shard_pb2 import Image
 
 
+class ProcessedImage(NamedTuple):
+    """What an image processor makes of an image."""
+
+    inputs: dict[str, Tensor]  # the vision tower's
+    text: str  # what replaces the placeholder in the prompt
+    num_tokens: int
+    width: int  # the tokens in one row of the image, or 0 without M-RoPE
+
+
 @dataclass(frozen=True)
 class ImageInput:
+    """An encoded image in a request."""
+
     positions: NDArray[np.intp]  # of the tokens that stand for its features
-    features: NDArray[np.float32]  # a row for each
-    width: int  # as in `Image`
+    features: NDArray[np.float32]  # a row for each of those tokens
+    width: int  # the tokens in one row of the image, or 0 without M-RoPE
 
     @staticmethod
-    def of(image: Image, tokens: Sequence[int]) -> "ImageInput":
-        own = np.array(tokens[image.start : image.end])
-        positions = image.start + np.flatnonzero(own == own[0])
+    def from_proto(image: Image, token_ids: Sequence[int]) -> "ImageInput":
+        # The span begins with the image token, and may have separators within it.
+        span = np.array(token_ids[image.start : image.end])
+        positions = image.start + np.flatnonzero(span == span[0])
         features = np.frombuffer(image.features, np.float32).reshape(len(positions), -1)
         return ImageInput(positions, features, image.width)
 
     @property
-    def run(self) -> tuple[int, int]:
+    def span(self) -> tuple[int, int]:
+        """The position of its first token, and the one after its last."""
         return int(self.positions[0]), int(self.positions[-1]) + 1
 
 
 def mrope_positions(images: Sequence[ImageInput], start: int, end: int) -> NDArray[np.intp]:
-    """Each token's time, row and column, as in Qwen's models. For text all three are equal, and it
-    goes on after an image from the highest of them."""
-    own, shift = np.arange(start, end), 0
-    positions = np.repeat(own[:, None], 3, axis=1)
+    """Returns the time, row and column of each token from `start` to `end`, as in Qwen's models.
+
+    For text all three are equal, and after an image they continue from the highest of them.
+    """
+    positions = np.arange(start, end)
+    coordinates = np.repeat(positions[:, None], 3, axis=1)
+    shift = 0
     for image in images:
-        (first, last), count = image.run, len(image.positions)
-        index = own[is_within := (first <= own) & (own < last)] - first
-        places = 0 * index, index // image.width, index % image.width
-        positions[is_within] = first + shift + np.stack(places, axis=1)
-        shift += max(image.width, count // image.width) - count
-        positions[own >= last] = own[own >= last, None] + shift
-    return positions
+        image_start, image_end = image.span
+        is_within = (image_start <= positions) & (positions < image_end)
+        index = positions[is_within] - image_start
+        grid = np.stack([0 * index, index // image.width, index % image.width], axis=1)
+        coordinates[is_within] = image_start + shift + grid
 
-
-class ProcessedImage(NamedTuple):
-    inputs: dict[str, Tensor]
-    text: str  # as in `EncodedImage`
-    num_tokens: int
-    width: int
+        num_tokens = len(image.positions)
+        shift += max(image.width, num_tokens // image.width) - num_tokens
+        is_after = positions >= image_end
+        coordinates[is_after] = positions[is_after, None] + shift
+    return coordinates

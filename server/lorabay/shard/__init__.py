@@ -1,1 +1,1 @@
-"""The process that holds the tensors: service → model_runner → model → ops."""
+"""The process that holds the tensors. A step goes from `service` to `shard` to `model_runner`."""

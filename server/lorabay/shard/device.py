@@ -1,9 +1,15 @@
-"""Where a shard runs, and with which back end and sampler."""
+"""Chooses the device that a shard runs on, and its backend and sampler.
+
+The `cpu` backend records the forward pass once, and replays it in Rust without the GIL. The `gpu`
+backend runs Triton kernels around PyTorch's matmuls, in CUDA graphs. The `reference` backend is
+plain PyTorch, and is the oracle in tests.
+"""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -16,12 +22,12 @@ from lorabay.utils.distributed import TensorParallelGroup
 from lorabay.utils.errors import StartupError
 from lorabay.utils.memory import CPU
 
-_OLDEST_GPU = (8, 0)
+_MIN_COMPUTE_CAPABILITY = (8, 0)
 _DEVICES = Path("/dev")
 
 
 def choose_device(settings: ShardSettings) -> torch.device:
-    if settings.device == "cpu" or (settings.device == "auto" and not _has_card()):
+    if settings.device == "cpu" or (settings.device == "auto" and not _has_gpu()):
         return CPU
     try:
         torch.cuda.init()
@@ -36,7 +42,7 @@ def choose_device(settings: ShardSettings) -> torch.device:
             f"--num-shard {settings.num_shard} needs one for each shard"
         )
     device = torch.device("cuda", settings.rank)
-    if torch.cuda.get_device_capability(device) < _OLDEST_GPU:
+    if torch.cuda.get_device_capability(device) < _MIN_COMPUTE_CAPABILITY:
         name = torch.cuda.get_device_name(device)
         raise StartupError(f"{name} is older than compute capability 8.0; use --device cpu")
     try:
@@ -50,21 +56,21 @@ def choose_device(settings: ShardSettings) -> torch.device:
     return device
 
 
-def _has_card() -> bool:
-    """Also one that PyTorch cannot use, unless the user has hidden them all."""
+def _has_gpu() -> bool:
+    """Counts a GPU that PyTorch cannot use too, unless the user has hidden all GPUs."""
     is_hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     return torch.cuda.is_available() or (not is_hidden and any(_DEVICES.glob("nvidia[0-9]*")))
 
 
 def enter(device: torch.device) -> None:
-    """Each thread has its own current GPU."""
+    """Makes the device current. Each thread has its own current GPU."""
     torch.get_device_module(device).set_device(device)
 
 
 def choose_dtype(
     settings: ShardSettings, checkpoint: Checkpoint, device: torch.device
 ) -> torch.dtype:
-    if settings.dtype == "float16" and _kernels(device) not in ("reference", "triton"):
+    if settings.dtype == "float16" and _kernels_name(device) not in ("reference", "triton"):
         raise StartupError("--dtype float16 is not supported on a CPU; use bfloat16 or float32")
     return checkpoint.choose_dtype(settings.dtype, device != CPU)
 
@@ -74,15 +80,15 @@ def max_num_batched_tokens(settings: ShardSettings, device: torch.device) -> int
 
 
 def steps_in_flight(device: torch.device) -> int:
-    """A CPU gains nothing from a second, and takes one only for tests."""
+    """Returns how many steps may overlap. A CPU gains nothing from two, except in tests."""
     return 2 if device != CPU or os.environ.get("LORABAY_STEPS_IN_FLIGHT") == "2" else 1
 
 
 def make_backend(
     settings: ShardSettings, device: torch.device, dtype: torch.dtype, group: TensorParallelGroup
-) -> tuple[Backend, Sampler]:
-    """Each is imported only if chosen: Triton and the extension module may be absent."""
-    name = _kernels(device)
+) -> tuple[Backend, Sampler[Any]]:
+    """Imports only the chosen backend, since Triton or the extension module may be absent."""
+    name = _kernels_name(device)
     if name == "triton":
         from lorabay.ops.gpu import GpuBackend
         from lorabay.ops.gpu.filters import filter_and_sample
@@ -105,7 +111,7 @@ def make_backend(
     return kernels, HostSampler(kernels.cpu)
 
 
-def check(backend: Backend) -> None:
+def check_kernels(backend: Backend) -> None:
     """Compares a GPU's kernels with the reference ops."""
     if backend.format.device != CPU:
         from lorabay.ops.gpu import GpuBackend
@@ -115,18 +121,21 @@ def check(backend: Backend) -> None:
 
 
 @contextmanager
-def converting(settings: ShardSettings, checkpoint: Checkpoint, backend: Backend) -> Iterator[None]:
-    """Quantising and repacking weights take long, so PyTorch has the shard's cores for that."""
+def quantization_threads(
+    settings: ShardSettings, checkpoint: Checkpoint, backend: Backend
+) -> Iterator[None]:
+    """Lends PyTorch the shard's cores, since quantising and repacking weights take long."""
     if not checkpoint.quantization.name:
         yield
         return
-    before, cores = torch.get_num_threads(), len(os.sched_getaffinity(0)) // settings.num_shard
+    previous_threads = torch.get_num_threads()
+    cores = len(os.sched_getaffinity(0)) // settings.num_shard
     torch.set_num_threads(backend.threads if backend.format.device == CPU else max(cores, 1))
     try:
         yield
     finally:
-        torch.set_num_threads(before)
+        torch.set_num_threads(previous_threads)
 
 
-def _kernels(device: torch.device) -> str | None:
+def _kernels_name(device: torch.device) -> str | None:
     return os.environ.get("LORABAY_KERNELS") if device == CPU else "triton"

@@ -37,7 +37,7 @@ class Capacity:
 @dataclass(frozen=True)
 class MemoryPlan:
     pool_bytes: int
-    arena_bytes: int
+    pool_reserved_bytes: int  # the address space of the pool, which on a CPU has room for holes
     host_bytes: int
     block_size: int
     cache_groups: list[CacheGroup]

@@ -1,7 +1,17 @@
-"""Runs the steps that the router plans."""
+"""Runs the steps that the router schedules.
+
+A step flows one way: prepare, forward, compute logits, sample, commit. Each stage returns what it
+makes, and only `commit` writes a request's tokens and the step's result.
+
+On a GPU no stage waits for the device, so the next step can be launched while this one runs. The
+sampled tokens stay on the device, where the next step's embedding reads them. Until they reach the
+host, a request holds a placeholder.
+"""
 
 from array import array
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -9,190 +19,325 @@ from torch import Tensor
 from lorabay.adapters.pool.adapter_pool import AdapterPool
 from lorabay.adapters.pool.packed import AdapterLayout
 from lorabay.layers.target_modules import TargetModules
-from lorabay.models.base import BoundModel, ComputeLogits, ForwardOutput, RequestChunk
+from lorabay.models.base import BoundModel, ForwardOutput, RequestChunk
 from lorabay.multimodal.inputs import ImageInput
 from lorabay.ops.patch import ActiveModules
-from lorabay.proto.shard_pb2 import BlockCopy, NewRequest, RequestOutput, Step, StepResult
+from lorabay.proto.shard_pb2 import BlockCopy, NewRequest, RequestOutput, Step, StepResult, Token
 from lorabay.shard import spec_decode
-from lorabay.shard.batch import LogitsRequest, RequestState
-from lorabay.shard.pooler import Pooler, PoolingState
-from lorabay.shard.sampling import NON_FINITE, Passes, Sampler
+from lorabay.shard.batch import Batch, LogitsRequest, RequestState, ScheduledTokens
+from lorabay.shard.pooler import PooledChunk, Pooler, PoolingState
+from lorabay.shard.sampling import SampledToken, Sampler, SamplerOutput
 
-# A penalty takes memory for each token of its request. This bounds them in one pass of the head.
+NON_FINITE = "the model's output is not finite; are the adapter's weights too large?"
+# A penalty takes memory for each token of its request. This bounds them in one chunk of logits.
 PENALISED_TOKENS = 1 << 19
+
+# Waits for a launched step, and returns its result. It must be called once, in the steps' order.
+PendingResult = Callable[[], StepResult]
 
 
 class ModelRunner:
+    """Keeps the running requests, and takes them through the model one step at a time."""
+
     def __init__(
         self,
         *,
-        runner: BoundModel,
-        sampler: Sampler,
-        arena: AdapterPool,
+        model: BoundModel,
+        sampler: Sampler[Any],
+        adapter_pool: AdapterPool,
         target_modules: TargetModules,
-        group_count: int,
+        num_cache_groups: int,
         longrope_threshold: int | None,
         find_adapter: Callable[[int], tuple[int, AdapterLayout]],
     ) -> None:
-        """`find_adapter` gives the slot and the layout for a handle."""
-        self._runner, self._sampler, self._arena = runner, sampler, arena
-        self._target_modules, self._pooler, self._find_adapter = (
-            target_modules,
-            Pooler(target_modules, arena),
-            find_adapter,
-        )
-        self.group_count, self._short_context = group_count, longrope_threshold
-        self._rows: dict[int, RequestState] = {}
+        """`find_adapter` returns the slot and the layout of the resident adapter with a handle."""
+        self.model = model
+        self.num_cache_groups = num_cache_groups
+        self._sampler = sampler
+        self._pooler = Pooler(model, target_modules, adapter_pool)
+        self._adapter_pool = adapter_pool
+        self._target_modules = target_modules
+        self._longrope_threshold = longrope_threshold
+        self._find_adapter = find_adapter
+        self._requests: dict[int, RequestState] = {}
 
-    def launch(self, step: Step) -> Callable[[], StepResult]:
+    def launch(self, step: Step) -> PendingResult:
         """Starts a step. The next may be launched before this one's result is asked for."""
-        for id in step.finished_request_ids:
-            del self._rows[id]
-        for new in step.new_requests:
-            self._rows[new.id] = self._start(new)
-        for work in step.scheduled_requests:
-            row = self._rows[work.id]
-            row.mask, row.draft = (
-                work.grammar_bitmask,
-                [*zip(work.draft_token_ids, work.draft_grammar_bitmasks, strict=True)],
-            )
-            for table, new_block_ids in zip(row.blocks, work.new_block_ids, strict=False):
-                table += new_block_ids.ids
-        self._copy(step.state_restores)
-        finish = self.compute(
-            [(self._rows[work.id], work.num_tokens) for work in step.scheduled_requests]
-        )
-        self._copy(step.state_snapshots)
-        return finish
+        scheduled = self._update_requests(step)
+        self._copy_blocks(step.state_restores)
+        pending_result = self.execute(scheduled) if scheduled else StepResult
+        self._copy_blocks(step.state_snapshots)
+        return pending_result
 
-    def compute(self, work: Sequence[tuple[RequestState, int]]) -> Callable[[], StepResult]:
-        """Each row's next tokens, as many as its count."""
-        result = StepResult()
-        tasks = [(row, count, result.outputs.add()) for row, count in work]
-        if not tasks:
-            return lambda: result
-        # Neighbouring rows of one adapter read its weights once. All shards must reach the same
-        # order, so it cannot be that of the slots, which each shard numbers for itself.
-        order: dict[int | None, int] = {}
-        tasks.sort(key=lambda task: order.setdefault(task[0].slot_at(task[0].computed), len(order)))
-        chunks, predictions, verified, hidden_row = [], [], [], 0
-        for row, count, row_result in tasks:
-            start, end = row.computed, row.computed + count
-            own = _predictions(row, start, end, hidden_row, row_result)
-            if row.draft:
-                verified.append(
-                    (row, row_result, ahead := spec_decode.predictions(row, hidden_row + count))
-                )
-                own += ahead
-            tokens = [*row.tokens[start:end], *(token for token, _ in row.draft)]
-            wanted = start + len(tokens) + 1 - own[0].position if own else 0
-            chunk = RequestChunk(
-                tokens, start, row.slot_at(start), row.blocks, wanted, row.cache, row.images
-            )
-            chunk.rotary_shift, chunk.active_modules = row.rotary_shift, row.active_modules
-            chunk.pair_start = row.pooled.pair_start if row.pooled else None
-            chunks.append(chunk)
-            predictions += own
-            row.computed, hidden_row = end, hidden_row + len(tokens)
-        with self._arena.locked():
-            output = self._runner.forward(chunks)
-            answers = list(self._pool(tasks, chunks, output))
-            finish_sampling = self._sampler.launch(self._logits(output.compute_logits, predictions))
+    def execute(self, scheduled: Sequence[ScheduledTokens]) -> PendingResult:
+        """Runs the model on the scheduled tokens, and samples from it or pools its output."""
+        batch = self.prepare(scheduled)
+        with self._adapter_pool.locked():
+            output = self.model.forward(batch.chunks)
+            pooled = self.pool(batch, output)
+            # Logits are as wide as the vocabulary, so only one chunk of them exists at a time.
+            samples = []
+            for logits_requests in self._split_logits_requests(batch):
+                logits = self.compute_logits(batch, output, logits_requests)
+                samples.append(self._sampler.sample(logits, logits_requests))
+            sampler_output = self._sampler.collect(samples)
+        return self.commit(batch, sampler_output, pooled, output.errors)
 
-        def finish() -> StepResult:
-            finish_sampling()
-            for each in verified:
-                spec_decode.accept(*each)
-            for row_result, answer in answers:
-                if np.isfinite(values := answer.cpu().numpy()).all():
-                    row_result.pooler_output = values.tobytes()
-                else:
-                    row_result.error = NON_FINITE
-            for row, _, row_result in tasks:
-                if row.cache.error:
-                    row_result.error = row.cache.error
-            return result
-
-        return finish
-
-    def _pool(
-        self,
-        tasks: Sequence[tuple[RequestState, int, RequestOutput]],
-        chunks: Sequence[RequestChunk],
-        output: ForwardOutput,
-    ) -> Iterator[tuple[RequestOutput, Tensor]]:
-        """Yields the answers that are complete."""
+    def prepare(self, scheduled: Sequence[ScheduledTokens]) -> Batch:
+        """Lays out the model's input, and lists the logits that the step needs."""
+        output_indices = _group_by_adapter(scheduled)
+        scheduled = [scheduled[index] for index in output_indices]
+        chunks = []
+        logits_requests: list[LogitsRequest] = []
         first_row = 0
-        for (row, _, result), chunk in zip(tasks, chunks, strict=True):
-            if row.pooled:
-                self._pooler.add(row.pooled, chunk, output, first_row)
-                if row.computed == len(row.tokens):
-                    yield result, self._pooler.finish(row.pooled, chunk.slot)
+        for batch_index, tokens in enumerate(scheduled):
+            wanted = _logits_requests(tokens, batch_index, first_row)
+            chunk = _chunk(tokens, wanted)
+            chunks.append(chunk)
+            logits_requests += wanted
             first_row += len(chunk.tokens)
+        return Batch(scheduled, chunks, output_indices, logits_requests)
 
-    def _copy(self, copies: Iterable[BlockCopy]) -> None:
-        for copy in copies:
-            self._runner.copy_block(copy.group, copy.source, copy.target)
+    def pool(self, batch: Batch, output: ForwardOutput) -> dict[int, PooledChunk]:
+        """Pools the chunks of embedding and classification requests, by their batch index."""
+        pooled = {}
+        first_row = 0
+        for batch_index, chunk in enumerate(batch.chunks):
+            request = batch.scheduled[batch_index].request
+            if request.pooling:
+                is_last = chunk.start + len(chunk.tokens) == len(request.token_ids)
+                pooled[batch_index] = self._pooler.pool(
+                    request.pooling, chunk, output, first_row, is_last
+                )
+            first_row += len(chunk.tokens)
+        return pooled
 
-    def _start(self, new: NewRequest) -> RequestState:
-        slot, size, reach, task = (
-            None,
-            self._target_modules.vocab_size,
-            ActiveModules(),
-            self._target_modules.task,
-        )
+    def compute_logits(
+        self, batch: Batch, output: ForwardOutput, logits_requests: Sequence[LogitsRequest]
+    ) -> Tensor:
+        """Applies the LM head to some rows of the forward pass, each with its own adapter."""
+        rows = [wanted.hidden_row for wanted in logits_requests]
+        chunks = [batch.chunks[wanted.batch_index] for wanted in logits_requests]
+        return self.model.compute_logits(output, rows, chunks)
+
+    def commit(
+        self,
+        batch: Batch,
+        sampler_output: SamplerOutput,
+        pooled: Mapping[int, PooledChunk],
+        errors: Mapping[int, str],
+    ) -> PendingResult:
+        """Writes what the next step needs now, and the rest when the result is asked for."""
+        for tokens in batch.scheduled:
+            tokens.request.num_computed_tokens += tokens.num_tokens
+        # A request that has failed also gets a token, as it may take one more step.
+        for wanted, token_id in zip(batch.logits_requests, sampler_output.token_ids, strict=True):
+            if wanted.is_sampled and not wanted.draft_token_ids:
+                wanted.request.token_ids.append(token_id)
+        for batch_index, pooled_chunk in pooled.items():
+            pooling = batch.scheduled[batch_index].request.pooling
+            if pooling and pooled_chunk.part is not None:
+                pooling.parts.append(pooled_chunk.part)
+        return partial(_commit_result, batch, sampler_output, pooled, errors)
+
+    def _split_logits_requests(self, batch: Batch) -> list[list[LogitsRequest]]:
+        """Divides the step's logits into chunks that fit the head's and the sampler's memory."""
+        logits_requests = batch.logits_requests
+        longest_penalised = 1
+        for wanted in logits_requests:
+            if wanted.request.has_penalties and wanted.is_sampled:
+                longest_penalised = max(longest_penalised, wanted.position)
+        size = min(self.model.max_logits_rows, max(PENALISED_TOKENS // longest_penalised, 1))
+        starts = range(0, len(logits_requests), size)
+        return [logits_requests[start : start + size] for start in starts]
+
+    def _update_requests(self, step: Step) -> list[ScheduledTokens]:
+        """Drops finished requests, adds new ones, and extends the block tables."""
+        for request_id in step.finished_request_ids:
+            del self._requests[request_id]
+        for new in step.new_requests:
+            self._requests[new.id] = self._new_request(new)
+        scheduled = []
+        for entry in step.scheduled_requests:
+            request = self._requests[entry.id]
+            if new_block_ids := entry.new_block_ids:
+                for block_table, block_ids in zip(request.block_tables, new_block_ids, strict=True):
+                    block_table += block_ids.ids
+            scheduled.append(
+                ScheduledTokens(
+                    request,
+                    entry.num_tokens,
+                    entry.grammar_bitmask,
+                    entry.draft_token_ids or (),
+                    entry.draft_grammar_bitmasks,
+                )
+            )
+        return scheduled
+
+    def _new_request(self, new: NewRequest) -> RequestState:
+        adapter_slot = None
+        vocab_size = self._target_modules.vocab_size
+        active_modules = ActiveModules()
+        task = self._target_modules.task
         if new.HasField("adapter"):
-            slot, layout = self._find_adapter(new.adapter)
-            size, reach, task = layout.vocab_size, layout.active_modules, layout.task or task
-        self._runner.grow_vocabulary(size)
-        scored = len(new.token_ids) if new.logprobs_params.prompt_logprobs else 0
-        # An array is copied without being converted, which a penalty does at every step.
-        tokens, short = array("q", new.token_ids), self._short_context
-        blocks = [list[int]() for _ in range(self.group_count)]
-        shift = short if short and len(tokens) > short else 0
+            adapter_slot, layout = self._find_adapter(new.adapter)
+            vocab_size = layout.vocab_size
+            active_modules = layout.active_modules
+            task = layout.task or task
+        self.model.grow_vocabulary(vocab_size)
+
+        token_ids = array("q", new.token_ids)
+        threshold = self._longrope_threshold
+        is_pooled = new.HasField("pooling_params")
         return RequestState(
-            *(
-                tokens,
-                new.num_cached_tokens,
-                blocks,
-                slot,
-                size,
-                new.sampling_params,
-                new.logprobs_params,
-                scored,
-                shift,
-                reach,
-            ),
+            token_ids=token_ids,
+            num_computed_tokens=new.num_cached_tokens,
+            block_tables=[[] for _ in range(self.num_cache_groups)],
+            vocab_size=vocab_size,
+            sampling_params=new.sampling_params,
+            logprobs_params=new.logprobs_params,
+            prompt_logprobs_end=len(token_ids) if new.logprobs_params.prompt_logprobs else 0,
+            adapter_slot=adapter_slot,
             adapter_start=new.adapter_start,
-            images=[ImageInput.of(image, tokens) for image in new.images],
-            pooled=PoolingState(new.pooling_params, task)
-            if new.HasField("pooling_params")
-            else None,
+            active_modules=active_modules,
+            rotary_shift=threshold if threshold and len(token_ids) > threshold else 0,
+            images=[ImageInput.from_proto(image, token_ids) for image in new.images],
+            pooling=PoolingState(new.pooling_params, task) if is_pooled else None,
         )
 
-    def _logits(self, head: ComputeLogits, predictions: Sequence[LogitsRequest]) -> Passes:
-        longest = max((len(p.row.tokens) for p in predictions if _is_penalised(p)), default=1)
-        count = min(self._runner.max_logits_rows, max(PENALISED_TOKENS // longest, 1))
-        for first in range(0, len(predictions), count):
-            some = predictions[first : first + count]
-            slots = [each.row.slot_at(each.position - 1) for each in some]
-            yield head([each.hidden_row for each in some], slots), some
+    def _copy_blocks(self, copies: Iterable[BlockCopy]) -> None:
+        for copy in copies:
+            self.model.copy_block(copy.group, copy.source, copy.target)
 
 
-def _is_penalised(prediction: LogitsRequest) -> bool:
-    sampling = prediction.row.sampling
-    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    return prediction.is_sampled and any(penalties)
+# The parts of `prepare`.
 
 
-def _predictions(
-    row: RequestState, start: int, end: int, hidden_row: int, result: RequestOutput
+def _group_by_adapter(scheduled: Sequence[ScheduledTokens]) -> list[int]:
+    """Orders the requests so that those of one adapter are adjacent, and read its weights once.
+
+    All shards must reach the same order. So adapters are ordered by their first request, and not by
+    their slots, which each shard numbers for itself.
+    """
+    groups: dict[int | None, list[int]] = {}
+    for index, tokens in enumerate(scheduled):
+        groups.setdefault(tokens.request.next_adapter_slot, []).append(index)
+    return [index for group in groups.values() for index in group]
+
+
+def _logits_requests(
+    tokens: ScheduledTokens, batch_index: int, first_row: int
 ) -> list[LogitsRequest]:
-    positions = [*range(start + 1, min(end + 1, row.scored_length))]
-    positions += [end] if end == len(row.tokens) and not row.pooled else []
-    return [
-        LogitsRequest(
-            hidden_row + position - 1 - start, row, position, position == len(row.tokens), result
-        )
-        for position in positions
-    ]
+    """Lists a request's logits: for its prompt logprobs, its next token, and its draft."""
+    request = tokens.request
+    start = request.num_computed_tokens
+    end = start + tokens.num_tokens
+    row_offset = first_row - start - 1  # from a position to the row that predicts its token
+    wanted = []
+    if start < request.prompt_logprobs_end:
+        for position in range(start + 1, min(end + 1, request.prompt_logprobs_end)):
+            row = row_offset + position
+            wanted.append(LogitsRequest(request, position, False, batch_index, row))
+    if end == len(request.token_ids) and not request.pooling:
+        row = row_offset + end
+        wanted.append(LogitsRequest(request, end, True, batch_index, row, tokens.grammar_bitmask))
+        if tokens.draft_token_ids:
+            wanted += spec_decode.logits_requests_after(wanted[-1], tokens)
+    return wanted
+
+
+def _chunk(tokens: ScheduledTokens, wanted: Sequence[LogitsRequest]) -> RequestChunk:
+    request = tokens.request
+    start = request.num_computed_tokens
+    token_ids = request.token_ids[start : start + tokens.num_tokens].tolist()
+    token_ids += tokens.draft_token_ids
+    return RequestChunk(
+        tokens=token_ids,
+        start=start,
+        slot=request.next_adapter_slot,
+        blocks=request.block_tables,
+        rotary_shift=request.rotary_shift,
+        active_modules=request.active_modules,
+        num_logits=start + len(token_ids) + 1 - wanted[0].position if wanted else 0,
+        cache=request.cache,
+        images=request.images,
+        pair_start=request.pooling.pair_start if request.pooling else None,
+    )
+
+
+# The parts of `commit` that wait for the device.
+
+
+def _commit_result(
+    batch: Batch,
+    sampler_output: SamplerOutput,
+    pooled: Mapping[int, PooledChunk],
+    errors: Mapping[int, str],
+) -> StepResult:
+    """Waits for the step's tokens and embeddings, and writes its result."""
+    result = StepResult()
+    in_step_order = [result.outputs.add() for _ in batch.scheduled]
+    outputs = [in_step_order[index] for index in batch.output_indices]
+    _commit_tokens(batch, sampler_output.wait(), outputs)
+    for batch_index, pooled_chunk in pooled.items():
+        if pooled_chunk.output is not None:
+            _write_pooler_output(outputs[batch_index], pooled_chunk.output)
+    for batch_index, error in errors.items():
+        outputs[batch_index].error = error
+    return result
+
+
+def _commit_tokens(
+    batch: Batch, tokens: Sequence[SampledToken | None], outputs: Sequence[RequestOutput]
+) -> None:
+    """Reports each token, replaces the placeholders, and appends the accepted draft tokens."""
+    for index, wanted in enumerate(batch.logits_requests):
+        if wanted.draft_token_ids:
+            continue  # it was verified together with its request's first sample
+        token = tokens[index]
+        output = outputs[wanted.batch_index]
+        if wanted.is_sampled:
+            request = wanted.request
+            request.token_ids[wanted.position] = token.id if token else 0
+            if draft := batch.scheduled[wanted.batch_index].draft_token_ids:
+                accepted, token = spec_decode.verify(draft, tokens[index : index + len(draft) + 1])
+                _commit_accepted(request, accepted, token, output)
+        if token is None:
+            output.error = NON_FINITE
+        elif wanted.is_sampled:
+            _write_token(output.sampled, token)
+        else:
+            _write_token(output.prompt_logprobs.add(), token)
+
+
+def _commit_accepted(
+    request: RequestState,
+    accepted: Sequence[SampledToken],
+    next_token: SampledToken | None,
+    output: RequestOutput,
+) -> None:
+    """Counts accepted draft tokens as computed. The request already holds the first of them."""
+    if not accepted:
+        return
+    for token in accepted:
+        _write_token(output.accepted.add(), token)
+    request.token_ids.extend(token.id for token in accepted[1:])
+    request.token_ids.append(next_token.id if next_token else 0)
+    request.num_computed_tokens += len(accepted)
+
+
+def _write_token(message: Token, token: SampledToken) -> None:
+    message.id = token.id
+    message.logprob = token.logprob
+    message.rank = token.rank
+    message.sampling_mask = token.sampling_mask
+    for rank, (token_id, logprob) in enumerate(token.top_logprobs, 1):
+        message.top_logprobs.add(id=token_id, logprob=logprob, rank=rank)
+
+
+def _write_pooler_output(output: RequestOutput, pooler_output: Tensor) -> None:
+    values = pooler_output.cpu().numpy()
+    if np.isfinite(values).all():
+        output.pooler_output = values.tobytes()
+    else:
+        output.error = NON_FINITE

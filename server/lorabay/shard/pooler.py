@@ -1,13 +1,22 @@
-"""Turns a row's hidden states into an embedding or a classifier's logits, chunk by chunk."""
+"""Turns a request's hidden states into an embedding or a classifier's logits.
 
+To the scheduler, a pooling request is one that ends with its prompt. The shard reports each
+adapter's `Tasks` with its cost, and from those the router makes tokens and says which of them are
+pooled. The shard reduces their hidden states chunk by chunk, and applies the head after the last.
+A head is a target module like any other, so an adapter's own head lies in the adapter pool. The
+router applies the activation and normalises, since a request may choose how.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from lorabay.adapters.pool.adapter_pool import AdapterPool
 from lorabay.layers.target_modules import TargetModule, TargetModules
-from lorabay.models.base import ForwardOutput, RequestChunk
+from lorabay.models.base import BoundModel, ForwardOutput, RequestChunk
 from lorabay.ops.patch import Patch
 from lorabay.pooling.task import PoolingMode, Task
 from lorabay.proto.shard_pb2 import PoolingParams
@@ -15,68 +24,94 @@ from lorabay.proto.shard_pb2 import PoolingParams
 
 @dataclass
 class PoolingState:
-    tokens: PoolingParams
+    """What a pooling request keeps between the chunks of its prompt."""
+
+    params: PoolingParams
     task: Task
-    parts: list[Tensor] = field(default_factory=list)  # one for each chunk so far
+    parts: list[Tensor] = field(default_factory=list)  # the `PooledChunk.part`s so far
 
     @property
     def pair_start(self) -> int | None:
-        return self.tokens.pair_start if self.tokens.HasField("pair_start") else None
+        return self.params.pair_start if self.params.HasField("pair_start") else None
+
+
+class PooledChunk(NamedTuple):
+    part: Tensor | None  # the chunk's hidden states, reduced. None if it has no pooled token
+    output: Tensor | None  # the embedding or the logits, after the request's last chunk
 
 
 class Pooler:
-    """The layers that follow pooling see few rows, so PyTorch runs them, in float32."""
+    """Pools hidden states. The heads see few rows, so PyTorch runs them, in float32."""
 
-    def __init__(self, target_modules: TargetModules, arena: AdapterPool) -> None:
-        self._target_modules, self._arena, device = target_modules, arena, arena.format.device
-        self._weights = {
-            site.index: (
-                site.weight().to(device),
-                None if site.bias is None else site.bias.to(device),
-            )
-            for site in (target_modules.pooler, target_modules.score)
-            if site
-        }
-
-    def add(
-        self, pooled: PoolingState, chunk: RequestChunk, output: ForwardOutput, first_row: int
+    def __init__(
+        self, model: BoundModel, target_modules: TargetModules, adapter_pool: AdapterPool
     ) -> None:
-        """`first_row` is the chunk's in the pass."""
-        task, end = pooled.task, min(chunk.start + len(chunk.tokens), pooled.tokens.end)
-        if (start := max(chunk.start, pooled.tokens.start)) >= end:
-            return
-        rows = slice(first_row + start - chunk.start, first_row + end - chunk.start)
-        if task.yes_no_token_ids:
-            logits = output.compute_logits([rows.start], [chunk.slot])[0]
-            yes, *no = (logits[token] for token in task.yes_no_token_ids)
-            pooled.parts.append((yes - sum(no)).view(1))
-            return
-        assert output.hidden_states is not None
-        x = output.hidden_states[rows].float()
-        if task.modes:
-            pooled.parts.append(torch.stack([_reduce(mode, x, start) for mode in task.modes]))
-        else:
-            pooled.parts.append(self._linear(self._target_modules.score, chunk.slot, x))
+        self._model = model
+        self._target_modules = target_modules
+        self._adapter_pool = adapter_pool
+        self._head_weights: dict[int, tuple[Tensor, Tensor | None]] = {}
+        device = adapter_pool.format.device
+        for head in (target_modules.pooler, target_modules.score):
+            if head:
+                bias = None if head.bias is None else head.bias.to(device)
+                self._head_weights[head.index] = head.weight().to(device), bias
 
-    def finish(self, pooled: PoolingState, slot: int | None) -> Tensor:
-        task, tokens = pooled.task, range(pooled.tokens.start, pooled.tokens.end)
+    def pool(
+        self,
+        state: PoolingState,
+        chunk: RequestChunk,
+        output: ForwardOutput,
+        first_row: int,
+        is_last: bool,
+    ) -> PooledChunk:
+        """Pools the chunk that begins at `first_row` of the forward pass."""
+        part = self._reduce_chunk(state, chunk, output, first_row)
+        if not is_last:
+            return PooledChunk(part, None)
+        parts = state.parts if part is None else [*state.parts, part]
+        return PooledChunk(part, self._finish(state, parts, chunk.slot))
+
+    def _reduce_chunk(
+        self, state: PoolingState, chunk: RequestChunk, output: ForwardOutput, first_row: int
+    ) -> Tensor | None:
+        start = max(chunk.start, state.params.start)
+        end = min(chunk.start + len(chunk.tokens), state.params.end)
+        if start >= end:
+            return None
+        task = state.task
+        row = first_row + start - chunk.start
+        if task.yes_no_token_ids:
+            logits = self._model.compute_logits(output, [row], [chunk])[0]
+            yes, *no = (logits[token_id] for token_id in task.yes_no_token_ids)
+            return (yes - sum(no)).view(1)
+        assert output.hidden_states is not None
+        hidden_states = output.hidden_states[row : row + end - start].float()
+        if task.modes:
+            return torch.stack([_reduce(mode, hidden_states, start) for mode in task.modes])
+        return self._apply_head(self._target_modules.score, chunk.slot, hidden_states)
+
+    def _finish(self, state: PoolingState, parts: list[Tensor], slot: int | None) -> Tensor:
+        task = state.task
         if not task.modes:
-            return torch.cat(pooled.parts)
-        by_mode = zip(task.modes, torch.stack(pooled.parts, dim=1), strict=True)
-        x = torch.cat([_join(mode, parts, tokens) for mode, parts in by_mode])
+            return torch.cat(parts)
+        positions = range(state.params.start, state.params.end)
+        by_mode = zip(task.modes, torch.stack(parts, dim=1), strict=True)
+        x = torch.cat([_combine(mode, mode_parts, positions) for mode, mode_parts in by_mode])
         if task.uses_pooler:
-            x = self._linear(self._target_modules.pooler, slot, x).tanh()
+            x = self._apply_head(self._target_modules.pooler, slot, x).tanh()
         if task.uses_score:
-            x = self._linear(self._target_modules.score, slot, x)
+            x = self._apply_head(self._target_modules.score, slot, x)
         return x.tanh() if task.ends_with_tanh else x
 
-    def _linear(self, site: TargetModule | None, slot: int | None, x: Tensor) -> Tensor:
-        assert site
-        patch = None if slot is None else self._arena.patch(slot, site)
-        return (patch or Patch(site.outputs)).linear(x, *self._weights[site.index])
+    def _apply_head(self, head: TargetModule | None, slot: int | None, x: Tensor) -> Tensor:
+        assert head
+        patch = None if slot is None else self._adapter_pool.patch(slot, head)
+        weight, bias = self._head_weights[head.index]
+        return (patch or Patch(head.outputs)).linear(x, weight, bias)
 
 
 def _reduce(mode: PoolingMode, x: Tensor, first_position: int = 0) -> Tensor:
+    """Reduces rows to one. A mean stays a sum until `_combine` divides it."""
     match mode:
         case "cls":
             return x[0]
@@ -89,12 +124,13 @@ def _reduce(mode: PoolingMode, x: Tensor, first_position: int = 0) -> Tensor:
     return x.sum(dim=0)
 
 
-def _join(mode: PoolingMode, parts: Tensor, tokens: range) -> Tensor:
+def _combine(mode: PoolingMode, parts: Tensor, positions: Sequence[int]) -> Tensor:
+    """Combines what `_reduce` made of each chunk. `positions` are those of all pooled tokens."""
     match mode:
         case "mean":
-            return parts.sum(dim=0) / len(tokens)
+            return parts.sum(dim=0) / len(positions)
         case "mean_sqrt_len_tokens":
-            return parts.sum(dim=0).div(len(tokens) ** 0.5)
+            return parts.sum(dim=0).div(len(positions) ** 0.5)
         case "weightedmean":
-            return parts.sum(dim=0) / (sum(tokens) + len(tokens))
+            return parts.sum(dim=0) / (sum(positions) + len(positions))
     return _reduce(mode, parts)

@@ -1,45 +1,60 @@
-"""Verifies drafts. Each position is sampled as in a step of its own, so no output changes."""
+"""Verifies draft tokens for speculative decoding.
 
-from array import array
+Each position is sampled as it would be in a step of its own, and a draft token is accepted only if
+it equals the sample. So speculation changes no output.
+"""
+
 from collections.abc import Sequence
-from dataclasses import replace
 
 import torch
 
 from lorabay.layers.kv_cache import AttentionSpec
 from lorabay.models.base import Model
-from lorabay.proto.shard_pb2 import RequestOutput
-from lorabay.shard.batch import LogitsRequest, RequestState
+from lorabay.shard.batch import LogitsRequest, ScheduledTokens
+from lorabay.shard.sampling import SampledToken
 from lorabay.utils.memory import CPU
 
 
 def step_overhead_tokens(model: Model, device: torch.device, weight_bits: float) -> int | None:
-    """As in `ShardInfo`. A cache that is not paged cannot take a wrong guess back."""
+    """Estimates a step's fixed cost, in units of the cost of one more token.
+
+    Returns None if drafts cannot be verified: only a paged cache can take a rejected token back.
+    """
     if not all(isinstance(spec, AttentionSpec) for spec in model.cache_specs):
         return None
-    if any(site.kind == "experts" for site in model.target_modules):  # each token reads others
+    # In a mixture of experts, each further token reads further weights.
+    if any(module.kind == "experts" for module in model.target_modules):
         return 2 if device == CPU else 8
-    # Reading the weights is what a step pays for once.
-    return round(weight_bits / 2) if device == CPU else 128 if weight_bits >= 16 else 16
+    # Otherwise a step pays once for reading the weights.
+    if device == CPU:
+        return round(weight_bits / 2)
+    return 128 if weight_bits >= 16 else 16
 
 
-def predictions(row: RequestState, hidden_row: int) -> list[LogitsRequest]:
-    """One after each guess, for the row as it would be then."""
-    tokens, found = array("q", row.tokens), []
-    for index, (token, mask) in enumerate(row.draft):
-        tokens.append(token)
-        ahead = replace(row, tokens=tokens[:], mask=mask)
-        found.append(LogitsRequest(hidden_row + index, ahead, len(tokens), True, RequestOutput()))
-    return found
+def logits_requests_after(first: LogitsRequest, tokens: ScheduledTokens) -> list[LogitsRequest]:
+    """Asks for a sample after each draft token. `first` is the request's usual next token."""
+    draft = list(tokens.draft_token_ids)
+    return [
+        LogitsRequest(
+            request=first.request,
+            position=first.position + index + 1,
+            is_sampled=True,
+            batch_index=first.batch_index,
+            hidden_row=first.hidden_row + index + 1,
+            grammar_bitmask=tokens.draft_grammar_bitmasks[index],
+            draft_token_ids=draft[: index + 1],
+        )
+        for index in range(len(draft))
+    ]
 
 
-def accept(row: RequestState, result: RequestOutput, ahead: Sequence[LogitsRequest]) -> None:
-    """Takes the row on for as long as its guesses are right."""
-    for each in ahead:
-        if result.error or result.sampled.id != each.row.tokens[each.position - 1]:
-            return
-        result.accepted.append(result.sampled)
-        result.ClearField("sampled")
-        result.MergeFrom(each.result)
-        row.tokens.append(result.sampled.id)
-        row.computed += 1
+def verify(
+    draft_token_ids: Sequence[int], samples: Sequence[SampledToken | None]
+) -> tuple[list[SampledToken], SampledToken | None]:
+    """Returns the samples that match the start of the draft, and the sample that follows them."""
+    accepted = []
+    for token_id, sample in zip(draft_token_ids, samples, strict=False):
+        if sample is None or sample.id != token_id:
+            break
+        accepted.append(sample)
+    return accepted, samples[len(accepted)]

@@ -108,7 +108,7 @@ def test_the_order_of_a_steps_rows_does_not_depend_on_slots(drive, model, tmp_pa
         driver, steps = drive(model, "reference"), []
         handles = [driver.download(folder) for folder in folders]
         driver.run([Request([1], 1, handles[index]) for index in load_order], at_once=1)
-        forward = (runner := driver.shard.model_runner._runner).forward
+        forward = (runner := driver.shard.model_runner.model).forward
         monkeypatch.setattr(runner, "forward", lambda spans: steps.append(spans) or forward(spans))
         driver.run([Request([token], 1, handles[token % 2]) for token in range(4)])
         return [span.tokens for span in steps[0]]

@@ -49,7 +49,7 @@ def scored(handle=None, length=30, new_tokens=3):
 def through_transformers(request, drive, monkeypatch):
     """As `drive`, in each way of running a model that could be batched."""
     if request.param == "alone":
-        monkeypatch.setattr(probe, "_OUT_OF_REACH", ["vocab_size"])
+        monkeypatch.setattr(probe, "_UNPROBED_KEYS", ["vocab_size"])
 
     def through_transformers(model, kernels="rust", **settings):
         driver = drive(model, kernels, model_impl="transformers", **settings)

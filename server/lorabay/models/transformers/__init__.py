@@ -1,6 +1,17 @@
-"""Any other causal model, run by transformers' own module.
+"""The transformers backend, which runs any causal model that has no native family.
 
-Its modelling code takes seconds to import, so nothing imports this package for a native model."""
+`model.load` compares each way of running the module with one plain pass, in float32 (`probe.py`),
+and takes the first that agrees:
+
+- `batched.py`: requests share a pass. lorabay's ops do the attention, and the linear layers that
+  see one row for each token.
+- `per_request.py`: each request has its own pass and its own transformers cache. KV blocks then
+  only account for that memory, each for its tokens and one recurrent state, and the router reuses
+  no prefix.
+
+transformers' modelling code takes seconds to import, so a native model imports this package only
+for its vision tower.
+"""
 
 import os
 from typing import NoReturn

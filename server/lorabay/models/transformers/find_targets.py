@@ -1,11 +1,10 @@
-"""Finds the sites of transformers' module, and watches it run to see which can be adapted."""
+"""Finds the target modules of a transformers model, and runs it to see which can be adapted."""
 
 import copy
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,6 @@ from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from lorabay.layers.target_modules import ModuleKind, TargetModule, TargetModules
-from lorabay.models.transformers.adapted import embedding_scale, matrix
 from lorabay.models.transformers.experts import (
     ReplacedLinear,
     is_experts,
@@ -26,58 +24,88 @@ from lorabay.models.transformers.experts import (
     projections,
     run_experts,
 )
+from lorabay.models.transformers.patching import embedding_scale, weight_matrix
+from lorabay.pooling.task import Task
+from lorabay.proto.shard_pb2 import Tasks
 from lorabay.utils.errors import StartupError
 
 # Adapters that were trained on a class with these parts may have tensors for them.
-_TOWERS = ("visual.", "vision_tower.", "vision_model.", "multi_modal_projector.", "audio_tower.")
-_LONGEST_NAME = 300  # that transformers' regexes are given
+_TOWER_PREFIXES = (
+    "visual.",
+    "vision_tower.",
+    "vision_model.",
+    "multi_modal_projector.",
+    "audio_tower.",
+)
+_MAX_NAME_LENGTH = 300  # that transformers' regexes are given
+_NOT_NATIVE = "that needs a native family, and transformers runs this model"
 
 
 def find_target_modules(
-    module: Any, exercise: Callable[[], object], vocab_size: int
+    module: Any, run_model: Callable[[], object], vocab_size: int
 ) -> TargetModules:
-    """`exercise` runs the model in each way in which requests will."""
-    layers = {name: layer for name, layer in module.named_modules() if _kind(layer)}
-    names = {layer: name for name, layer in layers.items()}
-    tokens, head = module.get_input_embeddings(), module.get_output_embeddings()
-    if (_kind(tokens), _kind(head)) != ("embedding", "linear"):
+    """Lists the module's layers. `run_model` runs it in each way in which requests will."""
+    names = {layer: name for name, layer in module.named_modules() if _kind(layer)}
+    embed_tokens = module.get_input_embeddings()
+    lm_head = module.get_output_embeddings()
+    if (_kind(embed_tokens), _kind(lm_head)) != ("embedding", "linear"):
         raise StartupError("the model does not begin with an embedding and end with a linear head")
-    if vocab_size > len(tokens.weight):
+    if vocab_size > len(embed_tokens.weight):
         raise StartupError("the model's head has tokens that its embedding lacks")
 
-    watch = _Watch(module, set(names))
-    with watch.watching():
-        exercise()
-    # An expert that no token reached here is used as its neighbours are.
-    refusals = {pattern(names[layer]): reason for layer, reason in watch.refusals.items()}
-    for sharers in watch.owners.values():
-        if len(sharers) > 1 and sharers != {tokens, head}:
-            shared = [pattern(names[layer]) for layer in sharers if layer in names]
-            refusals |= dict.fromkeys(shared, "shares a parameter with another module")
-    if not len(tokens.weight) == len(matrix(head)) == vocab_size:
-        ends = pattern(names[tokens]), pattern(names[head])
-        refusals |= dict.fromkeys(ends, "has an embedding and logits of different sizes")
-
-    target_modules: dict[str, TargetModule] = {}
-    for name, layer in layers.items():
-        found = (_expert_sites if is_experts(layer) else _site)(len(target_modules), name, layer)
-        target_modules |= {s.name: replace(s, refusal=refusals.get(pattern(name))) for s in found}
+    refusals = _find_refusals(module, names, run_model, vocab_size)
+    targets: dict[str, TargetModule] = {}
+    for layer, name in names.items():
+        refusal = refusals.get(name_pattern(name))
+        if is_experts(layer):
+            for target in _expert_targets(len(targets), name, layer, refusal):
+                targets[target.name] = target
+        else:
+            targets[name] = _target(len(targets), name, layer, refusal)
     renamings = [r for r in get_model_conversion_mapping(module) if isinstance(r, WeightRenaming)]
+    task = Task(Tasks(generates=True, pooling_refusal=_NOT_NATIVE, image_refusal=_NOT_NATIVE))
     return TargetModules(
-        by_index=list(target_modules.values()),
-        embed_tokens=target_modules[names[tokens]],
-        lm_head=target_modules[names[head]],
-        is_tied=tokens.weight is head.weight,
+        by_index=list(targets.values()),
+        embed_tokens=targets[names[embed_tokens]],
+        lm_head=targets[names[lm_head]],
+        is_tied=embed_tokens.weight is lm_head.weight,
         vocab_size=vocab_size,
-        unused_modules=_TOWERS,
+        unused_modules=_TOWER_PREFIXES,
         rename=partial(_rename, renamings),
+        task=task,
     )
 
 
-def plain_target_modules(module: Any, prefix: str, first: int) -> list[TargetModule]:
-    """Of a module that simply calls its layers."""
-    layers = [(name, layer) for name, layer in module.named_modules(prefix=prefix) if _kind(layer)]
-    return [site for index, each in enumerate(layers, first) for site in _site(index, *each)]
+def plain_target_modules(module: Any, prefix: str, first_index: int) -> list[TargetModule]:
+    """Lists the layers of a module that simply calls them, such as a vision tower."""
+    targets: list[TargetModule] = []
+    for name, layer in module.named_modules(prefix=prefix):
+        if _kind(layer):
+            targets.append(_target(first_index + len(targets), name, layer))
+    return targets
+
+
+def _find_refusals(
+    module: Any, names: dict[Any, str], run_model: Callable[[], object], vocab_size: int
+) -> dict[str, str]:
+    """Returns why some layers cannot be adapted, by their `name_pattern`.
+
+    A pattern is used because an expert that no token reached here is used as its neighbours are.
+    """
+    watcher = _LayerWatcher(module, set(names))
+    with watcher.watching():
+        run_model()
+    refusals = {name_pattern(names[layer]): reason for layer, reason in watcher.refusals.items()}
+    embed_tokens = module.get_input_embeddings()
+    lm_head = module.get_output_embeddings()
+    for owners in watcher.owners.values():
+        if len(owners) > 1 and owners != {embed_tokens, lm_head}:
+            for layer in owners & names.keys():
+                refusals[name_pattern(names[layer])] = "shares a parameter with another module"
+    if not len(embed_tokens.weight) == len(weight_matrix(lm_head)) == vocab_size:
+        for layer in (embed_tokens, lm_head):
+            refusals[name_pattern(names[layer])] = "has an embedding and logits of different sizes"
+    return refusals
 
 
 def _kind(layer: Any) -> ModuleKind | None:
@@ -92,57 +120,66 @@ def _kind(layer: Any) -> ModuleKind | None:
     return "norm" if layer.weight.dim() == 1 else None
 
 
-def _site(index: int, name: str, layer: Any) -> Iterator[TargetModule]:
-    kind, bias = _kind(layer), getattr(layer, "bias", None)
+def _target(index: int, name: str, layer: Any, refusal: str | None = None) -> TargetModule:
+    kind = _kind(layer)
     assert kind
 
-    def weight() -> Tensor:
-        return matrix(layer).to("cpu", copy=True)
+    def read_weight() -> Tensor:
+        return weight_matrix(layer).to("cpu", copy=True)
 
-    yield TargetModule(
-        index,
-        name,
-        kind,
-        tuple(matrix(layer).shape),
-        # During a step, a norm may hold the weight of the adapter that is running.
-        layer.weight.to("cpu", torch.float32, copy=True).clone if kind == "norm" else weight,
-        bias.to("cpu", torch.float32) if isinstance(bias, Tensor) else None,
+    weight: Callable[[], Tensor] = read_weight
+    if kind == "norm":
+        # It is copied now, as during a step a norm may hold the weight of the running adapter.
+        weight = layer.weight.to("cpu", torch.float32, copy=True).clone
+    bias = getattr(layer, "bias", None)
+    return TargetModule(
+        index=index,
+        name=name,
+        kind=kind,
+        shape=tuple(weight_matrix(layer).shape),
+        weight=weight,
+        bias=bias.to("cpu", torch.float32) if isinstance(bias, Tensor) else None,
         transposed=isinstance(layer, Conv1D),
+        refusal=refusal,
     )
 
 
-def _expert_sites(first: int, name: str, layer: Any) -> Iterator[TargetModule]:
-    for index, (projection, weights) in enumerate(projections(layer).items(), first):
+def _expert_targets(
+    first_index: int, name: str, layer: Any, refusal: str | None
+) -> Iterator[TargetModule]:
+    for index, (projection, weights) in enumerate(projections(layer).items(), first_index):
         yield TargetModule(
-            index,
-            f"{name}.{projection}",
-            "experts",
-            tuple(weights.shape[1:]),
-            partial(weights.to, "cpu", copy=True),
+            index=index,
+            name=f"{name}.{projection}",
+            kind="experts",
+            shape=tuple(weights.shape[1:]),
+            weight=partial(weights.to, "cpu", copy=True),
             transposed=layer.is_transposed,
+            refusal=refusal,
             num_experts=len(weights),
             interleaved=projection == "gate_up_proj" and not layer.is_concatenated,
         )
 
 
-def pattern(name: str) -> str:
-    """The same for a module of every layer, and of every expert."""
+def name_pattern(name: str) -> str:
+    """Returns the name without its numbers, which is the same in every layer and expert."""
     return re.sub(r"\.\d+\b", ".N", name)
 
 
 def _rename(renamings: list[Any], name: str) -> str:
-    """From what an older release of transformers called it."""
-    if len(name) > _LONGEST_NAME:
+    """Translates the name that an older release of transformers gave a module."""
+    if len(name) > _MAX_NAME_LENGTH:
         return name
     return str(rename_source_key(f"{name}.weight", renamings, [])[0]).removesuffix(".weight")
 
 
-class _Watch(TorchFunctionMode):
+class _LayerWatcher(TorchFunctionMode):
     """Notes the layers whose part in the model is more than the arithmetic that a patch changes."""
 
     def __init__(self, module: nn.Module, layers: set[nn.Module]) -> None:
         super().__init__()
-        self._layers, self._running = layers, list[nn.Module]()
+        self._layers = layers
+        self._running: list[nn.Module] = []
         self.refusals: dict[nn.Module, str] = {}
         self.owners: dict[int, set[nn.Module]] = defaultdict(set)  # by a parameter's id
         for owner in module.modules():
@@ -162,7 +199,7 @@ class _Watch(TorchFunctionMode):
     ) -> Any:
         result = function(*args, **kwargs or {})
         # Asking for a weight's dtype or shape is no use of it.
-        if any(isinstance(each, Tensor) for each in tree_leaves(result)):
+        if any(isinstance(value, Tensor) for value in tree_leaves(result)):
             for argument in tree_leaves((args, kwargs)):
                 owners = self.owners.get(id(argument), set())
                 if owners.isdisjoint(self._running):
@@ -175,15 +212,16 @@ class _Watch(TorchFunctionMode):
 
     def _leave(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if is_router(layer):
-            if not _is_one_product(layer, args, kwargs, output):
-                self.refusals[layer] = "uses its weight otherwise than in one plain product"
+            if not _is_one_matmul(layer, args, kwargs, output):
+                self.refusals[layer] = "uses its weight otherwise than in one plain matmul"
         elif _kind(layer) != "norm" and (kwargs or not _is_plain(layer, args, output)):
             self.refusals[layer] = f"makes more of it than a plain {_kind(layer)} layer"
         self._running.pop()
 
 
 def _is_plain(layer: Any, args: Any, output: Any) -> bool:
-    tensors = [each for each in (*args, output) if isinstance(each, Tensor)]
+    """Returns whether the layer computed just what its kind of layer does."""
+    tensors = [value for value in (*args, output) if isinstance(value, Tensor)]
     if not len(tensors) == len(args) + 1 == (4 if is_experts(layer) else 2):
         return False
     if type(layer) in (nn.Linear, Conv1D):
@@ -203,23 +241,26 @@ def _is_plain(layer: Any, args: Any, output: Any) -> bool:
     return bool((plain - output).norm() <= rounding * plain.norm())
 
 
-def _is_one_product(router: Any, args: Any, kwargs: Any, output: Any) -> bool:
-    """Whether it gives the same when only one call of `linear`, on all rows, has its parameters."""
-    # PEFT would add its term to such a layer's result, and not to the product within.
+def _is_one_matmul(router: Any, args: Any, kwargs: Any, output: Any) -> bool:
+    """Returns whether a router uses its parameters only in one call of `linear`, on all rows."""
+    # PEFT would add its term to such a layer's result, and not to the matmul within.
     if isinstance(router, nn.Linear) and isinstance(output, Tensor):
         return False
-    own = {n: p for n, p in router.named_parameters(recurse=False) if n in ("weight", "bias")}
-    blank, rows = copy.copy(router), []
-    vars(blank).update({name: torch.full_like(p, torch.nan) for name, p in own.items()})
+    parameters = {
+        n: p for n, p in router.named_parameters(recurse=False) if n in ("weight", "bias")
+    }
+    rows = []
+    blank = copy.copy(router)
+    vars(blank).update({name: torch.full_like(p, torch.nan) for name, p in parameters.items()})
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         rows.append(x.shape[:-1].numel())
-        return nn.functional.linear(x, **{name: p.to(x.dtype) for name, p in own.items()})
+        return nn.functional.linear(x, **{name: p.to(x.dtype) for name, p in parameters.items()})
 
     try:
         with ReplacedLinear(linear):
-            again = tree_leaves(type(router).forward(blank, *args, **kwargs))
-        pairs = zip(again, tree_leaves(output), strict=True)
+            repeated = tree_leaves(type(router).forward(blank, *args, **kwargs))
+        pairs = zip(repeated, tree_leaves(output), strict=True)
         return rows == [args[0].shape[:-1].numel()] and all(a is b or a.equal(b) for a, b in pairs)
     except Exception:  # it is not what it was taken for
         return False

@@ -1,4 +1,4 @@
-"""Has LongRoPE choose its factors by a request's length.
+"""Makes LongRoPE choose its factors by a request's length.
 
 transformers goes by the highest position in a pass, which for the first chunks of a long prompt is
 too low."""
@@ -17,7 +17,10 @@ _shift: ContextVar[int] = ContextVar("shift", default=0)
 
 
 def follow_requests(module: Any) -> int | None:
-    """Returns `Model.longrope_threshold`, unless the module has no LongRoPE of the usual form."""
+    """Makes the module's LongRoPE layers obey `shifted`, and returns their trained length.
+
+    Returns None if the module has no LongRoPE of the usual form.
+    """
     rotaries = [
         layer
         for layer in module.modules()
@@ -26,21 +29,24 @@ def follow_requests(module: Any) -> int | None:
     ]
     for layer in rotaries:
         layer.forward = partial(_rotary, layer.forward)
-    trained = (each.config.rope_parameters["original_max_position_embeddings"] for each in rotaries)
-    return next(trained, None)
+    if not rotaries:
+        return None
+    trained_length: int = rotaries[0].config.rope_parameters["original_max_position_embeddings"]
+    return trained_length
 
 
 @contextmanager
 def shifted(rotary_shift: int) -> Iterator[None]:
-    """For a pass whose spans all have that."""
-    before = _shift.set(rotary_shift)
+    """Applies to a pass whose chunks all have this `rotary_shift`."""
+    token = _shift.set(rotary_shift)
     try:
         yield
     finally:
-        _shift.reset(before)
+        _shift.reset(token)
 
 
 def _rotary(forward: Callable[..., Any], x: Tensor, position_ids: Tensor) -> Any:
+    """Selects the long factors by adding a long position, whose row it then drops."""
     if not (first_long_position := _shift.get()):
         return forward(x, position_ids)
     tables = forward(x, pad(position_ids, (0, 1), value=first_long_position))

@@ -1,4 +1,4 @@
-"""Takes one request through transformers' module, with a cache of its own."""
+"""Takes one request through transformers' module, with its own transformers cache."""
 
 import inspect
 from collections.abc import Iterator
@@ -12,69 +12,87 @@ from transformers import cache_utils
 
 from lorabay.layers.kv_cache import PerRequestCache, PerRequestCacheSpec
 
-# Plain attention holds a score for each pair of tokens, so longer chunks are cut.
-PIECE = 128
-# A model that has no usable cache is given all of a request again for each token.
+# Eager attention holds a score for each pair of tokens, so a longer chunk takes several passes.
+MAX_PASS_TOKENS = 128
+# The context of a model that is given the whole request again for each token.
 UNCACHED_CONTEXT = 1024
-_MEASURED, _PLAIN_TOKEN = 16, 9
-_ID_BYTES = 8  # where nothing else grows with a request, its tokens still do
+_MEASURED_TOKENS = 16
+_PLAIN_TOKEN_ID = 9
+_TOKEN_ID_BYTES = 8  # if nothing else grows with a request, its token ids still do
 
 
 @dataclass(frozen=True)
 class Stepping:
-    """One way to go on from earlier tokens. Not every model is right in each."""
+    """One way to continue from a request's earlier tokens. Not every model is right in each.
+
+    - In chunks: the cache takes any number of new tokens at once.
+    - Token by token: after the first chunk it takes only one, as Mamba's does.
+    - From the start: there is no usable cache, so each pass has the whole request. Published models
+      need this: GPT-1, RecurrentGemma, RWKV and xLSTM.
+    """
 
     module: Any
-    goes_on: Literal["in chunks", "token by token", "from the start"]
-    is_told_positions: bool = False
+    mode: Literal["in chunks", "token by token", "from the start"]
+    is_told_positions: bool = False  # whether the module is given `position_ids`
 
-    def advance(self, cache: PerRequestCache, tokens: list[int], wanted: int) -> Tensor:
-        """The logits after each of the last `wanted` tokens."""
-        logits, done = [], 0
-        while done < len(tokens):
-            if self.goes_on == "from the start":
-                size = len(tokens)
-            else:
-                size = 1 if cache.tokens and self.goes_on == "token by token" else PIECE
-            piece = tokens[done : done + size]
-            done += len(piece)
-            kept = min(max(wanted - (len(tokens) - done), 0), len(piece))
-            logits.append(self._call(cache, piece, kept))
+    @property
+    def uses_cache(self) -> bool:
+        return self.mode != "from the start"
+
+    def advance(self, cache: PerRequestCache, token_ids: list[int], num_logits: int) -> Tensor:
+        """Adds the tokens to the cache, and returns the logits after the last `num_logits`."""
+        logits = []
+        start = 0
+        while start < len(token_ids):
+            end = min(start + self._pass_size(cache, len(token_ids)), len(token_ids))
+            num_later = len(token_ids) - end
+            num_kept = min(max(num_logits - num_later, 0), end - start)
+            logits.append(self._run_pass(cache, token_ids[start:end], num_kept))
+            start = end
         return torch.cat(logits)
 
     def cache_specs(self) -> list[PerRequestCacheSpec]:
-        """Measured at two lengths. After the layers' comes one for all that belongs to none."""
-        cache, sizes = PerRequestCache(), []
+        """Measures each layer's cache at two lengths. A further spec has what is in no layer."""
+        cache = PerRequestCache()
+        sizes = []
         for _ in range(2):
-            self.advance(cache, [_PLAIN_TOKEN] * _MEASURED, 1)
+            self.advance(cache, [_PLAIN_TOKEN_ID] * _MEASURED_TOKENS, 1)
             seen: set[int] = set()
             parts = *getattr(cache.state, "layers", []), cache
-            sizes.append([_bytes(part, seen) for part in parts])
-        growths = [max(-(-(b - a) // _MEASURED), 0) for a, b in zip(*sizes, strict=True)]
-        specs = [
-            PerRequestCacheSpec(token_bytes=growth, state_bytes=max(early - growth * _MEASURED, 0))
-            for early, growth in zip(sizes[0], growths, strict=True)
-        ]
-        return specs if any(growths) else [*specs, PerRequestCacheSpec(_ID_BYTES, 0)]
+            sizes.append([_tensor_bytes(part, seen) for part in parts])
+        specs = []
+        for short, long in zip(*sizes, strict=True):
+            token_bytes = max(-(-(long - short) // _MEASURED_TOKENS), 0)
+            state_bytes = max(short - token_bytes * _MEASURED_TOKENS, 0)
+            specs.append(PerRequestCacheSpec(token_bytes, state_bytes))
+        if not any(spec.token_bytes for spec in specs):
+            specs.append(PerRequestCacheSpec(token_bytes=_TOKEN_ID_BYTES, state_bytes=0))
+        return specs
 
-    def _call(self, cache: PerRequestCache, tokens: list[int], kept: int) -> Tensor:
-        start, device = len(cache.tokens), self.module.device
-        cache.tokens += tokens
-        options: dict[str, Any] = {"use_cache": self.goes_on != "from the start"}
-        if options["use_cache"]:
+    def _pass_size(self, cache: PerRequestCache, num_tokens: int) -> int:
+        if not self.uses_cache:
+            return num_tokens
+        if self.mode == "token by token" and cache.token_ids:
+            return 1
+        return MAX_PASS_TOKENS
+
+    def _run_pass(self, cache: PerRequestCache, token_ids: list[int], num_logits: int) -> Tensor:
+        device = self.module.device
+        start = len(cache.token_ids)
+        cache.token_ids += token_ids
+        options: dict[str, Any] = {"use_cache": self.uses_cache}
+        if self.uses_cache:
             options["cache"] = cache.state if start else _new_cache(self.module)
-        else:
-            tokens = cache.tokens
         if self.is_told_positions:
-            options["position_ids"] = torch.arange(start, len(cache.tokens), device=device)[None]
+            options["position_ids"] = torch.arange(start, len(cache.token_ids), device=device)[None]
         if "logits_to_keep" in self._parameters:
-            options["logits_to_keep"] = max(kept, 1)
-        ids = torch.tensor([tokens], device=device)
-        output = self.module(input_ids=ids, return_dict=True, **options)
-        if options["use_cache"]:
+            options["logits_to_keep"] = max(num_logits, 1)
+        input_ids = torch.tensor([token_ids if self.uses_cache else cache.token_ids], device=device)
+        output = self.module(input_ids=input_ids, return_dict=True, **options)
+        if self.uses_cache:
             cache.state = output.get("cache", options["cache"])
         logits: Tensor = output.logits[0]
-        return logits[len(logits) - kept :].clone()
+        return logits[len(logits) - num_logits :].clone()
 
     @cached_property
     def _parameters(self) -> set[str]:
@@ -82,7 +100,7 @@ class Stepping:
 
 
 def steppings(module: Any) -> Iterator[Stepping]:
-    """The fastest first."""
+    """Yields every way, the fastest first."""
     for is_told_positions in (True, False):
         yield Stepping(module, "in chunks", is_told_positions)
     for is_told_positions in (True, False):
@@ -91,9 +109,11 @@ def steppings(module: Any) -> Iterator[Stepping]:
 
 
 def _new_cache(module: Any) -> Any:
-    """It keeps what lies behind a window, so that the mask alone decides what a token sees.
+    """Returns a cache that keeps what lies behind a sliding window.
 
-    So it is in a pass over a whole text, and no comparison at the start could reach so far."""
+    The mask alone then decides what a token sees, as it does in a pass over a whole text. The probe
+    could not check a cache that drops tokens, since its texts are shorter than a window.
+    """
     if not module._supports_default_dynamic_cache():
         return None  # the model makes its own
     cache = cache_utils.DynamicCache(config=module.config)
@@ -103,8 +123,8 @@ def _new_cache(module: Any) -> Any:
     return cache
 
 
-def _bytes(value: Any, seen: set[int]) -> int:
-    """Of the tensors within it that have not been seen."""
+def _tensor_bytes(value: Any, seen: set[int]) -> int:
+    """Sums the sizes of the tensors within `value`, except those whose `id` is in `seen`."""
     if id(value) in seen or isinstance(value, torch.nn.Module | type):
         return 0
     seen.add(id(value))
@@ -112,4 +132,4 @@ def _bytes(value: Any, seen: set[int]) -> int:
         return value.nbytes
     if not isinstance(value, list | tuple):
         value = (value if isinstance(value, dict) else getattr(value, "__dict__", {})).values()
-    return sum(_bytes(part, seen) for part in value)
+    return sum(_tensor_bytes(part, seen) for part in value)

@@ -1,4 +1,4 @@
-"""transformers' own image processor, vision tower and connector."""
+"""Encodes images for a native decoder, with transformers' image processor, tower and connector."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.weights import WeightLoader
-from lorabay.models.transformers.adapted import patched, replaced
 from lorabay.models.transformers.find_targets import plain_target_modules
 from lorabay.models.transformers.loading import describe, parse_config, refusing
+from lorabay.models.transformers.patching import patched_forward, replace_forwards
 from lorabay.multimodal.image_processor import ImageProcessor
 from lorabay.multimodal.inputs import ProcessedImage
 from lorabay.multimodal.towers import VisionTowerSpec
@@ -30,87 +30,96 @@ _PREFIX = "model"
 class TransformersVisionTower:
     def __init__(
         self,
-        kind: VisionTowerSpec,
+        spec: VisionTowerSpec,
         checkpoint: Checkpoint,
         weights: WeightLoader,
         format: WeightFormat,
         first_module_index: int,
     ) -> None:
         config = parse_config(checkpoint.config_dict)
+        self._spec = spec
+        self._device = format.device
         # PyTorch multiplies bfloat16 slowly on most processors.
-        self._kind, self._device = kind, format.device
         self._dtype = torch.float32 if format.device == CPU else format.dtype
         with refusing("transformers cannot load the image processor"):
-            self._processor = _load_processor(kind.processor, str(checkpoint.directory))
-            self._token = self._processor.tokenizer.convert_ids_to_tokens(config.image_token_id)
+            self._processor = _load_processor(spec.processor, str(checkpoint.directory))
+            self._image_token = self._processor.tokenizer.convert_ids_to_tokens(
+                config.image_token_id
+            )
             self.info = VisionInfo(
                 placeholder=self._processor.image_token,
                 token_id=config.image_token_id,
-                is_bidirectional=kind.is_bidirectional,
+                is_bidirectional=spec.is_bidirectional,
             )
             self._processor.tokenizer = None  # it is large, and the router has its own
-        self.image_processor = _read_image_processor(kind, self._processor, checkpoint.directory)
+        self.image_processor = _read_image_processor(spec, self._processor, checkpoint.directory)
         with refusing("transformers cannot load the vision tower"):
-            self._module = _load_module(config, kind.modules, weights, self._dtype).to(self._device)
+            self._module = _load_module(config, spec.modules, weights, self._dtype).to(self._device)
         self.target_modules = plain_target_modules(self._module, _PREFIX, first_module_index)
+        self.module_prefixes = tuple(f"{name}." for name in spec.modules)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._module.parameters())
         self.levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", None) or ())
         self.max_bidirectional_span: int = (
-            self._processor.image_seq_length if kind.is_bidirectional else 0
+            self._processor.image_seq_length if spec.is_bidirectional else 0
         )
 
     def process(self, image: Image, image_processor: ImageProcessor) -> ProcessedImage:
         """Makes the tower's inputs, with the base model's image processor or an adapter's."""
         processor = self._processor
         try:
-            outputs = image_processor.create()([[image]], return_tensors="pt", **self._kind.options)
+            outputs = image_processor.create()([[image]], return_tensors="pt", **self._spec.options)
             text = processor.replace_image_token(outputs, image_idx=0)
         except Exception as error:  # such as for a shape that is too narrow
             raise ImageError(f"the model's processor refuses it: {describe(error)}") from error
-        inputs = {name: outputs[name] for name in self._kind.inputs if name in outputs}
+        inputs = {name: outputs[name] for name in self._spec.inputs if name in outputs}
         grid = outputs.get("image_grid_thw")
         width = 0 if grid is None else int(grid[0, 2]) // processor.image_processor.merge_size
-        return ProcessedImage(inputs, text, text.count(self._token), width)
+        return ProcessedImage(inputs, text, text.count(self._image_token), width)
 
     @torch.inference_mode()
     def encode(self, image: ProcessedImage, patches: Mapping[int, Patch]) -> Tensor:
-        """A row for each token, with its levels side by side. One call at a time."""
+        """Returns a row for each token, with its levels side by side. It is not thread-safe."""
         inputs = {name: tensor.to(self._device) for name, tensor in image.inputs.items()}
         forwards = {}
-        for site in (site for site in self.target_modules if site.index in patches):
-            layer = self._module.get_submodule(site.name.removeprefix(f"{_PREFIX}."))
-            forwards[layer] = patched(layer, site, patches[site.index].to(self._device))
+        for target in self.target_modules:
+            if target.index not in patches:
+                continue
+            layer = self._module.get_submodule(target.name.removeprefix(f"{_PREFIX}."))
+            forwards[layer] = patched_forward(layer, target, patches[target.index].to(self._device))
         inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
-        with replaced(forwards):
+        with replace_forwards(forwards):
             output = self._module.get_image_features(**inputs, return_dict=True)
         levels = output.pooler_output, *(output.get("deepstack_features") or ())
         rows = [torch.cat([*level]).view(image.num_tokens, -1) for level in levels]
         return torch.cat(rows, dim=1).to("cpu", torch.float32)
 
 
-def _load_processor(name: str, folder: str) -> Any:
-    """Without its part for videos, which needs torchvision."""
+def _load_processor(name: str, directory: str) -> Any:
+    """Loads the processor without its part for videos, which needs torchvision."""
     parts = {"get_attributes": classmethod(lambda _: ["image_processor", "tokenizer"])}
-    kind: Any = type(name, (getattr(transformers, name),), parts)
-    return kind.from_pretrained(folder, trust_remote_code=False, local_files_only=True)
+    processor_class: Any = type(name, (getattr(transformers, name),), parts)
+    return processor_class.from_pretrained(
+        directory, trust_remote_code=False, local_files_only=True
+    )
 
 
-def _read_image_processor(kind: VisionTowerSpec, processor: Any, folder: Path) -> ImageProcessor:
+def _read_image_processor(spec: VisionTowerSpec, processor: Any, directory: Path) -> ImageProcessor:
     tokens_per_tile = getattr(processor, "image_seq_len", None)
     blank = ImageProcessor(
-        family=kind.family,
+        family=spec.family,
         implementation=type(processor.image_processor),
         tokens_per_tile=getattr(processor, "image_seq_length", tokens_per_tile),
     )
-    return blank.with_files_of(folder)
+    return blank.with_files_of(directory)
 
 
 def _load_module(
-    config: Any, kept: tuple[str, ...], weights: WeightLoader, dtype: torch.dtype
+    config: Any, kept_modules: tuple[str, ...], weights: WeightLoader, dtype: torch.dtype
 ) -> Any:
+    """Builds transformers' model without its decoder, and reads the weights of what is left."""
     with torch.device("meta"):
         module = transformers.AutoModel.from_config(config, trust_remote_code=False)
-    for name in [name for name, _ in module.named_children() if name not in kept]:
+    for name in [name for name, _ in module.named_children() if name not in kept_modules]:
         delattr(module, name)
     # Buffers are not saved. While the weights have no memory, only they take time to initialise.
     for layer in module.modules():
@@ -121,11 +130,8 @@ def _load_module(
     for path, layer in module.named_modules():
         for name, blank in list(layer.named_parameters(recurse=False)):
             if isinstance(layer, nn.Linear) and name == "weight":
-                tensor = dequantize(
-                    *weights.read(
-                        f"{_PREFIX}.{path}", (layer.out_features, layer.in_features), "auxiliary"
-                    )
-                )
+                shape = layer.out_features, layer.in_features
+                tensor = dequantize(*weights.read(f"{_PREFIX}.{path}", shape, "auxiliary"))
             else:
                 tensor = weights.tensors.read(f"{_PREFIX}.{path}.{name}", tuple(blank.shape))
             setattr(layer, name, nn.Parameter(tensor.to(dtype), requires_grad=False))

@@ -12,154 +12,200 @@ from torch import Tensor
 from lorabay.ops.filters import OFF, FilterAndSample, SamplingFilters
 from lorabay.proto.shard_pb2 import LogprobsParams, SamplingParams
 from lorabay.shard.batch import LogitsRequest
-from lorabay.shard.sampling import BIAS, LARGEST, avoided_tokens, draw
+from lorabay.shard.sampling import LOGIT_BIAS_DTYPE, suppressed_token_ids, uniform
 from lorabay.utils.memory import copy_to_device
 
-_UNTOUCHED = SamplingParams()
+_MAX_LOGIT = float(np.finfo(np.float32).max / 2)
+_NO_SAMPLING = SamplingParams()  # for the rows that only give a prompt token's logprob
 
 
-class Picks(NamedTuple):
-    """A row each. The scores and the candidates are empty unless some row reports them."""
+class SampleTensors(NamedTuple):
+    """Each has an entry for each row of logits. The last five are empty unless a row wants them."""
 
-    tokens: Tensor
-    are_finite: Tensor
+    token_ids: Tensor
+    is_finite: Tensor
     logprobs: Tensor
     ranks: Tensor
-    best_ids: Tensor
-    best_logprobs: Tensor
-    is_candidate: Tensor
+    top_token_ids: Tensor
+    top_logprobs: Tensor
+    sampling_mask: Tensor
 
 
-def pick(
+def sample_batch(
     logits: Tensor,
-    predictions: Sequence[LogitsRequest],
-    samples: Tensor,
+    logits_requests: Sequence[LogitsRequest],
+    last_samples: Tensor,
     filter_and_sample: FilterAndSample,
-) -> Picks:
-    """`samples` are the last step's, which rows may refer to."""
-    batch = _Batch(predictions, logits.device)
-    sizes = [prediction.row.vocab_size for prediction in predictions]
-    logits = logits[:, : max(sizes)]
-    if min(sizes) < max(sizes):
-        is_beyond = torch.arange(max(sizes), device=logits.device) >= batch.column(sizes)
-        logits = logits.masked_fill(is_beyond, -torch.inf)
+) -> SampleTensors:
+    """Samples each row. `last_samples` holds the tokens that placeholders stand for."""
+    batch = _SamplingBatch(logits_requests, logits.device)
+    raw = batch.limit_to_vocabularies(logits)
+    processed = batch.apply_logit_bias(raw)  # in vLLM's order
+    processed = batch.apply_penalties(processed, last_samples)
+    processed = batch.apply_bitmasks(processed)
+    processed = batch.suppress_tokens(processed)
 
-    adjusted = batch.restrict(batch.penalise(logits, samples))
-    best, tokens = adjusted.max(dim=1, keepdim=True)
-    are_finite = best.isfinite()
-    if adjusted is not logits:
-        are_finite &= logits.amax(dim=1, keepdim=True).isfinite()
-    if any(sampling.temperature for sampling in batch.samplings):
-        settings = batch.filters(logits.shape[1])
-        adjusted, drawn = filter_and_sample(adjusted, best, settings)
-        tokens = drawn.where(settings[:, :1] > 0, tokens)
-    if not all(prediction.is_sampled for prediction in predictions):
-        given = batch.column([-1 if p.is_sampled else p.row.tokens[p.position] for _, p in batch])
-        tokens = given.where(given >= 0, tokens)
-    # A failed row may take one more step, so it needs a token that exists.
-    tokens = tokens * are_finite
-    logprobs, ranks, best_ids, best = batch.score(logits, adjusted, tokens)
-    has_candidates = any(prediction.row.scoring.returns_sampling_mask for prediction in predictions)
-    is_candidate = adjusted.isfinite() if has_candidates else torch.empty(0)
-    return Picks(
-        tokens.flatten(), are_finite.flatten(), logprobs, ranks, best_ids, best, is_candidate
+    max_logits, token_ids = processed.max(dim=1, keepdim=True)
+    is_finite = max_logits.isfinite()
+    if processed is not raw:
+        is_finite &= raw.amax(dim=1, keepdim=True).isfinite()
+    if any(params.temperature for params in batch.params):
+        filters = batch.filters(raw.shape[1])
+        processed, random_ids = filter_and_sample(processed, max_logits, filters)
+        temperatures = filters[:, :1]
+        token_ids = random_ids.where(temperatures > 0, token_ids)
+    token_ids = batch.keep_prompt_tokens(token_ids)
+    # A failed request may take one more step, so it needs a token that exists.
+    token_ids = token_ids * is_finite
+
+    logprobs, ranks, top_token_ids, top_logprobs = batch.logprobs(raw, processed, token_ids)
+    wants_mask = any(w.request.logprobs_params.returns_sampling_mask for w in logits_requests)
+    return SampleTensors(
+        token_ids=token_ids.flatten(),
+        is_finite=is_finite.flatten(),
+        logprobs=logprobs,
+        ranks=ranks,
+        top_token_ids=top_token_ids,
+        top_logprobs=top_logprobs,
+        sampling_mask=processed.isfinite() if wants_mask else torch.empty(0),
     )
 
 
-class _Batch(list[tuple[SamplingParams, LogitsRequest]]):
-    def __init__(self, predictions: Sequence[LogitsRequest], device: torch.device) -> None:
-        self.samplings = [p.row.sampling if p.is_sampled else _UNTOUCHED for p in predictions]
-        super().__init__(zip(self.samplings, predictions, strict=True))
+class _SamplingBatch:
+    """The parameters of each row. A method that no row needs returns the tensor it was given."""
+
+    def __init__(self, logits_requests: Sequence[LogitsRequest], device: torch.device) -> None:
+        self.params = [
+            wanted.request.sampling_params if wanted.is_sampled else _NO_SAMPLING
+            for wanted in logits_requests
+        ]
+        self._requests = logits_requests
+        self._rows = list(zip(logits_requests, self.params, strict=True))
         self._device = device
 
-    def column(self, values: Sequence[float]) -> Tensor:
-        return copy_to_device(torch.tensor(values), self._device)[:, None]
-
-    def penalise(self, logits: Tensor, samples: Tensor) -> Tensor:
-        """Biases and penalties, in vLLM's order."""
-        if any(sampling.logit_bias for sampling in self.samplings):
-            pairs = [np.frombuffer(sampling.logit_bias, BIAS) for sampling in self.samplings]
-            amounts = self._upload(np.concatenate([pair["amount"] for pair in pairs]))
-            places = self._places([pair["token"] for pair in pairs])
-            logits = logits.index_put(places, logits[places] + amounts)
-
-        penalties = [
-            (s.repetition_penalty, s.frequency_penalty, s.presence_penalty) for s, _ in self
-        ]
-        if not any(map(any, penalties)):
+    def limit_to_vocabularies(self, logits: Tensor) -> Tensor:
+        """Masks the tokens that only other rows' adapters have added."""
+        sizes = [wanted.request.vocab_size for wanted in self._requests]
+        logits = logits[:, : max(sizes)]
+        if min(sizes) == max(sizes):
             return logits
-        histories = [p.row.tokens if any(penalties[i]) else [] for i, (_, p) in enumerate(self)]
-        rows, ids = self._places(histories)
-        places = rows, samples[(~ids).clamp(min=0)].where(ids < 0, ids)
-        seen = logits[places]
-        factors = self.column([repetition or 1.0 for repetition, _, _ in penalties])[rows, 0]
-        seen = torch.where(seen < 0, seen * factors, seen / factors).clamp(-LARGEST, LARGEST)
-        logits = logits.index_put(places, seen)
+        is_beyond = torch.arange(max(sizes), device=self._device) >= self._column(sizes)
+        return logits.masked_fill(is_beyond, -torch.inf)
 
-        starts = [0 if s.penalises_prompt else s.num_prompt_tokens for s in self.samplings]
-        is_counted = [
-            np.arange(len(ids)) >= start for ids, start in zip(histories, starts, strict=True)
+    def apply_logit_bias(self, logits: Tensor) -> Tensor:
+        if not any(params.logit_bias for params in self.params):
+            return logits
+        biases = [np.frombuffer(params.logit_bias, LOGIT_BIAS_DTYPE) for params in self.params]
+        amounts = self._upload(np.concatenate([bias["amount"] for bias in biases]))
+        indices = self._indices([bias["token"] for bias in biases])
+        return logits.index_put(indices, logits[indices] + amounts)
+
+    def apply_penalties(self, logits: Tensor, last_samples: Tensor) -> Tensor:
+        is_penalised = [w.is_sampled and w.request.has_penalties for w in self._requests]
+        if not any(is_penalised):
+            return logits
+        histories: list[Sequence[int]] = [
+            wanted.previous_token_ids() if has_penalties else []
+            for wanted, has_penalties in zip(self._requests, is_penalised, strict=True)
         ]
+        rows, token_ids = self._indices(histories)
+        is_placeholder = token_ids < 0
+        token_ids = last_samples[(~token_ids).clamp(min=0)].where(is_placeholder, token_ids)
+
+        repetition = self._column([params.repetition_penalty or 1.0 for params in self.params])
+        factors = repetition[rows, 0]
+        seen = logits[rows, token_ids]
+        seen = torch.where(seen < 0, seen * factors, seen / factors).clamp(-_MAX_LOGIT, _MAX_LOGIT)
+        logits = logits.index_put((rows, token_ids), seen)
+
+        # OpenAI counts the output's tokens. LoRAX counts all, and takes each one's share of them.
+        is_counted = []
+        frequency = []
+        for history, (wanted, params) in zip(histories, self._rows, strict=True):
+            first_counted = 0 if params.penalises_prompt else params.num_prompt_tokens
+            is_counted.append(np.arange(len(history)) >= first_counted)
+            divisor = wanted.position if params.penalises_prompt else 1
+            frequency.append(params.frequency_penalty / divisor)
+        presence = [params.presence_penalty for params in self.params]
         counts = logits.new_zeros(logits.shape)
-        ones = self._upload(np.concatenate(is_counted)).float()
-        counts.view(-1).index_add_(0, rows * logits.shape[1] + places[1], ones)
-        frequency = [
-            s.frequency_penalty / (p.position if s.penalises_prompt else 1) for s, p in self
-        ]
-        presence = [sampling.presence_penalty for sampling in self.samplings]
-        return logits - counts * self.column(frequency) - (counts > 0) * self.column(presence)
+        increments = self._upload(np.concatenate(is_counted)).float()
+        counts.view(-1).index_add_(0, rows * logits.shape[1] + token_ids, increments)
+        return logits - counts * self._column(frequency) - (counts > 0) * self._column(presence)
 
-    def restrict(self, logits: Tensor) -> Tensor:
-        width = logits.shape[1]
-        if any(
-            masks := [
-                (p.is_sampled and (p.row.mask or s.allowed_token_bitmask)) or b"" for s, p in self
-            ]
-        ):
-            size = -(-width // 8)
-            padded = [mask[:size].ljust(size, b"\0") if mask else b"\xff" * size for mask in masks]
-            packed = self._upload(np.frombuffer(bytearray().join(padded), np.uint8))
-            bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
-            logits = logits.masked_fill(bits.view(len(self), -1)[:, :width] == 0, -torch.inf)
-        avoided = [avoided_tokens(sampling, prediction.position) for sampling, prediction in self]
-        if any(avoided):
-            others = logits.index_put(self._places(avoided), logits.new_full((), -torch.inf))
-            logits = others.where(others.amax(dim=1, keepdim=True).isfinite(), logits)
-        return logits
+    def apply_bitmasks(self, logits: Tensor) -> Tensor:
+        """Masks the tokens that a row's grammar, or else its `allowed_token_ids`, rules out."""
+        masks = [w.grammar_bitmask or params.allowed_token_bitmask for w, params in self._rows]
+        if not any(masks):
+            return logits
+        num_rows, width = logits.shape
+        size = -(-width // 8)
+        padded = [mask[:size].ljust(size, b"\0") if mask else b"\xff" * size for mask in masks]
+        packed = self._upload(np.frombuffer(bytearray().join(padded), np.uint8))
+        bits = packed[:, None] >> torch.arange(8, dtype=torch.uint8, device=self._device) & 1
+        return logits.masked_fill(bits.view(num_rows, -1)[:, :width] == 0, -torch.inf)
+
+    def suppress_tokens(self, logits: Tensor) -> Tensor:
+        """Masks a row's suppressed tokens, unless that leaves it none."""
+        suppressed = [suppressed_token_ids(params, w.position) for w, params in self._rows]
+        if not any(suppressed):
+            return logits
+        masked = logits.index_put(self._indices(suppressed), logits.new_full((), -torch.inf))
+        return masked.where(masked.amax(dim=1, keepdim=True).isfinite(), logits)
 
     def filters(self, width: int) -> Tensor:
-        def of(sampling: SamplingParams, position: int) -> SamplingFilters:
-            return SamplingFilters(
-                sampling.temperature,
-                math.log(sampling.min_p) if sampling.min_p else -math.inf,
-                sampling.top_k if 0 < sampling.top_k < width else OFF,
-                sampling.top_p if sampling.HasField("top_p") else OFF,
-                sampling.typical_p if sampling.HasField("typical_p") else OFF,
-                draw(sampling.seed, position),
-            )
-
-        rows = [of(s, p.position) if s.temperature else SamplingFilters() for s, p in self]
+        """Returns the `SamplingFilters` of each row, as a matrix."""
+        rows = [
+            _filters(params, wanted.position, width) if params.temperature else SamplingFilters()
+            for wanted, params in self._rows
+        ]
         return self._upload(np.array(rows, np.float64))
 
-    def score(self, raw: Tensor, adjusted: Tensor, tokens: Tensor) -> list[Tensor]:
-        kinds = [p.row.scoring.mode if p.is_sampled else LogprobsParams.RAW for _, p in self]
-        if not any(kinds):
-            return [torch.empty(0)] * 4
-        if LogprobsParams.PROCESSED in kinds:
-            raw = adjusted.where(
-                self.column([kind == LogprobsParams.PROCESSED for kind in kinds]), raw
-            )
-        logprobs = raw.log_softmax(dim=1)
-        ranks = 1 + (raw > raw.gather(1, tokens)).sum(dim=1)
-        count = min(max(p.row.scoring.num_top_logprobs for _, p in self), raw.shape[1])
-        best, best_ids = logprobs.topk(count)
-        return [logprobs.gather(1, tokens).flatten(), ranks, best_ids, best]
+    def keep_prompt_tokens(self, token_ids: Tensor) -> Tensor:
+        """Puts the prompt's token in each row that is not sampled."""
+        if all(wanted.is_sampled for wanted in self._requests):
+            return token_ids
+        prompt_ids = self._column(
+            [-1 if w.is_sampled else w.request.token_ids[w.position] for w in self._requests]
+        )
+        return prompt_ids.where(prompt_ids >= 0, token_ids)
 
-    def _places(self, tokens: Sequence[ArrayLike]) -> tuple[Tensor, Tensor]:
-        """The rows and the columns of some tokens for each row."""
-        columns = [np.asarray(ids, np.int64) for ids in tokens]
-        rows = np.arange(len(self)).repeat([len(ids) for ids in columns])
+    def logprobs(self, raw: Tensor, processed: Tensor, token_ids: Tensor) -> list[Tensor]:
+        """Returns the tokens' logprobs and ranks, and the most likely tokens with theirs."""
+        modes = [
+            wanted.request.logprobs_params.mode if wanted.is_sampled else LogprobsParams.RAW
+            for wanted in self._requests
+        ]
+        if not any(modes):
+            return [torch.empty(0)] * 4
+        logits = raw
+        if LogprobsParams.PROCESSED in modes:
+            is_processed = self._column([mode == LogprobsParams.PROCESSED for mode in modes])
+            logits = processed.where(is_processed, raw)
+        logprobs = logits.log_softmax(dim=1)
+        ranks = 1 + (logits > logits.gather(1, token_ids)).sum(dim=1)
+        count = max(wanted.request.logprobs_params.num_top_logprobs for wanted in self._requests)
+        top_logprobs, top_token_ids = logprobs.topk(min(count, logits.shape[1]))
+        return [logprobs.gather(1, token_ids).flatten(), ranks, top_token_ids, top_logprobs]
+
+    def _indices(self, token_ids_by_row: Sequence[ArrayLike]) -> tuple[Tensor, Tensor]:
+        """Returns the row and the column of each of these tokens in the logits."""
+        columns = [np.asarray(token_ids, np.int64) for token_ids in token_ids_by_row]
+        rows = np.arange(len(columns)).repeat([len(token_ids) for token_ids in columns])
         return self._upload(rows), self._upload(np.concatenate(columns))
+
+    def _column(self, values: Sequence[float]) -> Tensor:
+        return copy_to_device(torch.tensor(values), self._device)[:, None]
 
     def _upload(self, array: ArrayLike) -> Tensor:
         return copy_to_device(torch.as_tensor(array), self._device)
+
+
+def _filters(params: SamplingParams, position: int, width: int) -> SamplingFilters:
+    return SamplingFilters(
+        params.temperature,
+        math.log(params.min_p) if params.min_p else -math.inf,
+        params.top_k if 0 < params.top_k < width else OFF,
+        params.top_p if params.HasField("top_p") else OFF,
+        params.typical_p if params.HasField("typical_p") else OFF,
+        uniform(params.seed, position),
+    )

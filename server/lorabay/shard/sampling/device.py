@@ -1,10 +1,11 @@
-"""The sampler for a GPU: all rows at once, and without waiting for the device.
+"""The sampler for a GPU, which samples all rows at once and does not wait for the device.
 
-It is also the reference for the CPU's, in `host.py`.
+It is also the reference for the CPU's sampler in `host.py`.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -12,66 +13,80 @@ from torch import Tensor
 
 from lorabay.ops import filters
 from lorabay.ops.filters import FilterAndSample
-from lorabay.proto.shard_pb2 import LogprobsParams, Token
+from lorabay.proto.shard_pb2 import LogprobsParams
 from lorabay.shard.batch import LogitsRequest
-from lorabay.shard.sampling import NON_FINITE, Passes
-from lorabay.shard.sampling.batched import Picks, pick
+from lorabay.shard.sampling import SampledToken, SamplerOutput
+from lorabay.shard.sampling.batched import SampleTensors, sample_batch
 from lorabay.utils.distributed import TensorParallelGroup
 from lorabay.utils.memory import copy_to_device
 
 
+class DeviceSamples(NamedTuple):
+    """The samples from one chunk of logits."""
+
+    logits_requests: Sequence[LogitsRequest]
+    token_ids: Tensor  # on the device
+    host_copy: SampleTensors  # valid once the device has caught up
+
+
 @dataclass(frozen=True)
 class DeviceSampler:
-    samples: Tensor  # of the last step, where the next step's embedding finds them
+    last_samples: Tensor  # the last step's tokens, which the placeholders index
     group: TensorParallelGroup
     filter_and_sample: FilterAndSample = filters.filter_and_sample
 
-    def launch(self, passes: Passes) -> Callable[[], None]:
-        device, tokens, answers = self.samples.device, [], []
-        asked: list[LogitsRequest] = []
-        for logits, predictions in passes:
-            picks = pick(logits, predictions, self.samples, self.filter_and_sample)
-            # A sum on a GPU may round differently each time, and shards must not part ways.
-            self.group.broadcast_from_first(picks.tokens)
-            tokens.append(picks.tokens)
-            asked += predictions
-            answers.append((predictions, [part.to("cpu", non_blocking=True) for part in picks]))
-        if sampled := [index for index, prediction in enumerate(asked) if prediction.is_sampled]:
-            self.samples[: len(sampled)] = torch.cat(tokens)[
-                copy_to_device(torch.tensor(sampled), device)
-            ]
-        for place, index in enumerate(sampled):
-            asked[index].row.tokens.append(~place)
-        (arrived := torch.get_device_module(device).Event()).record()
+    def sample(self, logits: Tensor, logits_requests: Sequence[LogitsRequest]) -> DeviceSamples:
+        tensors = sample_batch(logits, logits_requests, self.last_samples, self.filter_and_sample)
+        # A sum on a GPU may round differently each time, and the shards must not diverge.
+        self.group.broadcast_from_first(tensors.token_ids)
+        host_copy = SampleTensors._make(tensor.to("cpu", non_blocking=True) for tensor in tensors)
+        return DeviceSamples(logits_requests, tensors.token_ids, host_copy)
 
-        def finish() -> None:
-            arrived.synchronize()
-            for predictions, parts in answers:
-                _report(predictions, Picks(*parts))
+    def collect(self, chunks: Sequence[DeviceSamples]) -> SamplerOutput:
+        """Replaces `last_samples`, which the penalties of every chunk had to read first."""
+        device = self.last_samples.device
+        logits_requests = [wanted for chunk in chunks for wanted in chunk.logits_requests]
+        sampled_rows = [row for row, wanted in enumerate(logits_requests) if wanted.is_sampled]
+        if sampled_rows:
+            token_ids = torch.cat([chunk.token_ids for chunk in chunks])
+            rows = copy_to_device(torch.tensor(sampled_rows), device)
+            self.last_samples[: len(sampled_rows)] = token_ids[rows]
+        placeholders = [0] * len(logits_requests)
+        for index, row in enumerate(sampled_rows):
+            placeholders[row] = ~index
+        copied = torch.get_device_module(device).Event()
+        copied.record()
 
-        return finish
+        def wait() -> list[SampledToken | None]:
+            copied.synchronize()
+            return [token for chunk in chunks for token in _read_tokens(chunk)]
+
+        return SamplerOutput(placeholders, wait)
 
 
-def _report(predictions: Sequence[LogitsRequest], picks: Picks) -> None:
-    ids, are_finite, logprobs, ranks, best_ids, best_logprobs = (
-        part.tolist() for part in picks[:-1]
-    )
-    for index, (_, row, position, is_sampled, result) in enumerate(predictions):
-        if is_sampled:
-            row.tokens[position] = ids[index]
-        if not are_finite[index]:
-            result.error = NON_FINITE
+def _read_tokens(samples: DeviceSamples) -> list[SampledToken | None]:
+    tensors = samples.host_copy
+    token_ids = tensors.token_ids.tolist()
+    is_finite = tensors.is_finite.tolist()
+    logprobs = tensors.logprobs.tolist()
+    ranks = tensors.ranks.tolist()
+    top_token_ids = tensors.top_token_ids.tolist()
+    top_logprobs = tensors.top_logprobs.tolist()
+    tokens: list[SampledToken | None] = []
+    for row, wanted in enumerate(samples.logits_requests):
+        if not is_finite[row]:
+            tokens.append(None)
             continue
-        token = result.sampled if is_sampled else result.prompt_logprobs.add()
-        token.SetInParent()
-        token.id = ids[index]
-        if is_sampled and row.scoring.returns_sampling_mask:
-            is_candidate = picks.is_candidate[index, : row.vocab_size].numpy()
-            token.sampling_mask = np.packbits(is_candidate, bitorder="little").tobytes()
-        if not is_sampled or row.scoring.mode != LogprobsParams.NONE:
-            token.logprob, token.rank = logprobs[index], ranks[index]
-            count = min(row.scoring.num_top_logprobs, row.vocab_size)
-            token.top_logprobs.extend(
-                Token(id=best_ids[index][n], logprob=best_logprobs[index][n], rank=n + 1)
-                for n in range(count)
-            )
+        vocab_size = wanted.request.vocab_size
+        params = wanted.request.logprobs_params
+        sampling_mask = b""
+        if wanted.is_sampled and params.returns_sampling_mask:
+            bits = tensors.sampling_mask[row, :vocab_size].numpy()
+            sampling_mask = np.packbits(bits, bitorder="little").tobytes()
+        if wanted.is_sampled and params.mode == LogprobsParams.NONE:
+            tokens.append(SampledToken(token_ids[row], 0.0, 0, (), sampling_mask))
+            continue
+        count = min(params.num_top_logprobs, vocab_size)
+        top = list(zip(top_token_ids[row][:count], top_logprobs[row][:count], strict=True))
+        tokens.append(SampledToken(token_ids[row], logprobs[row], ranks[row], top, sampling_mask))
+    return tokens

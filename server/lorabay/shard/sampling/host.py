@@ -1,18 +1,19 @@
 """The sampler for a CPU, which runs on the kernels' threads."""
 
-from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from torch import Tensor
+
 from lorabay import _native
 from lorabay.proto.shard_pb2 import LogprobsParams
-from lorabay.shard.batch import LogitsRequest, RequestState
-from lorabay.shard.sampling import NON_FINITE, Passes, avoided_tokens, draw
+from lorabay.shard.batch import LogitsRequest
+from lorabay.shard.sampling import SampledToken, SamplerOutput, suppressed_token_ids, uniform
 
 
 class _Sampling(NamedTuple):
-    """As `Sampling` in the kernels."""
+    """How to sample one token. server/native/src/sampling.rs reads these fields by name."""
 
     draw: float
     temperature: float
@@ -31,60 +32,66 @@ class _Sampling(NamedTuple):
 
 
 class _Question(NamedTuple):
+    """What the kernels compute of one row of logits. They read these fields by name too."""
+
     vocabulary_size: int
-    alternatives: int
-    scores: int
+    alternatives: int  # the number of top logprobs
+    scores: int  # a `LogprobsParams.Mode`
     sampling: _Sampling | None = None
     given: int = 0  # the token, if it is not sampled
-    candidates: bool = False
+    candidates: bool = False  # whether to return the sampling mask
 
 
 @dataclass(frozen=True)
 class HostSampler:
     cpu: _native.Cpu
 
-    def launch(self, passes: Passes) -> Callable[[], None]:
-        for logits, predictions in passes:
-            answers = self.cpu.sample(logits.contiguous().numpy(), [*map(_question, predictions)])
-            for (_, row, _, is_sampled, result), answer in zip(predictions, answers, strict=True):
-                if answer:
-                    token = result.sampled if is_sampled else result.prompt_logprobs.add()
-                    token.id, token.logprob, token.rank, best, token.sampling_mask = answer
-                    for rank, (id, logprob) in enumerate(best, 1):
-                        token.top_logprobs.add(id=id, logprob=logprob, rank=rank)
-                else:
-                    result.error = NON_FINITE
-                if is_sampled:
-                    row.tokens.append(result.sampled.id)
-        return lambda: None
+    def sample(
+        self, logits: Tensor, logits_requests: Sequence[LogitsRequest]
+    ) -> list[SampledToken | None]:
+        questions = [_question(wanted) for wanted in logits_requests]
+        answers = self.cpu.sample(logits.contiguous().numpy(), questions)
+        return [SampledToken._make(answer) if answer else None for answer in answers]
+
+    def collect(self, chunks: Sequence[list[SampledToken | None]]) -> SamplerOutput:
+        tokens = [token for chunk in chunks for token in chunk]
+        token_ids = [token.id if token else 0 for token in tokens]
+        return SamplerOutput(token_ids, wait=lambda: tokens)
 
 
-def _question(prediction: LogitsRequest) -> _Question:
-    row = prediction.row
-    sizes = row.vocab_size, row.scoring.num_top_logprobs
-    if prediction.is_sampled:
+def _question(wanted: LogitsRequest) -> _Question:
+    request = wanted.request
+    params = request.logprobs_params
+    if wanted.is_sampled:
         return _Question(
-            *sizes, row.scoring.mode, _sampling(row), candidates=row.scoring.returns_sampling_mask
+            request.vocab_size,
+            params.num_top_logprobs,
+            params.mode,
+            _sampling(wanted),
+            candidates=params.returns_sampling_mask,
         )
-    return _Question(*sizes, LogprobsParams.RAW, given=row.tokens[prediction.position])
+    token_id = request.token_ids[wanted.position]
+    return _Question(
+        request.vocab_size, params.num_top_logprobs, LogprobsParams.RAW, given=token_id
+    )
 
 
-def _sampling(row: RequestState) -> _Sampling:
-    own, length = row.sampling, len(row.tokens)
-    is_penalised = own.repetition_penalty or own.frequency_penalty or own.presence_penalty
+def _sampling(wanted: LogitsRequest) -> _Sampling:
+    params = wanted.request.sampling_params
+    position = wanted.position
     return _Sampling(
-        draw=draw(own.seed, length) if own.temperature else 1.0,
-        temperature=own.temperature,
-        top_k=own.top_k,
-        min_p=own.min_p,
-        top_p=own.top_p if own.HasField("top_p") else None,
-        typical_p=own.typical_p if own.HasField("typical_p") else None,
-        repetition_penalty=own.repetition_penalty,
-        frequency_penalty=own.frequency_penalty / (length if own.penalises_prompt else 1),
-        presence_penalty=own.presence_penalty,
-        tokens=array("q", row.tokens).tobytes() if is_penalised else b"",
-        counted_from=0 if own.penalises_prompt else own.num_prompt_tokens,
-        logit_bias=own.logit_bias,
-        allowed=row.mask or own.allowed_token_bitmask,
-        avoided=[*avoided_tokens(own, length)],
+        draw=uniform(params.seed, position) if params.temperature else 1.0,
+        temperature=params.temperature,
+        top_k=params.top_k,
+        min_p=params.min_p,
+        top_p=params.top_p if params.HasField("top_p") else None,
+        typical_p=params.typical_p if params.HasField("typical_p") else None,
+        repetition_penalty=params.repetition_penalty,
+        frequency_penalty=params.frequency_penalty / (position if params.penalises_prompt else 1),
+        presence_penalty=params.presence_penalty,
+        tokens=wanted.previous_token_ids().tobytes() if wanted.request.has_penalties else b"",
+        counted_from=0 if params.penalises_prompt else params.num_prompt_tokens,
+        logit_bias=params.logit_bias,
+        allowed=wanted.grammar_bitmask or params.allowed_token_bitmask,
+        avoided=[*suppressed_token_ids(params, position)],
     )
