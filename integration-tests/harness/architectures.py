@@ -1,4 +1,4 @@
-"""A tiny model of any type that transformers has, and how lorabay's answers on it compare.
+"""Shrinks any model type of transformers to a tiny model, and compares lorabay with PEFT on it.
 
 python -m harness.architectures [MODEL_TYPE...]
 """
@@ -26,9 +26,10 @@ from lorabay.models.transformers.experts import is_router
 from lorabay.proto.shard_pb2 import LogprobsParams
 from lorabay.utils.errors import StartupError
 
-# Longer than the texts of the comparison at the start, and shorter than the prompts here.
+# Longer than the texts of the probe at the start, and shorter than the prompts here.
 WINDOW = 20
-_LAYERS, _MOST_PARAMETERS = 4, 30_000_000
+_LAYERS = 4
+_MAX_PARAMETERS = 30_000_000
 _SIZES = {
     VOCABULARY_SIZE: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd n_embed emb_dim embedding_size word_embed_proj_dim lru_width "
@@ -94,36 +95,41 @@ def shrunk_config(model_type):
 
 
 def _shrink(default):
-    """The arguments of a config like it. Those that are left out follow from the others."""
-    fields, small = default.to_dict(), {}
+    """Returns the arguments of a tiny config like it. Those left out follow from the others."""
+    fields = default.to_dict()
+    arguments = {}
     layers = getattr(default, "num_hidden_layers", None)
     for name, value in fields.items():
         if isinstance(part := vars(default).get(name), transformers.PreTrainedConfig):
-            small[name] = _shrink(part) | {"model_type": part.model_type}
+            arguments[name] = _shrink(part) | {"model_type": part.model_type}
         elif name in _SHRUNK and (type(value) is int or (value is None and _is_needed(name))):
-            small[name] = _SHRUNK[name]
+            arguments[name] = _SHRUNK[name]
         elif name.endswith(("token_id", "token_index")) and type(value) is int and value > 255:
-            small[name] = 0 if name.startswith(("bos", "eos", "pad")) else VOCABULARY_SIZE - 1
+            arguments[name] = 0 if name.startswith(("bos", "eos", "pad")) else VOCABULARY_SIZE - 1
         elif isinstance(value, list) and len(value) == layers:
             # Each kind of layer, if there is room.
             kinds = list({json.dumps(each): each for each in value}.values())
-            small[name] = (kinds * _LAYERS)[:_LAYERS]
+            arguments[name] = (kinds * _LAYERS)[:_LAYERS]
     if fields.get("kv_lora_rank"):
-        small |= {name: size for name, size in _LATENT.items() if name in fields}
+        arguments |= {name: size for name, size in _LATENT.items() if name in fields}
     if "is_decoder" in fields:
-        small["is_decoder"] = True
-    derived = {name for name in small if isinstance(getattr(type(default), name, None), property)}
-    return {n: small[n] for n in small.keys() - derived} | _CHANGES.get(default.model_type, {})
+        arguments["is_decoder"] = True
+    derived = {
+        name for name in arguments if isinstance(getattr(type(default), name, None), property)
+    }
+    return {n: arguments[n] for n in arguments.keys() - derived} | _CHANGES.get(
+        default.model_type, {}
+    )
 
 
 def _is_needed(name):
     return name in ("head_dim", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
 
 
-def shrunk_model(folder, model_type):
+def shrunk_model(directory, model_type):
     with torch.device("meta"):
         size = AutoModelForCausalLM.from_config(shrunk_config(model_type)).num_parameters()
-    if size > _MOST_PARAMETERS:
+    if size > _MAX_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(shrunk_config(model_type))
@@ -131,33 +137,34 @@ def shrunk_model(folder, model_type):
         for parameter in model.parameters():
             if parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter) * 0.08)
-    model.save_pretrained(folder)
-    tiny_tokenizer().save_pretrained(folder)
-    return Path(folder)
+    model.save_pretrained(directory)
+    tiny_tokenizer().save_pretrained(directory)
+    return Path(directory)
 
 
 def reference(model, adapter=None, vocabulary=None):
-    """Only eager attention is complete in every model."""
+    """Loads the model with PEFT and eager attention, the only kind that every model has in full."""
     return load_peft(model, adapter, vocabulary, attn_implementation="eager")
 
 
 def differences(model, scratch):
-    """From PEFT: with no adapter, and with one on all linear layers and experts that take one.
+    """Returns a driver, and its errors from PEFT without an adapter and with one.
 
+    The adapter is on all linear layers and experts that take one.
     The requests run together, in chunks, and go past the window."""
     checkpoint = open_checkpoint(str(model), model_impl="transformers")
     sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 1 << 15, "threads": 1}
     driver = Driver(checkpoint, scratch, model_id=str(model), device_memory=4 << 30, **sizes)
     target_modules = driver.shard.loader.target_modules
-    base, free = (
-        reference(model),
-        [s for s in target_modules if not s.refusal and s is not target_modules.lm_head],
-    )
-    linears = [site.name for site in free if site.kind == "linear"]
+    base = reference(model)
+    adaptable = [t for t in target_modules if not t.refusal and t is not target_modules.lm_head]
+    linears = [target.name for target in adaptable if target.kind == "linear"]
     routers = [name for name in linears if is_router(base.get_submodule(name))]
     targets = _accepted_by_peft(checkpoint.hf_config.model_type, sorted({*linears} - {*routers}))
     parameters = [f"{name}.weight" for name in routers]
-    parameters += {site.name for site in free if site.num_experts} & base.state_dict().keys()
+    parameters += {
+        target.name for target in adaptable if target.num_experts
+    } & base.state_dict().keys()
     adapter = make_adapter(
         model,
         scratch / "adapter",
@@ -177,7 +184,7 @@ def differences(model, scratch):
 
 
 def _accepted_by_peft(model_type, names):
-    """It takes an MLP's names for those of the experts beside it, and refuses parts of Mamba."""
+    """PEFT mistakes an MLP's names for those of experts beside it, and refuses parts of Mamba."""
     refused = ("sconv.weight_proj",)  # which it saves, and then does not find
     if any(word in model_type for word in ("mamba", "falcon_h1", "nemotron_h")):
         refused += ("out_proj",)
@@ -186,7 +193,7 @@ def _accepted_by_peft(model_type, names):
     return [name for name in names if not name.endswith(refused)]
 
 
-def verdict(model_type, scratch):
+def check_type(model_type, scratch):
     try:
         model = shrunk_model(scratch / "model", model_type)
         reference(model)(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
@@ -198,9 +205,9 @@ def verdict(model_type, scratch):
         return "refused", str(error)
     except Exception as error:
         return "failed", repr(error)
-    way = "alone" if driver.info.has_per_request_caches else "batched"
+    mode = "alone" if driver.info.has_per_request_caches else "batched"
     is_exact = all(error < TOLERANCE for error in errors)
-    return f"exact, {way}" if is_exact else "wrong", " ".join(f"{error:.0e}" for error in errors)
+    return f"exact, {mode}" if is_exact else "wrong", " ".join(f"{error:.0e}" for error in errors)
 
 
 def main():
@@ -213,7 +220,7 @@ def main():
     counts = Counter()
     for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         with tempfile.TemporaryDirectory() as scratch:
-            outcome, detail = verdict(model_type, Path(scratch))
+            outcome, detail = check_type(model_type, Path(scratch))
         counts[outcome] += 1
         print(f"{model_type:28}{outcome:16}{' '.join(detail.split())[:200]}", flush=True)
     print(f"transformers {transformers.__version__}:", dict(counts))

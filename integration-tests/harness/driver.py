@@ -1,4 +1,4 @@
-"""A shard in this process, and just enough of a router to step it. It needs no Rust."""
+"""Runs a shard in this process, with just enough of a scheduler to step it. It needs no Rust."""
 
 import time
 from collections import Counter, deque
@@ -34,48 +34,56 @@ DEFAULTS = dict.fromkeys(ShardSettings.__dataclass_fields__) | {
 
 @dataclass(eq=False)
 class Request:
+    """A request's inputs and, after `Driver.run`, its outputs."""
+
     prompt: list[int]
     new_tokens: int
     adapter: int | None = None
     sampling: dict = field(default_factory=dict)
     scoring: pb.LogprobsParams = field(default_factory=pb.LogprobsParams)
-    delay: float | None = None  # from the start of the run to its arrival
+    delay: float | None = None  # seconds from the start of the run to its arrival
     pooling: pb.PoolingParams | None = None
     images: list[pb.Image] = field(default_factory=list)
-    units: list[range] = field(default_factory=list)  # of tokens that see each other
+    units: list[range] = field(default_factory=list)  # its bidirectional spans
     pooled: bytes = b""
     scored_prompt: list[pb.Token] = field(default_factory=list)
     output: list[pb.Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of its arrival, then of each token
     error: str = ""
-    planned: int = 0
-    tables: list[deque] = field(default_factory=list)  # for each group, the blocks that it holds
+    num_scheduled: int = 0
+    block_tables: list[deque] = field(
+        default_factory=list
+    )  # for each group, the blocks that it holds
 
     @property
     def length(self):
-        """The tokens that pass through the model: all but the last."""
+        """The number of tokens that pass through the model, which is all but the last."""
         return len(self.prompt) + self.new_tokens - 1
 
 
-class _Blocks:
-    """Those of one cache group. The last that was freed is the next to be written over."""
+class _BlockPool:
+    """The blocks of one cache group. The last that was freed is the next to be overwritten."""
 
     def __init__(self, group, size):
-        self._group, self._size, self.free = group, size, list(range(group.num_blocks))
+        self.group = group
+        self.free = list(range(group.num_blocks))
+        self._size = size
 
-    def most(self, request):
-        return min(-(-request.length // self._size), self._group.max_blocks_per_request)
+    def max_blocks(self, request):
+        return min(-(-request.length // self._size), self.group.max_blocks_per_request)
 
     def advance(self, table, start, end):
         """Frees what lies behind the window at `start`, and returns the new blocks up to `end`."""
-        had, wanted = (-(-position // self._size) for position in (start, end))
-        if self._group.is_recurrent:
-            had, wanted = len(table), 1
-        elif window := self._group.sliding_window:
-            needed = had - max(start + 1 - window, 0) // self._size
-            self.free += [table.popleft() for _ in range(len(table) - needed)]
-        table += (new := [self.free.pop() for _ in range(wanted - had)])
-        return pb.BlockIds(ids=new)
+        num_before = -(-start // self._size)
+        num_new = -(-end // self._size) - num_before
+        if self.group.is_recurrent:
+            num_new = 1 - len(table)
+        elif window := self.group.sliding_window:
+            num_needed = num_before - max(start + 1 - window, 0) // self._size
+            self.free += [table.popleft() for _ in range(len(table) - num_needed)]
+        new_ids = [self.free.pop() for _ in range(num_new)]
+        table += new_ids
+        return pb.BlockIds(ids=new_ids)
 
 
 class Driver:
@@ -83,100 +91,126 @@ class Driver:
         self.shard = Shard(
             ShardSettings(**DEFAULTS | settings | {"scratch": str(scratch)}), checkpoint
         )
-        self.info, self.evictions = self.shard.info, 0
+        self.info = self.shard.info
+        self.evictions = 0
         self._mover = ThreadPoolExecutor(1, initializer=device.enter, initargs=[self.shard.device])
-        self._handles, self._sizes = count(), {}
-        self._loads = {}  # of the adapters in the pool, least recently used first
-        self._blocks = [_Blocks(group, self.info.block_size) for group in self.info.cache_groups]
+        self._handles = count()
+        self._sizes = {}
+        self._loads = {}  # a future for each adapter in the pool, least recently used first
+        self._block_pools = [
+            _BlockPool(group, self.info.block_size) for group in self.info.cache_groups
+        ]
 
-    def download(self, folder):
-        handle, source = next(self._handles), operator_source(str(folder))
-        reply = self.shard.download(pb.DownloadRequest(handle=handle, adapter=source))
-        assert reply.HasField("downloaded"), reply
-        self._sizes[handle] = reply.downloaded.bytes
+    def download(self, directory):
+        """Has the shard read an adapter, and returns its handle."""
+        handle = next(self._handles)
+        source = operator_source(str(directory))
+        response = self.shard.download(pb.DownloadRequest(handle=handle, adapter=source))
+        assert response.HasField("downloaded"), response
+        self._sizes[handle] = response.downloaded.bytes
         return handle
 
-    def add(self, stored):
-        self.shard.store.add(handle := next(self._handles), stored)
-        self._sizes[handle] = stored.layout.size
+    def add(self, packed):
+        """Adds an adapter that is already packed, and returns its handle."""
+        handle = next(self._handles)
+        self.shard.store.add(handle, packed)
+        self._sizes[handle] = packed.layout.size
         return handle
 
     def size(self, handle):
         return self._sizes[handle]
 
     def run(self, requests, at_once=None, may_fail=False):
-        """Serves them in order, with chunked prompts and as many steps in flight as it may."""
-        waiting, running, ended, users = deque(requests), [], [], Counter()
-        steps, in_flight = SimpleQueue(), deque()
-        results, start = self.shard.execute_steps(iter(steps.get, None)), time.perf_counter()
-        while waiting or running or ended:
-            while waiting and len(running) < (at_once or len(requests)):
-                now, delay = time.perf_counter(), waiting[0].delay
-                if (arrival := now if delay is None else start + delay) > now:
-                    break
-                if not self._has_room([*running, waiting[0]]):
-                    assert running, "the request is larger than the cache"
-                    break
-                if not self._load(waiting[0].adapter, users):
-                    break
-                running.append(request := waiting.popleft())
-                request.times.append(arrival)
-                users[request.adapter] += 1
-            step, work = self._plan(running, ended)
-            if work or step.finished_request_ids:
+        """Serves the requests in order, with chunked prefill and all allowed steps in flight."""
+        waiting = deque(requests)
+        running = []
+        finished = []  # those that the shard has yet to be told of
+        users = Counter()  # the running requests of each adapter
+        in_flight = deque()  # the scheduled requests of each step that is not answered
+        steps = SimpleQueue()
+        results = self.shard.execute_steps(iter(steps.get, None))
+        start_time = time.perf_counter()
+        while waiting or running or finished:
+            self._admit(waiting, running, users, at_once or len(requests), start_time)
+            step, scheduled = self._schedule(running, finished)
+            if scheduled or step.finished_request_ids:
                 steps.put(step)
-                in_flight.append(work)
-                if len(in_flight) < self.info.steps_in_flight and work:
+                in_flight.append(scheduled)
+                if len(in_flight) < self.info.steps_in_flight and scheduled:
                     continue
             elif not in_flight:
-                self._mover.submit(int).result()
+                self._wait_for_moves()
                 continue
-            for request, row in zip(in_flight.popleft(), next(results).outputs, strict=True):
-                assert may_fail or not row.HasField("error"), row.error
-                if self._record(request, row):
+            for request, output in zip(in_flight.popleft(), next(results).outputs, strict=True):
+                assert may_fail or not output.HasField("error"), output.error
+                if self._record(request, output):
                     running.remove(request)
-                    ended.append(request)
+                    finished.append(request)
                     users[request.adapter] -= 1
-            while len(in_flight) and not in_flight[0]:
-                in_flight.popleft(), next(results)
+            while in_flight and not in_flight[0]:
+                in_flight.popleft()
+                next(results)
         steps.put(None)
         assert not list(results)
         return requests
 
-    def _plan(self, running, ended):
-        step, work, left = (
-            pb.Step(finished_request_ids=map(id, ended)),
-            [],
-            self.info.max_num_batched_tokens,
-        )
-        while ended:
-            for blocks, table in zip(self._blocks, ended.pop().tables, strict=True):
-                blocks.free += table
-        for request in sorted(running, key=lambda request: request.planned < len(request.prompt)):
-            tokens = min(max(len(request.prompt) - request.planned, 1), left)
-            if tokens <= 0 or request.planned == request.length:
+    def _admit(self, waiting, running, users, max_running, start_time):
+        """Starts the waiting requests that have arrived, while their blocks and adapters fit."""
+        while waiting and len(running) < max_running:
+            request = waiting[0]
+            now = time.perf_counter()
+            arrival = now if request.delay is None else start_time + request.delay
+            if arrival > now:
+                return
+            if not self._has_room([*running, request]):
+                assert running, "the request is larger than the cache"
+                return
+            if not self._load(request.adapter, users):
+                return
+            running.append(waiting.popleft())
+            request.times.append(arrival)
+            users[request.adapter] += 1
+
+    def _schedule(self, running, finished):
+        """Returns the next step, with decodes first, and the requests that are in it."""
+        step = pb.Step(finished_request_ids=map(id, finished))
+        while finished:
+            for pool, table in zip(self._block_pools, finished.pop().block_tables, strict=True):
+                pool.free += table
+        scheduled = []
+        token_budget = self.info.max_num_batched_tokens
+        for request in sorted(running, key=lambda r: r.num_scheduled < len(r.prompt)):
+            start = request.num_scheduled
+            end = start + min(max(len(request.prompt) - start, 1), token_budget)
+            if end <= start or start == request.length:
                 continue
-            for unit in (unit for unit in request.units if request.planned + tokens - 1 in unit):
-                tokens = unit.stop - request.planned
-            if not request.planned:
+            for span in request.units:
+                if end - 1 in span:
+                    end = span.stop
+            if start == 0:
                 if not self._is_loaded(request.adapter):
                     continue
-                step.new_requests.append(self._start(request))
-            start, groups = request.planned, zip(self._blocks, request.tables, strict=True)
-            new = [blocks.advance(table, start, start + tokens) for blocks, table in groups]
-            step.scheduled_requests.add(id=id(request), num_tokens=tokens, new_block_ids=new)
-            work.append(request)
-            request.planned, left = request.planned + tokens, left - tokens
-        return step, work
+                step.new_requests.append(self._new_request(request))
+            groups = zip(self._block_pools, request.block_tables, strict=True)
+            new_block_ids = [pool.advance(table, start, end) for pool, table in groups]
+            step.scheduled_requests.add(
+                id=id(request), num_tokens=end - start, new_block_ids=new_block_ids
+            )
+            scheduled.append(request)
+            request.num_scheduled = end
+            token_budget -= end - start
+        return step, scheduled
 
     def _has_room(self, requests):
-        groups = zip(self._blocks, self.info.cache_groups, strict=True)
-        return all(sum(map(own.most, requests)) <= group.num_blocks for own, group in groups)
+        return all(
+            sum(map(pool.max_blocks, requests)) <= pool.group.num_blocks
+            for pool in self._block_pools
+        )
 
-    def _start(self, request):
-        short = self.info.longrope_threshold
-        assert not len(request.prompt) <= short < request.length, "only the router starts again"
-        request.tables = [deque() for _ in self._blocks]
+    def _new_request(self, request):
+        crosses_threshold = len(request.prompt) <= self.info.longrope_threshold < request.length
+        assert not crosses_threshold, "only the router recomputes a request for LongRoPE"
+        request.block_tables = [deque() for _ in self._block_pools]
         return pb.NewRequest(
             id=id(request),
             adapter=request.adapter,
@@ -189,17 +223,18 @@ class Driver:
             images=request.images,
         )
 
-    def _record(self, request, row):
-        """Whether the request has ended."""
-        request.error, request.pooled = row.error, row.pooler_output
-        request.scored_prompt += row.prompt_logprobs
-        if row.HasField("sampled"):
-            request.output.append(row.sampled)
+    def _record(self, request, output):
+        """Stores a step's output, and returns whether the request has finished."""
+        request.error = output.error
+        request.pooled = output.pooler_output
+        request.scored_prompt += output.prompt_logprobs
+        if output.HasField("sampled"):
+            request.output.append(output.sampled)
             request.times.append(time.perf_counter())
         return request.error or request.pooled or len(request.output) == request.new_tokens
 
     def _load(self, handle, users):
-        """Starts to load it, unless running requests hold too much of the pool."""
+        """Starts to load an adapter. Returns False if running requests fill the pool."""
         if handle is None:
             return True
         if handle not in self._loads:
@@ -215,10 +250,10 @@ class Driver:
         return True
 
     def preload(self, handles):
-        """Otherwise steps depend on when each load ends, and those of two shards would differ."""
+        """Loads adapters now, so that no step depends on timing and two shards agree."""
         for handle in handles:
             self._load(handle, Counter(handles))
-        self._mover.submit(int).result()
+        self._wait_for_moves()
 
     def evict(self, handle):
         del self._loads[handle]
@@ -227,6 +262,9 @@ class Driver:
 
     def _move(self, handle, to):
         return self._mover.submit(self.shard.store.move, handle, to)
+
+    def _wait_for_moves(self):
+        self._mover.submit(lambda: None).result()
 
     def _is_loaded(self, handle):
         return handle is None or (self._loads[handle].done() and not self._loads[handle].result())

@@ -1,4 +1,4 @@
-"""Faults inside real shards. A copy of this file becomes their `sitecustomize`."""
+"""Injects faults into real shards. A copy of this file becomes their `sitecustomize`."""
 
 import os
 import shutil
@@ -15,84 +15,86 @@ DEADLY_SEED = 666
 class Faults:
     """Give a server `environment`. Files in the directory then tell its shards what to do."""
 
-    def __init__(self, folder):
-        self._folder = folder
-        shutil.copy(__file__, folder / "sitecustomize.py")
-        paths = [str(folder), *filter(None, [os.environ.get("PYTHONPATH")])]
+    def __init__(self, directory):
+        self._directory = directory
+        shutil.copy(__file__, directory / "sitecustomize.py")
+        paths = [str(directory), *filter(None, [os.environ.get("PYTHONPATH")])]
         self.environment = {"PYTHONPATH": os.pathsep.join(paths)}
 
     @contextmanager
     def slow_steps(self):
-        """Twenty a second, so that a request is still running when the test acts."""
-        (self._folder / "slow").touch()
+        """Slows steps to twenty a second, so that a request is still running when the test acts."""
+        (self._directory / "slow").touch()
         try:
             yield
         finally:
-            (self._folder / "slow").unlink()
+            (self._directory / "slow").unlink()
 
     def doom(self, *fates):
-        """What each next start of a request with DEADLY_SEED does: hang, stop or raise."""
-        (self._folder / "fates").write_text(" ".join(fates))
+        """Sets what happens at each next start of a DEADLY_SEED request: hang, stop or raise."""
+        (self._directory / "fates").write_text(" ".join(fates))
 
     @contextmanager
     def dead_mount(self, root):
-        """Opening weights under it hangs. Yields a way to count the reads that do."""
-        (self._folder / "dead").write_text(str(root))
+        """Makes opening weights under `root` hang. Yields a function that counts such reads."""
+        (self._directory / "dead").write_text(str(root))
         try:
-            yield lambda: len(list(self._folder.glob("stuck-*")))
+            yield lambda: len(list(self._directory.glob("stuck-*")))
         finally:
-            (self._folder / "dead").unlink()
+            (self._directory / "dead").unlink()
 
     def prevent_starts(self):
-        (self._folder / "no-start").touch()
+        (self._directory / "no-start").touch()
 
     @property
     def steps_overlapped(self):
-        """Whether a step has come before the one before it was answered."""
-        return (self._folder / "overlap").exists()
+        """Whether a step has arrived before the previous one was answered."""
+        return (self._directory / "overlap").exists()
 
 
-def _install(folder):
-    if (folder / "no-start").exists():
+def _install(directory):
+    if (directory / "no-start").exists():
         os._exit(3)
     import grpc
 
-    sys.addaudithook(lambda event, arguments: event == "open" and _open(folder, str(arguments[0])))
+    sys.addaudithook(
+        lambda event, arguments: event == "open" and _before_open(directory, str(arguments[0]))
+    )
     make_handler = grpc.stream_stream_rpc_method_handler
     grpc.stream_stream_rpc_method_handler = lambda method, *codecs: make_handler(
-        lambda messages, context: _intercept(folder, method, messages, context), *codecs
+        lambda messages, context: _intercept(directory, method, messages, context), *codecs
     )
 
 
-def _open(folder, path):
+def _before_open(directory, path):
     with suppress(FileNotFoundError):
-        while "adapter_model" in path and path.startswith((folder / "dead").read_text()):
-            (folder / f"stuck-{threading.get_ident()}").touch()
+        while "adapter_model" in path and path.startswith((directory / "dead").read_text()):
+            (directory / f"stuck-{threading.get_ident()}").touch()
             time.sleep(0.05)
 
 
-def _intercept(folder, method, messages, context):
+def _intercept(directory, method, messages, context):
     answered = 0
 
-    def passed_on():
+    def forwarded():
         for index, message in enumerate(messages):
             if message.DESCRIPTOR.name == "Step":
-                _meet(folder, message, is_early=index > answered)
+                _before_step(directory, message, is_early=index > answered)
             yield message
 
-    for reply in method(passed_on(), context):
+    for response in method(forwarded(), context):
         answered += 1
-        yield reply
+        yield response
 
 
-def _meet(folder, step, is_early):
+def _before_step(directory, step, is_early):
     if is_early:
-        (folder / "overlap").touch()
-    if (folder / "slow").exists():
+        (directory / "overlap").touch()
+    if (directory / "slow").exists():
         time.sleep(0.05)
     if any(request.sampling_params.seed == DEADLY_SEED for request in step.new_requests):
-        fate, _, rest = (folder / "fates").read_text().partition(" ")
-        (folder / "fates").write_text(rest)
+        fate, _, rest = (directory / "fates").read_text().partition(" ")
+        (directory / "fates").write_text(rest)
         if fate == "hang":
             time.sleep(3600)
         if fate == "stop":

@@ -10,11 +10,11 @@ from lorabay.ops import Backend
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutionContext:
-    """What a model runs on, once the memory is divided."""
+    """What `Model.bind` needs, which is known once memory has been divided."""
 
     backend: Backend
-    pool_memory: Tensor
-    adapter_table: Tensor
+    pool_memory: Tensor  # the weights of the resident adapters
+    adapter_table: Tensor  # by slot and target module: where a patch lies in `pool_memory`
     num_blocks_by_group: Sequence[int]  # for each of the model's `cache_groups`
-    max_num_tokens: int  # the tokens of a step
-    max_model_len: int  # the tokens of a request
+    max_num_tokens: int  # in one step
+    max_model_len: int  # the most tokens of one request

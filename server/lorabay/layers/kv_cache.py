@@ -1,4 +1,4 @@
-"""What a layer remembers of a request's earlier tokens."""
+"""Describes and allocates the caches in which layers keep a request's earlier tokens."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from lorabay.layers.rotary import RotaryEmbedding
 from lorabay.ops import AttentionConfig, Backend, LayerCache
 from lorabay.utils.memory import TensorAllocator
 
-_SMALLEST_BLOCK = 64
+_MIN_BLOCK_SIZE = 64
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class RecurrentStateSpec:
 
 @dataclass(frozen=True)
 class PerRequestCacheSpec:
-    """Memory that each request has to itself. The router's blocks only keep count of it."""
+    """Memory that each request has to itself. The router's blocks only account for it."""
 
     token_bytes: int
     state_bytes: int  # whatever the request's length
@@ -49,7 +49,7 @@ KVCacheSpec = AttentionSpec | RecurrentStateSpec | PerRequestCacheSpec
 
 
 class KVCacheGroupSpec(NamedTuple):
-    """The layers that keep the same tokens, and so share one table of blocks."""
+    """The layers that cache the same tokens, and so share one block table."""
 
     sliding_window: int | None
     is_recurrent: bool
@@ -57,30 +57,36 @@ class KVCacheGroupSpec(NamedTuple):
 
 
 def cache_groups(specs: Sequence[KVCacheSpec]) -> list[KVCacheGroupSpec]:
-    layers: dict[tuple[int | None, bool], list[int]] = {}
-    for index, spec in enumerate(specs):
+    """Groups the layers by their sliding window, with the recurrent ones apart."""
+    groups: dict[tuple[int | None, bool], KVCacheGroupSpec] = {}
+    for layer, spec in enumerate(specs):
         window = spec.heads.window if isinstance(spec, AttentionSpec) else None
-        layers.setdefault((window, isinstance(spec, RecurrentStateSpec)), []).append(index)
-    return [KVCacheGroupSpec(*kind, own) for kind, own in layers.items()]
+        is_recurrent = isinstance(spec, RecurrentStateSpec)
+        if (window, is_recurrent) not in groups:
+            groups[window, is_recurrent] = KVCacheGroupSpec(window, is_recurrent, layers=[])
+        groups[window, is_recurrent].layers.append(layer)
+    return list(groups.values())
 
 
 def has_per_request_caches(specs: Sequence[KVCacheSpec]) -> bool:
     return any(isinstance(spec, PerRequestCacheSpec) for spec in specs)
 
 
-def block_size(specs: Sequence[KVCacheSpec], backend: Backend, context: int) -> int:
-    """In tokens."""
-    if paged := next((spec for spec in specs if isinstance(spec, AttentionSpec)), None):
-        return backend.kv_block_shape(paged.heads)[0]
-    private = [spec for spec in specs if isinstance(spec, PerRequestCacheSpec)]
-    token_bytes = sum(spec.token_bytes for spec in private)
-    state_bytes = sum(spec.state_bytes for spec in private)
+def block_size(specs: Sequence[KVCacheSpec], backend: Backend, context_length: int) -> int:
+    """Returns the number of tokens in a block."""
+    for spec in specs:
+        if isinstance(spec, AttentionSpec):
+            return backend.kv_block_shape(spec.heads)[0]
+    per_request = [spec for spec in specs if isinstance(spec, PerRequestCacheSpec)]
+    token_bytes = sum(spec.token_bytes for spec in per_request)
+    state_bytes = sum(spec.state_bytes for spec in per_request)
     # Every request holds a block, so each pays for one state. A block has enough tokens to outweigh
     # that, which wastes at most half.
-    return max(min(state_bytes // max(token_bytes, 1), context), _SMALLEST_BLOCK)
+    return max(min(state_bytes // max(token_bytes, 1), context_length), _MIN_BLOCK_SIZE)
 
 
 def block_bytes(spec: KVCacheSpec, backend: Backend, block_size: int) -> int:
+    """Returns the memory of one block in one layer."""
     match spec:
         case AttentionSpec():
             return backend.kv_block_shape(spec.heads)[1] * backend.format.dtype.itemsize
@@ -91,27 +97,36 @@ def block_bytes(spec: KVCacheSpec, backend: Backend, block_size: int) -> int:
 
 
 def allocate_caches(
-    specs: Sequence[AttentionSpec | RecurrentStateSpec], runtime: ExecutionContext
+    specs: Sequence[AttentionSpec | RecurrentStateSpec], context: ExecutionContext
 ) -> list[LayerCache]:
-    backend, (dtype, _, device) = runtime.backend, runtime.backend.format
-    groups = {layer: i for i, group in enumerate(cache_groups(specs)) for layer in group.layers}
-    rotaries = {spec.rotary for spec in specs if isinstance(spec, AttentionSpec)}
-    # Tokens whose angles depend on images have theirs written to spare rows, in each step.
-    lengths = {
-        r: runtime.max_model_len + (0 if r.axes is None else runtime.max_num_tokens)
-        for r in rotaries
-        if r
-    }
-    tables = {rotary: rotary.table(length).to(device) for rotary, length in lengths.items()}
-    region, caches = TensorAllocator(device), []
+    """Allocates each layer's blocks, and the rotary tables that layers share."""
+    format = context.backend.format
+    group_of_layer = {}
+    for index, group_spec in enumerate(cache_groups(specs)):
+        group_of_layer |= dict.fromkeys(group_spec.layers, index)
+    rotaries = {spec.rotary for spec in specs if isinstance(spec, AttentionSpec) and spec.rotary}
+    rotary_tables = {rotary: _rotary_table(rotary, context) for rotary in rotaries}
+
+    allocator = TensorAllocator(format.device)
+    caches = []
     for layer, spec in enumerate(specs):
-        count = runtime.num_blocks_by_group[group := groups[layer]]
+        group = group_of_layer[layer]
+        num_blocks = context.num_blocks_by_group[group]
         if isinstance(spec, RecurrentStateSpec):
-            caches.append(LayerCache(region.zeros((count, spec.elements), torch.float32), group))
+            states = allocator.zeros((num_blocks, spec.elements), torch.float32)
+            caches.append(LayerCache(states, group))
         else:
-            blocks = region.zeros((count, backend.kv_block_shape(spec.heads)[1]), dtype)
-            caches.append(LayerCache(blocks, group, tables[spec.rotary] if spec.rotary else None))
+            _, block_elements = context.backend.kv_block_shape(spec.heads)
+            blocks = allocator.zeros((num_blocks, block_elements), format.dtype)
+            rotary_table = rotary_tables[spec.rotary] if spec.rotary else None
+            caches.append(LayerCache(blocks, group, rotary_table))
     return caches
+
+
+def _rotary_table(rotary: RotaryEmbedding, context: ExecutionContext) -> torch.Tensor:
+    # With M-RoPE, each step writes the angles of tokens that follow images into spare rows.
+    spare_rows = 0 if rotary.axes is None else context.max_num_tokens
+    return rotary.table(context.max_model_len + spare_rows).to(context.backend.format.device)
 
 
 def copy_block(caches: Sequence[LayerCache], group: int, source: int, target: int) -> None:

@@ -1,4 +1,4 @@
-"""The modules of a model that adapters may change."""
+"""Describes the modules of a model that adapters may change."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -14,7 +14,7 @@ from lorabay.utils.module_names import NameResolver, canonical_name
 
 # A head is a linear layer that follows pooling. An adapter may bring its own, of another width.
 ModuleKind = Literal["linear", "embedding", "norm", "experts", "head"]
-SCORE_NAMES = ("score", "classifier", "classifier.out_proj")  # as transformers' classes have it
+SCORE_NAMES = ("score", "classifier", "classifier.out_proj")  # in transformers' classifiers
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,9 @@ class TensorParallelSplit:
     shards: int
 
     def runs(self, rank: int) -> list[slice]:
-        runs, start = [], 0
+        """Returns the run that a shard takes of each section."""
+        runs = []
+        start = 0
         for section in self.sections:
             length = section // self.shards
             runs.append(slice(start + rank * length, start + (rank + 1) * length))
@@ -34,6 +36,7 @@ class TensorParallelSplit:
         return runs
 
     def indices(self, rank: int) -> Tensor:
+        """Returns the indices along the axis that a shard takes."""
         return torch.cat([torch.arange(run.start, run.stop) for run in self.runs(rank)])
 
 
@@ -45,15 +48,15 @@ class TargetModule:
     name: str
     kind: ModuleKind
     shape: tuple[int, ...]  # [outputs, inputs], [tokens, hidden_size] or a norm's [size]
-    weight: Callable[[], Tensor]  # a copy of that shape
+    weight: Callable[[], Tensor]  # returns a copy, in that shape
     bias: Tensor | None = None
-    split: TensorParallelSplit | None = None  # None where every shard has all of it
-    transposed: bool = False  # in files, as GPT-2's are
+    split: TensorParallelSplit | None = None  # None if every shard has all of it
+    transposed: bool = False  # saved as [inputs, outputs], like GPT-2's Conv1D
     unquantized: Callable[[], Tensor] | None = None  # the checkpoint's, if `--quantize` changed it
     offset: float = 0.0  # what a norm adds to its saved weight
-    refusal: str | None = None  # why it cannot be adapted: what the model does with it
-    # A site of experts is one projection of them all, named `experts.gate_up_proj`, `gate_proj`,
-    # `up_proj` or `down_proj`. Its shape, split and `transposed` are those of one expert's matrix.
+    refusal: str | None = None  # if it cannot be adapted: what the model does with it
+    # A target of the kind "experts" is one projection of all experts: `experts.gate_up_proj`,
+    # `gate_proj`, `up_proj` or `down_proj`. Its shape, split and `transposed` are one expert's.
     num_experts: int = 0
     interleaved: bool = False  # in files the outputs of gate and up alternate, as gpt-oss's do
 
@@ -63,21 +66,22 @@ class TargetModule:
 
     @property
     def patch_inputs(self) -> int | None:
-        """As `Patch.read` takes them."""
+        """The inputs that `Patch.read` expects, which an embedding and a norm do not have."""
         return None if self.kind in ("embedding", "norm") else self.inputs_per_shard
 
     @property
     def inputs_per_shard(self) -> int:
-        """Those of a linear layer that one shard has."""
-        return self._own(1)
+        """The inputs of one shard's slice of a linear layer."""
+        return self._per_shard(1)
 
     @property
     def outputs_per_shard(self) -> int:
-        return self._own(0)
+        return self._per_shard(0)
 
-    def _own(self, axis: int) -> int:
-        split = self.split
-        return self.shape[axis] // (split.shards if split and split.axis == axis else 1)
+    def _per_shard(self, axis: int) -> int:
+        if self.split and self.split.axis == axis:
+            return self.shape[axis] // self.split.shards
+        return self.shape[axis]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,21 +89,21 @@ class TargetModules:
     """All that an adapter needs to know of its base model."""
 
     by_index: Sequence[TargetModule]
-    embed_tokens: TargetModule  # the embedding
-    lm_head: TargetModule  # the embedding again, in a model that generates nothing
+    embed_tokens: TargetModule
+    lm_head: TargetModule  # `embed_tokens` again, in a model that generates nothing
     is_tied: bool
     vocab_size: int
-    unused_modules: tuple[str, ...] = ()  # how the stems begin of those that text never reaches
-    can_add_tokens: bool = True  # not where a second table has a row for each
-    rename: Callable[[str], str] = str  # from an older name that has another stem
-    task: Task = field(default_factory=lambda: Task(Tasks(generates=True)))  # the base model's own
-    pooler: TargetModule | None = None  # of an encoder: what a classifier of sequences begins with
-    score: TargetModule | None = (
-        None  # the last layer of a classifier, or an embedder's Dense module
-    )
-    pad_token_id: int | None = None
-    tower_modules: tuple[str, ...] = ()  # how the stems begin of those that images pass through
+    # Prefixes of the canonical names of the modules that text never passes through.
+    unused_modules: tuple[str, ...] = ()
+    # Prefixes of the canonical names of the modules that images pass through.
+    tower_modules: tuple[str, ...] = ()
+    can_add_tokens: bool = True  # false if a second table also has a row for each token
     supports_alora: bool = True  # whether an adapter can leave a request's first tokens alone
+    rename: Callable[[str], str] = str  # translates an older name with another canonical form
+    task: Task = field(default_factory=lambda: Task(Tasks(generates=True)))  # the base model's
+    pooler: TargetModule | None = None  # the layer with which an encoder's classifier begins
+    score: TargetModule | None = None  # a classifier's last layer, or an embedder's Dense module
+    pad_token_id: int | None = None
 
     def __getitem__(self, index: int) -> TargetModule:
         return self.by_index[index]
@@ -110,14 +114,15 @@ class TargetModules:
     def __len__(self) -> int:
         return len(self.by_index)
 
-    def find(self, spelling: str) -> str:
-        """The name of the site that it stands for, if any."""
-        if (found := self._names.find(spelling)) in self._names:
-            return found
-        if self.score and canonical_name(spelling) in SCORE_NAMES:
+    def find(self, saved_name: str) -> str:
+        """Returns the name of the module that an adapter's name stands for, or else that name."""
+        name = self._names.find(saved_name)
+        if name in self._names:
+            return name
+        if self.score and canonical_name(saved_name) in SCORE_NAMES:
             return self.score.name
-        renamed = self._names.find(self.rename(spelling))
-        return renamed if renamed in self._names else spelling
+        renamed = self._names.find(self.rename(saved_name))
+        return renamed if renamed in self._names else saved_name
 
     def is_unused(self, name: str) -> bool:
         return canonical_name(name).startswith(self.unused_modules)
@@ -127,4 +132,4 @@ class TargetModules:
 
     @cached_property
     def _names(self) -> NameResolver:
-        return NameResolver(site.name for site in self)
+        return NameResolver(module.name for module in self)

@@ -1,4 +1,4 @@
-"""From an image's URL to its pixels, within the limits."""
+"""Fetches and decodes images, within the server's limits."""
 
 import asyncio
 import base64
@@ -15,7 +15,8 @@ from yarl import URL
 from lorabay.utils.errors import ImageError, safe_error_name
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
-_FETCH_SECONDS, _MAX_REDIRECTS = 10, 3
+_FETCH_SECONDS = 10
+_MAX_REDIRECTS = 3
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
 
@@ -32,11 +33,11 @@ class ImageLimits(Protocol):
     def allowed_media_domains(self) -> Sequence[str]: ...
 
 
-def fetch(url: str, settings: ImageLimits) -> bytes:
-    """No error quotes the address, which may be signed."""
+def fetch(url: str, limits: ImageLimits) -> bytes:
+    """Returns the file at a URL. No error quotes the URL, which may be signed."""
     try:
         if url[:5].lower() != "data:":
-            return asyncio.run(asyncio.wait_for(_download(URL(url), settings), _FETCH_SECONDS))
+            return asyncio.run(asyncio.wait_for(_download(URL(url), limits), _FETCH_SECONDS))
         head, _, data = url.partition(",")
         if not head.lower().endswith(";base64"):
             raise ImageError("a data URL must have the form data:image/png;base64,DATA")
@@ -47,14 +48,14 @@ def fetch(url: str, settings: ImageLimits) -> bytes:
         raise ImageError(f"fetching it failed ({safe_error_name(error)})") from error
     except ValueError as error:
         raise ImageError("its URL, or the base64 in it, is malformed") from error
-    _check_size(len(content), settings)
+    _check_size(len(content), limits)
     return content
 
 
-def open_image(content: bytes, settings: ImageLimits) -> Image.Image:
-    """Reads only its header."""
+def open_image(content: bytes, limits: ImageLimits) -> Image.Image:
+    """Reads only the file's header, and checks the image's size."""
     # Opening a GIF may already fill its canvas, unless that has twice as many pixels as this.
-    Image.MAX_IMAGE_PIXELS = limit = settings.max_image_pixels
+    Image.MAX_IMAGE_PIXELS = limit = limits.max_image_pixels
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.DecompressionBombError as error:
@@ -95,40 +96,40 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _on_background(image: Image.Image) -> Image.Image:
-    """Puts it on white, as transformers' image processors do, unless that leaves a blank page."""
+    """Flattens it onto white, as transformers does, unless that leaves a blank page."""
 
     def on(colour: str) -> Image.Image:
         return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
 
     on_white = on("white")
     is_blank = on_white.getextrema() == ((255, 255),) * 3
-    least_alpha, most_alpha = image.getchannel("A").getextrema()
-    is_white_ink = is_blank and least_alpha != most_alpha
+    min_alpha, max_alpha = image.getchannel("A").getextrema()
+    is_white_ink = is_blank and min_alpha != max_alpha
     return on("black") if is_white_ink else on_white
 
 
-async def _download(url: URL, settings: ImageLimits) -> bytes:
-    allowed = {host.lower() for host in settings.allowed_media_domains}
+async def _download(url: URL, limits: ImageLimits) -> bytes:
+    allowed = {host.lower() for host in limits.allowed_media_domains}
     async with aiohttp.ClientSession() as session:
         for _ in range(_MAX_REDIRECTS + 1):
             if url.scheme not in ("http", "https"):
                 raise ImageError("its URL must begin with data:, https: or http:")
             if url.raw_host not in allowed:
                 raise ImageError(f"host {url.raw_host!r} is not among --allowed-media-domains")
-            async with session.get(url, allow_redirects=False) as reply:
-                if reply.status // 100 == 3 and "Location" in reply.headers:
-                    url = url.join(URL(reply.headers["Location"]))
+            async with session.get(url, allow_redirects=False) as response:
+                if response.status // 100 == 3 and "Location" in response.headers:
+                    url = url.join(URL(response.headers["Location"]))
                     continue
-                if reply.status != 200:
-                    raise ImageError(f"fetching it failed (status {reply.status})")
+                if response.status != 200:
+                    raise ImageError(f"fetching it failed (status {response.status})")
                 content = bytearray()
-                async for piece in reply.content.iter_any():
-                    content += piece
-                    _check_size(len(content), settings)
+                async for data in response.content.iter_any():
+                    content += data
+                    _check_size(len(content), limits)
                 return bytes(content)
     raise ImageError(f"it is redirected more than {_MAX_REDIRECTS} times")
 
 
-def _check_size(size: int, settings: ImageLimits) -> None:
-    if size > settings.max_image_size:
-        raise ImageError(f"it has more than {settings.max_image_size} bytes (--max-image-size)")
+def _check_size(size: int, limits: ImageLimits) -> None:
+    if size > limits.max_image_size:
+        raise ImageError(f"it has more than {limits.max_image_size} bytes (--max-image-size)")

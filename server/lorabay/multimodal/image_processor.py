@@ -61,8 +61,8 @@ _MAX_EDGE = 4096
 class ProcessorFamily:
     """What lorabay knows of the image processors of one kind of tower."""
 
-    class_names: tuple[str, ...]  # without the suffix that names a back end
-    own_settings: tuple[str, ...]
+    class_names: tuple[str, ...]  # without the suffix that names a backend
+    extra_settings: tuple[str, ...]
     fixed_settings: tuple[str, ...]  # an adapter must have the base model's
     # The most that an adapter may state in `size`, since a tiny picture is enlarged to it.
     size_limits: Mapping[str, int] = field(default_factory=dict)
@@ -71,7 +71,7 @@ class ProcessorFamily:
 
     @property
     def settings(self) -> tuple[str, ...]:
-        return (*_COMMON_SETTINGS, *self.own_settings)
+        return (*_COMMON_SETTINGS, *self.extra_settings)
 
     @property
     def verdicts(self) -> Verdicts:
@@ -84,19 +84,19 @@ class ProcessorFamily:
 
 SMOLVLM = ProcessorFamily(
     class_names=("Idefics3ImageProcessor", "SmolVLMImageProcessor"),
-    own_settings=("do_image_splitting", "do_pad", "max_image_size"),
+    extra_settings=("do_image_splitting", "do_pad", "max_image_size"),
     fixed_settings=("do_resize", "max_image_size"),
     size_limits={"height": _MAX_EDGE, "width": _MAX_EDGE},
 )
 QWEN = ProcessorFamily(
     class_names=("Qwen2VLImageProcessor", "Qwen2_5_VLImageProcessor"),
-    own_settings=("merge_size", "patch_size", "temporal_patch_size"),
+    extra_settings=("merge_size", "patch_size", "temporal_patch_size"),
     fixed_settings=("merge_size", "patch_size", "temporal_patch_size"),
     size_limits={"shortest_edge": _MAX_EDGE**2},  # in spite of its name, a number of pixels
 )
 GEMMA_3 = ProcessorFamily(
     class_names=("Gemma3ImageProcessor",),
-    own_settings=(),
+    extra_settings=(),
     fixed_settings=("do_resize", "size"),
     harmless=(
         "pan_and_scan_max_num_crops",
@@ -109,20 +109,20 @@ GEMMA_3 = ProcessorFamily(
 
 @dataclass(frozen=True)
 class ImageProcessor:
-    """Two that are equal make the same pixels of every picture."""
+    """An image processor's class and settings. Equal ones give the same pixels for every image."""
 
     family: ProcessorFamily
     implementation: Any  # transformers' class
     tokens_per_tile: int | None  # unless the picture's size decides that
-    settings: str = "{}"  # JSON with every one of the family's settings, in one spelling
+    settings: str = "{}"  # JSON with every one of the family's settings, in canonical form
 
     def create(self) -> Any:
         """Returns transformers' own image processor."""
         return self.implementation(**json.loads(self.settings))
 
-    def with_files_of(self, folder: Path) -> "ImageProcessor":
+    def with_files_of(self, directory: Path) -> "ImageProcessor":
         """Takes the settings in a directory, if it has any, as `AutoProcessor` would."""
-        processor = JsonConfig.read(folder, _PROCESSOR_CONFIG)
+        processor = JsonConfig.read(directory, _PROCESSOR_CONFIG)
         processor.check(PROCESSOR)
         _check_no_custom_code(processor)
         if self.tokens_per_tile is not None:
@@ -130,8 +130,8 @@ class ImageProcessor:
                 processor.check_value(key, [self.tokens_per_tile])
         if "image_processor" in processor.values:
             config = processor.within("image_processor")
-        elif (folder / _PREPROCESSOR_CONFIG).is_file():
-            config = JsonConfig.read(folder, _PREPROCESSOR_CONFIG)
+        elif (directory / _PREPROCESSOR_CONFIG).is_file():
+            config = JsonConfig.read(directory, _PREPROCESSOR_CONFIG)
         else:
             return self
         config.check(self.family.verdicts)
@@ -139,15 +139,15 @@ class ImageProcessor:
         class_name = config.get("image_processor_type", str, self.family.class_names[0])
         if re.sub("(Fast|Pil)$", "", class_name) not in self.family.class_names:
             config.check_value("image_processor_type", self.family.class_names)
-        settings = self._completed(config)
+        settings = self._with_defaults(config)
         # `from_pretrained` also hands its arguments to the tokenizer, whose saved copy then wins.
-        tokenizer = JsonConfig.read_tokenizer_config(folder)
-        settings = self._completed(JsonConfig(tokenizer.name, settings | tokenizer.values))
+        tokenizer = JsonConfig.read_tokenizer_config(directory)
+        settings = self._with_defaults(JsonConfig(tokenizer.name, settings | tokenizer.values))
         return replace(self, settings=json.dumps(settings, sort_keys=True))
 
-    def for_adapter(self, folder: Path) -> "ImageProcessor":
-        """As `with_files_of`, but refuses settings that do not fit this base model's tower."""
-        adapted = self.with_files_of(folder)
+    def for_adapter(self, directory: Path) -> "ImageProcessor":
+        """Takes an adapter's settings, and refuses those that do not fit the base model's tower."""
+        adapted = self.with_files_of(directory)
         base_settings = json.loads(self.settings)
         settings = JsonConfig("its image processor", json.loads(adapted.settings))
         for key in self.family.fixed_settings:
@@ -160,10 +160,10 @@ class ImageProcessor:
                 raise TaskError(f"{size.refusal(key)}, since the limit is {limit}")
         return adapted
 
-    def _completed(self, config: JsonConfig) -> dict[str, Any]:
+    def _with_defaults(self, config: JsonConfig) -> dict[str, Any]:
         """Has transformers fill in its defaults. It would take any other key as an attribute."""
-        known = (*self.family.settings, *_SIZE_SHORTHANDS)
-        arguments = {key: config.values[key] for key in known if key in config.values}
+        keys = (*self.family.settings, *_SIZE_SHORTHANDS)
+        arguments = {key: config.values[key] for key in keys if key in config.values}
         try:
             completed = self.implementation(**arguments).to_dict()
         except Exception as error:  # a wrong value shows as nearly any kind of exception

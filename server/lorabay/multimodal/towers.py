@@ -8,32 +8,43 @@ from lorabay.multimodal import image_processor
 
 @dataclass(frozen=True)
 class VisionTowerSpec:
-    processor: str  # transformers' class
+    """How to take a tower and its processor out of transformers' multimodal model."""
+
+    processor: str  # the name of transformers' class
     family: image_processor.ProcessorFamily
-    modules: tuple[str, ...]  # the tower and the connector
-    inputs: tuple[str, ...] = ("pixel_values",)  # what they take of the processor's outputs
-    options: dict[str, Any] = field(default_factory=dict)  # of the image processor
-    is_bidirectional: bool = False
+    modules: tuple[str, ...]  # the names of the tower and the connector
+    inputs: tuple[str, ...] = ("pixel_values",)  # which of the processor's outputs they take
+    options: dict[str, Any] = field(default_factory=dict)  # for each call of the image processor
+    is_bidirectional: bool = False  # whether an image's tokens attend to each other in the decoder
 
 
-# SmolVLM's own processor writes the same, and differs only for videos.
+# SmolVLM's own processor writes the same prompt, and differs only for videos.
 _SMOLVLM = VisionTowerSpec(
-    "Idefics3Processor",
-    image_processor.SMOLVLM,
-    ("vision_model", "connector"),
-    ("pixel_values", "pixel_attention_mask"),
-    {"return_row_col_info": True},
+    processor="Idefics3Processor",
+    family=image_processor.SMOLVLM,
+    modules=("vision_model", "connector"),
+    inputs=("pixel_values", "pixel_attention_mask"),
+    options={"return_row_col_info": True},
 )
 _QWEN = VisionTowerSpec(
-    "Qwen2VLProcessor", image_processor.QWEN, ("visual",), ("pixel_values", "image_grid_thw")
+    processor="Qwen2VLProcessor",
+    family=image_processor.QWEN,
+    modules=("visual",),
+    inputs=("pixel_values", "image_grid_thw"),
+)
+_GEMMA_3 = VisionTowerSpec(
+    processor="Gemma3Processor",
+    family=image_processor.GEMMA_3,
+    modules=("vision_tower", "multi_modal_projector"),
+    is_bidirectional=True,
 )
 VISION_TOWERS = {
-    **dict.fromkeys(("idefics3", "smolvlm"), _SMOLVLM),
-    **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_5", "qwen3_5_moe"), _QWEN),
-    "gemma3": VisionTowerSpec(
-        "Gemma3Processor",
-        image_processor.GEMMA_3,
-        ("vision_tower", "multi_modal_projector"),
-        is_bidirectional=True,
-    ),
+    "gemma3": _GEMMA_3,
+    "idefics3": _SMOLVLM,
+    "qwen2_5_vl": _QWEN,
+    "qwen2_vl": _QWEN,
+    "qwen3_5": _QWEN,
+    "qwen3_5_moe": _QWEN,
+    "qwen3_vl": _QWEN,
+    "smolvlm": _SMOLVLM,
 }

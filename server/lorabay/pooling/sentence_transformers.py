@@ -1,4 +1,4 @@
-"""The files that sentence-transformers saves beside a model or an adapter."""
+"""Reads the files that sentence-transformers saves beside a model or an adapter."""
 
 from pathlib import Path
 from typing import Any, NamedTuple, get_args
@@ -27,7 +27,7 @@ _SIMILARITIES = {
     "euclidean": Embedder.EUCLIDEAN,
     "manhattan": Embedder.MANHATTAN,
 }
-_FOLDERS = {"Pooling": "1_Pooling", "Dense": "2_Dense", "LogitScore": "1_LogitScore"}
+_MODULE_DIRS = {"Pooling": "1_Pooling", "Dense": "2_Dense", "LogitScore": "1_LogitScore"}
 
 
 class DenseModule(NamedTuple):
@@ -36,86 +36,95 @@ class DenseModule(NamedTuple):
 
 
 def read_modules(
-    folder: Path, hidden_size: int, generates: bool
+    directory: Path, hidden_size: int, generates: bool
 ) -> tuple[Task, DenseModule | None] | None:
-    """What follows the transformer in `modules.json`, if anything does."""
-    match _modules(folder):
+    """Returns the task and the Dense module that `modules.json` describes.
+
+    Returns None if no module follows the transformer.
+    """
+    match _read_module_types(directory):
         case [] | ["Transformer"]:
             return None
         case ["Transformer", "LogitScore"] if generates:
-            return _verdict(folder), None
-        case ["Transformer", "Pooling", *rest] if rest in (
+            return _read_logit_score(directory), None
+        case ["Transformer", "Pooling", *after_pooling] if after_pooling in (
             [],
             ["Normalize"],
             ["Dense"],
             ["Dense", "Normalize"],
         ):
-            return _embedder(folder, hidden_size, generates, rest)
+            return _read_embedder(directory, hidden_size, generates, after_pooling)
         case modules:
             raise TaskError(f"the chain in {files.MODULES} is not supported: {_show(modules)}")
 
 
-def read_classifier_text_settings(folder: Path) -> TextSettings | None:
+def read_classifier_text_settings(directory: Path) -> TextSettings | None:
     """A classifier ends with its own head, so this refuses a chain that goes on."""
-    if (modules := _modules(folder)) not in ([], ["Transformer"]):
+    if (modules := _read_module_types(directory)) not in ([], ["Transformer"]):
         message = f"a classifier runs no more modules, but {files.MODULES} has {_show(modules)}"
         refuse(Check.UNKNOWN_SETTINGS, TaskError, message)
-    return read_text_settings(folder, CLASS_LOGITS)
+    return read_text_settings(directory, CLASS_LOGITS)
 
 
 def _show(modules: list[str]) -> str:
     return ", ".join(modules[:8]).encode(errors="replace").decode()
 
 
-def _modules(folder: Path) -> list[str]:
+def _read_module_types(directory: Path) -> list[str]:
     """Returns the class of each module in the chain."""
-    if not (path := folder / files.MODULES).is_file():
+    if not (path := directory / files.MODULES).is_file():
         return []
-    listed = files.read_any_json(path, TaskError)
-    if not (isinstance(listed, list) and all(isinstance(each, dict) for each in listed)):
+    entries = files.read_any_json(path, TaskError)
+    if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
         raise TaskError(f"{files.MODULES} does not hold a list of objects")
     kinds: list[str] = []
-    for module in (JsonConfig(files.MODULES, each) for each in listed):
+    for module in (JsonConfig(files.MODULES, entry) for entry in entries):
         module.check(verdicts.MODULE)
         name = module.get("type", str, "")
         kind = name.rpartition(".")[2] if name.startswith("sentence_transformers.") else name
         if kind == "Transformer":
             module.check_value("path", ["", "."])
         elif kind == "Normalize":
-            _check_normalize(folder, module)
-        elif kind in _FOLDERS and kind not in kinds and module.get("path", str) != _FOLDERS[kind]:
+            _check_normalize(directory, module)
+        elif (
+            kind in _MODULE_DIRS
+            and kind not in kinds
+            and module.get("path", str) != _MODULE_DIRS[kind]
+        ):
             raise module.refusal("path")
         kinds.append(kind)
     return kinds
 
 
-def _check_normalize(folder: Path, module: JsonConfig) -> None:
+def _check_normalize(directory: Path, module: JsonConfig) -> None:
     """Only recent releases give it a config. Older ones leave its directory empty, or out."""
     name = f"{module.get('path', str, '')}/{files.CONFIG}"
     if name in files.NORMALIZE_CONFIGS:
-        JsonConfig.read(folder, name).check(verdicts.NORMALIZE)
+        JsonConfig.read(directory, name).check(verdicts.NORMALIZE)
 
 
-def _required(folder: Path, name: str, key_verdicts: Verdicts) -> JsonConfig:
-    if not (folder / name).is_file():
+def _read_required(directory: Path, name: str, key_verdicts: Verdicts) -> JsonConfig:
+    if not (directory / name).is_file():
         raise TaskError(f"{files.MODULES} needs {name}, which is missing")
-    config = JsonConfig.read(folder, name)
+    config = JsonConfig.read(directory, name)
     config.check(key_verdicts)
     return config
 
 
-def _embedder(
-    folder: Path, hidden_size: int, generates: bool, rest: list[str]
+def _read_embedder(
+    directory: Path, hidden_size: int, generates: bool, after_pooling: list[str]
 ) -> tuple[Task, DenseModule | None]:
-    text = read_text_settings(folder, HIDDEN_STATES)
-    pooling = _required(folder, files.POOLING_CONFIG, verdicts.POOLING)
-    modes = _modes(pooling)
-    dense, has_tanh = _dense(folder, hidden_size, modes) if "Dense" in rest else (None, False)
-    model = JsonConfig.read(folder, files.PROMPTS_CONFIG)
+    text = read_text_settings(directory, HIDDEN_STATES)
+    pooling = _read_required(directory, files.POOLING_CONFIG, verdicts.POOLING)
+    modes = _read_modes(pooling)
+    dense, has_tanh = (
+        _read_dense(directory, hidden_size, modes) if "Dense" in after_pooling else (None, False)
+    )
+    model = JsonConfig.read(directory, files.PROMPTS_CONFIG)
     model.check_value("similarity_fn_name", list(_SIMILARITIES))
     embedder = Embedder(
         dimensions=len(dense.weight) if dense else len(modes) * hidden_size,
-        normalizes="Normalize" in rest,
+        normalizes="Normalize" in after_pooling,
         truncate_dim=model.number("truncate_dim", 1),
         is_last_token=modes == ("lasttoken",),
         include_prompt=pooling.get("include_prompt", bool, True),
@@ -125,31 +134,31 @@ def _embedder(
     return Task(info, modes, uses_score=dense is not None, ends_with_tanh=has_tanh), dense
 
 
-def _modes(pooling: JsonConfig) -> tuple[PoolingMode, ...]:
+def _read_modes(pooling: JsonConfig) -> tuple[PoolingMode, ...]:
     flags = zip(verdicts.POOLING_FLAGS, get_args(PoolingMode), strict=True)
     flagged = [mode for flag, mode in flags if pooling.get(flag, bool)]
     named = pooling.get("pooling_mode", str | list, flagged or "mean")
     modes: tuple[Any, ...] = tuple([named] if isinstance(named, str) else named)
-    if not 0 < len(modes) <= len(get_args(PoolingMode)) or not all(
-        mode in get_args(PoolingMode) for mode in modes
-    ):
+    supported = get_args(PoolingMode)
+    if not 0 < len(modes) <= len(supported) or any(mode not in supported for mode in modes):
         raise pooling.refusal("pooling_mode")
     return modes
 
 
-def _dense(
-    folder: Path, hidden_size: int, modes: tuple[PoolingMode, ...]
+def _read_dense(
+    directory: Path, hidden_size: int, modes: tuple[PoolingMode, ...]
 ) -> tuple[DenseModule, bool]:
-    """Also returns whether tanh follows it."""
-    config = _required(folder, files.DENSE_CONFIG, verdicts.DENSE)
+    """Returns the Dense module, and whether tanh follows it."""
+    config = _read_required(directory, files.DENSE_CONFIG, verdicts.DENSE)
     activation = config.class_name("activation_function") or "Tanh"
     if activation not in ("Tanh", "Identity"):
         raise config.refusal("activation_function")
     if len(modes) > 1:
         raise TaskError("a Dense module after several modes of pooling is not supported")
     try:
-        tensors = load((folder / files.DENSE_WEIGHTS).read_bytes())
-        weight, bias = tensors["linear.weight"].float(), tensors.get("linear.bias")
+        tensors = load((directory / files.DENSE_WEIGHTS).read_bytes())
+        weight = tensors["linear.weight"].float()
+        bias = tensors.get("linear.bias")
     except Exception as error:  # damage shows as nearly any kind of exception
         raise TaskError(f"cannot read {files.DENSE_WEIGHTS}: {type(error).__name__}") from error
     if config.get("bias", bool, bias is not None) != (bias is not None):
@@ -160,12 +169,14 @@ def _dense(
     return DenseModule(weight, None if bias is None else bias.float()), activation == "Tanh"
 
 
-def _verdict(folder: Path) -> Task:
-    config = _required(folder, files.SCORE_CONFIG, verdicts.LOGIT_SCORE)
-    yes, no = config.number("true_token_id"), config.number("false_token_id")
+def _read_logit_score(directory: Path) -> Task:
+    """Returns the task of a reranker that takes the yes/no logits of the LM head."""
+    config = _read_required(directory, files.SCORE_CONFIG, verdicts.LOGIT_SCORE)
+    yes = config.number("true_token_id")
+    no = config.number("false_token_id")
     if yes is None:
         raise config.refusal("true_token_id")
-    text = read_text_settings(folder, TOKEN_LOGITS)
-    classifier = Classifier(labels=["LABEL_0"], activation=read_activation(folder, 1))
+    text = read_text_settings(directory, TOKEN_LOGITS)
+    classifier = Classifier(labels=["LABEL_0"], activation=read_activation(directory, 1))
     info = Tasks(generates=True, classifier=classifier, text=text)
     return Task(info, yes_no_token_ids=(yes,) if no is None else (yes, no))

@@ -11,32 +11,35 @@ PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmea
 
 @dataclass(frozen=True)
 class Task:
-    """How hidden states become an answer: by each of these in turn."""
+    """How hidden states become an embedding or logits. The fields apply in their order."""
 
     info: Tasks = field(default_factory=Tasks)  # what the router must know
-    modes: tuple[PoolingMode, ...] = ()  # side by side. Without any, each token has its own answer
+    # The modes' results are concatenated. Without any, each token has its own output.
+    modes: tuple[PoolingMode, ...] = ()
     uses_pooler: bool = False  # `TargetModules.pooler`, and then tanh
     uses_score: bool = False  # `TargetModules.score`
     ends_with_tanh: bool = False
-    # In place of all that: the first's logit after the last token, less the second's if any.
+    # A reranker may use the LM head instead: the last token's "yes" logit, less any "no" logit.
     yes_no_token_ids: tuple[int, ...] = ()
-    # Only where there is a vision tower.
+    # Set only for a model with a vision tower.
     image_processor: ImageProcessor | None = field(default=None, repr=False)
 
     @staticmethod
     def classifying(classifier: Classifier, is_encoder: bool, text: TextSettings | None) -> "Task":
-        """As transformers' classes for sequences and for tokens do."""
+        """Returns the task of transformers' classes for sequence and for token classification."""
         info = Tasks(classifier=classifier, text=text)
         if classifier.is_per_token:
             return Task(info, uses_score=True)
-        return Task(info, ("cls" if is_encoder else "lasttoken",), is_encoder, uses_score=True)
+        mode: PoolingMode = "cls" if is_encoder else "lasttoken"
+        return Task(info, modes=(mode,), uses_pooler=is_encoder, uses_score=True)
 
-    def with_info(self, **fields: Any) -> "Task":
-        """With these fields of `info` replaced."""
-        return replace(self, info=Tasks(**{f.name: v for f, v in self.info.ListFields()} | fields))
+    def with_info(self, **changes: Any) -> "Task":
+        """Returns a copy in which these fields of `info` are replaced."""
+        current = {descriptor.name: value for descriptor, value in self.info.ListFields()}
+        return replace(self, info=Tasks(**current | changes))
 
     def without_pooling(self, reason: str) -> "Task":
-        """It pools nothing."""
+        """Returns a copy that refuses pooling requests for this reason."""
         info = Tasks(
             pooling_refusal=reason,
             generates=self.info.generates,
@@ -44,9 +47,10 @@ class Task:
         )
         return Task(info).with_images_of(self)
 
-    def with_images_of(self, other: "Task") -> "Task":
-        task = replace(self, image_processor=other.image_processor)
-        refusal = other.info.image_refusal
+    def with_images_of(self, source: "Task") -> "Task":
+        """Returns a copy that takes or refuses images as `source` does."""
+        task = replace(self, image_processor=source.image_processor)
+        refusal = source.info.image_refusal
         return task.with_info(image_refusal=refusal) if refusal else task
 
     def identity(self) -> bytes:

@@ -1,4 +1,4 @@
-"""How sentence-transformers makes tokens of a text, and which output of the model it takes."""
+"""Reads how sentence-transformers tokenises a text, and which output of the model it takes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,16 +26,16 @@ CLASS_LOGITS = TransformerOutput(("sequence-classification",), "logits", "scores
 TOKEN_LOGITS = TransformerOutput(("text-generation", "any-to-any"), "logits", "causal_logits")
 
 
-def read_text_settings(folder: Path, output: TransformerOutput) -> TextSettings | None:
+def read_text_settings(directory: Path, output: TransformerOutput) -> TextSettings | None:
     """Reads the settings that apply to every text, and refuses files that ask for another output.
 
     Returns None without a modules.json, since sentence-transformers then reads none of them."""
-    if not (folder / files.MODULES).is_file():
+    if not (directory / files.MODULES).is_file():
         return None
-    transformer = _read_transformer_config(folder)
-    model = _read_model_config(folder)
+    transformer = _read_transformer_config(directory)
+    model = _read_model_config(directory)
     modality = _check_output(transformer, output)
-    tokenizer = _read_tokenizer_settings(folder, transformer)
+    tokenizer = _read_tokenizer_settings(directory, transformer)
     processing = transformer.within("processing_kwargs")
     processing.check(verdicts.PROCESSING_KWARGS)
     template = processing.within("chat_template")
@@ -56,10 +56,12 @@ def read_text_settings(folder: Path, output: TransformerOutput) -> TextSettings 
     )
 
 
-def _read_transformer_config(folder: Path) -> JsonConfig:
+def _read_transformer_config(directory: Path) -> JsonConfig:
     names = (files.SENTENCE_BERT_CONFIG, *files.OLD_SENTENCE_BERT_CONFIGS)
-    name = next((name for name in names if (folder / name).is_file()), files.SENTENCE_BERT_CONFIG)
-    config = JsonConfig.read(folder, name)
+    name = next(
+        (name for name in names if (directory / name).is_file()), files.SENTENCE_BERT_CONFIG
+    )
+    config = JsonConfig.read(directory, name)
     config.check(verdicts.TRANSFORMER)
     _arguments(config, "model_args", "model_kwargs").check_arguments(verdicts.MODEL_KWARGS)
     _arguments(config, "config_args", "config_kwargs").check_arguments(verdicts.CONFIG_KWARGS)
@@ -67,12 +69,12 @@ def _read_transformer_config(folder: Path) -> JsonConfig:
 
 
 def _arguments(config: JsonConfig, old_key: str, new_key: str) -> JsonConfig:
-    """sentence-transformers prefers the old key."""
+    """Returns the arguments under either key. sentence-transformers prefers the old one."""
     return config.within(old_key if old_key in config.values else new_key)
 
 
-def _read_model_config(folder: Path) -> JsonConfig:
-    config = JsonConfig.read(folder, files.PROMPTS_CONFIG)
+def _read_model_config(directory: Path) -> JsonConfig:
+    config = JsonConfig.read(directory, files.PROMPTS_CONFIG)
     config.check(verdicts.MODEL)
     config.check_value("model_type", ["SentenceTransformer", "CrossEncoder"])
     prompt_names = [*_BUILT_IN_PROMPTS, *config.within("prompts").values]
@@ -97,7 +99,7 @@ def _check_output(transformer: JsonConfig, output: TransformerOutput) -> JsonCon
     return modality
 
 
-def _read_tokenizer_settings(folder: Path, transformer: JsonConfig) -> JsonConfig:
+def _read_tokenizer_settings(directory: Path, transformer: JsonConfig) -> JsonConfig:
     """Returns the tokenizer's config, with what the transformer's config overrides."""
     arguments = _arguments(transformer, "tokenizer_args", "processor_kwargs")
     arguments.check_arguments(verdicts.PROCESSOR_KWARGS)
@@ -106,6 +108,6 @@ def _read_tokenizer_settings(folder: Path, transformer: JsonConfig) -> JsonConfi
         or transformer.number("max_seq_length", 1),
         "truncation_side": arguments.get("truncation_side", str),
     }
-    saved = JsonConfig.read_tokenizer_config(folder)
+    saved = JsonConfig.read_tokenizer_config(directory)
     given = {key: value for key, value in overrides.items() if value is not None}
     return JsonConfig(saved.name, saved.values | given)

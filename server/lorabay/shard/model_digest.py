@@ -11,7 +11,7 @@ _SAMPLE_COUNT = 1024
 _SAMPLE_BYTES = 1024
 
 
-def model_digest(folder: Path, weight_files: Iterable[Path]) -> str:
+def model_digest(directory: Path, weight_files: Iterable[Path]) -> str:
     """Hashes the config and tokenizer files whole, and samples of the weights.
 
     Hashing all weights would add minutes to the start of a large model. Training changes
@@ -19,8 +19,8 @@ def model_digest(folder: Path, weight_files: Iterable[Path]) -> str:
     """
     digest = hashlib.sha256()
     for name in sorted((CONFIG, *TOKENIZER_FILES)):
-        if (folder / name).is_file():
-            digest.update(hashlib.sha256((folder / name).read_bytes()).digest())
+        if (directory / name).is_file():
+            digest.update(hashlib.sha256((directory / name).read_bytes()).digest())
     for path in weight_files:
         digest.update(_sample_digest(path))
     return digest.hexdigest()

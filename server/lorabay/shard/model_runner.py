@@ -163,13 +163,11 @@ class ModelRunner:
             if new_block_ids := entry.new_block_ids:
                 for block_table, block_ids in zip(request.block_tables, new_block_ids, strict=True):
                     block_table += block_ids.ids
+            draft = entry.draft_token_ids or ()
+            draft_bitmasks = entry.draft_grammar_bitmasks if draft else ()
             scheduled.append(
                 ScheduledTokens(
-                    request,
-                    entry.num_tokens,
-                    entry.grammar_bitmask,
-                    entry.draft_token_ids or (),
-                    entry.draft_grammar_bitmasks,
+                    request, entry.num_tokens, entry.grammar_bitmask, draft, draft_bitmasks
                 )
             )
         return scheduled
