@@ -1,8 +1,8 @@
 //! Manages the server's one private directory under `TMPDIR`.
 //!
 //! It holds the shards' sockets, downloads and disk cache, and the uploads of `lorabay.LLM`. The
-//! launcher removes it at exit. A killed launcher cannot, so each launcher holds a lock on a file in
-//! its directory, and sweeps away the directories whose lock is free.
+//! launcher removes it at exit. A killed launcher cannot, so each launcher holds a lock on a file
+//! in its directory, and sweeps away the directories whose lock is free.
 
 use std::fs::{self, DirBuilder, File, Permissions};
 use std::io;
@@ -59,7 +59,8 @@ impl ScratchDir {
             if entry.file_name() == LOCK_FILE || entry.file_name() == DATA_DIR {
                 continue;
             }
-            // A file that cannot be removed, such as one that is still open on NFS, stops no restart.
+            // A file that cannot be removed, such as one that is still open on NFS, stops no
+            // restart.
             _ = match entry.file_type()?.is_dir() {
                 true => fs::remove_dir_all(entry.path()),
                 false => fs::remove_file(entry.path()),

@@ -42,7 +42,8 @@ pub struct TelemetryFlags {
 pub struct Telemetry(Option<SdkTracerProvider>);
 
 impl Telemetry {
-    /// Installs the global subscriber. It must be called within the runtime, which sends the traces.
+    /// Installs the global subscriber. It must be called within the runtime, which sends the
+    /// traces.
     pub fn start(flags: &TelemetryFlags, log_writer: LogWriter) -> Result<Self> {
         let mut provider = None;
         let mut problem = None;
@@ -50,7 +51,8 @@ impl Telemetry {
             if let Some(endpoint) = &flags.otlp_endpoint {
                 provider = Some(tracer_provider(endpoint).context("cannot use --otlp-endpoint")?);
             } else if let Some(endpoint) = exporter_variable("ENDPOINT") {
-                // The variables may be meant for other programs too, so a bad one is only a warning.
+                // The variables may be meant for other programs too, so a bad one is only a
+                // warning.
                 match check_protocol().and_then(|()| tracer_provider(&endpoint)) {
                     Ok(from_variables) => provider = Some(from_variables),
                     Err(error) => problem = Some(error),

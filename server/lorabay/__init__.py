@@ -11,7 +11,7 @@ __all__ = ["LLM", "Classification", "Client", "Embedding", "Error", "Output"]
 if TYPE_CHECKING:
     from lorabay.client.api import LLM, Classification, Client, Embedding, Error, Output
 else:
-    # On demand, since every process of a server imports this package.
+    # The API is imported on demand, since every process of a server imports this package.
     def __getattr__(name):
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

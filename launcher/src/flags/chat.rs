@@ -8,8 +8,8 @@ pub struct ChatFlags {
     /// A chat template that replaces the model's: a Jinja file, or the template itself
     #[arg(long, value_name = "FILE", value_parser = template)]
     pub chat_template: Option<String>,
-    /// `none` leaves the model's reasoning in `content`. With any other value, as by default, the chat
-    /// template decides
+    /// `none` leaves the model's reasoning in `content`. With any other value, as by default, the
+    /// chat template decides
     #[arg(long, value_name = "NAME")]
     reasoning_parser: Option<String>,
 }

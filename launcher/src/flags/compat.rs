@@ -1,5 +1,5 @@
-//! Handles the flags of LoRAX and vLLM that lorabay lacks. A flag that changes no response is accepted
-//! with a warning, and a request for a missing feature is refused.
+//! Handles the flags of LoRAX and vLLM that lorabay lacks. A flag that changes no response is
+//! accepted with a warning, and a request for a missing feature is refused.
 
 use anyhow::{Result, ensure};
 use clap::{Arg, ArgAction, ArgMatches};

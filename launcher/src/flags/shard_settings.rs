@@ -53,7 +53,8 @@ impl Flags {
         }
     }
 
-    /// Returns LoRAX's settings for the Hub as the environment variables that huggingface_hub reads.
+    /// Returns LoRAX's settings for the Hub as the environment variables that huggingface_hub
+    /// reads.
     pub fn shard_environment(&self) -> Vec<(&'static str, OsString)> {
         let mut environment = Vec::new();
         let tokens = ["HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_API_TOKEN"].map(std::env::var_os);

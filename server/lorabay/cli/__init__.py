@@ -1,4 +1,4 @@
-"""The `lorabay` command. Each module imports torch only when its command runs."""
+"""Defines the `lorabay` command. Each module imports torch only when its command runs."""
 
 from importlib.metadata import version
 from typing import Annotated
@@ -22,8 +22,8 @@ app.command(cls=Command, context_settings=PASS_THROUGH)(batch.batch)
 app.command(cls=Command)(bench.bench)
 
 
-def _print_version(is_asked: bool) -> None:
-    if is_asked:
+def _print_version(is_requested: bool) -> None:
+    if is_requested:
         print("lorabay", version("lorabay"))
         raise typer.Exit
 

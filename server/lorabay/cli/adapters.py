@@ -1,10 +1,10 @@
-"""`lorabay adapters`."""
+"""Implements `lorabay adapters`."""
 
 import json
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import typer
 from rich.console import Console
@@ -16,7 +16,7 @@ from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, UserError
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
-Name = Annotated[str, typer.Argument(help="What requests call the adapter")]
+Name = Annotated[str, typer.Argument(help="The name by which requests select the adapter")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 
 
@@ -40,14 +40,8 @@ def list_adapters(
     table = Table("state", "rank", "size", "of pool", "queued", "running", box=None)
     table.add_column("adapter", overflow="fold")
     for adapter in status["adapters"]:
-        figures = [""] * 5
-        if adapter.get("digest"):
-            figures = [adapter["rank"], decimal(adapter["bytes"])]
-            figures += [f"{adapter['memory_fraction']:.1%}", adapter["queued"], adapter["running"]]
-        state = "pinned" if adapter.get("pinned") else adapter["state"]
-        owner = f" ({adapter['tenant']})" if adapter.get("tenant") else ""
-        table.add_row(state, *map(str, figures), adapter["id"] + owner)
-    _print(table)
+        table.add_row(*_table_row(adapter))
+    _print_table(table)
     print(f"pool: {decimal(status['used_bytes'])} of {decimal(status['budget_bytes'])}")
 
 
@@ -56,12 +50,12 @@ def load(
     name: Name,
     path: Annotated[str, typer.Argument(help="A directory, a Hub id or s3://bucket/prefix")],
     replace: Annotated[
-        bool, typer.Option("--replace", "--inplace", help="Update a name that is in use")
+        bool, typer.Option("--replace", help="Update a name that is in use")
     ] = False,
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
 ) -> None:
-    """Read an adapter afresh, and give it a name."""
+    """Read an adapter from its source, and give it a name."""
     from lorabay.client.http import call
 
     # The server may run in another directory.
@@ -81,14 +75,14 @@ def unload(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
 @app.command(cls=Command)
 def push(
     name: Name,
-    folder: Annotated[Path, typer.Argument(help="As PEFT saved it")],
+    directory: Annotated[Path, typer.Argument(help="A directory that PEFT saved")],
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
 ) -> None:
     """Upload a new version, and make it the current one."""
     from lorabay.client import uploads
 
-    stored = uploads.push(url, name, folder, key)
+    stored = uploads.push(url, name, directory, key)
     print(f"{name} is at version {stored['version']} (digest {stored['digest']})")
 
 
@@ -104,18 +98,20 @@ def versions(
         print(json.dumps(history, indent=2))
         return
     table = Table("version", "created", "size", "digest", "", box=None)
-    for each in history["versions"]:
-        created = datetime.fromtimestamp(each["created"]).astimezone().isoformat(" ")
-        mark = "current" if each["version"] == history["current"] else ""
-        table.add_row(str(each["version"]), created, decimal(each["size"]), each["digest"], mark)
-    _print(table)
+    for stored in history["versions"]:
+        created = datetime.fromtimestamp(stored["created"]).astimezone().isoformat(" ")
+        mark = "current" if stored["version"] == history["current"] else ""
+        table.add_row(
+            str(stored["version"]), created, decimal(stored["size"]), stored["digest"], mark
+        )
+    _print_table(table)
 
 
 @app.command(cls=Command)
 def rollback(
     name: Name,
     version: Annotated[
-        int | None, typer.Argument(help="By default, the one that the current one replaced")
+        int | None, typer.Argument(help="Defaults to the version that the current one replaced")
     ] = None,
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
@@ -128,7 +124,7 @@ def rollback(
 
 @app.command(cls=Command)
 def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
-    """Remove a name with its stored versions, or as NAME@2 one of them."""
+    """Remove a name with its stored versions, or with NAME@2 only that version."""
     from lorabay.client import uploads
 
     uploads.delete(url, name, key)
@@ -146,7 +142,7 @@ def check(
     quantize: Literal["int8", "int4", "nf4", "nf4-unsloth", "fp8"] | None = None,
     skipped_checks: SkippedChecks = None,
 ) -> None:
-    """Without a server: can the adapter be served, and at how many bytes?"""
+    """Check without a server whether an adapter can be served, and show its size."""
     from lorabay import _native
     from lorabay.adapters.loader import AdapterLoader
     from lorabay.adapters.sources import AdapterSources, operator_source
@@ -155,26 +151,29 @@ def check(
 
     context.with_resource(checks.skipping(*skipped_checks or []))
     checkpoint = open_checkpoint(model_id, revision, model_impl=model_impl, quantize=quantize)
-    chosen = checkpoint.choose_dtype(dtype)
-    target_modules = load_model(checkpoint, WeightFormat(chosen)).target_modules
-    base = checkpoint.read_tokenizer_files(target_modules.vocab_size)
+    weight_dtype = checkpoint.choose_dtype(dtype)
+    target_modules = load_model(checkpoint, WeightFormat(weight_dtype)).target_modules
+    base_files = checkpoint.read_tokenizer_files(target_modules.vocab_size)
     loader = AdapterLoader(
         model_id,
         target_modules,
-        WeightFormat(chosen),
+        WeightFormat(weight_dtype),
         AdapterSources([]),
         sys.maxsize,
-        base_tokenizer_files=base,
+        base_tokenizer_files=base_files,
         quantization=checkpoint.quantization.name,
     )
     try:
-        stored, vocabulary, *_ = loader.load(operator_source(adapter))
-        both = (base.SerializeToString(), vocabulary.SerializeToString())
-        if problem := _native.check_vocabulary(*both):
+        stored, tokenizer_files, *_ = loader.load(operator_source(adapter))
+        problem = _native.check_vocabulary(
+            base_files.SerializeToString(), tokenizer_files.SerializeToString()
+        )
+        if problem:
             raise AdapterError(problem)
     except AdapterError as error:
         raise UserError(f"{adapter} cannot be served: {error}") from error
-    layout, dtype_name = stored.layout, str(chosen).removeprefix("torch.")
+    layout = stored.layout
+    dtype_name = str(weight_dtype).removeprefix("torch.")
     print(f"{adapter} can be served on {model_id}")
     print(f"  size    {layout.size} bytes ({decimal(layout.size)}) in {dtype_name}")
     print(f"  rank    {layout.rank}")
@@ -182,5 +181,21 @@ def check(
     print(f"  digest  {layout.digest}")
 
 
-def _print(table: Table) -> None:
+def _table_row(adapter: dict[str, Any]) -> list[str]:
+    """Formats an entry of `GET /adapters`. It has figures only once it has been downloaded."""
+    figures = [""] * 5
+    if adapter.get("digest"):
+        figures = [
+            str(adapter["rank"]),
+            decimal(adapter["bytes"]),
+            f"{adapter['memory_fraction']:.1%}",
+            str(adapter["queued"]),
+            str(adapter["running"]),
+        ]
+    state = "pinned" if adapter.get("pinned") else adapter["state"]
+    owner = f" ({adapter['tenant']})" if adapter.get("tenant") else ""
+    return [state, *figures, adapter["id"] + owner]
+
+
+def _print_table(table: Table) -> None:
     Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 2000).print(table)

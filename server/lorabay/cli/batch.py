@@ -1,4 +1,4 @@
-"""`lorabay batch`."""
+"""Implements `lorabay batch`."""
 
 import asyncio
 import sys
@@ -8,8 +8,6 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import MofNCompleteColumn, Progress
 
 from lorabay.cli.command import ApiKey
 from lorabay.client.launcher import take_keys
@@ -17,27 +15,36 @@ from lorabay.utils.errors import UserError
 
 # A job that stops before its end exits with 1, and a bad command line with 2.
 _SOME_LINES_FAILED = 3
+# A progress bar that goes to a log file is redrawn only this often.
+_LOGGED_PROGRESS_SECONDS = 60
 
 
 def batch(
     context: typer.Context,
-    requests: Annotated[Path, typer.Argument(help="JSONL in OpenAI's batch format")],
-    output: Annotated[Path, typer.Option("--output", "-o", help="Resumed if it exists")],
+    requests: Annotated[Path, typer.Argument(help="A JSONL file in OpenAI's batch format")],
+    output: Annotated[
+        Path, typer.Option("--output", "-o", help="The results file, which is resumed if it exists")
+    ],
     model_id: Annotated[str | None, typer.Option(help="Start a server for this model")] = None,
     url: Annotated[str | None, typer.Option(help="Use this server instead")] = None,
     lora_adapters: Annotated[
         list[str] | None, typer.Option(help="Run every line on the linear merge of these")
     ] = None,
-    concurrency: Annotated[int, typer.Option(min=1, help="Requests at a time")] = 32,
+    concurrency: Annotated[int, typer.Option(min=1, help="The number of requests in flight")] = 32,
     max_retries: Annotated[
-        int, typer.Option(min=1, help="Of a request that meets an outage, before the job stops")
+        int,
+        typer.Option(
+            min=1, help="How often a request is retried in an outage before the job stops"
+        ),
     ] = 6,
     retry_failed: Annotated[
-        bool, typer.Option("--retry-failed", help="Run again the lines whose records are errors")
+        bool, typer.Option("--retry-failed", help="Rerun the lines whose results are errors")
     ] = False,
     api_key: ApiKey = None,
 ) -> None:
     """Run a file of requests. Other flags go to the server that it starts."""
+    from tqdm import tqdm
+
     from lorabay.client.batch import Job, Server
     from lorabay.client.embedded import EmbeddedServer
     from lorabay.client.http import connect
@@ -50,25 +57,33 @@ def batch(
         raise UserError("--lora-adapters needs two or more adapters")
 
     @cache  # many requests meet the same outage
-    def report(cause: str) -> None:
-        print(f"retrying: {cause}", file=sys.stderr)
+    def report_retry(cause: str) -> None:
+        tqdm.write(f"retrying: {cause}", file=sys.stderr)
 
     async def run(job: Job, address: str) -> None:
-        columns = (*Progress.get_default_columns(), MofNCompleteColumn())
-        with Progress(*columns, console=Console(stderr=True)) as progress:
-            bar = progress.add_task("Requests", total=job.total, completed=job.done)
+        interval = 0.1 if sys.stderr.isatty() else _LOGGED_PROGRESS_SECONDS
+        with tqdm(
+            total=job.total,
+            initial=job.done,
+            unit="request",
+            mininterval=interval,
+            maxinterval=interval,
+        ) as progress:
             async with connect(address, api_key) as session:
                 retries = 0 if job.is_finished else max_retries
-                server = Server(session, address, retries, report, may_restart=url is not None)
-                await job.run(server, concurrency, lambda: progress.advance(bar))
+                server = Server(
+                    session, address, retries, report_retry, may_restart=url is not None
+                )
+                await job.run(server, concurrency, progress.update)
 
     with Job.open(requests, output, lora_adapters, retry_failed) as job:
         if job.needs_server:
             take_keys()  # its own server needs no other key than the one that the job sends
             flags = ["--model-id", model_id or "", *context.args]
             flags += [f"--api-key={api_key}"] if api_key else []
-            with ExitStack() as own:
-                asyncio.run(run(job, url or own.enter_context(EmbeddedServer(flags)).url))
+            with ExitStack() as cleanup:
+                address = url or cleanup.enter_context(EmbeddedServer(flags)).url
+                asyncio.run(run(job, address))
     print(f"{job.total - job.failed} succeeded and {job.failed} failed: {output}", file=sys.stderr)
     if job.failed:
         sys.exit(_SOME_LINES_FAILED)

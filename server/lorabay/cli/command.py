@@ -1,4 +1,4 @@
-"""What the commands share."""
+"""Defines the options and the error handling that the commands share."""
 
 import re
 import sys
@@ -14,7 +14,7 @@ PASS_THROUGH = {"allow_extra_args": True, "ignore_unknown_options": True}
 DEFAULT_URL = "http://127.0.0.1:3000"
 Url = Annotated[str, typer.Option(envvar="LORABAY_URL", help="The server's address")]
 ApiKey = Annotated[str | None, typer.Option(envvar="LORABAY_API_KEY", help="The server's key")]
-# Where a server has no admin key, its API key does that job too.
+# If a server has no admin key, its API key does that job too.
 AnyKey = Annotated[
     str | None,
     typer.Option(
@@ -26,19 +26,24 @@ AnyKey = Annotated[
 ]
 SkippedChecks = Annotated[
     list[Check] | None,
-    typer.Option("--skip-check", help="Accept what this check refuses, as `serve` would; repeats"),
+    typer.Option("--skip-check", help="Skip this check, as `serve` can. Can be repeated"),
 ]
 
 
 class Command(TyperCommand):
+    """Reports a user's error in one line, without a traceback."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        """Lets a repeating option take several values at once, as those of `serve` do."""
-        repeating = {name for option in self.params if option.multiple for name in option.opts}
+        """Lets a repeatable option take several values at once, as those of `serve` do."""
+        repeatable: set[str] = set()
+        for parameter in self.params:
+            if parameter.multiple:
+                repeatable.update(parameter.opts)
         expanded: list[str] = []
         option = None
         for argument in args:
             if re.match(r"--|-[a-z]$", argument):
-                option = argument if argument in repeating else None
+                option = argument if argument in repeatable else None
             elif option and expanded[-1] != option:
                 expanded.append(option)
             expanded.append(argument)

@@ -1,4 +1,4 @@
-"""`lorabay merge`."""
+"""Implements `lorabay merge`."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -18,10 +18,10 @@ def merge(
     weights: Annotated[
         list[float] | None, typer.Option(help="One per adapter; 1 each by default")
     ] = None,
-    strategy: Annotated[
-        str, typer.Option("--strategy", "--merge-strategy", help=", ".join(STRATEGIES))
-    ] = "cat",
-    density: Annotated[float | None, typer.Option(help="The share that pruning keeps")] = None,
+    strategy: Annotated[str, typer.Option(help=", ".join(STRATEGIES))] = "cat",
+    density: Annotated[
+        float | None, typer.Option(help="The fraction of weights that pruning keeps")
+    ] = None,
     majority_sign_method: Annotated[str, typer.Option(help="total or frequency")] = "total",
     model_id: Annotated[
         str, typer.Option(help="The base model, if not the one that the adapters' configs name")
@@ -37,18 +37,13 @@ def merge(
     from lorabay.adapters.sources import AdapterSources, operator_source
 
     with checks.skipping(*skipped_checks or []), ExitStack() as downloads:
-        folders = []
-        for id in adapters:
+        directories = []
+        for adapter_id in adapters:
+            source = operator_source(adapter_id)
             try:
-                folders.append(
-                    (
-                        id,
-                        downloads.enter_context(
-                            AdapterSources([]).fetch(operator_source(id))
-                        ).directory,
-                    )
-                )
+                fetched = downloads.enter_context(AdapterSources([]).fetch(source))
             except AdapterError as error:
-                raise UserError(f"cannot read {id!r}: {error}") from error
-        rank = merge_directories(folders, recipe, output, model_id)
+                raise UserError(f"cannot read {adapter_id!r}: {error}") from error
+            directories.append((adapter_id, fetched.directory))
+        rank = merge_directories(directories, recipe, output, model_id)
     print(f"Wrote an adapter of rank {rank} to {output}")

@@ -1,4 +1,4 @@
-"""`lorabay serve`, and `lorabay-launcher` for those who come from LoRAX."""
+"""Implements `lorabay serve`, and `lorabay-launcher` for users of LoRAX."""
 
 import sys
 

@@ -1,1 +1,1 @@
-"""What talks to a server: the Python API, and the commands."""
+"""Talks to a server on behalf of the Python API and the commands."""

@@ -1,3 +1,5 @@
+"""Sends HTTP requests to a server, and turns its errors into `UserError`."""
+
 import asyncio
 import json
 import re
@@ -17,15 +19,16 @@ T = TypeVar("T")
 
 
 def address(url: str, route: str) -> str:
-    """Takes a server's address with or without the /v1 that OpenAI's clients want."""
+    """Joins a route to a server's URL, which may end in the /v1 that OpenAI's clients need."""
     return url.rstrip("/").removesuffix("/v1") + route
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
-    """On a thread of its own, as a notebook's has an event loop already."""
+def run(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Runs a coroutine on a new thread, since a notebook's thread already has an event loop."""
     with ThreadPoolExecutor(1) as thread:
         runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        task = (loop := runner.get_loop()).create_task(work)
+        loop = runner.get_loop()
+        task = loop.create_task(coroutine)
         try:
             return thread.submit(loop.run_until_complete, task).result()
         finally:
@@ -44,7 +47,7 @@ async def connect(url: str, key: str | None = None) -> AsyncIterator[aiohttp.Cli
         try:
             yield session
         except aiohttp.ClientError as error:
-            raise UserError(no_answer(url, error)) from error
+            raise UserError(connection_error_message(url, error)) from error
 
 
 def call(
@@ -55,7 +58,7 @@ def call(
     method: str = "",
     data: Any = None,
 ) -> str:
-    """One request: by default a POST if it has a JSON body."""
+    """Sends one request and returns the response's text. With a JSON body, it defaults to POST."""
     method = method or ("GET" if body is None else "POST")
 
     async def request() -> str:
@@ -71,6 +74,7 @@ def call(
 
 
 def error_message(status: int, text: str) -> str:
+    """Extracts the message from an error response in LoRAX's or OpenAI's format."""
     try:
         error = json.loads(text)["error"]
         return str(error if isinstance(error, str) else error["message"])
@@ -78,13 +82,13 @@ def error_message(status: int, text: str) -> str:
         return f"status {status} {text[:200]}"
 
 
-def no_answer(url: str, error: aiohttp.ClientError) -> str:
-    """Without a key that the address may have as its password."""
+def connection_error_message(url: str, error: aiohttp.ClientError) -> str:
+    """Describes a failed connection. It leaves out the URL's password, which may be a key."""
     return re.sub(r"//[^/\s]*@", "//", f"no answer from {url}: {type(error).__name__}: {error}")
 
 
 def _as_list(value: Any) -> Any:
-    """Token ids often come as a tensor or an array."""
+    """Converts a tensor or an array for JSON, since token ids often come as one."""
     if not hasattr(value, "tolist"):
         raise TypeError(f"a {type(value).__name__} cannot be sent as JSON")
     return value.tolist()

@@ -5,7 +5,8 @@ import resource
 import signal
 import sys
 
-# Of two for one flag, the later wins. A server that vLLM's variable guarded must not come up open.
+# If two variables set one flag, the later wins. vLLM's variable is read so that a server which it
+# protected does not start without a key.
 _KEY_VARIABLES = {
     "VLLM_API_KEY": "--default-api-key",
     "LORABAY_API_KEY": "--default-api-key",
@@ -16,16 +17,20 @@ _KEY_VARIABLES = {
 def take_keys() -> list[str]:
     """Moves the keys from the environment into flags for the launcher, so no child inherits them.
 
-    The launcher runs in this process, so its flags are in no list of processes."""
-    keys = [(flag, os.environ.pop(variable, "")) for variable, flag in _KEY_VARIABLES.items()]
-    return [f"{flag}={key}" for flag, key in keys if key]
+    The launcher runs in this process, so these flags appear in no process list."""
+    flags = []
+    for variable, flag in _KEY_VARIABLES.items():
+        if key := os.environ.pop(variable, ""):
+            flags.append(f"{flag}={key}")
+    return flags
 
 
 def launch(arguments: list[str]) -> None:
+    """Runs the server to its end, and exits with its status."""
     from lorabay import _native
 
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # the launcher handles it
     # Each open request is a socket, and the usual soft limit is 1,024.
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))
     sys.exit(_native.serve(sys.executable, [*take_keys(), *arguments]))

@@ -1,4 +1,4 @@
-"""A closed-loop load generator for /v1/completions."""
+"""Generates closed-loop load on /v1/completions."""
 
 import asyncio
 import json
@@ -15,7 +15,7 @@ import numpy as np
 from lorabay.client.http import address, connect, error_message
 
 PERCENTILES = (50, 90, 99, 100)
-_STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
+_STREAM_FIELDS = {"stream": True, "stream_options": {"include_usage": True}}
 
 
 @dataclass(frozen=True)
@@ -33,23 +33,29 @@ class Workload:
     top_p: float = 1.0
 
     def bodies(self) -> Iterator[dict[str, Any]]:
-        chance, count = random.Random(self.seed), len(self.models)
-        zipf = list(accumulate(1 / place for place in range(1, count + 1)))
+        """Yields the body of each request."""
+        rng = random.Random(self.seed)
+        num_models = len(self.models)
+        cum_weights = None
+        if self.mix == "zipf":
+            cum_weights = list(accumulate(1 / rank for rank in range(1, num_models + 1)))
         for index in range(self.requests):
-            [drawn] = chance.choices(self.models, cum_weights=zipf if self.mix == "zipf" else None)
+            [sampled] = rng.choices(self.models, cum_weights=cum_weights)
             yield {
-                "model": self.models[index % count] if self.mix == "cycle" else drawn,
-                "prompt": chance.choices(range(self.vocab_size), k=self.prompt_tokens),
+                "model": self.models[index % num_models] if self.mix == "cycle" else sampled,
+                "prompt": rng.choices(range(self.vocab_size), k=self.prompt_tokens),
                 "max_tokens": self.output_tokens,
                 "temperature": self.temperature,
                 "top_p": self.top_p,
                 "ignore_eos": True,
-                **(_STREAMED if self.stream else {}),
+                **(_STREAM_FIELDS if self.stream else {}),
             }
 
 
 @dataclass
 class Report:
+    """Collects the results of a run. The three lists of latencies are in seconds."""
+
     seconds: float = 0.0
     output_tokens: int = 0
     errors: list[str] = field(default_factory=list)
@@ -62,12 +68,14 @@ class Report:
         return self.output_tokens / self.seconds
 
     def latencies_ms(self) -> dict[str, dict[str, float]]:
-        series = {name: getattr(self, name) for name in ("first_token", "token_gap", "request")}
-        return {
-            name: {f"p{rank}": 1000 * float(np.percentile(values, rank)) for rank in PERCENTILES}
-            for name, values in series.items()
-            if values
-        }
+        """Returns the percentiles of each latency that was measured."""
+        latencies = {}
+        for name in ("first_token", "token_gap", "request"):
+            if values := getattr(self, name):
+                latencies[name] = {
+                    f"p{rank}": 1000 * float(np.percentile(values, rank)) for rank in PERCENTILES
+                }
+        return latencies
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -91,7 +99,9 @@ class Report:
 
 
 async def measure(url: str, workload: Workload, key: str | None = None) -> Report:
-    report, bodies = Report(), workload.bodies()
+    """Runs the workload with `concurrency` users, who each send one request at a time."""
+    report = Report()
+    bodies = workload.bodies()
     async with connect(url, key) as session:
 
         async def user() -> None:
@@ -108,24 +118,31 @@ async def complete(
     session: aiohttp.ClientSession, url: str, body: dict[str, Any], report: Report
 ) -> None:
     """Sends one request, and adds it to the report."""
-    start, arrivals, usage = time.perf_counter(), [], None
+    start = time.perf_counter()
+    arrivals = []
+    usage = None
     async with session.post(address(url, "/v1/completions"), json=body) as response:
         if not response.ok:
-            return report.errors.append(error_message(response.status, await response.text()))
+            report.errors.append(error_message(response.status, await response.text()))
+            return
         if not body.get("stream"):
             report.output_tokens += (await response.json())["usage"]["completion_tokens"]
-            return report.request.append(time.perf_counter() - start)
+            report.request.append(time.perf_counter() - start)
+            return
         async for line in response.content:
             data = line.removeprefix(b"data:").strip()
             if not line.startswith(b"data:") or data == b"[DONE]":
                 continue
             chunk = json.loads(data)
             if chunk.get("error"):
-                return report.errors.append(error_message(response.status, data.decode()))
-            arrivals += [time.perf_counter()] if chunk.get("choices") else []
+                report.errors.append(error_message(response.status, data.decode()))
+                return
+            if chunk.get("choices"):
+                arrivals.append(time.perf_counter())
             usage = chunk.get("usage") or usage
     if not arrivals:
-        return report.errors.append("the stream had no tokens")
+        report.errors.append("the stream had no tokens")
+        return
     # Some servers send several tokens in a chunk.
     report.output_tokens += usage["completion_tokens"] if usage else len(arrivals)
     report.first_token.append(arrivals[0] - start)

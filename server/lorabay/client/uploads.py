@@ -1,4 +1,4 @@
-"""Calls to `/adapters/NAME`."""
+"""Uploads adapters and manages their versions, through `/adapters/NAME`."""
 
 import asyncio
 import json
@@ -19,34 +19,35 @@ from lorabay.utils.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_DIR, ORBA
 
 _CHUNK_BYTES = 1 << 20
 _MAX_NAMED_FILES = 100  # one is enough for a refusal, and the server limits an upload's parts
-_UNFIT_FOR_HEADER = re.compile(r'[\x00-\x1f\x7f"\\\ud800-\udfff]')
+_INVALID_IN_HEADER = re.compile(r'[\x00-\x1f\x7f"\\\ud800-\udfff]')
 
 
 def route(name: str) -> str:
     return f"/adapters/{quote(name, safe='')}"
 
 
-def push(url: str, name: str, folder: Path, key: str | None, delay: float = 0) -> dict[str, Any]:
+def push(url: str, name: str, directory: Path, key: str | None, delay: float = 0) -> dict[str, Any]:
     """Sends the files that the server reads, and an empty part for each that it may refuse.
 
     A progress bar shows after `delay` seconds."""
-    if not folder.is_dir():
-        raise UserError(f"{folder} is not a directory")
-    if ADAPTER_CONFIG not in (files := contents.present(folder)):
-        entries = (entry.name for entry in folder.iterdir())
-        raise contents.no_adapter(f"{folder} has no {ADAPTER_CONFIG}", entries)
-    unused = other_files.unused_files(other_files.local_listing(folder))[:_MAX_NAMED_FILES]
+    if not directory.is_dir():
+        raise UserError(f"{directory} is not a directory")
+    if ADAPTER_CONFIG not in (files := contents.present(directory)):
+        entries = (entry.name for entry in directory.iterdir())
+        raise contents.no_adapter(f"{directory} has no {ADAPTER_CONFIG}", entries)
+    unused = other_files.unused_files(other_files.local_listing(directory))[:_MAX_NAMED_FILES]
     with ExitStack() as cleanup:
         if ORBAX_METADATA in files:  # an upload's files have fixed names
-            folder = cleanup.enter_context(_as_peft(folder, files))
-            files = contents.present(folder)
-        total = sum((folder / file).stat().st_size for file in files)
+            directory = cleanup.enter_context(_as_peft(directory, files))
+            files = contents.present(directory)
+        total = sum((directory / file).stat().st_size for file in files)
         progress = cleanup.enter_context(tqdm(total=total, unit="B", unit_scale=True, delay=delay))
         form = aiohttp.FormData(quote_fields=False)
-        for file in (_UNFIT_FOR_HEADER.sub("?", file) for file in unused):
-            form.add_field(file, b"", filename=file)
+        for file in unused:
+            safe_name = _INVALID_IN_HEADER.sub("?", file)
+            form.add_field(safe_name, b"", filename=safe_name)
         for file in files:
-            form.add_field(file, _read(folder / file, progress.update), filename=file)
+            form.add_field(file, _read_chunks(directory / file, progress.update), filename=file)
         return dict(json.loads(call(url, route(name), key=key, method="PUT", data=form)))
 
 
@@ -55,12 +56,11 @@ def versions(url: str, name: str, key: str | None) -> dict[str, Any]:
 
 
 def rollback(url: str, name: str, version: int | None, key: str | None) -> int:
+    """Activates a version and returns it. The default is the one that the current one replaced."""
     if version is None:
         history = versions(url, name, key)
-        current, stored = (
-            history["current"],
-            {each["version"]: each for each in history["versions"]},
-        )
+        current = history["current"]
+        stored = {entry["version"]: entry for entry in history["versions"]}
         version = stored[current]["replaced"]
         if version not in stored:
             version = max((number for number in stored if number < current), default=None)
@@ -75,18 +75,19 @@ def delete(url: str, name: str, key: str | None) -> None:
 
 
 @contextmanager
-def _as_peft(folder: Path, files: list[str]) -> Iterator[Path]:
+def _as_peft(directory: Path, files: list[str]) -> Iterator[Path]:
+    """Converts an Orbax checkpoint into a temporary directory in PEFT's format."""
     from safetensors.torch import save_file  # torch takes seconds to import
 
     from lorabay.adapters.formats.weights import read_weights
 
-    others = (file for file in files if not file.startswith(ORBAX_DIR))
-    with contents.only(folder, others) as converted:
-        save_file(read_weights(folder, lambda _: None), converted / ADAPTER_WEIGHTS[0])
+    other_names = (file for file in files if not file.startswith(ORBAX_DIR))
+    with contents.only(directory, other_names) as converted:
+        save_file(read_weights(directory, lambda _: None), converted / ADAPTER_WEIGHTS[0])
         yield converted
 
 
-async def _read(path: Path, advance: Callable[[int], object]) -> AsyncIterator[bytes]:
+async def _read_chunks(path: Path, advance: Callable[[int], object]) -> AsyncIterator[bytes]:
     with path.open("rb") as file:
         while chunk := await asyncio.to_thread(file.read, _CHUNK_BYTES):
             yield chunk

@@ -1,4 +1,4 @@
-"""The Python API."""
+"""Exports the Python API."""
 
 from lorabay.client.api.client import Client
 from lorabay.client.api.llm import LLM

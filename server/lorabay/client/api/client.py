@@ -1,4 +1,4 @@
-"""`lorabay.Client`."""
+"""Implements `lorabay.Client`."""
 
 import asyncio
 import json
@@ -34,7 +34,7 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 AdapterId = str | os.PathLike[str] | None
 
-_OUTPUTS_AT_ONCE = 256
+_MAX_CONCURRENT_SEQUENCES = 256
 _MAX_RETRIES = 6
 _SECONDS_BEFORE_PROGRESS = 2
 
@@ -43,7 +43,8 @@ class Client:
     """Calls a server that is running. Whatever it refuses raises `lorabay.Error`."""
 
     def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url, self._key = url, api_key
+        self.url = url
+        self._key = api_key
 
     def generate(
         self,
@@ -51,12 +52,14 @@ class Client:
         adapter: AdapterId | Sequence[AdapterId] = None,
         **options: Unpack[SamplingOptions],
     ) -> list[Output]:
-        """Continues texts or lists of token ids. Each prompt has `n` outputs in a row.
+        """Continues texts or lists of token ids. Each prompt gets `n` consecutive outputs.
 
         `adapter` is one id, or one for each prompt. `None` is the base model."""
         check_keywords(options, SamplingOptions)
-        scoring = {"logprobs": 0 if options.get("logprobs") else None}
-        bodies = [{**options, **scoring, "prompt": each} for each in _listed(prompts, Integral)]
+        logprobs = {"logprobs": 0 if options.get("logprobs") else None}
+        bodies = [
+            {**options, **logprobs, "prompt": prompt} for prompt in _as_prompts(prompts, Integral)
+        ]
         return self._complete("/v1/completions", bodies, adapter)
 
     def chat(
@@ -67,7 +70,7 @@ class Client:
     ) -> list[Output]:
         """Answers one conversation or several, as `generate` continues prompts."""
         check_keywords(options, ChatOptions)
-        bodies = [{**options, "messages": each} for each in _listed(messages, Mapping)]
+        bodies = [{**options, "messages": chat} for chat in _as_prompts(messages, Mapping)]
         return self._complete("/v1/chat/completions", bodies, adapter)
 
     def embed(
@@ -76,12 +79,12 @@ class Client:
         adapter: AdapterId | Sequence[AdapterId] = None,
         **options: Unpack[EmbeddingOptions],
     ) -> list[Embedding]:
-        """One embedding for each text or list of token ids."""
+        """Returns one embedding for each text or list of token ids."""
         check_keywords(options, EmbeddingOptions)
-        bodies = [{**options, "input": each} for each in _listed(texts, Integral)]
+        bodies = [{**options, "input": text} for text in _as_prompts(texts, Integral)]
         return [
-            Embedding(reply["data"][0]["embedding"], id, reply.get("adapter_version"))
-            for reply, id in self._ask("/v1/embeddings", bodies, adapter)
+            Embedding(response["data"][0]["embedding"], adapter_id, response.get("adapter_version"))
+            for response, adapter_id in self._request_all("/v1/embeddings", bodies, adapter)
         ]
 
     def classify(
@@ -90,20 +93,22 @@ class Client:
         adapter: AdapterId | Sequence[AdapterId] = None,
         **options: Unpack[ClassifierOptions],
     ) -> list[Classification]:
-        """One classification for each text or list of token ids."""
+        """Returns one classification for each text or list of token ids."""
         check_keywords(options, ClassifierOptions)
-        bodies = [{**options, "input": each} for each in _listed(texts, Integral)]
-        return [
-            Classification(
-                **{
-                    key: reply["data"][0].get(key)
-                    for key in ("label", "probs", "tokens", "entities")
-                },
-                adapter=id,
-                adapter_version=reply.get("adapter_version"),
+        bodies = [{**options, "input": text} for text in _as_prompts(texts, Integral)]
+        classifications = []
+        for response, adapter_id in self._request_all("/classify", bodies, adapter):
+            result = response["data"][0]
+            classification = Classification(
+                label=result.get("label"),
+                probs=result.get("probs"),
+                tokens=result.get("tokens"),
+                entities=result.get("entities"),
+                adapter=adapter_id,
+                adapter_version=response.get("adapter_version"),
             )
-            for reply, id in self._ask("/classify", bodies, adapter)
-        ]
+            classifications.append(classification)
+        return classifications
 
     def score(
         self,
@@ -112,12 +117,16 @@ class Client:
         adapter: AdapterId | Sequence[AdapterId] = None,
         **options: Unpack[ScoreOptions],
     ) -> list[float]:
-        """Each document's relevance: a reranker's score, or the similarity of two embeddings."""
+        """Returns each document's relevance: a reranker's score, or the embeddings' similarity."""
         check_keywords(options, ScoreOptions)
         bodies = [
-            {**options, "text_1": query, "text_2": each} for each in _listed(documents, Integral)
+            {**options, "text_1": query, "text_2": text}
+            for text in _as_prompts(documents, Integral)
         ]
-        return [reply["data"][0]["score"] for reply, _ in self._ask("/score", bodies, adapter)]
+        return [
+            response["data"][0]["score"]
+            for response, _ in self._request_all("/score", bodies, adapter)
+        ]
 
     def push(
         self,
@@ -127,20 +136,20 @@ class Client:
     ) -> int:
         """Uploads a directory, or a PEFT model's active adapter, and returns its version.
 
-        A model that has new tokens or its own chat template comes with its `tokenizer`."""
+        Pass the `tokenizer` too if the model has new tokens or its own chat template."""
         if isinstance(adapter, str | os.PathLike):
             if tokenizer is not None:
                 raise TypeError("a directory's tokenizer must be saved in it")
-            return self._push_folder(name, Path(adapter))
+            return self._push_directory(name, Path(adapter))
         from lorabay.client.api.saving import save_adapter
 
         vocab_size = json.loads(call(self.url, "/info", key=self._key))["vocab_size"]
         with TemporaryDirectory() as temporary:
-            folder = save_adapter(adapter, tokenizer, Path(temporary), vocab_size)
-            return self._push_folder(name, folder)
+            directory = save_adapter(adapter, tokenizer, Path(temporary), vocab_size)
+            return self._push_directory(name, directory)
 
     def versions(self, name: str) -> dict[str, Any]:
-        """What `GET /adapters/NAME` answers."""
+        """Returns a name's stored versions, as `GET /adapters/NAME` does."""
         return uploads.versions(self.url, name, self._key)
 
     def rollback(self, name: str, version: int | None = None) -> int:
@@ -151,56 +160,64 @@ class Client:
         """Removes a name with its versions, or as `NAME@2` one that is not current."""
         uploads.delete(self.url, name, self._key)
 
-    def _push_folder(self, name: str, folder: Path) -> int:
-        stored = uploads.push(self.url, name, folder, self._key, _SECONDS_BEFORE_PROGRESS)
+    def _push_directory(self, name: str, directory: Path) -> int:
+        stored = uploads.push(self.url, name, directory, self._key, _SECONDS_BEFORE_PROGRESS)
         return int(stored["version"])
 
     def _complete(
         self, route: str, bodies: list[dict[str, Any]], adapter: AdapterId | Sequence[AdapterId]
     ) -> list[Output]:
-        replies = self._ask(route, [body | {"return_token_ids": True} for body in bodies], adapter)
-        return [output for reply, id in replies for output in read_outputs(reply, id)]
+        responses = self._request_all(
+            route, [body | {"return_token_ids": True} for body in bodies], adapter
+        )
+        outputs: list[Output] = []
+        for response, adapter_id in responses:
+            outputs.extend(read_outputs(response, adapter_id))
+        return outputs
 
-    def _ask(
+    def _request_all(
         self, route: str, bodies: list[dict[str, Any]], adapter: AdapterId | Sequence[AdapterId]
     ) -> list[tuple[dict[str, Any], str | None]]:
-        """Each reply comes with its adapter's id."""
-        is_one = adapter is None or isinstance(adapter, str | os.PathLike)
-        adapters: Any = [adapter] * len(bodies) if is_one else adapter
+        """Sends each body to its adapter, and returns each response with that adapter's id."""
+        is_shared = adapter is None or isinstance(adapter, str | os.PathLike)
+        adapters: Any = [adapter] * len(bodies) if is_shared else adapter
         if len(adapters) != len(bodies):
             raise ValueError(f"there are {len(bodies)} prompts, but {len(adapters)} adapters")
-        ids = [each and os.fspath(each) for each in adapters]
-        for body, id in zip(bodies, ids, strict=True):
-            body["model"] = "__base_model__" if id is None else id
+        ids = [entry and os.fspath(entry) for entry in adapters]
+        for body, adapter_id in zip(bodies, ids, strict=True):
+            body["model"] = "__base_model__" if adapter_id is None else adapter_id
         return list(zip(run(self._post_all(route, bodies)), ids, strict=True))
 
     async def _post_all(self, route: str, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
-        replies: dict[int, dict[str, Any]] = {}
+        """Posts the bodies concurrently, and returns the responses in order."""
+        responses: dict[int, dict[str, Any]] = {}
         waiting = iter(enumerate(bodies))
 
-        async def work(server: Server, progress: Any) -> None:
+        async def send_waiting(server: Server, progress: Any) -> None:
             for index, body in waiting:
-                reply = await server.post(route, body)
-                if reply.status != 200:
-                    place = f"prompt {index}: " if len(bodies) > 1 else ""
-                    raise UserError(place + reply.error)
-                replies[index] = json.loads(reply.text)
+                response = await server.post(route, body)
+                if response.status != 200:
+                    prefix = f"prompt {index}: " if len(bodies) > 1 else ""
+                    raise UserError(prefix + response.error)
+                responses[index] = json.loads(response.text)
                 progress.update()
 
-        async def show_time(progress: Any) -> None:
+        async def refresh_elapsed_time(progress: Any) -> None:
             while True:
                 await asyncio.sleep(1)
                 progress.update(0)
 
-        samples = max(bodies[0].get("n") or 1, 1) if bodies else 1
+        num_samples = max(bodies[0].get("n") or 1, 1) if bodies else 1
         with tqdm(
             total=len(bodies), unit="prompt", miniters=0, delay=_SECONDS_BEFORE_PROGRESS
         ) as progress:
             async with connect(self.url, self._key) as session:
                 server = Server(session, self.url, _MAX_RETRIES, lambda _: None, may_restart=False)
-                count = min(len(bodies), max(_OUTPUTS_AT_ONCE // samples, 1))
-                workers = [asyncio.create_task(work(server, progress)) for _ in range(count)]
-                tasks = [*workers, asyncio.create_task(show_time(progress))]
+                num_workers = min(len(bodies), max(_MAX_CONCURRENT_SEQUENCES // num_samples, 1))
+                workers = [
+                    asyncio.create_task(send_waiting(server, progress)) for _ in range(num_workers)
+                ]
+                tasks = [*workers, asyncio.create_task(refresh_elapsed_time(progress))]
                 try:
                     await asyncio.gather(*workers)
                 except Interruption as error:
@@ -209,14 +226,16 @@ class Client:
                     for task in tasks:
                         task.cancel()
                     await asyncio.gather(*tasks, return_exceptions=True)
-        return [replies[index] for index in range(len(bodies))]
+        return [responses[index] for index in range(len(bodies))]
 
 
-def _listed(given: Any, part: type) -> list[Any]:
-    """One prompt is a text or a list of `part`. Either may come as a tensor or a column."""
-    if isinstance(given, Mapping):
+def _as_prompts(prompts: Any, item_type: type) -> list[Any]:
+    """Turns one prompt or several into a list of prompts.
+
+    One prompt is a text or a list of `item_type`. Lists may come as tensors or dataset columns."""
+    if isinstance(prompts, Mapping):
         raise TypeError("expected a list, not a mapping; of a tokenizer's output, give `input_ids`")
-    if isinstance(given, str):
-        return [given]
-    items = list(given.tolist() if hasattr(given, "tolist") else given)
-    return [items] if items and isinstance(items[0], part) else items
+    if isinstance(prompts, str):
+        return [prompts]
+    items = list(prompts.tolist() if hasattr(prompts, "tolist") else prompts)
+    return [items] if items and isinstance(items[0], item_type) else items

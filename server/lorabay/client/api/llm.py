@@ -1,4 +1,4 @@
-"""`lorabay.LLM`."""
+"""Implements `lorabay.LLM`, a client that starts its own server."""
 
 import os
 from collections.abc import Iterator, Mapping
@@ -14,13 +14,10 @@ class LLM(Client):
     The keywords are the flags of `lorabay serve`, such as `dtype="float32"`."""
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
-        keys = [flags.get("admin_key"), os.environ.get("LORABAY_ADMIN_KEY"), flags.get("api_key")]
-        keys += map(os.environ.get, ("LORABAY_API_KEY", "VLLM_API_KEY"))
-        key = next((each if isinstance(each, str) else each[0] for each in keys if each), None)
-        arguments = [f"--model-id={os.fspath(model)}", *_arguments(flags)]
-        # At `info`, each generation has a line.
+        arguments = [f"--model-id={os.fspath(model)}", *_to_arguments(flags)]
+        # At `info`, the server would log a line for each request.
         self._server = EmbeddedServer(arguments, log_level="warn")
-        super().__init__(self._server.url, key)
+        super().__init__(self._server.url, _client_key(flags))
 
     def close(self) -> None:
         """Returns once the server's processes and temporary files are gone."""
@@ -33,11 +30,33 @@ class LLM(Client):
         self.close()
 
 
-def _arguments(flags: Mapping[str, Any]) -> Iterator[str]:
+def _client_key(flags: Mapping[str, Any]) -> str | None:
+    """Returns the key with the most rights among those that the server is given."""
+    candidates = [
+        flags.get("admin_key"),
+        os.environ.get("LORABAY_ADMIN_KEY"),
+        flags.get("api_key"),
+        os.environ.get("LORABAY_API_KEY"),
+        os.environ.get("VLLM_API_KEY"),
+    ]
+    for keys in candidates:
+        if keys:
+            return keys if isinstance(keys, str) else str(keys[0])
+    return None
+
+
+def _to_arguments(flags: Mapping[str, Any]) -> Iterator[str]:
+    """Turns keywords into a command line. A list or a mapping repeats its flag."""
     for name, value in flags.items():
         flag = "--" + name.replace("_", "-")
         if isinstance(value, Mapping):
-            value = [f"{key}={each}" for key, each in value.items()]
-        for each in value if isinstance(value, list | tuple) else [value]:
-            if each is not None and each is not False:
-                yield flag if each is True else f"{flag}={each}"
+            items: list[Any] = [f"{key}={item}" for key, item in value.items()]
+        elif isinstance(value, list | tuple):
+            items = list(value)
+        else:
+            items = [value]
+        for item in items:
+            if item is True:
+                yield flag
+            elif item is not None and item is not False:
+                yield f"{flag}={item}"

@@ -1,4 +1,4 @@
-"""The keywords of a client's methods. They are the fields of the routes that those call."""
+"""Lists the keywords of a client's methods, which are the fields of the routes that they call."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -67,9 +67,9 @@ class ScoreOptions(ClassifierOptions, total=False):
     chat_template_kwargs: Mapping[str, Any]
 
 
-def check_keywords(options: Mapping[str, Any], known: type) -> None:
-    """Refuses a misspelt option, which the server would take for a field of some newer client."""
-    if unknown := options.keys() - known.__annotations__.keys():
+def check_keywords(options: Mapping[str, Any], options_type: type) -> None:
+    """Refuses a misspelt option, which the server would ignore as an unknown field."""
+    if unknown := options.keys() - options_type.__annotations__.keys():
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     if not isinstance(options.get("logprobs", False), bool):
         raise TypeError("`logprobs` must be True or False")

@@ -1,4 +1,4 @@
-"""What a client's methods return."""
+"""Defines what a client's methods return."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,21 +7,21 @@ from typing import Any
 
 @dataclass(frozen=True)
 class Output:
-    """One sample for one prompt."""
+    """Holds one generated sequence."""
 
     text: str
     token_ids: list[int]
     prompt_token_ids: list[int]
     logprobs: list[float] | None
-    """Of each of `token_ids`, if `logprobs` was true."""
+    """Each of `token_ids` has its logprob here, if `logprobs` was true."""
     finish_reason: str
-    """`stop`, `length` or `tool_calls`."""
+    """The reason is `stop`, `length` or `tool_calls`."""
     adapter: str | None
     adapter_version: int | None
-    """If the adapter is an upload."""
+    """Only an uploaded adapter has a version."""
     reasoning: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
-    """In OpenAI's form."""
+    """Tool calls are in OpenAI's format."""
 
 
 @dataclass(frozen=True)
@@ -33,21 +33,22 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Classification:
-    """Of a whole text, or from a token classifier of its tokens."""
+    """Holds a text's label, or a token classifier's label for each token."""
 
     label: str | None
     probs: list[float] | None
     tokens: list[dict[str, Any]] | None
-    """Each has an `id`, a `label` and `probs`."""
+    """Each token has an `id`, a `label` and `probs`."""
     entities: list[dict[str, Any]] | None
     adapter: str | None
     adapter_version: int | None
 
 
-def read_outputs(reply: dict[str, Any], adapter: str | None) -> Iterator[Output]:
-    """Of a completion or a chat."""
-    for choice in reply["choices"]:
-        message, logprobs = choice.get("message"), choice["logprobs"]
+def read_outputs(response: dict[str, Any], adapter: str | None) -> Iterator[Output]:
+    """Yields the outputs in a completion or chat response."""
+    for choice in response["choices"]:
+        message = choice.get("message")
+        logprobs = choice["logprobs"]
         if logprobs and message:
             logprobs = [token["logprob"] for token in logprobs["content"]]
         elif logprobs:
@@ -55,11 +56,11 @@ def read_outputs(reply: dict[str, Any], adapter: str | None) -> Iterator[Output]
         yield Output(
             text=(message["content"] or "") if message else choice["text"],
             token_ids=choice["token_ids"],
-            prompt_token_ids=(reply if message else choice)["prompt_token_ids"],
+            prompt_token_ids=(response if message else choice)["prompt_token_ids"],
             logprobs=logprobs,
             finish_reason=choice["finish_reason"],
             adapter=adapter,
-            adapter_version=reply.get("adapter_version"),
+            adapter_version=response.get("adapter_version"),
             reasoning=message and message.get("reasoning"),
             tool_calls=message and message.get("tool_calls"),
         )

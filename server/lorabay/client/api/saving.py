@@ -12,13 +12,13 @@ from transformers.modeling_utils import unwrap_model
 from lorabay.utils.errors import UserError, abridge
 
 
-def save_adapter(model: Any, tokenizer: Any, folder: Path, vocab_size: int) -> Path:
-    """`vocab_size` is the served model's. Returns the adapter's own directory."""
+def save_adapter(model: Any, tokenizer: Any, directory: Path, vocab_size: int) -> Path:
+    """Saves the active adapter, and returns its directory. `vocab_size` is the served model's."""
     model = unwrap_model(getattr(model, "_orig_mod", model))
     model = getattr(model, "_orig_mod", model)  # torch.compile may lie outside DDP or within it
     if not isinstance(model, PeftModel):
         raise TypeError(f"expected a PeftModel or a directory, not a {type(model).__name__}")
-    _check(model)
+    _check_model(model)
     # PEFT would ask the Hub each time whether the vocabulary has been resized. New tokens may also
     # lie in the rows that pad a vocabulary.
     has_new_tokens = model.config.get_text_config().vocab_size != vocab_size
@@ -26,19 +26,20 @@ def save_adapter(model: Any, tokenizer: Any, folder: Path, vocab_size: int) -> P
     targeted = {name.rpartition(".")[2] for name in model.targeted_module_names}
     [name] = model.active_adapters
     model.save_pretrained(
-        str(folder),
+        str(directory),
         selected_adapters=[name],
         save_embedding_layers=has_new_tokens or not targeted.isdisjoint(EMBEDDING_LAYER_NAMES),
     )
-    folder = folder if name == "default" else folder / name
+    directory = directory if name == "default" else directory / name
     if model.peft_config[name].task_type in ("SEQ_CLS", "TOKEN_CLS"):
-        model.config.save_pretrained(folder)  # for its labels
+        model.config.save_pretrained(directory)  # for its labels
     if tokenizer is not None:
-        tokenizer.save_pretrained(folder)
-    return folder
+        tokenizer.save_pretrained(directory)
+    return directory
 
 
-def _check(model: Any) -> None:
+def _check_model(model: Any) -> None:
+    """Refuses a model whose outputs the saved adapter would not reproduce."""
     if len(names := model.active_adapters) != 1:
         raise UserError(f"the model has {len(names)} active adapters; choose one by `set_adapter`")
     if (config := model.peft_config[names[0]]).peft_type != "LORA":
@@ -56,10 +57,10 @@ def _check(model: Any) -> None:
 
 
 def _check_layer(module_name: str, layer: Any, adapter: str) -> None:
-    """Refuses a state of the live model that changes its answers, but that PEFT does not save."""
-    if others := [name for name in layer.merged_adapters if name != adapter]:
+    """Refuses a state of the live model that changes its outputs, but that PEFT does not save."""
+    if merged := [name for name in layer.merged_adapters if name != adapter]:
         raise UserError(
-            f"the adapter {others[0]!r} is merged into {module_name}; call `unmerge_adapter` first"
+            f"the adapter {merged[0]!r} is merged into {module_name}; call `unmerge_adapter` first"
         )
     if adapter not in layer.scaling:
         return

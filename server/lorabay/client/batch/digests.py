@@ -8,7 +8,8 @@ from pathlib import Path
 from lorabay.client.batch.lines import Line, Record
 from lorabay.utils.errors import UserError
 
-# By part. An absent part is unknown, and None means that the reply came from no adapter.
+# Maps each part of `_HEADERS` to its digest. A missing part is unknown, and None means that the
+# response came from no adapter.
 Digests = dict[str, str | None]
 
 _HEADERS = {
@@ -19,7 +20,7 @@ _HEADERS = {
 
 
 def digests_in_headers(headers: Mapping[str, str]) -> Digests:
-    """Is empty for another make of server, which sends none of the headers."""
+    """Reads a response's digests. The result is empty if the server is not lorabay."""
     digests = {part: headers.get(header) for part, header in _HEADERS.items()}
     return digests if any(digests.values()) else {}
 
@@ -28,7 +29,7 @@ def digests_in_record(record: Record) -> Digests:
     response = record.get("response") or {}
     if "digests" in response:
         return dict(response["digests"])
-    # Older records lack the field, but the body of an upload's reply has its digest.
+    # Older records lack the field, but the body of an upload's response has its digest.
     body = response.get("body")
     digest = body.get("adapter_digest") if isinstance(body, dict) else None
     return {"adapter": digest} if digest else {}
@@ -36,13 +37,13 @@ def digests_in_record(record: Record) -> Digests:
 
 @dataclass
 class UsedAdapter:
-    line: Line  # the last one that it answered
+    line: Line  # the last line that it served
     digests: Digests
 
 
 @dataclass
 class UsedAdapters:
-    """What has answered so far, for each way in which the lines name an adapter."""
+    """Remembers which weights have served each way in which the lines select an adapter."""
 
     output: Path
     by_selection: dict[str, UsedAdapter] = field(default_factory=dict)
@@ -54,7 +55,7 @@ class UsedAdapters:
             self.by_selection[_selection_key(line)] = UsedAdapter(line.selection_only(), digests)
 
     def check(self, line: Line, digests: Digests) -> None:
-        """Raises if other weights have answered for the line's adapter before."""
+        """Raises if other weights have served the line's adapter before."""
         used = self.by_selection.get(_selection_key(line))
         known = dict(used.digests) if used else {}
         if self.model_digest:
@@ -69,7 +70,7 @@ class UsedAdapters:
 
 
 def _selection_key(line: Line) -> str:
-    """Leaves out the Hub token, which gives access to an adapter but does not name it."""
+    """Identifies a line's adapter. The Hub token only gives access to it, and is left out."""
     return json.dumps(line.selection_only().body | {"api_token": None}, sort_keys=True)
 
 

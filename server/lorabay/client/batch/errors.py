@@ -1,19 +1,20 @@
-"""Failures that must not become a line's result."""
+"""Defines the failures that must not become a line's result."""
 
 from lorabay.utils.errors import UserError
 
 
 class Interruption(UserError):
-    """Stops the job."""
+    """Stops the job, which can be resumed."""
 
     def __init__(self, cause: str) -> None:
         super().__init__(f"{cause}; run the same command again to resume")
         self.cause = cause
 
 
-class PassingFailure(Interruption):
-    """The same request may work later."""
+class TransientFailure(Interruption):
+    """Reports a failure after which the same request may succeed."""
 
     def __init__(self, cause: str, retry_after: float = 0, is_overload: bool = False) -> None:
         super().__init__(cause)
-        self.retry_after, self.is_overload = retry_after, is_overload
+        self.retry_after = retry_after
+        self.is_overload = is_overload

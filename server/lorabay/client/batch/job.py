@@ -1,4 +1,4 @@
-"""Gives each line a record."""
+"""Runs a batch job, which writes one record for each line of its input."""
 
 import asyncio
 import json
@@ -11,19 +11,25 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from lorabay.client.batch.digests import UsedAdapters, digests_in_record
-from lorabay.client.batch.errors import Interruption, PassingFailure
+from lorabay.client.batch.errors import Interruption, TransientFailure
 from lorabay.client.batch.lines import COMPLETIONS, Line, Record, read_lines
 from lorabay.client.batch.results import Results
-from lorabay.client.batch.server import Reply, Server
+from lorabay.client.batch.server import Response, Server
 from lorabay.utils.errors import UserError
 
-# Results wait for earlier lines. This many per concurrent request keep the server busy meanwhile.
+# A result is written only after those of earlier lines. Reading this many lines ahead for each
+# concurrent request keeps the server busy meanwhile.
 _READ_AHEAD = 8
 
 T = TypeVar("T")
 
 
 class Job:
+    """Runs the lines that have no result yet. With `--retry-failed` it also reruns failed ones.
+
+    `results` is usually `earlier`. For a retry it is a new file, which copies the successes of
+    `earlier` and replaces it at the end."""
+
     def __init__(
         self,
         requests: Path,
@@ -32,9 +38,10 @@ class Job:
         results: Results,
         used: UsedAdapters,
     ) -> None:
-        """`results` is `earlier`, or a draft that takes its successes and then its place."""
-        self._requests, self._merge = requests, merge
-        self._earlier, self._results = earlier, results
+        self._requests = requests
+        self._merge = merge
+        self._earlier = earlier
+        self._results = results
         self._used = used
         self.total = sum(1 for _ in self._lines())
 
@@ -45,18 +52,20 @@ class Job:
     ) -> Iterator["Job"]:
         if not requests.is_file():
             raise UserError(f"{requests} is not a file")
-        draft = Path(f"{output.resolve()}.retrying")
+        retry_path = Path(f"{output.resolve()}.retrying")
         used = UsedAdapters(output)
         with ExitStack() as files:
             lines = read_lines(requests, merge)
-            earlier = results = files.enter_context(Results.open(output, lines, used, retry_failed))
+            earlier = files.enter_context(Results.open(output, lines, used, retry_failed))
+            results = earlier
             if not earlier.count:
-                draft.unlink(missing_ok=True)  # it is of an output that has been removed
+                retry_path.unlink(missing_ok=True)  # its output file has been removed
             if retry_failed and earlier.failures:
                 results = files.enter_context(
-                    Results.open(draft, read_lines(requests, merge), used)
+                    Results.open(retry_path, read_lines(requests, merge), used)
                 )
-            yield (job := Job(requests, merge, earlier, results, used))
+            job = Job(requests, merge, earlier, results, used)
+            yield job
             if results is not earlier and job.is_finished:
                 results.replace(earlier)
 
@@ -74,15 +83,15 @@ class Job:
 
     @property
     def needs_server(self) -> bool:
-        """Even a finished output must not pass for the work of another model."""
+        """Says whether to run. A finished output is still checked against the server's model."""
         return not self.is_finished or self._results.base_model is not None
 
-    async def run(self, server: Server, concurrency: int, on_result: Callable[[], None]) -> None:
+    async def run(self, server: Server, concurrency: int, on_result: Callable[[], object]) -> None:
         try:
             base_model = await server.base_model()
             self._check_model(base_model)
             await self._check_adapters(server, concurrency)
-        except PassingFailure:
+        except TransientFailure:
             if self.is_finished:
                 return
             raise
@@ -91,13 +100,13 @@ class Job:
         remaining = islice(enumerate(self._lines()), self.done, None)
         lines = (line for position, line in remaining if not self._has_succeeded(position))
         earlier = islice(self._earlier, self.done, self._earlier.count)
-        async with aclosing(_in_order(partial(_answer, server), lines, concurrency)) as answers:
+        async with aclosing(_in_order(partial(_run_line, server), lines, concurrency)) as completed:
             for position in range(self.done, self.total):
                 record = next(earlier, None)
                 if not (record and self._has_succeeded(position)):
-                    if not (answer := await anext(answers, None)):
+                    if not (result := await anext(completed, None)):
                         raise UserError(f"{self._requests} was cut short while the job ran")
-                    line, record = answer
+                    line, record = result
                     record["base_model"] = base_model
                     digests = digests_in_record(record)
                     self._used.check(line, digests)
@@ -118,28 +127,28 @@ class Job:
                 )
 
     async def _check_adapters(self, server: Server, concurrency: int) -> None:
-        """Refuses to add to results whose adapter has changed. One that is gone mixes nothing."""
+        """Refuses to add to results whose adapter has changed. A deleted one does no harm."""
 
-        async def tokenize(line: Line) -> Reply:
+        async def tokenize(line: Line) -> Response:
             return await server.post("/tokenize", line.body | {"prompt": "a"})
 
         lines = (used.line for used in self._used.by_selection.values())
-        async with aclosing(_in_order(tokenize, lines, concurrency)) as replies:
-            async for line, reply in replies:
-                self._used.check(line, reply.digests)
+        async with aclosing(_in_order(tokenize, lines, concurrency)) as responses:
+            async for line, response in responses:
+                self._used.check(line, response.digests)
 
     async def _check_merge(self, server: Server) -> None:
-        """A merge that cannot work ends the job before it fails every line."""
+        """Ends the job if its merge cannot be served, before every line fails for that."""
         if self._merge and not self.is_finished:
             # A gateway's picker wants a `model`, and a prompt of text.
             body = {"model": "", "prompt": "a", "max_tokens": 1, "lora_adapters": self._merge}
-            reply = await server.post(COMPLETIONS, body)
-            if reply.status == 400:  # it may work, and only not generate
-                reply = await server.post(
+            response = await server.post(COMPLETIONS, body)
+            if response.status == 400:  # the merge may serve pooling, and only refuse generation
+                response = await server.post(
                     "/tokenize", {"prompt": "a", "lora_adapters": self._merge}
                 )
-            if reply.status != 200:
-                raise UserError(reply.error)
+            if response.status != 200:
+                raise UserError(response.error)
 
     def _lines(self) -> Iterator[Line]:
         return read_lines(self._requests, self._merge)
@@ -149,17 +158,17 @@ async def _in_order(
     send: Callable[[Line], Coroutine[Any, Any, T]], lines: Iterator[Line], concurrency: int
 ) -> AsyncGenerator[tuple[Line, T], None]:
     """Sends the lines concurrently, and yields each with its result, in their order."""
-    slots = asyncio.Semaphore(concurrency)
+    semaphore = asyncio.Semaphore(concurrency)
     pending: deque[asyncio.Task[tuple[Line, T]]] = deque()
 
-    async def answer(line: Line) -> tuple[Line, T]:
-        async with slots:
+    async def send_in_turn(line: Line) -> tuple[Line, T]:
+        async with semaphore:
             return line, await send(line)
 
     try:
         while True:
-            more = islice(lines, concurrency * _READ_AHEAD - len(pending))
-            pending.extend(asyncio.create_task(answer(line)) for line in more)
+            next_lines = islice(lines, concurrency * _READ_AHEAD - len(pending))
+            pending.extend(asyncio.create_task(send_in_turn(line)) for line in next_lines)
             if not pending:
                 return
             yield await pending.popleft()
@@ -169,18 +178,19 @@ async def _in_order(
         await asyncio.gather(*pending, return_exceptions=True)
 
 
-async def _answer(server: Server, line: Line) -> Record:
+async def _run_line(server: Server, line: Line) -> Record:
+    """Sends a line's request, and returns its record."""
     if line.problem:
         return line.record(None, "invalid_line", line.problem)
     try:
-        reply = await server.post(line.route, line.body)
+        response = await server.post(line.route, line.body)
     except Interruption as error:
         raise Interruption(f"line {line.number}: {error.cause}") from error
     try:
-        body = json.loads(reply.text)
+        body = json.loads(response.text)
     except ValueError as error:
-        raise Interruption(f"line {line.number}: the server answered {reply.error}") from error
-    response = {"status_code": reply.status, "request_id": line.id, "body": body}
-    if reply.status != 200:
-        return line.record(response, "request_failed", reply.error)
-    return line.record(response | {"digests": reply.digests})
+        raise Interruption(f"line {line.number}: the server answered {response.error}") from error
+    result = {"status_code": response.status, "request_id": line.id, "body": body}
+    if response.status != 200:
+        return line.record(result, "request_failed", response.error)
+    return line.record(result | {"digests": response.digests})

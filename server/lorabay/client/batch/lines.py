@@ -1,4 +1,4 @@
-"""The input file of a job."""
+"""Parses the input file of a job."""
 
 import codecs
 import hashlib
@@ -11,7 +11,8 @@ from typing import Any
 from lorabay.utils.errors import UserError
 
 FORMAT_VERSION = 1
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
 ROUTES = (
     COMPLETIONS,
     CHAT,
@@ -22,7 +23,7 @@ ROUTES = (
     "/v1/score",
     "/score",
 )
-# The fields by which these routes select an adapter.
+# These fields of a body select its adapter.
 _SELECTION = ("model", "adapter_source", "api_token", "merged_adapters", "lora_adapters")
 
 Record = dict[str, Any]
@@ -30,6 +31,8 @@ Record = dict[str, Any]
 
 @dataclass(frozen=True)
 class Line:
+    """Holds one request of the input, or the `problem` that makes its line invalid."""
+
     number: int
     id: str  # ties a result to its request, so that resuming notices a changed input
     custom_id: Any
@@ -38,14 +41,16 @@ class Line:
     problem: str | None
 
     def selection_only(self) -> "Line":
-        """The line with only those fields of its body that select the adapter."""
+        """Returns the line with only those fields of its body that select the adapter."""
         fields = self.body
-        if isinstance(lorax := fields.get("parameters"), dict):  # LoRAX's form of /classify
-            fields = fields | lorax | {"model": lorax.get("adapter_id") or fields.get("model")}
+        if isinstance(parameters := fields.get("parameters"), dict):  # LoRAX's form of /classify
+            model = parameters.get("adapter_id") or fields.get("model")
+            fields = fields | parameters | {"model": model}
         body = {name: fields[name] for name in _SELECTION if fields.get(name)}
         return replace(self, body=body)
 
     def record(self, response: Record | None, code: str = "", message: str = "") -> Record:
+        """Builds the line's output record, which is an error if `code` is given."""
         error = {"code": code, "message": f"line {self.number}: {message}", "line": self.number}
         return {
             "id": self.id,
@@ -61,19 +66,21 @@ def read_lines(path: Path, merge: list[str] | None) -> Iterator[Line]:
         if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             raise UserError(f"{path} is in UTF-16; save it as UTF-8")
         texts = (text.removeprefix(codecs.BOM_UTF8).strip() for text in file)
-        filled = ((number, text) for number, text in enumerate(texts, 1) if text)
-        for index, (number, text) in enumerate(filled):
+        non_empty = ((number, text) for number, text in enumerate(texts, 1) if text)
+        for index, (number, text) in enumerate(non_empty):
             yield _parse(index, number, text, merge)
 
 
 def _parse(index: int, number: int, text: bytes, merge: list[str] | None) -> Line:
     body: dict[str, Any] = {}
-    custom_id, route, problem = None, "", None
+    custom_id = None
+    route = ""
+    problem = None
     try:
         request = json.loads(text.decode())
         text = json.dumps(request, sort_keys=True, allow_nan=False).encode()
         custom_id = request.get("custom_id") if isinstance(request, dict) else None
-        route, body = _request(request, merge)
+        route, body = _route_and_body(request, merge)
     except (ValueError, RecursionError) as error:
         problem = f"not valid JSON: {getattr(error, 'msg', error)}"
     except UserError as error:
@@ -82,7 +89,7 @@ def _parse(index: int, number: int, text: bytes, merge: list[str] | None) -> Lin
     return Line(number, f"batch_req_{digest[:24]}", custom_id, route, body, problem)
 
 
-def _request(request: Any, merge: list[str] | None) -> tuple[str, dict[str, Any]]:
+def _route_and_body(request: Any, merge: list[str] | None) -> tuple[str, dict[str, Any]]:
     if not isinstance(request, dict) or not isinstance(request.get("body"), dict):
         raise UserError("expected an object with the request in `body`")
     body: dict[str, Any] = request["body"]
@@ -93,4 +100,6 @@ def _request(request: Any, merge: list[str] | None) -> tuple[str, dict[str, Any]
         raise UserError("a batch cannot `stream`")
     if merge and body.get("lora_adapters") not in (None, merge):
         raise UserError("its `lora_adapters` contradicts --lora-adapters")
-    return route, body | {"lora_adapters": merge} if merge else body
+    if merge:
+        body = body | {"lora_adapters": merge}
+    return route, body

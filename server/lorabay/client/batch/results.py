@@ -1,4 +1,4 @@
-"""The output file of a job. Records are appended in input order, so it is its own checkpoint."""
+"""Writes the output file of a job. Records are in input order, so it is also the checkpoint."""
 
 import fcntl
 import json
@@ -17,9 +17,10 @@ from lorabay.utils.errors import UserError, safe_error_name
 
 class Results:
     def __init__(self, path: Path, file: BinaryIO) -> None:
-        self.path, self._file = path, file
+        self.path = path
+        self._file = file
         self.count = 0
-        self.failures: set[int] = set()  # their positions
+        self.failures: set[int] = set()  # positions in the file
         self.base_model: str | None = None
         self._size = 0
 
@@ -44,7 +45,8 @@ class Results:
             yield from map(json.loads, file)
 
     def append(self, record: Record) -> None:
-        rest = text = json.dumps(record).encode() + b"\n"
+        text = json.dumps(record).encode() + b"\n"
+        rest = text
         try:
             while rest:
                 rest = rest[self._file.write(rest) :]
@@ -54,6 +56,7 @@ class Results:
         self._count(record, text)
 
     def replace(self, other: "Results") -> None:
+        """Moves this file over the other one."""
         os.fsync(self._file.fileno())  # or a power cut might leave neither
         shutil.copymode(other.path, self.path)
         self.path.replace(other.path.resolve())
@@ -61,19 +64,21 @@ class Results:
     def _resume(self, lines: Iterator[Line], used: UsedAdapters, retry_failed: bool) -> None:
         with self.path.open("rb") as file:
             for text in file:
-                line, record = next(lines, None), _parse(text)
-                place = f"line {self.count + 1} of {self.path}"
-                # What will be replaced may be of another model, or of a line since corrected.
+                line = next(lines, None)
+                record = _parse(text)
+                location = f"line {self.count + 1} of {self.path}"
+                # A record that is to be replaced may be from another model, or an edited line.
                 is_kept = not (retry_failed and record and record["error"])
-                if not line or (is_kept and not _is_for(line, text)):
+                if not line or (is_kept and not _belongs_to(line, text)):
                     raise UserError(
-                        f"{place} is not a result of this job; remove that file or choose another"
+                        f"{location} is not a result of this job; "
+                        "remove that file or choose another"
                     )
-                if not text.endswith(b"\n"):  # a kill cut it off
+                if not text.endswith(b"\n"):  # the job was killed while it wrote this
                     self._file.truncate(self._size)
                     return
                 if not record:
-                    raise UserError(f"{place} is damaged")
+                    raise UserError(f"{location} is damaged")
                 self._count(record, text)
                 if is_kept:
                     self.base_model = self.base_model or record.get("base_model")
@@ -94,7 +99,7 @@ def _parse(text: bytes) -> Record | None:
     return None
 
 
-def _is_for(line: Line, text: bytes) -> bool:
-    """Goes by the start alone, as the text may be cut off."""
+def _belongs_to(line: Line, text: bytes) -> bool:
+    """Says whether a record belongs to the line. It checks only the start, as it may be cut off."""
     start = json.dumps({"id": line.id}).removesuffix("}").encode()
     return text.startswith(start) or start.startswith(text)

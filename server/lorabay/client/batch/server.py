@@ -1,4 +1,4 @@
-"""The server as a job sees it: a request gets its own answer, or the job stops."""
+"""Sends a job's requests, and retries transient failures. An outage stops the job."""
 
 import json
 import time
@@ -13,15 +13,16 @@ from urllib.parse import unquote
 import aiohttp
 
 from lorabay.client.batch.digests import Digests, digests_in_headers
-from lorabay.client.batch.errors import Interruption, PassingFailure
-from lorabay.client.http import address, error_message, no_answer
+from lorabay.client.batch.errors import Interruption, TransientFailure
+from lorabay.client.http import address, connection_error_message, error_message
 
-_PASSING_STATUSES = (408, 429, 502, 503, 504)
-_FIRST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.5, 30
+_TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
+_INITIAL_BACKOFF_SECONDS = 0.5
+_MAX_BACKOFF_SECONDS = 30
 
 
 @dataclass(frozen=True)
-class Reply:
+class Response:
     status: int
     text: str
     digests: Digests
@@ -40,73 +41,89 @@ class Server:
         on_retry: Callable[[str], None],
         may_restart: bool = True,
     ) -> None:
-        self._session, self._url = session, url
-        self._max_retries, self._on_retry, self._may_restart = max_retries, on_retry, may_restart
+        self._session = session
+        self._url = url
+        self._max_retries = max_retries
+        self._on_retry = on_retry
+        self._may_restart = may_restart  # if so, a lost connection is retried
         self._model_id: str | None = None
-        self._unanswered: list[float] = []  # when each open request was sent
-        self._last_answer = 0.0
+        self._open_since: list[float] = []  # when each open request was sent
+        self._last_response_time = 0.0
 
     async def base_model(self) -> str | None:
-        """With its commit, if it is from the Hub. A proxy or another make of server may not say."""
-        reply = await self._send("GET", "/info")
-        if reply.status == 401:
-            raise Interruption(f"the server failed: {reply.error}")
+        """Returns the model's id and any Hub commit. A proxy or another server may report none."""
+        response = await self._send("GET", "/info")
+        if response.status == 401:
+            raise Interruption(f"the server failed: {response.error}")
         try:
-            info = json.loads(reply.text)
+            info = json.loads(response.text)
             self._model_id = info["model_id"]
         except (ValueError, TypeError, KeyError):
             return None
         return "@".join(filter(None, (self._model_id, info.get("model_sha"))))
 
-    async def post(self, route: str, body: dict[str, Any]) -> Reply:
-        reply = await self._send("POST", route, body)
-        if reply.status in (401, 403) or reply.status >= 500:
-            raise Interruption(f"the server failed: {reply.error}")
-        return reply
+    async def post(self, route: str, body: dict[str, Any]) -> Response:
+        response = await self._send("POST", route, body)
+        if response.status in (401, 403) or response.status >= 500:
+            raise Interruption(f"the server failed: {response.error}")
+        return response
 
-    async def _send(self, method: str, route: str, body: Any = None) -> Reply:
-        retries, backoff, paused = 0, _FIRST_PAUSE_SECONDS, None
+    async def _send(self, method: str, route: str, body: Any = None) -> Response:
+        retries = 0
+        backoff = _INITIAL_BACKOFF_SECONDS
+        last_failure_time = None
         while True:
             try:
                 return await self._send_once(method, route, body)
-            except PassingFailure as failure:
-                if failure.is_overload and paused and self._has_served_since(paused):
+            except TransientFailure as failure:
+                if (
+                    failure.is_overload
+                    and last_failure_time
+                    and self._has_served_since(last_failure_time)
+                ):
                     # It only waits for its turn, perhaps behind the job's own requests.
-                    retries, backoff = 0, _FIRST_PAUSE_SECONDS
+                    retries = 0
+                    backoff = _INITIAL_BACKOFF_SECONDS
                 if retries == self._max_retries:
                     raise
                 self._on_retry(failure.cause)
-                paused = time.monotonic()
+                last_failure_time = time.monotonic()
                 await sleep(max(backoff, failure.retry_after))
-                retries, backoff = retries + 1, min(2 * backoff, _LONGEST_PAUSE_SECONDS)
+                retries += 1
+                backoff = min(2 * backoff, _MAX_BACKOFF_SECONDS)
 
     def _has_served_since(self, moment: float) -> bool:
-        """A refusal comes at once, so a request that has stayed open was let in."""
-        return self._last_answer > moment or min(self._unanswered, default=moment) < moment
+        """Says whether the server is making progress.
 
-    async def _send_once(self, method: str, route: str, body: Any) -> Reply:
-        self._unanswered.append(sent := time.monotonic())
+        A refusal comes at once, so a request that is still open was admitted."""
+        return self._last_response_time > moment or min(self._open_since, default=moment) < moment
+
+    async def _send_once(self, method: str, route: str, body: Any) -> Response:
+        sent_at = time.monotonic()
+        self._open_since.append(sent_at)
+        url = address(self._url, route)
         try:
-            async with self._session.request(method, address(self._url, route), json=body) as reply:
-                status, text = reply.status, await reply.text(errors="replace")
+            async with self._session.request(method, url, json=body) as response:
+                status = response.status
+                text = await response.text(errors="replace")
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
-            kind = PassingFailure if self._may_restart else Interruption
-            raise kind(no_answer(self._url, error)) from error
+            error_type = TransientFailure if self._may_restart else Interruption
+            raise error_type(connection_error_message(self._url, error)) from error
         finally:
-            self._unanswered.remove(sent)
-        if status in _PASSING_STATUSES:
-            retry_after = _seconds(reply.headers.get("Retry-After", ""))
-            raise PassingFailure(error_message(status, text), retry_after, status == 429)
+            self._open_since.remove(sent_at)
+        if status in _TRANSIENT_STATUSES:
+            retry_after = _parse_retry_after(response.headers.get("Retry-After", ""))
+            raise TransientFailure(error_message(status, text), retry_after, status == 429)
         # A restart or a rollout may put another model at the same address.
-        model_id = unquote(reply.headers.get("x-model-id", ""))
+        model_id = unquote(response.headers.get("x-model-id", ""))
         if model_id and self._model_id and model_id != unquote(self._model_id):
             raise Interruption(f"the server's model changed from {self._model_id} to {model_id}")
-        self._last_answer = time.monotonic()
-        return Reply(status, text, digests_in_headers(reply.headers))
+        self._last_response_time = time.monotonic()
+        return Response(status, text, digests_in_headers(response.headers))
 
 
-def _seconds(retry_after: str) -> float:
-    """The header holds seconds or a date."""
+def _parse_retry_after(retry_after: str) -> float:
+    """Parses a Retry-After header, which holds seconds or a date."""
     with suppress(ValueError):
         return int(retry_after)
     with suppress(ValueError):
