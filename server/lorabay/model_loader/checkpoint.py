@@ -1,4 +1,4 @@
-"""A base model's files, from a directory, the Hub or S3."""
+"""Fetches a base model's files from a directory, the Hub or S3."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -20,17 +20,22 @@ from lorabay.utils.files import ADAPTER_CONFIG
 
 _INDEX = ".index.json"
 # In transformers' order of preference.
-_WEIGHTS = [
-    name + end for name in ("model.safetensors", "pytorch_model.bin") for end in ("", _INDEX)
+_WEIGHT_FILES = [
+    "model.safetensors",
+    f"model.safetensors{_INDEX}",
+    "pytorch_model.bin",
+    f"pytorch_model.bin{_INDEX}",
 ]
 
 
 class Checkpoint(ModelConfig):
-    """Its config is checked before any weights are downloaded.
+    """Holds a base model's files. It checks the config before it downloads any weights.
 
-    With `headers_only` none are, and `tensors` is empty if their headers cannot be read either."""
+    With `headers_only` it downloads none, and `tensors` is empty if the weights' headers cannot be
+    read either.
+    """
 
-    # Why a task cannot be served for lack of its files.
+    # These say why a task cannot be served, if its files could not be fetched.
     pooling_refusal: str | None = None
     image_refusal: str | None = None
     _has_generation_settings = True
@@ -45,9 +50,9 @@ class Checkpoint(ModelConfig):
         headers_only: bool = False,
     ) -> None:
         super().__init__(model_id, select_impl, revision, repository, quantize)
-        self._fetch_vocabulary()
-        # transformers does not cache the files of tasks that it is not asked for. A cache that is
-        # offline may so lack them, and then only those tasks are refused.
+        self._fetch_tokenizer_files()
+        # transformers does not cache the files of tasks that it is not asked for. An offline cache
+        # may therefore lack them, and then only those tasks are refused.
         self.pooling_refusal = self._fetch_pooling_files()
         self._has_generation_settings = self._fetch_generation_config()
         read_model_generation_config(self.directory)  # refuses settings that lorabay would ignore
@@ -67,22 +72,23 @@ class Checkpoint(ModelConfig):
 
     @property
     def generates(self) -> bool:
-        """sentence-transformers saves a decoder without its head."""
+        """Returns whether the model can generate. sentence-transformers saves no LM head."""
         is_tied = getattr(self.hf_config, "tie_word_embeddings", False)
-        has_head = is_tied or any(f"lm_head.{end}" in self.tensors for end in MATRIX_NAMES)
+        has_head = is_tied or any(f"lm_head.{name}" in self.tensors for name in MATRIX_NAMES)
         can_generate = super().generates and self._has_generation_settings
         return can_generate and (has_head or not self._has(files.MODULES))
 
     def min_weight_bytes(self, dtype: torch.dtype) -> int:
-        """Of its weights in memory, before any is read."""
+        """Returns a lower bound on the memory of the weights, without reading them."""
         quantization = self.quantization
-        bits = quantization.quantizer("projection") and quantization.bits("", "projection")
+        is_quantized_online = quantization.quantizer("projection") is not None
+        bits = quantization.bits("", "projection") if is_quantized_online else None
         return self.tensors.size(bits / 8 if bits else dtype.itemsize)
 
     def read_tokenizer_files(self, size: int) -> TokenizerFiles:
         return read_model_tokenizer(self.directory, size, self._model_id)
 
-    def _fetch_vocabulary(self) -> None:
+    def _fetch_tokenizer_files(self) -> None:
         tool_use = files.ROUTER_FILES["tool_use_template"]
         names = *files.ROUTER_FILES.values(), *files.TOKEN_LISTS
         self._repository.fetch([name for name in names if name != tool_use])
@@ -94,13 +100,14 @@ class Checkpoint(ModelConfig):
 
     def _fetch_pooling_files(self) -> str | None:
         """Returns the reason if some could not be fetched."""
-        if (reason := self._try_to_fetch([files.MODULES])) or not self._has(files.MODULES):
+        reason = self._try_to_fetch([files.MODULES])
+        if reason or not self._has(files.MODULES):
             return reason
         if reason := self._try_to_fetch([files.SENTENCE_BERT_CONFIG, files.PROMPTS_CONFIG]):
             return reason
         # modules.json tells which of the others are needed.
-        others = *files.TASK_FILES, *files.OLD_SENTENCE_BERT_CONFIGS
-        return self._try_to_fetch(others, needs_proof=False)
+        other_files = *files.TASK_FILES, *files.OLD_SENTENCE_BERT_CONFIGS
+        return self._try_to_fetch(other_files, needs_proof=False)
 
     def _fetch_generation_config(self) -> bool:
         """Returns false if it could not be fetched, and the model is not meant to generate."""
@@ -123,27 +130,31 @@ class Checkpoint(ModelConfig):
 
     def _read_headers(self) -> CheckpointTensors:
         if isinstance(self._repository, HubRepository):
-            has_usual_names = self._weight_names() == _WEIGHTS
+            has_usual_names = self._weight_file_names() == _WEIGHT_FILES
             return CheckpointTensors([], self._repository.headers() if has_usual_names else None)
-        has_weights = any(map(self._has, self._weight_names()))
+        has_weights = any(map(self._has, self._weight_file_names()))
         return CheckpointTensors(self._fetch_weights() if has_weights else [])
 
-    def _weight_names(self) -> list[str]:
-        named = self.config_dict.get("transformers_weights")
-        return [named] if named else _WEIGHTS
+    def _weight_file_names(self) -> list[str]:
+        custom_name = self.config_dict.get("transformers_weights")
+        return [custom_name] if custom_name else _WEIGHT_FILES
 
     def _fetch_weights(self) -> list[Path]:
-        named = self.config_dict.get("transformers_weights")
-        for name in self._weight_names():
+        custom_name = self.config_dict.get("transformers_weights")
+        for name in self._weight_file_names():
             self._repository.fetch([name])
             if self._has(name):
-                names = self._shards(name) if name.endswith(_INDEX) else [name]
-                return [self.directory / name for name in names]
-        raise self._lacks(named or "model.safetensors, pytorch_model.bin or index of shards")
+                names = self._fetch_indexed_files(name) if name.endswith(_INDEX) else [name]
+                return [self.directory / file_name for file_name in names]
+        raise self._missing_file_error(
+            custom_name or "model.safetensors, pytorch_model.bin or index of shards"
+        )
 
-    def _shards(self, index: str) -> list[str]:
-        places = files.read_json(self.directory / index, StartupError).get("weight_map")
-        if not isinstance(places, dict):
+    def _fetch_indexed_files(self, index: str) -> list[str]:
+        """Fetches the files that an index lists, and returns their names."""
+        weight_map = files.read_json(self.directory / index, StartupError).get("weight_map")
+        if not isinstance(weight_map, dict):
             raise StartupError(f"{index} has no weight_map")
-        self._repository.fetch(names := sorted(set(map(str, places.values()))))
+        names = sorted({str(name) for name in weight_map.values()})
+        self._repository.fetch(names)
         return names

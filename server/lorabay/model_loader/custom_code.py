@@ -1,4 +1,4 @@
-"""Finds signs in a model's config.json that code of the model's own computes its answers.
+"""Finds signs in a model's config.json that the model relies on remote code.
 
 lorabay never runs such code. Many models ship a copy of transformers' own class, from before
 transformers had it, so an `auto_map` alone does not stop a model from generating."""
@@ -11,10 +11,10 @@ from lorabay.utils.files import CONFIG
 _CLASSIFIERS = ("ForSequenceClassification", "ForTokenClassification")
 
 
-def check_model(fields: ConfigDict) -> None:
-    """Refuses a model that was saved by a class of its own, which transformers does not have."""
-    own_classes = {str(path).rpartition(".")[2] for path in _auto_map(fields).values()}
-    for architecture in own_classes.intersection(fields.get("architectures") or []):
+def check_model(config_dict: ConfigDict) -> None:
+    """Refuses a model that was saved by a custom class that transformers does not have."""
+    custom_classes = {str(path).rpartition(".")[2] for path in _auto_map(config_dict).values()}
+    for architecture in custom_classes.intersection(config_dict.get("architectures") or []):
         if not _is_in_transformers(architecture):
             refuse(
                 Check.CUSTOM_CODE,
@@ -24,19 +24,14 @@ def check_model(fields: ConfigDict) -> None:
             )
 
 
-def check_pooling(fields: ConfigDict) -> None:
-    """Refuses to embed or classify where the model's own code would.
+def check_pooling(config_dict: ConfigDict) -> None:
+    """Refuses to embed or classify if the model's remote code would do so.
 
     Embedders often keep the name of transformers' class, and change its attention or pooling."""
-    signs = [
-        f"auto_map for {name}" for name in _pooling_classes(fields) if name in _auto_map(fields)
-    ]
-    signs += [
-        key
-        for level in (fields, fields.get("text_config") or {})
-        for key, value in level.items()
-        if "bidirectional" in key and value is True
-    ]
+    auto_map = _auto_map(config_dict)
+    signs = [f"auto_map for {name}" for name in _pooling_classes(config_dict) if name in auto_map]
+    for level in (config_dict, config_dict.get("text_config") or {}):
+        signs += [key for key, value in level.items() if "bidirectional" in key and value is True]
     if signs:
         refuse(
             Check.CUSTOM_CODE,
@@ -46,21 +41,21 @@ def check_pooling(fields: ConfigDict) -> None:
         )
 
 
-def _auto_map(fields: ConfigDict) -> ConfigDict:
-    auto_map = fields.get("auto_map")
+def _auto_map(config_dict: ConfigDict) -> ConfigDict:
+    auto_map = config_dict.get("auto_map")
     return auto_map if isinstance(auto_map, dict) else {}
 
 
-def _pooling_classes(fields: ConfigDict) -> list[str]:
-    """The auto classes through which the model's embeddings or scores would be computed."""
-    architectures = fields.get("architectures") or []
+def _pooling_classes(config_dict: ConfigDict) -> list[str]:
+    """Returns the auto classes through which the model's embeddings or scores come."""
+    architectures = config_dict.get("architectures") or []
     tasks = [task for task in _CLASSIFIERS if any(name.endswith(task) for name in architectures)]
     return [f"AutoModel{task}" for task in ("", *tasks)]
 
 
 def _is_in_transformers(architecture: str) -> bool:
-    """transformers may respell a class as it takes it in, as with `MPTForCausalLM`."""
-    import transformers  # it takes a second, which only a model with an `auto_map` pays
+    """Ignores case and underscores, as transformers may rename a class like `MPTForCausalLM`."""
+    import transformers  # takes a second, which commands that read no model should not pay
 
     def normalized(name: str) -> str:
         return name.replace("_", "").casefold()

@@ -1,4 +1,4 @@
-"""What a base model's config alone says: whether it can be served, and by which implementation."""
+"""Fetches a base model's config, and decides whether and by which implementation it is served."""
 
 import re
 from collections.abc import Callable
@@ -10,11 +10,7 @@ import torch
 
 from lorabay.model_loader import custom_code
 from lorabay.model_loader.config_defaults import ConfigDict
-from lorabay.model_loader.hf_config import (
-    HFConfig,
-    check_config,
-    pooling_architecture,
-)
+from lorabay.model_loader.hf_config import HFConfig, check_config, pooling_architecture
 from lorabay.model_loader.quantization import read_quantization
 from lorabay.model_loader.quantization.base import Quantization
 from lorabay.model_loader.repositories import HubRepository, LocalRepository, NotCached, Repository
@@ -22,7 +18,7 @@ from lorabay.utils import files
 from lorabay.utils.errors import StartupError
 from lorabay.utils.files import ADAPTER_CONFIG, CONFIG
 
-# By `model_type`. Their activations exceed float16's range, whatever type the weights are saved in.
+# These model types' activations overflow float16, whatever dtype their weights are saved in.
 _OVERFLOWS_FLOAT16 = re.compile("gemma|glm4")
 
 
@@ -32,6 +28,8 @@ SelectImpl = Callable[[ConfigDict, Quantization], Any]
 
 
 class ModelConfig:
+    """Holds a model's checked config.json. It downloads no other file of a valid model."""
+
     hf_config: Any  # transformers' own class, unless the model is native
 
     def __init__(
@@ -47,16 +45,18 @@ class ModelConfig:
             repository = (
                 LocalRepository(Path(model_id)) if is_local else HubRepository(model_id, revision)
             )
-        self._model_id, self._repository = model_id, repository
+        self._model_id = model_id
+        self._repository = repository
         repository.fetch([CONFIG])
-        self.directory, self.commit = repository.directory, repository.commit
+        self.directory = repository.directory
+        self.commit = repository.commit
         if not self._has(CONFIG):
-            raise self._lacks(CONFIG)
-        self.config_dict = fields = files.read_json(self.directory / CONFIG, StartupError)
-        check_config(fields)
-        custom_code.check_model(fields)
-        self.quantization = read_quantization(fields, quantize)
-        self.hf_config = select_impl(fields, self.quantization)
+            raise self._missing_file_error(CONFIG)
+        self.config_dict = files.read_json(self.directory / CONFIG, StartupError)
+        check_config(self.config_dict)
+        custom_code.check_model(self.config_dict)
+        self.quantization = read_quantization(self.config_dict, quantize)
+        self.hf_config = select_impl(self.config_dict, self.quantization)
 
     @property
     def is_native(self) -> bool:
@@ -71,32 +71,32 @@ class ModelConfig:
         return "native" if self.is_native else "transformers"
 
     def choose_dtype(self, name: str, is_for_gpu: bool = False) -> torch.dtype:
-        """`auto` is never float16 for a model that was not saved in it, and might overflow.
+        """Resolves `--dtype`.
 
-        On a CPU it is bfloat16 for quantised weights, which are then multiplied in integers."""
-        if name == "auto":
-            saved = (
-                self.hf_config.dtype or getattr(self.hf_config, "text_config", self.hf_config).dtype
-            )
-            saved = str(saved).removeprefix("torch.")
-            if is_for_gpu:
-                overflows = _OVERFLOWS_FLOAT16.search(self.config_dict["model_type"])
-                name = "float16" if saved == "float16" and not overflows else "bfloat16"
-            else:
-                name = "bfloat16" if saved == "bfloat16" or self.quantization.name else "float32"
-        dtype: torch.dtype = getattr(torch, name)
-        return dtype
+        `auto` is float16 only on a GPU, for a model that was saved in it and does not overflow it.
+        On a CPU it is bfloat16 for quantised weights, whose matmuls then run in integers.
+        """
+        if name != "auto":
+            dtype: torch.dtype = getattr(torch, name)
+            return dtype
+        text_config = getattr(self.hf_config, "text_config", self.hf_config)
+        saved = str(self.hf_config.dtype or text_config.dtype).removeprefix("torch.")
+        if is_for_gpu:
+            overflows = _OVERFLOWS_FLOAT16.search(self.config_dict["model_type"])
+            return torch.float16 if saved == "float16" and not overflows else torch.bfloat16
+        return torch.bfloat16 if saved == "bfloat16" or self.quantization.name else torch.float32
 
     def _has(self, name: str) -> bool:
         return (self.directory / name).is_file()
 
-    def _lacks(self, what: str) -> StartupError:
+    def _missing_file_error(self, what: str) -> StartupError:
+        """Returns the error for a missing file, with advice if the model is in fact an adapter."""
         with suppress(NotCached):
             self._repository.fetch([ADAPTER_CONFIG])
         if not self._has(ADAPTER_CONFIG):
             return StartupError(f"model {self._model_id!r} has no {what}")
-        fields = files.read_json(self.directory / ADAPTER_CONFIG, StartupError)
-        base = fields.get("base_model_name_or_path") or "BASE_MODEL"
+        adapter_config = files.read_json(self.directory / ADAPTER_CONFIG, StartupError)
+        base = adapter_config.get("base_model_name_or_path") or "BASE_MODEL"
         return StartupError(
             f"{self._model_id!r} is an adapter, not a base model; "
             f"serve it with --model-id {base} --lora-modules NAME={self._model_id}"

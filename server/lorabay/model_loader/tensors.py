@@ -1,4 +1,4 @@
-"""A base model's weights, which are read one at a time."""
+"""Reads the tensors of a base model's weight files, one at a time."""
 
 import math
 import zipfile
@@ -25,13 +25,15 @@ class _LazyTensor(NamedTuple):
 
 
 class TensorHeader(NamedTuple):
-    """What a safetensors file says of a tensor."""
+    """Describes a tensor as a safetensors header does."""
 
     shape: list[int]
     dtype: str
 
 
 class CheckpointTensors:
+    """Finds tensors by any form of their names, and tracks which have not been read."""
+
     def __init__(
         self, paths: Iterable[Path], headers: Mapping[str, TensorHeader] | None = None
     ) -> None:
@@ -42,8 +44,10 @@ class CheckpointTensors:
         }
         for path in paths:
             try:
-                self._stored |= (_open_pickle if path.suffix == ".bin" else _open_safetensors)(path)
-            except Exception as error:  # damage shows as nearly any kind of exception
+                self._stored |= (
+                    _open_pickle(path) if path.suffix == ".bin" else _open_safetensors(path)
+                )
+            except Exception as error:  # a damaged file raises nearly any type
                 raise StartupError(f"cannot read the model's {path.name}: {error}") from error
         self._names = NameResolver(self._stored)
         self._unread = {key for key in self._stored if not LEGACY_BUFFERS.search(key)}
@@ -66,24 +70,29 @@ class CheckpointTensors:
         return self._find(name).dtype.lower().startswith("i")
 
     def size(self, float_bytes: float) -> int:
-        """In memory, roughly, if each floating-point number takes that much."""
-        weights = (stored for key, stored in self._stored.items() if not LEGACY_BUFFERS.search(key))
-        return int(sum(math.prod(w.shape) * _width(w.dtype, float_bytes) for w in weights))
+        """Estimates the bytes in memory, if each floating-point number takes `float_bytes`."""
+        total = 0.0
+        for key, stored in self._stored.items():
+            if not LEGACY_BUFFERS.search(key):
+                total += math.prod(stored.shape) * _element_bytes(stored.dtype, float_bytes)
+        return int(total)
 
     def refuse_quantized(self) -> None:
+        """Refuses a checkpoint whose weights are not all floating-point."""
         for name, stored in self._stored.items():
             if name.endswith(("weight", "_proj")):
                 _require_floats(name, stored)
 
     def read(self, name: str, shape: tuple[int, ...], part: TensorSlice = ()) -> Tensor:
-        """One in floating point. Checks the whole shape, and reads only `part`."""
+        """Checks a floating-point tensor's full shape, and reads `part` of it."""
         self.expect(name, shape)
         return self._find(name).read(part)
 
     def expect(self, name: str, shape: tuple[int, ...]) -> None:
-        """Does all that `read` does, except to read."""
-        _require_floats(name, stored := self._find(name))
-        _shaped(name, stored, shape)
+        """Checks a tensor as `read` does, and marks it as read."""
+        stored = self._find(name)
+        _require_floats(name, stored)
+        _require_shape(name, stored, shape)
 
     def is_zero(self, name: str) -> bool:
         return name in self and not self._find(name).read(()).any()
@@ -91,16 +100,22 @@ class CheckpointTensors:
     def read_raw(
         self, name: str, shape: tuple[int, ...] | None = None, dtype: torch.dtype | None = None
     ) -> Tensor:
-        """Of any type, unless one is given."""
+        """Reads a whole tensor of any dtype. It checks `shape` and `dtype` if they are given."""
         stored = self._find(name)
-        tensor = (stored if shape is None else _shaped(name, stored, shape)).read(())
+        if shape is not None:
+            _require_shape(name, stored, shape)
+        tensor = stored.read(())
         if dtype and tensor.dtype != dtype:
             raise StartupError(f"{name} is stored as {tensor.dtype}, but its format has {dtype}")
         return tensor
 
     def tie(self, name: str, other: str) -> bool:
-        """As in transformers: either stands for both, and two that differ stay apart."""
-        first, second = self._take(name), self._take(other)
+        """Ties two tensors as transformers does, and returns whether they are tied.
+
+        If only one is stored, it serves as both. Two that are stored and differ stay separate.
+        """
+        first = self._take(name)
+        second = self._take(other)
         if first and second:
             return first.read(()).equal(second.read(()))
         if second:
@@ -119,7 +134,9 @@ class CheckpointTensors:
         return stored
 
     def _take(self, name: str) -> _LazyTensor | None:
-        self._unread.discard(key := self._names.find(name))
+        """Returns a tensor if it is stored, and marks it as read."""
+        key = self._names.find(name)
+        self._unread.discard(key)
         return self._stored.get(key)
 
 
@@ -127,8 +144,10 @@ def _zeros(shape: list[int], part: TensorSlice) -> Tensor:
     return torch.zeros(()).expand(shape)[part]
 
 
-def _width(dtype: str, float_bytes: float) -> float:
-    return float_bytes if dtype in _FLOATS else 4 if dtype in ("I32", "int32") else 1
+def _element_bytes(dtype: str, float_bytes: float) -> float:
+    if dtype in _FLOATS:
+        return float_bytes
+    return 4 if dtype in ("I32", "int32") else 1
 
 
 def _require_floats(name: str, stored: _LazyTensor) -> None:
@@ -139,12 +158,11 @@ def _require_floats(name: str, stored: _LazyTensor) -> None:
         )
 
 
-def _shaped(name: str, stored: _LazyTensor, shape: tuple[int, ...]) -> _LazyTensor:
+def _require_shape(name: str, stored: _LazyTensor, shape: tuple[int, ...]) -> None:
     if stored.shape != list(shape):
         raise StartupError(
             f"{name} has shape {stored.shape}, but config.json implies {list(shape)}"
         )
-    return stored
 
 
 def _open_safetensors(path: Path) -> dict[str, _LazyTensor]:
@@ -154,21 +172,22 @@ def _open_safetensors(path: Path) -> dict[str, _LazyTensor]:
         tensor: Tensor = file.get_slice(key)[part] if part else file.get_tensor(key)
         return tensor
 
-    slices = {key: file.get_slice(key) for key in file.keys()}  # noqa: SIM118
-    return {
-        key: _LazyTensor(s.get_shape(), s.get_dtype(), partial(read, key))
-        for key, s in slices.items()
-    }
+    tensors = {}
+    for key in file.keys():  # noqa: SIM118
+        header = file.get_slice(key)
+        tensors[key] = _LazyTensor(header.get_shape(), header.get_dtype(), partial(read, key))
+    return tensors
 
 
 def _open_pickle(path: Path) -> dict[str, _LazyTensor]:
-    """With `weights_only`, none of its code runs. Only PyTorch's newer format can be mapped."""
+    """Opens a pickle without running its code. Only PyTorch's zip format can be memory-mapped."""
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
     def read(tensor: Tensor, part: TensorSlice) -> Tensor:
         return tensor.detach()[part].clone()
 
-    return {
-        key: _LazyTensor(list(t.shape), str(t.dtype).removeprefix("torch."), partial(read, t))
-        for key, t in tensors.items()
-    }
+    lazy_tensors = {}
+    for key, tensor in tensors.items():
+        dtype = str(tensor.dtype).removeprefix("torch.")
+        lazy_tensors[key] = _LazyTensor(list(tensor.shape), dtype, partial(read, tensor))
+    return lazy_tensors

@@ -1,4 +1,4 @@
-"""Refuses a checkpoint with tensors that the model has no place for, except known leftovers."""
+"""Refuses a checkpoint with tensors that the model does not use, except for known leftovers."""
 
 import re
 from collections.abc import Iterable
@@ -11,13 +11,14 @@ from lorabay.utils.errors import StartupError, abridge
 from lorabay.utils.files import CONFIG
 from lorabay.utils.module_names import LEGACY_BUFFERS, canonical_name
 
-# All of these patterns are for a name's `stem`.
+# All of these patterns match a tensor's canonical name.
+
 # Masks and tables that older releases of transformers saved, besides `LEGACY_BUFFERS`.
 _CONSTANTS = re.compile(
     r"\.(attn|attention)\.((masked_)?bias|causal_mask)$|\.embed_positions\.(_float_tensor|weights)$"
     r"|^decoder\.version$|\._extra_state$"
 )
-# What a quantised format saves to round activations and the KV cache, or only repeats.
+# What a quantised format saves to quantise activations and the KV cache, or saves redundantly.
 _QUANTIZATION = re.compile(
     r"[._](input|output|activation|prob|[qkv]|kv)_(global_)?(scale|zero_point)$"
     r"|\.weight_(shape|zero_point)$"
@@ -30,7 +31,7 @@ _HEADS = re.compile(
 _TOWERS = re.compile(
     r"(visual|(vision|audio|image|video)_\w+|embed_(vision|audio)|\w*_projector|connector)\."
 )
-# What follows the last layer of SigLIP, whose pooled output no decoder takes.
+# SigLIP's pooling head, whose output no decoder uses.
 _TOWER_POOLERS = re.compile(r"vision_\w+\.head\.")
 _LAYER = re.compile(r"layers\.(\d+)\.")
 
@@ -41,14 +42,17 @@ def check_unused(
     config: Any,
     target_modules: TargetModules | None = None,
 ) -> None:
-    """`names` are those of the tensors that were not loaded. Only a native model gives `sites`."""
-    unused = [
-        name
-        for name in names
-        if not _is_leftover(name, config, target_modules)
+    """Checks the `names` of the tensors that were not loaded.
+
+    Only a native model passes `target_modules`.
+    """
+    unused = []
+    for name in names:
+        if _is_leftover(name, config, target_modules):
+            continue
         # AutoGPTQ saves a bias of zeros for every linear layer.
-        and not (name.endswith(".bias") and tensors.is_zero(name))
-    ]
+        if not (name.endswith(".bias") and tensors.is_zero(name)):
+            unused.append(name)
     if unused:
         refuse(
             Check.UNUSED_WEIGHTS,
@@ -58,26 +62,28 @@ def check_unused(
 
 
 def _is_leftover(name: str, config: Any, target_modules: TargetModules | None) -> bool:
-    short = canonical_name(name)
-    if LEGACY_BUFFERS.search(name) or _CONSTANTS.search(short) or _QUANTIZATION.search(short):
+    canonical = canonical_name(name)
+    if LEGACY_BUFFERS.search(name) or _CONSTANTS.search(canonical):
         return True
-    if target_modules and target_modules.is_in_vision_tower(name):
-        return bool(_TOWER_POOLERS.match(short))
-    if (
-        target_modules
-        and short.startswith("lm_head.")
-        and target_modules.lm_head is target_modules.embed_tokens
-    ):  # it only pools
+    if _QUANTIZATION.search(canonical):
         return True
-    if target_modules and target_modules.is_unused(name):
+    if target_modules:
+        if target_modules.is_in_vision_tower(name):
+            return bool(_TOWER_POOLERS.match(canonical))
+        only_pools = target_modules.lm_head is target_modules.embed_tokens
+        if (only_pools and canonical.startswith("lm_head.")) or target_modules.is_unused(name):
+            return True
+    if _HEADS.match(canonical) or _TOWERS.match(canonical):
         return True
-    return bool(_HEADS.match(short) or _TOWERS.match(short)) or _is_draft_layer(short, config)
+    return _is_mtp_layer(canonical, config)
 
 
-def _is_draft_layer(short: str, config: Any) -> bool:
-    """DeepSeek's design stores the layers of multi-token prediction after the model's own."""
-    text = getattr(config, "text_config", None) or config
-    count = getattr(text, "num_nextn_predict_layers", None) or getattr(text, "num_mtp_layers", None)
-    if not (count and (layer := _LAYER.match(short))):
+def _is_mtp_layer(canonical: str, config: Any) -> bool:
+    """Recognises the multi-token prediction layers that DeepSeek stores after the model's own."""
+    text_config = getattr(config, "text_config", None) or config
+    num_mtp_layers = getattr(text_config, "num_nextn_predict_layers", None)
+    num_mtp_layers = num_mtp_layers or getattr(text_config, "num_mtp_layers", None)
+    layer = _LAYER.match(canonical)
+    if not num_mtp_layers or not layer:
         return False
-    return bool(0 <= int(layer[1]) - text.num_hidden_layers < count)
+    return bool(0 <= int(layer[1]) - text_config.num_hidden_layers < num_mtp_layers)

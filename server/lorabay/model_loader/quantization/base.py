@@ -1,4 +1,4 @@
-"""What a model's builder asks of a quantisation, and what the formats share."""
+"""The interface of a quantisation method, and the helpers that the formats share."""
 
 import re
 from collections.abc import Callable, Collection, Iterable
@@ -14,103 +14,131 @@ from lorabay.utils.module_names import canonical_name
 
 MatrixShape = tuple[int, int]
 # What a matrix is for, which decides whether `--quantize` converts it:
-#   projection  a linear layer of a block
+#   projection  a linear layer of a decoder layer
 #   experts     a projection of the experts, which transformers holds as a bare parameter
 #   vocabulary  the embedding or the head
 #   auxiliary   any other `nn.Linear` in transformers: of a vision tower, a pooler or a router
 #   sensitive   a small matrix that is never converted
 WeightRole = Literal["projection", "experts", "vocabulary", "auxiliary", "sensitive"]
 Quantizer = Callable[[Tensor], QuantizedWeight]
+# The values of the 16 FP4 codes.
 E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0)
 
 
 class Quantization:
-    """By itself, none."""
+    """Says how weights are read and quantised. This base class leaves them unquantised."""
 
     name = ""
     # Whether all of a layer's experts are converted as one tensor, with gate and up fused.
     fuses_experts = False
 
     def tensor_names(self, weight: str) -> list[str]:
-        """The tensors that this format may store for a quantised weight, besides `weight`."""
+        """Names the tensors that this format may store for a weight, besides `weight` itself."""
         return []
 
     def read(
         self, tensors: CheckpointTensors, module: str, shape: MatrixShape
     ) -> QuantizedWeight | None:
-        """[outputs, inputs], unless the checkpoint has this module's weight in floating point."""
+        """Reads a module's [outputs, inputs] weight, or returns `None` if it is floating-point."""
         return None
 
     def read_experts(
-        self, tensors: CheckpointTensors, name: str, count: int, shape: MatrixShape
+        self, tensors: CheckpointTensors, name: str, num_experts: int, shape: MatrixShape
     ) -> QuantizedWeight | None:
-        """The same for one projection of all experts, where they are saved as one."""
+        """Works as `read` does, for a projection of all experts that is saved as one tensor."""
         return None
 
     def quantizer(self, role: WeightRole) -> Quantizer | None:
-        """What converts a floating-point weight as it loads."""
+        """Returns the function that quantises a floating-point weight as it loads, if any."""
         return None
 
     def bits(self, module: str, role: WeightRole) -> float | None:
-        """Of a weight in memory, as far as the config tells. `None` if it is not quantised."""
+        """Estimates a module's bits per weight from the config. `None` means unquantised."""
         return None
 
 
 class CheckpointQuantization(Quantization):
-    """A checkpoint's format."""
+    """Reads the format in which a checkpoint is already quantised."""
 
     weight_bits: float
-    skipped: Iterable[str] = ()  # as its config names the modules that are not quantised
-    suffixes: tuple[str, ...] = ()  # of `tensor_names`
+    skipped: Iterable[str] = ()  # the config's names or patterns of the unquantised modules
+    suffixes: tuple[str, ...] = ()  # what `tensor_names` appends to a weight's name
 
     def tensor_names(self, weight: str) -> list[str]:
         return [weight + suffix for suffix in self.suffixes]
 
     def bits(self, module: str, role: WeightRole) -> float | None:
-        def matches(pattern: str) -> bool:
-            parts = re.split(
-                r"\.?\*|\$|\^", canonical_name(pattern.removeprefix("re:").replace("\\", ""))
-            )
-            return all(part in f"{module}." for part in parts)
-
-        if role not in ("projection", "experts") or any(map(matches, map(str, self.skipped))):
+        if role not in ("projection", "experts"):
+            return None
+        if any(_roughly_matches(str(pattern), module) for pattern in self.skipped):
             return None
         return self.weight_bits
 
 
+def _roughly_matches(pattern: str, module: str) -> bool:
+    """Returns whether a module's name has every literal part of a name, a glob or a regex."""
+    pattern = canonical_name(pattern.removeprefix("re:").replace("\\", ""))
+    literals = re.split(r"\.?\*|\$|\^", pattern)
+    return all(literal in f"{module}." for literal in literals)
+
+
+def ceil_div(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)
+
+
+def packed_length(num_codes: int, bits: int) -> int:
+    """Returns the number of int32 words that hold so many codes."""
+    return ceil_div(num_codes * bits, 32)
+
+
 def refuse(what: str, reason: str = "") -> StartupError:
-    return StartupError(f"quantisation with {what} is not supported{reason and '; '}{reason}")
+    message = f"quantisation with {what} is not supported"
+    return StartupError(f"{message}; {reason}" if reason else message)
 
 
 def unpack(packed: Tensor, bits: int = 4) -> Tensor:
-    """The codes along the last axis, from the lowest bits up."""
+    """Unpacks 4-bit or 8-bit codes along the last axis, from the lowest bits up."""
     octets = packed.contiguous().view(torch.uint8)
     return octets if bits == 8 else torch.stack([octets & 15, octets >> 4], dim=-1).flatten(-2)
 
 
-def runs(name: str, length: int, count: int, sizes: Collection[int]) -> Tensor:
-    """For each place on an axis, which of `count` scales it has. `sizes` are the config's."""
-    fitting = {size for size in sizes if size > 0 and -(-length // size) == count}
-    if count in (1, length):
-        fitting = {length // count}
+def scale_indices(name: str, length: int, num_scales: int, group_sizes: Collection[int]) -> Tensor:
+    """Returns the index of the scale for each position on an axis.
+
+    Exactly one of the config's `group_sizes` must fit, unless there is one scale for the whole axis
+    or one for each position.
+    """
+    fitting = {size for size in group_sizes if size > 0 and ceil_div(length, size) == num_scales}
+    if num_scales in (1, length):
+        fitting = {length // num_scales}
     if len(fitting) != 1:
-        raise StartupError(f"{name} has {count} scales for {length} values, unlike config.json")
+        raise StartupError(
+            f"{name} has {num_scales} scales for {length} values, unlike config.json"
+        )
     return torch.arange(length) // fitting.pop()
 
 
-def tiles(
-    name: str, scales: Tensor, shape: MatrixShape, sizes: Collection[int]
+def block_indices(
+    name: str, scales: Tensor, shape: MatrixShape, group_sizes: Collection[int]
 ) -> tuple[Tensor, Tensor]:
-    """For scales of a tensor, its outputs, groups or blocks: each output's row, and `g_idx`."""
-    rows, columns = scales.shape[-2:]
-    return runs(name, shape[0], rows, sizes), runs(name, shape[1], columns, sizes)
+    """Returns each output's row of `scales`, and each input's column, which is `g_idx`.
+
+    This covers scales per tensor, per channel, per group and per block.
+    """
+    outputs, inputs = shape
+    num_rows, num_columns = scales.shape[-2:]
+    rows = scale_indices(name, outputs, num_rows, group_sizes)
+    g_idx = scale_indices(name, inputs, num_columns, group_sizes)
+    return rows, g_idx
 
 
 def as_matrix(scales: Tensor) -> Tensor:
+    """Makes a column of per-tensor or per-channel scales."""
     return scales if scales.dim() > 1 else scales.reshape(-1, 1)
 
 
 def read_g_idx(tensors: CheckpointTensors, name: str, inputs: int, groups: int) -> Tensor | None:
+    """Reads the group of each input, if the checkpoint stores it."""
     if name not in tensors:
         return None
     g_idx = tensors.read_raw(name, (inputs,)).long()

@@ -1,4 +1,4 @@
-"""bitsandbytes' NF4 and FP4."""
+"""Reads bitsandbytes' NF4 and FP4, and quantises to NF4."""
 
 import json
 import math
@@ -19,10 +19,15 @@ _DTYPES = {"float16": torch.float16, "bfloat16": torch.bfloat16, "float32": torc
 
 
 class BitsAndBytes(CheckpointQuantization):
-    name, weight_bits = "bitsandbytes", 4.5
+    name = "bitsandbytes"
+    weight_bits = 4.5
     suffixes = (
-        *(".absmax", ".quant_map", ".nested_absmax", ".nested_quant_map"),
-        *(f".{_STATE}nf4", f".{_STATE}fp4"),
+        ".absmax",
+        ".quant_map",
+        ".nested_absmax",
+        ".nested_quant_map",
+        f".{_STATE}nf4",
+        f".{_STATE}fp4",
     )
 
     def __init__(self, config: ConfigDict) -> None:
@@ -35,15 +40,18 @@ class BitsAndBytes(CheckpointQuantization):
         self, tensors: CheckpointTensors, module: str, shape: MatrixShape
     ) -> QuantizedWeight | None:
         name = f"{module}.weight"
-        kind = next((kind for kind in ("nf4", "fp4") if f"{name}.{_STATE}{kind}" in tensors), None)
-        if not kind:
-            return None
-        packed = tensors.read_raw(name)
-        return _from_state(name, packed, lambda key: tensors.read_raw(f"{name}.{key}"), kind, shape)
+
+        def read_state(key: str) -> Tensor:
+            return tensors.read_raw(f"{name}.{key}")
+
+        for quant_type in ("nf4", "fp4"):
+            if f"{name}.{_STATE}{quant_type}" in tensors:
+                return _from_state(name, tensors.read_raw(name), read_state, quant_type, shape)
+        return None
 
 
 def quantize_nf4(weight: Tensor) -> QuantizedWeight:
-    """By the library itself, with the double quantisation of QLoRA."""
+    """Quantises with bitsandbytes itself, with QLoRA's double quantisation."""
     from bitsandbytes.functional import quantize_4bit
 
     packed, state = quantize_4bit(weight.contiguous(), quant_type="nf4", compress_statistics=True)
@@ -52,24 +60,26 @@ def quantize_nf4(weight: Tensor) -> QuantizedWeight:
 
 
 def _from_state(
-    name: str, packed: Tensor, read: Callable[[str], Tensor], kind: str, shape: MatrixShape
+    name: str, packed: Tensor, read: Callable[[str], Tensor], quant_type: str, shape: MatrixShape
 ) -> QuantizedWeight:
-    state, (outputs, inputs) = json.loads(read(_STATE + kind).numpy().tobytes()), shape
+    """Decodes a packed weight. `read` returns the tensors of its `quant_state`, by key."""
+    outputs, inputs = shape
+    state = json.loads(read(_STATE + quant_type).numpy().tobytes())
     if state["shape"] != list(shape):
         raise StartupError(f"{name} has shape {state['shape']}, but config.json implies {[*shape]}")
-    scales, blocksize = read("absmax"), state["blocksize"]
+    scales = read("absmax")
+    blocksize = state["blocksize"]
     if "nested_blocksize" in state:
         nested = read("nested_absmax")[uniform_g_idx(len(scales), state["nested_blocksize"])]
         scales = read("nested_quant_map")[scales.int()] * nested + state["nested_offset"]
     octets = packed.flatten().view(torch.uint8)
     codes = torch.stack([octets >> 4, octets & 15], dim=1).flatten()[: outputs * inputs]
-    # Blocks run on from one row into the next, so a group is what all of them are multiples of.
-    size = math.gcd(inputs, blocksize)
+    # A block may continue from one row into the next, so the group size must divide both.
+    group_size = math.gcd(inputs, blocksize)
+    block_of_group = uniform_g_idx(len(codes) // group_size, blocksize // group_size)
     return QuantizedWeight(
         encoding=Encoding(4, tuple(read("quant_map").tolist()), rounding=_DTYPES[state["dtype"]]),
         codes=codes.view(shape),
-        scales=scales.float()[uniform_g_idx(len(codes) // size, blocksize // size)].view(
-            outputs, -1
-        ),
-        g_idx=uniform_g_idx(inputs, size),
+        scales=scales.float()[block_of_group].view(outputs, -1),
+        g_idx=uniform_g_idx(inputs, group_size),
     )

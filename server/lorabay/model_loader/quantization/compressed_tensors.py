@@ -1,4 +1,4 @@
-"""compressed-tensors, as LLM Compressor writes it. A module's tensors show which scheme it has."""
+"""Reads compressed-tensors, as LLM Compressor writes it. A module's tensors show its scheme."""
 
 import torch
 from torch import Tensor
@@ -10,9 +10,11 @@ from lorabay.model_loader.quantization.base import (
     CheckpointQuantization,
     MatrixShape,
     as_matrix,
+    block_indices,
+    ceil_div,
+    packed_length,
     read_g_idx,
     refuse,
-    tiles,
     unpack,
 )
 from lorabay.model_loader.quantization.floats import read_e4m3
@@ -20,19 +22,21 @@ from lorabay.model_loader.quantization.verdicts import check_settings
 from lorabay.model_loader.tensors import CheckpointTensors
 from lorabay.ops.quantized import Encoding, QuantizedWeight, uniform_g_idx
 
-_NVFP4, _NVFP4_GROUP = "nvfp4-pack-quantized", 16
+_NVFP4 = "nvfp4-pack-quantized"
+_NVFP4_GROUP = 16
 _FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized", _NVFP4)
 _STRATEGIES = (None, "tensor", "channel", "group", "block", "tensor_group")
 
 
 def read_compressed_tensors(config: ConfigDict) -> CheckpointQuantization | None:
-    """Gives `None` if the config quantises only activations or the KV cache."""
-    if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+    """Checks the config. Returns `None` if it quantises only activations or the KV cache."""
+    sparsity = (config.get("sparsity_config") or {}).get("format", "dense")
+    if sparsity != "dense":
         raise refuse(f"compressed-tensors' sparse format {sparsity}")
     if (config.get("transform_config") or {}).get("config_groups"):
         raise refuse("compressed-tensors' transforms")
     groups = (config.get("config_groups") or {}).values()
-    schemes = [_scheme(group, config) for group in groups if group.get("weights")]
+    schemes = [_read_scheme(group, config) for group in groups if group.get("weights")]
     check_settings(verdicts.COMPRESSED_TENSORS, config)
     check_settings(verdicts.COMPRESSED_TENSORS_GROUP, *groups)
     check_settings(verdicts.COMPRESSED_TENSORS_WEIGHTS, *schemes)
@@ -44,10 +48,11 @@ class CompressedTensors(CheckpointQuantization):
     suffixes = "_packed", "_scale", "_global_scale", "_zero_point", "_g_idx"
 
     def __init__(self, config: ConfigDict, schemes: list[ConfigDict]) -> None:
-        if (status := config.get("quantization_status")) in ("initialized", "calibration"):
+        status = config.get("quantization_status")
+        if status in ("initialized", "calibration"):
             raise refuse(f"compressed-tensors' status {status}", "save the model compressed")
         self._bits = {scheme["num_bits"] for scheme in schemes if scheme.get("type") != "float"}
-        self._sizes = {size for scheme in schemes for size in _sizes(scheme)}
+        self._group_sizes = {size for scheme in schemes for size in _read_group_sizes(scheme)}
         self.weight_bits = schemes[0]["num_bits"] + 16 / (schemes[0].get("group_size") or 1e9)
         self.skipped = list(config.get("ignore") or ())
 
@@ -57,61 +62,66 @@ class CompressedTensors(CheckpointQuantization):
         name = f"{module}.weight"
         if f"{name}_scale" not in tensors:
             return None
-        scales, (outputs, inputs) = tensors.read_raw(f"{name}_scale"), shape
+        outputs, inputs = shape
+        scales = tensors.read_raw(f"{name}_scale")
         if f"{name}_global_scale" in tensors:
-            return _nvfp4(tensors, name, shape)
+            return _read_nvfp4(tensors, name, shape)
         if f"{name}_packed" in tensors:
-            found = tensors.shape(f"{name}_packed")[-1]
-            bits = next((n for n in self._bits if -(-inputs * n // 32) == found), 4)
-            words = outputs, -(-inputs * bits // 32)
-            codes = unpack(tensors.read_raw(f"{name}_packed", words, torch.int32), bits)[:, :inputs]
+            num_words = tensors.shape(f"{name}_packed")[-1]
+            fitting = (bits for bits in self._bits if packed_length(inputs, bits) == num_words)
+            bits = next(fitting, 4)
+            packed_shape = (outputs, packed_length(inputs, bits))
+            packed = tensors.read_raw(f"{name}_packed", packed_shape, torch.int32)
+            codes = unpack(packed, bits)[:, :inputs]
         elif tensors.is_integer(name):
-            bits, codes = 8, _unsigned(tensors.read_raw(name, shape, torch.int8), 8)
+            bits = 8
+            codes = _unsigned(tensors.read_raw(name, shape, torch.int8), bits)
         else:
-            return read_e4m3(tensors, name, shape, scales, self._sizes)
+            return read_e4m3(tensors, name, shape, scales, self._group_sizes)
         scales = as_matrix(scales.float())
-        rows, even = tiles(name, scales, shape, self._sizes)
+        rows, default_g_idx = block_indices(name, scales, shape, self._group_sizes)
         g_idx = read_g_idx(tensors, f"{name}_g_idx", inputs, scales.shape[1])
-        zeros = _zeros(tensors, f"{name}_zero_point", scales.shape, bits)
+        zeros = _read_zeros(tensors, f"{name}_zero_point", scales.shape, bits)
         return QuantizedWeight(
             encoding=Encoding(bits),
             codes=codes,
             scales=scales[rows],
             zeros=None if zeros is None else zeros[rows],
-            g_idx=even if g_idx is None else g_idx,
+            g_idx=default_g_idx if g_idx is None else g_idx,
         )
 
 
-def _scheme(group: ConfigDict, config: ConfigDict) -> ConfigDict:
+def _read_scheme(group: ConfigDict, config: ConfigDict) -> ConfigDict:
+    """Checks and returns the weights' scheme of one of the `config_groups`."""
     scheme: ConfigDict = group["weights"]
-    kind, bits = scheme.get("type", "int"), scheme["num_bits"]
-    if (format := group.get("format") or config.get("format")) not in _FORMATS:
+    number_type = scheme.get("type", "int")
+    bits = scheme["num_bits"]
+    format = group.get("format") or config.get("format")
+    if format not in _FORMATS:
         raise refuse(f"compressed-tensors' format {format}")
-    if (kind, bits) not in [("float", 4)] * (format == _NVFP4) + [
-        ("int", 4),
-        ("int", 8),
-        ("float", 8),
-    ]:
-        raise refuse(f"compressed-tensors' {bits}-bit {kind} weights")
+    supported = [("int", 4), ("int", 8), ("float", 8)]
+    if format == _NVFP4:
+        supported.append(("float", 4))
+    if (number_type, bits) not in supported:
+        raise refuse(f"compressed-tensors' {bits}-bit {number_type} weights")
     if scheme.get("strategy") not in _STRATEGIES:
         raise refuse(f"compressed-tensors' strategy {scheme['strategy']}")
-    if kind == "float" and not scheme.get("symmetric", True):
+    if number_type == "float" and not scheme.get("symmetric", True):
         raise refuse("compressed-tensors' asymmetric float weights")
     return scheme
 
 
-def _sizes(scheme: ConfigDict) -> list[int]:
+def _read_group_sizes(scheme: ConfigDict) -> list[int]:
+    """Returns the sides of a scheme's blocks, and its group size."""
     block = scheme.get("block_structure") or []
-    return [
-        *map(int, block.split("x") if isinstance(block, str) else block),
-        scheme.get("group_size") or 0,
-    ]
+    sides = block.split("x") if isinstance(block, str) else block
+    return [*map(int, sides), scheme.get("group_size") or 0]
 
 
-def _nvfp4(tensors: CheckpointTensors, name: str, shape: MatrixShape) -> QuantizedWeight:
+def _read_nvfp4(tensors: CheckpointTensors, name: str, shape: MatrixShape) -> QuantizedWeight:
     outputs, inputs = shape
     packed = tensors.read_raw(f"{name}_packed", (outputs, inputs // 2), torch.uint8)
-    scales = tensors.read_raw(f"{name}_scale", (outputs, -(-inputs // _NVFP4_GROUP)))
+    scales = tensors.read_raw(f"{name}_scale", (outputs, ceil_div(inputs, _NVFP4_GROUP)))
     return QuantizedWeight(
         encoding=Encoding(4, E2M1, rounding=torch.bfloat16),
         codes=unpack(packed),
@@ -121,11 +131,14 @@ def _nvfp4(tensors: CheckpointTensors, name: str, shape: MatrixShape) -> Quantiz
     )
 
 
-def _zeros(tensors: CheckpointTensors, name: str, shape: torch.Size, bits: int) -> Tensor | None:
-    """Words of them run along the outputs. Older releases did not pack them."""
+def _read_zeros(
+    tensors: CheckpointTensors, name: str, shape: torch.Size, bits: int
+) -> Tensor | None:
+    """Reads the zero points, which are packed along the outputs, or unpacked in older releases."""
     if name not in tensors:
         return None
-    if (zeros := tensors.read_raw(name)).dtype == torch.int32:
+    zeros = tensors.read_raw(name)
+    if zeros.dtype == torch.int32:
         return unpack(zeros.T, bits).T[: shape[0]].reshape(shape)
     return _unsigned(zeros.char(), bits).reshape(shape)
 

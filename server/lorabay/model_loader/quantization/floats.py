@@ -1,4 +1,4 @@
-"""The FP8 of transformers and of GPTQModel, and gpt-oss's MXFP4."""
+"""Reads the FP8 of transformers and of GPTQModel, and gpt-oss's MXFP4."""
 
 from collections.abc import Collection
 
@@ -12,8 +12,9 @@ from lorabay.model_loader.quantization.base import (
     MatrixShape,
     WeightRole,
     as_matrix,
+    block_indices,
+    ceil_div,
     refuse,
-    tiles,
     unpack,
 )
 from lorabay.model_loader.quantization.verdicts import FP8, MXFP4, check_settings
@@ -26,22 +27,24 @@ _MX_GROUP = 32
 
 
 class Fp8(CheckpointQuantization):
-    name, weight_bits = "fp8", 8.25
+    name = "fp8"
+    weight_bits = 8.25
     suffixes = "_scale_inv", "_scale"
 
     def __init__(self, config: ConfigDict) -> None:
         # GPTQModel's `dynamic` gives some modules settings of their own.
         overrides = (config.get("dynamic") or {}).values()
         check_settings(FP8, config, *overrides)
-        settings = [config, *(config | each for each in overrides)]
-        semantics = {_scale_semantics(each) for each in settings}
+        all_settings = [config, *(config | override for override in overrides)]
+        semantics = {_scale_semantics(settings) for settings in all_settings}
         if semantics not in ({"inverse"}, {"multiplier"}):
             raise refuse(f"FP8's weight_scale_semantics {' and '.join(sorted(semantics))}")
-        self._divides = semantics == {"inverse"}
-        self._sizes = {n for each in settings for n in each.get("weight_block_size") or [128]}
-        self.skipped = [
-            *(config.get("modules_to_not_convert") or config.get("ignored_layers") or ())
-        ]
+        self._divides_by_scales = semantics == {"inverse"}
+        self._block_sizes: set[int] = set()
+        for settings in all_settings:
+            self._block_sizes.update(settings.get("weight_block_size") or [128])
+        skipped = config.get("modules_to_not_convert") or config.get("ignored_layers")
+        self.skipped = list(skipped or ())
 
     def read(
         self, tensors: CheckpointTensors, module: str, shape: MatrixShape
@@ -49,9 +52,9 @@ class Fp8(CheckpointQuantization):
         return self._read(tensors, f"{module}.weight", shape)
 
     def read_experts(
-        self, tensors: CheckpointTensors, name: str, count: int, shape: MatrixShape
+        self, tensors: CheckpointTensors, name: str, num_experts: int, shape: MatrixShape
     ) -> QuantizedWeight | None:
-        return self._read(tensors, name, (count, *shape))
+        return self._read(tensors, name, (num_experts, *shape))
 
     def _read(
         self, tensors: CheckpointTensors, name: str, shape: tuple[int, ...]
@@ -62,37 +65,38 @@ class Fp8(CheckpointQuantization):
         scales = tensors.read_raw(key)
         if len(shape) == 3 and (scales.dim() != 3 or len(scales) != shape[0]):
             raise StartupError(f"{key} has shape {[*scales.shape]}, and not blocks for each expert")
-        if self._divides:
+        if self._divides_by_scales:
             scales = _as_floats(scales).reciprocal()
-        return read_e4m3(tensors, name, shape, scales, self._sizes)
+        return read_e4m3(tensors, name, shape, scales, self._block_sizes)
 
 
 def _scale_semantics(config: ConfigDict) -> str:
-    """In spite of its name, `weight_scale_inv` multiplies the weights, except in GPTQModel."""
-    usual = "inverse" if config.get("weight_scale_method") else "multiplier"
-    return str(config.get("weight_scale_semantics") or usual).lower()
+    """Returns how `weight_scale_inv` applies. Despite its name, only GPTQModel divides by it."""
+    default = "inverse" if config.get("weight_scale_method") else "multiplier"
+    return str(config.get("weight_scale_semantics") or default).lower()
 
 
 class Mxfp4(CheckpointQuantization):
-    name, weight_bits = "mxfp4", 4.5
+    name = "mxfp4"
+    weight_bits = 4.5
     suffixes = "_blocks", "_scales"
 
     def __init__(self, config: ConfigDict) -> None:
         check_settings(MXFP4, config)
 
     def read_experts(
-        self, tensors: CheckpointTensors, name: str, count: int, shape: MatrixShape
+        self, tensors: CheckpointTensors, name: str, num_experts: int, shape: MatrixShape
     ) -> QuantizedWeight | None:
         if f"{name}_blocks" not in tensors:
             return None
         outputs, inputs = shape
-        groups = count, outputs, -(-inputs // _MX_GROUP)
+        groups = (num_experts, outputs, ceil_div(inputs, _MX_GROUP))
         blocks = tensors.read_raw(f"{name}_blocks", (*groups, _MX_GROUP // 2), torch.uint8)
         return QuantizedWeight(
             encoding=Encoding(4, E2M1),
             codes=unpack(blocks).flatten(2)[..., :inputs],
             scales=_as_floats(tensors.read_raw(f"{name}_scales", groups, torch.uint8)),
-            g_idx=uniform_g_idx(inputs, _MX_GROUP).expand(count, -1),
+            g_idx=uniform_g_idx(inputs, _MX_GROUP).expand(num_experts, -1),
         )
 
     def bits(self, module: str, role: WeightRole) -> float | None:
@@ -104,17 +108,18 @@ def read_e4m3(
     name: str,
     shape: tuple[int, ...],
     scales: Tensor,
-    sizes: Collection[int],
+    block_sizes: Collection[int],
 ) -> QuantizedWeight:
+    """Reads an FP8 weight, or a stack of experts, with the scales that belong to it."""
     codes = tensors.read_raw(name, shape, torch.float8_e4m3fn).view(torch.uint8)
-    if (codes | 0x80).max() == 0xFF:
+    if (codes | 0x80).max() == 0xFF:  # NaN, of either sign
         raise StartupError(f"{name} has a weight that is not a number")
     scales = as_matrix(_as_floats(scales))
-    rows, g_idx = tiles(name, scales, (shape[-2], shape[-1]), sizes)
+    rows, g_idx = block_indices(name, scales, (shape[-2], shape[-1]), block_sizes)
     g_idx = g_idx.expand(*shape[:-2], -1)
     return QuantizedWeight(encoding=E4M3, codes=codes, scales=scales[..., rows, :], g_idx=g_idx)
 
 
 def _as_floats(scales: Tensor) -> Tensor:
-    """A byte is an exponent."""
+    """Converts scales to float32. Those stored as bytes are E8M0 exponents."""
     return (scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales).float()

@@ -1,40 +1,45 @@
-"""What `--quantize` makes of a floating-point weight."""
+"""Quantises floating-point weights as they load, for `--quantize`."""
 
 from collections.abc import Callable
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorabay.model_loader.quantization.base import Quantization, Quantizer, WeightRole
+from lorabay.model_loader.quantization.base import Quantization, Quantizer, WeightRole, ceil_div
 from lorabay.model_loader.quantization.bitsandbytes import quantize_nf4
 from lorabay.model_loader.quantization.floats import E4M3
 from lorabay.ops.quantized import Encoding, QuantizedWeight, uniform_g_idx
 
 GROUP_SIZE = 32
-_CHUNK = 1 << 18  # the weights that stay in a cache while they are worked on
-# The codes at which a group's largest weight is tried. Beyond -8 it is clipped, for the others.
+_CHUNK = 1 << 18  # this many weights are quantised at a time, so that they stay in the CPU's cache
+# The candidate codes for a group's largest weight. Below -8 it is clipped, which gives the other
+# weights finer steps.
 _INT4_ENDS = (-7.0, -7.6, -8.2, -8.8)
 
 
+class _Method(NamedTuple):
+    quantizer: Quantizer
+    bits_per_weight: float
+
+
 class _Scheme(Quantization):
+    """Implements one value of `--quantize`, with a method for each role that it quantises."""
+
     def __init__(
-        self,
-        name: str,
-        by_role: dict[WeightRole, tuple[Quantizer, float]],
-        fuses_experts: bool = False,
+        self, name: str, by_role: dict[WeightRole, _Method], fuses_experts: bool = False
     ) -> None:
-        """Each quantiser comes with the bits of a weight."""
         self.name = name
         self.by_role = by_role
         self.fuses_experts = fuses_experts
 
     def quantizer(self, role: WeightRole) -> Quantizer | None:
-        return self.by_role.get(role, (None,))[0]
+        return self.by_role[role].quantizer if role in self.by_role else None
 
     def bits(self, module: str, role: WeightRole) -> float | None:
-        return self.by_role.get(role, (None,))[-1]
+        return self.by_role[role].bits_per_weight if role in self.by_role else None
 
 
 def quantize_int8(weight: Tensor) -> QuantizedWeight:
@@ -45,28 +50,35 @@ def quantize_int8(weight: Tensor) -> QuantizedWeight:
 
 
 def quantize_vocabulary(weight: Tensor) -> QuantizedWeight:
-    """Rounding the head's input costs more accuracy than rounding that of any other layer."""
+    """Quantises the embedding or the head to int8, and has its input quantised in small blocks.
+
+    Quantising the head's input costs more accuracy than quantising that of any other layer.
+    """
     return replace(quantize_int8(weight), encoding=Encoding(8, small_blocks=True))
 
 
 def quantize_int4(weight: Tensor) -> QuantizedWeight:
-    """Each group takes the scale that leaves the least squared error, of a few that are tried."""
+    """Gives each group the scale with the least squared error, out of a few candidates."""
 
     def scales(groups: Tensor) -> Tensor:
         largest = _largest(groups)
-        best, most = largest / -8, torch.zeros_like(largest)
+        best_scales = largest / -8
+        best_gain = torch.zeros_like(largest)
         for end in _INT4_ENDS:
             codes = _codes(groups, _as_stored(largest / end), 4)
+            # The least-squares scale for these codes lowers the squared error by `gain`.
             overlap = torch.linalg.vecdot(codes, groups)[..., None]
-            fitted = overlap / torch.linalg.vecdot(codes, codes)[..., None]
-            best, most = fitted.where(fitted * overlap > most, best), most.fmax(fitted * overlap)
-        return _as_stored(best)
+            fitted_scales = overlap / torch.linalg.vecdot(codes, codes)[..., None]
+            gain = fitted_scales * overlap
+            best_scales = fitted_scales.where(gain > best_gain, best_scales)
+            best_gain = best_gain.fmax(gain)
+        return _as_stored(best_scales)
 
     return _by_groups(weight, 4, scales)
 
 
 def quantize_fp8(weight: Tensor) -> QuantizedWeight:
-    """With a scale for each output."""
+    """Quantises to E4M3, with a scale for each output."""
     largest = torch.finfo(torch.float8_e4m3fn).max
     scales = (weight.abs().amax(dim=1, keepdim=True).float() / largest).clamp(min=1e-30)
     codes = (weight / scales).clamp_(-largest, largest).to(torch.float8_e4m3fn).view(torch.uint8)
@@ -74,16 +86,22 @@ def quantize_fp8(weight: Tensor) -> QuantizedWeight:
     return QuantizedWeight(encoding=E4M3, codes=codes, scales=scales, g_idx=g_idx)
 
 
-def _by_groups(weight: Tensor, bits: int, choose: Callable[[Tensor], Tensor]) -> QuantizedWeight:
-    (outputs, inputs), encoding = weight.shape, Encoding(bits)
-    codes = torch.empty(outputs, -(-inputs // GROUP_SIZE), GROUP_SIZE, dtype=torch.uint8)
-    scales, rows = torch.empty(*codes.shape[:2], 1), max(_CHUNK // inputs, 1)
-    for some, own_codes, own_scales in zip(
-        weight.split(rows), codes.split(rows), scales.split(rows), strict=True
-    ):
-        groups = pad(some.float(), (0, -inputs % GROUP_SIZE)).unflatten(1, (-1, GROUP_SIZE))
-        own_scales.copy_(choose(groups))
-        own_codes.copy_(_codes(groups, own_scales, bits).add_(encoding.middle))
+def _by_groups(
+    weight: Tensor, bits: int, choose_scales: Callable[[Tensor], Tensor]
+) -> QuantizedWeight:
+    """Quantises to integers, with a scale for each `GROUP_SIZE` inputs."""
+    outputs, inputs = weight.shape
+    encoding = Encoding(bits)
+    num_groups = ceil_div(inputs, GROUP_SIZE)
+    codes = torch.empty(outputs, num_groups, GROUP_SIZE, dtype=torch.uint8)
+    scales = torch.empty(outputs, num_groups, 1)
+    rows_per_chunk = max(_CHUNK // inputs, 1)
+    for start in range(0, outputs, rows_per_chunk):
+        rows = slice(start, start + rows_per_chunk)
+        padded = pad(weight[rows].float(), (0, -inputs % GROUP_SIZE))
+        groups = padded.unflatten(1, (num_groups, GROUP_SIZE))
+        scales[rows] = choose_scales(groups)
+        codes[rows] = _codes(groups, scales[rows], bits).add_(encoding.middle)
     return QuantizedWeight(
         encoding=encoding,
         codes=codes.flatten(1)[:, :inputs],
@@ -93,12 +111,14 @@ def _by_groups(weight: Tensor, bits: int, choose: Callable[[Tensor], Tensor]) ->
 
 
 def _largest(groups: Tensor) -> Tensor:
-    """With its sign, since there is one more code below zero than above."""
-    low, high = groups.amin(dim=-1, keepdim=True), groups.amax(dim=-1, keepdim=True)
+    """Returns each group's largest weight with its sign, as codes reach further below zero."""
+    low = groups.amin(dim=-1, keepdim=True)
+    high = groups.amax(dim=-1, keepdim=True)
     return high.where(high > -low, low)
 
 
 def _as_stored(scales: Tensor) -> Tensor:
+    """Rounds scales to bfloat16, as they are stored, and keeps them from being zero."""
     return scales.masked_fill(scales.abs() < 1e-30, 1e-30).bfloat16().float()
 
 
@@ -107,11 +127,11 @@ def _codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
     return (groups * scales.reciprocal()).round_().clamp_(-middle, middle - 1)
 
 
-_VOCABULARY = quantize_vocabulary, 8.5
-_INT8 = quantize_int8, 8.5
-_INT4 = quantize_int4, 4.5
-_NF4 = quantize_nf4, 4.5
-_FP8 = quantize_fp8, 8.0
+_VOCABULARY = _Method(quantize_vocabulary, 8.5)
+_INT8 = _Method(quantize_int8, 8.5)
+_INT4 = _Method(quantize_int4, 4.5)
+_NF4 = _Method(quantize_nf4, 4.5)
+_FP8 = _Method(quantize_fp8, 8.0)
 SCHEMES = {
     scheme.name: scheme
     for scheme in (

@@ -1,8 +1,8 @@
-"""What lorabay does with each key of a `quantization_config`.
+"""Says whether lorabay applies, ignores or refuses each key of a `quantization_config`.
 
 A format's tensors show most of what its config repeats, such as which modules are quantised. So a
 key is harmless if it records how the weights were calibrated, chooses a library's kernels, or asks
-for activations to be rounded too, which only saves time. Tests list the libraries' fields."""
+for activations to be quantised too, which only saves time. Tests list the libraries' fields."""
 
 from lorabay.model_loader.config_defaults import ConfigDict
 from lorabay.utils.checks import Verdicts
@@ -19,7 +19,8 @@ _KERNELS = {
     "fuse_max_seq_len", "max_input_length", "modules_to_fuse", "pack_impl", "run_compressed",
     "use_cuda_fp16", "use_exllama", "use_optimized_inference",
 }  # fmt: skip
-# Of AutoGPTQ, GPTQModel and transformers. `g_idx` and `qzeros` hold the results of the last row.
+# AutoGPTQ, GPTQModel and transformers write these. The keys on the last line take effect through
+# the `g_idx` and `qzeros` tensors.
 _GPTQ_CALIBRATION = {
     "batch_size", "cache_block_outputs", "damp_auto_increment", "damp_percent", "dataset", "meta",
     "model_file_base_name", "model_name_or_path", "model_seqlen", "mse", "pad_token_id",
@@ -57,7 +58,7 @@ BITSANDBYTES = Verdicts(
     unsupported={"load_in_8bit": [False], "_load_in_8bit": [False]},
 )  # fmt: skip
 
-# Of GPTQ, AWQ and AutoRound, for a whole model or for single modules.
+# These cover GPTQ, AWQ and AutoRound, for a whole model or for single modules.
 PACKED_INTEGERS = Verdicts(
     applied={
         "quant_method", "bits", "group_size", "checkpoint_format", "format", "version",
@@ -72,7 +73,7 @@ PACKED_INTEGERS = Verdicts(
 
 FP8 = Verdicts(
     applied={"quant_method", "weight_block_size", "weight_scale_semantics", "dynamic"},
-    # The scales' shapes and types show the last three.
+    # The scales' shapes and dtypes show the last three.
     harmless={
         *_HARMLESS, "data_type", "group_size", "pack_dtype",
         "scale_fmt", "weight_per_tensor", "weight_scale_method",
@@ -106,7 +107,7 @@ COMPRESSED_TENSORS_WEIGHTS = Verdicts(
 )
 
 
-def check_settings(verdicts: Verdicts, *settings: ConfigDict) -> None:
+def check_settings(verdicts: Verdicts, *configs: ConfigDict) -> None:
     """Refuses the keys that are switched on, and neither applied nor harmless."""
-    for each in settings:
-        verdicts.check(each, "the model's quantization_config", StartupError)
+    for config in configs:
+        verdicts.check(config, "the model's quantization_config", StartupError)
