@@ -14,7 +14,7 @@ from transformers import trainer
 from harness.adapters import edit_config, edit_tensors, make_adapter
 from harness.models import VOCABULARY_SIZE
 from lorabay.adapters import base_model
-from lorabay.adapters.formats import other_files, weights
+from lorabay.adapters.formats import other_files, safetensors_file
 from lorabay.adapters.sources import operator_source
 from lorabay.proto.shard_pb2 import Fingerprint
 from lorabay.utils import checks
@@ -224,7 +224,7 @@ def test_a_saved_weight_that_cannot_fit_is_never_read(
     load, folder, monkeypatch, module, shape, error, cause
 ):
     class HeaderOnly:
-        def __init__(self, *arguments, real=weights.safe_open, **options):
+        def __init__(self, *arguments, real=safetensors_file.safe_open, **options):
             self.file = real(*arguments, **options)
             self.keys, self.get_slice = self.file.keys, self.file.get_slice
 
@@ -239,6 +239,6 @@ def test_a_saved_weight_that_cannot_fit_is_never_read(
 
     with edit_tensors(folder) as tensors:
         tensors[f"base_model.model.{module}.weight"] = torch.zeros(shape)
-    monkeypatch.setattr(weights, "safe_open", HeaderOnly)
+    monkeypatch.setattr(safetensors_file, "safe_open", HeaderOnly)
     with pytest.raises(error, match=cause):
         load(folder, pool=1 << 20)

@@ -5,6 +5,8 @@ import dataclasses
 import json
 import pickle
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -14,7 +16,7 @@ from safetensors.torch import load_file
 
 from harness.adapters import edit_config, edit_tensors, make_adapter
 from lorabay.adapters.formats import config
-from lorabay.adapters.formats.peft_fields import peft_defaults
+from lorabay.adapters.formats.registry import read_config
 from lorabay.adapters.formats.weights import read_weights
 from lorabay.utils.errors import AdapterError, AdapterTooLarge
 
@@ -110,15 +112,31 @@ def test_every_field_of_peft_is_accounted_for():
     assert {field.name for field in dataclasses.fields(LoraConfig)} <= config._KNOWN
 
 
-def test_the_fields_read_from_pefts_source_are_those_of_its_class():
+def test_constructing_the_loader_reads_pefts_defaults(loader):
+    config.peft_defaults.cache_clear()
+    dataclasses.replace(loader)
+    assert config.peft_defaults.cache_info().currsize == 1
     fields = {field.name: field.default for field in dataclasses.fields(LoraConfig)}
-    assert peft_defaults() == {
-        k: None if v is dataclasses.MISSING else v for k, v in fields.items()
+    assert config.peft_defaults() == {
+        name: None if default is dataclasses.MISSING else default
+        for name, default in fields.items()
     }
 
 
+def test_listing_an_adapter_for_an_upload_imports_no_torch(folder):
+    script = f"""
+import sys
+from pathlib import Path
+from lorabay.adapters.formats import contents, export, other_files
+with export.as_uploadable(Path({str(folder)!r})) as directory:
+    assert "adapter_model.safetensors" in contents.present(directory)
+assert "torch" not in sys.modules
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)
+
+
 def test_an_unknown_field_starts_no_process(load, folder, monkeypatch, logged):
-    peft_defaults.cache_clear()
+    config.peft_defaults.cache_clear()
     monkeypatch.delattr("subprocess.Popen._execute_child")
     load(edit_config(folder, a_trainers_own="on"))
     assert any("a_trainers_own" in message for message in logged)
@@ -221,9 +239,7 @@ def test_a_pickle_is_read_as_torch_reads_it(tmp_path, dtype):
     tensors |= {"whole": whole, "tied": whole, "view": whole.T[1::2, 2:], "scalar": whole[1, 1]}
     tensors |= {"empty": torch.empty(0, 3), "parameter": torch.nn.Parameter(whole + 1)}
     torch.save(tensors, tmp_path / "adapter_model.bin")
-    torch.testing.assert_close(
-        read_weights(tmp_path, lambda _: None), dict(tensors), rtol=0, atol=0
-    )
+    torch.testing.assert_close(read_weights(tmp_path), dict(tensors), rtol=0, atol=0)
 
 
 def repack(path, code=None, compression=zipfile.ZIP_STORED):
@@ -259,14 +275,14 @@ def test_a_pickle_cannot_cost_more_than_its_size(tmp_path, change, cause):
     torch.save({"a": torch.zeros(1000)}, path := tmp_path / "adapter_model.bin")
     change(path)
     with pytest.raises(AdapterError, match=cause):
-        read_weights(tmp_path, lambda _: None)
+        read_weights(tmp_path)
 
 
 def test_a_pattern_for_each_module_of_a_70b_model_is_within_the_limits(folder):
     names = [f"self_attn.{kind}_proj" for kind in "qkvo"] + ["mlp.up", "mlp.gate", "mlp.down"]
     modules = [f"model.layers.{layer}.{name}" for layer in range(80) for name in names]
     ranks = {module: rank for rank, module in enumerate(modules, 1)}
-    saved = config.AdapterConfig(edit_config(folder, rank_pattern=ranks))
+    saved = read_config(edit_config(folder, rank_pattern=ranks))
     sizes = saved.ranks_and_scales({module: [module] for module in modules})
     assert sizes == {module: (rank, 32 / rank) for module, rank in ranks.items()}
 

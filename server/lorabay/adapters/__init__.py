@@ -1,4 +1,5 @@
-"""An adapter's way from its source to the device.
+"""Takes an adapter from its source to the device.
 
-sources → formats (read) → convert (to patches) → pool (pack and store); `loader` runs them
+`loader` runs the stages: `sources` fetches the files, `formats` reads them, `convert` turns them
+into patches for the base model, and `pool` packs and stores those. `merge` combines adapters.
 """

@@ -49,7 +49,7 @@ def _only_lora(name: str, module: PeftModule) -> LoraWeights:
         raise AdapterError(f"it has DoRA on {name}, and experts take only plain LoRA")
     if module.bias is not None or (module.lora and module.lora.bias is not None):
         raise AdapterError(f"it has a bias for {name}, and experts take only plain LoRA")
-    saved = module.private_weight, module.shared_weight, module.tokens
+    saved = module.private_weight, module.shared_weight, module.trainable_tokens
     if not module.lora or module.is_embedding or any(each is not None for each in saved):
         raise AdapterError(f"it saves the weights of {name}, and experts take only plain LoRA")
     return module.lora

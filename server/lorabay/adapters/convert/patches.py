@@ -44,7 +44,9 @@ def convert_adapter(
     modules = {
         n: m for n, m in saved.modules.items() if n in by_name or not target_modules.is_unused(n)
     }
-    task = _without_custom_pooling(read_task(saved, modules, target_modules), saved.config)
+    task, used = read_task(saved, modules, target_modules)
+    modules = dict(used)
+    task = _without_custom_pooling(task, saved.config)
     # It still serves text. PEFT would count an aLoRA's invocation among the tower's own tokens.
     unfit = (n for n in saved.modules if n not in by_name or saved.config.invocation_tokens)
     if of_tower := list(filter(target_modules.is_in_vision_tower, unfit)):
@@ -63,8 +65,8 @@ def convert_adapter(
     patches, lora_biases = {}, {}
     for name, module in modules.items():
         site = by_name[name]
-        if saved.config.subtraction:
-            module = subtract(module, site, target_modules, saved.config.subtraction)
+        if saved.config.residual_init:
+            module = subtract(module, site, target_modules, saved.config.residual_init)
         module = _as_module_lora(module, site)
         shape = weight_shape(site, target_modules, size)
         patch = _patch(module, site, shape, dtype)
@@ -142,8 +144,8 @@ def _share_tied(modules: dict[str, PeftModule], tokens_name: str, head_name: str
     modules[tokens_name] = replace(tokens, shared_weight=shared)
     # A private head has no part in the embedding's trained tokens, unless PEFT wrapped it for them.
     is_tied = head.private_weight is None or any(".token_adapter." in key for key in head.keys)
-    trained_tokens = head.tokens or (tokens.tokens if is_tied else None)
-    modules[head_name] = replace(head, shared_weight=shared, tokens=trained_tokens)
+    trained_tokens = head.trainable_tokens or (tokens.trainable_tokens if is_tied else None)
+    modules[head_name] = replace(head, shared_weight=shared, trainable_tokens=trained_tokens)
 
 
 def weight_shape(
@@ -160,7 +162,7 @@ def vocab_size(modules: dict[str, PeftModule], target_modules: TargetModules) ->
     tokens, head = target_modules.embed_tokens, target_modules.lm_head
 
     def rows(site: TargetModule) -> int:
-        weight = modules.get(site.name, PeftModule([])).own_weight
+        weight = modules.get(site.name, PeftModule([])).saved_weight
         added = 0 if weight is None or weight.dim() == 0 else len(weight) - site.shape[0]
         return target_modules.vocab_size + added
 
@@ -181,7 +183,7 @@ def _patch(
     patch = Patch(outputs=shape[1] if site.kind == "embedding" else shape[0])
     if site.kind == "experts":
         return patch
-    if (weight := module.own_weight) is not None:
+    if (weight := module.saved_weight) is not None:
         if site.kind == "head":
             return _whole_head(module, weight, site)
         expect_shape(site, "weight", weight, shape[::-1] if site.transposed else shape)
@@ -192,15 +194,15 @@ def _patch(
         expect_shape(site, "bias", module.bias, (patch.outputs,))
         patch.bias = None if module.bias.float().equal(site.bias) else module.bias.float()
     if site.kind == "norm":
-        if module.lora or module.tokens:
+        if module.lora or module.trainable_tokens:
             raise AdapterError(f"{site.name} is a norm, which can only be replaced whole")
         if weight is not None and not weight.float().equal(site.weight()):
             patch.gain = weight.float() + site.offset
         return patch
 
     saved = site.unquantized or site.weight
-    if module.tokens:
-        ids, rows = module.tokens
+    if module.trainable_tokens:
+        ids, rows = module.trainable_tokens
         expect_shape(site, "trainable_tokens_delta", rows, (len(ids), shape[1]))
         if max(ids, default=0) >= shape[0]:
             raise AdapterError(f"trainable_token_indices exceeds the {shape[0]} of {site.name}")
@@ -219,7 +221,7 @@ def _patch(
 
 
 def _whole_head(module: PeftModule, weight: Tensor, site: TargetModule) -> Patch:
-    if module.lora or module.tokens:
+    if module.lora or module.trainable_tokens:
         raise AdapterError(f"it both replaces {site.name} and has LoRA on it")
     outputs = len(weight) if weight.dim() else 1
     bias = torch.zeros(outputs) if module.bias is None else module.bias.float()

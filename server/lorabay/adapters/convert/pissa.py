@@ -23,7 +23,7 @@ def subtract(
     module: PeftModule, site: TargetModule, target_modules: TargetModules, method: str
 ) -> PeftModule:
     # PEFT alters no embedding, and a weight that it has saved is the altered one.
-    if not (lora := module.lora) or module.is_embedding or module.own_weight is not None:
+    if not (lora := module.lora) or module.is_embedding or module.saved_weight is not None:
         return module
     if (
         module.is_parameter

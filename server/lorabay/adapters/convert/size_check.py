@@ -6,6 +6,7 @@ from collections import defaultdict
 import torch
 
 from lorabay.adapters.convert.patches import expect_shape, vocab_size, weight_shape
+from lorabay.adapters.formats.base import Shapes
 from lorabay.adapters.formats.expert_layouts import one_expert
 from lorabay.adapters.formats.keys import is_training_state, parse_key
 from lorabay.adapters.formats.peft_adapter import PeftModule
@@ -15,10 +16,8 @@ from lorabay.ops.patch import Patch
 from lorabay.utils.errors import AdapterError, abridge
 from lorabay.utils.module_names import canonical_name
 
-Shapes = dict[str, list[int]]
 
-
-def least_size(shapes: Shapes, target_modules: TargetModules, format: WeightFormat) -> int:
+def min_packed_bytes(shapes: Shapes, target_modules: TargetModules, format: WeightFormat) -> int:
     """The bytes that the adapter takes at least. Refuses saved weights that cannot fit the model.
 
     Rows that the base model has are not counted, since they may turn out to be unchanged."""
@@ -56,7 +55,7 @@ def _new_numbers(shapes: Shapes, target_modules: TargetModules) -> int:
     size = vocab_size(modules, target_modules)
     count = 0
     for site in (site for site in target_modules if site.name in modules):
-        if (weight := modules[site.name].own_weight) is None:
+        if (weight := modules[site.name].saved_weight) is None:
             continue
         if site is target_modules.score:
             count += weight.numel()

@@ -1,6 +1,8 @@
-"""What an adapter can be asked for: by its config, its head and the other files in its directory."""
+"""Finds an adapter's task from its config, its head and the other files in its directory."""
 
+from collections.abc import Mapping
 from dataclasses import replace
+from typing import NamedTuple
 
 from lorabay.adapters.formats.expert_layouts import one_expert
 from lorabay.adapters.formats.peft_adapter import PeftAdapter, PeftModule
@@ -14,32 +16,41 @@ from lorabay.utils.errors import AdapterError, StartupError, TaskError, abridge
 from lorabay.utils.files import ADAPTER_CONFIG, CONFIG, SENTENCE_BERT_CONFIG
 from lorabay.utils.json_config import JsonConfig
 
+Modules = Mapping[str, PeftModule]
 
-def read_task(
-    saved: PeftAdapter, modules: dict[str, PeftModule], target_modules: TargetModules
-) -> Task:
-    """Leaves in `modules` only the heads that the task uses, and adds a Dense module as one."""
+
+class AdapterTask(NamedTuple):
+    task: Task
+    # The adapter's modules, with only the heads that the task uses. A Dense module of
+    # sentence-transformers is among them as the score head.
+    modules: Modules
+
+
+def read_task(adapter: PeftAdapter, modules: Modules, target_modules: TargetModules) -> AdapterTask:
+    """Returns what an adapter can be asked for, and which modules serve that."""
     try:
-        task_type = saved.config.classifying_task or _implied_task_type(
-            saved, modules, target_modules
+        task_type = adapter.config.classifying_task or _implied_task_type(
+            adapter, modules, target_modules
         )
         if task_type:
-            task = _classifier(task_type, saved, modules, target_modules)
+            task = _classifier_task(task_type, adapter, modules, target_modules)
         else:
-            task = _other(saved, modules, target_modules)
+            task, modules = _task_without_type(adapter, modules, target_modules)
     except TaskError as error:
         raise AdapterError(str(error)) from error
-    if target_modules.pooler and not task.uses_pooler:
-        modules.pop(target_modules.pooler.name, None)
-    task = _with_own_image_processor(task.with_images_of(target_modules.task), saved)
-    if tokens := saved.config.invocation_tokens:
-        _check_activated(saved, modules, target_modules)
-        task = task.with_info(invocation_tokens=tokens)
-    return task
+
+    pooler = target_modules.pooler
+    if pooler and not task.uses_pooler:
+        modules = {name: module for name, module in modules.items() if name != pooler.name}
+    task = _with_image_processor(task.with_images_of(target_modules.task), adapter)
+    if adapter.config.invocation_tokens:
+        _check_alora(adapter, modules, target_modules)
+        task = task.with_info(invocation_tokens=adapter.config.invocation_tokens)
+    return AdapterTask(task, modules)
 
 
 def _implied_task_type(
-    saved: PeftAdapter, modules: dict[str, PeftModule], target_modules: TargetModules
+    adapter: PeftAdapter, modules: Modules, target_modules: TargetModules
 ) -> str | None:
     """Finds what a saved head is for, if the adapter's config has no such `task_type`.
 
@@ -47,64 +58,66 @@ def _implied_task_type(
     sentence-transformers its own name for the task."""
     if not target_modules.score or target_modules.score.name not in modules:
         return None
-    auto_mapping = JsonConfig(ADAPTER_CONFIG, saved.config.fields).within("auto_mapping")
+    auto_mapping = JsonConfig(ADAPTER_CONFIG, adapter.config.fields).within("auto_mapping")
     is_per_token = is_token_classifier([auto_mapping.get("base_model_class", str, "")])
     if is_per_token is not None:
         return "TOKEN_CLS" if is_per_token else "SEQ_CLS"
-    transformer_task = JsonConfig.read(saved.directory, SENTENCE_BERT_CONFIG).get(
-        "transformer_task", str
-    )
+    sentence_bert_config = JsonConfig.read(adapter.directory, SENTENCE_BERT_CONFIG)
+    transformer_task = sentence_bert_config.get("transformer_task", str)
     return "SEQ_CLS" if transformer_task in CLASS_LOGITS.transformer_tasks else None
 
 
-def _with_own_image_processor(task: Task, saved: PeftAdapter) -> Task:
-    """An adapter whose processor cannot be used still serves text."""
+def _with_image_processor(task: Task, adapter: PeftAdapter) -> Task:
+    """Applies the adapter's image processor. If that is unusable, the adapter still serves text."""
     if not task.image_processor:
         return task
     try:
-        return replace(task, image_processor=task.image_processor.for_adapter(saved.directory))
+        return replace(task, image_processor=task.image_processor.for_adapter(adapter.directory))
     except TaskError as error:
         return task.with_info(image_refusal=str(error))
 
 
-def _classifier(
-    kind: str, saved: PeftAdapter, modules: dict[str, PeftModule], target_modules: TargetModules
+def _classifier_task(
+    task_type: str, adapter: PeftAdapter, modules: Modules, target_modules: TargetModules
 ) -> Task:
-    base = target_modules.task.info
+    base_info = target_modules.task.info
     if not target_modules.score:
-        raise TaskError(f"task_type is {kind}, but {base.pooling_refusal}")
-    _check_own_config(saved)
-    is_per_token = kind == "TOKEN_CLS"
-    classifier = (
-        base.classifier if base.HasField("classifier") and target_modules.task.uses_score else None
-    )
-    is_inherited = classifier is not None and classifier.is_per_token == is_per_token
-    count = _outputs(modules, target_modules.score, may_inherit=is_inherited)
-    if not count:
-        raise TaskError(f"task_type is {kind}, but it saves no `score` or `classifier`")
-    if (
-        target_modules.pooler
-        and not is_per_token
-        and _outputs(modules, target_modules.pooler) != target_modules.pooler.shape[1]
-    ):
+        raise TaskError(f"task_type is {task_type}, but {base_info.pooling_refusal}")
+    _check_saved_model_config(adapter)
+    is_per_token = task_type == "TOKEN_CLS"
+    base_classifier = None
+    if base_info.HasField("classifier") and target_modules.task.uses_score:
+        base_classifier = base_info.classifier
+    may_inherit = base_classifier is not None and base_classifier.is_per_token == is_per_token
+    num_labels = _num_outputs(modules, target_modules.score, may_inherit)
+    if not num_labels:
+        raise TaskError(f"task_type is {task_type}, but it saves no `score` or `classifier`")
+    pooler = target_modules.pooler
+    if pooler and not is_per_token and _num_outputs(modules, pooler) != pooler.shape[1]:
         raise TaskError(
-            f"neither it nor the base model has a fitting {target_modules.pooler.name}; "
+            f"neither it nor the base model has a fitting {pooler.name}; "
             "add that to modules_to_save"
         )
-    text = read_classifier_text_settings(saved.directory)
-    if text is None and classifier and base.HasField("text"):
-        text = base.text
-    is_encoder = target_modules.pooler is not None
-    pad_token = None if is_encoder or is_per_token else read_pad_token(saved.directory)
-    own = read_classifier(
-        saved.directory, count, is_per_token, target_modules.pad_token_id, classifier, pad_token
+
+    text_settings = read_classifier_text_settings(adapter.directory)
+    if text_settings is None and base_classifier and base_info.HasField("text"):
+        text_settings = base_info.text
+    is_encoder = pooler is not None
+    pad_token = None if is_encoder or is_per_token else read_pad_token(adapter.directory)
+    classifier = read_classifier(
+        adapter.directory,
+        num_labels,
+        is_per_token,
+        target_modules.pad_token_id,
+        base_classifier,
+        pad_token,
     )
-    return Task.classifying(own, is_encoder, text)
+    return Task.classifying(classifier, is_encoder, text_settings)
 
 
-def _check_own_config(saved: PeftAdapter) -> None:
-    """Refuses to pool if a saved config.json shows that other code did so in training."""
-    config = JsonConfig.read(saved.directory, CONFIG)
+def _check_saved_model_config(adapter: PeftAdapter) -> None:
+    """Refuses to pool if a saved config.json shows that custom code did so in training."""
+    config = JsonConfig.read(adapter.directory, CONFIG)
     validated = {
         "architectures": [str(name) for name in config.get("architectures", list, [])],
         "text_config": config.within("text_config").values,
@@ -115,73 +128,78 @@ def _check_own_config(saved: PeftAdapter) -> None:
         raise TaskError(f"as the adapter saved it, {error}") from error
 
 
-def _outputs(modules: dict[str, PeftModule], site: TargetModule, may_inherit: bool = True) -> int:
-    weight = modules.get(site.name, PeftModule([])).own_weight
+def _num_outputs(modules: Modules, head: TargetModule, may_inherit: bool = True) -> int:
+    """Returns the outputs of the adapter's head, or else of the base model's if it may use that."""
+    weight = modules[head.name].saved_weight if head.name in modules else None
     if weight is None or weight.dim() != 2:
-        return site.shape[0] if may_inherit else 0
-    if weight.shape[1] != site.shape[1]:
-        raise TaskError(f"{site.name} does not fit the model's {site.shape[1]} features")
+        return head.shape[0] if may_inherit else 0
+    if weight.shape[1] != head.shape[1]:
+        raise TaskError(f"{head.name} does not fit the model's {head.shape[1]} features")
     return len(weight)
 
 
-def _other(
-    saved: PeftAdapter, modules: dict[str, PeftModule], target_modules: TargetModules
-) -> Task:
-    """Without files of sentence-transformers, it has the base model's task."""
-    base, score = target_modules.task, target_modules.score
+def _task_without_type(
+    adapter: PeftAdapter, modules: Modules, target_modules: TargetModules
+) -> AdapterTask:
+    """Reads the task from sentence-transformers' files, or else inherits the base model's."""
+    base_task = target_modules.task
+    score = target_modules.score
     if not score:
-        return base
-    if (head := modules.get(score.name)) and not (
-        base.uses_score and _outputs(modules, score) == score.shape[0]
-    ):
-        raise TaskError(
-            f"it saves {abridge(head.keys)}, but task_type in {ADAPTER_CONFIG} is neither "
-            "SEQ_CLS nor TOKEN_CLS"
-        )
+        return AdapterTask(base_task, modules)
+    if head := modules.get(score.name):
+        fits_base_task = base_task.uses_score and _num_outputs(modules, score) == score.shape[0]
+        if not fits_base_task:
+            raise TaskError(
+                f"it saves {abridge(head.keys)}, but task_type in {ADAPTER_CONFIG} is neither "
+                "SEQ_CLS nor TOKEN_CLS"
+            )
     try:
-        _check_own_config(saved)
-        chain = read_modules(saved.directory, score.shape[1], base.info.generates)
-        task, dense = chain or (_inherited(saved, modules, target_modules), None)
+        _check_saved_model_config(adapter)
+        declared = read_modules(adapter.directory, score.shape[1], base_task.info.generates)
+        task, dense = declared or (_inherited_task(adapter, modules, target_modules), None)
         if max(task.yes_no_token_ids, default=0) >= target_modules.vocab_size:
             raise TaskError("its LogitScore names a token that the base model lacks")
     except TaskError as error:
-        if not base.info.generates:
+        if not base_task.info.generates:
             raise
-        return base.without_pooling(str(error))
+        return AdapterTask(base_task.without_pooling(str(error)), modules)
     if dense:
-        modules[score.name] = PeftModule([], private_weight=dense.weight, bias=dense.bias)
-    return task
+        dense_head = PeftModule([], private_weight=dense.weight, bias=dense.bias)
+        modules = {**modules, score.name: dense_head}
+    return AdapterTask(task, modules)
 
 
-def _inherited(
-    saved: PeftAdapter, modules: dict[str, PeftModule], target_modules: TargetModules
-) -> Task:
+def _inherited_task(adapter: PeftAdapter, modules: Modules, target_modules: TargetModules) -> Task:
     """Returns the base model's task, with the adapter's own prompts, labels and padding."""
-    base = target_modules.task
-    if base.info.HasField("classifier") and base.uses_score:
-        kind = "TOKEN_CLS" if base.info.classifier.is_per_token else "SEQ_CLS"
-        return _classifier(kind, saved, modules, target_modules)
-    text = read_text_settings(saved.directory, HIDDEN_STATES)
-    return base if text is None else base.with_info(text=text)
+    base_task = target_modules.task
+    if base_task.info.HasField("classifier") and base_task.uses_score:
+        task_type = "TOKEN_CLS" if base_task.info.classifier.is_per_token else "SEQ_CLS"
+        return _classifier_task(task_type, adapter, modules, target_modules)
+    text_settings = read_text_settings(adapter.directory, HIDDEN_STATES)
+    return base_task if text_settings is None else base_task.with_info(text=text_settings)
 
 
-def _check_activated(
-    saved: PeftAdapter, modules: dict[str, PeftModule], target_modules: TargetModules
-) -> None:
-    """Whatever else an aLoRA changed, PEFT would change before the invocation too."""
-    if (
-        saved.config.fields.get("task_type") != "CAUSAL_LM"
-        or not target_modules.task.info.generates
-    ):
+def _check_alora(adapter: PeftAdapter, modules: Modules, target_modules: TargetModules) -> None:
+    """Refuses an aLoRA that has more than plain LoRA on linear layers.
+
+    PEFT would apply any other change before the invocation too."""
+    is_causal_lm = adapter.config.fields.get("task_type") == "CAUSAL_LM"
+    if not is_causal_lm or not target_modules.task.info.generates:
         raise AdapterError("it sets alora_invocation_tokens, which needs task_type CAUSAL_LM")
     if not target_modules.supports_alora:
         raise AdapterError("it sets alora_invocation_tokens, and this model has no usable cache")
-    if method := saved.config.subtraction:
+    if method := adapter.config.residual_init:
         raise AdapterError(f"it sets alora_invocation_tokens, which cannot go with {method!r}")
     for name, module in modules.items():
-        others = module.own_weight, module.bias, module.magnitude, module.tokens, module.layout
         is_linear = not (module.is_embedding or module.is_parameter or one_expert(name))
-        if not is_linear or any(each is not None for each in others):
+        extras = (
+            module.saved_weight,
+            module.bias,
+            module.magnitude,
+            module.trainable_tokens,
+            module.layout,
+        )
+        if not is_linear or any(extra is not None for extra in extras):
             raise AdapterError(
                 f"it sets alora_invocation_tokens, and so can have nothing but plain LoRA on "
                 f"linear layers, unlike {name}"

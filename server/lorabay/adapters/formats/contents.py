@@ -1,4 +1,4 @@
-"""Which of a directory's files make the adapter, wherever the directory is."""
+"""Decides which of a directory's files make up the adapter, in the same way for every source."""
 
 import os
 import re
@@ -8,79 +8,86 @@ from itertools import islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from lorabay.adapters.formats import registry
+from lorabay.adapters.formats.base import MAX_WEIGHTS_DIR_FILES
+from lorabay.utils import files
 from lorabay.utils.errors import AdapterError, AdapterNotFound
-from lorabay.utils.files import (
-    ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
-    IMAGE_CONFIGS,
-    ORBAX_DIR,
-    ORBAX_METADATA,
-    PROCESSOR_TEMPLATE,
-    SLOW_TOKENIZER_FILES,
-    TASK_FILES,
-    TOKENIZER,
-    TOKENIZER_FILES,
-)
 
-ADAPTER_FILES = (
-    ADAPTER_CONFIG,
-    *ADAPTER_WEIGHTS,
-    *TOKENIZER_FILES,
-    *TASK_FILES,
-    *IMAGE_CONFIGS,
-    PROCESSOR_TEMPLATE,
+# The files that say how to tokenize, pool and process images.
+COMPANION_FILES = (
+    *files.TOKENIZER_FILES,
+    *files.TASK_FILES,
+    *files.IMAGE_CONFIGS,
+    files.PROCESSOR_TEMPLATE,
 )
+# Every file with a fixed name that an adapter may be read from.
+ADAPTER_FILES = (files.ADAPTER_CONFIG, *registry.MARKERS, *COMPANION_FILES)
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 _CHECKPOINTS_SHOWN = 5
-MAX_ORBAX_FILES = 4096
 
 
-def to_read(listed: Collection[str]) -> list[str]:
-    unread = [name for name in ADAPTER_WEIGHTS if name in listed][1:]
-    unread += SLOW_TOKENIZER_FILES if TOKENIZER in listed else []
-    names = [name for name in ADAPTER_FILES if name in listed and name not in unread]
-    if ORBAX_METADATA not in names:
-        return names
-    inner = [name for name in listed if name.startswith(ORBAX_DIR) and name != ORBAX_METADATA]
-    if len(inner) >= MAX_ORBAX_FILES:
-        raise AdapterError(f"{ORBAX_DIR} has more than {MAX_ORBAX_FILES} files")
-    # A store's listing may have any names, and each becomes a path.
-    return names + sorted(name for name in inner if not {"", ".", ".."} & set(name.split("/")))
+def adapter_paths() -> list[str]:
+    """Lists the paths that an adapter may be read from, for the router.
+
+    A path that ends in a slash is a directory, of which any file may be read."""
+    return [registry.weights_dir_of(name) or name for name in ADAPTER_FILES]
 
 
-def present(folder: Path) -> list[str]:
-    names = to_read([name for name in ADAPTER_FILES if (folder / name).is_file()])
-    if ORBAX_METADATA not in names:
-        return names
-    return to_read({*names, *islice(_orbax_entries(folder), MAX_ORBAX_FILES + 1)})
+def to_read(listing: Collection[str]) -> list[str]:
+    """Selects the listed files that a load reads. The adapter's config comes first."""
+    names = [files.ADAPTER_CONFIG] if files.ADAPTER_CONFIG in listing else []
+    if format := registry.detect_format(listing):
+        names += format.weight_files(listing)
+    superseded = files.SLOW_TOKENIZER_FILES if files.TOKENIZER in listing else ()
+    return names + [name for name in COMPANION_FILES if name in listing and name not in superseded]
 
 
-def _orbax_entries(folder: Path) -> Iterator[str]:
-    """Through links, as tensorstore follows them. Subfolders end in a slash."""
-    for inner, _, files in os.walk(folder / ORBAX_DIR, followlinks=True):
-        if any(path.exists() and not path.is_file() for path in map(Path(inner).joinpath, files)):
-            raise AdapterError(f"{ORBAX_DIR} holds a pipe or a device")  # it may never end
-        yield from (f"{Path(inner).relative_to(folder)}/{name}" for name in ("", *files))
+def present(directory: Path) -> list[str]:
+    """Lists the files of a local directory that a load reads."""
+    listing = {name for name in ADAPTER_FILES if (directory / name).is_file()}
+    format = registry.detect_format(listing)
+    if format and format.weights_dir:
+        listing.update(islice(_walk(directory, format.weights_dir), MAX_WEIGHTS_DIR_FILES + 1))
+    return to_read(listing)
 
 
 @contextmanager
-def only(folder: Path, names: Iterable[str]) -> Iterator[Path]:
-    """A temporary directory that shows these files of `folder`, and no others."""
+def only(directory: Path, names: Iterable[str]) -> Iterator[Path]:
+    """Yields a temporary directory that links to these files of `directory`, and to no others."""
     with TemporaryDirectory() as view:
         for name in names:
             link = Path(view, name)
             link.parent.mkdir(parents=True, exist_ok=True)
-            link.symlink_to(folder.absolute() / name)
+            link.symlink_to(directory.absolute() / name)
         yield Path(view)
 
 
 def no_adapter(message: str, entries: Iterable[str]) -> AdapterNotFound:
-    """A trainer's output directory often holds nothing but checkpoints."""
-    matches = filter(None, (_CHECKPOINT.fullmatch(entry.partition("/")[0]) for entry in entries))
-    steps = {int(match[1]): match[0] for match in matches}
-    if latest := sorted(steps, reverse=True)[:_CHECKPOINTS_SHOWN]:
-        rest = f" and {len(steps) - len(latest)} earlier" if len(steps) > len(latest) else ""
-        message += (
-            f"; name one of its checkpoints: {', '.join(map(steps.__getitem__, latest))}{rest}"
-        )
+    """Makes the error for a directory without an adapter, and suggests its latest checkpoints.
+
+    A trainer's output directory often holds nothing but checkpoints."""
+    checkpoints = {}  # by training step
+    for entry in entries:
+        if match := _CHECKPOINT.fullmatch(entry.partition("/")[0]):
+            checkpoints[int(match[1])] = match[0]
+    latest = sorted(checkpoints, reverse=True)[:_CHECKPOINTS_SHOWN]
+    if latest:
+        message += "; name one of its checkpoints: "
+        message += ", ".join(checkpoints[step] for step in latest)
+    if len(checkpoints) > len(latest):
+        message += f" and {len(checkpoints) - len(latest)} earlier"
     return AdapterNotFound(message)
+
+
+def _walk(directory: Path, weights_dir: str) -> Iterator[str]:
+    """Lists everything below `weights_dir`. The names of directories end in a slash.
+
+    It follows links, as the format's reader does."""
+    for parent, _, names in os.walk(directory / weights_dir, followlinks=True):
+        for name in names:
+            path = Path(parent, name)
+            if path.exists() and not path.is_file():  # reading it might never end
+                raise AdapterError(f"{weights_dir} holds a pipe or a device")
+        prefix = f"{Path(parent).relative_to(directory)}/"
+        yield prefix
+        yield from (prefix + name for name in names)

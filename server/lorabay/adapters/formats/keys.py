@@ -60,6 +60,6 @@ def is_parameter_of_experts(key: str) -> bool:
     return bool(_EXPERTS_OWN.search(key))
 
 
-def is_bystander(key: str) -> bool:
+def is_ignorable(key: str) -> bool:
     """Saved along with an adapter, but with no effect on what it generates."""
     return bool(_VALUE_HEAD.search(key) or LEGACY_BUFFERS.search(key))

@@ -11,21 +11,20 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from lorabay.adapters import base_model
-from lorabay.adapters.formats import weights
-from lorabay.adapters.formats.config import AdapterConfig
+from lorabay.adapters.formats import registry, weights
 from lorabay.adapters.formats.expert_layouts import fuse, is_reversed, one_expert
 from lorabay.adapters.formats.keys import PREFIX
 from lorabay.adapters.formats.peft_adapter import (
     LoraWeights,
     PeftAdapter,
     PeftModule,
-    read_peft_adapter,
+    build_peft_adapter,
+    locate_tensors,
 )
 from lorabay.adapters.merge.arithmetic import Member, merge
 from lorabay.adapters.merge.companions import common_companions
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.utils.errors import AdapterError
-from lorabay.utils.files import ADAPTER_WEIGHTS
 from lorabay.utils.module_names import canonical_name
 
 _INHERITED = (
@@ -79,22 +78,24 @@ def merge_directories(
         **{key: first[key] for key in _INHERITED if key in first},
     ).save_pretrained(out, auto_mapping_dict=_custom_mapping(adapters))
     owned = {key: tensor.contiguous().clone() for key, tensor in tensors.items()}
-    save_file(owned, out / ADAPTER_WEIGHTS[0], {"format": "pt"})
+    save_file(owned, out / registry.SAFETENSORS.marker, {"format": "pt"})
     companions.write(out)
     return max(lora.rank for lora in loras.values())
 
 
 def _read(name: str, folder: Path, spellings: dict[str, str]) -> PeftAdapter:
     try:
-        config = AdapterConfig(folder)
-        saved = read_peft_adapter(
-            folder, config, find_module=lambda own: spellings.setdefault(canonical_name(own), own)
-        )
+        config = registry.read_config(folder)
+        located = locate_tensors(weights.read_weights(folder), config)
+        module_names = {}
+        for module in (tensor.module for tensor in located):
+            module_names[module] = spellings.setdefault(canonical_name(module), module)
+        saved = build_peft_adapter(folder, config, located, module_names)
     except AdapterError as error:
         raise AdapterError(f"cannot read {name!r}: {error}") from error
     if saved.config.use_dora:
         raise AdapterError(f"{name!r} uses DoRA, which cannot be merged")
-    if saved.config.subtraction or saved.config.invocation_tokens:
+    if saved.config.residual_init or saved.config.invocation_tokens:
         raise AdapterError(
             f"{name!r} is an aLoRA, or uses PiSSA or OLoRA, which only a server can merge"
         )

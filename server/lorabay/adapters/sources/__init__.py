@@ -14,6 +14,7 @@ from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.private_dirs import PrivateDirResolver
 from lorabay.proto.shard_pb2 import AdapterSource, SourceVersion
 from lorabay.utils.errors import AdapterNotFound, source_unavailable
+from lorabay.utils.hub import Token
 from lorabay.utils.s3 import SCHEME
 from lorabay.utils.scratch import ScratchDir
 
@@ -171,5 +172,5 @@ def _kinds(adapter: AdapterSource) -> list[str]:
     return [kind for kind in allowed if adapter.source in ("", kind)]
 
 
-def _token(adapter: AdapterSource) -> hub.Token:
+def _token(adapter: AdapterSource) -> Token:
     return adapter.token or (None if adapter.use_server_token else False)

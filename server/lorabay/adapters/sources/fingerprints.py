@@ -5,9 +5,8 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from lorabay.adapters.formats import contents
+from lorabay.adapters.formats import contents, registry
 from lorabay.utils.errors import AdapterError, SourceUnavailable
-from lorabay.utils.files import ORBAX_DIR
 
 # A stored hash covers only the files that its release read. These lists are therefore fixed.
 _BEFORE_POOLING = frozenset({
@@ -33,7 +32,7 @@ def bind(folder: Path, known_sha256: str = "") -> BoundFiles:
     """Finds the files that a stored hash stands for, or without one hashes all that are read."""
     digests = {name: _file_digest(folder, name) for name in contents.present(folder)}
     for was_read in (digests.keys(), _BEFORE_PROCESSORS, _BEFORE_POOLING):
-        names = [name for name in digests if name in was_read or name.startswith(ORBAX_DIR)]
+        names = [name for name in digests if name in was_read or registry.weights_dir_of(name)]
         sha256 = _listing_digest(names, digests)
         if known_sha256 in ("", sha256):
             return BoundFiles(sha256, names, sorted(digests.keys() - names))

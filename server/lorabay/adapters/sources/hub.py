@@ -1,18 +1,17 @@
-"""The Hugging Face Hub."""
+"""Fetches adapters from the Hugging Face Hub."""
 
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import cache
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from lorabay.adapters.formats import contents, other_files
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.versions import hash_of_files
 from lorabay.proto.shard_pb2 import SourceVersion
+from lorabay.utils import hub
 from lorabay.utils.errors import (
     AdapterError,
     AdapterNotFound,
@@ -21,6 +20,7 @@ from lorabay.utils.errors import (
     source_unavailable,
 )
 from lorabay.utils.files import ADAPTER_CONFIG
+from lorabay.utils.hub import HubClient, Token
 
 # No part can be `..`, as each becomes a part of a path.
 _PART = r"\w[\w.+=-]*"
@@ -28,175 +28,130 @@ ID = re.compile(
     rf"(?P<repo>{_PART}/{_PART})(/(?P<subfolder>{_PART}(/{_PART})*))?"
     rf"(@(?P<revision>{_PART}(/{_PART})*))?"
 )
-_UNREADABLE = "it is not a local directory, nor a Hub repository that this caller may read"
-_LONGEST_WAIT_S = 2  # for a rate limit, and only once
-_USUAL_WAIT_S = 10  # where the Hub does not say
-
-# As in huggingface_hub: None for the server's own, False for none.
-Token = str | bool | None
-
-_may_wait: ContextVar[bool | None] = ContextVar("may_wait", default=None)
-_installing = threading.Lock()
 
 
 class RepositoryNotFound(AdapterNotFound):
-    """The id may have been meant as a directory."""
+    """The Hub has no such adapter, so the id may have been meant as a directory."""
 
 
-class _Listing(NamedTuple):
+class HubAdapter(NamedTuple):
+    directory: Path
+    version: SourceVersion  # has the one commit that all the files come from
+
+
+class _AdapterListing(NamedTuple):
     sizes: dict[str, int | None]  # of the files to read; some mirrors list none
     version: SourceVersion
 
 
 def download(
     id: str, token: Token, into: Path, limits: SizeLimits = UNLIMITED, commit: str | None = None
-) -> tuple[Path, SourceVersion]:
-    """Returns the directory, and the version with the one commit that all its files come from."""
-    from huggingface_hub import hf_hub_download
-
-    repo, subfolder, revision = _parts(id)
-    revision = commit or revision
-    with _explained(revision):
-        if _reads_shared_cache(token):
-            return _from_shared_cache(repo, subfolder, revision)
-        sizes, version = _list(repo, subfolder, revision, token)
-        where: dict[str, Any] = {"revision": version.commit, "token": token, "cache_dir": into}
-
-        def size(name: str) -> int:
-            if (known := sizes[name]) is not None:
-                return known
-            return int(hf_hub_download(repo, subfolder + name, dry_run=True, **where).file_size)
-
-        limits.check({name: size(name) for name in sizes})
-        paths = [hf_hub_download(repo, subfolder + name, dry_run=False, **where) for name in sizes]
-    return Path(paths[0]).parent, version
+) -> HubAdapter:
+    """Downloads an adapter's files. `commit` overrides the revision in the id."""
+    client, prefix = _parse_id(id, token)
+    if commit:
+        client = replace(client, revision=commit)
+    with _as_adapter_errors(client.revision):
+        if _uses_shared_cache(token):
+            return _from_shared_cache(client, prefix)
+        listing = _list_adapter(client, prefix)
+        client = replace(client, revision=listing.version.commit, cache_dir=into)
+        sizes = {
+            name: client.size_of(prefix + name) if size is None else size
+            for name, size in listing.sizes.items()
+        }
+        limits.check(sizes)
+        paths = {name: client.download(prefix + name) for name in sizes}
+    return HubAdapter(paths[ADAPTER_CONFIG].parent, listing.version)
 
 
 def current_version(id: str, token: Token, cached: SourceVersion) -> SourceVersion:
-    """Takes one HEAD request, and a listing only if the repository has a new commit."""
-    from huggingface_hub import get_hf_file_metadata, hf_hub_url
-
-    repo, subfolder, revision = _parts(id)
-    with _explained(revision):
-        if _reads_shared_cache(token):
-            return _from_shared_cache(repo, subfolder, revision)[1]
+    """Returns the adapter's version, by one HEAD request unless there is a new commit."""
+    client, prefix = _parse_id(id, token)
+    with _as_adapter_errors(client.revision):
+        if _uses_shared_cache(token):
+            return _from_shared_cache(client, prefix).version
         # Only a file shows that the token may read it, since anyone may list a gated repository.
-        url = hf_hub_url(repo, subfolder + ADAPTER_CONFIG, revision=revision)
-        if get_hf_file_metadata(url, token=token).commit_hash == cached.commit:
+        if client.commit_of(prefix + ADAPTER_CONFIG) == cached.commit:
             return cached
-        return _list(repo, subfolder, revision, token).version
+        return _list_adapter(client, prefix).version
 
 
-def _list(repo: str, subfolder: str, revision: str | None, token: Token) -> _Listing:
-    from huggingface_hub import constants, model_info
+def _parse_id(id: str, token: Token) -> tuple[HubClient, str]:
+    """Returns a client for the id's repository, and the prefix of the adapter's paths in it."""
+    parts = ID.fullmatch(id)
+    assert parts
+    prefix = f"{parts['subfolder']}/" if parts["subfolder"] else ""
+    return HubClient(parts["repo"], parts["revision"], token), prefix
 
-    timeout = constants.HF_HUB_DOWNLOAD_TIMEOUT
-    info = model_info(repo, revision=revision, token=token, files_metadata=True, timeout=timeout)
-    listed = {
-        file.rfilename.removeprefix(subfolder): file
-        for file in info.siblings or []
-        if file.rfilename.startswith(subfolder)
+
+def _list_adapter(client: HubClient, prefix: str) -> _AdapterListing:
+    listing = client.list_files()
+    files = {
+        path.removeprefix(prefix): file
+        for path, file in listing.files.items()
+        if path.startswith(prefix)
     }
-    if ADAPTER_CONFIG not in listed:
-        raise contents.no_adapter(f"the Hub has no {ADAPTER_CONFIG} there", listed)
-    other_files.check(listed)
-    names = contents.to_read(listed)
-    # By blobs, so that a commit to a README or to another subfolder causes no download.
-    blobs = {name: listed[name].blob_id or info.sha for name in names}
-    return _Listing(
-        sizes={name: listed[name].size for name in names},
-        version=SourceVersion(files=hash_of_files(blobs), commit=info.sha),
+    if ADAPTER_CONFIG not in files:
+        raise contents.no_adapter(f"the Hub has no {ADAPTER_CONFIG} there", files)
+    other_files.check(files)
+    names = contents.to_read(files)
+    # The version hashes blobs, so that a commit to a README or another adapter causes no download.
+    blobs = {name: files[name].blob_id or listing.commit for name in names}
+    return _AdapterListing(
+        sizes={name: files[name].size for name in names},
+        version=SourceVersion(files=hash_of_files(blobs), commit=listing.commit),
     )
 
 
-def _reads_shared_cache(token: Token) -> bool:
-    """That cache would give a private adapter to a caller without the server's token."""
-    from huggingface_hub import constants
+def _uses_shared_cache(token: Token) -> bool:
+    """Returns whether to read the user's Hugging Face cache in place of the Hub.
 
-    return constants.HF_HUB_OFFLINE and token is None
+    Only a caller with the server's token may, as that cache can hold private adapters."""
+    return hub.is_offline() and token is None
 
 
-def _from_shared_cache(
-    repo: str, subfolder: str, revision: str | None
-) -> tuple[Path, SourceVersion]:
-    from huggingface_hub import errors, get_cached_repo_tree, hf_hub_download
-
-    config = Path(hf_hub_download(repo, subfolder + ADAPTER_CONFIG, revision=revision))
-    commit = config.parents[subfolder.count("/")].name
-    try:
-        paths = [file.path for file in get_cached_repo_tree(repo, revision=commit)]
-        listed = [path.removeprefix(subfolder) for path in paths if path.startswith(subfolder)]
-    except errors.CachedRepoTreeNotFoundError:  # it was filled one file at a time, as by PEFT
-        listed = other_files.local_listing(config.parent)
-    other_files.check(listed)
-    missing = [name for name in contents.to_read(listed) if not (config.parent / name).is_file()]
+def _from_shared_cache(client: HubClient, prefix: str) -> HubAdapter:
+    config_path = client.download(prefix + ADAPTER_CONFIG)
+    directory = config_path.parent
+    commit = config_path.parents[prefix.count("/")].name
+    paths = replace(client, revision=commit).cached_listing()
+    if paths is None:
+        names = other_files.local_listing(directory)
+    else:
+        names = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+    other_files.check(names)
+    missing = [name for name in contents.to_read(names) if not (directory / name).is_file()]
     if missing:
         raise SourceUnavailable(
             f"HF_HUB_OFFLINE is set, and the Hugging Face cache lacks {abridge(missing)}"
         )
-    return config.parent, SourceVersion(files=commit, commit=commit)
-
-
-def _parts(id: str) -> tuple[str, str, str | None]:
-    parts = ID.fullmatch(id)
-    assert parts
-    return parts["repo"], f"{parts['subfolder']}/" if parts["subfolder"] else "", parts["revision"]
+    return HubAdapter(directory, SourceVersion(files=commit, commit=commit))
 
 
 @contextmanager
-def _explained(revision: str | None) -> Iterator[None]:
-    from huggingface_hub import errors
-
-    with _installing:
-        _install_hook()
-    outside = _may_wait.set(True)
+def _as_adapter_errors(revision: str | None) -> Iterator[None]:
+    """Turns failures into messages that any caller may see."""
+    action = "the download from the Hub"
     try:
-        yield
+        with hub.failing_on_rate_limits():
+            yield
     except AdapterError:
         raise
-    except errors.RevisionNotFoundError as error:
+    except hub.RevisionNotFound as error:
         raise AdapterNotFound(f"its Hub repository has no revision {revision}") from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise RepositoryNotFound(_UNREADABLE) from error
+    except hub.NotReadable as error:
+        raise RepositoryNotFound(
+            "it is not a local directory, nor a Hub repository that this caller may read"
+        ) from error
+    except hub.HubOffline as error:
+        raise RepositoryNotFound(
+            "it is not a local directory, and HF_HUB_OFFLINE is set"
+        ) from error
+    except hub.HubError as error:
+        if error.status is None:
+            raise source_unavailable(action, error.cause) from error
+        message = f"{action} failed (status {error.status})"
+        raise SourceUnavailable(message, error.retry_after_s) from error
     except Exception as error:
-        is_wrapped = isinstance(error, errors.LocalEntryNotFoundError)
-        cause = (error.__cause__ or error) if is_wrapped else error
-        if isinstance(cause, errors.OfflineModeIsEnabled):
-            reason = "it is not a local directory, and HF_HUB_OFFLINE is set"
-            raise RepositoryNotFound(reason) from error
-        if (response := getattr(cause, "response", None)) is None:
-            raise source_unavailable("the download from the Hub", cause) from error
-        if (status := response.status_code) in (401, 403, 404):
-            raise RepositoryNotFound(_UNREADABLE) from error
-        wait = _asked_wait(response) if status == 429 else None
-        reason = f"the download from the Hub failed (status {status})"
-        raise SourceUnavailable(reason, wait) from error
-    finally:
-        _may_wait.reset(outside)
-
-
-@cache
-def _install_hook() -> None:
-    """huggingface_hub sleeps out a rate limit five times, and has no setting for that."""
-    from huggingface_hub import get_session, set_client_factory
-
-    usual = get_session()
-    hooks = usual.event_hooks | {"response": [*usual.event_hooks["response"], _refuse_to_wait]}
-    set_client_factory(lambda: type(usual)(event_hooks=hooks, follow_redirects=True, timeout=None))
-
-
-def _refuse_to_wait(response: Any) -> None:
-    if response.status_code == 429 and (may_wait := _may_wait.get()) is not None:
-        wait = _asked_wait(response)
-        if not may_wait or wait > _LONGEST_WAIT_S:
-            raise SourceUnavailable("the Hub limits the rate of requests (status 429)", wait)
-        _may_wait.set(False)
-
-
-def _asked_wait(response: Any) -> int:
-    from huggingface_hub.utils import parse_ratelimit_headers  # type: ignore[attr-defined]
-
-    if (limit := parse_ratelimit_headers(response.headers)) and limit.remaining == 0:
-        return min(limit.reset_in_seconds, 2**31)
-    asked = response.headers.get("Retry-After", "")
-    return int(asked) if re.fullmatch("[0-9]{1,9}", asked) else _USUAL_WAIT_S
+        raise source_unavailable(action, error) from error

@@ -1,19 +1,18 @@
 """How large an adapter's files may be."""
 
 import sys
+from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from lorabay.adapters.formats import contents
+from lorabay.adapters.formats import contents, registry
 from lorabay.utils.errors import AdapterError
 from lorabay.utils.files import (
     ADAPTER_CONFIG,
-    ADAPTER_WEIGHTS,
     GENERATION_CONFIG,
     IMAGE_CONFIGS,
     MAX_PARSED_BYTES,
-    ORBAX_DIR,
     PROCESSOR_TEMPLATE,
     TASK_CONFIGS,
 )
@@ -33,15 +32,15 @@ class SizeLimits:
     others: int = sys.maxsize
 
     def check(self, sizes: Mapping[str, int]) -> None:
-        """By the files' names. An Orbax checkpoint counts as one."""
-        inner = {name for name in sizes if name.startswith(ORBAX_DIR)}
-        self._check(ORBAX_DIR, sum(sizes[name] for name in inner))
+        """Refuses files that are too large. A directory of weights counts as one file."""
+        totals: Counter[str] = Counter()
         for name, size in sizes.items():
-            if name not in inner:
-                self._check(name, size)
+            totals[registry.weights_dir_of(name) or name] += size
+        for name, size in totals.items():
+            self._check(name, size)
 
     def _check(self, name: str, size: int) -> None:
-        if name in (*ADAPTER_WEIGHTS, ORBAX_DIR):
+        if name in (*registry.MARKERS, *registry.WEIGHTS_DIRS):
             limit, flag = self.weights, "--max-adapter-size"
         elif name in _PARSED_HERE and self.others > MAX_PARSED_BYTES:
             limit, flag = MAX_PARSED_BYTES, "whatever --max-adapter-config-size is"

@@ -1,20 +1,17 @@
 """Directories on the server's own disks."""
 
 import os
-import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from errno import EACCES, ELOOP, ENOENT, ENOTDIR
 from pathlib import Path
 from typing import NamedTuple
 
-from safetensors import SafetensorError, safe_open
-
-from lorabay.adapters.formats import contents, other_files
+from lorabay.adapters.formats import contents, other_files, registry
 from lorabay.adapters.sources.versions import hash_of_files
 from lorabay.proto.shard_pb2 import SourceVersion
 from lorabay.utils.errors import AdapterError, AdapterIncomplete
-from lorabay.utils.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_DIR, read_json
+from lorabay.utils.files import ADAPTER_CONFIG, read_json
 
 
 class SearchScope(NamedTuple):
@@ -108,7 +105,8 @@ def _refuse_links(
         target = Path(os.path.realpath(folder / name))
         if _is_private(target, reach.private) or not _is_within(target, roots):
             # Beyond a link in a checkpoint, the names are those of another's files.
-            shown = name if name in contents.ADAPTER_FILES else f"a file in {ORBAX_DIR}"
+            is_fixed_name = name in contents.ADAPTER_FILES
+            shown = name if is_fixed_name else f"a file in {registry.weights_dir_of(name)}"
             raise AdapterError(f"{shown} is a link that leads out of {reach.name}")
 
 
@@ -129,12 +127,9 @@ def _marks(folder: Path) -> dict[str, tuple[int, int, int]]:
 
 
 def _is_whole(folder: Path) -> bool:
-    safetensors, pickle, orbax = (folder / name for name in ADAPTER_WEIGHTS)
     try:
         read_json(folder / ADAPTER_CONFIG, AdapterError)
-        if not safetensors.is_file():
-            return zipfile.is_zipfile(pickle) if pickle.is_file() else orbax.is_file()
-        with safe_open(safetensors, "pt", backend="pread"):
-            return True
-    except (AdapterError, SafetensorError, OSError):
+        format = registry.detect_local_format(folder)
+        return format is not None and format.is_complete(folder)
+    except (AdapterError, OSError):
         return False

@@ -4,12 +4,13 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
-from lorabay.adapters.formats import contents, other_files
+from lorabay.adapters.formats import contents, other_files, registry
+from lorabay.adapters.formats.base import MAX_WEIGHTS_DIR_FILES
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.versions import hash_of_files
 from lorabay.proto.shard_pb2 import SourceVersion
 from lorabay.utils.errors import AdapterNotFound, SourceUnavailable
-from lorabay.utils.files import ADAPTER_CONFIG, ORBAX_DIR
+from lorabay.utils.files import ADAPTER_CONFIG
 from lorabay.utils.s3 import DEFAULT_BUCKET_VARIABLE, SCHEME, S3Directory, S3Entry
 
 
@@ -43,6 +44,7 @@ def _files_to_read(folder: S3Directory) -> dict[str, S3Entry]:
     if ADAPTER_CONFIG not in listed:
         raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", listed)
     other_files.check(other_files.listing(folder.list_directory))
-    if any(name and ORBAX_DIR.startswith(name) for name in listed):
-        listed |= folder.entries_below(ORBAX_DIR, contents.MAX_ORBAX_FILES + 1)
+    for weights_dir in registry.WEIGHTS_DIRS:
+        if any(name and weights_dir.startswith(name) for name in listed):
+            listed |= folder.entries_below(weights_dir, MAX_WEIGHTS_DIR_FILES + 1)
     return {name: listed[name] for name in contents.to_read(listed)}

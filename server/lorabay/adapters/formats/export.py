@@ -1,0 +1,27 @@
+"""Presents an adapter in a form that can be uploaded."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from lorabay.adapters.formats import contents, registry
+
+
+@contextmanager
+def as_uploadable(directory: Path) -> Iterator[Path]:
+    """Yields a directory that holds the adapter in files with fixed names, as an upload needs.
+
+    A directory of weights is converted to safetensors, and only that imports torch."""
+    format = registry.detect_local_format(directory)
+    if format is None or format.weights_dir is None:
+        yield directory
+        return
+
+    from safetensors.torch import save_file
+
+    from lorabay.adapters.formats.weights import read_weights
+
+    names = [name for name in contents.present(directory) if not registry.weights_dir_of(name)]
+    with contents.only(directory, names) as converted:
+        save_file(read_weights(directory), converted / registry.SAFETENSORS.marker)
+        yield converted
