@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lorabay.adapters.convert.patches import ConvertedAdapter
-from lorabay.adapters.pool import adapter_pool as arena_module
+from lorabay.adapters.pool import adapter_pool
 from lorabay.adapters.pool.adapter_pool import AdapterPool
 from lorabay.adapters.pool.packed import pack_adapter
 from lorabay.adapters.pool.store import AdapterStore, PackedAdapter
@@ -48,7 +48,7 @@ def test_whatever_fits_the_free_bytes_loads_and_no_step_sees_a_half_moved_adapte
 
     arena = Watched(20 * UNIT, 20, SITES, FORMAT)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(arena_module, "COMPACTION_BYTES", 1)
+        patch.setattr(adapter_pool, "COMPACTION_BYTES", 1)
         for rank, choice in loads:
             while rank + sum(patches[0].rank for patches in resident.values()) > 20:
                 slot = list(resident)[choice % len(resident)]

@@ -19,13 +19,13 @@ _FORMAT = re.compile(
     r"|\d+bits?|(int|nf|bf|fp|mxfp|nvfp)\d+|w\d+a\d+|q\d"
 )
 _FOUR_BITS = re.compile(r"4-?bit|[nf][fp]4|int4|w4a|gptq(?!.*(int8|8-?bit))|awq", re.IGNORECASE)
-_shown = reprlib.Repr()
-_shown.maxstring = _MAX_NAME
+_repr = reprlib.Repr()
+_repr.maxstring = _MAX_NAME
 
 
 def are_other_models(first: str, second: str) -> bool:
-    """Whether both names state a size, and neither contains the other."""
-    names = [_words(first), _words(second)]
+    """Returns whether both names state a model size, and neither contains the other."""
+    names = [_name_words(first), _name_words(second)]
     if not all(any(map(_SIZE.fullmatch, words)) for words in names):
         return False
     shorter, longer = sorted(map("".join, names), key=len)
@@ -36,8 +36,8 @@ def check(trained_on: str, served: str) -> None:
     """Refuses an adapter that was clearly trained on another model."""
     if are_other_models(trained_on, served):
         message = (
-            f"its base_model_name_or_path is {_shown.repr(trained_on)}, which is another model "
-            f"than {_shown.repr(served)}"
+            f"its base_model_name_or_path is {_repr.repr(trained_on)}, which is another model "
+            f"than {_repr.repr(served)}"
         )
         refuse(Check.BASE_MODEL, AdapterError, message)
 
@@ -45,14 +45,14 @@ def check(trained_on: str, served: str) -> None:
 def warn_of_difference(adapter_id: str, trained_on: str, served: str, quantization: str) -> None:
     """Logs that an adapter which is served names its base model differently."""
     if trained_on not in ("", served):
-        remark = _remark(trained_on[-_MAX_NAME:], served, quantization)
+        hint = _quantization_hint(trained_on[-_MAX_NAME:], served, quantization)
         logger.warning(
-            "Adapter {!r} names {} as its base model{}", adapter_id, _shown.repr(trained_on), remark
+            "Adapter {!r} names {} as its base model{}", adapter_id, _repr.repr(trained_on), hint
         )
 
 
-def _words(name: str) -> list[str]:
-    """The words of a Hub id or a path, without its owner and its format."""
+def _name_words(name: str) -> list[str]:
+    """Splits a Hub id or a path into words, without its owner and its weight format."""
     path = _HUB_CACHE.sub("", name[-4 * _MAX_NAME :].replace("\\", "/").rstrip("/"))
     last = path.rpartition("/")[2].rpartition("--")[2]
     words: list[str] = []
@@ -64,7 +64,8 @@ def _words(name: str) -> list[str]:
     return words
 
 
-def _remark(trained_on: str, served: str, quantization: str) -> str:
+def _quantization_hint(trained_on: str, served: str, quantization: str) -> str:
+    """Explains how a 4-bit base model in training differs from the served one, if it had one."""
     if not _FOUR_BITS.search(trained_on):
         return ""
     weights = f"{quantization or 'unquantised'} weights"

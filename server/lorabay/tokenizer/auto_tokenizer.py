@@ -21,25 +21,27 @@ from lorabay.utils.sandbox import TRANSFORMERS_LIMITS, SandboxLimits, run_sandbo
 # What `AutoTokenizer` reads of a config.json.
 _MODEL_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _PREPARATION_LIMITS = SandboxLimits(seconds=20, mib=2048)
-# Apart, so that no quick process waits for a slow one.
+# The limits are separate, so that no quick preparation waits for a slow conversion.
 _preparing = threading.Semaphore(2)
 _converting = threading.Semaphore(2)
 # Trainers save the same tokenizer beside every adapter, so their loads share one conversion.
 _cache = ConversionCache(max_bytes=128 << 20)
 
 
-def convert_for_model(folder: Path, found: Files, model_id: str) -> Files:
-    """Returns the files that replace those `found` in the directory, if any do."""
-    inputs = _read_inputs(folder, found, StartupError)
+def convert_for_model(directory: Path, router_files: Files, model_id: str) -> Files:
+    """Returns the files that replace a base model's `router_files`, if any do."""
+    inputs = _read_inputs(directory, router_files, StartupError)
     if not inputs:
         return {}
     inputs[conversion.MODEL_ID] = model_id.encode(errors="replace")
     return _convert_once(inputs, StartupError)
 
 
-def convert_for_adapter(folder: Path, found: Files, base: TokenizerFiles) -> Files:
-    """The same for an adapter, whose base model tells what its own files leave open."""
-    inputs = _read_inputs(folder, found, AdapterError)
+def convert_for_adapter(directory: Path, router_files: Files, base: TokenizerFiles) -> Files:
+    """Returns the files that replace an adapter's `router_files`, if any do.
+
+    The base model's tokenizer decides what the adapter's own files leave open."""
+    inputs = _read_inputs(directory, router_files, AdapterError)
     if not inputs:
         return {}
     inputs[preparation.BASE_TOKENIZER] = base.tokenizer
@@ -47,30 +49,31 @@ def convert_for_adapter(folder: Path, found: Files, base: TokenizerFiles) -> Fil
     return _convert_once(inputs, AdapterError)
 
 
-def read_present(folder: Path, names: Iterable[str], error: type[UserError]) -> Files:
+def read_present(directory: Path, names: Iterable[str], error_type: type[UserError]) -> Files:
     """Reads those of the files that exist."""
-    present = (name for name in names if (folder / name).is_file())
-    return {name: files.read_bytes(folder / name, error) for name in present}
+    present = (name for name in names if (directory / name).is_file())
+    return {name: files.read_bytes(directory / name, error_type) for name in present}
 
 
-def _read_inputs(folder: Path, found: Files, error: type[UserError]) -> Files:
+def _read_inputs(directory: Path, router_files: Files, error_type: type[UserError]) -> Files:
     """Reads all that decides the tokenizer, or nothing if no file holds a vocabulary."""
-    if files.TOKENIZER in found:
-        inputs = {files.TOKENIZER: found[files.TOKENIZER]}
-    elif any((folder / name).is_file() for name in conversion.SOURCES):
-        inputs = read_present(folder, files.SLOW_TOKENIZER_FILES, error)
+    if files.TOKENIZER in router_files:
+        inputs = {files.TOKENIZER: router_files[files.TOKENIZER]}
+    elif any((directory / name).is_file() for name in conversion.SOURCES):
+        inputs = read_present(directory, files.SLOW_TOKENIZER_FILES, error_type)
     else:
         return {}
-    inputs |= read_present(folder, (files.TOKENIZER_CONFIG, *files.TOKEN_LISTS), error)
+    inputs |= read_present(directory, (files.TOKENIZER_CONFIG, *files.TOKEN_LISTS), error_type)
 
-    has_config = (folder / files.CONFIG).is_file()
-    config = files.read_json(folder / files.CONFIG, error) if has_config else {}
+    has_config = (directory / files.CONFIG).is_file()
+    config = files.read_json(directory / files.CONFIG, error_type) if has_config else {}
     model = {key: config[key] for key in _MODEL_FIELDS if isinstance(config.get(key), str)}
     inputs[files.CONFIG] = json.dumps(model).encode()
     return inputs
 
 
-def _convert_once(inputs: Files, error: type[UserError]) -> Files:
+def _convert_once(inputs: Files, error_type: type[UserError]) -> Files:
+    """Converts the files, unless the cache has the result for equal ones."""
     source = next(name for name in (files.TOKENIZER, *conversion.SOURCES) if name in inputs)
     try:
         return _cache.get(inputs, _convert)
@@ -78,22 +81,22 @@ def _convert_once(inputs: Files, error: type[UserError]) -> Files:
         raise source_unavailable(f"converting {source}", cause) from cause
     except ValueError as cause:
         if source != files.TOKENIZER:
-            raise error(f"cannot convert {source} to a tokenizer: {cause}") from cause
+            raise error_type(f"cannot convert {source} to a tokenizer: {cause}") from cause
         message = f"transformers cannot build its tokenizer from {source}: {cause}"
-        refuse(Check.CUSTOM_CODE, error, message)
+        refuse(Check.CUSTOM_CODE, error_type, message)
         return {}
 
 
 def _convert(inputs: Files) -> Files:
-    """Works in a directory of its own, so that transformers finds no file but these."""
-    with TemporaryDirectory() as folder:
+    """Converts the files in a temporary directory, so that transformers finds no others."""
+    with TemporaryDirectory() as work_dir:
         with _preparing:
             for name, content in inputs.items():
-                Path(folder, name).write_bytes(content)
-            is_needed = run_sandboxed(preparation.prepare, folder, limits=_PREPARATION_LIMITS)
+                Path(work_dir, name).write_bytes(content)
+            is_needed = run_sandboxed(preparation.prepare, work_dir, limits=_PREPARATION_LIMITS)
         if not is_needed:
             return {}
         with _converting:
-            run_sandboxed(conversion.convert, folder, limits=TRANSFORMERS_LIMITS)
+            run_sandboxed(conversion.convert, work_dir, limits=TRANSFORMERS_LIMITS)
         outputs = (files.TOKENIZER, files.TOKENIZER_CONFIG)
-        return {name: Path(folder, name).read_bytes() for name in outputs}
+        return {name: Path(work_dir, name).read_bytes() for name in outputs}

@@ -1,6 +1,6 @@
 """Has `AutoTokenizer` load the files that `preparation` has left, and saves what it builds.
 
-This runs confined."""
+It runs in a sandbox."""
 
 import json
 from pathlib import Path
@@ -21,56 +21,59 @@ def convert(path: str) -> None:
     """Writes a tokenizer.json that needs no class, and its tokenizer_config.json."""
     from transformers import AutoTokenizer, TokenizersBackend
 
-    folder = Path(path)
-    source = next(name for name in ("tokenizer.json", *SOURCES) if (folder / name).exists())
-    config_path = folder / "tokenizer_config.json"
+    directory = Path(path)
+    source = next(name for name in ("tokenizer.json", *SOURCES) if (directory / name).exists())
+    config_path = directory / "tokenizer_config.json"
     config = json.loads(config_path.read_bytes())
-    model = json.loads((folder / "config.json").read_bytes())
+    model = json.loads((directory / "config.json").read_bytes())
     has_class = bool(config.get("tokenizer_class"))
-    follows_base = source in SOURCES and not has_class and (folder / _BASE_TOKENIZER).exists()
+    follows_base = source in SOURCES and not has_class and (directory / _BASE_TOKENIZER).exists()
     if follows_base:
         no_tokens = dict.fromkeys(("bos_token", "eos_token", "unk_token"))
         config_path.write_text(
             json.dumps(no_tokens | config | {"tokenizer_class": SOURCES[source]})
         )
 
-    model_config = _model_config(folder, {} if follows_base else model)
-    tokenizer = AutoTokenizer.from_pretrained(folder, config=model_config, trust_remote_code=False)
+    model_config = _model_config(directory, {} if follows_base else model)
+    tokenizer = AutoTokenizer.from_pretrained(
+        directory, config=model_config, trust_remote_code=False
+    )
     if not isinstance(tokenizer, TokenizersBackend):
         raise ValueError(f"{type(tokenizer).__name__} is written in Python")
     # Given no file that it knows, a class makes a tokenizer of a few tokens.
     if source not in ("tokenizer.json", "tokenizer.model", *tokenizer.vocab_files_names.values()):
         raise ValueError(f"{type(tokenizer).__name__} does not read it")
     if follows_base:
-        _follow(tokenizer.backend_tokenizer, folder / _BASE_TOKENIZER)
+        _copy_base_pipeline(tokenizer.backend_tokenizer, directory / _BASE_TOKENIZER)
 
-    tokenizer.save_pretrained(folder / "saved")
-    saved = json.loads((folder / "saved/tokenizer_config.json").read_bytes())
+    tokenizer.save_pretrained(directory / "saved")
+    saved = json.loads((directory / "saved/tokenizer_config.json").read_bytes())
     saved = {key: value for key, value in saved.items() if not key.endswith("_file")}
-    saved["chat_template"] = json.loads((folder / "chat_template.json").read_bytes())
+    saved["chat_template"] = json.loads((directory / "chat_template.json").read_bytes())
     # tokenizer.json has them all, so the older lists of tokens are not to be read again.
     saved["added_tokens_decoder"] = {}
     saved["converted_from"] = {"tokenizer_class": config.get("tokenizer_class"), "model": model}
     config_path.write_text(json.dumps(saved, sort_keys=True))
-    tokenizer.backend_tokenizer.save(str(folder / "tokenizer.json"), pretty=False)
+    tokenizer.backend_tokenizer.save(str(directory / "tokenizer.json"), pretty=False)
 
 
-def _model_config(folder: Path, fields: dict[str, str]) -> Any:
+def _model_config(directory: Path, fields: dict[str, str]) -> Any:
     """Makes the config by which `AutoTokenizer` chooses a class."""
     from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
     is_known = fields.get("model_type") in CONFIG_MAPPING
     config = AutoConfig.for_model(**fields) if is_known else PreTrainedConfig(**fields)
-    if (folder / MODEL_ID).exists():
-        config.name_or_path = (folder / MODEL_ID).read_text(encoding="utf-8")
+    if (directory / MODEL_ID).exists():
+        config.name_or_path = (directory / MODEL_ID).read_text(encoding="utf-8")
     return config
 
 
-def _follow(tokenizer: Any, path: Path) -> None:
-    """Only the pieces are known, so the rest is the base model's, if that is of the same kind."""
+def _copy_base_pipeline(tokenizer: Any, path: Path) -> None:
+    """Gives a bare vocabulary the base model's pipeline and added tokens, if it is of that kind."""
     base = type(tokenizer).from_file(str(path))
-    if len({getattr(each.model, "byte_fallback", None) for each in (tokenizer, base)}) == 1:
+    byte_fallback = getattr(tokenizer.model, "byte_fallback", None)
+    if byte_fallback == getattr(base.model, "byte_fallback", None):
         for stage in ("normalizer", "pre_tokenizer", "post_processor", "decoder"):
             setattr(tokenizer, stage, getattr(base, stage))
         added = base.get_added_tokens_decoder()
-        tokenizer.add_tokens([added[id] for id in sorted(added)])
+        tokenizer.add_tokens([added[token_id] for token_id in sorted(added)])

@@ -1,4 +1,4 @@
-"""Remembers what conversions of tokenizers made of their files."""
+"""Caches the results of tokenizer conversions by their input files."""
 
 import hashlib
 import threading
@@ -12,42 +12,42 @@ _ENTRY_BYTES = 4096  # an entry's own cost, so that empty results are bounded to
 
 
 class ConversionCache:
-    """Callers with equal inputs share one conversion, even while it runs."""
+    """An LRU cache in which callers with equal inputs share one conversion, even while it runs."""
 
     def __init__(self, max_bytes: int) -> None:
         self._max_bytes = max_bytes
         self._lock = threading.Lock()
         self._running: dict[bytes, Future[Files]] = {}
         self._results: OrderedDict[bytes, Files] = OrderedDict()  # least recently used first
-        self._held_bytes = 0
+        self._cached_bytes = 0
 
     def get(self, inputs: Files, convert: Callable[[Files], Files]) -> Files:
-        """A failure is not remembered, since its cause may pass."""
+        """Returns `convert(inputs)`. A failure is not cached, since its cause may pass."""
         key = _digest(inputs)
-        own: Future[Files] = Future()
+        new_future: Future[Files] = Future()
         with self._lock:
             if key in self._results:
                 self._results.move_to_end(key)
                 return self._results[key]
-            running = self._running.setdefault(key, own)
-        if running is own:
+            future = self._running.setdefault(key, new_future)
+        if future is new_future:
             try:
-                own.set_result(convert(inputs))
-                self._keep(key, own.result())
+                new_future.set_result(convert(inputs))
+                self._insert(key, new_future.result())
             except BaseException as error:
-                own.set_exception(error)
+                new_future.set_exception(error)
             finally:
                 with self._lock:
                     del self._running[key]
-        return running.result()
+        return future.result()
 
-    def _keep(self, key: bytes, result: Files) -> None:
+    def _insert(self, key: bytes, result: Files) -> None:
         with self._lock:
             self._results[key] = result
-            self._held_bytes += _size(result)
-            while self._held_bytes > self._max_bytes:
+            self._cached_bytes += _size(result)
+            while self._cached_bytes > self._max_bytes:
                 _, evicted = self._results.popitem(last=False)
-                self._held_bytes -= _size(evicted)
+                self._cached_bytes -= _size(evicted)
 
 
 def _digest(inputs: Files) -> bytes:

@@ -42,7 +42,7 @@ _TOKEN_IDS = ("eos_token_id", "suppress_tokens", "begin_suppress_tokens", "bad_w
 # fmt: off
 _HARMLESS = (
     # The request decides whether it samples, how long and how many its outputs are, and what the
-    # reply holds.
+    # response holds.
     "do_sample", "max_length", "max_new_tokens", "max_time", "num_return_sequences",
     "output_attentions", "output_hidden_states", "output_logits", "output_scores",
     "return_dict_in_generate",
@@ -66,7 +66,7 @@ _HARMLESS = (
     "chat_format", "max_window_size", "user_token_id", "assistant_token_id",
 )
 # fmt: on
-# Each with the values that switch it off.
+# Settings that lorabay lacks, each with the values that switch it off.
 _UNSUPPORTED: dict[str, list[Any]] = {
     "num_beams": [1],
     "constraints": [[]],
@@ -107,14 +107,14 @@ class GenerationConfig:
     sampling_defaults: dict[str, float] = field(default_factory=dict)
     has_fixed_sampling_defaults: bool = False
 
-    def add_to(self, vocabulary: TokenizerFiles) -> None:
+    def add_to(self, tokenizer_files: TokenizerFiles) -> None:
         """Adds the token ids to those of the message, and replaces its defaults for sampling."""
-        vocabulary.eos_token_ids.extend(sorted(self.eos_token_ids))
-        vocabulary.suppress_token_ids.extend(sorted(self.suppress_token_ids))
-        vocabulary.begin_suppress_token_ids.extend(sorted(self.begin_suppress_token_ids))
-        vocabulary.sampling_defaults.clear()
-        vocabulary.sampling_defaults.update(self.sampling_defaults)
-        vocabulary.has_fixed_sampling_defaults = self.has_fixed_sampling_defaults
+        tokenizer_files.eos_token_ids.extend(sorted(self.eos_token_ids))
+        tokenizer_files.suppress_token_ids.extend(sorted(self.suppress_token_ids))
+        tokenizer_files.begin_suppress_token_ids.extend(sorted(self.begin_suppress_token_ids))
+        tokenizer_files.sampling_defaults.clear()
+        tokenizer_files.sampling_defaults.update(self.sampling_defaults)
+        tokenizer_files.has_fixed_sampling_defaults = self.has_fixed_sampling_defaults
 
 
 def read_generation_config(directory: Path, error: type[UserError]) -> GenerationConfig:
@@ -134,15 +134,15 @@ def read_model_generation_config(directory: Path) -> GenerationConfig:
     if not (directory / files.GENERATION_CONFIG).is_file():
         return _parse(in_config, files.CONFIG, StartupError)
 
-    own = read_generation_config(directory, StartupError)
+    generation = read_generation_config(directory, StartupError)
     # The end-of-sequence ids at the top of config.json always apply.
-    eos_token_id = (config if own.eos_token_ids else in_config).get("eos_token_id")
-    more = _parse({"eos_token_id": eos_token_id}, files.CONFIG, StartupError)
-    return replace(own, eos_token_ids=own.eos_token_ids | more.eos_token_ids)
+    eos_token_id = (config if generation.eos_token_ids else in_config).get("eos_token_id")
+    from_config = _parse({"eos_token_id": eos_token_id}, files.CONFIG, StartupError)
+    return replace(generation, eos_token_ids=generation.eos_token_ids | from_config.eos_token_ids)
 
 
 def read_flag_generation_config(flag: str | None) -> GenerationConfig | None:
-    """Reads what `--generation-config` names, unless it leaves the models their own."""
+    """Reads what `--generation-config` names. Returns None if models keep their own."""
     if flag is None or flag == "auto":
         return None
     fields = (
@@ -191,8 +191,10 @@ def _parse(fields: _Fields, source: str, error: type[UserError]) -> GenerationCo
 
 
 def _token_ids(value: Any, key: str) -> frozenset[int]:
-    """A negative id stands for no token."""
-    ids = [] if value is None else value if isinstance(value, list) else [value]
+    """Parses one token id or a list of them. A negative id stands for no token."""
+    if value is None:
+        return frozenset()
+    ids = value if isinstance(value, list) else [value]
     if not all(type(token) is int and token < 2**32 for token in ids):
         raise ValueError(f"{key} is neither a token id nor a list of them")
     return frozenset(token for token in ids if token >= 0)

@@ -1,6 +1,6 @@
 """Finds out whether a tokenizer's files need transformers, and makes them safe to give to it.
 
-This runs confined, without any package."""
+It runs in a sandbox, without any third-party package."""
 
 import codecs
 import json
@@ -31,29 +31,29 @@ _TOKEN_LISTS = (
     "extra_special_tokens",
     "model_specific_special_tokens",
 )
-# With those that end in `_token`. Other fields may name code, or any file on this machine.
+# Fields that end in `_token` are safe too. Others may name code, or any file on this machine.
 _SAFE_FIELDS = (
     *_OPTIONS, *_TOKEN_LISTS, "added_tokens_decoder", "split_special_tokens", "tokenizer_class",
 )  # fmt: skip
-_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
+_PIPELINE_STAGES = ("normalizer", "pre_tokenizer", "post_processor", "decoder")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 def prepare(path: str) -> bool:
     """Returns whether `conversion.convert` must run. If so, it rewrites the files for that."""
-    folder = Path(path)
-    if (folder / "tokenizer.json").exists() and _is_loaded_as_saved(folder):
+    directory = Path(path)
+    if (directory / "tokenizer.json").exists() and _is_loaded_as_saved(directory):
         return False
 
-    config = _read(folder / "tokenizer_config.json")
-    special_tokens = _special_tokens_map(folder, config)
-    model = _model_fields(folder, config)
-    for file in folder.glob("*.json"):
+    config = _read(directory / "tokenizer_config.json")
+    special_tokens = _special_tokens_map(directory, config)
+    model = _model_fields(directory, config)
+    for file in directory.glob("*.json"):
         file.write_bytes(file.read_bytes().removeprefix(codecs.BOM_UTF8))
-    (folder / "chat_template.json").write_text(json.dumps(config.get("chat_template")))
-    (folder / "tokenizer_config.json").write_text(json.dumps(_safe_fields(config)))
-    (folder / "special_tokens_map.json").write_text(json.dumps(_safe_fields(special_tokens)))
-    (folder / "config.json").write_text(json.dumps(model))
+    (directory / "chat_template.json").write_text(json.dumps(config.get("chat_template")))
+    (directory / "tokenizer_config.json").write_text(json.dumps(_safe_fields(config)))
+    (directory / "special_tokens_map.json").write_text(json.dumps(_safe_fields(special_tokens)))
+    (directory / "config.json").write_text(json.dumps(model))
     for name in (config.get("tokenizer_class"), model.get("tokenizer_class")):
         # transformers takes any of its classes by name, a model's too.
         if name and not str(name).endswith(("Tokenizer", "TokenizerFast", "Backend")):
@@ -61,35 +61,38 @@ def prepare(path: str) -> bool:
     return True
 
 
-def _model_fields(folder: Path, config: Fields) -> Fields:
+def _model_fields(directory: Path, config: Fields) -> Fields:
     """Returns the config.json by which transformers corrects the class of some model types.
 
     An adapter seldom has one. If it names the class that the base model's files name, it holds
     a copy of those, and needs the same correction."""
-    own = _read(folder / "config.json")
+    model_config = _read(directory / "config.json")
     # Beside an adapter, a config.json without a model's type is a training script's.
-    if "model_type" in own or (own and not (folder / BASE_CONFIG).exists()):
-        return own
-    origin = _read(folder / BASE_CONFIG).get("converted_from") or {}
+    if "model_type" in model_config or (model_config and not (directory / BASE_CONFIG).exists()):
+        return model_config
+    origin = _read(directory / BASE_CONFIG).get("converted_from") or {}
     name = _class_name(config)
     is_copy = name not in _GENERIC_CLASSES and name == _class_name(origin)
     return origin.get("model", {}) if is_copy else {}
 
 
-def _is_loaded_as_saved(folder: Path) -> bool:
-    """Whether `AutoTokenizer` would change nothing in tokenizer.json. In doubt, it is false."""
+def _is_loaded_as_saved(directory: Path) -> bool:
+    """Returns whether `AutoTokenizer` would change nothing in tokenizer.json. In doubt, False."""
     try:
-        config = _read(folder / "tokenizer_config.json")
-        tokenizer = _read(folder / "tokenizer.json")
+        config = _read(directory / "tokenizer_config.json")
+        tokenizer = _read(directory / "tokenizer.json")
         added_tokens = {token["content"]: token for token in tokenizer.get("added_tokens", [])}
     except (ValueError, TypeError, KeyError):
         return True  # the router says what is wrong with them
-    model = _model_fields(folder, config)
-    keeps_stages = _is_generic(config, model) or _is_built_as_base(folder, tokenizer, config, model)
-    return keeps_stages and _has_listed_tokens(folder, config, added_tokens)
+    model = _model_fields(directory, config)
+    keeps_stages = _is_generic(config, model) or _is_built_as_base(
+        directory, tokenizer, config, model
+    )
+    return keeps_stages and _has_listed_tokens(directory, config, added_tokens)
 
 
 def _is_generic(config: Fields, model: Fields) -> bool:
+    """Returns whether `AutoTokenizer` chooses a class that loads tokenizer.json whole."""
     if config.get("fix_mistral_regex") or "model_name" in model:
         return False
     name = _class_name(config) or _class_name(model)
@@ -98,34 +101,39 @@ def _is_generic(config: Fields, model: Fields) -> bool:
     return name in _GENERIC_CLASSES and model.get("model_type") not in MODEL_TYPES_WITH_OWN_CLASS
 
 
-def _is_built_as_base(folder: Path, tokenizer: Fields, config: Fields, model: Fields) -> bool:
-    """Whether its class and options are the base model's, and its stages what those build."""
-    base_config = _read(folder / BASE_CONFIG)
+def _is_built_as_base(directory: Path, tokenizer: Fields, config: Fields, model: Fields) -> bool:
+    """Returns whether its class and options are the base model's, and its stages what they
+    build."""
+    base_config = _read(directory / BASE_CONFIG)
     origin = base_config.get("converted_from")
     if base_config and not origin and not model:
         # The base model's tokenizer is loaded as saved, and so is a copy of it.
-        return _outline(tokenizer, {}) == _outline(_read(folder / BASE_TOKENIZER), {})
+        return _class_dependent_parts(tokenizer, {}) == _class_dependent_parts(
+            _read(directory / BASE_TOKENIZER), {}
+        )
     if not origin or model not in ({}, origin["model"]):
         return False
     # A class has defaults for the special tokens that a config leaves out.
     if any(key.endswith("_token") and key not in config for key in base_config):
         return False
-    return _outline(tokenizer, config) == _outline(_read(folder / BASE_TOKENIZER), base_config)
+    return _class_dependent_parts(tokenizer, config) == _class_dependent_parts(
+        _read(directory / BASE_TOKENIZER), base_config
+    )
 
 
-def _outline(tokenizer: Fields, config: Fields) -> Fields:
-    """All that a class decides."""
+def _class_dependent_parts(tokenizer: Fields, config: Fields) -> Fields:
+    """Returns everything about a tokenizer that its class decides."""
     model = tokenizer.get("model") or {}
     return {
         "class": _class_name(config),
         "options": [config.get(key) for key in _OPTIONS],
-        "stages": [tokenizer.get(stage) for stage in _STAGES],
+        "stages": [tokenizer.get(stage) for stage in _PIPELINE_STAGES],
         "model": {key: value for key, value in model.items() if key not in ("vocab", "merges")},
     }
 
 
-def _has_listed_tokens(folder: Path, config: Fields, added_tokens: dict[str, Fields]) -> bool:
-    """Whether tokenizer.json has each token that the other files would add, as they list it."""
+def _has_listed_tokens(directory: Path, config: Fields, added_tokens: dict[str, Fields]) -> bool:
+    """Returns whether tokenizer.json has each token that the other files add, as they list it."""
     if "added_tokens_decoder" in config:
         named = _named_tokens(config)
         for listed in config["added_tokens_decoder"].values():
@@ -133,13 +141,13 @@ def _has_listed_tokens(folder: Path, config: Fields, added_tokens: dict[str, Fie
             if not saved or any(listed.get(flag) != saved.get(flag) for flag in _TOKEN_FLAGS):
                 return False
     else:
-        named = _named_tokens(config) + _named_tokens(_special_tokens_map(folder, config))
-        named += _read(folder / "added_tokens.json")
+        named = _named_tokens(config) + _named_tokens(_special_tokens_map(directory, config))
+        named += _read(directory / "added_tokens.json")
     return all(token in added_tokens for token in named)
 
 
-def _special_tokens_map(folder: Path, config: Fields) -> Fields:
-    return {} if "added_tokens_decoder" in config else _read(folder / "special_tokens_map.json")
+def _special_tokens_map(directory: Path, config: Fields) -> Fields:
+    return {} if "added_tokens_decoder" in config else _read(directory / "special_tokens_map.json")
 
 
 def _named_tokens(config: Fields) -> list[str]:

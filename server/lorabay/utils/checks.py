@@ -1,4 +1,4 @@
-"""Checks that refuse input which lorabay would otherwise ignore.
+"""Refuses input that lorabay would otherwise ignore.
 
 Every file, tensor and setting is applied, known to be harmless, or refused by name. A refusal
 belongs to a check, which the operator can lift with `--skip-check`."""
@@ -49,7 +49,7 @@ def refuse(check: Check, error_type: type[UserError], message: str) -> None:
 
 @dataclass(frozen=True)
 class Verdicts:
-    """What lorabay does with each key of one kind of settings file."""
+    """Says what lorabay does with each key of one kind of settings file."""
 
     applied: Collection[str] = ()
     harmless: Collection[str] = ()

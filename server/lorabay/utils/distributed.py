@@ -1,4 +1,4 @@
-"""The shards that split one model, and what passes between them."""
+"""Connects the shards that split one model by tensor parallelism."""
 
 import os
 from dataclasses import dataclass
@@ -17,29 +17,34 @@ _TIMEOUT = timedelta(hours=1)
 
 @dataclass(frozen=True)
 class TensorParallelGroup:
+    """This shard's rank among the shards, and the collective operations between them."""
+
     rank: int = 0
     size: int = 1
-    _messages: distributed.ProcessGroup | None = None
+    _cpu_group: distributed.ProcessGroup | None = None
 
     @staticmethod
-    def join(rank: int, size: int, meeting: Path, device: torch.device) -> "TensorParallelGroup":
-        """Waits for all the shards. They find each other through the file `meeting`."""
+    def join(
+        rank: int, size: int, rendezvous_file: Path, device: torch.device
+    ) -> "TensorParallelGroup":
+        """Waits for all the shards, which find each other through `rendezvous_file`."""
         if size == 1:
             return TensorParallelGroup()
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, "lo")
         distributed.init_process_group(
             "nccl" if device.type == "cuda" else "gloo",
-            store=distributed.FileStore(str(meeting), size),  # type: ignore[attr-defined]
+            store=distributed.FileStore(str(rendezvous_file), size),  # type: ignore[attr-defined]
             rank=rank,
             world_size=size,
             timeout=_TIMEOUT,
         )
-        messages = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
-        assert isinstance(messages, distributed.ProcessGroup)
-        return TensorParallelGroup(rank, size, messages)
+        cpu_group = distributed.new_group(backend="gloo", timeout=_TIMEOUT)
+        assert isinstance(cpu_group, distributed.ProcessGroup)
+        return TensorParallelGroup(rank, size, cpu_group)
 
     def divide(self, count: int, what: str) -> int:
+        """Returns one shard's share of `count`, and refuses to start unless it divides evenly."""
         if count % self.size:
             raise StartupError(
                 f"--num-shard {self.size} does not divide the model's {count} {what}"
@@ -50,7 +55,7 @@ class TensorParallelGroup:
         distributed.all_reduce(x)
 
     def all_gather(self, x: Tensor, out: Tensor) -> None:
-        """Side by side, in the order of the ranks."""
+        """Concatenates the shards' columns into `out`, in the order of their ranks."""
         parts = [torch.empty_like(x) for _ in range(self.size)]
         distributed.all_gather(parts, x)
         torch.cat(parts, dim=1, out=out)
@@ -60,18 +65,22 @@ class TensorParallelGroup:
             distributed.broadcast(x, 0)
 
     def exchange(self, tag: int, payload: bytes) -> list[bytes]:
-        """Every shard's payload for a tag. Unlike the above, any thread may call it at any time."""
-        route: dict[str, Any] = {"group": self._messages, "tag": tag % 2**31}
+        """Sends a payload to every shard, and returns all payloads for this tag by rank.
+
+        Unlike the collectives, any thread may call it at any time."""
+        options: dict[str, Any] = {"group": self._cpu_group, "tag": tag % 2**31}
         peers = [rank for rank in range(self.size) if rank != self.rank]
-        own = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
-        parts = (torch.tensor([len(own)]), own)
-        sending = [distributed.isend(part, peer, **route) for peer in peers for part in parts]
+        data = torch.frombuffer(bytearray(payload), dtype=torch.uint8)
+        parts = (torch.tensor([len(data)]), data)
+        sends = [distributed.isend(part, peer, **options) for peer in peers for part in parts]
         payloads = [payload] * self.size
         for peer in peers:
-            distributed.recv(length := torch.tensor([0]), peer, **route)
-            distributed.recv(theirs := torch.empty(int(length), dtype=torch.uint8), peer, **route)
-            payloads[peer] = theirs.numpy().tobytes()
-        for work in filter(None, sending):
+            length = torch.tensor([0])
+            distributed.recv(length, peer, **options)
+            received = torch.empty(int(length), dtype=torch.uint8)
+            distributed.recv(received, peer, **options)
+            payloads[peer] = received.numpy().tobytes()
+        for work in filter(None, sends):
             work.wait()
         return payloads
 

@@ -1,4 +1,4 @@
-"""Failures whose message is written for the user."""
+"""Defines the errors whose messages are written for the user."""
 
 import os
 from errno import EDQUOT, ENOSPC
@@ -7,7 +7,7 @@ _MAX_MESSAGE = 2000
 
 
 class UserError(Exception):
-    """Reported as its message alone, without a traceback."""
+    """An error that is reported as its message alone, without a traceback."""
 
     def __str__(self) -> str:
         # It may quote a file: at any length, and with lone surrogates, which protobuf refuses.
@@ -47,27 +47,31 @@ class DiskFull(SourceUnavailable):
 
 
 class AdapterIncomplete(AdapterError):
-    """The adapter's directory may be being written."""
+    """A trainer may still be writing the adapter's directory."""
 
 
 class AdapterTooLarge(AdapterError):
+    """The adapter does not fit the adapter pool, even alone."""
+
     def __init__(self, size: int) -> None:
         super().__init__(f"it takes {size} bytes, more than the whole adapter pool")
         self.size = size
 
 
 def abridge(names: list[str], shown: int = 3) -> str:
+    """Lists the first few names, and counts the rest."""
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(sorted(names)[:shown]) + rest
 
 
 def safe_error_name(error: BaseException) -> str:
-    """Without a client library's own message, which might quote a token or a signed address."""
+    """Names an error without its own message, which might quote a token or a signed URL."""
     if isinstance(error, OSError) and isinstance(error.errno, int) and error.errno > 0:
         return os.strerror(error.errno)
     return type(error).__name__
 
 
 def source_unavailable(what: str, error: BaseException) -> SourceUnavailable:
+    """Makes the error for a failed action, such as a download, without quoting its cause."""
     is_full = isinstance(error, OSError) and error.errno in (ENOSPC, EDQUOT)
     return (DiskFull if is_full else SourceUnavailable)(f"{what} failed ({safe_error_name(error)})")

@@ -1,4 +1,4 @@
-"""The small files beside a model's or an adapter's weights."""
+"""Names the files of a model or an adapter, and reads the small ones."""
 
 import json
 from pathlib import Path
@@ -12,8 +12,9 @@ ORBAX_METADATA = f"{ORBAX_DIR}_METADATA"
 # In order of preference.
 ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", ORBAX_METADATA)
 GENERATION_CONFIG = "generation_config.json"
-TOKENIZER, TOKENIZER_CONFIG = "tokenizer.json", "tokenizer_config.json"
-# By their fields in `TokenizerFiles`.
+TOKENIZER = "tokenizer.json"
+TOKENIZER_CONFIG = "tokenizer_config.json"
+# The files that the router parses, by their fields in `TokenizerFiles`.
 ROUTER_FILES = {
     "tokenizer": TOKENIZER,
     "tokenizer_config": TOKENIZER_CONFIG,
@@ -26,10 +27,13 @@ SLOW_TOKENIZER_FILES = ("tokenizer.model", "vocab.json", "merges.txt", "vocab.tx
 TOKEN_LISTS = ("special_tokens_map.json", "added_tokens.json")
 TOKENIZER_FILES = (*ROUTER_FILES.values(), GENERATION_CONFIG, *SLOW_TOKENIZER_FILES, *TOKEN_LISTS)
 # A classifier's labels are in its config.json. The others are those of sentence-transformers.
-CONFIG, MODULES, POOLING_CONFIG = "config.json", "modules.json", "1_Pooling/config.json"
+CONFIG = "config.json"
+MODULES = "modules.json"
+POOLING_CONFIG = "1_Pooling/config.json"
 SENTENCE_BERT_CONFIG = "sentence_bert_config.json"
 PROMPTS_CONFIG = "config_sentence_transformers.json"
-DENSE_CONFIG, DENSE_WEIGHTS = "2_Dense/config.json", "2_Dense/model.safetensors"
+DENSE_CONFIG = "2_Dense/config.json"
+DENSE_WEIGHTS = "2_Dense/model.safetensors"
 SCORE_CONFIG = "1_LogitScore/config.json"
 NORMALIZE_CONFIGS = ("2_Normalize/config.json", "3_Normalize/config.json")
 # Early releases of sentence-transformers named SENTENCE_BERT_CONFIG after the model's family.
@@ -42,7 +46,7 @@ TASK_CONFIGS = (
     SCORE_CONFIG, *NORMALIZE_CONFIGS,
 )  # fmt: skip
 TASK_FILES = (*TASK_CONFIGS, DENSE_WEIGHTS)
-# Of a file that a shard parses: with the GIL held, and into many times its size.
+# The limit for a file that a shard parses, which holds the GIL and takes many times its size.
 MAX_PARSED_BYTES = 4 << 20
 # A vision model's processor.
 IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")

@@ -1,4 +1,4 @@
-"""The JSON files that describe a task. Any of them may be absent."""
+"""Reads the JSON files that describe a pooling task. Any of them may be absent."""
 
 import json
 from collections.abc import Sequence
@@ -11,28 +11,31 @@ from lorabay.utils.files import MAX_PARSED_BYTES, TOKENIZER_CONFIG, read_json
 
 
 class JsonConfig:
+    """A JSON object whose accessors raise `TaskError` for a value of the wrong type."""
+
     def __init__(self, name: str, values: dict[str, Any]) -> None:
-        self.name, self.values = name, values
+        self.name = name
+        self.values = values
 
     @staticmethod
-    def read(folder: Path, name: str) -> "JsonConfig":
-        path = folder / name
+    def read(directory: Path, name: str) -> "JsonConfig":
+        path = directory / name
         return JsonConfig(name, read_json(path, TaskError) if path.is_file() else {})
 
     @staticmethod
-    def read_tokenizer_config(folder: Path) -> "JsonConfig":
-        """Only the router parses a huge one, which here counts as empty."""
-        path = folder / TOKENIZER_CONFIG
+    def read_tokenizer_config(directory: Path) -> "JsonConfig":
+        """Reads tokenizer_config.json. A huge one counts as empty, as only the router parses it."""
+        path = directory / TOKENIZER_CONFIG
         if path.is_file() and path.stat().st_size > MAX_PARSED_BYTES:
             return JsonConfig(TOKENIZER_CONFIG, {})
-        return JsonConfig.read(folder, TOKENIZER_CONFIG)
+        return JsonConfig.read(directory, TOKENIZER_CONFIG)
 
     def check(self, verdicts: Verdicts) -> None:
         """Refuses the keys that are switched on and would be ignored."""
         verdicts.check(self.values, self.name, TaskError)
 
     def check_arguments(self, verdicts: Verdicts) -> None:
-        """As `check`, for arguments that override a default, which even a false one does."""
+        """Checks arguments that override a default, for which even a false value counts as set."""
         given = {key: True for key, value in self.values.items() if value is not None}
         verdicts.check(given, self.name, TaskError)
 
@@ -49,12 +52,15 @@ class JsonConfig:
         return value
 
     def number(self, key: str, least: int = 0) -> int | None:
-        if (value := self.get(key, int)) is not None and not least <= value < 2**31:
+        value = self.get(key, int)
+        if value is None:
+            return None
+        if not least <= value < 2**31:
             raise self.refusal(key)
-        return None if value is None else int(value)
+        return int(value)
 
     def text(self, key: str, most_bytes: int = 16 << 10) -> str | None:
-        """Replies repeat these, so they are short."""
+        """Reads a string, which must be short because responses repeat it."""
         value: str | None = self.get(key, str)
         encoded = (value or "").encode(errors="replace")
         if len(encoded) > most_bytes:
@@ -69,7 +75,9 @@ class JsonConfig:
         return name.rpartition(".")[2] if name.startswith("torch.") else name
 
     def within(self, key: str) -> "JsonConfig":
+        """Returns the object under a key, or an empty one."""
         return JsonConfig(f"{key} in {self.name}", self.get(key, dict, {}))
 
     def refusal(self, key: str) -> TaskError:
+        """Makes the error for a key's value."""
         return TaskError(f"{key} in {self.name} cannot be {json.dumps(self.values.get(key))[:80]}")

@@ -1,4 +1,5 @@
-"""Memory straight from the operating system: committed when touched, returned when freed."""
+"""Allocates memory straight from the operating system: committed when touched, returned when
+freed."""
 
 import ctypes
 import mmap
@@ -16,13 +17,15 @@ def align_up(size: int) -> int:
 
 
 def trim_heap() -> None:
-    """glibc would otherwise keep the memory of every tensor that a load has read and dropped."""
+    """Returns freed memory to the operating system.
+
+    glibc would otherwise keep that of every tensor that a load has read and dropped."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
 
 class MappedBuffer:
-    """Zeroed bytes."""
+    """Zeroed bytes in an anonymous memory mapping."""
 
     def __init__(self, size: int) -> None:
         self._map = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -32,7 +35,7 @@ class MappedBuffer:
         self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)[:size]
 
     def release(self, start: int, end: int) -> None:
-        """Gives back the whole pages in a range."""
+        """Returns the whole pages within a range to the operating system."""
         first = -(-start // mmap.PAGESIZE) * mmap.PAGESIZE
         length = end // mmap.PAGESIZE * mmap.PAGESIZE - first
         if length > 0:
@@ -44,23 +47,25 @@ def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
 
 
 def copy_to_device(tensor: Tensor, device: torch.device) -> Tensor:
-    """Does not wait for what the device has queued, as a copy from unpinned memory may."""
+    """Copies through pinned memory, so that the copy does not wait for the device's queue."""
     return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
 
 
 class TensorAllocator:
-    """On a CPU, places tensors in a row, so that prefetching runs from each to the next."""
+    """Allocates tensors. On a CPU they are contiguous, so prefetching runs from one to the next."""
 
-    _CHUNK = 256 << 20
+    _CHUNK_BYTES = 256 << 20
 
     def __init__(self, device: torch.device = CPU) -> None:
-        self._device, self._free = device, torch.empty(0, dtype=torch.uint8)
+        self._device = device
+        self._free = torch.empty(0, dtype=torch.uint8)
 
     def zeros(self, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
         if self._device != CPU:
             return torch.zeros(shape, dtype=dtype, device=self._device)
         size = torch.Size(shape).numel() * dtype.itemsize
         if align_up(size) > len(self._free):
-            self._free = MappedBuffer(max(align_up(size), self._CHUNK)).bytes
-        tensor, self._free = self._free[:size], self._free[align_up(size) :]
+            self._free = MappedBuffer(max(align_up(size), self._CHUNK_BYTES)).bytes
+        tensor = self._free[:size]
+        self._free = self._free[align_up(size) :]
         return tensor.view(dtype).view(shape)

@@ -1,7 +1,7 @@
-"""What differs between the names that files give to one module or tensor.
+"""Matches the different names that files give to one module or tensor.
 
-transformers' tables of renamings take seconds to import. For these families they only move modules
-between containers or rename a few, and a test holds `stem` to them."""
+For the native families, transformers' tables of renamings only move modules between containers or
+rename a few. A test checks `canonical_name` against those tables."""
 
 import re
 from collections import defaultdict
@@ -19,8 +19,8 @@ _WRAPPERS = re.compile(
 _CONTAINERS = re.compile(
     r"^((base_model|language_model|text_model|model|module|transformer|bert|roberta)\.)+"
 )
-_TINKERS_ATTENTION = re.compile(r"\.attn\.(?=[qkvo]_proj$)")  # for gpt-oss
-_UNSLOTHS_ROUTER = re.compile(r"\.router\.linear\b")  # likewise
+_TINKER_ATTENTION = re.compile(r"\.attn\.(?=[qkvo]_proj$)")  # for gpt-oss
+_UNSLOTH_ROUTER = re.compile(r"\.router\.linear\b")  # likewise
 _RENAMED = {
     ".block_sparse_moe.": ".mlp.",
     "vision_tower.vision_model.": "vision_tower.",
@@ -30,13 +30,15 @@ _RENAMED = {
 
 
 def strip_wrappers(name: str) -> str:
+    """Removes the parts of a name that training wrappers add."""
     return _WRAPPERS.sub("", name)
 
 
 def canonical_name(name: str) -> str:
-    """The part that every class agrees on, such as `layers.0.mlp.up_proj`."""
-    name = _TINKERS_ATTENTION.sub(".self_attn.", name)
-    name = _UNSLOTHS_ROUTER.sub(".router", name)
+    """Returns the part of a name that every model class agrees on, such as
+    `layers.0.mlp.up_proj`."""
+    name = _TINKER_ATTENTION.sub(".self_attn.", name)
+    name = _UNSLOTH_ROUTER.sub(".router", name)
     name = _CONTAINERS.sub("", strip_wrappers(name))
     for old, new in _RENAMED.items():
         name = name.replace(old, new)
@@ -44,18 +46,20 @@ def canonical_name(name: str) -> str:
 
 
 class NameResolver:
-    """Finds one of some names by any of its spellings."""
+    """Finds one of a set of names, given any name with the same canonical name."""
 
     def __init__(self, names: Iterable[str]) -> None:
         self._names = set(names)
-        self._by_stem: dict[str, list[str]] = defaultdict(list)
+        self._by_canonical_name: dict[str, list[str]] = defaultdict(list)
         for name in self._names:
-            self._by_stem[canonical_name(name)].append(name)
+            self._by_canonical_name[canonical_name(name)].append(name)
 
     def __contains__(self, name: str) -> bool:
         return name in self._names
 
-    def find(self, spelling: str) -> str:
-        """`spelling` itself, unless it stands for exactly one of the names."""
-        found = [] if spelling in self._names else self._by_stem.get(canonical_name(spelling), [])
-        return found[0] if len(found) == 1 else spelling
+    def find(self, name: str) -> str:
+        """Returns the one name that `name` stands for, or else `name` itself."""
+        if name in self._names:
+            return name
+        matches = self._by_canonical_name.get(canonical_name(name), [])
+        return matches[0] if len(matches) == 1 else name

@@ -1,4 +1,4 @@
-"""S3 and compatible stores, configured by the usual AWS variables and files."""
+"""Accesses S3 and compatible stores, as the usual AWS variables and files configure them."""
 
 import os
 import threading
@@ -23,6 +23,8 @@ class S3Entry(NamedTuple):
 
 
 class S3Directory:
+    """The objects under one prefix of a bucket."""
+
     def __init__(self, address: str) -> None:
         if not address.startswith(SCHEME) and (default := os.environ.get(DEFAULT_BUCKET_VARIABLE)):
             address = f"{default}/{address}"
@@ -31,28 +33,34 @@ class S3Directory:
         self._prefix = f"{prefix.rstrip('/')}/" if prefix else ""
 
     def is_within(self, other: "S3Directory") -> bool:
-        """S3 takes `..` literally, but a proxy or a compatible store may resolve it."""
-        climbs = ".." in self._prefix.replace("\\", "/").split("/")
+        """Returns whether this directory lies within another.
+
+        One with `..` never does. S3 takes that literally, but a proxy or a compatible store may
+        resolve it."""
+        has_parent_part = ".." in self._prefix.replace("\\", "/").split("/")
         is_below = self._bucket == other._bucket and self._prefix.startswith(other._prefix)
-        return is_below and not climbs
+        return is_below and not has_parent_part
 
     def entries(self, wanted: Iterable[str]) -> dict[str, S3Entry]:
-        """Lists its files, and those beside a wanted one. A subfolder's name ends in a slash.
+        """Lists the top level, and each subdirectory that may hold a wanted file.
 
-        The listing is not recursive, as a trainer's directory may hold many checkpoints."""
+        A subdirectory's name ends in a slash. The listing is not recursive, as a trainer's
+        directory may hold many checkpoints."""
         entries = self.list_directory("")
-        for folder in entries.keys() & {name[: name.rfind("/") + 1] for name in wanted} - {""}:
-            entries |= self.list_directory(folder)
+        wanted_dirs = {name[: name.rfind("/") + 1] for name in wanted} - {""}
+        for subdirectory in entries.keys() & wanted_dirs:
+            entries |= self.list_directory(subdirectory)
         return entries
 
-    def list_directory(self, subfolder: str) -> dict[str, S3Entry]:
-        return self._list(subfolder, Delimiter="/")
+    def list_directory(self, subdirectory: str) -> dict[str, S3Entry]:
+        return self._list(subdirectory, Delimiter="/")
 
     def sizes(self, wanted: Iterable[str]) -> dict[str, int]:
         return {name: entry.size for name, entry in self.entries(wanted).items()}
 
-    def entries_below(self, subfolder: str, most: int) -> dict[str, S3Entry]:
-        return self._list(subfolder, PaginationConfig={"MaxItems": most})
+    def entries_below(self, subdirectory: str, max_entries: int) -> dict[str, S3Entry]:
+        """Lists a subdirectory recursively."""
+        return self._list(subdirectory, PaginationConfig={"MaxItems": max_entries})
 
     def download(self, names: Iterable[str], into: Path) -> None:
         with self._client() as client:
@@ -60,11 +68,11 @@ class S3Directory:
                 (into / name).parent.mkdir(parents=True, exist_ok=True)
                 client.download_file(self._bucket, self._prefix + name, str(into / name))
 
-    def _list(self, subfolder: str, **options: object) -> dict[str, S3Entry]:
+    def _list(self, subdirectory: str, **options: object) -> dict[str, S3Entry]:
         entries = {}
         with self._client() as client:
             pages = client.get_paginator("list_objects_v2").paginate(
-                Bucket=self._bucket, Prefix=self._prefix + subfolder, **options
+                Bucket=self._bucket, Prefix=self._prefix + subdirectory, **options
             )
             for page in pages:
                 for item in page.get("Contents", []) + page.get("CommonPrefixes", []):
@@ -88,15 +96,15 @@ class S3Directory:
             code = error.response.get("Error", {}).get("Code")
             if code in _BAD_CREDENTIALS:
                 _shared_client.cache_clear()  # a client looks its credentials up only once
-            kind = AdapterNotFound if code in _NOT_FOUND else SourceUnavailable
-            raise kind(f"S3 answered {code}") from error
+            error_type = AdapterNotFound if code in _NOT_FOUND else SourceUnavailable
+            raise error_type(f"S3 answered {code}") from error
         except (Boto3Error, BotoCoreError, OSError) as error:
             raise source_unavailable("the download from S3", error) from error
 
 
 @cache
 def _shared_client() -> Any:
-    """Raises if there are no credentials, so that the next call looks for them again."""
+    """Creates the client. Without credentials it raises, so that the next call looks again."""
     import boto3
     from botocore.config import Config
     from botocore.exceptions import NoCredentialsError
@@ -104,13 +112,13 @@ def _shared_client() -> Any:
     session = boto3.Session()
     if session.get_credentials() is None:
         raise NoCredentialsError()
-    seconds = float(os.environ.get("LORABAY_S3_TIMEOUT", 10))
-    limits = Config(connect_timeout=seconds, read_timeout=seconds, retries={"mode": "standard"})
-    return session.client("s3", config=limits, endpoint_url=endpoint(os.environ))
+    timeout_s = float(os.environ.get("LORABAY_S3_TIMEOUT", 10))
+    config = Config(connect_timeout=timeout_s, read_timeout=timeout_s, retries={"mode": "standard"})
+    return session.client("s3", config=config, endpoint_url=endpoint(os.environ))
 
 
 def endpoint(variables: Mapping[str, str]) -> str | None:
-    """By LoRAX's variables. Without them, boto3 reads its own."""
+    """Returns the endpoint that LoRAX's variables name. Without them, boto3 reads its own."""
     account = variables.get("R2_ACCOUNT_ID")
     r2 = f"https://{account}.r2.cloudflarestorage.com" if account else None
     return variables.get("S3_ENDPOINT_URL") or r2

@@ -1,4 +1,4 @@
-"""Runs a function in a process of its own, within limits.
+"""Runs a function in a process of its own, with limits on CPU time and memory.
 
 A regex or a pickle of a few bytes can take any amount of time, memory or stack. In the shard it
 would hold the GIL meanwhile, and could not be stopped."""
@@ -19,14 +19,15 @@ T = TypeVar("T")
 
 class SandboxLimits(NamedTuple):
     seconds: int = 2  # of CPU time
-    mib: int = 256
-    has_packages: bool = False  # all but torch. Without them it starts in milliseconds
+    mib: int = 256  # of memory
+    # Whether it may import installed packages other than torch. If not, it starts in milliseconds.
+    has_packages: bool = False
 
 
-_USUAL = SandboxLimits()
+_DEFAULT_LIMITS = SandboxLimits()
 TRANSFORMERS_LIMITS = SandboxLimits(seconds=60, mib=2048, has_packages=True)
 # Each thread's stack would count against the memory.
-_VARIABLES = {
+_ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
     "OPENBLAS_NUM_THREADS": "1",
     "TOKENIZERS_PARALLELISM": "false",
@@ -34,10 +35,12 @@ _VARIABLES = {
 }
 
 
-def run_sandboxed(function: Callable[..., T], *arguments: Any, limits: SandboxLimits = _USUAL) -> T:
-    """Its module may import nothing of lorabay's, and values travel as JSON.
+def run_sandboxed(
+    function: Callable[..., T], *arguments: Any, limits: SandboxLimits = _DEFAULT_LIMITS
+) -> T:
+    """Calls a function in a sandboxed process. Any failure becomes a `ValueError`.
 
-    Any failure becomes a `ValueError`."""
+    The function's module may import nothing of lorabay's. Arguments and results travel as JSON."""
     with start_sandboxed(function, limits) as call:
         return call(*arguments)
 
@@ -46,11 +49,13 @@ def run_sandboxed(function: Callable[..., T], *arguments: Any, limits: SandboxLi
 def start_sandboxed(
     function: Callable[..., T], limits: SandboxLimits
 ) -> Iterator[Callable[..., T]]:
-    """Runs its module now, as `__sandboxed__`. The function may then be called once."""
+    """Starts a sandboxed process, and yields a callable that runs the function in it once.
+
+    The function's module is run at once, under the name `__sandboxed__`."""
     python = [sys.executable, "-P"] if limits.has_packages else [sys.executable, "-I", "-S"]
     command = [*python, __file__, str(limits.seconds), str(limits.mib)]
     command += [inspect.getfile(function), function.__name__]
-    child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _VARIABLES)
+    child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ENVIRONMENT)
 
     def call(*arguments: Any) -> T:
         output, _ = child.communicate(json.dumps(arguments).encode())
@@ -59,9 +64,9 @@ def start_sandboxed(
                 f"it exceeds the limit of {limits.seconds} seconds or {limits.mib} MiB"
             )
         result: T
-        result, problem = json.loads(output.splitlines()[-1])
-        if problem:
-            raise ValueError(problem)
+        result, error_message = json.loads(output.splitlines()[-1])
+        if error_message:
+            raise ValueError(error_message)
         return result
 
     with child:
@@ -72,12 +77,13 @@ def start_sandboxed(
 
 
 def limit_memory(mib: int) -> None:
-    """Of this process, which then also leaves no core dump."""
+    """Limits this process's memory, and disables its core dump."""
     resource.setrlimit(resource.RLIMIT_DATA, (mib << 20, mib << 20))
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
 
 
-def _answer(file: str, name: str) -> str:
+def _run_function(file: str, name: str) -> str:
+    """Runs in the child, and returns the result and the error message as a JSON pair."""
     try:
         function = runpy.run_path(file, run_name="__sandboxed__")[name]
         return json.dumps([function(*json.load(sys.stdin)), None])
@@ -93,5 +99,5 @@ if __name__ == "__main__":
     limit_memory(mib)
     # transformers would import it, which takes longer than all the rest.
     sys.modules["torch"] = None  # type: ignore[assignment]
-    print(_answer(*sys.argv[3:]), flush=True)
+    print(_run_function(*sys.argv[3:]), flush=True)
     os._exit(0)  # the caller need not wait while Python frees its modules

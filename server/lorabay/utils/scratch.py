@@ -1,4 +1,4 @@
-"""A shard's directory for downloads and the disk cache."""
+"""Provides a shard's directory for downloads and the disk cache."""
 
 import errno
 import os
@@ -8,14 +8,16 @@ from pathlib import Path
 
 @dataclass(frozen=True)
 class ScratchDir:
-    shared: Path  # by the shards of one start, in TMPDIR
+    shared: Path  # the directory in TMPDIR that the shards of one server share
     rank: int
 
     def directory(self) -> Path:
-        """Made at each use, as a cleaner of TMPDIR may have removed it."""
+        """Returns the directory. It is created at each use, as a cleaner of TMPDIR may remove
+        it."""
         self.shared.mkdir(0o700, parents=True, exist_ok=True)
         # Another user could have taken the name meanwhile.
         if self.shared.lstat().st_uid != os.geteuid():
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES))
-        (own := self.shared / str(self.rank)).mkdir(exist_ok=True)
-        return own
+        directory = self.shared / str(self.rank)
+        directory.mkdir(exist_ok=True)
+        return directory

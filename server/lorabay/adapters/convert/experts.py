@@ -1,7 +1,8 @@
-"""Fits LoRA on experts, in any of its `layouts`, to the base model's sites of experts."""
+"""Converts LoRA on experts, in any of the `expert_layouts`, for the base model's fused experts."""
 
 import math
 from collections import defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 import torch
@@ -14,77 +15,90 @@ from lorabay.utils.errors import AdapterError
 from lorabay.utils.files import ADAPTER_CONFIG
 
 
-def gather(
-    modules: dict[str, PeftModule], config: AdapterConfig, target_modules: TargetModules
+def convert_experts(
+    modules: Mapping[str, PeftModule], config: AdapterConfig, target_modules: TargetModules
 ) -> dict[str, PeftModule]:
-    """Leaves one module for each site of experts, whose factors lie as those of a `Patch` do."""
-    by_name = {site.name: site for site in target_modules if site.num_experts}
-    others: dict[str, PeftModule] = {}
-    apart: dict[str, dict[int, PeftModule]] = defaultdict(dict)
+    """Returns the modules, with one for each projection of a layer's experts.
+
+    The factors of those are laid out as in a `Patch`."""
+    targets = {target.name: target for target in target_modules if target.num_experts}
+    converted: dict[str, PeftModule] = {}
+    separate: dict[str, dict[int, PeftModule]] = defaultdict(dict)  # by projection and expert
     for name, module in modules.items():
-        if (expert := one_expert(name)) and (site := by_name.get(target_modules.find(expert.site))):
-            if expert.number in apart[site.name] or site.name in modules:
+        expert = one_expert(name)
+        projection = target_modules.find(expert.module) if expert else ""
+        if expert and projection in targets:
+            if expert.number in separate[projection] or projection in modules:
                 raise AdapterError(f"tensor {module.keys[0]} contradicts another for its expert")
-            apart[site.name][expert.number] = module
+            separate[projection][expert.number] = module
         else:
-            others[name] = module
-    together = {name: module for name, module in others.items() if name in by_name}
-    loras = {name: _only_lora(name, module) for name, module in together.items()}
-    fused = [(by_name[name], loras[name]) for name in together if together[name].layout == "fused"]
+            converted[name] = module
+
+    layouts = {name: module.layout for name, module in converted.items() if name in targets}
+    loras = {name: _only_lora(name, converted[name]) for name in layouts}
+    fused = [(targets[name], loras[name]) for name in layouts if layouts[name] == "fused"]
     if fused and _are_reversed(fused, config):
-        loras |= {site.name: replace(lora, a=lora.b.mT, b=lora.a.mT) for site, lora in fused}
-    loras |= {name: _stack(by_name[name], experts) for name, experts in apart.items()}
+        for target, lora in fused:
+            loras[target.name] = replace(lora, a=lora.b.mT, b=lora.a.mT)
+    for name, experts in separate.items():
+        loras[name] = _stack(targets[name], experts)
+
     for name, lora in loras.items():
-        site = by_name[name]
-        _expect(site, lora, [(site.num_experts,), (1,)])
+        target = targets[name]
+        _check_shapes(target, lora, leading_axes=[(target.num_experts,), (1,)])
         # Megatron puts the gate's outputs first in every model, and exports B as it is.
-        is_stacked = name in together and together[name].layout == "stacked"
-        is_interleaved = site.interleaved and not is_stacked
-        others[name] = PeftModule([], _gate_first(lora) if is_interleaved else lora)
-    return others
+        is_interleaved = target.interleaved and layouts.get(name) != "stacked"
+        converted[name] = PeftModule([], _gate_first(lora) if is_interleaved else lora)
+    return converted
 
 
 def _only_lora(name: str, module: PeftModule) -> LoraWeights:
+    """Returns a module's LoRA, and refuses anything else that is saved for it."""
     if module.magnitude is not None:
         raise AdapterError(f"it has DoRA on {name}, and experts take only plain LoRA")
     if module.bias is not None or (module.lora and module.lora.bias is not None):
         raise AdapterError(f"it has a bias for {name}, and experts take only plain LoRA")
     saved = module.private_weight, module.shared_weight, module.trainable_tokens
-    if not module.lora or module.is_embedding or any(each is not None for each in saved):
+    if not module.lora or module.is_embedding or any(part is not None for part in saved):
         raise AdapterError(f"it saves the weights of {name}, and experts take only plain LoRA")
     return module.lora
 
 
 def _are_reversed(fused: list[tuple[TargetModule, LoraWeights]], config: AdapterConfig) -> bool:
-    """One release of PEFT saved them all, so any matrix that is not square tells."""
-    for site, lora in fused:
-        outputs, inputs = site.shape
+    """Returns whether A has the outputs and B the inputs.
+
+    One release of PEFT saved all the factors, so any matrix that is not square shows it."""
+    for target, lora in fused:
+        outputs, inputs = target.shape
         if outputs != inputs:
             return (lora.a.shape[-1], lora.b.shape[-2]) == (outputs, inputs)
-    site = fused[0][0]
-    if (verdict := is_reversed(config, site.transposed)) is None:
+    target = fused[0][0]
+    if (by_version := is_reversed(config, target.transposed)) is None:
         raise AdapterError(
-            f"{site.name} is square, so only peft_version in {ADAPTER_CONFIG} could tell whether "
-            "its product is transposed; set that to the release of PEFT that trained it"
+            f"{target.name} is square, so only peft_version in {ADAPTER_CONFIG} could tell whether "
+            "its update is transposed; set that to the release of PEFT that trained it"
         )
-    return verdict
+    return by_version
 
 
-def _stack(site: TargetModule, experts: dict[int, PeftModule]) -> LoraWeights:
-    """Zeros fill in for an expert that has a smaller rank than the others, or no LoRA."""
-    if (last := max(experts)) >= site.num_experts:
+def _stack(target: TargetModule, experts: dict[int, PeftModule]) -> LoraWeights:
+    """Stacks the experts' factors. Zeros fill in for an expert with a smaller rank, or no LoRA."""
+    if (last := max(experts)) >= target.num_experts:
         raise AdapterError(
-            f"it has LoRA on expert {last} of {site.name}, which has {site.num_experts}"
+            f"it has LoRA on expert {last} of {target.name}, which has {target.num_experts}"
         )
-    loras = {number: _only_lora(site.name, module) for number, module in experts.items()}
+    loras = {number: _only_lora(target.name, module) for number, module in experts.items()}
     for lora in loras.values():
-        _expect(site, lora, [()])
-    (outputs, inputs), first = site.shape, loras[min(loras)]
+        _check_shapes(target, lora, leading_axes=[()])
+    outputs, inputs = target.shape
+    first = loras[min(loras)]
     rank = max(lora.rank for lora in loras.values())
-    a, b = torch.zeros(site.num_experts, rank, inputs), torch.zeros(site.num_experts, outputs, rank)
+    a = torch.zeros(target.num_experts, rank, inputs)
+    b = torch.zeros(target.num_experts, outputs, rank)
     for number, lora in loras.items():
-        # A site has one scale. Any other is shared between the factors, as a merge would do.
-        root = math.sqrt(abs(ratio := lora.scale / first.scale))
+        # A patch has one scale. Any other is split between the factors, as a merge would do.
+        ratio = lora.scale / first.scale
+        root = math.sqrt(abs(ratio))
         a[number, : lora.rank] = lora.a.float() * math.copysign(root, ratio)
         b[number, :, : lora.rank] = lora.b.float() * root
     return LoraWeights(a, b, first.scale)
@@ -95,12 +109,14 @@ def _gate_first(lora: LoraWeights) -> LoraWeights:
     return replace(lora, b=torch.cat([lora.b[:, ::2], lora.b[:, 1::2]], dim=1))
 
 
-def _expect(site: TargetModule, lora: LoraWeights, fronts: list[tuple[int, ...]]) -> None:
-    outputs, inputs = site.shape
+def _check_shapes(
+    target: TargetModule, lora: LoraWeights, leading_axes: list[tuple[int, ...]]
+) -> None:
+    outputs, inputs = target.shape
     factors = ("A", lora.a, (lora.rank, inputs)), ("B", lora.b, (outputs, lora.rank))
-    for what, tensor, each in factors:
-        if tensor.shape not in [(*front, *each) for front in fronts]:
+    for factor, tensor, shape in factors:
+        if tensor.shape not in [(*leading, *shape) for leading in leading_axes]:
             raise AdapterError(
-                f"the LoRA {what} of {site.name} has shape {list(tensor.shape)}, but this base "
-                f"model needs {[*fronts[0], *each]}; was it trained on another?"
+                f"the LoRA {factor} of {target.name} has shape {list(tensor.shape)}, but this base "
+                f"model needs {[*leading_axes[0], *shape]}; was it trained on another?"
             )

@@ -1,7 +1,13 @@
-"""Divides an adapter between shards as its base layers are, and puts it together again.
+"""Splits an adapter among shards as its base layers are split, and joins the slices again.
 
-Where a layer's outputs are divided, so are `b` and the vectors, and each shard has all of `a`.
-Where its inputs are, so is `a`: the shards' terms then add up with those of the base.
+Layer                        Each shard has                 Of the adapter
+q, k, v, gate and up         some outputs                   all of A, and its part of B
+attention output, down and   some inputs; the results are   its part of A, and all of B, so the base
+the LM head                  summed                         layer's all-reduce serves both
+embedding                    some of the hidden size, so    its part of B
+                             that an adapter may add tokens
+
+Gains and biases are split with the outputs. Where results are summed, only rank 0 adds the bias.
 """
 
 from collections.abc import Sequence
@@ -18,62 +24,69 @@ from lorabay.ops.patch import Patch
 def take_slice(
     whole: ConvertedAdapter, target_modules: TargetModules, rank: int
 ) -> ConvertedAdapter:
-    patches = whole.patches.items()
-    return replace(
-        whole, patches={i: _slice(patch, target_modules[i], rank) for i, patch in patches}
-    )
+    """Returns the part of an adapter that the shard with this rank applies."""
+    patches = {
+        index: _slice(patch, target_modules[index], rank) for index, patch in whole.patches.items()
+    }
+    return replace(whole, patches=patches)
 
 
 def join_slices(
     slices: Sequence[ConvertedAdapter], target_modules: TargetModules
 ) -> ConvertedAdapter:
-    patches = {
-        i: _join([fitted.patches[i] for fitted in slices], target_modules[i])
-        for i in slices[0].patches
-    }
+    """Joins the slices of all shards, in the order of their ranks."""
+    patches = {}
+    for index in slices[0].patches:
+        parts = [adapter.patches[index] for adapter in slices]
+        patches[index] = _join(parts, target_modules[index])
     return replace(slices[0], patches=patches)
 
 
-def _slice(whole: Patch, site: TargetModule, rank: int) -> Patch:
-    if not site.split:
+def _slice(whole: Patch, target: TargetModule, rank: int) -> Patch:
+    if not target.split:
         return whole
-    own, patch = site.split.indices(rank), replace(whole)
-    for name, axis in _divided(site).items():
+    local_indices = target.split.indices(rank)
+    patch = replace(whole)
+    for name, axis in _split_axes(target).items():
         if (tensor := getattr(whole, name)) is not None:
-            setattr(patch, name, tensor.index_select(axis, own))
-    if "b" in _divided(site):
-        patch.outputs = len(own)
+            setattr(patch, name, tensor.index_select(axis, local_indices))
+    if "b" in _split_axes(target):
+        patch.outputs = len(local_indices)
     elif rank > 0:
         patch.bias = None
-    if site.split.axis == 0 and whole.row_ids is not None and whole.rows is not None:
-        is_own = torch.isin(whole.row_ids, own)
-        patch.row_ids = torch.searchsorted(own, whole.row_ids[is_own])
-        patch.rows = whole.rows[is_own]
+    if target.split.axis == 0 and whole.row_ids is not None and whole.rows is not None:
+        is_local = torch.isin(whole.row_ids, local_indices)
+        patch.row_ids = torch.searchsorted(local_indices, whole.row_ids[is_local])
+        patch.rows = whole.rows[is_local]
     return patch
 
 
-def _join(slices: Sequence[Patch], site: TargetModule) -> Patch:
-    if not site.split:
+def _join(slices: Sequence[Patch], target: TargetModule) -> Patch:
+    if not target.split:
         return slices[0]
-    indices = [site.split.indices(rank) for rank in range(len(slices))]
-    order, whole = torch.cat(indices).argsort(), replace(slices[0])
-    for name, axis in _divided(site).items():
+    indices = [target.split.indices(rank) for rank in range(len(slices))]
+    order = torch.cat(indices).argsort()
+    whole = replace(slices[0])
+    for name, axis in _split_axes(target).items():
         if getattr(whole, name) is not None:
             joined = torch.cat([getattr(patch, name) for patch in slices], axis)
             setattr(whole, name, joined.index_select(axis, order))
-    if "b" in _divided(site):
+    if "b" in _split_axes(target):
         whole.outputs = len(order)
-    if site.split.axis == 0 and whole.row_ids is not None:
-        ids: list[Tensor] = [own[patch.row_ids] for own, patch in zip(indices, slices, strict=True)]
-        whole.row_ids, order = torch.cat(ids).sort()
+    if target.split.axis == 0 and whole.row_ids is not None:
+        row_ids: list[Tensor] = [
+            local_indices[patch.row_ids]
+            for local_indices, patch in zip(indices, slices, strict=True)
+        ]
+        whole.row_ids, order = torch.cat(row_ids).sort()
         whole.rows = torch.cat([patch.rows for patch in slices if patch.rows is not None])[order]
     return whole
 
 
-def _divided(site: TargetModule) -> dict[str, int]:
-    """The tensors of a patch that are divided as the site is, and along which of their axes."""
-    if site.kind == "embedding":
+def _split_axes(target: TargetModule) -> dict[str, int]:
+    """Returns the fields of a patch that are split as the target is, each with its axis."""
+    if target.kind == "embedding":
         return {"b": 0, "gain": 0, "rows": 1}
-    if site.split and site.split.axis == 0:
+    if target.split and target.split.axis == 0:
         return {"b": -2, "gain": 0, "bias": 0}
     return {"a": -1, "rows": 1}

@@ -1,7 +1,7 @@
-"""What the name of an adapter's tensor says.
+"""Parses the names of an adapter's tensors.
 
-`save_pretrained` writes one spelling. A trainer that saves a state dict itself leaves in the
-adapter's name and its own wrappers, and may leave out PEFT's prefix."""
+`save_pretrained` writes one form. A trainer that saves a state dict itself leaves in the adapter's
+name and its own wrappers, and may leave out PEFT's prefix."""
 
 import re
 from typing import NamedTuple
@@ -20,8 +20,8 @@ _KEY = re.compile(
     r"\.(?P<role>lora_[AB]\.weight|lora_B\.bias|lora_embedding_[AB]"
     r"|lora_magnitude_vector(?:\.weight)?|trainable_tokens_delta|weight|bias)"
 )
-_TINKERS_HEAD = re.compile(r"(.*\.)?unembed_tokens")
-_EXPERTS_OWN = re.compile(r"\.experts\.(.*\.)?(gate_up|up|down)_proj(_bias)?$")
+_TINKER_HEAD = re.compile(r"(.*\.)?unembed_tokens")
+_EXPERT_PARAMETER = re.compile(r"\.experts\.(.*\.)?(gate_up|up|down)_proj(_bias)?$")
 _VALUE_HEAD = re.compile(r"(^|\.)(v_head|value_head)\.")
 _TRAINING_STATE = re.compile(
     r"\.(lora_velora_embed|lora_monteclora_sampler|trainable_tokens_original)(\.|$)"
@@ -32,24 +32,27 @@ _TRAINING_STATE = re.compile(
 class Key(NamedTuple):
     module: str
     wrappers: str  # PEFT's, such as ".base_layer"
-    role: str
-    adapter: str | None  # its name, which only a raw state dict has
+    role: str  # such as "lora_A.weight"
+    adapter: str | None  # the adapter's name, which only a raw state dict has
 
     @property
-    def usual_module(self) -> str:
-        return "lm_head" if _TINKERS_HEAD.fullmatch(self.module) else self.module
+    def standard_module(self) -> str:
+        """The module's name, with Tinker's name for the head replaced by transformers'."""
+        return "lm_head" if _TINKER_HEAD.fullmatch(self.module) else self.module
 
     def as_saved(self, module: str) -> str:
+        """Returns the key that `save_pretrained` would write if the module had this name."""
         return f"{PREFIX}{module}{self.wrappers.replace('.modules_to_save', '')}.{self.role}"
 
 
-def parse_key(text: str) -> Key | None:
-    text = _PREFIXES.sub("", strip_wrappers(text))
-    named = _ADAPTER_NAME.search(text)
-    if not (match := _KEY.fullmatch(_ADAPTER_NAME.sub(r".\1", text))):
+def parse_key(raw_key: str) -> Key | None:
+    """Splits a tensor's name into its parts, or returns None if it is not one of PEFT's."""
+    raw_key = _PREFIXES.sub("", strip_wrappers(raw_key))
+    adapter_name = _ADAPTER_NAME.search(raw_key)
+    if not (match := _KEY.fullmatch(_ADAPTER_NAME.sub(r".\1", raw_key))):
         return None
     module = match["module"].replace(".modules_to_save.", ".")
-    return Key(module, match["wrappers"], match["role"], named[2] if named else None)
+    return Key(module, match["wrappers"], match["role"], adapter_name[2] if adapter_name else None)
 
 
 def is_training_state(key: str) -> bool:
@@ -57,9 +60,9 @@ def is_training_state(key: str) -> bool:
 
 
 def is_parameter_of_experts(key: str) -> bool:
-    return bool(_EXPERTS_OWN.search(key))
+    return bool(_EXPERT_PARAMETER.search(key))
 
 
 def is_ignorable(key: str) -> bool:
-    """Saved along with an adapter, but with no effect on what it generates."""
+    """Returns whether a tensor is saved along with adapters, but has no effect on their output."""
     return bool(_VALUE_HEAD.search(key) or LEGACY_BUFFERS.search(key))

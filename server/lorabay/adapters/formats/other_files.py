@@ -1,6 +1,6 @@
-"""Verdicts on the files beside an adapter that lorabay does not read.
+"""Checks the files beside an adapter that lorabay does not read.
 
-They go by names alone, so that every source gives the same verdict before anything is downloaded.
+It goes by names alone, so that every source gives the same verdict before anything is downloaded.
 A name is relative to the adapter's directory, and that of a subdirectory ends in a slash."""
 
 import os
@@ -70,29 +70,33 @@ def check(names: Iterable[str]) -> None:
 
 
 def listing(list_directory: Callable[[str], Iterable[str]]) -> list[str]:
-    """All names that `check` needs, from a source that lists one directory at a time.
+    """Lists all names that `check` needs, from a source that lists one directory at a time.
 
     `list_directory` takes "" or a name such as "tower/", and returns the full names in it."""
-    top = list(list_directory(""))
-    inner = (name for name in top if name.endswith("/") and not _HARMLESS_DIRECTORY.fullmatch(name))
-    return top + [name for directory in inner for name in list_directory(directory)]
+    top_level = list(list_directory(""))
+    names = list(top_level)
+    for name in top_level:
+        if name.endswith("/") and not _HARMLESS_DIRECTORY.fullmatch(name):
+            names += list_directory(name)
+    return names
 
 
-def local_listing(folder: Path) -> list[str]:
-    """All names that `check` needs, from a directory on a local disk."""
-    return listing(partial(_list_local, folder))
+def local_listing(adapter_dir: Path) -> list[str]:
+    """Lists all names that `check` needs, from a directory on a local disk."""
+    return listing(partial(_list_local, adapter_dir))
 
 
 def unused_files(names: Iterable[str]) -> list[str]:
-    """The files that `check` refuses. A push names only these, and gets the same verdict."""
-    listed = set(names)
-    return sorted(name for name in listed if _would_be_lost(name, listed))
+    """Returns the files that `check` refuses. A push names only these, and gets the same
+    verdict."""
+    all_names = set(names)
+    return sorted(name for name in all_names if _would_be_ignored(name, all_names))
 
 
-def _list_local(folder: Path, directory: str) -> list[str]:
-    """A link to a directory is not followed, as the names beyond it may be another's."""
+def _list_local(adapter_dir: Path, directory: str) -> list[str]:
+    """Lists one directory. It follows no link, as the names beyond one may be another user's."""
     try:
-        with os.scandir(folder / directory) as entries:
+        with os.scandir(adapter_dir / directory) as entries:
             return [
                 directory + entry.name + ("/" if entry.is_dir(follow_symlinks=False) else "")
                 for entry in entries
@@ -101,19 +105,21 @@ def _list_local(folder: Path, directory: str) -> list[str]:
         return []  # a trainer has just removed it, or it is another user's, such as lost+found
 
 
-def _would_be_lost(name: str, listed: Collection[str]) -> bool:
+def _would_be_ignored(name: str, all_names: Collection[str]) -> bool:
     parent, slash, file = name[-_MAX_NAME:].rpartition("/")
-    if name in ADAPTER_FILES or (slash and not _belongs_to_adapter(parent + slash, listed)):
+    if name in ADAPTER_FILES or (slash and not _belongs_to_adapter(parent + slash, all_names)):
         return False
     if _TENSORS.fullmatch(file):
         return not (file.startswith(".") or _HARMLESS_TENSORS.fullmatch(file))
-    return name in _UNREAD_SETTINGS and _UNREAD_SETTINGS[name] not in listed
+    return name in _UNREAD_SETTINGS and _UNREAD_SETTINGS[name] not in all_names
 
 
-def _belongs_to_adapter(directory: str, listed: Collection[str]) -> bool:
-    """Trainers put the parts of a model at most one level down."""
-    is_another_adapter = directory + files.ADAPTER_CONFIG in listed
-    is_module = files.MODULES in listed and _SENTENCE_TRANSFORMERS_MODULE.fullmatch(directory)
+def _belongs_to_adapter(directory: str, all_names: Collection[str]) -> bool:
+    """Returns whether a subdirectory may hold parts of the adapter.
+
+    Trainers put the parts of a model at most one level down."""
+    is_another_adapter = directory + files.ADAPTER_CONFIG in all_names
+    is_module = files.MODULES in all_names and _SENTENCE_TRANSFORMERS_MODULE.fullmatch(directory)
     is_deeper = directory.count("/") > 1
     return not (
         is_deeper or is_another_adapter or is_module or _HARMLESS_DIRECTORY.fullmatch(directory)

@@ -1,15 +1,20 @@
-"""The regexes of `rank_pattern` and `alpha_pattern`. This runs confined."""
+"""Matches the regexes of `rank_pattern` and `alpha_pattern`. It runs in a sandbox."""
 
 import re
 
 
 def first_matches(patterns: list[str], modules: list[list[str]]) -> list[int | None]:
-    """For each module, the index of the first pattern that fits one of its spellings."""
+    """Returns, for each module, the index of the first pattern that matches one of its names."""
     compiled = [_compile(pattern) for pattern in patterns]
-    return [
-        next((i for i, regex in enumerate(compiled) for name in names if regex.match(name)), None)
-        for names in modules
-    ]
+    return [_first_match(compiled, names) for names in modules]
+
+
+def _first_match(patterns: list[re.Pattern[str]], names: list[str]) -> int | None:
+    for index, pattern in enumerate(patterns):
+        for name in names:
+            if pattern.match(name):
+                return index
+    return None
 
 
 def _compile(pattern: str) -> re.Pattern[str]:

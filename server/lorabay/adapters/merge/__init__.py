@@ -1,1 +1,1 @@
-"""Merging: `arithmetic` on LoRA factors, for adapters that are `loaded` or in `directories`."""
+"""Merges adapters: `loaded` those in a shard, `directories` saved ones, both by `arithmetic`."""

@@ -1,9 +1,10 @@
-"""The strategies of PEFT's `add_weighted_adapter`. Every result has scale 1."""
+"""Implements the strategies of PEFT's `add_weighted_adapter`. Every result has scale 1."""
 
 import hashlib
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,7 +24,15 @@ class Member:
         return max((lora.rank for lora in self.loras.values()), default=0)
 
 
+class _Term(NamedTuple):
+    """One member's LoRA for a module, with that member's weight in the merge."""
+
+    weight: float
+    lora: LoraWeights
+
+
 def merge(members: Sequence[Member], recipe: Recipe) -> dict[str, LoraWeights]:
+    """Returns the merged LoRA of each module that any member has."""
     if len(members) == 1:
         recipe = Recipe(recipe.weights, "cat")  # PEFT prunes nothing of a single adapter
     modules = sorted({module for member in members for module in member.loras})
@@ -31,17 +40,21 @@ def merge(members: Sequence[Member], recipe: Recipe) -> dict[str, LoraWeights]:
     rank = max(member.rank for member in members)
     merged = {}
     for module in modules:
-        covering = [
-            (weight, _in_float32(member.loras[module]))
+        terms = [
+            _Term(weight, _in_float32(member.loras[module]))
             for weight, member in zip(recipe.weights, members, strict=True)
             if module in member.loras
         ]
         seed = hashlib.sha256(repr((recipe, module)).encode()).digest()
-        random = torch.Generator().manual_seed(int.from_bytes(seed[:7]))
-        factors = _expert_by_expert if covering[0][1].a.dim() == 3 else _factors
-        a, b = factors(covering, recipe, rank, random)
-        biases = [w * lora.scale * lora.bias for w, lora in covering if lora.bias is not None]
-        merged[module] = LoraWeights(a, b, 1.0, torch.stack(biases).sum(dim=0) if biases else None)
+        generator = torch.Generator().manual_seed(int.from_bytes(seed[:7]))
+        has_experts = terms[0].lora.a.dim() == 3
+        merge_terms = _merge_each_expert if has_experts else _merge_factors
+        a, b = merge_terms(terms, recipe, rank, generator)
+        biases = [
+            weight * lora.scale * lora.bias for weight, lora in terms if lora.bias is not None
+        ]
+        bias = torch.stack(biases).sum(dim=0) if biases else None
+        merged[module] = LoraWeights(a, b, scale=1.0, bias=bias)
     return merged
 
 
@@ -58,7 +71,7 @@ def _check_shapes(members: Sequence[Member], modules: Sequence[str], recipe: Rec
         ]
         require_equal([(name, lora.rank) for name, lora in loras], f"at {module} ")
         shapes = {(lora.a.dim(), lora.b.shape[-2], lora.a.shape[-1]) for _, lora in loras}
-        experts = {f.shape[:-2] for _, lora in loras for f in (lora.a, lora.b)} - {(1,)}
+        experts = {factor.shape[:-2] for _, lora in loras for factor in (lora.a, lora.b)} - {(1,)}
         if len(shapes) > 1 or len(experts) > 1:
             raise AdapterError(f"the adapters differ in the shape of {module}")
 
@@ -68,39 +81,48 @@ def _in_float32(lora: LoraWeights) -> LoraWeights:
     return LoraWeights(lora.a.float(), lora.b.float(), lora.scale, bias)
 
 
-def _expert_by_expert(
-    covering: list[tuple[float, LoraWeights]], recipe: Recipe, rank: int, random: torch.Generator
+def _merge_each_expert(
+    terms: list[_Term], recipe: Recipe, rank: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    def of(expert: int, lora: LoraWeights) -> LoraWeights:
-        return replace(lora, a=lora.a[expert % len(lora.a)], b=lora.b[expert % len(lora.b)])
-
-    experts = range(max(len(factor) for _, lora in covering for factor in (lora.a, lora.b)))
-    each = [
-        _factors([(w, of(e, lora)) for w, lora in covering], recipe, rank, random) for e in experts
-    ]
-    # A factor that comes out the same for all is shared.
-    a, b = (
-        first[None] if all(map(first.equal, others)) else torch.stack([first, *others])
-        for first, *others in zip(*each, strict=True)
-    )
-    return a, b
+    num_experts = max(len(factor) for _, lora in terms for factor in (lora.a, lora.b))
+    a_by_expert = []
+    b_by_expert = []
+    for expert in range(num_experts):
+        expert_terms = [_Term(weight, _select_expert(lora, expert)) for weight, lora in terms]
+        a, b = _merge_factors(expert_terms, recipe, rank, generator)
+        a_by_expert.append(a)
+        b_by_expert.append(b)
+    return _stack_or_share(a_by_expert), _stack_or_share(b_by_expert)
 
 
-def _factors(
-    covering: list[tuple[float, LoraWeights]], recipe: Recipe, rank: int, random: torch.Generator
+def _select_expert(lora: LoraWeights, expert: int) -> LoraWeights:
+    """Returns one expert's factors. A shared factor has only one entry."""
+    return replace(lora, a=lora.a[expert % len(lora.a)], b=lora.b[expert % len(lora.b)])
+
+
+def _stack_or_share(factors: list[Tensor]) -> Tensor:
+    """Stacks the experts' factors, or keeps one if they are all equal."""
+    first, *others = factors
+    return first[None] if all(map(first.equal, others)) else torch.stack(factors)
+
+
+def _merge_factors(
+    terms: list[_Term], recipe: Recipe, rank: int, generator: torch.Generator
 ) -> tuple[Tensor, Tensor]:
-    weights, loras = [weight for weight, _ in covering], [lora for _, lora in covering]
-    scales = [weight * lora.scale for weight, lora in covering]
+    """Returns the merged A and B of one matrix."""
+    weights = [term.weight for term in terms]
+    loras = [term.lora for term in terms]
+    scales = [weight * lora.scale for weight, lora in terms]
     if recipe.needs_equal_ranks:
         roots = [math.sqrt(abs(scale)) for scale in scales]
         signed = list(map(math.copysign, roots, scales))
         return (
-            _combine([lora.a for lora in loras], signed, recipe, random),
-            _combine([lora.b for lora in loras], roots, recipe, random),
+            _combine([lora.a for lora in loras], signed, recipe, generator),
+            _combine([lora.b for lora in loras], roots, recipe, generator),
         )
     if recipe.strategy.endswith("_svd"):
         deltas = [lora.b @ lora.a * lora.scale for lora in loras]
-        return _truncate(_combine(deltas, weights, recipe, random), rank)
+        return _truncate(_combine(deltas, weights, recipe, generator), rank)
 
     a = torch.cat([scale * lora.a for scale, lora in zip(scales, loras, strict=True)])
     b = torch.cat([lora.b for lora in loras], dim=1)
@@ -113,9 +135,10 @@ def _factors(
 
 
 def _combine(
-    tensors: list[Tensor], weights: list[float], recipe: Recipe, random: torch.Generator
+    tensors: list[Tensor], weights: list[float], recipe: Recipe, generator: torch.Generator
 ) -> Tensor:
-    stacked = torch.stack([_prune(tensor, recipe, random) for tensor in tensors])
+    """Prunes tensors and takes their weighted sum, or for TIES their mean where the signs agree."""
+    stacked = torch.stack([_prune(tensor, recipe, generator) for tensor in tensors])
     weighted = stacked * torch.tensor(weights).view(-1, 1, 1)
     if "ties" not in recipe.strategy:
         return weighted.sum(dim=0)
@@ -124,11 +147,12 @@ def _combine(
     return (weighted * agrees).sum(dim=0) / agrees.sum(dim=0).clamp(min=1)
 
 
-def _prune(tensor: Tensor, recipe: Recipe, random: torch.Generator) -> Tensor:
+def _prune(tensor: Tensor, recipe: Recipe, generator: torch.Generator) -> Tensor:
+    """Keeps a fraction `density` of the elements: random ones for DARE, or else the largest."""
     if recipe.density is None or recipe.density == 1:
         return tensor
     if recipe.strategy.startswith("dare"):
-        kept = torch.rand(tensor.shape, generator=random) < recipe.density
+        kept = torch.rand(tensor.shape, generator=generator) < recipe.density
         return torch.where(kept, tensor / recipe.density, 0)
     flat = tensor.flatten()
     largest = flat.abs().topk(int(recipe.density * len(flat)), sorted=False).indices
@@ -136,6 +160,7 @@ def _prune(tensor: Tensor, recipe: Recipe, random: torch.Generator) -> Tensor:
 
 
 def _truncate(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
+    """Returns A and B of the matrix's best approximation at this rank."""
     if not matrix.isfinite().all():
         raise AdapterError("the weights of the merge are too large for float32")
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)

@@ -1,8 +1,7 @@
-"""The files beside the weights of a merge: its tokenizer, pooling and processor.
+"""Chooses the files beside the weights of a merge: its tokenizer, pooling and image processor.
 
-As on a server, the members must agree on their tokens and their task. The merge then has the first
-one's files,
-ends an output wherever any member does, and suppresses the tokens that any does."""
+As on a server, the members must agree on their vocabulary and their task. The merge then has the
+first member's files, and the EOS and suppressed tokens of all members."""
 
 import json
 import shutil
@@ -23,14 +22,8 @@ from lorabay.tokenizer.loader import read_adapter_tokenizer, read_model_tokenize
 from lorabay.utils import files
 from lorabay.utils.errors import AdapterError, StartupError
 
-_COPIED = (
-    *files.TOKENIZER_FILES,
-    *files.TASK_FILES,
-    *files.IMAGE_CONFIGS,
-    files.PROCESSOR_TEMPLATE,
-)
 _COMPARED = (*files.TASK_CONFIGS, *files.IMAGE_CONFIGS)
-# Of config.json, nothing else is read.
+# The only keys of an adapter's config.json that a classifier reads.
 _CLASSIFIER_KEYS = (
     "id2label", "pad_token_id", "problem_type", "sentence_transformers",
     "sbert_ce_default_activation_function",
@@ -39,11 +32,13 @@ _CLASSIFIER_KEYS = (
 
 @dataclass(frozen=True)
 class Companions:
+    """The files that a merge copies from its first member."""
+
     source: Path
     token_settings: dict[str, list[int]]  # where the others add to the first's generation config
 
     def write(self, out: Path) -> None:
-        for name in set(contents.present(self.source)).intersection(_COPIED):
+        for name in set(contents.present(self.source)).intersection(contents.COMPANION_FILES):
             (out / name).parent.mkdir(exist_ok=True)
             shutil.copyfile(self.source / name, out / name)
         if self.token_settings:
@@ -52,11 +47,13 @@ class Companions:
 
 
 def common_companions(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str) -> Companions:
-    """Refuses members that disagree. The base model's tokenizer is read only if it decides that."""
+    """Returns the merge's files, and refuses members that disagree.
+
+    The base model's tokenizer is read only if it is needed to decide that."""
     (first_name, first), *others = adapters
     first_task = _task_settings(first)
-    for name, saved in others:
-        task = _task_settings(saved)
+    for name, adapter in others:
+        task = _task_settings(adapter)
         for source in sorted(first_task.keys() | task.keys()):
             if task.get(source) != first_task.get(source):
                 raise AdapterError(
@@ -65,7 +62,7 @@ def common_companions(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str
                 )
     if not others:
         return Companions(first.directory, {})
-    configs = [read_generation_config(saved.directory, AdapterError) for _, saved in adapters]
+    configs = [read_generation_config(adapter.directory, AdapterError) for _, adapter in adapters]
     ids_by_setting = {
         "eos_token_id": _check_tokens(adapters, model_id),
         "suppress_tokens": [set(config.suppress_token_ids) for config in configs],
@@ -79,64 +76,67 @@ def common_companions(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str
     return Companions(first.directory, token_settings)
 
 
-def _task_settings(saved: PeftAdapter) -> dict[str, Any]:
-    """What decides an adapter's task, by where it comes from."""
-    settings: dict[str, Any] = {"task_type": saved.config.classifying_task}
-    for name in set(contents.present(saved.directory)).intersection(_COMPARED) - {files.CONFIG}:
-        content = files.read_any_json(saved.directory / name, AdapterError)
+def _task_settings(adapter: PeftAdapter) -> dict[str, Any]:
+    """Returns the settings that decide an adapter's task, by their file or key."""
+    settings: dict[str, Any] = {"task_type": adapter.config.classifying_task}
+    for name in set(contents.present(adapter.directory)).intersection(_COMPARED) - {files.CONFIG}:
+        content = files.read_any_json(adapter.directory / name, AdapterError)
         if isinstance(content, dict):
             content.pop("__version__", None)
         settings[name] = content
-    if (dense := saved.directory / files.DENSE_WEIGHTS).is_file():
+    if (dense := adapter.directory / files.DENSE_WEIGHTS).is_file():
         settings[files.DENSE_WEIGHTS] = files.read_bytes(dense, AdapterError)
-    if saved.config.classifying_task:
-        config = _read_optional(saved.directory / files.CONFIG)
+    if adapter.config.classifying_task:
+        config = _read_optional(adapter.directory / files.CONFIG)
         settings[files.CONFIG] = [config.get(key) for key in _CLASSIFIER_KEYS]
-        tokenizer_config = _read_optional(saved.directory / files.TOKENIZER_CONFIG)
+        tokenizer_config = _read_optional(adapter.directory / files.TOKENIZER_CONFIG)
         settings["pad_token"] = _token_text(tokenizer_config.get("pad_token"))
     return settings
 
 
 def _check_tokens(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str) -> list[set[int]]:
-    """Returns each member's end-of-sequence ids, once their tokens have proved the same."""
-    base = cache(lambda: _base_vocabulary(model_id))
-    vocabularies = [
-        read_adapter_tokenizer(saved.directory, 0, TokenizerFiles()) for _, saved in adapters
+    """Checks that the members have the same vocabulary, and returns each one's EOS token ids."""
+    read_base = cache(lambda: _read_base_tokenizer(model_id))
+    all_files = [
+        read_adapter_tokenizer(adapter.directory, 0, TokenizerFiles()) for _, adapter in adapters
     ]
-    if not any(own.tokenizer or own.tokenizer_config for own in vocabularies):
-        return [set(own.eos_token_ids) for own in vocabularies]
+    if not any(member.tokenizer or member.tokenizer_config for member in all_files):
+        return [set(member.eos_token_ids) for member in all_files]
     first_name = adapters[0][0]
-    first_tokens = None
+    first_vocab = None
     eos_token_ids = []
-    for (name, _), vocabulary in zip(adapters, vocabularies, strict=True):
-        tokens, eos_id = _tokens(name, vocabulary, base)
-        first_tokens = first_tokens or tokens
-        if tokens != first_tokens:
+    for (name, _), tokenizer_files in zip(adapters, all_files, strict=True):
+        vocab, eos_id = _vocab_and_eos(name, tokenizer_files, read_base)
+        first_vocab = first_vocab or vocab
+        if vocab != first_vocab:
             raise AdapterError(f"{first_name!r} and {name!r} have different vocabularies")
-        eos_token_ids.append({*vocabulary.eos_token_ids, *([] if eos_id is None else [eos_id])})
+        member_eos_ids = set(tokenizer_files.eos_token_ids)
+        if eos_id is not None:
+            member_eos_ids.add(eos_id)
+        eos_token_ids.append(member_eos_ids)
     return eos_token_ids
 
 
-def _tokens(
-    name: str, own: TokenizerFiles, base: Callable[[], TokenizerFiles]
+def _vocab_and_eos(
+    name: str, tokenizer_files: TokenizerFiles, read_base: Callable[[], TokenizerFiles]
 ) -> tuple[dict[str, int], int | None]:
-    """The ids of an adapter's tokens, and that of its `eos_token`."""
-    tokenizer = own.tokenizer or base().tokenizer
-    inherited_config = b"" if own.tokenizer else base().tokenizer_config
-    configs = filter(None, (inherited_config, own.tokenizer_config))
+    """Returns an adapter's vocabulary, and the id of its `eos_token`."""
+    tokenizer = tokenizer_files.tokenizer or read_base().tokenizer
+    inherited_config = b"" if tokenizer_files.tokenizer else read_base().tokenizer_config
+    configs = filter(None, (inherited_config, tokenizer_files.tokenizer_config))
     try:
-        tokens = Tokenizer.from_str(tokenizer.decode("utf-8-sig")).get_vocab()
+        vocab = Tokenizer.from_str(tokenizer.decode("utf-8-sig")).get_vocab()
         eos_token = None
         for config in map(json.loads, configs):
-            for id, token in (config.get("added_tokens_decoder") or {}).items():
-                tokens.setdefault(token["content"], int(id))
+            for token_id, token in (config.get("added_tokens_decoder") or {}).items():
+                vocab.setdefault(token["content"], int(token_id))
             eos_token = _token_text(config.get("eos_token")) or eos_token
-        return tokens, tokens.get(eos_token) if eos_token else None
+        return vocab, vocab.get(eos_token) if eos_token else None
     except Exception as error:  # the tokenizers library raises no class of its own
         raise AdapterError(f"cannot read the tokenizer of {name!r}: {error}") from error
 
 
-def _base_vocabulary(model_id: str) -> TokenizerFiles:
+def _read_base_tokenizer(model_id: str) -> TokenizerFiles:
     is_local = model_id and Path(model_id).is_dir()
     try:
         repository = LocalRepository(Path(model_id)) if is_local else HubRepository(model_id, None)

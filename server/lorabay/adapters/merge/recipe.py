@@ -1,3 +1,5 @@
+"""Validates the settings of a merge."""
+
 import math
 from dataclasses import dataclass
 
@@ -9,7 +11,9 @@ STRATEGIES = ("cat", "linear", "svd", *_PRUNING, *(f"{name}_svd" for name in _PR
 
 @dataclass(frozen=True)
 class Recipe:
-    """Its repr seeds the random strategies, so a change to the fields changes their results."""
+    """Says how to merge adapters.
+
+    Its repr seeds DARE, so renaming the class or changing its fields changes the results."""
 
     weights: tuple[float, ...]
     strategy: str
@@ -20,8 +24,9 @@ class Recipe:
     def checked(
         count: int, weights: list[float], strategy: str, density: float | None, sign_method: str
     ) -> "Recipe":
-        """Takes what a user gave for `count` adapters, and drops what the strategy ignores."""
-        strategy, sign_method = strategy.lower() or "cat", sign_method.lower() or "total"
+        """Validates a user's settings for `count` adapters, and drops what the strategy ignores."""
+        strategy = strategy.lower() or "cat"
+        sign_method = sign_method.lower() or "total"
         if weights and len(weights) != count:
             raise AdapterError(f"the merge has {count} adapters but {len(weights)} weights")
         if not all(map(math.isfinite, weights)):

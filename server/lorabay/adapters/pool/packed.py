@@ -1,4 +1,4 @@
-"""An adapter as one run of bytes, the same in every tier."""
+"""Packs an adapter into one contiguous run of bytes, which is the same in every tier."""
 
 import hashlib
 from dataclasses import dataclass
@@ -22,13 +22,13 @@ GUARD = ALIGNMENT
 
 @dataclass(frozen=True)
 class AdapterLayout:
-    """All that is known of a packed adapter besides its bytes."""
+    """Describes a packed adapter: everything but its bytes."""
 
     module_indices: Tensor  # [patches]
-    entries: Tensor  # [patches, FIELDS], with offsets that count the guard
+    entries: Tensor  # [patches, TABLE_FIELDS], with offsets that count the guard
     ends: Tensor  # [patches]: where each one's bytes end, not counting the guard
-    size: int
-    rank: int
+    size: int  # in bytes, not counting the guard
+    rank: int  # the largest of any patch
     digest: str
     vocab_size: int
     lora_biases: dict[int, LoraBias]
@@ -40,35 +40,40 @@ class AdapterLayout:
 
 
 def pack_adapter(
-    fitted: ConvertedAdapter, target_modules: TargetModules, format: WeightFormat, limit: int
+    adapter: ConvertedAdapter, target_modules: TargetModules, format: WeightFormat, limit: int
 ) -> tuple[AdapterLayout, Tensor]:
-    """The bytes begin with the guard."""
-    indices = sorted(fitted.patches)
-    patches = [fitted.patches[site] for site in indices]
+    """Writes the patches one after another, and returns their layout and bytes.
+
+    The bytes begin with the guard. An adapter of more than `limit` bytes is refused."""
+    indices = sorted(adapter.patches)
+    patches = [adapter.patches[index] for index in indices]
     size = sum(patch.size(format) for patch in patches)
     if size > limit:
         raise AdapterTooLarge(size)
     memory = MappedBuffer(GUARD + size).bytes
-    entries, ends, end = [], [], 0
-    for site, patch in zip(indices, patches, strict=True):
+    entries = []
+    ends = []
+    end = 0
+    for index, patch in zip(indices, patches, strict=True):
         if not all(is_finite(vector) for vector in (patch.gain, patch.bias) if vector is not None):
-            raise AdapterError(f"its arithmetic is non-finite at {target_modules[site].name}")
+            raise AdapterError(f"its arithmetic is non-finite at {target_modules[index].name}")
         entries.append(patch.write(memory, GUARD + end, format))
-        ends.append(end := end + patch.size(format))
+        end += patch.size(format)
+        ends.append(end)
 
-    digest = hashlib.sha256(repr((indices, entries, fitted.vocab_size)).encode())
+    digest = hashlib.sha256(repr((indices, entries, adapter.vocab_size)).encode())
     digest.update(memory.numpy().data)
-    digest.update(fitted.task.identity() if fitted.task else b"")
+    digest.update(adapter.task.identity() if adapter.task else b"")
     layout = AdapterLayout(
-        torch.tensor(indices, dtype=torch.int64),
-        torch.tensor(entries, dtype=torch.int64).view(-1, TABLE_FIELDS),
-        torch.tensor(ends, dtype=torch.int64),
-        size,
-        max((patch.rank for patch in patches), default=0),
-        digest.hexdigest(),
-        fitted.vocab_size,
-        fitted.lora_biases,
-        fitted.task,
+        module_indices=torch.tensor(indices, dtype=torch.int64),
+        entries=torch.tensor(entries, dtype=torch.int64).view(-1, TABLE_FIELDS),
+        ends=torch.tensor(ends, dtype=torch.int64),
+        size=size,
+        rank=max((patch.rank for patch in patches), default=0),
+        digest=digest.hexdigest(),
+        vocab_size=adapter.vocab_size,
+        lora_biases=adapter.lora_biases,
+        task=adapter.task,
     )
     return layout, memory
 
@@ -76,12 +81,13 @@ def pack_adapter(
 def unpack_adapter(
     layout: AdapterLayout, memory: Tensor, target_modules: TargetModules, format: WeightFormat
 ) -> ConvertedAdapter:
+    """Reads the patches back from a packed adapter."""
     patches = {}
     for index, entry in zip(layout.module_indices.tolist(), layout.entries.tolist(), strict=True):
-        site = target_modules[index]
-        patch = Patch.read(entry, memory, format, site.patch_inputs, site.num_experts)
-        if site.kind == "embedding" and patch.a is not None:
-            rows = layout.vocab_size if site is target_modules.embed_tokens else site.shape[0]
+        target = target_modules[index]
+        patch = Patch.read(entry, memory, format, target.patch_inputs, target.num_experts)
+        if target.kind == "embedding" and patch.a is not None:
+            rows = layout.vocab_size if target is target_modules.embed_tokens else target.shape[0]
             patch.a = patch.a[:rows]  # without the padding that follows it
         patches[index] = patch
     return ConvertedAdapter(patches, layout.vocab_size, layout.lora_biases, layout.task)

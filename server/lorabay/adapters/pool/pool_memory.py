@@ -1,4 +1,4 @@
-"""The memory under the arena: in RAM, or on a GPU."""
+"""Provides the memory of the adapter pool, in RAM or on a GPU."""
 
 import ctypes
 from concurrent.futures import ThreadPoolExecutor
@@ -10,9 +10,9 @@ from torch import Tensor
 
 from lorabay.utils.memory import MappedBuffer, copy_to_device, host_zeros
 
-# What passes to a GPU at once, and what moves within it at once.
+# The size of one copy to a GPU, and of one copy within it.
 CHUNK_BYTES = 16 << 20
-_COPIERS = 4  # one thread fills a pinned buffer far slower than a GPU reads it
+_NUM_COPY_THREADS = 4  # one thread fills a pinned buffer far slower than a GPU reads it
 
 
 class PoolMemory(Protocol):
@@ -20,26 +20,34 @@ class PoolMemory(Protocol):
     table: Tensor
     is_host: bool
 
-    def write(self, start: int, content: Tensor) -> None: ...
+    def write(self, start: int, content: Tensor) -> None:
+        """Copies bytes from the host to a range that no step reads."""
 
     def slide(self, start: int, source: int, size: int) -> None:
         """Moves bytes down, after the steps launched so far and before any later one."""
 
     def publish(self, slot: int, entries: Tensor) -> None:
-        """As `slide`, for a row of the table."""
+        """Writes a row of the table, in the same order with the steps as `slide`."""
 
-    def settle(self) -> None:
-        """Waits for what is queued."""
+    def synchronize(self) -> None:
+        """Waits for all queued work."""
 
-    def release(self, start: int, end: int) -> None: ...
+    def release(self, start: int, end: int) -> None:
+        """Returns a range that is no longer used to the operating system, if it can."""
 
 
 class HostPoolMemory:
+    """The pool of a CPU shard.
+
+    Pages are committed when touched and returned on eviction, except that a huge page may reach up
+    to 2 MiB into a hole."""
+
     is_host = True
 
     def __init__(self, size: int, table_shape: tuple[int, ...]) -> None:
-        self._pages = MappedBuffer(size)
-        self.memory, self.table = self._pages.bytes, host_zeros(table_shape, torch.int64)
+        self._buffer = MappedBuffer(size)
+        self.memory = self._buffer.bytes
+        self.table = host_zeros(table_shape, torch.int64)
 
     def write(self, start: int, content: Tensor) -> None:
         self.memory[start : start + len(content)] = content
@@ -50,40 +58,48 @@ class HostPoolMemory:
     def publish(self, slot: int, entries: Tensor) -> None:
         self.table[slot] = entries
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         pass
 
     def release(self, start: int, end: int) -> None:
-        self._pages.release(start, end)
+        self._buffer.release(start, end)
 
 
 class DevicePoolMemory:
-    """Loads run on a stream of their own. All else is queued among the steps."""
+    """The pool of a GPU shard.
+
+    A load passes through two pinned buffers, on a stream of its own. Compaction and changes to the
+    table are queued among the steps."""
 
     is_host = False
 
     def __init__(self, size: int, table_shape: tuple[int, ...], device: torch.device) -> None:
-        self._api = api = torch.get_device_module(device)
+        self._device_module = torch.get_device_module(device)
         self.memory = torch.empty(size, dtype=torch.uint8, device=device)
         self.table = torch.zeros(table_shape, dtype=torch.int64, device=device)
         self._bounce = torch.empty(CHUNK_BYTES, dtype=torch.uint8, device=device)
-        self._stream = api.Stream()
+        self._stream = self._device_module.Stream()
         # Pinning each adapter would take longer than copying it. One fills while the other is sent.
         pinned = torch.empty(2, CHUNK_BYTES, dtype=torch.uint8, pin_memory=device.type == "cuda")
-        self._stages = cycle([(stage, api.Event()) for stage in pinned])
-        self._copiers = ThreadPoolExecutor(_COPIERS)
+        self._staging_buffers = cycle(
+            [(staging, self._device_module.Event()) for staging in pinned]
+        )
+        self._copy_threads = ThreadPoolExecutor(_NUM_COPY_THREADS)
 
     def write(self, start: int, content: Tensor) -> None:
-        with self._api.stream(self._stream):
+        with self._device_module.stream(self._stream):
             for offset in range(0, len(content), CHUNK_BYTES):
-                chunk, (stage, sent) = content[offset:][:CHUNK_BYTES], next(self._stages)
+                chunk = content[offset:][:CHUNK_BYTES]
+                staging, sent = next(self._staging_buffers)
                 sent.synchronize()
                 target = self.memory[start + offset :][: len(chunk)]
-                stage = stage[: len(chunk)]
-                list(self._copiers.map(Tensor.copy_, stage.chunk(_COPIERS), chunk.chunk(_COPIERS)))
-                target.copy_(stage, non_blocking=True)
+                staging = staging[: len(chunk)]
+                destinations = staging.chunk(_NUM_COPY_THREADS)
+                sources = chunk.chunk(_NUM_COPY_THREADS)
+                list(self._copy_threads.map(Tensor.copy_, destinations, sources))
+                target.copy_(staging, non_blocking=True)
                 sent.record()
-            self.settle()
+            self.synchronize()
 
     def slide(self, start: int, source: int, size: int) -> None:
         # The two ranges may overlap, which a single copy does not allow.
@@ -95,8 +111,9 @@ class DevicePoolMemory:
     def publish(self, slot: int, entries: Tensor) -> None:
         self.table[slot].copy_(copy_to_device(entries, self.table.device))
 
-    def settle(self) -> None:
-        (done := self._api.Event()).record()
+    def synchronize(self) -> None:
+        done = self._device_module.Event()
+        done.record()
         done.synchronize()
 
     def release(self, start: int, end: int) -> None:

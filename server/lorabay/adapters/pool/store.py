@@ -1,4 +1,7 @@
-"""Holds each adapter in exactly one tier. The router decides which."""
+"""Holds each adapter in exactly one tier: the pool, host memory or disk. The router decides which.
+
+On a CPU, all tiers but the disk are RAM, so no adapter is in memory twice. On a GPU, the pool keeps
+the host's bytes of a resident adapter, so that an eviction copies nothing."""
 
 import threading
 from dataclasses import dataclass
@@ -12,54 +15,60 @@ from lorabay.proto.shard_pb2 import MoveRequest
 from lorabay.utils.memory import MappedBuffer
 from lorabay.utils.scratch import ScratchDir
 
+# An adapter's bytes in host memory, its file in the disk cache, or its slot in the pool.
+Location = Tensor | Path | int
+
 
 @dataclass
 class PackedAdapter:
     layout: AdapterLayout
-    place: Tensor | Path | int  # its bytes on the host, its file, or its slot in the arena
+    place: Location
 
 
 class AdapterStore:
-    def __init__(self, arena: AdapterPool, scratch: ScratchDir) -> None:
-        self._arena, self._scratch = arena, scratch
+    """Finds adapters by the router's handles, and moves them between tiers."""
+
+    def __init__(self, pool: AdapterPool, scratch: ScratchDir) -> None:
+        self._pool = pool
+        self._scratch = scratch
         self._adapters: dict[int, PackedAdapter] = {}
-        self._moving = threading.Lock()
+        self._lock = threading.Lock()
 
     def add(self, handle: int, adapter: PackedAdapter) -> None:
         self._adapters[handle] = adapter
 
     def resident(self, handle: int) -> tuple[int, AdapterLayout]:
-        """The slot and the layout of an adapter on the device."""
+        """Returns the slot and the layout of an adapter in the pool."""
         adapter = self._adapters[handle]
         assert isinstance(adapter.place, int)
         return adapter.place, adapter.layout
 
     def layout(self, handle: int) -> AdapterLayout:
-        with self._moving:
+        with self._lock:
             return self._adapters[handle].layout
 
     def read(self, handle: int) -> tuple[AdapterLayout, Tensor]:
-        with self._moving:
-            return self._adapters[handle].layout, self._bytes(self._adapters[handle])
+        """Returns an adapter's layout and its bytes in host memory, from any tier."""
+        with self._lock:
+            adapter = self._adapters[handle]
+            return adapter.layout, self._read_bytes(adapter)
 
     def move(self, handle: int, to: MoveRequest.Tier) -> None:
-        """An adapter that fails to move is dropped."""
-        with self._moving:
+        """Moves an adapter to another tier. If that fails, the adapter is dropped."""
+        with self._lock:
             adapter = self._adapters.pop(handle)
-            old = adapter.place
+            old_place = adapter.place
             try:
                 if to != MoveRequest.NOWHERE:
                     adapter.place = self._put(handle, adapter, to)
                     self._adapters[handle] = adapter
             finally:
-                self._vacate(old)
+                self._free(old_place)
 
-    def _put(
-        self, handle: int, adapter: PackedAdapter, to: MoveRequest.Tier
-    ) -> Tensor | Path | int:
-        memory = self._bytes(adapter)
+    def _put(self, handle: int, adapter: PackedAdapter, to: MoveRequest.Tier) -> Location:
+        memory = self._read_bytes(adapter)
         if to == MoveRequest.DEVICE:
-            return self._arena.add(adapter.layout, memory)
+            return self._pool.add(adapter.layout, memory)
         if to == MoveRequest.HOST:
             return memory
         path = self._scratch.directory() / f"{handle}.packed"
@@ -70,19 +79,19 @@ class AdapterStore:
             raise
         return path
 
-    def _bytes(self, adapter: PackedAdapter) -> Tensor:
+    def _read_bytes(self, adapter: PackedAdapter) -> Tensor:
         if isinstance(adapter.place, Tensor):
             return adapter.place
         if isinstance(adapter.place, int):
-            return self._arena.copy(adapter.place)
+            return self._pool.copy(adapter.place)
         memory = MappedBuffer(GUARD + adapter.layout.size).bytes
         with adapter.place.open("rb") as file:
             if file.readinto(memory[GUARD:].numpy().data) != adapter.layout.size:
                 raise OSError("its file in the disk cache was cut short")
         return memory
 
-    def _vacate(self, place: Tensor | Path | int) -> None:
+    def _free(self, place: Location) -> None:
         if isinstance(place, int):
-            self._arena.remove(place)
+            self._pool.remove(place)
         elif isinstance(place, Path):
             place.unlink(missing_ok=True)

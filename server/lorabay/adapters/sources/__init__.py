@@ -22,7 +22,9 @@ __all__ = ["AdapterSources", "FetchedAdapter", "SizeLimits", "operator_source"]
 
 
 def operator_source(id: str) -> AdapterSource:
-    """Whoever runs a command may read any directory, and uses their own Hub token."""
+    """Describes an adapter that a command names.
+
+    Whoever runs the command may read any directory, and uses their own Hub token."""
     return AdapterSource(id=id, is_unconfined=True, use_server_token=True)
 
 
@@ -38,6 +40,8 @@ class FetchedAdapter(NamedTuple):
 
 @dataclass(frozen=True)
 class AdapterSources:
+    """Fetches adapters from local directories, S3 and the Hub, as far as each caller may."""
+
     adapter_dirs: Sequence[Path]
     scratch: ScratchDir | None = None  # where downloads lie until they are read
     limits: SizeLimits = UNLIMITED
@@ -47,20 +51,22 @@ class AdapterSources:
 
     @contextmanager
     def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[FetchedAdapter]:
-        """A downloaded directory lasts as long as the context. `commit` overrides a Hub revision."""
+        """Yields the adapter's directory. A downloaded one lasts as long as the context.
+
+        `commit` overrides a Hub revision."""
         with ExitStack() as cleanup:
 
-            def new_folder() -> Path:
+            def new_directory() -> Path:
                 parent = self.scratch.directory() if self.scratch else None
                 return Path(cleanup.enter_context(TemporaryDirectory(dir=parent)))
 
             try:
-                fetched = self._fetch(adapter, commit, new_folder)
+                fetched = self._fetch(adapter, commit, new_directory)
                 # Also after a download, as a source may deliver more than it announced.
-                self.limits.check_folder(fetched.directory)
+                self.limits.check_directory(fetched.directory)
             except OSError as error:
                 raise source_unavailable("fetching it", error) from error
-            with local.undisturbed(fetched.directory):
+            with local.detecting_writes(fetched.directory):
                 yield fetched
 
     def current_version(self, adapter: AdapterSource, cached: SourceVersion) -> SourceVersion:
@@ -72,64 +78,74 @@ class AdapterSources:
         if adapter.source == "s3":
             return s3.current_version(adapter.id)
         try:
-            if folder := self._find_folder(adapter):
-                return local.current_version(folder)
+            if directory := self._find_directory(adapter):
+                return local.current_version(directory)
             local.check_mount(Path(cached.directory))
         except OSError as error:
             raise source_unavailable("checking it", error) from error
         raise self._not_found(adapter)
 
     def _fetch(
-        self, adapter: AdapterSource, commit: str | None, new_folder: Callable[[], Path]
+        self, adapter: AdapterSource, commit: str | None, new_directory: Callable[[], Path]
     ) -> FetchedAdapter:
         id = adapter.id
-        kinds = _kinds(adapter)
-        if kinds == ["s3"] or ("s3" in kinds and id.startswith(SCHEME)):
+        sources = _allowed_sources(adapter)
+        if sources == ["s3"] or ("s3" in sources and id.startswith(SCHEME)):
             if self.adapter_buckets is not None and not _is_unconfined(adapter):
                 s3.check_allowed(id, self.adapter_buckets)
-            into = new_folder()
+            into = new_directory()
             return FetchedAdapter("s3", into, s3.download(id, into, self.limits))
-        if "local" in kinds and (folder := self._find_folder(adapter)):
-            return FetchedAdapter("local", folder, local.current_version(folder))
-        if "hub" in kinds and hub.ID.fullmatch(id):
+        if "local" in sources and (directory := self._find_directory(adapter)):
+            return FetchedAdapter("local", directory, local.current_version(directory))
+        if "hub" in sources and hub.ID.fullmatch(id):
             try:
-                folder, version = hub.download(
-                    id, _token(adapter), new_folder(), self.limits, commit
+                directory, version = hub.download(
+                    id, _token(adapter), new_directory(), self.limits, commit
                 )
             except hub.RepositoryNotFound as error:
-                raise AdapterNotFound(f"{error}{self._searched(adapter)}") from error
-            return FetchedAdapter("hub", folder, version)
+                raise AdapterNotFound(f"{error}{self._search_hint(adapter)}") from error
+            return FetchedAdapter("hub", directory, version)
         raise self._not_found(adapter)
 
-    def _find_folder(self, adapter: AdapterSource) -> Path | None:
-        reach = self._reach(adapter)
-        if folder := local.find(adapter.id, reach):
-            other_files.check([*local.listing(folder, reach), *adapter.skipped_files])
-        return folder
+    def _find_directory(self, adapter: AdapterSource) -> Path | None:
+        scope = self._search_scope(adapter)
+        if directory := local.find(adapter.id, scope):
+            other_files.check([*local.listing(directory, scope), *adapter.skipped_files])
+        return directory
 
-    def _reach(self, adapter: AdapterSource) -> local.SearchScope:
+    def _search_scope(self, adapter: AdapterSource) -> local.SearchScope:
         if _is_unconfined(adapter):
             if adapter.is_unconfined:
                 return local.SearchScope(starts=[Path(), *self.adapter_dirs])
             return local.SearchScope(starts=[*self.adapter_dirs, Path()])
         private = self._private_dirs(adapter)
         if adapter.HasField("tenant_dir"):
-            own = [Path(adapter.tenant_dir)] if adapter.tenant_dir else []
-            return local.SearchScope(own, own, "the tenant's adapter_dir", private)
+            tenant_dirs = [Path(adapter.tenant_dir)] if adapter.tenant_dir else []
+            return local.SearchScope(
+                starts=tenant_dirs,
+                roots=tenant_dirs,
+                roots_name="the tenant's adapter_dir",
+                private=private,
+            )
         starts = [*self.adapter_dirs, Path()]
-        return local.SearchScope(starts, self.adapter_dirs, "every --adapter-dir", private)
+        return local.SearchScope(
+            starts=starts,
+            roots=self.adapter_dirs,
+            roots_name="every --adapter-dir",
+            private=private,
+        )
 
     def _private_dirs(self, adapter: AdapterSource) -> frozenset[Path]:
         """Returns the directories that this caller may not reach, with links resolved."""
         # Other callers' private adapters lie in the scratch directory while they are read.
-        of_server = [*self.private_dirs, *([self.scratch.shared] if self.scratch else [])]
-        resolved = self._resolver.resolve([*of_server, *map(Path, adapter.private_dirs)])
-        of_tenants = set(resolved[len(of_server) :])
+        server_dirs = [*self.private_dirs, *([self.scratch.shared] if self.scratch else [])]
+        resolved = self._resolver.resolve([*server_dirs, *map(Path, adapter.private_dirs)])
+        tenant_dirs = set(resolved[len(server_dirs) :])
         if adapter.tenant_dir:
             # Its own directory may lie within another tenant's.
-            own = Path(os.path.realpath(adapter.tenant_dir))
-            of_tenants -= {own, *own.parents}
-        return frozenset([*resolved[: len(of_server)], *of_tenants])
+            own_dir = Path(os.path.realpath(adapter.tenant_dir))
+            tenant_dirs -= {own_dir, *own_dir.parents}
+        return frozenset([*resolved[: len(server_dirs)], *tenant_dirs])
 
     def _not_found(self, adapter: AdapterSource) -> AdapterNotFound:
         if adapter.HasField("tenant_dir"):
@@ -137,39 +153,43 @@ class AdapterSources:
                 "it is no name that this tenant can use, nor a directory within its adapter_dir, "
                 "nor a Hub id that came with its own token"
             )
-        forms = {
-            "local": "a directory"
-            + ("" if _is_unconfined(adapter) else " within an --adapter-dir"),
+        confinement = "" if _is_unconfined(adapter) else " within an --adapter-dir"
+        descriptions = {
+            "local": f"a directory{confinement}",
             "s3": "an address such as s3://bucket/prefix",
             "hub": "a Hub id such as org/repo",
         }
-        tried = ", nor ".join(forms[kind] for kind in _kinds(adapter))
-        return AdapterNotFound(f"it is not {tried}{self._searched(adapter)}")
+        tried = ", nor ".join(descriptions[source] for source in _allowed_sources(adapter))
+        return AdapterNotFound(f"it is not {tried}{self._search_hint(adapter)}")
 
-    def _searched(self, adapter: AdapterSource) -> str:
-        """Says where the server looked for a directory. It shows only those that the caller may
-        name, and does not depend on what exists."""
-        if "local" not in _kinds(adapter) or adapter.HasField("tenant_dir"):
+    def _search_hint(self, adapter: AdapterSource) -> str:
+        """Says where the server looked for a directory.
+
+        It shows only those that the caller may name, and does not depend on what exists."""
+        if "local" not in _allowed_sources(adapter) or adapter.HasField("tenant_dir"):
             return ""
         if _is_unconfined(adapter):
             return ""
         advice = "To use an adapter from elsewhere, upload it with `lorabay adapters push`"
         if not self.adapter_dirs:
             return f". The server has no --adapter-dir. {advice}"
-        directories = ", ".join(os.path.abspath(each) for each in self.adapter_dirs)
+        directories = ", ".join(os.path.abspath(path) for path in self.adapter_dirs)
         return f". The server looked in {directories}. {advice}, or add an --adapter-dir"
 
 
 def _is_unconfined(adapter: AdapterSource) -> bool:
-    """Whether it may be anywhere, as the operator's names from flags and the registry may."""
+    """Returns whether the adapter may be anywhere, as those that the operator names may.
+
+    The operator names adapters in flags and in the registry."""
     return (adapter.is_unconfined or adapter.is_stored) and not adapter.HasField("tenant_dir")
 
 
-def _kinds(adapter: AdapterSource) -> list[str]:
+def _allowed_sources(adapter: AdapterSource) -> list[str]:
+    """Returns the sources in which to look for the adapter."""
     allowed = ["local", "s3", "hub"]
     if adapter.HasField("tenant_dir"):
         allowed = ["local", "hub"] if adapter.token else ["local"]
-    return [kind for kind in allowed if adapter.source in ("", kind)]
+    return [source for source in allowed if adapter.source in ("", source)]
 
 
 def _token(adapter: AdapterSource) -> Token:

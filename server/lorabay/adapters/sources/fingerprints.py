@@ -1,4 +1,4 @@
-"""The hash that binds a name to its files. Registries store it, so its form never changes."""
+"""Computes the hash that binds a name to its files. Registries store it, so it must not change."""
 
 import hashlib
 from collections.abc import Iterable, Mapping
@@ -28,11 +28,11 @@ class BoundFiles(NamedTuple):
     left_out: list[str]  # files that a new load would read as well
 
 
-def bind(folder: Path, known_sha256: str = "") -> BoundFiles:
+def bind(directory: Path, known_sha256: str = "") -> BoundFiles:
     """Finds the files that a stored hash stands for, or without one hashes all that are read."""
-    digests = {name: _file_digest(folder, name) for name in contents.present(folder)}
-    for was_read in (digests.keys(), _BEFORE_PROCESSORS, _BEFORE_POOLING):
-        names = [name for name in digests if name in was_read or registry.weights_dir_of(name)]
+    digests = {name: _file_digest(directory, name) for name in contents.present(directory)}
+    for release_files in (digests.keys(), _BEFORE_PROCESSORS, _BEFORE_POOLING):
+        names = [name for name in digests if name in release_files or registry.weights_dir_of(name)]
         sha256 = _listing_digest(names, digests)
         if known_sha256 in ("", sha256):
             return BoundFiles(sha256, names, sorted(digests.keys() - names))
@@ -42,15 +42,15 @@ def bind(folder: Path, known_sha256: str = "") -> BoundFiles:
     )
 
 
-def _file_digest(folder: Path, name: str) -> str:
+def _file_digest(directory: Path, name: str) -> str:
     try:
-        with (folder / name).open("rb") as file:
+        with (directory / name).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise AdapterError(f"cannot read {name}: {error.strerror}") from error
 
 
 def _listing_digest(names: Iterable[str], digests: Mapping[str, str]) -> str:
-    """The hash of what `sha256sum` prints for these files."""
+    """Hashes what `sha256sum` prints for these files."""
     listing = "".join(f"{digests[name]}  {name}\n" for name in sorted(names))
     return hashlib.sha256(listing.encode()).hexdigest()

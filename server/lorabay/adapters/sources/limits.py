@@ -1,4 +1,4 @@
-"""How large an adapter's files may be."""
+"""Limits the size of an adapter's files."""
 
 import sys
 from collections import Counter
@@ -17,7 +17,7 @@ from lorabay.utils.files import (
     TASK_CONFIGS,
 )
 
-_PARSED_HERE = (
+_PARSED_BY_SHARD = (
     ADAPTER_CONFIG,
     GENERATION_CONFIG,
     *TASK_CONFIGS,
@@ -28,6 +28,8 @@ _PARSED_HERE = (
 
 @dataclass(frozen=True)
 class SizeLimits:
+    """The most bytes that an adapter's weights may have, and that each of its other files may."""
+
     weights: int = sys.maxsize
     others: int = sys.maxsize
 
@@ -41,17 +43,22 @@ class SizeLimits:
 
     def _check(self, name: str, size: int) -> None:
         if name in (*registry.MARKERS, *registry.WEIGHTS_DIRS):
-            limit, flag = self.weights, "--max-adapter-size"
-        elif name in _PARSED_HERE and self.others > MAX_PARSED_BYTES:
-            limit, flag = MAX_PARSED_BYTES, "whatever --max-adapter-config-size is"
+            limit = self.weights
+            flag = "--max-adapter-size"
+        elif name in _PARSED_BY_SHARD and self.others > MAX_PARSED_BYTES:
+            limit = MAX_PARSED_BYTES
+            flag = "whatever --max-adapter-config-size is"
         else:
-            limit, flag = self.others, "--max-adapter-config-size"
+            limit = self.others
+            flag = "--max-adapter-config-size"
         if size > limit:
             raise AdapterError(f"{name} has {size} bytes, but the limit is {limit} ({flag})")
 
-    def check_folder(self, folder: Path) -> None:
-        """Only the files that will be read."""
-        self.check({name: (folder / name).stat().st_size for name in contents.present(folder)})
+    def check_directory(self, directory: Path) -> None:
+        """Checks those of a local directory's files that a load reads."""
+        self.check(
+            {name: (directory / name).stat().st_size for name in contents.present(directory)}
+        )
 
 
 UNLIMITED = SizeLimits()

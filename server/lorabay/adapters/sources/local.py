@@ -1,4 +1,4 @@
-"""Directories on the server's own disks."""
+"""Finds adapters in directories on the server's own disks."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -15,78 +15,87 @@ from lorabay.utils.files import ADAPTER_CONFIG, read_json
 
 
 class SearchScope(NamedTuple):
+    """Says where a caller's adapter id may lead."""
+
     starts: Sequence[Path]  # where a relative id is looked for, in this order
     roots: Sequence[Path] | None = None  # which nothing may lead out of
-    name: str = ""  # of those, in an error
+    roots_name: str = ""  # how an error refers to the roots
     private: frozenset[Path] = frozenset()  # resolved directories, which nothing may lead into
 
 
-def find(id: str, reach: SearchScope) -> Path | None:
-    """A directory outside the roots, or in a private directory, looks as if it did not exist."""
-    empty, anywhere = None, reach.roots is None
-    for start in reach.starts:
-        given = (start / id).absolute()
-        # Its own first, and no more than needed, as another may be a mount that hangs.
-        roots = sorted(
-            reach.roots or [], key=lambda root: not given.is_relative_to(root.absolute())
-        )
-        # Resolved first, or `/some/folder/../../allowed` would show whether that directory exists.
-        folder = _resolve(given, reach.private)
-        if not (folder and (anywhere or _is_within(folder, roots)) and os.path.isdir(folder)):
+def find(id: str, scope: SearchScope) -> Path | None:
+    """Returns the adapter's directory, or None.
+
+    A directory outside the roots, or in a private directory, looks as if it did not exist."""
+    without_adapter = None
+    is_confined = scope.roots is not None
+    for start in scope.starts:
+        path = (start / id).absolute()
+        # The path's own root is tried first, since any other may be a mount that hangs.
+        roots = sorted(scope.roots or [], key=lambda root: not path.is_relative_to(root.absolute()))
+        # Resolved first, or `/some/dir/../../allowed` would show whether that directory exists.
+        directory = _resolve(path, scope.private)
+        if not directory or (is_confined and not _is_within(directory, roots)):
             continue
-        if not anywhere:
+        if not os.path.isdir(directory):
+            continue
+        if is_confined:
             # Before a link is followed, or the error would show whether its target exists.
-            _refuse_links(folder, contents.ADAPTER_FILES, roots, reach)
-        if not os.path.isfile(folder / ADAPTER_CONFIG):
-            empty = empty or folder
+            _refuse_escaping_links(directory, contents.ADAPTER_FILES, roots, scope)
+        if not os.path.isfile(directory / ADAPTER_CONFIG):
+            without_adapter = without_adapter or directory
             continue
-        if not anywhere:
-            _refuse_links(folder, contents.present(folder), roots, reach)
-        return folder
-    if empty:
-        entries = [name for name in os.listdir(empty) if empty / name not in reach.private]
+        if is_confined:
+            _refuse_escaping_links(directory, contents.present(directory), roots, scope)
+        return directory
+    if without_adapter:
+        entries = [
+            name
+            for name in os.listdir(without_adapter)
+            if without_adapter / name not in scope.private
+        ]
         raise contents.no_adapter(f"that directory has no {ADAPTER_CONFIG}", entries)
     return None
 
 
-def listing(folder: Path, reach: SearchScope) -> list[str]:
+def listing(directory: Path, scope: SearchScope) -> list[str]:
     """Lists the directory for the check of its other files, but no private directory within it."""
-    names = other_files.local_listing(folder)
-    return [name for name in names if folder / name.partition("/")[0] not in reach.private]
+    names = other_files.local_listing(directory)
+    return [name for name in names if directory / name.partition("/")[0] not in scope.private]
 
 
-def current_version(folder: Path) -> SourceVersion:
-    directory = os.fsencode(folder).decode(errors="replace")
-    return SourceVersion(files=hash_of_files(_marks(folder)), directory=directory)
+def current_version(directory: Path) -> SourceVersion:
+    printable = os.fsencode(directory).decode(errors="replace")
+    return SourceVersion(files=hash_of_files(_file_stamps(directory)), directory=printable)
 
 
-def check_mount(folder: Path) -> None:
-    """Raises if a directory cannot be found because its file system fails, not because it is gone."""
+def check_mount(directory: Path) -> None:
+    """Raises if a directory is missing because its file system fails, not because it is gone."""
     try:
-        folder.stat()
+        directory.stat()
     except OSError as error:
         if error.errno not in (ENOENT, ENOTDIR, EACCES, ELOOP):
             raise
 
 
 @contextmanager
-def undisturbed(folder: Path) -> Iterator[None]:
-    """Around the reading of a directory that a trainer may be writing."""
-    before = _marks(folder)
+def detecting_writes(directory: Path) -> Iterator[None]:
+    """Raises `AdapterIncomplete` if a trainer seems to write the directory while it is read."""
+    before = _file_stamps(directory)
     try:
         yield
     except AdapterError as error:
-        if type(error) is AdapterError and not _is_whole(folder):
+        if type(error) is AdapterError and not _is_complete(directory):
             raise AdapterIncomplete(str(error)) from error
         raise
-    if _marks(folder) != before:
+    if _file_stamps(directory) != before:
         raise AdapterIncomplete("its files changed while they were read")
 
 
-def _resolve(given: Path, private: frozenset[Path]) -> Path | None:
+def _resolve(path: Path, private: frozenset[Path]) -> Path | None:
     """Resolves an absolute path, unless it enters a private directory, even to leave it again."""
     current = Path("/")
-    for part in given.parts[1:]:
+    for part in path.parts[1:]:
         current = current.parent if part == ".." else current / part
         if os.path.islink(current):
             current = Path(os.path.realpath(current))
@@ -98,16 +107,16 @@ def _resolve(given: Path, private: frozenset[Path]) -> Path | None:
     return current
 
 
-def _refuse_links(
-    folder: Path, names: Sequence[str], roots: list[Path], reach: SearchScope
+def _refuse_escaping_links(
+    directory: Path, names: Sequence[str], roots: list[Path], scope: SearchScope
 ) -> None:
     for name in names:
-        target = Path(os.path.realpath(folder / name))
-        if _is_private(target, reach.private) or not _is_within(target, roots):
-            # Beyond a link in a checkpoint, the names are those of another's files.
+        target = Path(os.path.realpath(directory / name))
+        if _is_private(target, scope.private) or not _is_within(target, roots):
+            # Beyond a link in a checkpoint, the names are those of another user's files.
             is_fixed_name = name in contents.ADAPTER_FILES
             shown = name if is_fixed_name else f"a file in {registry.weights_dir_of(name)}"
-            raise AdapterError(f"{shown} is a link that leads out of {reach.name}")
+            raise AdapterError(f"{shown} is a link that leads out of {scope.roots_name}")
 
 
 def _is_private(resolved: Path, private: frozenset[Path]) -> bool:
@@ -118,18 +127,19 @@ def _is_within(resolved: Path, roots: list[Path]) -> bool:
     return any(resolved.is_relative_to(os.path.realpath(root)) for root in roots)
 
 
-def _marks(folder: Path) -> dict[str, tuple[int, int, int]]:
+def _file_stamps(directory: Path) -> dict[str, tuple[int, int, int]]:
+    """Returns the inode, size and modification time of each file that a load reads."""
     try:
-        files = {name: (folder / name).stat() for name in contents.present(folder)}
+        stats = {name: (directory / name).stat() for name in contents.present(directory)}
     except OSError:
         return {}
-    return {name: (file.st_ino, file.st_size, file.st_mtime_ns) for name, file in files.items()}
+    return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
 
 
-def _is_whole(folder: Path) -> bool:
+def _is_complete(directory: Path) -> bool:
     try:
-        read_json(folder / ADAPTER_CONFIG, AdapterError)
-        format = registry.detect_local_format(folder)
-        return format is not None and format.is_complete(folder)
+        read_json(directory / ADAPTER_CONFIG, AdapterError)
+        format = registry.detect_local_format(directory)
+        return format is not None and format.is_complete(directory)
     except (AdapterError, OSError):
         return False

@@ -1,4 +1,4 @@
-"""Adapters on S3."""
+"""Fetches adapters from S3."""
 
 import os
 from collections.abc import Sequence
@@ -19,18 +19,18 @@ def check_allowed(id: str, adapter_buckets: Sequence[str]) -> None:
     allowed = list(adapter_buckets)
     if default := os.environ.get(DEFAULT_BUCKET_VARIABLE):
         allowed.append(SCHEME + default.removeprefix(SCHEME))
-    folder = S3Directory(id)
-    if not any(folder.is_within(S3Directory(address)) for address in allowed):
+    remote = S3Directory(id)
+    if not any(remote.is_within(S3Directory(address)) for address in allowed):
         raise AdapterNotFound("it is not within an s3://bucket/prefix that --adapter-dir lists")
 
 
 def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> SourceVersion:
-    folder = S3Directory(id)
-    files = _files_to_read(folder)
+    remote = S3Directory(id)
+    files = _files_to_read(remote)
     limits.check({name: entry.size for name, entry in files.items()})
-    folder.download(files, into)
+    remote.download(files, into)
     # Unlike the Hub, S3 has no commit that holds the files together.
-    if _files_to_read(folder) != files:
+    if _files_to_read(remote) != files:
         raise SourceUnavailable("its files changed while they were read")
     return SourceVersion(files=hash_of_files(files))
 
@@ -39,12 +39,12 @@ def current_version(id: str) -> SourceVersion:
     return SourceVersion(files=hash_of_files(_files_to_read(S3Directory(id))))
 
 
-def _files_to_read(folder: S3Directory) -> dict[str, S3Entry]:
-    listed = folder.entries(contents.ADAPTER_FILES)
+def _files_to_read(remote: S3Directory) -> dict[str, S3Entry]:
+    listed = remote.entries(contents.ADAPTER_FILES)
     if ADAPTER_CONFIG not in listed:
         raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", listed)
-    other_files.check(other_files.listing(folder.list_directory))
+    other_files.check(other_files.listing(remote.list_directory))
     for weights_dir in registry.WEIGHTS_DIRS:
         if any(name and weights_dir.startswith(name) for name in listed):
-            listed |= folder.entries_below(weights_dir, MAX_WEIGHTS_DIR_FILES + 1)
+            listed |= remote.entries_below(weights_dir, MAX_WEIGHTS_DIR_FILES + 1)
     return {name: listed[name] for name in contents.to_read(listed)}
