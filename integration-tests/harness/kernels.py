@@ -1,4 +1,4 @@
-"""Runs an op on a back end's kernels and on the PyTorch reference, with the same inputs."""
+"""Runs an op on a backend's kernels and on the PyTorch reference, with the same inputs."""
 
 import os
 from dataclasses import is_dataclass, replace
@@ -16,7 +16,7 @@ from lorabay.utils.memory import CPU
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 sizes = st.integers(1, 150)
-# Of each span: its length, and its adapter. Slot 2 changes nothing.
+# A batch lists each chunk's length and adapter slot. The adapter in slot 2 changes nothing.
 batches = st.lists(
     st.tuples(st.sampled_from([1, 1, 1, 2, 7, 66]), st.sampled_from([None, 0, 1, 2])),
     min_size=1,
@@ -32,20 +32,23 @@ if find_spec("lorabay._native"):
     from lorabay._native import instruction_sets
 
     BACKENDS += [
-        (s, dtype) for s in instruction_sets() for dtype in (torch.float32, torch.bfloat16)
+        (name, dtype) for name in instruction_sets() for dtype in (torch.float32, torch.bfloat16)
     ]
 
 
 class Bench:
+    """Holds the backend under test and then the reference, and makes inputs in their format."""
+
     def __init__(self, backend):
-        self.format, self.dtype = backend.format, backend.format.dtype
+        self.format = backend.format
+        self.dtype = backend.format.dtype
         self.backends = [backend, ReferenceBackend(backend.format._replace(device=CPU))]
 
     def random(self, *shape):
         return (torch.randn(shape) / shape[-1] ** 0.5).to(self.dtype)
 
-    def product(self, *shape):
-        """As this back end's `linear` returns them."""
+    def linear_output(self, *shape):
+        """Returns random numbers in the dtype that this backend's `linear` returns."""
         return torch.randn(shape).to(torch.float32 if self.format.in_panels else self.dtype)
 
     def matrix(self, outputs, inputs):
@@ -55,38 +58,52 @@ class Bench:
         return PanelMatrix.pack(self.random(outputs, inputs), out)
 
     def full_patch(self, outputs, a, row_length, row_count):
-        """Of rank 3, with every tensor that a patch can have."""
+        """Returns a patch of rank 3, with every tensor that a patch can have."""
         ids = torch.randperm(row_count)[: row_count // 3 + 1].sort().values
         vectors = {"gain": 1 + torch.randn(outputs) / 4, "bias": torch.randn(outputs)}
         rows = {"row_ids": ids, "rows": self.random(len(ids), row_length)}
         return Patch(outputs, 0.7, a, self.random(outputs, 3), **vectors, **rows)
 
-    def program(self, backend, forward, inputs, patches, rows, longest=320):
-        """`patches` is by slot and site. Batches are padded, so their last segments are empty."""
-        arena = torch.zeros(8 << 20, dtype=torch.uint8)
-        table, offset = torch.zeros(3, 5, TABLE_FIELDS, dtype=torch.int64), 64
-        for place, patch in patches.items():
-            table[place] = torch.tensor(patch.write(arena, offset, self.format))
+    def capture(self, backend, forward, inputs, patches, max_num_tokens, max_model_len=320):
+        """Captures `forward(ops, *inputs)`, and returns it with the backend's copy of the inputs.
+
+        `patches` is keyed by slot and module index. Batches are padded, so their last segments are
+        empty."""
+        memory = torch.zeros(8 << 20, dtype=torch.uint8)
+        table = torch.zeros(3, 5, TABLE_FIELDS, dtype=torch.int64)
+        offset = 64
+        for (slot, module_index), patch in patches.items():
+            table[slot, module_index] = torch.tensor(patch.write(memory, offset, self.format))
             offset += patch.size(self.format)
-        target_modules = torch.arange(table.shape[1])
-        reaches = [
-            ActiveModules.of(target_modules[row[:, 0] > 0], row[row[:, 0] > 0]) for row in table
-        ]
-        arena, table, *own = (copy(x, backend.format.device) for x in (arena, table, *inputs))
-        program = backend.capture(lambda ops: forward(ops, *own), rows, arena, table, longest)
-        return lambda spans: program(
-            [replace(s, active_modules=reaches[s.slot or 0]) for s in spans]
-        ), own
+        active_modules = []
+        for entries in table:
+            is_changed = entries[:, 0] > 0
+            module_indices = torch.arange(len(entries))[is_changed]
+            active_modules.append(ActiveModules.of(module_indices, entries[is_changed]))
 
-    def compare(self, forward, inputs, spans, patches=None):
-        programs = [
-            self.program(b, forward, inputs, patches or {}, MAX_ROWS) for b in self.backends
-        ]
-        self.assert_close(spans, *(program(spans) for program, _ in programs))
+        memory, table, *inputs = (copy(x, backend.format.device) for x in (memory, table, *inputs))
+        captured = backend.capture(
+            lambda ops: forward(ops, *inputs), max_num_tokens, memory, table, max_model_len
+        )
 
-    def assert_close(self, spans, *outputs):
-        rows, tolerance = sum(len(span.tokens) for span in spans), TOLERANCES[self.dtype]
-        actual, expected = (output[:rows].float().cpu() for output in outputs)
+        def run(chunks):
+            return captured(
+                [replace(chunk, active_modules=active_modules[chunk.slot or 0]) for chunk in chunks]
+            )
+
+        return run, inputs
+
+    def compare(self, forward, inputs, chunks, patches=None):
+        outputs = []
+        for backend in self.backends:
+            run, _ = self.capture(backend, forward, inputs, patches or {}, MAX_ROWS)
+            outputs.append(run(chunks))
+        self.assert_close(chunks, *outputs)
+
+    def assert_close(self, chunks, *outputs):
+        num_tokens = sum(len(chunk.tokens) for chunk in chunks)
+        tolerance = TOLERANCES[self.dtype]
+        actual, expected = (output[:num_tokens].float().cpu() for output in outputs)
         torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
 
 
@@ -104,7 +121,9 @@ def copy(value, device):
 
 
 def generated(*strategies, also=(), on_rust=25, on_triton=5):
-    """Triton gets fewer cases and no shrinking, as it takes seconds over each."""
+    """Makes a test that runs on generated arguments, and on the fixed ones in `also`.
+
+    Triton gets fewer cases and no shrinking, as its interpreter takes seconds over each."""
 
     def decorate(check):
         def test(bench):
@@ -134,6 +153,6 @@ def generated(*strategies, also=(), on_rust=25, on_triton=5):
     return decorate
 
 
-def spans_of(batch, vocabulary=1):
+def chunks_of(batch, vocab_size=1):
     torch.manual_seed(len(batch))
-    return [TokenChunk(torch.randint(vocabulary, (n,)).tolist(), 0, slot, []) for n, slot in batch]
+    return [TokenChunk(torch.randint(vocab_size, (n,)).tolist(), 0, slot, []) for n, slot in batch]

@@ -1,11 +1,20 @@
-"""The ops that models are written in, and what a back end must offer to run them.
+"""The ops that models are written in, and the interface of the backends that run them.
 
-An activation has one row per token of the step. What feeds a matrix product has the format's
-dtype, and the residual stream and logits are float32. A *site* is the number of a module that an
-adapter can change.
+There are three backends:
 
-Each back end has its own type of activation, `T`. A model can only pass one to ops, since a back
-end may run the pass just once, to record it.
+- `cpu` records the forward pass once, and replays it in Rust at each step.
+- `gpu` launches Triton kernels around PyTorch's matmuls, and captures them in CUDA graphs.
+- `reference` is plain PyTorch. It defines each op's arithmetic, and tests compare with it.
+
+An activation has one row per token of the step. Matmuls read the model's dtype and accumulate in
+float32. The residual stream and the logits stay in float32.
+
+Each backend has its own activation type, `T`. A model may only pass a `T` to other ops, because a
+backend may run the forward pass just once, to record it. Arithmetic that has no op goes through
+`Ops.eager`.
+
+A *module index* numbers a target module, which is a module that an adapter can change. With a
+token's adapter slot, it selects an entry of the adapter table (see `patch.py`).
 """
 
 from collections.abc import Callable, Sequence
@@ -20,7 +29,9 @@ from lorabay.ops.patch import ActiveModules
 
 
 class SwigluOai(NamedTuple):
-    """gpt-oss's: g · sigmoid(alpha · g) · (u + 1), with g at most `limit` and u within ±`limit`."""
+    """gpt-oss's gated activation: gate · sigmoid(alpha · gate) · (up + 1).
+
+    It first clamps `gate` to at most `limit`, and `up` to within ±`limit`."""
 
     alpha: float
     limit: float
@@ -33,93 +44,118 @@ T = TypeVar("T")
 
 @dataclass(slots=True)
 class TokenChunk:
-    """Consecutive tokens of one request."""
+    """The consecutive tokens of one request that a step computes."""
 
-    tokens: list[int]  # ~i stands for the last step's sample i, while only the device knows it
-    start: int  # the position of the first
-    slot: int | None  # the adapter's row in the patch table
-    # A table for each group of caches. Attention reads no entry that lies behind its window. A
+    # Token ids. ~i is a placeholder for the previous step's sample i, which is still on the device.
+    tokens: list[int]
+    start: int  # the first token's position
+    slot: int | None  # the adapter's row in the adapter table, or None for the base model
+    # A block table for each cache group. Attention reads no entry before its sliding window. A
     # recurrent state is updated in the last entry, and counts as zeros at position 0.
     blocks: Sequence[Sequence[int]]
-    rotary_shift: int = field(default=0, kw_only=True)  # from a position to its row of the table
-    active_modules: ActiveModules = field(default=ActiveModules(), kw_only=True)  # of its adapter
-    # Runs of positions that see each other, each from its first to past its last.
+    # Added to a position, this gives its row in the rotary table.
+    rotary_shift: int = field(default=0, kw_only=True)
+    # The modules that the adapter changes.
+    active_modules: ActiveModules = field(default=ActiveModules(), kw_only=True)
+    # Bidirectional spans, as (start, end) positions. The tokens of a span attend to each other.
     bidirectional: Sequence[tuple[int, int]] = field(default=(), kw_only=True)
 
 
-def positions_of(spans: Sequence[TokenChunk]) -> Tensor:
-    """As `Ops.positions`."""
-    each = [span.start + index for span in spans for index in range(len(span.tokens))]
-    return torch.tensor(each, dtype=torch.float32)[:, None]
+def count_tokens(chunks: Sequence[TokenChunk]) -> int:
+    return sum(len(chunk.tokens) for chunk in chunks)
+
+
+def positions_of(chunks: Sequence[TokenChunk]) -> Tensor:
+    """Returns each token's position, as one column of float32."""
+    positions: list[int] = []
+    for chunk in chunks:
+        positions += range(chunk.start, chunk.start + len(chunk.tokens))
+    return torch.tensor(positions, dtype=torch.float32)[:, None]
 
 
 class OutputSlice(NamedTuple):
-    """The output columns of one of the projections that a linear layer fuses."""
+    """The output columns of one projection in a fused linear layer, such as k in qkv."""
 
-    site: int
+    site: int  # the projection's module index
     start: int
     end: int
 
 
 class Norm(NamedTuple):
+    """The parameters of an RMSNorm or a LayerNorm."""
+
     kind: NormKind
     weight: Tensor
     bias: Tensor | None
     epsilon: float
-    site: int
+    site: int  # the norm's module index
 
 
 @dataclass(frozen=True)
 class AttentionConfig:
+    """The shape and options of one attention layer, on one shard."""
+
     num_heads: int
     num_kv_heads: int
     head_dim: int
     scale: float
-    window: int | None = None  # the tokens that a query sees, its own included
-    cap: float | None = None  # of the scores, as in `Ops.cap`
-    sinks: Tensor | None = None  # for each head, a score in the softmax that has no value
-    is_causal: bool = True  # or else each token of a span sees all up to the span's end
+    window: int | None = None  # the sliding window, which includes the query's own token
+    cap: float | None = None  # the soft cap of the scores, applied as in `Ops.cap`
+    sinks: Tensor | None = None  # [num_heads]: a score that joins the softmax but has no value
+    is_causal: bool = True  # if False, each token attends up to the end of its chunk
 
 
 @dataclass(frozen=True, kw_only=True)
 class GatedDeltaNetConfig:
-    """Of a gated DeltaNet. Its tensors are float32."""
+    """The shape and parameters of one gated DeltaNet layer. Its tensors are float32."""
 
     num_k_heads: int
     num_v_heads: int
     head_k_dim: int
     head_v_dim: int
-    convolution: Tensor  # [the tokens that it sees, oldest first, the columns of qkv]
+    convolution: Tensor  # [kernel size, columns of qkv], with the oldest token's weights first
     decay_rates: Tensor  # [num_v_heads]
     dt_bias: Tensor  # [num_v_heads]
 
     @property
     def state_elements(self) -> int:
-        """The convolution's earlier inputs, and a matrix for each value head."""
+        """The size of a request's state: the convolution's history, and a matrix per value head."""
         return self.convolution[1:].numel() + self.num_v_heads * self.head_k_dim * self.head_v_dim
 
 
 @dataclass(frozen=True, kw_only=True)
 class FusedExperts:
-    """Gated MLPs, of which each token takes the `top_k` with the highest logits."""
+    """The gated MLPs of an MoE layer. Each token goes to the `top_k` with the highest logits."""
 
     top_k: int
-    renormalize: bool  # the softmax is over those, and not over all experts
-    scales: Tensor | None = None  # [experts]: of their weights after the softmax
+    renormalize: bool  # whether the softmax is over the chosen experts, and not over all
+    scales: Tensor | None = None  # [experts]: multiplies the routing weights after the softmax
     gate_up_proj: Matrix
     gate_up_bias: Tensor | None = None  # [experts, outputs], in float32
     activation: Activation
     down_proj: Matrix
     down_bias: Tensor | None = None
-    # Of gate_up_proj. Those of gate_proj and up_proj, which are its halves, and down_proj follow.
+    # The module index of gate_up_proj. The next three are its halves, gate_proj and up_proj, and
+    # then down_proj.
     site: int
+
+    @property
+    def slices(self) -> tuple[OutputSlice, OutputSlice, OutputSlice, OutputSlice]:
+        """The outputs of gate_up_proj, gate_proj, up_proj and down_proj."""
+        intermediate_size = self.down_proj.inputs
+        return (
+            OutputSlice(self.site, 0, 2 * intermediate_size),
+            OutputSlice(self.site + 1, 0, intermediate_size),
+            OutputSlice(self.site + 2, intermediate_size, 2 * intermediate_size),
+            OutputSlice(self.site + 3, 0, self.down_proj.outputs),
+        )
 
 
 class LayerCache(NamedTuple):
-    """What one layer keeps between steps."""
+    """One layer's KV cache or recurrent states."""
 
     blocks: Tensor  # [blocks, elements]
-    group: int = 0  # which of a span's tables names them
+    group: int = 0  # its cache group, which selects one of a chunk's block tables
     rotary: Tensor | None = None  # [positions, at most head_dim]: the cosines, then the sines
 
 
@@ -127,86 +163,99 @@ class WeightOps(Protocol[T]):
     """The ops that read weights or the KV cache, and so take most of the time."""
 
     def embed(
-        self, weight: Matrix, site: int, by_position: bool, scale: float, aliases: Tensor | None
+        self,
+        weight: Matrix,
+        module_index: int,
+        by_position: bool,
+        scale: float,
+        aliases: Tensor | None,
     ) -> T:
-        """Each row of `aliases` has a token, and the one that is looked up in its place."""
+        """Looks up each token's id, or its position, and applies the token's adapter.
+
+        Each row of `aliases` holds a token id, and the id to look up in its place."""
 
     def linear(
         self,
         x: T,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
+        slices: Sequence[OutputSlice],
         width: int | None,
     ) -> T:
-        """Logits have a `width`, which makes room for an adapter's larger vocabulary."""
+        """Runs the base matmul once for all tokens, and applies each token's adapter.
 
-    def attention(self, qkv: T, heads: AttentionConfig, cache: LayerCache) -> T:
-        """Stores the step's keys and values, and attends to those that each token sees.
+        The LM head passes a `width`, which leaves room for an adapter's larger vocabulary."""
 
-        A layer that reads what another has stored gives only its queries."""
+    def attention(self, qkv: T, config: AttentionConfig, cache: LayerCache) -> T:
+        """Applies RoPE, stores the step's keys and values, and runs paged attention.
+
+        A layer that shares another layer's KV cache passes only its queries."""
 
 
 class Ops(WeightOps[T], Protocol[T]):
-    def input(self, rows: Tensor) -> T:
-        """Memory that the caller fills before each step."""
+    """All the ops that a native model's forward pass may use."""
+
+    def input(self, buffer: Tensor) -> T:
+        """Wraps a buffer that the caller fills before each step."""
 
     def add(self, residual: T, hidden_states: T | None) -> T:
-        """Adds to `residual` in place, and returns the sum as a matrix product takes it."""
+        """Adds to `residual` in place, and returns a copy of the sum in the model's dtype."""
 
     def add_norm(self, residual: T, hidden_states: T | None, norm: Norm) -> T:
-        """As `add`, but what it returns is normalised."""
+        """Adds to `residual` in place, and returns the normalised sum in the model's dtype."""
 
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
-        """Normalises in place each group of these columns that is as wide as the norm."""
+        """Normalises these columns in place, in groups as wide as the norm, such as heads."""
 
     def gated_linear(
         self,
         x: T,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
-        function: Activation,
+        slices: Sequence[OutputSlice],
+        activation: Activation,
         gated: bool = True,
     ) -> T:
         """Computes `activate(linear(x))`, with the activation fused into the linear layer.
 
         `gated=False` is for an MLP without a gate, such as GPT-2's or BERT's."""
 
-    def activate(self, x: T, function: Activation, gated: bool) -> T:
-        """If `gated`, the first half of the columns is activated and multiplied by the second."""
+    def activate(self, x: T, activation: Activation, gated: bool) -> T:
+        """Applies an activation. If `gated`, it returns activation(first half) · second half."""
 
-    def gate(self, x: T, gates: T, function: Activation) -> None:
-        """x · function(gates), in place. `gates` are a product's, and `x` is of any dtype."""
+    def gate(self, x: T, gates: T, activation: Activation) -> None:
+        """Computes x · activation(gates) in place.
+
+        `gates` must be the output of a linear layer. `x` may have any dtype."""
 
     def select(self, x: T, columns: Tensor) -> T:
-        """A copy of those columns of a product."""
+        """Copies those columns of a linear layer's output."""
 
-    def gated_delta_rule(self, qkv: T, ba: T, heads: GatedDeltaNetConfig, cache: LayerCache) -> T:
-        """A convolution with SiLU, which may overwrite `qkv`, and then the recurrence.
+    def gated_delta_rule(self, qkv: T, ba: T, config: GatedDeltaNetConfig, cache: LayerCache) -> T:
+        """Runs the causal convolution with SiLU, and then the recurrence. It may overwrite `qkv`.
 
-        `ba` has each value head's logit of writing, then each one's of decay. The result is like a
-        product's."""
+        `ba` holds each value head's logit of beta, and then each one's logit of decay. The result
+        has the dtype of a linear layer's output."""
 
     def experts(self, x: T, router_logits: T, experts: FusedExperts) -> T:
-        """The weighted sum of the chosen experts' outputs, which is like a product's."""
+        """Returns the weighted sum of each token's experts, in a linear layer's output dtype."""
 
     def scale(self, x: T, factor: float) -> None:
-        """In place."""
+        """Multiplies `x` by `factor` in place."""
 
     def cap(self, x: T, limit: float) -> None:
-        """limit · tanh(x / limit), in place."""
+        """Applies the soft cap limit · tanh(x / limit) in place."""
 
     def positions(self) -> T:
-        """One column of float32, for `eager` to read."""
+        """Returns each token's position as one column of float32, for `eager` to read."""
 
     def empty(self, columns: int) -> T:
-        """In float32, for `eager` to fill."""
+        """Returns an uninitialised float32 activation, for `eager` to fill."""
 
     def eager(self, function: Callable[..., object], *activations: T) -> None:
-        """Calls it in every step with their rows, as tensors that it may change in place.
+        """Calls `function` at every step, with the activations as tensors that it may modify.
 
-        It may become part of a CUDA graph, so it must not read their values on the host."""
+        The call may be captured in a CUDA graph, so it must not read their values on the host."""
 
 
 ForwardFn = Callable[[Ops[T]], T]
@@ -215,29 +264,38 @@ EagerOpsFactory = Callable[[Sequence[TokenChunk]], WeightOps[Tensor]]
 
 
 class Backend(Protocol):
+    """Runs forward passes on one kind of device."""
+
     name: str
     threads: int
     format: WeightFormat
-    bytes_per_position: (
-        int  # what each token of the longest request costs, besides its keys and values
-    )
-    max_logits_rows: int  # logits are wide, so the head takes only this many rows at a time
+    bytes_per_position: int  # the memory for each token of `max_model_len`, besides the KV cache
+    max_logits_rows: int  # logits are wide, so the LM head takes only this many tokens at a time
 
-    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
-        """The tokens in a KV block, and the elements that it takes in one layer."""
+    def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
+        """Returns the number of tokens in a KV block, and its number of elements in one layer."""
 
     def capture(
-        self, forward: ForwardFn[Any], max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        forward: ForwardFn[Any],
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> CapturedForward:
-        """Makes a forward pass callable on batches. Each call may overwrite the last result.
+        """Returns a function that runs `forward` on a batch. A call may overwrite the last result.
 
-        `longest` is for a pass that attends: the most tokens that a request has. Such a pass is
-        worth preparing for each number of decodes.
+        Only a forward pass with attention needs `max_model_len`, and only such a pass gets CUDA
+        graphs.
         """
 
     def eager_ops(
-        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> EagerOpsFactory:
-        """For a pass that cannot be captured: gives a batch's ops, each of which runs at once.
+        """Returns a factory of ops that run at once, for a forward pass that cannot be captured.
 
-        They serve until the next batch's are asked for."""
+        The ops for one batch are valid until the factory is called for the next."""

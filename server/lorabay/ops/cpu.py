@@ -1,7 +1,7 @@
-"""The ops on the Rust kernels.
+"""The CPU backend, which runs the ops on the Rust kernels in server/kernels.
 
-A forward pass runs in Python only once, to record its ops and bind them to buffers. Each step
-replays that record natively.
+A forward pass runs in Python only once, at startup, to record its ops and bind them to buffers.
+Each step replays that recording in Rust, without the GIL.
 """
 
 import weakref
@@ -27,16 +27,21 @@ from lorabay.ops import (
     Norm,
     OutputSlice,
     TokenChunk,
+    count_tokens,
     positions_of,
 )
-from lorabay.ops.matrix import Matrix, MatrixPiece, WeightFormat, matrix_pieces
-from lorabay.ops.packed import QuantizedLayout, QuantizedMatrix
+from lorabay.ops.matrix import Matrix, WeightFormat, matrix_pieces
+from lorabay.ops.quantized_matrix import QuantizedLayout, QuantizedMatrix
 from lorabay.utils.memory import TensorAllocator
+
+_ProgramFactory = Callable[[], _native.Program]
 
 
 class CpuBackend:
+    """Implements `Backend` on a thread pool, by default with the fastest instruction set."""
+
     max_logits_rows = 64
-    bytes_per_position = 0  # attention's buffers grow with the requests that do come
+    bytes_per_position = 0  # attention's buffers grow on demand
 
     def __init__(
         self,
@@ -52,112 +57,133 @@ class CpuBackend:
         self.cpu = _native.Cpu(self.name, threads, rank, shards)
         self.threads = self.cpu.threads
 
-    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
-        tokens, per_head = _native.kv_block_shape(heads.head_dim, self._is_bfloat16)
-        return tokens, per_head * heads.num_kv_heads
+    def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
+        block_size, elements_per_head = _native.kv_block_shape(config.head_dim, self._is_bfloat16)
+        return block_size, elements_per_head * config.num_kv_heads
 
     def capture(
         self,
         forward: ForwardFn["Handle"],
-        max_rows: int,
-        arena: Tensor,
-        table: Tensor,
-        longest: int = 0,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> CapturedForward:
-        recorder = _Recorder(self._programs(arena, table), self.format.dtype, max_rows)
-        out = forward(recorder)._memory
-        stages, positions = recorder.finish(), recorder.position_buffer
-        for _, program in stages:
-            program.place(self.cpu)
+        new_program = self._program_factory(pool_memory, adapter_table)
+        recorder = _Recorder(new_program, self.format.dtype, max_num_tokens)
+        out = forward(recorder)._buffer
+        stages = recorder.stages
+        positions = recorder.position_buffer
+        for stage in stages:
+            stage.program.place(self.cpu)
 
-        def run(spans: Sequence[TokenChunk]) -> Tensor:
-            rows = sum(len(span.tokens) for span in spans)
+        def replay(chunks: Sequence[TokenChunk]) -> Tensor:
+            num_tokens = count_tokens(chunks)
             if positions is not None:
-                positions[:rows] = positions_of(spans)
-            for before, program in stages:
-                before(rows)
-                program.run(self.cpu, spans)
-            return out[:rows]
+                positions[:num_tokens] = positions_of(chunks)
+            for stage in stages:
+                stage.prologue(num_tokens)
+                stage.program.run(self.cpu, chunks)
+            return out[:num_tokens]
 
-        return run
+        return replay
 
     def eager_ops(
-        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> EagerOpsFactory:
-        return partial(_Direct, self._programs(arena, table), self.cpu, self.format.dtype)
+        new_program = self._program_factory(pool_memory, adapter_table)
+        return partial(_EagerOps, new_program, self.cpu, self.format.dtype)
 
-    def _programs(self, arena: Tensor, table: Tensor) -> Callable[[], _native.Program]:
-        return partial(_native.Program, self._is_bfloat16, _array(arena), _array(table.flatten(1)))
+    def _program_factory(self, pool_memory: Tensor, adapter_table: Tensor) -> _ProgramFactory:
+        table_rows = _array(adapter_table.flatten(1))
+        return partial(_native.Program, self._is_bfloat16, _array(pool_memory), table_rows)
 
 
 class Handle:
-    """An activation while a pass is recorded.
+    """Stands for an activation while a forward pass is recorded.
 
-    It is no tensor, because PyTorch's arithmetic on one would run now, and never in a step."""
+    It is not a tensor, because PyTorch arithmetic on it would run once and never be replayed."""
 
-    __slots__ = ("__weakref__", "_array", "_columns", "_memory")
+    __slots__ = ("__weakref__", "_array", "_buffer", "_columns")
 
-    def __init__(self, memory: Tensor) -> None:
-        self._memory, self._array, self._columns = memory, _array(memory), memory.shape[1]
+    def __init__(self, buffer: Tensor) -> None:
+        self._buffer = buffer
+        self._array = _array(buffer)
+        self._columns = buffer.shape[1]
 
 
-_Stage = tuple[Callable[[int], object], _native.Program]
+class _Stage(NamedTuple):
+    """A Python call, which takes the step's number of tokens, and the native ops that follow it."""
+
+    prologue: Callable[[int], object]
+    program: _native.Program
 
 
 class _Recorder:
-    """The record is cut into stages where Python must run."""
+    """Implements `Ops` by recording them. Each `eager` call starts a new stage."""
 
     def __init__(
-        self, new_program: Callable[[], _native.Program], dtype: torch.dtype, max_rows: int
+        self, new_program: _ProgramFactory, dtype: torch.dtype, max_num_tokens: int
     ) -> None:
-        self._new_program, self._dtype = new_program, dtype
-        self._max_rows, self._region = max_rows, TensorAllocator()
-        self._unused: dict[tuple[object, ...], list[Tensor]] = defaultdict(list)
-        self._stages: list[_Stage] = []
-        # The last op, if it is a linear layer, and its output. An activation may yet join it.
-        self._linear: tuple[Callable[..., None], NDArray[Any]] | None = None
-        self.position_buffer: Tensor | None = None  # if the pass needs it
-        self._cut(lambda rows: None)
+        self._new_program = new_program
+        self._dtype = dtype
+        self._max_num_tokens = max_num_tokens
+        self._allocator = TensorAllocator()
+        self._free_buffers: dict[tuple[tuple[int, int], torch.dtype], list[Tensor]]
+        self._free_buffers = defaultdict(list)
+        self.stages = [_Stage(lambda num_tokens: None, new_program())]
+        self.position_buffer: Tensor | None = None  # set if the forward pass reads positions
 
-    def finish(self) -> list[_Stage]:
-        self._record_linear()
-        return self._stages
-
-    def input(self, rows: Tensor) -> Handle:
-        return Handle(rows)
+    def input(self, buffer: Tensor) -> Handle:
+        return Handle(buffer)
 
     def embed(
-        self, weight: Matrix, site: int, by_position: bool, scale: float, aliases: Tensor | None
+        self,
+        weight: Matrix,
+        module_index: int,
+        by_position: bool,
+        scale: float,
+        aliases: Tensor | None,
     ) -> Handle:
-        out, [data] = self.empty(weight.inputs), _panels(weight)
-        self._program.embed(data, by_position, _optional(aliases), scale, site, out._array)
+        out = self.empty(weight.inputs)
+        [panels] = _panels(weight)
+        self._program.embed(
+            panels, by_position, _optional_array(aliases), scale, module_index, out._array
+        )
         return out
 
     def add(self, residual: Handle, hidden_states: Handle | None) -> Handle:
-        out = self._buffer(residual._columns, self._dtype)
-        self._program.narrow(_sum(residual, hidden_states), out._array)
+        out = self._allocate(residual._columns, self._dtype)
+        self._program.narrow(_residual_add(residual, hidden_states), out._array)
         return out
 
     def add_norm(self, residual: Handle, hidden_states: Handle | None, norm: Norm) -> Handle:
-        out, x = self._buffer(residual._columns, self._dtype), _sum(residual, hidden_states)
-        self._program.norm(x, norm, _array(norm.weight), _optional(norm.bias), out._array)
+        out = self._allocate(residual._columns, self._dtype)
+        x = _residual_add(residual, hidden_states)
+        self._program.norm(x, norm, _array(norm.weight), _optional_array(norm.bias), out._array)
         return out
 
     def norm_groups(self, x: Handle, start: int, end: int, norm: Norm) -> None:
-        weight, bias = _array(norm.weight), _optional(norm.bias)
-        self._program.norm_groups(x._array, (start, end), norm, weight, bias)
+        self._program.norm_groups(
+            x._array, (start, end), norm, _array(norm.weight), _optional_array(norm.bias)
+        )
 
     def linear(
         self,
         x: Handle,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
+        slices: Sequence[OutputSlice],
         width: int | None,
     ) -> Handle:
         out = self.empty(width or weight.outputs)
-        record = partial(self._program.linear, x._array, _panels(weight), _optional(bias), parts)
-        self._linear = record, out._array
+        self._program.linear(
+            x._array, _panels(weight), _optional_array(bias), slices, None, out._array
+        )
         return out
 
     def gated_linear(
@@ -165,65 +191,66 @@ class _Recorder:
         x: Handle,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
-        function: Activation,
+        slices: Sequence[OutputSlice],
+        activation: Activation,
         gated: bool = True,
     ) -> Handle:
         gate_up = self.empty(weight.outputs)
-        out = self._buffer(weight.outputs // (2 if gated else 1), self._dtype)
+        out = self._allocate(weight.outputs // (2 if gated else 1), self._dtype)
+        activate = (activation, out._array)
         self._program.linear(
-            x._array,
-            _panels(weight),
-            _optional(bias),
-            parts,
-            (function, out._array),
-            gate_up._array,
+            x._array, _panels(weight), _optional_array(bias), slices, activate, gate_up._array
         )
         return out
 
-    def activate(self, x: Handle, function: Activation, gated: bool) -> Handle:
-        out = self._buffer(x._columns // (2 if gated else 1), self._dtype)
-        if self._linear and self._linear[1] is x._array:
-            self._record_linear((function, out._array))
-        else:
-            self._program.activate(x._array, function, out._array)
+    def activate(self, x: Handle, activation: Activation, gated: bool) -> Handle:
+        out = self._allocate(x._columns // (2 if gated else 1), self._dtype)
+        self._program.activate(x._array, activation, out._array)
         return out
 
-    def gate(self, x: Handle, gates: Handle, function: Activation) -> None:
-        self._program.gate(x._array, gates._array, function)
+    def gate(self, x: Handle, gates: Handle, activation: Activation) -> None:
+        self._program.gate(x._array, gates._array, activation)
 
     def select(self, x: Handle, columns: Tensor) -> Handle:
         out = self.empty(len(columns))
         self._program.select(x._array, _array(columns), out._array)
         return out
 
-    def attention(self, qkv: Handle, heads: AttentionConfig, cache: LayerCache) -> Handle:
-        out = self._buffer(heads.num_heads * heads.head_dim, self._dtype)
-        self._program.attention(qkv._array, *_attention_arguments(heads, cache), out._array)
+    def attention(self, qkv: Handle, config: AttentionConfig, cache: LayerCache) -> Handle:
+        out = self._allocate(config.num_heads * config.head_dim, self._dtype)
+        _record_attention(self._program, qkv._array, config, cache, out._array)
         return out
 
     def gated_delta_rule(
-        self, qkv: Handle, ba: Handle, heads: GatedDeltaNetConfig, cache: LayerCache
+        self, qkv: Handle, ba: Handle, config: GatedDeltaNetConfig, cache: LayerCache
     ) -> Handle:
-        out = self.empty(heads.num_v_heads * heads.head_v_dim)
-        tensors = heads.convolution, heads.decay_rates, heads.dt_bias, cache.blocks
-        arrays = qkv._array, ba._array, *map(_array, tensors), out._array
-        self._program.gated_delta_rule(heads, cache.group, arrays)
+        out = self.empty(config.num_v_heads * config.head_v_dim)
+        arrays = (
+            qkv._array,
+            ba._array,
+            _array(config.convolution),
+            _array(config.decay_rates),
+            _array(config.dt_bias),
+            _array(cache.blocks),
+            out._array,
+        )
+        self._program.gated_delta_rule(config, cache.group, arrays)
         return out
 
     def experts(self, x: Handle, router_logits: Handle, experts: FusedExperts) -> Handle:
-        out, stacks = self.empty(x._columns), (experts.gate_up_proj, experts.down_proj)
-        copies = [
-            self._buffer(columns, dtype, experts.top_k)
-            for stack in stacks
-            for columns, dtype in ((stack.inputs, self._dtype), (stack.outputs, torch.float32))
-        ]
+        out = self.empty(x._columns)
+        # Each projection has an input and an output, with a row for each copy of a token.
+        intermediates = []
+        for weight in (experts.gate_up_proj, experts.down_proj):
+            intermediates.append(self._allocate(weight.inputs, self._dtype, experts.top_k))
+            intermediates.append(self._allocate(weight.outputs, torch.float32, experts.top_k))
+        vectors = (experts.gate_up_bias, experts.down_bias, experts.scales)
         self._program.experts(
             (x._array, router_logits._array),
             experts,
-            [*map(_panels, stacks)],
-            [*map(_optional, (experts.gate_up_bias, experts.down_bias, experts.scales))],
-            [copy._array for copy in copies],
+            [_panels(experts.gate_up_proj), _panels(experts.down_proj)],
+            [_optional_array(vector) for vector in vectors],
+            [handle._array for handle in intermediates],
             out._array,
         )
         return out
@@ -236,84 +263,94 @@ class _Recorder:
 
     def positions(self) -> Handle:
         if self.position_buffer is None:
-            self.position_buffer = torch.zeros(self._max_rows, 1)
+            self.position_buffer = torch.zeros(self._max_num_tokens, 1)
         return Handle(self.position_buffer)
 
     def empty(self, columns: int) -> Handle:
-        return self._buffer(columns, torch.float32)
+        return self._allocate(columns, torch.float32)
 
     def eager(self, function: Callable[..., object], *activations: Handle) -> None:
-        tensors = [x._memory for x in activations]
-        self._cut(lambda rows: function(*(tensor[:rows] for tensor in tensors)))
+        buffers = [x._buffer for x in activations]
+
+        def prologue(num_tokens: int) -> None:
+            function(*(buffer[:num_tokens] for buffer in buffers))
+
+        self.stages.append(_Stage(prologue, self._new_program()))
 
     @property
     def _program(self) -> _native.Program:
-        """Ready for the next op."""
-        self._record_linear()
-        return self._stages[-1][1]
+        return self.stages[-1].program
 
-    def _record_linear(self, activate: tuple[Activation, NDArray[Any]] | None = None) -> None:
-        if self._linear:
-            (record, out), self._linear = self._linear, None
-            record(activate, out)
-
-    def _cut(self, between: Callable[[int], object]) -> None:
-        self._record_linear()
-        self._stages.append((between, self._new_program()))
-
-    def _buffer(self, columns: int, dtype: torch.dtype, rows_per_token: int = 1) -> Handle:
-        """A buffer is used again once the model has dropped it, so all layers share a few."""
-        unused = self._unused[(shape := (self._max_rows * rows_per_token, columns)), dtype]
-        memory = unused.pop() if unused else self._region.zeros(shape, dtype)
-        weakref.finalize(handle := Handle(memory), unused.append, memory)
+    def _allocate(self, columns: int, dtype: torch.dtype, rows_per_token: int = 1) -> Handle:
+        """Returns a buffer that is reused once the model drops it, so all layers share a few."""
+        shape = (self._max_num_tokens * rows_per_token, columns)
+        free_buffers = self._free_buffers[shape, dtype]
+        buffer = free_buffers.pop() if free_buffers else self._allocator.zeros(shape, dtype)
+        handle = Handle(buffer)
+        weakref.finalize(handle, free_buffers.append, buffer)
         return handle
 
 
-class _Direct:
-    """Each op is a program of its own."""
+class _EagerOps:
+    """Implements `WeightOps` for one batch, by running each op at once as a one-op program."""
 
     def __init__(
         self,
-        new_program: Callable[[], _native.Program],
+        new_program: _ProgramFactory,
         cpu: _native.Cpu,
         dtype: torch.dtype,
-        spans: Sequence[TokenChunk],
+        chunks: Sequence[TokenChunk],
     ) -> None:
-        self._new_program, self._cpu, self._dtype, self._spans = new_program, cpu, dtype, spans
-        self._rows = sum(len(span.tokens) for span in spans)
+        self._new_program = new_program
+        self._cpu = cpu
+        self._dtype = dtype
+        self._chunks = chunks
+        self._num_tokens = count_tokens(chunks)
 
     def embed(
-        self, weight: Matrix, site: int, by_position: bool, scale: float, aliases: Tensor | None
+        self,
+        weight: Matrix,
+        module_index: int,
+        by_position: bool,
+        scale: float,
+        aliases: Tensor | None,
     ) -> Tensor:
-        out = torch.empty(self._rows, weight.inputs)
-        arguments = *_panels(weight), by_position, _optional(aliases), scale, site
-        return self._run(_native.Program.embed, out, *arguments)
+        out = torch.empty(self._num_tokens, weight.inputs)
+        [panels] = _panels(weight)
+        program = self._new_program()
+        program.embed(
+            panels, by_position, _optional_array(aliases), scale, module_index, _array(out)
+        )
+        program.run(self._cpu, self._chunks)
+        return out
 
     def linear(
         self,
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
+        slices: Sequence[OutputSlice],
         width: int | None,
     ) -> Tensor:
-        out = torch.zeros(self._rows, width) if width else torch.empty(self._rows, weight.outputs)
-        arrays = _array(x), _panels(weight), _optional(bias)
-        return self._run(_native.Program.linear, out, *arrays, parts, None)
+        if width:
+            out = torch.zeros(self._num_tokens, width)
+        else:
+            out = torch.empty(self._num_tokens, weight.outputs)
+        program = self._new_program()
+        program.linear(_array(x), _panels(weight), _optional_array(bias), slices, None, _array(out))
+        program.run(self._cpu, self._chunks)
+        return out
 
-    def attention(self, qkv: Tensor, heads: AttentionConfig, cache: LayerCache) -> Tensor:
-        out = torch.empty(self._rows, heads.num_heads * heads.head_dim, dtype=self._dtype)
-        arguments = _array(qkv.float()), *_attention_arguments(heads, cache)
-        return self._run(_native.Program.attention, out, *arguments)
-
-    def _run(self, record: Callable[..., None], out: Tensor, *arguments: Any) -> Tensor:
-        record(program := self._new_program(), *arguments, _array(out))
-        program.run(self._cpu, self._spans)
+    def attention(self, qkv: Tensor, config: AttentionConfig, cache: LayerCache) -> Tensor:
+        out = torch.empty(self._num_tokens, config.num_heads * config.head_dim, dtype=self._dtype)
+        program = self._new_program()
+        _record_attention(program, _array(qkv.float()), config, cache, _array(out))
+        program.run(self._cpu, self._chunks)
         return out
 
 
 class _Panels(NamedTuple):
-    """A piece of a matrix, as the kernels take it."""
+    """One piece of a matrix, with the fields that server/native/src/weights.rs reads."""
 
     data: NDArray[Any]
     outputs: int
@@ -322,29 +359,37 @@ class _Panels(NamedTuple):
 
 
 def _panels(matrix: Matrix) -> list[_Panels]:
-    def convert(piece: MatrixPiece) -> _Panels:
+    pieces = []
+    for piece in matrix_pieces(matrix):
         data = _array(piece.data.flatten(0, -2))
         if isinstance(piece, QuantizedMatrix):
-            return _Panels(data, piece.outputs, piece.layout, _optional(piece.order))
-        return _Panels(data, piece.outputs)
-
-    return [*map(convert, matrix_pieces(matrix))]
-
-
-def _sum(residual: Handle, added: Handle | None) -> tuple[NDArray[Any], NDArray[Any] | None]:
-    return residual._array, added._array if added else None
+            pieces.append(_Panels(data, piece.outputs, piece.layout, _optional_array(piece.order)))
+        else:
+            pieces.append(_Panels(data, piece.outputs))
+    return pieces
 
 
-def _attention_arguments(
-    heads: AttentionConfig, cache: LayerCache
-) -> tuple[AttentionConfig, Any, Any]:
-    tables = _optional(heads.sinks), _optional(cache.rotary)
-    return heads, tables, (_array(cache.blocks), cache.group)
+def _residual_add(
+    residual: Handle, hidden_states: Handle | None
+) -> tuple[NDArray[Any], NDArray[Any] | None]:
+    return residual._array, hidden_states._array if hidden_states else None
+
+
+def _record_attention(
+    program: _native.Program,
+    qkv: NDArray[Any],
+    config: AttentionConfig,
+    cache: LayerCache,
+    out: NDArray[Any],
+) -> None:
+    sinks_and_rotary = (_optional_array(config.sinks), _optional_array(cache.rotary))
+    program.attention(qkv, config, sinks_and_rotary, (_array(cache.blocks), cache.group), out)
 
 
 def _array(tensor: Tensor) -> NDArray[Any]:
+    """Views a tensor as an array. NumPy has no bfloat16, so that is passed as int16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
-def _optional(tensor: Tensor | None) -> NDArray[Any] | None:
+def _optional_array(tensor: Tensor | None) -> NDArray[Any] | None:
     return None if tensor is None else _array(tensor)

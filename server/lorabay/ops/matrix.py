@@ -1,6 +1,8 @@
-"""How weights lie in memory: in panels for the CPU kernels, in plain rows for Triton, or packed.
+"""The memory layouts of weights: panels for the CPU kernels, row-major for the GPU, or quantised.
 
-The weights of a layer's experts are one matrix, with an axis of experts in front."""
+The experts of an MoE layer are one matrix with a leading expert axis. `len` counts them, and
+indexing selects one. Every layout has `dense(start, end)`, which returns those rows as a tensor.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,15 +12,15 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from lorabay.ops.packed import QuantizedMatrix, pack
 from lorabay.ops.quantized import Weight, concatenate
+from lorabay.ops.quantized_matrix import QuantizedMatrix, pack_quantized
 from lorabay.utils.memory import CPU, TensorAllocator
 
-LANES = 16
+LANES = 16  # the 32-bit lanes in one vector of the CPU kernels
 
 
 class WeightFormat(NamedTuple):
-    """What a back end expects of base weights and adapters."""
+    """How a backend expects base weights and adapters to be stored."""
 
     dtype: torch.dtype
     in_panels: bool = True
@@ -27,10 +29,10 @@ class WeightFormat(NamedTuple):
 
 @dataclass(frozen=True)
 class PanelMatrix:
-    """A matrix [outputs, inputs] in panels of 16 outputs, padded with zeros.
+    """A matrix [outputs, inputs], stored in zero-padded panels of 16 outputs.
 
     A panel has one vector for each 32 bits of input (one float32, or two bfloat16), with a lane
-    per output.
+    per output. That is the order in which the CPU matmul reads the weights.
     """
 
     data: Tensor
@@ -39,24 +41,30 @@ class PanelMatrix:
 
     @staticmethod
     def shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int]:
+        """Returns the number of panels, and the number of elements in each."""
         per_lane = 4 // dtype.itemsize
-        return -(-outputs // LANES), -(-inputs // per_lane) * per_lane * LANES
+        padded_inputs = -(-inputs // per_lane) * per_lane
+        return -(-outputs // LANES), padded_inputs * LANES
 
     @staticmethod
     def pack(matrix: Tensor, out: Tensor) -> "PanelMatrix":
-        """`out` has the shape that `shape` gives. Both may have an axis of experts in front."""
-        (outputs, inputs), (count, length) = matrix.shape[-2:], out.shape[-2:]
-        padding = (0, length // LANES - inputs, 0, count * LANES - outputs)
-        padded = (pad(matrix, padding) if any(padding) else matrix).to(out.dtype).contiguous()
+        """Writes `matrix` into `out`, which `shape` has sized. Both may have an expert axis."""
+        outputs, inputs = matrix.shape[-2:]
+        num_panels, panel_length = out.shape[-2:]
+        padding = (0, panel_length // LANES - inputs, 0, num_panels * LANES - outputs)
+        padded = pad(matrix, padding) if any(padding) else matrix
+        padded = padded.to(out.dtype).contiguous()
         lanes = padded.flatten().view(torch.int32).view(*out.shape[:-1], LANES, -1)
         out.view(torch.int32).unflatten(-1, (-1, LANES)).copy_(lanes.mT)
         return PanelMatrix(out, outputs, inputs)
 
     @staticmethod
     def unpack(panels: Tensor, outputs: int, inputs: int) -> Tensor:
+        """Reverses `pack`."""
         lanes: Tensor = panels.view(torch.int32).unflatten(-1, (-1, LANES)).mT
-        rows = lanes.flatten().view(panels.dtype)
-        return rows.view(*panels.shape[:-2], panels.shape[-2] * LANES, -1)[..., :outputs, :inputs]
+        elements = lanes.flatten().view(panels.dtype)
+        padded = elements.view(*panels.shape[:-2], panels.shape[-2] * LANES, -1)
+        return padded[..., :outputs, :inputs]
 
     def __len__(self) -> int:
         return len(self.data)
@@ -65,14 +73,16 @@ class PanelMatrix:
         return replace(self, data=self.data[expert])
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
-        """The rows of the matrix from `start` to `end`."""
-        end, first = self.outputs if end is None else end, start // LANES
-        panels = self.data[first : -(-end // LANES)]
-        return self.unpack(panels, end - first * LANES, self.inputs)[start % LANES :]
+        end = self.outputs if end is None else end
+        first_panel = start // LANES
+        panels = self.data[first_panel : -(-end // LANES)]
+        return self.unpack(panels, end - first_panel * LANES, self.inputs)[start % LANES :]
 
 
 @dataclass(frozen=True)
 class RowMajorMatrix:
+    """A matrix as PyTorch stores it."""
+
     data: Tensor  # [outputs, inputs]
 
     @property
@@ -98,7 +108,7 @@ MatrixPiece = PanelMatrix | RowMajorMatrix | QuantizedMatrix
 
 @dataclass(frozen=True)
 class ConcatenatedMatrix:
-    """Fused projections that are not all encoded alike."""
+    """Fused projections that are not all quantised the same way, with one piece for each way."""
 
     pieces: tuple[MatrixPiece, ...]
 
@@ -127,20 +137,27 @@ def matrix_pieces(matrix: Matrix) -> tuple[MatrixPiece, ...]:
     return matrix.pieces if isinstance(matrix, ConcatenatedMatrix) else (matrix,)
 
 
-def pack_matrix(weights: Sequence[Weight], format: WeightFormat, region: TensorAllocator) -> Matrix:
-    """One matrix with the outputs of them all. `region` is on the format's device."""
-    each = tuple(_lay_out(weight, format, region) for weight in concatenate(weights))
-    return ConcatenatedMatrix(each) if each[1:] else each[0]
+def pack_matrix(
+    weights: Sequence[Weight], format: WeightFormat, allocator: TensorAllocator
+) -> Matrix:
+    """Concatenates weights along their outputs, and stores them in the backend's layout.
+
+    `allocator` must be on the format's device."""
+    pieces = tuple(_pack_piece(weight, format, allocator) for weight in concatenate(weights))
+    return ConcatenatedMatrix(pieces) if len(pieces) > 1 else pieces[0]
 
 
-def _lay_out(weight: Weight, format: WeightFormat, region: TensorAllocator) -> MatrixPiece:
+def _pack_piece(weight: Weight, format: WeightFormat, allocator: TensorAllocator) -> MatrixPiece:
     if not isinstance(weight, Tensor):
-        return pack(weight, region)
-    (*front, outputs, inputs), (dtype, in_panels, device) = weight.shape, format
-    if not in_panels:
-        return RowMajorMatrix(weight.to(dtype).contiguous().to(device))
-    data = region.zeros((*front, *PanelMatrix.shape(outputs, inputs, dtype)), dtype)
-    # One expert at a time, so that no copy is of them all.
-    for matrix, out in zip(weight, data, strict=True) if front else [(weight, data)]:
-        PanelMatrix.pack(matrix, out)
+        return pack_quantized(weight, allocator)
+    if not format.in_panels:
+        return RowMajorMatrix(weight.to(format.dtype).contiguous().to(format.device))
+    *expert_axis, outputs, inputs = weight.shape
+    shape = (*expert_axis, *PanelMatrix.shape(outputs, inputs, format.dtype))
+    data = allocator.zeros(shape, format.dtype)
+    if not expert_axis:
+        return PanelMatrix.pack(weight, data)
+    # Packing copies its input, so it takes one expert at a time.
+    for expert_weight, expert_data in zip(weight, data, strict=True):
+        PanelMatrix.pack(expert_weight, expert_data)
     return PanelMatrix(data, outputs, inputs)

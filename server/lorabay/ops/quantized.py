@@ -1,8 +1,11 @@
-"""Quantised weights in the one form that every format is read into, a byte for each code."""
+"""The one form that every quantised checkpoint format is read into, with a byte per code.
+
+Weights are sliced and fused in this form, and then packed by `quantized_matrix.py`.
+"""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,34 +15,35 @@ ALL = slice(None)
 
 
 class Encoding(NamedTuple):
-    """What a code stands for: by default itself, less its group's zero."""
+    """Maps a code to its value. By default that is the code minus its group's zero point."""
 
     bits: int
-    table: tuple[float, ...] | None = None  # of 4-bit codes
-    is_float: bool = False  # FP8's e4m3
-    rounding: torch.dtype = torch.float32  # in which the format's own library gives the weights
-    small_blocks: bool = False  # whether an integer product scales each 16 activations, and not 32
+    table: tuple[float, ...] | None = None  # the values of 4-bit codes, as in NF4 and FP4
+    is_float: bool = False  # whether a code is an FP8 e4m3 number
+    rounding: torch.dtype = torch.float32  # the dtype that the format's library dequantises to
+    small_blocks: bool = False  # whether the integer matmul scales activations by 16s, not by 32s
 
     @property
     def rounded_bits(self) -> int:
+        """The number of low float32 mantissa bits that `rounding` drops."""
         return {torch.float16: 13, torch.bfloat16: 16}.get(self.rounding, 0)
 
     @property
     def middle(self) -> int:
-        """The zero of a group that has none of its own."""
+        """The zero point of symmetric quantisation."""
         return 1 << self.bits - 1
 
 
 @dataclass(frozen=True, kw_only=True)
 class QuantizedWeight:
-    """A weight is its code's value, times its group's scale, over its output's divisor.
+    """A matrix whose elements are: the code's value · the group's scale / the output's divisor.
 
-    Every tensor may have an axis of experts in front."""
+    Every tensor may have a leading expert axis."""
 
     encoding: Encoding
     codes: Tensor  # uint8 [outputs, inputs]
     scales: Tensor  # float32 [outputs, groups]
-    g_idx: Tensor  # int64 [inputs]: the group of each
+    g_idx: Tensor  # int64 [inputs]: each input's group
     zeros: Tensor | None = None  # uint8 [outputs, groups]
     divisors: Tensor | None = None  # float32 [outputs, 1]
 
@@ -48,8 +52,9 @@ class QuantizedWeight:
         return self.codes.shape
 
     def dense(self) -> Tensor:
-        """In float32."""
-        encoding, groups = self.encoding, self.g_idx[..., None, :].expand_as(self.codes)
+        """Dequantises the matrix into float32."""
+        encoding = self.encoding
+        groups = self.g_idx[..., None, :].expand_as(self.codes)
         if encoding.table:
             values = torch.tensor(encoding.table, dtype=torch.float32)[self.codes.int()]
         elif encoding.is_float:
@@ -64,17 +69,20 @@ class QuantizedWeight:
         return replace(self.map(lambda tensor: tensor[index]), g_idx=self.g_idx[index])
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "QuantizedWeight":
-        """Applies it to each tensor that has a row for each output."""
-        own = {name: tensor for name in _BY_OUTPUT if (tensor := getattr(self, name)) is not None}
-        return replace(self, **{name: function(tensor) for name, tensor in own.items()})  # type: ignore[arg-type]
+        """Applies `function` to each tensor that has a row per output."""
+        mapped: dict[str, Any] = {}
+        for name in _PER_OUTPUT_FIELDS:
+            if (tensor := getattr(self, name)) is not None:
+                mapped[name] = function(tensor)
+        return replace(self, **mapped)
 
 
 Weight = Tensor | QuantizedWeight
-_BY_OUTPUT = ("codes", "scales", "zeros", "divisors")
+_PER_OUTPUT_FIELDS = ("codes", "scales", "zeros", "divisors")
 
 
-def uniform_g_idx(inputs: int, size: int) -> Tensor:
-    return torch.arange(inputs) // size
+def uniform_g_idx(inputs: int, group_size: int) -> Tensor:
+    return torch.arange(inputs) // group_size
 
 
 def dequantize(weight: Weight) -> Tensor:
@@ -89,53 +97,57 @@ def slice_weight(weight: Weight, outputs: Index = ALL, inputs: Index = ALL) -> W
 
 
 def stack_experts(experts: Sequence[Weight]) -> Weight:
-    """Raises `ValueError` unless they are encoded alike."""
-    if len({_kind(weight) for weight in experts}) > 1:
+    """Stacks weights along a new expert axis. Raises `ValueError` if their schemes differ."""
+    if len({_scheme(weight) for weight in experts}) > 1:
         raise ValueError("they are not all quantised in the same way")
-    return _combined(experts, torch.stack, torch.stack)
+    return _combine(experts, join=torch.stack, join_g_idx=torch.stack)
 
 
 def concatenate(weights: Sequence[Weight]) -> list[Weight]:
-    """Along their outputs, into as few pieces as their encodings allow."""
+    """Concatenates weights along their outputs, into as few pieces as their schemes allow."""
     runs: list[list[Weight]] = []
     for weight in weights:
-        if not (runs and _are_alike(runs[-1][0], weight)):
-            runs.append([])
-        runs[-1].append(weight)
-    return [
-        _combined(run, lambda each: torch.cat(each, -2), lambda each: each[0])
-        if run[1:]
-        else run[0]
-        for run in runs
-    ]
+        if runs and _can_concatenate(runs[-1][0], weight):
+            runs[-1].append(weight)
+        else:
+            runs.append([weight])
+    return [_concatenate_run(run) for run in runs]
 
 
-def _kind(weight: Weight) -> object:
+def _concatenate_run(weights: list[Weight]) -> Weight:
+    if len(weights) == 1:
+        return weights[0]
+    return _combine(
+        weights, join=lambda tensors: torch.cat(tensors, -2), join_g_idx=lambda tensors: tensors[0]
+    )
+
+
+def _scheme(weight: Weight) -> object:
+    """Returns a key that is equal for weights that are quantised the same way."""
     if isinstance(weight, Tensor):
         return None
     return weight.encoding, weight.scales.shape[-1], weight.zeros is None, weight.divisors is None
 
 
-def _are_alike(a: Weight, b: Weight) -> bool:
-    if (
-        isinstance(a, QuantizedWeight)
-        and isinstance(b, QuantizedWeight)
-        and not a.g_idx.equal(b.g_idx)
-    ):
-        return False
-    return _kind(a) == _kind(b)
+def _can_concatenate(a: Weight, b: Weight) -> bool:
+    if isinstance(a, QuantizedWeight) and isinstance(b, QuantizedWeight):
+        return a.g_idx.equal(b.g_idx) and _scheme(a) == _scheme(b)
+    return _scheme(a) == _scheme(b)
 
 
-def _combined(
+def _combine(
     weights: Sequence[Weight],
     join: Callable[[list[Tensor]], Tensor],
-    join_groups: Callable[[list[Tensor]], Tensor],
+    join_g_idx: Callable[[list[Tensor]], Tensor],
 ) -> Weight:
-    if isinstance(first := weights[0], Tensor):
+    """Joins weights of one scheme, field by field."""
+    first = weights[0]
+    if isinstance(first, Tensor):
         return join([dequantize(weight) for weight in weights])
 
-    def each(name: str) -> list[Tensor]:
+    def collect(name: str) -> list[Tensor]:
         return [getattr(weight, name) for weight in weights]
 
-    joined = {name: join(each(name)) for name in _BY_OUTPUT if getattr(first, name) is not None}
-    return QuantizedWeight(encoding=first.encoding, g_idx=join_groups(each("g_idx")), **joined)
+    present = [name for name in _PER_OUTPUT_FIELDS if getattr(first, name) is not None]
+    joined = {name: join(collect(name)) for name in present}
+    return QuantizedWeight(encoding=first.encoding, g_idx=join_g_idx(collect("g_idx")), **joined)

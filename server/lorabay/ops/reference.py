@@ -1,4 +1,4 @@
-"""The ops in plain PyTorch: slow, and the oracle for the other back ends."""
+"""The reference backend: each op in plain, slow PyTorch. Tests compare the kernels with it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -20,6 +20,7 @@ from lorabay.ops import (
     OutputSlice,
     SwigluOai,
     TokenChunk,
+    count_tokens,
     positions_of,
 )
 from lorabay.ops.matrix import Matrix, WeightFormat
@@ -30,37 +31,49 @@ BLOCK_SIZE = 64
 
 @dataclass
 class ReferenceBackend:
+    """Implements `Backend` by running the forward pass in Python at every step."""
+
     format: WeightFormat
-    samples: Tensor | None = None  # of the last step, if its tokens are not yet known to the host
+    samples: Tensor | None = None  # the previous step's samples, which placeholder ids refer to
     name: str = "reference"
     threads: int = 1
     max_logits_rows: int = 64
     bytes_per_position: int = 0
 
-    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
-        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.num_kv_heads * heads.head_dim
+    def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * config.num_kv_heads * config.head_dim
 
     def capture(
         self,
         forward: ForwardFn[Tensor],
-        max_rows: int,
-        arena: Tensor,
-        table: Tensor,
-        longest: int = 0,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> CapturedForward:
-        return lambda spans: forward(_Step(spans, arena, table, self.format, self.samples))
+        return lambda chunks: forward(
+            _ReferenceOps(chunks, pool_memory, adapter_table, self.format, self.samples)
+        )
 
     def eager_ops(
-        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> EagerOpsFactory:
-        return lambda spans: _Step(spans, arena, table, self.format, self.samples)
+        return lambda chunks: _ReferenceOps(
+            chunks, pool_memory, adapter_table, self.format, self.samples
+        )
 
 
 @dataclass
-class _Step:
-    spans: Sequence[TokenChunk]
-    arena: Tensor
-    table: Tensor
+class _ReferenceOps:
+    """Implements `Ops` for one batch, a chunk at a time."""
+
+    chunks: Sequence[TokenChunk]
+    pool_memory: Tensor
+    adapter_table: Tensor
     format: WeightFormat
     samples: Tensor | None
 
@@ -69,25 +82,31 @@ class _Step:
         return self.format.dtype
 
     @property
-    def _rows(self) -> int:
-        return sum(len(span.tokens) for span in self.spans)
+    def _num_tokens(self) -> int:
+        return count_tokens(self.chunks)
 
-    def input(self, rows: Tensor) -> Tensor:
-        return rows
+    def input(self, buffer: Tensor) -> Tensor:
+        return buffer
 
     def embed(
-        self, weight: Matrix, site: int, by_position: bool, scale: float, aliases: Tensor | None
+        self,
+        weight: Matrix,
+        module_index: int,
+        by_position: bool,
+        scale: float,
+        aliases: Tensor | None,
     ) -> Tensor:
-        out, others = [], {} if aliases is None else dict(aliases.tolist())
-        for span in self.spans:
-            patch = self._patch(span, site, None) or Patch(weight.inputs)
-            own_ids = [] if patch.row_ids is None else patch.row_ids.tolist()
-            for position, token in enumerate(span.tokens, span.start):
-                if token < 0 and self.samples is not None:
-                    token = int(self.samples[~token])
-                index = position if by_position else others.get(token, token)
-                if patch.rows is not None and index in own_ids:
-                    y = patch.rows[own_ids.index(index)].float()
+        alias_of = {} if aliases is None else dict(aliases.tolist())
+        out = []
+        for chunk in self.chunks:
+            patch = self._patch(chunk, module_index, None) or Patch(weight.inputs)
+            replaced_ids = [] if patch.row_ids is None else patch.row_ids.tolist()
+            for position, token_id in enumerate(chunk.tokens, chunk.start):
+                if token_id < 0 and self.samples is not None:
+                    token_id = int(self.samples[~token_id])
+                index = position if by_position else alias_of.get(token_id, token_id)
+                if patch.rows is not None and index in replaced_ids:
+                    y = patch.rows[replaced_ids.index(index)].float()
                 else:
                     y = weight.dense(index, index + 1)[0].float()
                 if patch.a is not None and patch.b is not None:
@@ -102,30 +121,30 @@ class _Step:
 
     def add_norm(self, residual: Tensor, hidden_states: Tensor | None, norm: Norm) -> Tensor:
         self.add(residual, hidden_states)
-        rows = [self._normalise(span, rows, norm) for span, rows in self._split(residual)]
-        return torch.cat(rows).to(self.dtype)
+        out = [self._normalize(chunk, rows, norm) for chunk, rows in self._by_chunk(residual)]
+        return torch.cat(out).to(self.dtype)
 
     def norm_groups(self, x: Tensor, start: int, end: int, norm: Norm) -> None:
-        for span, rows in self._split(x):
+        for chunk, rows in self._by_chunk(x):
             groups = rows[:, start:end].unflatten(1, (-1, len(norm.weight)))
-            groups.copy_(self._normalise(span, groups.float(), norm))
+            groups.copy_(self._normalize(chunk, groups.float(), norm))
 
     def linear(
         self,
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
+        slices: Sequence[OutputSlice],
         width: int | None,
     ) -> Tensor:
         width = width or weight.outputs
         matrix = weight.dense().float()
         out = []
-        for span, rows in self._split(x.float()):
-            base = functional.pad(rows @ matrix.T, (0, width - weight.outputs))
-            for site, start, end in parts:
-                patch = self._patch(span, site, weight.inputs) or Patch(end - start)
-                y = base[:, start : start + patch.outputs]
+        for chunk, rows in self._by_chunk(x.float()):
+            chunk_out = functional.pad(rows @ matrix.T, (0, width - weight.outputs))
+            for module_index, start, end in slices:
+                patch = self._patch(chunk, module_index, weight.inputs) or Patch(end - start)
+                y = chunk_out[:, start : start + patch.outputs]
                 if patch.row_ids is not None and patch.rows is not None:
                     y[:, patch.row_ids] = rows @ patch.rows.float().T
                 self._add_lora(y, rows, patch)
@@ -135,7 +154,7 @@ class _Step:
                     y += patch.bias
                 elif bias is not None:
                     y += bias[start:end]
-            out.append(base)
+            out.append(chunk_out)
         return torch.cat(out)
 
     def gated_linear(
@@ -143,119 +162,132 @@ class _Step:
         x: Tensor,
         weight: Matrix,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
-        function: Activation,
+        slices: Sequence[OutputSlice],
+        activation: Activation,
         gated: bool = True,
     ) -> Tensor:
-        return self.activate(self.linear(x, weight, bias, parts, None), function, gated)
+        return self.activate(self.linear(x, weight, bias, slices, None), activation, gated)
 
-    def activate(self, x: Tensor, function: Activation, gated: bool) -> Tensor:
-        x, factors = x.float().chunk(2, dim=1) if gated else (x.float(), torch.ones(()))
-        return _activated(x, function, factors).to(self.dtype)
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        if not gated:
+            return _act_and_mul(x.float(), activation, torch.ones(())).to(self.dtype)
+        gate, up = x.float().chunk(2, dim=1)
+        return _act_and_mul(gate, activation, up).to(self.dtype)
 
-    def gate(self, x: Tensor, gates: Tensor, function: Activation) -> None:
-        x.copy_(_activated(gates.float(), function, x.float()))
+    def gate(self, x: Tensor, gates: Tensor, activation: Activation) -> None:
+        x.copy_(_act_and_mul(gates.float(), activation, x.float()))
 
     def select(self, x: Tensor, columns: Tensor) -> Tensor:
         return x[:, columns]
 
-    def attention(self, qkv: Tensor, heads: AttentionConfig, cache: LayerCache) -> Tensor:
-        tokens = cache.blocks.view(-1, 2, heads.num_kv_heads, heads.head_dim)
-        out = []
-        for span, rows in self._split(qkv.float()):
-            end = span.start + len(rows)
-            window = heads.window or end
-            positions = torch.arange(max(span.start + 1 - window, 0), end)
-            blocks = torch.tensor(span.blocks[cache.group])[positions // BLOCK_SIZE]
-            slot_mapping, new = (
-                blocks * BLOCK_SIZE + positions % BLOCK_SIZE,
-                positions[-len(rows) :],
-            )
-            rows = rows.view(len(rows), -1, heads.head_dim).clone()
-            if cache.rotary is not None:
-                q_and_k = rows[:, : heads.num_heads + heads.num_kv_heads]
-                q_and_k.copy_(_rotate(q_and_k, cache.rotary[new + span.rotary_shift]))
-            q, kv = rows[:, : heads.num_heads], rows[:, heads.num_heads :]
-            if kv.numel():
-                tokens[slot_mapping[-len(rows) :]] = kv.unflatten(1, (2, -1)).to(self.dtype)
-            stored = tokens[slot_mapping].float()
-            stored = stored.repeat_interleave(heads.num_heads // heads.num_kv_heads, dim=2)
-            keys, values = stored.permute(1, 2, 0, 3)
-            scores = q.to(self.dtype).float().transpose(0, 1) @ keys.mT * heads.scale
-            if heads.cap:
-                self.cap(scores, heads.cap)
-            age = new[:, None] - positions
-            is_ahead = age < 0
-            for first, last in span.bidirectional if heads.is_causal else [(0, end)]:
-                is_ahead &= ~((first <= new[:, None]) & (positions < last))
-            scores.masked_fill_(is_ahead | (age >= window), -torch.inf)
-            if heads.sinks is not None:
-                scores = torch.cat([scores, heads.sinks[:, None, None].expand(-1, len(q), 1)], -1)
-            weights = scores.softmax(dim=-1)[..., : len(positions)]
-            out.append((weights @ values).transpose(0, 1).flatten(1))
+    def attention(self, qkv: Tensor, config: AttentionConfig, cache: LayerCache) -> Tensor:
+        chunks = self._by_chunk(qkv.float())
+        out = [self._attend(chunk, rows, config, cache) for chunk, rows in chunks]
         return torch.cat(out).to(self.dtype)
 
-    def gated_delta_rule(
-        self, qkv: Tensor, ba: Tensor, heads: GatedDeltaNetConfig, cache: LayerCache
+    def _attend(
+        self, chunk: TokenChunk, qkv: Tensor, config: AttentionConfig, cache: LayerCache
     ) -> Tensor:
-        out, key_width = [], heads.num_k_heads * heads.head_k_dim
-        for span, rows in self._split(torch.cat([qkv, ba], dim=1).float()):
-            block = cache.blocks[span.blocks[cache.group][-1]]
-            if not span.start:
+        num_tokens = len(qkv)
+        end = chunk.start + num_tokens
+        window = config.window or end
+        key_positions = torch.arange(max(chunk.start + 1 - window, 0), end)
+        query_positions = key_positions[-num_tokens:]
+        block_ids = torch.tensor(chunk.blocks[cache.group])[key_positions // BLOCK_SIZE]
+        slot_mapping = block_ids * BLOCK_SIZE + key_positions % BLOCK_SIZE
+
+        qkv = qkv.view(num_tokens, -1, config.head_dim).clone()
+        if cache.rotary is not None:
+            qk = qkv[:, : config.num_heads + config.num_kv_heads]
+            qk.copy_(_apply_rotary(qk, cache.rotary[query_positions + chunk.rotary_shift]))
+        q = qkv[:, : config.num_heads]
+        kv = qkv[:, config.num_heads :]
+
+        kv_cache = cache.blocks.view(-1, 2, config.num_kv_heads, config.head_dim)
+        if kv.numel():
+            kv_cache[slot_mapping[-num_tokens:]] = kv.unflatten(1, (2, -1)).to(self.dtype)
+        context = kv_cache[slot_mapping].float()
+        context = context.repeat_interleave(config.num_heads // config.num_kv_heads, dim=2)
+        keys, values = context.permute(1, 2, 0, 3)
+
+        scores = q.to(self.dtype).float().transpose(0, 1) @ keys.mT * config.scale
+        if config.cap:
+            self.cap(scores, config.cap)
+        distances = query_positions[:, None] - key_positions
+        is_future = distances < 0
+        for span_start, span_end in chunk.bidirectional if config.is_causal else [(0, end)]:
+            is_future &= ~((span_start <= query_positions[:, None]) & (key_positions < span_end))
+        scores.masked_fill_(is_future | (distances >= window), -torch.inf)
+        if config.sinks is not None:
+            sinks = config.sinks[:, None, None].expand(-1, num_tokens, 1)
+            scores = torch.cat([scores, sinks], -1)
+        weights = scores.softmax(dim=-1)[..., : len(key_positions)]
+        out: Tensor = weights @ values
+        return out.transpose(0, 1).flatten(1)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, ba: Tensor, config: GatedDeltaNetConfig, cache: LayerCache
+    ) -> Tensor:
+        key_dim = config.num_k_heads * config.head_k_dim
+        out = []
+        for chunk, rows in self._by_chunk(torch.cat([qkv, ba], dim=1).float()):
+            block = cache.blocks[chunk.blocks[cache.group][-1]]
+            if not chunk.start:
                 block.zero_()
-            history, state = block.tensor_split([heads.convolution[1:].numel()])
-            history = history.view(-1, qkv.shape[1])
-            state = state.view(heads.num_v_heads, heads.head_k_dim, heads.head_v_dim)
+            conv_state, state = block.tensor_split([config.convolution[1:].numel()])
+            conv_state = conv_state.view(-1, qkv.shape[1])
+            state = state.view(config.num_v_heads, config.head_k_dim, config.head_v_dim)
             for row in rows:
-                x, b, a = row.split([qkv.shape[1], heads.num_v_heads, heads.num_v_heads])
-                history.copy_((seen := torch.cat([history, x[None]]))[1:])
-                x = functional.silu((seen * heads.convolution).sum(dim=0))
-                qk = x[: 2 * key_width].view(2, heads.num_k_heads, 1, -1)
+                x, b, a = row.split([qkv.shape[1], config.num_v_heads, config.num_v_heads])
+                conv_inputs = torch.cat([conv_state, x[None]])
+                conv_state.copy_(conv_inputs[1:])
+                x = functional.silu((conv_inputs * config.convolution).sum(dim=0))
+
+                qk = x[: 2 * key_dim].view(2, config.num_k_heads, 1, -1)
                 qk = qk * (qk.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
-                q, k = qk.repeat_interleave(heads.num_v_heads // heads.num_k_heads, dim=1)
-                v = x[2 * key_width :].view(heads.num_v_heads, 1, -1)
-                decay = (-heads.decay_rates * functional.softplus(a + heads.dt_bias)).exp()
+                q, k = qk.repeat_interleave(config.num_v_heads // config.num_k_heads, dim=1)
+                v = x[2 * key_dim :].view(config.num_v_heads, 1, -1)
+
+                decay = (-config.decay_rates * functional.softplus(a + config.dt_bias)).exp()
                 state *= decay[:, None, None]
                 state += k.mT @ ((v - k @ state) * b.sigmoid()[:, None, None])
-                out.append((q @ state).flatten() * heads.head_k_dim**-0.5)
+                out.append((q @ state).flatten() * config.head_k_dim**-0.5)
         return torch.stack(out)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: FusedExperts) -> Tensor:
-        weights, chosen = router_logits[: self._rows].float().softmax(dim=1).topk(experts.top_k)
+        probs = router_logits[: self._num_tokens].float().softmax(dim=1)
+        topk_weights, topk_ids = probs.topk(experts.top_k)
         if experts.renormalize:
-            weights /= weights.sum(dim=1, keepdim=True)
+            topk_weights /= topk_weights.sum(dim=1, keepdim=True)
         if experts.scales is not None:
-            weights *= experts.scales[chosen]
-        out, first = torch.zeros(self._rows, experts.down_proj.outputs), 0
-        for span, rows in self._split(x.float()):
-            own = chosen[first : first + len(rows)]
-            for expert in own.unique().tolist():
-                tokens, choices = torch.where(own == expert)
-                y = self._expert(span, rows[tokens], experts, expert)
-                out[first + tokens] += weights[first + tokens, choices, None] * y
-            first += len(rows)
+            topk_weights *= experts.scales[topk_ids]
+        out = torch.zeros(self._num_tokens, experts.down_proj.outputs)
+        offset = 0
+        for chunk, rows in self._by_chunk(x.float()):
+            chunk_topk_ids = topk_ids[offset : offset + len(rows)]
+            for expert in chunk_topk_ids.unique().tolist():
+                tokens, choices = torch.where(chunk_topk_ids == expert)
+                y = self._expert_mlp(chunk, rows[tokens], experts, expert)
+                out[offset + tokens] += topk_weights[offset + tokens, choices, None] * y
+            offset += len(rows)
         return out
 
-    def _expert(self, span: TokenChunk, x: Tensor, experts: FusedExperts, expert: int) -> Tensor:
-        def project(
-            x: Tensor, stack: Matrix, bias: Tensor | None, parts: list[OutputSlice]
+    def _expert_mlp(
+        self, chunk: TokenChunk, x: Tensor, experts: FusedExperts, expert: int
+    ) -> Tensor:
+        def linear(
+            x: Tensor, weight: Matrix, bias: Tensor | None, slices: list[OutputSlice]
         ) -> Tensor:
-            y = x @ stack[expert].dense().float().T
-            for site, start, end in parts:
-                if patch := self._patch(span, site, stack.inputs, len(stack)):
+            y = x @ weight[expert].dense().float().T
+            for module_index, start, end in slices:
+                if patch := self._patch(chunk, module_index, weight.inputs, len(weight)):
                     self._add_lora(y[:, start:end], x, patch.of_expert(expert))
             return y if bias is None else y + bias[expert]
 
-        site, half = experts.site, experts.down_proj.inputs
-        parts = [
-            OutputSlice(site, 0, 2 * half),
-            OutputSlice(site + 1, 0, half),
-            OutputSlice(site + 2, half, 2 * half),
-        ]
-        x = project(x, experts.gate_up_proj, experts.gate_up_bias, parts)
+        gate_up, gate, up, down = experts.slices
+        x = linear(x, experts.gate_up_proj, experts.gate_up_bias, [gate_up, gate, up])
         x = self.activate(x, experts.activation, gated=True).float()
-        down = OutputSlice(site + 3, 0, experts.down_proj.outputs)
-        return project(x, experts.down_proj, experts.down_bias, [down])
+        return linear(x, experts.down_proj, experts.down_bias, [down])
 
     def scale(self, x: Tensor, factor: float) -> None:
         x.mul_(factor)
@@ -264,56 +296,59 @@ class _Step:
         x.div_(limit).tanh_().mul_(limit)
 
     def positions(self) -> Tensor:
-        return positions_of(self.spans)
+        return positions_of(self.chunks)
 
     def empty(self, columns: int) -> Tensor:
-        return torch.empty(self._rows, columns)
+        return torch.empty(self._num_tokens, columns)
 
     def eager(self, function: Callable[..., object], *activations: Tensor) -> None:
-        function(*(x[: self._rows] for x in activations))
+        function(*(x[: self._num_tokens] for x in activations))
 
     def _add_lora(self, y: Tensor, x: Tensor, patch: Patch) -> None:
         if patch.a is not None and patch.b is not None:
             shrunk = (x @ patch.a.float().T * patch.scale).to(self.dtype)
             y += shrunk.float() @ patch.b.float().T
 
-    def _normalise(self, span: TokenChunk, x: Tensor, norm: Norm) -> Tensor:
-        patch = self._patch(span, norm.site, None) or Patch(len(norm.weight))
-        gain = norm.weight if patch.gain is None else patch.gain
+    def _normalize(self, chunk: TokenChunk, x: Tensor, norm: Norm) -> Tensor:
+        patch = self._patch(chunk, norm.site, None) or Patch(len(norm.weight))
+        weight = norm.weight if patch.gain is None else patch.gain
         if norm.kind == "rms":
-            return functional.rms_norm(x, gain.shape, gain, norm.epsilon)
-        shift = norm.bias if patch.bias is None else patch.bias
-        return functional.layer_norm(x, gain.shape, gain, shift, norm.epsilon)
+            return functional.rms_norm(x, weight.shape, weight, norm.epsilon)
+        bias = norm.bias if patch.bias is None else patch.bias
+        return functional.layer_norm(x, weight.shape, weight, bias, norm.epsilon)
 
-    def _split(self, x: Tensor) -> Iterator[tuple[TokenChunk, Tensor]]:
-        counts = [len(span.tokens) for span in self.spans]
-        return zip(self.spans, torch.split(x[: sum(counts)], counts), strict=True)
+    def _by_chunk(self, x: Tensor) -> Iterator[tuple[TokenChunk, Tensor]]:
+        """Pairs each chunk with a view of its rows of `x`."""
+        lengths = [len(chunk.tokens) for chunk in self.chunks]
+        return zip(self.chunks, torch.split(x[: sum(lengths)], lengths), strict=True)
 
     def _patch(
-        self, span: TokenChunk, site: int, inputs: int | None, experts: int = 0
+        self, chunk: TokenChunk, module_index: int, inputs: int | None, num_experts: int = 0
     ) -> Patch | None:
-        if span.slot is None or not self.table[span.slot, site, 0]:
+        """Reads what the chunk's adapter changes in a module, if it changes anything."""
+        if chunk.slot is None or not self.adapter_table[chunk.slot, module_index, 0]:
             return None
-        entry = self.table[span.slot, site].tolist()
-        return Patch.read(entry, self.arena, self.format, inputs, experts)
+        entry = self.adapter_table[chunk.slot, module_index].tolist()
+        return Patch.read(entry, self.pool_memory, self.format, inputs, num_experts)
 
 
-def _activated(x: Tensor, function: Activation, factors: Tensor) -> Tensor:
-    match function:
+def _act_and_mul(gate: Tensor, activation: Activation, up: Tensor) -> Tensor:
+    match activation:
         case SwigluOai(alpha, limit):
-            x = x.clamp(max=limit)
-            return x * (alpha * x).sigmoid() * (factors.clamp(-limit, limit) + 1)
+            gate = gate.clamp(max=limit)
+            return gate * (alpha * gate).sigmoid() * (up.clamp(-limit, limit) + 1)
         case "sigmoid":
-            return x.sigmoid() * factors
+            return gate.sigmoid() * up
         case "silu":
-            return functional.silu(x) * factors
+            return functional.silu(gate) * up
         case "gelu":
-            return functional.gelu(x) * factors
-    return functional.gelu(x, approximate="tanh") * factors
+            return functional.gelu(gate) * up
+    return functional.gelu(gate, approximate="tanh") * up
 
 
-def _rotate(x: Tensor, angles: Tensor) -> Tensor:
-    cos, sin = angles[:, None].chunk(2, dim=-1)
-    low, high = x[..., : angles.shape[1]].chunk(2, dim=-1)
-    rest = x[..., angles.shape[1] :]
-    return torch.cat([low * cos - high * sin, high * cos + low * sin, rest], dim=-1)
+def _apply_rotary(x: Tensor, cos_sin: Tensor) -> Tensor:
+    """Applies NeoX-style RoPE to as many of each head's dimensions as `cos_sin` covers."""
+    rotary_dim = cos_sin.shape[1]
+    cos, sin = cos_sin[:, None].chunk(2, dim=-1)
+    x1, x2 = x[..., :rotary_dim].chunk(2, dim=-1)
+    return torch.cat([x1 * cos - x2 * sin, x2 * cos + x1 * sin, x[..., rotary_dim:]], dim=-1)

@@ -27,66 +27,74 @@ from lorabay.ops import (
     TokenChunk,
 )
 from lorabay.ops.gpu import GpuBackend
-from lorabay.ops.gpu.products import product
+from lorabay.ops.gpu.matmul import matmul
 from lorabay.ops.matrix import RowMajorMatrix, WeightFormat, pack_matrix
 from lorabay.ops.quantized import Encoding, QuantizedWeight, stack_experts
 from lorabay.shard.warmup import warm_up
 from lorabay.utils.memory import CPU, TensorAllocator
 
-STEP_TOKENS, LONGEST = 300, 200
+STEP_TOKENS = 300
+MAX_MODEL_LEN = 200
 capability, dtype, model, *adapters = sys.argv[1:]
-DTYPE, variants, shared_memory = getattr(torch, dtype), {}, {}
+DTYPE = getattr(torch, dtype)
+variants = {}
+shared_memory = {}
 
 
-def note_variant(*, key, fn, compile, **_):
-    """Compiles one kernel of each tiling. The others differ from it in counts alone."""
+def on_compile(*, key, fn, compile, **_):
+    """Records a kernel variant. Returns True, to skip compiling it, if its tiling was compiled."""
     variants[fn.name, key] = fn.name
     constants = {fn.jit_function.arg_names[i]: v for (i,), v in compile["constants"].items()}
     tiling = {
-        n: v
-        for n, v in constants.items()
-        if "BLOCK" in n or n == "IS_LEAN" or isinstance(v, str | None)
+        name: value
+        for name, value in constants.items()
+        if "BLOCK" in name or name == "SKIP_SLOW_PATHS" or isinstance(value, str | None)
     }
     tiling |= {"encoding": layout[:3]} if (layout := constants.get("LAYOUT")) else {}
-    note_variant.last = kind = f"{fn.name} {tiling}"
+    on_compile.last = kind = f"{fn.name} {tiling}"
     return kind in shared_memory
 
 
 def compile_only(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
-    note_variant.last = None
-    if (
-        compiled := run(kernel, *arguments, grid=grid, warmup=True, **options)
-    ) and note_variant.last:
+    on_compile.last = None
+    compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
+    if compiled and on_compile.last:
         assert compiled.asm["cubin"]
-        shared_memory[note_variant.last] = compiled.metadata.shared
+        shared_memory[on_compile.last] = compiled.metadata.shared
 
 
 def rarer_ops(ops):
-    """What only some families have, with heads as large as theirs."""
+    """Runs the ops that only some families have, with heads as large as theirs."""
 
-    def narrow(*shape):
+    def zero_tensor(*shape):
         return torch.zeros(shape, dtype=DTYPE)
 
-    ops.embed(RowMajorMatrix(narrow(2, 64)), 0, False, 1.0, torch.zeros(3, 2, dtype=torch.int64))
+    ops.embed(
+        RowMajorMatrix(zero_tensor(2, 64)), 0, False, 1.0, torch.zeros(3, 2, dtype=torch.int64)
+    )
     ops.attention(
-        narrow(2, 1024),
+        zero_tensor(2, 1024),
         AttentionConfig(2, 1, 512, 1.0, sinks=torch.zeros(2)),
-        LayerCache(narrow(1, 1)),
+        LayerCache(zero_tensor(1, 1)),
     )
     sizes = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 128, "head_v_dim": 128}
     vectors = {"decay_rates": torch.zeros(2), "dt_bias": torch.zeros(2)}
-    heads = GatedDeltaNetConfig(**sizes, **vectors, convolution=torch.zeros(4, 512))
-    cache = LayerCache(torch.zeros(1, heads.state_elements))
-    ops.gated_delta_rule(narrow(2, 512), narrow(2, 4), heads, cache)
-    up, down = (RowMajorMatrix(narrow(2, outputs, 256)) for outputs in (512, 256))
+    config = GatedDeltaNetConfig(**sizes, **vectors, convolution=torch.zeros(4, 512))
+    cache = LayerCache(torch.zeros(1, config.state_elements))
+    ops.gated_delta_rule(zero_tensor(2, 512), zero_tensor(2, 4), config, cache)
+    up, down = (RowMajorMatrix(zero_tensor(2, outputs, 256)) for outputs in (512, 256))
     options = {"top_k": 1, "renormalize": True, "activation": SwigluOai(1.702, 7.0), "site": 0}
     ops.experts(
-        narrow(2, 256), narrow(2, 2), FusedExperts(**options, gate_up_proj=up, down_proj=down)
+        zero_tensor(2, 256),
+        zero_tensor(2, 2),
+        FusedExperts(**options, gate_up_proj=up, down_proj=down),
     )
 
-    def packed(encoding, outputs=256, experts=0, step=1):
-        codes, scales = torch.zeros(outputs, 256, dtype=torch.uint8), torch.ones(outputs, 4)
-        g_idx, zeros = torch.arange(256) * step % 256 // 64, codes[:, :4] if step > 1 else None
+    def quantized(encoding, outputs=256, experts=0, step=1):
+        codes = torch.zeros(outputs, 256, dtype=torch.uint8)
+        scales = torch.ones(outputs, 4)
+        g_idx = torch.arange(256) * step % 256 // 64
+        zeros = codes[:, :4] if step > 1 else None
         weight = QuantizedWeight(
             encoding=encoding, codes=codes, scales=scales, g_idx=g_idx, zeros=zeros
         )
@@ -96,14 +104,14 @@ def rarer_ops(ops):
             TensorAllocator(),
         )
 
-    ops.embed(packed(Encoding(8)), 0, False, 1.0, None)
-    act_order = packed(Encoding(4, rounding=torch.float16), step=3)
-    for weight in (act_order, packed(Encoding(8, is_float=True))):
+    ops.embed(quantized(Encoding(8)), 0, False, 1.0, None)
+    act_order = quantized(Encoding(4, rounding=torch.float16), step=3)
+    for weight in (act_order, quantized(Encoding(8, is_float=True))):
         for rows in (1, 2, 20, 300):
-            product(narrow(rows, 256), weight, DTYPE)
-    up, down = (packed(Encoding(4, E2M1), outputs, experts=2) for outputs in (512, 256))
+            matmul(zero_tensor(rows, 256), weight, DTYPE)
+    up, down = (quantized(Encoding(4, E2M1), outputs, experts=2) for outputs in (512, 256))
     experts = FusedExperts(**options, gate_up_proj=up, down_proj=down)
-    return ops.experts(narrow(2, 256), narrow(2, 2), experts)
+    return ops.experts(zero_tensor(2, 256), zero_tensor(2, 2), experts)
 
 
 triton.runtime.driver.set_active(
@@ -113,22 +121,31 @@ triton.runtime.driver.set_active(
         get_current_stream=lambda device: 0,
     )
 )
-triton.knobs.runtime.jit_cache_hook = note_variant
+triton.knobs.runtime.jit_cache_hook = on_compile
 triton.JITFunction.run = compile_only
 torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel fills them
 
 with tempfile.TemporaryDirectory() as scratch:
-    sizes = {"max_batch_prefill_tokens": STEP_TOKENS, "max_total_tokens": LONGEST}
+    sizes = {"max_batch_prefill_tokens": STEP_TOKENS, "max_total_tokens": MAX_MODEL_LEN}
     driver = Driver(open_checkpoint(model), scratch, dtype=dtype, device_memory=1 << 30, **sizes)
-    warm_up(driver.shard.model_runner, driver.info.tokenizer_files.vocab_size, STEP_TOKENS, LONGEST)
+    warm_up(
+        driver.shard.model_runner,
+        driver.info.tokenizer_files.vocab_size,
+        STEP_TOKENS,
+        MAX_MODEL_LEN,
+    )
     warm = set(variants)
     handles = [None, *map(driver.download, adapters)]
     for count, length in [(1, 1), (1, 2), (3, 17), (5, 70), (33, 3), (270, 1), (9, 190)]:
-        for some in (handles[:1], handles):
+        for adapter_handles in (handles[:1], handles):
             driver.run(
-                [Request([5] * length, 2 + i % 3, some[i % len(some)]) for i in range(count)]
+                [
+                    Request([5] * length, 2 + i % 3, adapter_handles[i % len(adapter_handles)])
+                    for i in range(count)
+                ]
             )
 late = sorted({name for key, name in variants.items() if key not in warm})
 bench = Bench(GpuBackend(DTYPE, CPU, 2))
-bench.program(bench.backends[0], rarer_ops, [], {}, 2)[0]([TokenChunk([0, 0], 0, None, [[0]])])
+run, _ = bench.capture(bench.backends[0], rarer_ops, [], {}, 2)
+run([TokenChunk([0, 0], 0, None, [[0]])])
 print(json.dumps({"shared_memory": shared_memory, "late": late}))

@@ -1,4 +1,4 @@
-"""The kernels that remember earlier tokens, beside the PyTorch reference, over several steps."""
+"""Tests the kernels that have a cache against the PyTorch reference over several steps."""
 
 import pytest
 import torch
@@ -7,26 +7,26 @@ from hypothesis import strategies as st
 from harness.kernels import IS_INTERPRETED, generated
 from lorabay.ops import AttentionConfig, GatedDeltaNetConfig, LayerCache, TokenChunk
 
-chunks = st.sampled_from([1, 1, 3, 3, 62, 70])
-ROWS = 140
+chunk_lengths = st.sampled_from([1, 1, 3, 3, 62, 70])
+MAX_STEP_TOKENS = 140
 
 
-def run_steps(bench, forward, inputs, steps, longest=320):
-    """The first input is drawn anew for each step. Returns the back end's own copy of them all."""
+def run_steps(bench, forward, inputs, steps, max_model_len=320):
+    """Compares each step, on a new random first input. Returns the tested backend's inputs."""
     programs = [
-        bench.program(backend, forward, inputs(backend), {}, ROWS, longest)
+        bench.capture(backend, forward, inputs(backend), {}, MAX_STEP_TOKENS, max_model_len)
         for backend in bench.backends
     ]
-    for spans in steps:
-        x = bench.product(*programs[0][1][0].shape)
-        for _, (own_x, *_) in programs:
-            own_x.copy_(x)
-        bench.assert_close(spans, *(program(spans) for program, _ in programs))
+    for chunks in steps:
+        x = bench.linear_output(*programs[0][1][0].shape)
+        for _, (first_input, *_) in programs:
+            first_input.copy_(x)
+        bench.assert_close(chunks, *(program(chunks) for program, _ in programs))
     return programs[0][1]
 
 
 @generated(
-    st.lists(st.tuples(chunks, chunks), min_size=1, max_size=3),
+    st.lists(st.tuples(chunk_lengths, chunk_lengths), min_size=1, max_size=3),
     st.integers(1, 2),
     st.integers(1, 4),
     st.sampled_from([(2, 2), (10, 0), (10, 4), (64, 64), (80, 80)]),
@@ -41,35 +41,39 @@ def run_steps(bench, forward, inputs, steps, longest=320):
     ],
     on_triton=2,
 )
-def test_attention(bench, steps, keys, group, size_and_rotated, window, cap, feature):
-    """Two requests, in chunks, over scattered blocks that others have left garbage in.
+def test_attention(bench, steps, num_kv_heads, group_size, dims, window, cap, feature):
+    """Runs two requests in chunks, over scattered blocks that hold garbage.
 
     The cache is the second of three groups, and the second request's rotary rows are shifted."""
-    size, rotated = size_and_rotated
-    torch.manual_seed(size)
-    angles = torch.rand(400, rotated // 2) * 6
-    rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotated else None
-    sinks = 2 + 2 * torch.randn(keys * group) if feature == "sinks" else None
-    heads = AttentionConfig(keys * group, keys, size, size**-0.5, window, cap, sinks)
-    qkv, blocks = bench.product(ROWS, (group + 2) * keys * size), torch.randperm(10).view(2, 5)
-    queries = bench.product(ROWS, group * keys * size)
+    head_dim, rotary_dim = dims
+    torch.manual_seed(head_dim)
+    angles = torch.rand(400, rotary_dim // 2) * 6
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary_dim else None
+    sinks = 2 + 2 * torch.randn(num_kv_heads * group_size) if feature == "sinks" else None
+    config = AttentionConfig(
+        num_kv_heads * group_size, num_kv_heads, head_dim, head_dim**-0.5, window, cap, sinks
+    )
+    qkv = bench.linear_output(MAX_STEP_TOKENS, (group_size + 2) * num_kv_heads * head_dim)
+    blocks = torch.randperm(10).view(2, 5)
+    queries = bench.linear_output(MAX_STEP_TOKENS, group_size * num_kv_heads * head_dim)
 
     def inputs(backend):
-        cache = torch.full((10, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
-        return qkv, queries, heads, LayerCache(cache, 1, rotary)
+        cache = torch.full((10, backend.kv_block_shape(config)[1]), torch.nan, dtype=bench.dtype)
+        return qkv, queries, config, LayerCache(cache, 1, rotary)
 
     def forward(ops, qkv, queries, *others):
         out = ops.attention(ops.input(qkv), *others)
         return ops.attention(ops.input(queries.clone()), *others) if feature == "shared" else out
 
-    def span(request, start, count):
-        own, other = blocks[request].tolist(), blocks[1 - request].tolist()
-        block_size, _ = bench.backends[0].kv_block_shape(heads)
+    def make_chunk(request, start, count):
+        block_ids = blocks[request].tolist()
+        unrelated = blocks[1 - request].tolist()
+        block_size, _ = bench.backends[0].kv_block_shape(config)
         behind = max(start + 1 - window, 0) // block_size if window else 0
-        tables = [other[:1], other[:behind] + own[behind:], other]
+        tables = [unrelated[:1], unrelated[:behind] + block_ids[behind:], unrelated]
         return TokenChunk([0] * count, start, None, tables, rotary_shift=77 * request)
 
-    run_steps(bench, forward, inputs, in_chunks(span, steps))
+    run_steps(bench, forward, inputs, in_chunks(make_chunk, steps))
 
 
 @pytest.mark.parametrize("window", [None, 40, 600])
@@ -78,13 +82,13 @@ def test_attention_over_a_context_that_threads_share(bench, window):
     if not bench.format.in_panels and IS_INTERPRETED:
         pytest.skip("the interpreter is too slow")
     torch.manual_seed(0)
-    heads = AttentionConfig(4, 2, 10, 0.6, window, None, torch.randn(4))
+    config = AttentionConfig(4, 2, 10, 0.6, window, None, torch.randn(4))
 
     def inputs(backend):
-        cache = torch.full((17, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
-        return bench.product(ROWS, 80), heads, LayerCache(cache)
+        cache = torch.full((17, backend.kv_block_shape(config)[1]), torch.nan, dtype=bench.dtype)
+        return bench.linear_output(MAX_STEP_TOKENS, 80), config, LayerCache(cache)
 
-    def span(request, start, count):
+    def make_chunk(request, start, count):
         return TokenChunk([0] * count, start, None, [range(16, -1, -1)])
 
     steps = [[count] for count in (139, 139, 139, 94, 1, 1, 5, 139, 139, 139, 87, 4, 30, 1)]
@@ -92,60 +96,64 @@ def test_attention_over_a_context_that_threads_share(bench, window):
         bench,
         lambda ops, x, *rest: ops.attention(ops.input(x), *rest),
         inputs,
-        in_chunks(span, steps),
-        longest=1100,
+        in_chunks(make_chunk, steps),
+        max_model_len=1100,
     )
 
 
 @pytest.mark.parametrize(("is_causal", "window"), [(True, None), (True, 9), (False, None)])
-def test_tokens_that_see_each_other(bench, is_causal, window):
-    """The last run is short enough for a GPU to take its tokens one by one."""
-    heads, runs = AttentionConfig(2, 1, 10, 0.3, window, is_causal=is_causal), [(3, 70), (80, 84)]
+def test_bidirectional_attention(bench, is_causal, window):
+    """The last span is short enough for a GPU to take its tokens one by one."""
+    config = AttentionConfig(2, 1, 10, 0.3, window, is_causal=is_causal)
+    spans = [(3, 70), (80, 84)]
 
     def inputs(backend):
-        cache = torch.full((2, backend.kv_block_shape(heads)[1]), torch.nan, dtype=bench.dtype)
-        return bench.product(ROWS, 40), heads, LayerCache(cache)
+        cache = torch.full((2, backend.kv_block_shape(config)[1]), torch.nan, dtype=bench.dtype)
+        return bench.linear_output(MAX_STEP_TOKENS, 40), config, LayerCache(cache)
 
-    steps = [[TokenChunk([0] * 86, 0, None, [[1, 0]], bidirectional=runs)]]
+    steps = [[TokenChunk([0] * 86, 0, None, [[1, 0]], bidirectional=spans)]]
     run_steps(bench, lambda ops, x, *rest: ops.attention(ops.input(x), *rest), inputs, steps)
 
 
-def in_chunks(span, steps):
-    """A step has a count for each request."""
+def in_chunks(make_chunk, steps):
+    """Yields each step's chunks. A step lists the number of tokens for each request."""
     starts = [0] * len(steps[0])
     for counts in steps:
-        yield [span(request, starts[request], count) for request, count in enumerate(counts)]
+        yield [make_chunk(request, starts[request], count) for request, count in enumerate(counts)]
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
-def check_delta_rule(bench, steps, keys, group, key_size, value_size, taps):
-    """Requests in chunks, and then a new one in the first one's block. All blocks have garbage."""
-    torch.manual_seed(key_size)
-    values, width = keys * group, keys * (2 * key_size + group * value_size)
-    heads = GatedDeltaNetConfig(
-        num_k_heads=keys,
-        num_v_heads=values,
-        head_k_dim=key_size,
-        head_v_dim=value_size,
-        convolution=torch.randn(taps, width) / taps**0.5,
-        decay_rates=torch.rand(values),
-        dt_bias=torch.randn(values) - 2,
+def check_delta_rule(bench, steps, num_k_heads, group_size, head_k_dim, head_v_dim, kernel_size):
+    """Runs requests in chunks, then a new one in the first one's block. Blocks hold garbage."""
+    torch.manual_seed(head_k_dim)
+    num_v_heads = num_k_heads * group_size
+    width = num_k_heads * (2 * head_k_dim + group_size * head_v_dim)
+    config = GatedDeltaNetConfig(
+        num_k_heads=num_k_heads,
+        num_v_heads=num_v_heads,
+        head_k_dim=head_k_dim,
+        head_v_dim=head_v_dim,
+        convolution=torch.randn(kernel_size, width) / kernel_size**0.5,
+        decay_rates=torch.rand(num_v_heads),
+        dt_bias=torch.randn(num_v_heads) - 2,
     )
-    ba = 2 * bench.product(ROWS, 2 * values)
-    ba[1, values], ba[2, -1] = -100, 100  # no decay, and nothing left
-    cache = LayerCache(torch.full((5, heads.state_elements), torch.nan), 1)
+    ba = 2 * bench.linear_output(MAX_STEP_TOKENS, 2 * num_v_heads)
+    # no decay, and full decay
+    ba[1, num_v_heads] = -100
+    ba[2, -1] = 100
+    cache = LayerCache(torch.full((5, config.state_elements), torch.nan), 1)
     cache.blocks[0] = 7
-    inputs = bench.product(ROWS, width), ba, heads, cache
+    inputs = bench.linear_output(MAX_STEP_TOKENS, width), ba, config, cache
 
     def forward(ops, qkv, ba, *others):
         return ops.gated_delta_rule(ops.input(qkv), ops.input(ba), *others)
 
-    def span(request, start, count):
+    def make_chunk(request, start, count):
         return TokenChunk([0] * count, start, None, [[0] * 5, [0] * request + [3 - request]])
 
-    batches = [*in_chunks(span, steps), [span(0, 0, 2)]]
-    *_, own = run_steps(bench, forward, lambda _: inputs, batches)
-    assert (own.blocks[0] == 7).all() and own.blocks[4].isnan().all()
+    batches = [*in_chunks(make_chunk, steps), [make_chunk(0, 0, 2)]]
+    *_, cache = run_steps(bench, forward, lambda _: inputs, batches)
+    assert (cache.blocks[0] == 7).all() and cache.blocks[4].isnan().all()
 
 
 test_gated_delta_rule = generated(
@@ -171,5 +179,5 @@ def test_capturing_a_graph_advances_no_state(bench, monkeypatch):
         return compute
 
     if bench.format.device.type == "cpu":
-        monkeypatch.setattr("lorabay.ops.gpu.graphs.Graphs._capture", capture)
+        monkeypatch.setattr("lorabay.ops.gpu.graphs.GraphRunner._capture", capture)
     check_delta_rule(bench, [(2,), (1,)], 1, 1, 4, 3, 2)

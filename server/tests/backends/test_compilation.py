@@ -20,20 +20,20 @@ KERNELS = {
     "expand",
     "rotate_and_store",
     "attend",
-    "join_splits",
-    "convolve",
-    "recur",
-    "grouped_product",
-    "packed_product",
-    "packed_vector_product",
-    "add_splits",
-    "unpack",
+    "merge_splits",
+    "causal_conv1d",
+    "recurrent_update",
+    "grouped_matmul",
+    "quantized_matmul",
+    "quantized_gemv",
+    "reduce_splits",
+    "dequantize",
     "filter_and_sample",
-    "choose_experts",
+    "topk_softmax",
     "sort_copies",
     "combine_copies",
 }
-# What a block may have. Code for 8.0 is like that for 8.6 and 8.9, which have the least.
+# The limit per thread block. Code for 8.0 is like that for 8.6 and 8.9, which have the least.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 WIDE_HEADS = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
 HYBRID_MOE = {

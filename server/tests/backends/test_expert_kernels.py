@@ -1,63 +1,65 @@
-"""The mixture of experts, beside the PyTorch reference."""
+"""Tests the MoE kernels against the PyTorch reference."""
 
 import pytest
 import torch
 from hypothesis import strategies as st
 
-from harness.kernels import DECODES, MAX_ROWS, batches, generated, spans_of
+from harness.kernels import DECODES, MAX_ROWS, batches, chunks_of, generated
 from lorabay.ops import FusedExperts, SwigluOai
 from lorabay.ops.matrix import pack_matrix
 from lorabay.ops.patch import Patch
 from lorabay.utils.memory import CPU, TensorAllocator
 
-SITE = 1
+MODULE_INDEX = 1
 
 
-def make_experts(bench, count, top_k, width, inner, has_extras):
+def make_experts(bench, num_experts, top_k, hidden_size, intermediate_size, has_extras):
     """Biases, scales, gpt-oss's activation and a softmax over all experts are the extras."""
 
     def stack(*shape):
-        matrices = bench.random(count, *shape)
+        matrices = bench.random(num_experts, *shape)
         return pack_matrix([matrices], bench.format._replace(device=CPU), TensorAllocator())
 
-    plain = {"top_k": top_k, "renormalize": True, "activation": "silu", "site": SITE}
+    plain = {"top_k": top_k, "renormalize": True, "activation": "silu", "site": MODULE_INDEX}
     extras = {
         "renormalize": False,
         "activation": SwigluOai(1.702, 1.5),
-        "scales": 0.5 + torch.rand(count),
-        "gate_up_bias": torch.randn(count, 2 * inner),
-        "down_bias": torch.randn(count, width),
+        "scales": 0.5 + torch.rand(num_experts),
+        "gate_up_bias": torch.randn(num_experts, 2 * intermediate_size),
+        "down_bias": torch.randn(num_experts, hidden_size),
     }
-    stacks = {"gate_up_proj": stack(2 * inner, width), "down_proj": stack(width, inner)}
+    stacks = {
+        "gate_up_proj": stack(2 * intermediate_size, hidden_size),
+        "down_proj": stack(hidden_size, intermediate_size),
+    }
     return FusedExperts(**plain | (extras if has_extras else {}), **stacks)
 
 
 def make_patches(bench, experts, rank):
-    """Slot 0 has factors for each expert. In slot 1 the experts share an A, or a B."""
-    count, width, inner = (
-        len(experts.down_proj),
-        experts.down_proj.outputs,
-        experts.down_proj.inputs,
-    )
+    """Slot 0 has an A and a B for each expert. In slot 1 the experts share an A, or a B."""
+    num_experts = len(experts.down_proj)
+    hidden_size = experts.down_proj.outputs
+    intermediate_size = experts.down_proj.inputs
 
-    def patch(outputs, inputs, rank, a=count, b=count):
+    def patch(outputs, inputs, rank, a=num_experts, b=num_experts):
         return Patch(outputs, 0.5, bench.random(a, rank, inputs), bench.random(b, outputs, rank))
 
     return {
-        (0, SITE): patch(2 * inner, width, rank),
-        (0, SITE + 3): patch(width, inner, rank),
-        (1, SITE + 1): patch(inner, width, 3, a=1),
-        (1, SITE + 2): patch(inner, width, 2),
-        (1, SITE + 3): patch(width, inner, 3, b=1),
+        (0, MODULE_INDEX): patch(2 * intermediate_size, hidden_size, rank),
+        (0, MODULE_INDEX + 3): patch(hidden_size, intermediate_size, rank),
+        (1, MODULE_INDEX + 1): patch(intermediate_size, hidden_size, 3, a=1),
+        (1, MODULE_INDEX + 2): patch(intermediate_size, hidden_size, 2),
+        (1, MODULE_INDEX + 3): patch(hidden_size, intermediate_size, 3, b=1),
     }
 
 
 def make_inputs(bench, experts):
     """No two logits of a row are equal, since a tie may go either way."""
-    count, width = len(experts.down_proj), experts.down_proj.outputs
-    ranking = torch.rand(MAX_ROWS, count).argsort(dim=1) / 4 - 1
-    logits = bench.product(MAX_ROWS, count).copy_(ranking)
-    return torch.randn(MAX_ROWS, width).to(bench.dtype), logits, experts
+    num_experts = len(experts.down_proj)
+    hidden_size = experts.down_proj.outputs
+    ranking = torch.rand(MAX_ROWS, num_experts).argsort(dim=1) / 4 - 1
+    logits = bench.linear_output(MAX_ROWS, num_experts).copy_(ranking)
+    return torch.randn(MAX_ROWS, hidden_size).to(bench.dtype), logits, experts
 
 
 def forward(ops, x, logits, experts):
@@ -80,27 +82,34 @@ def forward(ops, x, logits, experts):
     on_rust=10,
     on_triton=0,
 )
-def test_experts(bench, batch, count_and_top_k, width, inner, rank, has_extras):
-    spans = spans_of(batch)
-    experts = make_experts(bench, *count_and_top_k, width, inner, has_extras)
-    bench.compare(forward, make_inputs(bench, experts), spans, make_patches(bench, experts, rank))
+def test_experts(
+    bench, batch, num_experts_and_top_k, hidden_size, intermediate_size, rank, has_extras
+):
+    chunks = chunks_of(batch)
+    experts = make_experts(
+        bench, *num_experts_and_top_k, hidden_size, intermediate_size, has_extras
+    )
+    bench.compare(forward, make_inputs(bench, experts), chunks, make_patches(bench, experts, rank))
 
 
 @pytest.mark.parametrize("has_extras", [False, True])
-def test_router_logits_that_are_not_numbers_spoil_only_their_row(bench, has_extras):
-    spans, experts = spans_of([(5, None)]), make_experts(bench, 4, 2, 9, 5, has_extras)
+def test_non_finite_router_logits_affect_only_their_token(bench, has_extras):
+    chunks = chunks_of([(5, None)])
+    experts = make_experts(bench, 4, 2, 9, 5, has_extras)
     _, logits, _ = inputs = make_inputs(bench, experts)
-    logits[0], logits[2, 1], logits[3, 3] = torch.nan, torch.nan, torch.inf
-    outputs = [bench.program(b, forward, inputs, {}, MAX_ROWS)[0](spans) for b in bench.backends]
-    bench.assert_close(spans, *(output[[1, 4]] for output in outputs))
+    logits[0] = torch.nan
+    logits[2, 1] = torch.nan
+    logits[3, 3] = torch.inf
+    outputs = [bench.capture(b, forward, inputs, {}, MAX_ROWS)[0](chunks) for b in bench.backends]
+    bench.assert_close(chunks, *(output[[1, 4]] for output in outputs))
     assert all(output[[0, 2, 3]].isnan().all() for output in outputs)
 
 
-def test_sizes_that_pytorchs_grouped_product_takes(bench, monkeypatch):
+def test_sizes_that_pytorchs_grouped_mm_takes(bench, monkeypatch):
     """Hopper uses it in bfloat16, and here so does Triton's interpreter."""
     if bench.backends[0].name == "triton" and bench.format.device == CPU:
-        monkeypatch.setattr("lorabay.ops.gpu.products._fits_grouped_mm", lambda stack: True)
-    monkeypatch.setattr("lorabay.ops.gpu.products._EXPERT_ROWS", 0)
-    spans = spans_of([(260, None)])
+        monkeypatch.setattr("lorabay.ops.gpu.matmul._supports_grouped_mm", lambda stack: True)
+    monkeypatch.setattr("lorabay.ops.gpu.matmul._MAX_ROWS_PER_EXPERT", 0)
+    chunks = chunks_of([(260, None)])
     experts = make_experts(bench, 9, 2, 24, 8, has_extras=False)
-    bench.compare(forward, make_inputs(bench, experts), spans)
+    bench.compare(forward, make_inputs(bench, experts), chunks)

@@ -1,4 +1,4 @@
-"""A GPU that would not serve, or would serve wrong answers, is refused at the start."""
+"""A GPU that would not serve, or would serve wrong answers, is refused at startup."""
 
 import pytest
 import torch
@@ -47,7 +47,7 @@ def test_the_cpu_serves_if_it_is_asked_for_or_there_is_no_card(old_driver, monke
 @pytest.fixture
 def start(drive, triton_device, tmp_path, monkeypatch):
     if IS_INTERPRETED:
-        monkeypatch.setattr("lorabay.ops.gpu.check.STEPS", [(3, 1, 2), (1, 2, 1)])
+        monkeypatch.setattr("lorabay.ops.gpu.comparison.STEPS", [(3, 1, 2), (1, 2, 1)])
 
     def start(name):
         family, changes = MODELS[name]
@@ -64,16 +64,16 @@ def test_kernels_that_are_right_pass_the_check(start):
 
 @pytest.mark.parametrize(
     ("target", "op"),
-    [("attend", "attention"), ("product", "linear"), ("grouped_product", "experts")],
+    [("paged_attention", "attention"), ("matmul", "linear"), ("grouped_matmul", "experts")],
 )
 def test_a_kernel_that_is_wrong_in_one_row_is_refused(start, monkeypatch, target, op):
-    from lorabay.ops.gpu import step
+    from lorabay.ops.gpu import ops
 
-    def wrong(*arguments, right=getattr(step, target)):  # noqa: B008
+    def wrong(*arguments, right=getattr(ops, target)):  # noqa: B008
         out = right(*arguments)
         out[0] *= 0.5
         return out
 
-    monkeypatch.setattr(step, target, wrong)
+    monkeypatch.setattr(ops, target, wrong)
     with pytest.raises(StartupError, match=f"the GPU's {op} differs from the reference"):
         start("mixtral")

@@ -1,6 +1,14 @@
-"""The ops on a GPU: Triton kernels, and CUDA graphs for all but large steps.
+"""The GPU backend: Triton kernels around PyTorch's matmuls, and CUDA graphs for most steps.
 
-Under TRITON_INTERPRET=1 all of it but the graphs themselves also runs on a CPU, for tests.
+- `batch.py` describes a step to the kernels, as one small buffer of tables.
+- `ops.py` implements each op, through `matmul.py`, `lora.py`, `attention.py` and `moe.py`.
+- `graphs.py` pads a step to one of a few shapes, and replays a CUDA graph for it.
+- `filters.py` launches sampling, whose tokens stay on the device for the next step's embedding.
+- `check.py` compares the kernels with the reference backend at startup.
+
+The logits can vary with the batch, because its size selects the kernels and their tilings.
+
+With TRITON_INTERPRET=1, everything but the graphs themselves also runs on a CPU, for tests.
 """
 
 from collections.abc import Sequence
@@ -10,64 +18,75 @@ import torch
 from torch import Tensor
 
 from lorabay.ops import AttentionConfig, CapturedForward, EagerOpsFactory, ForwardFn, TokenChunk
-from lorabay.ops.gpu.batch import BLOCK_SIZE, Batch, Tables
-from lorabay.ops.gpu.calls import Call, Noting
+from lorabay.ops.gpu.batch import BLOCK_SIZE, Batch, BatchBuffer
 from lorabay.ops.gpu.check import KernelCheck
-from lorabay.ops.gpu.fusion import Fusing
-from lorabay.ops.gpu.graphs import Graphs, usual_reaches
-from lorabay.ops.gpu.step import GpuOps
+from lorabay.ops.gpu.graphs import GraphRunner, capture_module_sets
+from lorabay.ops.gpu.ops import GpuOps
+from lorabay.ops.gpu.tracing import OpCall, TracingOps
 from lorabay.ops.matrix import WeightFormat
 
 
 class GpuBackend:
+    """Implements `Backend` on one CUDA device."""
+
     name = "triton"
     threads = 1
     max_logits_rows = 128
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, max_rows: int) -> None:
+    def __init__(self, dtype: torch.dtype, device: torch.device, max_num_tokens: int) -> None:
         self.format = WeightFormat(dtype, in_panels=False, device=device)
-        self.samples = torch.zeros(max_rows, dtype=torch.int64, device=device)
-        self.bytes_per_position = Tables.bytes_per_position(max_rows)
-        self._check: KernelCheck | None = KernelCheck(self.format)
+        # The sampler writes each step's tokens here, and the next step's embedding reads them.
+        self.samples = torch.zeros(max_num_tokens, dtype=torch.int64, device=device)
+        self.bytes_per_position = BatchBuffer.bytes_per_position(max_num_tokens)
+        self._pending_check: KernelCheck | None = KernelCheck(self.format)
 
-    def kv_block_shape(self, heads: AttentionConfig) -> tuple[int, int]:
-        return BLOCK_SIZE, BLOCK_SIZE * 2 * heads.num_kv_heads * heads.head_dim
+    def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * config.num_kv_heads * config.head_dim
 
     def capture(
         self,
         forward: ForwardFn[Any],
-        max_rows: int,
-        arena: Tensor,
-        table: Tensor,
-        longest: int = 0,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> CapturedForward:
         dtype, _, device = self.format
-        tables, calls = Tables(max_rows, longest, device), list[Call]()
-        forward(Noting(calls.append))
-        if self._check:
-            forward(Noting(self._check.note))
+        buffer = BatchBuffer(max_num_tokens, max_model_len, device)
+        calls: list[OpCall] = []
+        forward(TracingOps(calls.append))
+        if self._pending_check:
+            for call in calls:
+                self._pending_check.add(call)
 
-        def compute(batch: Batch) -> Tensor:
-            return Fusing(GpuOps(batch, arena, table, self.samples, dtype)).run(forward)
+        def run_batch(batch: Batch) -> Tensor:
+            out: Tensor = forward(GpuOps(batch, pool_memory, adapter_table, self.samples, dtype))
+            return out
 
-        if longest:
-            return Graphs(compute, tables, max_rows, usual_reaches(calls), device).run
-        return lambda spans: compute(tables.fill(spans))
+        if not max_model_len:
+            return lambda chunks: run_batch(buffer.fill(chunks))
+        module_sets = capture_module_sets(calls)
+        return GraphRunner(run_batch, buffer, max_num_tokens, module_sets, device).run
 
     def eager_ops(
-        self, max_rows: int, arena: Tensor, table: Tensor, longest: int = 0
+        self,
+        max_num_tokens: int,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
+        max_model_len: int = 0,
     ) -> EagerOpsFactory:
         dtype, _, device = self.format
-        tables = Tables(max_rows, longest, device)
+        buffer = BatchBuffer(max_num_tokens, max_model_len, device)
 
-        def ops(spans: Sequence[TokenChunk]) -> Any:
-            step = GpuOps(tables.fill(spans), arena, table, self.samples, dtype)
-            return Noting(self._check.note, step) if self._check else step
+        def ops_for(chunks: Sequence[TokenChunk]) -> Any:
+            ops = GpuOps(buffer.fill(chunks), pool_memory, adapter_table, self.samples, dtype)
+            return TracingOps(self._pending_check.add, ops) if self._pending_check else ops
 
-        return ops
+        return ops_for
 
     def check(self) -> None:
-        """Raises `StartupError` if a kind of op that was met so far differs from the reference."""
-        check, self._check = self._check, None
+        """Checks each kind of op seen so far, and raises `StartupError` if one is wrong."""
+        check = self._pending_check
+        self._pending_check = None
         if check:
             check.run()

@@ -1,4 +1,8 @@
-"""Launches the kernels of paged attention."""
+"""Launches the kernels of paged attention.
+
+Prefills attend in tiles of tokens. Each decode's context is split by its length, as in
+flash-decoding, and the splits are merged afterwards.
+"""
 
 from typing import NamedTuple
 
@@ -7,74 +11,117 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lorabay.ops import AttentionConfig, LayerCache
-from lorabay.ops.gpu.batch import BLOCK_SIZE, PROMPT_TILE, SPLITS, Batch
+from lorabay.ops.gpu.batch import BLOCK_SIZE, DECODE_SPLITS, PREFILL_TILE, Batch
 from lorabay.ops.gpu.kernels import attention
-from lorabay.ops.gpu.kernels.overlap import launch
+from lorabay.ops.gpu.kernels.dependent_launch import launch
 
-_SMALLEST_DOT = 16
+_MIN_DOT_SIZE = 16  # the smallest side that `tl.dot` takes
+_BLOCK_HEADS = 8
 
 
 class _Tiling(NamedTuple):
-    """For heads of 256 bytes. It shrinks as they grow, to fit the shared memory of every GPU."""
+    """Block sizes for heads of 256 bytes. Larger heads shrink them, to fit any GPU's memory."""
 
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-
-
-_PROMPTS, _DECODES = _Tiling(64, 64, 4, 2), _Tiling(16, 64, 4, 2)
+    block_queries: int
+    block_keys: int
+    num_warps: int
+    num_stages: int
 
 
-def attend(
-    batch: Batch, qkv: Tensor, heads: AttentionConfig, cache: LayerCache, dtype: torch.dtype
+_PREFILL_TILING = _Tiling(block_queries=64, block_keys=64, num_warps=4, num_stages=2)
+_DECODE_TILING = _Tiling(block_queries=16, block_keys=64, num_warps=4, num_stages=2)
+
+
+def paged_attention(
+    batch: Batch, qkv: Tensor, config: AttentionConfig, cache: LayerCache, dtype: torch.dtype
 ) -> Tensor:
-    dims, block_heads = padded(heads.head_dim), 8
-    shape = batch.rows, heads.num_heads * heads.head_dim
-    queries, out = (qkv.new_empty(shape, dtype=dtype) for _ in range(2))
-    rotated = 0 if cache.rotary is None else cache.rotary.shape[1]
-    all_heads, group = qkv.shape[1] // heads.head_dim, heads.num_heads // heads.num_kv_heads
-    launch(
-        attention.rotate_and_store,
-        (batch.rows, cdiv(all_heads, block_heads)),
-        *(qkv, queries, cache.blocks, cache.rotary, batch.positions, batch.rotary_rows),
-        *(batch.directories, batch.blocks, cache.group),
-        *(heads.num_heads, (all_heads - heads.num_heads) // 2, heads.head_dim, rotated),
-        *(BLOCK_SIZE, block_heads, dims),
-    )
+    """Implements `Ops.attention`."""
+    shape = (batch.num_tokens, config.num_heads * config.head_dim)
+    queries = qkv.new_empty(shape, dtype=dtype)
+    out = qkv.new_empty(shape, dtype=dtype)
+    block_dims = padded_head_dim(config.head_dim)
+    group_size = config.num_heads // config.num_kv_heads
+    _rotate_and_store(batch, qkv, queries, config, cache)
 
-    def over(tiles: Tensor, tokens: int, tiling: _Tiling, partials: Tensor | None) -> None:
-        growth = cdiv(dims * dtype.itemsize, 256)
-        block, keys = (max(size // growth, _SMALLEST_DOT) for size in tiling[:2])
-        per_tile = cdiv(tokens * group, block)
+    def attend(tiles: Tensor, tile_tokens: int, tiling: _Tiling, partials: Tensor | None) -> None:
+        shrink_factor = cdiv(block_dims * dtype.itemsize, 256)
+        block_queries = max(tiling.block_queries // shrink_factor, _MIN_DOT_SIZE)
+        programs_per_tile = cdiv(tile_tokens * group_size, block_queries)
         launch(
             attention.attend,
-            (len(tiles) * per_tile * heads.num_kv_heads,),
-            *(queries, cache.blocks, out, partials, tiles, batch.blocks, cache.group),
-            *(heads.sinks, heads.scale, heads.num_kv_heads, group, heads.head_dim),
-            *(heads.window, heads.cap, heads.is_causal, BLOCK_SIZE, per_tile, block, keys, dims),
-            num_warps=tiling.warps,
-            num_stages=tiling.stages,
+            (len(tiles) * programs_per_tile * config.num_kv_heads,),
+            queries=queries,
+            cache=cache.blocks,
+            out=out,
+            partials=partials,
+            tiles=tiles,
+            block_tables=batch.block_tables,
+            cache_group=cache.group,
+            sinks=config.sinks,
+            scale=config.scale,
+            NUM_KV_HEADS=config.num_kv_heads,
+            GROUP_SIZE=group_size,
+            HEAD_DIM=config.head_dim,
+            WINDOW=config.window,
+            CAP=config.cap,
+            IS_CAUSAL=config.is_causal,
+            BLOCK_SIZE=BLOCK_SIZE,
+            PROGRAMS_PER_TILE=programs_per_tile,
+            BLOCK_QUERIES=block_queries,
+            BLOCK_KEYS=max(tiling.block_keys // shrink_factor, _MIN_DOT_SIZE),
+            BLOCK_DIMS=block_dims,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
         )
 
-    if len(batch.prompts):
-        over(batch.prompts, PROMPT_TILE, _PROMPTS, None)
-    if len(batch.decodes):
-        per_tile = heads.num_heads, heads.head_dim + attention.STATISTICS.value
-        # The tiles of splits come first, and are fewer than that.
-        partials = qkv.new_empty(2 * SPLITS, *per_tile, dtype=torch.float32)
-        over(batch.decodes, 1, _DECODES, partials)
-        if len(batch.joins):
-            grid = len(batch.joins), heads.num_heads
+    if len(batch.prefill_tiles):
+        attend(batch.prefill_tiles, PREFILL_TILE, _PREFILL_TILING, None)
+    if len(batch.decode_tiles):
+        # The tiles of split decodes come first, and there are fewer than 2 * DECODE_SPLITS.
+        width = config.head_dim + attention.SPLIT_STATS.value
+        partials = qkv.new_empty(2 * DECODE_SPLITS, config.num_heads, width, dtype=torch.float32)
+        attend(batch.decode_tiles, 1, _DECODE_TILING, partials)
+        if len(batch.merges):
             launch(
-                attention.join_splits,
-                grid,
-                *(partials, out, batch.joins, heads.head_dim, 16, dims),
+                attention.merge_splits,
+                (len(batch.merges), config.num_heads),
+                partials=partials,
+                out=out,
+                merges=batch.merges,
+                HEAD_DIM=config.head_dim,
+                BLOCK_SPLITS=16,
+                BLOCK_DIMS=block_dims,
                 num_warps=2,
             )
     return out
 
 
-def padded(size: int) -> int:
-    power: int = next_power_of_2(size)
-    return max(power, _SMALLEST_DOT)
+def _rotate_and_store(
+    batch: Batch, qkv: Tensor, queries: Tensor, config: AttentionConfig, cache: LayerCache
+) -> None:
+    total_heads = qkv.shape[1] // config.head_dim
+    launch(
+        attention.rotate_and_store,
+        (batch.num_tokens, cdiv(total_heads, _BLOCK_HEADS)),
+        qkv=qkv,
+        queries=queries,
+        cache=cache.blocks,
+        rotary=cache.rotary,
+        positions=batch.positions,
+        rotary_rows=batch.rotary_rows,
+        header_offsets=batch.header_offsets,
+        block_tables=batch.block_tables,
+        cache_group=cache.group,
+        NUM_HEADS=config.num_heads,
+        NUM_KV_HEADS=(total_heads - config.num_heads) // 2,
+        HEAD_DIM=config.head_dim,
+        ROTARY_DIM=0 if cache.rotary is None else cache.rotary.shape[1],
+        BLOCK_SIZE=BLOCK_SIZE,
+        BLOCK_HEADS=_BLOCK_HEADS,
+        BLOCK_DIMS=padded_head_dim(config.head_dim),
+    )
+
+
+def padded_head_dim(head_dim: int) -> int:
+    power_of_2: int = next_power_of_2(head_dim)
+    return max(power_of_2, _MIN_DOT_SIZE)

@@ -1,4 +1,4 @@
-"""A step's rows, as the tables that the kernels read."""
+"""Describes a step's tokens to the kernels, as int32 tables in one device buffer."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,184 +11,251 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from lorabay.ops import TokenChunk
+from lorabay.ops import TokenChunk, count_tokens
 from lorabay.ops.patch import ActiveModules
 
 BLOCK_SIZE = 64
-# Up to this many rows, adapters are applied in narrow segments.
-FEW_ROWS = 256
-NARROW_SEGMENT, WIDE_SEGMENT = 16, 64
-PROMPT_TILE = 64
+# A batch of up to this many tokens applies its adapters in narrow segments.
+SMALL_BATCH_TOKENS = 256
+NARROW_SEGMENT_ROWS = 16
+WIDE_SEGMENT_ROWS = 64
+PREFILL_TILE = 64
 # The decodes' contexts are cut into about this many equal splits, unless those would be shorter
 # than a block. So a few decodes fill the GPU, and a long one takes no longer than the others.
-SPLITS = 64
-MAX_GROUPS = 3  # of caches: all tokens, a window of them, and a recurrent state
-NOTHING = ActiveModules(0, 0, 0)
-_SHORT = 17  # so many tokens attend like decodes: a last one and its draft
-_QUAD = 4  # int32s in 16 bytes. Triton would compile anew for a table that is less aligned
-_TILE = 2 * _QUAD
+DECODE_SPLITS = 64
+MAX_CACHE_GROUPS = 3  # full attention, a sliding window, and a recurrent state
+NO_ACTIVE_MODULES = ActiveModules(0, 0, 0)
+# Up to this many tokens attend one by one, like decodes: a sampled token and its draft tokens.
+_MAX_DECODE_TOKENS = 17
+# The int32s in 16 bytes. Triton would recompile a kernel for a table that is less aligned.
+_ALIGNMENT = 4
+_ENTRY_FIELDS = 4  # in a segment, a chunk or a merge
+_TILE_FIELDS = 8
 
 
 class BatchShape(NamedTuple):
-    """What a batch is padded to. Any two of one shape are the same views of the buffer."""
+    """The size that a batch is padded to. Batches of one shape are the same views of the buffer."""
 
-    rows: int
-    spans: int  # where each token of a short one counts
-    prompts: int  # those that are not short
+    rows: int  # the number of tokens
+    chunks: int  # the number of prefills, plus the number of tokens that attend like decodes
+    prompts: int  # the number of prefills
 
     @staticmethod
-    def of(spans: Sequence[TokenChunk]) -> "BatchShape":
-        runs = [run for span in spans for run in _runs(span)]
-        decodes = [len(run.starts) for run in runs if run.is_decoded]
-        rows, prompts = sum(len(span.tokens) for span in spans), len(runs) - len(decodes)
-        return BatchShape(rows, sum(decodes) + prompts, prompts)
+    def of(chunks: Sequence[TokenChunk]) -> "BatchShape":
+        """Returns the smallest shape that holds these chunks."""
+        num_decodes = 0
+        num_prefills = 0
+        for chunk in chunks:
+            for run in _attention_runs(chunk):
+                if run.is_decode:
+                    num_decodes += len(run.tile_starts)
+                else:
+                    num_prefills += 1
+        return BatchShape(count_tokens(chunks), num_decodes + num_prefills, num_prefills)
+
+    def holds(self, needed: "BatchShape") -> bool:
+        return (
+            self.rows >= needed.rows
+            and self.chunks >= needed.chunks
+            and self.prompts >= needed.prompts
+        )
 
 
-class _Run(NamedTuple):
-    """Tokens of a span that attend alike."""
+class _AttentionRun(NamedTuple):
+    """Consecutive tokens of a chunk that are all causal, or all in one bidirectional span."""
 
-    starts: range  # of its tiles
-    seen: int  # all of them see up to this position, even if it lies ahead
+    tile_starts: range  # the position at which each of its tiles starts
+    visible_end: int  # all of its tokens attend up to this position, even if it lies ahead
 
     @property
-    def is_decoded(self) -> bool:
-        return self.starts.step == 1
+    def is_decode(self) -> bool:
+        return self.tile_starts.step == 1
 
 
 @dataclass(frozen=True)
 class Batch:
-    """Views of one buffer. The padding of a table is at its end, and has a count of 0."""
+    """A step's tables, as views of one buffer. Padding entries come last, and have a count of 0."""
 
-    rows: int
+    num_tokens: int  # with the padding
     is_padded: bool
-    reach: ActiveModules  # of all its adapters
-    segment_rows: int
-    tokens: Tensor
+    active_modules: ActiveModules  # the union over all of its adapters
+    segment_rows: int  # the most rows in a segment
+
+    # These have an entry for each token.
+    token_ids: Tensor
     positions: Tensor
-    adapter_slots: Tensor
+    adapter_slots: Tensor  # -1 for the base model
     rotary_rows: Tensor
-    directories: Tensor  # where in `blocks` each row's directory is; -1 for padding
-    segments: Tensor  # [first row, count, slot, expert]
-    spans: Tensor  # [first row, count, first position, directory]
-    # Attention's tiles: as a span, and then [the span's end, split, splits, `_Run.seen`].
-    decodes: Tensor  # one for each split of each token of a short span
-    prompts: Tensor  # the other spans, cut into runs of tokens
-    joins: Tensor  # of the decodes with several splits: [row, count, first tile, 0]
-    # Each span's directory, then its tables. For each cache group, a directory has how far from it
-    # the group's table begins, and that table's last entry.
-    blocks: Tensor
+    header_offsets: Tensor  # where its chunk's header is in `block_tables`; -1 for padding
+
+    segments: Tensor  # runs of one adapter: [first row, count, slot, expert]
+    chunks: Tensor  # [first row, count, first position, header offset]
+    # An attention tile is like a chunk, plus [the chunk's end, split, splits, visible end].
+    decode_tiles: Tensor  # one for each split of each token that attends like a decode
+    prefill_tiles: Tensor  # the other tokens, up to PREFILL_TILE at a time
+    merges: Tensor  # one for each decode with several splits: [row, splits, first tile, 0]
+    # For each chunk a header, and then its block tables. For each cache group, the header holds
+    # the offset from the header to that group's table, and the table's last entry.
+    block_tables: Tensor
 
 
-class Tables:
-    def __init__(self, max_rows: int, longest: int, device: torch.device) -> None:
-        per_row = 5 + 3 * _QUAD + 3 * _TILE + MAX_GROUPS * (2 + -(-longest // BLOCK_SIZE))
-        size = max_rows * per_row + 5 * _QUAD + SPLITS * _TILE
+class BatchBuffer:
+    """The device buffer that each step's `Batch` is written to."""
+
+    def __init__(self, max_num_tokens: int, max_model_len: int, device: torch.device) -> None:
+        max_blocks = -(-max_model_len // BLOCK_SIZE)
+        per_token = 5 + 3 * _ENTRY_FIELDS + 3 * _TILE_FIELDS + MAX_CACHE_GROUPS * (2 + max_blocks)
+        size = max_num_tokens * per_token + 5 * _ALIGNMENT + DECODE_SPLITS * _TILE_FIELDS
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     @staticmethod
-    def bytes_per_position(max_rows: int) -> int:
-        return -(-max_rows * MAX_GROUPS * torch.int32.itemsize // BLOCK_SIZE)
+    def bytes_per_position(max_num_tokens: int) -> int:
+        """Returns how much the buffer grows for each token of `max_model_len`."""
+        return -(-max_num_tokens * MAX_CACHE_GROUPS * torch.int32.itemsize // BLOCK_SIZE)
 
-    def fill(self, spans: Sequence[TokenChunk], shape: BatchShape | None = None) -> Batch:
-        """One copy, queued behind the steps that read the last batch."""
-        tokens, positions, adapter_slots, rotary_rows, directories = (list[int]() for _ in range(5))
-        whole_spans, blocks = list[int](), list[int]()
-        single, several = list[list[int]](), list[list[int]]()
-        for span in spans:
-            count, end = len(span.tokens), span.start + len(span.tokens)
-            whole_spans += len(tokens), count, span.start, len(blocks)
-            first_row, directory = len(tokens) - span.start, len(blocks)
-            for run in _runs(span):
-                # From the end, so that the tiles with the most to do start first.
-                for start in reversed(run.starts):
-                    own = min(run.starts.stop - start, run.starts.step)
-                    tile = [first_row + start, own, start, directory, end, 0, 1, run.seen]
-                    (single if run.is_decoded else several).append(tile)
-            tokens += span.tokens
-            positions += range(span.start, end)
-            adapter_slots += [-1 if span.slot is None else span.slot] * count
-            rotary_rows += range(span.start + span.rotary_shift, end + span.rotary_shift)
-            directories += [len(blocks)] * count
-            blocks += _directory_and_tables(span.blocks, -(-end // BLOCK_SIZE))
+    def fill(self, chunks: Sequence[TokenChunk], shape: BatchShape | None = None) -> Batch:
+        """Builds the tables for these chunks, padded to `shape` if one is given."""
+        token_ids: list[int] = []
+        positions: list[int] = []
+        adapter_slots: list[int] = []
+        rotary_rows: list[int] = []
+        header_offsets: list[int] = []
+        chunk_table: list[int] = []
+        block_tables: list[int] = []
+        decodes: list[list[int]] = []
+        prefills: list[list[int]] = []
+        for chunk in chunks:
+            length = len(chunk.tokens)
+            end = chunk.start + length
+            header_offset = len(block_tables)
+            position_to_row = len(token_ids) - chunk.start
+            chunk_table += len(token_ids), length, chunk.start, header_offset
+            for run in _attention_runs(chunk):
+                tiles = decodes if run.is_decode else prefills
+                # Later tiles have more to do, so they should start first.
+                for start in reversed(run.tile_starts):
+                    row = position_to_row + start
+                    count = min(run.tile_starts.stop - start, run.tile_starts.step)
+                    tiles.append([row, count, start, header_offset, end, 0, 1, run.visible_end])
+            token_ids += chunk.tokens
+            positions += range(chunk.start, end)
+            adapter_slots += [-1 if chunk.slot is None else chunk.slot] * length
+            rotary_rows += range(chunk.start + chunk.rotary_shift, end + chunk.rotary_shift)
+            header_offsets += [header_offset] * length
+            block_tables += _header_and_tables(chunk.blocks, -(-end // BLOCK_SIZE))
 
-        rows = shape.rows if shape else len(tokens)
-        segment_rows = WIDE_SEGMENT if rows > FEW_ROWS else NARROW_SEGMENT
-        (decodes, joins), prompts = _splits(single), list(chain(*several))
-        by_row = tokens, positions, adapter_slots, rotary_rows, directories
-        by_entry = _segments(adapter_slots, segment_rows), whole_spans, decodes, prompts, joins
-        widths = _QUAD, _QUAD, _TILE, _TILE, _QUAD
+        num_tokens = shape.rows if shape else len(token_ids)
+        segment_rows = WIDE_SEGMENT_ROWS if num_tokens > SMALL_BATCH_TOKENS else NARROW_SEGMENT_ROWS
+        segments = _segments(adapter_slots, segment_rows)
+        decode_tiles, merges = _split_decodes(decodes)
+        prefill_tiles = list(chain(*prefills))
         if shape:
-            for table, blank in zip(by_row, (0, 0, -1, 0, -1), strict=True):
-                table += [blank] * (rows - len(table))
-            for table, width, count in zip(
-                by_entry, widths, _most(shape, segment_rows), strict=True
-            ):
-                assert len(table) <= count * width
-                table += [0] * (count * width - len(table))
+            _pad(token_ids, num_tokens)
+            _pad(positions, num_tokens)
+            _pad(adapter_slots, num_tokens, -1)
+            _pad(rotary_rows, num_tokens)
+            _pad(header_offsets, num_tokens, -1)
+            # Each of these tables gets the most entries that a batch of this shape can need.
+            max_segments = min(shape.chunks + num_tokens // segment_rows, num_tokens)
+            max_prefill_tiles = shape.prompts + num_tokens // PREFILL_TILE if shape.prompts else 0
+            _pad(segments, max_segments * _ENTRY_FIELDS)
+            _pad(chunk_table, shape.chunks * _ENTRY_FIELDS)
+            _pad(decode_tiles, (shape.chunks + DECODE_SPLITS) * _TILE_FIELDS)
+            _pad(prefill_tiles, max_prefill_tiles * _TILE_FIELDS)
+            _pad(merges, min(shape.chunks, DECODE_SPLITS) * _ENTRY_FIELDS)
 
-        numbers: list[int] = []
-        views = []
-        for table in (*by_row, *by_entry):
-            views.append(self._buffer[len(numbers) : len(numbers) + len(table)])
-            numbers += table + [0] * (-len(table) % _QUAD)
-        views[len(by_row) :] = map(Tensor.view, views[len(by_row) :], [(-1, w) for w in widths])
-        views.append(self._buffer[len(numbers) :])
-        content = torch.from_numpy(np.array(numbers + blocks, np.int32))
-        pinned = content.pin_memory() if self._buffer.is_cuda else content
-        self._buffer[: len(content)].copy_(pinned, non_blocking=True)
-        reach = reduce(
-            or_, {span.active_modules for span in spans if span.slot is not None}, NOTHING
+        content: list[int] = []
+
+        def append(table: list[int]) -> Tensor:
+            """Appends a table to the content, and returns the view that will hold it."""
+            view = self._buffer[len(content) : len(content) + len(table)]
+            content.extend(table + [0] * (-len(table) % _ALIGNMENT))
+            return view
+
+        module_sets = {chunk.active_modules for chunk in chunks if chunk.slot is not None}
+        batch = Batch(
+            num_tokens=num_tokens,
+            is_padded=bool(shape),
+            active_modules=reduce(or_, module_sets, NO_ACTIVE_MODULES),
+            segment_rows=segment_rows,
+            token_ids=append(token_ids),
+            positions=append(positions),
+            adapter_slots=append(adapter_slots),
+            rotary_rows=append(rotary_rows),
+            header_offsets=append(header_offsets),
+            segments=append(segments).view(-1, _ENTRY_FIELDS),
+            chunks=append(chunk_table).view(-1, _ENTRY_FIELDS),
+            decode_tiles=append(decode_tiles).view(-1, _TILE_FIELDS),
+            prefill_tiles=append(prefill_tiles).view(-1, _TILE_FIELDS),
+            merges=append(merges).view(-1, _ENTRY_FIELDS),
+            block_tables=self._buffer[len(content) :],  # last, as only its length is not padded
         )
-        return Batch(rows, bool(shape), reach, segment_rows, *views)
+        self._upload(content + block_tables)
+        return batch
+
+    def _upload(self, content: list[int]) -> None:
+        """Queues one copy to the device, behind the steps that still read the previous batch."""
+        host = torch.from_numpy(np.array(content, np.int32))
+        if self._buffer.is_cuda:
+            host = host.pin_memory()
+        self._buffer[: len(host)].copy_(host, non_blocking=True)
 
 
-def _most(shape: BatchShape, segment_rows: int) -> tuple[int, ...]:
-    """Of segments, spans, tiles of decodes, tiles of prompts, and joins."""
-    rows, spans, prompts = shape
-    segments = min(spans + rows // segment_rows, rows)
-    tiles = prompts and prompts + rows // PROMPT_TILE
-    return segments, spans, spans + SPLITS, tiles, min(spans, SPLITS)
+def _pad(table: list[int], length: int, value: int = 0) -> None:
+    assert len(table) <= length
+    table += [value] * (length - len(table))
 
 
-def _directory_and_tables(tables: Sequence[Sequence[int]], needed: int) -> list[int]:
-    if len(tables) > MAX_GROUPS:
-        raise ValueError(f"a GPU serves {MAX_GROUPS} kinds of cache, and not {len(tables)}")
-    numbers = [0] * (2 * len(tables))
+def _header_and_tables(tables: Sequence[Sequence[int]], num_blocks: int) -> list[int]:
+    """Returns one chunk's part of `Batch.block_tables`."""
+    if len(tables) > MAX_CACHE_GROUPS:
+        raise ValueError(f"a GPU serves {MAX_CACHE_GROUPS} kinds of cache, and not {len(tables)}")
+    content = [0] * (2 * len(tables))
     for group, table in enumerate(tables):
-        numbers[2 * group : 2 * group + 2] = len(numbers), table[-1]
-        numbers += table[:needed]
-    return numbers
+        content[2 * group] = len(content)
+        content[2 * group + 1] = table[-1]
+        content += table[:num_blocks]
+    return content
 
 
-def _segments(adapter_slots: list[int], limit: int) -> list[int]:
+def _segments(adapter_slots: list[int], max_rows: int) -> list[int]:
+    """Cuts each run of tokens with one adapter into segments of at most `max_rows`."""
     segments: list[int] = []
     start = 0
     for slot, run in groupby(adapter_slots):
         end = start + len(list(run))
-        for first in range(start, end, limit):
-            segments += first, min(end - first, limit), slot, 0
+        for first_row in range(start, end, max_rows):
+            segments += first_row, min(end - first_row, max_rows), slot, 0
         start = end
     return segments
 
 
-def _runs(span: TokenChunk) -> Iterator[_Run]:
-    start, end = span.start, span.start + len(span.tokens)
-    for first, last in (*span.bidirectional, (end, end)):
-        for stop, seen in ((min(first, end), 0), (min(last, end), min(last, end))):
+def _attention_runs(chunk: TokenChunk) -> Iterator[_AttentionRun]:
+    """Cuts a chunk at the edges of its bidirectional spans."""
+    start = chunk.start
+    end = chunk.start + len(chunk.tokens)
+    # The empty span at the end yields the causal tokens after the last real one.
+    for span_start, span_end in (*chunk.bidirectional, (end, end)):
+        causal = (min(span_start, end), 0)
+        bidirectional = (min(span_end, end), min(span_end, end))
+        for stop, visible_end in (causal, bidirectional):
             if stop > start:
-                is_short = stop - start <= (_SHORT if start >= BLOCK_SIZE else 1)
-                yield _Run(range(start, stop, 1 if is_short else PROMPT_TILE), seen)
+                is_decode = stop - start <= (_MAX_DECODE_TOKENS if start >= BLOCK_SIZE else 1)
+                tile_tokens = 1 if is_decode else PREFILL_TILE
+                yield _AttentionRun(range(start, stop, tile_tokens), visible_end)
                 start = stop
 
 
-def _splits(decodes: list[list[int]]) -> tuple[list[int], list[int]]:
-    """Cuts tiles of one token into more, and gives their joins. The longest come first."""
-    tiles, joins = list[int](), list[int]()
-    length = max(sum(tile[2] + 1 for tile in decodes) / SPLITS, BLOCK_SIZE)
-    for tile in sorted(decodes, key=lambda tile: -tile[2]):
-        count = max(round((tile[2] + 1) / length), 1)
-        if count > 1:
-            joins += tile[0], count, len(tiles) // _TILE, 0
-        for split in range(count):
-            tiles += *tile[:5], split, count, tile[7]
-    return tiles, joins
+def _split_decodes(decodes: list[list[int]]) -> tuple[list[int], list[int]]:
+    """Splits one-token tiles by their context length, longest first. Returns tiles and merges."""
+    tiles: list[int] = []
+    merges: list[int] = []
+    split_length = max(sum(tile[2] + 1 for tile in decodes) / DECODE_SPLITS, BLOCK_SIZE)
+    for decode in sorted(decodes, key=lambda tile: -tile[2]):
+        row, count, position, header_offset, end, _, _, visible_end = decode
+        num_splits = max(round((position + 1) / split_length), 1)
+        if num_splits > 1:
+            merges += row, num_splits, len(tiles) // _TILE_FIELDS, 0
+        for split in range(num_splits):
+            tiles += row, count, position, header_offset, end, split, num_splits, visible_end
+    return tiles, merges

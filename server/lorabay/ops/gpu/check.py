@@ -1,11 +1,10 @@
-"""Compares the kernels with the reference ops, since a compiler or a driver may get them wrong.
+"""Checks the kernels against the reference at startup, as a compiler or a driver may break them.
 
 Each kind of op that the model has runs once more, with its real weights, on random activations and
-adapters. The reference runs on the host, and so gets only a sample of each matrix.
+adapters. The reference runs on the host, so it gets only a sample of each matrix.
 """
 
-import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -20,280 +19,247 @@ from lorabay.ops import (
     Norm,
     Ops,
     OutputSlice,
-    TokenChunk,
     filters,
 )
 from lorabay.ops.filters import SamplingFilters
-from lorabay.ops.gpu.batch import BLOCK_SIZE, Tables
-from lorabay.ops.gpu.calls import Call
+from lorabay.ops.gpu import comparison
+from lorabay.ops.gpu.batch import BLOCK_SIZE
+from lorabay.ops.gpu.comparison import (
+    REQUEST_SLOTS,
+    SLOT_RANKS,
+    Case,
+    Comparison,
+    Patches,
+    assert_close,
+    blocks_per_request,
+)
 from lorabay.ops.gpu.filters import filter_and_sample
-from lorabay.ops.gpu.fusion import Fusing
-from lorabay.ops.gpu.step import GpuOps
+from lorabay.ops.gpu.tracing import OpCall
 from lorabay.ops.matrix import Matrix, RowMajorMatrix, WeightFormat
-from lorabay.ops.patch import TABLE_FIELDS, ActiveModules, Patch
-from lorabay.ops.reference import ReferenceBackend
-from lorabay.utils.errors import StartupError
-from lorabay.utils.memory import ALIGNMENT, CPU
+from lorabay.ops.patch import Patch
+from lorabay.utils.memory import CPU
 
-# Three requests' tokens in each step. Between them, the steps take every tiling.
-STEPS = [(290, 3, 2), (1, 70, 1), (1, 1, 1), (1,)]
-_SLOTS, _RANKS = (0, None, 1), (16, 37)
-_SAMPLE = 32  # the outputs at each end of a projection
-# Of the length of a row. Rounding to bfloat16 gives about a tenth of it.
-_TOLERANCE = 0.04
-
-Patches = dict[tuple[int, int], Patch]  # by slot and site
-Case = Callable[..., Tensor]  # takes ops, and then activations
+_SAMPLED_OUTPUTS = 32  # the reference computes this many at each end of a projection
 
 
 class KernelCheck:
-    def __init__(self, format: WeightFormat) -> None:
-        self._format, self._random = format, torch.Generator().manual_seed(0)
-        self._calls: dict[Hashable, Call] = {}
+    """Collects one call of each kind while the model is traced, and then checks them all.
 
-    def note(self, call: Call) -> None:
-        # A cache may be freed before the check runs.
-        arguments = tuple(
-            each._replace(blocks=each.blocks[:0].clone()) if isinstance(each, LayerCache) else each
-            for each in call.arguments
-        )
-        self._calls.setdefault((call.name, _kind(arguments)), Call(call.name, arguments))
+    `_check_<op>` takes the arguments that `tracing.py` keeps for that op."""
+
+    def __init__(self, format: WeightFormat) -> None:
+        self._device = format.device
+        self._comparison = Comparison(format)
+        self._calls: dict[Hashable, OpCall] = {}
+
+    def add(self, call: OpCall) -> None:
+        arguments = dict(call.arguments)
+        if cache := arguments.get("cache"):  # its memory may be freed before the check runs
+            arguments["cache"] = cache._replace(blocks=cache.blocks[:0].clone())
+        key = (call.name, _dispatch_key(tuple(arguments.values())))
+        self._calls.setdefault(key, OpCall(call.name, arguments))
 
     def run(self) -> None:
+        """Raises `StartupError` if a kernel's result differs from the reference."""
         for name, arguments in self._calls.values():
-            self._name = name
-            getattr(self, f"_{name}")(*arguments)
-        self._name = "sampling"
-        self._sampling()
+            getattr(self, f"_check_{name}")(**arguments)
+        self._check_sampling()
 
-    def _embed(self, weight: Matrix, _: int, __: bool, scale: float, ___: Tensor | None) -> None:
-        count, width = min(weight.outputs, _SAMPLE), weight.inputs
-        sample = RowMajorMatrix(weight.dense(0, count).cpu())
-        patches = {
-            (slot, 0): Patch(width, _size(sample), self._normal(count, rank), self._b(width, rank))
-            for slot, rank in enumerate(_RANKS)
-        }
+    def _check_embed(self, weight: Matrix, scale: float, **_: object) -> None:
+        vocab_size = min(weight.outputs, _SAMPLED_OUTPUTS)
+        width = weight.inputs
+        sample = RowMajorMatrix(weight.dense(0, vocab_size).cpu())
+        patches = Patches()
+        for slot, rank in enumerate(SLOT_RANKS):
+            a = self._comparison.randn(vocab_size, rank)
+            b = self._comparison.random_matrix(width, rank)
+            patches[slot, 0] = Patch(width, _rms(sample), a, b)
 
         def case(matrix: Matrix) -> Case:
-            return lambda ops: ops.embed(matrix, 0, False, scale, None)
+            return Case(lambda ops: ops.embed(matrix, 0, False, scale, None), patches)
 
-        self._compare([], (case(weight), patches), (case(sample), patches), vocabulary=count)
+        self._comparison.run("embed", [], case(weight), case(sample), vocab_size=vocab_size)
 
-    def _add_norm(self, norm: Norm) -> None:
+    def _check_add_norm(self, norm: Norm) -> None:
         width = len(norm.weight)
-        patches = {(1, 0): Patch(width, gain=self._normal(width).float())}
+        patches = {(1, 0): Patch(width, gain=self._comparison.randn(width).float())}
 
-        def case(own: Norm) -> Case:
-            return lambda ops, x, y: ops.add_norm(x.float(), y, own._replace(site=0))
+        def case(norm: Norm) -> Case:
+            norm = norm._replace(site=0)
+            return Case(lambda ops, x, added: ops.add_norm(x.float(), added, norm), patches)
 
-        self._compare([width] * 2, (case(norm), patches), (case(_on_host(norm)), patches))
+        self._comparison.run("add norm", [width, width], case(norm), case(_copy_to_host(norm)))
 
-    def _linear(
-        self, weight: Matrix, bias: Tensor | None, parts: Sequence[OutputSlice], width: int | None
+    def _check_gated_linear(
+        self, weight: Matrix, bias: Tensor | None, slices: Sequence[OutputSlice]
     ) -> None:
-        count = min(_SAMPLE, *(part.end - part.start for part in parts))
-        starts = [start for part in parts for start in (part.start, part.end - count)]
+        self._check_linear(weight, bias, slices, None)
+
+    def _check_linear(
+        self, weight: Matrix, bias: Tensor | None, slices: Sequence[OutputSlice], width: int | None
+    ) -> None:
+        """Compares the first and the last few outputs of each projection."""
+        count = min(_SAMPLED_OUTPUTS, *(end - start for _, start, end in slices))
+        starts = [first for _, start, end in slices for first in (start, end - count)]
         columns = torch.cat([torch.arange(start, start + count) for start in starts])
         sample = RowMajorMatrix(
             torch.cat([weight.dense(start, start + count).cpu() for start in starts])
         )
-        whole, sampled, size = Patches(), Patches(), _size(sample) * weight.inputs**0.5
-        for site, (part, own) in enumerate(zip(parts, columns.chunk(len(parts)), strict=True)):
-            outputs, own = part.end - part.start, own - part.start
-            for slot, rank in enumerate(_RANKS):
-                a, b = self._b(rank, weight.inputs), self._b(outputs, rank)
-                whole[slot, site] = Patch(outputs, size, a, b)
-                sampled[slot, site] = Patch(len(own), size, a, b[own])
-        own_parts = [part._replace(site=site) for site, part in enumerate(parts)]
-        few_parts = [OutputSlice(n, 2 * n * count, 2 * (n + 1) * count) for n in range(len(parts))]
-        few_biases = None if bias is None else bias.cpu()[columns]
+        sample_bias = None if bias is None else bias.cpu()[columns]
+        lora_scale = _rms(sample) * weight.inputs**0.5
 
-        def ours(ops: Ops[Tensor], x: Tensor) -> Tensor:
-            return ops.linear(x, weight, bias, own_parts, width)
+        gpu_slices = []
+        sample_slices = []
+        gpu_patches = Patches()
+        sample_patches = Patches()
+        for index, (_, start, end) in enumerate(slices):
+            sampled = OutputSlice(index, 2 * index * count, 2 * (index + 1) * count)
+            gpu_slices.append(OutputSlice(index, start, end))
+            sample_slices.append(sampled)
+            b_rows = columns[sampled.start : sampled.end] - start
+            for slot, rank in enumerate(SLOT_RANKS):
+                a = self._comparison.random_matrix(rank, weight.inputs)
+                b = self._comparison.random_matrix(end - start, rank)
+                gpu_patches[slot, index] = Patch(end - start, lora_scale, a, b)
+                sample_patches[slot, index] = Patch(len(b_rows), lora_scale, a, b[b_rows])
 
-        def theirs(ops: Ops[Tensor], x: Tensor) -> Tensor:
-            return ops.linear(x, sample, few_biases, few_parts, None)
+        def compare(is_gated: bool) -> None:
+            def on_gpu(ops: Ops[Tensor], x: Tensor) -> Tensor:
+                if is_gated:
+                    out = ops.gated_linear(x, weight, bias, gpu_slices, "silu")
+                    return ops.select(out, columns[: 2 * count].to(x.device))
+                out = ops.linear(x, weight, bias, gpu_slices, width)
+                return ops.select(out, columns.to(x.device))
 
-        def gated_ours(ops: Ops[Tensor], x: Tensor) -> Tensor:
-            return ops.gated_linear(x, weight, bias, own_parts, "silu")
+            def on_reference(ops: Ops[Tensor], x: Tensor) -> Tensor:
+                if is_gated:
+                    return ops.gated_linear(x, sample, sample_bias, sample_slices, "silu")
+                return ops.linear(x, sample, sample_bias, sample_slices, None)
 
-        def gated_theirs(ops: Ops[Tensor], x: Tensor) -> Tensor:
-            return ops.gated_linear(x, sample, few_biases, few_parts, "silu")
+            # The LM head takes only a few tokens at a time, so it skips the largest step.
+            steps = comparison.STEPS[1:] if width else comparison.STEPS
+            cases = [Case(on_gpu, gpu_patches), Case(on_reference, sample_patches)]
+            for gpu_case, reference_case in (cases, map(_with_gains, cases)):
+                self._comparison.run("linear", [weight.inputs], gpu_case, reference_case, steps)
 
-        def compare(case: Case, expected: Case, chosen: Tensor) -> None:
-            own: Case = lambda ops, x: ops.select(case(ops, x), chosen.to(x.device))  # noqa: E731
-            steps = STEPS[1:] if width else STEPS  # logits come for a few rows at a time
-            self._compare([weight.inputs], (own, whole), (expected, sampled), steps)
-            # These take the kernel that is not lean.
-            self._compare(
-                [weight.inputs], (own, _negated(whole)), (expected, _negated(sampled)), steps
-            )
+        compare(is_gated=False)
+        if len(slices) == 2 and 2 * slices[1].start == weight.outputs:
+            compare(is_gated=True)
 
-        compare(ours, theirs, columns)
-        if len(parts) == 2 and 2 * parts[1].start == weight.outputs:
-            compare(gated_ours, gated_theirs, columns[: 2 * count])
+    def _check_attention(self, config: AttentionConfig, cache: LayerCache) -> None:
+        if cache.rotary is not None:  # the table may be shorter than these requests
+            positions = torch.arange(blocks_per_request() * BLOCK_SIZE)
+            cache = cache._replace(rotary=cache.rotary[positions % len(cache.rotary)])
+        config = replace(config, scale=config.head_dim**-0.5)
+        width = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
+        self._compare_with_cache("attention", [width], config, cache)
 
-    def _attention(self, heads: AttentionConfig, cache: LayerCache) -> None:
-        rotary = cache.rotary
-        if rotary is not None:  # it may be shorter than these requests
-            rotary = rotary[torch.arange(_blocks() * BLOCK_SIZE) % len(rotary)]
-        cache, heads = cache._replace(rotary=rotary), replace(heads, scale=heads.head_dim**-0.5)
-        width = (heads.num_heads + 2 * heads.num_kv_heads) * heads.head_dim
-        self._compare_with_cache("attention", [width], heads, cache)
-
-    def _gated_delta_rule(self, heads: GatedDeltaNetConfig, cache: LayerCache) -> None:
-        widths = [heads.convolution.shape[1], 2 * heads.num_v_heads]
-        self._compare_with_cache("gated_delta_rule", widths, heads, cache)
-
-    def _experts(self, experts: FusedExperts) -> None:
-        """Every token takes one of the first two."""
-        width, inner = experts.down_proj.outputs, experts.down_proj.inputs
-        count, ours = min(len(experts.down_proj), 2), replace(experts, top_k=1, site=0)
-
-        def sample(matrix: Matrix) -> RowMajorMatrix:
-            return RowMajorMatrix(
-                torch.stack([matrix[expert].dense().cpu() for expert in range(count)])
-            )
-
-        gate_up_proj, down_proj = sample(experts.gate_up_proj), sample(experts.down_proj)
-        theirs = replace(_on_host(ours), gate_up_proj=gate_up_proj, down_proj=down_proj)
-        size, patches = _size(theirs.down_proj) * inner**0.5, Patches()
-        for slot, rank in enumerate(_RANKS):
-            a, b = self._b(rank, inner)[None], self._b(width, rank)[None]
-            patches[slot, 3] = Patch(width, size, a, b)
-
-        def case(own: FusedExperts) -> Case:
-            def run(ops: Ops[Tensor], x: Tensor) -> Tensor:
-                logits = x.new_full((len(x), len(own.down_proj)), -torch.inf)
-                logits[:, 0], logits[:, count - 1] = 0, 1 - 2 * (x[:, 0] < 0).to(x.dtype)
-                return ops.experts(x, logits, own)
-
-            return run
-
-        self._compare([width], (case(ours), patches), (case(theirs), patches), STEPS[:3:2])
-
-    def _sampling(self) -> None:
-        logits = 4 * self._normal(3, 40_000).float()
-        settings = [
-            SamplingFilters(0.8, -9, 40, draw=0.5),
-            SamplingFilters(1, top_p=0.9, draw=0.8),
-            SamplingFilters(),
-        ]
-        inputs = logits, logits.amax(1, True), torch.tensor(settings, dtype=torch.float64)
-        ours = filter_and_sample(*(each.to(self._format.device) for each in inputs))
-        theirs = filters.filter_and_sample(*inputs)
-        self._assert_close(ours[0].exp(), theirs[0].exp())
-        self._assert_close(ours[1][:2].cpu() == theirs[1][:2], torch.ones(2, 1))
+    def _check_gated_delta_rule(self, config: GatedDeltaNetConfig, cache: LayerCache) -> None:
+        widths = [config.convolution.shape[1], 2 * config.num_v_heads]
+        self._compare_with_cache("gated_delta_rule", widths, config, cache)
 
     def _compare_with_cache(
-        self, op: str, widths: list[int], heads: object, cache: LayerCache
+        self, op: str, input_widths: list[int], config: object, cache: LayerCache
     ) -> None:
-        blocks = cache.blocks.new_zeros(len(_SLOTS) * _blocks(), cache.blocks.shape[1])
-        arguments = heads, LayerCache(blocks, 0, cache.rotary)
+        num_blocks = len(REQUEST_SLOTS) * blocks_per_request()
+        blocks = cache.blocks.new_zeros(num_blocks, cache.blocks.shape[1])
+        cache = LayerCache(blocks, 0, cache.rotary)
 
-        def case(own: Sequence[object]) -> Case:
-            return lambda ops, *activations: getattr(ops, op)(*activations, *own)
+        def case(config: object, cache: LayerCache) -> Case:
+            return Case(lambda ops, *inputs: getattr(ops, op)(*inputs, config, cache), {})
 
-        self._compare(widths, (case(arguments), {}), (case([*map(_on_host, arguments)]), {}))
+        on_reference = case(_copy_to_host(config), _copy_to_host(cache))
+        self._comparison.run(op.replace("_", " "), input_widths, case(config, cache), on_reference)
 
-    def _compare(
-        self,
-        widths: Sequence[int],
-        ours: tuple[Case, Patches],
-        theirs: tuple[Case, Patches],
-        steps: Sequence[Sequence[int]] | None = None,
-        vocabulary: int = 1,
-    ) -> None:
-        """Both get the same random activations, of those widths."""
-        (dtype, _, device), blocks = self._format, _blocks()
-        arena, table = (each.to(device) for each in self._pool(ours[1]))
-        tables = Tables(max(map(sum, STEPS)), blocks * BLOCK_SIZE, device)
-        oracle = ReferenceBackend(self._format._replace(device=CPU))
-        reference, starts = oracle.eager_ops(0, *self._pool(theirs[1])), [0] * len(_SLOTS)
-        is_lean = all(patch.gain is None for patch in ours[1].values())
-        for counts in steps or STEPS:
-            spans = []
-            for index, count in enumerate(counts):
-                tokens = torch.randint(vocabulary, (count,), generator=self._random).tolist()
-                own = [range(index * blocks, (index + 1) * blocks)]
-                reach = (
-                    ActiveModules(replaced_rows_mask=0, max_rank=max(_RANKS))
-                    if is_lean
-                    else ActiveModules()
-                )
-                spans.append(
-                    TokenChunk(tokens, starts[index], _SLOTS[index], own, active_modules=reach)
-                )
-                starts[index] += count
-            inputs = [self._normal(sum(counts), width) for width in widths]
-            step = GpuOps(tables.fill(spans), arena, table, table[0, 0], dtype)
-            copies = [x.to(device, copy=True) for x in inputs]
-            actual = Fusing(step).run(ours[0], *copies)
-            self._assert_close(actual, theirs[0](reference(spans), *inputs))
+    def _check_experts(self, experts: FusedExperts) -> None:
+        """Routes every token to one of the first two experts, which are the reference's sample."""
+        hidden_size = experts.down_proj.outputs
+        intermediate_size = experts.down_proj.inputs
+        num_sampled = min(len(experts.down_proj), 2)
 
-    def _assert_close(self, actual: Tensor, expected: Tensor) -> None:
-        actual, expected = actual.float().cpu(), expected.float()
-        lengths = expected.norm(dim=1)
-        error = float(((actual - expected).norm(dim=1) / lengths.maximum(lengths.mean())).max())
-        if not error <= _TOLERANCE and not actual.equal(expected):
-            raise StartupError(
-                f"the GPU's {self._name.replace('_', ' ')} differs from the reference by "
-                f"{error:.0%}, so its answers would be wrong; try other versions of Triton, "
-                "PyTorch or the driver"
-            )
+        def sample(matrix: Matrix) -> RowMajorMatrix:
+            weights = [matrix[expert].dense().cpu() for expert in range(num_sampled)]
+            return RowMajorMatrix(torch.stack(weights))
 
-    def _pool(self, patches: Patches) -> tuple[Tensor, Tensor]:
-        sizes = [patch.size(self._format) for patch in patches.values()]
-        arena, offset = torch.zeros(ALIGNMENT + sum(sizes), dtype=torch.uint8), ALIGNMENT
-        table = torch.zeros(len(_RANKS), 4, TABLE_FIELDS, dtype=torch.int64)
-        for (place, patch), size in zip(patches.items(), sizes, strict=True):
-            table[place] = torch.tensor(patch.write(arena, offset, self._format))
-            offset += size
-        return arena, table
+        gpu_experts = replace(experts, top_k=1, site=0)
+        sample_experts = replace(
+            _copy_to_host(gpu_experts),
+            gate_up_proj=sample(experts.gate_up_proj),
+            down_proj=sample(experts.down_proj),
+        )
+        lora_scale = _rms(sample_experts.down_proj) * intermediate_size**0.5
+        *_, down = gpu_experts.slices
+        patches = Patches()
+        for slot, rank in enumerate(SLOT_RANKS):
+            a = self._comparison.random_matrix(rank, intermediate_size)[None]
+            b = self._comparison.random_matrix(hidden_size, rank)[None]
+            patches[slot, down.site] = Patch(hidden_size, lora_scale, a, b)
 
-    def _normal(self, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=self._random).to(self._format.dtype)
+        def case(experts: FusedExperts) -> Case:
+            def run(ops: Ops[Tensor], x: Tensor) -> Tensor:
+                logits = x.new_full((len(x), len(experts.down_proj)), -torch.inf)
+                logits[:, 0] = 0
+                logits[:, num_sampled - 1] = 1 - 2 * (x[:, 0] < 0).to(x.dtype)
+                return ops.experts(x, logits, experts)
 
-    def _b(self, outputs: int, inputs: int) -> Tensor:
-        """A matrix that keeps the size of what it multiplies."""
-        return self._normal(outputs, inputs) / math.sqrt(inputs)
+            return Case(run, patches)
+
+        steps = comparison.STEPS[:3:2]  # a large batch and a small one
+        self._comparison.run(
+            "experts", [hidden_size], case(gpu_experts), case(sample_experts), steps
+        )
+
+    def _check_sampling(self) -> None:
+        logits = 4 * self._comparison.randn(3, 40_000).float()
+        rows = [
+            SamplingFilters(0.8, -9, top_k=40, draw=0.5),
+            SamplingFilters(1, top_p=0.9, draw=0.8),
+            SamplingFilters(),  # greedy, for which the kernel picks no token
+        ]
+        inputs = (logits, logits.amax(1, True), torch.tensor(rows, dtype=torch.float64))
+        gpu_logits, gpu_tokens = filter_and_sample(*(x.to(self._device) for x in inputs))
+        expected_logits, expected_tokens = filters.filter_and_sample(*inputs)
+        assert_close("sampling", gpu_logits.exp(), expected_logits.exp())
+        assert_close("sampling", gpu_tokens[:2].cpu() == expected_tokens[:2], torch.ones(2, 1))
 
 
-def _blocks() -> int:
-    """That a request needs."""
-    return sum(map(max, STEPS)) // BLOCK_SIZE + 1
+def _with_gains(case: Case) -> Case:
+    """Gives every patch a gain of -1, so that the comparison also covers the slow paths' kernel."""
+    patches = {
+        key: replace(patch, gain=-torch.ones(patch.outputs)) for key, patch in case.patches.items()
+    }
+    return Case(case.run, patches)
 
 
-def _negated(patches: Patches) -> Patches:
-    return {key: replace(p, gain=-torch.ones(p.outputs)) for key, p in patches.items()}
-
-
-def _size(matrix: Matrix) -> float:
+def _rms(matrix: Matrix) -> float:
     return float(matrix.dense().float().square().mean().sqrt())
 
 
-def _kind(value: Hashable) -> Hashable:
-    """What may decide which kernel runs."""
+def _dispatch_key(value: Hashable) -> Hashable:
+    """Reduces an op's arguments to what may select a kernel: shapes, dtypes and options."""
     match value:
         case Tensor():
             return value.shape, value.dtype
         case OutputSlice():
-            return value[1:]
+            return value.start, value.end
         case Norm() | LayerCache():
-            return tuple(_kind(each) for each in value if not isinstance(each, int))
+            return tuple(_dispatch_key(field) for field in value if not isinstance(field, int))
         case tuple() | list():
-            return tuple(map(_kind, value))
+            return tuple(map(_dispatch_key, value))
         case _ if is_dataclass(value):
-            return tuple(_kind(getattr(value, f.name)) for f in fields(value) if f.name != "site")
+            names = [field.name for field in fields(value) if field.name != "site"]
+            return tuple(_dispatch_key(getattr(value, name)) for name in names)
     return None if isinstance(value, float) else value
 
 
-def _on_host(value: Any) -> Any:
+def _copy_to_host(value: Any) -> Any:
+    """Copies an op's argument to the CPU, except for any matrices in it."""
     match value:
         case Tensor():
             return value.to(CPU, copy=True)
         case Norm() | LayerCache():
-            return type(value)(*map(_on_host, value))
+            return type(value)(*map(_copy_to_host, value))
         case AttentionConfig() | GatedDeltaNetConfig() | FusedExperts():
-            return replace(value, **{name: _on_host(each) for name, each in vars(value).items()})
+            copies = {name: _copy_to_host(field) for name, field in vars(value).items()}
+            return replace(value, **copies)
     return value

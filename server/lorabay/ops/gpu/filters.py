@@ -1,28 +1,37 @@
-"""Launches the kernel of sampling's filters."""
+"""Launches the sampling kernel."""
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
 from triton import next_power_of_2
 
-from lorabay.ops.gpu.kernels import filters
-from lorabay.ops.gpu.kernels.overlap import launch
+from lorabay.ops.gpu.kernels import sampling
+from lorabay.ops.gpu.kernels.dependent_launch import launch
 from lorabay.ops.matrix import LANES
 
-_BLOCK, _WARPS = 4096, 32
+_MAX_BLOCK = 4096
+_MAX_WARPS = 32
 
 
-def filter_and_sample(logits: Tensor, highest: Tensor, settings: Tensor) -> tuple[Tensor, Tensor]:
-    """As in `lorabay/ops/filters.py`."""
-    rows, width = logits.shape
-    # Whole vectors load faster, and an adapter's added tokens then need no other kernel.
-    logits = pad(logits, (0, -width % LANES), value=-torch.inf) if width % LANES else logits
-    out, tokens = logits.new_empty(logits.shape), logits.new_empty(rows, 1, dtype=torch.int64)
-    block = min(next_power_of_2(width), _BLOCK)
+def filter_and_sample(logits: Tensor, max_logits: Tensor, filters: Tensor) -> tuple[Tensor, Tensor]:
+    """Does on a GPU what `lorabay.ops.filters.filter_and_sample` does, without a sort."""
+    num_rows, vocab_size = logits.shape
+    # Whole vectors load faster, and an adapter's added tokens then need no other kernel variant.
+    if vocab_size % LANES:
+        logits = pad(logits, (0, -vocab_size % LANES), value=-torch.inf)
+    out = logits.new_empty(logits.shape)
+    token_ids = logits.new_empty(num_rows, 1, dtype=torch.int64)
+    block = min(next_power_of_2(vocab_size), _MAX_BLOCK)
     launch(
-        filters.filter_and_sample,
-        (rows,),
-        *(logits.contiguous(), highest, settings, out, tokens, out.shape[1], block),
-        num_warps=max(block * _WARPS // _BLOCK, 1),
+        sampling.filter_and_sample,
+        (num_rows,),
+        logits=logits.contiguous(),
+        max_logits=max_logits,
+        sampling_params=filters,
+        out=out,
+        token_ids=token_ids,
+        width=out.shape[1],
+        BLOCK=block,
+        num_warps=max(block * _MAX_WARPS // _MAX_BLOCK, 1),
     )
-    return out[:, :width], tokens
+    return out[:, :vocab_size], token_ids

@@ -1,7 +1,11 @@
-"""Steps as CUDA graphs, so that Python's launches do not set the pace.
+"""Runs steps as CUDA graphs, so that Python's kernel launches are not the bottleneck.
 
-A step is padded to one of a few shapes. Each shape has a graph for each of a few sets of sites,
-which skips the adapters' kernels at all others.
+A step of up to 1,024 tokens, prefills included, is padded to one of a few shapes. Each shape has a
+graph for each of a few sets of target modules, which launches no LoRA kernels for the others. So a
+step skips the projections that none of its adapters changes.
+
+The kernels read ranks and offsets from the adapter table, so no load, eviction or mix of ranks
+makes a graph stale.
 """
 
 import gc
@@ -13,105 +17,141 @@ import torch
 from torch import Tensor
 
 from lorabay.ops import TokenChunk
-from lorabay.ops.gpu.batch import FEW_ROWS, NOTHING, Batch, BatchShape, Tables
-from lorabay.ops.gpu.calls import Call
-from lorabay.ops.gpu.lora import BUFFERED_RANKS
+from lorabay.ops.gpu.batch import (
+    NO_ACTIVE_MODULES,
+    SMALL_BATCH_TOKENS,
+    Batch,
+    BatchBuffer,
+    BatchShape,
+)
+from lorabay.ops.gpu.lora import BUFFERED_RANKS, module_mask
+from lorabay.ops.gpu.tracing import OpCall
 from lorabay.ops.patch import ActiveModules
 
-# Beyond the last, the GPU takes longer for a step than Python does.
-_ROWS = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024)
-_PROMPTS = 16
+# Beyond the last size, the GPU takes longer for a step than Python takes to launch it.
+_CAPTURE_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024)
+_MAX_PREFILLS = 16
 
 
-def capture_shapes(max_rows: int) -> list[BatchShape]:
-    """A step takes the first that holds it."""
-    sizes = sorted({min(size, max_rows) for size in _ROWS})
-    decodes = [BatchShape(size, size, 0) for size in sizes if size <= FEW_ROWS]
-    mixed = [size for size in sizes if size >= min(_PROMPTS, max_rows)]
-    return decodes + [
-        BatchShape(size, min(size, FEW_ROWS), min(size // 2, _PROMPTS)) for size in mixed
-    ]
+def capture_shapes(max_num_tokens: int) -> list[BatchShape]:
+    """Lists the shapes that get graphs. A step is padded to the first one that holds it."""
+    sizes = sorted({min(size, max_num_tokens) for size in _CAPTURE_SIZES})
+    decode_only = []
+    mixed = []
+    for size in sizes:
+        if size <= SMALL_BATCH_TOKENS:
+            decode_only.append(BatchShape(size, chunks=size, prompts=0))
+        if size >= min(_MAX_PREFILLS, max_num_tokens):
+            num_prefills = min(size // 2, _MAX_PREFILLS)
+            mixed.append(BatchShape(size, min(size, SMALL_BATCH_TOKENS), num_prefills))
+    return decode_only + mixed
 
 
-def usual_reaches(calls: Sequence[Call]) -> list[ActiveModules]:
-    """Each includes those before it: none, q, k and v, attention, all but experts, and all."""
-    inputs = outputs = linears = experts = last = 0
-    is_after_attention = False
+def capture_module_sets(calls: Sequence[OpCall]) -> list[ActiveModules]:
+    """Lists the sets of target modules that get graphs. Each includes those before it.
+
+    They are: none; q, k and v; all of attention; all but the experts; all; and lastly all again,
+    with the slow paths for replaced rows and very high ranks."""
+    qkv_mask = o_proj_mask = linear_mask = expert_mask = last_linear_mask = 0
+    follows_attention = False
     for name, arguments in calls:
-        if name == "linear":
-            linears |= (last := sum(1 << part.site for part in arguments[2]))
-            outputs |= last * is_after_attention
-            is_after_attention = False
+        if name in ("linear", "gated_linear"):
+            last_linear_mask = module_mask(arguments["slices"])
+            linear_mask |= last_linear_mask
+            if follows_attention:
+                o_proj_mask |= last_linear_mask
+            follows_attention = False
         elif name == "attention":
-            inputs, is_after_attention = inputs | last, True
+            qkv_mask |= last_linear_mask
+            follows_attention = True
         elif name == "experts":
-            experts |= 0b1111 << arguments[0].site
-    every = linears | experts
-    usual = dict.fromkeys((inputs, inputs | outputs, linears, every))
-    lean = [ActiveModules(sites, 0, BUFFERED_RANKS) for sites in usual if sites]
-    return [NOTHING, *lean, *[ActiveModules(every, every)] * bool(every)]
+            expert_mask |= module_mask(arguments["experts"].slices)
+
+    full_mask = linear_mask | expert_mask
+    module_sets = [NO_ACTIVE_MODULES]
+    for mask in dict.fromkeys((qkv_mask, qkv_mask | o_proj_mask, linear_mask, full_mask)):
+        if mask:
+            module_sets.append(ActiveModules(mask, replaced_rows_mask=0, max_rank=BUFFERED_RANKS))
+    if full_mask:
+        module_sets.append(ActiveModules(full_mask, replaced_rows_mask=full_mask))
+    return module_sets
 
 
-class Graphs:
-    """A graph keeps the batch that it was captured on, whose tables later steps overwrite."""
+class GraphRunner:
+    """Captures a shape's graphs on first use, and replays them.
+
+    A graph keeps reading the batch that it was captured on, whose tables later steps overwrite."""
 
     def __init__(
         self,
-        compute: Callable[[Batch], Tensor],
-        tables: Tables,
-        max_rows: int,
-        reaches: Sequence[ActiveModules],
+        forward: Callable[[Batch], Tensor],
+        buffer: BatchBuffer,
+        max_num_tokens: int,
+        module_sets: Sequence[ActiveModules],
         device: torch.device,
     ) -> None:
-        self._compute, self._tables = compute, tables
-        self._shapes, self._reaches = capture_shapes(max_rows), reaches
-        is_real = device.type == "cuda"
-        self._pool = torch.cuda.graph_pool_handle() if is_real else None
+        self._forward = forward
+        self._buffer = buffer
+        self._shapes = capture_shapes(max_num_tokens)
+        self._module_sets = module_sets
+        is_cuda = device.type == "cuda"
+        self._graph_pool = torch.cuda.graph_pool_handle() if is_cuda else None
         # cuBLAS keeps a workspace for each stream, which must live as long as these graphs.
-        self._stream = torch.cuda.Stream() if is_real else None
-        self._replays: dict[BatchShape, list[Callable[[], object]]] = {}
-        self._out: Tensor | None = None  # of them all, since none is read after the next has run
+        self._stream = torch.cuda.Stream() if is_cuda else None
+        self._replays: dict[BatchShape, list[Callable[[], object]]] = {}  # one per module set
+        # All graphs share one output, as none is read after the next step has run.
+        self._out: Tensor | None = None
 
-    def run(self, spans: Sequence[TokenChunk]) -> Tensor:
-        needed = BatchShape.of(spans)
-        shape = next((s for s in self._shapes if all(map(int.__ge__, s, needed))), None)
+    def run(self, chunks: Sequence[TokenChunk]) -> Tensor:
+        needed = BatchShape.of(chunks)
+        shape = next((shape for shape in self._shapes if shape.holds(needed)), None)
         if not shape:
-            return self._compute(self._tables.fill(spans))
+            return self._forward(self._buffer.fill(chunks))
         if shape not in self._replays:
-            # On nothing but padding, as a capture runs the pass, and so advances a state.
-            blank = self._tables.fill([], shape)
-            self._replays[shape] = [
-                self._capture(partial(self._store, replace(blank, reach=reach)))
-                for reach in self._reaches
-            ]
-        self._replays[shape][self._covering(self._tables.fill(spans, shape).reach)]()
+            self._replays[shape] = self._capture_shape(shape)
+        batch = self._buffer.fill(chunks, shape)
+        replay = self._replays[shape][self._choose_module_set(batch.active_modules)]
+        replay()
         assert self._out is not None
         return self._out[: needed.rows]
 
-    def _covering(self, reach: ActiveModules) -> int:
-        every = self._reaches[-1].module_mask  # the kernels of other sites never skip an adapter
-        sites = reach.module_mask & every
-        own = ActiveModules(sites, reach.replaced_rows_mask & every, reach.max_rank if sites else 0)
-        return next(index for index, usual in enumerate(self._reaches) if usual | own == usual)
+    def _choose_module_set(self, active: ActiveModules) -> int:
+        """Returns the index of the smallest module set that covers a batch's adapters."""
+        # The kernels of other modules, such as norms and embeddings, never skip an adapter.
+        skippable = self._module_sets[-1].module_mask
+        mask = active.module_mask & skippable
+        max_rank = active.max_rank if mask else 0
+        needed = ActiveModules(mask, active.replaced_rows_mask & skippable, max_rank)
+        return next(i for i, modules in enumerate(self._module_sets) if modules | needed == modules)
 
-    def _store(self, batch: Batch) -> None:
-        out = self._compute(batch)[: batch.rows]
+    def _capture_shape(self, shape: BatchShape) -> list[Callable[[], object]]:
+        # Capturing runs the forward pass. On real tokens, that would advance a recurrent state.
+        padding = self._buffer.fill([], shape)
+        replays = []
+        for modules in self._module_sets:
+            batch = replace(padding, active_modules=modules)
+            replays.append(self._capture(partial(self._forward_into_output, batch)))
+        return replays
+
+    def _forward_into_output(self, batch: Batch) -> None:
+        out = self._forward(batch)[: batch.num_tokens]
         if self._out is None:
             self._out = out.new_empty(self._shapes[-1].rows, out.shape[1])
-        self._out[: batch.rows] = out
+        self._out[: batch.num_tokens] = out
 
-    def _capture(self, compute: Callable[[], None]) -> Callable[[], object]:
-        if self._pool is None:
-            return compute
-        compute()  # compiles the kernels, which a capture cannot
+    def _capture(self, run: Callable[[], None]) -> Callable[[], object]:
+        """Captures `run` in a graph, and returns the function that replays it."""
+        if self._graph_pool is None:
+            return run
+        run()  # compiles the kernels, which is not allowed during a capture
         graph = torch.cuda.CUDAGraph()
-        gc.disable()  # it might free an old graph, which would break the capture
+        gc.disable()  # a collection might free an old graph, which would break the capture
         try:
-            # NCCL has a thread that asks CUDA about events meanwhile.
+            # NCCL has a thread that polls CUDA events meanwhile.
             with torch.cuda.graph(
-                graph, self._pool, self._stream, capture_error_mode="thread_local"
+                graph, self._graph_pool, self._stream, capture_error_mode="thread_local"
             ):
-                compute()
+                run()
         finally:
             gc.enable()
         return graph.replay

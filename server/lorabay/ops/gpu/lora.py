@@ -1,130 +1,180 @@
-"""Launches the adapters' kernels for one linear layer."""
+"""Launches the LoRA kernels, shrink and expand, for one linear layer."""
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from triton import cdiv
 
 from lorabay.ops import Activation, OutputSlice
-from lorabay.ops.gpu.batch import NARROW_SEGMENT, Batch
+from lorabay.ops.gpu.batch import NARROW_SEGMENT_ROWS, Batch
 from lorabay.ops.gpu.kernels import lora
-from lorabay.ops.gpu.kernels.overlap import launch
-from lorabay.ops.gpu.kernels.rowwise import activation_constants
+from lorabay.ops.gpu.kernels.activation import activation_spec
+from lorabay.ops.gpu.kernels.dependent_launch import launch
 
-# The ranks that pass from shrink to expand through a buffer. Higher ones are slow.
+# This many ranks pass from shrink to expand through a buffer. Higher ones take a slow path.
 BUFFERED_RANKS = 512
-_MAX_PARTS = 3
+_MAX_SLICES = 3
+_MAX_GRID_Y = 65535  # CUDA's limit
 
 
 class _Tiling(NamedTuple):
-    share: int  # the fewest inputs that a program of `shrink` takes
-    splits: int  # the most programs that share them
-    input_bytes: int
-    ranks: int
+    max_splits: int  # the most programs of `shrink` that share the inputs
+    input_bytes: int  # how much of a row `shrink` reads in one iteration
     shrink_warps: int
-    stages: int
-    columns: int  # of `expand`
-    expand_warps: int
-    gated_columns: int
-    gated_warps: int
-    # A padded batch may have a segment for each row, but an idle program takes time too. So there
-    # are about as many as can run at once, and each goes on to further segments.
-    programs: int
+    expand_columns: int
+    gated_columns: int  # takes the place of `expand_columns` when the activation is fused
+    min_split_inputs: int = 512
+    shrink_ranks: int = 16
+    shrink_stages: int = 3
+    expand_warps: int = 4
+    gated_warps: int = 4
+    # A padded batch may have a segment for each token, but an idle program takes time too. So only
+    # about as many are launched as can run at once, and each goes on to further segments.
+    max_programs: int = 1024
 
 
-_NARROW = _Tiling(512, 16, 512, 16, 2, 3, 256, 4, 128, 4, 1024)
-_WIDE = _Tiling(512, 4, 256, 16, 4, 3, 128, 4, 64, 4, 1024)
+_NARROW_TILING = _Tiling(
+    max_splits=16, input_bytes=512, shrink_warps=2, expand_columns=256, gated_columns=128
+)
+_WIDE_TILING = _Tiling(
+    max_splits=4, input_bytes=256, shrink_warps=4, expand_columns=128, gated_columns=64
+)
 
 
-def touches(batch: Batch, parts: Sequence[OutputSlice]) -> bool:
-    return any(batch.reach.module_mask >> part.site & 1 for part in parts)
+def module_mask(slices: Sequence[OutputSlice]) -> int:
+    """Returns the bits of these projections, as in `ActiveModules.module_mask`."""
+    return sum(1 << output_slice.site for output_slice in slices)
 
 
-class Patching:
-    """`shrink` needs only the layer's input. The rest needs its base product too, as `out`."""
+def has_adapter(batch: Batch, slices: Sequence[OutputSlice]) -> bool:
+    """Returns whether any adapter in the batch may change one of these projections."""
+    return bool(batch.active_modules.module_mask & module_mask(slices))
 
-    out: Tensor
+
+class LoraLauncher:
+    """Applies the adapters and the bias of one linear layer, to one batch.
+
+    Call `shrink`, which needs only the layer's input. Then pass the base matmul's output to either
+    `expand` or `expand_and_activate`."""
 
     def __init__(
         self,
         batch: Batch,
-        arena: Tensor,
-        table: Tensor,
+        pool_memory: Tensor,
+        adapter_table: Tensor,
         x: Tensor,
         bias: Tensor | None,
-        parts: Sequence[OutputSlice],
+        slices: Sequence[OutputSlice],
     ) -> None:
-        if len(parts) > _MAX_PARTS:
-            raise ValueError(f"a GPU fuses at most {_MAX_PARTS} projections, and not {len(parts)}")
-        self._batch, self._x, self._bias, self._parts = batch, x, bias, parts
-        self._tiling = tiling = _NARROW if batch.segment_rows == NARROW_SEGMENT else _WIDE
-        self._splits = splits = min(cdiv(x.shape[1], tiling.share), tiling.splits)
-        shape = batch.rows, len(parts) * splits * BUFFERED_RANKS
-        self._shrunk = x.new_empty(shape, dtype=torch.float32)
-        segments = batch.segments, len(batch.segments)
-        self._tables = *segments, arena, table, parts[0].site, table.shape[1]
-        self._sizes = x.shape[1], len(parts), splits, BUFFERED_RANKS, batch.segment_rows
+        if len(slices) > _MAX_SLICES:
+            raise ValueError(
+                f"a GPU fuses at most {_MAX_SLICES} projections, and not {len(slices)}"
+            )
+        self._batch = batch
+        self._x = x
+        self._bias = bias
+        self._slices = slices
+        self._has_adapter = has_adapter(batch, slices)
+        self._tiling = _NARROW_TILING if batch.segment_rows == NARROW_SEGMENT_ROWS else _WIDE_TILING
+        inputs = x.shape[1]
+        self._num_splits = min(cdiv(inputs, self._tiling.min_split_inputs), self._tiling.max_splits)
+        shrunk_width = len(slices) * self._num_splits * BUFFERED_RANKS
+        self._shared_arguments: dict[str, Any] = {
+            "x": x,
+            "shrunk": x.new_empty(batch.num_tokens, shrunk_width, dtype=torch.float32),
+            "segments": batch.segments,
+            "num_segments": len(batch.segments),
+            "pool_memory": pool_memory,
+            "adapter_table": adapter_table,
+            "first_module_index": slices[0].site,
+            "num_modules": adapter_table.shape[1],
+            "INPUTS": inputs,
+            "NUM_SLICES": len(slices),
+            "NUM_SPLITS": self._num_splits,
+            "BUFFERED_RANKS": BUFFERED_RANKS,
+            "BLOCK_ROWS": batch.segment_rows,
+        }
 
     def shrink(self) -> None:
-        if touches(self._batch, self._parts):
-            tiling, x = self._tiling, self._x
+        """Computes x Aᵀ into the buffer."""
+        if self._has_adapter:
+            tiling = self._tiling
             launch(
                 lora.shrink,
-                self._grid(self._splits * len(self._parts)),
-                *(x, self._shrunk, *self._tables, *self._sizes),
-                *(tiling.input_bytes // x.itemsize, tiling.ranks),
+                self._grid(self._num_splits * len(self._slices)),
+                **self._shared_arguments,
+                BLOCK_INPUTS=tiling.input_bytes // self._x.itemsize,
+                BLOCK_RANKS=tiling.shrink_ranks,
                 num_warps=tiling.shrink_warps,
-                num_stages=tiling.stages,
+                num_stages=tiling.shrink_stages,
             )
 
-    @property
-    def has_halves(self) -> bool:
-        """Whether no part ends within either half of the outputs."""
-        return all(2 * part.start in (0, self.out.shape[1]) for part in self._parts)
+    def expand(self, out: Tensor) -> None:
+        """Applies the adapters and the bias to the base matmul's output, in place."""
+        block = self._tiling.expand_columns
+        edges = self._slice_edges(out)
+        num_blocks = sum(cdiv(end - start, block) for start, end in pairwise(edges))
+        self._launch_expand(out, None, None, num_blocks, block, self._tiling.expand_warps)
 
-    def finish(self) -> None:
-        """In place."""
-        block = self._tiling.columns
-        blocks = sum(cdiv(end - start, block) for start, end in pairwise(self._starts))
-        self._expand(blocks, None, None, block, self._tiling.expand_warps)
+    def can_activate(self, gate_up: Tensor) -> bool:
+        """Returns whether no slice starts within either half, as `expand_and_activate` needs."""
+        width = gate_up.shape[1]
+        return all(2 * output_slice.start in (0, width) for output_slice in self._slices)
 
-    def activated(self, function: Activation) -> Tensor:
-        """Uses up `out`, whose first half is activated and multiplied by the second."""
-        half, block = self.out.shape[1] // 2, self._tiling.gated_columns
-        result = self._x.new_empty(self._batch.rows, half)
-        constants = activation_constants(function)
-        self._expand(cdiv(half, block), result, constants, block, self._tiling.gated_warps)
-        self.out.resize_(0)  # so that a later use fails, and does not miss the adapters
-        return result
+    def expand_and_activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
+        """Does `expand` and a gated activation in one kernel, and leaves `gate_up` unchanged.
 
-    @property
-    def _starts(self) -> list[int]:
-        starts = [part.start for part in self._parts]
-        return starts + [self.out.shape[1]] * (_MAX_PARTS + 1 - len(starts))
-
-    def _expand(
-        self, blocks: int, result: Tensor | None, activation: object, block: int, warps: int
-    ) -> None:
-        reach = self._batch.reach
-        has_rows = any(reach.replaced_rows_mask >> part.site & 1 for part in self._parts)
-        is_lean = not touches(self._batch, self._parts) or not (
-            has_rows or reach.max_rank > BUFFERED_RANKS
+        That saves writing and reading back `gate_up`, which is a layer's widest activation."""
+        half = gate_up.shape[1] // 2
+        block = self._tiling.gated_columns
+        activated = self._x.new_empty(self._batch.num_tokens, half)
+        self._launch_expand(
+            gate_up, activated, activation, cdiv(half, block), block, self._tiling.gated_warps
         )
+        return activated
+
+    def _slice_edges(self, out: Tensor) -> list[int]:
+        """Returns where each of three slices starts, and then the width. Absent ones are empty."""
+        starts = [output_slice.start for output_slice in self._slices]
+        return starts + [out.shape[1]] * (_MAX_SLICES + 1 - len(starts))
+
+    def _launch_expand(
+        self,
+        out: Tensor,
+        activated: Tensor | None,
+        activation: Activation | None,
+        num_blocks: int,
+        block_columns: int,
+        num_warps: int,
+    ) -> None:
+        active = self._batch.active_modules
+        replaces_rows = bool(active.replaced_rows_mask & module_mask(self._slices))
+        exceeds_buffer = active.max_rank > BUFFERED_RANKS
+        needs_slow_paths = self._has_adapter and (replaces_rows or exceeds_buffer)
+        _, second_start, third_start, width = self._slice_edges(out)
         launch(
             lora.expand,
-            self._grid(blocks),
-            *(self._x, self._shrunk, self.out, result, self._bias, *self._tables),
-            *(*self._starts[1:], 0 if result is None else result.shape[1]),
-            *(*self._sizes, block, is_lean, activation),
-            num_warps=warps,
+            self._grid(num_blocks),
+            **self._shared_arguments,
+            out=out,
+            activated=activated,
+            bias=self._bias,
+            second_start=second_start,
+            third_start=third_start,
+            width=width,
+            half=0 if activated is None else activated.shape[1],
+            BLOCK_COLUMNS=block_columns,
+            SKIP_SLOW_PATHS=not needs_slow_paths,
+            ACTIVATION=None if activation is None else activation_spec(activation),
+            num_warps=num_warps,
             num_stages=1,
         )
 
-    def _grid(self, blocks: int) -> tuple[int, int]:
-        count = len(self._batch.segments)
+    def _grid(self, programs_per_segment: int) -> tuple[int, int]:
+        num_segments = len(self._batch.segments)
         if self._batch.is_padded:
-            count = min(count, cdiv(self._tiling.programs, blocks))
-        return blocks, min(count, 65535)  # CUDA's limit
+            num_segments = min(num_segments, cdiv(self._tiling.max_programs, programs_per_segment))
+        return programs_per_segment, min(num_segments, _MAX_GRID_Y)

@@ -1,118 +1,136 @@
-"""The gated delta rule, token by token.
+"""The gated delta rule, computed token by token.
 
-A state is the convolution's earlier inputs, [TAPS - 1, WIDTH], and then [VALUES heads, KEY_SIZE,
-VALUE_SIZE]. PyTorch has no such op. flash-linear-attention's tune themselves as new shapes come,
-and would need each state copied out of its block and back.
+A request's state is the convolution's history, [KERNEL_SIZE - 1, WIDTH], followed by the recurrent
+state, [NUM_V_HEADS, HEAD_K_DIM, HEAD_V_DIM]. PyTorch has no such op. flash-linear-attention's
+kernels autotune whenever a new shape arrives, and would need each state copied out of its block
+and back.
 """
 
 import triton
 import triton.language as tl
 
-from lorabay.ops.gpu.kernels.batch import last_block
+from lorabay.ops.gpu.kernels.block_table import last_block_id
 
 
 @triton.jit(do_not_specialize=["cache_group"])
-def convolve(
-    qkv,  # [rows, WIDTH]
-    out,  # the same, in float32
-    weight,  # [TAPS, WIDTH]
-    cache,  # [blocks, ELEMENTS]
-    spans,
-    blocks,
+def causal_conv1d(
+    qkv,  # [tokens, WIDTH]
+    out,  # [tokens, WIDTH], in float32
+    weight,  # [KERNEL_SIZE, WIDTH]
+    cache,  # [blocks, STATE_ELEMENTS]
+    chunks,
+    block_tables,
     cache_group,
-    ELEMENTS: tl.constexpr,
+    STATE_ELEMENTS: tl.constexpr,
     WIDTH: tl.constexpr,
-    TAPS: tl.constexpr,
+    KERNEL_SIZE: tl.constexpr,
     BLOCK_TAPS: tl.constexpr,
     BLOCK_TOKENS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
-    """With SiLU. A program has some columns of one span to itself."""
-    span = spans + 4 * tl.program_id(0)
-    first_row, count, start = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    if count == 0:
+    """Runs the convolution and SiLU on some columns of one chunk, and updates their history."""
+    chunk = chunks + 4 * tl.program_id(0)
+    first_row = tl.load(chunk)
+    num_tokens = tl.load(chunk + 1)
+    start = tl.load(chunk + 2)
+    if num_tokens == 0:
         return
     columns = (tl.program_id(1) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS))[None, :]
-    is_column, origin = columns < WIDTH, first_row.to(tl.int64) * WIDTH + columns
-    block = last_block(blocks + tl.load(span + 3), cache_group)
-    # Counted from its end, as the tokens before the span are.
-    history = cache + block * ELEMENTS + (TAPS - 1) * WIDTH + columns
-    for done in range(0, count, BLOCK_TOKENS):
-        tokens = (done + tl.arange(0, BLOCK_TOKENS))[:, None]
-        is_place = (tokens < count) & is_column
+    column_mask = columns < WIDTH
+    origin = first_row.to(tl.int64) * WIDTH + columns
+    block = last_block_id(block_tables + tl.load(chunk + 3), cache_group)
+    # This points past the history's end, as the tokens before the chunk have negative indices.
+    history = cache + block * STATE_ELEMENTS + (KERNEL_SIZE - 1) * WIDTH + columns
+    for first_token in range(0, num_tokens, BLOCK_TOKENS):
+        tokens = (first_token + tl.arange(0, BLOCK_TOKENS))[:, None]
+        mask = (tokens < num_tokens) & column_mask
         y = tl.zeros((BLOCK_TOKENS, BLOCK_COLUMNS), tl.float32)
-        for tap in tl.static_range(TAPS):
-            seen = tokens + (tap + 1 - TAPS)
-            x = _inputs(qkv + origin, history, seen, is_place, start, WIDTH)
-            y += x * tl.load(weight + tap * WIDTH + columns, is_column, 0)
-        tl.store(out + origin + tokens.to(tl.int64) * WIDTH, y * tl.sigmoid(y), is_place)
+        for tap in tl.static_range(KERNEL_SIZE):
+            input_tokens = tokens + (tap + 1 - KERNEL_SIZE)
+            x = _load_inputs(qkv + origin, history, input_tokens, mask, start, WIDTH)
+            y += x * tl.load(weight + tap * WIDTH + columns, column_mask, 0)
+        tl.store(out + origin + tokens.to(tl.int64) * WIDTH, y * tl.sigmoid(y), mask)
 
-    earlier = (tl.arange(0, BLOCK_TAPS) + (1 - TAPS))[:, None]
-    is_kept = (earlier < 0) & is_column
-    kept = _inputs(qkv + origin, history, count + earlier, is_kept, start, WIDTH)
-    tl.debug_barrier()  # as other threads read what this one overwrites
+    earlier = (tl.arange(0, BLOCK_TAPS) + (1 - KERNEL_SIZE))[:, None]
+    is_kept = (earlier < 0) & column_mask
+    kept = _load_inputs(qkv + origin, history, num_tokens + earlier, is_kept, start, WIDTH)
+    tl.debug_barrier()  # other threads read what this one overwrites
     tl.store(history + earlier * WIDTH, kept, is_kept)
 
 
 @triton.jit(do_not_specialize=["cache_group"])
-def recur(
-    qkv,  # [rows, KEYS query heads, KEYS key heads, VALUES value heads], after the convolution
-    ba,  # [rows, 2, VALUES]
-    out,  # [rows, VALUES, VALUE_SIZE]
+def recurrent_update(
+    qkv,  # the convolution's output: each token's query heads, key heads and value heads
+    ba,  # [tokens, 2, NUM_V_HEADS]
+    out,  # [tokens, NUM_V_HEADS, HEAD_V_DIM]
     decay_rates,
     dt_bias,
     cache,
-    spans,
-    blocks,
+    chunks,
+    block_tables,
     cache_group,
-    ELEMENTS: tl.constexpr,
-    KEYS: tl.constexpr,
-    VALUES: tl.constexpr,
-    KEY_SIZE: tl.constexpr,
-    VALUE_SIZE: tl.constexpr,
+    STATE_ELEMENTS: tl.constexpr,
+    NUM_K_HEADS: tl.constexpr,
+    NUM_V_HEADS: tl.constexpr,
+    HEAD_K_DIM: tl.constexpr,
+    HEAD_V_DIM: tl.constexpr,
     BLOCK_DIMS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
 ):
-    """A state's columns are independent. A program keeps some in registers for the whole span."""
-    span, head = spans + 4 * tl.program_id(0), tl.program_id(1)
-    first_row, count, start = tl.load(span), tl.load(span + 1), tl.load(span + 2)
-    if count == 0:
+    """Runs the recurrence for one value head of one chunk.
+
+    A state's columns are independent, so a program keeps some in registers for the whole chunk."""
+    chunk = chunks + 4 * tl.program_id(0)
+    head = tl.program_id(1)
+    first_row = tl.load(chunk)
+    num_tokens = tl.load(chunk + 1)
+    start = tl.load(chunk + 2)
+    if num_tokens == 0:
         return
     dims = tl.arange(0, BLOCK_DIMS)
     columns = tl.program_id(2) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    is_dim, is_column = dims < KEY_SIZE, columns < VALUE_SIZE
-    block = last_block(blocks + tl.load(span + 3), cache_group)
-    matrix = cache + (block + 1) * ELEMENTS + (head - VALUES) * KEY_SIZE * VALUE_SIZE
-    places = matrix + dims[:, None] * VALUE_SIZE + columns[None, :]
-    is_place = is_dim[:, None] & is_column[None, :]
-    state = tl.where(start > 0, tl.load(places, is_place, 0), 0)
+    dim_mask = dims < HEAD_K_DIM
+    column_mask = columns < HEAD_V_DIM
+    block = last_block_id(block_tables + tl.load(chunk + 3), cache_group)
+    matrix = cache + (block + 1) * STATE_ELEMENTS + (head - NUM_V_HEADS) * HEAD_K_DIM * HEAD_V_DIM
+    state_ptrs = matrix + dims[:, None] * HEAD_V_DIM + columns[None, :]
+    mask = dim_mask[:, None] & column_mask[None, :]
+    state = tl.where(start > 0, tl.load(state_ptrs, mask, 0), 0)
 
-    query, value = head // (VALUES // KEYS) * KEY_SIZE + dims, head * VALUE_SIZE + columns
-    rate, shift = tl.load(decay_rates + head), tl.load(dt_bias + head)
-    for token in range(count):
+    query_offsets = head // (NUM_V_HEADS // NUM_K_HEADS) * HEAD_K_DIM + dims
+    value_offsets = head * HEAD_V_DIM + columns
+    decay_rate = tl.load(decay_rates + head)
+    head_dt_bias = tl.load(dt_bias + head)
+    for token in range(num_tokens):
         row = first_row.to(tl.int64) + token
-        own = qkv + row * (2 * KEYS * KEY_SIZE + VALUES * VALUE_SIZE)
-        q = _unit(tl.load(own + query, is_dim, 0))[:, None]
-        k = _unit(tl.load(own + KEYS * KEY_SIZE + query, is_dim, 0))[:, None]
-        v = tl.load(own + 2 * KEYS * KEY_SIZE + value, is_column, 0)
-        b = tl.load(ba + 2 * row * VALUES + head).to(tl.float32)
-        a = tl.load(ba + (2 * row + 1) * VALUES + head).to(tl.float32) + shift
+        row_qkv = qkv + row * (2 * NUM_K_HEADS * HEAD_K_DIM + NUM_V_HEADS * HEAD_V_DIM)
+        q = _l2_normalize(tl.load(row_qkv + query_offsets, dim_mask, 0))[:, None]
+        k = _l2_normalize(tl.load(row_qkv + NUM_K_HEADS * HEAD_K_DIM + query_offsets, dim_mask, 0))[
+            :, None
+        ]
+        v = tl.load(row_qkv + 2 * NUM_K_HEADS * HEAD_K_DIM + value_offsets, column_mask, 0)
+        b = tl.load(ba + 2 * row * NUM_V_HEADS + head).to(tl.float32)
+        a = tl.load(ba + (2 * row + 1) * NUM_V_HEADS + head).to(tl.float32) + head_dt_bias
         softplus = tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))
-        state *= tl.exp(-rate * softplus)
+        state *= tl.exp(-decay_rate * softplus)
         state += k * ((v - tl.sum(k * state, axis=0)) * tl.sigmoid(b))[None, :]
-        y = tl.sum(q * state, axis=0) * KEY_SIZE**-0.5
-        tl.store(out + row * VALUES * VALUE_SIZE + value, y.to(out.dtype.element_ty), is_column)
-    tl.store(places, state, is_place)
+        y = tl.sum(q * state, axis=0) * HEAD_K_DIM**-0.5
+        tl.store(
+            out + row * NUM_V_HEADS * HEAD_V_DIM + value_offsets,
+            y.to(out.dtype.element_ty),
+            column_mask,
+        )
+    tl.store(state_ptrs, state, mask)
 
 
 @triton.jit
-def _inputs(x, history, tokens, is_wanted, start, WIDTH: tl.constexpr):
-    """Negative tokens come before the span. Before position 0 there are zeros."""
+def _load_inputs(x, history, tokens, mask, start, WIDTH: tl.constexpr):
+    """Loads tokens of the chunk, or of the history if negative. Before position 0 they are 0."""
     offsets = tokens.to(tl.int64) * WIDTH
-    own = tl.load(x + offsets, is_wanted & (tokens >= 0), 0).to(tl.float32)
-    return own + tl.load(history + offsets, is_wanted & (tokens < 0) & (tokens >= -start), 0)
+    from_chunk = tl.load(x + offsets, mask & (tokens >= 0), 0).to(tl.float32)
+    return from_chunk + tl.load(history + offsets, mask & (tokens < 0) & (tokens >= -start), 0)
 
 
 @triton.jit
-def _unit(x):
+def _l2_normalize(x):
     return x * tl.rsqrt(tl.sum(x * x, axis=0) + 1e-6)

@@ -1,236 +1,291 @@
-"""Applies each segment's adapter to the base product of a fused linear layer.
+"""Applies each segment's adapter to the base matmul of a fused linear layer.
 
-A segment is a few neighbouring rows of one adapter and one expert. A dense layer is expert 0. The
-parts of a layer, such as q, k and v, are consecutive sites. Programs take turns with the segments,
-along the grid's last axis, until they meet an empty one.
+A segment is a few adjacent rows with one adapter and one expert. A dense layer is expert 0. The
+slices of a layer, such as q, k and v, have consecutive module indices. The programs along the
+grid's last axis take the segments in turn, until they meet an empty one.
 """
 
 import triton
 import triton.language as tl
 
-from lorabay.ops.gpu.kernels.overlap import wait
-from lorabay.ops.gpu.kernels.products import project
-from lorabay.ops.gpu.kernels.rowwise import activated
-from lorabay.ops.gpu.kernels.table import (
+from lorabay.ops.gpu.kernels.activation import act_and_mul
+from lorabay.ops.gpu.kernels.adapter_table import (
     BIAS,
     GAIN,
+    NUM_REPLACED,
     OUTPUTS,
     RANK,
-    REPLACED,
     ROWS,
-    field,
     find_a,
     find_entry,
-    find_replaced,
+    find_replaced_rows,
     load_b,
+    load_field,
+    load_vector_or,
     lora_scale,
-    tensor,
-    vector_or,
+    tensor_at,
 )
+from lorabay.ops.gpu.kernels.dependent_launch import pdl_wait
+from lorabay.ops.gpu.kernels.matmul import matmul_tile
 
 RANK_STEP = tl.constexpr(16)
-_COUNTS = ["segment_count", "first_site", "sites"]
+_RUNTIME_ARGUMENTS = ["num_segments", "first_module_index", "num_modules"]
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit(do_not_specialize=_RUNTIME_ARGUMENTS)
 def shrink(
     x,  # [rows, INPUTS]
-    shrunk,  # [rows, PARTS, SPLITS, BUFFERED], float32
+    shrunk,  # [rows, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS], float32
     segments,
-    segment_count,
-    arena,
-    table,
-    first_site,
-    sites,
+    num_segments,
+    pool_memory,
+    adapter_table,
+    first_module_index,
+    num_modules,
     INPUTS: tl.constexpr,
-    PARTS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BUFFERED: tl.constexpr,
+    NUM_SLICES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    BUFFERED_RANKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_INPUTS: tl.constexpr,
     BLOCK_RANKS: tl.constexpr,
 ):
-    """x Aᵀ. The inputs are split between programs, whose sums `expand` adds in a fixed order."""
-    part, split, index = tl.program_id(0) % PARTS, tl.program_id(0) // PARTS, tl.program_id(1)
-    share: tl.constexpr = (INPUTS + SPLITS * BLOCK_INPUTS - 1) // (SPLITS * BLOCK_INPUTS)
-    first = split * share * BLOCK_INPUTS
-    first_row, count, slot, expert = _segment(segments, index, segment_count)
-    while count > 0:
-        index += tl.num_programs(1)
-        following = _segment(segments, index, segment_count)
-        rows, is_row = _rows(first_row, count, BLOCK_ROWS)
-        entry = find_entry(table, slot, first_site + part, sites)
-        rank = field(entry, slot, RANK).to(tl.int32)
-        a = find_a(arena, entry, slot, expert, x.dtype.element_ty)
-        out = shrunk + ((rows * PARTS + part) * SPLITS + split) * BUFFERED
-        for done in range(0, tl.minimum(rank, BUFFERED), BLOCK_RANKS):
-            ranks = done + tl.arange(0, BLOCK_RANKS)
-            wait()
-            sums = project(
-                x, rows, is_row, a, ranks, ranks < rank, first, share, INPUTS, BLOCK_INPUTS
+    """Computes x Aᵀ. Programs split the inputs, and `expand` adds their sums in a fixed order."""
+    slice_index = tl.program_id(0) % NUM_SLICES
+    split = tl.program_id(0) // NUM_SLICES
+    segment_index = tl.program_id(1)
+    steps_per_split: tl.constexpr = (INPUTS + NUM_SPLITS * BLOCK_INPUTS - 1) // (
+        NUM_SPLITS * BLOCK_INPUTS
+    )
+    first_input = split * steps_per_split * BLOCK_INPUTS
+    first_row, num_rows, slot, expert = _load_segment(segments, segment_index, num_segments)
+    while num_rows > 0:
+        segment_index += tl.num_programs(1)
+        next_segment = _load_segment(segments, segment_index, num_segments)
+        rows, row_mask = _segment_rows(first_row, num_rows, BLOCK_ROWS)
+        entry = find_entry(adapter_table, slot, first_module_index + slice_index, num_modules)
+        rank = load_field(entry, slot, RANK).to(tl.int32)
+        a = find_a(pool_memory, entry, slot, expert, x.dtype.element_ty)
+        out = shrunk + ((rows * NUM_SLICES + slice_index) * NUM_SPLITS + split) * BUFFERED_RANKS
+        for first_rank in range(0, tl.minimum(rank, BUFFERED_RANKS), BLOCK_RANKS):
+            ranks = first_rank + tl.arange(0, BLOCK_RANKS)
+            pdl_wait()
+            sums = matmul_tile(
+                x,
+                rows,
+                row_mask,
+                a,
+                ranks,
+                ranks < rank,
+                first_input,
+                steps_per_split,
+                INPUTS,
+                BLOCK_INPUTS,
             )
-            tl.store(out[:, None] + ranks[None, :], sums, is_row[:, None])
-        first_row, count, slot, expert = following
-    wait()
+            tl.store(out[:, None] + ranks[None, :], sums, row_mask[:, None])
+        first_row, num_rows, slot, expert = next_segment
+    pdl_wait()
 
 
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit(do_not_specialize=_RUNTIME_ARGUMENTS)
 def expand(
     x,
     shrunk,
-    out,  # [rows, width]: the base product, without its bias
-    result,  # [rows, width / 2] with an ACTIVATION, or None
+    out,  # [rows, width]: the base matmul's output, without its bias
+    activated,  # [rows, width / 2] with an ACTIVATION, or None
     bias,  # [experts, width]: the base model's, or None
     segments,
-    segment_count,
-    arena,
-    table,
-    first_site,
-    sites,
-    second,  # where that part starts. One that is absent starts at `width`
-    third,
+    num_segments,
+    pool_memory,
+    adapter_table,
+    first_module_index,
+    num_modules,
+    second_start,  # the second slice's first column. An absent slice starts at `width`
+    third_start,
     width,
-    half,  # of it, with an ACTIVATION
+    half,  # width / 2, with an ACTIVATION
     INPUTS: tl.constexpr,
-    PARTS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BUFFERED: tl.constexpr,
+    NUM_SLICES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    BUFFERED_RANKS: tl.constexpr,
     BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
-    IS_LEAN: tl.constexpr,  # no adapter replaces rows, or has more ranks than are buffered
-    ACTIVATION: tl.constexpr,  # gated, or None
+    SKIP_SLOW_PATHS: tl.constexpr,  # no adapter replaces rows or exceeds BUFFERED_RANKS
+    ACTIVATION: tl.constexpr,  # a gated activation, or None
 ):
-    """Everything else in a patch: in place, or with the activation that follows."""
-    DTYPE: tl.constexpr = x.dtype.element_ty
-    block, index, first_ranks = tl.program_id(0), tl.program_id(1), tl.arange(0, RANK_STEP)
-    if ACTIVATION is None:
-        second_block = tl.cdiv(second, BLOCK_COLUMNS)
-        third_block = second_block + tl.cdiv(third - second, BLOCK_COLUMNS)
-        part = (block >= second_block).to(tl.int32) + (block >= third_block).to(tl.int32)
-        block -= _of(part, 0, second_block, third_block)
-        start, size = _of(part, 0, second, third), _of(part, second, third - second, width - third)
-    else:
-        part, start, size = 0, 0, half
-    columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
-    is_column = columns < size
+    """Applies the rest of each patch: B, replaced rows, the gain and the bias.
 
-    first_row, count, slot, expert = _segment(segments, index, segment_count)
-    while count > 0:
-        index += tl.num_programs(1)
-        following = _segment(segments, index, segment_count)
-        rows, is_row = _rows(first_row, count, BLOCK_ROWS)
-        is_place = is_row[:, None] & is_column[None, :]
-        entry = find_entry(table, slot, first_site + part, sites)
-        b = load_b(arena, entry, slot, expert, first_ranks, columns, DTYPE)
-        layer = x, shrunk, out, bias, arena, rows, is_row, slot, expert, is_column
+    It updates `out` in place, or with an ACTIVATION it writes only `activated`."""
+    DTYPE: tl.constexpr = x.dtype.element_ty
+    block = tl.program_id(0)
+    segment_index = tl.program_id(1)
+    first_ranks = tl.arange(0, RANK_STEP)
+    if ACTIVATION is None:
+        second_block = tl.cdiv(second_start, BLOCK_COLUMNS)
+        third_block = second_block + tl.cdiv(third_start - second_start, BLOCK_COLUMNS)
+        slice_index = (block >= second_block).to(tl.int32) + (block >= third_block).to(tl.int32)
+        block -= _by_slice(slice_index, 0, second_block, third_block)
+        start = _by_slice(slice_index, 0, second_start, third_start)
+        size = _by_slice(slice_index, second_start, third_start - second_start, width - third_start)
+    else:
+        slice_index = 0
+        start = 0
+        size = half
+    columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
+    column_mask = columns < size
+
+    first_row, num_rows, slot, expert = _load_segment(segments, segment_index, num_segments)
+    while num_rows > 0:
+        segment_index += tl.num_programs(1)
+        next_segment = _load_segment(segments, segment_index, num_segments)
+        rows, row_mask = _segment_rows(first_row, num_rows, BLOCK_ROWS)
+        mask = row_mask[:, None] & column_mask[None, :]
+        entry = find_entry(adapter_table, slot, first_module_index + slice_index, num_modules)
+        b = load_b(pool_memory, entry, slot, expert, first_ranks, columns, DTYPE)
+        operands = x, shrunk, out, bias, pool_memory, rows, row_mask, slot, expert, column_mask
         if ACTIVATION is None:
-            if (field(entry, slot, OUTPUTS) != 0) | (bias is not None):
-                wait()
-                y = _patched(
-                    *(layer, entry, b, part, start, columns),
-                    *(width, INPUTS, PARTS, SPLITS, BUFFERED, IS_LEAN),
+            if (load_field(entry, slot, OUTPUTS) != 0) | (bias is not None):
+                pdl_wait()
+                y = _apply_patch(
+                    *(operands, entry, b, slice_index, start, columns),
+                    *(width, INPUTS, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS, SKIP_SLOW_PATHS),
                 )
-                places = out + rows[:, None] * width + (start + columns)[None, :]
-                tl.store(places, y.to(out.dtype.element_ty), is_place)
+                out_ptrs = out + rows[:, None] * width + (start + columns)[None, :]
+                tl.store(out_ptrs, y.to(out.dtype.element_ty), mask)
         else:
-            # The second half is a part of its own, or the rest of the only one.
-            up_entry = find_entry(table, slot, first_site + PARTS - 1, sites)
-            up_start, up_columns = (half, columns) if PARTS == 2 else (0, half + columns)
-            up_b = load_b(arena, up_entry, slot, expert, first_ranks, up_columns, DTYPE)
-            wait()
-            y = _patched(
-                *(layer, entry, b, 0, 0, columns),
-                *(width, INPUTS, PARTS, SPLITS, BUFFERED, IS_LEAN),
+            # The second half is either a slice of its own, or the rest of the only slice.
+            up_entry = find_entry(
+                adapter_table, slot, first_module_index + NUM_SLICES - 1, num_modules
             )
-            up = _patched(
-                *(layer, up_entry, up_b, PARTS - 1, up_start, up_columns),
-                *(width, INPUTS, PARTS, SPLITS, BUFFERED, IS_LEAN),
+            up_start, up_columns = (half, columns) if NUM_SLICES == 2 else (0, half + columns)
+            up_b = load_b(pool_memory, up_entry, slot, expert, first_ranks, up_columns, DTYPE)
+            pdl_wait()
+            y = _apply_patch(
+                *(operands, entry, b, 0, 0, columns),
+                *(width, INPUTS, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS, SKIP_SLOW_PATHS),
             )
-            places = result + rows[:, None] * half + columns[None, :]
-            tl.store(places, activated(y, up, ACTIVATION).to(DTYPE), is_place)
-        first_row, count, slot, expert = following
-    wait()
+            up = _apply_patch(
+                *(operands, up_entry, up_b, NUM_SLICES - 1, up_start, up_columns),
+                *(width, INPUTS, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS, SKIP_SLOW_PATHS),
+            )
+            out_ptrs = activated + rows[:, None] * half + columns[None, :]
+            tl.store(out_ptrs, act_and_mul(y, up, ACTIVATION).to(DTYPE), mask)
+        first_row, num_rows, slot, expert = next_segment
+    pdl_wait()
 
 
 @triton.jit
-def _patched(
-    layer,
+def _apply_patch(
+    operands,
     entry,
-    b,  # its first ranks, which were loaded while the last kernel ran
-    part,
+    b,  # B's first ranks, which were loaded while the previous kernel ran
+    slice_index,
     start,
-    columns,  # counted from the part's start
+    columns,  # counted from the slice's start
     width,
     INPUTS: tl.constexpr,
-    PARTS: tl.constexpr,
-    SPLITS: tl.constexpr,
-    BUFFERED: tl.constexpr,
-    IS_LEAN: tl.constexpr,
+    NUM_SLICES: tl.constexpr,
+    NUM_SPLITS: tl.constexpr,
+    BUFFERED_RANKS: tl.constexpr,
+    SKIP_SLOW_PATHS: tl.constexpr,
 ):
-    x, shrunk, out, bias, arena, rows, is_row, slot, expert, is_column = layer
+    """Returns a tile of `out` with the patch applied, in float32."""
+    x, shrunk, out, bias, pool_memory, rows, row_mask, slot, expert, column_mask = operands
     DTYPE: tl.constexpr = x.dtype.element_ty
     steps: tl.constexpr = (INPUTS + 31) // 32
-    rank, scale = field(entry, slot, RANK).to(tl.int32), lora_scale(entry, slot)
-    places = out + rows[:, None] * width + (start + columns)[None, :]
-    y = tl.load(places, is_row[:, None] & is_column[None, :], 0).to(tl.float32)
-    if not IS_LEAN:  # noqa: SIM102 (the compiler decides this one)
-        if field(entry, slot, REPLACED) > 0:
-            found, is_found = find_replaced(arena, entry, columns)
-            if tl.max(is_found.to(tl.int32), axis=0) > 0:
-                own = tensor(arena, tl.load(entry + ROWS), DTYPE)
-                anew = project(x, rows, is_row, own, found, is_found, 0, steps, INPUTS, 32)
-                y = tl.where(is_found[None, :], anew, y)
+    rank = load_field(entry, slot, RANK).to(tl.int32)
+    scale = lora_scale(entry, slot)
+    out_ptrs = out + rows[:, None] * width + (start + columns)[None, :]
+    y = tl.load(out_ptrs, row_mask[:, None] & column_mask[None, :], 0).to(tl.float32)
+    if not SKIP_SLOW_PATHS:  # noqa: SIM102 (resolved at compile time)
+        if load_field(entry, slot, NUM_REPLACED) > 0:
+            replacement_indices, is_replaced = find_replaced_rows(pool_memory, entry, columns)
+            if tl.max(is_replaced.to(tl.int32), axis=0) > 0:
+                replacements = tensor_at(pool_memory, tl.load(entry + ROWS), DTYPE)
+                recomputed = matmul_tile(
+                    x,
+                    rows,
+                    row_mask,
+                    replacements,
+                    replacement_indices,
+                    is_replaced,
+                    0,
+                    steps,
+                    INPUTS,
+                    32,
+                )
+                y = tl.where(is_replaced[None, :], recomputed, y)
 
-    buffered, ranks = shrunk + (rows * PARTS + part) * SPLITS * BUFFERED, tl.arange(0, RANK_STEP)
-    y = _add(y, _summed(buffered, is_row, ranks, rank, SPLITS, BUFFERED) * scale, b)
-    for done in range(RANK_STEP, tl.minimum(rank, BUFFERED), RANK_STEP):
-        sums = _summed(buffered, is_row, done + ranks, rank, SPLITS, BUFFERED)
-        y = _add(y, sums * scale, load_b(arena, entry, slot, expert, done + ranks, columns, DTYPE))
-    if not IS_LEAN:
-        # No buffer fits every rank. Each program shrinks the rest for itself: slow, but right.
-        for done in range(BUFFERED, rank, RANK_STEP):
-            a, some = find_a(arena, entry, slot, expert, DTYPE), done + ranks
-            sums = project(x, rows, is_row, a, some, some < rank, 0, steps, INPUTS, 32)
-            y = _add(y, sums * scale, load_b(arena, entry, slot, expert, some, columns, DTYPE))
+    buffered = shrunk + (rows * NUM_SLICES + slice_index) * NUM_SPLITS * BUFFERED_RANKS
+    ranks = tl.arange(0, RANK_STEP)
+    y = _add_lora(
+        y, _sum_splits(buffered, row_mask, ranks, rank, NUM_SPLITS, BUFFERED_RANKS) * scale, b
+    )
+    for first_rank in range(RANK_STEP, tl.minimum(rank, BUFFERED_RANKS), RANK_STEP):
+        sums = _sum_splits(buffered, row_mask, first_rank + ranks, rank, NUM_SPLITS, BUFFERED_RANKS)
+        y = _add_lora(
+            y,
+            sums * scale,
+            load_b(pool_memory, entry, slot, expert, first_rank + ranks, columns, DTYPE),
+        )
+    if not SKIP_SLOW_PATHS:
+        # Each program shrinks the ranks beyond the buffer for itself, which is slow but correct.
+        for first_rank in range(BUFFERED_RANKS, rank, RANK_STEP):
+            a = find_a(pool_memory, entry, slot, expert, DTYPE)
+            extra_ranks = first_rank + ranks
+            sums = matmul_tile(
+                x, rows, row_mask, a, extra_ranks, extra_ranks < rank, 0, steps, INPUTS, 32
+            )
+            y = _add_lora(
+                y,
+                sums * scale,
+                load_b(pool_memory, entry, slot, expert, extra_ranks, columns, DTYPE),
+            )
 
-    shift = tl.zeros(columns.shape, tl.float32)
+    base_bias = tl.zeros(columns.shape, tl.float32)
     if bias is not None:
-        shift = tl.load(bias + expert * width + start + columns, is_column, 0)
-        if (field(entry, slot, GAIN) | field(entry, slot, BIAS)) == 0:
-            y += shift[None, :]
-    if (field(entry, slot, GAIN) | field(entry, slot, BIAS)) != 0:
-        y *= vector_or(1.0, arena, entry, slot, GAIN, columns)[None, :]
-        y += vector_or(shift, arena, entry, slot, BIAS, columns)[None, :]
+        base_bias = tl.load(bias + expert * width + start + columns, column_mask, 0)
+        if (load_field(entry, slot, GAIN) | load_field(entry, slot, BIAS)) == 0:
+            y += base_bias[None, :]
+    if (load_field(entry, slot, GAIN) | load_field(entry, slot, BIAS)) != 0:
+        y *= load_vector_or(1.0, pool_memory, entry, slot, GAIN, columns)[None, :]
+        y += load_vector_or(base_bias, pool_memory, entry, slot, BIAS, columns)[None, :]
     return y
 
 
 @triton.jit
-def _summed(buffered, is_row, ranks, rank, SPLITS: tl.constexpr, BUFFERED: tl.constexpr):
+def _sum_splits(
+    buffered, row_mask, ranks, rank, NUM_SPLITS: tl.constexpr, BUFFERED_RANKS: tl.constexpr
+):
+    """Adds up the partial sums that `shrink` left for these ranks."""
     sums = tl.zeros((buffered.shape[0], RANK_STEP), tl.float32)
-    is_stored = is_row[:, None] & (ranks < tl.cdiv(rank, RANK_STEP) * RANK_STEP)[None, :]
-    for split in tl.static_range(SPLITS):
-        sums += tl.load(buffered[:, None] + split * BUFFERED + ranks[None, :], is_stored, 0)
+    is_stored = row_mask[:, None] & (ranks < tl.cdiv(rank, RANK_STEP) * RANK_STEP)[None, :]
+    for split in tl.static_range(NUM_SPLITS):
+        sums += tl.load(buffered[:, None] + split * BUFFERED_RANKS + ranks[None, :], is_stored, 0)
     return sums
 
 
 @triton.jit
-def _add(y, sums, b):
+def _add_lora(y, sums, b):
     return tl.dot(sums.to(b.dtype), b, y, input_precision="ieee")
 
 
 @triton.jit
-def _segment(segments, index, count):
-    segment, exists = segments + 4 * index, index < count
-    first_row, rows = tl.load(segment, exists, 0), tl.load(segment + 1, exists, 0)
-    return first_row, rows, tl.load(segment + 2, exists, 0), tl.load(segment + 3, exists, 0)
+def _load_segment(segments, index, num_segments):
+    """Returns a segment's first row, row count, adapter slot and expert; zeros past the end."""
+    segment = segments + 4 * index
+    exists = index < num_segments
+    first_row = tl.load(segment, exists, 0)
+    num_rows = tl.load(segment + 1, exists, 0)
+    return first_row, num_rows, tl.load(segment + 2, exists, 0), tl.load(segment + 3, exists, 0)
 
 
 @triton.jit
-def _rows(first_row, count, BLOCK_ROWS: tl.constexpr):
+def _segment_rows(first_row, num_rows, BLOCK_ROWS: tl.constexpr):
     offsets = tl.arange(0, BLOCK_ROWS)
-    return first_row.to(tl.int64) + offsets, offsets < count
+    return first_row.to(tl.int64) + offsets, offsets < num_rows
 
 
 @triton.jit
-def _of(part, first, second, third):
-    return tl.where(part == 0, first, tl.where(part == 1, second, third))
+def _by_slice(slice_index, first, second, third):
+    return tl.where(slice_index == 0, first, tl.where(slice_index == 1, second, third))
