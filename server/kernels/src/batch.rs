@@ -1,32 +1,32 @@
-//! The rows of one step.
+//! The tokens of one step. Every activation has one row per token.
 
 use std::ops::Range;
 
 /// Longer runs of one adapter are split, so that threads can share them.
 const MAX_SEGMENT_ROWS: usize = 48;
 
-/// Consecutive tokens of one request.
-pub struct Span {
-    pub tokens: Vec<usize>,
-    /// The position of the first token, and so the number already in the KV cache.
+/// The consecutive tokens of one request that a step computes.
+pub struct TokenChunk {
+    pub token_ids: Vec<usize>,
+    /// The first token's position, which is also the number of tokens in the KV cache.
     pub start: usize,
     /// The adapter's row in the adapter table.
     pub slot: Option<usize>,
-    /// For each group of caches, the request's blocks in order.
-    pub blocks: Vec<Vec<usize>>,
-    /// Added to a position, it gives the row of the rotary table.
+    /// The request's block table for each cache group.
+    pub block_tables: Vec<Vec<usize>>,
+    /// Added to a position, this gives its row in the rotary table.
     pub rotary_shift: usize,
-    /// Runs of positions that see each other, even where attention is causal.
+    /// Spans of positions that attend to each other, even where attention is causal.
     pub bidirectional: Vec<Range<usize>>,
 }
 
 pub(crate) struct BatchToken {
-    pub token: usize,
+    pub token_id: usize,
     pub position: usize,
     pub slot: Option<usize>,
 }
 
-/// Neighbouring rows that share an adapter and an expert. A dense layer is expert 0.
+/// Adjacent rows that share an adapter and an expert. A dense layer is expert 0.
 pub(crate) struct Segment {
     pub rows: Range<usize>,
     pub slot: Option<usize>,
@@ -46,22 +46,22 @@ impl Segment {
 
 #[derive(Default)]
 pub struct Batch {
-    /// Each with the number of its first row.
-    pub(crate) spans: Vec<(usize, Span)>,
-    pub(crate) rows: Vec<BatchToken>,
+    /// Each chunk, after the index of its first row.
+    pub(crate) chunks: Vec<(usize, TokenChunk)>,
+    pub(crate) tokens: Vec<BatchToken>,
     pub(crate) segments: Vec<Segment>,
 }
 
 impl Batch {
-    pub fn new(spans: impl IntoIterator<Item = Span>) -> Self {
+    pub fn new(chunks: impl IntoIterator<Item = TokenChunk>) -> Self {
         let mut batch = Self::default();
-        for span in spans {
-            let first_row = batch.rows.len();
-            for (&token, position) in span.tokens.iter().zip(span.start..) {
-                batch.rows.push(BatchToken { token, position, slot: span.slot });
-                Segment::push(&mut batch.segments, span.slot, 0);
+        for chunk in chunks {
+            let first_row = batch.tokens.len();
+            for (&token_id, position) in chunk.token_ids.iter().zip(chunk.start..) {
+                batch.tokens.push(BatchToken { token_id, position, slot: chunk.slot });
+                Segment::push(&mut batch.segments, chunk.slot, 0);
             }
-            batch.spans.push((first_row, span));
+            batch.chunks.push((first_row, chunk));
         }
         batch
     }

@@ -1,12 +1,14 @@
-//! The number formats of weights. Sums are always taken in `f32`.
+//! The dtypes of weights. Sums are always taken in `f32`.
 
 pub trait Element: Copy + Default + Send + Sync + 'static {
     /// How many elements share a 32-bit vector lane.
     const PER_LANE: usize = 4 / size_of::<Self>();
-    /// Whether a product with quantised weights must be exact, rather than fast.
+    /// Whether a matmul with quantised weights must be exact, rather than fast.
     const IS_EXACT: bool = Self::PER_LANE == 1;
 
+    /// Converts to `f32`.
     fn widen(self) -> f32;
+    /// Converts from `f32`.
     fn narrow(value: f32) -> Self;
 }
 

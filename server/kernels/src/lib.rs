@@ -1,28 +1,40 @@
 //! The CPU kernels.
 //!
-//! Python records a model's forward pass once as a list of [`ops`], bound to buffers that it owns.
-//! [`Cpu::run`] then replays that list for each batch.
+//! Python records a model's forward pass once, as a list of [`ops`] that are bound to buffers which
+//! it owns. [`Cpu::run`] then replays that list for each batch.
+//!
+//! Matmuls accumulate in `f32`, and no sum's order depends on the number of threads. Keep it so:
+//! that is why batching and preemption do not change a seeded request's tokens.
+//!
+//! The tests run on every instruction set that the processor has. To run them for Arm, install
+//! Debian's `qemu-user` and `gcc-aarch64-linux-gnu`, and Rust's target for Arm:
+//!
+//! ```sh
+//! CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER=aarch64-linux-gnu-gcc \
+//! CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_RUNNER="qemu-aarch64 -L /usr/aarch64-linux-gnu" \
+//! cargo test --release -p lorabay-kernels --lib --target aarch64-unknown-linux-gnu
+//! ```
 
 mod adapters;
+mod affinity;
 mod batch;
+mod cpu;
 mod element;
 mod math;
 mod matmul;
+mod microbenchmarks;
 pub mod ops;
-mod placement;
-mod pool;
-mod probes;
 mod quantized;
 pub mod sampling;
 mod simd;
-mod step;
+mod thread_pool;
 mod view;
 
 pub use adapters::Adapters;
-pub use batch::{Batch, Span};
+pub use affinity::Core;
+pub use batch::{Batch, TokenChunk};
+pub use cpu::Cpu;
 pub use element::{Bf16, Element};
-pub use placement::Seat;
-pub use quantized::{Layout, Packed, Values};
+pub use quantized::{CodeValues, QuantizedLayout, QuantizedMatrix};
 pub use simd::Isa;
-pub use step::Cpu;
 pub use view::View;

@@ -30,7 +30,8 @@ pub fn sum_of(values: &[f32], map: impl Fn(f32) -> f32) -> f32 {
 
 #[inline(always)]
 pub fn dot(a: &[f32], b: &[f32]) -> f32 {
-    let ((a, a_rest), (b, b_rest)) = (a.as_chunks::<LANES>(), b.as_chunks::<LANES>());
+    let (a, a_rest) = a.as_chunks::<LANES>();
+    let (b, b_rest) = b.as_chunks::<LANES>();
     let mut lanes = [0.0; LANES];
     for (a, b) in a.iter().zip(b) {
         lanes = std::array::from_fn(|lane| lanes[lane] + a[lane] * b[lane]);
@@ -43,7 +44,7 @@ pub fn max(values: &[f32]) -> f32 {
     fold(values, f32::NEG_INFINITY, |value| value, |a, b| if a > b { a } else { b })
 }
 
-/// e^x to a few units in the last place. It saturates below -87 and above 88, and keeps NaN.
+/// Computes e^x to within a few ULPs. It saturates below -87 and above 88, and keeps NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
     /// Adding this rounds to an integer, which is left in the low bits.
@@ -66,7 +67,7 @@ pub fn sigmoid(x: f32) -> f32 {
     1.0 / (1.0 + exp(-x))
 }
 
-/// The standard normal distribution's, by formula 7.1.26 of Abramowitz and Stegun.
+/// Computes the standard normal CDF, by formula 7.1.26 of Abramowitz and Stegun.
 #[inline(always)]
 pub fn normal_cdf(x: f32) -> f32 {
     let t = 1.0 / (1.0 + 0.327_591_1 * std::f32::consts::FRAC_1_SQRT_2 * x.abs());
@@ -79,7 +80,7 @@ pub fn normal_cdf(x: f32) -> f32 {
     if x > 0.0 { 1.0 - tail } else { tail }
 }
 
-/// `limit · tanh(x / limit)`, in place.
+/// Applies the soft cap `limit · tanh(x / limit)` in place.
 #[inline(always)]
 pub fn cap(values: &mut [f32], limit: f32) {
     for value in values {
@@ -87,6 +88,7 @@ pub fn cap(values: &mut [f32], limit: f32) {
     }
 }
 
+/// Scales `from`, and converts it to `T`.
 #[inline(always)]
 pub fn narrow_scaled<T: Element>(from: &[f32], scale: f32, to: &mut [T]) {
     for (to, from) in to.iter_mut().zip(from) {

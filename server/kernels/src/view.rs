@@ -1,4 +1,4 @@
-//! Matrices in memory that someone else owns.
+//! Borrowed matrices, in memory that Python or a `Scratch` owns.
 
 use std::ops::Range;
 use std::slice;
@@ -18,6 +18,8 @@ unsafe impl<T: Send> Send for View<T> {}
 unsafe impl<T: Sync> Sync for View<T> {}
 
 impl<T> View<T> {
+    /// Views contiguous memory as a matrix.
+    ///
     /// # Safety
     /// `data` must be aligned and valid for `rows * columns` elements for as long as the view or a
     /// copy is used. While an op runs, nothing else may write the parts that it reads, or touch
@@ -46,8 +48,8 @@ impl<T> View<T> {
         self.slice(rows, columns)
     }
 
-    /// The part of row `row` that starts at `start`, read as a matrix of another element type.
-    /// Only plain numbers are viewed, for which every bit pattern is valid.
+    /// Reinterprets row `row`, from element `start` on, as a matrix of another element type. Only
+    /// plain numbers are viewed, for which every bit pattern is valid.
     #[inline(always)]
     pub(crate) fn reshape<U>(&self, row: usize, start: usize, shape: [usize; 2]) -> View<U> {
         let [rows, columns] = shape;

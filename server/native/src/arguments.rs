@@ -1,12 +1,13 @@
-//! The plain fields of what `lorabay.ops` passes to an op. Its tensors come apart, as arrays.
+//! The plain fields of the objects that `lorabay.ops` passes to an op. Their tensors are passed
+//! separately, as arrays.
 
 use lorabay_kernels::View;
-use lorabay_kernels::ops::{Function, Part};
+use lorabay_kernels::ops::{ActivationFn, OutputSlice};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
 #[derive(FromPyObject)]
-pub struct Span {
+pub struct TokenChunk {
     tokens: Vec<usize>,
     start: usize,
     slot: Option<usize>,
@@ -15,10 +16,12 @@ pub struct Span {
     bidirectional: Vec<(usize, usize)>,
 }
 
-impl From<Span> for lorabay_kernels::Span {
-    fn from(Span { tokens, start, slot, blocks, rotary_shift, bidirectional }: Span) -> Self {
+impl From<TokenChunk> for lorabay_kernels::TokenChunk {
+    fn from(
+        TokenChunk { tokens, start, slot, blocks, rotary_shift, bidirectional }: TokenChunk,
+    ) -> Self {
         let bidirectional = bidirectional.into_iter().map(|(start, end)| start..end).collect();
-        Self { tokens, start, slot, blocks, rotary_shift, bidirectional }
+        Self { token_ids: tokens, start, slot, block_tables: blocks, rotary_shift, bidirectional }
     }
 }
 
@@ -26,11 +29,12 @@ impl From<Span> for lorabay_kernels::Span {
 pub struct Norm {
     kind: String,
     pub epsilon: f32,
-    pub site: usize,
+    #[pyo3(attribute("site"))]
+    pub module_index: usize,
 }
 
 impl Norm {
-    pub fn is_centred(&self) -> PyResult<bool> {
+    pub fn is_layer_norm(&self) -> PyResult<bool> {
         match self.kind.as_str() {
             "layer" => Ok(true),
             "rms" => Ok(false),
@@ -40,27 +44,29 @@ impl Norm {
 }
 
 #[derive(FromPyObject)]
-pub struct Heads {
+pub struct AttentionConfig {
     pub num_kv_heads: usize,
     pub head_dim: usize,
     pub scale: f32,
-    pub window: Option<usize>,
+    #[pyo3(attribute("window"))]
+    pub sliding_window: Option<usize>,
     pub cap: Option<f32>,
     pub is_causal: bool,
 }
 
 #[derive(FromPyObject)]
-pub struct DeltaHeads {
+pub struct GatedDeltaNetConfig {
     pub num_k_heads: usize,
     pub head_k_dim: usize,
 }
 
 #[derive(FromPyObject)]
-pub struct Experts {
+pub struct FusedExperts {
     pub top_k: usize,
     pub renormalize: bool,
     pub activation: Activation,
-    pub site: usize,
+    #[pyo3(attribute("site"))]
+    pub module_index: usize,
 }
 
 #[derive(FromPyObject)]
@@ -70,21 +76,27 @@ pub enum Activation {
 }
 
 impl Activation {
-    pub fn function(&self) -> PyResult<Function> {
+    pub fn function(&self) -> PyResult<ActivationFn> {
         match *self {
-            Self::SwigluOai { alpha, limit } => Ok(Function::SwigluOai { alpha, limit }),
+            Self::SwigluOai { alpha, limit } => Ok(ActivationFn::SwigluOai { alpha, limit }),
             Self::Named(ref name) => match name.as_str() {
-                "silu" => Ok(Function::Silu),
-                "gelu" => Ok(Function::Gelu),
-                "gelu_tanh" => Ok(Function::GeluTanh),
-                "sigmoid" => Ok(Function::Sigmoid),
+                "silu" => Ok(ActivationFn::Silu),
+                "gelu" => Ok(ActivationFn::Gelu),
+                "gelu_tanh" => Ok(ActivationFn::GeluTanh),
+                "sigmoid" => Ok(ActivationFn::Sigmoid),
                 _ => Err(PyValueError::new_err(format!("unknown activation {name}"))),
             },
         }
     }
 }
 
-/// From the site, the first column and the end column of each fused projection.
-pub fn parts(parts: &[(usize, usize, usize)], bias: Option<View<f32>>) -> Vec<Part> {
-    parts.iter().map(|&(site, start, end)| Part { site, columns: start..end, bias }).collect()
+/// Builds the slices from each fused projection's module index, first column and end column.
+pub fn output_slices(
+    slices: &[(usize, usize, usize)],
+    bias: Option<View<f32>>,
+) -> Vec<OutputSlice> {
+    slices
+        .iter()
+        .map(|&(module_index, start, end)| OutputSlice { module_index, columns: start..end, bias })
+        .collect()
 }

@@ -12,7 +12,7 @@ pub type Array<'a, 'py> = &'a Bound<'py, PyAny>;
 pub struct Buffers(Vec<PyUntypedBuffer>);
 
 impl Buffers {
-    /// A vector is viewed as one row.
+    /// Views an array as a matrix. A vector becomes one row.
     pub fn view<T>(&mut self, array: Array) -> PyResult<View<T>> {
         let buffer = PyUntypedBuffer::get(array)?;
         let data = buffer.buf_ptr().cast::<T>();
@@ -29,7 +29,7 @@ impl Buffers {
             _ => return Err(PyValueError::new_err("expected a vector or a matrix")),
         };
         self.0.push(buffer);
-        // SAFETY: the buffer pins the memory. The shard runs one program at a time, and the arena
+        // SAFETY: the buffer pins the memory. The shard runs one program at a time, and the pool
         // changes no adapter that a running step uses.
         Ok(unsafe { View::new(data, rows, columns) })
     }

@@ -1,26 +1,29 @@
 //! The threads that programs run on.
 
 use crate::buffers::{Array, Buffers};
-use crate::sampling::Question;
-use lorabay_kernels::{self as kernels, Isa, Seat};
+use crate::sampling::SampleRequest;
+use lorabay_kernels::sampling::SampleOutput;
+use lorabay_kernels::{self as kernels, Core, Isa};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-/// The instruction sets of this processor, fastest first.
+/// Lists this processor's instruction sets, fastest first.
 #[pyfunction]
 pub fn instruction_sets() -> Vec<&'static str> {
     Isa::available().iter().map(|isa| isa.name).collect()
 }
 
-type Answer = (usize, f32, usize, Vec<(usize, f32)>, Vec<u8>);
+/// The token id, its logprob, its rank, the top logprobs and the sampling mask.
+type OutputTuple = (usize, f32, usize, Vec<(usize, f32)>, Vec<u8>);
 
 #[pyclass(frozen)]
 pub struct Cpu(Mutex<kernels::Cpu>);
 
 #[pymethods]
 impl Cpu {
-    /// By default the shards share the cores that the process's affinity and cgroup allow.
+    /// Starts the threads. By default the shards share the cores that the process's affinity and
+    /// cgroup allow.
     #[new]
     #[pyo3(signature = (instruction_set, threads=None, rank=0, shards=1))]
     fn new(
@@ -35,7 +38,7 @@ impl Cpu {
         })?;
         let threads =
             threads.unwrap_or(std::thread::available_parallelism()?.get() / shards).max(1);
-        Ok(Self(Mutex::new(kernels::Cpu::new(isa, threads, Seat::of_shard(threads, rank, shards)))))
+        Ok(Self(Mutex::new(kernels::Cpu::new(isa, threads, Core::of_shard(threads, rank, shards)))))
     }
 
     #[getter]
@@ -52,15 +55,13 @@ impl Cpu {
         &self,
         py: Python,
         logits: Array,
-        questions: Vec<Question>,
-    ) -> PyResult<Vec<Option<Answer>>> {
+        requests: Vec<SampleRequest>,
+    ) -> PyResult<Vec<Option<OutputTuple>>> {
         let mut buffers = Buffers::default();
-        let (logits, questions) =
-            (buffers.view(logits)?, Vec::from_iter(questions.iter().map(Question::borrowed)));
-        let answers = py.detach(|| self.lock().sample(logits, &questions)).into_iter();
-        Ok(answers
-            .map(|each| each.map(|a| (a.token, a.logprob, a.rank, a.alternatives, a.candidates)))
-            .collect())
+        let logits = buffers.view(logits)?;
+        let requests = Vec::from_iter(requests.iter().map(SampleRequest::borrowed));
+        let outputs = py.detach(|| self.lock().sample(logits, &requests));
+        Ok(outputs.into_iter().map(|output| output.map(output_tuple)).collect())
     }
 
     fn stream(&self, memory: Array) -> PyResult<()> {
@@ -72,6 +73,11 @@ impl Cpu {
     fn spin(&self, rounds: usize) -> usize {
         self.lock().spin(rounds)
     }
+}
+
+fn output_tuple(output: SampleOutput) -> OutputTuple {
+    let SampleOutput { token_id, logprob, rank, top_logprobs, sampling_mask } = output;
+    (token_id, logprob, rank, top_logprobs, sampling_mask)
 }
 
 impl Cpu {

@@ -1,6 +1,8 @@
 //! Records ops from Python, and replays them without the GIL.
 
-use crate::arguments::{self, Activation, DeltaHeads, Experts, Heads, Norm, Span};
+use crate::arguments::{
+    self, Activation, AttentionConfig, FusedExperts, GatedDeltaNetConfig, Norm, TokenChunk,
+};
 use crate::buffers::{Array, Buffers};
 use crate::cpu::Cpu;
 use crate::weights::{self, Panels};
@@ -8,20 +10,21 @@ use lorabay_kernels::ops::{self, Op};
 use lorabay_kernels::{Adapters, Batch, Bf16, View};
 use pyo3::prelude::*;
 
-/// The tokens in a KV block, and the elements that one head takes in it.
+/// Returns the number of tokens in a KV block, and the elements that one KV head takes in it.
 #[pyfunction]
-pub fn kv_block_shape(head_size: usize, bfloat16: bool) -> (usize, usize) {
+pub fn kv_block_shape(head_dim: usize, bfloat16: bool) -> (usize, usize) {
     let elements = if bfloat16 {
         ops::Attention::<Bf16>::head_elements
     } else {
         ops::Attention::<f32>::head_elements
     };
-    (ops::BLOCK_SIZE, elements(head_size))
+    (ops::BLOCK_SIZE, elements(head_dim))
 }
 
 /// The residual, and what is added to it first.
-type Sum<'py> = (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
+type ResidualAdd<'py> = (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
 
+/// A list of ops that are bound to Python's arrays. Most methods append one op.
 #[pyclass]
 pub struct Program {
     bfloat16: bool,
@@ -43,9 +46,10 @@ macro_rules! record {
 #[pymethods]
 impl Program {
     #[new]
-    fn new(bfloat16: bool, arena: Array, table: Array) -> PyResult<Self> {
+    fn new(bfloat16: bool, pool_memory: Array, adapter_table: Array) -> PyResult<Self> {
         let mut buffers = Buffers::default();
-        let adapters = Adapters { arena: buffers.view(arena)?, table: buffers.view(table)? };
+        let adapters =
+            Adapters { memory: buffers.view(pool_memory)?, table: buffers.view(adapter_table)? };
         Ok(Self { bfloat16, adapters, ops: Vec::new(), buffers })
     }
 
@@ -55,7 +59,7 @@ impl Program {
         by_position: bool,
         aliases: Option<Array>,
         scale: f32,
-        site: usize,
+        module_index: usize,
         out: Array,
     ) -> PyResult<()> {
         record!(
@@ -65,14 +69,14 @@ impl Program {
                 by_position,
                 aliases: self.buffers.optional(aliases)?,
                 scale,
-                site,
+                module_index,
                 out: self.buffers.view(out)?
             }
         )
     }
 
-    fn narrow(&mut self, x: Sum, out: Array) -> PyResult<()> {
-        record!(self, Narrow { x: self.sum(x)?, out: self.buffers.view(out)? })
+    fn narrow(&mut self, x: ResidualAdd, out: Array) -> PyResult<()> {
+        record!(self, Cast { x: self.residual_add(x)?, out: self.buffers.view(out)? })
     }
 
     fn scale(&mut self, x: Array, factor: f32) -> PyResult<()> {
@@ -86,7 +90,8 @@ impl Program {
     }
 
     fn select(&mut self, x: Array, columns: Array, out: Array) -> PyResult<()> {
-        let (x, columns) = (self.buffers.view(x)?, self.buffers.view(columns)?);
+        let x = self.buffers.view(x)?;
+        let columns = self.buffers.view(columns)?;
         self.ops.push(Box::new(ops::Select { x, columns, out: self.buffers.view(out)? }));
         Ok(())
     }
@@ -100,52 +105,63 @@ impl Program {
         bias: Option<Array>,
     ) -> PyResult<()> {
         self.ops.push(Box::new(ops::NormGroups {
-            is_centred: norm.is_centred()?,
+            is_layer_norm: norm.is_layer_norm()?,
             x: self.buffers.view(x)?,
             columns: columns.0..columns.1,
             weight: self.buffers.view(weight)?,
             bias: self.buffers.optional(bias)?,
             epsilon: norm.epsilon,
-            site: norm.site,
+            module_index: norm.module_index,
         }));
         Ok(())
     }
 
     fn norm(
         &mut self,
-        x: Sum,
+        x: ResidualAdd,
         norm: Norm,
         weight: Array,
         bias: Option<Array>,
         out: Array,
     ) -> PyResult<()> {
-        let (is_centred, Norm { epsilon, site, .. }) = (norm.is_centred()?, norm);
-        let (x, weight, bias) =
-            (self.sum(x)?, self.buffers.view(weight)?, self.buffers.optional(bias)?);
+        let is_layer_norm = norm.is_layer_norm()?;
+        let Norm { epsilon, module_index, .. } = norm;
+        let x = self.residual_add(x)?;
+        let weight = self.buffers.view(weight)?;
+        let bias = self.buffers.optional(bias)?;
         record!(
             self,
-            Norm { is_centred, x, weight, bias, epsilon, site, out: self.buffers.view(out)? }
+            Norm {
+                is_layer_norm,
+                x,
+                weight,
+                bias,
+                epsilon,
+                module_index,
+                out: self.buffers.view(out)?
+            }
         )
     }
 
-    /// `activate` has the function and the output of an activation that follows.
+    /// `activate` holds an activation to fuse into the layer, and the array for its result.
     fn linear(
         &mut self,
         x: Array,
         weight: Vec<Panels>,
         bias: Option<Array>,
-        parts: Vec<(usize, usize, usize)>,
+        slices: Vec<(usize, usize, usize)>,
         activate: Option<(Activation, Bound<PyAny>)>,
         out: Array,
     ) -> PyResult<()> {
         let buffers = &mut self.buffers;
-        let (parts, out) = (arguments::parts(&parts, buffers.optional(bias)?), buffers.view(out)?);
+        let slices = arguments::output_slices(&slices, buffers.optional(bias)?);
+        let out = buffers.view(out)?;
         record!(
             self,
             Linear {
                 x: buffers.view(x)?,
                 pieces: weights::pieces(&weight, buffers)?,
-                parts,
+                slices,
                 out,
                 activate: activate.map(|(f, to)| activation(out, &f, &to, buffers)).transpose()?
             }
@@ -159,7 +175,8 @@ impl Program {
 
     /// `x` may be float32 in any program.
     fn gate(&mut self, x: Array, gates: Array, activation: Activation) -> PyResult<()> {
-        let (gates, function) = (self.buffers.view(gates)?, activation.function()?);
+        let gates = self.buffers.view(gates)?;
+        let function = activation.function()?;
         self.ops.push(match self.buffers.view::<f32>(x) {
             Ok(x) => Box::new(ops::Gate { x, gates, function }),
             Err(_) => Box::new(ops::Gate::<Bf16> { x: self.buffers.view(x)?, gates, function }),
@@ -167,25 +184,26 @@ impl Program {
         Ok(())
     }
 
-    /// `tables` are the sinks and the rotary table, and `cache` the blocks and their group.
+    /// `cache` holds the KV blocks and their cache group.
     fn attention(
         &mut self,
         qkv: Array,
-        heads: Heads,
-        tables: [Option<Bound<PyAny>>; 2],
+        config: AttentionConfig,
+        sinks_and_rotary: [Option<Bound<PyAny>>; 2],
         cache: (Bound<PyAny>, usize),
         out: Array,
     ) -> PyResult<()> {
-        let Heads { num_kv_heads, head_dim, scale, window, cap, is_causal } = heads;
-        let [sinks, rotary] = tables.map(|table| self.buffers.optional(table.as_ref()));
+        let AttentionConfig { num_kv_heads, head_dim, scale, sliding_window, cap, is_causal } =
+            config;
+        let [sinks, rotary] = sinks_and_rotary.map(|table| self.buffers.optional(table.as_ref()));
         record!(
             self,
             Attention {
                 qkv: self.buffers.view(qkv)?,
-                kv_heads: num_kv_heads,
-                head_size: head_dim,
+                num_kv_heads,
+                head_dim,
                 scale,
-                window: window.unwrap_or(usize::MAX),
+                sliding_window: sliding_window.unwrap_or(usize::MAX),
                 is_causal,
                 cap,
                 sinks: sinks?,
@@ -200,7 +218,7 @@ impl Program {
     /// `arrays` are the op's views, in the order of its fields.
     fn gated_delta_rule(
         &mut self,
-        heads: DeltaHeads,
+        config: GatedDeltaNetConfig,
         cache_group: usize,
         arrays: [Bound<PyAny>; 7],
     ) -> PyResult<()> {
@@ -209,8 +227,8 @@ impl Program {
         self.ops.push(Box::new(ops::GatedDeltaRule {
             qkv: qkv?,
             ba: ba?,
-            key_heads: heads.num_k_heads,
-            key_size: heads.head_k_dim,
+            num_k_heads: config.num_k_heads,
+            head_k_dim: config.head_k_dim,
             convolution: convolution?,
             decay_rates: decay_rates?,
             dt_bias: dt_bias?,
@@ -221,25 +239,32 @@ impl Program {
         Ok(())
     }
 
-    /// `weights` and `vectors` are those of the two projections, the latter before the scales.
-    /// `copies` have `top_k` rows for each token, and hold what each layer gets and gives.
+    /// `inputs` are the hidden states and the router logits. `weights` are gate_up_proj and
+    /// down_proj, and `vectors` are their biases and then the experts' scales. `intermediates` are each
+    /// projection's input and output, with `top_k` rows for each token.
     fn experts(
         &mut self,
         inputs: [Bound<PyAny>; 2],
-        experts: Experts,
+        experts: FusedExperts,
         weights: [Vec<Panels>; 2],
         vectors: [Option<Bound<PyAny>>; 3],
-        copies: [Bound<PyAny>; 4],
+        intermediates: [Bound<PyAny>; 4],
         out: Array,
     ) -> PyResult<()> {
-        let (Experts { top_k, renormalize, activation, site }, buffers) =
-            (experts, &mut self.buffers);
-        let [gate_up_bias, down_bias, scales] = vectors.map(|each| buffers.optional(each.as_ref()));
-        let [hidden, gate_up, activated, down] = &copies;
-        let (gate_up, down) = (buffers.view::<f32>(gate_up)?, buffers.view::<f32>(down)?);
-        let (width, half) = (gate_up.columns, gate_up.columns / 2);
-        let mut parts = arguments::parts(&[(site, 0, width)], gate_up_bias?);
-        parts.extend(arguments::parts(&[(site + 1, 0, half), (site + 2, half, width)], None));
+        let FusedExperts { top_k, renormalize, activation, module_index } = experts;
+        let buffers = &mut self.buffers;
+        let [gate_up_bias, down_bias, scales] =
+            vectors.map(|vector| buffers.optional(vector.as_ref()));
+        let [hidden, gate_up, activated, down] = &intermediates;
+        let gate_up = buffers.view::<f32>(gate_up)?;
+        let down = buffers.view::<f32>(down)?;
+        let width = gate_up.columns;
+        let half = gate_up.columns / 2;
+        let mut slices = arguments::output_slices(&[(module_index, 0, width)], gate_up_bias?);
+        slices.extend(arguments::output_slices(
+            &[(module_index + 1, 0, half), (module_index + 2, half, width)],
+            None,
+        ));
         record!(
             self,
             Experts {
@@ -251,14 +276,17 @@ impl Program {
                 gate_up: ops::Linear {
                     x: buffers.view(hidden)?,
                     pieces: weights::pieces(&weights[0], buffers)?,
-                    parts,
+                    slices,
                     out: gate_up,
                     activate: Some(self::activation(gate_up, &activation, activated, buffers)?)
                 },
                 down: ops::Linear {
                     x: buffers.view(activated)?,
                     pieces: weights::pieces(&weights[1], buffers)?,
-                    parts: arguments::parts(&[(site + 3, 0, down.columns)], down_bias?),
+                    slices: arguments::output_slices(
+                        &[(module_index + 3, 0, down.columns)],
+                        down_bias?
+                    ),
                     out: down,
                     activate: None
                 },
@@ -267,20 +295,25 @@ impl Program {
         )
     }
 
+    /// Moves the weights to the NUMA nodes of the threads that will read them.
     fn place(&self, cpu: &Cpu) {
         cpu.lock().place(&self.ops);
     }
 
-    fn run(&self, py: Python, cpu: &Cpu, spans: Vec<Span>) {
-        let batch = Batch::new(spans.into_iter().map(Into::into));
+    /// Replays the ops on one batch.
+    fn run(&self, py: Python, cpu: &Cpu, chunks: Vec<TokenChunk>) {
+        let batch = Batch::new(chunks.into_iter().map(Into::into));
         py.detach(|| cpu.lock().run(&self.ops, self.adapters, &batch));
     }
 }
 
 impl Program {
-    fn sum(&mut self, (residual, hidden_states): Sum) -> PyResult<ops::Sum> {
+    fn residual_add(
+        &mut self,
+        (residual, hidden_states): ResidualAdd,
+    ) -> PyResult<ops::ResidualAdd> {
         let hidden_states = self.buffers.optional(hidden_states.as_ref())?;
-        Ok(ops::Sum { residual: self.buffers.view(&residual)?, hidden_states })
+        Ok(ops::ResidualAdd { residual: self.buffers.view(&residual)?, hidden_states })
     }
 }
 

@@ -1,23 +1,30 @@
-//! Reads what `lorabay.shard.sampling.host` asks about each row of logits.
+//! Reads what `lorabay.shard.sampling.host` requests for each row of logits.
 
-use lorabay_kernels::sampling::{self, Choice, Scores};
+use lorabay_kernels::sampling::{self, LogprobsMode, TokenChoice};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedBytes;
 
 #[derive(FromPyObject)]
-pub struct Question {
-    vocabulary_size: usize,
-    given: usize,
+pub struct SampleRequest {
+    #[pyo3(attribute("vocabulary_size"))]
+    vocab_size: usize,
+    #[pyo3(attribute("given"))]
+    given_token_id: usize,
     /// `None` if the token is given.
-    sampling: Option<Sampling>,
-    scores: u8,
-    alternatives: usize,
-    candidates: bool,
+    #[pyo3(attribute("sampling"))]
+    sampling_params: Option<SamplingParams>,
+    #[pyo3(attribute("scores"))]
+    logprobs_mode: u8,
+    #[pyo3(attribute("alternatives"))]
+    num_top_logprobs: usize,
+    #[pyo3(attribute("candidates"))]
+    returns_sampling_mask: bool,
 }
 
 #[derive(FromPyObject)]
-struct Sampling {
-    draw: f64,
+struct SamplingParams {
+    #[pyo3(attribute("draw"))]
+    uniform: f64,
     temperature: f32,
     top_k: usize,
     min_p: f32,
@@ -26,41 +33,52 @@ struct Sampling {
     repetition_penalty: f32,
     frequency_penalty: f32,
     presence_penalty: f32,
-    tokens: PyBackedBytes,
+    #[pyo3(attribute("tokens"))]
+    token_ids: PyBackedBytes,
     counted_from: usize,
     logit_bias: PyBackedBytes,
-    allowed: PyBackedBytes,
-    avoided: Vec<u32>,
+    #[pyo3(attribute("allowed"))]
+    token_bitmask: PyBackedBytes,
+    #[pyo3(attribute("avoided"))]
+    suppressed_token_ids: Vec<u32>,
 }
 
-impl Question {
-    pub fn borrowed(&self) -> sampling::Question<'_> {
-        let choice = self.sampling.as_ref().map_or(Choice::Given(self.given), |own| {
-            Choice::Sampled(sampling::Sampling {
-                draw: own.draw,
-                temperature: own.temperature,
-                top_k: own.top_k,
-                min_p: own.min_p,
-                top_p: own.top_p,
-                typical_p: own.typical_p,
-                repetition_penalty: own.repetition_penalty,
-                frequency_penalty: own.frequency_penalty,
-                presence_penalty: own.presence_penalty,
-                tokens: &own.tokens,
-                counted_from: own.counted_from,
-                logit_bias: &own.logit_bias,
-                allowed: &own.allowed,
-                avoided: &own.avoided,
-            })
-        });
-        // As `Scoring.Output` numbers them.
-        let scores = match self.scores {
-            0 => Scores::None,
-            1 => Scores::Raw,
-            _ if self.candidates => Scores::Candidates,
-            _ => Scores::Sampled,
+impl SampleRequest {
+    /// Returns the kernels' form of the request, which borrows its bytes.
+    pub fn borrowed(&self) -> sampling::SampleRequest<'_> {
+        let choice = match &self.sampling_params {
+            Some(params) => TokenChoice::Sample(params.borrowed()),
+            None => TokenChoice::Given(self.given_token_id),
         };
-        let Self { vocabulary_size, alternatives, .. } = *self;
-        sampling::Question { vocabulary_size, choice, scores, alternatives }
+        // These are the numbers of the logprobs modes in proto/shard.proto.
+        let logprobs_mode = match self.logprobs_mode {
+            0 => LogprobsMode::None,
+            1 => LogprobsMode::Raw,
+            _ if self.returns_sampling_mask => LogprobsMode::ProcessedWithMask,
+            _ => LogprobsMode::Processed,
+        };
+        let Self { vocab_size, num_top_logprobs, .. } = *self;
+        sampling::SampleRequest { vocab_size, choice, logprobs_mode, num_top_logprobs }
+    }
+}
+
+impl SamplingParams {
+    fn borrowed(&self) -> sampling::SamplingParams<'_> {
+        sampling::SamplingParams {
+            uniform: self.uniform,
+            temperature: self.temperature,
+            top_k: self.top_k,
+            min_p: self.min_p,
+            top_p: self.top_p,
+            typical_p: self.typical_p,
+            repetition_penalty: self.repetition_penalty,
+            frequency_penalty: self.frequency_penalty,
+            presence_penalty: self.presence_penalty,
+            token_ids: &self.token_ids,
+            counted_from: self.counted_from,
+            logit_bias: &self.logit_bias,
+            token_bitmask: &self.token_bitmask,
+            suppressed_token_ids: &self.suppressed_token_ids,
+        }
     }
 }

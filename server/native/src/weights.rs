@@ -2,7 +2,7 @@
 
 use crate::buffers::Buffers;
 use lorabay_kernels::ops::{Piece, Weight};
-use lorabay_kernels::{self as kernels, Packed, Values};
+use lorabay_kernels::{self as kernels, CodeValues, QuantizedMatrix};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -11,7 +11,7 @@ use pyo3::prelude::*;
 pub struct Panels<'py> {
     data: Bound<'py, PyAny>,
     outputs: usize,
-    /// Of quantised weights.
+    /// `None` unless the weights are quantised.
     layout: Option<Layout>,
     order: Option<Bound<'py, PyAny>>,
 }
@@ -42,9 +42,11 @@ impl Panels<'_> {
             return Ok(Weight::Dense(buffers.view(&self.data)?));
         };
         let Encoding { bits, table, is_float, rounded_bits, small_blocks } = *encoding;
-        let values =
-            table.map_or(if is_float { Values::E4m3 } else { Values::Integer }, Values::Table);
-        let layout = kernels::Layout {
+        let values = table.map_or(
+            if is_float { CodeValues::E4m3 } else { CodeValues::Integer },
+            CodeValues::Table,
+        );
+        let layout = kernels::QuantizedLayout {
             bits,
             values,
             rounded_bits,
@@ -54,19 +56,20 @@ impl Panels<'_> {
             has_zeros,
             has_divisors,
         };
-        let (panels, order) = (buffers.view(&self.data)?, buffers.optional(self.order.as_ref())?);
-        let packed = Packed::new(panels, order, layout);
-        packed
-            .map(Weight::Packed)
+        let panels = buffers.view(&self.data)?;
+        let order = buffers.optional(self.order.as_ref())?;
+        let matrix = QuantizedMatrix::new(panels, order, layout);
+        matrix
+            .map(Weight::Quantized)
             .ok_or_else(|| PyValueError::new_err("weights do not fit their layout"))
     }
 }
 
-pub fn pieces<T>(all: &[Panels], buffers: &mut Buffers) -> PyResult<Vec<Piece<T>>> {
+pub fn pieces<T>(pieces: &[Panels], buffers: &mut Buffers) -> PyResult<Vec<Piece<T>>> {
     let mut end = 0;
     let piece = |panels: &Panels| {
         end += panels.outputs;
         Ok(Piece { weight: panels.weight(buffers)?, columns: end - panels.outputs..end })
     };
-    all.iter().map(piece).collect()
+    pieces.iter().map(piece).collect()
 }

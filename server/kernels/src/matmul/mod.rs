@@ -1,43 +1,43 @@
-//! The two matrix products that everything heavy is made of.
+//! The two floating-point matmuls that all heavy ops are built on.
 //!
 //! [`multiply`] takes its weights in *panels*. A panel holds [`LANES`] output columns: for each
-//! input (for each pair of inputs, in bfloat16) one vector, a lane per column. Missing inputs and
-//! columns are zeros. A view of panels has one panel per row.
+//! input (for each pair of inputs, in bfloat16) one vector, with a lane per column. That is the
+//! order in which a step reads them. Missing inputs and columns are zeros. A view of panels has one
+//! panel per row. [`multiply_row_major`] takes row-major weights.
 //!
-//! Both products fetch the weights that come next while they compute, so that memory and
-//! arithmetic overlap.
+//! Both prefetch the next weights while they compute, so that memory access and arithmetic overlap.
 
-mod dots;
-mod multiply;
+mod panels;
+mod row_major;
 #[cfg(test)]
 mod tests;
 
-pub use dots::dots;
-pub use multiply::{Write, multiply};
+pub use panels::{WriteMode, multiply};
+pub use row_major::multiply_row_major;
 
 use crate::simd::{LANES, prefetch};
 use crate::{Element, View};
 
 pub const CACHE_LINE: usize = 64;
-/// Covers the latency of memory at its full bandwidth.
+/// This many bytes cover the latency of memory at its full bandwidth.
 const PREFETCH_DISTANCE: usize = 4096;
 
-/// The shape of the panels for a matrix.
+/// Returns the number of panels for a matrix, and the number of elements in each.
 pub fn panel_shape<T: Element>(outputs: usize, inputs: usize) -> [usize; 2] {
     [outputs.div_ceil(LANES), inputs.next_multiple_of(T::PER_LANE) * LANES]
 }
 
-/// Where a weight lies within its panel, which is number `output / LANES`.
+/// Returns a weight's index within its panel, which is panel number `output / LANES`.
 #[inline(always)]
 pub fn panel_index<T: Element>(output: usize, input: usize) -> usize {
     (input / T::PER_LANE * LANES + output % LANES) * T::PER_LANE + input % T::PER_LANE
 }
 
-/// Where a product starts to prefetch. It goes on for as many bytes as its own weights have.
+/// The next address to prefetch. A matmul advances it by as many bytes as its own weights have.
 #[derive(Clone, Copy)]
-pub struct Ahead(*const u8);
+pub struct Prefetcher(*const u8);
 
-impl Ahead {
+impl Prefetcher {
     pub fn at<T>(weights: View<T>) -> Self {
         Self(weights.pointer(0).cast())
     }
@@ -46,12 +46,12 @@ impl Ahead {
         Self(weights.pointer(0).wrapping_add(weights.rows * weights.stride).cast())
     }
 
-    /// For weights that nothing has fetched yet, and that are read in order.
+    /// Prefetches just ahead of the reads, for weights that are read in order and not yet cached.
     pub fn within<T>(weights: View<T>) -> Self {
         Self(Self::at(weights).0.wrapping_add(PREFETCH_DISTANCE))
     }
 
-    /// As `within`, from these bytes on.
+    /// Works like `within`, from these bytes on.
     #[inline(always)]
     pub fn beyond(bytes: &[u8]) -> Self {
         Self(bytes.as_ptr().wrapping_add(PREFETCH_DISTANCE))

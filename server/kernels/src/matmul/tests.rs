@@ -1,5 +1,5 @@
-//! Needs no Python, so that it also runs under an emulator. Small whole numbers make every order
-//! of summing exact.
+//! These tests need no Python, so they also run under an emulator. Small integers make every order
+//! of summation exact.
 
 use super::*;
 use crate::{Bf16, Isa};
@@ -17,32 +17,36 @@ fn view<T>(values: &mut [T], rows: usize) -> View<T> {
 }
 
 fn check<T: Element>(isa: Isa, rows: usize, outputs: usize, inputs: usize) {
-    let (mut x, mut weights) = (numbers::<T>(rows * inputs, 1), numbers::<T>(outputs * inputs, 99));
+    let mut x = numbers::<T>(rows * inputs, 1);
+    let mut weights = numbers::<T>(outputs * inputs, 99);
     let [count, length] = panel_shape::<T>(outputs, inputs);
     let mut panels = vec![T::default(); count * length];
     for (index, weight) in weights.iter().enumerate() {
-        let (output, input) = (index / inputs, index % inputs);
+        let output = index / inputs;
+        let input = index % inputs;
         panels[output / LANES * length + panel_index::<T>(output, input)] = *weight;
     }
     let dot = |x: &[T], w: &[T]| x.iter().zip(w).map(|(x, w)| x.widen() * w.widen()).sum();
     let expected: Vec<f32> =
         x.chunks(inputs).flat_map(|x| weights.chunks(inputs).map(move |w| dot(x, w))).collect();
 
-    let (x, weights) = (view(&mut x, rows), view(&mut weights, outputs));
-    let (panels, mut out) = (view(&mut panels, count), vec![f32::NAN; rows * outputs]);
+    let x = view(&mut x, rows);
+    let weights = view(&mut weights, outputs);
+    let panels = view(&mut panels, count);
+    let mut out = vec![f32::NAN; rows * outputs];
     let case = format!("{} with {rows} rows, {outputs} outputs and {inputs} inputs", isa.name);
-    for (write, times) in [(Write::Replace, 1.0), (Write::Add, 2.0)] {
+    for (write, times) in [(WriteMode::Replace, 1.0), (WriteMode::Add, 2.0)] {
         // SAFETY: `out` is this test's own.
-        unsafe { multiply(isa, x, panels, view(&mut out, rows), write, Ahead::after(panels)) };
+        unsafe { multiply(isa, x, panels, view(&mut out, rows), write, Prefetcher::after(panels)) };
         assert!(out.iter().zip(&expected).all(|(out, sum)| *out == times * sum), "{case}");
     }
     // SAFETY: as above.
-    unsafe { dots(isa, x, weights, view(&mut out, rows)) };
+    unsafe { multiply_row_major(isa, x, weights, view(&mut out, rows)) };
     assert!(out == expected, "{case}");
 }
 
 #[test]
-fn both_products_are_exact_on_every_instruction_set() {
+fn both_matmuls_are_exact_on_every_instruction_set() {
     for isa in Isa::available() {
         for rows in HEIGHTS {
             for (outputs, inputs) in SHAPES {

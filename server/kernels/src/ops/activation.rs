@@ -1,3 +1,5 @@
+//! The activation functions, with or without a gate.
+
 use super::{Op, Step, Threads};
 use crate::math::{normal_cdf, sigmoid};
 use crate::simd::vectorized;
@@ -5,22 +7,22 @@ use crate::{Element, Isa, View};
 use std::ops::Range;
 
 #[derive(Clone, Copy)]
-pub enum Function {
+pub enum ActivationFn {
     Silu,
     Gelu,
     GeluTanh,
     Sigmoid,
-    /// gpt-oss's, which also changes the factor.
+    /// gpt-oss's activation, which also clamps and shifts the factor.
     SwigluOai {
         alpha: f32,
         limit: f32,
     },
 }
 
-impl Function {
-    /// `f(x) · factor`. A loop around it vectorises only within [`specialized`].
+impl ActivationFn {
+    /// Computes `f(x) · factor`. A loop around it vectorises only within [`specialized`].
     #[inline(always)]
-    fn times(self, x: f32, factor: f32) -> f32 {
+    fn act_and_mul(self, x: f32, factor: f32) -> f32 {
         /// 2·√(2/π), since 1 + tanh(u) = 2·sigmoid(2u).
         const GELU: f32 = 1.595_769_2;
         let (argument, product) = match self {
@@ -37,25 +39,25 @@ impl Function {
     }
 }
 
-/// As `vectorized!`, with a copy of `$body` for each function.
+/// Works like `vectorized!`, with a copy of `$body` for each activation.
 macro_rules! specialized {
     ($isa:expr, $function:ident, $body:expr) => {
         specialized!($isa, $function, $body, Silu, Gelu, GeluTanh, Sigmoid, SwigluOai { alpha, limit })
     };
     ($isa:expr, $function:ident, $body:expr, $($kind:ident $({ $($field:ident),+ })?),+) => {
         match $function {
-            $(Function::$kind $({ $($field),+ })? => vectorized!($isa, {
-                let $function = Function::$kind $({ $($field),+ })?;
+            $(ActivationFn::$kind $({ $($field),+ })? => vectorized!($isa, {
+                let $function = ActivationFn::$kind $({ $($field),+ })?;
                 $body
             }),)+
         }
     };
 }
 
-/// `out = f(x)`. If `x` is twice as wide as `out`, its second half multiplies the result.
+/// Computes `out = f(x)`. If `x` is twice as wide as `out`, its second half multiplies the result.
 pub struct Activate<T> {
     pub x: View<f32>,
-    pub function: Function,
+    pub function: ActivationFn,
     pub out: View<T>,
 }
 
@@ -63,7 +65,7 @@ impl<T: Element> Op for Activate<T> {
     fn run(&self, step: &Step, threads: &Threads) {
         // SAFETY: each row belongs to one task.
         let apply = |row| unsafe { self.apply(step.isa, row..row + 1, 0..self.out.columns) };
-        threads.each(step.batch.rows.len(), apply);
+        threads.run(step.batch.tokens.len(), apply);
     }
 }
 
@@ -71,10 +73,11 @@ impl<T: Element> Activate<T> {
     /// # Safety
     /// The caller must have that part of `out` to itself.
     pub(super) unsafe fn apply(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
-        let (width, function) = (self.out.columns, self.function);
+        let width = self.out.columns;
+        let function = self.function;
         assert!(self.x.columns == width || self.x.columns == 2 * width);
-        let (x, out) =
-            (self.x.take_columns(columns.clone()), self.out.take_columns(columns.clone()));
+        let x = self.x.take_columns(columns.clone());
+        let out = self.out.take_columns(columns.clone());
         let factors = (self.x.columns > width)
             .then(|| self.x.take_columns(width + columns.start..width + columns.end));
         specialized!(
@@ -85,11 +88,11 @@ impl<T: Element> Activate<T> {
                 let pairs = unsafe { out.row_mut(row) }.iter_mut().zip(x.row(row));
                 if let Some(factors) = factors {
                     for ((out, &x), &factor) in pairs.zip(factors.row(row)) {
-                        *out = T::narrow(function.times(x, factor));
+                        *out = T::narrow(function.act_and_mul(x, factor));
                     }
                 } else {
                     for (out, &x) in pairs {
-                        *out = T::narrow(function.times(x, 1.0));
+                        *out = T::narrow(function.act_and_mul(x, 1.0));
                     }
                 }
             }
@@ -97,23 +100,23 @@ impl<T: Element> Activate<T> {
     }
 }
 
-/// `x *= f(gates)`.
+/// Computes `x *= f(gates)`.
 pub struct Gate<T> {
     pub x: View<T>,
     pub gates: View<f32>,
-    pub function: Function,
+    pub function: ActivationFn,
 }
 
 impl<T: Element> Op for Gate<T> {
     fn run(&self, step: &Step, threads: &Threads) {
         assert_eq!(self.x.columns, self.gates.columns);
         let function = self.function;
-        threads.each_row(step, self.x, |row, x| {
+        threads.for_each_token(step, self.x, |row, x| {
             specialized!(
                 step.isa,
                 function,
                 for (x, &gate) in x.iter_mut().zip(self.gates.row(row)) {
-                    *x = T::narrow(function.times(gate, x.widen()));
+                    *x = T::narrow(function.act_and_mul(gate, x.widen()));
                 }
             );
         });

@@ -1,30 +1,34 @@
+//! The small ops that work on each element.
+
 use super::{Op, Step, Threads};
 use crate::simd::vectorized;
 use crate::{Element, View, math};
 
-/// `out = x`, in the type that a matrix product reads.
-pub struct Narrow<T> {
-    pub x: Sum,
+/// Computes `out = x`, in the dtype that a matmul reads.
+pub struct Cast<T> {
+    pub x: ResidualAdd,
     pub out: View<T>,
 }
 
-impl<T: Element> Op for Narrow<T> {
+impl<T: Element> Op for Cast<T> {
     fn run(&self, step: &Step, threads: &Threads) {
         assert_eq!(self.x.residual.columns, self.out.columns);
-        threads.each_row(step, self.out, |row, out| {
+        threads.for_each_token(step, self.out, |row, out| {
             // SAFETY: each row belongs to one task.
             vectorized!(step.isa, math::narrow_scaled(unsafe { self.x.row(row) }, 1.0, out))
         });
     }
 }
 
-/// `residual += hidden_states`, which the op that reads the sum does first.
-pub struct Sum {
+/// The update `residual += hidden_states`, which is fused into the op that reads the sum.
+pub struct ResidualAdd {
     pub residual: View<f32>,
     pub hidden_states: Option<View<f32>>,
 }
 
-impl Sum {
+impl ResidualAdd {
+    /// Updates one row of the residual, and returns it.
+    ///
     /// # Safety
     /// Nothing else may use that row of the residual meanwhile.
     #[inline(always)]
@@ -39,7 +43,7 @@ impl Sum {
     }
 }
 
-/// `x *= factor`.
+/// Computes `x *= factor`.
 pub struct Scale {
     pub x: View<f32>,
     pub factor: f32,
@@ -47,11 +51,11 @@ pub struct Scale {
 
 impl Op for Scale {
     fn run(&self, step: &Step, threads: &Threads) {
-        threads.each_row(step, self.x, |_, x| x.iter_mut().for_each(|x| *x *= self.factor));
+        threads.for_each_token(step, self.x, |_, x| x.iter_mut().for_each(|x| *x *= self.factor));
     }
 }
 
-/// Squashes `x` to within `±limit`.
+/// Applies the soft cap `limit · tanh(x / limit)` in place.
 pub struct Cap {
     pub x: View<f32>,
     pub limit: f32,
@@ -59,11 +63,12 @@ pub struct Cap {
 
 impl Op for Cap {
     fn run(&self, step: &Step, threads: &Threads) {
-        threads.each_row(step, self.x, |_, x| vectorized!(step.isa, math::cap(x, self.limit)));
+        threads
+            .for_each_token(step, self.x, |_, x| vectorized!(step.isa, math::cap(x, self.limit)));
     }
 }
 
-/// `out = x[:, columns]`.
+/// Computes `out = x[:, columns]`.
 pub struct Select {
     pub x: View<f32>,
     pub columns: View<u64>,
@@ -73,8 +78,9 @@ pub struct Select {
 impl Op for Select {
     fn run(&self, step: &Step, threads: &Threads) {
         assert_eq!(self.columns.columns, self.out.columns);
-        threads.each_row(step, self.out, |row, out| {
-            let (x, columns) = (self.x.row(row), self.columns.row(0));
+        threads.for_each_token(step, self.out, |row, out| {
+            let x = self.x.row(row);
+            let columns = self.columns.row(0);
             out.iter_mut().zip(columns).for_each(|(out, &column)| *out = x[column as usize]);
         });
     }

@@ -1,27 +1,31 @@
+//! The embedding lookup, with each token's adapter applied.
+
 use super::{Op, Step, Threads, Weight};
-use crate::adapters::{Layer, Patch};
+use crate::adapters::{ModuleKind, Patch};
 use crate::matmul::panel_index;
 use crate::simd::{LANES, vectorized};
 use crate::{Element, View, math};
 
-/// Looks up each row's token, or its position.
+/// Looks up each token's id, or its position.
 pub struct Embed<T> {
-    /// In panels, so that a tied head shares it.
+    /// The table is stored in panels, so that a tied LM head can share it.
     pub weight: Weight<T>,
     pub by_position: bool,
-    /// Each row has an id, and the one that is looked up in its place.
+    /// Each row holds a token id, and the id to look up in its place.
     pub aliases: Option<View<u64>>,
     pub scale: f32,
-    pub site: usize,
+    pub module_index: usize,
     pub out: View<f32>,
 }
 
 impl<T: Element> Op for Embed<T> {
     fn run(&self, step: &Step, threads: &Threads) {
-        threads.each_row(step, self.out, |row, out| {
-            let row = &step.batch.rows[row];
-            let id = if self.by_position { row.position } else { self.resolve(row.token) };
-            let patch = step.adapters.patch::<T>(row.slot, self.site, Layer::Embedding);
+        threads.for_each_token(step, self.out, |row, out| {
+            let token = &step.batch.tokens[row];
+            let id =
+                if self.by_position { token.position } else { self.resolve_alias(token.token_id) };
+            let patch =
+                step.adapters.patch::<T>(token.slot, self.module_index, ModuleKind::Embedding);
             if let Some(replacement) = patch.as_ref().and_then(|patch| replaced_row(patch, id)) {
                 out.iter_mut().zip(replacement).for_each(|(out, value)| *out = value.widen());
             } else {
@@ -32,7 +36,7 @@ impl<T: Element> Op for Embed<T> {
                             *out = panel[panel_index::<T>(id, column)].widen();
                         }
                     }
-                    Weight::Packed(packed) => vectorized!(step.isa, packed.read_output(id, out)),
+                    Weight::Quantized(packed) => vectorized!(step.isa, packed.read_output(id, out)),
                 }
             }
             let (lora, gain) = patch.map_or((None, None), |patch| (patch.lora, patch.gain));
@@ -53,13 +57,14 @@ impl<T: Element> Op for Embed<T> {
 }
 
 impl<T> Embed<T> {
-    fn resolve(&self, id: usize) -> usize {
-        let mut pairs = self.aliases.iter().flat_map(|all| (0..all.rows).map(|row| all.row(row)));
+    fn resolve_alias(&self, id: usize) -> usize {
+        let mut pairs =
+            self.aliases.iter().flat_map(|aliases| (0..aliases.rows).map(|row| aliases.row(row)));
         pairs.find(|pair| pair[0] == id as u64).map_or(id, |pair| pair[1] as usize)
     }
 }
 
 fn replaced_row<T>(patch: &Patch<T>, id: usize) -> Option<&[T]> {
-    let (ids, rows) = patch.replaced.as_ref()?;
+    let (ids, rows) = patch.replaced_rows.as_ref()?;
     Some(rows.row(ids.binary_search(&(id as u32)).ok()?))
 }

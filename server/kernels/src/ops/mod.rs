@@ -1,6 +1,6 @@
-//! The ops of a forward pass. `lorabay/ops/reference.py` states the arithmetic of each.
+//! The ops of a forward pass. `lorabay/ops/reference.py` defines the arithmetic of each.
 //!
-//! Buffers have a row per token. What feeds a matrix product has the type of dense weights, `T`;
+//! Buffers have a row per token. The input of a matmul has the dtype of dense weights, `T`, and
 //! everything else is `f32`.
 
 mod activation;
@@ -12,20 +12,21 @@ mod experts;
 mod linear;
 mod norm;
 
-pub use activation::{Activate, Function, Gate};
+pub use activation::{Activate, ActivationFn, Gate};
 pub use attention::{Attention, BLOCK_SIZE};
 pub use delta_rule::GatedDeltaRule;
-pub use elementwise::{Cap, Narrow, Scale, Select, Sum};
+pub use elementwise::{Cap, Cast, ResidualAdd, Scale, Select};
 pub use embed::Embed;
 pub use experts::Experts;
-pub use linear::{Linear, Part, Piece, Weight};
+pub use linear::{Linear, OutputSlice, Piece, Weight};
 pub use norm::{Norm, NormGroups};
 
-use crate::step::{Step, Threads};
+use crate::cpu::{Step, Threads};
 
+/// An op that is bound to its buffers, and can be run on any batch.
 pub trait Op: Send + Sync {
     fn run(&self, step: &Step, threads: &Threads);
 
-    /// Moves its weights near the threads that will read them.
+    /// Moves the op's weights to the NUMA nodes of the threads that will read them.
     fn place(&self, _: &Threads) {}
 }

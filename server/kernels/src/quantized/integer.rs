@@ -1,20 +1,23 @@
-//! The product in integers.
+//! The integer matmul.
 //!
-//! Each token's activations are rounded to 8 bits in small *blocks*, so that neither an outlier
-//! nor another token costs much precision. A block of weights is unpacked into registers once,
-//! and then meets every row.
+//! Each token's activations are quantised to 8 bits in small *blocks*, so that neither an outlier
+//! nor another token costs much precision. A block of weights is unpacked into registers once, and
+//! is then multiplied by every row. A *quad* is four consecutive inputs.
+//!
+//! Without VNNI, adjacent products are summed in 16 bits, so the activations are scaled such that
+//! no such sum can overflow.
 #![allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
 use super::levels::Levels;
-use super::{PANEL, Packed, WORDS};
-use crate::matmul::{Ahead, CACHE_LINE};
+use super::{PANEL, QuantizedMatrix, WORD_ROW_BYTES};
+use crate::matmul::{CACHE_LINE, Prefetcher};
 use crate::simd::{Integers, vectorized, with_integers};
 use crate::{Element, Isa, View};
 use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
 
-/// The sums of this many rows stay in the first-level cache.
+/// The sums of this many rows stay in the L1 cache.
 pub const MAX_ROWS: usize = 128;
 
 /// `4 · QUADS` activations of one token.
@@ -23,50 +26,53 @@ pub const MAX_ROWS: usize = 128;
 pub struct Block<const QUADS: usize> {
     codes: [[i8; 4]; QUADS],
     scale: f32,
-    /// What a zero point adds to a product: the weights' own zero, or 1 if each group has one.
+    /// What a zero point adds to a dot product: for the weights' fixed zero point, or for a zero
+    /// point of 1 if each group has its own.
     offset: f32,
 }
 
-impl Packed {
-    /// The quads in a block of activations, if there is an integer product.
+impl QuantizedMatrix {
+    /// Returns the number of quads in a block of activations, if there is an integer matmul.
     pub(crate) fn block_quads(&self) -> Option<usize> {
         let is_large = self.layout.group_size.is_multiple_of(32) && !self.layout.small_blocks;
         self.levels.map(|_| if is_large { 8 } else { 4 })
     }
 
     fn levels(&self) -> &Levels {
-        self.levels.as_ref().expect("the weights have an integer product")
+        self.levels.as_ref().expect("the weights have an integer matmul")
     }
 }
 
-/// Rounds some `blocks` of `x`. `out` has a row for each block, and a column for each token.
+/// Quantises some `blocks` of `x`. `out` has a row for each block, and a column for each token.
 ///
 /// # Safety
 /// The caller must have those rows of `out` to itself.
 pub unsafe fn quantize<T: Element, const QUADS: usize>(
     isa: Isa,
     x: View<T>,
-    weights: &Packed,
+    weights: &QuantizedMatrix,
     expert: usize,
     blocks: Range<usize>,
     out: View<Block<QUADS>>,
 ) {
     let levels = weights.levels();
     let zero = if weights.layout.has_zeros { 1.0 } else { levels.zero };
-    let (reach, bits) = (levels.reach(), weights.layout.bits);
+    let max_chain_sum = levels.max_chain_sum();
+    let bits = weights.layout.bits;
     vectorized!(
         isa,
         for token in 0..x.rows {
             for block in blocks.clone() {
-                let (mut copy, start) = ([[T::default(); 4]; QUADS], block * 4 * QUADS);
+                let mut copy = [[T::default(); 4]; QUADS];
+                let start = block * 4 * QUADS;
                 let values = weights.gather(expert, x.row(token), start, copy.as_flattened_mut());
                 let mut wide = [[0.0; 4]; QUADS];
                 for (wide, value) in wide.as_flattened_mut().iter_mut().zip(&values[..4 * QUADS]) {
                     *wide = value.widen();
                 }
                 let safe = match bits {
-                    8 => safe_scale::<1, QUADS>(&wide, reach),
-                    _ => safe_scale::<QUADS, QUADS>(&wide, reach),
+                    8 => safe_scale::<1, QUADS>(&wide, max_chain_sum),
+                    _ => safe_scale::<QUADS, QUADS>(&wide, max_chain_sum),
                 };
                 // SAFETY: the caller's promise.
                 unsafe { out.row_mut(block)[token] = Block::of(&wide, safe, zero) };
@@ -75,29 +81,36 @@ pub unsafe fn quantize<T: Element, const QUADS: usize>(
     )
 }
 
-/// As integers, sizes have the same order, with NaN above all.
+/// Returns the bits of `
+/// value
+/// `. They sort like the magnitudes, with NaN above all.
 #[inline(always)]
-fn size(value: f32) -> u32 {
+fn magnitude_bits(value: f32) -> u32 {
     value.to_bits() & 0x7fff_ffff
 }
 
-/// The least scale at which no chain of [`Integers::dot_bytes`] can overflow, whatever the weights.
-/// Beside an outlier it costs next to no precision.
+/// Returns the least scale at which no chain of [`Integers::dot_bytes`] can overflow, whatever the
+/// weights. Beside an outlier it costs next to no precision.
 #[inline(always)]
-fn safe_scale<const CHAIN: usize, const QUADS: usize>(x: &[[f32; 4]; QUADS], reach: f32) -> f32 {
-    let mut most = 0;
+fn safe_scale<const CHAIN: usize, const QUADS: usize>(
+    x: &[[f32; 4]; QUADS],
+    max_chain_sum: f32,
+) -> f32 {
+    let mut max_bits = 0;
     for chain in x.as_chunks::<CHAIN>().0 {
-        let (mut sums, mut sizes) = ([0.0; 4], [0.0; 4]);
+        let mut sums = [0.0; 4];
+        let mut magnitudes = [0.0; 4];
         for quad in chain {
             sums = from_fn(|input| sums[input] + quad[input]);
-            sizes = from_fn(|input| sizes[input] + quad[input].abs());
+            magnitudes = from_fn(|input| magnitudes[input] + quad[input].abs());
         }
         // Twice the sum of the positive ones or of the negative ones, whichever is larger.
-        let twice = |at: usize| sizes[at] + sizes[at + 1] + (sums[at] + sums[at + 1]).abs();
-        most = most.max(size(twice(0))).max(size(twice(2)));
+        let twice =
+            |at: usize| magnitudes[at] + magnitudes[at + 1] + (sums[at] + sums[at + 1]).abs();
+        max_bits = max_bits.max(magnitude_bits(twice(0))).max(magnitude_bits(twice(2)));
     }
     // Rounding may add a half to each.
-    f32::from_bits(most) * (0.5 / (reach - CHAIN as f32))
+    f32::from_bits(max_bits) * (0.5 / (max_chain_sum - CHAIN as f32))
 }
 
 impl<const QUADS: usize> Block<QUADS> {
@@ -111,9 +124,15 @@ impl<const QUADS: usize> Block<QUADS> {
         /// Adding this rounds to an integer, which is left in the low bits.
         const ROUND: f32 = 12_582_912.0;
         let values = values.as_flattened();
-        let largest = f32::from_bits(values.iter().map(|&x| size(x)).fold(size(1e-30), u32::max));
-        let scale = f32::from_bits(size(largest * (1.0 / 127.0)).max(size(least_scale)));
-        let (mut codes, mut total, inverse) = ([[0; 4]; QUADS], 0i32, 1.0 / scale);
+        let largest = f32::from_bits(
+            values.iter().map(|&x| magnitude_bits(x)).fold(magnitude_bits(1e-30), u32::max),
+        );
+        let scale = f32::from_bits(
+            magnitude_bits(largest * (1.0 / 127.0)).max(magnitude_bits(least_scale)),
+        );
+        let mut codes = [[0; 4]; QUADS];
+        let mut total = 0i32;
+        let inverse = 1.0 / scale;
         for (code, value) in codes.as_flattened_mut().iter_mut().zip(values) {
             *code = (value * inverse + ROUND).to_bits() as i8;
             total += i32::from(*code);
@@ -122,14 +141,14 @@ impl<const QUADS: usize> Block<QUADS> {
     }
 }
 
-/// `out = x · Wᵀ`, for the outputs from panel `first` on, with `x` from [`quantize`].
+/// Computes `out = x · Wᵀ` for the outputs from panel `first` on, with `x` from [`quantize`].
 ///
 /// # Safety
 /// The caller must have `out` to itself.
 pub unsafe fn multiply<const QUADS: usize>(
     isa: Isa,
     x: View<Block<QUADS>>,
-    weights: &Packed,
+    weights: &QuantizedMatrix,
     first: usize,
     out: View<f32>,
 ) {
@@ -162,30 +181,34 @@ struct Sums([f32; PANEL]);
 #[inline(always)]
 unsafe fn sum_panel<S: Integers, const QUADS: usize, const CHAIN: usize, const ZEROS: bool>(
     x: View<Block<QUADS>>,
-    weights: &Packed,
+    weights: &QuantizedMatrix,
     panel: usize,
     out: View<f32>,
 ) {
-    let (layout, levels, rows) = (&weights.layout, weights.levels(), out.rows);
+    let layout = &weights.layout;
+    let levels = weights.levels();
+    let rows = out.rows;
     let mut sums = [const { MaybeUninit::<Sums>::uninit() }; MAX_ROWS];
     sums[..rows].iter_mut().for_each(|sums| _ = sums.write(Sums([0.0; PANEL])));
     // SAFETY: these rows have just been written.
     let sums = unsafe { sums[..rows].assume_init_mut() };
 
-    let (group_blocks, code_bytes) =
-        (layout.group_size / (4 * QUADS), QUADS * WORDS * layout.bits / 8);
+    let group_blocks = layout.group_size / (4 * QUADS);
+    let code_bytes = QUADS * WORD_ROW_BYTES * layout.bits / 8;
     // Prefetches are spread over the rows, and come in a burst only if those are too few.
-    let (bytes, turns) = (layout.group_bytes().div_ceil(group_blocks), rows * PANEL / S::LANES);
+    let bytes = layout.group_bytes().div_ceil(group_blocks);
+    let turns = rows * PANEL / S::LANES;
     let pace = bytes.div_ceil(turns).min(CACHE_LINE);
     let burst = bytes.saturating_sub(pace * turns).div_ceil(CACHE_LINE);
     for index in 0..x.rows / group_blocks {
         let group = weights.group(panel, index);
-        let (scales, zeros) = (group.scales(), if ZEROS { group.zeros() } else { [0.0; PANEL] });
-        let mut ahead = Ahead::beyond(group.bytes);
+        let scales = group.scales();
+        let zeros = if ZEROS { group.zeros() } else { [0.0; PANEL] };
+        let mut prefetcher = Prefetcher::beyond(group.bytes);
         for block in 0..group_blocks {
             let codes = group.codes()[block * code_bytes..][..code_bytes].as_ptr();
             let x = x.row(index * group_blocks + block);
-            (0..burst).for_each(|_| ahead.advance(CACHE_LINE));
+            (0..burst).for_each(|_| prefetcher.advance(CACHE_LINE));
             for first in (0..PANEL).step_by(S::COLUMNS * S::LANES) {
                 let lane = |column: usize| first + column % S::COLUMNS * S::LANES;
                 // SAFETY: every register lies within the panel's outputs and the block's codes.
@@ -193,21 +216,21 @@ unsafe fn sum_panel<S: Integers, const QUADS: usize, const CHAIN: usize, const Z
                     let mut unpacked = [[S::load_bytes(codes); QUADS]; 2];
                     let mut vectors = [[S::splat(0.0); 2]; 2];
                     for column in 0..S::COLUMNS {
-                        let (lane, into) = (lane(column), &mut unpacked[column]);
+                        let lane = lane(column);
+                        let into = &mut unpacked[column];
                         unpack::<S, QUADS>(codes.add(4 * lane), layout.bits, &levels.table, into);
                         vectors[column] = [S::load(&scales[lane]), S::load(&zeros[lane])];
                     }
                     for (x, Sums(sums)) in x.iter().zip(&mut *sums) {
-                        let (scale, offset) = (S::splat(x.scale), S::splat(x.offset));
+                        let scale = S::splat(x.scale);
+                        let offset = S::splat(x.offset);
                         for column in 0..S::COLUMNS {
-                            ahead.advance(pace);
+                            prefetcher.advance(pace);
                             let [scales, zeros] = vectors[column];
                             let dots = S::dot_bytes::<CHAIN, QUADS>(&unpacked[column], &x.codes);
                             let offsets = if ZEROS { S::mul(zeros, offset) } else { offset };
-                            let (terms, sums) = (
-                                S::mul_add(dots, scale, offsets),
-                                sums.as_mut_ptr().add(lane(column)),
-                            );
+                            let terms = S::mul_add(dots, scale, offsets);
+                            let sums = sums.as_mut_ptr().add(lane(column));
                             S::store(S::mul_add(terms, scales, S::load(sums)), sums);
                         }
                     }
@@ -229,7 +252,7 @@ unsafe fn sum_panel<S: Integers, const QUADS: usize, const CHAIN: usize, const Z
     }
 }
 
-/// The levels of one register of outputs, for each quad of a block.
+/// Unpacks the levels of one register of outputs, for each quad of a block.
 #[inline(always)]
 unsafe fn unpack<S: Integers, const QUADS: usize>(
     codes: *const u8,
@@ -241,13 +264,13 @@ unsafe fn unpack<S: Integers, const QUADS: usize>(
     unsafe {
         if bits == 8 {
             for quad in 0..QUADS {
-                levels[quad] = S::load_bytes(codes.add(quad * WORDS));
+                levels[quad] = S::load_bytes(codes.add(quad * WORD_ROW_BYTES));
             }
             return;
         }
         for word in 0..QUADS / 2 {
             [levels[2 * word], levels[2 * word + 1]] =
-                S::nibbles(S::load_bytes(codes.add(word * WORDS)));
+                S::nibbles(S::load_bytes(codes.add(word * WORD_ROW_BYTES)));
         }
         if let Some(table) = table {
             for quad in 0..QUADS {

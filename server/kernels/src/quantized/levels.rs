@@ -1,11 +1,11 @@
-//! The unsigned bytes that stand for a format's values in the integer product.
+//! The unsigned bytes, or *levels*, that stand for a format's values in the integer matmul.
 
-use super::{Layout, Values};
+use super::{CodeValues, QuantizedLayout};
 
 /// A value is `(level - zero) · unit`.
 #[derive(Clone, Copy)]
 pub struct Levels {
-    /// Without one, a code is its own level.
+    /// Each code's level. Without a table, a code is its own level.
     pub table: Option<[u8; 16]>,
     pub zero: f32,
     pub unit: f32,
@@ -13,23 +13,25 @@ pub struct Levels {
 }
 
 impl Levels {
-    /// `None` if the values do not fit a few levels.
-    pub fn of(layout: &Layout) -> Option<Self> {
+    /// Returns `None` if the values cannot be approximated by a few levels.
+    pub fn of(layout: &QuantizedLayout) -> Option<Self> {
         match layout.values {
-            Values::Integer => {
+            CodeValues::Integer => {
                 let zero = 1u8 << (layout.bits - 1);
                 Some(Self { table: None, zero: zero.into(), unit: 1.0, highest: zero - 1 + zero })
             }
-            Values::Table(values) => Self::nearest(&values),
-            Values::E4m3 => None,
+            CodeValues::Table(values) => Self::nearest(&values),
+            CodeValues::E4m3 => None,
         }
     }
 
-    /// Fewer levels leave more bits to the activations. FP4's values fit 31, and NF4's fit 127 to
-    /// within 0.9% of the largest. With 255, rounding the activations would cost more than that.
+    /// Fits evenly spaced levels to a table. Fewer levels leave more bits to the activations. FP4's
+    /// values fit 31, and NF4's fit 127 to within 0.9% of the largest. With 255, quantising the
+    /// activations would cost more than that.
     fn nearest(values: &[f32; 16]) -> Option<Self> {
         const TOLERANCE: f32 = 0.009;
-        let largest = values.iter().fold(f32::MIN_POSITIVE, |most, value| most.max(value.abs()));
+        let largest =
+            values.iter().fold(f32::MIN_POSITIVE, |largest, value| largest.max(value.abs()));
         let errors = |unit: f32| values.map(|value| value - (value / unit).round() * unit);
         let best = |zero: u8| {
             let units = (16..=16 * u16::from(zero)).map(|steps| largest * 16.0 / f32::from(steps));
@@ -42,13 +44,13 @@ impl Levels {
         Some(Self { table: Some(table), zero: zero.into(), unit, highest: 2 * zero })
     }
 
-    /// The most that the positive activations of a chain may add up to, and so the negative ones.
-    pub fn reach(&self) -> f32 {
+    /// Returns the most that a chain's positive activations, or its negative ones, may add up to.
+    pub fn max_chain_sum(&self) -> f32 {
         f32::from(i16::MAX / i16::from(self.highest))
     }
 }
 
-/// Without levels, a format falls back to the floating-point product, at a fraction of the speed.
+/// Without levels, a format falls back to the floating-point matmul, at a fraction of the speed.
 #[test]
 fn the_tables_of_published_formats_have_levels() {
     let nf4 = [

@@ -1,9 +1,10 @@
-//! Quantised weights, and their two products. `lorabay/ops/packed.py` describes the layout.
+//! Quantised weights, and their two matmuls. `lorabay/ops/quantized_matrix.py` describes the
+//! layout.
 //!
-//! [`decoded`] works with the weights' exact values. [`integer`] is faster, and rounds the
-//! activations to 8 bits.
+//! [`dequantized`] works with the weights' exact values, and serves float32 models and FP8. [`integer`]
+//! is faster, and quantises the activations to 8 bits.
 
-pub mod decoded;
+pub mod dequantized;
 pub mod integer;
 mod levels;
 #[cfg(test)]
@@ -16,28 +17,28 @@ use std::ops::Range;
 
 /// The outputs in a panel.
 pub const PANEL: usize = 32;
-/// The bytes of a 32-bit word for each of them.
-const WORDS: usize = 4 * PANEL;
+/// The bytes in one row of a panel, which has a 32-bit word for each output.
+const WORD_ROW_BYTES: usize = 4 * PANEL;
 
 /// What a code stands for, before its scale.
 #[derive(Clone, Copy)]
-pub enum Values {
-    /// The code less the group's zero, which by default is the middle code.
+pub enum CodeValues {
+    /// The code minus the group's zero point, which by default is the middle code.
     Integer,
     Table([f32; 16]),
     E4m3,
 }
 
 #[derive(Clone, Copy)]
-pub struct Layout {
-    /// Of a code: 4 or 8.
+pub struct QuantizedLayout {
+    /// The size of a code: 4 or 8.
     pub bits: usize,
-    pub values: Values,
+    pub values: CodeValues,
     /// The low bits of a float32 weight that the format's own library rounds away.
     pub rounded_bits: u32,
     /// Whether blocks have 16 activations even where 32 would fit a group.
     pub small_blocks: bool,
-    /// A multiple of 16.
+    /// The inputs that share a scale, which is a multiple of 16.
     pub group_size: usize,
     /// 2 for bfloat16, or 4.
     pub scale_bytes: usize,
@@ -45,9 +46,9 @@ pub struct Layout {
     pub has_divisors: bool,
 }
 
-impl Layout {
+impl QuantizedLayout {
     fn divisor_bytes(&self) -> usize {
-        if self.has_divisors { WORDS } else { 0 }
+        if self.has_divisors { WORD_ROW_BYTES } else { 0 }
     }
 
     fn header_bytes(&self) -> usize {
@@ -59,21 +60,27 @@ impl Layout {
     }
 }
 
-pub struct Packed {
-    /// A row for each panel. Those of each expert follow the last one's.
+/// A quantised matrix in panels.
+pub struct QuantizedMatrix {
+    /// A row for each panel. Each expert's panels follow the previous expert's.
     panels: View<u8>,
-    /// For each expert, the input at each stored position. One that does not exist is padding.
+    /// For each expert, the input at each stored position. One that is out of range is padding.
     order: Option<View<u32>>,
-    layout: Layout,
+    layout: QuantizedLayout,
     levels: Option<Levels>,
 }
 
-impl Packed {
-    pub fn new(panels: View<u8>, order: Option<View<u32>>, layout: Layout) -> Option<Self> {
+impl QuantizedMatrix {
+    /// Returns `None` if the layout is invalid, or the shapes do not fit it.
+    pub fn new(
+        panels: View<u8>,
+        order: Option<View<u32>>,
+        layout: QuantizedLayout,
+    ) -> Option<Self> {
         let has_bits = match layout.values {
-            Values::Integer => layout.bits == 4 || layout.bits == 8,
-            Values::Table(_) => layout.bits == 4 && !layout.has_zeros,
-            Values::E4m3 => layout.bits == 8 && !layout.has_zeros,
+            CodeValues::Integer => layout.bits == 4 || layout.bits == 8,
+            CodeValues::Table(_) => layout.bits == 4 && !layout.has_zeros,
+            CodeValues::E4m3 => layout.bits == 8 && !layout.has_zeros,
         };
         let is_valid = has_bits
             && layout.rounded_bits < 23
@@ -89,7 +96,7 @@ impl Packed {
         self.panels
     }
 
-    /// The stored inputs, padding included.
+    /// Returns the number of stored inputs, padding included.
     pub(crate) fn positions(&self) -> usize {
         let layout = &self.layout;
         (self.panels.columns - layout.divisor_bytes()) / layout.group_bytes() * layout.group_size
@@ -99,8 +106,8 @@ impl Packed {
         self.order.map(|order| order.row(expert))
     }
 
-    /// The inputs of `x` that belong at the stored positions from `start` on. They are copied to
-    /// `out` unless they lie in a row.
+    /// Returns the inputs of `x` that belong at the stored positions from `start` on. They are
+    /// copied to `out` unless they are contiguous.
     #[inline(always)]
     pub(crate) fn gather<'a, T: Element>(
         &self,
@@ -120,7 +127,7 @@ impl Packed {
         out
     }
 
-    /// The weights of one output, as an embedding needs them.
+    /// Dequantises the weights of one output, for an embedding.
     #[inline(always)]
     pub(crate) fn read_output(&self, output: usize, out: &mut [f32]) {
         let order = self.order(0);
@@ -143,25 +150,29 @@ impl Packed {
         positions: Range<usize>,
         mut take: impl FnMut(usize, &[[f32; PANEL]; 4]),
     ) {
-        let Layout { bits, values, rounded_bits, group_size, .. } = self.layout;
-        let (divisors, mut first) = (self.divisors(panel), positions.start);
+        let QuantizedLayout { bits, values, rounded_bits, group_size, .. } = self.layout;
+        let divisors = self.divisors(panel);
+        let mut first = positions.start;
         while first < positions.end {
             let group = self.group(panel, first / group_size);
-            let (scales, zeros) = (group.scales(), group.zeros());
+            let scales = group.scales();
+            let zeros = group.zeros();
             let scales: [f32; PANEL] = from_fn(|lane| scales[lane] / divisors[lane]);
             let end = positions.end.min((first + 1).next_multiple_of(group_size));
             for first in (first..end).step_by(4) {
                 let bit = first % group_size * bits;
-                let words = group.codes()[bit / 32 * WORDS..][..WORDS].as_chunks::<4>().0;
+                let words =
+                    group.codes()[bit / 32 * WORD_ROW_BYTES..][..WORD_ROW_BYTES].as_chunks::<4>().0;
                 let mut quad = [[0.0; PANEL]; 4];
                 for (byte, weights) in quad.iter_mut().enumerate() {
-                    let (shift, mask) = (8 * byte + bit % 32 / 4, (1 << bits) - 1);
+                    let shift = 8 * byte + bit % 32 / 4;
+                    let mask = (1 << bits) - 1;
                     let code = |lane: usize| u32::from_le_bytes(words[lane]) >> shift & mask;
                     for lane in 0..PANEL {
                         let value = match &values {
-                            Values::Integer => code(lane) as i32 as f32 - zeros[lane],
-                            Values::Table(table) => table[code(lane) as usize % 16],
-                            Values::E4m3 => e4m3(code(lane)),
+                            CodeValues::Integer => code(lane) as i32 as f32 - zeros[lane],
+                            CodeValues::Table(table) => table[code(lane) as usize % 16],
+                            CodeValues::E4m3 => e4m3(code(lane)),
                         };
                         weights[lane] = rounded(value * scales[lane], rounded_bits);
                     }
@@ -179,7 +190,8 @@ impl Packed {
 
     #[inline(always)]
     fn group(&self, panel: usize, index: usize) -> Group<'_> {
-        let (layout, size) = (&self.layout, self.layout.group_bytes());
+        let layout = &self.layout;
+        let size = self.layout.group_bytes();
         Group {
             layout,
             bytes: &self.panels.row(panel)[layout.divisor_bytes() + index * size..][..size],
@@ -189,7 +201,7 @@ impl Packed {
 
 /// The inputs of a panel that share their scales.
 struct Group<'a> {
-    layout: &'a Layout,
+    layout: &'a QuantizedLayout,
     bytes: &'a [u8],
 }
 
@@ -215,28 +227,30 @@ impl Group<'_> {
 
 #[inline(always)]
 fn floats(bytes: &[u8]) -> [f32; PANEL] {
-    let each = &bytes.as_chunks().0[..PANEL];
-    from_fn(|lane| f32::from_le_bytes(each[lane]))
+    let lanes = &bytes.as_chunks().0[..PANEL];
+    from_fn(|lane| f32::from_le_bytes(lanes[lane]))
 }
 
 #[inline(always)]
 fn bfloats(bytes: &[u8]) -> [f32; PANEL] {
-    let each = &bytes.as_chunks().0[..PANEL];
-    from_fn(|lane| f32::from_bits(u32::from(u16::from_le_bytes(each[lane])) << 16))
+    let lanes = &bytes.as_chunks().0[..PANEL];
+    from_fn(|lane| f32::from_bits(u32::from(u16::from_le_bytes(lanes[lane])) << 16))
 }
 
-/// It makes no subnormal float32 on the way, as multiplying those is slow.
+/// Decodes FP8 without making a subnormal float32 on the way, as multiplying those is slow.
 #[inline(always)]
 fn e4m3(code: u32) -> f32 {
-    let (sign, rest) = ((code & 0x80) << 24, code & 0x7f);
+    let sign = (code & 0x80) << 24;
+    let rest = code & 0x7f;
     let normal = f32::from_bits((rest << 20) + (120 << 23));
     let size = if rest < 8 { rest as i32 as f32 / 512.0 } else { normal };
     f32::from_bits(size.to_bits() | sign)
 }
 
-/// To the nearest value without those low bits, ties to even.
+/// Rounds to the nearest value without those low bits, ties to even.
 #[inline(always)]
 fn rounded(value: f32, low_bits: u32) -> f32 {
-    let (bits, low) = (value.to_bits(), (1 << low_bits) - 1);
+    let bits = value.to_bits();
+    let low = (1 << low_bits) - 1;
     f32::from_bits(bits.wrapping_add(low / 2 + (bits >> low_bits & low & 1)) & !low)
 }

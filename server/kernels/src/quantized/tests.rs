@@ -1,18 +1,18 @@
-//! Needs no Python, so that it also runs under an emulator.
+//! These tests need no Python, so they also run under an emulator.
 
 use super::integer::Block;
 use super::*;
 use crate::Isa;
-use crate::step::Scratch;
+use crate::cpu::Scratch;
 
 const FP4: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
 const OUTPUTS: usize = 40;
 const INPUTS: usize = 192;
 
-/// Whole numbers that need that many levels on either side of zero.
-fn table(side: f32) -> Values {
-    Values::Table(from_fn(
+/// Returns a table of integers that need that many levels on either side of zero.
+fn table(side: f32) -> CodeValues {
+    CodeValues::Table(from_fn(
         |code| if code == 15 { side } else { (code * code) as f32 % side - side },
     ))
 }
@@ -21,16 +21,16 @@ fn scale(output: usize, group: usize) -> f32 {
     [0.5, -1.0, 2.0][(output + group) % 3]
 }
 
-fn zero(layout: &Layout, output: usize, group: usize) -> f32 {
+fn zero(layout: &QuantizedLayout, output: usize, group: usize) -> f32 {
     (if layout.has_zeros { (output * 7 + group) % 16 } else { 1 << (layout.bits - 1) }) as f32
 }
 
 /// The first output has only the highest code.
-fn code(layout: &Layout, output: usize, input: usize) -> usize {
+fn code(layout: &QuantizedLayout, output: usize, input: usize) -> usize {
     (if output == 0 { 255 } else { (output * 31 + input).pow(2) % 1009 }) % (1 << layout.bits)
 }
 
-fn pack(layout: &Layout) -> Vec<u8> {
+fn pack(layout: &QuantizedLayout) -> Vec<u8> {
     let bfloat = |value: f32| value.to_le_bytes()[2..].to_vec();
     let mut bytes = Vec::new();
     for outputs in [0..PANEL, PANEL..2 * PANEL] {
@@ -55,10 +55,11 @@ fn pack(layout: &Layout) -> Vec<u8> {
     bytes
 }
 
-fn weight(layout: &Layout, output: usize, input: usize) -> f32 {
-    let (code, group) = (code(layout, output, input), input / layout.group_size);
+fn weight(layout: &QuantizedLayout, output: usize, input: usize) -> f32 {
+    let code = code(layout, output, input);
+    let group = input / layout.group_size;
     let value = match layout.values {
-        Values::Table(table) => table[code],
+        CodeValues::Table(table) => table[code],
         _ => code as f32 - zero(layout, output, group),
     };
     value * scale(output, group) / 4.0
@@ -78,8 +79,13 @@ fn view<T>(values: &mut [T], rows: usize) -> View<T> {
     unsafe { View::new(values.as_mut_ptr(), rows, values.len() / rows) }
 }
 
-/// Leaves `x` as it was rounded.
-fn in_integers<const QUADS: usize>(isa: Isa, x: View<f32>, weights: &Packed, out: View<f32>) {
+/// Runs the integer matmul, and replaces `x` with its quantised values.
+fn in_integers<const QUADS: usize>(
+    isa: Isa,
+    x: View<f32>,
+    weights: &QuantizedMatrix,
+    out: View<f32>,
+) {
     Scratch::with(2 * x.rows * INPUTS, |mut scratch| {
         let blocks = scratch.matrix::<Block<QUADS>>(INPUTS / (4 * QUADS), x.rows);
         // SAFETY: the buffers are this test's own.
@@ -98,18 +104,24 @@ fn in_integers<const QUADS: usize>(isa: Isa, x: View<f32>, weights: &Packed, out
     });
 }
 
-fn check(isa: Isa, layout: Layout, rows: usize) {
+fn check(isa: Isa, layout: QuantizedLayout, rows: usize) {
     let mut bytes = pack(&layout);
-    let weights = Packed::new(view(&mut bytes, 2), None, layout).unwrap();
+    let weights = QuantizedMatrix::new(view(&mut bytes, 2), None, layout).unwrap();
     let mut x: Vec<_> = (0..rows * INPUTS).map(|i| activation(i / INPUTS, i % INPUTS)).collect();
-    let (x, mut out) = (view(&mut x, rows), vec![f32::NAN; rows * OUTPUTS]);
+    let x = view(&mut x, rows);
+    let mut out = vec![f32::NAN; rows * OUTPUTS];
     let out = view(&mut out, rows);
-    let compare = |product: &str| {
+    let compare = |matmul: &str| {
         for (row, output) in (0..rows).flat_map(|row| (0..OUTPUTS).map(move |o| (row, o))) {
             let terms = (0..INPUTS).map(|input| x.row(row)[input] * weight(&layout, output, input));
             let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), t| (sum + t, size + t.abs()));
-            let (name, bits, found) = (isa.name, layout.bits, out.row(row)[output]);
-            assert!((found - sum).abs() <= 1e-6 * size, "{product}, {name}, {bits}: {found} {sum}");
+            let name = isa.name;
+            let bits = layout.bits;
+            let actual = out.row(row)[output];
+            assert!(
+                (actual - sum).abs() <= 1e-6 * size,
+                "{matmul}, {name}, {bits}: {actual} {sum}"
+            );
         }
     };
     match weights.block_quads() {
@@ -120,26 +132,26 @@ fn check(isa: Isa, layout: Layout, rows: usize) {
     // SAFETY: `out` is this test's own.
     unsafe {
         (0..rows).for_each(|row| out.row_mut(row).fill(f32::NAN));
-        decoded::multiply(isa, x, &weights, 0, out);
+        dequantized::multiply(isa, x, &weights, 0, out);
     }
-    compare("decoded");
+    compare("dequantized");
 }
 
 #[test]
-fn both_products_are_right_on_every_instruction_set() {
+fn both_matmuls_are_right_on_every_instruction_set() {
     let kinds = [
-        (4, Values::Integer, false),
-        (4, Values::Integer, true),
-        (8, Values::Integer, false),
-        (8, Values::Integer, true),
-        (4, Values::Table(FP4), false),
+        (4, CodeValues::Integer, false),
+        (4, CodeValues::Integer, true),
+        (8, CodeValues::Integer, false),
+        (8, CodeValues::Integer, true),
+        (4, CodeValues::Table(FP4), false),
         (4, table(63.0), false),
     ];
     for isa in Isa::available() {
         for (bits, values, has_zeros) in kinds {
             for (group_size, scale_bytes, rows) in [(16, 2, 3), (32, 2, 1), (64, 2, 2), (96, 4, 21)]
             {
-                let layout = Layout {
+                let layout = QuantizedLayout {
                     bits,
                     values,
                     rounded_bits: 0,

@@ -1,127 +1,148 @@
-//! Picks and scores tokens, a row of logits in each task. `lorabay/shard/sampling/batched.py`
-//! does the same with PyTorch.
+//! Samples tokens and computes their logprobs, with one task for each row of logits.
+//! `lorabay/shard/sampling/` has the same sampler in PyTorch.
 
 mod filters;
 mod penalties;
 
+use crate::cpu::Scratch;
 use crate::simd::vectorized;
-use crate::step::Scratch;
 use crate::{Cpu, Isa, View, math};
-use filters::{keep_likeliest, reaching, threshold};
+use filters::{apply_filters, search_cumulative, threshold};
 use std::sync::OnceLock;
 
-/// As `Sampling` in proto/shard.proto, for one token. A zero switches a setting off.
+/// The parameters for sampling one token, as in proto/shard.proto. A zero disables a setting.
 #[derive(Default)]
-pub struct Sampling<'a> {
-    /// In (0, 1].
-    pub draw: f64,
+pub struct SamplingParams<'a> {
+    /// The uniform random number in (0, 1] that selects the token.
+    pub uniform: f64,
     pub temperature: f32,
     pub top_k: usize,
     pub min_p: f32,
     pub top_p: Option<f32>,
     pub typical_p: Option<f32>,
     pub repetition_penalty: f32,
-    /// For each time that a counted token occurs.
+    /// Subtracted for each time that a counted token occurs.
     pub frequency_penalty: f32,
     pub presence_penalty: f32,
     /// The request's tokens, as little-endian `i64`, if there is a penalty.
-    pub tokens: &'a [u8],
-    /// The first of them that the last two penalties count.
+    pub token_ids: &'a [u8],
+    /// The index of the first token that the frequency and presence penalties count.
     pub counted_from: usize,
+    /// Pairs of a `u32` token id and an `f32` bias, little-endian.
     pub logit_bias: &'a [u8],
-    pub allowed: &'a [u8],
-    /// Tokens that are picked only if no other can be.
-    pub avoided: &'a [u32],
+    /// A bitmask of the allowed tokens, or empty if all are allowed.
+    pub token_bitmask: &'a [u8],
+    /// Tokens that are sampled only if no other can be.
+    pub suppressed_token_ids: &'a [u32],
 }
 
+/// Which logprobs to return: of the model's raw logits, or after the penalties and filters.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Scores {
+pub enum LogprobsMode {
     None,
     Raw,
-    Sampled,
-    /// The same, and the candidates.
-    Candidates,
+    Processed,
+    /// The processed logprobs, and the sampling mask.
+    ProcessedWithMask,
 }
 
-pub enum Choice<'a> {
+/// Whether a row's token is already known, as in a prompt, or must be sampled.
+pub enum TokenChoice<'a> {
     Given(usize),
-    Sampled(Sampling<'a>),
+    Sample(SamplingParams<'a>),
 }
 
-pub struct Question<'a> {
-    pub vocabulary_size: usize,
-    pub choice: Choice<'a>,
-    pub scores: Scores,
-    pub alternatives: usize,
+/// What to compute from one row of logits.
+pub struct SampleRequest<'a> {
+    pub vocab_size: usize,
+    pub choice: TokenChoice<'a>,
+    pub logprobs_mode: LogprobsMode,
+    pub num_top_logprobs: usize,
 }
 
 #[derive(Default)]
-pub struct Answer {
-    pub token: usize,
+pub struct SampleOutput {
+    pub token_id: usize,
     pub logprob: f32,
     pub rank: usize,
-    /// The likeliest tokens, with their log-probabilities.
-    pub alternatives: Vec<(usize, f32)>,
+    /// The most likely tokens, with their logprobs.
+    pub top_logprobs: Vec<(usize, f32)>,
     /// A bit for each token that the filters have left, lowest bit first.
-    pub candidates: Vec<u8>,
+    pub sampling_mask: Vec<u8>,
 }
 
 impl Cpu {
-    /// A row whose logits are not finite has no answer.
-    pub fn sample(&self, logits: View<f32>, questions: &[Question]) -> Vec<Option<Answer>> {
-        let (isa, answers) = (self.isa, Vec::from_iter(questions.iter().map(|_| OnceLock::new())));
-        self.pool.run(questions.len(), &|row| {
-            let logits = &logits.row(row)[..questions[row].vocabulary_size];
+    /// Runs a request for each row. A row whose logits are not finite gives `None`.
+    pub fn sample(
+        &self,
+        logits: View<f32>,
+        requests: &[SampleRequest],
+    ) -> Vec<Option<SampleOutput>> {
+        let isa = self.isa;
+        let outputs = Vec::from_iter(requests.iter().map(|_| OnceLock::new()));
+        self.pool.run(requests.len(), &|row| {
+            let logits = &logits.row(row)[..requests[row].vocab_size];
             Scratch::with(3 * logits.len(), |mut scratch| {
                 // SAFETY: the scratch is this task's own.
-                let spare = [(); 3].map(|_| unsafe { scratch.matrix(1, logits.len()).row_mut(0) });
-                _ = answers[row].set(answer(isa, logits, &questions[row], spare));
+                let buffers =
+                    [(); 3].map(|_| unsafe { scratch.matrix(1, logits.len()).row_mut(0) });
+                _ = outputs[row].set(sample_row(isa, logits, &requests[row], buffers));
             });
         });
-        answers.into_iter().map(|answer| answer.into_inner().flatten()).collect()
+        outputs.into_iter().map(|output| output.into_inner().flatten()).collect()
     }
 }
 
-fn answer(
+fn sample_row(
     isa: Isa,
     raw: &[f32],
-    question: &Question,
+    request: &SampleRequest,
     [adjusted, weights, keys]: [&mut [f32]; 3],
-) -> Option<Answer> {
-    let mut token = likeliest(isa, raw)?;
-    let mut scored = raw;
-    match &question.choice {
-        Choice::Given(given) => token = *given,
-        Choice::Sampled(sampling)
-            if sampling.temperature > 0.0 || penalties::apply_to(sampling) =>
-        {
+) -> Option<SampleOutput> {
+    let mut token = argmax(isa, raw)?;
+    let mut logprob_logits = raw;
+    match &request.choice {
+        TokenChoice::Given(given) => token = *given,
+        TokenChoice::Sample(params) if params.temperature > 0.0 || penalties::is_needed(params) => {
             adjusted.copy_from_slice(raw);
-            if penalties::apply_to(sampling) {
-                penalties::adjust(isa, adjusted, sampling, weights);
-                token = likeliest(isa, adjusted)?;
+            if penalties::is_needed(params) {
+                penalties::adjust(isa, adjusted, params, weights);
+                token = argmax(isa, adjusted)?;
             }
-            if sampling.temperature > 0.0 {
-                keep_likeliest(isa, adjusted, adjusted[token], sampling, weights, keys);
-                token = reaching(isa, weights, sampling.draw);
+            if params.temperature > 0.0 {
+                apply_filters(isa, adjusted, adjusted[token], params, weights, keys);
+                token = search_cumulative(isa, weights, params.uniform);
             }
-            if matches!(question.scores, Scores::Sampled | Scores::Candidates) {
-                scored = adjusted;
+            if matches!(
+                request.logprobs_mode,
+                LogprobsMode::Processed | LogprobsMode::ProcessedWithMask
+            ) {
+                logprob_logits = adjusted;
             }
         }
-        Choice::Sampled(_) => {}
+        TokenChoice::Sample(_) => {}
     }
-    let mut answer = match question.scores {
-        Scores::None => Answer { token, ..Answer::default() },
-        _ => score(isa, scored, token, question.alternatives.min(raw.len()), weights),
+    let mut output = match request.logprobs_mode {
+        LogprobsMode::None => SampleOutput { token_id: token, ..SampleOutput::default() },
+        _ => compute_logprobs(
+            isa,
+            logprob_logits,
+            token,
+            request.num_top_logprobs.min(raw.len()),
+            weights,
+        ),
     };
-    if question.scores == Scores::Candidates {
+    if request.logprobs_mode == LogprobsMode::ProcessedWithMask {
         let push_bit = |bits: u8, logit: &f32| bits << 1 | u8::from(logit.is_finite());
-        answer.candidates.extend(scored.chunks(8).map(|eight| eight.iter().rfold(0, push_bit)));
+        output
+            .sampling_mask
+            .extend(logprob_logits.chunks(8).map(|eight| eight.iter().rfold(0, push_bit)));
     }
-    Some(answer)
+    Some(output)
 }
 
-fn likeliest(isa: Isa, logits: &[f32]) -> Option<usize> {
+/// Returns the first token with the highest logit, or `None` if that is not finite or any is NaN.
+fn argmax(isa: Isa, logits: &[f32]) -> Option<usize> {
     const RUN: usize = 256;
     vectorized!(isa, {
         let has_nan = logits.iter().fold(false, |found, logit| found | logit.is_nan());
@@ -132,28 +153,36 @@ fn likeliest(isa: Isa, logits: &[f32]) -> Option<usize> {
     })
 }
 
-fn score(isa: Isa, logits: &[f32], token: usize, count: usize, spare: &mut [f32]) -> Answer {
+/// Computes the logprob and the rank of `token`, and the `count` top logprobs.
+fn compute_logprobs(
+    isa: Isa,
+    logits: &[f32],
+    token: usize,
+    count: usize,
+    buffer: &mut [f32],
+) -> SampleOutput {
     let (max, total, above) = vectorized!(isa, {
-        let (max, own) = (math::max(logits), logits[token]);
+        let max = math::max(logits);
+        let token_logit = logits[token];
         let total = math::sum_of(logits, |logit| math::exp(logit - max));
-        (max, total.ln(), logits.iter().map(|&logit| u32::from(logit > own)).sum::<u32>())
+        (max, total.ln(), logits.iter().map(|&logit| u32::from(logit > token_logit)).sum::<u32>())
     });
     let logprob = |id: usize| logits[id] - max - total;
-    let mut best = Vec::new();
+    let mut top_ids = Vec::new();
     if count > 0 {
-        spare.fill(1.0);
-        let lowest = threshold(isa, logits, spare, count as f64);
-        best.extend((0..logits.len()).filter(|&id| logits[id] > lowest));
+        buffer.fill(1.0);
+        let lowest = threshold(isa, logits, buffer, count as f64);
+        top_ids.extend((0..logits.len()).filter(|&id| logits[id] > lowest));
         let ties = (0..logits.len()).filter(|&id| logits[id] == lowest);
-        best.extend(ties.take(count - best.len()));
-        best.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        top_ids.extend(ties.take(count - top_ids.len()));
+        top_ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
     }
-    let alternatives = best.into_iter().map(|id| (id, logprob(id))).collect();
-    Answer {
-        token,
+    let top_logprobs = top_ids.into_iter().map(|id| (id, logprob(id))).collect();
+    SampleOutput {
+        token_id: token,
         logprob: logprob(token),
         rank: 1 + above as usize,
-        alternatives,
-        candidates: Vec::new(),
+        top_logprobs,
+        sampling_mask: Vec::new(),
     }
 }

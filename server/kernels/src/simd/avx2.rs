@@ -130,7 +130,8 @@ impl<const VNNI: bool> Integers for Ymm<VNNI> {
         weights: &[__m256i; QUADS],
         x: &[[i8; 4]; QUADS],
     ) -> __m256 {
-        let (mut sums, mut pairs) = (_mm256_setzero_si256(), _mm256_setzero_si256());
+        let mut sums = _mm256_setzero_si256();
+        let mut pairs = _mm256_setzero_si256();
         for quad in 0..QUADS {
             let x = _mm256_set1_epi32(x[quad].as_ptr().cast::<i32>().read_unaligned());
             if VNNI {

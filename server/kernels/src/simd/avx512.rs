@@ -132,7 +132,8 @@ impl<const VNNI: bool> Integers for Zmm<VNNI> {
         weights: &[__m512i; QUADS],
         x: &[[i8; 4]; QUADS],
     ) -> __m512 {
-        let (mut sums, mut pairs) = (_mm512_setzero_si512(), _mm512_setzero_si512());
+        let mut sums = _mm512_setzero_si512();
+        let mut pairs = _mm512_setzero_si512();
         for quad in 0..QUADS {
             let x = _mm512_set1_epi32(x[quad].as_ptr().cast::<i32>().read_unaligned());
             if VNNI {

@@ -1,4 +1,4 @@
-//! What the product of quantised weights and quantised activations needs of an instruction set.
+//! What the integer matmul needs from an instruction set.
 
 use super::Isa;
 
@@ -20,10 +20,10 @@ pub trait Integers {
     fn run<R>(isa: Isa, body: impl FnOnce() -> R) -> R;
 
     unsafe fn load_bytes(from: *const u8) -> Self::Bytes;
-    /// The low half of each byte, and the high half.
+    /// Splits each byte into its low half and its high half.
     unsafe fn nibbles(bytes: Self::Bytes) -> [Self::Bytes; 2];
     unsafe fn look_up(table: &[u8; 16], nibbles: Self::Bytes) -> Self::Bytes;
-    /// For each lane, the exact sum of its unsigned weights times the signed `x`.
+    /// Computes for each lane the exact sum of its unsigned weights times the signed `x`.
     ///
     /// A *chain* is the products of the first two inputs, or the last two, of `CHAIN` quads in a
     /// row. Each must add up within 16 bits.
@@ -36,7 +36,7 @@ pub trait Integers {
     unsafe fn store(floats: Self::Floats, to: *mut f32);
     unsafe fn splat(value: f32) -> Self::Floats;
     unsafe fn mul(a: Self::Floats, b: Self::Floats) -> Self::Floats;
-    /// `a · b + c`.
+    /// Computes `a · b + c`.
     unsafe fn mul_add(a: Self::Floats, b: Self::Floats, c: Self::Floats) -> Self::Floats;
 }
 

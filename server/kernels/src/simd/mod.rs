@@ -1,4 +1,13 @@
-//! The instruction sets, of which one is chosen at run time.
+//! The instruction sets, of which the fastest is chosen at run time.
+//!
+//! `LORABAY_KERNELS` names another:
+//!
+//! - `avx512bf16` is AVX-512 with VNNI and the bfloat16 dot product.
+//! - `avx512vnni` and `avxvnni` differ from the next two only in their integer matmuls.
+//! - `avx512` and `avx2` widen bfloat16 to `f32` before they multiply.
+//! - `neondot` and `neon` are NEON with and without `dotprod`. They have run only this crate's
+//!   tests, under qemu-user: never a whole model, and never on an Arm processor.
+//! - `portable` is plain Rust. It stages pairs of bfloat16 as `avx512bf16` does.
 
 #[cfg(target_arch = "x86_64")]
 pub mod avx2;
@@ -17,7 +26,7 @@ use crate::Element;
 /// The `f32` values in one vector, whatever the width of the registers.
 pub const LANES: usize = 16;
 
-/// What a matrix product needs of an instruction set.
+/// What the floating-point matmuls need from an instruction set.
 ///
 /// # Safety
 /// The processor must have the instruction set, and each pointer must be valid for one vector
@@ -41,19 +50,19 @@ pub trait Simd {
     unsafe fn splat(from: *const f32) -> Self::Vector;
     unsafe fn store(vector: Self::Vector, to: *mut f32);
     unsafe fn total(vector: Self::Vector) -> f32;
-    /// The first or the second bfloat16 of each lane, as `f32`.
+    /// Converts the first or the second bfloat16 of each lane to `f32`.
     unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector;
     /// Adds to each lane the product of its [`factors`](Self::factors).
     unsafe fn dot<T: Element>(sums: Self::Vector, a: Self::Vector, b: Self::Vector)
     -> Self::Vector;
 
-    /// How many times [`dot`](Self::dot) must pass over a lane of `T`.
+    /// Returns how many times [`dot`](Self::dot) must pass over a lane of `T`.
     #[inline(always)]
     fn passes<T: Element>() -> usize {
         if Self::HAS_PAIRS { 1 } else { T::PER_LANE }
     }
 
-    /// What one pass multiplies of a vector of `T`.
+    /// Loads the operands that one pass multiplies from a vector of `T`.
     #[inline(always)]
     unsafe fn factors<T: Element>(from: *const T, pass: usize) -> Self::Vector {
         // SAFETY: the trait's contract.
@@ -93,7 +102,7 @@ pub struct Isa {
 }
 
 impl Isa {
-    /// The fastest comes first.
+    /// Lists this processor's instruction sets, fastest first.
     pub fn available() -> Vec<Isa> {
         #[cfg(target_arch = "x86_64")]
         let own = [

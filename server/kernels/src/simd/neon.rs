@@ -16,7 +16,7 @@ fn enabled_with_dot<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-/// Its intrinsic is not stable yet.
+/// Runs the `sdot` instruction, whose intrinsic is not stable yet.
 #[inline]
 #[target_feature(enable = "dotprod")]
 unsafe fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
@@ -124,7 +124,8 @@ impl<const DOT: bool> Integers for Quadword<DOT> {
     ) -> float32x4_t {
         let excess = if CHAIN == 1 { 128 } else { 0 };
         let total: i32 = x.as_flattened().iter().map(|&x| i32::from(x)).sum();
-        let (mut low, mut high) = (vdupq_n_s32(0), vdupq_n_s32(0));
+        let mut low = vdupq_n_s32(0);
+        let mut high = vdupq_n_s32(0);
         for quad in 0..QUADS {
             let weights = vreinterpretq_s8_u8(veorq_u8(weights[quad], vdupq_n_u8(excess)));
             let x = vdupq_n_s32(x[quad].as_ptr().cast::<i32>().read_unaligned());

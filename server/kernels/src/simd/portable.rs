@@ -11,7 +11,7 @@ impl Simd for Portable {
     const TILE_SUMS: usize = 2;
     const TILE_ROWS: usize = 2;
     const DOT_TILE: usize = 2;
-    /// No faster, but so the tests take this way on every processor.
+    /// This is no faster, but it lets the tests cover that path on every processor.
     const HAS_PAIRS: bool = true;
 
     type Vector = [f32; LANES];

@@ -1,27 +1,30 @@
-//! A linear layer takes two jobs. The first has the base product and each adapter's `A x`. The
-//! second adds the rest of the adapters and the bias, and activates the result.
+//! A linear layer, with each token's adapter applied.
+//!
+//! It takes two jobs. The first runs the base matmul once for all tokens, and LoRA's shrink, `A x`,
+//! for each segment of tokens that share an adapter. The second runs the expand, which adds `B`
+//! times that, then applies the gain and the bias, and lastly any activation.
 
-mod product;
-mod update;
+mod base;
+mod lora;
 
-pub use product::{Piece, Weight};
+pub use base::{Piece, Weight};
 
 use super::{Activate, Op, Step, Threads};
-use crate::adapters::Layer;
+use crate::adapters::ModuleKind;
 use crate::batch::Segment;
+use crate::cpu::Scratch;
 use crate::simd::{LANES, vectorized};
-use crate::step::Scratch;
 use crate::{Element, View, math};
+use lora::LoraUpdate;
 use std::ops::Range;
-use update::Update;
 
 /// With several tasks each, threads that finish early can help the others.
 const TASKS_PER_THREAD: usize = 4;
 const MIN_TASK_COLUMNS: usize = 256;
 
-/// One of the projections that a linear layer fuses.
-pub struct Part {
-    pub site: usize,
+/// The output columns of one projection in a fused linear layer, such as k in qkv.
+pub struct OutputSlice {
+    pub module_index: usize,
     pub columns: Range<usize>,
     /// A row for each expert, with the columns of the whole layer.
     pub bias: Option<View<f32>>,
@@ -30,10 +33,10 @@ pub struct Part {
 pub struct Linear<T> {
     pub x: View<T>,
     pub pieces: Vec<Piece<T>>,
-    pub parts: Vec<Part>,
-    /// May be wider than the parts, for adapters with a larger vocabulary.
+    pub slices: Vec<OutputSlice>,
+    /// This may be wider than the slices, for adapters with a larger vocabulary.
     pub out: View<f32>,
-    /// Of `out`.
+    /// An activation of `out`, which is fused into the second job.
     pub activate: Option<Activate<T>>,
 }
 
@@ -48,61 +51,94 @@ impl<T: Element> Op for Linear<T> {
 }
 
 impl<T: Element> Linear<T> {
+    /// Runs the layer on the rows of these segments.
     pub(super) fn apply(&self, step: &Step, threads: &Threads, segments: &[Segment]) {
         let mut updates = self.updates(step, segments);
-        Scratch::with(updates.iter().flatten().map(Update::room).sum(), |mut scratch| {
-            updates.iter_mut().flatten().for_each(|update| update.reserve(&mut scratch));
-            let shrinks: Vec<_> = updates.iter().flatten().flat_map(Update::shrinks).collect();
-            for (index, piece) in self.pieces.iter().enumerate() {
-                let shrinks = if index == 0 { &shrinks[..] } else { &[] };
-                let (x, out) = (self.x, self.out.take_columns(piece.columns.clone()));
-                // SAFETY: each run of ranks belongs to one task.
-                let shrink =
-                    |task: usize| unsafe { shrinks[task].0.shrink(step.isa, shrinks[task].1) };
-                piece.multiply(step.isa, threads, x, segments, out, (shrinks.len(), &shrink));
-            }
-            let has_bias = self.parts.iter().any(|part| part.bias.is_some());
-            if has_bias || self.activate.is_some() || updates.iter().any(Option::is_some) {
-                self.finish(step, threads, segments, &updates);
-            }
-        });
+        Scratch::with(
+            updates.iter().flatten().map(LoraUpdate::scratch_size).sum(),
+            |mut scratch| {
+                updates.iter_mut().flatten().for_each(|update| update.reserve(&mut scratch));
+                let shrink_tasks: Vec<_> =
+                    updates.iter().flatten().flat_map(LoraUpdate::shrink_tasks).collect();
+                for (index, piece) in self.pieces.iter().enumerate() {
+                    let shrink_tasks = if index == 0 { &shrink_tasks[..] } else { &[] };
+                    let x = self.x;
+                    let out = self.out.take_columns(piece.columns.clone());
+                    // SAFETY: each run of ranks belongs to one task.
+                    let shrink = |task: usize| unsafe {
+                        shrink_tasks[task].0.shrink(step.isa, shrink_tasks[task].1)
+                    };
+                    piece.multiply(
+                        step.isa,
+                        threads,
+                        x,
+                        segments,
+                        out,
+                        (shrink_tasks.len(), &shrink),
+                    );
+                }
+                let has_bias = self.slices.iter().any(|output_slice| output_slice.bias.is_some());
+                if has_bias || self.activate.is_some() || updates.iter().any(Option::is_some) {
+                    self.expand_and_activate(step, threads, segments, &updates);
+                }
+            },
+        );
     }
 
-    /// One for each part of each segment.
-    fn updates(&self, step: &Step, segments: &[Segment]) -> Vec<Option<Update<T>>> {
-        let update = |segment: &Segment, Part { site, columns, .. }: &Part| {
-            let layer = Layer::Linear { inputs: self.x.columns, expert: segment.expert };
-            let patch = step.adapters.patch(segment.slot, *site, layer)?;
-            assert!(patch.outputs == columns.len() || self.parts.len() == 1);
-            let out =
-                self.out.slice(segment.rows.clone(), columns.start..columns.start + patch.outputs);
-            Some(Update::new(patch, self.x.take_rows(segment.rows.clone()), out))
-        };
-        segments.iter().flat_map(|each| self.parts.iter().map(|part| update(each, part))).collect()
+    /// Looks up the adapter's update for each slice of each segment.
+    fn updates(&self, step: &Step, segments: &[Segment]) -> Vec<Option<LoraUpdate<T>>> {
+        let update =
+            |segment: &Segment, OutputSlice { module_index, columns, .. }: &OutputSlice| {
+                let kind = ModuleKind::Linear { inputs: self.x.columns, expert: segment.expert };
+                let patch = step.adapters.patch(segment.slot, *module_index, kind)?;
+                assert!(patch.outputs == columns.len() || self.slices.len() == 1);
+                let out = self
+                    .out
+                    .slice(segment.rows.clone(), columns.start..columns.start + patch.outputs);
+                Some(LoraUpdate::new(patch, self.x.take_rows(segment.rows.clone()), out))
+            };
+        segments
+            .iter()
+            .flat_map(|segment| {
+                self.slices.iter().map(|output_slice| update(segment, output_slice))
+            })
+            .collect()
     }
 
-    fn finish(
+    /// Runs the second job.
+    fn expand_and_activate(
         &self,
         step: &Step,
         threads: &Threads,
         segments: &[Segment],
-        updates: &[Option<Update<T>>],
+        updates: &[Option<LoraUpdate<T>>],
     ) {
         // A task that activates a gate also finishes the columns that it is multiplied by.
-        let width = self.activate.as_ref().map_or(self.out.columns, |each| each.out.columns);
+        let width =
+            self.activate.as_ref().map_or(self.out.columns, |activate| activate.out.columns);
         assert!(self.out.columns.is_multiple_of(width));
-        let wanted = (TASKS_PER_THREAD * threads.count()).div_ceil(segments.len().max(1));
-        let length = width.div_ceil(wanted).max(MIN_TASK_COLUMNS).next_multiple_of(4 * LANES);
+        let tasks_per_segment =
+            (TASKS_PER_THREAD * threads.count()).div_ceil(segments.len().max(1));
+        let length =
+            width.div_ceil(tasks_per_segment).max(MIN_TASK_COLUMNS).next_multiple_of(4 * LANES);
         let runs = width.div_ceil(length);
-        threads.each(segments.len() * runs, |task| {
-            let (index, start) = (task / runs, task % runs * length);
-            let (segment, end) = (&segments[index], width.min(start + length));
-            let updates = &updates[index * self.parts.len()..];
+        threads.run(segments.len() * runs, |task| {
+            let index = task / runs;
+            let start = task % runs * length;
+            let segment = &segments[index];
+            let end = width.min(start + length);
+            let updates = &updates[index * self.slices.len()..];
             // SAFETY: these columns of the segment belong to this task.
             unsafe {
                 for shift in (0..self.out.columns).step_by(width) {
-                    for (part, update) in self.parts.iter().zip(updates) {
-                        self.finish_part(step, segment, part, update, start + shift..end + shift);
+                    for (output_slice, update) in self.slices.iter().zip(updates) {
+                        self.finish_slice(
+                            step,
+                            segment,
+                            output_slice,
+                            update,
+                            start + shift..end + shift,
+                        );
                     }
                 }
                 if let Some(activate) = &self.activate {
@@ -112,33 +148,40 @@ impl<T: Element> Linear<T> {
         });
     }
 
-    /// The caller has these columns of the segment to itself.
-    unsafe fn finish_part(
+    /// Applies the expand, the gain and the bias to those of `columns` that are in one slice. The
+    /// caller must have these columns of the segment to itself.
+    unsafe fn finish_slice(
         &self,
         step: &Step,
         segment: &Segment,
-        part: &Part,
-        update: &Option<Update<T>>,
+        output_slice: &OutputSlice,
+        update: &Option<LoraUpdate<T>>,
         columns: Range<usize>,
     ) {
-        let first = part.columns.start;
-        let outputs = update.as_ref().map_or(part.columns.len(), |update| update.patch.outputs);
-        let own =
+        let first = output_slice.columns.start;
+        let outputs =
+            update.as_ref().map_or(output_slice.columns.len(), |update| update.patch.outputs);
+        let outputs_in_slice =
             columns.start.saturating_sub(first)..outputs.min(columns.end.saturating_sub(first));
-        if own.is_empty() {
+        if outputs_in_slice.is_empty() {
             return;
         }
-        let mut bias = part.bias.map(|bias| &bias.row(segment.expert)[part.columns.clone()]);
+        let mut bias =
+            output_slice.bias.map(|bias| &bias.row(segment.expert)[output_slice.columns.clone()]);
         let mut gain = None;
         if let Some(update) = update {
             (gain, bias) = (update.patch.gain, update.patch.bias.or(bias));
             // SAFETY: the caller's promise.
-            unsafe { update.expand(step.isa, own.clone()) };
+            unsafe { update.expand(step.isa, outputs_in_slice.clone()) };
         }
         if gain.is_some() || bias.is_some() {
-            let out = self.out.slice(segment.rows.clone(), first + own.start..first + own.end);
-            let [gain, bias] = [gain, bias]
-                .map(|all| all.and_then(|all| all.get(own.start..)).unwrap_or_default());
+            let out = self.out.slice(
+                segment.rows.clone(),
+                first + outputs_in_slice.start..first + outputs_in_slice.end,
+            );
+            let [gain, bias] = [gain, bias].map(|vector| {
+                vector.and_then(|vector| vector.get(outputs_in_slice.start..)).unwrap_or_default()
+            });
             vectorized!(
                 step.isa,
                 for row in 0..out.rows {

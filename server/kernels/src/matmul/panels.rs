@@ -1,27 +1,29 @@
-//! The product with weights in panels.
+//! The matmul with weights in panels.
 //!
-//! A *strip* of rows is staged in the first-level cache, a run of inputs at a time and in the form
-//! that the instruction set multiplies. *Tiles* of its outputs are then summed in registers.
+//! A *strip* of rows is staged in the L1 cache, a run of inputs at a time and in the form that the
+//! instruction set multiplies. *Tiles* of its outputs are then summed in registers. A single row
+//! takes a wide tile, which streams several panels at once. Many rows take a tall one, which reuses
+//! each weight more often.
 #![allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
-use super::{Ahead, CACHE_LINE, panel_shape};
+use super::{CACHE_LINE, Prefetcher, panel_shape};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Element, Isa, View};
 use std::mem::MaybeUninit;
 
-/// The staged factors of one row.
+/// The number of 32-bit operands that are staged for each row.
 const DEPTH: usize = 192;
 
 #[repr(align(64))]
 struct Staged([MaybeUninit<f32>; DEPTH]);
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Write {
+pub enum WriteMode {
     Replace,
     Add,
 }
 
-/// `out = x · Wᵀ`, or `out += x · Wᵀ`, with W in panels.
+/// Computes `out = x · Wᵀ` or `out += x · Wᵀ`, with W in panels.
 ///
 /// # Safety
 /// The caller must have `out` to itself.
@@ -30,8 +32,8 @@ pub unsafe fn multiply<T: Element>(
     x: View<T>,
     panels: View<T>,
     out: View<f32>,
-    write: Write,
-    mut ahead: Ahead,
+    write: WriteMode,
+    mut prefetcher: Prefetcher,
 ) {
     let [count, length] = panel_shape::<T>(out.columns, x.columns);
     assert!(x.rows == out.rows && count <= panels.rows && length <= panels.columns);
@@ -42,8 +44,9 @@ pub unsafe fn multiply<T: Element>(
     for strips_left in (1..=strips).rev() {
         let rows = done..done + (x.rows - done).div_ceil(strips_left);
         done = rows.end;
-        let (x, out) = (x.take_rows(rows.clone()), out.take_rows(rows));
-        let mut strip = Strip { x, panels, out, write, ahead, pace };
+        let x = x.take_rows(rows.clone());
+        let out = out.take_rows(rows);
+        let mut strip = Strip { x, panels, out, write, prefetcher, pace };
         macro_rules! by_height {
             ($($rows:literal)+) => {
                 with_simd!(isa, S, match x.rows {
@@ -56,7 +59,7 @@ pub unsafe fn multiply<T: Element>(
             };
         }
         by_height!(1 2 3 4 5 6 7 8 9 10 11 12);
-        ahead = strip.ahead;
+        prefetcher = strip.prefetcher;
     }
 }
 
@@ -64,8 +67,8 @@ struct Strip<T> {
     x: View<T>,
     panels: View<T>,
     out: View<f32>,
-    write: Write,
-    ahead: Ahead,
+    write: WriteMode,
+    prefetcher: Prefetcher,
     /// The bytes to prefetch for each vector of weights.
     pace: usize,
 }
@@ -74,7 +77,8 @@ impl<T: Element> Strip<T> {
     #[inline(always)]
     unsafe fn compute<S: Simd, const ROWS: usize>(&mut self) {
         let mut staged = [const { Staged([MaybeUninit::uninit(); DEPTH]) }; ROWS];
-        let (inputs, outputs) = (self.x.columns, self.out.columns);
+        let inputs = self.x.columns;
+        let outputs = self.out.columns;
         let depth = DEPTH / S::passes::<T>() * T::PER_LANE;
         let mut start = 0;
         while start < inputs {
@@ -87,11 +91,13 @@ impl<T: Element> Strip<T> {
                 lanes: run.len().div_ceil(T::PER_LANE),
                 weights: self.panels.pointer(0).wrapping_add(start * LANES),
                 stride: self.panels.stride,
-                write: if start == 0 { self.write } else { Write::Add },
-                ahead: self.ahead,
+                write: if start == 0 { self.write } else { WriteMode::Add },
+                prefetcher: self.prefetcher,
                 pace: self.pace,
             };
-            let (to, stride, mut column) = (self.out.pointer(0), self.out.stride, 0);
+            let to = self.out.pointer(0);
+            let stride = self.out.stride;
+            let mut column = 0;
             // SAFETY: each tile lies within the columns of `out` or of `edge`.
             unsafe {
                 while const { 4 * ROWS <= S::TILE_SUMS } && outputs - column >= 4 * LANES {
@@ -107,13 +113,13 @@ impl<T: Element> Strip<T> {
                     let mut edge = [[0.0; LANES]; ROWS];
                     let edge = View::new(edge.as_mut_ptr().cast(), ROWS, LANES);
                     let out = self.out.take_columns(column..outputs);
-                    let own = edge.take_columns(0..out.columns);
-                    own.copy_from(out);
+                    let copy = edge.take_columns(0..out.columns);
+                    copy.copy_from(out);
                     tile.sum::<S, 1>(edge.pointer(0), LANES);
-                    out.copy_from(own);
+                    out.copy_from(copy);
                 }
             }
-            (self.ahead, start) = (tile.ahead, run.end);
+            (self.prefetcher, start) = (tile.prefetcher, run.end);
         }
     }
 }
@@ -131,7 +137,7 @@ fn stage<S: Simd, T: Element>(x: &[T], Staged(factors): &mut Staged) {
     }
 }
 
-/// Converts `from`, and fills its last lane up with zero.
+/// Converts `from`, and pads its last lane with zero.
 #[inline(always)]
 fn pad<T: Copy, U: Default>(
     from: &[T],
@@ -145,14 +151,14 @@ fn pad<T: Copy, U: Default>(
     }
 }
 
-/// The staged inputs, and the panel that they meet next.
+/// The staged inputs, and the panel that they are multiplied by next.
 struct Tile<'a, T, const ROWS: usize> {
     staged: &'a [Staged; ROWS],
     lanes: usize,
     weights: *const T,
     stride: usize,
-    write: Write,
-    ahead: Ahead,
+    write: WriteMode,
+    prefetcher: Prefetcher,
     pace: usize,
 }
 
@@ -163,17 +169,18 @@ impl<T: Element, const ROWS: usize> Tile<'_, T, ROWS> {
         // SAFETY: the panels have the staged inputs, and `to` has room for the tile.
         unsafe {
             let mut sums = [[S::zero(); PANELS]; ROWS];
-            if self.write == Write::Add {
+            if self.write == WriteMode::Add {
                 for row in 0..ROWS {
                     for panel in 0..PANELS {
                         sums[row][panel] = S::load(to.add(row * stride + panel * LANES));
                     }
                 }
             }
-            let (mut x, mut lane) = (self.staged.as_ptr().cast::<f32>(), self.weights);
+            let mut x = self.staged.as_ptr().cast::<f32>();
+            let mut lane = self.weights;
             for _ in 0..self.lanes {
                 for _ in 0..PANELS {
-                    self.ahead.advance(self.pace);
+                    self.prefetcher.advance(self.pace);
                 }
                 for pass in 0..S::passes::<T>() {
                     let mut weights = [S::zero(); PANELS];

@@ -1,22 +1,23 @@
-//! The product with the weights' exact values, which are decoded a small piece at a time.
+//! The matmul with the weights' exact values. It dequantises a small piece at a time into the
+//! cache, and runs the floating-point matmul on that.
 
-use super::{PANEL, Packed};
-use crate::matmul::{self, Ahead, Write, panel_index};
+use super::{PANEL, QuantizedMatrix};
+use crate::cpu::Scratch;
+use crate::matmul::{self, Prefetcher, WriteMode, panel_index};
 use crate::simd::{LANES, vectorized};
-use crate::step::Scratch;
 use crate::{Element, Isa, View};
 
-/// The inputs of a piece, which stays in the first-level cache.
+/// The inputs in a piece, which stays in the L1 cache.
 const DEPTH: usize = 192;
 
-/// `out = x · Wᵀ`, for the outputs from panel `first` on. `x` is in the stored order.
+/// Computes `out = x · Wᵀ` for the outputs from panel `first` on. `x` is in the stored order.
 ///
 /// # Safety
 /// The caller must have `out` to itself.
 pub unsafe fn multiply<T: Element>(
     isa: Isa,
     x: View<T>,
-    weights: &Packed,
+    weights: &QuantizedMatrix,
     first: usize,
     out: View<f32>,
 ) {
@@ -26,7 +27,7 @@ pub unsafe fn multiply<T: Element>(
             let out = out.take_columns(column..out.columns.min(column + PANEL));
             for start in (0..x.columns).step_by(DEPTH) {
                 let end = x.columns.min(start + DEPTH);
-                let write = if start == 0 { Write::Replace } else { Write::Add };
+                let write = if start == 0 { WriteMode::Replace } else { WriteMode::Add };
                 // SAFETY: the scratch and `out` are this task's own.
                 unsafe {
                     vectorized!(
@@ -39,13 +40,14 @@ pub unsafe fn multiply<T: Element>(
                         )
                     );
                     let x = x.take_columns(start..end);
-                    matmul::multiply(isa, x, piece, out, write, Ahead::at(piece));
+                    matmul::multiply(isa, x, piece, out, write, Prefetcher::at(piece));
                 }
             }
         }
     });
 }
 
+/// Writes the weights of four inputs into a piece's floating-point panels.
 #[inline(always)]
 unsafe fn put<T: Element>(quad: &[[f32; PANEL]; 4], input: usize, piece: View<T>) {
     for half in 0..PANEL / LANES {

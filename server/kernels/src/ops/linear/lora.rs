@@ -1,15 +1,15 @@
-//! What one adapter does to one projection's outputs, for some rows.
+//! Applies one adapter to one projection's outputs, for one segment of rows.
 
 use crate::adapters::Patch;
-use crate::matmul::{Ahead, Write, dots, multiply};
+use crate::cpu::Scratch;
+use crate::matmul::{Prefetcher, WriteMode, multiply, multiply_row_major};
 use crate::simd::{LANES, vectorized};
-use crate::step::Scratch;
 use crate::{Element, Isa, View, math};
 use std::ops::Range;
 
 const TASK_RANKS: usize = 16;
 
-pub struct Update<T> {
+pub struct LoraUpdate<T> {
     pub patch: Patch<T>,
     x: View<T>,
     /// `scale · x Aᵀ`.
@@ -17,7 +17,7 @@ pub struct Update<T> {
     out: View<f32>,
 }
 
-impl<T: Element> Update<T> {
+impl<T: Element> LoraUpdate<T> {
     pub fn new(patch: Patch<T>, x: View<T>, out: View<f32>) -> Self {
         Self { patch, x, shrunk: None, out }
     }
@@ -26,8 +26,8 @@ impl<T: Element> Update<T> {
         self.patch.lora.as_ref().map_or(0, |lora| lora.a.rows)
     }
 
-    /// The elements that it takes of a [`Scratch`].
-    pub fn room(&self) -> usize {
+    /// Returns the number of elements that `reserve` takes from a [`Scratch`].
+    pub fn scratch_size(&self) -> usize {
         self.x.rows * self.rank() + LANES
     }
 
@@ -35,11 +35,13 @@ impl<T: Element> Update<T> {
         self.shrunk = (self.rank() > 0).then(|| scratch.matrix(self.x.rows, self.rank()));
     }
 
-    /// The arguments of each call of [`shrink`](Self::shrink).
-    pub fn shrinks(&self) -> impl Iterator<Item = (&Self, usize)> {
+    /// Lists the arguments of each call of [`shrink`](Self::shrink).
+    pub fn shrink_tasks(&self) -> impl Iterator<Item = (&Self, usize)> {
         (0..self.rank()).step_by(TASK_RANKS).map(move |first| (self, first))
     }
 
+    /// Computes `scale · x Aᵀ` for the ranks of one task, from `first` on.
+    ///
     /// # Safety
     /// No other call may have the same `first` rank.
     pub unsafe fn shrink(&self, isa: Isa, first: usize) {
@@ -50,7 +52,7 @@ impl<T: Element> Update<T> {
             let shrunk = shrunk.take_columns(ranks.clone());
             // SAFETY: the scratch and these ranks are this task's own.
             unsafe {
-                dots(isa, self.x, lora.a.take_rows(ranks), sums);
+                multiply_row_major(isa, self.x, lora.a.take_rows(ranks), sums);
                 vectorized!(
                     isa,
                     for row in 0..sums.rows {
@@ -68,24 +70,24 @@ impl<T: Element> Update<T> {
     pub unsafe fn expand(&self, isa: Isa, outputs: Range<usize>) {
         // SAFETY: the caller's promise. `edge` is this task's own.
         unsafe {
-            self.replace(isa, &outputs);
+            self.apply_replaced_rows(isa, &outputs);
             let (Some(lora), Some(shrunk)) = (&self.patch.lora, self.shrunk) else { return };
             let add = |start: usize, out| {
                 let b = lora.b.take_rows(start / LANES..lora.b.rows);
-                multiply(isa, shrunk, b, out, Write::Add, Ahead::within(b));
+                multiply(isa, shrunk, b, out, WriteMode::Add, Prefetcher::within(b));
             };
             // A panel that begins before these outputs is summed in a copy.
             let aligned = outputs.start.next_multiple_of(LANES).min(outputs.end);
             if aligned > outputs.start {
                 Scratch::with(self.x.rows * LANES, |mut scratch| {
-                    let (edge, skipped) =
-                        (scratch.matrix(self.x.rows, LANES), outputs.start % LANES);
-                    let own = self.out.take_columns(outputs.start..aligned);
-                    let copy = edge.take_columns(skipped..skipped + own.columns);
+                    let edge = scratch.matrix(self.x.rows, LANES);
+                    let skipped = outputs.start % LANES;
+                    let unaligned = self.out.take_columns(outputs.start..aligned);
+                    let copy = edge.take_columns(skipped..skipped + unaligned.columns);
                     (0..edge.rows).for_each(|row| edge.row_mut(row).fill(0.0));
-                    copy.copy_from(own);
+                    copy.copy_from(unaligned);
                     add(outputs.start, edge);
-                    own.copy_from(copy);
+                    unaligned.copy_from(copy);
                 });
             }
             if aligned < outputs.end {
@@ -94,14 +96,15 @@ impl<T: Element> Update<T> {
         }
     }
 
-    unsafe fn replace(&self, isa: Isa, outputs: &Range<usize>) {
-        let Some((ids, rows)) = self.patch.replaced else { return };
+    /// Overwrites the outputs whose rows of the weight the adapter replaces.
+    unsafe fn apply_replaced_rows(&self, isa: Isa, outputs: &Range<usize>) {
+        let Some((ids, rows)) = self.patch.replaced_rows else { return };
         let [mut done, end] = [outputs.start, outputs.end]
             .map(|bound| ids.partition_point(|&id| (id as usize) < bound));
         for run in ids[done..end].chunk_by(|a, b| a + 1 == *b) {
             let out = self.out.take_columns(run[0] as usize..run[0] as usize + run.len());
             // SAFETY: the caller has these outputs to itself.
-            unsafe { dots(isa, self.x, rows.take_rows(done..done + run.len()), out) };
+            unsafe { multiply_row_major(isa, self.x, rows.take_rows(done..done + run.len()), out) };
             done += run.len();
         }
     }

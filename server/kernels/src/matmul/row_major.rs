@@ -1,17 +1,23 @@
-//! The product with weights in plain rows, which need no padding however few they are.
+//! The matmul with row-major weights, such as LoRA's A. They need no padding, however few rows they
+//! have.
 #![allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
-use super::{Ahead, CACHE_LINE, PREFETCH_DISTANCE};
+use super::{CACHE_LINE, PREFETCH_DISTANCE, Prefetcher};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Element, Isa, View};
 
 const MAX_SIDE: usize = 4;
 
-/// `out = x · Wᵀ`.
+/// Computes `out = x · Wᵀ`.
 ///
 /// # Safety
 /// The caller must have `out` to itself.
-pub unsafe fn dots<T: Element>(isa: Isa, x: View<T>, weights: View<T>, out: View<f32>) {
+pub unsafe fn multiply_row_major<T: Element>(
+    isa: Isa,
+    x: View<T>,
+    weights: View<T>,
+    out: View<f32>,
+) {
     assert!(x.columns == weights.columns && x.rows == out.rows && weights.rows == out.columns);
     with_simd!(
         isa,
@@ -31,19 +37,21 @@ unsafe fn tiles<S: Simd, T: Element>(x: View<T>, weights: View<T>, out: View<f32
     let distance = PREFETCH_DISTANCE.max(side * weights.stride * size_of::<T>());
     for column in (0..out.columns).step_by(side) {
         let columns = column..out.columns.min(column + side);
-        let (weights, out) = (weights.take_rows(columns.clone()), out.take_columns(columns));
-        let ahead = Ahead(Ahead::at(weights).0.wrapping_add(distance));
+        let weights = weights.take_rows(columns.clone());
+        let out = out.take_columns(columns);
+        let prefetcher = Prefetcher(Prefetcher::at(weights).0.wrapping_add(distance));
         let mut row = 0;
         while row < x.rows {
             let rows = row..row + if x.rows - row >= side { side } else { 1 };
             row = rows.end;
-            let (x, out) = (x.take_rows(rows.clone()), out.take_rows(rows));
-            // SAFETY: `x` and `out` have the tile's rows, and `dots` checked the widths.
+            let x = x.take_rows(rows.clone());
+            let out = out.take_rows(rows);
+            // SAFETY: `x` and `out` have the tile's rows, and `multiply_row_major` checked the widths.
             unsafe {
                 match x.rows {
-                    1 => tile::<S, T, 1>(x, weights, out, ahead),
-                    2 if side == 2 => tile::<S, T, 2>(x, weights, out, ahead),
-                    4 if side == 4 => tile::<S, T, 4>(x, weights, out, ahead),
+                    1 => tile::<S, T, 1>(x, weights, out, prefetcher),
+                    2 if side == 2 => tile::<S, T, 2>(x, weights, out, prefetcher),
+                    4 if side == 4 => tile::<S, T, 4>(x, weights, out, prefetcher),
                     _ => unreachable!("no instruction set has other tiles"),
                 }
             }
@@ -56,7 +64,7 @@ unsafe fn tile<S: Simd, T: Element, const ROWS: usize>(
     x: View<T>,
     weights: View<T>,
     out: View<f32>,
-    mut ahead: Ahead,
+    mut prefetcher: Prefetcher,
 ) {
     let step = LANES * T::PER_LANE;
     let whole = x.columns / step * step;
@@ -69,7 +77,7 @@ unsafe fn tile<S: Simd, T: Element, const ROWS: usize>(
         let mut sums = [[S::zero(); MAX_SIDE]; ROWS];
         for input in (0..whole).step_by(step) {
             for _ in 0..S::DOT_TILE {
-                ahead.advance(CACHE_LINE);
+                prefetcher.advance(CACHE_LINE);
             }
             for pass in 0..S::passes::<T>() {
                 for column in 0..S::DOT_TILE {
@@ -88,7 +96,7 @@ unsafe fn tile<S: Simd, T: Element, const ROWS: usize>(
         }
     }
     for (row, totals) in totals.iter().enumerate() {
-        // SAFETY: the caller of `dots` has `out` to itself.
+        // SAFETY: the caller of `multiply_row_major` has `out` to itself.
         let out = unsafe { out.row_mut(row) };
         for (column, (out, total)) in out.iter_mut().zip(totals).enumerate() {
             let rest = x.row(row)[whole..].iter().zip(&weights.row(column)[whole..]);

@@ -1,10 +1,11 @@
-//! Threads for jobs that last microseconds.
+//! A work-stealing thread pool for jobs that last microseconds.
 //!
-//! Each thread starts on its own run of tasks, so it reads memory in order, and then takes from the
-//! far end of the others'. A job waits for its tasks and not for the threads, so a worker that the
-//! OS has paused between tasks holds up nothing.
+//! Each thread starts on its own equal share of the tasks, so it reads memory in order, and then
+//! steals from the far end of the others' shares. A job waits for its tasks and not for the
+//! threads, so a worker that the OS has paused between tasks holds up nothing. Idle workers spin on
+//! one counter, and then sleep.
 
-use crate::Seat;
+use crate::Core;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release, SeqCst};
@@ -18,12 +19,12 @@ const SPINS_PER_YIELD: usize = 256;
 
 type Job<'a> = &'a (dyn Fn(usize) + Sync);
 
-/// Unclaimed task numbers: the first in the low half, the end in the high half.
+/// One thread's unclaimed task numbers: the first in the low half, the end in the high half.
 #[derive(Default)]
 #[repr(align(128))]
-struct Tasks(AtomicU64);
+struct TaskRange(AtomicU64);
 
-impl Tasks {
+impl TaskRange {
     fn claim(&self, from_front: bool) -> Option<usize> {
         let halves = |packed: u64| (packed & 0xffff_ffff, packed >> 32);
         let before = self.0.fetch_update(AcqRel, Acquire, |packed| {
@@ -35,7 +36,7 @@ impl Tasks {
     }
 }
 
-/// All that a waiting worker looks at.
+/// The counters that an idle worker watches, on cache lines of their own.
 #[derive(Default)]
 #[repr(align(128))]
 struct Epoch {
@@ -45,7 +46,7 @@ struct Epoch {
 
 #[derive(Default)]
 struct Shared {
-    tasks: Vec<Tasks>,
+    tasks: Vec<TaskRange>,
     job: AtomicPtr<Job<'static>>,
     unfinished: AtomicUsize,
     epoch: Epoch,
@@ -60,7 +61,7 @@ impl Shared {
         for offset in 0..self.tasks.len() {
             let tasks = &self.tasks[(thread + offset) % self.tasks.len()];
             while let Some(task) = tasks.claim(offset == 0) {
-                // SAFETY: `Pool::run` keeps the job alive until every claimed task is counted.
+                // SAFETY: `ThreadPool::run` keeps the job alive until every claimed task is counted.
                 let job = unsafe { *self.job.load(Acquire) };
                 if catch_unwind(AssertUnwindSafe(|| job(task))).is_err() {
                     self.panicked.store(true, Relaxed);
@@ -73,8 +74,10 @@ impl Shared {
         }
     }
 
-    fn serve(&self, thread: usize) {
-        let (Epoch { jobs, sleepers }, mut seen, mut last_work) = (&self.epoch, 0, Instant::now());
+    fn worker_loop(&self, thread: usize) {
+        let Epoch { jobs, sleepers } = &self.epoch;
+        let mut seen = 0;
+        let mut last_work = Instant::now();
         while !self.closed.load(Acquire) {
             if spin_until(|| jobs.load(Relaxed) != seen) {
                 seen = jobs.load(Acquire);
@@ -104,24 +107,26 @@ fn spin_until(ready: impl Fn() -> bool) -> bool {
     false
 }
 
-/// It is not `Sync`, and so runs one job at a time.
-pub struct Pool {
+/// The pool is not `Sync`, and so runs one job at a time.
+pub struct ThreadPool {
     shared: Arc<Shared>,
     workers: Vec<thread::Thread>,
-    /// The time that jobs of several tasks have taken.
+    /// The total time spent in jobs of more than one task.
     pub parallel_time: Cell<Duration>,
 }
 
-impl Pool {
-    /// `threads` counts the caller, which works too. The first seat is only left free for it.
-    pub fn new(threads: usize, seats: &[Seat]) -> Self {
-        let tasks = (0..threads.max(1)).map(|_| Tasks::default()).collect();
+impl ThreadPool {
+    /// Starts the workers. `threads` counts the caller, which works too. The first core is left
+    /// free for the caller, which is not pinned.
+    pub fn new(threads: usize, cores: &[Core]) -> Self {
+        let tasks = (0..threads.max(1)).map(|_| TaskRange::default()).collect();
         let shared = Arc::new(Shared { tasks, ..Shared::default() });
         let spawn = |index: usize| {
-            let (shared, seat) = (shared.clone(), seats.get(index).cloned());
+            let shared = shared.clone();
+            let core = cores.get(index).cloned();
             let worker = thread::spawn(move || {
-                seat.inspect(Seat::take);
-                shared.serve(index)
+                core.inspect(Core::pin_thread);
+                shared.worker_loop(index)
             });
             worker.thread().clone()
         };
@@ -138,7 +143,8 @@ impl Pool {
             return (0..count).for_each(job);
         }
         assert!(u32::try_from(count).is_ok());
-        let (shared, start) = (&*self.shared, Instant::now());
+        let shared = &*self.shared;
+        let start = Instant::now();
         shared.job.store((&raw const job).cast_mut().cast(), Release);
         shared.unfinished.store(count, Release);
         let bound = |thread: usize| (count * thread).div_ceil(shared.tasks.len()) as u64;
@@ -156,7 +162,7 @@ impl Pool {
     }
 }
 
-impl Drop for Pool {
+impl Drop for ThreadPool {
     fn drop(&mut self) {
         self.shared.closed.store(true, Release);
         self.workers.iter().for_each(thread::Thread::unpark);
@@ -170,7 +176,7 @@ mod tests {
     #[test]
     fn every_task_runs_exactly_once() {
         for threads in [1, 2, 5] {
-            let pool = Pool::new(threads, &[]);
+            let pool = ThreadPool::new(threads, &[]);
             for count in (0..40).cycle().take(4000) {
                 let runs: Vec<_> = (0..count).map(|_| AtomicUsize::new(0)).collect();
                 pool.run(count, &|task| _ = runs[task].fetch_add(1, Relaxed));
@@ -181,7 +187,7 @@ mod tests {
 
     #[test]
     fn a_panic_reaches_the_caller_and_spares_the_pool() {
-        let pool = Pool::new(3, &[]);
+        let pool = ThreadPool::new(3, &[]);
         let failing = || pool.run(9, &|task| assert_ne!(task, 7));
         assert!(catch_unwind(AssertUnwindSafe(failing)).is_err());
         let sum = AtomicUsize::new(0);

@@ -1,4 +1,4 @@
-//! Loads that keep the memory or the arithmetic as busy as they can be. Benchmarks time them.
+//! Workloads that saturate the memory or the arithmetic units. Benchmarks time them for a roofline.
 
 use crate::simd::{LANES, Simd, prefetch, with_simd};
 use crate::{Bf16, Cpu, View};
@@ -41,7 +41,7 @@ impl Cpu {
     }
 }
 
-/// One core has more reads in flight when it follows several streams.
+/// Reads `values` as several streams, which keeps more reads in flight on one core.
 #[inline(always)]
 fn read<S: Simd>(values: &[f32]) {
     const STREAMS: usize = 4;

@@ -1,8 +1,8 @@
 //! Runs a list of ops over a batch.
 
 use crate::ops::Op;
-use crate::pool::Pool;
-use crate::{Adapters, Batch, Isa, Seat, View, placement};
+use crate::thread_pool::ThreadPool;
+use crate::{Adapters, Batch, Core, Isa, View, affinity};
 use std::cell::RefCell;
 use std::time::Duration;
 
@@ -12,24 +12,24 @@ const MIN_TASK_ELEMENTS: usize = 8192;
 /// The threads and the instruction set that ops run on.
 pub struct Cpu {
     pub(crate) isa: Isa,
-    pub(crate) pool: Pool,
-    seats: Vec<Seat>,
+    pub(crate) pool: ThreadPool,
+    cores: Vec<Core>,
 }
 
 impl Cpu {
-    /// There is a seat for each thread, or for none.
-    pub fn new(isa: Isa, threads: usize, seats: Vec<Seat>) -> Self {
-        Self { isa, pool: Pool::new(threads, &seats), seats }
+    /// Starts the threads. `cores` has a core to pin each thread to, or is empty.
+    pub fn new(isa: Isa, threads: usize, cores: Vec<Core>) -> Self {
+        Self { isa, pool: ThreadPool::new(threads, &cores), cores }
     }
 
-    /// How long all threads have had work to share.
+    /// Returns the total time spent in jobs that the threads shared.
     pub fn parallel_time(&self) -> Duration {
         self.pool.parallel_time.get()
     }
 
     /// Moves the ops' weights near the threads that will read them.
     pub fn place(&self, ops: &[Box<dyn Op>]) {
-        if !self.seats.is_empty() && placement::has_several_nodes() {
+        if !self.cores.is_empty() && affinity::has_several_nodes() {
             ops.iter().for_each(|op| op.place(&Threads(self)));
         }
     }
@@ -38,6 +38,8 @@ impl Cpu {
         self.pool.threads()
     }
 
+    /// Runs the ops in order on one batch.
+    ///
     /// # Panics
     /// If the batch or an adapter reaches outside a buffer.
     pub fn run(&mut self, ops: &[Box<dyn Op>], adapters: Adapters, batch: &Batch) {
@@ -48,13 +50,14 @@ impl Cpu {
     }
 }
 
-/// What the tasks of an op read besides its own buffers.
+/// What the tasks of an op read besides the op's own buffers.
 pub struct Step<'a> {
     pub(crate) isa: Isa,
     pub(crate) adapters: Adapters,
     pub(crate) batch: &'a Batch,
 }
 
+/// The thread pool, as an op uses it.
 pub struct Threads<'a>(&'a Cpu);
 
 impl Threads<'_> {
@@ -62,30 +65,33 @@ impl Threads<'_> {
         self.0.threads()
     }
 
-    pub(crate) fn each(&self, tasks: usize, job: impl Fn(usize) + Sync) {
+    /// Calls `job` in parallel, once with each number below `tasks`.
+    pub(crate) fn run(&self, tasks: usize, job: impl Fn(usize) + Sync) {
         self.0.pool.run(tasks, &job);
     }
 
     /// Moves whole rows to the memory that is nearest to a thread.
     pub(crate) fn place(&self, thread: usize, rows: View<u8>) {
         if rows.rows > 0 {
-            self.0.seats[thread].attract(rows.pointer(0), rows.rows * rows.stride);
+            self.0.cores[thread].move_pages_here(rows.pointer(0), rows.rows * rows.stride);
         }
     }
 
     /// Hands each of the step's rows of `out` to one call of `job`.
-    pub(crate) fn each_row<T: Sync>(
+    pub(crate) fn for_each_token<T: Sync>(
         &self,
         step: &Step,
         out: View<T>,
         job: impl Fn(usize, &mut [T]) + Sync,
     ) {
-        self.all_rows(out.take_rows(0..step.batch.rows.len()), job);
+        self.for_all_rows(out.take_rows(0..step.batch.tokens.len()), job);
     }
 
-    pub(crate) fn all_rows<T: Sync>(&self, out: View<T>, job: impl Fn(usize, &mut [T]) + Sync) {
-        let (rows, per_task) = (out.rows, MIN_TASK_ELEMENTS.div_ceil(out.columns));
-        self.each(rows.div_ceil(per_task), |task| {
+    /// Hands every row of `out` to one call of `job`.
+    pub(crate) fn for_all_rows<T: Sync>(&self, out: View<T>, job: impl Fn(usize, &mut [T]) + Sync) {
+        let rows = out.rows;
+        let per_task = MIN_TASK_ELEMENTS.div_ceil(out.columns);
+        self.run(rows.div_ceil(per_task), |task| {
             for row in task * per_task..rows.min((task + 1) * per_task) {
                 // SAFETY: each row belongs to one task.
                 job(row, unsafe { out.row_mut(row) });
@@ -107,7 +113,7 @@ pub(crate) struct Scratch {
 impl Scratch {
     /// Runs `task` with room for a few matrices of `elements` numbers in all.
     pub fn with(elements: usize, task: impl FnOnce(Scratch)) {
-        // Several, as an op has one while its tasks take theirs.
+        // A thread keeps several buffers, because an op holds one while its tasks take theirs.
         thread_local!(static UNUSED: RefCell<Vec<Vec<CacheLine>>> = const { RefCell::new(Vec::new()) });
         /// Each matrix starts on a cache line.
         const SPARE_LINES: usize = 8;

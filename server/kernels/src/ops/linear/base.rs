@@ -1,0 +1,236 @@
+//! Divides the base matmul among the threads. A thread always starts on the same outputs, and so
+//! reads the same weights.
+
+use crate::batch::Segment;
+use crate::cpu::{Scratch, Threads};
+use crate::matmul::{Prefetcher, WriteMode, multiply};
+use crate::quantized::{PANEL, QuantizedMatrix, dequantized, integer};
+use crate::simd::LANES;
+use crate::{Element, Isa, View};
+use std::ops::Range;
+
+const TASK_OUTPUTS: usize = 64;
+/// The activations of one task stay in the L2 cache while the weights stream past.
+const TASK_INPUT_BYTES: usize = 400 << 10;
+/// The number of activations that one task quantises.
+const TASK_QUANTIZED_ELEMENTS: usize = 4096;
+
+/// A matrix in panels. Each expert's panels follow the previous expert's.
+pub enum Weight<T> {
+    Dense(View<T>),
+    Quantized(QuantizedMatrix),
+}
+
+/// Some of a layer's outputs. Projections that are quantised the same way form one piece.
+pub struct Piece<T> {
+    pub weight: Weight<T>,
+    pub columns: Range<usize>,
+}
+
+/// Rows that are multiplied by the same expert's weights.
+struct RowBlock {
+    rows: Range<usize>,
+    expert: usize,
+}
+
+struct Task {
+    block: usize,
+    panels: Range<usize>,
+    columns: Range<usize>,
+}
+
+/// Further tasks to run in the same job: their number, and the function that runs one.
+type ExtraTasks<'a> = (usize, &'a (dyn Fn(usize) + Sync));
+
+impl<T: Element> Piece<T> {
+    pub(super) fn multiply(
+        &self,
+        isa: Isa,
+        threads: &Threads,
+        x: View<T>,
+        segments: &[Segment],
+        out: View<f32>,
+        extra: ExtraTasks,
+    ) {
+        let matmul = Matmul { piece: self, isa, threads, x, segments, out, extra };
+        match &self.weight {
+            Weight::Dense(panels) => matmul.dense(*panels),
+            Weight::Quantized(weights) => match weights.block_quads().filter(|_| !T::IS_EXACT) {
+                Some(8) => matmul.integer::<8>(weights),
+                Some(_) => matmul.integer::<4>(weights),
+                None => matmul.dequantized(weights),
+            },
+        }
+    }
+
+    pub(super) fn place(&self, threads: &Threads) {
+        let bytes = match &self.weight {
+            Weight::Dense(panels) => panels.bytes(),
+            Weight::Quantized(weights) => weights.panels(),
+        };
+        for thread in 0..threads.count() {
+            let share = self.share(thread, threads);
+            for first in (0..bytes.rows).step_by(self.panel_count()) {
+                threads.place(thread, bytes.take_rows(first + share.start..first + share.end));
+            }
+        }
+    }
+
+    fn panel_width(&self) -> usize {
+        if let Weight::Dense(_) = self.weight { LANES } else { PANEL }
+    }
+
+    /// Returns the number of panels of one expert.
+    fn panel_count(&self) -> usize {
+        self.columns.len().div_ceil(self.panel_width())
+    }
+
+    /// Returns the panels that a thread starts on.
+    fn share(&self, thread: usize, threads: &Threads) -> Range<usize> {
+        let bound = |thread: usize| (self.panel_count() * thread).div_ceil(threads.count());
+        bound(thread)..bound(thread + 1)
+    }
+}
+
+struct Matmul<'a, T> {
+    piece: &'a Piece<T>,
+    isa: Isa,
+    threads: &'a Threads<'a>,
+    x: View<T>,
+    segments: &'a [Segment],
+    out: View<f32>,
+    extra: ExtraTasks<'a>,
+}
+
+impl<T: Element> Matmul<'_, T> {
+    fn dense(&self, panels: View<T>) {
+        let isa = self.isa;
+        let x = self.x;
+        let out = self.out;
+        let blocks = self.blocks(x.columns * size_of::<T>(), usize::MAX);
+        self.for_each_task(&blocks, |task, next| {
+            let rows = blocks[task.block].rows.clone();
+            let prefetcher = Prefetcher::at(panels.take_rows(next.unwrap_or(task).panels.clone()));
+            let x = x.take_rows(rows.clone());
+            let out = out.slice(rows, task.columns.clone());
+            let panels = panels.take_rows(task.panels.clone());
+            // SAFETY: each block of `out` belongs to one task.
+            unsafe { multiply(isa, x, panels, out, WriteMode::Replace, prefetcher) };
+        });
+    }
+
+    fn integer<const QUADS: usize>(&self, weights: &QuantizedMatrix) {
+        let isa = self.isa;
+        let x = self.x;
+        let out = self.out;
+        let count = weights.positions() / (4 * QUADS);
+        let row_bytes = count * size_of::<integer::Block<QUADS>>();
+        let blocks = self.blocks(row_bytes, integer::MAX_ROWS);
+        let scratch_size =
+            blocks.iter().map(|block| block.rows.len() * row_bytes / 4 + LANES).sum();
+        Scratch::with(scratch_size, |mut scratch| {
+            let quantized_x: Vec<_> =
+                blocks.iter().map(|b| scratch.matrix(count, b.rows.len())).collect();
+            let runs = (blocks[0].rows.len() * weights.positions())
+                .div_ceil(TASK_QUANTIZED_ELEMENTS)
+                .min(count);
+            self.threads.run(blocks.len() * runs, |task| {
+                let RowBlock { rows, expert } = &blocks[task / runs];
+                let run = task % runs;
+                let x = x.take_rows(rows.clone());
+                let block_range = count * run / runs..count * (run + 1) / runs;
+                // SAFETY: each run of a block belongs to one task.
+                unsafe {
+                    integer::quantize::<T, QUADS>(
+                        isa,
+                        x,
+                        weights,
+                        *expert,
+                        block_range,
+                        quantized_x[task / runs],
+                    )
+                };
+            });
+            self.for_each_task(&blocks, |task, _| {
+                let out = out.slice(blocks[task.block].rows.clone(), task.columns.clone());
+                // SAFETY: each block of `out` belongs to one task.
+                unsafe {
+                    integer::multiply(isa, quantized_x[task.block], weights, task.panels.start, out)
+                };
+            });
+        });
+    }
+
+    fn dequantized(&self, weights: &QuantizedMatrix) {
+        let isa = self.isa;
+        let x = self.x;
+        let out = self.out;
+        let positions = weights.positions();
+        let rows = self.segments.last().map_or(0, |s| s.rows.end);
+        assert!(x.columns <= positions);
+        let blocks = self.blocks(positions * size_of::<T>(), usize::MAX);
+        let copied_rows = if weights.order(0).is_some() { rows } else { 0 };
+        Scratch::with(copied_rows * positions, |mut scratch| {
+            let copy = scratch.matrix::<T>(copied_rows, positions);
+            self.threads.run(copied_rows, |row| {
+                let expert = blocks[blocks.partition_point(|block| block.rows.end <= row)].expert;
+                // SAFETY: each row belongs to one task.
+                weights.gather(expert, x.row(row), 0, unsafe { copy.row_mut(row) });
+            });
+            let x = if copied_rows > 0 { copy } else { x };
+            self.for_each_task(&blocks, |task, _| {
+                let rows = blocks[task.block].rows.clone();
+                let x = x.take_rows(rows.clone());
+                let out = out.slice(rows, task.columns.clone());
+                // SAFETY: each block of `out` belongs to one task.
+                unsafe { dequantized::multiply(isa, x, weights, task.panels.start, out) };
+            });
+        });
+    }
+
+    /// Cuts each expert's rows into blocks of about equal size that fit the L2 cache.
+    fn blocks(&self, row_bytes: usize, max_rows: usize) -> Vec<RowBlock> {
+        let max_rows = (TASK_INPUT_BYTES / row_bytes).clamp(1, max_rows);
+        let mut blocks = Vec::new();
+        for expert_segments in self.segments.chunk_by(|a, b| a.expert == b.expert) {
+            let start = expert_segments[0].rows.start;
+            let expert = expert_segments[0].expert;
+            let rows = expert_segments[expert_segments.len() - 1].rows.end - start;
+            let count = rows.div_ceil(max_rows);
+            let bound = |block: usize| start + rows * block / count;
+            blocks.extend((0..count).map(|n| RowBlock { rows: bound(n)..bound(n + 1), expert }));
+        }
+        blocks
+    }
+
+    /// Calls `job` with each task, and with the one that the same thread is likely to take next.
+    fn for_each_task(&self, blocks: &[RowBlock], job: impl Fn(&Task, Option<&Task>) + Sync) {
+        let Self { piece, threads, extra: (extras, extra), .. } = *self;
+        let width = piece.panel_width();
+        let count = threads.count();
+        let panels = piece.panel_count();
+        let shares: Vec<_> = (0..count).map(|thread| piece.share(thread, threads)).collect();
+        let per_block = shares[0].len().div_ceil(TASK_OUTPUTS / width);
+        let matmul_tasks = blocks.len() * per_block;
+        let extras_per_thread = extras.div_ceil(count);
+        let locate = |thread: usize, index: usize| {
+            let share = &shares[thread];
+            let block = index / per_block;
+            let start = share.start + index % per_block * (TASK_OUTPUTS / width);
+            let end = share.end.min(start + TASK_OUTPUTS / width);
+            let first = blocks.get(block).filter(|_| start < end)?.expert * panels;
+            let columns = start * width..piece.columns.len().min(end * width);
+            Some(Task { block, panels: first + start..first + end, columns })
+        };
+        threads.run(count * (matmul_tasks + extras_per_thread), |task| {
+            let thread = task / (matmul_tasks + extras_per_thread);
+            let index = task % (matmul_tasks + extras_per_thread);
+            if let Some(index) = index.checked_sub(matmul_tasks) {
+                let task = thread * extras_per_thread + index;
+                (task < extras).then(|| extra(task));
+            } else if let Some(task) = locate(thread, index) {
+                job(&task, locate(thread, index + 1).as_ref());
+            }
+        });
+    }
+}
