@@ -8,45 +8,42 @@ pub struct VersionHistory {
     pub current: u32,
     /// The last number that was given out. None is used twice.
     pub latest: u32,
-    /// Oldest first.
+    /// The stored versions, oldest first.
     pub versions: Vec<UploadedVersion>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct UploadedVersion {
     pub version: u32,
-    /// The one that was current until this was uploaded.
+    /// The version that was current until this one was uploaded.
     pub replaced: Option<u32>,
-    /// Random. It names the directory.
+    /// A random number that names the version's directory.
     pub id: u64,
-    /// Of its weights, in the dtype of the server that took it.
+    /// The digest of the weights, in the dtype of the server that received them.
     pub digest: String,
-    /// Of its files.
+    /// The hash of the files.
     pub sha256: String,
     pub size: u64,
-    /// In seconds since 1970.
+    /// The time of the upload, in seconds since 1970.
     pub created: u64,
 }
 
 impl VersionHistory {
-    /// An empty one, whose first version gets the number after `latest`.
+    /// Returns an empty history, whose first version gets the number after `latest`.
     pub fn starting_after(latest: u32) -> Self {
         Self { latest, ..Self::default() }
     }
 
     pub fn get(&self, number: u32) -> Result<&UploadedVersion> {
-        self.versions.iter().rfind(|each| each.version == number).ok_or_else(|| {
-            let stored = Vec::from_iter(self.versions.iter().map(|each| each.version.to_string()));
+        self.versions.iter().rfind(|stored| stored.version == number).ok_or_else(|| {
+            let numbers =
+                Vec::from_iter(self.versions.iter().map(|stored| stored.version.to_string()));
             ErrorKind::AdapterNotFound
-                .error(format!("it has no version {number}, but only {}", stored.join(", ")))
+                .error(format!("it has no version {number}, but only {}", numbers.join(", ")))
         })
     }
 
-    pub fn contains_id(&self, id: u64) -> bool {
-        self.versions.iter().any(|each| each.id == id)
-    }
-
-    /// Numbers it, and makes it current.
+    /// Gives a new version the next number, and makes it current.
     pub fn push(&mut self, new: UploadedVersion, max_versions: Option<usize>) {
         self.latest = self.latest.saturating_add(1);
         self.make_room(max_versions);
@@ -55,11 +52,11 @@ impl VersionHistory {
         self.current = self.latest;
     }
 
-    /// For one more. The oldest go first, but the current one last, so that a rollback can undo
-    /// the next upload.
+    /// Drops versions until one more fits the limit. The oldest go first, but the current one goes
+    /// last, so that a rollback can undo the next upload.
     pub fn make_room(&mut self, max_versions: Option<usize>) {
         while max_versions.is_some_and(|limit| self.versions.len() >= limit.max(1)) {
-            let oldest = self.versions.iter().position(|each| each.version != self.current);
+            let oldest = self.versions.iter().position(|stored| stored.version != self.current);
             self.versions.remove(oldest.unwrap_or(0));
         }
     }
@@ -71,19 +68,23 @@ impl VersionHistory {
 
     pub fn remove(&mut self, number: u32) -> Result<()> {
         require!(self.get(number)?.version != self.current, "version {number} is the current one");
-        self.versions.retain(|each| each.version != number);
+        self.versions.retain(|stored| stored.version != number);
         Ok(())
     }
 
     pub fn size(&self) -> u64 {
-        self.versions.iter().map(|each| each.size).sum()
+        self.versions.iter().map(|stored| stored.size).sum()
     }
 }
 
-/// Of `NAME@2`.
+/// Splits an id such as `NAME@2` into the name and the version number.
 pub fn split_version(id: &str) -> Option<(&str, u32)> {
     let (name, digits) = id.split_once('@')?;
-    Some((name, digits.parse().ok().filter(|_| digits.bytes().all(|byte| byte.is_ascii_digit()))?))
+    // `parse` alone would accept a leading `+`.
+    if !digits.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    Some((name, digits.parse().ok()?))
 }
 
 #[test]

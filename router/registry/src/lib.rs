@@ -1,17 +1,25 @@
-//! Stores what each adapter name means, and the files of uploaded versions. Replicas may share one
-//! registry. It knows nothing of the scheduler or the shards.
+//! The adapter registry stores what each adapter name means, and the files of uploaded versions.
+//!
+//! [`Registry`] is the entry point. It keeps one [`AdapterRecord`] for each name in a [`Store`],
+//! which replicas may share, and replaces a record only by compare-and-swap. It knows nothing of
+//! the scheduler or the shards.
 
-mod client;
+mod cache;
 mod config;
 mod history;
+mod lookup;
 mod permissions;
 mod record;
+mod registry;
 mod store;
+#[cfg(test)]
+mod tests;
 mod uploads;
+mod versions;
 
-pub use client::{REGISTRY_READ_TIMEOUT, RegistryClient};
 pub use config::RegistryConfig;
 pub use history::{UploadedVersion, VersionHistory, split_version};
 pub use record::{AdapterName, AdapterRecord, Persistence};
-pub use store::{ChangeStamp, StoredRecord};
+pub use registry::{ChangeListener, Registry};
+pub use store::{DirectoryStore, Listing, Store, StoredRecord};
 pub use uploads::{IncomingUpload, UploadLimits, UploadStore, VersionDir};

@@ -16,7 +16,7 @@ pub struct ResolverConfig {
     pub catalog: Vec<NamedAdapter>,
     /// The ids to pin, each with its source if a flag gives one.
     pub preloaded: BTreeMap<String, Option<String>>,
-    /// For requests that name no source.
+    /// The source of requests that give none.
     pub default_source: Option<String>,
     pub registry: RegistryConfig,
     pub upload_limits: UploadLimits,
@@ -25,4 +25,19 @@ pub struct ResolverConfig {
     pub revalidation_interval: Duration,
     pub hub_token_ttl: Duration,
     pub adapter_dirs: Vec<PathBuf>,
+}
+
+impl ResolverConfig {
+    /// Returns the path of each name that flags give. A pinned id is a name for itself, unless the
+    /// catalog or `--lora-modules` has that name.
+    pub(super) fn paths_by_name(&self) -> BTreeMap<&str, &str> {
+        let mut paths = BTreeMap::new();
+        for id in self.preloaded.keys() {
+            paths.insert(id.as_str(), id.as_str());
+        }
+        for adapter in self.catalog.iter().chain(&self.lora_modules) {
+            paths.insert(adapter.name.as_str(), adapter.path.as_str());
+        }
+        paths
+    }
 }

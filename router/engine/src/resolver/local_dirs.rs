@@ -1,5 +1,7 @@
-//! Where an id leads, as far as the router must know: which downloads its own may wait for, and
-//! whether a directory has changed. The shard finds the directory for itself, and checks the right to it.
+//! Looks up an id in the local directories, to choose its download queue and to notice when its
+//! files change. The shard decides where an id really leads, and checks the caller's right to it.
+//!
+//! A file call may hang. Each root therefore has its own two threads, and no lock is held meanwhile.
 
 use lorabay_scheduler::DownloadQueue;
 use lorabay_types::proto::AdapterSource;
@@ -11,120 +13,150 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 use walkdir::WalkDir;
 
-/// After this, a request gets the copy that is cached.
+/// A lookup that takes longer is given up, and the request gets the cached copy.
 const TIMEOUT: Duration = Duration::from_secs(2);
 /// Files that have changed within this time may not all be of one version yet.
 const WRITING_TIME_S: i64 = 10;
-/// By this much, a file system's times may lag.
+/// A file system's times may lag by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(100);
-/// The shard refuses a checkpoint with more.
+/// The shard refuses a checkpoint with more files.
 const MAX_ENTRIES: usize = 4096;
 
 /// An adapter's directory as it is now.
 pub struct LocalDirState {
-    /// Changes with its files.
+    /// A hash of the files' metadata, which changes when they do.
     pub stamp: u64,
     pub has_just_changed: bool,
-    /// With links resolved.
+    /// The directory's path, with links resolved.
     pub directory: String,
     /// When any file was last added to it or removed, or a little later.
     pub listing_changed_at: Option<Instant>,
 }
 
+pub struct DirLookup {
+    /// The queue in which the shard will look for the adapter. It is `None` if every root has
+    /// answered, and none has the adapter.
+    pub download_queue: Option<DownloadQueue>,
+    pub state: Option<LocalDirState>,
+}
+
+/// A directory under which adapters are looked up, and the threads for its file calls.
+struct Root {
+    path: PathBuf,
+    pool: BlockingPool,
+}
+
+impl Root {
+    fn new(path: PathBuf) -> Self {
+        Self { path, pool: BlockingPool::new(TIMEOUT) }
+    }
+}
+
 pub struct LocalDirs {
     /// Each `--adapter-dir`, and last the working directory, in the order in which they are tried.
-    roots: Vec<(PathBuf, BlockingPool)>,
+    roots: Vec<Root>,
+    /// The threads for paths outside all roots.
     elsewhere: BlockingPool,
-    /// Every adapter has the first.
+    /// The files that the shard may read. Every adapter has the first.
     files: Arc<[String]>,
 }
 
 impl LocalDirs {
     pub fn new(adapter_dirs: &[PathBuf], files: &[String]) -> std::io::Result<Self> {
-        let mut roots: Vec<(PathBuf, BlockingPool)> = Vec::new();
+        let mut roots: Vec<Root> = Vec::new();
         for root in adapter_dirs.iter().map(PathBuf::as_path).chain([Path::new(".")]) {
             let root = path::absolute(root)?;
-            if roots.iter().all(|(other, _)| *other != root) {
-                roots.push((root, BlockingPool::new(TIMEOUT)));
+            if roots.iter().all(|earlier| earlier.path != root) {
+                roots.push(Root::new(root));
             }
         }
         Ok(Self { roots, elsewhere: BlockingPool::new(TIMEOUT), files: files.into() })
     }
 
-    /// A tenant's. The root is absolute, or empty if there is none.
+    /// Returns the directories of a tenant. Its root is absolute, or empty if it has none.
     pub fn with_root(&self, root: PathBuf) -> Self {
-        let roots = vec![(root, BlockingPool::new(TIMEOUT))];
+        let roots = vec![Root::new(root)];
         Self { roots, elsewhere: BlockingPool::new(TIMEOUT), files: self.files.clone() }
     }
 
-    /// By the id's form alone.
-    pub fn lane(&self, adapter: &AdapterSource) -> DownloadQueue {
-        let AdapterSource { id, source, is_unconfined: anywhere, is_stored, .. } = adapter;
+    /// Chooses a download queue by the form of the id alone, without any I/O.
+    pub fn download_queue(&self, adapter: &AdapterSource) -> DownloadQueue {
+        let AdapterSource { id, source, is_unconfined, is_stored, .. } = adapter;
         let is_path = id.starts_with(['/', '.']) || !id.contains('/');
         match source.as_deref() {
             Some("s3") => DownloadQueue::S3,
             Some("hub") => DownloadQueue::Hub,
             None if id.starts_with("s3://") => DownloadQueue::S3,
             None if !is_path => DownloadQueue::Hub,
-            _ => self.lane_of_folder(Path::new(id), *anywhere || *is_stored),
+            _ => self.queue_of_dir(Path::new(id), *is_unconfined || *is_stored),
         }
     }
 
-    /// Also returns the lane in which the shard will look for it, if that is one of directories.
-    pub async fn look_up(&self, id: &str) -> (Option<DownloadQueue>, Option<LocalDirState>) {
-        let (tries, mut stuck) = (if id.starts_with('/') { 1 } else { self.roots.len() }, None);
-        for (root, _) in &self.roots[..tries] {
-            let (folder, files) = (root.join(id), self.files.clone());
-            let lane = self.lane_of_folder(&folder, false);
-            let mount = self.root_of(&folder).map_or(&self.elsewhere, |(_, mount)| mount);
-            match mount.run(move || examine(&folder, &files)).await {
-                Some(Some(found)) => return (stuck.or(Some(lane)), Some(found)),
+    /// Searches the roots in order for an adapter's directory. If a root hangs, the shard will
+    /// hang there too, so the download belongs to that root's queue.
+    pub async fn look_up(&self, id: &str) -> DirLookup {
+        let num_roots = if id.starts_with('/') { 1 } else { self.roots.len() };
+        let mut hung_queue = None;
+        for root in &self.roots[..num_roots] {
+            let dir = root.path.join(id);
+            let files = self.files.clone();
+            let queue = self.queue_of_dir(&dir, false);
+            let pool = self.root_of(&dir).map_or(&self.elsewhere, |root| &root.pool);
+            match pool.run(move || read_dir_state(&dir, &files)).await {
+                Some(Some(state)) => {
+                    return DirLookup {
+                        download_queue: hung_queue.or(Some(queue)),
+                        state: Some(state),
+                    };
+                }
                 Some(None) => {}
-                None => stuck = stuck.or(Some(lane)),
+                None => hung_queue = hung_queue.or(Some(queue)),
             }
         }
-        (stuck, None)
+        DirLookup { download_queue: hung_queue, state: None }
     }
 
-    fn lane_of_folder(&self, folder: &Path, is_trusted: bool) -> DownloadQueue {
-        let root = match self.root_of(folder) {
-            Some((root, _)) => root.clone(),
-            // Such as /mnt/adapters. A caller could make up any number of these.
-            None if is_trusted && folder.is_absolute() => folder.components().take(3).collect(),
+    fn queue_of_dir(&self, dir: &Path, is_trusted: bool) -> DownloadQueue {
+        let root = match self.root_of(dir) {
+            Some(root) => root.path.clone(),
+            // The queue is named after the first two levels, such as /mnt/adapters. An untrusted
+            // caller could make up any number of these.
+            None if is_trusted && dir.is_absolute() => dir.components().take(3).collect(),
             None => PathBuf::new(),
         };
         DownloadQueue::Directory(root.to_string_lossy().into())
     }
 
-    fn root_of(&self, folder: &Path) -> Option<&(PathBuf, BlockingPool)> {
-        let stays_inside = folder.components().all(|part| part != Component::ParentDir);
-        let roots = self.roots.iter().filter(|(root, _)| stays_inside && folder.starts_with(root));
-        roots.max_by_key(|(root, _)| root.as_os_str().len())
+    fn root_of(&self, dir: &Path) -> Option<&Root> {
+        let stays_inside = dir.components().all(|part| part != Component::ParentDir);
+        let roots = self.roots.iter().filter(|root| stays_inside && dir.starts_with(&root.path));
+        roots.max_by_key(|root| root.path.as_os_str().len())
     }
 }
 
-fn examine(folder: &Path, files: &[String]) -> Option<LocalDirState> {
-    folder.join(files.first()?).metadata().ok()?;
-    let directory = folder.canonicalize().ok()?.to_string_lossy().into();
-    let (mut hasher, mut latest) = (DefaultHasher::new(), 0);
+fn read_dir_state(dir: &Path, files: &[String]) -> Option<LocalDirState> {
+    dir.join(files.first()?).metadata().ok()?;
+    let directory = dir.canonicalize().ok()?.to_string_lossy().into();
+    let mut hasher = DefaultHasher::new();
+    let mut latest_mtime = 0;
     for (index, name) in files.iter().enumerate() {
-        let entries = WalkDir::new(folder.join(name)).follow_links(true).into_iter();
+        let entries = WalkDir::new(dir.join(name)).follow_links(true).into_iter();
         for file in entries.take(MAX_ENTRIES).filter_map(|entry| entry.ok()?.metadata().ok()) {
-            // With the time of the last change, as a copy may keep the time of modification.
+            // This uses ctime, as a copy may keep the modification time.
             (index, file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);
-            latest = file.mtime().max(latest);
+            latest_mtime = file.mtime().max(latest_mtime);
         }
     }
-    let age = unix_time().as_secs().cast_signed().saturating_sub(latest);
+    let age = unix_time().as_secs().cast_signed().saturating_sub(latest_mtime);
     Some(LocalDirState {
         stamp: hasher.finish(),
         has_just_changed: (-1..WRITING_TIME_S).contains(&age),
         directory,
-        listing_changed_at: modified_at(folder),
+        listing_changed_at: modified_at(dir),
     })
 }
 
-fn modified_at(folder: &Path) -> Option<Instant> {
-    let age = folder.metadata().ok()?.modified().ok()?.elapsed().ok()?;
+fn modified_at(dir: &Path) -> Option<Instant> {
+    let age = dir.metadata().ok()?.modified().ok()?.elapsed().ok()?;
     Instant::now().checked_sub(age.saturating_sub(CLOCK_LAG))
 }

@@ -1,23 +1,26 @@
-//! What a request may ask of a merge. The shard does the arithmetic.
+//! Validates and normalises a request's merge. The shard does the arithmetic.
+//!
+//! The router checks the recipe itself for two reasons. The normalised recipe is the merge's cache
+//! key. And a bad recipe must fail as an invalid request before any member is looked up or
+//! downloaded, whereas the shard sees it only after all of them.
 
 use super::ResolvedAdapter;
 use lorabay_scheduler::AdapterSpec;
 use lorabay_types::{Result, TenantId, proto, require};
 use serde::Deserialize;
 
-/// With whether each prunes, and so needs a density.
-const STRATEGIES: [(&str, bool); 11] = [
-    ("cat", false),
-    ("linear", false),
-    ("svd", false),
-    ("ties", true),
-    ("ties_svd", true),
-    ("dare_ties", true),
-    ("dare_ties_svd", true),
-    ("dare_linear", true),
-    ("dare_linear_svd", true),
-    ("magnitude_prune", true),
-    ("magnitude_prune_svd", true),
+/// The strategies that keep all weights, and ignore `density`.
+const DENSE_STRATEGIES: [&str; 3] = ["cat", "linear", "svd"];
+/// The strategies that prune, and so need a `density`.
+const PRUNING_STRATEGIES: [&str; 8] = [
+    "ties",
+    "ties_svd",
+    "dare_ties",
+    "dare_ties_svd",
+    "dare_linear",
+    "dare_linear_svd",
+    "magnitude_prune",
+    "magnitude_prune_svd",
 ];
 
 /// A merge of adapters.
@@ -35,7 +38,7 @@ pub struct MergeRecipe {
 }
 
 impl MergeRecipe {
-    /// `lora_adapters`.
+    /// Returns the merge that a request's `lora_adapters` stands for.
     pub fn linear(ids: Vec<String>) -> Result<Self> {
         require!(
             ids.len() >= 2,
@@ -44,7 +47,7 @@ impl MergeRecipe {
         Ok(Self { ids, merge_strategy: Some("linear".into()), ..Self::default() })
     }
 
-    /// Also fills in the defaults, so that equal merges are equal specs.
+    /// Checks the recipe and fills in its defaults, so that equal merges have equal specs.
     pub fn validate(mut self, max_members: usize) -> Result<Self> {
         let count = self.ids.len();
         require!(
@@ -64,16 +67,7 @@ impl MergeRecipe {
         );
 
         let strategy = self.merge_strategy.as_deref().unwrap_or("cat").to_lowercase();
-        let prunes =
-            STRATEGIES.iter().find(|(name, _)| *name == strategy).map(|(_, prunes)| *prunes);
-        let names = STRATEGIES.map(|(name, _)| name).join(", ");
-        require!(prunes.is_some(), "`merge_strategy` is {strategy:?}, but must be one of {names}");
-        let density = self.density.filter(|_| prunes == Some(true));
-        let is_valid = density.is_some_and(|density| density > 0.0 && density <= 1.0);
-        require!(
-            prunes == Some(false) || is_valid,
-            "`{strategy}` needs a `density` above 0 and at most 1"
-        );
+        let density = validate_strategy(&strategy, self.density)?;
         let method = self.majority_sign_method.as_deref().unwrap_or("total").to_lowercase();
         require!(
             matches!(&*method, "total" | "frequency"),
@@ -104,4 +98,22 @@ impl MergeRecipe {
         };
         AdapterSpec::for_merge(tenant, id, merge)
     }
+}
+
+/// Checks a strategy and its density. Returns the density, unless the strategy ignores it.
+fn validate_strategy(strategy: &str, density: Option<f64>) -> Result<Option<f64>> {
+    if DENSE_STRATEGIES.contains(&strategy) {
+        return Ok(None);
+    }
+    require!(
+        PRUNING_STRATEGIES.contains(&strategy),
+        "`merge_strategy` is {strategy:?}, but must be one of {}, {}",
+        DENSE_STRATEGIES.join(", "),
+        PRUNING_STRATEGIES.join(", ")
+    );
+    require!(
+        density.is_some_and(|density| density > 0.0 && density <= 1.0),
+        "`{strategy}` needs a `density` above 0 and at most 1"
+    );
+    Ok(density)
 }

@@ -1,31 +1,42 @@
-//! From what a request calls its adapter to a lease on it.
+//! Turns the adapter id of a request into a lease on that adapter.
+//!
+//! An id is a name in the registry, or else a location: a directory, an S3 address or a Hub
+//! repository. A request may also merge several ids. The resolver builds the adapter's spec, and
+//! acquires that from the driver.
+//!
+//! A new version is a new adapter to the scheduler. A name's version changes with each load. A
+//! directory's changes with its files' sizes and times, which are looked up for each request. When
+//! a version is replaced, the resolver tells the driver to invalidate it.
 
 mod config;
 mod local_dirs;
 mod merge;
 mod names;
 mod preload;
-mod table;
+mod specs;
 mod unnamed;
 mod versions;
 
 pub use config::{NamedAdapter, ResolverConfig};
 pub use merge::MergeRecipe;
-pub use names::AdapterResolver;
 
-use crate::driver::Lease;
+use crate::driver::{Driver, Lease};
+use crate::policy::Tenants;
 use futures_util::future::try_join_all;
-use lorabay_registry::VersionDir;
+use lorabay_registry::{ChangeListener, DirectoryStore, Registry, UploadStore, VersionDir};
 use lorabay_text::TextProcessor;
 use lorabay_types::{ErrorKind, Result, Tenant, require};
+use specs::SpecBuilder;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub const ADAPTER_SOURCES: [&str; 3] = ["local", "s3", "hub"];
 const MAX_ID_BYTES: usize = 1024;
 
+/// The fields of a request that select its adapter.
 #[derive(Default)]
 pub struct AdapterSelector {
-    /// Who asks.
+    /// The tenant that sends the request.
     pub tenant: Arc<Tenant>,
     pub choice: AdapterChoice,
     /// `local`, `s3` or `hub`. Without it, registered names come first.
@@ -53,71 +64,126 @@ impl AdapterChoice {
     pub fn members(&self) -> Vec<String> {
         match self {
             AdapterChoice::Merge(recipe) => recipe.ids.clone(),
-            other => other.id().into_iter().collect(),
+            single => single.id().into_iter().collect(),
         }
     }
 }
 
 pub struct ResolvedAdapter {
     pub lease: Lease,
-    /// For the adapter, or for each member of a merge: its version, if it is an upload.
+    /// The version number of the adapter, or of each member of a merge. Only uploads have one.
     pub versions: Vec<Option<u32>>,
-    /// Their files, from which a restarted shard reads them again.
-    _folders: Vec<Arc<VersionDir>>,
+    /// Keeps those versions' files on disk, so that a restarted shard can read them again.
+    version_dirs: Vec<Arc<VersionDir>>,
 }
 
 impl From<Lease> for ResolvedAdapter {
     fn from(lease: Lease) -> Self {
-        Self { lease, versions: vec![None], _folders: Vec::new() }
+        Self { lease, versions: vec![None], version_dirs: Vec::new() }
     }
 }
 
+pub struct AdapterResolver {
+    driver: Driver,
+    registry: Registry,
+    specs: Arc<SpecBuilder>,
+    tenants: Tenants,
+    default_source: Option<String>,
+    shares_server_hub_token: bool,
+    revalidation_interval: Duration,
+    hub_token_ttl: Duration,
+}
+
 impl AdapterResolver {
-    pub async fn resolve(&self, mut selector: AdapterSelector) -> Result<Option<ResolvedAdapter>> {
-        selector.source = selector.source.map(|source| source.to_lowercase());
-        let recipe = match std::mem::take(&mut selector.choice) {
-            AdapterChoice::Base => return Ok(None),
-            AdapterChoice::One(id) => return self.lease(&id, &selector).await.map(Some),
-            AdapterChoice::Merge(recipe) => recipe,
-        };
-        // Leasing the members authorises the caller, and finds their current versions.
-        let members = try_join_all(recipe.ids.iter().map(|id| self.lease(id, &selector))).await?;
-        let spec = recipe.spec(selector.tenant.id, &members);
-        let vocabulary =
-            TextProcessor::for_merge(members.iter().map(|member| &member.lease.text_processor));
-        let differ = || {
-            ErrorKind::AdapterUnusable
-                .error("its members differ in their vocabularies")
-                .about_adapter(&spec.id)
-        };
-        let vocabulary = vocabulary.ok_or_else(differ)?;
-        let mut lease = self.driver.acquire(spec).await?;
-        (lease.text_processor, lease.source) = (vocabulary, members[0].lease.source.clone());
-        let versions = members.iter().flat_map(|member| member.versions.clone()).collect();
-        let _folders = members.into_iter().flat_map(|member| member._folders).collect();
-        Ok(Some(ResolvedAdapter { lease, versions, _folders }))
+    /// `adapter_files` are the files that the shard may read of an adapter's directory.
+    pub fn new(
+        driver: Driver,
+        config: &ResolverConfig,
+        tenants: Tenants,
+        adapter_files: &[String],
+    ) -> anyhow::Result<Self> {
+        driver.protect_dirs_of(tenants.clone());
+        let specs = Arc::new(SpecBuilder::new(config, tenants.clone(), adapter_files)?);
+        let registry = Registry::new(
+            DirectoryStore::open(&config.registry)?,
+            UploadStore::new(config.registry.clone(), config.upload_limits, adapter_files),
+            invalidate_on_change(driver.clone(), specs.clone()),
+        );
+        for (name, path) in config.paths_by_name() {
+            registry.add_from_flag(name, path);
+        }
+        Ok(Self {
+            driver,
+            registry,
+            specs,
+            tenants,
+            default_source: config.default_source.clone(),
+            shares_server_hub_token: config.shares_server_hub_token,
+            revalidation_interval: config.revalidation_interval,
+            hub_token_ttl: config.hub_token_ttl,
+        })
     }
 
-    async fn lease(
-        &self,
-        id: &str,
-        AdapterSelector { tenant, source, hub_token: token, .. }: &AdapterSelector,
-    ) -> Result<ResolvedAdapter> {
+    /// Leases the selected adapter, and waits for its download if no tier has it. Returns `None`
+    /// for the base model.
+    pub async fn resolve(&self, mut selector: AdapterSelector) -> Result<Option<ResolvedAdapter>> {
+        selector.source = selector.source.map(|source| source.to_lowercase());
+        match std::mem::take(&mut selector.choice) {
+            AdapterChoice::Base => Ok(None),
+            AdapterChoice::One(id) => self.lease(&id, &selector).await.map(Some),
+            AdapterChoice::Merge(recipe) => self.lease_merge(recipe, &selector).await.map(Some),
+        }
+    }
+
+    async fn lease(&self, id: &str, selector: &AdapterSelector) -> Result<ResolvedAdapter> {
+        let AdapterSelector { tenant, source, hub_token, .. } = selector;
         check_id(id)?;
-        if let Some(other) = source.as_deref().filter(|source| !ADAPTER_SOURCES.contains(source)) {
-            return Err(ErrorKind::AdapterUnusable
-                .error(format!("`adapter_source` is {other:?}, but must be local, s3 or hub")));
+        if let Some(source) = source.as_deref()
+            && !ADAPTER_SOURCES.contains(&source)
+        {
+            let message = format!("`adapter_source` is {source:?}, but must be local, s3 or hub");
+            return Err(ErrorKind::AdapterUnusable.error(message));
         }
         // LoRAX's clients send the source along with the id of a preloaded adapter.
-        if (source.is_none() || self.pinned_sources.get(id) == Some(source))
-            && let Some(leased) = self.lease_named(tenant.id, id).await?
-        {
-            return Ok(leased);
+        let may_be_name = source.is_none() || self.specs.pinned_sources.get(id) == Some(source);
+        if may_be_name && let Some(adapter) = self.lease_named(tenant.id, id).await? {
+            return Ok(adapter);
         }
-        let usual = self.default_source.clone().filter(|_| tenant.id.is_operator());
-        let source = source.clone().or(usual);
-        self.lease_unnamed(tenant.id, id.into(), source, token.clone()).await.map(Into::into)
+        let default_source = self.default_source.clone().filter(|_| tenant.id.is_operator());
+        let source = source.clone().or(default_source);
+        self.lease_unnamed(tenant.id, id.into(), source, hub_token.clone()).await.map(Into::into)
     }
+
+    async fn lease_merge(
+        &self,
+        recipe: MergeRecipe,
+        selector: &AdapterSelector,
+    ) -> Result<ResolvedAdapter> {
+        // Leasing the members authorises the caller, and finds their current versions.
+        let members = try_join_all(recipe.ids.iter().map(|id| self.lease(id, selector))).await?;
+        let spec = recipe.spec(selector.tenant.id, &members);
+        let text_processors = members.iter().map(|member| &member.lease.text_processor);
+        let Some(text_processor) = TextProcessor::for_merge(text_processors) else {
+            let error =
+                ErrorKind::AdapterUnusable.error("its members differ in their vocabularies");
+            return Err(error.about_adapter(&spec.id));
+        };
+        let mut lease = self.driver.acquire(spec).await?;
+        lease.text_processor = text_processor;
+        lease.source = members[0].lease.source.clone();
+        let versions = members.iter().flat_map(|member| member.versions.clone()).collect();
+        let version_dirs = members.into_iter().flat_map(|member| member.version_dirs).collect();
+        Ok(ResolvedAdapter { lease, versions, version_dirs })
+    }
+}
+
+/// Returns the registry's listener, which has the driver drop what a changed name used to mean.
+fn invalidate_on_change(driver: Driver, specs: Arc<SpecBuilder>) -> ChangeListener {
+    Box::new(move |old, new| {
+        for spec in specs.outdated(old, new) {
+            driver.invalidate(spec);
+        }
+    })
 }
 
 fn check_id(id: &str) -> Result<()> {

@@ -1,19 +1,20 @@
-//! Adapters that requests name by where they are. Unlike a name, such an id follows its source.
+//! Leases adapters that requests give by their location. Unlike a name, such an id follows the
+//! changes of its source.
 
 use super::AdapterResolver;
-use super::local_dirs::LocalDirState;
+use super::local_dirs::{DirLookup, LocalDirState};
 use crate::driver::Lease;
 use crate::driver::RevalidationPolicy;
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
 use lorabay_types::proto::AdapterSource;
-use lorabay_types::proto::download_request::Origin;
 use lorabay_types::{ErrorKind, Result, TenantId};
 use std::time::Instant;
 use tracing::warn;
 
 impl AdapterResolver {
-    /// What can be read without a token is shared. The rest is cached under the caller's token,
-    /// where nobody else finds it. Tenants share neither.
+    /// Leases an adapter by its location. Callers share an adapter that can be read without a
+    /// token. Any other is cached under the caller's token, where nobody else finds it. Tenants
+    /// share neither kind.
     pub(super) async fn lease_unnamed(
         &self,
         tenant: TenantId,
@@ -24,18 +25,18 @@ impl AdapterResolver {
         let public = AdapterSource {
             id,
             source,
-            use_server_token: self.lends_token && tenant.is_operator(),
-            tenant_dir: self.tenant_dir(tenant),
+            use_server_token: self.shares_server_hub_token && tenant.is_operator(),
+            tenant_dir: self.specs.tenant_dir(tenant),
             ..AdapterSource::default()
         };
         if token.is_none() {
             return self.lease_current(tenant, public, false).await;
         }
         let private = AdapterSource { token, use_server_token: false, ..public.clone() };
-        if self.driver.cached_version(self.unnamed(tenant, &private)).await?.is_none() {
+        if self.driver.cached_version(self.specs.for_unnamed(tenant, &private)).await?.is_none() {
             match self.lease_current(tenant, public, true).await {
                 Err(error) if error.kind == ErrorKind::AdapterNotFound => {}
-                public => return public,
+                result => return result,
             }
         }
         self.lease_current(tenant, private, false).await
@@ -49,79 +50,89 @@ impl AdapterResolver {
         adapter: AdapterSource,
         is_probe: bool,
     ) -> Result<Lease> {
-        let mut spec = self.unnamed(tenant, &adapter);
-        let (lane, found) = match adapter.source.as_deref() {
+        let mut spec = self.specs.for_unnamed(tenant, &adapter);
+        let DirLookup { download_queue, state: dir_state } = match adapter.source.as_deref() {
             None | Some("local") if spec.download_queue != DownloadQueue::S3 => {
-                self.folders(&adapter.tenant_dir).look_up(&adapter.id).await
+                self.specs.local_dirs(&adapter.tenant_dir).look_up(&adapter.id).await
             }
-            _ => (None, None),
+            _ => DirLookup { download_queue: None, state: None },
         };
-        let is_mount_hung = lane.is_some() && found.is_none();
-        spec.download_queue = lane.unwrap_or(spec.download_queue);
+        let is_mount_hung = download_queue.is_some() && dir_state.is_none();
+        spec.download_queue = download_queue.unwrap_or(spec.download_queue);
 
-        let Some((version, copy)) = self.driver.acquire_cached(spec.clone()).await? else {
-            spec.version = found.map_or(0, |found| found.stamp);
+        let Some((version, cached_lease)) = self.driver.acquire_cached(spec.clone()).await? else {
+            spec.version = dir_state.map_or(0, |dir_state| dir_state.stamp);
             return self.driver.acquire_or_probe(spec, is_probe).await;
         };
         spec.version = version;
-        let mut policy = self.revalidation_policy(&adapter, &copy);
-        match found {
-            Some(found) if found.stamp != version => {
-                return self.read_changed_directory(spec, copy, &found, policy).await;
+        let mut policy = self.revalidation_policy(&adapter, &cached_lease);
+        match dir_state {
+            Some(dir_state) if dir_state.stamp != version => {
+                return self.read_changed_directory(spec, cached_lease, &dir_state, policy).await;
             }
-            // Otherwise the shard has passed over that directory, as the caller cannot reach it.
-            Some(found)
-                if found.directory == copy.metadata.freshness.borrow().version.directory =>
+            // If the directories differ, the shard has skipped this one, as the caller cannot reach
+            // it.
+            Some(dir_state)
+                if dir_state.directory
+                    == cached_lease.metadata.freshness.borrow().version.directory =>
             {
                 policy.watches_files = true;
                 // Only the shard can tell whether a new file has a bearing on the adapter.
-                policy.not_before = policy.not_before.max(found.listing_changed_at);
-                copy.metadata.freshness.send_modify(|known| known.confirm(&policy, Instant::now()));
+                policy.not_before = policy.not_before.max(dir_state.listing_changed_at);
+                cached_lease
+                    .metadata
+                    .freshness
+                    .send_modify(|freshness| freshness.confirm(&policy, Instant::now()));
             }
-            None if is_mount_hung && is_local(&copy) => return Ok(copy),
+            None if is_mount_hung && is_local(&cached_lease) => return Ok(cached_lease),
             _ => {}
         }
-        self.driver.revalidate(spec, copy, policy).await
+        self.driver.revalidate(spec, cached_lease, policy).await
     }
 
-    /// While the directory is being written, its cached copy serves.
+    /// Reads a directory whose files have changed. If it seems to be half written, this returns the
+    /// cached copy.
     async fn read_changed_directory(
         &self,
-        cached: AdapterSpec,
-        copy: Lease,
-        found: &LocalDirState,
+        cached_spec: AdapterSpec,
+        cached_lease: Lease,
+        dir_state: &LocalDirState,
         policy: RevalidationPolicy,
     ) -> Result<Lease> {
-        let changed = AdapterSpec { version: found.stamp, ..cached.clone() };
+        let changed = AdapterSpec { version: dir_state.stamp, ..cached_spec.clone() };
         let error = match self.driver.acquire(changed).await {
             Ok(lease) => {
-                self.driver.invalidate(cached);
+                self.driver.invalidate(cached_spec);
                 return Ok(lease);
             }
             Err(error) => error,
         };
-        let is_fresh = copy.metadata.freshness.borrow().is_fresh(&policy, Instant::now());
+        let is_fresh = cached_lease.metadata.freshness.borrow().is_fresh(&policy, Instant::now());
         let may_be_being_written = match error.kind {
-            ErrorKind::AdapterUnusable => found.has_just_changed,
-            ErrorKind::HalfWritten => found.has_just_changed || is_fresh,
+            ErrorKind::AdapterUnusable => dir_state.has_just_changed,
+            ErrorKind::HalfWritten => dir_state.has_just_changed || is_fresh,
             ErrorKind::AdapterNotFound => is_fresh,
             _ => false,
         };
-        if !(may_be_being_written && is_local(&copy)) {
+        if !(may_be_being_written && is_local(&cached_lease)) {
             return Err(error);
         }
         warn!(cause = error.message, "Serving the copy of a directory that was read before");
-        Ok(copy)
+        Ok(cached_lease)
     }
 
-    fn revalidation_policy(&self, adapter: &AdapterSource, copy: &Lease) -> RevalidationPolicy {
+    fn revalidation_policy(
+        &self,
+        adapter: &AdapterSource,
+        cached_lease: &Lease,
+    ) -> RevalidationPolicy {
         let mut policy = RevalidationPolicy {
             interval: self.revalidation_interval,
             max_staleness: None,
             not_before: None,
             watches_files: false,
         };
-        if is_local(copy) {
+        if is_local(cached_lease) {
             // The directory may have become a tenant's.
             policy.not_before = self.tenants.read_at();
         } else if adapter.token.is_some() {
@@ -130,20 +141,8 @@ impl AdapterResolver {
         }
         policy
     }
-
-    fn unnamed(&self, tenant: TenantId, adapter: &AdapterSource) -> AdapterSpec {
-        AdapterSpec {
-            tenant,
-            id: adapter.id.clone(),
-            download_queue: self.folders(&adapter.tenant_dir).lane(adapter),
-            origin: Origin::Adapter(adapter.clone()),
-            version: 0,
-            fingerprint: None,
-            pinned: false,
-        }
-    }
 }
 
-fn is_local(copy: &Lease) -> bool {
-    copy.source == "local"
+fn is_local(cached_lease: &Lease) -> bool {
+    cached_lease.source == "local"
 }

@@ -12,62 +12,67 @@ use std::path::Path;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
-/// For each tenant.
-const MAX_AT_ONCE: usize = 16;
+/// The most uploads that one tenant may have open.
+const MAX_CONCURRENT_UPLOADS: usize = 16;
 const BUFFER_BYTES: usize = 1 << 20;
 const MAX_PART_NAME_BYTES: usize = 1024;
 
-/// The bytes of a tenant's open uploads. Each of them holds this once.
+/// The bytes of a tenant's open uploads. Each of those uploads holds one reference to this.
 #[derive(Default)]
-pub struct Traffic(AtomicU64);
+pub struct OpenUploadBytes(AtomicU64);
 
-/// One upload's part of it. A file call that hangs keeps this, and so counts as an upload.
-struct Share {
-    traffic: Arc<Traffic>,
+/// One upload's part of [`OpenUploadBytes`], which it gives back when it is dropped.
+struct UploadBytes {
+    tenant_bytes: Arc<OpenUploadBytes>,
     bytes: AtomicU64,
 }
 
-impl Drop for Share {
+impl Drop for UploadBytes {
     fn drop(&mut self) {
-        self.traffic.0.fetch_sub(*self.bytes.get_mut(), Relaxed);
+        self.tenant_bytes.0.fetch_sub(*self.bytes.get_mut(), Relaxed);
     }
 }
 
+/// An upload that is being received, and is not yet a version.
 pub struct IncomingUpload {
     pub name: AdapterName,
     pub id: u64,
-    folder: Arc<VersionDir>,
-    /// Keeps other replicas' sweeps away.
+    dir: Arc<VersionDir>,
+    /// This lock keeps other replicas' sweeps away.
     lock: Option<File>,
     limits: UploadLimits,
     known_files: Arc<[String]>,
     files: Vec<String>,
-    /// Of the last of those.
+    /// The last of `files`, while it is being written.
     open: Option<Arc<File>>,
     buffer: Vec<u8>,
     file_size: u64,
     /// The parts that are not stored. The shard decides whether the adapter can do without them.
     pub skipped_files: Vec<String>,
     skipped_size: u64,
-    share: Arc<Share>,
-    /// For all open uploads of the tenant.
-    room: u64,
+    usage: Arc<UploadBytes>,
+    /// The bytes that all open uploads of the tenant may take together.
+    remaining_quota: u64,
 }
 
 impl UploadStore {
-    pub async fn receive(&self, name: AdapterName, room: u64) -> Result<IncomingUpload> {
-        let traffic = {
-            let mut all = self.traffic.lock().unwrap_or_else(PoisonError::into_inner);
-            all.entry(name.tenant).or_default().clone()
+    pub(crate) async fn receive(
+        &self,
+        name: AdapterName,
+        remaining_quota: u64,
+    ) -> Result<IncomingUpload> {
+        let tenant_bytes = {
+            let mut by_tenant = self.open_uploads.lock().unwrap_or_else(PoisonError::into_inner);
+            by_tenant.entry(name.tenant).or_default().clone()
         };
-        if Arc::strong_count(&traffic) > MAX_AT_ONCE + 1 {
-            return Err(
-                ErrorKind::Overloaded.error(format!("at most {MAX_AT_ONCE} uploads run at once"))
-            );
+        // The map holds one reference, and each upload, this one included, holds another.
+        if Arc::strong_count(&tenant_bytes) > MAX_CONCURRENT_UPLOADS + 1 {
+            return Err(ErrorKind::Overloaded
+                .error(format!("at most {MAX_CONCURRENT_UPLOADS} uploads run at once")));
         }
         let id = random_id();
         let mut incoming = IncomingUpload {
-            folder: self.version_dir(&name, id),
+            dir: self.version_dir(&name, id),
             name,
             id,
             lock: None,
@@ -79,26 +84,26 @@ impl UploadStore {
             file_size: 0,
             skipped_files: Vec::new(),
             skipped_size: 0,
-            share: Arc::new(Share { traffic, bytes: 0.into() }),
-            room,
+            usage: Arc::new(UploadBytes { tenant_bytes, bytes: 0.into() }),
+            remaining_quota,
         };
-        incoming.lock = Some(incoming.call(version_dir::create).await?);
+        incoming.lock = Some(incoming.run_file_call(version_dir::create).await?);
         Ok(incoming)
     }
 }
 
 impl IncomingUpload {
     pub fn size(&self) -> u64 {
-        self.share.bytes.load(Relaxed)
+        self.usage.bytes.load(Relaxed)
     }
 
-    /// No upload within the limits is longer.
+    /// Returns the size of the largest upload that the limits allow.
     pub fn max_size(&self) -> u64 {
         let sizes = self.known_files.iter().map(|name| self.limit(name).0);
         sizes.fold(self.limits.max_adapter_size, u64::saturating_add)
     }
 
-    /// A file that the shard would not read, such as a README, is skipped.
+    /// Starts the next part. A file that the shard would not read, such as a README, is skipped.
     pub async fn begin_file(&mut self, name: &str) -> Result<()> {
         self.close_file().await?;
         require!(
@@ -116,14 +121,15 @@ impl IncomingUpload {
         }
         require!(!self.files.contains(&name), "the upload has {name} twice");
         self.files.push(name.clone());
-        let create = move |folder: &Path| {
-            let path = folder.join(name);
-            if let Some(inner) = path.parent().filter(|parent| *parent != folder) {
+        let create = move |dir: &Path| {
+            let path = dir.join(name);
+            if let Some(inner) = path.parent().filter(|parent| *parent != dir) {
                 permissions::directory().recursive(true).create(inner)?;
             }
             permissions::file().write(true).create_new(true).open(path)
         };
-        (self.open, self.file_size) = (Some(self.call(create).await?.into()), 0);
+        self.open = Some(self.run_file_call(create).await?.into());
+        self.file_size = 0;
         Ok(())
     }
 
@@ -132,51 +138,59 @@ impl IncomingUpload {
         let Some(name) = self.files.last().filter(|_| self.open.is_some()) else {
             self.skipped_size += length;
             let limit = (self.limits.max_adapter_size, "--max-adapter-size");
-            return within(
+            return check_size(
                 "the parts that are no files of an adapter have",
                 self.skipped_size,
                 limit,
             );
         };
         self.file_size += length;
-        within(&format!("{name} has"), self.file_size, self.limit(name))?;
-        self.share.bytes.fetch_add(length, Relaxed);
-        self.share.traffic.0.fetch_add(length, Relaxed);
-        self.check_room()?;
+        check_size(&format!("{name} has"), self.file_size, self.limit(name))?;
+        self.usage.bytes.fetch_add(length, Relaxed);
+        self.usage.tenant_bytes.0.fetch_add(length, Relaxed);
+        self.check_quota()?;
         self.buffer.extend_from_slice(bytes);
         if self.buffer.len() >= BUFFER_BYTES { self.flush(|_| Ok(())).await } else { Ok(()) }
     }
 
-    /// The files then survive a crash.
-    pub async fn finish(&mut self, room: u64) -> Result<()> {
-        self.room = room;
-        self.check_room()?;
+    /// Checks that the upload is complete, and syncs its files so that they survive a crash.
+    pub(crate) async fn finish(&mut self, remaining_quota: u64) -> Result<()> {
+        self.remaining_quota = remaining_quota;
+        self.check_quota()?;
         self.close_file().await?;
         let config = &self.known_files[0];
         require!(self.files.contains(config), "the upload has no part named {config}");
         let files = self.files.clone();
-        let sync = move |folder: &Path| {
-            let inner = files.iter().filter_map(|name| Some(folder.join(name.rsplit_once('/')?.0)));
-            let mut folders = inner.chain(folder.ancestors().take(3).map(Into::into));
-            folders.try_for_each(|folder| File::open(folder)?.sync_all())
+        let sync = move |dir: &Path| {
+            let subdirs = files.iter().filter_map(|name| Some(dir.join(name.rsplit_once('/')?.0)));
+            // The version's directory, `uploads` and the registry may each have a new entry.
+            let parents = dir.ancestors().take(3).map(Into::into);
+            subdirs.chain(parents).try_for_each(|dir| File::open(dir)?.sync_all())
         };
-        self.call(sync).await
+        self.run_file_call(sync).await
     }
 
     /// Call this before a record lists the version, so that no sweep can remove one that is listed.
-    pub async fn mark_permanent(&self) -> Result<()> {
-        self.call(version_dir::keep).await
+    pub(crate) async fn mark_permanent(&self) -> Result<()> {
+        self.run_file_call(version_dir::mark_permanent).await
     }
 
     pub async fn discard(self) {
         // NFS cannot remove a directory with open files.
         drop((self.open, self.lock));
-        self.folder.discard().await;
+        self.dir.discard().await;
     }
 
-    fn check_room(&self) -> Result<()> {
-        let room = (self.room, "what the stored versions leave of the tenant's `max_stored_size`");
-        within("the open uploads have", self.share.traffic.0.load(Relaxed), room)
+    fn check_quota(&self) -> Result<()> {
+        let remaining_quota = (
+            self.remaining_quota,
+            "what the stored versions leave of the tenant's `max_stored_size`",
+        );
+        check_size(
+            "the open uploads have",
+            self.usage.tenant_bytes.0.load(Relaxed),
+            remaining_quota,
+        )
     }
 
     fn limit(&self, name: &str) -> (u64, &'static str) {
@@ -187,32 +201,41 @@ impl IncomingUpload {
     }
 
     async fn close_file(&mut self) -> Result<()> {
-        self.flush(File::sync_all).await.map(|()| self.open = None)
+        self.flush(File::sync_all).await?;
+        self.open = None;
+        Ok(())
     }
 
     async fn flush(&mut self, then: fn(&File) -> io::Result<()>) -> Result<()> {
         let Some(file) = self.open.clone() else { return Ok(()) };
         let bytes = std::mem::take(&mut self.buffer);
-        self.call(move |_| (&*file).write_all(&bytes).and_then(|()| then(&file))).await
+        self.run_file_call(move |_| (&*file).write_all(&bytes).and_then(|()| then(&file))).await
     }
 
-    async fn call<T: Send + 'static>(
+    async fn run_file_call<T: Send + 'static>(
         &self,
         job: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
     ) -> Result<T> {
-        let (folder, share) = (self.folder.path.clone(), self.share.clone());
-        let job = move || (job(&folder), share).0;
+        let dir = self.dir.path.clone();
+        let usage = self.usage.clone();
+        let job = move || {
+            // A call that hangs keeps the upload counted against its tenant's limits.
+            let _usage = usage;
+            job(&dir)
+        };
         let done = BlockingPool::new(TIMEOUT).run(job).await;
-        done.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).map_err(failed)
+        done.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).map_err(storage_failed)
     }
 }
 
-fn within(what: &str, size: u64, (limit, name): (u64, &str)) -> Result<()> {
-    let large =
-        || ErrorKind::PayloadTooLarge.error(format!("{what} more than {limit} bytes ({name})"));
-    if size <= limit { Ok(()) } else { Err(large()) }
+fn check_size(subject: &str, size: u64, (limit, limit_name): (u64, &str)) -> Result<()> {
+    if size > limit {
+        let message = format!("{subject} more than {limit} bytes ({limit_name})");
+        return Err(ErrorKind::PayloadTooLarge.error(message));
+    }
+    Ok(())
 }
 
-fn failed(error: io::Error) -> Error {
+fn storage_failed(error: io::Error) -> Error {
     ErrorKind::Unavailable.error(format!("storing the upload failed: {error}"))
 }

@@ -11,9 +11,9 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use tracing::{info, warn};
 
 /// An upload's writer holds the lock on this file.
-const LOCK: &str = ".lock";
+const LOCK_FILE: &str = ".lock";
 /// Only a directory with this file is ever swept: an unfinished upload, or a deleted version.
-const DISPOSABLE: &str = ".disposable";
+const DISPOSABLE_MARKER: &str = ".disposable";
 
 pub struct VersionDir {
     pub(super) path: PathBuf,
@@ -25,13 +25,13 @@ impl VersionDir {
         Self { path, is_discarded: false.into() }
     }
 
-    /// Removes it now, or else when its last holder lets go.
+    /// Removes the directory now, or else when its last handle is dropped.
     pub async fn discard(self: Arc<Self>) {
-        // Marked first, so that the next start finishes a removal that a crash has cut short.
+        // It is marked first, so that the next start finishes a removal that a crash has cut short.
         let path = self.path.clone();
         BlockingPool::new(TIMEOUT).run(move || mark_disposable(&path)).await;
         match Arc::try_unwrap(self) {
-            Ok(own) => _ = BlockingPool::new(TIMEOUT).run(move || remove(&own.path)).await,
+            Ok(last) => _ = BlockingPool::new(TIMEOUT).run(move || remove(&last.path)).await,
             Err(shared) => shared.is_discarded.store(true, Relaxed),
         }
     }
@@ -47,47 +47,47 @@ impl Drop for VersionDir {
 }
 
 /// Creates the directory of a new upload. The lock keeps other replicas' sweeps away.
-pub(super) fn create(folder: &Path) -> io::Result<File> {
-    // Not the registry itself, which may be a volume that is no longer mounted.
-    match permissions::directory().create(folder.parent().expect("it lies in the registry")) {
+pub(super) fn create(dir: &Path) -> io::Result<File> {
+    // Create `uploads` but not the registry itself, which may be a volume that has been unmounted.
+    match permissions::directory().create(dir.parent().expect("it lies in the registry")) {
         Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error),
         _ => {}
     }
-    permissions::directory().create(folder)?;
-    let lock = permissions::lock(&folder.join(LOCK))
+    permissions::directory().create(dir)?;
+    let lock = permissions::lock(&dir.join(LOCK_FILE))
         .map_err(|error| io::Error::other(format!("cannot lock its directory: {error}")));
-    let created = lock.and_then(|lock| mark_disposable(folder).map(|()| lock));
-    created.inspect_err(|_| remove(folder))
+    let created = lock.and_then(|lock| mark_disposable(dir).map(|()| lock));
+    created.inspect_err(|_| remove(dir))
 }
 
-/// After this, no sweep removes it.
-pub(super) fn keep(folder: &Path) -> io::Result<()> {
-    fs::remove_file(folder.join(DISPOSABLE))?;
-    File::open(folder)?.sync_all()
+/// Removes the marker, so that no sweep removes the directory.
+pub(super) fn mark_permanent(dir: &Path) -> io::Result<()> {
+    fs::remove_file(dir.join(DISPOSABLE_MARKER))?;
+    File::open(dir)?.sync_all()
 }
 
-/// Removes it if it is disposable and no server is writing it.
-pub(super) fn sweep(folder: &Path) {
-    let is_disposable = || folder.join(DISPOSABLE).exists();
-    // Asked again under the lock, as its upload may have ended in between.
+/// Removes the directory if it is marked disposable and no server is writing it.
+pub(super) fn sweep(dir: &Path) {
+    let is_disposable = || dir.join(DISPOSABLE_MARKER).exists();
+    // The marker is checked again under the lock, as the upload may have ended in between.
     if is_disposable()
-        && let Ok(lock) = permissions::lock_file(&folder.join(LOCK))
+        && let Ok(lock) = permissions::lock_file(&dir.join(LOCK_FILE))
         && lock.try_lock().is_ok()
         && is_disposable()
     {
-        info!("Removing {folder:?}, which is no stored version");
-        remove(folder);
+        info!("Removing {dir:?}, which is no stored version");
+        remove(dir);
     }
 }
 
-fn mark_disposable(folder: &Path) -> io::Result<()> {
-    permissions::file().create(true).append(true).open(folder.join(DISPOSABLE)).map(drop)
+fn mark_disposable(dir: &Path) -> io::Result<()> {
+    permissions::file().create(true).append(true).open(dir.join(DISPOSABLE_MARKER)).map(drop)
 }
 
-fn remove(folder: &Path) {
-    match fs::remove_dir_all(folder) {
+fn remove(dir: &Path) {
+    match fs::remove_dir_all(dir) {
         Err(error) if error.kind() != ErrorKind::NotFound => {
-            warn!("Cannot remove {folder:?}: {error}")
+            warn!("Cannot remove {dir:?}: {error}")
         }
         _ => {}
     }

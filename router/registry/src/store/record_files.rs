@@ -1,10 +1,11 @@
-//! The adapter registry's directory: one file for each name, which is replaced whole.
+//! Blocking access to the registry's directory, which has one JSON file for each name. A write
+//! replaces a whole file by renaming.
 
+use super::StoredRecord;
 use crate::permissions;
 use crate::record::{AdapterName, AdapterRecord, FORMAT_VERSION, random_id};
 use anyhow::{Context, Result};
 use serde::Deserialize;
-use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read, Write};
@@ -15,55 +16,40 @@ use std::time::{Duration, SystemTime};
 use tempfile::NamedTempFile;
 use tracing::warn;
 
-const LOCK: &str = ".lock";
-/// Holds space that is given up when the disk is full, so that a deletion can still be recorded.
-const RESERVE: &str = ".reserve";
+const LOCK_FILE: &str = ".lock";
+/// This file holds space that is given up when the disk is full, so that a deletion can still be
+/// recorded.
+const RESERVE_FILE: &str = ".reserve";
 const MIN_RESERVE_BYTES: usize = 64 << 10;
-/// A file's time of change is coarse, so it proves nothing until it is this old.
-const SETTLED: Duration = Duration::from_secs(2);
-
-/// What the registry has for a name.
-#[derive(Clone)]
-pub enum StoredRecord {
-    Nothing,
-    /// With the reason. A change may replace it, and keeps a copy.
-    Damaged(String),
-    /// With the reason. It is another user's or a later release's, and is left alone.
-    Unreadable(String),
-    Record(Arc<AdapterRecord>),
-}
-
-impl StoredRecord {
-    pub fn record(&self) -> Option<&AdapterRecord> {
-        if let StoredRecord::Record(record) = self { Some(record) } else { None }
-    }
-}
+/// A file's modification time is coarse, so it proves nothing until it is this old.
+const MTIME_SETTLE_TIME: Duration = Duration::from_secs(2);
 
 /// Tells whether a file or a directory has changed.
-#[derive(Clone, Copy, PartialEq)]
-pub struct ChangeStamp {
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct ChangeStamp {
     inode: u64,
     size: u64,
     modified: SystemTime,
 }
 
 impl ChangeStamp {
-    /// `None` while a further change could still leave it the same.
+    /// Returns `None` while a further change could still leave the stamp the same.
     fn settled(metadata: &Metadata) -> Option<Self> {
         let modified = metadata.modified().ok()?;
         let stamp = Self { inode: metadata.ino(), size: metadata.len(), modified };
-        modified.elapsed().is_ok_and(|age| age > SETTLED).then_some(stamp)
+        modified.elapsed().is_ok_and(|age| age > MTIME_SETTLE_TIME).then_some(stamp)
     }
 }
 
 /// Every method blocks. An error means that the file system has failed, and not one record.
-pub struct DirectoryStore {
+pub struct RecordFiles {
     path: PathBuf,
-    /// Every request reads its name's record, which may list thousands of versions.
+    /// Caches parsed files, since every request reads its name's record, which may list thousands
+    /// of versions.
     parsed: Mutex<HashMap<PathBuf, (ChangeStamp, StoredRecord)>>,
 }
 
-impl DirectoryStore {
+impl RecordFiles {
     pub fn new(path: PathBuf) -> Self {
         Self { path, parsed: Mutex::default() }
     }
@@ -72,13 +58,13 @@ impl DirectoryStore {
         self.read_file(&self.path_of(name))
     }
 
-    /// A damaged file is reported and spoils only its own name.
+    /// Reads all records. A damaged file is logged, and affects only its own name.
     pub fn read_all(&self) -> Result<Vec<Arc<AdapterRecord>>> {
         let mut records = Vec::new();
         for path in self.record_paths()? {
             match self.read_file(&path) {
                 Ok(StoredRecord::Record(record)) => records.push(record),
-                Ok(StoredRecord::Nothing) => {}
+                Ok(StoredRecord::Missing) => {}
                 Ok(StoredRecord::Damaged(reason) | StoredRecord::Unreadable(reason)) => {
                     warn!("{reason}")
                 }
@@ -88,30 +74,33 @@ impl DirectoryStore {
         Ok(records)
     }
 
-    /// While this stays the same, so do the records.
-    pub fn stamp(&self) -> Result<Option<ChangeStamp>> {
-        Ok(ChangeStamp::settled(&self.path.metadata()?))
+    /// Returns a tag that stays the same only while the records do.
+    pub fn etag(&self) -> Result<Option<String>> {
+        let stamp = ChangeStamp::settled(&self.path.metadata()?);
+        Ok(stamp.map(|stamp| format!("{stamp:?}")))
     }
 
-    /// Writes only if `allows` what is there, which no replica can change in between. Once this
-    /// returns true, the record survives a crash. Until then, readers see the old one.
-    pub fn write_if(
+    /// Writes `record` if the stored one matches `expected`. A file lock keeps other replicas from
+    /// writing in between. Readers see the old record until the new one is complete.
+    pub fn compare_and_swap(
         &self,
+        expected: &StoredRecord,
         record: &AdapterRecord,
-        allows: impl FnOnce(&StoredRecord) -> bool,
     ) -> Result<bool> {
-        let (path, bytes) = (self.path_of(&record.name), serde_json::to_vec_pretty(record)?);
+        let path = self.path_of(&record.name);
+        let bytes = serde_json::to_vec_pretty(record)?;
         let staged = self.stage(&bytes);
         let lock = self.lock().context("cannot lock it")?;
         let old = self.read_file(&path)?;
-        if matches!(old, StoredRecord::Unreadable(_)) || !allows(&old) {
+        if !old.matches(expected) {
             return Ok(false);
         }
-        // A new name would keep the reserve's space, which any other change gives back.
-        let adds_name = matches!(old, StoredRecord::Nothing) && record.is_loaded();
+        // Only a change to an existing name may use the reserve. It frees the old record's space,
+        // while a new name would keep the reserve's.
+        let adds_name = matches!(old, StoredRecord::Missing) && record.is_loaded();
         let staged = match staged {
             Err(error) if is_disk_full(&error) && !adds_name => {
-                _ = fs::remove_file(self.path.join(RESERVE));
+                _ = fs::remove_file(self.path.join(RESERVE_FILE));
                 self.stage(&bytes)
             }
             staged => staged,
@@ -127,10 +116,10 @@ impl DirectoryStore {
         Ok(true)
     }
 
-    /// Sets the reserve aside if there are records, and takes other users' access to them away.
+    /// Fills the reserve if there are records, and takes other users' access to them away.
     pub fn maintain(&self) -> Result<()> {
         let records = self.record_paths()?;
-        for path in records.iter().chain([&self.path.join(LOCK)]) {
+        for path in records.iter().chain([&self.path.join(LOCK_FILE)]) {
             permissions::make_private(path);
         }
         let sizes = records.iter().filter_map(|path| Some(path.metadata().ok()?.len() as usize));
@@ -153,17 +142,19 @@ impl DirectoryStore {
 
     fn fill_reserve(&self, bytes: usize) -> io::Result<()> {
         let mut reserve =
-            permissions::file().create(true).append(true).open(self.path.join(RESERVE))?;
-        let held = reserve.metadata()?.len() as usize;
-        // Random, since a file system that compresses would set nothing aside for zeros.
-        let mut padding = vec![0; bytes.max(MIN_RESERVE_BYTES).saturating_sub(held)];
+            permissions::file().create(true).append(true).open(self.path.join(RESERVE_FILE))?;
+        let reserved_bytes = reserve.metadata()?.len() as usize;
+        // The bytes are random, since a file system that compresses would set nothing aside for
+        // zeros.
+        let mut padding = vec![0; bytes.max(MIN_RESERVE_BYTES).saturating_sub(reserved_bytes)];
         fastrand::fill(&mut padding);
         reserve.write_all(&padding)
     }
 
-    /// Without the lock, one of two simultaneous changes could be acknowledged and then lost.
+    /// Takes the write lock. Without it, one of two simultaneous changes could be acknowledged and
+    /// then lost.
     fn lock(&self) -> io::Result<File> {
-        permissions::lock(&self.path.join(LOCK))
+        permissions::lock(&self.path.join(LOCK_FILE))
     }
 
     fn path_of(&self, name: &AdapterName) -> PathBuf {
@@ -179,21 +170,22 @@ impl DirectoryStore {
 
     fn read_file(&self, path: &Path) -> Result<StoredRecord> {
         let mut file = match File::open(path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredRecord::Nothing),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredRecord::Missing),
             Err(error) if error.kind() == ErrorKind::PermissionDenied && path.exists() => {
                 return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
             }
             file => file?,
         };
         let stamp = ChangeStamp::settled(&file.metadata()?);
-        if let Some((known, stored)) = self.parsed().get(path)
-            && stamp == Some(*known)
+        if let Some((cached_stamp, stored)) = self.parsed().get(path)
+            && stamp == Some(*cached_stamp)
         {
             return Ok(stored.clone());
         }
         let mut bytes = Vec::new();
         if let Err(error) = file.read_to_end(&mut bytes) {
-            // Without an earlier reading to fall back on, the name would mean other weights.
+            // After an error the cached record is used. With no earlier read there is none, and the
+            // name would mean other weights.
             if !self.parsed().contains_key(path) {
                 return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
             }
@@ -211,15 +203,8 @@ impl DirectoryStore {
     }
 }
 
-/// Hashed, as a name may be long or have slashes.
-pub fn stem(AdapterName { tenant, text }: &AdapterName) -> String {
-    // No name that has a record has a control character.
-    let prefix = tenant.0.map(|tenant| format!("{tenant}\0")).unwrap_or_default();
-    format!("{:x}", Sha256::digest(prefix + text))
-}
-
 fn file_name(name: &AdapterName) -> String {
-    stem(name) + ".json"
+    name.storage_key() + ".json"
 }
 
 fn parse(path: &Path, bytes: &[u8]) -> StoredRecord {
@@ -268,8 +253,12 @@ mod tests {
         AdapterRecord::new(&AdapterName::of_operator(name), path)
     }
 
-    fn paths(registry: &DirectoryStore) -> Vec<(String, Option<String>)> {
-        registry
+    fn overwrite(files: &RecordFiles, record: AdapterRecord) {
+        assert!(files.compare_and_swap(&files.read(&record.name).unwrap(), &record).unwrap());
+    }
+
+    fn paths(files: &RecordFiles) -> Vec<(String, Option<String>)> {
+        files
             .read_all()
             .unwrap()
             .into_iter()
@@ -281,17 +270,17 @@ mod tests {
         #![proptest_config(lorabay_types::seeded!(100))]
 
         #[test]
-        fn a_damaged_file_spoils_only_its_own_name(name in "[./a é]{1,6}", place in 0..80_usize, byte: Option<u8>) {
-            let folder = tempfile::tempdir().unwrap();
-            let registry = DirectoryStore::new(folder.path().into());
-            registry.write_if(&record(&name, Some("path")), |_| true).unwrap();
+        fn a_damaged_file_spoils_only_its_own_name(name in "[./a é]{1,6}", offset in 0..80_usize, byte: Option<u8>) {
+            let dir = tempfile::tempdir().unwrap();
+            let files = RecordFiles::new(dir.path().into());
+            overwrite(&files, record(&name, Some("path")));
             let mut bytes = serde_json::to_vec(&record("b", Some("other"))).unwrap();
-            match (bytes.get_mut(place), byte) {
+            match (bytes.get_mut(offset), byte) {
                 (Some(old), Some(new)) => *old = new,
-                _ => bytes.truncate(place),
+                _ => bytes.truncate(offset),
             }
-            fs::write(registry.path_of(&AdapterName::of_operator("b")), bytes).unwrap();
-            let mut others = paths(&registry);
+            fs::write(files.path_of(&AdapterName::of_operator("b")), bytes).unwrap();
+            let mut others = paths(&files);
             others.retain(|(name, _)| name != "b");
             prop_assert_eq!(others, [(name, Some("path".into()))]);
         }
@@ -299,35 +288,33 @@ mod tests {
 
     #[test]
     fn a_record_that_has_never_been_readable_is_not_taken_for_none() {
-        let folder = tempfile::tempdir().unwrap();
-        let (registry, name) =
-            (DirectoryStore::new(folder.path().into()), AdapterName::of_operator("sql"));
-        fs::create_dir(registry.path_of(&name)).unwrap();
-        assert!(matches!(registry.read(&name), Ok(StoredRecord::Unreadable(_))));
+        let dir = tempfile::tempdir().unwrap();
+        let files = RecordFiles::new(dir.path().into());
+        let name = AdapterName::of_operator("sql");
+        fs::create_dir(files.path_of(&name)).unwrap();
+        assert!(matches!(files.read(&name), Ok(StoredRecord::Unreadable(_))));
     }
 
     #[test]
     fn a_copy_of_an_old_record_does_not_undo_an_unload() {
-        let folder = tempfile::tempdir().unwrap();
-        let registry = DirectoryStore::new(folder.path().into());
-        registry.write_if(&record("sql", Some("old")), |_| true).unwrap();
-        fs::copy(
-            registry.path_of(&AdapterName::of_operator("sql")),
-            folder.path().join("copy.json"),
-        )
-        .unwrap();
-        registry.write_if(&record("sql", None), |_| true).unwrap();
-        assert_eq!(paths(&registry), [("sql".into(), None)]);
+        let dir = tempfile::tempdir().unwrap();
+        let files = RecordFiles::new(dir.path().into());
+        overwrite(&files, record("sql", Some("old")));
+        fs::copy(files.path_of(&AdapterName::of_operator("sql")), dir.path().join("copy.json"))
+            .unwrap();
+        overwrite(&files, record("sql", None));
+        assert_eq!(paths(&files), [("sql".into(), None)]);
     }
 
     #[test]
     fn of_replicas_that_write_one_new_name_at_once_one_wins() {
-        let folder = tempfile::tempdir().unwrap();
+        let dir = tempfile::tempdir().unwrap();
         for name in (0..100).map(|number: u32| number.to_string()) {
             let write = || {
-                let registry = DirectoryStore::new(folder.path().into());
-                let is_new = |stored: &StoredRecord| matches!(stored, StoredRecord::Nothing);
-                registry.write_if(&record(&name, Some("path")), is_new).unwrap()
+                let files = RecordFiles::new(dir.path().into());
+                files
+                    .compare_and_swap(&StoredRecord::Missing, &record(&name, Some("path")))
+                    .unwrap()
             };
             let won = std::thread::scope(|scope| {
                 [(); 3].map(|()| scope.spawn(write)).map(|replica| replica.join().unwrap())

@@ -1,0 +1,268 @@
+//! Reads and updates records, and keeps this replica's cache in step with the store.
+
+use crate::cache::{CacheUpdate, RecordCache, UP_TO_DATE};
+use crate::record::{AdapterName, AdapterRecord, Persistence};
+use crate::store::{Store, StoredRecord};
+use crate::uploads::UploadStore;
+use lorabay_types::proto::Fingerprint;
+use lorabay_types::{Error, ErrorKind, Result};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::Instant;
+use tracing::warn;
+
+/// A scan yields to the serving thread's other tasks after caching this many records.
+const RECORDS_PER_YIELD: usize = 256;
+
+/// Is called with the old and the new record whenever a name comes to mean other files, whichever
+/// replica has changed it.
+pub type ChangeListener = Box<dyn Fn(&AdapterRecord, &AdapterRecord) + Send + Sync>;
+
+pub struct Registry {
+    store: Box<dyn Store>,
+    pub(crate) uploads: UploadStore,
+    cache: Mutex<RecordCache>,
+    last_scan: tokio::sync::Mutex<Scan>,
+    on_change: ChangeListener,
+}
+
+/// The last time that all records were read.
+#[derive(Default)]
+struct Scan {
+    began_at: Option<Instant>,
+    etag: Option<String>,
+}
+
+/// The outcome of an update.
+pub(crate) struct Change {
+    pub old: StoredRecord,
+    pub new: Arc<AdapterRecord>,
+}
+
+impl Registry {
+    pub fn new(
+        store: impl Store + 'static,
+        uploads: UploadStore,
+        on_change: ChangeListener,
+    ) -> Self {
+        Self {
+            store: Box::new(store),
+            cache: Mutex::new(RecordCache::new(uploads.config.stores_loads)),
+            uploads,
+            last_scan: Default::default(),
+            on_change,
+        }
+    }
+
+    /// Adds a name that a flag or a catalog gives. Call this before the first read, since a stored
+    /// record of the same name overrides it.
+    pub fn add_from_flag(&self, name: &str, path: &str) {
+        self.update_cache(&AdapterRecord::from_flag(name, path).into(), UP_TO_DATE);
+    }
+
+    /// Returns whether loads and unloads are stored, as well as uploads.
+    pub fn stores_loads(&self) -> bool {
+        self.uploads.config.stores_loads
+    }
+
+    /// Reads a name's record. While the store is down, this returns the cached one.
+    pub async fn get(&self, name: &AdapterName) -> StoredRecord {
+        let in_store = self.refresh(name).await;
+        self.effective_record(name, &in_store)
+    }
+
+    /// Returns a name's record as this replica last saw it, without any I/O.
+    pub fn cached(&self, name: &AdapterName) -> Option<Arc<AdapterRecord>> {
+        self.cache().get(name).cloned()
+    }
+
+    /// Returns the cached records of all tenants' loaded names, the operator's first.
+    pub fn cached_records(&self) -> Vec<Arc<AdapterRecord>> {
+        self.cache().loaded().cloned().collect()
+    }
+
+    /// Returns whether the cache still has this revision of the name.
+    pub fn is_current(&self, record: &AdapterRecord) -> bool {
+        self.cache().get(&record.name).is_some_and(|cached| cached.revision == record.revision)
+    }
+
+    /// Returns a number that grows whenever a record enters the cache.
+    pub fn num_changes(&self) -> u64 {
+        self.cache().num_changes()
+    }
+
+    /// Replaces a name's record by what `change` makes of it, and deletes the files of any version
+    /// that it drops. `change` runs again if another writer gets in between.
+    pub async fn update(
+        &self,
+        name: &AdapterName,
+        change: impl Fn(&StoredRecord) -> Result<AdapterRecord>,
+    ) -> Result<Arc<AdapterRecord>> {
+        let change = self.update_record(name, change).await?;
+        self.discard_dropped_versions(&change).await;
+        Ok(change.new)
+    }
+
+    /// Retries a read-modify-write until its compare-and-swap succeeds.
+    pub(crate) async fn update_record(
+        &self,
+        name: &AdapterName,
+        change: impl Fn(&StoredRecord) -> Result<AdapterRecord>,
+    ) -> Result<Change> {
+        loop {
+            let in_store = self.refresh(name).await;
+            let old = self.effective_record(name, &in_store);
+            if let StoredRecord::Unreadable(reason) = &old {
+                return Err(ErrorKind::Unavailable.error(reason));
+            }
+            let mut new = change(&old)?;
+            if new.history.is_none() {
+                // A damaged record's version numbers are known from its last good read.
+                let cached = self.cached(name);
+                let last_good = old.record().or(cached.as_deref());
+                new.deleted_through = last_good.and_then(AdapterRecord::latest_version);
+            }
+            if !self.must_store(&old, &new) {
+                new.persistence = Persistence::Memory;
+                let new = Arc::new(new);
+                self.update_cache(&new, UP_TO_DATE);
+                return Ok(Change { old, new });
+            }
+            let new = Arc::new(new);
+            if self.compare_and_swap(in_store?, &new).await? {
+                return Ok(Change { old, new });
+            }
+        }
+    }
+
+    /// Binds a record that has no fingerprint to the files that were just read for it. Returns
+    /// false if another replica has bound it to other files first.
+    pub async fn set_fingerprint(
+        &self,
+        record: &Arc<AdapterRecord>,
+        fingerprint: Option<Fingerprint>,
+    ) -> bool {
+        let name = &record.name;
+        let bound = Arc::new(record.with_fingerprint(fingerprint));
+        if self.cached(name).is_some_and(|cached| cached.has_same_files(&bound)) {
+            self.update_cache(&bound, UP_TO_DATE);
+        }
+        let expected = StoredRecord::Record(record.clone());
+        if bound.is_stored()
+            && let Err(error) = self.compare_and_swap(expected, &bound).await
+        {
+            warn!("The files of adapter {:?} are known to this replica only: {error}", name.text);
+        }
+        self.cached(name)
+            .is_none_or(|cached| cached.revision != bound.revision || cached.has_same_files(&bound))
+    }
+
+    /// Reads all records into the cache. Callers that arrive during a scan share the next one.
+    pub async fn refresh_all(&self) -> Result<()> {
+        let arrived_at = Instant::now();
+        let mut last_scan = self.last_scan.lock().await;
+        if last_scan.began_at > Some(arrived_at) {
+            return Ok(());
+        }
+        let began_at = Instant::now();
+        let changes_seen = self.num_changes();
+        let listing = self.store.list(last_scan.etag.clone()).await.map_err(store_failed)?;
+        if let Some(listing) = listing {
+            for (index, record) in listing.records.iter().enumerate() {
+                self.update_cache(record, changes_seen);
+                if index % RECORDS_PER_YIELD == 0 {
+                    tokio::task::yield_now().await;
+                }
+            }
+            last_scan.etag = listing.etag;
+        }
+        last_scan.began_at = Some(began_at);
+        Ok(())
+    }
+
+    /// Does the store's housekeeping, and removes what a crash has left of uploads.
+    pub async fn sweep(&self) {
+        // A replica may have no right to write, so a failure is no error.
+        _ = self.store.maintain().await;
+        self.uploads.sweep(&self.cached_records()).await;
+    }
+
+    /// Returns whether a version is certainly in no record. A write that has failed may still have
+    /// taken effect, or may do so later.
+    pub(crate) async fn is_version_unlisted(&self, name: &AdapterName, version_id: u64) -> bool {
+        if self.store.has_pending_writes() {
+            return false;
+        }
+        let Ok(stored) = self.refresh(name).await else { return false };
+        let versions = stored.record().map_or(&[][..], AdapterRecord::versions);
+        versions.iter().all(|version| version.id != version_id)
+    }
+
+    pub(crate) fn cache(&self) -> MutexGuard<'_, RecordCache> {
+        self.cache.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// Reads a name's record from the store into the cache. A read that has raced with a change
+    /// of the cache is repeated, as it is unknown which of the two is newer.
+    async fn refresh(&self, name: &AdapterName) -> Result<StoredRecord> {
+        loop {
+            let changes_seen = self.num_changes();
+            match self.store.get(name).await.map_err(store_failed)? {
+                StoredRecord::Record(record) if !self.update_cache(&record, changes_seen) => {}
+                stored => return Ok(stored),
+            }
+        }
+    }
+
+    /// Returns what a name means after a read. Unless the stored record is bad, that is the
+    /// cache's entry, since the cache also has the names that are not stored.
+    fn effective_record(
+        &self,
+        name: &AdapterName,
+        in_store: &Result<StoredRecord>,
+    ) -> StoredRecord {
+        match in_store {
+            Ok(bad @ (StoredRecord::Damaged(_) | StoredRecord::Unreadable(_))) => bad.clone(),
+            _ => self.cached(name).map_or(StoredRecord::Missing, StoredRecord::Record),
+        }
+    }
+
+    /// Decides whether a change goes to the store, or only to the cache. The default registry
+    /// stores uploads, and whatever replaces a name that it holds.
+    fn must_store(&self, old: &StoredRecord, new: &AdapterRecord) -> bool {
+        let replaces_stored = match old {
+            StoredRecord::Missing => false,
+            StoredRecord::Record(old) => old.is_stored() && old.is_loaded(),
+            StoredRecord::Damaged(_) | StoredRecord::Unreadable(_) => true,
+        };
+        self.stores_loads() || new.history.is_some() || replaces_stored
+    }
+
+    /// Tries one write. Whether it wins or not, the cache then has the stored record.
+    async fn compare_and_swap(
+        &self,
+        expected: StoredRecord,
+        new: &Arc<AdapterRecord>,
+    ) -> Result<bool> {
+        let changes_seen = self.num_changes();
+        let is_written =
+            self.store.compare_and_swap(expected, new.clone()).await.map_err(store_failed)?;
+        if !(is_written && self.update_cache(new, changes_seen)) {
+            // If this read fails, the next request repeats it.
+            _ = self.refresh(&new.name).await;
+        }
+        Ok(is_written)
+    }
+
+    /// Caches a record and tells the listener. Returns false if the record may be stale.
+    fn update_cache(&self, record: &Arc<AdapterRecord>, changes_seen: u64) -> bool {
+        let update = self.cache().update(record, changes_seen);
+        if let CacheUpdate::Replaced(old) = &update {
+            (self.on_change)(old, record);
+        }
+        !matches!(update, CacheUpdate::Stale)
+    }
+}
+
+fn store_failed(error: anyhow::Error) -> Error {
+    ErrorKind::Unavailable.error(format!("the adapter registry failed: {error:#}"))
+}

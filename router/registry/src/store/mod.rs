@@ -1,0 +1,77 @@
+//! The interface between the registry and the storage that holds its records.
+
+mod directory;
+mod record_files;
+
+pub use directory::DirectoryStore;
+
+use crate::record::{AdapterName, AdapterRecord};
+use anyhow::Result;
+use async_trait::async_trait;
+use std::sync::Arc;
+use std::time::Duration;
+
+/// A request waits at most this long for the store to answer a read.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Holds one record for each adapter name. Several replicas may use the same storage at once.
+///
+/// No method blocks the calling thread, and each has a timeout. An error means that the storage
+/// has failed. A problem with a single record is reported as a [`StoredRecord`].
+#[async_trait]
+pub trait Store: Send + Sync {
+    async fn get(&self, name: &AdapterName) -> Result<StoredRecord>;
+
+    /// Returns all valid records, or `None` if nothing has changed since the listing with `etag`.
+    async fn list(&self, etag: Option<String>) -> Result<Option<Listing>>;
+
+    /// Atomically writes `new` if the name's stored record still [matches](StoredRecord::matches)
+    /// `expected`, and returns whether it did. A write that returns true survives a crash.
+    async fn compare_and_swap(
+        &self,
+        expected: StoredRecord,
+        new: Arc<AdapterRecord>,
+    ) -> Result<bool>;
+
+    /// Returns whether a write is still running. One that has timed out may yet take effect.
+    fn has_pending_writes(&self) -> bool;
+
+    /// Does the storage's housekeeping, once at each start.
+    async fn maintain(&self) -> Result<()>;
+}
+
+pub struct Listing {
+    pub records: Vec<Arc<AdapterRecord>>,
+    /// Stays the same only while the records do. It is `None` if the store cannot promise that.
+    pub etag: Option<String>,
+}
+
+/// The result of looking up one name.
+#[derive(Clone)]
+pub enum StoredRecord {
+    Missing,
+    /// The record is corrupt, for the given reason. An update may replace it, and keeps a copy.
+    Damaged(String),
+    /// The record is another user's or a later release's, and is never replaced.
+    Unreadable(String),
+    Record(Arc<AdapterRecord>),
+}
+
+impl StoredRecord {
+    pub fn record(&self) -> Option<&AdapterRecord> {
+        if let StoredRecord::Record(record) = self { Some(record) } else { None }
+    }
+
+    /// Returns whether the name is loaded from a path, or has uploaded versions.
+    pub fn is_loaded(&self) -> bool {
+        self.record().is_some_and(AdapterRecord::is_loaded)
+    }
+
+    /// The comparison of [`Store::compare_and_swap`]. Every write either changes a record's
+    /// revision or adds its fingerprint, so no other field needs to be compared.
+    pub fn matches(&self, expected: &Self) -> bool {
+        let state = |record: &AdapterRecord| (record.revision, record.sha256.is_some());
+        !matches!(self, Self::Unreadable(_))
+            && self.record().map(state) == expected.record().map(state)
+    }
+}
