@@ -8,7 +8,8 @@ use lorabay_types::TenantId;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-/// Pass this as `changes_seen` for a record that cannot be stale, as it was not read from the store.
+/// Pass this as `changes_seen` for a record that cannot be stale, as it was not read from the
+/// store.
 pub const UP_TO_DATE: u64 = u64::MAX;
 
 struct Entry {

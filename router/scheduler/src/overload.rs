@@ -1,4 +1,4 @@
-//! The limits on how many may wait, and for how long.
+//! Limits how many requests may wait, and for how long.
 
 use crate::adapters::{Group, State};
 use crate::request::QueueKey;
@@ -7,7 +7,7 @@ use lorabay_types::{Error, ErrorKind, Result};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-/// The flags of `lorabay serve` by the same names.
+/// The `lorabay serve` flags of the same names.
 #[derive(Clone, Copy, Debug)]
 pub struct QueueLimits {
     pub max_concurrent_downloads: usize,
@@ -18,8 +18,10 @@ pub struct QueueLimits {
 impl QueueLimits {
     fn check_length(&self, queued: usize) -> Result<()> {
         let limit = self.max_queued_per_adapter;
-        let full = || overloaded(format!("--max-queued-per-adapter is {limit}"));
-        if queued < limit { Ok(()) } else { Err(full()) }
+        if queued >= limit {
+            return Err(overloaded(format!("--max-queued-per-adapter is {limit}")));
+        }
+        Ok(())
     }
 
     fn timed_out(&self) -> Error {
@@ -31,62 +33,68 @@ impl QueueLimits {
 }
 
 impl Scheduler {
-    /// Whether a new request may join a queue.
-    pub fn check_queue_capacity(&self, owner: QueueKey) -> Result<()> {
-        self.limits.queue_limits.check_length(self.queues.length(owner))?;
-        self.check_paused(owner)
+    /// Checks that a new request may join a queue.
+    pub fn check_queue_capacity(&self, queue_key: QueueKey) -> Result<()> {
+        self.config.queue_limits.check_length(self.queues.length(queue_key))?;
+        self.check_paused(queue_key)
     }
 
-    /// A paused request keeps its adapter in host memory, and no time limit ends that.
+    /// Limits the adapters that paused requests hold. Each keeps its adapter in host memory, and no
+    /// timeout ends that.
     fn check_paused(&self, QueueKey { adapter, tenant }: QueueKey) -> Result<()> {
         let Some(adapter) = adapter.filter(|_| self.is_paused(tenant)) else { return Ok(()) };
-        let mut held = HashSet::<_>::from_iter(self.queues.paused_adapters(tenant));
+        let mut paused_adapters = HashSet::<_>::from_iter(self.queues.paused_adapters(tenant));
         let limit =
-            self.limits.pool_bytes + if tenant.is_operator() { self.limits.host_bytes } else { 0 };
-        let bytes = |handle: &AdapterHandle| self.adapters.all[*handle].bytes();
-        if held.insert(adapter) && held.iter().map(bytes).sum::<u64>() > limit {
+            self.config.pool_bytes + if tenant.is_operator() { self.config.host_bytes } else { 0 };
+        let bytes = |handle: &AdapterHandle| self.adapters.table[*handle].bytes();
+        if paused_adapters.insert(adapter) && paused_adapters.iter().map(bytes).sum::<u64>() > limit
+        {
             return Err(overloaded(format!("paused requests may hold {limit} bytes of adapters")));
         }
         Ok(())
     }
 
-    /// Whether a new request may wait for an adapter's download, if it needs one.
+    /// Checks that a new request may wait for an adapter's download, if it needs one.
     pub(super) fn check_download(&self, spec: &AdapterSpec, now: Instant) -> Result<()> {
-        let limit = self.limits.queue_limits.max_concurrent_downloads;
-        let all = &self.adapters.all;
-        let own = || all.members(Group::New).filter(|new| all[*new].spec.tenant == spec.tenant);
+        let limit = self.config.queue_limits.max_concurrent_downloads;
+        let table = &self.adapters.table;
+        let tenant_downloads =
+            || table.members(Group::New).filter(|handle| table[*handle].spec.tenant == spec.tenant);
         match self.adapters.find(spec, now) {
             Some(adapter) if adapter.is_awaited() => {
-                self.limits.queue_limits.check_length(adapter.leases)
+                self.config.queue_limits.check_length(adapter.leases)
             }
-            None if self.adapters.all.count(Group::New) >= limit && own().count() >= limit => {
+            None if self.adapters.table.count(Group::New) >= limit
+                && tenant_downloads().count() >= limit =>
+            {
                 Err(overloaded(format!("--max-concurrent-downloads is {limit}")))
             }
             _ => Ok(()),
         }
     }
 
-    /// Refuses what has waited too long in a queue, or for its download to begin. Forgets old
-    /// failures.
+    /// Fails the requests that have waited too long in a queue, or for their download to begin. It
+    /// also forgets expired download failures.
     pub fn expire_timeouts(&mut self, now: Instant) {
-        let limits = self.limits.queue_limits;
-        let is_late = |since| now - since >= limits.queue_timeout;
-        let late = self.queues.jobs().filter(|job| !job.has_run && is_late(job.since));
-        let mut late: Vec<_> = late.map(|job| job.id).collect();
-        late.sort_unstable();
-        for id in late {
+        let queue_limits = self.config.queue_limits;
+        let has_timed_out = |since| now - since >= queue_limits.queue_timeout;
+        let timed_out_ids =
+            self.queues.jobs().filter(|job| !job.has_run && has_timed_out(job.since));
+        let mut timed_out_ids: Vec<_> = timed_out_ids.map(|job| job.id).collect();
+        timed_out_ids.sort_unstable();
+        for id in timed_out_ids {
             self.queues.remove(id);
-            self.outputs.push(Action::Output(id, Err(limits.timed_out())));
+            self.actions.push(Action::Output(id, Err(queue_limits.timed_out())));
         }
-        for handle in Vec::from_iter(self.adapters.all.members(Group::New)) {
-            if matches!(self.adapters.all[handle].state, State::Wanted { since } if is_late(since))
+        for handle in Vec::from_iter(self.adapters.table.members(Group::New)) {
+            if matches!(self.adapters.table[handle].state, State::Wanted { since } if has_timed_out(since))
             {
-                self.adapters.fail(handle, limits.timed_out(), now);
+                self.adapters.fail(handle, queue_limits.timed_out(), now);
             }
         }
-        for handle in Vec::from_iter(self.adapters.all.members(Group::Failed)) {
-            if self.adapters.all[handle].is_expired(now) {
-                self.adapters.put_out_of_reach(handle);
+        for handle in Vec::from_iter(self.adapters.table.members(Group::Failed)) {
+            if self.adapters.table[handle].is_expired(now) {
+                self.adapters.invalidate_handle(handle);
             }
         }
     }

@@ -1,5 +1,7 @@
-//! Pauses. A paused request gives up its row, its blocks and its adapter's place in the pool, as at
-//! a restart. So one tenant's pause holds up no other, however long it lasts.
+//! Pauses and resumes a tenant's requests, or those of the whole server.
+//!
+//! A pause preempts its requests and keeps them out of the queues. They then hold no batch slot, KV
+//! block or room in the pool, so one tenant's pause delays no other, however long it lasts.
 
 use crate::request::Job;
 use lorabay_types::TenantId;
@@ -17,30 +19,34 @@ pub enum PauseMode {
     Wait,
 }
 
-/// By who has paused. The operator's pause is that of the whole server.
+/// The pauses in effect, by the tenant that asked for each. The operator's pauses the whole server.
 #[derive(Default)]
 pub(super) struct Pauses(HashMap<TenantId, PauseMode>);
 
 impl Pauses {
-    /// Without a mode, it resumes.
+    /// Starts a pause or, without a mode, ends it.
     pub fn set(&mut self, by: TenantId, mode: Option<PauseMode>) {
-        self.0.remove(&by);
-        self.0.extend(mode.map(|mode| (by, mode)));
+        match mode {
+            Some(mode) => self.0.insert(by, mode),
+            None => self.0.remove(&by),
+        };
     }
 
     pub fn has(&self, by: TenantId) -> bool {
         self.0.contains_key(&by)
     }
 
+    /// Returns whether a pause keeps this request from running.
     pub fn hold(&self, job: &Job) -> bool {
-        self.of(job.request.share.tenant).any(|mode| mode == PauseMode::Keep || !job.has_run)
+        self.modes_for(job.request.share.tenant).any(|mode| mode == PauseMode::Keep || !job.has_run)
     }
 
+    /// Returns whether the tenant's or the operator's pause applies to a tenant.
     pub fn cover(&self, tenant: TenantId) -> bool {
-        self.of(tenant).next().is_some()
+        self.modes_for(tenant).next().is_some()
     }
 
-    fn of(&self, tenant: TenantId) -> impl Iterator<Item = PauseMode> {
+    fn modes_for(&self, tenant: TenantId) -> impl Iterator<Item = PauseMode> {
         [TenantId::OPERATOR, tenant].into_iter().filter_map(|by| self.0.get(&by).copied())
     }
 }

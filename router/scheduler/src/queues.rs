@@ -1,4 +1,4 @@
-//! One queue for each adapter and tenant.
+//! The waiting requests, in one FIFO queue for each adapter and tenant.
 
 use crate::pause::Pauses;
 use crate::request::{Job, QueueKey};
@@ -10,18 +10,18 @@ use std::time::Instant;
 #[derive(Default)]
 pub(super) struct Queues {
     jobs: HashMap<RequestId, Job>,
-    /// None of them is empty.
+    /// The waiting requests, in order. No queue is empty.
     queues: BTreeMap<QueueKey, VecDeque<RequestId>>,
-    /// The owners of those, in the order in which they came.
-    owners: Vec<QueueKey>,
-    /// Admitted requests that have not ended, preempted ones included.
+    /// The keys of `queues`, in the order in which they were added.
+    queue_keys: Vec<QueueKey>,
+    /// Counts the admitted requests that have not ended, including preempted ones.
     running: BTreeMap<QueueKey, usize>,
     pub pauses: Pauses,
-    /// What a pause holds is in no queue, and so asks for nothing.
+    /// Paused requests are in no queue, and so ask for no resources.
     paused: BTreeMap<RequestId, Job>,
 }
 
-/// The requests for one adapter.
+/// The numbers of one adapter's requests.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Demand {
     pub queued: usize,
@@ -34,44 +34,46 @@ impl Queues {
         self.insert(job, VecDeque::push_back);
     }
 
-    /// For a request that was interrupted, and so is older than all that wait.
+    /// Puts an interrupted request at the head of its queue, since it is older than all that wait.
     pub fn put_back(&mut self, job: Job) {
         self.insert(job, VecDeque::push_front);
     }
 
-    fn insert(&mut self, job: Job, place: fn(&mut VecDeque<RequestId>, RequestId)) {
+    fn insert(&mut self, job: Job, push_id: fn(&mut VecDeque<RequestId>, RequestId)) {
         if self.pauses.hold(&job) {
             self.paused.insert(job.id, job);
             return;
         }
-        let queue = self.queues.entry(job.owner()).or_default();
+        let queue = self.queues.entry(job.queue_key()).or_default();
         if queue.is_empty() {
-            self.owners.push(job.owner());
+            self.queue_keys.push(job.queue_key());
         }
-        place(queue, job.id);
+        push_id(queue, job.id);
         self.jobs.insert(job.id, job);
     }
 
     pub fn remove(&mut self, id: RequestId) -> Option<Job> {
         let Some(job) = self.jobs.remove(&id) else { return self.paused.remove(&id) };
-        let owner = job.owner();
-        let queue = self.queues.get_mut(&owner)?;
+        let queue_key = job.queue_key();
+        let queue = self.queues.get_mut(&queue_key)?;
         queue.remove(queue.iter().position(|waiting| *waiting == id)?);
         if queue.is_empty() {
-            self.queues.remove(&owner);
-            self.owners.retain(|other| *other != owner);
+            self.queues.remove(&queue_key);
+            self.queue_keys.retain(|key| *key != queue_key);
         }
         Some(job)
     }
 
-    /// Call this when the pauses have changed. The time in a pause does not count as waiting.
-    pub fn follow_pauses(&mut self, now: Instant) {
-        let held = self.jobs().filter(|job| self.pauses.hold(job)).map(|job| job.id);
-        // What has stopped stays so under any pause, as that may have been acknowledged.
-        let freed = self.paused.values().filter(|job| !self.pauses.cover(job.owner().tenant));
-        let mut jobs = Vec::from_iter(held.chain(freed.map(|job| job.id)));
-        jobs.sort_unstable();
-        for id in jobs.into_iter().rev() {
+    /// Moves requests into and out of the queues after the pauses have changed. Time in a pause
+    /// does not count as waiting.
+    pub fn apply_pauses(&mut self, now: Instant) {
+        let newly_paused = self.jobs().filter(|job| self.pauses.hold(job)).map(|job| job.id);
+        // A stopped request stays stopped under a pause of any mode, as its stop may have been
+        // acknowledged.
+        let resumed = self.paused.values().filter(|job| !self.pauses.cover(job.queue_key().tenant));
+        let mut ids = Vec::from_iter(newly_paused.chain(resumed.map(|job| job.id)));
+        ids.sort_unstable();
+        for id in ids.into_iter().rev() {
             if let Some(job) = self.remove(id) {
                 self.put_back(Job { since: now, ..job });
             }
@@ -83,11 +85,13 @@ impl Queues {
     }
 
     pub fn paused_adapters(&self, tenant: TenantId) -> impl Iterator<Item = AdapterHandle> {
-        let owners = self.paused.values().map(Job::owner);
-        owners.filter(move |owner| owner.tenant == tenant).filter_map(|owner| owner.adapter)
+        let queue_keys = self.paused.values().map(Job::queue_key);
+        queue_keys
+            .filter(move |queue_key| queue_key.tenant == tenant)
+            .filter_map(|queue_key| queue_key.adapter)
     }
 
-    /// In no order, and without the paused ones.
+    /// Returns the queued requests in no order. Paused ones are not included.
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
         self.jobs.values()
     }
@@ -98,52 +102,54 @@ impl Queues {
         handle: AdapterHandle,
         spec: &AdapterSpec,
         error: &Error,
-        outputs: &mut Vec<Action>,
+        actions: &mut Vec<Action>,
     ) {
         while let Some(job) = self.head(handle) {
             let id = job.id;
-            let error = spec.redact_error(Viewer::Tenant(job.owner().tenant), error);
+            let error = spec.redact_error(Viewer::Tenant(job.queue_key().tenant), error);
             self.remove(id);
-            outputs.push(Action::Output(id, Err(error)));
+            actions.push(Action::Output(id, Err(error)));
         }
     }
 
-    /// Those whose queues are not empty.
-    pub fn owners(&self) -> impl Iterator<Item = QueueKey> {
-        self.owners.iter().copied()
+    /// Returns the keys of the queues that are not empty.
+    pub fn queue_keys(&self) -> impl Iterator<Item = QueueKey> {
+        self.queue_keys.iter().copied()
     }
 
-    pub fn first(&self, owner: QueueKey) -> Option<&Job> {
-        self.jobs.get(self.queues.get(&owner)?.front()?)
+    pub fn first(&self, queue_key: QueueKey) -> Option<&Job> {
+        self.jobs.get(self.queues.get(&queue_key)?.front()?)
     }
 
+    /// Takes a request out of its queue, and counts it as running until [`Self::ended`].
     pub fn admit(&mut self, id: RequestId) -> Option<Job> {
         let job = self.remove(id)?;
-        *self.running.entry(job.owner()).or_default() += 1;
+        *self.running.entry(job.queue_key()).or_default() += 1;
         Some(Job { has_run: true, ..job })
     }
 
-    pub fn ended(&mut self, owner: QueueKey) {
-        if *self.running.entry(owner).and_modify(|count| *count -= 1).or_default() == 0 {
-            self.running.remove(&owner);
+    pub fn ended(&mut self, queue_key: QueueKey) {
+        let count = self.running.entry(queue_key).and_modify(|count| *count -= 1).or_default();
+        if *count == 0 {
+            self.running.remove(&queue_key);
         }
     }
 
-    /// The adapters that requests wait for.
+    /// Returns the adapters that requests wait for, once each.
     pub fn adapters(&self) -> impl Iterator<Item = AdapterHandle> {
         let mut last = None;
-        let all = self.queues.keys().filter_map(|owner| owner.adapter);
-        all.filter(move |handle| last.replace(*handle) != Some(*handle))
+        let handles = self.queues.keys().filter_map(|queue_key| queue_key.adapter);
+        handles.filter(move |handle| last.replace(*handle) != Some(*handle))
     }
 
-    /// The oldest request that waits for an adapter.
+    /// Returns the oldest request that waits for an adapter.
     pub fn head(&self, handle: AdapterHandle) -> Option<&Job> {
-        let firsts =
+        let heads =
             of_adapter(&self.queues, handle).filter_map(|queue| self.jobs.get(queue.front()?));
-        firsts.min_by_key(|job| (job.since, job.id))
+        heads.min_by_key(|job| (job.since, job.id))
     }
 
-    /// The requests in all queues.
+    /// Returns the number of requests in all queues.
     pub fn count(&self) -> usize {
         self.jobs.len()
     }
@@ -152,37 +158,43 @@ impl Queues {
         of_adapter(&self.queues, handle).map(VecDeque::len).sum()
     }
 
-    pub fn length(&self, owner: QueueKey) -> usize {
-        self.queues.get(&owner).map_or(0, VecDeque::len)
+    pub fn length(&self, queue_key: QueueKey) -> usize {
+        self.queues.get(&queue_key).map_or(0, VecDeque::len)
     }
 
     pub fn is_idle(&self, handle: AdapterHandle) -> bool {
         self.queued(handle) == 0 && of_adapter(&self.running, handle).next().is_none()
     }
 
-    /// For each adapter, and for the base model.
+    /// Counts the requests that `viewer` may see, for each adapter and for the base model.
     pub fn demand(&self, viewer: Viewer) -> HashMap<Option<AdapterHandle>, Demand> {
         let mut demand = HashMap::<_, Demand>::new();
-        for (owner, queue) in self.queues.iter().filter(|(owner, _)| viewer.can_see(owner.tenant)) {
-            demand.entry(owner.adapter).or_default().queued += queue.len();
-        }
-        for (owner, count) in self.running.iter().filter(|(owner, _)| viewer.can_see(owner.tenant))
+        for (queue_key, queue) in
+            self.queues.iter().filter(|(queue_key, _)| viewer.can_see(queue_key.tenant))
         {
-            demand.entry(owner.adapter).or_default().running += count;
+            demand.entry(queue_key.adapter).or_default().queued += queue.len();
         }
-        for owner in
-            self.paused.values().map(Job::owner).filter(|owner| viewer.can_see(owner.tenant))
+        for (queue_key, count) in
+            self.running.iter().filter(|(queue_key, _)| viewer.can_see(queue_key.tenant))
         {
-            demand.entry(owner.adapter).or_default().paused += 1;
+            demand.entry(queue_key.adapter).or_default().running += count;
+        }
+        for queue_key in self
+            .paused
+            .values()
+            .map(Job::queue_key)
+            .filter(|queue_key| viewer.can_see(queue_key.tenant))
+        {
+            demand.entry(queue_key.adapter).or_default().paused += 1;
         }
         demand
     }
 }
 
 fn of_adapter<T>(
-    by_owner: &BTreeMap<QueueKey, T>,
+    by_key: &BTreeMap<QueueKey, T>,
     handle: AdapterHandle,
 ) -> impl Iterator<Item = &T> {
     let first = |handle| QueueKey { adapter: Some(handle), tenant: TenantId::OPERATOR };
-    by_owner.range(first(handle)..first(handle + 1)).map(|(_, value)| value)
+    by_key.range(first(handle)..first(handle + 1)).map(|(_, value)| value)
 }

@@ -1,81 +1,98 @@
-//! After the shards are lost: what is done again, and what is blamed.
+//! Recovers from a crash of the shards: replays what was in progress, and finds what caused it.
 //!
-//! Most deaths are nobody's fault, so after the first everything simply goes on. What was under way
-//! at two is a suspect, and runs apart from the others for a while. If the shards die then, it fails.
+//! Most crashes are nobody's fault, so after the first, everything is simply replayed. A request or
+//! an adapter that was in progress at two crashes is quarantined, and runs apart from the others
+//! for a while. If the shards crash again then, it fails.
 //!
-//! Only its own success clears a suspect. If another's conviction did, several culprits could
-//! shield each other for ever while bystanders were blamed.
+//! Only its own success ends a quarantine. If another's failure did, several culprits could shield
+//! each other for ever while bystanders were blamed.
 
 use crate::adapters::{Adapter, Residency, State};
-use crate::batch::Interrupted;
-use crate::quarantine::DEATHS_OF_A_SUSPECT;
-use crate::{Action, Batch, Scheduler, SchedulerConfig};
+use crate::batch::{Batch, Interrupted};
+use crate::quarantine::CRASHES_BEFORE_QUARANTINE;
+use crate::{Action, Scheduler, SchedulerConfig};
 use lorabay_types::ErrorKind;
 use std::time::Instant;
 
 impl Scheduler {
-    /// The shards are gone with all that they held. Nothing is ordered until [`Self::on_shards_restarted`].
+    /// Handles a crash, in which the shards have lost all their state. Nothing is scheduled until
+    /// [`Self::on_shards_restarted`].
     pub fn on_shards_lost(&mut self, now: Instant) {
         self.has_shards = false;
-        self.outputs.retain(|output| matches!(output, Action::Output(..)));
+        self.actions.retain(|action| matches!(action, Action::Output(..)));
         let mut interrupted = self.batch.interrupt();
         self.blame(&mut interrupted, now);
 
         for Interrupted { mut job, was_in_flight, has_ended } in interrupted.into_iter().rev() {
-            self.queues.ended(job.owner());
-            job.suspicion.deaths += u32::from(was_in_flight);
+            self.queues.ended(job.queue_key());
+            job.crash_count.crashes += u32::from(was_in_flight);
             if !has_ended {
                 self.queues.put_back(job);
             }
         }
-        for handle in Vec::from_iter(self.adapters.all.handles()) {
-            self.adapters.all.update(handle, |adapter| lose(adapter, now));
+        for handle in Vec::from_iter(self.adapters.table.handles()) {
+            self.adapters.table.update(handle, |adapter| mark_lost(adapter, now));
         }
     }
 
-    /// New shards may have found less memory free than the first.
-    pub fn on_shards_restarted(&mut self, limits: SchedulerConfig) {
-        (self.adapters.limits, self.batch) = (limits.clone(), Batch::new(limits.clone()));
-        (self.limits, self.has_shards) = (limits, true);
+    /// Resumes scheduling with a new config, since the new shards may have found less free memory.
+    pub fn on_shards_restarted(&mut self, config: SchedulerConfig) {
+        self.adapters.config = config.clone();
+        self.batch = Batch::new(config.clone());
+        self.config = config;
+        self.has_shards = true;
     }
 
-    /// Fails the suspect under way that has seen the most deaths.
+    /// Fails the quarantined request or adapter in progress that has seen the most crashes.
     fn blame(&mut self, interrupted: &mut [Interrupted], now: Instant) {
-        let mut in_flight = interrupted.iter_mut().filter(|row| row.was_in_flight);
-        let request = in_flight.next().filter(|row| row.job.suspicion.is_suspect());
+        let mut in_flight =
+            interrupted.iter_mut().filter(|interrupted_request| interrupted_request.was_in_flight);
+        // A request is blamed only if it ran alone.
+        let request = in_flight
+            .next()
+            .filter(|interrupted_request| interrupted_request.job.crash_count.is_quarantined());
         let request = request.filter(|_| in_flight.next().is_none());
-        let to_beat = request.as_ref().map_or(DEATHS_OF_A_SUSPECT, |row| row.job.suspicion.deaths);
-        // One suspect may be read while another enters the pool. Reading is the likelier cause.
+        let min_crashes =
+            request.as_ref().map_or(CRASHES_BEFORE_QUARANTINE, |interrupted_request| {
+                interrupted_request.job.crash_count.crashes
+            });
+        // One quarantined adapter may be read while another enters the pool. Reading is the more
+        // likely cause.
         let adapter = self
             .adapters
-            .under_way()
-            .filter(|(_, adapter)| adapter.suspicion.deaths >= to_beat)
-            .max_by_key(|(_, adapter)| (adapter.suspicion.deaths, adapter.place().is_none()));
+            .in_progress()
+            .filter(|(_, adapter)| adapter.crash_count.crashes >= min_crashes)
+            .max_by_key(|(_, adapter)| {
+                (adapter.crash_count.crashes, adapter.residency().is_none())
+            });
         if let Some((handle, _)) = adapter {
             let error =
                 ErrorKind::Unavailable.error("the shards died three times while loading it");
             self.adapters.fail(handle, error, now);
-        } else if let Some(row) = request
-            && !std::mem::replace(&mut row.has_ended, true)
+        } else if let Some(interrupted_request) = request
+            && !std::mem::replace(&mut interrupted_request.has_ended, true)
         {
             let reason =
                 "the shards died several times while running this request, last of all alone";
-            self.outputs.push(Action::Output(row.job.id, Err(ErrorKind::Internal.error(reason))));
+            self.actions.push(Action::Output(
+                interrupted_request.job.id,
+                Err(ErrorKind::Internal.error(reason)),
+            ));
         }
     }
 }
 
-/// The next plan drops it unless it is in use or to be restored.
-fn lose(adapter: &mut Adapter, now: Instant) {
+/// Marks an adapter as lost. The next schedule drops it, unless it is in use or to be restored.
+fn mark_lost(adapter: &mut Adapter, now: Instant) {
     if matches!(adapter.state, State::Downloading | State::Held(_, Residency::Loading)) {
-        adapter.suspicion.deaths += 1;
-        adapter.suspicion.was_loading = adapter.place().is_some();
+        adapter.crash_count.crashes += 1;
+        adapter.crash_count.was_loading = adapter.residency().is_some();
     }
-    if let Some(place) = adapter.place() {
-        adapter.is_restored = adapter.spec.is_named() && place != Residency::Disk;
+    if let Some(residency) = adapter.residency() {
+        adapter.is_restored = adapter.spec.is_named() && residency != Residency::Disk;
     }
-    adapter.is_restored &= !adapter.suspicion.is_suspect();
-    adapter.moves = 0;
+    adapter.is_restored &= !adapter.crash_count.is_quarantined();
+    adapter.pending_moves = 0;
     if matches!(adapter.state, State::Downloading | State::Held(..)) {
         adapter.state = State::Wanted { since: now };
     }

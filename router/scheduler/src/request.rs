@@ -1,23 +1,28 @@
-//! What the scheduler is asked for, and what it answers.
+//! The requests that the scheduler takes, and the outputs that it returns.
 
 use crate::quarantine::CrashCount;
 use crate::speculation::Drafter;
-use crate::{AdapterHandle, RequestId, TenantShare};
+use crate::{AdapterHandle, TenantShare};
 use lorabay_types::proto::{Image, LogprobsParams, PoolingParams, SamplingParams, Token};
 use lorabay_types::{Draft, TenantId};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
 
+pub type RequestId = u64;
+
+/// One sequence to generate, or one input to pool.
 #[derive(Clone, Default)]
 pub struct SchedulerRequest {
     pub adapter: Option<AdapterHandle>,
-    /// Earlier tokens are the base model's, as those before an aLoRA's invocation are.
+    /// The position from which the adapter applies. Earlier tokens use the base model, as those
+    /// before an aLoRA's invocation do.
     pub adapter_start: usize,
     pub share: TenantShare,
-    /// The prompt, and then the output too. Alone it must fit every cache group.
+    /// The prompt, to which the output is appended. On its own, the request must fit every cache
+    /// group.
     pub token_ids: Vec<u32>,
-    /// At least one.
+    /// The most tokens that it may still generate. A new request has at least one.
     pub num_remaining_tokens: usize,
     /// Only requests with equal salts share cached prefixes.
     pub cache_salt: Option<Arc<str>>,
@@ -25,12 +30,12 @@ pub struct SchedulerRequest {
     pub sampling_params: SamplingParams,
     pub logprobs_params: LogprobsParams,
     pub grammar_bitmask: GrammarBitmask,
-    /// What the caller expects the output to be like.
+    /// The output that the caller predicts, from which tokens are drafted.
     pub predicted_token_ids: Arc<[u32]>,
-    /// In place of its one token.
+    /// If set, the request returns pooled hidden states in place of its one token.
     pub pooling_params: Option<PoolingParams>,
     pub images: Vec<Image>,
-    /// Runs of tokens that see each other, and so are computed in one step.
+    /// Spans of tokens that attend to each other, and so must be computed in one step.
     pub bidirectional_spans: Vec<Range<usize>>,
 }
 
@@ -39,22 +44,24 @@ impl SchedulerRequest {
         QueueKey { adapter: self.adapter, tenant: self.share.tenant }
     }
 
-    /// How many tokens the prefix cache may supply: none whose logits or hidden states are needed.
-    pub(super) fn reusable(&self) -> usize {
+    /// Returns how many tokens the prefix cache may supply. It supplies none whose logits or hidden
+    /// states are needed.
+    pub(super) fn max_cached_tokens(&self) -> usize {
         let last = if self.logprobs_params.prompt_logprobs { 0 } else { self.token_ids.len() - 1 };
         self.pooling_params.map_or(last, |pooling| last.min(pooling.start as usize))
     }
 
-    /// The last position up to `end` at which a chunk may end.
-    pub(super) fn cut(&self, end: usize) -> usize {
+    /// Returns the last position up to `end` at which a chunk splits no bidirectional span.
+    pub(super) fn chunk_end(&self, end: usize) -> usize {
         self.bidirectional_spans
             .iter()
-            .find(|unit| unit.contains(&end))
-            .map_or(end, |unit| unit.start)
+            .find(|span| span.contains(&end))
+            .map_or(end, |span| span.start)
     }
 }
 
-/// Whose queue a request joins. Tenants share the base model and the operator's adapters.
+/// Identifies a queue. It includes the tenant, since tenants share the base model and the
+/// operator's adapters.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct QueueKey {
     pub adapter: Option<AdapterHandle>,
@@ -66,33 +73,37 @@ pub struct QueueKey {
 pub enum GrammarBitmask {
     #[default]
     Unconstrained,
-    /// The request follows a grammar, and sits out steps until [`super::Scheduler::set_grammar_bitmask`].
+    /// The request follows a grammar, and is not scheduled until
+    /// [`super::Scheduler::set_grammar_bitmask`].
     Pending,
     Ready(Vec<u8>),
 }
 
-/// A request and its past. This is all that it takes to run it again from where it was.
+/// A request with the scheduler's bookkeeping, whether it waits or runs. This is all that it takes
+/// to resume the request after a preemption or a crash.
 pub(super) struct Job {
     pub id: RequestId,
     pub request: SchedulerRequest,
-    pub prompt_length: usize,
+    pub num_prompt_tokens: usize,
+    /// When it began to wait.
     pub since: Instant,
     /// It has been admitted before, and so no longer times out in a queue.
     pub has_run: bool,
-    pub suspicion: CrashCount,
+    pub crash_count: CrashCount,
     pub drafter: Option<Drafter>,
-    /// For the tokens after the known ones.
+    /// The draft for the tokens after the known ones.
     pub draft: Draft,
 }
 
 impl Job {
-    pub fn owner(&self) -> QueueKey {
+    pub fn queue_key(&self) -> QueueKey {
         self.request.queue_key()
     }
 
-    /// After a fault that a wrong guess may have caused.
+    /// Turns speculation off, after a fault that a wrong draft token may have caused.
     pub fn stop_drafting(&mut self) {
-        (self.drafter, self.draft) = Default::default();
+        self.drafter = None;
+        self.draft = Draft::default();
     }
 }
 
@@ -100,13 +111,14 @@ impl Job {
 pub struct TokenOutput {
     pub token: Token,
     pub is_last: bool,
-    /// A draft had it right, so that it took no step of its own.
+    /// Whether it is an accepted draft token, which took no step of its own.
     pub is_accepted_draft: bool,
-    /// The wrong guesses, from its place on.
+    /// The number of draft tokens that were rejected, from this position on.
     pub num_rejected_draft_tokens: usize,
-    /// With the first token, if asked for: the scores of the prompt from its second token on.
+    /// The prompt's logprobs from its second token on. They come with the first token, if asked
+    /// for.
     pub prompt_logprobs: Vec<Token>,
-    /// As `RequestOutput::pooler_output`. The token then means nothing.
+    /// The `RequestOutput::pooler_output` of a pooling request, whose `token` means nothing.
     pub pooler_output: Vec<u8>,
     pub admission: Admission,
 }

@@ -1,6 +1,21 @@
-//! Which adapters are on the device.
+//! Decides which adapters are resident in the pool.
+//!
+//! An adapter enters the pool while its bytes and `--max-active-adapters` allow. The next to load
+//! is the one with the oldest request that fits. It evicts idle adapters, least recently used
+//! first.
+//!
+//! Busy adapters may fill the pool. After `--adapter-cycle-time-s`, a waiting adapter then reserves
+//! its bytes, and just enough residents drain, starting with those nearest their end. A draining
+//! adapter finishes its running requests and admits no new ones. So the oldest waiter waits for the
+//! cycle time, the rest of the running requests, and its own load.
+//!
+//! A new resident cannot be drained at once. Its turn lasts until the requests that waited for the
+//! load are admitted, or for one cycle once the first of them is.
+//!
+//! Tenants take turns to load, and one may drain another's adapters only while the other holds more
+//! of the pool for its weight.
 
-use crate::adapters::{Adapters, Group, Residency, Turn};
+use crate::adapters::{AdapterManager, Group, Residency, Turn};
 use crate::batch::Batch;
 use crate::queues::Queues;
 use crate::{Action, AdapterHandle, SchedulerConfig, TenantShare, shares};
@@ -9,31 +24,32 @@ use lorabay_types::proto::move_request::Tier;
 use std::collections::{HashMap, HashSet};
 use std::time::Instant;
 
-/// A share of the pool.
+/// An amount of the pool's bytes and adapter slots.
 #[derive(Clone, Copy)]
-struct Room {
+struct Capacity {
     bytes: u64,
     slots: usize,
 }
 
-impl Room {
-    fn holds(self, bytes: u64) -> bool {
+impl Capacity {
+    fn fits(self, bytes: u64) -> bool {
         self.bytes >= bytes && self.slots >= 1
     }
 
-    fn with<'a>(self, freed: impl IntoIterator<Item = &'a Resident>) -> Self {
-        freed.into_iter().fold(self, |room, freed| Room {
-            bytes: room.bytes + freed.bytes,
-            slots: room.slots + 1,
+    fn plus<'a>(self, freed: impl IntoIterator<Item = &'a Resident>) -> Self {
+        freed.into_iter().fold(self, |capacity, freed| Capacity {
+            bytes: capacity.bytes + freed.bytes,
+            slots: capacity.slots + 1,
         })
     }
 
-    fn without(self, bytes: u64) -> Self {
-        Room { bytes: self.bytes.saturating_sub(bytes), slots: self.slots.saturating_sub(1) }
+    fn minus(self, bytes: u64) -> Self {
+        Capacity { bytes: self.bytes.saturating_sub(bytes), slots: self.slots.saturating_sub(1) }
     }
 }
 
-/// An adapter that could make room. They sort by how little that would cost.
+/// A resident adapter that could be evicted. The fields are ordered so that the cheapest to evict
+/// sorts first.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 struct Resident {
     steps_left: usize,
@@ -45,94 +61,109 @@ struct Resident {
 
 struct Waiter {
     handle: AdapterHandle,
-    /// Of its oldest request. A pinned adapter has none.
+    /// When its oldest request arrived. A pinned adapter has none.
     since: Option<Instant>,
     tenant: TenantId,
     is_tenants_oldest: bool,
 }
 
-/// Loads waiting adapters, oldest request first. Any of them may evict idle residents, and one
-/// that has waited a cycle drains busy ones. Draining is decided afresh each time, so it ends when
-/// its reason does.
-pub(super) fn plan(
-    limits: &SchedulerConfig,
-    adapters: &mut Adapters,
+/// Loads waiting adapters, and evicts or drains residents to make room for them. Draining is
+/// decided afresh on each call, so it ends when its reason does.
+pub(super) fn schedule(
+    config: &SchedulerConfig,
+    adapters: &mut AdapterManager,
     queues: &mut Queues,
     batch: &Batch,
     now: Instant,
-    outputs: &mut Vec<Action>,
+    actions: &mut Vec<Action>,
 ) {
-    let draining = Vec::from_iter(adapters.all.members(Group::Draining));
-    draining.into_iter().for_each(|handle| set_draining(adapters, handle, false));
+    let draining = Vec::from_iter(adapters.table.members(Group::Draining));
+    for handle in draining {
+        set_draining(adapters, handle, false);
+    }
 
-    let mut free = Room {
-        bytes: limits.pool_bytes.saturating_sub(adapters.all.bytes(Group::Pool)),
-        slots: limits.max_active_adapters.saturating_sub(adapters.all.count(Group::Pool)),
+    let mut free = Capacity {
+        bytes: config.pool_bytes.saturating_sub(adapters.table.bytes(Group::Pool)),
+        slots: config.max_active_adapters.saturating_sub(adapters.table.count(Group::Pool)),
     };
-    let (mut candidates, mut blocked) = (None, None);
+    // The candidates for eviction are listed only if some waiter needs them.
+    let mut candidates = None;
+    let mut blocked_tenant = None;
     let waiters = waiters(adapters, queues);
     let users = if waiters.is_empty() { HashMap::new() } else { users(queues, batch) };
     for Waiter { handle: waiter, since, tenant, is_tenants_oldest } in waiters {
-        let load = |adapters: &mut Adapters| {
-            adapters.last_served.extend(is_tenants_oldest.then_some((tenant, now)));
+        let load = |adapters: &mut AdapterManager| {
+            if is_tenants_oldest {
+                adapters.last_served.insert(tenant, now);
+            }
             adapters.start_move(waiter, Tier::Device)
         };
-        let bytes = adapters.all[waiter].bytes();
-        if blocked.is_some_and(|other| other == tenant || !free.holds(bytes)) {
+        let bytes = adapters.table[waiter].bytes();
+        if blocked_tenant
+            .is_some_and(|blocked_tenant| blocked_tenant == tenant || !free.fits(bytes))
+        {
             continue;
         }
-        if let Err(error) = adapters.can_ever_fit(waiter) {
-            let spec = &adapters.all[waiter].spec;
-            queues.refuse(waiter, spec, &spec.annotate_error(error), outputs);
+        if let Err(error) = adapters.check_fits_pool(waiter) {
+            let spec = &adapters.table[waiter].spec;
+            queues.refuse(waiter, spec, &spec.annotate_error(error), actions);
             continue;
         }
-        if free.holds(bytes) {
-            outputs.push(load(adapters));
-            free = free.without(bytes);
+        if free.fits(bytes) {
+            actions.push(load(adapters));
+            free = free.minus(bytes);
             continue;
         }
-        let residents =
-            candidates.get_or_insert_with(|| residents(limits, adapters, queues, batch, now));
-        let is_overdue = since.is_none_or(|since| now - since >= limits.cycle_time);
-        let idle =
+        let residents = candidates
+            .get_or_insert_with(|| eviction_candidates(config, adapters, queues, batch, now));
+        let is_overdue = since.is_none_or(|since| now - since >= config.cycle_time);
+        let num_idle =
             residents.partition_point(|resident| resident.steps_left == 0 && !resident.has_queue);
         let allowed = match is_overdue {
-            true => unprotected(limits, adapters, residents, &users, tenant),
-            false => residents[..idle].to_vec(),
+            true => drainable_by(config, adapters, residents, &users, tenant),
+            false => residents[..num_idle].to_vec(),
         };
         let Some(victims) = fewest_victims(&allowed, free, bytes) else {
             if is_overdue {
-                // Others are still loading or on their turn. Only other tenants may overtake
-                // meanwhile, and only into room that is free, which must come to an end.
-                allowed.iter().for_each(|resident| set_draining(adapters, resident.handle, true));
-                blocked = Some(tenant);
+                // The other residents are still loading, or on their turn. Meanwhile only other
+                // tenants may overtake this waiter, and only into free room, which must run out.
+                for resident in &allowed {
+                    set_draining(adapters, resident.handle, true);
+                }
+                blocked_tenant = Some(tenant);
             }
             continue;
         };
         residents.retain(|resident| victims.binary_search(resident).is_err());
-        let after = free.with(&victims).without(bytes);
+        let free_after = free.plus(&victims).minus(bytes);
         if victims.iter().all(|victim| victim.steps_left == 0) {
-            outputs.extend(
-                victims.iter().map(|victim| adapters.start_move(victim.handle, Tier::Host)),
-            );
-            outputs.push(load(adapters));
-            free = after;
+            for victim in &victims {
+                actions.push(adapters.start_move(victim.handle, Tier::Host));
+            }
+            actions.push(load(adapters));
+            free = free_after;
         } else {
-            victims.iter().for_each(|victim| set_draining(adapters, victim.handle, true));
+            for victim in &victims {
+                set_draining(adapters, victim.handle, true);
+            }
             // Later waiters get only what is free now and this one will not need.
-            free = Room { bytes: free.bytes.min(after.bytes), slots: free.slots.min(after.slots) };
+            free = Capacity {
+                bytes: free.bytes.min(free_after.bytes),
+                slots: free.slots.min(free_after.slots),
+            };
         }
     }
 }
 
-/// Pinned adapters, then each tenant's oldest waiter, and then the rest. A tenant's next waiter
-/// counts its wait from the last one's load, so that tenants take turns.
-fn waiters(adapters: &Adapters, queues: &Queues) -> Vec<Waiter> {
-    let pinned = adapters.all.members(Group::PinnedOutsidePool);
+/// Returns the adapters that wait for the pool: pinned ones, then each tenant's oldest waiter, and
+/// then the rest. A tenant's next waiter counts its wait from the last one's load, so that tenants
+/// take turns.
+fn waiters(adapters: &AdapterManager, queues: &Queues) -> Vec<Waiter> {
+    let pinned = adapters.table.members(Group::PinnedOutsidePool);
     let pinned = pinned.map(|handle| (None, handle, TenantId::OPERATOR));
     let queued = queues.adapters().filter(|handle| {
-        let adapter = &adapters.all[*handle];
-        !adapter.is_pinned && adapter.place().is_some_and(|place| !place.takes_pool())
+        let adapter = &adapters.table[*handle];
+        !adapter.is_pinned && adapter.residency().is_some_and(|residency| !residency.takes_pool())
     });
     let queued = queued.filter_map(|handle| {
         queues.head(handle).map(|job| (Some(job.since), handle, job.request.share.tenant))
@@ -152,16 +183,17 @@ fn waiters(adapters: &Adapters, queues: &Queues) -> Vec<Waiter> {
     waiters
 }
 
-/// For each adapter in use, a tenant that runs on it or else waits for it.
+/// Returns, for each adapter in use, a tenant that runs on it or else waits for it.
 fn users(queues: &Queues, batch: &Batch) -> HashMap<AdapterHandle, TenantShare> {
     let jobs = queues.adapters().filter_map(|handle| queues.head(handle)).chain(batch.jobs());
     jobs.filter_map(|job| Some((job.request.adapter?, job.request.share))).collect()
 }
 
-/// A tenant may drain another's adapters only while that one has more of the pool.
-fn unprotected(
-    limits: &SchedulerConfig,
-    adapters: &Adapters,
+/// Returns the residents that a tenant may drain. It may drain another tenant's only while that one
+/// has more of the pool for its weight.
+fn drainable_by(
+    config: &SchedulerConfig,
+    adapters: &AdapterManager,
     residents: &[Resident],
     users: &HashMap<AdapterHandle, TenantShare>,
     tenant: TenantId,
@@ -172,19 +204,22 @@ fn unprotected(
     if residents.iter().all(|resident| other_user(resident).is_none()) {
         return residents.to_vec();
     }
-    // What it has drained of its own no longer counts, so that a large adapter gets its room.
+    // The tenant's own drained adapters do not count as its usage, so that a large adapter gets its
+    // room.
     let is_drained =
         |resident: &&Resident| resident.steps_left == 0 && other_user(resident).is_none();
-    let drained: HashSet<_> = residents.iter().filter(is_drained).map(|own| own.handle).collect();
+    let drained: HashSet<_> =
+        residents.iter().filter(is_drained).map(|resident| resident.handle).collect();
     let user = |handle| users.get(&handle).copied().filter(|_| !drained.contains(&handle));
-    let parts = shares::of_pool(limits, adapters, user);
-    let has_more = |other| parts.get(&other) > parts.get(&tenant);
+    let pool_shares = shares::pool_usage_by_tenant(config, adapters, user);
+    let has_more = |other_tenant| pool_shares.get(&other_tenant) > pool_shares.get(&tenant);
     residents.iter().filter(|resident| other_user(resident).is_none_or(has_more)).copied().collect()
 }
 
-fn residents(
-    limits: &SchedulerConfig,
-    adapters: &Adapters,
+/// Returns the residents that may be evicted or drained, cheapest first.
+fn eviction_candidates(
+    config: &SchedulerConfig,
+    adapters: &AdapterManager,
     queues: &Queues,
     batch: &Batch,
     now: Instant,
@@ -192,48 +227,53 @@ fn residents(
     // A turn lasts until the requests that waited for the load are admitted, or for one cycle if
     // at least the first is.
     let is_on_turn = |handle, turn: Turn| {
-        let in_cycle = now - turn.began < limits.cycle_time;
+        let in_cycle = now - turn.began < config.cycle_time;
         queues
             .head(handle)
             .is_some_and(|job| turn.first == Some(job.id) || (job.since < turn.began && in_cycle))
     };
     let steps_left = batch.steps_left();
-    let mut residents: Vec<_> = (adapters.all.members(Group::Pool))
-        .map(|handle| (handle, &adapters.all[handle]))
-        .filter(|(handle, adapter)| matches!(adapter.place(), Some(Residency::Resident(turn)) if !is_on_turn(*handle, turn)))
-        .filter(|(_, adapter)| !adapter.is_pinned)
-        .map(|(handle, adapter)| Resident {
+    let mut residents = Vec::new();
+    for handle in adapters.table.members(Group::Pool) {
+        let adapter = &adapters.table[handle];
+        let Some(Residency::Resident(turn)) = adapter.residency() else { continue };
+        if is_on_turn(handle, turn) || adapter.is_pinned {
+            continue;
+        }
+        residents.push(Resident {
             steps_left: steps_left.get(&handle).copied().unwrap_or(0),
             has_queue: queues.queued(handle) > 0,
             last_used: adapter.last_used,
             handle,
             bytes: adapter.bytes(),
-        })
-        .collect();
+        });
+    }
     residents.sort();
     residents
 }
 
-/// The cheapest candidates that make enough room, without any that the rest make needless.
-fn fewest_victims(candidates: &[Resident], free: Room, bytes: u64) -> Option<Vec<Resident>> {
-    let (mut room, mut victims) = (free, Vec::new());
-    while !room.holds(bytes) {
+/// Returns the cheapest candidates that make enough room, leaving out any that the rest make
+/// unnecessary.
+fn fewest_victims(candidates: &[Resident], free: Capacity, bytes: u64) -> Option<Vec<Resident>> {
+    let mut capacity = free;
+    let mut victims = Vec::new();
+    while !capacity.fits(bytes) {
         victims.push(*candidates.get(victims.len())?);
-        room = room.with(victims.last());
+        capacity = capacity.plus(victims.last());
     }
     for index in (0..victims.len()).rev() {
-        if room.without(victims[index].bytes).holds(bytes) {
-            room = room.without(victims.remove(index).bytes);
+        if capacity.minus(victims[index].bytes).fits(bytes) {
+            capacity = capacity.minus(victims.remove(index).bytes);
         }
     }
     Some(victims)
 }
 
-fn set_draining(adapters: &mut Adapters, handle: AdapterHandle, draining: bool) {
+fn set_draining(adapters: &mut AdapterManager, handle: AdapterHandle, draining: bool) {
     if let Some(Residency::Resident(turn) | Residency::Draining(turn)) =
-        adapters.all[handle].place()
+        adapters.table[handle].residency()
     {
-        adapters.set_place(
+        adapters.set_residency(
             handle,
             if draining { Residency::Draining(turn) } else { Residency::Resident(turn) },
         );

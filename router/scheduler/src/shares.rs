@@ -1,6 +1,6 @@
-//! What tenants are due, by their weights.
+//! Computes tenants' weighted shares of a step's tokens and of the pool.
 
-use crate::adapters::{Adapters, Group};
+use crate::adapters::{AdapterManager, Group};
 use crate::{AdapterHandle, SchedulerConfig};
 use lorabay_types::TenantId;
 use std::collections::HashMap;
@@ -10,7 +10,7 @@ const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 #[derive(Clone, Copy, Debug)]
 pub struct TenantShare {
     pub tenant: TenantId,
-    /// Above 0.
+    /// The tenant's weight, which is above 0.
     pub weight: f64,
 }
 
@@ -20,34 +20,44 @@ impl Default for TenantShare {
     }
 }
 
-/// Divides all of `tokens` between claims, each a weight and the least that it gets while any are
-/// left. The rounding changes with the step, and so evens out without a record of debts.
-pub(super) fn allot(tokens: usize, claims: &[(f64, usize)], step: u64) -> Vec<usize> {
-    let phase = (step as f64 * GOLDEN_RATIO).fract();
-    let total: f64 = claims.iter().map(|(weight, _)| weight).sum();
-    let (mut weights, mut given) = (0.0, 0);
-    let allot_next = |(weight, least): &(f64, usize)| {
-        weights += weight;
-        let end =
-            ((tokens as f64 * (weights / total) + phase) as usize).max(given + least).min(tokens);
-        end - std::mem::replace(&mut given, end)
-    };
-    claims.iter().map(allot_next).collect()
+pub(super) struct TokenDemand {
+    pub weight: f64,
+    /// It gets at least this many tokens, while any are left.
+    pub min_tokens: usize,
 }
 
-/// For each tenant, the part of the pool's bytes or slots that it uses, over its weight.
-pub(super) fn of_pool(
-    limits: &SchedulerConfig,
-    adapters: &Adapters,
+/// Divides all of `tokens` by weight. The rounding changes with the step number, and so evens out
+/// over time without any record of debts.
+pub(super) fn allot(tokens: usize, demands: &[TokenDemand], step: u64) -> Vec<usize> {
+    let phase = (step as f64 * GOLDEN_RATIO).fract();
+    let total_weight: f64 = demands.iter().map(|demand| demand.weight).sum();
+    let mut parts = Vec::with_capacity(demands.len());
+    let mut cumulative_weight = 0.0;
+    let mut allotted = 0;
+    for demand in demands {
+        cumulative_weight += demand.weight;
+        let fair_end = (tokens as f64 * (cumulative_weight / total_weight) + phase) as usize;
+        let end = fair_end.max(allotted + demand.min_tokens).min(tokens);
+        parts.push(end - allotted);
+        allotted = end;
+    }
+    parts
+}
+
+/// Returns each tenant's fraction of the pool's bytes or slots, whichever is larger, divided by its
+/// weight.
+pub(super) fn pool_usage_by_tenant(
+    config: &SchedulerConfig,
+    adapters: &AdapterManager,
     user: impl Fn(AdapterHandle) -> Option<TenantShare>,
 ) -> HashMap<TenantId, f64> {
     let mut parts = HashMap::<_, (f64, f64)>::new();
-    for handle in adapters.all.members(Group::Pool) {
-        let adapter = &adapters.all[handle];
+    for handle in adapters.table.members(Group::Pool) {
+        let adapter = &adapters.table[handle];
         if let Some(TenantShare { tenant, weight }) = user(handle).filter(|_| !adapter.is_pinned) {
             let (bytes, slots) = parts.entry(tenant).or_default();
-            *bytes += adapter.bytes() as f64 / limits.pool_bytes as f64 / weight;
-            *slots += 1.0 / limits.max_active_adapters as f64 / weight;
+            *bytes += adapter.bytes() as f64 / config.pool_bytes as f64 / weight;
+            *slots += 1.0 / config.max_active_adapters as f64 / weight;
         }
     }
     parts.into_iter().map(|(tenant, (bytes, slots))| (tenant, bytes.max(slots))).collect()
@@ -57,7 +67,8 @@ pub(super) fn of_pool(
 fn rounding_evens_out() {
     let mut sums = [0; 3];
     for step in 0..1000 {
-        let parts = allot(2, &[(1.0, 0), (6.0, 0), (3.0, 0)], step);
+        let demands = [1.0, 6.0, 3.0].map(|weight| TokenDemand { weight, min_tokens: 0 });
+        let parts = allot(2, &demands, step);
         assert_eq!(parts.iter().sum::<usize>(), 2);
         sums.iter_mut().zip(parts).for_each(|(sum, part)| *sum += part);
     }

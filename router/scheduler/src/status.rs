@@ -1,4 +1,4 @@
-//! What the scheduler tells of itself.
+//! Reports the state of the tiers and the queues, for the status route and the metrics.
 
 use crate::adapters::{Group, Residency, State};
 use crate::queues::Demand;
@@ -32,10 +32,10 @@ pub struct BaseStatus {
 #[derive(Serialize, ToSchema)]
 pub struct AdapterStatus {
     pub id: String,
-    /// Unless it is the operator's.
+    /// The adapter's tenant. It is absent for the operator's adapters.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub tenant: Option<&'static str>,
-    /// Of an upload: `ID@VERSION` runs this one.
+    /// The version number of an upload. `ID@VERSION` runs this adapter.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub version: Option<u32>,
     /// The registry's id of an upload, by which it fills in `version`.
@@ -67,7 +67,7 @@ pub enum AdapterState {
     Failed,
 }
 
-/// What holds up a queue.
+/// What an adapter's queued requests are waiting for.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, ToSchema)]
 #[serde(rename_all = "snake_case")]
 #[schema(as = Wait)]
@@ -91,12 +91,13 @@ pub enum WaitReason {
 }
 
 pub struct SchedulerStats {
-    /// Its adapters are those in the pool or in demand, and then some idle ones. Each part has
+    /// Lists the adapters that are in the pool or in demand, and then some idle ones. Each part has
     /// the most recently used first.
     pub status: TierStatus,
     pub num_waiting: usize,
     pub num_running: usize,
-    /// The share in use of the fullest group. Blocks that only the prefix cache holds count as free.
+    /// The used fraction of the fullest cache group. Blocks that only the prefix cache holds count
+    /// as free.
     pub kv_cache_usage: f64,
     pub draft_history_bytes: usize,
 }
@@ -104,39 +105,42 @@ pub struct SchedulerStats {
 impl Scheduler {
     pub fn status(&self, viewer: Viewer) -> TierStatus {
         self.describe(
-            self.adapters.all.handles().filter(|handle| self.shows(*handle, viewer)),
+            self.adapters.table.handles().filter(|handle| self.is_visible(*handle, viewer)),
             viewer,
         )
     }
 
-    /// Quick enough for many calls a second, as it leaves out all but `max_idle` idle adapters.
+    /// Returns the figures for metrics. It lists at most `max_idle` idle adapters, and so is quick
+    /// enough for many calls a second.
     pub fn stats(&self, max_idle: usize, viewer: Viewer) -> SchedulerStats {
-        let all = &self.adapters.all;
-        let shown = |group| all.members(group).rev().filter(|handle| self.shows(*handle, viewer));
-        let status =
-            self.describe(shown(Group::Active).chain(shown(Group::Idle).take(max_idle)), viewer);
+        let table = &self.adapters.table;
+        let visible =
+            |group| table.members(group).rev().filter(|handle| self.is_visible(*handle, viewer));
+        let status = self
+            .describe(visible(Group::Active).chain(visible(Group::Idle).take(max_idle)), viewer);
 
         // After a restart, some of a download's requests are in its queue already.
-        let awaited = all.members(Group::Wanted).chain(all.members(Group::Downloading));
-        let before_queues: usize = awaited
-            .map(|handle| all[handle].leases.saturating_sub(self.queues.queued(handle)))
+        let awaited = table.members(Group::Wanted).chain(table.members(Group::Downloading));
+        let num_awaiting_download: usize = awaited
+            .map(|handle| table[handle].leases.saturating_sub(self.queues.queued(handle)))
             .sum();
-        let (running, preempted) = self.batch.counts();
+        let running = self.batch.num_running();
+        let preempted = self.batch.num_preempted();
         // A tenant's own pause says nothing of how busy the server is.
         let is_paused = self.is_paused(TenantId::OPERATOR);
         let demand = is_paused.then(|| self.queues.demand(Viewer::Admin).into_values());
         let paused: usize = demand.into_iter().flatten().map(|demand| demand.paused).sum();
         SchedulerStats {
             status,
-            num_waiting: before_queues + self.queues.count() + preempted + paused,
+            num_waiting: num_awaiting_download + self.queues.count() + preempted + paused,
             num_running: running,
-            kv_cache_usage: self.batch.blocks.usage(),
+            kv_cache_usage: self.batch.kv_cache.usage(),
             draft_history_bytes: self.histories.bytes(),
         }
     }
 
-    fn shows(&self, handle: AdapterHandle, viewer: Viewer) -> bool {
-        let adapter = &self.adapters.all[handle];
+    fn is_visible(&self, handle: AdapterHandle, viewer: Viewer) -> bool {
+        let adapter = &self.adapters.table[handle];
         let spec = &adapter.spec;
         // Callers without a tenant differ only by their Hub tokens.
         if spec.tenant.is_operator() && adapter.may_be_private() {
@@ -150,16 +154,16 @@ impl Scheduler {
         let demand = |adapter| demand.get(&adapter).copied().unwrap_or_default();
         let base = demand(None);
         TierStatus {
-            budget_bytes: self.limits.pool_bytes,
-            used_bytes: self.adapters.all.bytes(Group::Pool),
-            host_budget_bytes: self.limits.host_bytes,
-            host_used_bytes: self.adapters.all.bytes(Group::Host),
-            disk_budget_bytes: self.limits.disk_bytes,
-            disk_used_bytes: self.adapters.all.bytes(Group::Disk),
+            budget_bytes: self.config.pool_bytes,
+            used_bytes: self.adapters.table.bytes(Group::Pool),
+            host_budget_bytes: self.config.host_bytes,
+            host_used_bytes: self.adapters.table.bytes(Group::Host),
+            disk_budget_bytes: self.config.disk_bytes,
+            disk_used_bytes: self.adapters.table.bytes(Group::Disk),
             base: BaseStatus {
                 queued: base.queued + base.paused,
                 running: base.running,
-                waiting_for: self.reason(base, self.admission_wait()),
+                waiting_for: self.wait_reason(base, self.admission_wait()),
             },
             adapters: handles
                 .map(|handle| self.describe_adapter(handle, demand(Some(handle)), viewer))
@@ -173,7 +177,7 @@ impl Scheduler {
         mut demand: Demand,
         viewer: Viewer,
     ) -> AdapterStatus {
-        let adapter = &self.adapters.all[handle];
+        let adapter = &self.adapters.table[handle];
         let (state, wait) = match adapter.state {
             State::Wanted { .. } => (AdapterState::Downloading, Some(WaitReason::DownloadSlot)),
             State::Downloading => (AdapterState::Downloading, Some(WaitReason::Download)),
@@ -205,7 +209,7 @@ impl Scheduler {
             queued: demand.queued + demand.paused,
             running: demand.running,
             pinned: adapter.is_pinned,
-            waiting_for: wait.and_then(|wait| self.reason(demand, wait)),
+            waiting_for: wait.and_then(|wait| self.wait_reason(demand, wait)),
             error: match &adapter.state {
                 State::Failed { error, .. } => {
                     Some(adapter.spec.redact_error(viewer, error).message)
@@ -215,20 +219,19 @@ impl Scheduler {
         }
     }
 
-    fn reason(&self, demand: Demand, usual: WaitReason) -> Option<WaitReason> {
-        let wait = (demand.queued > 0).then_some(if self.has_shards {
-            usual
-        } else {
-            WaitReason::Restart
-        });
-        wait.or((demand.paused > 0).then_some(WaitReason::Resume))
+    /// Returns why an adapter's requests wait, if any do.
+    fn wait_reason(&self, demand: Demand, reason: WaitReason) -> Option<WaitReason> {
+        if demand.queued > 0 {
+            return Some(if self.has_shards { reason } else { WaitReason::Restart });
+        }
+        (demand.paused > 0).then_some(WaitReason::Resume)
     }
 
-    /// What holds up a queue that could run. Blocks count as short if a request is preempted, or
-    /// if the free ones would not hold another of the running requests' mean size.
+    /// Returns why a runnable queue waits. KV blocks count as short if a request is preempted, or
+    /// if the free ones would not hold another request of the running ones' mean size.
     fn admission_wait(&self) -> WaitReason {
-        let (running, preempted) = self.batch.counts();
-        let is_short = preempted > 0 || !self.batch.blocks.has_room_for_another(running);
+        let is_short = self.batch.num_preempted() > 0
+            || !self.batch.kv_cache.has_room_for_another(self.batch.num_running());
         if is_short { WaitReason::KvBlocks } else { WaitReason::Batch }
     }
 }

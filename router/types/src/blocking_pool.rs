@@ -1,5 +1,7 @@
-//! File calls that may never return, as on a dead network mount. A thread cannot be stopped, so
-//! each mount gets only a few. They are its own, or a busy pool would look like a dead mount.
+//! Runs file calls that may never return, as on a dead network mount.
+//!
+//! A thread cannot be stopped, so each mount gets a pool of only a few. They are not shared with
+//! other work, since a busy pool would look like a dead mount.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
@@ -24,7 +26,8 @@ impl BlockingPool {
         self.threads.available_permits() == THREADS
     }
 
-    /// `None` if it does not answer in time, and then at once until it does.
+    /// Runs a job on a thread. Returns `None` if it times out, and from then on returns `None` at
+    /// once until some job has finished.
     pub async fn run<T: Send + 'static>(
         &self,
         job: impl FnOnce() -> T + Send + 'static,
@@ -52,13 +55,13 @@ impl BlockingPool {
 
 #[tokio::test]
 async fn a_call_that_hangs_takes_no_further_threads_and_its_end_heals_the_mount() {
-    let (mut mount, (revive, dead)) =
-        (BlockingPool::new(Duration::ZERO), std::sync::mpsc::channel::<()>());
-    assert_eq!(mount.run(move || _ = dead.recv()).await, None);
-    mount.timeout = Duration::from_secs(600);
-    assert_eq!(mount.run(|| 1).await, None);
+    let mut pool = BlockingPool::new(Duration::ZERO);
+    let (revive, dead) = std::sync::mpsc::channel::<()>();
+    assert_eq!(pool.run(move || _ = dead.recv()).await, None);
+    pool.timeout = Duration::from_secs(600);
+    assert_eq!(pool.run(|| 1).await, None);
     drop(revive);
-    while mount.run(|| 1).await.is_none() {
+    while pool.run(|| 1).await.is_none() {
         tokio::task::yield_now().await;
     }
 }

@@ -1,64 +1,69 @@
-//! A request's guesses for one step, and which are worth their time.
+//! A request's draft tokens for one step, and the rule for which are worth their cost.
 
-/// Chances and costs are estimates, so a guess must promise more than it costs.
+/// Acceptance rates and costs are estimates, so a draft token must promise more than it costs.
 const MARGIN: f32 = 1.1;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct SpeculativeConfig {
-    /// The most guesses in a draft.
+    /// The most tokens in a draft.
     pub num_speculative_tokens: usize,
-    /// As `ShardInfo::step_overhead_tokens`.
+    /// The fixed cost of a step, in tokens, from `ShardInfo::step_overhead_tokens`.
     pub step_overhead_tokens: usize,
 }
 
 #[derive(Clone)]
 pub struct DraftToken {
     pub id: u32,
-    /// That it is right, if those before it are.
+    /// The probability that it is accepted, if those before it are.
     pub acceptance_rate: f32,
-    /// Under a grammar, the mask for the token after it.
+    /// Under a grammar, the token bitmask for the position after it.
     pub grammar_bitmask: Vec<u8>,
 }
 
-/// The default one wants nothing.
+/// The draft tokens for a request's next step. The default draft takes none.
 #[derive(Clone, Default)]
 pub struct Draft {
     pub tokens: Vec<DraftToken>,
     speculation: SpeculativeConfig,
-    rows: usize,
+    batch_size: usize,
 }
 
 impl SpeculativeConfig {
-    /// An empty draft of at most `room` guesses, for a request in a batch of `rows`.
-    pub fn empty_draft(self, room: usize, rows: usize) -> Draft {
-        let speculation =
-            Self { num_speculative_tokens: self.num_speculative_tokens.min(room), ..self };
-        Draft { tokens: Vec::new(), speculation, rows }
+    /// Returns an empty draft that takes at most `max_tokens`, for a request in a batch of that
+    /// size.
+    pub fn empty_draft(self, max_tokens: usize, batch_size: usize) -> Draft {
+        let num_speculative_tokens = self.num_speculative_tokens.min(max_tokens);
+        Draft {
+            tokens: Vec::new(),
+            speculation: Self { num_speculative_tokens, ..self },
+            batch_size,
+        }
     }
 }
 
 impl Draft {
-    /// Whether one more guess speeds its request up by more than it slows all rows down together.
-    pub fn is_worth_extending(&self, chance: f32) -> bool {
-        let (
-            SpeculativeConfig { num_speculative_tokens: tokens, step_overhead_tokens: fixed_cost },
-            length,
-        ) = (self.speculation, self.tokens.len());
-        let chance = chance * self.chances().last().unwrap_or(1.0);
-        let step = (fixed_cost + self.rows + length) as f32;
-        length < tokens
-            && chance / (1.0 + self.expected_accepted_tokens()) > MARGIN * self.rows as f32 / step
+    /// Returns whether one more draft token speeds its request up by more than it slows down all
+    /// requests of the batch together.
+    pub fn is_worth_extending(&self, acceptance_rate: f32) -> bool {
+        if self.tokens.len() >= self.speculation.num_speculative_tokens {
+            return false;
+        }
+        let probability = acceptance_rate * self.cumulative_probabilities().last().unwrap_or(1.0);
+        let speedup = probability / (1.0 + self.expected_accepted_tokens());
+        let step_cost = self.speculation.step_overhead_tokens + self.batch_size + self.tokens.len();
+        speedup > MARGIN * self.batch_size as f32 / step_cost as f32
     }
 
-    /// The guesses that will be accepted, on average.
+    /// Returns the mean number of draft tokens that will be accepted.
     pub fn expected_accepted_tokens(&self) -> f32 {
-        self.chances().sum()
+        self.cumulative_probabilities().sum()
     }
 
-    fn chances(&self) -> impl Iterator<Item = f32> {
-        self.tokens.iter().scan(1.0, |chance, guess| {
-            *chance *= guess.acceptance_rate;
-            Some(*chance)
+    /// Returns the probability that each token is accepted, together with all before it.
+    fn cumulative_probabilities(&self) -> impl Iterator<Item = f32> {
+        self.tokens.iter().scan(1.0, |probability, token| {
+            *probability *= token.acceptance_rate;
+            Some(*probability)
         })
     }
 }

@@ -1,27 +1,28 @@
-//! Why a request fails. Each HTTP dialect maps these to its own statuses.
+//! The errors with which a request can fail. Each API maps their kinds to its own statuses.
 
 use std::fmt;
 use tokio::task::JoinError;
 
-/// A message may quote a request or a file, and goes to logs and to every waiting request.
+/// Limits a message, which may quote a request or a file, and goes to logs and to every waiting
+/// request.
 const MAX_MESSAGE_BYTES: usize = 4096;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum ErrorKind {
     InvalidRequest,
     PayloadTooLarge,
-    /// No key, or an unknown one.
+    /// The request has no key, or an unknown one.
     Unauthorized,
     Forbidden,
     RouteNotFound,
     Overloaded,
     AdapterNotFound,
     AdapterUnusable,
-    /// Unusable, but perhaps only because its directory is being written.
+    /// The adapter is unusable, but perhaps only because its directory is being written.
     HalfWritten,
     /// A source or the registry failed, and may work later.
     Unavailable,
-    /// Unavailable, as a download found no room.
+    /// A download found no room on the disk, and may work later.
     DiskFull,
     /// The server is stopping, or its shards are down.
     NotServing,
@@ -35,7 +36,8 @@ impl ErrorKind {
     }
 }
 
-/// The cause may come before a quotation or after it, so this keeps both ends.
+/// Shortens a message to about `bytes`. It keeps both ends, since the cause may come before or
+/// after a quotation.
 pub fn truncate_middle(message: String, bytes: usize) -> String {
     if message.len() <= bytes {
         return message;
@@ -49,14 +51,14 @@ pub fn truncate_middle(message: String, bytes: usize) -> String {
 pub struct Error {
     pub kind: ErrorKind,
     pub message: String,
-    /// When another try may succeed.
+    /// The seconds after which a retry may succeed.
     pub retry_after_s: Option<u32>,
 }
 
 pub type Result<T> = std::result::Result<T, Error>;
 
 impl Error {
-    /// A message about bad input may quote it.
+    /// Returns the message to log. One about bad input is left out, since it may quote that input.
     pub fn for_log(&self) -> &str {
         if self.kind == ErrorKind::InvalidRequest { "bad input" } else { &self.message }
     }
@@ -65,12 +67,13 @@ impl Error {
         ErrorKind::NotServing.error("the server is stopping")
     }
 
-    /// A panic is a bug in the server, whatever the input. Its message may quote a request, so
-    /// the reply leaves it out.
+    /// Returns the error for a panic, which is a bug in the server whatever the input. The panic's
+    /// message may quote a request, so the response leaves it out.
     pub fn panicked() -> Self {
         ErrorKind::Internal.error("the server failed on this request; its log has the cause")
     }
 
+    /// Returns this error with a message that names the adapter.
     pub fn about_adapter(self, id: &str) -> Self {
         self.with_message(match self.kind {
             ErrorKind::AdapterNotFound => format!("No adapter found for '{id}': {self}"),
@@ -106,7 +109,7 @@ impl From<JoinError> for Error {
     }
 }
 
-/// Refuses the request unless the condition holds.
+/// Returns an `InvalidRequest` error from the enclosing function unless the condition holds.
 #[macro_export]
 macro_rules! require {
     ($condition:expr, $($message:tt)+) => {

@@ -19,7 +19,8 @@ impl From<Error> for Status {
             }
             ErrorKind::Internal => Code::Internal,
         };
-        // It travels in a header, at up to three times its size, and clients take 8 KiB of those.
+        // The message travels in a header, at up to three times its size, and clients accept 8 KiB
+        // of headers.
         let mut status = Status::new(code, truncate_middle(cause.message.clone(), 2048));
         status.set_source(Arc::new(cause));
         status

@@ -1,4 +1,4 @@
-//! Whom a request, a name or an adapter belongs to.
+//! Identifies the tenant that a request, a name or an adapter belongs to.
 
 use serde::{Deserialize, Deserializer, Serialize};
 use std::collections::BTreeSet;
@@ -14,7 +14,7 @@ impl TenantId {
     /// A caller without a key, on a server with keys. It owns nothing.
     pub const NOBODY: Self = Self(Some(""));
 
-    /// The name is kept for ever, so it must not come from a request.
+    /// Interns a tenant's name. It is never freed, so it must not come from a request.
     pub fn named(name: &str) -> Self {
         static NAMES: Mutex<BTreeSet<&str>> = Mutex::new(BTreeSet::new());
         let mut names = NAMES.lock().unwrap_or_else(PoisonError::into_inner);
@@ -43,11 +43,11 @@ pub struct Tenant {
     pub weight: Option<f64>,
     pub max_concurrent_requests: Option<usize>,
     pub max_stored_size: Option<u64>,
-    /// Absolute.
+    /// The absolute path of the tenant's adapter directory.
     pub adapter_dir: Option<PathBuf>,
 }
 
-/// Who has sent a request.
+/// The sender of a request.
 #[derive(Clone, Default)]
 pub struct Caller {
     pub tenant: Arc<Tenant>,
@@ -61,7 +61,7 @@ impl Caller {
     }
 }
 
-/// Who looks at the server's state.
+/// Decides whose adapters and requests a status may show.
 #[derive(Clone, Copy)]
 pub enum Viewer {
     Admin,
@@ -72,7 +72,7 @@ impl Viewer {
     pub fn can_see(self, owner: TenantId) -> bool {
         match self {
             Viewer::Admin => true,
-            Viewer::Tenant(own) => own == owner,
+            Viewer::Tenant(tenant) => tenant == owner,
         }
     }
 }

@@ -3,7 +3,7 @@
 use crate::error;
 use std::time::{Duration, UNIX_EPOCH};
 
-/// Runs slow work beside the one thread that serves every request.
+/// Runs slow work on another thread than the one that serves every request.
 pub async fn run_blocking<T: Send + 'static>(
     work: impl FnOnce() -> error::Result<T> + Send + 'static,
 ) -> error::Result<T> {
@@ -14,7 +14,8 @@ pub fn unix_time() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
 }
 
-/// Editors on Windows begin a file with a byte order mark, which JSON does not allow.
+/// Strips the byte order mark with which editors on Windows begin a file, and which JSON does not
+/// allow.
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }

@@ -1,7 +1,8 @@
 //! Looks up an id in the local directories, to choose its download queue and to notice when its
 //! files change. The shard decides where an id really leads, and checks the caller's right to it.
 //!
-//! A file call may hang. Each root therefore has its own two threads, and no lock is held meanwhile.
+//! A file call may hang. Each root therefore has its own two threads, and no lock is held
+//! meanwhile.
 
 use lorabay_scheduler::DownloadQueue;
 use lorabay_types::proto::AdapterSource;

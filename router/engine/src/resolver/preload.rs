@@ -64,7 +64,8 @@ impl AdapterResolver {
     }
 
     async fn fill_host_memory(&self, records: &[Arc<AdapterRecord>], free_bytes: u64) {
-        // The leases last until the end, so that an adapter which does not fit evicts none that did.
+        // The leases last until the end, so that an adapter which does not fit evicts none that
+        // did.
         let mut leases = Vec::new();
         let mut used_bytes = 0;
         for chunk in records.chunks(CONCURRENT_PRELOADS) {

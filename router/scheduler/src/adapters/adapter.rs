@@ -1,4 +1,4 @@
-//! All that the scheduler knows of one adapter.
+//! The scheduler's state of one adapter.
 
 use super::{AdapterInfo, AdapterSpec};
 use crate::quarantine::CrashCount;
@@ -9,9 +9,17 @@ use std::sync::Arc;
 use std::time::Instant;
 
 pub enum State {
-    Wanted { since: Instant },
+    /// It waits for its download to start.
+    Wanted {
+        since: Instant,
+    },
     Downloading,
-    Failed { error: Error, until: Instant },
+    /// Requests get the error until the given time, and then try again.
+    Failed {
+        error: Error,
+        until: Instant,
+    },
+    /// The shards have it, in some tier.
     Held(Arc<AdapterInfo>, Residency),
 }
 
@@ -19,9 +27,10 @@ pub enum State {
 pub enum Residency {
     Disk,
     Host,
+    /// It is being copied into the pool.
     Loading,
     Resident(Turn),
-    /// Finishes what runs, and takes nothing new.
+    /// It finishes its running requests, and admits no new ones.
     Draining(Turn),
 }
 
@@ -45,26 +54,29 @@ pub struct Adapter {
     pub last_used: u64,
     pub is_pinned: bool,
     /// It was unloaded, or replaced by a later version.
-    pub forgotten: bool,
+    pub is_invalidated: bool,
     /// A caller with a Hub token tries whether it can be read without one.
     pub is_probe: bool,
-    /// For a merge: a member is gone. Its spec names them by handle, so none will come again.
+    /// Whether it is a merge of which a member is gone. Its spec names the members by handle, so no
+    /// request can match it again.
     pub is_orphan: bool,
-    /// Of its first download. A later one must match it.
+    /// The digest of its first download. A later download must match it.
     pub digest: Option<Arc<str>>,
-    /// It had a name and was in memory when the shards were lost, so it is read again unasked.
+    /// It had a name and was in memory when the shards crashed, so it is read again without a
+    /// request.
     pub is_restored: bool,
-    /// The shards have yet to answer these. Until then they might drop a new download of it.
-    pub moves: usize,
-    /// Since it was last resident.
+    /// The number of its moves that the shards have yet to answer. Until they have, they might drop
+    /// a new download of it.
+    pub pending_moves: usize,
+    /// The number of failed moves since it was last resident.
     pub failed_moves: usize,
     /// The merges that it is a member of.
     pub merges: BTreeSet<AdapterHandle>,
-    /// For a merge: how to get its members again, and their digests.
+    /// The specs and digests of a merge's members, by which they can be read again.
     pub members: Vec<(AdapterSpec, Option<Arc<str>>)>,
-    /// For a merge: its members, on which it holds leases until it is made.
-    pub parts: Vec<AdapterHandle>,
-    pub suspicion: CrashCount,
+    /// The members on which a merge holds leases until it has been computed.
+    pub leased_members: Vec<AdapterHandle>,
+    pub crash_count: CrashCount,
 }
 
 impl Adapter {
@@ -75,17 +87,17 @@ impl Adapter {
             leases: 0,
             last_used: 0,
             is_pinned: false,
-            forgotten: false,
+            is_invalidated: false,
             is_probe: false,
             is_orphan: false,
             digest: None,
             is_restored: false,
-            moves: 0,
+            pending_moves: 0,
             failed_moves: 0,
             merges: BTreeSet::new(),
             members: Vec::new(),
-            parts: Vec::new(),
-            suspicion: CrashCount::default(),
+            leased_members: Vec::new(),
+            crash_count: CrashCount::default(),
         }
     }
 
@@ -97,24 +109,24 @@ impl Adapter {
         matches!(self.state, State::Failed { until, .. } if until <= now)
     }
 
-    /// Whether its id may be that of a Hub repository which only some callers can read.
+    /// Returns whether its id may be that of a Hub repository which only some callers can read.
     pub fn may_be_private(&self) -> bool {
         let members = self.members.iter().map(|(member, _)| member);
         (self.is_probe && self.digest.is_none())
             || members.chain([&self.spec]).any(AdapterSpec::has_callers_token)
     }
 
-    /// Whether it takes its name's pin when it has been read.
+    /// Returns whether it takes its name's pin once it has been read.
     pub fn claims_pin(&self) -> bool {
-        self.spec.pinned && !self.forgotten
+        self.spec.pinned && !self.is_invalidated
     }
 
     pub fn resident_since(&self) -> Option<Instant> {
-        if let Some(Residency::Resident(turn)) = self.place() { Some(turn.began) } else { None }
+        if let Some(Residency::Resident(turn)) = self.residency() { Some(turn.began) } else { None }
     }
 
-    pub fn place(&self) -> Option<Residency> {
-        if let State::Held(_, place) = self.state { Some(place) } else { None }
+    pub fn residency(&self) -> Option<Residency> {
+        if let State::Held(_, residency) = self.state { Some(residency) } else { None }
     }
 
     pub fn info(&self) -> Option<&AdapterInfo> {

@@ -1,4 +1,19 @@
-//! Adapters from their first lease to their end: what leads to each, and what keeps it.
+//! Tracks each adapter from its first lease to its removal.
+//!
+//! ```text
+//! downloading → host → loading → resident → draining → host → disk → gone
+//!       ↓
+//!     failed (remembered for 2 s)
+//! ```
+//!
+//! 1. A request takes a lease on its adapter. If no tier has it, the shard fetches, checks and
+//!    packs it off its model thread, and reports its digest, resident bytes and memory fraction.
+//! 2. The router tokenizes the prompt with the adapter's tokenizer, and the request joins that
+//!    adapter's queue.
+//! 3. [`crate::residency`] moves the adapter into the pool.
+//!
+//! The driver releases leases and requests from destructors, so a client that leaves releases each
+//! exactly once. A new version of an adapter has another spec, and is a new adapter.
 
 mod adapter;
 mod events;
@@ -19,12 +34,12 @@ use std::sync::Arc;
 use std::time::Instant;
 use table::Table;
 
-/// Names one adapter, also across restarts of the shards, and is never used again.
+/// Identifies one adapter, also across restarts of the shards. A handle is never reused.
 pub type AdapterHandle = u64;
 
-pub(super) struct Adapters {
-    pub limits: SchedulerConfig,
-    pub all: Table,
+pub(super) struct AdapterManager {
+    pub config: SchedulerConfig,
+    pub table: Table,
     by_key: BTreeMap<Key, AdapterHandle>,
     pub pins: HashMap<String, AdapterHandle>,
     /// When each tenant's oldest waiter last entered the pool.
@@ -33,45 +48,58 @@ pub(super) struct Adapters {
     clock: u64,
 }
 
-impl Adapters {
-    pub fn new(limits: SchedulerConfig) -> Self {
-        let (all, by_key, pins, last_served) = Default::default();
-        Self { limits, all, by_key, pins, last_served, clock: 0 }
+impl AdapterManager {
+    pub fn new(config: SchedulerConfig) -> Self {
+        Self {
+            config,
+            table: Table::default(),
+            by_key: BTreeMap::new(),
+            pins: HashMap::new(),
+            last_served: HashMap::new(),
+            clock: 0,
+        }
     }
 
-    /// The adapter that a spec leads to, unless that is a failure which has expired.
+    /// Returns the adapter of a spec, unless it is a failure that has expired.
     pub fn find(&self, spec: &AdapterSpec, now: Instant) -> Option<&Adapter> {
-        Some(&self.all[*self.by_key.get(&spec.key())?]).filter(|adapter| !adapter.is_expired(now))
+        Some(&self.table[*self.by_key.get(&spec.key())?]).filter(|adapter| !adapter.is_expired(now))
     }
 
-    /// Those that are being read, or are entering the pool.
-    pub fn under_way(&self) -> impl Iterator<Item = (AdapterHandle, &Adapter)> {
-        let groups = [Group::Downloading, Group::Loading].map(|group| self.all.members(group));
-        groups.into_iter().flatten().map(|handle| (handle, &self.all[handle]))
+    /// Returns the adapters that are being read, or are entering the pool.
+    pub fn in_progress(&self) -> impl Iterator<Item = (AdapterHandle, &Adapter)> {
+        let groups = [Group::Downloading, Group::Loading].map(|group| self.table.members(group));
+        groups.into_iter().flatten().map(|handle| (handle, &self.table[handle]))
     }
 
-    /// One may have begun while a suspect request was paused, and would be blamed in its place.
-    pub fn is_trying_one(&self) -> bool {
-        self.all.members(Group::Downloading).any(|read| self.all[read].suspicion.is_suspect())
+    /// Returns whether a quarantined adapter is being read. That may have begun while a quarantined
+    /// request was paused, and the adapter would be blamed for that request's crash.
+    pub fn is_reading_quarantined(&self) -> bool {
+        self.table
+            .members(Group::Downloading)
+            .any(|handle| self.table[handle].crash_count.is_quarantined())
     }
 
-    /// Of all versions of a spec, the newest that some tier has.
-    pub fn held_version(&self, spec: &AdapterSpec) -> Option<u64> {
-        let (stem, _) = spec.key();
-        let versions = self.by_key.range((stem.clone(), 0)..=(stem, u64::MAX));
-        let held = versions.filter(|(_, handle)| self.all[**handle].info().is_some());
-        held.max_by_key(|(_, handle)| **handle).map(|((_, version), _)| *version)
+    /// Returns the newest version of a spec that some tier has.
+    pub fn cached_version(&self, spec: &AdapterSpec) -> Option<u64> {
+        let first = Key { version: 0, ..spec.key() };
+        let last = Key { version: u64::MAX, ..first.clone() };
+        let versions = self.by_key.range(first..=last);
+        let cached = versions.filter(|(_, handle)| self.table[**handle].info().is_some());
+        cached.max_by_key(|(_, handle)| **handle).map(|(key, _)| key.version)
     }
 
+    /// Takes a lease on the adapter of a spec, and adds the adapter if it is unknown.
     pub fn acquire(&mut self, spec: AdapterSpec, now: Instant) -> AdapterHandle {
         if self.find(&spec, now).is_none() {
-            self.forget(&spec);
+            self.invalidate(&spec);
         }
         let key = spec.key();
         let handle = self.by_key.get(&key).copied().unwrap_or_else(|| {
             let members = members(&spec).to_vec();
             let handle = self.insert(Adapter::wanted(spec, now));
-            members.into_iter().for_each(|member| self.join(member, handle));
+            for member in members {
+                self.add_merge_member(member, handle);
+            }
             self.by_key.insert(key, handle);
             handle
         });
@@ -81,93 +109,106 @@ impl Adapters {
 
     fn insert(&mut self, adapter: Adapter) -> AdapterHandle {
         self.clock += 1;
-        self.all.insert(self.clock, adapter);
+        self.table.insert(self.clock, adapter);
         self.clock
     }
 
     fn lease(&mut self, handle: AdapterHandle) {
         self.clock += 1;
-        self.all.update(handle, |adapter| {
-            (adapter.leases, adapter.last_used) = (adapter.leases + 1, self.clock);
+        self.table.update(handle, |adapter| {
+            adapter.leases += 1;
+            adapter.last_used = self.clock;
         });
     }
 
-    /// Returns the number of leases left.
+    /// Releases a lease, and returns the number of leases left.
     pub fn release(&mut self, handle: AdapterHandle) -> usize {
         self.clock += 1;
-        let left = self.all.update(handle, |adapter| {
-            (adapter.leases, adapter.last_used) = (adapter.leases - 1, self.clock);
+        let left = self.table.update(handle, |adapter| {
+            adapter.leases -= 1;
+            adapter.last_used = self.clock;
             adapter.leases
         });
         left.unwrap_or(0)
     }
 
-    fn join(&mut self, part: AdapterHandle, merge: AdapterHandle) {
-        self.lease(part);
-        self.all.update(part, |member| member.merges.insert(merge));
-        let Adapter { spec, digest, forgotten, .. } = &self.all[part];
-        let (member, is_gone) = ((spec.clone(), digest.clone()), *forgotten);
-        self.all.update(merge, |merge| {
+    fn add_merge_member(&mut self, member_handle: AdapterHandle, merge: AdapterHandle) {
+        self.lease(member_handle);
+        self.table.update(member_handle, |member| member.merges.insert(merge));
+        let Adapter { spec, digest, is_invalidated, .. } = &self.table[member_handle];
+        let member = (spec.clone(), digest.clone());
+        let is_gone = *is_invalidated;
+        self.table.update(merge, |merge| {
             merge.members.push(member);
-            merge.parts.push(part);
+            merge.leased_members.push(member_handle);
             merge.is_orphan |= is_gone;
         });
     }
 
-    /// A wanted merge fails with its parts. One that is made again gets parts of its own, since
-    /// its members may have been updated or unloaded.
-    pub fn gather_parts(&mut self, handle: AdapterHandle, now: Instant) {
-        let merge = &self.all[handle];
-        let failure = |part: &AdapterHandle| {
-            let error = self.outcome(*part)?.err()?;
-            Some(self.all[*part].spec.redact_error(Viewer::Tenant(merge.spec.tenant), &error))
+    /// Makes sure that a wanted merge has leases on its members, and fails it if one has failed. A
+    /// merge that is computed again reads its own copies of them, since they may have been updated
+    /// or unloaded.
+    pub fn lease_members(&mut self, handle: AdapterHandle, now: Instant) {
+        let merge = &self.table[handle];
+        let failure = |member_handle: &AdapterHandle| {
+            let error = self.download_result(*member_handle)?.err()?;
+            Some(
+                self.table[*member_handle]
+                    .spec
+                    .redact_error(Viewer::Tenant(merge.spec.tenant), &error),
+            )
         };
-        if let Some(error) = merge.parts.iter().find_map(failure) {
+        if let Some(error) = merge.leased_members.iter().find_map(failure) {
             self.fail(handle, error, now);
-        } else if merge.parts.is_empty() {
+        } else if merge.leased_members.is_empty() {
             for (spec, digest) in merge.members.clone() {
                 let wanted = Adapter::wanted(spec, now);
-                let part = self.insert(Adapter { leases: 1, forgotten: true, digest, ..wanted });
-                self.all.update(handle, |merge| merge.parts.push(part));
+                let member_handle =
+                    self.insert(Adapter { leases: 1, is_invalidated: true, digest, ..wanted });
+                self.table.update(handle, |merge| merge.leased_members.push(member_handle));
             }
         }
     }
 
-    fn release_parts(&mut self, handle: AdapterHandle) {
-        let parts = self.all.update(handle, |merge| std::mem::take(&mut merge.parts));
-        parts.into_iter().flatten().for_each(|part| _ = self.release(part));
-    }
-
-    pub fn forget(&mut self, spec: &AdapterSpec) {
-        if let Some(handle) = self.by_key.get(&spec.key()) {
-            self.put_out_of_reach(*handle);
+    fn release_members(&mut self, handle: AdapterHandle) {
+        let member_handles =
+            self.table.update(handle, |merge| std::mem::take(&mut merge.leased_members));
+        for member_handle in member_handles.into_iter().flatten() {
+            self.release(member_handle);
         }
     }
 
-    pub fn put_out_of_reach(&mut self, handle: AdapterHandle) {
-        let Some(adapter) = self.all.get(handle).filter(|adapter| !adapter.forgotten) else {
+    pub fn invalidate(&mut self, spec: &AdapterSpec) {
+        if let Some(handle) = self.by_key.get(&spec.key()) {
+            self.invalidate_handle(*handle);
+        }
+    }
+
+    /// Makes an adapter unreachable by its spec. Its existing leases stay valid.
+    pub fn invalidate_handle(&mut self, handle: AdapterHandle) {
+        let Some(adapter) = self.table.get(handle).filter(|adapter| !adapter.is_invalidated) else {
             return;
         };
         self.by_key.remove(&adapter.spec.key());
         for merge in adapter.merges.clone() {
-            self.all.update(merge, |merge| merge.is_orphan = true);
+            self.table.update(merge, |merge| merge.is_orphan = true);
         }
-        self.all.update(handle, |adapter| adapter.forgotten = true);
+        self.table.update(handle, |adapter| adapter.is_invalidated = true);
         self.unpin(handle);
     }
 
     pub fn remove(&mut self, handle: AdapterHandle) {
-        self.release_parts(handle);
-        self.put_out_of_reach(handle);
-        if let Some(adapter) = self.all.remove(handle) {
+        self.release_members(handle);
+        self.invalidate_handle(handle);
+        if let Some(adapter) = self.table.remove(handle) {
             for member in members(&adapter.spec) {
-                self.all.update(*member, |member| member.merges.remove(&handle));
+                self.table.update(*member, |member| member.merges.remove(&handle));
             }
         }
     }
 
-    pub fn outcome(&self, handle: AdapterHandle) -> Option<Result<Arc<AdapterInfo>>> {
-        match &self.all.get(handle)?.state {
+    pub fn download_result(&self, handle: AdapterHandle) -> Option<Result<Arc<AdapterInfo>>> {
+        match &self.table.get(handle)?.state {
             State::Wanted { .. } | State::Downloading => None,
             State::Failed { error, .. } => Some(Err(error.clone())),
             State::Held(info, _) => Some(Ok(info.clone())),

@@ -1,45 +1,63 @@
-//! Which version of each pinned name holds the pin, and what fits beside the pinned.
+//! Tracks which version of each pinned name holds the pin, and what fits beside the pinned
+//! adapters.
 
-use super::{AdapterHandle, Adapters, Group};
+use super::spec::Key;
+use super::{AdapterHandle, AdapterManager, Group};
 use lorabay_types::{Error, ErrorKind, Result, TenantId};
 
-impl Adapters {
-    /// In place of any other version.
+impl AdapterManager {
+    /// Pins an adapter, in place of any other version of its name.
     pub(super) fn pin(&mut self, handle: AdapterHandle) {
-        if let Some(old) = self.pins.insert(self.all[handle].spec.id.clone(), handle) {
-            self.all.update(old, |old| old.is_pinned = false);
+        if let Some(old) = self.pins.insert(self.table[handle].spec.id.clone(), handle) {
+            self.table.update(old, |old| old.is_pinned = false);
         }
-        self.all.update(handle, |adapter| adapter.is_pinned = true);
+        self.table.update(handle, |adapter| adapter.is_pinned = true);
     }
 
-    /// If an update is given up, the pin goes back to the version that still has the name.
+    /// Unpins an adapter. If an update is given up, the pin goes back to the version that still has
+    /// the name.
     pub(super) fn unpin(&mut self, handle: AdapterHandle) {
-        if self.all.update(handle, |adapter| std::mem::take(&mut adapter.is_pinned)) != Some(true) {
+        let was_pinned =
+            self.table.update(handle, |adapter| std::mem::take(&mut adapter.is_pinned));
+        if was_pinned != Some(true) {
             return;
         }
-        let id = self.all[handle].spec.id.clone();
+        let id = self.table[handle].spec.id.clone();
         self.pins.remove(&id);
-        let versions =
-            self.by_key.range(((id.clone(), TenantId::OPERATOR, false, Vec::new()), 0)..);
-        let heir = (versions.take_while(|(((other, ..), _), _)| *other == id))
-            .map(|(_, heir)| *heir)
-            .filter(|heir| self.all[*heir].claims_pin() && self.all[*heir].place().is_some())
+        let first = Key {
+            id: id.clone(),
+            tenant: TenantId::OPERATOR,
+            is_named: false,
+            origin: Vec::new(),
+            version: 0,
+        };
+        let successor = self
+            .by_key
+            .range(first..)
+            .take_while(|(key, _)| key.id == id)
+            .map(|(_, successor)| *successor)
+            .filter(|successor| {
+                self.table[*successor].claims_pin() && self.table[*successor].residency().is_some()
+            })
             .min();
-        if let Some(heir) = heir.filter(|heir| self.can_ever_fit(*heir).is_ok()) {
-            self.pin(heir);
+        if let Some(successor) =
+            successor.filter(|successor| self.check_fits_pool(*successor).is_ok())
+        {
+            self.pin(successor);
         }
     }
 
-    /// Whether it fits beside the pinned adapters. A new version may take its predecessor's pin.
-    pub fn can_ever_fit(&self, handle: AdapterHandle) -> Result<()> {
-        let adapter = &self.all[handle];
+    /// Checks that an adapter fits in the pool beside the pinned ones. A new version may count on
+    /// taking its predecessor's pin.
+    pub fn check_fits_pool(&self, handle: AdapterHandle) -> Result<()> {
+        let adapter = &self.table[handle];
         let replaced = self.pins.get(&adapter.spec.id).filter(|_| adapter.claims_pin());
         let pinned =
-            self.all.bytes(Group::Pinned) - replaced.map_or(0, |old| self.all[*old].bytes());
-        if adapter.bytes() + pinned > self.limits.pool_bytes {
-            return Err(Error::adapter_too_large(adapter.bytes(), self.limits.pool_bytes, pinned));
+            self.table.bytes(Group::Pinned) - replaced.map_or(0, |old| self.table[*old].bytes());
+        if adapter.bytes() + pinned > self.config.pool_bytes {
+            return Err(Error::adapter_too_large(adapter.bytes(), self.config.pool_bytes, pinned));
         }
-        if self.pins.len() - usize::from(replaced.is_some()) >= self.limits.max_active_adapters {
+        if self.pins.len() - usize::from(replaced.is_some()) >= self.config.max_active_adapters {
             return Err(
                 ErrorKind::AdapterUnusable.error("pinned adapters fill --max-active-adapters")
             );

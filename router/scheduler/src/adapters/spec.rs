@@ -1,4 +1,4 @@
-//! What the scheduler is asked to download, and what it learns by that.
+//! Describes an adapter before and after its download.
 
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::proto::{AdapterSource, Fingerprint, Merge};
@@ -6,27 +6,27 @@ use lorabay_types::{Error, TenantId, Viewer};
 use std::any::Any;
 use std::sync::Arc;
 
-/// Specs are one adapter if they agree in tenant, id, origin and version, and both are names or
-/// not.
+/// Describes an adapter to download. Two specs are the same adapter if they agree in tenant, id,
+/// origin and version, and both or neither are names.
 #[derive(Clone)]
 pub struct AdapterSpec {
     pub tenant: TenantId,
-    /// What users call it.
+    /// The id by which users know it.
     pub id: String,
     pub origin: Origin,
     pub download_queue: DownloadQueue,
     /// Changes with each load of a name, and with the files of an adapter that has none.
     pub version: u64,
-    /// Only a name has one. It is empty until the name's files have been read.
+    /// Only a registered name has a fingerprint. It is empty until the name's files have been read.
     pub fingerprint: Option<Fingerprint>,
     /// Keeps it on the device, in place of any earlier version.
     pub pinned: bool,
 }
 
-/// Downloads that may hold up one another, and no others.
+/// A download can be delayed only by others in the same queue.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub enum DownloadQueue {
-    /// Those under one directory, which may be a mount that hangs.
+    /// The adapters under one directory, which may be a mount that hangs.
     Directory(Arc<str>),
     S3,
     Hub,
@@ -34,17 +34,24 @@ pub enum DownloadQueue {
     Merges,
 }
 
-/// The versions of one adapter sort next to each other.
-pub(super) type Key = ((String, TenantId, bool, Vec<u8>), u64);
+/// The identity of a spec. The version comes last, so that one adapter's versions sort together.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Key {
+    pub id: String,
+    pub tenant: TenantId,
+    pub is_named: bool,
+    /// The encoded [`Origin`].
+    pub origin: Vec<u8>,
+    pub version: u64,
+}
 
 impl AdapterSpec {
     pub fn for_merge(tenant: TenantId, id: String, merge: Merge) -> Self {
-        let (origin, lane) = (Origin::Merge(merge), DownloadQueue::Merges);
         Self {
             tenant,
             id,
-            origin,
-            download_queue: lane,
+            origin: Origin::Merge(merge),
+            download_queue: DownloadQueue::Merges,
             version: 0,
             fingerprint: None,
             pinned: false,
@@ -62,7 +69,13 @@ impl AdapterSpec {
             }
             merge => merge.encode(&mut bytes),
         }
-        ((self.id.clone(), self.tenant, self.is_named(), bytes), self.version)
+        Key {
+            id: self.id.clone(),
+            tenant: self.tenant,
+            is_named: self.is_named(),
+            origin: bytes,
+            version: self.version,
+        }
     }
 
     pub fn is_named(&self) -> bool {
@@ -73,7 +86,8 @@ impl AdapterSpec {
         matches!(&self.origin, Origin::Adapter(source) if source.token.is_some())
     }
 
-    /// Names the adapter in an error, for its owner. Others get [`Self::redact_error`] of that.
+    /// Adds the adapter's name to an error, for its owner. Others get [`Self::redact_error`] of the
+    /// result.
     pub fn annotate_error(&self, error: Error) -> Error {
         let error = match &self.origin {
             // Where the server stores an upload is not its owner's business.
@@ -99,6 +113,7 @@ impl AdapterSpec {
     }
 }
 
+/// What the shard reports of an adapter that it has downloaded.
 pub struct AdapterInfo {
     pub digest: Arc<str>,
     pub fingerprint: Option<Fingerprint>,

@@ -1,19 +1,23 @@
-//! The adapters, indexed so that a plan looks at none that is idle. An adapter's groups follow from
-//! its fields, and every change passes through [`Table::update`], so no refund can be missed.
+//! The table of adapters, indexed so that scheduling never looks at an idle one.
+//!
+//! Each adapter has one state. The table sorts adapters into groups by it, such as those that are
+//! wanted or those that are unused in host memory, and sums each group's bytes. Every change passes
+//! through [`Table::update`], so no code path can forget to give bytes back.
 
 use super::{Adapter, Residency, State};
 use crate::AdapterHandle;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
+/// An index of the table. An adapter is in several at once.
 #[derive(Clone, Copy)]
 pub enum Group {
-    /// Waits for a download, and something waits for it.
+    /// It waits for a download, and is leased or pinned.
     Wanted,
-    /// Is to be read again after a restart, though nothing waits for it.
+    /// It is to be read again after a restart, though nothing waits for it.
     Restorable,
     Downloading,
-    /// Wanted or downloading, and never read before.
+    /// It is wanted or downloading, and has never been read.
     New,
     Failed,
     Disk,
@@ -21,44 +25,45 @@ pub enum Group {
     Pool,
     Loading,
     Draining,
-    /// In that tier, with no lease and no pin.
+    /// It is in that tier, and has no lease and no pin.
     UnusedOnDisk,
     UnusedOnHost,
     /// Nothing uses it, and nothing will.
     Unwanted,
     Pinned,
     PinnedOutsidePool,
-    /// Leased, or in the pool.
+    /// It is leased, or in the pool.
     Active,
     Idle,
 }
 
 fn groups(adapter: &Adapter) -> impl Iterator<Item = Group> + use<> {
-    let (place, is_unused) = (adapter.place(), adapter.leases == 0 && !adapter.is_pinned);
+    let residency = adapter.residency();
+    let is_unused = adapter.leases == 0 && !adapter.is_pinned;
     let is_wanted = matches!(adapter.state, State::Wanted { .. });
-    let is_reachable = !adapter.forgotten && !adapter.is_orphan;
+    let is_reachable = !adapter.is_invalidated && !adapter.is_orphan;
     let is_kept = match adapter.state {
         State::Wanted { .. } => adapter.is_restored && is_reachable,
         State::Downloading | State::Held(_, Residency::Loading) => true,
         State::Failed { .. } | State::Held(..) => is_reachable,
     };
-    let takes_pool = place.is_some_and(Residency::takes_pool);
+    let takes_pool = residency.is_some_and(Residency::takes_pool);
     let memberships = [
         (Group::Wanted, is_wanted && !is_unused),
         (Group::Restorable, is_wanted && is_unused && is_kept),
         (Group::Downloading, matches!(adapter.state, State::Downloading)),
         (Group::New, adapter.is_awaited() && adapter.digest.is_none()),
         (Group::Failed, matches!(adapter.state, State::Failed { .. })),
-        (Group::Disk, place == Some(Residency::Disk)),
-        (Group::Host, place == Some(Residency::Host)),
+        (Group::Disk, residency == Some(Residency::Disk)),
+        (Group::Host, residency == Some(Residency::Host)),
         (Group::Pool, takes_pool),
-        (Group::Loading, place == Some(Residency::Loading)),
-        (Group::Draining, matches!(place, Some(Residency::Draining(_)))),
-        (Group::UnusedOnDisk, place == Some(Residency::Disk) && is_unused),
-        (Group::UnusedOnHost, place == Some(Residency::Host) && is_unused),
+        (Group::Loading, residency == Some(Residency::Loading)),
+        (Group::Draining, matches!(residency, Some(Residency::Draining(_)))),
+        (Group::UnusedOnDisk, residency == Some(Residency::Disk) && is_unused),
+        (Group::UnusedOnHost, residency == Some(Residency::Host) && is_unused),
         (Group::Unwanted, is_unused && !is_kept),
         (Group::Pinned, adapter.is_pinned),
-        (Group::PinnedOutsidePool, adapter.is_pinned && place.is_some() && !takes_pool),
+        (Group::PinnedOutsidePool, adapter.is_pinned && residency.is_some() && !takes_pool),
         (Group::Active, adapter.leases > 0 || takes_pool),
         (Group::Idle, adapter.leases == 0 && !takes_pool),
     ];
@@ -104,7 +109,7 @@ impl Table {
         self.adapters.insert(handle, Box::new(adapter));
     }
 
-    /// Does nothing if the adapter is gone.
+    /// Edits an adapter and updates its groups. Returns `None` if the adapter is gone.
     pub fn update<T>(
         &mut self,
         handle: AdapterHandle,
@@ -125,12 +130,13 @@ impl Table {
         self.adapters.get(&handle).map(|adapter| &**adapter)
     }
 
-    /// Every one, oldest first. No plan may call this.
+    /// Returns all adapters, oldest first. Scheduling must not call this, as there may be very
+    /// many.
     pub fn handles(&self) -> impl Iterator<Item = AdapterHandle> {
         self.adapters.keys().copied()
     }
 
-    /// Least recently used first.
+    /// Returns a group's adapters, least recently used first.
     pub fn members(&self, group: Group) -> impl DoubleEndedIterator<Item = AdapterHandle> {
         self.groups.0[group as usize].by_last_use.iter().map(|(_, handle)| *handle)
     }

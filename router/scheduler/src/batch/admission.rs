@@ -1,83 +1,107 @@
-//! How a waiting request becomes a row.
+//! Admits waiting requests into the batch.
+//!
+//! The tokens before an aLoRA's invocation use the base model, so they are computed once even for
+//! requests that arrive together: a request waits while a running one computes the next block that
+//! they share.
 
 use super::request_state::RequestState;
-use super::{Batch, Entrance};
+use super::{AdmissionContext, Batch};
 use crate::request::{Admission, GrammarBitmask, Job, QueueKey};
 use lorabay_types::TenantId;
 use std::time::Duration;
 
-/// A request waits for the prefix of none that came later by more, so no stream can starve it.
+/// A request does not wait for the prefix of one that arrived this much later, so a stream of
+/// requests cannot starve it.
 const ARRIVED_TOGETHER: Duration = Duration::from_secs(1);
 
 impl Batch {
-    /// The next request of each adapter that has one which could run. An adapter may come twice.
+    /// Returns the next request of each queue that has one which could run. A queue may appear
+    /// twice.
     pub(super) fn candidates<'a>(
         &'a self,
-        entrance: &'a Entrance,
+        context: &'a AdmissionContext,
         tenant: Option<TenantId>,
     ) -> impl Iterator<Item = &'a Job> {
-        let owners = self.preempted.iter().map(Job::owner);
-        let is_asked = move |owner: &QueueKey| tenant.is_none_or(|tenant| owner.tenant == tenant);
-        owners
-            .chain(entrance.queues.owners())
-            .filter(is_asked)
-            .filter_map(|owner| self.candidate(owner, entrance))
+        let queue_keys = self.preempted.iter().map(Job::queue_key);
+        let is_selected =
+            move |queue_key: &QueueKey| tenant.is_none_or(|tenant| queue_key.tenant == tenant);
+        queue_keys
+            .chain(context.queues.queue_keys())
+            .filter(is_selected)
+            .filter_map(|queue_key| self.candidate(queue_key, context))
     }
 
+    /// Returns a queue's next request if it could run now. A preempted request comes first.
     pub(super) fn candidate<'a>(
         &'a self,
-        owner: QueueKey,
-        entrance: &'a Entrance,
+        queue_key: QueueKey,
+        context: &'a AdmissionContext,
     ) -> Option<&'a Job> {
-        let takes_new = |handle| entrance.adapters.all[handle].resident_since().is_some();
-        (self.preempted.iter().find(|job| job.owner() == owner))
-            .or_else(|| {
-                entrance.queues.first(owner).filter(|_| owner.adapter.is_none_or(takes_new))
-            })
-            .filter(|job| {
-                job.request.grammar_bitmask != GrammarBitmask::Pending && !self.awaits_prefix(job)
-            })
+        let admits_new = |handle| context.adapters.table[handle].resident_since().is_some();
+        let job = match self.preempted.iter().find(|job| job.queue_key() == queue_key) {
+            Some(preempted) => preempted,
+            None => context
+                .queues
+                .first(queue_key)
+                .filter(|_| queue_key.adapter.is_none_or(admits_new))?,
+        };
+        let is_ready =
+            job.request.grammar_bitmask != GrammarBitmask::Pending && !self.awaits_prefix(job);
+        is_ready.then_some(job)
     }
 
-    /// What precedes an aLoRA's invocation is computed once, even for requests that come together.
+    /// Returns whether a request should wait for a running one to compute a block that they share.
     fn awaits_prefix(&self, job: &Job) -> bool {
-        let computes_it = |row: &RequestState| {
-            (job.request.adapter_start > 0 || row.job.request.adapter_start > 0)
-                && !row.has_ended
-                && row.job.since <= job.since + ARRIVED_TOGETHER
-                && self.blocks.will_share(&row.table, &row.job.request, &job.request)
+        let computes_shared_block = |req: &RequestState| {
+            (job.request.adapter_start > 0 || req.job.request.adapter_start > 0)
+                && !req.has_ended
+                && req.job.since <= job.since + ARRIVED_TOGETHER
+                && self.kv_cache.will_share_next_block(
+                    &req.block_table,
+                    &req.job.request,
+                    &job.request,
+                )
         };
         (job.request.adapter.is_none() || job.request.adapter_start > 0)
-            && self.rows.iter().any(computes_it)
+            && self.running.iter().any(computes_shared_block)
     }
 
-    /// Returns whether the adapter's candidate has become the last row.
-    pub(super) fn admit(&mut self, owner: QueueKey, entrance: &mut Entrance) -> bool {
-        self.new_row(owner, entrance).map(|row| self.rows.push(row)).is_some()
+    /// Appends a queue's next request to the running ones. Returns false if it cannot be admitted.
+    pub(super) fn admit(&mut self, queue_key: QueueKey, context: &mut AdmissionContext) -> bool {
+        let Some(req) = self.allocate_next(queue_key, context) else { return false };
+        self.running.push(req);
+        true
     }
 
-    fn new_row(&mut self, owner: QueueKey, entrance: &mut Entrance) -> Option<RequestState> {
-        let job @ Job { id, request, .. } = self.candidate(owner, entrance)?;
-        let (id, length, weight) = (*id, request.token_ids.len(), request.share.weight);
-        let adapter = owner.adapter.map(|handle| &entrance.adapters.all[handle]);
+    fn allocate_next(
+        &mut self,
+        queue_key: QueueKey,
+        context: &mut AdmissionContext,
+    ) -> Option<RequestState> {
+        let job = self.candidate(queue_key, context)?;
+        let id = job.id;
+        let num_tokens = job.request.token_ids.len();
+        let weight = job.request.share.weight;
+        let adapter = queue_key.adapter.map(|handle| &context.adapters.table[handle]);
         let digest = adapter.and_then(|adapter| adapter.digest.clone());
-        let cache = &self.limits.kv_cache;
-        let limit =
-            cache.longrope_threshold.filter(|_| !cache.is_long(length)).unwrap_or(usize::MAX);
-        let found = self.blocks.find(job, digest);
-        self.make_room(owner, weight, &found, length)?;
-        let table = self.blocks.allocate(found, length)?;
+        let cache_config = &self.config.kv_cache;
+        let max_length = cache_config
+            .longrope_threshold
+            .filter(|_| !cache_config.is_long(num_tokens))
+            .unwrap_or(usize::MAX);
+        let prefix_hit = self.kv_cache.find(job, digest);
+        self.make_room(queue_key, weight, &prefix_hit, num_tokens)?;
+        let block_table = self.kv_cache.allocate(prefix_hit, num_tokens)?;
         let job = match self.preempted.iter().position(|job| job.id == id) {
             Some(index) => self.preempted.remove(index),
-            None => entrance.queues.admit(id),
+            None => context.queues.admit(id),
         };
-        self.last_admitted.insert(owner.tenant, self.steps_sent + 1);
-        let adapter_ready = adapter.and_then(|adapter| adapter.resident_since());
+        self.last_admitted.insert(queue_key.tenant, self.steps_sent + 1);
         let admission = Admission {
-            admitted_at: entrance.now,
-            adapter_ready_at: adapter_ready,
-            num_cached_tokens: table.published(),
+            admitted_at: context.now,
+            adapter_ready_at: adapter.and_then(|adapter| adapter.resident_since()),
+            num_cached_tokens: block_table.published(),
         };
-        Some(RequestState::new(job?, table, admission, limit))
+        Some(RequestState::new(job?, block_table, admission, max_length))
     }
 }

@@ -1,27 +1,37 @@
-//! Drafts take only what a step has left, in tokens and in blocks.
+//! Adds draft tokens to a step.
+//!
+//! After each step, [`crate::speculation`] makes a draft for each request that got a token, and a
+//! request's grammar adds a token bitmask to each draft token. The next step takes drafts last,
+//! from the tokens and blocks that are left, and no other step is in flight beside it. Only
+//! accepted draft tokens count as computed, so later tokens overwrite the rest before any block is
+//! shared.
 
 use super::Batch;
 
-/// For each row: the accepted guesses that make up for a second step in flight.
+/// The accepted draft tokens per request that make up for losing a second step in flight.
 const GAIN_OF_A_SECOND_STEP: f32 = 0.5;
 
 impl Batch {
-    /// A draft needs the last token, so it cannot go with a second step in flight.
+    /// Returns whether drafts promise more than a second step in flight. They exclude each other,
+    /// since a draft needs the last token.
     pub(super) fn prefers_drafts(&self) -> bool {
-        let gain: f32 = self.rows.iter().map(|row| row.job.draft.expected_accepted_tokens()).sum();
-        gain > GAIN_OF_A_SECOND_STEP * self.rows.len() as f32
+        let gain: f32 =
+            self.running.iter().map(|req| req.job.draft.expected_accepted_tokens()).sum();
+        gain > GAIN_OF_A_SECOND_STEP * self.running.len() as f32
     }
 
-    pub(super) fn plan_drafts(&mut self) {
-        let (mut budget, count) = (self.budget(), self.rows.len());
-        for row in &mut self.rows {
-            let (length, wanted) = (row.length(), row.draft_length().min(budget));
+    pub(super) fn schedule_drafts(&mut self) {
+        let mut budget = self.budget();
+        let batch_size = self.running.len();
+        for req in &mut self.running {
+            let length = req.length();
+            let wanted = req.draft_length().min(budget);
             if wanted > 0 {
-                if self.blocks.has_room_for_another(count) {
-                    self.blocks.extend(&mut row.table, length + wanted);
+                if self.kv_cache.has_room_for_another(batch_size) {
+                    self.kv_cache.extend(&mut req.block_table, length + wanted);
                 }
-                row.drafted = wanted.min(row.table.reach(length) - length);
-                budget -= row.drafted;
+                req.num_draft_tokens = wanted.min(req.block_table.reach(length) - length);
+                budget -= req.num_draft_tokens;
             }
         }
     }

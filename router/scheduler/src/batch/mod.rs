@@ -1,4 +1,21 @@
-//! The admitted requests, and the next step for them.
+//! Holds the running requests, and schedules each step for them.
+//!
+//! A step has a budget of `--max-batch-prefill-tokens`. [`tenants`] divides it among tenants,
+//! [`sharing`] divides a tenant's part among its adapters, and [`drafts`] get what is left.
+//!
+//! # Bidirectional spans
+//!
+//! The tokens of an encoder's text or of a Gemma 3 image attend to each other, so no step splits
+//! such a span. A request saves its shares until they pay for the span, and a step may exceed its
+//! budget by one span.
+//!
+//! # Steps in flight
+//!
+//! If the shard asks for two steps in flight, the next step is sent before the last is answered. A
+//! step names only requests and token counts, so a request can continue from a token that the
+//! router has not seen. If the request then turns out to have ended, it keeps its blocks and its
+//! adapter until its last step is answered, and the extra token is dropped. Only one step is in
+//! flight while a request follows a grammar, and before a preemption, since both need every token.
 
 mod admission;
 mod drafts;
@@ -7,8 +24,8 @@ mod request_state;
 mod sharing;
 mod tenants;
 
-use crate::adapters::Adapters;
-use crate::blocks::Blocks;
+use crate::adapters::AdapterManager;
+use crate::kv_cache::KvCacheManager;
 use crate::queues::Queues;
 use crate::request::{GrammarBitmask, Job};
 use crate::{Action, AdapterHandle, RequestId, SchedulerConfig};
@@ -21,33 +38,41 @@ use std::mem::take;
 use std::time::Instant;
 
 pub(super) struct Batch {
-    limits: SchedulerConfig,
-    pub blocks: Blocks,
-    /// Oldest first. A step's work is in this order too.
-    rows: Vec<RequestState>,
-    /// They keep their adapters resident, and are admitted before anything new of theirs.
+    config: SchedulerConfig,
+    pub kv_cache: KvCacheManager,
+    /// The running requests, oldest first. A step lists its requests in this order too.
+    running: Vec<RequestState>,
+    /// Preempted requests keep their adapters resident, and are admitted before any new request of
+    /// their queue.
     preempted: VecDeque<Job>,
-    released: Vec<RequestId>,
-    /// For each step in flight, oldest first, its rows and their token counts.
-    steps: VecDeque<Vec<(RequestId, usize)>>,
+    /// The requests that the next step tells the shard to forget.
+    finished_request_ids: Vec<RequestId>,
+    /// The chunks of each step in flight, oldest step first.
+    in_flight: VecDeque<Vec<SentChunk>>,
     steps_sent: u64,
-    /// For each tenant, the adapters that want more of a step than they are sure to get, in the
-    /// order of their turns.
+    /// For each tenant, the round-robin order of the adapters that want more tokens than they are
+    /// guaranteed.
     turns: HashMap<TenantId, VecDeque<Turn>>,
-    /// The number of the step for which each tenant last got a row.
+    /// The number of the step for which each tenant last had a request admitted.
     last_admitted: HashMap<TenantId, u64>,
-    /// A request has a right to preempt others, as soon as no step is in flight.
+    /// Whether a new request will preempt others, as soon as no step is in flight.
     awaits_preemption: bool,
 }
 
-/// Where requests are admitted from.
-struct Entrance<'a> {
-    adapters: &'a Adapters,
+/// A request's part of a step in flight.
+struct SentChunk {
+    id: RequestId,
+    num_tokens: usize,
+}
+
+/// What admission needs from outside the batch.
+struct AdmissionContext<'a> {
+    adapters: &'a AdapterManager,
     queues: &'a mut Queues,
     now: Instant,
 }
 
-/// What a batch held when its shards were lost.
+/// A request that was in the batch when the shards crashed.
 pub(super) struct Interrupted {
     pub job: Job,
     pub was_in_flight: bool,
@@ -55,14 +80,14 @@ pub(super) struct Interrupted {
 }
 
 impl Batch {
-    pub fn new(limits: SchedulerConfig) -> Self {
+    pub fn new(config: SchedulerConfig) -> Self {
         Self {
-            blocks: Blocks::new(limits.kv_cache.clone()),
-            limits,
-            rows: Vec::new(),
+            kv_cache: KvCacheManager::new(config.kv_cache.clone()),
+            config,
+            running: Vec::new(),
             preempted: VecDeque::new(),
-            released: Vec::new(),
-            steps: VecDeque::new(),
+            finished_request_ids: Vec::new(),
+            in_flight: VecDeque::new(),
             steps_sent: 0,
             turns: HashMap::new(),
             last_admitted: HashMap::new(),
@@ -72,169 +97,209 @@ impl Batch {
 
     pub fn cancel(&mut self, id: RequestId, queues: &mut Queues) {
         if let Some(index) = self.preempted.iter().position(|job| job.id == id) {
-            queues.ended(self.preempted[index].owner());
+            queues.ended(self.preempted[index].queue_key());
             self.preempted.remove(index);
-        } else if let Some(row) = self.rows.iter_mut().find(|row| row.job.id == id) {
-            row.has_ended = true;
+        } else if let Some(req) = self.running.iter_mut().find(|req| req.job.id == id) {
+            req.has_ended = true;
             self.release_ended(queues);
         }
     }
 
-    /// Hands back the requests that a pause holds. Their full blocks stay in the prefix cache.
+    /// Preempts the requests that a pause holds, and returns them to `queues`. Their full blocks
+    /// stay in the prefix cache.
     pub fn suspend(&mut self, queues: &mut Queues) {
-        self.rows.iter_mut().for_each(|row| row.is_paused = queues.pauses.hold(&row.job));
+        for req in &mut self.running {
+            req.is_paused = queues.pauses.hold(&req.job);
+        }
         while let Some(index) =
-            self.rows.iter().rposition(|row| row.is_paused && !row.is_in_flight())
+            self.running.iter().rposition(|req| req.is_paused && !req.is_in_flight())
         {
             self.preempt(index);
         }
         while let Some(index) = self.preempted.iter().position(|job| queues.pauses.hold(job))
             && let Some(job) = self.preempted.remove(index)
         {
-            queues.ended(job.owner());
+            queues.ended(job.queue_key());
             queues.put_back(job);
         }
     }
 
     pub fn job(&mut self, id: RequestId) -> Option<&mut Job> {
-        let rows = self.rows.iter_mut().map(|row| &mut row.job);
-        rows.chain(&mut self.preempted).find(|job| job.id == id)
+        let running = self.running.iter_mut().map(|req| &mut req.job);
+        running.chain(&mut self.preempted).find(|job| job.id == id)
     }
 
     pub fn jobs(&self) -> impl Iterator<Item = &Job> {
-        self.rows.iter().map(|row| &row.job).chain(&self.preempted)
+        self.running.iter().map(|req| &req.job).chain(&self.preempted)
     }
 
-    /// The running requests and the preempted ones.
-    pub fn counts(&self) -> (usize, usize) {
-        (self.rows.len(), self.preempted.len())
+    pub fn num_running(&self) -> usize {
+        self.running.len()
     }
 
-    /// For each adapter in use, the most tokens that one of its requests may still generate.
-    /// That is never 0, as no step is sent beyond a request's last token.
+    pub fn num_preempted(&self) -> usize {
+        self.preempted.len()
+    }
+
+    /// Returns, for each adapter in use, the most tokens that one of its requests may still
+    /// generate. That is never 0, as no step is sent beyond a request's last token.
     pub fn steps_left(&self) -> HashMap<AdapterHandle, usize> {
-        let mut steps = HashMap::new();
+        let mut steps_left = HashMap::new();
         for Job { request, .. } in self.jobs() {
             let Some(handle) = request.adapter else { continue };
-            let most = steps.entry(handle).or_default();
-            *most = request.num_remaining_tokens.max(*most);
+            let max_steps = steps_left.entry(handle).or_default();
+            *max_steps = request.num_remaining_tokens.max(*max_steps);
         }
-        steps
+        steps_left
     }
 
-    /// Empties the batch and the prefix cache. The oldest request comes first.
+    /// Empties the batch and the prefix cache, and returns the requests, oldest first.
     pub fn interrupt(&mut self) -> Vec<Interrupted> {
-        let Self { rows, preempted, .. } = std::mem::replace(self, Self::new(self.limits.clone()));
-        let rows = rows.into_iter().map(|mut row| {
-            if row.drafted > 0 {
-                row.job.stop_drafting();
+        let Self { running, preempted, .. } =
+            std::mem::replace(self, Self::new(self.config.clone()));
+        let running = running.into_iter().map(|mut req| {
+            if req.num_draft_tokens > 0 {
+                req.job.stop_drafting();
             }
             Interrupted {
-                was_in_flight: row.is_in_flight(),
-                has_ended: row.has_ended,
-                job: row.job,
+                was_in_flight: req.is_in_flight(),
+                has_ended: req.has_ended,
+                job: req.job,
             }
         });
         let waiting = |job| Interrupted { job, was_in_flight: false, has_ended: false };
-        rows.chain(preempted.into_iter().map(waiting)).collect()
+        running.chain(preempted.into_iter().map(waiting)).collect()
     }
 
-    /// A request on trial has the shard to itself.
-    pub fn plan(&mut self, adapters: &Adapters, queues: &mut Queues, now: Instant) -> Option<Step> {
-        // A grammar's next mask needs the last token, so its row would miss every other step.
-        let waits = |row: &RequestState| {
-            row.job.request.grammar_bitmask != GrammarBitmask::Unconstrained || row.drafted > 0
+    /// Schedules the next step, if one may be sent now. A quarantined request runs alone.
+    pub fn schedule(
+        &mut self,
+        adapters: &AdapterManager,
+        queues: &mut Queues,
+        now: Instant,
+    ) -> Option<Step> {
+        // A grammar's next bitmask needs the last token, so with two steps in flight its request
+        // would miss every other one.
+        let needs_last_token = |req: &RequestState| {
+            req.job.request.grammar_bitmask != GrammarBitmask::Unconstrained
+                || req.num_draft_tokens > 0
         };
-        let is_serial = self.rows.iter().any(waits) || self.prefers_drafts();
-        let steps_in_flight = if is_serial { 1 } else { self.limits.steps_in_flight };
-        if self.steps.len() >= steps_in_flight {
+        let is_serial = self.running.iter().any(needs_last_token) || self.prefers_drafts();
+        let steps_in_flight = if is_serial { 1 } else { self.config.steps_in_flight };
+        if self.in_flight.len() >= steps_in_flight {
             return None;
         }
-        let mut entrance = Entrance { adapters, queues, now };
-        let has_trial = self.rows.iter().any(RequestState::is_on_trial);
-        let suspect = (self.candidates(&entrance, None))
-            .find(|job| !has_trial && job.suspicion.is_suspect())
-            .filter(|_| !adapters.is_trying_one())
-            .map(Job::owner);
-        // A row in flight cannot be preempted, as the router does not have all its tokens.
-        let may_preempt = || self.awaits_preemption || self.is_short();
-        if !self.steps.is_empty() && (has_trial || suspect.is_some() || may_preempt()) {
+        let mut context = AdmissionContext { adapters, queues, now };
+        let has_quarantined = self.running.iter().any(RequestState::is_quarantined);
+        let quarantined_queue = self
+            .candidates(&context, None)
+            .find(|job| !has_quarantined && job.crash_count.is_quarantined())
+            .filter(|_| !adapters.is_reading_quarantined())
+            .map(Job::queue_key);
+        // A request in flight cannot be preempted, as the router does not have all its tokens.
+        let may_preempt = || self.awaits_preemption || self.lacks_kv_blocks();
+        if !self.in_flight.is_empty()
+            && (has_quarantined || quarantined_queue.is_some() || may_preempt())
+        {
             return None;
         }
         self.awaits_preemption = false;
-        let has_trial = has_trial || suspect.is_some_and(|owner| self.admit(owner, &mut entrance));
-        self.grow(|row| row.is_on_trial() == has_trial);
-        if !has_trial {
-            // Nothing takes the room that a suspect waits for.
-            self.share_step(&mut entrance, suspect.is_none());
+        let has_quarantined = has_quarantined
+            || quarantined_queue.is_some_and(|queue_key| self.admit(queue_key, &mut context));
+        self.allocate_for_running(|req| req.is_quarantined() == has_quarantined);
+        if !has_quarantined {
+            // Nothing is admitted into the room that a quarantined request waits for.
+            self.share_step(&mut context, quarantined_queue.is_none());
             if steps_in_flight == 1 {
-                self.plan_drafts();
+                self.schedule_drafts();
             }
-        } else if let Some(row) = self.rows.iter_mut().find(|row| row.is_on_trial()) {
-            row.planned = row.due().min(self.limits.max_num_batched_tokens);
+        } else if let Some(req) = self.running.iter_mut().find(|req| req.is_quarantined()) {
+            req.num_scheduled_tokens = req.token_demand().min(self.config.max_num_batched_tokens);
         }
-        self.settle_units();
+        self.round_to_spans();
         self.send()
     }
 
-    /// Shares are planned token by token. A row whose share ends within a unit saves it for a later
-    /// step, so that a long unit neither starves nor gets more than its due.
-    fn settle_units(&mut self) {
-        let mut spare = self.limits.max_bidirectional_span;
-        let mut planned = Vec::from_iter(self.rows.iter_mut().filter(|row| row.planned > 0));
-        planned.iter_mut().for_each(|row| row.settle(&mut spare));
-        if planned.iter().all(|row| row.planned == 0)
-            && let Some(oldest) = planned.first_mut()
+    /// Rounds each request's share to whole bidirectional spans. A request whose share ends within
+    /// a span saves it for a later step, so that a long span neither starves nor gets more than its
+    /// share.
+    fn round_to_spans(&mut self) {
+        let mut overflow_budget = self.config.max_bidirectional_span;
+        let mut scheduled =
+            Vec::from_iter(self.running.iter_mut().filter(|req| req.num_scheduled_tokens > 0));
+        for req in &mut scheduled {
+            req.round_to_spans(&mut overflow_budget);
+        }
+        if scheduled.iter().all(|req| req.num_scheduled_tokens == 0)
+            && let Some(oldest) = scheduled.first_mut()
         {
-            oldest.take_unit();
+            oldest.schedule_saved_span();
         }
     }
 
+    /// Builds the step from the scheduled tokens, unless it would be empty.
     fn send(&mut self) -> Option<Step> {
-        let (mut step, mut counts) = (Step::default(), Vec::new());
+        let mut step = Step::default();
+        let mut chunks = Vec::new();
         self.steps_sent += 1;
-        for row in self.rows.iter_mut().filter(|row| row.planned > 0) {
-            counts.push((row.job.id, row.planned));
-            row.send(&mut step, self.steps_sent, &mut self.blocks);
+        for req in self.running.iter_mut().filter(|req| req.num_scheduled_tokens > 0) {
+            chunks.push(SentChunk { id: req.job.id, num_tokens: req.num_scheduled_tokens });
+            req.send(&mut step, self.steps_sent, &mut self.kv_cache);
         }
-        step.finished_request_ids = take(&mut self.released);
+        step.finished_request_ids = take(&mut self.finished_request_ids);
         if step.scheduled_requests.is_empty() && step.finished_request_ids.is_empty() {
             return None;
         }
-        self.steps.push_back(counts);
+        self.in_flight.push_back(chunks);
         Some(step)
     }
 
-    pub fn stepped(&mut self, result: StepResult, queues: &mut Queues, outputs: &mut Vec<Action>) {
-        let (speculation, size) = (self.limits.speculation, self.rows.len());
-        let (mut rows, mut results) = (self.rows.iter_mut(), result.outputs.into_iter());
-        for (id, count) in self.steps.pop_front().unwrap_or_default() {
-            let row = rows.find(|row| row.job.id == id).expect("a row in flight keeps its place");
-            let known = row.job.request.token_ids.len();
-            let replies = row.answered(count, results.next().unwrap_or_default(), &mut self.blocks);
-            outputs.extend(replies.into_iter().map(|reply| Action::Output(id, reply)));
-            if !row.has_ended && row.job.request.token_ids.len() > known {
-                let Job { request, draft, .. } = row.propose(speculation, size);
+    /// Takes in the result of the oldest step in flight.
+    pub fn update_from_output(
+        &mut self,
+        result: StepResult,
+        queues: &mut Queues,
+        actions: &mut Vec<Action>,
+    ) {
+        let speculation = self.config.speculation;
+        let batch_size = self.running.len();
+        let mut running = self.running.iter_mut();
+        let mut results = result.outputs.into_iter();
+        for SentChunk { id, num_tokens } in self.in_flight.pop_front().unwrap_or_default() {
+            let req = running
+                .find(|req| req.job.id == id)
+                .expect("a request in flight stays in the batch");
+            let num_known_tokens = req.job.request.token_ids.len();
+            let token_outputs = req.update_from_output(
+                num_tokens,
+                results.next().unwrap_or_default(),
+                &mut self.kv_cache,
+            );
+            actions.extend(token_outputs.into_iter().map(|output| Action::Output(id, output)));
+            if !req.has_ended && req.job.request.token_ids.len() > num_known_tokens {
+                let Job { request, draft, .. } = req.propose(speculation, batch_size);
                 if request.grammar_bitmask == GrammarBitmask::Pending {
-                    outputs.push(Action::AdvanceGrammar(
+                    actions.push(Action::AdvanceGrammar(
                         id,
-                        request.token_ids[known..].into(),
+                        request.token_ids[num_known_tokens..].into(),
                         take(draft),
                     ));
                 }
             }
         }
         self.release_ended(queues);
-        while let Some(index) = self.rows.iter().rposition(RequestState::must_start_again) {
+        while let Some(index) = self.running.iter().rposition(RequestState::must_recompute) {
             self.preempt(index);
         }
     }
 
     fn release_ended(&mut self, queues: &mut Queues) {
-        for row in self.rows.extract_if(.., |row| row.has_ended && !row.is_in_flight()) {
-            self.released.extend((row.last_step > 0).then_some(row.job.id));
-            self.blocks.release(row.table);
-            queues.ended(row.job.owner());
+        for req in self.running.extract_if(.., |req| req.has_ended && !req.is_in_flight()) {
+            if req.last_step > 0 {
+                self.finished_request_ids.push(req.job.id);
+            }
+            self.kv_cache.release(req.block_table);
+            queues.ended(req.job.queue_key());
         }
     }
 }

@@ -1,151 +1,183 @@
-//! Who makes way when KV blocks or rows run out: the tenant that holds the most for its weight, and
-//! its adapter that holds the most, with its youngest request. A tenant's oldest request makes way
-//! for no new one, nor an adapter's oldest for one of the same tenant. So each gets on.
+//! Preempts requests when KV blocks or batch slots run out. A preempted request is recomputed.
 //!
-//! Of several cache groups, the one counts of which a holder has the largest part.
+//! The victim belongs to the tenant that holds the most for its weight, and within that tenant to
+//! the adapter that holds the most. It is that adapter's youngest request. "Most" counts requests
+//! if slots are short. If blocks are, it is the holder's largest fraction of any cache group.
+//!
+//! If a running request finds no block, the victim is recomputed before any new request of its
+//! adapter starts. The adapter stays resident.
+//!
+//! If a new request finds no room, it preempts the requests of other tenants or adapters. It never
+//! preempts a tenant's oldest request, nor the oldest of another adapter of its own tenant, so each
+//! makes progress. If its own adapter is already running, it must leave the other with at least as
+//! much as it then has itself.
 
 use super::Batch;
 use super::request_state::RequestState;
-use crate::blocks::BlockTable;
+use crate::kv_cache::BlockTable;
 use crate::request::QueueKey;
 use std::collections::BTreeMap;
 
-/// What one row has of the batch.
-struct Seat {
-    row: usize,
-    owner: QueueKey,
+/// What one running request uses of the batch.
+struct RequestUsage {
+    /// Its index among the running requests.
+    index: usize,
+    queue_key: QueueKey,
     weight: f64,
-    /// For each group.
+    /// Its number of blocks in each cache group.
     blocks: Vec<usize>,
 }
 
-/// The seats of one tenant or adapter, oldest first.
-type Holding<'a> = Vec<&'a Seat>;
+/// The requests of one tenant or adapter, oldest first.
+type Holding<'a> = Vec<&'a RequestUsage>;
 
 impl Batch {
-    /// Whether the rows together lack more blocks than are available.
-    pub(super) fn is_short(&self) -> bool {
-        let mut missing = vec![0; self.limits.kv_cache.groups.len()];
-        for row in &self.rows {
-            missing.iter_mut().zip(row.missing_blocks()).for_each(|(sum, count)| *sum += count);
+    /// Returns whether the running requests together need more blocks than are available.
+    pub(super) fn lacks_kv_blocks(&self) -> bool {
+        let mut missing = vec![0; self.config.kv_cache.groups.len()];
+        for req in &self.running {
+            for (sum, count) in missing.iter_mut().zip(req.missing_blocks()) {
+                *sum += count;
+            }
         }
-        missing.into_iter().zip(self.blocks.available()).any(|(missing, left)| missing > left)
+        missing.into_iter().zip(self.kv_cache.available()).any(|(missing, left)| missing > left)
     }
 
-    /// Gives each row the blocks that it needs to go on.
-    pub(super) fn grow(&mut self, may_work: impl Fn(&RequestState) -> bool) {
-        let is_needy = |row: &RequestState| may_work(row) && row.missing_blocks().any(|n| n > 0);
-        while let Some(row) = self.rows.iter_mut().find(|row| is_needy(row)) {
-            let length = row.length();
-            if self.blocks.extend(&mut row.table, length).is_none() {
-                let (seats, size) = (self.seats(), |held: &Holding| self.size(held, true));
-                let tenant = richest(&seats, |owner| owner.tenant, size);
-                let victim = tenant.map(|held| given_up(&held, size).row);
-                self.preempt(victim.unwrap_or(self.rows.len() - 1));
+    /// Gives each request that may run the blocks that it needs to continue, and preempts requests
+    /// if there are too few.
+    pub(super) fn allocate_for_running(&mut self, may_run: impl Fn(&RequestState) -> bool) {
+        let needs_blocks = |req: &RequestState| may_run(req) && req.missing_blocks().any(|n| n > 0);
+        while let Some(req) = self.running.iter_mut().find(|req| needs_blocks(req)) {
+            let length = req.length();
+            if self.kv_cache.extend(&mut req.block_table, length).is_none() {
+                let usages = self.usages();
+                let weighted_size = |holding: &Holding| self.weighted_size(holding, true);
+                let tenant = largest_holding(&usages, |key| key.tenant, weighted_size);
+                let victim = tenant.map(|holding| next_to_preempt(&holding, weighted_size).index);
+                self.preempt(victim.unwrap_or(self.running.len() - 1));
             }
         }
     }
 
-    /// For a new row of `length` tokens, of which `found` are cached. Preempts enough rows or none.
+    /// Makes room for a new request of `length` tokens, of which `prefix_hit` are cached. It
+    /// preempts enough requests, or none.
     pub(super) fn make_room(
         &mut self,
-        owner: QueueKey,
+        queue_key: QueueKey,
         weight: f64,
-        found: &BlockTable,
+        prefix_hit: &BlockTable,
         length: usize,
     ) -> Option<()> {
-        // There are never more rows than a step has tokens.
-        let has_row = self.rows.len() < self.limits.max_num_batched_tokens;
-        let mut shortfall = self.blocks.shortfall(found, length);
-        if has_row && !shortfall.remains() {
+        // There are never more running requests than a step has tokens.
+        let has_slot = self.running.len() < self.config.max_num_batched_tokens;
+        let mut shortfall = self.kv_cache.shortfall(prefix_hit, length);
+        if has_slot && !shortfall.remains() {
             return Some(());
         }
-        let blocks = found.missing(length).enumerate();
-        let blocks = blocks.map(|(group, missing)| missing + found.held(group).count()).collect();
-        let new = Seat { row: self.rows.len(), owner, weight, blocks };
-        let (mut seats, mut victims) = (self.seats(), Vec::new());
+        let blocks = prefix_hit.missing(length).enumerate();
+        let blocks =
+            blocks.map(|(group, missing)| missing + prefix_hit.held(group).count()).collect();
+        let new = RequestUsage { index: self.running.len(), queue_key, weight, blocks };
+        let mut usages = self.usages();
+        let mut victims = Vec::new();
         while victims.is_empty() || shortfall.remains() {
             let lacks_blocks = shortfall.remains();
-            let victim = victim(&seats, &new, |held| self.size(held, lacks_blocks))?;
-            seats.retain(|seat| seat.row != victim);
+            let victim =
+                choose_victim(&usages, &new, |holding| self.weighted_size(holding, lacks_blocks))?;
+            usages.retain(|usage| usage.index != victim);
             victims.push(victim);
-            shortfall.leave(&self.rows[victim].table);
+            shortfall.leave(&self.running[victim].block_table);
         }
-        if !self.steps.is_empty() {
+        if !self.in_flight.is_empty() {
             self.awaits_preemption = true;
             return None;
         }
         victims.sort_unstable();
-        victims.into_iter().rev().for_each(|index| self.preempt(index));
+        for index in victims.into_iter().rev() {
+            self.preempt(index);
+        }
         Some(())
     }
 
-    fn seats(&self) -> Vec<Seat> {
-        let groups = 0..self.limits.kv_cache.groups.len();
-        let seat = |(index, row): (usize, &RequestState)| Seat {
-            row: index,
-            owner: row.owner(),
-            weight: row.job.request.share.weight,
-            blocks: groups.clone().map(|group| row.table.held(group).count()).collect(),
+    fn usages(&self) -> Vec<RequestUsage> {
+        let groups = 0..self.config.kv_cache.groups.len();
+        let usage = |(index, req): (usize, &RequestState)| RequestUsage {
+            index,
+            queue_key: req.queue_key(),
+            weight: req.job.request.share.weight,
+            blocks: groups.clone().map(|group| req.block_table.held(group).count()).collect(),
         };
-        self.rows.iter().enumerate().filter(|(_, row)| !row.has_ended).map(seat).collect()
+        self.running.iter().enumerate().filter(|(_, req)| !req.has_ended).map(usage).collect()
     }
 
-    /// In blocks or in rows, over the holder's weight.
-    fn size(&self, held: &Holding, in_blocks: bool) -> f64 {
-        let groups = 0..self.limits.kv_cache.groups.len();
-        let blocks = groups.map(|group| held.iter().map(|seat| seat.blocks[group]).sum());
-        let size = if in_blocks { self.blocks.share(blocks) } else { held.len() as f64 };
-        size / held.last().map_or(1.0, |seat| seat.weight)
+    /// Returns a holder's blocks or its number of requests, divided by its weight.
+    fn weighted_size(&self, holding: &Holding, in_blocks: bool) -> f64 {
+        let groups = 0..self.config.kv_cache.groups.len();
+        let blocks = groups.map(|group| holding.iter().map(|usage| usage.blocks[group]).sum());
+        let size = if in_blocks { self.kv_cache.share(blocks) } else { holding.len() as f64 };
+        size / holding.last().map_or(1.0, |usage| usage.weight)
     }
 
     pub(super) fn preempt(&mut self, index: usize) {
-        let row = self.rows.remove(index);
-        self.released.extend((row.last_step > 0).then_some(row.job.id));
-        self.blocks.release(row.table);
-        self.preempted.push_front(row.job);
+        let req = self.running.remove(index);
+        if req.last_step > 0 {
+            self.finished_request_ids.push(req.job.id);
+        }
+        self.kv_cache.release(req.block_table);
+        self.preempted.push_front(req.job);
     }
 }
 
-/// A row of another tenant, or else of another adapter. A holder's first row may displace any that
-/// can be spared. A further one must leave the other with as much as it then has itself, or the two
-/// would displace each other without end.
-fn victim<'a>(
-    seats: &'a [Seat],
-    new: &'a Seat,
-    size: impl Fn(&Holding) -> f64 + Copy,
+/// Chooses a request of another tenant, or else of another adapter, for a new request to preempt. A
+/// holder's first request may displace any that can be spared. A further one must leave the other
+/// holder with at least as much as its own then has, or the two would displace each other for ever.
+fn choose_victim<'a>(
+    usages: &'a [RequestUsage],
+    new: &'a RequestUsage,
+    weighted_size: impl Fn(&Holding) -> f64 + Copy,
 ) -> Option<usize> {
-    let fairly = |mut own: Holding<'a>, mut other: Holding| {
-        let victim = given_up(&other, size).row;
-        other.retain(|seat| seat.row != victim);
-        let is_first = own.is_empty();
-        own.push(new);
-        (is_first || size(&other) >= size(&own)).then_some(victim)
+    let preempt_if_fair = |mut newcomer: Holding<'a>, mut incumbent: Holding| {
+        let victim = next_to_preempt(&incumbent, weighted_size).index;
+        incumbent.retain(|usage| usage.index != victim);
+        let is_first = newcomer.is_empty();
+        newcomer.push(new);
+        (is_first || weighted_size(&incumbent) >= weighted_size(&newcomer)).then_some(victim)
     };
     let (tenant, others): (Holding, Holding) =
-        seats.iter().partition(|seat| seat.owner.tenant == new.owner.tenant);
+        usages.iter().partition(|usage| usage.queue_key.tenant == new.queue_key.tenant);
     let (adapter, siblings): (Holding, Holding) =
-        tenant.iter().partition(|seat| seat.owner == new.owner);
-    (richest(others, |owner| owner.tenant, size).and_then(|other| fairly(tenant, other)))
-        .or_else(|| fairly(adapter, richest(siblings, |owner| owner, size)?))
+        tenant.iter().partition(|usage| usage.queue_key == new.queue_key);
+    let other_tenant = largest_holding(others, |key| key.tenant, weighted_size);
+    if let Some(victim) = other_tenant.and_then(|incumbent| preempt_if_fair(tenant, incumbent)) {
+        return Some(victim);
+    }
+    preempt_if_fair(adapter, largest_holding(siblings, |key| key, weighted_size)?)
 }
 
-/// Of several rows, the youngest of the richest adapter, or of all if each adapter has only one.
-fn given_up<'a>(held: &Holding<'a>, size: impl Fn(&Holding) -> f64) -> &'a Seat {
-    let adapter = richest(held.iter().copied(), |owner| owner, size);
-    let seats = adapter.as_ref().unwrap_or(held);
-    seats[seats.len() - 1]
+/// Returns the youngest request of the largest adapter, or the youngest of all if each adapter has
+/// only one.
+fn next_to_preempt<'a>(
+    holding: &Holding<'a>,
+    weighted_size: impl Fn(&Holding) -> f64,
+) -> &'a RequestUsage {
+    let adapter = largest_holding(holding.iter().copied(), |key| key, weighted_size);
+    let usages = adapter.as_ref().unwrap_or(holding);
+    usages[usages.len() - 1]
 }
 
-/// Among the holders with a row to spare.
-fn richest<'a, K: Ord>(
-    seats: impl IntoIterator<Item = &'a Seat>,
+/// Groups requests by `holder`, and returns the largest group that has a request to spare.
+fn largest_holding<'a, K: Ord>(
+    usages: impl IntoIterator<Item = &'a RequestUsage>,
     holder: impl Fn(QueueKey) -> K,
-    size: impl Fn(&Holding) -> f64,
+    weighted_size: impl Fn(&Holding) -> f64,
 ) -> Option<Holding<'a>> {
     let mut holdings = BTreeMap::<K, Holding>::new();
-    seats.into_iter().for_each(|seat| holdings.entry(holder(seat.owner)).or_default().push(seat));
-    let several =
-        holdings.into_values().filter(|held| held.len() > 1).map(|held| (size(&held), held));
-    several.max_by(|(one, _), (other, _)| one.total_cmp(other)).map(|(_, held)| held)
+    for usage in usages {
+        holdings.entry(holder(usage.queue_key)).or_default().push(usage);
+    }
+    let with_spare = holdings
+        .into_values()
+        .filter(|holding| holding.len() > 1)
+        .map(|holding| (weighted_size(&holding), holding));
+    with_spare.max_by(|(a, _), (b, _)| a.total_cmp(b)).map(|(_, holding)| holding)
 }

@@ -1,206 +1,234 @@
-//! One admitted request: how far the shard has been told to go, and how far it has answered.
+//! The state of one running request: which of its tokens have been sent to the shard, and which
+//! the shard has computed.
 
-use crate::blocks::{BlockTable, Blocks};
+use crate::kv_cache::{BlockTable, KvCacheManager};
 use crate::request::{Admission, GrammarBitmask, Job, QueueKey, TokenOutput};
 use lorabay_types::proto::{NewRequest, RequestOutput, ScheduledRequest, Step, Token};
 use lorabay_types::{Error, ErrorKind, Result, SpeculativeConfig};
-use std::mem::{replace, take};
+use std::mem::take;
 
 pub struct RequestState {
     pub job: Job,
-    pub table: BlockTable,
-    /// It stays until its steps are answered, and so keeps its blocks and its adapter.
+    pub block_table: BlockTable,
+    /// An ended request stays until its steps are answered, and so keeps its blocks and its
+    /// adapter.
     pub has_ended: bool,
-    /// It leaves the batch once its steps are answered.
+    /// A paused request leaves the batch once its steps are answered.
     pub is_paused: bool,
-    /// Its tokens in the step that is being planned.
-    pub planned: usize,
-    /// The guesses that go with them, until that step is answered.
-    pub drafted: usize,
-    /// Its share of earlier steps, which it could not use as they ended within a unit.
-    saved: usize,
+    /// Its tokens in the step that is being scheduled.
+    pub num_scheduled_tokens: usize,
+    /// The draft tokens that go with them, until that step is answered.
+    pub num_draft_tokens: usize,
+    /// Its shares of earlier steps, which it could not use as they ended within a bidirectional
+    /// span.
+    num_saved_tokens: usize,
     /// The number of the last step that it was in, or 0 if the shard has not heard of it.
     pub last_step: u64,
     admission: Admission,
-    computed: usize,
-    /// With the steps in flight. This may take in a sampled token that only the shard has seen.
-    sent: usize,
-    /// It cannot compute more tokens without starting again, as they would change the earlier ones.
-    limit: usize,
-    prompt_scores: Vec<Token>,
+    num_computed_tokens: usize,
+    /// The computed tokens plus those in flight. This may include a sampled token that only the
+    /// shard has seen.
+    num_sent_tokens: usize,
+    /// Beyond this length it must be recomputed, as further tokens would change the earlier ones'
+    /// cache.
+    max_length: usize,
+    prompt_logprobs: Vec<Token>,
 }
 
 impl RequestState {
-    pub fn new(job: Job, table: BlockTable, admission: Admission, limit: usize) -> Self {
+    pub fn new(job: Job, block_table: BlockTable, admission: Admission, max_length: usize) -> Self {
         Self {
             job,
-            table,
-            limit,
+            block_table,
+            max_length,
             has_ended: false,
             is_paused: false,
-            planned: 0,
-            drafted: 0,
-            saved: 0,
+            num_scheduled_tokens: 0,
+            num_draft_tokens: 0,
+            num_saved_tokens: 0,
             last_step: 0,
             admission,
-            computed: admission.num_cached_tokens,
-            sent: admission.num_cached_tokens,
-            prompt_scores: Vec::new(),
+            num_computed_tokens: admission.num_cached_tokens,
+            num_sent_tokens: admission.num_cached_tokens,
+            prompt_logprobs: Vec::new(),
         }
     }
 
-    pub fn owner(&self) -> QueueKey {
-        self.job.owner()
+    pub fn queue_key(&self) -> QueueKey {
+        self.job.queue_key()
     }
 
     pub fn is_in_flight(&self) -> bool {
-        self.sent > self.computed
+        self.num_sent_tokens > self.num_computed_tokens
     }
 
-    pub fn is_on_trial(&self) -> bool {
-        self.job.suspicion.is_suspect()
+    pub fn is_quarantined(&self) -> bool {
+        self.job.crash_count.is_quarantined()
     }
 
-    pub fn must_start_again(&self) -> bool {
-        self.job.request.token_ids.len() > self.limit
+    pub fn must_recompute(&self) -> bool {
+        self.job.request.token_ids.len() > self.max_length
     }
 
-    /// The share of the next step that it could use.
-    pub fn due(&self) -> usize {
-        let ready = self.ready();
-        ready - self.saved.min(ready.saturating_sub(1))
+    /// Returns the share of the next step that it could use, beyond its savings.
+    pub fn token_demand(&self) -> usize {
+        let num_ready_tokens = self.num_ready_tokens();
+        num_ready_tokens - self.num_saved_tokens.min(num_ready_tokens.saturating_sub(1))
     }
 
-    /// The tokens that it could compute in the next step. They all have the same weights.
-    fn ready(&self) -> usize {
-        let start = Some(self.job.request.adapter_start).filter(|start| *start > self.sent);
-        let end = self.length().min(self.table.reach(self.sent)).min(start.unwrap_or(usize::MAX));
-        self.whole_units(end - self.sent)
+    /// Returns how many tokens it could compute in the next step. They all use the same weights, so
+    /// a chunk ends at an aLoRA's invocation.
+    fn num_ready_tokens(&self) -> usize {
+        let mut end = self.length().min(self.block_table.reach(self.num_sent_tokens));
+        if self.job.request.adapter_start > self.num_sent_tokens {
+            end = end.min(self.job.request.adapter_start);
+        }
+        self.round_down_to_spans(end - self.num_sent_tokens)
     }
 
-    fn whole_units(&self, tokens: usize) -> usize {
-        self.job.request.cut(self.sent + tokens).saturating_sub(self.sent)
+    fn round_down_to_spans(&self, tokens: usize) -> usize {
+        let end = self.job.request.chunk_end(self.num_sent_tokens + tokens);
+        end.saturating_sub(self.num_sent_tokens)
     }
 
-    /// Turns its share of the step and its savings into tokens to compute. What exceeds the share
-    /// comes out of `spare`.
-    pub fn settle(&mut self, spare: &mut usize) {
-        let paid = (self.planned + self.saved).min(self.ready());
-        let count = self.whole_units(paid.min(self.planned + *spare));
-        *spare -= count.saturating_sub(self.planned);
-        (self.planned, self.saved) = (count, paid - count);
+    /// Turns its share of the step and its savings into whole spans to compute. What exceeds the
+    /// share comes out of `overflow_budget`.
+    pub fn round_to_spans(&mut self, overflow_budget: &mut usize) {
+        let affordable =
+            (self.num_scheduled_tokens + self.num_saved_tokens).min(self.num_ready_tokens());
+        let num_tokens =
+            self.round_down_to_spans(affordable.min(self.num_scheduled_tokens + *overflow_budget));
+        *overflow_budget -= num_tokens.saturating_sub(self.num_scheduled_tokens);
+        self.num_scheduled_tokens = num_tokens;
+        self.num_saved_tokens = affordable - num_tokens;
     }
 
-    /// Plans the unit that it has been saving for.
-    pub fn take_unit(&mut self) {
-        let unit =
-            self.job.request.bidirectional_spans.iter().find(|unit| unit.contains(&self.sent));
-        (self.planned, self.saved) = (unit.map_or(0, |unit| unit.end - self.sent), 0);
+    /// Schedules the span that it has been saving for.
+    pub fn schedule_saved_span(&mut self) {
+        let spans = &self.job.request.bidirectional_spans;
+        let span = spans.iter().find(|span| span.contains(&self.num_sent_tokens));
+        self.num_scheduled_tokens = span.map_or(0, |span| span.end - self.num_sent_tokens);
+        self.num_saved_tokens = 0;
     }
 
-    /// The guesses that could go with its planned tokens.
+    /// Returns how many draft tokens could go with its scheduled tokens.
     pub fn draft_length(&self) -> usize {
-        let is_decode = self.planned == 1 && self.sent + 1 == self.job.request.token_ids.len();
+        let is_decode = self.num_scheduled_tokens == 1
+            && self.num_sent_tokens + 1 == self.job.request.token_ids.len();
         if is_decode { self.job.draft.tokens.len() } else { 0 }
     }
 
-    /// Drafts anew, for a batch of so many rows.
-    pub fn propose(&mut self, speculation: SpeculativeConfig, rows: usize) -> &mut Job {
+    /// Replaces its draft with a new one.
+    pub fn propose(&mut self, speculation: SpeculativeConfig, batch_size: usize) -> &mut Job {
         let Job { request, drafter, draft, .. } = &mut self.job;
         if let Some(drafter) = drafter {
-            let room = self
-                .limit
+            let max_draft_tokens = self
+                .max_length
                 .saturating_sub(request.token_ids.len())
                 .min(request.num_remaining_tokens - 1);
             *draft = drafter.propose(
                 &request.token_ids,
                 &request.eos_token_ids,
-                speculation.empty_draft(room, rows),
+                speculation.empty_draft(max_draft_tokens, batch_size),
             );
         }
         &mut self.job
     }
 
-    /// The tokens that it needs blocks for.
+    /// Returns the number of tokens that it needs blocks for.
     pub fn length(&self) -> usize {
-        self.sent + self.wanted()
+        self.num_sent_tokens + self.num_wanted_tokens()
     }
 
-    /// For each group.
+    /// Returns how many blocks it lacks in each cache group.
     pub fn missing_blocks(&self) -> impl Iterator<Item = usize> {
-        self.table.missing(self.length()).filter(|_| self.wanted() > 0)
+        self.block_table.missing(self.length()).filter(|_| self.num_wanted_tokens() > 0)
     }
 
-    fn wanted(&self) -> usize {
+    /// Returns how many more tokens it could compute, if it had the blocks and the budget.
+    fn num_wanted_tokens(&self) -> usize {
         let request = &self.job.request;
-        match self.sent.checked_sub(request.token_ids.len()) {
-            _ if self.has_ended || self.is_paused => 0,
-            _ if request.grammar_bitmask == GrammarBitmask::Pending || self.sent == self.limit => 0,
-            None => request.token_ids.len() - self.sent,
+        if self.has_ended
+            || self.is_paused
+            || request.grammar_bitmask == GrammarBitmask::Pending
+            || self.num_sent_tokens == self.max_length
+        {
+            return 0;
+        }
+        match self.num_sent_tokens.checked_sub(request.token_ids.len()) {
+            None => request.token_ids.len() - self.num_sent_tokens,
             // The steps in flight sample one token more than they go beyond the known ones.
             Some(beyond) => usize::from(beyond + 1 < request.num_remaining_tokens),
         }
     }
 
-    /// Adds its planned part to the step of that number, and its description if that is its first.
-    pub fn send(&mut self, step: &mut Step, number: u64, blocks: &mut Blocks) {
-        let (id, request, count) = (self.job.id, &self.job.request, take(&mut self.planned));
-        step.new_requests.extend((replace(&mut self.last_step, number) == 0).then(|| NewRequest {
-            id,
-            adapter: request.adapter,
-            token_ids: request.token_ids.clone(),
-            sampling_params: Some(request.sampling_params.clone()),
-            logprobs_params: Some(request.logprobs_params),
-            num_cached_tokens: self.sent as u32,
-            adapter_start: request.adapter_start.try_into().unwrap_or(u32::MAX),
-            pooling_params: request.pooling_params,
-            images: request.images.clone(),
-        }));
-        self.sent += count;
-        let allowed = match &request.grammar_bitmask {
-            GrammarBitmask::Ready(mask) if self.sent == request.token_ids.len() => mask.clone(),
+    /// Adds its scheduled tokens to a step, and its parameters if this is its first.
+    pub fn send(&mut self, step: &mut Step, step_number: u64, kv_cache: &mut KvCacheManager) {
+        let id = self.job.id;
+        let request = &self.job.request;
+        if self.last_step == 0 {
+            step.new_requests.push(NewRequest {
+                id,
+                adapter: request.adapter,
+                token_ids: request.token_ids.clone(),
+                sampling_params: Some(request.sampling_params.clone()),
+                logprobs_params: Some(request.logprobs_params),
+                num_cached_tokens: self.num_sent_tokens as u32,
+                adapter_start: request.adapter_start.try_into().unwrap_or(u32::MAX),
+                pooling_params: request.pooling_params,
+                images: request.images.clone(),
+            });
+        }
+        self.last_step = step_number;
+        let num_tokens = take(&mut self.num_scheduled_tokens);
+        self.num_sent_tokens += num_tokens;
+        let grammar_bitmask = match &request.grammar_bitmask {
+            GrammarBitmask::Ready(bitmask) if self.num_sent_tokens == request.token_ids.len() => {
+                bitmask.clone()
+            }
             _ => Vec::new(),
         };
-        let new_blocks = self.table.take_unsent();
-        let guesses = &self.job.draft.tokens[..self.drafted];
-        let draft = guesses.iter().map(|guess| guess.id).collect();
-        let allowed_after = guesses.iter().map(|guess| guess.grammar_bitmask.clone()).collect();
+        let draft = &self.job.draft.tokens[..self.num_draft_tokens];
         step.scheduled_requests.push(ScheduledRequest {
             id,
-            num_tokens: count as u32,
-            new_block_ids: new_blocks,
-            grammar_bitmask: allowed,
-            draft_token_ids: draft,
-            draft_grammar_bitmasks: allowed_after,
+            num_tokens: num_tokens as u32,
+            new_block_ids: self.block_table.take_unsent(),
+            grammar_bitmask,
+            draft_token_ids: draft.iter().map(|token| token.id).collect(),
+            draft_grammar_bitmasks: draft
+                .iter()
+                .map(|token| token.grammar_bitmask.clone())
+                .collect(),
         });
-        blocks.order_copies(&mut self.table, self.sent, step);
+        kv_cache.schedule_state_copies(&mut self.block_table, self.num_sent_tokens, step);
     }
 
-    /// Takes in the answer to its oldest work, and returns what its client should hear.
-    pub fn answered(
+    /// Takes in the result of its oldest chunk in flight, and returns the outputs for its client.
+    pub fn update_from_output(
         &mut self,
-        count: usize,
+        num_tokens: usize,
         result: RequestOutput,
-        blocks: &mut Blocks,
+        kv_cache: &mut KvCacheManager,
     ) -> Vec<Result<TokenOutput>> {
-        self.computed += count;
-        let (drafted, accepted) = (take(&mut self.drafted), result.accepted.len());
+        self.num_computed_tokens += num_tokens;
+        let num_draft_tokens = take(&mut self.num_draft_tokens);
+        let num_accepted = result.accepted.len();
         if self.has_ended {
             return Vec::new();
         }
-        self.prompt_scores.extend(result.prompt_logprobs);
+        self.prompt_logprobs.extend(result.prompt_logprobs);
         if let Some(reason) = result.error {
-            if drafted == 0 {
+            if num_draft_tokens == 0 {
                 return self.fail(ErrorKind::AdapterUnusable.error(reason));
             }
-            // A wrong guess may be to blame, so it starts again without any.
+            // A wrong draft token may be to blame, so the request is recomputed without drafts.
             self.job.stop_drafting();
-            self.limit = 0;
+            self.max_length = 0;
             return Vec::new();
         }
         let tokens = &self.job.request.token_ids;
-        blocks.advance(&mut self.table, &tokens[..self.computed]);
-        if self.computed < tokens.len() {
+        kv_cache.advance(&mut self.block_table, &tokens[..self.num_computed_tokens]);
+        if self.num_computed_tokens < tokens.len() {
             return Vec::new();
         }
         let Some(last) =
@@ -208,22 +236,23 @@ impl RequestState {
         else {
             return self.fail(ErrorKind::Internal.error("the shard sampled no token"));
         };
-        let mut replies = Vec::new();
+        let mut token_outputs = Vec::new();
         for token in result.accepted {
-            replies.push(Ok(TokenOutput { is_accepted_draft: true, ..self.push(token) }));
+            token_outputs
+                .push(Ok(TokenOutput { is_accepted_draft: true, ..self.append_token(token) }));
             if self.has_ended {
-                return replies;
+                return token_outputs;
             }
-            (self.computed, self.sent) = (self.computed + 1, self.sent + 1);
-            blocks.advance(&mut self.table, &self.job.request.token_ids);
+            self.num_computed_tokens += 1;
+            self.num_sent_tokens += 1;
+            kv_cache.advance(&mut self.block_table, &self.job.request.token_ids);
         }
-        let (pooled, rejected) = (result.pooler_output, drafted.saturating_sub(accepted));
-        replies.push(Ok(TokenOutput {
-            pooler_output: pooled,
-            num_rejected_draft_tokens: rejected,
-            ..self.push(last)
+        token_outputs.push(Ok(TokenOutput {
+            pooler_output: result.pooler_output,
+            num_rejected_draft_tokens: num_draft_tokens.saturating_sub(num_accepted),
+            ..self.append_token(last)
         }));
-        replies
+        token_outputs
     }
 
     fn fail(&mut self, error: Error) -> Vec<Result<TokenOutput>> {
@@ -231,7 +260,7 @@ impl RequestState {
         vec![Err(error)]
     }
 
-    fn push(&mut self, token: Token) -> TokenOutput {
+    fn append_token(&mut self, token: Token) -> TokenOutput {
         let request = &mut self.job.request;
         request.token_ids.push(token.id);
         request.num_remaining_tokens -= 1;
@@ -239,8 +268,10 @@ impl RequestState {
         if request.grammar_bitmask != GrammarBitmask::Unconstrained {
             request.grammar_bitmask = GrammarBitmask::Pending;
         }
-        self.job.suspicion.token_made();
-        self.job.drafter.iter_mut().for_each(|drafter| drafter.follow(&request.token_ids));
+        self.job.crash_count.on_token();
+        if let Some(drafter) = &mut self.job.drafter {
+            drafter.follow(&request.token_ids);
+        }
         self.has_ended =
             request.num_remaining_tokens == 0 || request.eos_token_ids.contains(&token.id);
         TokenOutput {
@@ -248,7 +279,7 @@ impl RequestState {
             is_last: self.has_ended,
             is_accepted_draft: false,
             num_rejected_draft_tokens: 0,
-            prompt_logprobs: take(&mut self.prompt_scores),
+            prompt_logprobs: take(&mut self.prompt_logprobs),
             pooler_output: Vec::new(),
             admission: self.admission,
         }

@@ -1,69 +1,77 @@
-//! Divides a step's tokens between tenants, by weight. What one leaves is divided again.
+//! Divides a step's tokens among the tenants by weight. What one leaves unused is divided again.
+//! Without tenants, the operator is the only one.
 
-use super::{Batch, Entrance};
+use super::{AdmissionContext, Batch};
 use crate::RequestId;
-use crate::shares::{TenantShare, allot};
+use crate::shares::{TenantShare, TokenDemand, allot};
 use lorabay_types::TenantId;
 use std::collections::BTreeMap;
 
 /// A tenant that has work for this step.
-pub(super) struct Claim {
+pub(super) struct TenantClaim {
     pub share: TenantShare,
     pub may_admit: bool,
-    rows: usize,
+    num_running: usize,
     oldest: RequestId,
 }
 
 impl Batch {
-    /// Sets each row's `planned`, and adds rows while `may_admit`.
-    pub(super) fn share_step(&mut self, entrance: &mut Entrance, mut may_admit: bool) {
-        let mut claims = self.claims(entrance);
+    /// Sets each request's `num_scheduled_tokens`, and admits new requests if `may_admit`.
+    pub(super) fn share_step(&mut self, context: &mut AdmissionContext, mut may_admit: bool) {
+        let mut claims = self.claims(context);
         self.turns.retain(|tenant, _| claims.iter().any(|claim| claim.share.tenant == *tenant));
         let mut is_first_round = true;
         while !claims.is_empty() && self.budget() > 0 {
-            // A tenant without a row always gets to try, or it could miss each moment with room.
-            let least = |claim: &Claim| usize::from(is_first_round && claim.rows == 0);
-            let weights =
-                Vec::from_iter(claims.iter().map(|claim| (claim.share.weight, least(claim))));
-            let mut parts = allot(self.budget(), &weights, self.steps_sent).into_iter();
+            // A tenant with no running request always gets a token to try with, or it could miss
+            // every step that has room.
+            let demand = |claim: &TenantClaim| TokenDemand {
+                weight: claim.share.weight,
+                min_tokens: usize::from(is_first_round && claim.num_running == 0),
+            };
+            let demands = Vec::from_iter(claims.iter().map(demand));
+            let mut parts = allot(self.budget(), &demands, self.steps_sent).into_iter();
             claims.retain_mut(|claim| {
                 let Some(tokens @ 1..) = parts.next() else { return true };
                 claim.may_admit &= may_admit;
-                let left = self.share_among_adapters(claim, tokens, entrance);
-                // Those behind must leave room for a tenant that has no row.
-                may_admit &= claim.may_admit || self.rows_of(claim.share.tenant).next().is_some();
-                left == 0
+                let unused = self.share_among_adapters(claim, tokens, context);
+                // Later tenants must leave room for one that has no running request.
+                may_admit &=
+                    claim.may_admit || self.running_of(claim.share.tenant).next().is_some();
+                unused == 0
             });
             is_first_round = false;
         }
     }
 
-    /// Those with the fewest rows for their weight come first, and so get the room that is free.
-    /// Equals take turns.
-    fn claims(&self, entrance: &Entrance) -> Vec<Claim> {
-        let mut claims = BTreeMap::<TenantId, Claim>::new();
-        let running = self.rows.iter().map(|row| (&row.job, 1));
-        for (job, rows) in running.chain(self.candidates(entrance, None).map(|job| (job, 0))) {
-            let (share, oldest) = (job.request.share, job.id);
-            let claim = claims.entry(share.tenant).or_insert(Claim {
+    /// Returns the tenants that have work. Those with the fewest running requests for their weight
+    /// come first, and so get the free room. Equals take turns.
+    fn claims(&self, context: &AdmissionContext) -> Vec<TenantClaim> {
+        let mut claims = BTreeMap::<TenantId, TenantClaim>::new();
+        let running = self.running.iter().map(|req| (&req.job, 1));
+        let waiting = self.candidates(context, None).map(|job| (job, 0));
+        for (job, num_running) in running.chain(waiting) {
+            let share = job.request.share;
+            let claim = claims.entry(share.tenant).or_insert(TenantClaim {
                 share,
                 may_admit: true,
-                rows: 0,
-                oldest,
+                num_running: 0,
+                oldest: job.id,
             });
-            (claim.share, claim.rows, claim.oldest) =
-                (share, claim.rows + rows, claim.oldest.min(oldest));
+            claim.share = share;
+            claim.num_running += num_running;
+            claim.oldest = claim.oldest.min(job.id);
         }
-        let size = |claim: &Claim| claim.rows as f64 / claim.share.weight;
+        let load = |claim: &TenantClaim| claim.num_running as f64 / claim.share.weight;
         let mut claims = Vec::from_iter(claims.into_values());
-        let wait = |claim: &Claim| (self.last_admitted.get(&claim.share.tenant), claim.oldest);
-        claims.sort_by(|one, other| {
-            size(one).total_cmp(&size(other)).then(wait(one).cmp(&wait(other)))
-        });
+        let seniority =
+            |claim: &TenantClaim| (self.last_admitted.get(&claim.share.tenant), claim.oldest);
+        claims.sort_by(|a, b| load(a).total_cmp(&load(b)).then(seniority(a).cmp(&seniority(b))));
         claims
     }
 
+    /// Returns the step's tokens that are not yet scheduled.
     pub(super) fn budget(&self) -> usize {
-        self.limits.max_num_batched_tokens - self.rows.iter().map(|row| row.planned).sum::<usize>()
+        self.config.max_num_batched_tokens
+            - self.running.iter().map(|req| req.num_scheduled_tokens).sum::<usize>()
     }
 }

@@ -1,15 +1,16 @@
-//! The place in a text that an output seems to be copying.
+//! N-gram matching: finds the place in a token sequence that an output seems to be copying.
 
-/// Set on a history's token if the history had it right. It tells a template from its blanks.
-pub const FORESEEN: u32 = 1 << 31;
-/// Comes before each output.
-pub const START: u32 = FORESEEN - 1;
-/// A search compares no more tokens.
-const LONGEST: usize = 16;
+/// This bit is set on a history's token if the history predicted it. It tells the fixed parts of a
+/// template from its variable ones.
+pub const PREDICTED: u32 = 1 << 31;
+/// This separator comes before each output in a history.
+pub const START: u32 = PREDICTED - 1;
+/// A search compares at most this many tokens.
+const MAX_MATCH_LENGTH: usize = 16;
 /// A shorter match may well be chance.
-const CONVINCING: usize = 3;
+const MIN_CONVINCING_MATCH: usize = 3;
 
-/// The part from position `first` on.
+/// The part of a token sequence from position `first` on.
 #[derive(Clone, Copy)]
 pub struct Text<'a> {
     pub tokens: &'a [u32],
@@ -18,44 +19,45 @@ pub struct Text<'a> {
 
 #[derive(Clone, Copy, Default)]
 pub struct Cursor {
-    /// Of the token that would come next.
+    /// The position of the token that would come next.
     position: usize,
-    /// How many tokens before it are like the output's last.
+    /// How many tokens before that position match the end of the output.
     pub length: usize,
-    /// Where it last had a convincing match. After an edit, the copy goes on near there.
+    /// Where it last had a convincing match. After an edit, the copy probably continues near there.
     anchor: Option<usize>,
 }
 
 impl Cursor {
     pub fn at_start() -> Self {
-        Self { position: 0, length: CONVINCING, anchor: Some(0) }
+        Self { position: 0, length: MIN_CONVINCING_MATCH, anchor: Some(0) }
     }
 
-    /// Also returns whether that token is `FORESEEN`.
-    pub fn guess(self, text: Text) -> Option<(u32, bool)> {
+    /// Returns the token at the cursor, and whether it has the `PREDICTED` bit.
+    pub fn predict(self, text: Text) -> Option<(u32, bool)> {
         let token = *text.tokens.get(self.position.checked_sub(text.first)?)?;
-        (self.length > 0 && token != START).then_some((token & !FORESEEN, token >= FORESEEN))
+        (self.length > 0 && token != START).then_some((token & !PREDICTED, token >= PREDICTED))
     }
 
     pub fn next(self) -> Self {
         self.moved(self.position + 1, self.length + 1)
     }
 
-    /// The output has one more token. Only a wrong guess takes a search.
+    /// Advances past the output's new last token. Only a misprediction needs a search.
     pub fn follow(self, text: Text, output: &[u32]) -> Self {
         let last = output[output.len() - 1];
-        if self.guess(text).is_some_and(|(token, _)| are_alike(token, last)) {
+        if self.predict(text).is_some_and(|(token, _)| is_same_token(token, last)) {
             return self.next();
         }
         let anchor = self.anchor.unwrap_or(text.first + text.tokens.len());
         let ends = (1..text.tokens.len()).zip(text.tokens);
-        let matches = ends.filter(|(_, token)| are_alike(**token, last)).map(|(end, _)| {
-            let pairs = text.tokens[..end].iter().rev().zip(output.iter().rev()).take(LONGEST);
-            (text.first + end, pairs.take_while(|(one, other)| are_alike(**one, **other)).count())
+        let matches = ends.filter(|(_, token)| is_same_token(**token, last)).map(|(end, _)| {
+            let pairs =
+                text.tokens[..end].iter().rev().zip(output.iter().rev()).take(MAX_MATCH_LENGTH);
+            (text.first + end, pairs.take_while(|(a, b)| is_same_token(**a, **b)).count())
         });
-        // What lies ahead is nearer than what has been copied.
+        // A match ahead of the anchor is preferred to one in what has already been copied.
         let distance = |at: usize| if at > anchor { at - anchor } else { 4 * (anchor - at) };
-        let best = matches.min_by_key(|&(at, length)| (LONGEST - length, distance(at)));
+        let best = matches.min_by_key(|&(at, length)| (MAX_MATCH_LENGTH - length, distance(at)));
         best.map_or(Self { length: 0, ..self }, |(position, length)| self.moved(position, length))
     }
 
@@ -63,11 +65,11 @@ impl Cursor {
         Self {
             position,
             length,
-            anchor: (length >= CONVINCING).then_some(position).or(self.anchor),
+            anchor: (length >= MIN_CONVINCING_MATCH).then_some(position).or(self.anchor),
         }
     }
 }
 
-fn are_alike(one: u32, other: u32) -> bool {
-    (one ^ other) & !FORESEEN == 0
+fn is_same_token(a: u32, b: u32) -> bool {
+    (a ^ b) & !PREDICTED == 0
 }

@@ -1,7 +1,7 @@
-//! Each adapter's latest outputs, and its record.
+//! Keeps each adapter's latest outputs to draft from, and its acceptance rates.
 
+use super::acceptance::AcceptanceRates;
 use super::cursor::Text;
-use super::record::Record;
 use lorabay_types::TenantId;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -9,19 +9,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 pub const MAX_TOKENS: usize = 8192;
 pub const MAX_HISTORIES: usize = 4096;
 
-/// Who shares a history: those who would share a cached prefix.
+/// Identifies a history. Requests share one exactly if they could share a cached prefix.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Scope {
     pub tenant: TenantId,
     pub salt: Option<Arc<str>>,
-    /// The adapter's.
+    /// The adapter's digest.
     pub digest: Option<Arc<str>>,
 }
 
 pub struct History {
-    pub(super) record: Record,
+    pub(super) acceptance: AcceptanceRates,
     tokens: Vec<u32>,
-    /// The tokens that have made way for newer ones.
+    /// The number of tokens that were dropped to make room for newer ones.
     dropped: usize,
 }
 
@@ -30,7 +30,8 @@ impl History {
         Text { tokens: &self.tokens, first: self.dropped }
     }
 
-    /// Of a long output only the start, which later ones are the likeliest to share.
+    /// Appends an output. Of a long one it keeps only the start, which later outputs most likely
+    /// share.
     pub(super) fn add(&mut self, output: &[u32]) {
         let output = &output[..output.len().min(MAX_TOKENS / 2)];
         let excess = (self.tokens.len() + output.len()).saturating_sub(MAX_TOKENS);
@@ -42,50 +43,58 @@ impl History {
 }
 
 #[derive(Clone)]
-pub struct Shared(Arc<Mutex<History>>);
+pub struct SharedHistory(Arc<Mutex<History>>);
 
-impl Shared {
+impl SharedHistory {
     pub(super) fn lock(&self) -> MutexGuard<'_, History> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
+struct Entry {
+    history: SharedHistory,
+    /// The value of `Histories::uses` when it was last used.
+    last_used: u64,
+}
+
 #[derive(Default)]
 pub struct Histories {
-    /// Each with the number of its last use.
-    all: HashMap<Scope, (Shared, u64)>,
+    entries: HashMap<Scope, Entry>,
     uses: u64,
 }
 
 impl Histories {
-    pub fn get(&mut self, scope: Scope) -> Shared {
-        if self.all.len() == MAX_HISTORIES && !self.all.contains_key(&scope) {
+    pub fn get(&mut self, scope: Scope) -> SharedHistory {
+        if self.entries.len() == MAX_HISTORIES && !self.entries.contains_key(&scope) {
             self.evict();
         }
-        let new = || History { record: Record::new(), tokens: Vec::new(), dropped: 0 };
-        let (history, used) =
-            self.all.entry(scope).or_insert_with(|| (Shared(Arc::new(new().into())), 0));
+        let entry = self.entries.entry(scope).or_insert_with(|| {
+            let history =
+                History { acceptance: AcceptanceRates::new(), tokens: Vec::new(), dropped: 0 };
+            Entry { history: SharedHistory(Arc::new(history.into())), last_used: 0 }
+        });
         self.uses += 1;
-        *used = self.uses;
-        history.clone()
+        entry.last_used = self.uses;
+        entry.history.clone()
     }
 
-    /// The least recently used, of the tenant that has the most.
+    /// Evicts the least recently used history of the tenant that has the most.
     fn evict(&mut self) {
         let mut tenants = BTreeMap::<TenantId, (usize, u64)>::new();
-        for (scope, (_, used)) in &self.all {
-            let (count, oldest) = tenants.entry(scope.tenant).or_insert((0, *used));
-            (*count, *oldest) = (*count + 1, *used.min(oldest));
+        for (scope, entry) in &self.entries {
+            let (count, oldest) = tenants.entry(scope.tenant).or_insert((0, entry.last_used));
+            *count += 1;
+            *oldest = entry.last_used.min(*oldest);
         }
         let victim = tenants.into_values().max().map(|(_, oldest)| oldest);
-        self.all.retain(|_, (_, used)| Some(*used) != victim);
+        self.entries.retain(|_, entry| Some(entry.last_used) != victim);
     }
 
     pub fn bytes(&self) -> usize {
-        let bytes = |(scope, (history, _)): (&Scope, &(Shared, _))| {
-            let tokens = history.lock().tokens.capacity() * size_of::<u32>();
+        let bytes = |(scope, entry): (&Scope, &Entry)| {
+            let tokens = entry.history.lock().tokens.capacity() * size_of::<u32>();
             size_of::<(Scope, History)>() + scope.salt.as_deref().map_or(0, str::len) + tokens
         };
-        self.all.iter().map(bytes).sum()
+        self.entries.iter().map(bytes).sum()
     }
 }

@@ -1,49 +1,54 @@
-//! Guesses a request's next tokens from its own text, its prediction and its adapter's earlier
-//! outputs. The shard samples as usual, and keeps a guess only if it draws the same token.
+//! N-gram speculative decoding. Draft tokens come from the request's own context, from its
+//! predicted output and from its adapter's earlier outputs. The shard samples as usual, and accepts
+//! a draft token only if it samples the same one.
 
+mod acceptance;
 mod cursor;
 mod history;
-mod record;
 #[cfg(test)]
 mod tests;
 
 pub use history::{Histories, Scope};
 
-use cursor::{Cursor, FORESEEN, START, Text};
-use history::{History, Shared};
+use acceptance::{Evidence, Source};
+use cursor::{Cursor, PREDICTED, START, Text};
+use history::{History, SharedHistory};
 use lorabay_types::{Draft, DraftToken};
-use record::{Evidence, Source};
 use std::sync::Arc;
 
 /// Bounds the search of a long context.
-const OWN_TOKENS: usize = 32 << 10;
+const MAX_CONTEXT_TOKENS: usize = 32 << 10;
 
-/// Follows one output, and adds it to the history when it is dropped.
+/// Proposes draft tokens for one sequence, and adds its output to the history when it is dropped.
 pub struct Drafter {
-    history: Shared,
+    history: SharedHistory,
     prediction: Arc<[u32]>,
     is_sampled: bool,
-    /// As the history will hold it.
+    /// The output so far, in the form in which the history holds it.
     output: Vec<u32>,
-    /// For each of `Source::ALL`.
+    /// One cursor for each of `Source::ALL`.
     cursors: [Cursor; 3],
 }
 
 impl Drafter {
-    pub fn new(history: Shared, prediction: Arc<[u32]>, is_sampled: bool) -> Self {
+    pub fn new(history: SharedHistory, prediction: Arc<[u32]>, is_sampled: bool) -> Self {
         let cursors = [Cursor::default(), Cursor::at_start(), Cursor::default()];
         Self { history, prediction, is_sampled, output: vec![START], cursors }
     }
 
-    /// `tokens` are the request's, and end with a new one. Whether each source had it right is
-    /// recorded even if no draft was sent, so finding out costs the shard nothing.
+    /// Takes in the new token at the end of the request's `tokens`. It records whether each source
+    /// predicted that token even if no draft was sent, so learning the rates costs the shard
+    /// nothing.
     pub fn follow(&mut self, tokens: &[u32]) {
         let [earlier @ .., token] = tokens else { return };
-        let (mut history, mut flag) = (self.history.lock(), 0);
+        let mut history = self.history.lock();
+        let mut flag = 0;
         for (source, cursor) in Source::ALL.into_iter().zip(self.cursors) {
-            if let Some((guess, evidence)) = self.guess(source, cursor, earlier, &history) {
-                history.record.add(evidence, guess == *token);
-                flag |= if source == Source::History && guess == *token { FORESEEN } else { 0 };
+            if let Some((predicted, evidence)) = self.predict(source, cursor, earlier, &history) {
+                history.acceptance.add(evidence, predicted == *token);
+                if source == Source::History && predicted == *token {
+                    flag = PREDICTED;
+                }
             }
         }
         self.output.push(token | flag);
@@ -52,48 +57,52 @@ impl Drafter {
         });
     }
 
-    /// Fills a draft with the likeliest source's guesses. It stops before any of `endings`.
-    pub fn propose(&self, tokens: &[u32], endings: &[u32], mut draft: Draft) -> Draft {
-        let (history, mut cursors) = (self.history.lock(), self.cursors);
+    /// Fills a draft with the most likely source's token at each position. It stops before any of
+    /// `eos_token_ids`.
+    pub fn propose(&self, tokens: &[u32], eos_token_ids: &[u32], mut draft: Draft) -> Draft {
+        let history = self.history.lock();
+        let mut cursors = self.cursors;
         loop {
-            let guesses = Source::ALL
-                .map(|source| self.guess(source, cursors[source as usize], tokens, &history));
-            let chances = guesses.iter().flatten().map(|&(token, evidence)| DraftToken {
+            let proposals = Source::ALL
+                .map(|source| self.predict(source, cursors[source as usize], tokens, &history));
+            let candidates = proposals.iter().flatten().map(|&(token, evidence)| DraftToken {
                 id: token,
-                acceptance_rate: history.record.chance(evidence),
+                acceptance_rate: history.acceptance.rate(evidence),
                 grammar_bitmask: Vec::new(),
             });
-            let best =
-                chances.max_by(|one, other| one.acceptance_rate.total_cmp(&other.acceptance_rate));
-            let Some(best) = best.filter(|it| {
-                draft.is_worth_extending(it.acceptance_rate) && !endings.contains(&it.id)
+            let best = candidates.max_by(|a, b| a.acceptance_rate.total_cmp(&b.acceptance_rate));
+            let Some(best) = best.filter(|token| {
+                draft.is_worth_extending(token.acceptance_rate)
+                    && !eos_token_ids.contains(&token.id)
             }) else {
                 return draft;
             };
-            for (cursor, guess) in cursors.iter_mut().zip(guesses) {
-                let agrees = guess.is_some_and(|(token, _)| token == best.id);
+            for (cursor, proposal) in cursors.iter_mut().zip(proposals) {
+                let agrees = proposal.is_some_and(|(token, _)| token == best.id);
                 *cursor = if agrees { cursor.next() } else { Cursor::default() };
             }
             draft.tokens.push(best);
         }
     }
 
-    fn guess(
+    fn predict(
         &self,
         source: Source,
         cursor: Cursor,
         tokens: &[u32],
         history: &History,
     ) -> Option<(u32, Evidence)> {
-        let (token, was_foreseen) = cursor.guess(self.text(source, tokens, history))?;
-        let (length, is_sampled) = (cursor.length, self.is_sampled);
-        Some((token, Evidence { source, is_sampled, length, was_foreseen }))
+        let (token, was_predicted) = cursor.predict(self.text(source, tokens, history))?;
+        Some((
+            token,
+            Evidence { source, is_sampled: self.is_sampled, length: cursor.length, was_predicted },
+        ))
     }
 
     fn text<'a>(&'a self, source: Source, tokens: &'a [u32], history: &'a History) -> Text<'a> {
-        let first = tokens.len().saturating_sub(OWN_TOKENS);
+        let first = tokens.len().saturating_sub(MAX_CONTEXT_TOKENS);
         match source {
-            Source::Own => Text { tokens: &tokens[first..], first },
+            Source::Context => Text { tokens: &tokens[first..], first },
             Source::Prediction => Text { tokens: &self.prediction, first: 0 },
             Source::History => history.text(),
         }

@@ -12,35 +12,38 @@ struct Case {
     prompt: Vec<u32>,
     prediction: Vec<u32>,
     output: Vec<u32>,
-    others: usize,
+    num_other_requests: usize,
 }
 
 fn scope(tenant: &'static str, salt: &str, digest: &str) -> Scope {
     Scope { tenant: TenantId(Some(tenant)), salt: Some(salt.into()), digest: Some(digest.into()) }
 }
 
-fn usual() -> Scope {
+fn default_scope() -> Scope {
     scope("a", "", "")
 }
 
-fn noise(seed: u64, count: usize, vocabulary: u32) -> Vec<u32> {
+fn noise(seed: u64, count: usize, vocab_size: u32) -> Vec<u32> {
     let mut rng = Rng::with_seed(seed);
-    (0..count).map(|_| rng.u32(..vocabulary)).collect()
+    (0..count).map(|_| rng.u32(..vocab_size)).collect()
 }
 
-/// The steps that the output takes, and the guesses that are sent.
+/// Returns the number of steps that the output takes, and of draft tokens that are sent.
 fn run(histories: &mut Histories, scope: Scope, case: &Case) -> (usize, usize) {
     let mut drafter = Drafter::new(histories.get(scope), case.prediction.clone().into(), false);
-    let (mut tokens, mut guesses) = (case.prompt.clone(), Vec::new().into_iter());
-    let (mut steps, mut sent) = (0, 0);
-    for (made, token) in case.output.iter().enumerate() {
+    let mut tokens = case.prompt.clone();
+    let mut draft_tokens = Vec::new().into_iter();
+    let mut steps = 0;
+    let mut sent = 0;
+    for (num_generated, token) in case.output.iter().enumerate() {
         tokens.push(*token);
         drafter.follow(&tokens);
-        if guesses.next().is_none_or(|guess: DraftToken| guess.id != *token) {
-            let room = (case.output.len() - made).saturating_sub(2);
-            let draft = SPECULATION.empty_draft(room, 1 + case.others);
-            guesses = drafter.propose(&tokens, &[], draft).tokens.into_iter();
-            (steps, sent) = (steps + 1, sent + guesses.len());
+        if draft_tokens.next().is_none_or(|draft_token: DraftToken| draft_token.id != *token) {
+            let room = (case.output.len() - num_generated).saturating_sub(2);
+            let draft = SPECULATION.empty_draft(room, 1 + case.num_other_requests);
+            draft_tokens = drafter.propose(&tokens, &[], draft).tokens.into_iter();
+            steps = steps + 1;
+            sent = sent + draft_tokens.len();
         }
     }
     (steps, sent)
@@ -54,14 +57,14 @@ fn a_copy_is_found_again_after_each_edit() {
     output.remove(120);
     let from_prompt = Case { prompt: text.clone(), output: output.clone(), ..Case::default() };
     for case in [from_prompt, Case { prediction: text, output, ..Case::default() }] {
-        let (steps, _) = run(&mut Histories::default(), usual(), &case);
+        let (steps, _) = run(&mut Histories::default(), default_scope(), &case);
         assert!(steps < 40, "{steps}");
     }
 }
 
 #[test]
-fn a_template_is_learnt_and_its_blanks_are_not_guessed() {
-    let reply = |seed| {
+fn a_template_is_learned_and_its_variable_parts_are_not_drafted() {
+    let response = |seed| {
         let blanks = noise(seed, 10, 100_000);
         // Each field ends alike, so only the order tells which comes next.
         let fields = (10..)
@@ -71,7 +74,8 @@ fn a_template_is_learnt_and_its_blanks_are_not_guessed() {
     };
     let mut histories = Histories::default();
     // More than the history holds.
-    let counts = Vec::from_iter((0..200).map(|seed| run(&mut histories, usual(), &reply(seed))));
+    let counts =
+        Vec::from_iter((0..200).map(|seed| run(&mut histories, default_scope(), &response(seed))));
     let (steps, sent) = counts[199];
     assert!(counts[0].0 > 30 && steps <= 18 && sent <= 32, "{counts:?}");
 }
@@ -80,34 +84,40 @@ fn a_template_is_learnt_and_its_blanks_are_not_guessed() {
 fn nothing_is_sent_for_an_unpredictable_adapter_or_a_full_batch() {
     let mut histories = Histories::default();
     let case = |seed| Case { output: noise(seed, 200, 50), ..Case::default() };
-    let sent = Vec::from_iter((0..30).map(|seed| run(&mut histories, usual(), &case(seed)).1));
+    let sent =
+        Vec::from_iter((0..30).map(|seed| run(&mut histories, default_scope(), &case(seed)).1));
     assert!(sent[10..].iter().sum::<usize>() < 40, "{sent:?}");
 
     let copy = Case { prompt: noise(1, 50, 1000), output: noise(1, 50, 1000), ..Case::default() };
-    let sent = |others| run(&mut <_>::default(), usual(), &Case { others, ..copy.clone() }).1;
+    let sent = |num_other_requests| {
+        run(&mut <_>::default(), default_scope(), &Case { num_other_requests, ..copy.clone() }).1
+    };
     assert!(sent(0) > 40 && sent(15) < 25 && sent(255) == 0, "{:?}", [0, 15, 255].map(sent));
 }
 
 #[test]
 fn no_other_tenant_salt_or_adapter_gains_from_an_output() {
-    let (mut histories, output) = (Histories::default(), noise(1, 50, 100_000));
+    let mut histories = Histories::default();
+    let output = noise(1, 50, 100_000);
     let mut steps =
         |scope| run(&mut histories, scope, &Case { output: output.clone(), ..<_>::default() }).0;
-    let scopes = [usual(), scope("b", "", ""), scope("a", "b", ""), scope("a", "", "b")];
+    let scopes = [default_scope(), scope("b", "", ""), scope("a", "b", ""), scope("a", "", "b")];
     assert_eq!(scopes.map(&mut steps), [50; 4]);
-    assert!(steps(usual()) < 15);
+    assert!(steps(default_scope()) < 15);
 }
 
 #[test]
 fn histories_are_bounded_and_the_least_recently_used_goes() {
-    let (mut histories, case) =
-        (Histories::default(), Case { output: noise(1, 3000, 1 << 20), ..<_>::default() });
-    (0..5).for_each(|_| _ = run(&mut histories, usual(), &case));
+    let mut histories = Histories::default();
+    let case = Case { output: noise(1, 3000, 1 << 20), ..<_>::default() };
+    for _ in 0..5 {
+        run(&mut histories, default_scope(), &case);
+    }
     assert!((4 * MAX_TOKENS..4 * MAX_TOKENS + 1024).contains(&histories.bytes()));
     let mut steps_after = |tenant, salts: std::ops::Range<usize>| {
         salts.for_each(|salt| _ = histories.get(scope(tenant, &salt.to_string(), "")));
         assert!(histories.bytes() < MAX_HISTORIES * 1024);
-        run(&mut histories, usual(), &case).0
+        run(&mut histories, default_scope(), &case).0
     };
     assert!(steps_after("a", 0..MAX_HISTORIES - 1) < 300);
     assert!(steps_after("a", MAX_HISTORIES..MAX_HISTORIES + 9) < 300);

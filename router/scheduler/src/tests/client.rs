@@ -1,4 +1,4 @@
-//! One request, and the check of each token that it gets.
+//! A simulated client, which sends one request and checks each token that it gets.
 
 use super::model;
 use super::model::EOS;
@@ -9,37 +9,37 @@ use lorabay_types::Result;
 use lorabay_types::proto::{Image, LogprobsParams, PoolingParams};
 use std::ops::Range;
 
-/// What the shard does in place of sampling an output's nth token.
+/// A fault that the shard injects in place of sampling the output's nth token.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trap {
+pub enum Fault {
     Fails(usize),
-    Kills(usize),
+    Crashes(usize),
 }
 
 #[derive(Clone, Debug, Default)]
-pub struct Ask {
+pub struct RequestSpec {
     pub adapter: Option<usize>,
     pub share: TenantShare,
-    /// Of an upload, in place of the current one.
+    /// The version of an upload to run, in place of the current one.
     pub version: Option<u64>,
     pub prompt: Vec<u32>,
     pub count: usize,
-    pub heeds_eos: bool,
-    pub scores_prompt: bool,
-    /// For a request that follows a grammar, the ticks that each mask takes.
-    pub mask_ticks: Option<usize>,
-    pub trap: Option<Trap>,
+    pub stops_at_eos: bool,
+    pub prompt_logprobs: bool,
+    /// For a request that follows a grammar, the ticks that each bitmask takes.
+    pub bitmask_ticks: Option<usize>,
+    pub fault: Option<Fault>,
     pub cache_salt: Option<&'static str>,
     pub adapter_start: usize,
     pub images: Vec<Image>,
-    pub units: Vec<Range<usize>>,
-    /// The first token that it pools. Its one token then comes as a byte of `pooled`.
+    pub spans: Vec<Range<usize>>,
+    /// The first token that it pools. Its one token then comes as a byte of `pooler_output`.
     pub pools_from: Option<usize>,
-    /// It predicts its output, but gets the tokens at the bits of this number wrong.
+    /// The request predicts its output, with an error at each position whose bit is set here.
     pub mispredicts: Option<u64>,
 }
 
-impl Ask {
+impl RequestSpec {
     pub fn new(adapter: Option<usize>, prompt: &[u32], count: usize) -> Self {
         Self { adapter, prompt: prompt.to_vec(), count, ..Self::default() }
     }
@@ -47,92 +47,91 @@ impl Ask {
 
 #[derive(Default)]
 pub struct Client {
-    pub ask: Ask,
-    /// On its adapter, or first on the members of its merge.
+    pub spec: RequestSpec,
+    /// The leases on its adapter, or at first on the members of its merge.
     pub leases: Vec<AdapterHandle>,
     /// The version that it was promised.
     pub upload: u64,
-    /// As they were when it was submitted.
+    /// The adapter's weights when the request was submitted.
     pub weights: u64,
     /// The prompt and the output so far.
     pub tokens: Vec<u32>,
-    /// What its grammar has been told of the output.
-    pub followed: Vec<u32>,
+    /// The output tokens that its grammar has consumed.
+    pub grammar_tokens: Vec<u32>,
     pub accepted: usize,
     pub rejected: usize,
     /// The tick at which its first step was sent.
     pub started_at: Option<usize>,
     pub first_token_at: Option<usize>,
-    /// `Ok(false)` after a cancellation.
+    /// How the request ended. It is `Ok(false)` after a cancellation.
     pub end: Option<Result<bool>>,
 }
 
 impl Client {
     pub fn output(&self) -> &[u32] {
-        &self.tokens[self.ask.prompt.len()..]
+        &self.tokens[self.spec.prompt.len()..]
     }
 
-    pub fn mask(&self) -> Option<Vec<u8>> {
-        self.ask.mask_ticks.map(|_| model::mask(self.tokens.len()))
+    pub fn bitmask(&self) -> Option<Vec<u8>> {
+        self.spec.bitmask_ticks.map(|_| model::bitmask(self.tokens.len()))
     }
 
-    fn next_token(&self, tokens: &[u32], layout: &KvCacheConfig) -> u32 {
-        let Ask { adapter_start, ref images, mask_ticks, .. } = self.ask;
+    fn next_token(&self, tokens: &[u32], cache_config: &KvCacheConfig) -> u32 {
+        let RequestSpec { adapter_start, ref images, bitmask_ticks, .. } = self.spec;
         let inputs = model::Inputs { weights: self.weights, adapter_start, images };
-        let mask = mask_ticks.map(|_| model::mask(tokens.len())).unwrap_or_default();
-        model::next_token(layout, inputs, tokens, &mask)
+        let bitmask = bitmask_ticks.map(|_| model::bitmask(tokens.len())).unwrap_or_default();
+        model::next_token(cache_config, inputs, tokens, &bitmask)
     }
 
-    pub fn request(&self, layout: &KvCacheConfig) -> SchedulerRequest {
+    pub fn request(&self, cache_config: &KvCacheConfig) -> SchedulerRequest {
         let mut tokens = self.tokens.clone();
         let prediction = self
-            .ask
+            .spec
             .mispredicts
             .into_iter()
-            .flat_map(|bits| (0..self.ask.count).map(move |at| bits >> (at % 64) & 1));
+            .flat_map(|bits| (0..self.spec.count).map(move |at| bits >> (at % 64) & 1));
         let prediction = prediction.map(|error| {
-            tokens.push(self.next_token(&tokens, layout));
+            tokens.push(self.next_token(&tokens, cache_config));
             tokens[tokens.len() - 1] ^ error as u32
         });
         SchedulerRequest {
             predicted_token_ids: prediction.collect(),
             adapter: self.leases.first().copied(),
-            share: self.ask.share,
+            share: self.spec.share,
             token_ids: self.tokens.clone(),
-            num_remaining_tokens: self.ask.count,
-            cache_salt: self.ask.cache_salt.map(Into::into),
-            eos_token_ids: self.ask.heeds_eos.then_some(EOS).into_iter().collect(),
+            num_remaining_tokens: self.spec.count,
+            cache_salt: self.spec.cache_salt.map(Into::into),
+            eos_token_ids: self.spec.stops_at_eos.then_some(EOS).into_iter().collect(),
             sampling_params: Default::default(),
             logprobs_params: LogprobsParams {
-                prompt_logprobs: self.ask.scores_prompt,
+                prompt_logprobs: self.spec.prompt_logprobs,
                 ..LogprobsParams::default()
             },
             grammar_bitmask: self
-                .mask()
+                .bitmask()
                 .map_or(GrammarBitmask::Unconstrained, GrammarBitmask::Ready),
-            adapter_start: self.ask.adapter_start,
+            adapter_start: self.spec.adapter_start,
             pooling_params: self
-                .ask
+                .spec
                 .pools_from
                 .map(|start| PoolingParams { start: start as u32, ..<_>::default() }),
-            images: self.ask.images.clone(),
-            bidirectional_spans: self.ask.units.clone(),
+            images: self.spec.images.clone(),
+            bidirectional_spans: self.spec.spans.clone(),
         }
     }
 
-    /// It must be what the request would get alone and undisturbed.
-    pub fn receive(&mut self, generated: &TokenOutput, layout: &KvCacheConfig) {
-        let ask = &self.ask;
-        let token =
-            ask.pools_from.map_or(generated.token.id, |_| generated.pooler_output[0].into());
-        assert_eq!(token, self.next_token(&self.tokens, layout));
-        self.accepted += usize::from(generated.is_accepted_draft);
-        self.rejected += generated.num_rejected_draft_tokens;
-        let is_scored = ask.scores_prompt && self.output().is_empty();
-        let scored = if is_scored { &ask.prompt[1..] } else { &[] };
-        assert!(generated.prompt_logprobs.iter().map(|score| &score.id).eq(scored));
+    /// Checks that a token is the one that the request would get alone and undisturbed.
+    pub fn receive(&mut self, output: &TokenOutput, cache_config: &KvCacheConfig) {
+        let spec = &self.spec;
+        let token = spec.pools_from.map_or(output.token.id, |_| output.pooler_output[0].into());
+        assert_eq!(token, self.next_token(&self.tokens, cache_config));
+        self.accepted += usize::from(output.is_accepted_draft);
+        self.rejected += output.num_rejected_draft_tokens;
+        let has_prompt_logprobs = spec.prompt_logprobs && self.output().is_empty();
+        let expected_ids = if has_prompt_logprobs { &spec.prompt[1..] } else { &[] };
+        assert!(output.prompt_logprobs.iter().map(|logprob| &logprob.id).eq(expected_ids));
         self.tokens.push(token);
-        let is_last = self.output().len() == ask.count || (ask.heeds_eos && token == EOS);
-        assert_eq!(generated.is_last, is_last);
+        let is_last = self.output().len() == spec.count || (spec.stops_at_eos && token == EOS);
+        assert_eq!(output.is_last, is_last);
     }
 }

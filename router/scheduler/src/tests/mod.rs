@@ -12,6 +12,6 @@ mod properties;
 mod scenarios;
 mod schedules;
 mod shard;
+mod simulation;
 mod tasks;
 mod tenants;
-mod world;

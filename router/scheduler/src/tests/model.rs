@@ -1,12 +1,13 @@
-//! A model of four tokens. Each depends on the weights, the images, the rotary frequencies, the mask
-//! and all that each cache group may see, so that a wrong adapter, block, snapshot or mask changes the output.
+//! A model with a vocabulary of four tokens. Each token depends on the weights, the images, the
+//! rotary frequencies, the grammar's bitmask and all that each cache group may see. So a wrong
+//! adapter, block, snapshot or bitmask changes the output.
 
-use crate::blocks::{KvCacheConfig, KvCacheKind};
+use crate::kv_cache::{KvCacheConfig, KvCacheKind};
 use lorabay_types::proto::Image;
 
 pub const EOS: u32 = 3;
 
-/// The base model has no digest.
+/// Returns a hash that stands for an adapter's weights. The base model has no digest.
 pub fn weights(digest: Option<&str>) -> u64 {
     digest.unwrap_or_default().bytes().fold(1, |hash, byte| mix(hash, byte.into()))
 }
@@ -27,7 +28,7 @@ impl Inputs<'_> {
     }
 }
 
-/// What an attention group holds for each token.
+/// Returns the cache entry that an attention group holds for each token.
 pub fn entries(inputs: Inputs, is_long: bool, tokens: &[u32]) -> Vec<u64> {
     let next = |hash: &mut u64, (position, token): (usize, &u32)| {
         *hash = mix(mix(*hash, inputs.at(position)), (*token).into());
@@ -36,12 +37,12 @@ pub fn entries(inputs: Inputs, is_long: bool, tokens: &[u32]) -> Vec<u64> {
     tokens.iter().enumerate().scan(is_long.into(), next).collect()
 }
 
-/// What a state becomes by the tokens with these entries. It starts as 0.
+/// Returns a recurrent state after the tokens with these entries. It starts as 0.
 pub fn update(state: u64, entries: &[u64]) -> u64 {
     entries.iter().copied().fold(state, mix)
 }
 
-/// The first position that the token at `position` attends to.
+/// Returns the first position that the token at `position` attends to.
 pub fn first_seen(kind: KvCacheKind, position: usize) -> usize {
     match kind {
         KvCacheKind::Sliding { window } => (position + 1).saturating_sub(window),
@@ -49,22 +50,27 @@ pub fn first_seen(kind: KvCacheKind, position: usize) -> usize {
     }
 }
 
-/// The token after `tokens`, from one pass without a cache.
-pub fn next_token(layout: &KvCacheConfig, inputs: Inputs, tokens: &[u32], mask: &[u8]) -> u32 {
-    let is_long = layout.longrope_threshold.is_some_and(|short| tokens.len() > short);
+/// Returns the token after `tokens`, from one pass without a cache.
+pub fn next_token(
+    cache_config: &KvCacheConfig,
+    inputs: Inputs,
+    tokens: &[u32],
+    bitmask: &[u8],
+) -> u32 {
+    let is_long = cache_config.longrope_threshold.is_some_and(|threshold| tokens.len() > threshold);
     let entries = entries(inputs, is_long, tokens);
     let seen = |kind| update(0, &entries[first_seen(kind, tokens.len() - 1)..]);
-    sample(layout.groups.iter().map(|group| seen(group.kind)), mask)
+    sample(cache_config.groups.iter().map(|group| seen(group.kind)), bitmask)
 }
 
-/// From what each group has made of the tokens.
-pub fn sample(groups: impl Iterator<Item = u64>, mask: &[u8]) -> u32 {
-    let mask = mask.iter().map(|byte| u64::from(*byte));
-    (groups.chain(mask).fold(0, mix) >> 62) as u32
+/// Samples a token from each cache group's hash of the context.
+pub fn sample(groups: impl Iterator<Item = u64>, bitmask: &[u8]) -> u32 {
+    let bitmask = bitmask.iter().map(|byte| u64::from(*byte));
+    (groups.chain(bitmask).fold(0, mix) >> 62) as u32
 }
 
-/// A grammar's mask for the token at a position.
-pub fn mask(position: usize) -> Vec<u8> {
+/// Returns a grammar's bitmask for the token at a position.
+pub fn bitmask(position: usize) -> Vec<u8> {
     vec![position as u8]
 }
 

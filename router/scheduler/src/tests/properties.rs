@@ -1,4 +1,6 @@
-use super::world::{TICK, World, roomy};
+//! A property test of the bound on an adapter's wait for the pool.
+
+use super::simulation::{Simulation, TICK, roomy_config};
 use crate::SchedulerConfig;
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -15,22 +17,22 @@ proptest! {
         steps_in_flight in 1..=2_usize,
     ) {
         let sizes: Vec<_> = busy.iter().map(|(bytes, _)| *bytes).chain([bytes]).collect();
-        let mut world = World::with_sizes(SchedulerConfig { cycle_time: TICK * cycle as u32, steps_in_flight, ..roomy() }, &sizes);
+        let mut sim = Simulation::with_sizes(SchedulerConfig { cycle_time: TICK * cycle as u32, steps_in_flight, ..roomy_config() }, &sizes);
         let longest = busy.iter().map(|(_, count)| *count).max().unwrap();
         // A tick each for its download, every eviction, its load and its first step.
         let bound = cycle + longest + busy.len() + 3 + steps_in_flight;
         let mut waiter = 0;
         for tick in 0..delay + bound {
             for (adapter, (_, count)) in busy.iter().enumerate() {
-                if world.open(Some(adapter)) < 4 {
-                    world.send(Some(adapter), &[1], *count);
+                if sim.open(Some(adapter)) < 4 {
+                    sim.send(Some(adapter), &[1], *count);
                 }
             }
             if tick == delay {
-                waiter = world.send(Some(busy.len()), &[1], 1);
+                waiter = sim.send(Some(busy.len()), &[1], 1);
             }
-            world.advance();
+            sim.advance();
         }
-        prop_assert!(world.clients[waiter].first_token_at.is_some());
+        prop_assert!(sim.clients[waiter].first_token_at.is_some());
     }
 }

@@ -1,7 +1,7 @@
-//! A shard that checks every order against its own books.
+//! A simulated shard, which checks every move and step against its own records and budgets.
 
 use super::cache::Cache;
-use super::client::{Client, Trap};
+use super::client::{Client, Fault};
 use super::model;
 use crate::{AdapterHandle, SchedulerConfig};
 use lorabay_types::proto::move_request::Tier;
@@ -18,11 +18,11 @@ struct RequestState {
     pools: bool,
     tokens: Vec<u32>,
     computed: usize,
-    /// For each group.
+    /// A block table for each cache group.
     tables: Vec<Vec<u32>>,
     is_long: bool,
-    /// The length of the prompt, where that is to be scored.
-    scored: usize,
+    /// The length of the prompt if its logprobs are wanted, and otherwise 0.
+    num_prompt_logprobs: usize,
     has_failed: bool,
 }
 
@@ -33,96 +33,102 @@ pub struct Held {
 }
 
 pub struct Shard {
-    limits: SchedulerConfig,
+    config: SchedulerConfig,
     pub adapters: BTreeMap<AdapterHandle, Held>,
-    rows: BTreeMap<u64, RequestState>,
+    requests: BTreeMap<u64, RequestState>,
     caches: Vec<Cache>,
     pub computed_tokens: usize,
-    pub rows_started: usize,
+    pub requests_started: usize,
     pub snapshots: usize,
     pub restores: usize,
 }
 
 impl Shard {
-    pub fn new(limits: &SchedulerConfig) -> Self {
-        let cache = |group| Cache::new(group, limits.kv_cache.block_size);
+    pub fn new(config: &SchedulerConfig) -> Self {
+        let cache = |group| Cache::new(group, config.kv_cache.block_size);
         Self {
-            limits: limits.clone(),
+            config: config.clone(),
             adapters: BTreeMap::new(),
-            rows: BTreeMap::new(),
-            caches: limits.kv_cache.groups.iter().map(cache).collect(),
+            requests: BTreeMap::new(),
+            caches: config.kv_cache.groups.iter().map(cache).collect(),
             computed_tokens: 0,
-            rows_started: 0,
+            requests_started: 0,
             snapshots: 0,
             restores: 0,
         }
     }
 
     pub fn is_empty(&self) -> bool {
-        self.rows.is_empty()
+        self.requests.is_empty()
     }
 
     pub fn bytes_in(&self, tier: Tier) -> u64 {
-        self.adapters.values().filter(|held| held.tier == tier).map(|held| held.bytes).sum()
+        self.adapters
+            .values()
+            .filter(|adapter| adapter.tier == tier)
+            .map(|adapter| adapter.bytes)
+            .sum()
     }
 
     /// Returns false if the adapter is lost, now or earlier.
     pub fn move_adapter(&mut self, order: MoveRequest, fails: bool) -> bool {
-        let Some(held) = self.adapters.remove(&order.handle) else { return false };
-        assert_ne!(held.tier, order.to());
+        let Some(adapter) = self.adapters.remove(&order.handle) else { return false };
+        assert_ne!(adapter.tier, order.to());
         if order.to() != Tier::Nowhere && !fails {
-            self.adapters.insert(order.handle, Held { tier: order.to(), ..held });
+            self.adapters.insert(order.handle, Held { tier: order.to(), ..adapter });
         }
-        let active = self.adapters.values().filter(|held| held.tier == Tier::Device).count();
-        assert!(active <= self.limits.max_active_adapters);
-        assert!(self.bytes_in(Tier::Device) <= self.limits.pool_bytes, "the fractions sum past 1");
-        assert!(self.bytes_in(Tier::Disk) <= self.limits.disk_bytes);
+        let active = self.adapters.values().filter(|adapter| adapter.tier == Tier::Device).count();
+        assert!(active <= self.config.max_active_adapters);
+        assert!(self.bytes_in(Tier::Device) <= self.config.pool_bytes, "the fractions sum past 1");
+        assert!(self.bytes_in(Tier::Disk) <= self.config.disk_bytes);
         !fails
     }
 
-    /// `None` if the step kills it.
+    /// Executes a step. Returns `None` if the step crashes the shard.
     pub fn step(&mut self, step: Step, clients: &[Client]) -> Option<StepResult> {
         for id in step.finished_request_ids {
-            self.rows.remove(&id).expect("a released row exists");
+            self.requests.remove(&id).expect("a finished request exists");
         }
         for new in step.new_requests {
             assert!(
                 new.pooling_params.is_none_or(|pooling| new.num_cached_tokens <= pooling.start)
             );
-            let row = RequestState {
+            let request = RequestState {
                 adapter: new.adapter,
                 adapter_start: new.adapter_start as usize,
                 images: new.images,
                 pools: new.pooling_params.is_some(),
-                scored: if new.logprobs_params.unwrap().prompt_logprobs {
+                num_prompt_logprobs: if new.logprobs_params.unwrap().prompt_logprobs {
                     new.token_ids.len()
                 } else {
                     0
                 },
-                is_long: self.limits.kv_cache.is_long(new.token_ids.len()),
+                is_long: self.config.kv_cache.is_long(new.token_ids.len()),
                 tokens: new.token_ids,
                 computed: new.num_cached_tokens as usize,
                 tables: vec![Vec::new(); self.caches.len()],
                 has_failed: false,
             };
-            assert!(self.rows.insert(new.id, row).is_none());
-            self.rows_started += 1;
+            assert!(self.requests.insert(new.id, request).is_none());
+            self.requests_started += 1;
         }
         let tokens: usize = step
             .scheduled_requests
             .iter()
-            .map(|work| work.num_tokens as usize + work.draft_token_ids.len())
+            .map(|chunk| chunk.num_tokens as usize + chunk.draft_token_ids.len())
             .sum();
-        assert!(self.rows.len() <= self.limits.max_num_batched_tokens);
-        assert!(tokens <= self.limits.max_num_batched_tokens + self.limits.max_bidirectional_span);
+        assert!(self.requests.len() <= self.config.max_num_batched_tokens);
+        assert!(tokens <= self.config.max_num_batched_tokens + self.config.max_bidirectional_span);
         self.copy(&step.state_restores);
-        let rows =
-            step.scheduled_requests.iter().map(|work| self.work(work, &clients[work.id as usize]));
-        let rows = rows.collect::<Option<_>>()?;
+        let results = step
+            .scheduled_requests
+            .iter()
+            .map(|chunk| self.execute_chunk(chunk, &clients[chunk.id as usize]));
+        let results = results.collect::<Option<_>>()?;
         self.copy(&step.state_snapshots);
         self.restores += step.state_restores.len();
         self.snapshots += step.state_snapshots.len();
-        Some(StepResult { outputs: rows })
+        Some(StepResult { outputs: results })
     }
 
     fn copy(&mut self, copies: &[BlockCopy]) {
@@ -131,69 +137,85 @@ impl Shard {
         self.caches.iter_mut().for_each(Cache::begin_phase);
     }
 
-    fn work(
+    fn execute_chunk(
         &mut self,
-        work: &ScheduledRequest,
-        Client { ask, .. }: &Client,
+        chunk: &ScheduledRequest,
+        Client { spec, .. }: &Client,
     ) -> Option<RequestOutput> {
         let mut result = RequestOutput::default();
-        let row = self.rows.get_mut(&work.id).expect("a working row exists");
-        let held = row.adapter.map(|handle| &self.adapters[&handle]);
-        assert!(work.num_tokens > 0 && held.is_none_or(|held| held.tier == Tier::Device));
-        if row.has_failed {
+        let request = self.requests.get_mut(&chunk.id).expect("a scheduled request exists");
+        let adapter = request.adapter.map(|handle| &self.adapters[&handle]);
+        assert!(chunk.num_tokens > 0 && adapter.is_none_or(|adapter| adapter.tier == Tier::Device));
+        if request.has_failed {
             return Some(result);
         }
-        row.tables
+        request
+            .tables
             .iter_mut()
-            .zip(&work.new_block_ids)
+            .zip(&chunk.new_block_ids)
             .for_each(|(table, new)| table.extend(&new.ids));
-        let (start, end) = (row.computed, row.computed + work.num_tokens as usize);
-        let weights = model::weights(held.map(|held| &*held.digest));
-        assert!(!(start + 1..end).contains(&row.adapter_start), "a chunk has two sets of weights");
-        assert!(ask.units.iter().all(|unit| !(unit.start + 1..unit.end).contains(&end)));
-        let inputs =
-            model::Inputs { weights, adapter_start: row.adapter_start, images: &row.images };
-        assert!(work.draft_token_ids.is_empty() || end == row.tokens.len());
-        assert!(row.is_long || !self.limits.kv_cache.is_long(end + work.draft_token_ids.len()));
+        let start = request.computed;
+        let end = request.computed + chunk.num_tokens as usize;
+        let weights = model::weights(adapter.map(|adapter| &*adapter.digest));
+        assert!(
+            !(start + 1..end).contains(&request.adapter_start),
+            "a chunk has two sets of weights"
+        );
+        assert!(spec.spans.iter().all(|span| !(span.start + 1..span.end).contains(&end)));
+        let inputs = model::Inputs {
+            weights,
+            adapter_start: request.adapter_start,
+            images: &request.images,
+        };
+        assert!(chunk.draft_token_ids.is_empty() || end == request.tokens.len());
+        assert!(
+            request.is_long || !self.config.kv_cache.is_long(end + chunk.draft_token_ids.len())
+        );
         let entries = model::entries(
             inputs,
-            row.is_long,
-            &[&row.tokens[..end], &work.draft_token_ids].concat(),
+            request.is_long,
+            &[&request.tokens[..end], &chunk.draft_token_ids].concat(),
         );
-        let groups = self.caches.iter_mut().zip(&row.tables);
+        let groups = self.caches.iter_mut().zip(&request.tables);
         let seen: Vec<_> =
             groups.map(|(cache, table)| cache.compute(table, &entries, start)).collect();
-        (row.computed, self.computed_tokens) = (end, self.computed_tokens + end - start);
+        request.computed = end;
+        self.computed_tokens += end - start;
         let token = |id| Token { id, ..Token::default() };
-        result.prompt_logprobs =
-            (start + 1..row.scored.min(end + 1)).map(|at| token(row.tokens[at])).collect();
-        if end < row.tokens.len() {
+        result.prompt_logprobs = (start + 1..request.num_prompt_logprobs.min(end + 1))
+            .map(|at| token(request.tokens[at]))
+            .collect();
+        if end < request.tokens.len() {
             return Some(result);
         }
-        let made = end - ask.prompt.len();
-        assert!(made + work.draft_token_ids.len() < ask.count, "a step goes beyond the last token");
-        // A guess that is not finite spoils all of its row's work.
-        let reach = made..=made + work.draft_token_ids.len();
-        match ask.trap {
-            Some(Trap::Kills(at)) if reach.contains(&at) => return None,
-            Some(Trap::Fails(at)) if reach.contains(&at) => {
-                (row.has_failed, result.error) = (true, Some("not finite".into()));
+        let num_generated = end - spec.prompt.len();
+        assert!(
+            num_generated + chunk.draft_token_ids.len() < spec.count,
+            "a step goes beyond the last token"
+        );
+        // A draft token whose logits are not finite fails its request's whole chunk.
+        let positions = num_generated..=num_generated + chunk.draft_token_ids.len();
+        match spec.fault {
+            Some(Fault::Crashes(at)) if positions.contains(&at) => return None,
+            Some(Fault::Fails(at)) if positions.contains(&at) => {
+                request.has_failed = true;
+                result.error = Some("not finite".into());
                 return Some(result);
             }
             _ => {}
         }
-        for (index, mask) in
-            [&work.grammar_bitmask].into_iter().chain(&work.draft_grammar_bitmasks).enumerate()
+        for (index, bitmask) in
+            [&chunk.grammar_bitmask].into_iter().chain(&chunk.draft_grammar_bitmasks).enumerate()
         {
-            let own = seen
+            let group_hashes = seen
                 .iter()
-                .map(|group| group[group.len() - 1 - work.draft_token_ids.len() + index]);
-            let id = model::sample(own, mask);
-            row.tokens.push(id);
-            if work.draft_token_ids.get(index) == Some(&id) {
+                .map(|group| group[group.len() - 1 - chunk.draft_token_ids.len() + index]);
+            let id = model::sample(group_hashes, bitmask);
+            request.tokens.push(id);
+            if chunk.draft_token_ids.get(index) == Some(&id) {
                 result.accepted.push(token(id));
-                row.computed += 1;
-            } else if row.pools {
+                request.computed += 1;
+            } else if request.pools {
                 result.pooler_output.push(id as u8);
             } else {
                 result.sampled = Some(token(id));

@@ -1,6 +1,6 @@
-//! Plays the driver and the clients. A step takes one tick, unless `step_ticks` is set.
+//! Simulates the driver and the clients. A step takes one tick, unless `step_ticks` is set.
 
-use super::client::{Ask, Client};
+use super::client::{Client, RequestSpec};
 use super::shard::{Held, Shard};
 use super::{cache, model};
 use crate::{
@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 
 pub const TICK: Duration = Duration::from_millis(10);
 
-pub fn roomy() -> SchedulerConfig {
+pub fn roomy_config() -> SchedulerConfig {
     SchedulerConfig {
         pool_bytes: 100,
         host_bytes: 1000,
@@ -42,20 +42,20 @@ pub fn roomy() -> SchedulerConfig {
 pub struct Source {
     pub bytes: u64,
     pub download_ticks: usize,
-    /// Of its files.
+    /// The version of its files.
     pub version: usize,
     /// The versions that have been uploaded after the first, and the current one.
     pub uploads: u64,
     pub current: u64,
     pub tenant: TenantId,
     pub is_broken: bool,
-    /// Reading it kills the shard.
-    pub is_deadly: bool,
+    /// Reading it crashes the shard.
+    pub crashes_shard: bool,
     pub is_named: bool,
     pub pinned: bool,
     /// The directory that it lies under.
     pub mount: usize,
-    /// For a merge.
+    /// The members, if it is a merge.
     pub members: Option<[usize; 2]>,
 }
 
@@ -67,24 +67,30 @@ struct Download {
     parts: Vec<AdapterHandle>,
 }
 
-pub struct World {
+struct PendingBitmask {
+    ready_at: usize,
+    client: usize,
+    draft: Draft,
+}
+
+pub struct Simulation {
     pub scheduler: Scheduler,
     pub shard: Shard,
     pub clients: Vec<Client>,
     pub sources: Vec<Source>,
-    /// The next shard gets these.
-    pub limits: SchedulerConfig,
+    /// The config that the shard gets at its next restart.
+    pub config: SchedulerConfig,
     pub tick: usize,
     pub step_ticks: usize,
     pub restart_ticks: usize,
     pub download_count: usize,
-    pub deaths: usize,
+    pub crashes: usize,
     /// Moves that are still to fail.
     pub failing_moves: usize,
     /// The bytes that the disk cache and a download can take together.
     pub disk_size: u64,
     pub steps: VecDeque<Step>,
-    /// Those whose pauses have been acknowledged, and those whose have not yet.
+    /// The tenants whose pauses have been acknowledged, and those whose have not yet.
     paused: HashSet<TenantId>,
     pausing: HashSet<TenantId>,
     start: Instant,
@@ -93,26 +99,25 @@ pub struct World {
     /// Clients that are not yet submitted, and whether each still waits for a merge's members.
     acquiring: Vec<(usize, bool)>,
     downloads: Vec<Download>,
-    /// The tick at which each is ready, its client and its draft.
-    masks: Vec<(usize, usize, Draft)>,
+    pending_bitmasks: Vec<PendingBitmask>,
     moves: VecDeque<MoveRequest>,
-    /// Since the last plan.
-    has_news: bool,
+    /// Whether anything has happened since the last schedule.
+    has_events: bool,
 }
 
-impl World {
-    pub fn new(limits: SchedulerConfig, sources: Vec<Source>) -> Self {
+impl Simulation {
+    pub fn new(config: SchedulerConfig, sources: Vec<Source>) -> Self {
         Self {
-            scheduler: Scheduler::new(limits.clone()),
-            shard: Shard::new(&limits),
+            scheduler: Scheduler::new(config.clone()),
+            shard: Shard::new(&config),
             clients: Vec::new(),
             sources,
-            limits,
+            config,
             tick: 0,
             step_ticks: 1,
             restart_ticks: 3,
             download_count: 0,
-            deaths: 0,
+            crashes: 0,
             failing_moves: 0,
             disk_size: u64::MAX,
             steps: VecDeque::new(),
@@ -122,24 +127,26 @@ impl World {
             restart: None,
             acquiring: Vec::new(),
             downloads: Vec::new(),
-            masks: Vec::new(),
+            pending_bitmasks: Vec::new(),
             moves: VecDeque::new(),
-            has_news: false,
+            has_events: false,
         }
     }
 
-    pub fn with_sizes(limits: SchedulerConfig, sizes: &[u64]) -> Self {
+    pub fn with_sizes(config: SchedulerConfig, sizes: &[u64]) -> Self {
         let sources = sizes.iter().map(|&bytes| Source { bytes, ..Source::default() });
-        Self::new(limits, sources.collect())
+        Self::new(config, sources.collect())
     }
 
     pub fn send(&mut self, adapter: Option<usize>, prompt: &[u32], count: usize) -> usize {
-        self.ask(Ask::new(adapter, prompt, count))
+        self.submit(RequestSpec::new(adapter, prompt, count))
     }
 
-    pub fn ask(&mut self, ask: Ask) -> usize {
-        let (id, adapter, version) = (self.clients.len(), ask.adapter, ask.version);
-        self.clients.push(Client { tokens: ask.prompt.clone(), ask, ..Client::default() });
+    pub fn submit(&mut self, spec: RequestSpec) -> usize {
+        let id = self.clients.len();
+        let adapter = spec.adapter;
+        let version = spec.version;
+        self.clients.push(Client { tokens: spec.prompt.clone(), spec, ..Client::default() });
         let members = adapter.and_then(|adapter| self.sources[adapter].members);
         for adapter in members.map_or(Vec::from_iter(adapter), Vec::from) {
             let Source { uploads, current, .. } = self.sources[adapter];
@@ -170,8 +177,8 @@ impl World {
         for changed in [current, version].into_iter().filter(|_| pinned) {
             self.scheduler.invalidate(&self.spec(adapter, changed));
         }
-        (self.sources[adapter].current, self.sources[adapter].uploads) =
-            (version, uploads.max(version));
+        self.sources[adapter].current = version;
+        self.sources[adapter].uploads = uploads.max(version);
         self.settle();
     }
 
@@ -187,17 +194,17 @@ impl World {
         self.scheduler.status(Viewer::Admin)
     }
 
-    /// What the driver's timer does.
+    /// Expires timeouts, as the driver's timer does.
     pub fn expire(&mut self) {
         self.scheduler.expire_timeouts(self.now());
         self.settle();
     }
 
-    pub fn kill(&mut self) {
+    pub fn crash(&mut self) {
         if self.restart.replace(self.tick + self.restart_ticks).is_none() {
-            self.deaths += 1;
+            self.crashes += 1;
             (self.downloads, self.moves, self.steps) = Default::default();
-            self.shard = Shard::new(&self.limits);
+            self.shard = Shard::new(&self.config);
             self.scheduler.on_shards_lost(self.now());
             self.settle();
         }
@@ -209,30 +216,36 @@ impl World {
     }
 
     pub fn open(&self, adapter: Option<usize>) -> usize {
-        let is_open = |client: &&Client| client.end.is_none() && client.ask.adapter == adapter;
+        let is_open = |client: &&Client| client.end.is_none() && client.spec.adapter == adapter;
         self.clients.iter().filter(is_open).count()
     }
 
-    /// Only an event leads to a plan, so that a request which waits for no event is caught.
+    /// Advances one tick. Only an event leads to a schedule, so that a request which waits for no
+    /// event is caught.
     pub fn advance(&mut self) {
         self.tick += 1;
-        let (tick, now) = (self.tick, self.now());
+        let tick = self.tick;
+        let now = self.now();
         if self.restart.take_if(|end| *end <= tick).is_some() {
-            (self.shard, self.has_news) = (Shard::new(&self.limits), true);
-            self.scheduler.on_shards_restarted(self.limits.clone());
+            self.shard = Shard::new(&self.config);
+            self.has_events = true;
+            self.scheduler.on_shards_restarted(self.config.clone());
         }
-        for (_, client, draft) in Vec::from_iter(self.masks.extract_if(.., |mask| mask.0 <= tick)) {
-            self.allow(client, draft);
+        let ready = self.pending_bitmasks.extract_if(.., |pending| pending.ready_at <= tick);
+        for PendingBitmask { client, draft, .. } in Vec::from_iter(ready) {
+            self.send_bitmask(client, draft);
         }
-        for done in self.downloads.extract_if(.., |one| one.end <= tick).collect::<Vec<_>>() {
-            if self.sources[done.adapter].is_deadly {
-                return self.kill();
+        for done in
+            self.downloads.extract_if(.., |download| download.end <= tick).collect::<Vec<_>>()
+        {
+            if self.sources[done.adapter].crashes_shard {
+                return self.crash();
             }
             let outcome = self.download(&done);
             self.scheduler.on_download_finished(done.handle, outcome, now);
-            self.has_news = true;
+            self.has_events = true;
         }
-        // Before the step, so that an eviction which is ordered too early is caught.
+        // Moves run before the step, so that an eviction which is ordered too early is caught.
         if let Some(order) = self.moves.pop_front() {
             let is_drop = order.to() == Tier::Nowhere;
             let is_doomed = self.failing_moves > 0 && !is_drop;
@@ -241,15 +254,15 @@ impl World {
             let fails = is_doomed || (order.to() == Tier::Disk && !self.disk_holds(bytes));
             let error = (!self.shard.move_adapter(order, fails) && !is_drop).then(|| "lost".into());
             self.scheduler.on_move_finished(MoveResult { request: Some(order), error }, now);
-            self.has_news = true;
+            self.has_events = true;
         }
         if let Some(step) = self.steps.pop_front_if(|_| tick % self.step_ticks == 0) {
-            let Some(result) = self.shard.step(step, &self.clients) else { return self.kill() };
-            let outputs = self.scheduler.update_from_output(result);
-            self.carry_out(outputs);
-            self.has_news = true;
+            let Some(result) = self.shard.step(step, &self.clients) else { return self.crash() };
+            let actions = self.scheduler.update_from_output(result);
+            self.carry_out(actions);
+            self.has_events = true;
         }
-        if self.has_news {
+        if self.has_events {
             self.settle();
         }
     }
@@ -263,12 +276,12 @@ impl World {
     }
 
     pub fn finish(&mut self) {
-        self.run_until(|world| {
-            world.restart.is_none()
-                && world.downloads.is_empty()
-                && world.masks.is_empty()
-                && world.moves.is_empty()
-                && world.steps.is_empty()
+        self.run_until(|sim| {
+            sim.restart.is_none()
+                && sim.downloads.is_empty()
+                && sim.pending_bitmasks.is_empty()
+                && sim.moves.is_empty()
+                && sim.steps.is_empty()
         });
         let has_ended = |client: &Client| client.end.is_some();
         assert!(self.clients.iter().all(has_ended), "a request waits for nothing");
@@ -291,12 +304,12 @@ impl World {
         });
         let Source { is_named, pinned, mount, tenant, current, .. } = self.sources[adapter];
         let fingerprint = (is_named || pinned).then(Default::default);
-        let lane = DownloadQueue::Directory(mount.to_string().into());
+        let download_queue = DownloadQueue::Directory(mount.to_string().into());
         AdapterSpec {
             tenant,
             id,
             origin,
-            download_queue: lane,
+            download_queue,
             version,
             fingerprint,
             pinned: pinned && version == current,
@@ -342,11 +355,11 @@ impl World {
     fn settle(&mut self) {
         loop {
             self.submit_ready();
-            self.has_news = false;
-            let outputs = self.scheduler.schedule(self.now());
-            self.carry_out(outputs);
+            self.has_events = false;
+            let actions = self.scheduler.schedule(self.now());
+            self.carry_out(actions);
             self.submit_ready();
-            if !self.has_news {
+            if !self.has_events {
                 self.paused.extend(self.pausing.extract_if(|by| !self.scheduler.is_pausing(*by)));
                 return;
             }
@@ -358,20 +371,24 @@ impl World {
             let leases = self.clients[id].leases.iter();
             let outcomes: Option<Result<Vec<_>>> =
                 leases.map(|handle| self.scheduler.download_result(*handle)).collect();
-            self.has_news |= outcomes.is_some();
+            self.has_events |= outcomes.is_some();
             match outcomes {
                 _ if self.clients[id].end.is_some() => {}
                 None => self.acquiring.push((id, needs_merge)),
                 Some(Err(error)) => self.end(id, Err(error)),
                 Some(Ok(_)) if needs_merge => self.merge(id),
                 Some(Ok(infos)) => {
-                    let (now, client) = (self.now(), &mut self.clients[id]);
+                    let now = self.now();
+                    let client = &mut self.clients[id];
                     client.weights = model::weights(infos.first().map(|info| &*info.digest));
                     let version = infos.first().and_then(|info| info.digest.split('@').nth(1));
-                    assert!(version.is_none_or(|own| {
-                        own.parse().ok().is_none_or(|own: u64| own == client.upload)
+                    assert!(version.is_none_or(|version_number| {
+                        version_number
+                            .parse()
+                            .ok()
+                            .is_none_or(|version_number: u64| version_number == client.upload)
                     }));
-                    let request = client.request(&self.limits.kv_cache);
+                    let request = client.request(&self.config.kv_cache);
                     match self.scheduler.check_queue_capacity(request.queue_key()) {
                         Ok(()) => self.scheduler.add_request(id as u64, request, now),
                         Err(error) => self.end(id, Err(error)),
@@ -383,35 +400,40 @@ impl World {
 
     fn merge(&mut self, id: usize) {
         let client = &mut self.clients[id];
-        let (name, handles) = (client.ask.adapter.unwrap().to_string(), take(&mut client.leases));
+        let name = client.spec.adapter.unwrap().to_string();
+        let handles = take(&mut client.leases);
         let merge = Merge { handles: handles.clone(), strategy: name.clone(), ..Merge::default() };
-        let spec = AdapterSpec::for_merge(client.ask.share.tenant, name, merge);
+        let spec = AdapterSpec::for_merge(client.spec.share.tenant, name, merge);
         self.acquire(id, spec);
         handles.into_iter().for_each(|member| _ = self.scheduler.release_adapter(member));
         self.acquiring.push((id, false));
     }
 
-    fn follow(&mut self, id: usize, tokens: &[u32], draft: Draft) {
+    fn advance_grammar(&mut self, id: usize, tokens: &[u32], draft: Draft) {
         let client = &mut self.clients[id];
-        client.followed.extend(tokens);
-        assert_eq!(client.followed, client.output());
-        match client.ask.mask_ticks.expect("only a grammar follows") {
-            0 => self.allow(id, draft),
-            ticks => self.masks.push((self.tick + ticks, id, draft)),
+        client.grammar_tokens.extend(tokens);
+        assert_eq!(client.grammar_tokens, client.output());
+        match client.spec.bitmask_ticks.expect("only a grammar follows") {
+            0 => self.send_bitmask(id, draft),
+            ticks => self.pending_bitmasks.push(PendingBitmask {
+                ready_at: self.tick + ticks,
+                client: id,
+                draft,
+            }),
         }
     }
 
-    fn allow(&mut self, id: usize, mut draft: Draft) {
+    fn send_bitmask(&mut self, id: usize, mut draft: Draft) {
         let client = &self.clients[id];
-        for (position, guess) in (client.tokens.len() + 1..).zip(&mut draft.tokens) {
-            guess.grammar_bitmask = model::mask(position);
+        for (position, draft_token) in (client.tokens.len() + 1..).zip(&mut draft.tokens) {
+            draft_token.grammar_bitmask = model::bitmask(position);
         }
-        self.scheduler.set_grammar_bitmask(id as u64, client.mask().unwrap(), draft);
-        self.has_news = true;
+        self.scheduler.set_grammar_bitmask(id as u64, client.bitmask().unwrap(), draft);
+        self.has_events = true;
     }
 
-    fn carry_out(&mut self, outputs: Vec<Action>) {
-        for output in outputs {
+    fn carry_out(&mut self, actions: Vec<Action>) {
+        for output in actions {
             assert!(self.restart.is_none() || matches!(output, Action::Output(..)));
             match output {
                 Action::Download(request) => {
@@ -432,39 +454,39 @@ impl World {
                 }
                 Action::Move { order, .. } => self.moves.push_back(order),
                 Action::Step(step) => self.send_step(step),
-                Action::Output(id, reply) => self.receive(id as usize, reply),
+                Action::Output(id, result) => self.receive(id as usize, result),
                 Action::AdvanceGrammar(id, tokens, draft) => {
-                    self.follow(id as usize, &tokens, draft)
+                    self.advance_grammar(id as usize, &tokens, draft)
                 }
             }
         }
     }
 
     fn send_step(&mut self, step: Step) {
-        assert!(self.steps.len() < self.limits.steps_in_flight);
+        assert!(self.steps.len() < self.config.steps_in_flight);
         for new in &step.new_requests {
             let client = &mut self.clients[new.id as usize];
             assert_eq!(new.token_ids, client.tokens);
             client.started_at.get_or_insert(self.tick);
         }
         let mut in_flight = self.steps.iter().flat_map(|earlier| &earlier.scheduled_requests);
-        let is_free = |id| self.clients[id as usize].ask.mask_ticks.is_none();
+        let is_free = |id| self.clients[id as usize].spec.bitmask_ticks.is_none();
         assert!(in_flight.all(|work| is_free(work.id) && work.draft_token_ids.is_empty()));
         self.steps.push_back(step);
     }
 
-    fn receive(&mut self, id: usize, reply: Result<TokenOutput>) {
+    fn receive(&mut self, id: usize, result: Result<TokenOutput>) {
         let client = &mut self.clients[id];
-        assert!(client.end.is_none(), "a reply after the end");
-        let generated = match reply {
-            Ok(generated) => generated,
+        assert!(client.end.is_none(), "an output after the end");
+        let token_output = match result {
+            Ok(token_output) => token_output,
             Err(error) => return self.end(id, Err(error)),
         };
-        let pausers = [TenantId::OPERATOR, client.ask.share.tenant];
+        let pausers = [TenantId::OPERATOR, client.spec.share.tenant];
         assert!(!pausers.iter().any(|by| self.paused.contains(by)), "a token during a pause");
-        client.receive(&generated, &self.limits.kv_cache);
+        client.receive(&token_output, &self.config.kv_cache);
         client.first_token_at.get_or_insert(self.tick);
-        if generated.is_last {
+        if token_output.is_last {
             self.end(id, Ok(true));
         }
     }
@@ -475,6 +497,6 @@ impl World {
         for handle in take(&mut self.clients[id].leases) {
             self.scheduler.release_adapter(handle);
         }
-        self.has_news = true;
+        self.has_events = true;
     }
 }

@@ -1,4 +1,4 @@
-//! The shape of the KV cache.
+//! The shape of the KV cache: its block size and its cache groups.
 
 use lorabay_types::proto;
 use lorabay_types::proto::ShardInfo;
@@ -8,16 +8,17 @@ pub struct KvCacheConfig {
     pub block_size: usize,
     pub groups: Vec<KvCacheGroup>,
     pub enable_prefix_caching: bool,
-    /// A longer sequence has other rotary frequencies at all its positions.
+    /// With LongRoPE, a sequence longer than this has other rotary frequencies at all its
+    /// positions.
     pub longrope_threshold: Option<usize>,
 }
 
-/// Layers that remember the same tokens, and so share block numbers.
+/// Layers that keep the same tokens, and so share block ids.
 #[derive(Clone, Copy, Debug)]
 pub struct KvCacheGroup {
     pub kind: KvCacheKind,
     pub num_blocks: usize,
-    /// The most that a request is given at once.
+    /// The most blocks that a request is given at once.
     pub max_blocks_per_request: usize,
 }
 
@@ -27,12 +28,13 @@ pub enum KvCacheKind {
     Sliding {
         window: usize,
     },
-    /// A request updates one block in place. Cached ones are copies of that, taken between blocks.
+    /// A recurrent state, which is one block that is updated in place. Cached blocks are snapshots
+    /// of it, taken at block boundaries.
     State,
 }
 
 impl KvCacheConfig {
-    /// With no more blocks than `other` has.
+    /// Returns this config with no more blocks than `other` has.
     pub fn clamp_to(mut self, other: &Self) -> Self {
         for (group, other) in self.groups.iter_mut().zip(&other.groups) {
             group.num_blocks = group.num_blocks.min(other.num_blocks);
@@ -42,7 +44,7 @@ impl KvCacheConfig {
         self
     }
 
-    /// Those of the attention that sees furthest. The cache is said to hold their tokens.
+    /// Returns the blocks of the largest attention group, which define the cache's capacity.
     pub fn num_blocks(&self) -> usize {
         let attention = self.groups.iter().filter(|group| group.kind != KvCacheKind::State);
         attention.map(|group| group.num_blocks).max().unwrap_or_default()
@@ -52,13 +54,14 @@ impl KvCacheConfig {
         self.num_blocks() as u64 * self.block_size as u64
     }
 
+    /// Returns whether a sequence of this length uses LongRoPE's long frequencies.
     pub fn is_long(&self, length: usize) -> bool {
-        self.longrope_threshold.is_some_and(|short| length > short)
+        self.longrope_threshold.is_some_and(|threshold| length > threshold)
     }
 }
 
 impl KvCacheKind {
-    /// The first position that it takes to go on from `position`.
+    /// Returns the first position whose cache is needed to continue from `position`.
     pub(super) fn first_needed(self, position: usize) -> usize {
         match self {
             Self::Full => 0,
@@ -86,7 +89,10 @@ impl From<&proto::CacheGroup> for KvCacheGroup {
             Some(window) => KvCacheKind::Sliding { window: window as usize },
             None => KvCacheKind::Full,
         };
-        let request_blocks = group.max_blocks_per_request as usize;
-        Self { kind, num_blocks: group.num_blocks as usize, max_blocks_per_request: request_blocks }
+        Self {
+            kind,
+            num_blocks: group.num_blocks as usize,
+            max_blocks_per_request: group.max_blocks_per_request as usize,
+        }
     }
 }

@@ -1,7 +1,14 @@
-//! Numbers the prefixes, of whole blocks, that are cached or running.
+//! Gives an id to each prefix of whole blocks that is cached or running.
 //!
-//! A prefix is known while anything holds it: a cached block, a request or a longer prefix. So it
-//! outlives its own blocks, which a window or a state does not need in order to go on.
+//! A full block enters the prefix cache once the shard has acknowledged the step that filled it.
+//! Its key has three parts: its tokens, the digests of the adapter and the images that start among
+//! them, and the prefix before it. A first block has the tenant and the request's `cache_salt` in
+//! place of that prefix. Keys are compared in full and not by hash, so no collision can mix two
+//! contexts.
+//!
+//! A prefix is known while anything refers to it: a cached block, a request or a longer prefix. So
+//! it can outlive its own blocks, which a sliding window or a recurrent state does not need to
+//! continue.
 
 use lorabay_types::TenantId;
 use std::collections::HashMap;
@@ -9,12 +16,12 @@ use std::sync::Arc;
 
 pub type PrefixId = u64;
 
-/// Requests share prefixes only if they agree in this.
+/// The start of every key. Requests share prefixes only if their roots are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Root {
     pub tenant: TenantId,
     pub salt: Option<Arc<str>>,
-    /// Beyond the model's short context.
+    /// Whether the sequence is beyond the LongRoPE threshold.
     pub is_long: bool,
 }
 
@@ -24,51 +31,51 @@ pub enum Prefix {
     Known(PrefixId),
 }
 
-/// What changes a request's cache from a position on, besides its tokens: the digest of an adapter
-/// that starts there, or of an image.
+/// A position, and the digest of an adapter or an image that starts there. Besides the tokens, only
+/// these change a request's cache.
 pub type Digest = (usize, Arc<str>);
 
 /// What tells a block from the others that follow the same prefix.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct Content {
+pub struct BlockContent {
     tokens: Arc<[u32]>,
     digests: Vec<Digest>,
 }
 
-impl Content {
-    /// Of each full block from number `first` on.
+impl BlockContent {
+    /// Returns the content of each full block from index `first` on.
     pub fn of_blocks(
         tokens: &[u32],
         digests: &[Digest],
-        size: usize,
+        block_size: usize,
         first: usize,
     ) -> impl Iterator<Item = Self> {
-        tokens.chunks_exact(size).enumerate().skip(first).map(move |(block, tokens)| {
-            let own = digests.iter().filter(|(position, _)| position / size == block);
-            Self { tokens: tokens.into(), digests: own.cloned().collect() }
+        tokens.chunks_exact(block_size).enumerate().skip(first).map(move |(block, tokens)| {
+            let in_block = digests.iter().filter(|(position, _)| position / block_size == block);
+            Self { tokens: tokens.into(), digests: in_block.cloned().collect() }
         })
     }
 }
 
 /// A prefix and the next block. They are compared in full, so that no hash collision can give one
 /// request another's context.
-type Key = (Prefix, Content);
+type Key = (Prefix, BlockContent);
 
 struct Node {
     key: Key,
-    holders: usize,
+    ref_count: usize,
 }
 
 #[derive(Default)]
-pub struct Prefixes {
+pub struct PrefixIndex {
     ids: HashMap<Key, PrefixId>,
     nodes: HashMap<PrefixId, Node>,
     last_id: PrefixId,
 }
 
-impl Prefixes {
-    /// The known prefixes of these blocks, shortest first.
-    pub fn path(&self, root: &Root, blocks: impl Iterator<Item = Content>) -> Vec<PrefixId> {
+impl PrefixIndex {
+    /// Returns the known prefixes of these blocks, shortest first.
+    pub fn path(&self, root: &Root, blocks: impl Iterator<Item = BlockContent>) -> Vec<PrefixId> {
         let step = |prefix: &mut Prefix, block| {
             let id = *self.ids.get(&(prefix.clone(), block))?;
             *prefix = Prefix::Known(id);
@@ -77,14 +84,14 @@ impl Prefixes {
         blocks.scan(Prefix::Empty(root.clone()), step).collect()
     }
 
-    /// Trades a hold on `prefix` for one on the prefix that is a block longer.
-    pub fn extend(&mut self, prefix: &mut Prefix, block: Content) -> PrefixId {
+    /// Extends `prefix` by a block, and moves the caller's reference to the longer prefix.
+    pub fn extend(&mut self, prefix: &mut Prefix, block: BlockContent) -> PrefixId {
         let id = *self.ids.entry((prefix.clone(), block)).or_insert_with_key(|key| {
             self.last_id += 1;
-            self.nodes.insert(self.last_id, Node { key: key.clone(), holders: 0 });
+            self.nodes.insert(self.last_id, Node { key: key.clone(), ref_count: 0 });
             self.last_id
         });
-        let is_new = self.nodes[&id].holders == 0;
+        let is_new = self.nodes[&id].ref_count == 0;
         self.hold(&Prefix::Known(id));
         let shorter = std::mem::replace(prefix, Prefix::Known(id));
         if !is_new {
@@ -95,15 +102,15 @@ impl Prefixes {
 
     pub fn hold(&mut self, prefix: &Prefix) {
         if let Prefix::Known(id) = prefix {
-            self.node(*id).holders += 1;
+            self.node(*id).ref_count += 1;
         }
     }
 
     pub fn release(&mut self, mut prefix: Prefix) {
         while let Prefix::Known(id) = prefix {
             let node = self.node(id);
-            node.holders -= 1;
-            if node.holders > 0 {
+            node.ref_count -= 1;
+            if node.ref_count > 0 {
                 return;
             }
             let key = node.key.clone();

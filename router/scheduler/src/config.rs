@@ -1,0 +1,25 @@
+//! The scheduler's budgets and limits.
+
+use crate::{KvCacheConfig, QueueLimits};
+use lorabay_types::SpeculativeConfig;
+use std::time::Duration;
+
+#[derive(Clone, Debug)]
+pub struct SchedulerConfig {
+    /// The bytes that adapters may take on the device, in host memory and in the disk cache.
+    pub pool_bytes: u64,
+    pub host_bytes: u64,
+    pub disk_bytes: u64,
+    pub max_active_adapters: usize,
+    /// How long an adapter waits for room in the pool before busy ones are drained for it.
+    pub cycle_time: Duration,
+    pub kv_cache: KvCacheConfig,
+    /// The token budget of a step, which prefill chunks and decodes share.
+    pub max_num_batched_tokens: usize,
+    /// A step may exceed its budget by this many tokens, to finish a bidirectional span.
+    pub max_bidirectional_span: usize,
+    /// How many steps may be unanswered at once.
+    pub steps_in_flight: usize,
+    pub queue_limits: QueueLimits,
+    pub speculation: SpeculativeConfig,
+}
