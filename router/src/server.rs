@@ -11,13 +11,12 @@ use std::time::Duration;
 use tokio::net::TcpListener;
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
-use tokio::time::{sleep, timeout};
+use tokio::time::timeout;
 use tower_http::cors::CorsLayer;
 use tracing::{info, warn};
 
 /// The Python API and `LOG_LEVEL` settings select these lines by their target.
 const LOG_TARGET: &str = "lorabay_router::serving";
-const DRAIN_POLL: Duration = Duration::from_millis(20);
 /// For the errors of the requests that were cut short to reach their clients.
 const LAST_WORDS: Duration = Duration::from_secs(1);
 
@@ -71,12 +70,9 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let serving = async {
-            engine.resolver.preload(&engine.config.resolver, engine.shard_info.host_bytes).await?;
+            engine.preload_adapters().await?;
             self.open(&engine, listeners)?;
-            let tenants = &engine.config.policy.access.tenants;
-            // Nobody else could end the pause of a tenant that has no key.
-            let tenants = tenants.watch_file(|removed| engine.driver.resume(removed));
-            tokio::join!(engine.resolver.watch_registry(), engine.resolver.sweep(), tenants);
+            engine.run_background_tasks().await;
             pending().await
         };
         tokio::select! {
@@ -84,14 +80,11 @@ impl Server {
             () = stop => info!(target: LOG_TARGET, "Stopping once the open requests have ended"),
         }
         // The port stays open meanwhile, so that probes and new requests get a 503.
-        engine.limiter.close();
         let draining = async {
-            while !engine.limiter.is_idle() {
-                sleep(DRAIN_POLL).await;
-            }
+            engine.drain().await;
             self.close().await;
         };
-        if timeout(engine.config.shutdown_timeout, draining).await.is_err() {
+        if timeout(engine.config().shutdown_timeout, draining).await.is_err() {
             warn!(target: LOG_TARGET, "Cutting short what is still open after --shutdown-timeout-s");
         }
         Ok(())
@@ -103,16 +96,16 @@ impl Server {
     }
 
     fn open(&mut self, engine: &Arc<Engine>, listeners: Listeners) -> anyhow::Result<()> {
-        let shard = &engine.shard_info;
+        let shard = &engine.info().shard;
         info!(target: LOG_TARGET,
             "Serving {:?} in {} on {} ({}, {} threads), with {} for adapters and {} tokens of KV cache",
-            engine.config.model_id,
+            engine.config().model_id,
             shard.dtype,
             shard.device,
             shard.kernels,
             shard.threads,
             bytesize::ByteSize(shard.pool_bytes),
-            engine.kv_cache.capacity_tokens(),
+            engine.info().kv_cache.capacity_tokens(),
         );
         if let Some(listener) = listeners.grpc {
             info!(target: LOG_TARGET, "JetStream's gRPC services are at {}", listener.local_addr()?);

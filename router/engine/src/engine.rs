@@ -1,106 +1,262 @@
-//! The engine, and how it starts.
+//! The engine's interface to the APIs.
 
 use crate::config::EngineConfig;
 use crate::driver::{Driver, ShardLauncher, Supervisor};
-use crate::generation::SeedGenerator;
-use crate::memory::MemoryBudget;
-use crate::metrics::{Metrics, ServerInfo};
+use crate::generation::{self, GenerateRequest, GenerationStream, ValidRequest, Validator};
+use crate::info::EngineInfo;
+use crate::inputs::InputProcessor;
+use crate::memory::{MemoryBudget, MemoryReservation};
+use crate::metrics::{MAX_ADAPTERS_IN_METRICS, Metrics, ServerInfo};
 use crate::policy::ConcurrencyLimiter;
-use crate::resolver::AdapterResolver;
-use anyhow::ensure;
-use lorabay_scheduler::{KvCacheConfig, SchedulerConfig};
-use lorabay_text::{ChatRenderer, GrammarCompiler, TextProcessor, marker_tokens};
-use lorabay_types::proto::{ShardInfo, Tasks};
-use lorabay_types::{SpeculativeConfig, unix_time};
+use crate::pooling::{PoolingInput, PoolingOptions, PoolingRequest, PoolingResponse};
+use crate::request_context::RequestContext;
+use crate::resolver::{AdapterResolver, AdapterSelector};
+use crate::submission::{Submission, Task};
+use crate::tokenize::{self, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
+use lorabay_scheduler::{PauseMode, TierStatus};
+use lorabay_types::{Caller, Error, Result, TenantId, Viewer, require};
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
+use tracing::{Instrument, info_span};
 
-/// Serves generation and pooling requests. Every API shares one.
+const MAX_CACHE_SALT_BYTES: usize = 1024;
+const IDLE_POLL_INTERVAL: Duration = Duration::from_millis(20);
+
+/// Serves generation and pooling requests. All APIs share one engine.
 pub struct Engine {
-    pub config: EngineConfig,
-    pub shard_info: ShardInfo,
-    pub kv_cache: KvCacheConfig,
-    pub text_processor: TextProcessor,
-    pub tasks: Arc<Tasks>,
-    pub max_input_length: usize,
-    pub started_at: u64,
-    pub limiter: Arc<ConcurrencyLimiter>,
-    pub driver: Driver,
-    pub resolver: AdapterResolver,
-    pub chat_renderer: ChatRenderer,
-    pub grammar_compiler: GrammarCompiler,
-    pub memory: MemoryBudget,
-    pub seeds: SeedGenerator,
-    pub metrics: Arc<Metrics>,
+    config: EngineConfig,
+    info: Arc<EngineInfo>,
+    limiter: Arc<ConcurrencyLimiter>,
+    resolver: AdapterResolver,
+    input_processor: Arc<InputProcessor>,
+    validator: Validator,
+    driver: Driver,
+    metrics: Arc<Metrics>,
 }
 
 impl Engine {
     /// Starts the shards. The returned future runs the scheduler, and ends only if the shards fail
-    /// for good. `python` runs the sandboxes.
-    pub async fn start<'a, P: ShardLauncher>(
+    /// permanently. `python` is the interpreter that runs the sandboxes.
+    pub async fn start<'a, L: ShardLauncher>(
         config: EngineConfig,
         python: &Path,
-        processes: &'a mut P,
-    ) -> anyhow::Result<(Arc<Self>, impl Future<Output = anyhow::Error> + use<'a, P>)> {
+        launcher: &'a mut L,
+    ) -> anyhow::Result<(Arc<Self>, impl Future<Output = anyhow::Error> + use<'a, L>)> {
         let template = config.chat_template.as_deref();
-        let (restarts, shards) =
-            Supervisor::start(processes, config.timeouts, config.max_restarts, template).await?;
-        let (mut info, vocabulary) = (shards.info.clone(), shards.text_processors.base.clone());
-        let max_total = info.max_total_tokens as usize;
-        let max_input_length = config.max_input_length.unwrap_or(max_total - 1);
-        ensure!(
-            max_input_length < max_total,
-            "--max-input-length must be below --max-total-tokens, which is {max_total}"
-        );
-
-        let limits = SchedulerConfig {
-            pool_bytes: info.pool_bytes,
-            host_bytes: info.host_bytes,
-            disk_bytes: config.adapter_disk_cache,
-            max_active_adapters: config.max_active_adapters,
-            cycle_time: config.adapter_cycle_time,
-            kv_cache: (&info).into(),
-            max_num_batched_tokens: info.max_num_batched_tokens as usize,
-            max_bidirectional_span: info.max_bidirectional_span as usize,
-            steps_in_flight: info.steps_in_flight as usize,
-            queue_limits: config.queue_limits,
-            speculation: info
-                .step_overhead_tokens
-                .map(|cost| SpeculativeConfig {
-                    num_speculative_tokens: config.num_speculative_tokens,
-                    step_overhead_tokens: cost as usize,
-                })
-                .unwrap_or_default(),
-        };
+        let (supervisor, shards) =
+            Supervisor::start(launcher, config.timeouts, config.max_restarts, template).await?;
+        let info = Arc::new(EngineInfo::new(&config, &shards)?);
+        let tenants = config.policy.access.tenants.clone();
         let metrics = Arc::new(Metrics::new(ServerInfo {
             model_name: config.served_model_name.clone(),
-            cache: (&info).into(),
+            kv_cache: (&info.shard).into(),
             max_active_adapters: config.max_active_adapters,
-            has_tenants: config.policy.access.tenants.is_enabled(),
+            has_tenants: tenants.is_enabled(),
         })?);
-        let (driver, driving) = Driver::new(limits, shards, restarts, &metrics);
-        let engine = Arc::new(Engine {
-            resolver: AdapterResolver::new(
-                driver.clone(),
-                &config.resolver,
-                config.policy.access.tenants.clone(),
-                &info.adapter_files,
-            )?,
+        let (driver, scheduler_loop) =
+            Driver::new(info.scheduler_config(&config), shards, supervisor, &metrics);
+        let resolver = AdapterResolver::new(
+            driver.clone(),
+            &config.resolver,
+            tenants,
+            &info.shard.adapter_files,
+        )?;
+        let memory = MemoryBudget::new(config.policy.max_response_memory);
+        let input_processor =
+            Arc::new(InputProcessor::new(&config, &info, python, driver.clone(), memory));
+        let engine = Self {
             limiter: ConcurrencyLimiter::new(config.max_concurrent_requests),
-            chat_renderer: ChatRenderer::new(python.into(), config.policy.max_body_size),
-            memory: MemoryBudget::new(config.policy.max_response_memory),
-            seeds: SeedGenerator::new(config.seed),
-            started_at: unix_time().as_secs(),
-            kv_cache: (&info).into(),
-            tasks: info.tasks.take().unwrap_or_default().into(),
-            shard_info: info,
+            validator: Validator::new(&config, &info, python, input_processor.clone()),
             config,
-            text_processor: vocabulary,
-            max_input_length,
+            info,
+            resolver,
+            input_processor,
             driver,
-            grammar_compiler: GrammarCompiler::new(python.into(), marker_tokens()),
             metrics,
-        });
-        Ok((engine, driving))
+        };
+        Ok((Arc::new(engine), scheduler_loop))
+    }
+
+    /// Validates a request, submits it to the scheduler, and returns the stream of its tokens.
+    ///
+    /// This waits for the first token, so that an error before it can still set the HTTP status.
+    pub async fn generate(&self, request: GenerateRequest) -> Result<GenerationStream> {
+        let mut submission = self.new_submission(Task::Generation, &request.selector);
+        let validated = self.validate(request, &mut submission).await;
+        let (context, request) = validated.inspect_err(|error| submission.fail(error))?;
+        GenerationStream::start(request, context, submission, self.reserve_memory()).await
+    }
+
+    /// Resolves the adapter of a pooling request with `num_inputs` inputs. The caller builds those
+    /// inputs with the adapter's settings, and passes them to [`Self::pool`].
+    pub async fn prepare_pooling(
+        &self,
+        selector: AdapterSelector,
+        num_inputs: usize,
+        options: PoolingOptions,
+    ) -> Result<PoolingRequest> {
+        require!(num_inputs > 0, "the input is empty");
+        let mut submission = self.new_submission(Task::Pooling, &selector);
+        let admitted = self.admit(selector, num_inputs, options.cache_salt.clone()).await;
+        let context = admitted.inspect_err(|error| submission.fail(error))?;
+        submission.on_adapter_resolved(&context);
+        Ok(PoolingRequest::new(context, submission, options, self.input_processor.clone()))
+    }
+
+    /// Runs the model on each input, and returns its pooled output.
+    pub async fn pool(
+        &self,
+        request: PoolingRequest,
+        inputs: Vec<PoolingInput>,
+    ) -> Result<PoolingResponse> {
+        request.run(inputs).await
+    }
+
+    /// Tokenizes a prompt of any length with its adapter's tokenizer.
+    pub async fn tokenize(
+        &self,
+        selector: AdapterSelector,
+        request: TokenizeRequest,
+    ) -> Result<TokenizeResponse> {
+        let context = self.admit(selector, 1, None).await?;
+        tokenize::tokenize(&self.input_processor, context, request).await
+    }
+
+    /// Decodes token ids with the adapter's tokenizer.
+    pub async fn detokenize(
+        &self,
+        selector: AdapterSelector,
+        token_ids: Vec<u32>,
+        skip_special_tokens: bool,
+    ) -> Result<DetokenizeResponse> {
+        let context = self.admit(selector, 1, None).await?;
+        tokenize::detokenize(context, token_ids, skip_special_tokens, self.reserve_memory()).await
+    }
+
+    /// Returns the interface that lists, loads, uploads and removes named adapters.
+    pub fn adapters(&self) -> &AdapterResolver {
+        &self.resolver
+    }
+
+    pub fn config(&self) -> &EngineConfig {
+        &self.config
+    }
+
+    pub fn info(&self) -> &EngineInfo {
+        &self.info
+    }
+
+    /// Returns an empty reservation against `--max-reply-memory`, which a response can grow.
+    pub fn reserve_memory(&self) -> MemoryReservation {
+        self.input_processor.memory.empty_reservation()
+    }
+
+    /// Reports the usage of each tier, and the adapters that `viewer` may see.
+    pub async fn status(&self, viewer: Viewer) -> Result<TierStatus> {
+        self.driver.status(viewer).await
+    }
+
+    /// Returns the metrics that `caller` may see, in Prometheus's text format.
+    pub async fn metrics(&self, caller: &Caller) -> Result<String> {
+        let mut stats = self.driver.stats(MAX_ADAPTERS_IN_METRICS, caller.viewer()).await?;
+        if !self.config.policy.access.shows_adapters_in_metrics(caller) {
+            stats.status.adapters.clear();
+        }
+        self.metrics.scrape(&stats, caller.viewer())
+    }
+
+    /// Counts an HTTP or gRPC request in `lorabay_requests_total`.
+    pub fn count_request(&self, route: &str, status: &str) {
+        self.metrics.requests.with_label_values(&[route, status]).inc();
+    }
+
+    /// Fails while the shards are stuck or restarting, and once the server is stopping.
+    pub async fn health(&self) -> Result<()> {
+        self.check_not_stopping()?;
+        self.driver.health().await
+    }
+
+    /// Pauses a tenant's requests, or all requests if the tenant is the operator. It returns once
+    /// those requests generate no further token.
+    pub async fn pause(&self, tenant: TenantId, mode: PauseMode) -> Result<()> {
+        self.driver.pause(tenant, mode).await
+    }
+
+    pub fn resume(&self, tenant: TenantId) {
+        self.driver.resume(tenant);
+    }
+
+    pub async fn is_paused(&self, tenant: TenantId) -> Result<bool> {
+        self.driver.is_paused(tenant).await
+    }
+
+    /// Loads the adapters that the flags name.
+    pub async fn preload_adapters(&self) -> Result<()> {
+        self.resolver.preload(&self.config.resolver, self.info.shard.host_bytes).await
+    }
+
+    /// Follows changes to the registry and the tenants file, and deletes abandoned uploads.
+    pub async fn run_background_tasks(&self) {
+        // A removed tenant has no key, so nobody else could end its pause.
+        let tenants = self.config.policy.access.tenants.watch_file(|removed| self.resume(removed));
+        tokio::join!(self.resolver.watch_registry(), self.resolver.sweep(), tenants);
+    }
+
+    /// Rejects new requests, and waits until the open ones have ended.
+    pub async fn drain(&self) {
+        self.limiter.close();
+        while !self.limiter.is_idle() {
+            tokio::time::sleep(IDLE_POLL_INTERVAL).await;
+        }
+    }
+
+    /// Fails once [`Self::drain`] has been called.
+    pub fn check_not_stopping(&self) -> Result<()> {
+        if self.limiter.is_closed() { Err(Error::shutting_down()) } else { Ok(()) }
+    }
+
+    fn new_submission(&self, task: Task, selector: &AdapterSelector) -> Submission {
+        Submission::new(task, selector.tenant.id, self.driver.clone(), self.metrics.clone())
+    }
+
+    /// Checks what needs no adapter first, so that a bad request starts no download.
+    async fn validate(
+        &self,
+        mut request: GenerateRequest,
+        submission: &mut Submission,
+    ) -> Result<(RequestContext, ValidRequest)> {
+        generation::check_params(&request)?;
+        generation::record_request_attributes(&request, &self.config.served_model_name);
+        let selector = std::mem::take(&mut request.selector);
+        let num_sequences = request.prompts.len().saturating_mul(request.n);
+        let context = self.admit(selector, num_sequences, request.cache_salt.clone()).await?;
+        submission.on_adapter_resolved(&context);
+        let request = self.validator.validate(request, &context).await?;
+        Ok((context, request))
+    }
+
+    /// Counts a request against the concurrency limits, and leases its adapter, which may have to
+    /// be downloaded first.
+    async fn admit(
+        &self,
+        selector: AdapterSelector,
+        num_sequences: usize,
+        cache_salt: Option<Arc<str>>,
+    ) -> Result<RequestContext> {
+        require!(
+            cache_salt.as_ref().is_none_or(|salt| salt.len() <= MAX_CACHE_SALT_BYTES),
+            "`cache_salt` has more than {MAX_CACHE_SALT_BYTES} bytes"
+        );
+        let tenant = selector.tenant.clone();
+        let adapter_id = selector.choice.id();
+        let members = selector.choice.members();
+        let permit = self.limiter.try_acquire(&tenant, adapter_id.clone(), num_sequences)?;
+        let adapter = self.resolver.resolve(selector).instrument(info_span!("adapter")).await?;
+        let context = RequestContext::new(self.info.clone(), &tenant, cache_salt, permit);
+        Ok(match adapter_id.zip(adapter) {
+            Some((id, adapter)) => context.with_adapter(id, members, adapter),
+            None => context,
+        })
     }
 }

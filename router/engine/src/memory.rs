@@ -10,7 +10,7 @@ use tokio::sync::watch;
 /// What tokenising takes for a byte of text, where every byte is a word of its own.
 pub const BYTES_PER_TOKENIZED_BYTE: usize = 320;
 /// What a token or an alternative takes, from the shard's answer to the reply's JSON.
-pub const BYTES_PER_HELD_TOKEN: usize = 384;
+pub const BYTES_PER_BUFFERED_TOKEN: usize = 384;
 /// A holder of no more than this share of the limit is never refused.
 const SMALL_SHARE: usize = 2048;
 

@@ -6,7 +6,7 @@ use super::proto::{
     LoadAdapterResponse, UnloadAdapterRequest, UnloadAdapterResponse,
 };
 use super::{JetStream, caller};
-use crate::http::management::{load_name, unload_name};
+use crate::http::management::{load_adapter, unload_adapter};
 use lorabay_engine::Engine;
 use lorabay_registry::AdapterName;
 use lorabay_scheduler::AdapterState;
@@ -30,7 +30,7 @@ impl V1 for JetStream {
         request: Request<LoadAdapterRequest>,
     ) -> Reply<LoadAdapterResponse> {
         let name = AdapterName::new(caller(&request).tenant.id, &request.get_ref().adapter_id);
-        let loaded = load_name(self.0.clone(), name, request.into_inner().adapter_path, true);
+        let loaded = load_adapter(self.0.clone(), name, request.into_inner().adapter_path, true);
         reply(loaded.await.map_err(|error| error.cause), |done, error_message| {
             LoadAdapterResponse { success: done.is_some(), error_message }
         })
@@ -41,7 +41,7 @@ impl V1 for JetStream {
         request: Request<UnloadAdapterRequest>,
     ) -> Reply<UnloadAdapterResponse> {
         let name = AdapterName::new(caller(&request).tenant.id, &request.get_ref().adapter_id);
-        let unloaded = unload_name(self.0.clone(), name);
+        let unloaded = unload_adapter(self.0.clone(), name);
         reply(unloaded.await.map_err(|error| error.cause), |done, error_message| {
             UnloadAdapterResponse { success: done.is_some(), error_message }
         })
@@ -61,8 +61,8 @@ fn reply<T, R>(outcome: Result<T>, build: fn(Option<T>, String) -> R) -> Reply<R
 
 /// The names, and whatever else the tiers hold.
 async fn list(engine: &Engine, tenant: TenantId) -> Result<Vec<AdapterInfo>> {
-    let names = engine.resolver.list(tenant).await?;
-    let mut held = engine.driver.status(Viewer::Tenant(tenant)).await?.adapters;
+    let names = engine.adapters().list(tenant).await?;
+    let mut held = engine.status(Viewer::Tenant(tenant)).await?.adapters;
     run_blocking(move || {
         held.retain(|each| each.state != AdapterState::Failed);
         let named = names.iter().map(|record| info(&record.name.text, AdapterState::Disk, 0));

@@ -8,9 +8,7 @@ use super::proto::orchestrator_server::Orchestrator;
 use super::proto::{DecodeRequest, DecodeResponse, HealthCheckRequest, HealthCheckResponse};
 use super::{JetStream, caller};
 use crate::http::read_ahead::read_ahead;
-use crate::http::selection::choose;
-use crate::http::status;
-use axum::extract::State;
+use crate::http::selection::select_adapter;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use lorabay_engine::{AdapterSelector, Delta, Engine, GenerateRequest, Prompt, TokenizeOptions};
 use lorabay_types::proto::SamplingParams;
@@ -25,22 +23,22 @@ impl Orchestrator for JetStream {
 
     async fn decode(&self, request: Request<DecodeRequest>) -> Reply<Response<Self::DecodeStream>> {
         let engine = &self.0;
-        let generation = translate(engine, caller(&request), request.into_inner())?;
-        let has_text = matches!(generation.prompts[..], [Prompt::Text(_)]);
-        let pieces = stream::unfold(generation.start(engine).await?, async |mut running| {
-            let next = running.next().await?;
-            Some((next.map(|(index, piece)| (index, running.n, piece)), running))
+        let request = translate(engine, caller(&request), request.into_inner())?;
+        let has_text = matches!(request.prompts[..], [Prompt::Text(_)]);
+        let deltas = stream::unfold(engine.generate(request).await?, async |mut generation| {
+            let next = generation.next().await?;
+            Some((next.map(|(index, delta)| (index, generation.n, delta)), generation))
         });
-        let pieces = read_ahead(
-            pieces,
-            |next| size_of_val(next) + next.as_ref().map_or(0, |(.., piece)| 2 * piece.text.len()),
-            engine.config.policy.max_unread_size,
-            engine.memory.empty_reservation(),
+        let deltas = read_ahead(
+            deltas,
+            |next| size_of_val(next) + next.as_ref().map_or(0, |(.., delta)| 2 * delta.text.len()),
+            engine.config().policy.max_unread_size,
+            engine.reserve_memory(),
             |error| vec![Err(error)],
         );
-        let replies = pieces.map(move |next| {
-            let (index, count, piece) = next?;
-            Ok(response(index, count, piece, has_text))
+        let replies = deltas.map(move |next| {
+            let (index, count, delta) = next?;
+            Ok(response(index, count, delta, has_text))
         });
         Ok(Response::new(replies.boxed()))
     }
@@ -49,7 +47,7 @@ impl Orchestrator for JetStream {
         &self,
         _: Request<HealthCheckRequest>,
     ) -> Reply<Response<HealthCheckResponse>> {
-        let is_live = status::health(State(self.0.clone())).await.is_ok();
+        let is_live = self.0.health().await.is_ok();
         Ok(Response::new(HealthCheckResponse { is_live }))
     }
 }
@@ -66,7 +64,7 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
         has_bos,
     } = request;
     require!(session_cache.is_empty(), "`session_cache` is not supported; send the whole prompt");
-    let max_n = engine.config.policy.max_n;
+    let max_n = engine.config().policy.max_n;
     require!(max_tokens >= 0, "`max_tokens` cannot be negative");
     require!(
         usize::try_from(samples).is_ok_and(|samples| samples <= max_n),
@@ -87,7 +85,7 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
     Ok(GenerateRequest {
         selector: AdapterSelector {
             tenant: caller.tenant,
-            choice: choose(engine, Some(lora_adapter_id), None)?,
+            choice: select_adapter(engine, Some(lora_adapter_id), None)?,
             ..AdapterSelector::default()
         },
         prompts: vec![prompt],
@@ -108,17 +106,17 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
 
 /// Those that the tokenizer puts before any text.
 fn first_tokens(engine: &Engine) -> Result<Vec<u32>> {
-    let tokens = engine.text_processor.tokenizer.encode_fast("a", true);
+    let tokens = engine.info().text_processor.tokenizer.encode_fast("a", true);
     let tokens = tokens.map_err(|error| ErrorKind::Internal.error(error))?;
     let added = tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
     Ok(tokens.get_ids()[..added].to_vec())
 }
 
-fn response(index: usize, count: usize, piece: Delta, has_text: bool) -> DecodeResponse {
+fn response(index: usize, count: usize, delta: Delta, has_text: bool) -> DecodeResponse {
     let mut samples = vec![Sample::default(); count];
     samples[index] = Sample {
-        text: if has_text { piece.text } else { String::new() },
-        token_ids: vec![piece.token.id.cast_signed()],
+        text: if has_text { delta.text } else { String::new() },
+        token_ids: vec![delta.token.id.cast_signed()],
     };
     let content = decode_response::Content::StreamContent(StreamContent { samples });
     DecodeResponse { content: Some(content) }

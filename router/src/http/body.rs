@@ -1,90 +1,190 @@
-//! Reads JSON bodies, with errors that name the field.
+//! Reads JSON request bodies, with errors that name the offending field.
 
-use super::access::bearer;
 use super::fields::{Declared, FieldCheck, RouteKind};
-use super::trace::RequestId;
+use super::middleware::access::bearer_token;
+use super::middleware::trace::RequestId;
 use axum::extract::{FromRequest, Request};
 use axum::http::header;
 use futures_util::StreamExt;
-use lorabay_engine::{Engine, Policy};
+use lorabay_engine::Engine;
 use lorabay_text::parse_json;
-use lorabay_types::{Caller, ErrorKind, Result, Tenant, require, without_bom};
+use lorabay_types::{Caller, Error, ErrorKind, Result, Tenant, require, run_blocking, without_bom};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
+use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
+/// A larger body is parsed on a blocking thread, as the serving thread also drives the steps. For
+/// a smaller one, switching threads would cost about as much as parsing.
+const MAX_INLINE_BYTES: usize = 32 << 10;
+/// Parsed JSON takes many times the memory of its text, so large bodies are parsed one at a time.
+static LARGE_BODIES: Semaphore = Semaphore::const_new(1);
 /// Beyond this, a float may not be the integer that was meant.
-const LARGEST_EXACT: f64 = (1_u64 << 53) as f64;
+const MAX_EXACT_INTEGER: f64 = (1_u64 << 53) as f64;
 
-/// Never rejected by axum, so that each dialect words the error in its own way. Parsed JSON
-/// takes many times its text, so a handler drops this before it waits.
-pub struct Body {
-    json: Result<Value>,
+/// Extracts a request's body without parsing it. It never makes axum reject a request, so that each
+/// API reports a bad body in its own error format.
+pub struct RawBody {
+    bytes: Result<Vec<u8>>,
     route: RouteKind,
     engine: Arc<Engine>,
-    /// A bearer value that looks like one. `selection` still rules out the server's keys.
+    hub_token: Option<String>,
+    request_id: String,
+    tenant: Arc<Tenant>,
+}
+
+/// A request's JSON object, with what the headers say about its sender.
+pub struct Body {
+    pub json: Value,
+    route: RouteKind,
+    engine: Arc<Engine>,
+    /// A bearer token that looks like a Hub token. `selection` still rules out the server's keys.
     pub hub_token: Option<String>,
     pub request_id: String,
     pub tenant: Arc<Tenant>,
 }
 
-impl FromRequest<Arc<Engine>> for Body {
+impl FromRequest<Arc<Engine>> for RawBody {
     type Rejection = Infallible;
 
     async fn from_request(
         request: Request,
         engine: &Arc<Engine>,
     ) -> std::result::Result<Self, Infallible> {
-        let hub_token =
-            bearer(request.headers()).filter(|token| token.starts_with("hf_")).map(str::to_owned);
-        let request_id =
-            request.extensions().get().map(|RequestId(id)| id.clone()).unwrap_or_default();
-        let caller = request.extensions().get::<Caller>().expect("the guard has let it in");
-        let tenant = caller.tenant.clone();
-        let route = RouteKind::of(&request);
-        let json = read(request, &engine.config.policy).await;
-        Ok(Self { json, route, engine: engine.clone(), hub_token, request_id, tenant })
+        let extensions = request.extensions();
+        let hub_token = bearer_token(request.headers()).filter(|token| token.starts_with("hf_"));
+        let caller = extensions.get::<Caller>().expect("the route's group has set the caller");
+        Ok(Self {
+            route: *extensions.get().expect("the route's group has set its kind"),
+            engine: engine.clone(),
+            hub_token: hub_token.map(str::to_owned),
+            request_id: extensions.get().map(|RequestId(id)| id.clone()).unwrap_or_default(),
+            tenant: caller.tenant.clone(),
+            bytes: read_bytes(request, engine.config().policy.max_body_size).await,
+        })
     }
 }
 
-async fn read(request: Request, policy: &Policy) -> Result<Value> {
-    // A web page can post other types to a server on loopback without the browser asking first.
-    let content_type =
-        request.headers().get(header::CONTENT_TYPE).and_then(|value| value.to_str().ok());
-    let is_json =
-        content_type.is_some_and(|value| value.to_lowercase().starts_with("application/json"));
-    require!(is_json, "the request needs the header Content-Type: application/json");
-    let bytes = bytes_within(request, policy.max_body_size).await?;
-    let mut json = parse_json("the body", without_bom(&bytes), policy.max_json_depth)?;
-    require!(json.is_object(), "the body must be a JSON object");
-    // Deeper objects, such as schemas and messages, reach the prompt as they were written.
-    json.get_mut("parameters").into_iter().for_each(whole_fields);
-    whole_fields(&mut json);
-    Ok(json)
-}
-
-fn whole_fields(object: &mut Value) {
-    object.as_object_mut().into_iter().flatten().for_each(|(_, value)| whole_numbers(value));
-}
-
-/// Reads 4.0 as 4. pandas writes that for a column of integers in which some are missing.
-fn whole_numbers(value: &mut Value) {
-    match (value.as_f64().filter(|_| value.is_f64()), value) {
-        (Some(number), value) if number.fract() == 0.0 && number.abs() <= LARGEST_EXACT => {
-            *value = (number as i64).into();
+impl RawBody {
+    /// Parses the JSON, and passes it to `translate`, which builds what the handler needs. The
+    /// parsed JSON is freed when that returns, so no request holds it while waiting for the model.
+    pub async fn parse<T, E, F>(self, translate: F) -> std::result::Result<T, E>
+    where
+        T: Send + 'static,
+        E: From<Error> + Send + 'static,
+        F: FnOnce(&Engine, Body) -> std::result::Result<T, E> + Send + 'static,
+    {
+        let Self { bytes, route, engine, hub_token, request_id, tenant } = self;
+        let bytes = bytes?;
+        let is_small = bytes.len() <= MAX_INLINE_BYTES;
+        let parse = move || {
+            let json = parse_object(bytes, engine.config().policy.max_json_depth)?;
+            let body = Body { json, route, engine: engine.clone(), hub_token, request_id, tenant };
+            translate(&engine, body)
+        };
+        if is_small {
+            return parse();
         }
-        (_, Value::Array(items)) => items.iter_mut().for_each(whole_numbers),
-        _ => {}
+        let permit = LARGE_BODIES.acquire().await.map_err(|_| Error::shutting_down())?;
+        run_blocking(move || {
+            let _permit = permit;
+            Ok(parse())
+        })
+        .await?
+    }
+
+    /// Deserializes the body, for a handler that needs nothing but its fields.
+    pub async fn deserialize<T>(self) -> Result<T>
+    where
+        T: DeserializeOwned + ToSchema + Send + 'static,
+    {
+        self.parse(|_, body| body.deserialize()).await
     }
 }
 
-async fn bytes_within(request: Request, limit: usize) -> Result<Vec<u8>> {
-    let announced = request.headers().get(header::CONTENT_LENGTH);
-    let announced = announced.and_then(|length| length.to_str().ok()?.parse::<usize>().ok());
-    let mut is_too_long = announced > Some(limit);
-    let (mut bytes, mut chunks) = (Vec::new(), request.into_body().into_data_stream());
+impl Body {
+    /// Deserializes the request, and refuses undeclared fields by the rules in `fields`.
+    pub fn deserialize<T: DeserializeOwned + ToSchema + 'static>(&self) -> Result<T> {
+        self.deserialize_beside(&[])
+    }
+
+    /// Does the same for a route that reads the fields of `parts` with [`Self::deserialize_part`].
+    pub fn deserialize_beside<T>(&self, parts: &[&Declared]) -> Result<T>
+    where
+        T: DeserializeOwned + ToSchema + 'static,
+    {
+        let declared = [&[Declared::by::<T>()], parts].concat();
+        self.field_check(&declared).check_body(&self.json)?;
+        self.deserialize_part()
+    }
+
+    /// Deserializes some of the request's fields, and ignores the others.
+    pub fn deserialize_part<T: DeserializeOwned>(&self) -> Result<T> {
+        serde_path_to_error::deserialize(&self.json)
+            .map_err(|error| ErrorKind::InvalidRequest.error(error))
+    }
+
+    /// Returns the error of deserializing `Part` alone, if there is one.
+    ///
+    /// serde's error names no field within a flattened struct. So once a request has failed to
+    /// deserialize, its handler asks each flattened part for a better error.
+    pub fn error_in<Part: DeserializeOwned>(&self) -> Option<Error> {
+        self.deserialize_part::<Part>().err()
+    }
+
+    /// Refuses these fields if they are switched on, although the request's type declares them.
+    pub fn refuse(&self, names: &[&str]) -> Result<()> {
+        self.field_check(&[]).refuse(&self.json, names)
+    }
+
+    /// Moves the fields of the nested object `name` to the top level.
+    pub fn flatten(&mut self, name: &str) -> Result<()> {
+        let Value::Object(fields) = &mut self.json else { return Ok(()) };
+        let mut nested = fields.remove(name).unwrap_or_default();
+        require!(nested.is_object() || nested.is_null(), "`{name}` must be an object");
+        convert_whole_floats(&mut nested);
+        if let Value::Object(nested) = nested {
+            fields.extend(nested);
+        }
+        Ok(())
+    }
+
+    /// Sets top-level fields, replacing any of the same name.
+    pub fn set(&mut self, fields: impl Iterator<Item = (&'static str, Value)>) {
+        for (name, value) in fields {
+            self.json[name] = value;
+        }
+    }
+
+    fn field_check<'a>(&'a self, declared: &'a [&'a Declared]) -> FieldCheck<'a> {
+        FieldCheck { route: self.route, config: self.engine.config(), declared }
+    }
+}
+
+/// Deserializes the item at `index` of a list that the request keeps as JSON.
+pub fn deserialize_item<'a, T: serde::Deserialize<'a>>(
+    json: impl serde::Deserializer<'a>,
+    list: &str,
+    index: usize,
+) -> Result<T> {
+    serde_path_to_error::deserialize(json)
+        .map_err(|error| ErrorKind::InvalidRequest.error(format!("{list}[{index}]: {error}")))
+}
+
+async fn read_bytes(request: Request, limit: usize) -> Result<Vec<u8>> {
+    let headers = request.headers();
+    let header = |name| headers.get(name)?.to_str().ok();
+    // A web page can post other content types to loopback without a CORS preflight request.
+    let is_json = header(header::CONTENT_TYPE)
+        .is_some_and(|value| value.to_lowercase().starts_with("application/json"));
+    require!(is_json, "the request needs the header Content-Type: application/json");
+
+    let content_length = header(header::CONTENT_LENGTH).and_then(|text| text.parse::<usize>().ok());
+    let mut is_too_long = content_length > Some(limit);
+    let mut bytes = Vec::new();
+    let mut chunks = request.into_body().into_data_stream();
     while !is_too_long {
         let Some(chunk) = chunks.next().await else { return Ok(bytes) };
         bytes.extend_from_slice(&chunk.map_err(|error| ErrorKind::InvalidRequest.error(error))?);
@@ -94,71 +194,31 @@ async fn bytes_within(request: Request, limit: usize) -> Result<Vec<u8>> {
         .error(format!("the body exceeds the limit of {limit} bytes (--max-body-size)")))
 }
 
-impl Body {
-    pub fn json(&self) -> Result<&Value> {
-        self.json.as_ref().map_err(Clone::clone)
+fn parse_object(bytes: Vec<u8>, max_depth: usize) -> Result<Value> {
+    let mut json = parse_json("the body", without_bom(&bytes), max_depth)?;
+    require!(json.is_object(), "the body must be a JSON object");
+    // Deeper objects, such as schemas and messages, reach the prompt as they were written.
+    if let Some(parameters) = json.get_mut("parameters") {
+        convert_whole_floats(parameters);
     }
-
-    /// Reads the request, and gives each field that `T` does not declare its verdict.
-    pub fn parse<T: DeserializeOwned + ToSchema + 'static>(&self) -> Result<T> {
-        self.parse_beside(&[])
-    }
-
-    /// As `parse`, for a route that reads further fields with `parse_part`.
-    pub fn parse_beside<T>(&self, parts: &[&Declared]) -> Result<T>
-    where
-        T: DeserializeOwned + ToSchema + 'static,
-    {
-        let declared = [&[Declared::by::<T>()], parts].concat();
-        self.field_check(&declared).check_body(self.json()?)?;
-        self.parse_part()
-    }
-
-    /// Refuses these fields if they are switched on, although the request's type declares them.
-    pub fn refuse(&self, names: &[&str]) -> Result<()> {
-        self.field_check(&[]).refuse(self.json()?, names)
-    }
-
-    fn field_check<'a>(&'a self, declared: &'a [&'a Declared]) -> FieldCheck<'a> {
-        FieldCheck { route: self.route, config: &self.engine.config, declared }
-    }
-
-    /// Reads some of the request's fields, and leaves the verdict on the others to `parse_beside`.
-    pub fn parse_part<T: DeserializeOwned>(&self) -> Result<T> {
-        serde_path_to_error::deserialize(self.json()?)
-            .map_err(|error| ErrorKind::InvalidRequest.error(error))
-    }
-
-    /// Moves the fields of an object in the body up to its top.
-    pub fn lift(&mut self, name: &str) -> Result<()> {
-        let fields = self.json.as_mut().map_err(|error| error.clone())?.as_object_mut();
-        let Some(fields) = fields else { return Ok(()) };
-        let mut inner = fields.remove(name).unwrap_or_default();
-        require!(inner.is_object() || inner.is_null(), "`{name}` must be an object");
-        whole_fields(&mut inner);
-        fields.extend(inner.as_object_mut().map(std::mem::take).into_iter().flatten());
-        Ok(())
-    }
-
-    /// Puts these fields in place of its own.
-    pub fn set(&mut self, fields: impl Iterator<Item = (&'static str, Value)>) {
-        if let Ok(Value::Object(own)) = &mut self.json {
-            own.extend(fields.map(|(name, value)| (name.into(), value)));
-        }
-    }
-
-    /// serde names no field within a flattened part, so call this for each part first.
-    pub fn check<Part: DeserializeOwned>(&self) -> Result<()> {
-        self.parse_part::<Part>().map(drop)
-    }
+    convert_whole_floats(&mut json);
+    Ok(json)
 }
 
-/// For an entry of a list that stays JSON.
-pub fn parse_item<'a, T: serde::Deserialize<'a>>(
-    json: impl serde::Deserializer<'a>,
-    list: &str,
-    index: usize,
-) -> Result<T> {
-    serde_path_to_error::deserialize(json)
-        .map_err(|error| ErrorKind::InvalidRequest.error(format!("{list}[{index}]: {error}")))
+/// Reads 4.0 as 4 in an object's fields. pandas writes integers so if their column has gaps.
+fn convert_whole_floats(object: &mut Value) {
+    fn convert(value: &mut Value) {
+        if let Value::Array(items) = value {
+            items.iter_mut().for_each(convert);
+        } else if value.is_f64()
+            && let Some(number) = value.as_f64()
+            && number.fract() == 0.0
+            && number.abs() <= MAX_EXACT_INTEGER
+        {
+            *value = (number as i64).into();
+        }
+    }
+    if let Value::Object(fields) = object {
+        fields.values_mut().for_each(convert);
+    }
 }

@@ -1,6 +1,6 @@
-//! The error bodies of each dialect.
+//! Maps the engine's errors to the statuses and error bodies of each API.
 
-use axum::http::{StatusCode, Uri, header};
+use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use lorabay_types::{Error, ErrorKind};
@@ -42,9 +42,30 @@ pub enum EitherError {
     Vllm(OpenAiError),
 }
 
-impl EitherError {
-    pub fn new(cause: Error, is_vllm: bool) -> Self {
-        if is_vllm { Self::Vllm(cause.into()) } else { Self::Lorax(cause.into()) }
+/// Selects the error body of a route group.
+#[derive(Clone, Copy, PartialEq)]
+pub enum ErrorFormat {
+    Lorax,
+    OpenAi,
+}
+
+impl ErrorFormat {
+    pub fn wrap(self, error: Error) -> EitherError {
+        match self {
+            Self::Lorax => EitherError::Lorax(error.into()),
+            Self::OpenAi => EitherError::Vllm(error.into()),
+        }
+    }
+
+    pub fn respond(self, error: Error) -> Response {
+        self.wrap(error).into_response()
+    }
+}
+
+/// An error that comes before the body reveals the client's API has LoRAX's format.
+impl From<Error> for EitherError {
+    fn from(error: Error) -> Self {
+        ErrorFormat::Lorax.wrap(error)
     }
 }
 
@@ -126,21 +147,8 @@ impl IntoResponse for OpenAiError {
     }
 }
 
-/// For an error that arises before a handler.
-pub fn in_dialect_of(uri: &Uri, error: Error) -> Response {
-    let nested = ["/v1/", "/inference/", "/adapters/", "/pause", "/resume", "/is_paused"];
-    match nested
-        .iter()
-        .chain(&["/v2/", "/rerank", "/score"])
-        .any(|start| uri.path().starts_with(start))
-    {
-        true => OpenAiError::from(error).into_response(),
-        false => NativeError::from(error).into_response(),
-    }
-}
-
 fn respond(status: StatusCode, cause: Error, body: impl Serialize) -> Response {
-    let advice = match cause.kind {
+    let extra_header = match cause.kind {
         ErrorKind::Overloaded
         | ErrorKind::NotServing
         | ErrorKind::Unavailable
@@ -150,5 +158,5 @@ fn respond(status: StatusCode, cause: Error, body: impl Serialize) -> Response {
         ErrorKind::Unauthorized => Some([(header::WWW_AUTHENTICATE, "Bearer".into())]),
         _ => None,
     };
-    (status, advice, Extension(cause), Json(body)).into_response()
+    (status, extra_header, Extension(cause), Json(body)).into_response()
 }

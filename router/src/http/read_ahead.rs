@@ -18,7 +18,7 @@ pub fn read_ahead<T: Send + 'static>(
     bytes: fn(&T) -> usize,
     limit: usize,
     memory: MemoryReservation,
-    last_words: fn(Error) -> Vec<T>,
+    error_events: fn(Error) -> Vec<T>,
 ) -> impl Stream<Item = T> {
     let ((sender, receiver), unread) = (unbounded_channel(), Arc::new(Mutex::new(memory)));
     let queued = unread.clone();
@@ -38,7 +38,7 @@ pub fn read_ahead<T: Send + 'static>(
                 Ok(line) => _ = sender.send(line),
                 Err(error) => {
                     warn!(cause = error.message, "Request failed");
-                    return last_words(error).into_iter().for_each(|line| _ = sender.send(line));
+                    return error_events(error).into_iter().for_each(|line| _ = sender.send(line));
                 }
             }
         }

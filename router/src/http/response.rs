@@ -45,33 +45,33 @@ impl Provenance {
 /// Waits for every output. `build` runs off the serving thread, as a scored batch takes long.
 pub async fn whole<T: Serialize>(
     engine: &Engine,
-    mut running: GenerationStream,
+    mut generation: GenerationStream,
     build: impl FnOnce(&GenerationStream, Vec<Vec<Delta>>) -> T + Send + 'static,
 ) -> Result<Response> {
-    let outputs = running.collect().await?;
-    let mut headers = identity(engine, &running);
+    let outputs = generation.collect().await?;
+    let mut headers = identity(engine, &generation);
     headers.extend(
-        measures(&running).map(|(name, value)| (HeaderName::from_static(name), value.into())),
+        measures(&generation).map(|(name, value)| (HeaderName::from_static(name), value.into())),
     );
-    let memory = engine.memory.empty_reservation();
+    let memory = engine.reserve_memory();
     run_blocking(move || {
-        let reply = build(&running, outputs);
+        let response = build(&generation, outputs);
         // What it holds makes room for the text.
-        drop(running);
-        Ok((headers, json(&reply, memory)?).into_response())
+        drop(generation);
+        Ok((headers, json_response(&response, memory)?).into_response())
     })
     .await
 }
 
 /// A reply whose bytes count against `memory` until the client has taken them.
-pub fn json(reply: &impl Serialize, mut memory: MemoryReservation) -> Result<Response> {
+pub fn json_response(response: &impl Serialize, mut memory: MemoryReservation) -> Result<Response> {
     struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only held")] MemoryReservation);
     impl AsRef<[u8]> for Held {
         fn as_ref(&self) -> &[u8] {
             &self.0
         }
     }
-    let bytes = serde_json::to_vec(reply).map_err(|error| ErrorKind::Internal.error(error))?;
+    let bytes = serde_json::to_vec(response).map_err(|error| ErrorKind::Internal.error(error))?;
     memory.shrink_to(bytes.len());
     memory.grow(bytes.len() - memory.bytes())?;
     let body = Bytes::from_owner(Held(bytes, memory));
@@ -81,19 +81,14 @@ pub fn json(reply: &impl Serialize, mut memory: MemoryReservation) -> Result<Res
 /// Each event is one line of data. `last_words` end a stream whose client falls too far behind.
 pub fn events<S: Stream<Item = String> + Send + 'static>(
     engine: &Engine,
-    running: GenerationStream,
-    last_words: fn(Error) -> Vec<String>,
+    generation: GenerationStream,
+    error_events: fn(Error) -> Vec<String>,
     lines: impl FnOnce(GenerationStream) -> S,
 ) -> Response {
-    let headers = identity(engine, &running);
-    let limit = engine.config.policy.max_unread_size;
-    let lines = read_ahead(
-        lines(running),
-        String::len,
-        limit,
-        engine.memory.empty_reservation(),
-        last_words,
-    );
+    let headers = identity(engine, &generation);
+    let limit = engine.config().policy.max_unread_size;
+    let lines =
+        read_ahead(lines(generation), String::len, limit, engine.reserve_memory(), error_events);
     let events = lines.map(|line| Ok::<_, Infallible>(event(&line)));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
     (headers, [("x-accel-buffering", "no")], events).into_response()
@@ -111,20 +106,20 @@ pub fn line(event: &impl Serialize) -> String {
     json.replace('\u{85}', r"\u0085").replace('\u{2028}', r"\u2028").replace('\u{2029}', r"\u2029")
 }
 
-fn identity(engine: &Engine, running: &GenerationStream) -> HeaderMap {
-    let texts = running.first_sequences().filter_map(|sequence| sequence.prompt.text.as_ref());
+fn identity(engine: &Engine, generation: &GenerationStream) -> HeaderMap {
+    let texts = generation.first_sequences().filter_map(|sequence| sequence.prompt.text.as_ref());
     let characters: usize = texts.map(|text| text.chars().count()).sum();
-    let mut headers = weights(engine, running.adapter.as_ref());
+    let mut headers = model_headers(engine, generation.adapter.as_ref());
     headers.insert("x-compute-characters", characters.into());
     headers
 }
 
 /// Which model and adapter have made a reply.
-pub fn weights(engine: &Engine, adapter: Option<&ServedAdapter>) -> HeaderMap {
+pub fn model_headers(engine: &Engine, adapter: Option<&ServedAdapter>) -> HeaderMap {
     let mut values = vec![
-        ("x-compute-type", format!("{}+optimized", engine.shard_info.device)),
-        ("x-model-id", engine.config.model_id.clone()),
-        ("x-model-digest", engine.shard_info.model_digest.clone()),
+        ("x-compute-type", format!("{}+optimized", engine.info().shard.device)),
+        ("x-model-id", engine.config().model_id.clone()),
+        ("x-model-digest", engine.info().shard.model_digest.clone()),
     ];
     if let Some(adapter) = adapter {
         values.extend([
@@ -150,15 +145,16 @@ pub fn weights(engine: &Engine, adapter: Option<&ServedAdapter>) -> HeaderMap {
 }
 
 /// Tokens, and whole milliseconds.
-fn measures(running: &GenerationStream) -> [(&'static str, u64); 12] {
-    let (prompt, generated) = (running.prompt_tokens() as u64, running.generated_tokens() as u64);
-    let longest = running
+fn measures(generation: &GenerationStream) -> [(&'static str, u64); 12] {
+    let (prompt, generated) =
+        (generation.num_prompt_tokens() as u64, generation.num_generated_tokens() as u64);
+    let longest = generation
         .sequences
         .iter()
         .map(|sequence| sequence.num_generated_tokens as u64)
         .max()
         .unwrap_or(1);
-    let (times, decoding) = (running.timings, running.first_token_at.elapsed());
+    let (times, decoding) = (generation.timings, generation.first_token_at.elapsed());
     let [total, validation, queue, inference, prefill, decoding] = [
         times.time_to_first_token() + decoding,
         times.preparation,
@@ -173,7 +169,7 @@ fn measures(running: &GenerationStream) -> [(&'static str, u64); 12] {
         ("x-generated-tokens", generated),
         (
             "x-skipped-tokens",
-            running.sequences.iter().map(|own| own.num_accepted_draft_tokens as u64).sum(),
+            generation.sequences.iter().map(|own| own.num_accepted_draft_tokens as u64).sum(),
         ),
         ("x-total-tokens", prompt + generated),
         ("x-total-time", total),

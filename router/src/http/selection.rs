@@ -4,27 +4,27 @@ use super::body::Body;
 use lorabay_engine::{AdapterChoice, BASE_MODEL, Engine, MergeRecipe};
 use lorabay_types::{Result, require};
 
-pub fn choose(
+pub fn select_adapter(
     engine: &Engine,
     id: Option<String>,
     merge: Option<MergeRecipe>,
 ) -> Result<AdapterChoice> {
     let default =
-        engine.config.default_adapter.clone().filter(|_| id.as_deref() != Some(BASE_MODEL));
-    let id = id.filter(|id| !engine.config.is_base_model(id));
+        engine.config().default_adapter.clone().filter(|_| id.as_deref() != Some(BASE_MODEL));
+    let id = id.filter(|id| !engine.config().is_base_model(id));
     let Some(recipe) = merge else {
         return Ok(id.or(default).map_or(AdapterChoice::Base, AdapterChoice::One));
     };
     require!(id.is_none(), "a request can name an adapter or a merge, but not both");
     require!(
-        !recipe.ids.iter().any(|id| engine.config.is_base_model(id)),
+        !recipe.ids.iter().any(|id| engine.config().is_base_model(id)),
         "the base model cannot be part of a merge"
     );
-    recipe.validate(engine.config.policy.max_merged_adapters).map(AdapterChoice::Merge)
+    recipe.validate(engine.config().policy.max_merged_adapters).map(AdapterChoice::Merge)
 }
 
 /// The first that is none of the server's keys, which must not reach the Hub.
 pub fn hub_token(engine: &Engine, api_token: Option<String>, body: &Body) -> Option<String> {
     let mut offered = api_token.into_iter().chain(body.hub_token.clone());
-    offered.find(|token| !engine.config.policy.access.is_key(token))
+    offered.find(|token| !engine.config().policy.access.is_key(token))
 }

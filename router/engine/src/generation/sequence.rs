@@ -1,7 +1,7 @@
-//! One output, read token by token.
+//! Turns the tokens of one sequence into text, reasoning and tool calls, and decides when it stops.
 
 use super::token::DecodedToken;
-use super::tokenized::TokenizedPrompt;
+use crate::inputs::TokenizedPrompt;
 use lorabay_scheduler::{SchedulerRequest, TokenOutput};
 use lorabay_text::{
     Detokenizer, OutputFormat, OutputParser, ParsedDelta, ReasoningFormat, StopStrings, TokenBytes,
@@ -11,7 +11,7 @@ use lorabay_types::proto;
 use std::sync::Arc;
 use tokenizers::Tokenizer;
 
-/// What ends an output before its limit.
+/// What ends a sequence before it reaches `max_new_tokens`.
 #[derive(Default)]
 pub struct StoppingCriteria {
     pub ignore_eos: bool,
@@ -22,181 +22,193 @@ pub struct StoppingCriteria {
 #[derive(Clone, Copy, PartialEq)]
 pub enum FinishReason {
     Length,
-    /// An end-of-sequence token, or one of the request's stop tokens.
+    /// The model generated an EOS token, or one of the request's stop tokens.
     Eos,
+    /// The text reached a stop string.
     Stop,
 }
 
+/// What one token adds to a sequence.
 pub struct Delta {
     pub token: DecodedToken,
     pub is_accepted_draft: bool,
-    /// What this token releases of a chat's thought.
+    /// The reasoning that this token releases.
     pub reasoning: String,
-    /// The answer that it releases, after stop strings and without tool calls.
+    /// The content that this token releases, with stop strings applied and tool calls removed.
     pub text: String,
     pub tool_calls: Vec<ToolCallDelta>,
     pub finish_reason: Option<FinishReason>,
 }
 
-/// How all outputs of a request are read.
-pub(super) struct Reading {
+/// How all sequences of a request are detokenized, parsed and stopped.
+pub(super) struct OutputConfig {
     pub tokenizer: Arc<Tokenizer>,
-    pub skips_special: bool,
-    /// The special tokens that the format reads as text.
-    pub marker_ids: Vec<u32>,
-    /// A chat's reply stands on its own, where a completion continues its prompt.
-    pub is_new_text: bool,
-    pub ending: StoppingCriteria,
-    /// The tokens that end an output wherever they come.
-    pub final_ids: Vec<u32>,
+    pub skip_special_tokens: bool,
+    /// The special tokens that the output parser must see as text.
+    pub marker_token_ids: Vec<u32>,
+    /// A chat's response stands on its own, whereas a completion continues its prompt.
+    pub starts_new_text: bool,
+    pub stopping: StoppingCriteria,
+    /// The tokens that end a sequence wherever they appear.
+    pub eos_token_ids: Vec<u32>,
     pub min_tokens: usize,
     pub format: OutputFormat,
 }
 
-impl Reading {
+impl OutputConfig {
     fn detokenizer(&self, prompt: &[u32]) -> Detokenizer {
-        let spelling = TokenBytes::new(self.tokenizer.clone());
-        let is_blank = self.skips_special && prompt.iter().all(|id| spelling.is_special(*id));
-        // The text must be what its grammar has seen, a leading space too.
-        let is_start = (self.is_new_text || is_blank) && self.format.content_grammar.is_none();
-        Detokenizer::new(spelling, is_start)
+        let token_bytes = TokenBytes::new(self.tokenizer.clone());
+        let is_prompt_blank =
+            self.skip_special_tokens && prompt.iter().all(|id| token_bytes.is_special(*id));
+        // The text must be exactly what its grammar has matched, including a leading space.
+        let has_grammar = self.format.content_grammar.is_some();
+        let is_start_of_text = (self.starts_new_text || is_prompt_blank) && !has_grammar;
+        Detokenizer::new(token_bytes, is_start_of_text)
     }
 }
 
+/// One of the `n` samples of a prompt.
 pub struct Sequence {
     pub prompt: Arc<TokenizedPrompt>,
-    /// `None` if it is greedy.
+    /// This is `None` if decoding is greedy.
     pub seed: Option<u64>,
     pub num_cached_tokens: usize,
     pub num_generated_tokens: usize,
-    /// Of the tokens in its drafts.
     pub num_accepted_draft_tokens: usize,
     pub num_rejected_draft_tokens: usize,
     pub parser: OutputParser,
     max_new_tokens: usize,
-    prompt_scores: Vec<proto::Token>,
-    reading: Arc<Reading>,
+    prompt_logprobs: Vec<proto::Token>,
+    config: Arc<OutputConfig>,
     detokenizer: Detokenizer,
-    stops: StopStrings,
+    stop_strings: StopStrings,
 }
 
 impl Sequence {
     pub(super) fn new(
-        reading: Arc<Reading>,
+        config: Arc<OutputConfig>,
         prompt: Arc<TokenizedPrompt>,
         request: &SchedulerRequest,
     ) -> Self {
+        let sampling = &request.sampling_params;
         Self {
-            seed: (request.sampling_params.temperature != 0.0)
-                .then_some(request.sampling_params.seed),
+            seed: (sampling.temperature != 0.0).then_some(sampling.seed),
             num_cached_tokens: 0,
             num_generated_tokens: 0,
             num_accepted_draft_tokens: 0,
             num_rejected_draft_tokens: 0,
-            parser: reading.format.parser(),
+            parser: config.format.parser(),
             max_new_tokens: request.num_remaining_tokens,
-            prompt_scores: Vec::new(),
-            detokenizer: reading.detokenizer(&prompt.token_ids),
-            stops: reading.ending.stop_strings.clone(),
+            prompt_logprobs: Vec::new(),
+            detokenizer: config.detokenizer(&prompt.token_ids),
+            stop_strings: config.stopping.stop_strings.clone(),
             prompt,
-            reading,
+            config,
         }
     }
 
-    pub fn is_at_limit(&self) -> bool {
+    pub fn has_reached_max_tokens(&self) -> bool {
         self.num_generated_tokens == self.max_new_tokens
     }
 
-    /// With scores if the request asked for them. The first token never has one.
+    /// Decodes the prompt's tokens, with their logprobs if the request asked for them. The first
+    /// token never has a logprob.
     pub fn prompt_tokens(&self) -> impl Iterator<Item = DecodedToken> {
-        let mut detokenizer =
-            Detokenizer::new(TokenBytes::new(self.reading.tokenizer.clone()), true);
+        let token_bytes = TokenBytes::new(self.config.tokenizer.clone());
+        let mut detokenizer = Detokenizer::new(token_bytes, true);
         let last = self.prompt.token_ids.len() - 1;
         self.prompt.token_ids.iter().enumerate().map(move |(index, id)| {
-            let score = index.checked_sub(1).and_then(|index| self.prompt_scores.get(index));
+            let logprobs = index.checked_sub(1).and_then(|index| self.prompt_logprobs.get(index));
             let is_hidden = detokenizer.is_special(*id);
-            DecodedToken::read(&mut detokenizer, *id, score, is_hidden, index == last).0
+            DecodedToken::decode(&mut detokenizer, *id, logprobs, is_hidden, index == last).0
         })
     }
 
-    pub(super) fn read(&mut self, generated: TokenOutput) -> Delta {
-        let TokenOutput {
-            token: score,
-            is_last,
-            is_accepted_draft: was_drafted,
-            prompt_logprobs: prompt,
-            admission,
-            ..
-        } = generated;
+    /// Detokenizes and parses the sequence's next token, and checks the stopping criteria.
+    pub(super) fn process_output(&mut self, output: TokenOutput) -> Delta {
         self.num_generated_tokens += 1;
-        self.num_accepted_draft_tokens += usize::from(was_drafted);
-        self.num_rejected_draft_tokens += generated.num_rejected_draft_tokens;
+        self.num_accepted_draft_tokens += usize::from(output.is_accepted_draft);
+        self.num_rejected_draft_tokens += output.num_rejected_draft_tokens;
         if self.num_generated_tokens == 1 {
-            (self.num_cached_tokens, self.prompt_scores) = (admission.num_cached_tokens, prompt);
+            self.num_cached_tokens = output.admission.num_cached_tokens;
+            self.prompt_logprobs = output.prompt_logprobs;
         }
-        let (id, reading) = (score.id, self.reading.clone());
-        let is_stop_id =
-            !self.parser.is_in_tool_call() && reading.ending.stop_token_ids.contains(&id);
-        let is_ending = is_stop_id || reading.final_ids.contains(&id);
-        let is_skipped = reading.skips_special
+
+        let id = output.token.id;
+        let config = &self.config;
+        let is_stop_token =
+            !self.parser.is_in_tool_call() && config.stopping.stop_token_ids.contains(&id);
+        let is_eos = is_stop_token || config.eos_token_ids.contains(&id);
+        let is_skipped = config.skip_special_tokens
             && self.detokenizer.is_special(id)
-            && !reading.marker_ids.contains(&id);
-        let is_hidden = is_skipped || (is_ending && !(is_stop_id && self.stops.include_in_output));
-        let is_last = is_last || is_ending;
-        let (token, added) =
-            DecodedToken::read(&mut self.detokenizer, id, Some(&score), is_hidden, is_last);
-        let mut parts = self.parser.push(added, is_last || is_hidden);
+            && !config.marker_token_ids.contains(&id);
+        let is_shown_stop_token = is_stop_token && self.stop_strings.include_in_output;
+        let is_hidden = is_skipped || (is_eos && !is_shown_stop_token);
+        let is_last = output.is_last || is_eos;
+
+        let (token, new_text) = DecodedToken::decode(
+            &mut self.detokenizer,
+            id,
+            Some(&output.token),
+            is_hidden,
+            is_last,
+        );
+        let mut parsed = self.parser.push(new_text, is_last || is_hidden);
         if is_last {
-            self.parser.finish(&mut parts, is_ending);
+            self.parser.finish(&mut parsed, is_eos);
         }
-        let ParsedDelta { reasoning, text, tool_calls: calls } = parts;
-        let (mut text, stopped) = self.stop(text, (is_skipped && !is_ending).then_some(&token));
-        let finish = match () {
-            () if stopped => Some(FinishReason::Stop),
-            () if is_ending => Some(FinishReason::Eos),
-            () => is_last.then_some(FinishReason::Length),
+        let ParsedDelta { reasoning, text, tool_calls } = parsed;
+
+        let skipped_token = (is_skipped && !is_eos).then_some(&token);
+        let (mut text, is_stopped) = self.apply_stop_strings(text, skipped_token);
+        let finish_reason = if is_stopped {
+            Some(FinishReason::Stop)
+        } else if is_eos {
+            Some(FinishReason::Eos)
+        } else {
+            is_last.then_some(FinishReason::Length)
         };
-        if finish.is_some() || self.parser.is_in_tool_call() {
-            text += &self.stops.flush();
+        if finish_reason.is_some() || self.parser.is_in_tool_call() {
+            text += &self.stop_strings.flush();
         }
-        Delta {
-            token,
-            is_accepted_draft: was_drafted,
-            reasoning,
-            text,
-            tool_calls: calls,
-            finish_reason: finish,
-        }
+        let is_accepted_draft = output.is_accepted_draft;
+        Delta { token, is_accepted_draft, reasoning, text, tool_calls, finish_reason }
     }
 
-    /// The text that may go out, and whether a stop string has ended it.
-    fn stop(&mut self, text: String, skipped: Option<&DecodedToken>) -> (String, bool) {
-        if self.num_generated_tokens <= self.reading.min_tokens || self.parser.is_in_reasoning() {
+    /// Returns the text that may be sent, and whether a stop string has ended the sequence.
+    fn apply_stop_strings(
+        &mut self,
+        text: String,
+        skipped_token: Option<&DecodedToken>,
+    ) -> (String, bool) {
+        if self.num_generated_tokens <= self.config.min_tokens || self.parser.is_in_reasoning() {
             return (text, false);
         }
-        // The answer's text never shows the tag that closes the thought.
-        if let ReasoningFormat::Tags(thought) = self.reading.format.reasoning_format
+        // The tag that closes the reasoning may be a stop string, but is never part of the content.
+        if let ReasoningFormat::Tags(reasoning_tags) = self.config.format.reasoning_format
             && self.parser.num_reasoning_tokens == self.num_generated_tokens
-            && self.stops.contains(thought.tags()[1])
+            && self.stop_strings.contains(reasoning_tags.tags()[1])
         {
             return (String::new(), true);
         }
-        match (self.stops.push(&text), skipped) {
-            ((text, false), Some(token)) => {
-                let (more, stopped) = self.stops.push_skipped_token(&token.text);
-                (text + &more, stopped)
+        let (text, is_stopped) = self.stop_strings.push(&text);
+        match skipped_token {
+            Some(token) if !is_stopped => {
+                let (released, is_stopped) = self.stop_strings.push_skipped_token(&token.text);
+                (text + &released, is_stopped)
             }
-            (pushed, _) => pushed,
+            _ => (text, is_stopped),
         }
     }
 }
 
-/// The indices of scored outputs, by their mean log-probability.
+/// Returns the indices of the outputs, from the highest mean logprob to the lowest.
 pub fn rank_by_mean_logprob(outputs: &[Vec<Delta>]) -> Vec<usize> {
-    let mean = |pieces: &Vec<Delta>| {
-        pieces.iter().filter_map(|piece| piece.token.logprob).sum::<f32>() / pieces.len() as f32
+    let mean_logprob = |deltas: &Vec<Delta>| {
+        deltas.iter().filter_map(|delta| delta.token.logprob).sum::<f32>() / deltas.len() as f32
     };
-    let (means, mut order): (Vec<_>, Vec<_>) = outputs.iter().map(mean).zip(0..).unzip();
-    order.sort_by(|a: &usize, b: &usize| means[*b].total_cmp(&means[*a]));
+    let means: Vec<f32> = outputs.iter().map(mean_logprob).collect();
+    let mut order: Vec<usize> = (0..outputs.len()).collect();
+    order.sort_by(|a, b| means[*b].total_cmp(&means[*a]));
     order
 }

@@ -1,64 +1,73 @@
-//! A token as replies describe it.
+//! Describes a token with its text and logprobs, as responses show it.
 
-use crate::memory::BYTES_PER_HELD_TOKEN;
+use crate::memory::BYTES_PER_BUFFERED_TOKEN;
 use lorabay_text::Detokenizer;
 use lorabay_types::proto;
 
-/// A text is held in the token, and again in the reply's JSON as a string and as numbers.
+/// A token holds its text once, and the response's JSON repeats it as a string and as numbers.
 const COPIES_OF_TEXT: usize = 8;
-/// As a number, and as digits.
-const BYTES_PER_CANDIDATE: usize = 12;
+/// An id in a sampling mask is held as a number, and again as digits.
+const BYTES_PER_MASK_ID: usize = 12;
 
 pub struct DecodedToken {
     pub id: u32,
-    /// What it adds to the text, or its own name if it is special.
+    /// What the token adds to the text. A special token has its own name here.
     pub text: String,
-    /// Its own bytes, where they differ: it holds a part of a character.
+    /// The token's bytes if they differ from `text`, as when it holds part of a character.
     bytes: Option<Box<[u8]>>,
     pub special: bool,
     pub logprob: Option<f32>,
     pub rank: u32,
-    /// The likeliest tokens at its position, best first. It may be among them.
+    /// The most likely tokens at its position, best first. The token itself may be among them.
     pub top_logprobs: Box<[DecodedToken]>,
-    /// The tokens that it was drawn from, if the request asked.
+    /// The tokens that it was sampled from, if the request asked for them.
     pub sampling_mask: Box<[u32]>,
 }
 
 impl DecodedToken {
-    /// Also returns what the token adds to the text, which is nothing if it is hidden.
-    pub(super) fn read(
+    /// Decodes a token, and also returns the text that it adds, which is empty if it is hidden.
+    pub(super) fn decode(
         detokenizer: &mut Detokenizer,
         id: u32,
-        score: Option<&proto::Token>,
+        logprobs: Option<&proto::Token>,
         is_hidden: bool,
         is_last: bool,
     ) -> (Self, String) {
-        // A filter or a grammar may leave fewer tokens than were asked for.
-        let others = score.iter().flat_map(|score| &score.top_logprobs);
-        let alternatives = others.filter(|other| other.logprob.is_finite()).map(|other| {
-            let (bytes, special) = (detokenizer.bytes(other.id), detokenizer.is_special(other.id));
-            Self::new(other.id, Some(other), detokenizer.preview(&bytes), &bytes, special)
-        });
-        let mut alternatives: Box<[_]> = alternatives.collect();
+        let mut top_logprobs = Vec::new();
+        for top in logprobs.iter().flat_map(|logprobs| &logprobs.top_logprobs) {
+            // A filter or a grammar may leave fewer tokens than were asked for.
+            if top.logprob.is_finite() {
+                let bytes = detokenizer.bytes(top.id);
+                let special = detokenizer.is_special(top.id);
+                let text = detokenizer.preview(&bytes);
+                top_logprobs.push(Self::new(top.id, Some(top), text, &bytes, special));
+            }
+        }
 
         let bytes = detokenizer.bytes(id);
-        let mut added = if is_hidden { String::new() } else { detokenizer.push(&bytes) };
+        let mut new_text = if is_hidden { String::new() } else { detokenizer.push(&bytes) };
         if is_last {
-            added += &detokenizer.flush();
+            new_text += &detokenizer.flush();
         }
         let special = is_hidden || detokenizer.is_special(id);
-        let text = if special { String::from_utf8_lossy(&bytes).into() } else { added.clone() };
-        let token = || Self::new(id, score, text.clone(), &bytes, special);
-        if let Some(same) = alternatives.iter_mut().find(|other| other.id == id) {
-            *same = Self { logprob: same.logprob, rank: same.rank, ..token() };
+        let text = if special { String::from_utf8_lossy(&bytes).into() } else { new_text.clone() };
+        // The token reads the same among the top logprobs as it does in the output.
+        if let Some(top) = top_logprobs.iter_mut().find(|top| top.id == id) {
+            let token = Self::new(id, None, text.clone(), &bytes, special);
+            *top = Self { logprob: top.logprob, rank: top.rank, ..token };
         }
-        let candidates = score.iter().flat_map(|score| set_bits(&score.sampling_mask)).collect();
-        (Self { top_logprobs: alternatives, sampling_mask: candidates, ..token() }, added)
+        let sampling_mask = logprobs.map_or(&[][..], |logprobs| &logprobs.sampling_mask);
+        let token = Self {
+            top_logprobs: top_logprobs.into(),
+            sampling_mask: ids_in_bitmask(sampling_mask).collect(),
+            ..Self::new(id, logprobs, text, &bytes, special)
+        };
+        (token, new_text)
     }
 
     fn new(
         id: u32,
-        score: Option<&proto::Token>,
+        logprobs: Option<&proto::Token>,
         text: String,
         bytes: &[u8],
         special: bool,
@@ -68,8 +77,8 @@ impl DecodedToken {
             bytes: (bytes != text.as_bytes()).then(|| bytes.into()),
             text,
             special,
-            logprob: score.map(|score| score.logprob),
-            rank: score.map_or(0, |score| score.rank),
+            logprob: logprobs.map(|logprobs| logprobs.logprob),
+            rank: logprobs.map_or(0, |logprobs| logprobs.rank),
             top_logprobs: Box::default(),
             sampling_mask: Box::default(),
         }
@@ -79,23 +88,23 @@ impl DecodedToken {
         self.bytes.as_deref().unwrap_or(self.text.as_bytes())
     }
 
-    /// Its bytes stay.
+    /// Replaces the token's text, and keeps its bytes.
     pub fn set_text(&mut self, text: String) {
-        let old = std::mem::replace(&mut self.text, text);
-        self.bytes.get_or_insert_with(|| old.into_bytes().into());
+        let old_text = std::mem::replace(&mut self.text, text);
+        self.bytes.get_or_insert_with(|| old_text.into_bytes().into());
     }
 
-    /// What holding it for a whole reply takes.
-    pub(super) fn memory(&self) -> usize {
-        let own = BYTES_PER_HELD_TOKEN.max(self.text.len() * COPIES_OF_TEXT);
-        let own = own + self.sampling_mask.len() * BYTES_PER_CANDIDATE;
-        own + self.top_logprobs.iter().map(Self::memory).sum::<usize>()
+    /// Estimates the memory that the token takes in a buffered response.
+    pub(super) fn buffered_bytes(&self) -> usize {
+        let text_bytes = BYTES_PER_BUFFERED_TOKEN.max(self.text.len() * COPIES_OF_TEXT);
+        let mask_bytes = self.sampling_mask.len() * BYTES_PER_MASK_ID;
+        text_bytes + mask_bytes + self.top_logprobs.iter().map(Self::buffered_bytes).sum::<usize>()
     }
 }
 
-fn set_bits(mask: &[u8]) -> impl Iterator<Item = u32> {
-    let bytes = (0..).zip(mask).filter(|(_, byte)| **byte != 0);
-    bytes.flat_map(|(at, byte)| {
-        (0..8).filter(move |bit| byte >> bit & 1 == 1).map(move |bit| 8 * at + bit)
+fn ids_in_bitmask(bitmask: &[u8]) -> impl Iterator<Item = u32> {
+    let nonzero_bytes = (0..).zip(bitmask).filter(|(_, byte)| **byte != 0);
+    nonzero_bytes.flat_map(|(index, byte)| {
+        (0..8).filter(move |bit| byte >> bit & 1 == 1).map(move |bit| 8 * index + bit)
     })
 }

@@ -23,9 +23,9 @@ pub fn report(
         set(name, "The share of the KV cache in use, from 0 to 1.", &model, load.kv_cache_usage)?;
     }
     let cache = [
-        ("block_size", server.cache.block_size.to_string()),
-        ("kv_cache_size_tokens", server.cache.capacity_tokens().to_string()),
-        ("num_gpu_blocks", server.cache.num_blocks().to_string()),
+        ("block_size", server.kv_cache.block_size.to_string()),
+        ("kv_cache_size_tokens", server.kv_cache.capacity_tokens().to_string()),
+        ("num_gpu_blocks", server.kv_cache.num_blocks().to_string()),
     ];
     set("vllm:cache_config_info", "The shape of the KV cache.", &cache, 1.0)?;
 

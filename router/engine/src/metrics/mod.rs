@@ -30,7 +30,7 @@ pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
 /// What the gauges say of the server itself.
 pub struct ServerInfo {
     pub model_name: String,
-    pub cache: KvCacheConfig,
+    pub kv_cache: KvCacheConfig,
     pub max_active_adapters: usize,
     pub has_tenants: bool,
 }
@@ -41,8 +41,8 @@ pub struct Metrics {
     pub requests: IntCounterVec,
     pub queue_wait: Histogram,
     pub adapter_wait: Histogram,
-    pub first_token: Histogram,
-    pub per_token: Histogram,
+    pub time_to_first_token: Histogram,
+    pub time_per_token: Histogram,
     pub prompt_tokens: IntCounter,
     pub cached_tokens: IntCounter,
     pub generated_tokens: IntCounter,
@@ -73,11 +73,11 @@ impl Metrics {
                 "lorabay_adapter_wait_seconds",
                 "For download, room in the pool and load.",
             )?,
-            first_token: histogram(
+            time_to_first_token: histogram(
                 "lorabay_time_to_first_token_seconds",
                 "From arrival to the first token.",
             )?,
-            per_token: histogram(
+            time_per_token: histogram(
                 "lorabay_time_per_token_seconds",
                 "Between two tokens of an output.",
             )?,
@@ -104,14 +104,14 @@ impl Metrics {
     }
 
     /// In Prometheus's text format.
-    pub fn scrape(&self, load: &SchedulerStats, viewer: Viewer) -> Result<String> {
+    pub fn scrape(&self, stats: &SchedulerStats, viewer: Viewer) -> Result<String> {
         // A new registry, so that no series outlives what it describes.
         let current = Registry::new();
-        let text = gateway::report(&current, &self.server, load).and_then(|()| {
-            gauges::report(&current, &load.status, self.server.has_tenants)?;
+        let text = gateway::report(&current, &self.server, stats).and_then(|()| {
+            gauges::report(&current, &stats.status, self.server.has_tenants)?;
             let help = "Memory of the earlier outputs that drafts come from.";
             let bytes = gauge(&current, "lorabay_draft_history_bytes", help, &[])?;
-            bytes.with_label_values::<&str>(&[]).set(load.draft_history_bytes as f64);
+            bytes.with_label_values::<&str>(&[]).set(stats.draft_history_bytes as f64);
             self.usage.report(&current, viewer)?;
             TextEncoder.encode_to_string(&[current.gather(), self.registry.gather()].concat())
         });

@@ -29,7 +29,7 @@ impl Account {
         self.0[1].fetch_add(cached as u64, Relaxed);
     }
 
-    pub fn add_generated(&self) {
+    pub fn add_generated_token(&self) {
         self.0[2].fetch_add(1, Relaxed);
     }
 }

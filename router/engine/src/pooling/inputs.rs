@@ -1,23 +1,21 @@
-//! From an input in any form to its tokens, as sentence-transformers makes them.
+//! Tokenizes pooling inputs the way sentence-transformers does.
 
-use super::PoolingOptions;
-use super::templated::TemplateInputs;
-use super::texts::Texts;
-use crate::Engine;
-use crate::generation::{
-    ContextLimits, Prompt, RequestContext, TokenizeOptions, TokenizedPrompt, tokenize_prompts,
-};
+use super::PoolingRequest;
+use super::texts::TextEncoder;
+use crate::inputs::{ContextLimits, Prompt, TokenizeOptions, TokenizedPrompt};
 use crate::memory::BYTES_PER_TOKENIZED_BYTE;
 use lorabay_text::Conversation;
+use lorabay_types::proto::TextSettings;
 use lorabay_types::{Result, require, run_blocking};
 use std::ops::Range;
 use std::sync::Arc;
 
 pub enum PoolingInput {
-    /// A prompt of sentence-transformers, which may be empty, the text that follows it, and the
-    /// second text of a pair. Inputs that share their first text have the same allocation.
+    /// One text or a pair of texts.
     Text {
+        /// The sentence-transformers prompt that precedes `first`. It may be empty.
         prompt: Arc<str>,
+        /// Inputs that share their first text share this allocation, so it is tokenized once.
         first: Arc<str>,
         second: Option<String>,
     },
@@ -28,72 +26,109 @@ pub enum PoolingInput {
 #[derive(Default)]
 pub struct TokenizedInput {
     pub prompt: TokenizedPrompt,
-    /// The tokens that precede the text itself.
+    /// The number of tokens that precede the text itself.
     pub prompt_length: usize,
+    /// The position at which the second text of a pair begins.
     pub pair_start: Option<usize>,
-    /// Only for a token classifier: each token's characters, unless the tokenizer added it.
+    /// For a token classifier, the characters of each token. Added special tokens have none.
     pub offsets: Vec<Option<Range<usize>>>,
 }
 
-pub(super) async fn prepare(
-    engine: &Engine,
-    permit: &RequestContext,
-    inputs: Vec<PoolingInput>,
-    options: &PoolingOptions,
-    template: &TemplateInputs,
-    has_offsets: bool,
-) -> Result<Vec<TokenizedInput>> {
-    let settings = permit.tasks.text.clone().unwrap_or_default();
-    let context =
-        engine.config.max_input_length.unwrap_or(engine.shard_info.max_total_tokens as usize);
-    let limit = settings.max_seq_length.map_or(context, |own| context.min(own as usize));
-    let as_chat = |(index, input): (usize, &PoolingInput)| match input {
-        PoolingInput::Chat(chat) => Some(chat.clone()),
-        PoolingInput::Text { prompt, first, second } if settings.is_message => {
-            Some(template.conversation(&settings, index, prompt, first, second.as_deref()).into())
+impl PoolingInput {
+    fn num_text_bytes(&self) -> usize {
+        match self {
+            Self::Text { prompt, first, second } => {
+                prompt.len() + first.len() + second.as_ref().map_or(0, String::len)
+            }
+            Self::Tokens(_) | Self::Chat(_) => 0,
         }
-        _ => None,
-    };
-    // One after the other, so that a long query is refused before it is copied for each document.
-    let mut prepared = Vec::new();
-    for chat in inputs.iter().enumerate().map_while(as_chat) {
-        let add_special_tokens = options.add_special_tokens == Some(true);
-        let encoding = TokenizeOptions { add_special_tokens, truncate: None };
-        let limit = options.truncation.map_or(limit, |own| own.max_tokens.min(limit));
-        let context = ContextLimits { max_total_tokens: limit, max_input_tokens: limit };
-        let (prompts, _) =
-            tokenize_prompts(engine, vec![Prompt::Chat(chat)], encoding, context, permit).await?;
-        prepared
-            .extend(prompts.into_iter().map(|prompt| TokenizedInput { prompt, ..<_>::default() }));
     }
-    if !prepared.is_empty() {
-        return Ok(prepared);
+}
+
+impl PoolingRequest {
+    pub(super) async fn tokenize(
+        &self,
+        inputs: Vec<PoolingInput>,
+        needs_offsets: bool,
+    ) -> Result<Vec<TokenizedInput>> {
+        let settings = self.context.tasks.text.clone().unwrap_or_default();
+        let mut max_tokens = self.context.info.max_pooling_length;
+        if let Some(max_seq_length) = settings.max_seq_length {
+            max_tokens = max_tokens.min(max_seq_length as usize);
+        }
+        if let Some(truncation) = self.options.truncation {
+            max_tokens = max_tokens.min(truncation.max_tokens);
+        }
+        let chats = self.tokenize_as_chats(&inputs, &settings, max_tokens).await?;
+        if !chats.is_empty() {
+            return Ok(chats);
+        }
+        self.tokenize_as_texts(inputs, settings, max_tokens, needs_offsets).await
     }
 
-    let bytes = |input: &PoolingInput| match input {
-        PoolingInput::Text { prompt, first, second } => {
-            prompt.len() + first.len() + second.as_ref().map_or(0, String::len)
-        }
-        _ => 0,
-    };
-    let longest = inputs.iter().map(bytes).max().unwrap_or(0);
-    let memory = engine.memory.reserve(longest.saturating_mul(BYTES_PER_TOKENIZED_BYTE)).await;
-    let (vocabulary, options) = (permit.text_processor.clone(), options.clone());
-    run_blocking(move || {
-        let (_memory, tokenizer) = (memory, &*vocabulary.tokenizer);
-        let mut texts = Texts::new(tokenizer, &options, limit, &settings, has_offsets);
-        let prepare = |(index, input)| {
-            let prepared = match input {
-                PoolingInput::Text { prompt, first, second } => {
-                    texts.encode(index, &prompt, &first, second.as_deref())?
+    /// Tokenizes the inputs through the chat template. It returns nothing if they do not use it.
+    async fn tokenize_as_chats(
+        &self,
+        inputs: &[PoolingInput],
+        settings: &TextSettings,
+        max_tokens: usize,
+    ) -> Result<Vec<TokenizedInput>> {
+        let add_special_tokens = self.options.add_special_tokens == Some(true);
+        let options = TokenizeOptions { add_special_tokens, truncate: None };
+        let limits = ContextLimits { max_total_tokens: max_tokens, max_input_tokens: max_tokens };
+        let mut tokenized = Vec::new();
+        // Going one by one rejects a long query before it is copied for each document.
+        for (index, input) in inputs.iter().enumerate() {
+            let chat = match input {
+                PoolingInput::Chat(chat) => chat.clone(),
+                PoolingInput::Text { prompt, first, second } if settings.is_message => {
+                    let second = second.as_deref();
+                    Arc::new(self.template.conversation(settings, index, prompt, first, second))
                 }
-                PoolingInput::Tokens(ids) => texts.shorten(index, ids)?,
-                PoolingInput::Chat(_) => TokenizedInput::default(),
+                _ => break,
             };
-            require!(!prepared.prompt.token_ids.is_empty(), "input {index} is empty");
-            vocabulary.check_token_ids("the input", &prepared.prompt.token_ids).map(|()| prepared)
-        };
-        inputs.into_iter().enumerate().map(prepare).collect()
-    })
-    .await
+            let prompts = vec![Prompt::Chat(chat)];
+            let (prompts, _) =
+                self.input_processor.tokenize(prompts, options, limits, &self.context).await?;
+            for prompt in prompts {
+                tokenized.push(TokenizedInput { prompt, ..TokenizedInput::default() });
+            }
+        }
+        Ok(tokenized)
+    }
+
+    async fn tokenize_as_texts(
+        &self,
+        inputs: Vec<PoolingInput>,
+        settings: TextSettings,
+        max_tokens: usize,
+        needs_offsets: bool,
+    ) -> Result<Vec<TokenizedInput>> {
+        let longest = inputs.iter().map(PoolingInput::num_text_bytes).max().unwrap_or(0);
+        let num_bytes = longest.saturating_mul(BYTES_PER_TOKENIZED_BYTE);
+        let memory = self.input_processor.memory.reserve(num_bytes).await;
+        let text_processor = self.context.text_processor.clone();
+        let options = self.options.clone();
+        run_blocking(move || {
+            let _memory = memory;
+            let tokenizer = &*text_processor.tokenizer;
+            let mut encoder =
+                TextEncoder::new(tokenizer, &options, max_tokens, &settings, needs_offsets);
+            let mut tokenized = Vec::new();
+            for (index, input) in inputs.into_iter().enumerate() {
+                let input = match input {
+                    PoolingInput::Text { prompt, first, second } => {
+                        encoder.encode(index, &prompt, &first, second.as_deref())?
+                    }
+                    PoolingInput::Tokens(ids) => encoder.truncate_ids(index, ids)?,
+                    PoolingInput::Chat(_) => TokenizedInput::default(),
+                };
+                require!(!input.prompt.token_ids.is_empty(), "input {index} is empty");
+                text_processor.check_token_ids("the input", &input.prompt.token_ids)?;
+                tokenized.push(input);
+            }
+            Ok(tokenized)
+        })
+        .await
+    }
 }

@@ -1,5 +1,5 @@
-//! Requests that end with their prompt: embeddings, classes and scores. They take the same queues
-//! and steps as generation, and the shard pools their hidden states in place of sampling.
+//! Pooling requests: embeddings, classification and scoring. They use the same queues and steps as
+//! generation, but end with their prompt, whose hidden states the shard pools instead of sampling.
 
 mod entities;
 mod inputs;
@@ -11,77 +11,72 @@ pub use entities::Entity;
 pub use inputs::{PoolingInput, TokenizedInput};
 pub use texts::{Truncation, TruncationSide};
 
-use crate::Engine;
-use crate::driver::OutputSink;
-use crate::generation::{RequestContext, RequestTimings, ServedAdapter};
+use crate::inputs::InputProcessor;
 use crate::memory::MemoryReservation;
-use crate::resolver::AdapterSelector;
+use crate::request_context::{RequestContext, ServedAdapter};
+use crate::submission::Submission;
 use lorabay_scheduler::SchedulerRequest;
 use lorabay_types::proto::tasks::Pooled;
-use lorabay_types::proto::{Classifier, Embedder};
-use lorabay_types::{Error, ErrorKind, Result, proto, require};
+use lorabay_types::proto::{Classifier, Embedder, PoolingParams};
+use lorabay_types::{Error, ErrorKind, Result, require};
 use std::sync::Arc;
-use std::time::Instant;
 use templated::TemplateInputs;
-use tokio::sync::mpsc::unbounded_channel;
-use tracing::{Instrument, Span, info, info_span};
-use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing::{Instrument, info_span};
 
-/// What a number takes, and a token that has its own, from the shard's answer to the reply's JSON.
+/// The memory that one output value takes, from the shard's response to the client's JSON.
 const BYTES_PER_VALUE: usize = 32;
-const BYTES_PER_TOKEN: usize = 256;
+/// The further memory for each input, or for each token of a token classifier's input.
+const BYTES_PER_VECTOR: usize = 256;
 
 #[derive(Clone, Default)]
 pub struct PoolingOptions {
-    /// Without it, a text past the limit is refused.
+    /// Without truncation, an input that exceeds the limit is rejected.
     pub truncation: Option<Truncation>,
-    /// By default true, except for a chat.
+    /// This is true by default, except for a chat.
     pub add_special_tokens: Option<bool>,
     pub cache_salt: Option<Arc<str>>,
 }
 
-/// A request that has its adapter, and so knows what it can be asked for.
+/// A pooling request whose adapter is resolved, so that its tasks and prompts are known.
 pub struct PoolingRequest {
-    permit: RequestContext,
+    context: RequestContext,
+    submission: Submission,
     options: PoolingOptions,
     template: TemplateInputs,
-    received: Instant,
-    permitted: Instant,
+    input_processor: Arc<InputProcessor>,
 }
 
 pub struct PoolingResponse {
     pub adapter: Option<ServedAdapter>,
-    /// In the order of the inputs.
+    /// One output for each input, in order.
     pub outputs: Vec<PoolingOutput>,
-    pub prompt_tokens: usize,
-    pub cached_tokens: usize,
-    /// For the reply.
+    pub num_prompt_tokens: usize,
+    pub num_cached_tokens: usize,
+    /// This covers the outputs and their JSON.
     pub memory: MemoryReservation,
 }
 
 pub struct PoolingOutput {
     pub input: TokenizedInput,
-    /// An embedding, or logits, which may have a row for each token.
+    /// An embedding, or logits. A token classifier gives a row of logits for each token.
     pub values: Vec<f32>,
 }
 
 impl PoolingRequest {
-    pub async fn new(
-        engine: &Engine,
-        selector: AdapterSelector,
-        count: usize,
+    pub(crate) fn new(
+        context: RequestContext,
+        mut submission: Submission,
         options: PoolingOptions,
-    ) -> Result<Self> {
-        require!(count > 0, "the input is empty");
-        let received = Instant::now();
-        let permit =
-            RequestContext::new(engine, selector, count, options.cache_salt.clone()).await?;
-        let template = TemplateInputs::default();
-        Ok(Self { permit, options, template, received, permitted: Instant::now() })
+        input_processor: Arc<InputProcessor>,
+    ) -> Self {
+        // An API drops the request without running it if the adapter lacks what it asks for.
+        submission.set_rejected_on_drop(true);
+        Self { context, submission, options, template: TemplateInputs::default(), input_processor }
     }
 
+    /// Returns the model's embedding settings, or an error if it gives no embeddings.
     pub fn embedder(&self) -> Result<Embedder> {
-        let reason = match &self.permit.tasks.pooled {
+        let reason = match &self.context.tasks.pooled {
             Some(Pooled::Embedder(embedder)) => return Ok(*embedder),
             Some(Pooled::PoolingRefusal(reason)) => reason,
             _ => "it is a classifier; use /classify",
@@ -89,8 +84,9 @@ impl PoolingRequest {
         Err(self.unsupported(&format!("gives no embeddings: {reason}")))
     }
 
+    /// Returns the model's labels and activation, or an error if it is not a classifier.
     pub fn classifier(&self) -> Result<Classifier> {
-        match &self.permit.tasks.pooled {
+        match &self.context.tasks.pooled {
             Some(Pooled::Classifier(classifier)) => Ok(classifier.clone()),
             Some(Pooled::PoolingRefusal(reason)) => {
                 Err(self.unsupported(&format!("cannot classify: {reason}")))
@@ -101,122 +97,105 @@ impl PoolingRequest {
         }
     }
 
+    /// Builds an error whose message is the model's name followed by `predicate`.
     pub fn unsupported(&self, predicate: &str) -> Error {
-        ErrorKind::InvalidRequest.error(format!("{} {predicate}", self.permit.subject()))
+        ErrorKind::InvalidRequest.error(format!("{} {predicate}", self.context.model_description()))
     }
 
-    /// What precedes a text: the prompt that a request has `named`, or else the first of the `usual`
-    /// names that there is. Only without those does the default apply.
-    pub fn prompt(&self, named: Option<&str>, usual: &[&str]) -> Result<Arc<str>> {
-        let settings = self.permit.tasks.text.as_ref();
+    /// Returns the sentence-transformers prompt that precedes a text. That is `prompt_name` if the
+    /// request has one, and otherwise the first of `fallback_names` that the model has. The model's
+    /// default prompt applies only if there are no fallback names.
+    pub fn prompt(&self, prompt_name: Option<&str>, fallback_names: &[&str]) -> Result<Arc<str>> {
+        let settings = self.context.tasks.text.as_ref();
         let find = |name: &str| settings?.prompts.get(name);
-        if let Some(name) = named.filter(|name| find(name).is_none()) {
-            let mut known = Vec::from_iter(settings.iter().flat_map(|own| own.prompts.keys()));
-            known.sort();
-            return Err(self.unsupported(&format!("has no prompt named {name:?}, only {known:?}")));
-        }
-        let default = settings.and_then(|own| own.default_prompt_name.as_deref());
-        let mut names = named
-            .into_iter()
-            .chain(usual.iter().copied())
-            .chain(default.filter(|_| usual.is_empty()));
-        Ok(names.find_map(find).map_or("", String::as_str).into())
+        let prompt = if let Some(name) = prompt_name {
+            let Some(prompt) = find(name) else {
+                let mut names =
+                    Vec::from_iter(settings.iter().flat_map(|text| text.prompts.keys()));
+                names.sort();
+                return Err(
+                    self.unsupported(&format!("has no prompt named {name:?}, only {names:?}"))
+                );
+            };
+            Some(prompt)
+        } else if fallback_names.is_empty() {
+            settings.and_then(|text| text.default_prompt_name.as_deref()).and_then(find)
+        } else {
+            fallback_names.iter().copied().find_map(find)
+        };
+        Ok(prompt.map_or("", String::as_str).into())
     }
 
-    pub async fn run(self, engine: &Engine, inputs: Vec<PoolingInput>) -> Result<PoolingResponse> {
-        let Self { permit, options, template, received, permitted } = &self;
-        let (width, is_per_token) = match &permit.tasks.pooled {
-            Some(Pooled::Classifier(own)) => (own.labels.len(), own.is_per_token),
+    /// Tokenizes the inputs, submits them, and waits for all their outputs.
+    pub(crate) async fn run(mut self, inputs: Vec<PoolingInput>) -> Result<PoolingResponse> {
+        self.submission.set_rejected_on_drop(false);
+        let validated = self.validate(inputs).await;
+        let Self { context, mut submission, .. } = self;
+        let (requests, mut response) = validated.inspect_err(|error| submission.fail(error))?;
+        submission.submit(context, requests, 1, None).await?;
+        while let Some(next) = submission.next_output().await {
+            let (index, output) = next?;
+            let (values, _) = output.pooler_output.as_chunks();
+            response.outputs[index].values =
+                values.iter().copied().map(f32::from_le_bytes).collect();
+            response.num_cached_tokens += output.admission.num_cached_tokens;
+            submission.finish_sequence(index);
+        }
+        Ok(response)
+    }
+
+    /// Returns a scheduler request for each input, and a response that still lacks its values.
+    async fn validate(
+        &self,
+        inputs: Vec<PoolingInput>,
+    ) -> Result<(Vec<SchedulerRequest>, PoolingResponse)> {
+        let (width, is_per_token) = match &self.context.tasks.pooled {
+            Some(Pooled::Classifier(head)) => (head.labels.len(), head.is_per_token),
             _ => (self.embedder()?.dimensions as usize, false),
         };
-        let inputs = inputs::prepare(engine, permit, inputs, options, template, is_per_token);
-        let inputs = inputs.instrument(info_span!("tokenize")).await?;
-        let prompt_tokens: usize = inputs.iter().map(|input| input.prompt.token_ids.len()).sum();
-        let (rows, mut memory) = (
-            if is_per_token { prompt_tokens } else { inputs.len() },
-            engine.memory.empty_reservation(),
-        );
-        memory.grow(rows.saturating_mul(width * BYTES_PER_VALUE + BYTES_PER_TOKEN))?;
+        let inputs = self.tokenize(inputs, is_per_token).instrument(info_span!("tokenize")).await?;
+        let num_prompt_tokens = inputs.iter().map(|input| input.prompt.token_ids.len()).sum();
+        let num_vectors: usize = if is_per_token { num_prompt_tokens } else { inputs.len() };
+        let mut memory = self.input_processor.memory.empty_reservation();
+        memory.grow(num_vectors.saturating_mul(width * BYTES_PER_VALUE + BYTES_PER_VECTOR))?;
 
-        let request = |input: &TokenizedInput| {
-            let pooling = Some(self.pooling(engine, input)?);
-            Ok(SchedulerRequest {
+        let mut requests = Vec::new();
+        let mut outputs = Vec::new();
+        for input in inputs {
+            requests.push(SchedulerRequest {
                 num_remaining_tokens: 1,
-                pooling_params: pooling,
-                ..permit.request(engine, &input.prompt)?
-            })
-        };
-        let requests = inputs.iter().map(request).collect::<Result<Vec<_>>>()?;
-        let ((sender, mut replies), submitted) = (unbounded_channel(), Instant::now());
-        let submit = |(index, request)| {
-            engine.driver.submit(
-                request,
-                OutputSink { index, sender: sender.clone(), grammar_matcher: None },
-            )
-        };
-        let _guards = Vec::from_iter(requests.into_iter().enumerate().map(submit));
-        drop(sender);
-
-        let account = engine.metrics.usage.account(permit.share.tenant, permit.account());
-        let unanswered = |input| PoolingOutput { input, values: Vec::new() };
-        let mut outputs = Vec::from_iter(inputs.into_iter().map(unanswered));
-        let (mut times, mut cached_tokens) = (None, 0);
-        for _ in 0..outputs.len() {
-            let (index, reply) = replies.recv().await.ok_or_else(Error::shutting_down)?;
-            let (reply, output) = (reply?, &mut outputs[index]);
-            let moments = [*received, *permitted, submitted];
-            times.get_or_insert_with(|| {
-                RequestTimings::observe(&engine.metrics, permit, moments, reply.admission)
+                pooling_params: Some(self.pooling_params(&input)?),
+                ..self.context.scheduler_request(&input.prompt)?
             });
-            let (tokens, cached) =
-                (output.input.prompt.token_ids.len(), reply.admission.num_cached_tokens);
-            engine.metrics.prompt_tokens.inc_by(tokens as u64);
-            engine.metrics.cached_tokens.inc_by(cached as u64);
-            account.add_prompt(tokens, cached);
-            cached_tokens += cached;
-            output
-                .values
-                .extend(reply.pooler_output.as_chunks().0.iter().copied().map(f32::from_le_bytes));
+            outputs.push(PoolingOutput { input, values: Vec::new() });
         }
-        let times = times.unwrap_or_default();
-        Span::current().set_attribute("gen_ai.usage.input_tokens", prompt_tokens as i64);
-        info!(
-            tenant = permit.share.tenant.0,
-            adapter = permit.served_adapter.as_ref().map(|adapter| &*adapter.id),
-            inputs = outputs.len(),
-            prompt_tokens,
-            adapter_wait_ms = times.adapter_wait.as_millis() as u64,
-            queue_wait_ms = times.queue_wait.as_millis() as u64,
-            total_ms = received.elapsed().as_millis() as u64,
-            "Pooling finished"
-        );
-        Ok(PoolingResponse {
-            adapter: permit.served_adapter.clone(),
-            outputs,
-            prompt_tokens,
-            cached_tokens,
-            memory,
-        })
+        let adapter = self.context.served_adapter.clone();
+        let response =
+            PoolingResponse { adapter, outputs, num_prompt_tokens, num_cached_tokens: 0, memory };
+        Ok((requests, response))
     }
 
-    /// Which of an input's tokens count. The prefix cache may supply those before them.
-    fn pooling(&self, engine: &Engine, input: &TokenizedInput) -> Result<proto::PoolingParams> {
+    /// Selects the tokens whose hidden states are pooled. The prefix cache may supply earlier ones.
+    fn pooling_params(&self, input: &TokenizedInput) -> Result<PoolingParams> {
         let ids = &input.prompt.token_ids;
-        let tokens = match &self.permit.tasks.pooled {
-            Some(Pooled::Embedder(own)) if own.is_last_token => ids.len() - 1..ids.len(),
-            Some(Pooled::Embedder(own)) if !own.include_prompt => input.prompt_length..ids.len(),
-            Some(Pooled::Classifier(own)) if !own.is_per_token && !engine.shard_info.is_encoder => {
-                let pad_token_id = match &own.pad_token {
-                    Some(token) => self.permit.text_processor.tokenizer.token_to_id(token),
-                    None => own.pad_token_id,
+        let is_encoder = self.context.info.shard.is_encoder;
+        let pooled = match &self.context.tasks.pooled {
+            Some(Pooled::Embedder(embedder)) if embedder.is_last_token => ids.len() - 1..ids.len(),
+            Some(Pooled::Embedder(embedder)) if !embedder.include_prompt => {
+                input.prompt_length..ids.len()
+            }
+            Some(Pooled::Classifier(classifier)) if !classifier.is_per_token && !is_encoder => {
+                let pad_token_id = match &classifier.pad_token {
+                    Some(token) => self.context.text_processor.tokenizer.token_to_id(token),
+                    None => classifier.pad_token_id,
                 };
                 let last = ids.iter().rposition(|id| Some(*id) != pad_token_id).unwrap_or(0);
                 last..last + 1
             }
             _ => 0..ids.len(),
         };
-        require!(!tokens.is_empty(), "an input has no tokens besides its prompt");
+        require!(!pooled.is_empty(), "an input has no tokens besides its prompt");
         let pair_start = input.pair_start.map(|position| position as u32);
-        Ok(proto::PoolingParams { start: tokens.start as u32, end: tokens.end as u32, pair_start })
+        Ok(PoolingParams { start: pooled.start as u32, end: pooled.end as u32, pair_start })
     }
 }

@@ -1,7 +1,6 @@
 //! Texts that go through the chat template, as the messages that sentence-transformers makes.
 
 use super::PoolingRequest;
-use crate::Engine;
 use lorabay_text::{ChatMessage, Conversation};
 use lorabay_types::Result;
 use lorabay_types::proto::TextSettings;
@@ -59,7 +58,7 @@ impl PoolingRequest {
         field: &str,
         variables: Map<String, Value>,
     ) -> Result<()> {
-        let uses_template = self.permit.tasks.text.as_ref().is_some_and(|text| text.is_message);
+        let uses_template = self.context.tasks.text.as_ref().is_some_and(|text| text.is_message);
         if !variables.is_empty() && !uses_template {
             return Err(self.unsupported(&format!(
                 "cannot apply `{field}`, since its texts do not go through a chat template"
@@ -75,18 +74,13 @@ impl PoolingRequest {
     }
 
     /// Whether the template writes this variable into the text of a query that has this `prompt`.
-    pub async fn template_writes(
-        &self,
-        engine: &Engine,
-        variable: &str,
-        prompt: &str,
-    ) -> Result<bool> {
-        let settings = self.permit.tasks.text.clone().unwrap_or_default();
+    pub async fn template_writes(&self, variable: &str, prompt: &str) -> Result<bool> {
+        let settings = self.context.tasks.text.clone().unwrap_or_default();
         let document = self.classifier().is_ok().then_some("document");
         let mut probe = self.template.conversation(&settings, 0, prompt, "query", document);
         probe.template_kwargs.insert(variable.into(), PROBE.into());
-        let templates = self.permit.text_processor.chat_templates.clone();
-        let (text, _) = engine.chat_renderer.render(probe.into(), templates).await?;
+        let templates = self.context.text_processor.chat_templates.clone();
+        let (text, _) = self.input_processor.chat_renderer.render(probe.into(), templates).await?;
         Ok(text.contains(PROBE))
     }
 }

@@ -30,7 +30,7 @@ pub enum TruncationSide {
     Configured,
 }
 
-pub struct Texts<'a> {
+pub struct TextEncoder<'a> {
     tokenizer: &'a Tokenizer,
     /// In place of the tokenizer's own.
     normalizer: Sequence,
@@ -51,7 +51,7 @@ struct Words {
     is_whole: bool,
 }
 
-impl<'a> Texts<'a> {
+impl<'a> TextEncoder<'a> {
     pub fn new(
         tokenizer: &'a Tokenizer,
         options: &PoolingOptions,
@@ -69,7 +69,7 @@ impl<'a> Texts<'a> {
         Self {
             tokenizer,
             normalizer: Sequence::new(steps.collect()),
-            limit: options.truncation.map_or(limit, |own| own.max_tokens.min(limit)),
+            limit,
             side: options.truncation.map(resolve_side),
             add_special_tokens: options.add_special_tokens != Some(false),
             offsets: if has_offsets { OffsetType::Char } else { OffsetType::None },
@@ -127,7 +127,7 @@ impl<'a> Texts<'a> {
         Ok(prepared)
     }
 
-    pub fn shorten(&self, index: usize, mut ids: Vec<u32>) -> Result<TokenizedInput> {
+    pub fn truncate_ids(&self, index: usize, mut ids: Vec<u32>) -> Result<TokenizedInput> {
         self.check(index, ids.len(), true)?;
         match self.side {
             Some(TruncationSide::Left) => drop(ids.drain(..ids.len().saturating_sub(self.limit))),

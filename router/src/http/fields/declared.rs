@@ -30,7 +30,7 @@ impl Declared {
         })
     }
 
-    pub(super) fn named<'a>(names: impl Iterator<Item = &'a str>) -> Self {
+    pub fn named<'a>(names: impl Iterator<Item = &'a str>) -> Self {
         let fields = names.map(|name| (name.to_owned(), Self::default())).collect();
         Self { fields, refuses_unknown_fields: false }
     }

@@ -6,18 +6,29 @@
 
 mod adapters;
 mod declared;
-mod query;
-mod routes;
 mod unsupported;
 
 pub use declared::Declared;
-pub use query::{Operations, check_query};
-pub use routes::RouteKind;
 
 use lorabay_engine::EngineConfig;
 use lorabay_types::{Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 use std::fmt;
+
+/// Decides which undeclared fields a route refuses. For example, `temperature` changes a
+/// completion, but not an embedding.
+#[derive(Clone, Copy, PartialEq)]
+pub enum RouteKind {
+    /// lorabay's own routes refuse every undeclared field.
+    Lorabay,
+    Generation,
+    Pooling,
+    Tokenizer,
+    /// These routes load and unload adapters, or pause generation.
+    Management,
+    /// Probes, descriptions of the server and pages, whose responses no field changes.
+    Status,
+}
 
 /// Checks the fields of one request.
 pub struct FieldCheck<'a> {
@@ -48,6 +59,14 @@ enum Path<'a> {
 impl FieldCheck<'_> {
     pub fn check_body(&self, body: &Value) -> Result<()> {
         self.check_value(body, self.declared, Path::Body)
+    }
+
+    pub fn check_query(
+        &self,
+        parameters: &Map<String, Value>,
+        declared: Option<&Declared>,
+    ) -> Result<()> {
+        self.check_object(parameters, declared.as_slice(), Path::Query)
     }
 
     /// Treats these fields of the body as undeclared, for a route that shares its request type with

@@ -1,9 +1,9 @@
 //! What LoRAX's clients send.
 
-use super::response::Shown;
+use super::response::ResponseOptions;
 use crate::http::body::Body;
-use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
-use crate::http::selection::{choose, hub_token};
+use crate::http::response_format::{ResponseFormat, at_most_one, schema_or_its_text};
+use crate::http::selection::{hub_token, select_adapter};
 use lorabay_engine::{
     AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Policy, Prompt,
     StoppingCriteria, TokenizeOptions,
@@ -87,12 +87,12 @@ impl LoraxGenerateRequest {
         engine: &Engine,
         body: Body,
         is_stream: bool,
-    ) -> Result<(GenerateRequest, Shown)> {
+    ) -> Result<(GenerateRequest, ResponseOptions)> {
         let (inputs, parameters) = (self.inputs, self.parameters.unwrap_or_default());
         require!(!inputs.is_empty(), "`inputs` cannot be empty");
         parameters.check(engine, is_stream)?;
         let prefill = parameters.decoder_input_details == Some(true);
-        let shown = Shown {
+        let shown = ResponseOptions {
             prefix: if parameters.return_full_text == Some(true) {
                 inputs.clone()
             } else {
@@ -108,7 +108,7 @@ impl LoraxGenerateRequest {
             sampling_params: parameters.sampling(),
             selector: AdapterSelector {
                 tenant: body.tenant.clone(),
-                choice: choose(engine, parameters.adapter_id, parameters.merged_adapters)?,
+                choice: select_adapter(engine, parameters.adapter_id, parameters.merged_adapters)?,
                 source: parameters.adapter_source,
                 hub_token: hub_token(engine, parameters.api_token, &body),
             },
@@ -128,7 +128,7 @@ impl LoraxGenerateRequest {
                 stop_strings: StopStrings::new(
                     parameters.stop.unwrap_or_default(),
                     true,
-                    engine.config.policy.max_stop_sequences,
+                    engine.config().policy.max_stop_sequences,
                 )?,
                 stop_token_ids: Vec::new(),
             },
@@ -141,7 +141,10 @@ impl LoraxGenerateRequest {
             },
             grammar: at_most_one([
                 parameters.response_format.and_then(ResponseFormat::grammar),
-                parameters.grammar.map(|given| given.grammar(&engine.config.policy)).transpose()?,
+                parameters
+                    .grammar
+                    .map(|given| given.grammar(&engine.config().policy))
+                    .transpose()?,
             ])?,
             cache_salt: None,
             stream: is_stream,
@@ -153,7 +156,8 @@ impl LoraxGenerateRequest {
 
 impl Parameters {
     fn check(&self, engine: &Engine, is_stream: bool) -> Result<()> {
-        let (max_input, max_best_of) = (engine.max_input_length, engine.config.policy.max_best_of);
+        let (max_input, max_best_of) =
+            (engine.info().max_input_length, engine.config().policy.max_best_of);
         require!(self.max_new_tokens != Some(0), "`max_new_tokens` must be at least 1");
         require!(
             self.return_k_alternatives != Some(0),

@@ -90,7 +90,7 @@ struct OutputToken {
 }
 
 /// What the request asked to see.
-pub struct Shown {
+pub struct ResponseOptions {
     /// Comes before the generated text.
     pub prefix: String,
     pub details: bool,
@@ -98,11 +98,15 @@ pub struct Shown {
     pub alternatives: bool,
 }
 
-impl Shown {
-    pub fn reply(&self, running: &GenerationStream, mut outputs: Vec<Vec<Delta>>) -> GenerateReply {
+impl ResponseOptions {
+    pub fn response(
+        &self,
+        generation: &GenerationStream,
+        mut outputs: Vec<Vec<Delta>>,
+    ) -> GenerateReply {
         let order = rank_by_mean_logprob(&outputs).into_iter();
         let mut others: Vec<_> = order
-            .map(|index| self.candidate(&running.sequences[index], take(&mut outputs[index])))
+            .map(|index| self.candidate(&generation.sequences[index], take(&mut outputs[index])))
             .collect();
         let Candidate { generated_text, output } = others.remove(0);
         let best_of_sequences = (!others.is_empty()).then_some(others);
@@ -111,57 +115,54 @@ impl Shown {
         GenerateReply {
             generated_text,
             details: self.details.then_some(details),
-            provenance: Provenance::of(running.adapter.as_ref()),
+            provenance: Provenance::of(generation.adapter.as_ref()),
         }
     }
 
     /// `text` gathers the output.
     pub fn event(
         &self,
-        running: &GenerationStream,
-        piece: Delta,
+        generation: &GenerationStream,
+        delta: Delta,
         text: &mut String,
     ) -> StreamEvent {
-        *text += &piece.text;
-        let sequence = &running.sequences[0];
+        *text += &delta.text;
+        let sequence = &generation.sequences[0];
         StreamEvent {
-            provenance: Provenance::of(running.adapter.as_ref()),
-            generated_text: piece.finish_reason.map(|_| take(text)),
-            details: piece
+            provenance: Provenance::of(generation.adapter.as_ref()),
+            generated_text: delta.finish_reason.map(|_| take(text)),
+            details: delta
                 .finish_reason
                 .filter(|_| self.details)
                 .map(|finish| summary(sequence, finish)),
-            token: self.token(piece),
+            token: self.token(delta),
         }
     }
 
-    fn candidate(&self, sequence: &Sequence, pieces: Vec<Delta>) -> Candidate {
+    fn candidate(&self, sequence: &Sequence, deltas: Vec<Delta>) -> Candidate {
         let finish =
-            pieces.last().and_then(|piece| piece.finish_reason).unwrap_or(FinishReason::Length);
+            deltas.last().and_then(|delta| delta.finish_reason).unwrap_or(FinishReason::Length);
         let prefill = self.prefill.then(|| sequence.prompt_tokens());
         Candidate {
-            generated_text: pieces
+            generated_text: deltas
                 .iter()
-                .fold(self.prefix.clone(), |text, piece| text + &piece.text),
+                .fold(self.prefix.clone(), |text, delta| text + &delta.text),
             output: OutputDetails {
                 summary: summary(sequence, finish),
                 prefill: prefill.into_iter().flatten().map(scored).collect(),
-                tokens: pieces.into_iter().map(|piece| self.token(piece)).collect(),
+                tokens: deltas.into_iter().map(|delta| self.token(delta)).collect(),
             },
         }
     }
 
-    fn token(
-        &self,
-        Delta { mut token, is_accepted_draft: was_drafted, text, .. }: Delta,
-    ) -> OutputToken {
+    fn token(&self, Delta { mut token, is_accepted_draft, text, .. }: Delta) -> OutputToken {
         let alternatives = take(&mut token.top_logprobs).into_iter().map(scored);
         if !token.special {
             token.text = text;
         }
         OutputToken {
             special: token.special,
-            skipped: was_drafted,
+            skipped: is_accepted_draft,
             alternative_tokens: self.alternatives.then(|| alternatives.collect()),
             token: scored(token),
         }
@@ -175,8 +176,10 @@ fn scored(DecodedToken { id, text, logprob, .. }: DecodedToken) -> ScoredToken {
 fn summary(sequence: &Sequence, finish: FinishReason) -> Summary {
     Summary {
         finish_reason: match finish {
-            FinishReason::Eos if !sequence.is_at_limit() => LoraxFinishReason::EosToken,
-            FinishReason::Stop if !sequence.is_at_limit() => LoraxFinishReason::StopSequence,
+            FinishReason::Eos if !sequence.has_reached_max_tokens() => LoraxFinishReason::EosToken,
+            FinishReason::Stop if !sequence.has_reached_max_tokens() => {
+                LoraxFinishReason::StopSequence
+            }
             _ => LoraxFinishReason::Length,
         },
         prompt_tokens: sequence.prompt.token_ids.len(),

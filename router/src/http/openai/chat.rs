@@ -1,16 +1,16 @@
 //! `/v1/chat/completions`.
 
-use super::envelope::{Choices, Extras, Reply};
 use super::logprobs::{ChatLogprobs, name_by_id};
 use super::messages::Chat;
 use super::options::{Shared, Task};
-use crate::http::body::Body;
+use super::response::{Choices, Extras, Reply, ResponseOptions};
+use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
 use axum::response::Response;
-use lorabay_engine::{Delta, Engine, FinishReason, Sequence};
+use lorabay_engine::{Delta, Engine, FinishReason, GenerateRequest, Sequence};
 use lorabay_text::ToolCallDelta;
-use lorabay_types::require;
+use lorabay_types::{Result, require};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -117,37 +117,46 @@ struct FunctionCall {
     responses(
         (status = 200, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn chat(State(engine): State<Arc<Engine>>, body: Body) -> Result<Response, OpenAiError> {
-    Shared::check(&body).and(body.check::<Chat>())?;
-    let request: ChatRequest = body.parse()?;
+pub async fn chat(
+    State(engine): State<Arc<Engine>>,
+    body: RawBody,
+) -> std::result::Result<Response, OpenAiError> {
+    let (request, options, choices) = body.parse(translate).await?;
+    let generation = engine.generate(request).await?;
+    Ok(options.send(&engine, generation, choices).await?)
+}
+
+fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOptions, Answers)> {
+    let request: ChatRequest = body.deserialize().map_err(|error| {
+        Shared::error_in(&body).or_else(|| body.error_in::<Chat>()).unwrap_or(error)
+    })?;
     let max_tokens = request.max_completion_tokens.or(request.max_tokens);
     require!(max_tokens != Some(0), "`max_completion_tokens` and `max_tokens` must be at least 1");
-    let (is_scored, alternatives) =
-        (request.logprobs == Some(true), request.top_logprobs.unwrap_or(0));
-    require!(is_scored || alternatives == 0, "`top_logprobs` needs `logprobs: true`");
+    let has_logprobs = request.logprobs == Some(true);
+    let num_top_logprobs = request.top_logprobs.unwrap_or(0);
+    require!(has_logprobs || num_top_logprobs == 0, "`top_logprobs` needs `logprobs: true`");
 
     let shows_reasoning = request.include_reasoning != Some(false);
     require!(
-        shows_reasoning || engine.config.separates_reasoning,
+        shows_reasoning || engine.config().separates_reasoning,
         "`include_reasoning: false` is not supported under --reasoning-parser none"
     );
 
-    let (logprobs, names_a_function) =
-        (is_scored.then_some(alternatives), request.chat.names_a_function());
+    let logprobs = has_logprobs.then_some(num_top_logprobs);
+    let names_a_function = request.chat.names_a_function();
     let task =
         Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs, has_only_ids: false };
-    let (mut generation, mut envelope) = request.shared.translate(&engine, body, task)?;
-    envelope.has_prediction = request.prediction.is_some();
-    generation.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
+    let (mut generate_request, mut options) = request.shared.translate(engine, body, task)?;
+    options.has_prediction = request.prediction.is_some();
+    generate_request.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
     let choices = Answers {
         logprobs,
-        names_by_id: envelope.names_by_id,
+        names_by_id: options.names_by_id,
         names_a_function,
         shows_reasoning,
-        is_stream: envelope.is_stream,
+        is_stream: options.is_stream,
     };
-    let kept = generation.n;
-    Ok(envelope.send(&engine, generation.start(&engine).await?, kept, choices).await?)
+    Ok((generate_request, options, choices))
 }
 
 struct Answers {
@@ -168,12 +177,12 @@ impl Choices for Answers {
         &mut self,
         index: usize,
         sequence: &Sequence,
-        pieces: Vec<Delta>,
+        deltas: Vec<Delta>,
         extras: Extras,
     ) -> ChatChoice {
-        let (reader, is_start) = (&sequence.parser, sequence.num_generated_tokens == pieces.len());
+        let (reader, is_start) = (&sequence.parser, sequence.num_generated_tokens == deltas.len());
         let finish_reason =
-            pieces.last().and_then(|piece| piece.finish_reason).map(|finish| match finish {
+            deltas.last().and_then(|delta| delta.finish_reason).map(|finish| match finish {
                 FinishReason::Length => "length",
                 // As at OpenAI, a call that the request named ends with `stop`.
                 FinishReason::Eos if reader.has_tool_calls() && !self.names_a_function => {
@@ -183,11 +192,11 @@ impl Choices for Answers {
             });
         let (mut reasoning, mut text, mut calls, mut tokens) =
             <(String, String, Vec<_>, Vec<_>)>::default();
-        for piece in pieces {
-            reasoning += &piece.reasoning;
-            text += &piece.text;
-            calls.extend(piece.tool_calls);
-            tokens.push(piece.token);
+        for delta in deltas {
+            reasoning += &delta.reasoning;
+            text += &delta.text;
+            calls.extend(delta.tool_calls);
+            tokens.push(delta.token);
         }
         if self.names_by_id {
             tokens.iter_mut().for_each(name_by_id);
@@ -214,7 +223,7 @@ impl Answers {
                 Some(call) => call.function.arguments += &arguments,
                 None => calls.push(ToolCall {
                     index: self.is_stream.then_some(index),
-                    id: name.is_some().then(|| super::new_id("call")),
+                    id: name.is_some().then(|| super::random_id("call")),
                     r#type: name.is_some().then_some("function"),
                     function: FunctionCall { name, arguments },
                 }),

@@ -1,15 +1,17 @@
 //! `/v1/completions`.
 
-use super::envelope::{Choices, Extras, Reply};
 use super::logprobs::{CompletionLogprobs, name_by_id};
 use super::options::{Shared, Task};
-use crate::http::body::Body;
+use super::response::{Choices, Extras, Reply, ResponseOptions};
+use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
 use axum::response::Response;
-use lorabay_engine::{DecodedToken, Delta, Engine, FinishReason, Prompt, Sequence};
+use lorabay_engine::{
+    DecodedToken, Delta, Engine, FinishReason, GenerateRequest, Prompt, Sequence,
+};
 use lorabay_types::proto::logprobs_params::Mode;
-use lorabay_types::require;
+use lorabay_types::{Result, require};
 use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -61,12 +63,22 @@ struct CompletionChoice {
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn completions(
     State(engine): State<Arc<Engine>>,
+    body: RawBody,
+) -> std::result::Result<Response, OpenAiError> {
+    let (request, options, choices) = body.parse(translate).await?;
+    let generation = engine.generate(request).await?;
+    Ok(options.send(&engine, generation, choices).await?)
+}
+
+fn translate(
+    engine: &Engine,
     body: Body,
-) -> Result<Response, OpenAiError> {
-    Shared::check(&body)?;
-    let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } = body.parse()?;
-    let is_default = max_tokens.is_none();
-    let (echo, max_tokens) = (echo == Some(true), max_tokens.unwrap_or(DEFAULT_MAX_TOKENS));
+) -> Result<(GenerateRequest, ResponseOptions, Completions)> {
+    let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } =
+        body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
+    let is_default_max_tokens = max_tokens.is_none();
+    let max_tokens = max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
+    let echo = echo == Some(true);
     require!(max_tokens > 0 || echo, "`max_tokens` must be at least 1, unless `echo` is set");
     let prompts = match prompt {
         Prompts::Text(text) => vec![Prompt::Text(text)],
@@ -75,30 +87,28 @@ pub async fn completions(
         Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
     };
     let task = Task { prompts, max_tokens: Some(max_tokens.max(1)), logprobs, has_only_ids: false };
-    let (mut generation, envelope) = shared.translate(&engine, body, task)?;
-    generation.clamp_max_new_tokens = is_default;
-    generation.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
+    let (mut request, options) = shared.translate(engine, body, task)?;
+    request.clamp_max_new_tokens = is_default_max_tokens;
+    request.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
 
-    let (kept, max_n) = (generation.n, engine.config.policy.max_n);
-    if let Some(best_of) = best_of.filter(|best_of| *best_of != kept && *best_of != 1) {
-        require!(
-            (kept..=max_n).contains(&best_of),
-            "`best_of` must be from `n` to {max_n} (--max-n)"
-        );
-        require!(!envelope.is_stream, "`best_of` above `n` is not supported when streaming");
-        generation.n = best_of;
+    let n = request.n;
+    let max_n = engine.config().policy.max_n;
+    if let Some(best_of) = best_of.filter(|best_of| *best_of != n && *best_of != 1) {
+        require!((n..=max_n).contains(&best_of), "`best_of` must be from `n` to {max_n} (--max-n)");
+        require!(!options.is_stream, "`best_of` above `n` is not supported when streaming");
+        request.n = best_of;
         if logprobs.is_none() {
-            generation.logprobs_params.mode = Mode::Raw.into();
+            request.logprobs_params.mode = Mode::Raw.into();
         }
     }
     let choices = Completions {
         logprobs,
-        names_by_id: envelope.names_by_id,
+        names_by_id: options.names_by_id,
         echo,
         prompt_only: max_tokens == 0,
         offsets: HashMap::new(),
     };
-    Ok(envelope.send(&engine, generation.start(&engine).await?, kept, choices).await?)
+    Ok((request, options, choices))
 }
 
 struct Completions {
@@ -121,22 +131,22 @@ impl Choices for Completions {
         &mut self,
         index: usize,
         sequence: &Sequence,
-        pieces: Vec<Delta>,
+        deltas: Vec<Delta>,
         extras: Extras,
     ) -> CompletionChoice {
         let (mut text, mut tokens) = (String::new(), Vec::<DecodedToken>::new());
-        if self.echo && sequence.num_generated_tokens == pieces.len() {
+        if self.echo && sequence.num_generated_tokens == deltas.len() {
             tokens.extend(sequence.prompt_tokens());
             let decoded = || tokens.iter().map(|token| &*token.text).collect();
             text = sequence.prompt.text.clone().unwrap_or_else(decoded);
         }
-        let finish = pieces.last().and_then(|piece| piece.finish_reason);
+        let finish = deltas.last().and_then(|delta| delta.finish_reason);
         let finish_reason = finish.map(|finish| {
             if finish == FinishReason::Length || self.prompt_only { "length" } else { "stop" }
         });
-        for piece in pieces.into_iter().filter(|_| !self.prompt_only) {
-            text += &piece.text;
-            tokens.push(piece.token);
+        for delta in deltas.into_iter().filter(|_| !self.prompt_only) {
+            text += &delta.text;
+            tokens.push(delta.token);
         }
         if self.names_by_id {
             tokens.iter_mut().for_each(name_by_id);

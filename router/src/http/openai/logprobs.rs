@@ -19,7 +19,7 @@ pub fn logprob(token: &DecodedToken) -> f32 {
     token.logprob.map_or(LOWEST, |logprob| logprob.max(LOWEST))
 }
 
-pub fn take_likeliest(
+pub fn take_top_logprobs(
     token: &mut DecodedToken,
     count: u32,
 ) -> impl Iterator<Item = DecodedToken> + use<> {
@@ -55,7 +55,7 @@ impl CompletionLogprobs {
             let top = own.map(|own| {
                 // Where tokens read the same, the actual one wins, and then the likeliest.
                 let mut top = Vec::with_capacity(count as usize + 1);
-                let others = take_likeliest(&mut token, count);
+                let others = take_top_logprobs(&mut token, count);
                 let others = others.map(|other| (logprob(&other).into(), other.text));
                 for (value, text) in others.chain([(own, token.text.clone())]) {
                     if top.iter().all(|(known, _)| *known != text) {
@@ -104,7 +104,7 @@ impl ChatLogprobs {
             token: token.text,
         };
         let entry = |mut token| ChatLogprob {
-            top_logprobs: take_likeliest(&mut token, count).map(describe).collect(),
+            top_logprobs: take_top_logprobs(&mut token, count).map(describe).collect(),
             token: describe(token),
         };
         Self { content: tokens.into_iter().map(entry).collect() }
@@ -129,7 +129,7 @@ pub fn prompt_logprobs(sequence: &Sequence, count: u32) -> PromptLogprobs {
     let candidates = |mut token: DecodedToken| {
         token.logprob?;
         let mut entries = Vec::with_capacity(count as usize + 1);
-        entries.extend(take_likeliest(&mut token, count).map(entry));
+        entries.extend(take_top_logprobs(&mut token, count).map(entry));
         if entries.iter().all(|(id, _)| *id != token.id) {
             entries.push(entry(token));
         }

@@ -1,7 +1,7 @@
 //! A chat's messages, as OpenAI's clients send them.
 
 use super::tools::{Tool, ToolChoice, tools};
-use crate::http::body::parse_item;
+use crate::http::body::deserialize_item;
 use lorabay_engine::Prompt;
 use lorabay_text::{ChatMessage, Conversation, IMAGE_PLACEHOLDER, REASONING_KEYS, parse_json};
 use lorabay_types::{ErrorKind, Result, require};
@@ -184,7 +184,7 @@ fn message(
         *calls = earlier.chain([json!({"type": "function", "function": function})]).collect();
     }
     let Message { role, content, refusal, reasoning, reasoning_content, tool_calls } =
-        parse_item(&fields, "messages", index)?;
+        deserialize_item(&fields, "messages", index)?;
     fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || value[0].is_object()));
     let content = content.or(refusal.map(Content::Text));
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");

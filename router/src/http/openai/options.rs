@@ -1,9 +1,9 @@
 //! The request fields that completions and chat share.
 
-use super::envelope::ResponseOptions;
+use super::response::ResponseOptions;
 use super::structured::Structure;
 use crate::http::body::Body;
-use crate::http::selection::{choose, hub_token};
+use crate::http::selection::{hub_token, select_adapter};
 use lorabay_engine::{
     AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Prompt, StoppingCriteria,
     TokenizeOptions, UnsetSamplingParams,
@@ -11,7 +11,7 @@ use lorabay_engine::{
 use lorabay_text::StopStrings;
 use lorabay_types::proto::logprobs_params::Mode;
 use lorabay_types::proto::{LogprobsParams, SamplingParams};
-use lorabay_types::{ErrorKind, Result, require};
+use lorabay_types::{Error, ErrorKind, Result, require};
 use serde::Deserialize;
 use std::collections::HashMap;
 use utoipa::ToSchema;
@@ -39,7 +39,7 @@ impl Target {
             self.lora_adapters.map(MergeRecipe::linear).transpose()?.or(self.merged_adapters);
         Ok(AdapterSelector {
             tenant: body.tenant.clone(),
-            choice: choose(engine, self.model, merge)?,
+            choice: select_adapter(engine, self.model, merge)?,
             source: self.adapter_source,
             hub_token: hub_token(engine, self.api_token, body),
         })
@@ -125,8 +125,11 @@ pub struct Task {
 }
 
 impl Shared {
-    pub fn check(body: &Body) -> Result<()> {
-        body.check::<Target>().and(body.check::<Options>()).and(body.check::<Structure>())
+    /// Finds the flattened field that made a request fail to deserialize, if it is among these.
+    pub fn error_in(body: &Body) -> Option<Error> {
+        body.error_in::<Target>()
+            .or_else(|| body.error_in::<Options>())
+            .or_else(|| body.error_in::<Structure>())
     }
 
     pub fn translate(
@@ -137,7 +140,7 @@ impl Shared {
     ) -> Result<(GenerateRequest, ResponseOptions)> {
         let (options, selector) = (self.options, self.target.selector(engine, &body)?);
         let (samples, is_stream) = (options.n.unwrap_or(1), options.stream == Some(true));
-        let policy = &engine.config.policy;
+        let policy = &engine.config().policy;
         require!(
             (1..=policy.max_n).contains(&samples),
             "`n` must be from 1 to {} (--max-n)",
@@ -158,12 +161,16 @@ impl Shared {
         let stream_options = options.stream_options.unwrap_or_default();
         let final_usage = stream_options.include_usage == Some(true);
         let names_by_id = options.return_tokens_as_token_ids == Some(true);
-        let scores = engine.config.logprobs_mode.output(names_by_id || task.has_only_ids);
+        let scores = engine.config().logprobs_mode.output(names_by_id || task.has_only_ids);
         let envelope = ResponseOptions {
+            n: samples,
             has_prediction: false,
             names_by_id,
             request_id: body.request_id,
-            model: selector.choice.id().unwrap_or_else(|| engine.config.served_model_name.clone()),
+            model: selector
+                .choice
+                .id()
+                .unwrap_or_else(|| engine.config().served_model_name.clone()),
             is_stream,
             final_usage,
             running_usage: final_usage && stream_options.continuous_usage_stats == Some(true),
@@ -266,10 +273,10 @@ impl Options {
 
     fn truncation(&self, engine: &Engine, max_tokens: Option<usize>) -> Result<Option<usize>> {
         let room =
-            (engine.shard_info.max_total_tokens as usize).saturating_sub(max_tokens.unwrap_or(1));
+            (engine.info().shard.max_total_tokens as usize).saturating_sub(max_tokens.unwrap_or(1));
         match self.truncate_prompt_tokens {
             None => Ok(None),
-            Some(-1) => Ok(Some(room.clamp(1, engine.max_input_length))),
+            Some(-1) => Ok(Some(room.clamp(1, engine.info().max_input_length))),
             Some(kept @ 1..) => Ok(Some(kept as usize)),
             Some(_) => Err(ErrorKind::InvalidRequest
                 .error("`truncate_prompt_tokens` must be -1, or at least 1")),

@@ -1,6 +1,6 @@
 //! The ways to ask for structured output under `/v1`.
 
-use crate::http::format::{ResponseFormat, at_most_one, schema_or_its_text};
+use crate::http::response_format::{ResponseFormat, at_most_one, schema_or_its_text};
 use lorabay_engine::Policy;
 use lorabay_text::Grammar;
 use lorabay_types::Result;

@@ -1,6 +1,6 @@
 //! A chat's `tools` and `tool_choice`.
 
-use crate::http::body::parse_item;
+use crate::http::body::deserialize_item;
 use lorabay_text::{ToolConfig, ToolFunction};
 use lorabay_types::{Result, require};
 use serde::Deserialize;
@@ -81,7 +81,7 @@ pub fn tools(
     require!(definitions.len() <= MAX_TOOLS, "`tools` has more than {MAX_TOOLS} entries");
     let (mut callable, mut names) = (Vec::new(), HashSet::new());
     for (index, definition) in definitions.iter().enumerate() {
-        let Tool { function, strict } = parse_item(definition, "tools", index)?;
+        let Tool { function, strict } = deserialize_item(definition, "tools", index)?;
         let is_strict = function.strict.or(strict) == Some(true);
         let FunctionDefinition { name, parameters, .. } = function;
         require!(names.insert(name.clone()), "`tools` has two functions named {name:?}");

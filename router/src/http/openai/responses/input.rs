@@ -1,6 +1,6 @@
 //! A request, and the fields of the chat that it stands for.
 
-use crate::http::body::{Body, parse_item};
+use crate::http::body::{Body, deserialize_item};
 use crate::http::fields::Declared;
 use crate::http::openai::messages::Chat;
 use crate::http::openai::options::Shared;
@@ -120,7 +120,7 @@ impl ResponsesRequest {
             ))
         })?;
         body.refuse(&CHAT_ONLY)?;
-        let json = body.json()?;
+        let json = &body.json;
         let mut included = json["include"].as_array().into_iter().flatten();
         require!(
             included.all(|name| name != "message.output_text.logprobs"),
@@ -130,7 +130,7 @@ impl ResponsesRequest {
             json["text"]["format"].is_null() || json["response_format"].is_null(),
             "give `text.format` or `response_format`, not both"
         );
-        body.parse_beside(&[Declared::by::<Chat>(), Declared::by::<Shared>()])
+        body.deserialize_beside(&[Declared::by::<Chat>(), Declared::by::<Shared>()])
     }
 
     pub fn into_chat(self) -> Result<impl Iterator<Item = (&'static str, Value)>> {
@@ -141,7 +141,7 @@ impl ResponsesRequest {
             OneOrMany::Many(items) => {
                 for (index, mut item) in items.into_iter().enumerate() {
                     item.entry("type").or_insert("message".into());
-                    add(parse_item(item, "input", index)?, &mut messages);
+                    add(deserialize_item(item, "input", index)?, &mut messages);
                 }
             }
         }

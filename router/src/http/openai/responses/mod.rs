@@ -5,15 +5,16 @@ mod output;
 
 use super::messages::Chat;
 use super::options::{Shared, Task};
-use crate::http::body::Body;
+use super::response::ResponseOptions;
+use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use crate::http::response::{events, line, whole};
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use input::ResponsesRequest;
-use lorabay_engine::Engine;
-use lorabay_types::{ErrorKind, require};
+use lorabay_engine::{Engine, GenerateRequest};
+use lorabay_types::{ErrorKind, Result, require};
 use output::Writer;
 use std::sync::Arc;
 
@@ -24,39 +25,50 @@ use std::sync::Arc;
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn responses(
     State(engine): State<Arc<Engine>>,
-    mut body: Body,
-) -> Result<Response, OpenAiError> {
-    let request = ResponsesRequest::parse(&body)?;
-    let settings = output::settings(body.json()?);
-    let max_tokens = request.max_output_tokens;
-    require!(max_tokens != Some(0), "`max_output_tokens` must be at least 1");
-    body.set(request.into_chat()?);
-    Shared::check(&body)?;
-    let prompts = vec![body.parse_part::<Chat>()?.prompt()?];
-    let task = Task { prompts, max_tokens, logprobs: None, has_only_ids: false };
-    let (generation, envelope) = body.parse_part::<Shared>()?.translate(&engine, body, task)?;
-    let running = generation.start(&engine).await?;
+    body: RawBody,
+) -> std::result::Result<Response, OpenAiError> {
+    let (request, envelope, settings) = body.parse(translate).await?;
+    let generation = engine.generate(request).await?;
     let mut writer = Writer::new(&envelope, settings);
     if !envelope.is_stream {
-        let reply = whole(&engine, running, move |running, outputs| {
-            outputs.into_iter().flatten().for_each(|piece| writer.add(piece));
-            writer.response(running)
+        let response = whole(&engine, generation, move |generation, outputs| {
+            outputs.into_iter().flatten().for_each(|delta| writer.add(delta));
+            writer.response(generation)
         });
-        return Ok(reply.await?);
+        return Ok(response.await?);
     }
-    let last_words = |error| vec![line(&output::error_event(&error))];
-    Ok(events(&engine, running, last_words, |running| {
-        let opening = writer.begin(&running);
-        let rest = stream::unfold((writer, running), async |(mut writer, mut running)| {
-            let next = running.next().await?;
-            let events = writer.stream(next.map(|(_, piece)| piece), &running);
-            Some((events, (writer, running)))
+    let error_events = |error| vec![line(&output::error_event(&error))];
+    Ok(events(&engine, generation, error_events, |generation| {
+        let opening = writer.begin(&generation);
+        let rest = stream::unfold((writer, generation), async |(mut writer, mut generation)| {
+            let next = generation.next().await?;
+            let events = writer.stream(next.map(|(_, delta)| delta), &generation);
+            Some((events, (writer, generation)))
         });
         stream::iter([opening]).chain(rest).flat_map(stream::iter).map(|event| line(&event))
     }))
 }
 
-pub async fn stored() -> OpenAiError {
+/// Rewrites the request as a chat completion, and translates that. It also returns the settings
+/// that the response echoes.
+fn translate(
+    engine: &Engine,
+    mut body: Body,
+) -> Result<(GenerateRequest, ResponseOptions, String)> {
+    let request = ResponsesRequest::parse(&body)?;
+    let settings = output::settings(&body.json);
+    let max_tokens = request.max_output_tokens;
+    require!(max_tokens != Some(0), "`max_output_tokens` must be at least 1");
+    body.set(request.into_chat()?);
+    let shared: Shared =
+        body.deserialize_part().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
+    let prompts = vec![body.deserialize_part::<Chat>()?.prompt()?];
+    let task = Task { prompts, max_tokens, logprobs: None, has_only_ids: false };
+    let (request, options) = shared.translate(engine, body, task)?;
+    Ok((request, options, settings))
+}
+
+pub async fn not_stored() -> OpenAiError {
     ErrorKind::RouteNotFound
         .error("responses are not stored; send the whole conversation as `input`")
         .into()

@@ -1,7 +1,7 @@
 //! An output as a list of items, and the events in which that grows.
 
-use crate::http::openai::envelope::ResponseOptions;
-use crate::http::openai::new_id;
+use crate::http::openai::random_id;
+use crate::http::openai::response::ResponseOptions;
 use crate::http::response::Provenance;
 use lorabay_engine::{Delta, FinishReason, GenerationStream};
 use lorabay_text::ToolCallDelta;
@@ -105,24 +105,24 @@ impl Writer {
         }
     }
 
-    pub fn begin(&mut self, running: &GenerationStream) -> Vec<Value> {
-        self.announce(&["created", "in_progress"], running)
+    pub fn begin(&mut self, generation: &GenerationStream) -> Vec<Value> {
+        self.announce(&["created", "in_progress"], generation)
     }
 
-    pub fn stream(&mut self, piece: Result<Delta>, running: &GenerationStream) -> Vec<Value> {
-        match piece {
-            Ok(piece) => self.add(piece),
+    pub fn stream(&mut self, delta: Result<Delta>, generation: &GenerationStream) -> Vec<Value> {
+        match delta {
+            Ok(delta) => self.add(delta),
             Err(error) => {
                 self.close("incomplete");
                 (self.status, self.error) = ("failed", error_event(&error));
             }
         }
         let ending = (self.status != "in_progress").then_some(self.status);
-        self.announce(ending.as_slice(), running)
+        self.announce(ending.as_slice(), generation)
     }
 
-    pub fn add(&mut self, piece: Delta) {
-        for (kind, text) in [(Kind::Reasoning, piece.reasoning), (Kind::Message, piece.text)] {
+    pub fn add(&mut self, delta: Delta) {
+        for (kind, text) in [(Kind::Reasoning, delta.reasoning), (Kind::Message, delta.text)] {
             if !text.is_empty() {
                 if self.open.as_ref().is_none_or(|item| item.kind != kind) {
                     self.start(kind);
@@ -130,13 +130,13 @@ impl Writer {
                 self.append(text);
             }
         }
-        for ToolCallDelta { name, arguments, .. } in piece.tool_calls {
+        for ToolCallDelta { name, arguments, .. } in delta.tool_calls {
             if let Some(name) = name {
-                self.start(Kind::Call { call_id: new_id("call"), name });
+                self.start(Kind::Call { call_id: random_id("call"), name });
             }
             self.append(arguments);
         }
-        if let Some(finish) = piece.finish_reason {
+        if let Some(finish) = delta.finish_reason {
             self.status = if finish == FinishReason::Length { "incomplete" } else { "completed" };
             // A client takes a reply without a message or a call for one that must go on.
             let has_answer = self.open.as_ref().is_some_and(|item| item.kind != Kind::Reasoning);
@@ -147,8 +147,8 @@ impl Writer {
         }
     }
 
-    pub fn response(&self, running: &GenerationStream) -> Value {
-        let (sequence, input_tokens) = (&running.sequences[0], running.prompt_tokens());
+    pub fn response(&self, generation: &GenerationStream) -> Value {
+        let (sequence, input_tokens) = (&generation.sequences[0], generation.num_prompt_tokens());
         let usage = json!({
             "input_tokens": input_tokens,
             "input_tokens_details": {"cached_tokens": sequence.num_cached_tokens, "cache_write_tokens": 0},
@@ -168,14 +168,14 @@ impl Writer {
             self.head.clone(),
             settings,
             state,
-            json!(Provenance::of(running.adapter.as_ref())),
+            json!(Provenance::of(generation.adapter.as_ref())),
         ])
     }
 
     /// Returns all events that are due, the last of which have the whole response.
-    fn announce(&mut self, names: &[&str], running: &GenerationStream) -> Vec<Value> {
+    fn announce(&mut self, names: &[&str], generation: &GenerationStream) -> Vec<Value> {
         for name in names {
-            self.emit(name, json!({"response": self.response(running)}));
+            self.emit(name, json!({"response": self.response(generation)}));
         }
         self.events.as_mut().map(take).unwrap_or_default()
     }
@@ -187,7 +187,7 @@ impl Writer {
             Kind::Message => "msg",
             Kind::Call { .. } => "fc",
         };
-        let item = Item { id: new_id(prefix), kind, text: String::new() };
+        let item = Item { id: random_id(prefix), kind, text: String::new() };
         self.emit_of(&item, "output_item.added", json!({"item": item.json("in_progress")}));
         if let Some(part) = item.part() {
             self.emit_of(&item, "content_part.added", json!({"part": part}));

@@ -1,15 +1,17 @@
 //! vLLM's `/inference/v1/generate`: token ids in, and token ids out.
 
-use super::envelope::{Choices, Extras, Reply};
-use super::logprobs::{logprob, take_likeliest};
-use super::options::{Options, Shared, Target, Task};
-use crate::http::body::Body;
+use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
+use crate::http::openai::logprobs::{logprob, take_top_logprobs};
+use crate::http::openai::options::{Options, Shared, Target, Task};
+use crate::http::openai::response::{Choices, Extras, Reply, ResponseOptions};
 use axum::extract::State;
 use axum::response::Response;
-use lorabay_engine::{DecodedToken, Delta, Engine, FinishReason, Prompt, Sequence};
+use lorabay_engine::{
+    DecodedToken, Delta, Engine, FinishReason, GenerateRequest, Prompt, Sequence,
+};
 use lorabay_types::proto::logprobs_params::Mode;
-use lorabay_types::require;
+use lorabay_types::{Result, require};
 use serde::{Deserialize, Serialize};
 use std::mem::take;
 use std::sync::Arc;
@@ -83,25 +85,33 @@ struct IdLogprob {
     responses((status = 200, body = Reply<TokensChoice>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn generate(
     State(engine): State<Arc<Engine>>,
+    body: RawBody,
+) -> std::result::Result<Response, OpenAiError> {
+    let (request, options, logprobs) = body.parse(translate).await?;
+    let generation = engine.generate(request).await?;
+    let choices = Ids { logprobs, has_mask: generation.has_sampling_masks };
+    Ok(options.send(&engine, generation, choices).await?)
+}
+
+/// Translates the request, and also returns how many top logprobs it asks for.
+fn translate(
+    engine: &Engine,
     mut body: Body,
-) -> Result<Response, OpenAiError> {
-    body.lift("sampling_params")?;
+) -> Result<(GenerateRequest, ResponseOptions, Option<u32>)> {
+    body.flatten("sampling_params")?;
     body.refuse(&["stream"])?;
-    Shared::check(&body)?;
-    let Lifted { token_ids, max_tokens, logprobs, shared } = body.parse()?;
+    let Lifted { token_ids, max_tokens, logprobs, shared } =
+        body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
     require!(max_tokens != Some(0), "`max_tokens` must be at least 1");
     let task =
         Task { prompts: vec![Prompt::Tokens(token_ids)], max_tokens, logprobs, has_only_ids: true };
-    let (mut generation, mut envelope) = shared.translate(&engine, body, task)?;
-    envelope.token_ids = true;
-    if engine.config.logprobs_mode.output(true) == Mode::Processed {
-        generation.logprobs_params.returns_sampling_mask = true;
-        generation.logprobs_params.mode = Mode::Processed.into();
+    let (mut request, mut options) = shared.translate(engine, body, task)?;
+    options.token_ids = true;
+    if engine.config().logprobs_mode.output(true) == Mode::Processed {
+        request.logprobs_params.returns_sampling_mask = true;
+        request.logprobs_params.mode = Mode::Processed.into();
     }
-    let kept = generation.n;
-    let running = generation.start(&engine).await?;
-    let choices = Ids { logprobs, has_mask: running.has_sampling_masks };
-    Ok(envelope.send(&engine, running, kept, choices).await?)
+    Ok((request, options, logprobs))
 }
 
 struct Ids {
@@ -119,20 +129,20 @@ impl Choices for Ids {
         &mut self,
         index: usize,
         _: &Sequence,
-        mut pieces: Vec<Delta>,
+        mut deltas: Vec<Delta>,
         extras: Extras,
     ) -> TokensChoice {
-        let finish = pieces.last().and_then(|piece| piece.finish_reason);
-        let candidates = pieces.iter_mut().map(|piece| take(&mut piece.token.sampling_mask));
+        let finish = deltas.last().and_then(|delta| delta.finish_reason);
+        let candidates = deltas.iter_mut().map(|delta| take(&mut delta.token.sampling_mask));
         let sampling_mask = self.has_mask.then(|| candidates.collect());
         let describe =
             |token: DecodedToken| IdLogprob { token_id: token.id, logprob: logprob(&token) };
         let logprobs = self.logprobs.map(|count| {
             let entry = |Delta { mut token, .. }| ScoredId {
-                top_logprobs: take_likeliest(&mut token, count).map(describe).collect(),
+                top_logprobs: take_top_logprobs(&mut token, count).map(describe).collect(),
                 token: describe(token),
             };
-            TokensLogprobs { content: pieces.into_iter().map(entry).collect() }
+            TokensLogprobs { content: deltas.into_iter().map(entry).collect() }
         });
         let finish_reason =
             finish.map(|finish| if finish == FinishReason::Length { "length" } else { "stop" });

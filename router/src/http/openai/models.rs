@@ -1,6 +1,6 @@
 //! `/v1/models`.
 
-use super::errors::OpenAiError;
+use crate::http::errors::OpenAiError;
 use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
@@ -37,18 +37,18 @@ pub struct ModelCard {
 impl ModelCard {
     /// Of the base model, unless there is a record. Only a name's owner sees its path.
     fn new(engine: &Engine, adapter: Option<&AdapterRecord>, viewer: TenantId) -> Self {
-        let (base, root) = (&engine.config.served_model_name, &engine.config.model_id);
+        let (base, root) = (&engine.config().served_model_name, &engine.config().model_id);
         let root = adapter.map_or(root, |AdapterRecord { name, path, .. }| {
             path.as_ref().filter(|_| name.tenant == viewer).unwrap_or(&name.text)
         });
         Self {
             id: adapter.map_or(base, |adapter| &adapter.name.text).clone(),
             object: "model",
-            created: engine.started_at,
+            created: engine.info().started_at,
             owned_by: "lorabay",
             root: root.clone(),
             parent: adapter.map(|_| base.clone()),
-            max_model_len: adapter.is_none().then_some(engine.shard_info.max_total_tokens),
+            max_model_len: adapter.is_none().then_some(engine.info().shard.max_total_tokens),
             permission: Vec::new(),
         }
     }
@@ -60,7 +60,7 @@ pub async fn models(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Result<Response, OpenAiError> {
-    let named = engine.resolver.list(tenant.id).await?;
+    let named = engine.adapters().list(tenant.id).await?;
     let turn = ONE_AT_A_TIME.acquire().await;
     let write = move || {
         let (records, _turn) = (named.iter().map(|record| Some(&**record)), turn);
@@ -83,9 +83,9 @@ pub async fn model(
 ) -> Result<Json<ModelCard>, OpenAiError> {
     let Path(id) = id.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     let unknown = || ErrorKind::AdapterNotFound.error(format!("The model '{id}' does not exist"));
-    let record = match engine.config.is_base_model(&id) {
+    let record = match engine.config().is_base_model(&id) {
         true => None,
-        false => Some(engine.resolver.find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
+        false => Some(engine.adapters().find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
     };
     let card = ModelCard::new(&engine, record.as_deref(), tenant.id);
     // It may name a version.

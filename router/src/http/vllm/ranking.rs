@@ -1,9 +1,9 @@
 //! `/v1/rerank` and `/score`. A classifier of one label reads each pair together. An embedder
 //! scores it by the similarity of its two texts' embeddings.
 
-use super::{Begun, Envelope, List, Shared};
-use crate::http::body::Body;
+use crate::http::body::RawBody;
 use crate::http::errors::OpenAiError;
+use crate::http::pooling::{Envelope, List, ResolvedPooling, Shared};
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{Engine, PoolingInput, PoolingOutput, activate, finish_embedding, similarity};
@@ -102,6 +102,15 @@ enum OneOrMany {
     Many(Vec<String>),
 }
 
+impl OneOrMany {
+    fn into_vec(self) -> Vec<String> {
+        match self {
+            Self::One(text) => vec![text],
+            Self::Many(texts) => texts,
+        }
+    }
+}
+
 #[derive(Serialize, ToSchema)]
 struct Score {
     index: usize,
@@ -112,15 +121,20 @@ struct Score {
 /// Orders documents by their relevance to a query. Also at /rerank and /v2/rerank.
 #[utoipa::path(post, path = "/v1/rerank", tag = "Pooling", request_body = RerankRequest,
     responses((status = 200, body = Reranked), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn rerank(State(engine): State<Arc<Engine>>, body: Body) -> Reply {
-    Shared::check(&body).and(body.check::<Scoring>())?;
-    let RerankRequest { query, documents, top_n, return_documents, scoring, shared } =
-        body.parse()?;
-    let texts = |(Document::Text(text) | Document::Object { text })| text;
-    let documents = Vec::from_iter(documents.into_iter().map(texts));
-    let begun = shared.begin(&engine, body, documents.len(), "rerank").await?;
-    let pairs = Pairs { queries: vec![query], documents: documents.clone() };
-    let reply = scored(&engine, begun, pairs, scoring, move |envelope, scores| {
+pub async fn rerank(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    let parsed = body.parse(|engine, body| -> Result<_> {
+        let RerankRequest { query, documents, top_n, return_documents, scoring, shared } = body
+            .deserialize()
+            .map_err(|error| Shared::error_in::<Scoring>(&body).unwrap_or(error))?;
+        let text = |(Document::Text(text) | Document::Object { text })| text;
+        let documents = documents.into_iter().map(text).collect();
+        let pairs = Pairs { queries: vec![query], documents };
+        Ok((shared.translate(engine, &body, "rerank")?, pairs, scoring, top_n, return_documents))
+    });
+    let (request, pairs, scoring, top_n, return_documents) = parsed.await?;
+    let resolved = request.resolve(&engine, pairs.documents.len()).await?;
+    let documents = pairs.documents.clone();
+    let response = score_pairs(&engine, resolved, pairs, scoring, move |envelope, scores| {
         let ranked = |(index, (text, relevance_score))| {
             let document = (return_documents != Some(false)).then_some(Document::Object { text });
             Ranked { index, document, relevance_score }
@@ -130,50 +144,53 @@ pub async fn rerank(State(engine): State<Arc<Engine>>, body: Body) -> Reply {
         results.truncate(top_n.filter(|count| *count > 0).unwrap_or(usize::MAX));
         Reranked { envelope, results }
     });
-    Ok(reply.await?)
+    Ok(response.await?)
 }
 
 /// Scores pairs of texts. Also at /v1/score.
 #[utoipa::path(post, path = "/score", tag = "Pooling", request_body = ScoreRequest,
     responses((status = 200, body = List<Score>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn score(State(engine): State<Arc<Engine>>, body: Body) -> Reply {
-    Shared::check(&body).and(body.check::<Scoring>())?;
-    let ScoreRequest { text_1, text_2, scoring, shared } = body.parse()?;
-    let [queries, documents] = [text_1, text_2].map(|texts| match texts {
-        OneOrMany::One(text) => vec![text],
-        OneOrMany::Many(texts) => texts,
+pub async fn score(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    let parsed = body.parse(|engine, body| -> Result<_> {
+        let ScoreRequest { text_1, text_2, scoring, shared } = body
+            .deserialize()
+            .map_err(|error| Shared::error_in::<Scoring>(&body).unwrap_or(error))?;
+        let pairs = Pairs { queries: text_1.into_vec(), documents: text_2.into_vec() };
+        let num_queries = pairs.queries.len();
+        let num_documents = pairs.documents.len();
+        require!(
+            num_queries == 1 || num_queries == num_documents,
+            "`text_1` has {num_queries} texts, but needs one or as many as `text_2`, which has {num_documents}"
+        );
+        Ok((shared.translate(engine, &body, "score")?, pairs, scoring))
     });
-    let (ones, others) = (queries.len(), documents.len());
-    require!(
-        ones == 1 || ones == others,
-        "`text_1` has {ones} texts, but needs one or as many as `text_2`, which has {others}"
-    );
-    let begun = shared.begin(&engine, body, others, "score").await?;
-    let reply =
-        scored(&engine, begun, Pairs { queries, documents }, scoring, |envelope, scores| {
-            let each = |(index, score)| Score { index, object: "score", score };
-            List { envelope, data: scores.into_iter().enumerate().map(each).collect() }
-        });
-    Ok(reply.await?)
+    let (request, pairs, scoring) = parsed.await?;
+    let resolved = request.resolve(&engine, pairs.documents.len()).await?;
+    let response = score_pairs(&engine, resolved, pairs, scoring, |envelope, scores| {
+        let to_score = |(index, score)| Score { index, object: "score", score };
+        List { envelope, data: scores.into_iter().enumerate().map(to_score).collect() }
+    });
+    Ok(response.await?)
 }
 
 /// Scores each pair, and answers with what `build` makes of the scores.
-async fn scored<T: Serialize>(
+async fn score_pairs<T: Serialize>(
     engine: &Engine,
-    mut begun: Begun,
+    mut resolved: ResolvedPooling,
     pairs: Pairs,
     scoring: Scoring,
     build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
-    let activates = scoring.use_activation != Some(false);
-    if let Ok(classifier) = begun.pooling.classifier() {
-        let prompt = query_prompt(engine, &mut begun, scoring, &[]).await?;
-        return classify_pairs(engine, begun, pairs, prompt, (classifier, activates), build).await;
+    let use_activation = scoring.use_activation != Some(false);
+    if let Ok(classifier) = resolved.pooling.classifier() {
+        let prompt = query_prompt(&mut resolved, scoring, &[]).await?;
+        return classify_pairs(engine, resolved, pairs, prompt, classifier, use_activation, build)
+            .await;
     }
-    begun.pooling.embedder()?;
-    begun.pooling.set_query_count(pairs.queries.len());
-    let prompt = query_prompt(engine, &mut begun, scoring, &QUERY).await?;
-    compare_embeddings(engine, begun, pairs, prompt, build).await
+    resolved.pooling.embedder()?;
+    resolved.pooling.set_query_count(pairs.queries.len());
+    let prompt = query_prompt(&mut resolved, scoring, &QUERY).await?;
+    compare_embeddings(engine, resolved, pairs, prompt, build).await
 }
 
 /// Hands the request's variables to the template, and returns the prompt that precedes a query.
@@ -181,25 +198,26 @@ async fn scored<T: Serialize>(
 /// vLLM's templates read an instruction from a variable, and those of sentence-transformers from
 /// the system message. So an instruction that the template would leave out becomes the prompt.
 async fn query_prompt(
-    engine: &Engine,
-    begun: &mut Begun,
+    resolved: &mut ResolvedPooling,
     scoring: Scoring,
-    usual_names: &[&str],
+    fallback_names: &[&str],
 ) -> Result<Arc<str>> {
-    let prompt = begun.pooling.prompt(begun.prompt_name.as_deref(), usual_names)?;
+    let prompt = resolved.pooling.prompt(resolved.prompt_name.as_deref(), fallback_names)?;
     let mut variables = scoring.chat_template_kwargs.unwrap_or_default();
     let field = if variables.is_empty() { INSTRUCTION } else { "chat_template_kwargs" };
-    if let Some(given) = scoring.instruction.or(scoring.instruct).filter(|text| !text.is_empty()) {
-        variables.entry(INSTRUCTION).or_insert(given.into());
+    if let Some(instruction) =
+        scoring.instruction.or(scoring.instruct).filter(|text| !text.is_empty())
+    {
+        variables.entry(INSTRUCTION).or_insert(instruction.into());
     }
     let instruction = variables.get(INSTRUCTION).filter(|value| !value.is_null()).cloned();
-    begun.pooling.set_template_variables(field, variables)?;
+    resolved.pooling.set_template_variables(field, variables)?;
     let Some(instruction) = instruction else { return Ok(prompt) };
-    if begun.pooling.template_writes(engine, INSTRUCTION, &prompt).await? {
+    if resolved.pooling.template_writes(INSTRUCTION, &prompt).await? {
         return Ok(prompt);
     }
     require!(
-        begun.prompt_name.is_none(),
+        resolved.prompt_name.is_none(),
         "give `instruction` or `prompt_name`, since both would be this template's system message"
     );
     let text = instruction.as_str().map(Arc::from);
@@ -209,14 +227,15 @@ async fn query_prompt(
 /// Has a cross-encoder read each pair.
 async fn classify_pairs<T: Serialize>(
     engine: &Engine,
-    begun: Begun,
+    resolved: ResolvedPooling,
     pairs: Pairs,
     prompt: Arc<str>,
-    (classifier, activates): (Classifier, bool),
+    classifier: Classifier,
+    use_activation: bool,
     build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
     if classifier.labels.len() != 1 || classifier.is_per_token {
-        return Err(begun
+        return Err(resolved
             .pooling
             .unsupported("gives no score, which is one label for a whole pair"));
     }
@@ -228,27 +247,27 @@ async fn classify_pairs<T: Serialize>(
     };
     let inputs = queries.into_iter().cycle().zip(pairs.documents).map(pair).collect();
     let score = move |mut output: PoolingOutput| {
-        if activates {
+        if use_activation {
             activate(classifier.activation(), &mut output.values);
         }
         output.values
     };
-    let reply = begun.answer(engine, inputs, |envelope, outputs| {
+    let response = resolved.answer(engine, inputs, |envelope, outputs| {
         build(envelope, outputs.into_iter().flat_map(score).collect())
     });
-    reply.await
+    response.await
 }
 
 /// Embeds each text alone, and scores each pair by the embedder's similarity function.
 async fn compare_embeddings<T: Serialize>(
     engine: &Engine,
-    begun: Begun,
+    resolved: ResolvedPooling,
     pairs: Pairs,
     query_prompt: Arc<str>,
     build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
-    let embedder = begun.pooling.embedder()?;
-    let document_prompt = begun.pooling.prompt(None, &DOCUMENT)?;
+    let embedder = resolved.pooling.embedder()?;
+    let document_prompt = resolved.pooling.prompt(None, &DOCUMENT)?;
     let query_count = pairs.queries.len();
     let input = |prompt: &Arc<str>, text: String| PoolingInput::Text {
         prompt: prompt.clone(),
@@ -258,7 +277,7 @@ async fn compare_embeddings<T: Serialize>(
     let queries = pairs.queries.into_iter().map(|text| input(&query_prompt, text));
     let documents = pairs.documents.into_iter().map(|text| input(&document_prompt, text));
     let inputs = queries.chain(documents).collect();
-    let reply = begun.answer(engine, inputs, move |envelope, mut outputs| {
+    let response = resolved.answer(engine, inputs, move |envelope, mut outputs| {
         outputs.iter_mut().for_each(|output| finish_embedding(&embedder, &mut output.values));
         let (queries, documents) = outputs.split_at(query_count);
         let score = |(query, document): (&PoolingOutput, &PoolingOutput)| {
@@ -266,5 +285,5 @@ async fn compare_embeddings<T: Serialize>(
         };
         build(envelope, queries.iter().cycle().zip(documents).map(score).collect())
     });
-    reply.await
+    response.await
 }

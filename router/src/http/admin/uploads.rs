@@ -1,15 +1,15 @@
 //! `/adapters/NAME`: uploads, and their versions.
 
-use super::body::Body;
-use super::errors::OpenAiError;
 use super::form;
-use super::management::{manage, refuse_base_model};
+use crate::http::body::RawBody;
+use crate::http::errors::OpenAiError;
+use crate::http::management::{refuse_base_model, run_to_completion};
 use axum::Json;
 use axum::extract::{FromRequestParts, Path, Request, State};
 use axum::http::request::Parts;
 use lorabay_engine::Engine;
 use lorabay_registry::{AdapterName, VersionHistory, split_version};
-use lorabay_types::{Caller, Error, ErrorKind};
+use lorabay_types::{Caller, ErrorKind};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -28,7 +28,8 @@ impl FromRequestParts<Arc<Engine>> for NameInPath {
     ) -> Result<Self, OpenAiError> {
         let text = Path::from_request_parts(parts, engine).await;
         let Path(text) = text.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
-        let caller = parts.extensions.get::<Caller>().expect("the guard has let it in");
+        let caller =
+            parts.extensions.get::<Caller>().expect("the route's group has set the caller");
         Ok(Self(AdapterName { tenant: caller.tenant.id, text }))
     }
 }
@@ -72,12 +73,12 @@ struct Version {
 
 impl Versions {
     fn new(name: AdapterName, VersionHistory { current, versions, .. }: VersionHistory) -> Self {
-        let versions = versions.into_iter().map(|each| Version {
-            version: each.version,
-            digest: each.digest,
-            created: each.created,
-            size: each.size,
-            replaced: each.replaced,
+        let versions = versions.into_iter().map(|version| Version {
+            version: version.version,
+            digest: version.digest,
+            created: version.created,
+            size: version.size,
+            replaced: version.replaced,
         });
         Self { name: name.text, current, versions: versions.collect() }
     }
@@ -103,14 +104,12 @@ pub async fn upload(
     NameInPath(name): NameInPath,
     request: Request,
 ) -> Reply<Uploaded> {
-    manage(engine, async move |engine| {
+    run_to_completion(engine, async move |engine| {
         refuse_base_model(&engine, &name.text)?;
-        if engine.limiter.is_closed() {
-            return Err(Error::shutting_down());
-        }
-        let mut files = engine.resolver.begin_upload(name.clone()).await?;
-        let arrival = form::read(request, &mut files).await;
-        let stored = engine.resolver.finish_upload(files, arrival).await?;
+        engine.check_not_stopping()?;
+        let mut files = engine.adapters().begin_upload(name.clone()).await?;
+        let read_result = form::read(request, &mut files).await;
+        let stored = engine.adapters().finish_upload(files, read_result).await?;
         Ok(Json(Uploaded { name: name.text, version: stored.version, digest: stored.digest }))
     })
     .await
@@ -123,8 +122,8 @@ pub async fn versions(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
 ) -> Reply<Versions> {
-    manage(engine, async move |engine| {
-        let history = engine.resolver.versions(&name).await?;
+    run_to_completion(engine, async move |engine| {
+        let history = engine.adapters().versions(&name).await?;
         Ok(Json(Versions::new(name, history)))
     })
     .await
@@ -136,11 +135,11 @@ pub async fn versions(
 pub async fn activate(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
-    body: Body,
+    body: RawBody,
 ) -> Reply<Versions> {
-    let ActivateRequest { version } = body.parse()?;
-    manage(engine, async move |engine| {
-        let history = engine.resolver.activate(&name, version).await?;
+    let ActivateRequest { version } = body.deserialize().await?;
+    run_to_completion(engine, async move |engine| {
+        let history = engine.adapters().activate(&name, version).await?;
         Ok(Json(Versions::new(name, history)))
     })
     .await
@@ -153,10 +152,10 @@ pub async fn delete(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
 ) -> Reply<Deleted> {
-    manage(engine, async move |engine| {
+    run_to_completion(engine, async move |engine| {
         let (text, number) = split_version(&name.text).unzip();
         engine
-            .resolver
+            .adapters()
             .delete(&AdapterName::new(name.tenant, text.unwrap_or(&name.text)), number)
             .await?;
         Ok(Json(Deleted { name: name.text, deleted: true }))

@@ -1,15 +1,14 @@
 //! `/classify`, which vLLM and LoRAX both have, each in its own form.
 
-use super::lorax;
-use super::lorax::LoraxRequest;
-use super::{Inputs, List, Shared};
-use crate::http::body::Body;
-use crate::http::errors::EitherError;
+use crate::http::body::{Body, RawBody};
+use crate::http::errors::{EitherError, ErrorFormat};
 use crate::http::fields::Declared;
+use crate::http::lorax::pooling::{self as lorax, LoraxRequest};
 use crate::http::openai::Chat;
+use crate::http::pooling::{Inputs, List, ParsedPooling, Shared};
 use axum::extract::State;
-use axum::response::{IntoResponse, Response};
-use lorabay_engine::{Engine, Entity, PoolingOutput, activate, argmax};
+use axum::response::Response;
+use lorabay_engine::{Engine, Entity, PoolingInput, PoolingOutput, activate, argmax};
 use lorabay_types::Result;
 use lorabay_types::proto::Classifier;
 use serde::{Deserialize, Serialize};
@@ -68,46 +67,78 @@ struct LabelledToken {
 /// Classifies texts, their tokens, or one conversation. A body with `inputs` is LoRAX's.
 #[utoipa::path(post, path = "/classify", tag = "Pooling", request_body = EitherRequest,
     responses((status = 200, body = EitherReply), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
-pub async fn classify(State(engine): State<Arc<Engine>>, body: Body) -> Response {
-    let is_vllm = body.json().is_ok_and(|json| json["inputs"].is_null());
-    let reply =
-        if is_vllm { answer(&engine, body).await } else { lorax::classify(&engine, body).await };
-    reply.unwrap_or_else(|error| EitherError::new(error, is_vllm).into_response())
+pub async fn classify(
+    State(engine): State<Arc<Engine>>,
+    body: RawBody,
+) -> std::result::Result<Response, EitherError> {
+    match body.parse(translate).await? {
+        Parsed::Vllm(request) => {
+            run(&engine, request).await.map_err(|error| ErrorFormat::OpenAi.wrap(error))
+        }
+        Parsed::Lorax(request) => Ok(lorax::classify(&engine, request).await?),
+    }
 }
 
-async fn answer(engine: &Engine, body: Body) -> Result<Response> {
-    Shared::check(&body).and(body.check::<Inputs>())?;
-    let request: ClassifyRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
-    let inputs = request.inputs.read(&body)?;
-    let begun = request.shared.begin(engine, body, inputs.len(), "classify").await?;
-    let (classifier, activates) =
-        (begun.pooling.classifier()?, request.use_activation != Some(false));
-    let inputs = begun.with_prompt(inputs)?;
-    let reply = begun.answer(engine, inputs, move |envelope, outputs| {
-        let each = |(index, output)| classification(&classifier, activates, index, output);
-        List { envelope, data: outputs.iter().enumerate().map(each).collect() }
+enum Parsed {
+    Vllm(ParsedClassify),
+    Lorax(lorax::ParsedRequest),
+}
+
+struct ParsedClassify {
+    pooling: ParsedPooling,
+    inputs: Vec<PoolingInput>,
+    use_activation: bool,
+}
+
+fn translate(engine: &Engine, body: Body) -> std::result::Result<Parsed, EitherError> {
+    if !body.json["inputs"].is_null() {
+        return Ok(Parsed::Lorax(lorax::translate_one(engine, body)?));
+    }
+    translate_vllm(engine, &body).map(Parsed::Vllm).map_err(|error| ErrorFormat::OpenAi.wrap(error))
+}
+
+fn translate_vllm(engine: &Engine, body: &Body) -> Result<ParsedClassify> {
+    let request: ClassifyRequest = body
+        .deserialize_beside(&[Declared::by::<Chat>()])
+        .map_err(|error| Shared::error_in::<Inputs>(body).unwrap_or(error))?;
+    Ok(ParsedClassify {
+        inputs: request.inputs.read(body)?,
+        pooling: request.shared.translate(engine, body, "classify")?,
+        use_activation: request.use_activation != Some(false),
+    })
+}
+
+async fn run(engine: &Engine, request: ParsedClassify) -> Result<Response> {
+    let ParsedClassify { pooling, inputs, use_activation } = request;
+    let resolved = pooling.resolve(engine, inputs.len()).await?;
+    let classifier = resolved.pooling.classifier()?;
+    let inputs = resolved.with_prompt(inputs)?;
+    let response = resolved.answer(engine, inputs, move |envelope, outputs| {
+        let classify_one =
+            |(index, output)| classification(&classifier, use_activation, index, output);
+        List { envelope, data: outputs.iter().enumerate().map(classify_one).collect() }
     });
-    reply.await
+    response.await
 }
 
 fn classification(
     classifier: &Classifier,
-    activates: bool,
+    use_activation: bool,
     index: usize,
     output: &PoolingOutput,
 ) -> Classification {
     let Classifier { labels, is_per_token, .. } = classifier;
-    let verdict = |logits: &[f32]| {
+    let predict = |logits: &[f32]| {
         let mut probs = logits.to_vec();
-        if activates {
+        if use_activation {
             activate(classifier.activation(), &mut probs);
         }
         (labels[argmax(logits)].clone(), probs)
     };
-    let (label, probs) = (!is_per_token).then(|| verdict(&output.values)).unzip();
+    let (label, probs) = (!is_per_token).then(|| predict(&output.values)).unzip();
     let token = |((label, probs), &id)| LabelledToken { id, label, probs };
     let tokens =
-        output.values.chunks(labels.len()).map(verdict).zip(&output.input.prompt.token_ids);
+        output.values.chunks(labels.len()).map(predict).zip(&output.input.prompt.token_ids);
     Classification {
         index,
         num_classes: labels.len(),

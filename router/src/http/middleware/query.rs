@@ -1,17 +1,13 @@
 //! Checks what no handler reads: query parameters, and the body of a route that takes none.
 
-use super::{Declared, FieldCheck, Path, RouteKind};
-use crate::http::errors::in_dialect_of;
+use crate::http::fields::{Declared, FieldCheck, RouteKind};
 use axum::body::{Body, to_bytes};
-use axum::extract::{MatchedPath, Query, Request, State};
+use axum::extract::{MatchedPath, Query, Request};
 use axum::http::Method;
-use axum::middleware::Next;
-use axum::response::Response;
-use lorabay_engine::Engine;
+use lorabay_engine::EngineConfig;
 use lorabay_types::{ErrorKind, Result};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;
-use std::sync::Arc;
 use utoipa::openapi::OpenApi;
 
 /// Some clients send this where they have no body.
@@ -41,7 +37,8 @@ impl Operations {
                 let parameters = json!(operation.parameters);
                 let parameters = parameters.as_array().into_iter().flatten();
                 let in_query = parameters.filter(|parameter| parameter["in"] == "query");
-                let query = Declared::named(in_query.filter_map(|each| each["name"].as_str()));
+                let query =
+                    Declared::named(in_query.filter_map(|parameter| parameter["name"].as_str()));
                 let has_body = operation.request_body.is_some();
                 operations.insert((path.clone(), method), Operation { query, has_body });
             }
@@ -55,26 +52,20 @@ impl Operations {
     }
 }
 
-pub async fn check_query(
-    State((engine, operations)): State<(Arc<Engine>, Arc<Operations>)>,
-    mut request: Request,
-    next: Next,
-) -> Response {
-    match check(&engine, &operations, &mut request).await {
-        Ok(()) => next.run(request).await,
-        Err(error) => in_dialect_of(request.uri(), error),
-    }
-}
-
-async fn check(engine: &Engine, operations: &Operations, request: &mut Request) -> Result<()> {
-    let route = RouteKind::of(request);
+pub async fn check(
+    config: &EngineConfig,
+    route: RouteKind,
+    operations: &Operations,
+    request: &mut Request,
+) -> Result<()> {
     if route != RouteKind::Status && request.uri().query().is_some() {
         let declared = operations.get(request).map(|operation| &operation.query);
-        let check = FieldCheck { route, config: &engine.config, declared: &[] };
-        check.check_object(&parameters(request)?, declared.as_slice(), Path::Query)?;
+        let check = FieldCheck { route, config, declared: &[] };
+        check.check_query(&parameters(request)?, declared)?;
     }
+    let takes_no_body = operations.get(request).is_some_and(|operation| !operation.has_body);
     // `DELETE /adapters/NAME` with a version in its body would otherwise delete all versions.
-    if route == RouteKind::Lorabay && operations.get(request).is_some_and(|each| !each.has_body) {
+    if route == RouteKind::Lorabay && takes_no_body {
         let body = std::mem::replace(request.body_mut(), Body::empty());
         let bytes = to_bytes(body, EMPTY_BODY.len()).await;
         if !bytes.is_ok_and(|bytes| bytes.is_empty() || bytes == EMPTY_BODY) {

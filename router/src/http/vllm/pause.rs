@@ -1,6 +1,6 @@
 //! vLLM's routes by which a trainer holds requests while it swaps adapters.
 
-use super::errors::OpenAiError;
+use crate::http::errors::OpenAiError;
 use axum::extract::rejection::QueryRejection;
 use axum::extract::{Query, State};
 use axum::{Extension, Json};
@@ -44,7 +44,7 @@ pub async fn pause(
     let Query(PauseQuery { mode }) =
         query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     info!(tenant = tenant.id.0, "Pausing");
-    engine.driver.pause(tenant.id, mode.unwrap_or_default()).await?;
+    engine.pause(tenant.id, mode.unwrap_or_default()).await?;
     Ok(Json(Changed { status: "paused" }))
 }
 
@@ -56,7 +56,7 @@ pub async fn resume(
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Reply<Changed> {
     info!(tenant = tenant.id.0, "Resuming");
-    engine.driver.resume(tenant.id);
+    engine.resume(tenant.id);
     Ok(Json(Changed { status: "resumed" }))
 }
 
@@ -67,5 +67,5 @@ pub async fn is_paused(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Reply<IsPaused> {
-    Ok(Json(IsPaused { is_paused: engine.driver.is_paused(tenant.id).await? }))
+    Ok(Json(IsPaused { is_paused: engine.is_paused(tenant.id).await? }))
 }

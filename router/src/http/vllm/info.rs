@@ -13,7 +13,8 @@ const VLLM_VERSION: &str = "0.28.0";
 /// The parts of vLLM's config that trainers read.
 #[utoipa::path(get, path = "/server_info", tag = "Training", responses((status = 200, body = Value)))]
 pub async fn server_info(State(engine): State<Arc<Engine>>) -> Json<Value> {
-    let (config, shard) = (&engine.config, &engine.shard_info);
+    let config = engine.config();
+    let shard = &engine.info().shard;
     let is_raw = config.logprobs_mode == LogprobsMode::Raw;
     Json(json!({"vllm_config": {
         "model_config": {

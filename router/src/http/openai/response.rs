@@ -26,7 +26,7 @@ pub trait Choices: Send + 'static {
         &mut self,
         index: usize,
         sequence: &Sequence,
-        pieces: Vec<Delta>,
+        deltas: Vec<Delta>,
         extras: Extras,
     ) -> Self::Choice;
 
@@ -100,6 +100,8 @@ pub struct Extras {
 pub struct ResponseOptions {
     pub request_id: String,
     pub model: String,
+    /// The number of choices for each prompt. With `best_of`, they are its most likely sequences.
+    pub n: usize,
     pub is_stream: bool,
     pub final_usage: bool,
     pub running_usage: bool,
@@ -116,20 +118,19 @@ struct Writer<C> {
 }
 
 impl ResponseOptions {
-    /// Where a prompt has more than `kept` outputs, only the likeliest are shown.
+    /// Sends the generation's output, as a stream of chunks or as one response.
     pub async fn send(
         self,
         engine: &Engine,
-        running: GenerationStream,
-        kept: usize,
+        generation: GenerationStream,
         choices: impl Choices,
     ) -> Result<Response> {
         let writer = Writer { envelope: self, choices, created: unix_time().as_secs() };
         if writer.envelope.is_stream {
-            let last_words = |error| vec![line(&OpenAiError::from(error)), DONE.into()];
-            Ok(events(engine, running, last_words, |running| writer.lines(running)))
+            let error_events = |error| vec![line(&OpenAiError::from(error)), DONE.into()];
+            Ok(events(engine, generation, error_events, |generation| writer.lines(generation)))
         } else {
-            whole(engine, running, move |running, outputs| writer.whole(running, outputs, kept))
+            whole(engine, generation, move |generation, outputs| writer.whole(generation, outputs))
                 .await
         }
     }
@@ -138,55 +139,55 @@ impl ResponseOptions {
 impl<C: Choices> Writer<C> {
     fn whole(
         mut self,
-        running: &GenerationStream,
+        generation: &GenerationStream,
         mut outputs: Vec<Vec<Delta>>,
-        kept: usize,
     ) -> Reply<C::Choice> {
+        let kept = self.envelope.n;
         let mut shown = Vec::new();
-        for (prompt, candidates) in outputs.chunks(running.n).enumerate() {
-            let order = if kept < running.n {
+        for (prompt, candidates) in outputs.chunks(generation.n).enumerate() {
+            let order = if kept < generation.n {
                 rank_by_mean_logprob(candidates)
             } else {
                 (0..kept).collect()
             };
-            shown.extend(order[..kept].iter().map(|sample| prompt * running.n + sample));
+            shown.extend(order[..kept].iter().map(|sample| prompt * generation.n + sample));
         }
         let parts =
-            shown.into_iter().map(|from| (&running.sequences[from], take(&mut outputs[from])));
-        self.reply(running, parts.enumerate().collect(), true)
+            shown.into_iter().map(|from| (&generation.sequences[from], take(&mut outputs[from])));
+        self.response(generation, parts.enumerate().collect(), true)
     }
 
-    fn lines(self, running: GenerationStream) -> impl futures_util::Stream<Item = String> {
-        let chunks = stream::unfold(Some((self, running)), async |state| {
-            let (mut writer, mut running) = state?;
-            match running.next().await {
-                Some(Ok((index, piece))) => {
-                    let part = (index, (&running.sequences[index], vec![piece]));
+    fn lines(self, generation: GenerationStream) -> impl futures_util::Stream<Item = String> {
+        let chunks = stream::unfold(Some((self, generation)), async |state| {
+            let (mut writer, mut generation) = state?;
+            match generation.next().await {
+                Some(Ok((index, delta))) => {
+                    let part = (index, (&generation.sequences[index], vec![delta]));
                     let has_usage = writer.envelope.running_usage;
                     Some((
-                        line(&writer.reply(&running, vec![part], has_usage)),
-                        Some((writer, running)),
+                        line(&writer.response(&generation, vec![part], has_usage)),
+                        Some((writer, generation)),
                     ))
                 }
                 Some(Err(error)) => Some((line(&OpenAiError::from(error)), None)),
                 None => writer
                     .envelope
                     .final_usage
-                    .then(|| (line(&writer.reply(&running, Vec::new(), true)), None)),
+                    .then(|| (line(&writer.response(&generation, Vec::new(), true)), None)),
             }
         });
         chunks.chain(stream::iter([DONE.into()]))
     }
 
-    fn reply(
+    fn response(
         &mut self,
-        running: &GenerationStream,
+        generation: &GenerationStream,
         parts: Vec<(usize, (&Sequence, Vec<Delta>))>,
         has_usage: bool,
     ) -> Reply<C::Choice> {
         let envelope = &self.envelope;
-        let of_prompt = |sequence: &Sequence, pieces: &[Delta]| {
-            let is_start = sequence.num_generated_tokens == pieces.len();
+        let of_prompt = |sequence: &Sequence, deltas: &[Delta]| {
+            let is_start = sequence.num_generated_tokens == deltas.len();
             PromptExtras {
                 prompt_token_ids: (is_start && envelope.token_ids)
                     .then(|| sequence.prompt.token_ids.clone()),
@@ -198,18 +199,18 @@ impl<C: Choices> Writer<C> {
         // vLLM puts these beside the choices in chat, and within them in completions.
         let first = parts.first().filter(|_| C::IS_CHAT);
         let prompt =
-            first.map(|(_, (sequence, pieces))| of_prompt(sequence, pieces)).unwrap_or_default();
-        let choices = parts.into_iter().map(|(index, (sequence, pieces))| {
-            let shown = pieces.iter().filter(|_| self.choices.shows_output());
+            first.map(|(_, (sequence, deltas))| of_prompt(sequence, deltas)).unwrap_or_default();
+        let choices = parts.into_iter().map(|(index, (sequence, deltas))| {
+            let shown = deltas.iter().filter(|_| self.choices.shows_output());
             let extras = Extras {
-                token_ids: envelope.token_ids.then(|| shown.map(|piece| piece.token.id).collect()),
+                token_ids: envelope.token_ids.then(|| shown.map(|delta| delta.token.id).collect()),
                 prompt: if C::IS_CHAT {
                     PromptExtras::default()
                 } else {
-                    of_prompt(sequence, &pieces)
+                    of_prompt(sequence, &deltas)
                 },
             };
-            self.choices.choice(index, sequence, pieces, extras)
+            self.choices.choice(index, sequence, deltas, extras)
         });
         Reply {
             id: format!("{}-{}", C::ID_PREFIX, envelope.request_id),
@@ -217,19 +218,19 @@ impl<C: Choices> Writer<C> {
             created: self.created,
             model: envelope.model.clone(),
             choices: choices.collect(),
-            usage: has_usage.then(|| self.usage(running)),
-            provenance: Provenance::of(running.adapter.as_ref()),
+            usage: has_usage.then(|| self.usage(generation)),
+            provenance: Provenance::of(generation.adapter.as_ref()),
             prompt,
         }
     }
 
-    fn usage(&self, running: &GenerationStream) -> Usage {
-        let prompt_tokens = running.prompt_tokens();
+    fn usage(&self, generation: &GenerationStream) -> Usage {
+        let prompt_tokens = generation.num_prompt_tokens();
         let completion_tokens =
-            if self.choices.shows_output() { running.generated_tokens() } else { 0 };
+            if self.choices.shows_output() { generation.num_generated_tokens() } else { 0 };
         let cached_tokens =
-            running.first_sequences().map(|sequence| sequence.num_cached_tokens).sum();
-        let total = |count: fn(&Sequence) -> usize| running.sequences.iter().map(count).sum();
+            generation.first_sequences().map(|sequence| sequence.num_cached_tokens).sum();
+        let total = |count: fn(&Sequence) -> usize| generation.sequences.iter().map(count).sum();
         let predicted = |count| self.envelope.has_prediction.then(|| total(count));
         Usage {
             prompt_tokens,

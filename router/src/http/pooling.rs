@@ -1,19 +1,15 @@
-//! Embeddings, classes and scores, in the shapes of OpenAI, vLLM and LoRAX.
-
-pub mod classify;
-pub mod embeddings;
-pub mod lorax;
-pub mod ranking;
+//! What the pooling routes of OpenAI, vLLM and LoRAX share.
 
 use super::body::Body;
 use super::openai::{Chat, Target};
-use super::response::{Provenance, json, weights};
+use super::response::{Provenance, json_response, model_headers};
 use axum::response::{IntoResponse, Response};
 use lorabay_engine::{
-    Engine, PoolingInput, PoolingOptions, PoolingOutput, PoolingRequest, PoolingResponse,
-    Truncation, TruncationSide,
+    AdapterSelector, Engine, PoolingInput, PoolingOptions, PoolingOutput, PoolingRequest,
+    PoolingResponse, Truncation, TruncationSide,
 };
 use lorabay_types::{Error, ErrorKind, Result, require, run_blocking, unix_time};
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -21,7 +17,7 @@ use utoipa::ToSchema;
 /// The fields that all of OpenAI's and vLLM's shapes share.
 #[derive(Deserialize, ToSchema)]
 #[schema(as = PoolingOptions)]
-struct Shared {
+pub struct Shared {
     #[serde(flatten)]
     target: Target,
     /// Cuts each text to this many tokens, or with -1 to the limit. Otherwise a longer one is refused.
@@ -38,7 +34,7 @@ struct Shared {
 
 /// One of the two.
 #[derive(Deserialize, ToSchema)]
-struct Inputs {
+pub struct Inputs {
     input: Option<Texts>,
     /// A conversation, with what else a chat may have.
     #[schema(value_type = Option<Vec<Object>>)]
@@ -56,7 +52,7 @@ enum Texts {
 
 /// What surrounds a reply's own fields.
 #[derive(Serialize, ToSchema)]
-struct Envelope {
+pub struct Envelope {
     id: String,
     object: &'static str,
     created: u64,
@@ -75,26 +71,37 @@ struct PoolingUsage {
 }
 
 #[derive(Serialize, ToSchema)]
-struct List<T> {
+pub struct List<T> {
     #[serde(flatten)]
-    envelope: Envelope,
-    data: Vec<T>,
+    pub envelope: Envelope,
+    pub data: Vec<T>,
 }
 
-/// A request that has its adapter.
-struct Begun {
-    pooling: PoolingRequest,
+/// A pooling request as its body describes it, before its adapter is resolved.
+pub struct ParsedPooling {
+    selector: AdapterSelector,
+    options: PoolingOptions,
     prompt_name: Option<String>,
-    id: String,
+    response_id: String,
+}
+
+/// A pooling request whose adapter is resolved.
+pub struct ResolvedPooling {
+    pub pooling: PoolingRequest,
+    pub prompt_name: Option<String>,
+    response_id: String,
 }
 
 impl Shared {
-    fn check(body: &Body) -> Result<()> {
-        body.check::<Target>().and(body.check::<Self>())
+    /// Finds the flattened field that made a request fail to deserialize, if it is among these
+    /// fields or among those of `Part`.
+    pub fn error_in<Part: DeserializeOwned>(body: &Body) -> Option<Error> {
+        body.error_in::<Target>()
+            .or_else(|| body.error_in::<Self>())
+            .or_else(|| body.error_in::<Part>())
     }
 
-    /// `kind` begins the reply's id.
-    async fn begin(self, engine: &Engine, body: Body, count: usize, kind: &str) -> Result<Begun> {
+    pub fn translate(self, engine: &Engine, body: &Body, id_prefix: &str) -> Result<ParsedPooling> {
         let max_tokens = match self.truncate_prompt_tokens {
             None => None,
             Some(-1) => Some(usize::MAX),
@@ -110,15 +117,27 @@ impl Shared {
             add_special_tokens: self.add_special_tokens,
             cache_salt: self.cache_salt.map(Into::into),
         };
-        let (selector, id) =
-            (self.target.selector(engine, &body)?, format!("{kind}-{}", body.request_id));
-        drop(body);
-        let pooling = PoolingRequest::new(engine, selector, count, options).await?;
-        Ok(Begun { pooling, prompt_name: self.prompt_name, id })
+        Ok(ParsedPooling {
+            selector: self.target.selector(engine, body)?,
+            options,
+            prompt_name: self.prompt_name,
+            response_id: format!("{id_prefix}-{}", body.request_id),
+        })
     }
 }
 
-/// They shape the prompt of `messages`, and would do nothing for an `input`.
+impl ParsedPooling {
+    pub async fn resolve(self, engine: &Engine, num_inputs: usize) -> Result<ResolvedPooling> {
+        let pooling = engine.prepare_pooling(self.selector, num_inputs, self.options).await?;
+        Ok(ResolvedPooling {
+            pooling,
+            prompt_name: self.prompt_name,
+            response_id: self.response_id,
+        })
+    }
+}
+
+/// These fields shape the prompt of `messages`, and would have no effect on an `input`.
 const CHAT_FIELDS: [&str; 7] = [
     "add_generation_prompt",
     "chat_template_kwargs",
@@ -130,8 +149,8 @@ const CHAT_FIELDS: [&str; 7] = [
 ];
 
 impl Inputs {
-    /// Texts have no prompt yet.
-    fn read(self, body: &Body) -> Result<Vec<PoolingInput>> {
+    /// Converts the inputs. The texts get their sentence-transformers prompt later.
+    pub fn read(self, body: &Body) -> Result<Vec<PoolingInput>> {
         require!(self.input.is_some() != self.messages.is_some(), "give `input` or `messages`");
         if self.input.is_some() {
             let reword =
@@ -140,80 +159,80 @@ impl Inputs {
         }
         require!(
             matches!(self.input, Some(Texts::Text(_) | Texts::List(_)))
-                || body.json()?["prompt_name"].is_null(),
+                || body.json["prompt_name"].is_null(),
             "`prompt_name` needs an `input` of texts"
         );
         Ok(match self.input {
-            None => vec![PoolingInput::Chat(body.parse_part::<Chat>()?.conversation(false)?)],
-            Some(Texts::Text(own)) => vec![text(own)],
-            Some(Texts::List(all)) => all.into_iter().map(text).collect(),
+            None => vec![PoolingInput::Chat(body.deserialize_part::<Chat>()?.conversation(false)?)],
+            Some(Texts::Text(text)) => vec![text_input(text)],
+            Some(Texts::List(texts)) => texts.into_iter().map(text_input).collect(),
             Some(Texts::Tokens(ids)) => vec![PoolingInput::Tokens(ids)],
-            Some(Texts::TokenLists(all)) => all.into_iter().map(PoolingInput::Tokens).collect(),
+            Some(Texts::TokenLists(lists)) => lists.into_iter().map(PoolingInput::Tokens).collect(),
         })
     }
 }
 
-fn text(text: String) -> PoolingInput {
+pub fn text_input(text: String) -> PoolingInput {
     PoolingInput::Text { prompt: Arc::default(), first: text.into(), second: None }
 }
 
-/// Gives each text the prompt that is `named`, or else a `usual` one.
-fn with_prompt(
+/// Gives each text the named sentence-transformers prompt, or else the model's default prompt.
+pub fn with_prompt(
     pooling: &PoolingRequest,
-    (named, usual): (Option<&str>, &[&str]),
+    prompt_name: Option<&str>,
     mut inputs: Vec<PoolingInput>,
 ) -> Result<Vec<PoolingInput>> {
-    let own = pooling.prompt(named, usual)?;
+    let selected = pooling.prompt(prompt_name, &[])?;
     for input in &mut inputs {
         if let PoolingInput::Text { prompt, .. } = input {
-            *prompt = own.clone();
+            *prompt = selected.clone();
         }
     }
     Ok(inputs)
 }
 
-impl Begun {
-    fn with_prompt(&self, inputs: Vec<PoolingInput>) -> Result<Vec<PoolingInput>> {
-        with_prompt(&self.pooling, (self.prompt_name.as_deref(), &[]), inputs)
+impl ResolvedPooling {
+    pub fn with_prompt(&self, inputs: Vec<PoolingInput>) -> Result<Vec<PoolingInput>> {
+        with_prompt(&self.pooling, self.prompt_name.as_deref(), inputs)
     }
 
-    async fn answer<T: Serialize>(
+    pub async fn answer<T: Serialize>(
         self,
         engine: &Engine,
         inputs: Vec<PoolingInput>,
         build: impl FnOnce(Envelope, Vec<PoolingOutput>) -> T + Send + 'static,
     ) -> Result<Response> {
-        let answers = self.pooling.run(engine, inputs).await?;
-        let (adapter, PoolingResponse { prompt_tokens, cached_tokens, .. }) =
-            (answers.adapter.as_ref(), &answers);
+        let response = engine.pool(self.pooling, inputs).await?;
+        let adapter = response.adapter.as_ref();
+        let model = adapter.map_or(&engine.config().served_model_name, |adapter| &adapter.id);
         let envelope = Envelope {
-            id: self.id,
+            id: self.response_id,
             object: "list",
             created: unix_time().as_secs(),
-            model: adapter.map_or(&engine.config.served_model_name, |own| &own.id).clone(),
+            model: model.clone(),
             usage: PoolingUsage {
-                prompt_tokens: *prompt_tokens,
-                total_tokens: *prompt_tokens,
-                cached_tokens: *cached_tokens,
+                prompt_tokens: response.num_prompt_tokens,
+                total_tokens: response.num_prompt_tokens,
+                cached_tokens: response.num_cached_tokens,
             },
             provenance: Provenance::of(adapter),
         };
-        respond(engine, answers, |outputs| build(envelope, outputs)).await
+        respond(engine, response, |outputs| build(envelope, outputs)).await
     }
 }
 
-/// `build` runs off the serving thread, as a thousand embeddings take long to write.
-async fn respond<T: Serialize>(
+/// Builds and serializes the response on a blocking thread, as a thousand embeddings take long.
+pub async fn respond<T: Serialize>(
     engine: &Engine,
-    answers: PoolingResponse,
+    response: PoolingResponse,
     build: impl FnOnce(Vec<PoolingOutput>) -> T + Send + 'static,
 ) -> Result<Response> {
-    let mut headers = weights(engine, answers.adapter.as_ref());
+    let mut headers = model_headers(engine, response.adapter.as_ref());
     for name in ["x-prompt-tokens", "x-total-tokens"] {
-        headers.insert(name, answers.prompt_tokens.into());
+        headers.insert(name, response.num_prompt_tokens.into());
     }
     run_blocking(move || {
-        Ok((headers, json(&build(answers.outputs), answers.memory)?).into_response())
+        Ok((headers, json_response(&build(response.outputs), response.memory)?).into_response())
     })
     .await
 }

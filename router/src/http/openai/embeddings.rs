@@ -1,14 +1,14 @@
 //! `/v1/embeddings`.
 
-use super::{Inputs, List, Shared};
-use crate::http::body::Body;
+use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use crate::http::fields::Declared;
 use crate::http::openai::Chat;
+use crate::http::pooling::{Inputs, List, ParsedPooling, Shared};
 use axum::extract::State;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use lorabay_engine::{Engine, PoolingRequest, l2_normalize};
+use lorabay_engine::{Engine, PoolingInput, PoolingRequest, l2_normalize};
 use lorabay_types::{Result, require};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -57,15 +57,13 @@ enum Vector {
     responses((status = 200, body = List<Embedding>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn embeddings(
     State(engine): State<Arc<Engine>>,
-    body: Body,
+    body: RawBody,
 ) -> std::result::Result<Response, OpenAiError> {
-    Shared::check(&body).and(body.check::<Inputs>())?;
-    let request: EmbeddingRequest = body.parse_beside(&[Declared::by::<Chat>()])?;
-    let inputs = request.inputs.read(&body)?;
-    let begun = request.shared.begin(&engine, body, inputs.len(), "embd").await?;
-    let normalize = request.normalize.or(request.use_activation);
-    let finish = finisher(&engine, &begun.pooling, request.dimensions, normalize)?;
-    let is_base64 = request.encoding_format == Some(EncodingFormat::Base64);
+    let (parsed, inputs, format) = body.parse(translate).await?;
+    let resolved = parsed.resolve(&engine, inputs.len()).await?;
+    let postprocess =
+        postprocessor(&engine, &resolved.pooling, format.dimensions, format.normalize)?;
+    let is_base64 = format.is_base64;
     let embedding = move |(index, values): (usize, Vec<f32>)| {
         let bytes = || Vec::from_iter(values.iter().flat_map(|value| value.to_le_bytes()));
         let encoded = is_base64.then(|| Vector::Base64(BASE64_STANDARD.encode(bytes())));
@@ -75,34 +73,59 @@ pub async fn embeddings(
             embedding: encoded.unwrap_or(Vector::Float(values)),
         }
     };
-    let inputs = begun.with_prompt(inputs)?;
-    let reply = begun.answer(&engine, inputs, move |envelope, outputs| {
-        let vectors = outputs.into_iter().map(|output| finish(output.values));
+    let inputs = resolved.with_prompt(inputs)?;
+    let response = resolved.answer(&engine, inputs, move |envelope, outputs| {
+        let vectors = outputs.into_iter().map(|output| postprocess(output.values));
         List { envelope, data: vectors.enumerate().map(embedding).collect() }
     });
-    Ok(reply.await?)
+    Ok(response.await?)
 }
 
-/// Returns what turns the shard's vector into the one that a request asks for.
-pub(super) fn finisher(
+/// How a request wants its embeddings.
+struct EmbeddingFormat {
+    dimensions: Option<usize>,
+    normalize: Option<bool>,
+    is_base64: bool,
+}
+
+fn translate(
+    engine: &Engine,
+    body: Body,
+) -> Result<(ParsedPooling, Vec<PoolingInput>, EmbeddingFormat)> {
+    let request: EmbeddingRequest = body
+        .deserialize_beside(&[Declared::by::<Chat>()])
+        .map_err(|error| Shared::error_in::<Inputs>(&body).unwrap_or(error))?;
+    let inputs = request.inputs.read(&body)?;
+    let format = EmbeddingFormat {
+        dimensions: request.dimensions,
+        normalize: request.normalize.or(request.use_activation),
+        is_base64: request.encoding_format == Some(EncodingFormat::Base64),
+    };
+    Ok((request.shared.translate(engine, &body, "embd")?, inputs, format))
+}
+
+/// Returns a function that truncates and normalizes a pooled vector as the request asks.
+pub fn postprocessor(
     engine: &Engine,
     pooling: &PoolingRequest,
     dimensions: Option<usize>,
     normalize: Option<bool>,
 ) -> Result<impl Fn(Vec<f32>) -> Vec<f32> + use<>> {
     let embedder = pooling.embedder()?;
-    let (all, dimensions) =
-        (embedder.dimensions as usize, dimensions.or(engine.config.embedding_dim));
+    let full_size = embedder.dimensions as usize;
+    let dimensions = dimensions.or(engine.config().embedding_dim);
     require!(
-        dimensions.is_none_or(|kept| (1..=all).contains(&kept)),
-        "`dimensions` and --embedding-dim must be from 1 to {all}"
+        dimensions.is_none_or(|kept| (1..=full_size).contains(&kept)),
+        "`dimensions` and --embedding-dim must be from 1 to {full_size}"
     );
     Ok(move |mut vector: Vec<f32>| {
-        vector.truncate(dimensions.unwrap_or(all));
+        vector.truncate(dimensions.unwrap_or(full_size));
         if normalize.unwrap_or(embedder.normalizes) {
             l2_normalize(&mut vector);
         }
-        vector.truncate(dimensions.or(embedder.truncate_dim.map(|n| n as usize)).unwrap_or(all));
+        vector.truncate(
+            dimensions.or(embedder.truncate_dim.map(|n| n as usize)).unwrap_or(full_size),
+        );
         vector
     })
 }

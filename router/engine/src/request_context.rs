@@ -1,0 +1,167 @@
+//! The resources that a request holds from its admission to its last token.
+
+use crate::info::EngineInfo;
+use crate::inputs::TokenizedPrompt;
+use crate::policy::ConcurrencyPermit;
+use crate::resolver::ResolvedAdapter;
+use lorabay_registry::split_version;
+use lorabay_scheduler::{AdapterHandle, SchedulerRequest, TenantShare};
+use lorabay_text::TextProcessor;
+use lorabay_types::proto::Tasks;
+use lorabay_types::proto::tasks::Pooled;
+use lorabay_types::{Result, Tenant, require};
+use std::ops::Range;
+use std::sync::Arc;
+
+/// Holds a request's adapter lease and its slots of `--max-concurrent-requests`.
+pub struct RequestContext {
+    pub info: Arc<EngineInfo>,
+    adapter: Option<ResolvedAdapter>,
+    pub served_adapter: Option<ServedAdapter>,
+    pub share: TenantShare,
+    /// Only requests with equal salts share cached prefixes.
+    pub cache_salt: Option<Arc<str>>,
+    /// The adapter's text processor, or the base model's if the request has no adapter.
+    pub text_processor: TextProcessor,
+    pub tasks: Arc<Tasks>,
+    _permit: ConcurrencyPermit,
+}
+
+/// Identifies the adapter that produced a response.
+#[derive(Clone)]
+pub struct ServedAdapter {
+    pub id: String,
+    /// The ids of a merge's members. A single adapter has only its own id here.
+    pub members: Vec<String>,
+    /// The version of each member that is an upload.
+    pub versions: Vec<Option<u32>>,
+    pub digest: Arc<str>,
+    /// The digest of its tokenizer, chat templates and generation config, which `digest` omits.
+    pub tokenizer_digest: Arc<str>,
+    pub source: String,
+}
+
+impl ServedAdapter {
+    /// Returns the name that its tokens are billed to, which is its id without a version number.
+    pub(crate) fn account_name(&self) -> &str {
+        let is_upload = matches!(self.versions[..], [Some(_)]);
+        match split_version(&self.id) {
+            Some((name, _)) if is_upload => name,
+            _ => &self.id,
+        }
+    }
+}
+
+impl RequestContext {
+    /// Creates the context of a request for the base model.
+    pub fn new(
+        info: Arc<EngineInfo>,
+        tenant: &Tenant,
+        cache_salt: Option<Arc<str>>,
+        permit: ConcurrencyPermit,
+    ) -> Self {
+        Self {
+            adapter: None,
+            served_adapter: None,
+            share: TenantShare { tenant: tenant.id, weight: tenant.weight.unwrap_or(1.0) },
+            cache_salt,
+            text_processor: info.text_processor.clone(),
+            tasks: info.tasks.clone(),
+            info,
+            _permit: permit,
+        }
+    }
+
+    /// Makes the request run on an adapter, with that adapter's tokenizer and tasks.
+    pub fn with_adapter(self, id: String, members: Vec<String>, adapter: ResolvedAdapter) -> Self {
+        let lease = &adapter.lease;
+        let served_adapter = ServedAdapter {
+            id,
+            members,
+            versions: adapter.versions.clone(),
+            digest: lease.digest.clone(),
+            tokenizer_digest: lease.text_processor.digest.clone(),
+            source: lease.source.clone(),
+        };
+        Self {
+            text_processor: lease.text_processor.clone(),
+            tasks: lease.metadata.tasks.clone(),
+            served_adapter: Some(served_adapter),
+            adapter: Some(adapter),
+            ..self
+        }
+    }
+
+    pub fn adapter_handle(&self) -> Option<AdapterHandle> {
+        self.adapter.as_ref().map(|adapter| adapter.lease.handle)
+    }
+
+    /// Names the adapter or the base model for an error message.
+    pub fn model_description(&self) -> String {
+        match &self.served_adapter {
+            Some(adapter) => format!("adapter '{}'", adapter.id),
+            None => "the base model".into(),
+        }
+    }
+
+    pub fn check_supports_generation(&self) -> Result<()> {
+        let (kind, route) = match self.tasks.pooled {
+            Some(Pooled::Classifier(_)) => ("a classifier", "/classify"),
+            _ => ("an encoder", "/v1/embeddings"),
+        };
+        require!(
+            self.tasks.generates,
+            "{} is {kind}, and generates no text; use {route}",
+            self.model_description()
+        );
+        Ok(())
+    }
+
+    /// Builds the fields of a scheduler request that generation and pooling have in common.
+    pub fn scheduler_request(&self, prompt: &TokenizedPrompt) -> Result<SchedulerRequest> {
+        let adapter_start = self.adapter_start(&prompt.token_ids);
+        let bidirectional_spans = self.bidirectional_spans(prompt);
+        for span in &bidirectional_spans {
+            require!(
+                span.start == adapter_start || !span.contains(&adapter_start),
+                "the adapter's invocation begins within an image"
+            );
+        }
+        Ok(SchedulerRequest {
+            adapter: self.adapter_handle(),
+            adapter_start,
+            share: self.share,
+            token_ids: prompt.token_ids.clone(),
+            cache_salt: self.cache_salt.clone(),
+            images: prompt.images.clone(),
+            bidirectional_spans,
+            ..SchedulerRequest::default()
+        })
+    }
+
+    /// Returns the first position that the adapter applies to. An aLoRA applies from the last
+    /// occurrence of its invocation tokens, and not at all if the prompt lacks them.
+    fn adapter_start(&self, token_ids: &[u32]) -> usize {
+        let invocation = &self.tasks.invocation_tokens[..];
+        if invocation.is_empty() {
+            return 0;
+        }
+        let mut windows = token_ids.windows(invocation.len());
+        windows.rposition(|window| window == invocation).unwrap_or(usize::MAX)
+    }
+
+    /// Returns the ranges of tokens that all attend to each other, which no step may split.
+    fn bidirectional_spans(&self, prompt: &TokenizedPrompt) -> Vec<Range<usize>> {
+        let shard = &self.info.shard;
+        let mut spans = Vec::new();
+        if shard.vision.as_ref().is_some_and(|vision| vision.is_bidirectional) {
+            for image in &prompt.images {
+                spans.push(image.start as usize..image.end as usize);
+            }
+        }
+        if shard.is_encoder {
+            spans.push(0..prompt.token_ids.len());
+        }
+        spans
+    }
+}

@@ -1,0 +1,104 @@
+//! LoRAX's generation routes.
+
+use super::request::LoraxGenerateRequest;
+use super::response::{GenerateReply, ResponseOptions, StreamEvent};
+use crate::http::body::RawBody;
+use crate::http::errors::NativeError;
+use crate::http::response::{events, line, whole};
+use axum::extract::State;
+use axum::response::Response;
+use futures_util::Stream;
+use lorabay_engine::{Engine, GenerationStream};
+use lorabay_types::{Error, Result};
+use std::sync::Arc;
+
+type Reply = std::result::Result<Response, NativeError>;
+
+#[derive(Clone, Copy)]
+enum Form {
+    Object,
+    Stream,
+    /// A stream if the body asks for one, and otherwise a list of one reply.
+    Either,
+}
+
+/// Generates text.
+#[utoipa::path(post, path = "/generate", tag = "LoRAX", request_body = LoraxGenerateRequest,
+    responses((status = 200, body = GenerateReply), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+pub async fn generate(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    Ok(answer(&engine, body, Form::Object).await?)
+}
+
+/// Generates text, with an event for each token.
+#[utoipa::path(post, path = "/generate_stream", tag = "LoRAX", request_body = LoraxGenerateRequest,
+    responses((status = 200, body = StreamEvent, content_type = "text/event-stream"), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+pub async fn generate_stream(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    Ok(answer(&engine, body, Form::Stream).await?)
+}
+
+/// As /generate_stream if `stream` is set. Otherwise as /generate, with the reply in a list.
+#[utoipa::path(post, path = "/", tag = "LoRAX", request_body = LoraxGenerateRequest,
+    responses((status = 200, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+pub async fn root(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    Ok(answer(&engine, body, Form::Either).await?)
+}
+
+/// SageMaker's name for /.
+#[utoipa::path(post, path = "/invocations", tag = "LoRAX", request_body = LoraxGenerateRequest,
+    responses((status = 200, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+pub async fn invocations(engine: State<Arc<Engine>>, body: RawBody) -> Reply {
+    root(engine, body).await
+}
+
+fn error_events(error: Error) -> Vec<String> {
+    vec![line(&NativeError::from(error))]
+}
+
+async fn answer(engine: &Engine, body: RawBody, form: Form) -> Result<Response> {
+    let parsed = body.parse(move |engine, body| {
+        let request: LoraxGenerateRequest = body.deserialize()?;
+        let is_stream = match form {
+            Form::Object => false,
+            Form::Stream => true,
+            Form::Either => request.stream == Some(true),
+        };
+        request.translate(engine, body, is_stream)
+    });
+    let (request, options) = parsed.await?;
+    let is_stream = request.stream;
+    let generation = engine.generate(request).await?;
+    if is_stream {
+        return Ok(events(engine, generation, error_events, |generation| {
+            token_events(generation, options)
+        }));
+    }
+    match form {
+        Form::Either => {
+            whole(engine, generation, move |generation, outputs| {
+                [options.response(generation, outputs)]
+            })
+            .await
+        }
+        _ => {
+            whole(engine, generation, move |generation, outputs| {
+                options.response(generation, outputs)
+            })
+            .await
+        }
+    }
+}
+
+fn token_events(
+    generation: GenerationStream,
+    options: ResponseOptions,
+) -> impl Stream<Item = String> {
+    let full_text = options.prefix.clone();
+    let state = (generation, full_text, options);
+    futures_util::stream::unfold(state, async |(mut generation, mut full_text, options)| {
+        let event = match generation.next().await? {
+            Ok((_, delta)) => line(&options.event(&generation, delta, &mut full_text)),
+            Err(error) => line(&NativeError::from(error)),
+        };
+        Some((event, (generation, full_text, options)))
+    })
+}

@@ -1,0 +1,143 @@
+//! LoRAX's `/embed`, `/classify` and `/classify_batch`.
+
+use crate::http::body::{Body, RawBody};
+use crate::http::errors::NativeError;
+use crate::http::openai::embeddings::postprocessor;
+use crate::http::pooling::{respond, text_input, with_prompt};
+use crate::http::selection::{hub_token, select_adapter};
+use axum::extract::State;
+use axum::response::Response;
+use lorabay_engine::{
+    AdapterSelector, Engine, Entity, MergeRecipe, PoolingOptions, PoolingOutput, PoolingRequest,
+    PoolingResponse, Truncation, TruncationSide, activate, argmax,
+};
+use lorabay_types::{Result, require};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+type Reply = std::result::Result<Response, NativeError>;
+
+#[derive(Deserialize, ToSchema)]
+pub struct LoraxRequest<T> {
+    inputs: T,
+    parameters: Option<PoolingParameters>,
+}
+
+#[derive(Default, Deserialize, ToSchema)]
+struct PoolingParameters {
+    /// A name, a directory, a Hub id or an S3 address. By default, the base model.
+    adapter_id: Option<String>,
+    /// `local`, `s3` or `hub`.
+    adapter_source: Option<String>,
+    merged_adapters: Option<MergeRecipe>,
+    /// A Hub token, for a private adapter.
+    api_token: Option<String>,
+    /// Keeps only this many of a text's first tokens. Otherwise one past the limit is refused.
+    truncate: Option<usize>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Embedded {
+    embeddings: Vec<f32>,
+}
+
+/// A request as its body describes it, before its adapter is resolved.
+pub struct ParsedRequest {
+    selector: AdapterSelector,
+    options: PoolingOptions,
+    texts: Vec<String>,
+}
+
+/// Embeds one text.
+#[utoipa::path(post, path = "/embed", tag = "LoRAX", request_body = LoraxRequest<String>,
+    responses((status = 200, body = Embedded), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
+pub async fn embed(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    let ParsedRequest { selector, options, texts } = body.parse(translate_one).await?;
+    let pooling = engine.prepare_pooling(selector, texts.len(), options).await?;
+    let postprocess = postprocessor(&engine, &pooling, None, None)?;
+    let build = move |outputs: Vec<PoolingOutput>| Embedded {
+        embeddings: outputs.into_iter().flat_map(|output| postprocess(output.values)).collect(),
+    };
+    Ok(respond(&engine, run(&engine, pooling, &texts).await?, build).await?)
+}
+
+/// For each text, its entities. A sequence classifier finds one, which is the whole text.
+#[utoipa::path(post, path = "/classify_batch", tag = "LoRAX", request_body = LoraxRequest<Vec<String>>,
+    responses((status = 200, body = Vec<Vec<Entity>>), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
+pub async fn classify_batch(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+    let parsed = body.parse(|engine, body| {
+        let LoraxRequest::<Vec<String>> { inputs, parameters } = body.deserialize()?;
+        translate(engine, &body, inputs, parameters)
+    });
+    Ok(find_entities(&engine, parsed.await?, |entities| entities).await?)
+}
+
+pub async fn classify(engine: &Engine, request: ParsedRequest) -> Result<Response> {
+    find_entities(engine, request, |mut entities| entities.pop()).await
+}
+
+/// Translates a request that has a single text.
+pub fn translate_one(engine: &Engine, body: Body) -> Result<ParsedRequest> {
+    let LoraxRequest::<String> { inputs, parameters } = body.deserialize()?;
+    translate(engine, &body, vec![inputs], parameters)
+}
+
+fn translate(
+    engine: &Engine,
+    body: &Body,
+    texts: Vec<String>,
+    parameters: Option<PoolingParameters>,
+) -> Result<ParsedRequest> {
+    let parameters = parameters.unwrap_or_default();
+    require!(parameters.truncate != Some(0), "`truncate` must be at least 1");
+    let selector = AdapterSelector {
+        tenant: body.tenant.clone(),
+        choice: select_adapter(engine, parameters.adapter_id, parameters.merged_adapters)?,
+        source: parameters.adapter_source,
+        hub_token: hub_token(engine, parameters.api_token, body),
+    };
+    let truncation = parameters
+        .truncate
+        .map(|max_tokens| Truncation { max_tokens, side: TruncationSide::Configured });
+    let options = PoolingOptions { truncation, ..PoolingOptions::default() };
+    Ok(ParsedRequest { selector, options, texts })
+}
+
+async fn run(
+    engine: &Engine,
+    pooling: PoolingRequest,
+    texts: &[String],
+) -> Result<PoolingResponse> {
+    let inputs = with_prompt(&pooling, None, texts.iter().cloned().map(text_input).collect())?;
+    engine.pool(pooling, inputs).await
+}
+
+/// Classifies each text, and responds with what `build` makes of the texts' entities.
+async fn find_entities<T: Serialize + 'static>(
+    engine: &Engine,
+    ParsedRequest { selector, options, texts }: ParsedRequest,
+    build: fn(Vec<Vec<Entity>>) -> T,
+) -> Result<Response> {
+    let pooling = engine.prepare_pooling(selector, texts.len(), options).await?;
+    let classifier = pooling.classifier()?;
+    let response = run(engine, pooling, &texts).await?;
+    let entities = move |(mut output, word): (PoolingOutput, String)| {
+        if classifier.is_per_token {
+            return output.entities(&classifier.labels);
+        }
+        let label = argmax(&output.values);
+        activate(classifier.activation(), &mut output.values);
+        vec![Entity {
+            entity_group: classifier.labels[label].clone(),
+            score: output.values[label],
+            start: 0,
+            end: word.chars().count(),
+            word,
+        }]
+    };
+    respond(engine, response, move |outputs| {
+        build(outputs.into_iter().zip(texts).map(entities).collect())
+    })
+    .await
+}

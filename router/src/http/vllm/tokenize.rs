@@ -1,0 +1,146 @@
+//! `/tokenize`, which LoRAX and vLLM both have, each in its own form, and vLLM's `/detokenize`.
+
+use crate::http::body::{Body, RawBody};
+use crate::http::errors::{EitherError, ErrorFormat, OpenAiError};
+use crate::http::fields::Declared;
+use crate::http::openai::{Chat, Target};
+use crate::http::response::{json_response, model_headers};
+use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use lorabay_engine::{AdapterSelector, Engine, Prompt};
+use lorabay_types::{ErrorKind, Result, require, run_blocking};
+use serde::{Deserialize, Serialize};
+use std::sync::Arc;
+use utoipa::ToSchema;
+
+/// LoRAX's form has `inputs`. vLLM's has `prompt`, or `messages` and what else a chat may have.
+#[derive(Deserialize, ToSchema)]
+struct TokenizeRequest {
+    inputs: Option<String>,
+    prompt: Option<String>,
+    /// By default true, except for `messages`.
+    add_special_tokens: Option<bool>,
+    return_token_strs: Option<bool>,
+    #[serde(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize, ToSchema)]
+#[serde(untagged)]
+enum Tokenized {
+    Lorax(Vec<PlacedToken>),
+    Vllm { count: usize, max_model_len: u32, tokens: Vec<u32>, token_strs: Option<Vec<String>> },
+}
+
+/// `start` and `stop` count characters.
+#[derive(Serialize, ToSchema)]
+struct PlacedToken {
+    id: u32,
+    text: String,
+    start: usize,
+    stop: usize,
+}
+
+/// Tokenises with the tokenizer of `model`, or of the base model.
+#[utoipa::path(post, path = "/tokenize", tag = "Text", request_body = TokenizeRequest,
+    responses((status = 200, body = Tokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
+pub async fn tokenize(
+    State(engine): State<Arc<Engine>>,
+    body: RawBody,
+) -> std::result::Result<Response, EitherError> {
+    let parsed = body.parse(|engine, body| {
+        let is_vllm = !body.json["prompt"].is_null() || !body.json["messages"].is_null();
+        let format = if is_vllm { ErrorFormat::OpenAi } else { ErrorFormat::Lorax };
+        let translated = translate(engine, &body, is_vllm).map_err(|error| format.wrap(error))?;
+        Ok::<_, EitherError>((translated, format))
+    });
+    let ((selector, request), format) = parsed.await?;
+    run(&engine, selector, request).await.map_err(|error| format.wrap(error))
+}
+
+fn translate(
+    engine: &Engine,
+    body: &Body,
+    is_vllm: bool,
+) -> Result<(AdapterSelector, lorabay_engine::TokenizeRequest)> {
+    let request: TokenizeRequest = body
+        .deserialize_beside(&[Declared::by::<Chat>()])
+        .map_err(|error| body.error_in::<Target>().unwrap_or(error))?;
+    let prompt_fields = ["inputs", "prompt", "messages"];
+    let num_prompts = prompt_fields.iter().filter(|name| !body.json[name].is_null()).count();
+    require!(num_prompts <= 1, "give only one of `inputs`, `prompt` and `messages`");
+    let prompt = match request.prompt.or(request.inputs) {
+        Some(text) => Prompt::Text(text),
+        None if is_vllm => body.deserialize_part::<Chat>()?.prompt()?,
+        None => {
+            return Err(ErrorKind::InvalidRequest.error("give `inputs`, `prompt` or `messages`"));
+        }
+    };
+    let tokenize_request = lorabay_engine::TokenizeRequest {
+        add_special_tokens: request.add_special_tokens.unwrap_or(matches!(prompt, Prompt::Text(_))),
+        return_token_strs: !is_vllm || request.return_token_strs == Some(true),
+        return_offsets: !is_vllm,
+        prompt,
+    };
+    Ok((request.target.selector(engine, body)?, tokenize_request))
+}
+
+async fn run(
+    engine: &Engine,
+    selector: AdapterSelector,
+    request: lorabay_engine::TokenizeRequest,
+) -> Result<Response> {
+    let output = engine.tokenize(selector, request).await?;
+    let headers = model_headers(engine, output.adapter.as_ref());
+    let max_model_len = engine.info().shard.max_total_tokens;
+    run_blocking(move || {
+        let _thread = output.thread;
+        let tokens = output.token_ids;
+        let token_strs = output.token_strs;
+        let response = match output.offsets {
+            Some(offsets) => {
+                let parts = tokens.into_iter().zip(token_strs.unwrap_or_default()).zip(offsets);
+                let token = |((id, text), (start, stop))| PlacedToken { id, text, start, stop };
+                Tokenized::Lorax(parts.map(token).collect())
+            }
+            None => Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs },
+        };
+        Ok((headers, json_response(&response, output.memory)?).into_response())
+    })
+    .await
+}
+
+#[derive(Deserialize, ToSchema)]
+struct DetokenizeRequest {
+    tokens: Vec<u32>,
+    /// False by default.
+    skip_special_tokens: Option<bool>,
+    #[serde(flatten)]
+    target: Target,
+}
+
+#[derive(Serialize, ToSchema)]
+struct Detokenized {
+    prompt: String,
+}
+
+/// Decodes with the tokenizer of `model`, or of the base model.
+#[utoipa::path(post, path = "/detokenize", tag = "Text", request_body = DetokenizeRequest,
+    responses((status = 200, body = Detokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
+pub async fn detokenize(
+    State(engine): State<Arc<Engine>>,
+    body: RawBody,
+) -> std::result::Result<Response, OpenAiError> {
+    let parsed = body.parse(|engine, body| -> Result<_> {
+        let DetokenizeRequest { tokens, skip_special_tokens, target } =
+            body.deserialize().map_err(|error| body.error_in::<Target>().unwrap_or(error))?;
+        Ok((target.selector(engine, &body)?, tokens, skip_special_tokens == Some(true)))
+    });
+    let (selector, token_ids, skip_special_tokens) = parsed.await?;
+    let output = engine.detokenize(selector, token_ids, skip_special_tokens).await?;
+    let serialize = move || {
+        let _thread = output.thread;
+        json_response(&Detokenized { prompt: output.text }, output.memory)
+    };
+    Ok(run_blocking(serialize).await?)
+}
