@@ -1,4 +1,4 @@
-//! The server's life: from the first adapters to the last reply.
+//! Runs the server: it starts the engine, opens the ports, and shuts down gracefully.
 
 use crate::{grpc, http};
 use axum::serve::ListenerExt;
@@ -17,12 +17,12 @@ use tracing::{info, warn};
 
 /// The Python API and `LOG_LEVEL` settings select these lines by their target.
 const LOG_TARGET: &str = "lorabay_router::serving";
-/// For the errors of the requests that were cut short to reach their clients.
-const LAST_WORDS: Duration = Duration::from_secs(1);
+/// How long the errors of aborted requests get to reach their clients.
+const FINAL_FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub struct ServerConfig {
     pub engine: EngineConfig,
-    /// `None` without any `--cors-*` flag.
+    /// This is `None` if no `--cors-*` flag is set.
     pub cors: Option<CorsLayer>,
 }
 
@@ -36,22 +36,22 @@ pub struct Listeners {
 pub async fn serve(
     config: ServerConfig,
     python: &Path,
-    processes: &mut impl ShardLauncher,
+    launcher: &mut impl ShardLauncher,
     listeners: Listeners,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
-    let (engine, driver) = tokio::select! {
-        started = Engine::start(config.engine, python, processes) => started?,
+    let (engine, scheduler_loop) = tokio::select! {
+        started = Engine::start(config.engine, python, launcher) => started?,
         () = &mut stop => return Ok(()),
     };
     let mut server = Server { cors: config.cors, ..Server::default() };
-    let outcome = tokio::select! {
-        error = driver => Err(error),
-        outcome = server.run(engine, listeners, stop) => outcome,
+    let result = tokio::select! {
+        error = scheduler_loop => Err(error),
+        result = server.run(engine, listeners, stop) => result,
     };
     server.finish().await;
-    outcome
+    result
 }
 
 #[derive(Default)]
@@ -92,7 +92,7 @@ impl Server {
 
     /// Call this once the driver has ended.
     async fn finish(mut self) {
-        _ = timeout(LAST_WORDS, self.close()).await;
+        _ = timeout(FINAL_FLUSH_TIMEOUT, self.close()).await;
     }
 
     fn open(&mut self, engine: &Arc<Engine>, listeners: Listeners) -> anyhow::Result<()> {
@@ -124,7 +124,7 @@ impl Server {
         self.tasks.spawn(server.into_future());
     }
 
-    /// Closes the ports, and waits until every reply has been written.
+    /// Closes the ports, and waits until every response has been written.
     async fn close(&mut self) {
         self.closing.notify_waiters();
         while self.tasks.join_next().await.is_some() {}

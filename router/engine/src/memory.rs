@@ -1,18 +1,19 @@
-//! `--max-reply-memory`: what all requests together hold for tokenising and for replies.
+//! Enforces `--max-reply-memory`, the memory that all requests together may hold for tokenization
+//! and for buffered responses.
 //!
-//! A holder must leave as much free as it takes. So large ones can never use it all up, and an
-//! ordinary request finds room beside any number of them. The smallest always get theirs.
+//! A reservation must leave as much free as it takes. So large reservations can never use up the
+//! budget, and an ordinary request fits beside any number of them. Tiny ones always succeed.
 
 use lorabay_types::{ErrorKind, Result, require};
 use std::sync::Arc;
 use tokio::sync::watch;
 
-/// What tokenising takes for a byte of text, where every byte is a word of its own.
+/// The memory that tokenizing one byte of text takes in the worst case, with a word for each byte.
 pub const BYTES_PER_TOKENIZED_BYTE: usize = 320;
-/// What a token or an alternative takes, from the shard's answer to the reply's JSON.
+/// The memory that a token or a top logprob takes, from the shard's response to the client's JSON.
 pub const BYTES_PER_BUFFERED_TOKEN: usize = 384;
-/// A holder of no more than this share of the limit is never refused.
-const SMALL_SHARE: usize = 2048;
+/// A reservation of at most the limit divided by this is never refused.
+const TINY_RESERVATION_DIVISOR: usize = 2048;
 
 #[derive(Clone)]
 pub struct MemoryBudget {
@@ -20,7 +21,7 @@ pub struct MemoryBudget {
     used: Arc<watch::Sender<usize>>,
 }
 
-/// Given back when it is dropped.
+/// A part of the budget, which is released when this is dropped.
 pub struct MemoryReservation {
     budget: MemoryBudget,
     bytes: usize,
@@ -31,7 +32,7 @@ impl MemoryBudget {
         Self { limit, used: Arc::default() }
     }
 
-    /// For one holder.
+    /// Returns the largest size that one reservation can have.
     pub fn max_reservation(&self) -> usize {
         self.limit / 2
     }
@@ -40,9 +41,11 @@ impl MemoryBudget {
         MemoryReservation { budget: self.clone(), bytes: 0 }
     }
 
-    /// Waits for room. A need that could never be met waits until little else is held.
+    /// Waits until the bytes are available. A request for more than could ever be granted is
+    /// capped, so that it waits until little else is reserved.
     pub async fn reserve(&self, bytes: usize) -> MemoryReservation {
-        let (mut reservation, mut releases) = (self.empty_reservation(), self.used.subscribe());
+        let mut reservation = self.empty_reservation();
+        let mut releases = self.used.subscribe();
         let bytes = bytes.min(self.max_reservation() - self.max_reservation() / 8);
         while !reservation.try_grow(bytes) {
             _ = releases.changed().await;
@@ -50,31 +53,34 @@ impl MemoryBudget {
         reservation
     }
 
-    /// As [`Self::reserve`]. Those who hold some already may not wait, or all could wait for ever.
+    /// Reserves like [`Self::reserve`] if `may_wait` is set, and otherwise fails at once. A caller
+    /// that already holds a reservation must not wait, as that could deadlock.
     pub async fn reserve_or_fail(&self, bytes: usize, may_wait: bool) -> Result<MemoryReservation> {
         if may_wait {
             return Ok(self.reserve(bytes).await);
         }
         let mut reservation = self.empty_reservation();
-        reservation.grow(bytes.min(self.max_reservation() / 2)).map(|()| reservation)
+        reservation.grow(bytes.min(self.max_reservation() / 2))?;
+        Ok(reservation)
     }
 }
 
 impl MemoryReservation {
-    /// For what is being generated, and so cannot wait.
+    /// Reserves more bytes, or fails. It never waits, as it covers output that is being generated.
     pub fn grow(&mut self, bytes: usize) -> Result<()> {
         let limit = self.budget.limit;
         require!(
             self.bytes.saturating_add(bytes) <= self.budget.max_reservation(),
             "the reply would take over half of the {limit} bytes that all may hold (--max-reply-memory)"
         );
-        self.try_grow(bytes).then_some(()).ok_or_else(|| {
-            ErrorKind::Overloaded
-                .error(format!("Model is overloaded: --max-reply-memory is {limit}"))
-        })
+        if !self.try_grow(bytes) {
+            let message = format!("Model is overloaded: --max-reply-memory is {limit}");
+            return Err(ErrorKind::Overloaded.error(message));
+        }
+        Ok(())
     }
 
-    /// Gives back all that it has beyond `bytes`.
+    /// Releases everything beyond `bytes`.
     pub fn shrink_to(&mut self, bytes: usize) {
         let freed = self.bytes.saturating_sub(bytes);
         self.budget.used.send_if_modified(|used| {
@@ -88,17 +94,20 @@ impl MemoryReservation {
         self.bytes
     }
 
-    fn try_grow(&mut self, more: usize) -> bool {
-        let (bytes, before) = (self.bytes + more, self.bytes);
+    fn try_grow(&mut self, extra: usize) -> bool {
+        let new_size = self.bytes + extra;
+        let limit = self.budget.limit;
         self.budget.used.send_if_modified(|used| {
-            let is_small = bytes <= self.budget.limit / SMALL_SHARE;
-            if more == 0 || is_small || *used + more + bytes <= self.budget.limit {
-                (*used, self.bytes) = (*used + more, bytes);
+            let is_tiny = new_size <= limit / TINY_RESERVATION_DIVISOR;
+            let leaves_as_much_free = *used + extra + new_size <= limit;
+            if extra == 0 || is_tiny || leaves_as_much_free {
+                *used += extra;
+                self.bytes = new_size;
             }
-            // Only a release is news to those who wait.
+            // Waiters need waking only when memory is released.
             false
         });
-        self.bytes == before + more
+        self.bytes == new_size
     }
 }
 
@@ -115,7 +124,7 @@ mod tests {
     use std::pin::pin;
 
     #[test]
-    fn large_holders_wait_for_each_other_and_leave_room_for_small_ones() {
+    fn large_reservations_wait_for_each_other_and_leave_room_for_small_ones() {
         let budget = MemoryBudget::new(1000);
         let [first, _second] =
             [300, 300].map(|bytes| budget.reserve(bytes).now_or_never().unwrap());
@@ -128,17 +137,17 @@ mod tests {
     }
 
     #[test]
-    fn holders_of_falling_sizes_shut_out_no_small_one() {
-        let (budget, mut held) = (MemoryBudget::new(1 << 20), Vec::new());
+    fn reservations_of_decreasing_sizes_never_block_a_tiny_one() {
+        let (budget, mut reservations) = (MemoryBudget::new(1 << 20), Vec::new());
         for bytes in (0..19).rev().flat_map(|power| [1 << power; 4]) {
-            held.extend(budget.reserve(bytes).now_or_never());
+            reservations.extend(budget.reserve(bytes).now_or_never());
         }
         assert!(budget.reserve(513).now_or_never().is_none());
         assert!(budget.reserve(512).now_or_never().is_some());
     }
 
     #[test]
-    fn growth_is_refused_for_good_or_for_now() {
+    fn growth_fails_as_invalid_if_it_can_never_fit_and_otherwise_as_overloaded() {
         let budget = MemoryBudget::new(1000);
         let [mut first, mut second] = [budget.empty_reservation(), budget.empty_reservation()];
         assert_eq!(first.grow(501).unwrap_err().kind, ErrorKind::InvalidRequest);

@@ -1,4 +1,4 @@
-//! The `v1` service. Its failures are replies with `success: false`.
+//! JetStream's `v1` service, which manages adapters. It reports a failure as `success: false`.
 
 use super::proto::v1_server::V1;
 use super::proto::{
@@ -14,13 +14,14 @@ use lorabay_types::{Result, TenantId, Viewer, run_blocking};
 use std::collections::BTreeMap;
 use tonic::{Request, Response, Status};
 
-type Reply<T> = std::result::Result<Response<T>, Status>;
+type GrpcResult<T> = std::result::Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl V1 for JetStream {
-    async fn models(&self, request: Request<ListAdaptersRequest>) -> Reply<ListAdaptersResponse> {
-        reply(list(&self.0, caller(&request).tenant.id).await, |infos, error_message| {
-            let (success, adapter_infos) = (infos.is_some(), infos.unwrap_or_default());
+    async fn models(&self, request: Request<ListAdaptersRequest>) -> GrpcResult<ListAdaptersResponse> {
+        respond(list(&self.0, caller(&request).tenant.id).await, |infos, error_message| {
+            let success = infos.is_some();
+            let adapter_infos = infos.unwrap_or_default();
             ListAdaptersResponse { success, error_message, adapter_infos }
         })
     }
@@ -28,10 +29,10 @@ impl V1 for JetStream {
     async fn load_lora_adapter(
         &self,
         request: Request<LoadAdapterRequest>,
-    ) -> Reply<LoadAdapterResponse> {
+    ) -> GrpcResult<LoadAdapterResponse> {
         let name = AdapterName::new(caller(&request).tenant.id, &request.get_ref().adapter_id);
         let loaded = load_adapter(self.0.clone(), name, request.into_inner().adapter_path, true);
-        reply(loaded.await.map_err(|error| error.cause), |done, error_message| {
+        respond(loaded.await.map_err(|error| error.cause), |done, error_message| {
             LoadAdapterResponse { success: done.is_some(), error_message }
         })
     }
@@ -39,17 +40,18 @@ impl V1 for JetStream {
     async fn unload_lora_adapter(
         &self,
         request: Request<UnloadAdapterRequest>,
-    ) -> Reply<UnloadAdapterResponse> {
+    ) -> GrpcResult<UnloadAdapterResponse> {
         let name = AdapterName::new(caller(&request).tenant.id, &request.get_ref().adapter_id);
         let unloaded = unload_adapter(self.0.clone(), name);
-        reply(unloaded.await.map_err(|error| error.cause), |done, error_message| {
+        respond(unloaded.await.map_err(|error| error.cause), |done, error_message| {
             UnloadAdapterResponse { success: done.is_some(), error_message }
         })
     }
 }
 
-fn reply<T, R>(outcome: Result<T>, build: fn(Option<T>, String) -> R) -> Reply<R> {
-    Ok(match outcome {
+/// Builds a response from a value or an error message, and attaches the error for the trace.
+fn respond<T, R>(result: Result<T>, build: fn(Option<T>, String) -> R) -> GrpcResult<R> {
+    Ok(match result {
         Ok(value) => Response::new(build(Some(value), String::new())),
         Err(cause) => {
             let mut response = Response::new(build(None, cause.message.clone()));
@@ -59,17 +61,17 @@ fn reply<T, R>(outcome: Result<T>, build: fn(Option<T>, String) -> R) -> Reply<R
     })
 }
 
-/// The names, and whatever else the tiers hold.
+/// Lists the named adapters, and any others that a tier holds.
 async fn list(engine: &Engine, tenant: TenantId) -> Result<Vec<AdapterInfo>> {
-    let names = engine.adapters().list(tenant).await?;
-    let mut held = engine.status(Viewer::Tenant(tenant)).await?.adapters;
+    let records = engine.adapters().list(tenant).await?;
+    let statuses = engine.status(Viewer::Tenant(tenant)).await?.adapters;
     run_blocking(move || {
-        held.retain(|each| each.state != AdapterState::Failed);
-        let named = names.iter().map(|record| info(&record.name.text, AdapterState::Disk, 0));
-        let mut held = Vec::from_iter(held.iter().map(|own| info(&own.id, own.state, own.bytes)));
-        // Of a name's versions, the one that is nearest to the pool comes last, and so stays.
-        held.sort_by_key(|each| std::cmp::Reverse(each.loading_cost.cast_unsigned()));
-        let by_id = named.chain(held).map(|each| (each.adapter_id.clone(), each));
+        let named = records.iter().map(|record| info(&record.name.text, AdapterState::Disk, 0));
+        let usable = statuses.iter().filter(|status| status.state != AdapterState::Failed);
+        let mut cached = Vec::from_iter(usable.map(|status| info(&status.id, status.state, status.bytes)));
+        // Of a name's versions, the one that is nearest to the pool comes last, and so wins.
+        cached.sort_by_key(|info| std::cmp::Reverse(info.loading_cost.cast_unsigned()));
+        let by_id = named.chain(cached).map(|info| (info.adapter_id.clone(), info));
         Ok(BTreeMap::from_iter(by_id).into_values().collect())
     })
     .await

@@ -1,4 +1,4 @@
-//! The `Orchestrator` service.
+//! JetStream's `Orchestrator` service, which generates text.
 
 use super::proto::decode_request::Content;
 use super::proto::decode_response;
@@ -15,13 +15,13 @@ use lorabay_types::proto::SamplingParams;
 use lorabay_types::{Caller, ErrorKind, Result, require};
 use tonic::{Request, Response, Status};
 
-type Reply<T> = std::result::Result<T, Status>;
+type GrpcResult<T> = std::result::Result<T, Status>;
 
 #[tonic::async_trait]
 impl Orchestrator for JetStream {
-    type DecodeStream = BoxStream<'static, Reply<DecodeResponse>>;
+    type DecodeStream = BoxStream<'static, GrpcResult<DecodeResponse>>;
 
-    async fn decode(&self, request: Request<DecodeRequest>) -> Reply<Response<Self::DecodeStream>> {
+    async fn decode(&self, request: Request<DecodeRequest>) -> GrpcResult<Response<Self::DecodeStream>> {
         let engine = &self.0;
         let request = translate(engine, caller(&request), request.into_inner())?;
         let has_text = matches!(request.prompts[..], [Prompt::Text(_)]);
@@ -36,30 +36,30 @@ impl Orchestrator for JetStream {
             engine.reserve_memory(),
             |error| vec![Err(error)],
         );
-        let replies = deltas.map(move |next| {
+        let responses = deltas.map(move |next| {
             let (index, count, delta) = next?;
             Ok(response(index, count, delta, has_text))
         });
-        Ok(Response::new(replies.boxed()))
+        Ok(Response::new(responses.boxed()))
     }
 
     async fn health_check(
         &self,
         _: Request<HealthCheckRequest>,
-    ) -> Reply<Response<HealthCheckResponse>> {
+    ) -> GrpcResult<Response<HealthCheckResponse>> {
         let is_live = self.0.health().await.is_ok();
         Ok(Response::new(HealthCheckResponse { is_live }))
     }
 }
 
 fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<GenerateRequest> {
-    // Without `..`, so that a new field of the message needs a verdict here.
+    // This pattern has no `..`, so that a new field of the message must be handled here.
     let DecodeRequest {
         session_cache,
         max_tokens,
         content,
         metadata: _,
-        num_samples: samples,
+        num_samples,
         lora_adapter_id,
         has_bos,
     } = request;
@@ -67,14 +67,14 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
     let max_n = engine.config().policy.max_n;
     require!(max_tokens >= 0, "`max_tokens` cannot be negative");
     require!(
-        usize::try_from(samples).is_ok_and(|samples| samples <= max_n),
+        usize::try_from(num_samples).is_ok_and(|n| n <= max_n),
         "`num_samples` must be from 0 to {max_n} (--max-n)"
     );
     let prompt = match content {
         Some(Content::TextContent(content)) => Prompt::Text(content.text),
         Some(Content::TokenContent(content)) => {
             require!(content.token_ids.iter().all(|id| *id >= 0), "a token id is negative");
-            let mut ids = if has_bos { Vec::new() } else { first_tokens(engine)? };
+            let mut ids = if has_bos { Vec::new() } else { leading_special_tokens(engine)? };
             ids.extend(content.token_ids.into_iter().map(i32::cast_unsigned));
             Prompt::Tokens(ids)
         }
@@ -90,13 +90,13 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
         },
         prompts: vec![prompt],
         tokenize_options: TokenizeOptions { add_special_tokens: !has_bos, truncate: None },
-        n: samples.max(1) as usize,
+        n: num_samples.max(1) as usize,
         max_new_tokens: (max_tokens > 0).then_some(max_tokens as usize),
         clamp_max_new_tokens: true,
         skip_special_tokens: true,
-        // A request has no settings for this, and several greedy samples would be alike.
+        // A request has no sampling parameters, and several greedy sequences would be identical.
         sampling_params: SamplingParams {
-            temperature: f32::from(samples > 1),
+            temperature: f32::from(num_samples > 1),
             ..SamplingParams::default()
         },
         stream: true,
@@ -104,12 +104,12 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
     })
 }
 
-/// Those that the tokenizer puts before any text.
-fn first_tokens(engine: &Engine) -> Result<Vec<u32>> {
+/// Returns the special tokens that the tokenizer puts before any text, such as BOS.
+fn leading_special_tokens(engine: &Engine) -> Result<Vec<u32>> {
     let tokens = engine.info().text_processor.tokenizer.encode_fast("a", true);
     let tokens = tokens.map_err(|error| ErrorKind::Internal.error(error))?;
-    let added = tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
-    Ok(tokens.get_ids()[..added].to_vec())
+    let num_leading = tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
+    Ok(tokens.get_ids()[..num_leading].to_vec())
 }
 
 fn response(index: usize, count: usize, delta: Delta, has_text: bool) -> DecodeResponse {

@@ -196,7 +196,7 @@ impl ResolvedPooling {
         with_prompt(&self.pooling, self.prompt_name.as_deref(), inputs)
     }
 
-    pub async fn answer<T: Serialize>(
+    pub async fn run_and_respond<T: Serialize>(
         self,
         engine: &Engine,
         inputs: Vec<PoolingInput>,

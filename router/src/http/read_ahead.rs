@@ -1,5 +1,5 @@
-//! Reads a stream at the model's pace, whatever its client's. A slow client so holds neither a
-//! place in the scheduler nor an adapter, only a bounded number of bytes.
+//! Buffers a stream at the model's pace, however slowly its client reads. A slow client then holds
+//! neither a slot in the scheduler nor an adapter, but only a bounded number of bytes.
 
 use futures_util::{Stream, StreamExt};
 use lorabay_engine::MemoryReservation;
@@ -11,42 +11,46 @@ use tokio::sync::mpsc::unbounded_channel;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tracing::{Instrument, warn};
 
-/// Past `limit` unread bytes, or what `memory` allows, `lines` is dropped and `last_words` end the
-/// stream. They also end it if `lines` panics.
+/// Reads `items` in a task of its own. If the unread items exceed `limit` bytes or what `memory`
+/// allows, or if `items` panics, it is dropped, and the stream ends with `error_events`.
 pub fn read_ahead<T: Send + 'static>(
-    lines: impl Stream<Item = T> + Send + 'static,
-    bytes: fn(&T) -> usize,
+    items: impl Stream<Item = T> + Send + 'static,
+    size_of: fn(&T) -> usize,
     limit: usize,
     memory: MemoryReservation,
     error_events: fn(Error) -> Vec<T>,
 ) -> impl Stream<Item = T> {
-    let ((sender, receiver), unread) = (unbounded_channel(), Arc::new(Mutex::new(memory)));
-    let queued = unread.clone();
-    let make_room = move |line: &T| {
-        let mut queued = queued.lock().unwrap_or_else(PoisonError::into_inner);
-        if queued.bytes() > limit {
+    let (sender, receiver) = unbounded_channel();
+    let unread = Arc::new(Mutex::new(memory));
+    let buffered = unread.clone();
+    let reserve = move |item: &T| {
+        let mut buffered = buffered.lock().unwrap_or_else(PoisonError::into_inner);
+        if buffered.bytes() > limit {
             let cause = format!("the client left over {limit} bytes unread (--max-unread-size)");
             return Err(ErrorKind::PayloadTooLarge.error(cause));
         }
-        queued.grow(bytes(line))
+        buffered.grow(size_of(item))
     };
     let read = async move {
-        let mut lines = pin!(AssertUnwindSafe(lines).catch_unwind().take_until(sender.closed()));
-        while let Some(line) = lines.next().await {
-            let line = line.map_err(|_| Error::panicked());
-            match line.and_then(|line| make_room(&line).map(|()| line)) {
-                Ok(line) => _ = sender.send(line),
+        let mut items = pin!(AssertUnwindSafe(items).catch_unwind().take_until(sender.closed()));
+        while let Some(item) = items.next().await {
+            let item = item.map_err(|_| Error::panicked());
+            match item.and_then(|item| reserve(&item).map(|()| item)) {
+                Ok(item) => _ = sender.send(item),
                 Err(error) => {
                     warn!(cause = error.message, "Request failed");
-                    return error_events(error).into_iter().for_each(|line| _ = sender.send(line));
+                    for item in error_events(error) {
+                        _ = sender.send(item);
+                    }
+                    return;
                 }
             }
         }
     };
     tokio::spawn(read.in_current_span());
-    UnboundedReceiverStream::new(receiver).inspect(move |line| {
+    UnboundedReceiverStream::new(receiver).inspect(move |item| {
         let mut unread = unread.lock().unwrap_or_else(PoisonError::into_inner);
-        let left = unread.bytes().saturating_sub(bytes(line));
+        let left = unread.bytes().saturating_sub(size_of(item));
         unread.shrink_to(left);
     })
 }
@@ -58,21 +62,21 @@ mod tests {
     use lorabay_engine::MemoryBudget;
     use tokio::sync::oneshot;
 
-    /// Lines of ten bytes, of which the client takes none until their source has been dropped.
+    /// Streams items of ten bytes to a client that reads nothing until their source is dropped.
     async fn read_late(count: usize, memory: usize) -> Vec<String> {
         let (alive, dropped) = oneshot::channel::<()>();
-        let lines = stream::repeat("0123456789".to_owned()).take(count).inspect(move |_| {
+        let items = stream::repeat("0123456789".to_owned()).take(count).inspect(move |_| {
             let _held = &alive;
         });
-        let lines = read_ahead(
-            lines,
+        let items = read_ahead(
+            items,
             String::len,
             100,
             MemoryBudget::new(memory).empty_reservation(),
             |error| vec![error.message],
         );
         _ = dropped.await;
-        lines.collect().await
+        items.collect().await
     }
 
     #[tokio::test]
@@ -86,16 +90,16 @@ mod tests {
 
     #[tokio::test]
     async fn a_panic_ends_the_stream_with_an_error() {
-        let lines = stream::iter([Some("first"), None]).map(|line| line.unwrap().to_owned());
-        let lines = read_ahead(
-            lines,
+        let items = stream::iter([Some("first"), None]).map(|item| item.unwrap().to_owned());
+        let items = read_ahead(
+            items,
             String::len,
             100,
             MemoryBudget::new(100).empty_reservation(),
             |error| vec![error.message],
         );
         assert_eq!(
-            lines.collect::<Vec<_>>().await,
+            items.collect::<Vec<_>>().await,
             ["first".to_owned(), Error::panicked().message]
         );
     }

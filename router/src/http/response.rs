@@ -1,4 +1,4 @@
-//! What the replies of all dialects share: LoRAX's headers, and server-sent events.
+//! What the responses of all APIs share: LoRAX's headers, JSON bodies and server-sent events.
 
 use super::read_ahead::read_ahead;
 use axum::body::Bytes;
@@ -11,9 +11,10 @@ use lorabay_types::{Error, ErrorKind, Result, run_blocking};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 use std::convert::Infallible;
+use std::time::Duration;
 use utoipa::ToSchema;
 
-/// Clients and proxies refuse a reply with a much longer header.
+/// Clients and proxies refuse a response with a much longer header.
 const MAX_HEADER_BYTES: usize = 2048;
 
 /// In a body, where an upload has made the reply.
@@ -42,31 +43,32 @@ impl Provenance {
     }
 }
 
-/// Waits for every output. `build` runs off the serving thread, as a scored batch takes long.
-pub async fn whole<T: Serialize>(
+/// Waits for all sequences, and responds with the JSON that `build` makes of them. That runs on a
+/// blocking thread, as a batch with logprobs takes long.
+pub async fn buffered_response<T: Serialize>(
     engine: &Engine,
     mut generation: GenerationStream,
     build: impl FnOnce(&GenerationStream, Vec<Vec<Delta>>) -> T + Send + 'static,
 ) -> Result<Response> {
     let outputs = generation.collect().await?;
-    let mut headers = identity(engine, &generation);
+    let mut headers = generation_headers(engine, &generation);
     headers.extend(
-        measures(&generation).map(|(name, value)| (HeaderName::from_static(name), value.into())),
+        usage_headers(&generation).map(|(name, value)| (HeaderName::from_static(name), value.into())),
     );
     let memory = engine.reserve_memory();
     run_blocking(move || {
         let response = build(&generation, outputs);
-        // What it holds makes room for the text.
+        // Releasing the generation's memory makes room for the JSON.
         drop(generation);
         Ok((headers, json_response(&response, memory)?).into_response())
     })
     .await
 }
 
-/// A reply whose bytes count against `memory` until the client has taken them.
+/// Serializes a response, whose bytes count against `memory` until the client has read them.
 pub fn json_response(response: &impl Serialize, mut memory: MemoryReservation) -> Result<Response> {
-    struct Held(Vec<u8>, #[expect(dead_code, reason = "it is only held")] MemoryReservation);
-    impl AsRef<[u8]> for Held {
+    struct ReservedBytes(Vec<u8>, #[expect(dead_code, reason = "it is only held")] MemoryReservation);
+    impl AsRef<[u8]> for ReservedBytes {
         fn as_ref(&self) -> &[u8] {
             &self.0
         }
@@ -74,18 +76,19 @@ pub fn json_response(response: &impl Serialize, mut memory: MemoryReservation) -
     let bytes = serde_json::to_vec(response).map_err(|error| ErrorKind::Internal.error(error))?;
     memory.shrink_to(bytes.len());
     memory.grow(bytes.len() - memory.bytes())?;
-    let body = Bytes::from_owner(Held(bytes, memory));
+    let body = Bytes::from_owner(ReservedBytes(bytes, memory));
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
-/// Each event is one line of data. `last_words` end a stream whose client falls too far behind.
-pub fn events<S: Stream<Item = String> + Send + 'static>(
+/// Responds with server-sent events, each of which has one line of data. `error_events` end the
+/// stream if the client falls too far behind.
+pub fn sse_response<S: Stream<Item = String> + Send + 'static>(
     engine: &Engine,
     generation: GenerationStream,
     error_events: fn(Error) -> Vec<String>,
     lines: impl FnOnce(GenerationStream) -> S,
 ) -> Response {
-    let headers = identity(engine, &generation);
+    let headers = generation_headers(engine, &generation);
     let limit = engine.config().policy.max_unread_size;
     let lines =
         read_ahead(lines(generation), String::len, limit, engine.reserve_memory(), error_events);
@@ -94,19 +97,20 @@ pub fn events<S: Stream<Item = String> + Send + 'static>(
     (headers, [("x-accel-buffering", "no")], events).into_response()
 }
 
-/// One whose JSON begins with its `type` also has that as its name.
+/// Builds an event. If its JSON begins with a `type` field, that is also the event's name.
 fn event(line: &str) -> Event {
     let name = line.strip_prefix(r#"{"type":""#).and_then(|rest| rest.split('"').next());
     name.map_or_else(Event::default, |name| Event::default().event(name)).data(line)
 }
 
-/// Some clients, such as httpx, also end a line at Unicode's own line breaks.
-pub fn line(event: &impl Serialize) -> String {
-    let json = serde_json::to_string(event).expect("replies have only string keys");
+/// Serializes an event on one line. It escapes Unicode's line breaks, at which some clients, such
+/// as httpx, also end a line.
+pub fn json_line(event: &impl Serialize) -> String {
+    let json = serde_json::to_string(event).expect("responses have only string keys");
     json.replace('\u{85}', r"\u0085").replace('\u{2028}', r"\u2028").replace('\u{2029}', r"\u2029")
 }
 
-fn identity(engine: &Engine, generation: &GenerationStream) -> HeaderMap {
+fn generation_headers(engine: &Engine, generation: &GenerationStream) -> HeaderMap {
     let texts = generation.first_sequences().filter_map(|sequence| sequence.prompt.text.as_ref());
     let characters: usize = texts.map(|text| text.chars().count()).sum();
     let mut headers = model_headers(engine, generation.adapter.as_ref());
@@ -114,7 +118,7 @@ fn identity(engine: &Engine, generation: &GenerationStream) -> HeaderMap {
     headers
 }
 
-/// Which model and adapter have made a reply.
+/// Returns the headers that identify the model and the adapter behind a response.
 pub fn model_headers(engine: &Engine, adapter: Option<&ServedAdapter>) -> HeaderMap {
     let mut values = vec![
         ("x-compute-type", format!("{}+optimized", engine.info().shard.device)),
@@ -144,41 +148,32 @@ pub fn model_headers(engine: &Engine, adapter: Option<&ServedAdapter>) -> Header
     values.into_iter().filter_map(header).collect()
 }
 
-/// Tokens, and whole milliseconds.
-fn measures(generation: &GenerationStream) -> [(&'static str, u64); 12] {
-    let (prompt, generated) =
-        (generation.num_prompt_tokens() as u64, generation.num_generated_tokens() as u64);
-    let longest = generation
-        .sequences
-        .iter()
-        .map(|sequence| sequence.num_generated_tokens as u64)
-        .max()
-        .unwrap_or(1);
-    let (times, decoding) = (generation.timings, generation.first_token_at.elapsed());
-    let [total, validation, queue, inference, prefill, decoding] = [
-        times.time_to_first_token() + decoding,
-        times.preparation,
-        times.adapter_wait + times.queue_wait,
-        times.prefill + decoding,
-        times.prefill,
-        decoding,
-    ]
-    .map(|time| time.as_millis() as u64);
+/// Returns LoRAX's headers with token counts, and with durations in whole milliseconds.
+fn usage_headers(generation: &GenerationStream) -> [(&'static str, u64); 12] {
+    let sequences = &generation.sequences;
+    let prompt_tokens = generation.num_prompt_tokens() as u64;
+    let generated_tokens = generation.num_generated_tokens() as u64;
+    let draft_tokens = sequences.iter().map(|sequence| sequence.num_accepted_draft_tokens as u64);
+    let lengths = sequences.iter().map(|sequence| sequence.num_generated_tokens as u64);
+    let longest = lengths.max().unwrap_or(1);
+
+    let millis = |duration: Duration| duration.as_millis() as u64;
+    let timings = generation.timings;
+    let decode = generation.first_token_at.elapsed();
+    let total = millis(timings.time_to_first_token() + decode);
+    let inference = millis(timings.prefill + decode);
     [
-        ("x-prompt-tokens", prompt),
-        ("x-generated-tokens", generated),
-        (
-            "x-skipped-tokens",
-            generation.sequences.iter().map(|own| own.num_accepted_draft_tokens as u64).sum(),
-        ),
-        ("x-total-tokens", prompt + generated),
+        ("x-prompt-tokens", prompt_tokens),
+        ("x-generated-tokens", generated_tokens),
+        ("x-skipped-tokens", draft_tokens.sum()),
+        ("x-total-tokens", prompt_tokens + generated_tokens),
         ("x-total-time", total),
         ("x-compute-time", total),
-        ("x-validation-time", validation),
-        ("x-queue-time", queue),
+        ("x-validation-time", millis(timings.preparation)),
+        ("x-queue-time", millis(timings.adapter_wait + timings.queue_wait)),
         ("x-inference-time", inference),
         ("x-time-per-token", inference / longest),
-        ("x-time-to-first-token", prefill),
-        ("x-time-per-output-token", decoding / (longest - 1).max(1)),
+        ("x-time-to-first-token", millis(timings.prefill)),
+        ("x-time-per-output-token", millis(decode) / (longest - 1).max(1)),
     ]
 }

@@ -1,4 +1,4 @@
-//! `response_format`, which both dialects have.
+//! `response_format`, which OpenAI's and LoRAX's APIs both have.
 
 use lorabay_engine::Policy;
 use lorabay_text::{Grammar, parse_json};
@@ -38,14 +38,16 @@ impl ResponseFormat {
     }
 }
 
-pub fn schema_or_its_text(schema: Value, policy: &Policy) -> Result<Grammar> {
+/// Accepts a JSON schema as an object, or as a string that contains one.
+pub fn json_schema_grammar(schema: Value, policy: &Policy) -> Result<Grammar> {
     let Value::String(text) = schema else { return Ok(Grammar::Json(schema)) };
     parse_json("the schema", text.as_bytes(), policy.max_json_depth).map(Grammar::Json)
 }
 
+/// Returns the one grammar that a request's alternative fields give, and refuses several.
 pub fn at_most_one(grammars: impl IntoIterator<Item = Option<Grammar>>) -> Result<Option<Grammar>> {
-    let mut given = grammars.into_iter().flatten();
-    let first = given.next();
-    require!(given.next().is_none(), "a request can have only one kind of structured output");
+    let mut present = grammars.into_iter().flatten();
+    let first = present.next();
+    require!(present.next().is_none(), "a request can have only one kind of structured output");
     Ok(first)
 }

@@ -1,9 +1,11 @@
-//! How a request names its adapter.
+//! Works out which adapter a request selects, and with which Hub token.
 
 use super::body::Body;
 use lorabay_engine::{AdapterChoice, BASE_MODEL, Engine, MergeRecipe};
 use lorabay_types::{Result, require};
 
+/// Turns a request's adapter id or merge into a choice. A request that names neither, or the base
+/// model by any name but [`BASE_MODEL`], gets the server's default adapter.
 pub fn select_adapter(
     engine: &Engine,
     id: Option<String>,
@@ -23,7 +25,7 @@ pub fn select_adapter(
     recipe.validate(engine.config().policy.max_merged_adapters).map(AdapterChoice::Merge)
 }
 
-/// The first that is none of the server's keys, which must not reach the Hub.
+/// Returns the request's Hub token. It skips the server's own keys, which must not reach the Hub.
 pub fn hub_token(engine: &Engine, api_token: Option<String>, body: &Body) -> Option<String> {
     let mut offered = api_token.into_iter().chain(body.hub_token.clone());
     offered.find(|token| !engine.config().policy.access.is_key(token))

@@ -1,4 +1,4 @@
-//! When the source of a cached adapter is checked again, and what requests get meanwhile.
+//! Decides when a cached adapter's source is checked again, and what requests get meanwhile.
 //!
 //! A check starts in the background once the last one is half an interval old, so a busy adapter's
 //! requests never wait for one. Only a request that finds a whole interval gone by does.
@@ -8,17 +8,17 @@ use lorabay_types::{Error, ErrorKind};
 use std::time::{Duration, Instant};
 
 /// A source that takes longer to answer counts as down for the requests that wait.
-const LONGEST_WAIT: Duration = Duration::from_secs(5);
-/// Between checks while requests are refused for want of an answer, unless the source asks for more.
-const RETRY_PAUSE_S: u32 = 2;
+const MAX_CHECK_WAIT: Duration = Duration::from_secs(5);
+/// The delay between checks while requests are being refused, unless the source asks for a longer one.
+const RETRY_DELAY_S: u32 = 2;
 
 #[derive(Clone, Copy)]
 pub struct RevalidationPolicy {
-    /// How long an answer of the source holds.
+    /// How long a confirmation by the source stays valid.
     pub interval: Duration,
-    /// How long it holds while the source is down. Without this, until the source is back.
+    /// How long it stays valid while the source is down. `None` means until the source is back.
     pub max_staleness: Option<Duration>,
-    /// An earlier answer does not hold, as the tenants or the directory's listing changed then.
+    /// An earlier confirmation is invalid, as the tenants or the directory's listing changed then.
     pub not_before: Option<Instant>,
     /// The router compares the files at each request, and handles those that are being written.
     pub watches_files: bool,
@@ -70,77 +70,77 @@ pub struct Freshness {
     pub version: SourceVersion,
     /// When the source last had this copy for its caller.
     confirmed_at: Instant,
-    /// The same, or when a later check failed.
+    /// This equals `confirmed_at`, or is the time at which a later check failed.
     checked_at: Instant,
-    finding: CheckResult,
+    last_result: CheckResult,
     /// When the running check began.
     pub checking_since: Option<Instant>,
 }
 
 impl Freshness {
-    /// For a copy whose download began at `began`.
-    pub fn new(version: SourceVersion, began: Instant) -> Self {
+    /// Creates the state of a copy whose download began at `started_at`.
+    pub fn new(version: SourceVersion, started_at: Instant) -> Self {
         Self {
             version,
-            confirmed_at: began,
-            checked_at: began,
-            finding: CheckResult::Unchanged,
+            confirmed_at: started_at,
+            checked_at: started_at,
+            last_result: CheckResult::Unchanged,
             checking_since: None,
         }
     }
 
     /// Returns whether the caller must now run a check, and report it to [`Self::end_check`].
     pub fn begin_check_if_due(&mut self, policy: &RevalidationPolicy, now: Instant) -> bool {
-        let usual_pause = policy.interval / 2;
-        let pause = match &self.finding {
+        let normal_delay = policy.interval / 2;
+        let delay = match &self.last_result {
             CheckResult::Outdated { .. } => return false,
             CheckResult::SourceDown(error) if self.is_too_stale(policy, now) => {
-                let seconds = error.retry_after_s.unwrap_or(0).max(RETRY_PAUSE_S);
-                usual_pause.min(Duration::from_secs(seconds.into()))
+                let seconds = error.retry_after_s.unwrap_or(0).max(RETRY_DELAY_S);
+                normal_delay.min(Duration::from_secs(seconds.into()))
             }
-            CheckResult::SourceDown(_) | CheckResult::Unchanged => usual_pause,
+            CheckResult::SourceDown(_) | CheckResult::Unchanged => normal_delay,
         };
-        let is_due = self.checking_since.is_none() && policy.age(self.checked_at, now) >= pause;
+        let is_due = self.checking_since.is_none() && policy.age(self.checked_at, now) >= delay;
         if is_due {
             self.checking_since = Some(now);
         }
         is_due
     }
 
-    pub fn end_check(&mut self, finding: CheckResult, now: Instant) {
-        let began = self.checking_since.take().unwrap_or(now);
-        match finding {
-            CheckResult::Unchanged => self.set_confirmed(began),
+    pub fn end_check(&mut self, result: CheckResult, now: Instant) {
+        let started_at = self.checking_since.take().unwrap_or(now);
+        match result {
+            CheckResult::Unchanged => self.set_confirmed(started_at),
             CheckResult::SourceDown(_) => self.checked_at = now,
             CheckResult::Outdated { .. } => {}
         }
-        self.finding = finding;
+        self.last_result = result;
     }
 
     /// Records that the router itself has seen the files unchanged, which saves a check. It does
     /// not save the first after `not_before`.
     pub fn confirm(&mut self, policy: &RevalidationPolicy, now: Instant) {
         let is_checked = policy.not_before.is_none_or(|change| self.confirmed_at >= change);
-        if is_checked && !matches!(self.finding, CheckResult::Outdated { .. }) {
+        if is_checked && !matches!(self.last_result, CheckResult::Outdated { .. }) {
             self.set_confirmed(now);
-            self.finding = CheckResult::Unchanged;
+            self.last_result = CheckResult::Unchanged;
         }
     }
 
-    /// For a request that arrives at `now`.
+    /// Returns how a request that arrives at `now` must wait for the running check.
     pub fn wait(&self, policy: &RevalidationPolicy, now: Instant) -> CheckWait {
         match self.checking_since {
             Some(_) if self.is_too_stale(policy, now) => CheckWait::ToTheEnd,
-            Some(began) if policy.age(self.checked_at, now) >= policy.interval => {
-                CheckWait::Until(began + LONGEST_WAIT)
+            Some(started_at) if policy.age(self.checked_at, now) >= policy.interval => {
+                CheckWait::Until(started_at + MAX_CHECK_WAIT)
             }
             _ => CheckWait::No,
         }
     }
 
-    /// For a request that arrived at `arrival`, and has waited as [`Self::wait`] said.
+    /// Decides what a request gets once it has waited as [`Self::wait`] said.
     pub fn decide(&self, policy: &RevalidationPolicy, arrival: Instant) -> RevalidationDecision {
-        match &self.finding {
+        match &self.last_result {
             CheckResult::Outdated { successor } if !self.is_fresh(policy, arrival) => {
                 RevalidationDecision::Replace { successor: *successor }
             }
@@ -229,8 +229,8 @@ mod tests {
 
     #[test]
     fn a_busy_adapter_is_checked_twice_an_interval_and_never_waits() {
-        for finding in [CheckResult::Unchanged, down()] {
-            let trace = simulate(PUBLIC, 0..1000, |_| finding.clone());
+        for result in [CheckResult::Unchanged, down()] {
+            let trace = simulate(PUBLIC, 0..1000, |_| result.clone());
             assert_eq!(trace.checks, Vec::from_iter((30..1000).step_by(30)));
             assert!(trace.waits.is_empty() && trace.not_served.is_empty());
         }
@@ -268,7 +268,7 @@ mod tests {
         let mut freshness = Freshness::new(SourceVersion::default(), start);
         assert!(freshness.begin_check_if_due(&PUBLIC, now));
         let later = now + Duration::from_secs(20);
-        assert_eq!(freshness.wait(&PUBLIC, later), CheckWait::Until(now + LONGEST_WAIT));
+        assert_eq!(freshness.wait(&PUBLIC, later), CheckWait::Until(now + MAX_CHECK_WAIT));
         assert_eq!(freshness.wait(&PRIVATE, later), CheckWait::ToTheEnd);
     }
 

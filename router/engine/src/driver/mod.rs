@@ -1,4 +1,5 @@
-//! The handle through which requests reach the scheduler.
+//! The driver is the one task that owns the scheduler and talks to the shards. The rest of the
+//! engine reaches it through the [`Driver`] handle, which sends it closures to run.
 
 mod freshness;
 mod revalidation;
@@ -27,56 +28,59 @@ use tokio::sync::oneshot;
 use tokio::sync::watch;
 use tracing::warn;
 
-const PAUSE_POLL: Duration = Duration::from_millis(5);
+const PAUSE_POLL_INTERVAL: Duration = Duration::from_millis(5);
 
 type Command = Box<dyn FnOnce(&mut State) + Send>;
-type Outcome = Result<Arc<AdapterInfo>>;
+type DownloadResult = Result<Arc<AdapterInfo>>;
 
-/// Where a request's tokens go, each with `index`.
+/// Receives a sequence's outputs, each tagged with `index`.
 pub struct OutputSink {
     pub index: usize,
     pub sender: UnboundedSender<(usize, Result<TokenOutput>)>,
     pub grammar_matcher: Option<GrammarMatcher>,
 }
 
-/// Commands take effect in the order of the calls, even where the answer is awaited later.
+/// A handle to the driver task. Commands take effect in the order of the calls, even if their
+/// results are awaited later.
 #[derive(Clone)]
 pub struct Driver {
     commands: UnboundedSender<Command>,
-    next_request: Arc<AtomicU64>,
+    next_request_id: Arc<AtomicU64>,
 }
 
 impl Driver {
-    /// The future does the work, and ends only if the shards fail for good.
-    pub fn new<'a, P: ShardLauncher>(
-        limits: SchedulerConfig,
+    /// Returns the handle, and the task's future, which ends only if the shards fail permanently.
+    pub fn new<'a, L: ShardLauncher>(
+        config: SchedulerConfig,
         shards: ShardedClient,
-        restarts: Supervisor<'a, P>,
+        supervisor: Supervisor<'a, L>,
         metrics: &Metrics,
-    ) -> (Self, impl Future<Output = anyhow::Error> + use<'a, P>) {
+    ) -> (Self, impl Future<Output = anyhow::Error> + use<'a, L>) {
         let (commands, inbox) = unbounded_channel();
-        let state = State::new(limits.clone(), shards, inbox, metrics.loads.clone());
-        let driving = restarts.drive(state, limits, metrics.restarts.clone());
-        (Self { commands, next_request: Arc::default() }, driving)
+        let state = State::new(config.clone(), shards, inbox, metrics.loads.clone());
+        let task = supervisor.run(state, config, metrics.restarts.clone());
+        (Self { commands, next_request_id: Arc::default() }, task)
     }
 
-    /// Why nothing can be served now.
+    /// Fails with the reason if the shards cannot serve at the moment.
     pub async fn health(&self) -> Result<()> {
-        self.ask(|state| state.health()).await?
+        self.query(|state| state.health()).await?
     }
 
+    /// Leases an adapter, and waits for its download if no tier has it.
     pub fn acquire(&self, spec: AdapterSpec) -> impl Future<Output = Result<Lease>> + use<> {
         self.acquire_or_probe(spec, false)
     }
 
-    /// A probe's id may be that of a private repository, so other callers see it only on success.
+    /// Leases an adapter. A probe's id may be that of a private repository, so other callers see it
+    /// only if the download succeeds.
     pub fn acquire_or_probe(
         &self,
         spec: AdapterSpec,
         is_probe: bool,
     ) -> impl Future<Output = Result<Lease>> + use<> {
         let driver = self.clone();
-        let pending = self.ask(move |state| {
+        let pending = self.query(move |state| {
             let pending = driver.begin_lease(state, spec)?;
             if is_probe {
                 state.scheduler.mark_as_probe(pending.handle);
@@ -89,7 +93,7 @@ impl Driver {
     /// Acquires the newest version of a spec that some tier has, and returns its number too.
     pub async fn acquire_cached(&self, spec: AdapterSpec) -> Result<Option<(u64, Lease)>> {
         let driver = self.clone();
-        let cached = self.ask(move |state| {
+        let cached = self.query(move |state| {
             let version = state.scheduler.cached_version(&spec)?;
             Some((version, driver.begin_lease(state, AdapterSpec { version, ..spec })))
         });
@@ -98,10 +102,10 @@ impl Driver {
     }
 
     fn begin_lease(&self, state: &mut State, spec: AdapterSpec) -> Result<PendingLease> {
-        let (waiter, outcome) = oneshot::channel();
+        let (waiter, result) = oneshot::channel();
         let handle = state.acquire(spec, waiter)?;
         let guard = self.on_drop(move |state| state.release(handle));
-        Ok(PendingLease { handle, outcome, guard })
+        Ok(PendingLease { handle, result, guard })
     }
 
     /// Acquires a name for a tenant that may not own it, and so may not see why it fails.
@@ -117,81 +121,83 @@ impl Driver {
 
     /// Has the shards keep requests out of these tenants' directories, as they are at each call.
     pub fn protect_dirs_of(&self, tenants: Tenants) {
-        self.tell(Box::new(move |state| state.tenants = tenants));
+        self.send(Box::new(move |state| state.tenants = tenants));
     }
 
-    /// Of all versions of a spec, the newest that some tier has.
+    /// Returns the newest version of a spec that some tier has.
     pub async fn cached_version(&self, spec: AdapterSpec) -> Result<Option<u64>> {
-        self.ask(move |state| state.scheduler.cached_version(&spec)).await
+        self.query(move |state| state.scheduler.cached_version(&spec)).await
     }
 
     pub async fn encode_image(&self, request: ImageRequest) -> Result<EncodedImage> {
-        self.call(|shards| shards.encode_image(request)).await
+        self.call_shards(|shards| shards.encode_image(request)).await
     }
 
-    /// For a call that the scheduler has no part in.
-    async fn call<T, Call>(
+    /// Makes a call to the shards that does not involve the scheduler.
+    async fn call_shards<T, Call>(
         &self,
         start: impl FnOnce(&mut ShardedClient) -> Call + Send + 'static,
     ) -> Result<T>
     where
         Call: Future<Output = Result<T>> + Send + 'static,
     {
-        let call = self.ask(|state| state.shards.as_mut().map(start)).await?;
+        let call = self.query(|state| state.shards.as_mut().map(start)).await?;
         call.ok_or_else(|| ErrorKind::NotServing.error("the shards are restarting"))?.await
     }
 
+    /// Makes the next lease on this spec read the adapter from its source again.
     pub fn invalidate(&self, spec: AdapterSpec) {
-        self.tell(Box::new(move |state| state.scheduler.invalidate(&spec)));
+        self.send(Box::new(move |state| state.scheduler.invalidate(&spec)));
     }
 
-    /// Dropping the guard cancels the request.
-    pub fn submit(&self, request: SchedulerRequest, listener: OutputSink) -> DropGuard {
-        let id = self.next_request.fetch_add(1, Relaxed);
-        self.tell(Box::new(move |state| state.submit(id, request, listener)));
-        self.on_drop(move |state| state.cancel(id))
+    /// Adds a request to the scheduler. Dropping the guard aborts it.
+    pub fn submit(&self, request: SchedulerRequest, sink: OutputSink) -> DropGuard {
+        let id = self.next_request_id.fetch_add(1, Relaxed);
+        self.send(Box::new(move |state| state.submit(id, request, sink)));
+        self.on_drop(move |state| state.abort(id))
     }
 
     pub async fn status(&self, viewer: Viewer) -> Result<TierStatus> {
-        // Any command is followed by a plan, which drops what has expired.
-        self.ask(|state| state.scheduler.expire_timeouts(Instant::now())).await?;
-        self.ask(move |state| state.scheduler.status(viewer)).await
+        // The scheduler runs after every command, and then drops what has expired.
+        self.query(|state| state.scheduler.expire_timeouts(Instant::now())).await?;
+        self.query(move |state| state.scheduler.status(viewer)).await
     }
 
     pub async fn stats(&self, idle_adapters: usize, viewer: Viewer) -> Result<SchedulerStats> {
-        self.ask(move |state| state.scheduler.stats(idle_adapters, viewer)).await
+        self.query(move |state| state.scheduler.stats(idle_adapters, viewer)).await
     }
 
-    /// Returns once no token will come until the pause ends.
-    pub async fn pause(&self, by: TenantId, mode: PauseMode) -> Result<()> {
-        self.tell(Box::new(move |state| state.scheduler.pause(by, Some(mode), Instant::now())));
-        while self.ask(move |state| state.scheduler.is_pausing(by)).await? {
-            tokio::time::sleep(PAUSE_POLL).await;
+    /// Pauses a tenant's requests, and returns once they generate no further token.
+    pub async fn pause(&self, tenant: TenantId, mode: PauseMode) -> Result<()> {
+        self.send(Box::new(move |state| state.scheduler.pause(tenant, Some(mode), Instant::now())));
+        while self.query(move |state| state.scheduler.is_pausing(tenant)).await? {
+            tokio::time::sleep(PAUSE_POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    pub fn resume(&self, by: TenantId) {
-        self.tell(Box::new(move |state| state.scheduler.pause(by, None, Instant::now())));
+    pub fn resume(&self, tenant: TenantId) {
+        self.send(Box::new(move |state| state.scheduler.pause(tenant, None, Instant::now())));
     }
 
     pub async fn is_paused(&self, tenant: TenantId) -> Result<bool> {
-        self.ask(move |state| state.scheduler.is_paused(tenant)).await
+        self.query(move |state| state.scheduler.is_paused(tenant)).await
     }
 
-    fn tell(&self, command: Command) {
-        // Once the task has ended, whoever waits for an answer sees its channel close.
+    fn send(&self, command: Command) {
+        // If the task has ended, whoever waits for a result sees its channel close.
         _ = self.commands.send(command);
     }
 
-    fn ask<T, F>(&self, question: F) -> impl Future<Output = Result<T>> + use<T, F>
+    /// Runs a closure in the driver task, and returns its result.
+    fn query<T, F>(&self, read: F) -> impl Future<Output = Result<T>> + use<T, F>
     where
         T: Send + 'static,
         F: FnOnce(&mut State) -> T + Send + 'static,
     {
-        let (sender, answer) = oneshot::channel();
-        self.tell(Box::new(|state| _ = sender.send(question(state))));
-        async { answer.await.map_err(|_| Error::shutting_down()) }
+        let (sender, result) = oneshot::channel();
+        self.send(Box::new(|state| _ = sender.send(read(state))));
+        async { result.await.map_err(|_| Error::shutting_down()) }
     }
 
     fn on_drop(&self, command: impl FnOnce(&mut State) + Send + Sync + 'static) -> DropGuard {
@@ -199,18 +205,18 @@ impl Driver {
     }
 }
 
-/// Undoes something exactly once, however its owner ends.
+/// Sends the driver a clean-up command when it is dropped, so that it runs exactly once.
 pub struct DropGuard {
     driver: Driver,
-    command: Option<Undo>,
+    command: Option<CleanUp>,
 }
 
-type Undo = Box<dyn FnOnce(&mut State) + Send + Sync>;
+type CleanUp = Box<dyn FnOnce(&mut State) + Send + Sync>;
 
 impl Drop for DropGuard {
     fn drop(&mut self) {
         if let Some(command) = self.command.take() {
-            self.driver.tell(command);
+            self.driver.send(command);
         }
     }
 }
@@ -218,13 +224,13 @@ impl Drop for DropGuard {
 /// A lease on an adapter that may still be downloading.
 struct PendingLease {
     handle: AdapterHandle,
-    outcome: oneshot::Receiver<Outcome>,
+    result: oneshot::Receiver<DownloadResult>,
     guard: DropGuard,
 }
 
 impl PendingLease {
     async fn downloaded(self) -> Result<Lease> {
-        let info = self.outcome.await.map_err(|_| Error::shutting_down())??;
+        let info = self.result.await.map_err(|_| Error::shutting_down())??;
         let metadata: Arc<AdapterMetadata> =
             info.metadata.clone().downcast().expect("every download attaches this type");
         Ok(Lease {
@@ -247,7 +253,7 @@ pub struct AdapterMetadata {
     pub freshness: watch::Sender<Freshness>,
 }
 
-/// A downloaded adapter, which stays in some tier while this lives.
+/// Keeps a downloaded adapter in some tier for as long as it lives.
 pub struct Lease {
     pub handle: AdapterHandle,
     pub digest: Arc<str>,

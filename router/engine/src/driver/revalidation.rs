@@ -3,8 +3,7 @@
 //! [`Freshness`]: super::Freshness
 
 use super::{AdapterMetadata, Driver, Lease};
-use crate::driver::RevalidationPolicy;
-use crate::driver::freshness::{CheckResult, CheckWait, RevalidationDecision};
+use super::freshness::{CheckResult, CheckWait, RevalidationDecision, RevalidationPolicy};
 use lorabay_scheduler::AdapterSpec;
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::proto::{AdapterSource, SourceCheck, SourceVersion};
@@ -23,7 +22,7 @@ impl Driver {
     ) -> Result<Lease> {
         let arrival = Instant::now();
         let freshness = &copy.metadata.freshness;
-        if freshness.send_if_modified(|known| known.begin_check_if_due(&policy, arrival)) {
+        if freshness.send_if_modified(|freshness| freshness.begin_check_if_due(&policy, arrival)) {
             tokio::spawn(self.clone().check_and_update(
                 spec.clone(),
                 copy.source.clone(),
@@ -37,15 +36,15 @@ impl Driver {
             RevalidationDecision::Serve => Ok(copy),
             RevalidationDecision::Refuse(error) => Err(spec.annotate_error(error)),
             RevalidationDecision::Replace { successor } => {
-                let outcome =
+                let result =
                     self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
                 self.invalidate(spec);
-                outcome
+                result
             }
         }
     }
 
-    /// Runs one check. If the files have changed, it downloads them while the old copy serves on.
+    /// Runs one check. If the files have changed, it downloads them while the old copy keeps serving.
     async fn check_and_update(
         self,
         spec: AdapterSpec,
@@ -54,20 +53,20 @@ impl Driver {
         policy: RevalidationPolicy,
     ) {
         let cached = copy.freshness.borrow().version.clone();
-        let end_check = |finding| {
-            copy.freshness.send_modify(|known| known.end_check(finding, Instant::now()));
+        let end_check = |result| {
+            copy.freshness.send_modify(|freshness| freshness.end_check(result, Instant::now()));
         };
         let successor = fastrand::u64(..);
         match self.check_source(&spec, &source, cached.clone()).await {
             Ok(current) if policy.is_unchanged(&cached, &current) => {
-                copy.freshness.send_modify(|known| known.version = current);
+                copy.freshness.send_modify(|freshness| freshness.version = current);
                 end_check(CheckResult::Unchanged);
             }
             Ok(_) => {
                 info!("The files of adapter {:?} have changed", spec.id);
                 end_check(CheckResult::Outdated { successor });
-                let new = self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
-                if new.is_ok() {
+                let new_copy = self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
+                if new_copy.is_ok() {
                     self.invalidate(spec);
                 }
             }
@@ -95,11 +94,11 @@ impl Driver {
         cached: SourceVersion,
     ) -> Result<SourceVersion> {
         let Origin::Adapter(adapter) = &spec.origin else { return Ok(cached) };
-        let private_dirs = self.ask(|state| state.tenants.adapter_dirs()).await?;
+        let private_dirs = self.query(|state| state.tenants.adapter_dirs()).await?;
         let adapter =
             AdapterSource { source: Some(source.into()), private_dirs, ..adapter.clone() };
         let check = SourceCheck { adapter: Some(adapter), cached: Some(cached) };
-        self.call(|shards| shards.check_source(check)).await
+        self.call_shards(|shards| shards.check_source(check)).await
     }
 }
 
@@ -107,7 +106,7 @@ async fn wait_for_check(copy: &AdapterMetadata, policy: &RevalidationPolicy, arr
     let wait = copy.freshness.borrow().wait(policy, arrival);
     let running = copy.freshness.borrow().checking_since;
     let ended = async {
-        _ = copy.freshness.subscribe().wait_for(|known| known.checking_since != running).await;
+        _ = copy.freshness.subscribe().wait_for(|freshness| freshness.checking_since != running).await;
     };
     match wait {
         CheckWait::No => {}

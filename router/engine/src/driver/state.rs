@@ -1,7 +1,7 @@
-//! The one task that owns the scheduler: it feeds it events, and carries out its plans.
+//! The driver's event loop. It feeds events to the scheduler, and executes the scheduler's actions.
 
-use super::{Command, Outcome, OutputSink};
-use crate::metrics::Loads;
+use super::{Command, DownloadResult, OutputSink};
+use crate::metrics::AdapterLoadMetrics;
 use crate::policy::Tenants;
 use crate::shard::{ShardEvent, ShardedClient};
 use lorabay_scheduler::{
@@ -18,146 +18,147 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
-/// How long a step waits for masks. Most take less, and a slower one only makes its row miss steps.
-const MASK_TIMEOUT: Duration = Duration::from_millis(2);
+/// How long a step waits for grammar bitmasks. Most are faster, and a slower one only makes its own
+/// request miss steps.
+const BITMASK_TIMEOUT: Duration = Duration::from_millis(2);
 /// How often time limits are checked.
-const TICK: Duration = Duration::from_millis(250);
+const TICK_INTERVAL: Duration = Duration::from_millis(250);
 /// Shards that work for this long have started well, even if no request came.
-const SOUND_START: Duration = Duration::from_secs(60);
+const STABLE_UPTIME: Duration = Duration::from_secs(60);
 
-type Followed = (RequestId, Result<(GrammarMatcher, Vec<u8>, Draft)>);
+type BitmaskResult = (RequestId, Result<(GrammarMatcher, Vec<u8>, Draft)>);
 
 pub struct State {
     pub scheduler: Scheduler,
-    /// `None` while they restart.
+    /// This is `None` while the shards restart.
     pub shards: Option<ShardedClient>,
     pub tenants: Tenants,
     /// Whether a request has finished on these shards.
-    has_served: bool,
+    has_finished_request: bool,
     commands: UnboundedReceiver<Command>,
     ticks: Interval,
-    /// Who waits for a download.
-    waiters: HashMap<AdapterHandle, Vec<oneshot::Sender<Outcome>>>,
-    listeners: HashMap<RequestId, OutputSink>,
-    /// Guides that are working out their next masks.
-    masks: JoinSet<Followed>,
-    loads: Loads,
+    /// The callers that wait for each adapter's download.
+    download_waiters: HashMap<AdapterHandle, Vec<oneshot::Sender<DownloadResult>>>,
+    sinks: HashMap<RequestId, OutputSink>,
+    /// The grammar matchers that are computing their next bitmasks.
+    bitmask_tasks: JoinSet<BitmaskResult>,
+    load_metrics: AdapterLoadMetrics,
 }
 
 impl State {
     pub fn new(
-        limits: SchedulerConfig,
+        config: SchedulerConfig,
         shards: ShardedClient,
         commands: UnboundedReceiver<Command>,
-        loads: Loads,
+        load_metrics: AdapterLoadMetrics,
     ) -> Self {
-        let mut ticks = tokio::time::interval(TICK);
+        let mut ticks = tokio::time::interval(TICK_INTERVAL);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
-            scheduler: Scheduler::new(limits),
+            scheduler: Scheduler::new(config),
             shards: Some(shards),
             tenants: Tenants::default(),
-            has_served: false,
+            has_finished_request: false,
             commands,
             ticks,
-            waiters: HashMap::new(),
-            listeners: HashMap::new(),
-            masks: JoinSet::new(),
-            loads,
+            download_waiters: HashMap::new(),
+            sinks: HashMap::new(),
+            bitmask_tasks: JoinSet::new(),
+            load_metrics,
         }
     }
 
-    /// Ends only if there are shards, and they fail. Nothing is lost if it is dropped before.
-    pub async fn work(&mut self) -> anyhow::Error {
+    /// Runs the event loop, and returns only when the shards fail. It is safe to cancel.
+    pub async fn run(&mut self) -> anyhow::Error {
         loop {
             while let Ok(command) = self.commands.try_recv() {
                 command(self);
             }
-            let outputs = self.scheduler.schedule(Instant::now());
-            self.carry_out(outputs);
-            self.tell_waiters();
-            if let Err(cause) = self.take_event().await {
+            let actions = self.scheduler.schedule(Instant::now());
+            self.execute(actions);
+            self.notify_download_waiters();
+            if let Err(cause) = self.handle_next_event().await {
                 return cause;
             }
         }
     }
 
-    /// Returns whether they had been working well.
-    pub fn lose_shards(&mut self) -> bool {
+    /// Drops the failed shards, and returns whether they had been working well.
+    pub fn on_shards_lost(&mut self) -> bool {
         self.scheduler.on_shards_lost(Instant::now());
-        self.loads.interrupt();
-        let has_lasted = self.shards.take().is_some_and(|shards| shards.worked() >= SOUND_START);
-        std::mem::take(&mut self.has_served) || has_lasted
+        self.load_metrics.on_shards_lost();
+        let was_stable = self.shards.take().is_some_and(|shards| shards.worked() >= STABLE_UPTIME);
+        std::mem::take(&mut self.has_finished_request) || was_stable
     }
 
-    pub fn resume(&mut self, limits: SchedulerConfig, shards: ShardedClient) {
-        self.scheduler.on_shards_restarted(limits);
+    pub fn on_shards_restarted(&mut self, config: SchedulerConfig, shards: ShardedClient) {
+        self.scheduler.on_shards_restarted(config);
         self.shards = Some(shards);
     }
 
     pub fn health(&self) -> Result<()> {
-        let trouble =
+        let problem =
             self.shards.as_ref().map_or(Some("the shards are restarting"), ShardedClient::worry);
-        trouble.map_or(Ok(()), |trouble| Err(ErrorKind::NotServing.error(trouble)))
+        problem.map_or(Ok(()), |problem| Err(ErrorKind::NotServing.error(problem)))
     }
 
     pub fn acquire(
         &mut self,
         spec: AdapterSpec,
-        waiter: oneshot::Sender<Outcome>,
+        waiter: oneshot::Sender<DownloadResult>,
     ) -> Result<AdapterHandle> {
         let handle = self.scheduler.acquire_adapter(spec, Instant::now())?;
-        self.waiters.entry(handle).or_default().push(waiter);
+        self.download_waiters.entry(handle).or_default().push(waiter);
         Ok(handle)
     }
 
     pub fn release(&mut self, handle: AdapterHandle) {
         if self.scheduler.release_adapter(handle) == 0 {
-            self.waiters.remove(&handle);
+            self.download_waiters.remove(&handle);
         }
     }
 
-    pub fn submit(&mut self, id: RequestId, request: SchedulerRequest, listener: OutputSink) {
-        // A generation is let in or refused whole, by its first output.
-        let verdict = if listener.index == 0 {
+    pub fn submit(&mut self, id: RequestId, request: SchedulerRequest, sink: OutputSink) {
+        // A request's first sequence decides whether the queue admits all of its sequences.
+        let admission = if sink.index == 0 {
             self.scheduler.check_queue_capacity(request.queue_key())
         } else {
             Ok(())
         };
-        self.listeners.insert(id, listener);
-        match verdict {
+        self.sinks.insert(id, sink);
+        match admission {
             Ok(()) => self.scheduler.add_request(id, request, Instant::now()),
-            Err(error) => self.reply(id, Err(error)),
+            Err(error) => self.send_output(id, Err(error)),
         }
     }
 
-    pub fn cancel(&mut self, id: RequestId) {
-        self.listeners.remove(&id);
+    pub fn abort(&mut self, id: RequestId) {
+        self.sinks.remove(&id);
         self.scheduler.abort_request(id);
     }
 
-    async fn take_event(&mut self) -> anyhow::Result<()> {
-        let answer = async { Some(self.shards.as_mut()?.next_event().await) };
+    async fn handle_next_event(&mut self) -> anyhow::Result<()> {
+        let shard_event = async { Some(self.shards.as_mut()?.next_event().await) };
         tokio::select! {
             Some(command) = self.commands.recv() => command(self),
-            Some(Ok(followed)) = self.masks.join_next() => self.allow(followed),
+            Some(Ok(result)) = self.bitmask_tasks.join_next() => self.apply_bitmask(result),
             _ = self.ticks.tick() => {
                 self.scheduler.expire_timeouts(Instant::now());
-                self.shards.as_mut().map(|shards| shards.tick(TICK)).transpose()?;
+                self.shards.as_mut().map(|shards| shards.tick(TICK_INTERVAL)).transpose()?;
             }
-            Some(event) = answer => match event {
+            Some(event) = shard_event => match event {
                 ShardEvent::Stepped(result) => {
-                    let replies = self.scheduler.update_from_output(result);
-                    self.carry_out(replies);
-                    self.await_masks().await;
+                    let actions = self.scheduler.update_from_output(result);
+                    self.execute(actions);
+                    self.wait_for_bitmasks().await;
                 }
                 ShardEvent::Moved(moved) => {
-                    self.loads.moved(&moved);
+                    self.load_metrics.on_move_finished(&moved);
                     self.scheduler.on_move_finished(moved, Instant::now());
                 }
-                ShardEvent::Downloaded(handle, outcome) => {
-                    self.loads.downloaded(handle, outcome.is_ok());
-                    self.scheduler.on_download_finished(handle, outcome, Instant::now());
+                ShardEvent::Downloaded(handle, result) => {
+                    self.load_metrics.on_load_finished(handle, result.is_ok());
+                    self.scheduler.on_download_finished(handle, result, Instant::now());
                 }
                 ShardEvent::Abandoned(_) | ShardEvent::Pinged => {}
                 ShardEvent::Lost(cause) => return Err(cause),
@@ -166,20 +167,20 @@ impl State {
         Ok(())
     }
 
-    fn carry_out(&mut self, outputs: Vec<Action>) {
-        for output in outputs {
-            match (output, &mut self.shards) {
-                (Action::Output(id, reply), _) => self.reply(id, reply),
-                (Action::AdvanceGrammar(id, tokens, draft), _) => self.follow(id, tokens, draft),
+    fn execute(&mut self, actions: Vec<Action>) {
+        for action in actions {
+            match (action, &mut self.shards) {
+                (Action::Output(id, output), _) => self.send_output(id, output),
+                (Action::AdvanceGrammar(id, tokens, draft), _) => self.advance_grammar(id, tokens, draft),
                 (Action::Download(mut request), Some(shards)) => {
                     if let Some(Origin::Adapter(adapter)) = &mut request.origin {
                         adapter.private_dirs = self.tenants.adapter_dirs();
                     }
-                    self.loads.downloading(request.handle);
+                    self.load_metrics.on_download_started(request.handle);
                     shards.download(request);
                 }
                 (Action::Move { order, from }, Some(shards)) => {
-                    self.loads.moving(&order, from);
+                    self.load_metrics.on_move_started(&order, from);
                     shards.send_move(order);
                 }
                 (Action::Step(step), Some(shards)) => shards.send_step(step),
@@ -188,55 +189,57 @@ impl State {
         }
     }
 
-    fn reply(&mut self, id: RequestId, reply: Result<TokenOutput>) {
-        self.has_served |= matches!(reply, Ok(TokenOutput { is_last: true, .. }));
-        if let Some(listener) = self.listeners.get(&id) {
-            _ = listener.sender.send((listener.index, reply));
+    fn send_output(&mut self, id: RequestId, output: Result<TokenOutput>) {
+        self.has_finished_request |= matches!(output, Ok(TokenOutput { is_last: true, .. }));
+        if let Some(sink) = self.sinks.get(&id) {
+            _ = sink.sender.send((sink.index, output));
         }
     }
 
-    fn follow(&mut self, id: RequestId, tokens: Vec<u32>, draft: Draft) {
-        if let Some(listener) = self.listeners.get_mut(&id)
-            && let Some(guide) = listener.grammar_matcher.take()
+    fn advance_grammar(&mut self, id: RequestId, tokens: Vec<u32>, draft: Draft) {
+        if let Some(sink) = self.sinks.get_mut(&id)
+            && let Some(matcher) = sink.grammar_matcher.take()
         {
-            let reader = listener.sender.clone();
-            self.masks.spawn(async move {
+            let sender = sink.sender.clone();
+            self.bitmask_tasks.spawn(async move {
                 tokio::select! {
-                    followed = guide.advance(tokens, draft) => (id, followed),
-                    () = reader.closed() => (id, Err(Error::shutting_down())),
+                    result = matcher.advance(tokens, draft) => (id, result),
+                    () = sender.closed() => (id, Err(Error::shutting_down())),
                 }
             });
         }
     }
 
-    async fn await_masks(&mut self) {
-        let deadline = tokio::time::Instant::now() + MASK_TIMEOUT;
-        while let Ok(Some(Ok(followed))) =
-            tokio::time::timeout_at(deadline, self.masks.join_next()).await
+    async fn wait_for_bitmasks(&mut self) {
+        let deadline = tokio::time::Instant::now() + BITMASK_TIMEOUT;
+        while let Ok(Some(Ok(result))) =
+            tokio::time::timeout_at(deadline, self.bitmask_tasks.join_next()).await
         {
-            self.allow(followed);
+            self.apply_bitmask(result);
         }
     }
 
-    fn allow(&mut self, (id, outcome): Followed) {
-        match outcome {
-            Ok((guide, mask, draft)) => {
-                self.listeners
-                    .entry(id)
-                    .and_modify(|listener| listener.grammar_matcher = Some(guide));
-                self.scheduler.set_grammar_bitmask(id, mask, draft);
+    fn apply_bitmask(&mut self, (id, result): BitmaskResult) {
+        match result {
+            Ok((matcher, bitmask, draft)) => {
+                if let Some(sink) = self.sinks.get_mut(&id) {
+                    sink.grammar_matcher = Some(matcher);
+                }
+                self.scheduler.set_grammar_bitmask(id, bitmask, draft);
             }
             Err(error) => {
-                self.reply(id, Err(error));
+                self.send_output(id, Err(error));
                 self.scheduler.abort_request(id);
             }
         }
     }
 
-    fn tell_waiters(&mut self) {
-        self.waiters.retain(|handle, waiters| {
-            let Some(outcome) = self.scheduler.download_result(*handle) else { return true };
-            waiters.drain(..).for_each(|waiter| _ = waiter.send(outcome.clone()));
+    fn notify_download_waiters(&mut self) {
+        self.download_waiters.retain(|handle, waiters| {
+            let Some(result) = self.scheduler.download_result(*handle) else { return true };
+            for waiter in waiters.drain(..) {
+                _ = waiter.send(result.clone());
+            }
             false
         });
     }
@@ -244,8 +247,8 @@ impl State {
 
 impl Drop for State {
     fn drop(&mut self) {
-        for listener in self.listeners.values() {
-            _ = listener.sender.send((listener.index, Err(Error::shutting_down())));
+        for sink in self.sinks.values() {
+            _ = sink.sender.send((sink.index, Err(Error::shutting_down())));
         }
     }
 }

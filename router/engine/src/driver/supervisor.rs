@@ -13,11 +13,11 @@ use std::time::{Duration, Instant};
 use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
-const LONGEST_PAUSE: Duration = Duration::from_secs(30);
+const MAX_BACKOFF: Duration = Duration::from_secs(30);
 /// A broken connection is noticed just before the exit, whose status says more.
 const EXIT_DELAY: Duration = Duration::from_millis(200);
 
-/// What a restart keeps of the first start, in place of what the flags leave open.
+/// The values from the first start that a restart must keep, where the flags leave them open.
 #[derive(Clone, Copy)]
 pub struct RestartSettings<'a> {
     /// The model's branch may have moved on since.
@@ -26,73 +26,75 @@ pub struct RestartSettings<'a> {
     pub max_total_tokens: u32,
 }
 
-/// The shards' processes. The launcher has them.
+/// Starts and stops the shards' processes. The launcher crate implements this.
 pub trait ShardLauncher {
-    /// Returns their sockets once all are ready.
+    /// Starts the shards, and returns their sockets once all are ready.
     fn start(
         &mut self,
-        kept: Option<RestartSettings>,
+        settings: Option<RestartSettings>,
     ) -> impl Future<Output = Result<Vec<PathBuf>>>;
-    /// Waits until one of them ends.
+    /// Waits until a shard exits.
     fn exited(&mut self) -> impl Future<Output = anyhow::Error>;
     fn stop(&mut self) -> impl Future<Output = ()>;
 }
 
-pub struct Supervisor<'a, P> {
-    processes: &'a mut P,
+pub struct Supervisor<'a, L> {
+    launcher: &'a mut L,
     /// What the first shards reported. Clients have been promised this.
     info: ShardInfo,
-    vocabularies: Arc<TextProcessorCache>,
+    text_processors: Arc<TextProcessorCache>,
     timeouts: ShardTimeouts,
-    start_limit: Duration,
-    max_in_a_row: u32,
-    in_a_row: u32,
+    start_timeout: Duration,
+    max_restarts: u32,
+    consecutive_restarts: u32,
 }
 
-impl<'a, P: ShardLauncher> Supervisor<'a, P> {
-    /// The first start has no time limit, as it may download the model, and is not tried again.
+impl<'a, L: ShardLauncher> Supervisor<'a, L> {
+    /// Starts the shards for the first time. This has no time limit, as it may download the model,
+    /// and it is not retried.
     pub async fn start(
-        processes: &'a mut P,
+        launcher: &'a mut L,
         timeouts: ShardTimeouts,
-        max_in_a_row: u32,
+        max_restarts: u32,
         chat_template: Option<&str>,
     ) -> Result<(Self, ShardedClient)> {
-        let began = Instant::now();
+        let started_at = Instant::now();
         let read = |files| TextProcessorCache::new(files, chat_template).map(Arc::new);
-        let shards = ShardedClient::connect(&processes.start(None).await?, timeouts, read).await?;
-        let restarts = Self {
-            processes,
+        let shards = ShardedClient::connect(&launcher.start(None).await?, timeouts, read).await?;
+        let supervisor = Self {
+            launcher,
             info: shards.info.clone(),
-            vocabularies: shards.text_processors.clone(),
+            text_processors: shards.text_processors.clone(),
             timeouts,
-            start_limit: timeouts.step.saturating_add(4 * began.elapsed()),
-            max_in_a_row,
-            in_a_row: 0,
+            start_timeout: timeouts.step.saturating_add(4 * started_at.elapsed()),
+            max_restarts,
+            consecutive_restarts: 0,
         };
-        Ok((restarts, shards))
+        Ok((supervisor, shards))
     }
 
-    /// Ends once restarts have not helped.
-    pub(super) async fn drive(
+    /// Runs the driver's event loop, and restarts the shards whenever they fail. It returns once
+    /// `--max-restarts` consecutive restarts have not helped.
+    pub(super) async fn run(
         mut self,
         mut state: State,
-        limits: SchedulerConfig,
-        counter: IntCounter,
+        config: SchedulerConfig,
+        restart_counter: IntCounter,
     ) -> anyhow::Error {
         loop {
             let cause = tokio::select! {
-                cause = state.work() => cause,
-                cause = self.processes.exited() => cause,
+                cause = state.run() => cause,
+                cause = self.launcher.exited() => cause,
             };
-            if state.lose_shards() {
-                self.in_a_row = 0;
+            if state.on_shards_lost() {
+                self.consecutive_restarts = 0;
             }
             let restarted = tokio::select! {
-                restarted = self.restart(cause, &counter) => restarted,
-                cause = state.work() => Err(cause),
+                restarted = self.restart(cause, &restart_counter) => restarted,
+                cause = state.run() => Err(cause),
             };
             match restarted {
-                Ok(shards) => state.resume(shards.narrow(limits.clone()), shards),
+                Ok(shards) => state.on_shards_restarted(shards.narrow(config.clone()), shards),
                 Err(error) => return error,
             }
         }
@@ -101,17 +103,17 @@ impl<'a, P: ShardLauncher> Supervisor<'a, P> {
     async fn restart(
         &mut self,
         cause: anyhow::Error,
-        counter: &IntCounter,
+        restart_counter: &IntCounter,
     ) -> Result<ShardedClient> {
-        let mut cause = timeout(EXIT_DELAY, self.processes.exited()).await.unwrap_or(cause);
-        while self.in_a_row < self.max_in_a_row {
-            let pause = pause(self.in_a_row);
-            error!("Restarting the shards in {} s: {cause:#}", pause.as_secs());
-            self.processes.stop().await;
-            sleep(pause).await;
-            self.in_a_row += 1;
-            counter.inc();
-            let started = timeout(self.start_limit, self.start_again()).await;
+        let mut cause = timeout(EXIT_DELAY, self.launcher.exited()).await.unwrap_or(cause);
+        while self.consecutive_restarts < self.max_restarts {
+            let backoff = backoff(self.consecutive_restarts);
+            error!("Restarting the shards in {} s: {cause:#}", backoff.as_secs());
+            self.launcher.stop().await;
+            sleep(backoff).await;
+            self.consecutive_restarts += 1;
+            restart_counter.inc();
+            let started = timeout(self.start_timeout, self.start_again()).await;
             match started.context("the shards did not start in time").flatten() {
                 Ok(shards) => {
                     info!("The shards are back");
@@ -120,18 +122,19 @@ impl<'a, P: ShardLauncher> Supervisor<'a, P> {
                 Err(error) => cause = error,
             }
         }
-        let limit = self.max_in_a_row;
+        let limit = self.max_restarts;
         Err(cause.context(format!("giving up, as --max-restarts is {limit}")))
     }
 
     async fn start_again(&mut self) -> Result<ShardedClient> {
         let ShardInfo { model_sha, max_total_tokens, .. } = &self.info;
-        let kept =
+        let settings =
             RestartSettings { commit: model_sha.as_deref(), max_total_tokens: *max_total_tokens };
-        let sockets = self.processes.start(Some(kept)).await?;
-        let known = self.vocabularies.clone();
-        let shards = ShardedClient::connect(&sockets, self.timeouts, |_| Ok(known)).await?;
-        let (old, new) = (&self.info, &shards.info);
+        let sockets = self.launcher.start(Some(settings)).await?;
+        let text_processors = self.text_processors.clone();
+        let shards = ShardedClient::connect(&sockets, self.timeouts, |_| Ok(text_processors)).await?;
+        let old = &self.info;
+        let new = &shards.info;
         ensure!(
             (&new.device, &new.dtype, new.block_size) == (&old.device, &old.dtype, old.block_size),
             "the shards came back in {} on {}",
@@ -152,13 +155,13 @@ impl<'a, P: ShardLauncher> Supervisor<'a, P> {
     }
 }
 
-/// None at first, then 1, 2, 4 … seconds.
-fn pause(restarts_before: u32) -> Duration {
-    Duration::from_secs(2_u64.saturating_pow(restarts_before) / 2).min(LONGEST_PAUSE)
+/// Returns the delay before a restart: none at first, and then 1, 2, 4 … seconds.
+fn backoff(num_restarts: u32) -> Duration {
+    Duration::from_secs(2_u64.saturating_pow(num_restarts) / 2).min(MAX_BACKOFF)
 }
 
 #[test]
-fn pauses_double_up_to_a_limit() {
-    let seconds = [0, 1, 2, 3, 5, 6, u32::MAX].map(|restarts| pause(restarts).as_secs());
+fn the_backoff_doubles_up_to_a_limit() {
+    let seconds = [0, 1, 2, 3, 5, 6, u32::MAX].map(|num_restarts| backoff(num_restarts).as_secs());
     assert_eq!(seconds, [0, 1, 2, 4, 16, 30, 30]);
 }

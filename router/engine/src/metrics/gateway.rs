@@ -1,4 +1,4 @@
-//! The gauges by which the endpoint picker of the Gateway API Inference Extension routes.
+//! Reports the vLLM gauges that the Gateway API Inference Extension's endpoint picker routes by.
 
 use super::{ServerInfo, gauge};
 use lorabay_scheduler::{AdapterState, AdapterStatus, SchedulerStats, TierStatus};
@@ -9,18 +9,18 @@ use std::collections::BTreeSet;
 pub fn report(
     registry: &Registry,
     server: &ServerInfo,
-    load: &SchedulerStats,
+    stats: &SchedulerStats,
 ) -> prometheus::Result<()> {
     let set = |name, help, labels: &[(&str, String)], value: f64| {
         let (names, values): (Vec<_>, Vec<_>) = labels.iter().cloned().unzip();
         gauge(registry, name, help, &names).map(|gauge| gauge.with_label_values(&values).set(value))
     };
-    let status = &load.status;
+    let status = &stats.status;
     let model = [("model_name", server.model_name.clone())];
-    set("vllm:num_requests_waiting", "Requests that wait.", &model, load.num_waiting as f64)?;
-    set("vllm:num_requests_running", "Requests in the batch.", &model, load.num_running as f64)?;
+    set("vllm:num_requests_waiting", "Requests that wait.", &model, stats.num_waiting as f64)?;
+    set("vllm:num_requests_running", "Requests in the batch.", &model, stats.num_running as f64)?;
     for name in ["vllm:kv_cache_usage_perc", "vllm:gpu_cache_usage_perc"] {
-        set(name, "The share of the KV cache in use, from 0 to 1.", &model, load.kv_cache_usage)?;
+        set(name, "The share of the KV cache in use, from 0 to 1.", &model, stats.kv_cache_usage)?;
     }
     let cache = [
         ("block_size", server.kv_cache.block_size.to_string()),
@@ -31,7 +31,7 @@ pub fn report(
 
     let running = names(status, is_resident);
     let waiting = &names(status, |adapter| adapter.queued > 0) - &running;
-    let max_lora = running.len() + room(status, server.max_active_adapters);
+    let max_lora = running.len() + num_free_slots(status, server.max_active_adapters);
     // The legacy parser skips a series with two empty lists, and would keep its stale ones.
     let is_empty = running.is_empty() && waiting.is_empty();
     let join = |names: BTreeSet<&str>| Vec::from_iter(names).join(",");
@@ -52,19 +52,20 @@ fn is_resident(adapter: &AdapterStatus) -> bool {
     matches!(adapter.state, AdapterState::Resident | AdapterState::Draining)
 }
 
-/// The lists have no escape for a comma, so a name with one would read as other adapters.
+/// Returns the ids of the matching adapters. It skips an id with a comma, which the label's list
+/// cannot escape, and which would read as several adapters.
 fn names(status: &TierStatus, filter: impl Fn(&AdapterStatus) -> bool) -> BTreeSet<&str> {
     let listed =
         status.adapters.iter().filter(|adapter| filter(adapter) && !adapter.id.contains(','));
     listed.map(|adapter| &*adapter.id).collect()
 }
 
-/// How many adapters of the usual size would fit beside the resident ones.
-fn room(status: &TierStatus, max_active: usize) -> usize {
+/// Estimates how many more adapters of the mean size would fit beside the resident ones.
+fn num_free_slots(status: &TierStatus, max_active_adapters: usize) -> usize {
     let sizes = status.adapters.iter().map(|adapter| adapter.bytes).filter(|bytes| *bytes > 0);
-    let usual = sizes.clone().sum::<u64>() / sizes.count().max(1) as u64;
+    let mean_size = sizes.clone().sum::<u64>() / sizes.count().max(1) as u64;
     let residents = status.adapters.iter().filter(|adapter| is_resident(adapter));
-    let free = status.budget_bytes.saturating_sub(status.used_bytes);
-    let slots = max_active.saturating_sub(residents.count());
-    free.checked_div(usual).map_or(slots, |count| slots.min(count as usize))
+    let free_bytes = status.budget_bytes.saturating_sub(status.used_bytes);
+    let slots = max_active_adapters.saturating_sub(residents.count());
+    free_bytes.checked_div(mean_size).map_or(slots, |count| slots.min(count as usize))
 }

@@ -1,11 +1,11 @@
-//! Our own gauges, of the tiers and of single adapters.
+//! Reports lorabay's own gauges, for the tiers and for individual adapters.
 
 use super::gauge;
 use lorabay_scheduler::{AdapterState, TierStatus};
 use prometheus::Registry;
 use std::cmp::Reverse;
 
-/// Bounds the series, however many adapters there are.
+/// Only this many of the busiest adapters get series, which bounds the cardinality.
 pub const MAX_ADAPTERS_IN_METRICS: usize = 100;
 
 pub fn report(
@@ -25,27 +25,27 @@ pub fn report(
         budget.with_label_values(&[tier]).set(budget_bytes as f64);
     }
 
-    let owner = &["adapter", "tenant"][..if has_tenants { 2 } else { 1 }];
+    let labels = &["adapter", "tenant"][..if has_tenants { 2 } else { 1 }];
     let bytes = gauge(
         registry,
         "lorabay_adapter_bytes",
         "An adapter's size, by its state.",
-        &[owner, &["state"]].concat(),
+        &[labels, &["state"]].concat(),
     )?;
     let queued =
-        gauge(registry, "lorabay_adapter_requests_queued", "Waiting for an adapter.", owner)?;
+        gauge(registry, "lorabay_adapter_requests_queued", "Waiting for an adapter.", labels)?;
     let running =
-        gauge(registry, "lorabay_adapter_requests_running", "Running on an adapter.", owner)?;
+        gauge(registry, "lorabay_adapter_requests_running", "Running on an adapter.", labels)?;
     let mut adapters: Vec<_> =
         status.adapters.iter().filter(|adapter| adapter.state != AdapterState::Failed).collect();
     adapters.sort_by_key(|adapter| Reverse(adapter.queued + adapter.running));
-    // Added up, as an id can have several versions.
+    // Values are summed, as several versions of an adapter share its id.
     for adapter in adapters.into_iter().take(MAX_ADAPTERS_IN_METRICS) {
         let state = format!("{:?}", adapter.state).to_lowercase();
-        let owner = &[&*adapter.id, adapter.tenant.unwrap_or_default()][..owner.len()];
-        bytes.with_label_values(&[owner, &[&state]].concat()).add(adapter.bytes as f64);
-        queued.with_label_values(owner).add(adapter.queued as f64);
-        running.with_label_values(owner).add(adapter.running as f64);
+        let labels = &[&*adapter.id, adapter.tenant.unwrap_or_default()][..labels.len()];
+        bytes.with_label_values(&[labels, &[&state]].concat()).add(adapter.bytes as f64);
+        queued.with_label_values(labels).add(adapter.queued as f64);
+        running.with_label_values(labels).add(adapter.running as f64);
     }
     Ok(())
 }

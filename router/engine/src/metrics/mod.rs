@@ -1,4 +1,5 @@
-//! `/metrics`: what is counted as it happens, and what is read off the scheduler at each scrape.
+//! Prometheus metrics. Counters and histograms are updated as things happen, and gauges are read
+//! from the scheduler at each scrape.
 
 mod gateway;
 mod gauges;
@@ -6,7 +7,7 @@ mod loads;
 mod usage;
 
 pub use gauges::MAX_ADAPTERS_IN_METRICS;
-pub use loads::Loads;
+pub use loads::AdapterLoadMetrics;
 pub use usage::Account;
 
 use lorabay_scheduler::{KvCacheConfig, SchedulerStats};
@@ -17,17 +18,17 @@ use prometheus::{
 };
 use std::sync::LazyLock;
 
-const SECONDS: [f64; 16] = [
+const LATENCY_BUCKETS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
 ];
 
-/// A static, as the log is older than any server.
+/// This is a static because logging starts before the engine does.
 pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
     IntCounter::new("lorabay_dropped_log_lines_total", "Log lines that stderr did not take.")
         .expect("the name is valid")
 });
 
-/// What the gauges say of the server itself.
+/// The fixed facts about the server that the gauges report.
 pub struct ServerInfo {
     pub model_name: String,
     pub kv_cache: KvCacheConfig,
@@ -49,29 +50,29 @@ pub struct Metrics {
     pub draft_tokens: IntCounter,
     pub accepted_draft_tokens: IntCounter,
     pub restarts: IntCounter,
-    pub loads: Loads,
+    pub loads: AdapterLoadMetrics,
     pub usage: usage::Usage,
 }
 
 impl Metrics {
     pub fn new(server: ServerInfo) -> prometheus::Result<Self> {
         let registry = Registry::new();
-        add(&registry, Ok(DROPPED_LOG_LINES.clone()))?;
-        let counter = |name, help| add(&registry, IntCounter::new(name, help));
-        let histogram = |name, help| add(&registry, Histogram::with_opts(timed(name, help)));
+        register(&registry, Ok(DROPPED_LOG_LINES.clone()))?;
+        let counter = |name, help| register(&registry, IntCounter::new(name, help));
+        let histogram = |name, help| register(&registry, Histogram::with_opts(latency_opts(name, help)));
         let requests = Opts::new(
             "lorabay_requests_total",
             "POST, PUT and DELETE requests, by the status they began with.",
         );
         Ok(Self {
-            requests: add(&registry, IntCounterVec::new(requests, &["route", "status"]))?,
+            requests: register(&registry, IntCounterVec::new(requests, &["route", "status"]))?,
             queue_wait: histogram(
                 "lorabay_queue_wait_seconds",
                 "From a ready adapter to the first step.",
             )?,
             adapter_wait: histogram(
                 "lorabay_adapter_wait_seconds",
-                "For download, room in the pool and load.",
+                "The wait for the download, room in the pool and the load.",
             )?,
             time_to_first_token: histogram(
                 "lorabay_time_to_first_token_seconds",
@@ -79,55 +80,57 @@ impl Metrics {
             )?,
             time_per_token: histogram(
                 "lorabay_time_per_token_seconds",
-                "Between two tokens of an output.",
+                "Between two tokens of a sequence.",
             )?,
             prompt_tokens: counter(
                 "lorabay_prompt_tokens_total",
-                "Prompt tokens, for each output.",
+                "Prompt tokens, counted for each sequence.",
             )?,
             cached_tokens: counter(
                 "lorabay_prefix_cache_hit_tokens_total",
                 "Prompt tokens from the prefix cache.",
             )?,
             generated_tokens: counter("lorabay_generated_tokens_total", "Output tokens.")?,
-            draft_tokens: counter("lorabay_draft_tokens_total", "Guesses that steps verified.")?,
+            draft_tokens: counter("lorabay_draft_tokens_total", "Draft tokens that steps verified.")?,
             accepted_draft_tokens: counter(
                 "lorabay_accepted_draft_tokens_total",
-                "Those of them that were right.",
+                "Draft tokens that were accepted.",
             )?,
             restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
-            loads: Loads::new(&registry)?,
+            loads: AdapterLoadMetrics::new(&registry)?,
             usage: Default::default(),
             server,
             registry,
         })
     }
 
-    /// In Prometheus's text format.
+    /// Returns the metrics that `viewer` may see, in Prometheus's text format.
     pub fn scrape(&self, stats: &SchedulerStats, viewer: Viewer) -> Result<String> {
-        // A new registry, so that no series outlives what it describes.
-        let current = Registry::new();
-        let text = gateway::report(&current, &self.server, stats).and_then(|()| {
-            gauges::report(&current, &stats.status, self.server.has_tenants)?;
-            let help = "Memory of the earlier outputs that drafts come from.";
-            let bytes = gauge(&current, "lorabay_draft_history_bytes", help, &[])?;
-            bytes.with_label_values::<&str>(&[]).set(stats.draft_history_bytes as f64);
-            self.usage.report(&current, viewer)?;
-            TextEncoder.encode_to_string(&[current.gather(), self.registry.gather()].concat())
-        });
-        text.map_err(|error| ErrorKind::Internal.error(error))
+        self.encode(stats, viewer).map_err(|error| ErrorKind::Internal.error(error))
+    }
+
+    fn encode(&self, stats: &SchedulerStats, viewer: Viewer) -> prometheus::Result<String> {
+        // A new registry for each scrape ensures that no series outlives what it describes.
+        let snapshot = Registry::new();
+        gateway::report(&snapshot, &self.server, stats)?;
+        gauges::report(&snapshot, &stats.status, self.server.has_tenants)?;
+        let help = "Memory of the earlier outputs that drafts come from.";
+        let history_bytes = gauge(&snapshot, "lorabay_draft_history_bytes", help, &[])?;
+        history_bytes.with_label_values::<&str>(&[]).set(stats.draft_history_bytes as f64);
+        self.usage.report(&snapshot, viewer)?;
+        TextEncoder.encode_to_string(&[snapshot.gather(), self.registry.gather()].concat())
     }
 }
 
-fn timed(name: &str, help: &str) -> HistogramOpts {
-    HistogramOpts::new(name, help).buckets(SECONDS.into())
+fn latency_opts(name: &str, help: &str) -> HistogramOpts {
+    HistogramOpts::new(name, help).buckets(LATENCY_BUCKETS.into())
 }
 
-fn add<C: Collector + Clone + 'static>(
+fn register<C: Collector + Clone + 'static>(
     registry: &Registry,
-    made: prometheus::Result<C>,
+    collector: prometheus::Result<C>,
 ) -> prometheus::Result<C> {
-    let collector = made?;
+    let collector = collector?;
     registry.register(Box::new(collector.clone()))?;
     Ok(collector)
 }
@@ -138,5 +141,5 @@ fn gauge(
     help: &str,
     labels: &[&str],
 ) -> prometheus::Result<prometheus::GaugeVec> {
-    add(registry, prometheus::GaugeVec::new(Opts::new(name, help), labels))
+    register(registry, prometheus::GaugeVec::new(Opts::new(name, help), labels))
 }

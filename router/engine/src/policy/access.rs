@@ -1,4 +1,4 @@
-//! The server's keys, and what each allows.
+//! Checks a request's key against the role that its route needs.
 
 use super::Tenants;
 use super::key::Key;
@@ -8,10 +8,11 @@ use std::sync::Arc;
 
 #[derive(Clone, Copy, Debug)]
 pub enum Role {
+    /// Needs no key.
     Anyone,
-    /// Generates, and reads the server's state.
+    /// May generate, and read the server's state.
     User,
-    /// Also changes names, and pauses. A tenant has this role for what is its own.
+    /// May also change named adapters, and pause. A tenant has this role for its own resources.
     Admin,
 }
 
@@ -21,26 +22,26 @@ pub struct Credentials {
     pub key: Option<String>,
     /// The name in `X-Lorabay-Tenant`.
     pub tenant: Option<String>,
-    /// Set if a web page sent it that may not call a server without a key.
+    /// This is set if the sender is a web page that may not call a server without a key.
     pub web_page_error: Option<Error>,
 }
 
-/// Whose key a request has.
+/// Identifies whose key a request has.
 enum KeyHolder {
-    /// It has no key, or an unknown one.
+    /// The request has no key, or an unknown one.
     Anonymous,
-    /// An API key, beside which the server has an admin key.
+    /// The request has an API key, and the server also has an admin key.
     User,
     Admin,
     Tenant(Arc<Tenant>),
 }
 
-/// What decides the rights of a request without a key.
+/// The settings that decide what a request without a key may do.
 #[derive(Default)]
 struct AnonymousAccess {
     /// Whether the server listens on loopback.
     is_loopback: bool,
-    /// `--cors-allow-origin`. `*` is any.
+    /// The origins of `--cors-allow-origin`, where `*` stands for any.
     allowed_origins: Vec<String>,
     /// `--public-metrics`.
     public_metrics: bool,
@@ -66,8 +67,8 @@ impl AccessControl {
         let keys = |flag, texts: &[String]| -> anyhow::Result<Vec<_>> {
             texts.iter().map(|text| Key::new(flag, text)).collect()
         };
-        let (api_keys, admin_keys) =
-            (keys("--api-key", api_keys)?, keys("--admin-key", admin_keys)?);
+        let api_keys = keys("--api-key", api_keys)?;
+        let admin_keys = keys("--admin-key", admin_keys)?;
         let tenants = Tenants::open(tenants, [&*api_keys, &*admin_keys].concat())?;
         let anonymous = AnonymousAccess { is_loopback, allowed_origins, public_metrics };
         Ok(Self { api_keys, admin_keys, tenants, anonymous })
@@ -86,18 +87,18 @@ impl AccessControl {
     pub fn check(&self, role: Role, credentials: &Credentials) -> Result<Caller> {
         let holder = self.holder_of(credentials.key.as_deref());
         if matches!(holder, KeyHolder::Anonymous) {
-            self.check_page(credentials.web_page_error.as_ref())?;
+            self.check_web_page(credentials.web_page_error.as_ref())?;
         }
         self.check_role(role, &holder)?;
         match &credentials.tenant {
-            Some(name) => self.act_as(name, &holder),
+            Some(name) => self.impersonate(name, &holder),
             None => Ok(self.caller(role, holder)),
         }
     }
 
     fn holder_of(&self, key: Option<&str>) -> KeyHolder {
-        let Some(key) = key.map(Key::offered) else { return KeyHolder::Anonymous };
-        if let Some(tenant) = self.tenants.with_key(&key) {
+        let Some(key) = key.map(Key::hash) else { return KeyHolder::Anonymous };
+        if let Some(tenant) = self.tenants.find_by_key(&key) {
             KeyHolder::Tenant(tenant)
         } else if self.admin_keys.contains(&key) {
             KeyHolder::Admin
@@ -115,8 +116,8 @@ impl AccessControl {
         self.api_keys.is_empty() && !self.tenants.is_enabled()
     }
 
-    /// Loopback is all that guards an open server there, and a browser on this machine reaches it.
-    fn check_page(&self, web_page_error: Option<&Error>) -> Result<()> {
+    /// Rejects a foreign web page if only loopback guards the server, as a local browser can reach it.
+    fn check_web_page(&self, web_page_error: Option<&Error>) -> Result<()> {
         match web_page_error {
             Some(error) if self.is_open() && self.anonymous.is_loopback => Err(error.clone()),
             _ => Ok(()),
@@ -131,8 +132,8 @@ impl AccessControl {
             (Role::Admin, KeyHolder::User) => {
                 forbid("changing adapters and pausing need the server's --admin-key")
             }
-            (Role::Admin, _) if !self.admin_keys.is_empty() => Err(self.lacks("--admin-key")),
-            _ if !self.is_open() => Err(self.lacks("--api-key")),
+            (Role::Admin, _) if !self.admin_keys.is_empty() => Err(self.missing_key_error("--admin-key")),
+            _ if !self.is_open() => Err(self.missing_key_error("--api-key")),
             (Role::Admin, _) if !self.anonymous.is_loopback => forbid(
                 "without --admin-key or --api-key, changing adapters and pausing work only while the server listens on loopback",
             ),
@@ -140,25 +141,26 @@ impl AccessControl {
         }
     }
 
-    fn lacks(&self, flag: &str) -> Error {
+    fn missing_key_error(&self, flag: &str) -> Error {
         let has_tenants = self.tenants.is_enabled();
         let whose = if has_tenants { "a tenant's key or the server's" } else { "the server's" };
         ErrorKind::Unauthorized.error(format!("send {whose} {flag} as `Authorization: Bearer KEY`"))
     }
 
     /// Applies `X-Lorabay-Tenant`. Only the admin learns whether a tenant exists.
-    fn act_as(&self, name: &str, holder: &KeyHolder) -> Result<Caller> {
+    fn impersonate(&self, name: &str, holder: &KeyHolder) -> Result<Caller> {
         let tenant = match holder {
-            KeyHolder::Admin => self.tenants.with_name(name).ok_or_else(|| {
+            KeyHolder::Admin => self.tenants.find_by_name(name).ok_or_else(|| {
                 ErrorKind::InvalidRequest
                     .error(format!("X-Lorabay-Tenant: there is no tenant {name:?}"))
             })?,
-            KeyHolder::Tenant(own) if own.id.0 == Some(name) => own.clone(),
+            KeyHolder::Tenant(tenant) if tenant.id.0 == Some(name) => tenant.clone(),
             _ => return Err(ErrorKind::Forbidden.error("X-Lorabay-Tenant needs the admin's key")),
         };
         Ok(Caller { tenant, has_full_view: false })
     }
 
+    /// Decides which tenant an authorized request acts as, and whose adapters it may see.
     fn caller(&self, role: Role, holder: KeyHolder) -> Caller {
         let has_tenants = self.tenants.is_enabled();
         let has_admin_keys = !self.admin_keys.is_empty();
@@ -197,7 +199,7 @@ mod tests {
         Credentials { key: key.map(Into::into), ..Credentials::default() }
     }
 
-    /// The refusals of no key, a wrong one, the API key and the admin key.
+    /// Returns the errors for no key, a wrong key, the API key and the admin key, in that order.
     fn refusals(access: &AccessControl, role: Role) -> [Option<ErrorKind>; 4] {
         [None, Some("ap"), Some("api"), Some("admin")]
             .map(|bearer| access.check(role, &with_key(bearer)).err().map(|error| error.kind))

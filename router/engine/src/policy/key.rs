@@ -1,5 +1,5 @@
-//! A key as the server holds it: only a hash, which cannot leak, and takes the same time to compare
-//! with a key of any length.
+//! API keys. The server keeps only a key's hash, which cannot leak the key, and which compares in
+//! constant time with a key of any length.
 
 use anyhow::{Result, ensure};
 use sha2::{Digest, Sha256};
@@ -9,33 +9,34 @@ use subtle::ConstantTimeEq;
 pub struct Key(String);
 
 impl Key {
-    /// `what` names it in errors.
-    pub fn new(what: &str, text: &str) -> Result<Self> {
+    /// Validates and hashes a configured key. `origin` names its flag or field in errors.
+    pub fn new(origin: &str, text: &str) -> Result<Self> {
         // A secret made from a file often ends in a line feed, which no header can carry.
         let text = text.trim();
         ensure!(
             !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_graphic()),
-            "{what} must be printable ASCII without spaces"
+            "{origin} must be printable ASCII without spaces"
         );
-        Ok(Self::offered(text))
+        Ok(Self::hash(text))
     }
 
-    pub fn from_sha256(what: &str, digits: &str) -> Result<Self> {
-        let key = Self(digits.trim().to_lowercase());
+    pub fn from_sha256(origin: &str, hex_digest: &str) -> Result<Self> {
+        let key = Self(hex_digest.trim().to_lowercase());
         ensure!(
             key.0.len() == 64 && key.0.bytes().all(|byte| byte.is_ascii_hexdigit()),
-            "{what} must have 64 hexadecimal digits"
+            "{origin} must have 64 hexadecimal digits"
         );
-        ensure!(key != Self::offered(""), "{what} is that of an empty key");
+        ensure!(key != Self::hash(""), "{origin} is that of an empty key");
         Ok(key)
     }
 
-    pub fn offered(text: &str) -> Self {
+    /// Hashes the key that a request presents.
+    pub fn hash(text: &str) -> Self {
         Self(format!("{:x}", Sha256::digest(text.trim())))
     }
 
-    /// Timing a search by this tells at most a part of a hash.
-    pub fn index(&self) -> &str {
+    /// Returns the hash for a map lookup. Timing that lookup reveals at most part of a hash.
+    pub fn digest(&self) -> &str {
         &self.0
     }
 }

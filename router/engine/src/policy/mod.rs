@@ -1,4 +1,4 @@
-//! Who may call, and how much one request may ask for.
+//! Decides who may call the server, and how much a request may ask for.
 
 mod access;
 mod concurrency;
@@ -16,14 +16,14 @@ pub struct Policy {
     pub max_body_size: usize,
     pub max_json_depth: usize,
     pub max_merged_adapters: usize,
-    /// What a stream may have ready that its client has not taken.
+    /// The most bytes that a stream may buffer for a client that does not read them.
     pub max_unread_size: usize,
-    /// What all requests together may hold for tokenising and for replies that are not streamed.
+    /// The memory that all requests together may hold for tokenization and buffered responses.
     pub max_response_memory: usize,
-    /// On LoRAX's routes.
+    /// This and `max_stop_sequences` apply on LoRAX's routes.
     pub max_best_of: usize,
     pub max_stop_sequences: usize,
-    /// Their counterparts under `/v1`.
+    /// This and `max_openai_stop_sequences` apply on OpenAI's routes.
     pub max_n: usize,
     pub max_openai_stop_sequences: usize,
 }

@@ -1,4 +1,4 @@
-//! `--tenants`: the file, which is read again whenever it changes.
+//! Reads the `--tenants` file, and reloads it whenever it changes.
 
 use super::key::Key;
 use anyhow::{Context, Result, anyhow, bail, ensure};
@@ -12,15 +12,15 @@ use std::sync::{Arc, PoisonError, RwLock};
 use std::time::{Duration, Instant};
 use tracing::{error, info};
 
-const POLL: Duration = Duration::from_secs(1);
+const POLL_INTERVAL: Duration = Duration::from_secs(1);
 const MAX_NAME_BYTES: usize = 128;
-const WEIGHTS: std::ops::RangeInclusive<f64> = 1e-3..=1e6;
+const WEIGHT_RANGE: std::ops::RangeInclusive<f64> = 1e-3..=1e6;
 
 #[derive(Clone, Default)]
 pub struct Tenants {
     file: Option<PathBuf>,
-    /// No tenant may have one of these.
-    operators_keys: Vec<Key>,
+    /// The server's own keys, which no tenant may have.
+    operator_keys: Vec<Key>,
     entries: Arc<RwLock<Entries>>,
 }
 
@@ -32,10 +32,10 @@ struct Entries {
 }
 
 impl Tenants {
-    pub(super) fn open(file: Option<PathBuf>, operators_keys: Vec<Key>) -> Result<Self> {
-        let tenants = Self { file, operators_keys, ..Self::default() };
+    pub(super) fn open(file: Option<PathBuf>, operator_keys: Vec<Key>) -> Result<Self> {
+        let tenants = Self { file, operator_keys, ..Self::default() };
         if let Some(file) = &tenants.file {
-            tenants.take_in(file, &std::fs::read(file).map_err(|error| error.to_string()))?;
+            tenants.reload(file, &std::fs::read(file).map_err(|error| error.to_string()))?;
         }
         Ok(tenants)
     }
@@ -48,53 +48,55 @@ impl Tenants {
         self.entries.read().unwrap_or_else(PoisonError::into_inner).by_id.get(&id).cloned()
     }
 
-    pub(super) fn with_name(&self, name: &str) -> Option<Arc<Tenant>> {
+    pub(super) fn find_by_name(&self, name: &str) -> Option<Arc<Tenant>> {
         let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
         entries.by_id.values().find(|tenant| tenant.id.0 == Some(name)).cloned()
     }
 
-    pub(super) fn with_key(&self, key: &Key) -> Option<Arc<Tenant>> {
-        self.entries.read().unwrap_or_else(PoisonError::into_inner).by_key.get(key.index()).cloned()
+    pub(super) fn find_by_key(&self, key: &Key) -> Option<Arc<Tenant>> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner).by_key.get(key.digest()).cloned()
     }
 
-    /// Every tenant's `adapter_dir`.
+    /// Returns every tenant's `adapter_dir`.
     pub fn adapter_dirs(&self) -> Vec<String> {
         let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
         let dirs = entries.by_id.values().filter_map(|tenant| tenant.adapter_dir.as_ref());
         dirs.map(|dir| dir.to_string_lossy().into()).collect()
     }
 
-    /// When the tenants were last replaced, if there is a file of them.
+    /// Returns when the tenants file was last loaded, if there is one.
     pub fn read_at(&self) -> Option<Instant> {
         self.entries.read().unwrap_or_else(PoisonError::into_inner).read_at
     }
 
-    /// While the file is bad, the last good one holds.
+    /// Polls the file for changes, and calls `on_removal` for each tenant that is gone. While the
+    /// file is invalid, the last valid version stays in effect.
     pub async fn watch_file(&self, on_removal: impl Fn(TenantId)) {
-        let (mount, mut known) = (BlockingPool::new(10 * POLL), None);
+        let file_threads = BlockingPool::new(10 * POLL_INTERVAL);
+        let mut last_contents = None;
         while let Some(file) = &self.file {
             let path = file.clone();
-            let read = mount.run(|| std::fs::read(path).map_err(|error| error.to_string())).await;
+            let read = file_threads.run(|| std::fs::read(path).map_err(|error| error.to_string())).await;
             let bytes = read.unwrap_or_else(|| Err("it does not answer".into()));
-            if known.as_ref() != Some(&bytes) {
-                match self.take_in(file, &bytes) {
-                    Ok(old) => {
+            if last_contents.as_ref() != Some(&bytes) {
+                match self.reload(file, &bytes) {
+                    Ok(previous) => {
                         info!("Read the tenants from {file:?}");
-                        old.by_id
+                        previous.by_id
                             .into_keys()
                             .filter(|id| self.get(*id).is_none())
                             .for_each(&on_removal);
                     }
                     Err(cause) => error!("Keeping the tenants as they were: {cause:#}"),
                 }
-                known = Some(bytes);
+                last_contents = Some(bytes);
             }
-            tokio::time::sleep(POLL).await;
+            tokio::time::sleep(POLL_INTERVAL).await;
         }
     }
 
-    /// Returns the entries that it replaces.
-    fn take_in(&self, file: &Path, bytes: &Result<Vec<u8>, String>) -> Result<Entries> {
+    /// Replaces the tenants with the file's contents, and returns the previous ones.
+    fn reload(&self, file: &Path, bytes: &Result<Vec<u8>, String>) -> Result<Entries> {
         let entries = (bytes.as_ref().map_err(|cause| anyhow!("{cause}")))
             .and_then(|bytes| self.parse(bytes))
             .with_context(|| format!("cannot read --tenants {file:?}"))?;
@@ -116,8 +118,8 @@ impl Tenants {
                 "entry {number} has the name of an earlier one"
             );
             ensure!(
-                !self.operators_keys.contains(&key)
-                    && entries.by_key.insert(key.index().into(), tenant).is_none(),
+                !self.operator_keys.contains(&key)
+                    && entries.by_key.insert(key.digest().into(), tenant).is_none(),
                 "entry {number} has the key of an earlier one, or of --api-key or --admin-key"
             );
         }
@@ -125,16 +127,16 @@ impl Tenants {
     }
 }
 
-/// Field by field, as serde's errors would quote a key that is in the wrong place.
+/// Parses a tenant field by field, as serde's errors would quote a key that is in the wrong field.
 fn parse_entry(entry: Value) -> Result<(Key, Tenant)> {
     let Value::Object(mut fields) = entry else { bail!("it must be an object") };
     let fields = &mut fields;
-    let name: String = take(fields, "name", "a string")?.context("it has no `name`")?;
+    let name: String = take_field(fields, "name", "a string")?.context("it has no `name`")?;
     ensure!(
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
         "`name` must have 1 to {MAX_NAME_BYTES} bytes, and no control characters"
     );
-    let [key, digits] = ["key", "key_sha256"].map(|name| take::<String>(fields, name, "a string"));
+    let [key, digits] = ["key", "key_sha256"].map(|name| take_field::<String>(fields, name, "a string"));
     let key = match (key?, digits?) {
         (Some(key), None) => Key::new("`key`", &key)?,
         (None, Some(digits)) => Key::from_sha256("`key_sha256`", &digits)?,
@@ -142,30 +144,30 @@ fn parse_entry(entry: Value) -> Result<(Key, Tenant)> {
     };
     let tenant = Tenant {
         id: TenantId::named(&name),
-        weight: take(fields, "weight", "a number")?,
-        max_concurrent_requests: take(fields, "max_concurrent_requests", "a whole number")?,
-        max_stored_size: take::<ByteSize>(fields, "max_stored_size", "a size such as \"20GiB\"")?
+        weight: take_field(fields, "weight", "a number")?,
+        max_concurrent_requests: take_field(fields, "max_concurrent_requests", "a whole number")?,
+        max_stored_size: take_field::<ByteSize>(fields, "max_stored_size", "a size such as \"20GiB\"")?
             .map(|size| size.as_u64()),
-        adapter_dir: take(fields, "adapter_dir", "a string")?,
+        adapter_dir: take_field(fields, "adapter_dir", "a string")?,
     };
     ensure!(
-        tenant.weight.is_none_or(|weight| WEIGHTS.contains(&weight)),
+        tenant.weight.is_none_or(|weight| WEIGHT_RANGE.contains(&weight)),
         "`weight` must be from {} to {}",
-        WEIGHTS.start(),
-        WEIGHTS.end()
+        WEIGHT_RANGE.start(),
+        WEIGHT_RANGE.end()
     );
     ensure!(
         tenant.adapter_dir.as_deref().is_none_or(Path::is_absolute),
         "`adapter_dir` must be an absolute path"
     );
-    // A misspelt quota would be no quota.
+    // A misspelt quota would otherwise be ignored.
     if let Some(unknown) = fields.keys().next() {
         bail!("{unknown:?} is not a field of a tenant");
     }
     Ok((key, tenant))
 }
 
-fn take<T: DeserializeOwned>(
+fn take_field<T: DeserializeOwned>(
     fields: &mut Map<String, Value>,
     name: &str,
     kind: &str,
@@ -179,7 +181,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Entries> {
-        Tenants::open(None, vec![Key::offered("admin")])?.parse(text.as_bytes())
+        Tenants::open(None, vec![Key::hash("admin")])?.parse(text.as_bytes())
     }
 
     #[test]
@@ -191,7 +193,7 @@ mod tests {
              {{\"name\": \"b\", \"key\": \"k\\n\", \"max_stored_size\": 7, \"weight\": null}}]\r\n"
         );
         let entries = parse(&text).unwrap();
-        let size = |key| entries.by_key[Key::offered(key).index()].max_stored_size;
+        let size = |key| entries.by_key[Key::hash(key).digest()].max_stored_size;
         assert_eq!(["abc", "k"].map(size), [Some(2048), Some(7)]);
     }
 

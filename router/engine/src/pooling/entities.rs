@@ -4,8 +4,9 @@ use super::PoolingOutput;
 use super::postprocess::{activate, argmax};
 use lorabay_types::proto::classifier::Activation;
 use serde::Serialize;
+use std::ops::Range;
 
-/// The label of what is no entity.
+/// The label of tokens that belong to no entity.
 const OUTSIDE: &str = "O";
 
 /// `start` and `end` count characters.
@@ -19,35 +20,56 @@ pub struct Entity {
     pub end: usize,
 }
 
+/// A token with its most likely label.
+struct TokenLabel<'a> {
+    label: &'a str,
+    probability: f32,
+    characters: Range<usize>,
+}
+
+impl TokenLabel<'_> {
+    /// Returns the label without its `B-` or `I-` prefix.
+    fn entity_type(&self) -> &str {
+        let label = self.label;
+        label.strip_prefix("B-").or_else(|| label.strip_prefix("I-")).unwrap_or(label)
+    }
+
+    fn continues(&self, previous: &Self) -> bool {
+        self.entity_type() == previous.entity_type() && !self.label.starts_with("B-")
+    }
+}
+
 impl PoolingOutput {
-    /// Of a token classifier's logits. There are none unless the input was a text.
+    /// Finds the entities in a token classifier's logits. Only a text input has any.
     pub fn entities(&self, labels: &[String]) -> Vec<Entity> {
-        let rows = self.values.chunks(labels.len()).zip(&self.input.offsets);
-        let tokens = rows.filter_map(|(logits, place)| {
-            let (mut probabilities, best) = (logits.to_vec(), argmax(logits));
+        let mut tokens = Vec::new();
+        for (logits, offsets) in self.values.chunks(labels.len()).zip(&self.input.offsets) {
+            let Some(characters) = offsets.clone() else { continue };
+            let best = argmax(logits);
+            let mut probabilities = logits.to_vec();
             activate(Activation::Softmax, &mut probabilities);
-            Some((&*labels[best], probabilities[best], place.clone()?))
-        });
-        let tokens = Vec::from_iter(tokens);
-        let tag = |label: &str| {
-            ["B-", "I-"]
-                .iter()
-                .find_map(|mark| label.strip_prefix(mark))
-                .unwrap_or(label)
-                .to_owned()
-        };
-        let text = Vec::from_iter(self.input.prompt.text.iter().flat_map(|text| text.chars()));
-        let groups = tokens.chunk_by(|a, b| tag(a.0) == tag(b.0) && !b.0.starts_with("B-"));
-        let entities = groups.map(|group| {
-            let (start, end) = (group[0].2.start, group[group.len() - 1].2.end);
-            Entity {
-                entity_group: tag(group[0].0),
-                score: group.iter().map(|token| token.1).sum::<f32>() / group.len() as f32,
+            let probability = probabilities[best];
+            tokens.push(TokenLabel { label: &labels[best], probability, characters });
+        }
+
+        let text: Vec<char> = self.input.prompt.text.iter().flat_map(|text| text.chars()).collect();
+        let mut entities = Vec::new();
+        for group in tokens.chunk_by(|previous, next| next.continues(previous)) {
+            let entity_type = group[0].entity_type();
+            if entity_type == OUTSIDE {
+                continue;
+            }
+            let start = group[0].characters.start;
+            let end = group[group.len() - 1].characters.end;
+            let total_probability: f32 = group.iter().map(|token| token.probability).sum();
+            entities.push(Entity {
+                entity_group: entity_type.to_owned(),
+                score: total_probability / group.len() as f32,
                 word: text.get(start..end).unwrap_or_default().iter().collect(),
                 start,
                 end,
-            }
-        });
-        entities.filter(|entity| entity.entity_group != OUTSIDE).collect()
+            });
+        }
+        entities
     }
 }

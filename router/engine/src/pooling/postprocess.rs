@@ -1,10 +1,10 @@
-//! The last arithmetic on what the shard has pooled, which a request may choose.
+//! Post-processes pooled outputs. This runs in the router, as each request may choose how.
 
 use lorabay_types::proto::Embedder;
 use lorabay_types::proto::classifier::Activation;
 use lorabay_types::proto::embedder::Similarity;
 
-/// To length 1.
+/// Scales a vector to unit length.
 pub fn l2_normalize(vector: &mut [f32]) {
     let length = dot(vector, vector).sqrt().max(1e-12);
     vector.iter_mut().for_each(|value| *value = (f64::from(*value) / length) as f32);
@@ -26,13 +26,13 @@ pub fn similarity(function: Similarity, a: &[f32], b: &[f32]) -> f32 {
     let score = match function {
         Similarity::Cosine => dot(a, b) / (dot(a, a) * dot(b, b)).sqrt().max(1e-24),
         Similarity::Dot => dot(a, b),
-        Similarity::Euclidean => -differences.map(|each| each * each).sum::<f64>().sqrt(),
+        Similarity::Euclidean => -differences.map(|d| d * d).sum::<f64>().sqrt(),
         Similarity::Manhattan => -differences.map(f64::abs).sum::<f64>(),
     };
     score as f32
 }
 
-/// From logits to probabilities.
+/// Turns logits into probabilities, in place.
 pub fn activate(activation: Activation, logits: &mut [f32]) {
     match activation {
         Activation::Identity => {}
@@ -46,7 +46,7 @@ pub fn activate(activation: Activation, logits: &mut [f32]) {
     }
 }
 
-/// The first of the highest.
+/// Returns the index of the highest value. In a tie, the first one wins.
 pub fn argmax(values: &[f32]) -> usize {
     (0..values.len()).rev().max_by(|a, b| values[*a].total_cmp(&values[*b])).unwrap_or(0)
 }

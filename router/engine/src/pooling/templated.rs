@@ -1,4 +1,5 @@
-//! Texts that go through the chat template, as the messages that sentence-transformers makes.
+//! Builds the chat messages for a model whose texts go through its chat template, the way
+//! sentence-transformers does.
 
 use super::PoolingRequest;
 use lorabay_text::{ChatMessage, Conversation};
@@ -6,14 +7,14 @@ use lorabay_types::Result;
 use lorabay_types::proto::TextSettings;
 use serde_json::{Map, Value};
 
-/// Stands for an instruction in a probe. No filter changes digits.
+/// This stands in for an instruction when probing a template. No Jinja filter changes digits.
 const PROBE: &str = "418273650912";
 
 /// What the template gets besides the texts.
 #[derive(Default)]
 pub(super) struct TemplateInputs {
     variables: Map<String, Value>,
-    /// Where an embedder scores texts: this many inputs are queries, and the rest are documents.
+    /// When an embedder scores pairs, this many inputs are queries, and the rest are documents.
     query_count: Option<usize>,
 }
 
@@ -35,7 +36,7 @@ impl TemplateInputs {
         let messages = system.into_iter().chain(texts);
         let mut variables = self.variables.clone();
         if let Some(query_count) = self.query_count {
-            // As `encode_query` and `encode_document` set it.
+            // sentence-transformers' `encode_query` and `encode_document` set this variable.
             let task = if index < query_count { "query" } else { "document" };
             variables.entry("task").or_insert(task.into());
         }
@@ -73,7 +74,7 @@ impl PoolingRequest {
         self.template.query_count = Some(count);
     }
 
-    /// Whether the template writes this variable into the text of a query that has this `prompt`.
+    /// Returns whether the template writes this variable into the text of a query that has this `prompt`.
     pub async fn template_writes(&self, variable: &str, prompt: &str) -> Result<bool> {
         let settings = self.context.tasks.text.clone().unwrap_or_default();
         let document = self.classifier().is_ok().then_some("document");

@@ -1,4 +1,4 @@
-//! Tokenises a text or a pair within a limit, which leaves the tokenizer's special tokens in place.
+//! Tokenizes a text or a pair of texts, and truncates it without cutting off the special tokens.
 
 use super::{PoolingOptions, TokenizedInput};
 use lorabay_text::trial_lengths;
@@ -12,7 +12,7 @@ use tokenizers::{Tokenizer, TruncationDirection};
 
 #[derive(Clone, Copy)]
 pub struct Truncation {
-    /// The model's limit applies too.
+    /// The model's own limit applies if it is lower.
     pub max_tokens: usize,
     pub side: TruncationSide,
 }
@@ -32,23 +32,25 @@ pub enum TruncationSide {
 
 pub struct TextEncoder<'a> {
     tokenizer: &'a Tokenizer,
-    /// In place of the tokenizer's own.
+    /// The tokenizer's normalizer, preceded by lowercasing if the model asks for it.
     normalizer: Sequence,
     limit: usize,
+    /// This is `None` if a text over the limit is rejected.
     side: Option<TruncationSide>,
     add_special_tokens: bool,
     offsets: OffsetType,
-    /// The last first text, which a query is for many documents.
-    known: Option<(Arc<str>, Words)>,
+    /// The first text of the previous pair. One query is usually paired with many documents.
+    cached_first: Option<(Arc<str>, TextTokens)>,
 }
 
 /// A text's tokens without any special ones, up to the limit.
 #[derive(Clone)]
-struct Words {
+struct TextTokens {
     kept: Encoding,
-    /// Of all that were read.
+    /// The number of tokens before truncation.
     count: usize,
-    is_whole: bool,
+    /// This is false if only a part of a long text was tokenized.
+    is_complete: bool,
 }
 
 impl<'a> TextEncoder<'a> {
@@ -73,11 +75,11 @@ impl<'a> TextEncoder<'a> {
             side: options.truncation.map(resolve_side),
             add_special_tokens: options.add_special_tokens != Some(false),
             offsets: if has_offsets { OffsetType::Char } else { OffsetType::None },
-            known: None,
+            cached_first: None,
         }
     }
 
-    /// `index` is the input's, for errors.
+    /// Tokenizes one text or a pair. `index` identifies the input in errors.
     pub fn encode(
         &mut self,
         index: usize,
@@ -85,50 +87,51 @@ impl<'a> TextEncoder<'a> {
         first: &Arc<str>,
         second: Option<&str>,
     ) -> Result<TokenizedInput> {
-        let text = [prompt, if self.is_known(first) { "" } else { first }].concat();
-        let mut words = match self.known.as_ref().filter(|_| self.is_known(first)) {
-            Some((_, words)) => words.clone(),
-            None => self.enough_words(&text)?,
+        let text = [prompt, if self.is_cached(first) { "" } else { first }].concat();
+        let mut first_tokens = match self.cached_first.as_ref().filter(|_| self.is_cached(first)) {
+            Some((_, first_tokens)) => first_tokens.clone(),
+            None => self.tokenize_up_to_limit(&text)?,
         };
-        let mut others = second.map(|text| self.enough_words(text)).transpose()?;
+        let mut second_tokens = second.map(|text| self.tokenize_up_to_limit(text)).transpose()?;
         // Where both texts are cut to half, the longer one gets the odd token.
-        if let Some((others, second)) = others.as_mut().zip(second)
+        if let Some((second_tokens, second)) = second_tokens.as_mut().zip(second)
             && self.side.is_some()
-            && words.count.min(others.count) > self.limit
+            && first_tokens.count.min(second_tokens.count) > self.limit
         {
-            *others = self.words(second)?;
-            if !words.is_whole {
-                words = self.words(&[prompt, first].concat())?;
+            *second_tokens = self.tokenize(second)?;
+            if !first_tokens.is_complete {
+                first_tokens = self.tokenize(&[prompt, first].concat())?;
             }
         }
-        self.known = second.map(|_| (first.clone(), words.clone()));
+        self.cached_first = second.map(|_| (first.clone(), first_tokens.clone()));
 
         let processor = self.tokenizer.get_post_processor().filter(|_| self.add_special_tokens);
-        let special = processor.map_or(0, |own| own.added_tokens(second.is_some()));
-        let counts = [words.count, others.as_ref().map_or(0, |others| others.count)];
-        let is_whole = words.is_whole && others.as_ref().is_none_or(|others| others.is_whole);
-        self.check(index, special + counts[0] + counts[1], is_whole)?;
+        let special = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
+        let counts = [first_tokens.count, second_tokens.as_ref().map_or(0, |second_tokens| second_tokens.count)];
+        let is_complete = first_tokens.is_complete && second_tokens.as_ref().is_none_or(|second_tokens| second_tokens.is_complete);
+        self.check_length(index, special + counts[0] + counts[1], is_complete)?;
         require!(special < self.limit, "{} tokens leave no room for a text", self.limit);
-        let [own, other] = longest_first(counts, self.limit - special);
-        let pair = others.map(|others| self.cut(others.kept, other));
-        let tokens = self.finish(self.cut(words.kept, own), pair)?;
+        let [first_len, second_len] = longest_first(counts, self.limit - special);
+        let pair = second_tokens.map(|second_tokens| self.truncate_encoding(second_tokens.kept, second_len));
+        let tokens = self.post_process(self.truncate_encoding(first_tokens.kept, first_len), pair)?;
 
-        let mut prepared = TokenizedInput {
+        let mut input = TokenizedInput {
             prompt: tokens.get_ids().to_vec().into(),
             prompt_length: self.prompt_length(prompt)?,
             pair_start: tokens.get_type_ids().iter().position(|kind| *kind > 0),
             offsets: Vec::new(),
         };
         if self.offsets == OffsetType::Char {
-            let places = tokens.get_offsets().iter().zip(tokens.get_special_tokens_mask());
-            let place = |(&(start, end), &is_special)| (is_special == 0).then_some(start..end);
-            (prepared.offsets, prepared.prompt.text) = (places.map(place).collect(), Some(text));
+            let offsets = tokens.get_offsets().iter().zip(tokens.get_special_tokens_mask());
+            let to_range = |(&(start, end), &is_special)| (is_special == 0).then_some(start..end);
+            input.offsets = offsets.map(to_range).collect();
+            input.prompt.text = Some(text);
         }
-        Ok(prepared)
+        Ok(input)
     }
 
     pub fn truncate_ids(&self, index: usize, mut ids: Vec<u32>) -> Result<TokenizedInput> {
-        self.check(index, ids.len(), true)?;
+        self.check_length(index, ids.len(), true)?;
         match self.side {
             Some(TruncationSide::Left) => drop(ids.drain(..ids.len().saturating_sub(self.limit))),
             _ => ids.truncate(self.limit),
@@ -136,12 +139,13 @@ impl<'a> TextEncoder<'a> {
         Ok(TokenizedInput { prompt: ids.into(), ..TokenizedInput::default() })
     }
 
-    fn is_known(&self, text: &Arc<str>) -> bool {
-        self.known.as_ref().is_some_and(|(known, _)| Arc::ptr_eq(known, text))
+    fn is_cached(&self, text: &Arc<str>) -> bool {
+        self.cached_first.as_ref().is_some_and(|(cached, _)| Arc::ptr_eq(cached, text))
     }
 
-    fn check(&self, index: usize, count: usize, is_whole: bool) -> Result<()> {
-        let (limit, over) = (self.limit, if is_whole { "" } else { "over " });
+    fn check_length(&self, index: usize, count: usize, is_complete: bool) -> Result<()> {
+        let limit = self.limit;
+        let over = if is_complete { "" } else { "over " };
         require!(
             count <= limit || self.side.is_some(),
             "This model's maximum context length is {limit} tokens. However, input {index} has {over}{count} tokens. To cut it, set `truncate_prompt_tokens`, or `truncate` on LoRAX's routes."
@@ -149,71 +153,72 @@ impl<'a> TextEncoder<'a> {
         Ok(())
     }
 
-    /// As sentence-transformers counts: the prompt alone, but for a special token at its end.
+    /// Counts a prompt's tokens as sentence-transformers does: alone, and without a final special token.
     fn prompt_length(&self, prompt: &str) -> Result<usize> {
         if prompt.is_empty() {
             return Ok(0);
         }
-        let tokens = self.finish(self.words(prompt)?.kept, None)?;
+        let tokens = self.post_process(self.tokenize(prompt)?.kept, None)?;
         let added = self.tokenizer.get_added_vocabulary().get_added_tokens_decoder();
         let last = tokens.get_ids().last().and_then(|id| added.get(id));
         Ok(tokens.len() - usize::from(last.is_some_and(|token| token.special)))
     }
 
-    fn enough_words(&self, text: &str) -> Result<Words> {
-        let (enough, lengths) = trial_lengths(text, self.limit);
+    /// Tokenizes only as much of a long text as it takes to exceed the limit.
+    fn tokenize_up_to_limit(&self, text: &str) -> Result<TextTokens> {
+        let (threshold, lengths) = trial_lengths(text, self.limit);
         for bytes in lengths {
             let part = match self.side {
-                // They count from the text's start.
+                // Offsets count from the start of the text.
                 Some(TruncationSide::Left) if self.offsets == OffsetType::Char => break,
                 Some(TruncationSide::Left) => &text[text.floor_char_boundary(text.len() - bytes)..],
                 _ => &text[..text.floor_char_boundary(bytes)],
             };
-            let words = self.words(part)?;
-            if words.count > enough {
-                return Ok(Words { is_whole: false, ..words });
+            let tokens = self.tokenize(part)?;
+            if tokens.count > threshold {
+                return Ok(TextTokens { is_complete: false, ..tokens });
             }
         }
-        self.words(text)
+        self.tokenize(text)
     }
 
-    fn words(&self, text: &str) -> Result<Words> {
+    fn tokenize(&self, text: &str) -> Result<TextTokens> {
         let tokenizer = self.tokenizer;
         let added = tokenizer.get_added_vocabulary();
         let mut parts = added.extract_and_normalize(Some(&self.normalizer), text);
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
-            pre_tokenizer.pre_tokenize(&mut parts).map_err(failed)?;
+            pre_tokenizer.pre_tokenize(&mut parts).map_err(tokenizer_error)?;
         }
-        parts.tokenize(|part| tokenizer.get_model().tokenize(part.get())).map_err(failed)?;
-        let all = parts.into_encoding(None, 0, self.offsets).map_err(failed)?;
-        Ok(Words { count: all.len(), kept: self.cut(all, self.limit), is_whole: true })
+        parts.tokenize(|part| tokenizer.get_model().tokenize(part.get())).map_err(tokenizer_error)?;
+        let encoding = parts.into_encoding(None, 0, self.offsets).map_err(tokenizer_error)?;
+        Ok(TextTokens { count: encoding.len(), kept: self.truncate_encoding(encoding, self.limit), is_complete: true })
     }
 
-    fn cut(&self, mut tokens: Encoding, kept: usize) -> Encoding {
+    fn truncate_encoding(&self, mut tokens: Encoding, kept: usize) -> Encoding {
         let direction = match self.side {
             Some(TruncationSide::Left) => TruncationDirection::Left,
             _ => TruncationDirection::Right,
         };
         tokens.truncate(kept, 0, direction);
-        // Of a pair, the tokenizer would combine each piece that is left over with each of the other.
+        // For a pair, the tokenizer would combine every overflowing piece with every one of the other text.
         tokens.take_overflowing();
         tokens
     }
 
-    fn finish(&self, first: Encoding, mut second: Option<Encoding>) -> Result<Encoding> {
-        second.iter_mut().for_each(|own| own.set_type_ids(vec![1; own.len()]));
-        self.tokenizer.post_process(first, second, self.add_special_tokens).map_err(failed)
+    fn post_process(&self, first: Encoding, mut second: Option<Encoding>) -> Result<Encoding> {
+        second.iter_mut().for_each(|tokens| tokens.set_type_ids(vec![1; tokens.len()]));
+        self.tokenizer.post_process(first, second, self.add_special_tokens).map_err(tokenizer_error)
     }
 }
 
-/// How many tokens each of two texts keeps, by transformers' strategy of that name.
-fn longest_first([first, second]: [usize; 2], room: usize) -> [usize; 2] {
-    let shorter = first.min(second).min(room / 2);
-    let longer = first.max(second).min(room - shorter);
+/// Returns how many tokens each of two texts keeps, by transformers' `longest_first` strategy.
+fn longest_first([first, second]: [usize; 2], budget: usize) -> [usize; 2] {
+    let shorter = first.min(second).min(budget / 2);
+    let longer = first.max(second).min(budget - shorter);
     if first > second { [longer, shorter] } else { [shorter, longer] }
 }
 
-fn failed(error: tokenizers::Error) -> Error {
+fn tokenizer_error(error: tokenizers::Error) -> Error {
     ErrorKind::InvalidRequest.error(format!("cannot tokenize the input: {error}"))
 }
 
@@ -221,9 +226,9 @@ fn failed(error: tokenizers::Error) -> Error {
 fn a_pair_is_cut_as_the_tokenizers_library_cuts_it() {
     use tokenizers::{Token, TruncationParams, truncate_encodings};
     let of_length = |n| Encoding::from_tokens(vec![Token::new(0, "a".into(), (0, 0)); n], 0);
-    for (first, second, room) in (0..900).map(|n| (n % 10, n / 10 % 10, 1 + n / 100)) {
-        let limit = TruncationParams { max_length: room, ..Default::default() };
+    for (first, second, budget) in (0..900).map(|n| (n % 10, n / 10 % 10, 1 + n / 100)) {
+        let limit = TruncationParams { max_length: budget, ..Default::default() };
         let (a, b) = truncate_encodings(of_length(first), Some(of_length(second)), &limit).unwrap();
-        assert_eq!(longest_first([first, second], room), [a.len(), b.unwrap().len()]);
+        assert_eq!(longest_first([first, second], budget), [a.len(), b.unwrap().len()]);
     }
 }

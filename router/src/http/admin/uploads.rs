@@ -14,7 +14,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-type Reply<T> = Result<Json<T>, OpenAiError>;
+type JsonResult<T> = Result<Json<T>, OpenAiError>;
 
 /// Extracts the adapter name in the route's path, which belongs to the caller's tenant.
 pub struct NameInPath(AdapterName);
@@ -103,7 +103,7 @@ pub async fn upload(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
     request: Request,
-) -> Reply<Uploaded> {
+) -> JsonResult<Uploaded> {
     run_to_completion(engine, async move |engine| {
         refuse_base_model(&engine, &name.text)?;
         engine.check_not_stopping()?;
@@ -121,7 +121,7 @@ pub async fn upload(
 pub async fn versions(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
-) -> Reply<Versions> {
+) -> JsonResult<Versions> {
     run_to_completion(engine, async move |engine| {
         let history = engine.adapters().versions(&name).await?;
         Ok(Json(Versions::new(name, history)))
@@ -136,7 +136,7 @@ pub async fn activate(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
     body: RawBody,
-) -> Reply<Versions> {
+) -> JsonResult<Versions> {
     let ActivateRequest { version } = body.deserialize().await?;
     run_to_completion(engine, async move |engine| {
         let history = engine.adapters().activate(&name, version).await?;
@@ -151,7 +151,7 @@ pub async fn activate(
 pub async fn delete(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
-) -> Reply<Deleted> {
+) -> JsonResult<Deleted> {
     run_to_completion(engine, async move |engine| {
         let (text, number) = split_version(&name.text).unzip();
         engine

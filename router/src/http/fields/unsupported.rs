@@ -108,7 +108,7 @@ const STRUCTURE: &[Rule] = &[
 
 const LOGPROBS: &[&str] = &["top_logprobs", "logprobs", "return_k_alternatives"];
 
-/// These ask for a reply that has other parts.
+/// These ask for a response that has other parts.
 const OUTPUTS: &[Rule] = &[
     fields(&["echo", "return_full_text"]).like(&["echo", "return_full_text"]),
     fields(&["logprobs", "top_logprobs", "return_k_alternatives"]).like(LOGPROBS),

@@ -4,7 +4,7 @@ use super::request::LoraxGenerateRequest;
 use super::response::{GenerateReply, ResponseOptions, StreamEvent};
 use crate::http::body::RawBody;
 use crate::http::errors::NativeError;
-use crate::http::response::{events, line, whole};
+use crate::http::response::{buffered_response, json_line, sse_response};
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::Stream;
@@ -12,55 +12,55 @@ use lorabay_engine::{Engine, GenerationStream};
 use lorabay_types::{Error, Result};
 use std::sync::Arc;
 
-type Reply = std::result::Result<Response, NativeError>;
+type HandlerResult = std::result::Result<Response, NativeError>;
 
 #[derive(Clone, Copy)]
-enum Form {
+enum ResponseShape {
     Object,
     Stream,
-    /// A stream if the body asks for one, and otherwise a list of one reply.
-    Either,
+    /// A stream if the body asks for one, and otherwise a list of one response.
+    ByRequest,
 }
 
 /// Generates text.
 #[utoipa::path(post, path = "/generate", tag = "LoRAX", request_body = LoraxGenerateRequest,
     responses((status = 200, body = GenerateReply), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
-pub async fn generate(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
-    Ok(answer(&engine, body, Form::Object).await?)
+pub async fn generate(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
+    Ok(generate_response(&engine, body, ResponseShape::Object).await?)
 }
 
 /// Generates text, with an event for each token.
 #[utoipa::path(post, path = "/generate_stream", tag = "LoRAX", request_body = LoraxGenerateRequest,
     responses((status = 200, body = StreamEvent, content_type = "text/event-stream"), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
-pub async fn generate_stream(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
-    Ok(answer(&engine, body, Form::Stream).await?)
+pub async fn generate_stream(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
+    Ok(generate_response(&engine, body, ResponseShape::Stream).await?)
 }
 
 /// As /generate_stream if `stream` is set. Otherwise as /generate, with the reply in a list.
 #[utoipa::path(post, path = "/", tag = "LoRAX", request_body = LoraxGenerateRequest,
     responses((status = 200, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
-pub async fn root(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
-    Ok(answer(&engine, body, Form::Either).await?)
+pub async fn root(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
+    Ok(generate_response(&engine, body, ResponseShape::ByRequest).await?)
 }
 
 /// SageMaker's name for /.
 #[utoipa::path(post, path = "/invocations", tag = "LoRAX", request_body = LoraxGenerateRequest,
     responses((status = 200, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
-pub async fn invocations(engine: State<Arc<Engine>>, body: RawBody) -> Reply {
+pub async fn invocations(engine: State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     root(engine, body).await
 }
 
 fn error_events(error: Error) -> Vec<String> {
-    vec![line(&NativeError::from(error))]
+    vec![json_line(&NativeError::from(error))]
 }
 
-async fn answer(engine: &Engine, body: RawBody, form: Form) -> Result<Response> {
+async fn generate_response(engine: &Engine, body: RawBody, shape: ResponseShape) -> Result<Response> {
     let parsed = body.parse(move |engine, body| {
         let request: LoraxGenerateRequest = body.deserialize()?;
-        let is_stream = match form {
-            Form::Object => false,
-            Form::Stream => true,
-            Form::Either => request.stream == Some(true),
+        let is_stream = match shape {
+            ResponseShape::Object => false,
+            ResponseShape::Stream => true,
+            ResponseShape::ByRequest => request.stream == Some(true),
         };
         request.translate(engine, body, is_stream)
     });
@@ -68,19 +68,19 @@ async fn answer(engine: &Engine, body: RawBody, form: Form) -> Result<Response> 
     let is_stream = request.stream;
     let generation = engine.generate(request).await?;
     if is_stream {
-        return Ok(events(engine, generation, error_events, |generation| {
+        return Ok(sse_response(engine, generation, error_events, |generation| {
             token_events(generation, options)
         }));
     }
-    match form {
-        Form::Either => {
-            whole(engine, generation, move |generation, outputs| {
+    match shape {
+        ResponseShape::ByRequest => {
+            buffered_response(engine, generation, move |generation, outputs| {
                 [options.response(generation, outputs)]
             })
             .await
         }
         _ => {
-            whole(engine, generation, move |generation, outputs| {
+            buffered_response(engine, generation, move |generation, outputs| {
                 options.response(generation, outputs)
             })
             .await
@@ -96,8 +96,8 @@ fn token_events(
     let state = (generation, full_text, options);
     futures_util::stream::unfold(state, async |(mut generation, mut full_text, options)| {
         let event = match generation.next().await? {
-            Ok((_, delta)) => line(&options.event(&generation, delta, &mut full_text)),
-            Err(error) => line(&NativeError::from(error)),
+            Ok((_, delta)) => json_line(&options.event(&generation, delta, &mut full_text)),
+            Err(error) => json_line(&NativeError::from(error)),
         };
         Some((event, (generation, full_text, options)))
     })

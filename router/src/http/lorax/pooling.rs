@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-type Reply = std::result::Result<Response, NativeError>;
+type HandlerResult = std::result::Result<Response, NativeError>;
 
 #[derive(Deserialize, ToSchema)]
 pub struct LoraxRequest<T> {
@@ -52,7 +52,7 @@ pub struct ParsedRequest {
 /// Embeds one text.
 #[utoipa::path(post, path = "/embed", tag = "LoRAX", request_body = LoraxRequest<String>,
     responses((status = 200, body = Embedded), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
-pub async fn embed(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+pub async fn embed(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let ParsedRequest { selector, options, texts } = body.parse(translate_one).await?;
     let pooling = engine.prepare_pooling(selector, texts.len(), options).await?;
     let postprocess = postprocessor(&engine, &pooling, None, None)?;
@@ -65,7 +65,7 @@ pub async fn embed(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
 /// For each text, its entities. A sequence classifier finds one, which is the whole text.
 #[utoipa::path(post, path = "/classify_batch", tag = "LoRAX", request_body = LoraxRequest<Vec<String>>,
     responses((status = 200, body = Vec<Vec<Entity>>), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
-pub async fn classify_batch(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+pub async fn classify_batch(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| {
         let LoraxRequest::<Vec<String>> { inputs, parameters } = body.deserialize()?;
         translate(engine, &body, inputs, parameters)

@@ -1,8 +1,8 @@
-//! What LoRAX's clients send.
+//! Translates LoRAX's generation request.
 
 use super::response::ResponseOptions;
 use crate::http::body::Body;
-use crate::http::response_format::{ResponseFormat, at_most_one, schema_or_its_text};
+use crate::http::response_format::{ResponseFormat, at_most_one, json_schema_grammar};
 use crate::http::selection::{hub_token, select_adapter};
 use lorabay_engine::{
     AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Policy, Prompt,
@@ -75,7 +75,7 @@ enum InferenceClientGrammar {
 impl InferenceClientGrammar {
     fn grammar(self, policy: &Policy) -> Result<Grammar> {
         match self {
-            Self::Json(schema) | Self::JsonSchema { schema } => schema_or_its_text(schema, policy),
+            Self::Json(schema) | Self::JsonSchema { schema } => json_schema_grammar(schema, policy),
             Self::Regex(regex) => Ok(Grammar::Regex(regex)),
         }
     }
@@ -88,11 +88,12 @@ impl LoraxGenerateRequest {
         body: Body,
         is_stream: bool,
     ) -> Result<(GenerateRequest, ResponseOptions)> {
-        let (inputs, parameters) = (self.inputs, self.parameters.unwrap_or_default());
+        let inputs = self.inputs;
+        let parameters = self.parameters.unwrap_or_default();
         require!(!inputs.is_empty(), "`inputs` cannot be empty");
         parameters.check(engine, is_stream)?;
         let prefill = parameters.decoder_input_details == Some(true);
-        let shown = ResponseOptions {
+        let options = ResponseOptions {
             prefix: if parameters.return_full_text == Some(true) {
                 inputs.clone()
             } else {
@@ -100,12 +101,12 @@ impl LoraxGenerateRequest {
             },
             details: prefill || parameters.details == Some(true),
             prefill,
-            alternatives: parameters.return_k_alternatives.is_some(),
+            top_logprobs: parameters.return_k_alternatives.is_some(),
         };
-        let samples = parameters.best_of.unwrap_or(1);
-        let is_scored = shown.details || is_stream || samples > 1;
-        let generation = GenerateRequest {
-            sampling_params: parameters.sampling(),
+        let n = parameters.best_of.unwrap_or(1);
+        let needs_logprobs = options.details || is_stream || n > 1;
+        let request = GenerateRequest {
+            sampling_params: parameters.sampling_params(),
             selector: AdapterSelector {
                 tenant: body.tenant.clone(),
                 choice: select_adapter(engine, parameters.adapter_id, parameters.merged_adapters)?,
@@ -117,7 +118,7 @@ impl LoraxGenerateRequest {
                 add_special_tokens: true,
                 truncate: parameters.truncate,
             },
-            n: samples,
+            n,
             seed: parameters.seed,
             logit_bias: LogitBias::default(),
             prediction: String::new(),
@@ -134,7 +135,7 @@ impl LoraxGenerateRequest {
             },
             skip_special_tokens: true,
             logprobs_params: LogprobsParams {
-                mode: if is_scored { Mode::Processed } else { Mode::None }.into(),
+                mode: if needs_logprobs { Mode::Processed } else { Mode::None }.into(),
                 prompt_logprobs: prefill,
                 num_top_logprobs: parameters.return_k_alternatives.unwrap_or(0),
                 returns_sampling_mask: false,
@@ -143,14 +144,14 @@ impl LoraxGenerateRequest {
                 parameters.response_format.and_then(ResponseFormat::grammar),
                 parameters
                     .grammar
-                    .map(|given| given.grammar(&engine.config().policy))
+                    .map(|grammar| grammar.grammar(&engine.config().policy))
                     .transpose()?,
             ])?,
             cache_salt: None,
             stream: is_stream,
             ..GenerateRequest::default()
         };
-        Ok((generation, shown))
+        Ok((request, options))
     }
 }
 
@@ -176,27 +177,28 @@ impl Parameters {
                 (1..=max_best_of).contains(&best_of),
                 "`best_of` must be from 1 to {max_best_of} (--max-best-of)"
             );
-            require!(self.samples(), "`best_of` above 1 needs sampling, such as `do_sample`");
+            require!(self.is_sampling(), "`best_of` above 1 needs sampling, such as `do_sample`");
             require!(self.seed.is_none(), "`best_of` above 1 cannot have a `seed`");
             require!(!is_stream, "`best_of` above 1 is not supported when streaming");
         }
         Ok(())
     }
 
-    fn samples(&self) -> bool {
-        let with_candidates = self.best_of.is_some_and(|best_of| best_of > 1);
-        let is_on = |value: f32| value != 1.0 || with_candidates;
+    /// Returns whether the request samples rather than decodes greedily, by LoRAX's rules.
+    fn is_sampling(&self) -> bool {
+        let has_best_of = self.best_of.is_some_and(|best_of| best_of > 1);
+        let is_on = |value: f32| value != 1.0 || has_best_of;
         self.do_sample == Some(true)
             || self.temperature.is_some_and(|value| value != 0.0 && is_on(value))
             || self.top_k.is_some()
             || [self.top_p, self.typical_p].into_iter().flatten().any(is_on)
     }
 
-    fn sampling(&self) -> SamplingParams {
+    fn sampling_params(&self) -> SamplingParams {
         let unless_one = |value: Option<f32>| value.filter(|value| *value != 1.0);
         let temperature = self.temperature.filter(|value| *value != 0.0).unwrap_or(1.0);
         SamplingParams {
-            temperature: if self.samples() { temperature } else { 0.0 },
+            temperature: if self.is_sampling() { temperature } else { 0.0 },
             top_k: self.top_k,
             top_p: unless_one(self.top_p),
             typical_p: unless_one(self.typical_p),

@@ -1,4 +1,4 @@
-//! What LoRAX's clients get.
+//! Builds LoRAX's generation responses and stream events.
 
 use crate::http::response::Provenance;
 use lorabay_engine::{
@@ -89,13 +89,13 @@ struct OutputToken {
     alternative_tokens: Option<Vec<ScoredToken>>,
 }
 
-/// What the request asked to see.
+/// The parts that a request wants in its response.
 pub struct ResponseOptions {
-    /// Comes before the generated text.
+    /// The text that precedes the generated text, which is the prompt for `return_full_text`.
     pub prefix: String,
     pub details: bool,
     pub prefill: bool,
-    pub alternatives: bool,
+    pub top_logprobs: bool,
 }
 
 impl ResponseOptions {
@@ -105,11 +105,11 @@ impl ResponseOptions {
         mut outputs: Vec<Vec<Delta>>,
     ) -> GenerateReply {
         let order = rank_by_mean_logprob(&outputs).into_iter();
-        let mut others: Vec<_> = order
+        let mut candidates: Vec<_> = order
             .map(|index| self.candidate(&generation.sequences[index], take(&mut outputs[index])))
             .collect();
-        let Candidate { generated_text, output } = others.remove(0);
-        let best_of_sequences = (!others.is_empty()).then_some(others);
+        let Candidate { generated_text, output } = candidates.remove(0);
+        let best_of_sequences = (!candidates.is_empty()).then_some(candidates);
         let skipped_tokens = output.tokens.iter().filter(|token| token.skipped).count();
         let details = Details { output, skipped_tokens, best_of_sequences };
         GenerateReply {
@@ -119,7 +119,7 @@ impl ResponseOptions {
         }
     }
 
-    /// `text` gathers the output.
+    /// Builds the event for one token. `text` accumulates the output for the last event.
     pub fn event(
         &self,
         generation: &GenerationStream,
@@ -134,13 +134,13 @@ impl ResponseOptions {
             details: delta
                 .finish_reason
                 .filter(|_| self.details)
-                .map(|finish| summary(sequence, finish)),
+                .map(|finish_reason| summary(sequence, finish_reason)),
             token: self.token(delta),
         }
     }
 
     fn candidate(&self, sequence: &Sequence, deltas: Vec<Delta>) -> Candidate {
-        let finish =
+        let finish_reason =
             deltas.last().and_then(|delta| delta.finish_reason).unwrap_or(FinishReason::Length);
         let prefill = self.prefill.then(|| sequence.prompt_tokens());
         Candidate {
@@ -148,34 +148,34 @@ impl ResponseOptions {
                 .iter()
                 .fold(self.prefix.clone(), |text, delta| text + &delta.text),
             output: OutputDetails {
-                summary: summary(sequence, finish),
-                prefill: prefill.into_iter().flatten().map(scored).collect(),
+                summary: summary(sequence, finish_reason),
+                prefill: prefill.into_iter().flatten().map(scored_token).collect(),
                 tokens: deltas.into_iter().map(|delta| self.token(delta)).collect(),
             },
         }
     }
 
     fn token(&self, Delta { mut token, is_accepted_draft, text, .. }: Delta) -> OutputToken {
-        let alternatives = take(&mut token.top_logprobs).into_iter().map(scored);
+        let top_logprobs = take(&mut token.top_logprobs).into_iter().map(scored_token);
         if !token.special {
             token.text = text;
         }
         OutputToken {
             special: token.special,
             skipped: is_accepted_draft,
-            alternative_tokens: self.alternatives.then(|| alternatives.collect()),
-            token: scored(token),
+            alternative_tokens: self.top_logprobs.then(|| top_logprobs.collect()),
+            token: scored_token(token),
         }
     }
 }
 
-fn scored(DecodedToken { id, text, logprob, .. }: DecodedToken) -> ScoredToken {
+fn scored_token(DecodedToken { id, text, logprob, .. }: DecodedToken) -> ScoredToken {
     ScoredToken { id, text, logprob }
 }
 
-fn summary(sequence: &Sequence, finish: FinishReason) -> Summary {
+fn summary(sequence: &Sequence, finish_reason: FinishReason) -> Summary {
     Summary {
-        finish_reason: match finish {
+        finish_reason: match finish_reason {
             FinishReason::Eos if !sequence.has_reached_max_tokens() => LoraxFinishReason::EosToken,
             FinishReason::Stop if !sequence.has_reached_max_tokens() => {
                 LoraxFinishReason::StopSequence

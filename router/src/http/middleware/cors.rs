@@ -1,4 +1,4 @@
-//! Which web pages of other origins may call the server.
+//! Configures which web pages of other origins may call the server.
 
 use anyhow::{Context, Result, ensure};
 use axum::http::{HeaderName, HeaderValue, Method};
@@ -16,12 +16,14 @@ pub struct CorsConfig {
 }
 
 impl CorsConfig {
-    /// Those that `--cors-allow-origin` lists. Its default of `*` does not open a keyless server.
+    /// Returns the origins that `--cors-allow-origin` lists explicitly. The flag's default of `*`
+    /// does not open a keyless server.
     pub fn listed_origins(&self) -> Vec<String> {
         self.origins.iter().map(|origin| origin.trim().into()).collect()
     }
 
-    /// `None` without any flag. Otherwise the defaults are LoRAX's, and a header for the key.
+    /// Builds the layer, or returns `None` if no flag is set. The defaults are LoRAX's, plus the
+    /// `Authorization` header.
     pub fn layer(&self) -> Result<Option<CorsLayer>> {
         if *self == Self::default() {
             return Ok(None);
@@ -29,8 +31,8 @@ impl CorsConfig {
         let origins = self.list::<HeaderValue>("--cors-allow-origin", &self.origins, &["*"])?;
         let methods =
             self.list::<Method>("--cors-allow-method", &self.methods, &["GET", "POST"])?;
-        let usual = ["content-type", "authorization"];
-        let headers = self.list::<HeaderName>("--cors-allow-header", &self.headers, &usual)?;
+        let default_headers = ["content-type", "authorization"];
+        let headers = self.list::<HeaderName>("--cors-allow-header", &self.headers, &default_headers)?;
         let exposed =
             self.list::<HeaderName>("--cors-expose-header", &self.exposed_headers, &[])?;
         let layer = CorsLayer::new()
@@ -43,7 +45,7 @@ impl CorsConfig {
         Ok(Some(layer))
     }
 
-    /// `None` stands for `*`.
+    /// Parses a flag's values. It returns `None` for `*`.
     fn list<T>(&self, flag: &str, given: &[String], default: &[&str]) -> Result<Option<Vec<T>>>
     where
         T: FromStr<Err: std::error::Error + Send + Sync + 'static>,

@@ -1,4 +1,4 @@
-//! Reads to its end a body that no handler wants. Otherwise the connection would close under a
+//! Drains a request body that no handler has read. Otherwise the connection would close under a
 //! client that is still sending, or that means to use it again.
 
 use axum::body::{Body, BodyDataStream, HttpBody};
@@ -13,17 +13,18 @@ pub async fn drain_on_drop(request: Request) -> Request {
         if body.is_end_stream() {
             return body;
         }
-        Body::from_stream(stream::unfold(Rest(Some(body.into_data_stream())), async |mut rest| {
-            let chunk = rest.0.as_mut()?.next().await;
-            rest.0.take_if(|_| chunk.is_none());
-            Some((chunk?, rest))
+        Body::from_stream(stream::unfold(UnreadBody(Some(body.into_data_stream())), async |mut unread| {
+            let chunk = unread.0.as_mut()?.next().await;
+            unread.0.take_if(|_| chunk.is_none());
+            Some((chunk?, unread))
         }))
     })
 }
 
-struct Rest(Option<BodyDataStream>);
+/// The unread part of a body, which is drained in the background when this is dropped.
+struct UnreadBody(Option<BodyDataStream>);
 
-impl Drop for Rest {
+impl Drop for UnreadBody {
     fn drop(&mut self) {
         if let Some(chunks) = self.0.take() {
             tokio::spawn(tokio::time::timeout(TIMEOUT, chunks.try_for_each(async |_| Ok(()))));

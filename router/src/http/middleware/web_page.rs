@@ -16,7 +16,7 @@ pub enum WebPage {
 }
 
 impl WebPage {
-    /// `None` if the request is not a browser's.
+    /// Returns the sending page, or `None` if the request does not come from a browser.
     pub fn from_request<Body>(request: &Request<Body>) -> Option<Self> {
         let headers = request.headers();
         let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
@@ -55,14 +55,14 @@ impl WebPage {
 
     fn belongs_to(&self, origin: &str) -> bool {
         match self {
-            Self::Origin(own) => own == origin,
+            Self::Origin(page_origin) => page_origin == origin,
             // `Host` has no scheme, and proxies often drop its port.
-            Self::Host(own) => host_of(own).is_some_and(|own| Some(own) == host_of(origin)),
+            Self::Host(name) => host_of(name).is_some_and(|host| Some(host) == host_of(origin)),
         }
     }
 }
 
-/// The host of an origin or of a `Host` header, in lower case.
+/// Returns the host of an origin or of a `Host` header, in lower case.
 fn host_of(name: &str) -> Option<String> {
     Some(name.parse::<Uri>().ok()?.host()?.to_ascii_lowercase())
 }

@@ -1,9 +1,9 @@
 //! `/v1/chat/completions`.
 
-use super::logprobs::{ChatLogprobs, name_by_id};
+use super::logprobs::{ChatLogprobs, show_as_id};
 use super::messages::Chat;
-use super::options::{Shared, Task};
-use super::response::{Choices, Extras, Reply, ResponseOptions};
+use super::options::{Shared, RouteParams};
+use super::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
@@ -126,7 +126,7 @@ pub async fn chat(
     Ok(options.send(&engine, generation, choices).await?)
 }
 
-fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOptions, Answers)> {
+fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOptions, ChatChoices)> {
     let request: ChatRequest = body.deserialize().map_err(|error| {
         Shared::error_in(&body).or_else(|| body.error_in::<Chat>()).unwrap_or(error)
     })?;
@@ -144,14 +144,14 @@ fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOp
 
     let logprobs = has_logprobs.then_some(num_top_logprobs);
     let names_a_function = request.chat.names_a_function();
-    let task =
-        Task { prompts: vec![request.chat.prompt()?], max_tokens, logprobs, has_only_ids: false };
-    let (mut generate_request, mut options) = request.shared.translate(engine, body, task)?;
+    let params =
+        RouteParams { prompts: vec![request.chat.prompt()?], max_tokens, logprobs, returns_only_ids: false };
+    let (mut generate_request, mut options) = request.shared.translate(engine, body, params)?;
     options.has_prediction = request.prediction.is_some();
     generate_request.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
-    let choices = Answers {
+    let choices = ChatChoices {
         logprobs,
-        names_by_id: options.names_by_id,
+        tokens_as_ids: options.tokens_as_ids,
         names_a_function,
         shows_reasoning,
         is_stream: options.is_stream,
@@ -159,18 +159,19 @@ fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOp
     Ok((generate_request, options, choices))
 }
 
-struct Answers {
+struct ChatChoices {
     logprobs: Option<u32>,
-    names_by_id: bool,
+    tokens_as_ids: bool,
     names_a_function: bool,
     shows_reasoning: bool,
     is_stream: bool,
 }
 
-impl Choices for Answers {
+impl ChoiceBuilder for ChatChoices {
     type Choice = ChatChoice;
     const ID_PREFIX: &str = "chatcmpl";
-    const OBJECTS: [&str; 2] = ["chat.completion", "chat.completion.chunk"];
+    const OBJECT: &str = "chat.completion";
+    const CHUNK_OBJECT: &str = "chat.completion.chunk";
     const IS_CHAT: bool = true;
 
     fn choice(
@@ -180,34 +181,37 @@ impl Choices for Answers {
         deltas: Vec<Delta>,
         extras: Extras,
     ) -> ChatChoice {
-        let (reader, is_start) = (&sequence.parser, sequence.num_generated_tokens == deltas.len());
+        let parser = &sequence.parser;
+        let is_first_chunk = sequence.num_generated_tokens == deltas.len();
         let finish_reason =
             deltas.last().and_then(|delta| delta.finish_reason).map(|finish| match finish {
                 FinishReason::Length => "length",
                 // As at OpenAI, a call that the request named ends with `stop`.
-                FinishReason::Eos if reader.has_tool_calls() && !self.names_a_function => {
+                FinishReason::Eos if parser.has_tool_calls() && !self.names_a_function => {
                     "tool_calls"
                 }
                 _ => "stop",
             });
-        let (mut reasoning, mut text, mut calls, mut tokens) =
-            <(String, String, Vec<_>, Vec<_>)>::default();
+        let mut reasoning = String::new();
+        let mut text = String::new();
+        let mut calls = Vec::new();
+        let mut tokens = Vec::new();
         for delta in deltas {
             reasoning += &delta.reasoning;
             text += &delta.text;
             calls.extend(delta.tool_calls);
             tokens.push(delta.token);
         }
-        if self.names_by_id {
-            tokens.iter_mut().for_each(name_by_id);
+        if self.tokens_as_ids {
+            tokens.iter_mut().for_each(show_as_id);
         }
         let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
-        let has_answer = !text.is_empty() || !(reader.has_tool_calls() || reader.is_in_reasoning());
+        let has_content = !text.is_empty() || !(parser.has_tool_calls() || parser.is_in_reasoning());
         let answer = Answer {
-            role: is_start.then_some("assistant"),
-            content: has_answer.then_some(text),
+            role: is_first_chunk.then_some("assistant"),
+            content: has_content.then_some(text),
             reasoning: (self.shows_reasoning && !reasoning.is_empty()).then_some(reasoning),
-            tool_calls: self.calls(calls),
+            tool_calls: self.tool_calls(calls),
         };
         let (message, delta) =
             if self.is_stream { (None, Some(answer)) } else { (Some(answer), None) };
@@ -215,8 +219,9 @@ impl Choices for Answers {
     }
 }
 
-impl Answers {
-    fn calls(&self, parts: Vec<ToolCallDelta>) -> Vec<ToolCall> {
+impl ChatChoices {
+    /// Joins consecutive deltas of one tool call.
+    fn tool_calls(&self, parts: Vec<ToolCallDelta>) -> Vec<ToolCall> {
         let mut calls: Vec<ToolCall> = Vec::new();
         for ToolCallDelta { index, name, arguments } in parts {
             match calls.last_mut().filter(|_| name.is_none()) {

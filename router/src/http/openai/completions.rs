@@ -1,8 +1,8 @@
 //! `/v1/completions`.
 
-use super::logprobs::{CompletionLogprobs, name_by_id};
-use super::options::{Shared, Task};
-use super::response::{Choices, Extras, Reply, ResponseOptions};
+use super::logprobs::{CompletionLogprobs, show_as_id};
+use super::options::{Shared, RouteParams};
+use super::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
@@ -73,7 +73,7 @@ pub async fn completions(
 fn translate(
     engine: &Engine,
     body: Body,
-) -> Result<(GenerateRequest, ResponseOptions, Completions)> {
+) -> Result<(GenerateRequest, ResponseOptions, CompletionChoices)> {
     let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } =
         body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
     let is_default_max_tokens = max_tokens.is_none();
@@ -86,8 +86,8 @@ fn translate(
         Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
         Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
     };
-    let task = Task { prompts, max_tokens: Some(max_tokens.max(1)), logprobs, has_only_ids: false };
-    let (mut request, options) = shared.translate(engine, body, task)?;
+    let params = RouteParams { prompts, max_tokens: Some(max_tokens.max(1)), logprobs, returns_only_ids: false };
+    let (mut request, options) = shared.translate(engine, body, params)?;
     request.clamp_max_new_tokens = is_default_max_tokens;
     request.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
 
@@ -101,9 +101,9 @@ fn translate(
             request.logprobs_params.mode = Mode::Raw.into();
         }
     }
-    let choices = Completions {
+    let choices = CompletionChoices {
         logprobs,
-        names_by_id: options.names_by_id,
+        tokens_as_ids: options.tokens_as_ids,
         echo,
         prompt_only: max_tokens == 0,
         offsets: HashMap::new(),
@@ -111,20 +111,21 @@ fn translate(
     Ok((request, options, choices))
 }
 
-struct Completions {
+struct CompletionChoices {
     logprobs: Option<u32>,
-    names_by_id: bool,
+    tokens_as_ids: bool,
     echo: bool,
-    /// `max_tokens: 0`. The one token that the shard samples is dropped.
+    /// This is set for `max_tokens: 0`. The one token that the shard samples is dropped.
     prompt_only: bool,
     /// For each choice, the characters of its tokens so far.
     offsets: HashMap<usize, usize>,
 }
 
-impl Choices for Completions {
+impl ChoiceBuilder for CompletionChoices {
     type Choice = CompletionChoice;
     const ID_PREFIX: &str = "cmpl";
-    const OBJECTS: [&str; 2] = ["text_completion"; 2];
+    const OBJECT: &str = "text_completion";
+    const CHUNK_OBJECT: &str = "text_completion";
     const IS_CHAT: bool = false;
 
     fn choice(
@@ -134,7 +135,8 @@ impl Choices for Completions {
         deltas: Vec<Delta>,
         extras: Extras,
     ) -> CompletionChoice {
-        let (mut text, mut tokens) = (String::new(), Vec::<DecodedToken>::new());
+        let mut text = String::new();
+        let mut tokens: Vec<DecodedToken> = Vec::new();
         if self.echo && sequence.num_generated_tokens == deltas.len() {
             tokens.extend(sequence.prompt_tokens());
             let decoded = || tokens.iter().map(|token| &*token.text).collect();
@@ -148,8 +150,8 @@ impl Choices for Completions {
             text += &delta.text;
             tokens.push(delta.token);
         }
-        if self.names_by_id {
-            tokens.iter_mut().for_each(name_by_id);
+        if self.tokens_as_ids {
+            tokens.iter_mut().for_each(show_as_id);
         }
         let offset = self.offsets.entry(index).or_default();
         let logprobs = self.logprobs.map(|count| CompletionLogprobs::new(tokens, count, offset));

@@ -74,7 +74,7 @@ pub async fn embeddings(
         }
     };
     let inputs = resolved.with_prompt(inputs)?;
-    let response = resolved.answer(&engine, inputs, move |envelope, outputs| {
+    let response = resolved.run_and_respond(&engine, inputs, move |envelope, outputs| {
         let vectors = outputs.into_iter().map(|output| postprocess(output.values));
         List { envelope, data: vectors.enumerate().map(embedding).collect() }
     });

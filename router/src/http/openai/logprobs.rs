@@ -1,5 +1,5 @@
-//! The three shapes of log-probabilities: of completions, of chat, and vLLM's of a prompt. A reply
-//! may have a million, so they take over the tokens' strings and build no JSON values.
+//! The three formats of logprobs: completions, chat, and vLLM's `prompt_logprobs`. A response may
+//! have a million of them, so these types take over the tokens' strings and build no JSON values.
 
 use lorabay_engine::{DecodedToken, Sequence};
 use serde::{Serialize, Serializer};
@@ -7,16 +7,16 @@ use std::mem::take;
 use utoipa::ToSchema;
 
 /// JSON has no minus infinity.
-const LOWEST: f32 = -9999.0;
+const MIN_LOGPROB: f32 = -9999.0;
 
-/// `return_tokens_as_token_ids`, which keeps apart tokens that read the same.
-pub fn name_by_id(token: &mut DecodedToken) {
+/// Applies `return_tokens_as_token_ids`, which tells apart tokens that have the same text.
+pub fn show_as_id(token: &mut DecodedToken) {
     token.set_text(format!("token_id:{}", token.id));
-    token.top_logprobs.iter_mut().for_each(name_by_id);
+    token.top_logprobs.iter_mut().for_each(show_as_id);
 }
 
 pub fn logprob(token: &DecodedToken) -> f32 {
-    token.logprob.map_or(LOWEST, |logprob| logprob.max(LOWEST))
+    token.logprob.map_or(MIN_LOGPROB, |logprob| logprob.max(MIN_LOGPROB))
 }
 
 pub fn take_top_logprobs(
@@ -26,7 +26,7 @@ pub fn take_top_logprobs(
     take(&mut token.top_logprobs).into_iter().take(count as usize)
 }
 
-/// A JSON object.
+/// Serializes as a JSON object, with its entries in order.
 pub struct Entries<K, V>(Vec<(K, V)>);
 
 impl<K: Serialize, V: Serialize> Serialize for Entries<K, V> {
@@ -46,26 +46,26 @@ pub struct CompletionLogprobs {
 }
 
 impl CompletionLogprobs {
-    /// `offset` counts the characters of the tokens so far.
+    /// Lists the tokens' logprobs, and advances `offset` by the characters of their text.
     pub fn new(tokens: Vec<DecodedToken>, count: u32, offset: &mut usize) -> Self {
         let mut lists = Self::default();
         for mut token in tokens {
-            // All as f64, since lm-eval compares a token's value with these for equality.
-            let own = token.logprob.map(|_| f64::from(logprob(&token)));
-            let top = own.map(|own| {
-                // Where tokens read the same, the actual one wins, and then the likeliest.
+            // All values are f64, since lm-eval compares a token's value with these for equality.
+            let token_logprob = token.logprob.map(|_| f64::from(logprob(&token)));
+            let top = token_logprob.map(|token_logprob| {
+                // Among tokens with the same text, the sampled one wins, and then the most likely.
                 let mut top = Vec::with_capacity(count as usize + 1);
-                let others = take_top_logprobs(&mut token, count);
-                let others = others.map(|other| (logprob(&other).into(), other.text));
-                for (value, text) in others.chain([(own, token.text.clone())]) {
-                    if top.iter().all(|(known, _)| *known != text) {
-                        let value = if text == token.text { own } else { value };
+                let top_tokens = take_top_logprobs(&mut token, count);
+                let top_tokens = top_tokens.map(|top_token| (logprob(&top_token).into(), top_token.text));
+                for (value, text) in top_tokens.chain([(token_logprob, token.text.clone())]) {
+                    if top.iter().all(|(listed_text, _)| *listed_text != text) {
+                        let value = if text == token.text { token_logprob } else { value };
                         top.push((text, value));
                     }
                 }
                 Entries(top)
             });
-            lists.token_logprobs.push(own);
+            lists.token_logprobs.push(token_logprob);
             lists.top_logprobs.push(top);
             lists.text_offset.push(*offset);
             *offset += token.text.chars().count();
@@ -118,7 +118,7 @@ pub struct PromptLogprob {
     decoded_token: String,
 }
 
-/// For each token but the first, the likeliest and the actual one by their ids.
+/// For each prompt token but the first: the most likely tokens and the actual one, by id.
 pub type PromptLogprobs = Vec<Option<Entries<u32, PromptLogprob>>>;
 
 pub fn prompt_logprobs(sequence: &Sequence, count: u32) -> PromptLogprobs {
@@ -126,7 +126,7 @@ pub fn prompt_logprobs(sequence: &Sequence, count: u32) -> PromptLogprobs {
         let logprob = logprob(&token).into();
         (token.id, PromptLogprob { logprob, rank: token.rank, decoded_token: token.text })
     };
-    let candidates = |mut token: DecodedToken| {
+    let entries_of = |mut token: DecodedToken| {
         token.logprob?;
         let mut entries = Vec::with_capacity(count as usize + 1);
         entries.extend(take_top_logprobs(&mut token, count).map(entry));
@@ -135,5 +135,5 @@ pub fn prompt_logprobs(sequence: &Sequence, count: u32) -> PromptLogprobs {
         }
         Some(Entries(entries))
     };
-    sequence.prompt_tokens().map(candidates).collect()
+    sequence.prompt_tokens().map(entries_of).collect()
 }

@@ -1,4 +1,4 @@
-//! A chat's messages, as OpenAI's clients send them.
+//! Translates a chat's messages into the conversation that its template gets.
 
 use super::tools::{Tool, ToolChoice, tools};
 use crate::http::body::deserialize_item;
@@ -93,32 +93,34 @@ struct EarlierFunction {
 }
 
 impl Content {
-    /// It has an [`IMAGE_PLACEHOLDER`] for each URL that it adds to `images`.
+    /// Joins the parts into one text. Each image adds its URL to `images`, and an
+    /// [`IMAGE_PLACEHOLDER`] to the text.
     fn text(self, images: &mut Vec<String>) -> Result<String> {
         let parts = match self {
             Content::Text(text) => return Ok(text),
             Content::Parts(parts) => parts,
         };
-        let lacks =
+        let missing =
             |field| ErrorKind::InvalidRequest.error(format!("a content part has no `{field}`"));
-        let (mut whole, mut separator) = (String::new(), "");
+        let mut joined = String::new();
+        let mut separator = "";
         for ContentPart { r#type, text, refusal, image_url } in parts {
             if r#type == "image_url" {
                 let (ImageUrl::Object { url } | ImageUrl::Text(url)) =
-                    image_url.ok_or_else(|| lacks("image_url"))?;
+                    image_url.ok_or_else(|| missing("image_url"))?;
                 images.push(url);
-                whole.push(IMAGE_PLACEHOLDER);
+                joined.push(IMAGE_PLACEHOLDER);
                 separator = "";
             } else {
                 require!(
                     matches!(&*r#type, "text" | "refusal"),
                     "content of type {type:?} is not supported"
                 );
-                whole.extend([separator, &text.or(refusal).ok_or_else(|| lacks("text"))?]);
+                joined.extend([separator, &text.or(refusal).ok_or_else(|| missing("text"))?]);
                 separator = "\n";
             }
         }
-        Ok(whole)
+        Ok(joined)
     }
 }
 
@@ -131,30 +133,30 @@ impl Chat {
         self.conversation(true).map(Prompt::Chat)
     }
 
-    /// Unless the request says otherwise, it ends by opening a reply only if it `awaits_reply`.
-    pub fn conversation(self, awaits_reply: bool) -> Result<Arc<Conversation>> {
+    /// Builds the conversation. `expects_response` is the default of `add_generation_prompt`.
+    pub fn conversation(self, expects_response: bool) -> Result<Arc<Conversation>> {
         let is_parallel = self.parallel_tool_calls != Some(false);
         let tools = tools(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
-        let mut variables = self.chat_template_kwargs.unwrap_or_default();
-        variables.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
+        let mut template_kwargs = self.chat_template_kwargs.unwrap_or_default();
+        template_kwargs.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
         let effort = self.reasoning.and_then(|reasoning| reasoning.effort);
         if let Some(effort) = effort.or(self.reasoning_effort) {
             // Granite's template knows it by the second name.
-            let given = variables.get("enable_thinking").cloned();
-            let thinks = given.unwrap_or((effort != "none").into());
+            let requested = template_kwargs.get("enable_thinking").cloned();
+            let enable_thinking = requested.unwrap_or((effort != "none").into());
             for name in ["enable_thinking", "thinking"] {
-                variables.entry(name).or_insert(thinks.clone());
+                template_kwargs.entry(name).or_insert(enable_thinking.clone());
             }
-            variables.entry("reasoning_effort").or_insert(effort.into());
+            template_kwargs.entry("reasoning_effort").or_insert(effort.into());
         }
         let continue_final_message = self.continue_final_message == Some(true);
         let mut images = Vec::new();
-        let messages = self.messages.into_iter().enumerate().map(|each| message(each, &mut images));
+        let messages = self.messages.into_iter().enumerate().map(|(index, fields)| message(index, fields, &mut images));
         let messages = messages.collect::<Result<Vec<_>>>()?;
-        let marks: usize =
-            messages.iter().map(|each| each.text().matches(IMAGE_PLACEHOLDER).count()).sum();
+        let num_placeholders: usize =
+            messages.iter().map(|message| message.text().matches(IMAGE_PLACEHOLDER).count()).sum();
         require!(
-            images.is_empty() || marks == images.len(),
+            images.is_empty() || num_placeholders == images.len(),
             "a chat with images cannot have the noncharacter U+FDD1 in its text"
         );
         Ok(Arc::new(Conversation {
@@ -164,20 +166,22 @@ impl Chat {
             tools,
             add_generation_prompt: self
                 .add_generation_prompt
-                .unwrap_or(awaits_reply && !continue_final_message),
+                .unwrap_or(expects_response && !continue_final_message),
             continue_final_message,
             has_thinking_budget: self.thinking_token_budget.is_some_and(|budget| budget != -1),
-            template_kwargs: variables,
+            template_kwargs,
             ..Conversation::default()
         }))
     }
 }
 
+/// Normalizes a message into the form that chat templates expect, and collects its images.
 fn message(
-    (index, mut fields): (usize, Map<String, Value>),
+    index: usize,
+    mut fields: Map<String, Value>,
     images: &mut Vec<String>,
 ) -> Result<ChatMessage> {
-    // OpenAI's older form of a call.
+    // `function_call` is OpenAI's older form of a tool call.
     if let Some(function) = fields.shift_remove("function_call").filter(|call| !call.is_null()) {
         let calls = fields.entry("tool_calls").or_insert(Value::Null);
         let earlier = calls.as_array().into_iter().flatten().cloned();
@@ -188,12 +192,12 @@ fn message(
     fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || value[0].is_object()));
     let content = content.or(refusal.map(Content::Text));
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");
-    let stand_in = (!fields.contains_key("tool_calls")).then(|| Content::Text(String::new()));
-    if let Some(content) = content.or(stand_in) {
+    let empty_content = (!fields.contains_key("tool_calls")).then(|| Content::Text(String::new()));
+    if let Some(content) = content.or(empty_content) {
         fields.insert("content".into(), content.text(images)?.into());
     }
-    if let Some(thought) = reasoning.or(reasoning_content) {
-        fields.extend(REASONING_KEYS.map(|key| (key.into(), thought.clone().into())));
+    if let Some(reasoning) = reasoning.or(reasoning_content) {
+        fields.extend(REASONING_KEYS.map(|key| (key.into(), reasoning.clone().into())));
     }
     for (position, EarlierCall { mut function }) in tool_calls.into_iter().flatten().enumerate() {
         // Templates expect an object. Text that is no JSON, from a cut-off call say, stays as it is.

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
-/// A list may have 100,000 names. It must leave the threads to tokenising.
+/// A list may have 100,000 names, and must leave the blocking threads to tokenization.
 static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
 
 #[derive(Serialize, ToSchema)]
@@ -35,9 +35,10 @@ pub struct ModelCard {
 }
 
 impl ModelCard {
-    /// Of the base model, unless there is a record. Only a name's owner sees its path.
+    /// Describes an adapter, or the base model if there is none. Only its owner sees its path.
     fn new(engine: &Engine, adapter: Option<&AdapterRecord>, viewer: TenantId) -> Self {
-        let (base, root) = (&engine.config().served_model_name, &engine.config().model_id);
+        let base = &engine.config().served_model_name;
+        let root = &engine.config().model_id;
         let root = adapter.map_or(root, |AdapterRecord { name, path, .. }| {
             path.as_ref().filter(|_| name.tenant == viewer).unwrap_or(&name.text)
         });
@@ -61,9 +62,10 @@ pub async fn models(
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Result<Response, OpenAiError> {
     let named = engine.adapters().list(tenant.id).await?;
-    let turn = ONE_AT_A_TIME.acquire().await;
+    let permit = ONE_AT_A_TIME.acquire().await;
     let write = move || {
-        let (records, _turn) = (named.iter().map(|record| Some(&**record)), turn);
+        let _permit = permit;
+        let records = named.iter().map(|record| Some(&**record));
         let data = [None]
             .into_iter()
             .chain(records)
@@ -88,6 +90,6 @@ pub async fn model(
         false => Some(engine.adapters().find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
     };
     let card = ModelCard::new(&engine, record.as_deref(), tenant.id);
-    // It may name a version.
+    // The requested id may name a version.
     Ok(Json(if record.is_some() { ModelCard { id, ..card } } else { card }))
 }

@@ -114,14 +114,14 @@ pub struct Shared {
     structure: Structure,
 }
 
-/// What a route adds to the shared fields.
-pub struct Task {
+/// The parameters that each route reads from fields of its own.
+pub struct RouteParams {
     pub prompts: Vec<Prompt>,
     pub max_tokens: Option<usize>,
-    /// The alternatives for each scored token, if any are to be scored.
+    /// The number of top logprobs for each token, or `None` for no logprobs at all.
     pub logprobs: Option<u32>,
-    /// The reply has no text of tokens.
-    pub has_only_ids: bool,
+    /// Whether the response has token ids and no text.
+    pub returns_only_ids: bool,
 }
 
 impl Shared {
@@ -136,13 +136,15 @@ impl Shared {
         self,
         engine: &Engine,
         body: Body,
-        task: Task,
+        params: RouteParams,
     ) -> Result<(GenerateRequest, ResponseOptions)> {
-        let (options, selector) = (self.options, self.target.selector(engine, &body)?);
-        let (samples, is_stream) = (options.n.unwrap_or(1), options.stream == Some(true));
+        let options = self.options;
+        let selector = self.target.selector(engine, &body)?;
+        let n = options.n.unwrap_or(1);
+        let is_stream = options.stream == Some(true);
         let policy = &engine.config().policy;
         require!(
-            (1..=policy.max_n).contains(&samples),
+            (1..=policy.max_n).contains(&n),
             "`n` must be from 1 to {} (--max-n)",
             policy.max_n
         );
@@ -154,78 +156,79 @@ impl Shared {
             !is_stream || options.prompt_logprobs.is_none(),
             "`prompt_logprobs` is not supported when streaming"
         );
-        let sampling = options.sampling()?;
+        let sampling_params = options.sampling_params()?;
         let unset = options.unset();
-        let listed = options.listed()?;
-        let truncate = options.truncation(engine, task.max_tokens)?;
+        let logit_bias = options.logit_bias()?;
+        let truncate = options.truncation(engine, params.max_tokens)?;
         let stream_options = options.stream_options.unwrap_or_default();
-        let final_usage = stream_options.include_usage == Some(true);
-        let names_by_id = options.return_tokens_as_token_ids == Some(true);
-        let scores = engine.config().logprobs_mode.output(names_by_id || task.has_only_ids);
-        let envelope = ResponseOptions {
-            n: samples,
+        let include_usage_chunk = stream_options.include_usage == Some(true);
+        let tokens_as_ids = options.return_tokens_as_token_ids == Some(true);
+        let logprobs_mode = engine.config().logprobs_mode.output(tokens_as_ids || params.returns_only_ids);
+        let response_options = ResponseOptions {
+            n,
             has_prediction: false,
-            names_by_id,
+            tokens_as_ids,
             request_id: body.request_id,
             model: selector
                 .choice
                 .id()
                 .unwrap_or_else(|| engine.config().served_model_name.clone()),
             is_stream,
-            final_usage,
-            running_usage: final_usage && stream_options.continuous_usage_stats == Some(true),
+            include_usage_chunk,
+            usage_in_every_chunk: include_usage_chunk && stream_options.continuous_usage_stats == Some(true),
             prompt_logprobs: options.prompt_logprobs,
             token_ids: options.return_token_ids == Some(true),
         };
-        let stops = match options.stop {
+        let stop_strings = match options.stop {
             None => Vec::new(),
             Some(Stop::One(stop)) => vec![stop],
-            Some(Stop::Many(stops)) => stops,
+            Some(Stop::Many(stop_strings)) => stop_strings,
         };
         // A chat template writes the special tokens itself.
-        let is_chat = matches!(task.prompts[..], [Prompt::Chat(_)]);
-        let generation = GenerateRequest {
+        let is_chat = matches!(params.prompts[..], [Prompt::Chat(_)]);
+        let request = GenerateRequest {
             selector,
-            prompts: task.prompts,
+            prompts: params.prompts,
             tokenize_options: TokenizeOptions {
                 add_special_tokens: options.add_special_tokens.unwrap_or(!is_chat),
                 truncate,
             },
-            n: samples,
+            n,
             seed: options.seed.map(i64::cast_unsigned),
-            max_new_tokens: task.max_tokens,
+            max_new_tokens: params.max_tokens,
             clamp_max_new_tokens: false,
             stopping: StoppingCriteria {
                 ignore_eos: options.ignore_eos.or(options.ignore_eos_token) == Some(true),
                 stop_strings: StopStrings::new(
-                    stops,
+                    stop_strings,
                     options.include_stop_str_in_output == Some(true),
                     policy.max_openai_stop_sequences,
                 )?,
                 stop_token_ids: options.stop_token_ids.unwrap_or_default(),
             },
             skip_special_tokens: options.skip_special_tokens != Some(false),
-            sampling_params: sampling,
+            sampling_params,
             unset,
-            logit_bias: listed,
+            logit_bias,
             prediction: String::new(),
             logprobs_params: LogprobsParams {
-                mode: if task.logprobs.is_some() { scores } else { Mode::None }.into(),
+                mode: if params.logprobs.is_some() { logprobs_mode } else { Mode::None }.into(),
                 prompt_logprobs: options.prompt_logprobs.is_some(),
-                num_top_logprobs: task.logprobs.max(options.prompt_logprobs).unwrap_or(0),
+                num_top_logprobs: params.logprobs.max(options.prompt_logprobs).unwrap_or(0),
                 returns_sampling_mask: false,
             },
             grammar: self.structure.grammar(policy)?,
             cache_salt: options.cache_salt.map(Into::into),
             stream: is_stream,
         };
-        Ok((generation, envelope))
+        Ok((request, response_options))
     }
 }
 
 impl Options {
-    /// The parameters that the request sets. The generation config later fills in the others.
-    fn sampling(&self) -> Result<SamplingParams> {
+    /// Returns the parameters that the request sets, with neutral values for the others. The engine
+    /// replaces those with the generation config's defaults.
+    fn sampling_params(&self) -> Result<SamplingParams> {
         let unless_one = |value: Option<f32>| value.filter(|value| *value != 1.0);
         let top_k = self.top_k.unwrap_or(0);
         require!(top_k >= -1, "`top_k` must be above 0, or 0 or -1 for off");
@@ -256,7 +259,7 @@ impl Options {
         }
     }
 
-    fn listed(&self) -> Result<LogitBias> {
+    fn logit_bias(&self) -> Result<LogitBias> {
         require!(
             self.allowed_token_ids.as_ref().is_none_or(|ids| !ids.is_empty()),
             "`allowed_token_ids` cannot be empty"
@@ -272,11 +275,11 @@ impl Options {
     }
 
     fn truncation(&self, engine: &Engine, max_tokens: Option<usize>) -> Result<Option<usize>> {
-        let room =
+        let available =
             (engine.info().shard.max_total_tokens as usize).saturating_sub(max_tokens.unwrap_or(1));
         match self.truncate_prompt_tokens {
             None => Ok(None),
-            Some(-1) => Ok(Some(room.clamp(1, engine.info().max_input_length))),
+            Some(-1) => Ok(Some(available.clamp(1, engine.info().max_input_length))),
             Some(kept @ 1..) => Ok(Some(kept as usize)),
             Some(_) => Err(ErrorKind::InvalidRequest
                 .error("`truncate_prompt_tokens` must be -1, or at least 1")),

@@ -1,8 +1,8 @@
-//! What surrounds the choices of a reply, whole or in chunks.
+//! Builds the part of a response or a chunk that surrounds its choices.
 
 use super::logprobs::{PromptLogprobs, prompt_logprobs};
 use crate::http::errors::OpenAiError;
-use crate::http::response::{Provenance, events, line, whole};
+use crate::http::response::{Provenance, buffered_response, json_line, sse_response};
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
 use lorabay_engine::{Delta, Engine, GenerationStream, Sequence, rank_by_mean_logprob};
@@ -13,15 +13,16 @@ use utoipa::ToSchema;
 
 const DONE: &str = "[DONE]";
 
-/// How a route words its choices.
-pub trait Choices: Send + 'static {
+/// Builds the choices of one route.
+pub trait ChoiceBuilder: Send + 'static {
     type Choice: Serialize;
     const ID_PREFIX: &str;
-    /// Of a whole reply, and of a chunk.
-    const OBJECTS: [&str; 2];
+    /// The `object` field of a whole response.
+    const OBJECT: &str;
+    const CHUNK_OBJECT: &str;
     const IS_CHAT: bool;
 
-    /// `pieces` are a whole output, or the next part of one.
+    /// Builds a choice from all of a sequence's deltas, or from the next ones in a stream.
     fn choice(
         &mut self,
         index: usize,
@@ -30,7 +31,7 @@ pub trait Choices: Send + 'static {
         extras: Extras,
     ) -> Self::Choice;
 
-    /// Whether the output counts as generated.
+    /// Returns whether the generated tokens are shown, and count in the usage.
     fn shows_output(&self) -> bool {
         true
     }
@@ -97,22 +98,23 @@ pub struct Extras {
     prompt: PromptExtras,
 }
 
+/// The parts that a request wants in its response.
 pub struct ResponseOptions {
     pub request_id: String,
     pub model: String,
     /// The number of choices for each prompt. With `best_of`, they are its most likely sequences.
     pub n: usize,
     pub is_stream: bool,
-    pub final_usage: bool,
-    pub running_usage: bool,
+    pub include_usage_chunk: bool,
+    pub usage_in_every_chunk: bool,
     pub prompt_logprobs: Option<u32>,
     pub token_ids: bool,
-    pub names_by_id: bool,
+    pub tokens_as_ids: bool,
     pub has_prediction: bool,
 }
 
-struct Writer<C> {
-    envelope: ResponseOptions,
+struct ResponseWriter<C> {
+    options: ResponseOptions,
     choices: C,
     created: u64,
 }
@@ -123,34 +125,34 @@ impl ResponseOptions {
         self,
         engine: &Engine,
         generation: GenerationStream,
-        choices: impl Choices,
+        choices: impl ChoiceBuilder,
     ) -> Result<Response> {
-        let writer = Writer { envelope: self, choices, created: unix_time().as_secs() };
-        if writer.envelope.is_stream {
-            let error_events = |error| vec![line(&OpenAiError::from(error)), DONE.into()];
-            Ok(events(engine, generation, error_events, |generation| writer.lines(generation)))
+        let writer = ResponseWriter { options: self, choices, created: unix_time().as_secs() };
+        if writer.options.is_stream {
+            let error_events = |error| vec![json_line(&OpenAiError::from(error)), DONE.into()];
+            Ok(sse_response(engine, generation, error_events, |generation| writer.lines(generation)))
         } else {
-            whole(engine, generation, move |generation, outputs| writer.whole(generation, outputs))
+            buffered_response(engine, generation, move |generation, outputs| writer.whole(generation, outputs))
                 .await
         }
     }
 }
 
-impl<C: Choices> Writer<C> {
+impl<C: ChoiceBuilder> ResponseWriter<C> {
     fn whole(
         mut self,
         generation: &GenerationStream,
         mut outputs: Vec<Vec<Delta>>,
     ) -> Reply<C::Choice> {
-        let kept = self.envelope.n;
+        let n = self.options.n;
         let mut shown = Vec::new();
-        for (prompt, candidates) in outputs.chunks(generation.n).enumerate() {
-            let order = if kept < generation.n {
-                rank_by_mean_logprob(candidates)
+        for (prompt, sequences_of_prompt) in outputs.chunks(generation.n).enumerate() {
+            let order = if n < generation.n {
+                rank_by_mean_logprob(sequences_of_prompt)
             } else {
-                (0..kept).collect()
+                (0..n).collect()
             };
-            shown.extend(order[..kept].iter().map(|sample| prompt * generation.n + sample));
+            shown.extend(order[..n].iter().map(|sample| prompt * generation.n + sample));
         }
         let parts =
             shown.into_iter().map(|from| (&generation.sequences[from], take(&mut outputs[from])));
@@ -163,17 +165,17 @@ impl<C: Choices> Writer<C> {
             match generation.next().await {
                 Some(Ok((index, delta))) => {
                     let part = (index, (&generation.sequences[index], vec![delta]));
-                    let has_usage = writer.envelope.running_usage;
+                    let has_usage = writer.options.usage_in_every_chunk;
                     Some((
-                        line(&writer.response(&generation, vec![part], has_usage)),
+                        json_line(&writer.response(&generation, vec![part], has_usage)),
                         Some((writer, generation)),
                     ))
                 }
-                Some(Err(error)) => Some((line(&OpenAiError::from(error)), None)),
+                Some(Err(error)) => Some((json_line(&OpenAiError::from(error)), None)),
                 None => writer
-                    .envelope
-                    .final_usage
-                    .then(|| (line(&writer.response(&generation, Vec::new(), true)), None)),
+                    .options
+                    .include_usage_chunk
+                    .then(|| (json_line(&writer.response(&generation, Vec::new(), true)), None)),
             }
         });
         chunks.chain(stream::iter([DONE.into()]))
@@ -185,13 +187,13 @@ impl<C: Choices> Writer<C> {
         parts: Vec<(usize, (&Sequence, Vec<Delta>))>,
         has_usage: bool,
     ) -> Reply<C::Choice> {
-        let envelope = &self.envelope;
-        let of_prompt = |sequence: &Sequence, deltas: &[Delta]| {
-            let is_start = sequence.num_generated_tokens == deltas.len();
+        let options = &self.options;
+        let prompt_extras = |sequence: &Sequence, deltas: &[Delta]| {
+            let is_first_chunk = sequence.num_generated_tokens == deltas.len();
             PromptExtras {
-                prompt_token_ids: (is_start && envelope.token_ids)
+                prompt_token_ids: (is_first_chunk && options.token_ids)
                     .then(|| sequence.prompt.token_ids.clone()),
-                prompt_logprobs: envelope
+                prompt_logprobs: options
                     .prompt_logprobs
                     .map(|count| prompt_logprobs(sequence, count)),
             }
@@ -199,24 +201,24 @@ impl<C: Choices> Writer<C> {
         // vLLM puts these beside the choices in chat, and within them in completions.
         let first = parts.first().filter(|_| C::IS_CHAT);
         let prompt =
-            first.map(|(_, (sequence, deltas))| of_prompt(sequence, deltas)).unwrap_or_default();
+            first.map(|(_, (sequence, deltas))| prompt_extras(sequence, deltas)).unwrap_or_default();
         let choices = parts.into_iter().map(|(index, (sequence, deltas))| {
             let shown = deltas.iter().filter(|_| self.choices.shows_output());
             let extras = Extras {
-                token_ids: envelope.token_ids.then(|| shown.map(|delta| delta.token.id).collect()),
+                token_ids: options.token_ids.then(|| shown.map(|delta| delta.token.id).collect()),
                 prompt: if C::IS_CHAT {
                     PromptExtras::default()
                 } else {
-                    of_prompt(sequence, &deltas)
+                    prompt_extras(sequence, &deltas)
                 },
             };
             self.choices.choice(index, sequence, deltas, extras)
         });
         Reply {
-            id: format!("{}-{}", C::ID_PREFIX, envelope.request_id),
-            object: C::OBJECTS[usize::from(envelope.is_stream)],
+            id: format!("{}-{}", C::ID_PREFIX, options.request_id),
+            object: if options.is_stream { C::CHUNK_OBJECT } else { C::OBJECT },
             created: self.created,
-            model: envelope.model.clone(),
+            model: options.model.clone(),
             choices: choices.collect(),
             usage: has_usage.then(|| self.usage(generation)),
             provenance: Provenance::of(generation.adapter.as_ref()),
@@ -231,7 +233,7 @@ impl<C: Choices> Writer<C> {
         let cached_tokens =
             generation.first_sequences().map(|sequence| sequence.num_cached_tokens).sum();
         let total = |count: fn(&Sequence) -> usize| generation.sequences.iter().map(count).sum();
-        let predicted = |count| self.envelope.has_prediction.then(|| total(count));
+        let predicted = |count| self.options.has_prediction.then(|| total(count));
         Usage {
             prompt_tokens,
             completion_tokens,

@@ -1,6 +1,6 @@
 //! The ways to ask for structured output under `/v1`.
 
-use crate::http::response_format::{ResponseFormat, at_most_one, schema_or_its_text};
+use crate::http::response_format::{ResponseFormat, at_most_one, json_schema_grammar};
 use lorabay_engine::Policy;
 use lorabay_text::Grammar;
 use lorabay_types::Result;
@@ -51,7 +51,7 @@ impl Structure {
 impl StructuredOutputs {
     fn grammar(self, policy: &Policy) -> Result<Option<Grammar>> {
         at_most_one([
-            self.json.map(|schema| schema_or_its_text(schema, policy)).transpose()?,
+            self.json.map(|schema| json_schema_grammar(schema, policy)).transpose()?,
             (self.json_object == Some(true)).then(|| Grammar::Json(json!({"type": "object"}))),
             self.regex.map(Grammar::Regex),
             self.choice.as_deref().map(Grammar::choice).transpose()?,

@@ -73,6 +73,7 @@ fn refuse_misplaced_schema(definition: &Value, index: usize) -> Result<()> {
     Ok(())
 }
 
+/// Validates `tools` and `tool_choice`. It returns `None` if the chat has no tools.
 pub fn tools(
     definitions: Vec<Value>,
     choice: Option<ToolChoice>,
@@ -91,7 +92,7 @@ pub fn tools(
         let parameters = parameters.unwrap_or_default();
         callable.push(ToolFunction { name, parameters, is_strict });
     }
-    let (mode, allowed, may_call_many) = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
+    let (mode, allowed, parallel_tool_calls) = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
         ToolChoice::Mode(mode) => (mode, None, is_parallel),
         ToolChoice::Named(tool) => (ToolMode::Required, Some(vec![tool]), false),
         ToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } } => {
@@ -107,16 +108,16 @@ pub fn tools(
         callable.retain(|function| allowed.contains(&function.name));
     }
     callable.retain(|_| mode != ToolMode::None);
-    let must_call = mode == ToolMode::Required;
+    let is_call_required = mode == ToolMode::Required;
     require!(
-        !(must_call && callable.is_empty()),
+        !(is_call_required && callable.is_empty()),
         "`tool_choice` asks for a call, but allows no function"
     );
     let tools = ToolConfig {
         definitions,
         callable,
-        is_call_required: must_call,
-        parallel_tool_calls: may_call_many,
+        is_call_required,
+        parallel_tool_calls,
     };
     Ok(Some(tools).filter(|tools| !tools.definitions.is_empty()))
 }

@@ -113,7 +113,7 @@ async fn run(engine: &Engine, request: ParsedClassify) -> Result<Response> {
     let resolved = pooling.resolve(engine, inputs.len()).await?;
     let classifier = resolved.pooling.classifier()?;
     let inputs = resolved.with_prompt(inputs)?;
-    let response = resolved.answer(engine, inputs, move |envelope, outputs| {
+    let response = resolved.run_and_respond(engine, inputs, move |envelope, outputs| {
         let classify_one =
             |(index, output)| classification(&classifier, use_activation, index, output);
         List { envelope, data: outputs.iter().enumerate().map(classify_one).collect() }

@@ -1,4 +1,4 @@
-//! The server in vLLM's terms, as far as trainers ask.
+//! Describes the server in vLLM's terms, as far as RL trainers need it.
 
 use axum::Json;
 use axum::extract::State;

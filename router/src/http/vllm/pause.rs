@@ -12,7 +12,7 @@ use std::sync::Arc;
 use tracing::info;
 use utoipa::{IntoParams, ToSchema};
 
-type Reply<T> = Result<Json<T>, OpenAiError>;
+type JsonResult<T> = Result<Json<T>, OpenAiError>;
 
 /// vLLM's `clear_cache` has no effect, as no version reads another's cache.
 #[derive(Deserialize, IntoParams)]
@@ -40,7 +40,7 @@ pub async fn pause(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     query: Result<Query<PauseQuery>, QueryRejection>,
-) -> Reply<Changed> {
+) -> JsonResult<Changed> {
     let Query(PauseQuery { mode }) =
         query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     info!(tenant = tenant.id.0, "Pausing");
@@ -54,7 +54,7 @@ pub async fn pause(
 pub async fn resume(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
-) -> Reply<Changed> {
+) -> JsonResult<Changed> {
     info!(tenant = tenant.id.0, "Resuming");
     engine.resume(tenant.id);
     Ok(Json(Changed { status: "resumed" }))
@@ -66,6 +66,6 @@ pub async fn resume(
 pub async fn is_paused(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
-) -> Reply<IsPaused> {
+) -> JsonResult<IsPaused> {
     Ok(Json(IsPaused { is_paused: engine.is_paused(tenant.id).await? }))
 }

@@ -14,7 +14,7 @@ use serde_json::{Map, Value};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-type Reply = std::result::Result<Response, OpenAiError>;
+type HandlerResult = std::result::Result<Response, OpenAiError>;
 
 /// sentence-transformers' names for their prompts.
 const QUERY: [&str; 1] = ["query"];
@@ -36,7 +36,7 @@ struct Scoring {
     chat_template_kwargs: Option<Map<String, Value>>,
 }
 
-/// There is one query, or one for each document.
+/// The texts to score. There is one query, or one for each document.
 struct Pairs {
     queries: Vec<String>,
     documents: Vec<String>,
@@ -121,7 +121,7 @@ struct Score {
 /// Orders documents by their relevance to a query. Also at /rerank and /v2/rerank.
 #[utoipa::path(post, path = "/v1/rerank", tag = "Pooling", request_body = RerankRequest,
     responses((status = 200, body = Reranked), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn rerank(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+pub async fn rerank(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| -> Result<_> {
         let RerankRequest { query, documents, top_n, return_documents, scoring, shared } = body
             .deserialize()
@@ -150,7 +150,7 @@ pub async fn rerank(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
 /// Scores pairs of texts. Also at /v1/score.
 #[utoipa::path(post, path = "/score", tag = "Pooling", request_body = ScoreRequest,
     responses((status = 200, body = List<Score>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn score(State(engine): State<Arc<Engine>>, body: RawBody) -> Reply {
+pub async fn score(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| -> Result<_> {
         let ScoreRequest { text_1, text_2, scoring, shared } = body
             .deserialize()
@@ -252,7 +252,7 @@ async fn classify_pairs<T: Serialize>(
         }
         output.values
     };
-    let response = resolved.answer(engine, inputs, |envelope, outputs| {
+    let response = resolved.run_and_respond(engine, inputs, |envelope, outputs| {
         build(envelope, outputs.into_iter().flat_map(score).collect())
     });
     response.await
@@ -277,7 +277,7 @@ async fn compare_embeddings<T: Serialize>(
     let queries = pairs.queries.into_iter().map(|text| input(&query_prompt, text));
     let documents = pairs.documents.into_iter().map(|text| input(&document_prompt, text));
     let inputs = queries.chain(documents).collect();
-    let response = resolved.answer(engine, inputs, move |envelope, mut outputs| {
+    let response = resolved.run_and_respond(engine, inputs, move |envelope, mut outputs| {
         outputs.iter_mut().for_each(|output| finish_embedding(&embedder, &mut output.values));
         let (queries, documents) = outputs.split_at(query_count);
         let score = |(query, document): (&PoolingOutput, &PoolingOutput)| {

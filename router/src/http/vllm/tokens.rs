@@ -3,8 +3,8 @@
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use crate::http::openai::logprobs::{logprob, take_top_logprobs};
-use crate::http::openai::options::{Options, Shared, Target, Task};
-use crate::http::openai::response::{Choices, Extras, Reply, ResponseOptions};
+use crate::http::openai::options::{Options, Shared, Target, RouteParams};
+use crate::http::openai::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{
@@ -19,7 +19,7 @@ use utoipa::ToSchema;
 
 #[derive(ToSchema)]
 #[schema(example = json!({"token_ids": [1, 2], "sampling_params": {"max_tokens": 16}}))]
-#[expect(dead_code, reason = "it describes the body before `sampling_params` is lifted")]
+#[expect(dead_code, reason = "it describes the body before `sampling_params` is flattened")]
 struct TokensRequest {
     #[serde(flatten)]
     target: Target,
@@ -41,7 +41,7 @@ struct VllmSamplingParams {
 }
 
 #[derive(Deserialize, ToSchema)]
-struct Lifted {
+struct FlattenedRequest {
     token_ids: Vec<u32>,
     max_tokens: Option<usize>,
     logprobs: Option<u32>,
@@ -89,7 +89,7 @@ pub async fn generate(
 ) -> std::result::Result<Response, OpenAiError> {
     let (request, options, logprobs) = body.parse(translate).await?;
     let generation = engine.generate(request).await?;
-    let choices = Ids { logprobs, has_mask: generation.has_sampling_masks };
+    let choices = TokenChoices { logprobs, has_mask: generation.has_sampling_masks };
     Ok(options.send(&engine, generation, choices).await?)
 }
 
@@ -100,12 +100,12 @@ fn translate(
 ) -> Result<(GenerateRequest, ResponseOptions, Option<u32>)> {
     body.flatten("sampling_params")?;
     body.refuse(&["stream"])?;
-    let Lifted { token_ids, max_tokens, logprobs, shared } =
+    let FlattenedRequest { token_ids, max_tokens, logprobs, shared } =
         body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
     require!(max_tokens != Some(0), "`max_tokens` must be at least 1");
-    let task =
-        Task { prompts: vec![Prompt::Tokens(token_ids)], max_tokens, logprobs, has_only_ids: true };
-    let (mut request, mut options) = shared.translate(engine, body, task)?;
+    let params =
+        RouteParams { prompts: vec![Prompt::Tokens(token_ids)], max_tokens, logprobs, returns_only_ids: true };
+    let (mut request, mut options) = shared.translate(engine, body, params)?;
     options.token_ids = true;
     if engine.config().logprobs_mode.output(true) == Mode::Processed {
         request.logprobs_params.returns_sampling_mask = true;
@@ -114,15 +114,16 @@ fn translate(
     Ok((request, options, logprobs))
 }
 
-struct Ids {
+struct TokenChoices {
     logprobs: Option<u32>,
     has_mask: bool,
 }
 
-impl Choices for Ids {
+impl ChoiceBuilder for TokenChoices {
     type Choice = TokensChoice;
     const ID_PREFIX: &str = "generate";
-    const OBJECTS: [&str; 2] = ["generation"; 2];
+    const OBJECT: &str = "generation";
+    const CHUNK_OBJECT: &str = "generation";
     const IS_CHAT: bool = false;
 
     fn choice(
@@ -133,8 +134,8 @@ impl Choices for Ids {
         extras: Extras,
     ) -> TokensChoice {
         let finish = deltas.last().and_then(|delta| delta.finish_reason);
-        let candidates = deltas.iter_mut().map(|delta| take(&mut delta.token.sampling_mask));
-        let sampling_mask = self.has_mask.then(|| candidates.collect());
+        let masks = deltas.iter_mut().map(|delta| take(&mut delta.token.sampling_mask));
+        let sampling_mask = self.has_mask.then(|| masks.collect());
         let describe =
             |token: DecodedToken| IdLogprob { token_id: token.id, logprob: logprob(&token) };
         let logprobs = self.logprobs.map(|count| {

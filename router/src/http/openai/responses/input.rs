@@ -1,4 +1,4 @@
-//! A request, and the fields of the chat that it stands for.
+//! Translates a Responses request into the fields of the equivalent chat completion.
 
 use crate::http::body::{Body, deserialize_item};
 use crate::http::fields::Declared;
@@ -9,10 +9,10 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use utoipa::ToSchema;
 
-const STATEFUL: [&str; 5] =
+const STATEFUL_FIELDS: [&str; 5] =
     ["background", "conversation", "previous_response_id", "prompt", "store"];
 /// The fields of a chat that a response does not apply.
-const CHAT_ONLY: [&str; 4] = ["messages", "n", "prompt_logprobs", "return_token_ids"];
+const CHAT_ONLY_FIELDS: [&str; 4] = ["messages", "n", "prompt_logprobs", "return_token_ids"];
 
 /// It also takes `reasoning`, the adapter and the sampling fields of `/v1/chat/completions`.
 #[derive(Deserialize, ToSchema)]
@@ -114,12 +114,12 @@ struct Thought {
 
 impl ResponsesRequest {
     pub fn parse(body: &Body) -> Result<Self> {
-        body.refuse(&STATEFUL).map_err(|error| {
+        body.refuse(&STATEFUL_FIELDS).map_err(|error| {
             error.with_message(format!(
                 "{error}, as nothing is stored; send the whole conversation as `input`"
             ))
         })?;
-        body.refuse(&CHAT_ONLY)?;
+        body.refuse(&CHAT_ONLY_FIELDS)?;
         let json = &body.json;
         let mut included = json["include"].as_array().into_iter().flatten();
         require!(
@@ -141,7 +141,7 @@ impl ResponsesRequest {
             OneOrMany::Many(items) => {
                 for (index, mut item) in items.into_iter().enumerate() {
                     item.entry("type").or_insert("message".into());
-                    add(deserialize_item(item, "input", index)?, &mut messages);
+                    append_item(deserialize_item(item, "input", index)?, &mut messages);
                 }
             }
         }
@@ -151,16 +151,16 @@ impl ResponsesRequest {
             ("messages", Value::Array(messages)),
             ("tools", tools),
             ("tool_choice", self.tool_choice.map(choice).transpose()?.into()),
-            ("response_format", format.map(nested).into()),
+            ("response_format", format.map(nest_under_type).into()),
         ];
         Ok(fields.into_iter().filter(|(_, value)| !value.is_null()))
     }
 }
 
-fn add(item: Item, messages: &mut Vec<Value>) {
+fn append_item(item: Item, messages: &mut Vec<Value>) {
     match item {
         Item::Message { role, content } if role == "assistant" => {
-            turn(messages, &["content"])["content"] = parts(content);
+            assistant_message(messages, &["content"])["content"] = parts(content);
         }
         Item::Message { role, content } => {
             messages.push(json!({"role": role, "content": parts(content)}));
@@ -168,13 +168,13 @@ fn add(item: Item, messages: &mut Vec<Value>) {
         Item::Reasoning { content } => {
             let text: String = content.into_iter().flatten().map(|part| part.text).collect();
             if !text.is_empty() {
-                turn(messages, &["reasoning", "content", "tool_calls"])["reasoning"] = text.into();
+                assistant_message(messages, &["reasoning", "content", "tool_calls"])["reasoning"] = text.into();
             }
         }
         Item::FunctionCall { call_id, name, arguments } => {
             let function = json!({"name": name, "arguments": arguments});
             let call = json!({"id": call_id, "type": "function", "function": function});
-            match &mut turn(messages, &[])["tool_calls"] {
+            match &mut assistant_message(messages, &[])["tool_calls"] {
                 Value::Array(calls) => calls.push(call),
                 calls => *calls = json!([call]),
             }
@@ -186,10 +186,11 @@ fn add(item: Item, messages: &mut Vec<Value>) {
     }
 }
 
-/// The items of one reply are one message. That is the last, unless it already has a `later` key.
-fn turn<'a>(messages: &'a mut Vec<Value>, later: &[&str]) -> &'a mut Value {
+/// Returns the assistant message that an item belongs to, as the items of one turn form one message.
+/// That is the last message, unless it already has one of `later_keys`.
+fn assistant_message<'a>(messages: &'a mut Vec<Value>, later_keys: &[&str]) -> &'a mut Value {
     let is_open =
-        |last: &Value| last["role"] == "assistant" && later.iter().all(|key| last[key].is_null());
+        |last: &Value| last["role"] == "assistant" && later_keys.iter().all(|key| last[key].is_null());
     if !messages.last().is_some_and(is_open) {
         messages.push(json!({"role": "assistant"}));
     }
@@ -197,7 +198,7 @@ fn turn<'a>(messages: &'a mut Vec<Value>, later: &[&str]) -> &'a mut Value {
     &mut messages[last]
 }
 
-/// Chat refuses those of other types by name.
+/// Converts content parts to chat's format. Chat itself refuses the other types, and names them.
 fn parts(content: OneOrMany<Value>) -> Value {
     let part = |part: Value| match part["type"].as_str() {
         Some("input_text" | "output_text") => json!({"type": "text", "text": part["text"]}),
@@ -213,7 +214,7 @@ fn parts(content: OneOrMany<Value>) -> Value {
 fn function(tool: Value) -> Result<Value> {
     let kind = &tool["type"];
     require!(kind == "function", "only tools of type \"function\" are supported, and not {kind}");
-    Ok(nested(tool))
+    Ok(nest_under_type(tool))
 }
 
 fn choice(mut choice: Value) -> Result<Value> {
@@ -223,13 +224,13 @@ fn choice(mut choice: Value) -> Result<Value> {
     let not_a_list = || ErrorKind::InvalidRequest.error("`tool_choice.tools` must be a list");
     let tools = choice["tools"].as_array().ok_or_else(not_a_list)?.iter().cloned();
     choice["tools"] = tools.map(function).collect::<Result<_>>()?;
-    Ok(nested(choice))
+    Ok(nest_under_type(choice))
 }
 
-/// Where this API has `{"type": T, …}`, chat has `{"type": T, T: {…}}`.
-fn nested(flat: Value) -> Value {
+/// Converts an object to chat's format: where this API has `{"type": T, …}`, chat has `{"type": T, T: {…}}`.
+fn nest_under_type(flat: Value) -> Value {
     let (Some(kind), Some(fields)) = (flat["type"].as_str(), flat.as_object()) else { return flat };
-    let others = fields.iter().filter(|(key, value)| *key != "type" && !value.is_null());
-    let others: Map<_, _> = others.map(|(key, value)| (key.clone(), value.clone())).collect();
-    json!({"type": kind, kind: others})
+    let inner = fields.iter().filter(|(key, value)| *key != "type" && !value.is_null());
+    let inner: Map<_, _> = inner.map(|(key, value)| (key.clone(), value.clone())).collect();
+    json!({"type": kind, kind: inner})
 }

@@ -1,14 +1,14 @@
-//! `/v1/responses`: a chat in other words. Nothing is stored.
+//! `/v1/responses`, which is translated into a chat completion. No response is stored.
 
 mod input;
 mod output;
 
 use super::messages::Chat;
-use super::options::{Shared, Task};
+use super::options::{Shared, RouteParams};
 use super::response::ResponseOptions;
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
-use crate::http::response::{events, line, whole};
+use crate::http::response::{buffered_response, json_line, sse_response};
 use axum::extract::State;
 use axum::response::Response;
 use futures_util::{StreamExt, stream};
@@ -27,25 +27,25 @@ pub async fn responses(
     State(engine): State<Arc<Engine>>,
     body: RawBody,
 ) -> std::result::Result<Response, OpenAiError> {
-    let (request, envelope, settings) = body.parse(translate).await?;
+    let (request, options, settings) = body.parse(translate).await?;
     let generation = engine.generate(request).await?;
-    let mut writer = Writer::new(&envelope, settings);
-    if !envelope.is_stream {
-        let response = whole(&engine, generation, move |generation, outputs| {
+    let mut writer = Writer::new(&options, settings);
+    if !options.is_stream {
+        let response = buffered_response(&engine, generation, move |generation, outputs| {
             outputs.into_iter().flatten().for_each(|delta| writer.add(delta));
             writer.response(generation)
         });
         return Ok(response.await?);
     }
-    let error_events = |error| vec![line(&output::error_event(&error))];
-    Ok(events(&engine, generation, error_events, |generation| {
+    let error_events = |error| vec![json_line(&output::error_event(&error))];
+    Ok(sse_response(&engine, generation, error_events, |generation| {
         let opening = writer.begin(&generation);
         let rest = stream::unfold((writer, generation), async |(mut writer, mut generation)| {
             let next = generation.next().await?;
             let events = writer.stream(next.map(|(_, delta)| delta), &generation);
             Some((events, (writer, generation)))
         });
-        stream::iter([opening]).chain(rest).flat_map(stream::iter).map(|event| line(&event))
+        stream::iter([opening]).chain(rest).flat_map(stream::iter).map(|event| json_line(&event))
     }))
 }
 
@@ -63,8 +63,8 @@ fn translate(
     let shared: Shared =
         body.deserialize_part().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
     let prompts = vec![body.deserialize_part::<Chat>()?.prompt()?];
-    let task = Task { prompts, max_tokens, logprobs: None, has_only_ids: false };
-    let (request, options) = shared.translate(engine, body, task)?;
+    let params = RouteParams { prompts, max_tokens, logprobs: None, returns_only_ids: false };
+    let (request, options) = shared.translate(engine, body, params)?;
     Ok((request, options, settings))
 }
 

@@ -1,4 +1,4 @@
-//! An output as a list of items, and the events in which that grows.
+//! Builds the output items of a response, and the events that stream them.
 
 use crate::http::openai::random_id;
 use crate::http::openai::response::ResponseOptions;
@@ -9,10 +9,11 @@ use lorabay_types::{Error, Result, unix_time};
 use serde_json::{Map, Value, json};
 use std::mem::take;
 
-/// What a response repeats of its request. It is kept as text, which takes far less memory.
+/// Returns the request's fields that a response echoes. They are kept as JSON text, which takes far
+/// less memory than a parsed value.
 pub fn settings(body: &Value) -> String {
-    let or = |name: &str, usual: Value| {
-        Some(&body[name]).filter(|it| !it.is_null()).map_or(usual, Value::clone)
+    let or = |name: &str, default: Value| {
+        Some(&body[name]).filter(|value| !value.is_null()).map_or(default, Value::clone)
     };
     let mut settings = json!({
         "tools": or("tools", json!([])),
@@ -31,7 +32,7 @@ pub fn error_event(error: &Error) -> Value {
 }
 
 #[derive(PartialEq)]
-enum Kind {
+enum ItemKind {
     Reasoning,
     Message,
     Call { call_id: String, name: String },
@@ -39,40 +40,40 @@ enum Kind {
 
 struct Item {
     id: String,
-    kind: Kind,
+    kind: ItemKind,
     text: String,
 }
 
 impl Item {
-    /// The name of its text's events, and the key of that text.
+    /// Returns the name of the events that carry its text, and the key of that text.
     fn names(&self) -> (&'static str, &'static str) {
         match self.kind {
-            Kind::Reasoning => ("reasoning_text", "text"),
-            Kind::Message => ("output_text", "text"),
-            Kind::Call { .. } => ("function_call_arguments", "arguments"),
+            ItemKind::Reasoning => ("reasoning_text", "text"),
+            ItemKind::Message => ("output_text", "text"),
+            ItemKind::Call { .. } => ("function_call_arguments", "arguments"),
         }
     }
 
     fn part(&self) -> Option<Value> {
         match self.kind {
-            Kind::Reasoning => Some(json!({"type": "reasoning_text", "text": self.text})),
-            Kind::Message => {
+            ItemKind::Reasoning => Some(json!({"type": "reasoning_text", "text": self.text})),
+            ItemKind::Message => {
                 Some(json!({"type": "output_text", "text": self.text, "annotations": []}))
             }
-            Kind::Call { .. } => None,
+            ItemKind::Call { .. } => None,
         }
     }
 
     fn json(&self, status: &str) -> Value {
         let content = Vec::from_iter(self.part().filter(|_| status != "in_progress"));
-        let own = match &self.kind {
-            Kind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            Kind::Message => json!({"type": "message", "role": "assistant", "content": content}),
-            Kind::Call { call_id, name } => {
+        let specific = match &self.kind {
+            ItemKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
+            ItemKind::Message => json!({"type": "message", "role": "assistant", "content": content}),
+            ItemKind::Call { call_id, name } => {
                 json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": self.text})
             }
         };
-        joined([own, json!({"id": self.id, "status": status})])
+        merge_objects([specific, json!({"id": self.id, "status": status})])
     }
 }
 
@@ -84,15 +85,16 @@ pub struct Writer {
     error: Value,
     done: Vec<Value>,
     open: Option<Item>,
-    /// Those not yet sent, if it is a stream.
+    /// The events that are not yet sent. This is `None` unless the response is streamed.
     events: Option<Vec<Value>>,
     sequence_number: usize,
 }
 
 impl Writer {
-    pub fn new(envelope: &ResponseOptions, settings: String) -> Self {
-        let (id, created_at) = (format!("resp_{}", envelope.request_id), unix_time().as_secs());
-        let head = json!({"id": id, "object": "response", "created_at": created_at, "model": envelope.model});
+    pub fn new(options: &ResponseOptions, settings: String) -> Self {
+        let id = format!("resp_{}", options.request_id);
+        let created_at = unix_time().as_secs();
+        let head = json!({"id": id, "object": "response", "created_at": created_at, "model": options.model});
         Self {
             head,
             settings,
@@ -100,7 +102,7 @@ impl Writer {
             error: Value::Null,
             done: Vec::new(),
             open: None,
-            events: envelope.is_stream.then(Vec::new),
+            events: options.is_stream.then(Vec::new),
             sequence_number: 0,
         }
     }
@@ -114,15 +116,16 @@ impl Writer {
             Ok(delta) => self.add(delta),
             Err(error) => {
                 self.close("incomplete");
-                (self.status, self.error) = ("failed", error_event(&error));
+                self.status = "failed";
+                self.error = error_event(&error);
             }
         }
-        let ending = (self.status != "in_progress").then_some(self.status);
-        self.announce(ending.as_slice(), generation)
+        let final_status = (self.status != "in_progress").then_some(self.status);
+        self.announce(final_status.as_slice(), generation)
     }
 
     pub fn add(&mut self, delta: Delta) {
-        for (kind, text) in [(Kind::Reasoning, delta.reasoning), (Kind::Message, delta.text)] {
+        for (kind, text) in [(ItemKind::Reasoning, delta.reasoning), (ItemKind::Message, delta.text)] {
             if !text.is_empty() {
                 if self.open.as_ref().is_none_or(|item| item.kind != kind) {
                     self.start(kind);
@@ -132,23 +135,24 @@ impl Writer {
         }
         for ToolCallDelta { name, arguments, .. } in delta.tool_calls {
             if let Some(name) = name {
-                self.start(Kind::Call { call_id: random_id("call"), name });
+                self.start(ItemKind::Call { call_id: random_id("call"), name });
             }
             self.append(arguments);
         }
         if let Some(finish) = delta.finish_reason {
             self.status = if finish == FinishReason::Length { "incomplete" } else { "completed" };
-            // A client takes a reply without a message or a call for one that must go on.
-            let has_answer = self.open.as_ref().is_some_and(|item| item.kind != Kind::Reasoning);
+            // A client takes a response without a message or a tool call to be unfinished.
+            let has_answer = self.open.as_ref().is_some_and(|item| item.kind != ItemKind::Reasoning);
             if !has_answer && finish != FinishReason::Length {
-                self.start(Kind::Message);
+                self.start(ItemKind::Message);
             }
             self.close(self.status);
         }
     }
 
     pub fn response(&self, generation: &GenerationStream) -> Value {
-        let (sequence, input_tokens) = (&generation.sequences[0], generation.num_prompt_tokens());
+        let sequence = &generation.sequences[0];
+        let input_tokens = generation.num_prompt_tokens();
         let usage = json!({
             "input_tokens": input_tokens,
             "input_tokens_details": {"cached_tokens": sequence.num_cached_tokens, "cache_write_tokens": 0},
@@ -164,7 +168,7 @@ impl Writer {
             "usage": (self.status != "in_progress").then_some(usage),
         });
         let settings = serde_json::from_str(&self.settings).expect("it was JSON before");
-        joined([
+        merge_objects([
             self.head.clone(),
             settings,
             state,
@@ -180,17 +184,17 @@ impl Writer {
         self.events.as_mut().map(take).unwrap_or_default()
     }
 
-    fn start(&mut self, kind: Kind) {
+    fn start(&mut self, kind: ItemKind) {
         self.close("completed");
         let prefix = match kind {
-            Kind::Reasoning => "rs",
-            Kind::Message => "msg",
-            Kind::Call { .. } => "fc",
+            ItemKind::Reasoning => "rs",
+            ItemKind::Message => "msg",
+            ItemKind::Call { .. } => "fc",
         };
         let item = Item { id: random_id(prefix), kind, text: String::new() };
-        self.emit_of(&item, "output_item.added", json!({"item": item.json("in_progress")}));
+        self.emit_for_item(&item, "output_item.added", json!({"item": item.json("in_progress")}));
         if let Some(part) = item.part() {
-            self.emit_of(&item, "content_part.added", json!({"part": part}));
+            self.emit_for_item(&item, "content_part.added", json!({"part": part}));
         }
         self.open = Some(item);
     }
@@ -199,38 +203,39 @@ impl Writer {
         if let Some(mut item) = self.open.take_if(|_| !text.is_empty()) {
             item.text += &text;
             let name = format!("{}.delta", item.names().0);
-            self.emit_of(&item, &name, json!({"delta": text, "logprobs": []}));
+            self.emit_for_item(&item, &name, json!({"delta": text, "logprobs": []}));
             self.open = Some(item);
         }
     }
 
     fn close(&mut self, status: &str) {
         let Some(item) = self.open.take() else { return };
-        let ((name, key), whole) = (item.names(), item.json(status));
-        self.emit_of(&item, &format!("{name}.done"), json!({key: item.text, "logprobs": []}));
+        let (name, key) = item.names();
+        let finished_item = item.json(status);
+        self.emit_for_item(&item, &format!("{name}.done"), json!({key: item.text, "logprobs": []}));
         if let Some(part) = item.part() {
-            self.emit_of(&item, "content_part.done", json!({"part": part}));
+            self.emit_for_item(&item, "content_part.done", json!({"part": part}));
         }
-        self.emit_of(&item, "output_item.done", json!({"item": whole}));
-        self.done.push(whole);
+        self.emit_for_item(&item, "output_item.done", json!({"item": finished_item}));
+        self.done.push(finished_item);
     }
 
-    fn emit_of(&mut self, item: &Item, name: &str, fields: Value) {
-        let place =
+    fn emit_for_item(&mut self, item: &Item, name: &str, fields: Value) {
+        let position =
             json!({"item_id": item.id, "output_index": self.done.len(), "content_index": 0});
-        self.emit(name, joined([place, fields]));
+        self.emit(name, merge_objects([position, fields]));
     }
 
     fn emit(&mut self, name: &str, fields: Value) {
         if let Some(events) = &mut self.events {
-            let own = json!({"type": format!("response.{name}"), "sequence_number": self.sequence_number});
-            events.push(joined([own, fields]));
+            let header = json!({"type": format!("response.{name}"), "sequence_number": self.sequence_number});
+            events.push(merge_objects([header, fields]));
             self.sequence_number += 1;
         }
     }
 }
 
-fn joined<const N: usize>(objects: [Value; N]) -> Value {
+fn merge_objects<const N: usize>(objects: [Value; N]) -> Value {
     let fields = objects.into_iter().flat_map(|mut object| object.as_object_mut().map(take));
     fields.flatten().collect::<Map<_, _>>().into()
 }
