@@ -12,7 +12,7 @@ endif
 OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=server:integration-tests$(PYTHONPATH:%=:%) \
 	$(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: extension install demo test test-lowest soak simulate test-gpu lint format bench bench-gpu proto
+.PHONY: extension install demo test test-all test-lowest soak simulate test-gpu lint format bench bench-gpu proto
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
