@@ -1,11 +1,11 @@
 """Reads and checks a model's config.json."""
 
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from types import SimpleNamespace
 from typing import Any
 
-from lorabay.model_loader.config_defaults import ConfigDict
+from lorabay.model_loader.config_defaults import ConfigDict, with_defaults
 from lorabay.ops import Activation
 from lorabay.utils.errors import StartupError
 from lorabay.utils.files import CONFIG
@@ -71,11 +71,7 @@ def has_language_head(config_dict: ConfigDict) -> bool:
     return not names or any(re.search("ForCausalLM|Generation|LMHead", name) for name in names)
 
 
-def read_hf_config(
-    config_dict: ConfigDict,
-    model_types: Collection[str],
-    with_defaults: Callable[[ConfigDict], ConfigDict],
-) -> HFConfig:
+def read_hf_config(config_dict: ConfigDict, model_types: Collection[str]) -> HFConfig:
     """Completes a config for a native family, which must be among `model_types`."""
     model_type = config_dict["model_type"]
     if model_type not in model_types:

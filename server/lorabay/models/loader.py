@@ -8,7 +8,6 @@ import torch
 
 from lorabay.layers.target_modules import TargetModules
 from lorabay.model_loader.checkpoint import Checkpoint
-from lorabay.model_loader.config_defaults import ConfigDict, with_defaults
 from lorabay.model_loader.model_config import ModelConfig
 from lorabay.model_loader.repositories import Repository
 from lorabay.model_loader.unused_weights import check_unused
@@ -18,7 +17,7 @@ from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
 from lorabay.models.input_embeddings import ImageEmbeddings
 from lorabay.models.pooling_heads import PoolingHeads, load_pooling_heads
-from lorabay.models.registry import describe_model, select_impl
+from lorabay.models.registry import family_of, select_impl
 from lorabay.models.vision import Vision, load_vision
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils.distributed import SINGLE_SHARD, TensorParallelGroup
@@ -29,7 +28,7 @@ def read_model_config(
     model_id: str, model_impl: str = "auto", quantize: str | None = None
 ) -> ModelConfig:
     """Fetches only a model's config.json, and refuses it if no implementation can serve it."""
-    select = partial(select_impl, model_impl=model_impl, with_defaults=with_defaults)
+    select = partial(select_impl, model_impl=model_impl)
     return ModelConfig(model_id, select, quantize=quantize)
 
 
@@ -37,13 +36,13 @@ def open_checkpoint(
     model_id: str,
     revision: str | None = None,
     repository: Repository | None = None,
-    with_defaults: Callable[[ConfigDict], ConfigDict] = with_defaults,
+    *,
     model_impl: str = "auto",
     quantize: str | None = None,
     headers_only: bool = False,
 ) -> Checkpoint:
     """Checks a model's config, and then fetches its other files."""
-    select = partial(select_impl, model_impl=model_impl, with_defaults=with_defaults)
+    select = partial(select_impl, model_impl=model_impl)
     return Checkpoint(model_id, select, revision, repository, quantize, headers_only)
 
 
@@ -81,7 +80,7 @@ def check_model(checkpoint: Checkpoint, dtype: torch.dtype) -> TargetModules | N
     weights = MetaWeightLoader(tensors, checkpoint.quantization, dtype)
     format = WeightFormat(dtype, in_panels=False, device=torch.device("meta"))
     builder = ModelBuilder(weights, format, SINGLE_SHARD, checkpoint.generates)
-    decoder = describe_model(checkpoint.hf_config)(builder)
+    decoder = family_of(checkpoint.hf_config).build(builder)
     heads = load_pooling_heads(decoder, checkpoint, weights)
     target_modules = _all_target_modules(decoder, heads, Vision())
     check_unused(tensors.unread(), tensors, checkpoint.hf_config, target_modules)
@@ -96,7 +95,7 @@ def _load_native(
     in_integers = format.in_panels and format.dtype != torch.float32
     weights = WeightLoader(tensors, checkpoint.quantization, format.dtype, in_integers)
     builder = ModelBuilder(weights, format, group, checkpoint.generates)
-    decoder = describe_model(checkpoint.hf_config)(builder)
+    decoder = family_of(checkpoint.hf_config).build(builder)
 
     # PyTorch runs the heads and the tower, and has no integer matmul for them.
     float_weights = replace(weights, in_integers=False)

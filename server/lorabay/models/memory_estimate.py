@@ -15,7 +15,7 @@ from lorabay.model_loader.quantization.base import Quantization, WeightRole
 from lorabay.model_loader.tensors import CheckpointTensors, TensorSlice
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.models.builder import ModelBuilder
-from lorabay.models.registry import describe_model
+from lorabay.models.registry import family_of
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils.distributed import SINGLE_SHARD
 
@@ -52,8 +52,8 @@ def _estimate_native(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEst
     tensors = _MetaTensors([])
     weights = WeightLoader(tensors, Quantization(), dtype)
     format = WeightFormat(dtype, in_panels=False, device=torch.device("meta"))
-    build = describe_model(model_config.hf_config)
-    model = build(ModelBuilder(weights, format, SINGLE_SHARD, model_config.generates))
+    builder = ModelBuilder(weights, format, SINGLE_SHARD, model_config.generates)
+    model = family_of(model_config.hf_config).build(builder)
 
     token_bytes = 0
     state_bytes = 0

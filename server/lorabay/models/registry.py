@@ -5,7 +5,7 @@ from typing import Any, Protocol
 
 from loguru import logger
 
-from lorabay.model_loader.config_defaults import ConfigDict, with_defaults
+from lorabay.model_loader.config_defaults import ConfigDict
 from lorabay.model_loader.hf_config import HFConfig, pooling_architecture, read_hf_config
 from lorabay.model_loader.quantization.base import Quantization
 from lorabay.models import (
@@ -75,24 +75,18 @@ MODEL_REGISTRY: dict[str, Callable[[HFConfig], ModelFamily]] = {
 }
 
 
-def describe_model(config: HFConfig) -> Callable[[ModelBuilder], Decoder]:
-    """Has the config's family check it, and returns the function that builds the model."""
-    return MODEL_REGISTRY[config.model_type](config).build
+def family_of(config: HFConfig) -> ModelFamily:
+    """Returns the native family for a config, or raises if the family cannot serve it."""
+    return MODEL_REGISTRY[config.model_type](config)
 
 
-def select_impl(
-    config_dict: ConfigDict,
-    quantization: Quantization,
-    *,
-    model_impl: str,
-    with_defaults: Callable[[ConfigDict], ConfigDict] = with_defaults,
-) -> Any:
+def select_impl(config_dict: ConfigDict, quantization: Quantization, *, model_impl: str) -> Any:
     """Returns an `HFConfig` if a native family runs the model, or else transformers' config."""
     has_family = config_dict["model_type"] in MODEL_REGISTRY
     if model_impl == "native" or (model_impl == "auto" and has_family):
         try:
-            config = read_hf_config(config_dict, MODEL_REGISTRY, with_defaults)
-            describe_model(config)  # refuses what the family does not implement
+            config = read_hf_config(config_dict, MODEL_REGISTRY)
+            family_of(config)  # refuses what the family does not implement
             return config
         except StartupError as error:
             if model_impl == "native":

@@ -1,8 +1,8 @@
 """Runs a shard as the launcher's child process (see `launcher/src/shard/process.rs`).
 
 The shard reads a `ShardSettings` message from stdin, and logs to stderr. It reports on its start
-with one line of JSON on stdout. It then serves until it is killed, by the launcher or by the kernel
-at the launcher's death."""
+with one line of JSON on stdout. It then serves until the launcher kills it, or the kernel does when
+the launcher exits."""
 
 import gc
 import json
@@ -12,12 +12,10 @@ from typing import TYPE_CHECKING
 
 from loguru import logger
 
-from lorabay.model_loader.config_defaults import with_defaults
 from lorabay.proto import shard_pb2 as pb
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils import checks
 from lorabay.utils.errors import StartupError
-from lorabay.utils.sandbox import TRANSFORMERS_LIMITS, start_sandboxed
 
 if TYPE_CHECKING:
     import grpc
@@ -43,24 +41,22 @@ def main() -> None:
 
 def _start(settings: ShardSettings) -> "grpc.Server | None":
     """Loads the model and starts the gRPC server. With `--download-only`, it only downloads."""
-    with start_sandboxed(with_defaults, TRANSFORMERS_LIMITS) as defaults:
-        # Garbage collection would only slow these imports down, since nearly all that torch
-        # allocates as it loads is there to stay.
-        gc.disable()
-        from lorabay.model_loader.repositories import S3Repository
-        from lorabay.models.loader import open_checkpoint
-        from lorabay.shard.service import start
+    # Garbage collection would only slow these imports down, since nearly all that torch and
+    # transformers allocate as they load is there to stay.
+    gc.disable()
+    from lorabay.model_loader.repositories import S3Repository
+    from lorabay.models.loader import open_checkpoint
+    from lorabay.shard.service import start
 
-        downloads = Path(settings.scratch, f"model-{settings.rank}")
-        bucket = S3Repository(settings.model_id, downloads) if settings.is_on_s3 else None
-        checkpoint = open_checkpoint(
-            settings.model_id,
-            settings.revision,
-            bucket,
-            defaults,
-            settings.model_impl,
-            settings.quantize,
-        )
+    downloads = Path(settings.scratch, f"model-{settings.rank}")
+    repository = S3Repository(settings.model_id, downloads) if settings.is_on_s3 else None
+    checkpoint = open_checkpoint(
+        settings.model_id,
+        settings.revision,
+        repository,
+        model_impl=settings.model_impl,
+        quantize=settings.quantize,
+    )
     gc.freeze()
     gc.enable()
     return None if settings.download_only else start(settings, checkpoint)

@@ -16,12 +16,13 @@ from lorabay.tokenizer.conversion_cache import ConversionCache, Files
 from lorabay.utils import files
 from lorabay.utils.checks import Check, refuse
 from lorabay.utils.errors import AdapterError, StartupError, UserError, source_unavailable
-from lorabay.utils.sandbox import TRANSFORMERS_LIMITS, SandboxLimits, run_sandboxed
+from lorabay.utils.sandbox import SandboxLimits, run_sandboxed
 
 # What `AutoTokenizer` reads of a config.json.
 _MODEL_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _PREPARATION_LIMITS = SandboxLimits(seconds=20, mib=2048)
-# The limits are separate, so that no quick preparation waits for a slow conversion.
+TRANSFORMERS_LIMITS = SandboxLimits(seconds=60, mib=2048, has_packages=True)
+# The semaphores are separate, so that no quick preparation waits for a slow conversion.
 _preparing = threading.Semaphore(2)
 _converting = threading.Semaphore(2)
 # Trainers save the same tokenizer beside every adapter, so their loads share one conversion.

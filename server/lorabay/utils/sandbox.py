@@ -8,10 +8,9 @@ import json
 import os
 import resource
 import runpy
+import subprocess
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from subprocess import DEVNULL, PIPE, Popen
+from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
 T = TypeVar("T")
@@ -25,7 +24,6 @@ class SandboxLimits(NamedTuple):
 
 
 _DEFAULT_LIMITS = SandboxLimits()
-TRANSFORMERS_LIMITS = SandboxLimits(seconds=60, mib=2048, has_packages=True)
 # Each thread's stack would count against the memory.
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -41,39 +39,23 @@ def run_sandboxed(
     """Calls a function in a sandboxed process. Any failure becomes a `ValueError`.
 
     The function's module may import nothing of lorabay's. Arguments and results travel as JSON."""
-    with start_sandboxed(function, limits) as call:
-        return call(*arguments)
-
-
-@contextmanager
-def start_sandboxed(
-    function: Callable[..., T], limits: SandboxLimits
-) -> Iterator[Callable[..., T]]:
-    """Starts a sandboxed process, and yields a callable that runs the function in it once.
-
-    The function's module is run at once, under the name `__sandboxed__`."""
     python = [sys.executable, "-P"] if limits.has_packages else [sys.executable, "-I", "-S"]
     command = [*python, __file__, str(limits.seconds), str(limits.mib)]
     command += [inspect.getfile(function), function.__name__]
-    child = Popen(command, stdin=PIPE, stdout=PIPE, stderr=DEVNULL, env=os.environ | _ENVIRONMENT)
-
-    def call(*arguments: Any) -> T:
-        output, _ = child.communicate(json.dumps(arguments).encode())
-        if child.returncode:
-            raise ValueError(
-                f"it exceeds the limit of {limits.seconds} seconds or {limits.mib} MiB"
-            )
-        result: T
-        result, error_message = json.loads(output.splitlines()[-1])
-        if error_message:
-            raise ValueError(error_message)
-        return result
-
-    with child:
-        try:
-            yield call
-        finally:
-            child.kill()  # in case it was never called
+    child = subprocess.run(
+        command,
+        input=json.dumps(arguments).encode(),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.DEVNULL,
+        env=os.environ | _ENVIRONMENT,
+    )
+    if child.returncode:
+        raise ValueError(f"it exceeds the limit of {limits.seconds} seconds or {limits.mib} MiB")
+    result: T
+    result, error_message = json.loads(child.stdout.splitlines()[-1])
+    if error_message:
+        raise ValueError(error_message)
+    return result
 
 
 def limit_memory(mib: int) -> None:
@@ -85,7 +67,7 @@ def limit_memory(mib: int) -> None:
 def _run_function(file: str, name: str) -> str:
     """Runs in the child, and returns the result and the error message as a JSON pair."""
     try:
-        function = runpy.run_path(file, run_name="__sandboxed__")[name]
+        function = runpy.run_path(file)[name]
         return json.dumps([function(*json.load(sys.stdin)), None])
     except MemoryError:
         raise
