@@ -3,8 +3,8 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import AsyncIterator, Callable
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
@@ -12,10 +12,10 @@ from urllib.parse import quote
 import aiohttp
 from tqdm import tqdm
 
-from lorabay.adapters.formats import contents, other_files
+from lorabay.adapters.formats import contents, export, other_files
 from lorabay.client.http import call
 from lorabay.utils.errors import UserError
-from lorabay.utils.files import ADAPTER_CONFIG, ADAPTER_WEIGHTS, ORBAX_DIR, ORBAX_METADATA
+from lorabay.utils.files import ADAPTER_CONFIG
 
 _CHUNK_BYTES = 1 << 20
 _MAX_NAMED_FILES = 100  # one is enough for a refusal, and the server limits an upload's parts
@@ -32,14 +32,13 @@ def push(url: str, name: str, directory: Path, key: str | None, delay: float = 0
     A progress bar shows after `delay` seconds."""
     if not directory.is_dir():
         raise UserError(f"{directory} is not a directory")
-    if ADAPTER_CONFIG not in (files := contents.present(directory)):
+    if ADAPTER_CONFIG not in contents.present(directory):
         entries = (entry.name for entry in directory.iterdir())
         raise contents.no_adapter(f"{directory} has no {ADAPTER_CONFIG}", entries)
     unused = other_files.unused_files(other_files.local_listing(directory))[:_MAX_NAMED_FILES]
     with ExitStack() as cleanup:
-        if ORBAX_METADATA in files:  # an upload's files have fixed names
-            directory = cleanup.enter_context(_as_peft(directory, files))
-            files = contents.present(directory)
+        directory = cleanup.enter_context(export.as_uploadable(directory))
+        files = contents.present(directory)
         total = sum((directory / file).stat().st_size for file in files)
         progress = cleanup.enter_context(tqdm(total=total, unit="B", unit_scale=True, delay=delay))
         form = aiohttp.FormData(quote_fields=False)
@@ -72,19 +71,6 @@ def rollback(url: str, name: str, version: int | None, key: str | None) -> int:
 
 def delete(url: str, name: str, key: str | None) -> None:
     call(url, route(name), key=key, method="DELETE")
-
-
-@contextmanager
-def _as_peft(directory: Path, files: list[str]) -> Iterator[Path]:
-    """Converts an Orbax checkpoint into a temporary directory in PEFT's format."""
-    from safetensors.torch import save_file  # torch takes seconds to import
-
-    from lorabay.adapters.formats.weights import read_weights
-
-    other_names = (file for file in files if not file.startswith(ORBAX_DIR))
-    with contents.only(directory, other_names) as converted:
-        save_file(read_weights(directory, lambda _: None), converted / ADAPTER_WEIGHTS[0])
-        yield converted
 
 
 async def _read_chunks(path: Path, advance: Callable[[int], object]) -> AsyncIterator[bytes]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from lorabay.adapters.formats.contents import ADAPTER_FILES
+from lorabay.adapters.formats.contents import adapter_paths
 from lorabay.adapters.loader import AdapterLoader
 from lorabay.adapters.pool.adapter_pool import AdapterPool
 from lorabay.adapters.pool.store import AdapterStore
@@ -26,7 +26,6 @@ from lorabay.shard.model_runner import ModelRunner
 from lorabay.shard.sampling import Sampler
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils.distributed import TensorParallelGroup
-from lorabay.utils.files import ORBAX_DIR, ORBAX_METADATA
 from lorabay.utils.memory import CPU
 from lorabay.utils.scratch import ScratchDir
 
@@ -220,7 +219,7 @@ def describe_shard(
         longrope_threshold=model.longrope_threshold,
         pool_bytes=plan.pool_bytes,
         host_bytes=plan.host_bytes,
-        adapter_files=[ORBAX_DIR if name == ORBAX_METADATA else name for name in ADAPTER_FILES],
+        adapter_files=adapter_paths(),
     )
 
 

@@ -7,10 +7,7 @@ from typing import Any
 from lorabay.utils.errors import UserError
 
 ADAPTER_CONFIG = "adapter_config.json"
-ORBAX_DIR = "0/items/"  # any file in it may hold weights
-ORBAX_METADATA = f"{ORBAX_DIR}_METADATA"
-# In order of preference.
-ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin", ORBAX_METADATA)
+ADAPTER_WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
 GENERATION_CONFIG = "generation_config.json"
 TOKENIZER = "tokenizer.json"
 TOKENIZER_CONFIG = "tokenizer_config.json"

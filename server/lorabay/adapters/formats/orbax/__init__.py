@@ -7,7 +7,9 @@ from pathlib import Path
 
 from lorabay.adapters.formats.base import MAX_WEIGHTS_DIR_FILES, AdapterFormat, TensorReader
 from lorabay.utils.errors import AdapterError
-from lorabay.utils.files import ORBAX_DIR, ORBAX_METADATA
+
+ORBAX_DIR = "0/items/"  # any file in it may hold weights
+ORBAX_METADATA = f"{ORBAX_DIR}_METADATA"
 
 
 class OrbaxFormat(AdapterFormat):
