@@ -44,10 +44,15 @@ demo-adapters/json/adapter_config.json: | .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/python examples/demo_adapters.py
 
 # Optimising these crates fully would take far longer than their tests do.
-QUICK := $(foreach own,engine launcher registry router scheduler text types,--config profile.release.package.lorabay-$(own).opt-level=1)
+ROUTER_CRATES := engine launcher registry router scheduler text types
+QUICK := $(ROUTER_CRATES:%=--config profile.release.package.lorabay-%.opt-level=1)
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native $(QUICK)
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not real_model"
+
+test-all: test
+	$(PYTEST) -m "slow or real_model"
 
 # Each dependency at its lower bound, in front of those in .venv. The install fails if they conflict.
 LOWEST := $(abspath .venv/lowest)
@@ -73,8 +78,7 @@ LOWEST_TESTS := $(addprefix server/tests/, \
 		test_sources.py::test_an_orbax_checkpoint_is_fetched_whole_from_s3)
 test-lowest: install $(LOWEST)/installed
 	@# The newer huggingface_hub announces a plugin that the older one lacks.
-	PYTHONPATH=$(LOWEST) $(BIN)/pytest -p no:huggingface_hub --numprocesses 2 --dist loadfile \
-		$(or $(ARGS),$(LOWEST_TESTS))
+	PYTHONPATH=$(LOWEST) $(PYTEST) -p no:huggingface_hub $(or $(ARGS),$(LOWEST_TESTS))
 
 GPU_TESTS := server/tests/backends
 test-gpu:
