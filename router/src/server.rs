@@ -2,7 +2,8 @@
 
 use crate::{grpc, http};
 use axum::serve::ListenerExt;
-use lorabay_engine::{Engine, EngineConfig, ShardLauncher};
+use lorabay_engine::config::EngineConfig;
+use lorabay_engine::{Engine, ShardLauncher};
 use std::future::pending;
 use std::path::Path;
 use std::pin::pin;
@@ -84,7 +85,7 @@ impl Server {
             engine.drain().await;
             self.close().await;
         };
-        if timeout(engine.config().shutdown_timeout, draining).await.is_err() {
+        if timeout(engine.config().faults.shutdown_timeout_s, draining).await.is_err() {
             warn!(target: LOG_TARGET, "Cutting short what is still open after --shutdown-timeout-s");
         }
         Ok(())

@@ -1,8 +1,8 @@
 //! Defines the flags that say which hardware the shards use.
 
-use super::values::{count, positive_fraction};
 use bytesize::ByteSize;
 use clap::{Args, ValueEnum};
+use lorabay_engine::config::values::{count, positive_fraction};
 
 #[derive(Args)]
 pub struct DeviceFlags {

@@ -1,29 +1,25 @@
-//! Parses the flags of `lorabay serve`. Each topic has a module with one group of flags.
+//! Parses the flags of `lorabay serve`. Each topic has one group of flags.
+//!
+//! The groups that the engine reads are its configuration, and lie in [`lorabay_engine::config`].
 
 mod access;
-mod adapters;
-mod catalog;
-mod chat;
 pub mod compat;
 mod device;
-mod faults;
-mod generation;
-mod images;
-mod limits;
 mod model;
 mod network;
 mod quantize;
-mod router_config;
 mod shard_settings;
-mod storage;
-mod values;
 
 pub use network::NetworkFlags;
-pub use storage::Storage;
 
 use crate::telemetry::TelemetryFlags;
 use anyhow::Result;
 use clap::{Arg, ArgMatches, CommandFactory, FromArgMatches, Parser};
+use lorabay_engine::config::{
+    AdapterFlags, ChatFlags, EngineConfig, FaultFlags, GenerationFlags, ImageFlags, LimitFlags,
+    Storage, StorageFlags,
+};
+use lorabay_router::ServerConfig;
 use std::ffi::OsString;
 use std::path::Path;
 
@@ -40,21 +36,21 @@ pub struct Flags {
     #[command(flatten, next_help_heading = "Devices")]
     pub device: device::DeviceFlags,
     #[command(flatten, next_help_heading = "Generation")]
-    generation: generation::GenerationFlags,
+    generation: GenerationFlags,
     #[command(flatten, next_help_heading = "Adapters")]
-    adapters: adapters::AdapterFlags,
+    adapters: AdapterFlags,
     #[command(flatten, next_help_heading = "Adapters")]
-    storage: storage::StorageFlags,
+    storage: StorageFlags,
     #[command(flatten, next_help_heading = "Limits")]
-    limits: limits::LimitFlags,
+    limits: LimitFlags,
     #[command(flatten, next_help_heading = "Chat")]
-    chat: chat::ChatFlags,
+    chat: ChatFlags,
     #[command(flatten, next_help_heading = "Images")]
-    images: images::ImageFlags,
+    images: ImageFlags,
     #[command(flatten, next_help_heading = "Access")]
     access: access::AccessFlags,
     #[command(flatten, next_help_heading = "Faults")]
-    faults: faults::FaultFlags,
+    faults: FaultFlags,
     #[command(flatten, next_help_heading = "Logs and traces")]
     pub telemetry: TelemetryFlags,
 }
@@ -76,6 +72,26 @@ impl Flags {
     pub fn storage(&self, is_loopback: bool, temporary_data_dir: &Path) -> Result<Storage> {
         let has_tenants = self.access.has_tenants();
         self.storage.resolve(self.model.id(), is_loopback, has_tenants, temporary_data_dir)
+    }
+
+    /// Builds the router's configuration, and checks what can be checked before the model loads.
+    pub fn router_config(&self, is_loopback: bool, storage: &Storage) -> Result<ServerConfig> {
+        self.model.validate()?;
+        let engine = EngineConfig {
+            model_id: self.model.id().into(),
+            served_model_name: self.model.served_name().into(),
+            generation: self.generation.clone(),
+            adapters: self.adapters.clone(),
+            catalog: self.adapters.read_catalog()?,
+            storage: storage.clone(),
+            limits: self.limits.clone(),
+            chat: self.chat.clone(),
+            images: self.images.clone(),
+            access: self.access.access_control(is_loopback)?,
+            faults: self.faults.clone(),
+        };
+        engine.validate()?;
+        Ok(ServerConfig { engine, cors: self.access.cors().layer()? })
     }
 }
 

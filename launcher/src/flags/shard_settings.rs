@@ -1,7 +1,8 @@
 //! Builds a shard's settings and environment from the flags.
 
-use super::{Flags, Storage};
+use super::Flags;
 use clap::ValueEnum;
+use lorabay_engine::config::Storage;
 use lorabay_types::proto::ShardSettings;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};

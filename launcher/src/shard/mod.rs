@@ -7,10 +7,11 @@
 
 mod process;
 
-use crate::flags::{Flags, Storage};
+use crate::flags::Flags;
 use crate::scratch::ScratchDir;
 use anyhow::{Context, Result};
 use futures_util::future::select_all;
+use lorabay_engine::config::Storage;
 use lorabay_engine::{RestartSettings, ShardLauncher};
 use lorabay_types::proto::ShardSettings;
 use process::ShardProcess;

@@ -43,30 +43,31 @@ impl Engine {
         python: &Path,
         launcher: &'a mut L,
     ) -> anyhow::Result<(Arc<Self>, impl Future<Output = anyhow::Error> + use<'a, L>)> {
-        let template = config.chat_template.as_deref();
-        let (supervisor, shards) =
-            Supervisor::start(launcher, config.timeouts, config.max_restarts, template).await?;
+        let template = config.chat.chat_template.as_deref();
+        let (supervisor, shards) = Supervisor::start(
+            launcher,
+            config.shard_timeouts(),
+            config.faults.max_restarts,
+            template,
+        )
+        .await?;
         let info = Arc::new(EngineInfo::new(&config, &shards)?);
-        let tenants = config.policy.access.tenants.clone();
+        let tenants = config.access.tenants.clone();
         let metrics = Arc::new(Metrics::new(ServerInfo {
             model_name: config.served_model_name.clone(),
             kv_cache: (&info.shard).into(),
-            max_active_adapters: config.max_active_adapters,
+            max_active_adapters: config.adapters.max_active_adapters,
             has_tenants: tenants.is_enabled(),
         })?);
         let (driver, scheduler_loop) =
             Driver::new(info.scheduler_config(&config), shards, supervisor, &metrics);
-        let resolver = AdapterResolver::new(
-            driver.clone(),
-            &config.resolver,
-            tenants,
-            &info.shard.adapter_files,
-        )?;
-        let memory = MemoryBudget::new(config.policy.max_response_memory);
+        let resolver =
+            AdapterResolver::new(driver.clone(), &config, tenants, &info.shard.adapter_files)?;
+        let memory = MemoryBudget::new(config.limits.max_reply_memory);
         let input_processor =
             Arc::new(InputProcessor::new(&config, &info, python, driver.clone(), memory));
         let engine = Self {
-            limiter: ConcurrencyLimiter::new(config.max_concurrent_requests),
+            limiter: ConcurrencyLimiter::new(config.limits.max_concurrent_requests),
             validator: Validator::new(&config, &info, python, input_processor.clone()),
             config,
             info,
@@ -160,7 +161,7 @@ impl Engine {
     /// Returns the metrics that `caller` may see, in Prometheus's text format.
     pub async fn metrics(&self, caller: &Caller) -> Result<String> {
         let mut stats = self.driver.stats(MAX_ADAPTERS_IN_METRICS, caller.viewer()).await?;
-        if !self.config.policy.access.shows_adapters_in_metrics(caller) {
+        if !self.config.access.shows_adapters_in_metrics(caller) {
             stats.status.adapters.clear();
         }
         self.metrics.scrape(&stats, caller.viewer())
@@ -193,13 +194,13 @@ impl Engine {
 
     /// Loads the adapters that the flags name.
     pub async fn preload_adapters(&self) -> Result<()> {
-        self.resolver.preload(&self.config.resolver, self.info.shard.host_bytes).await
+        self.resolver.preload(&self.config, self.info.shard.host_bytes).await
     }
 
     /// Follows changes to the registry and the tenants file, and deletes abandoned uploads.
     pub async fn run_background_tasks(&self) {
         // A removed tenant has no key, so nobody else could end its pause.
-        let tenants = self.config.policy.access.tenants.watch_file(|removed| self.resume(removed));
+        let tenants = self.config.access.tenants.watch_file(|removed| self.resume(removed));
         tokio::join!(self.resolver.watch_registry(), self.resolver.sweep(), tenants);
     }
 

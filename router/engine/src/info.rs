@@ -31,7 +31,7 @@ impl EngineInfo {
     pub(crate) fn new(config: &EngineConfig, shards: &ShardedClient) -> anyhow::Result<Self> {
         let mut shard = shards.info.clone();
         let max_total_tokens = shard.max_total_tokens as usize;
-        let max_input_length = config.max_input_length.unwrap_or(max_total_tokens - 1);
+        let max_input_length = config.limits.max_input_length.unwrap_or(max_total_tokens - 1);
         ensure!(
             max_input_length < max_total_tokens,
             "--max-input-length must be below --max-total-tokens, which is {max_total_tokens}"
@@ -41,7 +41,7 @@ impl EngineInfo {
             text_processor: shards.text_processors.base.clone(),
             tasks: shard.tasks.take().unwrap_or_default().into(),
             max_input_length,
-            max_pooling_length: config.max_input_length.unwrap_or(max_total_tokens),
+            max_pooling_length: config.limits.max_input_length.unwrap_or(max_total_tokens),
             started_at: unix_time().as_secs(),
             shard,
         })
@@ -58,20 +58,20 @@ impl EngineInfo {
     pub(crate) fn scheduler_config(&self, config: &EngineConfig) -> SchedulerConfig {
         let shard = &self.shard;
         let speculation = shard.step_overhead_tokens.map(|overhead| SpeculativeConfig {
-            num_speculative_tokens: config.num_speculative_tokens,
+            num_speculative_tokens: config.generation.speculative_tokens,
             step_overhead_tokens: overhead as usize,
         });
         SchedulerConfig {
             pool_bytes: shard.pool_bytes,
             host_bytes: shard.host_bytes,
-            disk_bytes: config.adapter_disk_cache,
-            max_active_adapters: config.max_active_adapters,
-            cycle_time: config.adapter_cycle_time,
+            disk_bytes: config.adapters.adapter_disk_cache.as_u64(),
+            max_active_adapters: config.adapters.max_active_adapters,
+            cycle_time: config.adapters.adapter_cycle_time_s,
             kv_cache: shard.into(),
             max_num_batched_tokens: shard.max_num_batched_tokens as usize,
             max_bidirectional_span: shard.max_bidirectional_span as usize,
             steps_in_flight: shard.steps_in_flight as usize,
-            queue_limits: config.queue_limits,
+            queue_limits: config.limits.queue_limits(),
             speculation: speculation.unwrap_or_default(),
         }
     }

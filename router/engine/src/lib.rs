@@ -3,7 +3,7 @@
 //!
 //! Start reading at [`Engine::generate`].
 
-mod config;
+pub mod config;
 mod driver;
 mod engine;
 mod generation;
@@ -19,7 +19,6 @@ mod shard;
 mod submission;
 mod tokenize;
 
-pub use config::{BASE_MODEL, EngineConfig, LogprobsMode};
 pub use driver::{RestartSettings, ShardLauncher};
 pub use engine::Engine;
 pub use generation::{
@@ -30,16 +29,13 @@ pub use info::EngineInfo;
 pub use inputs::{Prompt, TokenizeOptions, TokenizedPrompt};
 pub use memory::{MemoryBudget, MemoryReservation};
 pub use metrics::DROPPED_LOG_LINES;
-pub use policy::{AccessControl, Credentials, Policy, Role};
+pub use policy::{AccessControl, Credentials, Role};
 pub use pooling::postprocess::{activate, argmax, finish_embedding, l2_normalize, similarity};
 pub use pooling::{
     Entity, PoolingInput, PoolingOptions, PoolingOutput, PoolingRequest, PoolingResponse,
     TokenizedInput, Truncation, TruncationSide,
 };
 pub use request_context::ServedAdapter;
-pub use resolver::{
-    ADAPTER_SOURCES, AdapterChoice, AdapterSelector, MergeRecipe, NamedAdapter, ResolverConfig,
-};
-pub use shard::ShardTimeouts;
+pub use resolver::{ADAPTER_SOURCES, AdapterChoice, AdapterSelector, MergeRecipe};
 pub use submission::RequestTimings;
 pub use tokenize::{DetokenizeResponse, TokenizeRequest, TokenizeResponse};

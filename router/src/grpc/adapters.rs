@@ -18,7 +18,10 @@ type GrpcResult<T> = std::result::Result<Response<T>, Status>;
 
 #[tonic::async_trait]
 impl V1 for JetStream {
-    async fn models(&self, request: Request<ListAdaptersRequest>) -> GrpcResult<ListAdaptersResponse> {
+    async fn models(
+        &self,
+        request: Request<ListAdaptersRequest>,
+    ) -> GrpcResult<ListAdaptersResponse> {
         respond(list(&self.0, caller(&request).tenant.id).await, |infos, error_message| {
             let success = infos.is_some();
             let adapter_infos = infos.unwrap_or_default();
@@ -68,7 +71,8 @@ async fn list(engine: &Engine, tenant: TenantId) -> Result<Vec<AdapterInfo>> {
     run_blocking(move || {
         let named = records.iter().map(|record| info(&record.name.text, AdapterState::Disk, 0));
         let usable = statuses.iter().filter(|status| status.state != AdapterState::Failed);
-        let mut cached = Vec::from_iter(usable.map(|status| info(&status.id, status.state, status.bytes)));
+        let mut cached =
+            Vec::from_iter(usable.map(|status| info(&status.id, status.state, status.bytes)));
         // Of a name's versions, the one that is nearest to the pool comes last, and so wins.
         cached.sort_by_key(|info| std::cmp::Reverse(info.loading_cost.cast_unsigned()));
         let by_id = named.chain(cached).map(|info| (info.adapter_id.clone(), info));

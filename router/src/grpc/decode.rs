@@ -21,7 +21,10 @@ type GrpcResult<T> = std::result::Result<T, Status>;
 impl Orchestrator for JetStream {
     type DecodeStream = BoxStream<'static, GrpcResult<DecodeResponse>>;
 
-    async fn decode(&self, request: Request<DecodeRequest>) -> GrpcResult<Response<Self::DecodeStream>> {
+    async fn decode(
+        &self,
+        request: Request<DecodeRequest>,
+    ) -> GrpcResult<Response<Self::DecodeStream>> {
         let engine = &self.0;
         let request = translate(engine, caller(&request), request.into_inner())?;
         let has_text = matches!(request.prompts[..], [Prompt::Text(_)]);
@@ -32,7 +35,7 @@ impl Orchestrator for JetStream {
         let deltas = read_ahead(
             deltas,
             |next| size_of_val(next) + next.as_ref().map_or(0, |(.., delta)| 2 * delta.text.len()),
-            engine.config().policy.max_unread_size,
+            engine.config().limits.max_unread_size,
             engine.reserve_memory(),
             |error| vec![Err(error)],
         );
@@ -64,7 +67,7 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
         has_bos,
     } = request;
     require!(session_cache.is_empty(), "`session_cache` is not supported; send the whole prompt");
-    let max_n = engine.config().policy.max_n;
+    let max_n = engine.config().limits.max_n;
     require!(max_tokens >= 0, "`max_tokens` cannot be negative");
     require!(
         usize::try_from(num_samples).is_ok_and(|n| n <= max_n),
@@ -108,7 +111,8 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
 fn leading_special_tokens(engine: &Engine) -> Result<Vec<u32>> {
     let tokens = engine.info().text_processor.tokenizer.encode_fast("a", true);
     let tokens = tokens.map_err(|error| ErrorKind::Internal.error(error))?;
-    let num_leading = tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
+    let num_leading =
+        tokens.get_special_tokens_mask().iter().take_while(|mask| **mask == 1).count();
     Ok(tokens.get_ids()[..num_leading].to_vec())
 }
 

@@ -29,7 +29,7 @@ struct JetStream(Arc<Engine>);
 
 pub fn routes(engine: Arc<Engine>) -> axum::Router {
     let service = JetStream(engine.clone());
-    let max_size = engine.config().policy.max_body_size;
+    let max_size = engine.config().limits.max_body_size;
     let orchestrator = OrchestratorServer::new(service.clone()).max_decoding_message_size(max_size);
     let adapters = V1Server::new(service).max_decoding_message_size(max_size);
     let needs = |role: Role| from_fn_with_state((engine.clone(), role), guard);
@@ -53,7 +53,7 @@ async fn guard(
     mut request: extract::Request,
     next: Next,
 ) -> Response {
-    if let Err(refusal) = access::authorize(&engine.config().policy.access, role, &mut request) {
+    if let Err(refusal) = access::authorize(&engine.config().access, role, &mut request) {
         return Status::from(refusal).into_http();
     }
     let response = panic::catch(next.run(request)).await;

@@ -62,7 +62,7 @@ impl FromRequest<Arc<Engine>> for RawBody {
             hub_token: hub_token.map(str::to_owned),
             request_id: extensions.get().map(|RequestId(id)| id.clone()).unwrap_or_default(),
             tenant: caller.tenant.clone(),
-            bytes: read_bytes(request, engine.config().policy.max_body_size).await,
+            bytes: read_bytes(request, engine.config().limits.max_body_size).await,
         })
     }
 }
@@ -80,7 +80,7 @@ impl RawBody {
         let bytes = bytes?;
         let is_small = bytes.len() <= MAX_INLINE_BYTES;
         let parse = move || {
-            let json = parse_object(bytes, engine.config().policy.max_json_depth)?;
+            let json = parse_object(bytes, engine.config().limits.max_json_depth)?;
             let body = Body { json, route, engine: engine.clone(), hub_token, request_id, tenant };
             translate(&engine, body)
         };

@@ -108,7 +108,7 @@ impl RouterBuilder {
     pub fn add(&mut self, groups: impl IntoIterator<Item = RouteGroup>) {
         for RouteGroup { rules, router, prefixes } in groups {
             let (router, mut document) = router.split_for_parts();
-            docs::describe_rules(&mut document, rules, &self.engine.config().policy.access);
+            docs::describe_rules(&mut document, rules, &self.engine.config().access);
             let operations = Operations::of(&document);
             let guard = Arc::new(Guard { engine: self.engine.clone(), rules, operations });
             let router = router.route_layer(from_fn_with_state(guard, guard_route));
@@ -144,7 +144,7 @@ impl Guard {
     async fn check(&self, request: &mut Request) -> Result<()> {
         let config = self.engine.config();
         let role = self.rules.required_role(request.method());
-        access::authorize(&config.policy.access, role, request)?;
+        access::authorize(&config.access, role, request)?;
         request.extensions_mut().insert(self.rules.kind);
         query::check(config, self.rules.kind, &self.operations, request).await
     }
@@ -175,7 +175,7 @@ fn route_not_found(
         None => RouteGroup::new(ErrorFormat::Lorax).rules,
     };
     let role = rules.required_role(request.method());
-    let error = match access::authorize(&engine.config().policy.access, role, &mut request) {
+    let error = match access::authorize(&engine.config().access, role, &mut request) {
         Ok(()) => ErrorKind::RouteNotFound.error("there is no such route; see /docs"),
         Err(refusal) => refusal,
     };

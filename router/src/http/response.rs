@@ -53,7 +53,8 @@ pub async fn buffered_response<T: Serialize>(
     let outputs = generation.collect().await?;
     let mut headers = generation_headers(engine, &generation);
     headers.extend(
-        usage_headers(&generation).map(|(name, value)| (HeaderName::from_static(name), value.into())),
+        usage_headers(&generation)
+            .map(|(name, value)| (HeaderName::from_static(name), value.into())),
     );
     let memory = engine.reserve_memory();
     run_blocking(move || {
@@ -67,7 +68,10 @@ pub async fn buffered_response<T: Serialize>(
 
 /// Serializes a response, whose bytes count against `memory` until the client has read them.
 pub fn json_response(response: &impl Serialize, mut memory: MemoryReservation) -> Result<Response> {
-    struct ReservedBytes(Vec<u8>, #[expect(dead_code, reason = "it is only held")] MemoryReservation);
+    struct ReservedBytes(
+        Vec<u8>,
+        #[expect(dead_code, reason = "it is only held")] MemoryReservation,
+    );
     impl AsRef<[u8]> for ReservedBytes {
         fn as_ref(&self) -> &[u8] {
             &self.0
@@ -89,7 +93,7 @@ pub fn sse_response<S: Stream<Item = String> + Send + 'static>(
     lines: impl FnOnce(GenerationStream) -> S,
 ) -> Response {
     let headers = generation_headers(engine, &generation);
-    let limit = engine.config().policy.max_unread_size;
+    let limit = engine.config().limits.max_unread_size;
     let lines =
         read_ahead(lines(generation), String::len, limit, engine.reserve_memory(), error_events);
     let events = lines.map(|line| Ok::<_, Infallible>(event(&line)));

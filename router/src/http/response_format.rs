@@ -1,6 +1,6 @@
 //! `response_format`, which OpenAI's and LoRAX's APIs both have.
 
-use lorabay_engine::Policy;
+use lorabay_engine::config::LimitFlags;
 use lorabay_text::{Grammar, parse_json};
 use lorabay_types::{Result, require};
 use serde::Deserialize;
@@ -39,9 +39,9 @@ impl ResponseFormat {
 }
 
 /// Accepts a JSON schema as an object, or as a string that contains one.
-pub fn json_schema_grammar(schema: Value, policy: &Policy) -> Result<Grammar> {
+pub fn json_schema_grammar(schema: Value, limits: &LimitFlags) -> Result<Grammar> {
     let Value::String(text) = schema else { return Ok(Grammar::Json(schema)) };
-    parse_json("the schema", text.as_bytes(), policy.max_json_depth).map(Grammar::Json)
+    parse_json("the schema", text.as_bytes(), limits.max_json_depth).map(Grammar::Json)
 }
 
 /// Returns the one grammar that a request's alternative fields give, and refuses several.

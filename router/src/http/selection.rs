@@ -1,7 +1,8 @@
 //! Works out which adapter a request selects, and with which Hub token.
 
 use super::body::Body;
-use lorabay_engine::{AdapterChoice, BASE_MODEL, Engine, MergeRecipe};
+use lorabay_engine::config::BASE_MODEL;
+use lorabay_engine::{AdapterChoice, Engine, MergeRecipe};
 use lorabay_types::{Result, require};
 
 /// Turns a request's adapter id or merge into a choice. A request that names neither, or the base
@@ -12,7 +13,7 @@ pub fn select_adapter(
     merge: Option<MergeRecipe>,
 ) -> Result<AdapterChoice> {
     let default =
-        engine.config().default_adapter.clone().filter(|_| id.as_deref() != Some(BASE_MODEL));
+        engine.config().adapters.default_adapter().filter(|_| id.as_deref() != Some(BASE_MODEL));
     let id = id.filter(|id| !engine.config().is_base_model(id));
     let Some(recipe) = merge else {
         return Ok(id.or(default).map_or(AdapterChoice::Base, AdapterChoice::One));
@@ -22,11 +23,11 @@ pub fn select_adapter(
         !recipe.ids.iter().any(|id| engine.config().is_base_model(id)),
         "the base model cannot be part of a merge"
     );
-    recipe.validate(engine.config().policy.max_merged_adapters).map(AdapterChoice::Merge)
+    recipe.validate(engine.config().limits.max_merged_adapters).map(AdapterChoice::Merge)
 }
 
 /// Returns the request's Hub token. It skips the server's own keys, which must not reach the Hub.
 pub fn hub_token(engine: &Engine, api_token: Option<String>, body: &Body) -> Option<String> {
     let mut offered = api_token.into_iter().chain(body.hub_token.clone());
-    offered.find(|token| !engine.config().policy.access.is_key(token))
+    offered.find(|token| !engine.config().access.is_key(token))
 }

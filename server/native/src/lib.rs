@@ -3,6 +3,7 @@
 mod arguments;
 mod buffers;
 mod cpu;
+mod merge;
 mod program;
 mod sampling;
 mod weights;
@@ -42,6 +43,7 @@ mod _native {
     use super::{
         check_vocabulary,
         cpu::{Cpu, instruction_sets},
+        merge::{merge_strategies, validate_merge},
         program::{Program, kv_block_shape},
         render_chat, serve, try_grammar,
     };

@@ -2,8 +2,8 @@
 //!
 //! [`Freshness`]: super::Freshness
 
-use super::{AdapterMetadata, Driver, Lease};
 use super::freshness::{CheckResult, CheckWait, RevalidationDecision, RevalidationPolicy};
+use super::{AdapterMetadata, Driver, Lease};
 use lorabay_scheduler::AdapterSpec;
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::proto::{AdapterSource, SourceCheck, SourceVersion};
@@ -36,8 +36,7 @@ impl Driver {
             RevalidationDecision::Serve => Ok(copy),
             RevalidationDecision::Refuse(error) => Err(spec.annotate_error(error)),
             RevalidationDecision::Replace { successor } => {
-                let result =
-                    self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
+                let result = self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
                 self.invalidate(spec);
                 result
             }
@@ -65,7 +64,8 @@ impl Driver {
             Ok(_) => {
                 info!("The files of adapter {:?} have changed", spec.id);
                 end_check(CheckResult::Outdated { successor });
-                let new_copy = self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
+                let new_copy =
+                    self.acquire(AdapterSpec { version: successor, ..spec.clone() }).await;
                 if new_copy.is_ok() {
                     self.invalidate(spec);
                 }
@@ -106,7 +106,11 @@ async fn wait_for_check(copy: &AdapterMetadata, policy: &RevalidationPolicy, arr
     let wait = copy.freshness.borrow().wait(policy, arrival);
     let running = copy.freshness.borrow().checking_since;
     let ended = async {
-        _ = copy.freshness.subscribe().wait_for(|freshness| freshness.checking_since != running).await;
+        _ = copy
+            .freshness
+            .subscribe()
+            .wait_for(|freshness| freshness.checking_since != running)
+            .await;
     };
     match wait {
         CheckWait::No => {}

@@ -171,7 +171,9 @@ impl State {
         for action in actions {
             match (action, &mut self.shards) {
                 (Action::Output(id, output), _) => self.send_output(id, output),
-                (Action::AdvanceGrammar(id, tokens, draft), _) => self.advance_grammar(id, tokens, draft),
+                (Action::AdvanceGrammar(id, tokens, draft), _) => {
+                    self.advance_grammar(id, tokens, draft)
+                }
                 (Action::Download(mut request), Some(shards)) => {
                     if let Some(Origin::Adapter(adapter)) = &mut request.origin {
                         adapter.private_dirs = self.tenants.adapter_dirs();

@@ -132,7 +132,8 @@ impl<'a, L: ShardLauncher> Supervisor<'a, L> {
             RestartSettings { commit: model_sha.as_deref(), max_total_tokens: *max_total_tokens };
         let sockets = self.launcher.start(Some(settings)).await?;
         let text_processors = self.text_processors.clone();
-        let shards = ShardedClient::connect(&sockets, self.timeouts, |_| Ok(text_processors)).await?;
+        let shards =
+            ShardedClient::connect(&sockets, self.timeouts, |_| Ok(text_processors)).await?;
         let old = &self.info;
         let new = &shards.info;
         ensure!(

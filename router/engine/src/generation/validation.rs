@@ -77,9 +77,9 @@ impl Validator {
         Self {
             input_processor,
             grammar_compiler: GrammarCompiler::new(python.into(), marker_tokens()),
-            seeds: SeedGenerator::new(config.seed),
+            seeds: SeedGenerator::new(config.generation.seed),
             limits: info.generation_limits(),
-            separates_reasoning: config.separates_reasoning,
+            separates_reasoning: config.chat.separates_reasoning(),
         }
     }
 

@@ -41,10 +41,10 @@ impl InputProcessor {
         let image_encoder = ImageEncoder {
             driver,
             vision: info.shard.vision.clone().unwrap_or_default(),
-            max_images: config.max_images,
+            max_images: config.images.max_images.into(),
             memory: memory.clone(),
         };
-        let chat_renderer = ChatRenderer::new(python.into(), config.policy.max_body_size);
+        let chat_renderer = ChatRenderer::new(python.into(), config.limits.max_body_size);
         Self { chat_renderer, memory, image_encoder }
     }
 

@@ -1,6 +1,6 @@
 //! Times adapter downloads and loads, and counts evictions.
 
-use super::{register, latency_opts};
+use super::{latency_opts, register};
 use lorabay_scheduler::AdapterHandle;
 use lorabay_types::proto::move_request::Tier;
 use lorabay_types::proto::{MoveRequest, MoveResult};

@@ -59,7 +59,8 @@ impl Metrics {
         let registry = Registry::new();
         register(&registry, Ok(DROPPED_LOG_LINES.clone()))?;
         let counter = |name, help| register(&registry, IntCounter::new(name, help));
-        let histogram = |name, help| register(&registry, Histogram::with_opts(latency_opts(name, help)));
+        let histogram =
+            |name, help| register(&registry, Histogram::with_opts(latency_opts(name, help)));
         let requests = Opts::new(
             "lorabay_requests_total",
             "POST, PUT and DELETE requests, by the status they began with.",
@@ -91,7 +92,10 @@ impl Metrics {
                 "Prompt tokens from the prefix cache.",
             )?,
             generated_tokens: counter("lorabay_generated_tokens_total", "Output tokens.")?,
-            draft_tokens: counter("lorabay_draft_tokens_total", "Draft tokens that steps verified.")?,
+            draft_tokens: counter(
+                "lorabay_draft_tokens_total",
+                "Draft tokens that steps verified.",
+            )?,
             accepted_draft_tokens: counter(
                 "lorabay_accepted_draft_tokens_total",
                 "Draft tokens that were accepted.",

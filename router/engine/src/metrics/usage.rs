@@ -62,9 +62,15 @@ impl Usage {
             let Some(tenant_name) = tenant.0 else { continue };
             for (adapter, account) in accounts {
                 let labels = [tenant_name, adapter];
-                prompt_tokens.with_label_values(&labels).inc_by(account.prompt_tokens.load(Relaxed));
-                cached_tokens.with_label_values(&labels).inc_by(account.cached_tokens.load(Relaxed));
-                generated_tokens.with_label_values(&labels).inc_by(account.generated_tokens.load(Relaxed));
+                prompt_tokens
+                    .with_label_values(&labels)
+                    .inc_by(account.prompt_tokens.load(Relaxed));
+                cached_tokens
+                    .with_label_values(&labels)
+                    .inc_by(account.cached_tokens.load(Relaxed));
+                generated_tokens
+                    .with_label_values(&labels)
+                    .inc_by(account.generated_tokens.load(Relaxed));
             }
         }
         Ok(())

@@ -132,7 +132,9 @@ impl AccessControl {
             (Role::Admin, KeyHolder::User) => {
                 forbid("changing adapters and pausing need the server's --admin-key")
             }
-            (Role::Admin, _) if !self.admin_keys.is_empty() => Err(self.missing_key_error("--admin-key")),
+            (Role::Admin, _) if !self.admin_keys.is_empty() => {
+                Err(self.missing_key_error("--admin-key"))
+            }
             _ if !self.is_open() => Err(self.missing_key_error("--api-key")),
             (Role::Admin, _) if !self.anonymous.is_loopback => forbid(
                 "without --admin-key or --api-key, changing adapters and pausing work only while the server listens on loopback",

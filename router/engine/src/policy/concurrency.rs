@@ -59,7 +59,8 @@ impl ConcurrencyLimiter {
         if slots.total + count > limit && !is_guaranteed {
             // No owner's slots count for more than seven eighths of the limit.
             let max_share = limit - limit.div_ceil(8);
-            let capped_total: usize = slots.by_owner.values().map(|owned| max_share.min(*owned)).sum();
+            let capped_total: usize =
+                slots.by_owner.values().map(|owned| max_share.min(*owned)).sum();
             if capped_total + count > limit || num_owned > max_share {
                 return Err(ErrorKind::Overloaded
                     .error(format!("Model is overloaded: --max-concurrent-requests is {limit}")));
@@ -102,8 +103,9 @@ impl Drop for ConcurrencyPermit {
 #[test]
 fn one_adapter_cannot_take_the_last_slots() {
     let limiter = ConcurrencyLimiter::new(1024);
-    let take =
-        |owner: &str, count| limiter.try_acquire(&Tenant::default(), Some(owner.into()), count).ok();
+    let take = |owner: &str, count| {
+        limiter.try_acquire(&Tenant::default(), Some(owner.into()), count).ok()
+    };
     let flood = take("flood", 1024);
     assert!(flood.is_some() && take("flood", 1).is_none() && take("other", 129).is_none());
     let others = [take("other", 127), take("third", 1)];

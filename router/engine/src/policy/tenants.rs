@@ -54,7 +54,12 @@ impl Tenants {
     }
 
     pub(super) fn find_by_key(&self, key: &Key) -> Option<Arc<Tenant>> {
-        self.entries.read().unwrap_or_else(PoisonError::into_inner).by_key.get(key.digest()).cloned()
+        self.entries
+            .read()
+            .unwrap_or_else(PoisonError::into_inner)
+            .by_key
+            .get(key.digest())
+            .cloned()
     }
 
     /// Returns every tenant's `adapter_dir`.
@@ -76,13 +81,15 @@ impl Tenants {
         let mut last_contents = None;
         while let Some(file) = &self.file {
             let path = file.clone();
-            let read = file_threads.run(|| std::fs::read(path).map_err(|error| error.to_string())).await;
+            let read =
+                file_threads.run(|| std::fs::read(path).map_err(|error| error.to_string())).await;
             let bytes = read.unwrap_or_else(|| Err("it does not answer".into()));
             if last_contents.as_ref() != Some(&bytes) {
                 match self.reload(file, &bytes) {
                     Ok(previous) => {
                         info!("Read the tenants from {file:?}");
-                        previous.by_id
+                        previous
+                            .by_id
                             .into_keys()
                             .filter(|id| self.get(*id).is_none())
                             .for_each(&on_removal);
@@ -136,7 +143,8 @@ fn parse_entry(entry: Value) -> Result<(Key, Tenant)> {
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
         "`name` must have 1 to {MAX_NAME_BYTES} bytes, and no control characters"
     );
-    let [key, digits] = ["key", "key_sha256"].map(|name| take_field::<String>(fields, name, "a string"));
+    let [key, digits] =
+        ["key", "key_sha256"].map(|name| take_field::<String>(fields, name, "a string"));
     let key = match (key?, digits?) {
         (Some(key), None) => Key::new("`key`", &key)?,
         (None, Some(digits)) => Key::from_sha256("`key_sha256`", &digits)?,
@@ -146,8 +154,12 @@ fn parse_entry(entry: Value) -> Result<(Key, Tenant)> {
         id: TenantId::named(&name),
         weight: take_field(fields, "weight", "a number")?,
         max_concurrent_requests: take_field(fields, "max_concurrent_requests", "a whole number")?,
-        max_stored_size: take_field::<ByteSize>(fields, "max_stored_size", "a size such as \"20GiB\"")?
-            .map(|size| size.as_u64()),
+        max_stored_size: take_field::<ByteSize>(
+            fields,
+            "max_stored_size",
+            "a size such as \"20GiB\"",
+        )?
+        .map(|size| size.as_u64()),
         adapter_dir: take_field(fields, "adapter_dir", "a string")?,
     };
     ensure!(

@@ -107,13 +107,19 @@ impl<'a> TextEncoder<'a> {
 
         let processor = self.tokenizer.get_post_processor().filter(|_| self.add_special_tokens);
         let special = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
-        let counts = [first_tokens.count, second_tokens.as_ref().map_or(0, |second_tokens| second_tokens.count)];
-        let is_complete = first_tokens.is_complete && second_tokens.as_ref().is_none_or(|second_tokens| second_tokens.is_complete);
+        let counts = [
+            first_tokens.count,
+            second_tokens.as_ref().map_or(0, |second_tokens| second_tokens.count),
+        ];
+        let is_complete = first_tokens.is_complete
+            && second_tokens.as_ref().is_none_or(|second_tokens| second_tokens.is_complete);
         self.check_length(index, special + counts[0] + counts[1], is_complete)?;
         require!(special < self.limit, "{} tokens leave no room for a text", self.limit);
         let [first_len, second_len] = longest_first(counts, self.limit - special);
-        let pair = second_tokens.map(|second_tokens| self.truncate_encoding(second_tokens.kept, second_len));
-        let tokens = self.post_process(self.truncate_encoding(first_tokens.kept, first_len), pair)?;
+        let pair = second_tokens
+            .map(|second_tokens| self.truncate_encoding(second_tokens.kept, second_len));
+        let tokens =
+            self.post_process(self.truncate_encoding(first_tokens.kept, first_len), pair)?;
 
         let mut input = TokenizedInput {
             prompt: tokens.get_ids().to_vec().into(),
@@ -189,9 +195,15 @@ impl<'a> TextEncoder<'a> {
         if let Some(pre_tokenizer) = tokenizer.get_pre_tokenizer() {
             pre_tokenizer.pre_tokenize(&mut parts).map_err(tokenizer_error)?;
         }
-        parts.tokenize(|part| tokenizer.get_model().tokenize(part.get())).map_err(tokenizer_error)?;
+        parts
+            .tokenize(|part| tokenizer.get_model().tokenize(part.get()))
+            .map_err(tokenizer_error)?;
         let encoding = parts.into_encoding(None, 0, self.offsets).map_err(tokenizer_error)?;
-        Ok(TextTokens { count: encoding.len(), kept: self.truncate_encoding(encoding, self.limit), is_complete: true })
+        Ok(TextTokens {
+            count: encoding.len(),
+            kept: self.truncate_encoding(encoding, self.limit),
+            is_complete: true,
+        })
     }
 
     fn truncate_encoding(&self, mut tokens: Encoding, kept: usize) -> Encoding {

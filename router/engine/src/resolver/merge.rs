@@ -1,8 +1,7 @@
 //! Validates and normalises a request's merge. The shard does the arithmetic.
 //!
-//! The router checks the recipe itself for two reasons. The normalised recipe is the merge's cache
-//! key. And a bad recipe must fail as an invalid request before any member is looked up or
-//! downloaded, whereas the shard sees it only after all of them.
+//! The normalised recipe is the merge's cache key, and a bad one fails before any member is
+//! downloaded. `lorabay merge` applies the same rules, through the extension module.
 
 use super::ResolvedAdapter;
 use lorabay_scheduler::AdapterSpec;
@@ -30,14 +29,19 @@ const PRUNING_STRATEGIES: [&str; 8] = [
 pub struct MergeRecipe {
     pub ids: Vec<String>,
     /// 1 each by default.
-    weights: Option<Vec<f64>>,
+    pub weights: Option<Vec<f64>>,
     /// One of PEFT's. The default is `cat`, the exact weighted sum.
-    merge_strategy: Option<String>,
-    density: Option<f64>,
-    majority_sign_method: Option<String>,
+    pub merge_strategy: Option<String>,
+    pub density: Option<f64>,
+    pub majority_sign_method: Option<String>,
 }
 
 impl MergeRecipe {
+    /// Returns the names of PEFT's merge strategies.
+    pub fn strategies() -> Vec<&'static str> {
+        [DENSE_STRATEGIES.as_slice(), &PRUNING_STRATEGIES].concat()
+    }
+
     /// Returns the merge that a request's `lora_adapters` stands for.
     pub fn linear(ids: Vec<String>) -> Result<Self> {
         require!(
@@ -58,7 +62,7 @@ impl MergeRecipe {
             self.weights.take().filter(|weights| !weights.is_empty()).unwrap_or(vec![1.0; count]);
         require!(
             weights.len() == count,
-            "the merge has {count} `ids` but {} `weights`",
+            "the merge has {count} adapters but {} `weights`",
             weights.len()
         );
         require!(
@@ -107,9 +111,8 @@ fn validate_strategy(strategy: &str, density: Option<f64>) -> Result<Option<f64>
     }
     require!(
         PRUNING_STRATEGIES.contains(&strategy),
-        "`merge_strategy` is {strategy:?}, but must be one of {}, {}",
-        DENSE_STRATEGIES.join(", "),
-        PRUNING_STRATEGIES.join(", ")
+        "`merge_strategy` is {strategy:?}, but must be one of {}",
+        MergeRecipe::strategies().join(", ")
     );
     require!(
         density.is_some_and(|density| density > 0.0 && density <= 1.0),

@@ -8,7 +8,6 @@
 //! directory's changes with its files' sizes and times, which are looked up for each request. When
 //! a version is replaced, the resolver tells the driver to invalidate it.
 
-mod config;
 mod local_dirs;
 mod merge;
 mod names;
@@ -17,9 +16,9 @@ mod specs;
 mod unnamed;
 mod versions;
 
-pub use config::{NamedAdapter, ResolverConfig};
 pub use merge::MergeRecipe;
 
+use crate::config::EngineConfig;
 use crate::driver::{Driver, Lease};
 use crate::policy::Tenants;
 use futures_util::future::try_join_all;
@@ -98,29 +97,33 @@ impl AdapterResolver {
     /// `adapter_files` are the files that the shard may read of an adapter's directory.
     pub fn new(
         driver: Driver,
-        config: &ResolverConfig,
+        config: &EngineConfig,
         tenants: Tenants,
         adapter_files: &[String],
     ) -> anyhow::Result<Self> {
         driver.protect_dirs_of(tenants.clone());
         let specs = Arc::new(SpecBuilder::new(config, tenants.clone(), adapter_files)?);
         let registry = Registry::new(
-            DirectoryStore::open(&config.registry)?,
-            UploadStore::new(config.registry.clone(), config.upload_limits, adapter_files),
+            DirectoryStore::open(&config.storage.registry)?,
+            UploadStore::new(
+                config.storage.registry.clone(),
+                config.upload_limits(),
+                adapter_files,
+            ),
             invalidate_on_change(driver.clone(), specs.clone()),
         );
         for (name, path) in config.paths_by_name() {
-            registry.add_from_flag(name, path);
+            registry.add_from_flag(&name, &path);
         }
         Ok(Self {
             driver,
             registry,
             specs,
             tenants,
-            default_source: config.default_source.clone(),
-            shares_server_hub_token: config.shares_server_hub_token,
-            revalidation_interval: config.revalidation_interval,
-            hub_token_ttl: config.hub_token_ttl,
+            default_source: config.adapters.default_source(),
+            shares_server_hub_token: config.adapters.shares_server_hub_token(),
+            revalidation_interval: config.adapters.adapter_revalidation_s,
+            hub_token_ttl: config.adapters.hub_token_ttl_s,
         })
     }
 

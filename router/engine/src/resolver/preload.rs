@@ -1,7 +1,7 @@
 //! Reads named adapters before any request asks for them.
 
 use super::AdapterResolver;
-use super::ResolverConfig;
+use crate::config::EngineConfig;
 use futures_util::future::join_all;
 use lorabay_registry::{AdapterName, AdapterRecord, Persistence};
 use lorabay_scheduler::MAX_ADAPTERS_PER_TIER;
@@ -16,17 +16,17 @@ const REGISTRY_POLL: Duration = Duration::from_secs(1);
 
 impl AdapterResolver {
     /// Reads the adapters that flags name, and then other names until host memory is full.
-    pub async fn preload(&self, config: &ResolverConfig, host_bytes: u64) -> Result<()> {
+    pub async fn preload(&self, config: &EngineConfig, host_bytes: u64) -> Result<()> {
         // Without the stored loads, names would mean other weights.
         if let Err(error) = self.registry.refresh_all().await
             && self.registry.stores_loads()
         {
             return Err(error);
         }
-        let module_names = config.lora_modules.iter().map(|adapter| &adapter.name);
+        let module_names = config.adapters.lora_modules.iter().map(|adapter| &adapter.name);
         let mut flag_names = HashSet::new();
         let mut used_bytes = 0;
-        for name in config.preloaded.keys().chain(module_names) {
+        for name in self.specs.pinned_sources.keys().chain(module_names) {
             if flag_names.insert(name) {
                 used_bytes += self.preload_from_flag(name).await?;
             }

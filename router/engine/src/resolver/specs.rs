@@ -1,7 +1,7 @@
 //! Builds the [`AdapterSpec`]s by which the scheduler identifies adapters.
 
-use super::ResolverConfig;
 use super::local_dirs::LocalDirs;
+use crate::config::EngineConfig;
 use crate::policy::Tenants;
 use lorabay_registry::{AdapterName, AdapterRecord, Persistence, RegistryConfig, UploadedVersion};
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
@@ -25,17 +25,17 @@ pub struct SpecBuilder {
 
 impl SpecBuilder {
     pub fn new(
-        config: &ResolverConfig,
+        config: &EngineConfig,
         tenants: Tenants,
         adapter_files: &[String],
     ) -> std::io::Result<Self> {
         Ok(Self {
             tenants,
-            registry: config.registry.clone(),
-            operator_dirs: LocalDirs::new(&config.adapter_dirs, adapter_files)?.into(),
+            registry: config.storage.registry.clone(),
+            operator_dirs: LocalDirs::new(&config.storage.adapter_dirs, adapter_files)?.into(),
             tenant_dirs: Mutex::default(),
-            pinned_sources: config.preloaded.clone(),
-            trusted_paths: config.paths_by_name().into_values().map(Into::into).collect(),
+            pinned_sources: config.adapters.preloaded(),
+            trusted_paths: config.paths_by_name().into_values().collect(),
         })
     }
 

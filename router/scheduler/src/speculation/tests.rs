@@ -42,8 +42,8 @@ fn run(histories: &mut Histories, scope: Scope, case: &Case) -> (usize, usize) {
             let room = (case.output.len() - num_generated).saturating_sub(2);
             let draft = SPECULATION.empty_draft(room, 1 + case.num_other_requests);
             draft_tokens = drafter.propose(&tokens, &[], draft).tokens.into_iter();
-            steps = steps + 1;
-            sent = sent + draft_tokens.len();
+            steps += 1;
+            sent += draft_tokens.len();
         }
     }
     (steps, sent)

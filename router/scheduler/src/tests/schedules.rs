@@ -271,7 +271,7 @@ impl Schedule {
             }
             64..66 if self.may_change_files => {
                 let source = &mut sim.sources[adapter];
-                source.version = source.version + 1;
+                source.version += 1;
                 source.is_broken = rng.u8(..3) == 0;
                 self.has_changed_files = true;
             }

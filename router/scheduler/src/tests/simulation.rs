@@ -256,7 +256,7 @@ impl Simulation {
             self.scheduler.on_move_finished(MoveResult { request: Some(order), error }, now);
             self.has_events = true;
         }
-        if let Some(step) = self.steps.pop_front_if(|_| tick % self.step_ticks == 0) {
+        if let Some(step) = self.steps.pop_front_if(|_| tick.is_multiple_of(self.step_ticks)) {
             let Some(result) = self.shard.step(step, &self.clients) else { return self.crash() };
             let actions = self.scheduler.update_from_output(result);
             self.carry_out(actions);

@@ -32,12 +32,14 @@ pub async fn read(request: Request, files: &mut IncomingUpload) -> Result<()> {
     }
 
     let unparsed = Arc::new(AtomicUsize::new(0));
-    let chunks =
-        stream::unfold((body.into_data_stream(), unparsed.clone()), async |(mut chunks, unparsed)| {
+    let chunks = stream::unfold(
+        (body.into_data_stream(), unparsed.clone()),
+        async |(mut chunks, unparsed)| {
             // The parser would take all that is ready before it returns any, and can overlook a first
             // boundary that comes together with the end.
             tokio::task::yield_now().await;
-            let chunk = chunks.next().await?.map_err(|error| ErrorKind::InvalidRequest.error(error));
+            let chunk =
+                chunks.next().await?.map_err(|error| ErrorKind::InvalidRequest.error(error));
             let chunk = chunk.and_then(|bytes| {
                 require!(
                     unparsed.fetch_add(bytes.len(), Relaxed) <= MAX_UNPARSED_BYTES,
@@ -46,7 +48,8 @@ pub async fn read(request: Request, files: &mut IncomingUpload) -> Result<()> {
                 Ok(bytes)
             });
             Some((chunk, (chunks, unparsed)))
-        });
+        },
+    );
     let mut form = Multipart::new(chunks, boundary);
     for _ in 0..=MAX_PARTS {
         let Some(mut part) = with_timeout(form.next_field()).await? else { return Ok(()) };

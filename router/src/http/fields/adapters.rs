@@ -2,7 +2,7 @@
 //! would answer with status 200.
 
 use super::{Field, RouteKind, is_blank};
-use lorabay_engine::EngineConfig;
+use lorabay_engine::config::EngineConfig;
 
 /// The fields that do select an adapter, on one route or another.
 pub const SELECTORS: &[&str] = &["model", "adapter_id"];
@@ -32,7 +32,7 @@ pub(super) fn is_selector(route: RouteKind, field: &Field, config: &EngineConfig
     } else if is_option && MODEL_FIELDS.contains(&field.name) {
         let names_base_model = field.value.as_str().is_some_and(|id| config.is_base_model(id));
         let repeats_model = field.name != "model" && field.value == field.sibling("model");
-        return !(repeats_model || names_base_model && config.default_adapter.is_none());
+        return !(repeats_model || names_base_model && config.adapters.default_adapter().is_none());
     }
     let is_about_adapters =
         has_word(field.name, &ADAPTER_WORDS) || is_option && MISPLACED_FIELDS.contains(&field.name);

@@ -10,7 +10,7 @@ mod unsupported;
 
 pub use declared::Declared;
 
-use lorabay_engine::EngineConfig;
+use lorabay_engine::config::EngineConfig;
 use lorabay_types::{Error, ErrorKind, Result};
 use serde_json::{Map, Value};
 use std::fmt;

@@ -54,7 +54,11 @@ fn error_events(error: Error) -> Vec<String> {
     vec![json_line(&NativeError::from(error))]
 }
 
-async fn generate_response(engine: &Engine, body: RawBody, shape: ResponseShape) -> Result<Response> {
+async fn generate_response(
+    engine: &Engine,
+    body: RawBody,
+    shape: ResponseShape,
+) -> Result<Response> {
     let parsed = body.parse(move |engine, body| {
         let request: LoraxGenerateRequest = body.deserialize()?;
         let is_stream = match shape {

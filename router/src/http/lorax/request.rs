@@ -4,9 +4,10 @@ use super::response::ResponseOptions;
 use crate::http::body::Body;
 use crate::http::response_format::{ResponseFormat, at_most_one, json_schema_grammar};
 use crate::http::selection::{hub_token, select_adapter};
+use lorabay_engine::config::LimitFlags;
 use lorabay_engine::{
-    AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Policy, Prompt,
-    StoppingCriteria, TokenizeOptions,
+    AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Prompt, StoppingCriteria,
+    TokenizeOptions,
 };
 use lorabay_text::{Grammar, StopStrings};
 use lorabay_types::proto::logprobs_params::Mode;
@@ -73,9 +74,9 @@ enum InferenceClientGrammar {
 }
 
 impl InferenceClientGrammar {
-    fn grammar(self, policy: &Policy) -> Result<Grammar> {
+    fn grammar(self, limits: &LimitFlags) -> Result<Grammar> {
         match self {
-            Self::Json(schema) | Self::JsonSchema { schema } => json_schema_grammar(schema, policy),
+            Self::Json(schema) | Self::JsonSchema { schema } => json_schema_grammar(schema, limits),
             Self::Regex(regex) => Ok(Grammar::Regex(regex)),
         }
     }
@@ -129,7 +130,7 @@ impl LoraxGenerateRequest {
                 stop_strings: StopStrings::new(
                     parameters.stop.unwrap_or_default(),
                     true,
-                    engine.config().policy.max_stop_sequences,
+                    engine.config().limits.max_lorax_stop_sequences(),
                 )?,
                 stop_token_ids: Vec::new(),
             },
@@ -144,7 +145,7 @@ impl LoraxGenerateRequest {
                 parameters.response_format.and_then(ResponseFormat::grammar),
                 parameters
                     .grammar
-                    .map(|grammar| grammar.grammar(&engine.config().policy))
+                    .map(|grammar| grammar.grammar(&engine.config().limits))
                     .transpose()?,
             ])?,
             cache_salt: None,
@@ -158,7 +159,7 @@ impl LoraxGenerateRequest {
 impl Parameters {
     fn check(&self, engine: &Engine, is_stream: bool) -> Result<()> {
         let (max_input, max_best_of) =
-            (engine.info().max_input_length, engine.config().policy.max_best_of);
+            (engine.info().max_input_length, engine.config().limits.max_best_of);
         require!(self.max_new_tokens != Some(0), "`max_new_tokens` must be at least 1");
         require!(
             self.return_k_alternatives != Some(0),

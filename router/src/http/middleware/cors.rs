@@ -32,7 +32,8 @@ impl CorsConfig {
         let methods =
             self.list::<Method>("--cors-allow-method", &self.methods, &["GET", "POST"])?;
         let default_headers = ["content-type", "authorization"];
-        let headers = self.list::<HeaderName>("--cors-allow-header", &self.headers, &default_headers)?;
+        let headers =
+            self.list::<HeaderName>("--cors-allow-header", &self.headers, &default_headers)?;
         let exposed =
             self.list::<HeaderName>("--cors-expose-header", &self.exposed_headers, &[])?;
         let layer = CorsLayer::new()

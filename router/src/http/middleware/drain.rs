@@ -13,11 +13,14 @@ pub async fn drain_on_drop(request: Request) -> Request {
         if body.is_end_stream() {
             return body;
         }
-        Body::from_stream(stream::unfold(UnreadBody(Some(body.into_data_stream())), async |mut unread| {
-            let chunk = unread.0.as_mut()?.next().await;
-            unread.0.take_if(|_| chunk.is_none());
-            Some((chunk?, unread))
-        }))
+        Body::from_stream(stream::unfold(
+            UnreadBody(Some(body.into_data_stream())),
+            async |mut unread| {
+                let chunk = unread.0.as_mut()?.next().await;
+                unread.0.take_if(|_| chunk.is_none());
+                Some((chunk?, unread))
+            },
+        ))
     })
 }
 

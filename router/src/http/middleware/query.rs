@@ -4,7 +4,7 @@ use crate::http::fields::{Declared, FieldCheck, RouteKind};
 use axum::body::{Body, to_bytes};
 use axum::extract::{MatchedPath, Query, Request};
 use axum::http::Method;
-use lorabay_engine::EngineConfig;
+use lorabay_engine::config::EngineConfig;
 use lorabay_types::{ErrorKind, Result};
 use serde_json::{Map, Value, json};
 use std::collections::HashMap;

@@ -2,7 +2,7 @@
 
 use super::logprobs::{ChatLogprobs, show_as_id};
 use super::messages::Chat;
-use super::options::{Shared, RouteParams};
+use super::options::{RouteParams, Shared};
 use super::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
@@ -126,7 +126,10 @@ pub async fn chat(
     Ok(options.send(&engine, generation, choices).await?)
 }
 
-fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOptions, ChatChoices)> {
+fn translate(
+    engine: &Engine,
+    body: Body,
+) -> Result<(GenerateRequest, ResponseOptions, ChatChoices)> {
     let request: ChatRequest = body.deserialize().map_err(|error| {
         Shared::error_in(&body).or_else(|| body.error_in::<Chat>()).unwrap_or(error)
     })?;
@@ -138,14 +141,18 @@ fn translate(engine: &Engine, body: Body) -> Result<(GenerateRequest, ResponseOp
 
     let shows_reasoning = request.include_reasoning != Some(false);
     require!(
-        shows_reasoning || engine.config().separates_reasoning,
+        shows_reasoning || engine.config().chat.separates_reasoning(),
         "`include_reasoning: false` is not supported under --reasoning-parser none"
     );
 
     let logprobs = has_logprobs.then_some(num_top_logprobs);
     let names_a_function = request.chat.names_a_function();
-    let params =
-        RouteParams { prompts: vec![request.chat.prompt()?], max_tokens, logprobs, returns_only_ids: false };
+    let params = RouteParams {
+        prompts: vec![request.chat.prompt()?],
+        max_tokens,
+        logprobs,
+        returns_only_ids: false,
+    };
     let (mut generate_request, mut options) = request.shared.translate(engine, body, params)?;
     options.has_prediction = request.prediction.is_some();
     generate_request.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
@@ -206,7 +213,8 @@ impl ChoiceBuilder for ChatChoices {
             tokens.iter_mut().for_each(show_as_id);
         }
         let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
-        let has_content = !text.is_empty() || !(parser.has_tool_calls() || parser.is_in_reasoning());
+        let has_content =
+            !text.is_empty() || !(parser.has_tool_calls() || parser.is_in_reasoning());
         let answer = Answer {
             role: is_first_chunk.then_some("assistant"),
             content: has_content.then_some(text),

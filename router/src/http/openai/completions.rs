@@ -1,7 +1,7 @@
 //! `/v1/completions`.
 
 use super::logprobs::{CompletionLogprobs, show_as_id};
-use super::options::{Shared, RouteParams};
+use super::options::{RouteParams, Shared};
 use super::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
@@ -86,13 +86,18 @@ fn translate(
         Prompts::Texts(texts) => texts.into_iter().map(Prompt::Text).collect(),
         Prompts::TokenLists(lists) => lists.into_iter().map(Prompt::Tokens).collect(),
     };
-    let params = RouteParams { prompts, max_tokens: Some(max_tokens.max(1)), logprobs, returns_only_ids: false };
+    let params = RouteParams {
+        prompts,
+        max_tokens: Some(max_tokens.max(1)),
+        logprobs,
+        returns_only_ids: false,
+    };
     let (mut request, options) = shared.translate(engine, body, params)?;
     request.clamp_max_new_tokens = is_default_max_tokens;
     request.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
 
     let n = request.n;
-    let max_n = engine.config().policy.max_n;
+    let max_n = engine.config().limits.max_n;
     if let Some(best_of) = best_of.filter(|best_of| *best_of != n && *best_of != 1) {
         require!((n..=max_n).contains(&best_of), "`best_of` must be from `n` to {max_n} (--max-n)");
         require!(!options.is_stream, "`best_of` above `n` is not supported when streaming");

@@ -113,7 +113,7 @@ pub fn postprocessor(
 ) -> Result<impl Fn(Vec<f32>) -> Vec<f32> + use<>> {
     let embedder = pooling.embedder()?;
     let full_size = embedder.dimensions as usize;
-    let dimensions = dimensions.or(engine.config().embedding_dim);
+    let dimensions = dimensions.or(engine.config().generation.embedding_dim());
     require!(
         dimensions.is_none_or(|kept| (1..=full_size).contains(&kept)),
         "`dimensions` and --embedding-dim must be from 1 to {full_size}"

@@ -56,7 +56,8 @@ impl CompletionLogprobs {
                 // Among tokens with the same text, the sampled one wins, and then the most likely.
                 let mut top = Vec::with_capacity(count as usize + 1);
                 let top_tokens = take_top_logprobs(&mut token, count);
-                let top_tokens = top_tokens.map(|top_token| (logprob(&top_token).into(), top_token.text));
+                let top_tokens =
+                    top_tokens.map(|top_token| (logprob(&top_token).into(), top_token.text));
                 for (value, text) in top_tokens.chain([(token_logprob, token.text.clone())]) {
                     if top.iter().all(|(listed_text, _)| *listed_text != text) {
                         let value = if text == token.text { token_logprob } else { value };

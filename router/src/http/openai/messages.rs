@@ -138,7 +138,8 @@ impl Chat {
         let is_parallel = self.parallel_tool_calls != Some(false);
         let tools = tools(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
         let mut template_kwargs = self.chat_template_kwargs.unwrap_or_default();
-        template_kwargs.extend(self.documents.map(|documents| ("documents".into(), documents.into())));
+        template_kwargs
+            .extend(self.documents.map(|documents| ("documents".into(), documents.into())));
         let effort = self.reasoning.and_then(|reasoning| reasoning.effort);
         if let Some(effort) = effort.or(self.reasoning_effort) {
             // Granite's template knows it by the second name.
@@ -151,7 +152,11 @@ impl Chat {
         }
         let continue_final_message = self.continue_final_message == Some(true);
         let mut images = Vec::new();
-        let messages = self.messages.into_iter().enumerate().map(|(index, fields)| message(index, fields, &mut images));
+        let messages = self
+            .messages
+            .into_iter()
+            .enumerate()
+            .map(|(index, fields)| message(index, fields, &mut images));
         let messages = messages.collect::<Result<Vec<_>>>()?;
         let num_placeholders: usize =
             messages.iter().map(|message| message.text().matches(IMAGE_PLACEHOLDER).count()).sum();

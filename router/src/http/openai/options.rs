@@ -142,11 +142,11 @@ impl Shared {
         let selector = self.target.selector(engine, &body)?;
         let n = options.n.unwrap_or(1);
         let is_stream = options.stream == Some(true);
-        let policy = &engine.config().policy;
+        let limits = &engine.config().limits;
         require!(
-            (1..=policy.max_n).contains(&n),
+            (1..=limits.max_n).contains(&n),
             "`n` must be from 1 to {} (--max-n)",
-            policy.max_n
+            limits.max_n
         );
         require!(
             is_stream || options.stream_options.is_none(),
@@ -163,7 +163,11 @@ impl Shared {
         let stream_options = options.stream_options.unwrap_or_default();
         let include_usage_chunk = stream_options.include_usage == Some(true);
         let tokens_as_ids = options.return_tokens_as_token_ids == Some(true);
-        let logprobs_mode = engine.config().logprobs_mode.output(tokens_as_ids || params.returns_only_ids);
+        let logprobs_mode = engine
+            .config()
+            .generation
+            .logprobs_mode
+            .output(tokens_as_ids || params.returns_only_ids);
         let response_options = ResponseOptions {
             n,
             has_prediction: false,
@@ -175,7 +179,8 @@ impl Shared {
                 .unwrap_or_else(|| engine.config().served_model_name.clone()),
             is_stream,
             include_usage_chunk,
-            usage_in_every_chunk: include_usage_chunk && stream_options.continuous_usage_stats == Some(true),
+            usage_in_every_chunk: include_usage_chunk
+                && stream_options.continuous_usage_stats == Some(true),
             prompt_logprobs: options.prompt_logprobs,
             token_ids: options.return_token_ids == Some(true),
         };
@@ -202,7 +207,7 @@ impl Shared {
                 stop_strings: StopStrings::new(
                     stop_strings,
                     options.include_stop_str_in_output == Some(true),
-                    policy.max_openai_stop_sequences,
+                    limits.max_openai_stop_sequences(),
                 )?,
                 stop_token_ids: options.stop_token_ids.unwrap_or_default(),
             },
@@ -217,7 +222,7 @@ impl Shared {
                 num_top_logprobs: params.logprobs.max(options.prompt_logprobs).unwrap_or(0),
                 returns_sampling_mask: false,
             },
-            grammar: self.structure.grammar(policy)?,
+            grammar: self.structure.grammar(limits)?,
             cache_salt: options.cache_salt.map(Into::into),
             stream: is_stream,
         };

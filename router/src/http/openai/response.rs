@@ -130,10 +130,14 @@ impl ResponseOptions {
         let writer = ResponseWriter { options: self, choices, created: unix_time().as_secs() };
         if writer.options.is_stream {
             let error_events = |error| vec![json_line(&OpenAiError::from(error)), DONE.into()];
-            Ok(sse_response(engine, generation, error_events, |generation| writer.lines(generation)))
+            Ok(sse_response(engine, generation, error_events, |generation| {
+                writer.lines(generation)
+            }))
         } else {
-            buffered_response(engine, generation, move |generation, outputs| writer.whole(generation, outputs))
-                .await
+            buffered_response(engine, generation, move |generation, outputs| {
+                writer.whole(generation, outputs)
+            })
+            .await
         }
     }
 }
@@ -200,8 +204,9 @@ impl<C: ChoiceBuilder> ResponseWriter<C> {
         };
         // vLLM puts these beside the choices in chat, and within them in completions.
         let first = parts.first().filter(|_| C::IS_CHAT);
-        let prompt =
-            first.map(|(_, (sequence, deltas))| prompt_extras(sequence, deltas)).unwrap_or_default();
+        let prompt = first
+            .map(|(_, (sequence, deltas))| prompt_extras(sequence, deltas))
+            .unwrap_or_default();
         let choices = parts.into_iter().map(|(index, (sequence, deltas))| {
             let shown = deltas.iter().filter(|_| self.choices.shows_output());
             let extras = Extras {

@@ -1,7 +1,7 @@
 //! The ways to ask for structured output under `/v1`.
 
 use crate::http::response_format::{ResponseFormat, at_most_one, json_schema_grammar};
-use lorabay_engine::Policy;
+use lorabay_engine::config::LimitFlags;
 use lorabay_text::Grammar;
 use lorabay_types::Result;
 use serde::Deserialize;
@@ -32,7 +32,7 @@ struct StructuredOutputs {
 }
 
 impl Structure {
-    pub fn grammar(self, policy: &Policy) -> Result<Option<Grammar>> {
+    pub fn grammar(self, limits: &LimitFlags) -> Result<Option<Grammar>> {
         let guided = StructuredOutputs {
             json: self.guided_json,
             json_object: None,
@@ -42,16 +42,16 @@ impl Structure {
         };
         at_most_one([
             self.response_format.and_then(ResponseFormat::grammar),
-            self.structured_outputs.unwrap_or_default().grammar(policy)?,
-            guided.grammar(policy)?,
+            self.structured_outputs.unwrap_or_default().grammar(limits)?,
+            guided.grammar(limits)?,
         ])
     }
 }
 
 impl StructuredOutputs {
-    fn grammar(self, policy: &Policy) -> Result<Option<Grammar>> {
+    fn grammar(self, limits: &LimitFlags) -> Result<Option<Grammar>> {
         at_most_one([
-            self.json.map(|schema| json_schema_grammar(schema, policy)).transpose()?,
+            self.json.map(|schema| json_schema_grammar(schema, limits)).transpose()?,
             (self.json_object == Some(true)).then(|| Grammar::Json(json!({"type": "object"}))),
             self.regex.map(Grammar::Regex),
             self.choice.as_deref().map(Grammar::choice).transpose()?,

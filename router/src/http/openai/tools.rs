@@ -92,13 +92,14 @@ pub fn tools(
         let parameters = parameters.unwrap_or_default();
         callable.push(ToolFunction { name, parameters, is_strict });
     }
-    let (mode, allowed, parallel_tool_calls) = match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
-        ToolChoice::Mode(mode) => (mode, None, is_parallel),
-        ToolChoice::Named(tool) => (ToolMode::Required, Some(vec![tool]), false),
-        ToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } } => {
-            (mode, Some(tools), is_parallel)
-        }
-    };
+    let (mode, allowed, parallel_tool_calls) =
+        match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
+            ToolChoice::Mode(mode) => (mode, None, is_parallel),
+            ToolChoice::Named(tool) => (ToolMode::Required, Some(vec![tool]), false),
+            ToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } } => {
+                (mode, Some(tools), is_parallel)
+            }
+        };
     if let Some(allowed) = allowed {
         let allowed: HashSet<_> = allowed.into_iter().map(|tool| tool.function.name).collect();
         require!(
@@ -113,11 +114,6 @@ pub fn tools(
         !(is_call_required && callable.is_empty()),
         "`tool_choice` asks for a call, but allows no function"
     );
-    let tools = ToolConfig {
-        definitions,
-        callable,
-        is_call_required,
-        parallel_tool_calls,
-    };
+    let tools = ToolConfig { definitions, callable, is_call_required, parallel_tool_calls };
     Ok(Some(tools).filter(|tools| !tools.definitions.is_empty()))
 }

@@ -3,7 +3,7 @@
 use axum::Json;
 use axum::extract::State;
 use lorabay_engine::Engine;
-use lorabay_engine::LogprobsMode;
+use lorabay_engine::config::LogprobsMode;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
@@ -15,7 +15,7 @@ const VLLM_VERSION: &str = "0.28.0";
 pub async fn server_info(State(engine): State<Arc<Engine>>) -> Json<Value> {
     let config = engine.config();
     let shard = &engine.info().shard;
-    let is_raw = config.logprobs_mode == LogprobsMode::Raw;
+    let is_raw = config.generation.logprobs_mode == LogprobsMode::Raw;
     Json(json!({"vllm_config": {
         "model_config": {
             "model": config.model_id,
@@ -26,7 +26,7 @@ pub async fn server_info(State(engine): State<Arc<Engine>>) -> Json<Value> {
             "return_sampling_mask": !is_raw,
         },
         // Only the pool's bytes limit a rank.
-        "lora_config": {"max_lora_rank": i32::MAX, "max_loras": config.max_active_adapters},
+        "lora_config": {"max_lora_rank": i32::MAX, "max_loras": config.adapters.max_active_adapters},
         "parallel_config": {"data_parallel_size": 1},
         "weight_transfer_config": null,
     }}))

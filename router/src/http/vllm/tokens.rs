@@ -3,7 +3,7 @@
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;
 use crate::http::openai::logprobs::{logprob, take_top_logprobs};
-use crate::http::openai::options::{Options, Shared, Target, RouteParams};
+use crate::http::openai::options::{Options, RouteParams, Shared, Target};
 use crate::http::openai::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
 use axum::extract::State;
 use axum::response::Response;
@@ -103,11 +103,15 @@ fn translate(
     let FlattenedRequest { token_ids, max_tokens, logprobs, shared } =
         body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
     require!(max_tokens != Some(0), "`max_tokens` must be at least 1");
-    let params =
-        RouteParams { prompts: vec![Prompt::Tokens(token_ids)], max_tokens, logprobs, returns_only_ids: true };
+    let params = RouteParams {
+        prompts: vec![Prompt::Tokens(token_ids)],
+        max_tokens,
+        logprobs,
+        returns_only_ids: true,
+    };
     let (mut request, mut options) = shared.translate(engine, body, params)?;
     options.token_ids = true;
-    if engine.config().logprobs_mode.output(true) == Mode::Processed {
+    if engine.config().generation.logprobs_mode.output(true) == Mode::Processed {
         request.logprobs_params.returns_sampling_mask = true;
         request.logprobs_params.mode = Mode::Processed.into();
     }

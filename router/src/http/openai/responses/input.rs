@@ -168,7 +168,8 @@ fn append_item(item: Item, messages: &mut Vec<Value>) {
         Item::Reasoning { content } => {
             let text: String = content.into_iter().flatten().map(|part| part.text).collect();
             if !text.is_empty() {
-                assistant_message(messages, &["reasoning", "content", "tool_calls"])["reasoning"] = text.into();
+                assistant_message(messages, &["reasoning", "content", "tool_calls"])["reasoning"] =
+                    text.into();
             }
         }
         Item::FunctionCall { call_id, name, arguments } => {
@@ -189,8 +190,9 @@ fn append_item(item: Item, messages: &mut Vec<Value>) {
 /// Returns the assistant message that an item belongs to, as the items of one turn form one message.
 /// That is the last message, unless it already has one of `later_keys`.
 fn assistant_message<'a>(messages: &'a mut Vec<Value>, later_keys: &[&str]) -> &'a mut Value {
-    let is_open =
-        |last: &Value| last["role"] == "assistant" && later_keys.iter().all(|key| last[key].is_null());
+    let is_open = |last: &Value| {
+        last["role"] == "assistant" && later_keys.iter().all(|key| last[key].is_null())
+    };
     if !messages.last().is_some_and(is_open) {
         messages.push(json!({"role": "assistant"}));
     }

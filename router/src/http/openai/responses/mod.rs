@@ -4,7 +4,7 @@ mod input;
 mod output;
 
 use super::messages::Chat;
-use super::options::{Shared, RouteParams};
+use super::options::{RouteParams, Shared};
 use super::response::ResponseOptions;
 use crate::http::body::{Body, RawBody};
 use crate::http::errors::OpenAiError;

@@ -68,7 +68,9 @@ impl Item {
         let content = Vec::from_iter(self.part().filter(|_| status != "in_progress"));
         let specific = match &self.kind {
             ItemKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            ItemKind::Message => json!({"type": "message", "role": "assistant", "content": content}),
+            ItemKind::Message => {
+                json!({"type": "message", "role": "assistant", "content": content})
+            }
             ItemKind::Call { call_id, name } => {
                 json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": self.text})
             }
@@ -125,7 +127,9 @@ impl Writer {
     }
 
     pub fn add(&mut self, delta: Delta) {
-        for (kind, text) in [(ItemKind::Reasoning, delta.reasoning), (ItemKind::Message, delta.text)] {
+        for (kind, text) in
+            [(ItemKind::Reasoning, delta.reasoning), (ItemKind::Message, delta.text)]
+        {
             if !text.is_empty() {
                 if self.open.as_ref().is_none_or(|item| item.kind != kind) {
                     self.start(kind);
@@ -142,7 +146,8 @@ impl Writer {
         if let Some(finish) = delta.finish_reason {
             self.status = if finish == FinishReason::Length { "incomplete" } else { "completed" };
             // A client takes a response without a message or a tool call to be unfinished.
-            let has_answer = self.open.as_ref().is_some_and(|item| item.kind != ItemKind::Reasoning);
+            let has_answer =
+                self.open.as_ref().is_some_and(|item| item.kind != ItemKind::Reasoning);
             if !has_answer && finish != FinishReason::Length {
                 self.start(ItemKind::Message);
             }

@@ -1,7 +1,6 @@
 //! Parses the adapters that are named at start, by `--lora-modules` and `--adapter-catalog`.
 
 use anyhow::{Context, Result};
-use lorabay_engine::NamedAdapter;
 use lorabay_types::without_bom;
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, de::Error};
@@ -9,19 +8,19 @@ use serde_json::Value;
 use std::path::{self, Path};
 use std::{fmt, fs};
 
-#[derive(Deserialize)]
-struct Entry {
+#[derive(Clone, Debug, Deserialize, PartialEq)]
+#[serde(expecting = "an object with a name and a path")]
+pub struct NamedAdapter {
     #[serde(alias = "lora_name")]
-    name: String,
+    pub name: String,
     #[serde(alias = "lora_path")]
-    path: String,
+    pub path: String,
 }
 
 /// Parses one value of `--lora-modules`: `NAME=PATH`, or vLLM's JSON form.
 pub fn parse_entry(text: &str) -> Result<NamedAdapter> {
     if text.trim_start().starts_with('{') {
-        let Entry { name, path } = serde_json::from_str(text)?;
-        return Ok(NamedAdapter { name, path });
+        return Ok(serde_json::from_str(text)?);
     }
     let (name, path) = text.split_once('=').context("expected NAME=PATH")?;
     Ok(NamedAdapter { name: name.into(), path: path.into() })
@@ -54,7 +53,7 @@ fn read_file(file: &Path) -> Result<Vec<NamedAdapter>> {
     let entries = json.deserialize_any(EntriesVisitor)?;
     json.end()?;
     let mut adapters = Vec::new();
-    for Entry { name, mut path } in entries {
+    for NamedAdapter { name, mut path } in entries {
         // A path is relative to the catalog if such a directory exists. It may also be a Hub id.
         let local_dir = file.parent().unwrap_or(file).join(&path);
         if !path.is_empty() && local_dir.is_dir() {
@@ -70,24 +69,24 @@ fn read_file(file: &Path) -> Result<Vec<NamedAdapter>> {
 struct EntriesVisitor;
 
 impl<'de> Visitor<'de> for EntriesVisitor {
-    type Value = Vec<Entry>;
+    type Value = Vec<NamedAdapter>;
 
     fn expecting(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         formatter.write_str(r#"{"name": "path", ...} or [{"name": ..., "path": ...}, ...]"#)
     }
 
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<Entry>, A::Error> {
+    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Vec<NamedAdapter>, A::Error> {
         let mut entries = Vec::new();
         while let Some((name, path)) = map.next_entry::<String, Value>()? {
             let Value::String(path) = path else {
                 return Err(A::Error::custom(format!("the path of {name:?} is not a string")));
             };
-            entries.push(Entry { name, path });
+            entries.push(NamedAdapter { name, path });
         }
         Ok(entries)
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<Entry>, A::Error> {
+    fn visit_seq<A: SeqAccess<'de>>(self, mut list: A) -> Result<Vec<NamedAdapter>, A::Error> {
         let mut entries = Vec::new();
         while let Some(entry) = list.next_element()? {
             entries.push(entry);

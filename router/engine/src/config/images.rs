@@ -4,7 +4,7 @@ use super::values::count;
 use bytesize::ByteSize;
 use clap::Args;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct ImageFlags {
     /// The most images in one chat. With 0, the vision tower is not loaded
     #[arg(long, value_name = "N", default_value_t = 16)]

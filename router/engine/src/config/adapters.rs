@@ -1,16 +1,16 @@
 //! Defines the flags that size the adapters' tiers, and that name the adapters to load at start.
 
-use super::catalog;
+use super::catalog::{self, NamedAdapter};
 use super::values::{count, fraction_below_one, seconds};
+use crate::resolver::ADAPTER_SOURCES;
 use anyhow::Result;
 use bytesize::ByteSize;
 use clap::Args;
-use lorabay_engine::{ADAPTER_SOURCES, NamedAdapter};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct AdapterFlags {
     /// The fraction of device memory for the adapter pool. 0 sizes the pool for
     /// --max-active-adapters adapters of rank 16, within half of the free memory
@@ -62,10 +62,17 @@ pub struct AdapterFlags {
 }
 
 impl AdapterFlags {
+    /// Returns the adapter for requests that name none.
     pub fn default_adapter(&self) -> Option<String> {
         self.adapter_id.clone().filter(|id| !id.is_empty())
     }
 
+    /// Returns whether requests without a Hub token may use the server's, as in LoRAX.
+    pub fn shares_server_hub_token(&self) -> bool {
+        std::env::var("LORAX_USE_GLOBAL_HF_TOKEN").is_ok_and(|value| value == "1")
+    }
+
+    /// Returns the source for requests that give none.
     pub fn default_source(&self) -> Option<String> {
         self.default_adapter_source.clone().or(self.adapter_source.clone())
     }

@@ -1,12 +1,19 @@
 //! Parses the kinds of value that flags take.
 
 use anyhow::{Result, ensure};
+use bytesize::ByteSize;
 use clap::builder::RangedU64ValueParser;
 use std::time::Duration;
 
 /// Returns a parser for whole numbers from 1 to `max`.
 pub fn count(max: u64) -> RangedU64ValueParser<usize> {
     RangedU64ValueParser::new().range(1..=max)
+}
+
+/// Parses a size such as `2MiB`.
+pub fn byte_count(text: &str) -> Result<usize> {
+    let size: ByteSize = text.parse().map_err(anyhow::Error::msg)?;
+    Ok(size.as_u64().try_into()?)
 }
 
 pub fn fraction_below_one(text: &str) -> Result<f64> {

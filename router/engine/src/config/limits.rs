@@ -1,12 +1,12 @@
 //! Defines the flags that limit a request, a step, the queues and an adapter's files.
 
-use super::values::{TokenCount, count, timeout, token_count};
+use super::values::{TokenCount, byte_count, count, timeout, token_count};
 use bytesize::ByteSize;
 use clap::Args;
 use lorabay_scheduler::QueueLimits;
 use std::time::Duration;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct LimitFlags {
     /// The most tokens in one request's prompt and output [default: the model's context length, or
     /// what the KV cache holds if that is less]
@@ -50,8 +50,8 @@ pub struct LimitFlags {
     pub max_adapter_config_size: ByteSize,
 
     /// The largest request body
-    #[arg(long, value_name = "SIZE", default_value = "2MiB")]
-    pub max_body_size: ByteSize,
+    #[arg(long, value_name = "SIZE", default_value = "2MiB", value_parser = byte_count)]
+    pub max_body_size: usize,
     /// The deepest nesting of a request body, and of a schema that is sent as text
     // serde_json stops at 128, and a schema gains a few levels on its way to llguidance.
     #[arg(long, value_name = "N", default_value_t = 64, value_parser = count(120))]
@@ -64,16 +64,16 @@ pub struct LimitFlags {
     pub max_best_of: usize,
     /// The most strings in `stop` [default: 4 on LoRAX's routes, 256 on /v1 routes]
     #[arg(long, env, value_name = "N")]
-    pub max_stop_sequences: Option<usize>,
+    max_stop_sequences: Option<usize>,
     /// The most adapters in one merge
     #[arg(long, value_name = "N", default_value_t = 32, value_parser = count(1024))]
     pub max_merged_adapters: usize,
     /// How much of a stream a client may leave unread before the stream ends with an error
-    #[arg(long, value_name = "SIZE", default_value = "16MiB")]
-    pub max_unread_size: ByteSize,
+    #[arg(long, value_name = "SIZE", default_value = "16MiB", value_parser = byte_count)]
+    pub max_unread_size: usize,
     /// The memory that all requests together may hold for tokenising and for logprobs
-    #[arg(long, value_name = "SIZE", default_value = "2GiB")]
-    pub max_reply_memory: ByteSize,
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = byte_count)]
+    pub max_reply_memory: usize,
 }
 
 impl LimitFlags {
@@ -83,6 +83,14 @@ impl LimitFlags {
             TokenCount::Auto => None,
             TokenCount::Fixed(count) => Some(count),
         }
+    }
+
+    pub fn max_lorax_stop_sequences(&self) -> usize {
+        self.max_stop_sequences.unwrap_or(4)
+    }
+
+    pub fn max_openai_stop_sequences(&self) -> usize {
+        self.max_stop_sequences.unwrap_or(256)
     }
 
     pub fn queue_limits(&self) -> QueueLimits {

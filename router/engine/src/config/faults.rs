@@ -4,7 +4,7 @@ use super::values::{seconds, timeout};
 use clap::Args;
 use std::time::Duration;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct FaultFlags {
     /// How many restarts of the shards in a row may fail to help before the server exits
     #[arg(long, env, value_name = "N", default_value_t = 10)]

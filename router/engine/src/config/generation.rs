@@ -2,10 +2,10 @@
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
-use lorabay_engine::LogprobsMode;
+use lorabay_types::proto::logprobs_params::Mode;
 use std::path::Path;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct GenerationFlags {
     /// Where /v1 routes get their sampling defaults. auto uses the generation configs of the model
     /// and the adapter, vllm uses none, and a directory supplies its own
@@ -20,10 +20,36 @@ pub struct GenerationFlags {
     pub logprobs_mode: LogprobsMode,
     /// The size of embeddings for requests without `dimensions` [default: all]
     #[arg(long, env, value_name = "N")]
-    pub embedding_dim: Option<usize>,
+    embedding_dim: Option<usize>,
     /// The most draft tokens for a request in one step. 0 turns speculative decoding off
     #[arg(long, env, value_name = "auto|N", default_value = "auto", value_parser = speculative_tokens)]
     pub speculative_tokens: usize,
+}
+
+impl GenerationFlags {
+    /// Returns the size of embeddings for requests without `dimensions`. 0 means all, as in LoRAX.
+    pub fn embedding_dim(&self) -> Option<usize> {
+        self.embedding_dim.filter(|dim| *dim > 0)
+    }
+}
+
+/// Says whether logprobs are taken before or after temperature and filters (`--logprobs-mode`).
+#[derive(Clone, Copy, PartialEq)]
+pub enum LogprobsMode {
+    /// Requests for token ids, which trainers send, get processed logprobs. Others get raw ones.
+    Auto,
+    Raw,
+    Processed,
+}
+
+impl LogprobsMode {
+    /// Returns the mode for a request's sampled tokens.
+    pub fn output(self, wants_ids: bool) -> Mode {
+        match (self, wants_ids) {
+            (Self::Raw, _) | (Self::Auto, false) => Mode::Raw,
+            (Self::Processed, _) | (Self::Auto, true) => Mode::Processed,
+        }
+    }
 }
 
 /// Checks only that a directory has the file. The shard reads it, as it reads a model's.

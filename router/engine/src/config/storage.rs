@@ -21,15 +21,17 @@ pub struct StorageFlags {
     adapter_registry: Option<PathBuf>,
     /// The most versions that an uploaded name keeps. The oldest are deleted first [default: all]
     #[arg(long, value_name = "N", value_parser = count(1000))]
-    pub max_adapter_versions: Option<usize>,
+    max_adapter_versions: Option<usize>,
     /// Keeps the default registry in the temporary directory, so that uploads end with the server
     #[arg(long, hide = true)]
     temporary_uploads: bool,
 }
 
 /// Holds the storage flags, with their defaults filled in.
+#[derive(Clone)]
 pub struct Storage {
     pub registry: RegistryConfig,
+    pub max_adapter_versions: Option<usize>,
     pub adapter_dirs: Vec<PathBuf>,
     /// Requests may name these S3 prefixes. `None` allows any.
     pub adapter_buckets: Option<Vec<String>>,
@@ -83,6 +85,7 @@ impl StorageFlags {
         Ok(Storage {
             private_dirs: vec![registry.uploads_path(), data_dir],
             registry,
+            max_adapter_versions: self.max_adapter_versions,
             adapter_dirs,
             adapter_buckets: (!allows_any_bucket).then_some(buckets),
         })

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use clap::Args;
 
-#[derive(Args)]
+#[derive(Args, Clone)]
 pub struct ChatFlags {
     /// A chat template that replaces the model's: a Jinja file, or the template itself
     #[arg(long, value_name = "FILE", value_parser = template)]
