@@ -68,8 +68,9 @@ class HostPoolMemory:
 class DevicePoolMemory:
     """The pool of a GPU shard.
 
-    A load passes through two pinned buffers, on a stream of its own. Compaction and changes to the
-    table are queued among the steps."""
+    A load passes through two pinned buffers, on a stream of its own, since pinning each adapter
+    would take longer than copying it. Compaction and changes to the table are queued among the
+    steps."""
 
     is_host = False
 
