@@ -105,12 +105,11 @@ class AdapterLoader:
 
         The router derives its tokenizer and EOS token ids from those of the members."""
         members = self._gather_members(handle, list(request.handles), store)
-        recipe = Recipe.checked(
-            count=len(request.handles),
-            weights=list(request.weights),
+        recipe = Recipe(
+            weights=tuple(request.weights),
             strategy=request.strategy,
             density=request.density if request.HasField("density") else None,
-            sign_method=request.majority_sign_method,
+            majority_sign_method=request.majority_sign_method or "total",
         )
         named_members = list(zip(request.names, members, strict=True))
         merged = merge_loaded(named_members, recipe, self.target_modules)

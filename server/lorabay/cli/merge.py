@@ -6,7 +6,8 @@ from typing import Annotated
 
 import typer
 
-from lorabay.adapters.merge.recipe import STRATEGIES, Recipe
+from lorabay import _native
+from lorabay.adapters.merge.recipe import Recipe
 from lorabay.cli.command import SkippedChecks
 from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, UserError
@@ -18,7 +19,7 @@ def merge(
     weights: Annotated[
         list[float] | None, typer.Option(help="One per adapter; 1 each by default")
     ] = None,
-    strategy: Annotated[str, typer.Option(help=", ".join(STRATEGIES))] = "cat",
+    strategy: Annotated[str, typer.Option(help=", ".join(_native.merge_strategies()))] = "cat",
     density: Annotated[
         float | None, typer.Option(help="The fraction of weights that pruning keeps")
     ] = None,
@@ -29,7 +30,7 @@ def merge(
     skipped_checks: SkippedChecks = None,
 ) -> None:
     """Merge adapters into a directory that PEFT loads."""
-    recipe = Recipe.checked(len(adapters), weights or [], strategy, density, majority_sign_method)
+    recipe = _validate(len(adapters), weights or [], strategy, density, majority_sign_method)
     if output.exists() and any(output.iterdir()):
         raise UserError(f"{output} is not empty")
 
@@ -47,3 +48,19 @@ def merge(
             directories.append((adapter_id, fetched.directory))
         rank = merge_directories(directories, recipe, output, model_id)
     print(f"Wrote an adapter of rank {rank} to {output}")
+
+
+def _validate(
+    count: int, weights: list[float], strategy: str, density: float | None, sign_method: str
+) -> Recipe:
+    """Applies the router's rules to the settings for `count` adapters."""
+    try:
+        settings = _native.validate_merge(count, weights, strategy, density, sign_method)
+    except ValueError as error:
+        raise UserError(str(error)) from error
+    return Recipe(
+        weights=tuple(settings["weights"]),
+        strategy=settings["strategy"],
+        density=settings["density"],
+        majority_sign_method=settings["majority_sign_method"],
+    )
