@@ -58,9 +58,8 @@ def check(
     if sizes.token_bytes is None:
         print("  cache    measured at start")
     else:
-        total = decimal(
-            sizes.token_bytes * sizes.context_length - sizes.passed_bytes + sizes.state_bytes
-        )
+        kv_cache_bytes = sizes.token_bytes * sizes.context_length - sizes.window_freed_bytes
+        total = decimal(kv_cache_bytes + sizes.state_bytes)
         per_token = decimal(sizes.token_bytes)
         print(f"  cache    {at_least}{per_token} a token, {total} for the whole context")
     if sizes.state_bytes:

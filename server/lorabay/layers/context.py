@@ -10,7 +10,7 @@ from lorabay.ops import Backend
 
 @dataclass(frozen=True, kw_only=True)
 class ExecutionContext:
-    """What `Model.bind` needs, which is known once memory has been divided."""
+    """Holds the arguments of `Model.bind`, which are known once the memory plan is made."""
 
     backend: Backend
     pool_memory: Tensor  # the weights of the resident adapters

@@ -16,7 +16,7 @@ _MIN_BLOCK_SIZE = 64
 
 @dataclass(frozen=True)
 class AttentionSpec:
-    """Keys and values in the blocks that the router hands out."""
+    """A paged KV cache, whose blocks the router allocates."""
 
     heads: AttentionConfig
     rotary: RotaryEmbedding | None = None
@@ -80,8 +80,8 @@ def block_size(specs: Sequence[KVCacheSpec], backend: Backend, context_length: i
     per_request = [spec for spec in specs if isinstance(spec, PerRequestCacheSpec)]
     token_bytes = sum(spec.token_bytes for spec in per_request)
     state_bytes = sum(spec.state_bytes for spec in per_request)
-    # Every request holds a block, so each pays for one state. A block has enough tokens to outweigh
-    # that, which wastes at most half.
+    # Each block is charged for one recurrent state, as a request may hold only one block. With as
+    # many bytes of tokens as of state in a block, that wastes at most half of the memory.
     return max(min(state_bytes // max(token_bytes, 1), context_length), _MIN_BLOCK_SIZE)
 
 

@@ -54,7 +54,7 @@ class TargetModule:
     transposed: bool = False  # saved as [inputs, outputs], like GPT-2's Conv1D
     unquantized: Callable[[], Tensor] | None = None  # the checkpoint's, if `--quantize` changed it
     offset: float = 0.0  # what a norm adds to its saved weight
-    refusal: str | None = None  # if it cannot be adapted: what the model does with it
+    refusal: str | None = None  # why it cannot be adapted, in words that follow "the model"
     # A target of the kind "experts" is one projection of all experts: `experts.gate_up_proj`,
     # `gate_proj`, `up_proj` or `down_proj`. Its shape, split and `transposed` are one expert's.
     num_experts: int = 0
@@ -86,7 +86,7 @@ class TargetModule:
 
 @dataclass(frozen=True, kw_only=True)
 class TargetModules:
-    """All that an adapter needs to know of its base model."""
+    """Describes a base model to the code that converts adapters for it."""
 
     by_index: Sequence[TargetModule]
     embed_tokens: TargetModule
@@ -99,7 +99,7 @@ class TargetModules:
     tower_modules: tuple[str, ...] = ()
     can_add_tokens: bool = True  # false if a second table also has a row for each token
     supports_alora: bool = True  # whether an adapter can leave a request's first tokens alone
-    rename: Callable[[str], str] = str  # translates an older name with another canonical form
+    rename: Callable[[str], str] = str  # translates a name from an older release of transformers
     task: Task = field(default_factory=lambda: Task(Tasks(generates=True)))  # the base model's
     pooler: TargetModule | None = None  # the layer with which an encoder's classifier begins
     score: TargetModule | None = None  # a classifier's last layer, or an embedder's Dense module

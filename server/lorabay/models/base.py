@@ -108,7 +108,7 @@ class VisionTower(Protocol):
     target_modules: list[TargetModule]
     module_prefixes: tuple[str, ...]  # how the canonical names of those modules begin
     weight_bytes: int
-    levels: int  # of features; each further one is added after one more decoder layer
+    levels: int  # of features: level 0 replaces the embeddings, and level n is added after layer n
     max_bidirectional_span: int  # an image's tokens if they attend to each other, or else 0
 
     def process(self, image: "Image", image_processor: ImageProcessor) -> ProcessedImage:

@@ -116,14 +116,16 @@ class ModelBuilder:
     def fixed_norm(self, name: str, weight: Tensor, epsilon: float) -> Norm:
         """Builds an RMSNorm that has no weight in transformers, and scales it by `weight`."""
         index = len(self._modules)
-        refusal = "has no weight for it"
+        refusal = "has no weight in that norm"
         self._modules.append(
             TargetModule(index, name, "norm", (len(weight),), weight.clone, refusal=refusal)
         )
         return Norm("rms", self.to_device(weight), None, epsilon, index)
 
     def parameter(self, name: str, shape: tuple[int, ...], sections: Sequence[int] = ()) -> Tensor:
-        """Reads a tensor that no adapter changes, on the host. Shards divide axis 0's sections."""
+        """Reads a tensor that no adapter changes, on the host.
+
+        If `sections` are given, shards divide each of them along axis 0."""
         tensor = self._weights.tensors.read(name, shape).float()
         split = self._split(name, _OUTPUT_AXIS, sections) if sections else None
         return tensor[split.indices(self.group.rank)] if split else tensor

@@ -42,7 +42,7 @@ class Decoder:
     layers: Sequence[DecoderLayer]
     norm: Norm
     lm_head: Linear | None
-    pooler_name: str | None = None  # of an encoder's `TargetModules.pooler`
+    pooler_name: str | None = None  # the name of an encoder's pooler layer; None in a decoder
     tower: VisionTower | None = None
     target_modules: TargetModules
     context_length: int
@@ -98,15 +98,15 @@ class Decoder:
     def activation_bytes(self, max_num_tokens: int, max_logits_rows: int) -> int:
         vocab_size, hidden_size = self.target_modules.embed_tokens.shape
         # Layers of the same width share their buffers.
-        columns = sum({part.columns for part in self._parts})
+        columns = sum({sublayer.columns for sublayer in self._sublayers})
         elements = max_num_tokens * (2 * columns + 4 * hidden_size)
         if self.lm_head:
             elements += max_logits_rows * vocab_size
         return elements * torch.float32.itemsize
 
     @property
-    def _parts(self) -> list[TokenMixer | FeedForward]:
-        return [part for layer in self.layers for part in (layer.attention, layer.mlp)]
+    def _sublayers(self) -> list[TokenMixer | FeedForward]:
+        return [sublayer for layer in self.layers for sublayer in (layer.attention, layer.mlp)]
 
     def bind(self, context: ExecutionContext) -> BoundModel:
         return _BoundDecoder(self, context)
@@ -127,8 +127,10 @@ class _BoundDecoder:
         self._head_input = TensorAllocator(backend.format.device).zeros(
             (backend.max_logits_rows, lm_head.inputs_per_shard), backend.format.dtype
         )
-        self._caches = caches = allocate_caches(model.cache_specs, context)
-        self._input_embeddings = input_embeddings = model.input_embeddings(context, caches)
+        caches = allocate_caches(model.cache_specs, context)
+        input_embeddings = model.input_embeddings(context, caches)
+        self._caches = caches
+        self._input_embeddings = input_embeddings
         self._run_layers = self._capture(
             lambda ops: model.forward(ops, caches, input_embeddings),
             context.max_num_tokens,
@@ -158,7 +160,7 @@ class _BoundDecoder:
         return self._run_head([by_slot[chunk.slot] for chunk in chunks])
 
     def grow_vocabulary(self, vocab_size: int) -> None:
-        """Captures a wider head, which takes fewer rows at a time, and so no more memory."""
+        """Captures a wider LM head. It takes fewer rows at a time, so it needs no more memory."""
         model = self._model
         if vocab_size <= self._logits_width or not model.lm_head:
             return

@@ -226,7 +226,9 @@ class Gemma4Decoder(Decoder):
     per_layer_embedding: Gemma4PerLayerEmbedding | None
     kv_layers: list[int]  # for each layer, the layer whose KV cache it reads
 
-    def forward(self, ops: Ops[T], caches: Sequence[LayerCache], feed: InputEmbeddings) -> T:
+    def forward(
+        self, ops: Ops[T], caches: Sequence[LayerCache], input_embeddings: InputEmbeddings
+    ) -> T:
         residual = self.embed_tokens(ops)
         per_layer_inputs = None
         if self.per_layer_embedding:
@@ -237,8 +239,9 @@ class Gemma4Decoder(Decoder):
         return ops.add_norm(residual, hidden_states, self.norm)
 
     @property
-    def _parts(self) -> list[TokenMixer | FeedForward]:
-        return super()._parts + [layer.moe_block.moe for layer in self.layers if layer.moe_block]
+    def _sublayers(self) -> list[TokenMixer | FeedForward]:
+        moes = [layer.moe_block.moe for layer in self.layers if layer.moe_block]
+        return super()._sublayers + moes
 
     @property
     def cache_specs(self) -> list[AttentionSpec | RecurrentStateSpec]:
@@ -316,10 +319,8 @@ class Gemma4MultimodalFamily(Gemma4Family):
         pad_token_id = text_config.pad_token_id
         if pad_token_id not in range(text_config.vocab_size):
             raise unsupported("pad_token_id", pad_token_id)
-        placeholders = {config.image_token_id, config.video_token_id, config.audio_token_id} - {
-            None
-        }
-        token_aliases = dict.fromkeys(placeholders, pad_token_id)
+        placeholders = {config.image_token_id, config.video_token_id, config.audio_token_id}
+        token_aliases = dict.fromkeys(placeholders - {None}, pad_token_id)
         super().__init__(text_config, "model.language_model", token_aliases)
 
 
@@ -341,7 +342,7 @@ def _read_kv_layers(config: HFConfig) -> list[int]:
 
 
 def _read_overrides_by_layer_type(config: HFConfig) -> dict[str, ConfigDict]:
-    """Reads `per_layer_config`, which may only give each layer type heads of its own."""
+    """Reads `per_layer_config`. Only the heads may vary, and only between layer types."""
     per_layer_config = getattr(config, "per_layer_config", None) or {}
     by_layer = {int(index): overrides for index, overrides in per_layer_config.items()}
     by_layer_type: dict[str, ConfigDict] = {}

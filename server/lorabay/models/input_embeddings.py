@@ -51,17 +51,19 @@ class PositionAndTypeEmbeddings(InputEmbeddings):
         max_rows = context.max_num_tokens
         self._padding_id = padding_id
         self._second_type = min(types.weight.outputs - 1, 1)
-        self._embed_positions, self._embed_types = (
-            backend.capture(embedding, max_rows, context.pool_memory, context.adapter_table)
-            for embedding in (positions, types)
-        )
+        pool_memory = context.pool_memory
+        adapter_table = context.adapter_table
+        self._embed_positions = backend.capture(positions, max_rows, pool_memory, adapter_table)
+        self._embed_types = backend.capture(types, max_rows, pool_memory, adapter_table)
         hidden_size = positions.weight.inputs * positions.group.size
         allocator = TensorAllocator(backend.format.device)
         self._sum = allocator.zeros((max_rows, hidden_size), torch.float32)
 
     def prepare(self, chunks: Sequence[RequestChunk]) -> Sequence[RequestChunk]:
-        positions = self._embed_positions([_lookup(self._position_ids(c), c) for c in chunks])
-        types = self._embed_types([_lookup(self._type_ids(c), c) for c in chunks])
+        position_chunks = [_lookup(self._position_ids(chunk), chunk) for chunk in chunks]
+        type_chunks = [_lookup(self._type_ids(chunk), chunk) for chunk in chunks]
+        positions = self._embed_positions(position_chunks)
+        types = self._embed_types(type_chunks)
         torch.add(positions, types, out=self._sum[: len(positions)])
         return chunks
 

@@ -1,4 +1,4 @@
-"""What the constructor of a Llama-like decoder layer receives."""
+"""Builds the modules of a Llama-like decoder layer."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,7 +18,7 @@ from lorabay.utils.errors import StartupError
 
 @dataclass(frozen=True, kw_only=True)
 class DecoderSpec:
-    """Holds the plain switches in which families with Llama's layers differ."""
+    """Holds the options in which Llama-like families differ without needing a subclass."""
 
     qkv_bias: bool = False
     o_bias: bool = False
@@ -82,7 +82,7 @@ class LayerBuilder:
         """Loads a router and its experts. `ExpertsLoader` explains the last three arguments."""
         if not 0 < top_k <= num_experts:
             raise StartupError(
-                f"the model's config.json gives a token {top_k} of {num_experts} experts"
+                f"the model's config.json routes each token to {top_k} of {num_experts} experts"
             )
         hidden_size = self.config.hidden_size
         loader = ExpertsLoader(

@@ -148,7 +148,7 @@ class LlamaFamily:
     def build(self, builder: ModelBuilder) -> Decoder:
         """Loads this shard's slice of the model."""
         config = self.config
-        # If the shards cannot divide several sizes, the error names the heads.
+        # Check the heads first, so that an error about --num-shard names them.
         builder.shard_heads(self.attention_specs[0].heads)
         embedding_name = f"{self.prefix}.embed_tokens"
         is_tied = config.tie_word_embeddings and builder.tie_weights(embedding_name, "lm_head")
@@ -184,7 +184,7 @@ class LlamaFamily:
         )
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        """Refuses what this family does not implement, and returns its switches."""
+        """Refuses what this family does not implement, and returns its options."""
         require(config, "layer_types", [FULL_ATTENTION] * config.num_hidden_layers)
         return DecoderSpec(
             qkv_bias=config.attention_bias, o_bias=config.attention_bias, mlp_bias=config.mlp_bias

@@ -27,7 +27,7 @@ class MemoryEstimate:
     context_length: int
     token_bytes: int | None = None  # KV cache per token. None if only running the model would tell
     state_bytes: int = 0  # recurrent state per request
-    passed_bytes: int = 0  # KV cache that sliding windows have freed, at the full context length
+    window_freed_bytes: int = 0  # KV cache that sliding windows free, at the full context length
 
 
 def estimate_memory(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEstimate:
@@ -57,7 +57,7 @@ def _estimate_native(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEst
 
     token_bytes = 0
     state_bytes = 0
-    passed_bytes = 0
+    window_freed_bytes = 0
     for spec in model.cache_specs:
         if isinstance(spec, RecurrentStateSpec):
             state_bytes += spec.elements * torch.float32.itemsize
@@ -65,7 +65,8 @@ def _estimate_native(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEst
         layer_token_bytes = 2 * spec.heads.num_kv_heads * spec.heads.head_dim * dtype.itemsize
         token_bytes += layer_token_bytes
         if spec.heads.window:
-            passed_bytes += layer_token_bytes * max(model.context_length - spec.heads.window, 0)
+            num_freed_tokens = max(model.context_length - spec.heads.window, 0)
+            window_freed_bytes += layer_token_bytes * num_freed_tokens
 
     saved_bytes = _bytes_saved(model.target_modules, model_config.quantization, dtype)
     return MemoryEstimate(
@@ -74,7 +75,7 @@ def _estimate_native(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEst
         context_length=model.context_length,
         token_bytes=token_bytes,
         state_bytes=state_bytes,
-        passed_bytes=passed_bytes,
+        window_freed_bytes=window_freed_bytes,
     )
 
 
@@ -102,7 +103,7 @@ def _bytes_saved(
 @torch.no_grad()
 def _estimate_transformers(config: Any, dtype: torch.dtype) -> MemoryEstimate:
     from lorabay.models.transformers.loading import context_length, empty_module
-    from lorabay.models.transformers.longrope import follow_requests
+    from lorabay.models.transformers.longrope import patch_longrope
     from lorabay.models.transformers.stepping import Stepping
 
     module = empty_module(config).to(dtype).eval()
@@ -110,21 +111,21 @@ def _estimate_transformers(config: Any, dtype: torch.dtype) -> MemoryEstimate:
     estimate = MemoryEstimate(
         parameters=num_parameters,
         weight_bytes=num_parameters * dtype.itemsize,
-        context_length=context_length(config, follow_requests(module)),
+        context_length=context_length(config, patch_longrope(module)),
     )
     # A forward pass that depends on values, as routing to experts may, cannot run on meta tensors.
     with suppress(Exception):
-        specs = Stepping(module, "in chunks", is_told_positions=True).cache_specs()
-        passed_bytes = 0
+        specs = Stepping(module, "in chunks", passes_position_ids=True).cache_specs()
+        window_freed_bytes = 0
         # This assumes batched execution. The last specs belong to no layer, and have no window.
         for spec, window in zip(specs, _sliding_windows(config), strict=False):
             if window:
-                passed_bytes += spec.token_bytes * max(estimate.context_length - window, 0)
+                window_freed_bytes += spec.token_bytes * max(estimate.context_length - window, 0)
         return replace(
             estimate,
             token_bytes=sum(spec.token_bytes for spec in specs),
             state_bytes=sum(spec.state_bytes for spec in specs),
-            passed_bytes=passed_bytes,
+            window_freed_bytes=window_freed_bytes,
         )
     return estimate
 

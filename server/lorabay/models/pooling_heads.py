@@ -43,7 +43,7 @@ def load_pooling_heads(
 ) -> PoolingHeads:
     """Reads the heads, and numbers them after the model's own target modules.
 
-    A model that cannot pool as its files say still generates, or is refused if it has no LM head.
+    If the model's pooling is not supported, it only generates. Without an LM head it is refused.
     """
     if checkpoint.pooling_refusal and not model.lm_head:
         raise StartupError(checkpoint.pooling_refusal)
@@ -52,7 +52,7 @@ def load_pooling_heads(
     except StartupError as error:
         if not model.lm_head:
             raise
-        # The hidden states would not be the model's own. Without heads, no adapter pools either.
+        # Remote code would compute other hidden states. Without heads, no adapter pools either.
         return PoolingHeads(_only_generating(model.target_modules.task, str(error)))
 
     hidden_size = model.target_modules.embed_tokens.shape[1]
@@ -66,7 +66,7 @@ def load_pooling_heads(
         task = _only_generating(Task(Tasks(generates=True)), str(error))
         score = None
     if checkpoint.pooling_refusal:
-        # An adapter with its own head or modules needs no missing file, and still pools.
+        # An adapter that brings its own head or modules does not need the missing files.
         task = _only_generating(task, checkpoint.pooling_refusal)
 
     index = len(model.target_modules)
@@ -135,7 +135,7 @@ def _pad_token_id(hf_config: Any) -> int | None:
 
 
 def _head(index: int, name: str, layer: DenseModule | None, hidden_size: int) -> TargetModule:
-    """A layer that the checkpoint lacks has no outputs, so that an adapter can bring its own."""
+    """Makes a head's target module. A missing head has 0 outputs, so an adapter can supply it."""
     weight, bias = layer or (torch.empty(0, hidden_size), None)
     return TargetModule(index, name, "head", tuple(weight.shape), weight.clone, bias)
 
@@ -148,7 +148,7 @@ def _read_layer(weights: WeightLoader, name: str, inputs: int) -> DenseModule | 
     shape = tensors.shape(f"{name}.weight")
     outputs = shape[0] if shape[1:] == [inputs] else inputs
     has_bias = f"{name}.bias" in tensors
-    # transformers spares the last layer from bitsandbytes only if its last parameter is the weight.
+    # With bitsandbytes, transformers leaves the last layer unquantised only if it has no bias.
     weight = dequantize(*weights.read(name, (outputs, inputs), "auxiliary" if has_bias else None))
     bias = tensors.read(f"{name}.bias", (outputs,)).float() if has_bias else None
     return DenseModule(weight.float(), bias)

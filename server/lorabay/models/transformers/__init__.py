@@ -6,8 +6,8 @@ and takes the first that agrees:
 - `batched.py`: requests share a pass. lorabay's ops do the attention, and the linear layers that
   see one row for each token.
 - `per_request.py`: each request has its own pass and its own transformers cache. KV blocks then
-  only account for that memory, each for its tokens and one recurrent state, and the router reuses
-  no prefix.
+  only account for that memory, each for its tokens and one recurrent state, and there is no prefix
+  caching. `stepping.py` has the ways in which such a cache takes new tokens.
 
 transformers' modelling code takes seconds to import, so a native model imports this package only
 for its vision tower.
@@ -27,7 +27,7 @@ from transformers.integrations import hub_kernels  # noqa: E402 (it reads the va
 
 
 def _refuse(name: str, **_: object) -> NoReturn:
-    """RWKV asks for one on a GPU whatever the variable says, and does without if that fails."""
+    """Refuses a Hub kernel. RWKV asks for one on a GPU regardless, and falls back if that fails."""
     raise ImportError(f"kernel {name} is not fetched from the Hub")
 
 

@@ -37,14 +37,16 @@ _TOWER_PREFIXES = (
     "multi_modal_projector.",
     "audio_tower.",
 )
-_MAX_NAME_LENGTH = 300  # that transformers' regexes are given
+_MAX_NAME_LENGTH = 300  # a longer name could make transformers' regexes slow
 _NOT_NATIVE = "that needs a native family, and transformers runs this model"
 
 
 def find_target_modules(
     module: Any, run_model: Callable[[], object], vocab_size: int
 ) -> TargetModules:
-    """Lists the module's layers. `run_model` runs it in each way in which requests will."""
+    """Lists the module's layers, and marks those that an adapter cannot change.
+
+    `run_model` must run the module as requests will, so that each layer's use can be observed."""
     names = {layer: name for name, layer in module.named_modules() if _kind(layer)}
     embed_tokens = module.get_input_embeddings()
     lm_head = module.get_output_embeddings()
@@ -62,7 +64,8 @@ def find_target_modules(
                 targets[target.name] = target
         else:
             targets[name] = _target(len(targets), name, layer, refusal)
-    renamings = [r for r in get_model_conversion_mapping(module) if isinstance(r, WeightRenaming)]
+    conversions = get_model_conversion_mapping(module)
+    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
     task = Task(Tasks(generates=True, pooling_refusal=_NOT_NATIVE, image_refusal=_NOT_NATIVE))
     return TargetModules(
         by_index=list(targets.values()),
@@ -77,7 +80,7 @@ def find_target_modules(
 
 
 def plain_target_modules(module: Any, prefix: str, first_index: int) -> list[TargetModule]:
-    """Lists the layers of a module that simply calls them, such as a vision tower."""
+    """Lists the layers of a module that needs no probe, such as a vision tower."""
     targets: list[TargetModule] = []
     for name, layer in module.named_modules(prefix=prefix):
         if _kind(layer):
@@ -90,7 +93,7 @@ def _find_refusals(
 ) -> dict[str, str]:
     """Returns why some layers cannot be adapted, by their `name_pattern`.
 
-    A pattern is used because an expert that no token reached here is used as its neighbours are.
+    A pattern also covers the experts that no token was routed to in this run.
     """
     watcher = _LayerWatcher(module, set(names))
     with watcher.watching():
@@ -129,7 +132,7 @@ def _target(index: int, name: str, layer: Any, refusal: str | None = None) -> Ta
 
     weight: Callable[[], Tensor] = read_weight
     if kind == "norm":
-        # It is copied now, as during a step a norm may hold the weight of the running adapter.
+        # Copy it at once, since during a step a norm may hold the weight of the running adapter.
         weight = layer.weight.to("cpu", torch.float32, copy=True).clone
     bias = getattr(layer, "bias", None)
     return TargetModule(
@@ -174,7 +177,9 @@ def _rename(renamings: list[Any], name: str) -> str:
 
 
 class _LayerWatcher(TorchFunctionMode):
-    """Notes the layers whose part in the model is more than the arithmetic that a patch changes."""
+    """Observes a forward pass, and records the layers for which a patch would be wrong.
+
+    Those are the layers whose weights are used elsewhere, or that compute more than a plain one."""
 
     def __init__(self, module: nn.Module, layers: set[nn.Module]) -> None:
         super().__init__()
@@ -198,7 +203,7 @@ class _LayerWatcher(TorchFunctionMode):
         self, function: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = function(*args, **kwargs or {})
-        # Asking for a weight's dtype or shape is no use of it.
+        # Reading a weight's dtype or shape does not count as using it.
         if any(isinstance(value, Tensor) for value in tree_leaves(result)):
             for argument in tree_leaves((args, kwargs)):
                 owners = self.owners.get(id(argument), set())
@@ -213,16 +218,16 @@ class _LayerWatcher(TorchFunctionMode):
     def _leave(self, layer: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
         if is_router(layer):
             if not _is_one_matmul(layer, args, kwargs, output):
-                self.refusals[layer] = "uses its weight otherwise than in one plain matmul"
+                self.refusals[layer] = "uses its weight for more than one plain matmul"
         elif _kind(layer) != "norm" and (kwargs or not _is_plain(layer, args, output)):
             self.refusals[layer] = f"makes more of it than a plain {_kind(layer)} layer"
         self._running.pop()
 
 
 def _is_plain(layer: Any, args: Any, output: Any) -> bool:
-    """Returns whether the layer computed just what its kind of layer does."""
-    tensors = [value for value in (*args, output) if isinstance(value, Tensor)]
-    if not len(tensors) == len(args) + 1 == (4 if is_experts(layer) else 2):
+    """Returns whether the output is that of a plain linear layer, embedding or set of experts."""
+    num_inputs = 3 if is_experts(layer) else 1
+    if len(args) != num_inputs or not all(isinstance(value, Tensor) for value in (*args, output)):
         return False
     if type(layer) in (nn.Linear, Conv1D):
         return True
@@ -247,20 +252,28 @@ def _is_one_matmul(router: Any, args: Any, kwargs: Any, output: Any) -> bool:
     if isinstance(router, nn.Linear) and isinstance(output, Tensor):
         return False
     parameters = {
-        n: p for n, p in router.named_parameters(recurse=False) if n in ("weight", "bias")
+        name: parameter
+        for name, parameter in router.named_parameters(recurse=False)
+        if name in ("weight", "bias")
     }
-    rows = []
-    blank = copy.copy(router)
-    vars(blank).update({name: torch.full_like(p, torch.nan) for name, p in parameters.items()})
+    # Run a copy whose parameters are NaN, and give only `linear` the real ones. Any other use of
+    # them then changes the output.
+    poisoned = copy.copy(router)
+    for name, parameter in parameters.items():
+        vars(poisoned)[name] = torch.full_like(parameter, torch.nan)
+    rows_per_call = []
 
     def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        rows.append(x.shape[:-1].numel())
-        return nn.functional.linear(x, **{name: p.to(x.dtype) for name, p in parameters.items()})
+        rows_per_call.append(x.shape[:-1].numel())
+        real = {name: parameter.to(x.dtype) for name, parameter in parameters.items()}
+        return nn.functional.linear(x, **real)
 
     try:
         with ReplacedLinear(linear):
-            repeated = tree_leaves(type(router).forward(blank, *args, **kwargs))
+            repeated = tree_leaves(type(router).forward(poisoned, *args, **kwargs))
+        if rows_per_call != [args[0].shape[:-1].numel()]:
+            return False
         pairs = zip(repeated, tree_leaves(output), strict=True)
-        return rows == [args[0].shape[:-1].numel()] and all(a is b or a.equal(b) for a, b in pairs)
-    except Exception:  # it is not what it was taken for
+        return all(a is b or a.equal(b) for a, b in pairs)
+    except Exception:  # the layer is not a router after all
         return False

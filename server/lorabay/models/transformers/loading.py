@@ -24,19 +24,21 @@ _UNSAFE_KEYS = (
     *("attn_implementation", "experts_implementation", "transformers_weights", "auto_map"),
     *("quantization_config", "compression_config"),
 )
-# The only attention that every model has in full: others skip caps on scores, or sinks.
+# Only eager attention is complete in every model. Others may skip soft caps or attention sinks.
 _OPTIONS = {"attn_implementation": "eager", "trust_remote_code": False}
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "max_target_positions", "context_length")
 _DEFAULT_CONTEXT = 8192
 
 
 def read_config(config_dict: ConfigDict) -> Any:
+    """Returns transformers' config, and refuses any model but a causal language model."""
     if (model_type := config_dict["model_type"]) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         raise StartupError(
             f"model_type {model_type!r} is not a causal language model of transformers "
-            f"{transformers.__version__}, and no code of a model's own is run"
+            f"{transformers.__version__}, and lorabay never runs a model's remote code"
         )
-    if (config := parse_config(config_dict)).is_encoder_decoder:
+    config = parse_config(config_dict)
+    if config.is_encoder_decoder:
         raise StartupError(
             f"this {model_type} model has an encoder and a decoder, which is not supported"
         )
@@ -44,9 +46,10 @@ def read_config(config_dict: ConfigDict) -> Any:
 
 
 def parse_config(config_dict: ConfigDict) -> Any:
+    """Has `AutoConfig` read a config, without the keys that could run code or read other files."""
     with (
         TemporaryDirectory() as directory,
-        refusing(f"transformers cannot read the model's {CONFIG}"),
+        as_startup_error(f"transformers cannot read the model's {CONFIG}"),
     ):
         Path(directory, CONFIG).write_text(json.dumps(_without_unsafe_keys(config_dict)))
         return AutoConfig.from_pretrained(directory, trust_remote_code=False)
@@ -63,7 +66,7 @@ def context_length(config: Any, longrope_threshold: int | None) -> int:
         for parameters in (rope, *rope.values()):
             if isinstance(parameters, dict) and parameters.get("rope_type") == "longrope":
                 context = min(context, parameters["original_max_position_embeddings"])
-    # Beyond this Doge picks among keys that tie, and which it picks depends on a prompt's chunks.
+    # Beyond this length Doge selects among tied keys, so its output would depend on the chunking.
     return int(min(context, getattr(text_config, "keep_window_size", context)))
 
 
@@ -72,16 +75,19 @@ def empty_module(config: Any) -> Any:
     model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
     if model_class.config_class is config.sub_configs.get("text_config"):
         config = config.text_config
-    with torch.device("meta"), refusing("transformers cannot build the model"):
+    with torch.device("meta"), as_startup_error("transformers cannot build the model"):
         return model_class._from_config(config, attn_implementation="eager")
 
 
 def load_module(
     config: Any, files: Sequence[Path], tensors: CheckpointTensors, dtype: torch.dtype
 ) -> Any:
-    """Loads from a directory of only the weights, as transformers applies any adapter there."""
+    """Loads the module with its weights.
+
+    transformers applies any adapter that it finds beside the weights, so it is given a temporary
+    directory that links to nothing else."""
     transformers.logging.disable_progress_bar()
-    with TemporaryDirectory() as directory, refusing("transformers cannot load the model"):
+    with TemporaryDirectory() as directory, as_startup_error("transformers cannot load the model"):
         file_name = "pytorch_model.bin" if files[0].suffix == ".bin" else "model.safetensors"
         names = [file_name] if len(files) == 1 else [f"{i}-{file_name}" for i in range(len(files))]
         for name, file in zip(names, files, strict=True):
@@ -93,21 +99,21 @@ def load_module(
             directory, config=config, dtype=dtype, output_loading_info=True, **_OPTIONS
         )
     _check_report(report, tensors, config)
-    # The tensors are views of the files, which someone may write over.
+    # The tensors are memory-mapped, and their files could be overwritten while the server runs.
     for tensor in (*module.parameters(), *module.buffers()):
         tensor.data = tensor.data.clone()
     return module.eval().requires_grad_(False)
 
 
 def check_headers(config: Any, tensors: CheckpointTensors) -> None:
-    """Has transformers load tensors that have only shapes, to refuse what `load_module` would."""
+    """Refuses what `load_module` would, by having transformers load meta tensors."""
     transformers.logging.disable_progress_bar()
     headers = tensors.headers()
     meta_tensors = {
         name: torch.empty(header.shape, device="meta") for name, header in headers.items()
     }
     module = empty_module(config)
-    with refusing("transformers cannot load the model"):
+    with as_startup_error("transformers cannot load the model"):
         _, report = type(module).from_pretrained(
             None,
             config=module.config,
@@ -120,23 +126,23 @@ def check_headers(config: Any, tensors: CheckpointTensors) -> None:
 
 
 def _check_report(report: dict[str, Any], tensors: CheckpointTensors, config: Any) -> None:
-    if missing := list(report["missing_keys"]):  # which transformers has made up
+    if missing := list(report["missing_keys"]):  # transformers initialises these at random
         raise StartupError(f"the model's weights have no tensor {abridge(missing)}")
     check_unused(report["unexpected_keys"], tensors, config)
 
 
 @contextmanager
-def refusing(what: str) -> Iterator[None]:
+def as_startup_error(what: str) -> Iterator[None]:
     """Turns any exception into a `StartupError`. transformers raises nearly every kind."""
     try:
         yield
     except StartupError:
         raise
     except Exception as error:
-        raise StartupError(f"{what}: {describe(error)}") from error
+        raise StartupError(f"{what}: {describe_error(error)}") from error
 
 
-def describe(error: Exception) -> str:
+def describe_error(error: Exception) -> str:
     """Returns the error's type and message on one line."""
     return " ".join(f"{type(error).__name__}: {error}".split())
 

@@ -1,7 +1,7 @@
 """Makes LongRoPE choose its factors by a request's length.
 
-transformers goes by the highest position in a pass, which for the first chunks of a long prompt is
-too low."""
+transformers chooses them by the highest position in a forward pass, which is too low for the first
+chunks of a long prompt."""
 
 import inspect
 from collections.abc import Callable, Iterator
@@ -16,8 +16,8 @@ from torch.nn.functional import pad
 _shift: ContextVar[int] = ContextVar("shift", default=0)
 
 
-def follow_requests(module: Any) -> int | None:
-    """Makes the module's LongRoPE layers obey `shifted`, and returns their trained length.
+def patch_longrope(module: Any) -> int | None:
+    """Makes the LongRoPE layers follow `with_rotary_shift`, and returns their trained length.
 
     Returns None if the module has no LongRoPE of the usual form.
     """
@@ -36,8 +36,8 @@ def follow_requests(module: Any) -> int | None:
 
 
 @contextmanager
-def shifted(rotary_shift: int) -> Iterator[None]:
-    """Applies to a pass whose chunks all have this `rotary_shift`."""
+def with_rotary_shift(rotary_shift: int) -> Iterator[None]:
+    """Sets the `rotary_shift` of the passes within. If it is not 0, they use the long factors."""
     token = _shift.set(rotary_shift)
     try:
         yield

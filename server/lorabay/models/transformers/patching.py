@@ -57,6 +57,7 @@ def patched_forward(layer: Any, target: TargetModule, patch: Patch) -> Callable[
 
 @contextmanager
 def replace_forwards(forwards: dict[Any, Callable[..., Any]]) -> Iterator[None]:
+    """Replaces the `forward` of each of these layers, until the context is left."""
     for layer, forward in forwards.items():
         vars(layer)["forward"] = forward
     try:
@@ -75,7 +76,8 @@ class _LayerPatch(NamedTuple):
 class LayerPatcher:
     """Applies the adapters of a pass to some of the module's layers.
 
-    A pass may mix adapters only if, of these layers, they change none but `can_mix_adapters`.
+    A pass may have several adapters only if `can_mix_adapters` holds for every layer among these
+    that they change.
     """
 
     def __init__(
@@ -87,8 +89,11 @@ class LayerPatcher:
 
     def apply(self, chunks: Sequence[RequestChunk]) -> AbstractContextManager[None]:
         """Patches the layers that the chunks' adapters change, until the context is left."""
-        by_layer = self._find_patches(chunks).items()
-        return replace_forwards({layer: self._forward(layer, each) for layer, each in by_layer})
+        forwards = {
+            layer: self._forward(layer, layer_patches)
+            for layer, layer_patches in self._find_patches(chunks).items()
+        }
+        return replace_forwards(forwards)
 
     def _find_patches(self, chunks: Sequence[RequestChunk]) -> dict[Any, list[_LayerPatch]]:
         rows_by_slot: dict[int, list[int]] = defaultdict(list)
@@ -116,7 +121,7 @@ class LayerPatcher:
         format = self._context.backend.format
 
         def read_patches(projection: str = "") -> Iterator[tuple[Rows, Patch]]:
-            """Reads one at a time, since each is a copy if the pool holds it in panels."""
+            """Yields the patches lazily, since reading one from a CPU's pool copies it."""
             for target, rows, entry in layer_patches:
                 if not projection or target.name.endswith(f".{projection}"):
                     inputs = target.patch_inputs
@@ -163,7 +168,7 @@ def _embedding_forward(layer: Any, patch: Patch, ids: Tensor) -> Tensor:
 
 
 def _norm_forward(layer: Any, patch: Patch, *args: Any, **kwargs: Any) -> Any:
-    """Runs the norm's own arithmetic, whatever that is, with the adapter's parameters."""
+    """Runs the norm's original `forward` with the adapter's weight and bias."""
     parameters = {}
     for name, value in (("weight", patch.gain), ("bias", patch.bias)):
         if value is not None:

@@ -1,4 +1,4 @@
-"""Finds out at the start how a model may be run, by comparing each way with one plain pass.
+"""Probes how a model can be run, by comparing each way with one forward pass without a cache.
 
 Many models are silently wrong with a packed batch, or with a chunk that follows cached tokens.
 """
@@ -19,7 +19,7 @@ from lorabay.layers.kv_cache import PerRequestCache
 from lorabay.layers.target_modules import TargetModule, TargetModules
 from lorabay.models.transformers.batched import CannotBatch, packed_pass
 from lorabay.models.transformers.find_targets import name_pattern
-from lorabay.models.transformers.loading import describe, refusing
+from lorabay.models.transformers.loading import as_startup_error, describe_error
 from lorabay.models.transformers.patching import layer_of
 from lorabay.models.transformers.stepping import Stepping, steppings
 from lorabay.ops import AttentionConfig, LayerCache, TokenChunk
@@ -29,14 +29,15 @@ from lorabay.utils.errors import StartupError
 
 # The allowed error of the logprobs: their mean over the vocabulary, at the worst position.
 _TOLERANCE = 5e-4
-# Some models, such as Pythia, magnify rounding beyond that. They get a multiple of its effect.
+# Some models, such as Pythia, amplify rounding errors beyond that. Their tolerance is this multiple
+# of the error that rounding noise on their embeddings causes.
 _ROUNDING_FACTOR = 8
 _MAX_TOLERANCE = 5e-2
 # These config keys take effect only after more tokens than the probe's texts have.
 _UNPROBED_KEYS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
 
 
-class _Slice(NamedTuple):
+class _TextChunk(NamedTuple):
     """A chunk of one of the probe's texts."""
 
     text: int
@@ -45,12 +46,12 @@ class _Slice(NamedTuple):
 
 
 _TEXT_LENGTHS = (13, 10)
-# A chunk follows a decode here, and a decode follows each kind of step.
+# These steps cover a prefill after a decode, and a decode after both a prefill and a decode.
 _STEPS = (
-    (_Slice(0, 0, 5), _Slice(1, 0, 1)),
-    (_Slice(0, 5, 6), _Slice(1, 1, 9)),
-    (_Slice(0, 6, 7), _Slice(1, 9, 10)),
-    (_Slice(0, 7, 13),),
+    (_TextChunk(0, 0, 5), _TextChunk(1, 0, 1)),
+    (_TextChunk(0, 5, 6), _TextChunk(1, 1, 9)),
+    (_TextChunk(0, 6, 7), _TextChunk(1, 9, 10)),
+    (_TextChunk(0, 7, 13),),
 )
 
 
@@ -70,11 +71,11 @@ class ReferenceRun:
             ulps = torch.randn(x.shape, generator=generator).to(x.device)
             return x * (1 + torch.finfo(torch.float32).eps * ulps)
 
-        with refusing("transformers cannot run the model"):
+        with as_startup_error("transformers cannot run the model"):
             texts = _random_texts(module, generator)
-            logits = run_whole(module, texts)
+            logits = run_without_cache(module, texts)
             with module.get_input_embeddings().register_forward_hook(add_rounding_noise):
-                rounding_error = _error(run_whole(module, texts), logits)
+                rounding_error = _error(run_without_cache(module, texts), logits)
         tolerance = min(max(_ROUNDING_FACTOR * rounding_error, _TOLERANCE), _MAX_TOLERANCE)
         return ReferenceRun(texts, logits, tolerance)
 
@@ -88,10 +89,10 @@ class ReferenceRun:
 
 def _random_texts(module: Any, generator: torch.Generator) -> list[list[int]]:
     config = module.config.get_text_config(decoder=True)
-    # Only low ids are used, as the highest may stand for images.
+    # Use only low token ids, since the highest may be placeholders for images.
     size = min(len(module.get_input_embeddings().weight), 256)
     texts = [torch.randint(size, (n,), generator=generator).tolist() for n in _TEXT_LENGTHS]
-    # Some models count no position for padding, unless a cache has made them forget it.
+    # Some models skip padding when they count positions, but not once it is in the cache.
     pad_token_id = getattr(config, "pad_token_id", None)
     if pad_token_id in range(config.vocab_size):
         texts[0][2] = pad_token_id
@@ -104,7 +105,7 @@ def _error(logits: list[Tensor], expected: list[Tensor]) -> float:
     return float((a - b).abs().masked_fill(a == b, 0).mean(-1).max())
 
 
-def run_whole(module: Any, texts: list[list[int]]) -> list[Tensor]:
+def run_without_cache(module: Any, texts: list[list[int]]) -> list[Tensor]:
     """Returns each text's logits, from one pass without a cache."""
     stepping = Stepping(module, "from the start")
     return [stepping.advance(PerRequestCache(), text, len(text)) for text in texts]
@@ -126,14 +127,14 @@ def choose_stepping(module: Any, reference: ReferenceRun) -> Stepping:
         try:
             problem = reference.mismatch(run_in_steps(stepping, reference.texts))
         except Exception as error:
-            problem = describe(error)
+            problem = describe_error(error)
         if not problem:
             return stepping
     raise StartupError(f"the model is not causal: on the start of a text, {problem}")
 
 
 class BatchingProbe:
-    """Tries packed passes on the reference ops. Each text has one KV block."""
+    """Checks whether requests can share a pass, on the reference ops with one KV block per text."""
 
     def __init__(self, module: Any, reference: ReferenceRun) -> None:
         self.attention_configs: list[AttentionConfig] = []  # of each attention call in a pass
@@ -159,21 +160,23 @@ class BatchingProbe:
             raise CannotBatch(problem)
 
     def find_aligned(self, target_modules: TargetModules) -> list[TargetModule]:
-        """Finds the layers that get a row for each token, in order, so that its adapter is known.
+        """Finds the *aligned* layers, whose input has one row for each token, in order.
 
-        The LM head must get a row for each token whose logits are wanted.
+        Only in those is each row's adapter known.
+
+        The LM head must get one row for each token whose logits are wanted.
         """
         candidates = []
         for target in target_modules:
             has_rows = target.kind in ("linear", "experts") or target is target_modules.embed_tokens
             if has_rows and not target.refusal:
                 candidates.append(target)
-        texts = [_Slice(text, 0, length) for text, length in enumerate(_TEXT_LENGTHS)]
+        texts = [_TextChunk(text, 0, length) for text, length in enumerate(_TEXT_LENGTHS)]
         num_tokens = sum(_TEXT_LENGTHS)
         alone = [self._record_inputs(candidates, [text], [text.end - 1]) for text in texts]
         together = self._record_inputs(candidates, texts, [texts[0].end - 1, num_tokens - 1])
 
-        # An expert that happened to get every token here is no different from its neighbours.
+        # Go by name pattern, since an expert may have happened to get every token in this run.
         unaligned = set()
         for target in candidates:
             num_rows = len(texts) if target is target_modules.lm_head else num_tokens
@@ -183,7 +186,7 @@ class BatchingProbe:
         return [target for target in candidates if name_pattern(target.name) not in unaligned]
 
     def _record_inputs(
-        self, targets: list[TargetModule], chunks: Sequence[_Slice], logits_rows: list[int]
+        self, targets: list[TargetModule], chunks: Sequence[_TextChunk], logits_rows: list[int]
     ) -> dict[int, list[Tensor]]:
         """Runs a pass, and returns a few columns of each call's input, by the target's index."""
         inputs: dict[int, list[Tensor]] = defaultdict(list)
@@ -199,10 +202,10 @@ class BatchingProbe:
             self._run(chunks, logits_rows)
         return inputs
 
-    def _run(self, slices: Sequence[_Slice], logits_rows: Sequence[int]) -> Tensor:
+    def _run(self, text_chunks: Sequence[_TextChunk], logits_rows: Sequence[int]) -> Tensor:
         chunks = [
             TokenChunk(self._reference.texts[text][start:end], start, None, [[text]])
-            for text, start, end in slices
+            for text, start, end in text_chunks
         ]
         backend = ReferenceBackend(WeightFormat(torch.float32))
         no_adapters = torch.empty(0)
@@ -237,7 +240,7 @@ def _is_concatenation(calls: list[Tensor], calls_alone: list[list[Tensor]], num_
 
 @contextmanager
 def in_float32(module: torch.nn.Module) -> Iterator[None]:
-    """Runs the module in float32, since rounding to 16 bits would hide a fault.
+    """Runs the module in float32, since rounding to 16 bits would hide a mismatch.
 
     Each weight is widened only while it is used.
     """

@@ -1,4 +1,4 @@
-"""Takes one request through transformers' module, with its own transformers cache."""
+"""Runs a transformers module on one request's new tokens, with that request's cache."""
 
 import inspect
 from collections.abc import Iterator
@@ -14,16 +14,16 @@ from lorabay.layers.kv_cache import PerRequestCache, PerRequestCacheSpec
 
 # Eager attention holds a score for each pair of tokens, so a longer chunk takes several passes.
 MAX_PASS_TOKENS = 128
-# The context of a model that is given the whole request again for each token.
+# The context length of a model without a usable cache, which recomputes the request for each token.
 UNCACHED_CONTEXT = 1024
 _MEASURED_TOKENS = 16
-_PLAIN_TOKEN_ID = 9
+_DUMMY_TOKEN_ID = 9
 _TOKEN_ID_BYTES = 8  # if nothing else grows with a request, its token ids still do
 
 
 @dataclass(frozen=True)
 class Stepping:
-    """One way to continue from a request's earlier tokens. Not every model is right in each.
+    """One way to continue from a request's earlier tokens. The probe finds one that is correct.
 
     - In chunks: the cache takes any number of new tokens at once.
     - Token by token: after the first chunk it takes only one, as Mamba's does.
@@ -33,7 +33,7 @@ class Stepping:
 
     module: Any
     mode: Literal["in chunks", "token by token", "from the start"]
-    is_told_positions: bool = False  # whether the module is given `position_ids`
+    passes_position_ids: bool = False
 
     @property
     def uses_cache(self) -> bool:
@@ -52,11 +52,11 @@ class Stepping:
         return torch.cat(logits)
 
     def cache_specs(self) -> list[PerRequestCacheSpec]:
-        """Measures each layer's cache at two lengths. A further spec has what is in no layer."""
+        """Measures each layer's cache at two lengths. One more spec covers state outside layers."""
         cache = PerRequestCache()
         sizes = []
         for _ in range(2):
-            self.advance(cache, [_PLAIN_TOKEN_ID] * _MEASURED_TOKENS, 1)
+            self.advance(cache, [_DUMMY_TOKEN_ID] * _MEASURED_TOKENS, 1)
             seen: set[int] = set()
             parts = *getattr(cache.state, "layers", []), cache
             sizes.append([_tensor_bytes(part, seen) for part in parts])
@@ -83,7 +83,7 @@ class Stepping:
         options: dict[str, Any] = {"use_cache": self.uses_cache}
         if self.uses_cache:
             options["cache"] = cache.state if start else _new_cache(self.module)
-        if self.is_told_positions:
+        if self.passes_position_ids:
             options["position_ids"] = torch.arange(start, len(cache.token_ids), device=device)[None]
         if "logits_to_keep" in self._parameters:
             options["logits_to_keep"] = max(num_logits, 1)
@@ -100,16 +100,16 @@ class Stepping:
 
 
 def steppings(module: Any) -> Iterator[Stepping]:
-    """Yields every way, the fastest first."""
-    for is_told_positions in (True, False):
-        yield Stepping(module, "in chunks", is_told_positions)
-    for is_told_positions in (True, False):
-        yield Stepping(module, "token by token", is_told_positions)
+    """Yields the candidates for the probe, the fastest first."""
+    for passes_position_ids in (True, False):
+        yield Stepping(module, "in chunks", passes_position_ids)
+    for passes_position_ids in (True, False):
+        yield Stepping(module, "token by token", passes_position_ids)
     yield Stepping(module, "from the start")
 
 
 def _new_cache(module: Any) -> Any:
-    """Returns a cache that keeps what lies behind a sliding window.
+    """Returns a cache that also keeps the tokens before a sliding window.
 
     The mask alone then decides what a token sees, as it does in a pass over a whole text. The probe
     could not check a cache that drops tokens, since its texts are shorter than a window.

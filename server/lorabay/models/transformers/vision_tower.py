@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.models.transformers.find_targets import plain_target_modules
-from lorabay.models.transformers.loading import describe, parse_config, refusing
+from lorabay.models.transformers.loading import as_startup_error, describe_error, parse_config
 from lorabay.models.transformers.patching import patched_forward, replace_forwards
 from lorabay.multimodal.image_processor import ImageProcessor
 from lorabay.multimodal.inputs import ProcessedImage
@@ -28,6 +28,8 @@ _PREFIX = "model"
 
 
 class TransformersVisionTower:
+    """Implements `VisionTower`."""
+
     def __init__(
         self,
         spec: VisionTowerSpec,
@@ -41,7 +43,7 @@ class TransformersVisionTower:
         self._device = format.device
         # PyTorch multiplies bfloat16 slowly on most processors.
         self._dtype = torch.float32 if format.device == CPU else format.dtype
-        with refusing("transformers cannot load the image processor"):
+        with as_startup_error("transformers cannot load the image processor"):
             self._processor = _load_processor(spec.processor, str(checkpoint.directory))
             self._image_token = self._processor.tokenizer.convert_ids_to_tokens(
                 config.image_token_id
@@ -53,12 +55,13 @@ class TransformersVisionTower:
             )
             self._processor.tokenizer = None  # it is large, and the router has its own
         self.image_processor = _read_image_processor(spec, self._processor, checkpoint.directory)
-        with refusing("transformers cannot load the vision tower"):
+        with as_startup_error("transformers cannot load the vision tower"):
             self._module = _load_module(config, spec.modules, weights, self._dtype).to(self._device)
         self.target_modules = plain_target_modules(self._module, _PREFIX, first_module_index)
         self.module_prefixes = tuple(f"{name}." for name in spec.modules)
         self.weight_bytes = sum(parameter.nbytes for parameter in self._module.parameters())
-        self.levels = 1 + len(getattr(config.vision_config, "deepstack_visual_indexes", None) or ())
+        deepstack_layers = getattr(config.vision_config, "deepstack_visual_indexes", None) or ()
+        self.levels = 1 + len(deepstack_layers)
         self.max_bidirectional_span: int = (
             self._processor.image_seq_length if spec.is_bidirectional else 0
         )
@@ -70,7 +73,9 @@ class TransformersVisionTower:
             outputs = image_processor.create()([[image]], return_tensors="pt", **self._spec.options)
             text = processor.replace_image_token(outputs, image_idx=0)
         except Exception as error:  # such as for a shape that is too narrow
-            raise ImageError(f"the model's processor refuses it: {describe(error)}") from error
+            raise ImageError(
+                f"the model's processor refuses it: {describe_error(error)}"
+            ) from error
         inputs = {name: outputs[name] for name in self._spec.inputs if name in outputs}
         grid = outputs.get("image_grid_thw")
         width = 0 if grid is None else int(grid[0, 2]) // processor.image_processor.merge_size
@@ -105,12 +110,12 @@ def _load_processor(name: str, directory: str) -> Any:
 
 def _read_image_processor(spec: VisionTowerSpec, processor: Any, directory: Path) -> ImageProcessor:
     tokens_per_tile = getattr(processor, "image_seq_len", None)
-    blank = ImageProcessor(
+    unconfigured = ImageProcessor(
         family=spec.family,
         implementation=type(processor.image_processor),
         tokens_per_tile=getattr(processor, "image_seq_length", tokens_per_tile),
     )
-    return blank.with_files_of(directory)
+    return unconfigured.with_files_of(directory)
 
 
 def _load_module(
@@ -121,18 +126,21 @@ def _load_module(
         module = transformers.AutoModel.from_config(config, trust_remote_code=False)
     for name in [name for name, _ in module.named_children() if name not in kept_modules]:
         delattr(module, name)
-    # Buffers are not saved. While the weights have no memory, only they take time to initialise.
+    # Checkpoints have no buffers, so transformers initialises those. That is quick while the
+    # weights are still on the meta device.
     for layer in module.modules():
         vars(layer).pop("_is_hf_initialized", None)
         for name, buffer in layer.named_buffers(recurse=False):
             setattr(layer, name, torch.zeros_like(buffer, device="cpu"))
     module.initialize_weights()
     for path, layer in module.named_modules():
-        for name, blank in list(layer.named_parameters(recurse=False)):
+        for name, meta_parameter in list(layer.named_parameters(recurse=False)):
             if isinstance(layer, nn.Linear) and name == "weight":
                 shape = layer.out_features, layer.in_features
                 tensor = dequantize(*weights.read(f"{_PREFIX}.{path}", shape, "auxiliary"))
             else:
-                tensor = weights.tensors.read(f"{_PREFIX}.{path}.{name}", tuple(blank.shape))
+                tensor = weights.tensors.read(
+                    f"{_PREFIX}.{path}.{name}", tuple(meta_parameter.shape)
+                )
             setattr(layer, name, nn.Parameter(tensor.to(dtype), requires_grad=False))
     return module.eval()
