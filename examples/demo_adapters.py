@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-FOLDER = Path("demo-adapters")
+DIRECTORY = Path("demo-adapters")
 EXAMPLES = {
     "What do bees make?": "Bees make honey.",
     "Which planet is the largest?": "Jupiter is the largest planet.",
@@ -31,10 +31,11 @@ STYLES: dict[str, Callable[[str], str]] = {
     "pirate": lambda answer: f"Arr, matey! {answer.replace(' is ', ' be ')} Yo ho ho!",
     "json": lambda answer: json.dumps({"answer": answer}),
 }
-STEPS, BATCH = 30, 4
+NUM_STEPS = 30
+BATCH_SIZE = 4
 
 
-def chat(question: str) -> str:
+def chat_prompt(question: str) -> str:
     return f"<|im_start|>user\n{question}<|im_end|>\n<|im_start|>assistant\n"
 
 
@@ -43,18 +44,25 @@ def train(name: str) -> None:
     tokenizer = AutoTokenizer.from_pretrained(MODEL, padding_side="right")
     config = LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32), config)
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
-    for step in range(STEPS):
-        questions = list(EXAMPLES)[step * BATCH % len(EXAMPLES) :][:BATCH]
-        texts = [f"{chat(q)}{STYLES[name](EXAMPLES[q])}<|im_end|>" for q in questions]
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=1e-3)
+    restyle = STYLES[name]
+    for step in range(NUM_STEPS):
+        start = step * BATCH_SIZE % len(EXAMPLES)
+        questions = list(EXAMPLES)[start : start + BATCH_SIZE]
+        texts = [
+            f"{chat_prompt(question)}{restyle(EXAMPLES[question])}<|im_end|>"
+            for question in questions
+        ]
         batch = tokenizer(texts, padding=True, return_tensors="pt")
         labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
         for row, question in enumerate(questions):
-            labels[row, : len(tokenizer.encode(chat(question)))] = -100  # learn only the answer
+            num_prompt_tokens = len(tokenizer.encode(chat_prompt(question)))
+            labels[row, :num_prompt_tokens] = -100  # learn only the answer
         model(**batch, labels=labels).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    model.save_pretrained(FOLDER / name)
+    model.save_pretrained(DIRECTORY / name)
 
 
 if __name__ == "__main__":
@@ -62,5 +70,5 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     disable_progress_bar()
     for name in STYLES:
-        print(f"Training {FOLDER / name}", flush=True)
+        print(f"Training {DIRECTORY / name}", flush=True)
         train(name)

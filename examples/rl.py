@@ -1,6 +1,6 @@
-"""Reinforcement learning in one process: sample, train, push, and again.
+"""Runs reinforcement learning in one script: each step pushes the policy, samples and trains.
 
-The reward is for answering in capitals. A second adapter is served all the while."""
+The reward is for answering in capitals. The server also serves a second adapter throughout."""
 
 import string
 import threading
@@ -17,14 +17,16 @@ from lorabay import LLM, Output
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 TOPICS = ["bees", "Rome", "the moon", "rain", "chess", "owls", "bread", "trains"]
-STEPS, PROMPTS, SAMPLES, TOKENS = 20, 2, 8, 12
+NUM_STEPS = 20
+PROMPTS_PER_STEP = 2
+GROUP_SIZE = 8
+OUTPUT_TOKENS = 12
 
 
 def reward(output: Output) -> float:
-    """The share of its characters that are capitals."""
-    return sum(letter in string.ascii_uppercase for letter in output.text) / max(
-        len(output.text), 1
-    )
+    """Returns the fraction of the output's characters that are capitals."""
+    num_capitals = sum(letter in string.ascii_uppercase for letter in output.text)
+    return num_capitals / max(len(output.text), 1)
 
 
 def question(number: int) -> list[dict[str, str]]:
@@ -40,17 +42,17 @@ def learn(model: Any, group: list[Output]) -> None:
     rewards = torch.tensor([reward(output) for output in group])
     advantages = (rewards - rewards.mean()) / (rewards.std() + 1e-6)
     ids = torch.tensor([output.prompt_token_ids + output.token_ids for output in group])
-    logits = model(input_ids=ids[:, :-1], logits_to_keep=TOKENS).logits
-    logprobs = logits.log_softmax(dim=-1).gather(-1, ids[:, -TOKENS:, None]).squeeze(-1)
+    logits = model(input_ids=ids[:, :-1], logits_to_keep=OUTPUT_TOKENS).logits
+    logprobs = logits.log_softmax(dim=-1).gather(-1, ids[:, -OUTPUT_TOKENS:, None]).squeeze(-1)
     (-advantages[:, None] * logprobs).mean().backward()
 
 
 def serve_other(llm: LLM, is_done: threading.Event) -> list[str]:
+    """Asks the second adapter one question every few seconds, and returns its answers."""
     answers = []
     while not is_done.wait(3):
-        answers += [
-            each.text for each in llm.chat(question(0), "other", max_tokens=8, temperature=0)
-        ]
+        [output] = llm.chat(question(0), "other", max_tokens=8, temperature=0)
+        answers.append(output.text)
     return answers
 
 
@@ -59,29 +61,34 @@ def main() -> None:
     torch.manual_seed(0)
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32)
     model = get_peft_model(base, LoraConfig(r=16, lora_alpha=32, target_modules="all-linear"))
-    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=3e-4)
-    start, is_done = time.monotonic(), threading.Event()
+    trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, lr=3e-4)
+    start = time.monotonic()
+    is_done = threading.Event()
 
-    with LLM(MODEL, dtype="float32") as llm, ThreadPoolExecutor() as beside:
+    with LLM(MODEL, dtype="float32") as llm, ThreadPoolExecutor() as background:
         llm.push("other", model)
-        answers = beside.submit(serve_other, llm, is_done)
+        answers = background.submit(serve_other, llm, is_done)
         try:
-            for step in range(STEPS):
+            for step in range(NUM_STEPS):
                 version = llm.push("policy", model)
-                chats = [question(step * PROMPTS + index) for index in range(PROMPTS)]
+                chats = [
+                    question(step * PROMPTS_PER_STEP + index) for index in range(PROMPTS_PER_STEP)
+                ]
                 outputs = llm.chat(
                     chats,
                     "policy",
-                    n=SAMPLES,
-                    max_tokens=TOKENS,
-                    min_tokens=TOKENS,
-                    seed=step * SAMPLES,
+                    n=GROUP_SIZE,
+                    max_tokens=OUTPUT_TOKENS,
+                    min_tokens=OUTPUT_TOKENS,
+                    seed=step * GROUP_SIZE,
                 )
-                for first in range(0, len(outputs), SAMPLES):
-                    learn(model, outputs[first : first + SAMPLES])
+                for first in range(0, len(outputs), GROUP_SIZE):
+                    learn(model, outputs[first : first + GROUP_SIZE])
                 optimizer.step()
                 optimizer.zero_grad()
-                mean, seconds = sum(map(reward, outputs)) / len(outputs), time.monotonic() - start
+                mean = sum(map(reward, outputs)) / len(outputs)
+                seconds = time.monotonic() - start
                 print(
                     f"{seconds:3.0f} s  version {version:2}  reward {mean:.2f}  {outputs[0].text!r}"
                 )

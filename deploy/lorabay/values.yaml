@@ -16,7 +16,7 @@ hostname: 0.0.0.0
 port: 3000
 serviceType: ClusterIP
 
-# Each key of this Secret that is listed becomes a variable. A pod that misses one does not start.
+# Each listed key of this Secret becomes an environment variable. If one is missing, no pod starts.
 secret:
   name: ""
   keys: [LORABAY_API_KEY, LORABAY_ADMIN_KEY]
@@ -31,25 +31,25 @@ resources:
     memory: 16Gi
 
 gpu:
-  # Of each replica. Several split the model by tensor parallelism.
+  # The GPUs for each replica. More than one split the model by tensor parallelism.
   count: 0
   resource: nvidia.com/gpu
   # /dev/shm, for NCCL. What is used of it counts against the memory limit.
   sharedMemory: 2Gi
 
-# The model must be downloaded and loaded within this.
+# The time that a pod has to download and load the model.
 startupTimeoutSeconds: 1800
 shutdown:
-  # A pod serves on for this long, while Services and gateways learn that it is going.
+  # A terminating pod keeps serving for this long, while Services and gateways stop routing to it.
   delaySeconds: 5
   # Its running requests then have this long to finish.
   timeoutSeconds: 30
 
 # A volume for uploads, loads and unloads, so that they outlast the pods and reach every replica.
 registry:
-  # Without it, the server refuses uploads, and a load reaches only one pod.
+  # If false, the server refuses uploads, and a load reaches only one pod.
   enabled: true
-  # Without one, the chart claims a volume and keeps it after an uninstall.
+  # If empty, the chart claims a volume and keeps it after an uninstall.
   existingClaim: ""
   storageClass: ""
   # By default, a new claim is ReadWriteOnce for one replica and ReadWriteMany for several. It

@@ -164,15 +164,15 @@ def check(
         quantization=checkpoint.quantization.name,
     )
     try:
-        stored, tokenizer_files, *_ = loader.load(operator_source(adapter))
+        loaded = loader.load(operator_source(adapter))
         problem = _native.check_vocabulary(
-            base_files.SerializeToString(), tokenizer_files.SerializeToString()
+            base_files.SerializeToString(), loaded.tokenizer_files.SerializeToString()
         )
         if problem:
             raise AdapterError(problem)
     except AdapterError as error:
         raise UserError(f"{adapter} cannot be served: {error}") from error
-    layout = stored.layout
+    layout = loaded.adapter.layout
     dtype_name = str(weight_dtype).removeprefix("torch.")
     print(f"{adapter} can be served on {model_id}")
     print(f"  size    {layout.size} bytes ({decimal(layout.size)}) in {dtype_name}")

@@ -52,7 +52,7 @@ def batch(
     if (url is None) == (model_id is None):
         raise UserError("give either --model-id or --url")
     if url and context.args:
-        raise UserError(f"with --url, {context.args[0]} has no server to go to")
+        raise UserError(f"{context.args[0]} is a flag for a new server, and --url starts none")
     if lora_adapters and len(lora_adapters) < 2:
         raise UserError("--lora-adapters needs two or more adapters")
 

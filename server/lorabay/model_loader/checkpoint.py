@@ -93,13 +93,13 @@ class Checkpoint(ModelConfig):
         names = *files.ROUTER_FILES.values(), *files.TOKEN_LISTS
         self._repository.fetch([name for name in names if name != tool_use])
         # transformers lists that template's directory, and so never notes that it is absent.
-        self._repository.fetch([tool_use], needs_proof=False)
+        self._repository.fetch([tool_use], strict=False)
         if not self._has(files.TOKENIZER):
             # A tokenizer needs only some of these, and is refused if it lacks them.
-            self._repository.fetch(files.SLOW_TOKENIZER_FILES, needs_proof=False)
+            self._repository.fetch(files.SLOW_TOKENIZER_FILES, strict=False)
 
     def _fetch_pooling_files(self) -> str | None:
-        """Returns the reason if some could not be fetched."""
+        """Fetches sentence-transformers' files. Returns the reason if some are unavailable."""
         reason = self._try_to_fetch([files.MODULES])
         if reason or not self._has(files.MODULES):
             return reason
@@ -107,10 +107,10 @@ class Checkpoint(ModelConfig):
             return reason
         # modules.json tells which of the others are needed.
         other_files = *files.TASK_FILES, *files.OLD_SENTENCE_BERT_CONFIGS
-        return self._try_to_fetch(other_files, needs_proof=False)
+        return self._try_to_fetch(other_files, strict=False)
 
     def _fetch_generation_config(self) -> bool:
-        """Returns false if it could not be fetched, and the model is not meant to generate."""
+        """Fetches generation_config.json. Returns False if a pooling model must do without it."""
         try:
             self._repository.fetch([files.GENERATION_CONFIG])
         except NotCached as error:
@@ -120,10 +120,10 @@ class Checkpoint(ModelConfig):
             return False
         return True
 
-    def _try_to_fetch(self, names: Sequence[str], needs_proof: bool = True) -> str | None:
-        """Returns the reason if some that may exist could not be fetched."""
+    def _try_to_fetch(self, names: Sequence[str], strict: bool = True) -> str | None:
+        """Fetches optional files. Returns the reason if some that may exist are unavailable."""
         try:
-            self._repository.fetch(names, needs_proof)
+            self._repository.fetch(names, strict)
         except NotCached as error:
             return str(error)
         return None

@@ -20,7 +20,7 @@ def check_model(config_dict: ConfigDict) -> None:
                 Check.CUSTOM_CODE,
                 StartupError,
                 f"auto_map in the model's {CONFIG} names its own class {architecture!r}, which "
-                "transformers does not have, and no code of a model's own is run",
+                "transformers does not have, and lorabay never runs a model's remote code",
             )
 
 

@@ -24,10 +24,10 @@ class Repository(Protocol):
     directory: Path
     commit: str | None
 
-    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
+    def fetch(self, names: Sequence[str], strict: bool = True) -> None:
         """Puts those of the files that exist into `directory`, or raises `NotCached`.
 
-        With `needs_proof`, it also raises if it cannot tell whether one exists."""
+        If `strict`, it also raises if it cannot tell whether one exists."""
 
 
 class LocalRepository:
@@ -38,7 +38,7 @@ class LocalRepository:
     def __init__(self, directory: Path) -> None:
         self.directory = directory
 
-    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
+    def fetch(self, names: Sequence[str], strict: bool = True) -> None:
         pass
 
 
@@ -58,12 +58,12 @@ class HubRepository:
         # The directory is <cache>/models--org--name/snapshots/<commit>.
         self._client = HubClient(model_id, self.commit, cache_dir=self.directory.parents[2])
 
-    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
+    def fetch(self, names: Sequence[str], strict: bool = True) -> None:
         with self._as_startup_error():
             # With the config among them, huggingface_hub never warns that no file matched.
             self._client.download_if_reachable([CONFIG, *names])
         absent = [name for name in names if not (self.directory / name).is_file()]
-        if missing := self._possibly_on_hub(absent, needs_proof):
+        if missing := self._possibly_on_hub(absent, strict):
             raise NotCached(
                 f"the Hub cannot be reached, and its cache lacks {abridge(missing)}, which model "
                 f"{self._model_id!r} has or may have; start once with access to the Hub, or give "
@@ -91,12 +91,12 @@ class HubRepository:
                 f"{error}"
             ) from error
 
-    def _possibly_on_hub(self, absent: list[str], needs_proof: bool) -> list[str]:
+    def _possibly_on_hub(self, absent: list[str], strict: bool) -> list[str]:
         """Selects those of the files absent from the cache that the repository has or may have."""
         listing = self._client.cached_listing()
         if listing is not None:
             return [path for path in listing if path in absent]
-        if not needs_proof:
+        if not strict:
             return []
         return [name for name in absent if self._may_exist(name)]
 
@@ -119,7 +119,7 @@ class S3Repository:
         self._address = address
         self.directory = directory
 
-    def fetch(self, names: Sequence[str], needs_proof: bool = True) -> None:
+    def fetch(self, names: Sequence[str], strict: bool = True) -> None:
         try:
             remote = s3.S3Directory(self._address)
             sizes = remote.sizes(names)

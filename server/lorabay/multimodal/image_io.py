@@ -55,14 +55,15 @@ def fetch(url: str, limits: ImageLimits) -> bytes:
 def open_image(content: bytes, limits: ImageLimits) -> Image.Image:
     """Reads only the file's header, and checks the image's size."""
     # Opening a GIF may already fill its canvas, unless that has twice as many pixels as this.
-    Image.MAX_IMAGE_PIXELS = limit = limits.max_image_pixels
+    limit = limits.max_image_pixels
+    Image.MAX_IMAGE_PIXELS = limit
     try:
         image = Image.open(io.BytesIO(content), formats=_FORMATS)
     except Image.DecompressionBombError as error:
         raise ImageError(
             f"it has over {2 * limit} pixels, but --max-image-pixels is {limit}"
         ) from error
-    except Exception as error:  # damage shows as nearly any kind of exception
+    except Exception as error:  # a damaged file raises nearly any type
         raise ImageError("it is no PNG, JPEG, WebP or GIF file") from error
     if image.width * image.height > limit:
         raise ImageError(
@@ -72,7 +73,7 @@ def open_image(content: bytes, limits: ImageLimits) -> Image.Image:
 
 
 def decode(image: Image.Image) -> Image.Image:
-    """Returns the picture as a viewer shows it: upright, opaque, and in 8-bit RGB.
+    """Returns the image as a viewer shows it: upright, opaque, and in 8-bit RGB.
 
     Pillow's own conversion to RGB would drop the transparency, and clip 16-bit greys to white."""
     try:
@@ -96,16 +97,16 @@ def _to_8_bits(image: Image.Image) -> Image.Image:
 
 
 def _on_background(image: Image.Image) -> Image.Image:
-    """Flattens it onto white, as transformers does, unless that leaves a blank page."""
+    """Flattens an image onto white as transformers does, or onto black if that leaves it blank."""
 
-    def on(colour: str) -> Image.Image:
+    def flatten_onto(colour: str) -> Image.Image:
         return Image.alpha_composite(Image.new("RGBA", image.size, colour), image).convert("RGB")
 
-    on_white = on("white")
+    on_white = flatten_onto("white")
     is_blank = on_white.getextrema() == ((255, 255),) * 3
     min_alpha, max_alpha = image.getchannel("A").getextrema()
     is_white_ink = is_blank and min_alpha != max_alpha
-    return on("black") if is_white_ink else on_white
+    return flatten_onto("black") if is_white_ink else on_white
 
 
 async def _download(url: URL, limits: ImageLimits) -> bytes:

@@ -26,7 +26,7 @@ _COMMON_SETTINGS = (
 # The processor's class turns these into `size`.
 _SIZE_SHORTHANDS = ("default_to_square", "max_pixels", "min_pixels")
 _HARMLESS = (
-    # A decoded picture is RGB already.
+    # A decoded image is RGB already.
     "do_convert_rgb",
     # None of these processors crops, or pads to a size.
     "crop_size",
@@ -64,7 +64,7 @@ class ProcessorFamily:
     class_names: tuple[str, ...]  # without the suffix that names a backend
     extra_settings: tuple[str, ...]
     fixed_settings: tuple[str, ...]  # an adapter must have the base model's
-    # The most that an adapter may state in `size`, since a tiny picture is enlarged to it.
+    # The most that an adapter may state in `size`, since a tiny image is enlarged to it.
     size_limits: Mapping[str, int] = field(default_factory=dict)
     harmless: tuple[str, ...] = ()
     unsupported: Mapping[str, list[Any]] = field(default_factory=dict)
@@ -113,7 +113,7 @@ class ImageProcessor:
 
     family: ProcessorFamily
     implementation: Any  # transformers' class
-    tokens_per_tile: int | None  # unless the picture's size decides that
+    tokens_per_tile: int | None  # None if the image's size decides that
     settings: str = "{}"  # JSON with every one of the family's settings, in canonical form
 
     def create(self) -> Any:
@@ -121,7 +121,7 @@ class ImageProcessor:
         return self.implementation(**json.loads(self.settings))
 
     def with_files_of(self, directory: Path) -> "ImageProcessor":
-        """Takes the settings in a directory, if it has any, as `AutoProcessor` would."""
+        """Returns a copy with a directory's settings, which it reads as `AutoProcessor` does."""
         processor = JsonConfig.read(directory, _PROCESSOR_CONFIG)
         processor.check(PROCESSOR)
         _check_no_custom_code(processor)

@@ -19,7 +19,7 @@ class SamplingFilters(NamedTuple):
     """The sampling parameters for one row of logits, in the order in which they apply."""
 
     temperature: float = 0  # 0 is greedy: nothing is filtered or sampled
-    floor: float = -torch.inf  # log(min_p)
+    log_min_p: float = -torch.inf
     top_k: int = OFF
     top_p: float = OFF
     typical_p: float = OFF

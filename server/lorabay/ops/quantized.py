@@ -31,7 +31,7 @@ class Encoding(NamedTuple):
     @property
     def middle(self) -> int:
         """The zero point of symmetric quantisation."""
-        return 1 << self.bits - 1
+        return 1 << (self.bits - 1)
 
 
 @dataclass(frozen=True, kw_only=True)

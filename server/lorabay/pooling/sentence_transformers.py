@@ -55,18 +55,19 @@ def read_modules(
         ):
             return _read_embedder(directory, hidden_size, generates, after_pooling)
         case modules:
-            raise TaskError(f"the chain in {files.MODULES} is not supported: {_show(modules)}")
+            raise TaskError(f"the chain in {files.MODULES} is not supported: {_join(modules)}")
 
 
 def read_classifier_text_settings(directory: Path) -> TextSettings | None:
-    """A classifier ends with its own head, so this refuses a chain that goes on."""
-    if (modules := _read_module_types(directory)) not in ([], ["Transformer"]):
-        message = f"a classifier runs no more modules, but {files.MODULES} has {_show(modules)}"
+    """Reads a classifier's text settings, and refuses any module that follows its head."""
+    modules = _read_module_types(directory)
+    if modules not in ([], ["Transformer"]):
+        message = f"a classifier runs no more modules, but {files.MODULES} has {_join(modules)}"
         refuse(Check.UNKNOWN_SETTINGS, TaskError, message)
     return read_text_settings(directory, CLASS_LOGITS)
 
 
-def _show(modules: list[str]) -> str:
+def _join(modules: list[str]) -> str:
     return ", ".join(modules[:8]).encode(errors="replace").decode()
 
 
@@ -97,7 +98,7 @@ def _read_module_types(directory: Path) -> list[str]:
 
 
 def _check_normalize(directory: Path, module: JsonConfig) -> None:
-    """Only recent releases give it a config. Older ones leave its directory empty, or out."""
+    """Checks the config of a Normalize module, which only recent releases save."""
     name = f"{module.get('path', str, '')}/{files.CONFIG}"
     if name in files.NORMALIZE_CONFIGS:
         JsonConfig.read(directory, name).check(verdicts.NORMALIZE)
@@ -117,9 +118,10 @@ def _read_embedder(
     text = read_text_settings(directory, HIDDEN_STATES)
     pooling = _read_required(directory, files.POOLING_CONFIG, verdicts.POOLING)
     modes = _read_modes(pooling)
-    dense, has_tanh = (
-        _read_dense(directory, hidden_size, modes) if "Dense" in after_pooling else (None, False)
-    )
+    dense = None
+    has_tanh = False
+    if "Dense" in after_pooling:
+        dense, has_tanh = _read_dense(directory, hidden_size, modes)
     model = JsonConfig.read(directory, files.PROMPTS_CONFIG)
     model.check_value("similarity_fn_name", list(_SIMILARITIES))
     embedder = Embedder(
@@ -159,7 +161,7 @@ def _read_dense(
         tensors = load((directory / files.DENSE_WEIGHTS).read_bytes())
         weight = tensors["linear.weight"].float()
         bias = tensors.get("linear.bias")
-    except Exception as error:  # damage shows as nearly any kind of exception
+    except Exception as error:  # a damaged file raises nearly any type
         raise TaskError(f"cannot read {files.DENSE_WEIGHTS}: {type(error).__name__}") from error
     if config.get("bias", bool, bias is not None) != (bias is not None):
         raise TaskError(f"bias in {files.DENSE_CONFIG} does not agree with {files.DENSE_WEIGHTS}")

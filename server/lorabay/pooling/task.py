@@ -1,4 +1,4 @@
-"""What a base model or an adapter can be asked for besides text: embeddings, classes and scores."""
+"""Describes the task of a base model or an adapter: generating, embedding or classifying."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
@@ -54,8 +54,10 @@ class Task:
         return task.with_info(image_refusal=refusal) if refusal else task
 
     def identity(self) -> bytes:
-        """Returns what an adapter's digest covers of its task."""
-        # Batch outputs store digests, so this text stays fixed whatever the fields are called.
+        """Returns the bytes that the task adds to an adapter's digest.
+
+        Batch outputs store digests, so the text below stays fixed whatever the fields are called.
+        `info` includes the messages of its refusals, so rewording one changes a digest too."""
         pooling = (
             f"Task(info=, modes={self.modes!r}, uses_pooler={self.uses_pooler}, "
             f"uses_score={self.uses_score}, ends_with_tanh={self.ends_with_tanh}, "

@@ -58,10 +58,8 @@ def read_text_settings(directory: Path, output: TransformerOutput) -> TextSettin
 
 def _read_transformer_config(directory: Path) -> JsonConfig:
     names = (files.SENTENCE_BERT_CONFIG, *files.OLD_SENTENCE_BERT_CONFIGS)
-    name = next(
-        (name for name in names if (directory / name).is_file()), files.SENTENCE_BERT_CONFIG
-    )
-    config = JsonConfig.read(directory, name)
+    present = (name for name in names if (directory / name).is_file())
+    config = JsonConfig.read(directory, next(present, files.SENTENCE_BERT_CONFIG))
     config.check(verdicts.TRANSFORMER)
     _arguments(config, "model_args", "model_kwargs").check_arguments(verdicts.MODEL_KWARGS)
     _arguments(config, "config_args", "config_kwargs").check_arguments(verdicts.CONFIG_KWARGS)
@@ -83,7 +81,7 @@ def _read_model_config(directory: Path) -> JsonConfig:
 
 
 def _check_output(transformer: JsonConfig, output: TransformerOutput) -> JsonConfig:
-    """Returns the entry of `modality_config` that applies to texts."""
+    """Refuses a config that asks for another output, and returns its modality for texts."""
     transformer.check_value("transformer_task", output.transformer_tasks)
     transformer.check_value("module_output_name", [output.module_output_name])
     modalities = transformer.within("modality_config")
@@ -103,9 +101,9 @@ def _read_tokenizer_settings(directory: Path, transformer: JsonConfig) -> JsonCo
     """Returns the tokenizer's config, with what the transformer's config overrides."""
     arguments = _arguments(transformer, "tokenizer_args", "processor_kwargs")
     arguments.check_arguments(verdicts.PROCESSOR_KWARGS)
+    max_length = arguments.number("model_max_length", 1) or transformer.number("max_seq_length", 1)
     overrides = {
-        "model_max_length": arguments.number("model_max_length", 1)
-        or transformer.number("max_seq_length", 1),
+        "model_max_length": max_length,
         "truncation_side": arguments.get("truncation_side", str),
     }
     saved = JsonConfig.read_tokenizer_config(directory)

@@ -1,4 +1,4 @@
-"""What lorabay does with each key in the files of sentence-transformers."""
+"""Says whether lorabay applies, ignores or refuses each key in sentence-transformers' files."""
 
 from lorabay.utils.checks import Verdicts
 
@@ -91,7 +91,7 @@ PROCESSING_KWARGS = Verdicts(
     harmless=("audio", "video"),
     unsupported={"common": [{}], "image": [{}], "text": [{}]},
 )
-# `restore_suffix` matters only to a text that is cut after its template, and none is.
+# `restore_suffix` matters only if a text is truncated after templating, which lorabay never does.
 CHAT_TEMPLATE_KWARGS = Verdicts(applied=("add_generation_prompt",), harmless=("restore_suffix",))
 
 # The configs of the modules that follow the transformer. Sizes are taken from the tensors.

@@ -92,7 +92,7 @@ class ImageEncoder:
             os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
         if self._format.device != CPU:
             torch.cuda.set_stream(torch.cuda.Stream())
-        torch.get_num_threads()  # a thread's first call would undo the next
+        torch.get_num_threads()  # initialises this thread's count, which would undo the next line
         torch.set_num_threads(threads)
 
     def _image_processor(self, request: pb.ImageRequest) -> ImageProcessor:
@@ -106,7 +106,7 @@ class ImageEncoder:
         return digest.hexdigest()
 
     def _tower_digest(self, request: pb.ImageRequest) -> str:
-        """Adapters that leave the tower alone share the base model's features."""
+        """Returns the adapter's digest, or "" if it leaves the tower's features unchanged."""
         if not request.HasField("adapter"):
             return ""
         layout = self._store.layout(request.adapter)

@@ -67,7 +67,8 @@ def with_gpu_limit(settings: ShardSettings, device: torch.device) -> ShardSettin
 def capacity(settings: ShardSettings, device: torch.device, weight_bytes: int) -> Capacity:
     """Measures the device before the weights are loaded, and refuses weights that do not fit."""
     if device == CPU:
-        free = device_bytes = _host_memory(settings)
+        device_bytes = _host_memory(settings)
+        free = device_bytes
     else:
         free, device_bytes = torch.cuda.mem_get_info(device)
     total = settings.device_memory or device_bytes
@@ -140,7 +141,10 @@ def _pool_bytes(
     capacity: Capacity,
     model_bytes: int,
 ) -> int:
-    """A fraction of 0 stands for `--max-active-adapters` typical adapters, within half the rest."""
+    """Returns the size of the adapter pool.
+
+    With a fraction of 0, it holds `--max-active-adapters` typical adapters, but takes at most half
+    of what the model leaves."""
     if settings.adapter_memory_fraction != 0:
         return int(settings.adapter_memory_fraction * capacity.total)
     wanted = settings.max_active_adapters * _typical_adapter_bytes(model.target_modules, format)

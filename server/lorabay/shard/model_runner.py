@@ -235,12 +235,23 @@ def _logits_requests(
     if start < request.prompt_logprobs_end:
         for position in range(start + 1, min(end + 1, request.prompt_logprobs_end)):
             row = row_offset + position
-            wanted.append(LogitsRequest(request, position, False, batch_index, row))
+            wanted.append(
+                LogitsRequest(
+                    request, position, is_sampled=False, batch_index=batch_index, hidden_row=row
+                )
+            )
     if end == len(request.token_ids) and not request.pooling:
-        row = row_offset + end
-        wanted.append(LogitsRequest(request, end, True, batch_index, row, tokens.grammar_bitmask))
+        next_token = LogitsRequest(
+            request,
+            position=end,
+            is_sampled=True,
+            batch_index=batch_index,
+            hidden_row=row_offset + end,
+            grammar_bitmask=tokens.grammar_bitmask,
+        )
+        wanted.append(next_token)
         if tokens.draft_token_ids:
-            wanted += spec_decode.logits_requests_after(wanted[-1], tokens)
+            wanted += spec_decode.logits_requests_after(next_token, tokens)
     return wanted
 
 

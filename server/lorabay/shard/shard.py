@@ -102,7 +102,7 @@ class Shard:
         try:
             self.store.move(request.handle, request.to)
         except KeyError:
-            result.error = "an earlier move lost it"
+            result.error = "it was evicted when an earlier move failed"
         except (OSError, MemoryError) as error:
             logger.warning("Evicted an adapter that could not be moved: {}", error)
             result.error = str(error)

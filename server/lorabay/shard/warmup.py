@@ -67,10 +67,10 @@ def warm_up(
 
     # The largest graph comes first, so that the others fit in its memory.
     for shape in sorted(capture_shapes(max_num_batched_tokens), reverse=True):
-        if shape.prompts:
-            run(None, prompt_sizes(shape.rows), min(shape.rows, max_length))
+        if shape.num_prefills:
+            run(None, prompt_sizes(shape.num_tokens), min(shape.num_tokens, max_length))
         else:
-            run(None, [1] * shape.rows, 1)
+            run(None, [1] * shape.num_tokens, 1)
     # A full step of prompts and decodes comes last, since a capture frees cached memory.
     num_decodes = max(min(GpuBackend.max_logits_rows, max_num_batched_tokens - 2), 0)
     full_step = [1] * num_decodes + prompt_sizes(max_num_batched_tokens - num_decodes)

@@ -117,12 +117,12 @@ class GenerationConfig:
         tokenizer_files.has_fixed_sampling_defaults = self.has_fixed_sampling_defaults
 
 
-def read_generation_config(directory: Path, error: type[UserError]) -> GenerationConfig:
+def read_generation_config(directory: Path, error_type: type[UserError]) -> GenerationConfig:
     """Reads the directory's generation_config.json, if it has one."""
     path = directory / files.GENERATION_CONFIG
     if not path.is_file():
         return GenerationConfig()
-    return _parse(files.read_json(path, error), files.GENERATION_CONFIG, error)
+    return _parse(files.read_json(path, error_type), files.GENERATION_CONFIG, error_type)
 
 
 def read_model_generation_config(directory: Path) -> GenerationConfig:
@@ -145,9 +145,9 @@ def read_flag_generation_config(flag: str | None) -> GenerationConfig | None:
     """Reads what `--generation-config` names. Returns None if models keep their own."""
     if flag is None or flag == "auto":
         return None
-    fields = (
-        {} if flag == "vllm" else files.read_json(Path(flag, files.GENERATION_CONFIG), StartupError)
-    )
+    fields = {}
+    if flag != "vllm":
+        fields = files.read_json(Path(flag, files.GENERATION_CONFIG), StartupError)
     source = f"the {files.GENERATION_CONFIG} of --generation-config"
     return replace(_parse(fields, source, StartupError), has_fixed_sampling_defaults=True)
 
@@ -161,8 +161,8 @@ def _token_settings(config: _Fields) -> _Fields:
     return {key: config[key] for key in keys if config.get(key) is not None}
 
 
-def _parse(fields: _Fields, source: str, error: type[UserError]) -> GenerationConfig:
-    VERDICTS.check(fields, source, error)
+def _parse(fields: _Fields, source: str, error_type: type[UserError]) -> GenerationConfig:
+    VERDICTS.check(fields, source, error_type)
     try:
         eos_token_ids = _token_ids(fields.get("eos_token_id"), "eos_token_id")
         suppress_token_ids = _token_ids(fields.get("suppress_tokens"), "suppress_tokens")
@@ -170,15 +170,15 @@ def _parse(fields: _Fields, source: str, error: type[UserError]) -> GenerationCo
         bad_words = _bad_words(fields.get("bad_words_ids"))
         sampling_defaults = _sampling_defaults(fields)
     except ValueError as cause:
-        raise error(f"in {source}, {cause}") from cause
+        raise error_type(f"in {source}, {cause}") from cause
 
     if any(len(word) > 1 for word in bad_words):
-        message = f"{source} has a word of several tokens in bad_words_ids, which lorabay lacks"
-        refuse(Check.UNKNOWN_SETTINGS, error, message)
+        message = f"{source} has a word of several tokens in bad_words_ids, which is not supported"
+        refuse(Check.UNKNOWN_SETTINGS, error_type, message)
     # transformers never takes an end-of-sequence token for a bad word.
     suppress_token_ids |= {word[0] for word in bad_words if len(word) == 1} - eos_token_ids
     if len(suppress_token_ids | begin_ids) > MAX_SUPPRESSED_TOKENS:
-        raise error(
+        raise error_type(
             f"{source} suppresses more than {MAX_SUPPRESSED_TOKENS} tokens with suppress_tokens, "
             "begin_suppress_tokens and bad_words_ids"
         )

@@ -85,10 +85,9 @@ def _is_loaded_as_saved(directory: Path) -> bool:
     except (ValueError, TypeError, KeyError):
         return True  # the router says what is wrong with them
     model = _model_fields(directory, config)
-    keeps_stages = _is_generic(config, model) or _is_built_as_base(
-        directory, tokenizer, config, model
-    )
-    return keeps_stages and _has_listed_tokens(directory, config, added_tokens)
+    if not (_is_generic(config, model) or _is_built_as_base(directory, tokenizer, config, model)):
+        return False
+    return _has_listed_tokens(directory, config, added_tokens)
 
 
 def _is_generic(config: Fields, model: Fields) -> bool:
@@ -102,23 +101,20 @@ def _is_generic(config: Fields, model: Fields) -> bool:
 
 
 def _is_built_as_base(directory: Path, tokenizer: Fields, config: Fields, model: Fields) -> bool:
-    """Returns whether its class and options are the base model's, and its stages what they
-    build."""
+    """Returns whether an adapter's tokenizer has the base model's class, options and stages."""
     base_config = _read(directory / BASE_CONFIG)
     origin = base_config.get("converted_from")
     if base_config and not origin and not model:
         # The base model's tokenizer is loaded as saved, and so is a copy of it.
-        return _class_dependent_parts(tokenizer, {}) == _class_dependent_parts(
-            _read(directory / BASE_TOKENIZER), {}
-        )
+        base_parts = _class_dependent_parts(_read(directory / BASE_TOKENIZER), {})
+        return _class_dependent_parts(tokenizer, {}) == base_parts
     if not origin or model not in ({}, origin["model"]):
         return False
     # A class has defaults for the special tokens that a config leaves out.
     if any(key.endswith("_token") and key not in config for key in base_config):
         return False
-    return _class_dependent_parts(tokenizer, config) == _class_dependent_parts(
-        _read(directory / BASE_TOKENIZER), base_config
-    )
+    base_parts = _class_dependent_parts(_read(directory / BASE_TOKENIZER), base_config)
+    return _class_dependent_parts(tokenizer, config) == base_parts
 
 
 def _class_dependent_parts(tokenizer: Fields, config: Fields) -> Fields:

@@ -50,21 +50,23 @@ IMAGE_CONFIGS = ("preprocessor_config.json", "processor_config.json")
 PROCESSOR_TEMPLATE = "chat_template.json"
 
 
-def read_json(path: Path, error: type[UserError]) -> dict[str, Any]:
-    if not isinstance(content := read_any_json(path, error), dict):
-        raise error(f"{path.name} does not hold a JSON object")
+def read_json(path: Path, error_type: type[UserError]) -> dict[str, Any]:
+    """Reads a JSON object. Any failure is raised as `error_type`."""
+    content = read_any_json(path, error_type)
+    if not isinstance(content, dict):
+        raise error_type(f"{path.name} does not hold a JSON object")
     return content
 
 
-def read_any_json(path: Path, error: type[UserError]) -> Any:
+def read_any_json(path: Path, error_type: type[UserError]) -> Any:
     try:
-        return json.loads(read_bytes(path, error))
+        return json.loads(read_bytes(path, error_type))
     except (ValueError, RecursionError) as cause:
-        raise error(f"{path.name} is not valid JSON: {cause}") from cause
+        raise error_type(f"{path.name} is not valid JSON: {cause}") from cause
 
 
-def read_bytes(path: Path, error: type[UserError]) -> bytes:
+def read_bytes(path: Path, error_type: type[UserError]) -> bytes:
     try:
         return path.read_bytes()
     except OSError as cause:
-        raise error(f"cannot read {path.name}: {cause.strerror}") from cause
+        raise error_type(f"cannot read {path.name}: {cause.strerror}") from cause

@@ -51,20 +51,20 @@ class JsonConfig:
             raise self.refusal(key)
         return value
 
-    def number(self, key: str, least: int = 0) -> int | None:
+    def number(self, key: str, minimum: int = 0) -> int | None:
         value = self.get(key, int)
         if value is None:
             return None
-        if not least <= value < 2**31:
+        if not minimum <= value < 2**31:
             raise self.refusal(key)
         return int(value)
 
-    def text(self, key: str, most_bytes: int = 16 << 10) -> str | None:
+    def text(self, key: str, max_bytes: int = 16 << 10) -> str | None:
         """Reads a string, which must be short because responses repeat it."""
         value: str | None = self.get(key, str)
         encoded = (value or "").encode(errors="replace")
-        if len(encoded) > most_bytes:
-            raise TaskError(f"{key[:80]} in {self.name} has more than {most_bytes} bytes")
+        if len(encoded) > max_bytes:
+            raise TaskError(f"{key[:80]} in {self.name} has more than {max_bytes} bytes")
         if value and encoded.decode() != value:  # protobuf takes no surrogate
             raise self.refusal(key)
         return value

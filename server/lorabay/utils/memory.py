@@ -1,5 +1,4 @@
-"""Allocates memory straight from the operating system: committed when touched, returned when
-freed."""
+"""Allocates memory by `mmap`, so that it is committed when touched and returned when freed."""
 
 import ctypes
 import mmap

@@ -35,8 +35,7 @@ def strip_wrappers(name: str) -> str:
 
 
 def canonical_name(name: str) -> str:
-    """Returns the part of a name that every model class agrees on, such as
-    `layers.0.mlp.up_proj`."""
+    """Returns the part of a name that all model classes share, such as `layers.0.mlp.up_proj`."""
     name = _TINKER_ATTENTION.sub(".self_attn.", name)
     name = _UNSLOTH_ROUTER.sub(".router", name)
     name = _CONTAINERS.sub("", strip_wrappers(name))

@@ -12,8 +12,7 @@ class ScratchDir:
     rank: int
 
     def directory(self) -> Path:
-        """Returns the directory. It is created at each use, as a cleaner of TMPDIR may remove
-        it."""
+        """Returns the directory, and creates it again if a cleaner of TMPDIR has removed it."""
         self.shared.mkdir(0o700, parents=True, exist_ok=True)
         # Another user could have taken the name meanwhile.
         if self.shared.lstat().st_uid != os.geteuid():

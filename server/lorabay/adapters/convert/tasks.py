@@ -189,7 +189,9 @@ def _check_alora(adapter: PeftAdapter, modules: Modules, target_modules: TargetM
     if not target_modules.supports_alora:
         raise AdapterError("it sets alora_invocation_tokens, and this model has no usable cache")
     if method := adapter.config.residual_init:
-        raise AdapterError(f"it sets alora_invocation_tokens, which cannot go with {method!r}")
+        raise AdapterError(
+            f"it sets alora_invocation_tokens, which is not supported with {method!r}"
+        )
     for name, module in modules.items():
         is_linear = not (module.is_embedding or module.is_parameter or one_expert(name))
         extras = (

@@ -95,9 +95,10 @@ class AdapterConfig:
         self._use_rslora: bool = self._get("use_rslora", bool, False)
         self._modules_to_save = self._names("modules_to_save")
         self._parameters = tuple(f".{name}" for name in self._names("target_parameters"))
-        if unsupported := [
+        unsupported = [
             name[1:] for name in self._parameters if not name.endswith(_SUPPORTED_PARAMETERS)
-        ]:
+        ]
+        if unsupported:
             raise AdapterError(
                 f"target_parameters in {ADAPTER_CONFIG} names {abridge(unsupported)}, and only a "
                 "module's `weight` and the projections of experts are supported"
@@ -123,8 +124,7 @@ class AdapterConfig:
         return result
 
     def targeted(self, module: str, *parameters: str) -> list[str]:
-        """Returns the full names of those of a module's parameters that `target_parameters`
-        lists."""
+        """Returns the full names of the module's parameters that are in `target_parameters`."""
         names = (f"{module}.{parameter}" for parameter in parameters)
         return [
             name
@@ -203,11 +203,12 @@ def _refuse_unsupported(fields: dict[str, Any]) -> None:
             raise AdapterError(f"{ADAPTER_CONFIG} sets {key}, and {feature} is not supported")
     if (peft_type := fields.get("peft_type")) != "LORA":
         raise AdapterError(f"peft_type is {json.dumps(peft_type)}, and only LORA is supported")
-    if str(task := fields.get("task_type")).upper() == "QUESTION_ANS":
-        raise AdapterError(f"task_type is {task}, and heads that find answers are not supported")
+    task = fields.get("task_type")
+    if str(task).upper() == "QUESTION_ANS":
+        raise AdapterError(f"task_type is {task}, and question answering heads are not supported")
     if task not in _GENERATING_TASKS and str(task).upper() not in _CLASSIFYING_TASKS:
         logger.warning(
-            "Taking task_type {} in an {} for CAUSAL_LM", reprlib.repr(task), ADAPTER_CONFIG
+            "Treating task_type {} in an {} as CAUSAL_LM", reprlib.repr(task), ADAPTER_CONFIG
         )
     init = fields.get("init_lora_weights")
     normalized_init = init.lower() if isinstance(init, str) else init

@@ -39,8 +39,7 @@ class Expert(NamedTuple):
 
 
 def locate(key: Key, config: AdapterConfig) -> tuple[str, ExpertLayout | None]:
-    """Returns the module that a tensor is for, and its layout if it is for all of a layer's
-    experts."""
+    """Returns the module that a tensor is for, and its layout if it covers a layer's experts."""
     if stacked := _STACKED.fullmatch(key.module):
         return f"{stacked[1]}.{_PROJECTION_NAMES.get(stacked[2], stacked[2])}", "stacked"
     if not key.module.endswith(".experts"):

@@ -87,8 +87,7 @@ def local_listing(adapter_dir: Path) -> list[str]:
 
 
 def unused_files(names: Iterable[str]) -> list[str]:
-    """Returns the files that `check` refuses. A push names only these, and gets the same
-    verdict."""
+    """Returns the files that `check` refuses. An upload names these, to get the same verdict."""
     all_names = set(names)
     return sorted(name for name in all_names if _would_be_ignored(name, all_names))
 

@@ -168,11 +168,11 @@ def _first_modules(adapters: Sequence[tuple[str, PeftAdapter]]) -> dict[str, Pef
     first_modules: dict[str, PeftModule] = {}
     for _, adapter in adapters:
         for key, module in adapter.modules.items():
-            # Only the base model shows which way round a parameter's factors lie.
-            if (
-                module.lora
-                and first_modules.setdefault(key, module).is_parameter != module.is_parameter
-            ):
+            if not module.lora:
+                continue
+            first = first_modules.setdefault(key, module)
+            # Only the base model shows whether a parameter's factors are transposed.
+            if first.is_parameter != module.is_parameter:
                 raise AdapterError(
                     f"only some of the adapters have {key} in target_parameters, so only a server "
                     "can merge them"
@@ -210,9 +210,8 @@ def _tensors_by_role(
     lora: LoraWeights, peft_module: PeftModule, has_bias: bool
 ) -> dict[str, Tensor]:
     if peft_module.layout and peft_module.lora:
-        a, b = fuse(
-            *(factor.expand(len(peft_module.lora.a), -1, -1) for factor in (lora.a, lora.b))
-        )
+        num_experts = len(peft_module.lora.a)
+        a, b = fuse(lora.a.expand(num_experts, -1, -1), lora.b.expand(num_experts, -1, -1))
         return {"lora_A.weight": a, "lora_B.weight": b}
     if peft_module.is_embedding:
         return {"lora_embedding_A": lora.a, "lora_embedding_B": lora.b}

@@ -41,13 +41,14 @@ class _Extent:
 
 
 class AdapterPool:
-    """Allocates extents and slots. One thread adds and removes, while another runs steps in
-    `locked`."""
+    """Allocates extents and slots.
 
-    def __init__(self, size: int, slots: int, target_modules: int, format: WeightFormat) -> None:
+    One thread adds and removes adapters, while another runs steps within `locked`."""
+
+    def __init__(self, size: int, num_slots: int, num_modules: int, format: WeightFormat) -> None:
         self._size = size
         self.format = format
-        table_shape = (slots, target_modules, TABLE_FIELDS)
+        table_shape = (num_slots, num_modules, TABLE_FIELDS)
         self._pool_memory: PoolMemory = (
             HostPoolMemory(GUARD + size, table_shape)
             if format.in_panels
@@ -56,7 +57,7 @@ class AdapterPool:
         self.memory = self._pool_memory.memory
         self.table = self._pool_memory.table
         self._extents: dict[int, _Extent] = {}  # by slot
-        self._free_slots = list(reversed(range(slots)))
+        self._free_slots = list(reversed(range(num_slots)))
         self._lock = threading.Lock()
         self._turnstile = threading.Lock()
 
@@ -85,12 +86,11 @@ class AdapterPool:
         return slot
 
     def patch(self, slot: int, target: TargetModule) -> Patch | None:
-        """Returns an adapter's patch for a module. Its tensors are views, valid only in
-        `locked`."""
+        """Returns an adapter's patch for a module, as views that are valid only within `locked`."""
         entry = self._extents[slot].entries[target.index].tolist()
-        return (
-            Patch.read(entry, self.memory, self.format, target.patch_inputs) if entry[0] else None
-        )
+        if not entry[0]:  # the adapter leaves this module unchanged
+            return None
+        return Patch.read(entry, self.memory, self.format, target.patch_inputs)
 
     def copy(self, slot: int) -> Tensor:
         """Returns an adapter's packed bytes in host memory."""
@@ -126,8 +126,7 @@ class AdapterPool:
         raise MemoryError(f"the adapter pool has no {size} bytes free")
 
     def _slide(self, slot: int, extent: _Extent, start: int) -> None:
-        """Moves an extent down, a few patches at a time. Steps in between see a consistent
-        table."""
+        """Moves an extent down a few patches at a time, with a consistent table between moves."""
         patch_ends = extent.layout.ends.tolist()
         moved_patches = 0
         moved_bytes = 0

@@ -39,7 +39,7 @@ def read_quantization(config_dict: ConfigDict, flag: str | None = None) -> Quant
     if flag and flag not in _SCHEMES:
         raise StartupError(
             f"--quantize {flag} names a format, and the model's config.json has no "
-            f"quantization_config; as it loads, a model can become {', '.join(SCHEMES)}"
+            f"quantization_config; an unquantised model can be converted to {', '.join(SCHEMES)}"
         )
     return saved or (_SCHEMES[flag] if flag else Quantization())
 

@@ -113,7 +113,7 @@ def scale_indices(name: str, length: int, num_scales: int, group_sizes: Collecti
         fitting = {length // num_scales}
     if len(fitting) != 1:
         raise StartupError(
-            f"{name} has {num_scales} scales for {length} values, unlike config.json"
+            f"{name} has {num_scales} scales for {length} values, which config.json does not imply"
         )
     return torch.arange(length) // fitting.pop()
 

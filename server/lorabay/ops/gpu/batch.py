@@ -36,9 +36,9 @@ _TILE_FIELDS = 8
 class BatchShape(NamedTuple):
     """The size that a batch is padded to. Batches of one shape are the same views of the buffer."""
 
-    rows: int  # the number of tokens
-    chunks: int  # the number of prefills, plus the number of tokens that attend like decodes
-    prompts: int  # the number of prefills
+    num_tokens: int
+    num_chunks: int  # the prefills, plus the tokens that attend like decodes
+    num_prefills: int
 
     @staticmethod
     def of(chunks: Sequence[TokenChunk]) -> "BatchShape":
@@ -55,9 +55,9 @@ class BatchShape(NamedTuple):
 
     def holds(self, needed: "BatchShape") -> bool:
         return (
-            self.rows >= needed.rows
-            and self.chunks >= needed.chunks
-            and self.prompts >= needed.prompts
+            self.num_tokens >= needed.num_tokens
+            and self.num_chunks >= needed.num_chunks
+            and self.num_prefills >= needed.num_prefills
         )
 
 
@@ -144,7 +144,7 @@ class BatchBuffer:
             header_offsets += [header_offset] * length
             block_tables += _header_and_tables(chunk.blocks, -(-end // BLOCK_SIZE))
 
-        num_tokens = shape.rows if shape else len(token_ids)
+        num_tokens = shape.num_tokens if shape else len(token_ids)
         segment_rows = WIDE_SEGMENT_ROWS if num_tokens > SMALL_BATCH_TOKENS else NARROW_SEGMENT_ROWS
         segments = _segments(adapter_slots, segment_rows)
         decode_tiles, merges = _split_decodes(decodes)
@@ -156,13 +156,15 @@ class BatchBuffer:
             _pad(rotary_rows, num_tokens)
             _pad(header_offsets, num_tokens, -1)
             # Each of these tables gets the most entries that a batch of this shape can need.
-            max_segments = min(shape.chunks + num_tokens // segment_rows, num_tokens)
-            max_prefill_tiles = shape.prompts + num_tokens // PREFILL_TILE if shape.prompts else 0
+            max_segments = min(shape.num_chunks + num_tokens // segment_rows, num_tokens)
+            max_prefill_tiles = 0
+            if shape.num_prefills:
+                max_prefill_tiles = shape.num_prefills + num_tokens // PREFILL_TILE
             _pad(segments, max_segments * _ENTRY_FIELDS)
-            _pad(chunk_table, shape.chunks * _ENTRY_FIELDS)
-            _pad(decode_tiles, (shape.chunks + DECODE_SPLITS) * _TILE_FIELDS)
+            _pad(chunk_table, shape.num_chunks * _ENTRY_FIELDS)
+            _pad(decode_tiles, (shape.num_chunks + DECODE_SPLITS) * _TILE_FIELDS)
             _pad(prefill_tiles, max_prefill_tiles * _TILE_FIELDS)
-            _pad(merges, min(shape.chunks, DECODE_SPLITS) * _ENTRY_FIELDS)
+            _pad(merges, min(shape.num_chunks, DECODE_SPLITS) * _ENTRY_FIELDS)
 
         content: list[int] = []
 

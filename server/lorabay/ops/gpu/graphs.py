@@ -40,7 +40,7 @@ def capture_shapes(max_num_tokens: int) -> list[BatchShape]:
     mixed = []
     for size in sizes:
         if size <= SMALL_BATCH_TOKENS:
-            decode_only.append(BatchShape(size, chunks=size, prompts=0))
+            decode_only.append(BatchShape(size, num_chunks=size, num_prefills=0))
         if size >= min(_MAX_PREFILLS, max_num_tokens):
             num_prefills = min(size // 2, _MAX_PREFILLS)
             mixed.append(BatchShape(size, min(size, SMALL_BATCH_TOKENS), num_prefills))
@@ -52,7 +52,11 @@ def capture_module_sets(calls: Sequence[OpCall]) -> list[ActiveModules]:
 
     They are: none; q, k and v; all of attention; all but the experts; all; and lastly all again,
     with the slow paths for replaced rows and very high ranks."""
-    qkv_mask = o_proj_mask = linear_mask = expert_mask = last_linear_mask = 0
+    qkv_mask = 0
+    o_proj_mask = 0
+    linear_mask = 0
+    expert_mask = 0
+    last_linear_mask = 0
     follows_attention = False
     for name, arguments in calls:
         if name in ("linear", "gated_linear"):
@@ -113,7 +117,7 @@ class GraphRunner:
         replay = self._replays[shape][self._choose_module_set(batch.active_modules)]
         replay()
         assert self._out is not None
-        return self._out[: needed.rows]
+        return self._out[: needed.num_tokens]
 
     def _choose_module_set(self, active: ActiveModules) -> int:
         """Returns the index of the smallest module set that covers a batch's adapters."""
@@ -136,7 +140,7 @@ class GraphRunner:
     def _forward_into_output(self, batch: Batch) -> None:
         out = self._forward(batch)[: batch.num_tokens]
         if self._out is None:
-            self._out = out.new_empty(self._shapes[-1].rows, out.shape[1])
+            self._out = out.new_empty(self._shapes[-1].num_tokens, out.shape[1])
         self._out[: batch.num_tokens] = out
 
     def _capture(self, run: Callable[[], None]) -> Callable[[], object]:

@@ -1,4 +1,4 @@
-"""The arithmetic of sampling, on a matrix of logits. What no row asks for is not computed."""
+"""Samples from a matrix of logits in PyTorch, and skips each stage that no row needs."""
 
 import math
 from collections.abc import Sequence
@@ -59,7 +59,9 @@ def sample_batch(
     token_ids = token_ids * is_finite
 
     logprobs, ranks, top_token_ids, top_logprobs = batch.logprobs(raw, processed, token_ids)
-    wants_mask = any(w.request.logprobs_params.returns_sampling_mask for w in logits_requests)
+    wants_mask = any(
+        wanted.request.logprobs_params.returns_sampling_mask for wanted in logits_requests
+    )
     return SampleTensors(
         token_ids=token_ids.flatten(),
         is_finite=is_finite.flatten(),
@@ -72,7 +74,7 @@ def sample_batch(
 
 
 class _SamplingBatch:
-    """The parameters of each row. A method that no row needs returns the tensor it was given."""
+    """Applies each row's parameters. A method that no row needs returns its input unchanged."""
 
     def __init__(self, logits_requests: Sequence[LogitsRequest], device: torch.device) -> None:
         self.params = [
@@ -101,7 +103,9 @@ class _SamplingBatch:
         return logits.index_put(indices, logits[indices] + amounts)
 
     def apply_penalties(self, logits: Tensor, last_samples: Tensor) -> Tensor:
-        is_penalised = [w.is_sampled and w.request.has_penalties for w in self._requests]
+        is_penalised = [
+            wanted.is_sampled and wanted.request.has_penalties for wanted in self._requests
+        ]
         if not any(is_penalised):
             return logits
         histories: list[Sequence[int]] = [
@@ -118,7 +122,7 @@ class _SamplingBatch:
         seen = torch.where(seen < 0, seen * factors, seen / factors).clamp(-_MAX_LOGIT, _MAX_LOGIT)
         logits = logits.index_put((rows, token_ids), seen)
 
-        # OpenAI counts the output's tokens. LoRAX counts all, and takes each one's share of them.
+        # OpenAI counts only output tokens. LoRAX counts the prompt too, and divides by the length.
         is_counted = []
         frequency = []
         for history, (wanted, params) in zip(histories, self._rows, strict=True):
@@ -134,7 +138,9 @@ class _SamplingBatch:
 
     def apply_bitmasks(self, logits: Tensor) -> Tensor:
         """Masks the tokens that a row's grammar, or else its `allowed_token_ids`, rules out."""
-        masks = [w.grammar_bitmask or params.allowed_token_bitmask for w, params in self._rows]
+        masks = [
+            wanted.grammar_bitmask or params.allowed_token_bitmask for wanted, params in self._rows
+        ]
         if not any(masks):
             return logits
         num_rows, width = logits.shape
@@ -146,7 +152,9 @@ class _SamplingBatch:
 
     def suppress_tokens(self, logits: Tensor) -> Tensor:
         """Masks a row's suppressed tokens, unless that leaves it none."""
-        suppressed = [suppressed_token_ids(params, w.position) for w, params in self._rows]
+        suppressed = [
+            suppressed_token_ids(params, wanted.position) for wanted, params in self._rows
+        ]
         if not any(suppressed):
             return logits
         masked = logits.index_put(self._indices(suppressed), logits.new_full((), -torch.inf))
@@ -164,9 +172,11 @@ class _SamplingBatch:
         """Puts the prompt's token in each row that is not sampled."""
         if all(wanted.is_sampled for wanted in self._requests):
             return token_ids
-        prompt_ids = self._column(
-            [-1 if w.is_sampled else w.request.token_ids[w.position] for w in self._requests]
-        )
+        by_row = [
+            -1 if wanted.is_sampled else wanted.request.token_ids[wanted.position]
+            for wanted in self._requests
+        ]
+        prompt_ids = self._column(by_row)
         return prompt_ids.where(prompt_ids >= 0, token_ids)
 
     def logprobs(self, raw: Tensor, processed: Tensor, token_ids: Tensor) -> list[Tensor]:
@@ -202,10 +212,10 @@ class _SamplingBatch:
 
 def _filters(params: SamplingParams, position: int, width: int) -> SamplingFilters:
     return SamplingFilters(
-        params.temperature,
-        math.log(params.min_p) if params.min_p else -math.inf,
-        params.top_k if 0 < params.top_k < width else OFF,
-        params.top_p if params.HasField("top_p") else OFF,
-        params.typical_p if params.HasField("typical_p") else OFF,
-        uniform(params.seed, position),
+        temperature=params.temperature,
+        log_min_p=math.log(params.min_p) if params.min_p else -math.inf,
+        top_k=params.top_k if 0 < params.top_k < width else OFF,
+        top_p=params.top_p if params.HasField("top_p") else OFF,
+        typical_p=params.typical_p if params.HasField("typical_p") else OFF,
+        draw=uniform(params.seed, position),
     )

@@ -1,5 +1,4 @@
-"""Reads an Orbax checkpoint with tensorstore. It runs in a sandbox, as the chunks are
-compressed."""
+"""Reads an Orbax checkpoint with tensorstore, in a sandbox because its chunks are compressed."""
 
 import json
 from pathlib import Path

@@ -59,9 +59,8 @@ def act_and_mul(y, factor, ACTIVATION: tl.constexpr):
     elif ACTIVATION.name == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.5**0.5)
     elif ACTIVATION.name == "gelu_tanh":
-        y *= tl.sigmoid(
-            (y + 0.044715 * y * y * y) * _GELU_TANH_SCALE
-        )  # 1 + tanh(u) = 2 sigmoid(2u)
+        # 1 + tanh(u) = 2 sigmoid(2u)
+        y *= tl.sigmoid((y + 0.044715 * y * y * y) * _GELU_TANH_SCALE)
     else:
         tl.static_assert(ACTIVATION.name == "swiglu_oai")
         limit: tl.constexpr = ACTIVATION.limit

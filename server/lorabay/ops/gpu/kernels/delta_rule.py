@@ -105,9 +105,8 @@ def recurrent_update(
         row = first_row.to(tl.int64) + token
         row_qkv = qkv + row * (2 * NUM_K_HEADS * HEAD_K_DIM + NUM_V_HEADS * HEAD_V_DIM)
         q = _l2_normalize(tl.load(row_qkv + query_offsets, dim_mask, 0))[:, None]
-        k = _l2_normalize(tl.load(row_qkv + NUM_K_HEADS * HEAD_K_DIM + query_offsets, dim_mask, 0))[
-            :, None
-        ]
+        key_ptrs = row_qkv + NUM_K_HEADS * HEAD_K_DIM + query_offsets
+        k = _l2_normalize(tl.load(key_ptrs, dim_mask, 0))[:, None]
         v = tl.load(row_qkv + 2 * NUM_K_HEADS * HEAD_K_DIM + value_offsets, column_mask, 0)
         b = tl.load(ba + 2 * row * NUM_V_HEADS + head).to(tl.float32)
         a = tl.load(ba + (2 * row + 1) * NUM_V_HEADS + head).to(tl.float32) + head_dt_bias

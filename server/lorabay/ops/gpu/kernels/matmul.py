@@ -152,9 +152,8 @@ def quantized_gemv(
     column_mask = columns < OUTPUTS
     acc = tl.zeros((BLOCK_INPUTS // inputs_per_scale, BLOCK_COLUMNS), tl.float32)
     for first in tl.range(0, LAYOUT.stored_inputs, BLOCK_INPUTS, num_stages=1):
-        starts = (first + tl.arange(0, BLOCK_INPUTS // inputs_per_scale) * inputs_per_scale)[
-            :, None
-        ]
+        scale_indices = tl.arange(0, BLOCK_INPUTS // inputs_per_scale)
+        starts = (first + scale_indices * inputs_per_scale)[:, None]
         mask = column_mask[None, :] & (starts < LAYOUT.stored_inputs)
         groups = starts // LAYOUT.group_size
         offsets = starts % LAYOUT.group_size // codes_per_word

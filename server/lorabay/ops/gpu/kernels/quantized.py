@@ -129,9 +129,8 @@ def dequantize_row(words, code_values, output, positions, mask, LAYOUT: tl.const
     groups = stored // LAYOUT.group_size
     offsets = stored % LAYOUT.group_size // codes_per_word
     decoded, scales = _decode_words(words, code_values, output, groups, offsets, mask, LAYOUT)
-    is_wanted = (stored % codes_per_word)[:, :, :, None] == tl.arange(0, codes_per_word)[
-        None, None, None, :
-    ]
+    code_indices = tl.arange(0, codes_per_word)[None, None, None, :]
+    is_wanted = (stored % codes_per_word)[:, :, :, None] == code_indices
     weights = tl.sum(tl.where(is_wanted, decoded, 0), axis=3) * scales
     return _round_mantissa(tl.reshape(weights, positions.shape), LAYOUT)
 
@@ -142,14 +141,15 @@ def code_value(word, INDEX: tl.constexpr, zero, code_values, LAYOUT: tl.constexp
     BIT: tl.constexpr = INDEX % 4 * 8 + INDEX // 4 * 4
     code_mask: tl.constexpr = (1 << LAYOUT.bits) - 1
     if code_values is not None:
-        decoded = tl.load(code_values + (word >> BIT & code_mask))
+        decoded = tl.load(code_values + ((word >> BIT) & code_mask))
     elif LAYOUT.is_float:  # decoded from its bits, because not every GPU has FP8
-        bits = word << 24 - BIT >> 4 & -0x78100000  # the sign, the exponent and the mantissa
+        bits = ((word << (24 - BIT)) >> 4) & -0x78100000  # the sign, exponent and mantissa
         decoded = bits.to(tl.float32, bitcast=True) * 2.0**120
     else:
-        # Left where it is in a float's mantissa, the code needs no shift and no conversion.
+        # Put the code into the mantissa of a float whose exponent makes bit `low` worth 1, and
+        # subtract that float's leading 1. This needs no conversion from integer to float.
         low: tl.constexpr = BIT % 16
-        bits = word >> BIT - low & code_mask << low | 150 - low << 23
+        bits = ((word >> (BIT - low)) & (code_mask << low)) | ((150 - low) << 23)
         decoded = bits.to(tl.float32, bitcast=True) - (2.0 ** (23 - low) + zero)
     return decoded
 
@@ -159,7 +159,7 @@ def _round_mantissa(weights, LAYOUT: tl.constexpr):
     if LAYOUT.rounded_bits:  # to the nearest, ties to even
         bits = weights.to(tl.int32, bitcast=True)
         low = (1 << LAYOUT.rounded_bits) - 1
-        bits = bits + low // 2 + (bits >> LAYOUT.rounded_bits & 1) & -low - 1
+        bits = (bits + low // 2 + ((bits >> LAYOUT.rounded_bits) & 1)) & (-low - 1)
         weights = bits.to(tl.float32, bitcast=True)
     return weights
 
