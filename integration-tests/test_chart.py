@@ -1,4 +1,4 @@
-"""The Helm chart, as far as it can be tested without a cluster."""
+"""Tests the Helm chart, as far as that is possible without a cluster."""
 
 import json
 import subprocess
@@ -48,63 +48,65 @@ VALUES = {
 def helm(*arguments, values):
     command = [installed("helm"), *arguments, CHART, "--values", "-"]
     values = json.dumps(REQUIRED | values)
-    # Without a kubeconfig, helm reaches no cluster but a test's own stand-in.
+    # Without a kubeconfig, helm reaches no cluster but a test's fake one.
     with TemporaryDirectory() as home:
         env = {"HOME": home}
         return subprocess.run(command, input=values, env=env, capture_output=True, text=True)
 
 
-class Cluster(LocalServer):
-    """A stand-in for the API server, which has the objects of an earlier install."""
+class FakeCluster(LocalServer):
+    """A fake Kubernetes API server, which has the objects of an earlier install."""
 
     def __init__(self, objects):
         super().__init__(ClusterHandler)
         self.flags = ("--dry-run=server", "--kube-apiserver", self.url)
         self.flags += ("--is-upgrade", "--disable-openapi-validation")
         apps = {"name": "apps", "versions": [{"groupVersion": "apps/v1", "version": "v1"}]}
-        self.replies = {
+        self.responses = {
             "/version": {"major": "1", "minor": "34", "gitVersion": "v1.34.0"},
             "/api": {"versions": ["v1"]},
             "/apis": {"groups": [apps]},
             "/api/v1": {"groupVersion": "v1", "resources": []},
             "/apis/apps/v1": {"groupVersion": "apps/v1", "resources": []},
         }
-        for (kind, name), each in objects.items():
+        for (kind, name), manifest in objects.items():
             group = "/apis/apps/v1" if kind == "Deployment" else "/api/v1"
             resource = {"kind": kind, "name": f"{kind.lower()}s", "namespaced": True}
-            self.replies[group]["resources"].append(resource)
-            self.replies[f"{group}/namespaces/team/{resource['name']}/{name}"] = each
+            self.responses[group]["resources"].append(resource)
+            self.responses[f"{group}/namespaces/team/{resource['name']}/{name}"] = manifest
 
 
 class ClusterHandler(BaseHTTPRequestHandler):
     def do_GET(self):
-        reply = self.server.owner.replies.get(self.path.partition("?")[0])
-        self.send_response(200 if reply else 404)
+        body = self.server.owner.responses.get(self.path.partition("?")[0])
+        self.send_response(200 if body else 404)
         self.send_header("Content-Type", "application/json")
         self.end_headers()
-        self.wfile.write(json.dumps(reply or {}).encode())
+        self.wfile.write(json.dumps(body or {}).encode())
 
     def log_message(self, *_):
         pass
 
 
 def render(values, *flags):
-    """The objects, by kind and name."""
+    """Returns the chart's manifests, keyed by kind and name."""
     result = helm("template", "demo", "--namespace", "team", *flags, values=values)
     assert result.returncode == 0, result.stderr
     objects = filter(None, yaml.safe_load_all(result.stdout))
-    return {(each["kind"], each["metadata"]["name"]): each for each in objects}
+    return {(manifest["kind"], manifest["metadata"]["name"]): manifest for manifest in objects}
 
 
 def pod(objects, name="demo"):
-    """Its spec, and its only container."""
+    """Returns a deployment's pod spec and its only container."""
     spec = objects["Deployment", name]["spec"]["template"]["spec"]
     [container] = spec["containers"]
     return spec, container
 
 
-def selected(objects, selector):
-    deployments = {name: each for (kind, name), each in objects.items() if kind == "Deployment"}
+def selected_deployments(objects, selector):
+    deployments = {
+        name: manifest for (kind, name), manifest in objects.items() if kind == "Deployment"
+    }
     return [
         name
         for name, deployment in deployments.items()
@@ -117,11 +119,13 @@ def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
     lint = helm("lint", "--strict", values=values)
     assert lint.returncode == 0, lint.stdout
     objects = render(values)
-    for (kind, name), each in objects.items():
+    for (kind, name), manifest in objects.items():
         if kind not in ("InferencePool", "HTTPRoute", "DestinationRule"):
-            kubernetes_validate.validate(each, kubernetes_validate.latest_version(), strict=True)
+            kubernetes_validate.validate(
+                manifest, kubernetes_validate.latest_version(), strict=True
+            )
         if kind == "Service":
-            assert selected(objects, each["spec"]["selector"]) == [name]
+            assert selected_deployments(objects, manifest["spec"]["selector"]) == [name]
     spec, container = pod(objects)
     mounted = [mount["name"] for mount in container["volumeMounts"]]
     assert mounted == [volume["name"] for volume in spec["volumes"]]
@@ -138,11 +142,12 @@ def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
 )
 def test_missing_and_misspelt_values_are_refused(values, message):
     result = helm("template", values=values)
-    assert result.returncode != 0 and message in result.stderr
+    assert result.returncode != 0
+    assert message in result.stderr
 
 
-def keys(objects):
-    """The generated keys that the pod gets, by variable."""
+def generated_keys(objects):
+    """Returns the generated keys that the pod gets, by environment variable."""
     found = {}
     for variable in pod(objects)[1].get("env", []):
         source = variable.get("valueFrom", {}).get("secretKeyRef", {})
@@ -156,11 +161,12 @@ def access_modes(objects):
 
 
 def test_each_install_gets_its_own_keys_and_an_upgrade_keeps_them():
-    installed, other = render({}), render({})
-    assert len({*keys(installed).values(), *keys(other).values()}) == 4
-    assert all(len(key) >= 32 for key in keys(installed).values())
-    with Cluster(installed) as cluster:
-        assert keys(render({"port": 8000}, *cluster.flags)) == keys(installed)
+    first = render({})
+    other = render({})
+    assert len({*generated_keys(first).values(), *generated_keys(other).values()}) == 4
+    assert all(len(key) >= 32 for key in generated_keys(first).values())
+    with FakeCluster(first) as cluster:
+        assert generated_keys(render({"port": 8000}, *cluster.flags)) == generated_keys(first)
 
 
 @pytest.mark.parametrize(
@@ -175,52 +181,59 @@ def test_each_install_gets_its_own_keys_and_an_upgrade_keeps_them():
     ],
 )
 def test_keys_are_generated_unless_an_api_key_is_given(values, generated):
-    assert list(keys(render(values))) == [f"LORABAY_{kind}_KEY" for kind in generated]
+    assert list(generated_keys(render(values))) == [f"LORABAY_{kind}_KEY" for kind in generated]
 
 
 def test_by_default_uploads_are_on_a_claim_that_every_pod_can_mount():
-    one, several = render({}), render({"replicas": 2})
+    one = render({})
+    several = render({"replicas": 2})
     for objects, mode in [(one, "ReadWriteOnce"), (several, "ReadWriteMany")]:
         spec, container = pod(objects)
         assert "--adapter-registry=/registry" in container["args"]
         assert "--public-metrics" not in container["args"]
-        assert {"name": "registry", "persistentVolumeClaim": {"claimName": "demo"}} in spec[
-            "volumes"
-        ]
+        volume = {"name": "registry", "persistentVolumeClaim": {"claimName": "demo"}}
+        assert volume in spec["volumes"]
         assert access_modes(objects) == [mode]
     assert one["Deployment", "demo"]["spec"]["strategy"]["rollingUpdate"]["maxSurge"] == 0
     assert several["Deployment", "demo"]["spec"]["strategy"] == {}
-    own = render({"args": ["--adapter-registry", "/mine"]})
-    assert "--adapter-registry=/registry" not in pod(own)[1]["args"]
+    custom = render({"args": ["--adapter-registry", "/mine"]})
+    assert "--adapter-registry=/registry" not in pod(custom)[1]["args"]
 
 
 def test_an_upgrade_keeps_the_claims_access_mode_or_says_why_it_cannot():
-    with Cluster(render({"replicas": 2})) as cluster:
+    with FakeCluster(render({"replicas": 2})) as cluster:
         assert access_modes(render({}, *cluster.flags)) == ["ReadWriteMany"]
-    with Cluster(render({})) as cluster:
+    with FakeCluster(render({})) as cluster:
         arguments = ("template", "demo", "--namespace", "team", *cluster.flags)
         assert "replicas cannot share it" in helm(*arguments, values={"replicas": 2}).stderr
 
 
 def test_without_the_registry_the_default_one_is_on_no_writable_volume():
     _, container = pod(render({"registry": {"enabled": False}}))
-    [home] = [Path(each["value"]) for each in container["env"] if each["name"] == "XDG_DATA_HOME"]
+    [home] = [
+        Path(variable["value"])
+        for variable in container["env"]
+        if variable["name"] == "XDG_DATA_HOME"
+    ]
     assert container["securityContext"]["readOnlyRootFilesystem"]
     assert not any(home.is_relative_to(mount["mountPath"]) for mount in container["volumeMounts"])
 
 
-def test_the_gateway_sends_the_picker_only_what_it_parses(server):
+def test_the_gateway_routes_only_inference_requests_through_the_endpoint_picker(server):
     objects = render(VALUES["fleet"])
     route = objects["HTTPRoute", "demo-routes"]["spec"]
     assert route["parentRefs"] == [{"name": "gateway"}]
 
     def backend(path):
-        """By the Gateway API's precedence: an exact match wins over a prefix."""
+        """Returns the kind of backend for a path. An exact match wins over a prefix."""
         for wanted in ({"type": "Exact", "value": path}, {"type": "PathPrefix", "value": "/"}):
             for rule in route["rules"]:
                 if {"path": wanted} in rule["matches"]:
                     references = rule.get("backendRefs", [])
-                    assert all((each["kind"], each["name"]) in objects for each in references)
+                    assert all(
+                        (reference["kind"], reference["name"]) in objects
+                        for reference in references
+                    )
                     return references[0]["kind"] if references else None
         raise AssertionError(f"no rule matches {path}")
 
@@ -233,12 +246,12 @@ def test_the_gateway_sends_the_picker_only_what_it_parses(server):
     assert set(backends.values()) == {"Service"}
 
 
-def test_the_inference_pool_joins_the_servers_to_the_picker():
+def test_the_inference_pool_connects_the_servers_to_the_endpoint_picker():
     objects = render(VALUES["fleet"])
     pool = objects["InferencePool", "demo"]
     [picker_port] = objects["Service", "demo-picker"]["spec"]["ports"]
     assert pool["apiVersion"] == "inference.networking.k8s.io/v1"
-    assert selected(objects, pool["spec"].pop("selector")["matchLabels"]) == ["demo"]
+    assert selected_deployments(objects, pool["spec"].pop("selector")["matchLabels"]) == ["demo"]
     assert pool["spec"] == {
         "targetPorts": [{"number": pod(objects)[1]["ports"][0]["containerPort"]}],
         "endpointPickerRef": {
@@ -273,7 +286,7 @@ def test_istio_is_told_to_accept_the_pickers_certificate():
         assert ("DestinationRule", "demo-picker") not in render({"inferencePool": pool})
 
 
-def test_a_pod_outlasts_its_shutdown_and_shares_the_registry():
+def test_the_grace_period_covers_the_shutdown_and_the_registry_is_shared():
     objects = render(VALUES["fleet"])
     spec, container = pod(objects)
     _, delay = container["lifecycle"]["preStop"]["exec"]["command"]
@@ -281,9 +294,8 @@ def test_a_pod_outlasts_its_shutdown_and_shares_the_registry():
     assert spec["terminationGracePeriodSeconds"] > int(delay) + 120
     assert container["livenessProbe"]["httpGet"] != container["readinessProbe"]["httpGet"]
     assert spec["enableServiceLinks"] is False
-    claim = objects[
-        "PersistentVolumeClaim", spec["volumes"][-1]["persistentVolumeClaim"]["claimName"]
-    ]
+    claim_name = spec["volumes"][-1]["persistentVolumeClaim"]["claimName"]
+    claim = objects["PersistentVolumeClaim", claim_name]
     assert claim["spec"]["accessModes"] == ["ReadWriteMany"]
 
 
@@ -297,17 +309,22 @@ def test_the_launcher_parses_the_flags_for_gpus():
         assert lorabay("serve", *container["args"], *extra, "--help").returncode == status
 
 
+@pytest.mark.slow
 def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, adapter, tmp_path):
     _, container = pod(render(VALUES["fleet"] | {"model": str(llama), "hostname": "127.0.0.1"}))
     assert container["command"] == ["lorabay", "serve"]
     flags = [flag for flag in container["args"] if not flag.startswith("--port=")]
     for path in (mount["mountPath"] for mount in container["volumeMounts"]):
-        (volume := tmp_path / Path(path).name).mkdir()
+        volume = tmp_path / Path(path).name
+        volume.mkdir()
         flags = [
             f"{flag.removesuffix(path)}{volume}" if flag.endswith(f"={path}") else flag
             for flag in flags
         ]
-    env = {each["name"]: each.get("value", f"secret-{each['name']}") for each in container["env"]}
+    env = {
+        variable["name"]: variable.get("value", f"secret-{variable['name']}")
+        for variable in container["env"]
+    }
     server = launch(None, *flags, env=env)
 
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
@@ -319,6 +336,6 @@ def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, 
     assert list((tmp_path / "registry").glob("*.json"))
     server.http.headers["Authorization"] = f"Bearer {env['LORABAY_API_KEY']}"
     assert server.try_generate("a fox", "sql").is_success
-    del server.http.headers["Authorization"]  # as the picker scrapes
+    del server.http.headers["Authorization"]  # The endpoint picker scrapes without a key.
     assert server.metric("vllm:lora_requests_info", running_lora_adapters="sql")
     assert server.stop() == 0

@@ -1,14 +1,17 @@
-"""The Dockerfile's defaults, as far as they can be tested without building the image."""
+"""Tests the Dockerfile's defaults, as far as that is possible without building the image."""
 
 import re
 from pathlib import Path
+
+import pytest
 
 from harness.server import Server
 
 DOCKERFILE = Path(__file__).parents[1] / "Dockerfile"
 
 
-def test_the_images_variables_serve_its_adapters_and_keep_uploads_on_its_volume(
+@pytest.mark.slow
+def test_the_image_environment_serves_mounted_adapters_and_keeps_uploads_on_the_volume(
     llama, adapter, tmp_path
 ):
     stage = DOCKERFILE.read_text().rpartition("\nFROM ")[2]

@@ -1,4 +1,4 @@
-"""The manual is true: its commands run as written, its links lead somewhere, its flags exist."""
+"""Tests the docs: their commands run as written, their links resolve, and their flags exist."""
 
 import os
 import re
@@ -19,27 +19,31 @@ GUIDES = ["customers", "memory", "qlora", "training", "troubleshooting"]
 BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
-def follow(page, folder):
-    """Runs each `sh` and `python` block. A `text` block is the output of the one before it, with …
-    for anything. A server runs until the next one starts."""
+def run_page(page, directory):
+    """Runs each `sh` and `python` block of a page.
+
+    A `text` block is the expected output of the block before it, where … matches anything.
+    A server runs until the next one starts.
+    """
     variables = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "NO_PROXY": "*"}
-    address, output = "", ""
+    url = ""
+    output = ""
     with ExitStack() as running:
         for language, code in BLOCK.findall(page.read_text()):
-            code = code.replace("http://localhost:3000", address)
+            code = code.replace("http://localhost:3000", url)
             if language == "text":
-                pattern = ".*".join(re.escape(" ".join(own.split())) for own in code.split("…"))
+                pattern = ".*".join(re.escape(" ".join(part.split())) for part in code.split("…"))
                 assert re.fullmatch(pattern, " ".join(output.split())), output
             elif code.startswith("lorabay serve"):
                 running.close()
                 flags = shlex.split(code.replace("\\\n", ""))[2:]
-                address = running.enter_context(Server(None, *flags, cwd=folder)).url
+                url = running.enter_context(Server(None, *flags, cwd=directory)).url
             else:
                 program = {"sh": ["bash", "-eo", "pipefail"], "python": [sys.executable]}[language]
                 run = subprocess.run(
                     [*program, "-c", code],
-                    env=isolated_environment(LORABAY_URL=address, **variables),
-                    cwd=folder,
+                    env=isolated_environment(LORABAY_URL=url, **variables),
+                    cwd=directory,
                     capture_output=True,
                     text=True,
                     timeout=TIMEOUT,
@@ -49,20 +53,22 @@ def follow(page, folder):
 
 
 @pytest.fixture(scope="module")
-def after_the_tutorial(tmp_path_factory):
-    """Its directory, in which the model's id is a path, since servers in tests reach no Hub."""
-    folder = tmp_path_factory.mktemp("tutorial")
-    (folder / SMOL).parent.mkdir()
-    (folder / SMOL).symlink_to(real_model(SMOL))
-    follow(DOCS / "tutorial.md", folder)
-    return folder
+def tutorial_dir(tmp_path_factory):
+    """Runs the tutorial in a directory where the model's id is a path, as servers reach no Hub."""
+    directory = tmp_path_factory.mktemp("tutorial")
+    (directory / SMOL).parent.mkdir()
+    (directory / SMOL).symlink_to(real_model(SMOL))
+    run_page(DOCS / "tutorial.md", directory)
+    return directory
 
 
+@pytest.mark.real_model
+@pytest.mark.slow
 @pytest.mark.parametrize("name", GUIDES)
-def test_a_guide_can_be_followed_after_the_tutorial(after_the_tutorial, name):
+def test_a_guide_runs_after_the_tutorial(tutorial_dir, name):
     page = DOCS / "guides" / f"{name}.md"
     assert "```text" in page.read_text()
-    follow(page, after_the_tutorial)
+    run_page(page, tutorial_dir)
 
 
 def anchors(page):
@@ -70,21 +76,24 @@ def anchors(page):
     return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
-def test_each_link_leads_somewhere_and_each_page_is_in_the_readme():
-    pages, linked = [ROOT / "README.md", *DOCS.rglob("*.md")], set()
-    for page in pages:
+def test_every_link_resolves_and_the_readme_links_every_page():
+    readme = ROOT / "README.md"
+    pages = list(DOCS.rglob("*.md"))
+    linked = set()
+    for page in [readme, *pages]:
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text())):
             path, _, anchor = link.partition("#")
             target = (page.parent / path).resolve() if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page, link)
-            linked |= {target} if page == pages[0] else set()
-    assert set(pages[1:]) <= linked
+            if page == readme:
+                linked.add(target)
+    assert set(pages) <= linked
 
 
 def test_the_tables_of_flags_agree_with_the_help():
     entries = re.split(r"\n {2,6}(?:-\w, )?(?=--)", lorabay("serve", "--help").stdout)[1:]
-    shown = {re.match(r"[a-z-]+", entry)[0]: " ".join(entry.split()) for entry in entries}
-    del shown["--help"], shown["--version"]
+    help_by_flag = {re.match(r"[a-z-]+", entry)[0]: " ".join(entry.split()) for entry in entries}
+    del help_by_flag["--help"], help_by_flag["--version"]
 
     documented = set()
     pages = "\n".join(page.read_text() for page in (DOCS / "reference").glob("*.md"))
@@ -95,7 +104,8 @@ def test_the_tables_of_flags_agree_with_the_help():
         for flag, dagger in re.findall(r"`(--[a-z-]+)[^`]*`( †)?", names):
             documented.add(flag)
             variable = flag[2:].upper().replace("-", "_")
-            assert (f"[env: {variable}=" in shown[flag]) == bool(dagger), flag
-            if default := re.search(r"\[default: ([^\s-]+)\]", shown[flag]):
+            # A dagger marks the flags that an environment variable can set.
+            assert (f"[env: {variable}=" in help_by_flag[flag]) == bool(dagger), flag
+            if default := re.search(r"\[default: ([^\s-]+)\]", help_by_flag[flag]):
                 assert default[1] in defaults, flag
-    assert documented == shown.keys()
+    assert documented == help_by_flag.keys()

@@ -1,4 +1,4 @@
-"""Names: given at start, changed while serving, and shared through a registry."""
+"""Tests named adapters: set by flags, loaded while serving, and shared through a registry."""
 
 import json
 import shutil
@@ -9,68 +9,88 @@ from contextlib import suppress
 from hashlib import sha256
 from itertools import count
 from pathlib import Path
+from typing import NamedTuple
 
 import httpx
 import pytest
 
 from harness.adapters import edit_config
 from harness.reference import assert_same_output
-from harness.server import concurrently, lorabay, wait_until
+from harness.server import Server, concurrently, lorabay, wait_until
 
-PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # long enough for the prefix cache
+PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # Long enough to be cached.
 
 
-def assert_serves(server, name, folder):
-    uncached = server.generate(PROMPT, folder, decoder_input_details=True)
+def assert_serves(server, name, adapter_dir):
+    """Asserts that the name gives the directory's output, computed without the prefix cache."""
+    uncached = server.generate(PROMPT, adapter_dir, decoder_input_details=True)
     assert_same_output(server.generate(PROMPT, name), uncached)
 
 
-def error(response):
+def record_file(registry, name):
+    return registry / f"{sha256(name.encode()).hexdigest()}.json"
+
+
+def status_and_type(response):
     return response.status_code, response.json()["error"]["type"]
 
 
-def test_load_and_unload_answer_as_vllm_does(server, llama, adapter):
-    folder = adapter()
-    assert server.load("a/b c", folder).text == "Success: LoRA adapter 'a/b c' added successfully."
-    assert_serves(server, "a/b c", folder)
+def test_load_and_unload_respond_like_vllm(server, llama, adapter):
+    adapter_dir = adapter()
+    assert (
+        server.load("a/b c", adapter_dir).text
+        == "Success: LoRA adapter 'a/b c' added successfully."
+    )
+    assert_serves(server, "a/b c", adapter_dir)
     base, *cards = server.http.get("/v1/models").json()["data"]
     [card] = [card for card in cards if card["id"] == "a/b c"]
-    assert (base["id"], card["root"], card["parent"]) == (str(llama), str(folder), str(llama))
+    assert (base["id"], card["root"], card["parent"]) == (str(llama), str(adapter_dir), str(llama))
 
-    for name, path in (("a/b c", folder), ("", folder), ("empty", ""), (str(llama), folder)):
-        assert error(server.load(name, path)) == (400, "InvalidUserInput")
+    for name, path in (
+        ("a/b c", adapter_dir),
+        ("", adapter_dir),
+        ("empty", ""),
+        (str(llama), adapter_dir),
+    ):
+        assert status_and_type(server.load(name, path)) == (400, "InvalidUserInput")
     absent = server.load("absent", "./nothing")
-    assert error(absent) == (404, "NotFoundError") and "'./nothing'" in absent.text
-    assert server.openai.models.retrieve("a/b c").root == str(folder)
+    assert status_and_type(absent) == (404, "NotFoundError")
+    assert "'./nothing'" in absent.text
+    assert server.openai.models.retrieve("a/b c").root == str(adapter_dir)
     assert server.http.get(f"/v1/models/{llama}").json() == base
-    assert error(server.http.get("/v1/models/absent")) == (404, "NotFoundError")
+    assert status_and_type(server.http.get("/v1/models/absent")) == (404, "NotFoundError")
     assert server.unload("a/b c").text == "Success: LoRA adapter 'a/b c' removed successfully."
-    assert error(server.unload("a/b c")) == (404, "NotFoundError")
+    assert status_and_type(server.unload("a/b c")) == (404, "NotFoundError")
     assert server.try_generate(PROMPT, "a/b c").status_code == 424
     assert not {"a/b c", "absent"} & set(server.names())
 
 
-def test_of_simultaneous_loads_of_one_name_one_wins(server, adapter):
-    folders = [adapter(name) for name in "abcd"]
-    won = [r.is_success for r in concurrently(lambda f: server.load("raced", f), folders)]
-    assert sum(won) == 1
-    assert_serves(server, "raced", folders[won.index(True)])
+def test_only_one_of_concurrent_loads_of_a_name_succeeds(server, adapter):
+    adapter_dirs = [adapter(name) for name in "abcd"]
+    responses = concurrently(lambda path: server.load("raced", path), adapter_dirs)
+    succeeded = [response.is_success for response in responses]
+    assert sum(succeeded) == 1
+    assert_serves(server, "raced", adapter_dirs[succeeded.index(True)])
 
 
 @pytest.mark.parametrize("change", ["weights", "alpha"])
-def test_an_update_in_place_reaches_a_cached_prompt(server, adapter, tmp_path, change):
-    folder = adapter()
-    assert server.load(change, folder).is_success
+def test_load_inplace_invalidates_the_prefix_cache(server, adapter, tmp_path, change):
+    adapter_dir = adapter()
+    assert server.load(change, adapter_dir).is_success
     before = server.generate(PROMPT, change)
-    adapter(seed=1) if change == "weights" else edit_config(folder, lora_alpha=24)
+    if change == "weights":
+        adapter(seed=1)
+    else:
+        edit_config(adapter_dir, lora_alpha=24)
     assert_same_output(server.generate(PROMPT, change), before)
-    assert server.load(change, folder, load_inplace=True).is_success
-    assert_serves(server, change, shutil.copytree(folder, tmp_path / "fresh"))
+    assert server.load(change, adapter_dir, load_inplace=True).is_success
+    assert_serves(server, change, shutil.copytree(adapter_dir, tmp_path / "fresh"))
     assert server.generate(PROMPT, change)["details"]["tokens"] != before["details"]["tokens"]
 
 
 def test_running_requests_finish_on_the_weights_they_began_with(server, adapter):
-    old, new = adapter("old"), adapter("new")
+    old = adapter("old")
+    new = adapter("new")
     assert server.load("live", old).is_success
     with server.stream(PROMPT, "live", max_new_tokens=3500) as events:
         assert server.load("live", new, load_inplace=True).is_success
@@ -78,157 +98,192 @@ def test_running_requests_finish_on_the_weights_they_began_with(server, adapter)
         assert server.unload("live").is_success
         assert server.adapter("live")["running"] == 1
         *_, last = events
-    assert (
-        last["generated_text"]
-        == server.generate(PROMPT, old, max_new_tokens=3500)["generated_text"]
-    )
+    expected = server.generate(PROMPT, old, max_new_tokens=3500)
+    assert last["generated_text"] == expected["generated_text"]
     assert not server.adapter("live")
 
 
 def test_a_failed_update_leaves_the_old_weights_serving(server, adapter):
-    folder = adapter()
-    assert server.load("sturdy", folder).is_success
+    adapter_dir = adapter()
+    assert server.load("sturdy", adapter_dir).is_success
     before = server.generate(PROMPT, "sturdy")
-    (folder / "adapter_model.safetensors").write_bytes(b"half written")
-    assert error(server.load("sturdy", folder, load_inplace=True)) == (400, "BadRequestError")
+    (adapter_dir / "adapter_model.safetensors").write_bytes(b"half written")
+    assert status_and_type(server.load("sturdy", adapter_dir, load_inplace=True)) == (
+        400,
+        "BadRequestError",
+    )
     assert_same_output(server.generate(PROMPT, "sturdy"), before)
     assert [entry["id"] for entry in server.status()["adapters"]].count("sturdy") == 1
 
 
-def test_each_version_is_read_once(server, hub, adapter):
+def test_each_loaded_version_is_downloaded_once(server, hub, adapter):
     for version in (1, 2):
-        id = hub.publish("acme/versions", adapter(seed=version))
-        assert server.load("versions", id, load_inplace=True).is_success
+        adapter_id = hub.publish("acme/versions", adapter(seed=version))
+        assert server.load("versions", adapter_id, load_inplace=True).is_success
         concurrently(lambda _: server.generate(PROMPT, "versions", max_new_tokens=100), range(4))
-        assert hub.downloads[id, "adapter_model.safetensors"] == version
+        assert hub.downloads[adapter_id, "adapter_model.safetensors"] == version
 
 
-def test_a_catalog_is_read_as_far_as_host_memory_has_room(launch, llama, adapter, tmp_path):
-    folders = {name: adapter(f"catalog/{name}") for name in "abcdefghijkl"}
-    (folders["b"] / "adapter_config.json").write_text("{")
+@pytest.mark.slow
+def test_a_catalog_is_preloaded_until_host_memory_is_full(launch, llama, adapter, tmp_path):
+    adapter_dirs = {name: adapter(f"catalog/{name}") for name in "abcdefghijkl"}
+    (adapter_dirs["b"] / "adapter_config.json").write_text("{")
     server = launch(
         llama, "--adapter-catalog", tmp_path / "catalog", "--adapter-host-memory", "260kB"
     )
-    assert server.names() == list(folders)
+    assert server.names() == list(adapter_dirs)
     assert "Adapter 'b' cannot be served: adapter_config.json" in server.log
     assert [server.adapter(name).get("state") for name in "acdl"] == ["host", "host", "host", None]
     assert server.status()["used_bytes"] == 0
     for name in "al":
-        assert_serves(server, name, folders[name])
+        assert_serves(server, name, adapter_dirs[name])
     assert server.try_generate(PROMPT, "b").status_code == 424
 
 
+@pytest.mark.slow
 def test_names_from_flags_and_a_catalog_file_work_together(launch, llama, hub, adapter, tmp_path):
     a, b, c = (adapter(name) for name in "abc")
     entries = {"beside": "a", "remote": hub.publish("acme/listed", b)}
     content = ("\ufeff" + json.dumps(entries, indent=1).replace("\n", "\r\n\r\n")).encode()
-    (catalog := tmp_path / "catalog.json").write_bytes(content)
+    catalog = tmp_path / "catalog.json"
+    catalog.write_bytes(content)
     vllm = json.dumps({"name": "json", "path": str(c), "base_model_name": "ignored"})
     server = launch(llama, "--adapter-catalog", catalog, "--lora-modules", f"flag={c}", vllm)
-    for name, folder in {"beside": a, "remote": b, "flag": c, "json": c}.items():
+    for name, adapter_dir in {"beside": a, "remote": b, "flag": c, "json": c}.items():
         assert server.adapter(name)["state"] == "host"
-        assert_serves(server, name, folder)
-    assert server.unload("beside").is_success and catalog.read_bytes() == content
+        assert_serves(server, name, adapter_dir)
+    assert server.unload("beside").is_success
+    assert catalog.read_bytes() == content
+
+
+class Replicas(NamedTuple):
+    first: Server
+    second: Server
+    registry: Path
 
 
 @pytest.fixture(scope="module")
 def replicas(start, llama, tmp_path_factory):
-    """Two on one registry, each with room for one adapter and no lower tier."""
+    """Two servers on one registry. Each has one adapter slot, and no host or disk cache."""
     registry = tmp_path_factory.mktemp("registry")
     flags = ("--max-active-adapters", 1, "--adapter-host-memory", 0, "--adapter-disk-cache", 0)
     first, second = concurrently(
         lambda _: start(llama, "--adapter-registry", registry, *flags), range(2)
     )
     with first, second:
-        yield first, second, lambda name: registry / f"{sha256(name.encode()).hexdigest()}.json"
+        yield Replicas(first, second, registry)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["weights", "template"])
-def test_a_name_changes_only_by_a_load(replicas, adapter, change):
-    (first, second, _), folder = replicas, adapter()
-    assert first.load(change, folder).is_success
+def test_a_name_does_not_follow_changed_files_until_it_is_reloaded(replicas, adapter, change):
+    first, second, _ = replicas
+    adapter_dir = adapter()
+    assert first.load(change, adapter_dir).is_success
     before = first.generate(PROMPT, change)
-    adapter(seed=1) if change == "weights" else (folder / "chat_template.jinja").write_text("new")
+    if change == "weights":
+        adapter(seed=1)
+    else:
+        (adapter_dir / "chat_template.jinja").write_text("new")
     assert_same_output(first.generate(PROMPT, change), before)
     first.generate(PROMPT, adapter("evictor"))
     for server in (first, second):
         assert "changed since it was loaded" in server.try_generate(PROMPT, change).json()["error"]
-    assert second.load(change, folder, load_inplace=True).is_success
-    assert_serves(first, change, folder)
+    assert second.load(change, adapter_dir, load_inplace=True).is_success
+    assert_serves(first, change, adapter_dir)
 
 
-def test_a_name_on_the_hub_keeps_its_commit(replicas, hub, adapter):
-    (first, second, _), old = replicas, adapter("old")
+@pytest.mark.slow
+def test_a_named_hub_adapter_stays_at_its_commit(replicas, hub, adapter):
+    first, second, _ = replicas
+    old = adapter("old")
     assert first.load("moving", hub.publish("acme/moving", old)).is_success
     hub.publish("acme/moving", adapter("new"))
     assert_serves(second, "moving", old)
 
 
-def test_a_record_without_a_hash_gets_that_of_its_first_read(replicas, adapter):
-    (first, second, file_of), folder = replicas, adapter()
-    record = {"format_version": 1, "name": "early", "path": str(folder), "version": 7}
-    file_of("early").write_text(json.dumps(record))
-    assert_serves(first, "early", folder)
-    # Registries keep this, so no release may compute it otherwise.
-    listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=folder)
-    stored = json.loads(file_of("early").read_text())
+@pytest.mark.slow
+def test_a_record_without_a_hash_gets_one_when_first_read(replicas, adapter):
+    first, second, registry = replicas
+    adapter_dir = adapter()
+    record = {"format_version": 1, "name": "early", "path": str(adapter_dir), "version": 7}
+    record_file(registry, "early").write_text(json.dumps(record))
+    assert_serves(first, "early", adapter_dir)
+    # Registries store this hash, so every release must compute it in this way.
+    listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=adapter_dir)
+    stored = json.loads(record_file(registry, "early").read_text())
     assert stored == record | {"sha256": sha256(listing).hexdigest()}
     adapter(seed=1)
     assert second.try_generate(PROMPT, "early").status_code == 424
 
 
-def test_a_hash_from_before_config_json_was_read_still_holds(replicas, adapter):
-    (first, _, file_of), folder = replicas, adapter()
-    (folder / "config.json").write_text("{}")
-    listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=folder)
-    record = {"format_version": 1, "name": "older", "path": str(folder), "version": 1}
-    file_of("older").write_text(json.dumps(record | {"sha256": sha256(listing).hexdigest()}))
-    assert_serves(first, "older", folder)
+@pytest.mark.slow
+def test_a_stored_hash_that_omits_config_json_is_accepted(replicas, adapter):
+    first, _, registry = replicas
+    adapter_dir = adapter()
+    (adapter_dir / "config.json").write_text("{}")
+    listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=adapter_dir)
+    record = {"format_version": 1, "name": "older", "path": str(adapter_dir), "version": 1}
+    record_file(registry, "older").write_text(
+        json.dumps(record | {"sha256": sha256(listing).hexdigest()})
+    )
+    assert_serves(first, "older", adapter_dir)
 
 
-def test_a_load_or_an_unload_replaces_a_damaged_record(replicas, adapter):
-    (first, second, file_of), folder = replicas, adapter()
-    file_of("damaged").write_text("")
+@pytest.mark.slow
+def test_a_load_or_an_unload_replaces_a_corrupt_record(replicas, adapter):
+    first, second, registry = replicas
+    adapter_dir = adapter()
+    record_file(registry, "damaged").write_text("")
     assert "restore that file" in first.try_generate(PROMPT, "damaged").json()["error"]
-    assert first.load("damaged", folder).is_success
-    assert_serves(second, "damaged", folder)
-    file_of("damaged").write_text('{"format_version": 1, "na')
+    assert first.load("damaged", adapter_dir).is_success
+    assert_serves(second, "damaged", adapter_dir)
+    record_file(registry, "damaged").write_text('{"format_version": 1, "na')
     assert second.unload("damaged").is_success
     assert "No adapter found" in first.try_generate(PROMPT, "damaged").json()["error"]
 
 
-def test_of_two_replicas_that_load_one_name_one_is_refused(replicas, adapter):
-    folder = adapter()
-    for name in (f"both-{number}" for number in range(40)):
-        replies = concurrently(lambda server, name=name: server.load(name, folder), replicas[:2])
-        assert sorted(reply.status_code for reply in replies) == [200, 400]
+@pytest.mark.slow
+def test_only_one_of_two_replicas_that_load_a_name_succeeds(replicas, adapter):
+    adapter_dir = adapter()
+    servers = [replicas.first, replicas.second]
+    for number in range(40):
+        name = f"both-{number}"
+        responses = concurrently(lambda server, name=name: server.load(name, adapter_dir), servers)
+        assert sorted(response.status_code for response in responses) == [200, 400]
 
 
-def test_a_registry_reaches_replicas_and_outlives_restarts(launch, llama, adapter, tmp_path):
-    old, new = adapter("old"), adapter("new")
+@pytest.mark.slow
+def test_a_registry_is_shared_by_replicas_and_survives_a_restart(launch, llama, adapter, tmp_path):
+    old = adapter("old")
+    new = adapter("new")
     flags = ("--adapter-registry", tmp_path / "registry", "--lora-modules", f"at-start={old}")
     first, second = concurrently(lambda _: launch(llama, *flags), range(2))
     assert first.load("../odd name", old).is_success
     assert_serves(second, "../odd name", old)
-    assert error(second.load("../odd name", new)) == (400, "InvalidUserInput")
+    assert status_and_type(second.load("../odd name", new)) == (400, "InvalidUserInput")
     assert second.load("../odd name", new, load_inplace=True).is_success
     assert_serves(first, "../odd name", new)
 
     assert first.unload("at-start").is_success
-    wait_until(lambda: not second.adapter("at-start"), "the other replica frees it unasked")
+    wait_until(lambda: not second.adapter("at-start"), "the other replica unloads it too")
     first.stop()
     restarted = launch(llama, *flags)
     assert restarted.names() == second.names() == ["../odd name"]
     assert_serves(restarted, "../odd name", new)
 
 
-def test_a_kill_loses_no_acknowledged_load(launch, llama, adapter, tmp_path):
-    flags, folder, acknowledged = ("--adapter-registry", tmp_path / "registry"), adapter(), []
-    server, numbers = launch(llama, *flags), count()
+@pytest.mark.slow
+def test_sigkill_loses_no_acknowledged_load(launch, llama, adapter, tmp_path):
+    flags = ("--adapter-registry", tmp_path / "registry")
+    adapter_dir = adapter()
+    acknowledged = []
+    server = launch(llama, *flags)
+    numbers = count()
 
     def keep_loading():
         with suppress(httpx.TransportError):
-            while server.load(name := f"name-{next(numbers)}", folder).is_success:
+            while server.load(name := f"name-{next(numbers)}", adapter_dir).is_success:
                 acknowledged.append(name)
 
     with ThreadPoolExecutor() as pool:
@@ -238,37 +293,38 @@ def test_a_kill_loses_no_acknowledged_load(launch, llama, adapter, tmp_path):
         server.stop(signal.SIGKILL)
     (tmp_path / "registry" / ".tmpCutOff").write_text('{"format_version": 1, "na')
     restarted = launch(llama, *flags)
-    assert set(acknowledged) <= set(restarted.names()) and "WARN" not in restarted.log
+    assert set(acknowledged) <= set(restarted.names())
+    assert "WARN" not in restarted.log
 
 
-def test_registry_files_of_format_1_are_read_and_later_ones_named(
+def test_a_registry_of_format_1_is_read_and_an_unknown_format_is_rejected(
     launch, llama, hub, adapter, tmp_path
 ):
-    """The first release wrote that directory."""
+    """The first release wrote the fixture."""
     registry = shutil.copytree(
         Path(__file__).parent / "data/registry-format-1", tmp_path / "registry"
     )
-    folder, second = adapter("first"), adapter("second")
+    adapter_dir = adapter("first")
+    second = adapter("second")
     hub.publish("acme/registered", second)
-    flags = ("--adapter-registry", registry, "--lora-modules", f"unloaded={folder}")
+    flags = ("--adapter-registry", registry, "--lora-modules", f"unloaded={adapter_dir}")
     server = launch(llama, *flags, cwd=tmp_path)
-    expected = {"acme/légal chat": second, "remote": second, "sql": folder, "sql@2": second}
+    expected = {"acme/légal chat": second, "remote": second, "sql": adapter_dir, "sql@2": second}
     assert server.names() == list(expected)
     for name, source in expected.items():
         assert_serves(server, name, source)
-    assert {json.loads(path.read_text())["format_version"] for path in registry.glob("*.json")} == {
-        1
-    }
-    # An upload can take over a name, and changes the meaning of no other.
-    assert all(server.upload("sql", folder).is_success for _ in range(2))
+    records = [json.loads(path.read_text()) for path in registry.glob("*.json")]
+    assert {record["format_version"] for record in records} == {1}
+    # An upload can take over "sql", and "sql@2" still means the adapter loaded under that name.
+    assert all(server.upload("sql", adapter_dir).is_success for _ in range(2))
     assert_serves(server, "sql@2", second)
 
-    path = registry / f"{sha256(b'remote').hexdigest()}.json"
+    path = record_file(registry, "remote")
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
     assert "format version 3" in server.try_generate(PROMPT, "remote").json()["error"]
 
     shutil.rmtree(registry)
-    assert server.load("unstored", folder).status_code == 503
+    assert server.load("unstored", adapter_dir).status_code == 503
     assert server.try_generate(PROMPT, "unstored").status_code == 424
 
 
@@ -280,24 +336,25 @@ def test_the_commands_manage_a_server(server, adapter, tmp_path):
     adapter("relative", r=6)
     assert run("load", name, "relative").returncode == 0
     refused = run("load", name, "relative")
-    assert refused.returncode == 1 and "already been loaded" in refused.stderr
+    assert refused.returncode == 1
+    assert "already been loaded" in refused.stderr
     assert run("load", name, "relative", "--replace").returncode == 0
     [row] = [line.split() for line in run("list").stdout.splitlines() if name in line]
     assert row[:2] == ["host", "6"]
     assert run("unload", name).returncode == 0
-    assert name not in [
-        entry["id"] for entry in json.loads(run("list", "--json").stdout)["adapters"]
-    ]
+    listed = json.loads(run("list", "--json").stdout)["adapters"]
+    assert name not in [entry["id"] for entry in listed]
 
 
-def test_check_agrees_with_the_server(server, llama, adapter):
-    folder = adapter(use_dora=True)
-    server.generate(PROMPT, folder)
-    entry, result = (
-        server.adapter(folder),
-        lorabay("adapters", "check", folder, "--model-id", llama),
-    )
-    assert f" {entry['bytes']} bytes" in result.stdout and entry["digest"] in result.stdout
-    (folder / "tokenizer.json").write_text("{}")
-    result = lorabay("adapters", "check", folder, "--model-id", llama)
-    assert result.returncode == 1 and "tokenizer.json is malformed" in result.stderr
+@pytest.mark.slow
+def test_adapters_check_reports_the_size_and_digest_that_the_server_does(server, llama, adapter):
+    adapter_dir = adapter(use_dora=True)
+    server.generate(PROMPT, adapter_dir)
+    entry = server.adapter(adapter_dir)
+    result = lorabay("adapters", "check", adapter_dir, "--model-id", llama)
+    assert f" {entry['bytes']} bytes" in result.stdout
+    assert entry["digest"] in result.stdout
+    (adapter_dir / "tokenizer.json").write_text("{}")
+    result = lorabay("adapters", "check", adapter_dir, "--model-id", llama)
+    assert result.returncode == 1
+    assert "tokenizer.json is malformed" in result.stderr

@@ -1,4 +1,4 @@
-"""The limits on waiting, each just below and far above."""
+"""Tests the limits on queued requests, downloads and waiting time under overload."""
 
 import signal
 import socket
@@ -10,132 +10,159 @@ import pytest
 
 from harness.server import LORABAY, concurrently, wait_until
 
+pytestmark = pytest.mark.slow
+
 PROMPT = "the lazy dog"
-IN_ALL, PER_ADAPTER, DOWNLOADS = 12, 5, 3
-FLOOD = 300
+MAX_REQUESTS = 12
+MAX_QUEUED = 5
+MAX_DOWNLOADS = 3
+FLOOD_SIZE = 300
 
 
 @pytest.fixture(scope="module")
-def narrow(start, llama):
-    flags = ("--max-concurrent-requests", IN_ALL, "--max-queued-per-adapter", PER_ADAPTER)
-    patient = ("--shard-timeout-s", 300)
-    with start(llama, *flags, "--max-concurrent-downloads", DOWNLOADS, *patient) as server:
+def limited(start, llama):
+    flags = ("--max-concurrent-requests", MAX_REQUESTS, "--max-queued-per-adapter", MAX_QUEUED)
+    timeout = ("--shard-timeout-s", 300)
+    with start(llama, *flags, "--max-concurrent-downloads", MAX_DOWNLOADS, *timeout) as server:
         server.cap_memory_and_time()
         yield server
 
 
-def held(server):
+def num_open_requests(server):
     return sum(server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting"))
 
 
 @contextmanager
-def stalled(server):
-    """Yields a way to add requests that wait. They must all succeed once the shard goes on."""
-    shard, replies = server.shard(), []
+def suspended_shard(server):
+    """Suspends the shard, and yields a function that submits one request per adapter.
 
-    def add(*adapters):
+    All of those requests must succeed once the shard resumes.
+    """
+    shard = server.shard()
+    futures = []
+
+    def submit(*adapters):
         for adapter in adapters:
-            replies.append(pool.submit(server.generate, PROMPT, adapter))
-            wait_until(lambda: replies[-1].done() or held(server) == len(replies), "it is taken in")
+            futures.append(pool.submit(server.generate, PROMPT, adapter))
+            wait_until(
+                lambda: futures[-1].done() or num_open_requests(server) == len(futures),
+                "it is queued",
+            )
 
-    with ThreadPoolExecutor(IN_ALL) as pool:
+    with ThreadPoolExecutor(MAX_REQUESTS) as pool:
         shard.send_signal(signal.SIGSTOP)
         try:
-            yield add
+            yield submit
         finally:
             shard.send_signal(signal.SIGCONT)
-    assert all(reply.result()["details"]["generated_tokens"] == 8 for reply in replies)
+    assert all(future.result()["details"]["generated_tokens"] == 8 for future in futures)
 
 
-def assert_flood_is_refused(server, flag, adapter_of):
-    """The shard stands still, so no refusal can have waited for it."""
+def assert_flood_gets_429(server, flag, adapter_of):
+    """Floods a server whose shard is suspended, so the router alone must reject the requests."""
     router = psutil.Process(server.process.pid)
     before = router.memory_info().rss
-    flood = concurrently(lambda n: server.try_generate(PROMPT, adapter_of(n)), range(FLOOD), 4)
+    flood = concurrently(lambda n: server.try_generate(PROMPT, adapter_of(n)), range(FLOOD_SIZE), 4)
     assert all(response.status_code == 429 and flag in response.text for response in flood)
     assert all(response.headers["Retry-After"] == "1" for response in flood)
     assert router.memory_info().rss < before + 16 * 2**20
 
 
-def test_a_full_queue_refuses_only_its_own_requests(narrow, adapter):
-    resident, new = adapter("resident"), adapter("new")
-    narrow.generate(PROMPT, resident)
+def test_a_full_adapter_queue_rejects_only_that_adapters_requests(limited, adapter):
+    resident = adapter("resident")
+    new = adapter("new")
+    limited.generate(PROMPT, resident)
     for full, other in ((resident, None), (new, resident)):
-        with stalled(narrow) as add:
-            # The first takes the one step that can be sent.
-            add(None, *[full] * PER_ADAPTER)
-            assert_flood_is_refused(narrow, "--max-queued-per-adapter", lambda _, id=full: id)
-            add(other)
+        with suspended_shard(limited) as submit:
+            # The first request fills the only step in flight, so the others stay queued.
+            submit(None, *[full] * MAX_QUEUED)
+            assert_flood_gets_429(
+                limited, "--max-queued-per-adapter", lambda _, adapter_id=full: adapter_id
+            )
+            submit(other)
 
 
-def test_all_queues_together_are_bounded(narrow, adapter):
+def test_max_concurrent_requests_bounds_all_queues_together(limited, adapter):
     adapters = [None, adapter("a"), adapter("b")]
-    with stalled(narrow) as add:
-        add(*adapters * (IN_ALL // 3))
-        assert_flood_is_refused(narrow, "--max-concurrent-requests", lambda n: adapters[n % 3])
+    with suspended_shard(limited) as submit:
+        submit(*adapters * (MAX_REQUESTS // 3))
+        assert_flood_gets_429(limited, "--max-concurrent-requests", lambda n: adapters[n % 3])
 
 
-def test_one_request_of_many_prompts_leaves_places_for_others(narrow, adapter):
+def test_one_request_with_many_prompts_leaves_slots_for_others(limited, adapter):
     flooded = adapter()
-    narrow.generate(PROMPT, flooded)
+    limited.generate(PROMPT, flooded)
     with ThreadPoolExecutor() as pool:
-        narrow.shard().send_signal(signal.SIGSTOP)
+        limited.shard().send_signal(signal.SIGSTOP)
         try:
-            flood = pool.submit(narrow.complete, [PROMPT] * IN_ALL, flooded)
-            wait_until(lambda: held(narrow) == IN_ALL, "it has every place")
-            other = pool.submit(narrow.generate, PROMPT)
-            wait_until(lambda: other.done() or held(narrow) > IN_ALL, "the other is taken in")
+            flood = pool.submit(limited.complete, [PROMPT] * MAX_REQUESTS, flooded)
+            wait_until(lambda: num_open_requests(limited) == MAX_REQUESTS, "it has every slot")
+            other = pool.submit(limited.generate, PROMPT)
+            wait_until(
+                lambda: other.done() or num_open_requests(limited) > MAX_REQUESTS,
+                "the other is queued",
+            )
         finally:
-            narrow.shard().send_signal(signal.SIGCONT)
-    assert len(flood.result()["choices"]) == IN_ALL and other.result()
+            limited.shard().send_signal(signal.SIGCONT)
+    assert len(flood.result()["choices"]) == MAX_REQUESTS
+    assert other.result()
 
 
-def test_downloads_are_bounded(narrow, adapter, hub):
-    folder = adapter()
-    ids = [hub.publish(f"acme/overload-{index}", folder) for index in range(DOWNLOADS + 1)]
-    with stalled(narrow) as add:
-        add(*ids[:DOWNLOADS])
+def test_concurrent_downloads_are_bounded(limited, adapter, hub):
+    adapter_dir = adapter()
+    ids = [hub.publish(f"acme/overload-{index}", adapter_dir) for index in range(MAX_DOWNLOADS + 1)]
+    with suspended_shard(limited) as submit:
+        submit(*ids[:MAX_DOWNLOADS])
         flag = "--max-concurrent-downloads"
-        assert_flood_is_refused(narrow, flag, lambda n: f"acme/overload-{DOWNLOADS + n}")
-        add(ids[0], None)
-    narrow.generate(PROMPT, ids[-1])
+        assert_flood_gets_429(limited, flag, lambda n: f"acme/overload-{MAX_DOWNLOADS + n}")
+        submit(ids[0], None)
+    limited.generate(PROMPT, ids[-1])
 
 
-def test_time_in_the_queue_is_bounded_but_time_to_run_is_not(launch, llama):
+def test_the_queue_timeout_does_not_apply_to_running_requests(launch, llama):
     server = launch(llama, "--queue-timeout-s", 1, "--shard-timeout-s", 300)
-    with stalled(server) as add:
-        add(None)
+    with suspended_shard(server) as submit:
+        submit(None)
         for response in concurrently(lambda _: server.try_generate(PROMPT), range(50)):
-            assert response.status_code == 429 and "--queue-timeout-s" in response.text
+            assert response.status_code == 429
+            assert "--queue-timeout-s" in response.text
         assert server.metric("vllm:num_requests_waiting") == 0
 
 
-def test_a_download_that_does_not_end_fails_alone(launch, llama, hub, adapter):
-    server = launch(llama, "--download-timeout-s", 5)
-    release = hub.hold(id := hub.publish("acme/endless", adapter()))
+@pytest.fixture(scope="module")
+def constrained(start, llama):
+    """A server with a short download timeout, started with a soft limit of 64 open files."""
+    command = ["prlimit", "--nofile=64:", *LORABAY]
+    with start(llama, "--download-timeout-s", 5, command=command) as server:
+        yield server
+
+
+def test_a_hung_download_times_out_without_a_shard_restart(constrained, hub, adapter):
+    adapter_id = hub.publish("acme/endless", adapter())
+    release = hub.hold(adapter_id)
     try:
-        response = server.try_generate(PROMPT, id)
+        response = constrained.try_generate(PROMPT, adapter_id)
     finally:
         release.set()
-    assert response.status_code == 424 and "--download-timeout-s" in response.text
-    wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
-    assert len(server.status()["adapters"]) == 1
-    assert server.metric("lorabay_shard_restarts_total") == 0
+    assert response.status_code == 424
+    assert "--download-timeout-s" in response.text
+    wait_until(lambda: constrained.try_generate(PROMPT, adapter_id).is_success, "a retry succeeds")
+    assert len(constrained.status()["adapters"]) == 1
+    assert constrained.metric("lorabay_shard_restarts_total") == 0
 
 
-def test_the_usual_limit_on_open_files_does_not_limit_connections(launch, llama):
-    server = launch(llama, command=["prlimit", "--nofile=64:", *LORABAY])
-    address = server.http.base_url.host, server.http.base_url.port
-    with ExitStack() as idle:
+def test_the_soft_limit_on_open_files_does_not_limit_connections(constrained):
+    url = constrained.http.base_url
+    with ExitStack() as idle_connections:
         for _ in range(200):
-            idle.enter_context(socket.create_connection(address))
-        assert server.generate(PROMPT)
+            idle_connections.enter_context(socket.create_connection((url.host, url.port)))
+        assert constrained.generate(PROMPT)
 
 
-def test_health_fails_while_a_shard_is_paused_and_comes_back_without_a_restart(narrow):
-    with stalled(narrow) as add:
-        add(None)
-        wait_until(lambda: not narrow.is_healthy(), "/health fails")
-    wait_until(narrow.is_healthy, "it is back")
-    assert narrow.metric("lorabay_shard_restarts_total") == 0
-    assert "/health fails: a shard is silent" in narrow.log
+def test_health_fails_while_a_shard_is_suspended_and_recovers_without_a_restart(limited):
+    with suspended_shard(limited) as submit:
+        submit(None)
+        wait_until(lambda: not limited.is_healthy(), "/health fails")
+    wait_until(limited.is_healthy, "it is back")
+    assert limited.metric("lorabay_shard_restarts_total") == 0
+    assert "/health fails: a shard is silent" in limited.log

@@ -1,4 +1,4 @@
-"""Turns, cancellation and preemption, with real processes."""
+"""Tests fairness between adapters, cancellation and preemption on a real server."""
 
 import json
 import socket
@@ -13,12 +13,12 @@ from harness.reference import TOLERANCE, assert_same_output, difference, load_pe
 from harness.server import concurrently, wait_until
 
 PROMPT = "seven wizards pack boxes"
-ENDLESS = 8000
+MANY_TOKENS = 8000
 
 
 @pytest.fixture(scope="module")
 def one_slot(start, llama):
-    """The pool has room for one adapter of rank 8."""
+    """A server whose adapter pool fits one adapter of rank 8."""
     flags = ("--device-memory", "100MB", "--adapter-memory-fraction", 0.001)
     with start(llama, *flags, "--adapter-cycle-time-s", 0.2, "--max-total-tokens", 8192) as server:
         yield server
@@ -28,8 +28,8 @@ def is_idle(server):
     return not any(entry["queued"] or entry["running"] for entry in server.status()["adapters"])
 
 
-def abandoned(server, adapter, inputs=PROMPT):
-    """A connection with an endless request on it. Closing it is a client that leaves."""
+def open_request(server, adapter, inputs=PROMPT):
+    """Returns a socket with a very long request on it. Closing it disconnects the client."""
     parameters = {"adapter_id": str(adapter), "ignore_eos_token": True}
     body = json.dumps({"inputs": inputs, "parameters": parameters})
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
@@ -38,8 +38,10 @@ def abandoned(server, adapter, inputs=PROMPT):
     return connection
 
 
-def test_a_second_adapter_gets_its_turn_while_the_first_is_kept_busy(one_slot, adapter):
-    busy, waiter, done = adapter("busy"), adapter("waiter"), threading.Event()
+def test_a_busy_adapter_does_not_starve_a_waiting_one(one_slot, adapter):
+    busy = adapter("busy")
+    waiter = adapter("waiter")
+    done = threading.Event()
 
     def keep_busy(length):
         while not done.is_set():
@@ -56,38 +58,46 @@ def test_a_second_adapter_gets_its_turn_while_the_first_is_kept_busy(one_slot, a
     assert [client.result() for client in clients] == [None] * 4
 
 
-def test_a_waiting_adapter_does_not_hold_up_the_base_model(one_slot, adapter):
-    running, waiting = adapter("running"), adapter("waiting")
-    with one_slot.stream(PROMPT, running, max_new_tokens=ENDLESS), abandoned(one_slot, waiting):
+def test_a_waiting_adapter_does_not_block_the_base_model(one_slot, adapter):
+    running = adapter("running")
+    waiting = adapter("waiting")
+    with (
+        one_slot.stream(PROMPT, running, max_new_tokens=MANY_TOKENS),
+        open_request(one_slot, waiting),
+    ):
         wait_until(lambda: one_slot.adapter(waiting).get("state") == "host", "it waits")
         one_slot.generate(PROMPT)
         assert (one_slot.adapter(running)["running"], one_slot.adapter(waiting)["queued"]) == (1, 1)
 
 
-def test_a_client_that_leaves_releases_its_adapter_at_any_stage(one_slot, adapter, hub):
-    first, second = adapter("first"), adapter("second")
-    release = hub.hold(remote := hub.publish("acme/abandoned", first))
+def test_a_disconnect_releases_the_adapter_at_any_stage(one_slot, adapter, hub):
+    first = adapter("first")
+    second = adapter("second")
+    remote = hub.publish("acme/abandoned", first)
+    release = hub.hold(remote)
 
-    def leave_when(id, key, inputs=PROMPT):
-        with abandoned(one_slot, id, inputs):
-            wait_until(lambda: one_slot.adapter(id).get(key), f"it is {key}")
-        wait_until(lambda: not one_slot.adapter(id).get(key), "it is released")
+    def disconnect_when(adapter_id, key, inputs=PROMPT):
+        with open_request(one_slot, adapter_id, inputs):
+            wait_until(lambda: one_slot.adapter(adapter_id).get(key), f"it is {key}")
+        wait_until(lambda: not one_slot.adapter(adapter_id).get(key), "it is released")
 
-    leave_when(remote, "queued")  # while downloading
+    disconnect_when(remote, "queued")  # During the download.
     release.set()
-    with one_slot.stream(PROMPT, second, max_new_tokens=ENDLESS):
-        leave_when(first, "queued")
-    leave_when(first, "running", inputs="~" * 6000)  # in its prompt
-    leave_when(first, "running")
+    with one_slot.stream(PROMPT, second, max_new_tokens=MANY_TOKENS):
+        disconnect_when(first, "queued")
+    disconnect_when(first, "running", inputs="~" * 6000)  # During prefill.
+    disconnect_when(first, "running")
     one_slot.generate(PROMPT, second)
     assert is_idle(one_slot)
 
 
 def test_a_slow_download_stalls_neither_streams_nor_other_loads(server, adapter, hub):
-    running, third = adapter("running"), adapter("third")
-    release = hub.hold(slow := hub.publish("acme/slow", adapter("slow")))
+    running = adapter("running")
+    third = adapter("third")
+    slow = hub.publish("acme/slow", adapter("slow"))
+    release = hub.hold(slow)
     with ThreadPoolExecutor() as pool:
-        held = pool.submit(server.generate, PROMPT, slow)
+        download = pool.submit(server.generate, PROMPT, slow)
         try:
             wait_until(lambda: hub.downloads[slow, "adapter_model.safetensors"], "it downloads")
             with server.stream(PROMPT, running, max_new_tokens=200) as events:
@@ -96,41 +106,48 @@ def test_a_slow_download_stalls_neither_streams_nor_other_loads(server, adapter,
             assert server.adapter(slow)["state"] == "downloading"
         finally:
             release.set()
-    assert held.result()["details"]["generated_tokens"] == 8
+    assert download.result()["details"]["generated_tokens"] == 8
 
 
 def test_a_reused_slot_keeps_nothing_of_its_last_adapter(one_slot, llama, adapter):
     one_slot.generate(PROMPT, adapter("everything"))
     small = adapter("small", r=40, target_modules=["q_proj"])
-    reply = one_slot.generate(PROMPT, small, decoder_input_details=True)
+    response = one_slot.generate(PROMPT, small, decoder_input_details=True)
     assert one_slot.status()["used_bytes"] == one_slot.adapter(small)["bytes"]
-    assert difference(reply, load_peft(llama, small)) < TOLERANCE
+    assert difference(response, load_peft(llama, small)) < TOLERANCE
 
 
-def test_every_request_equals_its_solo_run_under_pressure(launch, server, llama, adapter):
-    """Two slots for eight adapters, chunked prompts, and a KV cache that forces preemption."""
+@pytest.mark.slow
+def test_every_request_equals_its_solo_run_under_memory_pressure(launch, server, llama, adapter):
+    """Uses two slots for eight adapters, chunked prefill, and a KV cache that forces preemption."""
     flags = ("--max-active-adapters", 2, "--adapter-cycle-time-s", 0.05)
-    tight = launch(llama, *flags, "--max-batch-total-tokens", 448, "--max-batch-prefill-tokens", 32)
+    constrained = launch(
+        llama, *flags, "--max-batch-total-tokens", 448, "--max-batch-prefill-tokens", 32
+    )
     ranks = [1, 5, 8, 24, 3, 16, 7, 64]
     adapters = [None, *(adapter(f"rank-{rank}", r=rank) for rank in ranks)]
 
     def run(target, case):
-        inputs, id = "the lazy dog " * (1 + case % 5 * 7), adapters[case % 9]
+        inputs = "the lazy dog " * (1 + case % 5 * 7)
+        adapter_id = adapters[case % 9]
         settings = {"do_sample": case % 2 == 0, "seed": case, "max_new_tokens": 10 + case % 4 * 30}
-        return target.generate(inputs, id, **settings)
+        return target.generate(inputs, adapter_id, **settings)
 
-    alone = [run(server, case) for case in range(45)]
-    for index, reply in enumerate(concurrently(lambda i: run(tight, i % 45), range(500), 24)):
-        assert_same_output(reply, alone[index % 45])
-    assert is_idle(tight) and tight.http.get("/health").status_code == 200
+    solo_runs = [run(server, case) for case in range(45)]
+    responses = concurrently(lambda index: run(constrained, index % 45), range(500), at_once=24)
+    for index, response in enumerate(responses):
+        assert_same_output(response, solo_runs[index % 45])
+    assert is_idle(constrained)
+    assert constrained.http.get("/health").status_code == 200
 
 
-def test_two_steps_in_flight_give_the_tokens_of_one(launch, server, llama, adapter, tmp_path):
-    """With chunked prompts, preemption, and rows that end while their next step is under way."""
+@pytest.mark.slow
+def test_overlapped_steps_give_the_same_tokens(launch, server, llama, adapter, tmp_path):
+    """Covers chunked prefill, preemption, and requests that finish during their next step."""
     faults = Faults(tmp_path)
     flags = ("--max-batch-total-tokens", 448, "--max-batch-prefill-tokens", 32)
     env = faults.environment | {"LORABAY_STEPS_IN_FLIGHT": "2"}
-    eager = launch(llama, *flags, "--max-active-adapters", 2, env=env)
+    overlapped = launch(llama, *flags, "--max-active-adapters", 2, env=env)
     adapters = [None, adapter("a"), adapter("b", r=3), adapter("c", r=20)]
     variants = [
         {},
@@ -143,38 +160,45 @@ def test_two_steps_in_flight_give_the_tokens_of_one(launch, server, llama, adapt
     ]
 
     def run(target, case):
-        prompt, id = "the lazy dog " * (1 + case % 5 * 7), adapters[case % 4]
-        with target.stream(prompt, id, max_new_tokens=200) as cancelled:
+        prompt = "the lazy dog " * (1 + case % 5 * 7)
+        adapter_id = adapters[case % 4]
+        with target.stream(prompt, adapter_id, max_new_tokens=200) as cancelled:
             next(cancelled)
         body = {"seed": case, "max_tokens": 100, "logprobs": 0} | variants[case % 7]
-        return target.complete(prompt, id, **body)["choices"]
+        return target.complete(prompt, adapter_id, **body)["choices"]
 
-    alone = [run(server, case) for case in range(28)]
-    together = concurrently(lambda case: run(eager, case), range(28), 12)
-    for ours, theirs in zip(chain(*together), chain(*alone), strict=True):
-        scores = [choice["logprobs"].pop("token_logprobs")[1:] for choice in (ours, theirs)]
-        assert scores[0] == pytest.approx(scores[1], abs=TOLERANCE)
-        assert (ours["text"], ours["finish_reason"]) == (theirs["text"], theirs["finish_reason"])
-    assert {choice["finish_reason"] for choice in chain(*alone)} == {"stop", "length"}
-    wait_until(lambda: eager.metric("vllm:kv_cache_usage_perc") == 0, "every block is back")
-    assert faults.steps_overlapped and eager.metric("lorabay_shard_restarts_total") == 0
+    solo_runs = [run(server, case) for case in range(28)]
+    batched = concurrently(lambda case: run(overlapped, case), range(28), at_once=12)
+    for choice, solo in zip(chain(*batched), chain(*solo_runs), strict=True):
+        logprobs = choice["logprobs"]["token_logprobs"][1:]
+        assert logprobs == pytest.approx(solo["logprobs"]["token_logprobs"][1:], abs=TOLERANCE)
+        assert choice["text"] == solo["text"]
+        assert choice["finish_reason"] == solo["finish_reason"]
+    assert {choice["finish_reason"] for choice in chain(*solo_runs)} == {"stop", "length"}
+    wait_until(lambda: overlapped.metric("vllm:kv_cache_usage_perc") == 0, "every block is free")
+    assert faults.steps_overlapped
+    assert overlapped.metric("lorabay_shard_restarts_total") == 0
 
 
-def test_a_request_overtakes_a_flood_that_has_every_row(launch, server, llama, adapter):
-    flooded, other = adapter("flooded"), adapter("other")
-    narrow = launch(llama, "--max-batch-prefill-tokens", 8)
-    narrow.generate(PROMPT, other)
+@pytest.mark.slow
+def test_a_request_overtakes_another_adapters_sequences_that_fill_the_batch(
+    launch, server, llama, adapter
+):
+    flooded = adapter("flooded")
+    other = adapter("other")
+    small_batch = launch(llama, "--max-batch-prefill-tokens", 8)
+    small_batch.generate(PROMPT, other)
     flood = {"n": 12, "temperature": 1, "seed": 1, "max_tokens": 600, "ignore_eos": True}
     with ThreadPoolExecutor() as pool:
-        reply = pool.submit(narrow.complete, PROMPT, flooded, **flood)
-        wait_until(lambda: narrow.adapter(flooded).get("running") == 8, "every row is taken")
-        late = narrow.generate(PROMPT * 10, other)
-        assert narrow.adapter(flooded)["queued"] == 4
+        response = pool.submit(small_batch.complete, PROMPT, flooded, **flood)
+        wait_until(lambda: small_batch.adapter(flooded).get("running") == 8, "the batch is full")
+        late = small_batch.generate(PROMPT * 10, other)
+        assert small_batch.adapter(flooded)["queued"] == 4
     assert_same_output(late, server.generate(PROMPT * 10, other))
-    assert reply.result()["choices"] == server.complete(PROMPT, flooded, **flood)["choices"]
+    assert response.result()["choices"] == server.complete(PROMPT, flooded, **flood)["choices"]
 
 
-def test_only_requests_with_one_salt_share_a_prefix(server):
+def test_only_requests_with_the_same_cache_salt_share_a_prefix(server):
     def cached(salt):
         usage = server.complete([7] * 130, max_tokens=1, cache_salt=salt)["usage"]
         return usage["prompt_tokens_details"]["cached_tokens"]
@@ -182,11 +206,11 @@ def test_only_requests_with_one_salt_share_a_prefix(server):
     assert [cached(salt) for salt in ("a", "b", "a", None)] == [0, 0, 128, 0]
 
 
-def test_unloading_after_many_samples_freezes_nothing(one_slot, adapter):
+def test_unloading_after_parallel_sampling_does_not_hang_the_server(one_slot, adapter):
     assert one_slot.load("sampled", adapter()).is_success
     settings = {"n": 16, "temperature": 1, "max_tokens": 20}
-    replies = concurrently(lambda _: one_slot.complete(PROMPT, "sampled", **settings), range(3))
-    assert [len(reply["choices"]) for reply in replies] == [16] * 3
+    responses = concurrently(lambda _: one_slot.complete(PROMPT, "sampled", **settings), range(3))
+    assert [len(response["choices"]) for response in responses] == [16] * 3
     assert one_slot.unload("sampled").is_success
     assert one_slot.generate(PROMPT)["details"]["generated_tokens"] == 8
     wait_until(lambda: not one_slot.adapter("sampled"), "it has left every tier")

@@ -1,4 +1,4 @@
-"""Mixed traffic, churn and killed shards. `make soak` runs it for 20 minutes."""
+"""Runs mixed traffic while adapters change and shards are killed. `make soak` runs 20 minutes."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from statistics import median
 
 import httpx
 import psutil
+import pytest
 import torch
 
 from harness.adapters import edit_tensors, make_adapter
@@ -20,7 +21,9 @@ from harness.server import route, wait_until
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 24))
 SECONDS_BETWEEN_KILLS = 120
-ADAPTERS, CLIENTS, SAMPLES = 200, 12, 500
+ADAPTERS = 200
+CLIENTS = 12
+SAMPLES = 500
 MIB = 2**20
 # Pool, host and disk hold about 6, 20 and 40 of the adapters, and the KV cache half of the clients.
 FLAGS = (
@@ -29,37 +32,47 @@ FLAGS = (
     *("--adapter-cycle-time-s", 0.1, "--max-batch-prefill-tokens", 64),
     *("--max-batch-total-tokens", 768, "--max-total-tokens", 512),
 )
-TENANTS = ("first", "second")  # which are also their keys
+TENANTS = ("first", "second")  # Each name is also the tenant's key.
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 50}
 
 
 def is_churned(index):
-    """Such a name is unloaded now and then, and swaps its own weights for its neighbour's."""
+    """Returns whether this name is sometimes unloaded, or reloaded with its neighbour's weights."""
     return index % 4 == 3
 
 
 def make_adapters(llama, root):
-    forms = [{"r": 2}, {"r": 8}, {"r": 5, "use_dora": True}, {"r": 24}, {"r": 8}]
-    templates = [make_adapter(llama, root / f"form-{n}", **form) for n, form in enumerate(forms)]
-    folders = [shutil.copytree(templates[n % 5], root / str(n)) for n in range(ADAPTERS)]
-    for folder in folders:
-        with edit_tensors(folder) as tensors:
-            tensors |= {k: torch.randn_like(t) * 0.1 for k, t in tensors.items() if "lora_B" in k}
-    return folders
+    configs = [{"r": 2}, {"r": 8}, {"r": 5, "use_dora": True}, {"r": 24}, {"r": 8}]
+    templates = [
+        make_adapter(llama, root / f"template-{n}", **config) for n, config in enumerate(configs)
+    ]
+    adapter_dirs = [shutil.copytree(templates[n % 5], root / str(n)) for n in range(ADAPTERS)]
+    for adapter_dir in adapter_dirs:
+        with edit_tensors(adapter_dir) as tensors:
+            tensors |= {
+                key: torch.randn_like(tensor) * 0.1
+                for key, tensor in tensors.items()
+                if "lora_B" in key
+            }
+    return adapter_dirs
 
 
 class Traffic:
-    """Each kind of request asserts the one way in which it may end."""
+    """Sends random requests. Each kind of request asserts the only outcome that it may have."""
 
     def __init__(self, server, sources, bad_adapters):
-        self.server, self.sources, self.bad_adapters = server, sources, bad_adapters
+        self.server = server
+        self.sources = sources
+        self.bad_adapters = bad_adapters
         self.tenants = [server.with_key(name) for name in TENANTS]
-        self.pushed = {}  # by tenant and version, the index of the adapter
+        self.pushed = {}  # Maps (tenant, version) to the index of the uploaded adapter.
         self.done = threading.Event()
-        self.counts, self.samples, self._lock = Counter(), [], threading.Lock()
+        self.counts = Counter()
+        self.samples = []
+        self._lock = threading.Lock()
 
     def run_client(self, seed):
-        kinds = {self.whole: 8, self.streamed: 3, self.merged: 1, self.chat: 1}
+        kinds = {self.unstreamed: 8, self.streamed: 3, self.merged: 1, self.chat: 1}
         kinds |= {self.cancelled: 2, self.abandoned: 1, self.bad: 2, self.uploaded: 3}
         self._repeat(kinds, random.Random(seed), pause=0)
 
@@ -67,8 +80,8 @@ class Traffic:
         kinds = {self.update: 2, self.unload: 1, self.push: 2, self.rollback: 1, self.pause: 1}
         self._repeat(kinds, random.Random(-1), pause=0.1)
 
-    def whole(self, rng):
-        index = self._index(rng)
+    def unstreamed(self, rng):
+        index = self._random_index(rng)
         self._generate(rng, [index], adapter=self._name(index))
 
     def merged(self, rng):
@@ -76,16 +89,17 @@ class Traffic:
         self._generate(rng, members, merged_adapters={"ids": list(map(self._name, members))})
 
     def streamed(self, rng):
-        job, index = self._job(rng), self._index(rng) & ~1
-        with self.server.stream(adapter=self._name(index), **job) as events:
+        request = self._random_request(rng)
+        index = self._stable_index(rng)
+        with self.server.stream(adapter=self._name(index), **request) as events:
             tokens = [event["token"] for event in events]
-        self._keep(rng, [index], job, {"details": {"tokens": tokens}})
+        self._record(rng, [index], request, {"details": {"tokens": tokens}})
 
     def chat(self, rng):
-        messages = [{"role": "user", "content": self._job(rng)["inputs"]}]
+        messages = [{"role": "user", "content": self._random_request(rng)["inputs"]}]
         settings = {"n": 3, "temperature": 1, "max_tokens": 20, "stop": "e"}
-        reply = self.server.chat(messages, self._stable_name(rng), **settings)
-        assert [bool(choice["finish_reason"]) for choice in reply["choices"]] == [True] * 3
+        response = self.server.chat(messages, self._stable_name(rng), **settings)
+        assert [bool(choice["finish_reason"]) for choice in response["choices"]] == [True] * 3
 
     def cancelled(self, rng):
         with self.server.stream("x", self._stable_name(rng), max_new_tokens=400) as events:
@@ -93,9 +107,9 @@ class Traffic:
 
     def abandoned(self, rng):
         body = {"prompt": "x", "model": self._stable_name(rng), "max_tokens": 400}
-        patience = httpx.Timeout(None, read=rng.uniform(0.001, 0.05))
+        timeout = httpx.Timeout(None, read=rng.uniform(0.001, 0.05))
         try:
-            response = self.server.http.post("/v1/completions", json=body, timeout=patience)
+            response = self.server.http.post("/v1/completions", json=body, timeout=timeout)
         except httpx.ReadTimeout:
             return
         assert response.is_success, response.text
@@ -111,23 +125,23 @@ class Traffic:
                 (424, lambda: server.try_generate("x", rng.choice(self.bad_adapters))),
             ]
         )
-        assert (response := send()).status_code == status, response.text
+        response = send()
+        assert response.status_code == status, response.text
 
     def uploaded(self, rng):
-        tenant, job = rng.randrange(len(TENANTS)), self._job(rng)
-        reply = self.tenants[tenant].generate(adapter="policy", **job)
-        self._keep(rng, [self.pushed[tenant, reply["adapter_version"]]], job, reply)
+        tenant = rng.randrange(len(TENANTS))
+        request = self._random_request(rng)
+        body = self.tenants[tenant].generate(adapter="policy", **request)
+        self._record(rng, [self.pushed[tenant, body["adapter_version"]]], request, body)
 
     def push(self, rng, tenant=None):
-        tenant, index = (
-            rng.randrange(len(TENANTS)) if tenant is None else tenant,
-            self._index(rng) & ~1,
-        )
+        if tenant is None:
+            tenant = rng.randrange(len(TENANTS))
+        index = self._stable_index(rng)
         version = 1 + sum(owner == tenant for owner, _ in self.pushed)
         self.pushed[tenant, version] = index
-        assert (
-            self.tenants[tenant].upload("policy", self.sources[index]).json()["version"] == version
-        )
+        response = self.tenants[tenant].upload("policy", self.sources[index])
+        assert response.json()["version"] == version
 
     def rollback(self, rng):
         tenant = rng.choice(self.tenants)
@@ -140,13 +154,13 @@ class Traffic:
         assert tenant.post("/resume").is_success
 
     def update(self, rng):
-        index = self._index(rng) | 3
+        index = self._churned_index(rng)
         source = self.sources[index - rng.randrange(2)]
         response = self.server.load(self._name(index), source, load_inplace=True)
         assert response.is_success, response.text
 
     def unload(self, rng):
-        index = self._index(rng) | 3
+        index = self._churned_index(rng)
         assert self.server.unload(self._name(index)).is_success
         time.sleep(0.05)
         assert self.server.load(self._name(index), self.sources[index]).is_success
@@ -162,85 +176,101 @@ class Traffic:
             self.done.set()
 
     def _generate(self, rng, indices, **selector):
-        job = self._job(rng)
-        response = self.server.try_generate(**selector, **job)
+        request = self._random_request(rng)
+        response = self.server.try_generate(**selector, **request)
         if is_churned(indices[0]) and "No adapter found" in response.text:
             return
         assert response.is_success, response.text
-        self._keep(rng, indices, job, response.json(), response.headers["x-adapter-digest"])
+        self._record(rng, indices, request, response.json(), response.headers["x-adapter-digest"])
 
-    def _keep(self, rng, indices, job, reply, digest=None):
-        assert len(reply["details"]["tokens"]) == job["max_new_tokens"]
+    def _record(self, rng, indices, request, body, digest=None):
+        assert len(body["details"]["tokens"]) == request["max_new_tokens"]
         with self._lock:
-            # A reservoir, so that the samples come from the whole run.
-            self.counts["replies"] += 1
-            if (place := rng.randrange(self.counts["replies"])) < SAMPLES:
-                self.samples.append((indices, job, reply, digest))
+            # Reservoir sampling, so that the samples come from the whole run.
+            self.counts["responses"] += 1
+            slot = rng.randrange(self.counts["responses"])
+            if slot < SAMPLES:
+                self.samples.append((indices, request, body, digest))
                 if len(self.samples) > SAMPLES:
-                    del self.samples[place]
+                    del self.samples[slot]
 
-    def _job(self, rng):
+    def _random_request(self, rng):
         prompt = "the lazy dog " * rng.randrange(40) + str(rng.randrange(100))
-        job = {"inputs": prompt, "max_new_tokens": rng.randint(1, 60)}
+        request = {"inputs": prompt, "max_new_tokens": rng.randint(1, 60)}
         if rng.random() < 0.5:
-            job |= {"do_sample": True, "seed": rng.getrandbits(32)}
+            request |= {"do_sample": True, "seed": rng.getrandbits(32)}
         if rng.random() < 0.1:
-            job |= {"response_format": {"type": "json_object", "schema": DIGITS}}
-            job |= {"max_new_tokens": 20}
-        return job
+            request |= {"response_format": {"type": "json_object", "schema": DIGITS}}
+            request |= {"max_new_tokens": 20}
+        return request
 
-    def _index(self, rng):
-        """A few are hot, and all are used."""
+    def _random_index(self, rng):
+        """Picks an adapter, so that a few are hot and all are used."""
         return rng.randrange(rng.choice([8, ADAPTERS]))
 
+    def _stable_index(self, rng):
+        """Returns an even index, which is never churned."""
+        return self._random_index(rng) & ~1
+
+    def _churned_index(self, rng):
+        return self._random_index(rng) | 3
+
     def _stable_name(self, rng):
-        return None if is_churned(index := self._index(rng)) else self._name(index)
+        index = self._random_index(rng)
+        return None if is_churned(index) else self._name(index)
 
     def _name(self, index):
         return f"adapter-{index}"
 
 
 def watch_and_kill(server, traffic):
-    """The router's resident memory over the whole run, and the shard's over each of its lives."""
-    router, of_router, of_shards = psutil.Process(server.process.pid), [], []
+    """Kills the shard at intervals. Returns RSS samples of the router and of each shard."""
+    router = psutil.Process(server.process.pid)
+    router_rss = []
+    shard_rss = []
     kills = max(1, round(SECONDS / 2 / SECONDS_BETWEEN_KILLS))
-    # The last life is long, so that a slow leak shows.
-    for life, seconds in enumerate([SECONDS / 2 / kills] * kills + [SECONDS / 2]):
-        if life:
-            (old := server.shard()).kill()
+    # The last shard runs for long, so that a slow leak shows.
+    for generation, seconds in enumerate([SECONDS / 2 / kills] * kills + [SECONDS / 2]):
+        if generation:
+            old = server.shard()
+            old.kill()
             wait_until(lambda old=old: server.shard() != old and server.is_healthy(), "it is back")
-        shard, end = server.shard(), time.monotonic() + seconds
-        of_shards.append([])
+        shard = server.shard()
+        end = time.monotonic() + seconds
+        shard_rss.append([])
         while time.monotonic() < end and not traffic.done.wait(0.25):
-            of_router.append(router.memory_info().rss)
-            of_shards[-1].append(shard.memory_info().rss)
-    return of_router, of_shards
+            router_rss.append(router.memory_info().rss)
+            shard_rss[-1].append(shard.memory_info().rss)
+    return router_rss, shard_rss
 
 
-def levels(sizes):
-    """The median of each quarter but the first, in which caches fill."""
+def quarter_medians(sizes):
+    """Returns the median in MiB of each quarter but the first, in which the caches fill."""
     quarter = len(sizes) // 4
     return [median(sizes[n * quarter : (n + 1) * quarter]) / MIB for n in (1, 2, 3)]
 
 
-def solo_run(calm, folders, indices, job, digest):
+def solo_run(reference_server, adapter_dirs, indices, request, digest):
+    """Repeats a sampled request on an idle server, with the weights that served it."""
     if len(indices) > 1:
-        return calm.generate(merged_adapters={"ids": [str(folders[n]) for n in indices]}, **job)
+        return reference_server.generate(
+            merged_adapters={"ids": [str(adapter_dirs[n]) for n in indices]}, **request
+        )
     [index] = indices
-    for folder in folders[index - is_churned(index) : index + 1]:
-        response = calm.try_generate(adapter=folder, **job)
+    for adapter_dir in adapter_dirs[index - is_churned(index) : index + 1]:
+        response = reference_server.try_generate(adapter=adapter_dir, **request)
         if digest in (None, response.headers["x-adapter-digest"]):
             return response.json()
     raise AssertionError(f"adapter {index} answered with weights that it never had")
 
 
 def open_files(server):
-    """Of the router, besides its clients' connections."""
+    """Counts the router's file descriptors, without its clients' connections."""
     router = psutil.Process(server.process.pid)
     return router.num_fds() - len(router.net_connections("tcp"))
 
 
-def assert_everything_is_back(server, empty, files):
+def assert_everything_is_freed(server, empty, num_open_files):
     assert all(server.unload(name).is_success for name in server.names())
     assert all(server.with_key(key).http.delete(route("policy")).is_success for key in TENANTS)
     wait_until(lambda: not list(server.data_home.rglob("adapter_*")), "the uploads are gone")
@@ -248,26 +278,29 @@ def assert_everything_is_back(server, empty, files):
     wait_until(lambda: not list(server.scratch.rglob("*.packed")), "the disk cache is empty")
     for gauge in ("kv_cache_usage_perc", "num_requests_running", "num_requests_waiting"):
         assert server.metric(f"vllm:{gauge}") == 0
-    assert len(list(server.scratch.glob("lorabay-*"))) == 1 and len(server.shards()) == 1
-    wait_until(lambda: open_files(server) <= files, "no file is left open")
+    assert len(list(server.scratch.glob("lorabay-*"))) == 1
+    assert len(server.shards()) == 1
+    wait_until(lambda: open_files(server) <= num_open_files, "no file is left open")
 
 
+@pytest.mark.slow
 def test_soak(launch, server, llama, hub, adapter, tmp_path):
-    folders = make_adapters(llama, tmp_path)
+    adapter_dirs = make_adapters(llama, tmp_path)
     sources = [
-        hub.publish(f"soak/{index}", folder) if index % 10 == 9 else folder
-        for index, folder in enumerate(folders)
+        hub.publish(f"soak/{index}", adapter_dir) if index % 10 == 9 else adapter_dir
+        for index, adapter_dir in enumerate(adapter_dirs)
     ]
-    truncated, too_large = adapter("truncated"), adapter("too-large", r=128)
+    truncated = adapter("truncated")
+    too_large = adapter("too-large", r=128)
     os.truncate(truncated / "adapter_model.safetensors", 5000)
-    (tenants := tmp_path / "tenants.json").write_text(
-        json.dumps([{"name": n, "key": n} for n in TENANTS])
-    )
+    tenants = tmp_path / "tenants.json"
+    tenants.write_text(json.dumps([{"name": n, "key": n} for n in TENANTS]))
     soaked = launch(llama, *FLAGS, "--tenants", tenants, "--admin-key", "admin").with_key("admin")
-    traffic, empty = Traffic(soaked, sources, [truncated, too_large]), soaked.status()
+    traffic = Traffic(soaked, sources, [truncated, too_large])
+    empty = soaked.status()
     for tenant in range(len(TENANTS)):
         traffic.push(random.Random(tenant), tenant)
-    files = open_files(soaked)
+    num_open_files = open_files(soaked)
     for index, source in enumerate(sources):
         assert soaked.load(f"adapter-{index}", source).is_success
 
@@ -275,14 +308,15 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
         clients = [pool.submit(traffic.run_client, seed) for seed in range(CLIENTS)]
         clients.append(pool.submit(traffic.run_operator))
         try:
-            of_router, of_shards = watch_and_kill(soaked, traffic)
+            router_rss, shard_rss = watch_and_kill(soaked, traffic)
         finally:
             traffic.done.set()
     for client in clients:
         client.result()
 
-    kills, counts = len(of_shards) - 1, traffic.counts
-    del counts["replies"]
+    kills = len(shard_rss) - 1
+    counts = traffic.counts
+    del counts["responses"]
     print(f"\n{SECONDS:.0f} s, {ADAPTERS} adapters, {CLIENTS} clients, {kills} shards killed")
     print(f"{counts.total()} requests ended: {dict(counts.most_common())}")
     print(f"{soaked.metric('lorabay_generated_tokens_total'):.0f} tokens")
@@ -290,15 +324,19 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
         evictions = soaked.metric("lorabay_adapter_evictions_total", tier=tier)
         print(f"{evictions:.0f} evictions from the {tier} tier")
         assert evictions > 0
-    memory = {"router": levels(of_router)}
-    memory |= {f"shard {life + 1}": levels(sizes) for life, sizes in enumerate(of_shards)}
+    memory = {"router": quarter_medians(router_rss)}
+    memory |= {
+        f"shard {generation + 1}": quarter_medians(sizes)
+        for generation, sizes in enumerate(shard_rss)
+    }
     for name, sizes in memory.items():
         print(f"MiB in the {name}, by quarter:", *(f"{size:.1f}" for size in sizes))
 
-    assert soaked.metric("lorabay_shard_restarts_total") == kills and traffic.samples
-    for indices, job, reply, digest in traffic.samples:
-        assert_same_output(reply, solo_run(server, folders, indices, job, digest))
-    print(f"{len(traffic.samples)} sampled replies equal their solo runs")
-    assert_everything_is_back(soaked, empty, files)
-    print("Every byte and block is back")
+    assert soaked.metric("lorabay_shard_restarts_total") == kills
+    assert traffic.samples
+    for indices, request, body, digest in traffic.samples:
+        assert_same_output(body, solo_run(server, adapter_dirs, indices, request, digest))
+    print(f"{len(traffic.samples)} sampled responses equal their solo runs")
+    assert_everything_is_freed(soaked, empty, num_open_files)
+    print("Every byte and block is free")
     assert all(sizes[-1] < sizes[0] + 8 for sizes in memory.values()), "memory grows"

@@ -1,4 +1,4 @@
-"""Directories, the Hub and S3."""
+"""Tests the sources of adapters: local directories, the Hub and S3."""
 
 import json
 import os
@@ -26,11 +26,12 @@ from harness.server import Server, concurrently, wait_until
 
 PROMPT = "the lazy dog"
 WEIGHTS = "adapter_model.safetensors"
-SERVER_TOKEN, CALLER_TOKEN = "hf_made_up_for_the_server", "hf_made_up_for_a_caller"
+SERVER_TOKEN = "hf_made_up_for_the_server"
+CALLER_TOKEN = "hf_made_up_for_a_caller"
 
 
 class FaultyProxy(BaseHTTPRequestHandler):
-    """In front of S3. A download of weights meets the next fault: a status, a cut or an Event."""
+    """Proxies S3. Each weight download takes the next fault: a status, "cut" or an Event."""
 
     def do_GET(self):
         proxy = self.server.owner
@@ -38,9 +39,9 @@ class FaultyProxy(BaseHTTPRequestHandler):
         fault = proxy.faults.pop(0) if is_download and proxy.faults else None
         if isinstance(fault, threading.Event):
             return fault.wait()
-        reply = httpx.get(proxy.target + self.path, headers=dict(self.headers), trust_env=False)
-        content = b"<Error><Code>SlowDown</Code></Error>" if fault == 503 else reply.content
-        self.send_response(503 if fault == 503 else reply.status_code)
+        response = httpx.get(proxy.target + self.path, headers=dict(self.headers), trust_env=False)
+        content = b"<Error><Code>SlowDown</Code></Error>" if fault == 503 else response.content
+        self.send_response(503 if fault == 503 else response.status_code)
         self.send_header("Content-Length", len(content))
         self.end_headers()
         if self.command == "GET":
@@ -54,29 +55,33 @@ class FaultyProxy(BaseHTTPRequestHandler):
 
 @pytest.fixture(scope="module")
 def s3():
+    """A local S3 behind a `FaultyProxy`. `publish(prefix, directory)` returns the adapter's id."""
     moto = ThreadedMotoServer("127.0.0.1", 0, verbose=False)
     moto.start()
     with LocalServer(FaultyProxy) as proxy, pytest.MonkeyPatch.context() as patch:
         patch.setenv("AWS_EC2_METADATA_DISABLED", "true")
         patch.setenv("MOTO_S3_DEFAULT_MAX_KEYS", "3")
-        proxy.target, proxy.faults = "http://{}:{}".format(*moto.get_host_and_port()), []
+        proxy.target = "http://{}:{}".format(*moto.get_host_and_port())
+        proxy.faults = []
         keys = {"aws_access_key_id": "dummy", "aws_secret_access_key": "dummy"}
         client = boto3.client("s3", "us-east-1", endpoint_url=proxy.target, **keys)
         client.create_bucket(Bucket="adapters")
 
-        def publish(prefix, folder):
-            for path in filter(Path.is_file, folder.rglob("*")):
-                key = f"{prefix}/{path.relative_to(folder)}"
+        def publish(prefix, adapter_dir):
+            for path in filter(Path.is_file, adapter_dir.rglob("*")):
+                key = f"{prefix}/{path.relative_to(adapter_dir)}"
                 client.put_object(Bucket="adapters", Key=key, Body=path.read_bytes())
             return f"s3://adapters/{prefix}"
 
-        proxy.publish, proxy.client = publish, client
+        proxy.publish = publish
+        proxy.client = client
         yield proxy
     moto.stop()
 
 
 @pytest.fixture(scope="module")
 def server(start, llama, s3):
+    """A server that reaches the local S3, has a Hub token, and times out downloads quickly."""
     timeouts = {"HF_HUB_DOWNLOAD_TIMEOUT": "2", "LORABAY_S3_TIMEOUT": "2"}
     env = {"AWS_ENDPOINT_URL": s3.url, "HF_TOKEN": SERVER_TOKEN, **timeouts}
     with start(llama, "--hub-token-ttl-s", 0, env=env) as server:
@@ -85,7 +90,7 @@ def server(start, llama, s3):
 
 @pytest.fixture(scope="module")
 def home(tmp_path_factory, llama):
-    """Lies within the servers' --adapter-dir."""
+    """A directory inside --adapter-dir, with a tenants file and a catalog."""
     home = tmp_path_factory.mktemp("home")
     make_adapter(llama, home / "acme/own")
     acme = {"name": "acme", "key": "acme", "adapter_dir": str(home / "acme")}
@@ -95,8 +100,8 @@ def home(tmp_path_factory, llama):
 
 
 @pytest.fixture(scope="module")
-def strict(start, llama, hub, s3, home):
-    """Checks the source at each request, and has tenants, a registry and one listed prefix."""
+def revalidating(start, llama, hub, s3, home):
+    """A server with tenants and one allowed S3 prefix, which checks sources on every request."""
     hub.publish("acme/hidden-repo", home / "acme/own")
     flags = ("--adapter-revalidation-s", 0, "--hub-token-ttl-s", 0)
     flags += ("--tenants", home / "tenants.json", "--admin-key", "admin")
@@ -106,17 +111,36 @@ def strict(start, llama, hub, s3, home):
         yield server.with_key("admin")
 
 
-def assert_serves(server, id, folder, **parameters):
-    assert_same_output(server.generate(PROMPT, id, **parameters), server.generate(PROMPT, folder))
+@pytest.fixture(scope="module")
+def lorax_server(start, llama, s3):
+    """A server with LoRAX's settings for S3 and for the Hub token."""
+    s3.publish("base", llama)
+    env = {
+        "AWS_ENDPOINT_URL": s3.url,
+        "PREDIBASE_MODEL_BUCKET": "adapters",
+        "HF_TOKEN": SERVER_TOKEN,
+        "LORAX_USE_GLOBAL_HF_TOKEN": "1",
+    }
+    with start("base", "--source", "s3", "--default-adapter-source", "s3", env=env) as server:
+        yield server
 
 
-def refusal(server, id, **body):
-    response = server.post("/v1/completions", prompt=PROMPT, model=str(id), **body)
+def assert_serves(server, adapter_id, adapter_dir, **parameters):
+    assert_same_output(
+        server.generate(PROMPT, adapter_id, **parameters), server.generate(PROMPT, adapter_dir)
+    )
+
+
+def error_of(server, adapter_id, **body):
+    """Returns the status and error message of a completion with this adapter."""
+    response = server.post("/v1/completions", prompt=PROMPT, model=str(adapter_id), **body)
     return response.status_code, response.json()["error"]["message"]
 
 
-def test_folders_are_read_only_within_the_adapter_dirs(llama, adapter, tmp_path):
-    inside, outside = adapter("allowed/inside"), adapter("outside")
+@pytest.mark.slow
+def test_local_adapters_are_read_only_from_inside_the_adapter_dirs(llama, adapter, tmp_path):
+    inside = adapter("allowed/inside")
+    outside = adapter("outside")
     (tmp_path / "allowed" / "link").symlink_to(outside)
     half = shutil.copytree(inside, tmp_path / "allowed" / "half")
     (half / WEIGHTS).unlink()
@@ -125,324 +149,405 @@ def test_folders_are_read_only_within_the_adapter_dirs(llama, adapter, tmp_path)
     (outside / "tool_use.jinja").write_text("a secret")
     (linked / "additional_chat_templates").symlink_to(outside)
     with Server(llama, cwd=inside.parent) as server:
-        for id in ("inside", "./inside", "../allowed/inside/"):
-            assert_serves(server, id, inside, adapter_source="LOCAL")
-        for id in (outside, "../outside", "link", "./nothing", "like-a/hub-id"):
-            status, message = refusal(server, id)
-            assert status == 404 and f"looked in {inside.parent}. " in message
-        for status, message in (refusal(server, id) for id in ("half", "linked")):
-            assert status == 400 and "is a link" in message
+        for adapter_id in ("inside", "./inside", "../allowed/inside/"):
+            assert_serves(server, adapter_id, inside, adapter_source="LOCAL")
+        for adapter_id in (outside, "../outside", "link", "./nothing", "like-a/hub-id"):
+            status, message = error_of(server, adapter_id)
+            assert status == 404
+            assert f"looked in {inside.parent}. " in message
+        for status, message in (error_of(server, adapter_id) for adapter_id in ("half", "linked")):
+            assert status == 400
+            assert "is a link" in message
         assert server.load("name", outside).status_code == 404
 
 
 def test_a_hub_id_takes_a_subfolder_and_a_revision(server, hub, adapter):
-    old, new, nested = adapter("old"), adapter("new"), adapter("new/deep/er")
+    old = adapter("old")
+    new = adapter("new")
+    nested = adapter("new/deep/er")
     hub.publish("acme/forms", old, revision="refs/pr/1")
     hub.publish("acme/forms", new)
     assert_serves(server, "acme/forms", new, adapter_source="hub")
     assert_serves(server, "acme/forms@refs/pr/1", old)
     assert_serves(server, "acme/forms/deep/er@main", nested)
-    for id in ("acme/none", "acme/forms@v9", "acme/forms/deep", "acme/forms/../forms"):
-        assert refusal(server, id)[0] == 404
-    assert refusal(server, "acme/forms", adapter_source="local")[0] == 404
+    for adapter_id in ("acme/none", "acme/forms@v9", "acme/forms/deep", "acme/forms/../forms"):
+        assert error_of(server, adapter_id)[0] == 404
+    assert error_of(server, "acme/forms", adapter_source="local")[0] == 404
 
 
-def test_many_requests_cause_one_download_of_only_what_is_needed(server, hub, adapter):
-    folder = adapter()
-    (folder / "optimizer.pt").write_bytes(b"large")
-    (folder / "adapter_model.bin").write_bytes(b"the same again")
-    hub.publish("acme/popular", folder)
+def test_concurrent_requests_download_only_the_needed_files_once(server, hub, adapter):
+    adapter_dir = adapter()
+    (adapter_dir / "optimizer.pt").write_bytes(b"large")
+    (adapter_dir / "adapter_model.bin").write_bytes(b"the same again")
+    hub.publish("acme/popular", adapter_dir)
     concurrently(lambda _: server.generate(PROMPT, "acme/popular"), range(30))
-    fetched = {name: count for (id, name), count in hub.downloads.items() if id == "acme/popular"}
+    fetched = {file: n for (repo, file), n in hub.downloads.items() if repo == "acme/popular"}
     assert fetched == {"adapter_config.json": 1, WEIGHTS: 1}
-    assert hub.requests["acme/popular"] == 5  # one listing, and a HEAD and a GET for each
+    assert hub.requests["acme/popular"] == 5  # One listing, then a HEAD and a GET per file.
 
 
-def test_a_folder_gives_what_it_now_holds_and_else_what_it_held(server, adapter, tmp_path):
-    old, new, folder = adapter("old"), adapter("new", r=4), tmp_path / "policy"
-    (link := tmp_path / "latest").symlink_to(shutil.copytree(old, folder))
-    spellings = [folder, f"{folder}/", link, f"{tmp_path.name}/policy", f"./{tmp_path.name}/policy"]
+def test_a_local_adapter_follows_its_files_and_keeps_serving_if_they_break(
+    server, adapter, tmp_path
+):
+    old = adapter("old")
+    new = adapter("new", r=4)
+    adapter_dir = tmp_path / "policy"
+    link = tmp_path / "latest"
+    link.symlink_to(shutil.copytree(old, adapter_dir))
+    aliases = [
+        adapter_dir,
+        f"{adapter_dir}/",
+        link,
+        f"{tmp_path.name}/policy",
+        f"./{tmp_path.name}/policy",
+    ]
 
     def assert_all_serve(expected):
-        for id in spellings:
-            assert_serves(server, id, expected)
+        for adapter_id in aliases:
+            assert_serves(server, adapter_id, expected)
 
     assert_all_serve(old)
-    shutil.copyfile(new / WEIGHTS, folder / WEIGHTS)  # PEFT writes the config last
+    shutil.copyfile(new / WEIGHTS, adapter_dir / WEIGHTS)  # PEFT writes the config last.
     assert_all_serve(old)
-    shutil.copyfile(new / "adapter_config.json", folder / "adapter_config.json")
+    shutil.copyfile(new / "adapter_config.json", adapter_dir / "adapter_config.json")
     assert_all_serve(new)
-    assert [entry["id"] for entry in server.status()["adapters"] if entry["digest"]].count(
-        str(folder)
-    ) == 1
+    loaded = [entry["id"] for entry in server.status()["adapters"] if entry["digest"]]
+    assert loaded.count(str(adapter_dir)) == 1
 
-    def long_ago():
-        for path in folder.iterdir():
+    def backdate_files():
+        for path in adapter_dir.iterdir():
             os.utime(path, (1, 1))
 
-    edit_config(folder, init_lora_weights="corda")
-    long_ago()
-    assert "corda" in refusal(server, folder)[1]
-    os.truncate(folder / WEIGHTS, 1000)
-    edit_config(folder, init_lora_weights=True)
-    long_ago()
+    edit_config(adapter_dir, init_lora_weights="corda")
+    backdate_files()
+    assert "corda" in error_of(server, adapter_dir)[1]
+    os.truncate(adapter_dir / WEIGHTS, 1000)
+    edit_config(adapter_dir, init_lora_weights=True)
+    backdate_files()
     assert_all_serve(new)
-    shutil.rmtree(folder)
+    shutil.rmtree(adapter_dir)
     assert_all_serve(new)
 
 
-def digest(server, id, **parameters):
-    return server.try_generate(PROMPT, id, **parameters).headers.get("x-adapter-digest")
+def digest(server, adapter_id, **parameters):
+    """Returns the digest of the adapter that served a request, or None if the request failed."""
+    return server.try_generate(PROMPT, adapter_id, **parameters).headers.get("x-adapter-digest")
 
 
-def test_an_id_follows_its_source(strict, hub, s3, adapter):
-    old, new = adapter("old"), adapter("new")
+@pytest.mark.slow
+def test_an_adapter_id_follows_updates_and_deletions_at_its_source(revalidating, hub, s3, adapter):
+    old = adapter("old")
+    new = adapter("new")
     for publish in (partial(hub.publish, "acme/moving"), partial(s3.publish, "listed/moving")):
-        id = publish(old)
-        assert_serves(strict, id, old)
+        adapter_id = publish(old)
+        assert_serves(revalidating, adapter_id, old)
         publish(new)
-        wait_until(lambda id=id: digest(strict, id) == digest(strict, new), "it is the new one")
-        assert_serves(strict, id, new)
-        listed = [each["digest"] for each in strict.status()["adapters"] if each["id"] == id]
-        assert listed == [digest(strict, new)]
+        wait_until(
+            lambda adapter_id=adapter_id: (
+                digest(revalidating, adapter_id) == digest(revalidating, new)
+            ),
+            "it is the new one",
+        )
+        assert_serves(revalidating, adapter_id, new)
+        listed = [
+            entry["digest"]
+            for entry in revalidating.status()["adapters"]
+            if entry["id"] == adapter_id
+        ]
+        assert listed == [digest(revalidating, new)]
     assert hub.downloads["acme/moving", WEIGHTS] == 2
 
     del hub.tokens["acme/moving"]
     s3.client.delete_object(Bucket="adapters", Key="listed/moving/adapter_config.json")
     shutil.rmtree(new)
-    for id in ("acme/moving", "s3://adapters/listed/moving", new):
-        wait_until(lambda id=id: not digest(strict, id), "it is gone")
-        assert refusal(strict, id)[0] == 404
+    for adapter_id in ("acme/moving", "s3://adapters/listed/moving", new):
+        wait_until(lambda adapter_id=adapter_id: not digest(revalidating, adapter_id), "it is gone")
+        assert error_of(revalidating, adapter_id)[0] == 404
 
 
-def test_an_unchanged_adapter_is_not_downloaded_again(strict, hub, s3, adapter):
-    folder = adapter()
-    ids = hub.publish("acme/still", folder), s3.publish("listed/still", folder)
-    for id in ids:
-        assert_serves(strict, id, folder)
-    (folder / "README.md").write_text("A new commit, with the same adapter")
-    ids = hub.publish("acme/still", folder), s3.publish("listed/still", folder)
+@pytest.mark.slow
+def test_an_unchanged_adapter_is_not_downloaded_again(revalidating, hub, s3, adapter):
+    adapter_dir = adapter()
+    ids = hub.publish("acme/still", adapter_dir), s3.publish("listed/still", adapter_dir)
+    for adapter_id in ids:
+        assert_serves(revalidating, adapter_id, adapter_dir)
+    (adapter_dir / "README.md").write_text("A new commit, with the same adapter")
+    ids = hub.publish("acme/still", adapter_dir), s3.publish("listed/still", adapter_dir)
     requests = hub.requests["acme/still"]
-    s3.faults.append(503)  # which only a download would meet
-    for id in ids * 3:
-        assert_serves(strict, id, folder)
-    assert s3.faults.pop() and hub.downloads["acme/still", WEIGHTS] == 1
-    assert hub.requests["acme/still"] - requests <= 4  # a HEAD for each request, and one listing
+    s3.faults.append(503)  # Only a download would consume this fault.
+    for adapter_id in ids * 3:
+        assert_serves(revalidating, adapter_id, adapter_dir)
+    assert s3.faults.pop()
+    assert hub.downloads["acme/still", WEIGHTS] == 1
+    assert hub.requests["acme/still"] - requests <= 4  # A HEAD per request, and one listing.
 
 
-def test_an_outage_stops_only_the_adapters_that_need_a_token(strict, hub, adapter):
-    folder = adapter()
-    public = hub.publish("acme/outage-public", folder)
-    private = hub.publish("acme/outage-private", folder, token=CALLER_TOKEN)
-    for id in (public, private):
-        assert_serves(strict, id, folder, api_token=CALLER_TOKEN)
+@pytest.mark.slow
+def test_a_hub_outage_blocks_only_private_adapters(revalidating, hub, adapter):
+    adapter_dir = adapter()
+    public = hub.publish("acme/outage-public", adapter_dir)
+    private = hub.publish("acme/outage-private", adapter_dir, token=CALLER_TOKEN)
+    for adapter_id in (public, private):
+        assert_serves(revalidating, adapter_id, adapter_dir, api_token=CALLER_TOKEN)
     hub.outages |= {public, private}
-    assert_serves(strict, public, folder, api_token=CALLER_TOKEN)
-    status, message = refusal(strict, private, api_token=CALLER_TOKEN)
-    assert status == 503 and "--hub-token-ttl-s" in message
+    assert_serves(revalidating, public, adapter_dir, api_token=CALLER_TOKEN)
+    status, message = error_of(revalidating, private, api_token=CALLER_TOKEN)
+    assert status == 503
+    assert "--hub-token-ttl-s" in message
     hub.outages -= {public, private}
-    assert_serves(strict, private, folder, api_token=CALLER_TOKEN)
+    assert_serves(revalidating, private, adapter_dir, api_token=CALLER_TOKEN)
     assert hub.downloads[private, WEIGHTS] == 1
 
 
-def test_a_request_names_only_listed_prefixes(strict, s3, adapter):
-    folder = adapter()
-    assert_serves(strict, s3.publish("listed/deep/one", folder), folder)
-    unlisted = s3.publish("listed-not", folder)
-    status, message = refusal(strict, unlisted)
-    assert status == 404 and "--adapter-dir" in message
-    assert strict.load("unlisted", unlisted).status_code == 404
+@pytest.mark.slow
+def test_s3_adapters_are_read_only_from_allowed_prefixes(revalidating, s3, adapter):
+    adapter_dir = adapter()
+    assert_serves(revalidating, s3.publish("listed/deep/one", adapter_dir), adapter_dir)
+    unlisted = s3.publish("listed-not", adapter_dir)
+    status, message = error_of(revalidating, unlisted)
+    assert status == 404
+    assert "--adapter-dir" in message
+    assert revalidating.load("unlisted", unlisted).status_code == 404
 
 
-def test_an_adapter_dir_leads_neither_to_uploads_nor_to_tenants(strict, home, adapter):
-    acme, later = strict.with_key("acme"), adapter("later/adapter")
-    assert acme.upload("sql", later).is_success and digest(acme, "own")
+@pytest.mark.slow
+def test_an_adapter_dir_exposes_neither_uploads_nor_tenant_directories(revalidating, home, adapter):
+    acme = revalidating.with_key("acme")
+    later = adapter("later/adapter")
+    assert acme.upload("sql", later).is_success
+    assert digest(acme, "own")
     [upload] = home.glob("registry/**/adapter_config.json")
-    for id in (upload.parent, home / "acme/own"):
-        assert refusal(strict, id)[0] == strict.load("stolen", id).status_code == 404
+    for adapter_id in (upload.parent, home / "acme/own"):
+        assert (
+            error_of(revalidating, adapter_id)[0]
+            == revalidating.load("stolen", adapter_id).status_code
+            == 404
+        )
 
-    assert digest(strict, later)
+    assert digest(revalidating, later)
     tenants = json.loads((home / "tenants.json").read_text())
     tenants.append({"name": "beta", "key": "beta", "adapter_dir": str(later.parent)})
     (home / "tenants.json").write_text(json.dumps(tenants))
-    wait_until(lambda: digest(strict.with_key("beta"), "adapter"), "the new tenant is served")
-    wait_until(lambda: not digest(strict, later), "the cached copy is out of reach")
+    wait_until(lambda: digest(revalidating.with_key("beta"), "adapter"), "the new tenant is served")
+    wait_until(lambda: not digest(revalidating, later), "the cached copy is out of reach")
 
 
-def test_only_the_operator_sees_why_its_name_fails(strict):
+@pytest.mark.slow
+def test_only_the_operator_sees_why_a_shared_adapter_fails_to_load(revalidating):
     def errors(caller):
         texts = [caller.try_generate(PROMPT, "broken").text, caller.http.get("/adapters").text]
         merge = {"ids": ["broken", "broken"]}
         return [*texts, caller.try_generate(PROMPT, merged_adapters=merge).text]
 
-    assert "hidden-repo" in errors(strict)[0]
-    shown = errors(strict.with_key("acme"))
-    assert "operator" in shown[0] and not any("hidden-" in text for text in shown)
+    assert "hidden-repo" in errors(revalidating)[0]
+    shown = errors(revalidating.with_key("acme"))
+    assert "operator" in shown[0]
+    assert not any("hidden-" in text for text in shown)
 
 
-def test_weights_that_would_be_ignored_are_refused_from_every_source(server, hub, s3, adapter):
-    folder = adapter()
-    assert digest(server, folder)
-    (folder / "train.log").touch()
-    assert digest(server, folder)
-    (folder / "tower").mkdir()
-    (folder / "tower/vit.safetensors").touch()
-    wait_until(lambda: not digest(server, folder), "the new file is noticed")
-    for id in (folder, hub.publish("acme/tower", folder), s3.publish("tower", folder)):
-        status, message = refusal(server, id)
-        assert status == 400 and "tower/vit.safetensors" in message and "unused-weights" in message
+def test_unused_weight_files_are_rejected_from_every_source(server, hub, s3, adapter):
+    adapter_dir = adapter()
+    assert digest(server, adapter_dir)
+    (adapter_dir / "train.log").touch()
+    assert digest(server, adapter_dir)
+    (adapter_dir / "tower").mkdir()
+    (adapter_dir / "tower/vit.safetensors").touch()
+    wait_until(lambda: not digest(server, adapter_dir), "the new file is noticed")
+    for adapter_id in (
+        adapter_dir,
+        hub.publish("acme/tower", adapter_dir),
+        s3.publish("tower", adapter_dir),
+    ):
+        status, message = error_of(server, adapter_id)
+        assert status == 400
+        assert "tower/vit.safetensors" in message
+        assert "unused-weights" in message
     assert not hub.downloads["acme/tower", WEIGHTS]
 
 
-def test_a_folder_of_checkpoints_lists_the_latest(server, hub, s3, adapter, tmp_path):
+def test_a_directory_of_checkpoints_gets_an_error_that_lists_them(
+    server, hub, s3, adapter, tmp_path
+):
     first = adapter("run/checkpoint-500")
-    shutil.copytree(first, run := tmp_path / "run" / "checkpoint-1000")
-    for id in (run.parent, hub.publish("acme/run", run.parent), s3.publish("run", run.parent)):
-        status, message = refusal(server, id)
-        assert status == 404 and "checkpoint-1000, checkpoint-500" in message
+    run = tmp_path / "run"
+    shutil.copytree(first, run / "checkpoint-1000")
+    for adapter_id in (run, hub.publish("acme/run", run), s3.publish("run", run)):
+        status, message = error_of(server, adapter_id)
+        assert status == 404
+        assert "checkpoint-1000, checkpoint-500" in message
 
 
-def test_a_revoked_token_loses_its_access_but_a_short_outage_takes_none(server, hub, adapter):
-    folder = adapter()
-    id = hub.publish("acme/revoked", folder, token=CALLER_TOKEN)
-    assert_serves(server, id, folder, api_token=CALLER_TOKEN)
-    hub.rate_limits[id] = 60
-    assert_serves(server, id, folder, api_token=CALLER_TOKEN)
-    del hub.rate_limits[id]
-    hub.tokens[id] = "hf_another"
-    assert [refusal(server, id, api_token=CALLER_TOKEN)[0] for _ in range(2)] == [404, 404]
+def test_a_revoked_hub_token_loses_access_but_a_rate_limited_one_keeps_it(server, hub, adapter):
+    adapter_dir = adapter()
+    adapter_id = hub.publish("acme/revoked", adapter_dir, token=CALLER_TOKEN)
+    assert_serves(server, adapter_id, adapter_dir, api_token=CALLER_TOKEN)
+    hub.rate_limits[adapter_id] = 60
+    assert_serves(server, adapter_id, adapter_dir, api_token=CALLER_TOKEN)
+    del hub.rate_limits[adapter_id]
+    hub.tokens[adapter_id] = "hf_another"
+    assert [error_of(server, adapter_id, api_token=CALLER_TOKEN)[0] for _ in range(2)] == [404, 404]
 
 
 def test_a_rate_limit_is_passed_on_and_respected(server, hub, adapter):
-    id = hub.publish("acme/limited", adapter())
-    hub.rate_limits[id] = 120
+    adapter_id = hub.publish("acme/limited", adapter())
+    hub.rate_limits[adapter_id] = 120
     for _ in range(3):
-        response = server.post("/v1/completions", prompt=PROMPT, model=id)
+        response = server.post("/v1/completions", prompt=PROMPT, model=adapter_id)
         assert (response.status_code, response.headers["Retry-After"]) == (503, "120")
-    assert hub.requests[id] == 1
+    assert hub.requests[adapter_id] == 1
 
-    id = hub.publish("acme/limited-files", adapter())
-    hub.faults[id] += [429] * 6
-    assert "429" in refusal(server, id)[1] and hub.downloads[id, WEIGHTS] == 2
+    adapter_id = hub.publish("acme/limited-files", adapter())
+    hub.faults[adapter_id] += [429] * 6
+    assert "429" in error_of(server, adapter_id)[1]
+    assert hub.downloads[adapter_id, WEIGHTS] == 2
 
 
-def test_offline_only_the_operators_adapters_come_from_the_hubs_cache(
+@pytest.mark.slow
+def test_in_offline_mode_only_named_adapters_come_from_the_hub_cache(
     server, launch, llama, hub, adapter, tmp_path
 ):
-    folder, cache = adapter("repository/sql"), tmp_path / "cache"
-    id = hub.publish("acme/offline", folder.parent)
-    snapshot_download(id, cache_dir=cache, endpoint=hub.url, token=False)
+    adapter_dir = adapter("repository/sql")
+    cache = tmp_path / "cache"
+    adapter_id = hub.publish("acme/offline", adapter_dir.parent)
+    snapshot_download(adapter_id, cache_dir=cache, endpoint=hub.url, token=False)
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
-    offline = launch(llama, "--lora-modules", f"a={id}/sql", env=env)
-    assert_same_output(offline.generate(PROMPT, "a"), server.generate(PROMPT, folder))
-    status, message = refusal(offline, f"{id}/sql")
-    assert status == 404 and "HF_HUB_OFFLINE" in message
+    offline = launch(llama, "--lora-modules", f"a={adapter_id}/sql", env=env)
+    assert_same_output(offline.generate(PROMPT, "a"), server.generate(PROMPT, adapter_dir))
+    status, message = error_of(offline, f"{adapter_id}/sql")
+    assert status == 404
+    assert "HF_HUB_OFFLINE" in message
     assert offline.load("b", "acme/not-cached").status_code == 404
 
-    (folder / "chat_template.jinja").write_text("its own")
-    id = hub.publish("acme/partly-cached", folder)
-    snapshot_download(id, cache_dir=cache, endpoint=hub.url, token=False, ignore_patterns="*.jinja")
-    assert "lacks chat_template.jinja" in offline.load("c", id).text
+    (adapter_dir / "chat_template.jinja").write_text("its own")
+    adapter_id = hub.publish("acme/partly-cached", adapter_dir)
+    snapshot_download(
+        adapter_id, cache_dir=cache, endpoint=hub.url, token=False, ignore_patterns="*.jinja"
+    )
+    assert "lacks chat_template.jinja" in offline.load("c", adapter_id).text
 
 
-def test_a_pickle_is_fetched_where_there_is_nothing_else(server, hub, s3, adapter, tmp_path):
-    folder = adapter()
-    old = shutil.copytree(folder, tmp_path / "old", ignore=shutil.ignore_patterns(WEIGHTS))
-    torch.save(load_file(folder / WEIGHTS), old / "adapter_model.bin")
-    assert_serves(server, hub.publish("acme/pickle", old), folder)
-    assert_serves(server, s3.publish("pickle", old), folder)
+def test_adapter_model_bin_is_downloaded_if_there_are_no_safetensors(
+    server, hub, s3, adapter, tmp_path
+):
+    adapter_dir = adapter()
+    old = shutil.copytree(adapter_dir, tmp_path / "old", ignore=shutil.ignore_patterns(WEIGHTS))
+    torch.save(load_file(adapter_dir / WEIGHTS), old / "adapter_model.bin")
+    assert_serves(server, hub.publish("acme/pickle", old), adapter_dir)
+    assert_serves(server, s3.publish("pickle", old), adapter_dir)
 
 
 def test_a_cached_private_adapter_still_needs_its_token(server, hub, adapter):
-    folder = adapter()
-    id = hub.publish("acme/private", folder, token=CALLER_TOKEN)
-    assert_serves(server, id, folder, api_token=CALLER_TOKEN)
+    adapter_dir = adapter()
+    adapter_id = hub.publish("acme/private", adapter_dir, token=CALLER_TOKEN)
+    assert_serves(server, adapter_id, adapter_dir, api_token=CALLER_TOKEN)
     bearer = {"Authorization": f"Bearer {CALLER_TOKEN}"}
-    assert server.post("/v1/completions", bearer, prompt=PROMPT, model=id).is_success
-    assert hub.downloads[id, WEIGHTS] == 1
+    assert server.post("/v1/completions", bearer, prompt=PROMPT, model=adapter_id).is_success
+    assert hub.downloads[adapter_id, WEIGHTS] == 1
 
-    assert refusal(server, id)[0] == refusal(server, id, api_token="hf_wrong")[0] == 404
-    assert refusal(server, "", lora_adapters=[id, str(folder)])[0] == 404
-    assert refusal(server, id, headers={"Authorization": "Bearer sk-other"})[0] == 404
+    assert (
+        error_of(server, adapter_id)[0]
+        == error_of(server, adapter_id, api_token="hf_wrong")[0]
+        == 404
+    )
+    assert error_of(server, "", lora_adapters=[adapter_id, str(adapter_dir)])[0] == 404
+    assert error_of(server, adapter_id, headers={"Authorization": "Bearer sk-other"})[0] == 404
     assert "sk-other" not in hub.seen_tokens
-    odd = refusal(server, id, api_token=CALLER_TOKEN + "\n\u20ac")[1]
-    assert CALLER_TOKEN not in odd + server.log + server.http.get("/adapters").text
+    _, message = error_of(server, adapter_id, api_token=CALLER_TOKEN + "\n\u20ac")
+    assert CALLER_TOKEN not in message + server.log + server.http.get("/adapters").text
 
 
-def test_the_servers_token_is_for_the_operators_adapters(server, launch, llama, hub, adapter):
-    folder = adapter()
-    id = hub.publish("acme/operators", folder, token=SERVER_TOKEN)
-    assert server.load("operators", id).is_success
-    assert_serves(server, "operators", folder)
-    assert refusal(server, id)[0] == 404
-    lending = launch(llama, env={"HF_TOKEN": SERVER_TOKEN, "LORAX_USE_GLOBAL_HF_TOKEN": "1"})
-    assert_serves(lending, id, folder)
+def test_the_servers_hub_token_is_used_only_for_named_adapters(server, hub, adapter):
+    adapter_dir = adapter()
+    adapter_id = hub.publish("acme/operators", adapter_dir, token=SERVER_TOKEN)
+    assert server.load("operators", adapter_id).is_success
+    assert_serves(server, "operators", adapter_dir)
+    assert error_of(server, adapter_id)[0] == 404
+
+
+@pytest.mark.slow
+def test_lorax_use_global_hf_token_lends_the_token_to_requests(server, lorax_server, hub, adapter):
+    adapter_dir = adapter()
+    adapter_id = hub.publish("acme/lent", adapter_dir, token=SERVER_TOKEN)
+    response = lorax_server.generate(PROMPT, adapter_id, adapter_source="hub")
+    assert_same_output(response, server.generate(PROMPT, adapter_dir))
 
 
 @pytest.mark.parametrize("fault", [429, "cut", "time-out"])
 def test_a_hub_download_is_retried(server, hub, adapter, fault):
-    folder, never = adapter(), threading.Event()
-    id = hub.publish(f"acme/{fault}", folder)
-    hub.faults[id].append(never if fault == "time-out" else fault)
-    assert_serves(server, id, folder)
-    assert hub.downloads[id, WEIGHTS] == 2
+    adapter_dir = adapter()
+    never = threading.Event()
+    adapter_id = hub.publish(f"acme/{fault}", adapter_dir)
+    hub.faults[adapter_id].append(never if fault == "time-out" else fault)
+    assert_serves(server, adapter_id, adapter_dir)
+    assert hub.downloads[adapter_id, WEIGHTS] == 2
 
 
 def test_a_failing_hub_is_not_mistaken_for_a_missing_adapter(server, hub, adapter):
-    id = hub.publish("acme/failing", adapter())
-    hub.faults[id].append(500)
-    status, message = refusal(server, id)
-    assert status == 503 and "status 500" in message
-    wait_until(lambda: server.try_generate(PROMPT, id).is_success, "a retry succeeds")
+    adapter_id = hub.publish("acme/failing", adapter())
+    hub.faults[adapter_id].append(500)
+    status, message = error_of(server, adapter_id)
+    assert status == 503
+    assert "status 500" in message
+    wait_until(lambda: server.try_generate(PROMPT, adapter_id).is_success, "a retry succeeds")
     assert not list(server.scratch.glob("lorabay-*/*/tmp*"))
 
 
 def test_a_full_disk_fails_only_the_download(server, hub, s3, adapter):
-    folder, shard = adapter(), server.shard()
-    ids = [hub.publish("acme/no-room", folder), s3.publish("no-room", folder)]
+    adapter_dir = adapter()
+    shard = server.shard()
+    ids = [hub.publish("acme/no-room", adapter_dir), s3.publish("no-room", adapter_dir)]
     # A write then fails half-way, as on a full disk.
     limits = shard.rlimit(psutil.RLIMIT_FSIZE)
     shard.rlimit(psutil.RLIMIT_FSIZE, (10_000, limits[1]))
     try:
-        for status, message in (refusal(server, id) for id in ids):
-            assert status == 503 and "File too large" in message
-        assert server.try_generate(PROMPT, folder).is_success
+        for status, message in (error_of(server, adapter_id) for adapter_id in ids):
+            assert status == 503
+            assert "File too large" in message
+        assert server.try_generate(PROMPT, adapter_dir).is_success
         assert not list(server.scratch.glob("lorabay-*/*/tmp*"))
     finally:
         shard.rlimit(psutil.RLIMIT_FSIZE, limits)
-    wait_until(lambda: all(server.try_generate(PROMPT, id).is_success for id in ids), "it has room")
+    wait_until(
+        lambda: all(server.try_generate(PROMPT, adapter_id).is_success for adapter_id in ids),
+        "it has room",
+    )
     assert server.shard() == shard
 
 
 def test_chat_templates_come_from_every_source(server, hub, s3, adapter):
-    tokenizer, folder = tiny_tokenizer(), adapter()
+    tokenizer = tiny_tokenizer()
+    adapter_dir = adapter()
     tokenizer.chat_template = {"default": "plain", "tool_use": "with tools"}
-    tokenizer.save_pretrained(folder)
+    tokenizer.save_pretrained(adapter_dir)
     body = {"messages": [{"role": "user", "content": "x"}], "tool_choice": "none"}
-    for id in (hub.publish("acme/templates", folder), s3.publish("templates", folder)):
+    for adapter_id in (
+        hub.publish("acme/templates", adapter_dir),
+        s3.publish("templates", adapter_dir),
+    ):
         for tools, text in (([], "plain"), ([{"function": {"name": "f"}}], "with tools")):
-            reply = server.post("/tokenize", model=id, tools=tools, **body).json()
-            assert tokenizer.decode(reply["tokens"]) == text
+            response = server.post("/tokenize", model=adapter_id, tools=tools, **body).json()
+            assert tokenizer.decode(response["tokens"]) == text
 
 
-def test_lorax_settings_find_the_model_and_adapters_on_s3(server, launch, s3, llama, adapter):
-    folder = adapter()
-    s3.publish("base", llama)
-    s3.publish("bare/one", folder)
-    env = {"AWS_ENDPOINT_URL": s3.url, "PREDIBASE_MODEL_BUCKET": "adapters"}
-    other = launch("base", "--source", "s3", "--default-adapter-source", "s3", env=env)
-    assert_same_output(other.generate(PROMPT, "bare/one"), server.generate(PROMPT, folder))
+@pytest.mark.slow
+def test_lorax_settings_find_the_model_and_adapters_on_s3(server, lorax_server, s3, adapter):
+    adapter_dir = adapter()
+    s3.publish("bare/one", adapter_dir)
+    response = lorax_server.generate(PROMPT, "bare/one")
+    assert_same_output(response, server.generate(PROMPT, adapter_dir))
 
 
-def test_a_file_past_its_limit_is_refused_from_s3s_listing(server, s3, adapter):
-    ((folder := adapter()) / "generation_config.json").write_text("{}".ljust(4 << 20))
-    assert_serves(server, s3.publish("largest", folder), folder)
-    (folder / "generation_config.json").write_text("{}".ljust((4 << 20) + 1))
-    assert "limit is 4194304" in server.try_generate("x", s3.publish("too-large", folder)).text
+def test_an_oversized_file_is_rejected_from_the_s3_listing(server, s3, adapter):
+    adapter_dir = adapter()
+    (adapter_dir / "generation_config.json").write_text("{}".ljust(4 << 20))
+    assert_serves(server, s3.publish("largest", adapter_dir), adapter_dir)
+    (adapter_dir / "generation_config.json").write_text("{}".ljust((4 << 20) + 1))
+    assert "limit is 4194304" in server.try_generate("x", s3.publish("too-large", adapter_dir)).text
 
 
-def test_an_s3_prefix_is_a_whole_directory_listed_in_pages(server, s3, adapter):
-    one, ten = adapter("one"), adapter("ten")
+def test_an_s3_prefix_matches_a_whole_directory_across_listing_pages(server, s3, adapter):
+    one = adapter("one")
+    ten = adapter("ten")
     for index in range(10):
         (one / f"a-note-{index}").write_text("listed before the adapter's files")
     s3.publish("a/1", one)
@@ -451,32 +556,33 @@ def test_an_s3_prefix_is_a_whole_directory_listed_in_pages(server, s3, adapter):
     assert s3.client.list_objects_v2(Bucket="adapters", Prefix="a/1/")["IsTruncated"]
     assert_serves(server, "s3://adapters/a/1", one)
     assert_serves(server, "adapters/a/10/", ten, adapter_source="s3")
-    for id in (
+    for adapter_id in (
         "s3://adapters/a",
         "s3://adapters/a/100",
         "s3://no-bucket/a/1",
         "s3://",
         "s3://a b/c",
     ):
-        assert refusal(server, id)[0] == 404
+        assert error_of(server, adapter_id)[0] == 404
 
 
 @pytest.mark.parametrize("fault", [503, "cut", "time-out"])
 def test_an_s3_download_is_retried(server, s3, adapter, fault):
-    folder = adapter()
+    adapter_dir = adapter()
     s3.faults.append(threading.Event() if fault == "time-out" else fault)
-    assert_serves(server, s3.publish(f"retried/{fault}", folder), folder)
+    assert_serves(server, s3.publish(f"retried/{fault}", adapter_dir), adapter_dir)
     assert not s3.faults
 
 
-def test_an_s3_download_that_is_always_cut_off_is_never_served(server, s3, adapter):
+def test_an_s3_download_that_is_always_truncated_is_never_served(server, s3, adapter):
     s3.faults += ["cut"] * 10
-    status, message = refusal(server, s3.publish("always-cut", adapter()))
+    status, message = error_of(server, s3.publish("always-cut", adapter()))
     s3.faults.clear()
-    assert status == 503 and "S3" in message
+    assert status == 503
+    assert "S3" in message
 
 
 def test_an_orbax_checkpoint_is_fetched_whole_from_s3(server, s3, adapter, tmp_path):
     peft = adapter(target_modules=["q_proj"])
-    folder = save_orbax(kernels_of(peft, head_dim=12), peft, tmp_path / "orbax")
-    assert_serves(server, s3.publish("orbax", folder), folder)
+    adapter_dir = save_orbax(kernels_of(peft, head_dim=12), peft, tmp_path / "orbax")
+    assert_serves(server, s3.publish("orbax", adapter_dir), adapter_dir)

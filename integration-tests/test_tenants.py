@@ -1,4 +1,4 @@
-"""Tenants: what each can reach, see and use up."""
+"""Tests the isolation of tenants, their usage metrics and their quotas."""
 
 import json
 import shutil
@@ -12,10 +12,12 @@ from harness.adapters import make_adapter
 from harness.reference import assert_same_output
 from harness.server import route, wait_until
 
-PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # long enough for the prefix cache
-SERVER_TOKEN, OWN_TOKEN = "hf_made_up_server_token", "hf_made_up_own_token"
-# The second looks like a Hub token, and still must not go there.
-ACME_KEY, BETA_KEY, SMALL_KEY = "made-up-acme-key", "hf_made_up_beta_key", "made-up-small-key"
+PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # Long enough to be cached.
+SERVER_TOKEN = "hf_made_up_server_token"
+TENANT_TOKEN = "hf_made_up_own_token"
+ACME_KEY = "made-up-acme-key"
+BETA_KEY = "hf_made_up_beta_key"  # Looks like a Hub token, but must never be sent to the Hub.
+SMALL_KEY = "made-up-small-key"
 
 
 @pytest.fixture(scope="module")
@@ -34,84 +36,98 @@ def home(tmp_path_factory, llama):
 
 
 @pytest.fixture(scope="module")
-def shared(start, llama, home):
+def server(start, llama, home):
     flags = ("--tenants", home / "tenants.json", "--adapter-registry", home / "registry")
     flags += ("--api-key", "user", "--admin-key", "admin", "--max-adapter-versions", 2)
     env = {"HF_TOKEN": SERVER_TOKEN, "LORAX_USE_GLOBAL_HF_TOKEN": "1", "LOG_LEVEL": "debug"}
     flags += ("--lora-modules", f"shared={home / 'shared'}", f"common={home / 'shared'}")
     with start(llama, *flags, env=env) as server:
         yield server
-        assert not any(key in server.log for key in (ACME_KEY, BETA_KEY, OWN_TOKEN))
+        assert not any(key in server.log for key in (ACME_KEY, BETA_KEY, TENANT_TOKEN))
 
 
 @pytest.fixture
-def callers(shared):
-    return [shared.with_key(key) for key in (ACME_KEY, BETA_KEY, "admin")]
+def callers(server):
+    """Clients of the tenants acme and beta, and of the admin."""
+    return [server.with_key(key) for key in (ACME_KEY, BETA_KEY, "admin")]
 
 
-def test_a_key_is_a_bearer_value_or_the_password_in_a_url(shared):
+def test_a_key_is_sent_as_a_bearer_token_or_as_the_password_in_a_url(server):
     def status(password):
-        url = shared.url.replace("//", f"//anyone:{password}@")
+        url = server.url.replace("//", f"//anyone:{password}@")
         return httpx.get(f"{url}/v1/models", trust_env=False).status_code
 
     assert [status(key) for key in (ACME_KEY, BETA_KEY, "wrong", "")] == [200, 200, 401, 401]
-    assert shared.try_generate("x").status_code == shared.post("/pause").status_code == 401
-    assert shared.with_key("user").post("/pause").status_code == 403
+    assert server.try_generate("x").status_code == server.post("/pause").status_code == 401
+    assert server.with_key("user").post("/pause").status_code == 403
 
 
-def test_each_tenant_has_its_own_names_beside_the_operators(callers, home, adapter):
-    (acme, beta, admin), folders = callers, [adapter("one"), adapter("two")]
-    for tenant, folder in zip((acme, beta), folders, strict=True):
-        assert tenant.upload("sql", folder).json()["version"] == 1
-    for tenant, folder in zip((acme, beta), folders, strict=True):
-        assert_same_output(tenant.generate(PROMPT, "sql"), admin.generate(PROMPT, folder))
+def test_each_tenant_has_its_own_namespace_and_sees_the_operators_adapters(callers, home, adapter):
+    acme, beta, admin = callers
+    adapter_dirs = [adapter("one"), adapter("two")]
+    for tenant, adapter_dir in zip((acme, beta), adapter_dirs, strict=True):
+        assert tenant.upload("sql", adapter_dir).json()["version"] == 1
+    for tenant, adapter_dir in zip((acme, beta), adapter_dirs, strict=True):
+        assert_same_output(tenant.generate(PROMPT, "sql"), admin.generate(PROMPT, adapter_dir))
         assert_same_output(tenant.generate("x", "shared"), admin.generate("x", home / "shared"))
         assert {"sql", "shared"} <= set(tenant.names())
-    assert "sql" not in admin.names() and str(home) not in beta.http.get("/v1/models").text
+    assert "sql" not in admin.names()
+    assert str(home) not in beta.http.get("/v1/models").text
     assert beta.unload("shared").status_code == beta.http.delete(route("shared")).status_code == 404
-    assert beta.upload("common", folders[0]).is_success and beta.names().count("common") == 1
-    assert "adapter_version" in beta.generate("x", "common").keys() - acme.generate("x", "common")
+    assert beta.upload("common", adapter_dirs[0]).is_success
+    assert beta.names().count("common") == 1
+    assert "adapter_version" in beta.generate("x", "common")
+    assert "adapter_version" not in acme.generate("x", "common")
     assert all(beta.http.delete(route(name)).is_success for name in ("sql", "common"))
-    # The operator's weights must not answer for an upload that is gone.
-    assert beta.try_generate("x", "common").status_code == 424 and "common" not in beta.names()
+    # A deleted upload must not fall back to the operator's adapter of the same name.
+    assert beta.try_generate("x", "common").status_code == 424
+    assert "common" not in beta.names()
     assert acme.versions("sql") == (1, [1])
 
 
-def test_the_admin_acts_as_a_tenant_and_nobody_else_does(shared, callers, adapter):
+def test_only_the_admin_can_act_as_a_tenant(server, callers, adapter):
     acme, beta, admin = callers
-    as_acme = shared.with_key("admin")
+    as_acme = server.with_key("admin")
     as_acme.http.headers["X-Lorabay-Tenant"] = "acme"
-    folder = adapter()
-    assert as_acme.upload("delegated", folder).is_success
-    assert "delegated" in acme.names() and "delegated" not in admin.names()
-    assert_same_output(as_acme.generate("x", "delegated"), admin.generate("x", folder))
-    assert as_acme.try_generate("x", folder).status_code == 424  # the tenant's rights only
+    adapter_dir = adapter()
+    assert as_acme.upload("delegated", adapter_dir).is_success
+    assert "delegated" in acme.names()
+    assert "delegated" not in admin.names()
+    assert_same_output(as_acme.generate("x", "delegated"), admin.generate("x", adapter_dir))
+    assert (
+        as_acme.try_generate("x", adapter_dir).status_code == 424
+    )  # Has only the tenant's access.
     assert as_acme.http.delete(route("delegated")).is_success
 
-    def answer(caller, tenant, path):
-        reply = caller.http.get(path, headers={"X-Lorabay-Tenant": tenant})
-        return reply.status_code, reply.text
+    def get_as(caller, tenant, path):
+        response = caller.http.get(path, headers={"X-Lorabay-Tenant": tenant})
+        return response.status_code, response.text
 
-    assert answer(acme, "acme", "/v1/models")[0] == 200
-    for caller in (beta, shared.with_key("user"), shared):
+    assert get_as(acme, "acme", "/v1/models")[0] == 200
+    for caller in (beta, server.with_key("user"), server):
         for path in ("/v1/models", "/metrics"):
-            assert answer(caller, "acme", path)[0] in (401, 403)
-            assert answer(caller, "acme", path) == answer(caller, "absent", path)
-    assert [answer(admin, name, "/v1/models")[0] for name in ("absent", "", "%FF")] == [400] * 3
+            assert get_as(caller, "acme", path)[0] in (401, 403)
+            assert get_as(caller, "acme", path) == get_as(caller, "absent", path)
+    assert [get_as(admin, name, "/v1/models")[0] for name in ("absent", "", "%FF")] == [400] * 3
     twice = [("X-Lorabay-Tenant", "acme"), ("X-Lorabay-Tenant", "beta")]
     assert admin.http.get("/v1/models", headers=twice).status_code == 400
 
 
-def test_nothing_shows_a_tenant_what_another_has(shared, callers, home, adapter):
+def test_no_route_reveals_another_tenants_adapters(server, callers, home, adapter):
     acme, beta, admin = callers
 
     def probes(name):
-        responses = [beta.try_generate("x", id) for id in (name, f"{name}@1", home / "acme" / name)]
-        responses += [beta.http.get(f"/{at}/{name}") for at in ("adapters", "v1/models")]
+        responses = [
+            beta.try_generate("x", adapter_id)
+            for adapter_id in (name, f"{name}@1", home / "acme" / name)
+        ]
+        responses += [beta.http.get(f"/{prefix}/{name}") for prefix in ("adapters", "v1/models")]
         responses += [beta.activate(name, 1), beta.http.delete(route(name)), beta.unload(name)]
         responses += [beta.post("/tokenize", model=name, prompt="x")]
         responses += [beta.try_generate("x", merged_adapters={"ids": ["shared", name]})]
-        return [(each.status_code, each.text.replace(name, "NAME")) for each in responses]
+        return [
+            (response.status_code, response.text.replace(name, "NAME")) for response in responses
+        ]
 
     digest = acme.upload("secret", adapter()).json()["digest"]
     shutil.copytree(home / "acme/own", home / "acme/secret")
@@ -119,59 +135,70 @@ def test_nothing_shows_a_tenant_what_another_has(shared, callers, home, adapter)
     acme.try_generate("x", "secret-typo")
     admin.generate("x", home / "unnamed")
     views = ("/adapters", "/v1/models", "/metrics", "/info", "/server_info")
-    for caller in (beta, shared):
+    for caller in (beta, server):
         seen = "".join(caller.http.get(path).text for path in views)
         assert not any(text in seen for text in ("secret", "acme", digest, "unnamed"))
-    assert "shared" not in shared.http.get("/metrics").text
+    assert "shared" not in server.http.get("/metrics").text
     for caller in (acme, admin):
         assert all("secret" in caller.http.get(path).text for path in ("/adapters", "/metrics"))
-    assert "secret" not in shared.with_key("user").http.get("/adapters").text
+    assert "secret" not in server.with_key("user").http.get("/adapters").text
     assert admin.adapter("secret")["tenant"] == "acme"
     assert probes("secret") == probes("absent")
     assert {status for status, _ in probes("secret")} == {404, 424}
 
 
-def test_a_tenant_reaches_only_its_folder_and_the_hub_with_its_token(callers, home, hub):
+def test_a_tenant_reads_only_its_directory_and_the_hub_with_its_own_token(callers, home, hub):
     acme, beta, admin = callers
     assert acme.load("loaded", "own").is_success
     assert admin.try_generate("x", home / "acme/own").status_code == 424
     expected = admin.generate("x", shutil.copytree(home / "acme/own", home / "copy"))
-    for id in ("loaded", "own", home / "acme/own"):
-        assert_same_output(acme.generate("x", id), expected)
+    for adapter_id in ("loaded", "own", home / "acme/own"):
+        assert_same_output(acme.generate("x", adapter_id), expected)
     (home / "acme/link").symlink_to(home / "beta/own")
-    ours = hub.publish("operator/private", home / "shared", token=SERVER_TOKEN)
-    theirs = hub.publish("acme/private", home / "shared", token=OWN_TOKEN)
-    admin.generate("x", ours)
-    acme.generate("x", theirs, api_token=OWN_TOKEN)
-    requests, [upload, *_] = hub.requests.total(), [*home.glob("registry/uploads/*"), home]
-    outside = ("../beta/own", "link", home / "shared", upload, "s3://bucket/prefix", ours, theirs)
-    for tenant, id in [*((acme, id) for id in outside), (beta, home / "beta/own"), (beta, theirs)]:
+    operators_repo = hub.publish("operator/private", home / "shared", token=SERVER_TOKEN)
+    tenants_repo = hub.publish("acme/private", home / "shared", token=TENANT_TOKEN)
+    admin.generate("x", operators_repo)
+    acme.generate("x", tenants_repo, api_token=TENANT_TOKEN)
+    requests = hub.requests.total()
+    upload = next(home.glob("registry/uploads/*"), home)
+    outside = (
+        "../beta/own",
+        "link",
+        home / "shared",
+        upload,
+        "s3://bucket/prefix",
+        operators_repo,
+        tenants_repo,
+    )
+    forbidden = [(acme, adapter_id) for adapter_id in outside]
+    forbidden += [(beta, home / "beta/own"), (beta, tenants_repo)]
+    for tenant, adapter_id in forbidden:
         for source in (None, "local", "s3", "hub"):
-            refusal = tenant.try_generate("x", id, adapter_source=source)
-            assert "no name that this tenant can use" in refusal.json()["error"]
-        assert tenant.load("stolen", id).status_code == 404
+            rejection = tenant.try_generate("x", adapter_id, adapter_source=source)
+            assert "no name that this tenant can use" in rejection.json()["error"]
+        assert tenant.load("stolen", adapter_id).status_code == 404
     assert hub.requests.total() == requests
-    assert acme.try_generate("x", ours, api_token=OWN_TOKEN).status_code == 424
+    assert acme.try_generate("x", operators_repo, api_token=TENANT_TOKEN).status_code == 424
     assert BETA_KEY not in hub.seen_tokens
 
 
-def test_the_bill_has_each_tenants_usage_and_no_cache_is_shared(callers, adapter):
+def test_usage_is_counted_per_tenant_and_the_prefix_cache_is_not_shared(callers, adapter):
     acme, beta, admin = callers
-    folder, prompt = adapter(), PROMPT[::-1]
+    adapter_dir = adapter()
+    prompt = PROMPT[::-1]
     for model in (None, "shared"):
-        usages = [each.complete(prompt, model)["usage"] for each in (acme, beta, acme)]
-        assert [bool(each["prompt_tokens_details"]["cached_tokens"]) for each in usages] == [
-            0,
-            0,
-            1,
-        ]
-    assert all(tenant.upload("billed", folder).is_success for tenant in (acme, beta))
-    usages = [acme.complete(prompt, id, n=3)["usage"] for id in ("billed", "billed@1")]
+        usages = [tenant.complete(prompt, model)["usage"] for tenant in (acme, beta, acme)]
+        cache_hits = [bool(usage["prompt_tokens_details"]["cached_tokens"]) for usage in usages]
+        assert cache_hits == [False, False, True]
+    assert all(tenant.upload("billed", adapter_dir).is_success for tenant in (acme, beta))
+    usages = [
+        acme.complete(prompt, adapter_id, n=3)["usage"] for adapter_id in ("billed", "billed@1")
+    ]
     beta.complete("x", "billed")
     expected = {
-        "prompt": sum(each["prompt_tokens"] for each in usages),
-        "cached": sum(each["prompt_tokens_details"]["cached_tokens"] for each in usages),
-        "generated": sum(each["completion_tokens"] for each in usages),
+        "prompt": sum(usage["prompt_tokens"] for usage in usages),
+        "cached": sum(usage["prompt_tokens_details"]["cached_tokens"] for usage in usages),
+        "generated": sum(usage["completion_tokens"] for usage in usages),
     }
     for kind, count in expected.items():
         name = f"lorabay_tenant_{kind}_tokens_total"
@@ -179,51 +206,65 @@ def test_the_bill_has_each_tenants_usage_and_no_cache_is_shared(callers, adapter
         assert acme.metric(name, adapter="billed") == count
 
 
-def test_quotas_bound_the_stored_bytes_and_the_open_requests(shared, home):
-    small, folder = shared.with_key(SMALL_KEY), home / "shared"
-    # The third fits since it pushes out the first.
-    assert all(small.upload("a", folder).is_success for _ in range(3))
-    refusal = small.upload("b", folder)
-    assert refusal.status_code == 413 and "max_stored_size" in refusal.text
-    assert small.http.delete(route("a@2")).is_success and small.upload("b", folder).is_success
+def test_quotas_bound_the_stored_bytes_and_the_open_requests(server, home):
+    small = server.with_key(SMALL_KEY)
+    adapter_dir = home / "shared"
+    # The third version fits because it replaces the first.
+    assert all(small.upload("a", adapter_dir).is_success for _ in range(3))
+    rejection = small.upload("b", adapter_dir)
+    assert rejection.status_code == 413
+    assert "max_stored_size" in rejection.text
+    assert small.http.delete(route("a@2")).is_success
+    assert small.upload("b", adapter_dir).is_success
 
     assert small.post("/v1/completions", prompt="x", n=3).status_code == 400
     assert small.post("/pause").is_success
     with ThreadPoolExecutor() as pool:
-        held = [pool.submit(small.generate, "x") for _ in range(2)]
+        pending = [pool.submit(small.generate, "x") for _ in range(2)]
         wait_until(lambda: small.status()["base"]["queued"] == 2, "both wait")
-        refusal = small.try_generate("x", "a")
-        assert small.post("/resume").is_success and all(each.result() for each in held)
-    assert refusal.status_code == 429 and "max_concurrent_requests" in refusal.text
+        rejection = small.try_generate("x", "a")
+        assert small.post("/resume").is_success
+        assert all(future.result() for future in pending)
+    assert rejection.status_code == 429
+    assert "max_concurrent_requests" in rejection.text
 
 
 def test_a_tenant_pauses_only_itself_and_the_admin_everyone(callers):
     acme, beta, admin = callers
 
     def paused():
-        return [each.http.get("/is_paused").json()["is_paused"] for each in callers]
+        return [caller.http.get("/is_paused").json()["is_paused"] for caller in callers]
 
     with ThreadPoolExecutor() as pool:
-        assert acme.post("/pause").is_success and paused() == [True, False, False]
-        held = pool.submit(acme.generate, "x", "shared")
+        assert acme.post("/pause").is_success
+        assert paused() == [True, False, False]
+        pending = pool.submit(acme.generate, "x", "shared")
         wait_until(lambda: acme.adapter("shared")["waiting_for"] == "resume", "it waits")
-        assert beta.generate("x", "shared") and beta.adapter("shared")["queued"] == 0
-        assert beta.post("/resume").is_success and admin.post("/pause").is_success
-        assert acme.post("/resume").is_success and paused() == [True] * 3 and not held.done()
-        assert admin.post("/resume").is_success and held.result()
+        assert beta.generate("x", "shared")
+        assert beta.adapter("shared")["queued"] == 0
+        assert beta.post("/resume").is_success
+        assert admin.post("/pause").is_success
+        assert acme.post("/resume").is_success
+        assert paused() == [True] * 3
+        assert not pending.done()
+        assert admin.post("/resume").is_success
+        assert pending.result()
 
 
-def test_the_file_is_read_again_and_a_bad_one_changes_nothing(shared, home):
-    file, late = home / "tenants.json", shared.with_key("made-up-late-key")
+def test_the_tenants_file_is_reloaded_and_an_invalid_one_is_ignored(server, home):
+    file = home / "tenants.json"
+    late = server.with_key("made-up-late-key")
     tenants = json.loads(file.read_text())
     file.write_text(json.dumps([*tenants, {"name": "late", "key": "made-up-late-key"}]))
     wait_until(lambda: late.try_generate("x").is_success, "the new tenant is let in")
     file.write_text(json.dumps([{"name": "late", "key": "made-up-late-key", "wieght": 2}]))
-    wait_until(lambda: '"wieght" is not a field' in shared.log, "the mistake is logged")
-    assert late.generate("x") and shared.with_key(ACME_KEY).generate("x")
+    wait_until(lambda: '"wieght" is not a field' in server.log, "the mistake is logged")
+    assert late.generate("x")
+    assert server.with_key(ACME_KEY).generate("x")
     assert late.post("/pause").is_success
     with ThreadPoolExecutor() as pool:
-        held = pool.submit(late.generate, "x")
+        pending = pool.submit(late.generate, "x")
         wait_until(lambda: late.status()["base"]["queued"], "it waits")
         file.write_text(json.dumps(tenants))
-        assert held.result() and late.try_generate("x").status_code == 401
+        assert pending.result()
+        assert late.try_generate("x").status_code == 401

@@ -1,4 +1,4 @@
-"""Uploads and their versions."""
+"""Tests adapter uploads and their versions."""
 
 import json
 import os
@@ -10,12 +10,13 @@ import pytest
 
 from harness.adapters import edit_config
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
-from harness.server import concurrently, lorabay, route, wait_until
+from harness.server import concurrently, lorabay, response_of_stream, route, wait_until
 
-PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # long enough for the prefix cache
-CONFIG, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-FORM = {"Content-Type": "multipart/form-data; boundary=x"}
-PART = b'--x\r\nContent-Disposition: form-data; name="adapter_model.safetensors"\r\n\r\n'
+PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # Long enough to be cached.
+CONFIG = "adapter_config.json"
+WEIGHTS = "adapter_model.safetensors"
+FORM_HEADERS = {"Content-Type": "multipart/form-data; boundary=x"}
+PART_HEADER = b'--x\r\nContent-Disposition: form-data; name="adapter_model.safetensors"\r\n\r\n'
 
 
 @pytest.fixture(scope="module")
@@ -25,6 +26,7 @@ def registry(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def replicas(start, llama, registry):
+    """Two servers on one registry, with low limits on versions and sizes."""
     flags = ("--adapter-registry", registry, "--max-adapter-versions", 3)
     flags += ("--max-adapter-size", "3MB", "--max-adapter-config-size", "20kB")
     first, second = concurrently(lambda _: start(llama, *flags), range(2))
@@ -32,101 +34,118 @@ def replicas(start, llama, registry):
         yield first, second
 
 
-def files(folder):
-    return {path: path.is_file() and path.read_bytes() for path in folder.rglob("*")}
+def snapshot(directory):
+    """Returns every path under the directory, each file with its content."""
+    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
 
 
-def assert_serves(server, name, folder, version):
+def assert_serves(server, name, adapter_dir, version):
     response = server.try_generate(PROMPT, name)
-    assert (
-        response.json()["adapter_version"] == int(response.headers["x-adapter-version"]) == version
-    )
-    assert_same_output(response.json(), server.generate(PROMPT, folder, decoder_input_details=True))
+    assert response.json()["adapter_version"] == version
+    assert int(response.headers["x-adapter-version"]) == version
+    uncached = server.generate(PROMPT, adapter_dir, decoder_input_details=True)
+    assert_same_output(response.json(), uncached)
 
 
 @contextmanager
-def half_an_upload(server, name, folder):
-    """Lasts from when a part of it is on disk."""
-    before, url = set(folder.rglob(WEIGHTS)), server.http.base_url
+def partial_upload(server, name, registry):
+    """Sends half of an upload, and runs the block once its file has appeared on disk."""
+    before = set(registry.rglob(WEIGHTS))
+    url = server.http.base_url
     with socket.create_connection((url.host, url.port)) as connection:
         head = f"PUT {route(name)} HTTP/1.1\r\nHost: x\r\nContent-Length: 2500000\r\n"
-        head += f"Content-Type: {FORM['Content-Type']}\r\n\r\n"
-        connection.sendall(head.encode() + PART + bytes(1_500_000))
-        wait_until(lambda: set(folder.rglob(WEIGHTS)) - before, "the upload has begun")
+        head += f"Content-Type: {FORM_HEADERS['Content-Type']}\r\n\r\n"
+        connection.sendall(head.encode() + PART_HEADER + bytes(1_500_000))
+        wait_until(lambda: set(registry.rglob(WEIGHTS)) - before, "the upload has begun")
         yield
 
 
-def test_an_upload_is_served_as_peft_computes_it_and_replies_name_it(server, llama, adapter):
-    folder = adapter(use_dora=True)
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }}")
-    stored = server.upload("team/sql é", folder).json()
-    digest = server.try_generate("x", folder).headers["x-adapter-digest"]
+def test_an_upload_matches_peft_and_responses_report_its_version(server, llama, adapter):
+    adapter_dir = adapter(use_dora=True)
+    (adapter_dir / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    stored = server.upload("team/sql é", adapter_dir).json()
+    digest = server.try_generate("x", adapter_dir).headers["x-adapter-digest"]
     assert stored == {"name": "team/sql é", "version": 1, "digest": digest}
-    reply = server.generate(PROMPT, "team/sql é", decoder_input_details=True)
-    assert difference(reply, load_peft(llama, folder)) < TOLERANCE
+    response = server.generate(PROMPT, "team/sql é", decoder_input_details=True)
+    assert difference(response, load_peft(llama, adapter_dir)) < TOLERANCE
 
     chat = server.chat([{"role": "user", "content": "x"}], "team/sql é@1", max_tokens=1)
     assert chat["usage"]["prompt_tokens"] == 1
     chunks = server.openai.completions.create(model="team/sql é", prompt="x", stream=True)
     with server.stream("x", "team/sql é") as events:
-        replies = [reply, chat, *events, *(chunk.model_dump() for chunk in chunks)]
-    assert {(each["adapter_version"], each["adapter_digest"]) for each in replies} == {(1, digest)}
+        responses = [response, chat, *events, *(chunk.model_dump() for chunk in chunks)]
+    assert {(body["adapter_version"], body["adapter_digest"]) for body in responses} == {
+        (1, digest)
+    }
     merged = server.generate("x", merged_adapters={"ids": [str(adapter("plain"))] * 2})
     assert not any(key.startswith("adapter_") for key in merged)
     assert "team/sql é" in server.names()
     assert server.openai.models.retrieve("team/sql é@1").root == "team/sql é"
 
 
-def test_versions_are_named_rolled_back_and_pruned_on_every_replica(replicas, registry, adapter):
-    (first, second), before = replicas, set(registry.rglob(WEIGHTS))
-    folders = [None, *(adapter(str(number)) for number in range(1, 6))]
+def test_versions_are_selected_rolled_back_and_pruned_on_every_replica(replicas, registry, adapter):
+    first, second = replicas
+    before = set(registry.rglob(WEIGHTS))
+    adapter_dirs = [None, *(adapter(str(number)) for number in range(1, 6))]
     for number in (1, 2, 3):
-        assert replicas[number % 2].upload("sql", folders[number]).json()["version"] == number
-        assert_serves(replicas[1 - number % 2], "sql", folders[number], number)
-    assert_serves(second, "sql@2", folders[2], 2)
-    merged = second.generate(PROMPT, merged_adapters={"ids": ["sql@1", str(folders[4]), "sql"]})
+        writer = replicas[number % 2]
+        reader = replicas[1 - number % 2]
+        assert writer.upload("sql", adapter_dirs[number]).json()["version"] == number
+        assert_serves(reader, "sql", adapter_dirs[number], number)
+    assert_serves(second, "sql@2", adapter_dirs[2], 2)
+    merged = second.generate(
+        PROMPT, merged_adapters={"ids": ["sql@1", str(adapter_dirs[4]), "sql"]}
+    )
     assert merged["adapter_versions"] == [1, None, 3]
-    plain = {"ids": [str(folders[number]) for number in (1, 4, 3)]}
+    plain = {"ids": [str(adapter_dirs[number]) for number in (1, 4, 3)]}
     assert_same_output(merged, second.generate(PROMPT, merged_adapters=plain))
 
     assert first.activate("sql", 1).json()["current"] == 1
-    assert_serves(second, "sql", folders[1], 1)
-    assert second.upload("sql", folders[4]).is_success and first.versions("sql") == (4, [1, 3, 4])
+    assert_serves(second, "sql", adapter_dirs[1], 1)
+    assert second.upload("sql", adapter_dirs[4]).is_success
+    assert first.versions("sql") == (4, [1, 3, 4])
     assert "no version 2, but only 1, 3, 4" in first.try_generate("x", "sql@2").json()["error"]
     assert [first.activate("sql", number).status_code for number in (2, -1)] == [404, 400]
-    assert [first.http.delete(route(f"sql@{n}")).status_code for n in (4, 3, 3)] == [400, 200, 404]
+    assert first.http.delete(route("sql@4")).status_code == 400  # The current version.
+    assert first.http.delete(route("sql@3")).status_code == 200
+    assert first.http.delete(route("sql@3")).status_code == 404
     assert first.unload("sql").status_code == 400
-    assert first.load("sql", folders[5], load_inplace=True).status_code == 400
+    assert first.load("sql", adapter_dirs[5], load_inplace=True).status_code == 400
     assert len(set(registry.rglob(WEIGHTS)) - before) == 2
 
-    assert [each.http.delete(route("sql")).status_code for each in replicas] == [200, 404]
-    assert second.try_generate("x", "sql@1").status_code == 424 and "sql" not in second.names()
+    assert [replica.http.delete(route("sql")).status_code for replica in replicas] == [200, 404]
+    assert second.try_generate("x", "sql@1").status_code == 424
+    assert "sql" not in second.names()
     assert second.http.get(route("sql")).status_code == 404
     assert set(registry.rglob(WEIGHTS)) == before
-    wait_until(lambda: not any(each.adapter("sql") for each in replicas), "every tier is free")
-
-
-def test_simultaneous_uploads_each_get_a_version(replicas, adapter):
-    folders = [adapter(str(number)) for number in range(3)]
-    stored = concurrently(lambda n: replicas[n % 2].upload("raced", folders[n]).json(), range(3))
-    assert replicas[0].versions("raced") == (3, [1, 2, 3])
-    for folder, each in zip(folders, stored, strict=True):
-        assert_serves(replicas[0], f"raced@{each['version']}", folder, each["version"])
-
-
-def test_a_bad_upload_names_its_cause_and_leaves_nothing(replicas, registry, adapter):
-    (server, _), good = replicas, adapter("good")
-    assert server.upload("kept", good).is_success
-    before, (config, weights) = (
-        files(registry),
-        ((good / f).read_bytes() for f in (CONFIG, WEIGHTS)),
+    wait_until(
+        lambda: not any(replica.adapter("sql") for replica in replicas), "every tier is free"
     )
+
+
+def test_concurrent_uploads_get_distinct_versions(replicas, adapter):
+    adapter_dirs = [adapter(str(number)) for number in range(3)]
+    stored = concurrently(
+        lambda n: replicas[n % 2].upload("raced", adapter_dirs[n]).json(), range(3)
+    )
+    assert replicas[0].versions("raced") == (3, [1, 2, 3])
+    for adapter_dir, upload in zip(adapter_dirs, stored, strict=True):
+        assert_serves(replicas[0], f"raced@{upload['version']}", adapter_dir, upload["version"])
+
+
+def test_an_invalid_upload_is_rejected_and_leaves_no_file(replicas, registry, adapter):
+    server, _ = replicas
+    good = adapter("good")
+    assert server.upload("kept", good).is_success
+    before = snapshot(registry)
+    config = (good / CONFIG).read_bytes()
+    weights = (good / WEIGHTS).read_bytes()
     ia3 = (edit_config(adapter("other"), peft_type="IA3") / CONFIG).read_bytes()
 
     def send(*parts, name="kept"):
         return server.http.put(route(name), files=[(file, ("file", data)) for file, data in parts])
 
-    def send_raw(content, headers=FORM):
+    def send_raw(content, headers=FORM_HEADERS):
         return server.http.put(route("kept"), content=content, headers=headers)
 
     for status, cause, response in [
@@ -146,64 +165,73 @@ def test_a_bad_upload_names_its_cause_and_leaves_nothing(replicas, registry, ada
         (413, "longer than", send_raw(bytes(20_000_000))),
         (413, "1024 parts", send(*[("README.md", b"")] * 1025)),
         (400, "in no part", send_raw(iter([bytes(100_000)] * 60))),
-        (400, "cut off", send_raw(PART + weights)),
+        (400, "cut off", send_raw(PART_HEADER + weights)),
         (400, "multipart/form-data", send_raw(weights, {})),
     ]:
         assert response.status_code == status and cause in response.text, response.text
         assert str(registry) not in response.text
-    assert files(registry) == before
+    assert snapshot(registry) == before
 
-    with half_an_upload(server, "kept", registry):
+    with partial_upload(server, "kept", registry):
         assert_serves(server, "kept", good, 1)
-    wait_until(lambda: files(registry) == before, "the cut-off upload is gone")
-    assert [each["id"] for each in server.status()["adapters"]].count("kept") == 1
+    wait_until(lambda: snapshot(registry) == before, "the partial upload is gone")
+    assert [entry["id"] for entry in server.status()["adapters"]].count("kept") == 1
 
 
-def test_a_running_request_keeps_its_version_even_through_a_restart(launch, llama, adapter):
-    server, old = launch(llama, "--max-adapter-versions", 1), adapter("old")
+@pytest.mark.slow
+def test_a_running_request_keeps_its_version_through_a_shard_restart(launch, llama, adapter):
+    server = launch(llama, "--max-adapter-versions", 1)
+    old = adapter("old")
     expected = server.generate("x", old, max_new_tokens=2000)
     assert server.upload("live", old).is_success
     with server.stream("x", "live", max_new_tokens=2000) as stream:
         events = [next(stream)]
         assert server.post("/pause").is_success
         assert server.upload("live", adapter("new")).is_success
-        assert (
-            server.versions("live") == (2, [2]) and len(list(server.data_home.rglob(WEIGHTS))) == 2
-        )
+        assert server.versions("live") == (2, [2])
+        assert len(list(server.data_home.rglob(WEIGHTS))) == 2
         server.shard().kill()
         assert server.post("/resume").is_success
         events += stream
     assert {event["adapter_version"] for event in events} == {1}
-    assert_same_output({"details": {"tokens": [event["token"] for event in events]}}, expected)
+    assert_same_output(response_of_stream(events), expected)
     wait_until(lambda: len(list(server.data_home.rglob(WEIGHTS))) == 1, "the old files are gone")
     assert server.generate("x", "live")["adapter_version"] == 2
 
 
-def test_an_acknowledged_upload_outlives_a_kill_and_keeps_a_pin(launch, llama, adapter, tmp_path):
-    registry, folders = tmp_path / "registry", [adapter(name) for name in "abc"]
-    flags = ("--adapter-registry", registry, "--lora-modules", f"sql={folders[0]}")
+@pytest.mark.slow
+def test_an_acknowledged_upload_survives_sigkill_and_stays_pinned(launch, llama, adapter, tmp_path):
+    registry = tmp_path / "registry"
+    adapter_dirs = [adapter(name) for name in "abc"]
+    flags = ("--adapter-registry", registry, "--lora-modules", f"sql={adapter_dirs[0]}")
     flags += ("--preloaded-adapter-ids", "sql")
 
     def pinned(server):
-        return [each["digest"] for each in server.status()["adapters"] if each["pinned"]]
+        return [entry["digest"] for entry in server.status()["adapters"] if entry["pinned"]]
 
     server = launch(llama, *flags)
-    digests = [server.upload("sql", folder).json()["digest"] for folder in folders[1:]]
+    digests = [
+        server.upload("sql", adapter_dir).json()["digest"] for adapter_dir in adapter_dirs[1:]
+    ]
     assert pinned(server) == digests[1:]
-    assert server.activate("sql", 1).is_success and pinned(server) == digests[:1]
-    with half_an_upload(server, "sql", registry):
+    assert server.activate("sql", 1).is_success
+    assert pinned(server) == digests[:1]
+    with partial_upload(server, "sql", registry):
         server.stop(signal.SIGKILL)
-    (foreign := registry / "uploads/checkpoint-500").mkdir()
+    foreign = registry / "uploads/checkpoint-500"
+    foreign.mkdir()
     server = launch(llama, *flags)
-    assert server.versions("sql") == (1, [1, 2]) and pinned(server) == digests[:1]
-    assert_serves(server, "sql", folders[1], 1)
-    wait_until(lambda: len(list(registry.rglob(WEIGHTS))) == 2, "the cut-off upload is swept")
+    assert server.versions("sql") == (1, [1, 2])
+    assert pinned(server) == digests[:1]
+    assert_serves(server, "sql", adapter_dirs[1], 1)
+    wait_until(lambda: len(list(registry.rglob(WEIGHTS))) == 2, "the partial upload is swept")
 
     # A version whose files were tampered with is neither served nor rolled back to.
-    second = (folders[2] / WEIGHTS).read_bytes()
+    second = (adapter_dirs[2] / WEIGHTS).read_bytes()
     [stored] = [path for path in registry.rglob(WEIGHTS) if path.read_bytes() == second]
-    os.replace(folders[0] / WEIGHTS, stored)
-    assert server.activate("sql", 2).status_code == 503 and server.versions("sql")[0] == 1
+    os.replace(adapter_dirs[0] / WEIGHTS, stored)
+    assert server.activate("sql", 2).status_code == 503
+    assert server.versions("sql")[0] == 1
     assert foreign.exists()
 
 
@@ -211,12 +239,14 @@ def test_the_commands_push_and_roll_back(server, adapter, tmp_path):
     def run(*arguments):
         return lorabay("adapters", *arguments, "--url", server.url)
 
-    first, second = adapter("checkpoint-1"), adapter("checkpoint-2")
+    first = adapter("checkpoint-1")
+    second = adapter("checkpoint-2")
     (second / "additional_chat_templates").mkdir()
     (second / "additional_chat_templates/tool_use.jinja").write_text("{{ tools }}")
     assert "checkpoint-2, checkpoint-1" in run("push", "a/cli", tmp_path).stderr
-    pushed = [run("push", "a/cli", folder) for folder in (first, second)]
-    assert "a/cli is at version 2" in pushed[1].stdout and "100%" in pushed[1].stderr
+    pushed = [run("push", "a/cli", adapter_dir) for adapter_dir in (first, second)]
+    assert "a/cli is at version 2" in pushed[1].stdout
+    assert "100%" in pushed[1].stderr
     assert list(server.data_home.rglob("additional_chat_templates/tool_use.jinja"))
     assert run("rollback", "a/cli").stdout == "a/cli is at version 1\n"
     assert_serves(server, "a/cli", first, 1)
@@ -225,4 +255,5 @@ def test_the_commands_push_and_roll_back(server, adapter, tmp_path):
     assert [(row[0], row[-1] == "current") for row in rows] == [("1", True), ("2", False)]
     assert run("rollback", "a/cli", 2).returncode == 0
     assert json.loads(run("versions", "a/cli", "--json").stdout)["current"] == 2
-    assert run("delete", "a/cli").returncode == 0 and "a/cli" not in server.names()
+    assert run("delete", "a/cli").returncode == 0
+    assert "a/cli" not in server.names()

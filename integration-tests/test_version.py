@@ -1,4 +1,4 @@
-"""`lorabay --version`."""
+"""Tests `lorabay --version`."""
 
 from harness.server import lorabay
 

@@ -1,4 +1,6 @@
-"""`pytest integration-tests/test_your_adapters.py --model-id MODEL --adapter FOLDER ...`"""
+"""Compares your own model and adapters with PEFT.
+
+Usage: pytest integration-tests/test_your_adapters.py --model-id=MODEL --adapter=DIRECTORY ..."""
 
 from pathlib import Path
 
@@ -12,17 +14,23 @@ PROMPT = "Here is a short account of how the lighthouse was built, and of the pe
 
 
 def test_your_adapters_match_peft_in_one_batch(request, launch):
-    if not (id := request.config.getoption("--model-id")):
+    model_id = request.config.getoption("--model-id")
+    if not model_id:
         pytest.skip("needs --model-id")
-    model = real_model(id)
-    folders = [Path(folder).resolve() for folder in request.config.getoption("--adapter")]
-    names = [f"adapter-{index}" for index in range(len(folders))]
-    flags = [f"--lora-modules={name}={path}" for name, path in zip(names, folders, strict=True)]
+    model = real_model(model_id)
+    adapter_dirs = [
+        Path(adapter_dir).resolve() for adapter_dir in request.config.getoption("--adapter")
+    ]
+    names = [f"adapter-{index}" for index in range(len(adapter_dirs))]
+    flags = [
+        f"--lora-modules={name}={path}" for name, path in zip(names, adapter_dirs, strict=True)
+    ]
     server = launch(model, "--dtype", "float32", *flags)
-    replies = concurrently(
+    responses = concurrently(
         lambda name: server.generate(PROMPT, name, max_new_tokens=32, decoder_input_details=True),
         [None, *names],
     )
-    for folder, reply in zip([None, *folders], replies, strict=True):
-        reference = load_peft(model, folder, folder and saved_vocabulary(folder))
-        assert difference(reply, reference) < TOLERANCE, folder
+    for adapter_dir, response in zip([None, *adapter_dirs], responses, strict=True):
+        vocabulary = saved_vocabulary(adapter_dir) if adapter_dir else None
+        reference = load_peft(model, adapter_dir, vocabulary)
+        assert difference(response, reference) < TOLERANCE, adapter_dir

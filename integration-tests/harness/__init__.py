@@ -1,1 +1,1 @@
-"""Starts real servers, makes models and adapters, and computes PEFT's answers. See README.md."""
+"""Starts real servers, makes models and adapters, and computes PEFT's outputs. See README.md."""

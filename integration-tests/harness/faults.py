@@ -9,11 +9,12 @@ import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-DEADLY_SEED = 666
+# A request with this seed triggers the faults that `Faults.on_poison_request` sets.
+POISON_SEED = 666
 
 
 class Faults:
-    """Give a server `environment`. Files in the directory then tell its shards what to do."""
+    """Controls the shards of a server started with `environment`, through files in a directory."""
 
     def __init__(self, directory):
         self._directory = directory
@@ -30,18 +31,18 @@ class Faults:
         finally:
             (self._directory / "slow").unlink()
 
-    def doom(self, *fates):
-        """Sets what happens at each next start of a DEADLY_SEED request: hang, stop or raise."""
-        (self._directory / "fates").write_text(" ".join(fates))
+    def on_poison_request(self, *actions):
+        """Sets what the shard does each time a POISON_SEED request starts: hang, stop or raise."""
+        (self._directory / "actions").write_text(" ".join(actions))
 
     @contextmanager
-    def dead_mount(self, root):
+    def hung_mount(self, root):
         """Makes opening weights under `root` hang. Yields a function that counts such reads."""
-        (self._directory / "dead").write_text(str(root))
+        (self._directory / "hung-mount").write_text(str(root))
         try:
             yield lambda: len(list(self._directory.glob("stuck-*")))
         finally:
-            (self._directory / "dead").unlink()
+            (self._directory / "hung-mount").unlink()
 
     def prevent_starts(self):
         (self._directory / "no-start").touch()
@@ -53,53 +54,61 @@ class Faults:
 
 
 def _install(directory):
+    """Hooks the shard's file opens and its streaming RPCs."""
     if (directory / "no-start").exists():
         os._exit(3)
     import grpc
 
-    sys.addaudithook(
-        lambda event, arguments: event == "open" and _before_open(directory, str(arguments[0]))
-    )
     make_handler = grpc.stream_stream_rpc_method_handler
-    grpc.stream_stream_rpc_method_handler = lambda method, *codecs: make_handler(
-        lambda messages, context: _intercept(directory, method, messages, context), *codecs
-    )
+
+    def audit(event, arguments):
+        if event == "open":
+            _before_open(directory, str(arguments[0]))
+
+    def make_intercepted_handler(method, *codecs):
+        def intercepted(messages, context):
+            return _intercept(directory, method, messages, context)
+
+        return make_handler(intercepted, *codecs)
+
+    sys.addaudithook(audit)
+    grpc.stream_stream_rpc_method_handler = make_intercepted_handler
 
 
 def _before_open(directory, path):
     with suppress(FileNotFoundError):
-        while "adapter_model" in path and path.startswith((directory / "dead").read_text()):
+        while "adapter_model" in path and path.startswith((directory / "hung-mount").read_text()):
             (directory / f"stuck-{threading.get_ident()}").touch()
             time.sleep(0.05)
 
 
 def _intercept(directory, method, messages, context):
-    answered = 0
+    num_answered = 0
 
     def forwarded():
         for index, message in enumerate(messages):
             if message.DESCRIPTOR.name == "Step":
-                _before_step(directory, message, is_early=index > answered)
+                _before_step(directory, message, overlaps=index > num_answered)
             yield message
 
     for response in method(forwarded(), context):
-        answered += 1
+        num_answered += 1
         yield response
 
 
-def _before_step(directory, step, is_early):
-    if is_early:
+def _before_step(directory, step, overlaps):
+    if overlaps:
         (directory / "overlap").touch()
     if (directory / "slow").exists():
         time.sleep(0.05)
-    if any(request.sampling_params.seed == DEADLY_SEED for request in step.new_requests):
-        fate, _, rest = (directory / "fates").read_text().partition(" ")
-        (directory / "fates").write_text(rest)
-        if fate == "hang":
+    if any(request.sampling_params.seed == POISON_SEED for request in step.new_requests):
+        action, _, rest = (directory / "actions").read_text().partition(" ")
+        (directory / "actions").write_text(rest)
+        if action == "hang":
             time.sleep(3600)
-        if fate == "stop":
-            signal.raise_signal(signal.SIGSTOP)  # at this thread, so that it goes no further
-        raise RuntimeError("a deadly request")
+        if action == "stop":
+            signal.raise_signal(signal.SIGSTOP)  # Sent to this thread, so that it stops here.
+        raise RuntimeError("a poison request")
 
 
 if __name__ == "sitecustomize" and "lorabay.shard" in sys.orig_argv:

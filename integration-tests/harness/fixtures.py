@@ -1,4 +1,4 @@
-"""A pytest plugin."""
+"""The fixtures and options that all tests share, as a pytest plugin."""
 
 from contextlib import ExitStack
 
@@ -12,7 +12,7 @@ from harness.server import Server
 
 def pytest_addoption(parser):
     parser.addoption("--model-id", help="your own base model, for test_your_adapters.py")
-    parser.addoption("--adapter", action="append", default=[], help="a directory of yours; repeats")
+    parser.addoption("--adapter", action="append", default=[], help="your adapter; repeatable")
 
 
 @pytest.fixture(scope="session")
@@ -33,7 +33,7 @@ def hub():
 
 @pytest.fixture(scope="session")
 def start(tmp_path_factory, hub):
-    """`start(model, *flags)` gives a `Server` that reads pytest's temporary directories and `hub`."""
+    """`start(model, *flags)` starts a `Server` that can read `hub` and pytest's temporary files."""
 
     def start(model, *flags, env=None, **options):
         flags = ("--adapter-dir", tmp_path_factory.getbasetemp(), *flags)
@@ -44,14 +44,18 @@ def start(tmp_path_factory, hub):
 
 @pytest.fixture
 def launch(start):
-    """As `start`, and stops the servers after the test."""
+    """Works like `start`, and stops the servers after the test."""
     with ExitStack() as servers:
-        yield lambda *arguments, **options: servers.enter_context(start(*arguments, **options))
+
+        def launch(*arguments, **options):
+            return servers.enter_context(start(*arguments, **options))
+
+        yield launch
 
 
 @pytest.fixture(scope="session")
 def server(start, llama):
-    """The tiny Llama with default flags, shared by all tests."""
+    """One server of the tiny Llama with default flags, which all tests share."""
     with start(llama) as server:
         yield server
 

@@ -1,4 +1,4 @@
-"""Every form that PEFT saves, as arguments of `make_adapter`."""
+"""Lists every LoRA variant that PEFT can save, as arguments of `make_adapter`."""
 
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 
@@ -8,7 +8,8 @@ LARGER = VOCABULARY_SIZE + 19
 
 
 def forms(embedding, projection, norm):
-    both = [embedding, "lm_head"]
+    """Returns the variants by name, for a model whose modules have these names."""
+    embedding_and_head = [embedding, "lm_head"]
     return {
         "plain": {"r": 5, "lora_alpha": 7.5},
         "rank-1": {"r": 1},
@@ -22,18 +23,18 @@ def forms(embedding, projection, norm):
             "alpha_pattern": {rf"0\..*{projection}": 20},
         },
         "dora": {"use_dora": True},
-        "dora-embedding-and-head": {"use_dora": True, "target_modules": both},
+        "dora-embedding-and-head": {"use_dora": True, "target_modules": embedding_and_head},
         "lora-bias": {"lora_bias": True, "lora_alpha": 20},
         "bias-all": {"bias": "all", "target_modules": [projection]},
         "both-biases": {"bias": "lora_only", "lora_bias": True, "lora_alpha": 4},
         "dora-and-bias": {"bias": "all", "use_dora": True},
         "embedding": {"target_modules": [embedding]},
         "head": {"target_modules": ["lm_head"]},
-        "embedding-and-head": {"target_modules": both},
+        "embedding-and-head": {"target_modules": embedding_and_head},
         "embedding-tied": {"target_modules": [embedding], "ensure_weight_tying": True},
         "parameters": {
             "target_modules": [],
-            "target_parameters": [f"{name}.weight" for name in (projection, *both)],
+            "target_parameters": [f"{name}.weight" for name in (projection, *embedding_and_head)],
             # PEFT matches these against the weight's name, so the second has no effect.
             "rank_pattern": {rf"1\..*{projection}\.weight": 3},
             "alpha_pattern": {projection: 40, f"{embedding}.weight": 3},
@@ -44,14 +45,14 @@ def forms(embedding, projection, norm):
         },
         "saved-head": {"modules_to_save": ["lm_head"]},
         "saved-embedding": {"modules_to_save": [embedding]},
-        "saved-both": {"modules_to_save": both},
+        "saved-both": {"modules_to_save": embedding_and_head},
         "saved-tied": {"modules_to_save": [embedding], "ensure_weight_tying": True},
         "saved-norms": {"modules_to_save": [norm]},
         "saved-mlp": {"modules_to_save": ["mlp"], "target_modules": [projection]},
         "larger": {"vocabulary": LARGER},
-        "larger-lora": {"vocabulary": LARGER, "target_modules": both},
+        "larger-lora": {"vocabulary": LARGER, "target_modules": embedding_and_head},
         "larger-saved-head": {"vocabulary": LARGER, "modules_to_save": ["lm_head"]},
-        "larger-saved-both": {"vocabulary": LARGER, "modules_to_save": both},
+        "larger-saved-both": {"vocabulary": LARGER, "modules_to_save": embedding_and_head},
         "larger-tokens": {"vocabulary": LARGER, "trainable_token_indices": [LARGER - 1, 301]},
         "tokens": {"trainable_token_indices": TRAINED_TOKENS},
         "tokens-by-module": {"trainable_token_indices": {embedding: TRAINED_TOKENS}},

@@ -13,19 +13,28 @@ from torch.func import functional_call
 from trl.trainer import async_grpo_trainer as grpo
 
 FIELDS = ("token_index", "old_log_probs", "segment_id")
-SNAPSHOTS = {}  # by step
+SNAPSHOTS = {}  # The trainable weights at each step.
 
 
 def tree_attention(module, query, key, value, _, *, tree_kv_index, scaling=None, **segments):
-    parts = []
-    bounds = (pairwise(segments[f"tree_cu_seqlens_{side}"].tolist()) for side in "qk")
-    for (start, end), (first, last) in zip(*bounds, strict=True):
-        path = tree_kv_index[first:last]
-        mask = torch.ones(end - start, len(path), dtype=torch.bool).tril(len(path) - end + start)
-        inputs = query[:, :, start:end], key[:, :, path], value[:, :, path]
-        attend = torch.nn.functional.scaled_dot_product_attention
-        parts.append(attend(*inputs, mask, scale=scaling, enable_gqa=True))
-    return torch.cat(parts, dim=2).transpose(1, 2), None
+    """Replaces TRL's GPU kernel: each segment attends causally to its path in the prefix tree."""
+    outputs = []
+    query_bounds = pairwise(segments["tree_cu_seqlens_q"].tolist())
+    key_bounds = pairwise(segments["tree_cu_seqlens_k"].tolist())
+    for (q_start, q_end), (k_start, k_end) in zip(query_bounds, key_bounds, strict=True):
+        path = tree_kv_index[k_start:k_end]
+        num_queries = q_end - q_start
+        mask = torch.ones(num_queries, len(path), dtype=torch.bool).tril(len(path) - num_queries)
+        output = torch.nn.functional.scaled_dot_product_attention(
+            query[:, :, q_start:q_end],
+            key[:, :, path],
+            value[:, :, path],
+            mask,
+            scale=scaling,
+            enable_gqa=True,
+        )
+        outputs.append(output)
+    return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 
 def reward(completion_ids, **_):
@@ -46,18 +55,23 @@ class Trainer(grpo.AsyncGRPOTrainer):
         ):
             loss = super().compute_loss(model, inputs, *arguments, **options)
         is_trained = inputs["token_index"] >= 0
-        places, served, samples = (inputs[key][is_trained] for key in FIELDS)
+        positions, served, samples = (inputs[key][is_trained] for key in FIELDS)
         with torch.no_grad():
-            outputs = [functional_call(model, old, (), calls[0]) for old in SNAPSHOTS.values()]
-        differences = torch.stack([each.log_probs.flatten()[places] - served for each in outputs])
+            outputs = [
+                functional_call(model, weights, (), calls[0]) for weights in SNAPSHOTS.values()
+            ]
+        differences = torch.stack(
+            [output.log_probs.flatten()[positions] - served for output in outputs]
+        )
         for sample in samples.unique():
-            least, step = differences[:, samples == sample].abs().amax(dim=1).min(dim=0)
-            print("RESULT", json.dumps([self.state.global_step, int(step), float(least)]))
+            smallest, step = differences[:, samples == sample].abs().amax(dim=1).min(dim=0)
+            print("RESULT", json.dumps([self.state.global_step, int(step), float(smallest)]))
         return loss
 
 
 if __name__ == "__main__":
-    grpo.tree_attention, grpo.get_peak_flops_per_device = tree_attention, lambda *_: None
+    grpo.tree_attention = tree_attention
+    grpo.get_peak_flops_per_device = lambda *_: None
     model, output, fields = sys.argv[1:]
     config = {"use_cpu": True, "bf16": False, "report_to": [], "save_strategy": "no"}
     prompts = [[{"role": "user", "content": f"the quick fox {number}"}] for number in range(64)]

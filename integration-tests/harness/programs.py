@@ -1,15 +1,28 @@
-"""Programs that only some tests need."""
+"""Finds the external programs that only some tests need."""
 
 import os
 import shutil
+import subprocess
 
 import pytest
 
 
 def installed(*names):
-    """The path of the first one found. Without any the test is skipped, but in CI it fails."""
-    path = next(filter(None, map(shutil.which, names)), None)
-    if path is None:
-        give_up = pytest.fail if os.environ.get("LORABAY_REQUIRE_PROGRAMS") else pytest.skip
-        give_up(f"{names[0]} is not installed")
-    return path
+    """Returns the path of the first program found. Without one the test skips, or fails in CI."""
+    for name in names:
+        if path := shutil.which(name):
+            return path
+    give_up = pytest.fail if os.environ.get("LORABAY_REQUIRE_PROGRAMS") else pytest.skip
+    give_up(f"{names[0]} is not installed")
+
+
+def with_tmpfs(variable, size):
+    """Returns a command prefix that mounts a private tmpfs at the path in an environment variable.
+
+    Skips the test where that is not permitted.
+    """
+    script = f'mount -t tmpfs -o size={size} tmpfs "${variable}" && exec "$@"'
+    prefix = ["unshare", "--mount", "--map-root-user", "sh", "-c", script, "sh"]
+    if subprocess.run([*prefix, "true"], env=os.environ | {variable: "/tmp"}).returncode:
+        pytest.skip("a small file system cannot be mounted here")
+    return prefix

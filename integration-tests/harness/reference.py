@@ -1,4 +1,4 @@
-"""What transformers and PEFT compute."""
+"""Computes reference outputs with transformers and PEFT, and compares served ones with them."""
 
 import re
 
@@ -25,7 +25,7 @@ def load_base(model, vocabulary=None, dtype=torch.float32, **options):
 
 
 def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32, **options):
-    """On a fresh base, since loading an adapter may overwrite it."""
+    """Loads an adapter on a fresh base model, since loading may overwrite the base's weights."""
     base = load_base(model, vocabulary, dtype, **options)
     if adapter is None:
         return base
@@ -36,62 +36,65 @@ def load_peft(model, adapter=None, vocabulary=None, dtype=torch.float32, **optio
 
 @torch.no_grad()
 def all_logprobs(reference, ids, **inputs):
-    return (
-        reference(input_ids=torch.tensor([ids]), use_cache=False, **inputs)
-        .logits[0]
-        .float()
-        .log_softmax(dim=-1)
-    )
+    """Returns the logprobs of the whole vocabulary at each position."""
+    logits = reference(input_ids=torch.tensor([ids]), use_cache=False, **inputs).logits[0]
+    return logits.float().log_softmax(dim=-1)
 
 
 def logprobs(reference, ids, **inputs):
-    """Of each token but the first, given those before it."""
+    """Returns the logprob of each token but the first, given the tokens before it."""
     return all_logprobs(reference, ids, **inputs)[range(len(ids) - 1), ids[1:]]
 
 
-def scored(reply):
-    """The ids and log-probabilities, of prompt and output, in a reply of /generate."""
-    tokens = reply["details"]["prefill"] + reply["details"]["tokens"]
-    return [token["id"] for token in tokens], torch.tensor([t["logprob"] for t in tokens[1:]])
+def scored(response):
+    """Returns the token ids and logprobs of the prompt and output in a /generate response."""
+    tokens = response["details"]["prefill"] + response["details"]["tokens"]
+    return [token["id"] for token in tokens], torch.tensor(
+        [token["logprob"] for token in tokens[1:]]
+    )
 
 
-def difference(reply, reference):
-    """For a greedy request with `decoder_input_details`."""
-    ids, served = scored(reply)
+def difference(response, reference):
+    """Returns the largest logprob error of a greedy request with `decoder_input_details`."""
+    ids, served = scored(response)
     return float((served - logprobs(reference, ids)).abs().max())
 
 
-def assert_same_output(reply, other):
-    ours, theirs = reply["details"]["tokens"], other["details"]["tokens"]
-    assert [token["id"] for token in ours] == [token["id"] for token in theirs]
-    for a, b in zip(ours, theirs, strict=True):
-        assert abs(a["logprob"] - b["logprob"]) < TOLERANCE
+def assert_same_output(response, other):
+    """Asserts that two /generate responses have equal tokens and close logprobs."""
+    tokens = response["details"]["tokens"]
+    other_tokens = other["details"]["tokens"]
+    assert [token["id"] for token in tokens] == [token["id"] for token in other_tokens]
+    for token, other_token in zip(tokens, other_tokens, strict=True):
+        assert abs(token["logprob"] - other_token["logprob"]) < TOLERANCE
 
 
 def saved_vocabulary(adapter):
-    """The rows of the embedding or head that an adapter saved, if any. PEFT needs them first."""
+    """Returns the vocabulary size of a saved embedding or head, to which PEFT's base is resized."""
     tensors = load_peft_weights(str(adapter), device="cpu")
-    whole = re.compile(r"(embed_tokens|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$")
-    return next((len(tensor) for key, tensor in tensors.items() if whole.search(key)), None)
+    full_weight = re.compile(
+        r"(embed_tokens|wte|lm_head)(\.token_adapter)?(\.base_layer)?\.weight$"
+    )
+    return next((len(tensor) for key, tensor in tensors.items() if full_weight.search(key)), None)
 
 
 def driven_difference(request, reference, **inputs):
-    """For a `Request` of harness/driver.py that scores its prompt and its output."""
+    """Returns the largest logprob error of a driver `Request` that has prompt logprobs."""
     ids = request.prompt + [token.id for token in request.output]
     served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
     return float((served - logprobs(reference, ids, **inputs)).abs().max())
 
 
 def errors(request, model, adapter, dtype, device="cpu"):
-    """Of each log-probability against PEFT in float32: the request's, and PEFT's in `dtype`."""
+    """Returns the logprob errors of the request and of PEFT in `dtype`, against PEFT in float32."""
     ids = torch.tensor([request.prompt + [token.id for token in request.output]], device=device)
     served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
 
     @torch.no_grad()
-    def scores(dtype):
+    def reference_logprobs(dtype):
         reference = load_peft(model, adapter, dtype=dtype, attn_implementation="eager").to(device)
         logits = reference(input_ids=ids[:, :-1], use_cache=False).logits[0]
         return logits.log_softmax(-1, torch.float32).gather(1, ids[0, 1:, None])[:, 0].cpu()
 
-    exact = scores(torch.float32)
-    return (served - exact).abs(), (scores(dtype) - exact).abs()
+    exact = reference_logprobs(torch.float32)
+    return (served - exact).abs(), (reference_logprobs(dtype) - exact).abs()

@@ -1,4 +1,4 @@
-"""The real launcher, as a child process on loopback."""
+"""Runs the real launcher as a child process on loopback, and sends it requests."""
 
 import copy
 import json
@@ -22,14 +22,14 @@ from prometheus_client.parser import text_string_to_metric_families
 
 LORABAY = [sys.executable, "-m", "lorabay"]
 TIMEOUT = 300
-# For the servers that commands start, which must stay away from the user's own uploads.
+# Keeps the servers that commands start away from the user's real default registry.
 _DATA_HOME = tempfile.TemporaryDirectory(prefix="test-data-")
 
 
 def isolated_environment(**overrides):
-    """No credentials, and no way to the Hub, S3 or instance metadata unless a test opens one."""
-    outside = ("HF_", "AWS_", "HUGGING", "OTEL_", "OTLP_", "LOG_LEVEL")
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(outside)}
+    """Returns an environment without credentials or access to the Hub, S3 or instance metadata."""
+    dropped = ("HF_", "AWS_", "HUGGING", "OTEL_", "OTLP_", "LOG_LEVEL")
+    inherited = {name: value for name, value in os.environ.items() if not name.startswith(dropped)}
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
         "XDG_DATA_HOME": _DATA_HOME.name,
@@ -47,7 +47,7 @@ def isolated_environment(**overrides):
 
 
 def lorabay(*arguments, env=None, cwd=None):
-    """Runs a command to its end."""
+    """Runs a `lorabay` command to completion, and captures its output."""
     return subprocess.run(
         [*LORABAY, *map(str, arguments)],
         env=isolated_environment(**env or {}),
@@ -59,10 +59,10 @@ def lorabay(*arguments, env=None, cwd=None):
 
 
 def wait_until(condition, what):
-    """The time limit only turns a hang into a failure."""
+    """Polls `condition` and returns its first true value. The timeout only catches hangs."""
     deadline = time.monotonic() + TIMEOUT
     while True:
-        with suppress(FileNotFoundError):  # it may walk a directory that is being removed
+        with suppress(FileNotFoundError):  # The condition may walk a directory being removed.
             if value := condition():
                 return value
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
@@ -77,22 +77,31 @@ def has_ended(process):
 
 
 def concurrently(function, items, at_once=None):
+    """Maps `function` over `items` in `at_once` threads, by default one for each item."""
     items = list(items)
     with ThreadPoolExecutor(at_once or len(items)) as pool:
         return list(pool.map(function, items))
 
 
 def route(name):
+    """Returns the URL path that manages the adapter of that name."""
     return f"/adapters/{quote(name, safe='')}"
 
 
+def response_of_stream(events):
+    """Collects the events of /generate_stream into the shape that `assert_same_output` takes."""
+    return {"details": {"tokens": [event["token"] for event in events]}}
+
+
 class Server:
+    """A `lorabay serve` process with private temporary directories. Use it as a context manager."""
+
     def __init__(self, model, *flags, env=None, cwd=None, command=LORABAY, wait=True):
         self._temporary = tempfile.TemporaryDirectory(prefix="test-")
         self._log = Path(self._temporary.name, "log")
         self.scratch = Path(self._temporary.name, "tmp")
         self.scratch.mkdir()
-        self.data_home = Path(self._temporary.name, "data")  # holds the default registry
+        self.data_home = Path(self._temporary.name, "data")  # Holds the default registry.
         env = {"TMPDIR": str(self.scratch), "XDG_DATA_HOME": str(self.data_home), **(env or {})}
         flags = ("--model-id", model, *flags) if model else flags
         with self._log.open("w") as log:
@@ -104,7 +113,7 @@ class Server:
                 stderr=log,
             )
         if wait:
-            self.url = wait_until(self._address, "the server is ready")
+            self.url = wait_until(self._ready_url, "the server is ready")
             limits = httpx.Limits(max_connections=None)
             self.http = httpx.Client(
                 base_url=self.url, timeout=TIMEOUT, limits=limits, trust_env=False
@@ -115,7 +124,7 @@ class Server:
         return self
 
     def __exit__(self, *_):
-        self.stop(signal.SIGINT)  # which waits for no request
+        self.stop(signal.SIGINT)  # SIGINT does not wait for open requests.
         self._temporary.cleanup()
 
     @property
@@ -123,18 +132,22 @@ class Server:
         return self._log.read_text()
 
     def shard(self):
+        """Waits for a shard process, and returns the one of the lowest rank."""
         return wait_until(self.shards, "the shard runs")[0]
 
     def shards(self):
-        """The processes that run now, in the order of their ranks."""
-        ranks = {}
+        """Returns the running shard processes, ordered by rank."""
+        by_rank = {}
         for child in psutil.Process(self.process.pid).children():
             with suppress(psutil.NoSuchProcess):
-                if "lorabay.shard" in (command := child.cmdline()):
-                    ranks[int(command[command.index("--rank") + 1])] = child
-        return [ranks[rank] for rank in sorted(ranks)]
+                command = child.cmdline()
+                if "lorabay.shard" in command:
+                    rank = int(command[command.index("--rank") + 1])
+                    by_rank[rank] = child
+        return [by_rank[rank] for rank in sorted(by_rank)]
 
     def cap_memory_and_time(self):
+        """Sets rlimits, so that runaway memory or CPU use fails the test and spares the machine."""
         # Most of this goes to the untouched stacks of new threads.
         for process in (psutil.Process(self.process.pid), self.shard()):
             size = process.memory_info().data + (768 << 20)
@@ -150,48 +163,51 @@ class Server:
         return self.http.post(route, json=body, headers=headers)
 
     def try_generate(self, inputs, adapter=None, **parameters):
-        return self.post("/generate", **_native_body(inputs, adapter, parameters))
+        """Posts to /generate, and returns the HTTP response whatever its status."""
+        return self.post("/generate", **_generate_body(inputs, adapter, parameters))
 
     def generate(self, inputs, adapter=None, **parameters):
-        """Without what drafts have saved, which differs between equal requests."""
+        """Returns the body of /generate, without the draft token counts, which vary by run."""
 
-        def without_skips(fields):
+        def without_draft_counts(fields):
             return {key: value for key, value in fields.items() if not key.startswith("skipped")}
 
-        response = _succeeded(self.try_generate(inputs, adapter, **parameters))
-        return response.json(object_hook=without_skips)
+        response = _assert_ok(self.try_generate(inputs, adapter, **parameters))
+        return response.json(object_hook=without_draft_counts)
 
     @contextmanager
     def stream(self, inputs, adapter=None, **parameters):
         """Yields the events of /generate_stream. Leaving early cancels the request."""
-        body = _native_body(inputs, adapter, parameters)
+        body = _generate_body(inputs, adapter, parameters)
         with self.http.stream("POST", "/generate_stream", json=body) as response:
-            lines = _succeeded(response).iter_lines()
+            lines = _assert_ok(response).iter_lines()
             yield (json.loads(line[5:]) for line in lines if line.startswith("data:"))
 
     def complete(self, prompt, model=None, **body):
         body = {"model": model and str(model), "prompt": prompt, "temperature": 0} | body
-        return _succeeded(self.post("/v1/completions", **body)).json()
+        return _assert_ok(self.post("/v1/completions", **body)).json()
 
     def chat(self, messages, model=None, **body):
         body = {"model": model and str(model), "messages": messages, "temperature": 0} | body
-        return _succeeded(self.post("/v1/chat/completions", **body)).json()
+        return _assert_ok(self.post("/v1/chat/completions", **body)).json()
 
     def pool(self, route, model=None, **body):
-        """For /v1/embeddings, /classify, /v1/rerank and /score."""
-        return _succeeded(self.post(route, model=model and str(model), **body)).json()
+        """Posts to a pooling route: /v1/embeddings, /classify, /v1/rerank or /score."""
+        return _assert_ok(self.post(route, model=model and str(model), **body)).json()
 
     def metrics(self):
-        """For each name, its samples as Prometheus's own parser reads them."""
+        """Returns each metric's samples by name, as parsed by Prometheus's client library."""
         samples = defaultdict(list)
-        for family in text_string_to_metric_families(_succeeded(self.http.get("/metrics")).text):
+        for family in text_string_to_metric_families(_assert_ok(self.http.get("/metrics")).text):
             assert family.type in ("gauge", "counter", "histogram")
             for sample in family.samples:
                 samples[sample.name].append(sample)
         return samples
 
     def metric(self, name, **labels):
-        [sample] = [each for each in self.metrics()[name] if labels.items() <= each.labels.items()]
+        """Returns the value of the only sample that has these labels."""
+        samples = self.metrics()[name]
+        [sample] = [sample for sample in samples if labels.items() <= sample.labels.items()]
         return sample.value
 
     def is_healthy(self):
@@ -205,21 +221,24 @@ class Server:
     def unload(self, name):
         return self.post("/v1/unload_lora_adapter", lora_name=name)
 
-    def upload(self, name, folder, headers=None):
-        files = {str(own.relative_to(folder)): own for own in folder.rglob("*") if own.is_file()}
-        parts = {file: (file, path.read_bytes()) for file, path in files.items()}
+    def upload(self, name, directory, headers=None):
+        """Uploads every file under `directory` as a new version of `name`."""
+        parts = {}
+        for path in filter(Path.is_file, directory.rglob("*")):
+            file_name = str(path.relative_to(directory))
+            parts[file_name] = (file_name, path.read_bytes())
         return self.http.put(route(name), files=parts, headers=headers)
 
     def activate(self, name, version):
         return self.post(f"{route(name)}/activate", version=version)
 
     def versions(self, name):
-        """The current one, and all."""
-        history = _succeeded(self.http.get(route(name))).json()
-        return history["current"], [each["version"] for each in history["versions"]]
+        """Returns an uploaded adapter's current version, and the list of all its versions."""
+        history = _assert_ok(self.http.get(route(name))).json()
+        return history["current"], [entry["version"] for entry in history["versions"]]
 
     def with_key(self, key):
-        """The same server, for a caller with that key."""
+        """Returns a client of the same server that sends this API key."""
         view = copy.copy(self)
         view.http = copy.copy(self.http)
         view.http.headers = {"Authorization": f"Bearer {key}"}
@@ -229,22 +248,29 @@ class Server:
         return self.http.get("/adapters").json()
 
     def adapter(self, id):
-        """Its entry in /adapters, or an empty one."""
+        """Returns the adapter's entry in /adapters, or an empty dict."""
         return next((entry for entry in self.status()["adapters"] if entry["id"] == str(id)), {})
 
     def names(self):
+        """Returns the adapter names in /v1/models, without the base model."""
         return [card["id"] for card in self.http.get("/v1/models").json()["data"][1:]]
 
-    def _address(self):
+    def _ready_url(self):
         assert self.process.poll() is None, f"the server did not start:\n{self.log}"
-        return (ready := re.search(r"Ready at (http://\S+:\d+)\D", self.log)) and ready[1]
+        ready = re.search(r"Ready at (http://\S+:\d+)\D", self.log)
+        return ready[1] if ready else None
 
 
-def _native_body(inputs, adapter, parameters):
-    defaults = {"adapter_id": adapter and str(adapter), "max_new_tokens": 8, "details": True}
-    return {"inputs": inputs, "parameters": defaults | {"ignore_eos_token": True} | parameters}
+def _generate_body(inputs, adapter, parameters):
+    defaults = {
+        "adapter_id": adapter and str(adapter),
+        "max_new_tokens": 8,
+        "details": True,
+        "ignore_eos_token": True,
+    }
+    return {"inputs": inputs, "parameters": defaults | parameters}
 
 
-def _succeeded(response):
+def _assert_ok(response):
     assert response.status_code == 200, response.read().decode()
     return response
