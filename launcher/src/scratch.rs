@@ -39,7 +39,7 @@ impl ScratchDir {
         self.dir.path()
     }
 
-    /// Returns the place for files that outlast a restart of the shards.
+    /// Returns the directory for files that survive a restart of the shards.
     pub fn data_dir(&self) -> PathBuf {
         self.path().join(DATA_DIR)
     }

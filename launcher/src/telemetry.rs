@@ -46,7 +46,7 @@ impl Telemetry {
     /// traces.
     pub fn start(flags: &TelemetryFlags, log_writer: LogWriter) -> Result<Self> {
         let mut provider = None;
-        let mut problem = None;
+        let mut export_error = None;
         if !is_tracing_disabled() {
             if let Some(endpoint) = &flags.otlp_endpoint {
                 provider = Some(tracer_provider(endpoint).context("cannot use --otlp-endpoint")?);
@@ -55,7 +55,7 @@ impl Telemetry {
                 // warning.
                 match check_protocol().and_then(|()| tracer_provider(&endpoint)) {
                     Ok(from_variables) => provider = Some(from_variables),
-                    Err(error) => problem = Some(error),
+                    Err(error) => export_error = Some(error),
                 }
             }
         }
@@ -74,8 +74,8 @@ impl Telemetry {
             .with(traces)
             .with(logs.with_filter(log_filter()))
             .try_init();
-        if let Some(problem) = problem {
-            tracing::warn!("No traces are sent to OTEL_EXPORTER_OTLP_ENDPOINT: {problem:#}");
+        if let Some(export_error) = export_error {
+            tracing::warn!("No traces are sent to OTEL_EXPORTER_OTLP_ENDPOINT: {export_error:#}");
         }
         Ok(Self(provider))
     }
@@ -106,7 +106,7 @@ fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
     })
 }
 
-/// Gives the level of `lorabay_router` to each of the router's crates that has none of its own.
+/// Gives the level of `lorabay_router` to each of the router's crates that has no level set.
 fn extend_to_router_crates(targets: Targets) -> Targets {
     let Some((_, level)) = targets.iter().find(|(target, _)| *target == ROUTER_CRATES[0]) else {
         return targets;

@@ -197,7 +197,7 @@ fn hidden_argument(name: &'static str) -> Arg {
 pub fn check(matches: &ArgMatches) -> Result<()> {
     let has_shard_count = matches.get_one::<usize>("num_shard").is_some_and(|count| *count > 1);
     for (name, advice) in UNSUPPORTED {
-        // LoRAX's `--sharded` alone takes every GPU. Beside a count it says nothing new.
+        // LoRAX's `--sharded` alone takes every GPU. With `--num-shard` it is redundant.
         if name == "sharded" && has_shard_count {
             continue;
         }

@@ -1,6 +1,6 @@
 //! Parses the flags of `lorabay serve`. Each topic has one group of flags.
 //!
-//! The groups that the engine reads are its configuration, and lie in [`lorabay_engine::config`].
+//! The groups that the engine reads are its configuration, and are in [`lorabay_engine::config`].
 
 mod access;
 pub mod compat;

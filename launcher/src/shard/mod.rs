@@ -1,7 +1,7 @@
 //! Starts and stops the shards' processes. All ranks start together and are killed together.
 //!
 //! No shard may outlive the launcher, even if the launcher is killed and the shard is stopped or
-//! hung. So each asks the kernel for SIGKILL at its parent's death (`PR_SET_PDEATHSIG`). That
+//! hung. So each asks the kernel for SIGKILL when its parent exits (`PR_SET_PDEATHSIG`). That
 //! signal is sent when the *thread* that spawned the shard ends. Shards must therefore be spawned
 //! on the thread that runs the server, and never on one of the runtime's blocking threads.
 

@@ -1,4 +1,4 @@
-//! Runs one shard's process, whose side of this is `lorabay/shard/__main__.py`.
+//! Runs one shard's process. Its entry point is `lorabay/shard/__main__.py`.
 //!
 //! The shard reads a `ShardSettings` message from stdin, and logs to stderr. Once it has started or
 //! failed to, it writes one line to stdout, which is a `Result<(), String>` in JSON.
@@ -45,7 +45,7 @@ impl ShardProcess {
             .args(["--rank", &settings.rank.to_string()])
             .envs([("HF_HUB_DISABLE_PROGRESS_BARS", "1"), ("HF_HUB_VERBOSITY", "error")])
             .envs(environment)
-            // The shard uses one heap, since glibc cannot trim the ends of further ones.
+            // The shard uses one malloc arena, since glibc cannot trim the others.
             .env("MALLOC_ARENA_MAX", "1")
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -81,7 +81,8 @@ impl ShardProcess {
             && let Some(line) = stdout.next_line().await?
         {
             if let Ok(report) = serde_json::from_str::<Result<(), String>>(&line) {
-                // A library that prints later must meet neither a closed pipe nor a full one.
+                // Keep draining stdout, so that a library that prints later neither fails nor
+                // blocks.
                 if let Some(mut stdout) = self.stdout.take().map(Lines::into_inner) {
                     tokio::spawn(async move { copy(&mut stdout, &mut sink()).await });
                 }

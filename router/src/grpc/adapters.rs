@@ -22,7 +22,7 @@ impl V1 for JetStream {
         &self,
         request: Request<ListAdaptersRequest>,
     ) -> GrpcResult<ListAdaptersResponse> {
-        respond(list(&self.0, caller(&request).tenant.id).await, |infos, error_message| {
+        respond(list(&self.engine, caller(&request).tenant.id).await, |infos, error_message| {
             let success = infos.is_some();
             let adapter_infos = infos.unwrap_or_default();
             ListAdaptersResponse { success, error_message, adapter_infos }
@@ -34,7 +34,8 @@ impl V1 for JetStream {
         request: Request<LoadAdapterRequest>,
     ) -> GrpcResult<LoadAdapterResponse> {
         let name = AdapterName::new(caller(&request).tenant.id, &request.get_ref().adapter_id);
-        let loaded = load_adapter(self.0.clone(), name, request.into_inner().adapter_path, true);
+        let loaded =
+            load_adapter(self.engine.clone(), name, request.into_inner().adapter_path, true);
         respond(loaded.await.map_err(|error| error.cause), |done, error_message| {
             LoadAdapterResponse { success: done.is_some(), error_message }
         })
@@ -45,7 +46,7 @@ impl V1 for JetStream {
         request: Request<UnloadAdapterRequest>,
     ) -> GrpcResult<UnloadAdapterResponse> {
         let name = AdapterName::new(caller(&request).tenant.id, &request.get_ref().adapter_id);
-        let unloaded = unload_adapter(self.0.clone(), name);
+        let unloaded = unload_adapter(self.engine.clone(), name);
         respond(unloaded.await.map_err(|error| error.cause), |done, error_message| {
             UnloadAdapterResponse { success: done.is_some(), error_message }
         })
@@ -73,7 +74,8 @@ async fn list(engine: &Engine, tenant: TenantId) -> Result<Vec<AdapterInfo>> {
         let usable = statuses.iter().filter(|status| status.state != AdapterState::Failed);
         let mut cached =
             Vec::from_iter(usable.map(|status| info(&status.id, status.state, status.bytes)));
-        // Of a name's versions, the one that is nearest to the pool comes last, and so wins.
+        // The map keeps the last entry of each name, so put the version that is cheapest to load
+        // last. The cast makes a cost of -1, for an adapter that is still loading, the highest.
         cached.sort_by_key(|info| std::cmp::Reverse(info.loading_cost.cast_unsigned()));
         let by_id = named.chain(cached).map(|info| (info.adapter_id.clone(), info));
         Ok(BTreeMap::from_iter(by_id).into_values().collect())
@@ -88,12 +90,12 @@ fn info(id: &str, state: AdapterState, bytes: u64) -> AdapterInfo {
         AdapterState::Disk | AdapterState::Failed => ("unloaded", 2),
         AdapterState::Downloading | AdapterState::Loading => ("loading", -1),
     };
-    let size_at = |cost| if loading_cost == cost { bytes.cast_signed() } else { 0 };
+    let size_if_cost = |cost| if loading_cost == cost { bytes.cast_signed() } else { 0 };
     AdapterInfo {
         adapter_id: id.into(),
         loading_cost,
-        size_hbm: size_at(0),
-        size_cpu: size_at(1),
+        size_hbm: size_if_cost(0),
+        size_cpu: size_if_cost(1),
         last_accessed: 0.0,
         status: status.into(),
     }

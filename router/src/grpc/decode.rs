@@ -25,23 +25,24 @@ impl Orchestrator for JetStream {
         &self,
         request: Request<DecodeRequest>,
     ) -> GrpcResult<Response<Self::DecodeStream>> {
-        let engine = &self.0;
+        let engine = &self.engine;
         let request = translate(engine, caller(&request), request.into_inner())?;
         let has_text = matches!(request.prompts[..], [Prompt::Text(_)]);
-        let deltas = stream::unfold(engine.generate(request).await?, async |mut generation| {
-            let next = generation.next().await?;
-            Some((next.map(|(index, delta)| (index, generation.n, delta)), generation))
+        let generation = engine.generate(request).await?;
+        let num_sequences = generation.n;
+        let deltas = stream::unfold(generation, async |mut generation| {
+            Some((generation.next().await?, generation))
         });
         let deltas = read_ahead(
             deltas,
-            |next| size_of_val(next) + next.as_ref().map_or(0, |(.., delta)| 2 * delta.text.len()),
+            buffered_size,
             engine.config().limits.max_unread_size,
             engine.reserve_memory(),
             |error| vec![Err(error)],
         );
         let responses = deltas.map(move |next| {
-            let (index, count, delta) = next?;
-            Ok(response(index, count, delta, has_text))
+            let (index, delta) = next?;
+            Ok(response(index, num_sequences, delta, has_text))
         });
         Ok(Response::new(responses.boxed()))
     }
@@ -50,7 +51,7 @@ impl Orchestrator for JetStream {
         &self,
         _: Request<HealthCheckRequest>,
     ) -> GrpcResult<Response<HealthCheckResponse>> {
-        let is_live = self.0.health().await.is_ok();
+        let is_live = self.engine.health().await.is_ok();
         Ok(Response::new(HealthCheckResponse { is_live }))
     }
 }
@@ -116,8 +117,13 @@ fn leading_special_tokens(engine: &Engine) -> Result<Vec<u32>> {
     Ok(tokens.get_ids()[..num_leading].to_vec())
 }
 
-fn response(index: usize, count: usize, delta: Delta, has_text: bool) -> DecodeResponse {
-    let mut samples = vec![Sample::default(); count];
+/// Estimates the memory of a buffered delta, which holds its text twice: there and in its token.
+fn buffered_size(next: &Result<(usize, Delta)>) -> usize {
+    size_of_val(next) + next.as_ref().map_or(0, |(_, delta)| 2 * delta.text.len())
+}
+
+fn response(index: usize, num_sequences: usize, delta: Delta, has_text: bool) -> DecodeResponse {
+    let mut samples = vec![Sample::default(); num_sequences];
     samples[index] = Sample {
         text: if has_text { delta.text } else { String::new() },
         token_ids: vec![delta.token.id.cast_signed()],

@@ -25,20 +25,22 @@ use std::sync::Arc;
 use tonic::{Request, Status};
 
 #[derive(Clone)]
-struct JetStream(Arc<Engine>);
+struct JetStream {
+    engine: Arc<Engine>,
+}
 
 pub fn routes(engine: Arc<Engine>) -> axum::Router {
-    let service = JetStream(engine.clone());
+    let service = JetStream { engine: engine.clone() };
     let max_size = engine.config().limits.max_body_size;
     let orchestrator = OrchestratorServer::new(service.clone()).max_decoding_message_size(max_size);
     let adapters = V1Server::new(service).max_decoding_message_size(max_size);
-    let needs = |role: Role| from_fn_with_state((engine.clone(), role), guard);
-    let adapters_for_admin = any_service(adapters.clone()).layer(needs(Role::Admin));
+    let require_role = |role: Role| from_fn_with_state((engine.clone(), role), guard);
+    let adapters_for_admin = any_service(adapters.clone()).layer(require_role(Role::Admin));
     // A layer applies only to the routes above it.
     axum::Router::new()
         .route_service("/jetstream_proto.Orchestrator/Decode", orchestrator.clone())
         .route_service("/v1/models", adapters)
-        .layer(needs(Role::User))
+        .layer(require_role(Role::User))
         .route("/v1/load_lora_adapter", adapters_for_admin.clone())
         .route("/v1/unload_lora_adapter", adapters_for_admin)
         .layer(map_response(expose_cause))
@@ -60,7 +62,8 @@ async fn guard(
     response.unwrap_or_else(|error| ErrorFormat::Lorax.respond(error))
 }
 
-/// tonic accepts any content type, even one that a web page can post without a preflight request.
+/// Refuses any content type but gRPC's. tonic accepts them all, even one that a web page can post
+/// without a preflight request.
 async fn require_grpc(request: extract::Request) -> Result<extract::Request, StatusCode> {
     let content_type = request.headers().get(header::CONTENT_TYPE);
     let is_grpc =

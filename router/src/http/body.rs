@@ -1,6 +1,6 @@
 //! Reads JSON request bodies, with errors that name the offending field.
 
-use super::fields::{Declared, FieldCheck, RouteKind};
+use super::fields::{DeclaredFields, FieldCheck, RouteKind};
 use super::middleware::access::bearer_token;
 use super::middleware::trace::RequestId;
 use axum::extract::{FromRequest, Request};
@@ -16,12 +16,12 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
-/// A larger body is parsed on a blocking thread, as the serving thread also drives the steps. For
-/// a smaller one, switching threads would cost about as much as parsing.
+/// A larger body is parsed on a blocking thread, as the serving thread also runs the scheduler.
+/// For a smaller one, switching threads would cost about as much as parsing.
 const MAX_INLINE_BYTES: usize = 32 << 10;
 /// Parsed JSON takes many times the memory of its text, so large bodies are parsed one at a time.
 static LARGE_BODIES: Semaphore = Semaphore::const_new(1);
-/// Beyond this, a float may not be the integer that was meant.
+/// An `f64` represents every integer up to this one exactly.
 const MAX_EXACT_INTEGER: f64 = (1_u64 << 53) as f64;
 
 /// Extracts a request's body without parsing it. It never makes axum reject a request, so that each
@@ -36,7 +36,7 @@ pub struct RawBody {
 }
 
 /// A request's JSON object, with what the headers say about its sender.
-pub struct Body {
+pub struct JsonBody {
     pub json: Value,
     route: RouteKind,
     engine: Arc<Engine>,
@@ -74,14 +74,15 @@ impl RawBody {
     where
         T: Send + 'static,
         E: From<Error> + Send + 'static,
-        F: FnOnce(&Engine, Body) -> std::result::Result<T, E> + Send + 'static,
+        F: FnOnce(&Engine, JsonBody) -> std::result::Result<T, E> + Send + 'static,
     {
         let Self { bytes, route, engine, hub_token, request_id, tenant } = self;
         let bytes = bytes?;
         let is_small = bytes.len() <= MAX_INLINE_BYTES;
         let parse = move || {
             let json = parse_object(bytes, engine.config().limits.max_json_depth)?;
-            let body = Body { json, route, engine: engine.clone(), hub_token, request_id, tenant };
+            let body =
+                JsonBody { json, route, engine: engine.clone(), hub_token, request_id, tenant };
             translate(&engine, body)
         };
         if is_small {
@@ -104,18 +105,18 @@ impl RawBody {
     }
 }
 
-impl Body {
+impl JsonBody {
     /// Deserializes the request, and refuses undeclared fields by the rules in `fields`.
     pub fn deserialize<T: DeserializeOwned + ToSchema + 'static>(&self) -> Result<T> {
-        self.deserialize_beside(&[])
+        self.deserialize_with_parts(&[])
     }
 
     /// Does the same for a route that reads the fields of `parts` with [`Self::deserialize_part`].
-    pub fn deserialize_beside<T>(&self, parts: &[&Declared]) -> Result<T>
+    pub fn deserialize_with_parts<T>(&self, parts: &[&DeclaredFields]) -> Result<T>
     where
         T: DeserializeOwned + ToSchema + 'static,
     {
-        let declared = [&[Declared::by::<T>()], parts].concat();
+        let declared = [&[DeclaredFields::for_type::<T>()], parts].concat();
         self.field_check(&declared).check_body(&self.json)?;
         self.deserialize_part()
     }
@@ -158,7 +159,7 @@ impl Body {
         }
     }
 
-    fn field_check<'a>(&'a self, declared: &'a [&'a Declared]) -> FieldCheck<'a> {
+    fn field_check<'a>(&'a self, declared: &'a [&'a DeclaredFields]) -> FieldCheck<'a> {
         FieldCheck { route: self.route, config: self.engine.config(), declared }
     }
 }
@@ -205,7 +206,8 @@ fn parse_object(bytes: Vec<u8>, max_depth: usize) -> Result<Value> {
     Ok(json)
 }
 
-/// Reads 4.0 as 4 in an object's fields. pandas writes integers so if their column has gaps.
+/// Reads 4.0 as 4 in an object's fields. pandas writes integers as floats if their column has
+/// missing values.
 fn convert_whole_floats(object: &mut Value) {
     fn convert(value: &mut Value) {
         if let Value::Array(items) = value {

@@ -7,9 +7,10 @@ use lorabay_types::{Error, ErrorKind};
 use serde::Serialize;
 use utoipa::ToSchema;
 
-/// LoRAX's flat form.
+/// An error in LoRAX's format.
 #[derive(Serialize, ToSchema)]
-pub struct NativeError {
+#[schema(as = NativeError)]
+pub struct LoraxError {
     pub error: String,
     pub error_type: &'static str,
     #[serde(skip)]
@@ -18,7 +19,7 @@ pub struct NativeError {
     pub cause: Error,
 }
 
-/// OpenAI's nested form, with vLLM's types.
+/// An error in OpenAI's format, with vLLM's error types.
 #[derive(Serialize, ToSchema)]
 pub struct OpenAiError {
     pub error: OpenAiErrorDetail,
@@ -34,11 +35,11 @@ pub struct OpenAiErrorDetail {
     code: u16,
 }
 
-/// Of a route that both dialects have.
+/// The error of a route that both LoRAX and vLLM have. Its format follows that of the request.
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
 pub enum EitherError {
-    Lorax(NativeError),
+    Lorax(LoraxError),
     Vllm(OpenAiError),
 }
 
@@ -62,7 +63,7 @@ impl ErrorFormat {
     }
 }
 
-/// An error that comes before the body reveals the client's API has LoRAX's format.
+/// Until the body shows which API the client speaks, errors have LoRAX's format.
 impl From<Error> for EitherError {
     fn from(error: Error) -> Self {
         ErrorFormat::Lorax.wrap(error)
@@ -78,7 +79,7 @@ impl IntoResponse for EitherError {
     }
 }
 
-impl From<Error> for NativeError {
+impl From<Error> for LoraxError {
     fn from(cause: Error) -> Self {
         let (status, error_type, prefix) = match cause.kind {
             ErrorKind::InvalidRequest => {
@@ -129,7 +130,7 @@ impl From<Error> for OpenAiError {
     }
 }
 
-impl IntoResponse for NativeError {
+impl IntoResponse for LoraxError {
     fn into_response(self) -> Response {
         respond(self.status, self.cause.clone(), self)
     }

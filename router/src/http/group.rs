@@ -27,7 +27,7 @@ pub struct RouteRules {
 }
 
 impl RouteRules {
-    /// Returns the role that a request needs. Only reading is ever open to anyone.
+    /// Returns the role that a request needs. Only GET and HEAD can be open to anyone.
     pub fn required_role(&self, method: &Method) -> Role {
         let is_read = [Method::GET, Method::HEAD].contains(method);
         match self.role {
@@ -109,7 +109,7 @@ impl RouterBuilder {
         for RouteGroup { rules, router, prefixes } in groups {
             let (router, mut document) = router.split_for_parts();
             docs::describe_rules(&mut document, rules, &self.engine.config().access);
-            let operations = Operations::of(&document);
+            let operations = Operations::from_document(&document);
             let guard = Arc::new(Guard { engine: self.engine.clone(), rules, operations });
             let router = router.route_layer(from_fn_with_state(guard, guard_route));
             self.router = std::mem::take(&mut self.router).merge(router);

@@ -32,7 +32,8 @@ pub fn refuse_base_model(engine: &Engine, name: &str) -> Result<(), Error> {
     Ok(())
 }
 
-/// Runs a change to its end, even if the client leaves halfway. Its errors are worded like vLLM's.
+/// Runs a change in its own task, so that it completes even if the client disconnects. Errors get
+/// the `type` and `param` that vLLM's adapter routes return.
 pub async fn run_to_completion<T, F>(
     engine: Arc<Engine>,
     change: impl FnOnce(Arc<Engine>) -> F,

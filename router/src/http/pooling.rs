@@ -1,8 +1,8 @@
-//! What the pooling routes of OpenAI, vLLM and LoRAX share.
+//! The request and response handling that the pooling routes of OpenAI, vLLM and LoRAX share.
 
-use super::body::Body;
-use super::openai::{Chat, Target};
-use super::response::{Provenance, json_response, model_headers};
+use super::body::JsonBody;
+use super::openai::{AdapterFields, ChatFields};
+use super::response::{AdapterVersionFields, json_response, model_headers};
 use axum::response::{IntoResponse, Response};
 use lorabay_engine::{
     AdapterSelector, Engine, PoolingInput, PoolingOptions, PoolingOutput, PoolingRequest,
@@ -14,29 +14,32 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-/// The fields that all of OpenAI's and vLLM's shapes share.
+/// The fields that all of OpenAI's and vLLM's pooling requests have.
 #[derive(Deserialize, ToSchema)]
 #[schema(as = PoolingOptions)]
-pub struct Shared {
+pub struct CommonPoolingFields {
     #[serde(flatten)]
-    target: Target,
-    /// Cuts each text to this many tokens, or with -1 to the limit. Otherwise a longer one is refused.
+    adapter_fields: AdapterFields,
+    /// Truncates each text to this many tokens, or with -1 to the model's limit. Without it, a text
+    /// that is too long is refused.
     truncate_prompt_tokens: Option<i64>,
-    /// By default the tokenizer's own, which is usually `right`.
+    /// The side to truncate. It defaults to the tokenizer's setting, which is usually `right`.
     truncation_side: Option<TruncationSide>,
     /// By default true, except for `messages`.
     add_special_tokens: Option<bool>,
-    /// One of the prompts in the files of sentence-transformers.
+    /// Selects one of the prompts in the model's sentence-transformers config.
     prompt_name: Option<String>,
     /// Only requests with equal salts share cached prefixes.
     cache_salt: Option<String>,
 }
 
-/// One of the two.
+/// A request has either `input` or `messages`.
 #[derive(Deserialize, ToSchema)]
-pub struct Inputs {
+#[schema(as = Inputs)]
+pub struct InputFields {
     input: Option<Texts>,
-    /// A conversation, with what else a chat may have.
+    /// A conversation. It allows the other prompt fields of `/v1/chat/completions`, such as
+    /// `tools`.
     #[schema(value_type = Option<Vec<Object>>)]
     messages: Option<serde::de::IgnoredAny>,
 }
@@ -50,30 +53,32 @@ enum Texts {
     TokenLists(Vec<Vec<u32>>),
 }
 
-/// What surrounds a reply's own fields.
+/// The fields that every pooling response has besides its results.
 #[derive(Serialize, ToSchema)]
-pub struct Envelope {
+#[schema(as = Envelope)]
+pub struct ResponseMetadata {
     id: String,
     object: &'static str,
     created: u64,
     model: String,
     usage: PoolingUsage,
     #[serde(flatten)]
-    provenance: Provenance,
+    adapter_version: AdapterVersionFields,
 }
 
 #[derive(Serialize, ToSchema)]
 struct PoolingUsage {
     prompt_tokens: usize,
     total_tokens: usize,
-    /// What the prefix cache supplied.
+    /// The prompt tokens that came from the prefix cache.
     cached_tokens: usize,
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct List<T> {
+#[schema(as = List)]
+pub struct ListResponse<T> {
     #[serde(flatten)]
-    pub envelope: Envelope,
+    pub metadata: ResponseMetadata,
     pub data: Vec<T>,
 }
 
@@ -92,16 +97,21 @@ pub struct ResolvedPooling {
     response_id: String,
 }
 
-impl Shared {
+impl CommonPoolingFields {
     /// Finds the flattened field that made a request fail to deserialize, if it is among these
     /// fields or among those of `Part`.
-    pub fn error_in<Part: DeserializeOwned>(body: &Body) -> Option<Error> {
-        body.error_in::<Target>()
+    pub fn error_in<Part: DeserializeOwned>(body: &JsonBody) -> Option<Error> {
+        body.error_in::<AdapterFields>()
             .or_else(|| body.error_in::<Self>())
             .or_else(|| body.error_in::<Part>())
     }
 
-    pub fn translate(self, engine: &Engine, body: &Body, id_prefix: &str) -> Result<ParsedPooling> {
+    pub fn translate(
+        self,
+        engine: &Engine,
+        body: &JsonBody,
+        id_prefix: &str,
+    ) -> Result<ParsedPooling> {
         let max_tokens = match self.truncate_prompt_tokens {
             None => None,
             Some(-1) => Some(usize::MAX),
@@ -118,7 +128,7 @@ impl Shared {
             cache_salt: self.cache_salt.map(Into::into),
         };
         Ok(ParsedPooling {
-            selector: self.target.selector(engine, body)?,
+            selector: self.adapter_fields.selector(engine, body)?,
             options,
             prompt_name: self.prompt_name,
             response_id: format!("{id_prefix}-{}", body.request_id),
@@ -148,14 +158,14 @@ const CHAT_FIELDS: [&str; 7] = [
     "tools",
 ];
 
-impl Inputs {
+impl InputFields {
     /// Converts the inputs. The texts get their sentence-transformers prompt later.
-    pub fn read(self, body: &Body) -> Result<Vec<PoolingInput>> {
+    pub fn translate(self, body: &JsonBody) -> Result<Vec<PoolingInput>> {
         require!(self.input.is_some() != self.messages.is_some(), "give `input` or `messages`");
         if self.input.is_some() {
-            let reword =
+            let explain =
                 |error: Error| error.with_message(format!("{error}, except with `messages`"));
-            body.refuse(&CHAT_FIELDS).map_err(reword)?;
+            body.refuse(&CHAT_FIELDS).map_err(explain)?;
         }
         require!(
             matches!(self.input, Some(Texts::Text(_) | Texts::List(_)))
@@ -163,7 +173,9 @@ impl Inputs {
             "`prompt_name` needs an `input` of texts"
         );
         Ok(match self.input {
-            None => vec![PoolingInput::Chat(body.deserialize_part::<Chat>()?.conversation(false)?)],
+            None => vec![PoolingInput::Chat(
+                body.deserialize_part::<ChatFields>()?.conversation(false)?,
+            )],
             Some(Texts::Text(text)) => vec![text_input(text)],
             Some(Texts::List(texts)) => texts.into_iter().map(text_input).collect(),
             Some(Texts::Tokens(ids)) => vec![PoolingInput::Tokens(ids)],
@@ -196,16 +208,17 @@ impl ResolvedPooling {
         with_prompt(&self.pooling, self.prompt_name.as_deref(), inputs)
     }
 
+    /// Runs the model on the inputs, and responds with the JSON that `build` makes of the outputs.
     pub async fn run_and_respond<T: Serialize>(
         self,
         engine: &Engine,
         inputs: Vec<PoolingInput>,
-        build: impl FnOnce(Envelope, Vec<PoolingOutput>) -> T + Send + 'static,
+        build: impl FnOnce(ResponseMetadata, Vec<PoolingOutput>) -> T + Send + 'static,
     ) -> Result<Response> {
         let response = engine.pool(self.pooling, inputs).await?;
         let adapter = response.adapter.as_ref();
         let model = adapter.map_or(&engine.config().served_model_name, |adapter| &adapter.id);
-        let envelope = Envelope {
+        let metadata = ResponseMetadata {
             id: self.response_id,
             object: "list",
             created: unix_time().as_secs(),
@@ -215,9 +228,9 @@ impl ResolvedPooling {
                 total_tokens: response.num_prompt_tokens,
                 cached_tokens: response.num_cached_tokens,
             },
-            provenance: Provenance::of(adapter),
+            adapter_version: AdapterVersionFields::new(adapter),
         };
-        respond(engine, response, |outputs| build(envelope, outputs)).await
+        respond(engine, response, |outputs| build(metadata, outputs)).await
     }
 }
 

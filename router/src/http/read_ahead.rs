@@ -50,8 +50,8 @@ pub fn read_ahead<T: Send + 'static>(
     tokio::spawn(read.in_current_span());
     UnboundedReceiverStream::new(receiver).inspect(move |item| {
         let mut unread = unread.lock().unwrap_or_else(PoisonError::into_inner);
-        let left = unread.bytes().saturating_sub(size_of(item));
-        unread.shrink_to(left);
+        let remaining = unread.bytes().saturating_sub(size_of(item));
+        unread.shrink_to(remaining);
     })
 }
 
@@ -82,9 +82,9 @@ mod tests {
     #[tokio::test]
     async fn a_client_that_does_not_read_holds_only_the_limit() {
         assert_eq!(read_late(11, 1000).await, ["0123456789"; 11]);
-        let cut = read_late(usize::MAX, 1000).await;
-        assert_eq!(cut.len(), 12);
-        assert!(cut[11].contains("--max-unread-size"));
+        let truncated = read_late(usize::MAX, 1000).await;
+        assert_eq!(truncated.len(), 12);
+        assert!(truncated[11].contains("--max-unread-size"));
         assert!(read_late(usize::MAX, 100).await[5].contains("--max-reply-memory"));
     }
 

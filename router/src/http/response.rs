@@ -1,4 +1,5 @@
-//! What the responses of all APIs share: LoRAX's headers, JSON bodies and server-sent events.
+//! Builds what the responses of all APIs share: LoRAX's headers, JSON bodies and server-sent
+//! events.
 
 use super::read_ahead::read_ahead;
 use axum::body::Bytes;
@@ -17,29 +18,30 @@ use utoipa::ToSchema;
 /// Clients and proxies refuse a response with a much longer header.
 const MAX_HEADER_BYTES: usize = 2048;
 
-/// In a body, where an upload has made the reply.
+/// Identifies the version of an uploaded adapter that served the request. These fields are absent
+/// for other adapters.
 #[derive(Default, Serialize, ToSchema)]
-pub struct Provenance {
+#[schema(as = Provenance)]
+pub struct AdapterVersionFields {
     #[serde(skip_serializing_if = "Option::is_none")]
     adapter_version: Option<u32>,
-    /// In place of that for a merge: one for each member, or null if it is no upload.
+    /// For a merge, the version of each member, or null for a member that was not uploaded.
     #[serde(skip_serializing_if = "Option::is_none")]
     adapter_versions: Option<Vec<Option<u32>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     adapter_digest: Option<String>,
 }
 
-impl Provenance {
-    pub fn of(adapter: Option<&ServedAdapter>) -> Self {
+impl AdapterVersionFields {
+    pub fn new(adapter: Option<&ServedAdapter>) -> Self {
         let has_uploads = |adapter: &&ServedAdapter| adapter.versions.iter().any(Option::is_some);
-        adapter.filter(has_uploads).map_or_else(Self::default, |adapter| {
-            let is_merge = adapter.members != [&*adapter.id];
-            Self {
-                adapter_version: adapter.versions[0].filter(|_| !is_merge),
-                adapter_versions: is_merge.then(|| adapter.versions.clone()),
-                adapter_digest: Some(adapter.digest.to_string()),
-            }
-        })
+        let Some(adapter) = adapter.filter(has_uploads) else { return Self::default() };
+        let is_merge = adapter.members != [&*adapter.id];
+        Self {
+            adapter_version: if is_merge { None } else { adapter.versions[0] },
+            adapter_versions: is_merge.then(|| adapter.versions.clone()),
+            adapter_digest: Some(adapter.digest.to_string()),
+        }
     }
 }
 
@@ -68,19 +70,19 @@ pub async fn buffered_response<T: Serialize>(
 
 /// Serializes a response, whose bytes count against `memory` until the client has read them.
 pub fn json_response(response: &impl Serialize, mut memory: MemoryReservation) -> Result<Response> {
-    struct ReservedBytes(
-        Vec<u8>,
-        #[expect(dead_code, reason = "it is only held")] MemoryReservation,
-    );
+    struct ReservedBytes {
+        bytes: Vec<u8>,
+        _memory: MemoryReservation,
+    }
     impl AsRef<[u8]> for ReservedBytes {
         fn as_ref(&self) -> &[u8] {
-            &self.0
+            &self.bytes
         }
     }
     let bytes = serde_json::to_vec(response).map_err(|error| ErrorKind::Internal.error(error))?;
     memory.shrink_to(bytes.len());
     memory.grow(bytes.len() - memory.bytes())?;
-    let body = Bytes::from_owner(ReservedBytes(bytes, memory));
+    let body = Bytes::from_owner(ReservedBytes { bytes, _memory: memory });
     Ok(([(header::CONTENT_TYPE, "application/json")], body).into_response())
 }
 
@@ -138,10 +140,8 @@ pub fn model_headers(engine: &Engine, adapter: Option<&ServedAdapter>) -> Header
         ]);
         if adapter.versions.iter().any(Option::is_some) {
             let text = |version: &Option<u32>| version.map(|n| n.to_string()).unwrap_or_default();
-            values.push((
-                "x-adapter-version",
-                Vec::from_iter(adapter.versions.iter().map(text)).join(","),
-            ));
+            let versions: Vec<_> = adapter.versions.iter().map(text).collect();
+            values.push(("x-adapter-version", versions.join(",")));
         }
     }
     let header = |(name, value): (&'static str, String)| {

@@ -7,13 +7,13 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
-/// Keeps the output to JSON: to the schema if there is one, and otherwise to any object.
+/// Constrains the output to JSON that matches the schema, or to any JSON object if there is none.
 #[derive(Deserialize, ToSchema)]
 pub struct ResponseFormat {
     r#type: FormatType,
-    /// LoRAX's place for the JSON schema.
+    /// The JSON schema, in LoRAX's format.
     schema: Option<Value>,
-    /// OpenAI's.
+    /// The JSON schema, in OpenAI's format.
     json_schema: Option<NamedSchema>,
 }
 

@@ -1,4 +1,5 @@
-//! lorabay's own routes for operators: probes, metrics, adapter uploads, the dashboard and the docs.
+//! lorabay's own routes for operators: probes, metrics, adapter uploads, the dashboard and the
+//! docs.
 
 mod dashboard;
 pub mod docs;

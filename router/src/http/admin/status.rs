@@ -1,6 +1,6 @@
 //! The routes that report the server's state: probes, metrics and the adapter tiers.
 
-use crate::http::errors::NativeError;
+use crate::http::errors::LoraxError;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
@@ -11,9 +11,9 @@ use lorabay_types::{Caller, run_blocking};
 use std::sync::Arc;
 
 /// Fails while the shards are stuck or restarting, and once the server is stopping.
-#[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
-pub async fn health(State(engine): State<Arc<Engine>>) -> Result<(), NativeError> {
-    engine.health().await.map_err(|cause| NativeError {
+#[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = LoraxError)))]
+pub async fn health(State(engine): State<Arc<Engine>>) -> Result<(), LoraxError> {
+    engine.health().await.map_err(|cause| LoraxError {
         error: "unhealthy".into(),
         error_type: "healthcheck",
         status: StatusCode::SERVICE_UNAVAILABLE,
@@ -21,34 +21,35 @@ pub async fn health(State(engine): State<Arc<Engine>>) -> Result<(), NativeError
     })
 }
 
-/// The same as /health.
-#[utoipa::path(get, path = "/", operation_id = "root_health", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
-pub async fn root(engine: State<Arc<Engine>>) -> Result<(), NativeError> {
+/// An alias of /health.
+#[utoipa::path(get, path = "/", operation_id = "root_health", tag = "Status", responses((status = 200), (status = 503, body = LoraxError)))]
+pub async fn root(engine: State<Arc<Engine>>) -> Result<(), LoraxError> {
     health(engine).await
 }
 
-/// The same as /health.
-#[utoipa::path(get, path = "/ping", tag = "Status", responses((status = 200), (status = 503, body = NativeError)))]
-pub async fn ping(engine: State<Arc<Engine>>) -> Result<(), NativeError> {
+/// An alias of /health.
+#[utoipa::path(get, path = "/ping", tag = "Status", responses((status = 200), (status = 503, body = LoraxError)))]
+pub async fn ping(engine: State<Arc<Engine>>) -> Result<(), LoraxError> {
     health(engine).await
 }
 
-/// Prometheus's text format. On a server with keys, a request without one gets only totals.
+/// Returns the metrics in Prometheus's text format. If the server has keys, a request without one
+/// gets only totals.
 #[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
 pub async fn metrics(
     State(engine): State<Arc<Engine>>,
     Extension(caller): Extension<Caller>,
-) -> Result<impl IntoResponse, NativeError> {
+) -> Result<impl IntoResponse, LoraxError> {
     let text = engine.metrics(&caller).await?;
     Ok(([(header::CONTENT_TYPE, prometheus::TEXT_FORMAT)], text))
 }
 
-/// The tiers, and each adapter in them.
+/// Reports the usage of the adapter pool, host memory and disk, and the state of each adapter.
 #[utoipa::path(get, path = "/adapters", tag = "Adapters", responses((status = 200, body = TierStatus)))]
 pub async fn adapters(
     State(engine): State<Arc<Engine>>,
     Extension(caller): Extension<Caller>,
-) -> Result<Response, NativeError> {
+) -> Result<Response, LoraxError> {
     let mut status = engine.status(caller.viewer()).await?;
     engine.adapters().fill_version_numbers(&mut status.adapters);
     Ok(run_blocking(|| Ok(Json(status).into_response())).await?)

@@ -1,4 +1,4 @@
-//! `/adapters/NAME`: uploads, and their versions.
+//! `/adapters/NAME`, which uploads adapters and manages their versions.
 
 use super::form;
 use crate::http::body::RawBody;
@@ -34,10 +34,11 @@ impl FromRequestParts<Arc<Engine>> for NameInPath {
     }
 }
 
-/// A part for each file, which may also be those of a tokenizer and a chat template.
+/// The form has one part for each file. It may also include tokenizer files and a chat template.
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the form")]
-struct Files {
+#[schema(as = Files)]
+struct UploadForm {
     #[schema(rename = "adapter_config.json", format = Binary)]
     config: String,
     #[schema(rename = "adapter_model.safetensors", format = Binary)]
@@ -45,14 +46,16 @@ struct Files {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Uploaded {
+#[schema(as = Uploaded)]
+pub struct UploadResponse {
     name: String,
     version: u32,
     digest: String,
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Versions {
+#[schema(as = Versions)]
+pub struct VersionsResponse {
     name: String,
     current: u32,
     /// Oldest first.
@@ -63,15 +66,15 @@ pub struct Versions {
 struct Version {
     version: u32,
     digest: String,
-    /// In seconds since 1970.
+    /// The time of the upload, as a Unix timestamp.
     created: u64,
-    /// The bytes of its files.
+    /// The total size of its files, in bytes.
     size: u64,
     /// The version that was current until this one was uploaded.
     replaced: Option<u32>,
 }
 
-impl Versions {
+impl VersionsResponse {
     fn new(name: AdapterName, VersionHistory { current, versions, .. }: VersionHistory) -> Self {
         let versions = versions.into_iter().map(|version| Version {
             version: version.version,
@@ -90,75 +93,74 @@ struct ActivateRequest {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Deleted {
+#[schema(as = Deleted)]
+pub struct DeleteResponse {
     name: String,
     deleted: bool,
 }
 
-/// Checks and stores a new version, and makes it the current one.
+/// Validates and stores a new version, and makes it the current one.
 #[utoipa::path(put, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
-    request_body(content = Files, content_type = "multipart/form-data"),
-    responses((status = 200, body = Uploaded), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    request_body(content = UploadForm, content_type = "multipart/form-data"),
+    responses((status = 200, body = UploadResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn upload(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
     request: Request,
-) -> JsonResult<Uploaded> {
+) -> JsonResult<UploadResponse> {
     run_to_completion(engine, async move |engine| {
         refuse_base_model(&engine, &name.text)?;
         engine.check_not_stopping()?;
         let mut files = engine.adapters().begin_upload(name.clone()).await?;
         let read_result = form::read(request, &mut files).await;
         let stored = engine.adapters().finish_upload(files, read_result).await?;
-        Ok(Json(Uploaded { name: name.text, version: stored.version, digest: stored.digest }))
+        Ok(Json(UploadResponse { name: name.text, version: stored.version, digest: stored.digest }))
     })
     .await
 }
 
-/// The stored versions.
+/// Lists an adapter's stored versions.
 #[utoipa::path(get, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
-    responses((status = 200, body = Versions), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = VersionsResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn versions(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
-) -> JsonResult<Versions> {
+) -> JsonResult<VersionsResponse> {
     run_to_completion(engine, async move |engine| {
         let history = engine.adapters().versions(&name).await?;
-        Ok(Json(Versions::new(name, history)))
+        Ok(Json(VersionsResponse::new(name, history)))
     })
     .await
 }
 
 /// Makes a stored version the current one.
 #[utoipa::path(post, path = "/adapters/{name}/activate", tag = "Adapters", params(("name" = String, Path)), request_body = ActivateRequest,
-    responses((status = 200, body = Versions), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = VersionsResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn activate(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
     body: RawBody,
-) -> JsonResult<Versions> {
+) -> JsonResult<VersionsResponse> {
     let ActivateRequest { version } = body.deserialize().await?;
     run_to_completion(engine, async move |engine| {
         let history = engine.adapters().activate(&name, version).await?;
-        Ok(Json(Versions::new(name, history)))
+        Ok(Json(VersionsResponse::new(name, history)))
     })
     .await
 }
 
-/// Removes the name with all its versions, or as `NAME@2` one that is not current.
+/// Deletes an adapter with all its versions. `NAME@2` deletes only version 2, unless it is current.
 #[utoipa::path(delete, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
-    responses((status = 200, body = Deleted), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = DeleteResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn delete(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
-) -> JsonResult<Deleted> {
+) -> JsonResult<DeleteResponse> {
     run_to_completion(engine, async move |engine| {
-        let (text, number) = split_version(&name.text).unzip();
-        engine
-            .adapters()
-            .delete(&AdapterName::new(name.tenant, text.unwrap_or(&name.text)), number)
-            .await?;
-        Ok(Json(Deleted { name: name.text, deleted: true }))
+        let (bare_name, version) = split_version(&name.text).unzip();
+        let adapter = AdapterName::new(name.tenant, bare_name.unwrap_or(&name.text));
+        engine.adapters().delete(&adapter, version).await?;
+        Ok(Json(DeleteResponse { name: name.text, deleted: true }))
     })
     .await
 }

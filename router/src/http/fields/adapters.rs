@@ -1,5 +1,5 @@
-//! Recognises fields that seem to select or scale an adapter. If one were ignored, other weights
-//! would answer with status 200.
+//! Recognises fields that seem to select or scale an adapter. Ignoring such a field would serve the
+//! request with the wrong weights, and still return status 200.
 
 use super::{Field, RouteKind, is_blank};
 use lorabay_engine::config::EngineConfig;
@@ -11,12 +11,13 @@ pub const SELECTORS: &[&str] = &["model", "adapter_id"];
 const ADAPTER_WORDS: [&str; 6] = ["adapter", "lora", "alora", "qlora", "multilora", "peft"];
 /// A value of 1 for such a field changes nothing.
 const SCALE_WORDS: [&str; 4] = ["scale", "scaling", "strength", "weight"];
-/// They select an adapter unless they name the base model or repeat `model`.
+/// These fields select an adapter unless they name the base model or repeat `model`.
 const MODEL_FIELDS: [&str; 3] = ["model", "model_id", "model_name"];
-/// They belong in `merged_adapters`, or in the adapter's id.
+/// These fields belong in `merged_adapters`, or in the adapter's id.
 const MISPLACED_FIELDS: [&str; 6] =
     ["density", "majority_sign_method", "merge_strategy", "model_version", "scale", "weights"];
-/// In vLLM's loads and unloads. The name identifies an adapter, and its tensors show their layout.
+/// vLLM's load and unload routes take these fields. They are safe to ignore, as the name identifies
+/// an adapter and its tensors show their layout.
 const HARMLESS_IN_MANAGEMENT: [&str; 3] = ["is_3d_lora_weight", "lora_int_id", "lora_path"];
 
 /// Whether an undeclared field seems to select or scale an adapter, and is switched on.
@@ -24,18 +25,18 @@ pub(super) fn is_selector(route: RouteKind, field: &Field, config: &EngineConfig
     if is_blank(field.value) {
         return false;
     }
-    let is_option = field.parent().is_none();
+    let is_top_level = field.parent().is_none();
     if route == RouteKind::Management {
         if HARMLESS_IN_MANAGEMENT.contains(&field.name) {
             return false;
         }
-    } else if is_option && MODEL_FIELDS.contains(&field.name) {
+    } else if is_top_level && MODEL_FIELDS.contains(&field.name) {
         let names_base_model = field.value.as_str().is_some_and(|id| config.is_base_model(id));
         let repeats_model = field.name != "model" && field.value == field.sibling("model");
         return !(repeats_model || names_base_model && config.adapters.default_adapter().is_none());
     }
-    let is_about_adapters =
-        has_word(field.name, &ADAPTER_WORDS) || is_option && MISPLACED_FIELDS.contains(&field.name);
+    let is_about_adapters = has_word(field.name, &ADAPTER_WORDS)
+        || is_top_level && MISPLACED_FIELDS.contains(&field.name);
     let is_neutral = || field.value.as_f64() == Some(1.0) && has_word(field.name, &SCALE_WORDS);
     is_about_adapters && !is_neutral()
 }

@@ -10,18 +10,20 @@ use utoipa::ToSchema;
 /// The declared fields of an object, or of each object in a list. A type with several variants has
 /// the fields of them all.
 #[derive(Default)]
-pub struct Declared {
-    fields: BTreeMap<String, Declared>,
+pub struct DeclaredFields {
+    fields: BTreeMap<String, DeclaredFields>,
     /// The type has `#[serde(deny_unknown_fields)]`.
     pub(super) refuses_unknown_fields: bool,
 }
 
-impl Declared {
-    /// Builds the fields of each type once. serde's aliases are in no schema, so they are missing.
-    pub fn by<T: ToSchema + 'static>() -> &'static Self {
-        static BUILT: LazyLock<Mutex<HashMap<TypeId, &Declared>>> = LazyLock::new(Mutex::default);
-        let mut built = BUILT.lock().unwrap_or_else(PoisonError::into_inner);
-        built.entry(TypeId::of::<T>()).or_insert_with(|| {
+impl DeclaredFields {
+    /// Returns the fields of `T`, and caches them. They lack serde's aliases, which no schema
+    /// lists.
+    pub fn for_type<T: ToSchema + 'static>() -> &'static Self {
+        static CACHE: LazyLock<Mutex<HashMap<TypeId, &DeclaredFields>>> =
+            LazyLock::new(Mutex::default);
+        let mut cache = CACHE.lock().unwrap_or_else(PoisonError::into_inner);
+        cache.entry(TypeId::of::<T>()).or_insert_with(|| {
             let mut components = Vec::new();
             T::schemas(&mut components);
             let mut declared = Self::default();
@@ -30,7 +32,7 @@ impl Declared {
         })
     }
 
-    pub fn named<'a>(names: impl Iterator<Item = &'a str>) -> Self {
+    pub fn from_names<'a>(names: impl Iterator<Item = &'a str>) -> Self {
         let fields = names.map(|name| (name.to_owned(), Self::default())).collect();
         Self { fields, refuses_unknown_fields: false }
     }

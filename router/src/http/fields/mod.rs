@@ -1,14 +1,14 @@
-//! Gives each field and query parameter of a request a verdict: applied, harmless or refused.
+//! Decides whether each field and query parameter of a request is applied, ignored or refused.
 //!
 //! A field is applied if the request's type declares it. On lorabay's own routes, every other field
 //! is refused. On other projects' routes it passes, because proxies and new SDKs add fields, unless
-//! it is known to change the answer or seems to select an adapter.
+//! it is known to change the output or seems to select an adapter.
 
 mod adapters;
 mod declared;
 mod unsupported;
 
-pub use declared::Declared;
+pub use declared::DeclaredFields;
 
 use lorabay_engine::config::EngineConfig;
 use lorabay_types::{Error, ErrorKind, Result};
@@ -35,7 +35,7 @@ pub struct FieldCheck<'a> {
     pub route: RouteKind,
     pub config: &'a EngineConfig,
     /// The body's fields that the route applies.
-    pub declared: &'a [&'a Declared],
+    pub declared: &'a [&'a DeclaredFields],
 }
 
 /// A field of a request.
@@ -64,7 +64,7 @@ impl FieldCheck<'_> {
     pub fn check_query(
         &self,
         parameters: &Map<String, Value>,
-        declared: Option<&Declared>,
+        declared: Option<&DeclaredFields>,
     ) -> Result<()> {
         self.check_object(parameters, declared.as_slice(), Path::Query)
     }
@@ -80,7 +80,7 @@ impl FieldCheck<'_> {
         Ok(())
     }
 
-    fn check_value(&self, value: &Value, declared: &[&Declared], path: Path) -> Result<()> {
+    fn check_value(&self, value: &Value, declared: &[&DeclaredFields], path: Path) -> Result<()> {
         match value {
             Value::Object(fields) => self.check_object(fields, declared, path),
             Value::Array(items) => items.iter().enumerate().try_for_each(|(index, item)| {
@@ -93,7 +93,7 @@ impl FieldCheck<'_> {
     fn check_object(
         &self,
         siblings: &Map<String, Value>,
-        declared: &[&Declared],
+        declared: &[&DeclaredFields],
         path: Path,
     ) -> Result<()> {
         let is_strict = self.route == RouteKind::Lorabay
@@ -101,10 +101,11 @@ impl FieldCheck<'_> {
         for (name, value) in siblings {
             let field = Field { path: Path::Key(&path, name), name, value, siblings };
             match declared.iter().find_map(|object| object.get(name)) {
-                // Such as a JSON schema or a template's variables, whose keys are the caller's.
+                // A free-form value, such as a JSON schema or template variables, may have any
+                // keys.
                 Some(inner) if inner.is_empty() => {}
                 Some(inner) => self.check_value(value, &[inner], field.path)?,
-                None if is_strict => return Err(unknown(&field, declared)),
+                None if is_strict => return Err(unknown_field_error(&field, declared)),
                 None => self.check_undeclared(&field)?,
             }
         }
@@ -121,12 +122,13 @@ impl FieldCheck<'_> {
                 format!("{} does not select or scale an adapter here{advice}", field.path);
             return Err(ErrorKind::InvalidRequest.error(message));
         }
-        // A harmless object may have a known field that is not. Its other keys are the caller's.
+        // An ignored object may still contain an unsupported field, so check one level down.
         let Value::Object(siblings) = field.value else { return Ok(()) };
         for (name, value) in siblings {
             let inner = Field { path: Path::Key(&field.path, name), name, value, siblings };
-            let rule = unsupported::find(self.route, &inner);
-            rule.map_or(Ok(()), |rule| self.check_rule(&inner, rule))?;
+            if let Some(rule) = unsupported::find(self.route, &inner) {
+                self.check_rule(&inner, rule)?;
+            }
         }
         Ok(())
     }
@@ -146,7 +148,7 @@ impl FieldCheck<'_> {
 
     /// Names the field that does the same job on this route, if there is one.
     fn advice(&self, field: &Field, synonyms: &[&str]) -> String {
-        let locate = |name: &str, body: &Declared| {
+        let locate = |name: &str, body: &DeclaredFields| {
             if body.get(name).is_some() {
                 return Some(name.to_owned());
             }
@@ -155,11 +157,11 @@ impl FieldCheck<'_> {
         let mut candidates = std::iter::once(field.name).chain(synonyms.iter().copied());
         candidates
             .find_map(|name| self.declared.iter().find_map(|body| locate(name, body)))
-            .map_or_else(String::new, |place| format!("; use `{place}`"))
+            .map_or_else(String::new, |path| format!("; use `{path}`"))
     }
 }
 
-fn unknown(field: &Field, declared: &[&Declared]) -> Error {
+fn unknown_field_error(field: &Field, declared: &[&DeclaredFields]) -> Error {
     let names = declared.iter().flat_map(|object| object.names());
     let names = Vec::from_iter(names.map(|name| format!("`{name}`")));
     ErrorKind::InvalidRequest.error(match names.is_empty() {
@@ -168,7 +170,7 @@ fn unknown(field: &Field, declared: &[&Declared]) -> Error {
     })
 }
 
-/// Whether a value holds nothing: null, an empty text, or a list or an object of such values.
+/// Whether a value is empty: null, an empty string, or a list or an object of such values.
 fn is_blank(value: &Value) -> bool {
     match value {
         Value::Null => true,

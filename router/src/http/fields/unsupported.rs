@@ -1,4 +1,4 @@
-//! The fields that change the answer in the API of OpenAI, vLLM, SGLang, LoRAX or llama.cpp.
+//! The fields that change the output in the API of OpenAI, vLLM, SGLang, LoRAX or llama.cpp.
 //!
 //! A route refuses each of them that it does not declare, unless the value switches it off. So the
 //! table also has fields that lorabay applies on other routes. It leaves out a field that has an
@@ -15,14 +15,14 @@ pub(super) struct Rule {
     names: &'static [&'static str],
     /// The name of the object or list that has these fields, unless they are a request's options.
     parent: Option<&'static str>,
-    off: Off,
+    off: OffValues,
     /// Fields that do the same job. A refusal suggests the first that the route declares.
     pub synonyms: &'static [&'static str],
     pub advice: Option<&'static str>,
 }
 
 /// The values that switch a field off, besides null.
-enum Off {
+enum OffValues {
     /// False, zero, and anything empty.
     Falsy,
     /// These values, written as JSON.
@@ -47,21 +47,23 @@ const SAMPLING: &[Rule] = &[
     fields(&["temperature", "top_p", "typical_p", "length_penalty"]).off_at(&["1"]),
     fields(&["top_k"]).off_at(&["0", "-1"]),
     fields(&["min_p", "frequency_penalty", "presence_penalty"]),
-    fields(&["repetition_penalty", "repeat_penalty"]).off_at(&["1"]).like(&["repetition_penalty"]),
+    fields(&["repetition_penalty", "repeat_penalty"])
+        .off_at(&["1"])
+        .synonyms(&["repetition_penalty"]),
     fields(&["repeat_last_n"]).off_if(|field| *field.value == -1 || !has_penalty(field)),
-    fields(&["seed", "sampling_seed"]).off_at(&["-1"]).like(&["seed"]),
-    fields(&["do_sample"]).off_if(agrees_with_temperature).like(&["temperature"]),
-    fields(&["n", "n_cmpl"]).off_at(&["1"]).like(&["n"]),
+    fields(&["seed", "sampling_seed"]).off_at(&["-1"]).synonyms(&["seed"]),
+    fields(&["do_sample"]).off_if(agrees_with_temperature).synonyms(&["temperature"]),
+    fields(&["n", "n_cmpl"]).off_at(&["1"]).synonyms(&["n"]),
     fields(&["best_of", "beam_width", "num_beams"]).off_at(&["1"]),
     fields(&["use_beam_search", "logit_bias", "bad_words"]),
-    fields(&["allowed_token_ids", "trace_decode_token_ids"]).off_if(holds_nothing),
+    fields(&["allowed_token_ids", "trace_decode_token_ids"]).off_if(is_empty),
     fields(&["logits_processors", "custom_logit_processor", "custom_params"]),
     fields(&["watermarking", "watermark"])
         .off_if(|field| is_falsy(field.value) || field.value["enabled"] == false),
     fields(&["samplers", "mirostat", "dry_multiplier", "dynatemp_range", "xtc_probability"]),
     fields(&["top_n_sigma"]).off_if(|field| field.value.as_f64().is_some_and(|sigma| sigma <= 0.0)),
     fields(&["adaptive_target"])
-        .off_if(|field| field.value.as_f64().is_some_and(|goal| goal < 0.0)),
+        .off_if(|field| field.value.as_f64().is_some_and(|target| target < 0.0)),
     fields(&["min_keep"]).off_at(&["0", "1"]),
     fields(&["thinking_token_budget", "thinking_budget_tokens"]).off_at(&["-1"]),
     fields(&["reasoning_budget_tokens", "max_thinking_tokens"]).off_at(&["-1"]),
@@ -81,13 +83,13 @@ const MAX_TOKENS: &[&str] =
     &["max_output_tokens", "max_completion_tokens", "max_tokens", "max_new_tokens", "n_predict"];
 
 const STOPPING: &[Rule] = &[
-    fields(MAX_TOKENS).off_if(|field| *field.value == -1).like(MAX_TOKENS),
-    fields(&["min_tokens", "min_new_tokens"]).like(&["min_tokens"]),
-    fields(&["stop", "stop_sequences"]).like(&["stop"]),
+    fields(MAX_TOKENS).off_if(|field| *field.value == -1).synonyms(MAX_TOKENS),
+    fields(&["min_tokens", "min_new_tokens"]).synonyms(&["min_tokens"]),
+    fields(&["stop", "stop_sequences"]).synonyms(&["stop"]),
     fields(&["stop_token_ids", "stop_regex", "repetition_detection", "n_indent"]),
     fields(&["t_max_predict_ms"]).off_at(&["0", "-1"]),
-    fields(&["ignore_eos", "ignore_eos_token"]).like(&["ignore_eos", "ignore_eos_token"]),
-    fields(&["no_stop_trim"]).like(&["include_stop_str_in_output"]),
+    fields(&["ignore_eos", "ignore_eos_token"]).synonyms(&["ignore_eos", "ignore_eos_token"]),
+    fields(&["no_stop_trim"]).synonyms(&["include_stop_str_in_output"]),
     // Only LoRAX's routes lack it, and they keep the stop string.
     fields(&["include_stop_str_in_output"]).off_at(&["true"]),
 ];
@@ -97,8 +99,10 @@ const CONSTRAINTS: &[&str] = &["structured_outputs", "response_format"];
 const STRUCTURE: &[Rule] = &[
     fields(&["response_format"])
         .off_if(|field| is_falsy(field.value) || is_plain_text(field.value)),
-    fields(&["structured_outputs", "grammar", "json_schema", "regex", "ebnf"]).like(CONSTRAINTS),
-    fields(&["guided_json", "guided_regex", "guided_choice", "guided_grammar"]).like(CONSTRAINTS),
+    fields(&["structured_outputs", "grammar", "json_schema", "regex", "ebnf"])
+        .synonyms(CONSTRAINTS),
+    fields(&["guided_json", "guided_regex", "guided_choice", "guided_grammar"])
+        .synonyms(CONSTRAINTS),
     fields(&["structural_tag", "guided_whitespace_pattern", "grammar_lazy", "grammar_triggers"]),
     fields(&["structural_tag", "whitespace_pattern"]).inside("structured_outputs"),
     fields(&["disable_any_whitespace", "disable_additional_properties"])
@@ -110,10 +114,10 @@ const LOGPROBS: &[&str] = &["top_logprobs", "logprobs", "return_k_alternatives"]
 
 /// These ask for a response that has other parts.
 const OUTPUTS: &[Rule] = &[
-    fields(&["echo", "return_full_text"]).like(&["echo", "return_full_text"]),
-    fields(&["logprobs", "top_logprobs", "return_k_alternatives"]).like(LOGPROBS),
-    fields(&["n_probs", "top_n_tokens", "return_logprob", "top_logprobs_num"]).like(LOGPROBS),
-    fields(&["prompt_logprobs"]).off_at(&[]).like(&["decoder_input_details"]),
+    fields(&["echo", "return_full_text"]).synonyms(&["echo", "return_full_text"]),
+    fields(&["logprobs", "top_logprobs", "return_k_alternatives"]).synonyms(LOGPROBS),
+    fields(&["n_probs", "top_n_tokens", "return_logprob", "top_logprobs_num"]).synonyms(LOGPROBS),
+    fields(&["prompt_logprobs"]).off_at(&[]).synonyms(&["decoder_input_details"]),
     fields(&["details", "decoder_input_details"]),
     fields(&["logprob_token_ids", "prompt_logprob_token_ids", "token_ids_logprob"]),
     fields(&["post_sampling_probs", "sampling_logprobs_mode", "return_sampling_mask"]),
@@ -125,7 +129,7 @@ const OUTPUTS: &[Rule] = &[
     fields(&["output_mode"]).off_at(&[r#""tokens""#]),
     fields(&["skip_special_tokens", "include_reasoning", "separate_reasoning"]).off_at(&["true"]),
     fields(&["reasoning_format"]).off_at(&[r#""auto""#, r#""deepseek""#]),
-    fields(&["exclude"]).inside("reasoning").like(&["include_reasoning"]),
+    fields(&["exclude"]).inside("reasoning").synonyms(&["include_reasoning"]),
     fields(&["audio"]),
     fields(&["modalities"]).off_at(&["[]", r#"["text"]"#]),
     fields(&["prewarm"]).inside("prompt_cache_options"),
@@ -135,23 +139,23 @@ const OUTPUTS: &[Rule] = &[
 const TRUNCATION: &[&str] = &["truncate_prompt_tokens", "truncate"];
 
 const ENCODING: &[Rule] = &[
-    fields(TRUNCATION).like(TRUNCATION),
-    fields(&["truncation"]).off_at(&[r#""disabled""#, "false"]).like(TRUNCATION),
+    fields(TRUNCATION).synonyms(TRUNCATION),
+    fields(&["truncation"]).off_at(&[r#""disabled""#, "false"]).synonyms(TRUNCATION),
     fields(&["add_special_tokens"]).off_at(&["true"]),
     // Ignoring these would share cached prefixes that the caller wants kept apart.
-    fields(&["cache_salt", "extra_key"]).like(&["cache_salt"]),
+    fields(&["cache_salt", "extra_key"]).synonyms(&["cache_salt"]),
 ];
 
 const NESTED_OPTIONS: &str =
     "put its fields at the top of the body, and an `adapter_id` in `model`";
-const THINKING: &[&str] = &["reasoning_effort"];
+const REASONING_EFFORT: &[&str] = &["reasoning_effort"];
 
 const PROMPT: &[Rule] = &[
-    fields(&["extra_body"]).off_if(holds_nothing).advise(
+    fields(&["extra_body"]).off_if(is_empty).advise(
         "OpenAI's Python client merges it into the body, so other clients must put its fields there",
     ),
-    fields(&["parameters"]).off_if(holds_nothing).advise(NESTED_OPTIONS),
-    fields(&["sampling_params", "vllm_xargs", "extra_args"]).off_if(holds_nothing),
+    fields(&["parameters"]).off_if(is_empty).advise(NESTED_OPTIONS),
+    fields(&["sampling_params", "vllm_xargs", "extra_args"]).off_if(is_empty),
     fields(&["messages", "prompt", "system", "instructions", "suffix", "task"]),
     fields(&["input_ids", "input_embeds", "prompt_embeds", "features", "content_parts"]),
     fields(&["previous_response_id", "previous_input_messages", "conversation"]),
@@ -159,20 +163,25 @@ const PROMPT: &[Rule] = &[
     // Chat templates.
     fields(&["chat_template", "chat_template_kwargs", "generation_prompt"]),
     fields(&["add_generation_prompt", "continue_final_message"]),
-    fields(&["prefix"]).inside("messages").like(&["continue_final_message"]),
+    fields(&["prefix"]).inside("messages").synonyms(&["continue_final_message"]),
     fields(&["audio", "images", "tools"]).inside("messages"),
     // Reasoning.
-    fields(&["reasoning_effort", "thinking", "enable_thinking"]).off_if(holds_nothing).like(THINKING),
+    fields(&["reasoning_effort", "thinking", "enable_thinking"])
+        .off_if(is_empty)
+        .synonyms(REASONING_EFFORT),
     fields(&["reasoning"]).off_if(|field| is_blank(&field.value["effort"])),
-    fields(&["enabled", "enable", "reasoning_effort"]).inside("reasoning").off_at(&[]).like(THINKING),
+    fields(&["enabled", "enable", "reasoning_effort"])
+        .inside("reasoning")
+        .off_at(&[])
+        .synonyms(REASONING_EFFORT),
     fields(&["max_tokens", "experimental"]).inside("reasoning"),
     fields(&["context"]).inside("reasoning").off_at(&[r#""auto""#]),
     fields(&["encrypted_content"]).inside("input"),
     // Tools.
-    fields(&["tools", "functions"]).like(&["tools"]),
+    fields(&["tools", "functions"]).synonyms(&["tools"]),
     fields(&["tool_choice", "function_call"])
         .off_at(&[r#""auto""#, r#""none""#])
-        .like(&["tool_choice"]),
+        .synonyms(&["tool_choice"]),
     fields(&["defer_loading", "async", "custom"]).inside("tools"),
     fields(&["custom"]).inside("tool_calls"),
     fields(&["allowed_callers"]).inside("tools").off_at(&[r#"["direct"]"#]),
@@ -180,7 +189,7 @@ const PROMPT: &[Rule] = &[
     // Images.
     fields(&["image_data", "video_data", "audio_data", "images"]),
     fields(&["mm_processor_kwargs", "media_io_kwargs", "images_config", "doc_split_options"])
-        .off_if(holds_nothing),
+        .off_if(is_empty),
     fields(&["min_dynamic_patch", "max_dynamic_patch"]),
     fields(&["min_dynamic_patch", "max_dynamic_patch", "max_long_side_pixel"]).inside("image_url"),
     fields(&["detail"]).inside("image_url").off_at(FULL_DETAIL),
@@ -197,14 +206,14 @@ const FULL_DETAIL: &[&str] = &[r#""auto""#, r#""high""#, r#""original""#];
 const ACTIVATION: &[&str] = &["normalize", "use_activation"];
 
 const POOLING: &[Rule] = &[
-    fields(&["instruction", "instruct"]).like(&["instruction", "prompt_name"]),
-    fields(&["prompt_name", "input_type"]).like(&["prompt_name"]),
-    fields(&["max_tokens_per_query", "max_tokens_per_doc"]).like(TRUNCATION),
+    fields(&["instruction", "instruct"]).synonyms(&["instruction", "prompt_name"]),
+    fields(&["prompt_name", "input_type"]).synonyms(&["prompt_name"]),
+    fields(&["max_tokens_per_query", "max_tokens_per_doc"]).synonyms(TRUNCATION),
     fields(&["padding"]).off_at(&[r#""do_not_pad""#, "false"]),
     fields(&["normalize", "use_activation", "activation", "softmax", "embd_normalize"])
         .off_at(&[])
-        .like(ACTIVATION),
-    fields(&["dimensions", "output_dimension"]).like(&["dimensions"]),
+        .synonyms(ACTIVATION),
+    fields(&["dimensions", "output_dimension"]).synonyms(&["dimensions"]),
     fields(&["encoding_format"]).off_at(&[r#""float""#]),
     fields(&["embed_dtype"]).off_at(&[r#""float32""#]),
     fields(&["endianness"]).off_at(&[r#""native""#, r#""little""#]),
@@ -216,32 +225,36 @@ const POOLING: &[Rule] = &[
 ];
 
 const TOKENIZER: &[Rule] = &[
-    fields(&["add_special"]).off_at(&[]).like(&["add_special_tokens"]),
+    fields(&["add_special"]).off_at(&[]).synonyms(&["add_special_tokens"]),
     fields(&["parse_special"]).off_at(&["true"]),
-    fields(&["with_pieces"]).like(&["return_token_strs"]),
+    fields(&["with_pieces"]).synonyms(&["return_token_strs"]),
 ];
 
-/// The rule for a field that this kind of route does not declare.
+/// Returns the rule for a field that this kind of route does not declare.
 pub(super) fn find(route: RouteKind, field: &Field) -> Option<&'static Rule> {
-    type Scoped = (&'static [RouteKind], &'static Rule);
-    static BY_NAME: LazyLock<HashMap<&str, Vec<Scoped>>> = LazyLock::new(|| {
+    struct ScopedRule {
+        routes: &'static [RouteKind],
+        rule: &'static Rule,
+    }
+    static BY_NAME: LazyLock<HashMap<&str, Vec<ScopedRule>>> = LazyLock::new(|| {
         let mut by_name = HashMap::<_, Vec<_>>::new();
         for (routes, rules) in RULES {
             for rule in rules {
                 for name in rule.names {
-                    by_name.entry(*name).or_default().push((routes, rule));
+                    by_name.entry(*name).or_default().push(ScopedRule { routes, rule });
                 }
             }
         }
         by_name
     });
-    let applies =
-        |(routes, rule): &&Scoped| routes.contains(&route) && rule.parent == field.parent();
-    BY_NAME.get(field.name)?.iter().find(applies).map(|(_, rule)| *rule)
+    let applies = |ScopedRule { routes, rule }: &&ScopedRule| {
+        routes.contains(&route) && rule.parent == field.parent()
+    };
+    BY_NAME.get(field.name)?.iter().find(applies).map(|scoped| scoped.rule)
 }
 
 const fn fields(names: &'static [&'static str]) -> Rule {
-    Rule { names, parent: None, off: Off::Falsy, synonyms: &[], advice: None }
+    Rule { names, parent: None, off: OffValues::Falsy, synonyms: &[], advice: None }
 }
 
 impl Default for &Rule {
@@ -256,14 +269,14 @@ impl Rule {
     }
 
     const fn off_at(self, values: &'static [&'static str]) -> Self {
-        Self { off: Off::Values(values), ..self }
+        Self { off: OffValues::Values(values), ..self }
     }
 
     const fn off_if(self, is_off: fn(&Field) -> bool) -> Self {
-        Self { off: Off::If(is_off), ..self }
+        Self { off: OffValues::If(is_off), ..self }
     }
 
-    const fn like(self, synonyms: &'static [&'static str]) -> Self {
+    const fn synonyms(self, synonyms: &'static [&'static str]) -> Self {
         Self { synonyms, ..self }
     }
 
@@ -278,16 +291,16 @@ impl Rule {
         };
         match self.off {
             _ if field.value.is_null() => true,
-            Off::Falsy => is_falsy(field.value),
-            Off::Values(values) => values.iter().any(is_written_as),
-            Off::If(is_off) => is_off(field),
+            OffValues::Falsy => is_falsy(field.value),
+            OffValues::Values(values) => values.iter().any(is_written_as),
+            OffValues::If(is_off) => is_off(field),
         }
     }
 
-    /// The part of a refusal that lists the values which pass.
+    /// Returns the part of the error message that lists the accepted values.
     pub(super) fn exceptions(&self) -> String {
         match self.off {
-            Off::Values(values @ [_, ..]) => format!(", except as {}", values.join(" or ")),
+            OffValues::Values(values @ [_, ..]) => format!(", except as {}", values.join(" or ")),
             _ => String::new(),
         }
     }
@@ -297,8 +310,8 @@ fn is_falsy(value: &Value) -> bool {
     *value == false || value.as_f64() == Some(0.0) || is_blank(value)
 }
 
-/// For a field whose `false` or 0 asks for something.
-fn holds_nothing(field: &Field) -> bool {
+/// Replaces the default test for a field where `false` or 0 has an effect.
+fn is_empty(field: &Field) -> bool {
     is_blank(field.value)
 }
 
@@ -312,6 +325,8 @@ fn has_penalty(field: &Field) -> bool {
         || field.sibling("repetition_penalty").as_f64().is_some_and(|penalty| penalty != 1.0)
 }
 
+/// Whether `do_sample` asks for what the request does anyway.
+///
 /// Under `/v1`, only a temperature of 0 is greedy. LoRAX's routes are greedy by default.
 fn agrees_with_temperature(field: &Field) -> bool {
     let is_greedy = field.sibling("temperature").as_f64() == Some(0.0);

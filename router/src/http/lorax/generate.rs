@@ -1,9 +1,9 @@
 //! LoRAX's generation routes.
 
 use super::request::LoraxGenerateRequest;
-use super::response::{GenerateReply, ResponseOptions, StreamEvent};
+use super::response::{GenerateResponse, ResponseOptions, StreamEvent};
 use crate::http::body::RawBody;
-use crate::http::errors::NativeError;
+use crate::http::errors::LoraxError;
 use crate::http::response::{buffered_response, json_line, sse_response};
 use axum::extract::State;
 use axum::response::Response;
@@ -12,7 +12,7 @@ use lorabay_engine::{Engine, GenerationStream};
 use lorabay_types::{Error, Result};
 use std::sync::Arc;
 
-type HandlerResult = std::result::Result<Response, NativeError>;
+type HandlerResult = std::result::Result<Response, LoraxError>;
 
 #[derive(Clone, Copy)]
 enum ResponseShape {
@@ -24,34 +24,35 @@ enum ResponseShape {
 
 /// Generates text.
 #[utoipa::path(post, path = "/generate", tag = "LoRAX", request_body = LoraxGenerateRequest,
-    responses((status = 200, body = GenerateReply), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+    responses((status = 200, body = GenerateResponse), (status = "4XX", body = LoraxError), (status = 500, body = LoraxError)))]
 pub async fn generate(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     Ok(generate_response(&engine, body, ResponseShape::Object).await?)
 }
 
 /// Generates text, with an event for each token.
 #[utoipa::path(post, path = "/generate_stream", tag = "LoRAX", request_body = LoraxGenerateRequest,
-    responses((status = 200, body = StreamEvent, content_type = "text/event-stream"), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+    responses((status = 200, body = StreamEvent, content_type = "text/event-stream"), (status = "4XX", body = LoraxError), (status = 500, body = LoraxError)))]
 pub async fn generate_stream(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     Ok(generate_response(&engine, body, ResponseShape::Stream).await?)
 }
 
-/// As /generate_stream if `stream` is set. Otherwise as /generate, with the reply in a list.
+/// Works like /generate_stream if `stream` is set. Otherwise it works like /generate, but wraps the
+/// response in a list.
 #[utoipa::path(post, path = "/", tag = "LoRAX", request_body = LoraxGenerateRequest,
-    responses((status = 200, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+    responses((status = 200, content(([GenerateResponse] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = LoraxError), (status = 500, body = LoraxError)))]
 pub async fn root(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     Ok(generate_response(&engine, body, ResponseShape::ByRequest).await?)
 }
 
-/// SageMaker's name for /.
+/// An alias of / for SageMaker.
 #[utoipa::path(post, path = "/invocations", tag = "LoRAX", request_body = LoraxGenerateRequest,
-    responses((status = 200, content(([GenerateReply] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = NativeError), (status = 500, body = NativeError)))]
+    responses((status = 200, content(([GenerateResponse] = "application/json"), (StreamEvent = "text/event-stream"))), (status = "4XX", body = LoraxError), (status = 500, body = LoraxError)))]
 pub async fn invocations(engine: State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     root(engine, body).await
 }
 
 fn error_events(error: Error) -> Vec<String> {
-    vec![json_line(&NativeError::from(error))]
+    vec![json_line(&LoraxError::from(error))]
 }
 
 async fn generate_response(
@@ -101,7 +102,7 @@ fn token_events(
     futures_util::stream::unfold(state, async |(mut generation, mut full_text, options)| {
         let event = match generation.next().await? {
             Ok((_, delta)) => json_line(&options.event(&generation, delta, &mut full_text)),
-            Err(error) => json_line(&NativeError::from(error)),
+            Err(error) => json_line(&LoraxError::from(error)),
         };
         Some((event, (generation, full_text, options)))
     })

@@ -1,6 +1,6 @@
 //! LoRAX's `/startup` and `/info`.
 
-use crate::http::errors::NativeError;
+use crate::http::errors::LoraxError;
 use axum::extract::State;
 use axum::{Extension, Json};
 use lorabay_engine::{
@@ -12,12 +12,12 @@ use serde::Serialize;
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-/// Has the base model compute one token.
-#[utoipa::path(get, path = "/startup", tag = "Status", responses((status = 200), (status = 429, body = NativeError), (status = 500, body = NativeError)))]
+/// Checks that the base model works, by running it on one token.
+#[utoipa::path(get, path = "/startup", tag = "Status", responses((status = 200), (status = 429, body = LoraxError), (status = 500, body = LoraxError)))]
 pub async fn startup(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
-) -> Result<(), NativeError> {
+) -> Result<(), LoraxError> {
     let selector = AdapterSelector { tenant, ..AdapterSelector::default() };
     if !engine.info().tasks.generates {
         let request = engine.prepare_pooling(selector, 1, PoolingOptions::default()).await?;
@@ -45,9 +45,9 @@ pub struct Info {
     /// `native` or `transformers`.
     model_impl: String,
     model_dtype: String,
-    /// A quantised checkpoint's `quant_method`, or what `--quantize` made.
+    /// A quantised checkpoint's `quant_method`, or the method of `--quantize`.
     quantization: Option<String>,
-    /// What one shard's weights take.
+    /// The size of one shard's weights.
     weight_bytes: u64,
     model_device_type: String,
     model_pipeline_tag: &'static str,
@@ -74,7 +74,7 @@ pub struct Info {
     request_logger_url: Option<String>,
 }
 
-/// The model and the limits.
+/// Describes the model and the server's limits.
 #[utoipa::path(get, path = "/info", tag = "Status", responses((status = 200, body = Info)))]
 pub async fn info(State(engine): State<Arc<Engine>>) -> Json<Info> {
     let config = engine.config();

@@ -1,4 +1,5 @@
-//! LoRAX's API. Its `/tokenize` and `/classify` share their paths with vLLM's, and are routed there.
+//! LoRAX's API. Its `/tokenize` and `/classify` share their paths with vLLM's, and are routed
+//! there.
 
 mod generate;
 mod info;

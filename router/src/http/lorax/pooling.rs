@@ -1,7 +1,7 @@
 //! LoRAX's `/embed`, `/classify` and `/classify_batch`.
 
-use crate::http::body::{Body, RawBody};
-use crate::http::errors::NativeError;
+use crate::http::body::{JsonBody, RawBody};
+use crate::http::errors::LoraxError;
 use crate::http::openai::embeddings::postprocessor;
 use crate::http::pooling::{respond, text_input, with_prompt};
 use crate::http::selection::{hub_token, select_adapter};
@@ -16,7 +16,7 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-type HandlerResult = std::result::Result<Response, NativeError>;
+type HandlerResult = std::result::Result<Response, LoraxError>;
 
 #[derive(Deserialize, ToSchema)]
 pub struct LoraxRequest<T> {
@@ -33,12 +33,13 @@ struct PoolingParameters {
     merged_adapters: Option<MergeRecipe>,
     /// A Hub token, for a private adapter.
     api_token: Option<String>,
-    /// Keeps only this many of a text's first tokens. Otherwise one past the limit is refused.
+    /// Truncates each text to this many tokens. Without it, a text that is too long is refused.
     truncate: Option<usize>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Embedded {
+#[schema(as = Embedded)]
+struct EmbedResponse {
     embeddings: Vec<f32>,
 }
 
@@ -51,20 +52,20 @@ pub struct ParsedRequest {
 
 /// Embeds one text.
 #[utoipa::path(post, path = "/embed", tag = "LoRAX", request_body = LoraxRequest<String>,
-    responses((status = 200, body = Embedded), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
+    responses((status = 200, body = EmbedResponse), (status = "4XX", body = LoraxError), (status = "5XX", body = LoraxError)))]
 pub async fn embed(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let ParsedRequest { selector, options, texts } = body.parse(translate_one).await?;
     let pooling = engine.prepare_pooling(selector, texts.len(), options).await?;
     let postprocess = postprocessor(&engine, &pooling, None, None)?;
-    let build = move |outputs: Vec<PoolingOutput>| Embedded {
+    let build = move |outputs: Vec<PoolingOutput>| EmbedResponse {
         embeddings: outputs.into_iter().flat_map(|output| postprocess(output.values)).collect(),
     };
     Ok(respond(&engine, run(&engine, pooling, &texts).await?, build).await?)
 }
 
-/// For each text, its entities. A sequence classifier finds one, which is the whole text.
+/// Returns the entities of each text. A sequence classifier returns one for the whole text.
 #[utoipa::path(post, path = "/classify_batch", tag = "LoRAX", request_body = LoraxRequest<Vec<String>>,
-    responses((status = 200, body = Vec<Vec<Entity>>), (status = "4XX", body = NativeError), (status = "5XX", body = NativeError)))]
+    responses((status = 200, body = Vec<Vec<Entity>>), (status = "4XX", body = LoraxError), (status = "5XX", body = LoraxError)))]
 pub async fn classify_batch(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| {
         let LoraxRequest::<Vec<String>> { inputs, parameters } = body.deserialize()?;
@@ -78,14 +79,14 @@ pub async fn classify(engine: &Engine, request: ParsedRequest) -> Result<Respons
 }
 
 /// Translates a request that has a single text.
-pub fn translate_one(engine: &Engine, body: Body) -> Result<ParsedRequest> {
+pub fn translate_one(engine: &Engine, body: JsonBody) -> Result<ParsedRequest> {
     let LoraxRequest::<String> { inputs, parameters } = body.deserialize()?;
     translate(engine, &body, vec![inputs], parameters)
 }
 
 fn translate(
     engine: &Engine,
-    body: &Body,
+    body: &JsonBody,
     texts: Vec<String>,
     parameters: Option<PoolingParameters>,
 ) -> Result<ParsedRequest> {

@@ -1,7 +1,7 @@
 //! Translates LoRAX's generation request.
 
 use super::response::ResponseOptions;
-use crate::http::body::Body;
+use crate::http::body::JsonBody;
 use crate::http::response_format::{ResponseFormat, at_most_one, json_schema_grammar};
 use crate::http::selection::{hub_token, select_adapter};
 use lorabay_engine::config::LimitFlags;
@@ -23,7 +23,7 @@ use utoipa::ToSchema;
 pub struct LoraxGenerateRequest {
     inputs: String,
     parameters: Option<Parameters>,
-    /// Read by / and /invocations only.
+    /// Only / and /invocations read this field.
     pub stream: Option<bool>,
 }
 
@@ -36,9 +36,9 @@ struct Parameters {
     merged_adapters: Option<MergeRecipe>,
     /// A Hub token, for a private adapter.
     api_token: Option<String>,
-    /// By default, all that fit.
+    /// By default, as many as fit in the context.
     max_new_tokens: Option<usize>,
-    /// Also switched on by a filter, or by a temperature other than 0 and 1.
+    /// Implied by `top_k`, `top_p`, `typical_p`, or a temperature other than 0 and 1.
     do_sample: Option<bool>,
     temperature: Option<f32>,
     top_k: Option<u32>,
@@ -48,23 +48,23 @@ struct Parameters {
     frequency_penalty: Option<f32>,
     presence_penalty: Option<f32>,
     seed: Option<u64>,
-    /// Samples this many, and returns the one with the highest mean log-probability.
+    /// Samples this many sequences, and returns the one with the highest mean logprob.
     best_of: Option<usize>,
-    /// The output ends with the one that matched.
+    /// Stop strings. The output includes the one that matched.
     stop: Option<Vec<String>>,
     ignore_eos_token: Option<bool>,
     /// Keeps only this many of the prompt's last tokens.
     truncate: Option<usize>,
     return_full_text: Option<bool>,
     details: Option<bool>,
-    /// Also scores the prompt.
+    /// Also returns the prompt's logprobs.
     decoder_input_details: Option<bool>,
     return_k_alternatives: Option<u32>,
     response_format: Option<ResponseFormat>,
     grammar: Option<InferenceClientGrammar>,
 }
 
-/// What huggingface_hub's `InferenceClient` sends in place of `response_format`.
+/// The field that huggingface_hub's `InferenceClient` sends in place of `response_format`.
 #[derive(Deserialize, ToSchema)]
 #[serde(tag = "type", content = "value", rename_all = "snake_case")]
 enum InferenceClientGrammar {
@@ -86,22 +86,22 @@ impl LoraxGenerateRequest {
     pub fn translate(
         self,
         engine: &Engine,
-        body: Body,
+        body: JsonBody,
         is_stream: bool,
     ) -> Result<(GenerateRequest, ResponseOptions)> {
         let inputs = self.inputs;
         let parameters = self.parameters.unwrap_or_default();
         require!(!inputs.is_empty(), "`inputs` cannot be empty");
-        parameters.check(engine, is_stream)?;
-        let prefill = parameters.decoder_input_details == Some(true);
+        parameters.validate(engine, is_stream)?;
+        let prompt_logprobs = parameters.decoder_input_details == Some(true);
         let options = ResponseOptions {
             prefix: if parameters.return_full_text == Some(true) {
                 inputs.clone()
             } else {
                 String::new()
             },
-            details: prefill || parameters.details == Some(true),
-            prefill,
+            details: prompt_logprobs || parameters.details == Some(true),
+            prompt_logprobs,
             top_logprobs: parameters.return_k_alternatives.is_some(),
         };
         let n = parameters.best_of.unwrap_or(1);
@@ -137,7 +137,7 @@ impl LoraxGenerateRequest {
             skip_special_tokens: true,
             logprobs_params: LogprobsParams {
                 mode: if needs_logprobs { Mode::Processed } else { Mode::None }.into(),
-                prompt_logprobs: prefill,
+                prompt_logprobs,
                 num_top_logprobs: parameters.return_k_alternatives.unwrap_or(0),
                 returns_sampling_mask: false,
             },
@@ -157,9 +157,9 @@ impl LoraxGenerateRequest {
 }
 
 impl Parameters {
-    fn check(&self, engine: &Engine, is_stream: bool) -> Result<()> {
-        let (max_input, max_best_of) =
-            (engine.info().max_input_length, engine.config().limits.max_best_of);
+    fn validate(&self, engine: &Engine, is_stream: bool) -> Result<()> {
+        let max_input = engine.info().max_input_length;
+        let max_best_of = engine.config().limits.max_best_of;
         require!(self.max_new_tokens != Some(0), "`max_new_tokens` must be at least 1");
         require!(
             self.return_k_alternatives != Some(0),

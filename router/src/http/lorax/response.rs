@@ -1,6 +1,6 @@
 //! Builds LoRAX's generation responses and stream events.
 
-use crate::http::response::Provenance;
+use crate::http::response::AdapterVersionFields;
 use lorabay_engine::{
     DecodedToken, Delta, FinishReason, GenerationStream, Sequence, rank_by_mean_logprob,
 };
@@ -9,26 +9,28 @@ use std::mem::take;
 use utoipa::ToSchema;
 
 #[derive(Serialize, ToSchema)]
-pub struct GenerateReply {
+#[schema(as = GenerateReply)]
+pub struct GenerateResponse {
     generated_text: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     details: Option<Details>,
     #[serde(flatten)]
-    provenance: Provenance,
+    adapter_version: AdapterVersionFields,
 }
 
 #[derive(Serialize, ToSchema)]
 pub struct StreamEvent {
     token: OutputToken,
-    /// In the last event.
+    /// The whole output. Only the last event has it.
     generated_text: Option<String>,
-    details: Option<Summary>,
+    details: Option<SequenceSummary>,
     #[serde(flatten)]
-    provenance: Provenance,
+    adapter_version: AdapterVersionFields,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Summary {
+#[schema(as = Summary)]
+struct SequenceSummary {
     finish_reason: LoraxFinishReason,
     prompt_tokens: usize,
     generated_tokens: usize,
@@ -49,15 +51,16 @@ enum LoraxFinishReason {
 struct Details {
     #[serde(flatten)]
     output: OutputDetails,
-    /// The tokens that a draft had right, and that so took no step of their own.
+    /// The number of accepted draft tokens.
     skipped_tokens: usize,
-    /// The candidates that lost.
+    /// With `best_of`, the other sequences.
     #[serde(skip_serializing_if = "Option::is_none")]
-    best_of_sequences: Option<Vec<Candidate>>,
+    best_of_sequences: Option<Vec<SequenceOutput>>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Candidate {
+#[schema(as = Candidate)]
+struct SequenceOutput {
     generated_text: String,
     #[serde(flatten)]
     output: OutputDetails,
@@ -66,13 +69,14 @@ struct Candidate {
 #[derive(Serialize, ToSchema)]
 struct OutputDetails {
     #[serde(flatten)]
-    summary: Summary,
-    prefill: Vec<ScoredToken>,
+    summary: SequenceSummary,
+    prefill: Vec<TokenWithLogprob>,
     tokens: Vec<OutputToken>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct ScoredToken {
+#[schema(as = ScoredToken)]
+struct TokenWithLogprob {
     id: u32,
     text: String,
     /// Null for the first token of the prompt.
@@ -82,11 +86,11 @@ struct ScoredToken {
 #[derive(Serialize, ToSchema)]
 struct OutputToken {
     #[serde(flatten)]
-    token: ScoredToken,
+    token: TokenWithLogprob,
     special: bool,
     skipped: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
-    alternative_tokens: Option<Vec<ScoredToken>>,
+    alternative_tokens: Option<Vec<TokenWithLogprob>>,
 }
 
 /// The parts that a request wants in its response.
@@ -94,7 +98,7 @@ pub struct ResponseOptions {
     /// The text that precedes the generated text, which is the prompt for `return_full_text`.
     pub prefix: String,
     pub details: bool,
-    pub prefill: bool,
+    pub prompt_logprobs: bool,
     pub top_logprobs: bool,
 }
 
@@ -103,19 +107,21 @@ impl ResponseOptions {
         &self,
         generation: &GenerationStream,
         mut outputs: Vec<Vec<Delta>>,
-    ) -> GenerateReply {
+    ) -> GenerateResponse {
         let order = rank_by_mean_logprob(&outputs).into_iter();
-        let mut candidates: Vec<_> = order
-            .map(|index| self.candidate(&generation.sequences[index], take(&mut outputs[index])))
+        let mut sequences: Vec<_> = order
+            .map(|index| {
+                self.sequence_output(&generation.sequences[index], take(&mut outputs[index]))
+            })
             .collect();
-        let Candidate { generated_text, output } = candidates.remove(0);
-        let best_of_sequences = (!candidates.is_empty()).then_some(candidates);
+        let SequenceOutput { generated_text, output } = sequences.remove(0);
+        let best_of_sequences = (!sequences.is_empty()).then_some(sequences);
         let skipped_tokens = output.tokens.iter().filter(|token| token.skipped).count();
         let details = Details { output, skipped_tokens, best_of_sequences };
-        GenerateReply {
+        GenerateResponse {
             generated_text,
             details: self.details.then_some(details),
-            provenance: Provenance::of(generation.adapter.as_ref()),
+            adapter_version: AdapterVersionFields::new(generation.adapter.as_ref()),
         }
     }
 
@@ -129,7 +135,7 @@ impl ResponseOptions {
         *text += &delta.text;
         let sequence = &generation.sequences[0];
         StreamEvent {
-            provenance: Provenance::of(generation.adapter.as_ref()),
+            adapter_version: AdapterVersionFields::new(generation.adapter.as_ref()),
             generated_text: delta.finish_reason.map(|_| take(text)),
             details: delta
                 .finish_reason
@@ -139,24 +145,24 @@ impl ResponseOptions {
         }
     }
 
-    fn candidate(&self, sequence: &Sequence, deltas: Vec<Delta>) -> Candidate {
+    fn sequence_output(&self, sequence: &Sequence, deltas: Vec<Delta>) -> SequenceOutput {
         let finish_reason =
             deltas.last().and_then(|delta| delta.finish_reason).unwrap_or(FinishReason::Length);
-        let prefill = self.prefill.then(|| sequence.prompt_tokens());
-        Candidate {
+        let prefill = self.prompt_logprobs.then(|| sequence.prompt_tokens());
+        SequenceOutput {
             generated_text: deltas
                 .iter()
                 .fold(self.prefix.clone(), |text, delta| text + &delta.text),
             output: OutputDetails {
                 summary: summary(sequence, finish_reason),
-                prefill: prefill.into_iter().flatten().map(scored_token).collect(),
+                prefill: prefill.into_iter().flatten().map(token_with_logprob).collect(),
                 tokens: deltas.into_iter().map(|delta| self.token(delta)).collect(),
             },
         }
     }
 
     fn token(&self, Delta { mut token, is_accepted_draft, text, .. }: Delta) -> OutputToken {
-        let top_logprobs = take(&mut token.top_logprobs).into_iter().map(scored_token);
+        let top_logprobs = take(&mut token.top_logprobs).into_iter().map(token_with_logprob);
         if !token.special {
             token.text = text;
         }
@@ -164,17 +170,17 @@ impl ResponseOptions {
             special: token.special,
             skipped: is_accepted_draft,
             alternative_tokens: self.top_logprobs.then(|| top_logprobs.collect()),
-            token: scored_token(token),
+            token: token_with_logprob(token),
         }
     }
 }
 
-fn scored_token(DecodedToken { id, text, logprob, .. }: DecodedToken) -> ScoredToken {
-    ScoredToken { id, text, logprob }
+fn token_with_logprob(DecodedToken { id, text, logprob, .. }: DecodedToken) -> TokenWithLogprob {
+    TokenWithLogprob { id, text, logprob }
 }
 
-fn summary(sequence: &Sequence, finish_reason: FinishReason) -> Summary {
-    Summary {
+fn summary(sequence: &Sequence, finish_reason: FinishReason) -> SequenceSummary {
+    SequenceSummary {
         finish_reason: match finish_reason {
             FinishReason::Eos if !sequence.has_reached_max_tokens() => LoraxFinishReason::EosToken,
             FinishReason::Stop if !sequence.has_reached_max_tokens() => {

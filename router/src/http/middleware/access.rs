@@ -39,7 +39,8 @@ fn api_key(headers: &HeaderMap) -> Option<String> {
     Some(password.into())
 }
 
-/// Reads the tenant's name, which is percent-encoded as a browser can send no raw UTF-8 in a header.
+/// Reads the tenant's name, which is percent-encoded as a browser can send no raw UTF-8 in a
+/// header.
 fn tenant_name(headers: &HeaderMap) -> Result<Option<String>> {
     let mut values = headers.get_all(TENANT_HEADER).iter();
     let Some(value) = values.next() else { return Ok(None) };

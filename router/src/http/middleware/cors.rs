@@ -28,14 +28,15 @@ impl CorsConfig {
         if *self == Self::default() {
             return Ok(None);
         }
-        let origins = self.list::<HeaderValue>("--cors-allow-origin", &self.origins, &["*"])?;
+        let origins =
+            self.parse_list::<HeaderValue>("--cors-allow-origin", &self.origins, &["*"])?;
         let methods =
-            self.list::<Method>("--cors-allow-method", &self.methods, &["GET", "POST"])?;
+            self.parse_list::<Method>("--cors-allow-method", &self.methods, &["GET", "POST"])?;
         let default_headers = ["content-type", "authorization"];
         let headers =
-            self.list::<HeaderName>("--cors-allow-header", &self.headers, &default_headers)?;
+            self.parse_list::<HeaderName>("--cors-allow-header", &self.headers, &default_headers)?;
         let exposed =
-            self.list::<HeaderName>("--cors-expose-header", &self.exposed_headers, &[])?;
+            self.parse_list::<HeaderName>("--cors-expose-header", &self.exposed_headers, &[])?;
         let layer = CorsLayer::new()
             .allow_origin(origins.map_or_else(AllowOrigin::any, AllowOrigin::list))
             .allow_methods(methods.map_or_else(AllowMethods::any, AllowMethods::list))
@@ -47,7 +48,12 @@ impl CorsConfig {
     }
 
     /// Parses a flag's values. It returns `None` for `*`.
-    fn list<T>(&self, flag: &str, given: &[String], default: &[&str]) -> Result<Option<Vec<T>>>
+    fn parse_list<T>(
+        &self,
+        flag: &str,
+        given: &[String],
+        default: &[&str],
+    ) -> Result<Option<Vec<T>>>
     where
         T: FromStr<Err: std::error::Error + Send + Sync + 'static>,
     {
@@ -68,12 +74,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_is_off_without_flags_and_names_a_bad_one() {
+    fn cors_is_off_by_default_and_errors_name_the_flag() {
         assert!(CorsConfig::default().layer().unwrap().is_none());
-        let problem = |cors: CorsConfig| cors.layer().unwrap_err().to_string();
-        let anyones_cookies = CorsConfig { credentials: true, ..CorsConfig::default() };
-        assert!(problem(anyones_cookies).contains("--cors-allow-origin other than *"));
-        let two_words = CorsConfig { headers: vec!["a b".into()], ..CorsConfig::default() };
-        assert!(problem(two_words).contains("--cors-allow-header"));
+        let error_of = |cors: CorsConfig| cors.layer().unwrap_err().to_string();
+        let credentials_for_any_origin = CorsConfig { credentials: true, ..CorsConfig::default() };
+        assert!(error_of(credentials_for_any_origin).contains("--cors-allow-origin other than *"));
+        let invalid_header = CorsConfig { headers: vec!["a b".into()], ..CorsConfig::default() };
+        assert!(error_of(invalid_header).contains("--cors-allow-header"));
     }
 }

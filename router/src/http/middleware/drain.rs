@@ -13,23 +13,26 @@ pub async fn drain_on_drop(request: Request) -> Request {
         if body.is_end_stream() {
             return body;
         }
-        Body::from_stream(stream::unfold(
-            UnreadBody(Some(body.into_data_stream())),
-            async |mut unread| {
-                let chunk = unread.0.as_mut()?.next().await;
-                unread.0.take_if(|_| chunk.is_none());
-                Some((chunk?, unread))
-            },
-        ))
+        let unread = UnreadBody { chunks: Some(body.into_data_stream()) };
+        Body::from_stream(stream::unfold(unread, async |mut unread| {
+            let Some(chunk) = unread.chunks.as_mut()?.next().await else {
+                unread.chunks = None;
+                return None;
+            };
+            Some((chunk, unread))
+        }))
     })
 }
 
 /// The unread part of a body, which is drained in the background when this is dropped.
-struct UnreadBody(Option<BodyDataStream>);
+struct UnreadBody {
+    /// This is `None` once the body has ended.
+    chunks: Option<BodyDataStream>,
+}
 
 impl Drop for UnreadBody {
     fn drop(&mut self) {
-        if let Some(chunks) = self.0.take() {
+        if let Some(chunks) = self.chunks.take() {
             tokio::spawn(tokio::time::timeout(TIMEOUT, chunks.try_for_each(async |_| Ok(()))));
         }
     }

@@ -1,6 +1,5 @@
-//! What happens to a request before and after its handler. From the outside in, that is `drain`,
-//! `trace` and `cors` for every request, and then `panic`, `access` and `query` by the rules of the
-//! route's group.
+//! The middleware around the handlers. Every request passes through `drain`, `trace` and `cors`, in
+//! that order. Its route's group then applies `panic`, `access` and `query`.
 
 pub mod access;
 pub mod cors;

@@ -1,6 +1,6 @@
 //! Checks what no handler reads: query parameters, and the body of a route that takes none.
 
-use crate::http::fields::{Declared, FieldCheck, RouteKind};
+use crate::http::fields::{DeclaredFields, FieldCheck, RouteKind};
 use axum::body::{Body, to_bytes};
 use axum::extract::{MatchedPath, Query, Request};
 use axum::http::Method;
@@ -13,18 +13,18 @@ use utoipa::openapi::OpenApi;
 /// Some clients send this where they have no body.
 const EMPTY_BODY: &[u8] = b"{}";
 
-/// What the OpenAPI document says of each path and method.
+/// The inputs that the OpenAPI document declares for each path and method.
 pub struct Operations(HashMap<(String, Method), Operation>);
 
 struct Operation {
-    query: Declared,
+    query: DeclaredFields,
     has_body: bool,
 }
 
 impl Operations {
-    pub fn of(api: &OpenApi) -> Self {
+    pub fn from_document(document: &OpenApi) -> Self {
         let mut operations = HashMap::new();
-        for (path, item) in &api.paths.paths {
+        for (path, item) in &document.paths.paths {
             let methods = [
                 (Method::GET, &item.get),
                 (Method::HEAD, &item.get),
@@ -37,8 +37,9 @@ impl Operations {
                 let parameters = json!(operation.parameters);
                 let parameters = parameters.as_array().into_iter().flatten();
                 let in_query = parameters.filter(|parameter| parameter["in"] == "query");
-                let query =
-                    Declared::named(in_query.filter_map(|parameter| parameter["name"].as_str()));
+                let query = DeclaredFields::from_names(
+                    in_query.filter_map(|parameter| parameter["name"].as_str()),
+                );
                 let has_body = operation.request_body.is_some();
                 operations.insert((path.clone(), method), Operation { query, has_body });
             }
@@ -52,6 +53,7 @@ impl Operations {
     }
 }
 
+/// Refuses unsupported query parameters, and a body that the route would silently ignore.
 pub async fn check(
     config: &EngineConfig,
     route: RouteKind,
@@ -79,6 +81,6 @@ pub async fn check(
 fn parameters(request: &Request) -> Result<Map<String, Value>> {
     let pairs = Query::<Vec<(String, String)>>::try_from_uri(request.uri());
     let Query(pairs) = pairs.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
-    let typed = |text: String| serde_json::from_str(&text).unwrap_or(Value::String(text));
-    Ok(pairs.into_iter().map(|(name, text)| (name, typed(text))).collect())
+    let parse = |text: String| serde_json::from_str(&text).unwrap_or(Value::String(text));
+    Ok(pairs.into_iter().map(|(name, text)| (name, parse(text))).collect())
 }

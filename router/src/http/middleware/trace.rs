@@ -20,7 +20,7 @@ const REQUEST_ID: &str = "x-request-id";
 pub struct RequestId(pub String);
 
 impl RequestId {
-    fn of(headers: &HeaderMap) -> Self {
+    fn from_headers(headers: &HeaderMap) -> Self {
         let is_safe = |id: &&str| {
             (1..=128).contains(&id.len())
                 && id.chars().all(|c| c.is_ascii_alphanumeric() || "-_.:".contains(c))
@@ -35,7 +35,7 @@ pub async fn trace(
     mut request: Request,
     next: Next,
 ) -> Response {
-    let id = RequestId::of(request.headers());
+    let id = RequestId::from_headers(request.headers());
     request.extensions_mut().insert(id.clone());
     let route = request.extensions().get::<MatchedPath>().cloned();
     // GET requests are not traced: probes and scrapes come many times a second.
@@ -73,7 +73,7 @@ async fn run_traced(
     }
     let response = next.run(request).instrument(span.clone()).await;
     let cause = response.extensions().get::<Error>();
-    // gRPC answers 200 even when it fails.
+    // A failed gRPC call has HTTP status 200, so its error decides the recorded status.
     let status = match cause {
         Some(cause) if response.status().is_success() => OpenAiError::from(cause.clone()).status(),
         _ => response.status(),

@@ -17,7 +17,7 @@ pub enum WebPage {
 
 impl WebPage {
     /// Returns the sending page, or `None` if the request does not come from a browser.
-    pub fn from_request<Body>(request: &Request<Body>) -> Option<Self> {
+    pub fn from_request<B>(request: &Request<B>) -> Option<Self> {
         let headers = request.headers();
         let text = |value: &HeaderValue| String::from_utf8_lossy(value.as_bytes()).into_owned();
         if let Some(origin) = headers.get(header::ORIGIN) {
@@ -67,6 +67,8 @@ fn host_of(name: &str) -> Option<String> {
     Some(name.parse::<Uri>().ok()?.host()?.to_ascii_lowercase())
 }
 
+/// Returns whether a browser sent the request. No single header is enough to tell.
+///
 /// A browser sends `Sec-Fetch-*` only over HTTPS or to localhost, and a script can drop `Referer`
 /// and in Firefox replace `User-Agent`. It can change `Accept-Language` too, but not remove it.
 fn is_browser(headers: &HeaderMap) -> bool {
@@ -133,8 +135,10 @@ mod tests {
     fn only_a_browser_is_refused_for_a_foreign_host() {
         let host = ("host", "rebound.example:3000");
         let user_agent = ("user-agent", "Mozilla/5.0");
-        for sign in [BROWSER, user_agent, ("referer", "/"), ("sec-fetch-site", "same-origin")] {
-            assert!(!is_allowed(Method::GET, &[host, sign]), "{sign:?}");
+        for browser_header in
+            [BROWSER, user_agent, ("referer", "/"), ("sec-fetch-site", "same-origin")]
+        {
+            assert!(!is_allowed(Method::GET, &[host, browser_header]), "{browser_header:?}");
         }
         let node = [host, ("accept-language", "*"), ("sec-fetch-mode", "cors")];
         assert!(is_allowed(Method::GET, &node));

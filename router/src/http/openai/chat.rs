@@ -1,10 +1,10 @@
 //! `/v1/chat/completions`.
 
 use super::logprobs::{ChatLogprobs, show_as_id};
-use super::messages::Chat;
-use super::options::{RouteParams, Shared};
-use super::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
-use crate::http::body::{Body, RawBody};
+use super::messages::ChatFields;
+use super::options::{CommonGenerationFields, RouteParams};
+use super::response::{ChoiceBuilder, ChoiceExtras, CompletionResponse, ResponseOptions};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
 use axum::response::Response;
@@ -19,20 +19,21 @@ use utoipa::ToSchema;
 #[schema(example = json!({"messages": [{"role": "user", "content": "Hello"}], "max_tokens": 16}))]
 struct ChatRequest {
     #[serde(flatten)]
-    chat: Chat,
-    /// By default, all that fit.
+    chat: ChatFields,
+    /// By default, as many as fit in the context.
     max_completion_tokens: Option<usize>,
     /// The earlier name of `max_completion_tokens`.
     max_tokens: Option<usize>,
     logprobs: Option<bool>,
-    /// The alternatives for each token.
+    /// The number of top logprobs to return for each token.
     top_logprobs: Option<u32>,
-    /// Whether the reply has the model's thought. True by default.
+    /// Whether the response includes the model's reasoning. True by default.
     include_reasoning: Option<bool>,
-    /// What much of the reply is expected to be, which makes it come sooner.
+    /// Text that the output is expected to repeat in large part. It speeds up generation by
+    /// supplying draft tokens.
     prediction: Option<Prediction>,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonGenerationFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -66,25 +67,26 @@ impl Prediction {
 #[derive(Serialize, ToSchema)]
 struct ChatChoice {
     index: usize,
-    /// In a whole reply.
+    /// Set in a response that is not streamed.
     #[serde(skip_serializing_if = "Option::is_none")]
-    message: Option<Answer>,
-    /// In a chunk.
+    message: Option<AssistantMessage>,
+    /// Set in a streamed chunk.
     #[serde(skip_serializing_if = "Option::is_none")]
-    delta: Option<Answer>,
+    delta: Option<AssistantMessage>,
     logprobs: Option<ChatLogprobs>,
     /// `stop`, `length` or `tool_calls`.
     finish_reason: Option<&'static str>,
     #[serde(flatten)]
-    extras: Extras,
+    extras: ChoiceExtras,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Answer {
+#[schema(as = Answer)]
+struct AssistantMessage {
     #[serde(skip_serializing_if = "Option::is_none")]
     role: Option<&'static str>,
     content: Option<String>,
-    /// The model's thought, without its tags.
+    /// The model's reasoning, without its tags.
     #[serde(skip_serializing_if = "Option::is_none")]
     reasoning: Option<String>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -92,7 +94,7 @@ struct Answer {
     tool_calls: Vec<ToolCall>,
 }
 
-/// In a stream, only a call's first part has its `id`, `type` and name.
+/// In a stream, only the first delta of a tool call has its `id`, `type` and name.
 #[derive(Serialize, ToSchema)]
 struct ToolCall {
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -112,10 +114,11 @@ struct FunctionCall {
     arguments: String,
 }
 
-/// Answers a conversation, through the adapter's chat template or else the model's.
+/// Generates the next message of a conversation. It uses the adapter's chat template if there is
+/// one, and otherwise the model's.
 #[utoipa::path(post, path = "/v1/chat/completions", tag = "OpenAI", request_body = ChatRequest,
     responses(
-        (status = 200, content((Reply<ChatChoice> = "application/json"), (Reply<ChatChoice> = "text/event-stream"))),
+        (status = 200, content((CompletionResponse<ChatChoice> = "application/json"), (CompletionResponse<ChatChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn chat(
     State(engine): State<Arc<Engine>>,
@@ -128,10 +131,12 @@ pub async fn chat(
 
 fn translate(
     engine: &Engine,
-    body: Body,
+    body: JsonBody,
 ) -> Result<(GenerateRequest, ResponseOptions, ChatChoices)> {
     let request: ChatRequest = body.deserialize().map_err(|error| {
-        Shared::error_in(&body).or_else(|| body.error_in::<Chat>()).unwrap_or(error)
+        CommonGenerationFields::error_in(&body)
+            .or_else(|| body.error_in::<ChatFields>())
+            .unwrap_or(error)
     })?;
     let max_tokens = request.max_completion_tokens.or(request.max_tokens);
     require!(max_tokens != Some(0), "`max_completion_tokens` and `max_tokens` must be at least 1");
@@ -146,20 +151,20 @@ fn translate(
     );
 
     let logprobs = has_logprobs.then_some(num_top_logprobs);
-    let names_a_function = request.chat.names_a_function();
+    let has_named_tool_choice = request.chat.has_named_tool_choice();
     let params = RouteParams {
         prompts: vec![request.chat.prompt()?],
         max_tokens,
         logprobs,
         returns_only_ids: false,
     };
-    let (mut generate_request, mut options) = request.shared.translate(engine, body, params)?;
+    let (mut generate_request, mut options) = request.common.translate(engine, body, params)?;
     options.has_prediction = request.prediction.is_some();
     generate_request.prediction = request.prediction.map(Prediction::text).unwrap_or_default();
     let choices = ChatChoices {
         logprobs,
         tokens_as_ids: options.tokens_as_ids,
-        names_a_function,
+        has_named_tool_choice,
         shows_reasoning,
         is_stream: options.is_stream,
     };
@@ -169,7 +174,7 @@ fn translate(
 struct ChatChoices {
     logprobs: Option<u32>,
     tokens_as_ids: bool,
-    names_a_function: bool,
+    has_named_tool_choice: bool,
     shows_reasoning: bool,
     is_stream: bool,
 }
@@ -186,27 +191,27 @@ impl ChoiceBuilder for ChatChoices {
         index: usize,
         sequence: &Sequence,
         deltas: Vec<Delta>,
-        extras: Extras,
+        extras: ChoiceExtras,
     ) -> ChatChoice {
         let parser = &sequence.parser;
         let is_first_chunk = sequence.num_generated_tokens == deltas.len();
         let finish_reason =
             deltas.last().and_then(|delta| delta.finish_reason).map(|finish| match finish {
                 FinishReason::Length => "length",
-                // As at OpenAI, a call that the request named ends with `stop`.
-                FinishReason::Eos if parser.has_tool_calls() && !self.names_a_function => {
+                // As at OpenAI, a tool call that `tool_choice` forced by name ends with `stop`.
+                FinishReason::Eos if parser.has_tool_calls() && !self.has_named_tool_choice => {
                     "tool_calls"
                 }
                 _ => "stop",
             });
         let mut reasoning = String::new();
         let mut text = String::new();
-        let mut calls = Vec::new();
+        let mut tool_calls = Vec::new();
         let mut tokens = Vec::new();
         for delta in deltas {
             reasoning += &delta.reasoning;
             text += &delta.text;
-            calls.extend(delta.tool_calls);
+            tool_calls.extend(delta.tool_calls);
             tokens.push(delta.token);
         }
         if self.tokens_as_ids {
@@ -215,23 +220,23 @@ impl ChoiceBuilder for ChatChoices {
         let logprobs = self.logprobs.map(|count| ChatLogprobs::new(tokens, count));
         let has_content =
             !text.is_empty() || !(parser.has_tool_calls() || parser.is_in_reasoning());
-        let answer = Answer {
+        let output = AssistantMessage {
             role: is_first_chunk.then_some("assistant"),
             content: has_content.then_some(text),
             reasoning: (self.shows_reasoning && !reasoning.is_empty()).then_some(reasoning),
-            tool_calls: self.tool_calls(calls),
+            tool_calls: self.merge_tool_calls(tool_calls),
         };
         let (message, delta) =
-            if self.is_stream { (None, Some(answer)) } else { (Some(answer), None) };
+            if self.is_stream { (None, Some(output)) } else { (Some(output), None) };
         ChatChoice { index, message, delta, logprobs, finish_reason, extras }
     }
 }
 
 impl ChatChoices {
     /// Joins consecutive deltas of one tool call.
-    fn tool_calls(&self, parts: Vec<ToolCallDelta>) -> Vec<ToolCall> {
+    fn merge_tool_calls(&self, deltas: Vec<ToolCallDelta>) -> Vec<ToolCall> {
         let mut calls: Vec<ToolCall> = Vec::new();
-        for ToolCallDelta { index, name, arguments } in parts {
+        for ToolCallDelta { index, name, arguments } in deltas {
             match calls.last_mut().filter(|_| name.is_none()) {
                 Some(call) => call.function.arguments += &arguments,
                 None => calls.push(ToolCall {

@@ -1,9 +1,9 @@
 //! `/v1/completions`.
 
 use super::logprobs::{CompletionLogprobs, show_as_id};
-use super::options::{RouteParams, Shared};
-use super::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
-use crate::http::body::{Body, RawBody};
+use super::options::{CommonGenerationFields, RouteParams};
+use super::response::{ChoiceBuilder, ChoiceExtras, CompletionResponse, ResponseOptions};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
 use axum::extract::State;
 use axum::response::Response;
@@ -23,16 +23,16 @@ const DEFAULT_MAX_TOKENS: usize = 16;
 #[schema(example = json!({"prompt": "Once upon a time", "max_tokens": 16}))]
 struct CompletionRequest {
     prompt: Prompts,
-    /// By default 16, or as many of them as fit. 0 is allowed with `echo`.
+    /// By default 16, or fewer if the context is full. 0 is allowed with `echo`.
     max_tokens: Option<usize>,
-    /// Scores each token, with this many alternatives.
+    /// Returns each token's logprob, and this many top logprobs.
     logprobs: Option<u32>,
-    /// Puts the prompt first, and with `logprobs` scores it.
+    /// Prepends the prompt to the output. With `logprobs`, the prompt's tokens get logprobs too.
     echo: Option<bool>,
-    /// Samples this many, and returns the `n` with the highest mean log-probability.
+    /// Samples this many sequences, and returns the `n` with the highest mean logprob.
     best_of: Option<usize>,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonGenerationFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -46,20 +46,20 @@ enum Prompts {
 
 #[derive(Serialize, ToSchema)]
 struct CompletionChoice {
-    /// The prompt's position times `n`, plus the sample's.
+    /// The prompt's index times `n`, plus the sequence's index.
     index: usize,
     text: String,
     logprobs: Option<CompletionLogprobs>,
     /// `stop` or `length`.
     finish_reason: Option<&'static str>,
     #[serde(flatten)]
-    extras: Extras,
+    extras: ChoiceExtras,
 }
 
 /// Continues one prompt or several.
 #[utoipa::path(post, path = "/v1/completions", tag = "OpenAI", request_body = CompletionRequest,
     responses(
-        (status = 200, content((Reply<CompletionChoice> = "application/json"), (Reply<CompletionChoice> = "text/event-stream"))),
+        (status = 200, content((CompletionResponse<CompletionChoice> = "application/json"), (CompletionResponse<CompletionChoice> = "text/event-stream"))),
         (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn completions(
     State(engine): State<Arc<Engine>>,
@@ -72,10 +72,11 @@ pub async fn completions(
 
 fn translate(
     engine: &Engine,
-    body: Body,
+    body: JsonBody,
 ) -> Result<(GenerateRequest, ResponseOptions, CompletionChoices)> {
-    let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, shared } =
-        body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
+    let CompletionRequest { prompt, max_tokens, logprobs, echo, best_of, common } = body
+        .deserialize()
+        .map_err(|error| CommonGenerationFields::error_in(&body).unwrap_or(error))?;
     let is_default_max_tokens = max_tokens.is_none();
     let max_tokens = max_tokens.unwrap_or(DEFAULT_MAX_TOKENS);
     let echo = echo == Some(true);
@@ -92,7 +93,7 @@ fn translate(
         logprobs,
         returns_only_ids: false,
     };
-    let (mut request, options) = shared.translate(engine, body, params)?;
+    let (mut request, options) = common.translate(engine, body, params)?;
     request.clamp_max_new_tokens = is_default_max_tokens;
     request.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
 
@@ -138,7 +139,7 @@ impl ChoiceBuilder for CompletionChoices {
         index: usize,
         sequence: &Sequence,
         deltas: Vec<Delta>,
-        extras: Extras,
+        extras: ChoiceExtras,
     ) -> CompletionChoice {
         let mut text = String::new();
         let mut tokens: Vec<DecodedToken> = Vec::new();

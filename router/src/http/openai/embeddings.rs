@@ -1,10 +1,10 @@
 //! `/v1/embeddings`.
 
-use crate::http::body::{Body, RawBody};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
-use crate::http::fields::Declared;
-use crate::http::openai::Chat;
-use crate::http::pooling::{Inputs, List, ParsedPooling, Shared};
+use crate::http::fields::DeclaredFields;
+use crate::http::openai::ChatFields;
+use crate::http::pooling::{CommonPoolingFields, InputFields, ListResponse, ParsedPooling};
 use axum::extract::State;
 use axum::response::Response;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
@@ -18,23 +18,23 @@ use utoipa::ToSchema;
 #[schema(example = json!({"input": ["One text", "Another"]}))]
 struct EmbeddingRequest {
     #[serde(flatten)]
-    inputs: Inputs,
-    /// Keeps only the first of them, before normalising.
+    inputs: InputFields,
+    /// Truncates each embedding to this many dimensions, before normalising it.
     dimensions: Option<usize>,
-    /// By default, as the files of sentence-transformers say.
+    /// It defaults to the model's sentence-transformers config.
     normalize: Option<bool>,
     /// vLLM's name for `normalize`.
     use_activation: Option<bool>,
     encoding_format: Option<EncodingFormat>,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonPoolingFields,
 }
 
 #[derive(Clone, Copy, PartialEq, Deserialize, ToSchema)]
 #[serde(rename_all = "lowercase")]
 enum EncodingFormat {
     Float,
-    /// Of little-endian float32.
+    /// Little-endian float32 values, in Base64.
     Base64,
 }
 
@@ -54,7 +54,7 @@ enum Vector {
 
 /// Embeds texts, or one conversation.
 #[utoipa::path(post, path = "/v1/embeddings", tag = "OpenAI", request_body = EmbeddingRequest,
-    responses((status = 200, body = List<Embedding>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = ListResponse<Embedding>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn embeddings(
     State(engine): State<Arc<Engine>>,
     body: RawBody,
@@ -74,9 +74,9 @@ pub async fn embeddings(
         }
     };
     let inputs = resolved.with_prompt(inputs)?;
-    let response = resolved.run_and_respond(&engine, inputs, move |envelope, outputs| {
+    let response = resolved.run_and_respond(&engine, inputs, move |metadata, outputs| {
         let vectors = outputs.into_iter().map(|output| postprocess(output.values));
-        List { envelope, data: vectors.enumerate().map(embedding).collect() }
+        ListResponse { metadata, data: vectors.enumerate().map(embedding).collect() }
     });
     Ok(response.await?)
 }
@@ -90,18 +90,18 @@ struct EmbeddingFormat {
 
 fn translate(
     engine: &Engine,
-    body: Body,
+    body: JsonBody,
 ) -> Result<(ParsedPooling, Vec<PoolingInput>, EmbeddingFormat)> {
     let request: EmbeddingRequest = body
-        .deserialize_beside(&[Declared::by::<Chat>()])
-        .map_err(|error| Shared::error_in::<Inputs>(&body).unwrap_or(error))?;
-    let inputs = request.inputs.read(&body)?;
+        .deserialize_with_parts(&[DeclaredFields::for_type::<ChatFields>()])
+        .map_err(|error| CommonPoolingFields::error_in::<InputFields>(&body).unwrap_or(error))?;
+    let inputs = request.inputs.translate(&body)?;
     let format = EmbeddingFormat {
         dimensions: request.dimensions,
         normalize: request.normalize.or(request.use_activation),
         is_base64: request.encoding_format == Some(EncodingFormat::Base64),
     };
-    Ok((request.shared.translate(engine, &body, "embd")?, inputs, format))
+    Ok((request.common.translate(engine, &body, "embd")?, inputs, format))
 }
 
 /// Returns a function that truncates and normalizes a pooled vector as the request asks.
@@ -123,9 +123,8 @@ pub fn postprocessor(
         if normalize.unwrap_or(embedder.normalizes) {
             l2_normalize(&mut vector);
         }
-        vector.truncate(
-            dimensions.or(embedder.truncate_dim.map(|n| n as usize)).unwrap_or(full_size),
-        );
+        let default_size = embedder.truncate_dim.map_or(full_size, |size| size as usize);
+        vector.truncate(dimensions.unwrap_or(default_size));
         vector
     })
 }

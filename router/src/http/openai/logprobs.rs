@@ -35,7 +35,7 @@ impl<K: Serialize, V: Serialize> Serialize for Entries<K, V> {
     }
 }
 
-/// Parallel lists. The first token of an echoed prompt has nulls.
+/// Each list has one entry per token. The first token of an echoed prompt has null logprobs.
 #[derive(Default, Serialize, ToSchema)]
 pub struct CompletionLogprobs {
     tokens: Vec<String>,
@@ -52,20 +52,7 @@ impl CompletionLogprobs {
         for mut token in tokens {
             // All values are f64, since lm-eval compares a token's value with these for equality.
             let token_logprob = token.logprob.map(|_| f64::from(logprob(&token)));
-            let top = token_logprob.map(|token_logprob| {
-                // Among tokens with the same text, the sampled one wins, and then the most likely.
-                let mut top = Vec::with_capacity(count as usize + 1);
-                let top_tokens = take_top_logprobs(&mut token, count);
-                let top_tokens =
-                    top_tokens.map(|top_token| (logprob(&top_token).into(), top_token.text));
-                for (value, text) in top_tokens.chain([(token_logprob, token.text.clone())]) {
-                    if top.iter().all(|(listed_text, _)| *listed_text != text) {
-                        let value = if text == token.text { token_logprob } else { value };
-                        top.push((text, value));
-                    }
-                }
-                Entries(top)
-            });
+            let top = token_logprob.map(|_| top_logprobs_by_text(&mut token, count));
             lists.token_logprobs.push(token_logprob);
             lists.top_logprobs.push(top);
             lists.text_offset.push(*offset);
@@ -74,6 +61,24 @@ impl CompletionLogprobs {
         }
         lists
     }
+}
+
+/// Returns the top logprobs and the sampled token's logprob, keyed by text. Among tokens with the
+/// same text, the sampled one is listed, or else the most likely.
+fn top_logprobs_by_text(token: &mut DecodedToken, count: u32) -> Entries<String, f64> {
+    let sampled_logprob = f64::from(logprob(token));
+    let mut entries: Vec<(String, f64)> = Vec::with_capacity(count as usize + 1);
+    let mut insert_if_new = |text: String, value: f64| {
+        if entries.iter().all(|(listed_text, _)| *listed_text != text) {
+            entries.push((text, value));
+        }
+    };
+    for top in take_top_logprobs(token, count) {
+        let value = if top.text == token.text { sampled_logprob } else { logprob(&top).into() };
+        insert_if_new(top.text, value);
+    }
+    insert_if_new(token.text.clone(), sampled_logprob);
+    Entries(entries)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -92,7 +97,7 @@ struct ChatLogprob {
 struct TokenLogprob {
     token: String,
     logprob: f32,
-    /// The token's own, which may be a part of a character.
+    /// The token's bytes, which may be only part of a UTF-8 character.
     #[schema(value_type = Vec<u32>)]
     bytes: Vec<u8>,
 }

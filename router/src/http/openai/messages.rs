@@ -1,6 +1,6 @@
 //! Translates a chat's messages into the conversation that its template gets.
 
-use super::tools::{Tool, ToolChoice, tools};
+use super::tools::{Tool, ToolChoice, tool_config};
 use crate::http::body::deserialize_item;
 use lorabay_engine::Prompt;
 use lorabay_text::{ChatMessage, Conversation, IMAGE_PLACEHOLDER, REASONING_KEYS, parse_json};
@@ -10,12 +10,13 @@ use serde_json::{Map, Value, json};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-/// With the levels around them, earlier calls must stay within the 128 that serde_json reads.
+/// serde_json reads 128 levels of nesting, which a tool call's arguments share with their message.
 const MAX_ARGUMENT_DEPTH: usize = 100;
 
 /// Messages and tools stay JSON, because a template may read any key and print them in their order.
 #[derive(Deserialize, ToSchema)]
-pub struct Chat {
+#[schema(as = Chat)]
+pub struct ChatFields {
     #[schema(value_type = Vec<Message>)]
     messages: Vec<Map<String, Value>>,
     #[schema(value_type = Option<Vec<Tool>>)]
@@ -27,11 +28,12 @@ pub struct Chat {
     add_generation_prompt: Option<bool>,
     continue_final_message: Option<bool>,
     documents: Option<Vec<Value>>,
-    /// For the template. `none` also switches its `enable_thinking` off, and any other value on.
+    /// Passed to the chat template. `none` also sets `enable_thinking` to false, and any other
+    /// value sets it to true.
     reasoning_effort: Option<String>,
-    /// Its `effort` stands for `reasoning_effort`.
+    /// `reasoning.effort` is an alias of `reasoning_effort`.
     reasoning: Option<Reasoning>,
-    /// Refused where the model may think, unless it is -1.
+    /// Only -1 is accepted if the model may reason.
     thinking_token_budget: Option<i64>,
     /// More variables for the template.
     #[schema(value_type = Option<Object>)]
@@ -47,13 +49,13 @@ struct Reasoning {
 struct Message {
     role: String,
     content: Option<Content>,
-    /// Stands for a missing `content`.
+    /// Used if `content` is missing.
     refusal: Option<String>,
-    /// An earlier thought.
+    /// The reasoning of an earlier assistant message.
     reasoning: Option<String>,
     /// The older name of `reasoning`.
     reasoning_content: Option<String>,
-    tool_calls: Option<Vec<EarlierCall>>,
+    tool_calls: Option<Vec<MessageToolCall>>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -81,12 +83,14 @@ enum ImageUrl {
 }
 
 #[derive(Deserialize, ToSchema)]
-struct EarlierCall {
-    function: EarlierFunction,
+#[schema(as = EarlierCall)]
+struct MessageToolCall {
+    function: MessageFunction,
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
-struct EarlierFunction {
+#[schema(as = EarlierFunction)]
+struct MessageFunction {
     name: String,
     /// An object, or its JSON text.
     arguments: Option<Value>,
@@ -124,8 +128,8 @@ impl Content {
     }
 }
 
-impl Chat {
-    pub fn names_a_function(&self) -> bool {
+impl ChatFields {
+    pub fn has_named_tool_choice(&self) -> bool {
         matches!(self.tool_choice, Some(ToolChoice::Named(_)))
     }
 
@@ -136,13 +140,13 @@ impl Chat {
     /// Builds the conversation. `expects_response` is the default of `add_generation_prompt`.
     pub fn conversation(self, expects_response: bool) -> Result<Arc<Conversation>> {
         let is_parallel = self.parallel_tool_calls != Some(false);
-        let tools = tools(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
+        let tools = tool_config(self.tools.unwrap_or_default(), self.tool_choice, is_parallel)?;
         let mut template_kwargs = self.chat_template_kwargs.unwrap_or_default();
         template_kwargs
             .extend(self.documents.map(|documents| ("documents".into(), documents.into())));
         let effort = self.reasoning.and_then(|reasoning| reasoning.effort);
         if let Some(effort) = effort.or(self.reasoning_effort) {
-            // Granite's template knows it by the second name.
+            // Granite's template calls this variable `thinking`.
             let requested = template_kwargs.get("enable_thinking").cloned();
             let enable_thinking = requested.unwrap_or((effort != "none").into());
             for name in ["enable_thinking", "thinking"] {
@@ -156,7 +160,7 @@ impl Chat {
             .messages
             .into_iter()
             .enumerate()
-            .map(|(index, fields)| message(index, fields, &mut images));
+            .map(|(index, fields)| normalize_message(index, fields, &mut images));
         let messages = messages.collect::<Result<Vec<_>>>()?;
         let num_placeholders: usize =
             messages.iter().map(|message| message.text().matches(IMAGE_PLACEHOLDER).count()).sum();
@@ -181,7 +185,7 @@ impl Chat {
 }
 
 /// Normalizes a message into the form that chat templates expect, and collects its images.
-fn message(
+fn normalize_message(
     index: usize,
     mut fields: Map<String, Value>,
     images: &mut Vec<String>,
@@ -194,6 +198,7 @@ fn message(
     }
     let Message { role, content, refusal, reasoning, reasoning_content, tool_calls } =
         deserialize_item(&fields, "messages", index)?;
+    // Templates test whether a key is present, so drop nulls and an empty `tool_calls`.
     fields.retain(|key, value| !value.is_null() && (key != "tool_calls" || value[0].is_object()));
     let content = content.or(refusal.map(Content::Text));
     require!(content.is_some() || role == "assistant", "messages[{index}] has no `content`");
@@ -204,8 +209,9 @@ fn message(
     if let Some(reasoning) = reasoning.or(reasoning_content) {
         fields.extend(REASONING_KEYS.map(|key| (key.into(), reasoning.clone().into())));
     }
-    for (position, EarlierCall { mut function }) in tool_calls.into_iter().flatten().enumerate() {
-        // Templates expect an object. Text that is no JSON, from a cut-off call say, stays as it is.
+    for (position, MessageToolCall { mut function }) in tool_calls.into_iter().flatten().enumerate()
+    {
+        // Templates expect an object. Invalid JSON, such as a truncated call's, stays a string.
         function.arguments = Some(match function.arguments {
             Some(Value::String(text)) if !text.is_empty() => {
                 parse_json("", text.as_bytes(), MAX_ARGUMENT_DEPTH).unwrap_or(text.into())

@@ -12,8 +12,8 @@ mod responses;
 mod structured;
 mod tools;
 
-pub use messages::Chat;
-pub use options::Target;
+pub use messages::ChatFields;
+pub use options::AdapterFields;
 
 use super::errors::ErrorFormat;
 use super::fields::RouteKind;

@@ -13,8 +13,9 @@ use std::sync::Arc;
 use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
-/// A list may have 100,000 names, and must leave the blocking threads to tokenization.
-static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
+/// Lists are serialized one at a time. One may have 100,000 names, and tokenization needs the
+/// blocking threads too.
+static LIST_SERIALIZATION: Semaphore = Semaphore::const_new(1);
 
 #[derive(Serialize, ToSchema)]
 pub struct ModelList {
@@ -55,27 +56,24 @@ impl ModelCard {
     }
 }
 
-/// The base model, then the named adapters.
+/// Lists the base model, and then the named adapters.
 #[utoipa::path(get, path = "/v1/models", tag = "Adapters", responses((status = 200, body = ModelList), (status = 503, body = OpenAiError)))]
 pub async fn models(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Result<Response, OpenAiError> {
     let named = engine.adapters().list(tenant.id).await?;
-    let permit = ONE_AT_A_TIME.acquire().await;
-    let write = move || {
+    let permit = LIST_SERIALIZATION.acquire().await;
+    let serialize = move || {
         let _permit = permit;
-        let records = named.iter().map(|record| Some(&**record));
-        let data = [None]
-            .into_iter()
-            .chain(records)
-            .map(|record| ModelCard::new(&engine, record, tenant.id));
-        Ok(Json(ModelList { object: "list", data: data.collect() }).into_response())
+        let mut data = vec![ModelCard::new(&engine, None, tenant.id)];
+        data.extend(named.iter().map(|record| ModelCard::new(&engine, Some(record), tenant.id)));
+        Ok(Json(ModelList { object: "list", data }).into_response())
     };
-    Ok(run_blocking(write).await?)
+    Ok(run_blocking(serialize).await?)
 }
 
-/// The base model, or one named adapter.
+/// Describes the base model, or one named adapter.
 #[utoipa::path(get, path = "/v1/models/{model}", tag = "Adapters", params(("model" = String, Path)),
     responses((status = 200, body = ModelCard), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn model(

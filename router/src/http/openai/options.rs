@@ -1,8 +1,8 @@
 //! The request fields that completions and chat share.
 
 use super::response::ResponseOptions;
-use super::structured::Structure;
-use crate::http::body::Body;
+use super::structured::StructuredOutputFields;
+use crate::http::body::JsonBody;
 use crate::http::selection::{hub_token, select_adapter};
 use lorabay_engine::{
     AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Prompt, StoppingCriteria,
@@ -17,7 +17,8 @@ use std::collections::HashMap;
 use utoipa::ToSchema;
 
 #[derive(Deserialize, ToSchema)]
-pub struct Target {
+#[schema(as = Target)]
+pub struct AdapterFields {
     /// The adapter: a name, a directory, a Hub id or an S3 address. By default, the base model.
     model: Option<String>,
     /// `local`, `s3` or `hub`.
@@ -25,12 +26,12 @@ pub struct Target {
     /// A Hub token, for a private adapter.
     api_token: Option<String>,
     merged_adapters: Option<MergeRecipe>,
-    /// Short for a `linear` merge.
+    /// A shorthand for a `linear` merge of these adapters.
     lora_adapters: Option<Vec<String>>,
 }
 
-impl Target {
-    pub fn selector(self, engine: &Engine, body: &Body) -> Result<AdapterSelector> {
+impl AdapterFields {
+    pub fn selector(self, engine: &Engine, body: &JsonBody) -> Result<AdapterSelector> {
         require!(
             self.merged_adapters.is_none() || self.lora_adapters.is_none(),
             "give `merged_adapters` or `lora_adapters`, not both"
@@ -49,8 +50,9 @@ impl Target {
 /// The model's generation config gives the defaults of `temperature`, `top_k`, `top_p`, `min_p`
 /// and `repetition_penalty`.
 #[derive(Deserialize, ToSchema)]
-pub struct Options {
-    /// Outputs for each prompt.
+#[schema(as = Options)]
+pub struct GenerationFields {
+    /// The number of sequences for each prompt.
     n: Option<usize>,
     /// 0 is greedy.
     temperature: Option<f32>,
@@ -62,7 +64,7 @@ pub struct Options {
     repetition_penalty: Option<f32>,
     frequency_penalty: Option<f32>,
     presence_penalty: Option<f32>,
-    /// By token id.
+    /// Maps token ids to the values that are added to their logits.
     logit_bias: Option<HashMap<String, f32>>,
     allowed_token_ids: Option<Vec<u32>>,
     seed: Option<i64>,
@@ -72,16 +74,16 @@ pub struct Options {
     ignore_eos: Option<bool>,
     /// LoRAX's name for `ignore_eos`.
     ignore_eos_token: Option<bool>,
-    /// Nothing ends the output before it has this many tokens.
+    /// The output does not stop before it has this many tokens.
     min_tokens: Option<u32>,
     skip_special_tokens: Option<bool>,
     add_special_tokens: Option<bool>,
     /// Keeps only this many of the prompt's last tokens. -1 keeps as many as fit.
     truncate_prompt_tokens: Option<i64>,
-    /// Scores the prompt, with this many alternatives. Not when streaming.
+    /// Returns the prompt's logprobs, with this many top logprobs. It cannot be used with `stream`.
     prompt_logprobs: Option<u32>,
     return_token_ids: Option<bool>,
-    /// Log-probabilities name each token as `token_id:123`.
+    /// Shows each token in the logprobs as `token_id:123`.
     return_tokens_as_token_ids: Option<bool>,
     /// Only requests with equal salts share cached prefixes.
     cache_salt: Option<String>,
@@ -105,16 +107,17 @@ struct StreamOptions {
 }
 
 #[derive(Deserialize, ToSchema)]
-pub struct Shared {
+#[schema(as = Shared)]
+pub struct CommonGenerationFields {
     #[serde(flatten)]
-    target: Target,
+    adapter_fields: AdapterFields,
     #[serde(flatten)]
-    options: Options,
+    options: GenerationFields,
     #[serde(flatten)]
-    structure: Structure,
+    structured_output: StructuredOutputFields,
 }
 
-/// The parameters that each route reads from fields of its own.
+/// The parameters whose fields differ between the routes.
 pub struct RouteParams {
     pub prompts: Vec<Prompt>,
     pub max_tokens: Option<usize>,
@@ -124,22 +127,22 @@ pub struct RouteParams {
     pub returns_only_ids: bool,
 }
 
-impl Shared {
+impl CommonGenerationFields {
     /// Finds the flattened field that made a request fail to deserialize, if it is among these.
-    pub fn error_in(body: &Body) -> Option<Error> {
-        body.error_in::<Target>()
-            .or_else(|| body.error_in::<Options>())
-            .or_else(|| body.error_in::<Structure>())
+    pub fn error_in(body: &JsonBody) -> Option<Error> {
+        body.error_in::<AdapterFields>()
+            .or_else(|| body.error_in::<GenerationFields>())
+            .or_else(|| body.error_in::<StructuredOutputFields>())
     }
 
     pub fn translate(
         self,
         engine: &Engine,
-        body: Body,
+        body: JsonBody,
         params: RouteParams,
     ) -> Result<(GenerateRequest, ResponseOptions)> {
         let options = self.options;
-        let selector = self.target.selector(engine, &body)?;
+        let selector = self.adapter_fields.selector(engine, &body)?;
         let n = options.n.unwrap_or(1);
         let is_stream = options.stream == Some(true);
         let limits = &engine.config().limits;
@@ -157,7 +160,7 @@ impl Shared {
             "`prompt_logprobs` is not supported when streaming"
         );
         let sampling_params = options.sampling_params()?;
-        let unset = options.unset();
+        let unset = options.unset_params();
         let logit_bias = options.logit_bias()?;
         let truncate = options.truncation(engine, params.max_tokens)?;
         let stream_options = options.stream_options.unwrap_or_default();
@@ -222,7 +225,7 @@ impl Shared {
                 num_top_logprobs: params.logprobs.max(options.prompt_logprobs).unwrap_or(0),
                 returns_sampling_mask: false,
             },
-            grammar: self.structure.grammar(limits)?,
+            grammar: self.structured_output.grammar(limits)?,
             cache_salt: options.cache_salt.map(Into::into),
             stream: is_stream,
         };
@@ -230,7 +233,7 @@ impl Shared {
     }
 }
 
-impl Options {
+impl GenerationFields {
     /// Returns the parameters that the request sets, with neutral values for the others. The engine
     /// replaces those with the generation config's defaults.
     fn sampling_params(&self) -> Result<SamplingParams> {
@@ -251,7 +254,7 @@ impl Options {
         })
     }
 
-    fn unset(&self) -> UnsetSamplingParams {
+    fn unset_params(&self) -> UnsetSamplingParams {
         UnsetSamplingParams {
             temperature: self.temperature.is_none(),
             top_k: self.top_k.is_none(),

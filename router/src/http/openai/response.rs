@@ -2,9 +2,9 @@
 
 use super::logprobs::{PromptLogprobs, prompt_logprobs};
 use crate::http::errors::OpenAiError;
-use crate::http::response::{Provenance, buffered_response, json_line, sse_response};
+use crate::http::response::{AdapterVersionFields, buffered_response, json_line, sse_response};
 use axum::response::Response;
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use lorabay_engine::{Delta, Engine, GenerationStream, Sequence, rank_by_mean_logprob};
 use lorabay_types::{Result, unix_time};
 use serde::Serialize;
@@ -28,7 +28,7 @@ pub trait ChoiceBuilder: Send + 'static {
         index: usize,
         sequence: &Sequence,
         deltas: Vec<Delta>,
-        extras: Extras,
+        extras: ChoiceExtras,
     ) -> Self::Choice;
 
     /// Returns whether the generated tokens are shown, and count in the usage.
@@ -38,7 +38,8 @@ pub trait ChoiceBuilder: Send + 'static {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Reply<C> {
+#[schema(as = Reply)]
+pub struct CompletionResponse<C> {
     id: String,
     object: &'static str,
     created: u64,
@@ -46,7 +47,7 @@ pub struct Reply<C> {
     choices: Vec<C>,
     usage: Option<Usage>,
     #[serde(flatten)]
-    provenance: Provenance,
+    adapter_version: AdapterVersionFields,
     #[serde(flatten)]
     prompt: PromptExtras,
 }
@@ -57,26 +58,26 @@ struct Usage {
     completion_tokens: usize,
     total_tokens: usize,
     prompt_tokens_details: PromptTokensDetails,
-    /// In chat.
+    /// Only chat completions have it.
     #[serde(skip_serializing_if = "Option::is_none")]
     completion_tokens_details: Option<CompletionTokensDetails>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct CompletionTokensDetails {
-    /// Those of the thought and its tags.
+    /// The tokens of the reasoning, including its tags.
     reasoning_tokens: usize,
-    /// With a `prediction`: the guesses that were right, from whatever source.
+    /// With a `prediction`, the accepted draft tokens, including those from other sources.
     #[serde(skip_serializing_if = "Option::is_none")]
     accepted_prediction_tokens: Option<usize>,
-    /// And those that were wrong. They do not count as `completion_tokens`.
+    /// With a `prediction`, the rejected draft tokens. They do not count as `completion_tokens`.
     #[serde(skip_serializing_if = "Option::is_none")]
     rejected_prediction_tokens: Option<usize>,
 }
 
 #[derive(Serialize, ToSchema)]
 struct PromptTokensDetails {
-    /// What the prefix cache supplied.
+    /// The prompt tokens that came from the prefix cache.
     cached_tokens: usize,
 }
 
@@ -91,7 +92,8 @@ pub struct PromptExtras {
 
 /// vLLM's additions to a choice.
 #[derive(Serialize, ToSchema)]
-pub struct Extras {
+#[schema(as = Extras)]
+pub struct ChoiceExtras {
     #[serde(skip_serializing_if = "Option::is_none")]
     token_ids: Option<Vec<u32>>,
     #[serde(flatten)]
@@ -113,6 +115,13 @@ pub struct ResponseOptions {
     pub has_prediction: bool,
 }
 
+/// The deltas that become one choice of a response or a chunk.
+struct ChoiceOutput<'a> {
+    index: usize,
+    sequence: &'a Sequence,
+    deltas: Vec<Delta>,
+}
+
 struct ResponseWriter<C> {
     options: ResponseOptions,
     choices: C,
@@ -131,11 +140,11 @@ impl ResponseOptions {
         if writer.options.is_stream {
             let error_events = |error| vec![json_line(&OpenAiError::from(error)), DONE.into()];
             Ok(sse_response(engine, generation, error_events, |generation| {
-                writer.lines(generation)
+                writer.stream_chunks(generation)
             }))
         } else {
             buffered_response(engine, generation, move |generation, outputs| {
-                writer.whole(generation, outputs)
+                writer.full_response(generation, outputs)
             })
             .await
         }
@@ -143,43 +152,47 @@ impl ResponseOptions {
 }
 
 impl<C: ChoiceBuilder> ResponseWriter<C> {
-    fn whole(
+    /// Builds a response that is not streamed. With `best_of`, it keeps each prompt's best `n`.
+    fn full_response(
         mut self,
         generation: &GenerationStream,
-        mut outputs: Vec<Vec<Delta>>,
-    ) -> Reply<C::Choice> {
+        mut deltas_by_sequence: Vec<Vec<Delta>>,
+    ) -> CompletionResponse<C::Choice> {
         let n = self.options.n;
-        let mut shown = Vec::new();
-        for (prompt, sequences_of_prompt) in outputs.chunks(generation.n).enumerate() {
-            let order = if n < generation.n {
-                rank_by_mean_logprob(sequences_of_prompt)
-            } else {
-                (0..n).collect()
-            };
-            shown.extend(order[..n].iter().map(|sample| prompt * generation.n + sample));
+        let mut outputs = Vec::new();
+        let prompts = generation.sequences.chunks(generation.n);
+        for (sequences, deltas) in prompts.zip(deltas_by_sequence.chunks_mut(generation.n)) {
+            let order =
+                if n < generation.n { rank_by_mean_logprob(deltas) } else { (0..n).collect() };
+            for &selected in &order[..n] {
+                outputs.push(ChoiceOutput {
+                    index: outputs.len(),
+                    sequence: &sequences[selected],
+                    deltas: take(&mut deltas[selected]),
+                });
+            }
         }
-        let parts =
-            shown.into_iter().map(|from| (&generation.sequences[from], take(&mut outputs[from])));
-        self.response(generation, parts.enumerate().collect(), true)
+        self.response(generation, outputs, true)
     }
 
-    fn lines(self, generation: GenerationStream) -> impl futures_util::Stream<Item = String> {
+    /// Streams a chunk for each delta, then the usage if it was asked for, and then `[DONE]`.
+    fn stream_chunks(self, generation: GenerationStream) -> impl Stream<Item = String> {
         let chunks = stream::unfold(Some((self, generation)), async |state| {
             let (mut writer, mut generation) = state?;
             match generation.next().await {
                 Some(Ok((index, delta))) => {
-                    let part = (index, (&generation.sequences[index], vec![delta]));
+                    let sequence = &generation.sequences[index];
+                    let output = ChoiceOutput { index, sequence, deltas: vec![delta] };
                     let has_usage = writer.options.usage_in_every_chunk;
-                    Some((
-                        json_line(&writer.response(&generation, vec![part], has_usage)),
-                        Some((writer, generation)),
-                    ))
+                    let chunk = json_line(&writer.response(&generation, vec![output], has_usage));
+                    Some((chunk, Some((writer, generation))))
                 }
                 Some(Err(error)) => Some((json_line(&OpenAiError::from(error)), None)),
-                None => writer
-                    .options
-                    .include_usage_chunk
-                    .then(|| (json_line(&writer.response(&generation, Vec::new(), true)), None)),
+                None if writer.options.include_usage_chunk => {
+                    let chunk = json_line(&writer.response(&generation, Vec::new(), true));
+                    Some((chunk, None))
+                }
+                None => None,
             }
         });
         chunks.chain(stream::iter([DONE.into()]))
@@ -188,9 +201,9 @@ impl<C: ChoiceBuilder> ResponseWriter<C> {
     fn response(
         &mut self,
         generation: &GenerationStream,
-        parts: Vec<(usize, (&Sequence, Vec<Delta>))>,
+        outputs: Vec<ChoiceOutput>,
         has_usage: bool,
-    ) -> Reply<C::Choice> {
+    ) -> CompletionResponse<C::Choice> {
         let options = &self.options;
         let prompt_extras = |sequence: &Sequence, deltas: &[Delta]| {
             let is_first_chunk = sequence.num_generated_tokens == deltas.len();
@@ -203,13 +216,12 @@ impl<C: ChoiceBuilder> ResponseWriter<C> {
             }
         };
         // vLLM puts these beside the choices in chat, and within them in completions.
-        let first = parts.first().filter(|_| C::IS_CHAT);
-        let prompt = first
-            .map(|(_, (sequence, deltas))| prompt_extras(sequence, deltas))
-            .unwrap_or_default();
-        let choices = parts.into_iter().map(|(index, (sequence, deltas))| {
+        let first = outputs.first().filter(|_| C::IS_CHAT);
+        let prompt =
+            first.map(|output| prompt_extras(output.sequence, &output.deltas)).unwrap_or_default();
+        let choices = outputs.into_iter().map(|ChoiceOutput { index, sequence, deltas }| {
             let shown = deltas.iter().filter(|_| self.choices.shows_output());
-            let extras = Extras {
+            let extras = ChoiceExtras {
                 token_ids: options.token_ids.then(|| shown.map(|delta| delta.token.id).collect()),
                 prompt: if C::IS_CHAT {
                     PromptExtras::default()
@@ -219,14 +231,14 @@ impl<C: ChoiceBuilder> ResponseWriter<C> {
             };
             self.choices.choice(index, sequence, deltas, extras)
         });
-        Reply {
+        CompletionResponse {
             id: format!("{}-{}", C::ID_PREFIX, options.request_id),
             object: if options.is_stream { C::CHUNK_OBJECT } else { C::OBJECT },
             created: self.created,
             model: options.model.clone(),
             choices: choices.collect(),
             usage: has_usage.then(|| self.usage(generation)),
-            provenance: Provenance::of(generation.adapter.as_ref()),
+            adapter_version: AdapterVersionFields::new(generation.adapter.as_ref()),
             prompt,
         }
     }

@@ -9,7 +9,8 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 #[derive(Deserialize, ToSchema)]
-pub struct Structure {
+#[schema(as = Structure)]
+pub struct StructuredOutputFields {
     response_format: Option<ResponseFormat>,
     structured_outputs: Option<StructuredOutputs>,
     /// This and the other `guided_` fields are vLLM's earlier names for `structured_outputs`.
@@ -19,7 +20,7 @@ pub struct Structure {
     guided_grammar: Option<String>,
 }
 
-/// vLLM's form. Give one field.
+/// vLLM's format for structured output. Set exactly one field.
 #[derive(Default, Deserialize, ToSchema)]
 struct StructuredOutputs {
     /// A JSON schema, or its text.
@@ -31,7 +32,7 @@ struct StructuredOutputs {
     grammar: Option<String>,
 }
 
-impl Structure {
+impl StructuredOutputFields {
     pub fn grammar(self, limits: &LimitFlags) -> Result<Option<Grammar>> {
         let guided = StructuredOutputs {
             json: self.guided_json,

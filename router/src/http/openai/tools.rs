@@ -9,14 +9,14 @@ use std::collections::HashSet;
 use utoipa::ToSchema;
 
 const MAX_TOOLS: usize = 512;
-/// What other APIs call a function's schema, and the keyword of a schema that was not wrapped.
+/// The keys under which other APIs put a function's schema, and `properties` for an inlined schema.
 const SCHEMA_KEYS: [&str; 6] =
     ["parameters", "input_schema", "inputSchema", "schema", "arguments", "properties"];
 
 #[derive(Deserialize, ToSchema)]
 pub struct Tool {
     function: FunctionDefinition,
-    /// As in the function, where some clients do not put it.
+    /// The same as `function.strict`. Some clients put it here.
     strict: Option<bool>,
 }
 
@@ -62,7 +62,8 @@ struct FunctionName {
     name: String,
 }
 
-/// A function without `parameters` has no arguments, so its calls would lose them all.
+/// Refuses a schema under the wrong key. Without `parameters`, the function would silently be
+/// called with no arguments.
 fn refuse_misplaced_schema(definition: &Value, index: usize) -> Result<()> {
     for key in SCHEMA_KEYS {
         require!(
@@ -74,13 +75,14 @@ fn refuse_misplaced_schema(definition: &Value, index: usize) -> Result<()> {
 }
 
 /// Validates `tools` and `tool_choice`. It returns `None` if the chat has no tools.
-pub fn tools(
+pub fn tool_config(
     definitions: Vec<Value>,
     choice: Option<ToolChoice>,
     is_parallel: bool,
 ) -> Result<Option<ToolConfig>> {
     require!(definitions.len() <= MAX_TOOLS, "`tools` has more than {MAX_TOOLS} entries");
-    let (mut callable, mut names) = (Vec::new(), HashSet::new());
+    let mut callable = Vec::new();
+    let mut names = HashSet::new();
     for (index, definition) in definitions.iter().enumerate() {
         let Tool { function, strict } = deserialize_item(definition, "tools", index)?;
         let is_strict = function.strict.or(strict) == Some(true);
@@ -92,14 +94,13 @@ pub fn tools(
         let parameters = parameters.unwrap_or_default();
         callable.push(ToolFunction { name, parameters, is_strict });
     }
-    let (mode, allowed, parallel_tool_calls) =
-        match choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto)) {
-            ToolChoice::Mode(mode) => (mode, None, is_parallel),
-            ToolChoice::Named(tool) => (ToolMode::Required, Some(vec![tool]), false),
-            ToolChoice::Allowed { allowed_tools: AllowedTools { mode, tools } } => {
-                (mode, Some(tools), is_parallel)
-            }
-        };
+    let choice = choice.unwrap_or(ToolChoice::Mode(ToolMode::Auto));
+    let parallel_tool_calls = is_parallel && !matches!(choice, ToolChoice::Named(_));
+    let (mode, allowed) = match choice {
+        ToolChoice::Mode(mode) => (mode, None),
+        ToolChoice::Named(tool) => (ToolMode::Required, Some(vec![tool])),
+        ToolChoice::Allowed { allowed_tools } => (allowed_tools.mode, Some(allowed_tools.tools)),
+    };
     if let Some(allowed) = allowed {
         let allowed: HashSet<_> = allowed.into_iter().map(|tool| tool.function.name).collect();
         require!(
@@ -108,7 +109,9 @@ pub fn tools(
         );
         callable.retain(|function| allowed.contains(&function.name));
     }
-    callable.retain(|_| mode != ToolMode::None);
+    if mode == ToolMode::None {
+        callable.clear();
+    }
     let is_call_required = mode == ToolMode::Required;
     require!(
         !(is_call_required && callable.is_empty()),

@@ -1,11 +1,11 @@
-//! `/classify`, which vLLM and LoRAX both have, each in its own form.
+//! `/classify`, which vLLM and LoRAX both have, in different formats.
 
-use crate::http::body::{Body, RawBody};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::{EitherError, ErrorFormat};
-use crate::http::fields::Declared;
+use crate::http::fields::DeclaredFields;
 use crate::http::lorax::pooling::{self as lorax, LoraxRequest};
-use crate::http::openai::Chat;
-use crate::http::pooling::{Inputs, List, ParsedPooling, Shared};
+use crate::http::openai::ChatFields;
+use crate::http::pooling::{CommonPoolingFields, InputFields, ListResponse, ParsedPooling};
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{Engine, Entity, PoolingInput, PoolingOutput, activate, argmax};
@@ -18,7 +18,7 @@ use utoipa::ToSchema;
 #[derive(ToSchema)]
 #[serde(untagged)]
 #[schema(example = json!({"input": "I like it"}))]
-#[expect(dead_code, reason = "it only describes the forms")]
+#[expect(dead_code, reason = "it only describes the schema")]
 enum EitherRequest {
     Vllm(ClassifyRequest),
     Lorax(LoraxRequest<String>),
@@ -26,20 +26,21 @@ enum EitherRequest {
 
 #[derive(ToSchema)]
 #[serde(untagged)]
-#[expect(dead_code, reason = "it only describes the forms")]
-enum EitherReply {
-    Vllm(List<Classification>),
+#[expect(dead_code, reason = "it only describes the schema")]
+#[schema(as = EitherReply)]
+enum EitherResponse {
+    Vllm(ListResponse<Classification>),
     Lorax(Vec<Entity>),
 }
 
 #[derive(Deserialize, ToSchema)]
 struct ClassifyRequest {
     #[serde(flatten)]
-    inputs: Inputs,
-    /// If false, `probs` are the logits, as a reward is.
+    inputs: InputFields,
+    /// If false, `probs` holds the raw logits, which suits reward models.
     use_activation: Option<bool>,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonPoolingFields,
 }
 
 /// A token classifier gives `tokens` and `entities` in place of `label` and `probs`.
@@ -64,9 +65,9 @@ struct LabelledToken {
     probs: Vec<f32>,
 }
 
-/// Classifies texts, their tokens, or one conversation. A body with `inputs` is LoRAX's.
+/// Classifies texts, their tokens, or one conversation. A body with `inputs` uses LoRAX's format.
 #[utoipa::path(post, path = "/classify", tag = "Pooling", request_body = EitherRequest,
-    responses((status = 200, body = EitherReply), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
+    responses((status = 200, body = EitherResponse), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
 pub async fn classify(
     State(engine): State<Arc<Engine>>,
     body: RawBody,
@@ -90,20 +91,20 @@ struct ParsedClassify {
     use_activation: bool,
 }
 
-fn translate(engine: &Engine, body: Body) -> std::result::Result<Parsed, EitherError> {
+fn translate(engine: &Engine, body: JsonBody) -> std::result::Result<Parsed, EitherError> {
     if !body.json["inputs"].is_null() {
         return Ok(Parsed::Lorax(lorax::translate_one(engine, body)?));
     }
     translate_vllm(engine, &body).map(Parsed::Vllm).map_err(|error| ErrorFormat::OpenAi.wrap(error))
 }
 
-fn translate_vllm(engine: &Engine, body: &Body) -> Result<ParsedClassify> {
+fn translate_vllm(engine: &Engine, body: &JsonBody) -> Result<ParsedClassify> {
     let request: ClassifyRequest = body
-        .deserialize_beside(&[Declared::by::<Chat>()])
-        .map_err(|error| Shared::error_in::<Inputs>(body).unwrap_or(error))?;
+        .deserialize_with_parts(&[DeclaredFields::for_type::<ChatFields>()])
+        .map_err(|error| CommonPoolingFields::error_in::<InputFields>(body).unwrap_or(error))?;
     Ok(ParsedClassify {
-        inputs: request.inputs.read(body)?,
-        pooling: request.shared.translate(engine, body, "classify")?,
+        inputs: request.inputs.translate(body)?,
+        pooling: request.common.translate(engine, body, "classify")?,
         use_activation: request.use_activation != Some(false),
     })
 }
@@ -113,10 +114,10 @@ async fn run(engine: &Engine, request: ParsedClassify) -> Result<Response> {
     let resolved = pooling.resolve(engine, inputs.len()).await?;
     let classifier = resolved.pooling.classifier()?;
     let inputs = resolved.with_prompt(inputs)?;
-    let response = resolved.run_and_respond(engine, inputs, move |envelope, outputs| {
+    let response = resolved.run_and_respond(engine, inputs, move |metadata, outputs| {
         let classify_one =
             |(index, output)| classification(&classifier, use_activation, index, output);
-        List { envelope, data: outputs.iter().enumerate().map(classify_one).collect() }
+        ListResponse { metadata, data: outputs.iter().enumerate().map(classify_one).collect() }
     });
     response.await
 }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 /// The first release of vLLM that has all the routes which trainers call here.
 const VLLM_VERSION: &str = "0.28.0";
 
-/// The parts of vLLM's config that trainers read.
+/// Returns the parts of vLLM's config that trainers read.
 #[utoipa::path(get, path = "/server_info", tag = "Training", responses((status = 200, body = Value)))]
 pub async fn server_info(State(engine): State<Arc<Engine>>) -> Json<Value> {
     let config = engine.config();
@@ -25,14 +25,14 @@ pub async fn server_info(State(engine): State<Arc<Engine>>) -> Json<Value> {
             "logprobs_mode": if is_raw { "raw_logprobs" } else { "processed_logprobs" },
             "return_sampling_mask": !is_raw,
         },
-        // Only the pool's bytes limit a rank.
+        // Only the adapter pool's size limits the rank.
         "lora_config": {"max_lora_rank": i32::MAX, "max_loras": config.adapters.max_active_adapters},
         "parallel_config": {"data_parallel_size": 1},
         "weight_transfer_config": null,
     }}))
 }
 
-/// The version of vLLM whose routes these are, and lorabay's own.
+/// Returns the version of vLLM that these routes follow, and lorabay's version.
 #[utoipa::path(get, path = "/version", tag = "Training", responses((status = 200, body = Value)))]
 pub async fn version() -> Json<Value> {
     Json(json!({"version": VLLM_VERSION, "lorabay_version": env!("CARGO_PKG_VERSION")}))

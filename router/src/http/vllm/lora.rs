@@ -26,7 +26,7 @@ struct UnloadRequest {
     lora_name: String,
 }
 
-/// Reads an adapter and gives it a name.
+/// Loads an adapter under a name.
 #[utoipa::path(post, path = "/v1/load_lora_adapter", tag = "Adapters", request_body = LoadRequest,
     responses((status = 200, body = String), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn load(
@@ -34,14 +34,9 @@ pub async fn load(
     Extension(caller): Extension<Caller>,
     body: RawBody,
 ) -> Result<String, OpenAiError> {
-    let LoadRequest { lora_name: name, lora_path: path, load_inplace } = body.deserialize().await?;
-    load_adapter(
-        engine,
-        AdapterName::new(caller.tenant.id, &name),
-        path,
-        load_inplace == Some(true),
-    )
-    .await?;
+    let LoadRequest { lora_name: name, lora_path, load_inplace } = body.deserialize().await?;
+    let replace = load_inplace == Some(true);
+    load_adapter(engine, AdapterName::new(caller.tenant.id, &name), lora_path, replace).await?;
     Ok(format!("Success: LoRA adapter '{name}' added successfully."))
 }
 

@@ -1,4 +1,4 @@
-//! vLLM's routes by which a trainer holds requests while it swaps adapters.
+//! vLLM's routes with which a trainer pauses generation while it swaps adapters.
 
 use crate::http::errors::OpenAiError;
 use axum::extract::rejection::QueryRejection;
@@ -14,7 +14,7 @@ use utoipa::{IntoParams, ToSchema};
 
 type JsonResult<T> = Result<Json<T>, OpenAiError>;
 
-/// vLLM's `clear_cache` has no effect, as no version reads another's cache.
+/// vLLM's `clear_cache` has no effect, as adapter versions never share KV cache.
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct PauseQuery {
@@ -23,49 +23,52 @@ pub struct PauseQuery {
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct Changed {
+#[schema(as = Changed)]
+pub struct PauseResponse {
     /// `paused` or `resumed`.
     status: &'static str,
 }
 
 #[derive(Serialize, ToSchema)]
-pub struct IsPaused {
+#[schema(as = IsPaused)]
+pub struct IsPausedResponse {
     is_paused: bool,
 }
 
-/// Holds a tenant's own requests, or for the admin all. It answers once no further token is made.
+/// Pauses the calling tenant's requests, or all requests if the admin calls it. It returns once
+/// they generate no more tokens.
 #[utoipa::path(post, path = "/pause", tag = "Training", params(PauseQuery),
-    responses((status = 200, body = Changed), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
+    responses((status = 200, body = PauseResponse), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn pause(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
     query: Result<Query<PauseQuery>, QueryRejection>,
-) -> JsonResult<Changed> {
+) -> JsonResult<PauseResponse> {
     let Query(PauseQuery { mode }) =
         query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     info!(tenant = tenant.id.0, "Pausing");
     engine.pause(tenant.id, mode.unwrap_or_default()).await?;
-    Ok(Json(Changed { status: "paused" }))
+    Ok(Json(PauseResponse { status: "paused" }))
 }
 
-/// Ends the caller's own pause.
+/// Ends the pause that the caller started.
 #[utoipa::path(post, path = "/resume", tag = "Training",
-    responses((status = 200, body = Changed), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
+    responses((status = 200, body = PauseResponse), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn resume(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
-) -> JsonResult<Changed> {
+) -> JsonResult<PauseResponse> {
     info!(tenant = tenant.id.0, "Resuming");
     engine.resume(tenant.id);
-    Ok(Json(Changed { status: "resumed" }))
+    Ok(Json(PauseResponse { status: "resumed" }))
 }
 
-/// Whether a pause holds the caller's requests.
+/// Returns whether the caller's requests are paused.
 #[utoipa::path(get, path = "/is_paused", tag = "Training",
-    responses((status = 200, body = IsPaused), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
+    responses((status = 200, body = IsPausedResponse), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn is_paused(
     State(engine): State<Arc<Engine>>,
     Extension(Caller { tenant, .. }): Extension<Caller>,
-) -> JsonResult<IsPaused> {
-    Ok(Json(IsPaused { is_paused: engine.is_paused(tenant.id).await? }))
+) -> JsonResult<IsPausedResponse> {
+    Ok(Json(IsPausedResponse { is_paused: engine.is_paused(tenant.id).await? }))
 }

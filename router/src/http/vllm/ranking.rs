@@ -1,9 +1,11 @@
-//! `/v1/rerank` and `/score`. A classifier of one label reads each pair together. An embedder
-//! scores it by the similarity of its two texts' embeddings.
+//! `/v1/rerank` and `/score`. A cross-encoder, which is a classifier with one label, scores each
+//! pair directly. An embedding model scores it by the similarity of its two embeddings.
 
 use crate::http::body::RawBody;
 use crate::http::errors::OpenAiError;
-use crate::http::pooling::{Envelope, List, ResolvedPooling, Shared};
+use crate::http::pooling::{
+    CommonPoolingFields, ListResponse, ParsedPooling, ResolvedPooling, ResponseMetadata,
+};
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{Engine, PoolingInput, PoolingOutput, activate, finish_embedding, similarity};
@@ -17,17 +19,18 @@ use utoipa::ToSchema;
 type HandlerResult = std::result::Result<Response, OpenAiError>;
 
 /// sentence-transformers' names for their prompts.
-const QUERY: [&str; 1] = ["query"];
-const DOCUMENT: [&str; 3] = ["document", "passage", "corpus"];
+const QUERY_PROMPT_NAMES: [&str; 1] = ["query"];
+const DOCUMENT_PROMPT_NAMES: [&str; 3] = ["document", "passage", "corpus"];
 /// The template's variable for a request's instruction, as in vLLM.
 const INSTRUCTION: &str = "instruction";
 
-/// How both routes score a pair.
+/// The fields that control how both routes score a pair.
 #[derive(Deserialize, ToSchema)]
-struct Scoring {
+#[schema(as = Scoring)]
+struct ScoringFields {
     /// If false, a classifier gives its logit.
     use_activation: Option<bool>,
-    /// The task to judge by, for a model whose texts go through its chat template.
+    /// Describes the ranking task, for a model whose texts go through its chat template.
     instruction: Option<String>,
     /// SGLang's name for `instruction`.
     instruct: Option<String>,
@@ -47,14 +50,14 @@ struct Pairs {
 struct RerankRequest {
     query: String,
     documents: Vec<Document>,
-    /// 0 is all.
+    /// The number of results to return. 0 returns all.
     top_n: Option<usize>,
     /// True by default.
     return_documents: Option<bool>,
     #[serde(flatten)]
-    scoring: Scoring,
+    scoring: ScoringFields,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonPoolingFields,
 }
 
 #[derive(Deserialize, Serialize, ToSchema)]
@@ -65,15 +68,17 @@ enum Document {
 }
 
 #[derive(Serialize, ToSchema)]
-struct Reranked {
+#[schema(as = Reranked)]
+struct RerankResponse {
     #[serde(flatten)]
-    envelope: Envelope,
-    /// The best first.
-    results: Vec<Ranked>,
+    metadata: ResponseMetadata,
+    /// Sorted by descending relevance.
+    results: Vec<RerankResult>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Ranked {
+#[schema(as = Ranked)]
+struct RerankResult {
     index: usize,
     #[serde(skip_serializing_if = "Option::is_none")]
     document: Option<Document>,
@@ -90,9 +95,9 @@ struct ScoreRequest {
     #[serde(alias = "documents", alias = "items", alias = "data_2")]
     text_2: OneOrMany,
     #[serde(flatten)]
-    scoring: Scoring,
+    scoring: ScoringFields,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonPoolingFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -118,43 +123,58 @@ struct Score {
     score: f32,
 }
 
+struct ParsedRerank {
+    pooling: ParsedPooling,
+    pairs: Pairs,
+    scoring: ScoringFields,
+    top_n: usize,
+    return_documents: bool,
+}
+
 /// Orders documents by their relevance to a query. Also at /rerank and /v2/rerank.
 #[utoipa::path(post, path = "/v1/rerank", tag = "Pooling", request_body = RerankRequest,
-    responses((status = 200, body = Reranked), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = RerankResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn rerank(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| -> Result<_> {
-        let RerankRequest { query, documents, top_n, return_documents, scoring, shared } = body
-            .deserialize()
-            .map_err(|error| Shared::error_in::<Scoring>(&body).unwrap_or(error))?;
+        let RerankRequest { query, documents, top_n, return_documents, scoring, common } =
+            body.deserialize().map_err(|error| {
+                CommonPoolingFields::error_in::<ScoringFields>(&body).unwrap_or(error)
+            })?;
         let text = |(Document::Text(text) | Document::Object { text })| text;
         let documents = documents.into_iter().map(text).collect();
         let pairs = Pairs { queries: vec![query], documents };
-        Ok((shared.translate(engine, &body, "rerank")?, pairs, scoring, top_n, return_documents))
+        Ok(ParsedRerank {
+            pooling: common.translate(engine, &body, "rerank")?,
+            pairs,
+            scoring,
+            top_n: top_n.filter(|count| *count > 0).unwrap_or(usize::MAX),
+            return_documents: return_documents != Some(false),
+        })
     });
-    let (request, pairs, scoring, top_n, return_documents) = parsed.await?;
-    let resolved = request.resolve(&engine, pairs.documents.len()).await?;
+    let ParsedRerank { pooling, pairs, scoring, top_n, return_documents } = parsed.await?;
+    let resolved = pooling.resolve(&engine, pairs.documents.len()).await?;
     let documents = pairs.documents.clone();
-    let response = score_pairs(&engine, resolved, pairs, scoring, move |envelope, scores| {
+    let response = score_pairs(&engine, resolved, pairs, scoring, move |metadata, scores| {
         let ranked = |(index, (text, relevance_score))| {
-            let document = (return_documents != Some(false)).then_some(Document::Object { text });
-            Ranked { index, document, relevance_score }
+            let document = return_documents.then_some(Document::Object { text });
+            RerankResult { index, document, relevance_score }
         };
         let mut results = Vec::from_iter(documents.into_iter().zip(scores).enumerate().map(ranked));
         results.sort_by(|a, b| b.relevance_score.total_cmp(&a.relevance_score));
-        results.truncate(top_n.filter(|count| *count > 0).unwrap_or(usize::MAX));
-        Reranked { envelope, results }
+        results.truncate(top_n);
+        RerankResponse { metadata, results }
     });
     Ok(response.await?)
 }
 
 /// Scores pairs of texts. Also at /v1/score.
 #[utoipa::path(post, path = "/score", tag = "Pooling", request_body = ScoreRequest,
-    responses((status = 200, body = List<Score>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = ListResponse<Score>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn score(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| -> Result<_> {
-        let ScoreRequest { text_1, text_2, scoring, shared } = body
+        let ScoreRequest { text_1, text_2, scoring, common } = body
             .deserialize()
-            .map_err(|error| Shared::error_in::<Scoring>(&body).unwrap_or(error))?;
+            .map_err(|error| CommonPoolingFields::error_in::<ScoringFields>(&body).unwrap_or(error))?;
         let pairs = Pairs { queries: text_1.into_vec(), documents: text_2.into_vec() };
         let num_queries = pairs.queries.len();
         let num_documents = pairs.documents.len();
@@ -162,24 +182,24 @@ pub async fn score(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerR
             num_queries == 1 || num_queries == num_documents,
             "`text_1` has {num_queries} texts, but needs one or as many as `text_2`, which has {num_documents}"
         );
-        Ok((shared.translate(engine, &body, "score")?, pairs, scoring))
+        Ok((common.translate(engine, &body, "score")?, pairs, scoring))
     });
     let (request, pairs, scoring) = parsed.await?;
     let resolved = request.resolve(&engine, pairs.documents.len()).await?;
-    let response = score_pairs(&engine, resolved, pairs, scoring, |envelope, scores| {
+    let response = score_pairs(&engine, resolved, pairs, scoring, |metadata, scores| {
         let to_score = |(index, score)| Score { index, object: "score", score };
-        List { envelope, data: scores.into_iter().enumerate().map(to_score).collect() }
+        ListResponse { metadata, data: scores.into_iter().enumerate().map(to_score).collect() }
     });
     Ok(response.await?)
 }
 
-/// Scores each pair, and answers with what `build` makes of the scores.
+/// Scores each pair, and responds with what `build` makes of the scores.
 async fn score_pairs<T: Serialize>(
     engine: &Engine,
     mut resolved: ResolvedPooling,
     pairs: Pairs,
-    scoring: Scoring,
-    build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
+    scoring: ScoringFields,
+    build: impl FnOnce(ResponseMetadata, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
     let use_activation = scoring.use_activation != Some(false);
     if let Ok(classifier) = resolved.pooling.classifier() {
@@ -189,7 +209,7 @@ async fn score_pairs<T: Serialize>(
     }
     resolved.pooling.embedder()?;
     resolved.pooling.set_query_count(pairs.queries.len());
-    let prompt = query_prompt(&mut resolved, scoring, &QUERY).await?;
+    let prompt = query_prompt(&mut resolved, scoring, &QUERY_PROMPT_NAMES).await?;
     compare_embeddings(engine, resolved, pairs, prompt, build).await
 }
 
@@ -199,7 +219,7 @@ async fn score_pairs<T: Serialize>(
 /// the system message. So an instruction that the template would leave out becomes the prompt.
 async fn query_prompt(
     resolved: &mut ResolvedPooling,
-    scoring: Scoring,
+    scoring: ScoringFields,
     fallback_names: &[&str],
 ) -> Result<Arc<str>> {
     let prompt = resolved.pooling.prompt(resolved.prompt_name.as_deref(), fallback_names)?;
@@ -224,7 +244,7 @@ async fn query_prompt(
     text.ok_or_else(|| ErrorKind::InvalidRequest.error("`instruction` must be a string"))
 }
 
-/// Has a cross-encoder read each pair.
+/// Scores each pair with a cross-encoder.
 async fn classify_pairs<T: Serialize>(
     engine: &Engine,
     resolved: ResolvedPooling,
@@ -232,7 +252,7 @@ async fn classify_pairs<T: Serialize>(
     prompt: Arc<str>,
     classifier: Classifier,
     use_activation: bool,
-    build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
+    build: impl FnOnce(ResponseMetadata, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
     if classifier.labels.len() != 1 || classifier.is_per_token {
         return Err(resolved
@@ -252,8 +272,8 @@ async fn classify_pairs<T: Serialize>(
         }
         output.values
     };
-    let response = resolved.run_and_respond(engine, inputs, |envelope, outputs| {
-        build(envelope, outputs.into_iter().flat_map(score).collect())
+    let response = resolved.run_and_respond(engine, inputs, |metadata, outputs| {
+        build(metadata, outputs.into_iter().flat_map(score).collect())
     });
     response.await
 }
@@ -264,10 +284,10 @@ async fn compare_embeddings<T: Serialize>(
     resolved: ResolvedPooling,
     pairs: Pairs,
     query_prompt: Arc<str>,
-    build: impl FnOnce(Envelope, Vec<f32>) -> T + Send + 'static,
+    build: impl FnOnce(ResponseMetadata, Vec<f32>) -> T + Send + 'static,
 ) -> Result<Response> {
     let embedder = resolved.pooling.embedder()?;
-    let document_prompt = resolved.pooling.prompt(None, &DOCUMENT)?;
+    let document_prompt = resolved.pooling.prompt(None, &DOCUMENT_PROMPT_NAMES)?;
     let query_count = pairs.queries.len();
     let input = |prompt: &Arc<str>, text: String| PoolingInput::Text {
         prompt: prompt.clone(),
@@ -277,13 +297,13 @@ async fn compare_embeddings<T: Serialize>(
     let queries = pairs.queries.into_iter().map(|text| input(&query_prompt, text));
     let documents = pairs.documents.into_iter().map(|text| input(&document_prompt, text));
     let inputs = queries.chain(documents).collect();
-    let response = resolved.run_and_respond(engine, inputs, move |envelope, mut outputs| {
+    let response = resolved.run_and_respond(engine, inputs, move |metadata, mut outputs| {
         outputs.iter_mut().for_each(|output| finish_embedding(&embedder, &mut output.values));
         let (queries, documents) = outputs.split_at(query_count);
         let score = |(query, document): (&PoolingOutput, &PoolingOutput)| {
             similarity(embedder.similarity(), &query.values, &document.values)
         };
-        build(envelope, queries.iter().cycle().zip(documents).map(score).collect())
+        build(metadata, queries.iter().cycle().zip(documents).map(score).collect())
     });
     response.await
 }

@@ -1,9 +1,9 @@
-//! `/tokenize`, which LoRAX and vLLM both have, each in its own form, and vLLM's `/detokenize`.
+//! `/tokenize`, which LoRAX and vLLM both have, in different formats, and vLLM's `/detokenize`.
 
-use crate::http::body::{Body, RawBody};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::{EitherError, ErrorFormat, OpenAiError};
-use crate::http::fields::Declared;
-use crate::http::openai::{Chat, Target};
+use crate::http::fields::DeclaredFields;
+use crate::http::openai::{AdapterFields, ChatFields};
 use crate::http::response::{json_response, model_headers};
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
@@ -13,7 +13,8 @@ use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
 
-/// LoRAX's form has `inputs`. vLLM's has `prompt`, or `messages` and what else a chat may have.
+/// LoRAX's format has `inputs`. vLLM's has `prompt`, or `messages` with the other prompt fields of
+/// `/v1/chat/completions`.
 #[derive(Deserialize, ToSchema)]
 struct TokenizeRequest {
     inputs: Option<String>,
@@ -22,19 +23,21 @@ struct TokenizeRequest {
     add_special_tokens: Option<bool>,
     return_token_strs: Option<bool>,
     #[serde(flatten)]
-    target: Target,
+    adapter_fields: AdapterFields,
 }
 
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
-enum Tokenized {
-    Lorax(Vec<PlacedToken>),
+#[schema(as = Tokenized)]
+enum TokenizeResponse {
+    Lorax(Vec<TokenWithOffsets>),
     Vllm { count: usize, max_model_len: u32, tokens: Vec<u32>, token_strs: Option<Vec<String>> },
 }
 
 /// `start` and `stop` count characters.
 #[derive(Serialize, ToSchema)]
-struct PlacedToken {
+#[schema(as = PlacedToken)]
+struct TokenWithOffsets {
     id: u32,
     text: String,
     start: usize,
@@ -43,7 +46,7 @@ struct PlacedToken {
 
 /// Tokenises with the tokenizer of `model`, or of the base model.
 #[utoipa::path(post, path = "/tokenize", tag = "Text", request_body = TokenizeRequest,
-    responses((status = 200, body = Tokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
+    responses((status = 200, body = TokenizeResponse), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
 pub async fn tokenize(
     State(engine): State<Arc<Engine>>,
     body: RawBody,
@@ -60,18 +63,18 @@ pub async fn tokenize(
 
 fn translate(
     engine: &Engine,
-    body: &Body,
+    body: &JsonBody,
     is_vllm: bool,
 ) -> Result<(AdapterSelector, lorabay_engine::TokenizeRequest)> {
     let request: TokenizeRequest = body
-        .deserialize_beside(&[Declared::by::<Chat>()])
-        .map_err(|error| body.error_in::<Target>().unwrap_or(error))?;
+        .deserialize_with_parts(&[DeclaredFields::for_type::<ChatFields>()])
+        .map_err(|error| body.error_in::<AdapterFields>().unwrap_or(error))?;
     let prompt_fields = ["inputs", "prompt", "messages"];
     let num_prompts = prompt_fields.iter().filter(|name| !body.json[name].is_null()).count();
     require!(num_prompts <= 1, "give only one of `inputs`, `prompt` and `messages`");
     let prompt = match request.prompt.or(request.inputs) {
         Some(text) => Prompt::Text(text),
-        None if is_vllm => body.deserialize_part::<Chat>()?.prompt()?,
+        None if is_vllm => body.deserialize_part::<ChatFields>()?.prompt()?,
         None => {
             return Err(ErrorKind::InvalidRequest.error("give `inputs`, `prompt` or `messages`"));
         }
@@ -82,7 +85,7 @@ fn translate(
         return_offsets: !is_vllm,
         prompt,
     };
-    Ok((request.target.selector(engine, body)?, tokenize_request))
+    Ok((request.adapter_fields.selector(engine, body)?, tokenize_request))
 }
 
 async fn run(
@@ -100,10 +103,13 @@ async fn run(
         let response = match output.offsets {
             Some(offsets) => {
                 let parts = tokens.into_iter().zip(token_strs.unwrap_or_default()).zip(offsets);
-                let token = |((id, text), (start, stop))| PlacedToken { id, text, start, stop };
-                Tokenized::Lorax(parts.map(token).collect())
+                let token =
+                    |((id, text), (start, stop))| TokenWithOffsets { id, text, start, stop };
+                TokenizeResponse::Lorax(parts.map(token).collect())
             }
-            None => Tokenized::Vllm { count: tokens.len(), max_model_len, tokens, token_strs },
+            None => {
+                TokenizeResponse::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }
+            }
         };
         Ok((headers, json_response(&response, output.memory)?).into_response())
     })
@@ -116,31 +122,33 @@ struct DetokenizeRequest {
     /// False by default.
     skip_special_tokens: Option<bool>,
     #[serde(flatten)]
-    target: Target,
+    adapter_fields: AdapterFields,
 }
 
 #[derive(Serialize, ToSchema)]
-struct Detokenized {
+#[schema(as = Detokenized)]
+struct DetokenizeResponse {
     prompt: String,
 }
 
 /// Decodes with the tokenizer of `model`, or of the base model.
 #[utoipa::path(post, path = "/detokenize", tag = "Text", request_body = DetokenizeRequest,
-    responses((status = 200, body = Detokenized), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
+    responses((status = 200, body = DetokenizeResponse), (status = "4XX", body = EitherError), (status = "5XX", body = EitherError)))]
 pub async fn detokenize(
     State(engine): State<Arc<Engine>>,
     body: RawBody,
 ) -> std::result::Result<Response, OpenAiError> {
     let parsed = body.parse(|engine, body| -> Result<_> {
-        let DetokenizeRequest { tokens, skip_special_tokens, target } =
-            body.deserialize().map_err(|error| body.error_in::<Target>().unwrap_or(error))?;
-        Ok((target.selector(engine, &body)?, tokens, skip_special_tokens == Some(true)))
+        let DetokenizeRequest { tokens, skip_special_tokens, adapter_fields } = body
+            .deserialize()
+            .map_err(|error| body.error_in::<AdapterFields>().unwrap_or(error))?;
+        Ok((adapter_fields.selector(engine, &body)?, tokens, skip_special_tokens == Some(true)))
     });
     let (selector, token_ids, skip_special_tokens) = parsed.await?;
     let output = engine.detokenize(selector, token_ids, skip_special_tokens).await?;
     let serialize = move || {
         let _thread = output.thread;
-        json_response(&Detokenized { prompt: output.text }, output.memory)
+        json_response(&DetokenizeResponse { prompt: output.text }, output.memory)
     };
     Ok(run_blocking(serialize).await?)
 }

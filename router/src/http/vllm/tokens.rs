@@ -1,10 +1,14 @@
 //! vLLM's `/inference/v1/generate`: token ids in, and token ids out.
 
-use crate::http::body::{Body, RawBody};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
 use crate::http::openai::logprobs::{logprob, take_top_logprobs};
-use crate::http::openai::options::{Options, RouteParams, Shared, Target};
-use crate::http::openai::response::{ChoiceBuilder, Extras, Reply, ResponseOptions};
+use crate::http::openai::options::{
+    AdapterFields, CommonGenerationFields, GenerationFields, RouteParams,
+};
+use crate::http::openai::response::{
+    ChoiceBuilder, ChoiceExtras, CompletionResponse, ResponseOptions,
+};
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{
@@ -22,22 +26,22 @@ use utoipa::ToSchema;
 #[expect(dead_code, reason = "it describes the body before `sampling_params` is flattened")]
 struct TokensRequest {
     #[serde(flatten)]
-    target: Target,
+    adapter_fields: AdapterFields,
     token_ids: Vec<u32>,
     sampling_params: Option<VllmSamplingParams>,
     cache_salt: Option<String>,
 }
 
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "as above")]
+#[expect(dead_code, reason = "it only describes the schema")]
 #[schema(as = SamplingParams)]
 struct VllmSamplingParams {
-    /// By default, all that fit.
+    /// By default, as many as fit in the context.
     max_tokens: Option<usize>,
-    /// Scores each token, with this many alternatives.
+    /// Returns each token's logprob, and this many top logprobs.
     logprobs: Option<u32>,
     #[serde(flatten)]
-    options: Options,
+    options: GenerationFields,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -46,29 +50,30 @@ struct FlattenedRequest {
     max_tokens: Option<usize>,
     logprobs: Option<u32>,
     #[serde(flatten)]
-    shared: Shared,
+    common: CommonGenerationFields,
 }
 
 #[derive(Serialize, ToSchema)]
 struct TokensChoice {
     index: usize,
     logprobs: Option<TokensLogprobs>,
-    /// With `top_k`, `top_p` or `min_p`: for each token, those that it was drawn from.
+    /// With `top_k`, `top_p` or `min_p`: for each token, the ids that it was sampled from.
     #[schema(value_type = Option<Vec<Vec<u32>>>)]
     sampling_mask: Option<Vec<Box<[u32]>>>,
     /// `stop` or `length`.
     finish_reason: Option<&'static str>,
     #[serde(flatten)]
-    extras: Extras,
+    extras: ChoiceExtras,
 }
 
 #[derive(Serialize, ToSchema)]
 struct TokensLogprobs {
-    content: Vec<ScoredId>,
+    content: Vec<IdWithTopLogprobs>,
 }
 
 #[derive(Serialize, ToSchema)]
-struct ScoredId {
+#[schema(as = ScoredId)]
+struct IdWithTopLogprobs {
     #[serde(flatten)]
     token: IdLogprob,
     top_logprobs: Vec<IdLogprob>,
@@ -82,7 +87,7 @@ struct IdLogprob {
 
 /// Continues a list of token ids.
 #[utoipa::path(post, path = "/inference/v1/generate", operation_id = "generate_tokens", tag = "Training", request_body = TokensRequest,
-    responses((status = 200, body = Reply<TokensChoice>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
+    responses((status = 200, body = CompletionResponse<TokensChoice>), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn generate(
     State(engine): State<Arc<Engine>>,
     body: RawBody,
@@ -96,12 +101,13 @@ pub async fn generate(
 /// Translates the request, and also returns how many top logprobs it asks for.
 fn translate(
     engine: &Engine,
-    mut body: Body,
+    mut body: JsonBody,
 ) -> Result<(GenerateRequest, ResponseOptions, Option<u32>)> {
     body.flatten("sampling_params")?;
     body.refuse(&["stream"])?;
-    let FlattenedRequest { token_ids, max_tokens, logprobs, shared } =
-        body.deserialize().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
+    let FlattenedRequest { token_ids, max_tokens, logprobs, common } = body
+        .deserialize()
+        .map_err(|error| CommonGenerationFields::error_in(&body).unwrap_or(error))?;
     require!(max_tokens != Some(0), "`max_tokens` must be at least 1");
     let params = RouteParams {
         prompts: vec![Prompt::Tokens(token_ids)],
@@ -109,7 +115,7 @@ fn translate(
         logprobs,
         returns_only_ids: true,
     };
-    let (mut request, mut options) = shared.translate(engine, body, params)?;
+    let (mut request, mut options) = common.translate(engine, body, params)?;
     options.token_ids = true;
     if engine.config().generation.logprobs_mode.output(true) == Mode::Processed {
         request.logprobs_params.returns_sampling_mask = true;
@@ -135,7 +141,7 @@ impl ChoiceBuilder for TokenChoices {
         index: usize,
         _: &Sequence,
         mut deltas: Vec<Delta>,
-        extras: Extras,
+        extras: ChoiceExtras,
     ) -> TokensChoice {
         let finish = deltas.last().and_then(|delta| delta.finish_reason);
         let masks = deltas.iter_mut().map(|delta| take(&mut delta.token.sampling_mask));
@@ -143,7 +149,7 @@ impl ChoiceBuilder for TokenChoices {
         let describe =
             |token: DecodedToken| IdLogprob { token_id: token.id, logprob: logprob(&token) };
         let logprobs = self.logprobs.map(|count| {
-            let entry = |Delta { mut token, .. }| ScoredId {
+            let entry = |Delta { mut token, .. }| IdWithTopLogprobs {
                 top_logprobs: take_top_logprobs(&mut token, count).map(describe).collect(),
                 token: describe(token),
             };

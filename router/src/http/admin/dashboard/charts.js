@@ -1,4 +1,4 @@
-// The points, as small line charts of one or two series.
+// Draws the history as small line charts, each with one or two series.
 
 const CHARTS = [
   { key: "tokens", title: "Tokens per second", labels: ["output", "prompt"], format: rounded },
@@ -9,22 +9,24 @@ const CHARTS = [
   { key: "kv", title: "KV cache", labels: ["in use"], format: percent, top: 1 },
 ];
 
-/** The least of 1, 2, 5, 10, 20, … (and likewise below 1) that is not below the value. */
+/** Rounds up to 1, 2 or 5 times a power of ten. */
 function roundUp(value) {
   const decade = 10 ** Math.floor(Math.log10(value || 1));
   return decade * [1, 2, 5, 10].find((step) => step * decade >= value);
 }
 
-/** Breaks off where a value is missing. A lone point is drawn as a dot. */
-function line(key, series, span, top) {
+/** Returns a series as an SVG path, with a gap at each missing value. A lone point is a dot. */
+function linePath(key, series, span, top) {
   let isDrawing = false;
   const steps = points.map((point) => {
-    const [value, wasDrawing] = [point[key]?.[series], isDrawing];
+    const value = point[key]?.[series];
+    const wasDrawing = isDrawing;
     isDrawing = Number.isFinite(value);
     if (!isDrawing) return "";
-    const [x, y] = [1 - (points.at(-1).time - point.time) / span, 1 - value / top];
-    const place = `${(100 * x).toFixed(2)} ${(100 * y).toFixed(2)}`;
-    return wasDrawing ? `L${place}` : `M${place}h0`;
+    const x = 1 - (points.at(-1).time - point.time) / span;
+    const y = 1 - value / top;
+    const position = `${(100 * x).toFixed(2)} ${(100 * y).toFixed(2)}`;
+    return wasDrawing ? `L${position}` : `M${position}h0`;
   });
   return steps.join("");
 }
@@ -38,11 +40,13 @@ function showChart(figure, { key, title, labels, format, top }) {
   write(figure.querySelector(".start"), `${minutes} min ago`);
   const readout = () => document.createElement("b");
   fill(figure.querySelector("figcaption"), [...labels.keys()], readout, (node, series) => {
-    const [name, value] = [["first", "second"][series], points.at(-1)[key]?.[series]];
+    const name = ["first", "second"][series];
+    const value = points.at(-1)[key]?.[series];
     node.className = name;
     node.dataset.label = labels[series];
     write(node, Number.isFinite(value) ? format(value) : "–");
-    figure.querySelector(`path.${name}`).setAttribute("d", line(key, series, minutes * 60, top));
+    const path = figure.querySelector(`path.${name}`);
+    path.setAttribute("d", linePath(key, series, minutes * 60, top));
   });
 }
 

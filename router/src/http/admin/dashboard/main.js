@@ -1,15 +1,15 @@
-// Keeps the page up to date, and says so when it cannot.
+// Polls the server to keep the page up to date, and reports when that fails.
 
 const INTERVAL_MS = 1000;
 
 let isPaused = false;
 let lastUpdate = null;
 
-function showHealth(health, trouble = "") {
+function showHealth(health, message = "") {
   document.body.dataset.health = health;
   write(byId("health"), health);
-  write(byId("trouble"), trouble);
-  byId("trouble").hidden = !trouble;
+  write(byId("trouble"), message);
+  byId("trouble").hidden = !message;
   byId("login").hidden = health !== "locked";
 }
 
@@ -43,13 +43,14 @@ async function scrape() {
   }
 }
 
-/** One call at a time, which leaves the other connections to the prompt box. */
+/** Makes one request at a time, which leaves the browser's other connections to the prompt box. */
 async function update() {
   await scrape();
-  // The history goes on, but a list of thousands is not fetched for nobody.
+  // A hidden tab still records history, but skips the list of adapters, which can be very long.
   if (document.hidden) return;
   if (isPaused) return showHealth("paused");
-  const [info, status] = [await getJson("info"), await getJson("adapters")];
+  const info = await getJson("info");
+  const status = await getJson("adapters");
   showInfo(info);
   showPool(status);
   showQueues(status);

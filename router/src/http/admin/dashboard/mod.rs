@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use std::sync::LazyLock;
 
 const STYLE: &str = include_str!("style.css");
-/// One module. Each file uses only those before it.
+/// The files are concatenated into one module, in which each uses only the files before it.
 const SCRIPT: &str = concat!(
     include_str!("text.js"),
     include_str!("server.js"),
@@ -25,7 +25,7 @@ static PAGE: LazyLock<String> = LazyLock::new(|| {
         .replace("<script></script>", &format!("<script type=\"module\">{SCRIPT}</script>"))
 });
 
-/// Trusted types make the browser refuse any string as markup, should the script ever offer one.
+/// With Trusted Types, the browser refuses to parse any string as HTML, even if the script asks.
 static POLICY: LazyLock<String> = LazyLock::new(|| {
     format!(
         "default-src 'none'; script-src 'sha256-{}'; style-src 'sha256-{}'; connect-src 'self'; \

@@ -1,20 +1,22 @@
-// The pool as a bar of adapters by size, and under it, at the same scale, those that wait for room.
+// Draws the adapter pool as a bar with one segment per adapter. A second bar at the same scale
+// shows the adapters that wait for room.
 
-/** Smaller adapters share one more segment. */
+/** The largest adapters get a segment each, and the rest share one more. */
 const MAX_SEGMENTS = 60;
 const POOL_STATES = ["loading", "resident", "draining"];
 
 const totalBytes = (adapters) => adapters.reduce((sum, adapter) => sum + adapter.bytes, 0);
 const compare = (a, b) => (a > b) - (a < b);
 
-/** What colours an adapter: its state, but a resident one is running or idle. */
+/** Names an adapter's colour: its state, with resident split into running and idle. */
 function tone({ state, running }) {
   return state === "resident" ? (running > 0 ? "running" : "idle") : state;
 }
 
 function showBar(bar, adapters, budget) {
   const sorted = adapters.toSorted((a, b) => b.bytes - a.bytes || compare(a.id, b.id));
-  const [segments, rest] = [sorted.slice(0, MAX_SEGMENTS), sorted.slice(MAX_SEGMENTS)];
+  const segments = sorted.slice(0, MAX_SEGMENTS);
+  const rest = sorted.slice(MAX_SEGMENTS);
   if (rest.length > 0) {
     segments.push({ id: `${whole(rest.length)} more`, bytes: totalBytes(rest), state: "others" });
   }

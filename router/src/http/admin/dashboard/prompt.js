@@ -1,12 +1,12 @@
-// One prompt on several adapters, streamed side by side.
+// Sends one prompt to several adapters, and streams their responses side by side.
 
 /** A browser opens six connections to a host, and the page's updates need one of them. */
-const MAX_ANSWERS = 4;
+const MAX_PANELS = 4;
 const MAX_SUGGESTIONS = 20;
 const BASE_MODEL = "__base_model__";
 
-/** For each chosen adapter, its column and the means to stop its request. */
-const answers = new Map();
+/** Each chosen adapter has a panel: its column, and the AbortController of its running request. */
+const panels = new Map();
 let knownIds = [];
 
 // An adapter here is an entry of /adapters, or only the `id` that the user typed.
@@ -18,33 +18,33 @@ function displayName(adapter) {
 }
 
 function showControls() {
-  const isRunning = [...answers.values()].some((answer) => answer.request);
-  byId("run").disabled = isRunning || answers.size === 0;
+  const isRunning = [...panels.values()].some((panel) => panel.controller);
+  byId("run").disabled = isRunning || panels.size === 0;
   byId("stop").disabled = !isRunning;
 }
 
-/** When the columns are full, the oldest makes way. */
+/** Adds a panel for an adapter. At the limit, it replaces the oldest panel. */
 function choose(adapter) {
   const key = JSON.stringify([modelOf(adapter), adapter.tenant, adapter.digest]);
-  if (answers.has(key)) return;
-  if (answers.size === MAX_ANSWERS) dismiss(answers.keys().next().value);
+  if (panels.has(key)) return;
+  if (panels.size === MAX_PANELS) dismiss(panels.keys().next().value);
   const column = fromTemplate("answer");
   const heading = column.querySelector("h3");
   heading.title = heading.textContent = displayName(adapter);
   column.querySelector("button").onclick = () => dismiss(key);
   byId("answers").append(column);
-  answers.set(key, { adapter, column, request: null });
+  panels.set(key, { adapter, column, controller: null });
   showControls();
 }
 
 function dismiss(key) {
-  answers.get(key).request?.abort();
-  answers.get(key).column.remove();
-  answers.delete(key);
+  panels.get(key).controller?.abort();
+  panels.get(key).column.remove();
+  panels.delete(key);
   showControls();
 }
 
-/** Starts the request, and throws if other weights than those of the adapter's row answer it. */
+/** Starts the request, and throws if it is served by other weights than the chosen table row's. */
 async function send(adapter, signal) {
   const prompt = byId("prompt").value;
   const body = {
@@ -68,39 +68,41 @@ async function send(adapter, signal) {
   return response;
 }
 
-async function ask(answer) {
-  const [output, footer] = answer.column.querySelectorAll("pre, footer");
+async function generate(panel) {
+  const [output, footer] = panel.column.querySelectorAll("pre, footer");
   const text = document.createTextNode("");
-  const thought = document.createElement("i");
+  const reasoningNode = document.createElement("i");
   const report = (outcome, message) => {
-    answer.column.dataset.outcome = outcome;
+    panel.column.dataset.outcome = outcome;
     write(footer, message);
   };
   output.replaceChildren(text);
   report("waiting", "Waiting…");
-  answer.request = new AbortController();
+  panel.controller = new AbortController();
   showControls();
 
   const start = performance.now();
   const elapsed = () => duration((performance.now() - start) / 1000);
-  let firstAfter, count;
+  let timeToFirstToken;
+  let numTokens;
   try {
-    const response = await send(answer.adapter, answer.request.signal);
+    const response = await send(panel.adapter, panel.controller.signal);
     for await (const { choices, usage } of chunksOf(response)) {
-      firstAfter ??= elapsed();
-      count = usage?.completion_tokens;
+      timeToFirstToken ??= elapsed();
+      numTokens = usage?.completion_tokens;
       const { reasoning, content } = choices[0]?.delta ?? { content: choices[0]?.text };
-      if (reasoning && !thought.isConnected) text.before(thought, "\n\n");
-      thought.append(reasoning ?? "");
+      if (reasoning && !reasoningNode.isConnected) text.before(reasoningNode, "\n\n");
+      reasoningNode.append(reasoning ?? "");
       text.appendData(content ?? "");
-      report("streaming", `First token after ${firstAfter}`);
+      report("streaming", `First token after ${timeToFirstToken}`);
     }
-    report("done", `${counted(count, "token")} in ${elapsed()}, first after ${firstAfter}`);
+    const tokens = counted(numTokens, "token");
+    report("done", `${tokens} in ${elapsed()}, first after ${timeToFirstToken}`);
   } catch (error) {
-    if (answer.request.signal.aborted) report("stopped", "Stopped");
+    if (panel.controller.signal.aborted) report("stopped", "Stopped");
     else report("failed", error.message);
   }
-  answer.request = null;
+  panel.controller = null;
   showControls();
 }
 
@@ -115,7 +117,7 @@ byId("choice").onfocus = async () => {
   // A named adapter may be in no tier, and an adapter in a tier may have no name.
   const lists = await Promise.all([getJson("v1/models"), getJson("adapters")]).catch(() => []);
   const adapters = lists.flatMap((list) => list.adapters ?? list.data.slice(1));
-  // A typed id runs as the caller, whose own names /v1/models lists.
+  // A typed id is sent without X-Lorabay-Tenant, so suggest no other tenant's adapters.
   const usable = adapters.filter((adapter) => !adapter.error && !adapter.tenant);
   knownIds = [...new Set(usable.map((adapter) => adapter.id))].sort();
   suggest();
@@ -127,8 +129,8 @@ byId("choose").onsubmit = (event) => {
 };
 byId("ask").onsubmit = (event) => {
   event.preventDefault();
-  answers.forEach(ask);
+  panels.forEach(generate);
 };
-byId("stop").onclick = () => answers.forEach((answer) => answer.request?.abort());
+byId("stop").onclick = () => panels.forEach((panel) => panel.controller?.abort());
 choose({ id: BASE_MODEL });
 

@@ -1,32 +1,32 @@
-// Calls to the server. Paths are relative, so that they follow a proxy's prefix.
+// Makes requests to the server. Paths are relative, so that they follow a proxy's prefix.
 
 const TIMEOUT_MS = 10_000;
 
 let apiKey = "";
 
-class Refusal extends Error {
+class ApiError extends Error {
   constructor(status, body) {
     super(body?.error?.message ?? body?.error ?? `HTTP ${status}`);
     this.status = status;
   }
 }
 
-async function call(path, { headers = {}, ...options } = {}) {
+async function request(path, { headers = {}, ...options } = {}) {
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
   const signal = AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(path, { headers, signal, cache: "no-store", ...options });
-  if (!response.ok) throw new Refusal(response.status, await response.json().catch(() => null));
+  if (!response.ok) throw new ApiError(response.status, await response.json().catch(() => null));
   return response;
 }
 
-const getJson = async (path) => (await call(path)).json();
-const getText = async (path) => (await call(path)).text();
+const getJson = async (path) => (await request(path)).json();
+const getText = async (path) => (await request(path)).text();
 
 /** With `tenant`, the admin acts as that tenant. */
 function post(path, body, { tenant, signal }) {
   const headers = { "Content-Type": "application/json" };
   if (tenant) headers["X-Lorabay-Tenant"] = encodeURIComponent(tenant);
-  return call(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  return request(path, { method: "POST", headers, body: JSON.stringify(body), signal });
 }
 
 /** Yields the chunks of an OpenAI stream, and throws if it ends in an error or is cut short. */
@@ -39,7 +39,7 @@ async function* chunksOf(response) {
     for (const line of lines.filter((line) => line.startsWith("data: "))) {
       if (line === "data: [DONE]") return;
       const chunk = JSON.parse(line.slice("data: ".length));
-      if (chunk.error) throw new Refusal(response.status, chunk);
+      if (chunk.error) throw new ApiError(response.status, chunk);
       yield chunk;
     }
   }

@@ -1,8 +1,8 @@
-// The queues: the base model's, then one page of the adapters'.
+// Draws the table of queues: a row for the base model, and then one page of adapters.
 
 const PAGE_ROWS = 10;
 const STATES = ["draining", "loading", "resident", "downloading", "failed", "host", "disk"];
-const WAITS = {
+const WAIT_REASONS = {
   download_slot: "A turn to download",
   download: "Its download",
   pool: "Room in the pool",
@@ -14,9 +14,9 @@ const WAITS = {
   resume: "The end of a pause",
 };
 
-const reason = ({ error, waiting_for: wait }) => error ?? WAITS[wait] ?? wait ?? "";
+const reason = ({ error, waiting_for: wait }) => error ?? WAIT_REASONS[wait] ?? wait ?? "";
 
-/** A column's first order is ascending by these, which puts the most notable first. */
+/** The first click on a column sorts ascending by its key, which puts notable adapters first. */
 const SORT_KEYS = {
   id: (adapter) => adapter.id,
   state: (adapter) => STATES.indexOf(adapter.state),
@@ -41,7 +41,8 @@ function showRow(row, adapter) {
   texts.forEach((text, index) => write(cells[index], text));
   write(name, displayName(adapter));
   write(state.firstChild, adapter.pinned && adapter.state === "resident" ? "pinned" : adapter.state);
-  [name.title, cells[4].title] = [name.textContent, reason(adapter)];
+  name.title = name.textContent;
+  cells[4].title = reason(adapter);
   row.dataset.tone = tone(adapter);
   row.querySelector("button").onclick = () => {
     choose(adapter);
@@ -50,13 +51,14 @@ function showRow(row, adapter) {
 }
 
 function matchingAdapters() {
-  const [typed, state] = [byId("filter").value.toLowerCase(), byId("state").value];
+  const typed = byId("filter").value.toLowerCase();
+  const state = byId("state").value;
   const by = (column, a, b) => compare(SORT_KEYS[column](a), SORT_KEYS[column](b));
-  const tie = (a, b) => by("running", a, b) || by("state", a, b) || by("id", a, b);
+  const tieBreak = (a, b) => by("running", a, b) || by("state", a, b) || by("id", a, b);
   return view.adapters
     .filter((adapter) => displayName(adapter).toLowerCase().includes(typed))
     .filter((adapter) => !state || adapter.state === state)
-    .sort((a, b) => view.direction * by(view.column, a, b) || tie(a, b));
+    .sort((a, b) => view.direction * by(view.column, a, b) || tieBreak(a, b));
 }
 
 function showPage(page) {

@@ -1,9 +1,9 @@
-// Numbers as text, and text into the page. Nothing from the server is ever read as markup.
+// Formats numbers, and writes text into the page. Nothing from the server is ever parsed as HTML.
 
 const byId = (id) => document.getElementById(id);
 const fromTemplate = (id) => byId(id).content.firstElementChild.cloneNode(true);
 
-/** Leaves equal text alone, so that a selection in it survives an update. */
+/** Sets a node's text only if it has changed, so that a selection in it survives an update. */
 function write(node, text) {
   if (node.textContent !== text) node.textContent = text;
 }

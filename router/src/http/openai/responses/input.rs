@@ -1,9 +1,9 @@
 //! Translates a Responses request into the fields of the equivalent chat completion.
 
-use crate::http::body::{Body, deserialize_item};
-use crate::http::fields::Declared;
-use crate::http::openai::messages::Chat;
-use crate::http::openai::options::Shared;
+use crate::http::body::{JsonBody, deserialize_item};
+use crate::http::fields::DeclaredFields;
+use crate::http::openai::messages::ChatFields;
+use crate::http::openai::options::CommonGenerationFields;
 use lorabay_types::{ErrorKind, Result, require};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -11,19 +11,19 @@ use utoipa::ToSchema;
 
 const STATEFUL_FIELDS: [&str; 5] =
     ["background", "conversation", "previous_response_id", "prompt", "store"];
-/// The fields of a chat that a response does not apply.
+/// The fields of a chat completion that this route does not support.
 const CHAT_ONLY_FIELDS: [&str; 4] = ["messages", "n", "prompt_logprobs", "return_token_ids"];
 
 /// It also takes `reasoning`, the adapter and the sampling fields of `/v1/chat/completions`.
 #[derive(Deserialize, ToSchema)]
 #[schema(example = json!({"input": "Hello", "max_output_tokens": 16}))]
 pub struct ResponsesRequest {
-    /// A user's text, or a list of messages, thoughts, calls and their outputs.
+    /// A user's text, or a list of messages, reasoning items, function calls and their outputs.
     #[schema(value_type = ResponsesInput)]
     input: OneOrMany<Map<String, Value>>,
     /// A system message before the input.
     instructions: Option<String>,
-    /// By default, all that fit.
+    /// By default, as many as fit in the context.
     pub max_output_tokens: Option<usize>,
     #[schema(value_type = Option<Vec<FunctionTool>>)]
     tools: Option<Vec<Value>>,
@@ -46,7 +46,7 @@ struct Text {
 
 #[derive(ToSchema)]
 #[serde(untagged)]
-#[expect(dead_code, reason = "it only describes the forms")]
+#[expect(dead_code, reason = "it only describes the schema")]
 enum ResponsesInput {
     Text(String),
     Items(Vec<Item>),
@@ -54,14 +54,14 @@ enum ResponsesInput {
 
 #[derive(ToSchema)]
 #[serde(untagged)]
-#[expect(dead_code, reason = "it only describes the forms")]
+#[expect(dead_code, reason = "it only describes the schema")]
 enum ItemContent {
     Text(String),
     Parts(Vec<ItemPart>),
 }
 
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes the form")]
+#[expect(dead_code, reason = "it only describes the schema")]
 struct ItemPart {
     /// `input_text`, `output_text`, `refusal` or `input_image`.
     r#type: String,
@@ -71,7 +71,7 @@ struct ItemPart {
 }
 
 #[derive(ToSchema)]
-#[expect(dead_code, reason = "it only describes the form")]
+#[expect(dead_code, reason = "it only describes the schema")]
 struct FunctionTool {
     /// `function`.
     r#type: String,
@@ -93,7 +93,7 @@ enum Item {
         content: OneOrMany<Value>,
     },
     Reasoning {
-        content: Option<Vec<Thought>>,
+        content: Option<Vec<ReasoningText>>,
     },
     FunctionCall {
         call_id: String,
@@ -108,12 +108,13 @@ enum Item {
 }
 
 #[derive(Deserialize, ToSchema)]
-struct Thought {
+#[schema(as = Thought)]
+struct ReasoningText {
     text: String,
 }
 
 impl ResponsesRequest {
-    pub fn parse(body: &Body) -> Result<Self> {
+    pub fn parse(body: &JsonBody) -> Result<Self> {
         body.refuse(&STATEFUL_FIELDS).map_err(|error| {
             error.with_message(format!(
                 "{error}, as nothing is stored; send the whole conversation as `input`"
@@ -130,7 +131,10 @@ impl ResponsesRequest {
             json["text"]["format"].is_null() || json["response_format"].is_null(),
             "give `text.format` or `response_format`, not both"
         );
-        body.deserialize_beside(&[Declared::by::<Chat>(), Declared::by::<Shared>()])
+        body.deserialize_with_parts(&[
+            DeclaredFields::for_type::<ChatFields>(),
+            DeclaredFields::for_type::<CommonGenerationFields>(),
+        ])
     }
 
     pub fn into_chat(self) -> Result<impl Iterator<Item = (&'static str, Value)>> {
@@ -145,12 +149,12 @@ impl ResponsesRequest {
                 }
             }
         }
-        let tools = self.tools.into_iter().flatten().map(function).collect::<Result<_>>()?;
+        let tools = self.tools.into_iter().flatten().map(convert_tool).collect::<Result<_>>()?;
         let format = self.text.and_then(|text| text.format);
         let fields = [
             ("messages", Value::Array(messages)),
             ("tools", tools),
-            ("tool_choice", self.tool_choice.map(choice).transpose()?.into()),
+            ("tool_choice", self.tool_choice.map(convert_tool_choice).transpose()?.into()),
             ("response_format", format.map(nest_under_type).into()),
         ];
         Ok(fields.into_iter().filter(|(_, value)| !value.is_null()))
@@ -160,10 +164,10 @@ impl ResponsesRequest {
 fn append_item(item: Item, messages: &mut Vec<Value>) {
     match item {
         Item::Message { role, content } if role == "assistant" => {
-            assistant_message(messages, &["content"])["content"] = parts(content);
+            assistant_message(messages, &["content"])["content"] = convert_content(content);
         }
         Item::Message { role, content } => {
-            messages.push(json!({"role": role, "content": parts(content)}));
+            messages.push(json!({"role": role, "content": convert_content(content)}));
         }
         Item::Reasoning { content } => {
             let text: String = content.into_iter().flatten().map(|part| part.text).collect();
@@ -182,13 +186,13 @@ fn append_item(item: Item, messages: &mut Vec<Value>) {
         }
         Item::FunctionCallOutput { call_id, output } => {
             messages
-                .push(json!({"role": "tool", "tool_call_id": call_id, "content": parts(output)}));
+                .push(json!({"role": "tool", "tool_call_id": call_id, "content": convert_content(output)}));
         }
     }
 }
 
-/// Returns the assistant message that an item belongs to, as the items of one turn form one message.
-/// That is the last message, unless it already has one of `later_keys`.
+/// Returns the assistant message that an item belongs to, as the items of one turn form one
+/// message. That is the last message, unless it already has one of `later_keys`.
 fn assistant_message<'a>(messages: &'a mut Vec<Value>, later_keys: &[&str]) -> &'a mut Value {
     let is_open = |last: &Value| {
         last["role"] == "assistant" && later_keys.iter().all(|key| last[key].is_null())
@@ -201,7 +205,7 @@ fn assistant_message<'a>(messages: &'a mut Vec<Value>, later_keys: &[&str]) -> &
 }
 
 /// Converts content parts to chat's format. Chat itself refuses the other types, and names them.
-fn parts(content: OneOrMany<Value>) -> Value {
+fn convert_content(content: OneOrMany<Value>) -> Value {
     let part = |part: Value| match part["type"].as_str() {
         Some("input_text" | "output_text") => json!({"type": "text", "text": part["text"]}),
         Some("input_image") => json!({"type": "image_url", "image_url": part["image_url"]}),
@@ -213,23 +217,24 @@ fn parts(content: OneOrMany<Value>) -> Value {
     }
 }
 
-fn function(tool: Value) -> Result<Value> {
+fn convert_tool(tool: Value) -> Result<Value> {
     let kind = &tool["type"];
     require!(kind == "function", "only tools of type \"function\" are supported, and not {kind}");
     Ok(nest_under_type(tool))
 }
 
-fn choice(mut choice: Value) -> Result<Value> {
+fn convert_tool_choice(mut choice: Value) -> Result<Value> {
     if choice["type"] != "allowed_tools" {
-        return if choice.is_object() { function(choice) } else { Ok(choice) };
+        return if choice.is_object() { convert_tool(choice) } else { Ok(choice) };
     }
     let not_a_list = || ErrorKind::InvalidRequest.error("`tool_choice.tools` must be a list");
     let tools = choice["tools"].as_array().ok_or_else(not_a_list)?.iter().cloned();
-    choice["tools"] = tools.map(function).collect::<Result<_>>()?;
+    choice["tools"] = tools.map(convert_tool).collect::<Result<_>>()?;
     Ok(nest_under_type(choice))
 }
 
-/// Converts an object to chat's format: where this API has `{"type": T, …}`, chat has `{"type": T, T: {…}}`.
+/// Converts an object to chat's format: where this API has `{"type": T, …}`, chat has `{"type": T,
+/// T: {…}}`.
 fn nest_under_type(flat: Value) -> Value {
     let (Some(kind), Some(fields)) = (flat["type"].as_str(), flat.as_object()) else { return flat };
     let inner = fields.iter().filter(|(key, value)| *key != "type" && !value.is_null());

@@ -3,10 +3,10 @@
 mod input;
 mod output;
 
-use super::messages::Chat;
-use super::options::{RouteParams, Shared};
+use super::messages::ChatFields;
+use super::options::{CommonGenerationFields, RouteParams};
 use super::response::ResponseOptions;
-use crate::http::body::{Body, RawBody};
+use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
 use crate::http::response::{buffered_response, json_line, sse_response};
 use axum::extract::State;
@@ -15,10 +15,11 @@ use futures_util::{StreamExt, stream};
 use input::ResponsesRequest;
 use lorabay_engine::{Engine, GenerateRequest};
 use lorabay_types::{ErrorKind, Result, require};
-use output::Writer;
+use output::ResponseBuilder;
 use std::sync::Arc;
 
-/// Answers a conversation in the form of OpenAI's Responses API. Each request brings all of it.
+/// Implements OpenAI's Responses API. Nothing is stored, so each request sends the whole
+/// conversation.
 #[utoipa::path(post, path = "/v1/responses", tag = "OpenAI", request_body = ResponsesRequest,
     responses(
         (status = 200, content((Value = "application/json"), (Value = "text/event-stream"))),
@@ -29,21 +30,21 @@ pub async fn responses(
 ) -> std::result::Result<Response, OpenAiError> {
     let (request, options, settings) = body.parse(translate).await?;
     let generation = engine.generate(request).await?;
-    let mut writer = Writer::new(&options, settings);
+    let mut builder = ResponseBuilder::new(&options, settings);
     if !options.is_stream {
         let response = buffered_response(&engine, generation, move |generation, outputs| {
-            outputs.into_iter().flatten().for_each(|delta| writer.add(delta));
-            writer.response(generation)
+            outputs.into_iter().flatten().for_each(|delta| builder.add(delta));
+            builder.response(generation)
         });
         return Ok(response.await?);
     }
     let error_events = |error| vec![json_line(&output::error_event(&error))];
     Ok(sse_response(&engine, generation, error_events, |generation| {
-        let opening = writer.begin(&generation);
-        let rest = stream::unfold((writer, generation), async |(mut writer, mut generation)| {
+        let opening = builder.opening_events(&generation);
+        let rest = stream::unfold((builder, generation), async |(mut builder, mut generation)| {
             let next = generation.next().await?;
-            let events = writer.stream(next.map(|(_, delta)| delta), &generation);
-            Some((events, (writer, generation)))
+            let events = builder.next_events(next.map(|(_, delta)| delta), &generation);
+            Some((events, (builder, generation)))
         });
         stream::iter([opening]).chain(rest).flat_map(stream::iter).map(|event| json_line(&event))
     }))
@@ -53,18 +54,19 @@ pub async fn responses(
 /// that the response echoes.
 fn translate(
     engine: &Engine,
-    mut body: Body,
+    mut body: JsonBody,
 ) -> Result<(GenerateRequest, ResponseOptions, String)> {
     let request = ResponsesRequest::parse(&body)?;
-    let settings = output::settings(&body.json);
+    let settings = output::echoed_settings(&body.json);
     let max_tokens = request.max_output_tokens;
     require!(max_tokens != Some(0), "`max_output_tokens` must be at least 1");
     body.set(request.into_chat()?);
-    let shared: Shared =
-        body.deserialize_part().map_err(|error| Shared::error_in(&body).unwrap_or(error))?;
-    let prompts = vec![body.deserialize_part::<Chat>()?.prompt()?];
+    let common: CommonGenerationFields = body
+        .deserialize_part()
+        .map_err(|error| CommonGenerationFields::error_in(&body).unwrap_or(error))?;
+    let prompts = vec![body.deserialize_part::<ChatFields>()?.prompt()?];
     let params = RouteParams { prompts, max_tokens, logprobs: None, returns_only_ids: false };
-    let (request, options) = shared.translate(engine, body, params)?;
+    let (request, options) = common.translate(engine, body, params)?;
     Ok((request, options, settings))
 }
 

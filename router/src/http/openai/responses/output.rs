@@ -2,7 +2,7 @@
 
 use crate::http::openai::random_id;
 use crate::http::openai::response::ResponseOptions;
-use crate::http::response::Provenance;
+use crate::http::response::AdapterVersionFields;
 use lorabay_engine::{Delta, FinishReason, GenerationStream};
 use lorabay_text::ToolCallDelta;
 use lorabay_types::{Error, Result, unix_time};
@@ -11,14 +11,14 @@ use std::mem::take;
 
 /// Returns the request's fields that a response echoes. They are kept as JSON text, which takes far
 /// less memory than a parsed value.
-pub fn settings(body: &Value) -> String {
-    let or = |name: &str, default: Value| {
+pub fn echoed_settings(body: &Value) -> String {
+    let field_or = |name: &str, default: Value| {
         Some(&body[name]).filter(|value| !value.is_null()).map_or(default, Value::clone)
     };
     let mut settings = json!({
-        "tools": or("tools", json!([])),
-        "tool_choice": or("tool_choice", json!("auto")),
-        "parallel_tool_calls": or("parallel_tool_calls", json!(true)),
+        "tools": field_or("tools", json!([])),
+        "tool_choice": field_or("tool_choice", json!("auto")),
+        "parallel_tool_calls": field_or("parallel_tool_calls", json!(true)),
         "store": false,
     });
     for name in ["instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p"] {
@@ -35,7 +35,7 @@ pub fn error_event(error: &Error) -> Value {
 enum ItemKind {
     Reasoning,
     Message,
-    Call { call_id: String, name: String },
+    FunctionCall { call_id: String, name: String },
 }
 
 struct Item {
@@ -45,12 +45,20 @@ struct Item {
 }
 
 impl Item {
-    /// Returns the name of the events that carry its text, and the key of that text.
-    fn names(&self) -> (&'static str, &'static str) {
+    /// Returns the name of the events that carry the item's text.
+    fn text_event_name(&self) -> &'static str {
         match self.kind {
-            ItemKind::Reasoning => ("reasoning_text", "text"),
-            ItemKind::Message => ("output_text", "text"),
-            ItemKind::Call { .. } => ("function_call_arguments", "arguments"),
+            ItemKind::Reasoning => "reasoning_text",
+            ItemKind::Message => "output_text",
+            ItemKind::FunctionCall { .. } => "function_call_arguments",
+        }
+    }
+
+    /// Returns the key of the item's text in its `done` event.
+    fn text_key(&self) -> &'static str {
+        match self.kind {
+            ItemKind::Reasoning | ItemKind::Message => "text",
+            ItemKind::FunctionCall { .. } => "arguments",
         }
     }
 
@@ -60,7 +68,7 @@ impl Item {
             ItemKind::Message => {
                 Some(json!({"type": "output_text", "text": self.text, "annotations": []}))
             }
-            ItemKind::Call { .. } => None,
+            ItemKind::FunctionCall { .. } => None,
         }
     }
 
@@ -71,7 +79,7 @@ impl Item {
             ItemKind::Message => {
                 json!({"type": "message", "role": "assistant", "content": content})
             }
-            ItemKind::Call { call_id, name } => {
+            ItemKind::FunctionCall { call_id, name } => {
                 json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": self.text})
             }
         };
@@ -79,51 +87,62 @@ impl Item {
     }
 }
 
-pub struct Writer {
+/// Collects a generation's deltas into output items, and queues the events that report them.
+pub struct ResponseBuilder {
     /// The fields that never change.
-    head: Value,
+    fixed_fields: Value,
     settings: String,
     status: &'static str,
     error: Value,
-    done: Vec<Value>,
-    open: Option<Item>,
+    finished_items: Vec<Value>,
+    current_item: Option<Item>,
     /// The events that are not yet sent. This is `None` unless the response is streamed.
     events: Option<Vec<Value>>,
     sequence_number: usize,
 }
 
-impl Writer {
+impl ResponseBuilder {
     pub fn new(options: &ResponseOptions, settings: String) -> Self {
         let id = format!("resp_{}", options.request_id);
         let created_at = unix_time().as_secs();
-        let head = json!({"id": id, "object": "response", "created_at": created_at, "model": options.model});
+        let fixed_fields = json!({
+            "id": id,
+            "object": "response",
+            "created_at": created_at,
+            "model": options.model,
+        });
         Self {
-            head,
+            fixed_fields,
             settings,
             status: "in_progress",
             error: Value::Null,
-            done: Vec::new(),
-            open: None,
+            finished_items: Vec::new(),
+            current_item: None,
             events: options.is_stream.then(Vec::new),
             sequence_number: 0,
         }
     }
 
-    pub fn begin(&mut self, generation: &GenerationStream) -> Vec<Value> {
-        self.announce(&["created", "in_progress"], generation)
+    pub fn opening_events(&mut self, generation: &GenerationStream) -> Vec<Value> {
+        self.flush_events(&["created", "in_progress"], generation)
     }
 
-    pub fn stream(&mut self, delta: Result<Delta>, generation: &GenerationStream) -> Vec<Value> {
+    /// Adds the next delta or an error, and returns the events that it causes.
+    pub fn next_events(
+        &mut self,
+        delta: Result<Delta>,
+        generation: &GenerationStream,
+    ) -> Vec<Value> {
         match delta {
             Ok(delta) => self.add(delta),
             Err(error) => {
-                self.close("incomplete");
+                self.close_item("incomplete");
                 self.status = "failed";
                 self.error = error_event(&error);
             }
         }
         let final_status = (self.status != "in_progress").then_some(self.status);
-        self.announce(final_status.as_slice(), generation)
+        self.flush_events(final_status.as_slice(), generation)
     }
 
     pub fn add(&mut self, delta: Delta) {
@@ -131,27 +150,27 @@ impl Writer {
             [(ItemKind::Reasoning, delta.reasoning), (ItemKind::Message, delta.text)]
         {
             if !text.is_empty() {
-                if self.open.as_ref().is_none_or(|item| item.kind != kind) {
-                    self.start(kind);
+                if self.current_item.as_ref().is_none_or(|item| item.kind != kind) {
+                    self.open_item(kind);
                 }
                 self.append(text);
             }
         }
         for ToolCallDelta { name, arguments, .. } in delta.tool_calls {
             if let Some(name) = name {
-                self.start(ItemKind::Call { call_id: random_id("call"), name });
+                self.open_item(ItemKind::FunctionCall { call_id: random_id("call"), name });
             }
             self.append(arguments);
         }
         if let Some(finish) = delta.finish_reason {
             self.status = if finish == FinishReason::Length { "incomplete" } else { "completed" };
             // A client takes a response without a message or a tool call to be unfinished.
-            let has_answer =
-                self.open.as_ref().is_some_and(|item| item.kind != ItemKind::Reasoning);
-            if !has_answer && finish != FinishReason::Length {
-                self.start(ItemKind::Message);
+            let has_output =
+                self.current_item.as_ref().is_some_and(|item| item.kind != ItemKind::Reasoning);
+            if !has_output && finish != FinishReason::Length {
+                self.open_item(ItemKind::Message);
             }
-            self.close(self.status);
+            self.close_item(self.status);
         }
     }
 
@@ -169,65 +188,66 @@ impl Writer {
             "status": self.status,
             "error": self.error,
             "incomplete_details": (self.status == "incomplete").then(|| json!({"reason": "max_output_tokens"})),
-            "output": self.done,
+            "output": self.finished_items,
             "usage": (self.status != "in_progress").then_some(usage),
         });
         let settings = serde_json::from_str(&self.settings).expect("it was JSON before");
         merge_objects([
-            self.head.clone(),
+            self.fixed_fields.clone(),
             settings,
             state,
-            json!(Provenance::of(generation.adapter.as_ref())),
+            json!(AdapterVersionFields::new(generation.adapter.as_ref())),
         ])
     }
 
-    /// Returns all events that are due, the last of which have the whole response.
-    fn announce(&mut self, names: &[&str], generation: &GenerationStream) -> Vec<Value> {
+    /// Returns the pending events, followed by one with the whole response for each of `names`.
+    fn flush_events(&mut self, names: &[&str], generation: &GenerationStream) -> Vec<Value> {
         for name in names {
             self.emit(name, json!({"response": self.response(generation)}));
         }
         self.events.as_mut().map(take).unwrap_or_default()
     }
 
-    fn start(&mut self, kind: ItemKind) {
-        self.close("completed");
+    fn open_item(&mut self, kind: ItemKind) {
+        self.close_item("completed");
         let prefix = match kind {
             ItemKind::Reasoning => "rs",
             ItemKind::Message => "msg",
-            ItemKind::Call { .. } => "fc",
+            ItemKind::FunctionCall { .. } => "fc",
         };
         let item = Item { id: random_id(prefix), kind, text: String::new() };
         self.emit_for_item(&item, "output_item.added", json!({"item": item.json("in_progress")}));
         if let Some(part) = item.part() {
             self.emit_for_item(&item, "content_part.added", json!({"part": part}));
         }
-        self.open = Some(item);
+        self.current_item = Some(item);
     }
 
     fn append(&mut self, text: String) {
-        if let Some(mut item) = self.open.take_if(|_| !text.is_empty()) {
+        if let Some(mut item) = self.current_item.take_if(|_| !text.is_empty()) {
             item.text += &text;
-            let name = format!("{}.delta", item.names().0);
+            let name = format!("{}.delta", item.text_event_name());
             self.emit_for_item(&item, &name, json!({"delta": text, "logprobs": []}));
-            self.open = Some(item);
+            self.current_item = Some(item);
         }
     }
 
-    fn close(&mut self, status: &str) {
-        let Some(item) = self.open.take() else { return };
-        let (name, key) = item.names();
+    fn close_item(&mut self, status: &str) {
+        let Some(item) = self.current_item.take() else { return };
+        let name = item.text_event_name();
+        let key = item.text_key();
         let finished_item = item.json(status);
         self.emit_for_item(&item, &format!("{name}.done"), json!({key: item.text, "logprobs": []}));
         if let Some(part) = item.part() {
             self.emit_for_item(&item, "content_part.done", json!({"part": part}));
         }
         self.emit_for_item(&item, "output_item.done", json!({"item": finished_item}));
-        self.done.push(finished_item);
+        self.finished_items.push(finished_item);
     }
 
     fn emit_for_item(&mut self, item: &Item, name: &str, fields: Value) {
-        let position =
-            json!({"item_id": item.id, "output_index": self.done.len(), "content_index": 0});
+        let index = self.finished_items.len();
+        let position = json!({"item_id": item.id, "output_index": index, "content_index": 0});
         self.emit(name, merge_objects([position, fields]));
     }
 
