@@ -71,7 +71,7 @@ impl MemoryReservation {
         let limit = self.budget.limit;
         require!(
             self.bytes.saturating_add(bytes) <= self.budget.max_reservation(),
-            "the reply would take over half of the {limit} bytes that all may hold (--max-reply-memory)"
+            "the response would take over half of the {limit} bytes that all responses may hold (--max-reply-memory)"
         );
         if !self.try_grow(bytes) {
             let message = format!("Model is overloaded: --max-reply-memory is {limit}");

@@ -74,12 +74,13 @@ pub struct Submission {
     timings: Option<RequestTimings>,
     account: Option<Arc<Account>>,
 
-    /// This is held from submission until the last output.
-    context: Option<RequestContext>,
     outputs: Option<UnboundedReceiver<(usize, Result<TokenOutput>)>>,
     /// The output that `submit` waited for, until `next_output` returns it.
     first_output: Option<(usize, TokenOutput)>,
     open_sequences: HashMap<usize, OpenSequence>,
+    /// This is held from submission until the last output. Fields drop in order, so the sequences
+    /// are aborted before their adapter's lease ends.
+    context: Option<RequestContext>,
     /// The number of consecutive sequences that share a prompt.
     n: usize,
     num_prompts: usize,
@@ -103,10 +104,10 @@ impl Submission {
             adapter_resolved_at: now,
             timings: None,
             account: None,
-            context: None,
             outputs: None,
             first_output: None,
             open_sequences: HashMap::new(),
+            context: None,
             n: 1,
             num_prompts: 0,
             num_prompt_tokens: 0,
@@ -193,10 +194,9 @@ impl Submission {
     pub fn fail(&mut self, error: &Error) {
         self.open_sequences.clear();
         self.context = None;
-        self.outcome = match self.outputs {
-            Some(_) => Outcome::Failed(error.clone()),
-            None => Outcome::Rejected,
-        };
+        let was_submitted = self.outputs.is_some();
+        self.outcome =
+            if was_submitted { Outcome::Failed(error.clone()) } else { Outcome::Rejected };
     }
 
     /// Sets whether a drop means that the API has rejected the request, or that its client left.

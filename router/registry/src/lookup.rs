@@ -39,7 +39,7 @@ impl Registry {
             if record.path.is_some() && number.is_none() {
                 return Ok(Some((record, None)));
             }
-            // A directory or a Hub repository of that name would have other weights.
+            // Falling back to a directory or Hub repository of that name would serve other weights.
             if record.deleted_through.is_some() {
                 let error = ErrorKind::AdapterNotFound.error("that upload has been deleted");
                 return Err(error.about_adapter(&name.text));

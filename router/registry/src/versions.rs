@@ -76,7 +76,7 @@ impl Registry {
     ) -> Result<VersionHistory> {
         let edit_record = |stored: &StoredRecord| {
             let mut history = require_history(name, stored)?;
-            edit(&mut history).map_err(|error| about(name, error))?;
+            edit(&mut history).map_err(|error| with_adapter_name(name, error))?;
             Ok(AdapterRecord::uploaded(name, history))
         };
         let record = self.update(name, edit_record).await?;
@@ -127,10 +127,13 @@ fn history_of<'a>(
 
 fn require_history(name: &AdapterName, stored: &StoredRecord) -> Result<VersionHistory> {
     history_of(name, stored)?.cloned().ok_or_else(|| {
-        about(name, ErrorKind::AdapterNotFound.error("nothing has been uploaded under that name"))
+        with_adapter_name(
+            name,
+            ErrorKind::AdapterNotFound.error("nothing has been uploaded under that name"),
+        )
     })
 }
 
-fn about(name: &AdapterName, error: Error) -> Error {
+fn with_adapter_name(name: &AdapterName, error: Error) -> Error {
     error.with_message(format!("Adapter '{}': {error}", name.text))
 }

@@ -63,7 +63,7 @@ pub(super) fn schedule(
         let State::Wanted { since } = adapter.state else { continue };
         let queue = &adapter.spec.download_queue;
         let num_running = running.entry(queue.clone()).or_default();
-        // An adapter that is being read again had room before.
+        // The backlog does not delay an adapter that is being read again, as it had room before.
         let has_room =
             adapter.digest.is_some() || backlog_since.is_none_or(|oldest| since <= oldest);
         let is_ready = *num_running < queue.max_concurrent()
@@ -121,10 +121,8 @@ fn fetch_members(
             actions.push(adapters.start_move(member_handle, Tier::Host));
         }
     }
-    member_handles.iter().all(|member_handle| {
-        adapters.table[*member_handle].residency().is_some()
-            && adapters.table[*member_handle].pending_moves == 0
-    })
+    let mut members = member_handles.iter().map(|member_handle| &adapters.table[*member_handle]);
+    members.all(|member| member.residency().is_some() && member.pending_moves == 0)
 }
 
 fn start(adapters: &mut AdapterManager, handle: AdapterHandle) -> Option<Action> {

@@ -44,8 +44,8 @@ impl Scheduler {
     fn check_paused(&self, QueueKey { adapter, tenant }: QueueKey) -> Result<()> {
         let Some(adapter) = adapter.filter(|_| self.is_paused(tenant)) else { return Ok(()) };
         let mut paused_adapters = HashSet::<_>::from_iter(self.queues.paused_adapters(tenant));
-        let limit =
-            self.config.pool_bytes + if tenant.is_operator() { self.config.host_bytes } else { 0 };
+        let host_bytes = if tenant.is_operator() { self.config.host_bytes } else { 0 };
+        let limit = self.config.pool_bytes + host_bytes;
         let bytes = |handle: &AdapterHandle| self.adapters.table[*handle].bytes();
         if paused_adapters.insert(adapter) && paused_adapters.iter().map(bytes).sum::<u64>() > limit
         {
@@ -78,16 +78,16 @@ impl Scheduler {
     pub fn expire_timeouts(&mut self, now: Instant) {
         let queue_limits = self.config.queue_limits;
         let has_timed_out = |since| now - since >= queue_limits.queue_timeout;
-        let timed_out_ids =
-            self.queues.jobs().filter(|job| !job.has_run && has_timed_out(job.since));
-        let mut timed_out_ids: Vec<_> = timed_out_ids.map(|job| job.id).collect();
+        let timed_out = self.queues.jobs().filter(|job| !job.has_run && has_timed_out(job.since));
+        let mut timed_out_ids: Vec<_> = timed_out.map(|job| job.id).collect();
         timed_out_ids.sort_unstable();
         for id in timed_out_ids {
             self.queues.remove(id);
             self.actions.push(Action::Output(id, Err(queue_limits.timed_out())));
         }
         for handle in Vec::from_iter(self.adapters.table.members(Group::New)) {
-            if matches!(self.adapters.table[handle].state, State::Wanted { since } if has_timed_out(since))
+            if let State::Wanted { since } = self.adapters.table[handle].state
+                && has_timed_out(since)
             {
                 self.adapters.fail(handle, queue_limits.timed_out(), now);
             }

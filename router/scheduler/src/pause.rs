@@ -32,17 +32,17 @@ impl Pauses {
         };
     }
 
-    pub fn has(&self, by: TenantId) -> bool {
+    pub fn is_paused_by(&self, by: TenantId) -> bool {
         self.0.contains_key(&by)
     }
 
     /// Returns whether a pause keeps this request from running.
-    pub fn hold(&self, job: &Job) -> bool {
+    pub fn holds(&self, job: &Job) -> bool {
         self.modes_for(job.request.share.tenant).any(|mode| mode == PauseMode::Keep || !job.has_run)
     }
 
     /// Returns whether the tenant's or the operator's pause applies to a tenant.
-    pub fn cover(&self, tenant: TenantId) -> bool {
+    pub fn applies_to(&self, tenant: TenantId) -> bool {
         self.modes_for(tenant).next().is_some()
     }
 

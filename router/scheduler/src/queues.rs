@@ -40,7 +40,7 @@ impl Queues {
     }
 
     fn insert(&mut self, job: Job, push_id: fn(&mut VecDeque<RequestId>, RequestId)) {
-        if self.pauses.hold(&job) {
+        if self.pauses.holds(&job) {
             self.paused.insert(job.id, job);
             return;
         }
@@ -67,10 +67,11 @@ impl Queues {
     /// Moves requests into and out of the queues after the pauses have changed. Time in a pause
     /// does not count as waiting.
     pub fn apply_pauses(&mut self, now: Instant) {
-        let newly_paused = self.jobs().filter(|job| self.pauses.hold(job)).map(|job| job.id);
-        // A stopped request stays stopped under a pause of any mode, as its stop may have been
-        // acknowledged.
-        let resumed = self.paused.values().filter(|job| !self.pauses.cover(job.queue_key().tenant));
+        let newly_paused = self.jobs().filter(|job| self.pauses.holds(job)).map(|job| job.id);
+        // A paused request stays paused even if the mode changes to `Wait`, since the caller may
+        // have been told that it has stopped.
+        let resumed =
+            self.paused.values().filter(|job| !self.pauses.applies_to(job.queue_key().tenant));
         let mut ids = Vec::from_iter(newly_paused.chain(resumed.map(|job| job.id)));
         ids.sort_unstable();
         for id in ids.into_iter().rev() {
@@ -121,14 +122,15 @@ impl Queues {
         self.jobs.get(self.queues.get(&queue_key)?.front()?)
     }
 
-    /// Takes a request out of its queue, and counts it as running until [`Self::ended`].
+    /// Takes a request out of its queue, and counts it as running until
+    /// [`Self::on_request_ended`].
     pub fn admit(&mut self, id: RequestId) -> Option<Job> {
         let job = self.remove(id)?;
         *self.running.entry(job.queue_key()).or_default() += 1;
         Some(Job { has_run: true, ..job })
     }
 
-    pub fn ended(&mut self, queue_key: QueueKey) {
+    pub fn on_request_ended(&mut self, queue_key: QueueKey) {
         let count = self.running.entry(queue_key).and_modify(|count| *count -= 1).or_default();
         if *count == 0 {
             self.running.remove(&queue_key);
@@ -169,23 +171,20 @@ impl Queues {
     /// Counts the requests that `viewer` may see, for each adapter and for the base model.
     pub fn demand(&self, viewer: Viewer) -> HashMap<Option<AdapterHandle>, Demand> {
         let mut demand = HashMap::<_, Demand>::new();
-        for (queue_key, queue) in
-            self.queues.iter().filter(|(queue_key, _)| viewer.can_see(queue_key.tenant))
-        {
-            demand.entry(queue_key.adapter).or_default().queued += queue.len();
+        for (key, queue) in &self.queues {
+            if viewer.can_see(key.tenant) {
+                demand.entry(key.adapter).or_default().queued += queue.len();
+            }
         }
-        for (queue_key, count) in
-            self.running.iter().filter(|(queue_key, _)| viewer.can_see(queue_key.tenant))
-        {
-            demand.entry(queue_key.adapter).or_default().running += count;
+        for (key, count) in &self.running {
+            if viewer.can_see(key.tenant) {
+                demand.entry(key.adapter).or_default().running += count;
+            }
         }
-        for queue_key in self
-            .paused
-            .values()
-            .map(Job::queue_key)
-            .filter(|queue_key| viewer.can_see(queue_key.tenant))
-        {
-            demand.entry(queue_key.adapter).or_default().paused += 1;
+        for key in self.paused.values().map(Job::queue_key) {
+            if viewer.can_see(key.tenant) {
+                demand.entry(key.adapter).or_default().paused += 1;
+            }
         }
         demand
     }

@@ -15,8 +15,9 @@ use lorabay_types::ErrorKind;
 use std::time::Instant;
 
 impl Scheduler {
-    /// Handles a crash, in which the shards have lost all their state. Nothing is scheduled until
-    /// [`Self::on_shards_restarted`].
+    /// Handles a crash, in which the shards have lost all their state. Running requests go back to
+    /// the heads of their queues, and the adapters that they need are downloaded again. Nothing is
+    /// scheduled until [`Self::on_shards_restarted`].
     pub fn on_shards_lost(&mut self, now: Instant) {
         self.has_shards = false;
         self.actions.retain(|action| matches!(action, Action::Output(..)));
@@ -24,7 +25,7 @@ impl Scheduler {
         self.blame(&mut interrupted, now);
 
         for Interrupted { mut job, was_in_flight, has_ended } in interrupted.into_iter().rev() {
-            self.queues.ended(job.queue_key());
+            self.queues.on_request_ended(job.queue_key());
             job.crash_count.crashes += u32::from(was_in_flight);
             if !has_ended {
                 self.queues.put_back(job);
@@ -45,41 +46,44 @@ impl Scheduler {
 
     /// Fails the quarantined request or adapter in progress that has seen the most crashes.
     fn blame(&mut self, interrupted: &mut [Interrupted], now: Instant) {
-        let mut in_flight =
-            interrupted.iter_mut().filter(|interrupted_request| interrupted_request.was_in_flight);
-        // A request is blamed only if it ran alone.
-        let request = in_flight
-            .next()
-            .filter(|interrupted_request| interrupted_request.job.crash_count.is_quarantined());
-        let request = request.filter(|_| in_flight.next().is_none());
-        let min_crashes =
-            request.as_ref().map_or(CRASHES_BEFORE_QUARANTINE, |interrupted_request| {
-                interrupted_request.job.crash_count.crashes
-            });
+        let request = lone_quarantined_request(interrupted);
+        let min_crashes = match &request {
+            Some(request) => request.job.crash_count.crashes,
+            None => CRASHES_BEFORE_QUARANTINE,
+        };
         // One quarantined adapter may be read while another enters the pool. Reading is the more
-        // likely cause.
+        // likely cause, and so wins a tie.
         let adapter = self
             .adapters
             .in_progress()
             .filter(|(_, adapter)| adapter.crash_count.crashes >= min_crashes)
             .max_by_key(|(_, adapter)| {
-                (adapter.crash_count.crashes, adapter.residency().is_none())
+                let is_being_read = adapter.residency().is_none();
+                (adapter.crash_count.crashes, is_being_read)
             });
         if let Some((handle, _)) = adapter {
             let error =
                 ErrorKind::Unavailable.error("the shards died three times while loading it");
             self.adapters.fail(handle, error, now);
-        } else if let Some(interrupted_request) = request
-            && !std::mem::replace(&mut interrupted_request.has_ended, true)
+        } else if let Some(request) = request
+            && !request.has_ended
         {
-            let reason =
-                "the shards died several times while running this request, last of all alone";
-            self.actions.push(Action::Output(
-                interrupted_request.job.id,
-                Err(ErrorKind::Internal.error(reason)),
-            ));
+            request.has_ended = true;
+            let error = ErrorKind::Internal.error(
+                "the shards died several times while running this request, last of all alone",
+            );
+            self.actions.push(Action::Output(request.job.id, Err(error)));
         }
     }
+}
+
+/// Returns the request that was in flight, if it is quarantined and ran alone. No other request can
+/// be blamed for a crash.
+fn lone_quarantined_request(interrupted: &mut [Interrupted]) -> Option<&mut Interrupted> {
+    let mut in_flight = interrupted.iter_mut().filter(|request| request.was_in_flight);
+    let request = in_flight.next()?;
+    let ran_alone = in_flight.next().is_none();
+    (ran_alone && request.job.crash_count.is_quarantined()).then_some(request)
 }
 
 /// Marks an adapter as lost. The next schedule drops it, unless it is in use or to be restored.

@@ -126,7 +126,8 @@ pub(super) fn schedule(
         let Some(victims) = fewest_victims(&allowed, free, bytes) else {
             if is_overdue {
                 // The other residents are still loading, or on their turn. Meanwhile only other
-                // tenants may overtake this waiter, and only into free room, which must run out.
+                // tenants may overtake this waiter. They get only free room, which soon runs out,
+                // so they cannot starve it.
                 for resident in &allowed {
                     set_draining(adapters, resident.handle, true);
                 }
@@ -159,23 +160,32 @@ pub(super) fn schedule(
 /// then the rest. A tenant's next waiter counts its wait from the last one's load, so that tenants
 /// take turns.
 fn waiters(adapters: &AdapterManager, queues: &Queues) -> Vec<Waiter> {
-    let pinned = adapters.table.members(Group::PinnedOutsidePool);
-    let pinned = pinned.map(|handle| (None, handle, TenantId::OPERATOR));
-    let queued = queues.adapters().filter(|handle| {
-        let adapter = &adapters.table[*handle];
-        !adapter.is_pinned && adapter.residency().is_some_and(|residency| !residency.takes_pool())
-    });
-    let queued = queued.filter_map(|handle| {
-        queues.head(handle).map(|job| (Some(job.since), handle, job.request.share.tenant))
-    });
-    let mut oldest_first: Vec<_> = pinned.chain(queued).collect();
-    oldest_first.sort();
+    let mut waiters = Vec::new();
+    for handle in adapters.table.members(Group::PinnedOutsidePool) {
+        let tenant = TenantId::OPERATOR;
+        waiters.push(Waiter { handle, since: None, tenant, is_tenants_oldest: false });
+    }
+    for handle in queues.adapters() {
+        let adapter = &adapters.table[handle];
+        let is_outside_pool = adapter.residency().is_some_and(|residency| !residency.takes_pool());
+        if is_outside_pool
+            && !adapter.is_pinned
+            && let Some(job) = queues.head(handle)
+        {
+            let tenant = job.request.share.tenant;
+            waiters.push(Waiter {
+                handle,
+                since: Some(job.since),
+                tenant,
+                is_tenants_oldest: false,
+            });
+        }
+    }
+    waiters.sort_by_key(|waiter| (waiter.since, waiter.handle));
     let mut tenants = HashSet::new();
-    let waiter = |(since, handle, tenant): (Option<Instant>, _, _)| {
-        let is_tenants_oldest = since.is_some() && tenants.insert(tenant);
-        Waiter { handle, since, tenant, is_tenants_oldest }
-    };
-    let mut waiters: Vec<_> = oldest_first.into_iter().map(waiter).collect();
+    for waiter in &mut waiters {
+        waiter.is_tenants_oldest = waiter.since.is_some() && tenants.insert(waiter.tenant);
+    }
     waiters.sort_by_key(|waiter| match waiter.is_tenants_oldest {
         true => (false, waiter.since.max(adapters.last_served.get(&waiter.tenant).copied())),
         false => (waiter.since.is_some(), waiter.since),

@@ -21,7 +21,7 @@ pub enum Action {
     Download(proto::DownloadRequest),
     /// Moves an adapter to another tier.
     Move {
-        order: proto::MoveRequest,
+        request: proto::MoveRequest,
         from: Tier,
     },
     Step(proto::Step),
@@ -30,7 +30,11 @@ pub enum Action {
     Output(RequestId, Result<TokenOutput>),
     /// Has a request's grammar consume these tokens and check the draft. The driver answers with
     /// [`Scheduler::set_grammar_bitmask`].
-    AdvanceGrammar(RequestId, Vec<u32>, Draft),
+    AdvanceGrammar {
+        id: RequestId,
+        token_ids: Vec<u32>,
+        draft: Draft,
+    },
 }
 
 pub struct Scheduler {
@@ -120,13 +124,13 @@ impl Scheduler {
     }
 
     pub fn is_paused(&self, tenant: TenantId) -> bool {
-        self.queues.pauses.cover(tenant)
+        self.queues.pauses.applies_to(tenant)
     }
 
     /// Returns whether requests that this pause covers may still get tokens.
     pub fn is_pausing(&self, by: TenantId) -> bool {
         let mut jobs = self.batch.jobs().chain(self.queues.jobs());
-        self.queues.pauses.has(by)
+        self.queues.pauses.is_paused_by(by)
             && jobs.any(|job| by.is_operator() || job.request.share.tenant == by)
     }
 
@@ -145,9 +149,14 @@ impl Scheduler {
     }
 
     pub fn on_move_finished(&mut self, result: proto::MoveResult, now: Instant) {
-        let Some(order) = result.request else { return };
-        let is_failed_spill = order.to() == Tier::Disk && result.error.is_some();
-        self.actions.extend(self.adapters.on_move_finished(order, result.error, &self.queues, now));
+        let Some(request) = result.request else { return };
+        let is_failed_spill = request.to() == Tier::Disk && result.error.is_some();
+        self.actions.extend(self.adapters.on_move_finished(
+            request,
+            result.error,
+            &self.queues,
+            now,
+        ));
         if is_failed_spill {
             self.shrink_disk(now);
         }

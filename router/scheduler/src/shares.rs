@@ -5,6 +5,7 @@ use crate::{AdapterHandle, SchedulerConfig};
 use lorabay_types::TenantId;
 use std::collections::HashMap;
 
+/// The fractional parts of its multiples are spread evenly between 0 and 1.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
 
 #[derive(Clone, Copy, Debug)]
@@ -51,16 +52,21 @@ pub(super) fn pool_usage_by_tenant(
     adapters: &AdapterManager,
     user: impl Fn(AdapterHandle) -> Option<TenantShare>,
 ) -> HashMap<TenantId, f64> {
-    let mut parts = HashMap::<_, (f64, f64)>::new();
+    #[derive(Default)]
+    struct WeightedUsage {
+        bytes: f64,
+        slots: f64,
+    }
+    let mut usages = HashMap::<_, WeightedUsage>::new();
     for handle in adapters.table.members(Group::Pool) {
         let adapter = &adapters.table[handle];
         if let Some(TenantShare { tenant, weight }) = user(handle).filter(|_| !adapter.is_pinned) {
-            let (bytes, slots) = parts.entry(tenant).or_default();
-            *bytes += adapter.bytes() as f64 / config.pool_bytes as f64 / weight;
-            *slots += 1.0 / config.max_active_adapters as f64 / weight;
+            let usage = usages.entry(tenant).or_default();
+            usage.bytes += adapter.bytes() as f64 / config.pool_bytes as f64 / weight;
+            usage.slots += 1.0 / config.max_active_adapters as f64 / weight;
         }
     }
-    parts.into_iter().map(|(tenant, (bytes, slots))| (tenant, bytes.max(slots))).collect()
+    usages.into_iter().map(|(tenant, usage)| (tenant, usage.bytes.max(usage.slots))).collect()
 }
 
 #[test]

@@ -34,7 +34,7 @@ impl Scheduler {
             } else if exceeds(adapters, Group::Host, config.host_bytes, MAX_ADAPTERS_PER_TIER)
                 && let Some(handle) = first_idle(adapters, queues, Group::UnusedOnHost)
             {
-                // Older files go before this one is written.
+                // Older adapters leave the disk cache before this one is written to it.
                 let room = disk_bytes.checked_sub(adapters.table[handle].bytes());
                 let fits = room.is_some_and(|room| self.trim_disk(room));
                 let to = if fits { Tier::Disk } else { Tier::Nowhere };

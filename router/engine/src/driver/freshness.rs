@@ -1,7 +1,7 @@
 //! Decides when a cached adapter's source is checked again, and what requests get meanwhile.
 //!
 //! A check starts in the background once the last one is half an interval old, so a busy adapter's
-//! requests never wait for one. Only a request that finds a whole interval gone by does.
+//! requests never wait. A request waits for the check only if the last one is a whole interval old.
 
 use lorabay_types::proto::SourceVersion;
 use lorabay_types::{Error, ErrorKind};
@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 /// A source that takes longer to answer counts as down for the requests that wait.
 const MAX_CHECK_WAIT: Duration = Duration::from_secs(5);
-/// The delay between checks while requests are being refused, unless the source asks for a longer one.
+/// The delay between checks while requests are refused, unless the source asks for a longer one.
 const RETRY_DELAY_S: u32 = 2;
 
 #[derive(Clone, Copy)]
@@ -18,7 +18,7 @@ pub struct RevalidationPolicy {
     pub interval: Duration,
     /// How long it stays valid while the source is down. `None` means until the source is back.
     pub max_staleness: Option<Duration>,
-    /// An earlier confirmation is invalid, as the tenants or the directory's listing changed then.
+    /// When the tenants or the directory's listing last changed. Earlier confirmations are invalid.
     pub not_before: Option<Instant>,
     /// The router compares the files at each request, and handles those that are being written.
     pub watches_files: bool,
@@ -62,13 +62,13 @@ pub enum RevalidationDecision {
 pub enum CheckWait {
     No,
     Until(Instant),
-    ToTheEnd,
+    UntilFinished,
 }
 
 /// What is known of a cached copy's source.
 pub struct Freshness {
     pub version: SourceVersion,
-    /// When the source last had this copy for its caller.
+    /// When the source last confirmed that this copy is current, and that its caller may read it.
     confirmed_at: Instant,
     /// This equals `confirmed_at`, or is the time at which a later check failed.
     checked_at: Instant,
@@ -117,8 +117,8 @@ impl Freshness {
         self.last_result = result;
     }
 
-    /// Records that the router itself has seen the files unchanged, which saves a check. It does
-    /// not save the first after `not_before`.
+    /// Records that the router itself has seen the files unchanged, which replaces a check. The
+    /// first check after `not_before` must still go to the shard.
     pub fn confirm(&mut self, policy: &RevalidationPolicy, now: Instant) {
         let is_checked = policy.not_before.is_none_or(|change| self.confirmed_at >= change);
         if is_checked && !matches!(self.last_result, CheckResult::Outdated { .. }) {
@@ -130,7 +130,7 @@ impl Freshness {
     /// Returns how a request that arrives at `now` must wait for the running check.
     pub fn wait(&self, policy: &RevalidationPolicy, now: Instant) -> CheckWait {
         match self.checking_since {
-            Some(_) if self.is_too_stale(policy, now) => CheckWait::ToTheEnd,
+            Some(_) if self.is_too_stale(policy, now) => CheckWait::UntilFinished,
             Some(started_at) if policy.age(self.checked_at, now) >= policy.interval => {
                 CheckWait::Until(started_at + MAX_CHECK_WAIT)
             }
@@ -158,7 +158,7 @@ impl Freshness {
         }
     }
 
-    /// Whether the source had this copy less than an interval ago.
+    /// Returns whether the source confirmed this copy less than an interval ago.
     pub fn is_fresh(&self, policy: &RevalidationPolicy, now: Instant) -> bool {
         policy.age(self.confirmed_at, now) < policy.interval
     }
@@ -269,7 +269,7 @@ mod tests {
         assert!(freshness.begin_check_if_due(&PUBLIC, now));
         let later = now + Duration::from_secs(20);
         assert_eq!(freshness.wait(&PUBLIC, later), CheckWait::Until(now + MAX_CHECK_WAIT));
-        assert_eq!(freshness.wait(&PRIVATE, later), CheckWait::ToTheEnd);
+        assert_eq!(freshness.wait(&PRIVATE, later), CheckWait::UntilFinished);
     }
 
     #[test]

@@ -72,8 +72,8 @@ impl Driver {
         self.acquire_or_probe(spec, false)
     }
 
-    /// Leases an adapter. A probe's id may be that of a private repository, so other callers see it
-    /// only if the download succeeds.
+    /// Leases an adapter. A probe tries, without a Hub token, an id that may name a private
+    /// repository. It therefore stays out of other callers' status until its download succeeds.
     pub fn acquire_or_probe(
         &self,
         spec: AdapterSpec,
@@ -108,7 +108,7 @@ impl Driver {
         Ok(PendingLease { handle, result, guard })
     }
 
-    /// Acquires a name for a tenant that may not own it, and so may not see why it fails.
+    /// Leases a named adapter for a tenant. If the name is the operator's, errors are redacted.
     pub async fn acquire_for(&self, tenant: TenantId, spec: AdapterSpec) -> Result<Lease> {
         if tenant == spec.tenant {
             return self.acquire(spec).await;
@@ -119,8 +119,8 @@ impl Driver {
         })
     }
 
-    /// Has the shards keep requests out of these tenants' directories, as they are at each call.
-    pub fn protect_dirs_of(&self, tenants: Tenants) {
+    /// Sets the tenants whose current directories every download lists as `private_dirs`.
+    pub fn set_tenants(&self, tenants: Tenants) {
         self.send(Box::new(move |state| state.tenants = tenants));
     }
 

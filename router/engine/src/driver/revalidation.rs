@@ -43,7 +43,7 @@ impl Driver {
         }
     }
 
-    /// Runs one check. If the files have changed, it downloads them while the old copy keeps serving.
+    /// Runs one check. It downloads changed files while the old copy still serves.
     async fn check_and_update(
         self,
         spec: AdapterSpec,
@@ -102,19 +102,17 @@ impl Driver {
     }
 }
 
+/// Waits for the running check, for as long as the policy requires.
 async fn wait_for_check(copy: &AdapterMetadata, policy: &RevalidationPolicy, arrival: Instant) {
     let wait = copy.freshness.borrow().wait(policy, arrival);
-    let running = copy.freshness.borrow().checking_since;
+    let running_since = copy.freshness.borrow().checking_since;
     let ended = async {
-        _ = copy
-            .freshness
-            .subscribe()
-            .wait_for(|freshness| freshness.checking_since != running)
-            .await;
+        let mut updates = copy.freshness.subscribe();
+        _ = updates.wait_for(|freshness| freshness.checking_since != running_since).await;
     };
     match wait {
         CheckWait::No => {}
         CheckWait::Until(deadline) => _ = tokio::time::timeout_at(deadline.into(), ended).await,
-        CheckWait::ToTheEnd => ended.await,
+        CheckWait::UntilFinished => ended.await,
     }
 }

@@ -23,10 +23,15 @@ use tokio::time::{Interval, MissedTickBehavior};
 const BITMASK_TIMEOUT: Duration = Duration::from_millis(2);
 /// How often time limits are checked.
 const TICK_INTERVAL: Duration = Duration::from_millis(250);
-/// Shards that work for this long have started well, even if no request came.
+/// A restart counts as a success once the shards have run for this long, even without a request.
 const STABLE_UPTIME: Duration = Duration::from_secs(60);
 
-type BitmaskResult = (RequestId, Result<(GrammarMatcher, Vec<u8>, Draft)>);
+/// The outcome of advancing one request's grammar.
+struct BitmaskResult {
+    id: RequestId,
+    /// The matcher, the next token's bitmask, and the draft as far as the grammar allows it.
+    advanced: Result<(GrammarMatcher, Vec<u8>, Draft)>,
+}
 
 pub struct State {
     pub scheduler: Scheduler,
@@ -87,7 +92,8 @@ impl State {
     pub fn on_shards_lost(&mut self) -> bool {
         self.scheduler.on_shards_lost(Instant::now());
         self.load_metrics.on_shards_lost();
-        let was_stable = self.shards.take().is_some_and(|shards| shards.worked() >= STABLE_UPTIME);
+        let was_stable =
+            self.shards.take().is_some_and(|shards| shards.healthy_time() >= STABLE_UPTIME);
         std::mem::take(&mut self.has_finished_request) || was_stable
     }
 
@@ -97,9 +103,11 @@ impl State {
     }
 
     pub fn health(&self) -> Result<()> {
-        let problem =
-            self.shards.as_ref().map_or(Some("the shards are restarting"), ShardedClient::worry);
-        problem.map_or(Ok(()), |problem| Err(ErrorKind::NotServing.error(problem)))
+        let unhealthy_reason = match &self.shards {
+            Some(shards) => shards.unhealthy_reason(),
+            None => Some("the shards are restarting"),
+        };
+        unhealthy_reason.map_or(Ok(()), |reason| Err(ErrorKind::NotServing.error(reason)))
     }
 
     pub fn acquire(
@@ -144,7 +152,9 @@ impl State {
             Some(Ok(result)) = self.bitmask_tasks.join_next() => self.apply_bitmask(result),
             _ = self.ticks.tick() => {
                 self.scheduler.expire_timeouts(Instant::now());
-                self.shards.as_mut().map(|shards| shards.tick(TICK_INTERVAL)).transpose()?;
+                if let Some(shards) = &mut self.shards {
+                    shards.tick(TICK_INTERVAL)?;
+                }
             }
             Some(event) = shard_event => match event {
                 ShardEvent::Stepped(result) => {
@@ -171,8 +181,8 @@ impl State {
         for action in actions {
             match (action, &mut self.shards) {
                 (Action::Output(id, output), _) => self.send_output(id, output),
-                (Action::AdvanceGrammar(id, tokens, draft), _) => {
-                    self.advance_grammar(id, tokens, draft)
+                (Action::AdvanceGrammar { id, token_ids, draft }, _) => {
+                    self.advance_grammar(id, token_ids, draft)
                 }
                 (Action::Download(mut request), Some(shards)) => {
                     if let Some(Origin::Adapter(adapter)) = &mut request.origin {
@@ -181,9 +191,9 @@ impl State {
                     self.load_metrics.on_download_started(request.handle);
                     shards.download(request);
                 }
-                (Action::Move { order, from }, Some(shards)) => {
-                    self.load_metrics.on_move_started(&order, from);
-                    shards.send_move(order);
+                (Action::Move { request, from }, Some(shards)) => {
+                    self.load_metrics.on_move_started(&request, from);
+                    shards.send_move(request);
                 }
                 (Action::Step(step), Some(shards)) => shards.send_step(step),
                 (_, None) => debug_assert!(false, "the scheduler knows that there are no shards"),
@@ -198,16 +208,17 @@ impl State {
         }
     }
 
-    fn advance_grammar(&mut self, id: RequestId, tokens: Vec<u32>, draft: Draft) {
+    fn advance_grammar(&mut self, id: RequestId, token_ids: Vec<u32>, draft: Draft) {
         if let Some(sink) = self.sinks.get_mut(&id)
             && let Some(matcher) = sink.grammar_matcher.take()
         {
             let sender = sink.sender.clone();
             self.bitmask_tasks.spawn(async move {
-                tokio::select! {
-                    result = matcher.advance(tokens, draft) => (id, result),
-                    () = sender.closed() => (id, Err(Error::shutting_down())),
-                }
+                let advanced = tokio::select! {
+                    advanced = matcher.advance(token_ids, draft) => advanced,
+                    () = sender.closed() => Err(Error::shutting_down()),
+                };
+                BitmaskResult { id, advanced }
             });
         }
     }
@@ -221,8 +232,8 @@ impl State {
         }
     }
 
-    fn apply_bitmask(&mut self, (id, result): BitmaskResult) {
-        match result {
+    fn apply_bitmask(&mut self, BitmaskResult { id, advanced }: BitmaskResult) {
+        match advanced {
             Ok((matcher, bitmask, draft)) => {
                 if let Some(sink) = self.sinks.get_mut(&id) {
                     sink.grammar_matcher = Some(matcher);

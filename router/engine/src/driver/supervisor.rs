@@ -1,4 +1,4 @@
-//! Starts the shards, and starts them again when they die or are stuck.
+//! Starts the shards, and starts them again when they crash or hang.
 
 use super::state::State;
 use crate::shard::{ShardTimeouts, ShardedClient};
@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use tracing::{error, info};
 
 const MAX_BACKOFF: Duration = Duration::from_secs(30);
-/// A broken connection is noticed just before the exit, whose status says more.
+/// How long to wait for a shard to exit after its connection breaks. The exit status explains more.
 const EXIT_DELAY: Duration = Duration::from_millis(200);
 
 /// The values from the first start that a restart must keep, where the flags leave them open.
@@ -40,7 +40,7 @@ pub trait ShardLauncher {
 
 pub struct Supervisor<'a, L> {
     launcher: &'a mut L,
-    /// What the first shards reported. Clients have been promised this.
+    /// What the first shards reported. Clients rely on these limits, so a restart must meet them.
     info: ShardInfo,
     text_processors: Arc<TextProcessorCache>,
     timeouts: ShardTimeouts,
@@ -59,8 +59,9 @@ impl<'a, L: ShardLauncher> Supervisor<'a, L> {
         chat_template: Option<&str>,
     ) -> Result<(Self, ShardedClient)> {
         let started_at = Instant::now();
-        let read = |files| TextProcessorCache::new(files, chat_template).map(Arc::new);
-        let shards = ShardedClient::connect(&launcher.start(None).await?, timeouts, read).await?;
+        let load_tokenizer = |files| TextProcessorCache::new(files, chat_template).map(Arc::new);
+        let sockets = launcher.start(None).await?;
+        let shards = ShardedClient::connect(&sockets, timeouts, load_tokenizer).await?;
         let supervisor = Self {
             launcher,
             info: shards.info.clone(),
@@ -86,15 +87,19 @@ impl<'a, L: ShardLauncher> Supervisor<'a, L> {
                 cause = state.run() => cause,
                 cause = self.launcher.exited() => cause,
             };
-            if state.on_shards_lost() {
+            let were_stable = state.on_shards_lost();
+            if were_stable {
                 self.consecutive_restarts = 0;
             }
+            // The event loop keeps running meanwhile, so that requests queue and /health answers.
             let restarted = tokio::select! {
                 restarted = self.restart(cause, &restart_counter) => restarted,
                 cause = state.run() => Err(cause),
             };
             match restarted {
-                Ok(shards) => state.on_shards_restarted(shards.narrow(config.clone()), shards),
+                Ok(shards) => {
+                    state.on_shards_restarted(shards.clamp_config(config.clone()), shards)
+                }
                 Err(error) => return error,
             }
         }

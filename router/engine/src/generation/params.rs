@@ -34,7 +34,7 @@ pub fn check_params(request: &GenerateRequest) -> Result<()> {
     let num_ids = logit_bias.biases.len() + logit_bias.allowed_token_ids.len();
     require!(
         (num_ids * prompts.len()).saturating_mul(request.n) <= MAX_BIASED_TOKEN_IDS,
-        "`logit_bias` and `allowed_token_ids`, times the number of outputs, exceed {MAX_BIASED_TOKEN_IDS} ids"
+        "`logit_bias` and `allowed_token_ids`, times the number of sequences, exceed {MAX_BIASED_TOKEN_IDS} ids"
     );
     Ok(())
 }

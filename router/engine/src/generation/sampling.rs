@@ -16,7 +16,7 @@ impl SeedGenerator {
         Self(Mutex::new(seed.map_or_else(fastrand::Rng::new, fastrand::Rng::with_seed)))
     }
 
-    /// Returns a seed below 2^53, so that any JSON client can send it back.
+    /// Returns a seed that stays exact as a JSON number, so that any client can send it back.
     pub fn next(&self) -> u64 {
         self.0.lock().unwrap_or_else(PoisonError::into_inner).u64(..1 << 52)
     }

@@ -46,7 +46,7 @@ pub(super) struct OutputConfig {
     pub skip_special_tokens: bool,
     /// The special tokens that the output parser must see as text.
     pub marker_token_ids: Vec<u32>,
-    /// A chat's response stands on its own, whereas a completion continues its prompt.
+    /// Whether the output is a new text, as in a chat, or continues its prompt, as in a completion.
     pub starts_new_text: bool,
     pub stopping: StoppingCriteria,
     /// The tokens that end a sequence wherever they appear.
@@ -67,7 +67,7 @@ impl OutputConfig {
     }
 }
 
-/// One of the `n` samples of a prompt.
+/// One of the `n` sequences that are generated from a prompt.
 pub struct Sequence {
     pub prompt: Arc<TokenizedPrompt>,
     /// This is `None` if decoding is greedy.

@@ -176,7 +176,7 @@ impl Validator {
             let count = lengths.iter().sum::<usize>() * params.n * params.num_top_logprobs;
             require!(
                 count <= MAX_BUFFERED_TOP_LOGPROBS,
-                "the reply may have {count} alternatives, over all outputs and tokens, but the limit is {MAX_BUFFERED_TOP_LOGPROBS} unless it is streamed"
+                "the response may have {count} top logprobs, over all sequences and tokens, but the limit is {MAX_BUFFERED_TOP_LOGPROBS} unless it is streamed"
             );
         }
         Ok(lengths)
@@ -343,7 +343,7 @@ fn count_prompt_logprobs(
     let count = num_tokens * n * (1 + params.num_top_logprobs as usize);
     require!(
         count <= MAX_PROMPT_LOGPROBS,
-        "scoring the prompt takes {count} log-probabilities, over all outputs and alternatives, but the limit is {MAX_PROMPT_LOGPROBS}"
+        "the response would have {count} prompt logprobs, over all sequences and top logprobs, but the limit is {MAX_PROMPT_LOGPROBS}"
     );
     Ok(count)
 }

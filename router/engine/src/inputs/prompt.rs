@@ -3,7 +3,7 @@
 use super::ContextLimits;
 use super::images::EncodedImages;
 use crate::memory::{BYTES_PER_TOKENIZED_BYTE, MemoryReservation};
-use lorabay_text::{Conversation, TextProcessor, encode_chat, trial_lengths};
+use lorabay_text::{Conversation, TextProcessor, encode_chat, probe_lengths};
 use lorabay_types::proto::Image;
 use lorabay_types::{ErrorKind, Result};
 use std::sync::Arc;
@@ -111,7 +111,7 @@ fn tokenize_within_limit(
     encode: impl Fn(&str) -> Result<Vec<u32>>,
 ) -> Result<Vec<u32>> {
     let truncate = truncate.filter(|kept| *kept <= limits.max_input_tokens);
-    let (threshold, lengths) = trial_lengths(text, truncate.unwrap_or(limits.max_input_tokens));
+    let (threshold, lengths) = probe_lengths(text, truncate.unwrap_or(limits.max_input_tokens));
     for num_bytes in lengths {
         let ids = encode(&text[text.floor_char_boundary(text.len() - num_bytes)..])?;
         if ids.len() > threshold {

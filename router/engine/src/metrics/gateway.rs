@@ -29,8 +29,8 @@ pub fn report(
     ];
     set("vllm:cache_config_info", "The shape of the KV cache.", &cache, 1.0)?;
 
-    let running = names(status, is_resident);
-    let waiting = &names(status, |adapter| adapter.queued > 0) - &running;
+    let running = adapter_ids(status, is_resident);
+    let waiting = &adapter_ids(status, |adapter| adapter.queued > 0) - &running;
     let max_lora = running.len() + num_free_slots(status, server.max_active_adapters);
     // The legacy parser skips a series with two empty lists, and would keep its stale ones.
     let is_empty = running.is_empty() && waiting.is_empty();
@@ -54,7 +54,7 @@ fn is_resident(adapter: &AdapterStatus) -> bool {
 
 /// Returns the ids of the matching adapters. It skips an id with a comma, which the label's list
 /// cannot escape, and which would read as several adapters.
-fn names(status: &TierStatus, filter: impl Fn(&AdapterStatus) -> bool) -> BTreeSet<&str> {
+fn adapter_ids(status: &TierStatus, filter: impl Fn(&AdapterStatus) -> bool) -> BTreeSet<&str> {
     let listed =
         status.adapters.iter().filter(|adapter| filter(adapter) && !adapter.id.contains(','));
     listed.map(|adapter| &*adapter.id).collect()

@@ -12,8 +12,14 @@ use std::time::Instant;
 pub struct AdapterLoadMetrics {
     seconds: HistogramVec,
     evictions: IntCounterVec,
-    /// The source tier and start time of each download or load in progress.
-    in_progress: HashMap<AdapterHandle, (Tier, Instant)>,
+    in_progress: HashMap<AdapterHandle, PendingLoad>,
+}
+
+/// A download or a load into the pool that has not finished yet.
+#[derive(Clone)]
+struct PendingLoad {
+    from: Tier,
+    started_at: Instant,
 }
 
 impl AdapterLoadMetrics {
@@ -29,28 +35,33 @@ impl AdapterLoadMetrics {
         let seconds = register(registry, HistogramVec::new(seconds, &["tier"]))?;
         let evictions = register(registry, IntCounterVec::new(evictions, &["tier"]))?;
         // Series that start at zero let `rate` see their first event.
-        for (from, evicted_from) in
-            [(Tier::Nowhere, Tier::Device), (Tier::Host, Tier::Host), (Tier::Disk, Tier::Disk)]
-        {
+        for from in [Tier::Nowhere, Tier::Host, Tier::Disk] {
             seconds.with_label_values(&[label(from)]);
-            evictions.with_label_values(&[label(evicted_from)]);
+        }
+        for from in [Tier::Device, Tier::Host, Tier::Disk] {
+            evictions.with_label_values(&[label(from)]);
         }
         Ok(Self { seconds, evictions, in_progress: HashMap::new() })
     }
 
     pub fn on_download_started(&mut self, handle: AdapterHandle) {
-        self.in_progress.insert(handle, (Tier::Nowhere, Instant::now()));
+        self.in_progress
+            .insert(handle, PendingLoad { from: Tier::Nowhere, started_at: Instant::now() });
     }
 
     pub fn on_load_finished(&mut self, handle: AdapterHandle, has_succeeded: bool) {
-        if let Some((from, start)) = self.in_progress.remove(&handle).filter(|_| has_succeeded) {
-            self.seconds.with_label_values(&[label(from)]).observe(start.elapsed().as_secs_f64());
+        if let Some(load) = self.in_progress.remove(&handle)
+            && has_succeeded
+        {
+            let seconds = load.started_at.elapsed().as_secs_f64();
+            self.seconds.with_label_values(&[label(load.from)]).observe(seconds);
         }
     }
 
     pub fn on_move_started(&mut self, request: &MoveRequest, from: Tier) {
         if request.to() == Tier::Device {
-            self.in_progress.insert(request.handle, (from, Instant::now()));
+            self.in_progress
+                .insert(request.handle, PendingLoad { from, started_at: Instant::now() });
         } else if from != Tier::Nowhere {
             self.evictions.with_label_values(&[label(from)]).inc();
         }

@@ -116,7 +116,8 @@ impl AccessControl {
         self.api_keys.is_empty() && !self.tenants.is_enabled()
     }
 
-    /// Rejects a foreign web page if only loopback guards the server, as a local browser can reach it.
+    /// Rejects a cross-origin request if the server has no key and listens on loopback, since any
+    /// page in a local browser could otherwise call it.
     fn check_web_page(&self, web_page_error: Option<&Error>) -> Result<()> {
         match web_page_error {
             Some(error) if self.is_open() && self.anonymous.is_loopback => Err(error.clone()),
@@ -170,7 +171,8 @@ impl AccessControl {
         let is_scrape = matches!(role, Role::Anyone);
         let (id, has_full_view) = match holder {
             KeyHolder::Tenant(tenant) => return Caller { tenant, has_full_view: false },
-            // A lone API key may be shared by callers whose private Hub adapters are their own.
+            // If there is only an API key, several callers may share it, and must not see each
+            // other's private Hub adapters.
             KeyHolder::Admin => (TenantId::OPERATOR, has_admin_keys || has_tenants),
             KeyHolder::Anonymous if has_tenants => (TenantId::NOBODY, false),
             KeyHolder::Anonymous if is_scrape && has_keys && !self.anonymous.public_metrics => {

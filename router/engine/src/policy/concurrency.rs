@@ -1,12 +1,19 @@
-//! Enforces `--max-concurrent-requests`, in which each sequence takes one slot. One tenant, or one
-//! of the operator's adapters, may fill the limit, but the others can then still take an eighth of it.
+//! Enforces `--max-concurrent-requests`, in which each sequence takes one slot.
+//!
+//! One tenant, or one of the operator's adapters, may fill the limit, but cannot lock the others
+//! out: they may then exceed the limit by an eighth.
 
 use lorabay_types::{Error, ErrorKind, Result, Tenant, TenantId, require};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
-/// Who holds slots: a tenant, or for the operator each adapter id. `None` is the base model.
-type Owner = (TenantId, Option<String>);
+/// Identifies who holds slots. A tenant is one owner, and each adapter of the operator's is one.
+#[derive(Clone, Default, PartialEq, Eq, Hash)]
+struct Owner {
+    tenant: TenantId,
+    /// This is `None` for a tenant, and for the operator's requests to the base model.
+    adapter: Option<String>,
+}
 
 pub struct ConcurrencyLimiter {
     limit: usize,
@@ -32,18 +39,20 @@ impl ConcurrencyLimiter {
         Arc::new(Self { limit, slots: Mutex::default() })
     }
 
+    /// Takes `count` slots, or fails at once if they are not available.
     pub fn try_acquire(
         self: &Arc<Self>,
         tenant: &Tenant,
         adapter: Option<String>,
         count: usize,
     ) -> Result<ConcurrencyPermit> {
-        let owner = (tenant.id, adapter.filter(|_| tenant.id.is_operator()));
+        let adapter = adapter.filter(|_| tenant.id.is_operator());
+        let owner = Owner { tenant: tenant.id, adapter };
         let limit = self.limit;
         let mut slots = self.slots();
         require!(
             count <= limit,
-            "the request asks for {count} outputs, but --max-concurrent-requests is {limit}"
+            "the request asks for {count} sequences, but --max-concurrent-requests is {limit}"
         );
         if slots.is_closed {
             return Err(Error::shutting_down());
@@ -51,7 +60,7 @@ impl ConcurrencyLimiter {
         let num_owned = slots.by_owner.get(&owner).unwrap_or(&0) + count;
         if let Some(quota) = tenant.max_concurrent_requests.filter(|quota| num_owned > *quota) {
             let cause = format!("the tenant's `max_concurrent_requests` is {quota}");
-            require!(count <= quota, "the request asks for {count} outputs, but {cause}");
+            require!(count <= quota, "the request asks for {count} sequences, but {cause}");
             return Err(ErrorKind::Overloaded.error(format!("Too many requests: {cause}")));
         }
         // Paused tenants may hold their slots indefinitely, so every tenant is guaranteed a few.

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Map, Value};
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, PoisonError, RwLock};
+use std::sync::{Arc, PoisonError, RwLock, RwLockReadGuard};
 use std::time::{Duration, Instant};
 use tracing::{error, info};
 
@@ -45,33 +45,28 @@ impl Tenants {
     }
 
     pub fn get(&self, id: TenantId) -> Option<Arc<Tenant>> {
-        self.entries.read().unwrap_or_else(PoisonError::into_inner).by_id.get(&id).cloned()
+        self.entries().by_id.get(&id).cloned()
     }
 
     pub(super) fn find_by_name(&self, name: &str) -> Option<Arc<Tenant>> {
-        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        let entries = self.entries();
         entries.by_id.values().find(|tenant| tenant.id.0 == Some(name)).cloned()
     }
 
     pub(super) fn find_by_key(&self, key: &Key) -> Option<Arc<Tenant>> {
-        self.entries
-            .read()
-            .unwrap_or_else(PoisonError::into_inner)
-            .by_key
-            .get(key.digest())
-            .cloned()
+        self.entries().by_key.get(key.digest()).cloned()
     }
 
     /// Returns every tenant's `adapter_dir`.
     pub fn adapter_dirs(&self) -> Vec<String> {
-        let entries = self.entries.read().unwrap_or_else(PoisonError::into_inner);
+        let entries = self.entries();
         let dirs = entries.by_id.values().filter_map(|tenant| tenant.adapter_dir.as_ref());
         dirs.map(|dir| dir.to_string_lossy().into()).collect()
     }
 
     /// Returns when the tenants file was last loaded, if there is one.
     pub fn read_at(&self) -> Option<Instant> {
-        self.entries.read().unwrap_or_else(PoisonError::into_inner).read_at
+        self.entries().read_at
     }
 
     /// Polls the file for changes, and calls `on_removal` for each tenant that is gone. While the
@@ -88,11 +83,11 @@ impl Tenants {
                 match self.reload(file, &bytes) {
                     Ok(previous) => {
                         info!("Read the tenants from {file:?}");
-                        previous
-                            .by_id
-                            .into_keys()
-                            .filter(|id| self.get(*id).is_none())
-                            .for_each(&on_removal);
+                        for id in previous.by_id.into_keys() {
+                            if self.get(id).is_none() {
+                                on_removal(id);
+                            }
+                        }
                     }
                     Err(cause) => error!("Keeping the tenants as they were: {cause:#}"),
                 }
@@ -102,11 +97,17 @@ impl Tenants {
         }
     }
 
+    fn entries(&self) -> RwLockReadGuard<'_, Entries> {
+        self.entries.read().unwrap_or_else(PoisonError::into_inner)
+    }
+
     /// Replaces the tenants with the file's contents, and returns the previous ones.
     fn reload(&self, file: &Path, bytes: &Result<Vec<u8>, String>) -> Result<Entries> {
-        let entries = (bytes.as_ref().map_err(|cause| anyhow!("{cause}")))
-            .and_then(|bytes| self.parse(bytes))
-            .with_context(|| format!("cannot read --tenants {file:?}"))?;
+        let parsed = match bytes {
+            Ok(bytes) => self.parse(bytes),
+            Err(cause) => Err(anyhow!("{cause}")),
+        };
+        let entries = parsed.with_context(|| format!("cannot read --tenants {file:?}"))?;
         let mut current = self.entries.write().unwrap_or_else(PoisonError::into_inner);
         let read_at = Some(Instant::now());
         Ok(std::mem::replace(&mut current, Entries { read_at, ..entries }))
@@ -143,11 +144,11 @@ fn parse_entry(entry: Value) -> Result<(Key, Tenant)> {
         (1..=MAX_NAME_BYTES).contains(&name.len()) && !name.contains(char::is_control),
         "`name` must have 1 to {MAX_NAME_BYTES} bytes, and no control characters"
     );
-    let [key, digits] =
-        ["key", "key_sha256"].map(|name| take_field::<String>(fields, name, "a string"));
-    let key = match (key?, digits?) {
+    let key: Option<String> = take_field(fields, "key", "a string")?;
+    let key_sha256: Option<String> = take_field(fields, "key_sha256", "a string")?;
+    let key = match (key, key_sha256) {
         (Some(key), None) => Key::new("`key`", &key)?,
-        (None, Some(digits)) => Key::from_sha256("`key_sha256`", &digits)?,
+        (None, Some(digest)) => Key::from_sha256("`key_sha256`", &digest)?,
         _ => bail!("it must have either `key` or `key_sha256`"),
     };
     let tenant = Tenant {

@@ -74,7 +74,7 @@ impl PoolingRequest {
         self.template.query_count = Some(count);
     }
 
-    /// Returns whether the template writes this variable into the text of a query that has this `prompt`.
+    /// Returns whether the template writes `variable` into the text of a query with this `prompt`.
     pub async fn template_writes(&self, variable: &str, prompt: &str) -> Result<bool> {
         let settings = self.context.tasks.text.clone().unwrap_or_default();
         let document = self.classifier().is_ok().then_some("document");

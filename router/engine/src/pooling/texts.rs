@@ -1,7 +1,7 @@
 //! Tokenizes a text or a pair of texts, and truncates it without cutting off the special tokens.
 
 use super::{PoolingOptions, TokenizedInput};
-use lorabay_text::trial_lengths;
+use lorabay_text::probe_lengths;
 use lorabay_types::proto::TextSettings;
 use lorabay_types::{Error, ErrorKind, Result, require};
 use serde::Deserialize;
@@ -40,7 +40,12 @@ pub struct TextEncoder<'a> {
     add_special_tokens: bool,
     offsets: OffsetType,
     /// The first text of the previous pair. One query is usually paired with many documents.
-    cached_first: Option<(Arc<str>, TextTokens)>,
+    cached_first: Option<CachedText>,
+}
+
+struct CachedText {
+    text: Arc<str>,
+    tokens: TextTokens,
 }
 
 /// A text's tokens without any special ones, up to the limit.
@@ -87,13 +92,18 @@ impl<'a> TextEncoder<'a> {
         first: &Arc<str>,
         second: Option<&str>,
     ) -> Result<TokenizedInput> {
-        let text = [prompt, if self.is_cached(first) { "" } else { first }].concat();
-        let mut first_tokens = match self.cached_first.as_ref().filter(|_| self.is_cached(first)) {
-            Some((_, first_tokens)) => first_tokens.clone(),
-            None => self.tokenize_up_to_limit(&text)?,
+        let (mut first_tokens, text) = match &self.cached_first {
+            Some(cached) if Arc::ptr_eq(&cached.text, first) => {
+                (cached.tokens.clone(), prompt.to_owned())
+            }
+            _ => {
+                let text = [prompt, first].concat();
+                (self.tokenize_up_to_limit(&text)?, text)
+            }
         };
         let mut second_tokens = second.map(|text| self.tokenize_up_to_limit(text)).transpose()?;
-        // Where both texts are cut to half, the longer one gets the odd token.
+        // If both texts are truncated to half, the longer one gets the odd token. Finding out which
+        // is longer takes their full lengths.
         if let Some((second_tokens, second)) = second_tokens.as_mut().zip(second)
             && self.side.is_some()
             && first_tokens.count.min(second_tokens.count) > self.limit
@@ -103,24 +113,10 @@ impl<'a> TextEncoder<'a> {
                 first_tokens = self.tokenize(&[prompt, first].concat())?;
             }
         }
-        self.cached_first = second.map(|_| (first.clone(), first_tokens.clone()));
+        self.cached_first =
+            second.map(|_| CachedText { text: first.clone(), tokens: first_tokens.clone() });
 
-        let processor = self.tokenizer.get_post_processor().filter(|_| self.add_special_tokens);
-        let special = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
-        let counts = [
-            first_tokens.count,
-            second_tokens.as_ref().map_or(0, |second_tokens| second_tokens.count),
-        ];
-        let is_complete = first_tokens.is_complete
-            && second_tokens.as_ref().is_none_or(|second_tokens| second_tokens.is_complete);
-        self.check_length(index, special + counts[0] + counts[1], is_complete)?;
-        require!(special < self.limit, "{} tokens leave no room for a text", self.limit);
-        let [first_len, second_len] = longest_first(counts, self.limit - special);
-        let pair = second_tokens
-            .map(|second_tokens| self.truncate_encoding(second_tokens.kept, second_len));
-        let tokens =
-            self.post_process(self.truncate_encoding(first_tokens.kept, first_len), pair)?;
-
+        let tokens = self.truncate_and_join(index, first_tokens, second_tokens)?;
         let mut input = TokenizedInput {
             prompt: tokens.get_ids().to_vec().into(),
             prompt_length: self.prompt_length(prompt)?,
@@ -145,8 +141,26 @@ impl<'a> TextEncoder<'a> {
         Ok(TokenizedInput { prompt: ids.into(), ..TokenizedInput::default() })
     }
 
-    fn is_cached(&self, text: &Arc<str>) -> bool {
-        self.cached_first.as_ref().is_some_and(|(cached, _)| Arc::ptr_eq(cached, text))
+    /// Fits one text or a pair into the limit, and adds the special tokens.
+    fn truncate_and_join(
+        &self,
+        index: usize,
+        first: TextTokens,
+        second: Option<TextTokens>,
+    ) -> Result<Encoding> {
+        let processor = self.tokenizer.get_post_processor().filter(|_| self.add_special_tokens);
+        let num_special = processor.map_or(0, |processor| processor.added_tokens(second.is_some()));
+        let second_count = second.as_ref().map_or(0, |second| second.count);
+        let is_complete =
+            first.is_complete && second.as_ref().is_none_or(|second| second.is_complete);
+        self.check_length(index, num_special + first.count + second_count, is_complete)?;
+        require!(num_special < self.limit, "{} tokens leave no room for a text", self.limit);
+
+        let [first_len, second_len] =
+            longest_first([first.count, second_count], self.limit - num_special);
+        let first = self.truncate_encoding(first.kept, first_len);
+        let second = second.map(|second| self.truncate_encoding(second.kept, second_len));
+        self.post_process(first, second)
     }
 
     fn check_length(&self, index: usize, count: usize, is_complete: bool) -> Result<()> {
@@ -159,7 +173,8 @@ impl<'a> TextEncoder<'a> {
         Ok(())
     }
 
-    /// Counts a prompt's tokens as sentence-transformers does: alone, and without a final special token.
+    /// Counts a prompt's tokens as sentence-transformers does: it tokenizes the prompt alone, and
+    /// leaves out a final special token.
     fn prompt_length(&self, prompt: &str) -> Result<usize> {
         if prompt.is_empty() {
             return Ok(0);
@@ -172,7 +187,7 @@ impl<'a> TextEncoder<'a> {
 
     /// Tokenizes only as much of a long text as it takes to exceed the limit.
     fn tokenize_up_to_limit(&self, text: &str) -> Result<TextTokens> {
-        let (threshold, lengths) = trial_lengths(text, self.limit);
+        let (threshold, lengths) = probe_lengths(text, self.limit);
         for bytes in lengths {
             let part = match self.side {
                 // Offsets count from the start of the text.
@@ -212,13 +227,15 @@ impl<'a> TextEncoder<'a> {
             _ => TruncationDirection::Right,
         };
         tokens.truncate(kept, 0, direction);
-        // For a pair, the tokenizer would combine every overflowing piece with every one of the other text.
+        // For a pair, the tokenizer would build the cross product of both texts' overflows.
         tokens.take_overflowing();
         tokens
     }
 
     fn post_process(&self, first: Encoding, mut second: Option<Encoding>) -> Result<Encoding> {
-        second.iter_mut().for_each(|tokens| tokens.set_type_ids(vec![1; tokens.len()]));
+        if let Some(second) = &mut second {
+            second.set_type_ids(vec![1; second.len()]);
+        }
         self.tokenizer.post_process(first, second, self.add_special_tokens).map_err(tokenizer_error)
     }
 }

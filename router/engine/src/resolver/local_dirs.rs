@@ -1,8 +1,8 @@
 //! Looks up an id in the local directories, to choose its download queue and to notice when its
 //! files change. The shard decides where an id really leads, and checks the caller's right to it.
 //!
-//! A file call may hang. Each root therefore has its own two threads, and no lock is held
-//! meanwhile.
+//! A file system call may hang on a dead mount. Each root therefore has its own thread pool, and no
+//! lock is held during a call.
 
 use lorabay_scheduler::DownloadQueue;
 use lorabay_types::proto::AdapterSource;
@@ -16,7 +16,7 @@ use walkdir::WalkDir;
 
 /// A lookup that takes longer is given up, and the request gets the cached copy.
 const TIMEOUT: Duration = Duration::from_secs(2);
-/// Files that have changed within this time may not all be of one version yet.
+/// A directory whose files have changed within this time may still be half written.
 const WRITING_TIME_S: i64 = 10;
 /// A file system's times may lag by this much.
 const CLOCK_LAG: Duration = Duration::from_millis(100);

@@ -101,7 +101,7 @@ impl AdapterResolver {
         tenants: Tenants,
         adapter_files: &[String],
     ) -> anyhow::Result<Self> {
-        driver.protect_dirs_of(tenants.clone());
+        driver.set_tenants(tenants.clone());
         let specs = Arc::new(SpecBuilder::new(config, tenants.clone(), adapter_files)?);
         let registry = Registry::new(
             DirectoryStore::open(&config.storage.registry)?,
@@ -180,7 +180,7 @@ impl AdapterResolver {
     }
 }
 
-/// Returns the registry's listener, which has the driver drop what a changed name used to mean.
+/// Returns the registry's listener, which invalidates a name's old adapters when the name changes.
 fn invalidate_on_change(driver: Driver, specs: Arc<SpecBuilder>) -> ChangeListener {
     Box::new(move |old, new| {
         for spec in specs.outdated(old, new) {

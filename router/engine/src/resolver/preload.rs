@@ -12,12 +12,12 @@ use std::time::{Duration, Instant};
 use tracing::{error, info, warn};
 
 const CONCURRENT_PRELOADS: usize = 4;
-const REGISTRY_POLL: Duration = Duration::from_secs(1);
+const REGISTRY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
 impl AdapterResolver {
     /// Reads the adapters that flags name, and then other names until host memory is full.
     pub async fn preload(&self, config: &EngineConfig, host_bytes: u64) -> Result<()> {
-        // Without the stored loads, names would mean other weights.
+        // Starting without the registry's loads could serve the wrong weights under a name.
         if let Err(error) = self.registry.refresh_all().await
             && self.registry.stores_loads()
         {
@@ -64,8 +64,7 @@ impl AdapterResolver {
     }
 
     async fn fill_host_memory(&self, records: &[Arc<AdapterRecord>], free_bytes: u64) {
-        // The leases last until the end, so that an adapter which does not fit evicts none that
-        // did.
+        // The leases are kept until the end, so that a later adapter cannot evict an earlier one.
         let mut leases = Vec::new();
         let mut used_bytes = 0;
         for chunk in records.chunks(CONCURRENT_PRELOADS) {
@@ -96,7 +95,7 @@ impl AdapterResolver {
     /// do not rely on this, as each reads its name's record.
     pub async fn watch_registry(&self) {
         let mut changes_seen = self.registry.num_changes();
-        let mut poll_interval = REGISTRY_POLL;
+        let mut poll_interval = REGISTRY_POLL_INTERVAL;
         let mut was_down = false;
         loop {
             tokio::time::sleep(poll_interval).await;
@@ -108,8 +107,9 @@ impl AdapterResolver {
                 _ => {}
             }
             was_down = scanned.is_err();
-            // A large registry that keeps changing gets a tenth of a core.
-            poll_interval = (10 * began.elapsed()).clamp(REGISTRY_POLL, 60 * REGISTRY_POLL);
+            // This limits scans of a large registry that keeps changing to a tenth of a core.
+            poll_interval =
+                (10 * began.elapsed()).clamp(REGISTRY_POLL_INTERVAL, 60 * REGISTRY_POLL_INTERVAL);
             let changes = self.registry.num_changes();
             if changes != changes_seen {
                 changes_seen = changes;

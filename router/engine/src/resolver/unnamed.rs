@@ -3,8 +3,7 @@
 
 use super::AdapterResolver;
 use super::local_dirs::{DirLookup, LocalDirState};
-use crate::driver::Lease;
-use crate::driver::RevalidationPolicy;
+use crate::driver::{Lease, RevalidationPolicy};
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
 use lorabay_types::proto::AdapterSource;
 use lorabay_types::{ErrorKind, Result, TenantId};
@@ -12,9 +11,9 @@ use std::time::Instant;
 use tracing::warn;
 
 impl AdapterResolver {
-    /// Leases an adapter by its location. Callers share an adapter that can be read without a
-    /// token. Any other is cached under the caller's token, where nobody else finds it. Tenants
-    /// share neither kind.
+    /// Leases an adapter by its location. A tenant's callers share one copy of a public adapter. A
+    /// private one is cached under the caller's Hub token, so that nobody else finds it. Different
+    /// tenants never share a copy.
     pub(super) async fn lease_unnamed(
         &self,
         tenant: TenantId,
@@ -66,23 +65,17 @@ impl AdapterResolver {
         };
         spec.version = version;
         let mut policy = self.revalidation_policy(&adapter, &cached_lease);
+        let freshness = &cached_lease.metadata.freshness;
         match dir_state {
             Some(dir_state) if dir_state.stamp != version => {
                 return self.read_changed_directory(spec, cached_lease, &dir_state, policy).await;
             }
-            // If the directories differ, the shard has skipped this one, as the caller cannot reach
-            // it.
-            Some(dir_state)
-                if dir_state.directory
-                    == cached_lease.metadata.freshness.borrow().version.directory =>
-            {
+            // The directories differ if the shard skipped this one, which the caller may not read.
+            Some(dir_state) if dir_state.directory == freshness.borrow().version.directory => {
                 policy.watches_files = true;
-                // Only the shard can tell whether a new file has a bearing on the adapter.
+                // Only the shard can tell whether a new file affects the adapter.
                 policy.not_before = policy.not_before.max(dir_state.listing_changed_at);
-                cached_lease
-                    .metadata
-                    .freshness
-                    .send_modify(|freshness| freshness.confirm(&policy, Instant::now()));
+                freshness.send_modify(|freshness| freshness.confirm(&policy, Instant::now()));
             }
             None if is_mount_hung && is_local(&cached_lease) => return Ok(cached_lease),
             _ => {}

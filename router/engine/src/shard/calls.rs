@@ -129,16 +129,14 @@ async fn adapter_info(
     started_at: Instant,
 ) -> Result<AdapterInfo> {
     let files = cost.tokenizer_files.unwrap_or_default();
+    let parsed = tokio::task::spawn_blocking(move || text_processors.for_adapter(files)).await?;
     let text_processor =
-        tokio::task::spawn_blocking(move || text_processors.for_adapter(files)).await?;
+        parsed.map_err(|error| ErrorKind::AdapterUnusable.error(format!("{error:#}")))?;
+    let freshness = Freshness::new(cost.source_version.unwrap_or_default(), started_at);
     let metadata = AdapterMetadata {
-        text_processor: text_processor
-            .map_err(|error| ErrorKind::AdapterUnusable.error(format!("{error:#}")))?,
+        text_processor,
         tasks: cost.tasks.unwrap_or_default().into(),
-        freshness: watch::Sender::new(Freshness::new(
-            cost.source_version.unwrap_or_default(),
-            started_at,
-        )),
+        freshness: watch::Sender::new(freshness),
     };
     Ok(AdapterInfo {
         digest: cost.digest.into(),

@@ -119,17 +119,16 @@ impl ShardedClient {
     }
 
     /// Lowers the scheduler's limits to the capacity of these shards.
-    pub fn narrow(&self, limits: SchedulerConfig) -> SchedulerConfig {
+    pub fn clamp_config(&self, config: SchedulerConfig) -> SchedulerConfig {
         let info = &self.info;
+        let max_num_batched_tokens = info.max_num_batched_tokens as usize;
         SchedulerConfig {
-            pool_bytes: limits.pool_bytes.min(info.pool_bytes),
-            host_bytes: limits.host_bytes.min(info.host_bytes),
-            kv_cache: limits.kv_cache.clamp_to(&info.into()),
-            max_num_batched_tokens: limits
-                .max_num_batched_tokens
-                .min(info.max_num_batched_tokens as usize),
-            steps_in_flight: limits.steps_in_flight.min(info.steps_in_flight as usize),
-            ..limits
+            pool_bytes: config.pool_bytes.min(info.pool_bytes),
+            host_bytes: config.host_bytes.min(info.host_bytes),
+            kv_cache: config.kv_cache.clamp_to(&info.into()),
+            max_num_batched_tokens: config.max_num_batched_tokens.min(max_num_batched_tokens),
+            steps_in_flight: config.steps_in_flight.min(info.steps_in_flight as usize),
+            ..config
         }
     }
 
@@ -147,6 +146,7 @@ impl ShardedClient {
             ShardEvent::Stepped(_) => self.watchdog.steps.record_response(),
             ShardEvent::Moved(moved) => {
                 self.watchdog.moves.record_response();
+                // An adapter that the shards fail to drop is gone all the same.
                 if moved.request.is_some_and(|request| request.to() == Tier::Nowhere) {
                     moved.error = None;
                 }
@@ -243,12 +243,12 @@ impl ShardedClient {
     }
 
     /// Returns why /health should fail, if it should.
-    pub fn worry(&self) -> Option<&'static str> {
+    pub fn unhealthy_reason(&self) -> Option<&'static str> {
         self.watchdog.unhealthy_reason(self.timeouts)
     }
 
     /// Returns how long the shards ran, up to their last sign of progress.
-    pub fn worked(&self) -> Duration {
+    pub fn healthy_time(&self) -> Duration {
         self.watchdog.healthy_time()
     }
 }

@@ -107,7 +107,7 @@ mod tests {
     }
 
     #[test]
-    fn each_limit_is_the_combine_infos() {
+    fn each_limit_is_the_smallest_of_the_shards() {
         let group = |num_blocks| CacheGroup { num_blocks, ..CacheGroup::default() };
         let info = |counts: [u32; 2], pool_bytes| ShardInfo {
             cache_groups: counts.map(group).into(),

@@ -1,5 +1,5 @@
-//! Tells stuck shards from slow ones. A shard answers pings beside its steps, so silence shows soon
-//! that it is stopped or hung, while a step or a move may take far longer.
+//! Distinguishes stuck shards from slow ones. A shard answers pings even during a step, so missed
+//! pings soon reveal a stopped or hung process. Steps and moves get a much longer timeout.
 //!
 //! Time is counted in ticks, so that a pause of the whole machine does not count as a timeout.
 

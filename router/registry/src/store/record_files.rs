@@ -184,8 +184,8 @@ impl RecordFiles {
         }
         let mut bytes = Vec::new();
         if let Err(error) = file.read_to_end(&mut bytes) {
-            // After an error the cached record is used. With no earlier read there is none, and the
-            // name would mean other weights.
+            // After an error, the registry falls back to its cached record. A file that was never
+            // read has none, and the name could then resolve to other weights.
             if !self.parsed().contains_key(path) {
                 return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
             }

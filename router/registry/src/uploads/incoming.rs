@@ -1,7 +1,6 @@
 //! Writes an upload's files as they arrive, within the limits.
 
-use super::version_dir;
-use super::version_dir::VersionDir;
+use super::version_dir::{self, VersionDir};
 use super::{AdapterName, TIMEOUT, UploadLimits, UploadStore};
 use crate::permissions;
 use crate::record::random_id;
@@ -30,6 +29,22 @@ struct UploadBytes {
 impl Drop for UploadBytes {
     fn drop(&mut self) {
         self.tenant_bytes.0.fetch_sub(*self.bytes.get_mut(), Relaxed);
+    }
+}
+
+/// A limit in bytes, and what an error calls it.
+struct SizeLimit {
+    bytes: u64,
+    name: &'static str,
+}
+
+impl SizeLimit {
+    fn check(&self, subject: &str, size: u64) -> Result<()> {
+        if size > self.bytes {
+            let message = format!("{subject} more than {} bytes ({})", self.bytes, self.name);
+            return Err(ErrorKind::PayloadTooLarge.error(message));
+        }
+        Ok(())
     }
 }
 
@@ -99,7 +114,7 @@ impl IncomingUpload {
 
     /// Returns the size of the largest upload that the limits allow.
     pub fn max_size(&self) -> u64 {
-        let sizes = self.known_files.iter().map(|name| self.limit(name).0);
+        let sizes = self.known_files.iter().map(|name| self.limit_for(name).bytes);
         sizes.fold(self.limits.max_adapter_size, u64::saturating_add)
     }
 
@@ -137,15 +152,11 @@ impl IncomingUpload {
         let length = bytes.len() as u64;
         let Some(name) = self.files.last().filter(|_| self.open.is_some()) else {
             self.skipped_size += length;
-            let limit = (self.limits.max_adapter_size, "--max-adapter-size");
-            return check_size(
-                "the parts that are no files of an adapter have",
-                self.skipped_size,
-                limit,
-            );
+            let subject = "the parts that are no files of an adapter have";
+            return self.weights_limit().check(subject, self.skipped_size);
         };
         self.file_size += length;
-        check_size(&format!("{name} has"), self.file_size, self.limit(name))?;
+        self.limit_for(name).check(&format!("{name} has"), self.file_size)?;
         self.usage.bytes.fetch_add(length, Relaxed);
         self.usage.tenant_bytes.0.fetch_add(length, Relaxed);
         self.check_quota()?;
@@ -182,22 +193,22 @@ impl IncomingUpload {
     }
 
     fn check_quota(&self) -> Result<()> {
-        let remaining_quota = (
-            self.remaining_quota,
-            "what the stored versions leave of the tenant's `max_stored_size`",
-        );
-        check_size(
-            "the open uploads have",
-            self.usage.tenant_bytes.0.load(Relaxed),
-            remaining_quota,
-        )
+        let quota = SizeLimit {
+            bytes: self.remaining_quota,
+            name: "what the stored versions leave of the tenant's `max_stored_size`",
+        };
+        quota.check("the open uploads have", self.usage.tenant_bytes.0.load(Relaxed))
     }
 
-    fn limit(&self, name: &str) -> (u64, &'static str) {
-        match name.starts_with("adapter_model.") {
-            true => (self.limits.max_adapter_size, "--max-adapter-size"),
-            false => (self.limits.max_adapter_config_size, "--max-adapter-config-size"),
+    fn weights_limit(&self) -> SizeLimit {
+        SizeLimit { bytes: self.limits.max_adapter_size, name: "--max-adapter-size" }
+    }
+
+    fn limit_for(&self, file_name: &str) -> SizeLimit {
+        if file_name.starts_with("adapter_model.") {
+            return self.weights_limit();
         }
+        SizeLimit { bytes: self.limits.max_adapter_config_size, name: "--max-adapter-config-size" }
     }
 
     async fn close_file(&mut self) -> Result<()> {
@@ -226,14 +237,6 @@ impl IncomingUpload {
         let done = BlockingPool::new(TIMEOUT).run(job).await;
         done.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).map_err(storage_failed)
     }
-}
-
-fn check_size(subject: &str, size: u64, (limit, limit_name): (u64, &str)) -> Result<()> {
-    if size > limit {
-        let message = format!("{subject} more than {limit} bytes ({limit_name})");
-        return Err(ErrorKind::PayloadTooLarge.error(message));
-    }
-    Ok(())
 }
 
 fn storage_failed(error: io::Error) -> Error {

@@ -47,6 +47,13 @@ impl Residency {
     }
 }
 
+/// What a merge remembers of a member, so that it can read the member again.
+#[derive(Clone)]
+pub struct MergeMember {
+    pub spec: AdapterSpec,
+    pub digest: Option<Arc<str>>,
+}
+
 pub struct Adapter {
     pub spec: AdapterSpec,
     pub state: State,
@@ -72,8 +79,8 @@ pub struct Adapter {
     pub failed_moves: usize,
     /// The merges that it is a member of.
     pub merges: BTreeSet<AdapterHandle>,
-    /// The specs and digests of a merge's members, by which they can be read again.
-    pub members: Vec<(AdapterSpec, Option<Arc<str>>)>,
+    /// The members, if it is a merge.
+    pub members: Vec<MergeMember>,
     /// The members on which a merge holds leases until it has been computed.
     pub leased_members: Vec<AdapterHandle>,
     pub crash_count: CrashCount,
@@ -111,7 +118,7 @@ impl Adapter {
 
     /// Returns whether its id may be that of a Hub repository which only some callers can read.
     pub fn may_be_private(&self) -> bool {
-        let members = self.members.iter().map(|(member, _)| member);
+        let members = self.members.iter().map(|member| &member.spec);
         (self.is_probe && self.digest.is_none())
             || members.chain([&self.spec]).any(AdapterSpec::has_callers_token)
     }

@@ -15,9 +15,9 @@ use std::time::{Duration, Instant};
 
 /// A failure is remembered this long, so that a bad id is neither fetched for every request nor
 /// refused for ever.
-const FAILURE_MEMORY_S: u32 = 2;
+const FAILURE_TTL_S: u32 = 2;
 /// A source may ask for a longer wait, up to this.
-const LONGEST_FAILURE_MEMORY_S: u32 = 300;
+const MAX_FAILURE_TTL_S: u32 = 300;
 const MAX_FAILED_MOVES: usize = 3;
 
 impl AdapterManager {
@@ -77,7 +77,7 @@ impl AdapterManager {
     /// Marks an adapter as failed. The next schedule fails the requests in its queue.
     pub fn fail(&mut self, handle: AdapterHandle, error: Error, now: Instant) {
         let retry_after_s = error.retry_after_s.unwrap_or(0);
-        let retry_after_s = retry_after_s.clamp(FAILURE_MEMORY_S, LONGEST_FAILURE_MEMORY_S);
+        let retry_after_s = retry_after_s.clamp(FAILURE_TTL_S, MAX_FAILURE_TTL_S);
         let until = now + Duration::from_secs(retry_after_s.into());
         let error = Error { retry_after_s: Some(retry_after_s), ..error };
         self.table.update(handle, |adapter| {
@@ -100,19 +100,22 @@ impl AdapterManager {
     /// Handles the end of a move. A move that fails is an eviction from every tier.
     pub fn on_move_finished(
         &mut self,
-        order: proto::MoveRequest,
+        request: proto::MoveRequest,
         error: Option<String>,
         queues: &Queues,
         now: Instant,
     ) -> Option<Action> {
-        let handle = order.handle;
-        // An adapter without a residency has failed or been lost since the move was ordered.
-        self.table.update(handle, |adapter| {
+        let handle = request.handle;
+        let is_held = self.table.update(handle, |adapter| {
             adapter.pending_moves = adapter.pending_moves.saturating_sub(1);
-            adapter.residency()
-        })??;
+            adapter.residency().is_some()
+        })?;
+        if !is_held {
+            // It has failed or been lost since the move was sent.
+            return None;
+        }
         match error {
-            None if order.to() == Tier::Device => {
+            None if request.to() == Tier::Device => {
                 let first = queues.head(handle).map(|job| job.id);
                 self.set_residency(handle, Residency::Resident(Turn { began: now, first }));
                 self.table.update(handle, |adapter| {
@@ -133,7 +136,7 @@ impl AdapterManager {
         }
     }
 
-    /// Orders a move. The shard carries out moves in order, so the bytes that one frees count as
+    /// Starts a move. The shard carries out moves in order, so the bytes that one frees count as
     /// free at once.
     pub fn start_move(&mut self, handle: AdapterHandle, to: Tier) -> Action {
         let from = match self.table[handle].residency() {
@@ -148,17 +151,17 @@ impl AdapterManager {
             Tier::Disk => self.set_residency(handle, Residency::Disk),
             Tier::Nowhere => self.remove(handle),
         }
-        self.order_move(handle, from, to)
+        self.move_action(handle, from, to)
     }
 
     /// Has all shards drop an adapter, since what failed on one may have worked on the others.
     fn discard(&mut self, handle: AdapterHandle) -> Action {
-        self.order_move(handle, Tier::Nowhere, Tier::Nowhere)
+        self.move_action(handle, Tier::Nowhere, Tier::Nowhere)
     }
 
-    fn order_move(&mut self, handle: AdapterHandle, from: Tier, to: Tier) -> Action {
+    fn move_action(&mut self, handle: AdapterHandle, from: Tier, to: Tier) -> Action {
         self.table.update(handle, |adapter| adapter.pending_moves += 1);
-        Action::Move { order: proto::MoveRequest { handle, to: to.into() }, from }
+        Action::Move { request: proto::MoveRequest { handle, to: to.into() }, from }
     }
 
     pub fn set_residency(&mut self, handle: AdapterHandle, to: Residency) {

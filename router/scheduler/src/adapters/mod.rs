@@ -26,6 +26,7 @@ pub use spec::{AdapterInfo, AdapterSpec, DownloadQueue};
 pub(super) use table::Group;
 
 use crate::SchedulerConfig;
+use adapter::MergeMember;
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::{Result, TenantId, Viewer};
 use spec::Key;
@@ -62,7 +63,9 @@ impl AdapterManager {
 
     /// Returns the adapter of a spec, unless it is a failure that has expired.
     pub fn find(&self, spec: &AdapterSpec, now: Instant) -> Option<&Adapter> {
-        Some(&self.table[*self.by_key.get(&spec.key())?]).filter(|adapter| !adapter.is_expired(now))
+        let handle = *self.by_key.get(&spec.key())?;
+        let adapter = &self.table[handle];
+        (!adapter.is_expired(now)).then_some(adapter)
     }
 
     /// Returns the adapters that are being read, or are entering the pool.
@@ -136,7 +139,7 @@ impl AdapterManager {
         self.lease(member_handle);
         self.table.update(member_handle, |member| member.merges.insert(merge));
         let Adapter { spec, digest, is_invalidated, .. } = &self.table[member_handle];
-        let member = (spec.clone(), digest.clone());
+        let member = MergeMember { spec: spec.clone(), digest: digest.clone() };
         let is_gone = *is_invalidated;
         self.table.update(merge, |merge| {
             merge.members.push(member);
@@ -152,16 +155,13 @@ impl AdapterManager {
         let merge = &self.table[handle];
         let failure = |member_handle: &AdapterHandle| {
             let error = self.download_result(*member_handle)?.err()?;
-            Some(
-                self.table[*member_handle]
-                    .spec
-                    .redact_error(Viewer::Tenant(merge.spec.tenant), &error),
-            )
+            let member = &self.table[*member_handle];
+            Some(member.spec.redact_error(Viewer::Tenant(merge.spec.tenant), &error))
         };
         if let Some(error) = merge.leased_members.iter().find_map(failure) {
             self.fail(handle, error, now);
         } else if merge.leased_members.is_empty() {
-            for (spec, digest) in merge.members.clone() {
+            for MergeMember { spec, digest } in merge.members.clone() {
                 let wanted = Adapter::wanted(spec, now);
                 let member_handle =
                     self.insert(Adapter { leases: 1, is_invalidated: true, digest, ..wanted });

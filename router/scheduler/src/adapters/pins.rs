@@ -24,27 +24,28 @@ impl AdapterManager {
         }
         let id = self.table[handle].spec.id.clone();
         self.pins.remove(&id);
+        if let Some(successor) = self.oldest_claimant(&id)
+            && self.check_fits_pool(successor).is_ok()
+        {
+            self.pin(successor);
+        }
+    }
+
+    /// Returns the oldest downloaded version of a name that could take its pin.
+    fn oldest_claimant(&self, id: &str) -> Option<AdapterHandle> {
         let first = Key {
-            id: id.clone(),
+            id: id.into(),
             tenant: TenantId::OPERATOR,
             is_named: false,
             origin: Vec::new(),
             version: 0,
         };
-        let successor = self
-            .by_key
-            .range(first..)
-            .take_while(|(key, _)| key.id == id)
-            .map(|(_, successor)| *successor)
-            .filter(|successor| {
-                self.table[*successor].claims_pin() && self.table[*successor].residency().is_some()
-            })
-            .min();
-        if let Some(successor) =
-            successor.filter(|successor| self.check_fits_pool(*successor).is_ok())
-        {
-            self.pin(successor);
-        }
+        let can_take_pin = |handle: &AdapterHandle| {
+            let adapter = &self.table[*handle];
+            adapter.claims_pin() && adapter.residency().is_some()
+        };
+        let versions = self.by_key.range(first..).take_while(|(key, _)| key.id == id);
+        versions.map(|(_, handle)| *handle).filter(can_take_pin).min()
     }
 
     /// Checks that an adapter fits in the pool beside the pinned ones. A new version may count on

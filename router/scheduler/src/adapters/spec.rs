@@ -90,7 +90,7 @@ impl AdapterSpec {
     /// result.
     pub fn annotate_error(&self, error: Error) -> Error {
         let error = match &self.origin {
-            // Where the server stores an upload is not its owner's business.
+            // An upload's owner must not learn where the server stores it.
             Origin::Adapter(source) if self.download_queue == DownloadQueue::Uploads => {
                 error.with_message(error.message.replace(&source.id, &self.id))
             }

@@ -89,8 +89,10 @@ impl Batch {
             .longrope_threshold
             .filter(|_| !cache_config.is_long(num_tokens))
             .unwrap_or(usize::MAX);
-        let prefix_hit = self.kv_cache.find(job, digest);
-        self.make_room(queue_key, weight, &prefix_hit, num_tokens)?;
+        let prefix_hit = self.kv_cache.find_prefix_hit(job, digest);
+        if !self.make_room(queue_key, weight, &prefix_hit, num_tokens) {
+            return None;
+        }
         let block_table = self.kv_cache.allocate(prefix_hit, num_tokens)?;
         let job = match self.preempted.iter().position(|job| job.id == id) {
             Some(index) => self.preempted.remove(index),
@@ -100,7 +102,7 @@ impl Batch {
         let admission = Admission {
             admitted_at: context.now,
             adapter_ready_at: adapter.and_then(|adapter| adapter.resident_since()),
-            num_cached_tokens: block_table.published(),
+            num_cached_tokens: block_table.num_published_tokens(),
         };
         Some(RequestState::new(job?, block_table, admission, max_length))
     }

@@ -12,8 +12,8 @@ use super::Batch;
 const GAIN_OF_A_SECOND_STEP: f32 = 0.5;
 
 impl Batch {
-    /// Returns whether drafts promise more than a second step in flight. They exclude each other,
-    /// since a draft needs the last token.
+    /// Returns whether drafts are likely to gain more than a second step in flight would. The two
+    /// exclude each other, since a draft needs the last token.
     pub(super) fn prefers_drafts(&self) -> bool {
         let gain: f32 =
             self.running.iter().map(|req| req.job.draft.expected_accepted_tokens()).sum();
@@ -21,16 +21,16 @@ impl Batch {
     }
 
     pub(super) fn schedule_drafts(&mut self) {
-        let mut budget = self.budget();
+        let mut budget = self.remaining_budget();
         let batch_size = self.running.len();
         for req in &mut self.running {
-            let length = req.length();
+            let length = req.num_tokens_to_allocate();
             let wanted = req.draft_length().min(budget);
             if wanted > 0 {
                 if self.kv_cache.has_room_for_another(batch_size) {
                     self.kv_cache.extend(&mut req.block_table, length + wanted);
                 }
-                req.num_draft_tokens = wanted.min(req.block_table.reach(length) - length);
+                req.num_draft_tokens = wanted.min(req.block_table.max_chunk_end(length) - length);
                 budget -= req.num_draft_tokens;
             }
         }

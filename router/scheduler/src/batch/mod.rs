@@ -6,8 +6,8 @@
 //! # Bidirectional spans
 //!
 //! The tokens of an encoder's text or of a Gemma 3 image attend to each other, so no step splits
-//! such a span. A request saves its shares until they pay for the span, and a step may exceed its
-//! budget by one span.
+//! such a span. A request accumulates its shares of several steps until they cover the span, and a
+//! step may exceed its budget by one span.
 //!
 //! # Steps in flight
 //!
@@ -97,7 +97,7 @@ impl Batch {
 
     pub fn cancel(&mut self, id: RequestId, queues: &mut Queues) {
         if let Some(index) = self.preempted.iter().position(|job| job.id == id) {
-            queues.ended(self.preempted[index].queue_key());
+            queues.on_request_ended(self.preempted[index].queue_key());
             self.preempted.remove(index);
         } else if let Some(req) = self.running.iter_mut().find(|req| req.job.id == id) {
             req.has_ended = true;
@@ -109,17 +109,17 @@ impl Batch {
     /// stay in the prefix cache.
     pub fn suspend(&mut self, queues: &mut Queues) {
         for req in &mut self.running {
-            req.is_paused = queues.pauses.hold(&req.job);
+            req.is_paused = queues.pauses.holds(&req.job);
         }
         while let Some(index) =
             self.running.iter().rposition(|req| req.is_paused && !req.is_in_flight())
         {
             self.preempt(index);
         }
-        while let Some(index) = self.preempted.iter().position(|job| queues.pauses.hold(job))
+        while let Some(index) = self.preempted.iter().position(|job| queues.pauses.holds(job))
             && let Some(job) = self.preempted.remove(index)
         {
-            queues.ended(job.queue_key());
+            queues.on_request_ended(job.queue_key());
             queues.put_back(job);
         }
     }
@@ -209,7 +209,7 @@ impl Batch {
         self.allocate_for_running(|req| req.is_quarantined() == has_quarantined);
         if !has_quarantined {
             // Nothing is admitted into the room that a quarantined request waits for.
-            self.share_step(&mut context, quarantined_queue.is_none());
+            self.share_among_tenants(&mut context, quarantined_queue.is_none());
             if steps_in_flight == 1 {
                 self.schedule_drafts();
             }
@@ -270,20 +270,14 @@ impl Batch {
                 .find(|req| req.job.id == id)
                 .expect("a request in flight stays in the batch");
             let num_known_tokens = req.job.request.token_ids.len();
-            let token_outputs = req.update_from_output(
-                num_tokens,
-                results.next().unwrap_or_default(),
-                &mut self.kv_cache,
-            );
+            let result = results.next().unwrap_or_default();
+            let token_outputs = req.update_from_output(num_tokens, result, &mut self.kv_cache);
             actions.extend(token_outputs.into_iter().map(|output| Action::Output(id, output)));
             if !req.has_ended && req.job.request.token_ids.len() > num_known_tokens {
                 let Job { request, draft, .. } = req.propose(speculation, batch_size);
                 if request.grammar_bitmask == GrammarBitmask::Pending {
-                    actions.push(Action::AdvanceGrammar(
-                        id,
-                        request.token_ids[num_known_tokens..].into(),
-                        take(draft),
-                    ));
+                    let token_ids = request.token_ids[num_known_tokens..].to_vec();
+                    actions.push(Action::AdvanceGrammar { id, token_ids, draft: take(draft) });
                 }
             }
         }
@@ -299,7 +293,7 @@ impl Batch {
                 self.finished_request_ids.push(req.job.id);
             }
             self.kv_cache.release(req.block_table);
-            queues.ended(req.job.queue_key());
+            queues.on_request_ended(req.job.queue_key());
         }
     }
 }

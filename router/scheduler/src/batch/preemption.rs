@@ -48,8 +48,8 @@ impl Batch {
     pub(super) fn allocate_for_running(&mut self, may_run: impl Fn(&RequestState) -> bool) {
         let needs_blocks = |req: &RequestState| may_run(req) && req.missing_blocks().any(|n| n > 0);
         while let Some(req) = self.running.iter_mut().find(|req| needs_blocks(req)) {
-            let length = req.length();
-            if self.kv_cache.extend(&mut req.block_table, length).is_none() {
+            let length = req.num_tokens_to_allocate();
+            if !self.kv_cache.extend(&mut req.block_table, length) {
                 let usages = self.usages();
                 let weighted_size = |holding: &Holding| self.weighted_size(holding, true);
                 let tenant = largest_holding(&usages, |key| key.tenant, weighted_size);
@@ -60,19 +60,19 @@ impl Batch {
     }
 
     /// Makes room for a new request of `length` tokens, of which `prefix_hit` are cached. It
-    /// preempts enough requests, or none.
+    /// preempts enough requests or none, and returns whether there is room.
     pub(super) fn make_room(
         &mut self,
         queue_key: QueueKey,
         weight: f64,
         prefix_hit: &BlockTable,
         length: usize,
-    ) -> Option<()> {
+    ) -> bool {
         // There are never more running requests than a step has tokens.
         let has_slot = self.running.len() < self.config.max_num_batched_tokens;
         let mut shortfall = self.kv_cache.shortfall(prefix_hit, length);
         if has_slot && !shortfall.remains() {
-            return Some(());
+            return true;
         }
         let blocks = prefix_hit.missing(length).enumerate();
         let blocks =
@@ -82,21 +82,21 @@ impl Batch {
         let mut victims = Vec::new();
         while victims.is_empty() || shortfall.remains() {
             let lacks_blocks = shortfall.remains();
-            let victim =
-                choose_victim(&usages, &new, |holding| self.weighted_size(holding, lacks_blocks))?;
+            let weighted_size = |holding: &Holding| self.weighted_size(holding, lacks_blocks);
+            let Some(victim) = choose_victim(&usages, &new, weighted_size) else { return false };
             usages.retain(|usage| usage.index != victim);
             victims.push(victim);
-            shortfall.leave(&self.running[victim].block_table);
+            shortfall.subtract_freed(&self.running[victim].block_table);
         }
         if !self.in_flight.is_empty() {
             self.awaits_preemption = true;
-            return None;
+            return false;
         }
         victims.sort_unstable();
         for index in victims.into_iter().rev() {
             self.preempt(index);
         }
-        Some(())
+        true
     }
 
     fn usages(&self) -> Vec<RequestUsage> {
@@ -114,7 +114,8 @@ impl Batch {
     fn weighted_size(&self, holding: &Holding, in_blocks: bool) -> f64 {
         let groups = 0..self.config.kv_cache.groups.len();
         let blocks = groups.map(|group| holding.iter().map(|usage| usage.blocks[group]).sum());
-        let size = if in_blocks { self.kv_cache.share(blocks) } else { holding.len() as f64 };
+        let size =
+            if in_blocks { self.kv_cache.largest_fraction(blocks) } else { holding.len() as f64 };
         size / holding.last().map_or(1.0, |usage| usage.weight)
     }
 
@@ -128,9 +129,10 @@ impl Batch {
     }
 }
 
-/// Chooses a request of another tenant, or else of another adapter, for a new request to preempt. A
-/// holder's first request may displace any that can be spared. A further one must leave the other
-/// holder with at least as much as its own then has, or the two would displace each other for ever.
+/// Chooses the request that a new one preempts: another tenant's, or else another adapter's.
+///
+/// A tenant or adapter with nothing running may preempt any that has several requests. Otherwise it
+/// must not end up with more than the other keeps, or the two would preempt each other for ever.
 fn choose_victim<'a>(
     usages: &'a [RequestUsage],
     new: &'a RequestUsage,

@@ -29,8 +29,8 @@ pub struct RequestState {
     /// The computed tokens plus those in flight. This may include a sampled token that only the
     /// shard has seen.
     num_sent_tokens: usize,
-    /// Beyond this length it must be recomputed, as further tokens would change the earlier ones'
-    /// cache.
+    /// Beyond this length it must be recomputed. This is the LongRoPE threshold, or 0 after a
+    /// step with draft tokens has failed.
     max_length: usize,
     prompt_logprobs: Vec<Token>,
 }
@@ -70,7 +70,7 @@ impl RequestState {
         self.job.request.token_ids.len() > self.max_length
     }
 
-    /// Returns the share of the next step that it could use, beyond its savings.
+    /// Returns how many tokens of the next step's budget it could use, beyond those it has saved.
     pub fn token_demand(&self) -> usize {
         let num_ready_tokens = self.num_ready_tokens();
         num_ready_tokens - self.num_saved_tokens.min(num_ready_tokens.saturating_sub(1))
@@ -79,7 +79,8 @@ impl RequestState {
     /// Returns how many tokens it could compute in the next step. They all use the same weights, so
     /// a chunk ends at an aLoRA's invocation.
     fn num_ready_tokens(&self) -> usize {
-        let mut end = self.length().min(self.block_table.reach(self.num_sent_tokens));
+        let mut end =
+            self.num_tokens_to_allocate().min(self.block_table.max_chunk_end(self.num_sent_tokens));
         if self.job.request.adapter_start > self.num_sent_tokens {
             end = end.min(self.job.request.adapter_start);
         }
@@ -136,13 +137,15 @@ impl RequestState {
     }
 
     /// Returns the number of tokens that it needs blocks for.
-    pub fn length(&self) -> usize {
+    pub fn num_tokens_to_allocate(&self) -> usize {
         self.num_sent_tokens + self.num_wanted_tokens()
     }
 
     /// Returns how many blocks it lacks in each cache group.
     pub fn missing_blocks(&self) -> impl Iterator<Item = usize> {
-        self.block_table.missing(self.length()).filter(|_| self.num_wanted_tokens() > 0)
+        self.block_table
+            .missing(self.num_tokens_to_allocate())
+            .filter(|_| self.num_wanted_tokens() > 0)
     }
 
     /// Returns how many more tokens it could compute, if it had the blocks and the budget.
@@ -155,11 +158,13 @@ impl RequestState {
         {
             return 0;
         }
-        match self.num_sent_tokens.checked_sub(request.token_ids.len()) {
-            None => request.token_ids.len() - self.num_sent_tokens,
-            // The steps in flight sample one token more than they go beyond the known ones.
-            Some(beyond) => usize::from(beyond + 1 < request.num_remaining_tokens),
+        let num_known_tokens = request.token_ids.len();
+        if self.num_sent_tokens < num_known_tokens {
+            return num_known_tokens - self.num_sent_tokens;
         }
+        // It decodes again unless the steps in flight already sample its last token.
+        let num_sampled_in_flight = self.num_sent_tokens - num_known_tokens + 1;
+        usize::from(num_sampled_in_flight < request.num_remaining_tokens)
     }
 
     /// Adds its scheduled tokens to a step, and its parameters if this is its first.
@@ -231,9 +236,9 @@ impl RequestState {
         if self.num_computed_tokens < tokens.len() {
             return Vec::new();
         }
-        let Some(last) =
-            result.sampled.or(self.job.request.pooling_params.map(|_| Token::default()))
-        else {
+        // A pooling request samples nothing, and ends with a placeholder token.
+        let placeholder = self.job.request.pooling_params.map(|_| Token::default());
+        let Some(last) = result.sampled.or(placeholder) else {
             return self.fail(ErrorKind::Internal.error("the shard sampled no token"));
         };
         let mut token_outputs = Vec::new();

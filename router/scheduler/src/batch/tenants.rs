@@ -17,19 +17,23 @@ pub(super) struct TenantClaim {
 
 impl Batch {
     /// Sets each request's `num_scheduled_tokens`, and admits new requests if `may_admit`.
-    pub(super) fn share_step(&mut self, context: &mut AdmissionContext, mut may_admit: bool) {
+    pub(super) fn share_among_tenants(
+        &mut self,
+        context: &mut AdmissionContext,
+        mut may_admit: bool,
+    ) {
         let mut claims = self.claims(context);
         self.turns.retain(|tenant, _| claims.iter().any(|claim| claim.share.tenant == *tenant));
         let mut is_first_round = true;
-        while !claims.is_empty() && self.budget() > 0 {
-            // A tenant with no running request always gets a token to try with, or it could miss
-            // every step that has room.
+        while !claims.is_empty() && self.remaining_budget() > 0 {
+            // A tenant with no running request gets at least one token. Rounding could otherwise
+            // deny it admission in every step that has room.
             let demand = |claim: &TenantClaim| TokenDemand {
                 weight: claim.share.weight,
                 min_tokens: usize::from(is_first_round && claim.num_running == 0),
             };
             let demands = Vec::from_iter(claims.iter().map(demand));
-            let mut parts = allot(self.budget(), &demands, self.steps_sent).into_iter();
+            let mut parts = allot(self.remaining_budget(), &demands, self.steps_sent).into_iter();
             claims.retain_mut(|claim| {
                 let Some(tokens @ 1..) = parts.next() else { return true };
                 claim.may_admit &= may_admit;
@@ -70,7 +74,7 @@ impl Batch {
     }
 
     /// Returns the step's tokens that are not yet scheduled.
-    pub(super) fn budget(&self) -> usize {
+    pub(super) fn remaining_budget(&self) -> usize {
         self.config.max_num_batched_tokens
             - self.running.iter().map(|req| req.num_scheduled_tokens).sum::<usize>()
     }

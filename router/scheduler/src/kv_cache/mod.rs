@@ -28,7 +28,7 @@ pub(super) use table::BlockTable;
 
 use crate::request::{Job, SchedulerRequest};
 use pool::BlockPool;
-use prefix_cache::{BlockContent, Prefix, PrefixId, PrefixIndex, Root};
+use prefix_cache::{BlockContent, DigestAt, Prefix, PrefixId, PrefixIndex, Root};
 use snapshots::SnapshotPositions;
 use std::sync::Arc;
 use table::GroupTable;
@@ -52,7 +52,7 @@ impl KvCacheManager {
 
     /// Returns the usage of the fullest group, from 0 to 1.
     pub fn usage(&self) -> f64 {
-        self.share(self.pools.iter().map(BlockPool::used))
+        self.largest_fraction(self.pools.iter().map(BlockPool::used))
     }
 
     /// Returns whether as many blocks are left as each of `requests` uses on average.
@@ -61,25 +61,28 @@ impl KvCacheManager {
     }
 
     /// Takes a block count for each group, and returns the largest fraction of a group among them.
-    pub fn share(&self, counts: impl Iterator<Item = usize>) -> f64 {
+    pub fn largest_fraction(&self, counts: impl Iterator<Item = usize>) -> f64 {
         let groups = counts.zip(&self.config.groups);
         groups.map(|(count, group)| count as f64 / group.num_blocks as f64).fold(0.0, f64::max)
     }
 
     /// Returns a block table with a request's prefix cache hit. The blocks are not reserved until
     /// [`Self::allocate`]. `digest` is that of the request's adapter.
-    pub fn find(&self, job: &Job, digest: Option<Arc<str>>) -> BlockTable {
+    pub fn find_prefix_hit(&self, job: &Job, digest: Option<Arc<str>>) -> BlockTable {
         let KvCacheConfig { block_size, ref groups, enable_prefix_caching, .. } = self.config;
         let request = &job.request;
         let root = self.root(request);
-        let adapter_digest = digest.map(|digest| (request.adapter_start, digest));
-        let image_digests =
-            request.images.iter().map(|image| (image.start as usize, (*image.digest).into()));
-        let digests = Vec::from_iter(adapter_digest.into_iter().chain(image_digests));
-        let max_cached_tokens = &request.token_ids[..request.max_cached_tokens()];
-        let path = self
-            .prefixes
-            .path(&root, BlockContent::of_blocks(max_cached_tokens, &digests, block_size, 0));
+        let mut digests = Vec::new();
+        if let Some(digest) = digest {
+            digests.push(DigestAt { position: request.adapter_start, digest });
+        }
+        for image in &request.images {
+            digests
+                .push(DigestAt { position: image.start as usize, digest: (*image.digest).into() });
+        }
+        let cacheable_tokens = &request.token_ids[..request.max_cached_tokens()];
+        let blocks = BlockContent::of_blocks(cacheable_tokens, &digests, block_size, 0);
+        let path = self.prefixes.path(&root, blocks);
         let hit = &path[..self.longest_hit(&path)];
         let group_table = |(group, pool): (&KvCacheGroup, &BlockPool)| {
             let num_skipped = group.kind.first_needed(hit.len() * block_size) / block_size;
@@ -92,7 +95,7 @@ impl KvCacheManager {
         BlockTable {
             block_size,
             groups: groups.iter().zip(&self.pools).map(group_table).collect(),
-            published: hit.len(),
+            num_published_blocks: hit.len(),
             prefix: hit.last().map_or(Prefix::Empty(root), |id| Prefix::Known(*id)),
             digests,
             snapshot_positions: (has_state && enable_prefix_caching).then(snapshot_positions),
@@ -107,7 +110,7 @@ impl KvCacheManager {
         running: &SchedulerRequest,
         waiting: &SchedulerRequest,
     ) -> bool {
-        let end = table.published() + table.block_size;
+        let end = table.num_published_tokens() + table.block_size;
         let is_base = |request: &SchedulerRequest| {
             end <= request.max_cached_tokens()
                 && (request.adapter.is_none() || end <= request.adapter_start)
@@ -162,19 +165,20 @@ impl KvCacheManager {
                 pool.share(block_id);
             }
         }
-        self.extend(&mut table, length).map(|()| table)
+        self.extend(&mut table, length).then_some(table)
     }
 
-    /// Adds the missing blocks, until a group has none left.
-    pub fn extend(&mut self, table: &mut BlockTable, length: usize) -> Option<()> {
+    /// Adds the blocks that a table lacks for `length` tokens. If a group runs out, this returns
+    /// false, and the table keeps the blocks that it got.
+    pub fn extend(&mut self, table: &mut BlockTable, length: usize) -> bool {
         for (group_table, pool) in table.groups.iter_mut().zip(&mut self.pools) {
             for _ in 0..group_table.missing(length.div_ceil(table.block_size)) {
-                let block_id = pool.take(&mut self.prefixes)?;
+                let Some(block_id) = pool.take(&mut self.prefixes) else { return false };
                 group_table.blocks.push_back(block_id);
                 group_table.unsent.push(block_id);
             }
         }
-        Some(())
+        true
     }
 
     /// Records that the shard has computed these tokens. Their full blocks enter the prefix cache,
@@ -194,21 +198,19 @@ impl KvCacheManager {
         }
     }
 
+    /// Adds the newly filled blocks, and the state snapshot at their end, to the prefix cache.
     fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
         let prefixes = &mut self.prefixes;
-        for block in
-            BlockContent::of_blocks(computed, &table.digests, table.block_size, table.published)
+        let first_new = table.num_published_blocks;
+        for block in BlockContent::of_blocks(computed, &table.digests, table.block_size, first_new)
         {
             let prefix = prefixes.extend(&mut table.prefix, block);
             let groups = table.groups.iter().zip(&mut self.pools);
             for (group_table, pool) in groups.filter(|(group_table, _)| !group_table.is_state()) {
-                pool.publish(
-                    group_table.blocks[table.published - group_table.num_skipped],
-                    prefix,
-                    prefixes,
-                );
+                let index = table.num_published_blocks - group_table.num_skipped;
+                pool.publish(group_table.blocks[index], prefix, prefixes);
             }
-            table.published += 1;
+            table.num_published_blocks += 1;
         }
         let Some(snapshot_positions) = table.snapshot_positions else { return };
         for (group_table, pool) in table.groups.iter_mut().zip(&mut self.pools) {

@@ -31,27 +31,31 @@ pub enum Prefix {
     Known(PrefixId),
 }
 
-/// A position, and the digest of an adapter or an image that starts there. Besides the tokens, only
-/// these change a request's cache.
-pub type Digest = (usize, Arc<str>);
+/// The digest of an adapter or an image, and the position at which it starts. Besides the tokens,
+/// only these change a request's KV cache.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct DigestAt {
+    pub position: usize,
+    pub digest: Arc<str>,
+}
 
 /// What tells a block from the others that follow the same prefix.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct BlockContent {
     tokens: Arc<[u32]>,
-    digests: Vec<Digest>,
+    digests: Vec<DigestAt>,
 }
 
 impl BlockContent {
     /// Returns the content of each full block from index `first` on.
     pub fn of_blocks(
         tokens: &[u32],
-        digests: &[Digest],
+        digests: &[DigestAt],
         block_size: usize,
         first: usize,
     ) -> impl Iterator<Item = Self> {
         tokens.chunks_exact(block_size).enumerate().skip(first).map(move |(block, tokens)| {
-            let in_block = digests.iter().filter(|(position, _)| position / block_size == block);
+            let in_block = digests.iter().filter(|digest| digest.position / block_size == block);
             Self { tokens: tokens.into(), digests: in_block.cloned().collect() }
         })
     }
@@ -59,7 +63,11 @@ impl BlockContent {
 
 /// A prefix and the next block. They are compared in full, so that no hash collision can give one
 /// request another's context.
-type Key = (Prefix, BlockContent);
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Key {
+    parent: Prefix,
+    block: BlockContent,
+}
 
 struct Node {
     key: Key,
@@ -77,7 +85,7 @@ impl PrefixIndex {
     /// Returns the known prefixes of these blocks, shortest first.
     pub fn path(&self, root: &Root, blocks: impl Iterator<Item = BlockContent>) -> Vec<PrefixId> {
         let step = |prefix: &mut Prefix, block| {
-            let id = *self.ids.get(&(prefix.clone(), block))?;
+            let id = *self.ids.get(&Key { parent: prefix.clone(), block })?;
             *prefix = Prefix::Known(id);
             Some(id)
         };
@@ -86,7 +94,7 @@ impl PrefixIndex {
 
     /// Extends `prefix` by a block, and moves the caller's reference to the longer prefix.
     pub fn extend(&mut self, prefix: &mut Prefix, block: BlockContent) -> PrefixId {
-        let id = *self.ids.entry((prefix.clone(), block)).or_insert_with_key(|key| {
+        let id = *self.ids.entry(Key { parent: prefix.clone(), block }).or_insert_with_key(|key| {
             self.last_id += 1;
             self.nodes.insert(self.last_id, Node { key: key.clone(), ref_count: 0 });
             self.last_id
@@ -94,6 +102,7 @@ impl PrefixIndex {
         let is_new = self.nodes[&id].ref_count == 0;
         self.hold(&Prefix::Known(id));
         let shorter = std::mem::replace(prefix, Prefix::Known(id));
+        // A new node takes over the caller's reference to its parent.
         if !is_new {
             self.release(shorter);
         }
@@ -116,7 +125,7 @@ impl PrefixIndex {
             let key = node.key.clone();
             self.nodes.remove(&id);
             self.ids.remove(&key);
-            prefix = key.0;
+            prefix = key.parent;
         }
     }
 

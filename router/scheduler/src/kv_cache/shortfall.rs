@@ -21,8 +21,8 @@ impl KvCacheManager {
     pub fn shortfall(&self, prefix_hit: &BlockTable, length: usize) -> Shortfall<'_> {
         let of_group = |(group, missing): (usize, usize)| {
             let pool = &self.pools[group];
-            // Sliding past a shared block frees nothing. A request that counted on it could be
-            // preempted and admitted at the same position for ever.
+            // A shared block is not freed when it leaves the window. So a request that must slide
+            // needs room for all its blocks, or it could be preempted at one position for ever.
             let must_slide =
                 prefix_hit.groups[group].must_slide(length.div_ceil(prefix_hit.block_size));
             let is_shared = |block_id: &u32| !must_slide && pool.ref_count(*block_id) > 0;
@@ -44,7 +44,7 @@ impl Shortfall<'_> {
     }
 
     /// Reduces the shortfall by the blocks that releasing a table would free.
-    pub fn leave(&mut self, table: &BlockTable) {
+    pub fn subtract_freed(&mut self, table: &BlockTable) {
         for (index, group) in self.groups.iter_mut().enumerate() {
             for block_id in table.held(index).filter(|block_id| !group.shared.contains(block_id)) {
                 let num_leaving =

@@ -30,10 +30,15 @@ pub struct SnapshotPositions {
 pub struct Snapshots {
     /// The snapshot that the request starts from, until its first step is sent.
     source: Option<u32>,
-    /// The snapshots that the steps in flight take, as positions and block ids.
-    pending: VecDeque<(usize, u32)>,
+    pending: VecDeque<PendingSnapshot>,
     /// When the snapshot that the next one replaces became idle.
     replaceable: Option<Timestamp>,
+}
+
+/// A snapshot that a step in flight takes.
+struct PendingSnapshot {
+    position: usize,
+    block_id: u32,
 }
 
 impl SnapshotPositions {
@@ -62,7 +67,7 @@ impl Snapshots {
     }
 
     pub fn held(&self) -> impl DoubleEndedIterator<Item = u32> {
-        self.source.into_iter().chain(self.pending.iter().map(|(_, block)| *block))
+        self.source.into_iter().chain(self.pending.iter().map(|snapshot| snapshot.block_id))
     }
 
     /// Caches the snapshot at `length` tokens, if there is one, now that the shard has computed
@@ -76,10 +81,10 @@ impl Snapshots {
         prefixes: &mut PrefixIndex,
     ) {
         if let Prefix::Known(prefix) = prefix
-            && let Some((_, block)) = self.pending.pop_front_if(|(position, _)| *position == length)
+            && let Some(snapshot) = self.pending.pop_front_if(|next| next.position == length)
         {
-            pool.publish(block, *prefix, prefixes);
-            let idle_since = pool.release(block);
+            pool.publish(snapshot.block_id, *prefix, prefixes);
+            let idle_since = pool.release(snapshot.block_id);
             self.replaceable = (!snapshot_positions.kept.contains(&length)).then_some(idle_since);
         }
     }
@@ -94,9 +99,10 @@ impl KvCacheManager {
         let takes_snapshot = snapshot_positions.kept.contains(&end)
             || (end >= snapshot_positions.last && end.is_multiple_of(table.block_size));
         let groups = (0..).zip(table.groups.iter_mut().zip(&mut self.pools));
-        for (group, (group_table, pool)) in
-            groups.filter(|(_, (group_table, _))| group_table.is_state())
-        {
+        for (group, (group_table, pool)) in groups {
+            if !group_table.is_state() {
+                continue;
+            }
             let state_block = group_table.blocks[0];
             let snapshots = &mut group_table.snapshots;
             if let Some(source) = snapshots.source.take() {
@@ -111,7 +117,7 @@ impl KvCacheManager {
             }
             if let Some(target) = pool.take(&mut self.prefixes) {
                 step.state_snapshots.push(BlockCopy { group, source: state_block, target });
-                snapshots.pending.push_back((end, target));
+                snapshots.pending.push_back(PendingSnapshot { position: end, block_id: target });
             }
         }
     }

@@ -1,7 +1,7 @@
 //! The block table of one request.
 
 use super::config::{KvCacheGroup, KvCacheKind};
-use super::prefix_cache::{Digest, Prefix};
+use super::prefix_cache::{DigestAt, Prefix};
 use super::snapshots::{SnapshotPositions, Snapshots};
 use lorabay_types::proto::BlockIds;
 use std::collections::VecDeque;
@@ -11,9 +11,9 @@ pub struct BlockTable {
     pub(super) block_size: usize,
     pub(super) groups: Vec<GroupTable>,
     /// The number of its blocks that have entered the prefix cache, and the prefix that they form.
-    pub(super) published: usize,
+    pub(super) num_published_blocks: usize,
     pub(super) prefix: Prefix,
-    pub(super) digests: Vec<Digest>,
+    pub(super) digests: Vec<DigestAt>,
     pub(super) snapshot_positions: Option<SnapshotPositions>,
 }
 
@@ -30,23 +30,19 @@ pub(super) struct GroupTable {
 
 impl BlockTable {
     /// Returns the number of tokens in the prefix cache. For a new table, that is its prefix hit.
-    pub fn published(&self) -> usize {
-        self.published * self.block_size
+    pub fn num_published_tokens(&self) -> usize {
+        self.num_published_blocks * self.block_size
     }
 
     /// Returns how far a chunk from `position` may go: as far as it has blocks, and not past a
     /// snapshot.
-    pub fn reach(&self, position: usize) -> usize {
+    pub fn max_chunk_end(&self, position: usize) -> usize {
         let attention = self.groups.iter().filter(|group_table| !group_table.is_state());
         let ends = attention.map(|group_table| {
             (group_table.num_skipped + group_table.blocks.len()) * self.block_size
         });
-        ends.chain(
-            self.snapshot_positions
-                .and_then(|snapshot_positions| snapshot_positions.next(position)),
-        )
-        .min()
-        .unwrap_or(usize::MAX)
+        let next_snapshot = self.snapshot_positions.and_then(|positions| positions.next(position));
+        ends.chain(next_snapshot).min().unwrap_or(usize::MAX)
     }
 
     /// Returns how many blocks each group lacks for `length` tokens, or for its window of them.

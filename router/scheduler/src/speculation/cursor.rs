@@ -1,4 +1,4 @@
-//! N-gram matching: finds the place in a token sequence that an output seems to be copying.
+//! N-gram matching: finds the position in a token sequence that an output seems to be copying.
 
 /// This bit is set on a history's token if the history predicted it. It tells the fixed parts of a
 /// template from its variable ones.

@@ -33,13 +33,19 @@ fn simulations(groups: &[(KvCacheKind, usize)]) -> [Simulation; 2] {
     [1, 2].map(|steps_in_flight| Simulation::with_sizes(config(groups, steps_in_flight), &[]))
 }
 
-/// Runs a request, and returns its number of cached tokens and its prompt with the output.
-fn serve(sim: &mut Simulation, prompt: &[u32], count: usize) -> (usize, Vec<u32>) {
+struct Served {
+    num_cached_tokens: usize,
+    /// The prompt and the output.
+    tokens: Vec<u32>,
+}
+
+/// Runs one request to its end.
+fn serve(sim: &mut Simulation, prompt: &[u32], max_tokens: usize) -> Served {
     sim.shard.computed_tokens = 0;
-    let client = sim.send(None, prompt, count);
+    let client = sim.send(None, prompt, max_tokens);
     sim.finish();
     let tokens = sim.clients[client].tokens.clone();
-    (tokens.len() - 1 - sim.shard.computed_tokens, tokens)
+    Served { num_cached_tokens: tokens.len() - 1 - sim.shard.computed_tokens, tokens }
 }
 
 fn extended(start: &[u32], token: u32, count: usize) -> Vec<u32> {
@@ -54,7 +60,7 @@ fn requests_far_longer_than_a_sliding_group_run_together_in_it() {
                 sim.send(None, &[token; 500], 300);
             }
             sim.run_until(|sim| sim.clients[2].first_token_at.is_some());
-            assert_eq!(sim.open(None), 3);
+            assert_eq!(sim.num_open(None), 3);
             sim.finish();
             assert_eq!((sim.shard.requests_started, sim.shard.computed_tokens), (3, 3 * 799));
         }
@@ -65,11 +71,11 @@ fn requests_far_longer_than_a_sliding_group_run_together_in_it() {
 fn a_hit_needs_only_the_last_window() {
     for groups in [&[(WINDOW, 10)][..], &[(Full, 200), (WINDOW, 10)]] {
         for mut sim in simulations(groups) {
-            let (_, first) = serve(&mut sim, &[4; 500], 70);
+            let first = serve(&mut sim, &[4; 500], 70).tokens;
             // The prompt's end has left the window, and its start has left the cache.
-            assert_eq!(serve(&mut sim, &extended(&first[..500], 5, 9), 1).0, 496);
-            assert_eq!(serve(&mut sim, &extended(&first, 5, 9), 1).0, 560);
-            assert_eq!(serve(&mut sim, &extended(&first[..200], 5, 9), 1).0, 0);
+            assert_eq!(serve(&mut sim, &extended(&first[..500], 5, 9), 1).num_cached_tokens, 496);
+            assert_eq!(serve(&mut sim, &extended(&first, 5, 9), 1).num_cached_tokens, 560);
+            assert_eq!(serve(&mut sim, &extended(&first[..200], 5, 9), 1).num_cached_tokens, 0);
         }
     }
 }
@@ -77,10 +83,10 @@ fn a_hit_needs_only_the_last_window() {
 #[test]
 fn a_second_turn_starts_from_a_state_with_or_without_the_output() {
     for mut sim in simulations(&[(Full, 200), (State, 3)]) {
-        let (_, first) = serve(&mut sim, &[4; 200], 300);
+        let first = serve(&mut sim, &[4; 200], 300).tokens;
         assert_eq!(sim.shard.snapshots, 1 + 19);
-        assert_eq!(serve(&mut sim, &extended(&first, 5, 3), 1).0, 496);
-        assert_eq!(serve(&mut sim, &extended(&first[..200], 5, 9), 1).0, 192);
+        assert_eq!(serve(&mut sim, &extended(&first, 5, 3), 1).num_cached_tokens, 496);
+        assert_eq!(serve(&mut sim, &extended(&first[..200], 5, 9), 1).num_cached_tokens, 192);
     }
 }
 
@@ -88,15 +94,16 @@ fn a_second_turn_starts_from_a_state_with_or_without_the_output() {
 fn a_second_turn_may_lack_the_last_tokens_of_the_prompt() {
     for mut sim in simulations(&[(Full, 200), (State, 4)]) {
         serve(&mut sim, &[4; 193], 1);
-        assert_eq!(serve(&mut sim, &[4; 193], 1).0, 192);
-        assert_eq!(serve(&mut sim, &extended(&[4; 191], 5, 50), 1).0, 176);
+        assert_eq!(serve(&mut sim, &[4; 193], 1).num_cached_tokens, 192);
+        assert_eq!(serve(&mut sim, &extended(&[4; 191], 5, 50), 1).num_cached_tokens, 176);
     }
 }
 
 #[test]
 fn a_shared_prefix_gets_a_snapshot_at_its_second_use() {
     for mut sim in simulations(&[(Full, 200), (State, 8)]) {
-        let reused = [5, 6, 7].map(|end| serve(&mut sim, &extended(&[4; 100], end, 100), 1).0);
+        let reused = [5, 6, 7]
+            .map(|end| serve(&mut sim, &extended(&[4; 100], end, 100), 1).num_cached_tokens);
         assert_eq!((reused, sim.shard.snapshots), ([0, 0, 96], 4));
     }
 }
@@ -137,8 +144,8 @@ fn a_request_is_recomputed_when_it_crosses_the_longrope_threshold() {
         let mut sim = Simulation::with_sizes(config, &[]);
         // The last token of the first is sampled from 64, and that of the second from 65.
         let cases = [(4, 60, 5), (5, 60, 6), (4, 65, 1), (4, 64, 1), (4, 70, 1)];
-        let computed = cases.map(|(token, length, count)| {
-            sim.send(None, &vec![token; length], count);
+        let computed = cases.map(|(token, length, max_tokens)| {
+            sim.send(None, &vec![token; length], max_tokens);
             sim.finish();
             take(&mut sim.shard.computed_tokens)
         });

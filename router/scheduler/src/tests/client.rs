@@ -23,7 +23,7 @@ pub struct RequestSpec {
     /// The version of an upload to run, in place of the current one.
     pub version: Option<u64>,
     pub prompt: Vec<u32>,
-    pub count: usize,
+    pub max_tokens: usize,
     pub stops_at_eos: bool,
     pub prompt_logprobs: bool,
     /// For a request that follows a grammar, the ticks that each bitmask takes.
@@ -40,9 +40,16 @@ pub struct RequestSpec {
 }
 
 impl RequestSpec {
-    pub fn new(adapter: Option<usize>, prompt: &[u32], count: usize) -> Self {
-        Self { adapter, prompt: prompt.to_vec(), count, ..Self::default() }
+    pub fn new(adapter: Option<usize>, prompt: &[u32], max_tokens: usize) -> Self {
+        Self { adapter, prompt: prompt.to_vec(), max_tokens, ..Self::default() }
     }
+}
+
+/// How a request ended, unless it failed.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum End {
+    Finished,
+    Cancelled,
 }
 
 #[derive(Default)]
@@ -63,8 +70,8 @@ pub struct Client {
     /// The tick at which its first step was sent.
     pub started_at: Option<usize>,
     pub first_token_at: Option<usize>,
-    /// How the request ended. It is `Ok(false)` after a cancellation.
-    pub end: Option<Result<bool>>,
+    /// How the request ended.
+    pub end: Option<Result<End>>,
 }
 
 impl Client {
@@ -89,7 +96,7 @@ impl Client {
             .spec
             .mispredicts
             .into_iter()
-            .flat_map(|bits| (0..self.spec.count).map(move |at| bits >> (at % 64) & 1));
+            .flat_map(|bits| (0..self.spec.max_tokens).map(move |at| bits >> (at % 64) & 1));
         let prediction = prediction.map(|error| {
             tokens.push(self.next_token(&tokens, cache_config));
             tokens[tokens.len() - 1] ^ error as u32
@@ -99,7 +106,7 @@ impl Client {
             adapter: self.leases.first().copied(),
             share: self.spec.share,
             token_ids: self.tokens.clone(),
-            num_remaining_tokens: self.spec.count,
+            num_remaining_tokens: self.spec.max_tokens,
             cache_salt: self.spec.cache_salt.map(Into::into),
             eos_token_ids: self.spec.stops_at_eos.then_some(EOS).into_iter().collect(),
             sampling_params: Default::default(),
@@ -131,7 +138,7 @@ impl Client {
         let expected_ids = if has_prompt_logprobs { &spec.prompt[1..] } else { &[] };
         assert!(output.prompt_logprobs.iter().map(|logprob| &logprob.id).eq(expected_ids));
         self.tokens.push(token);
-        let is_last = self.output().len() == spec.count || (spec.stops_at_eos && token == EOS);
+        let is_last = self.output().len() == spec.max_tokens || (spec.stops_at_eos && token == EOS);
         assert_eq!(output.is_last, is_last);
     }
 }

@@ -10,8 +10,8 @@ fn sim(config: SchedulerConfig) -> Simulation {
     Simulation::with_sizes(SchedulerConfig { speculation, ..config }, &[])
 }
 
-fn well_predicted(count: usize) -> RequestSpec {
-    RequestSpec { mispredicts: Some(0), ..RequestSpec::new(None, &[1], count) }
+fn well_predicted(max_tokens: usize) -> RequestSpec {
+    RequestSpec { mispredicts: Some(0), ..RequestSpec::new(None, &[1], max_tokens) }
 }
 
 #[test]

@@ -32,19 +32,19 @@ pub fn check_flood(seed: u64) {
     let longest_output = rng.usize(1..40);
     let prompt = |rng: &mut Rng, length| (0..length).map(|_| rng.u32(..8) / 7).collect::<Vec<_>>();
     let length = rng.usize(1..60);
-    let count = rng.usize(1..10);
+    let max_tokens = rng.usize(1..10);
     let spare = [0, 10, 1000][rng.usize(..3)];
     let steps_in_flight = rng.usize(1..=2);
     let kinds = cache::random_kinds(rng, 30);
     // Each snapshot ends a chunk.
-    let cuts = if kinds.contains(&KvCacheKind::State) { 2 } else { 0 };
+    let extra_chunks = if kinds.contains(&KvCacheKind::State) { 2 } else { 0 };
     let group = |kind| {
         let max_blocks = cache::request_blocks(kind, block_size, steps_in_flight * step_tokens);
         let blocks = |tokens: usize| match kind {
             KvCacheKind::State => 2,
             _ => tokens.div_ceil(block_size).min(max_blocks),
         };
-        let both = blocks(longest_prompt + longest_output) + blocks(length + count);
+        let both = blocks(longest_prompt + longest_output) + blocks(length + max_tokens);
         KvCacheGroup {
             kind,
             num_blocks: both + rng.usize(..=spare),
@@ -69,15 +69,15 @@ pub fn check_flood(seed: u64) {
     }
 
     let sent = sim.tick;
-    let late = sim.send(OTHER, &prompt(rng, length), count);
+    let late = sim.send(OTHER, &prompt(rng, length), max_tokens);
     sim.run_until(|sim| sim.clients[late].end.is_some());
     let client = &sim.clients[late];
     let started = client.started_at.unwrap();
     let answered = client.first_token_at.unwrap();
     assert!(started - sent <= STEPS_TO_START[steps_in_flight - 1], "it starts late");
-    let steps_at_a_third = (3 * length).div_ceil(step_tokens) + cuts;
-    assert!(answered - started <= steps_at_a_third + 2 + steps_in_flight, "its prompt crawls");
-    assert!(sim.tick - answered < count, "its decodes sit out steps");
+    let steps_at_a_third = (3 * length).div_ceil(step_tokens) + extra_chunks;
+    assert!(answered - started <= steps_at_a_third + 2 + steps_in_flight, "its prefill is slow");
+    assert!(sim.tick - answered < max_tokens, "its decodes miss steps");
 }
 
 /// Returns a flooded simulation with the default limits of a CPU.
@@ -122,8 +122,9 @@ fn a_second_flood_gets_half_of_the_batch_and_then_nothing_more_is_preempted() {
     for _ in 0..20 {
         sim.advance();
     }
-    let working = sim.steps[0].scheduled_requests.iter().map(|work| &sim.clients[work.id as usize]);
-    assert_eq!(working.filter(|client| client.spec.adapter == OTHER).count(), 128);
+    let scheduled =
+        sim.steps[0].scheduled_requests.iter().map(|chunk| &sim.clients[chunk.id as usize]);
+    assert_eq!(scheduled.filter(|client| client.spec.adapter == OTHER).count(), 128);
     assert_eq!(sim.shard.requests_started, started);
 }
 

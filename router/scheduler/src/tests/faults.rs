@@ -24,8 +24,8 @@ fn only_what_is_in_use_pinned_or_named_is_read_again() {
     let pinned = Source { pinned: true, ..source };
     let named = Source { is_named: true, ..source };
     let mut sim = Simulation::new(roomy_config(), vec![source, pinned, named, source]);
-    for (adapter, count) in [1, 1, 1, 50].into_iter().enumerate() {
-        sim.send(Some(adapter), &[1], count);
+    for (adapter, max_tokens) in [1, 1, 1, 50].into_iter().enumerate() {
+        sim.send(Some(adapter), &[1], max_tokens);
     }
     run_to_first_tokens(&mut sim);
     sim.crash();
@@ -61,7 +61,7 @@ fn changed_or_missing_files_fail_only_their_own_requests_and_their_merges() {
         sim.send(Some(adapter), &[1], 50);
     }
     run_to_first_tokens(&mut sim);
-    sim.forget(3);
+    sim.invalidate(3);
     sim.sources[0].version = 1;
     sim.sources[1].is_broken = true;
     sim.crash();
@@ -122,10 +122,10 @@ fn interrupted_requests_wait_for_the_restart_and_count_once() {
     }
     run_to_first_tokens(&mut sim);
     sim.crash();
-    let SchedulerStats { status, num_waiting: waiting, .. } = sim.scheduler.stats(0, Viewer::Admin);
+    let SchedulerStats { status, num_waiting, .. } = sim.scheduler.stats(0, Viewer::Admin);
     assert_eq!(
         [status.base.waiting_for, status.adapters[0].waiting_for],
         [Some(WaitReason::Restart); 2]
     );
-    assert_eq!(waiting, 2);
+    assert_eq!(num_waiting, 2);
 }

@@ -1,14 +1,15 @@
 //! The limits on waiting.
 
+use super::client::End;
 use super::simulation::{Simulation, Source, TICK, roomy_config};
 use crate::{QueueLimits, SchedulerConfig};
 use lorabay_types::ErrorKind;
 
 /// Returns a simulation in which one request runs at a time.
-fn sim(queues: QueueLimits, sources: usize) -> Simulation {
+fn sim(queue_limits: QueueLimits, sources: usize) -> Simulation {
     let slow = Source { download_ticks: 100, ..Source::default() };
     Simulation::new(
-        SchedulerConfig { queue_limits: queues, max_num_batched_tokens: 1, ..roomy_config() },
+        SchedulerConfig { queue_limits, max_num_batched_tokens: 1, ..roomy_config() },
         vec![slow; sources],
     )
 }
@@ -68,5 +69,5 @@ fn time_runs_out_for_what_has_not_begun() {
     sim.crash();
     sim.expire();
     sim.finish();
-    assert_eq!(sim.clients[running].end, Some(Ok(true)));
+    assert_eq!(sim.clients[running].end, Some(Ok(End::Finished)));
 }

@@ -17,15 +17,17 @@ proptest! {
         steps_in_flight in 1..=2_usize,
     ) {
         let sizes: Vec<_> = busy.iter().map(|(bytes, _)| *bytes).chain([bytes]).collect();
-        let mut sim = Simulation::with_sizes(SchedulerConfig { cycle_time: TICK * cycle as u32, steps_in_flight, ..roomy_config() }, &sizes);
-        let longest = busy.iter().map(|(_, count)| *count).max().unwrap();
+        let cycle_time = TICK * cycle as u32;
+        let config = SchedulerConfig { cycle_time, steps_in_flight, ..roomy_config() };
+        let mut sim = Simulation::with_sizes(config, &sizes);
+        let longest = busy.iter().map(|(_, max_tokens)| *max_tokens).max().unwrap();
         // A tick each for its download, every eviction, its load and its first step.
         let bound = cycle + longest + busy.len() + 3 + steps_in_flight;
         let mut waiter = 0;
         for tick in 0..delay + bound {
-            for (adapter, (_, count)) in busy.iter().enumerate() {
-                if sim.open(Some(adapter)) < 4 {
-                    sim.send(Some(adapter), &[1], *count);
+            for (adapter, (_, max_tokens)) in busy.iter().enumerate() {
+                if sim.num_open(Some(adapter)) < 4 {
+                    sim.send(Some(adapter), &[1], *max_tokens);
                 }
             }
             if tick == delay {

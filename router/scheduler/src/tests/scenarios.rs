@@ -1,7 +1,7 @@
 //! Hand-written scenarios for downloads, tiers, the prefix cache and preemption.
 
 use super::cache;
-use super::client::RequestSpec;
+use super::client::{End, RequestSpec};
 use super::simulation::{Simulation, Source, roomy_config};
 use crate::AdapterState::{Disk, Draining, Host, Resident};
 use crate::SchedulerConfig;
@@ -10,7 +10,7 @@ use lorabay_types::proto::move_request::Tier;
 fn serve(sim: &mut Simulation, adapter: usize) {
     let client = sim.send(Some(adapter), &[1], 1);
     sim.finish();
-    assert_eq!(sim.clients[client].end, Some(Ok(true)));
+    assert_eq!(sim.clients[client].end, Some(Ok(End::Finished)));
 }
 
 #[test]
@@ -22,7 +22,8 @@ fn a_waiting_or_downloading_adapter_holds_up_nobody() {
     sim.run_until(|sim| sim.clients[long].first_token_at.is_some());
     sim.send(Some(1), &[1], 1);
     sim.send(Some(2), &[1], 1);
-    let (sent, others) = (sim.tick, [None, Some(0)].map(|adapter| sim.send(adapter, &[1], 1)));
+    let sent = sim.tick;
+    let others = [None, Some(0)].map(|adapter| sim.send(adapter, &[1], 1));
     sim.finish();
     assert_eq!(others.map(|client| sim.clients[client].first_token_at), [Some(sent + 2); 2]);
 }
@@ -66,7 +67,10 @@ fn an_adapter_that_a_move_loses_is_downloaded_again_but_not_for_ever() {
         sim.failing_moves = failing_moves;
         sim.send(Some(0), &[1], 1);
         sim.finish();
-        assert_eq!((sim.clients[0].end == Some(Ok(true)), sim.download_count), (is_served, 3));
+        assert_eq!(
+            (sim.clients[0].end == Some(Ok(End::Finished)), sim.download_count),
+            (is_served, 3)
+        );
     }
 }
 
@@ -84,7 +88,7 @@ fn a_flood_in_one_queue_does_not_delay_another() {
     }
     let late = sim.send(Some(1), &[1; 20], 10);
     sim.run_until(|sim| sim.clients[late].end.is_some());
-    assert!(sim.open(Some(0)) >= 90);
+    assert!(sim.num_open(Some(0)) >= 90);
 }
 
 #[test]
@@ -105,8 +109,8 @@ fn the_least_recently_used_idle_adapter_goes_down_the_tiers() {
 #[test]
 fn only_as_many_adapters_drain_as_the_waiter_needs() {
     let mut sim = Simulation::with_sizes(roomy_config(), &[10, 45, 45, 40]);
-    for (adapter, count) in [100, 200, 300].into_iter().enumerate() {
-        sim.send(Some(adapter), &[1], count);
+    for (adapter, max_tokens) in [100, 200, 300].into_iter().enumerate() {
+        sim.send(Some(adapter), &[1], max_tokens);
     }
     sim.send(Some(3), &[1], 1);
     for _ in 0..50 {
@@ -209,7 +213,7 @@ fn a_chunked_prompt_and_the_base_model_take_no_extra_slots() {
     sim.run_until(|sim| sim.clients[chunked].first_token_at.is_some());
     assert!(sim.state(2) == Some(Host) && sim.clients[third].first_token_at.is_none());
     sim.finish();
-    assert!(sim.clients.iter().all(|client| client.end == Some(Ok(true))));
+    assert!(sim.clients.iter().all(|client| client.end == Some(Ok(End::Finished))));
 }
 
 #[test]
@@ -238,6 +242,6 @@ fn a_merge_leaves_with_a_member() {
     let mut sim = Simulation::new(roomy_config(), sources);
     serve(&mut sim, 2);
     assert_eq!(sim.state(2), Some(Resident));
-    sim.forget(0);
+    sim.invalidate(0);
     assert_eq!([0, 1, 2].map(|adapter| sim.state(adapter)), [None, Some(Host), None]);
 }

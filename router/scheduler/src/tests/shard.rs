@@ -71,15 +71,15 @@ impl Shard {
     }
 
     /// Returns false if the adapter is lost, now or earlier.
-    pub fn move_adapter(&mut self, order: MoveRequest, fails: bool) -> bool {
-        let Some(adapter) = self.adapters.remove(&order.handle) else { return false };
-        assert_ne!(adapter.tier, order.to());
-        if order.to() != Tier::Nowhere && !fails {
-            self.adapters.insert(order.handle, Held { tier: order.to(), ..adapter });
+    pub fn move_adapter(&mut self, request: MoveRequest, fails: bool) -> bool {
+        let Some(adapter) = self.adapters.remove(&request.handle) else { return false };
+        assert_ne!(adapter.tier, request.to());
+        if request.to() != Tier::Nowhere && !fails {
+            self.adapters.insert(request.handle, Held { tier: request.to(), ..adapter });
         }
         let active = self.adapters.values().filter(|adapter| adapter.tier == Tier::Device).count();
         assert!(active <= self.config.max_active_adapters);
-        assert!(self.bytes_in(Tier::Device) <= self.config.pool_bytes, "the fractions sum past 1");
+        assert!(self.bytes_in(Tier::Device) <= self.config.pool_bytes, "the pool is overfull");
         assert!(self.bytes_in(Tier::Disk) <= self.config.disk_bytes);
         !fails
     }
@@ -190,7 +190,7 @@ impl Shard {
         }
         let num_generated = end - spec.prompt.len();
         assert!(
-            num_generated + chunk.draft_token_ids.len() < spec.count,
+            num_generated + chunk.draft_token_ids.len() < spec.max_tokens,
             "a step goes beyond the last token"
         );
         // A draft token whose logits are not finite fails its request's whole chunk.

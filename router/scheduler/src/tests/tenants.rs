@@ -1,7 +1,8 @@
-//! Tenants share the tokens by weight, whatever their adapters, and a pause holds only its own.
+//! Tenants share the tokens by weight, however many adapters they have, and one tenant's pause
+//! delays no other.
 
 use super::cache;
-use super::client::RequestSpec;
+use super::client::{End, RequestSpec};
 use super::simulation::{Simulation, Source, roomy_config};
 use crate::{PauseMode, SchedulerConfig, TenantShare};
 use lorabay_types::TenantId;
@@ -22,15 +23,15 @@ fn ratio(config: SchedulerConfig, prompt: usize, weight: f64) -> f64 {
         ..Source::default()
     };
     let mut sim = Simulation::new(config, (0..=100).map(source).collect());
-    let mut flows = vec![None; 400];
+    let mut connections = vec![None; 400];
     let mut sent = 0;
     let mut tokens = [[0; 2]; 2];
     // The first period is not counted. It outlasts a round of all adapters, each of which may be
     // left with a prompt that has begun.
     for (period, ticks) in [800, 1600].into_iter().enumerate() {
         for _ in 0..ticks {
-            for (index, flow) in flows.iter_mut().enumerate() {
-                if flow.is_none_or(|id: usize| sim.clients[id].end.is_some()) {
+            for (index, connection) in connections.iter_mut().enumerate() {
+                if connection.is_none_or(|id: usize| sim.clients[id].end.is_some()) {
                     let (adapter, share) = match index < 200 {
                         true => (index / 2, TenantShare { tenant: MANY, weight: 1.0 }),
                         false => (100, TenantShare { tenant: ONE, weight }),
@@ -41,7 +42,7 @@ fn ratio(config: SchedulerConfig, prompt: usize, weight: f64) -> f64 {
                         &vec![sent; prompt],
                         10 + sent as usize % 20,
                     );
-                    *flow = Some(sim.submit(RequestSpec { share, ..spec }));
+                    *connection = Some(sim.submit(RequestSpec { share, ..spec }));
                 }
             }
             sim.advance();
@@ -103,7 +104,7 @@ fn a_paused_tenant_gives_up_its_blocks_and_the_pool_and_goes_on_where_it_was() {
     assert_eq!(sim.clients[paused].output().len(), 4);
     sim.pause(MANY, None);
     sim.finish();
-    assert!(sim.clients.iter().all(|client| client.end == Some(Ok(true))));
+    assert!(sim.clients.iter().all(|client| client.end == Some(Ok(End::Finished))));
 }
 
 #[test]
@@ -120,13 +121,13 @@ fn a_pause_that_waits_lets_only_running_requests_finish() {
 fn a_paused_tenant_holds_no_more_adapters_than_the_pool_could() {
     let mut sim = Simulation::with_sizes(roomy_config(), &[40; 3]);
     sim.pause(MANY, Some(PauseMode::Keep));
-    [0, 1, 2, 0].into_iter().for_each(|adapter| {
-        _ = sim.submit(for_tenant(MANY, RequestSpec::new(Some(adapter), &[1], 1)))
-    });
+    for adapter in [0, 1, 2, 0] {
+        sim.submit(for_tenant(MANY, RequestSpec::new(Some(adapter), &[1], 1)));
+    }
     for _ in 0..5 {
         sim.advance();
     }
-    assert_eq!([0, 1, 2].map(|adapter| sim.open(Some(adapter))), [2, 1, 0]);
+    assert_eq!([0, 1, 2].map(|adapter| sim.num_open(Some(adapter))), [2, 1, 0]);
 }
 
 #[test]
@@ -142,9 +143,9 @@ fn a_tenant_downloads_and_loads_beside_anothers_backlog() {
     for _ in 0..50 {
         sim.advance();
     }
-    (4..204).for_each(|adapter| {
-        _ = sim.submit(for_tenant(MANY, RequestSpec::new(Some(adapter), &[1], 1)))
-    });
+    for adapter in 4..204 {
+        sim.submit(for_tenant(MANY, RequestSpec::new(Some(adapter), &[1], 1)));
+    }
     let sent = sim.tick;
     let late = sim.submit(for_tenant(ONE, RequestSpec::new(Some(1), &[1], 1)));
     sim.run_until(|sim| sim.clients[late].end.is_some());

@@ -5,9 +5,9 @@
 //! bitmask to the shard with the next step. A step waits up to 2 ms for bitmasks. A sequence whose
 //! bitmask takes longer skips steps until it is ready, and so delays no other sequence.
 
+use super::compile_check::CompileChecker;
 use super::draft_matcher::{self, DraftMatcher};
 use super::factory::FactoryCache;
-use super::trial_compilation::TrialCompiler;
 use super::{Grammar, bitmask_bytes, new_matcher, unenforceable};
 use crate::sandbox::SandboxPool;
 use crate::tokenizer::TextProcessor;
@@ -24,7 +24,7 @@ const MAX_CONCURRENT_COMPILATIONS: usize = 2;
 const MAX_CONCURRENT_BITMASKS: usize = 4;
 
 pub struct GrammarCompiler {
-    trials: TrialCompiler,
+    compile_checker: CompileChecker,
     factories: Arc<FactoryCache>,
     compilation_permits: Arc<Semaphore>,
     bitmask_permits: Arc<Semaphore>,
@@ -34,7 +34,7 @@ impl GrammarCompiler {
     /// Creates a compiler. `markers` are the special tokens that a grammar may spell as text.
     pub fn new(python: PathBuf, markers: Vec<&'static str>) -> Self {
         Self {
-            trials: TrialCompiler::new(SandboxPool::shared(python)),
+            compile_checker: CompileChecker::new(SandboxPool::shared(python)),
             factories: Arc::new(FactoryCache::new(markers)),
             compilation_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_COMPILATIONS)),
             bitmask_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_BITMASKS)),
@@ -47,7 +47,7 @@ impl GrammarCompiler {
         grammar: Grammar,
         text_processor: TextProcessor,
     ) -> Result<(GrammarMatcher, Vec<u8>)> {
-        self.trials.check(&serde_json::to_vec(&grammar).map_err(unenforceable)?).await?;
+        self.compile_checker.check(&serde_json::to_vec(&grammar).map_err(unenforceable)?).await?;
         let permit = acquire(&self.compilation_permits).await?;
         let factories = self.factories.clone();
         let bitmask_permits = self.bitmask_permits.clone();

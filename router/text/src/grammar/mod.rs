@@ -1,9 +1,10 @@
 //! Structured output: computes which tokens a grammar allows next. llguidance does the parsing.
 //!
 //! `schema` normalizes a JSON schema, and `lark` writes it as a Lark grammar. A new grammar first
-//! has a `trial_compilation` in a sandbox. `matcher` then compiles it for the request's tokenizer,
+//! passes `compile_check` in a sandbox. `matcher` then compiles it for the request's tokenizer,
 //! and computes a token bitmask for each step.
 
+mod compile_check;
 mod draft_matcher;
 mod escapes;
 mod factory;
@@ -12,15 +13,14 @@ mod matcher;
 mod schema;
 #[cfg(test)]
 mod tests;
-mod trial_compilation;
 
+pub use compile_check::try_grammar;
 pub use factory::ANY_TOKENS;
 pub use lark::{GEMMA_QUOTE, Notation, XML_CLOSE, XML_END, XML_OPEN, is_bare_gemma_key, spaced};
 pub use matcher::{GrammarCompiler, GrammarMatcher};
 pub use schema::{Object, ROOT, Schema, Shape, Shapes};
 #[cfg(test)]
 pub use tests::{allows, byte_matcher};
-pub use trial_compilation::try_grammar;
 
 use llguidance::api::{GrammarWithLexer, TopLevelGrammar};
 use llguidance::toktrie::SimpleVob;
@@ -61,7 +61,7 @@ impl Grammar {
     }
 
     /// Converts the grammar for llguidance. This can take any amount of time, unless the grammar
-    /// has passed its trial compilation.
+    /// has passed `compile_check`.
     fn for_llguidance(self) -> Result<TopLevelGrammar> {
         Ok(TopLevelGrammar { grammars: self.flatten("output")?, max_tokens: None })
     }

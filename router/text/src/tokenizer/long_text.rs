@@ -8,7 +8,7 @@ const BYTES_PER_TOKEN: usize = 8;
 
 /// Returns how many tokens a part of the text must exceed so that `needed` of them match those of
 /// the whole text, and the byte lengths to try for that part.
-pub fn trial_lengths(text: &str, needed: usize) -> (usize, impl Iterator<Item = usize>) {
+pub fn probe_lengths(text: &str, needed: usize) -> (usize, impl Iterator<Item = usize>) {
     let enough = needed.saturating_add(TOKENS_AFFECTED_BY_CUT);
     let first = enough.saturating_mul(BYTES_PER_TOKEN);
     let lengths = std::iter::successors(Some(first), |bytes| bytes.checked_mul(2));

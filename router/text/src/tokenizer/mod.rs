@@ -17,7 +17,7 @@ pub use generation_config::GenerationConfig;
 pub use json::parse_json;
 #[cfg(test)]
 pub(crate) use json::tests::any_json;
-pub use long_text::trial_lengths;
+pub use long_text::probe_lengths;
 pub use processor::{TextProcessor, TextProcessorCache, validate_adapter_tokenizer};
 pub use stop::StopStrings;
 pub use templates::ChatTemplates;

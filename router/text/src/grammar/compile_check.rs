@@ -1,7 +1,7 @@
 //! Compiles each new grammar in a sandboxed process before the router compiles it itself.
 //!
 //! A short grammar can take llguidance any amount of time, memory or stack, and llguidance's own
-//! limits bound none of these. The outcome of each trial is cached by the grammar's hash.
+//! limits bound none of these. The outcome of each check is cached by the grammar's hash.
 
 use super::{GRAMMAR_STACK_BYTES, factory, new_matcher, unenforceable};
 use crate::sandbox::{self, SandboxError, SandboxPool};
@@ -13,20 +13,20 @@ use std::sync::Arc;
 use tokio::sync::{Mutex, Semaphore};
 
 /// With two, one slow grammar delays no other. More would take the cores from the shard.
-const MAX_CONCURRENT_TRIALS: usize = 2;
+const MAX_CONCURRENT_CHECKS: usize = 2;
 const MAX_CACHED_OUTCOMES: usize = 100_000;
 
 type GrammarHash = [u8; 32];
 
-pub struct TrialCompiler {
+pub struct CompileChecker {
     sandboxes: Arc<SandboxPool>,
     permits: Semaphore,
     outcomes: Mutex<HashMap<GrammarHash, Result<()>>>,
 }
 
-impl TrialCompiler {
+impl CompileChecker {
     pub fn new(sandboxes: Arc<SandboxPool>) -> Self {
-        let permits = Semaphore::new(MAX_CONCURRENT_TRIALS);
+        let permits = Semaphore::new(MAX_CONCURRENT_CHECKS);
         Self { sandboxes, permits, outcomes: Mutex::default() }
     }
 
@@ -72,7 +72,7 @@ fn crash_error(error: SandboxError) -> Error {
     }
 }
 
-/// Cuts off llguidance's list of special tokens, which are those of the trial's dummy vocabulary.
+/// Cuts off llguidance's list of special tokens, which are those of the check's dummy vocabulary.
 fn without_token_list(message: &str) -> &str {
     message.split("; following").next().unwrap_or(message)
 }
