@@ -112,7 +112,7 @@ bench: install
 	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=integration-tests $(BIN)/python -m benchmarks $(ARGS)
 
 bench-gpu:
-	$(OFFLINE) -m benchmarks.gpu $(ARGS)
+	$(OFFLINE) -m benchmarks --gpu $(ARGS)
 
 # An old generator, because protobuf refuses stubs that are newer than itself.
 proto: $(BIN)/uv
