@@ -101,7 +101,7 @@ def allocate_caches(
 ) -> list[LayerCache]:
     """Allocates each layer's blocks, and the rotary tables that layers share."""
     format = context.backend.format
-    group_of_layer = {}
+    group_of_layer: dict[int, int] = {}
     for index, group_spec in enumerate(cache_groups(specs)):
         group_of_layer |= dict.fromkeys(group_spec.layers, index)
     rotaries = {spec.rotary for spec in specs if isinstance(spec, AttentionSpec) and spec.rotary}
