@@ -26,7 +26,7 @@ from lorabay.models.transformers.experts import is_router
 from lorabay.proto.shard_pb2 import LogprobsParams
 from lorabay.utils.errors import StartupError
 
-# Longer than the texts of the probe at the start, and shorter than the prompts here.
+# Longer than the prompts of the startup probe, and shorter than the prompts here.
 WINDOW = 20
 _LAYERS = 4
 _MAX_PARAMETERS = 30_000_000
@@ -55,13 +55,13 @@ _SIZES = {
     "num_experts_per_tok num_experts_per_token top_k_experts moe_topk zero_expert_num o_groups",
     1: "n_group topk_group n_groups mamba_n_groups first_k_dense_replace",
 }
-_SHRUNK = {name: size for size, names in _SIZES.items() for name in names.split()}
-_LATENT = {"num_key_value_heads": 4, "head_dim": 8}
+_SIZE_OF_FIELD = {name: size for size, names in _SIZES.items() for name in names.split()}
+_MLA = {"num_key_value_heads": 4, "head_dim": 8}
 _MAMBA = {"mamba_d_head": 16, "mamba_d_ssm": 128}
 _ZAMBA = {"attention_hidden_size": 128, "attention_head_dim": 32}
 _HYBRID = {"layer_types": ["linear_attention", "full_attention"] * 2}
-# What the names alone do not settle, or a default config leaves switched off.
-_CHANGES = {
+# Overrides for sizes that `_SIZES` gets wrong, and for features that are off by default.
+_OVERRIDES = {
     "bamba": _MAMBA | {"attn_layer_indices": [1, 3]},
     "falcon_h1": _MAMBA,
     "granitemoehybrid": _MAMBA | _HYBRID,
@@ -95,31 +95,32 @@ def shrunk_config(model_type):
 
 
 def _shrink(default):
-    """Returns the arguments of a tiny config like it. Those left out follow from the others."""
+    """Returns the arguments of a tiny config of the same kind. The rest follow from these."""
     fields = default.to_dict()
     arguments = {}
     layers = getattr(default, "num_hidden_layers", None)
     for name, value in fields.items():
         if isinstance(part := vars(default).get(name), transformers.PreTrainedConfig):
             arguments[name] = _shrink(part) | {"model_type": part.model_type}
-        elif name in _SHRUNK and (type(value) is int or (value is None and _is_needed(name))):
-            arguments[name] = _SHRUNK[name]
+        elif name in _SIZE_OF_FIELD and (
+            type(value) is int or (value is None and _is_needed(name))
+        ):
+            arguments[name] = _SIZE_OF_FIELD[name]
         elif name.endswith(("token_id", "token_index")) and type(value) is int and value > 255:
             arguments[name] = 0 if name.startswith(("bos", "eos", "pad")) else VOCABULARY_SIZE - 1
         elif isinstance(value, list) and len(value) == layers:
             # Each kind of layer, if there is room.
-            kinds = list({json.dumps(each): each for each in value}.values())
+            kinds = list({json.dumps(kind): kind for kind in value}.values())
             arguments[name] = (kinds * _LAYERS)[:_LAYERS]
     if fields.get("kv_lora_rank"):
-        arguments |= {name: size for name, size in _LATENT.items() if name in fields}
+        arguments |= {name: size for name, size in _MLA.items() if name in fields}
     if "is_decoder" in fields:
         arguments["is_decoder"] = True
     derived = {
         name for name in arguments if isinstance(getattr(type(default), name, None), property)
     }
-    return {n: arguments[n] for n in arguments.keys() - derived} | _CHANGES.get(
-        default.model_type, {}
-    )
+    arguments = {name: value for name, value in arguments.items() if name not in derived}
+    return arguments | _OVERRIDES.get(default.model_type, {})
 
 
 def _is_needed(name):
@@ -147,8 +148,8 @@ def reference(model, adapter=None, vocabulary=None):
     return load_peft(model, adapter, vocabulary, attn_implementation="eager")
 
 
-def differences(model, scratch):
-    """Returns a driver, and its errors from PEFT without an adapter and with one.
+def compare_with_peft(model, scratch):
+    """Returns a driver, and its largest logprob errors without an adapter and with one.
 
     The adapter is on all linear layers and experts that take one.
     The requests run together, in chunks, and go past the window."""
@@ -162,9 +163,8 @@ def differences(model, scratch):
     routers = [name for name in linears if is_router(base.get_submodule(name))]
     targets = _accepted_by_peft(checkpoint.hf_config.model_type, sorted({*linears} - {*routers}))
     parameters = [f"{name}.weight" for name in routers]
-    parameters += {
-        target.name for target in adaptable if target.num_experts
-    } & base.state_dict().keys()
+    experts = {target.name for target in adaptable if target.num_experts}
+    parameters += experts & base.state_dict().keys()
     adapter = make_adapter(
         model,
         scratch / "adapter",
@@ -184,7 +184,7 @@ def differences(model, scratch):
 
 
 def _accepted_by_peft(model_type, names):
-    """PEFT mistakes an MLP's names for those of experts beside it, and refuses parts of Mamba."""
+    """Drops what PEFT cannot adapt: parts of Mamba, and MLPs that it mistakes for experts."""
     refused = ("sconv.weight_proj",)  # which it saves, and then does not find
     if any(word in model_type for word in ("mamba", "falcon_h1", "nemotron_h")):
         refused += ("out_proj",)
@@ -194,18 +194,19 @@ def _accepted_by_peft(model_type, names):
 
 
 def check_type(model_type, scratch):
+    """Returns the outcome for one model type, and its errors or the cause of its failure."""
     try:
         model = shrunk_model(scratch / "model", model_type)
         reference(model)(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     except Exception as error:
         return "not shrunk", repr(error)
     try:
-        driver, errors = differences(model, scratch)
+        driver, errors = compare_with_peft(model, scratch)
     except StartupError as error:
         return "refused", str(error)
     except Exception as error:
         return "failed", repr(error)
-    mode = "alone" if driver.info.has_per_request_caches else "batched"
+    mode = "per request" if driver.info.has_per_request_caches else "batched"
     is_exact = all(error < TOLERANCE for error in errors)
     return f"exact, {mode}" if is_exact else "wrong", " ".join(f"{error:.0e}" for error in errors)
 
@@ -222,7 +223,7 @@ def main():
         with tempfile.TemporaryDirectory() as scratch:
             outcome, detail = check_type(model_type, Path(scratch))
         counts[outcome] += 1
-        print(f"{model_type:28}{outcome:16}{' '.join(detail.split())[:200]}", flush=True)
+        print(f"{model_type:28}{outcome:20}{' '.join(detail.split())[:200]}", flush=True)
     print(f"transformers {transformers.__version__}:", dict(counts))
     sys.exit(bool(counts["wrong"] + counts["failed"]))
 

@@ -44,21 +44,23 @@ class Request:
     delay: float | None = None  # seconds from the start of the run to its arrival
     pooling: pb.PoolingParams | None = None
     images: list[pb.Image] = field(default_factory=list)
-    units: list[range] = field(default_factory=list)  # its bidirectional spans
-    pooled: bytes = b""
-    scored_prompt: list[pb.Token] = field(default_factory=list)
+    bidirectional_spans: list[range] = field(default_factory=list)
+    pooler_output: bytes = b""
+    scored_prompt: list[pb.Token] = field(default_factory=list)  # the prompt logprobs
     output: list[pb.Token] = field(default_factory=list)
     times: list[float] = field(default_factory=list)  # of its arrival, then of each token
     error: str = ""
     num_scheduled: int = 0
-    block_tables: list[deque] = field(
-        default_factory=list
-    )  # for each group, the blocks that it holds
+    block_tables: list[deque] = field(default_factory=list)  # one for each cache group
 
     @property
     def length(self):
         """The number of tokens that pass through the model, which is all but the last."""
         return len(self.prompt) + self.new_tokens - 1
+
+    @property
+    def is_prefilling(self):
+        return self.num_scheduled < len(self.prompt)
 
 
 class _BlockPool:
@@ -87,6 +89,8 @@ class _BlockPool:
 
 
 class Driver:
+    """Owns a shard, and plays the router's part: it loads adapters and schedules requests."""
+
     def __init__(self, checkpoint, scratch, **settings):
         self.shard = Shard(
             ShardSettings(**DEFAULTS | settings | {"scratch": str(scratch)}), checkpoint
@@ -110,6 +114,10 @@ class Driver:
         self._sizes[handle] = response.downloaded.bytes
         return handle
 
+    def download_all(self, directories):
+        """Returns a handle for each adapter directory. None stands for the base model."""
+        return [None if path is None else self.download(path) for path in directories]
+
     def add(self, packed):
         """Adds an adapter that is already packed, and returns its handle."""
         handle = next(self._handles)
@@ -120,7 +128,7 @@ class Driver:
     def size(self, handle):
         return self._sizes[handle]
 
-    def run(self, requests, at_once=None, may_fail=False):
+    def run(self, requests, max_num_seqs=None, may_fail=False):
         """Serves the requests in order, with chunked prefill and all allowed steps in flight."""
         waiting = deque(requests)
         running = []
@@ -131,7 +139,7 @@ class Driver:
         results = self.shard.execute_steps(iter(steps.get, None))
         start_time = time.perf_counter()
         while waiting or running or finished:
-            self._admit(waiting, running, users, at_once or len(requests), start_time)
+            self._admit(waiting, running, users, max_num_seqs or len(requests), start_time)
             step, scheduled = self._schedule(running, finished)
             if scheduled or step.finished_request_ids:
                 steps.put(step)
@@ -179,12 +187,12 @@ class Driver:
                 pool.free += table
         scheduled = []
         token_budget = self.info.max_num_batched_tokens
-        for request in sorted(running, key=lambda r: r.num_scheduled < len(r.prompt)):
+        for request in sorted(running, key=lambda request: request.is_prefilling):
             start = request.num_scheduled
             end = start + min(max(len(request.prompt) - start, 1), token_budget)
             if end <= start or start == request.length:
                 continue
-            for span in request.units:
+            for span in request.bidirectional_spans:
                 if end - 1 in span:
                     end = span.stop
             if start == 0:
@@ -226,12 +234,12 @@ class Driver:
     def _record(self, request, output):
         """Stores a step's output, and returns whether the request has finished."""
         request.error = output.error
-        request.pooled = output.pooler_output
+        request.pooler_output = output.pooler_output
         request.scored_prompt += output.prompt_logprobs
         if output.HasField("sampled"):
             request.output.append(output.sampled)
             request.times.append(time.perf_counter())
-        return request.error or request.pooled or len(request.output) == request.new_tokens
+        return request.error or request.pooler_output or len(request.output) == request.new_tokens
 
     def _load(self, handle, users):
         """Starts to load an adapter. Returns False if running requests fill the pool."""
@@ -244,9 +252,8 @@ class Driver:
                     assert self._loads, "the adapter is larger than the pool"
                     return False
                 self.evict(evicted)
-        self._loads[handle] = self._loads.pop(handle, None) or self._move(
-            handle, pb.MoveRequest.DEVICE
-        )
+        load = self._loads.pop(handle, None) or self._move(handle, pb.MoveRequest.DEVICE)
+        self._loads[handle] = load  # as the most recently used
         return True
 
     def preload(self, handles):

@@ -1,4 +1,4 @@
-"""A tiny model of each native family, with its features switched on, and how they are compared."""
+"""Builds a tiny model of each native family, with its features on, and compares it with PEFT."""
 
 import json
 import os
@@ -8,15 +8,15 @@ import torch
 
 from harness.adapters import make_adapter
 from harness.driver import Request
-from harness.models import VOCABULARY_SIZE
+from harness.models import VOCABULARY_SIZE, tiny_model
 from harness.reference import TOLERANCE, driven_difference, load_peft
 from lorabay.proto.shard_pb2 import LogprobsParams
 from lorabay.utils.distributed import TensorParallelGroup
 
-ONLY_ON_A_GPU = pytest.mark.skipif(
+REQUIRES_GPU = pytest.mark.skipif(
     os.environ.get("TRITON_INTERPRET") == "1", reason="it is slow in Triton's interpreter"
 )
-SCORED = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
+RAW_LOGPROBS = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
 WINDOW = {"sliding_window": 5}
 UNTIED = {"tie_word_embeddings": False}
 ALTERNATING = WINDOW | {"layer_types": ["sliding_attention", "full_attention"]}
@@ -33,26 +33,29 @@ HYBRID = {
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 35,
 }
-TRAINED = {"original_max_position_embeddings": 32}
+ORIGINAL_CONTEXT = {"original_max_position_embeddings": 32}
 
 
 def rope(kind, **fields):
     return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **fields}}
 
 
+# Each entry is a model type, and the config fields that differ from `tiny_config`'s.
 MODELS = {
     "llama-3": (
         "llama",
-        rope("llama3", factor=8.0, low_freq_factor=1, high_freq_factor=4, **TRAINED),
+        rope("llama3", factor=8.0, low_freq_factor=1, high_freq_factor=4, **ORIGINAL_CONTEXT),
     ),
     "llama-linear": ("llama", rope("linear", factor=3.0) | {"mlp_bias": True, "head_dim": 20}),
     "mistral": ("mistral", WINDOW | UNTIED | {"file_size": "100kB"}),
     "ministral": ("ministral", ALTERNATING | {"head_dim": 12, "hidden_act": "swish"}),
     "qwen2": ("qwen2", WINDOW | {"use_sliding_window": True, "max_window_layers": 1}),
-    "qwen2-yarn": ("qwen2", rope("yarn", factor=256.0, **TRAINED)),
+    "qwen2-yarn": ("qwen2", rope("yarn", factor=256.0, **ORIGINAL_CONTEXT)),
     "llama-yarn": (
         "llama",
-        rope("yarn", factor=256.0, mscale=1.0, mscale_all_dim=0.7, truncate=False, **TRAINED),
+        rope(
+            "yarn", factor=256.0, mscale=1.0, mscale_all_dim=0.7, truncate=False, **ORIGINAL_CONTEXT
+        ),
     ),
     "llama-dynamic": ("llama", rope("dynamic", factor=4.0) | {"hidden_act": "gelu_new"}),
     "qwen3": ("qwen3", {"head_dim": 32}),
@@ -71,7 +74,9 @@ MODELS = {
     ),
     "olmo3": (
         "olmo3",
-        ALTERNATING | UNTIED | {"rope_scaling": {"rope_type": "yarn", "factor": 256.0, **TRAINED}},
+        ALTERNATING
+        | UNTIED
+        | {"rope_scaling": {"rope_type": "yarn", "factor": 256.0, **ORIGINAL_CONTEXT}},
     ),
     "granite": (
         "granite",
@@ -113,55 +118,73 @@ MODELS = {
 }
 
 
-def assert_matches(driver, model, adapters, length, new_tokens, ending=()):
-    """All in one batch. Each adapter must also differ from the base model."""
+def family_model(directory, name, **overrides):
+    """Saves the tiny model that `MODELS` has under this name, and returns its directory."""
+    model_type, fields = MODELS[name]
+    return tiny_model(directory, model_type, **fields | overrides)
+
+
+def random_prompt(length):
+    """Returns token ids that depend only on the length, and not on which tests ran before."""
+    generator = torch.Generator().manual_seed(length)
+    return torch.randint(1, VOCABULARY_SIZE, (length,), generator=generator).tolist()
+
+
+def assert_matches_peft(driver, model, adapters, prompt_length, new_tokens, prompt_suffix=()):
+    """Runs the adapters in one batch. Each must match PEFT, and differ from the base model."""
     assert driver.info.model_impl == "native"
-    prompt = [*torch.randint(1, VOCABULARY_SIZE, (length,)).tolist(), *ending]
-    handles = [folder and driver.download(folder) for folder in adapters]
-    requests = driver.run([Request(prompt, new_tokens, id, scoring=SCORED) for id in handles])
+    prompt = [*random_prompt(prompt_length), *prompt_suffix]
+    handles = driver.download_all(adapters)
+    requests = [Request(prompt, new_tokens, handle, scoring=RAW_LOGPROBS) for handle in handles]
+    driver.run(requests)
     base = eager(load_peft(model))
-    for request, folder in zip(requests, adapters, strict=True):
-        assert driven_difference(request, eager(load_peft(model, folder))) < TOLERANCE, folder
-        assert not folder or driven_difference(request, base) > 10 * TOLERANCE
+    for request, adapter in zip(requests, adapters, strict=True):
+        reference = eager(load_peft(model, adapter)) if adapter else base
+        assert driven_difference(request, reference) < TOLERANCE, adapter
+        if adapter:
+            assert driven_difference(request, base) > 10 * TOLERANCE
 
 
 def eager(reference):
-    """No other attention of transformers caps Gemma 2's scores."""
+    """Switches to eager attention, the only kind in transformers that soft-caps Gemma 2."""
     reference.set_attn_implementation("eager")
     return reference
 
 
-def adapters_of(model, folder):
-    family = json.loads((model / "config.json").read_text())["model_type"]
-    embedding, norms = "embed_tokens", ["input_layernorm", "k_norm", "linear_attn.norm"]
-    if family == "gpt2":
-        embedding, norms = "wte", ["ln_2"]
-    # On these PEFT takes the experts for linear layers, and has no DoRA for them.
-    linears = ["q_proj", "v_proj", "o_proj"] if family in ("mixtral", "qwen3_moe") else "all-linear"
+def make_family_adapters(model, directory):
+    """Returns None for the base model, a DoRA adapter, and one on the embedding and LM head."""
+    model_type = json.loads((model / "config.json").read_text())["model_type"]
+    is_gpt2 = model_type == "gpt2"
+    embedding = "wte" if is_gpt2 else "embed_tokens"
+    norms = ["ln_2"] if is_gpt2 else ["input_layernorm", "k_norm", "linear_attn.norm"]
+    linears = "all-linear"
+    if model_type in ("mixtral", "qwen3_moe"):
+        # PEFT takes their experts for linear layers, and has no DoRA for experts.
+        linears = ["q_proj", "v_proj", "o_proj"]
     dora = {"use_dora": True, "target_modules": linears, "modules_to_save": norms}
     return [
         None,
-        make_adapter(model, folder / "dora", r=5, **dora),
-        make_adapter(model, folder / "ends", r=17, target_modules=[embedding, "lm_head"]),
+        make_adapter(model, directory / "dora", r=5, **dora),
+        make_adapter(model, directory / "embedding", r=17, target_modules=[embedding, "lm_head"]),
     ]
 
 
-class Neighbours(TensorParallelGroup):
-    """Shards that are threads of this process, and pass their tensors through a list."""
+class ThreadedGroup(TensorParallelGroup):
+    """A tensor-parallel group whose ranks are threads, and exchange tensors through a list."""
 
-    def __init__(self, rank, offers, barrier):
-        super().__init__(rank, len(offers))
-        vars(self).update(offers=offers, barrier=barrier)
+    def __init__(self, rank, tensors, barrier):
+        super().__init__(rank, len(tensors))
+        vars(self).update(tensors=tensors, barrier=barrier)  # the base class is frozen
 
-    def _all(self, x):
-        self.offers[self.rank] = x.clone()
+    def _exchange(self, x):
+        self.tensors[self.rank] = x.clone()
         self.barrier.wait()
-        parts = list(self.offers)
+        parts = list(self.tensors)
         self.barrier.wait()
         return parts
 
     def all_reduce(self, x):
-        x.copy_(sum(self._all(x)))
+        x.copy_(sum(self._exchange(x)))
 
     def all_gather(self, x, out):
-        torch.cat(self._all(x), dim=1, out=out)
+        torch.cat(self._exchange(x), dim=1, out=out)

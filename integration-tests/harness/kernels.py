@@ -4,6 +4,7 @@ import os
 from dataclasses import is_dataclass, replace
 from importlib.util import find_spec
 
+import pytest
 import torch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
@@ -24,25 +25,47 @@ batches = st.lists(
 )
 short_batches = batches.map(lambda batch: [(min(count, 3), slot) for count, slot in batch])
 DECODES = [(1, 0), (1, 0), (1, 1), (1, None), (1, 2)]
-MAX_ROWS = 330
+MAX_NUM_TOKENS = 330
 # In 16 bits, a sum that differs in its last bit can round to the neighbouring value.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-6}
-BACKENDS = [("triton", dtype) for dtype in TOLERANCES]
-if find_spec("lorabay._native"):
-    from lorabay._native import instruction_sets
 
-    BACKENDS += [
-        (name, dtype) for name in instruction_sets() for dtype in (torch.float32, torch.bfloat16)
+
+def backend_params(is_triton_slow=False):
+    """Returns a pytest parameter for each backend and dtype.
+
+    `make test` runs Triton in float32, and Rust on the instruction set that a shard would use."""
+
+    def param(name, dtype, is_slow):
+        marks = [pytest.mark.slow] if is_slow else []
+        return pytest.param((name, dtype), marks=marks, id=f"{name}-{dtype}")
+
+    params = [
+        param("triton", dtype, is_triton_slow or dtype != torch.float32) for dtype in TOLERANCES
     ]
+    if find_spec("lorabay._native"):
+        from lorabay._native import instruction_sets
+
+        for name in instruction_sets():
+            is_slow = name != instruction_sets()[0]
+            params += [param(name, dtype, is_slow) for dtype in (torch.float32, torch.bfloat16)]
+    return params
 
 
-class Bench:
-    """Holds the backend under test and then the reference, and makes inputs in their format."""
+# For a kernel test that takes several seconds in Triton's interpreter even in float32.
+SLOW_ON_TRITON = pytest.mark.parametrize(
+    "tester", backend_params(is_triton_slow=True), indirect=True
+)
+
+
+class KernelTester:
+    """Compares a backend with the reference, and makes inputs in that backend's format."""
 
     def __init__(self, backend):
         self.format = backend.format
         self.dtype = backend.format.dtype
-        self.backends = [backend, ReferenceBackend(backend.format._replace(device=CPU))]
+        self.backend = backend
+        self.reference = ReferenceBackend(backend.format._replace(device=CPU))
+        self.backends = [self.backend, self.reference]
 
     def random(self, *shape):
         return (torch.randn(shape) / shape[-1] ** 0.5).to(self.dtype)
@@ -94,9 +117,10 @@ class Bench:
         return run, inputs
 
     def compare(self, forward, inputs, chunks, patches=None):
+        """Asserts that the backend and the reference give the same output for `forward`."""
         outputs = []
         for backend in self.backends:
-            run, _ = self.capture(backend, forward, inputs, patches or {}, MAX_ROWS)
+            run, _ = self.capture(backend, forward, inputs, patches or {}, MAX_NUM_TOKENS)
             outputs.append(run(chunks))
         self.assert_close(chunks, *outputs)
 
@@ -108,6 +132,7 @@ class Bench:
 
 
 def copy(value, device):
+    """Copies every tensor in an op's argument to the device."""
     match value:
         case torch.Tensor():
             return value.to(device, copy=True)
@@ -120,17 +145,17 @@ def copy(value, device):
     return value
 
 
-def generated(*strategies, also=(), on_rust=25, on_triton=5):
-    """Makes a test that runs on generated arguments, and on the fixed ones in `also`.
+def kernel_test(*strategies, examples=(), rust_cases=25, triton_cases=5):
+    """Makes a test that runs on Hypothesis's arguments, and on the fixed `examples`.
 
     Triton gets fewer cases and no shrinking, as its interpreter takes seconds over each."""
 
     def decorate(check):
-        def test(bench):
-            count = on_rust if bench.format.in_panels else on_triton
-            if IS_INTERPRETED and bench.dtype == torch.float16:  # only its rounding is new
+        def test(tester):
+            count = rust_cases if tester.format.in_panels else triton_cases
+            if IS_INTERPRETED and tester.dtype == torch.float16:  # only its rounding is new
                 count = min(count, 2)
-            phases = [Phase.generate] + [Phase.shrink] * bench.format.in_panels
+            phases = [Phase.generate, Phase.shrink] if tester.format.in_panels else [Phase.generate]
 
             @settings(
                 max_examples=count or 1,
@@ -141,18 +166,22 @@ def generated(*strategies, also=(), on_rust=25, on_triton=5):
             )
             @given(st.tuples(*strategies))
             def check_one(arguments):
-                check(bench, *arguments)
+                check(tester, *arguments)
 
             if count:
                 check_one()
-            for arguments in also:
-                check(bench, *arguments)
+            for arguments in examples:
+                check(tester, *arguments)
 
         return test
 
     return decorate
 
 
-def chunks_of(batch, vocab_size=1):
+def make_chunks(batch, vocab_size=1):
+    """Returns a chunk of random tokens for each length and adapter slot of the batch."""
     torch.manual_seed(len(batch))
-    return [TokenChunk(torch.randint(vocab_size, (n,)).tolist(), 0, slot, []) for n, slot in batch]
+    return [
+        TokenChunk(torch.randint(vocab_size, (length,)).tolist(), 0, slot, [])
+        for length, slot in batch
+    ]

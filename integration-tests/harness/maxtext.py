@@ -1,4 +1,4 @@
-"""A PEFT adapter in MaxText's layout, written by Orbax itself."""
+"""Saves a PEFT adapter in MaxText's layout, with Orbax itself."""
 
 import shutil
 
@@ -8,18 +8,18 @@ from safetensors.torch import load_file
 MODULES = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "out": "o_proj"}
 
 
-def kernels_of(folder, head_dim):
-    """By module and factor, as MaxText's converter lays them out."""
-    tensors, kernels = load_file(folder / "adapter_model.safetensors"), {}
+def kernels_of(directory, head_dim):
+    """Returns the LoRA factors by module, as MaxText's converter lays them out."""
+    tensors = load_file(directory / "adapter_model.safetensors")
+    kernels = {}
     for module, name in MODULES.items():
-        a, b = (
-            [tensors[key] for key in sorted(tensors) if f"{name}.lora_{factor}" in key]
-            for factor in "AB"
-        )
+        a = [tensors[key] for key in sorted(tensors) if f"{name}.lora_A" in key]
+        b = [tensors[key] for key in sorted(tensors) if f"{name}.lora_B" in key]
         if not a:
             kernels[module] = {"lora_a.kernel": None, "lora_b.kernel": None}
             continue
-        a, b = torch.stack(a), torch.stack(b)
+        a = torch.stack(a)
+        b = torch.stack(b)
         if module == "out":
             a = torch.einsum("lrhd->hldr", a.unflatten(2, (-1, head_dim)))
             b = torch.einsum("lor->olr", b)
@@ -30,17 +30,17 @@ def kernels_of(folder, head_dim):
     return kernels
 
 
-def save_orbax(kernels, peft_folder, folder, mlp=None, **storage):
-    """In bfloat16. `storage` is Orbax's `use_ocdbt` and `use_zarr3`."""
+def save_orbax(kernels, peft_directory, directory, mlp=None, **storage):
+    """Saves a checkpoint in bfloat16. `storage` is Orbax's `use_ocdbt` and `use_zarr3`."""
     import jax
     import orbax.checkpoint as ocp
 
     jax.config.update("jax_platforms", "cpu")
     layers = {"self_attention": kernels, "mlp": {"wo": {"lora_a.kernel": mlp}}}
-    layers = jax.tree.map(lambda own: jax.numpy.array(own.numpy(), "bfloat16"), layers)
+    layers = jax.tree.map(lambda tensor: jax.numpy.array(tensor.numpy(), "bfloat16"), layers)
     state = {"step": 0, "params": {"params": {"decoder": {"layers": layers}}}, "opt_state": {}}
     handler = ocp.PyTreeCheckpointHandler(**{"use_ocdbt": True, "use_zarr3": True} | storage)
-    with ocp.CheckpointManager(folder, item_handlers={"items": handler}) as manager:
+    with ocp.CheckpointManager(directory, item_handlers={"items": handler}) as manager:
         manager.save(0, args=ocp.args.Composite(items=ocp.args.PyTreeSave(state)))
-    shutil.copy(peft_folder / "adapter_config.json", folder)
-    return folder
+    shutil.copy(peft_directory / "adapter_config.json", directory)
+    return directory

@@ -1,4 +1,4 @@
-"""Quantised copies of a model, written by each format's own library.
+"""Quantised copies of a model, written by the library that defines each format.
 
 A writer takes the original's directory and a new one. It returns the weights as that library reads
 them back, by the names that they have in the original's files."""
@@ -6,6 +6,7 @@ them back, by the names that they have in the original's files."""
 import shutil
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from safetensors.torch import load_file
@@ -24,21 +25,29 @@ from harness.models import edit_json
 WEIGHTS = "model.safetensors"
 
 
-def quantize(write, source, folder):
-    """The directories of the quantised model, and of a plain one that has its dequantised weights."""
-    saved, plain = Path(folder, "saved"), shutil.copytree(source, Path(folder, "plain"))
-    weights = write(source, saved)
+class QuantizedModel(NamedTuple):
+    """The directories of a quantised checkpoint, and of the same weights dequantised."""
+
+    quantized: Path
+    dequantized: Path
+
+
+def quantize(write, source, directory):
+    """Quantises the model in `source` with the writer, and returns a `QuantizedModel`."""
+    quantized = Path(directory, "quantized")
+    dequantized = shutil.copytree(source, Path(directory, "dequantized"))
+    weights = write(source, quantized)
     for path in (*source.glob("tokenizer*"), *source.glob("chat_template*")):
-        shutil.copy(path, saved)
-    with edit_tensors(plain, WEIGHTS) as tensors:
+        shutil.copy(path, quantized)
+    with edit_tensors(dequantized, WEIGHTS) as tensors:
         assert weights and weights.keys() <= tensors.keys()
         assert any(not tensors[name].equal(weight) for name, weight in weights.items())
         tensors |= {name: weight.float().contiguous() for name, weight in weights.items()}
-    return saved, plain
+    return QuantizedModel(quantized, dequantized)
 
 
-def _load(folder, dtype=torch.float32, **options):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=dtype, device_map="cpu", **options)
+def _load(directory, dtype=torch.float32, **options):
+    return AutoModelForCausalLM.from_pretrained(directory, dtype=dtype, device_map="cpu", **options)
 
 
 def bitsandbytes(source, target, dtype=torch.float32, **options):
@@ -47,11 +56,11 @@ def bitsandbytes(source, target, dtype=torch.float32, **options):
 
     config = BitsAndBytesConfig(load_in_4bit=True, **options)
     _load(source, dtype, quantization_config=config).save_pretrained(target)
-    layers = {n: m for n, m in _load(target, dtype).named_modules() if isinstance(m, Linear4bit)}
-    return {name: tensor.to(dtype) for name, tensor in load_file(source / WEIGHTS).items()} | {
-        f"{name}.weight": dequantize_4bit(layer.weight.data, layer.weight.quant_state)
-        for name, layer in layers.items()
-    }
+    weights = {name: tensor.to(dtype) for name, tensor in load_file(source / WEIGHTS).items()}
+    for name, layer in _load(target, dtype).named_modules():
+        if isinstance(layer, Linear4bit):
+            weights[f"{name}.weight"] = dequantize_4bit(layer.weight.data, layer.weight.quant_state)
+    return weights
 
 
 def compressed_tensors(source, target, preset, **changes):
@@ -59,21 +68,24 @@ def compressed_tensors(source, target, preset, **changes):
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
-    scheme, model = q.preset_name_to_scheme(preset, ["Linear"]), _load(source)
-    scheme.weights = args = q.QuantizationArgs(**scheme.weights.model_dump() | changes)
+    model = _load(source)
+    scheme = q.preset_name_to_scheme(preset, ["Linear"])
+    args = q.QuantizationArgs(**scheme.weights.model_dump() | changes)
+    scheme.weights = args
     config = q.QuantizationConfig(config_groups={"group_0": scheme}, ignore=["lm_head"])
     q.apply_quantization_config(model, config)
     layers = {n: layer for n, layer in model.named_modules() if hasattr(layer, "weight_scale")}
     for layer in layers.values():
-        weight, whole = layer.weight.data, {}
+        weight = layer.weight.data
+        per_tensor = {}
         rows, columns = layer.weight_scale.shape if layer.weight_scale.dim() == 2 else (1, 1)
         height, width = args.block_structure or (len(weight) // rows, weight.shape[1] // columns)
         padding = 0, columns * width - weight.shape[1], 0, rows * height - len(weight)
         tiles = torch.nn.functional.pad(weight, padding).view(rows, height, columns, width)
         if hasattr(layer, "weight_global_scale"):
-            whole["global_scale"] = generate_gparam(weight.min(), weight.max())
-            layer.weight_global_scale.data.copy_(whole["global_scale"])
-        scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args, **whole)
+            per_tensor["global_scale"] = generate_gparam(weight.min(), weight.max())
+            layer.weight_global_scale.data.copy_(per_tensor["global_scale"])
+        scale, zero = calculate_qparams(tiles.amin((1, 3)), tiles.amax((1, 3)), args, **per_tensor)
         layer.weight_scale.data.copy_(scale.view_as(layer.weight_scale))
         layer.weight_zero_point.data.copy_(zero.view_as(layer.weight_zero_point))
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -85,46 +97,50 @@ def compressed_tensors(source, target, preset, **changes):
 
 
 def auto_round(source, target, format, bits=4, sym=True, act_order=False):
-    """It has no act-order. That is made by shuffling `g_idx`, and its layer reads the result."""
+    """Writes GPTQ or AWQ. AutoRound has no act-order, so that is made by shuffling `g_idx`."""
     from auto_round import AutoRound
     from auto_round.export.export_to_awq.utils import dequantize_gemm
     from auto_round_extension.torch.qlinear_torch_zp import QuantLinear
 
     options = {"bits": bits, "sym": sym, "group_size": 32, "iters": 0, "disable_opt_rtn": True}
-    AutoRound(str(source), **options).quantize_and_save(out := f"{target}-out", format=format)
+    out = f"{target}-out"
+    AutoRound(str(source), **options).quantize_and_save(out, format=format)
     shutil.move(next(Path(out).rglob("config.json")).parent, target)
     with edit_tensors(target, WEIGHTS) as tensors:
         names = [key.removesuffix(".qweight") for key in tensors if key.endswith(".qweight")]
         weights = {key: tensor for key, tensor in tensors.items() if key.endswith(".weight")}
         for name in names:
-            own = {key: tensors[f"{name}.{key}"] for key in ("qweight", "qzeros", "scales")}
+            packed = {key: tensors[f"{name}.{key}"] for key in ("qweight", "qzeros", "scales")}
             if format == "auto_awq":
-                weights[f"{name}.weight"] = dequantize_gemm(*own.values(), bits, 32).T
+                weights[f"{name}.weight"] = dequantize_gemm(*packed.values(), bits, 32).T
                 continue
-            inputs, pieces = len(g_idx := tensors[f"{name}.g_idx"]), []
+            g_idx = tensors[f"{name}.g_idx"]
+            inputs = len(g_idx)
+            pieces = []
             if act_order:
                 g_idx.copy_(g_idx[torch.randperm(inputs)])
             # Its layer drops the outputs beyond its number of inputs, so it gets 32 at a time.
-            for piece in range(own["scales"].shape[1] // 32):
+            for piece in range(packed["scales"].shape[1] // 32):
                 layer = QuantLinear(bits, 32, inputs, 32, bias=False, g_idx=True)
-                widths = {key: bits if key == "qzeros" else 32 for key in own}
-                some = {key: own[key].split(widths[key], dim=1)[piece] for key in own}
-                layer.load_state_dict(some | {"g_idx": g_idx})
+                widths = {key: bits if key == "qzeros" else 32 for key in packed}
+                state = {key: packed[key].split(widths[key], dim=1)[piece] for key in packed}
+                layer.load_state_dict(state | {"g_idx": g_idx})
                 pieces.append(layer(torch.eye(inputs)).T)
             weights[f"{name}.weight"] = torch.cat(pieces)
     return weights
 
 
 @torch.compiler.set_stance("force_eager")  # or AutoRound compiles for a minute
-def auto_round_own(source, target, **options):
-    """In AutoRound's own format, which transformers reads back through AutoRound's layers."""
+def auto_round_native(source, target, **options):
+    """Writes AutoRound's native format, and reads it back through AutoRound's layers."""
     from auto_round import AutoRound
     from auto_round.export.export_to_awq.utils import dequantize_gemm
 
     format = options.pop("format", "auto_round")
     options |= {"bits": 4, "group_size": 32, "iters": 0, "disable_opt_rtn": True}
     options["disable_model_free"] = True  # which starts further processes
-    AutoRound(str(source), **options).quantize_and_save(out := f"{target}-out", format=format)
+    out = f"{target}-out"
+    AutoRound(str(source), **options).quantize_and_save(out, format=format)
     shutil.move(next(Path(out).rglob("config.json")).parent, target)
     if "awq" in format:  # for which it has no layer that runs on a CPU
         saved = load_file(target / WEIGHTS)
@@ -140,8 +156,8 @@ def auto_round_own(source, target, **options):
     }
 
 
-def _by_hand(source, target, config, reading, convert):
-    """transformers writes these only on a GPU. It reads them anywhere."""
+def _convert_manually(source, target, config, load_config, convert):
+    """Converts the tensors here, as transformers writes these formats only on a GPU."""
     shutil.copytree(source, target)
     with edit_tensors(target, WEIGHTS) as tensors:
         for name in list(tensors):
@@ -149,9 +165,10 @@ def _by_hand(source, target, config, reading, convert):
                 del tensors[name]
                 tensors |= converted
     edit_json(target / "config.json", quantization_config=config)
-    model = _load(target, quantization_config=reading)
-    model.save_pretrained(read := f"{target}-read")
-    return load_file(Path(read, WEIGHTS))
+    model = _load(target, quantization_config=load_config)
+    read_back = Path(f"{target}-read")
+    model.save_pretrained(read_back)
+    return load_file(read_back / WEIGHTS)
 
 
 def block_fp8(source, target, size=32):
@@ -164,7 +181,7 @@ def block_fp8(source, target, size=32):
         return {name: codes, f"{name}_scale_inv": scales[:, 0, :, 0].contiguous()}
 
     config = {"quant_method": "fp8", "weight_block_size": [size, size]}
-    return _by_hand(source, target, config, FineGrainedFP8Config(dequantize=True), convert)
+    return _convert_manually(source, target, config, FineGrainedFP8Config(dequantize=True), convert)
 
 
 def mxfp4(source, target):
@@ -177,7 +194,7 @@ def mxfp4(source, target):
         return {f"{name}_blocks": blocks, f"{name}_scales": scales}
 
     config = {"quant_method": "mxfp4"}
-    return _by_hand(source, target, config, Mxfp4Config(dequantize=True), convert)
+    return _convert_manually(source, target, config, Mxfp4Config(dequantize=True), convert)
 
 
 QLORA = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}

@@ -1,4 +1,4 @@
-"""Tiny models with vision towers, and pictures for them."""
+"""Builds tiny models with vision towers, and images for them."""
 
 import base64
 import io
@@ -25,8 +25,8 @@ _SIGLIP |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 2}
 _QWEN = {"depth": 2, "num_heads": 2, "patch_size": 4}
 _QWEN_2_5 = _QWEN | {"hidden_size": 16, "intermediate_size": 24, "out_hidden_size": 72}
 _QWEN_3 = _QWEN_2_5 | {"num_position_embeddings": 16}
-_SECTIONS = rope("default", mrope_section=[2, 2, 2]) | {"head_dim": 12}
-_QWEN_PIXELS = "Qwen2VL", {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
+_MROPE = rope("default", mrope_section=[2, 2, 2]) | {"head_dim": 12}
+_QWEN_PROCESSOR = "Qwen2VL", {"patch_size": 4, "size": {"shortest_edge": 64, "longest_edge": 4096}}
 _TILES = {"size": {"longest_edge": 64}, "max_image_size": {"longest_edge": 32}}
 # The type and the fields of the text model, the fields of the whole, and the image processor.
 MODELS = {
@@ -37,19 +37,19 @@ MODELS = {
     ),
     "smolvlm": (("llama", {}), {"vision_config": _SIGLIP, "scale_factor": 4}, ("SmolVLM", _TILES)),
     "qwen2_vl": (
-        ("qwen2_vl_text", _SECTIONS),
+        ("qwen2_vl_text", _MROPE),
         {"vision_config": _QWEN | {"embed_dim": 16, "hidden_size": 72}},
-        _QWEN_PIXELS,
+        _QWEN_PROCESSOR,
     ),
     "qwen2_5_vl": (
-        ("qwen2_5_vl_text", _SECTIONS),
+        ("qwen2_5_vl_text", _MROPE),
         {"vision_config": _QWEN_2_5 | {"window_size": 16, "fullatt_block_indexes": [1]}},
-        _QWEN_PIXELS,
+        _QWEN_PROCESSOR,
     ),
     "qwen3_vl": (
-        ("qwen3_vl_text", _SECTIONS),
+        ("qwen3_vl_text", _MROPE),
         {"vision_config": _QWEN_3 | {"deepstack_visual_indexes": [0, 1]}},
-        _QWEN_PIXELS,
+        _QWEN_PROCESSOR,
     ),
     "qwen3_5": (
         (
@@ -57,13 +57,13 @@ MODELS = {
             HYBRID | rope("default", partial_rotary_factor=0.5, mrope_section=[2, 1, 1]),
         ),
         {"vision_config": _QWEN_3},
-        _QWEN_PIXELS,
+        _QWEN_PROCESSOR,
     ),
 }
 
 
-def tiny_vision_model(folder, family):
-    """Returns its tokenizer and its image processor."""
+def tiny_vision_model(directory, family):
+    """Saves a tiny model of the family, and returns its tokenizer and image processor."""
     (text_type, text_fields), fields, (processor, options) = MODELS[family]
     tokenizer = tiny_tokenizer()
     tokenizer.add_special_tokens(
@@ -74,17 +74,17 @@ def tiny_vision_model(folder, family):
     text = tiny_config(text_type, **text_fields | _VOCABULARY).to_dict()
     config = AutoConfig.for_model(family, text_config=text, tie_word_embeddings=True, **fields)
     config.image_token_id = image_token_id
-    tiny_model(folder, config=config)
+    tiny_model(directory, config=config)
     tokenizer.chat_template = _TEMPLATE
-    tokenizer.save_pretrained(folder)
+    tokenizer.save_pretrained(directory)
     images = getattr(transformers, f"{processor}ImageProcessorPil")(**options)
     if family == "gemma3":
-        tokenizer = type(tokenizer).from_pretrained(folder, extra_special_tokens=_GEMMA_TOKENS)
-        transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, 64).save_pretrained(folder)
+        tokenizer = type(tokenizer).from_pretrained(directory, extra_special_tokens=_GEMMA_TOKENS)
+        transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, 64).save_pretrained(directory)
     elif family == "smolvlm":
-        transformers.Idefics3Processor(images, tokenizer, 16).save_pretrained(folder)
+        transformers.Idefics3Processor(images, tokenizer, 16).save_pretrained(directory)
     else:
-        images.save_pretrained(folder)
+        images.save_pretrained(directory)
     return tokenizer, images
 
 
@@ -94,7 +94,8 @@ def picture(seed, width=48, height=40):
 
 
 def png(image):
-    image.save(file := io.BytesIO(), "PNG")
+    file = io.BytesIO()
+    image.save(file, "PNG")
     return file.getvalue()
 
 
@@ -103,7 +104,10 @@ def data_url(content):
 
 
 def token_types(config, ids):
-    """What tells transformers' model which tokens are an image's."""
+    """Returns the arguments that tell transformers' model which tokens are image tokens."""
     is_image = (torch.tensor([ids]) == config.image_token_id).long()
-    name = {"gemma": "token_type_ids", "qwen": "mm_token_type_ids"}
-    return {name[kind]: is_image for kind in name if config.model_type.startswith(kind)}
+    if config.model_type.startswith("gemma"):
+        return {"token_type_ids": is_image}
+    if config.model_type.startswith("qwen"):
+        return {"mm_token_type_ids": is_image}
+    return {}

@@ -12,7 +12,7 @@ from lorabay.ops.matrix import WeightFormat
 
 @pytest.fixture(scope="session")
 def loader(llama):
-    """Reads adapters as a shard of the tiny Llama does."""
+    """An `AdapterLoader` for the tiny Llama, as its shard has."""
     format = WeightFormat(torch.float32)
     model = load_model(open_checkpoint(str(llama)), format)
     return AdapterLoader(str(llama), model.target_modules, format, AdapterSources([]), 1 << 30)
@@ -20,10 +20,12 @@ def loader(llama):
 
 @pytest.fixture(scope="session")
 def load(loader):
-    """`load(folder)` gives the layout of an adapter, as a shard of the tiny Llama packs it."""
+    """Returns a function that loads an adapter's directory and gives its packed layout."""
 
-    def load(folder, pool=1 << 30):
-        return replace(loader, pool_bytes=pool).load(operator_source(str(folder)))[0].layout
+    def load(directory, pool_bytes=1 << 30):
+        return (
+            replace(loader, pool_bytes=pool_bytes).load(operator_source(str(directory)))[0].layout
+        )
 
     return load
 

@@ -1,4 +1,4 @@
-"""The checks that `--skip-check` lifts for an adapter, and the files that a name stands for."""
+"""Tests the adapter checks that `--skip-check` turns off, and an adapter's fingerprint."""
 
 import json
 import shutil
@@ -20,8 +20,8 @@ from lorabay.proto.shard_pb2 import Fingerprint
 from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, AdapterTooLarge, SourceUnavailable
 
-ADAPTER = ["adapter_config.json", "adapter_model.safetensors"]
-POOLING = {
+ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
+POOLING_FILES = {
     "modules.json": [
         {"type": "sentence_transformers.models.Transformer", "path": ""},
         {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
@@ -31,24 +31,24 @@ POOLING = {
 
 
 @pytest.fixture(scope="module")
-def clean(llama, tmp_path_factory):
-    return make_adapter(llama, tmp_path_factory.mktemp("clean"))
+def original(llama, tmp_path_factory):
+    return make_adapter(llama, tmp_path_factory.mktemp("original"))
 
 
 @pytest.fixture
-def folder(clean, tmp_path):
-    return shutil.copytree(clean, tmp_path / "adapter")
+def directory(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "adapter")
 
 
-def add_files(folder, files):
+def add_files(directory, files):
     for name, content in files.items():
-        (folder / name).parent.mkdir(parents=True, exist_ok=True)
-        (folder / name).write_text(json.dumps(content))
-    return folder
+        (directory / name).parent.mkdir(parents=True, exist_ok=True)
+        (directory / name).write_text(json.dumps(content))
+    return directory
 
 
-def read(loader, folder, known=None, **source_fields):
-    source = operator_source(str(folder))
+def read(loader, directory, known=None, **source_fields):
+    source = operator_source(str(directory))
     source.MergeFrom(type(source)(**source_fields))
     return loader.load(source, known=known)
 
@@ -90,29 +90,30 @@ UNUSED = [
 
 
 @pytest.mark.parametrize("kind", HARMLESS)
-def test_what_trainers_leave_beside_an_adapter_is_harmless(kind):
-    assert other_files.unused_files(ADAPTER + HARMLESS[kind]) == []
+def test_training_artifacts_are_not_reported_as_unused_weights(kind):
+    assert other_files.unused_files(ADAPTER_FILES + HARMLESS[kind]) == []
 
 
 @pytest.mark.parametrize("name", UNUSED)
-def test_a_file_that_would_be_ignored_is_refused_by_name(load, clean, folder, name):
+def test_an_unused_weights_file_is_refused_by_name(load, original, directory, name):
     with pytest.raises(AdapterError, match=f"{name}.*--skip-check unused-weights"):
-        load(add_files(folder, {name: ""}))
+        load(add_files(directory, {name: ""}))
     with checks.skipping("unused-weights"):
-        assert load(folder).digest == load(clean).digest
+        assert load(directory).digest == load(original).digest
 
 
-def test_a_listing_by_directory_gets_the_verdict_of_a_whole_one(tmp_path):
+def test_a_pruned_local_listing_finds_the_same_unused_files(tmp_path):
     harmless = [name for kind in list(HARMLESS)[:-2] for name in HARMLESS[kind]]
-    add_files(tmp_path, dict.fromkeys(names := ADAPTER + harmless + UNUSED, ""))
+    names = ADAPTER_FILES + harmless + UNUSED
+    add_files(tmp_path, dict.fromkeys(names, ""))
     listed = other_files.local_listing(tmp_path)
     assert other_files.unused_files(listed) == other_files.unused_files(names) == sorted(UNUSED)
     assert "checkpoint-20/model.safetensors" not in listed
 
 
-def test_a_listing_shows_no_names_beyond_a_link(folder, tmp_path):
-    (folder / "linked").symlink_to(add_files(tmp_path / "other", {"secret.bin": ""}))
-    assert not [name for name in other_files.local_listing(folder) if "secret" in name]
+def test_a_listing_does_not_follow_symlinks(directory, tmp_path):
+    (directory / "linked").symlink_to(add_files(tmp_path / "other", {"secret.bin": ""}))
+    assert not [name for name in other_files.local_listing(directory) if "secret" in name]
 
 
 @pytest.mark.parametrize(
@@ -133,7 +134,7 @@ def test_a_listing_shows_no_names_beyond_a_link(folder, tmp_path):
         ("", "Qwen/Qwen3-8B"),
     ],
 )
-def test_a_twin_or_a_path_is_not_another_model(trained_on, served):
+def test_a_quantised_copy_or_a_local_path_counts_as_the_same_base_model(trained_on, served):
     assert not base_model.are_other_models(trained_on, served)
     assert not base_model.are_other_models(served, trained_on)
 
@@ -149,30 +150,32 @@ def test_a_twin_or_a_path_is_not_another_model(trained_on, served):
         ("google/gemma-3n-E4B-it", "google/gemma-4-E4B-it"),
     ],
 )
-def test_another_model_is_refused_unless_it_is_stored(loader, folder, trained_on, served):
+def test_a_different_base_model_is_refused_unless_the_adapter_is_stored(
+    loader, directory, trained_on, served
+):
     loader = replace(loader, model_id=served)
-    edit_config(folder, base_model_name_or_path=trained_on)
+    edit_config(directory, base_model_name_or_path=trained_on)
     with pytest.raises(AdapterError, match=f"{trained_on}.*{served}.*--skip-check base-model"):
-        read(loader, folder)
-    stored = read(loader, folder, is_stored=True)
+        read(loader, directory)
+    stored = read(loader, directory, is_stored=True)
     with checks.skipping("base-model"):
-        assert read(loader, folder).adapter.layout.digest == stored.adapter.layout.digest
+        assert read(loader, directory).adapter.layout.digest == stored.adapter.layout.digest
 
 
 @pytest.mark.parametrize("fields", [{"invocation_string": "<a>"}, {"use_mora": True}], ids=str)
-def test_a_field_of_a_fork_of_peft_is_refused(load, clean, folder, fields):
+def test_a_field_of_a_fork_of_peft_is_refused(load, original, directory, fields):
     with pytest.raises(AdapterError, match=f"{min(fields)}.*--skip-check custom-code"):
-        load(edit_config(folder, **fields))
+        load(edit_config(directory, **fields))
     with checks.skipping("custom-code"):
-        assert load(folder).digest == load(clean).digest
+        assert load(directory).digest == load(original).digest
 
 
-def test_an_embedder_of_a_custom_class_only_generates(load, folder):
+def test_an_embedding_adapter_of_a_custom_class_refuses_pooling(load, directory):
     def trained_with(library):
         mapping = {"base_model_class": "LlamaBiModel", "parent_library": library}
-        return load(edit_config(folder, auto_mapping=mapping)).task.info
+        return load(edit_config(directory, auto_mapping=mapping)).task.info
 
-    add_files(folder, POOLING)
+    add_files(directory, POOLING_FILES)
     assert trained_with("transformers.models.llama.modeling_llama").HasField("embedder")
     info = trained_with("transformers_modules.bidirectional")
     assert info.generates and not info.HasField("embedder")
@@ -181,32 +184,30 @@ def test_an_embedder_of_a_custom_class_only_generates(load, folder):
         assert trained_with("transformers_modules.bidirectional").HasField("embedder")
 
 
-def hash_of(folder, names):
-    """As registries of every format hold it."""
-    listing = subprocess.check_output(["sha256sum", *sorted(names)], cwd=folder)
+def fingerprint_of(directory, names):
+    """Returns the fingerprint of the files, as every registry format records it."""
+    listing = subprocess.check_output(["sha256sum", *sorted(names)], cwd=directory)
     return Fingerprint(sha256=sha256(listing).hexdigest())
 
 
-def test_files_that_a_names_hash_does_not_cover_do_not_change_it(loader, folder, logged):
-    plain = read(loader, folder, Fingerprint())
-    assert plain.fingerprint == hash_of(folder, ADAPTER)
-    embedder = read(loader, add_files(folder, POOLING), Fingerprint())
-    assert embedder.fingerprint == hash_of(folder, [*ADAPTER, *POOLING])
+def test_a_reload_ignores_files_outside_the_recorded_fingerprint(loader, directory, logged):
+    plain = read(loader, directory, Fingerprint())
+    assert plain.fingerprint == fingerprint_of(directory, ADAPTER_FILES)
+    embedder = read(loader, add_files(directory, POOLING_FILES), Fingerprint())
+    assert embedder.fingerprint == fingerprint_of(directory, [*ADAPTER_FILES, *POOLING_FILES])
     assert embedder.adapter.layout.digest != plain.adapter.layout.digest
 
-    add_files(folder, {"chat_template.json": {"chat_template": "other"}})
+    add_files(directory, {"chat_template.json": {"chat_template": "other"}})
     for earlier in (plain, embedder):
-        again = read(loader, folder, earlier.fingerprint)
+        again = read(loader, directory, earlier.fingerprint)
         assert again.adapter.layout.digest == earlier.adapter.layout.digest
-        assert (again.tokenizer_files, again.fingerprint) == (
-            earlier.tokenizer_files,
-            earlier.fingerprint,
-        )
+        assert again.tokenizer_files == earlier.tokenizer_files
+        assert again.fingerprint == earlier.fingerprint
     assert any("without chat_template.json" in message for message in logged)
 
-    add_files(folder, {"1_Pooling/config.json": {"pooling_mode": "mean"}})
+    add_files(directory, {"1_Pooling/config.json": {"pooling_mode": "mean"}})
     with pytest.raises(SourceUnavailable, match="changed since it was loaded"):
-        read(loader, folder, embedder.fingerprint)
+        read(loader, directory, embedder.fingerprint)
 
 
 @pytest.mark.parametrize(
@@ -220,13 +221,14 @@ def test_files_that_a_names_hash_does_not_cover_do_not_change_it(loader, folder,
         ("model.embed_elsewhere", (4000, 72), AdapterError, "no module for"),
     ],
 )
-def test_a_saved_weight_that_cannot_fit_is_never_read(
-    load, folder, monkeypatch, module, shape, error, cause
+def test_an_oversized_or_misshapen_weight_is_refused_from_its_header(
+    load, directory, monkeypatch, module, shape, error, cause
 ):
     class HeaderOnly:
         def __init__(self, *arguments, real=safetensors_file.safe_open, **options):
             self.file = real(*arguments, **options)
-            self.keys, self.get_slice = self.file.keys, self.file.get_slice
+            self.keys = self.file.keys
+            self.get_slice = self.file.get_slice
 
         def __enter__(self):
             return self
@@ -237,8 +239,8 @@ def test_a_saved_weight_that_cannot_fit_is_never_read(
         def get_tensor(self, key):
             pytest.fail(f"{key} was read")
 
-    with edit_tensors(folder) as tensors:
+    with edit_tensors(directory) as tensors:
         tensors[f"base_model.model.{module}.weight"] = torch.zeros(shape)
     monkeypatch.setattr(safetensors_file, "safe_open", HeaderOnly)
     with pytest.raises(error, match=cause):
-        load(folder, pool=1 << 20)
+        load(directory, pool_bytes=1 << 20)

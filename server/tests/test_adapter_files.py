@@ -1,4 +1,4 @@
-"""Ordinary files load, and everything else is refused by name."""
+"""Tests that an adapter's ordinary files load, and that errors name what is wrong in others."""
 
 import codecs
 import dataclasses
@@ -15,22 +15,23 @@ from peft import LoraConfig
 from safetensors.torch import load_file
 
 from harness.adapters import edit_config, edit_tensors, make_adapter
+from harness.marks import slow
 from lorabay.adapters.formats import config
 from lorabay.adapters.formats.registry import read_config
 from lorabay.adapters.formats.weights import read_weights
 from lorabay.utils.errors import AdapterError, AdapterTooLarge
 
-Q = "base_model.model.model.layers.0.self_attn.q_proj"
+Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
 
 
 @pytest.fixture(scope="module")
-def clean(llama, tmp_path_factory):
-    return make_adapter(llama, tmp_path_factory.mktemp("clean"), lora_alpha=32)
+def original(llama, tmp_path_factory):
+    return make_adapter(llama, tmp_path_factory.mktemp("original"), lora_alpha=32)
 
 
 @pytest.fixture
-def folder(clean, tmp_path):
-    return shutil.copytree(clean, tmp_path / "adapter")
+def directory(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "adapter")
 
 
 @pytest.mark.parametrize(
@@ -49,32 +50,32 @@ def folder(clean, tmp_path):
     ],
     ids=str,
 )
-def test_harmless_fields_change_nothing(load, clean, folder, fields):
-    assert load(edit_config(folder, **fields)).digest == load(clean).digest
+def test_harmless_fields_change_nothing(load, original, directory, fields):
+    assert load(edit_config(directory, **fields)).digest == load(original).digest
 
 
-def test_a_config_as_people_save_it_changes_nothing(load, clean, folder):
+def test_a_configs_encoding_and_line_endings_change_nothing(load, original, directory):
     torchtune = {"peft_type": "LORA", "target_modules": ["q_proj"], "lora_alpha": 32, "r": 8}
     text = "\r\n" + json.dumps(torchtune, indent=2).replace("\n", "\r\n\r\n") + "\r\n"
     largest = text.encode().ljust(4 << 20)
     for content in (codecs.BOM_UTF8 + text.encode(), text.encode("utf-16"), largest):
-        (folder / "adapter_config.json").write_bytes(content)
-        assert load(folder).digest == load(clean).digest
+        (directory / "adapter_config.json").write_bytes(content)
+        assert load(directory).digest == load(original).digest
 
 
-def test_neighbouring_files_and_training_state_are_ignored(load, clean, folder):
-    (folder / "config.json").write_text('{"learning_rate": 1e-4}')
-    (folder / "checkpoint-10").mkdir()
-    with edit_tensors(folder) as tensors:
-        tensors[f"{Q}.lora_velora_embed"] = torch.ones(3)
-        tensors[f"{Q}.lora_monteclora_sampler.std"] = torch.ones(3)
-    assert load(folder).digest == load(clean).digest
-    (folder / "config.json").write_text("not even JSON")
-    assert load(folder).task.info.generates
+def test_neighbouring_files_and_training_state_are_ignored(load, original, directory):
+    (directory / "config.json").write_text('{"learning_rate": 1e-4}')
+    (directory / "checkpoint-10").mkdir()
+    with edit_tensors(directory) as tensors:
+        tensors[f"{Q_PROJ}.lora_velora_embed"] = torch.ones(3)
+        tensors[f"{Q_PROJ}.lora_monteclora_sampler.std"] = torch.ones(3)
+    assert load(directory).digest == load(original).digest
+    (directory / "config.json").write_text("not even JSON")
+    assert load(directory).task.info.generates
 
 
-def test_the_digest_follows_alpha(load, clean, folder):
-    assert load(edit_config(folder, lora_alpha=16)).digest != load(clean).digest
+def test_the_digest_depends_on_lora_alpha(load, original, directory):
+    assert load(edit_config(directory, lora_alpha=16)).digest != load(original).digest
 
 
 @pytest.mark.parametrize(
@@ -82,8 +83,8 @@ def test_the_digest_follows_alpha(load, clean, folder):
     [
         ("peft_type", "ADALORA"),
         ("peft_type", None),
-        *(("init_lora_weights", v) for v in ("pissa_niter_4", "corda")),
-        *(("init_lora_weights", v) for v in ("astra", "loftq", "lora_ga")),
+        *(("init_lora_weights", value) for value in ("pissa_niter_4", "corda")),
+        *(("init_lora_weights", value) for value in ("astra", "loftq", "lora_ga")),
         ("alora_invocation_tokens", [1, "2"]),
         ("target_parameters", ["mlp.experts"]),
         ("layer_replication", [[0, 2], [1, 2]]),
@@ -92,7 +93,7 @@ def test_the_digest_follows_alpha(load, clean, folder):
         ("use_qalora", True),
         ("arrow_config", {"top_k": 3}),
         ("enable_lora", [True, False, True]),
-        *(("task_type", v) for v in ("SEQ_CLS", "QUESTION_ANS")),
+        *(("task_type", value) for value in ("SEQ_CLS", "QUESTION_ANS")),
         ("lora_parameters", {"rank": 8}),
         ("lora_alpha", 0),
         ("lora_alpha", float("nan")),
@@ -103,9 +104,9 @@ def test_the_digest_follows_alpha(load, clean, folder):
     ],
     ids=str,
 )
-def test_other_forms_are_refused_by_name(load, folder, field, value):
+def test_an_unsupported_config_field_is_refused_by_name(load, directory, field, value):
     with pytest.raises(AdapterError, match=field):
-        load(edit_config(folder, **{field: value}))
+        load(edit_config(directory, **{field: value}))
 
 
 def test_every_field_of_peft_is_accounted_for():
@@ -123,44 +124,46 @@ def test_constructing_the_loader_reads_pefts_defaults(loader):
     }
 
 
-def test_listing_an_adapter_for_an_upload_imports_no_torch(folder):
+def test_listing_an_adapter_for_an_upload_imports_no_torch(directory):
     script = f"""
 import sys
 from pathlib import Path
 from lorabay.adapters.formats import contents, export, other_files
-with export.as_uploadable(Path({str(folder)!r})) as directory:
+with export.as_uploadable(Path({str(directory)!r})) as directory:
     assert "adapter_model.safetensors" in contents.present(directory)
 assert "torch" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], check=True)
 
 
-def test_an_unknown_field_starts_no_process(load, folder, monkeypatch, logged):
+def test_an_unknown_field_starts_no_process(load, directory, monkeypatch, logged):
     config.peft_defaults.cache_clear()
     monkeypatch.delattr("subprocess.Popen._execute_child")
-    load(edit_config(folder, a_trainers_own="on"))
-    assert any("a_trainers_own" in message for message in logged)
+    load(edit_config(directory, a_trainers_setting="on"))
+    assert any("a_trainers_setting" in message for message in logged)
 
 
-def test_a_misspelt_task_earns_a_warning(load, clean, folder, logged):
-    assert load(edit_config(folder, task_type="CASUAL_LM")).digest == load(clean).digest
+def test_a_misspelt_task_type_logs_a_warning(load, original, directory, logged):
+    assert load(edit_config(directory, task_type="CASUAL_LM")).digest == load(original).digest
     assert any("CASUAL_LM" in message for message in logged)
 
 
-def test_a_newer_field_of_peft_is_refused_only_when_on(load, clean, folder, monkeypatch):
+def test_a_new_peft_field_is_refused_unless_it_has_its_default(
+    load, original, directory, monkeypatch
+):
     monkeypatch.setattr(config, "_KNOWN", config._KNOWN - {"qalora_group_size"})
-    assert load(edit_config(folder, qalora_group_size=16)).digest == load(clean).digest
+    assert load(edit_config(directory, qalora_group_size=16)).digest == load(original).digest
     with pytest.raises(AdapterError, match="qalora_group_size"):
-        load(edit_config(folder, qalora_group_size=32))
+        load(edit_config(directory, qalora_group_size=32))
 
 
 @pytest.mark.parametrize(
     ("fields", "cause"),
     [({"r": 4}, "r = 4"), ({"use_dora": True}, "magnitude"), ({"lora_bias": True}, "lora_B.bias")],
 )
-def test_a_config_that_contradicts_its_tensors_is_refused(load, folder, fields, cause):
+def test_a_config_that_contradicts_its_tensors_is_refused(load, directory, fields, cause):
     with pytest.raises(AdapterError, match=cause):
-        load(edit_config(folder, **fields))
+        load(edit_config(directory, **fields))
 
 
 def rename(tensors, where):
@@ -172,31 +175,34 @@ def rename(tensors, where):
     ("damage", "cause"),
     [
         (lambda t: rename(t, ""), "decoder.*more"),
-        (lambda t: rename(t, Q), "decoder"),
-        (lambda t: t.pop(f"{Q}.lora_B.weight"), "q_proj lacks its lora_B"),
-        (lambda t: t.update({f"{Q}.lora_E": torch.ones(8, 1)}), "lora_E"),
-        (lambda t: t.update({f"{Q}.lora_A.default.weight": torch.ones(1)}), "contradicts"),
+        (lambda t: rename(t, Q_PROJ), "decoder"),
+        (lambda t: t.pop(f"{Q_PROJ}.lora_B.weight"), "q_proj lacks its lora_B"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_E": torch.ones(8, 1)}), "lora_E"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_A.default.weight": torch.ones(1)}), "contradicts"),
         (
-            lambda t: t.update({f"{Q}.lora_A.{n}.weight": torch.ones(1) for n in "ab"}),
+            lambda t: t.update({f"{Q_PROJ}.lora_A.{n}.weight": torch.ones(1) for n in "ab"}),
             "several.*a, b",
         ),
         (lambda t: t.update({key: torch.empty(0) for key in t}), "empty.*ZeRO-3"),
-        (lambda t: t.update({f"{Q}.lora_magnitude_vector": torch.ones(72)}), "magnitude"),
-        (lambda t: t.update({f"{Q}.base_layer.bias": torch.ones(72)}), "bias for .*q_proj"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_magnitude_vector": torch.ones(72)}), "magnitude"),
+        (lambda t: t.update({f"{Q_PROJ}.base_layer.bias": torch.ones(72)}), "bias for .*q_proj"),
         (lambda t: t.update({"base_model.model.score.weight": torch.ones(2, 72)}), "score"),
-        (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 64)}), r"q_proj.*\[8, 72\]"),
-        (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 72, 1)}), "shape"),
-        (lambda t: t.update({f"{Q}.lora_A.weight": torch.ones(8, 72).char()}), "int8"),
-        (lambda t: t[f"{Q}.lora_A.weight"][3, 5].fill_(torch.nan), "lora_A.weight has non-finite"),
-        (lambda t: t[f"{Q}.lora_B.weight"][3, 5].fill_(-torch.inf), "non-finite"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_A.weight": torch.ones(8, 64)}), r"q_proj.*\[8, 72\]"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_A.weight": torch.ones(8, 72, 1)}), "shape"),
+        (lambda t: t.update({f"{Q_PROJ}.lora_A.weight": torch.ones(8, 72).char()}), "int8"),
+        (
+            lambda t: t[f"{Q_PROJ}.lora_A.weight"][3, 5].fill_(torch.nan),
+            "lora_A.weight has non-finite",
+        ),
+        (lambda t: t[f"{Q_PROJ}.lora_B.weight"][3, 5].fill_(-torch.inf), "non-finite"),
         (lambda t: t.clear(), "no tensors.*ZeRO-3"),
     ],
 )
-def test_no_tensor_is_silently_dropped_or_misread(load, folder, damage, cause):
-    with edit_tensors(folder) as tensors:
+def test_no_tensor_is_silently_dropped_or_misread(load, directory, damage, cause):
+    with edit_tensors(directory) as tensors:
         damage(tensors)
     with pytest.raises(AdapterError, match=cause):
-        load(folder)
+        load(directory)
 
 
 @pytest.mark.parametrize(
@@ -210,26 +216,26 @@ def test_no_tensor_is_silently_dropped_or_misread(load, folder, damage, cause):
         ("adapter_config.json", lambda data: data.ljust((4 << 20) + 1), "limit is 4194304"),
     ],
 )
-def test_a_damaged_file_is_named(load, folder, name, change, cause):
-    (folder / name).write_bytes(change((folder / name).read_bytes()))
+def test_a_damaged_file_is_named(load, directory, name, change, cause):
+    (directory / name).write_bytes(change((directory / name).read_bytes()))
     with pytest.raises(AdapterError, match=cause):
-        load(folder)
+        load(directory)
 
 
-def test_a_pickle_gives_its_tensors_and_runs_no_code(load, clean, folder):
-    class Trap:
+def test_a_pickle_loads_without_running_code(load, original, directory):
+    class RunsCode:
         def __reduce__(self):
-            return open, (str(folder / "sprung"), "w")
+            return open, (str(directory / "executed"), "w")
 
-    (folder / "adapter_model.safetensors").unlink()
+    (directory / "adapter_model.safetensors").unlink()
     with pytest.raises(AdapterError, match="neither"):
-        load(folder)
-    torch.save(load_file(clean / "adapter_model.safetensors"), folder / "adapter_model.bin")
-    assert load(folder).digest == load(clean).digest
-    torch.save({"weight": Trap()}, folder / "adapter_model.bin")
+        load(directory)
+    torch.save(load_file(original / "adapter_model.safetensors"), directory / "adapter_model.bin")
+    assert load(directory).digest == load(original).digest
+    torch.save({"weight": RunsCode()}, directory / "adapter_model.bin")
     with pytest.raises(AdapterError, match="more than tensors"):
-        load(folder)
-    assert not (folder / "sprung").exists()
+        load(directory)
+    assert not (directory / "executed").exists()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, torch.float64])
@@ -251,7 +257,7 @@ def repack(path, code=None, compression=zipfile.ZIP_STORED):
 
 
 def as_a_key(tuples):
-    """Hashing them takes no end of time or stack. `torch.load` would try."""
+    """Returns a pickle with nested tuples as a dict key. Hashing them exhausts time or stack."""
     code = pickle.EMPTY_DICT + pickle.EMPTY_TUPLE + tuples + pickle.NONE + pickle.SETITEM
     return code + pickle.STOP
 
@@ -262,7 +268,7 @@ DOUBLED = pickle.BINPUT + b"\0" + pickle.BINGET + b"\0" + pickle.TUPLE2
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        (lambda path: repack(path, as_a_key(DOUBLED * 60)), "2 seconds"),
+        slow(lambda path: repack(path, as_a_key(DOUBLED * 60)), "2 seconds"),
         (lambda path: repack(path, as_a_key(pickle.TUPLE1 * 1_000_000)), "cannot read"),
         (lambda path: repack(path, compression=zipfile.ZIP_DEFLATED), "compressed"),
         (lambda path: torch.save({"a": torch.ones(1).expand(10**6, 10**6)}, path), "far larger"),
@@ -271,64 +277,67 @@ DOUBLED = pickle.BINPUT + b"\0" + pickle.BINGET + b"\0" + pickle.TUPLE2
         (lambda path: path.write_bytes(path.read_bytes()[:-100]), "not a zip file"),
     ],
 )
-def test_a_pickle_cannot_cost_more_than_its_size(tmp_path, change, cause):
-    torch.save({"a": torch.zeros(1000)}, path := tmp_path / "adapter_model.bin")
+def test_a_malformed_or_expensive_pickle_is_refused(tmp_path, change, cause):
+    path = tmp_path / "adapter_model.bin"
+    torch.save({"a": torch.zeros(1000)}, path)
     change(path)
     with pytest.raises(AdapterError, match=cause):
         read_weights(tmp_path)
 
 
-def test_a_pattern_for_each_module_of_a_70b_model_is_within_the_limits(folder):
+def test_a_pattern_for_each_module_of_a_70b_model_is_within_the_limits(directory):
     names = [f"self_attn.{kind}_proj" for kind in "qkvo"] + ["mlp.up", "mlp.gate", "mlp.down"]
     modules = [f"model.layers.{layer}.{name}" for layer in range(80) for name in names]
     ranks = {module: rank for rank, module in enumerate(modules, 1)}
-    saved = read_config(edit_config(folder, rank_pattern=ranks))
+    saved = read_config(edit_config(directory, rank_pattern=ranks))
     sizes = saved.ranks_and_scales({module: [module] for module in modules})
     assert sizes == {module: (rank, 32 / rank) for module, rank in ranks.items()}
 
 
-def test_the_cost_is_what_becomes_resident_whatever_the_file_holds(load, clean, folder):
-    with edit_tensors(folder) as tensors:
+def test_the_pool_size_does_not_depend_on_the_saved_dtype(load, original, directory):
+    with edit_tensors(directory) as tensors:
         elements = sum(tensor.numel() for tensor in tensors.values())
         tensors.update({key: tensor.bfloat16() for key, tensor in tensors.items()})
-    size = load(clean).size
-    assert load(folder).size == size == pytest.approx(4 * elements, rel=0.1)
-    assert load(folder, pool=size).size == size
+    size = load(original).size
+    assert load(directory).size == size == pytest.approx(4 * elements, rel=0.1)
+    assert load(directory, pool_bytes=size).size == size
     with pytest.raises(AdapterTooLarge):
-        load(folder, pool=size - 1)
+        load(directory, pool_bytes=size - 1)
 
 
-CHAIN = [
+POOLING_MODULES = [
     {"type": "sentence_transformers.models.Transformer", "path": ""},
     {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
 ]
 
 
-def with_task_files(folder, files, start=""):
-    for name, content in ({"modules.json": CHAIN, "1_Pooling/config.json": {}} | files).items():
-        (folder / name).parent.mkdir(exist_ok=True)
-        (folder / name).write_text(start + json.dumps(content, indent=1), newline="\r\n")
-    return folder
+def with_pooling_files(directory, files, prefix=""):
+    for name, content in (
+        {"modules.json": POOLING_MODULES, "1_Pooling/config.json": {}} | files
+    ).items():
+        (directory / name).parent.mkdir(exist_ok=True)
+        (directory / name).write_text(prefix + json.dumps(content, indent=1), newline="\r\n")
+    return directory
 
 
-def test_files_of_sentence_transformers_as_windows_saves_them(load, clean, folder):
+def test_pooling_files_with_a_bom_and_crlf_load(load, original, directory):
     flags = {"pooling_mode_max_tokens": True, "pooling_mode_cls_token": True}
-    layout = load(with_task_files(folder, {"1_Pooling/config.json": flags}, "\ufeff"))
-    assert layout.task.modes == ("cls", "max") and layout.digest != load(clean).digest
+    layout = load(with_pooling_files(directory, {"1_Pooling/config.json": flags}, "\ufeff"))
+    assert layout.task.modes == ("cls", "max") and layout.digest != load(original).digest
 
 
 @pytest.mark.parametrize(
     ("files", "cause"),
     [
         ({"modules.json": {}}, "list of objects"),
-        ({"modules.json": [*CHAIN, {"type": "my.Router\ud800"}]}, "my.Router"),
-        ({"modules.json": [CHAIN[0], CHAIN[1] | {"path": "../other"}]}, "path"),
+        ({"modules.json": [*POOLING_MODULES, {"type": "my.Router\ud800"}]}, "my.Router"),
+        ({"modules.json": [POOLING_MODULES[0], POOLING_MODULES[1] | {"path": "../other"}]}, "path"),
         ({"1_Pooling/config.json": {"pooling_mode": [{}]}}, "pooling_mode"),
         ({"sentence_bert_config.json": {"max_seq_length": 2**40}}, "max_seq_length"),
         ({"config_sentence_transformers.json": {"prompts": {"query": "\ud800"}}}, "query"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_an_adapter_whose_pooling_is_unusable_still_generates(load, folder, files, cause):
-    info = load(with_task_files(folder, files)).task.info
+def test_an_adapter_whose_pooling_is_unusable_still_generates(load, directory, files, cause):
+    info = load(with_pooling_files(directory, files)).task.info
     assert info.generates and cause in info.pooling_refusal

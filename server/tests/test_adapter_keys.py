@@ -1,6 +1,6 @@
-"""However a trainer spells an adapter's keys, it is the adapter that `save_pretrained` writes.
+"""Tests that each trainer's tensor names load as the adapter that `save_pretrained` writes.
 
-Equal digests mean equal arithmetic, and test_forms.py compares that with PEFT's."""
+Equal digests mean equal arithmetic, and test_peft_variants.py compares that with PEFT's."""
 
 import re
 import shutil
@@ -16,22 +16,22 @@ from lorabay.adapters.formats.keys import PREFIX
 from lorabay.adapters.merge.directories import merge_directories
 from lorabay.adapters.merge.recipe import Recipe
 
-V = "model.layers.1.self_attn.v_proj"
+V_PROJ = "model.layers.1.self_attn.v_proj"
 
 
 @pytest.fixture(scope="module")
-def clean(llama, tmp_path_factory):
+def original(llama, tmp_path_factory):
     targets = ["q_proj", "v_proj", "lm_head", "embed_tokens"]
-    folder = tmp_path_factory.mktemp("clean")
-    return make_adapter(llama, folder, target_modules=targets, alpha_pattern={V: 20})
+    directory = tmp_path_factory.mktemp("original")
+    return make_adapter(llama, directory, target_modules=targets, alpha_pattern={V_PROJ: 20})
 
 
 @pytest.fixture
-def folder(clean, tmp_path):
-    return shutil.copytree(clean, tmp_path / "adapter")
+def directory(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "adapter")
 
 
-SPELLINGS = {
+KEY_RENAMINGS = {
     "named": lambda key: re.sub(r"(lora_(embedding_)?[AB])", r"\1.default", key),
     "named otherwise": lambda key: re.sub(r"(lora_(embedding_)?[AB])", r"\1.policy", key),
     "no prefix": lambda key: key.removeprefix(PREFIX),
@@ -48,15 +48,15 @@ SPELLINGS = {
 }
 
 
-@pytest.mark.parametrize("name", SPELLINGS)
-def test_a_spelling_changes_nothing(load, clean, folder, name):
-    assert load(rename_tensors(folder, SPELLINGS[name])).digest == load(clean).digest
+@pytest.mark.parametrize("name", KEY_RENAMINGS)
+def test_renamed_keys_load_as_the_same_adapter(load, original, directory, name):
+    assert load(rename_tensors(directory, KEY_RENAMINGS[name])).digest == load(original).digest
 
 
-def test_a_pattern_may_name_a_trainers_wrapper(load, clean, folder):
-    rename_tensors(folder, SPELLINGS["compiled inside"])
-    edit_config(folder, alpha_pattern={f"_orig_mod.{V}": 20})
-    assert load(folder).digest == load(clean).digest
+def test_alpha_pattern_may_include_a_wrapper_prefix(load, original, directory):
+    rename_tensors(directory, KEY_RENAMINGS["compiled inside"])
+    edit_config(directory, alpha_pattern={f"_orig_mod.{V_PROJ}": 20})
+    assert load(directory).digest == load(original).digest
 
 
 @pytest.mark.parametrize(
@@ -66,11 +66,9 @@ def test_a_pattern_may_name_a_trainers_wrapper(load, clean, folder):
         *("saved-head", "saved-tied", "saved-mlp"),
     ],
 )
-def test_a_whole_state_dict_is_the_adapter_in_it(load, llama, tmp_path, form):
-    saved, raw = (
-        make_adapter(llama, tmp_path / str(is_raw), seed=1, is_raw=is_raw, **LLAMA[form])
-        for is_raw in (False, True)
-    )
+def test_a_full_state_dict_loads_as_the_saved_adapter(load, llama, tmp_path, form):
+    saved = make_adapter(llama, tmp_path / "saved", seed=1, **LLAMA[form])
+    raw = make_adapter(llama, tmp_path / "raw", seed=1, is_raw=True, **LLAMA[form])
     assert load(raw).digest == load(saved).digest
 
 
@@ -78,22 +76,26 @@ def test_a_whole_state_dict_is_the_adapter_in_it(load, llama, tmp_path, form):
     "key", ["v_head.summary.weight", f"{PREFIX}model.layers.0.self_attn.rotary_emb.inv_freq"]
 )
 @pytest.mark.parametrize("is_pickled", [False, True])
-def test_a_tensor_without_effect_earns_a_warning(load, clean, folder, logged, key, is_pickled):
-    with edit_tensors(folder) as tensors:
+def test_a_tensor_without_effect_logs_a_warning(load, original, directory, logged, key, is_pickled):
+    with edit_tensors(directory) as tensors:
         tensors[key] = torch.ones(6)
     if is_pickled:
-        torch.save(tensors, folder / "adapter_model.bin")
-        (folder / "adapter_model.safetensors").unlink()
-    assert load(folder).digest == load(clean).digest
+        torch.save(tensors, directory / "adapter_model.bin")
+        (directory / "adapter_model.safetensors").unlink()
+    assert load(directory).digest == load(original).digest
     assert any(key in message for message in logged)
 
 
-def test_a_merge_of_other_spellings_is_a_folder_that_peft_loads(llama, clean, folder, tmp_path):
+def test_merging_renamed_keys_gives_an_adapter_that_peft_loads(
+    llama, original, directory, tmp_path
+):
     for name in ("named", "tinker", "no head", "compiled outside"):
-        rename_tensors(folder, SPELLINGS[name])
-    recipe = Recipe.checked(2, [0.25, 0.75], "cat", None, "total")
-    merge_directories([("a", clean), ("b", folder)], recipe, out := tmp_path / "merged")
+        rename_tensors(directory, KEY_RENAMINGS[name])
+    recipe = Recipe(weights=(0.25, 0.75), strategy="cat")
+    out = tmp_path / "merged"
+    merge_directories([("a", original), ("b", directory)], recipe, out)
     file = "adapter_model.safetensors"
-    assert load_file(out / file).keys() == load_file(clean / file).keys()
-    merged, whole = (all_logprobs(load_peft(llama, each), [1, 2, 3]) for each in (out, clean))
-    assert (merged - whole).abs().max() < TOLERANCE
+    assert load_file(out / file).keys() == load_file(original / file).keys()
+    merged = all_logprobs(load_peft(llama, out), [1, 2, 3])
+    expected = all_logprobs(load_peft(llama, original), [1, 2, 3])
+    assert (merged - expected).abs().max() < TOLERANCE

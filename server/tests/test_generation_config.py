@@ -1,4 +1,4 @@
-"""Each setting of a generation_config.json is applied, harmless or refused."""
+"""Tests that each setting of a generation_config.json is applied, harmless or refused."""
 
 import json
 import re
@@ -17,14 +17,14 @@ from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, StartupError
 
 
-def write(folder, **files):
+def write(directory, **files):
     for name, fields in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(fields))
-    return folder
+        (directory / f"{name}.json").write_text(json.dumps(fields))
+    return directory
 
 
-def read(folder, **fields):
-    return read_generation_config(write(folder, generation_config=fields), AdapterError)
+def read(directory, **fields):
+    return read_generation_config(write(directory, generation_config=fields), AdapterError)
 
 
 def test_every_field_of_transformers_has_a_verdict():
@@ -33,7 +33,7 @@ def test_every_field_of_transformers_has_a_verdict():
     assert [key for key in fields if key not in VERDICTS] == []
 
 
-def test_a_file_that_spells_out_the_defaults_of_transformers_loads(tmp_path):
+def test_a_file_with_all_of_transformers_defaults_loads(tmp_path):
     fields = transformers.GenerationConfig().to_dict()
     fields |= transformers.GenerationConfig._get_default_generation_params()
     assert read(tmp_path, **fields).sampling_defaults["top_k"] == 50
@@ -53,7 +53,7 @@ def test_a_file_that_spells_out_the_defaults_of_transformers_loads(tmp_path):
         {"a_setting_of_next_year": 1},
     ],
 )
-def test_a_setting_that_would_be_ignored_is_refused_by_name(tmp_path, setting):
+def test_an_unsupported_setting_is_refused_by_name(tmp_path, setting):
     [key] = setting
     write(tmp_path, config={}, generation_config=setting | {"eos_token_id": 7})
     refusal = rf"generation_config\.json .*{key}.*--skip-check unknown-settings"
@@ -82,13 +82,13 @@ def test_a_setting_that_would_be_ignored_is_refused_by_name(tmp_path, setting):
         {"bad_words_ids": [3]},
     ],
 )
-def test_a_value_that_cannot_be_applied_is_named(tmp_path, setting):
+def test_an_invalid_value_is_refused_by_name(tmp_path, setting):
     [key] = setting
     with pytest.raises(AdapterError, match=re.escape(key)):
         read(tmp_path, **setting)
 
 
-def test_a_bad_word_of_one_token_is_suppressed_unless_it_ends_the_output(tmp_path):
+def test_a_bad_word_of_one_token_is_suppressed_unless_it_is_eos(tmp_path):
     config = read(tmp_path, bad_words_ids=[[4], [7]], suppress_tokens=[9], eos_token_id=7)
     assert config.suppress_token_ids == {4, 9}
 
@@ -105,12 +105,13 @@ def test_a_bad_word_of_one_token_is_suppressed_unless_it_ends_the_output(tmp_pat
         },
     ],
 )
-def test_the_models_config_stands_in_as_in_transformers(tmp_path, files):
+def test_config_json_is_the_fallback_as_in_transformers(tmp_path, files):
     write(tmp_path, **files)
     if "generation_config" in files:
         expected = transformers.GenerationConfig.from_pretrained(tmp_path)
     else:
         expected = transformers.GenerationConfig.from_model_config(files["config"])
-    config, eos = read_model_generation_config(tmp_path), expected.eos_token_id
+    config = read_model_generation_config(tmp_path)
+    eos = expected.eos_token_id
     assert config.eos_token_ids == set(eos if isinstance(eos, list) else [eos])
     assert config.suppress_token_ids == set(expected.suppress_tokens or [])

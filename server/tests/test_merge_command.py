@@ -1,4 +1,4 @@
-"""`lorabay merge` gives a server's verdicts on the files beside the weights."""
+"""Tests that `lorabay merge` treats tokenizer, generation and pooling files as a server does."""
 
 import json
 import shutil
@@ -10,20 +10,20 @@ from harness.adapters import edit_config, make_adapter
 from harness.models import tiny_tokenizer
 from lorabay.cli import app
 
-CHAIN = [
+POOLING_MODULES = [
     {"type": "sentence_transformers.models.Transformer", "path": ""},
     {"type": "sentence_transformers.models.Pooling", "path": "1_Pooling"},
 ]
 
 
 @pytest.fixture(scope="module")
-def clean(llama, tmp_path_factory):
-    return make_adapter(llama, tmp_path_factory.mktemp("clean"), target_modules=["q_proj"])
+def original(llama, tmp_path_factory):
+    return make_adapter(llama, tmp_path_factory.mktemp("original"), target_modules=["q_proj"])
 
 
 @pytest.fixture
-def members(clean, tmp_path):
-    return [shutil.copytree(clean, tmp_path / name) for name in ("first", "second")]
+def members(original, tmp_path):
+    return [shutil.copytree(original, tmp_path / name) for name in ("first", "second")]
 
 
 def run(*arguments):
@@ -40,20 +40,20 @@ def merge(members, *flags):
     return error
 
 
-def write(folder, name, content):
-    (folder / name).parent.mkdir(exist_ok=True)
-    (folder / name).write_text(json.dumps(content))
+def write(directory, name, content):
+    (directory / name).parent.mkdir(exist_ok=True)
+    (directory / name).write_text(json.dumps(content))
 
 
-def save_tokenizer(folder, *added, **special):
+def save_tokenizer(directory, *added, **special):
     tokenizer = tiny_tokenizer()
     tokenizer.add_tokens(list(added))
     tokenizer.add_special_tokens(special)
-    tokenizer.save_pretrained(folder)
+    tokenizer.save_pretrained(directory)
     return tokenizer
 
 
-def test_members_with_other_tokens_are_refused(members, llama):
+def test_members_with_different_vocabularies_are_refused(members, llama):
     first, second = members
     save_tokenizer(second, "<b>")
     assert "different vocabularies" in merge(members)
@@ -63,7 +63,7 @@ def test_members_with_other_tokens_are_refused(members, llama):
     assert merge(members) is None
 
 
-def test_a_saved_copy_of_the_base_models_tokenizer_is_no_difference(members, llama):
+def test_a_copy_of_the_base_tokenizer_counts_as_the_same_vocabulary(members, llama):
     save_tokenizer(members[1])
     assert merge(members) is None
     for member in members:
@@ -72,43 +72,42 @@ def test_a_saved_copy_of_the_base_models_tokenizer_is_no_difference(members, lla
     assert merge(members, "--model-id", llama) is None
 
 
-def test_a_merge_has_the_first_members_files_and_every_end_token(members, tmp_path):
+def test_a_merge_has_the_first_members_files_and_every_eos_token(members, tmp_path):
     first, second = members
     save_tokenizer(first, "<end>")
     (first / "chat_template.jinja").unlink()
-    end = save_tokenizer(second, eos_token="<end>").eos_token_id
+    eos_token_id = save_tokenizer(second, eos_token="<end>").eos_token_id
     write(first, "generation_config.json", {"eos_token_id": 5, "temperature": 0.5})
     write(second, "generation_config.json", {"eos_token_id": [7]})
     assert merge(members) is None
     assert not (tmp_path / "out/chat_template.jinja").exists()
     settings = json.loads((tmp_path / "out/generation_config.json").read_text())
-    assert settings == {"eos_token_id": [0, 5, 7, end], "temperature": 0.5}
+    assert settings == {"eos_token_id": [0, 5, 7, eos_token_id], "temperature": 0.5}
 
 
-def test_members_with_other_pooling_are_refused(members, load, tmp_path):
-    def pool(folder, mode):
-        write(folder, "modules.json", CHAIN)
-        write(folder, "1_Pooling/config.json", {"pooling_mode": mode})
+def test_members_with_different_pooling_are_refused(members, load, tmp_path):
+    def write_pooling(directory, mode):
+        write(directory, "modules.json", POOLING_MODULES)
+        write(directory, "1_Pooling/config.json", {"pooling_mode": mode})
 
     first, second = members
-    pool(second, "max")
+    write_pooling(second, "max")
     assert "1_Pooling/config.json" in merge(members)
-    pool(first, "mean")
+    write_pooling(first, "mean")
     assert "1_Pooling/config.json" in merge(members)
-    pool(first, "max")
+    write_pooling(first, "max")
     assert merge(members) is None
     assert load(tmp_path / "out").task.modes == ("max",)
 
-    edit_config(second, auto_mapping={"base_model_class": "Bi", "parent_library": "own.code"})
+    edit_config(second, auto_mapping={"base_model_class": "Bi", "parent_library": "custom.code"})
     assert merge(members) is None
-    assert "own.code.Bi" in load(tmp_path / "out").task.info.pooling_refusal
+    assert "custom.code.Bi" in load(tmp_path / "out").task.info.pooling_refusal
 
 
-def test_both_commands_refuse_what_a_server_does_until_the_check_is_skipped(
-    members, llama, tmp_path
-):
+def test_merge_and_adapters_check_apply_the_servers_checks_unless_skipped(members, llama, tmp_path):
     first, second = members
-    (model := tmp_path / "Tiny-1M").symlink_to(llama)
+    model = tmp_path / "Tiny-1M"
+    model.symlink_to(llama)
     edit_config(first, base_model_name_or_path="acme/Tiny-1M")
     edit_config(second, base_model_name_or_path="acme/Other-1M")
     (second / "vit.safetensors").touch()

@@ -1,4 +1,4 @@
-"""A model's weights are downloaded only once it is known to be served, and only those it uses."""
+"""Tests that only a supported model's weights are downloaded, and only the files that it uses."""
 
 import json
 import shutil
@@ -38,27 +38,29 @@ def hub_client(hub, tmp_path, monkeypatch):
 
 @pytest.fixture(params=["hub", "s3"])
 def fetch(request, hub, hub_client, tmp_path, monkeypatch):
-    """`fetch(folder)` gives its `Checkpoint` by way of a source, with all downloads in `cache`."""
+    """Returns a function that opens a directory through the Hub or S3, downloading to `cache`."""
     cache = tmp_path / "cache"
 
-    class Folder:
+    class FakeS3Directory:
         def __init__(self, address):
-            self._folder = tmp_path / address
+            self._directory = tmp_path / address
 
         def sizes(self, wanted):
-            return {path.name: path.stat().st_size for path in self._folder.iterdir()}
+            return {path.name: path.stat().st_size for path in self._directory.iterdir()}
 
         def download(self, names, into):
             into.mkdir(exist_ok=True)
             for name in names:
-                shutil.copy(self._folder / name, into)
+                shutil.copy(self._directory / name, into)
 
-    monkeypatch.setattr(s3, "S3Directory", Folder)
+    monkeypatch.setattr(s3, "S3Directory", FakeS3Directory)
     if request.param == "s3":
-        return lambda folder: open_checkpoint(
-            "s3", repository=repositories.S3Repository(folder.name, cache)
+        return lambda directory: open_checkpoint(
+            "s3", repository=repositories.S3Repository(directory.name, cache)
         )
-    return lambda folder: open_checkpoint(hub.publish(f"models/{tmp_path.name[-60:]}", folder))
+    return lambda directory: open_checkpoint(
+        hub.publish(f"models/{tmp_path.name[-60:]}", directory)
+    )
 
 
 def downloaded(tmp_path, pattern):
@@ -74,38 +76,41 @@ def downloaded(tmp_path, pattern):
     ],
 )
 def test_an_unsupported_model_is_refused_from_its_config(fetch, llama, tmp_path, fields, cause):
-    edit_json((folder := shutil.copytree(llama, tmp_path / "model")) / "config.json", **fields)
+    directory = shutil.copytree(llama, tmp_path / "model")
+    edit_json(directory / "config.json", **fields)
     with pytest.raises(StartupError, match=cause):
-        fetch(folder)
+        fetch(directory)
     assert downloaded(tmp_path, "config.json") and not downloaded(tmp_path, "*.safetensors")
 
 
-def test_shards_may_have_any_name(fetch, tmp_path):
-    folder = tiny_model(tmp_path / "model", file_size="100kB")
-    index = folder / "model.safetensors.index.json"
+def test_only_the_weight_files_in_the_index_are_downloaded(fetch, tmp_path):
+    directory = tiny_model(tmp_path / "model", file_size="100kB")
+    index = directory / "model.safetensors.index.json"
     index.write_text(index.read_text().replace("model-", "part-"))
-    for path in folder.glob("model-*"):
-        path.rename(folder / path.name.replace("model-", "part-"))
-    (folder / "consolidated.safetensors").write_text("a second copy")
+    for path in directory.glob("model-*"):
+        path.rename(directory / path.name.replace("model-", "part-"))
+    (directory / "consolidated.safetensors").write_text("a second copy")
 
-    model = load_model(fetch(folder), WeightFormat(torch.float32))
-    reference = load_base(folder).state_dict()
-    target_modules = [site for site in model.target_modules if site.kind != "head"]
-    assert all(site.weight().equal(reference[f"{site.name}.weight"]) for site in target_modules)
+    model = load_model(fetch(directory), WeightFormat(torch.float32))
+    reference = load_base(directory).state_dict()
+    target_modules = [target for target in model.target_modules if target.kind != "head"]
+    assert all(
+        target.weight().equal(reference[f"{target.name}.weight"]) for target in target_modules
+    )
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
     assert downloaded(tmp_path, "*.safetensors") == shards
 
 
-def test_an_adapter_is_not_taken_for_a_model(fetch, llama, adapter):
-    folder = edit_config(adapter(), base_model_name_or_path="acme/base")
+def test_an_adapter_is_refused_as_a_model_id(fetch, llama, adapter):
+    directory = edit_config(adapter(), base_model_name_or_path="acme/base")
     with pytest.raises(StartupError, match=r"is an adapter.*--model-id acme/base"):
-        fetch(folder)
-    shutil.copy(llama / "config.json", folder)
+        fetch(directory)
+    shutil.copy(llama / "config.json", directory)
     with pytest.raises(StartupError, match=r"is an adapter.*--model-id acme/base"):
-        fetch(folder)
+        fetch(directory)
 
 
-def test_a_config_that_another_tool_has_rewritten_means_the_same():
+def test_retyped_numbers_and_nulls_give_the_same_config():
     clean = {"model_type": "gemma2", "final_logit_softcapping": 30.0, "query_pre_attn_scalar": 144}
     retyped = {"final_logit_softcapping": 30, "query_pre_attn_scalar": 144.0}
     nulls = dict.fromkeys(("hidden_activation", "attention_bias", "rope_theta"))
@@ -117,23 +122,24 @@ def test_a_config_that_another_tool_has_rewritten_means_the_same():
 
 @pytest.fixture
 def cached(hub, hub_client, llama, tmp_path, monkeypatch):
-    """`cached(fill)` has `fill(model_id)` fill a cache from the Hub, and then goes offline.
+    """Returns a function that has `fill(model_id)` fill the Hub cache, and then goes offline.
 
     The model has sentence-transformers' files for mean pooling, unless `is_embedder` is false."""
 
     def cached(fill, is_embedder=True):
-        folder = shutil.copytree(llama, tmp_path / "model")
+        directory = shutil.copytree(llama, tmp_path / "model")
         if is_embedder:
             modules = [
                 {"path": path, "type": f"sentence_transformers.models.{kind}"}
                 for path, kind in (("", "Transformer"), ("1_Pooling", "Pooling"))
             ]
-            modules = [each | {"name": str(n), "idx": n} for n, each in enumerate(modules)]
-            (folder / "modules.json").write_text(json.dumps(modules))
-            (folder / "1_Pooling").mkdir()
+            modules = [module | {"name": str(n), "idx": n} for n, module in enumerate(modules)]
+            (directory / "modules.json").write_text(json.dumps(modules))
+            (directory / "1_Pooling").mkdir()
             pooling = {"pooling_mode": "mean", "embedding_dimension": 72}
-            (folder / "1_Pooling/config.json").write_text(json.dumps(pooling))
-        fill(model_id := hub.publish(f"models/{tmp_path.name[-60:]}", folder))
+            (directory / "1_Pooling/config.json").write_text(json.dumps(pooling))
+        model_id = hub.publish(f"models/{tmp_path.name[-60:]}", directory)
+        fill(model_id)
         monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
         return model_id
 
@@ -160,12 +166,11 @@ def by_sentence_transformers(model_id):
 
 
 @pytest.mark.parametrize("fill", [open_checkpoint, by_sentence_transformers])
-def test_an_embedder_that_was_once_loaded_is_served_offline(cached, fill):
+def test_a_cached_embedding_model_loads_offline(cached, fill):
     task = task_of(cached(fill))
     assert task.modes == ("mean",)
-    assert task.info.generates == (
-        fill is open_checkpoint
-    )  # the other skips generation_config.json
+    # sentence-transformers does not download generation_config.json.
+    assert task.info.generates == (fill is open_checkpoint)
 
 
 @pytest.mark.parametrize(
@@ -176,14 +181,14 @@ def test_an_embedder_that_was_once_loaded_is_served_offline(cached, fill):
         (by_transformers, "modules.json"),
     ],
 )
-def test_offline_a_file_for_pooling_that_may_exist_refuses_only_pooling(cached, fill, name):
+def test_offline_an_uncached_pooling_file_refuses_only_pooling(cached, fill, name):
     info = task_of(cached(fill)).info
     assert info.generates and name in info.pooling_refusal
 
 
 @pytest.mark.parametrize("name", ["generation_config.json", "chat_template.jinja"])
 @pytest.mark.parametrize("has_listing", [True, False])
-def test_offline_a_file_for_text_that_may_exist_stops_the_start(cached, llama, name, has_listing):
+def test_offline_an_uncached_generation_file_fails_startup(cached, llama, name, has_listing):
     def file_by_file(model_id):
         for other in {*(path.name for path in llama.iterdir()), *TOKEN_LISTS} - {name}:
             with suppress(RemoteEntryNotFoundError):

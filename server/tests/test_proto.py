@@ -1,3 +1,5 @@
+"""Tests that the generated protobuf code matches proto/shard.proto."""
+
 from pathlib import Path
 
 from google.protobuf.descriptor_pb2 import FileDescriptorProto, FileDescriptorSet
@@ -15,8 +17,9 @@ def without_json_names(messages):
 
 def test_the_stubs_are_current(tmp_path):
     """If not, run `make proto`."""
-    folder, out = Path(__file__).parents[2] / "proto", tmp_path / "descriptors"
-    assert protoc.main(["", f"-I{folder}", f"--descriptor_set_out={out}", "shard.proto"]) == 0
+    directory = Path(__file__).parents[2] / "proto"
+    out = tmp_path / "descriptors"
+    assert protoc.main(["", f"-I{directory}", f"--descriptor_set_out={out}", "shard.proto"]) == 0
     [written] = FileDescriptorSet.FromString(out.read_bytes()).file
     without_json_names(written.message_type)
     assert FileDescriptorProto.FromString(shard_pb2.DESCRIPTOR.serialized_pb) == written

@@ -1,4 +1,4 @@
-"""The sampler against transformers' logits processors."""
+"""Tests the CPU sampler against transformers' logits processors."""
 
 from array import array
 from collections import Counter
@@ -22,8 +22,8 @@ from lorabay.proto.shard_pb2 import LogprobsParams, SamplingParams
 from lorabay.shard.batch import LogitsRequest, RequestState
 from lorabay.shard.sampling.host import HostSampler
 
-SIZE = 2200  # weights are summed in runs, of which this makes several
-EVERYTHING = LogprobsParams(mode=LogprobsParams.PROCESSED, num_top_logprobs=SIZE)
+VOCAB_SIZE = 2200  # the sampler sums probabilities in blocks, and this makes several
+ALL_LOGPROBS = LogprobsParams(mode=LogprobsParams.PROCESSED, num_top_logprobs=VOCAB_SIZE)
 SAMPLER = HostSampler(_native.Cpu(_native.instruction_sets()[0], 1))
 
 
@@ -34,8 +34,10 @@ def try_sample(logits, token_ids, sampling_params, logprobs_params, bitmask=b"")
         sampling_params=sampling_params,
         logprobs_params=logprobs_params,
     )
-    wanted = LogitsRequest(request, len(token_ids), is_sampled=True, grammar_bitmask=bitmask)
-    [token] = SAMPLER.sample(torch.from_numpy(logits)[None], [wanted])
+    logits_request = LogitsRequest(
+        request, len(token_ids), is_sampled=True, grammar_bitmask=bitmask
+    )
+    [token] = SAMPLER.sample(torch.from_numpy(logits)[None], [logits_request])
     return token
 
 
@@ -55,11 +57,12 @@ def sample(*arguments):
     st.none() | st.floats(0.001, 0.99),
     st.none() | st.floats(0.01, 0.99),
 )
-def test_the_distribution_is_that_of_transformers(
+def test_the_distribution_matches_transformers(
     seed, temperature, top_k, top_p, penalty, min_p, typical_p
 ):
     torch.manual_seed(seed)
-    logits, tokens = 3 * torch.randn(1, SIZE), torch.randint(SIZE, (1, 12))
+    logits = 3 * torch.randn(1, VOCAB_SIZE)
+    tokens = torch.randint(VOCAB_SIZE, (1, 12))
     sampling = SamplingParams(
         temperature=temperature,
         top_k=top_k,
@@ -68,7 +71,7 @@ def test_the_distribution_is_that_of_transformers(
         min_p=min_p,
         typical_p=typical_p,
     )
-    token = sample(logits[0].numpy(), tokens[0].tolist(), sampling, EVERYTHING)
+    token = sample(logits[0].numpy(), tokens[0].tolist(), sampling, ALL_LOGPROBS)
 
     for processor, value in [
         (RepetitionPenaltyLogitsProcessor, penalty),
@@ -88,35 +91,40 @@ def test_the_distribution_is_that_of_transformers(
 @pytest.mark.parametrize(
     ("penalises_prompt", "expected"), [(False, [0, -2.5, -1.5, 0]), (True, [-0.7, -1.1, -0.7, 0])]
 )
-def test_openai_counts_the_output_and_lorax_takes_shares_of_all(penalises_prompt, expected):
+def test_openai_penalties_count_output_tokens_and_lorax_penalties_include_the_prompt(
+    penalises_prompt, expected
+):
     sampling = SamplingParams(
         frequency_penalty=1,
         presence_penalty=0.5,
         num_prompt_tokens=2,
         penalises_prompt=penalises_prompt,
     )
-    token = sample(np.zeros(4, np.float32), [0, 1, 1, 2, 1], sampling, EVERYTHING)
+    token = sample(np.zeros(4, np.float32), [0, 1, 1, 2, 1], sampling, ALL_LOGPROBS)
     relative = [logprob - token.logprob for _, logprob in sorted(token.top_logprobs)]
     assert relative == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(("mask", "expected"), [(0b011, 0), (0b010, 1)])
-def test_min_tokens_yields_to_a_grammar_that_allows_only_the_end(mask, expected):
+def test_min_tokens_yields_to_a_grammar_that_allows_only_eos(mask, expected):
     sampling = SamplingParams(min_tokens=5, stop_token_ids=[1])
     logits = np.array([1, 2, 3], np.float32)
     assert sample(logits, [0], sampling, LogprobsParams(), bytes([mask])).id == expected
 
 
 def test_samples_follow_the_distribution():
-    chances, logits = {0: 0.1, 255: 0.4, 256: 0.2, 599: 0.3}, np.full(SIZE, -np.inf, np.float32)
-    logits[list(chances)] = np.log(list(chances.values()))
+    probabilities = {0: 0.1, 255: 0.4, 256: 0.2, 599: 0.3}
+    logits = np.full(VOCAB_SIZE, -np.inf, np.float32)
+    logits[list(probabilities)] = np.log(list(probabilities.values()))
     draws = [
         sample(logits, [0] * length, SamplingParams(temperature=1, seed=seed), LogprobsParams())
         for seed in range(100)
         for length in range(50)
     ]
     counts = Counter(draw.id for draw in draws)
-    assert {id: count / 5000 for id, count in counts.items()} == pytest.approx(chances, abs=0.02)
+    assert {id: count / 5000 for id, count in counts.items()} == pytest.approx(
+        probabilities, abs=0.02
+    )
 
 
 @pytest.mark.parametrize(
@@ -132,7 +140,7 @@ def test_samples_follow_the_distribution():
 )
 def test_extreme_settings_sample_the_most_likely_token(extreme):
     sampling = SamplingParams(**{"temperature": 1} | extreme)
-    token = sample(np.array([1, 9, -4], np.float32), [1, 2], sampling, EVERYTHING)
+    token = sample(np.array([1, 9, -4], np.float32), [1, 2], sampling, ALL_LOGPROBS)
     assert (token.id, token.logprob) == (1, 0)
 
 
@@ -142,7 +150,7 @@ def test_non_finite_logits_give_no_token(value):
     assert try_sample(logits, [0], SamplingParams(), LogprobsParams()) is None
 
 
-def test_top_p_stops_on_reaching_its_share():
+def test_top_p_stops_once_the_probability_reaches_it():
     logits = np.log(np.array([1, 0.5, 0.5], np.float32))
-    token = sample(logits, [0], SamplingParams(temperature=1, top_p=0.5), EVERYTHING)
+    token = sample(logits, [0], SamplingParams(temperature=1, top_p=0.5), ALL_LOGPROBS)
     assert (token.id, token.logprob) == (0, 0)

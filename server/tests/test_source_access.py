@@ -1,4 +1,4 @@
-"""Which directories and buckets an adapter id can reach."""
+"""Tests which directories and buckets an adapter id can reach."""
 
 import os
 import random
@@ -8,6 +8,7 @@ from http.server import BaseHTTPRequestHandler
 import pytest
 
 from harness.hub import LocalServer
+from harness.marks import slow
 from lorabay.adapters.sources import AdapterSources, private_dirs
 from lorabay.adapters.sources.s3 import check_allowed
 from lorabay.proto.shard_pb2 import AdapterSource
@@ -38,7 +39,7 @@ def root(tmp_path):
 
 
 def reached(root, id, tenant=None, **fields):
-    """The adapter that an id leads to, or the error."""
+    """Returns the directory that an adapter id resolves to, or the error."""
     sources = AdapterSources([root], private_dirs=[root / "to-registry", root / "acme/registry"])
     tenants = {"acme": str(root / "acme"), "beta": str(root / "to-beta")}
     adapter = AdapterSource(
@@ -56,15 +57,16 @@ def reached(root, id, tenant=None, **fields):
 
 
 @pytest.mark.parametrize(
-    ("tenant", "own"), [(None, "open"), ("acme", "acme/secret"), ("beta", "acme/beta/secret")]
+    ("tenant", "allowed"),
+    [slow(None, "open"), ("acme", "acme/secret"), slow("beta", "acme/beta/secret")],
 )
-def test_each_caller_reaches_only_its_own_adapters(root, tenant, own):
+def test_each_caller_reaches_only_its_own_adapters(root, tenant, allowed):
     parts = ["open", "registry", "acme", "beta", "secret", "secret", "..", "..", "loop", "trick"]
     parts += ["to-registry", "to-beta", "to-open"]
     generator = random.Random(1)
     relative = ["/".join(generator.choices(parts, k=generator.randint(1, 4))) for _ in range(300)]
-    ids = [*relative, *(root / each for each in [*relative, *ADAPTERS, "trick/secret"])]
-    assert {reached(root, id, tenant) for id in ids} & set(ADAPTERS) == {own}
+    ids = [*relative, *(root / path for path in [*relative, *ADAPTERS, "trick/secret"])]
+    assert {reached(root, id, tenant) for id in ids} & set(ADAPTERS) == {allowed}
 
 
 def test_errors_do_not_show_what_a_private_directory_holds(root):
@@ -79,7 +81,7 @@ def test_errors_do_not_show_what_a_private_directory_holds(root):
     assert "is a link" in reached(root, "link-secret") == reached(root, "link-absent")
 
 
-def test_names_from_flags_and_the_registry_may_be_anywhere_unless_they_are_a_tenants(root):
+def test_preloaded_and_stored_adapters_are_confined_only_for_tenants(root):
     for field in ("is_unconfined", "is_stored"):
         assert reached(root, root / "acme/secret", **{field: True}) == "acme/secret"
         assert "NotFound" in reached(root, root / "open", "acme", **{field: True})
@@ -128,7 +130,7 @@ class EmptyBucket(BaseHTTPRequestHandler):
         pass
 
 
-def test_s3_looks_for_credentials_again_until_it_has_some_that_work(tmp_path, monkeypatch):
+def test_s3_reloads_credentials_until_they_work(tmp_path, monkeypatch):
     credentials = tmp_path / "credentials"
 
     def write_key(key):
@@ -143,14 +145,14 @@ def test_s3_looks_for_credentials_again_until_it_has_some_that_work(tmp_path, mo
     with LocalServer(EmptyBucket) as bucket:
         monkeypatch.setenv("S3_ENDPOINT_URL", bucket.url)
         s3._shared_client.cache_clear()
-        folder = s3.S3Directory("s3://bucket/prefix")
+        directory = s3.S3Directory("s3://bucket/prefix")
         try:
             with pytest.raises(SourceUnavailable, match="NoCredentialsError"):
-                folder.entries([])
+                directory.entries([])
             write_key("revoked")
             with pytest.raises(SourceUnavailable, match="InvalidAccessKeyId"):
-                folder.entries([])
+                directory.entries([])
             write_key("current")
-            assert folder.entries([]) == {}
+            assert directory.entries([]) == {}
         finally:
             s3._shared_client.cache_clear()

@@ -1,4 +1,4 @@
-"""transformers builds many tokenizers from their class. lorabay must give the same tokens."""
+"""Tests that lorabay gives transformers' tokens where that rebuilds a tokenizer from its class."""
 
 import codecs
 import json
@@ -18,7 +18,7 @@ from lorabay.tokenizer.loader import read_adapter_tokenizer, read_model_tokenize
 from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError
 
-SIZE = 400
+VOCAB_SIZE = 400
 TEXT = " The quick<eos>brown  fox 12345 cafe\u0301<pad> 中文 😀\n\n  jumps"
 
 
@@ -38,7 +38,7 @@ def conversions(monkeypatch):
 
 
 def lowercasing_tokenizer():
-    """It has stages that no class builds."""
+    """Returns a tokenizer with a normalizer and pre-tokenizer that no class builds."""
     backend = tiny_tokenizer().backend_tokenizer
     backend.normalizer = normalizers.Lowercase()
     steps = [pre_tokenizers.Punctuation(), pre_tokenizers.ByteLevel(add_prefix_space=True)]
@@ -46,25 +46,25 @@ def lowercasing_tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token="<eos>")
 
 
-def save(folder, model_type=None, make=lowercasing_tokenizer, **config):
-    make().save_pretrained(folder)
-    edit_json(folder / "tokenizer_config.json", **config)
+def save(directory, model_type=None, make=lowercasing_tokenizer, **config):
+    make().save_pretrained(directory)
+    edit_json(directory / "tokenizer_config.json", **config)
     if model_type:
-        (folder / "config.json").write_text(json.dumps({"model_type": model_type}))
-    return folder
+        (directory / "config.json").write_text(json.dumps({"model_type": model_type}))
+    return directory
 
 
-def tokens(vocabulary):
-    return Tokenizer.from_buffer(vocabulary.tokenizer).encode(TEXT).ids
+def tokens(tokenizer_files):
+    return Tokenizer.from_buffer(tokenizer_files.tokenizer).encode(TEXT).ids
 
 
-def tokens_of_the_file(folder):
-    return Tokenizer.from_file(str(folder / "tokenizer.json")).encode(TEXT).ids
+def tokens_of_the_file(directory):
+    return Tokenizer.from_file(str(directory / "tokenizer.json")).encode(TEXT).ids
 
 
 @pytest.fixture
 def base(llama):
-    return read_model_tokenizer(llama, SIZE)
+    return read_model_tokenizer(llama, VOCAB_SIZE)
 
 
 REBUILT = {
@@ -82,23 +82,23 @@ REBUILT = {
 
 
 @pytest.mark.parametrize("case", REBUILT)
-def test_what_transformers_rebuilds_gives_its_tokens(base, tmp_path, case):
+def test_a_rebuilt_tokenizer_matches_auto_tokenizer(base, tmp_path, case):
     save(tmp_path, **REBUILT[case])
     expected = AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
     assert expected != tokens_of_the_file(tmp_path)
-    adapter = read_adapter_tokenizer(tmp_path, SIZE, base)
+    adapter = read_adapter_tokenizer(tmp_path, VOCAB_SIZE, base)
     assert tokens(adapter) == expected
     assert _native.check_vocabulary(base.SerializeToString(), adapter.SerializeToString()) is None
 
     if not (tmp_path / "config.json").exists():
         (tmp_path / "config.json").write_text('{"model_type": "llama"}')
-    model = read_model_tokenizer(tmp_path, SIZE)
+    model = read_model_tokenizer(tmp_path, VOCAB_SIZE)
     assert tokens(model) == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "bert", "mistral", "qwen3"])
 def test_a_generic_class_needs_no_conversion(tmp_path, conversions, model_type):
-    model = read_model_tokenizer(save(tmp_path, model_type), SIZE)
+    model = read_model_tokenizer(save(tmp_path, model_type), VOCAB_SIZE)
     assert tokens(model) == AutoTokenizer.from_pretrained(tmp_path).encode(TEXT)
     assert not conversions
 
@@ -113,23 +113,22 @@ def test_the_types_that_overrule_a_generic_class_are_known():
     assert overruling <= set(preparation.MODEL_TYPES_WITH_OWN_CLASS)
 
 
-def test_what_a_trainer_saves_of_the_base_models_tokenizer_needs_no_conversion(
-    tmp_path, conversions
-):
+def test_a_resaved_base_tokenizer_needs_no_conversion(tmp_path, conversions):
     model = save(tmp_path / "model", "qwen3", tokenizer_class="Qwen2Tokenizer")
-    base = read_model_tokenizer(model, SIZE)
+    base = read_model_tokenizer(model, VOCAB_SIZE)
     tokenizer = AutoTokenizer.from_pretrained(model)
     tokenizer.add_special_tokens({"pad_token": "<pad>"})
-    tokenizer.save_pretrained(adapter := tmp_path / "adapter")
+    adapter = tmp_path / "adapter"
+    tokenizer.save_pretrained(adapter)
 
-    own = read_adapter_tokenizer(adapter, SIZE, base)
-    assert tokens(own) == AutoTokenizer.from_pretrained(adapter).encode(TEXT)
+    resaved = read_adapter_tokenizer(adapter, VOCAB_SIZE, base)
+    assert tokens(resaved) == AutoTokenizer.from_pretrained(adapter).encode(TEXT)
     assert len(conversions) == 1
 
     edit_json(adapter / "tokenizer_config.json", add_prefix_space=True)
-    changed = read_adapter_tokenizer(adapter, SIZE, base)
+    changed = read_adapter_tokenizer(adapter, VOCAB_SIZE, base)
     assert tokens(changed) == AutoTokenizer.from_pretrained(adapter).encode(TEXT)
-    assert tokens(changed) != tokens(own)
+    assert tokens(changed) != tokens(resaved)
 
 
 def test_a_copy_of_the_base_models_files_gives_the_base_models_tokens(tmp_path):
@@ -137,37 +136,38 @@ def test_a_copy_of_the_base_models_files_gives_the_base_models_tokens(tmp_path):
     model = save(tmp_path / "model", "granite", tokenizer_class="GPT2Tokenizer")
     adapter = shutil.copytree(model, tmp_path / "adapter", ignore=lambda *_: ["config.json"])
     expected = AutoTokenizer.from_pretrained(model).encode(TEXT)
-    base = read_model_tokenizer(model, SIZE)
-    assert tokens(read_adapter_tokenizer(adapter, SIZE, base)) == expected
+    base = read_model_tokenizer(model, VOCAB_SIZE)
+    assert tokens(read_adapter_tokenizer(adapter, VOCAB_SIZE, base)) == expected
 
     (adapter / "config.json").write_text('{"model_name": "a script\'s setting", "lr": 1e-4}')
-    assert tokens(read_adapter_tokenizer(adapter, SIZE, base)) == expected
+    assert tokens(read_adapter_tokenizer(adapter, VOCAB_SIZE, base)) == expected
 
     AutoTokenizer.from_pretrained(model).save_pretrained(model)
-    saved_again = read_model_tokenizer(model, SIZE)
-    assert tokens(read_adapter_tokenizer(adapter, SIZE, saved_again)) == expected
+    saved_again = read_model_tokenizer(model, VOCAB_SIZE)
+    assert tokens(read_adapter_tokenizer(adapter, VOCAB_SIZE, saved_again)) == expected
 
 
-def test_a_conversion_keeps_the_template_and_repeats_even_with_a_bom(base, tmp_path):
+def test_a_conversion_keeps_the_chat_template_and_ignores_a_bom(base, tmp_path):
     save(tmp_path, tokenizer_class="GPT2Tokenizer", chat_template=CHAT_TEMPLATE)
-    plain = read_adapter_tokenizer(tmp_path, SIZE, base)
+    plain = read_adapter_tokenizer(tmp_path, VOCAB_SIZE, base)
     assert json.loads(plain.tokenizer_config)["chat_template"] == CHAT_TEMPLATE
     for file in tmp_path.glob("tokenizer*.json"):
         file.write_bytes(codecs.BOM_UTF8 + file.read_bytes())
-    assert read_adapter_tokenizer(tmp_path, SIZE, base) == plain
+    assert read_adapter_tokenizer(tmp_path, VOCAB_SIZE, base) == plain
 
 
-def test_a_class_that_is_written_in_python_is_refused(base, tmp_path):
+def test_a_python_only_tokenizer_class_is_refused(base, tmp_path):
     save(tmp_path, tokenizer_class="ByT5Tokenizer")
     with pytest.raises(AdapterError, match=r"ByT5Tokenizer.*--skip-check custom-code"):
-        read_adapter_tokenizer(tmp_path, SIZE, base)
+        read_adapter_tokenizer(tmp_path, VOCAB_SIZE, base)
     with checks.skipping(checks.Check.CUSTOM_CODE):
-        served = read_adapter_tokenizer(tmp_path, SIZE, base)
+        served = read_adapter_tokenizer(tmp_path, VOCAB_SIZE, base)
     assert tokens(served) == tokens_of_the_file(tmp_path)
 
 
-def test_the_cache_forgets_the_least_recently_used_result():
-    cache, converted = ConversionCache(max_bytes=250_000), []
+def test_the_conversion_cache_evicts_the_least_recently_used_result():
+    cache = ConversionCache(max_bytes=250_000)
+    converted = []
 
     def convert(inputs):
         converted.append(inputs["file"])

@@ -1,8 +1,8 @@
-"""Steps a model on a GPU that is not there: Triton compiles for it, and nothing is launched.
+"""Runs a model on a fake GPU: Triton compiles the kernels for it, and launches none.
 
     python compile_kernels.py CAPABILITY DTYPE MODEL ADAPTER...
 
-Prints the shared memory of each kernel compiled, and the kernels that a request would compile.
+Prints the shared memory of each kernel compiled, and the kernels that the warm-up missed.
 """
 
 import json
@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from harness.driver import Driver, Request
-from harness.kernels import Bench
+from harness.kernels import KernelTester
 from lorabay.model_loader.quantization.base import E2M1
 from lorabay.models.loader import open_checkpoint
 from lorabay.ops import (
@@ -50,9 +50,10 @@ def on_compile(*, key, fn, compile, **_):
         for name, value in constants.items()
         if "BLOCK" in name or name == "SKIP_SLOW_PATHS" or isinstance(value, str | None)
     }
-    tiling |= {"encoding": layout[:3]} if (layout := constants.get("LAYOUT")) else {}
-    on_compile.last = kind = f"{fn.name} {tiling}"
-    return kind in shared_memory
+    if layout := constants.get("LAYOUT"):
+        tiling["encoding"] = layout[:3]
+    on_compile.last = f"{fn.name} {tiling}"
+    return on_compile.last in shared_memory
 
 
 def compile_only(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
@@ -63,7 +64,7 @@ def compile_only(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, *
         shared_memory[on_compile.last] = compiled.metadata.shared
 
 
-def rarer_ops(ops):
+def family_specific_ops(ops):
     """Runs the ops that only some families have, with heads as large as theirs."""
 
     def zero_tensor(*shape):
@@ -134,7 +135,7 @@ with tempfile.TemporaryDirectory() as scratch:
         STEP_TOKENS,
         MAX_MODEL_LEN,
     )
-    warm = set(variants)
+    warmed_up = set(variants)
     handles = [None, *map(driver.download, adapters)]
     for count, length in [(1, 1), (1, 2), (3, 17), (5, 70), (33, 3), (270, 1), (9, 190)]:
         for adapter_handles in (handles[:1], handles):
@@ -144,8 +145,8 @@ with tempfile.TemporaryDirectory() as scratch:
                     for i in range(count)
                 ]
             )
-late = sorted({name for key, name in variants.items() if key not in warm})
-bench = Bench(GpuBackend(DTYPE, CPU, 2))
-run, _ = bench.capture(bench.backends[0], rarer_ops, [], {}, 2)
+missed_by_warmup = sorted({name for key, name in variants.items() if key not in warmed_up})
+tester = KernelTester(GpuBackend(DTYPE, CPU, 2))
+run, _ = tester.capture(tester.backend, family_specific_ops, [], {}, 2)
 run([TokenChunk([0, 0], 0, None, [[0]])])
-print(json.dumps({"shared_memory": shared_memory, "late": late}))
+print(json.dumps({"shared_memory": shared_memory, "missed_by_warmup": missed_by_warmup}))

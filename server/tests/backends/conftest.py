@@ -1,16 +1,21 @@
 """These tests need neither the network nor Rust, so that `make test-gpu` can run them anywhere.
 
-`make test` runs the Triton kernels in Triton's interpreter, and `make test-gpu` on a GPU.
+`make test` and `make test-all` run the Triton kernels in Triton's interpreter, and `make test-gpu`
+runs them on a GPU.
 """
 
 import os
+from concurrent.futures import ThreadPoolExecutor
+from threading import Barrier
 
 import pytest
 import torch
 
 from harness.driver import Driver
-from harness.kernels import BACKENDS, MAX_ROWS, Bench
+from harness.families import ThreadedGroup
+from harness.kernels import MAX_NUM_TOKENS, KernelTester, backend_params
 from lorabay.models.loader import open_checkpoint
+from lorabay.utils.distributed import TensorParallelGroup
 from lorabay.utils.memory import CPU
 
 
@@ -24,10 +29,10 @@ def triton_device():
 
 
 @pytest.fixture
-def drive(request, monkeypatch, tmp_path_factory):
-    """`drive(model, kernels, **settings)` gives a `Driver`. Kernels are "rust" or "triton"."""
+def make_driver(request, monkeypatch, tmp_path_factory):
+    """Returns a function that starts a `Driver`. Kernels are "rust", "triton" or "reference"."""
 
-    def drive(model, kernels, steps_in_flight=1, **settings):
+    def make_driver(model, kernels, steps_in_flight=1, **settings):
         device = request.getfixturevalue("triton_device") if kernels == "triton" else CPU
         if kernels == "rust":
             pytest.importorskip("lorabay._native", reason="the extension module is not built")
@@ -35,25 +40,48 @@ def drive(request, monkeypatch, tmp_path_factory):
         else:
             monkeypatch.setenv("LORABAY_KERNELS", kernels)
         monkeypatch.setenv("LORABAY_STEPS_IN_FLIGHT", str(steps_in_flight))
-        usual = {"max_batch_prefill_tokens": 48, "max_batch_total_tokens": 8192, "threads": 1}
-        usual |= {"device": device.type, "device_memory": 2 << 30, "model_id": str(model)}
-        choices = {key: settings[key] for key in ("model_impl", "quantize") if key in settings}
-        checkpoint = open_checkpoint(str(model), **choices)
-        return Driver(checkpoint, tmp_path_factory.mktemp("shard"), **usual | settings)
+        defaults = {"max_batch_prefill_tokens": 48, "max_batch_total_tokens": 8192, "threads": 1}
+        defaults |= {"device": device.type, "device_memory": 2 << 30, "model_id": str(model)}
+        load_options = {key: settings[key] for key in ("model_impl", "quantize") if key in settings}
+        checkpoint = open_checkpoint(str(model), **load_options)
+        return Driver(checkpoint, tmp_path_factory.mktemp("shard"), **defaults | settings)
 
-    return drive
+    return make_driver
 
 
-@pytest.fixture(scope="module", params=BACKENDS, ids=lambda kind: f"{kind[0]}-{kind[1]}")
-def bench(request):
+@pytest.fixture
+def run_on_two_shards(make_driver, monkeypatch):
+    """Returns a function that calls `serve(driver)` on both tensor-parallel ranks at once.
+
+    It gives the result of rank 0, and both drivers."""
+
+    def run(model, serve, **settings):
+        tensors = [None, None]
+        barrier = Barrier(2, timeout=120)
+        monkeypatch.setattr(
+            TensorParallelGroup, "join", lambda rank, *_: ThreadedGroup(rank, tensors, barrier)
+        )
+        drivers = [
+            make_driver(model, "rust", rank=rank, num_shard=2, **settings) for rank in (0, 1)
+        ]
+        with ThreadPoolExecutor(2) as threads:
+            result, _ = threads.map(serve, drivers)
+        return result, drivers
+
+    return run
+
+
+@pytest.fixture(scope="module", params=backend_params())
+def tester(request):
+    """A `KernelTester` for each backend and dtype."""
     name, dtype = request.param
     if name != "triton":
         from lorabay.ops.cpu import CpuBackend
 
-        return Bench(CpuBackend(dtype, name))
+        return KernelTester(CpuBackend(dtype, name))
     device = request.getfixturevalue("triton_device")
     if device == CPU and dtype == torch.bfloat16:
         pytest.skip("Triton's interpreter cannot multiply bfloat16")
     from lorabay.ops.gpu import GpuBackend
 
-    return Bench(GpuBackend(dtype, device, MAX_ROWS))
+    return KernelTester(GpuBackend(dtype, device, MAX_NUM_TOKENS))

@@ -4,28 +4,33 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from harness.kernels import IS_INTERPRETED, generated
+from harness.kernels import IS_INTERPRETED, SLOW_ON_TRITON, kernel_test
+from harness.marks import slow
 from lorabay.ops import AttentionConfig, GatedDeltaNetConfig, LayerCache, TokenChunk
 
 chunk_lengths = st.sampled_from([1, 1, 3, 3, 62, 70])
 MAX_STEP_TOKENS = 140
 
 
-def run_steps(bench, forward, inputs, steps, max_model_len=320):
+def run_steps(tester, forward, make_inputs, steps, max_model_len=320):
     """Compares each step, on a new random first input. Returns the tested backend's inputs."""
-    programs = [
-        bench.capture(backend, forward, inputs(backend), {}, MAX_STEP_TOKENS, max_model_len)
-        for backend in bench.backends
-    ]
+
+    def capture(backend):
+        inputs = make_inputs(backend)
+        return tester.capture(backend, forward, inputs, {}, MAX_STEP_TOKENS, max_model_len)
+
+    run_backend, backend_inputs = capture(tester.backend)
+    run_reference, reference_inputs = capture(tester.reference)
     for chunks in steps:
-        x = bench.linear_output(*programs[0][1][0].shape)
-        for _, (first_input, *_) in programs:
-            first_input.copy_(x)
-        bench.assert_close(chunks, *(program(chunks) for program, _ in programs))
-    return programs[0][1]
+        x = tester.linear_output(*backend_inputs[0].shape)
+        backend_inputs[0].copy_(x)
+        reference_inputs[0].copy_(x)
+        tester.assert_close(chunks, run_backend(chunks), run_reference(chunks))
+    return backend_inputs
 
 
-@generated(
+@SLOW_ON_TRITON
+@kernel_test(
     st.lists(st.tuples(chunk_lengths, chunk_lengths), min_size=1, max_size=3),
     st.integers(1, 2),
     st.integers(1, 4),
@@ -33,15 +38,15 @@ def run_steps(bench, forward, inputs, steps, max_model_len=320):
     st.sampled_from([None, 1, 20, 67]),
     st.sampled_from([None, 0.8]),
     st.sampled_from([None, "sinks", "shared"]),
-    also=[
+    examples=[
         ([(66, 2), (1, 1), (1, 5)], 1, 19, (10, 10), None, None, "sinks"),
         ([(66, 2), (3, 1), (1, 1)], 1, 1, (10, 4), 2, None, None),  # a block leaves the window
         ([(35, 1), (3, 1), (1, 1)], 1, 2, (512, 128), 33, 5.0, "shared"),
         ([(130, 1), (70, 1), (1, 1)], 2, 4, (128, 128), None, None, None),
     ],
-    on_triton=2,
+    triton_cases=2,
 )
-def test_attention(bench, steps, num_kv_heads, group_size, dims, window, cap, feature):
+def test_attention(tester, steps, num_kv_heads, group_size, dims, window, softcap, feature):
     """Runs two requests in chunks, over scattered blocks that hold garbage.
 
     The cache is the second of three groups, and the second request's rotary rows are shifted."""
@@ -51,14 +56,14 @@ def test_attention(bench, steps, num_kv_heads, group_size, dims, window, cap, fe
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1) if rotary_dim else None
     sinks = 2 + 2 * torch.randn(num_kv_heads * group_size) if feature == "sinks" else None
     config = AttentionConfig(
-        num_kv_heads * group_size, num_kv_heads, head_dim, head_dim**-0.5, window, cap, sinks
+        num_kv_heads * group_size, num_kv_heads, head_dim, head_dim**-0.5, window, softcap, sinks
     )
-    qkv = bench.linear_output(MAX_STEP_TOKENS, (group_size + 2) * num_kv_heads * head_dim)
+    qkv = tester.linear_output(MAX_STEP_TOKENS, (group_size + 2) * num_kv_heads * head_dim)
     blocks = torch.randperm(10).view(2, 5)
-    queries = bench.linear_output(MAX_STEP_TOKENS, group_size * num_kv_heads * head_dim)
+    queries = tester.linear_output(MAX_STEP_TOKENS, group_size * num_kv_heads * head_dim)
 
     def inputs(backend):
-        cache = torch.full((10, backend.kv_block_shape(config)[1]), torch.nan, dtype=bench.dtype)
+        cache = torch.full((10, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.dtype)
         return qkv, queries, config, LayerCache(cache, 1, rotary)
 
     def forward(ops, qkv, queries, *others):
@@ -68,32 +73,32 @@ def test_attention(bench, steps, num_kv_heads, group_size, dims, window, cap, fe
     def make_chunk(request, start, count):
         block_ids = blocks[request].tolist()
         unrelated = blocks[1 - request].tolist()
-        block_size, _ = bench.backends[0].kv_block_shape(config)
-        behind = max(start + 1 - window, 0) // block_size if window else 0
-        tables = [unrelated[:1], unrelated[:behind] + block_ids[behind:], unrelated]
+        block_size, _ = tester.backend.kv_block_shape(config)
+        num_freed = max(start + 1 - window, 0) // block_size if window else 0
+        tables = [unrelated[:1], unrelated[:num_freed] + block_ids[num_freed:], unrelated]
         return TokenChunk([0] * count, start, None, tables, rotary_shift=77 * request)
 
-    run_steps(bench, forward, inputs, in_chunks(make_chunk, steps))
+    run_steps(tester, forward, inputs, in_chunks(make_chunk, steps))
 
 
 @pytest.mark.parametrize("window", [None, 40, 600])
-def test_attention_over_a_context_that_threads_share(bench, window):
+def test_attention_across_partitions(tester, window):
     """A CPU's partitions have 512 positions. Chunks end before, at and after their edges."""
-    if not bench.format.in_panels and IS_INTERPRETED:
+    if not tester.format.in_panels and IS_INTERPRETED:
         pytest.skip("the interpreter is too slow")
     torch.manual_seed(0)
     config = AttentionConfig(4, 2, 10, 0.6, window, None, torch.randn(4))
 
     def inputs(backend):
-        cache = torch.full((17, backend.kv_block_shape(config)[1]), torch.nan, dtype=bench.dtype)
-        return bench.linear_output(MAX_STEP_TOKENS, 80), config, LayerCache(cache)
+        cache = torch.full((17, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.dtype)
+        return tester.linear_output(MAX_STEP_TOKENS, 80), config, LayerCache(cache)
 
     def make_chunk(request, start, count):
         return TokenChunk([0] * count, start, None, [range(16, -1, -1)])
 
     steps = [[count] for count in (139, 139, 139, 94, 1, 1, 5, 139, 139, 139, 87, 4, 30, 1)]
     run_steps(
-        bench,
+        tester,
         lambda ops, x, *rest: ops.attention(ops.input(x), *rest),
         inputs,
         in_chunks(make_chunk, steps),
@@ -101,18 +106,18 @@ def test_attention_over_a_context_that_threads_share(bench, window):
     )
 
 
-@pytest.mark.parametrize(("is_causal", "window"), [(True, None), (True, 9), (False, None)])
-def test_bidirectional_attention(bench, is_causal, window):
+@pytest.mark.parametrize(("is_causal", "window"), [slow(True, None), (True, 9), (False, None)])
+def test_bidirectional_attention(tester, is_causal, window):
     """The last span is short enough for a GPU to take its tokens one by one."""
     config = AttentionConfig(2, 1, 10, 0.3, window, is_causal=is_causal)
     spans = [(3, 70), (80, 84)]
 
     def inputs(backend):
-        cache = torch.full((2, backend.kv_block_shape(config)[1]), torch.nan, dtype=bench.dtype)
-        return bench.linear_output(MAX_STEP_TOKENS, 40), config, LayerCache(cache)
+        cache = torch.full((2, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.dtype)
+        return tester.linear_output(MAX_STEP_TOKENS, 40), config, LayerCache(cache)
 
     steps = [[TokenChunk([0] * 86, 0, None, [[1, 0]], bidirectional=spans)]]
-    run_steps(bench, lambda ops, x, *rest: ops.attention(ops.input(x), *rest), inputs, steps)
+    run_steps(tester, lambda ops, x, *rest: ops.attention(ops.input(x), *rest), inputs, steps)
 
 
 def in_chunks(make_chunk, steps):
@@ -123,7 +128,7 @@ def in_chunks(make_chunk, steps):
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
-def check_delta_rule(bench, steps, num_k_heads, group_size, head_k_dim, head_v_dim, kernel_size):
+def check_delta_rule(tester, steps, num_k_heads, group_size, head_k_dim, head_v_dim, kernel_size):
     """Runs requests in chunks, then a new one in the first one's block. Blocks hold garbage."""
     torch.manual_seed(head_k_dim)
     num_v_heads = num_k_heads * group_size
@@ -137,13 +142,13 @@ def check_delta_rule(bench, steps, num_k_heads, group_size, head_k_dim, head_v_d
         decay_rates=torch.rand(num_v_heads),
         dt_bias=torch.randn(num_v_heads) - 2,
     )
-    ba = 2 * bench.linear_output(MAX_STEP_TOKENS, 2 * num_v_heads)
+    ba = 2 * tester.linear_output(MAX_STEP_TOKENS, 2 * num_v_heads)
     # no decay, and full decay
     ba[1, num_v_heads] = -100
     ba[2, -1] = 100
     cache = LayerCache(torch.full((5, config.state_elements), torch.nan), 1)
     cache.blocks[0] = 7
-    inputs = bench.linear_output(MAX_STEP_TOKENS, width), ba, config, cache
+    inputs = tester.linear_output(MAX_STEP_TOKENS, width), ba, config, cache
 
     def forward(ops, qkv, ba, *others):
         return ops.gated_delta_rule(ops.input(qkv), ops.input(ba), *others)
@@ -152,32 +157,32 @@ def check_delta_rule(bench, steps, num_k_heads, group_size, head_k_dim, head_v_d
         return TokenChunk([0] * count, start, None, [[0] * 5, [0] * request + [3 - request]])
 
     batches = [*in_chunks(make_chunk, steps), [make_chunk(0, 0, 2)]]
-    *_, cache = run_steps(bench, forward, lambda _: inputs, batches)
+    *_, cache = run_steps(tester, forward, lambda _: inputs, batches)
     assert (cache.blocks[0] == 7).all() and cache.blocks[4].isnan().all()
 
 
-test_gated_delta_rule = generated(
+test_gated_delta_rule = kernel_test(
     st.lists(st.tuples(st.integers(1, 7), st.integers(1, 7)), min_size=1, max_size=3),
     st.integers(1, 2),
     st.integers(1, 3),
     st.sampled_from([1, 10, 16, 128]),
     st.sampled_from([3, 32, 35, 70]),
     st.integers(2, 6),
-    also=[
+    examples=[
         ([(17, 1, 2), (1, 1, 1), (2, 1, 1)], 1, 1, 50, 35, 4),  # three decodes are padded to four
         ([(3,)], 2, 2, 10, 3, 3),
     ],
-    on_rust=10,
-    on_triton=0,
+    rust_cases=10,
+    triton_cases=0,
 )(check_delta_rule)
 
 
-@pytest.mark.parametrize("bench", [("triton", torch.float32)], indirect=True, ids=["triton"])
-def test_capturing_a_graph_advances_no_state(bench, monkeypatch):
+@pytest.mark.parametrize("tester", [("triton", torch.float32)], indirect=True, ids=["triton"])
+def test_graph_capture_leaves_the_recurrent_state_unchanged(tester, monkeypatch):
     def capture(graphs, compute):
         compute()  # as on a GPU
         return compute
 
-    if bench.format.device.type == "cpu":
+    if tester.format.device.type == "cpu":
         monkeypatch.setattr("lorabay.ops.gpu.graphs.GraphRunner._capture", capture)
-    check_delta_rule(bench, [(2,), (1,)], 1, 1, 4, 3, 2)
+    check_delta_rule(tester, [(2,), (1,)], 1, 1, 4, 3, 2)

@@ -1,4 +1,4 @@
-"""The kernels compile for real GPUs, and all of them during the warm-up. This needs no GPU."""
+"""Tests that the Triton kernels compile for real GPUs, all during warm-up. This needs no GPU."""
 
 import json
 import os
@@ -48,6 +48,7 @@ HYBRID_MOE = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "family", "changes"),
     [
@@ -55,7 +56,7 @@ HYBRID_MOE = {
         (90, "bfloat16", "qwen3_5_moe_text", WIDE_HEADS | HYBRID_MOE | {"head_dim": 128}),
     ],
 )
-def test_every_kernel_compiles_before_any_request(tmp_path, capability, dtype, family, changes):
+def test_warmup_compiles_every_kernel(tmp_path, capability, dtype, family, changes):
     pytest.importorskip("triton", reason="Triton is not installed")
     model = tiny_model(tmp_path / "model", family, hidden_size=64, **changes)
     adapters = [
@@ -70,4 +71,4 @@ def test_every_kernel_compiles_before_any_request(tmp_path, capability, dtype, f
     report = json.loads(subprocess.check_output(command, env=os.environ | env))
     assert {kind.split()[0] for kind in report["shared_memory"]} == KERNELS
     assert max(report["shared_memory"].values()) <= SHARED_MEMORY[capability]
-    assert not report["late"]
+    assert not report["missed_by_warmup"]

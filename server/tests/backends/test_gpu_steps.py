@@ -1,19 +1,18 @@
-"""A GPU's way of stepping gives what the plain step does."""
+"""Tests whole steps on the GPU backend, with padding, graphs and two steps in flight."""
 
 import pytest
 import torch
 
 from harness.adapters import make_adapter
 from harness.driver import Request
-from harness.families import MODELS
+from harness.families import RAW_LOGPROBS, family_model
 from harness.forms import LLAMA, TRAINED_TOKENS
 from harness.kernels import IS_INTERPRETED
+from harness.marks import slow
 from harness.models import VOCABULARY_SIZE, tiny_model
 from harness.reference import TOLERANCE, driven_difference, errors, load_peft
 from lorabay.adapters.pool import adapter_pool, pool_memory
-from lorabay.proto.shard_pb2 import LogprobsParams
 
-SCORED = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
 # Between them these have every tensor of a patch. The interpreter is too slow for more.
 FORMS = ["dora-embedding-and-head", "larger-tokens", "lora-bias"] if IS_INTERPRETED else LLAMA
 
@@ -25,44 +24,51 @@ def model(tmp_path_factory):
     )
 
 
-def test_each_form_in_one_batch_matches_peft(drive, model, tmp_path):
-    driver = drive(model, "triton", steps_in_flight=2)
-    folders = [make_adapter(model, tmp_path / name, **LLAMA[name]) for name in FORMS]
-    requests = [Request(TRAINED_TOKENS, 3, driver.download(f), scoring=SCORED) for f in folders]
-    for name, folder, request in zip(FORMS, folders, driver.run(requests), strict=True):
-        reference = load_peft(model, folder, LLAMA[name].get("vocabulary"))
+@pytest.mark.slow
+def test_each_adapter_form_matches_peft_in_one_batch(make_driver, model, tmp_path):
+    driver = make_driver(model, "triton", steps_in_flight=2)
+    directories = [make_adapter(model, tmp_path / name, **LLAMA[name]) for name in FORMS]
+    requests = [
+        Request(TRAINED_TOKENS, 3, driver.download(f), scoring=RAW_LOGPROBS) for f in directories
+    ]
+    for name, directory, request in zip(FORMS, directories, driver.run(requests), strict=True):
+        reference = load_peft(model, directory, LLAMA[name].get("vocabulary"))
         assert driven_difference(request, reference) < TOLERANCE, name
 
 
-def test_padded_steps_two_at_a_time_give_the_plain_tokens_across_evictions(
-    drive, triton_device, model, tmp_path, monkeypatch
+@pytest.mark.slow
+def test_padded_overlapped_steps_match_the_reference_across_evictions(
+    make_driver, triton_device, model, tmp_path, monkeypatch
 ):
     """Three decodes are padded to four, on tables that an earlier mix of ranks was captured on."""
     monkeypatch.setattr(pool_memory, "CHUNK_BYTES", 4096)
     monkeypatch.setattr(adapter_pool, "COMPACTION_BYTES", 4096)
     ranks = [2, 5, 3, 6]
-    folders = [make_adapter(model, tmp_path / str(r), r=r) for r in ranks]
+    directories = [make_adapter(model, tmp_path / str(r), r=r) for r in ranks]
     sampled = {"temperature": 0.9, "top_p": 0.9, "repetition_penalty": 1.3, "seed": 5}
 
     def outputs(kernels, steps_in_flight, pool):
-        driver = drive(model, kernels, steps_in_flight, adapter_memory_fraction=pool / (2 << 30))
-        a, b, c, d = map(driver.download, folders)
+        driver = make_driver(
+            model, kernels, steps_in_flight, adapter_memory_fraction=pool / (2 << 30)
+        )
+        a, b, c, d = map(driver.download, directories)
         work = [(a, 2), (b, 3), (None, 6), (c, 4), (d, 3), (a, 2)]
         requests = [
-            Request([7, 8 + index], count, id, sampled if index % 2 else {}, SCORED)
-            for index, (id, count) in enumerate(work)
+            Request([7, 8 + index], count, handle, sampled if index % 2 else {}, RAW_LOGPROBS)
+            for index, (handle, count) in enumerate(work)
         ]
-        return driver, [request.output for request in driver.run(requests, at_once=3)]
+        return driver, [request.output for request in driver.run(requests, max_num_seqs=3)]
 
-    plain, expected = outputs("reference", 1, 1 << 20)
+    reference_driver, expected = outputs("reference", 1, 1 << 20)
     # The third and fourth adapters fit together only if the pool is compacted.
-    driver, actual = outputs("triton", 2, (plain.size(2) + plain.size(3)) * 1.12)
+    driver, actual = outputs(
+        "triton", 2, (reference_driver.size(2) + reference_driver.size(3)) * 1.12
+    )
     assert driver.evictions >= 2
-    for ours, theirs in zip(actual, expected, strict=True):
-        assert [token.id for token in ours] == [token.id for token in theirs]
-        assert (
-            max(abs(a.logprob - b.logprob) for a, b in zip(ours, theirs, strict=True)) < TOLERANCE
-        )
+    for tokens, expected_tokens in zip(actual, expected, strict=True):
+        assert [token.id for token in tokens] == [token.id for token in expected_tokens]
+        for token, expected_token in zip(tokens, expected_tokens, strict=True):
+            assert abs(token.logprob - expected_token.logprob) < TOLERANCE
 
 
 IN_16_BITS = [("float16", "llama-3")]
@@ -71,46 +77,63 @@ if not IS_INTERPRETED:
     IN_16_BITS += [("bfloat16", name) for name in ("llama-3", "gemma2", "gpt-oss", "qwen3.5-moe")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "name"), IN_16_BITS)
-def test_16_bits_are_about_as_accurate_as_pefts(drive, tmp_path, dtype, name):
-    family, changes = MODELS[name]
+def test_half_precision_is_about_as_accurate_as_peft(make_driver, tmp_path, dtype, name):
     sizes = {"num_hidden_layers": 1} if IS_INTERPRETED else {"head_dim": 128}
-    model = tiny_model(tmp_path / "model", family, **changes | sizes)
-    folder = make_adapter(model, tmp_path / "adapter", target_modules=["q_proj", "o_proj"])
-    driver = drive(model, "triton", dtype=dtype)
+    model = family_model(tmp_path / "model", name, **sizes)
+    directory = make_adapter(model, tmp_path / "adapter", target_modules=["q_proj", "o_proj"])
+    driver = make_driver(model, "triton", dtype=dtype)
     prompt = torch.randint(VOCABULARY_SIZE, (200,)).tolist()
-    (request,) = driver.run([Request(prompt, 3, driver.download(folder), scoring=SCORED)])
-    ours, theirs = errors(request, model, folder, getattr(torch, dtype))
-    assert ours.mean() < 1.25 * theirs.mean()
+    (request,) = driver.run([Request(prompt, 3, driver.download(directory), scoring=RAW_LOGPROBS)])
+    error, peft_error = errors(request, model, directory, getattr(torch, dtype))
+    assert error.mean() < 1.25 * peft_error.mean()
 
 
-@pytest.mark.parametrize("modules", [["k_proj"], ["o_proj"], ["down_proj"], ["lm_head"]], ids=str)
-def test_a_step_skips_only_the_projections_that_no_adapter_changes(
-    drive, model, tmp_path, monkeypatch, modules
+@pytest.mark.parametrize(
+    "modules", [["k_proj"], slow(["o_proj"]), slow(["down_proj"]), slow(["lm_head"])], ids=str
+)
+def test_lora_kernels_run_only_for_active_modules(
+    make_driver, model, tmp_path, monkeypatch, modules
 ):
     from lorabay.ops.gpu import lora
 
-    driver, launches, launch = drive(model, "triton"), [], lora.launch
-    folder = make_adapter(model, tmp_path, target_modules=modules)
-    requests = [Request([7, 8], 1, id, scoring=SCORED) for id in (driver.download(folder), None)]
-    monkeypatch.setattr(lora, "launch", lambda *a, **k: launches.append(a) or launch(*a, **k))
+    driver = make_driver(model, "triton")
+    launches = []
+
+    def counting_launch(*arguments, launch=lora.launch, **options):
+        launches.append(arguments)
+        return launch(*arguments, **options)
+
+    directory = make_adapter(model, tmp_path, target_modules=modules)
+    handles = driver.download_all([directory, None])
+    requests = [Request([7, 8], 1, handle, scoring=RAW_LOGPROBS) for handle in handles]
+    monkeypatch.setattr(lora, "launch", counting_launch)
     driver.run(requests)
-    assert driven_difference(requests[0], load_peft(model, folder)) < TOLERANCE
+    assert driven_difference(requests[0], load_peft(model, directory)) < TOLERANCE
     if IS_INTERPRETED:  # a graph's launches cannot be counted
         assert len(launches) == 2 * {"o_proj": 2, "down_proj": 4}.get(modules[0], 1)
 
 
-def test_the_order_of_a_steps_rows_does_not_depend_on_slots(drive, model, tmp_path, monkeypatch):
-    """Shards sum their rows by position, and a failed move leaves them with different slots."""
-    folders = [make_adapter(model, tmp_path / name) for name in "ab"]
+def test_the_order_of_requests_does_not_depend_on_adapter_slots(
+    make_driver, model, tmp_path, monkeypatch
+):
+    """All-reduce needs the same order on each shard, and their slots differ after a failed load."""
+    directories = [make_adapter(model, tmp_path / name) for name in "ab"]
 
     def first_step(load_order):
-        driver, steps = drive(model, "reference"), []
-        handles = [driver.download(folder) for folder in folders]
-        driver.run([Request([1], 1, handles[index]) for index in load_order], at_once=1)
-        forward = (runner := driver.shard.model_runner.model).forward
-        monkeypatch.setattr(runner, "forward", lambda spans: steps.append(spans) or forward(spans))
+        driver = make_driver(model, "reference")
+        handles = driver.download_all(directories)
+        driver.run([Request([1], 1, handles[index]) for index in load_order], max_num_seqs=1)
+        served_model = driver.shard.model_runner.model
+        steps = []
+
+        def recording_forward(chunks, forward=served_model.forward):
+            steps.append(chunks)
+            return forward(chunks)
+
+        monkeypatch.setattr(served_model, "forward", recording_forward)
         driver.run([Request([token], 1, handles[token % 2]) for token in range(4)])
-        return [span.tokens for span in steps[0]]
+        return [chunk.tokens for chunk in steps[0]]
 
     assert first_step([0, 1]) == first_step([1, 0]) == [[0], [2], [1], [3]]

@@ -5,7 +5,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from harness.kernels import DECODES, MAX_ROWS, chunks_of, generated, short_batches, sizes
+from harness.kernels import (
+    DECODES,
+    MAX_NUM_TOKENS,
+    SLOW_ON_TRITON,
+    kernel_test,
+    make_chunks,
+    short_batches,
+    sizes,
+)
 from lorabay.model_loader.quantization.base import E2M1
 from lorabay.ops import FusedExperts, OutputSlice
 from lorabay.ops.matrix import WeightFormat, pack_matrix
@@ -15,7 +23,7 @@ from lorabay.utils.memory import CPU, TensorAllocator
 
 # The integer matmuls hold these whole numbers exactly, as they do FP4's values.
 WIDE_TABLE = (-63, -41, -29, -22, -17, -11, -5, 0, 4, 10, 15, 21, 28, 35, 46, 63)
-KINDS = {
+ENCODINGS = {
     "int4": (Encoding(4), False),
     "int4 with zeros": (Encoding(4, rounding=torch.float16), True),
     "int8": (Encoding(8), False),
@@ -24,12 +32,12 @@ KINDS = {
     "wide table": (Encoding(4, WIDE_TABLE), False),
     "fp8": (Encoding(8, is_float=True), False),
 }
-kinds = st.sampled_from(list(KINDS))
+encodings = st.sampled_from(list(ENCODINGS))
 groups = st.tuples(st.sampled_from([4, 16, 32, 48, 128]), st.booleans())
 
 
 def random_weight(kind, outputs, inputs, group):
-    encoding, has_zeros = KINDS[kind]
+    encoding, has_zeros = ENCODINGS[kind]
     size, is_shuffled = group
     g_idx = uniform_g_idx(inputs, size)
     shape = (outputs, -(-inputs // size))
@@ -46,12 +54,12 @@ def random_weight(kind, outputs, inputs, group):
     )
 
 
-def matrix(bench, *weights):
-    return pack_matrix(weights, bench.format._replace(device=CPU), TensorAllocator())
+def matrix(tester, *weights):
+    return pack_matrix(weights, tester.format._replace(device=CPU), TensorAllocator())
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
-@given(kinds, sizes, st.integers(1, 300), groups, st.integers(0, 40))
+@given(encodings, sizes, st.integers(1, 300), groups, st.integers(0, 40))
 def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
     weight = random_weight(kind, outputs, inputs, group)
     start = min(start, outputs - 1)
@@ -59,12 +67,13 @@ def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
     assert packed.dense(start).equal(weight.dense()[start:])
 
 
-@generated(
+@SLOW_ON_TRITON
+@kernel_test(
     short_batches,
-    st.lists(st.tuples(st.none() | kinds, sizes), min_size=1, max_size=3),
+    st.lists(st.tuples(st.none() | encodings, sizes), min_size=1, max_size=3),
     st.integers(1, 300),
     groups,
-    also=[
+    examples=[
         ([(130, 0), (1, None)], [("int4", 40), ("int8 with zeros", 3)], 70, (32, False)),
         (DECODES, [("fp4", 33), (None, 5), ("fp8", 70)], 100, (16, True)),
         (DECODES, [("wide table", 9), ("int4 with zeros", 10), ("int8", 7)], 200, (64, True)),
@@ -73,24 +82,24 @@ def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
         ([(3, None)], [("int4 with zeros", 70)], 1100, (128, False)),  # split-K
         ([(260, None)], [("int4 with zeros", 40), ("fp8", 3)], 70, (32, True)),
     ],
-    on_triton=0,
+    triton_cases=0,
 )
-def test_linear(bench, batch, projections, inputs, group):
-    chunks = chunks_of(batch)
+def test_linear(tester, batch, projections, inputs, group):
+    chunks = make_chunks(batch)
     slices = []
     weights = []
     for module_index, (kind, outputs) in enumerate(projections):
         start = slices[-1].end if slices else 0
         slices.append(OutputSlice(module_index, start, start + outputs))
         weights.append(
-            random_weight(kind, outputs, inputs, group) if kind else bench.random(outputs, inputs)
+            random_weight(kind, outputs, inputs, group) if kind else tester.random(outputs, inputs)
         )
     width = projections[-1][1]
     patches = {
-        (0, len(slices) - 1): Patch(width, 2.0, bench.random(5, inputs), bench.random(width, 5))
+        (0, len(slices) - 1): Patch(width, 2.0, tester.random(5, inputs), tester.random(width, 5))
     }
-    arguments = (torch.randn(MAX_ROWS, inputs) / 2).to(bench.dtype), matrix(bench, *weights)
-    bench.compare(
+    arguments = (torch.randn(MAX_NUM_TOKENS, inputs) / 2).to(tester.dtype), matrix(tester, *weights)
+    tester.compare(
         lambda ops, x, w: ops.linear(ops.input(x), w, None, slices, None),
         arguments,
         chunks,
@@ -98,49 +107,58 @@ def test_linear(bench, batch, projections, inputs, group):
     )
 
 
-@generated(
-    kinds, sizes, sizes, groups, also=[("int8", 40, 36, (28, False))], on_rust=10, on_triton=0
+@kernel_test(
+    encodings,
+    sizes,
+    sizes,
+    groups,
+    examples=[("int8", 40, 36, (28, False))],
+    rust_cases=10,
+    triton_cases=0,
 )
-def test_embed(bench, kind, vocab_size, width, group):
-    chunks = chunks_of(DECODES, vocab_size)
-    weight = matrix(bench, random_weight(kind, vocab_size, width, group))
-    patches = {(0, 0): bench.full_patch(width, bench.random(vocab_size, 3), width, vocab_size)}
-    bench.compare(lambda ops, w: ops.embed(w, 0, False, 1.5, None), [weight], chunks, patches)
+def test_embed(tester, kind, vocab_size, width, group):
+    chunks = make_chunks(DECODES, vocab_size)
+    weight = matrix(tester, random_weight(kind, vocab_size, width, group))
+    patches = {(0, 0): tester.full_patch(width, tester.random(vocab_size, 3), width, vocab_size)}
+    tester.compare(lambda ops, w: ops.embed(w, 0, False, 1.5, None), [weight], chunks, patches)
 
 
 @pytest.mark.parametrize(("kind", "is_shuffled"), [("fp4", False), ("int4 with zeros", True)])
-def test_experts(bench, kind, is_shuffled):
+def test_experts(tester, kind, is_shuffled):
     def stack(outputs, inputs):
         return stack_experts(
             [random_weight(kind, outputs, inputs, (32, is_shuffled)) for _ in range(3)]
         )
 
-    chunks = chunks_of(DECODES)
+    chunks = make_chunks(DECODES)
     options = {"top_k": 2, "renormalize": True, "site": 0}
     weights = {
-        "gate_up_proj": matrix(bench, stack(40, 70), stack(40, 70)),
-        "down_proj": matrix(bench, stack(70, 40)),
+        "gate_up_proj": matrix(tester, stack(40, 70), stack(40, 70)),
+        "down_proj": matrix(tester, stack(70, 40)),
     }
-    logits = bench.linear_output(MAX_ROWS, 3).copy_(torch.rand(MAX_ROWS, 3).argsort(dim=1))
-    x = torch.randn(MAX_ROWS, 70).to(bench.dtype)
+    logits = tester.linear_output(MAX_NUM_TOKENS, 3).copy_(
+        torch.rand(MAX_NUM_TOKENS, 3).argsort(dim=1)
+    )
+    x = torch.randn(MAX_NUM_TOKENS, 70).to(tester.dtype)
     experts = FusedExperts(activation="silu", **options, **weights)
-    bench.compare(
-        lambda ops, x, logits, e: ops.experts(ops.input(x), ops.input(logits), e),
+    tester.compare(
+        lambda ops, x, logits, experts: ops.experts(ops.input(x), ops.input(logits), experts),
         (x, logits, experts),
         chunks,
     )
 
 
-def test_a_non_finite_activation_affects_only_its_token(bench):
-    chunks = chunks_of([(3, None)])
-    x = torch.randn(MAX_ROWS, 64).to(bench.dtype)
+def test_a_non_finite_activation_affects_only_its_token(tester):
+    chunks = make_chunks([(3, None)])
+    x = torch.randn(MAX_NUM_TOKENS, 64).to(tester.dtype)
     x[0, 5] = torch.nan
     x[2, 40] = torch.inf
-    weight = matrix(bench, random_weight("int8", 8, 64, (32, False)))
+    weight = matrix(tester, random_weight("int8", 8, 64, (32, False)))
     slices = [OutputSlice(0, 0, 8)]
 
     def linear(ops, x, weight):
         return ops.linear(ops.input(x), weight, None, slices, None)
 
-    out = bench.capture(bench.backends[0], linear, (x, weight), {}, MAX_ROWS)[0](chunks)
+    run, _ = tester.capture(tester.backend, linear, (x, weight), {}, MAX_NUM_TOKENS)
+    out = run(chunks)
     assert out[:3].isfinite().any(dim=1).tolist() == [False, True, False]

@@ -1,4 +1,4 @@
-"""Which layers of a model are quantised, and the layouts in which trainers store them."""
+"""Tests which layers of a model are quantised, and the layouts in which trainers store them."""
 
 import json
 import shutil
@@ -9,9 +9,9 @@ import transformers
 from safetensors.torch import load_file
 
 from harness.adapters import edit_tensors, make_adapter
-from harness.families import MODELS, assert_matches
+from harness.families import MODELS, assert_matches_peft, family_model
 from harness.models import edit_json, tiny_config, tiny_model
-from harness.quantized import QLORA, WEIGHTS, auto_round_own, quantize
+from harness.quantized import QLORA, WEIGHTS, auto_round_native, quantize
 from harness.reference import auto_class, load_base
 from harness.vision import tiny_vision_model
 from lorabay.models.loader import check_model, load_model, open_checkpoint
@@ -31,34 +31,28 @@ def original(tmp_path_factory):
     return tiny_model(tmp_path_factory.mktemp("original"), **SIZES)
 
 
-def family_model(folder, name, **sizes):
-    family, changes = MODELS[name]
-    return tiny_model(folder, family, **changes | sizes)
-
-
 def served_matrices(model, quantize=None):
-    """By the names and in the layouts of transformers' parameters."""
+    """Returns the loaded weights, with the names and layouts of transformers' parameters."""
     check_model(open_checkpoint(str(model), quantize=quantize, headers_only=True), torch.float32)
     matrices = {}
-    for site in load_model(
-        open_checkpoint(str(model), quantize=quantize), WeightFormat(torch.float32)
-    ).target_modules:
-        is_half = site.num_experts and site.name.endswith((".gate_proj", ".up_proj"))
-        if site.kind == "norm" or is_half or not site.shape[0]:
+    checkpoint = open_checkpoint(str(model), quantize=quantize)
+    for target in load_model(checkpoint, WeightFormat(torch.float32)).target_modules:
+        is_half = target.num_experts and target.name.endswith((".gate_proj", ".up_proj"))
+        if target.kind == "norm" or is_half or not target.shape[0]:
             continue
-        weight = site.weight()
-        if site.interleaved:
+        weight = target.weight()
+        if target.interleaved:
             weight = torch.stack(weight.chunk(2, dim=1), dim=2).flatten(1, 2)
-        name = site.name if site.num_experts else f"{site.name}.weight"
-        matrices[name] = weight.mT if site.transposed else weight
+        name = target.name if target.num_experts else f"{target.name}.weight"
+        matrices[name] = weight.mT if target.transposed else weight
     return matrices
 
 
-def loaded_in_4_bits(model, kind=None):
-    """The parameters that transformers has after `load_in_4bit`, dequantised."""
-    kind = kind or auto_class(transformers.AutoConfig.from_pretrained(model))
+def loaded_in_4_bits(model, model_class=None):
+    """Returns the parameters that transformers has after `load_in_4bit`, dequantised."""
+    model_class = model_class or auto_class(transformers.AutoConfig.from_pretrained(model))
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **QLORA)
-    module = kind.from_pretrained(model, quantization_config=config, dtype=torch.float32)
+    module = model_class.from_pretrained(model, quantization_config=config, dtype=torch.float32)
     parameters = dict(module.named_parameters(remove_duplicate=False))
     for name, parameter in parameters.items():
         if state := getattr(parameter, "quant_state", None):
@@ -72,23 +66,23 @@ def assert_equal(served, expected):
 
 
 @pytest.mark.parametrize("name", [n for n in MODELS if not n.startswith(("llama-", "qwen2-"))])
-def test_nf4_rounds_the_layers_that_transformers_rounds(tmp_path, name):
+def test_nf4_quantises_the_same_layers_as_transformers(tmp_path, name):
     model = family_model(tmp_path, name)
     assert_equal(served_matrices(model, "nf4"), loaded_in_4_bits(model))
 
 
 @pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
-def test_nf4_rounds_a_vision_tower_as_transformers_does(tmp_path, family):
+def test_nf4_quantises_a_vision_tower_as_transformers_does(tmp_path, family):
     tiny_vision_model(tmp_path, family)
     served = served_matrices(tmp_path, "nf4")
     assert any("vis" in name for name in served)
     assert_equal(served, loaded_in_4_bits(tmp_path))
 
 
-def test_nf4_rounds_an_encoders_heads_as_transformers_does(tmp_path):
-    kind = transformers.BertForSequenceClassification
-    kind(tiny_config("bert", max_position_embeddings=64)).save_pretrained(tmp_path)
-    expected = loaded_in_4_bits(tmp_path, kind)
+def test_nf4_quantises_an_encoders_heads_as_transformers_does(tmp_path):
+    model_class = transformers.BertForSequenceClassification
+    model_class(tiny_config("bert", max_position_embeddings=64)).save_pretrained(tmp_path)
+    expected = loaded_in_4_bits(tmp_path, model_class)
     expected = {
         name.removeprefix("bert.").replace("classifier", "score"): weight
         for name, weight in expected.items()
@@ -103,7 +97,7 @@ def rounded(weight):
 
 
 @pytest.mark.parametrize("name", ["qwen3-moe", "gemma4-moe", "gpt-oss"])
-def test_nf4_unsloth_rounds_the_experts_and_not_their_router(tmp_path, name):
+def test_nf4_unsloth_quantises_the_experts_but_not_the_router(tmp_path, name):
     """Unsloth rounds each fused parameter whole, and gpt-oss's experts as linear layers."""
     model = family_model(tmp_path, name)
     expected = loaded_in_4_bits(model)
@@ -126,12 +120,14 @@ def store_in_4_bits(tensors, module, weight):
     return dequantize_4bit(packed, state)
 
 
-def mark_as_4_bits(folder):
+def mark_as_4_bits(directory):
     config = transformers.BitsAndBytesConfig(load_in_4bit=True, **QLORA)
-    edit_json(folder / "config.json", quantization_config=json.loads(config.to_json_string(False)))
+    edit_json(
+        directory / "config.json", quantization_config=json.loads(config.to_json_string(False))
+    )
 
 
-def test_unsloths_gpt_oss_has_a_linear_layer_for_each_expert(drive, tmp_path):
+def test_unsloths_gpt_oss_has_a_linear_layer_for_each_expert(make_driver, tmp_path):
     def write(source, target):
         weights = {}
         with edit_tensors(shutil.copytree(source, target), WEIGHTS) as tensors:
@@ -150,15 +146,15 @@ def test_unsloths_gpt_oss_has_a_linear_layer_for_each_expert(drive, tmp_path):
         return weights
 
     model = family_model(tmp_path / "model", "gpt-oss", **SIZES)
-    saved, plain = quantize(write, model, tmp_path)
-    check_model(open_checkpoint(str(saved), headers_only=True), torch.float32)
+    quantized, dequantized = quantize(write, model, tmp_path)
+    check_model(open_checkpoint(str(quantized), headers_only=True), torch.float32)
     targets = {"target_modules": ["q_proj"], "target_parameters": ["gate_up_proj", "down_proj"]}
     adapter = make_adapter(model, tmp_path / "adapter", **targets)
-    assert_matches(drive(saved, "rust"), plain, [None, adapter], 20, 2)
+    assert_matches_peft(make_driver(quantized, "rust"), dequantized, [None, adapter], 20, 2)
 
 
 def store_in_fp8(tensors, module, weight, block=None):
-    """As GPTQModel: `weight_scale_inv` scales the weights up, so it has to divide them again."""
+    """Stores a weight as GPTQModel does: multiplied by `weight_scale_inv`, not divided."""
     height, width = block or (1, weight.shape[1])
     tiles = weight.unflatten(1, (-1, width)).unflatten(0, (-1, height))
     scales = 448 / tiles.abs().amax((1, 3), keepdim=True)
@@ -168,11 +164,11 @@ def store_in_fp8(tensors, module, weight, block=None):
     return (codes.float() / scales).view_as(weight)
 
 
-def mark_as_fp8(folder, block=None):
+def mark_as_fp8(directory, block=None):
     config = {"quant_method": "fp8", "method": "fp8", "format": "float8_e4m3fn", "bits": 8}
     config |= {"weight_scale_method": "block" if block else "row", "weight_block_size": block}
     config["weight_scale_semantics"] = "inverse"
-    edit_json(folder / "config.json", quantization_config=config)
+    edit_json(directory / "config.json", quantization_config=config)
 
 
 @pytest.mark.parametrize("block", [None, [16, 32]], ids=["rows", "blocks"])
@@ -190,7 +186,7 @@ def test_gptqmodels_fp8_is_divided_by_its_scales(original, tmp_path, block):
 
 
 def store_in_gptq(tensors, module, weight):
-    """In 8 bits, with one scale for each output, and 128 as the zero, which is stored less 1."""
+    """Stores a weight in 8 bits with a scale per output. The zero point, 128, is saved as 127."""
     scales = (weight.abs().amax(1, keepdim=True) / 127).half()
     codes = (weight / scales).round().clamp(-127, 127)
     tensors[f"{module}.qweight"] = (codes + 128).byte().view(torch.int32).T.contiguous()
@@ -200,9 +196,9 @@ def store_in_gptq(tensors, module, weight):
     return (codes * scales).half().float()
 
 
-def mark_as_gptq(folder):
+def mark_as_gptq(directory):
     config = {"quant_method": "gptq", "bits": 8, "group_size": -1, "lm_head": True}
-    edit_json(folder / "config.json", quantization_config=config)
+    edit_json(directory / "config.json", quantization_config=config)
 
 
 @pytest.mark.parametrize(
@@ -210,7 +206,7 @@ def mark_as_gptq(folder):
     [(store_in_gptq, mark_as_gptq), (store_in_fp8, mark_as_fp8), (store_in_4_bits, mark_as_4_bits)],
     ids=["gptq", "fp8", "nf4"],
 )
-def test_a_quantised_head_is_used_though_the_config_ties_it(original, tmp_path, store, mark):
+def test_a_quantised_lm_head_overrides_tie_word_embeddings(original, tmp_path, store, mark):
     model = shutil.copytree(original, tmp_path / "model")
     with edit_tensors(model, WEIGHTS) as tensors:
         embedding = tensors["model.embed_tokens.weight"]
@@ -224,6 +220,7 @@ def test_a_quantised_head_is_used_though_the_config_ties_it(original, tmp_path, 
 MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8}, "model.layers.1.mlp.up_proj": {"bits": 16}}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("options", "packing"),
     [
@@ -233,8 +230,9 @@ MIXED = {"model.layers.0.mlp.up_proj": {"bits": 8}, "model.layers.1.mlp.up_proj"
     ],
     ids=["gptq", "gptq-v2", "awq"],
 )
-def test_auto_round_in_each_packing(original, tmp_path, options, packing):
-    expected = auto_round_own(original, model := tmp_path / "model", **options)
+def test_auto_round_loads_in_each_packing_format(original, tmp_path, options, packing):
+    model = tmp_path / "model"
+    expected = auto_round_native(original, model, **options)
     config = json.loads((model / "config.json").read_text())["quantization_config"]
     assert (config["quant_method"], config["packing_format"]) == ("auto-round", packing)
     served = served_matrices(model)
@@ -243,11 +241,12 @@ def test_auto_round_in_each_packing(original, tmp_path, options, packing):
 
 
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
-def test_a_scheme_for_the_kv_cache_alone_leaves_the_weights(original, tmp_path, model_impl):
+def test_a_kv_cache_scheme_alone_leaves_the_weights_unquantised(original, tmp_path, model_impl):
     from compressed_tensors import quantization as q
     from compressed_tensors.compressors import ModelCompressor
 
-    module, model = load_base(original), shutil.copytree(original, tmp_path / "model")
+    module = load_base(original)
+    model = shutil.copytree(original, tmp_path / "model")
     scheme = q.QuantizationArgs(num_bits=8, type="float", strategy="tensor")
     q.apply_quantization_config(
         module, q.QuantizationConfig(config_groups={}, kv_cache_scheme=scheme)
@@ -261,7 +260,7 @@ def test_a_scheme_for_the_kv_cache_alone_leaves_the_weights(original, tmp_path, 
     assert checkpoint.config_dict["quantization_config"]["kv_cache_scheme"]
     stored = load_file(original / WEIGHTS)
     target_modules = {
-        f"{site.name}.weight": site
-        for site in load_model(checkpoint, WeightFormat(torch.float32)).target_modules
+        f"{target.name}.weight": target
+        for target in load_model(checkpoint, WeightFormat(torch.float32)).target_modules
     }
     assert all(target_modules[key].weight().equal(weight) for key, weight in stored.items())

@@ -1,12 +1,12 @@
-"""A GPU that would not serve, or would serve wrong answers, is refused at startup."""
+"""Tests that startup fails on a GPU that is unusable, or whose kernels give wrong results."""
 
 import pytest
 import torch
 
 from harness.driver import DEFAULTS
-from harness.families import MODELS
+from harness.families import family_model
 from harness.kernels import IS_INTERPRETED
-from harness.models import tiny_model
+from harness.marks import slow
 from lorabay.shard import device
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils.errors import StartupError
@@ -30,12 +30,12 @@ def choose(name):
 
 
 @pytest.mark.parametrize("name", ["auto", "cuda"])
-def test_a_card_that_pytorch_cannot_use_fails_with_the_reason(old_driver, name):
+def test_a_gpu_that_pytorch_cannot_use_fails_with_the_reason(old_driver, name):
     with pytest.raises(StartupError, match=r"driver on your system is too old.*--device cpu"):
         choose(name)
 
 
-def test_the_cpu_serves_if_it_is_asked_for_or_there_is_no_card(old_driver, monkeypatch, tmp_path):
+def test_the_cpu_is_chosen_on_request_or_without_a_gpu(old_driver, monkeypatch, tmp_path):
     assert choose("cpu") == CPU
     with monkeypatch.context() as hidden:
         hidden.setenv("CUDA_VISIBLE_DEVICES", "")
@@ -45,32 +45,34 @@ def test_the_cpu_serves_if_it_is_asked_for_or_there_is_no_card(old_driver, monke
 
 
 @pytest.fixture
-def start(drive, triton_device, tmp_path, monkeypatch):
+def start(make_driver, triton_device, tmp_path, monkeypatch):
     if IS_INTERPRETED:
         monkeypatch.setattr("lorabay.ops.gpu.comparison.STEPS", [(3, 1, 2), (1, 2, 1)])
 
     def start(name):
-        family, changes = MODELS[name]
-        driver = drive(tiny_model(tmp_path, family, **changes), "triton")
+        driver = make_driver(family_model(tmp_path, name), "triton")
         if IS_INTERPRETED:  # only a real GPU's shard checks itself
             driver.shard.backend.check()
 
     return start
 
 
-def test_kernels_that_are_right_pass_the_check(start):
+@pytest.mark.slow
+def test_correct_kernels_pass_the_startup_check(start):
     start("qwen3.5-moe")
 
 
 @pytest.mark.parametrize(
     ("target", "op"),
-    [("paged_attention", "attention"), ("matmul", "linear"), ("grouped_matmul", "experts")],
+    [slow("paged_attention", "attention"), ("matmul", "linear"), slow("grouped_matmul", "experts")],
 )
-def test_a_kernel_that_is_wrong_in_one_row_is_refused(start, monkeypatch, target, op):
+def test_a_kernel_that_is_wrong_for_one_token_fails_the_startup_check(
+    start, monkeypatch, target, op
+):
     from lorabay.ops.gpu import ops
 
-    def wrong(*arguments, right=getattr(ops, target)):  # noqa: B008
-        out = right(*arguments)
+    def wrong(*arguments, original=getattr(ops, target)):  # noqa: B008
+        out = original(*arguments)
         out[0] *= 0.5
         return out
 

@@ -1,4 +1,4 @@
-"""Each tensor and config key of a base model is applied, known to be harmless, or refused."""
+"""Tests that each tensor and config key of a base model is applied, harmless or refused."""
 
 import dataclasses
 import inspect
@@ -27,8 +27,8 @@ FLOAT32 = WeightFormat(torch.float32)
 ENCODER = {"architectures": ["BertModel"], "max_position_embeddings": 64}
 
 
-def changed(source, folder, tensors=None, **fields):
-    model = shutil.copytree(source, folder / "model")
+def edited_copy(source, directory, tensors=None, **fields):
+    model = shutil.copytree(source, directory / "model")
     edit_json(model / "config.json", **fields)
     with edit_tensors(model, "model.safetensors") as stored:
         stored |= tensors or {}
@@ -39,7 +39,7 @@ def load(model, model_impl="auto"):
     return load_model(open_checkpoint(str(model), model_impl=model_impl), FLOAT32)
 
 
-def check(model, *flags):
+def models_check(model, *flags):
     result = CliRunner().invoke(app, ["models", "check", str(model), *flags])
     return result.exit_code, " ".join(result.output.split())
 
@@ -47,8 +47,9 @@ def check(model, *flags):
 @pytest.fixture(scope="module")
 def bert(tmp_path_factory):
     config = tiny_config("bert", **ENCODER)
-    transformers.BertModel(config).save_pretrained(folder := tmp_path_factory.mktemp("bert"))
-    return folder
+    directory = tmp_path_factory.mktemp("bert")
+    transformers.BertModel(config).save_pretrained(directory)
+    return directory
 
 
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
@@ -63,23 +64,23 @@ def bert(tmp_path_factory):
         "model.layers.1.mlp.up_proj.weight_scale",
     ],
 )
-def test_a_tensor_without_a_place_stops_the_start(llama, tmp_path, model_impl, name):
-    model = changed(llama, tmp_path, {name: torch.ones(24)})
+def test_an_unused_tensor_fails_startup(llama, tmp_path, model_impl, name):
+    model = edited_copy(llama, tmp_path, {name: torch.ones(24)})
     with pytest.raises(StartupError, match=f"{name}.*--skip-check unused-weights"):
         load(model, model_impl)
-    status, output = check(model, "--model-impl", model_impl)
+    status, output = models_check(model, "--model-impl", model_impl)
     assert status == 1 and name in output and "unused-weights" in output
-    assert check(model, "--model-impl", model_impl, "--skip-check", "unused-weights")[0] == 0
+    assert models_check(model, "--model-impl", model_impl, "--skip-check", "unused-weights")[0] == 0
 
 
-def test_the_check_of_tensors_can_be_lifted(llama, tmp_path, logged):
+def test_the_unused_weights_check_can_be_skipped(llama, tmp_path, logged):
     with skipping(Check.UNUSED_WEIGHTS):
-        load(changed(llama, tmp_path, {"linear.weight": torch.ones(2, 72)}))
+        load(edited_copy(llama, tmp_path, {"linear.weight": torch.ones(2, 72)}))
     assert any("linear.weight" in message for message in logged)
 
 
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
-def test_known_leftovers_are_harmless(llama, tmp_path, logged, model_impl):
+def test_known_unused_tensors_are_accepted(llama, tmp_path, logged, model_impl):
     leftovers = [
         "model.layers.0.self_attn.rotary_emb.inv_freq",
         "model.layers.0.self_attn.k_scale",
@@ -92,27 +93,25 @@ def test_known_leftovers_are_harmless(llama, tmp_path, logged, model_impl):
     ]
     tensors = {name: torch.ones(2) for name in leftovers}
     tensors["model.layers.0.self_attn.v_proj.bias"] = torch.zeros(24)
-    model = changed(llama, tmp_path, tensors, num_nextn_predict_layers=1)
+    model = edited_copy(llama, tmp_path, tensors, num_nextn_predict_layers=1)
     assert load(model, model_impl).target_modules.task.info.generates
-    assert check(model, "--model-impl", model_impl)[0] == 0
+    assert models_check(model, "--model-impl", model_impl)[0] == 0
     assert not any("no place" in message for message in logged)
 
 
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
 def test_models_check_finds_a_missing_tensor(llama, tmp_path, model_impl):
-    status, output = check(
-        changed(llama, tmp_path, attention_bias=True), "--model-impl", model_impl
-    )
+    model = edited_copy(llama, tmp_path, attention_bias=True)
+    status, output = models_check(model, "--model-impl", model_impl)
     assert status == 1 and "no tensor model.layers.0.self_attn." in output
 
 
 def test_an_encoders_projection_is_refused_and_its_other_heads_are_not(bert, tmp_path):
     heads = {"cls.predictions.bias": torch.ones(3), "qa_outputs.weight": torch.ones(2, 72)}
-    assert load(changed(bert, tmp_path / "heads", heads)).target_modules.task.info.HasField(
-        "embedder"
-    )
+    model = load(edited_copy(bert, tmp_path / "heads", heads))
+    assert model.target_modules.task.info.HasField("embedder")
     with pytest.raises(StartupError, match=r"linear\.weight"):
-        load(changed(bert, tmp_path / "colbert", {"linear.weight": torch.ones(8, 72)}))
+        load(edited_copy(bert, tmp_path / "colbert", {"linear.weight": torch.ones(8, 72)}))
 
 
 @pytest.mark.parametrize(
@@ -122,38 +121,41 @@ def test_an_encoders_projection_is_refused_and_its_other_heads_are_not(bert, tmp
         ({"use_bidirectional_attention": True}, "use_bidirectional_attention"),
     ],
 )
-def test_a_model_whose_own_code_embeds_only_generates(llama, tmp_path, fields, cause):
-    model = changed(llama, tmp_path, **fields)
+def test_a_model_that_embeds_with_custom_code_refuses_pooling(llama, tmp_path, fields, cause):
+    model = edited_copy(llama, tmp_path, **fields)
     target_modules = load(model).target_modules
     info = target_modules.task.info
-    assert (
-        info.generates and cause in info.pooling_refusal and "custom-code" in info.pooling_refusal
-    )
-    status, output = check(model)
+    assert info.generates
+    assert cause in info.pooling_refusal and "custom-code" in info.pooling_refusal
+    status, output = models_check(model)
     assert status == 0 and cause in output
 
     classifier = make_adapter(llama, tmp_path / "adapter")
     edit_json(classifier / "adapter_config.json", task_type="SEQ_CLS")
+    loader = AdapterLoader(str(model), target_modules, FLOAT32, AdapterSources([]), 1 << 30)
     with pytest.raises(AdapterError, match="custom-code"):
-        AdapterLoader(str(model), target_modules, FLOAT32, AdapterSources([]), 1 << 30).load(
-            operator_source(str(classifier))
-        )
+        loader.load(operator_source(str(classifier)))
     with skipping(Check.CUSTOM_CODE):
         assert load(model).target_modules.task.info.HasField("embedder")
 
 
-def test_an_encoder_with_code_of_its_own_does_not_start(bert, tmp_path):
-    model = changed(bert, tmp_path, auto_map={"AutoModel": "acme/code--modeling.BertModel"})
+def test_an_encoder_with_custom_code_fails_startup(bert, tmp_path):
+    model = edited_copy(bert, tmp_path, auto_map={"AutoModel": "acme/code--modeling.BertModel"})
     with pytest.raises(StartupError, match=r"auto_map.*--skip-check custom-code"):
         load(model)
-    assert check(model)[0] == 1 and check(model, "--skip-check", "custom-code")[0] == 0
+    assert (
+        models_check(model)[0] == 1 and models_check(model, "--skip-check", "custom-code")[0] == 0
+    )
 
 
 @pytest.mark.parametrize("model_impl", ["native", "transformers"])
-def test_only_a_class_that_transformers_lacks_stops_generation(llama, tmp_path, model_impl):
+def test_auto_map_is_refused_only_for_a_class_that_transformers_lacks(llama, tmp_path, model_impl):
     def saved_by(name):
-        auto_map = {"AutoModelForCausalLM": f"modeling.{name}", "AutoTokenizer": ["own.Own", None]}
-        model = changed(llama, tmp_path / name, architectures=[name], auto_map=auto_map)
+        auto_map = {
+            "AutoModelForCausalLM": f"modeling.{name}",
+            "AutoTokenizer": ["custom.Tokenizer", None],
+        }
+        model = edited_copy(llama, tmp_path / name, architectures=[name], auto_map=auto_map)
         return read_model_config(str(model), model_impl=model_impl)
 
     assert saved_by("LLaMAForCausalLM").generates
@@ -161,14 +163,14 @@ def test_only_a_class_that_transformers_lacks_stops_generation(llama, tmp_path, 
         saved_by("AcmeForCausalLM")
 
 
-# Fields of transformers' configs that no native family reads as it is built.
+# Fields of transformers' configs that no native family reads when it builds a model.
 UNREAD_FIELDS = {
     "only for training": [
         "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "classifier_dropout",
         "embd_pdrop", "hidden_dropout_prob", "initializer_range", "output_router_logits",
         "resid_pdrop", "router_aux_loss_coef", "router_jitter_noise",
     ],
-    "with no effect on the answer": ["pretraining_tp", "reorder_and_upcast_attn", "use_cache"],
+    "with no effect on the output": ["pretraining_tp", "reorder_and_upcast_attn", "use_cache"],
     "for other heads": [
         "summary_activation", "summary_first_dropout", "summary_proj_to_labels", "summary_type",
         "summary_use_proj",
@@ -199,17 +201,18 @@ def test_a_family_reads_each_field_that_transformers_defines(tmp_path, monkeypat
     monkeypatch.setattr(HFConfig, "__getattribute__", record)
     variants = [changes for kind, changes in MODELS.values() if kind == family] or [ENCODER]
     for changes in variants:
-        (config := tiny_config(family, **changes)).save_pretrained(tmp_path)
+        config = tiny_config(family, **changes)
+        config.save_pretrained(tmp_path)
         estimate_memory(read_model_config(str(tmp_path), model_impl="native"), torch.float32)
-    own = {field.name for field in dataclasses.fields(config)}
-    own -= {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
-    assert own & read
-    unread = own - read - {name for names in UNREAD_FIELDS.values() for name in names}
+    defined = {field.name for field in dataclasses.fields(config)}
+    defined -= {field.name for field in dataclasses.fields(transformers.PreTrainedConfig)}
+    assert defined & read
+    unread = defined - read - {name for names in UNREAD_FIELDS.values() for name in names}
     assert unread == UNREAD_BY_FAMILY.get(family, set())
 
 
 def transformers_fields(name, **required):
-    """What the class takes, and what it writes."""
+    """Returns the arguments of a transformers config class, and the keys that it saves."""
     kind = getattr(transformers, name)
     return {*inspect.signature(kind).parameters, *kind(**required).to_dict()} - {"kwargs"}
 
@@ -243,8 +246,8 @@ def test_each_field_of_a_quantisation_library_has_a_verdict():
 
 def compressed_tensors(config=(), group=(), weights=()):
     group = {"weights": {"num_bits": 4, **dict(weights)}, **dict(group)}
-    usual = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
-    return usual | {"config_groups": {"group_0": group}, **dict(config)}
+    defaults = {"quant_method": "compressed-tensors", "format": "pack-quantized"}
+    return defaults | {"config_groups": {"group_0": group}, **dict(config)}
 
 
 @pytest.mark.parametrize(
@@ -287,5 +290,5 @@ def test_an_unknown_quantisation_setting_is_refused_if_it_is_switched_on(make):
 def test_models_check_names_a_quantisation_setting_that_is_not_applied(
     llama, tmp_path, config, cause
 ):
-    status, output = check(changed(llama, tmp_path, quantization_config=config))
+    status, output = models_check(edited_copy(llama, tmp_path, quantization_config=config))
     assert status == 1 and cause in output

@@ -1,4 +1,4 @@
-"""An adapter's tokenizer may be any that transformers saves, and none of unbounded cost."""
+"""Tests that an adapter's tokenizer is accepted if transformers saves it, but not if unbounded."""
 
 import json
 
@@ -12,19 +12,21 @@ from lorabay.proto.shard_pb2 import TokenizerFiles
 BASE = json.loads(tiny_tokenizer().backend_tokenizer.to_str())
 
 
-def problem(tokenizer, base=BASE, **config):
-    files = [{"tokenizer": base}, {"tokenizer": tokenizer, "tokenizer_config": config}]
-    encoded = ({name: json.dumps(file).encode() for name, file in side.items()} for side in files)
-    messages = (
-        TokenizerFiles(vocab_size=VOCABULARY_SIZE, **side).SerializeToString() for side in encoded
-    )
-    return _native.check_vocabulary(*messages)
+def validation_error(tokenizer, base=BASE, **config):
+    """Returns why the router refuses an adapter's tokenizer, or None."""
+
+    def serialize(**files):
+        encoded = {name: json.dumps(content).encode() for name, content in files.items()}
+        return TokenizerFiles(vocab_size=VOCABULARY_SIZE, **encoded).SerializeToString()
+
+    adapter_files = serialize(tokenizer=tokenizer, tokenizer_config=config)
+    return _native.check_vocabulary(serialize(tokenizer=base), adapter_files)
 
 
 @pytest.mark.parametrize("family", ["Llama", "Qwen2", "Gemma", "GPT2"])
-def test_what_transformers_rebuilds_from_its_classes_passes(family):
+def test_tokenizers_of_transformers_classes_are_accepted(family):
     tokenizer = getattr(transformers, f"{family}Tokenizer")()
-    assert problem(json.loads(tokenizer.backend_tokenizer.to_str())) is None
+    assert validation_error(json.loads(tokenizer.backend_tokenizer.to_str())) is None
 
 
 def split(regex):
@@ -35,12 +37,12 @@ def replace(content):
     return {"type": "Replace", "pattern": {"String": "a"}, "content": content}
 
 
-def test_the_base_models_own_steps_may_stay_when_another_changes():
+def test_the_base_models_regexes_are_accepted_beside_a_new_pre_tokenizer():
     def tokenizer(*more):
         steps = [split("a+"), split("b+"), *more]
         return BASE | {"pre_tokenizer": {"type": "Sequence", "pretokenizers": steps}}
 
-    assert problem(tokenizer({"type": "Whitespace"}), tokenizer()) is None
+    assert validation_error(tokenizer({"type": "Whitespace"}), tokenizer()) is None
 
 
 @pytest.mark.parametrize(
@@ -56,15 +58,15 @@ def test_the_base_models_own_steps_may_stay_when_another_changes():
         ({"model": {"type": "WordPiece", "max_input_chars_per_word": 10**9}}, "another kind"),
     ],
 )
-def test_steps_of_unbounded_cost_are_refused(fields, cause):
-    assert cause in problem(BASE | fields)
+def test_components_of_unbounded_cost_are_refused(fields, cause):
+    assert cause in validation_error(BASE | fields)
 
 
 def test_many_added_tokens_are_added_at_once():
     added = {VOCABULARY_SIZE + index: {"content": f"<{index}>"} for index in range(20_000)}
-    assert problem(BASE, added_tokens_decoder=added) is None
+    assert validation_error(BASE, added_tokens_decoder=added) is None
 
 
 def test_a_file_that_makes_the_library_panic_is_named():
     model = BASE["model"] | {"continuing_subword_prefix": "longer than any token"}
-    assert "tokenizer.json is malformed" in problem(BASE | {"model": model})
+    assert "tokenizer.json is malformed" in validation_error(BASE | {"model": model})

@@ -1,4 +1,4 @@
-"""The files that say how an adapter classifies or embeds."""
+"""Tests the config files that say how an adapter classifies or embeds."""
 
 import inspect
 import json
@@ -17,31 +17,32 @@ from lorabay.proto.shard_pb2 import Classifier
 from lorabay.utils import checks
 from lorabay.utils.errors import TaskError
 
-TRANSFORMER, MODEL = "sentence_bert_config.json", "config_sentence_transformers.json"
+TRANSFORMER = "sentence_bert_config.json"
+MODEL = "config_sentence_transformers.json"
 
 
-def write(folder, name, content):
-    (folder / name).parent.mkdir(exist_ok=True)
-    (folder / name).write_text(json.dumps(content))
+def write(directory, name, content):
+    (directory / name).parent.mkdir(exist_ok=True)
+    (directory / name).write_text(json.dumps(content))
 
 
-def write_chain(folder, *kinds):
+def write_modules(directory, *kinds):
     modules = [
         {"path": f"{index}_{kind}" if index else "", "type": f"sentence_transformers.models.{kind}"}
         for index, kind in enumerate(kinds)
     ]
-    write(folder, "modules.json", modules)
+    write(directory, "modules.json", modules)
 
 
 @pytest.fixture
 def embedder(tmp_path):
-    write_chain(tmp_path, "Transformer", "Pooling", "Normalize")
+    write_modules(tmp_path, "Transformer", "Pooling", "Normalize")
     write(tmp_path, "1_Pooling/config.json", {"pooling_mode": "mean"})
     return tmp_path
 
 
-def read_info(folder):
-    task, _ = read_modules(folder, hidden_size=8, generates=False)
+def read_info(directory):
+    task, _ = read_modules(directory, hidden_size=8, generates=False)
     return task.info
 
 
@@ -89,7 +90,7 @@ def test_every_key_that_a_model_saves_has_a_verdict(llama, tmp_path):
             assert not without_verdict(module, verdicts.MODULE)
 
 
-def test_a_stated_problem_type_overrides_the_base_models(tmp_path):
+def test_an_adapters_problem_type_overrides_the_base_models(tmp_path):
     base = Classifier(labels=["a", "b"], activation=Classifier.SIGMOID)
     assert read_classifier(tmp_path, 2, False, None, base).activation == Classifier.SIGMOID
     (tmp_path / "config.json").write_text('{"problem_type": "single_label_classification"}')
@@ -108,7 +109,7 @@ def test_a_huge_prompt_is_refused(embedder):
         read_info(embedder)
 
 
-IGNORED = {
+UNSUPPORTED = {
     "query_length": (TRANSFORMER, {"query_length": 32}),
     "query_expansion": (TRANSFORMER, {"query_expansion": {"strategy": "min", "length": 8}}),
     "text": (TRANSFORMER, {"processing_kwargs": {"text": {"max_length": 9}}}),
@@ -129,9 +130,9 @@ IGNORED = {
 }
 
 
-@pytest.mark.parametrize("key", IGNORED)
-def test_a_setting_that_would_be_ignored_is_refused_by_name(embedder, key):
-    write(embedder, *IGNORED[key])
+@pytest.mark.parametrize("key", UNSUPPORTED)
+def test_an_unsupported_setting_is_refused_by_name(embedder, key):
+    write(embedder, *UNSUPPORTED[key])
     with pytest.raises(TaskError, match=rf"\b{key}\b.*--skip-check unknown-settings"):
         read_info(embedder)
     with checks.skipping(checks.Check.UNKNOWN_SETTINGS):
@@ -147,7 +148,7 @@ def test_harmless_settings_change_nothing(embedder):
     assert read_info(embedder) == expected
 
 
-def test_the_limit_comes_from_where_sentence_transformers_looks_first(embedder):
+def test_max_seq_length_has_the_precedence_of_sentence_transformers(embedder):
     sources = [
         ("tokenizer_config.json", {"model_max_length": 10}),
         ("sentence_roberta_config.json", {"max_seq_length": 11}),
@@ -160,12 +161,12 @@ def test_the_limit_comes_from_where_sentence_transformers_looks_first(embedder):
 
 
 def test_a_classifier_refuses_modules_after_its_head(tmp_path):
-    write_chain(tmp_path, "Transformer", "LayerNorm")
+    write_modules(tmp_path, "Transformer", "LayerNorm")
     with pytest.raises(TaskError, match="Transformer, LayerNorm"):
         read_classifier_text_settings(tmp_path)
 
 
-def test_a_pad_token_is_read_in_each_form_and_yields_to_a_config(tmp_path):
+def test_the_pad_token_is_read_from_each_file_and_pad_token_id_overrides_it(tmp_path):
     assert read_pad_token(tmp_path) is None
     write(tmp_path, "special_tokens_map.json", {"pad_token": {"content": "<old>"}})
     assert read_pad_token(tmp_path) == "<old>"

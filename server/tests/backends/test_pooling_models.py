@@ -1,4 +1,4 @@
-"""Tiny encoders and headless decoders, against transformers, PEFT and sentence-transformers."""
+"""Tests embedding and classification against transformers, PEFT and sentence-transformers."""
 
 import numpy as np
 import pytest
@@ -14,7 +14,7 @@ from transformers import (
 
 from harness.adapters import adapt, edit_tensors
 from harness.driver import Request
-from harness.families import ONLY_ON_A_GPU
+from harness.families import REQUIRES_GPU
 from harness.models import VOCABULARY_SIZE, tiny_config, tiny_tokenizer
 from lorabay.proto.shard_pb2 import PoolingParams
 
@@ -24,26 +24,30 @@ IDS = [0, *range(40, 70), 1, *range(90, 130), 2]  # RoBERTa's padding is 1
 PAIR_START = 20
 
 
-def save(kind, config, folder):
+def save(model_class, config, directory):
     torch.manual_seed(0)
-    model = kind.from_config(config).eval()
+    model = model_class.from_config(config).eval()
     with torch.no_grad():
         for parameter in model.parameters():
             parameter.add_(torch.randn_like(parameter) * 0.1)
-    model.save_pretrained(folder)
+    model.save_pretrained(directory)
     tokenizer = tiny_tokenizer()
-    tokenizer.chat_template, tokenizer.pad_token = None, tokenizer.eos_token
-    tokenizer.save_pretrained(folder)
+    tokenizer.chat_template = None
+    tokenizer.pad_token = tokenizer.eos_token
+    tokenizer.save_pretrained(directory)
     return model
 
 
-def pooled(driver, adapters, ids=IDS, start=0, pair_start=None):
-    """All in one batch."""
+def run_pooling(driver, adapters, ids=IDS, start=0, pair_start=None):
+    """Runs the adapters in one batch, and returns the pooler's output for each."""
     pooling = PoolingParams(start=start, end=len(ids), pair_start=pair_start)
-    units = [range(len(ids))] if driver.info.is_encoder else []
-    handles = [folder and driver.download(folder) for folder in adapters]
-    requests = driver.run([Request(ids, 1, id, pooling=pooling, units=units) for id in handles])
-    return [torch.tensor(np.frombuffer(request.pooled, np.float32)) for request in requests]
+    spans = [range(len(ids))] if driver.info.is_encoder else []
+    requests = [
+        Request(ids, 1, handle, pooling=pooling, bidirectional_spans=spans)
+        for handle in driver.download_all(adapters)
+    ]
+    driver.run(requests)
+    return [torch.tensor(np.frombuffer(request.pooler_output, np.float32)) for request in requests]
 
 
 def assert_close(served, expected):
@@ -54,21 +58,22 @@ def assert_close(served, expected):
     ("family", "kernels"),
     [
         ("bert", "rust"),
-        pytest.param("bert", "triton", marks=ONLY_ON_A_GPU),
+        pytest.param("bert", "triton", marks=REQUIRES_GPU),
         ("roberta", "reference"),
         ("xlm-roberta", "rust"),
     ],
 )
-def test_an_encoder_embeds_and_classifies_in_one_batch(drive, tmp_path, family, kernels):
-    is_bert, model = family == "bert", tmp_path / "model"
+def test_an_encoder_embeds_and_classifies_in_one_batch(make_driver, tmp_path, family, kernels):
+    is_bert = family == "bert"
+    model = tmp_path / "model"
     config = AutoConfig.for_model(family, type_vocab_size=2 if is_bert else 1, **SIZES)
     save(AutoModel if is_bert else AutoModelForMaskedLM, config, model)
     inputs = {"input_ids": torch.tensor([IDS])}
     if is_bert:
         inputs["token_type_ids"] = (torch.arange(len(IDS)) >= PAIR_START).long()[None]
-    tables = ["word_embeddings", "position_embeddings", "token_type_embeddings"]
+    embeddings = ["word_embeddings", "position_embeddings", "token_type_embeddings"]
     forms = {
-        "FEATURE_EXTRACTION": (AutoModel, {"target_modules": ["dense", *tables]}),
+        "FEATURE_EXTRACTION": (AutoModel, {"target_modules": ["dense", *embeddings]}),
         "SEQ_CLS": (AutoModelForSequenceClassification, {"use_dora": True}),
         "TOKEN_CLS": (
             AutoModelForTokenClassification,
@@ -76,18 +81,20 @@ def test_an_encoder_embeds_and_classifies_in_one_batch(drive, tmp_path, family, 
         ),
     }
     expected = [AutoModel.from_pretrained(model)(**inputs).last_hidden_state.mean(dim=1)]
-    for labels, (task, (kind, options)) in enumerate(forms.items(), 2):
-        base = kind.from_pretrained(model, num_labels=labels)
+    for labels, (task, (model_class, options)) in enumerate(forms.items(), 2):
+        base = model_class.from_pretrained(model, num_labels=labels)
         output = adapt(base, tmp_path / task, task_type=task, **options)(**inputs)
         expected.append(output.logits if "logits" in output else output[0].mean(dim=1))
     adapters = [None, *(tmp_path / task for task in forms)]
-    served = pooled(drive(model, kernels), adapters, pair_start=PAIR_START if is_bert else None)
-    for ours, theirs in zip(served, expected, strict=True):
-        assert_close(ours, theirs)
+    served = run_pooling(
+        make_driver(model, kernels), adapters, pair_start=PAIR_START if is_bert else None
+    )
+    for output, expected_output in zip(served, expected, strict=True):
+        assert_close(output, expected_output)
 
 
 @pytest.mark.parametrize("family", ["roberta", "llama"])
-def test_a_base_model_may_be_a_classifier(drive, tmp_path, family):
+def test_a_base_model_may_be_a_classifier(make_driver, tmp_path, family):
     config = (
         tiny_config(tie_word_embeddings=False)
         if family == "llama"
@@ -95,39 +102,44 @@ def test_a_base_model_may_be_a_classifier(drive, tmp_path, family):
     )
     config.id2label = {0: "no", 1: "perhaps", 2: "yes"}
     base = save(AutoModelForSequenceClassification, config, tmp_path)
-    driver = drive(tmp_path, "rust")
+    driver = make_driver(tmp_path, "rust")
     assert list(driver.info.tasks.classifier.labels) == ["no", "perhaps", "yes"]
     assert not driver.info.tasks.generates
-    assert_close(*pooled(driver, [None]), base(torch.tensor([IDS])).logits)
+    assert_close(*run_pooling(driver, [None]), base(torch.tensor([IDS])).logits)
 
 
-def test_every_mode_of_pooling_spans_a_decoders_chunks(drive, tmp_path):
-    """The base model has a Dense module, and an adapter's files replace its chain."""
+def test_every_pooling_mode_works_with_chunked_prefill(make_driver, tmp_path):
+    """The base model has a Dense module, and an adapter's files replace its modules."""
     SentenceTransformer = pytest.importorskip("sentence_transformers").SentenceTransformer
     modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
-    save(AutoModel, tiny_config(tie_word_embeddings=False), plain := tmp_path / "plain")
+    plain = tmp_path / "plain"
+    save(AutoModel, tiny_config(tie_word_embeddings=False), plain)
     text = "the quick brown fox jumps over the lazy dog, " * 6
-    chains = {
+    pipelines = {
         "model": [modules.Pooling(72, "weightedmean"), modules.Dense(72, 9)],
         "modes": [modules.Pooling(72, modules.Pooling.POOLING_MODES)],
         "dense": [modules.Pooling(72, "max"), modules.Dense(72, 5, False, None)],
     }
     expected = []
-    for name, chain in chains.items():
-        whole = SentenceTransformer(modules=[modules.Transformer(str(plain)), *chain], device="cpu")
-        whole.save(str(tmp_path / name), create_model_card=False)
+    for name, pipeline in pipelines.items():
+        reference = SentenceTransformer(
+            modules=[modules.Transformer(str(plain)), *pipeline], device="cpu"
+        )
+        reference.save(str(tmp_path / name), create_model_card=False)
         if name != "model":
             (tmp_path / name / "model.safetensors").unlink()
-            adapt(whole[0].auto_model, tmp_path / name, task_type="FEATURE_EXTRACTION")
-        expected.append(whole.encode(text, convert_to_tensor=True))
-    driver, ids = drive(tmp_path / "model", "rust"), tiny_tokenizer().encode(text)
+            adapt(reference[0].auto_model, tmp_path / name, task_type="FEATURE_EXTRACTION")
+        expected.append(reference.encode(text, convert_to_tensor=True))
+    driver = make_driver(tmp_path / "model", "rust")
+    ids = tiny_tokenizer().encode(text)
     assert len(ids) > driver.info.max_num_batched_tokens
-    served = pooled(driver, [None, tmp_path / "modes", tmp_path / "dense"], ids)
-    for ours, theirs in zip(served, expected, strict=True):
-        assert_close(ours, theirs)
+    served = run_pooling(driver, [None, tmp_path / "modes", tmp_path / "dense"], ids)
+    for output, expected_output in zip(served, expected, strict=True):
+        assert_close(output, expected_output)
 
 
-def test_an_old_bert_with_only_a_vocab_txt(drive, tmp_path):
+@pytest.mark.slow
+def test_a_legacy_bert_checkpoint_with_only_a_vocab_txt_loads(make_driver, tmp_path):
     base = save(AutoModel, AutoConfig.for_model("bert", **SIZES), tmp_path)
     for file in tmp_path.glob("tokenizer*"):
         file.unlink()
@@ -136,7 +148,7 @@ def test_an_old_bert_with_only_a_vocab_txt(drive, tmp_path):
         for key in list(tensors):
             old = key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta")
             tensors[f"bert.{old}"] = tensors.pop(key)
-    driver = drive(tmp_path, "rust")
+    driver = make_driver(tmp_path, "rust")
     tokenizer = Tokenizer.from_buffer(driver.info.tokenizer_files.tokenizer)
     assert tokenizer.encode("Foxes").ids == [2, 5, 6, 3]
-    assert_close(*pooled(driver, [None]), base(torch.tensor([IDS]))[0].mean(dim=1))
+    assert_close(*run_pooling(driver, [None]), base(torch.tensor([IDS]))[0].mean(dim=1))

@@ -4,7 +4,14 @@ import pytest
 import torch
 from hypothesis import strategies as st
 
-from harness.kernels import DECODES, MAX_ROWS, batches, chunks_of, generated
+from harness.kernels import (
+    DECODES,
+    MAX_NUM_TOKENS,
+    SLOW_ON_TRITON,
+    batches,
+    kernel_test,
+    make_chunks,
+)
 from lorabay.ops import FusedExperts, SwigluOai
 from lorabay.ops.matrix import pack_matrix
 from lorabay.ops.patch import Patch
@@ -13,12 +20,12 @@ from lorabay.utils.memory import CPU, TensorAllocator
 MODULE_INDEX = 1
 
 
-def make_experts(bench, num_experts, top_k, hidden_size, intermediate_size, has_extras):
-    """Biases, scales, gpt-oss's activation and a softmax over all experts are the extras."""
+def make_experts(tester, num_experts, top_k, hidden_size, intermediate_size, has_extras):
+    """Returns an MoE layer. The extras are biases, scales, gpt-oss's activation, a full softmax."""
 
     def stack(*shape):
-        matrices = bench.random(num_experts, *shape)
-        return pack_matrix([matrices], bench.format._replace(device=CPU), TensorAllocator())
+        matrices = tester.random(num_experts, *shape)
+        return pack_matrix([matrices], tester.format._replace(device=CPU), TensorAllocator())
 
     plain = {"top_k": top_k, "renormalize": True, "activation": "silu", "site": MODULE_INDEX}
     extras = {
@@ -35,14 +42,14 @@ def make_experts(bench, num_experts, top_k, hidden_size, intermediate_size, has_
     return FusedExperts(**plain | (extras if has_extras else {}), **stacks)
 
 
-def make_patches(bench, experts, rank):
+def make_patches(tester, experts, rank):
     """Slot 0 has an A and a B for each expert. In slot 1 the experts share an A, or a B."""
     num_experts = len(experts.down_proj)
     hidden_size = experts.down_proj.outputs
     intermediate_size = experts.down_proj.inputs
 
     def patch(outputs, inputs, rank, a=num_experts, b=num_experts):
-        return Patch(outputs, 0.5, bench.random(a, rank, inputs), bench.random(b, outputs, rank))
+        return Patch(outputs, 0.5, tester.random(a, rank, inputs), tester.random(b, outputs, rank))
 
     return {
         (0, MODULE_INDEX): patch(2 * intermediate_size, hidden_size, rank),
@@ -53,63 +60,71 @@ def make_patches(bench, experts, rank):
     }
 
 
-def make_inputs(bench, experts):
-    """No two logits of a row are equal, since a tie may go either way."""
+def make_inputs(tester, experts):
+    """Returns the op's inputs. A token's router logits differ, as a tie may go either way."""
     num_experts = len(experts.down_proj)
     hidden_size = experts.down_proj.outputs
-    ranking = torch.rand(MAX_ROWS, num_experts).argsort(dim=1) / 4 - 1
-    logits = bench.linear_output(MAX_ROWS, num_experts).copy_(ranking)
-    return torch.randn(MAX_ROWS, hidden_size).to(bench.dtype), logits, experts
+    ranking = torch.rand(MAX_NUM_TOKENS, num_experts).argsort(dim=1) / 4 - 1
+    logits = tester.linear_output(MAX_NUM_TOKENS, num_experts).copy_(ranking)
+    return torch.randn(MAX_NUM_TOKENS, hidden_size).to(tester.dtype), logits, experts
 
 
 def forward(ops, x, logits, experts):
     return ops.experts(ops.input(x), ops.input(logits), experts)
 
 
-@generated(
+@SLOW_ON_TRITON
+@kernel_test(
     batches,
     st.sampled_from([(1, 1), (2, 2), (3, 1), (7, 3), (33, 4)]),
     st.integers(1, 150),
     st.integers(1, 150),
     st.sampled_from([1, 5, 17]),
     st.booleans(),
-    also=[
+    examples=[
         (DECODES, (3, 2), 21, 9, 17, True),
         ([(1, 1), (67, 0), (2, None), (1, 1)], (2, 2), 131, 67, 5, False),  # several tiles each
         ([(3, None)], (19, 2), 9, 5, 1, True),
         ([(2, 0)], (2, 1), 9, 5, 515, False),  # more ranks than pass through a GPU's buffer
     ],
-    on_rust=10,
-    on_triton=0,
+    rust_cases=10,
+    triton_cases=0,
 )
 def test_experts(
-    bench, batch, num_experts_and_top_k, hidden_size, intermediate_size, rank, has_extras
+    tester, batch, num_experts_and_top_k, hidden_size, intermediate_size, rank, has_extras
 ):
-    chunks = chunks_of(batch)
+    chunks = make_chunks(batch)
     experts = make_experts(
-        bench, *num_experts_and_top_k, hidden_size, intermediate_size, has_extras
+        tester, *num_experts_and_top_k, hidden_size, intermediate_size, has_extras
     )
-    bench.compare(forward, make_inputs(bench, experts), chunks, make_patches(bench, experts, rank))
+    tester.compare(
+        forward, make_inputs(tester, experts), chunks, make_patches(tester, experts, rank)
+    )
 
 
 @pytest.mark.parametrize("has_extras", [False, True])
-def test_non_finite_router_logits_affect_only_their_token(bench, has_extras):
-    chunks = chunks_of([(5, None)])
-    experts = make_experts(bench, 4, 2, 9, 5, has_extras)
-    _, logits, _ = inputs = make_inputs(bench, experts)
+def test_non_finite_router_logits_affect_only_their_token(tester, has_extras):
+    chunks = make_chunks([(5, None)])
+    experts = make_experts(tester, 4, 2, 9, 5, has_extras)
+    inputs = make_inputs(tester, experts)
+    _, logits, _ = inputs
     logits[0] = torch.nan
     logits[2, 1] = torch.nan
     logits[3, 3] = torch.inf
-    outputs = [bench.capture(b, forward, inputs, {}, MAX_ROWS)[0](chunks) for b in bench.backends]
-    bench.assert_close(chunks, *(output[[1, 4]] for output in outputs))
+    outputs = []
+    for backend in tester.backends:
+        run, _ = tester.capture(backend, forward, inputs, {}, MAX_NUM_TOKENS)
+        outputs.append(run(chunks))
+    tester.assert_close(chunks, *(output[[1, 4]] for output in outputs))
     assert all(output[[0, 2, 3]].isnan().all() for output in outputs)
 
 
-def test_sizes_that_pytorchs_grouped_mm_takes(bench, monkeypatch):
+@SLOW_ON_TRITON
+def test_experts_through_torch_grouped_mm(tester, monkeypatch):
     """Hopper uses it in bfloat16, and here so does Triton's interpreter."""
-    if bench.backends[0].name == "triton" and bench.format.device == CPU:
+    if tester.backend.name == "triton" and tester.format.device == CPU:
         monkeypatch.setattr("lorabay.ops.gpu.matmul._supports_grouped_mm", lambda stack: True)
     monkeypatch.setattr("lorabay.ops.gpu.matmul._MAX_ROWS_PER_EXPERT", 0)
-    chunks = chunks_of([(260, None)])
-    experts = make_experts(bench, 9, 2, 24, 8, has_extras=False)
-    bench.compare(forward, make_inputs(bench, experts), chunks)
+    chunks = make_chunks([(260, None)])
+    experts = make_experts(tester, 9, 2, 24, 8, has_extras=False)
+    tester.compare(forward, make_inputs(tester, experts), chunks)
