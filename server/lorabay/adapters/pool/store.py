@@ -22,7 +22,7 @@ Location = Tensor | Path | int
 @dataclass
 class PackedAdapter:
     layout: AdapterLayout
-    place: Location
+    location: Location
 
 
 class AdapterStore:
@@ -40,8 +40,8 @@ class AdapterStore:
     def resident(self, handle: int) -> tuple[int, AdapterLayout]:
         """Returns the slot and the layout of an adapter in the pool."""
         adapter = self._adapters[handle]
-        assert isinstance(adapter.place, int)
-        return adapter.place, adapter.layout
+        assert isinstance(adapter.location, int)
+        return adapter.location, adapter.layout
 
     def layout(self, handle: int) -> AdapterLayout:
         with self._lock:
@@ -57,13 +57,13 @@ class AdapterStore:
         """Moves an adapter to another tier. If that fails, the adapter is dropped."""
         with self._lock:
             adapter = self._adapters.pop(handle)
-            old_place = adapter.place
+            old_location = adapter.location
             try:
                 if to != MoveRequest.NOWHERE:
-                    adapter.place = self._put(handle, adapter, to)
+                    adapter.location = self._put(handle, adapter, to)
                     self._adapters[handle] = adapter
             finally:
-                self._free(old_place)
+                self._free(old_location)
 
     def _put(self, handle: int, adapter: PackedAdapter, to: MoveRequest.Tier) -> Location:
         memory = self._read_bytes(adapter)
@@ -80,18 +80,18 @@ class AdapterStore:
         return path
 
     def _read_bytes(self, adapter: PackedAdapter) -> Tensor:
-        if isinstance(adapter.place, Tensor):
-            return adapter.place
-        if isinstance(adapter.place, int):
-            return self._pool.copy(adapter.place)
+        if isinstance(adapter.location, Tensor):
+            return adapter.location
+        if isinstance(adapter.location, int):
+            return self._pool.copy(adapter.location)
         memory = MappedBuffer(GUARD + adapter.layout.size).bytes
-        with adapter.place.open("rb") as file:
+        with adapter.location.open("rb") as file:
             if file.readinto(memory[GUARD:].numpy().data) != adapter.layout.size:
                 raise OSError("its file in the disk cache was cut short")
         return memory
 
-    def _free(self, place: Location) -> None:
-        if isinstance(place, int):
-            self._pool.remove(place)
-        elif isinstance(place, Path):
-            place.unlink(missing_ok=True)
+    def _free(self, location: Location) -> None:
+        if isinstance(location, int):
+            self._pool.remove(location)
+        elif isinstance(location, Path):
+            location.unlink(missing_ok=True)

@@ -13,22 +13,17 @@ transformers' modelling code takes seconds to import, so a native model imports 
 for its vision tower.
 """
 
-import os
 from typing import NoReturn
 
+from transformers.integrations import hub_kernels
 from transformers.utils import import_utils
 
-# Otherwise transformers downloads kernels from the Hub, and runs them. Some models, such as
-# GPT-Neo, look for flash attention there as they are imported, whatever the variable says.
-os.environ.setdefault("USE_HUB_KERNELS", "NO")
-import_utils.is_flash_attn_kernel_fallback_available = lambda fa_version: False
 
-from transformers.integrations import hub_kernels  # noqa: E402 (it reads the variable)
-
-
-def _refuse(name: str, **_: object) -> NoReturn:
-    """Refuses a Hub kernel. RWKV asks for one on a GPU regardless, and falls back if that fails."""
+def _refuse_kernel(name: str, **_: object) -> NoReturn:
     raise ImportError(f"kernel {name} is not fetched from the Hub")
 
 
-hub_kernels.get_kernel = _refuse
+# Some models look for kernels on the Hub whatever USE_HUB_KERNELS says: GPT-Neo for flash attention
+# as it is imported, and RWKV on a GPU. Both do without them if that fails.
+import_utils.is_flash_attn_kernel_fallback_available = lambda fa_version: False
+hub_kernels.get_kernel = _refuse_kernel

@@ -28,7 +28,7 @@ class Stepping:
     - In chunks: the cache takes any number of new tokens at once.
     - Token by token: after the first chunk it takes only one, as Mamba's does.
     - From the start: there is no usable cache, so each pass has the whole request. Published models
-      need this: GPT-1, RecurrentGemma, RWKV and xLSTM.
+      such as GPT-1, RecurrentGemma and RWKV need this.
     """
 
     module: Any
