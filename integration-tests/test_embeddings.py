@@ -1,4 +1,4 @@
-"""Real encoders with real clients, against sentence-transformers and PEFT."""
+"""Real encoder models, called through real clients and compared with sentence-transformers."""
 
 import lorax
 import numpy as np
@@ -13,6 +13,8 @@ from harness.adapters import adapt
 from harness.models import MINILM, MS_MARCO, real_model
 from harness.server import concurrently
 
+pytestmark = pytest.mark.real_model
+
 TEXTS = ["Naïve readers 😀 in Zürich", "x", "A patent clerk published four papers. " * 20]
 LONG = "Seven wizards pack boxes of liquor jugs. " * 70
 QUERY = "How many people live in Berlin?"
@@ -23,8 +25,8 @@ def assert_close(served, expected, tolerance=1e-5):
     np.testing.assert_allclose(served, expected, atol=tolerance)
 
 
-def vectors(reply):
-    return [each.embedding for each in reply.data]
+def embeddings_of(response):
+    return [item.embedding for item in response.data]
 
 
 @pytest.fixture(scope="module")
@@ -34,90 +36,108 @@ def minilm(start):
 
 
 @pytest.fixture(scope="module")
-def base():
+def base_reference():
     return SentenceTransformer(str(real_model(MINILM)))
 
 
-def test_each_requests_adapter_matches_sentence_transformers(minilm, base, tmp_path):
+def test_embeddings_match_sentence_transformers_for_each_adapter(minilm, base_reference, tmp_path):
     torch.manual_seed(0)
-    # One as PEFT saves it, and one as sentence-transformers does, with its own pooling and prompts.
-    plain, whole = (SentenceTransformer(str(real_model(MINILM))) for _ in range(2))
-    adapt(plain[0].auto_model, tmp_path / "plain", 0.03, task_type="FEATURE_EXTRACTION", r=16)
-    whole.add_adapter(LoraConfig(r=4, target_modules=["query", "dense"], init_lora_weights=False))
-    whole.prompts, whole.default_prompt_name = {"query": "Find: ", "document": "Text: "}, "document"
-    whole[1].include_prompt, whole.max_seq_length = False, 100
-    del whole[2]
-    whole.save(str(tmp_path / "whole"), create_model_card=False)
-    references = {
-        "__base_model__": base,
-        str(tmp_path / "plain"): plain,
-        str(tmp_path / "whole"): whole,
-    }
+    peft_model = SentenceTransformer(str(real_model(MINILM)))
+    st_model = SentenceTransformer(str(real_model(MINILM)))
+    peft_id = str(tmp_path / "peft")
+    st_id = str(tmp_path / "sentence-transformers")
+    adapt(peft_model[0].auto_model, peft_id, 0.03, task_type="FEATURE_EXTRACTION", r=16)
 
-    embed, cut = minilm.openai.embeddings.create, {"truncate_prompt_tokens": -1}
-    replies = concurrently(lambda id: embed(model=id, input=TEXTS, extra_body=cut), references)
-    for reply, reference in zip(replies, references.values(), strict=True):
-        assert_close(vectors(reply), reference.encode(TEXTS))
-    assert np.abs(np.subtract(*map(vectors, replies[:2]))).max() > 0.01
+    # An adapter that sentence-transformers saves has its own pooling and prompts.
+    lora = LoraConfig(r=4, target_modules=["query", "dense"], init_lora_weights=False)
+    st_model.add_adapter(lora)
+    st_model.prompts = {"query": "Find: ", "document": "Text: "}
+    st_model.default_prompt_name = "document"
+    st_model.max_seq_length = 100
+    st_model[1].include_prompt = False
+    del st_model[2]  # the normalization
+    st_model.save(st_id, create_model_card=False)
+    references = {"__base_model__": base_reference, peft_id: peft_model, st_id: st_model}
 
-    id = str(tmp_path / "whole")
-    named = embed(model=id, input=QUERY, extra_body={"prompt_name": "query"})
-    assert_close(vectors(named), whole.encode_query([QUERY]))
-    scores = minilm.pool("/score", id, text_1=QUERY, text_2=TEXTS[:2])["data"]
-    expected = whole.similarity(whole.encode_query(QUERY), whole.encode_document(TEXTS[:2]))[0]
-    assert_close([each["score"] for each in scores], expected)
+    embed = minilm.openai.embeddings.create
+    truncate = {"truncate_prompt_tokens": -1}
+    responses = concurrently(
+        lambda model_id: embed(model=model_id, input=TEXTS, extra_body=truncate), references
+    )
+    for response, reference in zip(responses, references.values(), strict=True):
+        assert_close(embeddings_of(response), reference.encode(TEXTS))
+    assert (
+        np.abs(np.subtract(embeddings_of(responses[0]), embeddings_of(responses[1]))).max() > 0.01
+    )
+
+    query = embed(model=st_id, input=QUERY, extra_body={"prompt_name": "query"})
+    assert_close(embeddings_of(query), st_model.encode_query([QUERY]))
+    scores = minilm.pool("/score", st_id, text_1=QUERY, text_2=TEXTS[:2])["data"]
+    [expected] = st_model.similarity(
+        st_model.encode_query(QUERY), st_model.encode_document(TEXTS[:2])
+    )
+    assert_close([item["score"] for item in scores], expected)
 
 
-def test_long_texts_are_refused_or_cut_and_dimensions_are_kept(minilm, base):
+def test_an_encoder_applies_length_limits_truncation_and_dimensions(minilm, base_reference):
     embed = minilm.openai.embeddings.create
     with pytest.raises(openai.BadRequestError, match="is 256 tokens"):
         embed(model="", input=["short", LONG])
-    reply = embed(model="", input=LONG, extra_body={"truncate_prompt_tokens": -1})
-    assert reply.usage.prompt_tokens == 256
-    assert_close(vectors(reply), base.encode([LONG]))
+    response = embed(model="", input=LONG, extra_body={"truncate_prompt_tokens": -1})
+    assert response.usage.prompt_tokens == 256
+    assert_close(embeddings_of(response), base_reference.encode([LONG]))
     huge = " ".join(map(str, range(100_000)))
     with pytest.raises(openai.BadRequestError, match="has over"):
         embed(model="", input=huge)
-    for side, end in (("right", huge[:2000]), ("left", huge[-2000:])):
-        cut = {"truncate_prompt_tokens": 50, "truncation_side": side}
-        assert_close(*vectors(embed(model="", input=[huge, end], extra_body=cut)))
+    for side, kept_part in (("right", huge[:2000]), ("left", huge[-2000:])):
+        truncate = {"truncate_prompt_tokens": 50, "truncation_side": side}
+        assert_close(*embeddings_of(embed(model="", input=[huge, kept_part], extra_body=truncate)))
     short = embed(model="", input=TEXTS[0], dimensions=32, encoding_format="float")
-    assert_close(vectors(short), base.encode(TEXTS[:1], truncate_dim=32, normalize_embeddings=True))
-    assert_close(lorax.Client(minilm.url).embed(TEXTS[0]).embeddings, base.encode(TEXTS[0]))
+    assert_close(
+        embeddings_of(short),
+        base_reference.encode(TEXTS[:1], truncate_dim=32, normalize_embeddings=True),
+    )
+    assert_close(
+        lorax.Client(minilm.url).embed(TEXTS[0]).embeddings, base_reference.encode(TEXTS[0])
+    )
     assert "is an encoder" in minilm.try_generate("fox").text
     assert minilm.http.get("/startup").status_code == 200
 
 
-def test_a_reranker_and_a_tagger_on_a_cross_encoder(launch, tmp_path):
-    model, (tuned, tagger) = real_model(MS_MARCO), (tmp_path / "tuned", tmp_path / "tagger")
+def test_reranking_and_token_classification_adapters_share_a_cross_encoder(launch, tmp_path):
+    model = real_model(MS_MARCO)
+    tuned = tmp_path / "tuned"
+    tagger = tmp_path / "tagger"
     torch.manual_seed(0)
     references = {None: CrossEncoder(str(model)), tuned: CrossEncoder(str(model))}
     adapt(references[tuned].model, tuned, 0.02, task_type="SEQ_CLS")
     labels = dict(enumerate(["O", "B-CITY", "I-CITY"]))
-    tags = AutoModelForTokenClassification.from_pretrained(
+    token_classifier = AutoModelForTokenClassification.from_pretrained(
         model, id2label=labels, ignore_mismatched_sizes=True
     )
-    adapt(tags, tagger, 0.02, task_type="TOKEN_CLS").config.save_pretrained(tagger)
+    adapt(token_classifier, tagger, 0.02, task_type="TOKEN_CLS").config.save_pretrained(tagger)
     server = launch(model, "--lora-modules", f"tagger={tagger}", "--adapter-id", "tagger")
 
-    def rerank(id):
+    def rerank(model_id):
         body = {"query": QUERY, "documents": DOCUMENTS, "truncate_prompt_tokens": -1}
-        return server.pool("/v1/rerank", id or "__base_model__", **body)["results"]
+        return server.pool("/v1/rerank", model_id or "__base_model__", **body)["results"]
 
-    for results, reference in zip(
-        concurrently(rerank, references), references.values(), strict=True
-    ):
+    rankings = concurrently(rerank, references)
+    for results, reference in zip(rankings, references.values(), strict=True):
         expected = reference.rank(QUERY, DOCUMENTS)
-        assert [each["index"] for each in results] == [each["corpus_id"] for each in expected]
-        scores = [each["relevance_score"] for each in results]
-        assert_close(scores, [each["score"] for each in expected], 1e-4)
+        assert [item["index"] for item in results] == [item["corpus_id"] for item in expected]
+        scores = [item["relevance_score"] for item in results]
+        assert_close(scores, [item["score"] for item in expected], 1e-4)
 
     tokenizer = AutoTokenizer.from_pretrained(model)
-    ner = pipeline("ner", tags, tokenizer=tokenizer, aggregation_strategy="simple")
-    client, texts = lorax.Client(server.url), [TEXTS[0], DOCUMENTS[1]]
-    replies = [client.classify(texts[0]), *client.classify_batch(texts)]
-    for reply, expected in zip(replies, ner([texts[0], *texts]), strict=True):
-        assert expected and len(reply.entities) == len(expected)
-        for ours, theirs in zip(reply.entities, expected, strict=True):
-            assert all(ours[key] == theirs[key] for key in ("entity_group", "start", "end"))
-            assert_close(ours["score"], theirs["score"], 1e-4)
+    ner = pipeline("ner", token_classifier, tokenizer=tokenizer, aggregation_strategy="simple")
+    client = lorax.Client(server.url)
+    texts = [TEXTS[0], DOCUMENTS[1]]
+    responses = [client.classify(texts[0]), *client.classify_batch(texts)]
+    for response, expected in zip(responses, ner([texts[0], *texts]), strict=True):
+        assert expected and len(response.entities) == len(expected)
+        for entity, expected_entity in zip(response.entities, expected, strict=True):
+            assert all(
+                entity[key] == expected_entity[key] for key in ("entity_group", "start", "end")
+            )
+            assert_close(entity["score"], expected_entity["score"], 1e-4)

@@ -1,24 +1,28 @@
-"""Each limit on a request or a file: at it, just past it and far past it."""
+"""Limits on requests and adapter files, each tested at, just past and far past the limit."""
 
 import http.client
 import json
 import os
 import shutil
 import socket
+from collections.abc import Callable
+from dataclasses import dataclass
 
 import pytest
 
 from harness.adapters import make_adapter
 from harness.server import TIMEOUT, concurrently, lorabay, wait_until
 
+pytestmark = pytest.mark.slow
+
 MIB = 1 << 20
-JSON = {"Content-Type": "application/json"}
+JSON_HEADERS = {"Content-Type": "application/json"}
 MESSAGES = [{"role": "user", "content": "x"}]
 
 
 @pytest.fixture(scope="module")
 def server(start, llama):
-    """It dies if refusing takes the memory or the time that serving would."""
+    """Starts a server with rlimits, which kill it if a rejection takes much memory or CPU time."""
     sizes = ("--max-adapter-size", "1MiB", "--max-adapter-config-size", "1MiB")
     with start(llama, *sizes, "--max-unread-size", "64KiB", "--max-total-tokens", 4096) as server:
         server.cap_memory_and_time()
@@ -28,197 +32,283 @@ def server(start, llama):
 
 
 @pytest.fixture(scope="module")
-def small(llama, tmp_path_factory):
+def small_adapter(llama, tmp_path_factory):
     return str(make_adapter(llama, tmp_path_factory.mktemp("small"), r=1))
 
 
-def nested(depth):
+def nested_arrays(depth):
     return "[" * depth + "]" * depth
 
 
-def padded(size):
+def padded_body(size):
     return json.dumps({"prompt": "x", "max_tokens": 1}).ljust(size).encode()
 
 
-def schema(depth):
+def nested_schema(depth):
     return '{"type": "array", "items": ' * (depth - 1) + "{}" + "}" * (depth - 1)
 
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-SMALLEST_BODIES = {
+COMPLETIONS = "/v1/completions"
+CHAT = "/v1/chat/completions"
+MINIMAL_BODIES = {
     COMPLETIONS: {"prompt": "x", "max_tokens": 1},
     CHAT: {"messages": MESSAGES, "max_tokens": 1, "tool_choice": "none"},
     "/generate": {"inputs": "x"},
 }
-# Any token ends the output, so that the longest takes one step.
-AT_ONCE = {"allowed_token_ids": [1], "stop_token_ids": [1]}
-# The words by which LiteLLM and LangChain know the error.
-CONTEXT = "This model's maximum context length is 4096 tokens"
-# The flag, the limit, far past it, and the route and body for an amount.
-LIMITS = {
-    "depth": ("--max-json-depth", 64, 1_000_000, COMPLETIONS, lambda _: {"deep": "<deep>"}),
-    "schema": ("--max-json-depth", 64, 50_000, COMPLETIONS, lambda n: {"guided_json": schema(n)}),
-    "text": (CONTEXT, 4095, 2_000_000, COMPLETIONS, lambda n: {"prompt": "~" * n}),
-    "ids": (CONTEXT, 4095, 600_000, COMPLETIONS, lambda n: {"prompt": [1] * n}),
-    "output": (CONTEXT, 4095, 2**63, COMPLETIONS, lambda n: AT_ONCE | {"max_tokens": n}),
-    "salt": ("cache_salt", 1024, 2_000_000, COMPLETIONS, lambda n: {"cache_salt": "x" * n}),
-    "n": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"n": n}),
-    "best_of": ("--max-n", 128, 2**63, COMPLETIONS, lambda n: {"best_of": n}),
-    "prompts": (
-        *("--max-concurrent-requests", 1024, 400_000, COMPLETIONS),
-        lambda n: {"prompt": ["x"] * n},
+# The only allowed token is a stop token, so a request takes one step whatever its max_tokens.
+STOP_AT_ONCE = {"allowed_token_ids": [1], "stop_token_ids": [1]}
+# LiteLLM and LangChain recognize the error by these words.
+CONTEXT_ERROR = "This model's maximum context length is 4096 tokens"
+
+
+@dataclass
+class RequestLimit:
+    error: str  # part of the error message
+    limit: int
+    far_past: int
+    fields: Callable[[int], dict]  # builds the request's fields for an amount
+    route: str = COMPLETIONS
+
+
+REQUEST_LIMITS = {
+    "JSON depth": RequestLimit(
+        "--max-json-depth", limit=64, far_past=1_000_000, fields=lambda _: {"deep": "<deep>"}
     ),
-    "stops": ("--max-stop-sequences", 256, 400_000, COMPLETIONS, lambda n: {"stop": ["x"] * n}),
-    "stop length": ("1024 bytes", 1024, 2_000_000, COMPLETIONS, lambda n: {"stop": "x" * n}),
-    "native stops": (
-        *("--max-stop-sequences", 4, 400_000, "/generate"),
-        lambda n: {"parameters": {"max_new_tokens": 1, "stop": ["x"] * n}},
+    "schema depth": RequestLimit(
+        "--max-json-depth",
+        limit=64,
+        far_past=50_000,
+        fields=lambda n: {"guided_json": nested_schema(n)},
     ),
-    "native best_of": (
-        *("--max-best-of", 2, 2**63, "/generate"),
-        lambda n: {"parameters": {"max_new_tokens": 1, "do_sample": True, "best_of": n}},
+    "prompt text": RequestLimit(
+        CONTEXT_ERROR, limit=4095, far_past=2_000_000, fields=lambda n: {"prompt": "~" * n}
     ),
-    "merge": (
-        *("--max-merged-adapters", 32, 400_000, COMPLETIONS),
-        lambda n: {"merged_adapters": {"ids": ["a"] * n}},
+    "prompt token ids": RequestLimit(
+        CONTEXT_ERROR, limit=4095, far_past=600_000, fields=lambda n: {"prompt": [1] * n}
     ),
-    "short merge": (
-        *("--max-merged-adapters", 32, 400_000, COMPLETIONS),
-        lambda n: {"lora_adapters": ["a"] * n},
+    "max_tokens": RequestLimit(
+        CONTEXT_ERROR, limit=4095, far_past=2**63, fields=lambda n: STOP_AT_ONCE | {"max_tokens": n}
     ),
-    "stop ids": ("256 ids", 256, 600_000, COMPLETIONS, lambda n: {"stop_token_ids": [1] * n}),
-    "listed ids": (
-        *("1048576 ids", 2**20 // 128, 600_000, COMPLETIONS),
-        lambda n: {"n": 128, "allowed_token_ids": [1] * n},
+    "cache_salt": RequestLimit(
+        "cache_salt", limit=1024, far_past=2_000_000, fields=lambda n: {"cache_salt": "x" * n}
     ),
-    "held alternatives": (
-        *("unless it is streamed", 2**20 // (128 * 20), 4000, COMPLETIONS),
-        lambda n: AT_ONCE | {"n": 128, "logprobs": 20, "max_tokens": n},
+    "n": RequestLimit("--max-n", limit=128, far_past=2**63, fields=lambda n: {"n": n}),
+    "best_of": RequestLimit("--max-n", limit=128, far_past=2**63, fields=lambda n: {"best_of": n}),
+    "prompts": RequestLimit(
+        "--max-concurrent-requests",
+        limit=1024,
+        far_past=400_000,
+        fields=lambda n: {"prompt": ["x"] * n},
     ),
-    "id": ("1024 bytes", 1024, 2_000_000, COMPLETIONS, lambda n: {"model": "a" * n}),
-    "tools": (
-        *("512", 512, 50_000, CHAT),
-        lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]},
+    "stop strings": RequestLimit(
+        "--max-stop-sequences", limit=256, far_past=400_000, fields=lambda n: {"stop": ["x"] * n}
+    ),
+    "stop length": RequestLimit(
+        "1024 bytes", limit=1024, far_past=2_000_000, fields=lambda n: {"stop": "x" * n}
+    ),
+    "/generate stop strings": RequestLimit(
+        "--max-stop-sequences",
+        limit=4,
+        far_past=400_000,
+        fields=lambda n: {"parameters": {"max_new_tokens": 1, "stop": ["x"] * n}},
+        route="/generate",
+    ),
+    "/generate best_of": RequestLimit(
+        "--max-best-of",
+        limit=2,
+        far_past=2**63,
+        fields=lambda n: {"parameters": {"max_new_tokens": 1, "do_sample": True, "best_of": n}},
+        route="/generate",
+    ),
+    "merged_adapters": RequestLimit(
+        "--max-merged-adapters",
+        limit=32,
+        far_past=400_000,
+        fields=lambda n: {"merged_adapters": {"ids": ["a"] * n}},
+    ),
+    "lora_adapters": RequestLimit(
+        "--max-merged-adapters",
+        limit=32,
+        far_past=400_000,
+        fields=lambda n: {"lora_adapters": ["a"] * n},
+    ),
+    "stop_token_ids": RequestLimit(
+        "256 ids", limit=256, far_past=600_000, fields=lambda n: {"stop_token_ids": [1] * n}
+    ),
+    "allowed_token_ids": RequestLimit(
+        "1048576 ids",
+        limit=2**20 // 128,
+        far_past=600_000,
+        fields=lambda n: {"n": 128, "allowed_token_ids": [1] * n},
+    ),
+    "buffered top logprobs": RequestLimit(
+        "unless it is streamed",
+        limit=2**20 // (128 * 20),
+        far_past=4000,
+        fields=lambda n: STOP_AT_ONCE | {"n": 128, "logprobs": 20, "max_tokens": n},
+    ),
+    "adapter id": RequestLimit(
+        "1024 bytes", limit=1024, far_past=2_000_000, fields=lambda n: {"model": "a" * n}
+    ),
+    "tools": RequestLimit(
+        "512",
+        limit=512,
+        far_past=50_000,
+        fields=lambda n: {"tools": [{"function": {"name": f"f{i}"}} for i in range(n)]},
+        route=CHAT,
     ),
 }
 
 
-@pytest.mark.parametrize("name", LIMITS)
-def test_a_request_is_served_up_to_the_limit_and_then_refused_by_name(server, small, name):
-    flag, limit, far, route, fields = LIMITS[name]
-    for id in ("a", "a" * 1024):
-        server.load(id, small, load_inplace=True)
+@pytest.mark.parametrize("name", REQUEST_LIMITS)
+def test_a_request_is_served_at_the_limit_and_rejected_past_it(server, small_adapter, name):
+    case = REQUEST_LIMITS[name]
+    for adapter_name in ("a", "a" * 1024):
+        server.load(adapter_name, small_adapter, load_inplace=True)
 
     def send(amount):
-        body = SMALLEST_BODIES[route] | fields(amount)
-        # Python cannot write JSON this deep.
-        text = json.dumps(body).replace('"<deep>"', nested(amount - 1) if name == "depth" else "")
-        return server.http.post(route, content=text, headers=JSON)
+        body = json.dumps(MINIMAL_BODIES[case.route] | case.fields(amount))
+        if name == "JSON depth":  # json.dumps cannot nest this deeply
+            body = body.replace('"<deep>"', nested_arrays(amount - 1))
+        return server.http.post(case.route, content=body, headers=JSON_HEADERS)
 
-    assert send(limit).status_code == 200
-    for reply in map(send, (limit + 1, far)):
-        assert reply.status_code in (400, 422) and flag in reply.text and len(reply.text) < 500
+    assert send(case.limit).status_code == 200
+    for amount in (case.limit + 1, case.far_past):
+        response = send(amount)
+        assert response.status_code in (400, 422)
+        assert case.error in response.text and len(response.text) < 500
 
 
-def test_the_scores_of_a_prompt(server):
+def test_the_number_of_prompt_logprobs_is_limited(server):
     def send(tokens):
-        scored = {"echo": True, "logprobs": 15, "n": 16, "max_tokens": 1}
-        return server.post(COMPLETIONS, prompt=[1] * tokens, **scored)
+        params = {"echo": True, "logprobs": 15, "n": 16, "max_tokens": 1}
+        return server.post(COMPLETIONS, prompt=[1] * tokens, **params)
 
     assert send(2**19 // (16 * 16)).status_code == 200
     assert all("limit is 524288" in send(tokens).text for tokens in (2049, 4000))
 
 
-def test_without_max_tokens_a_reply_keeps_to_the_alternatives_that_may_be_held(server):
-    scored = {"n": 128, "logprobs": True, "top_logprobs": 20}
-    assert len(server.chat(MESSAGES, **scored, **AT_ONCE)["choices"]) == 128
+def test_default_max_tokens_stays_within_the_top_logprobs_limit(server):
+    params = {"n": 128, "logprobs": True, "top_logprobs": 20}
+    assert len(server.chat(MESSAGES, **params, **STOP_AT_ONCE)["choices"]) == 128
 
 
-def test_replies_and_tokenising_share_a_budget_that_leaves_room_for_others(launch, llama):
+def test_max_reply_memory_rejects_large_responses_and_leaves_room_for_small_ones(launch, llama):
     server = launch(llama, "--max-reply-memory", "4MiB", "--max-input-length", 2000)
-    endless = {"logprobs": 20, "ignore_eos": True}
-    alone = server.post(COMPLETIONS, prompt="x", max_tokens=2000, **endless)
-    assert alone.status_code == 400 and "--max-reply-memory" in alone.text
-    chat = server.chat(MESSAGES, **endless | {"logprobs": True, "top_logprobs": 20})
-    fitting = chat["usage"]["completion_tokens"]
-    assert chat["choices"][0]["finish_reason"] == "length" and 100 < fitting < 2000
+    with_logprobs = {"prompt": "x", "logprobs": 20, "ignore_eos": True}
+    too_large = server.post(COMPLETIONS, max_tokens=2000, **with_logprobs)
+    assert too_large.status_code == 400 and "--max-reply-memory" in too_large.text
+    chat = server.chat(MESSAGES, logprobs=True, top_logprobs=20, ignore_eos=True)
+    max_tokens = chat["usage"]["completion_tokens"]
+    assert chat["choices"][0]["finish_reason"] == "length" and 100 < max_tokens < 2000
 
-    large = (COMPLETIONS, endless | {"prompt": "x", "max_tokens": fitting})
+    def post(request):
+        route, body = request
+        return server.post(route, **body)
+
+    large = (COMPLETIONS, with_logprobs | {"max_tokens": max_tokens})
     ordinary = (COMPLETIONS, {"prompt": "x", "max_tokens": 50, "ignore_eos": True})
-    replies = concurrently(lambda job: server.post(job[0], **job[1]), [large, ordinary] * 8)
-    refused = [reply for reply in replies[::2] if reply.status_code != 200]
-    assert refused and all(r.status_code == 429 and "--max-reply-memory" in r.text for r in refused)
-    assert all(reply.status_code == 200 for reply in replies[1::2])
+    responses = concurrently(post, [large, ordinary] * 8)
+    rejected = [response for response in responses[::2] if response.status_code != 200]
+    assert rejected
+    for response in rejected:
+        assert response.status_code == 429 and "--max-reply-memory" in response.text
+    assert all(response.status_code == 200 for response in responses[1::2])
 
-    # What has a known size waits its turn, and all has been given back.
-    scored = (COMPLETIONS, {"prompt": [1] * 200, "echo": True, "logprobs": 20, "max_tokens": 1})
-    jobs = [scored, ("/tokenize", {"prompt": "x " * 5000})] * 4
-    assert all(concurrently(lambda job: server.post(job[0], **job[1]).is_success, jobs))
-    assert server.post(large[0], **large[1]).status_code == 200
+    # Requests of a known size queue for memory, and all of it has been released by now.
+    echo = (COMPLETIONS, {"prompt": [1] * 200, "echo": True, "logprobs": 20, "max_tokens": 1})
+    tokenize = ("/tokenize", {"prompt": "x " * 5000})
+    assert all(response.is_success for response in concurrently(post, [echo, tokenize] * 4))
+    assert post(large).status_code == 200
     assert "--max-input-length" in server.post(COMPLETIONS, prompt=[1] * 2001).text
 
 
-def loop(count):
+def looping_template(count):
     return (
         f"{{% for _ in range({count}) %}}{{% for _ in range(1000) %}}{{% endfor %}}{{% endfor %}}x"
     )
 
 
-def one_token(size):
+def tokenizer_with_long_token(size):
     return json.dumps({"model": {"type": "BPE", "vocab": {"x": 0, "a" * size: 1}, "merges": []}})
 
 
-# The file, the refusal, an amount within the limit and two past it, and the content for an amount.
-FILES = {
-    "template": (
-        *("chat_template.jinja", "262144 bytes", (256 << 10, (256 << 10) + 1, MIB)),
-        lambda n: "x{#".ljust(n - 2) + "#}",
+@dataclass
+class FileLimit:
+    file: str
+    error: str  # part of the error message
+    within: int
+    past: tuple[int, int]
+    content: Callable[[int], str]  # builds the file for an amount
+
+
+FILE_LIMITS = {
+    "template size": FileLimit(
+        file="chat_template.jinja",
+        error="262144 bytes",
+        within=256 << 10,
+        past=((256 << 10) + 1, MIB),
+        content=lambda size: "x{#".ljust(size - 2) + "#}",
     ),
-    "instructions": ("chat_template.jinja", "fuel", (1500, 2600, 100_000), loop),
-    "token": ("tokenizer.json", "limit is 4096", (4096, 4097, MIB - 100), one_token),
+    "template instructions": FileLimit(
+        file="chat_template.jinja",
+        error="fuel",
+        within=1500,
+        past=(2600, 100_000),
+        content=looping_template,
+    ),
+    "token length": FileLimit(
+        file="tokenizer.json",
+        error="limit is 4096",
+        within=4096,
+        past=(4097, MIB - 100),
+        content=tokenizer_with_long_token,
+    ),
 }
 
 
-@pytest.mark.parametrize("name", FILES)
-def test_what_an_adapters_file_may_hold(server, small, tmp_path, name):
-    file, cause, amounts, content = FILES[name]
+@pytest.mark.parametrize("name", FILE_LIMITS)
+def test_an_adapters_template_and_tokenizer_are_limited(server, small_adapter, tmp_path, name):
+    case = FILE_LIMITS[name]
 
     def send(amount):
-        folder = shutil.copytree(small, tmp_path / str(amount))
-        (folder / file).write_text(content(amount))
-        return server.post(CHAT, model=str(folder), messages=MESSAGES, max_tokens=1)
+        adapter_dir = shutil.copytree(small_adapter, tmp_path / str(amount))
+        (adapter_dir / case.file).write_text(case.content(amount))
+        return server.post(CHAT, model=str(adapter_dir), messages=MESSAGES, max_tokens=1)
 
-    within, *past = map(send, amounts)
-    assert within.status_code == 200
-    assert all(reply.status_code == 400 and cause in reply.text for reply in past)
+    assert send(case.within).status_code == 200
+    for amount in case.past:
+        response = send(amount)
+        assert response.status_code == 400 and case.error in response.text
 
 
 @pytest.mark.parametrize("has_length", [True, False])
-def test_the_size_of_a_body(server, has_length):
+def test_the_body_size_is_limited(server, has_length):
     def send(size):
-        content = padded(size) if has_length else iter([padded(size)])
-        return server.http.post(COMPLETIONS, content=content, headers=JSON)
+        content = padded_body(size) if has_length else iter([padded_body(size)])
+        return server.http.post(COMPLETIONS, content=content, headers=JSON_HEADERS)
 
     assert send(2 * MIB).status_code == 200
-    refused = send(2 * MIB + 1)
-    assert refused.status_code == 413 and "--max-body-size" in refused.text
+    rejected = send(2 * MIB + 1)
+    assert rejected.status_code == 413 and "--max-body-size" in rejected.text
 
 
 def connect(server):
     return http.client.HTTPConnection(server.url.removeprefix("http://"), timeout=TIMEOUT)
 
 
-def test_a_huge_body_is_refused_before_it_is_sent_and_may_still_be_sent(server):
+def test_an_oversized_body_gets_413_whether_or_not_it_is_sent(server):
     connection = connect(server)
-    connection.request("POST", COMPLETIONS, headers=JSON | {"Content-Length": 1 << 40})
+    connection.request("POST", COMPLETIONS, headers=JSON_HEADERS | {"Content-Length": 1 << 40})
     assert connection.getresponse().status == 413
     connection = connect(server)
-    connection.request("POST", COMPLETIONS, (b" " * MIB for _ in range(64)), JSON)
+    connection.request("POST", COMPLETIONS, (b" " * MIB for _ in range(64)), JSON_HEADERS)
     assert connection.getresponse().status == 413
 
 
-def test_a_batch_line_past_the_limit_fails_alone(server, tmp_path):
-    requests, output = tmp_path / "in.jsonl", tmp_path / "out.jsonl"
+def test_an_oversized_batch_line_fails_without_affecting_the_others(server, tmp_path):
+    requests = tmp_path / "in.jsonl"
+    output = tmp_path / "out.jsonl"
     lines = [json.dumps({"body": {"prompt": "x" * size}}) for size in (1, 20 * MIB, 1)]
     requests.write_text("\n".join(lines))
     assert lorabay("batch", requests, "-o", output, "--url", server.url).returncode == 3
@@ -228,8 +318,8 @@ def test_a_batch_line_past_the_limit_fails_alone(server, tmp_path):
 
 def test_a_huge_prompt_can_be_truncated(server):
     def prompt(text):
-        reply = server.complete(text, truncate_prompt_tokens=50, return_token_ids=True)
-        return reply["choices"][0]["prompt_token_ids"]
+        response = server.complete(text, truncate_prompt_tokens=50, return_token_ids=True)
+        return response["choices"][0]["prompt_token_ids"]
 
     assert prompt("the lazy dog " * 150_000) == prompt("the lazy dog " * 100)
 
@@ -241,46 +331,47 @@ def test_a_huge_prompt_can_be_truncated(server):
         ("adapter_config.json", "--max-adapter-config-size"),
     ],
 )
-def test_the_size_of_an_adapters_file(server, hub, adapter, name, flag):
-    path = (folder := adapter()) / name
+def test_adapter_file_sizes_are_limited(server, hub, adapter, name, flag):
+    adapter_dir = adapter()
+    path = adapter_dir / name
     content = path.read_bytes()
     if name.endswith(".json"):
         path.write_bytes(content.ljust(MIB))
-    else:  # whose header may end in spaces
+    else:  # a safetensors header may be padded with spaces
         end = 8 + int.from_bytes(content[:8], "little")
         header = content[8:end] + b" " * (MIB - len(content))
         path.write_bytes(len(header).to_bytes(8, "little") + header + content[end:])
-    assert server.load(f"largest {name}", folder).is_success
+    assert server.load(f"largest {name}", adapter_dir).is_success
 
     os.truncate(path, MIB + 1)
-    id = hub.publish(f"acme/large-{name}", folder)
-    replies = [server.load("large", id), server.load("large", folder)]
-    os.truncate(path, 100 << 30)  # without blocks
-    for reply in (*replies, server.load("large", folder)):
-        assert reply.status_code == 400 and flag in reply.text
-    assert not hub.downloads[id, name]
+    hub_id = hub.publish(f"acme/large-{name}", adapter_dir)
+    responses = [server.load("large", hub_id), server.load("large", adapter_dir)]
+    os.truncate(path, 100 << 30)  # a sparse file
+    for response in (*responses, server.load("large", adapter_dir)):
+        assert response.status_code == 400 and flag in response.text
+    assert not hub.downloads[hub_id, name]
     path.unlink()
 
 
-def test_a_client_that_stops_reading_is_cut_off_and_holds_nothing(server, small):
-    body = {"model": small, "prompt": "x", "n": 32, "max_tokens": 4000, "logprobs": 20}
+def test_a_client_that_stops_reading_is_cut_off_and_its_sequences_are_freed(server, small_adapter):
+    body = {"model": small_adapter, "prompt": "x", "n": 32, "max_tokens": 4000, "logprobs": 20}
     stalled = connect(server)
     stalled.connect()
     stalled.sock.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 1 << 16)
     stalled.request(
-        "POST", COMPLETIONS, json.dumps(body | {"stream": True, "ignore_eos": True}), JSON
+        "POST", COMPLETIONS, json.dumps(body | {"stream": True, "ignore_eos": True}), JSON_HEADERS
     )
     response = stalled.getresponse()
-    assert server.generate("x", small)
+    assert server.generate("x", small_adapter)
     wait_until(lambda: "--max-unread-size" in server.log, "the stream is given up")
-    wait_until(lambda: not server.adapter(small)["running"], "its outputs are released")
+    wait_until(lambda: not server.adapter(small_adapter)["running"], "its sequences are freed")
 
     *tokens, error, done = response.read().decode().split("\n\n")[:-1]
     assert 0 < len(tokens) < 32 * 4000 and done == "data: [DONE]"
     assert "--max-unread-size" in json.loads(error.removeprefix("data: "))["error"]["message"]
 
 
-def test_a_client_that_reads_may_take_more_than_that(server):
+def test_a_stream_that_is_read_may_exceed_max_unread_size(server):
     with server.stream("x", max_new_tokens=1000) as events:
         events = list(events)
     assert len(events) == 1000 and len(json.dumps(events)) > 64 << 10

@@ -1,11 +1,11 @@
-"""LoRAX's clients, routes and flags."""
+"""Compatibility with LoRAX's clients, routes and flags, and with vLLM's flags."""
 
 import asyncio
 import json
 
 import lorax
 import pytest
-from huggingface_hub import InferenceClient
+from huggingface_hub import InferenceClient, constants
 from huggingface_hub.errors import GenerationError
 from lorax.types import MergedAdapters
 
@@ -18,7 +18,7 @@ SHORT = {"max_new_tokens": 8, "ignore_eos_token": True}
 SCHEMA = {"enum": [{"a": 1}, {"b": 2}]}
 
 
-def test_lorax_client_gets_the_same_text_in_all_four_ways(server, adapter):
+def test_sync_and_async_lorax_clients_get_the_same_text_with_and_without_streaming(server, adapter):
     request = {"adapter_id": str(adapter()), "adapter_source": "local", **SHORT}
     expected = server.generate(PROMPT, request["adapter_id"])["generated_text"]
 
@@ -29,19 +29,20 @@ def test_lorax_client_gets_the_same_text_in_all_four_ways(server, adapter):
 
     client = lorax.Client(server.url)
     blocking = client.generate(PROMPT, **request), list(client.generate_stream(PROMPT, **request))
-    for whole, events in (blocking, asyncio.run(asynchronously())):
-        assert whole.generated_text == events[-1].generated_text == expected
+    for response, events in (blocking, asyncio.run(asynchronously())):
+        assert response.generated_text == events[-1].generated_text == expected
         assert "".join(event.token.text for event in events if not event.token.special) == expected
-        assert whole.details.finish_reason == events[-1].details.finish_reason == "length"
+        assert response.details.finish_reason == events[-1].details.finish_reason == "length"
 
 
-def test_lorax_client_merges_constrains_and_raises(server, adapter):
-    client, ids = lorax.Client(server.url), [str(adapter("a")), str(adapter("b"))]
+def test_the_lorax_client_supports_merges_structured_output_and_errors(server, adapter):
+    client = lorax.Client(server.url)
+    ids = [str(adapter("a")), str(adapter("b"))]
     merged = MergedAdapters(ids=ids, weights=[1, 0], density=0)
     text = client.generate(PROMPT, merged_adapters=merged, **SHORT).generated_text
     assert text == server.generate(PROMPT, ids[0])["generated_text"]
-    reply = client.generate(PROMPT, response_format={"type": "json_object", "schema": SCHEMA})
-    assert json.loads(reply.generated_text) in SCHEMA["enum"]
+    response = client.generate(PROMPT, response_format={"type": "json_object", "schema": SCHEMA})
+    assert json.loads(response.generated_text) in SCHEMA["enum"]
     with pytest.raises(lorax.errors.GenerationError, match="mispelt"):
         list(client.generate_stream(PROMPT, adapter_id="mispelt"))
     with pytest.raises(lorax.errors.ValidationError, match="watermark"):
@@ -50,28 +51,37 @@ def test_lorax_client_merges_constrains_and_raises(server, adapter):
         client.classify(PROMPT)
 
 
-def test_best_of_returns_the_likeliest_and_lists_the_other(server):
-    def mean(tokens):
+def test_best_of_returns_the_best_sequence_and_lists_the_others(server):
+    def mean_logprob(tokens):
         return sum(token.logprob for token in tokens) / len(tokens)
 
     for _ in range(5):
         best = lorax.Client(server.url).generate(PROMPT, best_of=2, do_sample=True, **SHORT)
         [other] = best.details.best_of_sequences
-        assert mean(best.details.tokens) > mean(other.tokens)
+        assert mean_logprob(best.details.tokens) > mean_logprob(other.tokens)
         again = server.generate(PROMPT, do_sample=True, seed=other.seed)
         assert again["generated_text"] == other.generated_text
 
 
-def test_alternatives_truncation_and_the_full_text(server, llama):
-    client, long = lorax.Client(server.url), "~" * 5000 + PROMPT
-    kept = tiny_tokenizer().encode(long)[-3:]
+def test_return_k_alternatives_truncate_and_return_full_text(server, llama):
+    client = lorax.Client(server.url)
+    long_prompt = "~" * 5000 + PROMPT
+    kept_ids = tiny_tokenizer().encode(long_prompt)[-3:]
     request = {"truncate": 3, "return_full_text": True, **SHORT}
-    reply = client.generate(long, return_k_alternatives=4, decoder_input_details=True, **request)
-    assert [token.id for token in reply.details.prefill] == kept
-    assert reply.generated_text == long + server.complete(kept, max_tokens=8)["choices"][0]["text"]
-    assert list(client.generate_stream(long, **request))[-1].generated_text == reply.generated_text
-    expected = all_logprobs(load_peft(llama), kept)[-1].topk(4)
-    top = reply.details.tokens[0].alternative_tokens
+    response = client.generate(
+        long_prompt, return_k_alternatives=4, decoder_input_details=True, **request
+    )
+    assert [token.id for token in response.details.prefill] == kept_ids
+    assert (
+        response.generated_text
+        == long_prompt + server.complete(kept_ids, max_tokens=8)["choices"][0]["text"]
+    )
+    assert (
+        list(client.generate_stream(long_prompt, **request))[-1].generated_text
+        == response.generated_text
+    )
+    expected = all_logprobs(load_peft(llama), kept_ids)[-1].topk(4)
+    top = response.details.tokens[0].alternative_tokens
     assert [token.id for token in top] == expected.indices.tolist()
     assert [token.logprob for token in top] == pytest.approx(
         expected.values.tolist(), abs=TOLERANCE
@@ -81,36 +91,45 @@ def test_alternatives_truncation_and_the_full_text(server, llama):
     assert all(len(token.alternative_tokens) <= 2 for token in filtered.details.tokens)
 
 
-def test_the_native_penalties_count_the_prompt(server, llama):
+def test_penalties_on_generate_count_the_prompt_tokens(server, llama):
     ids = tiny_tokenizer().encode(PROMPT * 2)
-    scores = all_logprobs(load_peft(llama), ids)[-1]
-    for id in set(ids):
-        scores[id] += 2 * ids.count(id) / len(ids) + 1.5
-    reply = server.generate(PROMPT * 2, frequency_penalty=-2, presence_penalty=-1.5)
-    first = reply["details"]["tokens"][0]
-    assert first["logprob"] == pytest.approx(float(scores.log_softmax(dim=0).max()), abs=TOLERANCE)
+    logits = all_logprobs(load_peft(llama), ids)[-1]
+    for token_id in set(ids):
+        logits[token_id] += 2 * ids.count(token_id) / len(ids) + 1.5
+    response = server.generate(PROMPT * 2, frequency_penalty=-2, presence_penalty=-1.5)
+    first = response["details"]["tokens"][0]
+    assert first["logprob"] == pytest.approx(float(logits.log_softmax(dim=0).max()), abs=TOLERANCE)
 
 
-def test_inference_client(server, adapter):
-    client, folder = InferenceClient(server.url, token="none"), str(adapter())
-    request = {"adapter_id": folder, "max_new_tokens": 8}
-    expected = server.generate(PROMPT, folder, ignore_eos_token=False)
+def test_huggingface_inference_client_generates_and_chats(server, hub, adapter, monkeypatch):
+    # In offline mode, the client would refuse to call even a server on loopback.
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "ENDPOINT", hub.environment["HF_ENDPOINT"])
+    client = InferenceClient(server.url, token="none")
+    adapter_dir = str(adapter())
+    request = {"adapter_id": adapter_dir, "max_new_tokens": 8}
+    expected = server.generate(PROMPT, adapter_dir, ignore_eos_token=False)
     assert client.text_generation(PROMPT, **request) == expected["generated_text"]
     events = list(client.text_generation(PROMPT, stream=True, details=True, **request))
-    assert [e.token.id for e in events] == [t["id"] for t in expected["details"]["tokens"]]
+    expected_ids = [token["id"] for token in expected["details"]["tokens"]]
+    assert [event.token.id for event in events] == expected_ids
     text = client.text_generation(PROMPT, grammar={"type": "json", "value": SCHEMA})
     assert json.loads(text) in SCHEMA["enum"]
     with pytest.raises(GenerationError, match="mispelt"):
         client.text_generation(PROMPT, adapter_id="mispelt")
 
-    request = {"messages": [{"role": "user", "content": PROMPT}], "model": folder, "max_tokens": 8}
+    request = {
+        "messages": [{"role": "user", "content": PROMPT}],
+        "model": adapter_dir,
+        "max_tokens": 8,
+    }
     [choice] = client.chat_completion(temperature=0, **request).choices
     assert choice.message.content == server.chat(**request)["choices"][0]["message"]["content"]
     chunks = client.chat_completion(temperature=0, stream=True, **request)
     assert "".join(chunk.choices[0].delta.content for chunk in chunks) == choice.message.content
 
 
-def test_the_small_routes(server):
+def test_health_invocations_and_tokenize_routes(server):
     for route in ("/", "/ping", "/health", "/startup"):
         response = server.http.get(route)
         assert (response.status_code, response.content) == (200, b"")
@@ -120,8 +139,8 @@ def test_the_small_routes(server):
     text = "é the 中文<eos>"
     expected = tiny_tokenizer()(text, return_offsets_mapping=True)
     assert server.post("/tokenize", inputs=text).json() == [
-        {"id": id, "text": piece, "start": start, "stop": stop}
-        for id, piece, (start, stop) in zip(
+        {"id": token_id, "text": token, "start": start, "stop": stop}
+        for token_id, token, (start, stop) in zip(
             expected.input_ids, expected.tokens(), expected.offset_mapping, strict=True
         )
     ]
@@ -129,7 +148,7 @@ def test_the_small_routes(server):
 
 def test_info_has_every_field_of_lorax(server):
     info = server.http.get("/info").json()
-    kinds = {
+    fields_by_type = {
         str: "model_id model_dtype model_device_type version model_pipeline_tag",
         type(None): "model_sha sha docker_label request_logger_url",
         int: "max_concurrent_requests max_best_of max_stop_sequences max_input_length "
@@ -137,14 +156,14 @@ def test_info_has_every_field_of_lorax(server):
         float: "waiting_served_ratio",
         bool: "eager_prefill",
     }
-    for kind, names in kinds.items():
-        assert {type(info[name]) for name in names.split()} == {kind}
+    for field_type, names in fields_by_type.items():
+        assert {type(info[name]) for name in names.split()} == {field_type}
 
 
-def test_replies_carry_loraxs_headers(server, llama, hub, adapter):
+def test_responses_have_loraxs_headers(server, llama, hub, adapter):
     ids = [hub.publish("acme/headers", adapter("a")), str(adapter("中 b"))]
-    reply = server.try_generate("é" + PROMPT, merged_adapters={"ids": ids})
-    headers = reply.headers
+    response = server.try_generate("é" + PROMPT, merged_adapters={"ids": ids})
+    headers = response.headers
     prompt_tokens = len(tiny_tokenizer().encode("é" + PROMPT))
     expected = {
         "x-compute-type": "cpu+optimized",
@@ -154,7 +173,7 @@ def test_replies_carry_loraxs_headers(server, llama, hub, adapter):
         "x-adapter-source": "hub",
         "x-prompt-tokens": str(prompt_tokens),
         "x-generated-tokens": "8",
-        "x-skipped-tokens": str(reply.json()["details"]["skipped_tokens"]),
+        "x-skipped-tokens": str(response.json()["details"]["skipped_tokens"]),
         "x-total-tokens": str(prompt_tokens + 8),
     }
     assert {name: headers[name] for name in expected} == expected
@@ -171,42 +190,52 @@ def test_replies_carry_loraxs_headers(server, llama, hub, adapter):
     assert (streamed["x-adapter-source"], streamed["x-accel-buffering"]) == ("local", "no")
 
 
-def test_a_lorax_deployment_starts_unchanged(server, launch, llama, hub, adapter, tmp_path):
-    default, pinned = adapter("a"), adapter("b")
-    hub.publish("acme/base", llama, revision="v2", token="hf_made_up")
-    flags = f"""--adapter-id {hub.publish("acme/default", default)} --adapter-source hub
+@pytest.mark.slow
+def test_a_lorax_command_line_works_unchanged(server, launch, llama, hub, adapter, tmp_path):
+    default = adapter("a")
+    pinned = adapter("b")
+    hub.publish("acme/lorax-base", llama, revision="v2", token="hf_made_up")
+    flags = f"""--adapter-id {hub.publish("acme/lorax-default", default)} --adapter-source hub
         --preloaded-adapter-ids {pinned} --preloaded-adapter-source local --eager-prefill false
         --compile --num-shard 1 --sharded false --huggingface-hub-cache {tmp_path / "cache"}"""
     env = {"MAX_BEST_OF": "5", "HF_API_TOKEN": "hf_made_up", "MAX_WAITING_TOKENS": "20"}
-    fetch = lorabay(
+    download = lorabay(
         "serve",
         "--model-id",
-        "acme/base@v2",
+        "acme/lorax-base@v2",
         "--download-only",
         *flags.split(),
         env=hub.environment | env,
     )
-    assert fetch.returncode == 0 and hub.downloads["acme/base", "model.safetensors"] == 1
-    moved = launch("acme/base@v2", *flags.split(), env=env)
-    assert hub.downloads["acme/base", "model.safetensors"] == 1
-    assert all(f"--{name} is not needed" in moved.log for name in ("compile", "max-waiting-tokens"))
-    info = moved.http.get("/info").json()
-    assert (info["model_id"], info["max_best_of"]) == ("acme/base", 5)
+    assert download.returncode == 0 and hub.downloads["acme/lorax-base", "model.safetensors"] == 1
+    migrated = launch("acme/lorax-base@v2", *flags.split(), env=env)
+    assert hub.downloads["acme/lorax-base", "model.safetensors"] == 1
+    assert all(
+        f"--{name} is not needed" in migrated.log for name in ("compile", "max-waiting-tokens")
+    )
+    info = migrated.http.get("/info").json()
+    assert (info["model_id"], info["max_best_of"]) == ("acme/lorax-base", 5)
 
-    assert_same_output(moved.generate(PROMPT), server.generate(PROMPT, default))
-    assert_same_output(moved.generate(PROMPT, "__base_model__"), server.generate(PROMPT))
-    reply = moved.generate(PROMPT, pinned, adapter_source="local")
-    assert_same_output(reply, server.generate(PROMPT, pinned))
-    assert [entry["pinned"] for entry in moved.status()["adapters"]] == [True, True]
-    assert moved.try_generate(PROMPT, default).status_code == 424  # a directory, not a Hub id
+    assert_same_output(migrated.generate(PROMPT), server.generate(PROMPT, default))
+    assert_same_output(migrated.generate(PROMPT, "__base_model__"), server.generate(PROMPT))
+    response = migrated.generate(PROMPT, pinned, adapter_source="local")
+    assert_same_output(response, server.generate(PROMPT, pinned))
+    assert [entry["pinned"] for entry in migrated.status()["adapters"]] == [True, True]
+    assert migrated.try_generate(PROMPT, default).status_code == 424  # a directory, not a Hub id
 
 
-def test_a_vllm_command_starts_unchanged(server, launch, llama, adapter):
-    folder = adapter(r=32)
+@pytest.mark.slow
+def test_a_vllm_command_line_works_unchanged(server, launch, llama, adapter):
+    adapter_dir = adapter(r=32)
     flags = f"""--host 127.0.0.1 --max-model-len 100 --tensor-parallel-size 1 --dtype float
         --enable-lora {llama} --max-lora-rank 8 --max-loras 2 --max-cpu-loras 4
-        --lora-modules sql={folder}"""
-    moved = launch(None, *flags.split(), env={"OTLP_ENDPOINT": "", "NUM_SHARD": "", "DTYPE": ""})
-    assert all(f"--{name} is not needed" in moved.log for name in ("enable-lora", "max-lora-rank"))
-    assert [card.max_model_len for card in moved.openai.models.list()] == [100, None]
-    assert moved.complete(PROMPT, "sql")["choices"] == server.complete(PROMPT, folder)["choices"]
+        --lora-modules sql={adapter_dir}"""
+    migrated = launch(None, *flags.split(), env={"OTLP_ENDPOINT": "", "NUM_SHARD": "", "DTYPE": ""})
+    assert all(
+        f"--{name} is not needed" in migrated.log for name in ("enable-lora", "max-lora-rank")
+    )
+    assert [card.max_model_len for card in migrated.openai.models.list()] == [100, None]
+    assert (
+        migrated.complete(PROMPT, "sql")["choices"]
+        == server.complete(PROMPT, adapter_dir)["choices"]
+    )

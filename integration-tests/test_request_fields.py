@@ -1,4 +1,4 @@
-"""Every field and query parameter of a request is applied, harmless, or refused by name."""
+"""No request field is silently ignored: each is applied, known to be harmless, or rejected."""
 
 import re
 
@@ -14,8 +14,10 @@ from harness.models import tiny_tokenizer
 
 PROMPT = "the quick brown fox"
 MESSAGES = [{"role": "user", "content": PROMPT}]
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
-TOKENS = "/inference/v1/generate"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
+TOKENS_ROUTE = "/inference/v1/generate"
 BODIES = {
     "/generate": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
     "/generate_stream": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
@@ -26,7 +28,7 @@ BODIES = {
     COMPLETIONS: {"prompt": PROMPT, "max_tokens": 2, "temperature": 0},
     CHAT: {"messages": MESSAGES, "max_tokens": 2, "temperature": 0},
     RESPONSES: {"input": PROMPT, "max_output_tokens": 2, "temperature": 0},
-    TOKENS: {"token_ids": [5, 6], "sampling_params": {"max_tokens": 2, "temperature": 0}},
+    TOKENS_ROUTE: {"token_ids": [5, 6], "sampling_params": {"max_tokens": 2, "temperature": 0}},
     "/v1/embeddings": {"input": PROMPT},
     "/classify": {"input": PROMPT},
     "/v1/rerank": {"query": PROMPT, "documents": [PROMPT]},
@@ -43,7 +45,7 @@ SDK_PARAMETERS = {
     RESPONSES: response_create_params.ResponseCreateParamsStreaming,
     "/v1/embeddings": embedding_create_params.EmbeddingCreateParams,
 }
-# An object of any other `type` must be refused.
+# An object of any other `type` must be rejected.
 SUPPORTED_TYPES = {
     *("text", "image_url", "refusal", "content", "json_schema", "json_object"),
     *("function", "allowed_tools", "function_call", "function_call_output"),
@@ -54,10 +56,10 @@ APPLIED_AS_JSON = {
     # The chat template gets whole messages and tools.
     *("messages.name", "messages.tool_call_id", "messages.tool_calls.id", "messages.function_call"),
     *("tools.function.description", "tools.output_schema"),
-    # A response's fields that are translated to a chat's.
+    # Fields of the Responses API that are translated to chat fields.
     *("text.format.schema", "tool_choice.name", "tool_choice.mode", "tool_choice.tools"),
 }
-# By their last names.
+# Fields that may be ignored, by the end of their dotted path.
 HARMLESS = {
     # Accounts, billing and storage at OpenAI.
     *("user", "safety_identifier", "metadata", "service_tier", "store", "storage_routing"),
@@ -65,26 +67,26 @@ HARMLESS = {
     # Hints to a cache.
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_breakpoint"),
     *("prompt_cache_options.mode", "prompt_cache_options.ttl", "comparison_response_id"),
-    # These concern only built-in tools, which are refused, and parts of a reply that may be absent.
+    # These concern only built-in tools, which are rejected, and optional parts of a response.
     *("max_tool_calls", "include", "reasoning.summary", "reasoning.generate_summary"),
     # Labels of a schema, which is always enforced.
     *("json_schema.name", "json_schema.description", "json_schema.strict"),
     *("format.name", "format.description", "format.strict"),
-    # What earlier replies said of their own items.
+    # Metadata on the items of earlier responses.
     *("input.id", "input.status", "input.phase", "input.summary", "input.caller", "input.async"),
     *("content.annotations", "content.logprobs"),
 }
-# Objects that are not declared, and whose fields have different verdicts.
+# Objects that are not declared, and of which some fields are harmless and others rejected.
 MIXED = {"prompt_cache_options", "image"}
 
 
 @pytest.fixture(scope="module")
-def document(server):
+def openapi(server):
     return server.http.get("/openapi.json").json()
 
 
 def error_of(response):
-    """The message of a refusal, or else an empty text."""
+    """Returns the error message of a response, or an empty string if it succeeded."""
     if response.is_success:
         return ""
     assert response.status_code in (400, 404, 422), response.text
@@ -96,58 +98,62 @@ def send(server, route, query=None, **fields):
     return server.http.post(route, params=query, json=BODIES[route] | fields)
 
 
-def is_refused(response, path):
+def is_rejected(response, path):
     return f"`{path}` is not supported" in re.sub(r"\[\d+\]", "", error_of(response))
 
 
 @pytest.mark.parametrize("route", SDK_PARAMETERS)
-def test_every_field_of_the_openai_sdk_has_a_verdict(server, document, route):
-    declared = declared_fields(document, route)
+def test_every_openai_sdk_field_is_applied_harmless_or_rejected(server, openapi, route):
+    declared = declared_fields(openapi, route)
     if route == RESPONSES:
-        declared |= declared_fields(document, CHAT) - {"top_logprobs"}
-    verdicts = {}
+        declared |= declared_fields(openapi, CHAT) - {"top_logprobs"}
+    outcomes = {}
 
     def visit(typed_dict, prefix, post):
-        """`post` sends a request that has an object of this type, with the given fields."""
+        """Classifies an object's fields. `post` sends a request that holds such an object."""
         for name, annotation in fields_of(typed_dict).items():
             path = prefix + name
             if name == "type" or path in APPLIED_AS_JSON:
                 continue
             if path in declared | MIXED:
-                verdicts.setdefault(path, "applied")
+                outcomes.setdefault(path, "applied")
                 for inner, depth in objects_in(annotation):
                     visit_inner(inner, depth, name, path, post)
                 continue
-            refused = any(is_refused(post({name: each}), path) for each in examples(annotation))
-            harmless = any(f".{path}".endswith(f".{each}") for each in HARMLESS)
-            verdict = "refused" if refused else "harmless" if harmless else None
-            verdicts[path] = verdicts.get(path, verdict) and verdict
+            if any(is_rejected(post({name: value}), path) for value in examples(annotation)):
+                outcome = "rejected"
+            elif any(f".{path}".endswith(f".{suffix}") for suffix in HARMLESS):
+                outcome = "harmless"
+            else:
+                outcome = None
+            # A path occurs once for each member of a union, and must be handled in all of them.
+            outcomes[path] = outcomes.get(path, outcome) and outcome
 
     def visit_inner(typed_dict, depth, name, path, post):
-        smallest = required_fields(typed_dict)
+        minimal = required_fields(typed_dict)
 
         def post_inner(fields):
-            value = fields | smallest | fields  # first, as a refusal names only one field
+            value = fields | minimal | fields  # first, as an error names only one field
             for _ in range(depth):
                 value = [value]
             return post({name: value})
 
-        kind = smallest.get("type")
+        kind = minimal.get("type")
         if kind is None or kind in SUPPORTED_TYPES:
             visit(typed_dict, f"{path}.", post_inner)
         else:
             response = post_inner({})
-            by_field = any(is_refused(response, f"{path}.{field}") for field in smallest)
-            refused = by_field or kind in error_of(response) or f"{path}: " in error_of(response)
-            verdicts[f"{path} of type {kind}"] = "refused" if refused else None
+            by_field = any(is_rejected(response, f"{path}.{field}") for field in minimal)
+            rejected = by_field or kind in error_of(response) or f"{path}: " in error_of(response)
+            outcomes[f"{path} of type {kind}"] = "rejected" if rejected else None
 
     visit(SDK_PARAMETERS[route], "", lambda fields: send(server, route, **fields))
-    missing = [path for path, verdict in verdicts.items() if not verdict]
+    missing = [path for path, outcome in outcomes.items() if not outcome]
     assert not missing, "\n".join(missing)
-    assert verdicts["model"] == "applied" and verdicts["user"] == "harmless"
+    assert outcomes["model"] == "applied" and outcomes["user"] == "harmless"
 
 
-def test_every_field_of_the_lorax_and_hub_clients_has_a_verdict(server, document):
+def test_every_lorax_and_hub_client_field_is_applied_or_rejected(server, openapi):
     models = {
         "": lorax.types.Request,
         "parameters.": lorax.types.Parameters,
@@ -160,35 +166,35 @@ def test_every_field_of_the_lorax_and_hub_clients_has_a_verdict(server, document
         for name, field in model.model_fields.items()
     }
     paths |= {f"parameters.{name}" for name in fields_of(TextGenerationInputGenerateParameters)}
-    undeclared = paths - declared_fields(document, "/generate")
+    undeclared = paths - declared_fields(openapi, "/generate")
     assert "parameters.watermark" in undeclared
     for path in undeclared:
         parameters = {path.removeprefix("parameters."): 2}
-        assert is_refused(send(server, "/generate", parameters=parameters), path), path
+        assert is_rejected(send(server, "/generate", parameters=parameters), path), path
 
 
 @pytest.mark.parametrize("route", ["/generate", COMPLETIONS, CHAT])
-def test_no_route_ignores_an_option_of_another_route(server, document, route):
+def test_no_route_ignores_an_option_of_another_route(server, openapi, route):
     def options(route):
-        paths = (path.removeprefix("parameters.") for path in declared_fields(document, route))
+        paths = (path.removeprefix("parameters.") for path in declared_fields(openapi, route))
         return {path for path in paths if "." not in path}
 
     others = options("/generate") | options(COMPLETIONS) | options(CHAT)
-    passed = set()
+    ignored = set()
     for name in others - options(route) - {"inputs"}:
         value = {"effort": "low"} if name == "reasoning" else 2
         fields = {name: value}
         if route == "/generate":
             fields = {"parameters": BODIES[route]["parameters"] | fields}
         if f"{name}`" not in error_of(send(server, route, **fields)):
-            passed.add(name)
-    # The first makes a reply come sooner. The others only modify a refused field, or a stream.
+            ignored.add(name)
+    # `prediction` only affects speed. The others only modify a rejected field, or a stream.
     harmless = {"prediction", "parallel_tool_calls", "return_tokens_as_token_ids", "stream_options"}
-    assert passed <= harmless
+    assert ignored <= harmless
 
 
 @pytest.mark.parametrize("route", BODIES)
-def test_a_field_that_seems_to_select_or_scale_an_adapter_is_refused(server, route):
+def test_unknown_fields_that_look_like_adapter_selectors_are_rejected(server, route):
     selectors = {
         **dict.fromkeys(["adapter", "adapter_id", "adapter_name", "adapterId", "model_id"], "sql"),
         **dict.fromkeys(["lora_path", "lora_adapter_id", "LORA", "peft_model"], "sql"),
@@ -214,18 +220,19 @@ def test_a_field_that_seems_to_select_or_scale_an_adapter_is_refused(server, rou
 
 
 @pytest.mark.parametrize("key", ["strategy", "weight", "colour"])
-def test_a_merge_refuses_unknown_fields(server, key):
+def test_merged_adapters_rejects_unknown_fields(server, key):
     merge = {"merged_adapters": {"ids": ["a", "b"], key: "ties"}}
     for response in (send(server, CHAT, **merge), send(server, "/generate", parameters=merge)):
         assert key in error_of(response) and "`merge_strategy`" in error_of(response)
 
 
-def test_lorabays_own_routes_refuse_all_that_they_do_not_know(server, adapter):
-    folder, route = adapter(), "/adapters/strict"
-    files = {path.name: path.read_bytes() for path in folder.iterdir()}
+def test_adapter_management_routes_reject_all_unknown_fields(server, adapter):
+    adapter_dir = adapter()
+    route = "/adapters/strict"
+    files = {path.name: path.read_bytes() for path in adapter_dir.iterdir()}
     assert server.http.put(route, files=files).is_success
     staged = {"activate": "false"}
-    refusals = [
+    rejections = [
         (server.http.put(route, files=files, params=staged), "`activate`"),
         (server.post(f"{route}/activate", version=1, share=0.1), "`share`"),
         (server.http.get(route, params={"limit": 1}), "`limit`"),
@@ -233,16 +240,18 @@ def test_lorabays_own_routes_refuse_all_that_they_do_not_know(server, adapter):
         (server.http.delete(route, params={"version": 1}), "`version`"),
         (server.http.request("DELETE", route, json={"version": 1}), "no body"),
     ]
-    for response, cause in refusals:
-        assert cause in error_of(response)
+    for response, expected_error in rejections:
+        assert expected_error in error_of(response)
     assert len(server.versions("strict")[1]) == 1
     assert server.http.request("DELETE", route, json={}).is_success
 
 
-def test_loads_and_pauses_take_vllms_fields(server, adapter):
-    folder = adapter()
-    assert "`lora_scale`" in error_of(server.load("loaded", folder, lora_scale=0.5))
-    assert server.load("loaded", folder, base_model_name="a", is_3d_lora_weight=False).is_success
+def test_load_unload_and_pause_handle_vllms_fields(server, adapter):
+    adapter_dir = adapter()
+    assert "`lora_scale`" in error_of(server.load("loaded", adapter_dir, lora_scale=0.5))
+    assert server.load(
+        "loaded", adapter_dir, base_model_name="a", is_3d_lora_weight=False
+    ).is_success
     assert server.post("/v1/unload_lora_adapter", lora_name="loaded", lora_int_id=1).is_success
     pause = server.http.post("/pause", params={"wait_for_inflight_requests": "true"})
     assert "mode=wait" in error_of(pause)
@@ -274,8 +283,8 @@ def image(**fields):
         (COMPLETIONS, {"structured_outputs": {"disable_any_whitespace": True}}, "any_whitespace`"),
         (RESPONSES, {"messages": MESSAGES}, "`messages`"),
         (RESPONSES, {"n": 2}, "`n`"),
-        (TOKENS, {"sampling_params": {"bad_words": ["a"]}}, "`bad_words`"),
-        (TOKENS, {"stream": True}, "`stream`"),
+        (TOKENS_ROUTE, {"sampling_params": {"bad_words": ["a"]}}, "`bad_words`"),
+        (TOKENS_ROUTE, {"stream": True}, "`stream`"),
         ("/generate", {"temperature": 0.5}, "use `parameters.temperature`"),
         ("/generate", {"parameters": {"max_tokens": 4}}, "use `parameters.max_new_tokens`"),
         ("/v1/embeddings", {"embed_dtype": "float16"}, "`embed_dtype`"),
@@ -285,22 +294,26 @@ def image(**fields):
     ],
     ids=lambda value: str(value)[:40],
 )
-def test_a_field_that_would_change_the_answer_is_refused(server, route, fields, message):
+def test_unsupported_fields_that_would_change_the_output_are_rejected(
+    server, route, fields, message
+):
     assert message in error_of(send(server, route, **fields))
 
 
-def answer_of(response):
+def output_of(response):
+    """Returns the part of a response that is the same for equal requests."""
     assert response.is_success, response.text
-    reply = response.json()
-    if "output" in reply:
-        return [item["content"] for item in reply["output"]]
-    return reply.get("choices") or reply.get("data") or reply
+    body = response.json()
+    if "output" in body:
+        return [item["content"] for item in body["output"]]
+    return body.get("choices") or body.get("data") or body
 
 
 @pytest.mark.parametrize(
-    "route", ["/generate", COMPLETIONS, CHAT, RESPONSES, TOKENS, "/v1/embeddings", "/tokenize"]
+    "route",
+    ["/generate", COMPLETIONS, CHAT, RESPONSES, TOKENS_ROUTE, "/v1/embeddings", "/tokenize"],
 )
-def test_harmless_fields_and_those_that_are_switched_off_change_nothing(server, llama, route):
+def test_harmless_and_disabled_fields_do_not_change_the_output(server, llama, route):
     harmless = {
         "user": "amy",
         "metadata": {"adapter": "sql"},
@@ -313,7 +326,7 @@ def test_harmless_fields_and_those_that_are_switched_off_change_nothing(server, 
         "flora": "exploration",
         "model": str(llama),
     }
-    switched_off = {
+    disabled = {
         **dict.fromkeys(["adapter", "lora_request", "moderation", "mm_processor_kwargs"]),
         **{"lora": [], "lora_path": [None], "lora_scale": 1.0, "extra_body": {}, "bad_words": []},
         **{"mirostat": 0, "repeat_penalty": 1.0, "repeat_last_n": 64, "top_n_sigma": -1},
@@ -321,11 +334,11 @@ def test_harmless_fields_and_those_that_are_switched_off_change_nothing(server, 
         "do_sample": False,
     }
     query = {"api-version": "2024-10-21"}
-    with_extras = send(server, route, query, **harmless, **switched_off)
-    assert answer_of(with_extras) == answer_of(send(server, route))
+    with_extras = send(server, route, query, **harmless, **disabled)
+    assert output_of(with_extras) == output_of(send(server, route))
 
 
-def test_the_keys_of_schemas_and_template_variables_are_the_callers(server):
+def test_keys_inside_schemas_and_template_kwargs_are_not_validated_as_fields(server):
     schema = {"type": "object", "properties": {"adapter": {"type": "null"}, "lora": {"enum": [1]}}}
     response = send(
         server,
@@ -338,13 +351,13 @@ def test_the_keys_of_schemas_and_template_variables_are_the_callers(server):
     assert response.is_success, response.text
 
 
-def test_probes_pages_and_other_projects_listings_take_any_query(server):
+def test_health_pages_and_listing_routes_ignore_query_parameters(server):
     routes = ["/", "/health", "/metrics", "/info", "/v1/models", "/server_info", "/dashboard"]
     for route in [*routes, "/docs/", "/openapi.json"]:
         assert server.http.get(route, params={"model": "a", "api-version": "1"}).is_success, route
 
 
-def test_options_that_other_servers_have_are_applied(server, adapter):
+def test_typical_p_reasoning_effort_and_skip_special_tokens_are_applied(server, adapter):
     sampling = {"temperature": 1.0, "seed": 1}
     native = server.generate(PROMPT, typical_p=0.2, **sampling)
     sampling |= {"max_tokens": 8, "ignore_eos_token": True, "return_token_ids": True}
@@ -353,19 +366,22 @@ def test_options_that_other_servers_have_are_applied(server, adapter):
     assert typical["token_ids"] == [token["id"] for token in native["details"]["tokens"]]
     assert typical["token_ids"] != plain["token_ids"]
 
-    folder, tokenizer = adapter(), tiny_tokenizer()
-    (folder / "chat_template.jinja").write_text("{{ messages[0].content }} {{ reasoning_effort }}")
-    chat = server.chat(MESSAGES, folder, reasoning={"effort": "low"}, **sampling)
+    adapter_dir = adapter()
+    tokenizer = tiny_tokenizer()
+    (adapter_dir / "chat_template.jinja").write_text(
+        "{{ messages[0].content }} {{ reasoning_effort }}"
+    )
+    chat = server.chat(MESSAGES, adapter_dir, reasoning={"effort": "low"}, **sampling)
     assert chat["prompt_token_ids"] == tokenizer.encode(f"{PROMPT} low")
 
     tokens = [*tokenizer.encode(PROMPT), tokenizer.eos_token_id]
-    for skips in (False, True):
-        text = server.post("/detokenize", tokens=tokens, skip_special_tokens=skips).json()["prompt"]
-        assert text == tokenizer.decode(tokens, skip_special_tokens=skips)
+    for skip in (False, True):
+        text = server.post("/detokenize", tokens=tokens, skip_special_tokens=skip).json()["prompt"]
+        assert text == tokenizer.decode(tokens, skip_special_tokens=skip)
 
 
 @pytest.mark.parametrize(
-    ("route", "fields", "cause"),
+    ("route", "fields", "expected_error"),
     [
         (
             CHAT,
@@ -382,6 +398,6 @@ def test_options_that_other_servers_have_are_applied(server, adapter):
         ),
     ],
 )
-def test_a_field_that_would_not_reach_the_prompt_is_refused(server, route, fields, cause):
-    refusal = server.post(route, **{"messages": [{"role": "user", "content": "x"}]} | fields)
-    assert refusal.status_code == 400 and cause in refusal.text
+def test_fields_that_would_not_reach_the_prompt_are_rejected(server, route, fields, expected_error):
+    response = server.post(route, **{"messages": [{"role": "user", "content": "x"}]} | fields)
+    assert response.status_code == 400 and expected_error in response.text

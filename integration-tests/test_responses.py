@@ -1,4 +1,4 @@
-"""`/v1/responses`, on a model that says what each test scripts."""
+"""The Responses API, on a model whose output each test scripts."""
 
 import asyncio
 
@@ -7,55 +7,60 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from harness.parrot import Parrot
-from harness.weather import HERMES, QUESTION, TOOLS, script
+from harness.weather import HERMES_CALL, QUESTION, TOOLS, script
+
+pytest_plugins = ["harness.parrot"]
 
 EVENT = pydantic.TypeAdapter(ResponseStreamEvent)
 FLAT_TOOLS = [
-    {"type": "function", "strict": False, "description": None} | t["function"] for t in TOOLS
+    {"type": "function", "strict": False, "description": None} | tool["function"] for tool in TOOLS
 ]
 
 
-@pytest.fixture(scope="module")
-def parrot(tmp_path_factory):
-    return Parrot(tmp_path_factory.mktemp("parrot"))
+@pytest.fixture
+def server(parrot_server):
+    return parrot_server
 
 
-@pytest.fixture(scope="module")
-def server(start, parrot):
-    with start(parrot.model) as server:
-        yield server
+def respond(server, request, **overrides):
+    """Sends a request with and without streaming, and checks that both agree.
 
-
-def respond(server, request, **more):
-    """A response, which its stream must add up to. Both must fit the types of OpenAI's client."""
-    body = request | {"input": "Weather?"} | more
+    Both must validate against the types of OpenAI's SDK. Returns the response, and the type and
+    text of each of its output items.
+    """
+    body = request | {"input": "Weather?"} | overrides
     body.setdefault("max_output_tokens", body.pop("max_tokens"))
-    whole = Response.model_validate(server.post("/v1/responses", **body).json())
+    response = Response.model_validate(server.post("/v1/responses", **body).json())
     lines = server.post("/v1/responses", **body, stream=True).text.split("\n")
-    events = [EVENT.validate_json(line[6:]) for line in lines if line.startswith("data: ")]
-    assert [line[7:] for line in lines if line.startswith("event: ")] == [e.type for e in events]
+
+    def values(prefix):
+        return [line.removeprefix(prefix) for line in lines if line.startswith(prefix)]
+
+    events = [EVENT.validate_json(data) for data in values("data: ")]
+    assert values("event: ") == [event.type for event in events]
     assert [event.sequence_number for event in events] == list(range(len(events)))
-    assert (events[0].type, events[-1].type) == ("response.created", f"response.{whole.status}")
+    assert (events[0].type, events[-1].type) == ("response.created", f"response.{response.status}")
 
     def text(item):
         return item.arguments if item.type == "function_call" else item.content[0].text
 
     streamed = events[-1].response.output
-    deltas = [event for event in events if event.type.endswith(".delta")]
+    delta_events = [event for event in events if event.type.endswith(".delta")]
     for index, item in enumerate(streamed):
-        own = [
-            each.delta for each in deltas if (each.output_index, each.item_id) == (index, item.id)
+        deltas = [
+            event.delta
+            for event in delta_events
+            if (event.output_index, event.item_id) == (index, item.id)
         ]
-        assert "".join(own) == text(item)
-    items = [[(item.type, text(item)) for item in output] for output in (whole.output, streamed)]
-    assert items[0] == items[1]
-    return whole, items[0]
+        assert "".join(deltas) == text(item)
+    items = [(item.type, text(item)) for item in response.output]
+    assert items == [(item.type, text(item)) for item in streamed]
+    return response, items
 
 
-def test_a_response_has_an_item_for_its_thought_its_text_and_each_call(server, parrot):
-    request = script(parrot, f"<think>\nHm, so\n</think>\n\nWait.\n{HERMES}")
-    whole, items = respond(server, request, tools=FLAT_TOOLS)
+def test_reasoning_content_and_tool_calls_are_output_items_that_can_be_sent_back(server, parrot):
+    request = script(parrot, f"<think>\nHm, so\n</think>\n\nWait.\n{HERMES_CALL}")
+    response, items = respond(server, request, tools=FLAT_TOOLS)
     [chat] = server.chat(QUESTION, **request, tools=TOOLS)["choices"]
     message = chat["message"]
     assert items == [
@@ -63,22 +68,24 @@ def test_a_response_has_an_item_for_its_thought_its_text_and_each_call(server, p
         ("message", message["content"]),
         ("function_call", '{"city": "Rome"}'),
     ]
-    assert (whole.status, whole.output[2].name) == ("completed", "weather")
-    assert 0 < whole.usage.output_tokens_details.reasoning_tokens < whole.usage.output_tokens
+    assert (response.status, response.output[2].name) == ("completed", "weather")
+    assert 0 < response.usage.output_tokens_details.reasoning_tokens < response.usage.output_tokens
 
-    cut, items = respond(server, request, max_output_tokens=2)
-    assert (cut.incomplete_details.reason, items[-1][0]) == ("max_output_tokens", "reasoning")
+    truncated, items = respond(server, request, max_output_tokens=2)
+    assert (truncated.incomplete_details.reason, items[-1][0]) == ("max_output_tokens", "reasoning")
     assert respond(server, script(parrot, ""))[1] == [("message", "")]
 
-    # The output comes back as input, and makes the prompt that chat makes of the same.
-    call = whole.output[2]
+    # Sent back as input, the output items give the same prompt as the equivalent chat.
+    call = response.output[2]
     result = {"type": "function_call_output", "call_id": call.call_id, "output": "sunny"}
-    asked = {"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}
-    history = [asked, *(item.model_dump(exclude_none=True) for item in whole.output), result]
+    question = {"role": "user", "content": [{"type": "input_text", "text": "Weather?"}]}
+    history = [question, *(item.model_dump(exclude_none=True) for item in response.output), result]
     salt = {"cache_salt": "x" * 9, "max_tokens": 1}
     system = {"role": "system", "content": "Be brief."}
     messages = [system, *QUESTION, message, {"role": "tool", "content": "sunny"}]
-    tools = [{"type": "function", "function": {"strict": False} | t["function"]} for t in TOOLS]
+    tools = [
+        {"type": "function", "function": {"strict": False} | tool["function"]} for tool in TOOLS
+    ]
     length = server.chat(messages, **request | salt, tools=tools)["usage"]["prompt_tokens"]
     again, _ = respond(
         server, request | salt, input=history, instructions="Be brief.", tools=FLAT_TOOLS
@@ -88,7 +95,7 @@ def test_a_response_has_an_item_for_its_thought_its_text_and_each_call(server, p
 
 
 @pytest.mark.parametrize(
-    ("fields", "cause"),
+    ("fields", "expected_error"),
     [
         ({"store": True}, "`store`.*nothing is stored"),
         ({"previous_response_id": "resp_1"}, "`previous_response_id`"),
@@ -103,8 +110,8 @@ def test_a_response_has_an_item_for_its_thought_its_text_and_each_call(server, p
     ],
     ids=str,
 )
-def test_what_a_response_cannot_have_is_refused_by_name(server, fields, cause):
-    with pytest.raises(openai.BadRequestError, match=cause):
+def test_unsupported_responses_features_are_rejected_by_name(server, fields, expected_error):
+    with pytest.raises(openai.BadRequestError, match=expected_error):
         server.openai.responses.create(**{"model": "", "input": "Hello"} | fields)
 
 
@@ -114,7 +121,8 @@ def test_the_agents_sdk_runs_a_tool_and_gets_typed_output(server, parrot, monkey
     import agents
 
     agents.set_tracing_disabled(True)
-    cities, turns = [], [script(parrot, text) for text in (HERMES, '{"sky": "blue"}')]
+    cities = []
+    turns = [script(parrot, text) for text in (HERMES_CALL, '{"sky": "blue"}')]
     for turn in turns:
         turn["max_output_tokens"] = turn.pop("max_tokens")
 

@@ -1,4 +1,4 @@
-"""What clients send and get."""
+"""/generate, and request validation on it and on /v1/completions."""
 
 import json
 
@@ -13,53 +13,67 @@ from harness.server import concurrently, lorabay
 PROMPT = "the quick brown fox"
 
 
-def ids(reply):
-    return [token["id"] for token in reply["details"]["tokens"]]
+def token_ids(response):
+    return [token["id"] for token in response["details"]["tokens"]]
 
 
-def test_greedy_output_with_a_penalty_is_that_of_transformers(server, llama, adapter):
-    folder, prompt = adapter(), tiny_tokenizer().encode(PROMPT)
+def test_greedy_output_with_a_repetition_penalty_matches_transformers(server, llama, adapter):
+    adapter_dir = adapter()
+    prompt = tiny_tokenizer().encode(PROMPT)
     settings = {"max_new_tokens": 20, "repetition_penalty": 1.5}
-    reply = server.generate(PROMPT, folder, ignore_eos_token=False, **settings)
-    expected = load_peft(llama, folder).generate(input_ids=torch.tensor([prompt]), **settings)
-    assert prompt + ids(reply) == expected[0].tolist()
-    assert reply["details"]["seed"] is None and reply["details"]["prefill"] == []
+    response = server.generate(PROMPT, adapter_dir, ignore_eos_token=False, **settings)
+    expected = load_peft(llama, adapter_dir).generate(input_ids=torch.tensor([prompt]), **settings)
+    assert prompt + token_ids(response) == expected[0].tolist()
+    assert response["details"]["seed"] is None and response["details"]["prefill"] == []
 
 
-def test_a_seed_repeats_a_sample_whatever_runs_beside_it(server):
+def test_the_reported_seed_reproduces_a_sample_in_any_batch(server):
     def sample(seed):
         return server.generate(PROMPT, temperature=1.5, top_p=0.9, top_k=40, seed=seed)
 
     first = sample(None)
     again, *others = concurrently(sample, [first["details"]["seed"], 1, 2, 3])
-    assert ids(again) == ids(first)
-    assert len({tuple(ids(reply)) for reply in others}) == 3
+    assert token_ids(again) == token_ids(first)
+    assert len({tuple(token_ids(response)) for response in others}) == 3
 
 
 def test_null_means_absent_and_unknown_keys_are_ignored(server, llama):
     nulls = dict.fromkeys(["temperature", "top_k", "seed", "stop", "best_of", "merged_adapters"])
-    off = {"watermark": False, "return_full_text": False, "frequency_penalty": 0, "colour": "red"}
+    disabled = {
+        "watermark": False,
+        "return_full_text": False,
+        "frequency_penalty": 0,
+        "colour": "red",
+    }
     for base in ("", "__base_model__", llama):
-        assert_same_output(server.generate(PROMPT, base, **nulls, **off), server.generate(PROMPT))
+        assert_same_output(
+            server.generate(PROMPT, base, **nulls, **disabled), server.generate(PROMPT)
+        )
     assert set(server.generate(PROMPT, details=False)) == {"generated_text"}
 
 
-def test_a_whole_number_may_be_written_as_a_float(server):
-    def replies(number):
-        counts = {"top_k": number(5), "seed": number(1)}
-        native = server.generate(PROMPT, max_new_tokens=number(4), truncate=number(3), **counts)
-        counts |= {"max_tokens": number(4), "n": number(2), "stop_token_ids": [number(7)]}
-        completion = server.complete([[number(5)]], logprobs=number(1), **counts)
+def test_integer_parameters_may_be_written_as_floats(server):
+    def outputs(number_type):
+        counts = {"top_k": number_type(5), "seed": number_type(1)}
+        native = server.generate(
+            PROMPT, max_new_tokens=number_type(4), truncate=number_type(3), **counts
+        )
+        counts |= {
+            "max_tokens": number_type(4),
+            "n": number_type(2),
+            "stop_token_ids": [number_type(7)],
+        }
+        completion = server.complete([[number_type(5)]], logprobs=number_type(1), **counts)
         chat = server.chat([{"role": "user", "content": PROMPT}], **counts)
         texts = [choice["text"] for choice in completion["choices"]]
         return native["generated_text"], texts, chat["choices"]
 
-    assert replies(float) == replies(int)
+    assert outputs(float) == outputs(int)
 
 
 @pytest.mark.parametrize("route", ["/generate", "/generate_stream"])
 @pytest.mark.parametrize(
-    ("parameters", "cause"),
+    ("parameters", "expected_error"),
     [
         ({"max_new_tokens": 0}, "max_new_tokens"),
         ({"max_new_tokens": -1}, "max_new_tokens"),
@@ -86,14 +100,16 @@ def test_a_whole_number_may_be_written_as_a_float(server):
         ({"adapter_id": "a" * 2000}, "1024"),
     ],
 )
-def test_bad_parameters_are_named(server, route, parameters, cause):
+def test_invalid_generate_parameters_are_rejected_with_the_reason(
+    server, route, parameters, expected_error
+):
     response = server.post(route, inputs=PROMPT, parameters=parameters)
     assert (response.status_code, response.json()["error_type"]) == (422, "validation")
-    assert cause in response.json()["error"]
+    assert expected_error in response.json()["error"]
 
 
 @pytest.mark.parametrize(
-    ("content", "status", "cause"),
+    ("content", "status", "expected_error"),
     [
         ("{", 422, "not valid JSON"),
         ("[" * 10_000, 422, "--max-json-depth"),
@@ -106,14 +122,14 @@ def test_bad_parameters_are_named(server, route, parameters, cause):
     ],
     ids=lambda value: str(value)[:20],
 )
-def test_bad_bodies_are_named(server, content, status, cause):
+def test_malformed_bodies_are_rejected_with_the_reason(server, content, status, expected_error):
     headers = {"Content-Type": "application/json"}
     response = server.http.post("/generate", content=content, headers=headers)
-    assert response.status_code == status and cause in response.json()["error"]
+    assert response.status_code == status and expected_error in response.json()["error"]
 
 
 @pytest.mark.parametrize(
-    ("body", "cause"),
+    ("body", "expected_error"),
     [
         ({"prompt": []}, "empty"),
         ({"prompt": [1, 301]}, "301"),
@@ -146,12 +162,12 @@ def test_bad_bodies_are_named(server, content, status, cause):
         *(({key: "sql"}, key) for key in ("adapter_id", "adapter_name", "lora", "lora_path")),
     ],
 )
-def test_bad_completions_are_named(server, body, cause):
+def test_invalid_completion_requests_are_rejected_with_the_reason(server, body, expected_error):
     response = server.post("/v1/completions", **{"prompt": PROMPT} | body)
-    assert response.status_code == 400 and cause in response.json()["error"]["message"]
+    assert response.status_code == 400 and expected_error in response.json()["error"]["message"]
 
 
-def test_a_wrong_adapter_is_an_error_on_every_route(server, client, adapter):
+def test_a_missing_or_broken_adapter_is_an_error_on_every_route(server, client, adapter):
     for route in ("/generate", "/generate_stream", "/", "/invocations"):
         for selector in ({"adapter_id": "mispelt"}, {"adapter_id": "x", "adapter_source": "ftp"}):
             response = server.post(route, inputs=PROMPT, parameters=selector)
@@ -168,23 +184,17 @@ def test_a_wrong_adapter_is_an_error_on_every_route(server, client, adapter):
             client.completions.create(model=str(broken), prompt=PROMPT, stream=stream)
 
 
-def test_an_adapter_that_overflows_fails_alone(server, adapter):
-    folder = adapter(strength=1e30)
-    bad, good = concurrently(lambda id: server.try_generate(PROMPT, id), [folder, None])
+def test_an_adapter_with_non_finite_logits_fails_only_its_own_request(server, adapter):
+    adapter_dir = adapter(strength=1e30)
+    bad, good = concurrently(lambda id: server.try_generate(PROMPT, id), [adapter_dir, None])
     assert bad.status_code == 424 and "not finite" in bad.json()["error"]
     assert_same_output(good.json(), server.generate(PROMPT))
 
 
-def test_limits_are_reported_and_kept(launch, llama):
-    flags = (
-        "--max-total-tokens",
-        30,
-        "--max-concurrent-requests",
-        1,
-        "--served-model-name",
-        "tiny",
-    )
-    server = launch(llama, *flags)
+@pytest.mark.slow
+def test_max_total_tokens_and_served_model_name_are_reported_and_applied(launch, llama):
+    limits = ("--max-total-tokens", 30, "--max-concurrent-requests", 1)
+    server = launch(llama, *limits, "--served-model-name", "tiny")
     info = server.http.get("/info").json()
     assert (info["max_total_tokens"], info["max_input_length"]) == (30, 29)
     assert server.http.get("/health").status_code == 200
@@ -194,14 +204,15 @@ def test_limits_are_reported_and_kept(launch, llama):
     assert server.complete(PROMPT, "tiny")["model"] == "tiny"
 
 
-def test_bench_reports_what_was_served(server, adapter):
+@pytest.mark.slow
+def test_the_bench_command_reports_what_was_served(server, adapter):
     flags = ("--url", server.url, "--requests", 6, "--output-tokens", 5, "--mix", "zipf")
     result = lorabay("bench", *flags, "--json", "--adapters", adapter("a"), adapter("b"))
-    figures = json.loads(result.stdout)
-    assert (figures["completed"], figures["failed"], figures["output_tokens"]) == (6, 0, 30)
-    assert set(figures["latency_ms"]) == {"first_token", "token_gap", "request"}
+    report = json.loads(result.stdout)
+    assert (report["completed"], report["failed"], report["output_tokens"]) == (6, 0, 30)
+    assert set(report["latency_ms"]) == {"first_token", "token_gap", "request"}
     sampled = ("--no-stream", "--temperature", 1, "--top-p", 0.9)
-    figures = json.loads(lorabay("bench", *flags, *sampled, "--json").stdout)
-    assert figures["output_tokens"] == 30 and set(figures["latency_ms"]) == {"request"}
+    report = json.loads(lorabay("bench", *flags, *sampled, "--json").stdout)
+    assert report["output_tokens"] == 30 and set(report["latency_ms"]) == {"request"}
     failed = lorabay("bench", *flags, "--model", "mispelt")
     assert failed.returncode == 1 and "mispelt" in failed.stderr

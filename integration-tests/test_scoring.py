@@ -1,4 +1,4 @@
-"""Rewards, similarities and rankings, against the trainers and models that saved the adapters."""
+"""Reward models, embedders and rerankers, compared with the libraries that trained them."""
 
 import json
 
@@ -22,11 +22,12 @@ from trl import RewardConfig, RewardTrainer
 
 from harness.models import edit_json, tiny_tokenizer
 
-QUERY, DOCUMENTS = "a quick fox", ["the lazy dog", "seven wizards pack boxes"]
+QUERY = "a quick fox"
+DOCUMENTS = ["the lazy dog", "seven wizards pack boxes"]
 PAIRS = [(QUERY, document) for document in DOCUMENTS]
-TRAINING = {"max_steps": 2, "learning_rate": 0.05, "use_cpu": True, "bf16": False}
-TRAINING |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
-MESSAGES = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
+TRAINING_ARGS = {"max_steps": 2, "learning_rate": 0.05, "use_cpu": True, "bf16": False}
+TRAINING_ARGS |= {"report_to": [], "save_strategy": "no", "disable_tqdm": True}
+MESSAGES_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }} {% endfor %}"
 
 
 def assert_close(served, expected):
@@ -34,13 +35,13 @@ def assert_close(served, expected):
     torch.testing.assert_close(torch.tensor(served), expected, atol=1e-4, rtol=1e-4)
 
 
-def scores(server, adapter, **body):
-    reply = server.pool("/score", adapter, text_1=QUERY, text_2=DOCUMENTS, **body)
-    return [each["score"] for each in reply["data"]]
+def served_scores(server, adapter, **body):
+    response = server.pool("/score", adapter, text_1=QUERY, text_2=DOCUMENTS, **body)
+    return [item["score"] for item in response["data"]]
 
 
-def transformer(llama, template, task="feature-extraction"):
-    """Its texts go through `template`, unless that is None."""
+def transformer_module(llama, template, task="feature-extraction"):
+    """Builds a sentence-transformers module that applies the chat template, if one is given."""
     arguments = {"chat_template": template, "pad_token": "<eos>"}
     module = Transformer(str(llama), transformer_task=task, processor_kwargs=arguments)
     if template is None:
@@ -49,10 +50,10 @@ def transformer(llama, template, task="feature-extraction"):
     return module
 
 
-def save_with_lora(model, folder):
+def save_with_lora(model, adapter_dir):
     torch.manual_seed(0)
     model.add_adapter(LoraConfig(target_modules=["v_proj"], init_lora_weights=False))
-    model.save(str(folder), create_model_card=False)
+    model.save(str(adapter_dir), create_model_card=False)
     return model.eval()
 
 
@@ -61,7 +62,7 @@ def save_with_lora(model, folder):
     [{"task_type": "SEQ_CLS"}, {"modules_to_save": ["score"]}],
     ids=["with a task type", "as TRL's docs have it"],
 )
-def test_a_reward_model_has_its_trainers_scores(server, llama, tmp_path, lora):
+def test_reward_scores_match_trls_reward_trainer(server, llama, tmp_path, lora):
     """The tokenizer has no pad token, so the trainer pads with the one that ends each chat."""
     chats = [
         [{"role": "user", "content": QUERY}, {"role": "assistant", "content": answer}]
@@ -69,7 +70,7 @@ def test_a_reward_model_has_its_trainers_scores(server, llama, tmp_path, lora):
     ]
     trainer = RewardTrainer(
         str(llama),
-        RewardConfig(str(tmp_path), gradient_checkpointing=False, **TRAINING),
+        RewardConfig(str(tmp_path), gradient_checkpointing=False, **TRAINING_ARGS),
         train_dataset=Dataset.from_dict({"chosen": chats[:1], "rejected": chats[1:]}),
         peft_config=LoraConfig(**lora),
     )
@@ -78,69 +79,76 @@ def test_a_reward_model_has_its_trainers_scores(server, llama, tmp_path, lora):
     batch = trainer.data_collator([trainer.train_dataset[0]])
     expected = trainer.model.eval()(batch["input_ids"], batch["attention_mask"]).logits
     for chat, reward in zip(chats, expected, strict=True):
-        reply = server.pool("/classify", tmp_path, messages=chat, use_activation=False)
-        assert_close(reply["data"][0]["probs"], reward)
+        response = server.pool("/classify", tmp_path, messages=chat, use_activation=False)
+        assert_close(response["data"][0]["probs"], reward)
 
 
-def test_an_embedder_has_its_trainers_embeddings(server, llama, tmp_path):
+def test_embeddings_match_the_sentence_transformers_trainer(server, llama, tmp_path):
     torch.manual_seed(0)
-    modules = [transformer(llama, None), Pooling(72, "mean"), Dense(72, 16), Normalize()]
+    modules = [transformer_module(llama, None), Pooling(72, "mean"), Dense(72, 16), Normalize()]
     model = SentenceTransformer(modules=modules, prompts={"query": "find ", "document": "text "})
     model.add_adapter(LoraConfig(task_type="FEATURE_EXTRACTION"))
     trainer = SentenceTransformerTrainer(
         model,
-        SentenceTransformerTrainingArguments(str(tmp_path), **TRAINING),
+        SentenceTransformerTrainingArguments(str(tmp_path), **TRAINING_ARGS),
         train_dataset=Dataset.from_dict({"anchor": [QUERY, "boxes"], "positive": DOCUMENTS}),
         loss=MultipleNegativesRankingLoss(model),
     )
     trainer.train()
     trainer.save_model()
-    reply = server.pool("/v1/embeddings", tmp_path, input=DOCUMENTS, prompt_name="document")
-    assert_close([each["embedding"] for each in reply["data"]], model.encode_document(DOCUMENTS))
+    response = server.pool("/v1/embeddings", tmp_path, input=DOCUMENTS, prompt_name="document")
+    assert_close([item["embedding"] for item in response["data"]], model.encode_document(DOCUMENTS))
 
 
-def test_a_cross_encoder_has_its_trainers_scores(server, llama, tmp_path):
+def test_scores_match_the_cross_encoder_trainer(server, llama, tmp_path):
     torch.manual_seed(0)
-    module = transformer(llama, MESSAGES + "{{ eos_token }}", "sequence-classification")
+    module = transformer_module(
+        llama, MESSAGES_TEMPLATE + "{{ eos_token }}", "sequence-classification"
+    )
     model = CrossEncoder(modules=[module], activation_fn=torch.nn.Identity())
     model.add_adapter(LoraConfig(modules_to_save=["score"]))
     columns = {"query": [QUERY] * 2, "document": DOCUMENTS, "label": [1.0, 0.0]}
-    arguments = CrossEncoderTrainingArguments(str(tmp_path), **TRAINING)
+    arguments = CrossEncoderTrainingArguments(str(tmp_path), **TRAINING_ARGS)
     trainer = CrossEncoderTrainer(model, arguments, train_dataset=Dataset.from_dict(columns))
     trainer.train()
     trainer.save_model()
-    assert_close(scores(server, tmp_path), model.predict(PAIRS))
+    assert_close(served_scores(server, tmp_path), model.predict(PAIRS))
 
 
 @pytest.mark.parametrize("normalizes", [False, True])
-def test_a_score_is_the_saved_similarity_function(server, llama, tmp_path, normalizes):
-    template = "{{ task }} " + MESSAGES
-    modules = [transformer(llama, template), Pooling(72, "mean")] + normalizes * [Normalize()]
+def test_score_uses_the_saved_similarity_function(server, llama, tmp_path, normalizes):
+    template = "{{ task }} " + MESSAGES_TEMPLATE
+    modules = [transformer_module(llama, template), Pooling(72, "mean")]
+    if normalizes:
+        modules.append(Normalize())
     model = save_with_lora(SentenceTransformer(modules=modules, truncate_dim=40), tmp_path)
     embeddings = model.encode_query([QUERY]), model.encode_document(DOCUMENTS)
     for name in SentenceTransformer.SUPPORTED_SIMILARITY_FN_NAMES:
         model.similarity_fn_name = name
         model.save(str(tmp_path / name), create_model_card=False)
-        assert_close(scores(server, tmp_path / name), model.similarity(*embeddings)[0])
+        assert_close(served_scores(server, tmp_path / name), model.similarity(*embeddings)[0])
 
 
-def test_a_text_is_cut_on_the_tokenizers_side(server, llama, tmp_path):
-    model = SentenceTransformer(modules=[transformer(llama, None), Pooling(72, "mean")])
-    model.tokenizer.truncation_side, model.max_seq_length = "left", 3
+def test_truncation_follows_the_tokenizers_truncation_side(server, llama, tmp_path):
+    model = SentenceTransformer(modules=[transformer_module(llama, None), Pooling(72, "mean")])
+    model.tokenizer.truncation_side = "left"
+    model.max_seq_length = 3
     save_with_lora(model, tmp_path)
     edit_json(tmp_path / "tokenizer_config.json", truncation_side="left")
     assert len(tiny_tokenizer().encode(DOCUMENTS[1])) > 3
-    reply = server.pool("/v1/embeddings", tmp_path, input=DOCUMENTS[1], truncate_prompt_tokens=-1)
-    assert_close(reply["data"][0]["embedding"], model.encode(DOCUMENTS[1]))
+    response = server.pool(
+        "/v1/embeddings", tmp_path, input=DOCUMENTS[1], truncate_prompt_tokens=-1
+    )
+    assert_close(response["data"][0]["embedding"], model.encode(DOCUMENTS[1]))
 
 
-def reranker(llama, folder, template):
-    modules = [transformer(llama, template, "text-generation"), LogitScore(70, 80)]
-    return save_with_lora(CrossEncoder(modules=modules), folder)
+def reranker(llama, adapter_dir, template):
+    modules = [transformer_module(llama, template, "text-generation"), LogitScore(70, 80)]
+    return save_with_lora(CrossEncoder(modules=modules), adapter_dir)
 
 
-def test_a_rerankers_template_gets_the_requests_variables(server, llama, tmp_path):
-    template = "{{ instruction | default('judge') }} {{ tone }} " + MESSAGES
+def test_a_rerankers_template_gets_instruction_and_chat_template_kwargs(server, llama, tmp_path):
+    template = "{{ instruction | default('judge') }} {{ tone }} " + MESSAGES_TEMPLATE
     model = reranker(llama, tmp_path, template)
 
     def expected(**variables):
@@ -148,16 +156,20 @@ def test_a_rerankers_template_gets_the_requests_variables(server, llama, tmp_pat
 
     both = {"instruction": "over", "tone": "brown"}
     assert abs(expected(**both) - expected()).min() > 0.01
-    assert_close(scores(server, tmp_path), expected())
-    assert_close(scores(server, tmp_path, instruction="jumps"), expected(instruction="jumps"))
+    assert_close(served_scores(server, tmp_path), expected())
+    assert_close(
+        served_scores(server, tmp_path, instruction="jumps"), expected(instruction="jumps")
+    )
     body = {"instruction": "jumps", "chat_template_kwargs": both}
     results = server.pool("/v1/rerank", tmp_path, query=QUERY, documents=DOCUMENTS, **body)
     results = sorted(results["results"], key=lambda result: result["index"])
     assert_close([result["relevance_score"] for result in results], expected(**both))
 
 
-def test_an_instruction_is_otherwise_the_system_message(server, llama, tmp_path):
-    # It shows a content that is a string, but not as it shows a list of parts.
+def test_instruction_becomes_the_system_message_if_the_template_has_no_such_variable(
+    server, llama, tmp_path
+):
+    # This template renders string content differently from a list of content parts.
     template = (
         "{% for m in messages %}{{ m.role }}: "
         "{{ m.content if m.content is string else '- ' + m.content[0].text }}{% endfor %}"
@@ -166,19 +178,21 @@ def test_an_instruction_is_otherwise_the_system_message(server, llama, tmp_path)
     saved = json.loads((tmp_path / "sentence_bert_config.json").read_text())
     assert saved["modality_config"]["message"]["format"] == "structured"
     for field in ("instruction", "instruct"):
-        served = scores(server, tmp_path, **{field: "jumps"})
+        served = served_scores(server, tmp_path, **{field: "jumps"})
         assert_close(served, model.predict(PAIRS, prompt="jumps"))
 
 
 @pytest.mark.parametrize("body", [{"instruction": "x"}, {"chat_template_kwargs": {"tone": "x"}}])
-def test_variables_are_refused_where_no_template_runs(server, body):
+def test_template_variables_are_rejected_when_no_template_is_used(server, body):
     response = server.post("/v1/rerank", query=QUERY, documents=DOCUMENTS, **body)
     assert response.status_code == 400 and f"`{next(iter(body))}`" in response.text
 
 
-def test_an_adapter_that_custom_code_pooled_only_generates(server, adapter):
-    folder = adapter()
-    (folder / "config.json").write_text('{"auto_map": {"AutoModel": "own.BidirectionalModel"}}')
-    response = server.post("/v1/embeddings", model=str(folder), input=QUERY)
+def test_an_adapter_that_needs_custom_code_for_pooling_can_only_generate(server, adapter):
+    adapter_dir = adapter()
+    (adapter_dir / "config.json").write_text(
+        '{"auto_map": {"AutoModel": "own.BidirectionalModel"}}'
+    )
+    response = server.post("/v1/embeddings", model=str(adapter_dir), input=QUERY)
     assert response.status_code == 400 and "--skip-check custom-code" in response.text
-    assert server.generate(QUERY, folder)["generated_text"]
+    assert server.generate(QUERY, adapter_dir)["generated_text"]

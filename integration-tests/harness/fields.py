@@ -8,7 +8,7 @@ import typing_extensions
 
 
 def declared_fields(document, route):
-    """The dotted paths, without indices, in the OpenAPI schema of a route's JSON body."""
+    """Returns the dotted path of every field in the OpenAPI schema of a route's JSON body."""
 
     def paths(schema, prefix):
         if "$ref" in schema:
@@ -44,39 +44,39 @@ def _is_list(annotation):
 
 
 def examples(annotation):
-    """Values of a type, among which at least one switches a field on."""
-    arguments = [each for each in typing.get_args(annotation) if each is not type(None)]
+    """Returns values of a type, of which at least one turns a field of that type on."""
+    arguments = [argument for argument in typing.get_args(annotation) if argument is not type(None)]
     if typing_extensions.is_typeddict(annotation):
-        fields = {name: examples(each) for name, each in fields_of(annotation).items()}
+        fields = {name: examples(hint) for name, hint in fields_of(annotation).items()}
         first = {name: values[0] for name, values in fields.items()}
         return [first | {name: value} for name, values in fields.items() for value in values]
     if typing.get_origin(annotation) is typing.Literal:
         return arguments
     if _is_union(annotation):
-        return [value for each in arguments for value in examples(each)]
+        return [value for argument in arguments for value in examples(argument)]
     if _is_list(annotation):
         return [[value] for value in examples(arguments[0])]
     return {bool: [True, False], int: [2], float: [0.5], str: ["x"]}.get(annotation, [{"a": "x"}])
 
 
 def required_fields(typed_dict):
-    """The smallest object of a type. It has a `type` and a `call_id` even if they are optional."""
+    """Builds the smallest instance of a `TypedDict`, with `type` and `call_id` if it has them."""
     hints = typing_extensions.get_type_hints(typed_dict, include_extras=True)
     required = [name for name in hints if typing.get_origin(hints[name]) is typing.Required]
     fields = fields_of(typed_dict)
-    smallest = {}
+    instance = {}
     for name in sorted(fields.keys() & {*required, "type", "call_id"}):
         is_object = typing_extensions.is_typeddict(fields[name])
-        smallest[name] = required_fields(fields[name]) if is_object else examples(fields[name])[0]
-    return smallest
+        instance[name] = required_fields(fields[name]) if is_object else examples(fields[name])[0]
+    return instance
 
 
 def objects_in(annotation, depth=0):
-    """Each `TypedDict` that a type allows, and the number of lists around it."""
+    """Yields each `TypedDict` that a type allows, with the number of lists that enclose it."""
     if typing_extensions.is_typeddict(annotation):
         yield annotation, depth
     elif _is_union(annotation):
-        for each in typing.get_args(annotation):
-            yield from objects_in(each, depth)
+        for argument in typing.get_args(annotation):
+            yield from objects_in(argument, depth)
     elif _is_list(annotation):
         yield from objects_in(typing.get_args(annotation)[0], depth + 1)

@@ -1,19 +1,39 @@
-"""Seeded and quick by default. `FUZZ=50` runs 50 times as many cases, and new ones."""
+"""Hypothesis strategies, seeded and quick by default. `FUZZ=50` runs 50 times as many new cases."""
 
 import os
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 
-_EFFORT = int(os.environ.get("FUZZ", 1))
-_EDGES = [0, 1, -1, 2, 8, 0.5, 1e-320, 1e308, 2**31, 2**32, 2**63, 2**64, "", "\0", "\ud800", "("]
-_scalars = st.none() | st.booleans() | st.sampled_from(_EDGES) | st.floats() | st.text(max_size=8)
+_MULTIPLIER = int(os.environ.get("FUZZ", 1))
+_EDGE_CASES = [
+    0,
+    1,
+    -1,
+    2,
+    8,
+    0.5,
+    1e-320,
+    1e308,
+    2**31,
+    2**32,
+    2**63,
+    2**64,
+    "",
+    "\0",
+    "\ud800",
+    "(",
+]
+_scalars = (
+    st.none() | st.booleans() | st.sampled_from(_EDGE_CASES) | st.floats() | st.text(max_size=8)
+)
 
 
 def cases(count):
+    """Returns the Hypothesis settings for `count` examples, multiplied by `FUZZ`."""
     return settings(
-        max_examples=count * _EFFORT,
-        derandomize=_EFFORT == 1,
+        max_examples=count * _MULTIPLIER,
+        derandomize=_MULTIPLIER == 1,
         deadline=None,
         database=None,
         suppress_health_check=list(HealthCheck),
@@ -21,7 +41,7 @@ def cases(count):
 
 
 def json_values(*words):
-    """Any value, often with these words as its keys and strings."""
+    """Generates any JSON value, often with `words` as its keys and strings."""
     words = st.sampled_from(["", *words])
     return st.recursive(
         _scalars | words,
@@ -32,18 +52,20 @@ def json_values(*words):
 
 @st.composite
 def damaged(draw, content, within=None):
-    """With a few runs of bytes replaced, perhaps only `within` the first so many."""
+    """Replaces a few byte ranges of `content`. `within` limits the offset at which they start."""
     for _ in range(draw(st.integers(1, 3))):
         start = draw(st.integers(0, within or len(content)))
-        new = draw(st.binary(max_size=4) | st.sampled_from([b"9", b"-", b"\xff\xff\xff\x7f"]))
-        length = draw(st.sampled_from([len(new), len(new), 0, 1, len(content)]))
-        content = content[:start] + new + content[start + length :]
+        replacement = draw(
+            st.binary(max_size=4) | st.sampled_from([b"9", b"-", b"\xff\xff\xff\x7f"])
+        )
+        length = draw(st.sampled_from([len(replacement), len(replacement), 0, 1, len(content)]))
+        content = content[:start] + replacement + content[start + length :]
     return content
 
 
 @st.composite
 def altered(draw, value, values):
-    """A JSON value with one part, at any depth, replaced by one of `values`."""
+    """Replaces one part of a JSON value, at any depth, with a draw from `values`."""
     if not isinstance(value, dict | list) or not value or draw(st.integers(0, 5)) == 5:
         return draw(values)
     copy = value.copy()

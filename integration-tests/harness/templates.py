@@ -5,9 +5,10 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+import pytest
 from huggingface_hub import hf_hub_download
 
-_FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
+_TRL_TEMPLATES = Path(find_spec("trl").origin).with_name("chat_templates")
 _SUPPORTED = (
     r"(deepseek_r1_distill|gemma[34]?|gptoss|llama3|mistral|olmo3|phi[34]|qwen[23]|smollm2)(_|$)"
 )
@@ -16,9 +17,9 @@ _ON_THE_HUB = {
     "granite4": ("ibm-granite/granite-4.0-350m", "chat_template.jinja"),
     "smollm3": ("HuggingFaceTB/SmolLM3-3B", "chat_template.jinja"),
 }
-# TRL has none of Mistral v0.3's kind. This one has its rules: an id has nine characters, a call has
-# no text beside it, the other turns alternate, and only a last message of the user's gets the
-# system's.
+# TRL has no template like Mistral v0.3's. This one has the same rules: a tool call's id has nine
+# characters, a message with tool calls has no content, the other roles alternate, and the system
+# prompt is rendered only if the last message is the user's.
 MISTRAL_V3_LIKE = """
 {%- set system = messages[0].content + '\n\n' if messages[0].role == 'system' else '' %}
 {%- set turns = messages[1 if system else 0:] %}
@@ -43,7 +44,7 @@ MISTRAL_V3_LIKE = """
   {%- endif %}
 {%- endfor %}"""
 
-# Nor has it Ministral 3's, which takes a thought only as a block of the content.
+# TRL also lacks Ministral 3's template, which takes reasoning only as a content block.
 MINISTRAL_3_LIKE = """
 {%- for m in messages if m.role in ['user', 'assistant'] and not m.tool_calls %}
   {%- if m.role != loop.cycle('user', 'assistant') %}{{ raise_exception('Take turns') }}{% endif %}
@@ -63,20 +64,27 @@ MINISTRAL_3_LIKE = """
   {%- endif %}
   {%- if tools and loop.first %}[AVAILABLE_TOOLS]{{ tools | tojson }}{% endif %}
 {%- endfor %}"""
-_ALIKE = {"mistral_v3_like": MISTRAL_V3_LIKE, "ministral_3_like": MINISTRAL_3_LIKE}
+_STAND_INS = {"mistral_v3_like": MISTRAL_V3_LIKE, "ministral_3_like": MINISTRAL_3_LIKE}
 
 
 def template(name):
-    if name in _ALIKE:
-        return _ALIKE[name]
+    """Returns a chat template's source. A test that needs one from the Hub is `real_model`."""
+    if name in _STAND_INS:
+        return _STAND_INS[name]
     if name not in _ON_THE_HUB:
-        return (_FOLDER / f"{name}.jinja").read_text()
+        return (_TRL_TEMPLATES / f"{name}.jinja").read_text()
     file = Path(hf_hub_download(*_ON_THE_HUB[name]))
     text = file.read_text()
     return json.loads(text)["chat_template"] if file.suffix == ".json" else text
 
 
 def supported_templates():
-    """The names of those for the native families."""
-    names = sorted(path.stem for path in _FOLDER.glob("*.jinja"))
-    return [name for name in names if re.match(_SUPPORTED, name)] + [*_ALIKE, *_ON_THE_HUB]
+    """Returns the names of the templates for the natively supported model families."""
+    names = sorted(path.stem for path in _TRL_TEMPLATES.glob("*.jinja"))
+    return [name for name in names if re.match(_SUPPORTED, name)] + [*_STAND_INS, *_ON_THE_HUB]
+
+
+def template_case(name, *values):
+    """Returns a pytest parameter set, marked `real_model` if the template must be downloaded."""
+    marks = [pytest.mark.real_model] if name in _ON_THE_HUB else []
+    return pytest.param(name, *values, marks=marks, id=name)
