@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 
-import psutil
 import pytest
 import torch
 
@@ -132,22 +131,17 @@ def test_a_chat_template_that_exceeds_the_sandbox_limits_is_rejected(
     assert_fails_alone(server, good_adapter, adapter_dir, cause)
 
 
-def sandboxes(server):
-    children = psutil.Process(server.process.pid).children()
-    return [child for child in children if "lorabay.worker" in child.cmdline()]
-
-
 def test_a_template_that_leaks_memory_does_not_break_later_renders(server, adapter_dir):
     leak = "{% set s = namespace(text='x' * 90000000) %}{% set s.s = s %}fine"
     (adapter_dir / "chat_template.jinja").write_text(leak)
     assert [chat(server, adapter_dir).status_code for _ in range(8)] == [200] * 8
-    assert all(sandbox.memory_info().rss < 600 << 20 for sandbox in sandboxes(server))
+    assert all(sandbox.memory_info().rss < 600 << 20 for sandbox in server.sandboxes())
 
 
 def test_concurrent_chats_share_the_sandbox_pool_without_mixing_prompts(server, adapter_dir):
     (adapter_dir / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    num_before = len(server.sandboxes())  # Earlier grammars may have started more.
     responses = concurrently(lambda count: chat(server, adapter_dir, "~\n" * count), range(1, 33))
-    assert [response.json()["usage"]["prompt_tokens"] for response in responses] == [
-        *range(2, 66, 2)
-    ]
-    assert 1 <= len(sandboxes(server)) <= 2
+    lengths = [response.json()["usage"]["prompt_tokens"] for response in responses]
+    assert lengths == list(range(2, 66, 2))
+    assert 1 <= len(server.sandboxes()) <= max(2, num_before)

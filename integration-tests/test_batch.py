@@ -123,6 +123,7 @@ def test_an_interrupted_job_resumes(server, hub, adapter, files, signal_number):
     assert not any(record["error"] for record in after)
 
 
+@pytest.mark.slow
 def test_a_job_stops_while_the_hub_is_down_and_then_resumes(server, hub, adapter, files):
     requests, output = files
     remote = hub.publish("acme/batch-outage", adapter())

@@ -91,6 +91,7 @@ def test_a_shard_crash_loses_no_token(faulty_server, faults, adapter_dirs):
     assert len(list(faulty_server.scratch.glob("lorabay-*"))) == 1
 
 
+@pytest.mark.slow
 def test_a_request_that_keeps_crashing_the_shard_fails_alone(faulty_server, faults):
     faults.on_poison_request("hang", "stop", "raise")
     before = num_restarts(faulty_server)

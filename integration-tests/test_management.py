@@ -212,7 +212,7 @@ def test_a_record_without_a_hash_gets_one_when_first_read(replicas, adapter):
     # Registries store this hash, so every release must compute it in this way.
     listing = subprocess.check_output("sha256sum adapter_*", shell=True, cwd=adapter_dir)
     stored = json.loads(record_file(registry, "early").read_text())
-    assert stored == record | {"sha256": sha256(listing).hexdigest()}
+    assert stored == record | {"format_version": 2, "sha256": sha256(listing).hexdigest()}
     adapter(seed=1)
     assert second.try_generate(PROMPT, "early").status_code == 424
 
@@ -314,7 +314,9 @@ def test_a_registry_of_format_1_is_read_and_an_unknown_format_is_rejected(
     for name, source in expected.items():
         assert_serves(server, name, source)
     records = [json.loads(path.read_text()) for path in registry.glob("*.json")]
-    assert {record["format_version"] for record in records} == {1}
+    # A record is rewritten in format 2 when it gets its hash, and the others stay as they are.
+    formats = {record["name"]: record["format_version"] for record in records}
+    assert formats == dict.fromkeys(expected, 2) | {"unloaded": 1}
     # An upload can take over "sql", and "sql@2" still means the adapter loaded under that name.
     assert all(server.upload("sql", adapter_dir).is_success for _ in range(2))
     assert_serves(server, "sql@2", second)

@@ -115,7 +115,7 @@ def test_unloading_frees_the_shards_memory(server, adapter):
 
 
 def test_the_prefix_cache_is_shared_only_between_equal_weights(server, adapter, tmp_path):
-    prompt = list(range(1, 301))
+    prompt = list(range(300, 0, -1))  # No other test sends a prompt that starts like this.
     x = adapter("x")
     y = adapter("y")
 

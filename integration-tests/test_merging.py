@@ -166,6 +166,7 @@ def test_a_cached_prefix_is_not_shared_between_scales_or_recipes(server, members
         assert cached(**target) == 192
 
 
+@pytest.mark.slow
 def test_dare_rescales_and_is_seeded_by_the_recipe(server, members, tmp_path):
     flags = ("--strategy", "dare_linear", "--density", 0.5, "--weights", -0.5, 0)
     assert lorabay("merge", *members[:2], *flags, "-o", tmp_path).returncode == 0

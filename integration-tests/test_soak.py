@@ -8,6 +8,7 @@ import threading
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from statistics import median
 
 import httpx
@@ -265,9 +266,19 @@ def solo_run(reference_server, adapter_dirs, indices, request, digest):
 
 
 def open_files(server):
-    """Counts the router's file descriptors, without its clients' connections."""
+    """Counts the router's file descriptors, without those of its clients and idle sandboxes."""
     router = psutil.Process(server.process.pid)
-    return router.num_fds() - len(router.net_connections("tcp"))
+    fd_dir = Path(f"/proc/{router.pid}/fd")
+    sandbox_pids = [sandbox.pid for sandbox in server.sandboxes()]
+    sandbox_pipes = {os.readlink(f"/proc/{pid}/fd/{fd}") for pid in sandbox_pids for fd in (0, 1)}
+
+    def belongs_to_sandbox(fd):
+        info = Path(f"/proc/{router.pid}/fdinfo/{fd.name}").read_text()
+        is_pidfd = any(f"\nPid:\t{pid}\n" in info for pid in sandbox_pids)
+        return is_pidfd or os.readlink(fd) in sandbox_pipes
+
+    num_fds = sum(not belongs_to_sandbox(fd) for fd in fd_dir.iterdir())
+    return num_fds - len(router.net_connections("tcp"))
 
 
 def assert_everything_is_freed(server, empty, num_open_files):
@@ -280,6 +291,7 @@ def assert_everything_is_freed(server, empty, num_open_files):
         assert server.metric(f"vllm:{gauge}") == 0
     assert len(list(server.scratch.glob("lorabay-*"))) == 1
     assert len(server.shards()) == 1
+    assert len(server.sandboxes()) <= 4  # Two for grammars, and two for chat templates.
     wait_until(lambda: open_files(server) <= num_open_files, "no file is left open")
 
 

@@ -582,6 +582,7 @@ def test_an_s3_download_that_is_always_truncated_is_never_served(server, s3, ada
     assert "S3" in message
 
 
+@pytest.mark.slow
 def test_an_orbax_checkpoint_is_fetched_whole_from_s3(server, s3, adapter, tmp_path):
     peft = adapter(target_modules=["q_proj"])
     adapter_dir = save_orbax(kernels_of(peft, head_dim=12), peft, tmp_path / "orbax")

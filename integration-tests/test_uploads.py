@@ -235,6 +235,7 @@ def test_an_acknowledged_upload_survives_sigkill_and_stays_pinned(launch, llama,
     assert foreign.exists()
 
 
+@pytest.mark.slow
 def test_the_commands_push_and_roll_back(server, adapter, tmp_path):
     def run(*arguments):
         return lorabay("adapters", *arguments, "--url", server.url)

@@ -146,6 +146,11 @@ class Server:
                     by_rank[rank] = child
         return [by_rank[rank] for rank in sorted(by_rank)]
 
+    def sandboxes(self):
+        """Returns the router's sandbox processes, which run grammars and chat templates."""
+        children = psutil.Process(self.process.pid).children()
+        return [child for child in children if "lorabay.worker" in child.cmdline()]
+
     def cap_memory_and_time(self):
         """Sets rlimits, so that runaway memory or CPU use fails the test and spares the machine."""
         # Most of this goes to the untouched stacks of new threads.
