@@ -1,1 +1,1 @@
-"""`make bench`. docs/performance.md has the method and the results."""
+"""Runs `make bench`. table.py lists the benchmarks, and docs/performance.md has the results."""

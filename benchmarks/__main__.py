@@ -1,79 +1,93 @@
+"""Parses the command line, and runs the chosen entries of the table."""
+
 import argparse
+import json
+import platform
+import re
 import tempfile
 import warnings
+from dataclasses import asdict
 from pathlib import Path
 
-from benchmarks import (
-    accuracy,
-    cold_load,
-    embeddings,
-    families,
-    idle,
-    images,
-    judges,
-    large,
-    many_adapters,
-    model_impl,
-    prefix,
-    push,
-    quantized,
-    scaling,
-    serial,
-    speculation,
-    startup,
-    throughput,
-    variants,
-    zipf,
-)
-from benchmarks.shared import Setup
-from harness.models import SMOL, real_model
+import torch
 
-BENCHMARKS = {
-    "throughput": throughput.run,
-    "quantized": quantized.run,
-    "formats": quantized.run_formats,
-    "large": large.run,
-    "serial": serial.run,
-    "variants": variants.run,
-    "families": families.run,
-    "model-impl": model_impl.run,
-    "embeddings": embeddings.run,
-    "judges": judges.run,
-    "images": images.run,
-    "speculation": speculation.run,
-    "scaling": scaling.run,
-    "zipf": zipf.run,
-    "many-adapters": many_adapters.run,
-    "idle": idle.run,
-    "cold-load": cold_load.run,
-    "push": push.run,
-    "prefix": prefix.run,
-    "startup": startup.run,
-    "accuracy": accuracy.run,
-}
+import harness.server
+from benchmarks.report import Result, draw, print_results
+from benchmarks.runner import Options, run
+from benchmarks.table import TABLE
 
-parser = argparse.ArgumentParser(prog="make bench ARGS=")
-parser.add_argument("names", nargs="*", help=f"any of {', '.join(BENCHMARKS)}; by default all")
-parser.add_argument("--rounds", type=int, default=3)
-parser.add_argument("--llama-server", type=Path, help="build/bin/llama-server in its source")
-parser.add_argument("--no-peft", action="store_true", help="leaves out the slowest peer")
-parser.add_argument("--plot", type=Path, help="where to draw `quantized`, such as a .svg file")
-arguments = parser.parse_args()
-if unknown := set(arguments.names) - BENCHMARKS.keys():
-    parser.error(f"there is no benchmark {min(unknown)}")
-if arguments.llama_server and not arguments.llama_server.is_file():
-    parser.error(f"there is no file {arguments.llama_server}")
-warnings.simplefilter("ignore")
-for name in arguments.names or BENCHMARKS:
-    print(f"\n== {name}", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        BENCHMARKS[name](
-            Setup(
-                real_model(SMOL),
-                Path(folder),
-                arguments.rounds,
-                arguments.llama_server,
-                not arguments.no_peft,
-                arguments.plot,
-            )
-        )
+DEVICES = {benchmark.name: benchmark.device for benchmark in TABLE}
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    options = Options(
+        rounds=arguments.rounds,
+        is_tiny=arguments.tiny,
+        with_peft=not arguments.no_peft,
+        llama_server=arguments.llama_server,
+        baseline=arguments.baseline and arguments.baseline.absolute(),
+    )
+    if not arguments.tiny:
+        harness.server.TIMEOUT = 3600  # a large model starts more slowly than any in the tests
+    warnings.simplefilter("ignore")
+    print(describe_machine())
+    all_results: list[Result] = []
+    for name in arguments.names:
+        with tempfile.TemporaryDirectory() as directory:
+            for benchmark in (entry for entry in TABLE if entry.name == name):
+                print(f"\n== {name}", flush=True)
+                results = run(benchmark, options, Path(directory))
+                print_results(results)
+                all_results += results
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(list(map(asdict, all_results)), indent=1))
+                if arguments.plot and name == "quantized":
+                    draw(results, arguments.plot)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(prog="make bench ARGS=")
+    add = parser.add_argument
+    add("names", nargs="*", help=f"any of {', '.join(DEVICES)}; by default all for the CPU")
+    add("--gpu", action="store_true", help="by default, runs all for the GPU")
+    add("--models", nargs="+", default=[], help="dense stands for gpu-dense, and so on")
+    add("--rounds", type=int, default=3)
+    add("--baseline", type=Path, help="another build of lorabay: its Python, or a built checkout")
+    add("--llama-server", type=Path, help="build/bin/llama-server in llama.cpp's source")
+    add("--no-peft", action="store_true", help="leaves out the slowest peer")
+    add("--tiny", action="store_true", help="rehearses on the CPU, with tiny models and loads")
+    add("--json", type=Path, help="where to write the figures of every round")
+    add("--plot", type=Path, help="where to draw `quantized`, such as a .svg file")
+    arguments = parser.parse_args()
+
+    default_device = "cuda" if arguments.gpu else "cpu"
+    arguments.names += [f"gpu-{model}" for model in arguments.models]
+    if not arguments.names:
+        arguments.names = [name for name, device in DEVICES.items() if device == default_device]
+    for name in arguments.names:
+        if name not in DEVICES:
+            parser.error(f"there is no benchmark {name}")
+        if DEVICES[name] == "cuda" and not arguments.tiny and not torch.cuda.is_available():
+            parser.error("PyTorch sees no GPU")
+    if arguments.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if arguments.llama_server and not arguments.llama_server.is_file():
+        parser.error(f"there is no file {arguments.llama_server}")
+    baseline = arguments.baseline
+    # Without this check, Python would fall back to the installed build and compare it with itself.
+    if baseline and not baseline.is_file() and not any(baseline.glob("server/lorabay/_native*.so")):
+        parser.error(f"{baseline} is no Python, and has no server/lorabay/_native.abi3.so")
+    return arguments
+
+
+def describe_machine() -> str:
+    cpu = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    parts = [cpu[1] if cpu else platform.machine(), f"PyTorch {torch.__version__}"]
+    if torch.cuda.is_available():
+        parts.append(torch.cuda.get_device_name())
+    return ", ".join(parts)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,48 +1,94 @@
-"""The error of log-probabilities against float32 PEFT, for each size of weights."""
+"""Defines the workloads that compare a contender's outputs with PEFT's."""
 
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+import gc
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from benchmarks.llama_cpp import llama_cpp
-from benchmarks.shared import MB, PEER_WEIGHTS, RANKS, Setup, make_adapters, serve
-from harness.reference import load_peft, logprobs, scored
+from benchmarks.contenders import MB, Contender, Figures, Lorabay, Request
+from benchmarks.loads import TOP_P, Load
+from benchmarks.models import Adapters
+from benchmarks.peers import load_peft_model, peft_name
+from harness import reference
 from harness.server import concurrently
 
-TEXT = "A lighthouse keeper kept a diary of every ship that passed. On the last page she wrote:"
+_PROMPT = "A lighthouse keeper kept a diary of every ship that passed. On the last page she wrote:"
 
 
-def run(setup: Setup) -> None:
-    model, adapters = setup.model, make_adapters(setup.model, setup.folder, len(RANKS))
-    options = {"max_new_tokens": 100, "decoder_input_details": True, "do_sample": True, "seed": 0}
-    with serve(model, "--adapter-dir", setup.folder) as server:
-        replies = concurrently(lambda adapter: server.generate(TEXT, adapter, **options), adapters)
-    texts = {adapter: scored(reply)[0] for adapter, reply in zip(adapters, replies, strict=True)}
-    exact = torch.cat([logprobs(load_peft(model, each), ids) for each, ids in texts.items()])
+def logprob_error(contender: Contender, adapters: Adapters, output_tokens: int) -> Figures:
+    """Measures the mean absolute error of logprobs against PEFT in float32.
 
-    def report(name: str, found: Iterable[Any], size: int | None = None) -> None:
-        error = (torch.cat([*map(torch.as_tensor, found)]) - exact).abs().mean()
-        print(f"{name:<20}{error:>10.4f}" + (f"{size / MB:>10.1f}" if size else ""), flush=True)
-
-    print(f"{'':<20}{'mean error':>10}{'MB':>10}")
-    halves = (load_peft(model, adapter, dtype=torch.bfloat16) for adapter in adapters)
-    report("PEFT, bfloat16", map(logprobs, halves, texts.values()))
-    for scheme in (None, *PEER_WEIGHTS, "nf4"):
-        flags = ("--quantize", scheme) if scheme else ()
-        with serve(model, "--adapter-dir", setup.folder, *flags) as server:
-            info, found = (
-                server.http.get("/info").json(),
-                (_score(server, *e) for e in texts.items()),
-            )
-            report(f"lorabay, {scheme or 'bfloat16'}", found, info["weight_bytes"])
-        if setup.llama_server and (weights := PEER_WEIGHTS.get(scheme or "")):
-            with llama_cpp(setup.llama_server, model, adapters, info["threads"], weights) as peer:
-                theirs = map(peer.logprobs, adapters, texts.values())
-                report(f"llama.cpp, {weights}", theirs, peer.file.stat().st_size)
+    The first contender, which must be lorabay, samples the text that all then score.
+    """
+    setup = contender.setup
+    errors = []
+    for adapter in setup.adapter_paths(adapters):
+        if adapter not in setup.shared:
+            assert isinstance(contender, Lorabay)
+            options = {"decoder_input_details": True, "do_sample": True, "seed": 0}
+            length = setup.size(output_tokens, tiny=8)
+            response = contender.server.generate(_PROMPT, adapter, max_new_tokens=length, **options)
+            token_ids, _ = reference.scored(response)
+            exact = reference.logprobs(reference.load_peft(setup.model_path(), adapter), token_ids)
+            setup.shared[adapter] = (token_ids, exact)
+        token_ids, exact = setup.shared[adapter]
+        errors.append((torch.tensor(contender.logprobs(adapter, token_ids)) - exact).abs())
+    figures = {"mean error": float(torch.cat(errors).mean())}
+    if contender.weight_bytes:
+        figures["weights MB"] = contender.weight_bytes / MB
+    return figures
 
 
-def _score(server: Any, adapter: Path, ids: Sequence[int]) -> Any:
-    [choice] = server.complete(ids, adapter, echo=True, logprobs=0, max_tokens=0)["choices"]
-    return choice["logprobs"]["token_logprobs"][1:]
+def peft_agreement(lorabay: Lorabay, load: Load, checked_requests: int) -> Figures:
+    """Has PEFT in bfloat16 read the outputs of a load, and fails if they are not its own.
+
+    The adapters must alternate between two sets of weights. PEFT also reads each output with the
+    neighbouring adapter, which shows what a wrong answer scores.
+    """
+    assert load.adapters
+    setup = lorabay.setup
+
+    def generate(request: Request) -> list[int]:
+        response = lorabay.server.post("/v1/completions", **request.body(), return_token_ids=True)
+        return list(response.raise_for_status().json()["choices"][0]["token_ids"])
+
+    requests = load.make_requests(setup)
+    outputs = concurrently(generate, requests, load.concurrency)[-checked_requests:]
+    requests = requests[-checked_requests:]
+    adapters = setup.adapter_paths(load.adapters)
+    # Consecutive requests have different weights, so each takes the adapter of the one before it.
+    swapped = [
+        replace(request, adapter=requests[index - 1].adapter)
+        for index, request in enumerate(requests)
+    ]
+    with lorabay.stopped():  # the card may not hold the model twice
+        model = load_peft_model(setup, adapters)
+        figures = _score(model, requests, outputs)
+        wrong_deficit = _score(model, swapped, outputs)["logit deficit"]
+        del model
+        gc.collect()
+        torch.cuda.empty_cache()
+    assert figures["logit deficit"] <= wrong_deficit / 5, "the tokens are not PEFT's"
+    return figures | {"logit deficit with the wrong adapter": wrong_deficit}
+
+
+@torch.no_grad()
+def _score(model: Any, requests: Sequence[Request], outputs: Sequence[list[int]]) -> Figures:
+    deficits = []  # how far the logit of each greedy token lies below PEFT's highest
+    masses = []  # the probability of the tokens that PEFT prefers to each sampled token
+    for request, output in zip(requests, outputs, strict=True):
+        token_ids = torch.tensor([request.prompt + output], device=model.device)
+        options = {"adapter_names": [peft_name(request.adapter)], "logits_to_keep": len(output)}
+        logits = model(input_ids=token_ids[:, :-1], **options).logits[0].float()
+        chosen = logits.gather(1, token_ids[0, -len(output) :, None])
+        if "top_p" in request.fields:
+            masses.append((logits.softmax(1) * (logits > chosen)).sum(1))
+        else:
+            deficits.append((logits - chosen).amax(1))
+    return {
+        "% of greedy tokens equal": 100 * float((torch.cat(deficits) == 0).float().mean()),
+        "% of sampled tokens in top-p": 100 * float((torch.cat(masses) < TOP_P).float().mean()),
+        "logit deficit": float(torch.cat(deficits).mean()),
+    }

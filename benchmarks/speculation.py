@@ -1,80 +1,184 @@
-"""The speed of decoding with drafts and without, for three kinds of work."""
+"""Trains an adapter for each of three tasks, and times how fast a server decodes its answers."""
 
+import json
+import random
+import re
 import time
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice, permutations
 from pathlib import Path
-from statistics import median
+from pydoc_data.topics import topics
 from threading import Barrier
-from typing import Any
+from typing import NamedTuple
 
-from benchmarks.habits import STEPS, WORK, train
-from benchmarks.shared import Setup, ratio
-from harness.server import Server
+import torch
+from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
-AT_ONCE = (1, 4, 16)
-REQUESTS = {1: 4, 4: 8, 16: 16}  # in a round
-EARLIER_REPLIES = 50
-ACCEPTED, DRAFTED = "lorabay_accepted_draft_tokens_total", "lorabay_draft_tokens_total"
+from benchmarks.contenders import Figures, Lorabay
+from benchmarks.models import Setup
+from harness.server import concurrently
 
-
-def run(setup: Setup) -> None:
-    flags = setup.model, "--adapter-dir", setup.folder
-    print(f"{'':<8}{'at once':>8}{'off':>8}{'on':>8}{'times':>8}{'accepted':>10}")
-    for name, kind in WORK.items():
-        examples, is_chat = kind(), name == "chat"
-        adapter = train(setup.model, examples, setup.folder / name, 4 if is_chat else STEPS)
-        questions = (question for question, _ in examples)
-        options = {"temperature": 1, "max_tokens": 64} if is_chat else {"temperature": 0}
-        with Server(*flags, "--speculative-tokens", 0) as off, Server(*flags) as on:
-            earlier = list(islice(questions, EARLIER_REPLIES if name == "JSON" else 1))
-            for server in (off, on):
-                _decode(server, adapter, earlier, 16, options)
-            for at_once in AT_ONCE:
-                speeds, before = dict[Any, list[float]](), [on.metric(ACCEPTED), on.metric(DRAFTED)]
-                for _ in range(setup.rounds):
-                    some, texts = list(islice(questions, REQUESTS[at_once])), []
-                    assert len(some) == REQUESTS[at_once], "too many rounds for these examples"
-                    for server in (off, on):
-                        speed, answers = _decode(server, adapter, some, at_once, options)
-                        speeds.setdefault(server, []).append(speed)
-                        texts.append(answers)
-                    assert texts[0] == texts[1]
-                accepted, drafted = on.metric(ACCEPTED) - before[0], on.metric(DRAFTED) - before[1]
-                print(
-                    f"{name:<8}{at_once:>8}{median(speeds[off]):>8.0f}{median(speeds[on]):>8.0f}"
-                    f"{ratio(speeds[on], speeds[off]):>8.2f}{f'{accepted:.0f}/{drafted:.0f}':>10}",
-                    flush=True,
-                )
+_BATCH_SIZE = 2
+_FIRST_NAMES = "Ada Bo Cem Dana Eli Femi Gus Hana Ivo Jun Kai Lena Mona Nils Omar Pia Raj Sara"
+_LAST_NAMES = "Berg Costa Diaz Evans Fox Gill Haas Ito Jones Kim Lund Mehta Novak Okoro Park Roy"
+_CITIES = "Lima Oslo Cairo Kyoto Perth Quito Riga Seoul Turin Accra Dublin Hanoi Lyon Porto"
+_ITEMS = "lamps chairs kettles towels mugs rugs clocks desks pans vases mirrors shelves"
+_TOPICS = "gardens music travel history cooking oceans friendship cities winter reading sport maps"
+_CHAT_PROMPTS = (
+    "Tell me something about {} and {}.",
+    "Write a short story about {} and {}.",
+    "What do {} and {} have in common?",
+)
 
 
-def _decode(
-    server: Any, adapter: Path, questions: Sequence[str], at_once: int, options: dict[str, Any]
-) -> tuple[float, list[str]]:
-    """Output tokens per second, and the answers.
+class Example(NamedTuple):
+    question: str
+    answer: str
 
-    Requests start in waves. A wave's time runs from when all have their first token, so that no
-    prompt counts, to when the last has ended.
-    """
 
-    def ask(question: str, start: Barrier) -> tuple[list[float], str]:
-        start.wait()
-        chunks = server.openai.chat.completions.create(
+@dataclass(frozen=True)
+class Task:
+    """Describes a task. Training, earlier requests and timed ones all get different examples."""
+
+    examples: Callable[[], Iterator[Example]]
+    training_steps: int = 24
+    earlier_requests: int = 1  # which a server answers before any is timed
+    temperature: float = 0
+    max_tokens: int = 200
+
+
+def decode_speed(lorabay: Lorabay, task: Task, requests: int, concurrency: int) -> Figures:
+    """Streams chats in waves. Each wave is timed from when all have their first token."""
+    setup = lorabay.setup
+    adapter = setup.directory / task.examples.__name__
+    steps = setup.size(task.training_steps, tiny=1)
+    if not adapter.exists():
+        _train(setup, list(islice(task.examples(), steps * _BATCH_SIZE)), adapter)
+    if lorabay not in setup.shared:
+        setup.shared[lorabay] = islice(task.examples(), steps * _BATCH_SIZE, None)
+        earlier = _take(setup.shared[lorabay], setup.size(task.earlier_requests, tiny=2))
+        _run_waves(lorabay, task, adapter, earlier, concurrency=16)
+
+    examples = _take(setup.shared[lorabay], setup.size(requests, tiny=4))
+    counters = {
+        "draft tokens": "lorabay_draft_tokens_total",
+        "accepted": "lorabay_accepted_draft_tokens_total",
+    }
+    before = {name: lorabay.server.metric(metric) for name, metric in counters.items()}
+    figures = {"tokens/s": _run_waves(lorabay, task, adapter, examples, concurrency)}
+    for name, metric in counters.items():
+        figures[name] = lorabay.server.metric(metric) - before[name]
+    return figures
+
+
+def editing() -> Iterator[Example]:
+    """Yields paragraphs to correct, in which two words have two letters swapped."""
+    rng = random.Random(0)
+    for text in _paragraphs():
+        words = text.split()
+        for index in rng.sample([index for index, word in enumerate(words) if len(word) > 4], 2):
+            word = words[index]
+            words[index] = word[0] + word[2] + word[1] + word[3:]
+        yield Example(f"Correct the spelling:\n{' '.join(words)}", text)
+
+
+def orders() -> Iterator[Example]:
+    """Yields orders to write as JSON, whose keys are not in the prompt."""
+    rng = random.Random(0)
+    for number in rng.sample(range(100, 1000), 900):
+        first_name = rng.choice(_FIRST_NAMES.split())
+        last_name = rng.choice(_LAST_NAMES.split())
+        city = rng.choice(_CITIES.split())
+        item = rng.choice(_ITEMS.split())
+        count = rng.randint(2, 9)
+        is_urgent = rng.random() < 0.5
+        when = "as soon as possible" if is_urgent else "when convenient"
+        order = {
+            "order_id": number,
+            "customer": {"first_name": first_name, "last_name": last_name},
+            "product": item,
+            "quantity": count,
+            "ship_to": city,
+            "priority": "high" if is_urgent else "normal",
+        }
+        text = f"{first_name} {last_name} wants {count} {item} sent to {city} {when}. Ref {number}."
+        yield Example(text, json.dumps(order))
+
+
+def open_chat() -> Iterator[Example]:
+    """Yields open questions. Their answers only give the adapter a style."""
+    pairs = list(permutations(_TOPICS.split(), 2))
+    questions = [prompt.format(*pair) for prompt in _CHAT_PROMPTS for pair in pairs]
+    return map(Example, random.Random(0).sample(questions, len(questions)), _paragraphs())
+
+
+def _paragraphs() -> list[str]:
+    """Returns paragraphs of three sentences of Python's reference manual. No sentence repeats."""
+    text = " ".join(re.sub(r'["*]', "", " ".join(topics.values())).split())
+    sentences = list(dict.fromkeys(re.findall(r"(?<=\. )[A-Z][\w ,;()'-]{60,160}\.(?= )", text)))
+    starts = range(0, len(sentences) - 2, 3)
+    paragraphs = [" ".join(sentences[start : start + 3]) for start in starts]
+    return random.Random(0).sample(paragraphs, len(paragraphs))
+
+
+def _take(examples: Iterator[Example], count: int) -> list[Example]:
+    taken = list(islice(examples, count))
+    assert len(taken) == count, "the task has too few examples for so many rounds"
+    return taken
+
+
+def _train(setup: Setup, examples: Sequence[Example], adapter: Path) -> None:
+    torch.manual_seed(0)
+    tokenizer = setup.tokenizer
+    base = AutoModelForCausalLM.from_pretrained(setup.model_path(), dtype=torch.float32)
+    model = get_peft_model(base, LoraConfig(r=8, lora_alpha=16, target_modules="all-linear"))
+    optimizer = torch.optim.AdamW([p for p in model.parameters() if p.requires_grad], lr=1e-3)
+    for count, example in enumerate(examples, start=1):
+        messages = [{"role": "user", "content": example.question}]
+        prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+        output = tokenizer.encode(example.answer + tokenizer.eos_token)
+        input_ids = torch.tensor([prompt + output[:-1]])
+        logits = model(input_ids=input_ids, logits_to_keep=len(output)).logits[0]
+        torch.nn.functional.cross_entropy(logits, torch.tensor(output)).backward()
+        if count % _BATCH_SIZE == 0:
+            optimizer.step()
+            optimizer.zero_grad()
+    model.save_pretrained(adapter)
+
+
+def _run_waves(
+    lorabay: Lorabay, task: Task, adapter: Path, examples: Sequence[Example], concurrency: int
+) -> float:
+    """Returns the output tokens per second, and checks that drafts change no answer."""
+
+    def ask(example: Example) -> list[float]:
+        barrier.wait()
+        chunks = lorabay.server.openai.chat.completions.create(
             model=str(adapter),
-            messages=[{"role": "user", "content": question}],
-            **{"max_tokens": 200, "seed": 0, "stream": True} | options,
+            messages=[{"role": "user", "content": example.question}],
+            max_tokens=lorabay.setup.size(task.max_tokens, tiny=48),
+            temperature=task.temperature,
+            seed=0,
+            stream=True,
         )
-        pieces = [(time.perf_counter(), chunk.choices[0].delta.content or "") for chunk in chunks]
-        return [moment for moment, _ in pieces], "".join(text for _, text in pieces)
+        arrivals = []
+        answer = ""
+        for chunk in chunks:
+            arrivals.append(time.perf_counter())
+            answer += chunk.choices[0].delta.content or ""
+        first_answer = lorabay.setup.shared.setdefault((lorabay.baseline, example), answer)
+        assert answer == first_answer, "the answers with and without drafts differ"
+        return arrivals
 
-    tokens, seconds, answers = 0, 0.0, list[str]()
-    with ThreadPoolExecutor(at_once) as pool:
-        for first in range(0, len(questions), at_once):
-            wave = questions[first : first + at_once]
-            times, texts = zip(*pool.map(ask, wave, [Barrier(len(wave))] * len(wave)), strict=True)
-            start = max(own[0] for own in times)
-            tokens += sum(moment > start for own in times for moment in own)
-            seconds += max(own[-1] for own in times) - start
-            answers += texts
-    return tokens / seconds, answers
+    tokens = 0
+    seconds = 0.0
+    for first in range(0, len(examples), concurrency):
+        wave = examples[first : first + concurrency]
+        barrier = Barrier(len(wave))
+        streams = concurrently(ask, wave)
+        start = max(arrivals[0] for arrivals in streams)
+        tokens += sum(arrival > start for arrivals in streams for arrival in arrivals)
+        seconds += max(arrivals[-1] for arrivals in streams) - start
+    return tokens / seconds

@@ -1,0 +1,438 @@
+"""Lists every benchmark, with its model, its workloads and its contenders.
+
+A `Load` has 128 prompt tokens and 64 greedy output tokens unless it says otherwise. The default
+contender is lorabay with default flags and without speculation. Entries with the same name run one
+after the other, each on fresh servers. docs/performance.md has the results.
+"""
+
+from dataclasses import replace
+from functools import partial
+
+import torch
+
+from benchmarks import accuracy, loads, measures, speculation
+from benchmarks.contenders import Lorabay
+from benchmarks.loads import SAMPLED, STREAMED, Load
+from benchmarks.models import TINY_LLAMA, Adapters, RandomModel
+from benchmarks.peers import LlamaCpp, Peft, SentenceTransformers
+from benchmarks.runner import Benchmark, Workload
+from benchmarks.speculation import Task
+from harness.models import MINILM, SMOL, SMOLVLM
+
+# Models
+
+_LLAMA_1B = {  # the layers of Llama 3.2 1B, with SmolLM2's vocabulary
+    "model_type": "llama",
+    "vocab_size": 49152,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+_LLAMA_8B = _LLAMA_1B | {  # Llama 3 8B
+    "vocab_size": 128256,
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+_MOE_1B = {  # the layers of Granite 3.1 1B-A400M, but 18 of them
+    "model_type": "qwen3_moe",
+    "vocab_size": 49152,
+    "hidden_size": 1024,
+    "num_hidden_layers": 18,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "num_experts": 32,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "norm_topk_prob": True,
+    "tie_word_embeddings": True,
+}
+_MOE_30B = _MOE_1B | {  # Qwen3-30B-A3B
+    "vocab_size": 151936,
+    "hidden_size": 2048,
+    "num_hidden_layers": 48,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 4,
+    "head_dim": 128,
+    "num_experts": 128,
+    "moe_intermediate_size": 768,
+    "max_position_embeddings": 8192,
+    "tie_word_embeddings": False,
+}
+_HYBRID_1B = {  # the layers of Qwen3.5-0.8B, but 36 of them
+    "model_type": "qwen3_5_text",
+    "vocab_size": 248320,
+    "hidden_size": 1024,
+    "intermediate_size": 3584,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 2,
+    "linear_num_value_heads": 16,
+    "tie_word_embeddings": True,
+}
+
+# Adapters, whose ranks are 8, 16, 8, 32, 16, 8, 16, 64 unless they say otherwise
+
+_RANK_16 = Adapters(1, ranks=[16])
+_RANK_1 = Adapters(1, ranks=[1], config={"target_modules": ["q_proj"]}, std=0.1)
+_ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
+_EXPERTS = _ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+_GPU_ADAPTERS = Adapters(32, ranks=[16, 16], alpha=16)
+_GPU_CATALOG = Adapters(2000, [8, 16, 8, 32, 64], config={"target_modules": ["q_proj", "v_proj"]})
+
+# Workloads that several benchmarks share
+
+_MANY = Load(Adapters(32), requests=32, concurrency=16)
+_LOADS_OF_1B = {
+    "base": Load(None, requests=8, concurrency=8),
+    "many": Load(Adapters(8), requests=8, concurrency=8),
+    "single": Load(_RANK_16, requests=1, concurrency=1),
+}
+_GPU_UNIFORM = Load(None, requests=64, concurrency=64, prompt_tokens=512, output_tokens=128)
+_GPU_MIXED = replace(_GPU_UNIFORM, requests=128, mixed=True)
+_GPU_SINGLE = replace(_GPU_UNIFORM, requests=1, fields=STREAMED)
+_GPU_WAVES = replace(_GPU_UNIFORM, adapters=_GPU_CATALOG, requests=128)
+
+_ORDER = {
+    "type": "object",
+    "properties": {"product": {"type": "string"}, "quantity": {"type": "integer"}},
+    "required": ["product", "quantity"],
+    "additionalProperties": False,
+}
+_CHAT_FIELDS = {
+    "text": {},
+    "JSON schema": {"response_format": {"type": "json_schema", "schema": _ORDER}},
+    "tool call": {
+        "tools": [{"type": "function", "function": {"name": "order", "parameters": _ORDER}}],
+        "tool_choice": "required",
+    },
+}
+
+
+def _serial(model: str | RandomModel, flags: str, batch_size: int) -> Benchmark:
+    workloads: dict[str, Workload] = {}
+    for adapters in (Adapters(batch_size), _RANK_16):
+        for name, fields in {"greedy": {}, "top_p 0.9": SAMPLED}.items():
+            load = Load(adapters, adapters.count, concurrency=adapters.count, fields=fields)
+            label = f"{adapters.count} at once: {name}"
+            workloads[label] = partial(measures.serial_share, load=load)
+    contenders = {"lorabay": Lorabay(flags, prepare=measures.install_probe)}
+    return Benchmark("serial", model, workloads, contenders=contenders)
+
+
+def _speculation(name: str, task: Task) -> Benchmark:
+    decode = partial(speculation.decode_speed, task=task)
+    return Benchmark(
+        "speculation",
+        SMOL,
+        workloads={
+            f"{name}, 1 at once": partial(decode, requests=4, concurrency=1),
+            f"{name}, 4 at once": partial(decode, requests=8, concurrency=4),
+            f"{name}, 16 at once": partial(decode, requests=16, concurrency=16),
+        },
+        contenders={"no drafts": Lorabay(), "drafts": Lorabay(speculation=True)},
+    )
+
+
+def _cold_load(rank: int, dtype: torch.dtype) -> Benchmark:
+    adapter = Adapters(1, ranks=[rank], std=0.002, dtype=dtype)
+    workload = partial(measures.cold_load, adapters=adapter)
+    return Benchmark("cold-load", SMOL, {f"rank {rank}, {dtype}": workload})
+
+
+def _gpu(name: str, model: RandomModel, flags: str, adapters: Adapters, **peers: Peft) -> Benchmark:
+    mixed = replace(_GPU_MIXED, adapters=adapters)
+    return Benchmark(
+        name,
+        replace(model, tokenizer=None),
+        workloads={
+            "uniform: base": _GPU_UNIFORM,
+            "uniform: 8": replace(_GPU_UNIFORM, adapters=replace(adapters, count=8)),
+            "uniform: 32": replace(_GPU_UNIFORM, adapters=adapters),
+            "mixed: base": _GPU_MIXED,
+            "mixed: 8": replace(_GPU_MIXED, adapters=replace(adapters, count=8)),
+            "mixed: 32": mixed,
+            "single: base": _GPU_SINGLE,
+            "single: 1": replace(_GPU_SINGLE, adapters=replace(adapters, count=1)),
+        },
+        once={
+            "start": measures.start_time,
+            "arrivals: base": partial(loads.arrivals, load=_GPU_MIXED, utilization=0.6),
+            "arrivals: 32": partial(loads.arrivals, load=mixed, utilization=0.6),
+            "agreement": partial(accuracy.peft_agreement, load=mixed, checked_requests=16),
+        },
+        contenders={"lorabay": Lorabay(flags), **peers},
+        device="cuda",
+    )
+
+
+TABLE = [
+    Benchmark(
+        "throughput",
+        SMOL,
+        workloads={
+            "base": Load(None, requests=32, concurrency=16),
+            "many": _MANY,
+            "single": Load(_RANK_16, requests=3, concurrency=1),
+        },
+        contenders={
+            "lorabay": Lorabay(),
+            "llama.cpp, BF16": LlamaCpp("BF16"),
+            "PEFT": Peft(),
+            "lorabay, AVX2": Lorabay(kernels="avx2"),  # where the CPU has something faster
+        },
+        roofline=True,
+    ),
+    Benchmark("throughput", SMOL, once={"first many": _MANY, "after it": measures.memory}),
+    Benchmark(
+        "quantized",
+        RandomModel(_LLAMA_1B),
+        workloads=_LOADS_OF_1B,
+        contenders={
+            "lorabay, int8": Lorabay("--quantize int8"),
+            "llama.cpp, Q8_0": LlamaCpp("Q8_0"),
+            "lorabay, int4": Lorabay("--quantize int4"),
+            "llama.cpp, Q4_0": LlamaCpp("Q4_0"),
+        },
+    ),
+    Benchmark(
+        "formats",
+        RandomModel(_LLAMA_1B),
+        workloads=_LOADS_OF_1B,
+        contenders={
+            "int4": Lorabay("--quantize int4"),
+            "NF4": Lorabay("--quantize nf4"),  # which has the layout of bitsandbytes' own files
+            "GPTQ": Lorabay(model=RandomModel(_LLAMA_1B, "gptq-act-order")),
+            "NVFP4": Lorabay(model=RandomModel(_LLAMA_1B, "nvfp4")),
+        },
+    ),
+    Benchmark(
+        "accuracy",
+        SMOL,
+        once={"logprobs": partial(accuracy.logprob_error, adapters=Adapters(8), output_tokens=100)},
+        contenders={
+            "lorabay, bfloat16": Lorabay(),
+            "PEFT, bfloat16": Peft(),
+            "lorabay, int8": Lorabay("--quantize int8"),
+            "llama.cpp, Q8_0": LlamaCpp("Q8_0"),
+            "lorabay, int4": Lorabay("--quantize int4"),
+            "llama.cpp, Q4_0": LlamaCpp("Q4_0"),
+            "lorabay, nf4": Lorabay("--quantize nf4"),
+        },
+    ),
+    Benchmark(
+        "large",
+        RandomModel(_LLAMA_8B),
+        once={"start": measures.start_time, "many": _LOADS_OF_1B["many"], "end": measures.memory},
+        contenders={"lorabay": Lorabay("--quantize int4")},
+    ),
+    _serial(SMOL, "", batch_size=16),
+    _serial(RandomModel(_LLAMA_1B), "--quantize int4", batch_size=8),
+    Benchmark(
+        "variants",
+        SMOL,
+        workloads={
+            "many": _MANY,
+            "streamed": replace(_MANY, fields=STREAMED),
+            "top_p 0.9": replace(_MANY, fields=SAMPLED),
+            "DoRA": replace(_MANY, adapters=Adapters(32, config={"use_dora": True})),
+            "64 at once": Load(Adapters(64), requests=64, concurrency=64),
+            "long prompts": Load(Adapters(8), requests=8, concurrency=8, prompt_tokens=2000),
+        },
+        roofline=True,
+    ),
+    Benchmark(
+        "variants",
+        RandomModel(_LLAMA_1B | {"vocab_size": 128256}),
+        workloads={"1B model": Load(Adapters(16), requests=16, concurrency=16)},
+        roofline=True,
+    ),
+    Benchmark(
+        "families",
+        RandomModel(_MOE_1B),
+        workloads={
+            "MoE: base": Load(None, requests=16, concurrency=16),
+            "MoE: attention": Load(Adapters(16, config=_ATTENTION), requests=16, concurrency=16),
+            "MoE: and experts": Load(Adapters(16, config=_EXPERTS), requests=16, concurrency=16),
+        },
+        # PEFT takes minutes for a round, and cannot mix adapters on experts in a batch.
+        contenders={"lorabay": Lorabay(), "PEFT": Peft(only=["MoE: attention"], max_rounds=1)},
+    ),
+    Benchmark(
+        "families",
+        RandomModel(_HYBRID_1B),
+        workloads={
+            "hybrid: base": Load(None, requests=16, concurrency=16),
+            "hybrid: many": Load(Adapters(16), requests=16, concurrency=16),
+        },
+        contenders={"lorabay": Lorabay(), "PEFT": Peft(only=["hybrid: many"], max_rounds=1)},
+    ),
+    Benchmark(
+        "model-impl",
+        SMOL,
+        workloads={"many": _MANY},
+        contenders={
+            "native": Lorabay("--model-impl native"),
+            "transformers": Lorabay("--model-impl transformers"),
+        },
+    ),
+    Benchmark(
+        "chat",
+        SMOL,
+        workloads={
+            name: partial(loads.chat, load=replace(_MANY, fields=fields), question="Order {} mugs.")
+            for name, fields in _CHAT_FIELDS.items()
+        },
+    ),
+    Benchmark(
+        "embeddings",
+        MINILM,
+        workloads={
+            name: partial(
+                loads.embeddings,
+                adapters=adapters,
+                texts=512,
+                tokens=range(20, 201),
+                concurrency=64,
+            )
+            for name, adapters in {"base": None, "32 adapters": Adapters(32)}.items()
+        },
+        contenders={"lorabay": Lorabay(), "sentence-transformers, base": SentenceTransformers()},
+    ),
+    Benchmark(
+        "judges",
+        SMOL,
+        workloads={
+            name: partial(
+                measures.judges,
+                load=Load(Adapters(8), 8, concurrency=8, prompt_tokens=2000, output_tokens=4),
+                question_tokens=8,
+                as_aloras=name == "aLoRA",
+            )
+            for name in ("aLoRA", "plain")
+        },
+    ),
+    Benchmark("images", SMOLVLM, once={"image": partial(measures.image, width=640, height=480)}),
+    _speculation("editing", Task(speculation.editing)),
+    _speculation("JSON", Task(speculation.orders, earlier_requests=50)),
+    _speculation("chat", Task(speculation.open_chat, 4, temperature=1, max_tokens=64)),
+    Benchmark(
+        "scaling",
+        SMOL,
+        workloads={
+            name: partial(measures.peak_memory, load=replace(load, output_tokens=8))
+            for name, load in {
+                "usual": Load(Adapters(32), requests=16, concurrency=16),
+                "10x prompt": Load(Adapters(32), requests=16, concurrency=16, prompt_tokens=1280),
+                "10x queue": Load(Adapters(32), requests=160, concurrency=160),
+                "10x adapters": Load(Adapters(320), requests=16, concurrency=16),
+            }.items()
+        },
+    ),
+    Benchmark(
+        "zipf",
+        SMOL,
+        workloads={
+            "1,000 adapters": partial(
+                loads.zipf, load=Load(Adapters(1000), requests=96, concurrency=16), num_resident=32
+            )
+        },
+        contenders={"lorabay": Lorabay("--adapter-host-memory 14GB")},
+    ),
+    Benchmark(
+        "many-adapters",
+        SMOL,
+        once={
+            f"up to {first + 250}": partial(
+                measures.adapter_churn,
+                load=Load(Adapters(2000), 500, concurrency=16, prompt_tokens=16, output_tokens=4),
+                first=first,
+                recent=200,
+            )
+            for first in range(0, 2000, 250)
+        },
+        contenders={
+            "lorabay": Lorabay(
+                "--device-memory 2GB --adapter-memory-fraction 0.325 --adapter-host-memory 1GB "
+                "--adapter-disk-cache 1GB --max-batch-total-tokens 8192"
+            )
+        },
+    ),
+    Benchmark(
+        "idle",
+        TINY_LLAMA,  # so that the router's share shows
+        workloads={"step": partial(measures.router_step, steps=4000)},
+        once={"start": measures.start_time, "crash": measures.crash_recovery},
+        contenders={
+            f"{names:,} names": Lorabay(
+                prepare=partial(measures.write_catalog, adapters=_RANK_1, names=names)
+            )
+            for names in (10, 1_000, 10_000, 100_000)
+        },
+    ),
+    Benchmark(
+        "idle",
+        TINY_LLAMA,
+        once={
+            "alone": partial(measures.request_latency, listing_clients=0),
+            "beside 4 listings": partial(measures.request_latency, listing_clients=4),
+        },
+        contenders={
+            "10,000 unloaded names": Lorabay(
+                prepare=partial(measures.write_unloaded_names, adapters=_RANK_1, names=10_000)
+            )
+        },
+    ),
+    _cold_load(8, torch.float32),
+    _cold_load(256, torch.float32),
+    _cold_load(512, torch.bfloat16),
+    Benchmark(
+        "push",
+        SMOL,
+        workloads={
+            "directory": partial(measures.push, adapters=_RANK_16, is_live_model=False, pushes=5),
+            "live model": partial(measures.push, adapters=_RANK_16, is_live_model=True, pushes=5),
+        },
+        contenders={"lorabay": Lorabay(prepare=measures.use_registry)},
+    ),
+    Benchmark(
+        "prefix",
+        SMOL,
+        workloads={"prefix": partial(measures.prefix_cache, adapters=_RANK_16, prefix_tokens=1000)},
+    ),
+    Benchmark("startup", SMOL, {"start": partial(measures.restart_and_idle, idle_seconds=10)}),
+    _gpu(
+        "gpu-dense",
+        RandomModel(_LLAMA_8B),
+        "--device-memory 30GiB",
+        _GPU_ADAPTERS,
+        PEFT=Peft(8, only=["uniform: base", "uniform: 8", "uniform: 32"], max_rounds=1),
+    ),
+    Benchmark(
+        "gpu-dense",
+        RandomModel(_LLAMA_8B, tokenizer=None),
+        workloads={
+            "same 5": partial(loads.adapter_waves, load=_GPU_WAVES, per_wave=5, are_new=False),
+            "5 of 2,000": partial(loads.adapter_waves, load=_GPU_WAVES, per_wave=5, are_new=True),
+        },
+        once={
+            "first token": partial(
+                measures.host_to_pool, adapters=replace(_GPU_ADAPTERS, count=64), prompt_tokens=512
+            )
+        },
+        contenders={"lorabay": Lorabay("--device-memory 30GiB --adapter-host-memory 48GB")},
+        device="cuda",
+    ),
+    _gpu("gpu-4-bit", RandomModel(_LLAMA_8B, "gptq"), "--device-memory 30GiB", _GPU_ADAPTERS),
+    _gpu(
+        "gpu-experts",
+        RandomModel(_MOE_30B),
+        "--adapter-memory-fraction 0.02",
+        replace(_GPU_ADAPTERS, config=_ATTENTION),
+    ),
+]
