@@ -46,8 +46,9 @@ class LlamaCpp(Contender):
             port = unused.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
         flags = f"--host 127.0.0.1 --port {port} -t {self.setup.threads} {_LLAMA_FLAGS}"
-        lora_flags = ["--lora", loras] if adapters else []
-        self._process = subprocess.Popen([self.binary, "-m", model, *lora_flags, *flags.split()])
+        self._process = subprocess.Popen(
+            [self.binary, "-m", model, "--lora", loras, *flags.split()]
+        )
         wait_until(self._is_healthy, "llama.cpp is ready")
 
     def stop(self) -> None:
@@ -77,6 +78,7 @@ class LlamaCpp(Contender):
         return logprobs
 
     def _lora_field(self, adapter: Path | None) -> dict[str, Any]:
+        assert adapter is None or adapter in self._adapters, "llama.cpp did not start with it"
         scales = [int(candidate == adapter) for candidate in self._adapters]
         return {"lora": [{"id": index, "scale": scale} for index, scale in enumerate(scales)]}
 
@@ -117,7 +119,7 @@ class Peft(Contender):
     _model: Any = field(init=False)
 
     def start(self, adapters: Sequence[Path]) -> None:
-        self._model = load_peft_model(self.setup, adapters) if adapters else None
+        self._model = load_peft_model(self.setup, adapters)
 
     def stop(self) -> None:
         self._model = None

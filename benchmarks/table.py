@@ -215,6 +215,7 @@ TABLE = [
         "accuracy",
         SMOL,
         once={"logprobs": partial(accuracy.logprob_error, adapters=Adapters(8), output_tokens=100)},
+        adapters=Adapters(8),
         contenders={
             "lorabay, bfloat16": Lorabay(),
             "PEFT, bfloat16": Peft(),
