@@ -1,9 +1,9 @@
 //! Reads the adapter pool and its table. `lorabay/ops/patch.py` describes the format.
 
-use crate::matmul::panel_shape;
+use crate::matmul::Panels;
 use crate::{Element, View};
 
-const FIELDS: usize = 12;
+const FIELDS: usize = 15;
 
 /// The adapters that are resident in the pool.
 #[derive(Clone, Copy)]
@@ -21,16 +21,26 @@ pub(crate) struct Patch<T> {
     pub lora: Option<Lora<T>>,
     pub gain: Option<&'static [f32]>,
     pub bias: Option<&'static [f32]>,
-    /// The ascending indices of the weight's rows that are replaced, and their replacements.
-    pub replaced_rows: Option<(&'static [u32], View<T>)>,
+    pub replaced_rows: Option<ReplacedRows<T>>,
+}
+
+/// The rows of the base weight that an adapter replaces.
+#[derive(Clone, Copy)]
+pub(crate) struct ReplacedRows<T> {
+    /// Their indices, ascending.
+    pub ids: &'static [u32],
+    pub rows: View<T>,
+    /// What 1 stands for in `rows`.
+    pub scale: f32,
 }
 
 pub(crate) struct Lora<T> {
+    /// LoRA's scaling, times what 1 stands for in `a` and in `b`.
     pub scale: f32,
     /// `[rank, inputs]` for a linear layer, `[inputs, rank]` for an embedding.
     pub a: View<T>,
-    /// `[outputs, rank]`, stored in panels.
-    pub b: View<T>,
+    /// `[outputs, rank]`.
+    pub b: Panels<T>,
 }
 
 /// The kind of target module, which decides the shapes of a patch's tensors.
@@ -54,9 +64,9 @@ impl Adapters {
         kind: ModuleKind,
     ) -> Option<Patch<T>> {
         let entry = &self.table.row(slot?).as_chunks::<FIELDS>().0[module_index];
-        let [outputs, rank, scale, num_replaced, a_stride, b_stride, offsets @ ..] =
+        let [outputs, rank, scale, num_replaced, a_stride, b_stride, rest @ ..] =
             entry.map(|field| field as usize);
-        let [mut a, mut b, gain, bias, row_ids, rows] = offsets;
+        let [mut a, mut b, gain, bias, row_ids, rows, a_scale, b_scale, rows_scale] = rest;
         if outputs == 0 {
             return None;
         }
@@ -71,20 +81,26 @@ impl Adapters {
             }
             ModuleKind::Norm => ([0, 0], 0),
         };
+        let float = |bits: usize| f32::from_bits(bits as u32);
         let vector =
             |offset| (offset != 0).then(|| self.memory.reshape(0, offset, [1, outputs]).row(0));
         Some(Patch {
             outputs,
             lora: (rank != 0).then(|| Lora {
-                scale: f32::from_bits(scale as u32),
+                scale: float(scale) * float(a_scale) * float(b_scale),
                 a: self.memory.reshape(0, a, a_shape),
-                b: self.memory.reshape(0, b, panel_shape::<T>(outputs, rank)),
+                b: Panels::plain(self.memory.reshape(
+                    0,
+                    b,
+                    Panels::<T>::plain_shape(outputs, rank),
+                )),
             }),
             gain: vector(gain),
             bias: vector(bias),
-            replaced_rows: (num_replaced != 0).then(|| {
-                let ids = self.memory.reshape(0, row_ids, [1, num_replaced]).row(0);
-                (ids, self.memory.reshape(0, rows, [num_replaced, row_length]))
+            replaced_rows: (num_replaced != 0).then(|| ReplacedRows {
+                ids: self.memory.reshape(0, row_ids, [1, num_replaced]).row(0),
+                rows: self.memory.reshape(0, rows, [num_replaced, row_length]),
+                scale: float(rows_scale),
             }),
         })
     }

@@ -3,7 +3,7 @@
 //! Python records a model's forward pass once, as a list of [`ops`] that are bound to buffers which
 //! it owns. [`Cpu::run`] then replays that list for each batch.
 //!
-//! Matmuls accumulate in `f32`, and no sum's order depends on the number of threads. Keep it so:
+//! Activations are `f32`, and no sum's order depends on the number of threads. Keep it so:
 //! that is why batching and preemption do not change a seeded request's tokens.
 //!
 //! The tests run on every instruction set that the processor has. To run them for Arm, install
@@ -24,6 +24,7 @@ mod math;
 mod matmul;
 mod microbenchmarks;
 pub mod ops;
+pub mod packing;
 mod quantized;
 pub mod sampling;
 mod simd;
@@ -34,7 +35,8 @@ pub use adapters::Adapters;
 pub use affinity::Core;
 pub use batch::{Batch, TokenChunk};
 pub use cpu::Cpu;
-pub use element::{Bf16, Element};
+pub use element::{Bf16, Element, F16, StoredFloat};
+pub use matmul::Panels;
 pub use quantized::{CodeValues, QuantizedLayout, QuantizedMatrix};
 pub use simd::Isa;
 pub use view::View;

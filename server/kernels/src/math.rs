@@ -1,6 +1,6 @@
 //! Arithmetic on rows, written so that the compiler vectorises it inside `vectorized!`.
 
-use crate::Element;
+use crate::element::{Element, ROUND};
 use crate::simd::LANES;
 
 /// Folds `values` with one accumulator per lane, since floats may not be reordered otherwise.
@@ -44,11 +44,16 @@ pub fn max(values: &[f32]) -> f32 {
     fold(values, f32::NEG_INFINITY, |value| value, |a, b| if a > b { a } else { b })
 }
 
+/// Returns the largest magnitude, or NaN if there is one.
+#[inline(always)]
+pub fn max_magnitude(values: &[f32]) -> f32 {
+    // These bits sort like the magnitudes, with NaN above all.
+    f32::from_bits(values.iter().map(|value| value.to_bits() & 0x7fff_ffff).fold(0, u32::max))
+}
+
 /// Computes e^x to within a few ULPs. It saturates below -87 and above 88, and keeps NaN.
 #[inline(always)]
 pub fn exp(x: f32) -> f32 {
-    /// Adding this rounds to an integer, which is left in the low bits.
-    const ROUND: f32 = 12_582_912.0;
     /// ln 2 in two parts, of which the first multiplies small integers exactly.
     const LN_2: (f32, f32) = (355.0 / 512.0, -2.121_944_4e-4);
     let x = x.clamp(-87.0, 88.0);

@@ -1,11 +1,11 @@
 //! Workloads that saturate the memory or the arithmetic units. Benchmarks time them for a roofline.
 
 use crate::simd::{LANES, Simd, prefetch, with_simd};
-use crate::{Bf16, Cpu, View};
+use crate::{Cpu, View};
 use std::hint::black_box;
 
-/// More independent sums than any processor has multiplications in flight.
-const CHAINS: usize = 16;
+/// The most sums that any instruction set keeps in registers.
+const MAX_CHAINS: usize = 16;
 
 impl Cpu {
     /// Reads all of `memory`, a row per task.
@@ -24,10 +24,10 @@ impl Cpu {
         });
     }
 
-    /// Multiplies bfloat16 in registers, and returns the number of operations.
+    /// Multiplies in fixed point within registers, and returns the number of operations.
     pub fn spin(&self, rounds: usize) -> usize {
         let isa = self.isa;
-        with_simd!(isa, S, {
+        with_simd!(dot: isa, S, {
             self.pool.run(self.threads(), &|_| {
                 S::run(
                     isa,
@@ -35,10 +35,14 @@ impl Cpu {
                     || multiply::<S>(rounds),
                 )
             });
-            let products = LANES * 2 / S::passes::<Bf16>();
-            2 * products * CHAINS.min(S::TILE_SUMS) * rounds * self.threads()
+            2 * 2 * LANES * chains::<S>() * rounds * self.threads()
         })
     }
+}
+
+/// Returns the number of sums that fit the registers.
+const fn chains<S: Simd>() -> usize {
+    S::TILE_ROWS * S::TILE_PANELS
 }
 
 /// Reads `values` as several streams, which keeps more reads in flight on one core.
@@ -64,10 +68,10 @@ fn read<S: Simd>(values: &[f32]) {
 fn multiply<S: Simd>(rounds: usize) {
     // SAFETY: `run` checked the instruction set.
     unsafe {
-        let (factor, mut sums) = black_box((S::splat(&1.0), [S::zero(); CHAINS]));
+        let (factor, mut sums) = black_box((S::splat(1.0), [S::zero(); MAX_CHAINS]));
         for _ in 0..rounds {
-            for sum in &mut sums[..CHAINS.min(S::TILE_SUMS)] {
-                *sum = S::dot::<Bf16>(*sum, factor, factor);
+            for sum in &mut sums[..chains::<S>()] {
+                *sum = S::dot_pairs(*sum, factor, factor);
             }
         }
         black_box(sums.map(|sum| sum));

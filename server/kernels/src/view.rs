@@ -60,6 +60,15 @@ impl<T> View<T> {
         View { data, rows, columns, stride: columns }
     }
 
+    /// Reinterprets a contiguous matrix as one row of another element type.
+    #[inline(always)]
+    pub(crate) fn flatten<U>(&self) -> View<U> {
+        let columns = self.rows * self.columns * size_of::<T>() / size_of::<U>();
+        let data = self.data.cast::<U>();
+        assert!(self.stride == self.columns && data.is_aligned());
+        View { data, rows: 1, columns, stride: columns }
+    }
+
     pub(crate) fn bytes(&self) -> View<u8> {
         let [columns, stride] = [self.columns, self.stride].map(|count| count * size_of::<T>());
         View { data: self.data.cast(), rows: self.rows, columns, stride }

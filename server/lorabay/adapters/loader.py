@@ -141,7 +141,7 @@ class AdapterLoader:
         located = locate_tensors(tensors, config)
         module_names = {saved.module: self.target_modules.find(saved.module) for saved in located}
         peft_adapter = build_peft_adapter(directory, config, located, module_names)
-        converted = convert_adapter(peft_adapter, self.target_modules, self.format.dtype)
+        converted = convert_adapter(peft_adapter, self.target_modules, self.format)
         return self._pack(converted)
 
     def _check_size(self, shapes: Shapes) -> None:

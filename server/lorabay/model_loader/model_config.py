@@ -73,8 +73,9 @@ class ModelConfig:
     def choose_dtype(self, name: str, is_for_gpu: bool = False) -> torch.dtype:
         """Resolves `--dtype`.
 
-        `auto` is float16 only on a GPU, for a model that was saved in it and does not overflow it.
-        On a CPU it is bfloat16 for quantised weights, whose matmuls then run in integers.
+        `auto` keeps a 16-bit dtype, unless the model would overflow float16 on a GPU, or PyTorch
+        would have to multiply float16 on a CPU. It is bfloat16 for a CPU's quantised weights, whose
+        matmuls then run in integers.
         """
         if name != "auto":
             dtype: torch.dtype = getattr(torch, name)
@@ -84,7 +85,9 @@ class ModelConfig:
         if is_for_gpu:
             overflows = _OVERFLOWS_FLOAT16.search(self.config_dict["model_type"])
             return torch.float16 if saved == "float16" and not overflows else torch.bfloat16
-        return torch.bfloat16 if saved == "bfloat16" or self.quantization.name else torch.float32
+        if saved == "bfloat16" or self.quantization.name:
+            return torch.bfloat16
+        return torch.float16 if saved == "float16" and self.is_native else torch.float32
 
     def _has(self, name: str) -> bool:
         return (self.directory / name).is_file()

@@ -20,6 +20,7 @@ from lorabay.model_loader.quantization.base import WeightRole
 from lorabay.model_loader.tensors import TensorSlice
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.ops import Activation, AttentionConfig, FusedExperts, Norm, NormKind, OutputSlice
+from lorabay.ops.fixed_point import FixedPointMatrix
 from lorabay.ops.matrix import Matrix, WeightFormat, matrix_pieces, pack_matrix
 from lorabay.ops.quantized import ALL, Weight, dequantize
 from lorabay.utils.distributed import TensorParallelGroup
@@ -350,6 +351,8 @@ class ModelBuilder:
 
     def _read_dense(self, module: TargetModule, role: WeightRole | None) -> Tensor:
         [weight] = self._read(module, role, [()])
+        if self._format.is_fixed_point and isinstance(weight, Tensor):
+            return weight
         return dequantize(weight).to(self._format.dtype)
 
     def _read_vector(self, name: str, length: int) -> Tensor:
@@ -357,4 +360,5 @@ class ModelBuilder:
 
 
 def _dense_rows(matrix: Matrix, start: int, end: int, dtype: torch.dtype) -> Tensor:
-    return matrix.dense(start, end).to(dtype)
+    rows = matrix.dense(start, end)
+    return rows if isinstance(matrix, FixedPointMatrix) else rows.to(dtype)

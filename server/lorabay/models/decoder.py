@@ -4,7 +4,7 @@ A family builds a `Decoder` from shared layers, each of which owns its residual 
 pass is written against the `Ops` interface, so that a backend can record it once and replay it.
 Activations are therefore opaque, and arithmetic that has no op goes through `ops.eager`.
 
-Matmuls accumulate in float32, and the residual stream stays in float32.
+The residual stream stays in float32.
 """
 
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ from lorabay.layers.target_modules import TargetModules
 from lorabay.models.base import BoundModel, ForwardOutput, RequestChunk, VisionTower
 from lorabay.models.input_embeddings import InputEmbeddings
 from lorabay.ops import CapturedForward, ForwardFn, LayerCache, Norm, Ops, T, TokenChunk
-from lorabay.ops.matrix import LANES
+from lorabay.ops.panels import LANES
 from lorabay.utils.memory import TensorAllocator, copy_to_device
 
 
@@ -125,7 +125,7 @@ class _BoundDecoder:
         if lm_head.split:
             self._head_columns = lm_head.split.runs(model.embed_tokens.group.rank)[0]
         self._head_input = TensorAllocator(backend.format.device).zeros(
-            (backend.max_logits_rows, lm_head.inputs_per_shard), backend.format.dtype
+            (backend.max_logits_rows, lm_head.inputs_per_shard), backend.format.activation_dtype
         )
         caches = allocate_caches(model.cache_specs, context)
         input_embeddings = model.input_embeddings(context, caches)

@@ -92,8 +92,7 @@ def _load_native(
 ) -> Decoder:
     """Loads the family's decoder, the pooling heads and the vision tower, and joins them."""
     tensors = checkpoint.tensors
-    in_integers = format.in_panels and format.dtype != torch.float32
-    weights = WeightLoader(tensors, checkpoint.quantization, format.dtype, in_integers)
+    weights = WeightLoader(tensors, checkpoint.quantization, format.dtype, format.is_fixed_point)
     builder = ModelBuilder(weights, format, group, checkpoint.generates)
     decoder = family_of(checkpoint.hf_config).build(builder)
 

@@ -6,8 +6,8 @@ There are three backends:
 - `gpu` launches Triton kernels around PyTorch's matmuls, and captures them in CUDA graphs.
 - `reference` is plain PyTorch. It defines each op's arithmetic, and tests compare with it.
 
-An activation has one row per token of the step. Matmuls read the model's dtype and accumulate in
-float32. The residual stream and the logits stay in float32.
+An activation has one row per token of the step. Matmuls read the format's `activation_dtype`.
+The residual stream and the logits stay in float32.
 
 Each backend has its own activation type, `T`. A model may only pass a `T` to other ops, because a
 backend may run the forward pass just once, to record it. Arithmetic that has no op goes through
@@ -199,10 +199,10 @@ class Ops(WeightOps[T], Protocol[T]):
         """Wraps a buffer that the caller fills before each step."""
 
     def add(self, residual: T, hidden_states: T | None) -> T:
-        """Adds to `residual` in place, and returns a copy of the sum in the model's dtype."""
+        """Adds to `residual` in place, and returns a copy of the sum as a matmul's input."""
 
     def add_norm(self, residual: T, hidden_states: T | None, norm: Norm) -> T:
-        """Adds to `residual` in place, and returns the normalised sum in the model's dtype."""
+        """Adds to `residual` in place, and returns the normalised sum as a matmul's input."""
 
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
         """Normalises these columns in place, in groups as wide as the norm, such as heads."""

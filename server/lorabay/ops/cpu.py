@@ -32,7 +32,7 @@ from lorabay.ops import (
 )
 from lorabay.ops.matrix import Matrix, WeightFormat, matrix_pieces
 from lorabay.ops.quantized_matrix import QuantizedLayout, QuantizedMatrix
-from lorabay.utils.memory import TensorAllocator
+from lorabay.utils.memory import TensorAllocator, as_array
 
 _ProgramFactory = Callable[[], _native.Program]
 
@@ -53,12 +53,13 @@ class CpuBackend:
     ) -> None:
         self.name = instruction_set or _native.instruction_sets()[0]
         self.format = WeightFormat(dtype)
-        self._is_bfloat16 = dtype == torch.bfloat16
         self.cpu = _native.Cpu(self.name, threads, rank, shards)
         self.threads = self.cpu.threads
 
     def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
-        block_size, elements_per_head = _native.kv_block_shape(config.head_dim, self._is_bfloat16)
+        block_size, elements_per_head = _native.kv_block_shape(
+            config.head_dim, self.format.is_fixed_point
+        )
         return block_size, elements_per_head * config.num_kv_heads
 
     def capture(
@@ -70,7 +71,7 @@ class CpuBackend:
         max_model_len: int = 0,
     ) -> CapturedForward:
         new_program = self._program_factory(pool_memory, adapter_table)
-        recorder = _Recorder(new_program, self.format.dtype, max_num_tokens)
+        recorder = _Recorder(new_program, max_num_tokens)
         out = forward(recorder)._buffer
         stages = recorder.stages
         positions = recorder.position_buffer
@@ -96,11 +97,13 @@ class CpuBackend:
         max_model_len: int = 0,
     ) -> EagerOpsFactory:
         new_program = self._program_factory(pool_memory, adapter_table)
-        return partial(_EagerOps, new_program, self.cpu, self.format.dtype)
+        return partial(_EagerOps, new_program, self.cpu)
 
     def _program_factory(self, pool_memory: Tensor, adapter_table: Tensor) -> _ProgramFactory:
-        table_rows = _array(adapter_table.flatten(1))
-        return partial(_native.Program, self._is_bfloat16, _array(pool_memory), table_rows)
+        table_rows = as_array(adapter_table.flatten(1))
+        return partial(
+            _native.Program, self.format.is_fixed_point, as_array(pool_memory), table_rows
+        )
 
 
 class Handle:
@@ -112,7 +115,7 @@ class Handle:
 
     def __init__(self, buffer: Tensor) -> None:
         self._buffer = buffer
-        self._array = _array(buffer)
+        self._array = as_array(buffer)
         self._columns = buffer.shape[1]
 
 
@@ -126,15 +129,11 @@ class _Stage(NamedTuple):
 class _Recorder:
     """Implements `Ops` by recording them. Each `eager` call starts a new stage."""
 
-    def __init__(
-        self, new_program: _ProgramFactory, dtype: torch.dtype, max_num_tokens: int
-    ) -> None:
+    def __init__(self, new_program: _ProgramFactory, max_num_tokens: int) -> None:
         self._new_program = new_program
-        self._dtype = dtype
         self._max_num_tokens = max_num_tokens
         self._allocator = TensorAllocator()
-        self._free_buffers: dict[tuple[tuple[int, int], torch.dtype], list[Tensor]]
-        self._free_buffers = defaultdict(list)
+        self._free_buffers: dict[tuple[int, int], list[Tensor]] = defaultdict(list)
         self.stages = [_Stage(lambda num_tokens: None, new_program())]
         self.position_buffer: Tensor | None = None  # set if the forward pass reads positions
 
@@ -157,19 +156,19 @@ class _Recorder:
         return out
 
     def add(self, residual: Handle, hidden_states: Handle | None) -> Handle:
-        out = self._allocate(residual._columns, self._dtype)
-        self._program.narrow(_residual_add(residual, hidden_states), out._array)
+        out = self.empty(residual._columns)
+        self._program.add(_residual_add(residual, hidden_states), out._array)
         return out
 
     def add_norm(self, residual: Handle, hidden_states: Handle | None, norm: Norm) -> Handle:
-        out = self._allocate(residual._columns, self._dtype)
+        out = self.empty(residual._columns)
         x = _residual_add(residual, hidden_states)
-        self._program.norm(x, norm, _array(norm.weight), _optional_array(norm.bias), out._array)
+        self._program.norm(x, norm, as_array(norm.weight), _optional_array(norm.bias), out._array)
         return out
 
     def norm_groups(self, x: Handle, start: int, end: int, norm: Norm) -> None:
         self._program.norm_groups(
-            x._array, (start, end), norm, _array(norm.weight), _optional_array(norm.bias)
+            x._array, (start, end), norm, as_array(norm.weight), _optional_array(norm.bias)
         )
 
     def linear(
@@ -196,7 +195,7 @@ class _Recorder:
         gated: bool = True,
     ) -> Handle:
         gate_up = self.empty(weight.outputs)
-        out = self._allocate(weight.outputs // (2 if gated else 1), self._dtype)
+        out = self.empty(weight.outputs // (2 if gated else 1))
         activate = (activation, out._array)
         self._program.linear(
             x._array, _panels(weight), _optional_array(bias), slices, activate, gate_up._array
@@ -204,7 +203,7 @@ class _Recorder:
         return out
 
     def activate(self, x: Handle, activation: Activation, gated: bool) -> Handle:
-        out = self._allocate(x._columns // (2 if gated else 1), self._dtype)
+        out = self.empty(x._columns // (2 if gated else 1))
         self._program.activate(x._array, activation, out._array)
         return out
 
@@ -213,11 +212,11 @@ class _Recorder:
 
     def select(self, x: Handle, columns: Tensor) -> Handle:
         out = self.empty(len(columns))
-        self._program.select(x._array, _array(columns), out._array)
+        self._program.select(x._array, as_array(columns), out._array)
         return out
 
     def attention(self, qkv: Handle, config: AttentionConfig, cache: LayerCache) -> Handle:
-        out = self._allocate(config.num_heads * config.head_dim, self._dtype)
+        out = self.empty(config.num_heads * config.head_dim)
         _record_attention(self._program, qkv._array, config, cache, out._array)
         return out
 
@@ -228,10 +227,10 @@ class _Recorder:
         arrays = (
             qkv._array,
             ba._array,
-            _array(config.convolution),
-            _array(config.decay_rates),
-            _array(config.dt_bias),
-            _array(cache.blocks),
+            as_array(config.convolution),
+            as_array(config.decay_rates),
+            as_array(config.dt_bias),
+            as_array(cache.blocks),
             out._array,
         )
         self._program.gated_delta_rule(config, cache.group, arrays)
@@ -242,8 +241,8 @@ class _Recorder:
         # Each projection has an input and an output, with a row for each copy of a token.
         intermediates = []
         for weight in (experts.gate_up_proj, experts.down_proj):
-            intermediates.append(self._allocate(weight.inputs, self._dtype, experts.top_k))
-            intermediates.append(self._allocate(weight.outputs, torch.float32, experts.top_k))
+            intermediates.append(self._allocate(weight.inputs, experts.top_k))
+            intermediates.append(self._allocate(weight.outputs, experts.top_k))
         vectors = (experts.gate_up_bias, experts.down_bias, experts.scales)
         self._program.experts(
             (x._array, router_logits._array),
@@ -267,7 +266,7 @@ class _Recorder:
         return Handle(self.position_buffer)
 
     def empty(self, columns: int) -> Handle:
-        return self._allocate(columns, torch.float32)
+        return self._allocate(columns)
 
     def eager(self, function: Callable[..., object], *activations: Handle) -> None:
         buffers = [x._buffer for x in activations]
@@ -281,11 +280,11 @@ class _Recorder:
     def _program(self) -> _native.Program:
         return self.stages[-1].program
 
-    def _allocate(self, columns: int, dtype: torch.dtype, rows_per_token: int = 1) -> Handle:
+    def _allocate(self, columns: int, rows_per_token: int = 1) -> Handle:
         """Returns a buffer that is reused once the model drops it, so all layers share a few."""
         shape = (self._max_num_tokens * rows_per_token, columns)
-        free_buffers = self._free_buffers[shape, dtype]
-        buffer = free_buffers.pop() if free_buffers else self._allocator.zeros(shape, dtype)
+        free_buffers = self._free_buffers[shape]
+        buffer = free_buffers.pop() if free_buffers else self._allocator.zeros(shape, torch.float32)
         handle = Handle(buffer)
         weakref.finalize(handle, free_buffers.append, buffer)
         return handle
@@ -298,12 +297,10 @@ class _EagerOps:
         self,
         new_program: _ProgramFactory,
         cpu: _native.Cpu,
-        dtype: torch.dtype,
         chunks: Sequence[TokenChunk],
     ) -> None:
         self._new_program = new_program
         self._cpu = cpu
-        self._dtype = dtype
         self._chunks = chunks
         self._num_tokens = count_tokens(chunks)
 
@@ -319,7 +316,7 @@ class _EagerOps:
         [panels] = _panels(weight)
         program = self._new_program()
         program.embed(
-            panels, by_position, _optional_array(aliases), scale, module_index, _array(out)
+            panels, by_position, _optional_array(aliases), scale, module_index, as_array(out)
         )
         program.run(self._cpu, self._chunks)
         return out
@@ -337,14 +334,16 @@ class _EagerOps:
         else:
             out = torch.empty(self._num_tokens, weight.outputs)
         program = self._new_program()
-        program.linear(_array(x), _panels(weight), _optional_array(bias), slices, None, _array(out))
+        program.linear(
+            as_array(x.float()), _panels(weight), _optional_array(bias), slices, None, as_array(out)
+        )
         program.run(self._cpu, self._chunks)
         return out
 
     def attention(self, qkv: Tensor, config: AttentionConfig, cache: LayerCache) -> Tensor:
-        out = torch.empty(self._num_tokens, config.num_heads * config.head_dim, dtype=self._dtype)
+        out = torch.empty(self._num_tokens, config.num_heads * config.head_dim)
         program = self._new_program()
-        _record_attention(program, _array(qkv.float()), config, cache, _array(out))
+        _record_attention(program, as_array(qkv.float()), config, cache, as_array(out))
         program.run(self._cpu, self._chunks)
         return out
 
@@ -361,7 +360,7 @@ class _Panels(NamedTuple):
 def _panels(matrix: Matrix) -> list[_Panels]:
     pieces = []
     for piece in matrix_pieces(matrix):
-        data = _array(piece.data.flatten(0, -2))
+        data = as_array(piece.data.flatten(0, -2))
         if isinstance(piece, QuantizedMatrix):
             pieces.append(_Panels(data, piece.outputs, piece.layout, _optional_array(piece.order)))
         else:
@@ -383,13 +382,8 @@ def _record_attention(
     out: NDArray[Any],
 ) -> None:
     sinks_and_rotary = (_optional_array(config.sinks), _optional_array(cache.rotary))
-    program.attention(qkv, config, sinks_and_rotary, (_array(cache.blocks), cache.group), out)
-
-
-def _array(tensor: Tensor) -> NDArray[Any]:
-    """Views a tensor as an array. NumPy has no bfloat16, so that is passed as int16."""
-    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    program.attention(qkv, config, sinks_and_rotary, (as_array(cache.blocks), cache.group), out)
 
 
 def _optional_array(tensor: Tensor | None) -> NDArray[Any] | None:
-    return None if tensor is None else _array(tensor)
+    return None if tensor is None else as_array(tensor)

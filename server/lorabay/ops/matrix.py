@@ -10,13 +10,12 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
+from lorabay.ops.fixed_point import FixedPointMatrix
+from lorabay.ops.panels import LANES, pack_panels, panel_shape, unpack_panels
 from lorabay.ops.quantized import Weight, concatenate
 from lorabay.ops.quantized_matrix import QuantizedMatrix, pack_quantized
 from lorabay.utils.memory import CPU, TensorAllocator
-
-LANES = 16  # the 32-bit lanes in one vector of the CPU kernels
 
 
 class WeightFormat(NamedTuple):
@@ -26,45 +25,24 @@ class WeightFormat(NamedTuple):
     in_panels: bool = True
     device: torch.device = CPU
 
+    @property
+    def is_fixed_point(self) -> bool:
+        """Whether dense weights, adapters and the KV cache hold int16 in place of `dtype`."""
+        return self.in_panels and self.dtype != torch.float32
+
+    @property
+    def activation_dtype(self) -> torch.dtype:
+        """The dtype of a matmul's input. The CPU kernels round that themselves."""
+        return torch.float32 if self.in_panels else self.dtype
+
 
 @dataclass(frozen=True)
 class PanelMatrix:
-    """A matrix [outputs, inputs], stored in zero-padded panels of 16 outputs.
-
-    A panel has one vector for each 32 bits of input (one float32, or two bfloat16), with a lane
-    per output. That is the order in which the CPU matmul reads the weights.
-    """
+    """A float32 matrix in panels."""
 
     data: Tensor
     outputs: int
     inputs: int
-
-    @staticmethod
-    def shape(outputs: int, inputs: int, dtype: torch.dtype) -> tuple[int, int]:
-        """Returns the number of panels, and the number of elements in each."""
-        per_lane = 4 // dtype.itemsize
-        padded_inputs = -(-inputs // per_lane) * per_lane
-        return -(-outputs // LANES), padded_inputs * LANES
-
-    @staticmethod
-    def pack(matrix: Tensor, out: Tensor) -> "PanelMatrix":
-        """Writes `matrix` into `out`, which `shape` has sized. Both may have an expert axis."""
-        outputs, inputs = matrix.shape[-2:]
-        num_panels, panel_length = out.shape[-2:]
-        padding = (0, panel_length // LANES - inputs, 0, num_panels * LANES - outputs)
-        padded = pad(matrix, padding) if any(padding) else matrix
-        padded = padded.to(out.dtype).contiguous()
-        lanes = padded.flatten().view(torch.int32).view(*out.shape[:-1], LANES, -1)
-        out.view(torch.int32).unflatten(-1, (-1, LANES)).copy_(lanes.mT)
-        return PanelMatrix(out, outputs, inputs)
-
-    @staticmethod
-    def unpack(panels: Tensor, outputs: int, inputs: int) -> Tensor:
-        """Reverses `pack`."""
-        lanes: Tensor = panels.view(torch.int32).unflatten(-1, (-1, LANES)).mT
-        elements = lanes.flatten().view(panels.dtype)
-        padded = elements.view(*panels.shape[:-2], panels.shape[-2] * LANES, -1)
-        return padded[..., :outputs, :inputs]
 
     def __len__(self) -> int:
         return len(self.data)
@@ -76,7 +54,7 @@ class PanelMatrix:
         end = self.outputs if end is None else end
         first_panel = start // LANES
         panels = self.data[first_panel : -(-end // LANES)]
-        return self.unpack(panels, end - first_panel * LANES, self.inputs)[start % LANES :]
+        return unpack_panels(panels, end - first_panel * LANES, self.inputs)[start % LANES :]
 
 
 @dataclass(frozen=True)
@@ -103,7 +81,7 @@ class RowMajorMatrix:
         return self.data[start:end]
 
 
-MatrixPiece = PanelMatrix | RowMajorMatrix | QuantizedMatrix
+MatrixPiece = PanelMatrix | FixedPointMatrix | RowMajorMatrix | QuantizedMatrix
 
 
 @dataclass(frozen=True)
@@ -152,12 +130,11 @@ def _pack_piece(weight: Weight, format: WeightFormat, allocator: TensorAllocator
         return pack_quantized(weight, allocator)
     if not format.in_panels:
         return RowMajorMatrix(weight.to(format.dtype).contiguous().to(format.device))
+    if format.is_fixed_point:
+        return FixedPointMatrix.pack(weight, allocator)
     *expert_axis, outputs, inputs = weight.shape
-    shape = (*expert_axis, *PanelMatrix.shape(outputs, inputs, format.dtype))
-    data = allocator.zeros(shape, format.dtype)
-    if not expert_axis:
-        return PanelMatrix.pack(weight, data)
-    # Packing copies its input, so it takes one expert at a time.
-    for expert_weight, expert_data in zip(weight, data, strict=True):
-        PanelMatrix.pack(expert_weight, expert_data)
+    data = allocator.zeros(
+        (*expert_axis, *panel_shape(outputs, inputs, format.dtype)), format.dtype
+    )
+    pack_panels(weight, data)
     return PanelMatrix(data, outputs, inputs)

@@ -1,11 +1,12 @@
 """What an adapter changes in one target module, and how the adapter pool stores that.
 
 The tensors are in the pool's memory. The *adapter table* locates them. It has one row per slot,
-and in that row one entry of twelve 64-bit numbers per target module:
+and in that row one entry of fifteen 64-bit numbers per target module:
 
     outputs, rank, scale (the bits of a float32), the number of replaced rows,
     the byte stride from one expert's a to the next one's, the same for b,
-    then the byte offsets of a, b, gain, bias, row_ids and rows.
+    then the byte offsets of a, b, gain, bias, row_ids and rows,
+    and what 1 stands for in a, b and rows (the bits of a float32), which is 1 but in fixed point.
 
 Zero outputs mean that the adapter leaves the module unchanged, and an offset of 0 means that the
 tensor is absent. A matrix that all experts share has a stride of 0. `b` is stored in panels, or
@@ -21,12 +22,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from lorabay.ops.matrix import LANES, PanelMatrix, WeightFormat
+from lorabay.ops.fixed_point import pack_adapter_matrix
+from lorabay.ops.matrix import WeightFormat
+from lorabay.ops.panels import LANES, pack_panels, panel_shape, unpack_panels
 from lorabay.utils.memory import align_up
 
-TABLE_FIELDS = 12
-OFFSET_FIELDS = slice(6, None)
+TABLE_FIELDS = 15
+OFFSET_FIELDS = slice(6, 12)
 _TENSOR_NAMES = ("a", "b", "gain", "bias", "row_ids", "rows")
+_MATRIX_NAMES = ("a", "b", "rows")
 
 
 def lora_bytes(outputs: int, inputs: int, rank: int, format: WeightFormat) -> int:
@@ -153,21 +157,29 @@ class Patch:
         """Stores the tensors in zeroed memory from `offset` on, and returns the table entry."""
         layouts = self._layouts(format)
         offsets = dict.fromkeys(_TENSOR_NAMES, 0)
+        matrix_scales = dict.fromkeys(_MATRIX_NAMES, 1.0)
         for name, layout in layouts.items():
             tensor = getattr(self, name)
             out = layout.view(memory, offset)
-            if name != "b":
+            if format.is_fixed_point and name in _MATRIX_NAMES:
+                matrix_scales[name] = pack_adapter_matrix(tensor, out, in_panels=name == "b")
+            elif name != "b":
                 out.copy_(tensor)
             elif format.in_panels:
-                PanelMatrix.pack(tensor, out)
+                pack_panels(tensor, out)
             else:
                 out[..., : self.outputs].copy_(tensor.mT)
             offsets[name] = offset
             offset += layout.nbytes
-        (scale_bits,) = struct.unpack("I", struct.pack("f", self.scale))
-        num_replaced_rows = 0 if self.rows is None else len(self.rows)
-        strides = [layouts[name].expert_stride if name in layouts else 0 for name in ("a", "b")]
-        return [self.outputs, self.rank, scale_bits, num_replaced_rows, *strides, *offsets.values()]
+        return [
+            self.outputs,
+            self.rank,
+            _float_bits(self.scale),
+            0 if self.rows is None else len(self.rows),
+            *(layouts[name].expert_stride if name in layouts else 0 for name in ("a", "b")),
+            *offsets.values(),
+            *map(_float_bits, matrix_scales.values()),
+        ]
 
     @staticmethod
     def read(
@@ -177,7 +189,9 @@ class Patch:
         inputs: int | None,
         num_experts: int = 0,
     ) -> "Patch":
-        """Reverses `write`. `inputs` is None for an embedding or a norm."""
+        """Reverses `write`. `inputs` is None for an embedding or a norm.
+
+        Matrices in fixed point are converted to float32. All others are views."""
         outputs, rank, scale_bits, num_replaced, a_stride, b_stride = entry[: OFFSET_FIELDS.start]
         a_offset, b_offset, gain_offset, bias_offset, ids_offset, rows_offset = entry[OFFSET_FIELDS]
 
@@ -188,23 +202,29 @@ class Patch:
             by_expert = layout.view(memory, offset)
             return by_expert if num_experts else by_expert[0]
 
-        dtype = format.dtype
+        def rescale(matrix: Tensor | None, scale_bits: int) -> Tensor | None:
+            if matrix is None or not format.is_fixed_point:
+                return matrix
+            return matrix * _float_of(scale_bits)
+
+        a_scale, b_scale, rows_scale = entry[OFFSET_FIELDS.stop :]
+        dtype = _matrix_dtype(format)
         if inputs:
             a_shape = (rank, inputs)
         else:  # `a` has a row for each of the adapter's tokens, and ends where `b` starts
             a_shape = ((b_offset - a_offset) // max(rank * dtype.itemsize, 1), rank)
         b = view(b_offset, dtype, *_b_shape(outputs, rank, format), stride=b_stride)
         if b is not None:
-            b = PanelMatrix.unpack(b, outputs, rank) if format.in_panels else b[..., :outputs].mT
+            b = unpack_panels(b, outputs, rank) if format.in_panels else b[..., :outputs].mT
         return Patch(
             outputs,
-            scale=struct.unpack("f", struct.pack("I", scale_bits))[0],
-            a=view(a_offset, dtype, *a_shape, stride=a_stride),
-            b=b,
+            scale=_float_of(scale_bits),
+            a=rescale(view(a_offset, dtype, *a_shape, stride=a_stride), a_scale),
+            b=rescale(b, b_scale),
             gain=view(gain_offset, torch.float32, outputs),
             bias=view(bias_offset, torch.float32, outputs),
             row_ids=view(ids_offset, torch.int32, num_replaced),
-            rows=view(rows_offset, dtype, num_replaced, inputs or outputs),
+            rows=rescale(view(rows_offset, dtype, num_replaced, inputs or outputs), rows_scale),
         )
 
     def _layouts(self, format: WeightFormat) -> dict[str, _TensorLayout]:
@@ -214,12 +234,25 @@ class Patch:
         for name in _TENSOR_NAMES:
             if (tensor := getattr(self, name)) is not None:
                 shape = _b_shape(self.outputs, self.rank, format) if name == "b" else tensor.shape
-                dtype = fixed_dtypes.get(name, format.dtype)
+                dtype = fixed_dtypes.get(name, _matrix_dtype(format))
                 layouts[name] = _TensorLayout(shape[-2:], dtype, math.prod(tensor.shape[:-2]))
         return layouts
 
 
+def _matrix_dtype(format: WeightFormat) -> torch.dtype:
+    return torch.int16 if format.is_fixed_point else format.dtype
+
+
+def _float_bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def _float_of(bits: int) -> float:
+    value: float = struct.unpack("<f", bits.to_bytes(4, "little"))[0]
+    return value
+
+
 def _b_shape(outputs: int, rank: int, format: WeightFormat) -> tuple[int, int]:
     if format.in_panels:
-        return PanelMatrix.shape(outputs, rank, format.dtype)
+        return panel_shape(outputs, rank, format.dtype)
     return rank, -(-outputs // LANES) * LANES

@@ -41,7 +41,9 @@ class ReferenceBackend:
     bytes_per_position: int = 0
 
     def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
-        return BLOCK_SIZE, BLOCK_SIZE * 2 * config.num_kv_heads * config.head_dim
+        # It stores keys and values as activations, which may be wider than the cache's dtype.
+        width = self.format.activation_dtype.itemsize // self.format.dtype.itemsize
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * config.num_kv_heads * config.head_dim * width
 
     def capture(
         self,
@@ -79,7 +81,7 @@ class _ReferenceOps:
 
     @property
     def dtype(self) -> torch.dtype:
-        return self.format.dtype
+        return self.format.activation_dtype
 
     @property
     def _num_tokens(self) -> int:
@@ -203,7 +205,7 @@ class _ReferenceOps:
         q = qkv[:, : config.num_heads]
         kv = qkv[:, config.num_heads :]
 
-        kv_cache = cache.blocks.view(-1, 2, config.num_kv_heads, config.head_dim)
+        kv_cache = cache.blocks.view(self.dtype).view(-1, 2, config.num_kv_heads, config.head_dim)
         if kv.numel():
             kv_cache[slot_mapping[-num_tokens:]] = kv.unflatten(1, (2, -1)).to(self.dtype)
         context = kv_cache[slot_mapping].float()

@@ -70,8 +70,11 @@ def enter(device: torch.device) -> None:
 def choose_dtype(
     settings: ShardSettings, checkpoint: Checkpoint, device: torch.device
 ) -> torch.dtype:
-    if settings.dtype == "float16" and _kernels_name(device) not in ("reference", "triton"):
-        raise StartupError("--dtype float16 is not supported on a CPU; use bfloat16 or float32")
+    is_in_pytorch = not checkpoint.is_native and _kernels_name(device) != "triton"
+    if settings.dtype == "float16" and is_in_pytorch:
+        raise StartupError(
+            "on a CPU, --dtype float16 needs a native model; use bfloat16 or float32"
+        )
     return checkpoint.choose_dtype(settings.dtype, device != CPU)
 
 

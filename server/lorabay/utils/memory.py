@@ -3,8 +3,10 @@
 import ctypes
 import mmap
 from contextlib import suppress
+from typing import Any
 
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 ALIGNMENT = 64  # a cache line
@@ -39,6 +41,11 @@ class MappedBuffer:
         length = end // mmap.PAGESIZE * mmap.PAGESIZE - first
         if length > 0:
             self._map.madvise(mmap.MADV_DONTNEED, first, length)
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """Views a tensor as an array. NumPy has no bfloat16, so that is passed as int16."""
+    return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
 
 def host_zeros(shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:

@@ -4,6 +4,7 @@ mod arguments;
 mod buffers;
 mod cpu;
 mod merge;
+mod packing;
 mod program;
 mod sampling;
 mod weights;
@@ -44,6 +45,7 @@ mod _native {
         check_vocabulary,
         cpu::{Cpu, instruction_sets},
         merge::{merge_strategies, validate_merge},
+        packing::{adapter_matrix_scale, pack_adapter_matrix, pack_base_matrix},
         program::{Program, kv_block_shape},
         render_chat, serve, try_grammar,
     };

@@ -7,14 +7,14 @@ use crate::buffers::{Array, Buffers};
 use crate::cpu::Cpu;
 use crate::weights::{self, Panels};
 use lorabay_kernels::ops::{self, Op};
-use lorabay_kernels::{Adapters, Batch, Bf16, View};
+use lorabay_kernels::{Adapters, Batch, View};
 use pyo3::prelude::*;
 
 /// Returns the number of tokens in a KV block, and the elements that one KV head takes in it.
 #[pyfunction]
-pub fn kv_block_shape(head_dim: usize, bfloat16: bool) -> (usize, usize) {
-    let elements = if bfloat16 {
-        ops::Attention::<Bf16>::head_elements
+pub fn kv_block_shape(head_dim: usize, is_fixed_point: bool) -> (usize, usize) {
+    let elements = if is_fixed_point {
+        ops::Attention::<i16>::head_elements
     } else {
         ops::Attention::<f32>::head_elements
     };
@@ -27,7 +27,7 @@ type ResidualAdd<'py> = (Bound<'py, PyAny>, Option<Bound<'py, PyAny>>);
 /// A list of ops that are bound to Python's arrays. Most methods append one op.
 #[pyclass]
 pub struct Program {
-    bfloat16: bool,
+    is_fixed_point: bool,
     adapters: Adapters,
     ops: Vec<Box<dyn Op>>,
     buffers: Buffers,
@@ -37,7 +37,7 @@ pub struct Program {
 macro_rules! record {
     ($program:ident, $op:ident $fields:tt) => {{
         let op: Box<dyn Op> =
-            if $program.bfloat16 { Box::new(ops::$op::<Bf16> $fields) } else { Box::new(ops::$op::<f32> $fields) };
+            if $program.is_fixed_point { Box::new(ops::$op::<i16> $fields) } else { Box::new(ops::$op::<f32> $fields) };
         $program.ops.push(op);
         Ok(())
     }};
@@ -46,11 +46,11 @@ macro_rules! record {
 #[pymethods]
 impl Program {
     #[new]
-    fn new(bfloat16: bool, pool_memory: Array, adapter_table: Array) -> PyResult<Self> {
+    fn new(is_fixed_point: bool, pool_memory: Array, adapter_table: Array) -> PyResult<Self> {
         let mut buffers = Buffers::default();
         let adapters =
             Adapters { memory: buffers.view(pool_memory)?, table: buffers.view(adapter_table)? };
-        Ok(Self { bfloat16, adapters, ops: Vec::new(), buffers })
+        Ok(Self { is_fixed_point, adapters, ops: Vec::new(), buffers })
     }
 
     fn embed(
@@ -75,8 +75,10 @@ impl Program {
         )
     }
 
-    fn narrow(&mut self, x: ResidualAdd, out: Array) -> PyResult<()> {
-        record!(self, Cast { x: self.residual_add(x)?, out: self.buffers.view(out)? })
+    fn add(&mut self, x: ResidualAdd, out: Array) -> PyResult<()> {
+        let x = self.residual_add(x)?;
+        self.ops.push(Box::new(ops::Add { x, out: self.buffers.view(out)? }));
+        Ok(())
     }
 
     fn scale(&mut self, x: Array, factor: f32) -> PyResult<()> {
@@ -124,23 +126,17 @@ impl Program {
         bias: Option<Array>,
         out: Array,
     ) -> PyResult<()> {
-        let is_layer_norm = norm.is_layer_norm()?;
-        let Norm { epsilon, module_index, .. } = norm;
         let x = self.residual_add(x)?;
-        let weight = self.buffers.view(weight)?;
-        let bias = self.buffers.optional(bias)?;
-        record!(
-            self,
-            Norm {
-                is_layer_norm,
-                x,
-                weight,
-                bias,
-                epsilon,
-                module_index,
-                out: self.buffers.view(out)?
-            }
-        )
+        self.ops.push(Box::new(ops::Norm {
+            is_layer_norm: norm.is_layer_norm()?,
+            x,
+            weight: self.buffers.view(weight)?,
+            bias: self.buffers.optional(bias)?,
+            epsilon: norm.epsilon,
+            module_index: norm.module_index,
+            out: self.buffers.view(out)?,
+        }));
+        Ok(())
     }
 
     /// `activate` holds an activation to fuse into the layer, and the array for its result.
@@ -169,18 +165,15 @@ impl Program {
     }
 
     fn activate(&mut self, x: Array, activation: Activation, out: Array) -> PyResult<()> {
-        let function = activation.function()?;
-        record!(self, Activate { x: self.buffers.view(x)?, function, out: self.buffers.view(out)? })
+        let x = self.buffers.view(x)?;
+        self.ops.push(Box::new(self::activation(x, &activation, out, &mut self.buffers)?));
+        Ok(())
     }
 
-    /// `x` may be float32 in any program.
     fn gate(&mut self, x: Array, gates: Array, activation: Activation) -> PyResult<()> {
+        let x = self.buffers.view(x)?;
         let gates = self.buffers.view(gates)?;
-        let function = activation.function()?;
-        self.ops.push(match self.buffers.view::<f32>(x) {
-            Ok(x) => Box::new(ops::Gate { x, gates, function }),
-            Err(_) => Box::new(ops::Gate::<Bf16> { x: self.buffers.view(x)?, gates, function }),
-        });
+        self.ops.push(Box::new(ops::Gate { x, gates, function: activation.function()? }));
         Ok(())
     }
 
@@ -317,11 +310,11 @@ impl Program {
     }
 }
 
-fn activation<T>(
+fn activation(
     x: View<f32>,
     activation: &Activation,
     out: Array,
     buffers: &mut Buffers,
-) -> PyResult<ops::Activate<T>> {
+) -> PyResult<ops::Activate> {
     Ok(ops::Activate { x, function: activation.function()?, out: buffers.view(out)? })
 }

@@ -2,7 +2,7 @@
 
 use crate::buffers::Buffers;
 use lorabay_kernels::ops::{Piece, Weight};
-use lorabay_kernels::{self as kernels, CodeValues, QuantizedMatrix};
+use lorabay_kernels::{self as kernels, CodeValues, Element, QuantizedMatrix};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -35,11 +35,11 @@ struct Encoding {
 }
 
 impl Panels<'_> {
-    pub fn weight<T>(&self, buffers: &mut Buffers) -> PyResult<Weight<T>> {
+    pub fn weight<T: Element>(&self, buffers: &mut Buffers) -> PyResult<Weight<T>> {
         let Some(Layout { ref encoding, group_size, scale_bytes, has_zeros, has_divisors }) =
             self.layout
         else {
-            return Ok(Weight::Dense(buffers.view(&self.data)?));
+            return Ok(Weight::Dense(kernels::Panels::with_scales(buffers.view(&self.data)?)));
         };
         let Encoding { bits, table, is_float, rounded_bits, small_blocks } = *encoding;
         let values = table.map_or(
@@ -65,7 +65,7 @@ impl Panels<'_> {
     }
 }
 
-pub fn pieces<T>(pieces: &[Panels], buffers: &mut Buffers) -> PyResult<Vec<Piece<T>>> {
+pub fn pieces<T: Element>(pieces: &[Panels], buffers: &mut Buffers) -> PyResult<Vec<Piece<T>>> {
     let mut end = 0;
     let piece = |panels: &Panels| {
         end += panels.outputs;

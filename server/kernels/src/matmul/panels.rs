@@ -1,209 +1,134 @@
-//! The matmul with weights in panels.
-//!
-//! A *strip* of rows is staged in the L1 cache, a run of inputs at a time and in the form that the
-//! instruction set multiplies. *Tiles* of its outputs are then summed in registers. A single row
-//! takes a wide tile, which streams several panels at once. Many rows take a tall one, which reuses
-//! each weight more often.
-#![allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
+//! The layout of the weights that [`multiply`](super::multiply) reads.
 
-use super::{CACHE_LINE, Prefetcher, panel_shape};
+use super::{BLOCK_INPUTS, PREFETCH_DISTANCE, Prefetcher};
 use crate::simd::{LANES, Simd, with_simd};
-use crate::{Element, Isa, View};
-use std::mem::MaybeUninit;
+use crate::{Element, Isa, View, math};
+use std::ops::Range;
 
-/// The number of 32-bit operands that are staged for each row.
-const DEPTH: usize = 192;
+/// The largest L2 norm of one output's weights for one block of activations, in fixed point.
+pub const MAX_WEIGHT_NORM: f32 = 65_500.0;
+const MAX_WEIGHT: f32 = 32_760.0;
+/// The squares of smaller weights underflow, so their norm cannot be trusted.
+const MIN_SCALE: f32 = 1e-20;
 
-#[repr(align(64))]
-struct Staged([MaybeUninit<f32>; DEPTH]);
-
-#[derive(Clone, Copy, PartialEq)]
-pub enum WriteMode {
-    Replace,
-    Add,
+/// Returns the least scale at which one output's weights for one block cannot overflow a sum. It is
+/// NaN or infinite if a weight is.
+#[inline(always)]
+pub fn weight_scale(weights: &[f32]) -> f32 {
+    let by_norm = math::dot(weights, weights).sqrt() * (1.0 / MAX_WEIGHT_NORM);
+    let by_largest = (math::max_magnitude(weights) * (1.0 / MAX_WEIGHT)).max(MIN_SCALE);
+    if by_largest > by_norm { by_largest } else { by_norm }
 }
 
-/// Computes `out = x · Wᵀ` or `out += x · Wᵀ`, with W in panels.
+/// Returns a weight's index within a panel without scales, which is panel `output / LANES`.
+#[inline(always)]
+pub fn panel_index<T: Element>(output: usize, input: usize) -> usize {
+    (input / T::PER_LANE * LANES + output % LANES) * T::PER_LANE + input % T::PER_LANE
+}
+
+/// A matrix of weights, with a *panel* of [`LANES`] outputs in each row of the view.
 ///
-/// # Safety
-/// The caller must have `out` to itself.
-pub unsafe fn multiply<T: Element>(
-    isa: Isa,
-    x: View<T>,
-    panels: View<T>,
-    out: View<f32>,
-    write: WriteMode,
-    mut prefetcher: Prefetcher,
-) {
-    let [count, length] = panel_shape::<T>(out.columns, x.columns);
-    assert!(x.rows == out.rows && count <= panels.rows && length <= panels.columns);
-    let strips = x.rows.div_ceil(with_simd!(isa, S, S::TILE_ROWS));
-    // Each strip reads all the weights, and fetches its share of the next ones.
-    let pace = CACHE_LINE.div_ceil(strips.max(1));
-    let mut done = 0;
-    for strips_left in (1..=strips).rev() {
-        let rows = done..done + (x.rows - done).div_ceil(strips_left);
-        done = rows.end;
-        let x = x.take_rows(rows.clone());
-        let out = out.take_rows(rows);
-        let mut strip = Strip { x, panels, out, write, prefetcher, pace };
-        macro_rules! by_height {
-            ($($rows:literal)+) => {
-                with_simd!(isa, S, match x.rows {
-                    $($rows if const { $rows <= S::TILE_ROWS } => {
-                        // SAFETY: the shapes agree, and `run` checks the instruction set.
-                        S::run(isa, #[inline(always)] || unsafe { strip.compute::<S, $rows>() })
-                    })+
-                    _ => unreachable!("no instruction set has taller tiles"),
-                })
-            };
-        }
-        by_height!(1 2 3 4 5 6 7 8 9 10 11 12);
-        prefetcher = strip.prefetcher;
+/// A panel has one vector for each input, or in fixed point for each pair of inputs, with a lane
+/// for each output. That is the order in which a matmul reads them. Missing inputs and outputs are
+/// zeros.
+#[derive(Clone, Copy)]
+pub struct Panels<T> {
+    pub view: View<T>,
+    /// Whether a vector of `f32` scales comes before each [`BLOCK_INPUTS`] inputs.
+    pub(super) has_scales: bool,
+}
+
+impl<T: Element> Panels<T> {
+    /// Views weights that in fixed point have a scale for each output and block, as the base model's
+    /// and the keys do.
+    pub fn with_scales(view: View<T>) -> Self {
+        Self { view, has_scales: T::IS_FIXED_POINT }
     }
-}
 
-struct Strip<T> {
-    x: View<T>,
-    panels: View<T>,
-    out: View<f32>,
-    write: WriteMode,
-    prefetcher: Prefetcher,
-    /// The bytes to prefetch for each vector of weights.
-    pace: usize,
-}
+    /// Views weights whose scale the caller applies to the activations, as for LoRA's B and the
+    /// values.
+    pub fn plain(view: View<T>) -> Self {
+        Self { view, has_scales: false }
+    }
 
-impl<T: Element> Strip<T> {
+    /// Returns the number of panels and the elements in each, for [`with_scales`](Self::with_scales).
+    pub fn shape_with_scales(outputs: usize, inputs: usize) -> [usize; 2] {
+        let [count, length] = Self::plain_shape(outputs, inputs);
+        let blocks = if T::IS_FIXED_POINT { inputs.div_ceil(BLOCK_INPUTS) } else { 0 };
+        [count, length + blocks * LANES * T::PER_LANE]
+    }
+
+    /// Returns the same for [`plain`](Self::plain).
+    pub fn plain_shape(outputs: usize, inputs: usize) -> [usize; 2] {
+        [outputs.div_ceil(LANES), inputs.next_multiple_of(T::PER_LANE) * LANES]
+    }
+
+    pub fn take_panels(self, panels: Range<usize>) -> Self {
+        Self { view: self.view.take_rows(panels), ..self }
+    }
+
+    /// Returns the elements that the scales take before each block.
     #[inline(always)]
-    unsafe fn compute<S: Simd, const ROWS: usize>(&mut self) {
-        let mut staged = [const { Staged([MaybeUninit::uninit(); DEPTH]) }; ROWS];
-        let inputs = self.x.columns;
-        let outputs = self.out.columns;
-        let depth = DEPTH / S::passes::<T>() * T::PER_LANE;
-        let mut start = 0;
-        while start < inputs {
-            let run = start..inputs.min(start + depth);
-            for row in 0..ROWS {
-                stage::<S, T>(&self.x.row(row)[run.clone()], &mut staged[row]);
-            }
-            let mut tile = Tile {
-                staged: &staged,
-                lanes: run.len().div_ceil(T::PER_LANE),
-                weights: self.panels.pointer(0).wrapping_add(start * LANES),
-                stride: self.panels.stride,
-                write: if start == 0 { self.write } else { WriteMode::Add },
-                prefetcher: self.prefetcher,
-                pace: self.pace,
-            };
-            let to = self.out.pointer(0);
-            let stride = self.out.stride;
-            let mut column = 0;
-            // SAFETY: each tile lies within the columns of `out` or of `edge`.
-            unsafe {
-                while const { 4 * ROWS <= S::TILE_SUMS } && outputs - column >= 4 * LANES {
-                    column += tile.sum::<S, 4>(to.add(column), stride);
-                }
-                while const { 2 * ROWS <= S::TILE_SUMS } && outputs - column >= 2 * LANES {
-                    column += tile.sum::<S, 2>(to.add(column), stride);
-                }
-                while outputs - column >= LANES {
-                    column += tile.sum::<S, 1>(to.add(column), stride);
-                }
-                if column < outputs {
-                    let mut edge = [[0.0; LANES]; ROWS];
-                    let edge = View::new(edge.as_mut_ptr().cast(), ROWS, LANES);
-                    let out = self.out.take_columns(column..outputs);
-                    let copy = edge.take_columns(0..out.columns);
-                    copy.copy_from(out);
-                    tile.sum::<S, 1>(edge.pointer(0), LANES);
-                    out.copy_from(copy);
-                }
-            }
-            (self.prefetcher, start) = (tile.prefetcher, run.end);
-        }
+    pub(super) fn scale_elements(&self) -> usize {
+        if self.has_scales { LANES * T::PER_LANE } else { 0 }
     }
-}
 
-#[inline(always)]
-fn stage<S: Simd, T: Element>(x: &[T], Staged(factors): &mut Staged) {
-    if S::passes::<T>() == T::PER_LANE {
-        pad(x, factors, T::PER_LANE, T::widen);
-    } else {
-        // SAFETY: `T` is a plain number, and `PER_LANE` of them fill a factor.
-        let elements = unsafe {
-            std::slice::from_raw_parts_mut(factors.as_mut_ptr().cast(), DEPTH * T::PER_LANE)
+    /// Returns a prefetcher for weights that are not yet cached, and that more of them follow.
+    pub(crate) fn prefetcher(&self, isa: Isa) -> Prefetcher {
+        // The panels of a wide tile are read side by side, so the next tile's must all be fetched.
+        let elements = match with_simd!(isa, S, S::TILE_PANELS) {
+            1 => self.view.stride.min(BLOCK_INPUTS * LANES),
+            panels => self.view.stride * panels,
         };
-        pad(x, elements, T::PER_LANE, |element| element);
+        let distance = (elements * size_of::<T>()).max(PREFETCH_DISTANCE);
+        Prefetcher(Prefetcher::at(self.view).0.wrapping_add(distance))
     }
-}
 
-/// Converts `from`, and pads its last lane with zero.
-#[inline(always)]
-fn pad<T: Copy, U: Default>(
-    from: &[T],
-    to: &mut [MaybeUninit<U>],
-    per_lane: usize,
-    convert: impl Fn(T) -> U,
-) {
-    to[from.len().next_multiple_of(per_lane) - 1].write(U::default());
-    for (to, from) in to.iter_mut().zip(from) {
-        to.write(convert(*from));
-    }
-}
-
-/// The staged inputs, and the panel that they are multiplied by next.
-struct Tile<'a, T, const ROWS: usize> {
-    staged: &'a [Staged; ROWS],
-    lanes: usize,
-    weights: *const T,
-    stride: usize,
-    write: WriteMode,
-    prefetcher: Prefetcher,
-    pace: usize,
-}
-
-impl<T: Element, const ROWS: usize> Tile<'_, T, ROWS> {
-    /// Writes the outputs of the next `PANELS` panels, and returns their number.
+    /// Stores one output's weights. Without scales, they must already be divided by theirs.
+    ///
+    /// # Safety
+    /// The caller must have that output's panel to itself.
     #[inline(always)]
-    unsafe fn sum<S: Simd, const PANELS: usize>(&mut self, to: *mut f32, stride: usize) -> usize {
-        // SAFETY: the panels have the staged inputs, and `to` has room for the tile.
-        unsafe {
-            let mut sums = [[S::zero(); PANELS]; ROWS];
-            if self.write == WriteMode::Add {
-                for row in 0..ROWS {
-                    for panel in 0..PANELS {
-                        sums[row][panel] = S::load(to.add(row * stride + panel * LANES));
-                    }
-                }
+    pub(crate) unsafe fn write_output(&self, output: usize, weights: &[f32]) {
+        let lane = output % LANES;
+        for (index, weights) in weights.chunks(BLOCK_INPUTS).enumerate() {
+            let (scales, vectors) = self.block(output / LANES, index, weights.len());
+            let mut inverse = 1.0;
+            if self.has_scales {
+                let scale = weight_scale(weights);
+                inverse = 1.0 / scale;
+                // SAFETY: the caller's promise.
+                unsafe { scales.row_mut(0)[lane] = scale };
             }
-            let mut x = self.staged.as_ptr().cast::<f32>();
-            let mut lane = self.weights;
-            for _ in 0..self.lanes {
-                for _ in 0..PANELS {
-                    self.prefetcher.advance(self.pace);
-                }
-                for pass in 0..S::passes::<T>() {
-                    let mut weights = [S::zero(); PANELS];
-                    for panel in 0..PANELS {
-                        weights[panel] = S::factors(lane.add(panel * self.stride), pass);
-                    }
-                    for row in 0..ROWS {
-                        let x = S::splat(x.add(row * DEPTH));
-                        for panel in 0..PANELS {
-                            sums[row][panel] = S::dot::<T>(sums[row][panel], x, weights[panel]);
-                        }
-                    }
-                    x = x.add(1);
-                }
-                lane = lane.add(LANES * T::PER_LANE);
-            }
-            for row in 0..ROWS {
-                for panel in 0..PANELS {
-                    S::store(sums[row][panel], to.add(row * stride + panel * LANES));
-                }
+            let mut elements = [T::default(); BLOCK_INPUTS];
+            math::narrow_scaled(weights, inverse, &mut elements);
+            let words = elements.as_ptr().cast::<u32>();
+            for row in 0..vectors.rows {
+                // SAFETY: the caller's promise. The block has no more lanes than `elements`.
+                unsafe { vectors.row_mut(row)[lane] = words.add(row).read_unaligned() };
             }
         }
-        self.weights = self.weights.wrapping_add(PANELS * self.stride);
-        PANELS * LANES
+    }
+
+    /// Reads one output's weights, as an embedding does.
+    #[inline(always)]
+    pub(crate) fn read_output(&self, output: usize, weights: &mut [f32]) {
+        for (index, weights) in weights.chunks_mut(BLOCK_INPUTS).enumerate() {
+            let (scales, vectors) = self.block(output / LANES, index, weights.len());
+            let scale = if self.has_scales { scales.row(0)[output % LANES] } else { 1.0 };
+            let elements = vectors.flatten::<T>();
+            for (input, weight) in weights.iter_mut().enumerate() {
+                *weight = scale * elements.row(0)[panel_index::<T>(output, input)].widen();
+            }
+        }
+    }
+
+    /// Returns the scales, if any, and the vectors of a panel's block with this many inputs.
+    #[inline(always)]
+    fn block(&self, panel: usize, index: usize, inputs: usize) -> (View<f32>, View<u32>) {
+        let start = index * (self.scale_elements() + BLOCK_INPUTS * LANES);
+        let scales = self.view.reshape(panel, start, [self.has_scales.into(), LANES]);
+        let shape = [inputs.div_ceil(T::PER_LANE), LANES];
+        (scales, self.view.reshape(panel, start + self.scale_elements(), shape))
     }
 }

@@ -3,7 +3,7 @@
 use super::{Op, Step, Threads};
 use crate::math::{normal_cdf, sigmoid};
 use crate::simd::vectorized;
-use crate::{Element, Isa, View};
+use crate::{Isa, View};
 use std::ops::Range;
 
 #[derive(Clone, Copy)]
@@ -55,13 +55,13 @@ macro_rules! specialized {
 }
 
 /// Computes `out = f(x)`. If `x` is twice as wide as `out`, its second half multiplies the result.
-pub struct Activate<T> {
+pub struct Activate {
     pub x: View<f32>,
     pub function: ActivationFn,
-    pub out: View<T>,
+    pub out: View<f32>,
 }
 
-impl<T: Element> Op for Activate<T> {
+impl Op for Activate {
     fn run(&self, step: &Step, threads: &Threads) {
         // SAFETY: each row belongs to one task.
         let apply = |row| unsafe { self.apply(step.isa, row..row + 1, 0..self.out.columns) };
@@ -69,7 +69,7 @@ impl<T: Element> Op for Activate<T> {
     }
 }
 
-impl<T: Element> Activate<T> {
+impl Activate {
     /// # Safety
     /// The caller must have that part of `out` to itself.
     pub(super) unsafe fn apply(&self, isa: Isa, rows: Range<usize>, columns: Range<usize>) {
@@ -88,11 +88,11 @@ impl<T: Element> Activate<T> {
                 let pairs = unsafe { out.row_mut(row) }.iter_mut().zip(x.row(row));
                 if let Some(factors) = factors {
                     for ((out, &x), &factor) in pairs.zip(factors.row(row)) {
-                        *out = T::narrow(function.act_and_mul(x, factor));
+                        *out = function.act_and_mul(x, factor);
                     }
                 } else {
                     for (out, &x) in pairs {
-                        *out = T::narrow(function.act_and_mul(x, 1.0));
+                        *out = function.act_and_mul(x, 1.0);
                     }
                 }
             }
@@ -101,13 +101,13 @@ impl<T: Element> Activate<T> {
 }
 
 /// Computes `x *= f(gates)`.
-pub struct Gate<T> {
-    pub x: View<T>,
+pub struct Gate {
+    pub x: View<f32>,
     pub gates: View<f32>,
     pub function: ActivationFn,
 }
 
-impl<T: Element> Op for Gate<T> {
+impl Op for Gate {
     fn run(&self, step: &Step, threads: &Threads) {
         assert_eq!(self.x.columns, self.gates.columns);
         let function = self.function;
@@ -116,7 +116,7 @@ impl<T: Element> Op for Gate<T> {
                 step.isa,
                 function,
                 for (x, &gate) in x.iter_mut().zip(self.gates.row(row)) {
-                    *x = T::narrow(function.act_and_mul(gate, x.widen()));
+                    *x = function.act_and_mul(gate, *x);
                 }
             );
         });

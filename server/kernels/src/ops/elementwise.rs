@@ -2,20 +2,20 @@
 
 use super::{Op, Step, Threads};
 use crate::simd::vectorized;
-use crate::{Element, View, math};
+use crate::{View, math};
 
-/// Computes `out = x`, in the dtype that a matmul reads.
-pub struct Cast<T> {
+/// Adds to the residual stream, and copies the sum.
+pub struct Add {
     pub x: ResidualAdd,
-    pub out: View<T>,
+    pub out: View<f32>,
 }
 
-impl<T: Element> Op for Cast<T> {
+impl Op for Add {
     fn run(&self, step: &Step, threads: &Threads) {
         assert_eq!(self.x.residual.columns, self.out.columns);
         threads.for_each_token(step, self.out, |row, out| {
             // SAFETY: each row belongs to one task.
-            vectorized!(step.isa, math::narrow_scaled(unsafe { self.x.row(row) }, 1.0, out))
+            vectorized!(step.isa, out.copy_from_slice(unsafe { self.x.row(row) }))
         });
     }
 }

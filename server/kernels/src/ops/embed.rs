@@ -26,23 +26,21 @@ impl<T: Element> Op for Embed<T> {
                 if self.by_position { token.position } else { self.resolve_alias(token.token_id) };
             let patch =
                 step.adapters.patch::<T>(token.slot, self.module_index, ModuleKind::Embedding);
-            if let Some(replacement) = patch.as_ref().and_then(|patch| replaced_row(patch, id)) {
-                out.iter_mut().zip(replacement).for_each(|(out, value)| *out = value.widen());
+            if let Some((row, scale)) = patch.as_ref().and_then(|patch| replaced_row(patch, id)) {
+                out.iter_mut().zip(row).for_each(|(out, value)| *out = scale * value.widen());
             } else {
-                match &self.weight {
-                    Weight::Dense(panels) => {
-                        let panel = panels.row(id / LANES);
-                        for (column, out) in out.iter_mut().enumerate() {
-                            *out = panel[panel_index::<T>(id, column)].widen();
-                        }
+                vectorized!(
+                    step.isa,
+                    match &self.weight {
+                        Weight::Dense(panels) => panels.read_output(id, out),
+                        Weight::Quantized(packed) => packed.read_output(id, out),
                     }
-                    Weight::Quantized(packed) => vectorized!(step.isa, packed.read_output(id, out)),
-                }
+                );
             }
             let (lora, gain) = patch.map_or((None, None), |patch| (patch.lora, patch.gain));
             if let Some(lora) = lora {
                 for (column, out) in out.iter_mut().enumerate() {
-                    let b = lora.b.row(column / LANES);
+                    let b = lora.b.view.row(column / LANES);
                     let terms = lora.a.row(id).iter().enumerate();
                     let sum: f32 = terms
                         .map(|(k, a)| a.widen() * b[panel_index::<T>(column, k)].widen())
@@ -64,7 +62,9 @@ impl<T> Embed<T> {
     }
 }
 
-fn replaced_row<T>(patch: &Patch<T>, id: usize) -> Option<&[T]> {
-    let (ids, rows) = patch.replaced_rows.as_ref()?;
-    Some(rows.row(ids.binary_search(&(id as u32)).ok()?))
+/// Returns the adapter's own embedding of a token, and what 1 stands for in it.
+fn replaced_row<T>(patch: &Patch<T>, id: usize) -> Option<(&[T], f32)> {
+    let replaced = patch.replaced_rows.as_ref()?;
+    let index = replaced.ids.binary_search(&(id as u32)).ok()?;
+    Some((replaced.rows.row(index), replaced.scale))
 }

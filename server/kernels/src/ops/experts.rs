@@ -8,7 +8,7 @@ use crate::{Element, View, math};
 /// Copies each token once for each of its experts, and sorts the copies by expert and then by
 /// adapter. They then pass through one MLP, whose segments each name their expert.
 pub struct Experts<T> {
-    pub x: View<T>,
+    pub x: View<f32>,
     /// A column for each expert.
     pub router_logits: View<f32>,
     pub top_k: usize,

@@ -1,7 +1,7 @@
 //! The ops of a forward pass. `lorabay/ops/reference.py` defines the arithmetic of each.
 //!
-//! Buffers have a row per token. The input of a matmul has the dtype of dense weights, `T`, and
-//! everything else is `f32`.
+//! Buffers have a row of `f32` for each token. Dense weights, adapters and the KV cache have the
+//! element type `T`.
 
 mod activation;
 mod attention;
@@ -15,7 +15,7 @@ mod norm;
 pub use activation::{Activate, ActivationFn, Gate};
 pub use attention::{Attention, BLOCK_SIZE};
 pub use delta_rule::GatedDeltaRule;
-pub use elementwise::{Cap, Cast, ResidualAdd, Scale, Select};
+pub use elementwise::{Add, Cap, ResidualAdd, Scale, Select};
 pub use embed::Embed;
 pub use experts::Experts;
 pub use linear::{Linear, OutputSlice, Piece, Weight};

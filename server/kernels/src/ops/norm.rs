@@ -3,11 +3,11 @@
 use super::{Op, ResidualAdd, Step, Threads};
 use crate::adapters::ModuleKind;
 use crate::simd::vectorized;
-use crate::{Element, View, math};
+use crate::{View, math};
 use std::ops::Range;
 
 /// Adds to the residual stream, and normalises the sum.
-pub struct Norm<T> {
+pub struct Norm {
     /// LayerNorm subtracts the mean, and RMSNorm does not.
     pub is_layer_norm: bool,
     pub x: ResidualAdd,
@@ -15,10 +15,10 @@ pub struct Norm<T> {
     pub bias: Option<View<f32>>,
     pub epsilon: f32,
     pub module_index: usize,
-    pub out: View<T>,
+    pub out: View<f32>,
 }
 
-impl<T: Element> Op for Norm<T> {
+impl Op for Norm {
     fn run(&self, step: &Step, threads: &Threads) {
         threads.for_each_token(step, self.out, |row, out| {
             let (weight, bias) = parameters(step, row, self.module_index, &self.weight, &self.bias);
@@ -87,24 +87,24 @@ fn statistics(x: &[f32], is_layer_norm: bool, epsilon: f32) -> (f32, f32) {
 }
 
 #[inline(always)]
-fn normalize<T: Element>(
+fn normalize(
     x: &[f32],
     is_layer_norm: bool,
     weight: &[f32],
     bias: Option<&[f32]>,
     epsilon: f32,
-    out: &mut [T],
+    out: &mut [f32],
 ) {
     assert!(x.len() == out.len() && weight.len() == out.len());
     let (mean, scale) = statistics(x, is_layer_norm, epsilon);
     let rows = out.iter_mut().zip(x).zip(weight);
     if let Some(bias) = bias {
         for (((out, x), weight), bias) in rows.zip(bias) {
-            *out = T::narrow((x - mean) * scale * weight + bias);
+            *out = (x - mean) * scale * weight + bias;
         }
     } else {
         for ((out, x), weight) in rows {
-            *out = T::narrow((x - mean) * scale * weight);
+            *out = (x - mean) * scale * weight;
         }
     }
 }

@@ -10,9 +10,10 @@
 
 use super::levels::Levels;
 use super::{PANEL, QuantizedMatrix, WORD_ROW_BYTES};
+use crate::element::ROUND;
 use crate::matmul::{CACHE_LINE, Prefetcher};
 use crate::simd::{Integers, vectorized, with_integers};
-use crate::{Element, Isa, View};
+use crate::{Isa, View};
 use std::array::from_fn;
 use std::mem::MaybeUninit;
 use std::ops::Range;
@@ -47,9 +48,9 @@ impl QuantizedMatrix {
 ///
 /// # Safety
 /// The caller must have those rows of `out` to itself.
-pub unsafe fn quantize<T: Element, const QUADS: usize>(
+pub unsafe fn quantize<const QUADS: usize>(
     isa: Isa,
-    x: View<T>,
+    x: View<f32>,
     weights: &QuantizedMatrix,
     expert: usize,
     blocks: Range<usize>,
@@ -63,27 +64,22 @@ pub unsafe fn quantize<T: Element, const QUADS: usize>(
         isa,
         for token in 0..x.rows {
             for block in blocks.clone() {
-                let mut copy = [[T::default(); 4]; QUADS];
+                let mut copy = [[0.0; 4]; QUADS];
                 let start = block * 4 * QUADS;
                 let values = weights.gather(expert, x.row(token), start, copy.as_flattened_mut());
-                let mut wide = [[0.0; 4]; QUADS];
-                for (wide, value) in wide.as_flattened_mut().iter_mut().zip(&values[..4 * QUADS]) {
-                    *wide = value.widen();
-                }
+                let quads: &[[f32; 4]; QUADS] = values.as_chunks().0.try_into().expect("a block");
                 let safe = match bits {
-                    8 => safe_scale::<1, QUADS>(&wide, max_chain_sum),
-                    _ => safe_scale::<QUADS, QUADS>(&wide, max_chain_sum),
+                    8 => safe_scale::<1, QUADS>(quads, max_chain_sum),
+                    _ => safe_scale::<QUADS, QUADS>(quads, max_chain_sum),
                 };
                 // SAFETY: the caller's promise.
-                unsafe { out.row_mut(block)[token] = Block::of(&wide, safe, zero) };
+                unsafe { out.row_mut(block)[token] = Block::of(quads, safe, zero) };
             }
         }
     )
 }
 
-/// Returns the bits of `
-/// value
-/// `. They sort like the magnitudes, with NaN above all.
+/// Returns the bits of a magnitude. They sort like the magnitudes, with NaN above all.
 #[inline(always)]
 fn magnitude_bits(value: f32) -> u32 {
     value.to_bits() & 0x7fff_ffff
@@ -121,8 +117,6 @@ impl<const QUADS: usize> Block<QUADS> {
 
     #[inline(always)]
     fn of(values: &[[f32; 4]; QUADS], least_scale: f32, zero: f32) -> Self {
-        /// Adding this rounds to an integer, which is left in the low bits.
-        const ROUND: f32 = 12_582_912.0;
         let values = values.as_flattened();
         let largest = f32::from_bits(
             values.iter().map(|&x| magnitude_bits(x)).fold(magnitude_bits(1e-30), u32::max),

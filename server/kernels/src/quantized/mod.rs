@@ -10,7 +10,7 @@ mod levels;
 #[cfg(test)]
 mod tests;
 
-use crate::{Bf16, Element, View};
+use crate::{Bf16, View};
 use levels::Levels;
 use std::array::from_fn;
 use std::ops::Range;
@@ -109,13 +109,13 @@ impl QuantizedMatrix {
     /// Returns the inputs of `x` that belong at the stored positions from `start` on. They are
     /// copied to `out` unless they are contiguous.
     #[inline(always)]
-    pub(crate) fn gather<'a, T: Element>(
+    pub(crate) fn gather<'a>(
         &self,
         expert: usize,
-        x: &'a [T],
+        x: &'a [f32],
         start: usize,
-        out: &'a mut [T],
-    ) -> &'a [T] {
+        out: &'a mut [f32],
+    ) -> &'a [f32] {
         let order = self.order(expert);
         if let (None, Some(x)) = (order, x.get(start..start + out.len())) {
             return x;

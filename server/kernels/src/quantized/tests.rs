@@ -4,6 +4,7 @@ use super::integer::Block;
 use super::*;
 use crate::Isa;
 use crate::cpu::Scratch;
+use crate::matmul::Blocks;
 
 const FP4: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
@@ -130,10 +131,12 @@ fn check(isa: Isa, layout: QuantizedLayout, rows: usize) {
     }
     compare("integer");
     // SAFETY: `out` is this test's own.
-    unsafe {
+    Scratch::with(Blocks::<f32>::scratch_size(rows, INPUTS), |mut scratch| unsafe {
+        let blocks = Blocks::new(&mut scratch, rows, INPUTS);
+        blocks.set(isa, x);
         (0..rows).for_each(|row| out.row_mut(row).fill(f32::NAN));
-        dequantized::multiply(isa, x, &weights, 0, out);
-    }
+        dequantized::multiply(isa, blocks, &weights, 0, out);
+    });
     compare("dequantized");
 }
 

@@ -2,7 +2,6 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "the methods are intrinsics, under `Simd`'s contract")]
 
 use super::{Integers, Isa, Kind, Simd};
-use crate::Element;
 use std::arch::x86_64::*;
 
 pub fn detected() -> bool {
@@ -25,20 +24,39 @@ fn enabled<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-#[inline(always)]
-unsafe fn widen(pairs: __m256, second: bool) -> __m256 {
-    let bits = _mm256_castps_si256(pairs);
-    _mm256_castsi256_ps(if second {
-        _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff))
-    } else {
-        _mm256_slli_epi32::<16>(bits)
-    })
+/// Adds the products of pairs of `i16` to `sums`. It is assembly, because the compiler would reorder
+/// the additions of an unrolled loop, and then run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn multiply_and_add(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
+    let _products: __m256i;
+    std::arch::asm!(
+        "vpmaddwd {products}, {a}, {b}",
+        "vpaddd {sums}, {sums}, {products}",
+        sums = inout(ymm_reg) sums, products = out(ymm_reg) _products, a = in(ymm_reg) a, b = in(ymm_reg) b,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    sums
 }
 
-pub struct Avx2;
+#[inline(always)]
+unsafe fn dot_pairs<const VNNI: bool>(sums: __m256, a: __m256, b: __m256) -> __m256 {
+    let sums = _mm256_castps_si256(sums);
+    let a = _mm256_castps_si256(a);
+    let b = _mm256_castps_si256(b);
+    let sums =
+        if VNNI { _mm256_dpwssd_avx_epi32(sums, a, b) } else { multiply_and_add(sums, a, b) };
+    _mm256_castsi256_ps(sums)
+}
 
-impl Simd for Avx2 {
-    const TILE_SUMS: usize = 5;
+#[inline(always)]
+unsafe fn shift_to_exponent(lanes: __m256) -> __m256 {
+    _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(lanes)))
+}
+
+pub struct Avx2<const VNNI: bool>;
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
     const TILE_ROWS: usize = 5;
     const DOT_TILE: usize = 2;
 
@@ -46,9 +64,9 @@ impl Simd for Avx2 {
 
     #[inline(always)]
     fn run<R>(isa: Isa, body: impl FnOnce() -> R) -> R {
-        assert!(isa.kind == Kind::Avx2);
-        // SAFETY: an `Isa` of this kind exists only where it was detected.
-        unsafe { enabled(body) }
+        assert!(isa.kind == Kind::Avx2 && (isa.has_dot || !VNNI));
+        // SAFETY: such an `Isa` exists only where it was detected.
+        unsafe { if VNNI { enabled_with_vnni(body) } else { enabled(body) } }
     }
 
     #[inline(always)]
@@ -57,14 +75,34 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const f32) -> Self::Vector {
-        [_mm256_set1_ps(from.read_unaligned()); 2]
+    unsafe fn splat(value: f32) -> Self::Vector {
+        [_mm256_set1_ps(value); 2]
     }
 
     #[inline(always)]
     unsafe fn store(vector: Self::Vector, to: *mut f32) {
         _mm256_storeu_ps(to, vector[0]);
         _mm256_storeu_ps(to.add(8), vector[1]);
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [_mm256_max_ps(a[0], b[0]), _mm256_max_ps(a[1], b[1])]
     }
 
     #[inline(always)]
@@ -76,17 +114,37 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector {
-        [widen(pairs[0], second), widen(pairs[1], second)]
+    unsafe fn largest(vector: Self::Vector) -> f32 {
+        let eight = _mm256_max_ps(vector[0], vector[1]);
+        let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
     }
 
     #[inline(always)]
-    unsafe fn dot<T: Element>(
-        sums: Self::Vector,
-        a: Self::Vector,
-        b: Self::Vector,
-    ) -> Self::Vector {
-        [_mm256_fmadd_ps(a[0], b[0], sums[0]), _mm256_fmadd_ps(a[1], b[1], sums[1])]
+    unsafe fn shift_to_exponent(vector: Self::Vector) -> Self::Vector {
+        [shift_to_exponent(vector[0]), shift_to_exponent(vector[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn store_rounded(vector: Self::Vector, to: *mut i16) {
+        let packed =
+            _mm256_packs_epi32(_mm256_cvtps_epi32(vector[0]), _mm256_cvtps_epi32(vector[1]));
+        // Packing interleaves the registers' halves.
+        _mm256_storeu_si256(to.cast(), _mm256_permute4x64_epi64::<0b11_01_10_00>(packed));
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [dot_pairs::<VNNI>(sums[0], a[0], b[0]), dot_pairs::<VNNI>(sums[1], a[1], b[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn convert(sums: Self::Vector) -> Self::Vector {
+        [
+            _mm256_cvtepi32_ps(_mm256_castps_si256(sums[0])),
+            _mm256_cvtepi32_ps(_mm256_castps_si256(sums[1])),
+        ]
     }
 }
 

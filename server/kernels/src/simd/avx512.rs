@@ -1,10 +1,8 @@
-//! AVX-512, with or without its dot products of bytes and of bfloat16.
+//! AVX-512, with or without VNNI.
 #![allow(unsafe_op_in_unsafe_fn, reason = "the methods are intrinsics, under `Simd`'s contract")]
 
 use super::{Integers, Isa, Kind, Simd};
-use crate::Element;
 use std::arch::x86_64::*;
-use std::mem::transmute;
 
 pub fn detected() -> bool {
     is_x86_feature_detected!("avx512bw")
@@ -16,19 +14,9 @@ pub fn detected_with_vnni() -> bool {
     detected() && is_x86_feature_detected!("avx512vnni")
 }
 
-pub fn detected_with_bf16() -> bool {
-    detected_with_vnni() && is_x86_feature_detected!("avx512bf16")
-}
-
 #[inline(never)]
 #[target_feature(enable = "avx512bw,avx512dq,avx512vl")]
 fn enabled<R>(body: impl FnOnce() -> R) -> R {
-    body()
-}
-
-#[inline(never)]
-#[target_feature(enable = "avx512bf16,avx512bw,avx512dq,avx512vl")]
-fn enabled_with_bf16<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
@@ -38,21 +26,35 @@ fn enabled_with_vnni<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-pub struct Avx512<const BF16: bool>;
+/// Adds the products of pairs of `i16` to `sums`. It is assembly, because the compiler would reorder
+/// the additions of an unrolled loop, and then run out of registers.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn multiply_and_add(mut sums: __m512i, a: __m512i, b: __m512i) -> __m512i {
+    let _products: __m512i;
+    std::arch::asm!(
+        "vpmaddwd {products}, {a}, {b}",
+        "vpaddd {sums}, {sums}, {products}",
+        sums = inout(zmm_reg) sums, products = out(zmm_reg) _products, a = in(zmm_reg) a, b = in(zmm_reg) b,
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    sums
+}
 
-impl<const BF16: bool> Simd for Avx512<BF16> {
-    const TILE_SUMS: usize = 24;
-    const TILE_ROWS: usize = if BF16 { 6 } else { 12 };
+pub struct Avx512<const VNNI: bool>;
+
+impl<const VNNI: bool> Simd for Avx512<VNNI> {
+    const TILE_ROWS: usize = 8;
+    const TILE_PANELS: usize = 2;
     const DOT_TILE: usize = 4;
-    const HAS_PAIRS: bool = BF16;
 
     type Vector = __m512;
 
     #[inline(always)]
     fn run<R>(isa: Isa, body: impl FnOnce() -> R) -> R {
-        assert!(isa.kind == if BF16 { Kind::Avx512Bf16 } else { Kind::Avx512 });
-        // SAFETY: an `Isa` of this kind exists only where it was detected.
-        unsafe { if BF16 { enabled_with_bf16(body) } else { enabled(body) } }
+        assert!(isa.kind == Kind::Avx512 && (isa.has_dot || !VNNI));
+        // SAFETY: such an `Isa` exists only where it was detected.
+        unsafe { if VNNI { enabled_with_vnni(body) } else { enabled(body) } }
     }
 
     #[inline(always)]
@@ -61,8 +63,8 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const f32) -> __m512 {
-        _mm512_set1_ps(from.read_unaligned())
+    unsafe fn splat(value: f32) -> __m512 {
+        _mm512_set1_ps(value)
     }
 
     #[inline(always)]
@@ -71,27 +73,58 @@ impl<const BF16: bool> Simd for Avx512<BF16> {
     }
 
     #[inline(always)]
+    unsafe fn add(a: __m512, b: __m512) -> __m512 {
+        _mm512_add_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn mul(a: __m512, b: __m512) -> __m512 {
+        _mm512_mul_ps(a, b)
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: __m512, b: __m512, c: __m512) -> __m512 {
+        _mm512_fmadd_ps(a, b, c)
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: __m512, b: __m512) -> __m512 {
+        _mm512_max_ps(a, b)
+    }
+
+    #[inline(always)]
     unsafe fn total(vector: __m512) -> f32 {
         _mm512_reduce_add_ps(vector)
     }
 
     #[inline(always)]
-    unsafe fn widen(pairs: __m512, second: bool) -> __m512 {
-        let bits = _mm512_castps_si512(pairs);
-        _mm512_castsi512_ps(if second {
-            _mm512_and_si512(bits, _mm512_set1_epi32(!0xffff))
-        } else {
-            _mm512_slli_epi32::<16>(bits)
-        })
+    unsafe fn largest(vector: __m512) -> f32 {
+        _mm512_reduce_max_ps(vector)
     }
 
     #[inline(always)]
-    unsafe fn dot<T: Element>(sums: __m512, a: __m512, b: __m512) -> __m512 {
-        if BF16 && T::PER_LANE == 2 {
-            let [a, b] = transmute::<[__m512; 2], [__m512bh; 2]>([a, b]);
-            return _mm512_dpbf16_ps(sums, a, b);
-        }
-        _mm512_fmadd_ps(a, b, sums)
+    unsafe fn shift_to_exponent(vector: __m512) -> __m512 {
+        _mm512_castsi512_ps(_mm512_slli_epi32::<23>(_mm512_castps_si512(vector)))
+    }
+
+    #[inline(always)]
+    unsafe fn store_rounded(vector: __m512, to: *mut i16) {
+        _mm256_storeu_si256(to.cast(), _mm512_cvtsepi32_epi16(_mm512_cvtps_epi32(vector)));
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(sums: __m512, a: __m512, b: __m512) -> __m512 {
+        let sums = _mm512_castps_si512(sums);
+        let a = _mm512_castps_si512(a);
+        let b = _mm512_castps_si512(b);
+        let sums =
+            if VNNI { _mm512_dpwssd_epi32(sums, a, b) } else { multiply_and_add(sums, a, b) };
+        _mm512_castsi512_ps(sums)
+    }
+
+    #[inline(always)]
+    unsafe fn convert(sums: __m512) -> __m512 {
+        _mm512_cvtepi32_ps(_mm512_castps_si512(sums))
     }
 }
 
@@ -106,7 +139,7 @@ impl<const VNNI: bool> Integers for Zmm<VNNI> {
 
     #[inline(always)]
     fn run<R>(isa: Isa, body: impl FnOnce() -> R) -> R {
-        assert!(matches!(isa.kind, Kind::Avx512 | Kind::Avx512Bf16) && isa.has_dot == VNNI);
+        assert!(isa.kind == Kind::Avx512 && isa.has_dot == VNNI);
         // SAFETY: such an `Isa` exists only where it was detected.
         unsafe { if VNNI { enabled_with_vnni(body) } else { enabled(body) } }
     }

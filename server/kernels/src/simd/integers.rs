@@ -43,23 +43,15 @@ pub trait Integers {
 /// Evaluates `$body` with `$simd` naming the [`Integers`] type of `$isa`.
 macro_rules! with_integers {
     ($isa:expr, $simd:ident, $body:expr) => {
-        $crate::simd::with_integers!($isa, $simd, $body,
-            #[cfg(target_arch = "x86_64")] (Avx512Bf16 | Avx512, true) => $crate::simd::avx512::Zmm<true>,
-            #[cfg(target_arch = "x86_64")] (Avx512Bf16 | Avx512, false) => $crate::simd::avx512::Zmm<false>,
+        $crate::simd::with_simd!(@match $isa, $simd, $body,
+            #[cfg(target_arch = "x86_64")] (Avx512, true) => $crate::simd::avx512::Zmm<true>,
+            #[cfg(target_arch = "x86_64")] (Avx512, false) => $crate::simd::avx512::Zmm<false>,
             #[cfg(target_arch = "x86_64")] (Avx2, true) => $crate::simd::avx2::Ymm<true>,
             #[cfg(target_arch = "x86_64")] (Avx2, false) => $crate::simd::avx2::Ymm<false>,
             #[cfg(target_arch = "aarch64")] (Neon, true) => $crate::simd::neon::Quadword<true>,
             #[cfg(target_arch = "aarch64")] (Neon, false) => $crate::simd::neon::Quadword<false>,
             (Portable, _) => $crate::simd::portable::Portable
         )
-    };
-    ($isa:expr, $simd:ident, $body:expr, $($(#[$only:meta])? ($($kind:ident)|+, $dot:pat) => $type:ty),+) => {
-        match ($isa.kind, $isa.has_dot) {
-            $($(#[$only])? ($($crate::simd::Kind::$kind)|+, $dot) => {
-                type $simd = $type;
-                $body
-            })+
-        }
     };
 }
 pub(crate) use with_integers;

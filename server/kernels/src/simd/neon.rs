@@ -5,6 +5,7 @@ use super::{Integers, Isa, Simd};
 use crate::Element;
 use std::arch::aarch64::*;
 use std::array::from_fn;
+use std::mem::transmute;
 
 pub fn detected_with_dot() -> bool {
     std::arch::is_aarch64_feature_detected!("dotprod")
@@ -30,8 +31,11 @@ unsafe fn sdot(mut sums: int32x4_t, a: int8x16_t, b: int8x16_t) -> int32x4_t {
 
 pub struct Neon;
 
+/// In fixed point, an operand has the first factors of lanes 0 to 7 in one register, and their second
+/// factors in the next. Lanes 8 to 15 follow likewise.
+type Pairs = [int16x8x2_t; 2];
+
 impl Simd for Neon {
-    const TILE_SUMS: usize = 5;
     const TILE_ROWS: usize = 5;
     const DOT_TILE: usize = 2;
 
@@ -48,8 +52,8 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const f32) -> Self::Vector {
-        [vdupq_n_f32(from.read_unaligned()); 4]
+    unsafe fn splat(value: f32) -> Self::Vector {
+        [vdupq_n_f32(value); 4]
     }
 
     #[inline(always)]
@@ -58,30 +62,80 @@ impl Simd for Neon {
     }
 
     #[inline(always)]
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|index| vaddq_f32(a[index], b[index]))
+    }
+
+    #[inline(always)]
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|index| vmulq_f32(a[index], b[index]))
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        from_fn(|index| vfmaq_f32(c[index], a[index], b[index]))
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|index| vmaxq_f32(a[index], b[index]))
+    }
+
+    #[inline(always)]
     unsafe fn total([a, b, c, d]: Self::Vector) -> f32 {
         vaddvq_f32(vaddq_f32(vaddq_f32(a, b), vaddq_f32(c, d)))
     }
 
     #[inline(always)]
-    unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector {
-        from_fn(|index| {
-            let bits = vreinterpretq_u32_f32(pairs[index]);
-            let mask = vdupq_n_u32(!0xffff);
-            vreinterpretq_f32_u32(if second {
-                vandq_u32(bits, mask)
-            } else {
-                vshlq_n_u32::<16>(bits)
-            })
-        })
+    unsafe fn largest([a, b, c, d]: Self::Vector) -> f32 {
+        vmaxvq_f32(vmaxq_f32(vmaxq_f32(a, b), vmaxq_f32(c, d)))
     }
 
     #[inline(always)]
-    unsafe fn dot<T: Element>(
-        sums: Self::Vector,
-        a: Self::Vector,
-        b: Self::Vector,
-    ) -> Self::Vector {
-        from_fn(|index| vfmaq_f32(sums[index], a[index], b[index]))
+    unsafe fn shift_to_exponent(vector: Self::Vector) -> Self::Vector {
+        vector.map(|lanes| vreinterpretq_f32_u32(vshlq_n_u32::<23>(vreinterpretq_u32_f32(lanes))))
+    }
+
+    #[inline(always)]
+    unsafe fn store_rounded(vector: Self::Vector, to: *mut i16) {
+        for (index, lanes) in vector.into_iter().enumerate() {
+            vst1_s16(to.add(4 * index), vqmovn_s32(vcvtnq_s32_f32(lanes)));
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn load_factors<T: Element>(from: *const T) -> Self::Vector {
+        if !T::IS_FIXED_POINT {
+            return Self::load(from.cast());
+        }
+        transmute::<Pairs, Self::Vector>([vld2q_s16(from.cast()), vld2q_s16(from.add(16).cast())])
+    }
+
+    #[inline(always)]
+    unsafe fn splat_factors<T: Element>(from: *const T) -> Self::Vector {
+        if !T::IS_FIXED_POINT {
+            return Self::splat(from.cast::<f32>().read_unaligned());
+        }
+        transmute::<Pairs, Self::Vector>([vld2q_dup_s16(from.cast()); 2])
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let mut sums = transmute::<Self::Vector, [[int32x4_t; 2]; 2]>(sums);
+        let a = transmute::<Self::Vector, Pairs>(a);
+        let b = transmute::<Self::Vector, Pairs>(b);
+        for (half, [low, high]) in sums.iter_mut().enumerate() {
+            for (a, b) in [(a[half].0, b[half].0), (a[half].1, b[half].1)] {
+                *low = vmlal_s16(*low, vget_low_s16(a), vget_low_s16(b));
+                *high = vmlal_high_s16(*high, a, b);
+            }
+        }
+        transmute::<[[int32x4_t; 2]; 2], Self::Vector>(sums)
+    }
+
+    #[inline(always)]
+    unsafe fn convert(sums: Self::Vector) -> Self::Vector {
+        sums.map(|lanes| vcvtq_f32_s32(vreinterpretq_s32_f32(lanes)))
     }
 }
 

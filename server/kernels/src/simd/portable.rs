@@ -8,11 +8,10 @@ use std::array::from_fn;
 pub struct Portable;
 
 impl Simd for Portable {
-    const TILE_SUMS: usize = 2;
     const TILE_ROWS: usize = 2;
+    /// This is no faster, but it lets the tests cover wide tiles on every processor.
+    const TILE_PANELS: usize = 2;
     const DOT_TILE: usize = 2;
-    /// This is no faster, but it lets the tests cover that path on every processor.
-    const HAS_PAIRS: bool = true;
 
     type Vector = [f32; LANES];
 
@@ -27,8 +26,8 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const f32) -> Self::Vector {
-        [from.read_unaligned(); LANES]
+    unsafe fn splat(value: f32) -> Self::Vector {
+        [value; LANES]
     }
 
     #[inline(always)]
@@ -37,27 +36,59 @@ impl Simd for Portable {
     }
 
     #[inline(always)]
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| a[lane] + b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| a[lane] * b[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        from_fn(|lane| a[lane] * b[lane] + c[lane])
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| if a[lane] > b[lane] { a[lane] } else { b[lane] })
+    }
+
+    #[inline(always)]
     unsafe fn total(vector: Self::Vector) -> f32 {
         vector.iter().sum()
     }
 
     #[inline(always)]
-    unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector {
-        let bits = |lane: usize| pairs[lane].to_bits();
-        from_fn(|lane| f32::from_bits(if second { bits(lane) & !0xffff } else { bits(lane) << 16 }))
+    unsafe fn largest(vector: Self::Vector) -> f32 {
+        vector.into_iter().fold(f32::NEG_INFINITY, f32::max)
     }
 
     #[inline(always)]
-    unsafe fn dot<T: Element>(
-        sums: Self::Vector,
-        a: Self::Vector,
-        b: Self::Vector,
-    ) -> Self::Vector {
-        if T::PER_LANE == 1 {
-            return from_fn(|lane| a[lane] * b[lane] + sums[lane]);
-        }
-        let sums = Self::dot::<f32>(sums, Self::widen(a, false), Self::widen(b, false));
-        Self::dot::<f32>(sums, Self::widen(a, true), Self::widen(b, true))
+    unsafe fn shift_to_exponent(vector: Self::Vector) -> Self::Vector {
+        vector.map(|lane| f32::from_bits(lane.to_bits() << 23))
+    }
+
+    #[inline(always)]
+    unsafe fn store_rounded(vector: Self::Vector, to: *mut i16) {
+        to.cast::<[i16; LANES]>().write_unaligned(vector.map(i16::narrow))
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        from_fn(|lane| {
+            let a = a[lane].to_bits() as i32;
+            let b = b[lane].to_bits() as i32;
+            let products =
+                (i32::from(a as i16) * i32::from(b as i16)).wrapping_add((a >> 16) * (b >> 16));
+            f32::from_bits(sums[lane].to_bits().wrapping_add_signed(products))
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn convert(sums: Self::Vector) -> Self::Vector {
+        sums.map(|lane| lane.to_bits() as i32 as f32)
     }
 }
 

@@ -15,6 +15,7 @@ from lorabay.adapters.convert.tasks import read_task
 from lorabay.adapters.formats.config import AdapterConfig
 from lorabay.adapters.formats.peft_adapter import LoraWeights, PeftAdapter, PeftModule
 from lorabay.layers.target_modules import TargetModule, TargetModules
+from lorabay.ops.fixed_point import MAX_ROUNDING_ERROR
 from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.patch import Patch
 from lorabay.pooling.task import Task
@@ -42,7 +43,7 @@ class ConvertedAdapter:
 
 
 def convert_adapter(
-    adapter: PeftAdapter, target_modules: TargetModules, dtype: torch.dtype
+    adapter: PeftAdapter, target_modules: TargetModules, format: WeightFormat
 ) -> ConvertedAdapter:
     """Checks an adapter against the base model, and makes a patch for each module it changes."""
     targets = {target.name: target for target in target_modules}
@@ -71,10 +72,10 @@ def convert_adapter(
             module = subtract_initial_factors(module, target, target_modules, init)
         module = _as_module_lora(module, target)
         shape = weight_shape(target, target_modules, num_tokens)
-        patch = _patch_without_lora(module, target, shape, dtype)
+        patch = _patch_without_lora(module, target, shape, format)
         if module.lora and (bias := add_lora(patch, module.lora, target)):
             lora_biases[target.index] = bias
-        if patch.size(WeightFormat(dtype)) or shape != tuple(target.shape):
+        if patch.size(format) or shape != tuple(target.shape):
             if target.refusal:
                 raise AdapterError(f"{name} cannot be adapted, since the model {target.refusal}")
             patches[target.index] = patch
@@ -224,7 +225,7 @@ def vocab_size(modules: dict[str, PeftModule], target_modules: TargetModules) ->
 
 
 def _patch_without_lora(
-    module: PeftModule, target: TargetModule, shape: tuple[int, ...], dtype: torch.dtype
+    module: PeftModule, target: TargetModule, shape: tuple[int, ...], format: WeightFormat
 ) -> Patch:
     """Makes a patch of everything but the LoRA factors, which are only checked."""
     patch = Patch(outputs=shape[1] if target.kind == "embedding" else shape[0])
@@ -245,6 +246,7 @@ def _patch_without_lora(
             patch.gain = weight.float() + target.offset
         return patch
 
+    dtype = torch.float32 if format.is_fixed_point else format.dtype
     read_base_weight = target.unquantized or target.weight
     if module.trainable_tokens:
         token_ids, rows = module.trainable_tokens
@@ -254,7 +256,7 @@ def _patch_without_lora(
         weight = (read_base_weight() if weight is None else weight).to(dtype, copy=True)
         weight[token_ids] = rows.to(dtype)
     if weight is not None:
-        _replace_rows(patch, weight.to(dtype), read_base_weight())
+        _replace_rows(patch, weight, read_base_weight(), format)
     if module.lora:
         _check_lora(module, module.lora, target, shape)
         if module.magnitude is not None:
@@ -284,13 +286,18 @@ def _whole_head(module: PeftModule, weight: Tensor, target: TargetModule) -> Pat
     return Patch(outputs, bias=bias, row_ids=torch.arange(outputs), rows=weight)
 
 
-def _replace_rows(patch: Patch, weight: Tensor, base: Tensor) -> None:
+def _replace_rows(patch: Patch, weight: Tensor, base: Tensor, format: WeightFormat) -> None:
     """Puts the rows that differ from the base into the patch. PEFT often saves unchanged ones."""
     differs = torch.ones(len(weight), dtype=torch.bool)
     num_common = min(len(weight), len(base))
     for start in range(0, num_common, _COMPARED_ROWS):
         rows = slice(start, min(start + _COMPARED_ROWS, num_common))
-        differs[rows] = (weight[rows] != base[rows]).any(dim=1)
+        if format.is_fixed_point:  # the base's rows have been rounded
+            base_rows = base[rows].float()
+            distances = (weight[rows].float() - base_rows).norm(dim=1)
+            differs[rows] = distances > MAX_ROUNDING_ERROR * base_rows.norm(dim=1)
+        else:
+            differs[rows] = (weight[rows].to(format.dtype) != base[rows]).any(dim=1)
     if differs.any():
         patch.row_ids = differs.nonzero().flatten()
         patch.rows = weight if differs.all() else weight[differs]

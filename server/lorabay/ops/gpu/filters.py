@@ -7,7 +7,7 @@ from triton import next_power_of_2
 
 from lorabay.ops.gpu.kernels import sampling
 from lorabay.ops.gpu.kernels.dependent_launch import launch
-from lorabay.ops.matrix import LANES
+from lorabay.ops.panels import LANES
 
 _MAX_BLOCK = 4096
 _MAX_WARPS = 32

@@ -3,7 +3,7 @@
 
 use crate::batch::Segment;
 use crate::cpu::{Scratch, Threads};
-use crate::matmul::{Prefetcher, WriteMode, multiply};
+use crate::matmul::{Blocks, MAX_ROWS, Panels, WriteMode, multiply};
 use crate::quantized::{PANEL, QuantizedMatrix, dequantized, integer};
 use crate::simd::LANES;
 use crate::{Element, Isa, View};
@@ -14,10 +14,12 @@ const TASK_OUTPUTS: usize = 64;
 const TASK_INPUT_BYTES: usize = 400 << 10;
 /// The number of activations that one task quantises.
 const TASK_QUANTIZED_ELEMENTS: usize = 4096;
+/// The number of activations that one task puts into blocks.
+const TASK_BLOCK_ELEMENTS: usize = 16384;
 
 /// A matrix in panels. Each expert's panels follow the previous expert's.
 pub enum Weight<T> {
-    Dense(View<T>),
+    Dense(Panels<T>),
     Quantized(QuantizedMatrix),
 }
 
@@ -25,6 +27,25 @@ pub enum Weight<T> {
 pub struct Piece<T> {
     pub weight: Weight<T>,
     pub columns: Range<usize>,
+}
+
+/// A layer's input, with a row for each token of the segments.
+#[derive(Clone, Copy)]
+pub(super) struct Input<'a, T> {
+    pub floats: View<f32>,
+    /// The same, if a piece is dense.
+    pub blocks: Blocks<T>,
+    pub segments: &'a [Segment],
+}
+
+/// Stores `x` in `blocks`.
+pub(super) fn set_blocks<T: Element>(isa: Isa, threads: &Threads, x: View<f32>, blocks: Blocks<T>) {
+    let per_task = TASK_BLOCK_ELEMENTS.div_ceil(x.columns);
+    threads.run(x.rows.div_ceil(per_task), |task| {
+        let rows = task * per_task..x.rows.min((task + 1) * per_task);
+        // SAFETY: each row belongs to one task.
+        unsafe { blocks.take_rows(rows.clone()).set(isa, x.take_rows(rows)) };
+    });
 }
 
 /// Rows that are multiplied by the same expert's weights.
@@ -47,15 +68,16 @@ impl<T: Element> Piece<T> {
         &self,
         isa: Isa,
         threads: &Threads,
-        x: View<T>,
-        segments: &[Segment],
+        input: Input<T>,
         out: View<f32>,
         extra: ExtraTasks,
     ) {
+        let Input { floats: x, blocks, segments } = input;
         let matmul = Matmul { piece: self, isa, threads, x, segments, out, extra };
         match &self.weight {
-            Weight::Dense(panels) => matmul.dense(*panels),
-            Weight::Quantized(weights) => match weights.block_quads().filter(|_| !T::IS_EXACT) {
+            Weight::Dense(panels) => matmul.dense(blocks, *panels),
+            Weight::Quantized(weights) => match weights.block_quads().filter(|_| T::IS_FIXED_POINT)
+            {
                 Some(8) => matmul.integer::<8>(weights),
                 Some(_) => matmul.integer::<4>(weights),
                 None => matmul.dequantized(weights),
@@ -63,9 +85,13 @@ impl<T: Element> Piece<T> {
         }
     }
 
+    pub(super) fn is_dense(&self) -> bool {
+        matches!(self.weight, Weight::Dense(_))
+    }
+
     pub(super) fn place(&self, threads: &Threads) {
         let bytes = match &self.weight {
-            Weight::Dense(panels) => panels.bytes(),
+            Weight::Dense(panels) => panels.view.bytes(),
             Weight::Quantized(weights) => weights.panels(),
         };
         for thread in 0..threads.count() {
@@ -77,7 +103,7 @@ impl<T: Element> Piece<T> {
     }
 
     fn panel_width(&self) -> usize {
-        if let Weight::Dense(_) = self.weight { LANES } else { PANEL }
+        if self.is_dense() { LANES } else { PANEL }
     }
 
     /// Returns the number of panels of one expert.
@@ -96,26 +122,24 @@ struct Matmul<'a, T> {
     piece: &'a Piece<T>,
     isa: Isa,
     threads: &'a Threads<'a>,
-    x: View<T>,
+    x: View<f32>,
     segments: &'a [Segment],
     out: View<f32>,
     extra: ExtraTasks<'a>,
 }
 
 impl<T: Element> Matmul<'_, T> {
-    fn dense(&self, panels: View<T>) {
+    fn dense(&self, x: Blocks<T>, panels: Panels<T>) {
         let isa = self.isa;
-        let x = self.x;
         let out = self.out;
-        let blocks = self.blocks(x.columns * size_of::<T>(), usize::MAX);
-        self.for_each_task(&blocks, |task, next| {
+        let blocks = self.blocks(x.inputs * size_of::<T>(), MAX_ROWS);
+        self.for_each_task(&blocks, |task| {
             let rows = blocks[task.block].rows.clone();
-            let prefetcher = Prefetcher::at(panels.take_rows(next.unwrap_or(task).panels.clone()));
             let x = x.take_rows(rows.clone());
             let out = out.slice(rows, task.columns.clone());
-            let panels = panels.take_rows(task.panels.clone());
+            let panels = panels.take_panels(task.panels.clone());
             // SAFETY: each block of `out` belongs to one task.
-            unsafe { multiply(isa, x, panels, out, WriteMode::Replace, prefetcher) };
+            unsafe { multiply(isa, x, panels, out, WriteMode::Replace, panels.prefetcher(isa)) };
         });
     }
 
@@ -141,7 +165,7 @@ impl<T: Element> Matmul<'_, T> {
                 let block_range = count * run / runs..count * (run + 1) / runs;
                 // SAFETY: each run of a block belongs to one task.
                 unsafe {
-                    integer::quantize::<T, QUADS>(
+                    integer::quantize::<QUADS>(
                         isa,
                         x,
                         weights,
@@ -151,7 +175,7 @@ impl<T: Element> Matmul<'_, T> {
                     )
                 };
             });
-            self.for_each_task(&blocks, |task, _| {
+            self.for_each_task(&blocks, |task| {
                 let out = out.slice(blocks[task.block].rows.clone(), task.columns.clone());
                 // SAFETY: each block of `out` belongs to one task.
                 unsafe {
@@ -163,22 +187,25 @@ impl<T: Element> Matmul<'_, T> {
 
     fn dequantized(&self, weights: &QuantizedMatrix) {
         let isa = self.isa;
-        let x = self.x;
         let out = self.out;
-        let positions = weights.positions();
-        let rows = self.segments.last().map_or(0, |s| s.rows.end);
-        assert!(x.columns <= positions);
-        let blocks = self.blocks(positions * size_of::<T>(), usize::MAX);
-        let copied_rows = if weights.order(0).is_some() { rows } else { 0 };
-        Scratch::with(copied_rows * positions, |mut scratch| {
-            let copy = scratch.matrix::<T>(copied_rows, positions);
-            self.threads.run(copied_rows, |row| {
-                let expert = blocks[blocks.partition_point(|block| block.rows.end <= row)].expert;
-                // SAFETY: each row belongs to one task.
-                weights.gather(expert, x.row(row), 0, unsafe { copy.row_mut(row) });
-            });
-            let x = if copied_rows > 0 { copy } else { x };
-            self.for_each_task(&blocks, |task, _| {
+        let rows = self.x.rows;
+        let inputs = if weights.order(0).is_some() { weights.positions() } else { self.x.columns };
+        assert!(self.x.columns <= weights.positions());
+        let blocks = self.blocks(inputs * size_of::<f32>(), MAX_ROWS);
+        Scratch::with(Blocks::<f32>::scratch_size(rows, inputs) + rows * inputs, |mut scratch| {
+            let x = Blocks::new(&mut scratch, rows, inputs);
+            let mut ordered = self.x;
+            if weights.order(0).is_some() {
+                ordered = scratch.matrix(rows, inputs);
+                let unordered = self.x;
+                self.threads.for_all_rows(ordered, |row, ordered| {
+                    let expert =
+                        blocks[blocks.partition_point(|block| block.rows.end <= row)].expert;
+                    weights.gather(expert, unordered.row(row), 0, ordered);
+                });
+            }
+            set_blocks(isa, self.threads, ordered, x);
+            self.for_each_task(&blocks, |task| {
                 let rows = blocks[task.block].rows.clone();
                 let x = x.take_rows(rows.clone());
                 let out = out.slice(rows, task.columns.clone());
@@ -203,8 +230,8 @@ impl<T: Element> Matmul<'_, T> {
         blocks
     }
 
-    /// Calls `job` with each task, and with the one that the same thread is likely to take next.
-    fn for_each_task(&self, blocks: &[RowBlock], job: impl Fn(&Task, Option<&Task>) + Sync) {
+    /// Calls `job` with each task.
+    fn for_each_task(&self, blocks: &[RowBlock], job: impl Fn(&Task) + Sync) {
         let Self { piece, threads, extra: (extras, extra), .. } = *self;
         let width = piece.panel_width();
         let count = threads.count();
@@ -229,7 +256,7 @@ impl<T: Element> Matmul<'_, T> {
                 let task = thread * extras_per_thread + index;
                 (task < extras).then(|| extra(task));
             } else if let Some(task) = locate(thread, index) {
-                job(&task, locate(thread, index + 1).as_ref());
+                job(&task);
             }
         });
     }

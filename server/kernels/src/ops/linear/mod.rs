@@ -1,6 +1,6 @@
 //! A linear layer, with each token's adapter applied.
 //!
-//! It takes two jobs. The first runs the base matmul once for all tokens, and LoRA's shrink, `A x`,
+//! Once its input is in blocks, it takes two jobs. The first runs the base matmul once for all tokens, and LoRA's shrink, `A x`,
 //! for each segment of tokens that share an adapter. The second runs the expand, which adds `B`
 //! times that, then applies the gain and the bias, and lastly any activation.
 
@@ -13,8 +13,10 @@ use super::{Activate, Op, Step, Threads};
 use crate::adapters::ModuleKind;
 use crate::batch::Segment;
 use crate::cpu::Scratch;
+use crate::matmul::Blocks;
 use crate::simd::{LANES, vectorized};
 use crate::{Element, View, math};
+use base::{Input, set_blocks};
 use lora::LoraUpdate;
 use std::ops::Range;
 
@@ -31,13 +33,13 @@ pub struct OutputSlice {
 }
 
 pub struct Linear<T> {
-    pub x: View<T>,
+    pub x: View<f32>,
     pub pieces: Vec<Piece<T>>,
     pub slices: Vec<OutputSlice>,
     /// This may be wider than the slices, for adapters with a larger vocabulary.
     pub out: View<f32>,
     /// An activation of `out`, which is fused into the second job.
-    pub activate: Option<Activate<T>>,
+    pub activate: Option<Activate>,
 }
 
 impl<T: Element> Op for Linear<T> {
@@ -53,40 +55,60 @@ impl<T: Element> Op for Linear<T> {
 impl<T: Element> Linear<T> {
     /// Runs the layer on the rows of these segments.
     pub(super) fn apply(&self, step: &Step, threads: &Threads, segments: &[Segment]) {
-        let mut updates = self.updates(step, segments);
-        Scratch::with(
-            updates.iter().flatten().map(LoraUpdate::scratch_size).sum(),
-            |mut scratch| {
+        let rows = segments.last().map_or(0, |segment| segment.rows.end);
+        let floats = self.x.take_rows(0..rows);
+        Scratch::with(Blocks::<T>::scratch_size(rows, floats.columns), |mut scratch| {
+            let blocks = Blocks::new(&mut scratch, rows, floats.columns);
+            let mut updates = self.updates(step, segments, blocks);
+            let has_updates = updates.iter().any(Option::is_some);
+            if has_updates || self.pieces.iter().any(Piece::is_dense) {
+                set_blocks(step.isa, threads, floats, blocks);
+            }
+            let shrunk_size = updates.iter().flatten().map(LoraUpdate::scratch_size).sum();
+            Scratch::with(shrunk_size, |mut scratch| {
                 updates.iter_mut().flatten().for_each(|update| update.reserve(&mut scratch));
-                let shrink_tasks: Vec<_> =
-                    updates.iter().flatten().flat_map(LoraUpdate::shrink_tasks).collect();
-                for (index, piece) in self.pieces.iter().enumerate() {
-                    let shrink_tasks = if index == 0 { &shrink_tasks[..] } else { &[] };
-                    let x = self.x;
-                    let out = self.out.take_columns(piece.columns.clone());
-                    // SAFETY: each run of ranks belongs to one task.
-                    let shrink = |task: usize| unsafe {
-                        shrink_tasks[task].0.shrink(step.isa, shrink_tasks[task].1)
-                    };
-                    piece.multiply(
-                        step.isa,
-                        threads,
-                        x,
-                        segments,
-                        out,
-                        (shrink_tasks.len(), &shrink),
-                    );
-                }
+                self.multiply_and_shrink(
+                    step,
+                    threads,
+                    Input { floats, blocks, segments },
+                    &updates,
+                );
                 let has_bias = self.slices.iter().any(|output_slice| output_slice.bias.is_some());
-                if has_bias || self.activate.is_some() || updates.iter().any(Option::is_some) {
+                if has_bias || self.activate.is_some() || has_updates {
                     self.expand_and_activate(step, threads, segments, &updates);
                 }
-            },
-        );
+            });
+        });
+    }
+
+    /// Runs the first job, or one for each piece.
+    fn multiply_and_shrink(
+        &self,
+        step: &Step,
+        threads: &Threads,
+        input: Input<T>,
+        updates: &[Option<LoraUpdate<T>>],
+    ) {
+        let tasks = Vec::from_iter(updates.iter().flatten().flat_map(LoraUpdate::shrink_tasks));
+        let shrink = |task: usize| {
+            let (update, first_rank) = tasks[task];
+            // SAFETY: each run of ranks belongs to one task.
+            unsafe { update.shrink(step.isa, first_rank) }
+        };
+        for (index, piece) in self.pieces.iter().enumerate() {
+            let num_tasks = if index == 0 { tasks.len() } else { 0 };
+            let out = self.out.take_columns(piece.columns.clone());
+            piece.multiply(step.isa, threads, input, out, (num_tasks, &shrink));
+        }
     }
 
     /// Looks up the adapter's update for each slice of each segment.
-    fn updates(&self, step: &Step, segments: &[Segment]) -> Vec<Option<LoraUpdate<T>>> {
+    fn updates(
+        &self,
+        step: &Step,
+        segments: &[Segment],
+        x: Blocks<T>,
+    ) -> Vec<Option<LoraUpdate<T>>> {
         let update =
             |segment: &Segment, OutputSlice { module_index, columns, .. }: &OutputSlice| {
                 let kind = ModuleKind::Linear { inputs: self.x.columns, expert: segment.expert };
@@ -95,7 +117,7 @@ impl<T: Element> Linear<T> {
                 let out = self
                     .out
                     .slice(segment.rows.clone(), columns.start..columns.start + patch.outputs);
-                Some(LoraUpdate::new(patch, self.x.take_rows(segment.rows.clone()), out))
+                Some(LoraUpdate::new(patch, x.take_rows(segment.rows.clone()), out))
             };
         segments
             .iter()

@@ -1,0 +1,89 @@
+"""Weights in 16-bit fixed point, which is how a CPU stores and multiplies all 16-bit dtypes.
+
+server/kernels/src/matmul has the arithmetic. Weights are rounded from the checkpoint's own dtype.
+"""
+
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from lorabay.ops.panels import LANES, panel_shape, unpack_panels
+from lorabay.utils.memory import TensorAllocator, as_array
+
+BLOCK_INPUTS = 256  # the inputs of one output that share a scale
+# Rounding changes no row by more than this fraction of its L2 norm. bfloat16 changes it by 2e-3.
+MAX_ROUNDING_ERROR = 2.5e-4
+_SCALE_ELEMENTS = 2 * LANES  # a vector of float32 scales, counted in int16
+_PACKED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+
+
+@dataclass(frozen=True)
+class FixedPointMatrix:
+    """A base matrix in panels, with a vector of scales before each block of inputs."""
+
+    data: Tensor  # int16 [panels, elements]
+    outputs: int
+    inputs: int
+
+    @staticmethod
+    def pack(matrix: Tensor, allocator: TensorAllocator) -> "FixedPointMatrix":
+        """Rounds a matrix, which may have an expert axis."""
+        from lorabay import _native
+
+        *expert_axis, outputs, inputs = matrix.shape
+        num_panels, length = panel_shape(outputs, inputs, torch.int16)
+        length += -(-inputs // BLOCK_INPUTS) * _SCALE_ELEMENTS
+        data = allocator.zeros((*expert_axis, num_panels, length), torch.int16)
+        for expert, out in zip(_experts(matrix), _experts(data), strict=True):
+            source = _as_source(expert)
+            _native.pack_base_matrix(as_array(source), _dtype_name(source), as_array(out))
+        return FixedPointMatrix(data, outputs, inputs)
+
+    def __len__(self) -> int:
+        return len(self.data)
+
+    def __getitem__(self, expert: int) -> "FixedPointMatrix":
+        return replace(self, data=self.data[expert])
+
+    def dense(self, start: int = 0, end: int | None = None) -> Tensor:
+        """Returns the rows from `start` to `end` in float32."""
+        end = self.outputs if end is None else end
+        first_panel = start // LANES
+        panels = self.data[first_panel : -(-end // LANES)]
+        block_elements = _SCALE_ELEMENTS + BLOCK_INPUTS * LANES
+        blocks = pad(panels, (0, -panels.shape[1] % block_elements))
+        blocks = blocks.unflatten(1, (-1, block_elements))
+        scales = blocks[..., :_SCALE_ELEMENTS].view(torch.float32).mT.flatten(0, 1)
+        codes = blocks[..., _SCALE_ELEMENTS:].flatten(1).contiguous()
+        codes = unpack_panels(codes, len(scales), scales.shape[1] * BLOCK_INPUTS)
+        rows = codes.unflatten(1, (-1, BLOCK_INPUTS)) * scales[..., None]
+        return rows.flatten(1)[start % LANES : end - first_panel * LANES, : self.inputs]
+
+
+def pack_adapter_matrix(matrix: Tensor, out: Tensor, in_panels: bool) -> float:
+    """Rounds an adapter's matrix into zeroed memory, and returns what 1 stands for there.
+
+    One scale serves all its rows and experts, so it takes no more memory than in bfloat16."""
+    from lorabay import _native
+
+    source = _as_source(matrix)
+    dtype = _dtype_name(source)
+    scale = _native.adapter_matrix_scale(as_array(source.flatten(0, -2)), dtype)
+    for expert, expert_out in zip(_experts(source), _experts(out), strict=True):
+        _native.pack_adapter_matrix(as_array(expert), dtype, scale, in_panels, as_array(expert_out))
+    return scale
+
+
+def _experts(matrix: Tensor) -> Tensor:
+    return matrix if matrix.dim() == 3 else matrix[None]
+
+
+def _as_source(matrix: Tensor) -> Tensor:
+    matrix = matrix.detach()
+    return (matrix if matrix.dtype in _PACKED_DTYPES else matrix.float()).contiguous()
+
+
+def _dtype_name(tensor: Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
