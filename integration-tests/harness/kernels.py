@@ -10,10 +10,10 @@ from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from lorabay.ops import LayerCache, Norm, TokenChunk
-from lorabay.ops.matrix import ConcatenatedMatrix, PanelMatrix, RowMajorMatrix
+from lorabay.ops.matrix import ConcatenatedMatrix, pack_matrix
 from lorabay.ops.patch import TABLE_FIELDS, ActiveModules, Patch
 from lorabay.ops.reference import ReferenceBackend
-from lorabay.utils.memory import CPU
+from lorabay.utils.memory import CPU, TensorAllocator
 
 IS_INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
 sizes = st.integers(1, 150)
@@ -75,10 +75,8 @@ class KernelTester:
         return torch.randn(shape).to(torch.float32 if self.format.in_panels else self.dtype)
 
     def matrix(self, outputs, inputs):
-        if not self.format.in_panels:
-            return RowMajorMatrix(self.random(outputs, inputs))
-        out = torch.zeros(PanelMatrix.shape(outputs, inputs, self.dtype), dtype=self.dtype)
-        return PanelMatrix.pack(self.random(outputs, inputs), out)
+        format = self.format._replace(device=CPU)
+        return pack_matrix([self.random(outputs, inputs)], format, TensorAllocator())
 
     def full_patch(self, outputs, a, row_length, row_count):
         """Returns a patch of rank 3, with every tensor that a patch can have."""
