@@ -28,6 +28,7 @@ DECODES = [(1, 0), (1, 0), (1, 1), (1, None), (1, 2)]
 MAX_NUM_TOKENS = 330
 # In 16 bits, a sum that differs in its last bit can round to the neighbouring value.
 TOLERANCES = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-6}
+FIXED_POINT_TOLERANCE = 2**-9
 
 
 def backend_params(is_triton_slow=False):
@@ -62,7 +63,9 @@ class KernelTester:
 
     def __init__(self, backend):
         self.format = backend.format
-        self.dtype = backend.format.dtype
+        self.dtype = backend.format.activation_dtype
+        is_fixed_point = backend.format.is_fixed_point
+        self.tolerance = FIXED_POINT_TOLERANCE if is_fixed_point else TOLERANCES[self.dtype]
         self.backend = backend
         self.reference = ReferenceBackend(backend.format._replace(device=CPU))
         self.backends = [self.backend, self.reference]
@@ -72,7 +75,7 @@ class KernelTester:
 
     def linear_output(self, *shape):
         """Returns random numbers in the dtype that this backend's `linear` returns."""
-        return torch.randn(shape).to(torch.float32 if self.format.in_panels else self.dtype)
+        return torch.randn(shape).to(self.dtype)
 
     def matrix(self, outputs, inputs):
         format = self.format._replace(device=CPU)
@@ -124,9 +127,8 @@ class KernelTester:
 
     def assert_close(self, chunks, *outputs):
         num_tokens = sum(len(chunk.tokens) for chunk in chunks)
-        tolerance = TOLERANCES[self.dtype]
         actual, expected = (output[:num_tokens].float().cpu() for output in outputs)
-        torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+        torch.testing.assert_close(actual, expected, atol=self.tolerance, rtol=self.tolerance)
 
 
 def copy(value, device):

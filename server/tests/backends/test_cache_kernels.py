@@ -63,7 +63,9 @@ def test_attention(tester, steps, num_kv_heads, group_size, dims, window, softca
     queries = tester.linear_output(MAX_STEP_TOKENS, group_size * num_kv_heads * head_dim)
 
     def inputs(backend):
-        cache = torch.full((10, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.dtype)
+        cache = torch.full(
+            (10, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.format.dtype
+        )
         return qkv, queries, config, LayerCache(cache, 1, rotary)
 
     def forward(ops, qkv, queries, *others):
@@ -90,7 +92,9 @@ def test_attention_across_partitions(tester, window):
     config = AttentionConfig(4, 2, 10, 0.6, window, None, torch.randn(4))
 
     def inputs(backend):
-        cache = torch.full((17, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.dtype)
+        cache = torch.full(
+            (17, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.format.dtype
+        )
         return tester.linear_output(MAX_STEP_TOKENS, 80), config, LayerCache(cache)
 
     def make_chunk(request, start, count):
@@ -113,7 +117,9 @@ def test_bidirectional_attention(tester, is_causal, window):
     spans = [(3, 70), (80, 84)]
 
     def inputs(backend):
-        cache = torch.full((2, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.dtype)
+        cache = torch.full(
+            (2, backend.kv_block_shape(config)[1]), torch.nan, dtype=tester.format.dtype
+        )
         return tester.linear_output(MAX_STEP_TOKENS, 40), config, LayerCache(cache)
 
     steps = [[TokenChunk([0] * 86, 0, None, [[1, 0]], bidirectional=spans)]]

@@ -1,5 +1,7 @@
 """Tests the kernels for quantised weights against the PyTorch reference."""
 
+from copy import copy
+
 import pytest
 import torch
 from hypothesis import given, settings
@@ -9,6 +11,7 @@ from harness.kernels import (
     DECODES,
     MAX_NUM_TOKENS,
     SLOW_ON_TRITON,
+    TOLERANCES,
     kernel_test,
     make_chunks,
     short_batches,
@@ -56,6 +59,14 @@ def random_weight(kind, outputs, inputs, group):
 
 def matrix(tester, *weights):
     return pack_matrix(weights, tester.format._replace(device=CPU), TensorAllocator())
+
+
+@pytest.fixture(scope="module")
+def tester(tester):
+    """In 16 bits, a CPU rounds the input of a quantised matmul to 8 bits."""
+    tester = copy(tester)
+    tester.tolerance = TOLERANCES[tester.format.dtype]
+    return tester
 
 
 @settings(max_examples=100, derandomize=True, deadline=None, database=None)
