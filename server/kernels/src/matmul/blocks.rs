@@ -99,8 +99,7 @@ impl<T: Element, const N: usize> Blocks<T, N> {
         Self { view: scratch.matrix(inputs.div_ceil(N), rows), inputs }
     }
 
-    /// Returns the number of tokens.
-    pub fn rows(&self) -> usize {
+    pub fn num_tokens(&self) -> usize {
         self.view.columns
     }
 
@@ -147,7 +146,7 @@ impl<T: Element, const N: usize> Blocks<T, N> {
             S::run(
                 isa,
                 #[inline(always)]
-                || for row in 0..self.rows() {
+                || for row in 0..self.num_tokens() {
                     // SAFETY: the caller's promise, and `run` checks the instruction set.
                     unsafe { self.set_row::<S>(row, x.row(row)) };
                 }

@@ -39,6 +39,12 @@ impl Prefetcher {
         Self(weights.pointer(0).cast())
     }
 
+    /// Prefetches whatever follows these values.
+    #[inline(always)]
+    pub fn after<T>(values: &[T]) -> Self {
+        Self(values.as_ptr_range().end.cast())
+    }
+
     /// Prefetches just ahead of the reads, for weights that are read in order and not yet cached.
     #[inline(always)]
     pub fn beyond(bytes: &[u8]) -> Self {

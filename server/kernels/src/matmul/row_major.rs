@@ -19,7 +19,9 @@ pub unsafe fn multiply_row_major<T: Element>(
     scale: f32,
     out: View<f32>,
 ) {
-    assert!(x.inputs == weights.columns && x.rows() == out.rows && weights.rows == out.columns);
+    assert!(
+        x.inputs == weights.columns && x.num_tokens() == out.rows && weights.rows == out.columns
+    );
     // SAFETY: the shapes agree, and `run` checks the instruction set.
     with_simd!(dot: isa, S, S::run(isa, #[inline(always)] || unsafe { tiles::<S, T>(x, weights, scale, out) }))
 }

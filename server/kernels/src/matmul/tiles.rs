@@ -33,7 +33,9 @@ pub unsafe fn multiply<T: Element, const N: usize>(
     prefetcher: Prefetcher,
 ) {
     let [count, length] = Panels::<T>::plain_shape(out.columns, x.inputs);
-    assert!(x.rows() == out.rows && x.inputs > 0 && (N == BLOCK_INPUTS || !panels.has_scales));
+    assert!(
+        x.num_tokens() == out.rows && x.inputs > 0 && (N == BLOCK_INPUTS || !panels.has_scales)
+    );
     assert!(count <= panels.view.rows);
     assert!(length + x.view.rows * panels.scale_elements() <= panels.view.columns);
     for first in (0..out.rows).step_by(MAX_ROWS) {

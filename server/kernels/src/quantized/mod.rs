@@ -4,6 +4,7 @@
 //! [`dequantized`] works with the weights' exact values, and serves float32 models and FP8. [`integer`]
 //! is faster, and quantises the activations to 8 bits.
 
+pub mod activations;
 pub mod dequantized;
 pub mod integer;
 mod levels;

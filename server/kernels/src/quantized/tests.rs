@@ -1,6 +1,6 @@
 //! These tests need no Python, so they also run under an emulator.
 
-use super::integer::Block;
+use super::activations::Block;
 use super::*;
 use crate::Isa;
 use crate::cpu::Scratch;
@@ -91,7 +91,7 @@ fn in_integers<const QUADS: usize>(
         let blocks = scratch.matrix::<Block<QUADS>>(INPUTS / (4 * QUADS), x.rows);
         // SAFETY: the buffers are this test's own.
         unsafe {
-            integer::quantize(isa, x, weights, 0, 0..blocks.rows, blocks);
+            activations::quantize(isa, x, weights, 0, 0..blocks.rows, blocks);
             integer::multiply(isa, blocks, weights, 0, out);
             for row in 0..x.rows {
                 let rounded = (0..blocks.rows).flat_map(|block| blocks.row(block)[row].values());
@@ -152,7 +152,8 @@ fn both_matmuls_are_right_on_every_instruction_set() {
     ];
     for isa in Isa::available() {
         for (bits, values, has_zeros) in kinds {
-            for (group_size, scale_bytes, rows) in [(16, 2, 3), (32, 2, 1), (64, 2, 2), (96, 4, 21)]
+            for (group_size, scale_bytes, rows) in
+                [(16, 2, 3), (32, 2, 1), (64, 2, 2), (96, 4, 21), (32, 4, 6)]
             {
                 let layout = QuantizedLayout {
                     bits,

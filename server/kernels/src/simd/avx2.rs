@@ -28,25 +28,23 @@ fn enabled<R>(body: impl FnOnce() -> R) -> R {
 /// the additions of an unrolled loop, and then run out of registers.
 #[inline]
 #[target_feature(enable = "avx2")]
-unsafe fn multiply_and_add(mut sums: __m256i, a: __m256i, b: __m256i) -> __m256i {
-    let _products: __m256i;
+unsafe fn multiply_and_add(
+    [mut low, mut high]: [__m256i; 2],
+    a: [__m256i; 2],
+    b: [__m256i; 2],
+) -> [__m256i; 2] {
+    let (_low_products, _high_products): (__m256i, __m256i);
     std::arch::asm!(
-        "vpmaddwd {products}, {a}, {b}",
-        "vpaddd {sums}, {sums}, {products}",
-        sums = inout(ymm_reg) sums, products = out(ymm_reg) _products, a = in(ymm_reg) a, b = in(ymm_reg) b,
+        "vpmaddwd {p}, {a0}, {b0}",
+        "vpmaddwd {q}, {a1}, {b1}",
+        "vpaddd {low}, {low}, {p}",
+        "vpaddd {high}, {high}, {q}",
+        low = inout(ymm_reg) low, high = inout(ymm_reg) high,
+        p = out(ymm_reg) _low_products, q = lateout(ymm_reg) _high_products,
+        a0 = in(ymm_reg) a[0], a1 = in(ymm_reg) a[1], b0 = in(ymm_reg) b[0], b1 = in(ymm_reg) b[1],
         options(pure, nomem, nostack, preserves_flags),
     );
-    sums
-}
-
-#[inline(always)]
-unsafe fn dot_pairs<const VNNI: bool>(sums: __m256, a: __m256, b: __m256) -> __m256 {
-    let sums = _mm256_castps_si256(sums);
-    let a = _mm256_castps_si256(a);
-    let b = _mm256_castps_si256(b);
-    let sums =
-        if VNNI { _mm256_dpwssd_avx_epi32(sums, a, b) } else { multiply_and_add(sums, a, b) };
-    _mm256_castsi256_ps(sums)
+    [low, high]
 }
 
 #[inline(always)]
@@ -136,7 +134,18 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
 
     #[inline(always)]
     unsafe fn dot_pairs(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
-        [dot_pairs::<VNNI>(sums[0], a[0], b[0]), dot_pairs::<VNNI>(sums[1], a[1], b[1])]
+        let sums = [_mm256_castps_si256(sums[0]), _mm256_castps_si256(sums[1])];
+        let a = [_mm256_castps_si256(a[0]), _mm256_castps_si256(a[1])];
+        let b = [_mm256_castps_si256(b[0]), _mm256_castps_si256(b[1])];
+        let sums = if VNNI {
+            [
+                _mm256_dpwssd_avx_epi32(sums[0], a[0], b[0]),
+                _mm256_dpwssd_avx_epi32(sums[1], a[1], b[1]),
+            ]
+        } else {
+            multiply_and_add(sums, a, b)
+        };
+        [_mm256_castsi256_ps(sums[0]), _mm256_castsi256_ps(sums[1])]
     }
 
     #[inline(always)]
@@ -148,13 +157,21 @@ impl<const VNNI: bool> Simd for Avx2<VNNI> {
     }
 }
 
+/// Hides how a sum came about, so that the compiler keeps the order of the additions.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn in_order(mut sums: __m256i) -> __m256i {
+    std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags));
+    sums
+}
+
 pub struct Ymm<const VNNI: bool>;
 
 impl<const VNNI: bool> Integers for Ymm<VNNI> {
     const LANES: usize = 8;
-    const COLUMNS: usize = 1;
 
     type Bytes = __m256i;
+    type Sums = __m256i;
     type Floats = __m256;
 
     #[inline(always)]
@@ -184,25 +201,35 @@ impl<const VNNI: bool> Integers for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const CHAIN: usize, const QUADS: usize>(
-        weights: &[__m256i; QUADS],
-        x: &[[i8; 4]; QUADS],
-    ) -> __m256 {
-        let mut sums = _mm256_setzero_si256();
-        let mut pairs = _mm256_setzero_si256();
-        for quad in 0..QUADS {
-            let x = _mm256_set1_epi32(x[quad].as_ptr().cast::<i32>().read_unaligned());
-            if VNNI {
-                sums = _mm256_dpbusd_avx_epi32(sums, weights[quad], x);
-                continue;
-            }
-            pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights[quad], x));
-            if (quad + 1) % CHAIN.min(QUADS) == 0 {
-                sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                pairs = _mm256_setzero_si256();
-            }
+    unsafe fn splat_quad(x: &[i8; 4]) -> __m256i {
+        _mm256_set1_epi32(x.as_ptr().cast::<i32>().read_unaligned())
+    }
+
+    #[inline(always)]
+    unsafe fn zero_sums() -> __m256i {
+        _mm256_setzero_si256()
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const BITS: usize>(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+        if VNNI {
+            return _mm256_dpbusd_avx_epi32(sums, weights, x);
         }
-        _mm256_cvtepi32_ps(sums)
+        let pairs = _mm256_maddubs_epi16(weights, x);
+        in_order(match BITS {
+            8 => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
+            _ => _mm256_add_epi16(sums, pairs),
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const BITS: usize>(sums: __m256i, _: &[[i8; 4]]) -> Self::Floats {
+        let is_wide = VNNI || BITS == 8;
+        _mm256_cvtepi32_ps(if is_wide {
+            sums
+        } else {
+            _mm256_madd_epi16(sums, _mm256_set1_epi16(1))
+        })
     }
 
     #[inline(always)]

@@ -128,13 +128,21 @@ impl<const VNNI: bool> Simd for Avx512<VNNI> {
     }
 }
 
+/// Hides how a sum came about, so that the compiler keeps the order of the additions.
+#[inline]
+#[target_feature(enable = "avx512bw")]
+unsafe fn in_order(mut sums: __m512i) -> __m512i {
+    std::arch::asm!("/* {} */", inout(zmm_reg) sums, options(nomem, nostack, preserves_flags));
+    sums
+}
+
 pub struct Zmm<const VNNI: bool>;
 
 impl<const VNNI: bool> Integers for Zmm<VNNI> {
     const LANES: usize = 16;
-    const COLUMNS: usize = 2;
 
     type Bytes = __m512i;
+    type Sums = __m512i;
     type Floats = __m512;
 
     #[inline(always)]
@@ -161,25 +169,35 @@ impl<const VNNI: bool> Integers for Zmm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const CHAIN: usize, const QUADS: usize>(
-        weights: &[__m512i; QUADS],
-        x: &[[i8; 4]; QUADS],
-    ) -> __m512 {
-        let mut sums = _mm512_setzero_si512();
-        let mut pairs = _mm512_setzero_si512();
-        for quad in 0..QUADS {
-            let x = _mm512_set1_epi32(x[quad].as_ptr().cast::<i32>().read_unaligned());
-            if VNNI {
-                sums = _mm512_dpbusd_epi32(sums, weights[quad], x);
-                continue;
-            }
-            pairs = _mm512_add_epi16(pairs, _mm512_maddubs_epi16(weights[quad], x));
-            if (quad + 1) % CHAIN.min(QUADS) == 0 {
-                sums = _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1)));
-                pairs = _mm512_setzero_si512();
-            }
+    unsafe fn splat_quad(x: &[i8; 4]) -> __m512i {
+        _mm512_set1_epi32(x.as_ptr().cast::<i32>().read_unaligned())
+    }
+
+    #[inline(always)]
+    unsafe fn zero_sums() -> __m512i {
+        _mm512_setzero_si512()
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const BITS: usize>(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
+        if VNNI {
+            return _mm512_dpbusd_epi32(sums, weights, x);
         }
-        _mm512_cvtepi32_ps(sums)
+        let pairs = _mm512_maddubs_epi16(weights, x);
+        in_order(match BITS {
+            8 => _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))),
+            _ => _mm512_add_epi16(sums, pairs),
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const BITS: usize>(sums: __m512i, _: &[[i8; 4]]) -> Self::Floats {
+        let is_wide = VNNI || BITS == 8;
+        _mm512_cvtepi32_ps(if is_wide {
+            sums
+        } else {
+            _mm512_madd_epi16(sums, _mm512_set1_epi16(1))
+        })
     }
 
     #[inline(always)]

@@ -10,10 +10,10 @@ use super::Isa;
 /// (`splat`: for one lane). No alignment is needed.
 pub trait Integers {
     const LANES: usize;
-    /// How many registers of outputs are summed side by side: 1 or 2.
-    const COLUMNS: usize;
 
     type Bytes: Copy;
+    /// Sums of products, in whatever form is quickest.
+    type Sums: Copy;
     type Floats: Copy;
 
     /// Runs `body`, and compiles what is inlined into it for this instruction set.
@@ -23,14 +23,21 @@ pub trait Integers {
     /// Splits each byte into its low half and its high half.
     unsafe fn nibbles(bytes: Self::Bytes) -> [Self::Bytes; 2];
     unsafe fn look_up(table: &[u8; 16], nibbles: Self::Bytes) -> Self::Bytes;
-    /// Computes for each lane the exact sum of its unsigned weights times the signed `x`.
+    /// Puts four signed activations into each lane.
+    unsafe fn splat_quad(x: &[i8; 4]) -> Self::Bytes;
+
+    unsafe fn zero_sums() -> Self::Sums;
+    /// Adds to each lane its four unsigned weights times the signed `x`.
     ///
-    /// A *chain* is the products of the first two inputs, or the last two, of `CHAIN` quads in a
-    /// row. Each must add up within 16 bits.
-    unsafe fn dot_bytes<const CHAIN: usize, const QUADS: usize>(
-        weights: &[Self::Bytes; QUADS],
-        x: &[[i8; 4]; QUADS],
-    ) -> Self::Floats;
+    /// A *chain* is the products of the first two inputs, or of the last two. With `BITS` 8 it
+    /// spans one call, and with 4 all calls for a block. Each chain must add up within 16 bits.
+    unsafe fn dot_bytes<const BITS: usize>(
+        sums: Self::Sums,
+        weights: Self::Bytes,
+        x: Self::Bytes,
+    ) -> Self::Sums;
+    /// Returns each lane's exact sum, once all quads of `x` have been added.
+    unsafe fn finish<const BITS: usize>(sums: Self::Sums, x: &[[i8; 4]]) -> Self::Floats;
 
     unsafe fn load(from: *const f32) -> Self::Floats;
     unsafe fn store(floats: Self::Floats, to: *mut f32);

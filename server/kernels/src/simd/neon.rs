@@ -139,13 +139,19 @@ impl Simd for Neon {
     }
 }
 
+/// Returns what weights of this size lose before they are multiplied.
+const fn excess(bits: usize) -> u8 {
+    if bits == 8 { 128 } else { 0 }
+}
+
 pub struct Quadword<const DOT: bool>;
 
 impl<const DOT: bool> Integers for Quadword<DOT> {
     const LANES: usize = 4;
-    const COLUMNS: usize = 2;
 
     type Bytes = uint8x16_t;
+    /// Without `dotprod`, each half has two sums for each of two lanes.
+    type Sums = [int32x4_t; 2];
     type Floats = float32x4_t;
 
     #[inline(always)]
@@ -170,29 +176,39 @@ impl<const DOT: bool> Integers for Quadword<DOT> {
         vqtbl1q_u8(vld1q_u8(table.as_ptr()), nibbles)
     }
 
+    #[inline(always)]
+    unsafe fn splat_quad(x: &[i8; 4]) -> uint8x16_t {
+        vreinterpretq_u8_u32(vdupq_n_u32(x.as_ptr().cast::<u32>().read_unaligned()))
+    }
+
+    #[inline(always)]
+    unsafe fn zero_sums() -> Self::Sums {
+        [vdupq_n_s32(0); 2]
+    }
+
     /// Both factors are signed here, so weights that may pass 127 first lose 128.
     #[inline(always)]
-    unsafe fn dot_bytes<const CHAIN: usize, const QUADS: usize>(
-        weights: &[uint8x16_t; QUADS],
-        x: &[[i8; 4]; QUADS],
-    ) -> float32x4_t {
-        let excess = if CHAIN == 1 { 128 } else { 0 };
-        let total: i32 = x.as_flattened().iter().map(|&x| i32::from(x)).sum();
-        let mut low = vdupq_n_s32(0);
-        let mut high = vdupq_n_s32(0);
-        for quad in 0..QUADS {
-            let weights = vreinterpretq_s8_u8(veorq_u8(weights[quad], vdupq_n_u8(excess)));
-            let x = vdupq_n_s32(x[quad].as_ptr().cast::<i32>().read_unaligned());
-            let x = vreinterpretq_s8_s32(x);
-            if DOT {
-                low = sdot(low, weights, x);
-            } else {
-                low = vpadalq_s16(low, vmull_s8(vget_low_s8(weights), vget_low_s8(x)));
-                high = vpadalq_s16(high, vmull_high_s8(weights, x));
-            }
+    unsafe fn dot_bytes<const BITS: usize>(
+        [low, high]: Self::Sums,
+        weights: uint8x16_t,
+        x: uint8x16_t,
+    ) -> Self::Sums {
+        let weights = vreinterpretq_s8_u8(veorq_u8(weights, vdupq_n_u8(excess(BITS))));
+        let x = vreinterpretq_s8_u8(x);
+        if DOT {
+            return [sdot(low, weights, x), high];
         }
+        [
+            vpadalq_s16(low, vmull_s8(vget_low_s8(weights), vget_low_s8(x))),
+            vpadalq_s16(high, vmull_high_s8(weights, x)),
+        ]
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const BITS: usize>([low, high]: Self::Sums, x: &[[i8; 4]]) -> float32x4_t {
+        let total: i32 = x.as_flattened().iter().map(|&x| i32::from(x)).sum();
         let sums = if DOT { low } else { vpaddq_s32(low, high) };
-        vcvtq_f32_s32(vaddq_s32(sums, vdupq_n_s32(i32::from(excess) * total)))
+        vcvtq_f32_s32(vaddq_s32(sums, vdupq_n_s32(i32::from(excess(BITS)) * total)))
     }
 
     #[inline(always)]

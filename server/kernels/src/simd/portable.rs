@@ -94,9 +94,9 @@ impl Simd for Portable {
 
 impl Integers for Portable {
     const LANES: usize = 1;
-    const COLUMNS: usize = 2;
 
     type Bytes = [u8; 4];
+    type Sums = i32;
     type Floats = f32;
 
     #[inline(never)]
@@ -120,12 +120,24 @@ impl Integers for Portable {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const CHAIN: usize, const QUADS: usize>(
-        weights: &[[u8; 4]; QUADS],
-        x: &[[i8; 4]; QUADS],
-    ) -> f32 {
-        let pairs = weights.as_flattened().iter().zip(x.as_flattened());
-        pairs.map(|(&weight, &x)| i32::from(weight) * i32::from(x)).sum::<i32>() as f32
+    unsafe fn splat_quad(x: &[i8; 4]) -> [u8; 4] {
+        x.map(i8::cast_unsigned)
+    }
+
+    #[inline(always)]
+    unsafe fn zero_sums() -> i32 {
+        0
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const BITS: usize>(sums: i32, weights: [u8; 4], x: [u8; 4]) -> i32 {
+        let product = |input: usize| i32::from(weights[input]) * i32::from(x[input].cast_signed());
+        sums + (0..4).map(product).sum::<i32>()
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const BITS: usize>(sums: i32, _: &[[i8; 4]]) -> f32 {
+        sums as f32
     }
 
     #[inline(always)]

@@ -4,7 +4,7 @@
 use crate::batch::Segment;
 use crate::cpu::{Scratch, Threads};
 use crate::matmul::{Blocks, MAX_ROWS, Panels, WriteMode, multiply};
-use crate::quantized::{PANEL, QuantizedMatrix, dequantized, integer};
+use crate::quantized::{PANEL, QuantizedMatrix, activations, dequantized, integer};
 use crate::simd::LANES;
 use crate::{Element, Isa, View};
 use std::ops::Range;
@@ -148,8 +148,8 @@ impl<T: Element> Matmul<'_, T> {
         let x = self.x;
         let out = self.out;
         let count = weights.positions() / (4 * QUADS);
-        let row_bytes = count * size_of::<integer::Block<QUADS>>();
-        let blocks = self.blocks(row_bytes, integer::MAX_ROWS);
+        let row_bytes = count * size_of::<activations::Block<QUADS>>();
+        let blocks = self.blocks(row_bytes, MAX_ROWS);
         let scratch_size =
             blocks.iter().map(|block| block.rows.len() * row_bytes / 4 + LANES).sum();
         Scratch::with(scratch_size, |mut scratch| {
@@ -165,7 +165,7 @@ impl<T: Element> Matmul<'_, T> {
                 let block_range = count * run / runs..count * (run + 1) / runs;
                 // SAFETY: each run of a block belongs to one task.
                 unsafe {
-                    integer::quantize::<QUADS>(
+                    activations::quantize::<QUADS>(
                         isa,
                         x,
                         weights,
