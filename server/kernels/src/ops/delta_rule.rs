@@ -3,13 +3,10 @@
 use super::{Op, Step, Threads};
 use crate::cpu::Scratch;
 use crate::math::{self, sigmoid};
-use crate::simd::{LANES, prefetch, vectorized};
+use crate::matmul::{CACHE_LINE, Prefetcher};
+use crate::simd::{LANES, Simd, vectorized, with_simd};
 use crate::{TokenChunk, View};
 use std::ops::Range;
-
-/// The columns of a state are independent. This many fit the L1 cache, and their sums fit the
-/// registers, so they go through all of a chunk's tokens before the next ones do.
-const STRIP: usize = 2 * LANES;
 
 /// Qwen3.5's linear attention: a short convolution, then a recurrence over each head's state.
 pub struct GatedDeltaRule {
@@ -47,10 +44,17 @@ impl Op for GatedDeltaRule {
             let (first_row, chunk) = &chunks[task / num_v_heads];
             let head = task % num_v_heads;
             let rows = *first_row..first_row + chunk.token_ids.len();
-            Scratch::with(3 * rows.len(), |mut scratch| {
-                let rates = scratch.matrix(rows.len(), 3);
-                // SAFETY: as above, and the scratch is this task's own.
-                vectorized!(step.isa, unsafe { self.recurrent_update(rows, chunk, head, rates) });
+            Scratch::with(2 * rows.len() + self.head_k_dim * LANES, |mut scratch| {
+                with_simd!(
+                    step.isa,
+                    S,
+                    S::run(
+                        step.isa,
+                        #[inline(always)]
+                        // SAFETY: as above, and `run` checks the instruction set.
+                        || unsafe { self.recurrent_update::<S>(rows, chunk, head, &mut scratch) }
+                    )
+                )
             });
         });
     }
@@ -97,38 +101,47 @@ impl GatedDeltaRule {
         // SAFETY: the caller has this head of the chunk to itself.
         let history =
             unsafe { self.state(chunk, history_length * columns.start, history_length * size) };
+        // The history is a ring, in which each input replaces the oldest.
+        let mut oldest = 0;
         for row in rows {
             // SAFETY: as above.
             let x = unsafe { self.qkv.take_columns(columns.clone()).row_mut(row) };
-            // Each input moves one place back, and `x` gathers the sum meanwhile.
-            let (oldest, later) = history.split_at_mut(size);
             let taps = weights.row(0).iter().zip(weights.row(history_length));
-            for ((x, old), (first, last)) in x.iter_mut().zip(oldest).zip(taps) {
+            for ((x, old), (first, last)) in
+                x.iter_mut().zip(&mut history[oldest * size..]).zip(taps)
+            {
                 (*x, *old) = (*old * first + *x * last, *x);
             }
-            for (tap, inputs) in later.chunks_exact(size).enumerate() {
-                for ((x, input), weight) in x.iter_mut().zip(inputs).zip(weights.row(tap + 1)) {
+            let after = |index: usize| if index + 1 == history_length { 0 } else { index + 1 };
+            oldest = after(oldest);
+            let mut index = oldest;
+            for tap in 1..history_length {
+                for ((x, input), weight) in
+                    x.iter_mut().zip(&history[index * size..]).zip(weights.row(tap))
+                {
                     *x += input * weight;
                 }
+                index = after(index);
             }
-            history.rotate_left(size);
             x.iter_mut().for_each(|x| *x *= sigmoid(*x));
             if head < 2 * self.num_k_heads {
                 let scale = 1.0 / (math::sum_of(x, |x| x * x) + 1e-6).sqrt();
                 x.iter_mut().for_each(|x| *x *= scale);
             }
         }
+        history.rotate_left(oldest * size);
     }
 
     /// Runs the recurrence for one value head of one chunk.
     #[inline(always)]
-    unsafe fn recurrent_update(
+    unsafe fn recurrent_update<S: Simd>(
         &self,
         rows: Range<usize>,
         chunk: &TokenChunk,
         head: usize,
-        rates: View<f32>,
+        scratch: &mut Scratch,
     ) {
+        let rates = scratch.matrix(rows.len(), 2);
         let num_v_heads = self.decay_rates.columns;
         let head_v_dim = self.head_v_dim();
         let key_head = head / (num_v_heads / self.num_k_heads);
@@ -147,9 +160,8 @@ impl GatedDeltaRule {
             let softplus = a.max(0.0) + (-a.abs()).exp().ln_1p();
             // A decay that is any stronger would make denormal numbers, which are slow.
             let decay = math::exp((-self.decay_rates.row(0)[head] * softplus).max(-40.0));
-            let query_key = math::dot(tokens.queries.row(token), tokens.keys.row(token));
             // SAFETY: the caller has `rates` to itself.
-            unsafe { rates.row_mut(token) }.copy_from_slice(&[decay, sigmoid(b), query_key]);
+            unsafe { rates.row_mut(token) }.copy_from_slice(&[decay, sigmoid(b)]);
         }
 
         let histories = (self.convolution.rows - 1) * self.qkv.columns;
@@ -157,13 +169,22 @@ impl GatedDeltaRule {
         // SAFETY: the caller has this head of the chunk to itself, in the state and in `out`.
         unsafe {
             let state = self.state(chunk, histories + head * length, length);
-            let whole = head_v_dim / STRIP * STRIP;
-            let (strips, rest) = state.split_at_mut(whole * self.head_k_dim);
-            for (index, strip) in strips.chunks_exact_mut(STRIP * self.head_k_dim).enumerate() {
-                tokens.update::<STRIP>(strip.as_chunks_mut().0, index * STRIP);
-            }
-            for (index, column) in rest.chunks_exact_mut(self.head_k_dim).enumerate() {
-                tokens.update::<1>(column.as_chunks_mut().0, whole + index);
+            for (index, strip) in state.chunks_mut(LANES * self.head_k_dim).enumerate() {
+                let width = strip.len() / self.head_k_dim;
+                let columns = index * LANES..index * LANES + width;
+                if width == LANES {
+                    tokens.update::<S>(strip.as_chunks_mut().0, columns);
+                    continue;
+                }
+                // The last strip may be narrower than a vector, and is then updated in a copy.
+                let padded = scratch.matrix::<[f32; LANES]>(1, self.head_k_dim).row_mut(0);
+                for (padded, row) in padded.iter_mut().zip(strip.chunks(width)) {
+                    *padded = pad(row);
+                }
+                tokens.update::<S>(padded, columns);
+                for (padded, row) in padded.iter().zip(strip.chunks_mut(width)) {
+                    row.copy_from_slice(&padded[..width]);
+                }
             }
         }
     }
@@ -174,50 +195,64 @@ struct HeadInputs {
     queries: View<f32>,
     keys: View<f32>,
     values: View<f32>,
-    /// Each token's decay, its beta, and the dot product of its query and key.
+    /// Each token's decay and its beta.
     rates: View<f32>,
     out: View<f32>,
 }
 
 impl HeadInputs {
-    /// Takes `N` columns of the state through all tokens. The caller has `out` to itself.
+    /// Takes a *strip* of the state through all tokens. The state's columns are independent, and a
+    /// vector of them fits the L1 cache. The caller has `out` to itself.
+    ///
+    /// One pass over the strip applies a token's update, and reads the result with that token's query
+    /// and the next token's key.
     #[inline(always)]
-    #[allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
-    unsafe fn update<const N: usize>(&self, state: &mut [[f32; N]], column: usize) {
-        let scale = (state.len() as f32).sqrt().recip();
-        for token in 0..self.out.rows {
-            let query = self.queries.row(token);
-            let key = self.keys.row(token);
-            let rates = self.rates.row(token);
-            let decay = rates[0];
-            let beta = rates[1];
-            let query_key = rates[2];
-            // The query reads the old state along with the key, and is corrected for the update.
-            let mut query_state = [0.0; N];
-            let mut key_state = [0.0; N];
-            for ((row, query), key) in state.iter().zip(query).zip(key) {
-                for i in 0..N {
-                    query_state[i] += query * row[i];
-                    key_state[i] += key * row[i];
-                }
+    unsafe fn update<S: Simd>(&self, strip: &mut [[f32; LANES]], columns: Range<usize>) {
+        let scale = (strip.len() as f32).sqrt().recip();
+        let last_token = self.out.rows - 1;
+        // The first two passes fetch the next strip.
+        let mut prefetcher = Prefetcher::after(strip);
+        // SAFETY: each vector is a whole array, and the caller has `out` to itself.
+        unsafe {
+            let mut recalled = S::zero();
+            for (row, &key) in strip.iter().zip(self.keys.row(0)) {
+                prefetcher.advance(CACHE_LINE / 2);
+                recalled = S::mul_add(S::load(row.as_ptr()), S::splat(key), recalled);
             }
-            let value = &self.values.row(token)[column..][..N];
-            // SAFETY: the caller's promise.
-            let out = &mut unsafe { self.out.row_mut(token) }[column..][..N];
-            let mut delta = [0.0; N];
-            for i in 0..N {
-                delta[i] = (value[i] - decay * key_state[i]) * beta;
-                out[i] = (decay * query_state[i] + query_key * delta[i]) * scale;
-            }
-            let length = state.len();
-            for (row, key) in state.iter_mut().zip(key) {
-                for i in (0..N).step_by(LANES) {
-                    prefetch(row.as_ptr().wrapping_add(length * N + i).cast());
+            for token in 0..=last_token {
+                let [decay, beta] = [self.rates.row(token)[0], self.rates.row(token)[1]];
+                let value = S::load(pad(&self.values.row(token)[columns.clone()]).as_ptr());
+                let delta = S::mul(S::mul_add(recalled, S::splat(-decay), value), S::splat(beta));
+                let decay = S::splat(decay);
+                let next_keys = self.keys.row(last_token.min(token + 1));
+                let factors =
+                    self.keys.row(token).iter().zip(self.queries.row(token)).zip(next_keys);
+                let pace = if token == 0 { CACHE_LINE / 2 } else { 0 };
+                let mut out = S::zero();
+                recalled = S::zero();
+                for (row, ((&key, &query), &next_key)) in strip.iter_mut().zip(factors) {
+                    prefetcher.advance(pace);
+                    let state =
+                        S::mul_add(S::splat(key), delta, S::mul(S::load(row.as_ptr()), decay));
+                    S::store(state, row.as_mut_ptr());
+                    out = S::mul_add(state, S::splat(query), out);
+                    recalled = S::mul_add(state, S::splat(next_key), recalled);
                 }
-                for i in 0..N {
-                    row[i] = decay * row[i] + key * delta[i];
+                let mut lanes = [0.0; LANES];
+                S::store(S::mul(out, S::splat(scale)), lanes.as_mut_ptr());
+                let out = &mut self.out.row_mut(token)[columns.clone()];
+                match out.as_mut_array() {
+                    Some(out) => *out = lanes,
+                    None => out.copy_from_slice(&lanes[..columns.len()]),
                 }
             }
         }
     }
+}
+
+#[inline(always)]
+fn pad(values: &[f32]) -> [f32; LANES] {
+    values
+        .try_into()
+        .unwrap_or_else(|_| std::array::from_fn(|lane| values.get(lane).copied().unwrap_or(0.0)))
 }
