@@ -3,11 +3,12 @@
 
 mod filters;
 mod penalties;
+mod selection;
 
 use crate::cpu::Scratch;
 use crate::simd::vectorized;
 use crate::{Cpu, Isa, View, math};
-use filters::{apply_filters, search_cumulative, threshold};
+use filters::Candidates;
 use std::sync::OnceLock;
 
 /// The parameters for sampling one token, as in proto/shard.proto. A zero disables a setting.
@@ -82,10 +83,10 @@ impl Cpu {
         let outputs = Vec::from_iter(requests.iter().map(|_| OnceLock::new()));
         self.pool.run(requests.len(), &|row| {
             let logits = &logits.row(row)[..requests[row].vocab_size];
-            Scratch::with(3 * logits.len(), |mut scratch| {
+            Scratch::with(4 * logits.len(), |mut scratch| {
                 // SAFETY: the scratch is this task's own.
                 let buffers =
-                    [(); 3].map(|_| unsafe { scratch.matrix(1, logits.len()).row_mut(0) });
+                    [(); 4].map(|_| unsafe { scratch.matrix(1, logits.len()).row_mut(0) });
                 _ = outputs[row].set(sample_row(isa, logits, &requests[row], buffers));
             });
         });
@@ -97,40 +98,41 @@ fn sample_row(
     isa: Isa,
     raw: &[f32],
     request: &SampleRequest,
-    [adjusted, weights, keys]: [&mut [f32]; 3],
+    [adjusted, filtered, weights, keys]: [&mut [f32]; 4],
 ) -> Option<SampleOutput> {
     let mut token = argmax(isa, raw)?;
     let mut logprob_logits = raw;
     match &request.choice {
         TokenChoice::Given(given) => token = *given,
-        TokenChoice::Sample(params) if params.temperature > 0.0 || penalties::is_needed(params) => {
-            adjusted.copy_from_slice(raw);
-            if penalties::is_needed(params) {
+        TokenChoice::Sample(params) => {
+            let wants_processed = matches!(
+                request.logprobs_mode,
+                LogprobsMode::Processed | LogprobsMode::ProcessedWithMask
+            );
+            let is_adjusted = penalties::is_needed(params);
+            if is_adjusted {
+                adjusted.copy_from_slice(raw);
                 penalties::adjust(isa, adjusted, params, weights);
                 token = argmax(isa, adjusted)?;
             }
-            if params.temperature > 0.0 {
-                apply_filters(isa, adjusted, adjusted[token], params, weights, keys);
-                token = search_cumulative(isa, weights, params.uniform);
+            let is_random = params.temperature > 0.0;
+            if is_random {
+                let source = if is_adjusted { &*adjusted } else { raw };
+                let buffers = [filtered, weights, keys];
+                let candidates = Candidates::filter(isa, source, source[token], params, buffers);
+                token = candidates.sample(params.uniform);
+                if wants_processed {
+                    candidates.write_logits(adjusted);
+                }
             }
-            if matches!(
-                request.logprobs_mode,
-                LogprobsMode::Processed | LogprobsMode::ProcessedWithMask
-            ) {
+            if wants_processed && (is_adjusted || is_random) {
                 logprob_logits = adjusted;
             }
         }
-        TokenChoice::Sample(_) => {}
     }
     let mut output = match request.logprobs_mode {
         LogprobsMode::None => SampleOutput { token_id: token, ..SampleOutput::default() },
-        _ => compute_logprobs(
-            isa,
-            logprob_logits,
-            token,
-            request.num_top_logprobs.min(raw.len()),
-            weights,
-        ),
+        _ => compute_logprobs(isa, logprob_logits, token, request.num_top_logprobs.min(raw.len())),
     };
     if request.logprobs_mode == LogprobsMode::ProcessedWithMask {
         let push_bit = |bits: u8, logit: &f32| bits << 1 | u8::from(logit.is_finite());
@@ -154,13 +156,7 @@ fn argmax(isa: Isa, logits: &[f32]) -> Option<usize> {
 }
 
 /// Computes the logprob and the rank of `token`, and the `count` top logprobs.
-fn compute_logprobs(
-    isa: Isa,
-    logits: &[f32],
-    token: usize,
-    count: usize,
-    buffer: &mut [f32],
-) -> SampleOutput {
+fn compute_logprobs(isa: Isa, logits: &[f32], token: usize, count: usize) -> SampleOutput {
     let (max, total, above) = vectorized!(isa, {
         let max = math::max(logits);
         let token_logit = logits[token];
@@ -170,14 +166,12 @@ fn compute_logprobs(
     let logprob = |id: usize| logits[id] - max - total;
     let mut top_ids = Vec::new();
     if count > 0 {
-        buffer.fill(1.0);
-        let lowest = threshold(isa, logits, buffer, count as f64);
-        top_ids.extend((0..logits.len()).filter(|&id| logits[id] > lowest));
-        let ties = (0..logits.len()).filter(|&id| logits[id] == lowest);
-        top_ids.extend(ties.take(count - top_ids.len()));
-        top_ids.sort_by(|&a, &b| logits[b].total_cmp(&logits[a]));
+        let lowest = selection::kth_largest(isa, logits, count);
+        selection::find(isa, logits, |logit| logit > lowest, count, &mut top_ids);
+        selection::find(isa, logits, |logit| logit == lowest, count, &mut top_ids);
+        top_ids.sort_by(|&a, &b| logits[b as usize].total_cmp(&logits[a as usize]));
     }
-    let top_logprobs = top_ids.into_iter().map(|id| (id, logprob(id))).collect();
+    let top_logprobs = top_ids.into_iter().map(|id| (id as usize, logprob(id as usize))).collect();
     SampleOutput {
         token_id: token,
         logprob: logprob(token),
