@@ -11,8 +11,8 @@ from lorabay.ops import (
     Norm,
     TokenChunk,
 )
-from lorabay.ops.cpu import _Panels
-from lorabay.shard.sampling.host import _Question
+from lorabay.ops.cpu.arguments import Panels
+from lorabay.shard.sampling.host import _SampleRequest
 
 _Array = NDArray[Any]
 _ResidualAdd = tuple[_Array, _Array | None]
@@ -30,6 +30,7 @@ def validate_merge(
     majority_sign_method: str,
 ) -> dict[str, Any]: ...
 def pack_base_matrix(weights: _Array, dtype: str, out: _Array) -> None: ...
+def blake3_digest(bytes: _Array) -> bytes: ...
 def adapter_matrix_scale(weights: _Array, dtype: str) -> float: ...
 def pack_adapter_matrix(
     weights: _Array, dtype: str, scale: float, in_panels: bool, out: _Array
@@ -44,7 +45,7 @@ class Cpu:
         self, instruction_set: str, threads: int | None = None, rank: int = 0, shards: int = 1
     ) -> None: ...
     def sample(
-        self, logits: _Array, requests: Sequence[_Question]
+        self, logits: _Array, requests: Sequence[_SampleRequest]
     ) -> list[tuple[int, float, int, list[tuple[int, float]], bytes] | None]: ...
     def stream(self, memory: _Array) -> None: ...
     def spin(self, rounds: int) -> int: ...
@@ -55,7 +56,7 @@ class Program:
     ) -> None: ...
     def embed(
         self,
-        weight: _Panels,
+        weight: Panels,
         by_position: bool,
         aliases: _Array | None,
         scale: float,
@@ -75,7 +76,7 @@ class Program:
     def linear(
         self,
         x: _Array,
-        weight: Sequence[_Panels],
+        weight: Sequence[Panels],
         bias: _Array | None,
         slices: Sequence[tuple[int, int, int]],
         activate: tuple[Activation, _Array] | None,
@@ -89,7 +90,8 @@ class Program:
         config: AttentionConfig,
         sinks_and_rotary: Sequence[_Array | None],
         cache: tuple[_Array, int],
-        out: _Array,
+        stores: bool,
+        out: _Array | None,
     ) -> None: ...
     def gated_delta_rule(
         self, config: GatedDeltaNetConfig, cache_group: int, arrays: Sequence[_Array]
@@ -98,7 +100,7 @@ class Program:
         self,
         inputs: Sequence[_Array],
         experts: FusedExperts,
-        weights: Sequence[Sequence[_Panels]],
+        weights: Sequence[Sequence[Panels]],
         vectors: Sequence[_Array | None],
         intermediates: Sequence[_Array],
         out: _Array,

@@ -119,7 +119,7 @@ def allocate_caches(
             _, block_elements = context.backend.kv_block_shape(spec.heads)
             blocks = allocator.zeros((num_blocks, block_elements), format.dtype)
             rotary_table = rotary_tables[spec.rotary] if spec.rotary else None
-            caches.append(LayerCache(blocks, group, rotary_table))
+            caches.append(LayerCache(blocks, group, rotary_table, is_last=layer == len(specs) - 1))
     return caches
 
 

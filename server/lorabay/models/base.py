@@ -37,7 +37,7 @@ class RequestChunk(TokenChunk):
 class ForwardOutput(NamedTuple):
     """The result of a forward pass, which has a row for each token of each chunk."""
 
-    # The last layer's, from a native model. The next pass may overwrite them.
+    # The last layer's, from a native model. Unread tokens have none. The next pass overwrites them.
     hidden_states: Tensor | None
     # By row, from a model whose forward pass cannot stop before its LM head.
     logits: Mapping[int, Tensor] = {}

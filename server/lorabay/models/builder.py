@@ -199,7 +199,7 @@ class ModelBuilder:
             gate_up_proj=self._pack(loader.gate_and_up(weights, shard_slice)),
             activation=activation,
             down_proj=self._pack([loader.down(weights, shard_slice)]),
-            site=first_index,
+            module_index=first_index,
         )
         if not loader.has_bias:
             return experts
@@ -227,7 +227,9 @@ class ModelBuilder:
     ) -> TargetModules:
         """Returns the model's target modules. Call it after every layer is built."""
         embedding_module = self._modules[embedding.module_index]
-        head_module = self._modules[lm_head.output_slices[0].site] if lm_head else embedding_module
+        head_module = (
+            self._modules[lm_head.output_slices[0].module_index] if lm_head else embedding_module
+        )
         return TargetModules(
             by_index=self._modules,
             embed_tokens=embedding_module,

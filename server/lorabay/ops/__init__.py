@@ -59,6 +59,8 @@ class TokenChunk:
     active_modules: ActiveModules = field(default=ActiveModules(), kw_only=True)
     # Bidirectional spans, as (start, end) positions. The tokens of a span attend to each other.
     bidirectional: Sequence[tuple[int, int]] = field(default=(), kw_only=True)
+    # Nobody reads the pass's result for this many of the first tokens, so a backend may skip it.
+    num_unread: int = field(default=0, kw_only=True)
 
 
 def count_tokens(chunks: Sequence[TokenChunk]) -> int:
@@ -76,7 +78,7 @@ def positions_of(chunks: Sequence[TokenChunk]) -> Tensor:
 class OutputSlice(NamedTuple):
     """The output columns of one projection in a fused linear layer, such as k in qkv."""
 
-    site: int  # the projection's module index
+    module_index: int
     start: int
     end: int
 
@@ -88,7 +90,7 @@ class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     epsilon: float
-    site: int  # the norm's module index
+    module_index: int
 
 
 @dataclass(frozen=True)
@@ -137,17 +139,17 @@ class FusedExperts:
     down_bias: Tensor | None = None
     # The module index of gate_up_proj. The next three are its halves, gate_proj and up_proj, and
     # then down_proj.
-    site: int
+    module_index: int
 
     @property
     def slices(self) -> tuple[OutputSlice, OutputSlice, OutputSlice, OutputSlice]:
         """The outputs of gate_up_proj, gate_proj, up_proj and down_proj."""
         intermediate_size = self.down_proj.inputs
         return (
-            OutputSlice(self.site, 0, 2 * intermediate_size),
-            OutputSlice(self.site + 1, 0, intermediate_size),
-            OutputSlice(self.site + 2, intermediate_size, 2 * intermediate_size),
-            OutputSlice(self.site + 3, 0, self.down_proj.outputs),
+            OutputSlice(self.module_index, 0, 2 * intermediate_size),
+            OutputSlice(self.module_index + 1, 0, intermediate_size),
+            OutputSlice(self.module_index + 2, intermediate_size, 2 * intermediate_size),
+            OutputSlice(self.module_index + 3, 0, self.down_proj.outputs),
         )
 
 
@@ -157,6 +159,7 @@ class LayerCache(NamedTuple):
     blocks: Tensor  # [blocks, elements]
     group: int = 0  # its cache group, which selects one of a chunk's block tables
     rotary: Tensor | None = None  # [positions, at most head_dim]: the cosines, then the sines
+    is_last: bool = False  # whether no later layer writes to a cache
 
 
 class WeightOps(Protocol[T]):

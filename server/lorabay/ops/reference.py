@@ -312,7 +312,7 @@ class _ReferenceOps:
             y += shrunk.float() @ patch.b.float().T
 
     def _normalize(self, chunk: TokenChunk, x: Tensor, norm: Norm) -> Tensor:
-        patch = self._patch(chunk, norm.site, None) or Patch(len(norm.weight))
+        patch = self._patch(chunk, norm.module_index, None) or Patch(len(norm.weight))
         weight = norm.weight if patch.gain is None else patch.gain
         if norm.kind == "rms":
             return functional.rms_norm(x, weight.shape, weight, norm.epsilon)

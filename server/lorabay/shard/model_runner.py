@@ -260,6 +260,7 @@ def _chunk(tokens: ScheduledTokens, wanted: Sequence[LogitsRequest]) -> RequestC
     start = request.num_computed_tokens
     token_ids = request.token_ids[start : start + tokens.num_tokens].tolist()
     token_ids += tokens.draft_token_ids
+    num_logits = start + len(token_ids) + 1 - wanted[0].position if wanted else 0
     return RequestChunk(
         tokens=token_ids,
         start=start,
@@ -267,7 +268,8 @@ def _chunk(tokens: ScheduledTokens, wanted: Sequence[LogitsRequest]) -> RequestC
         blocks=request.block_tables,
         rotary_shift=request.rotary_shift,
         active_modules=request.active_modules,
-        num_logits=start + len(token_ids) + 1 - wanted[0].position if wanted else 0,
+        num_logits=num_logits,
+        num_unread=0 if request.pooling else len(token_ids) - num_logits,
         cache=request.cache,
         images=request.images,
         pair_start=request.pooling.pair_start if request.pooling else None,

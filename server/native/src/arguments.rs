@@ -29,7 +29,6 @@ impl From<TokenChunk> for lorabay_kernels::TokenChunk {
 pub struct Norm {
     kind: String,
     pub epsilon: f32,
-    #[pyo3(attribute("site"))]
     pub module_index: usize,
 }
 
@@ -45,6 +44,7 @@ impl Norm {
 
 #[derive(FromPyObject)]
 pub struct AttentionConfig {
+    pub num_heads: usize,
     pub num_kv_heads: usize,
     pub head_dim: usize,
     pub scale: f32,
@@ -65,7 +65,6 @@ pub struct FusedExperts {
     pub top_k: usize,
     pub renormalize: bool,
     pub activation: Activation,
-    #[pyo3(attribute("site"))]
     pub module_index: usize,
 }
 

@@ -184,15 +184,24 @@ impl Program {
         config: AttentionConfig,
         sinks_and_rotary: [Option<Bound<PyAny>>; 2],
         cache: (Bound<PyAny>, usize),
-        out: Array,
+        stores: bool,
+        out: Option<Array>,
     ) -> PyResult<()> {
-        let AttentionConfig { num_kv_heads, head_dim, scale, sliding_window, cap, is_causal } =
-            config;
+        let AttentionConfig {
+            num_heads,
+            num_kv_heads,
+            head_dim,
+            scale,
+            sliding_window,
+            cap,
+            is_causal,
+        } = config;
         let [sinks, rotary] = sinks_and_rotary.map(|table| self.buffers.optional(table.as_ref()));
         record!(
             self,
             Attention {
                 qkv: self.buffers.view(qkv)?,
+                num_heads,
                 num_kv_heads,
                 head_dim,
                 scale,
@@ -203,7 +212,8 @@ impl Program {
                 rotary: rotary?,
                 cache: self.buffers.view(&cache.0)?,
                 cache_group: cache.1,
-                out: self.buffers.view(out)?
+                stores,
+                out: self.buffers.optional(out)?
             }
         )
     }

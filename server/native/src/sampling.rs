@@ -6,24 +6,17 @@ use pyo3::pybacked::PyBackedBytes;
 
 #[derive(FromPyObject)]
 pub struct SampleRequest {
-    #[pyo3(attribute("vocabulary_size"))]
     vocab_size: usize,
-    #[pyo3(attribute("given"))]
     given_token_id: usize,
     /// `None` if the token is given.
-    #[pyo3(attribute("sampling"))]
     sampling_params: Option<SamplingParams>,
-    #[pyo3(attribute("scores"))]
     logprobs_mode: u8,
-    #[pyo3(attribute("alternatives"))]
     num_top_logprobs: usize,
-    #[pyo3(attribute("candidates"))]
     returns_sampling_mask: bool,
 }
 
 #[derive(FromPyObject)]
 struct SamplingParams {
-    #[pyo3(attribute("draw"))]
     uniform: f64,
     temperature: f32,
     top_k: usize,
@@ -33,13 +26,10 @@ struct SamplingParams {
     repetition_penalty: f32,
     frequency_penalty: f32,
     presence_penalty: f32,
-    #[pyo3(attribute("tokens"))]
     token_ids: PyBackedBytes,
     counted_from: usize,
     logit_bias: PyBackedBytes,
-    #[pyo3(attribute("allowed"))]
     token_bitmask: PyBackedBytes,
-    #[pyo3(attribute("avoided"))]
     suppressed_token_ids: Vec<u32>,
 }
 

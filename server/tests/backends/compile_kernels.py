@@ -84,7 +84,12 @@ def family_specific_ops(ops):
     cache = LayerCache(torch.zeros(1, config.state_elements))
     ops.gated_delta_rule(zero_tensor(2, 512), zero_tensor(2, 4), config, cache)
     up, down = (RowMajorMatrix(zero_tensor(2, outputs, 256)) for outputs in (512, 256))
-    options = {"top_k": 1, "renormalize": True, "activation": SwigluOai(1.702, 7.0), "site": 0}
+    options = {
+        "top_k": 1,
+        "renormalize": True,
+        "activation": SwigluOai(1.702, 7.0),
+        "module_index": 0,
+    }
     ops.experts(
         zero_tensor(2, 256),
         zero_tensor(2, 2),

@@ -27,7 +27,12 @@ def make_experts(tester, num_experts, top_k, hidden_size, intermediate_size, has
         matrices = tester.random(num_experts, *shape)
         return pack_matrix([matrices], tester.format._replace(device=CPU), TensorAllocator())
 
-    plain = {"top_k": top_k, "renormalize": True, "activation": "silu", "site": MODULE_INDEX}
+    plain = {
+        "top_k": top_k,
+        "renormalize": True,
+        "activation": "silu",
+        "module_index": MODULE_INDEX,
+    }
     extras = {
         "renormalize": False,
         "activation": SwigluOai(1.702, 1.5),

@@ -142,7 +142,7 @@ def test_experts(tester, kind, is_shuffled):
         )
 
     chunks = make_chunks(DECODES)
-    options = {"top_k": 2, "renormalize": True, "site": 0}
+    options = {"top_k": 2, "renormalize": True, "module_index": 0}
     weights = {
         "gate_up_proj": matrix(tester, stack(40, 70), stack(40, 70)),
         "down_proj": matrix(tester, stack(70, 40)),

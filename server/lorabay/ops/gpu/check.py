@@ -85,7 +85,7 @@ class KernelCheck:
         patches = {(1, 0): Patch(width, gain=self._comparison.randn(width).float())}
 
         def case(norm: Norm) -> Case:
-            norm = norm._replace(site=0)
+            norm = norm._replace(module_index=0)
             return Case(lambda ops, x, added: ops.add_norm(x.float(), added, norm), patches)
 
         self._comparison.run("add norm", [width, width], case(norm), case(_copy_to_host(norm)))
@@ -181,7 +181,7 @@ class KernelCheck:
             weights = [matrix[expert].dense().cpu() for expert in range(num_sampled)]
             return RowMajorMatrix(torch.stack(weights))
 
-        gpu_experts = replace(experts, top_k=1, site=0)
+        gpu_experts = replace(experts, top_k=1, module_index=0)
         sample_experts = replace(
             _copy_to_host(gpu_experts),
             gate_up_proj=sample(experts.gate_up_proj),
@@ -193,7 +193,7 @@ class KernelCheck:
         for slot, rank in enumerate(SLOT_RANKS):
             a = self._comparison.random_matrix(rank, intermediate_size)[None]
             b = self._comparison.random_matrix(hidden_size, rank)[None]
-            patches[slot, down.site] = Patch(hidden_size, lora_scale, a, b)
+            patches[slot, down.module_index] = Patch(hidden_size, lora_scale, a, b)
 
         def case(experts: FusedExperts) -> Case:
             def run(ops: Ops[Tensor], x: Tensor) -> Tensor:
@@ -247,7 +247,7 @@ def _dispatch_key(value: Hashable) -> Hashable:
         case tuple() | list():
             return tuple(map(_dispatch_key, value))
         case _ if is_dataclass(value):
-            names = [field.name for field in fields(value) if field.name != "site"]
+            names = [field.name for field in fields(value) if field.name != "module_index"]
             return tuple(_dispatch_key(getattr(value, name)) for name in names)
     return None if isinstance(value, float) else value
 

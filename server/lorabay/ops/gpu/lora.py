@@ -46,7 +46,7 @@ _WIDE_TILING = _Tiling(
 
 def module_mask(slices: Sequence[OutputSlice]) -> int:
     """Returns the bits of these projections, as in `ActiveModules.module_mask`."""
-    return sum(1 << output_slice.site for output_slice in slices)
+    return sum(1 << output_slice.module_index for output_slice in slices)
 
 
 def has_adapter(batch: Batch, slices: Sequence[OutputSlice]) -> bool:
@@ -89,7 +89,7 @@ class LoraLauncher:
             "num_segments": len(batch.segments),
             "pool_memory": pool_memory,
             "adapter_table": adapter_table,
-            "first_module_index": slices[0].site,
+            "first_module_index": slices[0].module_index,
             "num_modules": adapter_table.shape[1],
             "INPUTS": inputs,
             "NUM_SLICES": len(slices),

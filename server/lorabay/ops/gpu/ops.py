@@ -244,7 +244,7 @@ class GpuOps:
             adapter_slots=self.batch.adapter_slots,
             pool_memory=self.pool_memory,
             adapter_table=self.adapter_table,
-            module_index=norm.site,
+            module_index=norm.module_index,
             num_modules=self.adapter_table.shape[1],
             stride=x.shape[1],
             start=start,

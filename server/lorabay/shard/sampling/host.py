@@ -12,10 +12,10 @@ from lorabay.shard.batch import LogitsRequest
 from lorabay.shard.sampling import SampledToken, SamplerOutput, suppressed_token_ids, uniform
 
 
-class _Sampling(NamedTuple):
+class _SamplingParams(NamedTuple):
     """How to sample one token. server/native/src/sampling.rs reads these fields by name."""
 
-    draw: float
+    uniform: float
     temperature: float
     top_k: int
     min_p: float
@@ -24,22 +24,22 @@ class _Sampling(NamedTuple):
     repetition_penalty: float
     frequency_penalty: float
     presence_penalty: float
-    tokens: bytes
+    token_ids: bytes
     counted_from: int
     logit_bias: bytes
-    allowed: bytes
-    avoided: Sequence[int]
+    token_bitmask: bytes
+    suppressed_token_ids: Sequence[int]
 
 
-class _Question(NamedTuple):
+class _SampleRequest(NamedTuple):
     """What the kernels compute of one row of logits. They read these fields by name too."""
 
-    vocabulary_size: int
-    alternatives: int  # the number of top logprobs
-    scores: int  # a `LogprobsParams.Mode`
-    sampling: _Sampling | None = None
-    given: int = 0  # the token, if it is not sampled
-    candidates: bool = False  # whether to return the sampling mask
+    vocab_size: int
+    num_top_logprobs: int
+    logprobs_mode: int  # a `LogprobsParams.Mode`
+    sampling_params: _SamplingParams | None = None
+    given_token_id: int = 0  # the token, if it is not sampled
+    returns_sampling_mask: bool = False
 
 
 @dataclass(frozen=True)
@@ -49,9 +49,9 @@ class HostSampler:
     def sample(
         self, logits: Tensor, logits_requests: Sequence[LogitsRequest]
     ) -> list[SampledToken | None]:
-        questions = [_question(wanted) for wanted in logits_requests]
-        answers = self.cpu.sample(logits.contiguous().numpy(), questions)
-        return [SampledToken._make(answer) if answer else None for answer in answers]
+        sample_requests = [_sample_request(wanted) for wanted in logits_requests]
+        results = self.cpu.sample(logits.contiguous().numpy(), sample_requests)
+        return [SampledToken._make(result) if result else None for result in results]
 
     def collect(self, chunks: Sequence[list[SampledToken | None]]) -> SamplerOutput:
         tokens = [token for chunk in chunks for token in chunk]
@@ -59,28 +59,28 @@ class HostSampler:
         return SamplerOutput(token_ids, wait=lambda: tokens)
 
 
-def _question(wanted: LogitsRequest) -> _Question:
+def _sample_request(wanted: LogitsRequest) -> _SampleRequest:
     request = wanted.request
     params = request.logprobs_params
     if wanted.is_sampled:
-        return _Question(
+        return _SampleRequest(
             request.vocab_size,
             params.num_top_logprobs,
             params.mode,
-            _sampling(wanted),
-            candidates=params.returns_sampling_mask,
+            _sampling_params(wanted),
+            returns_sampling_mask=params.returns_sampling_mask,
         )
     token_id = request.token_ids[wanted.position]
-    return _Question(
-        request.vocab_size, params.num_top_logprobs, LogprobsParams.RAW, given=token_id
+    return _SampleRequest(
+        request.vocab_size, params.num_top_logprobs, LogprobsParams.RAW, given_token_id=token_id
     )
 
 
-def _sampling(wanted: LogitsRequest) -> _Sampling:
+def _sampling_params(wanted: LogitsRequest) -> _SamplingParams:
     params = wanted.request.sampling_params
     position = wanted.position
-    return _Sampling(
-        draw=uniform(params.seed, position) if params.temperature else 1.0,
+    return _SamplingParams(
+        uniform=uniform(params.seed, position) if params.temperature else 1.0,
         temperature=params.temperature,
         top_k=params.top_k,
         min_p=params.min_p,
@@ -89,9 +89,9 @@ def _sampling(wanted: LogitsRequest) -> _Sampling:
         repetition_penalty=params.repetition_penalty,
         frequency_penalty=params.frequency_penalty / (position if params.penalises_prompt else 1),
         presence_penalty=params.presence_penalty,
-        tokens=wanted.previous_token_ids().tobytes() if wanted.request.has_penalties else b"",
+        token_ids=wanted.previous_token_ids().tobytes() if wanted.request.has_penalties else b"",
         counted_from=0 if params.penalises_prompt else params.num_prompt_tokens,
         logit_bias=params.logit_bias,
-        allowed=wanted.grammar_bitmask or params.allowed_token_bitmask,
-        avoided=[*suppressed_token_ids(params, position)],
+        token_bitmask=wanted.grammar_bitmask or params.allowed_token_bitmask,
+        suppressed_token_ids=[*suppressed_token_ids(params, position)],
     )

@@ -27,6 +27,7 @@ pub struct Attention<T> {
     /// All query heads, then the key heads, then the value heads. A layer that shares another
     /// layer's KV cache has only the queries.
     pub qkv: View<f32>,
+    pub num_heads: usize,
     pub num_kv_heads: usize,
     pub head_dim: usize,
     pub scale: f32,
@@ -44,15 +45,20 @@ pub struct Attention<T> {
     /// A row for each block, which holds a [`KvBlock`] for each head.
     pub cache: View<T>,
     pub cache_group: usize,
-    pub out: View<f32>,
+    /// If false, an earlier op has stored the keys and values.
+    pub stores: bool,
+    /// Without this, the op only stores.
+    pub out: Option<View<f32>>,
 }
 
 impl<T: Element> Op for Attention<T> {
     fn run(&self, step: &Step, threads: &Threads) {
-        let stores = self.qkv.columns != self.out.columns;
+        let has_keys = self.qkv.columns != self.num_heads * self.head_dim;
         assert!(
-            !stores || self.qkv.columns == self.out.columns + 2 * self.num_kv_heads * self.head_dim
+            !has_keys
+                || self.qkv.columns == (self.num_heads + 2 * self.num_kv_heads) * self.head_dim
         );
+        let stores = self.stores && has_keys;
         let isa = step.isa;
         let tokens_per_task = TASK_QUERIES.div_ceil(self.group_size());
         // The first job stores keys and values, and a short chunk with one partition attends in it
@@ -84,10 +90,13 @@ impl<T: Element> Op for Attention<T> {
             if stores {
                 self.store(isa, tile);
             }
-            if *attends {
+            if *attends && self.out.is_some() {
                 self.attend(isa, tile);
             }
         });
+        if self.out.is_none() {
+            return;
+        }
 
         // A decode has too few queries for several threads, so the threads split its context.
         let scratch_size = |tile| self.partitions(tile).len() * self.partial_elements(tile);
@@ -137,7 +146,7 @@ impl<T: Element> Attention<T> {
 
     /// Returns the number of query heads that share one KV head.
     fn group_size(&self) -> usize {
-        self.out.columns / (self.num_kv_heads * self.head_dim)
+        self.num_heads / self.num_kv_heads
     }
 
     /// Returns the tile's KV head in the block that holds a position.
@@ -176,7 +185,7 @@ impl<T: Element> Attention<T> {
     /// Writes the tile's keys, after RoPE, and its values to the cache. They lie in one block, or
     /// belong to a short chunk.
     fn store(&self, isa: Isa, tile: &Tile) {
-        let key_head = self.group_size() * self.num_kv_heads + tile.head;
+        let key_head = self.num_heads + tile.head;
         Scratch::with(self.head_dim, |mut scratch| {
             // SAFETY: the scratch is this task's own.
             let key = unsafe { scratch.matrix::<f32>(1, self.head_dim).row_mut(0) };
@@ -268,13 +277,13 @@ impl<T: Element> Attention<T> {
                 weights: Blocks::new(&mut scratch, count, BLOCK_SIZE),
             };
             let rotated = scratch.matrix::<f32>(1, self.head_dim);
-            // SAFETY: the scratch is this task's own, and `run` checks the instruction set.
             with_simd!(
                 isa,
                 S,
                 S::run(
                     isa,
                     #[inline(always)]
+                    // SAFETY: the scratch is this task's own, and `run` checks the instruction set.
                     || unsafe {
                         for query in 0..count {
                             let (token, index) = self.locate(tile, query);
@@ -396,6 +405,7 @@ impl<T: Element> Attention<T> {
 
     /// Divides by the softmax's denominator, with any sink, and writes the output.
     fn write_output(&self, isa: Isa, tile: &Tile, merged: Partial) {
+        let Some(out) = self.out else { return };
         let size = self.head_dim;
         vectorized!(
             isa,
@@ -403,7 +413,7 @@ impl<T: Element> Attention<T> {
                 let (token, index) = self.locate(tile, query);
                 let sink = |sinks: View<f32>| weight_of(sinks.row(0)[index] * LOG2_E - state.max);
                 let total = state.total() + self.sinks.map_or(0.0, sink);
-                let out = self.out.take_columns(index * size..(index + 1) * size);
+                let out = out.take_columns(index * size..(index + 1) * size);
                 // SAFETY: these heads of these rows of `out` are this task's own.
                 let out = unsafe { out.row_mut(tile.first_row + token) };
                 math::narrow_scaled(merged.values.row(query), 1.0 / total, out);

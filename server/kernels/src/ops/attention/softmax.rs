@@ -9,6 +9,8 @@ const VECTORS: usize = BLOCK_SIZE / LANES;
 /// No weight is smaller than this power of two. That changes no sum in `f32`, and keeps subnormal
 /// numbers, which are slow, out of the arithmetic.
 const MIN_EXPONENT: f32 = -40.0;
+/// A weight may grow to this power of two before the sums are rescaled, which is then rare.
+const MAX_EXPONENT: f32 = 8.0;
 
 /// The attention of some queries over a part of their context.
 #[derive(Clone, Copy)]
@@ -24,7 +26,7 @@ pub struct Partial {
 pub struct State {
     /// The sums of the weights, with a lane for every 16th token.
     totals: [f32; LANES],
-    /// The largest score so far, whose weight is 1.
+    /// The score whose weight is 1. No score so far exceeds it by more than [`MAX_EXPONENT`].
     pub max: f32,
 }
 
@@ -33,7 +35,8 @@ impl State {
 
     #[inline(always)]
     pub fn total(&self) -> f32 {
-        self.totals.iter().sum()
+        let [a, b, c, d] = self.totals.as_chunks::<4>().0 else { unreachable!("it has 16 lanes") };
+        (0..4).map(|lane| (a[lane] + b[lane]) + (c[lane] + d[lane])).sum()
     }
 
     /// Returns whether the query has seen no token yet.
@@ -64,7 +67,7 @@ impl State {
         }
     }
 
-    /// Hides the scores outside `visible`, and raises the maximum to the largest of the others.
+    /// Hides the scores outside `visible`, and raises the maximum if the others need it.
     ///
     /// # Safety
     /// The processor must have the instruction set.
@@ -86,7 +89,9 @@ impl State {
             }
             S::largest(max)
         };
-        if max > self.max {
+        if self.max == f32::MIN {
+            self.max = max;
+        } else if max > self.max + MAX_EXPONENT {
             self.raise_max(max, values);
         }
     }
@@ -132,7 +137,7 @@ impl State {
 /// Returns the weight of a score that differs so from the largest.
 #[inline(always)]
 pub fn weight_of(difference: f32) -> f32 {
-    let difference = if difference < MIN_EXPONENT { MIN_EXPONENT } else { difference };
+    let difference = difference.max(2.0 * MIN_EXPONENT);
     crate::math::exp(difference * std::f32::consts::LN_2)
 }
 
