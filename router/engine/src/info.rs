@@ -69,6 +69,7 @@ impl EngineInfo {
             cycle_time: config.adapters.adapter_cycle_time_s,
             kv_cache: shard.into(),
             max_num_batched_tokens: shard.max_num_batched_tokens as usize,
+            step_time: shard.into(),
             max_bidirectional_span: shard.max_bidirectional_span as usize,
             steps_in_flight: shard.steps_in_flight as usize,
             queue_limits: config.limits.queue_limits(),

@@ -1,6 +1,6 @@
 //! The scheduler's budgets and limits.
 
-use crate::{KvCacheConfig, QueueLimits};
+use crate::{KvCacheConfig, QueueLimits, StepTimeConfig};
 use lorabay_types::SpeculativeConfig;
 use std::time::Duration;
 
@@ -14,8 +14,9 @@ pub struct SchedulerConfig {
     /// How long an adapter waits for room in the pool before busy ones are drained for it.
     pub cycle_time: Duration,
     pub kv_cache: KvCacheConfig,
-    /// The token budget of a step, which prefill chunks and decodes share.
+    /// The largest token budget of a step, which prefill chunks and decodes share.
     pub max_num_batched_tokens: usize,
+    pub step_time: StepTimeConfig,
     /// A step may exceed its budget by this many tokens, to finish a bidirectional span.
     pub max_bidirectional_span: usize,
     /// How many steps may be unanswered at once.

@@ -14,7 +14,7 @@
 //! | `residency` | Which adapters are in the pool |
 //! | `tiers` | What leaves host memory and the disk cache |
 //! | `batch` | Which requests run in a step, with how many tokens, and which are preempted |
-//! | `kv_cache` | KV blocks, the prefix cache, and snapshots of recurrent states |
+//! | `kv_cache` | KV blocks, the prefix cache, its logprobs, and snapshots of recurrent states |
 //! | `speculation` | Draft tokens |
 //! | `overload`, `pause` | Which requests are refused or held back |
 //! | `recovery` | What is replayed and what is blamed after the shards crash |
@@ -40,6 +40,7 @@ mod tests;
 mod tiers;
 
 pub use adapters::{AdapterHandle, AdapterInfo, AdapterSpec, DownloadQueue};
+pub use batch::StepTimeConfig;
 pub use config::SchedulerConfig;
 pub use kv_cache::KvCacheConfig;
 pub use overload::QueueLimits;

@@ -44,11 +44,17 @@ impl SchedulerRequest {
         QueueKey { adapter: self.adapter, tenant: self.share.tenant }
     }
 
-    /// Returns how many tokens the prefix cache may supply. It supplies none whose logits or hidden
-    /// states are needed.
+    /// Returns how many tokens the prefix cache may supply. It supplies neither the last token nor
+    /// any that is pooled.
     pub(super) fn max_cached_tokens(&self) -> usize {
-        let last = if self.logprobs_params.prompt_logprobs { 0 } else { self.token_ids.len() - 1 };
+        let last = self.token_ids.len() - 1;
         self.pooling_params.map_or(last, |pooling| last.min(pooling.start as usize))
+    }
+
+    /// Returns how many top logprobs each prompt token gets, or `None` if the prompt is not scored.
+    pub(super) fn num_top_prompt_logprobs(&self) -> Option<u32> {
+        let params = &self.logprobs_params;
+        params.prompt_logprobs.then_some(params.num_top_logprobs)
     }
 
     /// Returns the last position up to `end` at which a chunk splits no bidirectional span.

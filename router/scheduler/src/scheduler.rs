@@ -164,8 +164,8 @@ impl Scheduler {
 
     /// Takes in the result of the oldest step in flight. It returns the outputs at once, so that
     /// grammars can advance before the next call of [`Self::schedule`].
-    pub fn update_from_output(&mut self, result: proto::StepResult) -> Vec<Action> {
-        self.batch.update_from_output(result, &mut self.queues, &mut self.actions);
+    pub fn update_from_output(&mut self, result: proto::StepResult, now: Instant) -> Vec<Action> {
+        self.batch.update_from_output(result, &mut self.queues, now, &mut self.actions);
         std::mem::take(&mut self.actions)
     }
 

@@ -15,8 +15,8 @@ pub struct LimitFlags {
     /// The most tokens in one request's prompt [default: one less than --max-total-tokens]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 30))]
     pub max_input_length: Option<usize>,
-    /// The token budget of one step. Longer prompts are prefilled in chunks [default: 256 on a CPU,
-    /// 4096 on a GPU]
+    /// The largest token budget of one step. A step gets less if it would stall streams for more
+    /// than a second [default: 256 on a CPU, 4096 on a GPU]
     #[arg(long, env, value_name = "N", value_parser = count(1 << 20))]
     pub max_batch_prefill_tokens: Option<usize>,
     /// The size of the KV cache in tokens [default: a quarter of a CPU's memory, all that is left

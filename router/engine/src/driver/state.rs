@@ -158,7 +158,7 @@ impl State {
             }
             Some(event) = shard_event => match event {
                 ShardEvent::Stepped(result) => {
-                    let actions = self.scheduler.update_from_output(result);
+                    let actions = self.scheduler.update_from_output(result, Instant::now());
                     self.execute(actions);
                     self.wait_for_bitmasks().await;
                 }

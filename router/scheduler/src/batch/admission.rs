@@ -1,8 +1,9 @@
 //! Admits waiting requests into the batch.
 //!
-//! The tokens before an aLoRA's invocation use the base model, so they are computed once even for
-//! requests that arrive together: a request waits while a running one computes the next block that
-//! they share.
+//! Two kinds of requests tend to arrive together with a long shared prefix: aLoRAs, which use the
+//! base model before their invocation, and scored prompts, which are an evaluation's choices after
+//! one context. To compute that prefix once, such a request waits while a running one computes the
+//! next block that they share.
 
 use super::request_state::RequestState;
 use super::{AdmissionContext, Batch};
@@ -52,8 +53,10 @@ impl Batch {
 
     /// Returns whether a request should wait for a running one to compute a block that they share.
     fn awaits_prefix(&self, job: &Job) -> bool {
+        let expects_sharing =
+            job.request.adapter_start > 0 || job.request.logprobs_params.prompt_logprobs;
         let computes_shared_block = |req: &RequestState| {
-            (job.request.adapter_start > 0 || req.job.request.adapter_start > 0)
+            (expects_sharing || req.job.request.adapter_start > 0)
                 && !req.has_ended
                 && req.job.since <= job.since + ARRIVED_TOGETHER
                 && self.kv_cache.will_share_next_block(
@@ -62,7 +65,7 @@ impl Batch {
                     &job.request,
                 )
         };
-        (job.request.adapter.is_none() || job.request.adapter_start > 0)
+        (expects_sharing || job.request.adapter.is_none())
             && self.running.iter().any(computes_shared_block)
     }
 

@@ -1,7 +1,8 @@
 //! Holds the running requests, and schedules each step for them.
 //!
-//! A step has a budget of `--max-batch-prefill-tokens`. [`tenants`] divides it among tenants,
-//! [`sharing`] divides a tenant's part among its adapters, and [`drafts`] get what is left.
+//! A step has a budget of `--max-batch-prefill-tokens`, which [`step_time`] lowers on a slow model.
+//! [`tenants`] divides it among tenants, [`sharing`] divides a tenant's part among its adapters,
+//! and [`drafts`] get what is left.
 //!
 //! # Bidirectional spans
 //!
@@ -22,7 +23,10 @@ mod drafts;
 mod preemption;
 mod request_state;
 mod sharing;
+mod step_time;
 mod tenants;
+
+pub use step_time::StepTimeConfig;
 
 use crate::adapters::AdapterManager;
 use crate::kv_cache::KvCacheManager;
@@ -36,6 +40,7 @@ use sharing::Turn;
 use std::collections::{HashMap, VecDeque};
 use std::mem::take;
 use std::time::Instant;
+use step_time::{StepSize, StepTimer};
 
 pub(super) struct Batch {
     config: SchedulerConfig,
@@ -47,8 +52,11 @@ pub(super) struct Batch {
     preempted: VecDeque<Job>,
     /// The requests that the next step tells the shard to forget.
     finished_request_ids: Vec<RequestId>,
-    /// The chunks of each step in flight, oldest step first.
-    in_flight: VecDeque<Vec<SentChunk>>,
+    /// The steps in flight, oldest first.
+    in_flight: VecDeque<SentStep>,
+    step_timer: StepTimer,
+    /// The token budget of the step that is being scheduled.
+    step_budget: usize,
     steps_sent: u64,
     /// For each tenant, the round-robin order of the adapters that want more tokens than they are
     /// guaranteed.
@@ -57,6 +65,12 @@ pub(super) struct Batch {
     last_admitted: HashMap<TenantId, u64>,
     /// Whether a new request will preempt others, as soon as no step is in flight.
     awaits_preemption: bool,
+}
+
+struct SentStep {
+    chunks: Vec<SentChunk>,
+    size: StepSize,
+    sent_at: Instant,
 }
 
 /// A request's part of a step in flight.
@@ -83,6 +97,8 @@ impl Batch {
     pub fn new(config: SchedulerConfig) -> Self {
         Self {
             kv_cache: KvCacheManager::new(config.kv_cache.clone()),
+            step_timer: StepTimer::new(config.step_time),
+            step_budget: 0,
             config,
             running: Vec::new(),
             preempted: VecDeque::new(),
@@ -207,17 +223,19 @@ impl Batch {
         let has_quarantined = has_quarantined
             || quarantined_queue.is_some_and(|queue_key| self.admit(queue_key, &mut context));
         self.allocate_for_running(|req| req.is_quarantined() == has_quarantined);
+        self.step_budget = self.timed_budget();
         if !has_quarantined {
             // Nothing is admitted into the room that a quarantined request waits for.
             self.share_among_tenants(&mut context, quarantined_queue.is_none());
+            self.shorten_for_admitted();
             if steps_in_flight == 1 {
                 self.schedule_drafts();
             }
         } else if let Some(req) = self.running.iter_mut().find(|req| req.is_quarantined()) {
-            req.num_scheduled_tokens = req.token_demand().min(self.config.max_num_batched_tokens);
+            req.num_scheduled_tokens = req.token_demand().min(self.step_budget);
         }
         self.round_to_spans();
-        self.send()
+        self.send(now)
     }
 
     /// Rounds each request's share to whole bidirectional spans. A request whose share ends within
@@ -238,19 +256,21 @@ impl Batch {
     }
 
     /// Builds the step from the scheduled tokens, unless it would be empty.
-    fn send(&mut self) -> Option<Step> {
+    fn send(&mut self, now: Instant) -> Option<Step> {
         let mut step = Step::default();
         let mut chunks = Vec::new();
+        let mut size = StepSize::default();
         self.steps_sent += 1;
         for req in self.running.iter_mut().filter(|req| req.num_scheduled_tokens > 0) {
             chunks.push(SentChunk { id: req.job.id, num_tokens: req.num_scheduled_tokens });
+            size.add(req);
             req.send(&mut step, self.steps_sent, &mut self.kv_cache);
         }
         step.finished_request_ids = take(&mut self.finished_request_ids);
         if step.scheduled_requests.is_empty() && step.finished_request_ids.is_empty() {
             return None;
         }
-        self.in_flight.push_back(chunks);
+        self.in_flight.push_back(SentStep { chunks, size, sent_at: now });
         Some(step)
     }
 
@@ -259,13 +279,16 @@ impl Batch {
         &mut self,
         result: StepResult,
         queues: &mut Queues,
+        now: Instant,
         actions: &mut Vec<Action>,
     ) {
+        let Some(SentStep { chunks, size, sent_at }) = self.in_flight.pop_front() else { return };
+        self.step_timer.record(size, sent_at, now);
         let speculation = self.config.speculation;
         let batch_size = self.running.len();
         let mut running = self.running.iter_mut();
         let mut results = result.outputs.into_iter();
-        for SentChunk { id, num_tokens } in self.in_flight.pop_front().unwrap_or_default() {
+        for SentChunk { id, num_tokens } in chunks {
             let req = running
                 .find(|req| req.job.id == id)
                 .expect("a request in flight stays in the batch");

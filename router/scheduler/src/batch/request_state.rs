@@ -32,11 +32,18 @@ pub struct RequestState {
     /// Beyond this length it must be recomputed. This is the LongRoPE threshold, or 0 after a
     /// step with draft tokens has failed.
     max_length: usize,
+    /// The prompt logprobs so far, from the prefix cache and then from the shard.
     prompt_logprobs: Vec<Token>,
 }
 
 impl RequestState {
-    pub fn new(job: Job, block_table: BlockTable, admission: Admission, max_length: usize) -> Self {
+    pub fn new(
+        job: Job,
+        mut block_table: BlockTable,
+        admission: Admission,
+        max_length: usize,
+    ) -> Self {
+        let prompt_logprobs = block_table.take_cached_logprobs();
         Self {
             job,
             block_table,
@@ -50,7 +57,7 @@ impl RequestState {
             admission,
             num_computed_tokens: admission.num_cached_tokens,
             num_sent_tokens: admission.num_cached_tokens,
-            prompt_logprobs: Vec::new(),
+            prompt_logprobs,
         }
     }
 
@@ -64,6 +71,19 @@ impl RequestState {
 
     pub fn is_quarantined(&self) -> bool {
         self.job.crash_count.is_quarantined()
+    }
+
+    /// Returns whether its client has had a token, or gets one from a step in flight, and so waits
+    /// for the next.
+    pub fn is_streaming(&self) -> bool {
+        let Job { request, num_prompt_tokens, .. } = &self.job;
+        let has_output = request.token_ids.len() > *num_prompt_tokens;
+        !self.has_ended && (has_output || self.num_sent_tokens >= *num_prompt_tokens)
+    }
+
+    /// Returns the position at which its next chunk starts.
+    pub fn next_position(&self) -> usize {
+        self.num_sent_tokens
     }
 
     pub fn must_recompute(&self) -> bool {
@@ -232,7 +252,8 @@ impl RequestState {
             return Vec::new();
         }
         let tokens = &self.job.request.token_ids;
-        kv_cache.advance(&mut self.block_table, &tokens[..self.num_computed_tokens]);
+        let computed = &tokens[..self.num_computed_tokens];
+        kv_cache.advance(&mut self.block_table, computed, &self.prompt_logprobs);
         if self.num_computed_tokens < tokens.len() {
             return Vec::new();
         }
@@ -250,7 +271,7 @@ impl RequestState {
             }
             self.num_computed_tokens += 1;
             self.num_sent_tokens += 1;
-            kv_cache.advance(&mut self.block_table, &self.job.request.token_ids);
+            kv_cache.advance(&mut self.block_table, &self.job.request.token_ids, &[]);
         }
         token_outputs.push(Ok(TokenOutput {
             pooler_output: result.pooler_output,

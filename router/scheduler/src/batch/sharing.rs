@@ -35,7 +35,7 @@ impl Batch {
         context: &mut AdmissionContext,
     ) -> usize {
         let tenant = claim.share.tenant;
-        let quantum = self.config.max_num_batched_tokens;
+        let quantum = self.step_budget;
         let scheduled = |batch: &Self| {
             batch.running_of(tenant).map(|req| req.num_scheduled_tokens).sum::<usize>()
         };
@@ -126,7 +126,7 @@ impl Batch {
         // Decodes count too, but cost an adapter no more than two turns.
         for turn in &mut turns {
             let spent = turn.spent + decodes.get(&turn.queue_key).unwrap_or(&0);
-            turn.spent = spent.min(2 * self.config.max_num_batched_tokens);
+            turn.spent = spent.min(2 * self.step_budget);
         }
         turns
     }

@@ -75,7 +75,7 @@ impl Batch {
 
     /// Returns the step's tokens that are not yet scheduled.
     pub(super) fn remaining_budget(&self) -> usize {
-        self.config.max_num_batched_tokens
-            - self.running.iter().map(|req| req.num_scheduled_tokens).sum::<usize>()
+        let num_scheduled = self.running.iter().map(|req| req.num_scheduled_tokens).sum();
+        self.step_budget.saturating_sub(num_scheduled)
     }
 }

@@ -3,11 +3,16 @@
 use lorabay_types::proto;
 use lorabay_types::proto::ShardInfo;
 
+/// This holds about half a million prompt logprobs with one top logprob each.
+const MAX_LOGPROB_BYTES: usize = 64 << 20;
+
 #[derive(Clone, Debug)]
 pub struct KvCacheConfig {
     pub block_size: usize,
     pub groups: Vec<KvCacheGroup>,
     pub enable_prefix_caching: bool,
+    /// The router's memory for the prompt logprobs of cached blocks.
+    pub max_logprob_bytes: usize,
     /// With LongRoPE, a sequence longer than this has other rotary frequencies at all its
     /// positions.
     pub longrope_threshold: Option<usize>,
@@ -77,6 +82,7 @@ impl From<&ShardInfo> for KvCacheConfig {
             block_size: info.block_size as usize,
             groups: info.cache_groups.iter().map(KvCacheGroup::from).collect(),
             enable_prefix_caching: !info.has_per_request_caches && !info.is_encoder,
+            max_logprob_bytes: MAX_LOGPROB_BYTES,
             longrope_threshold: info.longrope_threshold.map(|length| length as usize),
         }
     }

@@ -9,14 +9,16 @@
 //! | Sliding attention | Blocks for its window and the steps in flight | The prefix's last window |
 //! | Recurrent state | One block, which the ops update in place | A snapshot at the prefix's end |
 //!
-//! Blocks that leave a sliding window stay cached. [`prefix_cache`] describes the cache's keys, and
-//! [`snapshots`] says when a recurrent state is copied.
+//! Blocks that leave a sliding window stay cached. [`prefix_cache`] describes the cache's keys,
+//! [`snapshots`] says when a recurrent state is copied, and [`logprobs`] says what a hit needs if
+//! the prompt is scored.
 //!
 //! With LongRoPE, a sequence beyond the trained length has other frequencies at all its positions.
 //! So long and short sequences share no prefix, and a request that crosses that length is
 //! recomputed, as after a preemption.
 
 mod config;
+mod logprobs;
 mod pool;
 mod prefix_cache;
 mod shortfall;
@@ -27,6 +29,8 @@ pub use config::{KvCacheConfig, KvCacheGroup, KvCacheKind};
 pub(super) use table::BlockTable;
 
 use crate::request::{Job, SchedulerRequest};
+use logprobs::{LogprobCache, ScoredBlock, Scoring};
+use lorabay_types::proto::Token;
 use pool::BlockPool;
 use prefix_cache::{BlockContent, DigestAt, Prefix, PrefixId, PrefixIndex, Root};
 use snapshots::SnapshotPositions;
@@ -37,12 +41,14 @@ pub(super) struct KvCacheManager {
     config: KvCacheConfig,
     pools: Vec<BlockPool>,
     prefixes: PrefixIndex,
+    logprobs: LogprobCache,
 }
 
 impl KvCacheManager {
     pub fn new(config: KvCacheConfig) -> Self {
         let pools = config.groups.iter().map(|group| BlockPool::new(group.num_blocks)).collect();
-        Self { config, pools, prefixes: PrefixIndex::default() }
+        let logprobs = LogprobCache::new(config.max_logprob_bytes);
+        Self { config, pools, prefixes: PrefixIndex::default(), logprobs }
     }
 
     /// Returns the number of available blocks in each group.
@@ -72,6 +78,7 @@ impl KvCacheManager {
         let KvCacheConfig { block_size, ref groups, enable_prefix_caching, .. } = self.config;
         let request = &job.request;
         let root = self.root(request);
+        let scoring = Scoring::of(request, digest.clone());
         let mut digests = Vec::new();
         if let Some(digest) = digest {
             digests.push(DigestAt { position: request.adapter_start, digest });
@@ -82,8 +89,17 @@ impl KvCacheManager {
         }
         let cacheable_tokens = &request.token_ids[..request.max_cached_tokens()];
         let blocks = BlockContent::of_blocks(cacheable_tokens, &digests, block_size, 0);
-        let path = self.prefixes.path(&root, blocks);
+        let mut path = self.prefixes.path(&root, blocks);
+        let mut scored_blocks = Vec::new();
+        if let Some(scoring) = &scoring {
+            let next_tokens = request.token_ids.iter().skip(block_size).step_by(block_size);
+            scored_blocks = (path.iter().zip(next_tokens))
+                .map_while(|(prefix, next_token)| self.logprobs.find(*prefix, *next_token, scoring))
+                .collect();
+            path.truncate(scored_blocks.len());
+        }
         let hit = &path[..self.longest_hit(&path)];
+        scored_blocks.truncate(hit.len());
         let group_table = |(group, pool): (&KvCacheGroup, &BlockPool)| {
             let num_skipped = group.kind.first_needed(hit.len() * block_size) / block_size;
             let cached = hit[num_skipped..].iter().filter_map(|prefix| pool.cached(*prefix));
@@ -99,11 +115,13 @@ impl KvCacheManager {
             prefix: hit.last().map_or(Prefix::Empty(root), |id| Prefix::Known(*id)),
             digests,
             snapshot_positions: (has_state && enable_prefix_caching).then(snapshot_positions),
+            scoring,
+            scored_blocks,
         }
     }
 
-    /// Returns whether the next block that a running request will cache is computed by the base
-    /// model, and would be a prefix hit for a waiting request.
+    /// Returns whether the next block that a running request will cache would be a prefix hit for a
+    /// waiting request.
     pub fn will_share_next_block(
         &self,
         table: &BlockTable,
@@ -111,17 +129,23 @@ impl KvCacheManager {
         waiting: &SchedulerRequest,
     ) -> bool {
         let end = table.num_published_tokens() + table.block_size;
-        let is_base = |request: &SchedulerRequest| {
-            end <= request.max_cached_tokens()
-                && (request.adapter.is_none() || end <= request.adapter_start)
+        let weights = |request: &SchedulerRequest| {
+            let adapter = request.adapter.filter(|_| request.adapter_start < end);
+            adapter.map(|handle| (handle, request.adapter_start))
+        };
+        let shares_logprobs = || {
+            running.num_top_prompt_logprobs() == waiting.num_top_prompt_logprobs()
+                && running.adapter == waiting.adapter
+                && running.token_ids[end] == waiting.token_ids[end]
         };
         let images = |request: &SchedulerRequest| {
             let before = request.images.iter().filter(|image| (image.start as usize) < end);
             Vec::from_iter(before.map(|image| image.digest.clone()))
         };
         self.config.enable_prefix_caching
-            && is_base(running)
-            && is_base(waiting)
+            && end <= running.max_cached_tokens().min(waiting.max_cached_tokens())
+            && weights(running) == weights(waiting)
+            && (!waiting.logprobs_params.prompt_logprobs || shares_logprobs())
             && self.root(running) == self.root(waiting)
             && running.token_ids[..end] == waiting.token_ids[..end]
             && images(running) == images(waiting)
@@ -160,6 +184,12 @@ impl KvCacheManager {
             return None;
         }
         self.prefixes.hold(&table.prefix);
+        if let Some(scoring) = &table.scoring {
+            // A block's logprobs should be evicted after those that follow it.
+            for block in table.scored_blocks.iter().rev() {
+                self.logprobs.insert(block.clone(), scoring);
+            }
+        }
         for (group, pool) in self.pools.iter_mut().enumerate() {
             for block_id in table.held(group) {
                 pool.share(block_id);
@@ -182,10 +212,11 @@ impl KvCacheManager {
     }
 
     /// Records that the shard has computed these tokens. Their full blocks enter the prefix cache,
-    /// and blocks behind a sliding window are released.
-    pub fn advance(&mut self, table: &mut BlockTable, computed: &[u32]) {
+    /// and blocks behind a sliding window are released. `prompt_logprobs` begin with that of the
+    /// second token.
+    pub fn advance(&mut self, table: &mut BlockTable, computed: &[u32], prompt_logprobs: &[Token]) {
         if self.config.enable_prefix_caching {
-            self.publish(table, computed);
+            self.publish(table, computed, prompt_logprobs);
         }
         let groups = table.groups.iter_mut().zip(&mut self.pools);
         for (group_table, pool) in groups.filter(|(group_table, _)| !group_table.is_state()) {
@@ -198,8 +229,9 @@ impl KvCacheManager {
         }
     }
 
-    /// Adds the newly filled blocks, and the state snapshot at their end, to the prefix cache.
-    fn publish(&mut self, table: &mut BlockTable, computed: &[u32]) {
+    /// Adds the newly filled blocks, their logprobs and the state snapshot at their end to the
+    /// prefix cache.
+    fn publish(&mut self, table: &mut BlockTable, computed: &[u32], prompt_logprobs: &[Token]) {
         let prefixes = &mut self.prefixes;
         let first_new = table.num_published_blocks;
         for block in BlockContent::of_blocks(computed, &table.digests, table.block_size, first_new)
@@ -209,6 +241,12 @@ impl KvCacheManager {
             for (group_table, pool) in groups.filter(|(group_table, _)| !group_table.is_state()) {
                 let index = table.num_published_blocks - group_table.num_skipped;
                 pool.publish(group_table.blocks[index], prefix, prefixes);
+            }
+            let start = table.num_published_tokens();
+            if let Some(scoring) = &table.scoring
+                && let Some(logprobs) = prompt_logprobs.get(start..start + table.block_size)
+            {
+                self.logprobs.insert(ScoredBlock { prefix, logprobs: logprobs.into() }, scoring);
             }
             table.num_published_blocks += 1;
         }

@@ -1,9 +1,10 @@
 //! The block table of one request.
 
 use super::config::{KvCacheGroup, KvCacheKind};
+use super::logprobs::{ScoredBlock, Scoring};
 use super::prefix_cache::{DigestAt, Prefix};
 use super::snapshots::{SnapshotPositions, Snapshots};
-use lorabay_types::proto::BlockIds;
+use lorabay_types::proto::{BlockIds, Token};
 use std::collections::VecDeque;
 use std::mem::take;
 
@@ -15,6 +16,9 @@ pub struct BlockTable {
     pub(super) prefix: Prefix,
     pub(super) digests: Vec<DigestAt>,
     pub(super) snapshot_positions: Option<SnapshotPositions>,
+    pub(super) scoring: Option<Scoring>,
+    /// The blocks of its prefix hit, if its prompt is scored.
+    pub(super) scored_blocks: Vec<ScoredBlock>,
 }
 
 /// A request's blocks in one cache group.
@@ -32,6 +36,11 @@ impl BlockTable {
     /// Returns the number of tokens in the prefix cache. For a new table, that is its prefix hit.
     pub fn num_published_tokens(&self) -> usize {
         self.num_published_blocks * self.block_size
+    }
+
+    /// Takes the prompt logprobs of its prefix hit, up to that of the first token after the hit.
+    pub fn take_cached_logprobs(&mut self) -> Vec<Token> {
+        take(&mut self.scored_blocks).iter().flat_map(|block| &*block.logprobs).cloned().collect()
     }
 
     /// Returns how far a chunk from `position` may go: as far as it has blocks, and not past a

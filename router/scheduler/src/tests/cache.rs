@@ -78,7 +78,13 @@ impl Cache {
 }
 
 pub fn cache_config(block_size: usize, groups: Vec<KvCacheGroup>) -> KvCacheConfig {
-    KvCacheConfig { block_size, groups, enable_prefix_caching: true, longrope_threshold: None }
+    KvCacheConfig {
+        block_size,
+        groups,
+        enable_prefix_caching: true,
+        max_logprob_bytes: usize::MAX,
+        longrope_threshold: None,
+    }
 }
 
 pub fn full(block_size: usize, num_blocks: usize) -> KvCacheConfig {

@@ -6,7 +6,7 @@ use crate::{
     AdapterHandle, GrammarBitmask, KvCacheConfig, SchedulerRequest, TenantShare, TokenOutput,
 };
 use lorabay_types::Result;
-use lorabay_types::proto::{Image, LogprobsParams, PoolingParams};
+use lorabay_types::proto::{Image, LogprobsParams, PoolingParams, Token};
 use std::ops::Range;
 
 /// A fault that the shard injects in place of sampling the output's nth token.
@@ -26,6 +26,7 @@ pub struct RequestSpec {
     pub max_tokens: usize,
     pub stops_at_eos: bool,
     pub prompt_logprobs: bool,
+    pub num_top_logprobs: u32,
     /// For a request that follows a grammar, the ticks that each bitmask takes.
     pub bitmask_ticks: Option<usize>,
     pub fault: Option<Fault>,
@@ -65,6 +66,7 @@ pub struct Client {
     pub tokens: Vec<u32>,
     /// The output tokens that its grammar has consumed.
     pub grammar_tokens: Vec<u32>,
+    pub num_cached_logprobs: usize,
     pub accepted: usize,
     pub rejected: usize,
     /// The tick at which its first step was sent.
@@ -83,11 +85,23 @@ impl Client {
         self.spec.bitmask_ticks.map(|_| model::bitmask(self.tokens.len()))
     }
 
+    fn inputs(&self) -> model::Inputs<'_> {
+        let RequestSpec { adapter_start, ref images, .. } = self.spec;
+        model::Inputs { weights: self.weights, adapter_start, images }
+    }
+
     fn next_token(&self, tokens: &[u32], cache_config: &KvCacheConfig) -> u32 {
-        let RequestSpec { adapter_start, ref images, bitmask_ticks, .. } = self.spec;
-        let inputs = model::Inputs { weights: self.weights, adapter_start, images };
-        let bitmask = bitmask_ticks.map(|_| model::bitmask(tokens.len())).unwrap_or_default();
-        model::next_token(cache_config, inputs, tokens, &bitmask)
+        let bitmask = self.spec.bitmask_ticks.map(|_| model::bitmask(tokens.len()));
+        model::next_token(cache_config, self.inputs(), tokens, &bitmask.unwrap_or_default())
+    }
+
+    /// Returns the prompt's logprobs, from one pass without a cache.
+    fn prompt_logprobs(&self, cache_config: &KvCacheConfig) -> Vec<Token> {
+        let RequestSpec { ref prompt, num_top_logprobs, .. } = self.spec;
+        let entries = model::entries(self.inputs(), cache_config.is_long(prompt.len()), prompt);
+        (entries.iter().zip(&prompt[1..]))
+            .map(|(entry, id)| model::prompt_logprob(self.inputs(), *entry, *id, num_top_logprobs))
+            .collect()
     }
 
     pub fn request(&self, cache_config: &KvCacheConfig) -> SchedulerRequest {
@@ -112,6 +126,7 @@ impl Client {
             sampling_params: Default::default(),
             logprobs_params: LogprobsParams {
                 prompt_logprobs: self.spec.prompt_logprobs,
+                num_top_logprobs: self.spec.num_top_logprobs,
                 ..LogprobsParams::default()
             },
             grammar_bitmask: self
@@ -134,9 +149,12 @@ impl Client {
         assert_eq!(token, self.next_token(&self.tokens, cache_config));
         self.accepted += usize::from(output.is_accepted_draft);
         self.rejected += output.num_rejected_draft_tokens;
-        let has_prompt_logprobs = spec.prompt_logprobs && self.output().is_empty();
-        let expected_ids = if has_prompt_logprobs { &spec.prompt[1..] } else { &[] };
-        assert!(output.prompt_logprobs.iter().map(|logprob| &logprob.id).eq(expected_ids));
+        if spec.prompt_logprobs && self.output().is_empty() {
+            assert_eq!(output.prompt_logprobs, self.prompt_logprobs(cache_config));
+            self.num_cached_logprobs = output.admission.num_cached_tokens;
+        } else {
+            assert_eq!(output.prompt_logprobs, []);
+        }
         self.tokens.push(token);
         let is_last = self.output().len() == spec.max_tokens || (spec.stops_at_eos && token == EOS);
         assert_eq!(output.is_last, is_last);

@@ -2,9 +2,9 @@
 
 use super::cache;
 use super::client::RequestSpec;
-use super::simulation::{Simulation, roomy_config};
-use crate::SchedulerConfig;
+use super::simulation::{Simulation, TICK, roomy_config};
 use crate::kv_cache::{KvCacheGroup, KvCacheKind};
+use crate::{SchedulerConfig, StepTimeConfig};
 use fastrand::Rng;
 
 /// The steps from a request's arrival until its first is sent, with one step in flight and with
@@ -52,13 +52,17 @@ pub fn check_flood(seed: u64) {
         }
     };
     let cache = cache::cache_config(block_size, kinds.into_iter().map(group).collect());
+    // In half of the floods, slow steps lower the budget, down to this.
+    let min_tokens = if rng.bool() { step_tokens } else { rng.usize(2..=step_tokens) };
     let config = SchedulerConfig {
         kv_cache: cache,
         max_num_batched_tokens: step_tokens,
+        step_time: StepTimeConfig { min_tokens, ..StepTimeConfig::default() },
         steps_in_flight,
         ..roomy_config()
     };
     let mut sim = with_two_residents(config);
+    sim.step_cost.per_token = TICK * rng.u32(5..100);
     for _ in 0..rng.usize(1..40) {
         let length = rng.usize(1..=longest_prompt);
         let spec = RequestSpec::new(FLOODED, &prompt(rng, length), rng.usize(1..=longest_output));
@@ -75,7 +79,7 @@ pub fn check_flood(seed: u64) {
     let started = client.started_at.unwrap();
     let answered = client.first_token_at.unwrap();
     assert!(started - sent <= STEPS_TO_START[steps_in_flight - 1], "it starts late");
-    let steps_at_a_third = (3 * length).div_ceil(step_tokens) + extra_chunks;
+    let steps_at_a_third = (3 * length).div_ceil(min_tokens) + extra_chunks;
     assert!(answered - started <= steps_at_a_third + 2 + steps_in_flight, "its prefill is slow");
     assert!(sim.tick - answered < max_tokens, "its decodes miss steps");
 }

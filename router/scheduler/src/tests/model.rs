@@ -3,7 +3,7 @@
 //! adapter, block, snapshot or bitmask changes the output.
 
 use crate::kv_cache::{KvCacheConfig, KvCacheKind};
-use lorabay_types::proto::Image;
+use lorabay_types::proto::{Image, Token};
 
 pub const EOS: u32 = 3;
 
@@ -67,6 +67,16 @@ pub fn next_token(
 pub fn sample(groups: impl Iterator<Item = u64>, bitmask: &[u8]) -> u32 {
     let bitmask = bitmask.iter().map(|byte| u64::from(*byte));
     (groups.chain(bitmask).fold(0, mix) >> 62) as u32
+}
+
+/// Returns a prompt token's logprobs, given the cache entry of the token before it. They depend on
+/// the adapter even before it applies, as they do on its vocabulary.
+pub fn prompt_logprob(inputs: Inputs, entry: u64, id: u32, num_top_logprobs: u32) -> Token {
+    let token = |id: u32| {
+        let hash = mix(mix(entry, inputs.weights), id.into());
+        Token { id, logprob: -((hash >> 40) as f32), ..Token::default() }
+    };
+    Token { top_logprobs: (0..num_top_logprobs).map(token).collect(), ..token(id) }
 }
 
 /// Returns a grammar's bitmask for the token at a position.

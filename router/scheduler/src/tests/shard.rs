@@ -23,6 +23,7 @@ struct RequestState {
     is_long: bool,
     /// The length of the prompt if its logprobs are wanted, and otherwise 0.
     num_prompt_logprobs: usize,
+    num_top_logprobs: u32,
     has_failed: bool,
 }
 
@@ -38,6 +39,8 @@ pub struct Shard {
     requests: BTreeMap<u64, RequestState>,
     caches: Vec<Cache>,
     pub computed_tokens: usize,
+    /// The sum of the computed tokens' context lengths.
+    pub attended_tokens: usize,
     pub requests_started: usize,
     pub snapshots: usize,
     pub restores: usize,
@@ -52,6 +55,7 @@ impl Shard {
             requests: BTreeMap::new(),
             caches: config.kv_cache.groups.iter().map(cache).collect(),
             computed_tokens: 0,
+            attended_tokens: 0,
             requests_started: 0,
             snapshots: 0,
             restores: 0,
@@ -103,6 +107,7 @@ impl Shard {
                 } else {
                     0
                 },
+                num_top_logprobs: new.logprobs_params.unwrap().num_top_logprobs,
                 is_long: self.config.kv_cache.is_long(new.token_ids.len()),
                 tokens: new.token_ids,
                 computed: new.num_cached_tokens as usize,
@@ -181,9 +186,13 @@ impl Shard {
             groups.map(|(cache, table)| cache.compute(table, &entries, start)).collect();
         request.computed = end;
         self.computed_tokens += end - start;
+        self.attended_tokens += (start..end).sum::<usize>();
         let token = |id| Token { id, ..Token::default() };
         result.prompt_logprobs = (start + 1..request.num_prompt_logprobs.min(end + 1))
-            .map(|at| token(request.tokens[at]))
+            .map(|at| {
+                let id = request.tokens[at];
+                model::prompt_logprob(inputs, entries[at - 1], id, request.num_top_logprobs)
+            })
             .collect();
         if end < request.tokens.len() {
             return Some(result);

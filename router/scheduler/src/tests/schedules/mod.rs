@@ -82,13 +82,17 @@ fn run(count: u64) {
     assert!(totals["requests finished"] > 2 * totals["requests failed for a cause"]);
 }
 
-fn event_counts(sim: &Simulation) -> [(&'static str, usize); 11] {
+fn event_counts(sim: &Simulation) -> [(&'static str, usize); 12] {
     let ends = || sim.clients.iter().filter_map(|client| client.end.as_ref());
     [
         ("requests finished", ends().filter(|end| **end == Ok(End::Finished)).count()),
         ("requests cancelled", ends().filter(|end| **end == Ok(End::Cancelled)).count()),
         ("requests failed for a cause", ends().filter(|end| end.is_err()).count()),
         ("tokens checked", sim.clients.iter().map(|client| client.output().len()).sum()),
+        (
+            "cached logprobs checked",
+            sim.clients.iter().map(|client| client.num_cached_logprobs).sum(),
+        ),
         ("states restored since the last crash", sim.shard.restores),
         ("uploads", sim.sources.iter().map(|source| source.uploads as usize).sum()),
         (

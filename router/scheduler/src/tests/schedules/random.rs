@@ -30,6 +30,7 @@ pub fn cache_config(rng: &mut Rng) -> KvCacheConfig {
         groups: kinds.into_iter().map(group).collect(),
         enable_prefix_caching: rng.u8(..8) > 0,
         longrope_threshold: (rng.u8(..4) == 0).then(|| rng.usize(1..MAX_PROMPT + MAX_OUTPUT)),
+        max_logprob_bytes: [1000, usize::MAX][rng.usize(..2)],
     }
 }
 
@@ -87,6 +88,7 @@ pub fn request(rng: &mut Rng, adapter: usize) -> RequestSpec {
         stops_at_eos: rng.bool(),
         cache_salt: (rng.u8(..8) == 0).then_some("salt"),
         prompt_logprobs: rng.u8(..5) == 0,
+        num_top_logprobs: u32::from(max_tokens > 8),
         bitmask_ticks: (rng.u8(..4) == 0).then(|| rng.usize(..4)),
         fault: match rng.u8(..100) {
             0..2 => Some(Fault::Crashes(rng.usize(..max_tokens))),

@@ -5,8 +5,8 @@
 use super::random::{self, MAX_PROMPT};
 use crate::kv_cache::KvCacheKind;
 use crate::tests::client::RequestSpec;
-use crate::tests::simulation::{Simulation, Source};
-use crate::{KvCacheConfig, PauseMode, SchedulerConfig, TenantShare};
+use crate::tests::simulation::{Simulation, Source, TICK};
+use crate::{KvCacheConfig, PauseMode, SchedulerConfig, StepTimeConfig, TenantShare};
 use fastrand::Rng;
 use lorabay_types::{SpeculativeConfig, TenantId};
 
@@ -39,6 +39,8 @@ impl Schedule {
         let schedule = Self::new(seed, cache_config);
         let schedule = if seed % 7 < 3 { schedule.with_tasks(seed) } else { schedule };
         let schedule = if seed % 11 > 3 { schedule.with_drafts(seed) } else { schedule };
+        let is_slow = (5..9).contains(&(seed % 13));
+        let schedule = if is_slow { schedule.with_slow_steps(seed) } else { schedule };
         if seed.is_multiple_of(3) { schedule } else { schedule.with_tenants(seed) }
     }
 
@@ -101,6 +103,20 @@ impl Schedule {
             self.drafts = Some(rng);
         }
         self.with_config(config)
+    }
+
+    /// Makes steps take so long that the scheduler lowers their budgets.
+    fn with_slow_steps(self, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed ^ 13);
+        let step_time = StepTimeConfig {
+            target: TICK * rng.u32(1..5),
+            min_tokens: rng.usize(1..5),
+            initial_token_time: TICK * rng.u32(..3),
+        };
+        let config = SchedulerConfig { step_time, ..self.sim.config.clone() };
+        let mut schedule = self.with_config(config);
+        schedule.sim.step_cost.per_token = TICK / rng.u32(1..8);
+        schedule
     }
 
     fn with_config(mut self, config: SchedulerConfig) -> Self {

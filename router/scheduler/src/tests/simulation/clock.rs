@@ -1,11 +1,11 @@
 //! Advances virtual time, and finishes the restarts, bitmasks, downloads, moves and steps that are
 //! due.
 
-use super::{Download, PendingBitmask, Simulation, Source};
+use super::{Download, PendingBitmask, Simulation, Source, StepCost};
 use crate::AdapterInfo;
 use crate::tests::shard::{Held, Shard};
-use lorabay_types::proto::MoveResult;
 use lorabay_types::proto::move_request::Tier;
+use lorabay_types::proto::{MoveResult, Step, StepResult};
 use lorabay_types::{ErrorKind, Result};
 use std::sync::Arc;
 
@@ -48,14 +48,27 @@ impl Simulation {
             self.has_events = true;
         }
         if let Some(step) = self.steps.pop_front_if(|_| tick.is_multiple_of(self.step_ticks)) {
-            let Some(result) = self.shard.step(step, &self.clients) else { return self.crash() };
-            let actions = self.scheduler.update_from_output(result);
+            let Some(result) = self.run_step(step) else { return self.crash() };
+            let actions = self.scheduler.update_from_output(result, self.now());
             self.execute(actions);
             self.has_events = true;
         }
         if self.has_events {
             self.schedule();
         }
+    }
+
+    /// Has the shard execute a step, and lets its time pass.
+    fn run_step(&mut self, step: Step) -> Option<StepResult> {
+        let Shard { computed_tokens, attended_tokens, .. } = self.shard;
+        let result = self.shard.step(step, &self.clients)?;
+        let StepCost { fixed, per_token, per_attended_token } = self.step_cost;
+        let time = fixed
+            + per_token * (self.shard.computed_tokens - computed_tokens) as u32
+            + per_attended_token * (self.shard.attended_tokens - attended_tokens) as u32;
+        self.start += time;
+        self.step_times.push(time);
+        Some(result)
     }
 
     fn download(&mut self, download: &Download) -> Result<AdapterInfo> {

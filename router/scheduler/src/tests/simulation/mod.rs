@@ -28,6 +28,7 @@ pub fn roomy_config() -> SchedulerConfig {
         cycle_time: Duration::from_millis(200),
         kv_cache: cache::full(4, 1000),
         max_num_batched_tokens: 64,
+        step_time: Default::default(),
         max_bidirectional_span: 0,
         steps_in_flight: 1,
         queue_limits: QueueLimits {
@@ -60,6 +61,15 @@ pub struct Source {
     pub members: Option<[usize; 2]>,
 }
 
+/// The time that a step takes, beyond its ticks.
+#[derive(Clone, Copy, Default)]
+pub struct StepCost {
+    pub fixed: Duration,
+    pub per_token: Duration,
+    /// Each token takes this long for each token of its context.
+    pub per_attended_token: Duration,
+}
+
 struct Download {
     ends_at: usize,
     handle: AdapterHandle,
@@ -90,6 +100,9 @@ pub struct Simulation {
     pub config: SchedulerConfig,
     pub tick: usize,
     pub step_ticks: usize,
+    pub step_cost: StepCost,
+    /// The time that each step has taken, by `step_cost`.
+    pub step_times: Vec<Duration>,
     pub restart_ticks: usize,
     pub download_count: usize,
     pub crashes: usize,
@@ -101,6 +114,7 @@ pub struct Simulation {
     /// The tenants whose pauses have been acknowledged, and those whose have not yet.
     paused: HashSet<TenantId>,
     pausing: HashSet<TenantId>,
+    /// The time of the first tick, plus all `step_times`.
     start: Instant,
     /// The tick at which a crashed shard is back.
     restart: Option<usize>,
@@ -122,6 +136,8 @@ impl Simulation {
             config,
             tick: 0,
             step_ticks: 1,
+            step_cost: StepCost::default(),
+            step_times: Vec::new(),
             restart_ticks: 3,
             download_count: 0,
             crashes: 0,
