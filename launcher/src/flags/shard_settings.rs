@@ -51,6 +51,7 @@ impl Flags {
             max_image_size: images.max_image_size.as_u64(),
             max_image_pixels: images.max_image_pixels as u32,
             allowed_media_domains: images.allowed_media_domains.clone(),
+            mm_processor_kwargs: images.mm_processor_kwargs.clone(),
         }
     }
 

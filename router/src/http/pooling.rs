@@ -148,11 +148,12 @@ impl ParsedPooling {
 }
 
 /// These fields shape the prompt of `messages`, and would have no effect on an `input`.
-const CHAT_FIELDS: [&str; 7] = [
+const CHAT_FIELDS: [&str; 8] = [
     "add_generation_prompt",
     "chat_template_kwargs",
     "continue_final_message",
     "documents",
+    "mm_processor_kwargs",
     "reasoning",
     "reasoning_effort",
     "tools",

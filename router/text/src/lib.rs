@@ -6,9 +6,9 @@ mod sandbox;
 mod tokenizer;
 
 pub use chat::{
-    ChatMessage, ChatRenderer, Conversation, IMAGE_PLACEHOLDER, OutputFormat, OutputParser,
-    ParsedDelta, REASONING_KEYS, ReasoningFormat, TemplateFormat, ToolCallDelta, ToolConfig,
-    ToolFunction, marker_tokens, render_chat,
+    ChatImage, ChatMessage, ChatRenderer, Conversation, IMAGE_PLACEHOLDER, OutputFormat,
+    OutputParser, ParsedDelta, REASONING_KEYS, ReasoningFormat, TemplateFormat, ToolCallDelta,
+    ToolConfig, ToolFunction, marker_tokens, render_chat,
 };
 pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, GrammarCompiler, GrammarMatcher, try_grammar};
 pub use tokenizer::{

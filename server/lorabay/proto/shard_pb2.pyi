@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ShardSettings(_message.Message):
-    __slots__ = ("rank", "num_shard", "scratch", "socket_path", "model_id", "revision", "is_on_s3", "download_only", "dtype", "model_impl", "quantize", "generation_config", "skip_checks", "device", "threads", "device_memory", "gpu_memory_utilization", "adapter_dirs", "adapter_buckets", "allows_any_bucket", "private_dirs", "adapter_memory_fraction", "adapter_host_memory", "max_active_adapters", "max_adapter_size", "max_adapter_config_size", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens", "max_images", "max_image_size", "max_image_pixels", "allowed_media_domains")
+    __slots__ = ("rank", "num_shard", "scratch", "socket_path", "model_id", "revision", "is_on_s3", "download_only", "dtype", "model_impl", "quantize", "generation_config", "skip_checks", "device", "threads", "device_memory", "gpu_memory_utilization", "adapter_dirs", "adapter_buckets", "allows_any_bucket", "private_dirs", "adapter_memory_fraction", "adapter_host_memory", "max_active_adapters", "max_adapter_size", "max_adapter_config_size", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens", "max_images", "max_image_size", "max_image_pixels", "allowed_media_domains", "mm_processor_kwargs")
     RANK_FIELD_NUMBER: _ClassVar[int]
     NUM_SHARD_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_FIELD_NUMBER: _ClassVar[int]
@@ -41,6 +41,7 @@ class ShardSettings(_message.Message):
     MAX_IMAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
     MAX_IMAGE_PIXELS_FIELD_NUMBER: _ClassVar[int]
     ALLOWED_MEDIA_DOMAINS_FIELD_NUMBER: _ClassVar[int]
+    MM_PROCESSOR_KWARGS_FIELD_NUMBER: _ClassVar[int]
     rank: int
     num_shard: int
     scratch: str
@@ -74,7 +75,8 @@ class ShardSettings(_message.Message):
     max_image_size: int
     max_image_pixels: int
     allowed_media_domains: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, rank: _Optional[int] = ..., num_shard: _Optional[int] = ..., scratch: _Optional[str] = ..., socket_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., is_on_s3: bool = ..., download_only: bool = ..., dtype: _Optional[str] = ..., model_impl: _Optional[str] = ..., quantize: _Optional[str] = ..., generation_config: _Optional[str] = ..., skip_checks: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., device_memory: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., adapter_buckets: _Optional[_Iterable[str]] = ..., allows_any_bucket: bool = ..., private_dirs: _Optional[_Iterable[str]] = ..., adapter_memory_fraction: _Optional[float] = ..., adapter_host_memory: _Optional[int] = ..., max_active_adapters: _Optional[int] = ..., max_adapter_size: _Optional[int] = ..., max_adapter_config_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_size: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., allowed_media_domains: _Optional[_Iterable[str]] = ...) -> None: ...
+    mm_processor_kwargs: str
+    def __init__(self, rank: _Optional[int] = ..., num_shard: _Optional[int] = ..., scratch: _Optional[str] = ..., socket_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., is_on_s3: bool = ..., download_only: bool = ..., dtype: _Optional[str] = ..., model_impl: _Optional[str] = ..., quantize: _Optional[str] = ..., generation_config: _Optional[str] = ..., skip_checks: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., device_memory: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., adapter_buckets: _Optional[_Iterable[str]] = ..., allows_any_bucket: bool = ..., private_dirs: _Optional[_Iterable[str]] = ..., adapter_memory_fraction: _Optional[float] = ..., adapter_host_memory: _Optional[int] = ..., max_active_adapters: _Optional[int] = ..., max_adapter_size: _Optional[int] = ..., max_adapter_config_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_size: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., allowed_media_domains: _Optional[_Iterable[str]] = ..., mm_processor_kwargs: _Optional[str] = ...) -> None: ...
 
 class PingRequest(_message.Message):
     __slots__ = ()
@@ -411,18 +413,22 @@ class AdapterCost(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., tokenizer_files: _Optional[_Union[TokenizerFiles, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class ImageRequest(_message.Message):
-    __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features")
+    __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features", "mm_processor_kwargs", "is_low_detail")
     URL_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
     SCOPE_FIELD_NUMBER: _ClassVar[int]
     SKIPS_FEATURES_FIELD_NUMBER: _ClassVar[int]
+    MM_PROCESSOR_KWARGS_FIELD_NUMBER: _ClassVar[int]
+    IS_LOW_DETAIL_FIELD_NUMBER: _ClassVar[int]
     url: str
     adapter: int
     max_tokens: int
     scope: str
     skips_features: bool
-    def __init__(self, url: _Optional[str] = ..., adapter: _Optional[int] = ..., max_tokens: _Optional[int] = ..., scope: _Optional[str] = ..., skips_features: bool = ...) -> None: ...
+    mm_processor_kwargs: str
+    is_low_detail: bool
+    def __init__(self, url: _Optional[str] = ..., adapter: _Optional[int] = ..., max_tokens: _Optional[int] = ..., scope: _Optional[str] = ..., skips_features: bool = ..., mm_processor_kwargs: _Optional[str] = ..., is_low_detail: bool = ...) -> None: ...
 
 class ImageResponse(_message.Message):
     __slots__ = ("encoded", "invalid", "unavailable")

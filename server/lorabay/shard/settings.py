@@ -42,6 +42,7 @@ class ShardSettings:
     max_image_size: int
     max_image_pixels: int
     allowed_media_domains: list[str]
+    mm_processor_kwargs: str | None  # a JSON object
 
     @classmethod
     def from_proto(cls, message: pb.ShardSettings) -> Self:

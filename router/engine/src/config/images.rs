@@ -3,6 +3,7 @@
 use super::values::count;
 use bytesize::ByteSize;
 use clap::Args;
+use serde_json::{Map, Value};
 
 #[derive(Args, Clone)]
 pub struct ImageFlags {
@@ -18,4 +19,14 @@ pub struct ImageFlags {
     /// The hosts that images may be fetched from [default: none]
     #[arg(long, value_name = "HOST", num_args = 1..)]
     pub allowed_media_domains: Vec<String>,
+    /// Settings of the image processor, such as '{"max_pixels": 1000000}'. No request or adapter
+    /// gets larger images than they allow
+    #[arg(long, value_name = "JSON", value_parser = json_object)]
+    pub mm_processor_kwargs: Option<String>,
+}
+
+/// Checks that the text is a JSON object. Only the shard knows which keys the model takes.
+fn json_object(text: &str) -> serde_json::Result<String> {
+    serde_json::from_str::<Map<String, Value>>(text)?;
+    Ok(text.into())
 }

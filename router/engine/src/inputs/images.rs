@@ -3,6 +3,7 @@
 use crate::driver::Driver;
 use crate::memory::{MemoryBudget, MemoryReservation};
 use crate::request_context::RequestContext;
+use lorabay_text::Conversation;
 use lorabay_types::proto::{EncodedImage, Image, ImageRequest, VisionInfo};
 use lorabay_types::{Error, ErrorKind, Result, require};
 use tokio::sync::Semaphore;
@@ -42,18 +43,18 @@ impl ImageEncoder {
         Ok(())
     }
 
-    /// Encodes the images, which may have `max_tokens` tokens in total. It also returns the prompt
-    /// with each placeholder expanded into its image's tokens.
+    /// Encodes the chat's images, which may have `max_tokens` tokens in total. It also returns the
+    /// prompt with each placeholder expanded into its image's tokens.
     pub async fn encode(
         &self,
         context: &RequestContext,
-        urls: &[String],
+        chat: &Conversation,
         prompt: &str,
         mut max_tokens: usize,
         skip_features: bool,
     ) -> Result<(EncodedImages, String)> {
         let placeholder = &self.vision.placeholder;
-        let num_images = urls.len();
+        let num_images = chat.images.len();
         let num_placeholders = prompt.matches(placeholder).count();
         require!(
             num_placeholders == num_images,
@@ -63,14 +64,16 @@ impl ImageEncoder {
         let mut feature_memory = self.memory.empty_reservation();
         let mut expanded_prompt = String::new();
         let mut texts = prompt.split(placeholder);
-        for ((index, url), preceding_text) in urls.iter().enumerate().zip(&mut texts) {
+        for ((index, image), preceding_text) in chat.images.iter().enumerate().zip(&mut texts) {
             let _permit = IMAGES_IN_FLIGHT.acquire().await.map_err(|_| Error::shutting_down())?;
             let request = ImageRequest {
-                url: url.clone(),
+                url: image.url.clone(),
                 adapter: context.adapter_handle(),
                 max_tokens: max_tokens as u32,
                 scope: format!("{:?}", (context.share.tenant.0, &context.cache_salt)),
                 skips_features: skip_features,
+                mm_processor_kwargs: chat.mm_processor_kwargs.clone(),
+                is_low_detail: image.is_low_detail,
             };
             let encoded = self.driver.encode_image(request).await;
             let encoded =

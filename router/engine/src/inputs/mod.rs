@@ -105,7 +105,7 @@ impl InputProcessor {
         }
         let (images, text) = self
             .image_encoder
-            .encode(context, &chat.images, &text, limits.max_input_tokens, skip_image_features)
+            .encode(context, &chat, &text, limits.max_input_tokens, skip_image_features)
             .instrument(info_span!("images"))
             .await?;
         Ok((RenderedPrompt::Chat(text, Some(images)), Some(format)))

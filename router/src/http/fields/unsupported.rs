@@ -192,16 +192,14 @@ const PROMPT: &[Rule] = &[
         .off_if(is_empty),
     fields(&["min_dynamic_patch", "max_dynamic_patch"]),
     fields(&["min_dynamic_patch", "max_dynamic_patch", "max_long_side_pixel"]).inside("image_url"),
-    fields(&["detail"]).inside("image_url").off_at(FULL_DETAIL),
-    fields(&["detail"]).inside("content").off_at(FULL_DETAIL),
-    fields(&["detail"]).inside("output").off_at(FULL_DETAIL),
+    fields(&["detail"]).inside("content").off_at(FULL_DETAIL).advise("put it inside `image_url`"),
     fields(&["file_id"]).inside("content"),
     fields(&["file_id"]).inside("output"),
     fields(&["modalities"]).inside("content").off_at(&[r#""image""#, r#""multi-images""#]),
     fields(&["context_compression"]).inside("image").off_at(&[r#""auto""#, r#""disabled""#]),
 ];
 
-/// An image always gets the resolution that the model's processor gives it.
+/// These leave an image's size to the image processor.
 const FULL_DETAIL: &[&str] = &[r#""auto""#, r#""high""#, r#""original""#];
 const ACTIVATION: &[&str] = &["normalize", "use_activation"];
 

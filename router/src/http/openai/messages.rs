@@ -3,7 +3,9 @@
 use super::tools::{Tool, ToolChoice, tool_config};
 use crate::http::body::deserialize_item;
 use lorabay_engine::Prompt;
-use lorabay_text::{ChatMessage, Conversation, IMAGE_PLACEHOLDER, REASONING_KEYS, parse_json};
+use lorabay_text::{
+    ChatImage, ChatMessage, Conversation, IMAGE_PLACEHOLDER, REASONING_KEYS, parse_json,
+};
 use lorabay_types::{ErrorKind, Result, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -38,6 +40,10 @@ pub struct ChatFields {
     /// More variables for the template.
     #[schema(value_type = Option<Object>)]
     chat_template_kwargs: Option<Map<String, Value>>,
+    /// Settings for the image processor, such as `max_pixels` or `size`. They may not make images
+    /// larger than the server's own settings allow.
+    #[schema(value_type = Option<Object>)]
+    mm_processor_kwargs: Option<Map<String, Value>>,
 }
 
 #[derive(Deserialize, ToSchema)]
@@ -78,7 +84,12 @@ struct ContentPart {
 #[derive(Deserialize, ToSchema)]
 #[serde(untagged)]
 enum ImageUrl {
-    Object { url: String },
+    Object {
+        url: String,
+        /// `low` shrinks the image to about 512 by 512 pixels. `auto`, `high` and `original` leave
+        /// its size to the image processor.
+        detail: Option<String>,
+    },
     Text(String),
 }
 
@@ -96,10 +107,25 @@ struct MessageFunction {
     arguments: Option<Value>,
 }
 
+impl ImageUrl {
+    fn into_image(self) -> Result<ChatImage> {
+        let (url, detail) = match self {
+            Self::Object { url, detail } => (url, detail),
+            Self::Text(url) => (url, None),
+        };
+        let detail = detail.as_deref().unwrap_or("auto");
+        require!(
+            matches!(detail, "auto" | "low" | "high" | "original"),
+            r#"an image's `detail` must be "auto", "low", "high" or "original""#
+        );
+        Ok(ChatImage { url, is_low_detail: detail == "low" })
+    }
+}
+
 impl Content {
-    /// Joins the parts into one text. Each image adds its URL to `images`, and an
-    /// [`IMAGE_PLACEHOLDER`] to the text.
-    fn text(self, images: &mut Vec<String>) -> Result<String> {
+    /// Joins the parts into one text. Each image is added to `images`, and leaves an
+    /// [`IMAGE_PLACEHOLDER`] in the text.
+    fn text(self, images: &mut Vec<ChatImage>) -> Result<String> {
         let parts = match self {
             Content::Text(text) => return Ok(text),
             Content::Parts(parts) => parts,
@@ -110,9 +136,8 @@ impl Content {
         let mut separator = "";
         for ContentPart { r#type, text, refusal, image_url } in parts {
             if r#type == "image_url" {
-                let (ImageUrl::Object { url } | ImageUrl::Text(url)) =
-                    image_url.ok_or_else(|| missing("image_url"))?;
-                images.push(url);
+                let image_url = image_url.ok_or_else(|| missing("image_url"))?;
+                images.push(image_url.into_image()?);
                 joined.push(IMAGE_PLACEHOLDER);
                 separator = "";
             } else {
@@ -172,6 +197,9 @@ impl ChatFields {
             messages,
             has_images: !images.is_empty(),
             images,
+            mm_processor_kwargs: self
+                .mm_processor_kwargs
+                .map(|kwargs| Value::Object(kwargs).to_string()),
             tools,
             add_generation_prompt: self
                 .add_generation_prompt
@@ -188,7 +216,7 @@ impl ChatFields {
 fn normalize_message(
     index: usize,
     mut fields: Map<String, Value>,
-    images: &mut Vec<String>,
+    images: &mut Vec<ChatImage>,
 ) -> Result<ChatMessage> {
     // `function_call` is OpenAI's older form of a tool call.
     if let Some(function) = fields.shift_remove("function_call").filter(|call| !call.is_null()) {

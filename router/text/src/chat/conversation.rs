@@ -18,12 +18,22 @@ use serde_json::{Map, Value, json};
 /// Marks the end of the message to continue in the rendered prompt.
 const CONTINUATION_MARKER: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
 
+/// An image in a chat's messages.
+pub struct ChatImage {
+    pub url: String,
+    /// Whether the request asks for OpenAI's `"detail": "low"`.
+    pub is_low_detail: bool,
+}
+
 #[derive(Default, Deserialize, Serialize)]
 pub struct Conversation {
     pub messages: Vec<ChatMessage>,
-    /// The URL of each `IMAGE_PLACEHOLDER` in the messages. A template needs only `has_images`.
+    /// The image of each `IMAGE_PLACEHOLDER` in the messages. A template needs only `has_images`.
     #[serde(skip)]
-    pub images: Vec<String>,
+    pub images: Vec<ChatImage>,
+    /// Settings for the image processor, as the text of a JSON object.
+    #[serde(skip)]
+    pub mm_processor_kwargs: Option<String>,
     pub has_images: bool,
     /// Whether the template gets each message's content as a list of parts, even if it does not
     /// need that.

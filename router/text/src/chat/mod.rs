@@ -24,7 +24,7 @@ mod template_probe;
 mod tool_calls;
 mod tools;
 
-pub use conversation::{Conversation, TemplateFormat};
+pub use conversation::{ChatImage, Conversation, TemplateFormat};
 pub use message::{ChatMessage, IMAGE_PLACEHOLDER, REASONING_KEYS};
 pub use output_format::{OutputFormat, marker_tokens};
 pub use output_parser::{OutputParser, ParsedDelta};

@@ -68,6 +68,8 @@ struct ItemPart {
     text: Option<String>,
     refusal: Option<String>,
     image_url: Option<String>,
+    /// An image's detail, as in a chat completion.
+    detail: Option<String>,
 }
 
 #[derive(ToSchema)]
@@ -208,7 +210,10 @@ fn assistant_message<'a>(messages: &'a mut Vec<Value>, later_keys: &[&str]) -> &
 fn convert_content(content: OneOrMany<Value>) -> Value {
     let part = |part: Value| match part["type"].as_str() {
         Some("input_text" | "output_text") => json!({"type": "text", "text": part["text"]}),
-        Some("input_image") => json!({"type": "image_url", "image_url": part["image_url"]}),
+        Some("input_image") => {
+            let image = json!({"url": part["image_url"], "detail": part["detail"]});
+            json!({"type": "image_url", "image_url": part["image_url"].as_str().map(|_| image)})
+        }
         _ => part,
     };
     match content {
