@@ -3,6 +3,7 @@
 mod arguments;
 mod buffers;
 mod cpu;
+mod digest;
 mod merge;
 mod packing;
 mod program;
@@ -44,6 +45,7 @@ mod _native {
     use super::{
         check_vocabulary,
         cpu::{Cpu, instruction_sets},
+        digest::blake3_digest,
         merge::{merge_strategies, validate_merge},
         packing::{adapter_matrix_scale, pack_adapter_matrix, pack_base_matrix},
         program::{Program, kv_block_shape},

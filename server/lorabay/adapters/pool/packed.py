@@ -47,22 +47,23 @@ def pack_adapter(
     The bytes begin with the guard. An adapter of more than `limit` bytes is refused."""
     indices = sorted(adapter.patches)
     patches = [adapter.patches[index] for index in indices]
-    size = sum(patch.size(format) for patch in patches)
+    sizes = [patch.size(format) for patch in patches]
+    size = sum(sizes)
     if size > limit:
         raise AdapterTooLarge(size)
     memory = MappedBuffer(GUARD + size).bytes
     entries = []
     ends = []
     end = 0
-    for index, patch in zip(indices, patches, strict=True):
+    for index, patch, patch_size in zip(indices, patches, sizes, strict=True):
         if not all(is_finite(vector) for vector in (patch.gain, patch.bias) if vector is not None):
             raise AdapterError(f"its arithmetic is non-finite at {target_modules[index].name}")
         entries.append(patch.write(memory, GUARD + end, format))
-        end += patch.size(format)
+        end += patch_size
         ends.append(end)
 
     digest = hashlib.sha256(repr((indices, entries, adapter.vocab_size)).encode())
-    digest.update(memory.numpy().data)
+    digest.update(_hash_of_bytes(memory, format))
     digest.update(adapter.task.identity() if adapter.task else b"")
     layout = AdapterLayout(
         module_indices=torch.tensor(indices, dtype=torch.int64),
@@ -76,6 +77,15 @@ def pack_adapter(
         task=adapter.task,
     )
     return layout, memory
+
+
+def _hash_of_bytes(memory: Tensor, format: WeightFormat) -> bytes:
+    """Uses BLAKE3, which is faster, where packing has needed the extension module anyway."""
+    if not format.is_fixed_point:
+        return hashlib.sha256(memory.numpy().data).digest()
+    from lorabay import _native
+
+    return _native.blake3_digest(memory.numpy())
 
 
 def unpack_adapter(

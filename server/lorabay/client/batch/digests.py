@@ -12,10 +12,13 @@ from lorabay.utils.errors import UserError
 # response came from no adapter.
 Digests = dict[str, str | None]
 
+# An upload's version stands in for the digests in a record from an older release.
+_VERSION = "adapter_version"
 _HEADERS = {
     "model": "x-model-digest",
     "adapter": "x-adapter-digest",
     "adapter_tokenizer": "x-adapter-tokenizer-digest",
+    _VERSION: "x-adapter-version",
 }
 
 
@@ -29,10 +32,15 @@ def digests_in_record(record: Record) -> Digests:
     response = record.get("response") or {}
     if "digests" in response:
         return dict(response["digests"])
-    # Older records lack the field, but the body of an upload's response has its digest.
+    # The `adapter_digest` in an older record's body was computed differently, and matches none.
     body = response.get("body")
-    digest = body.get("adapter_digest") if isinstance(body, dict) else None
-    return {"adapter": digest} if digest else {}
+    version = body.get(_VERSION) if isinstance(body, dict) else None
+    return {_VERSION: str(version)} if version else {}
+
+
+def digests_to_record(digests: Digests) -> Digests:
+    """Leaves out the version, since another version may have the same weights."""
+    return {part: digest for part, digest in digests.items() if part != _VERSION}
 
 
 @dataclass

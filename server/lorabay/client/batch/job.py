@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 from typing import Any, TypeVar
 
-from lorabay.client.batch.digests import UsedAdapters, digests_in_record
+from lorabay.client.batch.digests import UsedAdapters, digests_in_record, digests_to_record
 from lorabay.client.batch.errors import Interruption, TransientFailure
 from lorabay.client.batch.lines import COMPLETIONS, Line, Record, read_lines
 from lorabay.client.batch.results import Results
@@ -193,4 +193,4 @@ async def _run_line(server: Server, line: Line) -> Record:
     result = {"status_code": response.status, "request_id": line.id, "body": body}
     if response.status != 200:
         return line.record(result, "request_failed", response.error)
-    return line.record(result | {"digests": response.digests})
+    return line.record(result | {"digests": digests_to_record(response.digests)})
