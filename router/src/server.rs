@@ -71,9 +71,9 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let serving = async {
-            engine.preload_adapters().await?;
+            let deferred_loads = engine.preload_adapters().await?;
             self.open(&engine, listeners)?;
-            engine.run_background_tasks().await;
+            engine.run_background_tasks(deferred_loads).await;
             pending().await
         };
         tokio::select! {

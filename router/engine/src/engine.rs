@@ -10,7 +10,7 @@ use crate::metrics::{MAX_ADAPTERS_IN_METRICS, Metrics, ServerInfo};
 use crate::policy::ConcurrencyLimiter;
 use crate::pooling::{PoolingInput, PoolingOptions, PoolingRequest, PoolingResponse};
 use crate::request_context::RequestContext;
-use crate::resolver::{AdapterResolver, AdapterSelector};
+use crate::resolver::{AdapterResolver, AdapterSelector, DeferredLoads};
 use crate::submission::{Submission, Task};
 use crate::tokenize::{self, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
 use lorabay_scheduler::{PauseMode, TierStatus};
@@ -192,16 +192,18 @@ impl Engine {
         self.driver.is_paused(tenant).await
     }
 
-    /// Loads the adapters that the flags name.
-    pub async fn preload_adapters(&self) -> Result<()> {
+    /// Loads the adapters that the flags name, and returns the loads that can wait.
+    pub async fn preload_adapters(&self) -> Result<DeferredLoads> {
         self.resolver.preload(&self.config, self.info.shard.host_bytes).await
     }
 
-    /// Follows changes to the registry and the tenants file, and deletes abandoned uploads.
-    pub async fn run_background_tasks(&self) {
+    /// Runs the deferred loads, follows changes to the registry and the tenants file, and deletes
+    /// abandoned uploads.
+    pub async fn run_background_tasks(&self, loads: DeferredLoads) {
         // A removed tenant has no key, so nobody else could end its pause.
         let tenants = self.config.access.tenants.watch_file(|removed| self.resume(removed));
-        tokio::join!(self.resolver.watch_registry(), self.resolver.sweep(), tenants);
+        let preloads = self.resolver.fill_host_memory(loads);
+        tokio::join!(preloads, self.resolver.watch_registry(), self.resolver.sweep(), tenants);
     }
 
     /// Rejects new requests, and waits until the open ones have ended.

@@ -17,6 +17,7 @@ mod unnamed;
 mod versions;
 
 pub use merge::MergeRecipe;
+pub use preload::DeferredLoads;
 
 use crate::config::EngineConfig;
 use crate::driver::{Driver, Lease};

@@ -14,9 +14,16 @@ use tracing::{error, info, warn};
 const CONCURRENT_PRELOADS: usize = 4;
 const REGISTRY_POLL_INTERVAL: Duration = Duration::from_secs(1);
 
+/// The names in the catalog and the registry, which are read once the server is ready.
+pub struct DeferredLoads {
+    records: Vec<Arc<AdapterRecord>>,
+    /// The host memory that they may take.
+    free_bytes: u64,
+}
+
 impl AdapterResolver {
-    /// Reads the adapters that flags name, and then other names until host memory is full.
-    pub async fn preload(&self, config: &EngineConfig, host_bytes: u64) -> Result<()> {
+    /// Reads the adapters that flags name, and returns the names that can wait.
+    pub async fn preload(&self, config: &EngineConfig, host_bytes: u64) -> Result<DeferredLoads> {
         // Starting without the registry's loads could serve the wrong weights under a name.
         if let Err(error) = self.registry.refresh_all().await
             && self.registry.stores_loads()
@@ -37,8 +44,7 @@ impl AdapterResolver {
             tenant => self.tenants.get(tenant).is_some(),
         });
         records.truncate(MAX_ADAPTERS_PER_TIER.saturating_sub(flag_names.len()));
-        self.fill_host_memory(&records, host_bytes.saturating_sub(used_bytes)).await;
-        Ok(())
+        Ok(DeferredLoads { records, free_bytes: host_bytes.saturating_sub(used_bytes) })
     }
 
     /// Reads a name that a flag gives, and returns the host memory that it takes.
@@ -63,7 +69,12 @@ impl AdapterResolver {
         Ok(0)
     }
 
-    async fn fill_host_memory(&self, records: &[Arc<AdapterRecord>], free_bytes: u64) {
+    /// Reads names until host memory is full, while requests are served.
+    pub async fn fill_host_memory(&self, loads: DeferredLoads) {
+        let DeferredLoads { records, free_bytes } = loads;
+        if records.is_empty() {
+            return;
+        }
         // The leases are kept until the end, so that a later adapter cannot evict an earlier one.
         let mut leases = Vec::new();
         let mut used_bytes = 0;
@@ -89,6 +100,7 @@ impl AdapterResolver {
                 }
             }
         }
+        info!("Preloaded {} of {} named adapters", leases.len(), records.len());
     }
 
     /// Polls the registry, to free what other replicas unload and to pin what they update. Requests
