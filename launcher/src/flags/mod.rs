@@ -9,6 +9,7 @@ mod model;
 mod network;
 mod quantize;
 mod shard_settings;
+mod weight_cache;
 
 pub use network::NetworkFlags;
 

@@ -1,6 +1,7 @@
 //! Defines the flags that choose the base model and how it is loaded.
 
 use super::quantize::QuantizeFlags;
+use super::weight_cache::WeightCacheFlags;
 use anyhow::{Result, ensure};
 use clap::builder::BoolishValueParser;
 use clap::{Args, ValueEnum};
@@ -33,6 +34,8 @@ pub struct ModelFlags {
     pub model_impl: ModelImpl,
     #[command(flatten)]
     pub quantize: QuantizeFlags,
+    #[command(flatten)]
+    pub weight_cache: WeightCacheFlags,
     /// The cache directory for models from the Hub
     #[arg(long, env, value_name = "DIR", alias = "download-dir")]
     pub huggingface_hub_cache: Option<PathBuf>,

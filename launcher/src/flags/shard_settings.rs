@@ -27,6 +27,8 @@ impl Flags {
             quantize: model.quantize.method().map(value_name),
             generation_config: generation.generation_config.clone(),
             skip_checks: model.skip_check.iter().copied().map(value_name).collect(),
+            weight_cache_dir: model.weight_cache.directory().map(|path| path.display().to_string()),
+            weight_cache_size: model.weight_cache.weight_cache_size.as_u64(),
 
             device: value_name(device.device),
             threads: device.threads.map(|count| count as u32),

@@ -26,6 +26,7 @@ mod microbenchmarks;
 pub mod ops;
 pub mod packing;
 mod quantized;
+pub mod quantizer;
 pub mod sampling;
 mod simd;
 mod thread_pool;

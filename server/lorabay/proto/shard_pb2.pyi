@@ -7,7 +7,7 @@ from typing import ClassVar as _ClassVar, Iterable as _Iterable, Mapping as _Map
 DESCRIPTOR: _descriptor.FileDescriptor
 
 class ShardSettings(_message.Message):
-    __slots__ = ("rank", "num_shard", "scratch", "socket_path", "model_id", "revision", "is_on_s3", "download_only", "dtype", "model_impl", "quantize", "generation_config", "skip_checks", "device", "threads", "device_memory", "gpu_memory_utilization", "adapter_dirs", "adapter_buckets", "allows_any_bucket", "private_dirs", "adapter_memory_fraction", "adapter_host_memory", "max_active_adapters", "max_adapter_size", "max_adapter_config_size", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens", "max_images", "max_image_size", "max_image_pixels", "allowed_media_domains", "mm_processor_kwargs")
+    __slots__ = ("rank", "num_shard", "scratch", "socket_path", "model_id", "revision", "is_on_s3", "download_only", "dtype", "model_impl", "quantize", "generation_config", "skip_checks", "weight_cache_dir", "weight_cache_size", "device", "threads", "device_memory", "gpu_memory_utilization", "adapter_dirs", "adapter_buckets", "allows_any_bucket", "private_dirs", "adapter_memory_fraction", "adapter_host_memory", "max_active_adapters", "max_adapter_size", "max_adapter_config_size", "max_total_tokens", "max_batch_prefill_tokens", "max_batch_total_tokens", "max_images", "max_image_size", "max_image_pixels", "allowed_media_domains", "mm_processor_kwargs")
     RANK_FIELD_NUMBER: _ClassVar[int]
     NUM_SHARD_FIELD_NUMBER: _ClassVar[int]
     SCRATCH_FIELD_NUMBER: _ClassVar[int]
@@ -21,6 +21,8 @@ class ShardSettings(_message.Message):
     QUANTIZE_FIELD_NUMBER: _ClassVar[int]
     GENERATION_CONFIG_FIELD_NUMBER: _ClassVar[int]
     SKIP_CHECKS_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_CACHE_DIR_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_CACHE_SIZE_FIELD_NUMBER: _ClassVar[int]
     DEVICE_FIELD_NUMBER: _ClassVar[int]
     THREADS_FIELD_NUMBER: _ClassVar[int]
     DEVICE_MEMORY_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +57,8 @@ class ShardSettings(_message.Message):
     quantize: str
     generation_config: str
     skip_checks: _containers.RepeatedScalarFieldContainer[str]
+    weight_cache_dir: str
+    weight_cache_size: int
     device: str
     threads: int
     device_memory: int
@@ -76,7 +80,7 @@ class ShardSettings(_message.Message):
     max_image_pixels: int
     allowed_media_domains: _containers.RepeatedScalarFieldContainer[str]
     mm_processor_kwargs: str
-    def __init__(self, rank: _Optional[int] = ..., num_shard: _Optional[int] = ..., scratch: _Optional[str] = ..., socket_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., is_on_s3: bool = ..., download_only: bool = ..., dtype: _Optional[str] = ..., model_impl: _Optional[str] = ..., quantize: _Optional[str] = ..., generation_config: _Optional[str] = ..., skip_checks: _Optional[_Iterable[str]] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., device_memory: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., adapter_buckets: _Optional[_Iterable[str]] = ..., allows_any_bucket: bool = ..., private_dirs: _Optional[_Iterable[str]] = ..., adapter_memory_fraction: _Optional[float] = ..., adapter_host_memory: _Optional[int] = ..., max_active_adapters: _Optional[int] = ..., max_adapter_size: _Optional[int] = ..., max_adapter_config_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_size: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., allowed_media_domains: _Optional[_Iterable[str]] = ..., mm_processor_kwargs: _Optional[str] = ...) -> None: ...
+    def __init__(self, rank: _Optional[int] = ..., num_shard: _Optional[int] = ..., scratch: _Optional[str] = ..., socket_path: _Optional[str] = ..., model_id: _Optional[str] = ..., revision: _Optional[str] = ..., is_on_s3: bool = ..., download_only: bool = ..., dtype: _Optional[str] = ..., model_impl: _Optional[str] = ..., quantize: _Optional[str] = ..., generation_config: _Optional[str] = ..., skip_checks: _Optional[_Iterable[str]] = ..., weight_cache_dir: _Optional[str] = ..., weight_cache_size: _Optional[int] = ..., device: _Optional[str] = ..., threads: _Optional[int] = ..., device_memory: _Optional[int] = ..., gpu_memory_utilization: _Optional[float] = ..., adapter_dirs: _Optional[_Iterable[str]] = ..., adapter_buckets: _Optional[_Iterable[str]] = ..., allows_any_bucket: bool = ..., private_dirs: _Optional[_Iterable[str]] = ..., adapter_memory_fraction: _Optional[float] = ..., adapter_host_memory: _Optional[int] = ..., max_active_adapters: _Optional[int] = ..., max_adapter_size: _Optional[int] = ..., max_adapter_config_size: _Optional[int] = ..., max_total_tokens: _Optional[int] = ..., max_batch_prefill_tokens: _Optional[int] = ..., max_batch_total_tokens: _Optional[int] = ..., max_images: _Optional[int] = ..., max_image_size: _Optional[int] = ..., max_image_pixels: _Optional[int] = ..., allowed_media_domains: _Optional[_Iterable[str]] = ..., mm_processor_kwargs: _Optional[str] = ...) -> None: ...
 
 class PingRequest(_message.Message):
     __slots__ = ()

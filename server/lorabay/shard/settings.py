@@ -27,6 +27,8 @@ class ShardSettings:
     gpu_memory_utilization: float | None
     generation_config: str | None
     skip_checks: list[str]
+    weight_cache_dir: str | None
+    weight_cache_size: int
     adapter_dirs: list[str]
     adapter_buckets: list[str] | None  # None allows any
     private_dirs: list[str]

@@ -5,8 +5,10 @@ mod buffers;
 mod cpu;
 mod digest;
 mod merge;
+#[macro_use]
 mod packing;
 mod program;
+mod quantizer;
 mod sampling;
 mod weights;
 
@@ -49,6 +51,7 @@ mod _native {
         merge::{merge_strategies, validate_merge},
         packing::{adapter_matrix_scale, pack_adapter_matrix, pack_base_matrix},
         program::{Program, kv_block_shape},
+        quantizer::quantize,
         render_chat, serve, try_grammar,
     };
 }
