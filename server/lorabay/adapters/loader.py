@@ -67,7 +67,7 @@ class AdapterLoader:
     _pack_limits: dict[str, threading.Semaphore] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
-        # This imports PEFT, which holds the GIL for seconds. During a load it would stall steps.
+        # This may import PEFT, which holds the GIL for seconds. During a load it would stall steps.
         peft_defaults()
 
     def load(
@@ -148,7 +148,7 @@ class AdapterLoader:
         """Refuses an adapter that cannot fit the pool, even if it is split evenly among shards."""
         size = min_packed_bytes(shapes, self.target_modules, self.format) // self.group.size
         if size > self.pool_bytes:
-            raise AdapterTooLarge(size)
+            raise AdapterTooLarge(min(size, sys.maxsize))  # a header may claim any size
 
     def _pack(self, whole: ConvertedAdapter) -> PackedAdapter:
         """Packs this shard's slice of an adapter, under the digest of the whole."""

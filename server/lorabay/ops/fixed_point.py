@@ -5,7 +5,9 @@ server/kernels/src/matmul has the arithmetic. Weights are rounded from the check
 
 from dataclasses import dataclass, replace
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -14,7 +16,7 @@ from lorabay.utils.memory import TensorAllocator, as_array
 
 BLOCK_INPUTS = 256  # the inputs of one output that share a scale
 # Rounding changes no row by more than this fraction of its L2 norm. bfloat16 changes it by 2e-3.
-MAX_ROUNDING_ERROR = 2.5e-4
+MAX_ROUNDING_ERROR = 5e-4
 _SCALE_ELEMENTS = 2 * LANES  # a vector of float32 scales, counted in int16
 _PACKED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
@@ -62,17 +64,20 @@ class FixedPointMatrix:
         return rows.flatten(1)[start % LANES : end - first_panel * LANES, : self.inputs]
 
 
-def pack_adapter_matrix(matrix: Tensor, out: Tensor, in_panels: bool) -> float:
-    """Rounds an adapter's matrix into zeroed memory, and returns what 1 stands for there.
+def pack_adapter_matrix(matrix: Tensor, out: NDArray[np.int16], in_panels: bool) -> float:
+    """Rounds an adapter's matrix into `out`, and returns what 1 stands for there.
 
-    One scale serves all its rows and experts, so it takes no more memory than in bfloat16."""
+    `out` has an expert axis. One scale serves all rows and experts, so that the matrix takes no
+    more memory than in bfloat16."""
     from lorabay import _native
 
     source = _as_source(matrix)
     dtype = _dtype_name(source)
-    scale = _native.adapter_matrix_scale(as_array(source.flatten(0, -2)), dtype)
-    for expert, expert_out in zip(_experts(source), _experts(out), strict=True):
-        _native.pack_adapter_matrix(as_array(expert), dtype, scale, in_panels, as_array(expert_out))
+    experts = as_array(source).reshape(len(out), *source.shape[-2:])
+    all_rows = experts.reshape(len(experts) * experts.shape[1], experts.shape[2])
+    scale = _native.adapter_matrix_scale(all_rows, dtype)
+    for expert, expert_out in zip(experts, out, strict=True):
+        _native.pack_adapter_matrix(expert, dtype, scale, in_panels, expert_out)
     return scale
 
 

@@ -16,9 +16,12 @@ transposed in a format without panels. Its outputs are padded to a multiple of 1
 import math
 import struct
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
@@ -31,13 +34,20 @@ TABLE_FIELDS = 15
 OFFSET_FIELDS = slice(6, 12)
 _TENSOR_NAMES = ("a", "b", "gain", "bias", "row_ids", "rows")
 _MATRIX_NAMES = ("a", "b", "rows")
+_VECTOR_DTYPES = {"gain": torch.float32, "bias": torch.float32, "row_ids": torch.int32}
 
 
 def lora_bytes(outputs: int, inputs: int, rank: int, format: WeightFormat) -> int:
     """Returns the pool memory that a plain LoRA of this shape takes."""
-    a = torch.empty(rank, inputs, device="meta")
-    b = torch.empty(outputs, rank, device="meta")
-    return Patch(outputs, a=a, b=b).size(format)
+    return factor_bytes((rank, inputs), (outputs, rank), format)
+
+
+def factor_bytes(a_shape: tuple[int, ...], b_shape: tuple[int, ...], format: WeightFormat) -> int:
+    """Returns the pool memory that an A and a B take. They may have an expert axis."""
+    outputs = b_shape[-2]
+    a = _stored_layout("a", a_shape, outputs, format)
+    b = _stored_layout("b", b_shape, outputs, format)
+    return a.nbytes + b.nbytes
 
 
 class ActiveModules(NamedTuple):
@@ -76,21 +86,32 @@ class _TensorLayout(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    num_experts: int = 1
+    num_experts: int
+    expert_bytes: int
+
+    @staticmethod
+    def of(shape: tuple[int, ...], dtype: torch.dtype, num_experts: int) -> "_TensorLayout":
+        return _TensorLayout(shape, dtype, num_experts, align_up(math.prod(shape) * dtype.itemsize))
 
     @property
     def nbytes(self) -> int:
-        return self.num_experts * align_up(math.prod(self.shape) * self.dtype.itemsize)
+        return self.num_experts * self.expert_bytes
 
     @property
     def expert_stride(self) -> int:
-        return self.nbytes // self.num_experts if self.num_experts > 1 else 0
+        return self.expert_bytes if self.num_experts > 1 else 0
 
     def view(self, memory: Tensor, offset: int) -> Tensor:
         """Views the memory at `offset` as [num_experts, *shape]."""
         elements = memory[offset : offset + self.nbytes].view(self.dtype)
         by_expert = elements.view(self.num_experts, len(elements) // self.num_experts)
         return by_expert[:, : math.prod(self.shape)].view(self.num_experts, *self.shape)
+
+    def fixed_point_array(self, memory: Tensor, offset: int) -> NDArray[np.int16]:
+        """Does the same for the Rust packer, in a fraction of the time."""
+        strides = (self.expert_bytes, self.shape[1] * self.dtype.itemsize, self.dtype.itemsize)
+        shape = (self.num_experts, *self.shape)
+        return np.ndarray(shape, np.int16, memory.numpy(), offset, strides)
 
 
 @dataclass
@@ -160,15 +181,15 @@ class Patch:
         matrix_scales = dict.fromkeys(_MATRIX_NAMES, 1.0)
         for name, layout in layouts.items():
             tensor = getattr(self, name)
-            out = layout.view(memory, offset)
             if format.is_fixed_point and name in _MATRIX_NAMES:
+                out = layout.fixed_point_array(memory, offset)
                 matrix_scales[name] = pack_adapter_matrix(tensor, out, in_panels=name == "b")
             elif name != "b":
-                out.copy_(tensor)
+                layout.view(memory, offset).copy_(tensor)
             elif format.in_panels:
-                pack_panels(tensor, out)
+                pack_panels(tensor, layout.view(memory, offset))
             else:
-                out[..., : self.outputs].copy_(tensor.mT)
+                layout.view(memory, offset)[..., : self.outputs].copy_(tensor.mT)
             offsets[name] = offset
             offset += layout.nbytes
         return [
@@ -198,7 +219,7 @@ class Patch:
         def view(offset: int, dtype: torch.dtype, *shape: int, stride: int = 0) -> Tensor | None:
             if not offset:
                 return None
-            layout = _TensorLayout(shape, dtype, num_experts if stride else 1)
+            layout = _TensorLayout.of(shape, dtype, num_experts if stride else 1)
             by_expert = layout.view(memory, offset)
             return by_expert if num_experts else by_expert[0]
 
@@ -229,14 +250,21 @@ class Patch:
 
     def _layouts(self, format: WeightFormat) -> dict[str, _TensorLayout]:
         """Returns the layout of each tensor that is present, in the stored order."""
-        fixed_dtypes = {"gain": torch.float32, "bias": torch.float32, "row_ids": torch.int32}
         layouts = {}
         for name in _TENSOR_NAMES:
             if (tensor := getattr(self, name)) is not None:
-                shape = _b_shape(self.outputs, self.rank, format) if name == "b" else tensor.shape
-                dtype = fixed_dtypes.get(name, _matrix_dtype(format))
-                layouts[name] = _TensorLayout(shape[-2:], dtype, math.prod(tensor.shape[:-2]))
+                layouts[name] = _stored_layout(name, tensor.shape, self.outputs, format)
         return layouts
+
+
+@lru_cache(maxsize=1024)  # all layers have the same few shapes
+def _stored_layout(
+    name: str, shape: tuple[int, ...], outputs: int, format: WeightFormat
+) -> _TensorLayout:
+    """Returns how a patch with this many outputs stores its tensor of this name and shape."""
+    stored_shape = _b_shape(outputs, shape[-1], format) if name == "b" else shape[-2:]
+    dtype = _VECTOR_DTYPES.get(name, _matrix_dtype(format))
+    return _TensorLayout.of(stored_shape, dtype, num_experts=math.prod(shape[:-2]))
 
 
 def _matrix_dtype(format: WeightFormat) -> torch.dtype:

@@ -31,11 +31,11 @@ fn fastest() -> Isa {
 pub fn pack_base_matrix(py: Python, weights: Array, dtype: &str, out: Array) -> PyResult<()> {
     let mut buffers = Buffers::default();
     let out = buffers.view(out)?;
-    // SAFETY: the caller hands over `out`.
     with_dtype!(
         dtype,
         buffers,
         weights,
+        // SAFETY: the caller hands over `out`.
         py.detach(|| unsafe { packing::pack_base_matrix(fastest(), weights, out) })
     )
 }
@@ -64,11 +64,11 @@ pub fn pack_adapter_matrix(
 ) -> PyResult<()> {
     let mut buffers = Buffers::default();
     let out = buffers.view(out)?;
-    // SAFETY: the caller hands over `out`.
     with_dtype!(
         dtype,
         buffers,
         weights,
+        // SAFETY: the caller hands over `out`.
         py.detach(|| unsafe {
             packing::pack_adapter_matrix(fastest(), weights, scale, in_panels, out)
         })

@@ -12,7 +12,7 @@ from lorabay.adapters.formats.keys import is_training_state, parse_key
 from lorabay.adapters.formats.peft_adapter import PeftModule
 from lorabay.layers.target_modules import SCORE_NAMES, TargetModules
 from lorabay.ops.matrix import WeightFormat
-from lorabay.ops.patch import Patch
+from lorabay.ops.patch import factor_bytes
 from lorabay.utils.errors import AdapterError, abridge
 from lorabay.utils.module_names import canonical_name
 
@@ -36,8 +36,7 @@ def _lora_bytes(shapes: Shapes, target_modules: TargetModules, format: WeightFor
         b_key = key.replace("lora_A", "lora_B").replace("embedding_A", "embedding_B")
         b_shape = shapes.get(b_key, [])
         if b_key != key and len(a_shape) == len(b_shape) in (2, 3) and a_shape[-2] == b_shape[-1]:
-            factors = torch.empty(a_shape, device="meta"), torch.empty(b_shape, device="meta")
-            size = Patch(b_shape[-2], 1.0, *factors).size(format)
+            size = factor_bytes(tuple(a_shape), tuple(b_shape), format)
             # Where experts are saved separately, each takes as much as the largest.
             if num_experts and (expert := one_expert(key.partition(".lora_")[0])):
                 key = expert.module

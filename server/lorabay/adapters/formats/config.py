@@ -7,6 +7,7 @@ import re
 import reprlib
 from collections.abc import Collection, Mapping
 from functools import cache
+from importlib import metadata
 from typing import Any
 
 from loguru import logger
@@ -47,6 +48,7 @@ _REFUSED = {
     "use_qalora": "QA-LoRA",
 }
 _KNOWN = _IMPLEMENTED | _DECIDED_BY_TENSORS | _WITHOUT_EFFECT | _REFUSED.keys()
+_COVERED_PEFT_VERSION = "0.22.0"  # `_KNOWN` has every field of this release
 # Fields of PEFT's forks, which compute another function of the same tensors: those of IBM's library
 # for activated LoRA, and switches such as `use_mora`. QLoRA and ReLoRA only train differently.
 _FORK_FIELDS = re.compile(r"invocation_string|use_(?!(q|re|)lora$)\w{1,32}ora")
@@ -63,14 +65,18 @@ _CLASSIFYING_TASKS = ("SEQ_CLS", "TOKEN_CLS")
 
 @cache
 def peft_defaults() -> dict[str, Any]:
-    """Returns the default of each field of PEFT's `LoraConfig`, or None if a factory makes it.
+    """Returns the defaults of the fields that the installed `LoraConfig` has and `_KNOWN` lacks.
 
-    The first call imports PEFT and torch, which takes seconds."""
+    One that a factory makes is None. Unless this release of PEFT is known to have no such fields,
+    the first call imports it and torch, which takes seconds."""
+    if metadata.version("peft") == _COVERED_PEFT_VERSION:
+        return {}
     from peft import LoraConfig
 
     return {
         field.name: None if field.default is dataclasses.MISSING else field.default
         for field in dataclasses.fields(LoraConfig)
+        if field.name not in _KNOWN
     }
 
 
@@ -125,6 +131,8 @@ class AdapterConfig:
 
     def targeted(self, module: str, *parameters: str) -> list[str]:
         """Returns the full names of the module's parameters that are in `target_parameters`."""
+        if not self._parameters:
+            return []
         names = (f"{module}.{parameter}" for parameter in parameters)
         return [
             name

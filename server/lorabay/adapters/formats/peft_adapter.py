@@ -5,6 +5,7 @@ own, since one module can have several, and `build_peft_adapter` groups the tens
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from lorabay.adapters.formats.keys import Key, is_parameter_of_experts, is_train
 from lorabay.utils.errors import AdapterError, abridge
 
 _ZERO_3_HINT = "DeepSpeed's ZeRO-3 saves such files unless the weights are gathered first"
+# The adapters of one model share their keys. Reading the weights has limited the keys' length.
+_parse_known_key = lru_cache(maxsize=4096)(parse_key)
 
 
 @dataclass(frozen=True)
@@ -144,7 +147,7 @@ def _parse_keys(tensors: dict[str, Tensor]) -> dict[str, Key]:
     for raw_key in tensors:
         if is_training_state(raw_key):
             continue
-        if key := parse_key(raw_key):
+        if key := _parse_known_key(raw_key):
             keys[raw_key] = key
         else:
             unknown.append(raw_key)
