@@ -24,6 +24,7 @@ from lorabay.utils.errors import AdapterError, abridge
 from lorabay.utils.files import ADAPTER_CONFIG
 
 _COMPARED_ROWS = 4096  # rows compared at a time, so that it takes little memory
+_MIN_SURVIVING_FRACTION = 0.1  # of its terms, which a sum must keep to be precise in float32
 
 
 @dataclass(frozen=True)
@@ -304,9 +305,10 @@ def _replace_rows(patch: Patch, weight: Tensor, base: Tensor, format: WeightForm
 
 
 def _with_replaced_rows(base: Tensor, patch: Patch, num_rows: int) -> Tensor:
+    if patch.rows is None:
+        return base[:num_rows]
     weight = torch.nn.functional.pad(base, (0, 0, 0, num_rows - len(base)))
-    if patch.rows is not None:
-        weight[patch.row_ids] = patch.rows.to(weight.dtype)
+    weight[patch.row_ids] = patch.rows.to(weight.dtype)
     return weight
 
 
@@ -323,10 +325,23 @@ def _check_lora(
 
 
 def _dora_norms(weight: Tensor, lora: LoraWeights, target: TargetModule) -> Tensor:
-    """Returns the norm of each output's weights, with the LoRA added."""
-    weight = weight.T if target.kind == "embedding" else weight
-    total = torch.addmm(weight.float(), lora.b.float(), lora.a.float(), alpha=lora.scale)
-    return total.square_().sum(dim=1).sqrt_()
+    """Returns the norm of each output's weights, with the LoRA added.
+
+    For a row w of the weight and a row b of the scaled B, |w + b A|² is
+    |w|² + 2 b A wᵀ + b A Aᵀ bᵀ, in which no term has the size of the weight."""
+    weight = (weight.T if target.kind == "embedding" else weight).float()
+    a = lora.a.float()
+    b = lora.scale * lora.b.float()
+    base_squares = torch.linalg.vector_norm(weight, dim=1).square()
+    cross_terms = 2 * (b * (weight @ a.T)).sum(dim=1)
+    lora_squares = (b * (b @ (a @ a.T))).sum(dim=1)
+    squares = base_squares + cross_terms + lora_squares
+    # Where large terms cancel, that sum is imprecise, so those rows are formed after all.
+    term_sizes = base_squares + b.square() @ a.square().sum(dim=1)
+    imprecise = ~(squares > _MIN_SURVIVING_FRACTION * term_sizes)
+    if imprecise.any():
+        squares[imprecise] = torch.addmm(weight[imprecise], b[imprecise], a).square_().sum(dim=1)
+    return squares.sqrt_()
 
 
 def expect_shape(target: TargetModule, what: str, tensor: Tensor, shape: tuple[int, ...]) -> None:

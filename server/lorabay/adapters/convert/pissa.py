@@ -11,12 +11,14 @@ import torch
 from torch import Tensor
 
 from lorabay.adapters.formats.peft_adapter import PeftModule
+from lorabay.adapters.low_rank import leading_vectors, project
 from lorabay.layers.target_modules import TargetModule, TargetModules
 from lorabay.utils.errors import AdapterError
 
-# A decomposition takes far longer than all else in a load, so this many vectors of it are cached.
-_CACHED_RANK = 64
-_singular_vectors: WeakKeyDictionary[Callable[[], Tensor], Tensor] = WeakKeyDictionary()
+# A decomposition takes far longer than all else in a load, so its vectors are cached on disk. The
+# smallest set also stays in memory, for a server without that cache.
+_MIN_VECTORS = 64
+_vectors_in_memory: WeakKeyDictionary[Callable[[], Tensor], Tensor] = WeakKeyDictionary()
 
 
 def subtract_initial_factors(
@@ -46,26 +48,25 @@ def subtract_initial_factors(
         b = torch.linalg.qr(weight[:, : lora.rank]).Q
         a = b.T @ weight
     else:
-        b, a = _principal_part(read_weight, weight, lora.rank)
+        vectors = _cached_vectors(target, target_modules, weight, lora.rank)
+        b, a = project(weight, vectors[:, : lora.rank])
         a = a / lora.scale
     a = torch.cat([lora.a.float(), a])
     b = torch.cat([lora.b.float(), -b], dim=1)
     return replace(module, lora=replace(lora, a=a, b=b))
 
 
-def _principal_part(
-    read_weight: Callable[[], Tensor], weight: Tensor, rank: int
-) -> tuple[Tensor, Tensor]:
-    """Returns B and A of the weight's best approximation at this rank.
+def _cached_vectors(
+    target: TargetModule, target_modules: TargetModules, weight: Tensor, rank: int
+) -> Tensor:
+    """Returns at least `rank` of the weight's leading singular vectors.
 
-    `read_weight` is the key under which the decomposition is cached."""
-    is_tall = len(weight) > weight.shape[1]
-    wide = weight.T if is_tall else weight
-    if rank > _CACHED_RANK or (vectors := _singular_vectors.get(read_weight)) is None:
-        # This is several times faster than an SVD. Squaring loses precision, hence float64.
-        precise = wide.double()
-        vectors = torch.linalg.eigh(precise @ precise.T).eigenvectors.flip(1).float()
-        _singular_vectors[read_weight] = vectors[:, :_CACHED_RANK].clone()
-    left = vectors[:, :rank].contiguous()
-    right = left.T @ wide
-    return (right.T, left.T) if is_tall else (left, right)
+    Their number depends only on the rank, so that no earlier load changes an adapter's digest."""
+    count = max(_MIN_VECTORS, 1 << (rank - 1).bit_length())
+    if count == _MIN_VECTORS and (vectors := _vectors_in_memory.get(target.weight)) is not None:
+        return vectors
+    name = f"{count} singular vectors of {target.name}"
+    vectors = target_modules.cached_tensor(name, lambda: leading_vectors(weight, count))
+    if count == _MIN_VECTORS:
+        _vectors_in_memory[target.weight] = vectors
+    return vectors

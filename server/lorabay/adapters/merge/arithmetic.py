@@ -6,12 +6,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from lorabay.adapters.formats.peft_adapter import LoraWeights
+from lorabay.adapters.formats.weights import is_finite
+from lorabay.adapters.low_rank import leading_vectors, project
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.utils.errors import AdapterError
+
+_COMBINED_ELEMENTS = 1 << 15  # of each member at a time, so that temporary tensors stay in cache
+# Pruning may keep one extra element for this many, if they tie. Rounding changes as many anyway.
+_ELEMENTS_PER_EXTRA = 250_000
 
 
 @dataclass(frozen=True)
@@ -121,7 +128,7 @@ def _merge_factors(
             _combine([lora.b for lora in loras], roots, recipe, generator),
         )
     if recipe.strategy.endswith("_svd"):
-        deltas = [lora.b @ lora.a * lora.scale for lora in loras]
+        deltas = [(lora.b @ lora.a).mul_(lora.scale) for lora in loras]
         return _truncate(_combine(deltas, weights, recipe, generator), rank)
 
     a = torch.cat([scale * lora.a for scale, lora in zip(scales, loras, strict=True)])
@@ -138,13 +145,28 @@ def _combine(
     tensors: list[Tensor], weights: list[float], recipe: Recipe, generator: torch.Generator
 ) -> Tensor:
     """Prunes tensors and takes their weighted sum, or for TIES their mean where the signs agree."""
-    stacked = torch.stack([_prune(tensor, recipe, generator) for tensor in tensors])
-    weighted = stacked * torch.tensor(weights).view(-1, 1, 1)
-    if "ties" not in recipe.strategy:
-        return weighted.sum(dim=0)
-    votes = stacked if recipe.majority_sign_method == "total" else stacked.sign()
-    agrees = stacked.sign() == torch.where(votes.sum(dim=0) >= 0, 1, -1)
-    return (weighted * agrees).sum(dim=0) / agrees.sum(dim=0).clamp(min=1)
+    pruned = [_prune(tensor, recipe, generator) for tensor in tensors]
+    factors = torch.tensor(weights).view(-1, 1, 1)
+    combined = torch.empty(pruned[0].shape)
+    num_rows = max(_COMBINED_ELEMENTS // combined.shape[1], 1)
+    for start in range(0, len(combined), num_rows):
+        rows = slice(start, start + num_rows)
+        stacked = torch.stack([tensor[rows] for tensor in pruned])
+        weighted = stacked * factors
+        if "ties" in recipe.strategy:
+            agrees = _agrees_with_majority(stacked, recipe)
+            combined[rows] = (weighted * agrees).sum(dim=0) / agrees.sum(dim=0).clamp(min=1)
+        else:
+            combined[rows] = weighted.sum(dim=0)
+    return combined
+
+
+def _agrees_with_majority(stacked: Tensor, recipe: Recipe) -> Tensor:
+    """Returns 1 where a member has the majority's sign, and otherwise 0. A draw is positive."""
+    signs = stacked.sign()
+    votes = stacked if recipe.majority_sign_method == "total" else signs
+    majority = (votes.sum(dim=0).sign() + 0.5).sign()
+    return (signs * majority).clamp(min=0)
 
 
 def _prune(tensor: Tensor, recipe: Recipe, generator: torch.Generator) -> Tensor:
@@ -154,14 +176,39 @@ def _prune(tensor: Tensor, recipe: Recipe, generator: torch.Generator) -> Tensor
     if recipe.strategy.startswith("dare"):
         kept = torch.rand(tensor.shape, generator=generator) < recipe.density
         return torch.where(kept, tensor / recipe.density, 0)
+    return _keep_largest(tensor, int(recipe.density * tensor.numel()))
+
+
+def _keep_largest(tensor: Tensor, count: int) -> Tensor:
+    """Zeroes all but the `count` elements of the largest magnitude."""
+    if count >= _ELEMENTS_PER_EXTRA:
+        # A threshold is far quicker than `topk`, but also keeps all elements that equal it.
+        values = tensor.numpy()
+        magnitudes = np.abs(values).ravel()
+        num_dropped = len(magnitudes) - count
+        magnitudes.partition(num_dropped)
+        threshold = magnitudes[num_dropped]
+        num_extra = np.count_nonzero(magnitudes[:num_dropped] == threshold)
+        if num_extra <= count // _ELEMENTS_PER_EXTRA:
+            return torch.from_numpy(values * ((values >= threshold) | (values <= -threshold)))
     flat = tensor.flatten()
-    largest = flat.abs().topk(int(recipe.density * len(flat)), sorted=False).indices
+    largest = flat.abs().topk(count, sorted=False).indices  # which breaks ties as PEFT does
     return torch.zeros_like(flat).scatter_(0, largest, flat[largest]).view(tensor.shape)
 
 
 def _truncate(matrix: Tensor, rank: int) -> tuple[Tensor, Tensor]:
-    """Returns A and B of the matrix's best approximation at this rank."""
-    if not matrix.isfinite().all():
+    """Returns A and B of the matrix's best approximation at this rank.
+
+    As in PEFT, A has the right singular vectors, and B has the singular values."""
+    _refuse_overflow(matrix)
+    b, a = project(matrix, leading_vectors(matrix, rank))
+    basis, small = torch.linalg.qr(b)
+    core = small @ a
+    _refuse_overflow(core)
+    left, values, right = torch.linalg.svd(core, full_matrices=False)
+    return right, basis @ (left * values)
+
+
+def _refuse_overflow(matrix: Tensor) -> None:
+    if not is_finite(matrix):
         raise AdapterError("the weights of the merge are too large for float32")
-    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-    return right[:rank].clone(), left[:, :rank] * values[:rank]
