@@ -69,6 +69,10 @@ impl<T> View<T> {
         View { data, rows: 1, columns, stride: columns }
     }
 
+    pub(crate) fn addresses(&self) -> Range<usize> {
+        self.data.addr()..self.data.addr() + self.rows * self.stride * size_of::<T>()
+    }
+
     pub(crate) fn bytes(&self) -> View<u8> {
         let [columns, stride] = [self.columns, self.stride].map(|count| count * size_of::<T>());
         View { data: self.data.cast(), rows: self.rows, columns, stride }

@@ -281,7 +281,7 @@ def test_quantised_weights_without_a_quantization_config_are_refused(saved_llama
     [
         ("float32", torch.float32, torch.bfloat16),
         ("bfloat16", torch.bfloat16, torch.bfloat16),
-        ("float16", torch.float32, torch.float16),
+        ("float16", torch.float16, torch.float16),
     ],
 )
 def test_dtype_auto_keeps_the_range_of_the_checkpoints_dtype(saved_llama, dtype, on_cpu, on_gpu):

@@ -1,6 +1,7 @@
 //! The layout of the weights that [`multiply`](super::multiply) reads.
 
-use super::{BLOCK_INPUTS, PREFETCH_DISTANCE, Prefetcher};
+use super::BLOCK_INPUTS;
+use super::prefetch::{PREFETCH_DISTANCE, Prefetcher};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Element, Isa, View, math};
 use std::ops::Range;
@@ -81,7 +82,7 @@ impl<T: Element> Panels<T> {
             panels => self.view.stride * panels,
         };
         let distance = (elements * size_of::<T>()).max(PREFETCH_DISTANCE);
-        Prefetcher(Prefetcher::at(self.view).0.wrapping_add(distance))
+        Prefetcher::at(self.view).skip(distance)
     }
 
     /// Stores one output's weights. Without scales, they must already be divided by theirs.

@@ -2,7 +2,8 @@
 //! have.
 #![allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
-use super::{BLOCK_INPUTS, Blocks, CACHE_LINE, PREFETCH_DISTANCE, Prefetcher};
+use super::prefetch::{CACHE_LINE, PREFETCH_DISTANCE, Prefetcher};
+use super::{BLOCK_INPUTS, Blocks};
 use crate::simd::{LANES, Simd, with_simd};
 use crate::{Element, Isa, View};
 
@@ -34,7 +35,7 @@ unsafe fn tiles<S: Simd, T: Element>(x: Blocks<T>, weights: View<T>, scale: f32,
         let columns = column..out.columns.min(column + side);
         let weights = weights.take_rows(columns.clone());
         let out = out.take_columns(columns);
-        let prefetcher = Prefetcher(Prefetcher::at(weights).0.wrapping_add(distance));
+        let prefetcher = Prefetcher::at(weights).skip(distance);
         let mut row = 0;
         while row < out.rows {
             let rows = row..row + if out.rows - row >= side { side } else { 1 };

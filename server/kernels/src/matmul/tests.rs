@@ -2,10 +2,10 @@
 
 use super::*;
 use crate::cpu::Scratch;
-use crate::{Element, Isa};
+use crate::{Element, Isa, View};
 
 const HEIGHTS: [usize; 12] = [1, 2, 3, 4, 5, 6, 7, 8, 9, 13, 29, MAX_ROWS + 3];
-const SHAPES: [(usize, usize); 5] = [(1, 1), (16, 8), (50, 33), (117, 257), (64, 801)];
+const SHAPES: [(usize, usize); 6] = [(1, 1), (16, 8), (50, 33), (35, 328), (117, 257), (64, 801)];
 
 fn numbers(count: usize, seed: usize) -> Vec<f32> {
     (0..count).map(|index| ((index + seed).pow(2) % 1009 % 15) as f32 - 7.0).collect()
@@ -46,9 +46,9 @@ fn through_panels<T: Element>(
     // SAFETY: the panels and the outputs are this test's own.
     with_blocks(isa, x, weights.rows, |x, out| unsafe {
         (0..weights.rows).for_each(|output| panels.write_output(output, weights.row(output)));
-        multiply(isa, x, panels, out, WriteMode::Replace, panels.prefetcher(isa));
+        multiply(isa, x, panels, out, WriteMode::Replace, panels.prefetcher(isa), Backlog::EMPTY);
         for _ in 0..additions {
-            multiply(isa, x, panels, out, WriteMode::Add, panels.prefetcher(isa));
+            multiply(isa, x, panels, out, WriteMode::Add, panels.prefetcher(isa), Backlog::EMPTY);
         }
     })
 }
@@ -120,7 +120,7 @@ fn both_matmuls_are_close_in_fixed_point_on_every_instruction_set() {
 fn no_sum_overflows_in_fixed_point() {
     for isa in Isa::available() {
         for nonzeros in 1..=BLOCK_INPUTS {
-            let sizes = [1e-9, 1.0, -3.7, 1e9];
+            let sizes = [1e-9, 1e-3, 0.3, 1.0, -1.0, -3.7, 55.0, 1e9];
             let row = |size| {
                 (0..BLOCK_INPUTS).map(move |input| if input < nonzeros { size } else { 0.0 })
             };
@@ -133,10 +133,10 @@ fn no_sum_overflows_in_fixed_point() {
 
 #[test]
 fn a_tokens_outputs_depend_on_no_other_token() {
-    let mut x = numbers(13 * 300, 1);
-    let mut weights = numbers(40 * 300, 99);
-    x[300] = f32::NAN;
-    x[2 * 300] = f32::INFINITY;
+    let mut x = numbers(13 * 304, 1);
+    let mut weights = numbers(40 * 304, 99);
+    x[304] = f32::NAN;
+    x[2 * 304] = f32::INFINITY;
     let x = view(&mut x, 13);
     let weights = view(&mut weights, 40);
     for isa in Isa::available() {

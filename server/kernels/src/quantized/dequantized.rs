@@ -3,7 +3,7 @@
 
 use super::{PANEL, QuantizedMatrix};
 use crate::cpu::Scratch;
-use crate::matmul::{self, BLOCK_INPUTS, Blocks, Panels, Prefetcher, WriteMode};
+use crate::matmul::{self, BLOCK_INPUTS, Backlog, Blocks, Panels, Prefetcher, WriteMode};
 use crate::simd::{LANES, vectorized};
 use crate::{Isa, View};
 
@@ -44,6 +44,7 @@ pub unsafe fn multiply(
                         out,
                         write,
                         Prefetcher::at(piece),
+                        Backlog::EMPTY,
                     );
                 }
             }

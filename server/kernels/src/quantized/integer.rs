@@ -6,7 +6,7 @@
 
 use super::activations::Block;
 use super::{PANEL, QuantizedMatrix, WORD_ROW_BYTES};
-use crate::matmul::{CACHE_LINE, MAX_ROWS, Prefetcher};
+use crate::matmul::{Backlog, CACHE_LINE, MAX_ROWS, Prefetcher};
 use crate::simd::{Integers, with_integers};
 use crate::{Isa, View};
 use std::array::from_fn;
@@ -26,9 +26,11 @@ pub unsafe fn multiply<const QUADS: usize>(
     weights: &QuantizedMatrix,
     first: usize,
     out: View<f32>,
+    mut backlog: Backlog,
 ) {
     assert!(weights.block_quads() == Some(QUADS) && x.rows * 4 * QUADS == weights.positions());
     assert!(x.columns == out.rows && (1..=MAX_ROWS).contains(&out.rows));
+    backlog.bytes = backlog.bytes.div_ceil(out.columns.div_ceil(PANEL));
     for (panel, column) in (first..).zip((0..out.columns).step_by(PANEL)) {
         let out = out.take_columns(column..out.columns.min(column + PANEL));
         macro_rules! with_constants {
@@ -36,7 +38,7 @@ pub unsafe fn multiply<const QUADS: usize>(
                 with_integers!(isa, S, match (weights.layout.bits, weights.layout.has_zeros) {
                     // SAFETY: the shapes agree, and `run` checks the instruction set.
                     $($pattern => S::run(isa, #[inline(always)] || unsafe {
-                        sum_panel::<S, QUADS, $bits, $zeros>(x, weights, panel, out)
+                        sum_panel::<S, QUADS, $bits, $zeros>(x, weights, panel, out, &mut backlog)
                     }),)+
                 })
             };
@@ -63,6 +65,7 @@ unsafe fn sum_panel<S: Integers, const QUADS: usize, const BITS: usize, const ZE
     weights: &QuantizedMatrix,
     panel: usize,
     out: View<f32>,
+    backlog: &mut Backlog,
 ) {
     let layout = &weights.layout;
     let levels = weights.levels();
@@ -77,17 +80,17 @@ unsafe fn sum_panel<S: Integers, const QUADS: usize, const BITS: usize, const ZE
     let code_bytes = QUADS * WORD_ROW_BYTES * BITS / 8;
     // Each tile prefetches its share of a block.
     let tiles = rows.div_ceil(TILE_ROWS) * PANEL / (TILE_COLUMNS * S::LANES);
-    let tile_bytes = layout.group_bytes().div_ceil(group_blocks * tiles);
-    let prefetches = tile_bytes.div_ceil(CACHE_LINE);
-    let pace = tile_bytes.div_ceil(prefetches);
+    let pace = Pace::of(layout.group_bytes().div_ceil(group_blocks * tiles));
+    let backlog_pace = Pace::of(backlog.bytes.div_ceil(x.rows * tiles));
     for index in 0..x.rows / group_blocks {
         let group = weights.group(panel, index);
         let mut tiles = Tiles::<BITS, ZEROS> {
             scales: &group.scales(),
             zeros: &if ZEROS { group.zeros() } else { [0.0; PANEL] },
             prefetcher: Prefetcher::beyond(group.bytes),
-            prefetches,
             pace,
+            backlog: backlog.prefetcher,
+            backlog_pace,
         };
         for block in 0..group_blocks {
             let codes = group.codes()[block * code_bytes..][..code_bytes].as_ptr();
@@ -112,6 +115,8 @@ unsafe fn sum_panel<S: Integers, const QUADS: usize, const BITS: usize, const ZE
                 }
             }
         }
+        backlog.prefetcher = tiles.backlog;
+        backlog.follow_ranges();
     }
 
     let divisors = weights.divisors(panel);
@@ -181,8 +186,29 @@ struct Tiles<'a, const BITS: usize, const ZEROS: bool> {
     scales: &'a [f32; PANEL],
     zeros: &'a [f32; PANEL],
     prefetcher: Prefetcher,
-    prefetches: usize,
-    pace: usize,
+    pace: Pace,
+    backlog: Prefetcher,
+    backlog_pace: Pace,
+}
+
+/// How a tile prefetches a number of bytes.
+#[derive(Clone, Copy)]
+struct Pace {
+    count: usize,
+    step: usize,
+}
+
+impl Pace {
+    #[inline(always)]
+    fn of(bytes: usize) -> Self {
+        let count = bytes.div_ceil(CACHE_LINE);
+        Self { count, step: bytes.div_ceil(count.max(1)) }
+    }
+
+    #[inline(always)]
+    fn advance(self, prefetcher: &mut Prefetcher) {
+        (0..self.count).for_each(|_| prefetcher.advance(self.step));
+    }
 }
 
 impl<const BITS: usize, const ZEROS: bool> Tiles<'_, BITS, ZEROS> {
@@ -219,7 +245,8 @@ impl<const BITS: usize, const ZEROS: bool> Tiles<'_, BITS, ZEROS> {
     ) {
         let sums = &mut sums[..ROWS];
         for first in (0..PANEL).step_by(TILE_COLUMNS * S::LANES) {
-            (0..self.prefetches).for_each(|_| self.prefetcher.advance(self.pace));
+            self.pace.advance(&mut self.prefetcher);
+            self.backlog_pace.advance(&mut self.backlog);
             // SAFETY: `x` has these rows, and every register lies within the panel's outputs.
             unsafe {
                 let x = &*opaque(x[..ROWS].as_ptr()).cast::<[Block<QUADS>; ROWS]>();

@@ -4,7 +4,7 @@ use super::activations::Block;
 use super::*;
 use crate::Isa;
 use crate::cpu::Scratch;
-use crate::matmul::Blocks;
+use crate::matmul::{Backlog, Blocks};
 
 const FP4: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
@@ -92,7 +92,7 @@ fn in_integers<const QUADS: usize>(
         // SAFETY: the buffers are this test's own.
         unsafe {
             activations::quantize(isa, x, weights, 0, 0..blocks.rows, blocks);
-            integer::multiply(isa, blocks, weights, 0, out);
+            integer::multiply(isa, blocks, weights, 0, out, Backlog::EMPTY);
             for row in 0..x.rows {
                 let rounded = (0..blocks.rows).flat_map(|block| blocks.row(block)[row].values());
                 let largest = x.row(row).iter().fold(0f32, |most, x| most.max(x.abs()));

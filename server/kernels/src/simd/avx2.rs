@@ -55,7 +55,8 @@ unsafe fn shift_to_exponent(lanes: __m256) -> __m256 {
 pub struct Avx2<const VNNI: bool>;
 
 impl<const VNNI: bool> Simd for Avx2<VNNI> {
-    const TILE_ROWS: usize = 5;
+    /// Without VNNI, products need registers of their own.
+    const TILE_ROWS: usize = if VNNI { 5 } else { 4 };
     const DOT_TILE: usize = 2;
 
     type Vector = [__m256; 2];

@@ -224,6 +224,17 @@ macro_rules! vectorized {
 }
 pub(crate) use {vectorized, with_simd};
 
+/// Asks for a cache line that is needed next, in the L1 cache. Any address will do.
+#[inline(always)]
+pub fn prefetch_near(_address: *const u8) {
+    // SAFETY: a prefetch never faults, and every x86-64 processor has it.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(_address.cast());
+    }
+}
+
 /// Asks for a cache line that is needed soon. Any address will do.
 #[inline(always)]
 pub fn prefetch(_address: *const u8) {

@@ -7,7 +7,7 @@ pub use kv_block::BLOCK_SIZE;
 
 use super::{Op, Step, Threads};
 use crate::cpu::Scratch;
-use crate::matmul::{Blocks, Prefetcher, WriteMode, multiply};
+use crate::matmul::{Backlog, Blocks, Prefetcher, WriteMode, multiply};
 use crate::simd::{LANES, Simd, vectorized, with_simd};
 use crate::{Element, Isa, TokenChunk, View, math};
 use kv_block::KvBlock;
@@ -17,7 +17,7 @@ use std::mem::replace;
 use std::ops::Range;
 
 /// The queries (tokens times the heads that share a KV head) in one task.
-const TASK_QUERIES: usize = 30;
+const TASK_QUERIES: usize = 40;
 /// A context is attended to in *partitions* of this many positions, whose results are merged in
 /// order. They are fixed, so no result depends on chunking or on which thread takes which.
 const PARTITION: usize = 8 * BLOCK_SIZE;
@@ -60,7 +60,7 @@ impl<T: Element> Op for Attention<T> {
         );
         let stores = self.stores && has_keys;
         let isa = step.isa;
-        let tokens_per_task = TASK_QUERIES.div_ceil(self.group_size());
+        let tokens_per_task = (TASK_QUERIES / self.group_size()).max(1);
         // The first job stores keys and values, and a short chunk with one partition attends in it
         // too. All other queries wait for the second job.
         let mut store_tasks = Vec::new();
@@ -328,7 +328,15 @@ impl<T: Element> Attention<T> {
                 let next = self.kv_block(tile, (first + BLOCK_SIZE).min(context.end - 1));
                 let scores = workspace.scores.take_columns(0..length.next_multiple_of(LANES));
                 let values = Prefetcher::at(block.values.view);
-                multiply(isa, workspace.queries, block.keys, scores, WriteMode::Replace, values);
+                multiply(
+                    isa,
+                    workspace.queries,
+                    block.keys,
+                    scores,
+                    WriteMode::Replace,
+                    values,
+                    Backlog::EMPTY,
+                );
                 with_simd!(
                     isa,
                     S,
@@ -340,7 +348,15 @@ impl<T: Element> Attention<T> {
                 );
                 let weights = workspace.weights.take_inputs(length);
                 let next_keys = Prefetcher::at(next.keys.view);
-                multiply(isa, weights, block.values, partial.values, WriteMode::Add, next_keys);
+                multiply(
+                    isa,
+                    weights,
+                    block.values,
+                    partial.values,
+                    WriteMode::Add,
+                    next_keys,
+                    Backlog::EMPTY,
+                );
                 block = next;
             }
         }

@@ -3,7 +3,7 @@
 
 use crate::batch::Segment;
 use crate::cpu::{Scratch, Threads};
-use crate::matmul::{Blocks, MAX_ROWS, Panels, WriteMode, multiply};
+use crate::matmul::{Backlog, Blocks, MAX_ROWS, Panels, WriteMode, multiply};
 use crate::quantized::{PANEL, QuantizedMatrix, activations, dequantized, integer};
 use crate::simd::LANES;
 use crate::{Element, Isa, View};
@@ -11,7 +11,9 @@ use std::ops::Range;
 
 const TASK_OUTPUTS: usize = 64;
 /// The activations of one task stay in the L2 cache while the weights stream past.
-const TASK_INPUT_BYTES: usize = 400 << 10;
+const TASK_INPUT_BYTES: usize = 256 << 10;
+/// With fewer rows, reading the weights again would cost more than activations in the L3 cache do.
+const MIN_TASK_ROWS: usize = 64;
 /// The number of activations that one task quantises.
 const TASK_QUANTIZED_ELEMENTS: usize = 4096;
 /// The number of activations that one task puts into blocks.
@@ -54,14 +56,21 @@ struct RowBlock {
     expert: usize,
 }
 
-struct Task {
+struct Task<'a> {
     block: usize,
     panels: Range<usize>,
     columns: Range<usize>,
+    backlog: Backlog<'a>,
 }
 
-/// Further tasks to run in the same job: their number, and the function that runs one.
-type ExtraTasks<'a> = (usize, &'a (dyn Fn(usize) + Sync));
+/// Further tasks, which run at the end of the same job.
+#[derive(Clone, Copy)]
+pub(super) struct ExtraTasks<'a> {
+    pub count: usize,
+    pub run: &'a (dyn Fn(usize) + Sync),
+    /// The addresses of the weights that they and the next job read, which the matmul prefetches.
+    pub reads: &'a [Range<usize>],
+}
 
 impl<T: Element> Piece<T> {
     pub(super) fn multiply(
@@ -132,14 +141,24 @@ impl<T: Element> Matmul<'_, T> {
     fn dense(&self, x: Blocks<T>, panels: Panels<T>) {
         let isa = self.isa;
         let out = self.out;
-        let blocks = self.blocks(x.inputs * size_of::<T>(), MAX_ROWS);
+        let blocks = self.blocks(x.inputs * size_of::<T>());
         self.for_each_task(&blocks, |task| {
             let rows = blocks[task.block].rows.clone();
             let x = x.take_rows(rows.clone());
             let out = out.slice(rows, task.columns.clone());
             let panels = panels.take_panels(task.panels.clone());
             // SAFETY: each block of `out` belongs to one task.
-            unsafe { multiply(isa, x, panels, out, WriteMode::Replace, panels.prefetcher(isa)) };
+            unsafe {
+                multiply(
+                    isa,
+                    x,
+                    panels,
+                    out,
+                    WriteMode::Replace,
+                    panels.prefetcher(isa),
+                    task.backlog,
+                )
+            };
         });
     }
 
@@ -149,7 +168,7 @@ impl<T: Element> Matmul<'_, T> {
         let out = self.out;
         let count = weights.positions() / (4 * QUADS);
         let row_bytes = count * size_of::<activations::Block<QUADS>>();
-        let blocks = self.blocks(row_bytes, MAX_ROWS);
+        let blocks = self.blocks(row_bytes);
         let scratch_size =
             blocks.iter().map(|block| block.rows.len() * row_bytes / 4 + LANES).sum();
         Scratch::with(scratch_size, |mut scratch| {
@@ -179,7 +198,14 @@ impl<T: Element> Matmul<'_, T> {
                 let out = out.slice(blocks[task.block].rows.clone(), task.columns.clone());
                 // SAFETY: each block of `out` belongs to one task.
                 unsafe {
-                    integer::multiply(isa, quantized_x[task.block], weights, task.panels.start, out)
+                    integer::multiply(
+                        isa,
+                        quantized_x[task.block],
+                        weights,
+                        task.panels.start,
+                        out,
+                        task.backlog,
+                    )
                 };
             });
         });
@@ -191,7 +217,7 @@ impl<T: Element> Matmul<'_, T> {
         let rows = self.x.rows;
         let inputs = if weights.order(0).is_some() { weights.positions() } else { self.x.columns };
         assert!(self.x.columns <= weights.positions());
-        let blocks = self.blocks(inputs * size_of::<f32>(), MAX_ROWS);
+        let blocks = self.blocks(inputs * size_of::<f32>());
         Scratch::with(Blocks::<f32>::scratch_size(rows, inputs) + rows * inputs, |mut scratch| {
             let x = Blocks::new(&mut scratch, rows, inputs);
             let mut ordered = self.x;
@@ -216,8 +242,8 @@ impl<T: Element> Matmul<'_, T> {
     }
 
     /// Cuts each expert's rows into blocks of about equal size that fit the L2 cache.
-    fn blocks(&self, row_bytes: usize, max_rows: usize) -> Vec<RowBlock> {
-        let max_rows = (TASK_INPUT_BYTES / row_bytes).clamp(1, max_rows);
+    fn blocks(&self, row_bytes: usize) -> Vec<RowBlock> {
+        let max_rows = (TASK_INPUT_BYTES / row_bytes).clamp(MIN_TASK_ROWS, MAX_ROWS);
         let mut blocks = Vec::new();
         for expert_segments in self.segments.chunk_by(|a, b| a.expert == b.expert) {
             let start = expert_segments[0].rows.start;
@@ -232,14 +258,14 @@ impl<T: Element> Matmul<'_, T> {
 
     /// Calls `job` with each task.
     fn for_each_task(&self, blocks: &[RowBlock], job: impl Fn(&Task) + Sync) {
-        let Self { piece, threads, extra: (extras, extra), .. } = *self;
+        let Self { piece, threads, extra, .. } = *self;
         let width = piece.panel_width();
         let count = threads.count();
         let panels = piece.panel_count();
         let shares: Vec<_> = (0..count).map(|thread| piece.share(thread, threads)).collect();
         let per_block = shares[0].len().div_ceil(TASK_OUTPUTS / width);
         let matmul_tasks = blocks.len() * per_block;
-        let extras_per_thread = extras.div_ceil(count);
+        let extras_per_thread = extra.count.div_ceil(count);
         let locate = |thread: usize, index: usize| {
             let share = &shares[thread];
             let block = index / per_block;
@@ -247,14 +273,16 @@ impl<T: Element> Matmul<'_, T> {
             let end = share.end.min(start + TASK_OUTPUTS / width);
             let first = blocks.get(block).filter(|_| start < end)?.expert * panels;
             let columns = start * width..piece.columns.len().min(end * width);
-            Some(Task { block, panels: first + start..first + end, columns })
+            let backlog =
+                Backlog::share(extra.reads, thread * matmul_tasks + index, count * matmul_tasks);
+            Some(Task { block, panels: first + start..first + end, columns, backlog })
         };
         threads.run(count * (matmul_tasks + extras_per_thread), |task| {
             let thread = task / (matmul_tasks + extras_per_thread);
             let index = task % (matmul_tasks + extras_per_thread);
             if let Some(index) = index.checked_sub(matmul_tasks) {
                 let task = thread * extras_per_thread + index;
-                (task < extras).then(|| extra(task));
+                (task < extra.count).then(|| (extra.run)(task));
             } else if let Some(task) = locate(thread, index) {
                 job(&task);
             }

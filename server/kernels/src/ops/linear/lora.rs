@@ -2,7 +2,7 @@
 
 use crate::adapters::{Patch, ReplacedRows};
 use crate::cpu::Scratch;
-use crate::matmul::{Blocks, WriteMode, multiply, multiply_row_major};
+use crate::matmul::{Backlog, Blocks, WriteMode, multiply, multiply_row_major};
 use crate::simd::LANES;
 use crate::{Element, Isa, View};
 use std::ops::Range;
@@ -35,6 +35,11 @@ impl<T: Element> LoraUpdate<T> {
 
     pub fn reserve(&mut self, scratch: &mut Scratch) {
         self.shrunk = (self.rank() > 0).then(|| scratch.matrix(self.out.rows, self.rank()));
+    }
+
+    /// Returns the addresses of A and of B.
+    pub fn addresses(&self) -> impl Iterator<Item = Range<usize>> {
+        self.patch.lora.iter().flat_map(|lora| [lora.a.addresses(), lora.b.view.addresses()])
     }
 
     /// Lists the arguments of each call of [`shrink`](Self::shrink).
@@ -70,7 +75,7 @@ impl<T: Element> LoraUpdate<T> {
             blocks.set(isa, shrunk);
             let add = |start: usize, out| {
                 let b = lora.b.take_panels(start / LANES..lora.b.view.rows);
-                multiply(isa, blocks, b, out, WriteMode::Add, b.prefetcher(isa));
+                multiply(isa, blocks, b, out, WriteMode::Add, b.prefetcher(isa), Backlog::EMPTY);
             };
             // A panel that begins before these outputs is summed in a copy.
             let aligned = outputs.start.next_multiple_of(LANES).min(outputs.end);

@@ -16,7 +16,7 @@ use crate::cpu::Scratch;
 use crate::matmul::Blocks;
 use crate::simd::{LANES, vectorized};
 use crate::{Element, View, math};
-use base::{Input, set_blocks};
+use base::{ExtraTasks, Input, set_blocks};
 use lora::LoraUpdate;
 use std::ops::Range;
 
@@ -95,10 +95,20 @@ impl<T: Element> Linear<T> {
             // SAFETY: each run of ranks belongs to one task.
             unsafe { update.shrink(step.isa, first_rank) }
         };
-        for (index, piece) in self.pieces.iter().enumerate() {
-            let num_tasks = if index == 0 { tasks.len() } else { 0 };
+        let mut reads: Vec<Range<usize>> = Vec::new();
+        for range in updates.iter().flatten().flat_map(LoraUpdate::addresses) {
+            match reads.last_mut() {
+                Some(last) if (last.start..=last.end).contains(&range.start) => {
+                    last.end = last.end.max(range.end)
+                }
+                _ => reads.push(range),
+            }
+        }
+        let mut extra = ExtraTasks { count: tasks.len(), run: &shrink, reads: &reads };
+        for piece in &self.pieces {
             let out = self.out.take_columns(piece.columns.clone());
-            piece.multiply(step.isa, threads, input, out, (num_tasks, &shrink));
+            piece.multiply(step.isa, threads, input, out, extra);
+            extra = ExtraTasks { count: 0, reads: &[], ..extra };
         }
     }
 
