@@ -12,12 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lorabay.ops.panels import LANES, panel_shape, unpack_panels
-from lorabay.utils.memory import TensorAllocator, as_array
+from lorabay.utils.memory import TensorAllocator, as_array, host_zeros
 
 BLOCK_INPUTS = 256  # the inputs of one output that share a scale
 # Rounding changes no row by more than this fraction of its L2 norm. bfloat16 changes it by 2e-3.
-MAX_ROUNDING_ERROR = 5e-4
+MAX_ROUNDING_ERROR = 2.5e-4
 _SCALE_ELEMENTS = 2 * LANES  # a vector of float32 scales, counted in int16
+_UNPACKED_ROWS = 128  # at a time, so that temporary tensors stay in cache
 _PACKED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
@@ -51,7 +52,16 @@ class FixedPointMatrix:
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
         """Returns the rows from `start` to `end` in float32."""
-        end = self.outputs if end is None else end
+        end = self.outputs if end is None else min(end, self.outputs)
+        if end - start <= _UNPACKED_ROWS:
+            return self._unpack(start, end)
+        rows = host_zeros((end - start, self.inputs), torch.float32)
+        for first in range(start, end, _UNPACKED_ROWS):
+            last = min(first + _UNPACKED_ROWS, end)
+            rows[first - start : last - start] = self._unpack(first, last)
+        return rows
+
+    def _unpack(self, start: int, end: int) -> Tensor:
         first_panel = start // LANES
         panels = self.data[first_panel : -(-end // LANES)]
         block_elements = _SCALE_ELEMENTS + BLOCK_INPUTS * LANES

@@ -335,7 +335,7 @@ def _dora_norms(weight: Tensor, lora: LoraWeights, target: TargetModule) -> Tens
     base_squares = torch.linalg.vector_norm(weight, dim=1).square()
     cross_terms = 2 * (b * (weight @ a.T)).sum(dim=1)
     lora_squares = (b * (b @ (a @ a.T))).sum(dim=1)
-    squares = base_squares + cross_terms + lora_squares
+    squares: Tensor = base_squares + cross_terms + lora_squares
     # Where large terms cancel, that sum is imprecise, so those rows are formed after all.
     term_sizes = base_squares + b.square() @ a.square().sum(dim=1)
     imprecise = ~(squares > _MIN_SURVIVING_FRACTION * term_sizes)
