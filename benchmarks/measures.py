@@ -126,9 +126,15 @@ def cold_load(lorabay: Lorabay, adapters: Adapters) -> Figures:
     adapter = _uncached_copy(original)
     cold = _first_token_seconds(lorabay, adapter)
     warm = _first_token_seconds(lorabay, adapter)
+    start = time.perf_counter()
+    (original / ADAPTER_WEIGHTS).read_bytes()
+    read = time.perf_counter() - start
+    same_file = link_adapter(original, original.with_name(uuid.uuid4().hex))
+    from_page_cache = _first_token_seconds(lorabay, same_file)
     load = partial(_first_token_seconds, lorabay, _uncached_copy(original))
     return {
         "cold less warm s": cold - warm,
+        "cached load / read": (from_page_cache - warm) / read,
         "file MB": (adapter / ADAPTER_WEIGHTS).stat().st_size / MB,
         "resident MB": lorabay.server.adapter(adapter)["bytes"] / MB,
         **_beside_a_stream(lorabay, load),
@@ -233,8 +239,16 @@ def write_unloaded_names(lorabay: Lorabay, adapters: Adapters, names: int) -> No
         (registry / f"{sha256(name.encode()).hexdigest()}.json").write_text(json.dumps(record))
 
 
+def _wait_for_catalog(lorabay: Lorabay) -> None:
+    """Waits for the loads that follow the server's start, which may take minutes."""
+    while "Preloaded" not in lorabay.server.log:
+        assert lorabay.server.is_healthy()
+        time.sleep(0.25)
+
+
 def router_step(lorabay: Lorabay, steps: int) -> Figures:
     """Measures the router's CPU time for each step of one long request."""
+    _wait_for_catalog(lorabay)
     steps = lorabay.setup.size(steps, tiny=200)
     router = lorabay.processes()[0]
     before = sum(router.cpu_times()[:2])
@@ -245,6 +259,7 @@ def router_step(lorabay: Lorabay, steps: int) -> Figures:
 
 def crash_recovery(lorabay: Lorabay) -> Figures:
     """Kills the shard, and times until a request is served and until every name is back."""
+    _wait_for_catalog(lorabay)
     server = lorabay.server
     host_bytes = partial(server.metric, "lorabay_tier_used_bytes", tier="host")
     bytes_before = host_bytes()

@@ -271,19 +271,20 @@ def test_a_job_stops_if_the_weights_change_while_it_runs(batch, fake_server, cha
     assert batch.results() == ["a"]
 
 
-def test_an_older_record_of_an_upload_is_checked_by_the_digest_in_its_body(batch, fake_server):
+def test_an_older_record_of_an_upload_is_checked_by_the_version_in_its_body(batch, fake_server):
     batch.write("a")
     batch.run()
     [record] = batch.records()
     del record["response"]["digests"]
-    record["response"]["body"]["adapter_digest"] = "first"
+    record["response"]["body"] |= {"adapter_version": 1, "adapter_digest": "of an older release"}
     batch.output.write_text(json.dumps(record) + "\n")
     batch.write(*"ab")
-    fake_server.digests = {"x-model-digest": "1", "x-adapter-digest": "second"}
+    fake_server.digests = {"x-model-digest": "1", "x-adapter-digest": "2", "x-adapter-version": "2"}
     assert "has changed" in batch.run(status=1)
-    fake_server.digests["x-adapter-digest"] = "first"
+    fake_server.digests |= {"x-adapter-digest": "1", "x-adapter-version": "1"}
     batch.run()
     assert batch.results() == ["a", "b"]
+    assert "adapter_version" not in batch.records()[1]["response"]["digests"]
 
 
 def test_a_server_need_not_name_its_model(batch, fake_server):

@@ -132,6 +132,7 @@ def test_a_catalog_is_preloaded_until_host_memory_is_full(launch, llama, adapter
         llama, "--adapter-catalog", tmp_path / "catalog", "--adapter-host-memory", "260kB"
     )
     assert server.names() == list(adapter_dirs)
+    wait_until(lambda: "of 12 named adapters" in server.log, "the catalog is preloaded")
     assert "Adapter 'b' cannot be served: adapter_config.json" in server.log
     assert [server.adapter(name).get("state") for name in "acdl"] == ["host", "host", "host", None]
     assert server.status()["used_bytes"] == 0
@@ -149,6 +150,7 @@ def test_names_from_flags_and_a_catalog_file_work_together(launch, llama, hub, a
     catalog.write_bytes(content)
     vllm = json.dumps({"name": "json", "path": str(c), "base_model_name": "ignored"})
     server = launch(llama, "--adapter-catalog", catalog, "--lora-modules", f"flag={c}", vllm)
+    wait_until(lambda: "Preloaded 2 of 2" in server.log, "the catalog is preloaded")
     for name, adapter_dir in {"beside": a, "remote": b, "flag": c, "json": c}.items():
         assert server.adapter(name)["state"] == "host"
         assert_serves(server, name, adapter_dir)
