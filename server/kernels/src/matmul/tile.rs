@@ -73,9 +73,12 @@ impl<T: Element, const N: usize, const PANELS: usize> Tile<T, N, PANELS> {
                         (0..UNROLL).for_each(|_| prefetcher.advance(pace));
                     }
                 }
-                for _ in 0..UNROLL {
-                    self.add_lane::<S, ROWS>(&mut sums, &mut x, &mut weights);
-                }
+                // The compiler does not always unroll a loop with this large a body.
+                const { assert!(UNROLL == 4) };
+                self.add_lane::<S, ROWS>(&mut sums, &mut x, &mut weights);
+                self.add_lane::<S, ROWS>(&mut sums, &mut x, &mut weights);
+                self.add_lane::<S, ROWS>(&mut sums, &mut x, &mut weights);
+                self.add_lane::<S, ROWS>(&mut sums, &mut x, &mut weights);
             }
             for _ in 0..self.lanes % UNROLL {
                 (0..PANELS).for_each(|_| prefetcher.advance(pace));
