@@ -128,7 +128,7 @@ def test_the_prefix_cache_is_shared_only_between_equal_weights(server, adapter, 
     for adapter_id in (x, y, None):
         cold_cached, cold_logprobs = run(adapter_id)
         warm_cached, warm_logprobs = run(adapter_id)
-        # Prompt logprobs bypass the cache.
+        # The cached blocks have no prompt logprobs, so this request computes them again.
         echo_cached, expected = run(adapter_id, echo=True)
         assert (cold_cached, warm_cached, echo_cached) == (0, 256, 0)
         assert cold_logprobs == pytest.approx(expected, abs=TOLERANCE)
