@@ -87,6 +87,29 @@ def arrivals(lorabay: Lorabay, load: Load, utilization: float) -> Figures:
     return {"first token p50 ms": figures["first token p50 ms"], "requests/s": rate} | figures
 
 
+def choices(lorabay: Lorabay, context_tokens: int, concurrency: int | None) -> Figures:
+    """Times four choices after one new context, with and without their prompt logprobs.
+
+    Without a `concurrency`, they are one request, as lm-evaluation-harness sends them.
+    """
+    setup = lorabay.setup
+
+    def seconds(**fields: Any) -> float:
+        context = setup.random_tokens(setup.size(context_tokens, tiny=70))
+        prompts = [context + setup.random_tokens(5) for _ in range(4)]
+        start = time.perf_counter()
+        concurrently(
+            lambda prompt: lorabay.server.complete(prompt, max_tokens=1, **fields),
+            prompts if concurrency else [prompts],
+            concurrency,
+        )
+        return time.perf_counter() - start
+
+    unscored = seconds()
+    scored = seconds(echo=True, logprobs=1)
+    return {"scored / unscored": scored / unscored, "scored s": scored, "unscored s": unscored}
+
+
 def zipf(lorabay: Lorabay, load: Load, num_resident: int) -> Figures:
     """Draws adapters with Zipf popularity, and compares that with a few that stay in the pool."""
     assert load.adapters

@@ -405,6 +405,21 @@ TABLE = [
         SMOL,
         workloads={"prefix": partial(measures.prefix_cache, adapters=_RANK_16, prefix_tokens=1000)},
     ),
+    Benchmark(
+        "scoring",
+        SMOL,
+        workloads={
+            name: partial(loads.choices, context_tokens=400, concurrency=concurrency)
+            for name, concurrency in {"one request": None, "concurrent": 4, "successive": 1}.items()
+        },
+    ),
+    Benchmark(
+        "stall",
+        RandomModel(_LLAMA_8B),
+        # One request streams while the other's prompt is computed.
+        once={"two prompts": Load(None, 2, concurrency=2, prompt_tokens=1000, fields=STREAMED)},
+        contenders={"lorabay": Lorabay("--quantize int4")},
+    ),
     Benchmark("startup", SMOL, {"start": partial(measures.restart_and_idle, idle_seconds=10)}),
     _gpu(
         "gpu-dense",

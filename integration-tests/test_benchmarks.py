@@ -27,7 +27,7 @@ TINY = Options(rounds=1, is_tiny=True)
 # With --tiny, a load has at most 6 requests of 8 output tokens.
 LOAD_TOKENS = 6 * 8
 SHARING_A_SERVER = ["variants", "serial", "chat", "judges", "zipf", "many-adapters"]
-SHARING_A_SERVER += ["cold-load", "push", "prefix", "idle"]
+SHARING_A_SERVER += ["cold-load", "push", "prefix", "scoring", "idle"]
 
 
 def entry(name):
@@ -64,6 +64,7 @@ def test_the_cpu_workloads_serve_what_they_describe(tmp_path):
     # Only aLoRAs can share the conversation's KV cache.
     assert figures["judges/aLoRA"]["cached tokens"] > 0
     assert figures["judges/plain"]["cached tokens"] == 0
+    assert figures["scoring/one request"]["scored s"] > 0
     assert figures["zipf/1,000 adapters"]["output tokens"] == LOAD_TOKENS
     assert figures["many-adapters/up to 2000"]["output tokens"] == 12 * 4
     assert figures["many-adapters/up to 2000"]["resident"] == 4
