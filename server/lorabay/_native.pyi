@@ -11,8 +11,8 @@ from lorabay.ops import (
     Norm,
     TokenChunk,
 )
-from lorabay.ops.cpu import _Panels
-from lorabay.shard.sampling.host import _Question
+from lorabay.ops.cpu.arguments import Panels
+from lorabay.shard.sampling.host import _SampleRequest
 
 _Array = NDArray[Any]
 _ResidualAdd = tuple[_Array, _Array | None]
@@ -29,8 +29,17 @@ def validate_merge(
     density: float | None,
     majority_sign_method: str,
 ) -> dict[str, Any]: ...
+def pack_base_matrix(weights: _Array, dtype: str, out: _Array) -> None: ...
+def blake3_digest(bytes: _Array) -> bytes: ...
+def adapter_matrix_scale(weights: _Array, dtype: str) -> float: ...
+def pack_adapter_matrix(
+    weights: _Array, dtype: str, scale: float, in_panels: bool, out: _Array
+) -> None: ...
+def quantize(
+    weights: _Array, dtype: str, bits: int, threads: int, codes: _Array, scales: _Array
+) -> None: ...
 def instruction_sets() -> list[str]: ...
-def kv_block_shape(head_dim: int, bfloat16: bool) -> tuple[int, int]: ...
+def kv_block_shape(head_dim: int, is_fixed_point: bool) -> tuple[int, int]: ...
 
 class Cpu:
     threads: int
@@ -39,23 +48,25 @@ class Cpu:
         self, instruction_set: str, threads: int | None = None, rank: int = 0, shards: int = 1
     ) -> None: ...
     def sample(
-        self, logits: _Array, requests: Sequence[_Question]
+        self, logits: _Array, requests: Sequence[_SampleRequest]
     ) -> list[tuple[int, float, int, list[tuple[int, float]], bytes] | None]: ...
     def stream(self, memory: _Array) -> None: ...
     def spin(self, rounds: int) -> int: ...
 
 class Program:
-    def __init__(self, bfloat16: bool, pool_memory: _Array, adapter_table: _Array) -> None: ...
+    def __init__(
+        self, is_fixed_point: bool, pool_memory: _Array, adapter_table: _Array
+    ) -> None: ...
     def embed(
         self,
-        weight: _Panels,
+        weight: Panels,
         by_position: bool,
         aliases: _Array | None,
         scale: float,
         module_index: int,
         out: _Array,
     ) -> None: ...
-    def narrow(self, x: _ResidualAdd, out: _Array) -> None: ...
+    def add(self, x: _ResidualAdd, out: _Array) -> None: ...
     def scale(self, x: _Array, factor: float) -> None: ...
     def cap(self, x: _Array, limit: float) -> None: ...
     def select(self, x: _Array, columns: _Array, out: _Array) -> None: ...
@@ -68,7 +79,7 @@ class Program:
     def linear(
         self,
         x: _Array,
-        weight: Sequence[_Panels],
+        weight: Sequence[Panels],
         bias: _Array | None,
         slices: Sequence[tuple[int, int, int]],
         activate: tuple[Activation, _Array] | None,
@@ -82,7 +93,8 @@ class Program:
         config: AttentionConfig,
         sinks_and_rotary: Sequence[_Array | None],
         cache: tuple[_Array, int],
-        out: _Array,
+        stores: bool,
+        out: _Array | None,
     ) -> None: ...
     def gated_delta_rule(
         self, config: GatedDeltaNetConfig, cache_group: int, arrays: Sequence[_Array]
@@ -91,7 +103,7 @@ class Program:
         self,
         inputs: Sequence[_Array],
         experts: FusedExperts,
-        weights: Sequence[Sequence[_Panels]],
+        weights: Sequence[Sequence[Panels]],
         vectors: Sequence[_Array | None],
         intermediates: Sequence[_Array],
         out: _Array,

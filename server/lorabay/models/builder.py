@@ -20,6 +20,7 @@ from lorabay.model_loader.quantization.base import WeightRole
 from lorabay.model_loader.tensors import TensorSlice
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.ops import Activation, AttentionConfig, FusedExperts, Norm, NormKind, OutputSlice
+from lorabay.ops.fixed_point import FixedPointMatrix
 from lorabay.ops.matrix import Matrix, WeightFormat, matrix_pieces, pack_matrix
 from lorabay.ops.quantized import ALL, Weight, dequantize
 from lorabay.utils.distributed import TensorParallelGroup
@@ -198,7 +199,7 @@ class ModelBuilder:
             gate_up_proj=self._pack(loader.gate_and_up(weights, shard_slice)),
             activation=activation,
             down_proj=self._pack([loader.down(weights, shard_slice)]),
-            site=first_index,
+            module_index=first_index,
         )
         if not loader.has_bias:
             return experts
@@ -226,7 +227,9 @@ class ModelBuilder:
     ) -> TargetModules:
         """Returns the model's target modules. Call it after every layer is built."""
         embedding_module = self._modules[embedding.module_index]
-        head_module = self._modules[lm_head.output_slices[0].site] if lm_head else embedding_module
+        head_module = (
+            self._modules[lm_head.output_slices[0].module_index] if lm_head else embedding_module
+        )
         return TargetModules(
             by_index=self._modules,
             embed_tokens=embedding_module,
@@ -350,6 +353,8 @@ class ModelBuilder:
 
     def _read_dense(self, module: TargetModule, role: WeightRole | None) -> Tensor:
         [weight] = self._read(module, role, [()])
+        if self._format.is_fixed_point and isinstance(weight, Tensor):
+            return weight
         return dequantize(weight).to(self._format.dtype)
 
     def _read_vector(self, name: str, length: int) -> Tensor:
@@ -357,4 +362,5 @@ class ModelBuilder:
 
 
 def _dense_rows(matrix: Matrix, start: int, end: int, dtype: torch.dtype) -> Tensor:
-    return matrix.dense(start, end).to(dtype)
+    rows = matrix.dense(start, end)
+    return rows if isinstance(matrix, FixedPointMatrix) else rows.to(dtype)

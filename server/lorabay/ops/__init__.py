@@ -6,8 +6,8 @@ There are three backends:
 - `gpu` launches Triton kernels around PyTorch's matmuls, and captures them in CUDA graphs.
 - `reference` is plain PyTorch. It defines each op's arithmetic, and tests compare with it.
 
-An activation has one row per token of the step. Matmuls read the model's dtype and accumulate in
-float32. The residual stream and the logits stay in float32.
+An activation has one row per token of the step. Matmuls read the format's `activation_dtype`.
+The residual stream and the logits stay in float32.
 
 Each backend has its own activation type, `T`. A model may only pass a `T` to other ops, because a
 backend may run the forward pass just once, to record it. Arithmetic that has no op goes through
@@ -59,6 +59,8 @@ class TokenChunk:
     active_modules: ActiveModules = field(default=ActiveModules(), kw_only=True)
     # Bidirectional spans, as (start, end) positions. The tokens of a span attend to each other.
     bidirectional: Sequence[tuple[int, int]] = field(default=(), kw_only=True)
+    # Nobody reads the pass's result for this many of the first tokens, so a backend may skip it.
+    num_unread: int = field(default=0, kw_only=True)
 
 
 def count_tokens(chunks: Sequence[TokenChunk]) -> int:
@@ -76,7 +78,7 @@ def positions_of(chunks: Sequence[TokenChunk]) -> Tensor:
 class OutputSlice(NamedTuple):
     """The output columns of one projection in a fused linear layer, such as k in qkv."""
 
-    site: int  # the projection's module index
+    module_index: int
     start: int
     end: int
 
@@ -88,7 +90,7 @@ class Norm(NamedTuple):
     weight: Tensor
     bias: Tensor | None
     epsilon: float
-    site: int  # the norm's module index
+    module_index: int
 
 
 @dataclass(frozen=True)
@@ -137,17 +139,17 @@ class FusedExperts:
     down_bias: Tensor | None = None
     # The module index of gate_up_proj. The next three are its halves, gate_proj and up_proj, and
     # then down_proj.
-    site: int
+    module_index: int
 
     @property
     def slices(self) -> tuple[OutputSlice, OutputSlice, OutputSlice, OutputSlice]:
         """The outputs of gate_up_proj, gate_proj, up_proj and down_proj."""
         intermediate_size = self.down_proj.inputs
         return (
-            OutputSlice(self.site, 0, 2 * intermediate_size),
-            OutputSlice(self.site + 1, 0, intermediate_size),
-            OutputSlice(self.site + 2, intermediate_size, 2 * intermediate_size),
-            OutputSlice(self.site + 3, 0, self.down_proj.outputs),
+            OutputSlice(self.module_index, 0, 2 * intermediate_size),
+            OutputSlice(self.module_index + 1, 0, intermediate_size),
+            OutputSlice(self.module_index + 2, intermediate_size, 2 * intermediate_size),
+            OutputSlice(self.module_index + 3, 0, self.down_proj.outputs),
         )
 
 
@@ -157,6 +159,7 @@ class LayerCache(NamedTuple):
     blocks: Tensor  # [blocks, elements]
     group: int = 0  # its cache group, which selects one of a chunk's block tables
     rotary: Tensor | None = None  # [positions, at most head_dim]: the cosines, then the sines
+    is_last: bool = False  # whether no later layer writes to a cache
 
 
 class WeightOps(Protocol[T]):
@@ -199,10 +202,10 @@ class Ops(WeightOps[T], Protocol[T]):
         """Wraps a buffer that the caller fills before each step."""
 
     def add(self, residual: T, hidden_states: T | None) -> T:
-        """Adds to `residual` in place, and returns a copy of the sum in the model's dtype."""
+        """Adds to `residual` in place, and returns a copy of the sum as a matmul's input."""
 
     def add_norm(self, residual: T, hidden_states: T | None, norm: Norm) -> T:
-        """Adds to `residual` in place, and returns the normalised sum in the model's dtype."""
+        """Adds to `residual` in place, and returns the normalised sum as a matmul's input."""
 
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
         """Normalises these columns in place, in groups as wide as the norm, such as heads."""

@@ -1,11 +1,12 @@
 """What an adapter changes in one target module, and how the adapter pool stores that.
 
 The tensors are in the pool's memory. The *adapter table* locates them. It has one row per slot,
-and in that row one entry of twelve 64-bit numbers per target module:
+and in that row one entry of fifteen 64-bit numbers per target module:
 
     outputs, rank, scale (the bits of a float32), the number of replaced rows,
     the byte stride from one expert's a to the next one's, the same for b,
-    then the byte offsets of a, b, gain, bias, row_ids and rows.
+    then the byte offsets of a, b, gain, bias, row_ids and rows,
+    and what 1 stands for in a, b and rows (the bits of a float32), which is 1 but in fixed point.
 
 Zero outputs mean that the adapter leaves the module unchanged, and an offset of 0 means that the
 tensor is absent. A matrix that all experts share has a stride of 0. `b` is stored in panels, or
@@ -15,25 +16,38 @@ transposed in a format without panels. Its outputs are padded to a multiple of 1
 import math
 import struct
 from dataclasses import dataclass, replace
+from functools import lru_cache
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from lorabay.ops.matrix import LANES, PanelMatrix, WeightFormat
+from lorabay.ops.fixed_point import pack_adapter_matrix
+from lorabay.ops.matrix import WeightFormat
+from lorabay.ops.panels import LANES, pack_panels, panel_shape, unpack_panels
 from lorabay.utils.memory import align_up
 
-TABLE_FIELDS = 12
-OFFSET_FIELDS = slice(6, None)
+TABLE_FIELDS = 15
+OFFSET_FIELDS = slice(6, 12)
 _TENSOR_NAMES = ("a", "b", "gain", "bias", "row_ids", "rows")
+_MATRIX_NAMES = ("a", "b", "rows")
+_VECTOR_DTYPES = {"gain": torch.float32, "bias": torch.float32, "row_ids": torch.int32}
 
 
 def lora_bytes(outputs: int, inputs: int, rank: int, format: WeightFormat) -> int:
     """Returns the pool memory that a plain LoRA of this shape takes."""
-    a = torch.empty(rank, inputs, device="meta")
-    b = torch.empty(outputs, rank, device="meta")
-    return Patch(outputs, a=a, b=b).size(format)
+    return factor_bytes((rank, inputs), (outputs, rank), format)
+
+
+def factor_bytes(a_shape: tuple[int, ...], b_shape: tuple[int, ...], format: WeightFormat) -> int:
+    """Returns the pool memory that an A and a B take. They may have an expert axis."""
+    outputs = b_shape[-2]
+    a = _stored_layout("a", a_shape, outputs, format)
+    b = _stored_layout("b", b_shape, outputs, format)
+    return a.nbytes + b.nbytes
 
 
 class ActiveModules(NamedTuple):
@@ -72,21 +86,32 @@ class _TensorLayout(NamedTuple):
 
     shape: tuple[int, ...]
     dtype: torch.dtype
-    num_experts: int = 1
+    num_experts: int
+    expert_bytes: int
+
+    @staticmethod
+    def of(shape: tuple[int, ...], dtype: torch.dtype, num_experts: int) -> "_TensorLayout":
+        return _TensorLayout(shape, dtype, num_experts, align_up(math.prod(shape) * dtype.itemsize))
 
     @property
     def nbytes(self) -> int:
-        return self.num_experts * align_up(math.prod(self.shape) * self.dtype.itemsize)
+        return self.num_experts * self.expert_bytes
 
     @property
     def expert_stride(self) -> int:
-        return self.nbytes // self.num_experts if self.num_experts > 1 else 0
+        return self.expert_bytes if self.num_experts > 1 else 0
 
     def view(self, memory: Tensor, offset: int) -> Tensor:
         """Views the memory at `offset` as [num_experts, *shape]."""
         elements = memory[offset : offset + self.nbytes].view(self.dtype)
         by_expert = elements.view(self.num_experts, len(elements) // self.num_experts)
         return by_expert[:, : math.prod(self.shape)].view(self.num_experts, *self.shape)
+
+    def fixed_point_array(self, memory: Tensor, offset: int) -> NDArray[np.int16]:
+        """Does the same for the Rust packer, in a fraction of the time."""
+        strides = (self.expert_bytes, self.shape[1] * self.dtype.itemsize, self.dtype.itemsize)
+        shape = (self.num_experts, *self.shape)
+        return np.ndarray(shape, np.int16, memory.numpy(), offset, strides)
 
 
 @dataclass
@@ -153,21 +178,29 @@ class Patch:
         """Stores the tensors in zeroed memory from `offset` on, and returns the table entry."""
         layouts = self._layouts(format)
         offsets = dict.fromkeys(_TENSOR_NAMES, 0)
+        matrix_scales = dict.fromkeys(_MATRIX_NAMES, 1.0)
         for name, layout in layouts.items():
             tensor = getattr(self, name)
-            out = layout.view(memory, offset)
-            if name != "b":
-                out.copy_(tensor)
+            if format.is_fixed_point and name in _MATRIX_NAMES:
+                out = layout.fixed_point_array(memory, offset)
+                matrix_scales[name] = pack_adapter_matrix(tensor, out, in_panels=name == "b")
+            elif name != "b":
+                layout.view(memory, offset).copy_(tensor)
             elif format.in_panels:
-                PanelMatrix.pack(tensor, out)
+                pack_panels(tensor, layout.view(memory, offset))
             else:
-                out[..., : self.outputs].copy_(tensor.mT)
+                layout.view(memory, offset)[..., : self.outputs].copy_(tensor.mT)
             offsets[name] = offset
             offset += layout.nbytes
-        (scale_bits,) = struct.unpack("I", struct.pack("f", self.scale))
-        num_replaced_rows = 0 if self.rows is None else len(self.rows)
-        strides = [layouts[name].expert_stride if name in layouts else 0 for name in ("a", "b")]
-        return [self.outputs, self.rank, scale_bits, num_replaced_rows, *strides, *offsets.values()]
+        return [
+            self.outputs,
+            self.rank,
+            _float_bits(self.scale),
+            0 if self.rows is None else len(self.rows),
+            *(layouts[name].expert_stride if name in layouts else 0 for name in ("a", "b")),
+            *offsets.values(),
+            *map(_float_bits, matrix_scales.values()),
+        ]
 
     @staticmethod
     def read(
@@ -177,49 +210,77 @@ class Patch:
         inputs: int | None,
         num_experts: int = 0,
     ) -> "Patch":
-        """Reverses `write`. `inputs` is None for an embedding or a norm."""
+        """Reverses `write`. `inputs` is None for an embedding or a norm.
+
+        Matrices in fixed point are converted to float32. All others are views."""
         outputs, rank, scale_bits, num_replaced, a_stride, b_stride = entry[: OFFSET_FIELDS.start]
         a_offset, b_offset, gain_offset, bias_offset, ids_offset, rows_offset = entry[OFFSET_FIELDS]
 
         def view(offset: int, dtype: torch.dtype, *shape: int, stride: int = 0) -> Tensor | None:
             if not offset:
                 return None
-            layout = _TensorLayout(shape, dtype, num_experts if stride else 1)
+            layout = _TensorLayout.of(shape, dtype, num_experts if stride else 1)
             by_expert = layout.view(memory, offset)
             return by_expert if num_experts else by_expert[0]
 
-        dtype = format.dtype
+        def rescale(matrix: Tensor | None, scale_bits: int) -> Tensor | None:
+            if matrix is None or not format.is_fixed_point:
+                return matrix
+            return matrix * _float_of(scale_bits)
+
+        a_scale, b_scale, rows_scale = entry[OFFSET_FIELDS.stop :]
+        dtype = _matrix_dtype(format)
         if inputs:
             a_shape = (rank, inputs)
         else:  # `a` has a row for each of the adapter's tokens, and ends where `b` starts
             a_shape = ((b_offset - a_offset) // max(rank * dtype.itemsize, 1), rank)
         b = view(b_offset, dtype, *_b_shape(outputs, rank, format), stride=b_stride)
         if b is not None:
-            b = PanelMatrix.unpack(b, outputs, rank) if format.in_panels else b[..., :outputs].mT
+            b = unpack_panels(b, outputs, rank) if format.in_panels else b[..., :outputs].mT
         return Patch(
             outputs,
-            scale=struct.unpack("f", struct.pack("I", scale_bits))[0],
-            a=view(a_offset, dtype, *a_shape, stride=a_stride),
-            b=b,
+            scale=_float_of(scale_bits),
+            a=rescale(view(a_offset, dtype, *a_shape, stride=a_stride), a_scale),
+            b=rescale(b, b_scale),
             gain=view(gain_offset, torch.float32, outputs),
             bias=view(bias_offset, torch.float32, outputs),
             row_ids=view(ids_offset, torch.int32, num_replaced),
-            rows=view(rows_offset, dtype, num_replaced, inputs or outputs),
+            rows=rescale(view(rows_offset, dtype, num_replaced, inputs or outputs), rows_scale),
         )
 
     def _layouts(self, format: WeightFormat) -> dict[str, _TensorLayout]:
         """Returns the layout of each tensor that is present, in the stored order."""
-        fixed_dtypes = {"gain": torch.float32, "bias": torch.float32, "row_ids": torch.int32}
         layouts = {}
         for name in _TENSOR_NAMES:
             if (tensor := getattr(self, name)) is not None:
-                shape = _b_shape(self.outputs, self.rank, format) if name == "b" else tensor.shape
-                dtype = fixed_dtypes.get(name, format.dtype)
-                layouts[name] = _TensorLayout(shape[-2:], dtype, math.prod(tensor.shape[:-2]))
+                layouts[name] = _stored_layout(name, tensor.shape, self.outputs, format)
         return layouts
+
+
+@lru_cache(maxsize=1024)  # all layers have the same few shapes
+def _stored_layout(
+    name: str, shape: tuple[int, ...], outputs: int, format: WeightFormat
+) -> _TensorLayout:
+    """Returns how a patch with this many outputs stores its tensor of this name and shape."""
+    stored_shape = _b_shape(outputs, shape[-1], format) if name == "b" else shape[-2:]
+    dtype = _VECTOR_DTYPES.get(name, _matrix_dtype(format))
+    return _TensorLayout.of(stored_shape, dtype, num_experts=math.prod(shape[:-2]))
+
+
+def _matrix_dtype(format: WeightFormat) -> torch.dtype:
+    return torch.int16 if format.is_fixed_point else format.dtype
+
+
+def _float_bits(value: float) -> int:
+    return int.from_bytes(struct.pack("<f", value), "little")
+
+
+def _float_of(bits: int) -> float:
+    value: float = struct.unpack("<f", bits.to_bytes(4, "little"))[0]
+    return value
 
 
 def _b_shape(outputs: int, rank: int, format: WeightFormat) -> tuple[int, int]:
     if format.in_panels:
-        return PanelMatrix.shape(outputs, rank, format.dtype)
+        return panel_shape(outputs, rank, format.dtype)
     return rank, -(-outputs // LANES) * LANES

@@ -3,8 +3,12 @@
 mod arguments;
 mod buffers;
 mod cpu;
+mod digest;
 mod merge;
+#[macro_use]
+mod packing;
 mod program;
+mod quantizer;
 mod sampling;
 mod weights;
 
@@ -43,8 +47,11 @@ mod _native {
     use super::{
         check_vocabulary,
         cpu::{Cpu, instruction_sets},
+        digest::blake3_digest,
         merge::{merge_strategies, validate_merge},
+        packing::{adapter_matrix_scale, pack_adapter_matrix, pack_base_matrix},
         program::{Program, kv_block_shape},
+        quantizer::quantize,
         render_chat, serve, try_grammar,
     };
 }

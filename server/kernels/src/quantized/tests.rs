@@ -1,9 +1,10 @@
 //! These tests need no Python, so they also run under an emulator.
 
-use super::integer::Block;
+use super::activations::Block;
 use super::*;
 use crate::Isa;
 use crate::cpu::Scratch;
+use crate::matmul::{Backlog, Blocks};
 
 const FP4: [f32; 16] =
     [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0, -0.0, -0.5, -1.0, -1.5, -2.0, -3.0, -4.0, -6.0];
@@ -90,8 +91,8 @@ fn in_integers<const QUADS: usize>(
         let blocks = scratch.matrix::<Block<QUADS>>(INPUTS / (4 * QUADS), x.rows);
         // SAFETY: the buffers are this test's own.
         unsafe {
-            integer::quantize(isa, x, weights, 0, 0..blocks.rows, blocks);
-            integer::multiply(isa, blocks, weights, 0, out);
+            activations::quantize(isa, x, weights, 0, 0..blocks.rows, blocks);
+            integer::multiply(isa, blocks, weights, 0, out, Backlog::EMPTY);
             for row in 0..x.rows {
                 let rounded = (0..blocks.rows).flat_map(|block| blocks.row(block)[row].values());
                 let largest = x.row(row).iter().fold(0f32, |most, x| most.max(x.abs()));
@@ -130,10 +131,12 @@ fn check(isa: Isa, layout: QuantizedLayout, rows: usize) {
     }
     compare("integer");
     // SAFETY: `out` is this test's own.
-    unsafe {
+    Scratch::with(Blocks::<f32>::scratch_size(rows, INPUTS), |mut scratch| unsafe {
+        let blocks = Blocks::new(&mut scratch, rows, INPUTS);
+        blocks.set(isa, x);
         (0..rows).for_each(|row| out.row_mut(row).fill(f32::NAN));
-        dequantized::multiply(isa, x, &weights, 0, out);
-    }
+        dequantized::multiply(isa, blocks, &weights, 0, out);
+    });
     compare("dequantized");
 }
 
@@ -149,7 +152,8 @@ fn both_matmuls_are_right_on_every_instruction_set() {
     ];
     for isa in Isa::available() {
         for (bits, values, has_zeros) in kinds {
-            for (group_size, scale_bytes, rows) in [(16, 2, 3), (32, 2, 1), (64, 2, 2), (96, 4, 21)]
+            for (group_size, scale_bytes, rows) in
+                [(16, 2, 3), (32, 2, 1), (64, 2, 2), (96, 4, 21), (32, 4, 6)]
             {
                 let layout = QuantizedLayout {
                     bits,

@@ -2,7 +2,6 @@
 #![allow(unsafe_op_in_unsafe_fn, reason = "the methods are intrinsics, under `Simd`'s contract")]
 
 use super::{Integers, Isa, Kind, Simd};
-use crate::Element;
 use std::arch::x86_64::*;
 
 pub fn detected() -> bool {
@@ -25,30 +24,48 @@ fn enabled<R>(body: impl FnOnce() -> R) -> R {
     body()
 }
 
-#[inline(always)]
-unsafe fn widen(pairs: __m256, second: bool) -> __m256 {
-    let bits = _mm256_castps_si256(pairs);
-    _mm256_castsi256_ps(if second {
-        _mm256_and_si256(bits, _mm256_set1_epi32(!0xffff))
-    } else {
-        _mm256_slli_epi32::<16>(bits)
-    })
+/// Adds the products of pairs of `i16` to `sums`. It is assembly, because the compiler would reorder
+/// the additions of an unrolled loop, and then run out of registers.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn multiply_and_add(
+    [mut low, mut high]: [__m256i; 2],
+    a: [__m256i; 2],
+    b: [__m256i; 2],
+) -> [__m256i; 2] {
+    let (_low_products, _high_products): (__m256i, __m256i);
+    std::arch::asm!(
+        "vpmaddwd {p}, {a0}, {b0}",
+        "vpmaddwd {q}, {a1}, {b1}",
+        "vpaddd {low}, {low}, {p}",
+        "vpaddd {high}, {high}, {q}",
+        low = inout(ymm_reg) low, high = inout(ymm_reg) high,
+        p = out(ymm_reg) _low_products, q = lateout(ymm_reg) _high_products,
+        a0 = in(ymm_reg) a[0], a1 = in(ymm_reg) a[1], b0 = in(ymm_reg) b[0], b1 = in(ymm_reg) b[1],
+        options(pure, nomem, nostack, preserves_flags),
+    );
+    [low, high]
 }
 
-pub struct Avx2;
+#[inline(always)]
+unsafe fn shift_to_exponent(lanes: __m256) -> __m256 {
+    _mm256_castsi256_ps(_mm256_slli_epi32::<23>(_mm256_castps_si256(lanes)))
+}
 
-impl Simd for Avx2 {
-    const TILE_SUMS: usize = 5;
-    const TILE_ROWS: usize = 5;
+pub struct Avx2<const VNNI: bool>;
+
+impl<const VNNI: bool> Simd for Avx2<VNNI> {
+    /// Without VNNI, products need registers of their own.
+    const TILE_ROWS: usize = if VNNI { 5 } else { 4 };
     const DOT_TILE: usize = 2;
 
     type Vector = [__m256; 2];
 
     #[inline(always)]
     fn run<R>(isa: Isa, body: impl FnOnce() -> R) -> R {
-        assert!(isa.kind == Kind::Avx2);
-        // SAFETY: an `Isa` of this kind exists only where it was detected.
-        unsafe { enabled(body) }
+        assert!(isa.kind == Kind::Avx2 && (isa.has_dot || !VNNI));
+        // SAFETY: such an `Isa` exists only where it was detected.
+        unsafe { if VNNI { enabled_with_vnni(body) } else { enabled(body) } }
     }
 
     #[inline(always)]
@@ -57,14 +74,34 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn splat(from: *const f32) -> Self::Vector {
-        [_mm256_set1_ps(from.read_unaligned()); 2]
+    unsafe fn splat(value: f32) -> Self::Vector {
+        [_mm256_set1_ps(value); 2]
     }
 
     #[inline(always)]
     unsafe fn store(vector: Self::Vector, to: *mut f32) {
         _mm256_storeu_ps(to, vector[0]);
         _mm256_storeu_ps(to.add(8), vector[1]);
+    }
+
+    #[inline(always)]
+    unsafe fn add(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [_mm256_add_ps(a[0], b[0]), _mm256_add_ps(a[1], b[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn mul(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [_mm256_mul_ps(a[0], b[0]), _mm256_mul_ps(a[1], b[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn mul_add(a: Self::Vector, b: Self::Vector, c: Self::Vector) -> Self::Vector {
+        [_mm256_fmadd_ps(a[0], b[0], c[0]), _mm256_fmadd_ps(a[1], b[1], c[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn max(a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        [_mm256_max_ps(a[0], b[0]), _mm256_max_ps(a[1], b[1])]
     }
 
     #[inline(always)]
@@ -76,27 +113,66 @@ impl Simd for Avx2 {
     }
 
     #[inline(always)]
-    unsafe fn widen(pairs: Self::Vector, second: bool) -> Self::Vector {
-        [widen(pairs[0], second), widen(pairs[1], second)]
+    unsafe fn largest(vector: Self::Vector) -> f32 {
+        let eight = _mm256_max_ps(vector[0], vector[1]);
+        let four = _mm_max_ps(_mm256_castps256_ps128(eight), _mm256_extractf128_ps::<1>(eight));
+        let two = _mm_max_ps(four, _mm_movehl_ps(four, four));
+        _mm_cvtss_f32(_mm_max_ss(two, _mm_movehdup_ps(two)))
     }
 
     #[inline(always)]
-    unsafe fn dot<T: Element>(
-        sums: Self::Vector,
-        a: Self::Vector,
-        b: Self::Vector,
-    ) -> Self::Vector {
-        [_mm256_fmadd_ps(a[0], b[0], sums[0]), _mm256_fmadd_ps(a[1], b[1], sums[1])]
+    unsafe fn shift_to_exponent(vector: Self::Vector) -> Self::Vector {
+        [shift_to_exponent(vector[0]), shift_to_exponent(vector[1])]
     }
+
+    #[inline(always)]
+    unsafe fn store_rounded(vector: Self::Vector, to: *mut i16) {
+        let packed =
+            _mm256_packs_epi32(_mm256_cvtps_epi32(vector[0]), _mm256_cvtps_epi32(vector[1]));
+        // Packing interleaves the registers' halves.
+        _mm256_storeu_si256(to.cast(), _mm256_permute4x64_epi64::<0b11_01_10_00>(packed));
+    }
+
+    #[inline(always)]
+    unsafe fn dot_pairs(sums: Self::Vector, a: Self::Vector, b: Self::Vector) -> Self::Vector {
+        let sums = [_mm256_castps_si256(sums[0]), _mm256_castps_si256(sums[1])];
+        let a = [_mm256_castps_si256(a[0]), _mm256_castps_si256(a[1])];
+        let b = [_mm256_castps_si256(b[0]), _mm256_castps_si256(b[1])];
+        let sums = if VNNI {
+            [
+                _mm256_dpwssd_avx_epi32(sums[0], a[0], b[0]),
+                _mm256_dpwssd_avx_epi32(sums[1], a[1], b[1]),
+            ]
+        } else {
+            multiply_and_add(sums, a, b)
+        };
+        [_mm256_castsi256_ps(sums[0]), _mm256_castsi256_ps(sums[1])]
+    }
+
+    #[inline(always)]
+    unsafe fn convert(sums: Self::Vector) -> Self::Vector {
+        [
+            _mm256_cvtepi32_ps(_mm256_castps_si256(sums[0])),
+            _mm256_cvtepi32_ps(_mm256_castps_si256(sums[1])),
+        ]
+    }
+}
+
+/// Hides how a sum came about, so that the compiler keeps the order of the additions.
+#[inline]
+#[target_feature(enable = "avx2")]
+unsafe fn in_order(mut sums: __m256i) -> __m256i {
+    std::arch::asm!("/* {} */", inout(ymm_reg) sums, options(nomem, nostack, preserves_flags));
+    sums
 }
 
 pub struct Ymm<const VNNI: bool>;
 
 impl<const VNNI: bool> Integers for Ymm<VNNI> {
     const LANES: usize = 8;
-    const COLUMNS: usize = 1;
 
     type Bytes = __m256i;
+    type Sums = __m256i;
     type Floats = __m256;
 
     #[inline(always)]
@@ -126,25 +202,35 @@ impl<const VNNI: bool> Integers for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const CHAIN: usize, const QUADS: usize>(
-        weights: &[__m256i; QUADS],
-        x: &[[i8; 4]; QUADS],
-    ) -> __m256 {
-        let mut sums = _mm256_setzero_si256();
-        let mut pairs = _mm256_setzero_si256();
-        for quad in 0..QUADS {
-            let x = _mm256_set1_epi32(x[quad].as_ptr().cast::<i32>().read_unaligned());
-            if VNNI {
-                sums = _mm256_dpbusd_avx_epi32(sums, weights[quad], x);
-                continue;
-            }
-            pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(weights[quad], x));
-            if (quad + 1) % CHAIN.min(QUADS) == 0 {
-                sums = _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
-                pairs = _mm256_setzero_si256();
-            }
+    unsafe fn splat_quad(x: &[i8; 4]) -> __m256i {
+        _mm256_set1_epi32(x.as_ptr().cast::<i32>().read_unaligned())
+    }
+
+    #[inline(always)]
+    unsafe fn zero_sums() -> __m256i {
+        _mm256_setzero_si256()
+    }
+
+    #[inline(always)]
+    unsafe fn dot_bytes<const BITS: usize>(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+        if VNNI {
+            return _mm256_dpbusd_avx_epi32(sums, weights, x);
         }
-        _mm256_cvtepi32_ps(sums)
+        let pairs = _mm256_maddubs_epi16(weights, x);
+        in_order(match BITS {
+            8 => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
+            _ => _mm256_add_epi16(sums, pairs),
+        })
+    }
+
+    #[inline(always)]
+    unsafe fn finish<const BITS: usize>(sums: __m256i, _: &[[i8; 4]]) -> Self::Floats {
+        let is_wide = VNNI || BITS == 8;
+        _mm256_cvtepi32_ps(if is_wide {
+            sums
+        } else {
+            _mm256_madd_epi16(sums, _mm256_set1_epi16(1))
+        })
     }
 
     #[inline(always)]

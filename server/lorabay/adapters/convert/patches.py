@@ -15,6 +15,7 @@ from lorabay.adapters.convert.tasks import read_task
 from lorabay.adapters.formats.config import AdapterConfig
 from lorabay.adapters.formats.peft_adapter import LoraWeights, PeftAdapter, PeftModule
 from lorabay.layers.target_modules import TargetModule, TargetModules
+from lorabay.ops.fixed_point import MAX_ROUNDING_ERROR
 from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.patch import Patch
 from lorabay.pooling.task import Task
@@ -23,6 +24,7 @@ from lorabay.utils.errors import AdapterError, abridge
 from lorabay.utils.files import ADAPTER_CONFIG
 
 _COMPARED_ROWS = 4096  # rows compared at a time, so that it takes little memory
+_MIN_SURVIVING_FRACTION = 0.1  # of its terms, which a sum must keep to be precise in float32
 
 
 @dataclass(frozen=True)
@@ -42,7 +44,7 @@ class ConvertedAdapter:
 
 
 def convert_adapter(
-    adapter: PeftAdapter, target_modules: TargetModules, dtype: torch.dtype
+    adapter: PeftAdapter, target_modules: TargetModules, format: WeightFormat
 ) -> ConvertedAdapter:
     """Checks an adapter against the base model, and makes a patch for each module it changes."""
     targets = {target.name: target for target in target_modules}
@@ -71,10 +73,10 @@ def convert_adapter(
             module = subtract_initial_factors(module, target, target_modules, init)
         module = _as_module_lora(module, target)
         shape = weight_shape(target, target_modules, num_tokens)
-        patch = _patch_without_lora(module, target, shape, dtype)
+        patch = _patch_without_lora(module, target, shape, format)
         if module.lora and (bias := add_lora(patch, module.lora, target)):
             lora_biases[target.index] = bias
-        if patch.size(WeightFormat(dtype)) or shape != tuple(target.shape):
+        if patch.size(format) or shape != tuple(target.shape):
             if target.refusal:
                 raise AdapterError(f"{name} cannot be adapted, since the model {target.refusal}")
             patches[target.index] = patch
@@ -224,7 +226,7 @@ def vocab_size(modules: dict[str, PeftModule], target_modules: TargetModules) ->
 
 
 def _patch_without_lora(
-    module: PeftModule, target: TargetModule, shape: tuple[int, ...], dtype: torch.dtype
+    module: PeftModule, target: TargetModule, shape: tuple[int, ...], format: WeightFormat
 ) -> Patch:
     """Makes a patch of everything but the LoRA factors, which are only checked."""
     patch = Patch(outputs=shape[1] if target.kind == "embedding" else shape[0])
@@ -245,6 +247,7 @@ def _patch_without_lora(
             patch.gain = weight.float() + target.offset
         return patch
 
+    dtype = torch.float32 if format.is_fixed_point else format.dtype
     read_base_weight = target.unquantized or target.weight
     if module.trainable_tokens:
         token_ids, rows = module.trainable_tokens
@@ -254,7 +257,7 @@ def _patch_without_lora(
         weight = (read_base_weight() if weight is None else weight).to(dtype, copy=True)
         weight[token_ids] = rows.to(dtype)
     if weight is not None:
-        _replace_rows(patch, weight.to(dtype), read_base_weight())
+        _replace_rows(patch, weight, read_base_weight(), format)
     if module.lora:
         _check_lora(module, module.lora, target, shape)
         if module.magnitude is not None:
@@ -284,22 +287,28 @@ def _whole_head(module: PeftModule, weight: Tensor, target: TargetModule) -> Pat
     return Patch(outputs, bias=bias, row_ids=torch.arange(outputs), rows=weight)
 
 
-def _replace_rows(patch: Patch, weight: Tensor, base: Tensor) -> None:
+def _replace_rows(patch: Patch, weight: Tensor, base: Tensor, format: WeightFormat) -> None:
     """Puts the rows that differ from the base into the patch. PEFT often saves unchanged ones."""
     differs = torch.ones(len(weight), dtype=torch.bool)
     num_common = min(len(weight), len(base))
     for start in range(0, num_common, _COMPARED_ROWS):
         rows = slice(start, min(start + _COMPARED_ROWS, num_common))
-        differs[rows] = (weight[rows] != base[rows]).any(dim=1)
+        if format.is_fixed_point:  # the base's rows have been rounded
+            base_rows = base[rows].float()
+            distances = (weight[rows].float() - base_rows).norm(dim=1)
+            differs[rows] = distances > MAX_ROUNDING_ERROR * base_rows.norm(dim=1)
+        else:
+            differs[rows] = (weight[rows].to(format.dtype) != base[rows]).any(dim=1)
     if differs.any():
         patch.row_ids = differs.nonzero().flatten()
         patch.rows = weight if differs.all() else weight[differs]
 
 
 def _with_replaced_rows(base: Tensor, patch: Patch, num_rows: int) -> Tensor:
+    if patch.rows is None:
+        return base[:num_rows]
     weight = torch.nn.functional.pad(base, (0, 0, 0, num_rows - len(base)))
-    if patch.rows is not None:
-        weight[patch.row_ids] = patch.rows.to(weight.dtype)
+    weight[patch.row_ids] = patch.rows.to(weight.dtype)
     return weight
 
 
@@ -316,10 +325,23 @@ def _check_lora(
 
 
 def _dora_norms(weight: Tensor, lora: LoraWeights, target: TargetModule) -> Tensor:
-    """Returns the norm of each output's weights, with the LoRA added."""
-    weight = weight.T if target.kind == "embedding" else weight
-    total = torch.addmm(weight.float(), lora.b.float(), lora.a.float(), alpha=lora.scale)
-    return total.square_().sum(dim=1).sqrt_()
+    """Returns the norm of each output's weights, with the LoRA added.
+
+    For a row w of the weight and a row b of the scaled B, |w + b A|² is
+    |w|² + 2 b A wᵀ + b A Aᵀ bᵀ, in which no term has the size of the weight."""
+    weight = (weight.T if target.kind == "embedding" else weight).float()
+    a = lora.a.float()
+    b = lora.scale * lora.b.float()
+    base_squares = torch.linalg.vector_norm(weight, dim=1).square()
+    cross_terms = 2 * (b * (weight @ a.T)).sum(dim=1)
+    lora_squares = (b * (b @ (a @ a.T))).sum(dim=1)
+    squares: Tensor = base_squares + cross_terms + lora_squares
+    # Where large terms cancel, that sum is imprecise, so those rows are formed after all.
+    term_sizes = base_squares + b.square() @ a.square().sum(dim=1)
+    imprecise = ~(squares > _MIN_SURVIVING_FRACTION * term_sizes)
+    if imprecise.any():
+        squares[imprecise] = torch.addmm(weight[imprecise], b[imprecise], a).square_().sum(dim=1)
+    return squares.sqrt_()
 
 
 def expect_shape(target: TargetModule, what: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
