@@ -8,7 +8,7 @@ use std::path::PathBuf;
 #[derive(Args)]
 pub struct WeightCacheFlags {
     /// Where quantised weights are kept for later starts [default: $XDG_CACHE_HOME/lorabay/weights]
-    #[arg(long, value_name = "DIR")]
+    #[arg(long, env = "LORABAY_WEIGHT_CACHE_DIR", value_name = "DIR")]
     weight_cache_dir: Option<PathBuf>,
     /// The most that the weight cache holds, for all models together. 0 switches it off
     #[arg(long, value_name = "SIZE", default_value = "32GiB")]

@@ -104,6 +104,8 @@ class TargetModules:
     pooler: TargetModule | None = None  # the layer with which an encoder's classifier begins
     score: TargetModule | None = None  # a classifier's last layer, or an embedder's Dense module
     pad_token_id: int | None = None
+    # Returns a tensor that depends only on its name and the base weights, from disk if it is there.
+    cached_tensor: Callable[[str, Callable[[], Tensor]], Tensor] = lambda name, compute: compute()
 
     def __getitem__(self, index: int) -> TargetModule:
         return self.by_index[index]

@@ -6,6 +6,7 @@ from pathlib import Path
 import torch
 from loguru import logger
 
+from lorabay.model_loader.file_stamps import FileStamp, stamp_files
 from lorabay.model_loader.hf_config import has_language_head
 from lorabay.model_loader.model_config import ModelConfig, SelectImpl
 from lorabay.model_loader.repositories import HubRepository, NotCached, Repository
@@ -59,10 +60,12 @@ class Checkpoint(ModelConfig):
         self.image_refusal = self._try_to_fetch([*files.IMAGE_CONFIGS, files.PROCESSOR_TEMPLATE])
         self._try_to_fetch([ADAPTER_CONFIG])
         self.weight_files: list[Path] = []
+        self.weight_stamps: list[FileStamp] | None = None  # from before the files were opened
         if headers_only:
             self.tensors = self._read_headers()
         else:
             self.weight_files = self._fetch_weights()
+            self.weight_stamps = stamp_files(self.weight_files)
             self.tensors = CheckpointTensors(self.weight_files)
         if self._has(ADAPTER_CONFIG):
             logger.warning(

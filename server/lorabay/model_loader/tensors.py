@@ -2,7 +2,8 @@
 
 import math
 import zipfile
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ class CheckpointTensors:
                 raise StartupError(f"cannot read the model's {path.name}: {error}") from error
         self._names = NameResolver(self._stored)
         self._unread = {key for key in self._stored if not LEGACY_BUFFERS.search(key)}
+        self._recorded: set[str] | None = None
 
     def __contains__(self, name: str) -> bool:
         return self._names.find(name) in self._stored
@@ -123,10 +125,25 @@ class CheckpointTensors:
         return True
 
     def mark_read(self, names: Iterable[str]) -> None:
-        self._unread.difference_update(map(self._names.find, names))
+        for name in names:
+            self._take(name)
 
     def unread(self) -> list[str]:
         return list(self._unread)
+
+    def fraction_read(self) -> float:
+        """Returns the share of all tensors' elements that belongs to those marked as read."""
+        sizes = {key: math.prod(stored.shape) for key, stored in self._stored.items()}
+        return 1 - sum(sizes[key] for key in self._unread) / max(sum(sizes.values()), 1)
+
+    @contextmanager
+    def recording_reads(self) -> Iterator[set[str]]:
+        """Collects the names of the tensors that are read meanwhile, for a later `mark_read`."""
+        self._recorded = set()
+        try:
+            yield self._recorded
+        finally:
+            self._recorded = None
 
     def _find(self, name: str) -> _LazyTensor:
         if not (stored := self._take(name)):
@@ -137,6 +154,8 @@ class CheckpointTensors:
         """Returns a tensor if it is stored, and marks it as read."""
         key = self._names.find(name)
         self._unread.discard(key)
+        if self._recorded is not None:
+            self._recorded.add(name)
         return self._stored.get(key)
 
 

@@ -16,8 +16,10 @@ from lorabay.layers.target_modules import (
     TensorParallelSplit,
 )
 from lorabay.model_loader.experts import ExpertsLoader
+from lorabay.model_loader.progress import LoadProgress
 from lorabay.model_loader.quantization.base import WeightRole
 from lorabay.model_loader.tensors import TensorSlice
+from lorabay.model_loader.weight_cache import WeightCache
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.ops import Activation, AttentionConfig, FusedExperts, Norm, NormKind, OutputSlice
 from lorabay.ops.fixed_point import FixedPointMatrix
@@ -47,12 +49,15 @@ class ModelBuilder:
         format: WeightFormat,
         group: TensorParallelGroup,
         generates: bool = True,
+        cache: WeightCache | None = None,
     ) -> None:
         self.group = group
         self.matrix_bytes = 0
         self._generates = generates
         self._weights = weights
         self._format = format
+        self._cache = cache
+        self._progress = LoadProgress(weights.tensors)
         self._allocator = TensorAllocator(format.device)
         self._modules: list[TargetModule] = []
 
@@ -193,12 +198,18 @@ class ModelBuilder:
         shard_slice = self._shard_slice(split)
         first_index = len(self._modules)
         self._add_expert_modules(loader)
+        gate_up_proj = self._pack(
+            f"{loader.name}.gate_up_proj", lambda: loader.gate_and_up(weights, shard_slice)
+        )
+        down_proj = self._pack(
+            f"{loader.name}.down_proj", lambda: [loader.down(weights, shard_slice)]
+        )
         experts = FusedExperts(
             top_k=top_k,
             renormalize=renormalize,
-            gate_up_proj=self._pack(loader.gate_and_up(weights, shard_slice)),
+            gate_up_proj=gate_up_proj,
             activation=activation,
-            down_proj=self._pack([loader.down(weights, shard_slice)]),
+            down_proj=down_proj,
             module_index=first_index,
         )
         if not loader.has_bias:
@@ -309,10 +320,15 @@ class ModelBuilder:
         """Packs this shard's slices of some modules into one matrix.
 
         From then on, each module's `weight` reads the values that are served."""
-        weights = []
-        for module in modules:
-            weights += self._read(module, role, self._shard_slices(module))
-        matrix = self._pack(weights)
+
+        def read_slices() -> list[Weight]:
+            weights = []
+            for module in modules:
+                weights += self._read(module, role, self._shard_slices(module))
+            return weights
+
+        names = " and ".join(module.name for module in modules)
+        matrix = self._pack(f"{names} as {role}", read_slices)
 
         is_quantized_online = self._weights.quantization.quantizer(role) is not None
         output_slices = []
@@ -331,8 +347,18 @@ class ModelBuilder:
             start = end
         return matrix, output_slices
 
-    def _pack(self, weights: Sequence[Weight]) -> Matrix:
-        matrix = pack_matrix(weights, self._format, self._allocator)
+    def _pack(self, name: str, read: Callable[[], Sequence[Weight]]) -> Matrix:
+        """Reads and packs this shard's slice of a matrix, unless the cache has it under `name`."""
+
+        def pack() -> Matrix:
+            return pack_matrix(read(), self._format, self._allocator)
+
+        if self._cache:
+            slice_name = f"{name} on shard {self.group.rank} of {self.group.size}"
+            matrix = self._cache.matrix(slice_name, pack, self._allocator)
+        else:
+            matrix = pack()
+        self._progress.update()
         self.matrix_bytes += sum(piece.data.nbytes for piece in matrix_pieces(matrix))
         return matrix
 

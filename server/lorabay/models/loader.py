@@ -11,6 +11,7 @@ from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.model_config import ModelConfig
 from lorabay.model_loader.repositories import Repository
 from lorabay.model_loader.unused_weights import check_unused
+from lorabay.model_loader.weight_cache import WeightCache
 from lorabay.model_loader.weights import MetaWeightLoader, WeightLoader
 from lorabay.models.base import Model, VisionTower
 from lorabay.models.builder import ModelBuilder
@@ -51,10 +52,11 @@ def load_model(
     format: WeightFormat,
     group: TensorParallelGroup = SINGLE_SHARD,
     takes_images: bool = True,
+    cache: WeightCache | None = None,
 ) -> Model:
     """Loads this shard's slice of the model."""
     if checkpoint.is_native:
-        return _load_native(checkpoint, format, group, takes_images)
+        return _load_native(checkpoint, format, group, takes_images, cache)
     if group.size > 1:
         raise StartupError("--num-shard needs a native model, and transformers runs this one")
     from lorabay.models.transformers import model as transformers_model
@@ -88,13 +90,19 @@ def check_model(checkpoint: Checkpoint, dtype: torch.dtype) -> TargetModules | N
 
 
 def _load_native(
-    checkpoint: Checkpoint, format: WeightFormat, group: TensorParallelGroup, takes_images: bool
+    checkpoint: Checkpoint,
+    format: WeightFormat,
+    group: TensorParallelGroup,
+    takes_images: bool,
+    cache: WeightCache | None,
 ) -> Decoder:
     """Loads the family's decoder, the pooling heads and the vision tower, and joins them."""
     tensors = checkpoint.tensors
     weights = WeightLoader(tensors, checkpoint.quantization, format.dtype, format.is_fixed_point)
-    builder = ModelBuilder(weights, format, group, checkpoint.generates)
+    builder = ModelBuilder(weights, format, group, checkpoint.generates, cache)
     decoder = family_of(checkpoint.hf_config).build(builder)
+    if cache:
+        cache.log_hits()
 
     # PyTorch runs the heads and the tower, and has no integer matmul for them.
     float_weights = replace(weights, in_integers=False)

@@ -1,6 +1,6 @@
 """The stages of a shard's start. `Shard` calls them in the order in which they stand here."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from lorabay.adapters.sources import AdapterSources, SizeLimits
 from lorabay.layers.context import ExecutionContext
 from lorabay.layers.kv_cache import cache_groups, has_per_request_caches
 from lorabay.model_loader.checkpoint import Checkpoint
+from lorabay.model_loader.weight_cache import WeightCache
 from lorabay.models import loader
 from lorabay.models.base import Model, VisionTower
 from lorabay.models.decoder import Decoder
@@ -48,6 +49,8 @@ class ModelInfo:
     """A loaded model, and the limits that follow from it on this device."""
 
     model: Model
+    digest: str
+    weight_cache: WeightCache | None
     tower: VisionTower | None
     weight_bytes: int
     is_native: bool
@@ -91,8 +94,14 @@ def load_model(worker: Worker, checkpoint: Checkpoint) -> ModelInfo:
     """Loads this shard's slice of the weights."""
     settings = worker.settings
     format = worker.backend.format
+    digest = model_digest(checkpoint.directory, checkpoint.weight_files)
+    cache = None
+    # A model on S3 is downloaded into new files at each start, which no cached value would match.
+    if settings.weight_cache_dir and not settings.is_on_s3:
+        cache_dir = Path(settings.weight_cache_dir)
+        cache = WeightCache.open(cache_dir, settings.weight_cache_size, checkpoint, digest, format)
     with device.quantization_threads(settings, checkpoint, worker.backend):
-        model = loader.load_model(checkpoint, format, worker.group, settings.max_images > 0)
+        model = loader.load_model(checkpoint, format, worker.group, settings.max_images > 0, cache)
     if isinstance(model, Decoder):
         tower = model.tower
         weight_bytes = model.weight_bytes
@@ -103,6 +112,8 @@ def load_model(worker: Worker, checkpoint: Checkpoint) -> ModelInfo:
     max_model_len = settings.max_total_tokens or model.context_length
     return ModelInfo(
         model=model,
+        digest=digest,
+        weight_cache=cache,
         tower=tower,
         weight_bytes=weight_bytes,
         is_native=is_native,
@@ -171,9 +182,12 @@ def init_adapter_loader(
         adapter_buckets=settings.adapter_buckets,
         private_dirs=[Path(path) for path in settings.private_dirs],
     )
+    target_modules = info.model.target_modules
+    if info.weight_cache:
+        target_modules = replace(target_modules, cached_tensor=info.weight_cache.tensor)
     return AdapterLoader(
         settings.model_id,
-        info.model.target_modules,
+        target_modules,
         worker.backend.format,
         sources,
         plan.pool_bytes,
@@ -204,7 +218,7 @@ def describe_shard(
         weight_bytes=info.weight_bytes,
         has_per_request_caches=info.has_per_request_caches,
         model_sha=checkpoint.commit,
-        model_digest=model_digest(checkpoint.directory, checkpoint.weight_files),
+        model_digest=info.digest,
         tokenizer_files=tokenizer_files,
         max_total_tokens=plan.max_total_tokens,
         max_num_batched_tokens=info.max_num_batched_tokens,

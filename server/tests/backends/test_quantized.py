@@ -87,8 +87,13 @@ def mean_error(request, reference):
     return float((served - logprobs(reference, request.prompt)).abs().mean())
 
 
+def require_extension():
+    pytest.importorskip("lorabay._native", reason="the extension module is not built")
+
+
 def save_dequantized(model, scheme, directory):
     """Saves an unquantised model that has the rounded weights of `--quantize`."""
+    require_extension()
     served = load_model(open_checkpoint(str(model), quantize=scheme), WeightFormat(torch.float32))
     dequantized = load_base(model)
     parameters = dict(dequantized.named_parameters())
@@ -163,6 +168,7 @@ def test_individually_quantised_experts_match_peft(
 
 
 def test_fused_fp8_experts_can_be_requantised_to_int8(tmp_path):
+    require_extension()
     blocks = torch.rand(2, 2, 3) + 0.5
     codes = torch.randn(2, 64, 96).to(torch.float8_e4m3fn)
     path = tmp_path / WEIGHTS
@@ -265,6 +271,7 @@ def test_unchanged_embedding_rows_take_no_pool_memory(make_driver, original, tmp
 
 @pytest.mark.parametrize("name", ["nf4", slow("awq"), "w8a8", "int4"])
 def test_the_memory_estimate_is_near_the_loaded_size(original, in_format, name):
+    require_extension()
     model, scheme = (in_format(name).quantized, None) if name in FORMATS else (original, name)
     checkpoint = open_checkpoint(str(model), quantize=scheme)
     real = load_model(checkpoint, WeightFormat(torch.bfloat16)).weight_bytes
