@@ -113,15 +113,26 @@ def test_every_field_of_peft_is_accounted_for():
     assert {field.name for field in dataclasses.fields(LoraConfig)} <= config._KNOWN
 
 
-def test_constructing_the_loader_reads_pefts_defaults(loader):
+@pytest.fixture
+def newer_peft(monkeypatch):
+    """Makes `qalora_group_size` a field that came with a later release of PEFT."""
+    monkeypatch.setattr(config, "_KNOWN", config._KNOWN - {"qalora_group_size"})
+    monkeypatch.setattr(config, "_COVERED_PEFT_VERSION", "0")
     config.peft_defaults.cache_clear()
+    yield
+    config.peft_defaults.cache_clear()
+
+
+def test_constructing_the_loader_reads_pefts_defaults(loader, newer_peft):
     dataclasses.replace(loader)
     assert config.peft_defaults.cache_info().currsize == 1
-    fields = {field.name: field.default for field in dataclasses.fields(LoraConfig)}
-    assert config.peft_defaults() == {
-        name: None if default is dataclasses.MISSING else default
-        for name, default in fields.items()
-    }
+    assert config.peft_defaults() == {"qalora_group_size": LoraConfig.qalora_group_size}
+
+
+def test_the_covered_release_of_peft_is_not_imported(monkeypatch):
+    monkeypatch.setattr(config, "_COVERED_PEFT_VERSION", config.metadata.version("peft"))
+    monkeypatch.setitem(sys.modules, "peft", None)
+    assert config.peft_defaults.__wrapped__() == {}
 
 
 def test_listing_an_adapter_for_an_upload_imports_no_torch(directory):
@@ -149,9 +160,8 @@ def test_a_misspelt_task_type_logs_a_warning(load, original, directory, logged):
 
 
 def test_a_new_peft_field_is_refused_unless_it_has_its_default(
-    load, original, directory, monkeypatch
+    load, original, directory, newer_peft
 ):
-    monkeypatch.setattr(config, "_KNOWN", config._KNOWN - {"qalora_group_size"})
     assert load(edit_config(directory, qalora_group_size=16)).digest == load(original).digest
     with pytest.raises(AdapterError, match="qalora_group_size"):
         load(edit_config(directory, qalora_group_size=32))

@@ -2,7 +2,7 @@
 
 use crate::cpu::Scratch;
 use crate::matmul::{BLOCK_INPUTS, Panels, weight_scale};
-use crate::simd::{LANES, vectorized};
+use crate::simd::{LANES, Simd, vectorized, with_simd};
 use crate::{Element, Isa, StoredFloat, View};
 
 /// Writes a base matrix, with a scale for each output and block, into zeroed panels.
@@ -37,38 +37,72 @@ pub unsafe fn pack_base_matrix<F: StoredFloat>(isa: Isa, weights: View<F>, out: 
 /// block with the largest norm, which are far quicker to find when the rows are as short as B's.
 pub fn adapter_matrix_scale<F: StoredFloat>(isa: Isa, weights: View<F>) -> f32 {
     let all = weights.flatten::<F>().row(0);
-    vectorized!(isa, {
-        // These bits sort like the magnitudes, with NaN above all.
-        let magnitudes = all.iter().map(|weight| weight.to_f32().abs().to_bits());
-        let by_largest = weight_scale(&[f32::from_bits(magnitudes.fold(0, u32::max))]);
-        let mut longest_block: &[F] = &[];
-        let mut largest_squares = 0.0;
-        for row in 0..weights.rows {
-            for block in weights.row(row).chunks(BLOCK_INPUTS) {
-                let squares = sum_of_squares(block);
-                if squares > largest_squares {
-                    largest_squares = squares;
-                    longest_block = block;
-                }
-            }
-        }
-        let floats = Vec::from_iter(longest_block.iter().map(|weight| weight.to_f32()));
-        let by_norm = weight_scale(&floats);
-        if by_norm > by_largest { by_norm } else { by_largest }
-    })
+    // These bits sort like the magnitudes, with NaN above all.
+    let magnitudes = all.iter().map(|weight| weight.to_f32().abs().to_bits());
+    let largest = f32::from_bits(vectorized!(isa, magnitudes.fold(0, u32::max)));
+    let block = with_simd!(
+        isa,
+        S,
+        S::run(
+            isa,
+            #[inline(always)]
+            // SAFETY: `run` checks the instruction set.
+            || unsafe { block_with_largest_norm::<S, F>(weights) }
+        )
+    );
+    let by_norm = weight_scale(&Vec::from_iter(block.iter().map(|weight| weight.to_f32())));
+    let by_largest = weight_scale(&[largest]);
+    if by_norm > by_largest { by_norm } else { by_largest }
 }
 
-/// Adds in the same order on every instruction set.
+/// # Safety
+/// The processor must have the instruction set.
 #[inline(always)]
-fn sum_of_squares<F: StoredFloat>(weights: &[F]) -> f32 {
-    let (vectors, rest) = weights.as_chunks::<8>();
-    let mut sums = [0f32; 8];
-    for vector in vectors {
-        for (sum, weight) in sums.iter_mut().zip(vector) {
-            *sum += weight.to_f32() * weight.to_f32();
+unsafe fn block_with_largest_norm<'a, S: Simd, F: StoredFloat>(weights: View<F>) -> &'a [F] {
+    let mut largest_block: &[F] = &[];
+    let mut largest_squares = 0.0;
+    for row in 0..weights.rows {
+        for block in weights.row(row).chunks(BLOCK_INPUTS) {
+            // SAFETY: the caller's promise.
+            let squares = unsafe { sum_of_squares::<S, F>(block) };
+            if squares > largest_squares {
+                largest_squares = squares;
+                largest_block = block;
+            }
         }
     }
-    let mut total: f32 = sums.iter().sum();
+    largest_block
+}
+
+/// Rounds and adds in the same way on every instruction set, unlike `mul_add` and `total`.
+///
+/// # Safety
+/// The processor must have the instruction set.
+#[inline(always)]
+unsafe fn sum_of_squares<S: Simd, F: StoredFloat>(weights: &[F]) -> f32 {
+    let (vectors, rest) = weights.as_chunks::<LANES>();
+    let mut total = 0.0;
+    if !vectors.is_empty() {
+        let mut lanes = [0.0; LANES];
+        // SAFETY: the caller's promise, and `lanes` holds one vector.
+        unsafe {
+            let mut sums = S::zero();
+            for vector in vectors {
+                for (lane, weight) in lanes.iter_mut().zip(vector) {
+                    *lane = weight.to_f32();
+                }
+                let floats = S::load(lanes.as_ptr());
+                sums = S::add(sums, S::mul(floats, floats));
+            }
+            S::store(sums, lanes.as_mut_ptr());
+        }
+        for width in [8, 4, 2, 1] {
+            for lane in 0..width {
+                lanes[lane] += lanes[lane + width];
+            }
+        }
+        total = lanes[0];
+    }
     for weight in rest {
         total += weight.to_f32() * weight.to_f32();
     }
