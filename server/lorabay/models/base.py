@@ -16,8 +16,7 @@ from lorabay.layers.kv_cache import KVCacheSpec, PerRequestCache
 from lorabay.layers.target_modules import TargetModule, TargetModules
 from lorabay.multimodal.image_processor import ImageProcessor
 from lorabay.multimodal.inputs import ImageInput, ProcessedImage
-from lorabay.ops import TokenChunk
-from lorabay.ops.patch import Patch
+from lorabay.ops import Backend, TokenChunk
 from lorabay.proto.shard_pb2 import VisionInfo
 
 if TYPE_CHECKING:
@@ -100,6 +99,14 @@ class Model(Protocol):
         """Allocates the caches, and prepares the forward pass for the backend."""
 
 
+@dataclass(frozen=True)
+class TowerAdapter:
+    """A packed adapter that changes the vision tower."""
+
+    memory: Tensor  # its bytes, in host memory
+    entries: Tensor  # [target modules, TABLE_FIELDS]: its row of an adapter table over `memory`
+
+
 class VisionTower(Protocol):
     """Encodes images into the features that replace their placeholder tokens' embeddings."""
 
@@ -114,5 +121,7 @@ class VisionTower(Protocol):
     def process(self, image: "Image", image_processor: ImageProcessor) -> ProcessedImage:
         """Makes the tower's inputs, with the base model's image processor or an adapter's."""
 
-    def encode(self, image: ProcessedImage, patches: Mapping[int, Patch]) -> Tensor:
+    def encode(
+        self, image: ProcessedImage, adapter: TowerAdapter | None, backend: Backend
+    ) -> Tensor:
         """Returns a row for each token, with its levels side by side. It is not thread-safe."""

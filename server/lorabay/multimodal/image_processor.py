@@ -55,6 +55,7 @@ PROCESSOR = Verdicts(
     unsupported={"chat_template": []},
 )
 _MAX_EDGE = 4096
+_LOW_DETAIL_EDGE = 512  # as in OpenAI's API
 
 
 @dataclass(frozen=True)
@@ -68,10 +69,17 @@ class ProcessorFamily:
     size_limits: Mapping[str, int] = field(default_factory=dict)
     harmless: tuple[str, ...] = ()
     unsupported: Mapping[str, list[Any]] = field(default_factory=dict)
+    size_kwargs: tuple[str, ...] = ()  # what `mm_processor_kwargs` may change
+    low_detail: Mapping[str, Any] = field(default_factory=dict)  # the limits of `"detail": "low"`
 
     @property
     def settings(self) -> tuple[str, ...]:
         return (*_COMMON_SETTINGS, *self.extra_settings)
+
+    @property
+    def has_pixel_bounds(self) -> bool:
+        """Whether `size` holds the least and the most pixels, in place of an edge's length."""
+        return "max_pixels" in self.size_kwargs
 
     @property
     def verdicts(self) -> Verdicts:
@@ -87,12 +95,16 @@ SMOLVLM = ProcessorFamily(
     extra_settings=("do_image_splitting", "do_pad", "max_image_size"),
     fixed_settings=("do_resize", "max_image_size"),
     size_limits={"height": _MAX_EDGE, "width": _MAX_EDGE},
+    size_kwargs=("size", "do_image_splitting"),
+    low_detail={"size": {"longest_edge": _LOW_DETAIL_EDGE}, "do_image_splitting": False},
 )
 QWEN = ProcessorFamily(
     class_names=("Qwen2VLImageProcessor", "Qwen2_5_VLImageProcessor"),
     extra_settings=("merge_size", "patch_size", "temporal_patch_size"),
     fixed_settings=("merge_size", "patch_size", "temporal_patch_size"),
     size_limits={"shortest_edge": _MAX_EDGE**2},  # in spite of its name, a number of pixels
+    size_kwargs=("min_pixels", "max_pixels", "size"),
+    low_detail={"size": {"longest_edge": _LOW_DETAIL_EDGE**2}},
 )
 GEMMA_3 = ProcessorFamily(
     class_names=("Gemma3ImageProcessor",),
@@ -116,9 +128,18 @@ class ImageProcessor:
     tokens_per_tile: int | None  # None if the image's size decides that
     settings: str = "{}"  # JSON with every one of the family's settings, in canonical form
 
+    @property
+    def values(self) -> dict[str, Any]:
+        values: dict[str, Any] = json.loads(self.settings)
+        return values
+
     def create(self) -> Any:
         """Returns transformers' own image processor."""
-        return self.implementation(**json.loads(self.settings))
+        return self.implementation(**self.values)
+
+    def with_settings(self, changes: Mapping[str, Any]) -> "ImageProcessor":
+        """Returns a copy with some settings replaced. They must be in canonical form."""
+        return replace(self, settings=json.dumps({**self.values, **changes}, sort_keys=True))
 
     def with_files_of(self, directory: Path) -> "ImageProcessor":
         """Returns a copy with a directory's settings, which it reads as `AutoProcessor` does."""
@@ -143,18 +164,20 @@ class ImageProcessor:
         # `from_pretrained` also hands its arguments to the tokenizer, whose saved copy then wins.
         tokenizer = JsonConfig.read_tokenizer_config(directory)
         settings = self._with_defaults(JsonConfig(tokenizer.name, settings | tokenizer.values))
-        return replace(self, settings=json.dumps(settings, sort_keys=True))
+        return self.with_settings(settings)
 
     def for_adapter(self, directory: Path) -> "ImageProcessor":
         """Takes an adapter's settings, and refuses those that do not fit the base model's tower."""
         adapted = self.with_files_of(directory)
-        base_settings = json.loads(self.settings)
-        settings = JsonConfig("its image processor", json.loads(adapted.settings))
+        base_settings = self.values
+        settings = JsonConfig("its image processor", adapted.values)
         for key in self.family.fixed_settings:
             if settings.values[key] != base_settings[key]:
                 needed = json.dumps(base_settings[key])
                 raise TaskError(f"{settings.refusal(key)}, since the base model's is {needed}")
         size = settings.within("size")
+        for key in size.values:
+            size.get(key, int | float)  # which refuses what cannot be compared with a limit
         for key, limit in self.family.size_limits.items():
             if adapted != self and not size.get(key, int | float, 0) <= limit:
                 raise TaskError(f"{size.refusal(key)}, since the limit is {limit}")

@@ -16,6 +16,7 @@ class VisionTowerSpec:
     inputs: tuple[str, ...] = ("pixel_values",)  # which of the processor's outputs they take
     options: dict[str, Any] = field(default_factory=dict)  # for each call of the image processor
     is_bidirectional: bool = False  # whether an image's tokens attend to each other in the decoder
+    has_tiles: bool = False  # whether axis 1 of each input counts tiles, which are encoded apart
 
 
 # SmolVLM's own processor writes the same prompt, and differs only for videos.
@@ -25,6 +26,7 @@ _SMOLVLM = VisionTowerSpec(
     modules=("vision_model", "connector"),
     inputs=("pixel_values", "pixel_attention_mask"),
     options={"return_row_col_info": True},
+    has_tiles=True,
 )
 _QWEN = VisionTowerSpec(
     processor="Qwen2VLProcessor",

@@ -163,7 +163,7 @@ class LayerCache(NamedTuple):
 
 
 class WeightOps(Protocol[T]):
-    """The ops that read weights or the KV cache, and so take most of the time."""
+    """The ops that take most of the time, and so also serve transformers' modules."""
 
     def embed(
         self,
@@ -194,6 +194,9 @@ class WeightOps(Protocol[T]):
 
         A layer that shares another layer's KV cache passes only its queries."""
 
+    def activate(self, x: T, activation: Activation, gated: bool) -> T:
+        """Applies an activation. If `gated`, it returns activation(first half) · second half."""
+
 
 class Ops(WeightOps[T], Protocol[T]):
     """All the ops that a native model's forward pass may use."""
@@ -222,9 +225,6 @@ class Ops(WeightOps[T], Protocol[T]):
         """Computes `activate(linear(x))`, with the activation fused into the linear layer.
 
         `gated=False` is for an MLP without a gate, such as GPT-2's or BERT's."""
-
-    def activate(self, x: T, activation: Activation, gated: bool) -> T:
-        """Applies an activation. If `gated`, it returns activation(first half) · second half."""
 
     def gate(self, x: T, gates: T, activation: Activation) -> None:
         """Computes x · activation(gates) in place.

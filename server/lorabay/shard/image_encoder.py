@@ -8,7 +8,7 @@ return to the router, which sends them with the request, so that it can be repla
 import hashlib
 import os
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import suppress
 from functools import partial
@@ -18,17 +18,17 @@ import torch
 from loguru import logger
 from PIL.Image import Image
 
-from lorabay.adapters.pool.packed import unpack_adapter
 from lorabay.adapters.pool.store import AdapterStore
 from lorabay.layers.target_modules import TargetModules
-from lorabay.models.base import VisionTower
+from lorabay.models.base import TowerAdapter, VisionTower
 from lorabay.multimodal import image_io
 from lorabay.multimodal.image_processor import ImageProcessor
+from lorabay.multimodal.processor_kwargs import ImageProcessorResolver
 from lorabay.ops import Backend
-from lorabay.ops.patch import Patch
+from lorabay.ops.patch import TABLE_FIELDS
 from lorabay.proto import shard_pb2 as pb
 from lorabay.shard import device
-from lorabay.shard.settings import ShardSettings
+from lorabay.shard.startup import Worker
 from lorabay.utils.errors import ImageError, safe_error_name
 from lorabay.utils.memory import CPU, trim_heap
 
@@ -52,19 +52,21 @@ class ImageEncoder:
         tower: VisionTower,
         target_modules: TargetModules,
         store: AdapterStore,
-        backend: Backend,
-        settings: ShardSettings,
+        worker: Worker,
     ) -> None:
+        settings = worker.settings
         self._tower = tower
         self._target_modules = target_modules
         self._store = store
-        self._format = backend.format
         self._settings = settings
+        self._processors = ImageProcessorResolver(
+            tower.image_processor, settings.mm_processor_kwargs, settings.max_image_pixels
+        )
         self._cache: dict[_CacheKey, pb.EncodedImage] = {}  # least recently used first
         self._lock = threading.Lock()
         self._thread = ThreadPoolExecutor(1)
         previous_threads = torch.get_num_threads()
-        self._thread.submit(self._prepare_thread, backend.threads).result()
+        self._backend = self._thread.submit(_prepare_thread, worker).result()
         torch.set_num_threads(previous_threads)  # for the threads that start later
 
     def encode(self, request: pb.ImageRequest, is_wanted: Callable[[], bool]) -> pb.ImageResponse:
@@ -72,10 +74,13 @@ class ImageEncoder:
         try:
             content = image_io.fetch(request.url, self._settings)
             image = image_io.open_image(content, self._settings)
+            processor = self._image_processor(request, image)
             key = _CacheKey(
-                request.scope, self._image_digest(request, content), self._tower_digest(request)
+                request.scope, _image_digest(content, processor), self._tower_digest(request)
             )
-            encoded = self._cached(key) or self._encode_in_queue(request, image, key, is_wanted)
+            encoded = self._cached(key) or self._run_in_queue(
+                partial(self._encode, request, image, processor, key), is_wanted
+            )
             _check_length(encoded.num_tokens, request)
         except ImageError as error:
             return pb.ImageResponse(invalid=str(error))
@@ -84,26 +89,14 @@ class ImageEncoder:
             return pb.ImageResponse(unavailable=f"encoding it failed ({safe_error_name(error)})")
         return pb.ImageResponse(encoded=encoded)
 
-    def _prepare_thread(self, threads: int) -> None:
-        device.enter(self._format.device)
-        with suppress(OSError):
-            thread_id = threading.get_native_id()
-            niceness = os.getpriority(os.PRIO_PROCESS, thread_id) + _NICENESS
-            os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
-        if self._format.device != CPU:
-            torch.cuda.set_stream(torch.cuda.Stream())
-        torch.get_num_threads()  # initialises this thread's count, which would undo the next line
-        torch.set_num_threads(threads)
-
-    def _image_processor(self, request: pb.ImageRequest) -> ImageProcessor:
+    def _image_processor(self, request: pb.ImageRequest, image: Image) -> ImageProcessor:
         task = self._store.layout(request.adapter).task if request.HasField("adapter") else None
-        return (task and task.image_processor) or self._tower.image_processor
-
-    def _image_digest(self, request: pb.ImageRequest, content: bytes) -> str:
-        """Hashes the file with the processor's settings, since an aLoRA shares base KV blocks."""
-        digest = hashlib.sha256(self._image_processor(request).settings.encode())
-        digest.update(content)
-        return digest.hexdigest()
+        return self._processors.resolve(
+            adapter_processor=task.image_processor if task else None,
+            request_kwargs=request.mm_processor_kwargs,
+            is_low_detail=request.is_low_detail,
+            image_size=image.size,
+        )
 
     def _tower_digest(self, request: pb.ImageRequest) -> str:
         """Returns the adapter's digest, or "" if it leaves the tower's features unchanged."""
@@ -114,23 +107,25 @@ class ImageEncoder:
         tower_mask = layout.active_modules.module_mask >> self._tower.target_modules[0].index
         return layout.digest if tower_mask else ""
 
-    def _encode_in_queue(
-        self, request: pb.ImageRequest, image: Image, key: _CacheKey, is_wanted: Callable[[], bool]
+    def _run_in_queue(
+        self, job: Callable[[], pb.EncodedImage], is_wanted: Callable[[], bool]
     ) -> pb.EncodedImage:
         """Waits for the encoder's thread. A request that ends meanwhile leaves the queue."""
-        # The executor keeps a cancelled job in its queue, so `job` lets go of the image.
-        job = [partial(self._encode, request, image, key)]
-        encoding = self._thread.submit(lambda: job[0]())
+        # The executor keeps a cancelled call in its queue, so `pending` lets go of the image.
+        pending = [job]
+        encoding = self._thread.submit(lambda: pending[0]())
         while not wait([encoding], _POLL_SECONDS).done:
             if not is_wanted() and encoding.cancel():
-                job.clear()
+                pending.clear()
                 raise ImageError("its request has ended")
         return encoding.result()
 
-    def _encode(self, request: pb.ImageRequest, image: Image, key: _CacheKey) -> pb.EncodedImage:
+    def _encode(
+        self, request: pb.ImageRequest, image: Image, processor: ImageProcessor, key: _CacheKey
+    ) -> pb.EncodedImage:
         if encoded := self._cached(key):  # by a request that came together with this one
             return encoded
-        processed = self._tower.process(image_io.decode(image), self._image_processor(request))
+        processed = self._tower.process(image_io.decode(image), processor)
         _check_length(processed.num_tokens, request)
         message = pb.Image(digest=key.image_digest, width=processed.width)
         encoded = pb.EncodedImage(
@@ -138,8 +133,8 @@ class ImageEncoder:
         )
         if request.skips_features:
             return encoded
-        patches = self._read_patches(request.adapter) if key.tower_digest else {}
-        features = self._tower.encode(processed, patches)
+        adapter = self._read_adapter(request.adapter) if key.tower_digest else None
+        features = self._tower.encode(processed, adapter, self._backend)
         if not features.isfinite().all():
             raise ImageError("its features are not finite; are the adapter's weights too large?")
         encoded.image.features = features.numpy().tobytes()
@@ -147,9 +142,11 @@ class ImageEncoder:
         trim_heap()
         return encoded
 
-    def _read_patches(self, handle: int) -> Mapping[int, Patch]:
+    def _read_adapter(self, handle: int) -> TowerAdapter:
         layout, memory = self._store.read(handle)
-        return unpack_adapter(layout, memory, self._target_modules, self._format).patches
+        entries = torch.zeros(len(self._target_modules), TABLE_FIELDS, dtype=torch.int64)
+        entries[layout.module_indices] = layout.entries
+        return TowerAdapter(memory, entries)
 
     def _cached(self, key: _CacheKey) -> pb.EncodedImage | None:
         with self._lock:
@@ -166,6 +163,35 @@ class ImageEncoder:
             while num_tokens * token_bytes > CACHE_BYTES:
                 oldest = next(iter(self._cache))
                 num_tokens -= self._cache.pop(oldest).num_tokens
+
+
+def _prepare_thread(worker: Worker) -> Backend:
+    """Gives the encoder's thread a lower priority than the steps', and returns its backend."""
+    device.enter(worker.device)
+    with suppress(OSError):
+        thread_id = threading.get_native_id()
+        niceness = os.getpriority(os.PRIO_PROCESS, thread_id) + _NICENESS
+        os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
+    if worker.device != CPU:
+        torch.cuda.set_stream(torch.cuda.Stream())
+    torch.get_num_threads()  # initialises this thread's count, which would undo the one set below
+    format = worker.backend.format
+    if not format.is_fixed_point:
+        torch.set_num_threads(worker.backend.threads)
+        return worker.backend
+    # PyTorch has little left to do, and its idle threads would spin on the kernels' cores.
+    torch.set_num_threads(1)
+    # A backend runs one op at a time, so sharing the steps' would make them wait for the tower.
+    # The threads of this one inherit the lower priority.
+    backend, _ = device.make_backend(worker.settings, worker.device, format.dtype, worker.group)
+    return backend
+
+
+def _image_digest(content: bytes, processor: ImageProcessor) -> str:
+    """Hashes the file with the processor's settings, since an aLoRA shares base KV blocks."""
+    digest = hashlib.sha256(processor.settings.encode())
+    digest.update(content)
+    return digest.hexdigest()
 
 
 def _check_length(num_tokens: int, request: pb.ImageRequest) -> None:

@@ -50,7 +50,7 @@ class Shard:
             from lorabay.shard.image_encoder import ImageEncoder  # imports Pillow and aiohttp
 
             self._image_encoder = ImageEncoder(
-                model_info.tower, self.target_modules, self.store, self.backend, settings
+                model_info.tower, self.target_modules, self.store, worker
             )
 
     def download(self, request: pb.DownloadRequest) -> pb.DownloadResponse:

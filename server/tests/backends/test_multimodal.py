@@ -1,5 +1,7 @@
 """Tests image inputs, in each family that has a vision tower, against transformers and PEFT."""
 
+import json
+
 import pytest
 import torch
 
@@ -18,13 +20,15 @@ TOWER_MODULES = (
 )
 
 
-def image_request(driver, tokenizer, handle):
+def image_request(driver, tokenizer, handle, **options):
     """Encodes the images and builds a request with them, as the router does."""
     vision = driver.info.vision
     prompt = []
     images = []
     for image_file in map(png, IMAGES):
-        request = pb.ImageRequest(url=data_url(image_file), adapter=handle, max_tokens=999)
+        request = pb.ImageRequest(
+            url=data_url(image_file), adapter=handle, max_tokens=999, **options
+        )
         response = driver.shard.encode_image(request, lambda: True)
         assert response.HasField("encoded"), response
         token_ids = tokenizer.encode("the quick brown fox" + response.encoded.text)
@@ -77,6 +81,56 @@ def test_images_match_peft_with_lora_on_the_tower(make_driver, tmp_path, family,
         assert difference(request, load_peft(model, directory)) < TOLERANCE
     assert difference(requests[0], base) > 10 * TOLERANCE
     assert driven_difference(text, base) < TOLERANCE
+
+
+@pytest.mark.parametrize(
+    ("family", "kernels"), [*((family, "rust") for family in MODELS), ("smolvlm", "reference")]
+)
+def test_features_in_fixed_point_match_peft(make_driver, tmp_path, family, kernels):
+    """DoRA reads the packed weights, and PyTorch applies the saved norms."""
+    model = tmp_path / "model"
+    _, processor = tiny_vision_model(model, family)
+    options = {"use_dora": True, "modules_to_save": ["norm1", "layer_norm1"], "strength": 0.3}
+    adapter = make_adapter(model, tmp_path / "tower", target_modules=TOWER_MODULES, **options)
+    driver = make_driver(model, kernels, dtype="bfloat16", threads=2)
+    pixels = processor([IMAGES[:1]], return_tensors="pt")
+    pixels.pop("num_crops", None)
+
+    expected_features = []
+    for directory, handle in ((adapter, driver.download(adapter)), (None, None)):
+        request = pb.ImageRequest(url=data_url(png(IMAGES[0])), adapter=handle, max_tokens=999)
+        encoded = driver.shard.encode_image(request, lambda: True).encoded
+        served = torch.frombuffer(bytearray(encoded.image.features), dtype=torch.float32)
+        with torch.no_grad():
+            output = load_peft(model, directory).get_image_features(**pixels, return_dict=True)
+        levels = output.pooler_output, *(output.get("deepstack_features") or ())
+        rows = [torch.cat([*level]).view(encoded.num_tokens, -1) for level in levels]
+        expected = torch.cat(rows, dim=1).flatten()
+        # Rounding the exact features to bfloat16 alone would change them by more.
+        assert (served - expected).norm() < 1e-3 * expected.norm()
+        expected_features.append(expected)
+    tuned, plain = expected_features
+    assert (tuned - plain).norm() > 0.05 * plain.norm()
+
+
+@pytest.mark.parametrize(
+    ("family", "kwargs"),
+    [("qwen2_5_vl", {"max_pixels": 512}), ("smolvlm", {"size": {"longest_edge": 32}})],
+    ids=["qwen2_5_vl", "smolvlm"],
+)
+def test_processor_kwargs_separate_cached_images(make_driver, tmp_path, family, kwargs):
+    tokenizer, processor = tiny_vision_model(tmp_path, family)
+    driver = make_driver(tmp_path, "rust")
+    plain = image_request(driver, tokenizer, None)
+    small = image_request(driver, tokenizer, None, mm_processor_kwargs=json.dumps(kwargs))
+    driver.run([small])
+
+    assert len(small.prompt) < len(plain.prompt)
+    assert small.images[0].digest != plain.images[0].digest
+    pixels = type(processor).from_pretrained(tmp_path, **kwargs)([IMAGES], return_tensors="pt")
+    reference = load_peft(tmp_path)
+    types = token_types(reference.config, small.prompt + [token.id for token in small.output])
+    assert driven_difference(small, reference, **pixels, **types) < TOLERANCE
 
 
 def test_an_adapter_with_unsupported_vision_weights_serves_only_text(make_driver, tmp_path):

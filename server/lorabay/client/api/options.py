@@ -42,6 +42,7 @@ class ChatOptions(SamplingOptions, total=False):
     continue_final_message: bool
     documents: Sequence[Mapping[str, str]]
     chat_template_kwargs: Mapping[str, Any]
+    mm_processor_kwargs: Mapping[str, Any]
 
 
 class PoolingOptions(TypedDict, total=False):

@@ -1,6 +1,6 @@
 """Encodes images for a native decoder, with transformers' image processor, tower and connector."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +11,17 @@ from torch import Tensor, nn
 
 from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.weights import WeightLoader
+from lorabay.models.base import TowerAdapter
+from lorabay.models.transformers.backend_layers import parameters_in_pytorch
 from lorabay.models.transformers.find_targets import plain_target_modules
 from lorabay.models.transformers.loading import as_startup_error, describe_error, parse_config
 from lorabay.models.transformers.patching import patched_forward, replace_forwards
+from lorabay.models.transformers.tower_ops import redirect_to_backend, running_on
 from lorabay.multimodal.image_processor import ImageProcessor
 from lorabay.multimodal.inputs import ProcessedImage
 from lorabay.multimodal.towers import VisionTowerSpec
+from lorabay.ops import Backend
+from lorabay.ops.fixed_point import FixedPointMatrix
 from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.patch import Patch
 from lorabay.ops.quantized import dequantize
@@ -40,6 +45,7 @@ class TransformersVisionTower:
     ) -> None:
         config = parse_config(checkpoint.config_dict)
         self._spec = spec
+        self._format = format
         self._device = format.device
         # PyTorch multiplies bfloat16 slowly on most processors.
         self._dtype = torch.float32 if format.device == CPU else format.dtype
@@ -58,8 +64,19 @@ class TransformersVisionTower:
         with as_startup_error("transformers cannot load the vision tower"):
             self._module = _load_module(config, spec.modules, weights, self._dtype).to(self._device)
         self.target_modules = plain_target_modules(self._module, _PREFIX, first_module_index)
+        self._layers = {
+            target.index: self._module.get_submodule(target.name.removeprefix(f"{_PREFIX}."))
+            for target in self.target_modules
+        }
+        self._packed_weights: dict[int, FixedPointMatrix] = {}
+        if format.is_fixed_point:
+            self.target_modules, self._packed_weights = redirect_to_backend(
+                self._module, self._layers, self.target_modules
+            )
         self.module_prefixes = tuple(f"{name}." for name in spec.modules)
-        self.weight_bytes = sum(parameter.nbytes for parameter in self._module.parameters())
+        packed = [weight.data for weight in self._packed_weights.values()]
+        tensors = [*packed, *parameters_in_pytorch(self._module)]
+        self.weight_bytes = sum(tensor.nbytes for tensor in tensors)
         deepstack_layers = getattr(config.vision_config, "deepstack_visual_indexes", None) or ()
         self.levels = 1 + len(deepstack_layers)
         self.max_bidirectional_span: int = (
@@ -82,21 +99,43 @@ class TransformersVisionTower:
         return ProcessedImage(inputs, text, text.count(self._image_token), width)
 
     @torch.inference_mode()
-    def encode(self, image: ProcessedImage, patches: Mapping[int, Patch]) -> Tensor:
+    def encode(
+        self, image: ProcessedImage, adapter: TowerAdapter | None, backend: Backend
+    ) -> Tensor:
         """Returns a row for each token, with its levels side by side. It is not thread-safe."""
         inputs = {name: tensor.to(self._device) for name, tensor in image.inputs.items()}
+        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
+        forwards = self._patched_forwards(adapter) if adapter else {}
+        with replace_forwards(forwards), running_on(backend, adapter):
+            features = [self._features(part) for part in self._split(inputs)]
+        return torch.cat(features).view(image.num_tokens, -1).to("cpu", torch.float32)
+
+    def _split(self, inputs: dict[str, Tensor]) -> list[dict[str, Tensor]]:
+        """Gives the kernels one tile at a time, which also keeps the activations small."""
+        if not (self._spec.has_tiles and self._format.is_fixed_point):
+            return [inputs]
+        num_tiles = inputs["pixel_values"].shape[1]
+        return [
+            {name: tensor.narrow(1, tile, 1) for name, tensor in inputs.items()}
+            for tile in range(num_tiles)
+        ]
+
+    def _features(self, inputs: dict[str, Tensor]) -> Tensor:
+        output = self._module.get_image_features(**inputs, return_dict=True)
+        levels = output.pooler_output, *(output.get("deepstack_features") or ())
+        rows = [torch.cat([*level]) for level in levels]
+        return torch.cat([level.view(-1, level.shape[-1]) for level in rows], dim=1)
+
+    def _patched_forwards(self, adapter: TowerAdapter) -> dict[Any, Callable[..., Any]]:
+        """Returns a `forward` for each layer that the adapter changes and PyTorch runs."""
         forwards = {}
         for target in self.target_modules:
-            if target.index not in patches:
-                continue
-            layer = self._module.get_submodule(target.name.removeprefix(f"{_PREFIX}."))
-            forwards[layer] = patched_forward(layer, target, patches[target.index].to(self._device))
-        inputs["pixel_values"] = inputs["pixel_values"].to(self._dtype)
-        with replace_forwards(forwards):
-            output = self._module.get_image_features(**inputs, return_dict=True)
-        levels = output.pooler_output, *(output.get("deepstack_features") or ())
-        rows = [torch.cat([*level]).view(image.num_tokens, -1) for level in levels]
-        return torch.cat(rows, dim=1).to("cpu", torch.float32)
+            entry = adapter.entries[target.index].tolist()
+            if any(entry) and target.index not in self._packed_weights:
+                patch = Patch.read(entry, adapter.memory, self._format, target.patch_inputs)
+                layer = self._layers[target.index]
+                forwards[layer] = patched_forward(layer, target, patch.to(self._device))
+        return forwards
 
 
 def _load_processor(name: str, directory: str) -> Any:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from lorabay import _native
 from lorabay.ops import (
+    Activation,
     AttentionConfig,
     LayerCache,
     OutputSlice,
@@ -77,5 +78,12 @@ class EagerOps:
         out = torch.empty(self._num_tokens, config.num_heads * config.head_dim)
         program = self._new_program()
         record_attention(program, as_array(qkv.float()), config, cache, as_array(out))
+        program.run(self._cpu, self._chunks)
+        return out
+
+    def activate(self, x: Tensor, activation: Activation, gated: bool) -> Tensor:
+        out = torch.empty(self._num_tokens, x.shape[1] // (2 if gated else 1))
+        program = self._new_program()
+        program.activate(as_array(x.float()), activation, as_array(out))
         program.run(self._cpu, self._chunks)
         return out
