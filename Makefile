@@ -68,8 +68,8 @@ LOWEST_TESTS := $(addprefix server/tests/, \
 		test_adapter_keys.py test_generation_config.py test_model_sources.py \
 		test_tokenizer_classes.py test_tokenizer_files.py::test_a_model_with_only_a_sentencepiece_file \
 		backends/test_families.py::test_a_family_matches_peft_past_its_window \
-		backends/test_quantized.py::test_nf4_gives_the_very_weights_of_bitsandbytes \
-		backends/test_towers.py backends/test_transformers.py::test_a_type_matches_peft) \
+		backends/test_quantized.py::test_online_nf4_equals_bitsandbytes \
+		backends/test_multimodal.py backends/test_transformers.py::test_a_type_matches_peft) \
 	$(addprefix integration-tests/, \
 		test_batch.py::test_chat_lines_go_to_the_chat_route \
 		test_management.py::test_the_commands_manage_a_server \

@@ -1,4 +1,4 @@
-"""Runs llama.cpp, PEFT and sentence-transformers as contenders."""
+"""Runs llama.cpp, PEFT, sentence-transformers and ONNX Runtime as contenders."""
 
 import asyncio
 import re
@@ -15,6 +15,7 @@ from typing import Any
 
 import httpx
 import torch
+from huggingface_hub import hf_hub_download
 from peft import PeftModel
 
 from benchmarks.contenders import Contender, Request, send
@@ -23,7 +24,7 @@ from harness import reference
 from harness.server import wait_until
 from lorabay.client.load import Report
 
-_LLAMA_FLAGS = "-np 16 -c 8192 --cache-ram 0 --lora-init-without-apply --log-verbosity 1"
+_LLAMA_FLAGS = "-c 8192 --cache-ram 0 --lora-init-without-apply --log-verbosity 1"
 _BROKEN_UTF8 = re.compile("does not match the expected|UTF-8")
 
 
@@ -32,6 +33,7 @@ class LlamaCpp(Contender):
     """Runs `llama-server` on GGUF files that llama.cpp's own tools convert."""
 
     weights: str = "BF16"
+    slots: int = 16  # which divide its context
     binary: Path = Path()  # build/bin/llama-server in llama.cpp's source, from --llama-server
     _adapters: Sequence[Path] = field(init=False)
     _process: subprocess.Popen[bytes] = field(init=False)
@@ -45,10 +47,10 @@ class LlamaCpp(Contender):
         with socket.create_server(("127.0.0.1", 0)) as unused:
             port = unused.getsockname()[1]
         self._url = f"http://127.0.0.1:{port}"
-        flags = f"--host 127.0.0.1 --port {port} -t {self.setup.threads} {_LLAMA_FLAGS}"
-        self._process = subprocess.Popen(
-            [self.binary, "-m", model, "--lora", loras, *flags.split()]
-        )
+        flags = f"--host 127.0.0.1 --port {port} -t {self.setup.threads} -np {self.slots} "
+        flags += _LLAMA_FLAGS
+        lora_flags = ["--lora", loras] if adapters else []
+        self._process = subprocess.Popen([self.binary, "-m", model, *lora_flags, *flags.split()])
         wait_until(self._is_healthy, "llama.cpp is ready")
 
     def stop(self) -> None:
@@ -175,6 +177,36 @@ class SentenceTransformers(Contender):
 
     def embed(self, texts: Sequence[str], adapters: Sequence[Path | None], concurrency: int) -> int:
         return len(self._model.encode(texts))
+
+
+@dataclass(eq=False)
+class OnnxRuntime(Contender):
+    """Encodes and pools texts in this process, in float32 and without adapters.
+
+    Like sentence-transformers, it sorts the texts by length, so batches have little padding."""
+
+    repository: str = ""  # the model's ONNX export on the Hub
+    batch_size: int = 8
+    _session: Any = field(init=False)
+
+    def start(self, adapters: Sequence[Path]) -> None:
+        import onnxruntime
+
+        options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = self.setup.threads
+        file = hf_hub_download(self.repository, "onnx/model.onnx")
+        self._session = onnxruntime.InferenceSession(file, options)
+
+    def embed(self, texts: Sequence[str], adapters: Sequence[Path | None], concurrency: int) -> int:
+        by_length = sorted(texts, key=lambda text: text.count(" "))
+        embeddings = []
+        for first in range(0, len(by_length), self.batch_size):
+            batch = by_length[first : first + self.batch_size]
+            inputs = self.setup.tokenizer(batch, padding=True, return_tensors="np")
+            [hidden_states] = self._session.run(None, dict(inputs))
+            mask = inputs["attention_mask"][..., None]
+            embeddings += list((hidden_states * mask).sum(axis=1) / mask.sum(axis=1))
+        return len(embeddings)
 
 
 def load_peft_model(setup: Setup, adapters: Sequence[Path]) -> Any:

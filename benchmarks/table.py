@@ -12,9 +12,10 @@ import torch
 
 from benchmarks import accuracy, loads, measures, speculation
 from benchmarks.contenders import Lorabay
+from benchmarks.interfaces import INTERFACES, Feature, Job
 from benchmarks.loads import SAMPLED, STREAMED, Load
 from benchmarks.models import TINY_LLAMA, Adapters, RandomModel
-from benchmarks.peers import LlamaCpp, Peft, SentenceTransformers
+from benchmarks.peers import LlamaCpp, OnnxRuntime, Peft, SentenceTransformers
 from benchmarks.runner import Benchmark, Workload
 from benchmarks.speculation import Task
 from harness.models import MINILM, SMOL, SMOLVLM
@@ -139,6 +140,12 @@ def _speculation(name: str, task: Task) -> Benchmark:
     )
 
 
+def _interfaces(model: str, feature: Feature, **sizes: int) -> Benchmark:
+    label = f"{feature}, {sizes['texts']} texts of {sizes['words']} words"
+    jobs = {f"{label}: {name}": Job(name, feature, Adapters(5), **sizes) for name in INTERFACES}
+    return Benchmark("interfaces", model, jobs)
+
+
 def _cold_load(rank: int, dtype: torch.dtype) -> Benchmark:
     adapter = Adapters(1, ranks=[rank], std=0.002, dtype=dtype)
     workload = partial(measures.cold_load, adapters=adapter)
@@ -200,6 +207,26 @@ TABLE = [
             "llama.cpp, Q4_0": LlamaCpp("Q4_0"),
         },
     ),
+    Benchmark(
+        "long-prompt",
+        SMOL,
+        workloads={"6,000 tokens": Load(None, 1, 1, prompt_tokens=6000, output_tokens=1)},
+        contenders={"lorabay": Lorabay(), "llama.cpp, BF16": LlamaCpp("BF16", slots=1)},
+    ),
+    Benchmark(
+        "hybrid-prefill",
+        RandomModel(_LLAMA_1B),
+        workloads={"1,024 tokens": Load(None, 1, 1, prompt_tokens=1024, output_tokens=1)},
+        contenders={
+            "dense": Lorabay("--quantize int4"),
+            "hybrid": Lorabay("--quantize int4", model=RandomModel(_HYBRID_1B)),
+        },
+    ),
+    _interfaces(SMOL, "generate", texts=150, words=7, output_tokens=3),
+    _interfaces(SMOL, "generate", texts=3, words=700, output_tokens=90),
+    _interfaces(SMOL, "chat", texts=45, words=37, output_tokens=21),
+    _interfaces(MINILM, "embed", texts=2000, words=6),
+    _interfaces(MINILM, "embed", texts=70, words=230),
     Benchmark(
         "formats",
         RandomModel(_LLAMA_1B),
@@ -303,7 +330,12 @@ TABLE = [
             )
             for name, adapters in {"base": None, "32 adapters": Adapters(32)}.items()
         },
-        contenders={"lorabay": Lorabay(), "sentence-transformers, base": SentenceTransformers()},
+        contenders={
+            "lorabay, 16 bits": Lorabay("--dtype bfloat16"),
+            "ONNX Runtime": OnnxRuntime("Xenova/all-MiniLM-L6-v2", only=["base"]),
+            "sentence-transformers": SentenceTransformers(only=["base"]),
+            "lorabay, float32": Lorabay(),
+        },
     ),
     Benchmark(
         "judges",
