@@ -75,6 +75,10 @@ class Contender:
         """Returns the logprob of each token but the first."""
         raise NotImplementedError
 
+    def first_chat_token(self, messages: list[dict[str, Any]]) -> None:
+        """Generates one token of the base model's response."""
+        raise NotImplementedError
+
 
 @dataclass(eq=False)
 class Lorabay(Contender):
@@ -93,10 +97,12 @@ class Lorabay(Contender):
     environment: dict[str, str] = field(init=False)
     server: Server = field(init=False)
     start_seconds: float = field(init=False)
+    first_start_seconds: float = field(init=False)
 
     def start(self, adapters: Sequence[Path]) -> None:
         self.directory = Path(tempfile.mkdtemp(dir=self.setup.directory))
         self.environment = {"PYTHONPATH": os.environ.get("PYTHONPATH", "")}
+        self.environment["LORABAY_WEIGHT_CACHE_DIR"] = str(self.directory / "weights")
         if self.baseline:
             is_checkout = self.baseline.is_dir()
             self.environment["PYTHONPATH"] = str(self.baseline / "server") if is_checkout else ""
@@ -111,6 +117,7 @@ class Lorabay(Contender):
         if self.prepare:
             self.prepare(self)
         self._launch()
+        self.first_start_seconds = self.start_seconds
 
     def stop(self) -> None:
         self.server.__exit__()
@@ -151,6 +158,9 @@ class Lorabay(Contender):
     def logprobs(self, adapter: Path, token_ids: list[int]) -> list[float]:
         response = self.server.complete(token_ids, adapter, echo=True, logprobs=0, max_tokens=0)
         return list(response["choices"][0]["logprobs"]["token_logprobs"][1:])
+
+    def first_chat_token(self, messages: list[dict[str, Any]]) -> None:
+        self.server.chat(messages, max_tokens=1)
 
     def info(self) -> dict[str, Any]:
         return dict(self.server.http.get("/info").json())

@@ -52,7 +52,7 @@ class Load:
     def make_requests(self, setup: Setup, adapters: Sequence[Path | None] = ()) -> list[Request]:
         """Makes the requests of one run, or one request for each of the given adapters."""
         lengths = random.Random(0)
-        requests = []
+        requests: list[Request] = []
         for adapter in adapters or _take_in_turn(setup, self.adapters, self.requests):
             prompt_tokens = setup.size(self.prompt_tokens, tiny=16)
             output_tokens = setup.size(self.output_tokens, tiny=8)

@@ -21,7 +21,7 @@ from statistics import median
 
 from PIL import Image
 
-from benchmarks.contenders import MB, Figures, Lorabay
+from benchmarks.contenders import MB, Contender, Figures, Lorabay
 from benchmarks.loads import Load, warm_up
 from benchmarks.models import ADAPTER_WEIGHTS, Adapters, link_adapter
 from harness.adapters import edit_config
@@ -35,6 +35,12 @@ from lorabay import Client
 def start_time(lorabay: Lorabay) -> Figures:
     """Reports the time from the server's launch until it was healthy."""
     return {"start s": lorabay.start_seconds, "weights MB": lorabay.weight_bytes / MB}
+
+
+def second_start(lorabay: Lorabay) -> Figures:
+    """Times a start that finds the weight cache filled."""
+    lorabay.restart()
+    return start_time(lorabay) | {"first start s": lorabay.first_start_seconds}
 
 
 def restart_and_idle(lorabay: Lorabay, idle_seconds: int) -> Figures:
@@ -170,19 +176,15 @@ def push(lorabay: Lorabay, adapters: Adapters, is_live_model: bool, pushes: int)
     }
 
 
+def image_first_token(contender: Contender, width: int, height: int) -> Figures:
+    """Times the first token after a new image."""
+    seconds = _image_seconds(contender, width, height, seed=random.getrandbits(32))
+    return {"images/min": 60 / seconds, "seconds": seconds}
+
+
 def image(lorabay: Lorabay, width: int, height: int) -> Figures:
     """Times the first token after a new image, a repeated one, and a new one beside a stream."""
-
-    def first_token_seconds(seed: int) -> float:
-        pixels = Image.frombytes("RGB", (6, 5), random.Random(seed).randbytes(6 * 5 * 3))
-        file = io.BytesIO()
-        pixels.resize((width, height)).save(file, "PNG")
-        url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-        content = [{"type": "image_url", "image_url": {"url": url}}]
-        start = time.perf_counter()
-        lorabay.server.chat([{"role": "user", "content": content}], max_tokens=1)
-        return time.perf_counter() - start
-
+    first_token_seconds = partial(_image_seconds, lorabay, width, height)
     new = first_token_seconds(0)
     repeated = first_token_seconds(0)
     alone = _beside_a_stream(lorabay, lambda: 0.0, min_tokens=200)
@@ -332,6 +334,17 @@ def _first_token_seconds(
 ) -> float:
     start = time.perf_counter()
     lorabay.server.complete(prompt, adapter, max_tokens=1)
+    return time.perf_counter() - start
+
+
+def _image_seconds(contender: Contender, width: int, height: int, seed: int) -> float:
+    pixels = Image.frombytes("RGB", (6, 5), random.Random(seed).randbytes(6 * 5 * 3))
+    file = io.BytesIO()
+    pixels.resize((width, height)).save(file, "PNG")
+    url = "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+    content = [{"type": "image_url", "image_url": {"url": url}}]
+    start = time.perf_counter()
+    contender.first_chat_token([{"role": "user", "content": content}])
     return time.perf_counter() - start
 
 

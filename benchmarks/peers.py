@@ -1,4 +1,4 @@
-"""Runs llama.cpp, PEFT, sentence-transformers and ONNX Runtime as contenders."""
+"""Runs llama.cpp, PEFT, transformers, sentence-transformers and ONNX Runtime as contenders."""
 
 import asyncio
 import re
@@ -17,6 +17,7 @@ import httpx
 import torch
 from huggingface_hub import hf_hub_download
 from peft import PeftModel
+from transformers import AutoProcessor
 
 from benchmarks.contenders import Contender, Request, send
 from benchmarks.models import ADAPTER_WEIGHTS, Setup
@@ -162,6 +163,23 @@ class Peft(Contender):
         ).cpu()
         assert sequences.shape[1] == prompts.shape[1] + output_tokens
         return time.perf_counter() - start
+
+
+@dataclass(eq=False)
+class VisionTransformers(Contender):
+    """Runs a vision model in this process, in float32, which PyTorch multiplies fastest."""
+
+    _model: Any = field(init=False)
+    _processor: Any = field(init=False)
+
+    def start(self, adapters: Sequence[Path]) -> None:
+        self._model = reference.load_base(self.setup.model_path())
+        self._processor = AutoProcessor.from_pretrained(self.setup.model_path())
+
+    def first_chat_token(self, messages: list[dict[str, Any]]) -> None:
+        options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
+        inputs = self._processor.apply_chat_template(messages, return_tensors="pt", **options)
+        self._model.generate(**inputs, max_new_tokens=1, do_sample=False)
 
 
 @dataclass(eq=False)

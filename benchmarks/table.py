@@ -7,6 +7,7 @@ after the other, each on fresh servers. docs/performance.md has the results.
 
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -15,7 +16,7 @@ from benchmarks.contenders import Lorabay
 from benchmarks.interfaces import INTERFACES, Feature, Job
 from benchmarks.loads import SAMPLED, STREAMED, Load
 from benchmarks.models import TINY_LLAMA, Adapters, RandomModel
-from benchmarks.peers import LlamaCpp, OnnxRuntime, Peft, SentenceTransformers
+from benchmarks.peers import LlamaCpp, OnnxRuntime, Peft, SentenceTransformers, VisionTransformers
 from benchmarks.runner import Benchmark, Workload
 from benchmarks.speculation import Task
 from harness.models import MINILM, SMOL, SMOLVLM
@@ -105,7 +106,7 @@ _ORDER = {
     "required": ["product", "quantity"],
     "additionalProperties": False,
 }
-_CHAT_FIELDS = {
+_CHAT_FIELDS: dict[str, dict[str, Any]] = {
     "text": {},
     "JSON schema": {"response_format": {"type": "json_schema", "schema": _ORDER}},
     "tool call": {
@@ -350,7 +351,19 @@ TABLE = [
             for name in ("aLoRA", "plain")
         },
     ),
-    Benchmark("images", SMOLVLM, once={"image": partial(measures.image, width=640, height=480)}),
+    Benchmark(
+        "images",
+        SMOLVLM,
+        workloads={"first token": partial(measures.image_first_token, width=640, height=480)},
+        once={"repeats": partial(measures.image, width=640, height=480)},
+        contenders={
+            "lorabay": Lorabay(),
+            "transformers": VisionTransformers(only=["first token"]),
+            "lorabay, 512 pixels": Lorabay(
+                '--mm-processor-kwargs {"size":{"longest_edge":512}}', only=["first token"]
+            ),
+        },
+    ),
     _speculation("editing", Task(speculation.editing)),
     _speculation("JSON", Task(speculation.orders, earlier_requests=50)),
     _speculation("chat", Task(speculation.open_chat, 4, temperature=1, max_tokens=64)),
@@ -454,6 +467,12 @@ TABLE = [
         contenders={"lorabay": Lorabay("--quantize int4")},
     ),
     Benchmark("startup", SMOL, {"start": partial(measures.restart_and_idle, idle_seconds=10)}),
+    Benchmark(
+        "startup",
+        RandomModel(_LLAMA_1B),
+        workloads={"second start": measures.second_start},
+        contenders={"tiny": Lorabay(model=TINY_LLAMA), "1B, int4": Lorabay("--quantize int4")},
+    ),
     _gpu(
         "gpu-dense",
         RandomModel(_LLAMA_8B),

@@ -1,5 +1,6 @@
 """Image inputs in chat, compared with transformers' processors and PEFT."""
 
+import copy
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -140,6 +141,34 @@ def test_caches_are_not_shared_between_different_image_processors(server, gemma,
         assert (
             max_logprob_error(response, messages, processor, load_peft(gemma, adapter)) < TOLERANCE
         )
+
+
+@pytest.mark.slow
+def test_the_operator_and_the_caller_can_bound_an_images_size(launch, tmp_path):
+    tiny_vision_model(tmp_path, "smolvlm")
+    server = launch(tmp_path, "--mm-processor-kwargs", '{"size": {"longest_edge": 96}}')
+    reference = load_base(tmp_path)
+    messages = user_message(png(picture(4)), "the quick brown fox")
+    low_detail = copy.deepcopy(messages)
+    low_detail[0]["content"][0]["image_url"]["detail"] = "low"
+
+    def edge(pixels):
+        return {"size": {"longest_edge": pixels}}
+
+    prompt_lengths = []
+    for response, settings in (
+        (create_chat(server, messages), edge(96)),
+        (create_chat(server, messages, mm_processor_kwargs=edge(64)), edge(64)),
+        (create_chat(server, low_detail), edge(96) | {"do_image_splitting": False}),
+    ):
+        processor = AutoProcessor.from_pretrained(tmp_path, **settings)
+        assert max_logprob_error(response, messages, processor, reference) < TOLERANCE
+        prompt_lengths.append(len(response.prompt_token_ids))
+    assert prompt_lengths[0] > prompt_lengths[1] > prompt_lengths[2]
+    for kwargs, cause in ((edge(128), "the limit is 96"), ({"do_resize": False}, "do_resize")):
+        response = server.post(CHAT, messages=messages, mm_processor_kwargs=kwargs)
+        assert response.status_code == 400
+        assert cause in response.text
 
 
 def test_an_adapter_with_an_incompatible_image_processor_serves_only_text(server, gemma, tmp_path):

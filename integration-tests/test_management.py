@@ -22,9 +22,11 @@ PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # Long enough to 
 
 
 def assert_serves(server, name, adapter_dir):
-    """Asserts that the name gives the directory's output, computed without the prefix cache."""
-    uncached = server.generate(PROMPT, adapter_dir, decoder_input_details=True)
-    assert_same_output(server.generate(PROMPT, name), uncached)
+    """Asserts that the name gives the directory's output.
+
+    The expected output is scored, and so reuses no block that a request for the name cached."""
+    expected = server.generate(PROMPT, adapter_dir, decoder_input_details=True)
+    assert_same_output(server.generate(PROMPT, name), expected)
 
 
 def record_file(registry, name):

@@ -43,8 +43,8 @@ def assert_serves(server, name, adapter_dir, version):
     response = server.try_generate(PROMPT, name)
     assert response.json()["adapter_version"] == version
     assert int(response.headers["x-adapter-version"]) == version
-    uncached = server.generate(PROMPT, adapter_dir, decoder_input_details=True)
-    assert_same_output(response.json(), uncached)
+    expected = server.generate(PROMPT, adapter_dir, decoder_input_details=True)
+    assert_same_output(response.json(), expected)
 
 
 @contextmanager

@@ -22,7 +22,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 LORABAY = [sys.executable, "-m", "lorabay"]
 TIMEOUT = 300
-# Keeps the servers that commands start away from the user's real default registry.
+# Keeps the servers that commands start away from the user's real registry and weight cache.
 _DATA_HOME = tempfile.TemporaryDirectory(prefix="test-data-")
 
 
@@ -33,6 +33,7 @@ def isolated_environment(**overrides):
     return inherited | {
         "CUDA_VISIBLE_DEVICES": "",
         "XDG_DATA_HOME": _DATA_HOME.name,
+        "LORABAY_WEIGHT_CACHE_DIR": f"{_DATA_HOME.name}/weights",
         "HF_HUB_OFFLINE": "1",
         "HF_ENDPOINT": "http://127.0.0.1:9",
         "HF_TOKEN_PATH": os.devnull,

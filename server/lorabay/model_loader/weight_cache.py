@@ -69,8 +69,8 @@ class WeightCache:
 
         Only a quantised matrix is stored, as any other is packed about as fast as it is read."""
         tensors = self._checkpoint.tensors
-        matrix: Matrix
-        if cached := self._disk.load(name, allocator.zeros):
+        cached: tuple[Matrix, list[str]] | None = self._disk.load(name, allocator.zeros)
+        if cached:
             matrix, sources = cached
             tensors.mark_read(sources)
             self._num_loaded += 1

@@ -70,7 +70,7 @@ class FixedPointMatrix:
         scales = blocks[..., :_SCALE_ELEMENTS].view(torch.float32).mT.flatten(0, 1)
         codes = blocks[..., _SCALE_ELEMENTS:].flatten(1).contiguous()
         codes = unpack_panels(codes, len(scales), scales.shape[1] * BLOCK_INPUTS)
-        rows = codes.unflatten(1, (-1, BLOCK_INPUTS)) * scales[..., None]
+        rows: Tensor = codes.unflatten(1, (-1, BLOCK_INPUTS)) * scales[..., None]
         return rows.flatten(1)[start % LANES : end - first_panel * LANES, : self.inputs]
 
 

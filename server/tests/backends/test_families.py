@@ -22,7 +22,7 @@ from harness.forms import LLAMA
 from harness.kernels import IS_INTERPRETED
 from harness.marks import slow, slow_except
 from harness.models import VOCABULARY_SIZE, edit_json, tiny_config, tiny_model
-from harness.reference import TOLERANCE, driven_difference, load_peft
+from harness.reference import TOLERANCE, driven_difference, errors, load_peft
 from lorabay.models.loader import load_model, open_checkpoint, read_model_config
 from lorabay.ops.matrix import WeightFormat
 from lorabay.proto.shard_pb2 import LogprobsParams
@@ -59,11 +59,26 @@ def test_a_family_matches_peft_past_its_window(make_driver, model_and_adapters, 
     assert_matches_peft(make_driver(model, kernels), model, adapters, prompt_length, new_tokens)
 
 
+@pytest.mark.parametrize("name", slow_except(MODELS, "llama-linear", "gemma3", "gpt-oss"))
+def test_fixed_point_is_more_exact_than_peft_in_bfloat16(make_driver, model_and_adapters, name):
+    model, adapters = model_and_adapters(name)
+    driver = make_driver(model, "rust", dtype="bfloat16")
+    prompt = random_prompt(150)
+    handles = driver.download_all(adapters)
+    requests = [Request(prompt, 8, handle, scoring=RAW_LOGPROBS) for handle in handles]
+    for request, adapter in zip(driver.run(requests), adapters, strict=True):
+        our_errors, peft_errors = errors(request, model, adapter, torch.bfloat16)
+        print("RATIO", name, float(peft_errors.median() / our_errors.median()))
+        assert our_errors.median() < peft_errors.median() / 10
+
+
 @pytest.mark.parametrize(
     ("name", "settings"),
     [
         ("llama-linear", {}),
+        ("llama-linear", {"dtype": "float16"}),
         ("llama-linear", {"dtype": "bfloat16", "quantize": "int8"}),
+        slow("gemma4-e2b", {"dtype": "bfloat16"}),
         slow("gpt-oss", {"dtype": "bfloat16", "quantize": "int4"}),
         slow("qwen3.5-moe", {"dtype": "bfloat16"}),
     ],

@@ -8,10 +8,10 @@ use std::array::from_fn;
 pub struct Portable;
 
 impl Simd for Portable {
-    const TILE_ROWS: usize = 2;
-    /// This is no faster, but it lets the tests cover wide tiles on every processor.
+    // These are AVX-512's tiles, so that the tests cover those shapes on every processor.
+    const TILE_ROWS: usize = 8;
     const TILE_PANELS: usize = 2;
-    const DOT_TILE: usize = 2;
+    const DOT_TILE: usize = 4;
 
     type Vector = [f32; LANES];
 

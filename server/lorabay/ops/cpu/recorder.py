@@ -54,7 +54,7 @@ class _Tokens(NamedTuple):
     """The tokens of a step that an op runs on."""
 
     chunks: Sequence[TokenChunk]
-    count: int
+    num_tokens: int
     rows: Tensor | None = None  # their rows among all of the step's, if they are only some
 
     def wanted(self) -> "_Tokens":
@@ -71,16 +71,16 @@ class _Tokens(NamedTuple):
                 tokens = chunk.tokens[num_unread:]
                 chunks.append(replace(chunk, tokens=tokens, start=chunk.start + num_unread))
             rows += range(end - len(chunk.tokens) + num_unread, end)
-        if len(rows) == self.count:
+        if len(rows) == self.num_tokens:
             return self
         return _Tokens(chunks, len(rows), torch.tensor(rows, dtype=torch.int64))
 
     def gather(self, source: Tensor, target: Tensor) -> None:
         """Copies these tokens' rows of `source` to the first rows of `target`."""
         if self.rows is None:
-            target[: self.count] = source[: self.count]
+            target[: self.num_tokens] = source[: self.num_tokens]
         else:
-            torch.index_select(source, 0, self.rows, out=target[: self.count])
+            torch.index_select(source, 0, self.rows, out=target[: self.num_tokens])
 
 
 class _Stage(NamedTuple):
@@ -121,15 +121,15 @@ class Recorder:
         def replay(chunks: Sequence[TokenChunk]) -> Tensor:
             tokens = _Tokens(chunks, count_tokens(chunks))
             if positions is not None:
-                positions[: tokens.count] = positions_of(chunks)
+                positions[: tokens.num_tokens] = positions_of(chunks)
             run(stages[:first_on_wanted], tokens)
             wanted = tokens.wanted() if first_on_wanted < len(stages) else tokens
-            if wanted.count:
+            if wanted.num_tokens:
                 run(stages[first_on_wanted:], wanted)
             if wanted.rows is None:
-                return out[: tokens.count]
-            spread_out[wanted.rows] = out[: wanted.count]
-            return spread_out[: tokens.count]
+                return out[: tokens.num_tokens]
+            spread_out[wanted.rows] = out[: wanted.num_tokens]
+            return spread_out[: tokens.num_tokens]
 
         return replay
 
@@ -277,7 +277,7 @@ class Recorder:
         buffers = [x._buffer for x in activations]
 
         def prologue(tokens: _Tokens) -> None:
-            function(*(buffer[: tokens.count] for buffer in buffers))
+            function(*(buffer[: tokens.num_tokens] for buffer in buffers))
 
         self._stages.append(_Stage(prologue, self._new_program()))
 
