@@ -92,7 +92,8 @@ def errors(request, model, adapter, dtype, device="cpu"):
 
     @torch.no_grad()
     def reference_logprobs(dtype):
-        reference = load_peft(model, adapter, dtype=dtype, attn_implementation="eager").to(device)
+        options = {"attn_implementation": "eager", "experts_implementation": "eager"}
+        reference = load_peft(model, adapter, dtype=dtype, **options).to(device)
         logits = reference(input_ids=ids[:, :-1], use_cache=False).logits[0]
         return logits.log_softmax(-1, torch.float32).gather(1, ids[0, 1:, None])[:, 0].cpu()
 

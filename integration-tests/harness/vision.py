@@ -82,7 +82,8 @@ def tiny_vision_model(directory, family):
         tokenizer = type(tokenizer).from_pretrained(directory, extra_special_tokens=_GEMMA_TOKENS)
         transformers.Gemma3Processor(images, tokenizer, _TEMPLATE, 64).save_pretrained(directory)
     elif family == "smolvlm":
-        transformers.Idefics3Processor(images, tokenizer, 16).save_pretrained(directory)
+        template = _TEMPLATE.replace("<boi>", "<image>")
+        transformers.Idefics3Processor(images, tokenizer, 16, template).save_pretrained(directory)
     else:
         images.save_pretrained(directory)
     return tokenizer, images

@@ -31,6 +31,13 @@ SLIDING = attention(30, 4096)
 HYBRID = attention(6) + [RecurrentStateSpec(1 << 18)] * 18
 
 
+class SixteenBitBackend(ReferenceBackend):
+    """Stores keys and values in 16 bits, as the real backends do."""
+
+    def kv_block_shape(self, config):
+        return BLOCK_SIZE, BLOCK_SIZE * 2 * config.num_kv_heads * config.head_dim
+
+
 class Plan(NamedTuple):
     max_total_tokens: int
     num_blocks: list[int]  # for each cache group
@@ -40,7 +47,7 @@ def plan(specs, device="cpu", **flags):
     """Plans the memory, and checks that the longest request and the whole plan both fit."""
     settings = ShardSettings(**DEFAULTS | {"adapter_host_memory": 0} | flags)
     model = SimpleNamespace(cache_specs=specs, context_length=CONTEXT, bytes_per_position=1024)
-    backend = ReferenceBackend(WeightFormat(torch.bfloat16, device=torch.device(device)))
+    backend = SixteenBitBackend(WeightFormat(torch.bfloat16, device=torch.device(device)))
     capacity = memory_plan.Capacity(MEMORY, MEMORY)
     result = memory_plan.plan_memory(settings, model, backend, capacity, 0, MAX_NUM_BATCHED_TOKENS)
 

@@ -45,7 +45,7 @@ def test_the_error_is_that_of_the_defined_search(bits, dtype, shape):
     scales = expected_scales(groups, bits).bfloat16()
     expected_error = (nearest_levels(groups, scales, bits) * scales - groups).norm()
     error = (as_groups(quantized.dense()) - groups).norm()
-    assert error == pytest.approx(expected_error, rel=1e-3)
+    assert float(error) == pytest.approx(float(expected_error), rel=1e-3)
     # Rounding may decide a tie between two candidates, or between two largest weights.
     assert (quantized.scales == scales[..., 0]).float().mean() > 0.98
 

@@ -274,8 +274,10 @@ def test_writers_at_once_never_show_a_reader_part_of_a_file(root, logged):
 def test_files_are_private_and_another_users_are_not_trusted(root, monkeypatch):
     DiskCache(root, LIMIT, "key", ()).store("name", 1)
     assert all(stat.S_IMODE(path.stat().st_mode) & 0o077 == 0 for path in [root, *root.rglob("*")])
-    monkeypatch.setattr(os, "fstat", lambda _: SimpleNamespace(st_uid=os.geteuid() + 1))
-    assert DiskCache(root, LIMIT, "key", ()).load("name", ALLOCATE) is None
+    other_user = SimpleNamespace(st_uid=os.geteuid() + 1)
+    with monkeypatch.context() as patch:  # pytest itself calls fstat after the test
+        patch.setattr(os, "fstat", lambda _: other_user)
+        assert DiskCache(root, LIMIT, "key", ()).load("name", ALLOCATE) is None
 
 
 def test_a_file_can_hold_only_the_listed_classes(root):

@@ -31,4 +31,6 @@ class Linear:
 
         If `gated`, it activates the first half of the outputs, and multiplies by the second half.
         """
-        return ops.gated_linear(x, self.weight, self.bias, self.output_slices, activation, gated)
+        return ops.linear_with_activation(
+            x, self.weight, self.bias, self.output_slices, activation, gated
+        )

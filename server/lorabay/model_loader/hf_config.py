@@ -98,6 +98,11 @@ def require(config: HFConfig, key: str, *supported: Any) -> None:
         raise unsupported(key, value)
 
 
+def refuse(config: HFConfig, key: str) -> None:
+    """Refuses a field unless it is absent or null."""
+    require(config, key)
+
+
 def read_activation(config: HFConfig, key: str) -> Activation:
     """Returns the activation function that a field names, or refuses it."""
     require(config, key, *_ACTIVATIONS)

@@ -6,7 +6,7 @@ from lorabay.layers.attention import Attention
 from lorabay.layers.decoder_layers import norm_in_place
 from lorabay.layers.kv_cache import AttentionSpec
 from lorabay.layers.mlp import MLP
-from lorabay.model_loader.hf_config import HFConfig, read_activation, require, unsupported
+from lorabay.model_loader.hf_config import HFConfig, read_activation, refuse, require, unsupported
 from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
 from lorabay.models.input_embeddings import PositionAndTypeEmbeddings
@@ -71,7 +71,7 @@ class BertFamily:
 
     def __init__(self, config: HFConfig) -> None:
         require(config, "is_decoder", False)
-        require(config, "is_causal")
+        refuse(config, "is_causal")
         require(config, "add_cross_attention", False)
         require(config, "position_embedding_type", "absolute")
         require(config, "per_layer_config", {})

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from lorabay.layers.attention import TokenMixer
 from lorabay.layers.decoder_layers import norm_in_place
-from lorabay.model_loader.hf_config import HFConfig, read_activation, require
+from lorabay.model_loader.hf_config import HFConfig, read_activation, refuse, require
 from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.llama import LlamaAttention, LlamaFamily, LlamaMLP
 from lorabay.models.qwen3 import Qwen3Attention
@@ -71,7 +71,7 @@ class Gemma3Family(Gemma2Family):
         super().__init__(config, prefix, unused_modules=("vision_tower.", "multi_modal_projector."))
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        require(config, "attn_logit_softcapping")
+        refuse(config, "attn_logit_softcapping")
         return super().read_spec(config)
 
 

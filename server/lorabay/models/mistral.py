@@ -4,7 +4,7 @@ from torch import Tensor
 
 from lorabay.layers.attention import TokenMixer
 from lorabay.layers.mlp import FeedForward
-from lorabay.model_loader.hf_config import HFConfig, read_text_config, require, unsupported
+from lorabay.model_loader.hf_config import HFConfig, read_text_config, refuse, require, unsupported
 from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.llama import SLIDING_ATTENTION, LlamaAttention, LlamaDecoderLayer, LlamaFamily
 from lorabay.ops import Ops, T
@@ -32,7 +32,7 @@ class MixtralFamily(MistralFamily):
     layer_class = MixtralDecoderLayer
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        require(config, "layer_types")
+        refuse(config, "layer_types")
         return super().read_spec(config)
 
 
@@ -62,7 +62,7 @@ class Ministral3Family(MistralFamily):
     layer_class = Ministral3DecoderLayer
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        require(config, "layer_types")
+        refuse(config, "layer_types")
         rope = config.rope_parameters
         has_beta = rope.get("llama_4_scaling_beta") is not None
         if not has_beta or not rope.get("original_max_position_embeddings"):
@@ -74,7 +74,7 @@ def mistral3_family(config: HFConfig) -> MistralFamily:
     """Returns the family of Mistral 3's text model, which is a Mistral or a Ministral 3."""
     text_config = read_text_config(config)
     require(text_config, "model_type", "mistral", "ministral3")
-    require(text_config, "layer_types")
+    refuse(text_config, "layer_types")
     family_class = Ministral3Family if text_config.model_type == "ministral3" else MistralFamily
     return family_class(
         text_config,

@@ -29,10 +29,13 @@ class Olmo3Attention(LlamaAttention):
 
 class Olmo3DecoderLayer:
     def __init__(self, layer: LayerBuilder) -> None:
-        self.attention = Olmo3Attention(layer)
+        self.attention = self.build_attention(layer)
         self.post_attention_layernorm = layer.rms_norm("post_attention_layernorm")
         self.mlp = LlamaMLP(layer)
         self.post_feedforward_layernorm = layer.rms_norm("post_feedforward_layernorm")
+
+    def build_attention(self, layer: LayerBuilder) -> LlamaAttention:
+        return Olmo3Attention(layer)
 
     def __call__(self, ops: Ops[T], residual: T, hidden_states: T | None, cache: LayerCache) -> T:
         hidden_states = ops.add(residual, hidden_states)

@@ -2,7 +2,7 @@
 
 from lorabay.layers.attention import TokenMixer
 from lorabay.layers.mlp import FeedForward
-from lorabay.model_loader.hf_config import HFConfig, require
+from lorabay.model_loader.hf_config import HFConfig, refuse
 from lorabay.models.builder import FusedModules
 from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.llama import (
@@ -38,5 +38,5 @@ class Phi3Family(LlamaFamily):
     supports_partial_rope = True
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        require(config, "layer_types")
+        refuse(config, "layer_types")
         return DecoderSpec()

@@ -4,7 +4,7 @@ from lorabay.layers.attention import TokenMixer
 from lorabay.layers.mlp import FeedForward
 from lorabay.layers.qk_norm import QKNorm
 from lorabay.layers.rotary import RotaryEmbedding
-from lorabay.model_loader.hf_config import HFConfig, read_text_config, require
+from lorabay.model_loader.hf_config import HFConfig, read_text_config, refuse
 from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.llama import (
     SLIDING_ATTENTION,
@@ -61,7 +61,7 @@ class Qwen3MoeFamily(Qwen3Family):
     default_layer_type = SLIDING_ATTENTION
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        require(config, "layer_types")
+        refuse(config, "layer_types")
         return super().read_spec(config)
 
 

@@ -213,7 +213,7 @@ class Ops(WeightOps[T], Protocol[T]):
     def norm_groups(self, x: T, start: int, end: int, norm: Norm) -> None:
         """Normalises these columns in place, in groups as wide as the norm, such as heads."""
 
-    def gated_linear(
+    def linear_with_activation(
         self,
         x: T,
         weight: Matrix,

@@ -159,7 +159,7 @@ class _ReferenceOps:
             out.append(chunk_out)
         return torch.cat(out)
 
-    def gated_linear(
+    def linear_with_activation(
         self,
         x: Tensor,
         weight: Matrix,

@@ -65,7 +65,7 @@ class ModelRunner:
         """Starts a step. The next may be launched before this one's result is asked for."""
         scheduled = self._update_requests(step)
         self._copy_blocks(step.state_restores)
-        pending_result = self.execute(scheduled) if scheduled else StepResult
+        pending_result = self.execute(scheduled) if scheduled else lambda: StepResult()
         self._copy_blocks(step.state_snapshots)
         return pending_result
 

@@ -68,7 +68,6 @@ def test_fixed_point_is_more_exact_than_peft_in_bfloat16(make_driver, model_and_
     requests = [Request(prompt, 8, handle, scoring=RAW_LOGPROBS) for handle in handles]
     for request, adapter in zip(driver.run(requests), adapters, strict=True):
         our_errors, peft_errors = errors(request, model, adapter, torch.bfloat16)
-        print("RATIO", name, float(peft_errors.median() / our_errors.median()))
         assert our_errors.median() < peft_errors.median() / 10
 
 

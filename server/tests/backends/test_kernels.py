@@ -73,7 +73,7 @@ def test_linear(tester, batch, inputs, widths, rank, has_bias):
     rust_cases=5,
     triton_cases=2,
 )
-def test_gated_linear(tester, batch, intermediate_size, count, has_bias, gated):
+def test_linear_with_activation(tester, batch, intermediate_size, count, has_bias, gated):
     """A GPU fuses the activation into the LoRA kernel. Gate and up may be one projection."""
     chunks = make_chunks(batch)
     inputs = 20
@@ -90,10 +90,10 @@ def test_gated_linear(tester, batch, intermediate_size, count, has_bias, gated):
     }
     bias = torch.randn(2 * intermediate_size) / 2 if has_bias else None
 
-    def gated_linear(ops, x, weight, bias):
-        return ops.gated_linear(ops.input(x), weight, bias, slices, "silu", gated)
+    def linear_with_activation(ops, x, weight, bias):
+        return ops.linear_with_activation(ops.input(x), weight, bias, slices, "silu", gated)
 
-    tester.compare(gated_linear, (2 * x, weight, bias), chunks, patches)
+    tester.compare(linear_with_activation, (2 * x, weight, bias), chunks, patches)
 
 
 def test_four_fused_projections_work_on_the_cpu_and_raise_on_a_gpu(tester):

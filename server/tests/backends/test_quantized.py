@@ -29,6 +29,7 @@ from lorabay.model_loader.tensors import CheckpointTensors
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.models.loader import check_model, load_model, open_checkpoint, read_model_config
 from lorabay.models.memory_estimate import estimate_memory
+from lorabay.ops.fixed_point import MAX_ROUNDING_ERROR
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils.errors import StartupError
 
@@ -206,7 +207,13 @@ def test_online_nf4_equals_bitsandbytes(original, tmp_path, dtype):
     for target in served.target_modules:
         if target.kind in ("norm", "head"):
             continue
-        assert target.weight().float().equal(expected[f"{target.name}.weight"]), target.name
+        name = f"{target.name}.weight"
+        if "_proj" not in name and dtype != torch.float32:
+            # It is not quantised, and fixed point rounds it from the checkpoint's own dtype.
+            exact = load_base(original).state_dict()[name]
+            assert (target.weight() - exact).norm() < MAX_ROUNDING_ERROR * exact.norm()
+        else:
+            assert target.weight().float().equal(expected[name]), name
 
 
 @pytest.mark.parametrize(

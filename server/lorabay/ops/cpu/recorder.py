@@ -185,7 +185,7 @@ class Recorder:
         )
         return out
 
-    def gated_linear(
+    def linear_with_activation(
         self,
         x: Handle,
         weight: Matrix,

@@ -90,7 +90,7 @@ class KernelCheck:
 
         self._comparison.run("add norm", [width, width], case(norm), case(_copy_to_host(norm)))
 
-    def _check_gated_linear(
+    def _check_linear_with_activation(
         self, weight: Matrix, bias: Tensor | None, slices: Sequence[OutputSlice]
     ) -> None:
         self._check_linear(weight, bias, slices, None)
@@ -126,14 +126,14 @@ class KernelCheck:
         def compare(is_gated: bool) -> None:
             def on_gpu(ops: Ops[Tensor], x: Tensor) -> Tensor:
                 if is_gated:
-                    out = ops.gated_linear(x, weight, bias, gpu_slices, "silu")
+                    out = ops.linear_with_activation(x, weight, bias, gpu_slices, "silu")
                     return ops.select(out, columns[: 2 * count].to(x.device))
                 out = ops.linear(x, weight, bias, gpu_slices, width)
                 return ops.select(out, columns.to(x.device))
 
             def on_reference(ops: Ops[Tensor], x: Tensor) -> Tensor:
                 if is_gated:
-                    return ops.gated_linear(x, sample, sample_bias, sample_slices, "silu")
+                    return ops.linear_with_activation(x, sample, sample_bias, sample_slices, "silu")
                 return ops.linear(x, sample, sample_bias, sample_slices, None)
 
             # The LM head takes only a few tokens at a time, so it skips the largest step.

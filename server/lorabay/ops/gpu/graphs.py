@@ -59,7 +59,7 @@ def capture_module_sets(calls: Sequence[OpCall]) -> list[ActiveModules]:
     last_linear_mask = 0
     follows_attention = False
     for name, arguments in calls:
-        if name in ("linear", "gated_linear"):
+        if name in ("linear", "linear_with_activation"):
             last_linear_mask = module_mask(arguments["slices"])
             linear_mask |= last_linear_mask
             if follows_attention:

@@ -118,7 +118,7 @@ class GpuOps:
         self._apply_adapters(x, out, bias, slices)
         return out
 
-    def gated_linear(
+    def linear_with_activation(
         self,
         x: Tensor,
         weight: Matrix,

@@ -11,7 +11,7 @@ _TRACED_PARAMETERS = {
     "embed": ("weight", "module_index", "by_position", "scale", "aliases"),
     "add_norm": ("norm",),
     "linear": ("weight", "bias", "slices", "width"),
-    "gated_linear": ("weight", "bias", "slices"),
+    "linear_with_activation": ("weight", "bias", "slices"),
     "attention": ("config", "cache"),
     "gated_delta_rule": ("config", "cache"),
     "experts": ("experts",),
