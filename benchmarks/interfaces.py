@@ -8,7 +8,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from benchmarks.contenders import Figures, Lorabay
-from benchmarks.loads import warm_up
 from benchmarks.models import Adapters
 from harness.server import lorabay as run_command
 from lorabay import Client
@@ -26,7 +25,7 @@ _WORDS = ["river", "stone", "cloud", "paper", "light", "green", "table", "north"
 
 @dataclass(frozen=True)
 class Job:
-    """Sends fresh random texts, which take the adapters in turn."""
+    """Sends fresh random texts, which take the adapters in turn. Each adapter is loaded first."""
 
     interface: Interface
     feature: Feature
@@ -37,7 +36,7 @@ class Job:
 
     def __call__(self, lorabay: Lorabay) -> Figures:
         paths = lorabay.setup.adapter_paths(self.adapters)
-        warm_up(lorabay, paths)
+        self._over_http(lorabay, [self._random_input(1) for _ in paths], list(map(str, paths)))
         count = lorabay.setup.size(self.texts, tiny=3)
         adapters = [str(paths[index % len(paths)]) for index in range(count)]
         inputs = [self._random_input(lorabay.setup.size(self.words, tiny=5)) for _ in adapters]

@@ -13,7 +13,7 @@ use opentelemetry_sdk::{Resource, trace::SdkTracerProvider};
 use std::io::{IsTerminal, stderr};
 use std::time::Duration;
 use tracing::{Level, Metadata};
-use tracing_subscriber::filter::{FilterFn, Targets, filter_fn};
+use tracing_subscriber::filter::{FilterFn, LevelFilter, Targets, filter_fn};
 use tracing_subscriber::prelude::*;
 
 /// The exit waits this long for the collector to take the last traces.
@@ -98,12 +98,17 @@ fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
         directives.parse::<Targets>().ok().filter(|_| !directives.is_empty()).unwrap_or_default();
     let level = targets.default_level().unwrap_or(Level::INFO.into());
     let targets = extend_to_router_crates(targets).with_default(level);
+    // Without this bound, each `trace!` of a library would reach the filter, and the tokenizer has
+    // one for every character.
+    let levels = targets.iter().map(|(_, level)| level);
+    let max_level = levels.chain([level, LevelFilter::INFO]).max().unwrap_or(level);
     // At any level, a line keeps the id from its request's span.
     filter_fn(move |metadata| {
         let is_request_span = metadata.is_span()
             && ROUTER_CRATES.iter().any(|name| metadata.target().starts_with(name));
         is_request_span || targets.would_enable(metadata.target(), metadata.level())
     })
+    .with_max_level_hint(max_level)
 }
 
 /// Gives the level of `lorabay_router` to each of the router's crates that has no level set.

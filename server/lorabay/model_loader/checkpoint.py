@@ -88,8 +88,9 @@ class Checkpoint(ModelConfig):
         bits = quantization.bits("", "projection") if is_quantized_online else None
         return self.tensors.size(bits / 8 if bits else dtype.itemsize)
 
-    def read_tokenizer_files(self, size: int) -> TokenizerFiles:
-        return read_model_tokenizer(self.directory, size, self._model_id)
+    def read_tokenizer_files(self, vocab_size: int = 0) -> TokenizerFiles:
+        """A caller that does not know the `vocab_size` yet sets it in the result."""
+        return read_model_tokenizer(self.directory, vocab_size, self._model_id)
 
     def _fetch_tokenizer_files(self) -> None:
         tool_use = files.ROUTER_FILES["tool_use_template"]

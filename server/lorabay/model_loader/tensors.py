@@ -13,6 +13,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from lorabay.utils.errors import StartupError
+from lorabay.utils.memory import dtype_name
 from lorabay.utils.module_names import LEGACY_BUFFERS, NameResolver
 
 TensorSlice = tuple[slice, ...]
@@ -207,6 +208,6 @@ def _open_pickle(path: Path) -> dict[str, _LazyTensor]:
 
     lazy_tensors = {}
     for key, tensor in tensors.items():
-        dtype = str(tensor.dtype).removeprefix("torch.")
+        dtype = dtype_name(tensor.dtype)
         lazy_tensors[key] = _LazyTensor(list(tensor.shape), dtype, partial(read, tensor))
     return lazy_tensors

@@ -12,14 +12,13 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from lorabay.ops.panels import LANES, panel_shape, unpack_panels
-from lorabay.utils.memory import TensorAllocator, as_array, host_zeros
+from lorabay.utils.memory import TensorAllocator, as_array, as_native_floats, dtype_name, host_zeros
 
 BLOCK_INPUTS = 256  # the inputs of one output that share a scale
 # Rounding changes no row by more than this fraction of its L2 norm. bfloat16 changes it by 2e-3.
 MAX_ROUNDING_ERROR = 2.5e-4
 _SCALE_ELEMENTS = 2 * LANES  # a vector of float32 scales, counted in int16
 _UNPACKED_ROWS = 128  # at a time, so that temporary tensors stay in cache
-_PACKED_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @dataclass(frozen=True)
@@ -40,8 +39,8 @@ class FixedPointMatrix:
         length += -(-inputs // BLOCK_INPUTS) * _SCALE_ELEMENTS
         data = allocator.zeros((*expert_axis, num_panels, length), torch.int16)
         for expert, out in zip(_experts(matrix), _experts(data), strict=True):
-            source = _as_source(expert)
-            _native.pack_base_matrix(as_array(source), _dtype_name(source), as_array(out))
+            source = as_native_floats(expert)
+            _native.pack_base_matrix(as_array(source), dtype_name(source.dtype), as_array(out))
         return FixedPointMatrix(data, outputs, inputs)
 
     def __len__(self) -> int:
@@ -81,8 +80,8 @@ def pack_adapter_matrix(matrix: Tensor, out: NDArray[np.int16], in_panels: bool)
     more memory than in bfloat16."""
     from lorabay import _native
 
-    source = _as_source(matrix)
-    dtype = _dtype_name(source)
+    source = as_native_floats(matrix)
+    dtype = dtype_name(source.dtype)
     experts = as_array(source).reshape(len(out), *source.shape[-2:])
     all_rows = experts.reshape(len(experts) * experts.shape[1], experts.shape[2])
     scale = _native.adapter_matrix_scale(all_rows, dtype)
@@ -93,12 +92,3 @@ def pack_adapter_matrix(matrix: Tensor, out: NDArray[np.int16], in_panels: bool)
 
 def _experts(matrix: Tensor) -> Tensor:
     return matrix if matrix.dim() == 3 else matrix[None]
-
-
-def _as_source(matrix: Tensor) -> Tensor:
-    matrix = matrix.detach()
-    return (matrix if matrix.dtype in _PACKED_DTYPES else matrix.float()).contiguous()
-
-
-def _dtype_name(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")

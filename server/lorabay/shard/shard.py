@@ -30,7 +30,10 @@ class Shard:
         # A wrong flag is reported before the slow stages.
         generation_config = read_flag_generation_config(settings.generation_config)
         worker = startup.init_worker(settings, checkpoint)
-        model_info = startup.load_model(worker, checkpoint)
+        # Another process converts the tokenizer, which takes about as long as loading the weights.
+        with ThreadPoolExecutor(1) as thread:
+            reading_tokenizer = thread.submit(checkpoint.read_tokenizer_files)
+            model_info = startup.load_model(worker, checkpoint)
         model_bytes = startup.profile_memory(worker, model_info)
         plan = startup.plan_memory(worker, model_info, model_bytes)
         self.store, self.model_runner = startup.init_runner(worker, model_info, plan)
@@ -38,7 +41,8 @@ class Shard:
         self.device = worker.device
         self.backend = worker.backend
         self.target_modules = model_info.model.target_modules
-        tokenizer_files = checkpoint.read_tokenizer_files(self.target_modules.vocab_size)
+        tokenizer_files = reading_tokenizer.result()
+        tokenizer_files.vocab_size = self.target_modules.vocab_size
         if generation_config:
             generation_config.add_to(tokenizer_files)
         self.loader = startup.init_adapter_loader(

@@ -27,7 +27,7 @@ from lorabay.shard.model_runner import ModelRunner
 from lorabay.shard.sampling import Sampler
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils.distributed import TensorParallelGroup
-from lorabay.utils.memory import CPU
+from lorabay.utils.memory import CPU, dtype_name
 from lorabay.utils.scratch import ScratchDir
 
 
@@ -212,7 +212,7 @@ def describe_shard(
         device=worker.device.type,
         kernels=worker.backend.name,
         threads=worker.backend.threads,
-        dtype=str(dtype).removeprefix("torch."),
+        dtype=dtype_name(dtype),
         model_impl=checkpoint.model_impl,
         quantization=checkpoint.quantization.name or None,
         weight_bytes=info.weight_bytes,

@@ -27,6 +27,8 @@ import torch
 from loguru import logger
 from torch import Tensor
 
+from lorabay.utils.memory import dtype_name
+
 FORMAT_VERSION = 1
 _PREFIX = struct.Struct("<I8s")  # the pickle's length and checksum
 _MAX_PICKLE_BYTES = 16 << 20
@@ -181,7 +183,7 @@ def _serialize(value: Any, label: bytes) -> list[bytes | memoryview]:
                 return None
             content = _as_bytes(tensor.cpu().contiguous())
             contents.append(content)
-            dtype = str(tensor.dtype).removeprefix("torch.")
+            dtype = dtype_name(tensor.dtype)
             return tuple(tensor.shape), dtype, _new_checksum(content).digest()
 
     buffer = io.BytesIO()
@@ -204,8 +206,8 @@ def _read(file: BinaryIO, label: bytes, classes: Collection[type], allocate: All
             return allowed[module, name]
 
         def persistent_load(self, description: Any) -> Tensor:
-            shape, dtype_name, checksum = description
-            dtype = self.find_class("torch", dtype_name)
+            shape, dtype_id, checksum = description
+            dtype = self.find_class("torch", dtype_id)
             tensor = allocate(shape, dtype)
             on_host = tensor if tensor.is_cpu else torch.empty(shape, dtype=dtype)
             _read_checked(file, _as_bytes(on_host), checksum)

@@ -43,6 +43,16 @@ class MappedBuffer:
             self._map.madvise(mmap.MADV_DONTNEED, first, length)
 
 
+def as_native_floats(matrix: Tensor) -> Tensor:
+    """Returns the matrix in a dtype and a layout that the extension module reads."""
+    is_readable = matrix.dtype in (torch.float32, torch.bfloat16, torch.float16)
+    return (matrix if is_readable else matrix.float()).detach().contiguous()
+
+
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def as_array(tensor: Tensor) -> NDArray[Any]:
     """Views a tensor as an array. NumPy has no bfloat16, so that is passed as int16."""
     return (tensor.view(torch.int16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

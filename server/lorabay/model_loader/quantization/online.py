@@ -1,23 +1,18 @@
 """Quantises floating-point weights as they load, for `--quantize`."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from lorabay.model_loader.quantization.base import Quantization, Quantizer, WeightRole, ceil_div
 from lorabay.model_loader.quantization.bitsandbytes import quantize_nf4
 from lorabay.model_loader.quantization.floats import E4M3
 from lorabay.ops.quantized import Encoding, QuantizedWeight, uniform_g_idx
+from lorabay.utils.memory import as_array, as_native_floats, dtype_name
 
 GROUP_SIZE = 32
-_CHUNK = 1 << 18  # this many weights are quantised at a time, so that they stay in the CPU's cache
-# The candidate codes for a group's largest weight. Below -8 it is clipped, which gives the other
-# weights finer steps.
-_INT4_ENDS = (-7.0, -7.6, -8.2, -8.8)
 
 
 class _Method(NamedTuple):
@@ -43,10 +38,7 @@ class _Scheme(Quantization):
 
 
 def quantize_int8(weight: Tensor) -> QuantizedWeight:
-    def scales(groups: Tensor) -> Tensor:
-        return _as_stored(_largest(groups) / -127.5)
-
-    return _by_groups(weight, 8, scales)
+    return _by_groups(weight, 8)
 
 
 def quantize_vocabulary(weight: Tensor) -> QuantizedWeight:
@@ -59,22 +51,7 @@ def quantize_vocabulary(weight: Tensor) -> QuantizedWeight:
 
 def quantize_int4(weight: Tensor) -> QuantizedWeight:
     """Gives each group the scale with the least squared error, out of a few candidates."""
-
-    def scales(groups: Tensor) -> Tensor:
-        largest = _largest(groups)
-        best_scales = largest / -8
-        best_gain = torch.zeros_like(largest)
-        for end in _INT4_ENDS:
-            codes = _codes(groups, _as_stored(largest / end), 4)
-            # The least-squares scale for these codes lowers the squared error by `gain`.
-            overlap = torch.linalg.vecdot(codes, groups)[..., None]
-            fitted_scales = overlap / torch.linalg.vecdot(codes, codes)[..., None]
-            gain = fitted_scales * overlap
-            best_scales = fitted_scales.where(gain > best_gain, best_scales)
-            best_gain = best_gain.fmax(gain)
-        return _as_stored(best_scales)
-
-    return _by_groups(weight, 4, scales)
+    return _by_groups(weight, 4)
 
 
 def quantize_fp8(weight: Tensor) -> QuantizedWeight:
@@ -86,45 +63,25 @@ def quantize_fp8(weight: Tensor) -> QuantizedWeight:
     return QuantizedWeight(encoding=E4M3, codes=codes, scales=scales, g_idx=g_idx)
 
 
-def _by_groups(
-    weight: Tensor, bits: int, choose_scales: Callable[[Tensor], Tensor]
-) -> QuantizedWeight:
-    """Quantises to integers, with a scale for each `GROUP_SIZE` inputs."""
+def _by_groups(weight: Tensor, bits: int) -> QuantizedWeight:
+    """Quantises to integers in Rust, with a scale for each `GROUP_SIZE` inputs."""
+    from lorabay import _native
+
     outputs, inputs = weight.shape
-    encoding = Encoding(bits)
     num_groups = ceil_div(inputs, GROUP_SIZE)
-    codes = torch.empty(outputs, num_groups, GROUP_SIZE, dtype=torch.uint8)
-    scales = torch.empty(outputs, num_groups, 1)
-    rows_per_chunk = max(_CHUNK // inputs, 1)
-    for start in range(0, outputs, rows_per_chunk):
-        rows = slice(start, start + rows_per_chunk)
-        padded = pad(weight[rows].float(), (0, -inputs % GROUP_SIZE))
-        groups = padded.unflatten(1, (num_groups, GROUP_SIZE))
-        scales[rows] = choose_scales(groups)
-        codes[rows] = _codes(groups, scales[rows], bits).add_(encoding.middle)
+    codes = torch.empty(outputs, num_groups * GROUP_SIZE, dtype=torch.uint8)
+    scales = torch.empty(outputs, num_groups)
+    source = as_native_floats(weight)
+    threads = torch.get_num_threads()
+    _native.quantize(
+        as_array(source), dtype_name(source.dtype), bits, threads, as_array(codes), as_array(scales)
+    )
     return QuantizedWeight(
-        encoding=encoding,
-        codes=codes.flatten(1)[:, :inputs],
-        scales=scales[..., 0],
+        encoding=Encoding(bits),
+        codes=codes[:, :inputs],
+        scales=scales,
         g_idx=uniform_g_idx(inputs, GROUP_SIZE),
     )
-
-
-def _largest(groups: Tensor) -> Tensor:
-    """Returns each group's largest weight with its sign, as codes reach further below zero."""
-    low = groups.amin(dim=-1, keepdim=True)
-    high = groups.amax(dim=-1, keepdim=True)
-    return high.where(high > -low, low)
-
-
-def _as_stored(scales: Tensor) -> Tensor:
-    """Rounds scales to bfloat16, as they are stored, and keeps them from being zero."""
-    return scales.masked_fill(scales.abs() < 1e-30, 1e-30).bfloat16().float()
-
-
-def _codes(groups: Tensor, scales: Tensor, bits: int) -> Tensor:
-    middle = Encoding(bits).middle
-    return (groups * scales.reciprocal()).round_().clamp_(-middle, middle - 1)
 
 
 _VOCABULARY = _Method(quantize_vocabulary, 8.5)

@@ -30,6 +30,7 @@ from lorabay.ops.gpu.matmul import grouped_matmul, kernel_weight, matmul
 from lorabay.ops.gpu.moe import ExpertRouting
 from lorabay.ops.matrix import Matrix, matrix_pieces
 from lorabay.ops.quantized_matrix import QuantizedMatrix
+from lorabay.utils.memory import dtype_name
 
 # The columns that one program of each kernel takes.
 _EMBED_BLOCK = 256
@@ -80,7 +81,7 @@ class GpuOps:
             num_embeddings=weight.outputs,
             scale=scale,
             LAYOUT=layout,
-            DTYPE=getattr(tl, str(self.dtype).removeprefix("torch.")),
+            DTYPE=getattr(tl, dtype_name(self.dtype)),
             NUM_ALIASES=0 if aliases is None or by_position else len(aliases),
             WIDTH=weight.inputs,
             BLOCK=_EMBED_BLOCK,
