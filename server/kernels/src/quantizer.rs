@@ -3,7 +3,7 @@
 //! The result depends neither on the instruction set nor on the number of threads.
 
 use crate::element::ROUND;
-use crate::simd::{LANES, vectorized};
+use crate::simd::{LANES, Simd, with_simd};
 use crate::{Isa, StoredFloat, View};
 use std::thread;
 
@@ -44,13 +44,25 @@ pub unsafe fn quantize<F: StoredFloat>(
     let threads = threads.min(weights.rows * weights.columns / MIN_THREAD_WEIGHTS).max(1);
     let quantize_share = |thread: usize| {
         let rows = weights.rows * thread / threads..weights.rows * (thread + 1) / threads;
-        vectorized!(
+        with_simd!(
             isa,
-            for row in rows.clone() {
-                // SAFETY: the caller's promise, and each row belongs to one thread.
-                let (codes, scales) = unsafe { (codes.row_mut(row), scales.row_mut(row)) };
-                quantize_row(weights.row(row), bits, codes, scales);
-            }
+            S,
+            S::run(
+                isa,
+                #[inline(always)]
+                // SAFETY: each row belongs to one thread, and `run` checks the instruction set.
+                || unsafe {
+                    for row in rows.clone() {
+                        let row_codes = codes.row_mut(row);
+                        quantize_row::<S, F>(
+                            weights.row(row),
+                            bits,
+                            row_codes,
+                            scales.row_mut(row),
+                        );
+                    }
+                }
+            )
         )
     };
     thread::scope(|scope| {
@@ -61,8 +73,15 @@ pub unsafe fn quantize<F: StoredFloat>(
     });
 }
 
+/// # Safety
+/// The processor must have the instruction set, here and in the functions that this calls.
 #[inline(always)]
-fn quantize_row<F: StoredFloat>(weights: &[F], bits: usize, codes: &mut [u8], scales: &mut [f32]) {
+unsafe fn quantize_row<S: Simd, F: StoredFloat>(
+    weights: &[F],
+    bits: usize,
+    codes: &mut [u8],
+    scales: &mut [f32],
+) {
     const TILE_WEIGHTS: usize = LANES * GROUP_SIZE;
     let middle = (1 << (bits - 1)) as f32;
     let outputs = codes.chunks_mut(TILE_WEIGHTS).zip(scales.chunks_mut(LANES));
@@ -71,7 +90,8 @@ fn quantize_row<F: StoredFloat>(weights: &[F], bits: usize, codes: &mut [u8], sc
         for (float, weight) in groups.as_flattened_mut().iter_mut().zip(weights) {
             *float = weight.to_f32();
         }
-        let chosen = choose_scales(&groups, bits);
+        // SAFETY: the caller's promise.
+        let chosen = unsafe { choose_scales::<S>(&groups, bits) };
         scales.copy_from_slice(&chosen[..scales.len()]);
         let (group_codes, _) = codes.as_chunks_mut::<GROUP_SIZE>();
         for ((codes, group), scale) in group_codes.iter_mut().zip(&groups).zip(chosen) {
@@ -85,7 +105,7 @@ fn quantize_row<F: StoredFloat>(weights: &[F], bits: usize, codes: &mut [u8], sc
 }
 
 #[inline(always)]
-fn choose_scales(groups: &[[f32; GROUP_SIZE]; LANES], bits: usize) -> Lanes {
+unsafe fn choose_scales<S: Simd>(groups: &[[f32; GROUP_SIZE]; LANES], bits: usize) -> Lanes {
     let mut tile: Tile = [[0.0; LANES]; GROUP_SIZE];
     for (lane, group) in groups.iter().enumerate() {
         for (weights, weight) in tile.iter_mut().zip(group) {
@@ -94,7 +114,8 @@ fn choose_scales(groups: &[[f32; GROUP_SIZE]; LANES], bits: usize) -> Lanes {
     }
     let largest = largest_weights(&tile);
     let mut scales = match bits {
-        4 => search_int4_scales(&tile, largest),
+        // SAFETY: the caller's promise.
+        4 => unsafe { search_int4_scales::<S>(&tile, largest) },
         _ => lanewise(|lane| largest[lane] / INT8_END),
     };
     for (scale, largest) in scales.iter_mut().zip(largest) {
@@ -123,18 +144,13 @@ fn largest_weights(tile: &Tile) -> Lanes {
 
 /// Gives each group the scale with the least squared error, out of a few candidates.
 #[inline(always)]
-fn search_int4_scales(tile: &Tile, largest: Lanes) -> Lanes {
+unsafe fn search_int4_scales<S: Simd>(tile: &Tile, largest: Lanes) -> Lanes {
     let mut best_scales = lanewise(|lane| largest[lane] / -8.0);
     let mut best_gains = [0f32; LANES];
     for end in INT4_ENDS {
         let inverses = lanewise(|lane| 1.0 / as_stored(largest[lane] / end));
-        let mut overlaps = [0f32; LANES];
-        let mut squares = [0f32; LANES];
-        for weights in tile {
-            let levels = lanewise(|lane| nearest_level(weights[lane] * inverses[lane], 8.0));
-            overlaps = lanewise(|lane| overlaps[lane] + levels[lane] * weights[lane]);
-            squares = lanewise(|lane| squares[lane] + levels[lane] * levels[lane]);
-        }
+        // SAFETY: the caller's promise.
+        let [overlaps, squares] = unsafe { sum_int4_levels::<S>(tile, &inverses) };
         for lane in 0..LANES {
             // The least-squares scale for these levels lowers the squared error by `gain`.
             let fitted_scale = overlaps[lane] / squares[lane];
@@ -146,6 +162,32 @@ fn search_int4_scales(tile: &Tile, largest: Lanes) -> Lanes {
         }
     }
     best_scales
+}
+
+/// Returns each group's sum of levels times weights, and its sum of squared levels.
+#[inline(always)]
+unsafe fn sum_int4_levels<S: Simd>(tile: &Tile, inverses: &Lanes) -> [Lanes; 2] {
+    let mut sums = [[0f32; LANES]; 2];
+    // SAFETY: each array is one vector, and the caller has checked the instruction set.
+    unsafe {
+        let inverses = S::load(inverses.as_ptr());
+        let minus_one = S::splat(-1.0);
+        let mut overlaps = S::zero();
+        let mut squares = S::zero();
+        for weights in tile {
+            let weights = S::load(weights.as_ptr());
+            // These three lines do what `nearest_level` does.
+            let negated = S::mul(S::max(S::mul(weights, inverses), S::splat(-8.0)), minus_one);
+            let clamped = S::mul(S::max(negated, S::splat(-7.0)), minus_one);
+            let levels = S::add(S::add(clamped, S::splat(ROUND)), S::splat(-ROUND));
+            // Not every instruction set would fuse these, and the result must not depend on that.
+            overlaps = S::add(overlaps, S::mul(levels, weights));
+            squares = S::add(squares, S::mul(levels, levels));
+        }
+        S::store(overlaps, sums[0].as_mut_ptr());
+        S::store(squares, sums[1].as_mut_ptr());
+    }
+    sums
 }
 
 /// Rounds to the nearest integer from `-middle` to `middle - 1`.
