@@ -79,6 +79,13 @@ def test_embeddings_match_sentence_transformers_for_each_adapter(minilm, base_re
     assert_close([item["score"] for item in scores], expected)
 
 
+def test_embeddings_in_fixed_point_are_near_those_in_float32(launch, base_reference):
+    server = launch(real_model(MINILM), "--dtype", "bfloat16")
+    served = embeddings_of(server.openai.embeddings.create(model="", input=TEXTS))
+    # Both have unit length, so these are cosines.
+    assert (base_reference.encode(TEXTS) * served).sum(axis=1).min() > 0.99999
+
+
 def test_an_encoder_applies_length_limits_truncation_and_dimensions(minilm, base_reference):
     embed = minilm.openai.embeddings.create
     with pytest.raises(openai.BadRequestError, match="is 256 tokens"):
