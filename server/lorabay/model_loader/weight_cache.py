@@ -71,8 +71,8 @@ class WeightCache:
         tensors = self._checkpoint.tensors
         cached: tuple[Matrix, list[str]] | None = self._disk.load(name, allocator.zeros)
         if cached:
-            matrix, sources = cached
-            tensors.mark_read(sources)
+            matrix, cached_sources = cached
+            tensors.mark_read(cached_sources)
             self._num_loaded += 1
             return matrix
         with tensors.recording_reads() as sources:

@@ -45,7 +45,8 @@ def redirect_to_backend(
     for target in targets:
         layer = layers[target.index]
         # `nn.MultiheadAttention` has a subclass, whose weight it reads itself.
-        if layer.__class__ is nn.Linear:
+        is_plain_linear = type(layer) is nn.Linear
+        if is_plain_linear:
             weight = FixedPointMatrix.pack(layer.weight, allocator)
             weights[target.index] = weight
             layer.forward = partial(_linear, target, weight)
