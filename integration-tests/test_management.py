@@ -201,8 +201,8 @@ def test_a_name_does_not_follow_changed_files_until_it_is_reloaded(replicas, ada
 def test_a_named_hub_adapter_stays_at_its_commit(replicas, hub, adapter):
     first, second, _ = replicas
     old = adapter("old")
-    assert first.load("moving", hub.publish("acme/moving", old)).is_success
-    hub.publish("acme/moving", adapter("new"))
+    assert first.load("moving", hub.publish("acme/pinned-by-name", old)).is_success
+    hub.publish("acme/pinned-by-name", adapter("new"))
     assert_serves(second, "moving", old)
 
 

@@ -156,7 +156,7 @@ def test_a_tenant_reads_only_its_directory_and_the_hub_with_its_own_token(caller
         assert_same_output(acme.generate("x", adapter_id), expected)
     (home / "acme/link").symlink_to(home / "beta/own")
     operators_repo = hub.publish("operator/private", home / "shared", token=SERVER_TOKEN)
-    tenants_repo = hub.publish("acme/private", home / "shared", token=TENANT_TOKEN)
+    tenants_repo = hub.publish("acme/tenant-private", home / "shared", token=TENANT_TOKEN)
     admin.generate("x", operators_repo)
     acme.generate("x", tenants_repo, api_token=TENANT_TOKEN)
     requests = hub.requests.total()
