@@ -148,6 +148,7 @@ def check(
     from lorabay.adapters.sources import AdapterSources, operator_source
     from lorabay.models.loader import load_model, open_checkpoint
     from lorabay.ops.matrix import WeightFormat
+    from lorabay.utils.memory import dtype_name
 
     context.with_resource(checks.skipping(*skipped_checks or []))
     checkpoint = open_checkpoint(model_id, revision, model_impl=model_impl, quantize=quantize)
@@ -173,9 +174,8 @@ def check(
     except AdapterError as error:
         raise UserError(f"{adapter} cannot be served: {error}") from error
     layout = loaded.adapter.layout
-    dtype_name = str(weight_dtype).removeprefix("torch.")
     print(f"{adapter} can be served on {model_id}")
-    print(f"  size    {layout.size} bytes ({decimal(layout.size)}) in {dtype_name}")
+    print(f"  size    {layout.size} bytes ({decimal(layout.size)}) in {dtype_name(weight_dtype)}")
     print(f"  rank    {layout.rank}")
     print(f"  modules {len(layout.module_indices)}")
     print(f"  digest  {layout.digest}")

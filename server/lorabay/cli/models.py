@@ -26,6 +26,7 @@ def check(
 
     from lorabay.models.loader import check_model, open_checkpoint
     from lorabay.models.memory_estimate import estimate_memory
+    from lorabay.utils.memory import dtype_name
 
     try:
         with skipping(*skipped_checks or ()):
@@ -46,7 +47,7 @@ def check(
     if target_modules and (refusal := target_modules.task.info.pooling_refusal):
         print(f"  pooling  refused: {refusal}")
     weights = decimal(sizes.weight_bytes)
-    weight_type = str(weight_dtype).removeprefix("torch.")
+    weight_type = dtype_name(weight_dtype)
     if quantization := checkpoint.quantization.name:
         weights = f"about {weights}"
         weight_type = quantization
