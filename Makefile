@@ -99,7 +99,7 @@ lint: .venv/dependencies
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
-	$(BIN)/lint-imports
+	PYTHONPATH=server $(BIN)/lint-imports
 	cargo fmt --check
 	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
 
