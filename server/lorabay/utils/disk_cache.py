@@ -24,6 +24,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
 import torch
+import xxhash
 from loguru import logger
 from torch import Tensor
 
@@ -239,6 +240,4 @@ def _as_bytes(tensor: Tensor) -> memoryview:
 
 
 def _new_checksum(content: bytes | memoryview = b"") -> Any:
-    import xxhash  # `make test-gpu` runs on machines that lack it
-
     return xxhash.xxh3_64(content)
