@@ -7,7 +7,7 @@ from lorabay.ops import (
     Activation,
     AttentionConfig,
     FusedExperts,
-    GatedDeltaNetConfig,
+    LinearAttentionConfig,
     Norm,
     TokenChunk,
 )
@@ -96,8 +96,12 @@ class Program:
         stores: bool,
         out: _Array | None,
     ) -> None: ...
-    def gated_delta_rule(
-        self, config: GatedDeltaNetConfig, cache_group: int, arrays: Sequence[_Array]
+    def linear_attention(
+        self,
+        config: LinearAttentionConfig,
+        cache_group: int,
+        arrays: Sequence[_Array],
+        optional_arrays: Sequence[_Array | None],
     ) -> None: ...
     def experts(
         self,

@@ -12,7 +12,7 @@ from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.llama import FULL_ATTENTION, LlamaDecoderLayer, LlamaFamily, LlamaMLP
 from lorabay.models.qwen3 import Qwen3Attention
 from lorabay.models.rope_config import with_mrope
-from lorabay.ops import GatedDeltaNetConfig, LayerCache, Ops, T
+from lorabay.ops import LayerCache, LinearAttentionConfig, Ops, T
 
 LINEAR_ATTENTION = "linear_attention"
 
@@ -65,7 +65,8 @@ class Qwen35GatedDeltaNet:
         conv_weight = layer.parameter("linear_attn.conv1d.weight", conv_shape, qkv_sizes)
         a_log = layer.parameter("linear_attn.A_log", (num_v_heads,), [num_v_heads])
         dt_bias = layer.parameter("linear_attn.dt_bias", (num_v_heads,), [num_v_heads])
-        self.heads = GatedDeltaNetConfig(
+        self.heads = LinearAttentionConfig(
+            recurrence="gated_delta",
             num_k_heads=num_k_heads,
             num_v_heads=num_v_heads // builder.group.size,
             head_k_dim=config.linear_key_head_dim,
@@ -93,7 +94,7 @@ class Qwen35GatedDeltaNet:
     def __call__(self, ops: Ops[T], hidden_states: T, cache: LayerCache) -> T:
         qkv = self.in_proj_qkv(ops, hidden_states)
         ba = self.in_proj_ba(ops, hidden_states)
-        output = ops.gated_delta_rule(qkv, ba, self.heads, cache)
+        output = ops.linear_attention(qkv, ba, self.heads, cache)
         ops.norm_groups(output, 0, self.out_proj.weight.inputs, self.norm)
         ops.gate(output, self.in_proj_z(ops, hidden_states), "silu")
         output = ops.add(output, None)  # casts it to the dtype of a matmul's input

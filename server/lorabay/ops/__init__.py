@@ -39,6 +39,7 @@ class SwigluOai(NamedTuple):
 
 Activation = Literal["silu", "gelu", "gelu_tanh", "sigmoid"] | SwigluOai
 NormKind = Literal["rms", "layer"]
+Recurrence = Literal["gated_delta", "mamba2"]
 T = TypeVar("T")
 
 
@@ -104,20 +105,41 @@ class AttentionConfig:
     window: int | None = None  # the sliding window, which includes the query's own token
     cap: float | None = None  # the soft cap of the scores, applied as in `Ops.cap`
     sinks: Tensor | None = None  # [num_heads]: a score that joins the softmax but has no value
-    is_causal: bool = True  # if False, each token attends up to the end of its chunk
+    # If False, a token also attends ahead: to the end of its chunk, or as far as the window does.
+    is_causal: bool = True
 
 
 @dataclass(frozen=True, kw_only=True)
-class GatedDeltaNetConfig:
-    """The shape and parameters of one gated DeltaNet layer. Its tensors are float32."""
+class LinearAttentionConfig:
+    """The shape and parameters of one recurrent layer. Its tensors are float32.
 
+    Each value head has a state S of [head_k_dim, head_v_dim]. A token's time step is
+    dt = softplus(its logit + dt_bias). It multiplies S by exp(-decay_rate · dt), updates S, and
+    outputs q S + skip · v. The recurrences differ in the update:
+
+    - `gated_delta` adds beta · kᵀ (v - k S). Its k has length 1, and its q 1 / √head_k_dim.
+    - `mamba2` adds dt · kᵀ v. Mamba calls q, k and v C, B and x, the key heads groups, and skip D.
+    """
+
+    recurrence: Recurrence
     num_k_heads: int
     num_v_heads: int
     head_k_dim: int
     head_v_dim: int
     convolution: Tensor  # [kernel size, columns of qkv], with the oldest token's weights first
+    convolution_bias: Tensor | None = None  # [columns of qkv]
     decay_rates: Tensor  # [num_v_heads]
     dt_bias: Tensor  # [num_v_heads]
+    skip: Tensor | None = None  # [num_v_heads]
+
+    @property
+    def is_delta_rule(self) -> bool:
+        return self.recurrence == "gated_delta"
+
+    @property
+    def num_gates(self) -> int:
+        """The number of columns that `Ops.linear_attention` takes as `gates`."""
+        return (2 if self.is_delta_rule else 1) * self.num_v_heads
 
     @property
     def state_elements(self) -> int:
@@ -234,11 +256,13 @@ class Ops(WeightOps[T], Protocol[T]):
     def select(self, x: T, columns: Tensor) -> T:
         """Copies those columns of a linear layer's output."""
 
-    def gated_delta_rule(self, qkv: T, ba: T, config: GatedDeltaNetConfig, cache: LayerCache) -> T:
+    def linear_attention(
+        self, qkv: T, gates: T, config: LinearAttentionConfig, cache: LayerCache
+    ) -> T:
         """Runs the causal convolution with SiLU, and then the recurrence. It may overwrite `qkv`.
 
-        `ba` holds each value head's logit of beta, and then each one's logit of decay. The result
-        has the dtype of a linear layer's output."""
+        `gates` holds each value head's logit of its time step. With the delta rule, their logits of
+        beta come first. The result has the dtype of a linear layer's output."""
 
     def experts(self, x: T, router_logits: T, experts: FusedExperts) -> T:
         """Returns the weighted sum of each token's experts, in a linear layer's output dtype."""

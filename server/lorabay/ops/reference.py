@@ -14,8 +14,8 @@ from lorabay.ops import (
     EagerOpsFactory,
     ForwardFn,
     FusedExperts,
-    GatedDeltaNetConfig,
     LayerCache,
+    LinearAttentionConfig,
     Norm,
     OutputSlice,
     SwigluOai,
@@ -219,7 +219,8 @@ class _ReferenceOps:
         is_future = distances < 0
         for span_start, span_end in chunk.bidirectional if config.is_causal else [(0, end)]:
             is_future &= ~((span_start <= query_positions[:, None]) & (key_positions < span_end))
-        scores.masked_fill_(is_future | (distances >= window), -torch.inf)
+        is_outside_window = (distances if config.is_causal else distances.abs()) >= window
+        scores.masked_fill_(is_future | is_outside_window, -torch.inf)
         if config.sinks is not None:
             sinks = config.sinks[:, None, None].expand(-1, num_tokens, 1)
             scores = torch.cat([scores, sinks], -1)
@@ -227,12 +228,12 @@ class _ReferenceOps:
         out: Tensor = weights @ values
         return out.transpose(0, 1).flatten(1)
 
-    def gated_delta_rule(
-        self, qkv: Tensor, ba: Tensor, config: GatedDeltaNetConfig, cache: LayerCache
+    def linear_attention(
+        self, qkv: Tensor, gates: Tensor, config: LinearAttentionConfig, cache: LayerCache
     ) -> Tensor:
-        key_dim = config.num_k_heads * config.head_k_dim
+        conv_bias = 0 if config.convolution_bias is None else config.convolution_bias
         out = []
-        for chunk, rows in self._by_chunk(torch.cat([qkv, ba], dim=1).float()):
+        for chunk, rows in self._by_chunk(torch.cat([qkv, gates], dim=1).float()):
             block = cache.blocks[chunk.blocks[cache.group][-1]]
             if not chunk.start:
                 block.zero_()
@@ -240,20 +241,11 @@ class _ReferenceOps:
             conv_state = conv_state.view(-1, qkv.shape[1])
             state = state.view(config.num_v_heads, config.head_k_dim, config.head_v_dim)
             for row in rows:
-                x, b, a = row.split([qkv.shape[1], config.num_v_heads, config.num_v_heads])
+                x, token_gates = row.split([qkv.shape[1], config.num_gates])
                 conv_inputs = torch.cat([conv_state, x[None]])
                 conv_state.copy_(conv_inputs[1:])
-                x = functional.silu((conv_inputs * config.convolution).sum(dim=0))
-
-                qk = x[: 2 * key_dim].view(2, config.num_k_heads, 1, -1)
-                qk = qk * (qk.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
-                q, k = qk.repeat_interleave(config.num_v_heads // config.num_k_heads, dim=1)
-                v = x[2 * key_dim :].view(config.num_v_heads, 1, -1)
-
-                decay = (-config.decay_rates * functional.softplus(a + config.dt_bias)).exp()
-                state *= decay[:, None, None]
-                state += k.mT @ ((v - k @ state) * b.sigmoid()[:, None, None])
-                out.append((q @ state).flatten() * config.head_k_dim**-0.5)
+                x = functional.silu((conv_inputs * config.convolution).sum(dim=0) + conv_bias)
+                out.append(_recurrent_update(state, x, token_gates, config))
         return torch.stack(out)
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: FusedExperts) -> Tensor:
@@ -332,6 +324,31 @@ class _ReferenceOps:
             return None
         entry = self.adapter_table[chunk.slot, module_index].tolist()
         return Patch.read(entry, self.pool_memory, self.format, inputs, num_experts)
+
+
+def _recurrent_update(
+    state: Tensor, qkv: Tensor, gates: Tensor, config: LinearAttentionConfig
+) -> Tensor:
+    """Applies one token to every head's state in place, and returns the token's output."""
+    num_v_heads = config.num_v_heads
+    qk, v = qkv.tensor_split([2 * config.num_k_heads * config.head_k_dim])
+    qk = qk.view(2, config.num_k_heads, 1, -1)
+    if config.is_delta_rule:
+        qk = qk * (qk.square().sum(dim=-1, keepdim=True) + 1e-6).rsqrt()
+        qk[0] *= config.head_k_dim**-0.5
+    q, k = qk.repeat_interleave(num_v_heads // config.num_k_heads, dim=1)
+    v = v.view(num_v_heads, 1, -1)
+
+    dt = functional.softplus(gates[-num_v_heads:] + config.dt_bias)
+    state *= (-config.decay_rates * dt).exp()[:, None, None]
+    if config.is_delta_rule:
+        state += k.mT @ ((v - k @ state) * gates[:num_v_heads, None, None].sigmoid())
+    else:
+        state += k.mT @ (v * dt[:, None, None])
+    out: Tensor = q @ state
+    if config.skip is not None:
+        out += config.skip[:, None, None] * v
+    return out.flatten()
 
 
 def _act_and_mul(gate: Tensor, activation: Activation, up: Tensor) -> Tensor:

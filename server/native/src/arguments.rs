@@ -2,7 +2,7 @@
 //! separately, as arrays.
 
 use lorabay_kernels::View;
-use lorabay_kernels::ops::{ActivationFn, OutputSlice};
+use lorabay_kernels::ops::{ActivationFn, OutputSlice, Recurrence};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -55,9 +55,20 @@ pub struct AttentionConfig {
 }
 
 #[derive(FromPyObject)]
-pub struct GatedDeltaNetConfig {
+pub struct LinearAttentionConfig {
+    recurrence: String,
     pub num_k_heads: usize,
     pub head_k_dim: usize,
+}
+
+impl LinearAttentionConfig {
+    pub fn recurrence(&self) -> PyResult<Recurrence> {
+        match self.recurrence.as_str() {
+            "gated_delta" => Ok(Recurrence::GatedDelta),
+            "mamba2" => Ok(Recurrence::Mamba2),
+            name => Err(PyValueError::new_err(format!("unknown recurrence {name}"))),
+        }
+    }
 }
 
 #[derive(FromPyObject)]

@@ -1,7 +1,7 @@
 //! Records ops from Python, and replays them without the GIL.
 
 use crate::arguments::{
-    self, Activation, AttentionConfig, FusedExperts, GatedDeltaNetConfig, Norm, TokenChunk,
+    self, Activation, AttentionConfig, FusedExperts, LinearAttentionConfig, Norm, TokenChunk,
 };
 use crate::buffers::{Array, Buffers};
 use crate::cpu::Cpu;
@@ -218,23 +218,29 @@ impl Program {
         )
     }
 
-    /// `arrays` are the op's views, in the order of its fields.
-    fn gated_delta_rule(
+    /// `arrays` and `optional_arrays` are the op's views, each in the order of its fields.
+    fn linear_attention(
         &mut self,
-        config: GatedDeltaNetConfig,
+        config: LinearAttentionConfig,
         cache_group: usize,
         arrays: [Bound<PyAny>; 7],
+        optional_arrays: [Option<Bound<PyAny>>; 2],
     ) -> PyResult<()> {
-        let [qkv, ba, convolution, decay_rates, dt_bias, cache, out] =
+        let [qkv, gates, convolution, decay_rates, dt_bias, cache, out] =
             arrays.map(|array| self.buffers.view(&array));
-        self.ops.push(Box::new(ops::GatedDeltaRule {
+        let [convolution_bias, skip] =
+            optional_arrays.map(|array| self.buffers.optional(array.as_ref()));
+        self.ops.push(Box::new(ops::LinearAttention {
+            recurrence: config.recurrence()?,
             qkv: qkv?,
-            ba: ba?,
+            gates: gates?,
             num_k_heads: config.num_k_heads,
             head_k_dim: config.head_k_dim,
             convolution: convolution?,
+            convolution_bias: convolution_bias?,
             decay_rates: decay_rates?,
             dt_bias: dt_bias?,
+            skip: skip?,
             cache: cache?,
             cache_group,
             out: out?,

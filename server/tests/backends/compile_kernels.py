@@ -21,8 +21,8 @@ from lorabay.models.loader import open_checkpoint
 from lorabay.ops import (
     AttentionConfig,
     FusedExperts,
-    GatedDeltaNetConfig,
     LayerCache,
+    LinearAttentionConfig,
     SwigluOai,
     TokenChunk,
 )
@@ -78,11 +78,20 @@ def family_specific_ops(ops):
         AttentionConfig(2, 1, 512, 1.0, sinks=torch.zeros(2)),
         LayerCache(zero_tensor(1, 1)),
     )
+    ops.attention(
+        zero_tensor(2, 384),
+        AttentionConfig(2, 2, 64, 1.0, window=65, is_causal=False),
+        LayerCache(zero_tensor(1, 1)),
+    )
     sizes = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 128, "head_v_dim": 128}
     vectors = {"decay_rates": torch.zeros(2), "dt_bias": torch.zeros(2)}
-    config = GatedDeltaNetConfig(**sizes, **vectors, convolution=torch.zeros(4, 512))
-    cache = LayerCache(torch.zeros(1, config.state_elements))
-    ops.gated_delta_rule(zero_tensor(2, 512), zero_tensor(2, 4), config, cache)
+    mamba = {"convolution_bias": torch.zeros(512), "skip": torch.zeros(2)}
+    for recurrence, extras in (("gated_delta", {}), ("mamba2", mamba)):
+        config = LinearAttentionConfig(
+            recurrence=recurrence, **sizes, **vectors, **extras, convolution=torch.zeros(4, 512)
+        )
+        cache = LayerCache(torch.zeros(1, config.state_elements))
+        ops.linear_attention(zero_tensor(2, 512), zero_tensor(2, config.num_gates), config, cache)
     up, down = (RowMajorMatrix(zero_tensor(2, outputs, 256)) for outputs in (512, 256))
     options = {
         "top_k": 1,

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from harness.kernels import IS_INTERPRETED, SLOW_ON_TRITON, kernel_test
 from harness.marks import slow
-from lorabay.ops import AttentionConfig, GatedDeltaNetConfig, LayerCache, TokenChunk
+from lorabay.ops import AttentionConfig, LayerCache, LinearAttentionConfig, TokenChunk
 
 chunk_lengths = st.sampled_from([1, 1, 3, 3, 62, 70])
 MAX_STEP_TOKENS = 140
@@ -110,7 +110,9 @@ def test_attention_across_partitions(tester, window):
     )
 
 
-@pytest.mark.parametrize(("is_causal", "window"), [slow(True, None), (True, 9), (False, None)])
+@pytest.mark.parametrize(
+    ("is_causal", "window"), [slow(True, None), (True, 9), (False, None), (False, 9)]
+)
 def test_bidirectional_attention(tester, is_causal, window):
     """The last span is short enough for a GPU to take its tokens one by one."""
     config = AttentionConfig(2, 1, 10, 0.3, window, is_causal=is_causal)
@@ -126,6 +128,27 @@ def test_bidirectional_attention(tester, is_causal, window):
     run_steps(tester, lambda ops, x, *rest: ops.attention(ops.input(x), *rest), inputs, steps)
 
 
+@pytest.mark.parametrize("window", [1, 65, 600])
+def test_an_encoders_window_reaches_across_blocks_and_partitions(tester, window):
+    if not tester.format.in_panels and IS_INTERPRETED:
+        pytest.skip("the interpreter is too slow")
+    length = 645
+    config = AttentionConfig(2, 2, 10, 0.3, window, is_causal=False)
+    qkv = tester.linear_output(length, 60)
+    chunks = [TokenChunk([0] * length, 0, None, [range(11)], bidirectional=[(0, length)])]
+
+    def forward(ops, x, *rest):
+        return ops.attention(ops.input(x), *rest)
+
+    def run(backend):
+        shape = (11, backend.kv_block_shape(config)[1])
+        cache = LayerCache(torch.full(shape, torch.nan, dtype=tester.format.dtype))
+        captured, _ = tester.capture(backend, forward, (qkv, config, cache), {}, length, length)
+        return captured(chunks)
+
+    tester.assert_close(chunks, run(tester.backend), run(tester.reference))
+
+
 def in_chunks(make_chunk, steps):
     """Yields each step's chunks. A step lists the number of tokens for each request."""
     starts = [0] * len(steps[0])
@@ -134,30 +157,35 @@ def in_chunks(make_chunk, steps):
         starts = [start + count for start, count in zip(starts, counts, strict=True)]
 
 
-def check_delta_rule(tester, steps, num_k_heads, group_size, head_k_dim, head_v_dim, kernel_size):
+def check_linear_attention(
+    tester, recurrence, steps, num_k_heads, group_size, head_k_dim, head_v_dim, kernel_size
+):
     """Runs requests in chunks, then a new one in the first one's block. Blocks hold garbage."""
     torch.manual_seed(head_k_dim)
     num_v_heads = num_k_heads * group_size
     width = num_k_heads * (2 * head_k_dim + group_size * head_v_dim)
-    config = GatedDeltaNetConfig(
+    is_mamba = recurrence == "mamba2"
+    config = LinearAttentionConfig(
+        recurrence=recurrence,
         num_k_heads=num_k_heads,
         num_v_heads=num_v_heads,
         head_k_dim=head_k_dim,
         head_v_dim=head_v_dim,
         convolution=torch.randn(kernel_size, width) / kernel_size**0.5,
+        convolution_bias=torch.randn(width) if is_mamba else None,
         decay_rates=torch.rand(num_v_heads),
         dt_bias=torch.randn(num_v_heads) - 2,
+        skip=torch.randn(num_v_heads) if is_mamba else None,
     )
-    ba = 2 * tester.linear_output(MAX_STEP_TOKENS, 2 * num_v_heads)
-    # no decay, and full decay
-    ba[1, num_v_heads] = -100
-    ba[2, -1] = 100
+    gates = 2 * tester.linear_output(MAX_STEP_TOKENS, config.num_gates)
+    gates[1, -num_v_heads] = -100  # no decay
+    gates[2, -1] = 100  # full decay
     cache = LayerCache(torch.full((5, config.state_elements), torch.nan), 1)
     cache.blocks[0] = 7
-    inputs = tester.linear_output(MAX_STEP_TOKENS, width), ba, config, cache
+    inputs = tester.linear_output(MAX_STEP_TOKENS, width), gates, config, cache
 
-    def forward(ops, qkv, ba, *others):
-        return ops.gated_delta_rule(ops.input(qkv), ops.input(ba), *others)
+    def forward(ops, qkv, gates, *others):
+        return ops.linear_attention(ops.input(qkv), ops.input(gates), *others)
 
     def make_chunk(request, start, count):
         return TokenChunk([0] * count, start, None, [[0] * 5, [0] * request + [3 - request]])
@@ -167,7 +195,8 @@ def check_delta_rule(tester, steps, num_k_heads, group_size, head_k_dim, head_v_
     assert (cache.blocks[0] == 7).all() and cache.blocks[4].isnan().all()
 
 
-test_gated_delta_rule = kernel_test(
+test_linear_attention = kernel_test(
+    st.sampled_from(["gated_delta", "mamba2"]),
     st.lists(st.tuples(st.integers(1, 7), st.integers(1, 7)), min_size=1, max_size=3),
     st.integers(1, 2),
     st.integers(1, 3),
@@ -175,12 +204,14 @@ test_gated_delta_rule = kernel_test(
     st.sampled_from([3, 32, 35, 70]),
     st.integers(2, 6),
     examples=[
-        ([(17, 1, 2), (1, 1, 1), (2, 1, 1)], 1, 1, 50, 35, 4),  # three decodes are padded to four
-        ([(3,)], 2, 2, 10, 3, 3),
+        # Three decodes are padded to four.
+        ("gated_delta", [(17, 1, 2), (1, 1, 1), (2, 1, 1)], 1, 1, 50, 35, 4),
+        ("gated_delta", [(3,)], 2, 2, 10, 3, 3),
+        ("mamba2", [(4, 1), (1, 2)], 1, 2, 11, 19, 4),
     ],
     rust_cases=10,
     triton_cases=0,
-)(check_delta_rule)
+)(check_linear_attention)
 
 
 @pytest.mark.parametrize("tester", [("triton", torch.float32)], indirect=True, ids=["triton"])
@@ -191,4 +222,4 @@ def test_graph_capture_leaves_the_recurrent_state_unchanged(tester, monkeypatch)
 
     if tester.format.device.type == "cpu":
         monkeypatch.setattr("lorabay.ops.gpu.graphs.GraphRunner._capture", capture)
-    check_delta_rule(tester, [(2,), (1,)], 1, 1, 4, 3, 2)
+    check_linear_attention(tester, "gated_delta", [(2,), (1,)], 1, 1, 4, 3, 2)

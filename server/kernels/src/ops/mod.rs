@@ -5,20 +5,20 @@
 
 mod activation;
 mod attention;
-mod delta_rule;
 mod elementwise;
 mod embed;
 mod experts;
 mod linear;
+mod linear_attention;
 mod norm;
 
 pub use activation::{Activate, ActivationFn, Gate};
 pub use attention::{Attention, BLOCK_SIZE};
-pub use delta_rule::GatedDeltaRule;
 pub use elementwise::{Add, Cap, ResidualAdd, Scale, Select};
 pub use embed::Embed;
 pub use experts::Experts;
 pub use linear::{Linear, OutputSlice, Piece, Weight};
+pub use linear_attention::{LinearAttention, Recurrence};
 pub use norm::{Norm, NormGroups};
 
 use crate::cpu::{Step, Threads};

@@ -20,8 +20,8 @@ from lorabay.ops import (
     AttentionConfig,
     CapturedForward,
     FusedExperts,
-    GatedDeltaNetConfig,
     LayerCache,
+    LinearAttentionConfig,
     Norm,
     OutputSlice,
     TokenChunk,
@@ -225,20 +225,21 @@ class Recorder:
         record_attention(self._program, qkv._array, config, cache, out._array, stores)
         return out
 
-    def gated_delta_rule(
-        self, qkv: Handle, ba: Handle, config: GatedDeltaNetConfig, cache: LayerCache
+    def linear_attention(
+        self, qkv: Handle, gates: Handle, config: LinearAttentionConfig, cache: LayerCache
     ) -> Handle:
         out = self.empty(config.num_v_heads * config.head_v_dim)
         arrays = (
             qkv._array,
-            ba._array,
+            gates._array,
             as_array(config.convolution),
             as_array(config.decay_rates),
             as_array(config.dt_bias),
             as_array(cache.blocks),
             out._array,
         )
-        self._program.gated_delta_rule(config, cache.group, arrays)
+        optional_arrays = (optional_array(config.convolution_bias), optional_array(config.skip))
+        self._program.linear_attention(config, cache.group, arrays, optional_arrays)
         return out
 
     def experts(self, x: Handle, router_logits: Handle, experts: FusedExperts) -> Handle:

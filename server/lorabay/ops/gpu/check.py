@@ -14,8 +14,8 @@ from torch import Tensor
 from lorabay.ops import (
     AttentionConfig,
     FusedExperts,
-    GatedDeltaNetConfig,
     LayerCache,
+    LinearAttentionConfig,
     Norm,
     Ops,
     OutputSlice,
@@ -154,9 +154,9 @@ class KernelCheck:
         width = (config.num_heads + 2 * config.num_kv_heads) * config.head_dim
         self._compare_with_cache("attention", [width], config, cache)
 
-    def _check_gated_delta_rule(self, config: GatedDeltaNetConfig, cache: LayerCache) -> None:
-        widths = [config.convolution.shape[1], 2 * config.num_v_heads]
-        self._compare_with_cache("gated_delta_rule", widths, config, cache)
+    def _check_linear_attention(self, config: LinearAttentionConfig, cache: LayerCache) -> None:
+        widths = [config.convolution.shape[1], config.num_gates]
+        self._compare_with_cache("linear_attention", widths, config, cache)
 
     def _compare_with_cache(
         self, op: str, input_widths: list[int], config: object, cache: LayerCache
@@ -259,7 +259,7 @@ def _copy_to_host(value: Any) -> Any:
             return value.to(CPU, copy=True)
         case Norm() | LayerCache():
             return type(value)(*map(_copy_to_host, value))
-        case AttentionConfig() | GatedDeltaNetConfig() | FusedExperts():
+        case AttentionConfig() | LinearAttentionConfig() | FusedExperts():
             copies = {name: _copy_to_host(field) for name, field in vars(value).items()}
             return replace(value, **copies)
     return value

@@ -13,17 +13,17 @@ from lorabay.ops import (
     Activation,
     AttentionConfig,
     FusedExperts,
-    GatedDeltaNetConfig,
     LayerCache,
+    LinearAttentionConfig,
     Norm,
     OutputSlice,
 )
 from lorabay.ops.gpu.attention import padded_head_dim, paged_attention
 from lorabay.ops.gpu.batch import SMALL_BATCH_TOKENS, Batch
-from lorabay.ops.gpu.kernels import delta_rule
 from lorabay.ops.gpu.kernels.activation import activate, activation_spec
 from lorabay.ops.gpu.kernels.dependent_launch import launch
 from lorabay.ops.gpu.kernels.embedding import embed
+from lorabay.ops.gpu.kernels.linear_attention import causal_conv1d, recurrent_update
 from lorabay.ops.gpu.kernels.norm import norm as norm_kernel
 from lorabay.ops.gpu.lora import LoraLauncher, has_adapter
 from lorabay.ops.gpu.matmul import grouped_matmul, kernel_weight, matmul
@@ -152,8 +152,8 @@ class GpuOps:
     def attention(self, qkv: Tensor, config: AttentionConfig, cache: LayerCache) -> Tensor:
         return paged_attention(self.batch, qkv, config, cache, self.dtype)
 
-    def gated_delta_rule(
-        self, qkv: Tensor, ba: Tensor, config: GatedDeltaNetConfig, cache: LayerCache
+    def linear_attention(
+        self, qkv: Tensor, gates: Tensor, config: LinearAttentionConfig, cache: LayerCache
     ) -> Tensor:
         num_chunks = len(self.batch.chunks)
         kernel_size, width = config.convolution.shape
@@ -166,10 +166,11 @@ class GpuOps:
         }
         # These two kernels do not call `pdl_wait`, so they must not go through `launch`.
         convolved = self._new(width, torch.float32)
-        delta_rule.causal_conv1d[num_chunks, cdiv(width, _CONV_BLOCK)](
+        causal_conv1d[num_chunks, cdiv(width, _CONV_BLOCK)](
             qkv=qkv,
             out=convolved,
             weight=config.convolution,
+            bias=config.convolution_bias,
             **state_arguments,
             WIDTH=width,
             KERNEL_SIZE=kernel_size,
@@ -179,13 +180,15 @@ class GpuOps:
         )
         out = self._new(config.num_v_heads * config.head_v_dim, self.dtype)
         grid = (num_chunks, config.num_v_heads, cdiv(config.head_v_dim, _RECURRENCE_BLOCK))
-        delta_rule.recurrent_update[grid](
+        recurrent_update[grid](
             qkv=convolved,
-            ba=ba,
+            gates=gates,
             out=out,
             decay_rates=config.decay_rates,
             dt_bias=config.dt_bias,
+            skip=config.skip,
             **state_arguments,
+            IS_DELTA_RULE=config.is_delta_rule,
             NUM_K_HEADS=config.num_k_heads,
             NUM_V_HEADS=config.num_v_heads,
             HEAD_K_DIM=config.head_k_dim,

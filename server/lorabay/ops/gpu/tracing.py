@@ -13,7 +13,7 @@ _TRACED_PARAMETERS = {
     "linear": ("weight", "bias", "slices", "width"),
     "linear_with_activation": ("weight", "bias", "slices"),
     "attention": ("config", "cache"),
-    "gated_delta_rule": ("config", "cache"),
+    "linear_attention": ("config", "cache"),
     "experts": ("experts",),
 }
 

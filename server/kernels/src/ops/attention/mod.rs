@@ -33,7 +33,7 @@ pub struct Attention<T> {
     pub scale: f32,
     /// The sliding window, which includes the query's own token.
     pub sliding_window: usize,
-    /// If false, a query attends to all positions up to its chunk's end.
+    /// If false, a query also attends ahead, to its chunk's end or as far as the window reaches.
     pub is_causal: bool,
     /// The soft cap of the scores.
     pub cap: Option<f32>,
@@ -215,7 +215,11 @@ impl<T: Element> Attention<T> {
         let position = chunk.start + token;
         let last = chunk.start + chunk.token_ids.len();
         let run = chunk.bidirectional.iter().find(|run| run.contains(&position));
-        let end = if self.is_causal { run.map_or(position + 1, |run| run.end) } else { last };
+        let end = if self.is_causal {
+            run.map_or(position + 1, |run| run.end)
+        } else {
+            position.saturating_add(self.sliding_window)
+        };
         (position + 1).saturating_sub(self.sliding_window)..end.min(last)
     }
 

@@ -118,13 +118,14 @@ def attend(
 
     positions = (start + tokens)[:, None]
     first_position = start + first_query // GROUP_SIZE
-    context_len = tl.maximum(
-        start + tl.minimum(num_tokens, tl.cdiv(first_query + BLOCK_QUERIES, GROUP_SIZE)),
-        visible_end,
-    )
+    queries_end = start + tl.minimum(num_tokens, tl.cdiv(first_query + BLOCK_QUERIES, GROUP_SIZE))
+    context_len = tl.maximum(queries_end, visible_end)
     first_key_tile = 0
     if WINDOW is not None:
         first_key_tile = tl.maximum(first_position + 1 - WINDOW, 0) // BLOCK_KEYS
+        if not IS_CAUSAL:  # the window also reaches ahead, so each query has its own end
+            context_len = tl.minimum(context_len, queries_end + WINDOW - 1)
+            visible_end = tl.minimum(visible_end, positions + WINDOW)
     num_key_tiles = tl.cdiv(context_len, BLOCK_KEYS) - first_key_tile
     begin = first_key_tile + num_key_tiles * split // num_splits
     end = first_key_tile + num_key_tiles * (split + 1) // num_splits

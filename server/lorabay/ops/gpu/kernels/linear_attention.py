@@ -1,4 +1,4 @@
-"""The gated delta rule, computed token by token.
+"""Linear attention, by the gated delta rule or as in Mamba-2, computed token by token.
 
 A request's state is the convolution's history, [KERNEL_SIZE - 1, WIDTH], followed by the recurrent
 state, [NUM_V_HEADS, HEAD_K_DIM, HEAD_V_DIM]. PyTorch has no such op. flash-linear-attention's
@@ -17,6 +17,7 @@ def causal_conv1d(
     qkv,  # [tokens, WIDTH]
     out,  # [tokens, WIDTH], in float32
     weight,  # [KERNEL_SIZE, WIDTH]
+    bias,  # [WIDTH], or None
     cache,  # [blocks, STATE_ELEMENTS]
     chunks,
     block_tables,
@@ -49,6 +50,8 @@ def causal_conv1d(
             input_tokens = tokens + (tap + 1 - KERNEL_SIZE)
             x = _load_inputs(qkv + origin, history, input_tokens, mask, start, WIDTH)
             y += x * tl.load(weight + tap * WIDTH + columns, column_mask, 0)
+        if bias is not None:
+            y += tl.load(bias + columns, column_mask, 0)
         tl.store(out + origin + tokens.to(tl.int64) * WIDTH, y * tl.sigmoid(y), mask)
 
     earlier = (tl.arange(0, BLOCK_TAPS) + (1 - KERNEL_SIZE))[:, None]
@@ -61,15 +64,17 @@ def causal_conv1d(
 @triton.jit(do_not_specialize=["cache_group"])
 def recurrent_update(
     qkv,  # the convolution's output: each token's query heads, key heads and value heads
-    ba,  # [tokens, 2, NUM_V_HEADS]
+    gates,  # [tokens, 2 with the delta rule or else 1, NUM_V_HEADS]
     out,  # [tokens, NUM_V_HEADS, HEAD_V_DIM]
     decay_rates,
     dt_bias,
+    skip,  # [NUM_V_HEADS], or None
     cache,
     chunks,
     block_tables,
     cache_group,
     STATE_ELEMENTS: tl.constexpr,
+    IS_DELTA_RULE: tl.constexpr,
     NUM_K_HEADS: tl.constexpr,
     NUM_V_HEADS: tl.constexpr,
     HEAD_K_DIM: tl.constexpr,
@@ -101,19 +106,28 @@ def recurrent_update(
     value_offsets = head * HEAD_V_DIM + columns
     decay_rate = tl.load(decay_rates + head)
     head_dt_bias = tl.load(dt_bias + head)
+    num_gates: tl.constexpr = (2 if IS_DELTA_RULE else 1) * NUM_V_HEADS
     for token in range(num_tokens):
         row = first_row.to(tl.int64) + token
         row_qkv = qkv + row * (2 * NUM_K_HEADS * HEAD_K_DIM + NUM_V_HEADS * HEAD_V_DIM)
-        q = _l2_normalize(tl.load(row_qkv + query_offsets, dim_mask, 0))[:, None]
-        key_ptrs = row_qkv + NUM_K_HEADS * HEAD_K_DIM + query_offsets
-        k = _l2_normalize(tl.load(key_ptrs, dim_mask, 0))[:, None]
+        q = tl.load(row_qkv + query_offsets, dim_mask, 0)
+        k = tl.load(row_qkv + NUM_K_HEADS * HEAD_K_DIM + query_offsets, dim_mask, 0)
         v = tl.load(row_qkv + 2 * NUM_K_HEADS * HEAD_K_DIM + value_offsets, column_mask, 0)
-        b = tl.load(ba + 2 * row * NUM_V_HEADS + head).to(tl.float32)
-        a = tl.load(ba + (2 * row + 1) * NUM_V_HEADS + head).to(tl.float32) + head_dt_bias
-        softplus = tl.maximum(a, 0) + tl.log(1 + tl.exp(-tl.abs(a)))
-        state *= tl.exp(-decay_rate * softplus)
-        state += k * ((v - tl.sum(k * state, axis=0)) * tl.sigmoid(b))[None, :]
-        y = tl.sum(q * state, axis=0) * HEAD_K_DIM**-0.5
+        head_gates = gates + row * num_gates + head
+        dt_logit = tl.load(head_gates + (num_gates - NUM_V_HEADS)).to(tl.float32) + head_dt_bias
+        dt = tl.maximum(dt_logit, 0) + tl.log(1 + tl.exp(-tl.abs(dt_logit)))
+        state *= tl.exp(-decay_rate * dt)
+        if IS_DELTA_RULE:
+            q = _l2_normalize(q) * HEAD_K_DIM**-0.5
+            k = _l2_normalize(k)
+            beta = tl.sigmoid(tl.load(head_gates).to(tl.float32))
+            update = (v - tl.sum(k[:, None] * state, axis=0)) * beta
+        else:
+            update = v * dt
+        state += k[:, None] * update[None, :]
+        y = tl.sum(q[:, None] * state, axis=0)
+        if skip is not None:
+            y += tl.load(skip + head) * v
         tl.store(
             out + row * NUM_V_HEADS * HEAD_V_DIM + value_offsets,
             y.to(out.dtype.element_ty),
