@@ -168,7 +168,8 @@ UNREAD_FIELDS = {
     "only for training": [
         "attention_dropout", "attention_probs_dropout_prob", "attn_pdrop", "classifier_dropout",
         "embd_pdrop", "hidden_dropout_prob", "initializer_range", "output_router_logits",
-        "resid_pdrop", "router_aux_loss_coef", "router_jitter_noise",
+        "resid_pdrop", "router_aux_loss_coef", "router_jitter_noise", "embedding_dropout",
+        "initializer_cutoff_factor", "mlp_dropout",
     ],
     "with no effect on the output": ["pretraining_tp", "reorder_and_upcast_attn", "use_cache"],
     "for other heads": [
@@ -185,12 +186,17 @@ UNREAD_BY_FAMILY = {
     "bert": {"tie_word_embeddings"},  # its head is not served
     "gemma4_unified_text": {"use_double_wide_mlp"},  # read only with layers that share keys
     "gpt_oss": {"hidden_act"},  # transformers ignores it too
+    # For masked language modelling, for the tokenizer, and for a kernel that is not used.
+    "modernbert": {"decoder_bias", "sparse_prediction", "sparse_pred_ignore_index"}
+    | {"cls_token_id", "sep_token_id", "deterministic_flash_attn"},
     "qwen3": {"sliding_window"},  # read only with sliding layers
     "qwen3_moe": {"num_experts"},  # another name for `num_local_experts`
 }
 
 
-@pytest.mark.parametrize("family", sorted({"bert", *(family for family, _ in MODELS.values())}))
+@pytest.mark.parametrize(
+    "family", sorted({"bert", "modernbert", *(family for family, _ in MODELS.values())})
+)
 def test_a_family_reads_each_field_that_transformers_defines(tmp_path, monkeypatch, family):
     read = set()
 

@@ -21,6 +21,11 @@ class AttentionSpec:
     heads: AttentionConfig
     rotary: RotaryEmbedding | None = None
 
+    @property
+    def sliding_window(self) -> int | None:
+        """The window behind which blocks are freed. An encoder needs all of them in one step."""
+        return self.heads.window if self.heads.is_causal else None
+
 
 @dataclass(frozen=True)
 class RecurrentStateSpec:
@@ -60,7 +65,7 @@ def cache_groups(specs: Sequence[KVCacheSpec]) -> list[KVCacheGroupSpec]:
     """Groups the layers by their sliding window, with the recurrent ones apart."""
     groups: dict[tuple[int | None, bool], KVCacheGroupSpec] = {}
     for layer, spec in enumerate(specs):
-        window = spec.heads.window if isinstance(spec, AttentionSpec) else None
+        window = spec.sliding_window if isinstance(spec, AttentionSpec) else None
         is_recurrent = isinstance(spec, RecurrentStateSpec)
         if (window, is_recurrent) not in groups:
             groups[window, is_recurrent] = KVCacheGroupSpec(window, is_recurrent, layers=[])

@@ -19,11 +19,12 @@ class FeedForward(Protocol):
 
 @dataclass(frozen=True, kw_only=True)
 class MLP:
-    """Computes an MLP without a gate, as GPT-2 and BERT have it. `LlamaMLP` is the gated one."""
+    """Computes `down_proj(activation(up_proj(x)))`."""
 
     up_proj: Linear
     activation: Activation
     down_proj: Linear
+    gated: bool = False  # whether `up_proj` has a second half, which multiplies the activated first
 
     @property
     def columns(self) -> int:
@@ -31,6 +32,6 @@ class MLP:
 
     def __call__(self, ops: Ops[T], hidden_states: T) -> T:
         hidden_states = self.up_proj.with_activation(
-            ops, hidden_states, self.activation, gated=False
+            ops, hidden_states, self.activation, self.gated
         )
         return self.down_proj(ops, hidden_states)

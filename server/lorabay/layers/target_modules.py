@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from lorabay.pooling.task import Task
+from lorabay.pooling.task import PoolerSpec, Task
 from lorabay.proto.shard_pb2 import Tasks
 from lorabay.utils.module_names import NameResolver, canonical_name
 
@@ -84,6 +84,18 @@ class TargetModule:
         return self.shape[axis]
 
 
+@dataclass(frozen=True)
+class PoolerModules:
+    """The modules with which an encoder's classifier begins."""
+
+    spec: PoolerSpec
+    dense: TargetModule
+    norm: TargetModule | None = None
+
+    def __iter__(self) -> Iterator[TargetModule]:
+        return filter(None, (self.dense, self.norm))
+
+
 @dataclass(frozen=True, kw_only=True)
 class TargetModules:
     """Describes a base model to the code that converts adapters for it."""
@@ -101,7 +113,7 @@ class TargetModules:
     supports_alora: bool = True  # whether an adapter can leave a request's first tokens alone
     rename: Callable[[str], str] = str  # translates a name from an older release of transformers
     task: Task = field(default_factory=lambda: Task(Tasks(generates=True)))  # the base model's
-    pooler: TargetModule | None = None  # the layer with which an encoder's classifier begins
+    pooler: PoolerModules | None = None  # only an encoder has one
     score: TargetModule | None = None  # a classifier's last layer, or an embedder's Dense module
     pad_token_id: int | None = None
     # Returns a tensor that depends only on its name and the base weights, from disk if it is there.

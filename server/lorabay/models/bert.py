@@ -11,6 +11,7 @@ from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
 from lorabay.models.input_embeddings import PositionAndTypeEmbeddings
 from lorabay.ops import Activation, AttentionConfig, LayerCache, Norm, Ops, T
+from lorabay.pooling.task import PoolerSpec
 
 _PRETRAINING_HEADS = ("cls.", "lm_head.", "pooler.")
 
@@ -66,7 +67,7 @@ class BertLayer:
 
 
 class BertFamily:
-    pooler_name = "pooler.dense"
+    pooler = PoolerSpec("pooler.dense")
     padding_idx: int | None = None  # RoBERTa's positions start after it
 
     def __init__(self, config: HFConfig) -> None:
@@ -112,14 +113,14 @@ class BertFamily:
             layers=layers,
             norm=norm,
             lm_head=None,
-            pooler_name=self.pooler_name,
+            pooler=self.pooler,
             target_modules=builder.target_modules(words, None, _PRETRAINING_HEADS),
             context_length=num_positions - first_position,
         )
 
 
 class RobertaFamily(BertFamily):
-    pooler_name = "classifier.dense"
+    pooler = PoolerSpec("classifier.dense")
 
     def __init__(self, config: HFConfig) -> None:
         if config.pad_token_id not in range(config.max_position_embeddings - 2):

@@ -27,6 +27,7 @@ from lorabay.models.base import BoundModel, ForwardOutput, RequestChunk, VisionT
 from lorabay.models.input_embeddings import InputEmbeddings
 from lorabay.ops import CapturedForward, ForwardFn, LayerCache, Norm, Ops, T, TokenChunk
 from lorabay.ops.panels import LANES
+from lorabay.pooling.task import PoolerSpec
 from lorabay.utils.memory import TensorAllocator, copy_to_device
 
 
@@ -42,7 +43,7 @@ class Decoder:
     layers: Sequence[DecoderLayer]
     norm: Norm
     lm_head: Linear | None
-    pooler_name: str | None = None  # the name of an encoder's pooler layer; None in a decoder
+    pooler: PoolerSpec | None = None  # only an encoder has one
     tower: VisionTower | None = None
     target_modules: TargetModules
     context_length: int
@@ -87,7 +88,7 @@ class Decoder:
 
     @property
     def max_bidirectional_span(self) -> int:
-        if self.pooler_name:
+        if self.pooler:
             return self.context_length
         return self.tower.max_bidirectional_span if self.tower else 0
 

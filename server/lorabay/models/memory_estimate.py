@@ -64,8 +64,8 @@ def _estimate_native(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEst
             continue
         layer_token_bytes = 2 * spec.heads.num_kv_heads * spec.heads.head_dim * dtype.itemsize
         token_bytes += layer_token_bytes
-        if spec.heads.window:
-            num_freed_tokens = max(model.context_length - spec.heads.window, 0)
+        if spec.sliding_window:
+            num_freed_tokens = max(model.context_length - spec.sliding_window, 0)
             window_freed_bytes += layer_token_bytes * num_freed_tokens
 
     saved_bytes = _bytes_saved(model.target_modules, model_config.quantization, dtype)

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import torch
 from loguru import logger
+from torch import Tensor
 
-from lorabay.layers.target_modules import SCORE_NAMES, TargetModule
+from lorabay.layers.target_modules import SCORE_NAMES, PoolerModules, TargetModule
 from lorabay.model_loader import custom_code
 from lorabay.model_loader.checkpoint import Checkpoint
+from lorabay.model_loader.quantization.base import WeightRole
 from lorabay.model_loader.weights import WeightLoader
 from lorabay.models.decoder import Decoder
 from lorabay.ops.quantized import dequantize
@@ -18,7 +20,7 @@ from lorabay.pooling.sentence_transformers import (
     read_classifier_text_settings,
     read_modules,
 )
-from lorabay.pooling.task import Task
+from lorabay.pooling.task import PoolerNorm, PoolerSpec, Task
 from lorabay.pooling.text_settings import HIDDEN_STATES, read_text_settings
 from lorabay.proto.shard_pb2 import Embedder, Tasks
 from lorabay.utils.errors import StartupError, TaskError
@@ -30,12 +32,12 @@ class PoolingHeads(NamedTuple):
 
     task: Task
     score: TargetModule | None = None
-    pooler: TargetModule | None = None
+    pooler: PoolerModules | None = None
     pad_token_id: int | None = None
 
     @property
     def modules(self) -> list[TargetModule]:
-        return [head for head in (self.score, self.pooler) if head]
+        return [head for head in (self.score, *(self.pooler or ())) if head]
 
 
 def load_pooling_heads(
@@ -57,9 +59,10 @@ def load_pooling_heads(
 
     hidden_size = model.target_modules.embed_tokens.shape[1]
     pad_token_id = _pad_token_id(checkpoint.hf_config)
-    pooler = _read_layer(weights, model.pooler_name, hidden_size) if model.pooler_name else None
+    index = len(model.target_modules)
+    pooler = _read_pooler(weights, model.pooler, index + 1, hidden_size) if model.pooler else None
     try:
-        task, score = _read_task(model, checkpoint, weights, pad_token_id, pooler is not None)
+        task, score = _read_task(model, checkpoint, weights, pad_token_id, pooler)
     except TaskError as error:
         if not model.lm_head:
             raise StartupError(str(error)) from error
@@ -69,12 +72,8 @@ def load_pooling_heads(
         # An adapter that brings its own head or modules does not need the missing files.
         task = _only_generating(task, checkpoint.pooling_refusal)
 
-    index = len(model.target_modules)
     score_head = _head(index, SCORE_NAMES[0], score, hidden_size)
-    pooler_head = None
-    if model.pooler_name:
-        pooler_head = _head(index + 1, model.pooler_name, pooler, hidden_size)
-    return PoolingHeads(task, score_head, pooler_head, pad_token_id)
+    return PoolingHeads(task, score_head, pooler, pad_token_id)
 
 
 def _read_task(
@@ -82,12 +81,12 @@ def _read_task(
     checkpoint: Checkpoint,
     weights: WeightLoader,
     pad_token_id: int | None,
-    has_pooler: bool,
+    pooler: PoolerModules | None,
 ) -> tuple[Task, DenseModule | None]:
     """Returns the task, and the layer that it uses as `score`."""
     directory = checkpoint.directory
     hidden_size = model.target_modules.embed_tokens.shape[1]
-    is_encoder = bool(model.pooler_name)
+    is_encoder = pooler is not None
     is_per_token = is_token_classifier(checkpoint.hf_config.architectures)
     if is_per_token is None:
         task, score = _read_embedder(directory, hidden_size, bool(model.lm_head), is_encoder)
@@ -95,14 +94,15 @@ def _read_task(
             raise TaskError("its LogitScore names a token that the model lacks")
         return task, score
 
-    saved_layers = (_read_layer(weights, name, hidden_size) for name in SCORE_NAMES)
+    saved_layers = (_read_score(weights, name, hidden_size) for name in SCORE_NAMES)
     score = next(filter(None, saved_layers), None)
-    needs_pooler = is_encoder and not is_per_token
-    if not score or (needs_pooler and not has_pooler):
+    if not score:
         raise TaskError("the model's weights have no classification head")
     classifier = read_classifier(directory, len(score.weight), is_per_token, pad_token_id)
-    text = read_classifier_text_settings(directory)
-    return Task.classifying(classifier, is_encoder, text), score
+    task = Task.classifying(classifier, model.pooler, read_classifier_text_settings(directory))
+    if pooler and task.uses_pooler and not pooler.dense.outputs:
+        raise TaskError(f"the model's weights lack {pooler.dense.name} of its classification head")
+    return task, score
 
 
 def _read_embedder(
@@ -140,15 +140,42 @@ def _head(index: int, name: str, layer: DenseModule | None, hidden_size: int) ->
     return TargetModule(index, name, "head", tuple(weight.shape), weight.clone, bias)
 
 
-def _read_layer(weights: WeightLoader, name: str, inputs: int) -> DenseModule | None:
+def _read_pooler(
+    weights: WeightLoader, spec: PoolerSpec, index: int, hidden_size: int
+) -> PoolerModules:
+    layer = _read_layer(weights, spec.name, hidden_size, spec.has_bias, "auxiliary")
+    norm = _read_norm(weights, spec.norm, index + 1, hidden_size) if spec.norm else None
+    return PoolerModules(spec, _head(index, spec.name, layer, hidden_size), norm)
+
+
+def _read_norm(weights: WeightLoader, norm: PoolerNorm, index: int, size: int) -> TargetModule:
+    """Reads a LayerNorm. If the checkpoint has no head, it is as transformers initialises it."""
+
+    def read(name: str, default: Tensor) -> Tensor:
+        return weights.tensors.read(name, (size,)).float() if name in weights.tensors else default
+
+    weight = read(f"{norm.name}.weight", torch.ones(size))
+    bias = read(f"{norm.name}.bias", torch.zeros(size)) if norm.has_bias else None
+    return TargetModule(index, norm.name, "norm", (size,), weight.clone, bias)
+
+
+def _read_score(weights: WeightLoader, name: str, inputs: int) -> DenseModule | None:
+    # With bitsandbytes, transformers leaves the last layer unquantised only if it has no bias.
+    has_bias = f"{name}.bias" in weights.tensors
+    return _read_layer(weights, name, inputs, has_bias, "auxiliary" if has_bias else None)
+
+
+def _read_layer(
+    weights: WeightLoader, name: str, inputs: int, has_bias: bool, role: WeightRole | None
+) -> DenseModule | None:
     tensors = weights.tensors
     if f"{name}.weight" not in tensors:
         return None
     # A quantised weight is stored flat. Only a pooler is ever quantised, and it is square.
     shape = tensors.shape(f"{name}.weight")
     outputs = shape[0] if shape[1:] == [inputs] else inputs
-    has_bias = f"{name}.bias" in tensors
-    # With bitsandbytes, transformers leaves the last layer unquantised only if it has no bias.
-    weight = dequantize(*weights.read(name, (outputs, inputs), "auxiliary" if has_bias else None))
-    bias = tensors.read(f"{name}.bias", (outputs,)).float() if has_bias else None
+    weight = dequantize(*weights.read(name, (outputs, inputs), role))
+    bias = None
+    if has_bias and f"{name}.bias" in tensors:
+        bias = tensors.read(f"{name}.bias", (outputs,)).float()
     return DenseModule(weight.float(), bias)

@@ -17,6 +17,7 @@ from lorabay.models import (
     granite,
     llama,
     mistral,
+    modernbert,
     olmo3,
     phi3,
     qwen2,
@@ -72,6 +73,7 @@ MODEL_REGISTRY: dict[str, Callable[[HFConfig], ModelFamily]] = {
     "bert": bert.BertFamily,
     "roberta": bert.RobertaFamily,
     "xlm-roberta": bert.RobertaFamily,
+    "modernbert": modernbert.ModernBertFamily,
 }
 
 

@@ -1,12 +1,40 @@
 """Describes the task of a base model or an adapter: generating, embedding or classifying."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal
+
+import torch
+from torch import Tensor
 
 from lorabay.multimodal.image_processor import ImageProcessor
 from lorabay.proto.shard_pb2 import Classifier, Tasks, TextSettings
 
 PoolingMode = Literal["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
+
+
+@dataclass(frozen=True)
+class PoolerNorm:
+    """A LayerNorm that follows the pooler's activation."""
+
+    name: str
+    epsilon: float
+    has_bias: bool
+
+
+@dataclass(frozen=True)
+class PoolerSpec:
+    """Describes the square layer with which an encoder's classifier begins.
+
+    The defaults are BERT's."""
+
+    name: str
+    has_bias: bool = True
+    activation: Callable[[Tensor], Tensor] = torch.tanh
+    norm: PoolerNorm | None = None
+    mode: PoolingMode = "cls"  # how a classifier of sequences pools before this layer
+    mode_field: str | None = None  # the field of config.json that chooses `mode`, if one does
+    in_token_classifier: bool = False  # whether a classifier of tokens has the layer too
 
 
 @dataclass(frozen=True)
@@ -16,7 +44,7 @@ class Task:
     info: Tasks = field(default_factory=Tasks)  # what the router must know
     # The modes' results are concatenated. Without any, each token has its own output.
     modes: tuple[PoolingMode, ...] = ()
-    uses_pooler: bool = False  # `TargetModules.pooler`, and then tanh
+    uses_pooler: bool = False  # `TargetModules.pooler`, with its activation and any norm
     uses_score: bool = False  # `TargetModules.score`
     ends_with_tanh: bool = False
     # A reranker may use the LM head instead: the last token's "yes" logit, less any "no" logit.
@@ -25,13 +53,18 @@ class Task:
     image_processor: ImageProcessor | None = field(default=None, repr=False)
 
     @staticmethod
-    def classifying(classifier: Classifier, is_encoder: bool, text: TextSettings | None) -> "Task":
-        """Returns the task of transformers' classes for sequence and for token classification."""
+    def classifying(
+        classifier: Classifier, pooler: PoolerSpec | None, text: TextSettings | None
+    ) -> "Task":
+        """Returns the task of transformers' classes for sequence and for token classification.
+
+        Only an encoder has a `pooler`."""
         info = Tasks(classifier=classifier, text=text)
         if classifier.is_per_token:
-            return Task(info, uses_score=True)
-        mode: PoolingMode = "cls" if is_encoder else "lasttoken"
-        return Task(info, modes=(mode,), uses_pooler=is_encoder, uses_score=True)
+            uses_pooler = pooler is not None and pooler.in_token_classifier
+            return Task(info, uses_pooler=uses_pooler, uses_score=True)
+        mode: PoolingMode = pooler.mode if pooler else "lasttoken"
+        return Task(info, modes=(mode,), uses_pooler=pooler is not None, uses_score=True)
 
     def with_info(self, **changes: Any) -> "Task":
         """Returns a copy in which these fields of `info` are replaced."""

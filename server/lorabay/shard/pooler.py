@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
 from lorabay.adapters.pool.adapter_pool import AdapterPool
 from lorabay.layers.target_modules import TargetModule, TargetModules
@@ -51,7 +52,7 @@ class Pooler:
         self._adapter_pool = adapter_pool
         self._head_weights: dict[int, tuple[Tensor, Tensor | None]] = {}
         device = adapter_pool.format.device
-        for head in (target_modules.pooler, target_modules.score):
+        for head in (target_modules.score, *(target_modules.pooler or ())):
             if head:
                 bias = None if head.bias is None else head.bias.to(device)
                 self._head_weights[head.index] = head.weight().to(device), bias
@@ -88,7 +89,7 @@ class Pooler:
         hidden_states = output.hidden_states[row : row + end - start].float()
         if task.modes:
             return torch.stack([_reduce(mode, hidden_states, start) for mode in task.modes])
-        return self._apply_head(self._target_modules.score, chunk.slot, hidden_states)
+        return self._apply_heads(task, chunk.slot, hidden_states)
 
     def _finish(self, state: PoolingState, parts: list[Tensor], slot: int | None) -> Tensor:
         task = state.task
@@ -97,17 +98,35 @@ class Pooler:
         positions = range(state.params.start, state.params.end)
         by_mode = zip(task.modes, torch.stack(parts, dim=1), strict=True)
         x = torch.cat([_combine(mode, mode_parts, positions) for mode, mode_parts in by_mode])
-        if task.uses_pooler:
-            x = self._apply_head(self._target_modules.pooler, slot, x).tanh()
+        return self._apply_heads(task, slot, x)
+
+    def _apply_heads(self, task: Task, slot: int | None, x: Tensor) -> Tensor:
+        pooler = self._target_modules.pooler
+        if pooler and task.uses_pooler:
+            x = pooler.spec.activation(self._apply_linear(pooler.dense, slot, x))
+            if pooler.norm and pooler.spec.norm:
+                x = self._apply_norm(pooler.norm, pooler.spec.norm.epsilon, slot, x)
         if task.uses_score:
-            x = self._apply_head(self._target_modules.score, slot, x)
+            assert self._target_modules.score
+            x = self._apply_linear(self._target_modules.score, slot, x)
         return x.tanh() if task.ends_with_tanh else x
 
-    def _apply_head(self, head: TargetModule | None, slot: int | None, x: Tensor) -> Tensor:
-        assert head
-        patch = None if slot is None else self._adapter_pool.patch(slot, head)
+    def _apply_linear(self, head: TargetModule, slot: int | None, x: Tensor) -> Tensor:
         weight, bias = self._head_weights[head.index]
-        return (patch or Patch(head.outputs)).linear(x, weight, bias)
+        return self._patch(head, slot).linear(x, weight, bias)
+
+    def _apply_norm(
+        self, norm: TargetModule, epsilon: float, slot: int | None, x: Tensor
+    ) -> Tensor:
+        patch = self._patch(norm, slot)
+        base_weight, base_bias = self._head_weights[norm.index]
+        weight = base_weight if patch.gain is None else patch.gain
+        bias = base_bias if patch.bias is None else patch.bias
+        return functional.layer_norm(x, norm.shape, weight, bias, epsilon)
+
+    def _patch(self, module: TargetModule, slot: int | None) -> Patch:
+        patch = None if slot is None else self._adapter_pool.patch(slot, module)
+        return patch or Patch(module.outputs)
 
 
 def _reduce(mode: PoolingMode, x: Tensor, first_position: int = 0) -> Tensor:

@@ -1,6 +1,5 @@
 """Tests embedding and classification against transformers, PEFT and sentence-transformers."""
 
-import numpy as np
 import pytest
 import torch
 from tokenizers import Tokenizer
@@ -13,45 +12,11 @@ from transformers import (
 )
 
 from harness.adapters import adapt, edit_tensors
-from harness.driver import Request
 from harness.families import REQUIRES_GPU
-from harness.models import VOCABULARY_SIZE, tiny_config, tiny_tokenizer
-from lorabay.proto.shard_pb2 import PoolingParams
+from harness.models import tiny_config, tiny_tokenizer
+from harness.pooling import IDS, SIZES, assert_close, run_pooling, save_model
 
-SIZES = {"vocab_size": VOCABULARY_SIZE, "hidden_size": 72, "intermediate_size": 100}
-SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 100}
-IDS = [0, *range(40, 70), 1, *range(90, 130), 2]  # RoBERTa's padding is 1
 PAIR_START = 20
-
-
-def save(model_class, config, directory):
-    torch.manual_seed(0)
-    model = model_class.from_config(config).eval()
-    with torch.no_grad():
-        for parameter in model.parameters():
-            parameter.add_(torch.randn_like(parameter) * 0.1)
-    model.save_pretrained(directory)
-    tokenizer = tiny_tokenizer()
-    tokenizer.chat_template = None
-    tokenizer.pad_token = tokenizer.eos_token
-    tokenizer.save_pretrained(directory)
-    return model
-
-
-def run_pooling(driver, adapters, ids=IDS, start=0, pair_start=None):
-    """Runs the adapters in one batch, and returns the pooler's output for each."""
-    pooling = PoolingParams(start=start, end=len(ids), pair_start=pair_start)
-    spans = [range(len(ids))] if driver.info.is_encoder else []
-    requests = [
-        Request(ids, 1, handle, pooling=pooling, bidirectional_spans=spans)
-        for handle in driver.download_all(adapters)
-    ]
-    driver.run(requests)
-    return [torch.tensor(np.frombuffer(request.pooler_output, np.float32)) for request in requests]
-
-
-def assert_close(served, expected):
-    torch.testing.assert_close(served, expected.detach().flatten(), atol=1e-4, rtol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -67,7 +32,7 @@ def test_an_encoder_embeds_and_classifies_in_one_batch(make_driver, tmp_path, fa
     is_bert = family == "bert"
     model = tmp_path / "model"
     config = AutoConfig.for_model(family, type_vocab_size=2 if is_bert else 1, **SIZES)
-    save(AutoModel if is_bert else AutoModelForMaskedLM, config, model)
+    save_model(AutoModel if is_bert else AutoModelForMaskedLM, config, model)
     inputs = {"input_ids": torch.tensor([IDS])}
     if is_bert:
         inputs["token_type_ids"] = (torch.arange(len(IDS)) >= PAIR_START).long()[None]
@@ -101,7 +66,7 @@ def test_a_base_model_may_be_a_classifier(make_driver, tmp_path, family):
         else AutoConfig.for_model(family, **SIZES)
     )
     config.id2label = {0: "no", 1: "perhaps", 2: "yes"}
-    base = save(AutoModelForSequenceClassification, config, tmp_path)
+    base = save_model(AutoModelForSequenceClassification, config, tmp_path)
     driver = make_driver(tmp_path, "rust")
     assert list(driver.info.tasks.classifier.labels) == ["no", "perhaps", "yes"]
     assert not driver.info.tasks.generates
@@ -113,7 +78,7 @@ def test_every_pooling_mode_works_with_chunked_prefill(make_driver, tmp_path):
     SentenceTransformer = pytest.importorskip("sentence_transformers").SentenceTransformer
     modules = pytest.importorskip("sentence_transformers.sentence_transformer.modules")
     plain = tmp_path / "plain"
-    save(AutoModel, tiny_config(tie_word_embeddings=False), plain)
+    save_model(AutoModel, tiny_config(tie_word_embeddings=False), plain)
     text = "the quick brown fox jumps over the lazy dog, " * 6
     pipelines = {
         "model": [modules.Pooling(72, "weightedmean"), modules.Dense(72, 9)],
@@ -140,7 +105,7 @@ def test_every_pooling_mode_works_with_chunked_prefill(make_driver, tmp_path):
 
 @pytest.mark.slow
 def test_a_legacy_bert_checkpoint_with_only_a_vocab_txt_loads(make_driver, tmp_path):
-    base = save(AutoModel, AutoConfig.for_model("bert", **SIZES), tmp_path)
+    base = save_model(AutoModel, AutoConfig.for_model("bert", **SIZES), tmp_path)
     for file in tmp_path.glob("tokenizer*"):
         file.unlink()
     (tmp_path / "vocab.txt").write_text("[PAD]\n[UNK]\n[CLS]\n[SEP]\n[MASK]\nfox\n##es\n")

@@ -10,7 +10,7 @@ from lorabay.layers.target_modules import TargetModule, TargetModules
 from lorabay.model_loader import custom_code
 from lorabay.pooling.classifiers import is_token_classifier, read_classifier, read_pad_token
 from lorabay.pooling.sentence_transformers import read_classifier_text_settings, read_modules
-from lorabay.pooling.task import Task
+from lorabay.pooling.task import PoolerSpec, Task
 from lorabay.pooling.text_settings import CLASS_LOGITS, HIDDEN_STATES, read_text_settings
 from lorabay.utils.errors import AdapterError, StartupError, TaskError, abridge
 from lorabay.utils.files import ADAPTER_CONFIG, CONFIG, SENTENCE_BERT_CONFIG
@@ -41,7 +41,8 @@ def read_task(adapter: PeftAdapter, modules: Modules, target_modules: TargetModu
 
     pooler = target_modules.pooler
     if pooler and not task.uses_pooler:
-        modules = {name: module for name, module in modules.items() if name != pooler.name}
+        unused = {module.name for module in pooler}
+        modules = {name: module for name, module in modules.items() if name not in unused}
     task = _with_image_processor(task.with_images_of(target_modules.task), adapter)
     if adapter.config.invocation_tokens:
         _check_alora(adapter, modules, target_modules)
@@ -92,18 +93,12 @@ def _classifier_task(
     num_labels = _num_outputs(modules, target_modules.score, may_inherit)
     if not num_labels:
         raise TaskError(f"task_type is {task_type}, but it saves no `score` or `classifier`")
-    pooler = target_modules.pooler
-    if pooler and not is_per_token and _num_outputs(modules, pooler) != pooler.shape[1]:
-        raise TaskError(
-            f"neither it nor the base model has a fitting {pooler.name}; "
-            "add that to modules_to_save"
-        )
 
     text_settings = read_classifier_text_settings(adapter.directory)
     if text_settings is None and base_classifier and base_info.HasField("text"):
         text_settings = base_info.text
-    is_encoder = pooler is not None
-    pad_token = None if is_encoder or is_per_token else read_pad_token(adapter.directory)
+    pooler = target_modules.pooler
+    pad_token = None if pooler or is_per_token else read_pad_token(adapter.directory)
     classifier = read_classifier(
         adapter.directory,
         num_labels,
@@ -112,7 +107,26 @@ def _classifier_task(
         base_classifier,
         pad_token,
     )
-    return Task.classifying(classifier, is_encoder, text_settings)
+    if not pooler:
+        return Task.classifying(classifier, None, text_settings)
+    task = Task.classifying(classifier, _with_saved_mode(pooler.spec, adapter), text_settings)
+    if task.uses_pooler and _num_outputs(modules, pooler.dense) != pooler.dense.shape[1]:
+        raise TaskError(
+            f"neither it nor the base model has a fitting {pooler.dense.name}; "
+            "add that to modules_to_save"
+        )
+    return task
+
+
+def _with_saved_mode(pooler: PoolerSpec, adapter: PeftAdapter) -> PoolerSpec:
+    """Pools as the adapter was trained to, if it saved a config.json that tells."""
+    if not pooler.mode_field:
+        return pooler
+    config = JsonConfig.read(adapter.directory, CONFIG)
+    mode = config.get(pooler.mode_field, str, pooler.mode)
+    if mode not in ("cls", "mean"):
+        raise config.refusal(pooler.mode_field)
+    return replace(pooler, mode=mode)
 
 
 def _check_saved_model_config(adapter: PeftAdapter) -> None:
