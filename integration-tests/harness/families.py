@@ -33,6 +33,18 @@ HYBRID = {
     "linear_key_head_dim": 10,
     "linear_value_head_dim": 35,
 }
+GRANITE = {
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.22,
+    "attention_multiplier": 0.1,
+    "logits_scaling": 1.6,
+}
+GRANITE_4 = GRANITE | {
+    "shared_intermediate_size": 52,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 11,
+    "mamba_chunk_size": 32,
+}
 ORIGINAL_CONTEXT = {"original_max_position_embeddings": 32}
 
 
@@ -78,14 +90,19 @@ MODELS = {
         | UNTIED
         | {"rope_scaling": {"rope_type": "yarn", "factor": 256.0, **ORIGINAL_CONTEXT}},
     ),
-    "granite": (
-        "granite",
-        {
-            "embedding_multiplier": 3.0,
-            "residual_multiplier": 0.22,
-            "attention_multiplier": 0.1,
-            "logits_scaling": 1.6,
-        },
+    "granite": ("granite", GRANITE),
+    "granite4": (
+        "granitemoehybrid",
+        GRANITE_4
+        | {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+        | {"num_local_experts": 0, "num_experts_per_tok": 0, "attention_bias": True},
+    ),
+    "granite4-hybrid-moe": (
+        "granitemoehybrid",
+        GRANITE_4
+        | {"num_hidden_layers": 3, "layer_types": ["mamba", "attention", "mamba"]}
+        | {"position_embedding_type": "nope", "mamba_proj_bias": True}
+        | {"num_local_experts": 7, "num_experts_per_tok": 3, "intermediate_size": 20},
     ),
     "ministral3": (
         "ministral3",
@@ -156,7 +173,7 @@ def make_family_adapters(model, directory):
     model_type = json.loads((model / "config.json").read_text())["model_type"]
     is_gpt2 = model_type == "gpt2"
     embedding = "wte" if is_gpt2 else "embed_tokens"
-    norms = ["ln_2"] if is_gpt2 else ["input_layernorm", "k_norm", "linear_attn.norm"]
+    norms = ["ln_2"] if is_gpt2 else ["input_layernorm", "k_norm", "linear_attn.norm", "mamba.norm"]
     linears = "all-linear"
     if model_type in ("mixtral", "qwen3_moe"):
         # PEFT takes their experts for linear layers, and has no DoRA for experts.

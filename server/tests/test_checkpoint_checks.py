@@ -185,6 +185,7 @@ UNREAD_FIELDS = {
 UNREAD_BY_FAMILY = {
     "bert": {"tie_word_embeddings"},  # its head is not served
     "gemma4_unified_text": {"use_double_wide_mlp"},  # read only with layers that share keys
+    "granitemoehybrid": {"mamba_chunk_size"},  # only how transformers orders its arithmetic
     "gpt_oss": {"hidden_act"},  # transformers ignores it too
     # For masked language modelling, for the tokenizer, and for a kernel that is not used.
     "modernbert": {"decoder_bias", "sparse_prediction", "sparse_pred_ignore_index"}

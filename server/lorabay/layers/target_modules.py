@@ -17,6 +17,10 @@ ModuleKind = Literal["linear", "embedding", "norm", "experts", "head"]
 SCORE_NAMES = ("score", "classifier", "classifier.out_proj")  # in transformers' classifiers
 
 
+class ReplicatedSection(int):
+    """The size of a section that every shard has whole, such as Mamba's B and C."""
+
+
 @dataclass(frozen=True)
 class TensorParallelSplit:
     """How shards divide one axis of a matrix. Each takes an equal run of every section."""
@@ -30,8 +34,11 @@ class TensorParallelSplit:
         runs = []
         start = 0
         for section in self.sections:
-            length = section // self.shards
-            runs.append(slice(start + rank * length, start + (rank + 1) * length))
+            if isinstance(section, ReplicatedSection):
+                runs.append(slice(start, start + section))
+            else:
+                length = section // self.shards
+                runs.append(slice(start + rank * length, start + (rank + 1) * length))
             start += section
         return runs
 
@@ -80,7 +87,7 @@ class TargetModule:
 
     def _per_shard(self, axis: int) -> int:
         if self.split and self.split.axis == axis:
-            return self.shape[axis] // self.split.shards
+            return sum(run.stop - run.start for run in self.split.runs(0))
         return self.shape[axis]
 
 

@@ -1,6 +1,5 @@
 """Has transformers complete a model's config: it adds the defaults, and updates legacy fields."""
 
-import copy
 import dataclasses
 from typing import Any
 
@@ -18,7 +17,7 @@ def with_defaults(config_dict: ConfigDict) -> ConfigDict:
     # Importing transformers takes over a second, which commands that read no model should not pay.
     from transformers import CONFIG_MAPPING, AutoConfig, logging
 
-    config_dict = copy.deepcopy(config_dict)
+    config_dict = _decoded_copy(config_dict)
     if config_dict.get("rope_theta") is None:
         config_dict.pop("rope_theta", None)
     verbosity = logging.get_verbosity()
@@ -31,6 +30,18 @@ def with_defaults(config_dict: ConfigDict) -> ConfigDict:
     finally:
         logging.set_verbosity(verbosity)
     return completed
+
+
+def _decoded_copy(value: Any) -> Any:
+    """Copies JSON, and decodes the objects in which transformers saves infinities and NaN."""
+    match value:
+        case {"__float__": "Infinity" | "-Infinity" | "NaN" as name}:
+            return float(name)
+        case dict():
+            return {key: _decoded_copy(item) for key, item in value.items()}
+        case list():
+            return [_decoded_copy(item) for item in value]
+    return value
 
 
 def _repair(config_dict: ConfigDict, config_class: Any) -> None:

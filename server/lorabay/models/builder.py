@@ -11,6 +11,7 @@ from lorabay.layers.embedding import Embedding
 from lorabay.layers.linear import Linear
 from lorabay.layers.target_modules import (
     ModuleKind,
+    ReplicatedSection,
     TargetModule,
     TargetModules,
     TensorParallelSplit,
@@ -253,7 +254,8 @@ class ModelBuilder:
     def _split(self, name: str, axis: int, sections: Sequence[int]) -> TensorParallelSplit | None:
         """Refuses sections that the shards cannot divide. Returns `None` for a single shard."""
         for section in sections:
-            self.group.divide(section, f"features in {name}")
+            if not isinstance(section, ReplicatedSection):
+                self.group.divide(section, f"features in {name}")
         if self.group.size == 1:
             return None
         return TensorParallelSplit(axis, tuple(sections), self.group.size)

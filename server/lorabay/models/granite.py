@@ -32,14 +32,17 @@ class GraniteFamily(LlamaFamily):
     layer_class = GraniteDecoderLayer
 
     def read_spec(self, config: HFConfig) -> DecoderSpec:
-        return replace(
-            super().read_spec(config),
-            embedding_scale=config.embedding_multiplier,
-            logit_scale=1 / config.logits_scaling,
-        )
+        return with_multipliers(super().read_spec(config), config)
 
     def read_heads(self, config: HFConfig, layer_type: str) -> AttentionConfig:
         heads = super().read_heads(config, layer_type)
         if config.attention_multiplier is None:
             return heads
         return replace(heads, scale=config.attention_multiplier)
+
+
+def with_multipliers(spec: DecoderSpec, config: HFConfig) -> DecoderSpec:
+    """Adds the scales of the embeddings and the logits."""
+    return replace(
+        spec, embedding_scale=config.embedding_multiplier, logit_scale=1 / config.logits_scaling
+    )

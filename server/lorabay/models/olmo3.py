@@ -1,7 +1,7 @@
 """OLMo 3: a Llama that normalises each sublayer's output instead of its input."""
 
 from lorabay.layers.decoder_layers import norm_in_place
-from lorabay.layers.qk_norm import QKNorm, TensorParallelQKNorm
+from lorabay.layers.split_norm import SplitNorm
 from lorabay.model_loader.hf_config import HFConfig
 from lorabay.models.layer_builder import DecoderSpec, LayerBuilder
 from lorabay.models.llama import LlamaAttention, LlamaFamily, LlamaMLP
@@ -16,15 +16,12 @@ class Olmo3Attention(LlamaAttention):
         heads = layer.attention_spec.heads
         q_size = heads.num_heads * heads.head_dim
         kv_size = heads.num_kv_heads * heads.head_dim
-        qk_norm = QKNorm(
-            q_norm=layer.rms_norm("self_attn.q_norm", q_size, is_split=True),
-            k_norm=layer.rms_norm("self_attn.k_norm", kv_size, is_split=True),
-        )
-        group = layer.builder.group
-        self.qk_norm = qk_norm if group.size == 1 else TensorParallelQKNorm(qk_norm, group)
+        q_norm = layer.rms_norm("self_attn.q_norm", q_size, is_split=True)
+        k_norm = layer.rms_norm("self_attn.k_norm", kv_size, is_split=True)
+        self.qk_norm = SplitNorm((q_norm, k_norm), layer.builder.group)
 
     def transform_qkv(self, ops: Ops[T], qkv: T) -> None:
-        self.qk_norm(ops, qkv, self.cache_spec.heads)
+        self.qk_norm(ops, qkv)
 
 
 class Olmo3DecoderLayer:

@@ -20,8 +20,10 @@ _CONTAINERS = re.compile(
     r"^((base_model|language_model|text_model|model|module|transformer|bert|roberta)\.)+"
 )
 _TINKER_ATTENTION = re.compile(r"\.attn\.(?=[qkvo]_proj$)")  # for gpt-oss
-_UNSLOTH_ROUTER = re.compile(r"\.router\.linear\b")  # likewise
+_ROUTER_LAYER = re.compile(r"\.router\.(linear|layer)\b")  # Unsloth's gpt-oss, and Granite's files
 _RENAMED = {
+    ".block_sparse_moe.input_linear.weight": ".mlp.experts.gate_up_proj",  # Granite's files
+    ".block_sparse_moe.output_linear.weight": ".mlp.experts.down_proj",
     ".block_sparse_moe.": ".mlp.",
     "vision_tower.vision_model.": "vision_tower.",
     "LayerNorm.gamma": "LayerNorm.weight",
@@ -37,7 +39,7 @@ def strip_wrappers(name: str) -> str:
 def canonical_name(name: str) -> str:
     """Returns the part of a name that all model classes share, such as `layers.0.mlp.up_proj`."""
     name = _TINKER_ATTENTION.sub(".self_attn.", name)
-    name = _UNSLOTH_ROUTER.sub(".router", name)
+    name = _ROUTER_LAYER.sub(".router", name)
     name = _CONTAINERS.sub("", strip_wrappers(name))
     for old, new in _RENAMED.items():
         name = name.replace(old, new)

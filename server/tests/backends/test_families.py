@@ -80,6 +80,7 @@ def test_fixed_point_is_more_exact_than_peft_in_bfloat16(make_driver, model_and_
         slow("gemma4-e2b", {"dtype": "bfloat16"}),
         slow("gpt-oss", {"dtype": "bfloat16", "quantize": "int4"}),
         slow("qwen3.5-moe", {"dtype": "bfloat16"}),
+        slow("granite4-hybrid-moe", {"dtype": "bfloat16", "quantize": "int8"}),
     ],
 )
 def test_logits_are_invariant_to_threads_and_batching(make_driver, tmp_path, name, settings):
@@ -111,7 +112,8 @@ def test_target_parameters_are_scaled_with_the_embedding(make_driver, tmp_path, 
 
 
 @pytest.mark.parametrize(
-    "name", slow_except(MODELS, "llama-3", "gpt2", "phi3", "gemma4-moe", "qwen3.5")
+    "name",
+    slow_except(MODELS, "llama-3", "gpt2", "phi3", "gemma4-moe", "qwen3.5", "granite4-hybrid-moe"),
 )
 def test_a_family_matches_peft_with_tensor_parallelism(run_on_two_shards, model_and_adapters, name):
     model, adapters = model_and_adapters(name)

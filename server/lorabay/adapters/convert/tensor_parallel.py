@@ -13,6 +13,7 @@ Gains and biases are split with the outputs. Where results are summed, only rank
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -65,7 +66,7 @@ def _join(slices: Sequence[Patch], target: TargetModule) -> Patch:
     if not target.split:
         return slices[0]
     indices = [target.split.indices(rank) for rank in range(len(slices))]
-    order = torch.cat(indices).argsort()
+    _, order = _sorted_unique(torch.cat(indices))
     whole = replace(slices[0])
     for name, axis in _split_axes(target).items():
         if getattr(whole, name) is not None:
@@ -78,9 +79,15 @@ def _join(slices: Sequence[Patch], target: TargetModule) -> Patch:
             local_indices[patch.row_ids]
             for local_indices, patch in zip(indices, slices, strict=True)
         ]
-        whole.row_ids, order = torch.cat(row_ids).sort()
+        whole.row_ids, order = _sorted_unique(torch.cat(row_ids))
         whole.rows = torch.cat([patch.rows for patch in slices if patch.rows is not None])[order]
     return whole
+
+
+def _sorted_unique(indices: Tensor) -> tuple[Tensor, Tensor]:
+    """Returns the sorted indices, and where each first occurs. Replicated sections repeat some."""
+    values, first = np.unique(indices.numpy(), return_index=True)
+    return torch.from_numpy(values), torch.from_numpy(first)
 
 
 def _split_axes(target: TargetModule) -> dict[str, int]:
