@@ -38,7 +38,7 @@ class ImageProcessorResolver:
         except TaskError as error:
             raise StartupError(str(error)) from error
         self._limits_adapters = bool(changes)
-        self._server_processor = model_processor.with_settings(changes)
+        self.server_processor = model_processor.with_settings(changes)
 
     def resolve(
         self,
@@ -63,10 +63,10 @@ class ImageProcessorResolver:
 
     def _for_adapter(self, processor: ImageProcessor | None) -> ImageProcessor:
         if processor is None or processor == self._model_processor:
-            return self._server_processor
+            return self.server_processor
         if not self._limits_adapters:
             return processor
-        return _limit(processor, self._server_processor.values)
+        return _limit(processor, self.server_processor.values)
 
     def _check_enlargement(
         self, processor: ImageProcessor, allowed: ImageProcessor, image_size: tuple[int, int]

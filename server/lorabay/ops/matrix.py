@@ -105,7 +105,17 @@ class ConcatenatedMatrix:
         return ConcatenatedMatrix(tuple(piece[expert] for piece in self.pieces))
 
     def dense(self, start: int = 0, end: int | None = None) -> Tensor:
-        return torch.cat([piece.dense().float() for piece in self.pieces])[start:end]
+        """Returns these rows in float32 on the host, where a quantised piece is unpacked."""
+        end = self.outputs if end is None else end
+        rows = []
+        piece_start = 0
+        for piece in self.pieces:
+            first = max(start - piece_start, 0)
+            last = min(end - piece_start, piece.outputs)
+            if first < last:
+                rows.append(piece.dense(first, last).to(CPU, torch.float32))
+            piece_start += piece.outputs
+        return torch.cat(rows)
 
 
 Matrix = MatrixPiece | ConcatenatedMatrix

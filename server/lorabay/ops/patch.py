@@ -15,6 +15,7 @@ transposed in a format without panels. Its outputs are padded to a multiple of 1
 
 import math
 import struct
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple
@@ -28,7 +29,7 @@ from torch.nn import functional
 from lorabay.ops.fixed_point import pack_adapter_matrix
 from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.panels import LANES, pack_panels, panel_shape, unpack_panels
-from lorabay.utils.memory import align_up
+from lorabay.utils.memory import ALIGNMENT, align_up
 
 TABLE_FIELDS = 15
 OFFSET_FIELDS = slice(6, 12)
@@ -255,6 +256,22 @@ class Patch:
             if (tensor := getattr(self, name)) is not None:
                 layouts[name] = _stored_layout(name, tensor.shape, self.outputs, format)
         return layouts
+
+
+def write_pool(
+    patches: Mapping[tuple[int, int], Patch], num_slots: int, num_modules: int, format: WeightFormat
+) -> tuple[Tensor, Tensor]:
+    """Returns the memory and the adapter table of a pool that holds these patches, on the host.
+
+    They are keyed by slot and module index. This is for passes that run without real adapters."""
+    total_size = sum(patch.size(format) for patch in patches.values())
+    memory = torch.zeros(ALIGNMENT + total_size, dtype=torch.uint8)
+    table = torch.zeros(num_slots, num_modules, TABLE_FIELDS, dtype=torch.int64)
+    offset = ALIGNMENT  # offset 0 would mean that a tensor is absent
+    for (slot, module_index), patch in patches.items():
+        table[slot, module_index] = torch.tensor(patch.write(memory, offset, format))
+        offset += patch.size(format)
+    return memory, table
 
 
 @lru_cache(maxsize=1024)  # all layers have the same few shapes

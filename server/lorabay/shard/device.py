@@ -53,6 +53,8 @@ def choose_device(settings: ShardSettings) -> torch.device:
         raise StartupError(
             f"a GPU needs the triton package, a C compiler and Python's headers: {error}"
         ) from error
+    # cuDNN would round a float32 convolution's inputs to 10 bits, as in a tower's patch embedding.
+    torch.backends.cudnn.allow_tf32 = False
     return device
 
 
@@ -94,10 +96,11 @@ def make_backend(
     name = _kernels_name(device)
     if name == "triton":
         from lorabay.ops.gpu import GpuBackend
-        from lorabay.ops.gpu.filters import filter_and_sample
+        from lorabay.ops.gpu.filters import checked_filter_and_sample, filter_and_sample
 
         backend = GpuBackend(dtype, device, max_num_batched_tokens(settings, device))
-        return backend, DeviceSampler(backend.samples, group, filter_and_sample)
+        sample = filter_and_sample if device == CPU else checked_filter_and_sample(device)
+        return backend, DeviceSampler(backend.samples, group, sample)
     if name == "reference":
         from lorabay.ops.matrix import WeightFormat
         from lorabay.ops.reference import ReferenceBackend

@@ -28,6 +28,7 @@ from lorabay.ops import Backend
 from lorabay.ops.patch import TABLE_FIELDS
 from lorabay.proto import shard_pb2 as pb
 from lorabay.shard import device
+from lorabay.shard.profiling import TowerProfile
 from lorabay.shard.startup import Worker
 from lorabay.utils.errors import ImageError, safe_error_name
 from lorabay.utils.memory import CPU, trim_heap
@@ -53,12 +54,14 @@ class ImageEncoder:
         target_modules: TargetModules,
         store: AdapterStore,
         worker: Worker,
+        profile: TowerProfile | None,
     ) -> None:
         settings = worker.settings
         self._tower = tower
         self._target_modules = target_modules
         self._store = store
         self._settings = settings
+        self._profile = profile
         self._processors = ImageProcessorResolver(
             tower.image_processor, settings.mm_processor_kwargs, settings.max_image_pixels
         )
@@ -127,6 +130,12 @@ class ImageEncoder:
             return encoded
         processed = self._tower.process(image_io.decode(image), processor)
         _check_length(processed.num_tokens, request)
+        # Only an adapter's own image processor can exceed the profile. It might starve a step.
+        if self._profile and processed.num_tokens > self._profile.max_tokens:
+            raise ImageError(
+                f"it takes {processed.num_tokens} tokens, and the GPU has memory for "
+                f"{self._profile.max_tokens}; --mm-processor-kwargs can set a larger size"
+            )
         message = pb.Image(digest=key.image_digest, width=processed.width)
         encoded = pb.EncodedImage(
             text=processed.text, num_tokens=processed.num_tokens, image=message

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
+import grpc
 from loguru import logger
 
 from lorabay.model_loader.checkpoint import Checkpoint
@@ -34,7 +35,9 @@ class Shard:
         with ThreadPoolExecutor(1) as thread:
             reading_tokenizer = thread.submit(checkpoint.read_tokenizer_files)
             model_info = startup.load_model(worker, checkpoint)
+        tower_profile = startup.profile_tower(worker, model_info)
         model_bytes = startup.profile_memory(worker, model_info)
+        model_bytes += tower_profile.peak_bytes if tower_profile else 0
         plan = startup.plan_memory(worker, model_info, model_bytes)
         self.store, self.model_runner = startup.init_runner(worker, model_info, plan)
 
@@ -54,7 +57,7 @@ class Shard:
             from lorabay.shard.image_encoder import ImageEncoder  # imports Pillow and aiohttp
 
             self._image_encoder = ImageEncoder(
-                model_info.tower, self.target_modules, self.store, worker
+                model_info.tower, self.target_modules, self.store, worker, tower_profile
             )
 
     def download(self, request: pb.DownloadRequest) -> pb.DownloadResponse:
@@ -114,10 +117,19 @@ class Shard:
 
     def execute_steps(self, steps: Iterator[pb.Step]) -> Iterator[pb.StepResult]:
         """Runs the steps in order, and yields the result of each."""
-        if self.info.steps_in_flight == 1:
-            yield from (self.model_runner.launch(step)() for step in steps)
-            return
-        # One thread launches a step while this one waits for the step before it.
+        try:
+            if self.info.steps_in_flight == 1:
+                yield from (self.model_runner.launch(step)() for step in steps)
+            else:
+                yield from self._execute_overlapped(steps)
+        except grpc.RpcError:  # the router has closed the call
+            raise
+        except Exception:
+            logger.exception("A step failed")  # gRPC would pass on only its message
+            raise
+
+    def _execute_overlapped(self, steps: Iterator[pb.Step]) -> Iterator[pb.StepResult]:
+        """Has another thread launch a step while this one waits for the step before it."""
         launched: SimpleQueue[PendingResult | None] = SimpleQueue()
 
         def launch_all() -> None:

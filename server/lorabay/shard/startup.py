@@ -20,10 +20,11 @@ from lorabay.models.base import Model, VisionTower
 from lorabay.models.decoder import Decoder
 from lorabay.ops import Backend
 from lorabay.proto import shard_pb2 as pb
-from lorabay.shard import device, memory_plan, spec_decode, warmup
+from lorabay.shard import device, memory_plan, profiling, spec_decode, warmup
 from lorabay.shard.memory_plan import Capacity, MemoryPlan
 from lorabay.shard.model_digest import model_digest
 from lorabay.shard.model_runner import ModelRunner
+from lorabay.shard.profiling import TowerProfile
 from lorabay.shard.sampling import Sampler
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils.distributed import TensorParallelGroup
@@ -128,19 +129,29 @@ def load_model(worker: Worker, checkpoint: Checkpoint) -> ModelInfo:
     )
 
 
+def profile_tower(worker: Worker, info: ModelInfo) -> TowerProfile | None:
+    """Measures what encoding an image takes of a GPU. On a CPU, the heap grows as it must."""
+    if worker.device == CPU or not info.tower:
+        return None
+    return profiling.measure_tower(info.tower, worker.backend, worker.settings, info.max_model_len)
+
+
 def profile_memory(worker: Worker, info: ModelInfo) -> int:
     """Returns the bytes of the weights and the activations: measured if possible, or estimated."""
-    # A warm-up would not show transformers' peak memory, and an encoder has no warm-up.
-    if worker.device != CPU and info.is_native and info.generates:
+    # A warm-up would not show transformers' peak memory.
+    if worker.device != CPU and info.is_native:
 
         def build_smallest_runner() -> object:
             max_model_len = min(info.max_model_len, warmup.MAX_REQUEST_TOKENS)
             return _build_runner(worker, info, 0, [1] * info.num_cache_groups, max_model_len)
 
         free_at_start = None if worker.settings.device_memory else worker.capacity.free
-        return warmup.measure_peak_bytes(build_smallest_runner, worker.device, free_at_start)
+        peak_bytes = profiling.measure_steps(build_smallest_runner, worker.device, free_at_start)
+        device.check_kernels(worker.backend)  # now, before the KV cache takes the memory for it
+        torch.cuda.empty_cache()
+        return peak_bytes
     activations = info.model.activation_bytes(info.max_num_tokens, worker.backend.max_logits_rows)
-    margin = 0 if worker.device == CPU else warmup.MARGIN_BYTES
+    margin = 0 if worker.device == CPU else profiling.MARGIN_BYTES
     return info.weight_bytes + activations + margin
 
 
@@ -160,9 +171,9 @@ def init_runner(
     store, runner = _build_runner(
         worker, info, plan.pool_reserved_bytes, num_blocks, plan.max_total_tokens
     )
-    device.check_kernels(worker.backend)
+    device.check_kernels(worker.backend)  # those that `profile_memory` has not checked
     if worker.device != CPU and not worker.settings.device_memory:
-        warmup.keep_margin(worker.device)
+        profiling.keep_margin(worker.device)
     return store, runner
 
 
@@ -269,8 +280,14 @@ def _build_runner(
         longrope_threshold=info.model.longrope_threshold,
         find_adapter=store.resident,
     )
-    if worker.device != CPU and info.generates and not info.has_per_request_caches:
-        warmup.warm_up(
-            runner, target_modules.vocab_size, info.max_num_batched_tokens, max_model_len
-        )
+    if worker.device != CPU and not info.has_per_request_caches:
+        warmup.WarmUp(
+            runner=runner,
+            backend=worker.backend,
+            generates=info.generates,
+            vocab_size=target_modules.vocab_size,
+            max_num_batched_tokens=info.max_num_batched_tokens,
+            max_num_tokens=info.max_num_tokens,
+            max_model_len=max_model_len,
+        ).run()
     return store, runner

@@ -1,15 +1,15 @@
 """Runs every kind of step once on a GPU, so that serving compiles and captures nothing."""
 
-import gc
 from array import array
-from collections.abc import Callable
+from dataclasses import dataclass
 
-import torch
-
+from lorabay.ops import Backend
 from lorabay.ops.patch import ActiveModules
-from lorabay.proto.shard_pb2 import LogprobsParams, SamplingParams
+from lorabay.pooling.task import Task
+from lorabay.proto.shard_pb2 import LogprobsParams, PoolingParams, SamplingParams
 from lorabay.shard.batch import RequestState, ScheduledTokens
 from lorabay.shard.model_runner import ModelRunner
+from lorabay.shard.pooler import PoolingState
 
 # Every option is set, so that the sampler takes all the memory that it ever will.
 _SAMPLING_PARAMS = SamplingParams(
@@ -25,84 +25,61 @@ _SAMPLING_PARAMS = SamplingParams(
     min_tokens=2**31,
 )
 _LOGPROBS_PARAMS = LogprobsParams(mode=LogprobsParams.PROCESSED, num_top_logprobs=2)
-# Steps of other sizes fragment the allocator's memory, and the driver loads code as it goes.
-MARGIN_BYTES = 512 << 20
+# No adapter, one that takes the LoRA kernels' fast paths, and one that takes their slow paths.
+_ADAPTERS = (None, ActiveModules(replaced_rows_mask=0, max_rank=1), ActiveModules())
+# The LM head is outside the graphs, and each of these numbers of rows selects other kernels.
+_DECODE_COUNTS = (1, 2, 17)
 # A longer request runs the same kernels, and its sampling takes no more memory.
 MAX_REQUEST_TOKENS = 4096
 
 
-def warm_up(
-    runner: ModelRunner, vocab_size: int, max_num_batched_tokens: int, max_model_len: int
-) -> None:
+@dataclass(frozen=True, kw_only=True)
+class WarmUp:
     """Runs dummy steps, whose tokens all land in block 0.
 
-    The adapter pool must be empty, so that slot 0 changes nothing.
-    """
-    from lorabay.ops.gpu import GpuBackend  # imports Triton, which a CPU's shard lacks
-    from lorabay.ops.gpu.graphs import capture_shapes
+    The adapter pool must be empty, so that slot 0 changes nothing."""
 
-    max_length = min(max_model_len, MAX_REQUEST_TOKENS)
+    runner: ModelRunner
+    backend: Backend
+    generates: bool
+    vocab_size: int
+    max_num_batched_tokens: int
+    max_num_tokens: int  # which may exceed the budget by one bidirectional span
+    max_model_len: int
 
-    def run(adapter: ActiveModules | None, chunk_sizes: list[int], length: int) -> None:
+    def run(self) -> None:
+        from lorabay.ops.gpu import GpuBackend  # imports Triton, which a CPU's shard lacks
+
+        assert isinstance(self.backend, GpuBackend)
+        # A capture frees the allocator's cached memory, so the steps that set its peak come later.
+        self.backend.capture_graphs()
+
+        budget = self.max_num_batched_tokens
+        max_length = min(self.max_model_len, MAX_REQUEST_TOKENS)
+        num_decodes = max(min(self.backend.max_logits_rows, budget - 2), 0)
+        num_prompts, rest = divmod(self.max_num_tokens - num_decodes, max_length)
+        full_step = [1] * num_decodes + [max_length] * num_prompts + ([rest] if rest else [])
+        for adapter in _ADAPTERS:
+            for count in _DECODE_COUNTS:
+                self._step(adapter, [1] * min(count, budget), length=1)
+            self._step(adapter, full_step, max_length)
+
+    def _step(self, adapter: ActiveModules | None, chunk_sizes: list[int], length: int) -> None:
         """Runs the last chunk of some requests that have `length` tokens."""
-        block_tables = [[0] * length] * runner.num_cache_groups
+        block_tables = [[0] * length] * self.runner.num_cache_groups
         scheduled = []
         for num_tokens in chunk_sizes:
+            pooling = PoolingState(PoolingParams(end=length), Task(modes=("mean",)))
             request = RequestState(
                 token_ids=array("q", [0]) * length,
                 num_computed_tokens=length - num_tokens,
                 block_tables=block_tables,
-                vocab_size=vocab_size,
+                vocab_size=self.vocab_size,
                 sampling_params=_SAMPLING_PARAMS,
                 logprobs_params=_LOGPROBS_PARAMS,
                 adapter_slot=None if adapter is None else 0,
                 active_modules=adapter or ActiveModules(),
+                pooling=None if self.generates else pooling,
             )
             scheduled.append(ScheduledTokens(request, num_tokens))
-        runner.execute(scheduled)()
-
-    def prompt_sizes(num_tokens: int) -> list[int]:
-        num_full, rest = divmod(num_tokens, max_length)
-        return [max_length] * num_full + ([rest] if rest else [])
-
-    # The largest graph comes first, so that the others fit in its memory.
-    for shape in sorted(capture_shapes(max_num_batched_tokens), reverse=True):
-        if shape.num_prefills:
-            run(None, prompt_sizes(shape.num_tokens), min(shape.num_tokens, max_length))
-        else:
-            run(None, [1] * shape.num_tokens, 1)
-    # A full step of prompts and decodes comes last, since a capture frees cached memory.
-    num_decodes = max(min(GpuBackend.max_logits_rows, max_num_batched_tokens - 2), 0)
-    full_step = [1] * num_decodes + prompt_sizes(max_num_batched_tokens - num_decodes)
-    for adapter in (None, ActiveModules(replaced_rows_mask=0, max_rank=1), ActiveModules()):
-        run(adapter, [1], 1)
-        run(adapter, full_step, max_length)
-
-
-def measure_peak_bytes(
-    build_runner: Callable[[], object], device: torch.device, free_at_start: int | None
-) -> int:
-    """Measures what the weights and a warmed-up runner take of a GPU.
-
-    What they take outside PyTorch's allocator shows only in the GPU's free memory. On a shared GPU
-    that says nothing, so `free_at_start` is None.
-    """
-    torch.cuda.empty_cache()
-    torch.cuda.reset_peak_memory_stats(device)
-    runner = build_runner()
-    peak_bytes = torch.cuda.max_memory_reserved(device)
-    non_torch_bytes = 0
-    if free_at_start is not None:
-        free, _ = torch.cuda.mem_get_info(device)
-        non_torch_bytes = max(free_at_start - free - torch.cuda.memory_reserved(device), 0)
-    del runner
-    gc.collect()
-    torch.cuda.empty_cache()
-    return peak_bytes + non_torch_bytes + MARGIN_BYTES
-
-
-def keep_margin(device: torch.device) -> None:
-    """Makes the allocator reuse its cache before it takes what cuBLAS and NCCL may yet need."""
-    free, total = torch.cuda.mem_get_info(device)
-    limit = torch.cuda.memory_reserved(device) + max(free - MARGIN_BYTES // 2, 0)
-    torch.cuda.set_per_process_memory_fraction(limit / total, device)
+        self.runner.execute(scheduled)()

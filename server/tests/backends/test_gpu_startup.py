@@ -7,6 +7,8 @@ from harness.driver import DEFAULTS
 from harness.families import family_model
 from harness.kernels import IS_INTERPRETED
 from harness.marks import slow
+from lorabay.ops.filters import OFF, SamplingFilters
+from lorabay.ops.filters import filter_and_sample as reference
 from lorabay.shard import device
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils.errors import StartupError
@@ -79,3 +81,21 @@ def test_a_kernel_that_is_wrong_for_one_token_fails_the_startup_check(
     monkeypatch.setattr(ops, target, wrong)
     with pytest.raises(StartupError, match=f"the GPU's {op} differs from the reference"):
         start("mixtral")
+
+
+@pytest.mark.slow
+def test_a_wrong_sampling_kernel_is_replaced_by_pytorch(triton_device, monkeypatch, logged):
+    from lorabay.ops.gpu import filters
+
+    kernel = filters.filter_and_sample
+    assert filters.checked_filter_and_sample(triton_device) is kernel
+    assert not logged
+
+    def ignoring_filters(logits, max_logits, rows):
+        rows = rows.clone()
+        rows[:, SamplingFilters._fields.index("top_p")] = OFF
+        return reference(logits, max_logits, rows)
+
+    monkeypatch.setattr(filters, "filter_and_sample", ignoring_filters)
+    assert filters.checked_filter_and_sample(triton_device) is reference
+    assert "Sampling runs in PyTorch" in logged[0]

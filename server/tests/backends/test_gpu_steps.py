@@ -2,6 +2,9 @@
 
 import pytest
 import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+from loguru import logger
 
 from harness.adapters import make_adapter
 from harness.driver import Request
@@ -12,6 +15,9 @@ from harness.marks import slow
 from harness.models import VOCABULARY_SIZE, tiny_model
 from harness.reference import TOLERANCE, driven_difference, errors, load_peft
 from lorabay.adapters.pool import adapter_pool, pool_memory
+from lorabay.ops import TokenChunk
+from lorabay.proto.shard_pb2 import Step
+from lorabay.utils.memory import CPU
 
 # Between them these have every tensor of a patch. The interpreter is too slow for more.
 FORMS = ["dora-embedding-and-head", "larger-tokens", "lora-bias"] if IS_INTERPRETED else LLAMA
@@ -90,6 +96,36 @@ def test_half_precision_is_about_as_accurate_as_peft(make_driver, tmp_path, dtyp
     assert error.mean() < 1.25 * peft_error.mean()
 
 
+# Each chunk has a length and a first position: decodes, drafts, and prompts.
+CHUNKS = st.tuples(st.sampled_from([1, 2, 3, 17, 18, 100]), st.sampled_from([0, 63, 500]))
+
+
+@pytest.mark.parametrize("max_num_tokens", [5, 48, 300, 4096])
+@settings(max_examples=15, derandomize=True, deadline=None, database=None)
+@given(st.lists(st.tuples(CHUNKS, st.integers(1, 300)), min_size=1, max_size=3))
+@example([((1, 500), 257)])
+@example([((1, 500), 1024)])
+@example([((2, 0), 512)])
+@example([((17, 500), 16)])
+@example([((18, 0), 17)])
+def test_a_graph_holds_every_step_of_up_to_1024_tokens(max_num_tokens, groups):
+    pytest.importorskip("triton", reason="Triton is not installed")
+    from lorabay.ops.gpu.batch import BatchBuffer, BatchShape
+    from lorabay.ops.gpu.graphs import capture_shapes
+
+    chunks = []
+    room = min(max_num_tokens, 1024)
+    for (length, start), count in groups:
+        for _ in range(min(count, room // length)):
+            chunks.append(TokenChunk([0] * length, start, len(chunks), [range(10)]))
+            room -= length
+    needed = BatchShape.of(chunks)
+    shape = next(shape for shape in capture_shapes(max_num_tokens) if shape.holds(needed))
+    assert shape.num_tokens <= max(2 * needed.num_tokens, 64)
+    batch = BatchBuffer(max_num_tokens, 640, CPU).fill(chunks, shape)
+    assert batch.segments[:, 1].sum() == needed.num_tokens
+
+
 @pytest.mark.parametrize(
     "modules", [["k_proj"], slow(["o_proj"]), slow(["down_proj"]), slow(["lm_head"])], ids=str
 )
@@ -137,3 +173,15 @@ def test_the_order_of_requests_does_not_depend_on_adapter_slots(
         return [chunk.tokens for chunk in steps[0]]
 
     assert first_step([0, 1]) == first_step([1, 0]) == [[0], [2], [1], [3]]
+
+
+@pytest.mark.parametrize("steps_in_flight", [1, 2])
+def test_a_failed_step_is_logged_with_its_traceback(make_driver, model, steps_in_flight):
+    driver = make_driver(model, "reference", steps_in_flight)
+    lines = []
+    handler = logger.add(lines.append)
+    with pytest.raises(KeyError):
+        list(driver.shard.execute_steps(iter([Step(finished_request_ids=[7])])))
+    logger.remove(handler)
+    [line] = lines
+    assert "A step failed" in line and "_update_requests" in line

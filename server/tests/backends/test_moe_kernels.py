@@ -126,10 +126,15 @@ def test_non_finite_router_logits_affect_only_their_token(tester, has_extras):
 
 @SLOW_ON_TRITON
 def test_experts_through_torch_grouped_mm(tester, monkeypatch):
-    """Hopper uses it in bfloat16, and here so does Triton's interpreter."""
+    """Hopper uses it in bfloat16, and here so does Triton's interpreter.
+
+    The batch is padded for a graph, some experts get no token, and adapters change the others."""
     if tester.backend.name == "triton" and tester.format.device == CPU:
         monkeypatch.setattr("lorabay.ops.gpu.matmul._supports_grouped_mm", lambda stack: True)
     monkeypatch.setattr("lorabay.ops.gpu.matmul._MAX_ROWS_PER_EXPERT", 0)
-    chunks = make_chunks([(260, None)])
+    chunks = make_chunks([(190, None), (67, 0), (3, 1)])
     experts = make_experts(tester, 9, 2, 24, 8, has_extras=False)
-    tester.compare(forward, make_inputs(tester, experts), chunks)
+    inputs = make_inputs(tester, experts)
+    _, logits, _ = inputs
+    logits[:, [0, 4, 8]] = -9
+    tester.compare(forward, inputs, chunks, make_patches(tester, experts, rank=5))

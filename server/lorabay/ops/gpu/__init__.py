@@ -13,6 +13,7 @@ With TRITON_INTERPRET=1, everything but the graphs themselves also runs on a CPU
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -39,6 +40,7 @@ class GpuBackend:
         self.samples = torch.zeros(max_num_tokens, dtype=torch.int64, device=device)
         self.bytes_per_position = BatchBuffer.bytes_per_position(max_num_tokens)
         self._pending_check: KernelCheck | None = KernelCheck(self.format)
+        self._graph_runners: WeakSet[GraphRunner] = WeakSet()
 
     def kv_block_shape(self, config: AttentionConfig) -> tuple[int, int]:
         return BLOCK_SIZE, BLOCK_SIZE * 2 * config.num_kv_heads * config.head_dim
@@ -66,7 +68,14 @@ class GpuBackend:
         if not max_model_len:
             return lambda chunks: run_batch(buffer.fill(chunks))
         module_sets = capture_module_sets(calls)
-        return GraphRunner(run_batch, buffer, max_num_tokens, module_sets, device).run
+        runner = GraphRunner(run_batch, buffer, max_num_tokens, module_sets, device)
+        self._graph_runners.add(runner)
+        return runner.run
+
+    def capture_graphs(self) -> None:
+        """Captures the graphs of every shape now, for each forward pass that is still in use."""
+        for runner in self._graph_runners:
+            runner.capture_all()
 
     def eager_ops(
         self,

@@ -98,6 +98,8 @@ class Batch:
     # the offset from the header to that group's table, and the table's last entry.
     block_tables: Tensor
 
+    has_experts: bool = False  # whether its tokens are the copies that an MoE layer routes
+
 
 class BatchBuffer:
     """The device buffer that each step's `Batch` is written to."""

@@ -11,10 +11,10 @@ from lorabay.ops import TokenChunk
 from lorabay.ops.gpu.batch import BLOCK_SIZE, BatchBuffer
 from lorabay.ops.gpu.ops import GpuOps
 from lorabay.ops.matrix import WeightFormat
-from lorabay.ops.patch import TABLE_FIELDS, ActiveModules, Patch
+from lorabay.ops.patch import ActiveModules, Patch, write_pool
 from lorabay.ops.reference import ReferenceBackend
 from lorabay.utils.errors import StartupError
-from lorabay.utils.memory import ALIGNMENT, CPU
+from lorabay.utils.memory import CPU
 
 # Each step has a token count for up to three requests. Together, the steps use every tiling.
 STEPS = [(290, 3, 2), (1, 70, 1), (1, 1, 1), (1,)]
@@ -95,15 +95,7 @@ class Comparison:
             assert_close(op_name, actual, on_reference.run(reference_ops(chunks), *inputs))
 
     def _write_pool(self, patches: Patches) -> tuple[Tensor, Tensor]:
-        """Returns the memory and the adapter table of a pool that holds these patches."""
-        total_size = sum(patch.size(self._format) for patch in patches.values())
-        memory = torch.zeros(ALIGNMENT + total_size, dtype=torch.uint8)
-        table = torch.zeros(len(SLOT_RANKS), _NUM_MODULES, TABLE_FIELDS, dtype=torch.int64)
-        offset = ALIGNMENT  # offset 0 would mean that a tensor is absent
-        for (slot, module_index), patch in patches.items():
-            table[slot, module_index] = torch.tensor(patch.write(memory, offset, self._format))
-            offset += patch.size(self._format)
-        return memory, table
+        return write_pool(patches, len(SLOT_RANKS), _NUM_MODULES, self._format)
 
 
 def assert_close(op_name: str, actual: Tensor, expected: Tensor) -> None:

@@ -31,20 +31,28 @@ from lorabay.ops.patch import ActiveModules
 # Beyond the last size, the GPU takes longer for a step than Python takes to launch it.
 _CAPTURE_SIZES = (1, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 640, 768, 1024)
 _MAX_PREFILLS = 16
+# Steps with more chunks or prefills are rarer, so they get fewer sizes.
+_GENERAL_SIZES = (64, 128, 256, 384, 512, 768, 1024)
 
 
 def capture_shapes(max_num_tokens: int) -> list[BatchShape]:
-    """Lists the shapes that get graphs. A step is padded to the first one that holds it."""
+    """Lists the shapes that get graphs. A step is padded to the first one that holds it.
+
+    Every padding entry launches idle programs, so the commonest steps get the tightest shapes.
+    The general shapes hold any step of their size, such as one of many drafts or short prompts."""
     sizes = sorted({min(size, max_num_tokens) for size in _CAPTURE_SIZES})
-    decode_only = []
-    mixed = []
+    general_sizes = {min(size, max_num_tokens) for size in _GENERAL_SIZES}
+    shapes = []
     for size in sizes:
         if size <= SMALL_BATCH_TOKENS:
-            decode_only.append(BatchShape(size, num_chunks=size, num_prefills=0))
+            shapes.append(BatchShape(size, num_chunks=size, num_prefills=0))
+        max_prefills = size // 2  # a chunk of one token attends like a decode
         if size >= min(_MAX_PREFILLS, max_num_tokens):
-            num_prefills = min(size // 2, _MAX_PREFILLS)
-            mixed.append(BatchShape(size, min(size, SMALL_BATCH_TOKENS), num_prefills))
-    return decode_only + mixed
+            num_chunks = min(size, SMALL_BATCH_TOKENS)
+            shapes.append(BatchShape(size, num_chunks, min(max_prefills, _MAX_PREFILLS)))
+        if size in general_sizes:
+            shapes.append(BatchShape(size, num_chunks=size, num_prefills=max_prefills))
+    return list(dict.fromkeys(shapes))
 
 
 def capture_module_sets(calls: Sequence[OpCall]) -> list[ActiveModules]:
@@ -82,7 +90,7 @@ def capture_module_sets(calls: Sequence[OpCall]) -> list[ActiveModules]:
 
 
 class GraphRunner:
-    """Captures a shape's graphs on first use, and replays them.
+    """Captures a shape's graphs, on first use unless `capture_all` has, and replays them.
 
     A graph keeps reading the batch that it was captured on, whose tables later steps overwrite."""
 
@@ -106,16 +114,19 @@ class GraphRunner:
         # All graphs share one output, as none is read after the next step has run.
         self._out: Tensor | None = None
 
+    def capture_all(self) -> None:
+        # The largest graph comes first, so that the others fit in its memory.
+        for shape in reversed(self._shapes):
+            self._replays_of(shape)
+
     def run(self, chunks: Sequence[TokenChunk]) -> Tensor:
         needed = BatchShape.of(chunks)
         shape = next((shape for shape in self._shapes if shape.holds(needed)), None)
         if not shape:
             return self._forward(self._buffer.fill(chunks))
-        if shape not in self._replays:
-            self._replays[shape] = self._capture_shape(shape)
+        replays = self._replays_of(shape)
         batch = self._buffer.fill(chunks, shape)
-        replay = self._replays[shape][self._choose_module_set(batch.active_modules)]
-        replay()
+        replays[self._choose_module_set(batch.active_modules)]()
         assert self._out is not None
         return self._out[: needed.num_tokens]
 
@@ -128,13 +139,16 @@ class GraphRunner:
         needed = ActiveModules(mask, active.replaced_rows_mask & skippable, max_rank)
         return next(i for i, modules in enumerate(self._module_sets) if modules | needed == modules)
 
-    def _capture_shape(self, shape: BatchShape) -> list[Callable[[], object]]:
+    def _replays_of(self, shape: BatchShape) -> list[Callable[[], object]]:
+        if shape in self._replays:
+            return self._replays[shape]
         # Capturing runs the forward pass. On real tokens, that would advance a recurrent state.
         padding = self._buffer.fill([], shape)
         replays = []
         for modules in self._module_sets:
             batch = replace(padding, active_modules=modules)
             replays.append(self._capture(partial(self._forward_into_output, batch)))
+        self._replays[shape] = replays
         return replays
 
     def _forward_into_output(self, batch: Batch) -> None:
@@ -145,7 +159,7 @@ class GraphRunner:
 
     def _capture(self, run: Callable[[], None]) -> Callable[[], object]:
         """Captures `run` in a graph, and returns the function that replays it."""
-        if self._graph_pool is None:
+        if self._graph_pool is None:  # in Triton's interpreter
             return run
         run()  # compiles the kernels, which is not allowed during a capture
         graph = torch.cuda.CUDAGraph()

@@ -20,7 +20,7 @@ _MAX_SLICES = 3
 _MAX_GRID_Y = 65535  # CUDA's limit
 
 
-class _Tiling(NamedTuple):
+class LoraTiling(NamedTuple):
     max_splits: int  # the most programs of `shrink` that share the inputs
     input_bytes: int  # how much of a row `shrink` reads in one iteration
     shrink_warps: int
@@ -36,12 +36,21 @@ class _Tiling(NamedTuple):
     max_programs: int = 1024
 
 
-_NARROW_TILING = _Tiling(
+_NARROW_TILING = LoraTiling(
     max_splits=16, input_bytes=512, shrink_warps=2, expand_columns=256, gated_columns=128
 )
-_WIDE_TILING = _Tiling(
+_WIDE_TILING = LoraTiling(
     max_splits=4, input_bytes=256, shrink_warps=4, expand_columns=128, gated_columns=64
 )
+# The experts of a large batch have segments enough to fill a GPU, and splits would multiply their
+# buffer, which has a row for each copy of a token.
+_WIDE_EXPERTS_TILING = _WIDE_TILING._replace(max_splits=1)
+
+
+def choose_tiling(batch: Batch) -> LoraTiling:
+    if batch.segment_rows == NARROW_SEGMENT_ROWS:
+        return _NARROW_TILING
+    return _WIDE_EXPERTS_TILING if batch.has_experts else _WIDE_TILING
 
 
 def module_mask(slices: Sequence[OutputSlice]) -> int:
@@ -68,6 +77,7 @@ class LoraLauncher:
         x: Tensor,
         bias: Tensor | None,
         slices: Sequence[OutputSlice],
+        tiling: LoraTiling | None = None,
     ) -> None:
         if len(slices) > _MAX_SLICES:
             raise ValueError(
@@ -78,7 +88,7 @@ class LoraLauncher:
         self._bias = bias
         self._slices = slices
         self._has_adapter = has_adapter(batch, slices)
-        self._tiling = _NARROW_TILING if batch.segment_rows == NARROW_SEGMENT_ROWS else _WIDE_TILING
+        self._tiling = tiling or choose_tiling(batch)
         inputs = x.shape[1]
         self._num_splits = min(cdiv(inputs, self._tiling.min_split_inputs), self._tiling.max_splits)
         shrunk_width = len(slices) * self._num_splits * BUFFERED_RANKS

@@ -30,6 +30,7 @@ class ExpertRouting:
         topk_ids = new_int32(num_copies)
         self._sorted_rows = new_int32(num_copies)
         self._source_tokens = new_int32(num_copies)
+        self._sorted_experts = new_int32(num_copies)
         ends = new_int32(num_experts + 1)  # the last one is the padding's
         self._topk_weights = batch.token_ids.new_empty(num_copies, dtype=torch.float32)
         launch(
@@ -52,6 +53,7 @@ class ExpertRouting:
             topk_ids=topk_ids,
             sorted_rows=self._sorted_rows,
             source_tokens=self._source_tokens,
+            sorted_experts=self._sorted_experts,
             expert_ends=ends,
             num_copies=num_copies,
             TOP_K=experts.top_k,
@@ -84,28 +86,32 @@ class ExpertRouting:
         """Returns a batch whose tokens are the copies. Only its segments describe them."""
         segments = self._segments() if needs_segments else self._batch.segments[:0]
         num_copies = len(self._source_tokens)
-        return replace(self._batch, num_tokens=num_copies, is_padded=True, segments=segments)
+        return replace(
+            self._batch, num_tokens=num_copies, is_padded=True, segments=segments, has_experts=True
+        )
 
     def _segments(self) -> Tensor:
         """Cuts the copies into segments with one expert and one adapter, on the device.
 
         It returns as many segments as any routing could need, so the last ones are empty."""
         batch = self._batch
-        ends = self.expert_ends
+        num_experts = len(self.expert_ends)
         num_copies = len(self._source_tokens)
-        max_runs = len(ends) * len(batch.segments)
+        max_runs = num_experts * len(batch.segments)
         max_segments = min(max_runs + num_copies // batch.segment_rows, num_copies)
-
-        indices = torch.arange(num_copies + 1, dtype=torch.int32, device=ends.device)
-        rows = indices[:-1]
-        expert_ids = torch.searchsorted(ends, rows, right=True)
-        slots = batch.adapter_slots[self._source_tokens]
-        run_ids = ((expert_ids != expert_ids.roll(1)) | (slots != slots.roll(1))).cumsum(0)
-        offsets_in_run = rows - torch.searchsorted(run_ids, run_ids)
-        segments_started = (offsets_in_run % batch.segment_rows == 0).cumsum(0)
-
-        edges = torch.searchsorted(segments_started, indices[: max_segments + 1], right=True)
-        edges = edges.minimum(ends[-1])
-        first_rows = edges[:-1].clamp(max=num_copies - 1)
-        columns = [first_rows, edges.diff(), slots[first_rows], expert_ids[first_rows]]
-        return torch.stack(columns, dim=1).int()
+        segments = batch.segments.new_empty(max_segments, batch.segments.shape[1])
+        launch(
+            moe.find_segments,
+            (1,),
+            sorted_experts=self._sorted_experts,
+            source_tokens=self._source_tokens,
+            adapter_slots=batch.adapter_slots,
+            expert_ends=self.expert_ends,
+            segments=segments,
+            max_segments=max_segments,
+            NUM_EXPERTS=num_experts,
+            SEGMENT_ROWS=batch.segment_rows,
+            BLOCK=_BLOCK,
+            num_stages=1,
+        )
+        return segments

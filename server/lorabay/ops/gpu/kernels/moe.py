@@ -51,6 +51,7 @@ def sort_copies(
     topk_ids,  # [num_copies]
     sorted_rows,  # [num_copies]: each copy's row after sorting
     source_tokens,  # [num_copies]: the token that each sorted row is a copy of
+    sorted_experts,  # [num_copies]: each sorted row's expert
     expert_ends,  # where each expert's sorted rows end
     num_copies,
     TOP_K: tl.constexpr,
@@ -70,8 +71,51 @@ def sort_copies(
         rows = end + tl.cumsum(is_this_expert.to(tl.int32), axis=0) - 1
         tl.store(sorted_rows + copies, rows, is_this_expert)
         tl.store(source_tokens + rows, copies // TOP_K, is_this_expert)
+        tl.store(sorted_experts + rows, expert, is_this_expert)
         end += tl.sum(is_this_expert.to(tl.int32))
     tl.store(expert_ends + expert, end)
+
+
+@triton.jit(do_not_specialize=["max_segments"])
+def find_segments(
+    sorted_experts,
+    source_tokens,
+    adapter_slots,  # of the tokens
+    expert_ends,
+    segments,  # [max_segments, 4], as in `Batch.segments`
+    max_segments,
+    NUM_EXPERTS: tl.constexpr,
+    SEGMENT_ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):
+    """Cuts the sorted copies into segments, in one program.
+
+    A segment starts where the expert or the adapter changes, and at every SEGMENT_ROWS-th row."""
+    pdl_wait()
+    num_rows = tl.load(expert_ends + NUM_EXPERTS - 1)  # without the copies of padding
+    num_segments = 0
+    for first in range(0, num_rows, BLOCK):
+        rows = first + tl.arange(0, BLOCK)
+        exists = rows < num_rows
+        follows = exists & (rows % SEGMENT_ROWS != 0)
+        expert = tl.load(sorted_experts + rows, exists, 0)
+        slot = tl.load(adapter_slots + tl.load(source_tokens + rows, exists, 0))
+        previous_expert = tl.load(sorted_experts + rows - 1, follows, -1)
+        previous_slot = tl.load(adapter_slots + tl.load(source_tokens + rows - 1, follows, 0))
+        is_start = exists & ((expert != previous_expert) | (slot != previous_slot))
+        segment = segments + 4 * (num_segments + tl.cumsum(is_start.to(tl.int32), axis=0) - 1)
+        tl.store(segment, rows, is_start)
+        tl.store(segment + 2, slot, is_start)
+        tl.store(segment + 3, expert, is_start)
+        num_segments += tl.sum(is_start.to(tl.int32))
+
+    tl.debug_barrier()  # other threads have stored the first rows
+    for first in range(0, max_segments, BLOCK):
+        indices = first + tl.arange(0, BLOCK)
+        segment = segments + 4 * indices
+        start = tl.load(segment, indices < num_segments, num_rows)
+        end = tl.load(segment + 4, indices + 1 < num_segments, num_rows)
+        tl.store(segment + 1, end - start, indices < max_segments)
 
 
 @triton.jit
