@@ -7,10 +7,16 @@ import pytest
 import torch
 from peft import LoraConfig
 from sentence_transformers import CrossEncoder, SentenceTransformer
-from transformers import AutoModelForTokenClassification, AutoTokenizer, pipeline
+from transformers import (
+    AutoModel,
+    AutoModelForSequenceClassification,
+    AutoModelForTokenClassification,
+    AutoTokenizer,
+    pipeline,
+)
 
 from harness.adapters import adapt
-from harness.models import MINILM, MS_MARCO, real_model
+from harness.models import MINILM, MODERNBERT, MS_MARCO, real_model
 from harness.server import concurrently
 
 pytestmark = pytest.mark.real_model
@@ -148,3 +154,32 @@ def test_reranking_and_token_classification_adapters_share_a_cross_encoder(launc
                 entity[key] == expected_entity[key] for key in ("entity_group", "start", "end")
             )
             assert_close(entity["score"], expected_entity["score"], 1e-4)
+
+
+@torch.no_grad()
+def test_modernbert_embeds_ranks_and_classifies_tokens_beyond_its_window(launch, tmp_path):
+    model = real_model(MODERNBERT)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    text = TEXTS[2]
+    inputs = tokenizer(text, return_tensors="pt")
+    assert inputs.input_ids.shape[1] > 128
+    torch.manual_seed(0)
+    reranker = AutoModelForSequenceClassification.from_pretrained(model, num_labels=1)
+    reranker = adapt(reranker, tmp_path / "reranker", 0.02, task_type="SEQ_CLS")
+    tagger = AutoModelForTokenClassification.from_pretrained(model, num_labels=3)
+    tagger = adapt(tagger, tmp_path / "tagger", 0.02, task_type="TOKEN_CLS")
+    server = launch(model, "--threads", 1)
+    assert server.http.get("/info").json()["model_impl"] == "native"
+
+    mean = AutoModel.from_pretrained(model)(**inputs).last_hidden_state.mean(dim=1)
+    response = server.openai.embeddings.create(model="", input=text)
+    assert_close(embeddings_of(response), mean / mean.norm())
+
+    body = {"query": QUERY, "documents": DOCUMENTS[:1]}
+    [result] = server.pool("/v1/rerank", tmp_path / "reranker", **body)["results"]
+    logit = reranker(**tokenizer(QUERY, DOCUMENTS[0], return_tensors="pt")).logits
+    assert_close(result["relevance_score"], logit.sigmoid().item(), 1e-4)
+
+    [item] = server.pool("/classify", tmp_path / "tagger", input=QUERY)["data"]
+    expected = tagger(**tokenizer(QUERY, return_tensors="pt")).logits[0].softmax(dim=-1)
+    assert_close([token["probs"] for token in item["tokens"]], expected, 1e-4)

@@ -8,12 +8,13 @@ from peft import LoraConfig, get_peft_model
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
-from harness.adapters import make_adapter
+from harness.adapters import adapt, make_adapter
 from harness.driver import Driver, Request
 from harness.models import GPT2, GRANITE, PYTHIA, SMOL, real_model
 from harness.reference import (
     TOLERANCE,
     difference,
+    driven_difference,
     load_base,
     load_peft,
     logprobs,
@@ -141,6 +142,25 @@ def test_pythia_recites_what_its_adapter_was_trained_on(tmp_path):
     assert error < max(TOLERANCE, 2 * peft_error)
 
 
+def test_granite_4_runs_natively_and_matches_peft(tmp_path):
+    model = real_model(GRANITE)
+    reference = adapt(load_base(model), tmp_path / "adapter", 0.02, r=4)
+    settings = {"model_id": str(model), "threads": 1, "dtype": "float32"}
+    driver = Driver(open_checkpoint(str(model)), tmp_path, **settings)
+    assert driver.info.model_impl == "native"
+    prompt = Tokenizer.from_file(str(model / "tokenizer.json")).encode(PROMPT).ids[:24]
+    scoring = LogprobsParams(mode=LogprobsParams.RAW, prompt_logprobs=True)
+    handles = driver.download_all([tmp_path / "adapter", None])
+    tuned, plain = driver.run([Request(prompt, 3, handle, scoring=scoring) for handle in handles])
+
+    error = driven_difference(tuned, reference)
+    print(f"largest difference from PEFT: {error:.1e}")
+    assert error < TOLERANCE
+    assert tuned.scored_prompt != plain.scored_prompt
+    with reference.disable_adapter():
+        assert driven_difference(plain, reference) < TOLERANCE
+
+
 def test_the_tool_call_grammar_does_not_change_granites_greedy_output(launch):
     """The earlier call leads it to write the optional argument last, against the schema's order."""
     properties = {"dry_run": {"type": "boolean"}, "path": {"type": "string"}}
@@ -160,7 +180,7 @@ def test_the_tool_call_grammar_does_not_change_granites_greedy_output(launch):
         {"role": "user", "content": "Now do a dry run of deleting /home/amy."},
     ]
     model = real_model(GRANITE)
-    response = launch(model, "--dtype", "float32").chat(
+    response = launch(model, "--dtype", "float32", "--model-impl", "transformers").chat(
         messages, tools=tools, max_tokens=48, return_token_ids=True
     )
     [choice] = response["choices"]

@@ -9,8 +9,8 @@ from lorabay.proto.shard_pb2 import PoolingParams
 
 SIZES = {"vocab_size": VOCABULARY_SIZE, "hidden_size": 72, "intermediate_size": 100}
 SIZES |= {"num_hidden_layers": 2, "num_attention_heads": 6, "max_position_embeddings": 100}
-MODERNBERT = SIZES | {"num_hidden_layers": 3, "local_attention": 20, "pad_token_id": 0}
-MODERNBERT |= {"bos_token_id": 0, "eos_token_id": 0, "cls_token_id": 0, "sep_token_id": 0}
+MODERNBERT_SIZES = SIZES | {"num_hidden_layers": 3, "local_attention": 20, "pad_token_id": 0}
+MODERNBERT_SIZES |= {"bos_token_id": 0, "eos_token_id": 0, "cls_token_id": 0, "sep_token_id": 0}
 IDS = [0, *range(40, 70), 1, *range(90, 130), 2]  # RoBERTa's padding is 1
 
 

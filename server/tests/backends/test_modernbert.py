@@ -16,7 +16,7 @@ from transformers import (
 from harness.adapters import adapt
 from harness.families import REQUIRES_GPU
 from harness.models import edit_json
-from harness.pooling import IDS, MODERNBERT, assert_close, run_pooling, save_model
+from harness.pooling import IDS, MODERNBERT_SIZES, assert_close, run_pooling, save_model
 from lorabay.adapters.sources import operator_source
 from lorabay.models.loader import read_model_config
 from lorabay.proto.shard_pb2 import DownloadRequest
@@ -54,7 +54,7 @@ ADAPTERS = {
 
 
 def modernbert_config(**fields):
-    return AutoConfig.for_model("modernbert", **MODERNBERT | fields)
+    return AutoConfig.for_model("modernbert", **MODERNBERT_SIZES | fields)
 
 
 def pooled(model):

@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from harness.adapters import edit_tensors, make_adapter
 from harness.families import MODELS, assert_matches_peft, family_model
 from harness.models import edit_json, tiny_config, tiny_model
+from harness.pooling import MODERNBERT_SIZES
 from harness.quantized import QLORA, WEIGHTS, auto_round_native, quantize
 from harness.reference import auto_class, load_base
 from harness.vision import tiny_vision_model
@@ -79,16 +80,24 @@ def test_nf4_quantises_a_vision_tower_as_transformers_does(tmp_path, family):
     assert_equal(served, loaded_in_4_bits(tmp_path))
 
 
-def test_nf4_quantises_an_encoders_heads_as_transformers_does(tmp_path):
-    model_class = transformers.BertForSequenceClassification
-    model_class(tiny_config("bert", max_position_embeddings=64)).save_pretrained(tmp_path)
+@pytest.mark.parametrize(
+    ("config", "pooler"),
+    [
+        (tiny_config("bert", max_position_embeddings=64), "pooler.dense"),
+        (transformers.ModernBertConfig(**MODERNBERT_SIZES), "head.dense"),
+    ],
+    ids=["bert", "modernbert"],
+)
+def test_nf4_quantises_an_encoders_heads_as_transformers_does(tmp_path, config, pooler):
+    model_class = transformers.AutoModelForSequenceClassification
+    model_class.from_config(config).save_pretrained(tmp_path)
     expected = loaded_in_4_bits(tmp_path, model_class)
     expected = {
-        name.removeprefix("bert.").replace("classifier", "score"): weight
+        name.removeprefix("bert.").removeprefix("model.").replace("classifier", "score"): weight
         for name, weight in expected.items()
     }
     served = served_matrices(tmp_path, "nf4")
-    assert {"pooler.dense.weight", "score.weight"} <= served.keys()
+    assert {f"{pooler}.weight", "score.weight"} <= served.keys()
     assert_equal(served, expected)
 
 
