@@ -184,7 +184,10 @@ def embeddings(
     """Embeds random texts whose lengths are drawn from `tokens`. Every run has the same texts."""
     setup = contender.setup
     # Each of these words is one token, and the tokenizer adds two more.
-    words = sorted(word for word in setup.tokenizer.vocab if word.isascii() and word.isalpha())
+    vocab = setup.tokenizer.vocab
+    # A byte-level vocabulary marks the tokens that begin a word.
+    entries = [token[1:] for token in vocab if token.startswith("Ġ")] or vocab
+    words = sorted(word for word in entries if word.isascii() and word.isalpha())
     rng = random.Random(0)
     text_adapters = _take_in_turn(setup, adapters, texts)
     inputs = [" ".join(rng.choices(words, k=rng.choice(tokens) - 2)) for _ in text_adapters]

@@ -25,7 +25,16 @@ from transformers import (
 )
 
 from harness.adapters import adapt, edit_config, edit_tensors, make_adapter
-from harness.models import CHAT_TEMPLATE, MINILM, SMOL, SMOLVLM, edit_json, real_model, tiny_model
+from harness.models import (
+    CHAT_TEMPLATE,
+    MINILM,
+    MODERNBERT,
+    SMOL,
+    SMOLVLM,
+    edit_json,
+    real_model,
+    tiny_model,
+)
 
 MIXED_RANKS = (8, 16, 8, 32, 16, 8, 16, 64)
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -56,6 +65,8 @@ _TINY_SIZES = {
     "head_dim": 32,
     "num_experts": 2,
     "num_experts_per_tok": 1,
+    "shared_intermediate_size": 128,
+    "mamba_n_heads": 8,
 }
 
 
@@ -170,7 +181,7 @@ class Setup:
             empty = get_peft_model_state_dict(adapted, save_embedding_layers=False)
             tensors = {key: _normal(tensor.shape) for key, tensor in empty.items()}
             save_file(tensors, path / ADAPTER_WEIGHTS)
-        elif self.model == MINILM:
+        elif self.model in (MINILM, MODERNBERT):
             base = AutoModel.from_pretrained(model)
             adapt(base, path, adapters.std, task_type="FEATURE_EXTRACTION", **config)
         else:
@@ -197,6 +208,8 @@ def _digest(*descriptions: object) -> str:
 
 def _shrink(model: RandomModel) -> RandomModel:
     config = {name: _TINY_SIZES.get(name, value) for name, value in model.config.items()}
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][: config["num_hidden_layers"]]
     return replace(model, config=config, tokenizer=None)
 
 

@@ -19,7 +19,7 @@ from benchmarks.models import TINY_LLAMA, Adapters, RandomModel
 from benchmarks.peers import LlamaCpp, OnnxRuntime, Peft, SentenceTransformers, VisionTransformers
 from benchmarks.runner import Benchmark, Workload
 from benchmarks.speculation import Task
-from harness.models import MINILM, SMOL, SMOLVLM
+from harness.models import GRANITE, MINILM, MODERNBERT, SMOL, SMOLVLM
 
 # Models
 
@@ -77,6 +77,20 @@ _HYBRID_1B = {  # the layers of Qwen3.5-0.8B, but 36 of them
     "linear_num_value_heads": 16,
     "tie_word_embeddings": True,
 }
+_MAMBA_300M = {  # a Granite 4 in which seven layers of eight are Mamba-2
+    "model_type": "granitemoehybrid",
+    "vocab_size": 100352,
+    "hidden_size": 768,
+    "shared_intermediate_size": 2048,
+    "num_hidden_layers": 32,
+    "layer_types": (["mamba"] * 3 + ["attention"] + ["mamba"] * 4) * 4,
+    "num_attention_heads": 12,
+    "num_key_value_heads": 4,
+    "num_local_experts": 0,
+    "mamba_n_heads": 48,
+    "mamba_d_state": 128,
+    "tie_word_embeddings": True,
+}
 
 # Adapters, whose ranks are 8, 16, 8, 32, 16, 8, 16, 64 unless they say otherwise
 
@@ -95,6 +109,9 @@ _LOADS_OF_1B = {
     "many": Load(Adapters(8), requests=8, concurrency=8),
     "single": Load(_RANK_16, requests=1, concurrency=1),
 }
+_PASSAGES = partial(
+    loads.embeddings, adapters=None, texts=48, tokens=range(20, 201), concurrency=16
+)
 _GPU_UNIFORM = Load(None, requests=64, concurrency=64, prompt_tokens=512, output_tokens=128)
 _GPU_MIXED = replace(_GPU_UNIFORM, requests=128, mixed=True)
 _GPU_SINGLE = replace(_GPU_UNIFORM, requests=1, fields=STREAMED)
@@ -145,6 +162,21 @@ def _interfaces(model: str, feature: Feature, **sizes: int) -> Benchmark:
     label = f"{feature}, {sizes['texts']} texts of {sizes['words']} words"
     jobs = {f"{label}: {name}": Job(name, feature, Adapters(5), **sizes) for name in INTERFACES}
     return Benchmark("interfaces", model, jobs)
+
+
+def _granite(label: str, model: str | RandomModel) -> Benchmark:
+    return Benchmark(
+        "granite",
+        model,
+        workloads={
+            f"{label}: base": Load(None, requests=16, concurrency=16),
+            f"{label}: many": Load(Adapters(16), requests=16, concurrency=16),
+        },
+        contenders={
+            "native": Lorabay("--model-impl native"),
+            "transformers": Lorabay("--model-impl transformers"),
+        },
+    )
 
 
 def _cold_load(rank: int, dtype: torch.dtype) -> Benchmark:
@@ -310,6 +342,8 @@ TABLE = [
             "transformers": Lorabay("--model-impl transformers"),
         },
     ),
+    _granite("dense", GRANITE),
+    _granite("Mamba-2", RandomModel(_MAMBA_300M)),
     Benchmark(
         "chat",
         SMOL,
@@ -335,6 +369,20 @@ TABLE = [
             "lorabay, 16 bits": Lorabay("--dtype bfloat16"),
             "ONNX Runtime": OnnxRuntime("Xenova/all-MiniLM-L6-v2", only=["base"]),
             "sentence-transformers": SentenceTransformers(only=["base"]),
+            "lorabay, float32": Lorabay(),
+        },
+    ),
+    Benchmark(
+        "modernbert",
+        MODERNBERT,
+        workloads={
+            "base": _PASSAGES,
+            "8 adapters": partial(_PASSAGES, adapters=Adapters(8)),
+            "2,000 tokens": partial(_PASSAGES, texts=2, tokens=range(2000, 2001)),
+        },
+        contenders={
+            "lorabay, 16 bits": Lorabay("--dtype bfloat16"),
+            "sentence-transformers": SentenceTransformers(only=["base", "2,000 tokens"]),
             "lorabay, float32": Lorabay(),
         },
     ),
