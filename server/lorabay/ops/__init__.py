@@ -219,6 +219,17 @@ class WeightOps(Protocol[T]):
     def activate(self, x: T, activation: Activation, gated: bool) -> T:
         """Applies an activation. If `gated`, it returns activation(first half) · second half."""
 
+    def linear_attention(
+        self, qkv: T, gates: T, config: LinearAttentionConfig, cache: LayerCache
+    ) -> T:
+        """Runs the causal convolution with SiLU, and then the recurrence. It may overwrite `qkv`.
+
+        `gates` holds each value head's logit of its time step. With the delta rule, their logits of
+        beta come first. The result has the dtype of a linear layer's output."""
+
+    def experts(self, x: T, router_logits: T, experts: FusedExperts) -> T:
+        """Returns the weighted sum of each token's experts, in a linear layer's output dtype."""
+
 
 class Ops(WeightOps[T], Protocol[T]):
     """All the ops that a native model's forward pass may use."""
@@ -255,17 +266,6 @@ class Ops(WeightOps[T], Protocol[T]):
 
     def select(self, x: T, columns: Tensor) -> T:
         """Copies those columns of a linear layer's output."""
-
-    def linear_attention(
-        self, qkv: T, gates: T, config: LinearAttentionConfig, cache: LayerCache
-    ) -> T:
-        """Runs the causal convolution with SiLU, and then the recurrence. It may overwrite `qkv`.
-
-        `gates` holds each value head's logit of its time step. With the delta rule, their logits of
-        beta come first. The result has the dtype of a linear layer's output."""
-
-    def experts(self, x: T, router_logits: T, experts: FusedExperts) -> T:
-        """Returns the weighted sum of each token's experts, in a linear layer's output dtype."""
 
     def scale(self, x: T, factor: float) -> None:
         """Multiplies `x` by `factor` in place."""

@@ -9,12 +9,22 @@ from lorabay import _native
 from lorabay.ops import (
     Activation,
     AttentionConfig,
+    FusedExperts,
     LayerCache,
+    LinearAttentionConfig,
     OutputSlice,
     TokenChunk,
     count_tokens,
 )
-from lorabay.ops.cpu.arguments import ProgramFactory, optional_array, panels_of, record_attention
+from lorabay.ops.cpu.arguments import (
+    ProgramFactory,
+    expert_widths,
+    optional_array,
+    panels_of,
+    record_attention,
+    record_experts,
+    record_linear_attention,
+)
 from lorabay.ops.matrix import Matrix
 from lorabay.utils.memory import as_array
 
@@ -78,6 +88,27 @@ class EagerOps:
         out = torch.empty(self._num_tokens, config.num_heads * config.head_dim)
         program = self._new_program()
         record_attention(program, as_array(qkv.float()), config, cache, as_array(out))
+        program.run(self._cpu, self._chunks)
+        return out
+
+    def linear_attention(
+        self, qkv: Tensor, gates: Tensor, config: LinearAttentionConfig, cache: LayerCache
+    ) -> Tensor:
+        out = torch.empty(self._num_tokens, config.num_v_heads * config.head_v_dim)
+        program = self._new_program()
+        record_linear_attention(
+            program, as_array(qkv.float()), as_array(gates.float()), config, cache, as_array(out)
+        )
+        program.run(self._cpu, self._chunks)
+        return out
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: FusedExperts) -> Tensor:
+        out = torch.empty(self._num_tokens, x.shape[1])
+        num_copies = self._num_tokens * experts.top_k
+        buffers = [as_array(torch.empty(num_copies, width)) for width in expert_widths(experts)]
+        inputs = (as_array(x.float()), as_array(router_logits.float()))
+        program = self._new_program()
+        record_experts(program, inputs, experts, buffers, as_array(out))
         program.run(self._cpu, self._chunks)
         return out
 

@@ -28,7 +28,15 @@ from lorabay.ops import (
     count_tokens,
     positions_of,
 )
-from lorabay.ops.cpu.arguments import ProgramFactory, optional_array, panels_of, record_attention
+from lorabay.ops.cpu.arguments import (
+    ProgramFactory,
+    expert_widths,
+    optional_array,
+    panels_of,
+    record_attention,
+    record_experts,
+    record_linear_attention,
+)
 from lorabay.ops.matrix import Matrix
 from lorabay.utils.memory import TensorAllocator, as_array
 
@@ -229,35 +237,15 @@ class Recorder:
         self, qkv: Handle, gates: Handle, config: LinearAttentionConfig, cache: LayerCache
     ) -> Handle:
         out = self.empty(config.num_v_heads * config.head_v_dim)
-        arrays = (
-            qkv._array,
-            gates._array,
-            as_array(config.convolution),
-            as_array(config.decay_rates),
-            as_array(config.dt_bias),
-            as_array(cache.blocks),
-            out._array,
-        )
-        optional_arrays = (optional_array(config.convolution_bias), optional_array(config.skip))
-        self._program.linear_attention(config, cache.group, arrays, optional_arrays)
+        record_linear_attention(self._program, qkv._array, gates._array, config, cache, out._array)
         return out
 
     def experts(self, x: Handle, router_logits: Handle, experts: FusedExperts) -> Handle:
         out = self.empty(x._columns)
-        # Each projection has an input and an output, with a row for each copy of a token.
-        intermediates = []
-        for weight in (experts.gate_up_proj, experts.down_proj):
-            intermediates.append(self._allocate(weight.inputs, experts.top_k))
-            intermediates.append(self._allocate(weight.outputs, experts.top_k))
-        vectors = (experts.gate_up_bias, experts.down_bias, experts.scales)
-        self._program.experts(
-            (x._array, router_logits._array),
-            experts,
-            [panels_of(experts.gate_up_proj), panels_of(experts.down_proj)],
-            [optional_array(vector) for vector in vectors],
-            [handle._array for handle in intermediates],
-            out._array,
-        )
+        handles = [self._allocate(columns, experts.top_k) for columns in expert_widths(experts)]
+        intermediates = [handle._array for handle in handles]
+        inputs = (x._array, router_logits._array)
+        record_experts(self._program, inputs, experts, intermediates, out._array)
         return out
 
     def scale(self, x: Handle, factor: float) -> None:
