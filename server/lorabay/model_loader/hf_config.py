@@ -53,7 +53,8 @@ def check_config(config_dict: ConfigDict) -> None:
                 f"architecture {architecture!r} neither generates, embeds nor classifies"
             )
     for level in (config_dict, config_dict.get("text_config") or {}):
-        if level.get("is_causal") is False:
+        # The field makes a decoder bidirectional. ModernBERT always is, and a config may say so.
+        if level.get("is_causal") is False and model_type != "modernbert":
             raise unsupported("is_causal", False)
 
 

@@ -11,7 +11,7 @@ from lorabay.layers.attention import Attention
 from lorabay.layers.decoder_layers import norm_in_place
 from lorabay.layers.kv_cache import AttentionSpec
 from lorabay.layers.mlp import MLP
-from lorabay.model_loader.hf_config import HFConfig, read_activation, refuse, require, unsupported
+from lorabay.model_loader.hf_config import HFConfig, read_activation, require, unsupported
 from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
 from lorabay.models.llama import FULL_ATTENTION, SLIDING_ATTENTION
@@ -80,7 +80,7 @@ class ModernBertLayer:
 
 class ModernBertFamily:
     def __init__(self, config: HFConfig) -> None:
-        refuse(config, "is_causal")
+        require(config, "is_causal", False)
         require(config, "per_layer_config", {})
         layer_types = config.layer_types
         unknown_types = set(layer_types) - {FULL_ATTENTION, SLIDING_ATTENTION}

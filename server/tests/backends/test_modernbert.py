@@ -26,7 +26,8 @@ VARIANTS = {
     "published": {"classifier_pooling": "mean"},
     "with-biases": {"attention_bias": True, "mlp_bias": True, "norm_bias": True}
     | {"classifier_bias": True, "classifier_activation": "silu", "local_attention": 7}
-    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "norm_eps": 0.01},
+    | {"rope_scaling": {"rope_type": "linear", "factor": 2.0}, "norm_eps": 0.01}
+    | {"is_causal": False},
 }
 # Each adapter's model class, the fields that it overrides in the model's config, and its options.
 ADAPTERS = {
@@ -164,6 +165,7 @@ def test_an_adapters_unknown_pooling_is_refused(make_driver, model_and_outputs, 
         {"hidden_activation": "relu"},
         {"classifier_activation": "tanh"},
         {"num_attention_heads": 5},
+        {"is_causal": True},
         {"layer_types": ["full_attention", "sliding_attention", "chunked_attention"]},
     ],
     ids=str,
