@@ -207,7 +207,9 @@ def _digest(*descriptions: object) -> str:
 
 
 def _shrink(model: RandomModel) -> RandomModel:
-    config = {name: _TINY_SIZES.get(name, value) for name, value in model.config.items()}
+    config: dict[str, Any] = {
+        name: _TINY_SIZES.get(name, value) for name, value in model.config.items()
+    }
     if "layer_types" in config:
         config["layer_types"] = config["layer_types"][: config["num_hidden_layers"]]
     return replace(model, config=config, tokenizer=None)
