@@ -65,7 +65,7 @@ impl StoredFloat for Bf16 {
 
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct F16(u16);
+pub struct F16(pub(crate) u16);
 
 impl StoredFloat for F16 {
     #[inline(always)]

@@ -38,6 +38,6 @@ pub use batch::{Batch, TokenChunk};
 pub use cpu::Cpu;
 pub use element::{Bf16, Element, F16, StoredFloat};
 pub use matmul::Panels;
-pub use quantized::{CodeValues, QuantizedLayout, QuantizedMatrix};
+pub use quantized::{CodeValues, QuantizedLayout, QuantizedMatrix, ScaleType};
 pub use simd::Isa;
 pub use view::View;

@@ -17,7 +17,7 @@ ALL = slice(None)
 class Encoding(NamedTuple):
     """Maps a code to its value. By default that is the code minus its group's zero point."""
 
-    bits: int
+    bits: int  # 4, 5, 6 or 8
     table: tuple[float, ...] | None = None  # the values of 4-bit codes, as in NF4 and FP4
     is_float: bool = False  # whether a code is an FP8 e4m3 number
     rounding: torch.dtype = torch.float32  # the dtype that the format's library dequantises to
@@ -29,6 +29,15 @@ class Encoding(NamedTuple):
         return {torch.float16: 13, torch.bfloat16: 16}.get(self.rounding, 0)
 
     @property
+    def high_bits(self) -> int:
+        """The bits of a 5-bit or 6-bit code above its low nibble, which are packed apart."""
+        return self.bits % 4
+
+    @property
+    def low_bits(self) -> int:
+        return self.bits - self.high_bits
+
+    @property
     def middle(self) -> int:
         """The zero point of symmetric quantisation."""
         return 1 << (self.bits - 1)
@@ -38,7 +47,8 @@ class Encoding(NamedTuple):
 class QuantizedWeight:
     """A matrix whose elements are: the code's value · the group's scale / the output's divisor.
 
-    Every tensor may have a leading expert axis."""
+    With `mins`, the zero point is 0, and the group's min is subtracted from that product. Every
+    tensor may have a leading expert axis."""
 
     encoding: Encoding
     codes: Tensor  # uint8 [outputs, inputs]
@@ -46,6 +56,11 @@ class QuantizedWeight:
     g_idx: Tensor  # int64 [inputs]: each input's group
     zeros: Tensor | None = None  # uint8 [outputs, groups]
     divisors: Tensor | None = None  # float32 [outputs, 1]
+    mins: Tensor | None = None  # float32 [outputs, groups]
+    # In GGUF's K-quants, scales and mins are 8-bit integers, which these multiply. They are float32
+    # [outputs, groups] too, but equal within each *super-block* of adjacent groups.
+    super_scales: Tensor | None = None
+    super_mins: Tensor | None = None
 
     @property
     def shape(self) -> torch.Size:
@@ -59,11 +74,19 @@ class QuantizedWeight:
             values = torch.tensor(encoding.table, dtype=torch.float32)[self.codes.int()]
         elif encoding.is_float:
             values = self.codes.view(torch.float8_e4m3fn).float()
+        elif self.mins is not None:
+            values = self.codes.float()
         else:
             zeros = encoding.middle if self.zeros is None else self.zeros.gather(-1, groups)
             values = self.codes.float().sub_(zeros)
         scales = self.scales if self.divisors is None else self.scales / self.divisors
-        return values.mul_(scales.gather(-1, groups)).to(encoding.rounding).float()
+        if self.super_scales is not None:
+            scales = scales * self.super_scales
+        values.mul_(scales.gather(-1, groups))
+        if self.mins is not None:
+            mins = self.mins if self.super_mins is None else self.mins * self.super_mins
+            values.sub_(mins.gather(-1, groups))
+        return values.to(encoding.rounding).float()
 
     def expert(self, index: int) -> "QuantizedWeight":
         return replace(self.map(lambda tensor: tensor[index]), g_idx=self.g_idx[index])
@@ -78,7 +101,7 @@ class QuantizedWeight:
 
 
 Weight = Tensor | QuantizedWeight
-_PER_OUTPUT_FIELDS = ("codes", "scales", "zeros", "divisors")
+_PER_OUTPUT_FIELDS = ("codes", "scales", "zeros", "divisors", "mins", "super_scales", "super_mins")
 
 
 def uniform_g_idx(inputs: int, group_size: int) -> Tensor:
@@ -126,7 +149,8 @@ def _scheme(weight: Weight) -> object:
     """Returns a key that is equal for weights that are quantised the same way."""
     if isinstance(weight, Tensor):
         return None
-    return weight.encoding, weight.scales.shape[-1], weight.zeros is None, weight.divisors is None
+    absent = tuple(getattr(weight, name) is None for name in _PER_OUTPUT_FIELDS)
+    return weight.encoding, weight.scales.shape[-1], absent
 
 
 def _can_concatenate(a: Weight, b: Weight) -> bool:

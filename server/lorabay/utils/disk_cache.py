@@ -30,7 +30,7 @@ from torch import Tensor
 
 from lorabay.utils.memory import dtype_name
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 _PREFIX = struct.Struct("<I8s")  # the pickle's length and checksum
 _MAX_PICKLE_BYTES = 16 << 20
 _READ_BYTES = 1 << 20  # this much is still in the CPU's cache when it is checked

@@ -2,7 +2,7 @@
 
 use crate::buffers::Buffers;
 use lorabay_kernels::ops::{Piece, Weight};
-use lorabay_kernels::{self as kernels, CodeValues, Element, QuantizedMatrix};
+use lorabay_kernels::{self as kernels, CodeValues, Element, QuantizedMatrix, ScaleType};
 use pyo3::exceptions::PyValueError;
 use pyo3::prelude::*;
 
@@ -20,8 +20,10 @@ pub struct Panels<'py> {
 struct Layout {
     encoding: Encoding,
     group_size: usize,
-    scale_bytes: usize,
+    scale_dtype_name: String,
+    superblock_groups: usize,
     has_zeros: bool,
+    has_mins: bool,
     has_divisors: bool,
 }
 
@@ -34,31 +36,43 @@ struct Encoding {
     small_blocks: bool,
 }
 
-impl Panels<'_> {
-    pub fn weight<T: Element>(&self, buffers: &mut Buffers) -> PyResult<Weight<T>> {
-        let Some(Layout { ref encoding, group_size, scale_bytes, has_zeros, has_divisors }) =
-            self.layout
-        else {
-            return Ok(Weight::Dense(kernels::Panels::with_scales(buffers.view(&self.data)?)));
-        };
-        let Encoding { bits, table, is_float, rounded_bits, small_blocks } = *encoding;
+impl Layout {
+    fn for_kernels(&self) -> PyResult<kernels::QuantizedLayout> {
+        let Encoding { bits, table, is_float, rounded_bits, small_blocks } = self.encoding;
         let values = table.map_or(
             if is_float { CodeValues::E4m3 } else { CodeValues::Integer },
             CodeValues::Table,
         );
-        let layout = kernels::QuantizedLayout {
+        let scale_type = match self.scale_dtype_name.as_str() {
+            "float32" => ScaleType::Float32,
+            "bfloat16" => ScaleType::Bfloat16,
+            "float16" => ScaleType::Float16,
+            "int8" => ScaleType::Int8,
+            other => return Err(PyValueError::new_err(format!("scales cannot be {other}"))),
+        };
+        Ok(kernels::QuantizedLayout {
             bits,
             values,
             rounded_bits,
             small_blocks,
-            group_size,
-            scale_bytes,
-            has_zeros,
-            has_divisors,
+            group_size: self.group_size,
+            scale_type,
+            superblock_groups: self.superblock_groups,
+            has_zeros: self.has_zeros,
+            has_mins: self.has_mins,
+            has_divisors: self.has_divisors,
+        })
+    }
+}
+
+impl Panels<'_> {
+    pub fn weight<T: Element>(&self, buffers: &mut Buffers) -> PyResult<Weight<T>> {
+        let Some(layout) = &self.layout else {
+            return Ok(Weight::Dense(kernels::Panels::with_scales(buffers.view(&self.data)?)));
         };
         let panels = buffers.view(&self.data)?;
         let order = buffers.optional(self.order.as_ref())?;
-        let matrix = QuantizedMatrix::new(panels, order, layout);
+        let matrix = QuantizedMatrix::new(panels, order, layout.for_kernels()?);
         matrix
             .map(Weight::Quantized)
             .ok_or_else(|| PyValueError::new_err("weights do not fit their layout"))

@@ -1,6 +1,7 @@
 """Tests the kernels for quantised weights against the PyTorch reference."""
 
 from copy import copy
+from dataclasses import replace
 
 import pytest
 import torch
@@ -34,7 +35,18 @@ ENCODINGS = {
     "fp4": (Encoding(4, E2M1, rounding=torch.bfloat16), False),
     "wide table": (Encoding(4, WIDE_TABLE), False),
     "fp8": (Encoding(8, is_float=True), False),
+    "byte table": (Encoding(4, tuple(2 * value - 1 for value in WIDE_TABLE)), False),
+    "int5": (Encoding(5), False),
+    "int4 with mins": (Encoding(4), False),
+    "int5 with mins in super-blocks": (Encoding(5), False),
+    "int6 in super-blocks": (Encoding(6), False),
 }
+GGUF_PROJECTIONS = [
+    ("int5 with mins in super-blocks", 33),
+    ("int6 in super-blocks", 7),
+    ("int4 with mins", 5),
+    ("byte table", 8),
+]
 encodings = st.sampled_from(list(ENCODINGS))
 groups = st.tuples(st.sampled_from([4, 16, 32, 48, 128]), st.booleans())
 
@@ -47,13 +59,36 @@ def random_weight(kind, outputs, inputs, group):
     codes = torch.randint(1 << encoding.bits, (outputs, inputs), dtype=torch.uint8)
     largest = 448 if encoding.is_float else max(encoding.table or [1 << encoding.bits])
     scales = (1 + torch.rand(shape)) * torch.randn(shape).sign() / largest / inputs**0.5
-    return QuantizedWeight(
+    weight = QuantizedWeight(
         encoding=encoding,
         codes=codes & 0xFE if encoding.is_float else codes,  # which leaves out NaN
-        scales=scales.bfloat16().float() if outputs % 2 else scales,
+        scales=scales,
         g_idx=g_idx[torch.randperm(inputs)] if is_shuffled else g_idx,
         zeros=torch.randint_like(codes[:, : shape[1]], 1 << encoding.bits) if has_zeros else None,
         divisors=1 + torch.rand(outputs, 1) if kind == "fp4" else None,
+        mins=scales * largest * torch.rand(shape) if "mins" in kind else None,
+    )
+    if "super-blocks" in kind:
+        return in_superblocks(weight)
+    dtype = (torch.float32, torch.bfloat16, torch.float16)[outputs % 3]
+    return weight.map(
+        lambda tensor: tensor.to(dtype).float() if tensor.is_floating_point() else tensor
+    )
+
+
+def in_superblocks(weight):
+    """Rounds the scales and mins to multiples of a factor that four groups share."""
+
+    def factorize(values):
+        outputs, num_groups = values.shape
+        factors = values.abs().max() * (1 + torch.rand(outputs, num_groups)) / 127
+        factors = factors[:, uniform_g_idx(num_groups, 4)]
+        return (values / factors).round(), factors
+
+    scales, super_scales = factorize(weight.scales)
+    mins, super_mins = (None, None) if weight.mins is None else factorize(weight.mins)
+    return replace(
+        weight, scales=scales, super_scales=super_scales, mins=mins, super_mins=super_mins
     )
 
 
@@ -91,6 +126,8 @@ def test_packing_keeps_every_weight(kind, outputs, inputs, group, start):
         ([(1, 0)], [("int4", 33), ("fp8", 5), ("int8 with zeros", 7)], 200, (48, False)),
         ([(1, None)], [("fp4", 9), ("int4 with zeros", 40)], 100, (16, True)),
         ([(3, None)], [("int4 with zeros", 70)], 1100, (128, False)),  # split-K
+        ([(1, 0)], GGUF_PROJECTIONS[:3], 256, (32, False)),
+        (DECODES, GGUF_PROJECTIONS[1:], 128, (16, False)),
         ([(260, None)], [("int4 with zeros", 40), ("fp8", 3)], 70, (32, True)),
     ],
     triton_cases=0,
@@ -123,7 +160,10 @@ def test_linear(tester, batch, projections, inputs, group):
     sizes,
     sizes,
     groups,
-    examples=[("int8", 40, 36, (28, False))],
+    examples=[
+        ("int8", 40, 36, (28, False)),
+        ("int5 with mins in super-blocks", 40, 128, (32, False)),
+    ],
     rust_cases=10,
     triton_cases=0,
 )

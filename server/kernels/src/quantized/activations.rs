@@ -20,15 +20,19 @@ use std::ops::Range;
 pub struct Block<const QUADS: usize> {
     pub(super) codes: [[i8; 4]; QUADS],
     pub(super) scale: f32,
-    /// What a zero point adds to a dot product: for the weights' fixed zero point, or for a zero
-    /// point of 1 if each group has its own.
+    /// What a zero point adds to a dot product: for the weights' fixed zero point, or for an
+    /// offset of 1 if each group has its own.
     pub(super) offset: f32,
 }
 
 impl QuantizedMatrix {
     /// Returns the number of quads in a block of activations, if there is an integer matmul.
     pub(crate) fn block_quads(&self) -> Option<usize> {
-        let is_large = self.layout.group_size.is_multiple_of(32) && !self.layout.small_blocks;
+        let layout = &self.layout;
+        let is_large = match layout.high_bits() {
+            0 => layout.group_size.is_multiple_of(32) && !layout.small_blocks,
+            high_bits => high_bits == 1, // so that one row of words has a block's high bits
+        };
         self.levels.map(|_| if is_large { 8 } else { 4 })
     }
 
@@ -50,9 +54,9 @@ pub unsafe fn quantize<const QUADS: usize>(
     out: View<Block<QUADS>>,
 ) {
     let levels = weights.levels();
-    let zero = if weights.layout.has_zeros { 1.0 } else { levels.zero };
+    let zero = if weights.layout.has_offsets() { 1.0 } else { levels.zero };
     let max_chain_sum = levels.max_chain_sum();
-    let bits = weights.layout.bits;
+    let are_wide = levels.are_wide();
     vectorized!(
         isa,
         for token in 0..x.rows {
@@ -61,9 +65,9 @@ pub unsafe fn quantize<const QUADS: usize>(
                 let start = block * 4 * QUADS;
                 let values = weights.gather(expert, x.row(token), start, copy.as_flattened_mut());
                 let quads: &[[f32; 4]; QUADS] = values.as_chunks().0.try_into().expect("a block");
-                let safe = match bits {
-                    8 => safe_scale::<1, QUADS>(quads, max_chain_sum),
-                    _ => safe_scale::<QUADS, QUADS>(quads, max_chain_sum),
+                let safe = match are_wide {
+                    true => safe_scale::<1, QUADS>(quads, max_chain_sum),
+                    false => safe_scale::<QUADS, QUADS>(quads, max_chain_sum),
                 };
                 // SAFETY: the caller's promise.
                 unsafe { out.row_mut(block)[token] = Block::of(quads, safe, zero) };

@@ -1,7 +1,8 @@
 //! The integer matmul.
 //!
 //! All tokens pass through one block of a panel's weights before the next is read. A *tile* is the
-//! sums of a few tokens and two registers of outputs. Codes of 4 bits are unpacked once for all tiles.
+//! sums of a few tokens and two registers of outputs. Codes of fewer than 8 bits are unpacked once
+//! for all tiles.
 #![allow(clippy::needless_range_loop, reason = "constant bounds unroll into registers")]
 
 use super::activations::Block;
@@ -34,20 +35,20 @@ pub unsafe fn multiply<const QUADS: usize>(
     for (panel, column) in (first..).zip((0..out.columns).step_by(PANEL)) {
         let out = out.take_columns(column..out.columns.min(column + PANEL));
         macro_rules! with_constants {
-            ($($pattern:pat => $bits:literal $zeros:literal),+) => {
-                with_integers!(isa, S, match (weights.layout.bits, weights.layout.has_zeros) {
+            ($($pattern:pat => $wide:literal $offsets:literal),+) => {
+                with_integers!(isa, S, match (weights.levels().are_wide(), weights.layout.has_offsets()) {
                     // SAFETY: the shapes agree, and `run` checks the instruction set.
                     $($pattern => S::run(isa, #[inline(always)] || unsafe {
-                        sum_panel::<S, QUADS, $bits, $zeros>(x, weights, panel, out, &mut backlog)
+                        sum_panel::<S, QUADS, $wide, $offsets>(x, weights, panel, out, &mut backlog)
                     }),)+
                 })
             };
         }
         with_constants!(
-            (4, false) => 4 false,
-            (4, true) => 4 true,
-            (_, false) => 8 false,
-            (_, true) => 8 true
+            (false, false) => false false,
+            (false, true) => false true,
+            (true, false) => true false,
+            (true, true) => true true
         );
     }
 }
@@ -60,7 +61,7 @@ struct Sums([f32; PANEL]);
 struct Unpacked<const QUADS: usize>([[MaybeUninit<u8>; WORD_ROW_BYTES]; QUADS]);
 
 #[inline(always)]
-unsafe fn sum_panel<S: Integers, const QUADS: usize, const BITS: usize, const ZEROS: bool>(
+unsafe fn sum_panel<S: Integers, const QUADS: usize, const WIDE: bool, const OFFSETS: bool>(
     x: View<Block<QUADS>>,
     weights: &QuantizedMatrix,
     panel: usize,
@@ -77,43 +78,39 @@ unsafe fn sum_panel<S: Integers, const QUADS: usize, const BITS: usize, const ZE
     let mut unpacked = Unpacked::<QUADS>([[MaybeUninit::uninit(); _]; _]);
 
     let group_blocks = layout.group_size / (4 * QUADS);
-    let code_bytes = QUADS * WORD_ROW_BYTES * BITS / 8;
+    let code_bytes = QUADS * WORD_ROW_BYTES * layout.low_bits() / 8;
     // Each tile prefetches its share of a block.
     let tiles = rows.div_ceil(TILE_ROWS) * PANEL / (TILE_COLUMNS * S::LANES);
     let pace = Pace::of(layout.group_bytes().div_ceil(group_blocks * tiles));
     let backlog_pace = Pace::of(backlog.bytes.div_ceil(x.rows * tiles));
+    Pace::of(weights.header_bytes).advance(&mut Prefetcher::beyond(weights.panels.row(panel)));
     for index in 0..x.rows / group_blocks {
         let group = weights.group(panel, index);
-        let mut tiles = Tiles::<BITS, ZEROS> {
-            scales: &group.scales(),
-            zeros: &if ZEROS { group.zeros() } else { [0.0; PANEL] },
+        let (low_words, high_words) = group.codes();
+        let scales = group.scales();
+        let mut tiles = Tiles::<WIDE, OFFSETS> {
+            scales: &scales,
+            offsets: &if OFFSETS { group.offsets(&scales) } else { [0.0; PANEL] },
             prefetcher: Prefetcher::beyond(group.bytes),
             pace,
             backlog: backlog.prefetcher,
             backlog_pace,
         };
         for block in 0..group_blocks {
-            let codes = group.codes()[block * code_bytes..][..code_bytes].as_ptr();
+            let codes = low_words[block * code_bytes..][..code_bytes].as_ptr();
             let x = x.row(index * group_blocks + block);
-            // SAFETY: every register lies within the panel's outputs and the block's codes.
-            unsafe {
-                // So few tokens would not repay storing the levels.
-                match (BITS, &levels.table, rows) {
-                    (8, ..) => tiles.sum_rows::<S, QUADS>(x, codes, sums),
-                    (_, None, 1) => tiles.sum::<S, QUADS, 1>(x, Source::Nibbles(codes), sums),
-                    (_, None, 2) => tiles.sum::<S, QUADS, 2>(x, Source::Nibbles(codes), sums),
-                    (_, Some(table), 1) => {
-                        tiles.sum::<S, QUADS, 1>(x, Source::Table(codes, table), sums)
-                    }
-                    (_, table, _) => {
-                        match table {
-                            None => unpacked.fill::<S>(Source::Nibbles(codes)),
-                            Some(table) => unpacked.fill::<S>(Source::Table(codes, table)),
-                        }
-                        tiles.sum_rows::<S, QUADS>(x, unpacked.0.as_ptr().cast(), sums);
-                    }
+            // The constants rule out the sources that this copy of the function never has.
+            let source = match &levels.table {
+                Some(table) if !OFFSETS => Source::Table(codes, table),
+                _ if WIDE => Source::Bytes(codes),
+                _ if high_words.is_empty() => Source::Nibbles(codes),
+                _ => {
+                    let high = &high_words[block * WORD_ROW_BYTES..][..WORD_ROW_BYTES];
+                    Source::Split(codes, high.as_ptr())
                 }
-            }
+            };
+            // SAFETY: every register lies within the panel's outputs and the block's codes.
+            unsafe { tiles.sum_block::<S, QUADS>(x, source, &mut unpacked, sums) };
         }
         backlog.prefetcher = tiles.backlog;
         backlog.follow_ranges();
@@ -138,12 +135,14 @@ enum Source<'a> {
     Bytes(*const u8),
     Nibbles(*const u8),
     Table(*const u8, &'a [u8; 16]),
+    /// The codes' low nibbles, and the one row of words with their high bits.
+    Split(*const u8, *const u8),
 }
 
 impl Source<'_> {
     /// Returns the levels of a quad, for the register of outputs that starts at `lane`.
     #[inline(always)]
-    unsafe fn load<S: Integers>(self, quad: usize, lane: usize) -> S::Bytes {
+    unsafe fn load<S: Integers, const QUADS: usize>(self, quad: usize, lane: usize) -> S::Bytes {
         // SAFETY: the caller names a quad and a register within the block.
         unsafe {
             let packed_offset = quad / 2 * WORD_ROW_BYTES + 4 * lane;
@@ -154,6 +153,13 @@ impl Source<'_> {
                 }
                 Self::Table(codes, table) => {
                     S::look_up(table, S::nibbles(S::load_bytes(codes.add(packed_offset)))[quad % 2])
+                }
+                Self::Split(codes, high) => {
+                    let high_bits = 8 / QUADS;
+                    let low = S::nibbles(S::load_bytes(codes.add(packed_offset)))[quad % 2];
+                    let high = S::load_bytes(high.add(4 * lane));
+                    let shift = 4 - (quad * high_bits) as i32;
+                    S::add_bits(low, high, shift, ((1 << high_bits) - 1) << 4)
                 }
             }
         }
@@ -169,7 +175,10 @@ impl<const QUADS: usize> Unpacked<QUADS> {
                 // Both are read before either is stored, so that they share one load.
                 // SAFETY: they lie within the block.
                 let pair = unsafe {
-                    [source.load::<S>(2 * word, lane), source.load::<S>(2 * word + 1, lane)]
+                    [
+                        source.load::<S, QUADS>(2 * word, lane),
+                        source.load::<S, QUADS>(2 * word + 1, lane),
+                    ]
                 };
                 for half in 0..2 {
                     let to = self.0[2 * word + half][4 * lane..].as_mut_ptr();
@@ -182,9 +191,9 @@ impl<const QUADS: usize> Unpacked<QUADS> {
 }
 
 /// What all tiles of one group share.
-struct Tiles<'a, const BITS: usize, const ZEROS: bool> {
+struct Tiles<'a, const WIDE: bool, const OFFSETS: bool> {
     scales: &'a [f32; PANEL],
-    zeros: &'a [f32; PANEL],
+    offsets: &'a [f32; PANEL],
     prefetcher: Prefetcher,
     pace: Pace,
     backlog: Prefetcher,
@@ -211,7 +220,39 @@ impl Pace {
     }
 }
 
-impl<const BITS: usize, const ZEROS: bool> Tiles<'_, BITS, ZEROS> {
+impl<const WIDE: bool, const OFFSETS: bool> Tiles<'_, WIDE, OFFSETS> {
+    /// Adds all tokens' products with a block.
+    #[inline(always)]
+    unsafe fn sum_block<S: Integers, const QUADS: usize>(
+        &mut self,
+        x: &[Block<QUADS>],
+        source: Source,
+        unpacked: &mut Unpacked<QUADS>,
+        sums: &mut [Sums],
+    ) {
+        use Source::{Bytes, Nibbles, Split, Table};
+        // SAFETY: the caller names a block.
+        unsafe {
+            match (source, x.len()) {
+                // So few tokens would not repay storing the levels.
+                (Nibbles(codes), 1) => return self.sum::<S, QUADS, 1>(x, Nibbles(codes), sums),
+                (Nibbles(codes), 2) => return self.sum::<S, QUADS, 2>(x, Nibbles(codes), sums),
+                (Table(codes, table), 1) => {
+                    return self.sum::<S, QUADS, 1>(x, Table(codes, table), sums);
+                }
+                (Split(codes, high), 1) => {
+                    return self.sum::<S, QUADS, 1>(x, Split(codes, high), sums);
+                }
+                (Nibbles(codes), _) => unpacked.fill::<S>(Nibbles(codes)),
+                (Table(codes, table), _) => unpacked.fill::<S>(Table(codes, table)),
+                (Split(codes, high), _) => unpacked.fill::<S>(Split(codes, high)),
+                (Bytes(_), _) => {}
+            }
+            let levels = if let Bytes(codes) = source { codes } else { unpacked.0.as_ptr().cast() };
+            self.sum_rows::<S, QUADS>(x, levels, sums);
+        }
+    }
+
     /// Adds all tokens' products with a block of `levels`, which has a byte for each weight.
     #[inline(always)]
     unsafe fn sum_rows<S: Integers, const QUADS: usize>(
@@ -265,16 +306,17 @@ impl<const BITS: usize, const ZEROS: bool> Tiles<'_, BITS, ZEROS> {
                     let offset = S::splat(x[row].offset);
                     for column in 0..TILE_COLUMNS {
                         let lane = first + column * S::LANES;
-                        let dots = S::finish::<BITS>(dots[row][column], &x[row].codes);
-                        let offsets = if ZEROS {
-                            S::mul(S::load(self.zeros.as_ptr().add(lane)), offset)
-                        } else {
-                            offset
-                        };
-                        let terms = S::mul_add(dots, scale, offsets);
+                        let dots = S::finish::<WIDE>(dots[row][column], &x[row].codes);
                         let scales = S::load(self.scales.as_ptr().add(lane));
                         let sums = sums[row].0.as_mut_ptr().add(lane);
-                        S::store(S::mul_add(terms, scales, S::load(sums)), sums);
+                        let total = if OFFSETS {
+                            let offsets = S::load(self.offsets.as_ptr().add(lane));
+                            let earlier = S::mul_add(offsets, offset, S::load(sums));
+                            S::mul_add(S::mul(dots, scale), scales, earlier)
+                        } else {
+                            S::mul_add(S::mul_add(dots, scale, offset), scales, S::load(sums))
+                        };
+                        S::store(total, sums);
                     }
                 }
             }
@@ -291,12 +333,14 @@ impl<const BITS: usize, const ZEROS: bool> Tiles<'_, BITS, ZEROS> {
     ) {
         // SAFETY: the caller names a quad and two registers within the block.
         unsafe {
-            let weights =
-                [source.load::<S>(quad, first_lane), source.load::<S>(quad, first_lane + S::LANES)];
+            let weights = [
+                source.load::<S, QUADS>(quad, first_lane),
+                source.load::<S, QUADS>(quad, first_lane + S::LANES),
+            ];
             for row in 0..ROWS {
                 let x = S::splat_quad(&x[row].codes[quad]);
                 for column in 0..TILE_COLUMNS {
-                    dots[row][column] = S::dot_bytes::<BITS>(dots[row][column], weights[column], x);
+                    dots[row][column] = S::dot_bytes::<WIDE>(dots[row][column], weights[column], x);
                 }
             }
         }

@@ -20,9 +20,18 @@ impl Levels {
                 let zero = 1u8 << (layout.bits - 1);
                 Some(Self { table: None, zero: zero.into(), unit: 1.0, highest: zero - 1 + zero })
             }
-            CodeValues::Table(values) => Self::nearest(&values),
+            CodeValues::Table(values) => Self::exact(&values).or_else(|| Self::nearest(&values)),
             CodeValues::E4m3 => None,
         }
+    }
+
+    /// Takes a table of signed bytes as it is, such as that of GGUF's IQ4 types.
+    fn exact(values: &[f32; 16]) -> Option<Self> {
+        let are_bytes = values.iter().all(|&value| f32::from(value as i8) == value);
+        let zero = -values.iter().copied().fold(0.0, f32::min);
+        let table = values.map(|value| (value + zero) as u8);
+        let highest = table.into_iter().fold(1, u8::max);
+        are_bytes.then_some(Self { table: Some(table), zero, unit: 1.0, highest })
     }
 
     /// Fits evenly spaced levels to a table. Fewer levels leave more bits to the activations. FP4's
@@ -42,6 +51,11 @@ impl Levels {
         let (zero, unit) = [15, 63].map(best).into_iter().find(|fit| is_close(fit.1))?;
         let table = values.map(|value| ((value / unit).round() + f32::from(zero)) as u8);
         Some(Self { table: Some(table), zero: zero.into(), unit, highest: 2 * zero })
+    }
+
+    /// Returns whether the levels are so large that products must be widened after each quad.
+    pub fn are_wide(&self) -> bool {
+        self.highest > i8::MAX.cast_unsigned()
     }
 
     /// Returns the most that a chain's positive activations, or its negative ones, may add up to.

@@ -7,11 +7,15 @@
 pub mod activations;
 pub mod dequantized;
 pub mod integer;
+mod layout;
 mod levels;
 #[cfg(test)]
 mod tests;
 
-use crate::{Bf16, View};
+pub use layout::{CodeValues, QuantizedLayout, ScaleType};
+
+use crate::View;
+use layout::{Group, floats};
 use levels::Levels;
 use std::array::from_fn;
 use std::ops::Range;
@@ -21,46 +25,6 @@ pub const PANEL: usize = 32;
 /// The bytes in one row of a panel, which has a 32-bit word for each output.
 const WORD_ROW_BYTES: usize = 4 * PANEL;
 
-/// What a code stands for, before its scale.
-#[derive(Clone, Copy)]
-pub enum CodeValues {
-    /// The code minus the group's zero point, which by default is the middle code.
-    Integer,
-    Table([f32; 16]),
-    E4m3,
-}
-
-#[derive(Clone, Copy)]
-pub struct QuantizedLayout {
-    /// The size of a code: 4 or 8.
-    pub bits: usize,
-    pub values: CodeValues,
-    /// The low bits of a float32 weight that the format's own library rounds away.
-    pub rounded_bits: u32,
-    /// Whether blocks have 16 activations even where 32 would fit a group.
-    pub small_blocks: bool,
-    /// The inputs that share a scale, which is a multiple of 16.
-    pub group_size: usize,
-    /// 2 for bfloat16, or 4.
-    pub scale_bytes: usize,
-    pub has_zeros: bool,
-    pub has_divisors: bool,
-}
-
-impl QuantizedLayout {
-    fn divisor_bytes(&self) -> usize {
-        if self.has_divisors { WORD_ROW_BYTES } else { 0 }
-    }
-
-    fn header_bytes(&self) -> usize {
-        PANEL * (self.scale_bytes + if self.has_zeros { size_of::<Bf16>() } else { 0 })
-    }
-
-    fn group_bytes(&self) -> usize {
-        self.header_bytes() + PANEL * self.group_size * self.bits / 8
-    }
-}
-
 /// A quantised matrix in panels.
 pub struct QuantizedMatrix {
     /// A row for each panel. Each expert's panels follow the previous expert's.
@@ -69,6 +33,10 @@ pub struct QuantizedMatrix {
     order: Option<View<u32>>,
     layout: QuantizedLayout,
     levels: Option<Levels>,
+    /// The groups in a panel.
+    group_count: usize,
+    /// The bytes of a panel before its first group.
+    header_bytes: usize,
 }
 
 impl QuantizedMatrix {
@@ -78,18 +46,10 @@ impl QuantizedMatrix {
         order: Option<View<u32>>,
         layout: QuantizedLayout,
     ) -> Option<Self> {
-        let has_bits = match layout.values {
-            CodeValues::Integer => layout.bits == 4 || layout.bits == 8,
-            CodeValues::Table(_) => layout.bits == 4 && !layout.has_zeros,
-            CodeValues::E4m3 => layout.bits == 8 && !layout.has_zeros,
-        };
-        let is_valid = has_bits
-            && layout.rounded_bits < 23
-            && (layout.group_size > 0 && layout.group_size.is_multiple_of(16))
-            && (layout.scale_bytes == 2 || layout.scale_bytes == 4)
-            && panels.columns > layout.divisor_bytes()
-            && (panels.columns - layout.divisor_bytes()).is_multiple_of(layout.group_bytes());
-        let packed = is_valid.then(|| Self { panels, order, layout, levels: Levels::of(&layout) });
+        let group_count = layout.is_valid().then(|| layout.group_count(panels.columns))??;
+        let header_bytes = panels.columns - group_count * layout.group_bytes();
+        let levels = Levels::of(&layout);
+        let packed = Some(Self { panels, order, layout, levels, group_count, header_bytes });
         packed.filter(|packed| order.is_none_or(|order| order.columns == packed.positions()))
     }
 
@@ -99,8 +59,7 @@ impl QuantizedMatrix {
 
     /// Returns the number of stored inputs, padding included.
     pub(crate) fn positions(&self) -> usize {
-        let layout = &self.layout;
-        (self.panels.columns - layout.divisor_bytes()) / layout.group_bytes() * layout.group_size
+        self.group_count * self.layout.group_size
     }
 
     pub(crate) fn order(&self, expert: usize) -> Option<&[u32]> {
@@ -151,31 +110,36 @@ impl QuantizedMatrix {
         positions: Range<usize>,
         mut take: impl FnMut(usize, &[[f32; PANEL]; 4]),
     ) {
-        let QuantizedLayout { bits, values, rounded_bits, group_size, .. } = self.layout;
+        let QuantizedLayout { values, rounded_bits, group_size, .. } = self.layout;
+        let low_bits = self.layout.low_bits();
+        let high_bits = self.layout.high_bits();
         let divisors = self.divisors(panel);
         let mut first = positions.start;
         while first < positions.end {
             let group = self.group(panel, first / group_size);
+            let (low_words, high_words) = group.codes();
             let scales = group.scales();
             let zeros = group.zeros();
+            let mins = group.mins();
             let scales: [f32; PANEL] = from_fn(|lane| scales[lane] / divisors[lane]);
             let end = positions.end.min((first + 1).next_multiple_of(group_size));
             for first in (first..end).step_by(4) {
-                let bit = first % group_size * bits;
-                let words =
-                    group.codes()[bit / 32 * WORD_ROW_BYTES..][..WORD_ROW_BYTES].as_chunks::<4>().0;
+                let index = first % group_size / 4;
+                let mut codes = quad_fields(low_words, index, low_bits);
+                if high_bits > 0 {
+                    let high = quad_fields(high_words, index, high_bits);
+                    codes = from_fn(|lane| codes[lane] | high[lane] << 4);
+                }
                 let mut quad = [[0.0; PANEL]; 4];
                 for (byte, weights) in quad.iter_mut().enumerate() {
-                    let shift = 8 * byte + bit % 32 / 4;
-                    let mask = (1 << bits) - 1;
-                    let code = |lane: usize| u32::from_le_bytes(words[lane]) >> shift & mask;
                     for lane in 0..PANEL {
+                        let code = codes[lane] >> (8 * byte) & 0xff;
                         let value = match &values {
-                            CodeValues::Integer => code(lane) as i32 as f32 - zeros[lane],
-                            CodeValues::Table(table) => table[code(lane) as usize % 16],
-                            CodeValues::E4m3 => e4m3(code(lane)),
+                            CodeValues::Integer => code as i32 as f32 - zeros[lane],
+                            CodeValues::Table(table) => table[code as usize % 16],
+                            CodeValues::E4m3 => e4m3(code),
                         };
-                        weights[lane] = rounded(value * scales[lane], rounded_bits);
+                        weights[lane] = rounded(value * scales[lane] - mins[lane], rounded_bits);
                     }
                 }
                 take(first, &quad);
@@ -192,50 +156,27 @@ impl QuantizedMatrix {
     #[inline(always)]
     fn group(&self, panel: usize, index: usize) -> Group<'_> {
         let layout = &self.layout;
-        let size = self.layout.group_bytes();
+        let size = layout.group_bytes();
+        let (header, groups) = self.panels.row(panel).split_at(self.header_bytes);
+        let superblock = index >> layout.superblock_groups.trailing_zeros();
+        let superblock_start =
+            layout.divisor_bytes() + superblock * layout.superblock_header_bytes();
         Group {
             layout,
-            bytes: &self.panels.row(panel)[layout.divisor_bytes() + index * size..][..size],
+            bytes: &groups[index * size..][..size],
+            superblock_header: &header[superblock_start..],
         }
     }
 }
 
-/// The inputs of a panel that share their scales.
-struct Group<'a> {
-    layout: &'a QuantizedLayout,
-    bytes: &'a [u8],
-}
-
-impl Group<'_> {
-    #[inline(always)]
-    fn scales(&self) -> [f32; PANEL] {
-        if self.layout.scale_bytes == 4 { floats(self.bytes) } else { bfloats(self.bytes) }
-    }
-
-    #[inline(always)]
-    fn zeros(&self) -> [f32; PANEL] {
-        match self.layout.has_zeros {
-            true => bfloats(&self.bytes[PANEL * self.layout.scale_bytes..]),
-            false => [(1 << (self.layout.bits - 1)) as f32; PANEL],
-        }
-    }
-
-    #[inline(always)]
-    fn codes(&self) -> &[u8] {
-        &self.bytes[self.layout.header_bytes()..]
-    }
-}
-
+/// Returns a word for each output, whose bytes hold the fields of one quad of inputs. `words` are
+/// a group's rows with fields of that many `bits`.
 #[inline(always)]
-fn floats(bytes: &[u8]) -> [f32; PANEL] {
-    let lanes = &bytes.as_chunks().0[..PANEL];
-    from_fn(|lane| f32::from_le_bytes(lanes[lane]))
-}
-
-#[inline(always)]
-fn bfloats(bytes: &[u8]) -> [f32; PANEL] {
-    let lanes = &bytes.as_chunks().0[..PANEL];
-    from_fn(|lane| f32::from_bits(u32::from(u16::from_le_bytes(lanes[lane])) << 16))
+fn quad_fields(words: &[u8], quad: usize, bits: usize) -> [u32; PANEL] {
+    let bit = quad * bits;
+    let row = words[bit / 8 * WORD_ROW_BYTES..][..WORD_ROW_BYTES].as_chunks::<4>().0;
+    let mask = u32::from_le_bytes([u8::MAX >> (8 - bits); 4]);
+    from_fn(|lane| u32::from_le_bytes(row[lane]) >> (bit % 8) & mask)
 }
 
 /// Decodes FP8 without making a subnormal float32 on the way, as multiplying those is slow.

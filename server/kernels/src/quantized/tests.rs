@@ -18,12 +18,24 @@ fn table(side: f32) -> CodeValues {
     ))
 }
 
+/// Scales and mins are powers of two, which every `ScaleType` holds.
 fn scale(output: usize, group: usize) -> f32 {
-    [0.5, -1.0, 2.0][(output + group) % 3]
+    [4.0, -1.0, 2.0][(output + group) % 3]
+}
+
+fn min(output: usize, group: usize) -> f32 {
+    [-2.0, 8.0, 1.0, 16.0, 4.0][(output + 2 * group) % 5]
+}
+
+/// Returns what multiplies the scales of a group (`row` 0), or its mins.
+fn super_scale(layout: &QuantizedLayout, row: usize, output: usize, group: usize) -> f32 {
+    let factor = (1 + row + output + group / layout.superblock_groups) as f32 / 8.0;
+    if layout.scale_type == ScaleType::Int8 { factor } else { 1.0 }
 }
 
 fn zero(layout: &QuantizedLayout, output: usize, group: usize) -> f32 {
-    (if layout.has_zeros { (output * 7 + group) % 16 } else { 1 << (layout.bits - 1) }) as f32
+    let fixed = if layout.has_mins { 0 } else { 1 << (layout.bits - 1) };
+    (if layout.has_zeros { (output * 7 + group) % 16 } else { fixed }) as f32
 }
 
 /// The first output has only the highest code.
@@ -31,24 +43,47 @@ fn code(layout: &QuantizedLayout, output: usize, input: usize) -> usize {
     (if output == 0 { 255 } else { (output * 31 + input).pow(2) % 1009 }) % (1 << layout.bits)
 }
 
-fn pack(layout: &QuantizedLayout) -> Vec<u8> {
-    let bfloat = |value: f32| value.to_le_bytes()[2..].to_vec();
-    let mut bytes = Vec::new();
-    for outputs in [0..PANEL, PANEL..2 * PANEL] {
-        bytes.extend(outputs.clone().flat_map(|_| 4f32.to_le_bytes()));
-        for group in 0..INPUTS / layout.group_size {
-            let scales = outputs.clone().map(|output| scale(output, group).to_le_bytes());
-            bytes.extend(scales.flat_map(|scale| scale[4 - layout.scale_bytes..].to_vec()));
-            if layout.has_zeros {
-                bytes
-                    .extend(outputs.clone().flat_map(|output| bfloat(zero(layout, output, group))));
+fn encode(value: f32, scale_type: ScaleType) -> Vec<u8> {
+    match scale_type {
+        ScaleType::Float32 => value.to_le_bytes().to_vec(),
+        ScaleType::Bfloat16 => value.to_le_bytes()[2..].to_vec(),
+        ScaleType::Float16 => {
+            let sign = if value < 0.0 { 0x8000 } else { 0 };
+            (sign | (15 + value.abs().log2() as u16) << 10).to_le_bytes().to_vec()
+        }
+        ScaleType::Int8 => (value as i8).to_le_bytes().to_vec(),
+    }
+}
+
+fn pack_panel(layout: &QuantizedLayout, outputs: Range<usize>) -> Vec<u8> {
+    let row = |scale_type, value: &dyn Fn(usize) -> f32| {
+        Vec::from_iter(outputs.clone().flat_map(|output| encode(value(output), scale_type)))
+    };
+    let groups = 0..INPUTS / layout.group_size;
+    let mut bytes = if layout.has_divisors { row(ScaleType::Float32, &|_| 4.0) } else { vec![] };
+    if layout.scale_type == ScaleType::Int8 {
+        for group in groups.clone().step_by(layout.superblock_groups) {
+            for index in 0..=usize::from(layout.has_mins) {
+                bytes.extend(row(ScaleType::Float32, &|o| super_scale(layout, index, o, group)));
             }
-            for first in (0..layout.group_size).step_by(32 / layout.bits) {
+        }
+    }
+    for group in groups {
+        bytes.extend(row(layout.scale_type, &|output| scale(output, group)));
+        if layout.has_mins {
+            bytes.extend(row(layout.scale_type, &|output| min(output, group)));
+        }
+        if layout.has_zeros {
+            bytes.extend(row(ScaleType::Bfloat16, &|output| zero(layout, output, group)));
+        }
+        let planes = [(0, layout.low_bits()), (4, layout.high_bits())];
+        for (shift, bits) in planes.into_iter().filter(|plane| plane.1 > 0) {
+            let inputs = group * layout.group_size..(group + 1) * layout.group_size;
+            for first in inputs.step_by(32 / bits) {
                 for (output, byte) in outputs.clone().flat_map(|o| (0..4).map(move |b| (o, b))) {
-                    let code =
-                        |input| code(layout, output, group * layout.group_size + first + input);
-                    let high = if layout.bits == 4 { code(byte + 4) << 4 } else { 0 };
-                    bytes.push((code(byte) | high) as u8);
+                    let code = |quad: usize| code(layout, output, first + 4 * quad + byte);
+                    let field = |quad| ((code(quad) >> shift) % (1 << bits)) << (quad * bits);
+                    bytes.push((0..8 / bits).map(field).sum::<usize>() as u8);
                 }
             }
         }
@@ -63,7 +98,11 @@ fn weight(layout: &QuantizedLayout, output: usize, input: usize) -> f32 {
         CodeValues::Table(table) => table[code],
         _ => code as f32 - zero(layout, output, group),
     };
-    value * scale(output, group) / 4.0
+    let scaled = value * scale(output, group) * super_scale(layout, 0, output, group);
+    match layout.has_mins {
+        true => scaled - min(output, group) * super_scale(layout, 1, output, group),
+        false => scaled / 4.0,
+    }
 }
 
 /// With the first output's weights, those of the first two tokens would overflow if any could.
@@ -106,7 +145,7 @@ fn in_integers<const QUADS: usize>(
 }
 
 fn check(isa: Isa, layout: QuantizedLayout, rows: usize) {
-    let mut bytes = pack(&layout);
+    let mut bytes = [0..PANEL, PANEL..2 * PANEL].map(|rows| pack_panel(&layout, rows)).concat();
     let weights = QuantizedMatrix::new(view(&mut bytes, 2), None, layout).unwrap();
     let mut x: Vec<_> = (0..rows * INPUTS).map(|i| activation(i / INPUTS, i % INPUTS)).collect();
     let x = view(&mut x, rows);
@@ -142,28 +181,43 @@ fn check(isa: Isa, layout: QuantizedLayout, rows: usize) {
 
 #[test]
 fn both_matmuls_are_right_on_every_instruction_set() {
+    // The bits, the values, and whether groups have zero points and mins.
     let kinds = [
-        (4, CodeValues::Integer, false),
-        (4, CodeValues::Integer, true),
-        (8, CodeValues::Integer, false),
-        (8, CodeValues::Integer, true),
-        (4, CodeValues::Table(FP4), false),
-        (4, table(63.0), false),
+        (4, CodeValues::Integer, false, false),
+        (4, CodeValues::Integer, true, false),
+        (4, CodeValues::Integer, false, true),
+        (5, CodeValues::Integer, false, false),
+        (5, CodeValues::Integer, false, true),
+        (6, CodeValues::Integer, false, false),
+        (8, CodeValues::Integer, false, false),
+        (8, CodeValues::Integer, true, false),
+        (4, CodeValues::Table(FP4), false, false),
+        (4, table(63.0), false, false),
+        (4, table(127.0), false, false),
+    ];
+    // The size of a group, the type of its scales, and the number of tokens.
+    let cases = [
+        (16, ScaleType::Bfloat16, 3),
+        (16, ScaleType::Int8, 1),
+        (32, ScaleType::Float16, 1),
+        (32, ScaleType::Int8, 6),
+        (64, ScaleType::Bfloat16, 2),
+        (96, ScaleType::Float32, 21),
     ];
     for isa in Isa::available() {
-        for (bits, values, has_zeros) in kinds {
-            for (group_size, scale_bytes, rows) in
-                [(16, 2, 3), (32, 2, 1), (64, 2, 2), (96, 4, 21), (32, 4, 6)]
-            {
+        for (bits, values, has_zeros, has_mins) in kinds {
+            for (group_size, scale_type, rows) in cases {
                 let layout = QuantizedLayout {
                     bits,
                     values,
                     rounded_bits: 0,
                     small_blocks: group_size == 64,
-                    group_size,
-                    scale_bytes,
+                    group_size: if bits == 5 { group_size.max(32) } else { group_size },
+                    scale_type,
+                    superblock_groups: if scale_type == ScaleType::Int8 { 2 } else { 1 },
                     has_zeros,
-                    has_divisors: true,
+                    has_mins,
+                    has_divisors: !has_mins,
                 };
                 check(isa, layout, rows);
             }

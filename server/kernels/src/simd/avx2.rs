@@ -202,6 +202,14 @@ impl<const VNNI: bool> Integers for Ymm<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn add_bits(bytes: __m256i, bits: __m256i, shift: i32, mask: u8) -> __m256i {
+        let count = _mm_cvtsi32_si128(shift.abs());
+        let shifted =
+            if shift < 0 { _mm256_srl_epi32(bits, count) } else { _mm256_sll_epi32(bits, count) };
+        _mm256_or_si256(bytes, _mm256_and_si256(shifted, _mm256_set1_epi8(mask.cast_signed())))
+    }
+
+    #[inline(always)]
     unsafe fn splat_quad(x: &[i8; 4]) -> __m256i {
         _mm256_set1_epi32(x.as_ptr().cast::<i32>().read_unaligned())
     }
@@ -212,20 +220,20 @@ impl<const VNNI: bool> Integers for Ymm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const BITS: usize>(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
+    unsafe fn dot_bytes<const WIDE: bool>(sums: __m256i, weights: __m256i, x: __m256i) -> __m256i {
         if VNNI {
             return _mm256_dpbusd_avx_epi32(sums, weights, x);
         }
         let pairs = _mm256_maddubs_epi16(weights, x);
-        in_order(match BITS {
-            8 => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
-            _ => _mm256_add_epi16(sums, pairs),
+        in_order(match WIDE {
+            true => _mm256_add_epi32(sums, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1))),
+            false => _mm256_add_epi16(sums, pairs),
         })
     }
 
     #[inline(always)]
-    unsafe fn finish<const BITS: usize>(sums: __m256i, _: &[[i8; 4]]) -> Self::Floats {
-        let is_wide = VNNI || BITS == 8;
+    unsafe fn finish<const WIDE: bool>(sums: __m256i, _: &[[i8; 4]]) -> Self::Floats {
+        let is_wide = VNNI || WIDE;
         _mm256_cvtepi32_ps(if is_wide {
             sums
         } else {

@@ -169,6 +169,14 @@ impl<const VNNI: bool> Integers for Zmm<VNNI> {
     }
 
     #[inline(always)]
+    unsafe fn add_bits(bytes: __m512i, bits: __m512i, shift: i32, mask: u8) -> __m512i {
+        let count = _mm_cvtsi32_si128(shift.abs());
+        let shifted =
+            if shift < 0 { _mm512_srl_epi32(bits, count) } else { _mm512_sll_epi32(bits, count) };
+        _mm512_or_si512(bytes, _mm512_and_si512(shifted, _mm512_set1_epi8(mask.cast_signed())))
+    }
+
+    #[inline(always)]
     unsafe fn splat_quad(x: &[i8; 4]) -> __m512i {
         _mm512_set1_epi32(x.as_ptr().cast::<i32>().read_unaligned())
     }
@@ -179,20 +187,20 @@ impl<const VNNI: bool> Integers for Zmm<VNNI> {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const BITS: usize>(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
+    unsafe fn dot_bytes<const WIDE: bool>(sums: __m512i, weights: __m512i, x: __m512i) -> __m512i {
         if VNNI {
             return _mm512_dpbusd_epi32(sums, weights, x);
         }
         let pairs = _mm512_maddubs_epi16(weights, x);
-        in_order(match BITS {
-            8 => _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))),
-            _ => _mm512_add_epi16(sums, pairs),
+        in_order(match WIDE {
+            true => _mm512_add_epi32(sums, _mm512_madd_epi16(pairs, _mm512_set1_epi16(1))),
+            false => _mm512_add_epi16(sums, pairs),
         })
     }
 
     #[inline(always)]
-    unsafe fn finish<const BITS: usize>(sums: __m512i, _: &[[i8; 4]]) -> Self::Floats {
-        let is_wide = VNNI || BITS == 8;
+    unsafe fn finish<const WIDE: bool>(sums: __m512i, _: &[[i8; 4]]) -> Self::Floats {
+        let is_wide = VNNI || WIDE;
         _mm512_cvtepi32_ps(if is_wide {
             sums
         } else {

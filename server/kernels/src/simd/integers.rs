@@ -23,21 +23,25 @@ pub trait Integers {
     /// Splits each byte into its low half and its high half.
     unsafe fn nibbles(bytes: Self::Bytes) -> [Self::Bytes; 2];
     unsafe fn look_up(table: &[u8; 16], nibbles: Self::Bytes) -> Self::Bytes;
+    /// Shifts each byte of `bits` left, or right if `shift` is negative, and sets in `bytes` the
+    /// resulting bits that `mask` selects. It may select none that was shifted in.
+    unsafe fn add_bits(bytes: Self::Bytes, bits: Self::Bytes, shift: i32, mask: u8) -> Self::Bytes;
     /// Puts four signed activations into each lane.
     unsafe fn splat_quad(x: &[i8; 4]) -> Self::Bytes;
 
     unsafe fn zero_sums() -> Self::Sums;
     /// Adds to each lane its four unsigned weights times the signed `x`.
     ///
-    /// A *chain* is the products of the first two inputs, or of the last two. With `BITS` 8 it
-    /// spans one call, and with 4 all calls for a block. Each chain must add up within 16 bits.
-    unsafe fn dot_bytes<const BITS: usize>(
+    /// A *chain* is the products of the first two inputs, or of the last two. With `WIDE` it
+    /// spans one call. Otherwise it spans all calls for a block, and no weight may pass 127. Each
+    /// chain must add up within 16 bits.
+    unsafe fn dot_bytes<const WIDE: bool>(
         sums: Self::Sums,
         weights: Self::Bytes,
         x: Self::Bytes,
     ) -> Self::Sums;
     /// Returns each lane's exact sum, once all quads of `x` have been added.
-    unsafe fn finish<const BITS: usize>(sums: Self::Sums, x: &[[i8; 4]]) -> Self::Floats;
+    unsafe fn finish<const WIDE: bool>(sums: Self::Sums, x: &[[i8; 4]]) -> Self::Floats;
 
     unsafe fn load(from: *const f32) -> Self::Floats;
     unsafe fn store(floats: Self::Floats, to: *mut f32);

@@ -139,9 +139,9 @@ impl Simd for Neon {
     }
 }
 
-/// Returns what weights of this size lose before they are multiplied.
-const fn excess(bits: usize) -> u8 {
-    if bits == 8 { 128 } else { 0 }
+/// Returns what weights lose before they are multiplied.
+const fn excess(are_wide: bool) -> u8 {
+    if are_wide { 128 } else { 0 }
 }
 
 pub struct Quadword<const DOT: bool>;
@@ -177,6 +177,11 @@ impl<const DOT: bool> Integers for Quadword<DOT> {
     }
 
     #[inline(always)]
+    unsafe fn add_bits(bytes: uint8x16_t, bits: uint8x16_t, shift: i32, mask: u8) -> uint8x16_t {
+        vorrq_u8(bytes, vandq_u8(vshlq_u8(bits, vdupq_n_s8(shift as i8)), vdupq_n_u8(mask)))
+    }
+
+    #[inline(always)]
     unsafe fn splat_quad(x: &[i8; 4]) -> uint8x16_t {
         vreinterpretq_u8_u32(vdupq_n_u32(x.as_ptr().cast::<u32>().read_unaligned()))
     }
@@ -188,12 +193,12 @@ impl<const DOT: bool> Integers for Quadword<DOT> {
 
     /// Both factors are signed here, so weights that may pass 127 first lose 128.
     #[inline(always)]
-    unsafe fn dot_bytes<const BITS: usize>(
+    unsafe fn dot_bytes<const WIDE: bool>(
         [low, high]: Self::Sums,
         weights: uint8x16_t,
         x: uint8x16_t,
     ) -> Self::Sums {
-        let weights = vreinterpretq_s8_u8(veorq_u8(weights, vdupq_n_u8(excess(BITS))));
+        let weights = vreinterpretq_s8_u8(veorq_u8(weights, vdupq_n_u8(excess(WIDE))));
         let x = vreinterpretq_s8_u8(x);
         if DOT {
             return [sdot(low, weights, x), high];
@@ -205,10 +210,10 @@ impl<const DOT: bool> Integers for Quadword<DOT> {
     }
 
     #[inline(always)]
-    unsafe fn finish<const BITS: usize>([low, high]: Self::Sums, x: &[[i8; 4]]) -> float32x4_t {
+    unsafe fn finish<const WIDE: bool>([low, high]: Self::Sums, x: &[[i8; 4]]) -> float32x4_t {
         let total: i32 = x.as_flattened().iter().map(|&x| i32::from(x)).sum();
         let sums = if DOT { low } else { vpaddq_s32(low, high) };
-        vcvtq_f32_s32(vaddq_s32(sums, vdupq_n_s32(i32::from(excess(BITS)) * total)))
+        vcvtq_f32_s32(vaddq_s32(sums, vdupq_n_s32(i32::from(excess(WIDE)) * total)))
     }
 
     #[inline(always)]

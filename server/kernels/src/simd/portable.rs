@@ -120,6 +120,11 @@ impl Integers for Portable {
     }
 
     #[inline(always)]
+    unsafe fn add_bits(bytes: [u8; 4], bits: [u8; 4], shift: i32, mask: u8) -> [u8; 4] {
+        from_fn(|byte| bytes[byte] | bits[byte].rotate_left(shift.cast_unsigned()) & mask)
+    }
+
+    #[inline(always)]
     unsafe fn splat_quad(x: &[i8; 4]) -> [u8; 4] {
         x.map(i8::cast_unsigned)
     }
@@ -130,13 +135,13 @@ impl Integers for Portable {
     }
 
     #[inline(always)]
-    unsafe fn dot_bytes<const BITS: usize>(sums: i32, weights: [u8; 4], x: [u8; 4]) -> i32 {
+    unsafe fn dot_bytes<const WIDE: bool>(sums: i32, weights: [u8; 4], x: [u8; 4]) -> i32 {
         let product = |input: usize| i32::from(weights[input]) * i32::from(x[input].cast_signed());
         sums + (0..4).map(product).sum::<i32>()
     }
 
     #[inline(always)]
-    unsafe fn finish<const BITS: usize>(sums: i32, _: &[[i8; 4]]) -> f32 {
+    unsafe fn finish<const WIDE: bool>(sums: i32, _: &[[i8; 4]]) -> f32 {
         sums as f32
     }
 

@@ -4,7 +4,13 @@ import triton
 import triton.language as tl
 
 from lorabay.ops.gpu.kernels.dependent_launch import pdl_wait
-from lorabay.ops.gpu.kernels.quantized import PANEL, code_value, dequantize_tile, find_group
+from lorabay.ops.gpu.kernels.quantized import (
+    PANEL,
+    code_value,
+    dequantize_tile,
+    find_group,
+    load_word,
+)
 
 
 @triton.jit
@@ -146,7 +152,7 @@ def quantized_gemv(
     """Multiplies a single row by quantised weights.
 
     It does without tensor cores, whose tiles have 16 rows, so a scale can multiply a whole sum."""
-    codes_per_word: tl.constexpr = 32 // LAYOUT.bits
+    codes_per_word: tl.constexpr = LAYOUT.codes_per_word
     inputs_per_scale: tl.constexpr = min(LAYOUT.group_size & -LAYOUT.group_size, 32)
     columns = tl.program_id(0) * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     column_mask = columns < OUTPUTS
@@ -157,19 +163,23 @@ def quantized_gemv(
         mask = column_mask[None, :] & (starts < LAYOUT.stored_inputs)
         groups = starts // LAYOUT.group_size
         offsets = starts % LAYOUT.group_size // codes_per_word
-        codes, scale, zero = find_group(weights, columns[None, :], groups, mask, LAYOUT)
+        codes, scale, zero, minimum = find_group(weights, columns[None, :], groups, mask, LAYOUT)
         words = ()
         for index in tl.static_range(inputs_per_scale // codes_per_word):
-            words += (tl.load(codes + (offsets + index) * PANEL, mask, 0),)
+            words += (load_word(codes, offsets + index, mask, LAYOUT),)
         pdl_wait()
         total = tl.zeros(acc.shape, tl.float32)
+        input_sum = tl.zeros(starts.shape, tl.float32)
         for index in tl.static_range(inputs_per_scale):
             input_mask = starts + (index if INPUTS % inputs_per_scale else 0) < INPUTS
             factor = tl.load(x + starts + index, input_mask, 0).to(tl.float32)
-            total += factor * code_value(
-                words[index // codes_per_word], index % codes_per_word, zero, code_values, LAYOUT
-            )
+            word, high = words[index // codes_per_word]
+            value = code_value(word, high, index % codes_per_word, zero, code_values, LAYOUT)
+            total += factor * value
+            input_sum += factor
         acc += total * scale
+        if LAYOUT.has_mins:
+            acc -= input_sum * minimum
     tl.store(out + columns, tl.sum(acc, axis=0).to(out.dtype.element_ty), column_mask)
 
 
