@@ -10,7 +10,8 @@ use std::path::{Path, PathBuf};
 
 #[derive(Args)]
 pub struct ModelFlags {
-    /// The base model: a Hub id, which may end in @REVISION, a directory, or s3://bucket/prefix
+    /// The base model: a Hub id, which may end in @REVISION, a directory, s3://bucket/prefix, or a
+    /// .gguf file in any of those
     #[arg(long, env, visible_alias = "model", required_unless_present = "vllm_model")]
     model_id: Option<String>,
     /// The base model as a positional argument, as in `vllm serve MODEL`
@@ -106,10 +107,10 @@ impl ModelFlags {
         Ok(())
     }
 
-    /// Splits `ID@REVISION`. An `@` in a directory's name or an S3 address is part of the id.
+    /// Splits `ID@REVISION`. An `@` in a local path or an S3 address is part of the id.
     fn split_revision(&self) -> (&str, Option<&str>) {
         let id = self.vllm_model.as_deref().or(self.model_id.as_deref()).unwrap_or_default();
-        let is_hub_id = !Path::new(id).is_dir() && !id.starts_with("s3://");
+        let is_hub_id = !Path::new(id).exists() && !id.starts_with("s3://");
         match id.split_once('@') {
             Some((id, revision)) if is_hub_id => (id, Some(revision)),
             _ => (id, None),

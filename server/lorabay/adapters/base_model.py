@@ -16,7 +16,7 @@ _HUB_CACHE = re.compile(r"/snapshots/[^/]*$")
 _SIZE = re.compile(r"(\d+x|[ae])?\d+[bm]\d?")  # 8b, 135m, 8x7b, a3b, 1b7
 _FORMAT = re.compile(
     r"unsloth|bnb|awq|gptq|gguf|ggml|mlx|hf|exl\d|hqq|aqlm|autoround|qat|sharded|(un)?quanti[sz]ed"
-    r"|\d+bits?|(int|nf|bf|fp|mxfp|nvfp)\d+|w\d+a\d+|q\d"
+    r"|\d+bits?|(int|nf|bf|fp|mxfp|nvfp)\d+|w\d+a\d+|i?q\d|f16|f32|ud|i1"
 )
 _FOUR_BITS = re.compile(r"4-?bit|[nf][fp]4|int4|w4a|gptq(?!.*(int8|8-?bit))|awq", re.IGNORECASE)
 _repr = reprlib.Repr()

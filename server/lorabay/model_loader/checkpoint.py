@@ -7,6 +7,7 @@ import torch
 from loguru import logger
 
 from lorabay.model_loader.file_stamps import FileStamp, stamp_files
+from lorabay.model_loader.gguf.repository import GGUFRepository
 from lorabay.model_loader.hf_config import has_language_head
 from lorabay.model_loader.model_config import ModelConfig, SelectImpl
 from lorabay.model_loader.repositories import HubRepository, NotCached, Repository
@@ -33,7 +34,7 @@ class Checkpoint(ModelConfig):
     """Holds a base model's files. It checks the config before it downloads any weights.
 
     With `headers_only` it downloads none, and `tensors` is empty if the weights' headers cannot be
-    read either.
+    read either. A GGUF file holds the config too, and so is always downloaded.
     """
 
     # These say why a task cannot be served, if its files could not be fetched.
@@ -61,7 +62,11 @@ class Checkpoint(ModelConfig):
         self._try_to_fetch([ADAPTER_CONFIG])
         self.weight_files: list[Path] = []
         self.weight_stamps: list[FileStamp] | None = None  # from before the files were opened
-        if headers_only:
+        if isinstance(self._repository, GGUFRepository):
+            self.weight_files = self._repository.weight_files
+            self.weight_stamps = self._repository.weight_stamps
+            self.tensors = CheckpointTensors([], opened=self._repository.tensors)
+        elif headers_only:
             self.tensors = self._read_headers()
         else:
             self.weight_files = self._fetch_weights()

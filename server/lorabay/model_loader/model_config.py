@@ -3,17 +3,18 @@
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 import torch
 
 from lorabay.model_loader import custom_code
 from lorabay.model_loader.config_defaults import ConfigDict
+from lorabay.model_loader.gguf.repository import GGUFRepository
 from lorabay.model_loader.hf_config import HFConfig, check_config, pooling_architecture
 from lorabay.model_loader.quantization import read_quantization
 from lorabay.model_loader.quantization.base import Quantization
-from lorabay.model_loader.repositories import HubRepository, LocalRepository, NotCached, Repository
+from lorabay.model_loader.repositories import NotCached, Repository
+from lorabay.model_loader.sources import open_repository
 from lorabay.utils import files
 from lorabay.utils.errors import StartupError
 from lorabay.utils.files import ADAPTER_CONFIG, CONFIG
@@ -40,11 +41,7 @@ class ModelConfig:
         repository: Repository | None = None,
         quantize: str | None = None,
     ) -> None:
-        if not repository:
-            is_local = Path(model_id).is_dir()
-            repository = (
-                LocalRepository(Path(model_id)) if is_local else HubRepository(model_id, revision)
-            )
+        repository = repository or open_repository(model_id, revision)
         self._model_id = model_id
         self._repository = repository
         repository.fetch([CONFIG])
@@ -57,6 +54,10 @@ class ModelConfig:
         custom_code.check_model(self.config_dict)
         self.quantization = read_quantization(self.config_dict, quantize)
         self.hf_config = select_impl(self.config_dict, self.quantization)
+        if isinstance(repository, GGUFRepository) and not self.is_native:
+            raise StartupError(
+                "a GGUF file needs a native family, and transformers runs this model"
+            )
 
     @property
     def is_native(self) -> bool:
@@ -97,7 +98,10 @@ class ModelConfig:
         with suppress(NotCached):
             self._repository.fetch([ADAPTER_CONFIG])
         if not self._has(ADAPTER_CONFIG):
-            return StartupError(f"model {self._model_id!r} has no {what}")
+            message = f"model {self._model_id!r} has no {what}"
+            if "gguf" in self._model_id.lower() or any(self.directory.glob("*.gguf")):
+                message += f"; name a GGUF file itself, as in {self._model_id}/FILE.gguf"
+            return StartupError(message)
         adapter_config = files.read_json(self.directory / ADAPTER_CONFIG, StartupError)
         base = adapter_config.get("base_model_name_or_path") or "BASE_MODEL"
         return StartupError(

@@ -43,14 +43,15 @@ class LocalRepository:
 
 
 class HubRepository:
-    """A model on the Hub. As in transformers, all files come from the commit of config.json."""
+    """A model on the Hub. As in transformers, all files come from the commit of the first."""
 
-    def __init__(self, model_id: str, revision: str | None) -> None:
+    def __init__(self, model_id: str, revision: str | None, first_file: str = CONFIG) -> None:
         self._model_id = model_id
+        self._first_file = first_file
         client = HubClient(model_id, revision)
         with self._as_startup_error():
             try:
-                self.directory = client.download(CONFIG).parent
+                self.directory = client.download(first_file).parents[first_file.count("/")]
             except FileNotInRepo:
                 # It may be an adapter, which the error will say.
                 self.directory = client.download_snapshot([ADAPTER_CONFIG])
@@ -60,8 +61,8 @@ class HubRepository:
 
     def fetch(self, names: Sequence[str], strict: bool = True) -> None:
         with self._as_startup_error():
-            # With the config among them, huggingface_hub never warns that no file matched.
-            self._client.download_if_reachable([CONFIG, *names])
+            # With the first file among them, huggingface_hub never warns that no file matched.
+            self._client.download_if_reachable([self._first_file, *names])
         absent = [name for name in names if not (self.directory / name).is_file()]
         if missing := self._possibly_on_hub(absent, strict):
             raise NotCached(

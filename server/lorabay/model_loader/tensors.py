@@ -20,7 +20,9 @@ TensorSlice = tuple[slice, ...]
 _FLOATS = ("F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16")
 
 
-class _LazyTensor(NamedTuple):
+class LazyTensor(NamedTuple):
+    """A stored tensor, and the function that reads a part of it."""
+
     shape: list[int]
     dtype: str
     read: Callable[[TensorSlice], Tensor]
@@ -37,13 +39,19 @@ class CheckpointTensors:
     """Finds tensors by any form of their names, and tracks which have not been read."""
 
     def __init__(
-        self, paths: Iterable[Path], headers: Mapping[str, TensorHeader] | None = None
+        self,
+        paths: Iterable[Path],
+        headers: Mapping[str, TensorHeader] | None = None,
+        opened: Mapping[str, LazyTensor] | None = None,
     ) -> None:
-        """`headers` stand for tensors that were not downloaded. Those read as zeros."""
+        """`headers` stand for tensors that were not downloaded. Those read as zeros.
+
+        `opened` are the tensors of a GGUF file, which is opened for its config."""
         self._stored = {
-            key: _LazyTensor(header.shape, header.dtype, partial(_zeros, header.shape))
+            key: LazyTensor(header.shape, header.dtype, partial(_zeros, header.shape))
             for key, header in (headers or {}).items()
         }
+        self._stored |= opened or {}
         for path in paths:
             try:
                 self._stored |= (
@@ -146,12 +154,12 @@ class CheckpointTensors:
         finally:
             self._recorded = None
 
-    def _find(self, name: str) -> _LazyTensor:
+    def _find(self, name: str) -> LazyTensor:
         if not (stored := self._take(name)):
             raise StartupError(f"the model's weights have no tensor {name}")
         return stored
 
-    def _take(self, name: str) -> _LazyTensor | None:
+    def _take(self, name: str) -> LazyTensor | None:
         """Returns a tensor if it is stored, and marks it as read."""
         key = self._names.find(name)
         self._unread.discard(key)
@@ -170,7 +178,7 @@ def _element_bytes(dtype: str, float_bytes: float) -> float:
     return 4 if dtype in ("I32", "int32") else 1
 
 
-def _require_floats(name: str, stored: _LazyTensor) -> None:
+def _require_floats(name: str, stored: LazyTensor) -> None:
     if stored.dtype not in _FLOATS:
         raise StartupError(
             f"{name} is stored as {stored.dtype}, and no quantization_config in config.json says "
@@ -178,14 +186,14 @@ def _require_floats(name: str, stored: _LazyTensor) -> None:
         )
 
 
-def _require_shape(name: str, stored: _LazyTensor, shape: tuple[int, ...]) -> None:
+def _require_shape(name: str, stored: LazyTensor, shape: tuple[int, ...]) -> None:
     if stored.shape != list(shape):
         raise StartupError(
             f"{name} has shape {stored.shape}, but config.json implies {list(shape)}"
         )
 
 
-def _open_safetensors(path: Path) -> dict[str, _LazyTensor]:
+def _open_safetensors(path: Path) -> dict[str, LazyTensor]:
     file: Any = safe_open(path, "pt", backend="pread")
 
     def read(key: str, part: TensorSlice) -> Tensor:
@@ -195,11 +203,11 @@ def _open_safetensors(path: Path) -> dict[str, _LazyTensor]:
     tensors = {}
     for key in file.keys():  # noqa: SIM118
         header = file.get_slice(key)
-        tensors[key] = _LazyTensor(header.get_shape(), header.get_dtype(), partial(read, key))
+        tensors[key] = LazyTensor(header.get_shape(), header.get_dtype(), partial(read, key))
     return tensors
 
 
-def _open_pickle(path: Path) -> dict[str, _LazyTensor]:
+def _open_pickle(path: Path) -> dict[str, LazyTensor]:
     """Opens a pickle without running its code. Only PyTorch's zip format can be memory-mapped."""
     tensors = torch.load(path, "cpu", weights_only=True, mmap=zipfile.is_zipfile(path))
 
@@ -209,5 +217,5 @@ def _open_pickle(path: Path) -> dict[str, _LazyTensor]:
     lazy_tensors = {}
     for key, tensor in tensors.items():
         dtype = dtype_name(tensor.dtype)
-        lazy_tensors[key] = _LazyTensor(list(tensor.shape), dtype, partial(read, tensor))
+        lazy_tensors[key] = LazyTensor(list(tensor.shape), dtype, partial(read, tensor))
     return lazy_tensors

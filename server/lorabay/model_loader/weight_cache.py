@@ -26,7 +26,7 @@ from lorabay.utils.memory import TensorAllocator
 # A smaller checkpoint loads in a moment anyway.
 MIN_CHECKPOINT_BYTES = 32 << 20
 _CLASSES = (*get_args(Matrix), QuantizedLayout, Encoding)
-_LIBRARIES = ("bitsandbytes", "numpy", "safetensors", "scipy", "torch", "transformers")
+_LIBRARIES = ("bitsandbytes", "gguf", "numpy", "safetensors", "scipy", "torch", "transformers")
 _PACKAGE = Path(__file__).parents[1]
 
 

@@ -16,6 +16,10 @@ def read_rotary(config: HFConfig, head_dim: int, layer_type: str | None = None) 
     if rope_type == "default":
         rotary_dim = int(head_dim * (rope.get("partial_rotary_factor") or 1))
         frequencies = 1.0 / rope["rope_theta"] ** (torch.arange(0, rotary_dim, 2) / rotary_dim)
+        if divisors := rope.get("frequency_divisors"):  # only a GGUF file's config has these
+            if len(divisors) != len(frequencies) or not all(divisor > 0 for divisor in divisors):
+                raise unsupported("frequency_divisors", divisors)
+            frequencies /= torch.tensor(divisors)
         return RotaryEmbedding(frequencies, 1.0, context_length)
 
     # Importing transformers takes over a second, which commands that read no model should not pay.

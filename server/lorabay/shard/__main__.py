@@ -44,12 +44,12 @@ def _start(settings: ShardSettings) -> "grpc.Server | None":
     # Garbage collection would only slow these imports down, since nearly all that torch and
     # transformers allocate as they load is there to stay.
     gc.disable()
-    from lorabay.model_loader.repositories import S3Repository
+    from lorabay.model_loader.sources import open_repository
     from lorabay.models.loader import open_checkpoint
     from lorabay.shard.service import start
 
     downloads = Path(settings.scratch, f"model-{settings.rank}")
-    repository = S3Repository(settings.model_id, downloads) if settings.is_on_s3 else None
+    repository = open_repository(settings.model_id, settings.revision, downloads, settings.is_on_s3)
     checkpoint = open_checkpoint(
         settings.model_id,
         settings.revision,

@@ -15,7 +15,7 @@ from tokenizers import Tokenizer
 
 from lorabay.adapters.formats import contents
 from lorabay.adapters.formats.peft_adapter import PeftAdapter
-from lorabay.model_loader.repositories import HubRepository, LocalRepository
+from lorabay.model_loader.sources import open_repository
 from lorabay.proto.shard_pb2 import TokenizerFiles
 from lorabay.tokenizer.generation_config import read_generation_config
 from lorabay.tokenizer.loader import read_adapter_tokenizer, read_model_tokenizer
@@ -137,9 +137,8 @@ def _vocab_and_eos(
 
 
 def _read_base_tokenizer(model_id: str) -> TokenizerFiles:
-    is_local = model_id and Path(model_id).is_dir()
     try:
-        repository = LocalRepository(Path(model_id)) if is_local else HubRepository(model_id, None)
+        repository = open_repository(model_id)
         repository.fetch([files.CONFIG, *files.TOKENIZER_FILES])
         return read_model_tokenizer(repository.directory, 0)
     except StartupError as error:

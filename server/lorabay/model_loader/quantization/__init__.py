@@ -11,13 +11,14 @@ from lorabay.model_loader.quantization.compressed_tensors import (
     read_compressed_tensors,
 )
 from lorabay.model_loader.quantization.floats import Fp8, Mxfp4
+from lorabay.model_loader.quantization.gguf import GGUFQuantization
 from lorabay.model_loader.quantization.gptq import Awq, Gptq
 from lorabay.model_loader.quantization.online import SCHEMES
 from lorabay.utils.errors import StartupError
 
 # Maps `quant_method` to the config's reader, which returns `None` if it quantises no weight.
 _METHODS: dict[str, Callable[[ConfigDict], Quantization | None]] = {
-    **{method.name: method for method in (BitsAndBytes, Gptq, Awq, Fp8, Mxfp4)},
+    **{method.name: method for method in (BitsAndBytes, Gptq, Awq, Fp8, Mxfp4, GGUFQuantization)},
     auto_round.NAME: auto_round.read_auto_round,
     CompressedTensors.name: read_compressed_tensors,
 }
