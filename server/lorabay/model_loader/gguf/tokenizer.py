@@ -1,7 +1,7 @@
 """Builds a tokenizer from the vocabulary in a GGUF file.
 
-The file names its pre-tokenizer and does not describe it. Each name stands for the stages in the
-tokenizer.json of the model that it comes from.
+The file names its pre-tokenizer and does not describe it. Each name stands for the stages that
+`AutoTokenizer` has for the models that it comes from.
 """
 
 from dataclasses import dataclass
@@ -54,9 +54,10 @@ _GPT4O = _ByteLevelStyle(
 )
 # By `tokenizer.ggml.pre`.
 _BYTE_LEVEL_STYLES = {
-    **dict.fromkeys(("gpt-2", "phi-2", "granite-docling"), _ByteLevelStyle()),
+    # transformers builds SmolLM's tokenizer as GPT-2's, though its tokenizer.json splits digits.
+    **dict.fromkeys(("gpt-2", "phi-2", "smollm", "granite-docling"), _ByteLevelStyle()),
     "olmo": _ByteLevelStyle(is_nfc=True),
-    **dict.fromkeys(("smollm", "starcoder", "refact"), _ByteLevelStyle(splits_digits=True)),
+    **dict.fromkeys(("starcoder", "refact"), _ByteLevelStyle(splits_digits=True)),
     **dict.fromkeys(("dbrx", "smaug-bpe"), _GPT4),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
