@@ -1,4 +1,4 @@
-"""--model-impl, and scheduling for models whose transformers backend has a cache per request."""
+"""--model-impl, and scheduling for the caches and states of models that transformers runs."""
 
 import pytest
 
@@ -13,9 +13,15 @@ def test_a_supported_family_runs_natively_by_default(server):
 
 
 @pytest.mark.slow
-def test_a_hybrid_model_is_correct_under_chunked_prefill_and_preemption(launch, tmp_path):
-    model = shrunk_model(tmp_path / "model", "lfm2")
-    adapter = make_adapter(model, tmp_path / "adapter")
+@pytest.mark.parametrize(
+    ("model_type", "caches_prefixes"), [("bloom", False), ("lfm2", True), ("mamba", False)]
+)
+def test_a_model_is_correct_under_chunked_prefill_and_preemption(
+    launch, tmp_path, model_type, caches_prefixes
+):
+    model = shrunk_model(tmp_path / "model", model_type)
+    targets = ["query_key_value", "in_proj", "q_proj"]
+    adapter = make_adapter(model, tmp_path / "adapter", target_modules=targets)
     sizes = "--max-batch-total-tokens", 256, "--max-batch-prefill-tokens", 48, "--threads", 1
     server = launch(model, "--model-impl", "transformers", *sizes)
     info = server.http.get("/info").json()
@@ -36,4 +42,4 @@ def test_a_hybrid_model_is_correct_under_chunked_prefill_and_preemption(launch, 
     )
     for adapter_id, response in zip(adapter_ids, responses, strict=True):
         assert_same_output(response, alone[adapter_id])
-    assert server.metric("lorabay_prefix_cache_hit_tokens_total") == 0
+    assert (server.metric("lorabay_prefix_cache_hit_tokens_total") > 0) == caches_prefixes

@@ -1,6 +1,8 @@
 """Shrinks any model type of transformers to a tiny model, and compares lorabay with PEFT on it.
 
 python -m harness.architectures [MODEL_TYPE...]
+
+A type that is both a causal language model and an encoder, as BERT is, is tried as each.
 """
 
 import json
@@ -8,20 +10,23 @@ import sys
 import tempfile
 import warnings
 from collections import Counter
+from functools import partial
 from pathlib import Path
 
 import torch
 import transformers
 from loguru import logger
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModel, AutoModelForCausalLM
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto import modeling_auto
 
 from harness.adapters import make_adapter
 from harness.driver import Driver, Request
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
 from harness.reference import TOLERANCE, driven_difference, load_peft
+from harness.shrunk_pooling import pooling_errors
 from lorabay.models.loader import open_checkpoint
+from lorabay.models.transformers.batched import _BoundBatchedModel
 from lorabay.models.transformers.experts import is_router
 from lorabay.proto.shard_pb2 import LogprobsParams
 from lorabay.utils.errors import StartupError
@@ -29,15 +34,19 @@ from lorabay.utils.errors import StartupError
 # Longer than the prompts of the startup probe, and shorter than the prompts here.
 WINDOW = 20
 _LAYERS = 4
+_CAUSAL_FLAGS = ("is_decoder", "causal")
+_T5_ENCODERS = ("t5", "mt5", "umt5")
 _MAX_PARAMETERS = 30_000_000
 _SIZES = {
     VOCABULARY_SIZE: "vocab_size vocab_size_per_layer_input unpadded_vocab_size",
     64: "hidden_size d_model n_embd n_embed emb_dim embedding_size word_embed_proj_dim lru_width "
-    "embedding_dim input_embedding_size output_embedding_size attention_hidden_size",
+    "embedding_dim input_embedding_size output_embedding_size attention_hidden_size dim "
+    "pooler_hidden_size",
     48: "intermediate_size ffn_dim n_inner decoder_ffn_dim encoder_ffn_dim d_inner dff d_ff "
-    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size",
+    "ffn_hidden_size intermediate_size_mlp dense_intermediate_size prefix_dense_intermediate_size "
+    "hidden_dim",
     WINDOW: "sliding_window sliding_window_size window_size attention_chunk_size index_topk "
-    "attention_window_size local_attention floor_scale",
+    "attention_window attention_window_size local_attention floor_scale",
     # With few, many keys would tie at a score of 0.
     32: "index_n_heads",
     16: "head_dim v_head_dim d_head kv_channels global_head_dim swa_head_dim attention_head_dim "
@@ -83,15 +92,22 @@ _OVERRIDES = {
     "nemotron": {"num_key_value_heads": 2},
     "xmod": {"default_language": "en_XX"},
     "xlm": {"causal": True},
+    "esm": {"vocab_size": VOCABULARY_SIZE, "pad_token_id": 1, "mask_token_id": 2},
+    "esmc": {"num_key_value_heads": 4},
+    "lilt": {"hidden_size": 96},
+    "luke": {"entity_vocab_size": 10},
     "zamba": _ZAMBA | {"attn_layer_period": 2, "attn_layer_offset": 0},
     "zamba2": _ZAMBA,
     "zaya": {"num_experts_per_tok": 1},
 }
 
 
-def shrunk_config(model_type):
+def shrunk_config(model_type, is_encoder=False, **fields):
     default = AutoConfig.for_model(model_type)
-    return type(default)(**_shrink(default))
+    arguments = _shrink(default)
+    if is_encoder:
+        arguments = {name: value for name, value in arguments.items() if name not in _CAUSAL_FLAGS}
+    return type(default)(**arguments | fields)
 
 
 def _shrink(default):
@@ -127,13 +143,16 @@ def _is_needed(name):
     return name in ("head_dim", "num_experts_per_tok", "n_routed_experts", "n_group", "topk_group")
 
 
-def shrunk_model(directory, model_type):
+def shrunk_model(directory, model_type, is_encoder=False, **fields):
+    """Saves a causal language model, or an encoder with the head that it is pretrained with."""
+    config = partial(shrunk_config, model_type, is_encoder, **fields)
+    model_class = _encoder_class(model_type) if is_encoder else AutoModelForCausalLM
     with torch.device("meta"):
-        size = AutoModelForCausalLM.from_config(shrunk_config(model_type)).num_parameters()
+        size = model_class.from_config(config()).num_parameters()
     if size > _MAX_PARAMETERS:
         raise ValueError(f"it still has {size} parameters")
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(shrunk_config(model_type))
+    model = model_class.from_config(config())
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.is_floating_point():
@@ -141,6 +160,38 @@ def shrunk_model(directory, model_type):
     model.save_pretrained(directory)
     tiny_tokenizer().save_pretrained(directory)
     return Path(directory)
+
+
+def _encoder_class(model_type):
+    if model_type in _T5_ENCODERS:
+        return transformers.AutoModelForTextEncoding
+    if model_type in modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES:
+        return transformers.AutoModelForMaskedLM
+    return AutoModel
+
+
+def encoder_types():
+    """Lists the types that fill in masks or label text, without those that have a decoder."""
+    labelling = (
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES
+        | modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES
+        | modeling_auto.MODEL_FOR_QUESTION_ANSWERING_MAPPING_NAMES
+        | modeling_auto.MODEL_FOR_TEXT_ENCODING_MAPPING_NAMES
+    )
+    generating = (
+        modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        | modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+    )
+    types = labelling.keys() - generating.keys()
+    types |= modeling_auto.MODEL_FOR_MASKED_LM_MAPPING_NAMES.keys()
+    types -= modeling_auto.MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING_NAMES.keys()
+    return sorted(types | {*_T5_ENCODERS})
+
+
+def start_driver(model, scratch):
+    checkpoint = open_checkpoint(str(model), model_impl="transformers")
+    sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 1 << 15, "threads": 1}
+    return Driver(checkpoint, scratch, model_id=str(model), device_memory=4 << 30, **sizes)
 
 
 def reference(model, adapter=None, vocabulary=None):
@@ -153,15 +204,13 @@ def compare_with_peft(model, scratch):
 
     The adapter is on all linear layers and experts that take one.
     The requests run together, in chunks, and go past the window."""
-    checkpoint = open_checkpoint(str(model), model_impl="transformers")
-    sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 1 << 15, "threads": 1}
-    driver = Driver(checkpoint, scratch, model_id=str(model), device_memory=4 << 30, **sizes)
+    driver = start_driver(model, scratch)
     target_modules = driver.shard.loader.target_modules
     base = reference(model)
     adaptable = [t for t in target_modules if not t.refusal and t is not target_modules.lm_head]
     linears = [target.name for target in adaptable if target.kind == "linear"]
     routers = [name for name in linears if is_router(base.get_submodule(name))]
-    targets = _accepted_by_peft(checkpoint.hf_config.model_type, sorted({*linears} - {*routers}))
+    targets = _accepted_by_peft(base.config.model_type, sorted({*linears} - {*routers}))
     parameters = [f"{name}.weight" for name in routers]
     experts = {target.name for target in adaptable if target.num_experts}
     parameters += experts & base.state_dict().keys()
@@ -193,22 +242,56 @@ def _accepted_by_peft(model_type, names):
     return [name for name in names if not name.endswith(refused)]
 
 
-def check_type(model_type, scratch):
+def check_decoder(model_type, scratch):
     """Returns the outcome for one model type, and its errors or the cause of its failure."""
     try:
         model = shrunk_model(scratch / "model", model_type)
         reference(model)(input_ids=torch.tensor([[5, 6, 7]]), use_cache=False)
     except Exception as error:
         return "not shrunk", repr(error)
+    driver, errors = compare_with_peft(model, scratch)
+    is_batched = isinstance(driver.shard.model_runner.model, _BoundBatchedModel)
+    by_task = {"base logprobs": errors[0], "CAUSAL_LM": errors[1]}
+    # Some types are the decoder of a larger model, and `AutoModel` is then that whole model.
+    body = type(reference(model).base_model).__name__
+    has_base_class = modeling_auto.MODEL_MAPPING_NAMES.get(model_type) == body
+    if has_base_class and not driver.info.tasks.pooling_refusal:
+        by_task |= pooling_errors(driver, model, scratch, partial(_accepted_by_peft, model_type))
+    return _outcome(driver, by_task, "exact, batched" if is_batched else "exact, per request")
+
+
+def check_encoder(model_type, scratch):
+    """Works like `check_decoder`."""
     try:
-        driver, errors = compare_with_peft(model, scratch)
-    except StartupError as error:
-        return "refused", str(error)
+        model = shrunk_model(scratch / "model", model_type, is_encoder=True)
     except Exception as error:
-        return "failed", repr(error)
-    mode = "per request" if driver.info.has_per_request_caches else "batched"
-    is_exact = all(error < TOLERANCE for error in errors)
-    return f"exact, {mode}" if is_exact else "wrong", " ".join(f"{error:.0e}" for error in errors)
+        return "not shrunk", repr(error)
+    driver = start_driver(model, scratch)
+    return _outcome(driver, pooling_errors(driver, model, scratch), "exact")
+
+
+def _outcome(driver, errors, exact):
+    detail = [f"{error:.0e}" for error in errors.values()]
+    detail += [f"no {task}" for task in driver.shard.target_modules.classifier_refusals]
+    is_exact = all(error < TOLERANCE for error in errors.values())
+    return exact if is_exact else "wrong", " ".join(detail)
+
+
+def _sweep(kind, check, model_types):
+    """Prints each type's outcome, and returns whether any is wrong or failed."""
+    counts = Counter()
+    for model_type in model_types:
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                outcome, detail = check(model_type, Path(scratch))
+            except StartupError as error:
+                outcome, detail = "refused", str(error)
+            except Exception as error:
+                outcome, detail = "failed", repr(error)
+        counts[outcome] += 1
+        print(f"{model_type:28}{outcome:20}{' '.join(detail.split())[:200]}", flush=True)
+    print(f"{kind} of transformers {transformers.__version__}:", dict(counts))
+    return bool(counts["wrong"] + counts["failed"])
 
 
 def main():
@@ -218,14 +301,14 @@ def main():
     torch.set_num_threads(1)
     logger.remove()
     logger.add(sys.stdout, format="    {message}", filter="lorabay.models")
-    counts = Counter()
-    for model_type in sys.argv[1:] or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
-        with tempfile.TemporaryDirectory() as scratch:
-            outcome, detail = check_type(model_type, Path(scratch))
-        counts[outcome] += 1
-        print(f"{model_type:28}{outcome:20}{' '.join(detail.split())[:200]}", flush=True)
-    print(f"transformers {transformers.__version__}:", dict(counts))
-    sys.exit(bool(counts["wrong"] + counts["failed"]))
+    has_faults = False
+    for kind, check, model_types in (
+        ("Encoders", check_encoder, encoder_types()),
+        ("Decoders", check_decoder, modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES),
+    ):
+        chosen = [name for name in model_types if name in sys.argv[1:] or not sys.argv[1:]]
+        has_faults |= _sweep(kind, check, chosen)
+    sys.exit(has_faults)
 
 
 if __name__ == "__main__":

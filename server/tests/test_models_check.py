@@ -46,7 +46,6 @@ def test_it_reports_the_recurrent_state_of_a_hybrid_model(tmp_path):
     ("fields", "flags", "cause"),
     [
         ({"quantization_config": {"quant_method": "hqq"}}, [], "hqq"),
-        ({}, ["--quantize", "int8", "--model-impl", "transformers"], "need a native family"),
         ({"hidden_act": "relu"}, ["--model-impl", "native"], "relu"),
     ],
 )

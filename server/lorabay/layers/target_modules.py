@@ -1,6 +1,6 @@
 """Describes the modules of a model that adapters may change."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
@@ -122,6 +122,8 @@ class TargetModules:
     task: Task = field(default_factory=lambda: Task(Tasks(generates=True)))  # the base model's
     pooler: PoolerModules | None = None  # only an encoder has one
     score: TargetModule | None = None  # a classifier's last layer, or an embedder's Dense module
+    # Why the head of a classifier cannot be served, by PEFT's `task_type`.
+    classifier_refusals: Mapping[str, str] = field(default_factory=dict)
     pad_token_id: int | None = None
     # Returns a tensor that depends only on its name and the base weights, from disk if it is there.
     cached_tensor: Callable[[str, Callable[[], Tensor]], Tensor] = lambda name, compute: compute()

@@ -36,7 +36,7 @@ class RequestChunk(TokenChunk):
 class ForwardOutput(NamedTuple):
     """The result of a forward pass, which has a row for each token of each chunk."""
 
-    # The last layer's, from a native model. Unread tokens have none. The next pass overwrites them.
+    # The last layer's, if any are read. Unread tokens have none. The next pass overwrites them.
     hidden_states: Tensor | None
     # By row, from a model whose forward pass cannot stop before its LM head.
     logits: Mapping[int, Tensor] = {}
@@ -72,6 +72,9 @@ class Model(Protocol):
 
     @property
     def target_modules(self) -> TargetModules: ...
+
+    @property
+    def weight_bytes(self) -> int: ...
 
     @property
     def context_length(self) -> int: ...

@@ -17,7 +17,7 @@ from lorabay.models.base import Model, VisionTower
 from lorabay.models.builder import ModelBuilder
 from lorabay.models.decoder import Decoder
 from lorabay.models.input_embeddings import ImageEmbeddings
-from lorabay.models.pooling_heads import PoolingHeads, load_pooling_heads
+from lorabay.models.pooling_heads import PoolingBody, PoolingHeads, load_pooling_heads
 from lorabay.models.registry import family_of, select_impl
 from lorabay.models.vision import Vision, load_vision
 from lorabay.ops.matrix import WeightFormat
@@ -61,10 +61,7 @@ def load_model(
         raise StartupError("--num-shard needs a native model, and transformers runs this one")
     from lorabay.models.transformers import model as transformers_model
 
-    checkpoint.tensors.refuse_quantized()
-    return transformers_model.load(
-        checkpoint.hf_config, checkpoint.weight_files, checkpoint.tensors, format
-    )
+    return transformers_model.load(checkpoint, format, cache)
 
 
 def check_model(checkpoint: Checkpoint, dtype: torch.dtype) -> TargetModules | None:
@@ -73,17 +70,16 @@ def check_model(checkpoint: Checkpoint, dtype: torch.dtype) -> TargetModules | N
     Returns the target modules of a native model. It reads no matrix, and loads no vision tower.
     """
     tensors = checkpoint.tensors
+    weights = MetaWeightLoader(tensors, checkpoint.quantization, dtype)
     if not checkpoint.is_native:
         from lorabay.models.transformers.loading import check_headers
 
-        tensors.refuse_quantized()
-        check_headers(checkpoint.hf_config, tensors)
+        check_headers(checkpoint, weights)
         return None
-    weights = MetaWeightLoader(tensors, checkpoint.quantization, dtype)
     format = WeightFormat(dtype, in_panels=False, device=torch.device("meta"))
     builder = ModelBuilder(weights, format, SINGLE_SHARD, checkpoint.generates)
     decoder = family_of(checkpoint.hf_config).build(builder)
-    heads = load_pooling_heads(decoder, checkpoint, weights)
+    heads = load_pooling_heads(_pooling_body(decoder), checkpoint, weights)
     target_modules = _all_target_modules(decoder, heads, Vision())
     check_unused(tensors.unread(), tensors, checkpoint.hf_config, target_modules)
     return target_modules
@@ -106,7 +102,7 @@ def _load_native(
 
     # PyTorch runs the heads and the tower, and has no integer matmul for them.
     float_weights = replace(weights, in_integers=False)
-    heads = load_pooling_heads(decoder, checkpoint, float_weights)
+    heads = load_pooling_heads(_pooling_body(decoder), checkpoint, float_weights)
     first_tower_index = len(decoder.target_modules) + len(heads.modules)
     vision = load_vision(checkpoint, float_weights, format, first_tower_index, takes_images)
 
@@ -122,6 +118,12 @@ def _load_native(
     )
 
 
+def _pooling_body(decoder: Decoder) -> PoolingBody:
+    target_modules = decoder.target_modules
+    hidden_size = target_modules.embed_tokens.shape[1]
+    return PoolingBody(target_modules, hidden_size, decoder.lm_head is not None, decoder.pooler)
+
+
 def _all_target_modules(decoder: Decoder, heads: PoolingHeads, vision: Vision) -> TargetModules:
     """Lists the decoder's modules, then the heads, then the tower's."""
     tower = vision.tower
@@ -131,13 +133,11 @@ def _all_target_modules(decoder: Decoder, heads: PoolingHeads, vision: Vision) -
     elif vision.refusal:
         task = task.with_info(image_refusal=vision.refusal)
     tower_modules = tower.target_modules if tower else []
+    target_modules = heads.added_to(decoder.target_modules)
     return replace(
-        decoder.target_modules,
-        by_index=[*decoder.target_modules, *heads.modules, *tower_modules],
+        target_modules,
+        by_index=[*target_modules, *tower_modules],
         task=task,
-        score=heads.score,
-        pooler=heads.pooler,
-        pad_token_id=heads.pad_token_id,
         tower_modules=tower.module_prefixes if tower else (),
     )
 

@@ -34,7 +34,7 @@ def estimate_memory(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEsti
     """Builds the model out of meta tensors, and measures it."""
     if model_config.is_native:
         return _estimate_native(model_config, dtype)
-    return _estimate_transformers(model_config.hf_config, dtype)
+    return _estimate_transformers(model_config, dtype)
 
 
 class _MetaTensors(CheckpointTensors):
@@ -101,16 +101,19 @@ def _bytes_saved(
 
 
 @torch.no_grad()
-def _estimate_transformers(config: Any, dtype: torch.dtype) -> MemoryEstimate:
+def _estimate_transformers(model_config: ModelConfig, dtype: torch.dtype) -> MemoryEstimate:
+    from lorabay.models.transformers.find_targets import list_target_modules
     from lorabay.models.transformers.loading import context_length, empty_module
     from lorabay.models.transformers.longrope import patch_longrope
     from lorabay.models.transformers.stepping import Stepping
 
-    module = empty_module(config).to(dtype).eval()
+    config = model_config.hf_config
+    module = empty_module(model_config).to(dtype).eval()
+    saved_bytes = _bytes_saved(list_target_modules(module), model_config.quantization, dtype)
     num_parameters = module.num_parameters()
     estimate = MemoryEstimate(
         parameters=num_parameters,
-        weight_bytes=num_parameters * dtype.itemsize,
+        weight_bytes=num_parameters * dtype.itemsize - saved_bytes,
         context_length=context_length(config, patch_longrope(module)),
     )
     # A forward pass that depends on values, as routing to experts may, cannot run on meta tensors.

@@ -1,5 +1,6 @@
-"""Reads how a native model embeds or classifies, and the small layers that follow pooling."""
+"""Reads how a model embeds or classifies, and the small layers that follow pooling."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,12 +8,11 @@ import torch
 from loguru import logger
 from torch import Tensor
 
-from lorabay.layers.target_modules import SCORE_NAMES, PoolerModules, TargetModule
+from lorabay.layers.target_modules import SCORE_NAMES, PoolerModules, TargetModule, TargetModules
 from lorabay.model_loader import custom_code
 from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.quantization.base import WeightRole
 from lorabay.model_loader.weights import WeightLoader
-from lorabay.models.decoder import Decoder
 from lorabay.ops.quantized import dequantize
 from lorabay.pooling.classifiers import is_token_classifier, read_classifier
 from lorabay.pooling.sentence_transformers import (
@@ -27,6 +27,15 @@ from lorabay.utils.errors import StartupError, TaskError
 from lorabay.utils.files import MODULES
 
 
+class PoolingBody(NamedTuple):
+    """The model whose hidden states are pooled."""
+
+    target_modules: TargetModules
+    hidden_size: int
+    has_lm_head: bool
+    pooler: PoolerSpec | None  # only an encoder has one
+
+
 class PoolingHeads(NamedTuple):
     """The base model's task and heads. `TargetModules` has fields of the same names."""
 
@@ -39,32 +48,35 @@ class PoolingHeads(NamedTuple):
     def modules(self) -> list[TargetModule]:
         return [head for head in (self.score, *(self.pooler or ())) if head]
 
+    def added_to(self, target_modules: TargetModules) -> TargetModules:
+        return replace(target_modules, by_index=[*target_modules, *self.modules], **self._asdict())
+
 
 def load_pooling_heads(
-    model: Decoder, checkpoint: Checkpoint, weights: WeightLoader
+    model: PoolingBody, checkpoint: Checkpoint, weights: WeightLoader
 ) -> PoolingHeads:
     """Reads the heads, and numbers them after the model's own target modules.
 
     If the model's pooling is not supported, it only generates. Without an LM head it is refused.
     """
-    if checkpoint.pooling_refusal and not model.lm_head:
+    if checkpoint.pooling_refusal and not model.has_lm_head:
         raise StartupError(checkpoint.pooling_refusal)
     try:
         custom_code.check_pooling(checkpoint.config_dict)
     except StartupError as error:
-        if not model.lm_head:
+        if not model.has_lm_head:
             raise
         # Remote code would compute other hidden states. Without heads, no adapter pools either.
         return PoolingHeads(_only_generating(model.target_modules.task, str(error)))
 
-    hidden_size = model.target_modules.embed_tokens.shape[1]
+    hidden_size = model.hidden_size
     pad_token_id = _pad_token_id(checkpoint.hf_config)
     index = len(model.target_modules)
     pooler = _read_pooler(weights, model.pooler, index + 1, hidden_size) if model.pooler else None
     try:
         task, score = _read_task(model, checkpoint, weights, pad_token_id, pooler)
     except TaskError as error:
-        if not model.lm_head:
+        if not model.has_lm_head:
             raise StartupError(str(error)) from error
         task = _only_generating(Task(Tasks(generates=True)), str(error))
         score = None
@@ -77,7 +89,7 @@ def load_pooling_heads(
 
 
 def _read_task(
-    model: Decoder,
+    model: PoolingBody,
     checkpoint: Checkpoint,
     weights: WeightLoader,
     pad_token_id: int | None,
@@ -85,15 +97,18 @@ def _read_task(
 ) -> tuple[Task, DenseModule | None]:
     """Returns the task, and the layer that it uses as `score`."""
     directory = checkpoint.directory
-    hidden_size = model.target_modules.embed_tokens.shape[1]
+    hidden_size = model.hidden_size
     is_encoder = pooler is not None
     is_per_token = is_token_classifier(checkpoint.hf_config.architectures)
     if is_per_token is None:
-        task, score = _read_embedder(directory, hidden_size, bool(model.lm_head), is_encoder)
+        task, score = _read_embedder(directory, hidden_size, model.has_lm_head, is_encoder)
         if max(task.yes_no_token_ids, default=0) >= model.target_modules.vocab_size:
             raise TaskError("its LogitScore names a token that the model lacks")
         return task, score
 
+    task_type = "TOKEN_CLS" if is_per_token else "SEQ_CLS"
+    if refusal := model.target_modules.classifier_refusals.get(task_type):
+        raise TaskError(f"the model is a classifier, but {refusal}")
     saved_layers = (_read_score(weights, name, hidden_size) for name in SCORE_NAMES)
     score = next(filter(None, saved_layers), None)
     if not score:

@@ -6,7 +6,7 @@ from typing import Any, Protocol
 from loguru import logger
 
 from lorabay.model_loader.config_defaults import ConfigDict
-from lorabay.model_loader.hf_config import HFConfig, pooling_architecture, read_hf_config
+from lorabay.model_loader.hf_config import HFConfig, read_hf_config
 from lorabay.model_loader.quantization.base import Quantization
 from lorabay.models import (
     bert,
@@ -96,14 +96,6 @@ def select_impl(config_dict: ConfigDict, quantization: Quantization, *, model_im
             if model_impl == "native":
                 raise
             logger.warning("Trying transformers, since the native family cannot: {}", error)
-    if quantization.name:
-        raise StartupError(
-            f"{quantization.name} weights need a native family, and transformers runs this model"
-        )
-    if architecture := pooling_architecture(config_dict):
-        raise StartupError(
-            f"architecture {architecture!r} needs a native family, as it does not generate text"
-        )
     from lorabay.models.transformers import loading
 
     return loading.read_config(config_dict)

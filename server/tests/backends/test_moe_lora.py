@@ -24,7 +24,7 @@ from lorabay.adapters.merge.recipe import Recipe
 from lorabay.adapters.pool.packed import unpack_adapter
 from lorabay.adapters.sources import AdapterSources, operator_source
 from lorabay.models.loader import load_model, open_checkpoint
-from lorabay.models.transformers import batched
+from lorabay.models.transformers.packed_pass import PackedPass
 from lorabay.ops.matrix import WeightFormat
 from lorabay.proto import shard_pb2 as pb
 from lorabay.utils.errors import AdapterError, AdapterTooLarge
@@ -175,13 +175,13 @@ def test_experts_with_a_shared_mlp_match_peft(make_driver, model_of, tmp_path, n
 def test_the_transformers_backend_batches_expert_adapters(
     make_driver, model_of, layouts_of, monkeypatch
 ):
-    def packed_pass(module, chunks, *others, real=batched.packed_pass):
-        adapters_per_pass.append(len({chunk.slot for chunk in chunks}))
-        return real(module, chunks, *others)
+    def run(packed, *others, real=PackedPass.run):
+        adapters_per_pass.append(len({chunk.slot for chunk in packed.chunks}))
+        return real(packed, *others)
 
     adapters_per_pass = []
     directories = layouts_of("mixtral")
-    monkeypatch.setattr(batched, "packed_pass", packed_pass)
+    monkeypatch.setattr(PackedPass, "run", run)
     sizes = {"model_impl": "transformers", "max_batch_prefill_tokens": 256}
     serve(make_driver(model_of("mixtral"), "rust", **sizes), directories)
     assert adapters_per_pass[-3:] == [len(directories)] * 3

@@ -19,13 +19,13 @@ from harness.reference import TOLERANCE, driven_difference, load_peft
 from lorabay.adapters.sources import operator_source
 from lorabay.layers.kv_cache import block_bytes, block_size
 from lorabay.models.loader import load_model, open_checkpoint
-from lorabay.models.transformers import probe
+from lorabay.models.transformers import batching_probe
 from lorabay.ops.matrix import WeightFormat
 from lorabay.ops.reference import ReferenceBackend
 from lorabay.utils.errors import AdapterError, StartupError
 
 BATCHED = "in batches"
-PER_REQUEST = "one request at a time, in chunks"
+PER_REQUEST = "in lockstep, in chunks"
 # What the log says about how each model type is run.
 TYPES = {
     "gpt_neox": BATCHED,
@@ -37,8 +37,9 @@ TYPES = {
     "bloom": PER_REQUEST,
     "gpt_oss": PER_REQUEST,  # sinks
     "qwen3_5_text": PER_REQUEST,
-    "nemotron_h": PER_REQUEST,
-    "mamba": "token by token",
+    "lfm2": BATCHED,  # convolutions
+    "nemotron_h": BATCHED,  # Mamba-2, and experts without a gate
+    "mamba": BATCHED,  # no attention at all
     "roberta": "from the start",
 }
 
@@ -59,7 +60,7 @@ def max_logprob_difference(model, other, ids):
 def make_transformers_driver(request, make_driver, monkeypatch):
     """Returns a function like `make_driver`, once for each mode of the transformers backend."""
     if request.param == "per-request":
-        monkeypatch.setattr(probe, "_UNPROBED_KEYS", ["vocab_size"])
+        monkeypatch.setattr(batching_probe, "_UNPROBED_KEYS", ["vocab_size"])
 
     def make_transformers_driver(model, kernels="rust", **settings):
         driver = make_driver(model, kernels, model_impl="transformers", **settings)
@@ -71,7 +72,7 @@ def make_transformers_driver(request, make_driver, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "model_type", slow_except(TYPES, "gpt_neox", "deepseek_v3", "bloom", "mamba")
+    "model_type", slow_except(TYPES, "deepseek_v3", "bloom", "lfm2", "nemotron_h", "mamba")
 )
 def test_a_type_matches_peft(tmp_path, logged, model_type):
     pytest.importorskip("lorabay._native", reason="the extension module is not built")
@@ -259,7 +260,8 @@ def test_longrope_chooses_its_factors_for_each_request(make_transformers_driver,
 
 
 @pytest.mark.parametrize("model_type", ["lfm2", "mamba"])
-def test_a_requests_blocks_account_for_its_cache_and_state(tmp_path, model_type):
+def test_a_requests_blocks_account_for_its_cache_and_state(tmp_path, monkeypatch, model_type):
+    monkeypatch.setattr(batching_probe, "_UNPROBED_KEYS", ["vocab_size"])
     format = WeightFormat(torch.float32)
     model = load_model(open_checkpoint(str(shrunk_model(tmp_path, model_type))), format)
     backend = ReferenceBackend(format)

@@ -84,6 +84,8 @@ def _classifier_task(
     base_info = target_modules.task.info
     if not target_modules.score:
         raise TaskError(f"task_type is {task_type}, but {base_info.pooling_refusal}")
+    if refusal := target_modules.classifier_refusals.get(task_type):
+        raise TaskError(f"task_type is {task_type}, but {refusal}")
     _check_saved_model_config(adapter)
     is_per_token = task_type == "TOKEN_CLS"
     base_classifier = None

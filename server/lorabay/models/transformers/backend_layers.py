@@ -19,10 +19,15 @@ Attend = Callable[[Tensor, AttentionConfig], Tensor]
 
 def hand_over_weight(layer: Any, target: TargetModule, packed: Matrix) -> TargetModule:
     """Frees the layer's own weight, and returns a target module that reads the packed one."""
-    # The module may still read the weight's dtype and shape. NaN exposes any other use.
-    placeholder = layer.weight.new_full((), torch.nan).expand_as(layer.weight)
-    layer.weight = nn.Parameter(placeholder, requires_grad=False)
+    free_parameter(layer, "weight")
     return replace(target, weight=partial(_copy_to_host, packed))
+
+
+def free_parameter(layer: Any, name: str) -> None:
+    # The module may still read the weight's dtype and shape. NaN exposes any other use.
+    parameter = getattr(layer, name)
+    placeholder = parameter.new_full((), torch.nan).expand_as(parameter)
+    setattr(layer, name, nn.Parameter(placeholder, requires_grad=False))
 
 
 def _copy_to_host(weight: Matrix) -> Tensor:
@@ -30,8 +35,12 @@ def _copy_to_host(weight: Matrix) -> Tensor:
 
 
 def parameters_in_pytorch(module: nn.Module) -> list[nn.Parameter]:
-    """Returns the parameters that were not handed over. A placeholder has strides of 0."""
-    return [parameter for parameter in module.parameters() if any(parameter.stride())]
+    """Returns the parameters that were not handed over."""
+    return [parameter for parameter in module.parameters() if not is_placeholder(parameter)]
+
+
+def is_placeholder(tensor: Tensor) -> bool:
+    return tensor.dim() > 0 and not any(tensor.stride())
 
 
 def run_linear(

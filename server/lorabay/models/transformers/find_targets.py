@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +13,6 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
-from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.pytorch_utils import Conv1D
 
 from lorabay.layers.target_modules import ModuleKind, TargetModule, TargetModules
@@ -24,58 +23,80 @@ from lorabay.models.transformers.experts import (
     projections,
     run_experts,
 )
-from lorabay.models.transformers.patching import embedding_scale, weight_matrix
-from lorabay.pooling.task import Task
-from lorabay.proto.shard_pb2 import Tasks
+from lorabay.models.transformers.loading import as_startup_error
+from lorabay.models.transformers.model_classes import POOLER, pretraining_heads
+from lorabay.models.transformers.module_call import has_lm_head
+from lorabay.models.transformers.patching import embedding_scale, layer_of, weight_matrix
 from lorabay.utils.errors import StartupError
 
 # Adapters that were trained on a class with these parts may have tensors for them.
-_TOWER_PREFIXES = (
+_TOWER_PREFIXES: tuple[str, ...] = (
     "visual.",
     "vision_tower.",
     "vision_model.",
     "multi_modal_projector.",
     "audio_tower.",
 )
-_MAX_NAME_LENGTH = 300  # a longer name could make transformers' regexes slow
-_NOT_NATIVE = "that needs a native family, and transformers runs this model"
 
 
-def find_target_modules(
-    module: Any, run_model: Callable[[], object], vocab_size: int
-) -> TargetModules:
-    """Lists the module's layers, and marks those that an adapter cannot change.
-
-    `run_model` must run the module as requests will, so that each layer's use can be observed."""
+def list_target_modules(module: Any) -> TargetModules:
+    """Lists the module's layers. It may be on the meta device."""
+    unused_modules = _TOWER_PREFIXES
     names = {layer: name for name, layer in module.named_modules() if _kind(layer)}
-    embed_tokens = module.get_input_embeddings()
-    lm_head = module.get_output_embeddings()
-    if (_kind(embed_tokens), _kind(lm_head)) != ("embedding", "linear"):
-        raise StartupError("the model does not begin with an embedding and end with a linear head")
-    if vocab_size > len(embed_tokens.weight):
-        raise StartupError("the model's head has tokens that its embedding lacks")
+    with as_startup_error("the model has no embedding of tokens"):
+        embed_tokens = module.get_input_embeddings()
+    if _kind(embed_tokens) != "embedding":
+        raise StartupError("the model does not begin with an embedding of tokens")
+    if not has_lm_head(module):
+        lm_head = embed_tokens
+        names = {layer: name for layer, name in names.items() if not name.startswith(POOLER)}
+        poolers = (POOLER, f"{module.base_model_prefix}.{POOLER}")
+        unused_modules += (*poolers, *pretraining_heads(module.config))
+    elif _kind(lm_head := module.get_output_embeddings()) != "linear":
+        raise StartupError("the model does not end with a linear head")
 
-    refusals = _find_refusals(module, names, run_model, vocab_size)
     targets: dict[str, TargetModule] = {}
     for layer, name in names.items():
-        refusal = refusals.get(name_pattern(name))
         if is_experts(layer):
-            for target in _expert_targets(len(targets), name, layer, refusal):
+            for target in _expert_targets(len(targets), name, layer):
                 targets[target.name] = target
         else:
-            targets[name] = _target(len(targets), name, layer, refusal)
-    conversions = get_model_conversion_mapping(module)
-    renamings = [conversion for conversion in conversions if isinstance(conversion, WeightRenaming)]
-    task = Task(Tasks(generates=True, pooling_refusal=_NOT_NATIVE, image_refusal=_NOT_NATIVE))
+            targets[name] = _target(len(targets), name, layer)
     return TargetModules(
         by_index=list(targets.values()),
         embed_tokens=targets[names[embed_tokens]],
         lm_head=targets[names[lm_head]],
-        is_tied=embed_tokens.weight is lm_head.weight,
+        is_tied=embed_tokens is not lm_head and embed_tokens.weight is lm_head.weight,
+        vocab_size=len(embed_tokens.weight),
+        unused_modules=unused_modules,
+    )
+
+
+def with_refusals(
+    module: Any, target_modules: TargetModules, run_model: Callable[[], object], vocab_size: int
+) -> TargetModules:
+    """Marks the layers that an adapter cannot change. `vocab_size` is the width of the logits.
+
+    `run_model` must run the module as requests will, so that each layer's use can be observed."""
+    if vocab_size > target_modules.vocab_size:
+        raise StartupError("the model's head has tokens that its embedding lacks")
+    embed_tokens = target_modules.embed_tokens
+    lm_head = target_modules.lm_head
+    layers = [layer_of(module, target) for target in target_modules]
+    vocabulary_layers = {layers[embed_tokens.index], layers[lm_head.index]}
+    by_layer = _find_refusals(module, set(layers), run_model, vocabulary_layers, vocab_size)
+    # A pattern also covers the experts that no token was routed to in this run.
+    by_pattern = {}
+    for target, layer in zip(target_modules, layers, strict=True):
+        if layer in by_layer:
+            by_pattern[name_pattern(target.name)] = by_layer[layer]
+    marked = [replace(t, refusal=by_pattern.get(name_pattern(t.name))) for t in target_modules]
+    return replace(
+        target_modules,
+        by_index=marked,
+        embed_tokens=marked[embed_tokens.index],
+        lm_head=marked[lm_head.index],
         vocab_size=vocab_size,
-        unused_modules=_TOWER_PREFIXES,
-        rename=partial(_rename, renamings),
-        task=task,
     )
 
 
@@ -89,25 +110,23 @@ def plain_target_modules(module: Any, prefix: str, first_index: int) -> list[Tar
 
 
 def _find_refusals(
-    module: Any, names: dict[Any, str], run_model: Callable[[], object], vocab_size: int
-) -> dict[str, str]:
-    """Returns why some layers cannot be adapted, by their `name_pattern`.
-
-    A pattern also covers the experts that no token was routed to in this run.
-    """
-    watcher = _LayerWatcher(module, set(names))
+    module: Any,
+    layers: set[nn.Module],
+    run_model: Callable[[], object],
+    vocabulary_layers: set[nn.Module],
+    vocab_size: int,
+) -> dict[nn.Module, str]:
+    """Returns why some layers cannot be adapted."""
+    watcher = _LayerWatcher(module, layers)
     with watcher.watching():
         run_model()
-    refusals = {name_pattern(names[layer]): reason for layer, reason in watcher.refusals.items()}
-    embed_tokens = module.get_input_embeddings()
-    lm_head = module.get_output_embeddings()
+    refusals = watcher.refusals
     for owners in watcher.owners.values():
-        if len(owners) > 1 and owners != {embed_tokens, lm_head}:
-            for layer in owners & names.keys():
-                refusals[name_pattern(names[layer])] = "shares a parameter with another module"
-    if not len(embed_tokens.weight) == len(weight_matrix(lm_head)) == vocab_size:
-        for layer in (embed_tokens, lm_head):
-            refusals[name_pattern(names[layer])] = "has an embedding and logits of different sizes"
+        if len(owners) > 1 and owners != vocabulary_layers:
+            refusals |= dict.fromkeys(owners, "shares a parameter with another module")
+    if any(len(weight_matrix(layer)) != vocab_size for layer in vocabulary_layers):
+        reason = "has an embedding and logits of different sizes"
+        refusals |= dict.fromkeys(vocabulary_layers, reason)
     return refusals
 
 
@@ -120,10 +139,11 @@ def _kind(layer: Any) -> ModuleKind | None:
         return "linear"
     if isinstance(layer, nn.Embedding):
         return "embedding"
-    return "norm" if layer.weight.dim() == 1 else None
+    has_layers = any(True for child in layer.children() for _ in child.parameters())
+    return "norm" if layer.weight.dim() == 1 and not has_layers else None
 
 
-def _target(index: int, name: str, layer: Any, refusal: str | None = None) -> TargetModule:
+def _target(index: int, name: str, layer: Any) -> TargetModule:
     kind = _kind(layer)
     assert kind
 
@@ -133,7 +153,7 @@ def _target(index: int, name: str, layer: Any, refusal: str | None = None) -> Ta
     weight: Callable[[], Tensor] = read_weight
     if kind == "norm":
         # Copy it at once, since during a step a norm may hold the weight of the running adapter.
-        weight = layer.weight.to("cpu", torch.float32, copy=True).clone
+        weight = _host_copy(layer.weight).clone
     bias = getattr(layer, "bias", None)
     return TargetModule(
         index=index,
@@ -141,39 +161,36 @@ def _target(index: int, name: str, layer: Any, refusal: str | None = None) -> Ta
         kind=kind,
         shape=tuple(weight_matrix(layer).shape),
         weight=weight,
-        bias=bias.to("cpu", torch.float32) if isinstance(bias, Tensor) else None,
+        bias=_host_copy(bias) if isinstance(bias, Tensor) else None,
         transposed=isinstance(layer, Conv1D),
-        refusal=refusal,
     )
 
 
-def _expert_targets(
-    first_index: int, name: str, layer: Any, refusal: str | None
-) -> Iterator[TargetModule]:
+def _host_copy(vector: Tensor) -> Tensor:
+    return vector if vector.is_meta else vector.detach().to("cpu", torch.float32, copy=True)
+
+
+def _expert_targets(first_index: int, name: str, layer: Any) -> Iterator[TargetModule]:
     for index, (projection, weights) in enumerate(projections(layer).items(), first_index):
         yield TargetModule(
             index=index,
             name=f"{name}.{projection}",
             kind="experts",
             shape=tuple(weights.shape[1:]),
-            weight=partial(weights.to, "cpu", copy=True),
+            weight=partial(_read_experts, layer, projection),
             transposed=layer.is_transposed,
-            refusal=refusal,
             num_experts=len(weights),
             interleaved=projection == "gate_up_proj" and not layer.is_concatenated,
         )
 
 
+def _read_experts(layer: Any, projection: str) -> Tensor:
+    return projections(layer)[projection].to("cpu", copy=True)
+
+
 def name_pattern(name: str) -> str:
     """Returns the name without its numbers, which is the same in every layer and expert."""
     return re.sub(r"\.\d+\b", ".N", name)
-
-
-def _rename(renamings: list[Any], name: str) -> str:
-    """Translates the name that an older release of transformers gave a module."""
-    if len(name) > _MAX_NAME_LENGTH:
-        return name
-    return str(rename_source_key(f"{name}.weight", renamings, [])[0]).removesuffix(".weight")
 
 
 class _LayerWatcher(TorchFunctionMode):
@@ -233,7 +250,7 @@ def _is_plain(layer: Any, args: Any, output: Any) -> bool:
         return True
     try:
         if is_experts(layer):
-            plain = run_experts(layer, lambda _: (), *args)
+            plain = run_experts(layer, partial(_expert_matmul, layer), lambda _: (), *args)
         elif isinstance(layer, nn.Embedding):
             plain = layer.weight[args[0]] * embedding_scale(layer)
         else:
@@ -244,6 +261,10 @@ def _is_plain(layer: Any, args: Any, output: Any) -> bool:
         return False
     rounding = 16 * torch.finfo(next(layer.parameters()).dtype).eps
     return bool((plain - output).norm() <= rounding * plain.norm())
+
+
+def _expert_matmul(layer: Any, projection: str, expert: int, x: Tensor) -> Tensor:
+    return nn.functional.linear(x, projections(layer)[projection][expert])
 
 
 def _is_one_matmul(router: Any, args: Any, kwargs: Any, output: Any) -> bool:

@@ -1,7 +1,7 @@
 """Loads a config and a module with transformers. Only its own classes run, never remote code."""
 
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -9,12 +9,25 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from torch import Tensor
+from transformers import AutoConfig
 
+from lorabay.model_loader.checkpoint import Checkpoint
 from lorabay.model_loader.config_defaults import ConfigDict
-from lorabay.model_loader.tensors import CheckpointTensors
+from lorabay.model_loader.model_config import ModelConfig
+from lorabay.model_loader.quantization.base import CheckpointQuantization
 from lorabay.model_loader.unused_weights import check_unused
+from lorabay.model_loader.weights import MetaWeightLoader, WeightLoader
+from lorabay.models.transformers.model_classes import (
+    POOLER,
+    choose_class,
+    classifier_heads,
+    is_saved_without_decoder,
+    is_text_model,
+    pretraining_heads,
+)
+from lorabay.models.transformers.module_call import has_lm_head
+from lorabay.models.transformers.saved_weights import dequantized_state_dict
 from lorabay.utils.errors import StartupError, abridge
 from lorabay.utils.files import CONFIG, GENERATION_CONFIG
 
@@ -31,14 +44,14 @@ _DEFAULT_CONTEXT = 8192
 
 
 def read_config(config_dict: ConfigDict) -> Any:
-    """Returns transformers' config, and refuses any model but a causal language model."""
-    if (model_type := config_dict["model_type"]) not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    """Returns transformers' config, and refuses any model but a decoder or an encoder of text."""
+    if not is_text_model(model_type := config_dict["model_type"]):
         raise StartupError(
-            f"model_type {model_type!r} is not a causal language model of transformers "
-            f"{transformers.__version__}, and lorabay never runs a model's remote code"
+            f"model_type {model_type!r} is not a causal language model or a text encoder of "
+            f"transformers {transformers.__version__}, and lorabay never runs a model's remote code"
         )
     config = parse_config(config_dict)
-    if config.is_encoder_decoder:
+    if config.is_encoder_decoder and not is_saved_without_decoder(config):
         raise StartupError(
             f"this {model_type} model has an encoder and a decoder, which is not supported"
         )
@@ -70,24 +83,23 @@ def context_length(config: Any, longrope_threshold: int | None) -> int:
     return int(min(context, getattr(text_config, "keep_window_size", context)))
 
 
-def empty_module(config: Any) -> Any:
+def empty_module(model_config: ModelConfig) -> Any:
     """Builds the module on the meta device, where weights have shapes and no memory."""
-    model_class = transformers.MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-    if model_class.config_class is config.sub_configs.get("text_config"):
-        config = config.text_config
     with torch.device("meta"), as_startup_error("transformers cannot build the model"):
-        return model_class._from_config(config, attn_implementation="eager")
+        module_class, config = choose_class(model_config.hf_config, model_config.generates)
+        return module_class._from_config(config, attn_implementation="eager")
 
 
-def load_module(
-    config: Any, files: Sequence[Path], tensors: CheckpointTensors, dtype: torch.dtype
-) -> Any:
-    """Loads the module with its weights.
-
-    transformers applies any adapter that it finds beside the weights, so it is given a temporary
-    directory that links to nothing else."""
-    transformers.logging.disable_progress_bar()
-    with TemporaryDirectory() as directory, as_startup_error("transformers cannot load the model"):
+def load_module(checkpoint: Checkpoint, loader: WeightLoader) -> Any:
+    """Loads the module. Its tensors may be memory-mapped, and quantised ones are dequantised."""
+    if isinstance(checkpoint.quantization, CheckpointQuantization):
+        state_dict = _state_dict(checkpoint, loader, checkpoint.tensors.read_raw)
+        return _from_pretrained(checkpoint, None, state_dict=state_dict, dtype=loader.dtype)
+    checkpoint.tensors.refuse_quantized()
+    # transformers applies any adapter that it finds beside the weights, so it is given a temporary
+    # directory that links to nothing else.
+    files = checkpoint.weight_files
+    with TemporaryDirectory() as directory:
         file_name = "pytorch_model.bin" if files[0].suffix == ".bin" else "model.safetensors"
         names = [file_name] if len(files) == 1 else [f"{i}-{file_name}" for i in range(len(files))]
         for name, file in zip(names, files, strict=True):
@@ -95,40 +107,57 @@ def load_module(
         index = {"metadata": {}, "weight_map": {name: name for name in names}}
         Path(directory, f"{file_name}.index.json").write_text(json.dumps(index))
         Path(directory, GENERATION_CONFIG).write_text("{}")
-        module, report = AutoModelForCausalLM.from_pretrained(
-            directory, config=config, dtype=dtype, output_loading_info=True, **_OPTIONS
-        )
-    _check_report(report, tensors, config)
-    # The tensors are memory-mapped, and their files could be overwritten while the server runs.
-    for tensor in (*module.parameters(), *module.buffers()):
-        tensor.data = tensor.data.clone()
-    return module.eval().requires_grad_(False)
+        return _from_pretrained(checkpoint, directory, dtype=loader.dtype)
 
 
-def check_headers(config: Any, tensors: CheckpointTensors) -> None:
+def check_headers(checkpoint: Checkpoint, loader: MetaWeightLoader) -> None:
     """Refuses what `load_module` would, by having transformers load meta tensors."""
+
+    def read(name: str) -> Tensor:
+        return torch.empty(checkpoint.tensors.shape(name), device="meta")
+
+    state_dict = _state_dict(checkpoint, loader, read)
+    _from_pretrained(checkpoint, None, state_dict=state_dict, device_map="meta")
+
+
+def _state_dict(
+    checkpoint: Checkpoint, loader: WeightLoader, read: Callable[[str], Tensor]
+) -> dict[str, Tensor]:
+    """Dequantises the matrices that are quantised, and reads each other tensor with `read`."""
+    tensors = checkpoint.tensors
+    with tensors.recording_reads() as quantized_names:
+        state_dict = dequantized_state_dict(empty_module(checkpoint), loader)
+    for name, header in tensors.headers().items():
+        if name not in quantized_names:
+            if name.endswith(("weight", "_proj")):
+                tensors.expect(name, tuple(header.shape))  # which refuses integers
+            state_dict[name] = read(name)
+    return state_dict
+
+
+def _from_pretrained(checkpoint: Checkpoint, directory: str | None, **options: Any) -> Any:
+    """Has transformers load the weights, and refuses any that are missing or left over."""
     transformers.logging.disable_progress_bar()
-    headers = tensors.headers()
-    meta_tensors = {
-        name: torch.empty(header.shape, device="meta") for name, header in headers.items()
-    }
-    module = empty_module(config)
-    with as_startup_error("transformers cannot load the model"):
-        _, report = type(module).from_pretrained(
-            None,
-            config=module.config,
-            state_dict=meta_tensors,
-            device_map="meta",
-            output_loading_info=True,
-            attn_implementation="eager",
-        )
-    _check_report(report, tensors, config)
-
-
-def _check_report(report: dict[str, Any], tensors: CheckpointTensors, config: Any) -> None:
-    if missing := list(report["missing_keys"]):  # transformers initialises these at random
+    verbosity = transformers.logging.get_verbosity()
+    transformers.logging.set_verbosity_error()  # or it lists the heads that an encoder leaves out
+    try:
+        with as_startup_error("transformers cannot load the model"):
+            module_class, config = choose_class(checkpoint.hf_config, checkpoint.generates)
+            module, report = module_class.from_pretrained(
+                directory, config=config, output_loading_info=True, **_OPTIONS, **options
+            )
+    finally:
+        transformers.logging.set_verbosity(verbosity)
+    missing = list(report["missing_keys"])  # transformers initialises these at random
+    unexpected = list(report["unexpected_keys"])
+    if not has_lm_head(module):
+        heads = (*pretraining_heads(config), *classifier_heads(config))
+        missing = [name for name in missing if not name.startswith(POOLER)]
+        unexpected = [name for name in unexpected if not name.startswith(heads)]
+    if missing:
         raise StartupError(f"the model's weights have no tensor {abridge(missing)}")
-    check_unused(report["unexpected_keys"], tensors, config)
+    check_unused(unexpected, checkpoint.tensors, checkpoint.hf_config)
+    return module.eval().requires_grad_(False)
 
 
 @contextmanager

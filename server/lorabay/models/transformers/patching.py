@@ -5,7 +5,7 @@ A layer's `forward` is replaced for the length of one pass, so the base weights 
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,14 +17,8 @@ from transformers.pytorch_utils import Conv1D
 
 from lorabay.layers.context import ExecutionContext
 from lorabay.layers.target_modules import TargetModule
-from lorabay.models.base import RequestChunk
-from lorabay.models.transformers.experts import (
-    ReplacedLinear,
-    Rows,
-    is_experts,
-    is_router,
-    run_experts,
-)
+from lorabay.models.transformers.experts import PatchReader, ReplacedLinear, Rows, is_router
+from lorabay.models.transformers.lockstep import Segment
 from lorabay.ops.patch import Patch
 
 
@@ -43,11 +37,6 @@ def layer_of(module: Any, target: TargetModule) -> Any:
     """Returns the submodule for a target. All projections of the experts are in one."""
     name = target.name.rpartition(".")[0] if target.num_experts else target.name
     return module.get_submodule(name)
-
-
-def can_mix_adapters(layer: Any) -> bool:
-    """Returns whether `LayerPatcher` can give each row of the layer's input another adapter."""
-    return is_experts(layer) or is_router(layer)
 
 
 def patched_forward(layer: Any, target: TargetModule, patch: Patch) -> Callable[..., Any]:
@@ -74,10 +63,9 @@ class _LayerPatch(NamedTuple):
 
 
 class LayerPatcher:
-    """Applies the adapters of a pass to some of the module's layers.
+    """Applies adapters to the layers among `targets`, for which the ops cannot do that.
 
-    A pass may have several adapters only if `can_mix_adapters` holds for every layer among these
-    that they change.
+    Only experts and routers can give each row of their input another adapter.
     """
 
     def __init__(
@@ -87,21 +75,31 @@ class LayerPatcher:
         self._indices = torch.tensor([target.index for target in targets], dtype=torch.int64)
         self._context = context
 
-    def apply(self, chunks: Sequence[RequestChunk]) -> AbstractContextManager[None]:
-        """Patches the layers that the chunks' adapters change, until the context is left."""
-        forwards = {
-            layer: self._forward(layer, layer_patches)
-            for layer, layer_patches in self._find_patches(chunks).items()
-        }
-        return replace_forwards(forwards)
+    def forwards(self, segments: Sequence[Segment]) -> dict[Any, Callable[..., Any]]:
+        """Returns a `forward` for each layer that the segments' adapters change."""
+        forwards: dict[Any, Callable[..., Any]] = {}
+        for layer, layer_patches in self._find_patches(segments).items():
+            patches = list(self._read_patches(layer_patches))
+            if is_router(layer):
+                forwards[layer] = partial(_router_forward, layer, patches)
+            else:
+                [(_, patch)] = patches
+                forwards[layer] = patched_forward(layer, layer_patches[0].target, patch)
+        return forwards
 
-    def _find_patches(self, chunks: Sequence[RequestChunk]) -> dict[Any, list[_LayerPatch]]:
+    def expert_patches(self, layer: Any, segments: Sequence[Segment]) -> PatchReader:
+        """Returns the patches that `run_experts` needs for an input with these segments."""
+        return partial(self._read_patches, self._find_patches(segments)[layer])
+
+    def _find_patches(self, segments: Sequence[Segment]) -> dict[Any, list[_LayerPatch]]:
         rows_by_slot: dict[int, list[int]] = defaultdict(list)
-        for row, slot in enumerate(chunk.slot for chunk in chunks for _ in chunk.tokens):
+        end = 0
+        for slot, num_rows in segments:
+            end += num_rows
             if slot is not None:
-                rows_by_slot[slot].append(row)
+                rows_by_slot[slot] += range(end - num_rows, end)
         table = self._context.adapter_table
-        is_mixed = len({chunk.slot for chunk in chunks}) > 1
+        is_mixed = len({segment.slot for segment in segments}) > 1
         # The first field of a table entry is nonzero if the adapter changes that module.
         is_changed = table[list(rows_by_slot), :, 0].cpu()[:, self._indices]
         patches: dict[Any, list[_LayerPatch]] = defaultdict(list)
@@ -109,30 +107,23 @@ class LayerPatcher:
             changed = flags.nonzero().flatten().tolist()
             if not changed:
                 continue
-            entries = table[slot].tolist()
+            entries = table[slot].cpu()
             rows: Rows = torch.tensor(slot_rows, device=table.device) if is_mixed else slice(None)
             for index in changed:
                 target, layer = self._layers[index]
-                patches[layer].append(_LayerPatch(target, rows, entries[target.index]))
+                patches[layer].append(_LayerPatch(target, rows, entries[target.index].tolist()))
         return patches
 
-    def _forward(self, layer: Any, layer_patches: list[_LayerPatch]) -> Callable[..., Any]:
+    def _read_patches(
+        self, layer_patches: list[_LayerPatch], projection: str = ""
+    ) -> Iterator[tuple[Rows, Patch]]:
+        """Yields the patches lazily, since reading one from a CPU's pool copies it."""
         memory = self._context.pool_memory
         format = self._context.backend.format
-
-        def read_patches(projection: str = "") -> Iterator[tuple[Rows, Patch]]:
-            """Yields the patches lazily, since reading one from a CPU's pool copies it."""
-            for target, rows, entry in layer_patches:
-                if not projection or target.name.endswith(f".{projection}"):
-                    inputs = target.patch_inputs
-                    yield rows, Patch.read(entry, memory, format, inputs, target.num_experts)
-
-        if is_experts(layer):
-            return partial(run_experts, layer, read_patches)
-        if is_router(layer):
-            return partial(_router_forward, layer, list(read_patches()))
-        [(_, patch)] = read_patches()
-        return patched_forward(layer, layer_patches[0].target, patch)
+        for target, rows, entry in layer_patches:
+            if not projection or target.name.endswith(f".{projection}"):
+                inputs = target.patch_inputs
+                yield rows, Patch.read(entry, memory, format, inputs, target.num_experts)
 
 
 def _router_forward(

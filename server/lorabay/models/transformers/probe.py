@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from itertools import count
+from itertools import chain
 from typing import Any, NamedTuple
 
 import torch
@@ -16,15 +16,12 @@ from torch import Tensor
 from torch.nn.utils import parametrize
 
 from lorabay.layers.kv_cache import PerRequestCache
-from lorabay.layers.target_modules import TargetModule, TargetModules
-from lorabay.models.transformers.batched import CannotBatch, packed_pass
-from lorabay.models.transformers.find_targets import name_pattern
+from lorabay.layers.target_modules import TargetModule
 from lorabay.models.transformers.loading import as_startup_error, describe_error
+from lorabay.models.transformers.lockstep import SharedLayer, run_in_lockstep, wait_for
+from lorabay.models.transformers.module_call import PassOutput, has_lm_head
 from lorabay.models.transformers.patching import layer_of
 from lorabay.models.transformers.stepping import Stepping, steppings
-from lorabay.ops import AttentionConfig, LayerCache, TokenChunk
-from lorabay.ops.matrix import WeightFormat
-from lorabay.ops.reference import ReferenceBackend
 from lorabay.utils.errors import StartupError
 
 # The allowed error of the logprobs: their mean over the vocabulary, at the worst position.
@@ -33,11 +30,9 @@ _TOLERANCE = 5e-4
 # of the error that rounding noise on their embeddings causes.
 _ROUNDING_FACTOR = 8
 _MAX_TOLERANCE = 5e-2
-# These config keys take effect only after more tokens than the probe's texts have.
-_UNPROBED_KEYS = ("attention_chunk_size", "attn_temperature_tuning", "index_topk")
 
 
-class _TextChunk(NamedTuple):
+class TextChunk(NamedTuple):
     """A chunk of one of the probe's texts."""
 
     text: int
@@ -45,14 +40,15 @@ class _TextChunk(NamedTuple):
     end: int
 
 
-_TEXT_LENGTHS = (13, 10)
+TEXT_LENGTHS = (13, 10)
 # These steps cover a prefill after a decode, and a decode after both a prefill and a decode.
-_STEPS = (
-    (_TextChunk(0, 0, 5), _TextChunk(1, 0, 1)),
-    (_TextChunk(0, 5, 6), _TextChunk(1, 1, 9)),
-    (_TextChunk(0, 6, 7), _TextChunk(1, 9, 10)),
-    (_TextChunk(0, 7, 13),),
+STEPS = (
+    (TextChunk(0, 0, 5), TextChunk(1, 0, 1)),
+    (TextChunk(0, 5, 6), TextChunk(1, 1, 9)),
+    (TextChunk(0, 6, 7), TextChunk(1, 9, 10)),
+    (TextChunk(0, 7, 13),),
 )
+_WHOLE_TEXTS = (tuple(TextChunk(text, 0, end) for text, end in enumerate(TEXT_LENGTHS)),)
 
 
 @dataclass(frozen=True)
@@ -61,6 +57,7 @@ class ReferenceRun:
 
     texts: list[list[int]]
     logits: list[Tensor]
+    hidden_states: Tensor | None  # of the last text, which has no padding
     tolerance: float
 
     @staticmethod
@@ -73,11 +70,17 @@ class ReferenceRun:
 
         with as_startup_error("transformers cannot run the model"):
             texts = _random_texts(module, generator)
-            logits = run_without_cache(module, texts)
+            outputs = run_without_cache(module, texts)
+            logits = [output.logits for output in outputs]
             with module.get_input_embeddings().register_forward_hook(add_rounding_noise):
-                rounding_error = _error(run_without_cache(module, texts), logits)
+                noisy = run_without_cache(module, texts)
+        rounding_error = _error([output.logits for output in noisy], logits)
         tolerance = min(max(_ROUNDING_FACTOR * rounding_error, _TOLERANCE), _MAX_TOLERANCE)
-        return ReferenceRun(texts, logits, tolerance)
+        return ReferenceRun(texts, logits, outputs[-1].hidden_states, tolerance)
+
+    @property
+    def hidden_size(self) -> int:
+        return 0 if self.hidden_states is None else self.hidden_states.shape[1]
 
     def mismatch(self, logits: list[Tensor]) -> str | None:
         """Describes how these logits differ from the reference, or returns None if they agree."""
@@ -91,11 +94,12 @@ def _random_texts(module: Any, generator: torch.Generator) -> list[list[int]]:
     config = module.config.get_text_config(decoder=True)
     # Use only low token ids, since the highest may be placeholders for images.
     size = min(len(module.get_input_embeddings().weight), 256)
-    texts = [torch.randint(size, (n,), generator=generator).tolist() for n in _TEXT_LENGTHS]
+    texts = [torch.randint(size, (n,), generator=generator).tolist() for n in TEXT_LENGTHS]
     # Some models skip padding when they count positions, but not once it is in the cache.
     pad_token_id = getattr(config, "pad_token_id", None)
     if pad_token_id in range(config.vocab_size):
         texts[0][2] = pad_token_id
+        texts[-1] = [(token + 1) % size if token == pad_token_id else token for token in texts[-1]]
     return texts
 
 
@@ -105,137 +109,66 @@ def _error(logits: list[Tensor], expected: list[Tensor]) -> float:
     return float((a - b).abs().masked_fill(a == b, 0).mean(-1).max())
 
 
-def run_without_cache(module: Any, texts: list[list[int]]) -> list[Tensor]:
-    """Returns each text's logits, from one pass without a cache."""
+def run_without_cache(module: Any, texts: list[list[int]]) -> list[PassOutput]:
+    """Returns each text's output, from one pass without a cache."""
     stepping = Stepping(module, "from the start")
     return [stepping.advance(PerRequestCache(), text, len(text)) for text in texts]
 
 
-def run_in_steps(stepping: Stepping, texts: list[list[int]]) -> list[Tensor]:
-    """Returns each text's logits. The texts alternate, which shows any state outside the cache."""
+def run_in_steps(
+    stepping: Stepping, texts: list[list[int]], only: int | None = None
+) -> list[Tensor]:
+    """Returns the logits of each text, or of `only` one.
+
+    The texts alternate, which shows any state outside the cache."""
     caches = [PerRequestCache() for _ in texts]
-    logits: list[list[Tensor]] = [[] for _ in texts]
-    for step in _STEPS:
-        for text, start, end in step:
-            logits[text].append(stepping.advance(caches[text], texts[text][start:end], end - start))
-    return [torch.cat(parts) for parts in logits]
+    logits: dict[int, list[Tensor]] = defaultdict(list)
+    for text, start, end in chain.from_iterable(STEPS if stepping.is_causal else _WHOLE_TEXTS):
+        if only in (None, text):
+            output = stepping.advance(caches[text], texts[text][start:end], end - start)
+            logits[text].append(output.logits)
+    return [torch.cat(parts) for parts in logits.values()]
 
 
 def choose_stepping(module: Any, reference: ReferenceRun) -> Stepping:
     """Returns the fastest way of running one request that agrees with the reference."""
-    for stepping in steppings(module):
+
+    def find_problem(stepping: Stepping) -> str | None:
         try:
-            problem = reference.mismatch(run_in_steps(stepping, reference.texts))
+            return reference.mismatch(run_in_steps(stepping, reference.texts))
         except Exception as error:
-            problem = describe_error(error)
-        if not problem:
+            return describe_error(error)
+
+    if not has_lm_head(module) and find_problem(Stepping(module, "from the start")):
+        encoder = Stepping(module, "as whole texts")
+        if problem := find_problem(encoder):
+            raise StartupError(f"the model is not deterministic: on a second run, {problem}")
+        return encoder
+    for stepping in steppings(module):
+        if not (problem := find_problem(stepping)):
             return stepping
     raise StartupError(f"the model is not causal: on the start of a text, {problem}")
 
 
-class BatchingProbe:
-    """Checks whether requests can share a pass, on the reference ops with one KV block per text."""
+def works_in_lockstep(
+    stepping: Stepping, reference: ReferenceRun, shared: Sequence[TargetModule]
+) -> bool:
+    """Returns whether the texts' passes can take turns at these layers.
 
-    def __init__(self, module: Any, reference: ReferenceRun) -> None:
-        self.attention_configs: list[AttentionConfig] = []  # of each attention call in a pass
-        self._module = module
-        self._reference = reference
-        self._caches: list[Tensor] = []
+    They cannot if a pass leaves something in the module for a later layer to read."""
+    pause = SharedLayer(0, lambda segments, rows: rows)
 
-    def check(self) -> None:
-        """Raises `CannotBatch` unless the texts, chunked and packed, match the reference."""
-        config = self._module.config.get_text_config(decoder=True)
-        for key in _UNPROBED_KEYS:
-            if getattr(config, key, None):
-                raise CannotBatch(f"its config has {key}")
-        logits: list[list[Tensor]] = [[] for _ in _TEXT_LENGTHS]
-        for step in _STEPS:
-            sizes = [chunk.end - chunk.start for chunk in step]
-            parts = self._run(step, range(sum(sizes))).split(sizes)
-            for chunk, part in zip(step, parts, strict=True):
-                logits[chunk.text].append(part)
-        if not self.attention_configs:
-            raise CannotBatch("it has no attention that can be replaced")
-        if problem := self._reference.mismatch([torch.cat(parts) for parts in logits]):
-            raise CannotBatch(problem)
+    def take_turns(layer: Any, args: Any) -> None:
+        wait_for(pause, torch.zeros(1))
 
-    def find_aligned(self, target_modules: TargetModules) -> list[TargetModule]:
-        """Finds the *aligned* layers, whose input has one row for each token, in order.
-
-        Only in those is each row's adapter known.
-
-        The LM head must get one row for each token whose logits are wanted.
-        """
-        candidates = []
-        for target in target_modules:
-            has_rows = target.kind in ("linear", "experts") or target is target_modules.embed_tokens
-            if has_rows and not target.refusal:
-                candidates.append(target)
-        texts = [_TextChunk(text, 0, length) for text, length in enumerate(_TEXT_LENGTHS)]
-        num_tokens = sum(_TEXT_LENGTHS)
-        alone = [self._record_inputs(candidates, [text], [text.end - 1]) for text in texts]
-        together = self._record_inputs(candidates, texts, [texts[0].end - 1, num_tokens - 1])
-
-        # Go by name pattern, since an expert may have happened to get every token in this run.
-        unaligned = set()
-        for target in candidates:
-            num_rows = len(texts) if target is target_modules.lm_head else num_tokens
-            calls_alone = [inputs[target.index] for inputs in alone]
-            if not _is_concatenation(together[target.index], calls_alone, num_rows):
-                unaligned.add(name_pattern(target.name))
-        return [target for target in candidates if name_pattern(target.name) not in unaligned]
-
-    def _record_inputs(
-        self, targets: list[TargetModule], chunks: Sequence[_TextChunk], logits_rows: list[int]
-    ) -> dict[int, list[Tensor]]:
-        """Runs a pass, and returns a few columns of each call's input, by the target's index."""
-        inputs: dict[int, list[Tensor]] = defaultdict(list)
-
-        def record(target: TargetModule, layer: Any, args: Any) -> None:
-            rows = args[0].reshape(-1, 1 if target.kind == "embedding" else args[0].shape[-1])
-            inputs[target.index].append(rows[:, :16].to(torch.float32, copy=True))
-
-        with ExitStack() as hooks:
-            for target in targets:
-                layer = layer_of(self._module, target)
-                hooks.enter_context(layer.register_forward_pre_hook(partial(record, target)))
-            self._run(chunks, logits_rows)
-        return inputs
-
-    def _run(self, text_chunks: Sequence[_TextChunk], logits_rows: Sequence[int]) -> Tensor:
-        chunks = [
-            TokenChunk(self._reference.texts[text][start:end], start, None, [[text]])
-            for text, start, end in text_chunks
-        ]
-        backend = ReferenceBackend(WeightFormat(torch.float32))
-        no_adapters = torch.empty(0)
-        ops = backend.eager_ops(0, no_adapters, no_adapters)(chunks)
-        calls = count()
-
-        def attend(qkv: Tensor, config: AttentionConfig) -> Tensor:
-            call = next(calls)
-            if call == len(self.attention_configs):
-                self.attention_configs.append(config)
-                _, block_elements = backend.kv_block_shape(config)
-                self._caches.append(torch.zeros(len(_TEXT_LENGTHS), block_elements))
-            if config != self.attention_configs[call]:
-                raise CannotBatch("its attention changes from pass to pass")
-            return ops.attention(qkv.cpu(), config, LayerCache(self._caches[call])).to(qkv.device)
-
-        return packed_pass(self._module, chunks, logits_rows, attend)
-
-
-def _is_concatenation(calls: list[Tensor], calls_alone: list[list[Tensor]], num_rows: int) -> bool:
-    """Returns whether each call in a packed pass got the rows that it got for each text alone."""
-    if not calls or any(len(text_calls) != len(calls) for text_calls in calls_alone):
-        return False
-    for rows, *parts in zip(calls, *calls_alone, strict=True):
-        expected = torch.cat(parts)
-        if not len(rows) == len(expected) == num_rows:
-            return False
-        if not (rows - expected).norm() <= 1e-2 * expected.norm():
-            return False
-    return True
+    texts = reference.texts
+    with ExitStack() as hooks:
+        for layer in {layer_of(stepping.module, target) for target in shared}:
+            hooks.enter_context(layer.register_forward_pre_hook(take_turns))
+        runs = [partial(run_in_steps, stepping, texts, only) for only in range(len(texts))]
+        results = run_in_lockstep(runs, [None] * len(runs))
+    logits = [result[0] for result in results if not isinstance(result, Exception)]
+    return len(logits) == len(texts) and not reference.mismatch(logits)
 
 
 @contextmanager
