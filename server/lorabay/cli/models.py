@@ -14,14 +14,16 @@ app = typer.Typer(help="Examine base models.", no_args_is_help=True)
 
 @app.command(cls=Command)
 def check(
-    model: Annotated[str, typer.Argument(help="A Hub id or a directory")],
+    model: Annotated[str, typer.Argument(help="A Hub id, a directory or a .gguf file")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
     model_impl: Literal["auto", "native", "transformers"] = "auto",
     quantize: Literal["int8", "int4", "nf4", "nf4-unsloth", "fp8"] | None = None,
     skipped_checks: SkippedChecks = None,
 ) -> None:
-    """Check whether a model can be served, and show its memory needs. Downloads no weights."""
+    """Check whether a model can be served, and show its memory needs.
+
+    It downloads no weights, unless the model is a GGUF file."""
     import torch
 
     from lorabay.models.loader import check_model, open_checkpoint

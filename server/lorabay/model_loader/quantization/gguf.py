@@ -18,6 +18,7 @@ from lorabay.utils.errors import StartupError
 
 # The suffix of the tensor that gives the stored column of each input, where they are reordered.
 COLUMNS_SUFFIX = ".columns"
+_BYTES_PER_RUN = 1 << 20  # bounds the temporary memory of unpacking
 _IQ4 = Encoding(4, tuple(map(float, quants.IQ4_NL.kvalues)))
 
 
@@ -142,6 +143,19 @@ class GGUFQuantization(CheckpointQuantization):
 
 def unpack_rows(rows: Tensor, block_type: GGMLQuantizationType) -> QuantizedWeight:
     """Unpacks a matrix from uint8 [outputs, the bytes of a row's blocks]."""
+    first_row = _unpack_run(rows[:1], block_type)
+    weight = first_row.map(lambda tensor: tensor.new_empty(len(rows), tensor.shape[1]))
+    rows_per_run = max(_BYTES_PER_RUN // rows.shape[1], 1)
+    for start in range(0, len(rows), rows_per_run):
+        run = slice(start, start + rows_per_run)
+        unpacked = _unpack_run(rows[run], block_type)
+        for field in _Blocks._fields[1:]:
+            if (tensor := getattr(unpacked, field)) is not None:
+                getattr(weight, field)[run] = tensor
+    return weight
+
+
+def _unpack_run(rows: Tensor, block_type: GGMLQuantizationType) -> QuantizedWeight:
     _, block_bytes = GGML_QUANT_SIZES[block_type]
     blocks = UNPACKERS[block_type](rows.reshape(-1, block_bytes))
 
