@@ -8,11 +8,9 @@ unexport PYTHONDONTWRITEBYTECODE
 ifdef PIP_FIND_LINKS
 export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
-# The GPU targets install and build nothing. Without a .venv they use the packages of $(PYTHON).
-OFFLINE := HF_HUB_OFFLINE=1 PYTHONPATH=server:integration-tests$(PYTHONPATH:%=:%) \
-	$(or $(wildcard $(BIN)/python),$(PYTHON))
 
-.PHONY: extension install demo test test-all test-lowest soak simulate test-gpu lint format bench bench-gpu proto
+.PHONY: extension install demo test test-all test-lowest soak simulate lint format bench sweep proto
+.PHONY: gpu-bundle verify-gpu test-gpu bench-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -80,12 +78,22 @@ test-lowest: install $(LOWEST)/installed
 	@# The newer huggingface_hub announces a plugin that the older one lacks.
 	PYTHONPATH=$(LOWEST) $(PYTEST) -p no:huggingface_hub $(or $(ARGS),$(LOWEST_TESTS))
 
-GPU_TESTS := server/tests/backends
+gpu-bundle: install
+	PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=integration-tests \
+		$(BIN)/python -m benchmarks.gpu.make_bundle $(ARGS)
+
+# These install and build nothing. Without a .venv, they use $(PYTHON) and the bundle.
+BUNDLE ?= $(if $(wildcard manifest.json),.,gpu-bundle)
+VERIFY := $(if $(wildcard $(BIN)/python),$(BIN)/python -m benchmarks.gpu, \
+	$(PYTHON) -m benchmarks.gpu --bundle $(BUNDLE))
+verify-gpu:
+	$(VERIFY) $(if $(STAGE),--stages $(STAGE)) $(ARGS)
+
 test-gpu:
-	$(OFFLINE) -m pytest --confcutdir $(GPU_TESTS) --numprocesses logical --maxprocesses 16 \
-		--dist worksteal $(GPU_TESTS) --ignore $(GPU_TESTS)/test_full_size.py $(ARGS)
-	@# By itself, as it takes the whole card.
-	$(OFFLINE) -m pytest --confcutdir $(GPU_TESTS) $(GPU_TESTS)/test_full_size.py
+	$(VERIFY) --stages 1 $(ARGS)
+
+bench-gpu:
+	$(VERIFY) --stages 2 3 $(ARGS)
 
 SOAK_SECONDS ?= 1200
 soak: install
@@ -111,15 +119,11 @@ format: .venv/dependencies
 bench: install
 	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=integration-tests $(BIN)/python -m benchmarks $(ARGS)
 
-bench-gpu:
-	$(OFFLINE) -m benchmarks --gpu $(ARGS)
-
 # An old generator, because protobuf refuses stubs that are newer than itself.
 proto: $(BIN)/uv
 	$(BIN)/uv run --no-project --isolated --with grpcio-tools==1.71.0 --with setuptools \
 		python -m grpc_tools.protoc --proto_path proto shard.proto \
 		--python_out server/lorabay/proto --pyi_out server/lorabay/proto
 
-.PHONY: sweep
 sweep: install
-	$(OFFLINE) -m harness.architectures $(ARGS)
+	HF_HUB_OFFLINE=1 PYTHONPATH=integration-tests $(BIN)/python -m harness.architectures $(ARGS)

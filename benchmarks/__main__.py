@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 
 import harness.server
-from benchmarks.report import Result, draw, print_results
+from benchmarks.report import Result, draw, format_results
 from benchmarks.runner import Options, run
 from benchmarks.table import TABLE
 
@@ -23,12 +23,14 @@ def main() -> None:
     arguments = parse_arguments()
     options = Options(
         rounds=arguments.rounds,
-        is_tiny=arguments.tiny,
+        is_tiny=arguments.tiny or arguments.interpret,
+        is_interpreted=arguments.interpret,
+        candidates=arguments.candidates,
         with_peft=not arguments.no_peft,
         llama_server=arguments.llama_server,
         baseline=arguments.baseline and arguments.baseline.absolute(),
     )
-    if not arguments.tiny:
+    if not options.is_tiny:
         harness.server.TIMEOUT = 3600  # a large model starts more slowly than any in the tests
     warnings.simplefilter("ignore")
     print(describe_machine())
@@ -37,11 +39,13 @@ def main() -> None:
         with tempfile.TemporaryDirectory() as directory:
             for benchmark in (entry for entry in TABLE if entry.name == name):
                 print(f"\n== {name}", flush=True)
-                results = run(benchmark, options, Path(directory))
-                print_results(results)
+                results: list[Result] = []
+                for results in run(benchmark, options, Path(directory)):
+                    if arguments.json:
+                        so_far = [asdict(result) for result in all_results + results]
+                        arguments.json.write_text(json.dumps(so_far, indent=1))
+                print(format_results(results), flush=True)
                 all_results += results
-                if arguments.json:
-                    arguments.json.write_text(json.dumps(list(map(asdict, all_results)), indent=1))
                 if arguments.plot and name == "quantized":
                     draw(results, arguments.plot)
 
@@ -50,25 +54,24 @@ def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="make bench ARGS=")
     add = parser.add_argument
     add("names", nargs="*", help=f"any of {', '.join(DEVICES)}; by default all for the CPU")
-    add("--gpu", action="store_true", help="by default, runs all for the GPU")
-    add("--models", nargs="+", default=[], help="dense stands for gpu-dense, and so on")
     add("--rounds", type=int, default=3)
     add("--baseline", type=Path, help="another build of lorabay: its Python, or a built checkout")
     add("--llama-server", type=Path, help="build/bin/llama-server in llama.cpp's source")
     add("--no-peft", action="store_true", help="leaves out the slowest peer")
     add("--tiny", action="store_true", help="rehearses on the CPU, with tiny models and loads")
+    add("--interpret", action="store_true", help="is like --tiny, in Triton's interpreter")
+    add("--candidates", nargs=2, default=[], help="GPU kernels to try, for small and large batches")
     add("--json", type=Path, help="where to write the figures of every round")
     add("--plot", type=Path, help="where to draw `quantized`, such as a .svg file")
     arguments = parser.parse_args()
 
-    default_device = "cuda" if arguments.gpu else "cpu"
-    arguments.names += [f"gpu-{model}" for model in arguments.models]
     if not arguments.names:
-        arguments.names = [name for name, device in DEVICES.items() if device == default_device]
+        arguments.names = [name for name, device in DEVICES.items() if device == "cpu"]
+    is_rehearsal = arguments.tiny or arguments.interpret
     for name in arguments.names:
         if name not in DEVICES:
             parser.error(f"there is no benchmark {name}")
-        if DEVICES[name] == "cuda" and not arguments.tiny and not torch.cuda.is_available():
+        if DEVICES[name] == "cuda" and not is_rehearsal and not torch.cuda.is_available():
             parser.error("PyTorch sees no GPU")
     if arguments.rounds < 1:
         parser.error("--rounds must be at least 1")

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import MB, Contender, Figures, Lorabay, Request
+from benchmarks.contenders import MB, Contender, Lorabay, Request
 from benchmarks.loads import TOP_P, Load
 from benchmarks.models import Adapters
 from benchmarks.peers import load_peft_model, peft_name
+from benchmarks.report import Figures
 from harness import reference
 from harness.server import concurrently
 
@@ -45,7 +46,8 @@ def peft_agreement(lorabay: Lorabay, load: Load, checked_requests: int) -> Figur
     """Has PEFT in bfloat16 read the outputs of a load, and fails if they are not its own.
 
     The adapters must alternate between two sets of weights. PEFT also reads each output with the
-    neighbouring adapter, which shows what a wrong answer scores.
+    neighbouring adapter, which shows what a wrong answer scores. It stops the server, so it must be
+    the last workload.
     """
     assert load.adapters
     setup = lorabay.setup
@@ -63,13 +65,13 @@ def peft_agreement(lorabay: Lorabay, load: Load, checked_requests: int) -> Figur
         replace(request, adapter=requests[index - 1].adapter)
         for index, request in enumerate(requests)
     ]
-    with lorabay.stopped():  # the card may not hold the model twice
-        model = load_peft_model(setup, adapters)
-        figures = _score(model, requests, outputs)
-        wrong_deficit = _score(model, swapped, outputs)["logit deficit"]
-        del model
-        gc.collect()
-        torch.cuda.empty_cache()
+    lorabay.stop()  # the card may not hold the model twice
+    model = load_peft_model(setup, adapters)
+    figures = _score(model, requests, outputs)
+    wrong_deficit = _score(model, swapped, outputs)["logit deficit"]
+    del model
+    gc.collect()
+    torch.cuda.empty_cache()
     assert figures["logit deficit"] <= wrong_deficit / 5, "the tokens are not PEFT's"
     return figures | {"logit deficit with the wrong adapter": wrong_deficit}
 

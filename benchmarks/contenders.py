@@ -6,8 +6,7 @@ import re
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -15,16 +14,16 @@ from typing import Any
 import psutil
 
 from benchmarks.models import Model, Setup
+from harness.gpu import assert_on_triton, on_triton
+from harness.hooks import with_shard_hook
 from harness.server import Server
 from lorabay.client.http import connect
 from lorabay.client.load import Report, complete
 
-# Maps the name of each figure of one run to its value. The first is the one that is compared.
-Figures = dict[str, float]
 MB = 1e6
 
 # --tiny leaves these out, as they are meant for a model of full size.
-_MEMORY_FLAGS = re.compile(r"--(device-memory|adapter-memory-fraction) \S+")
+_MEMORY_FLAGS = re.compile(r"--(device-memory|adapter-memory-fraction|max-active-adapters) \S+")
 
 
 @dataclass(frozen=True)
@@ -92,6 +91,7 @@ class Lorabay(Contender):
     # Runs before the start. It may write files, and add to `flags` and `environment`.
     prepare: Callable[["Lorabay"], None] | None = None
     baseline: Path | None = None  # another build: a checkout or a Python
+    candidates: Sequence[str] = ()  # GPU kernels for small batches and for large ones
 
     directory: Path = field(init=False)
     environment: dict[str, str] = field(init=False)
@@ -106,12 +106,17 @@ class Lorabay(Contender):
         if self.baseline:
             is_checkout = self.baseline.is_dir()
             self.environment["PYTHONPATH"] = str(self.baseline / "server") if is_checkout else ""
-        if self.setup.device == "cuda":
-            self.environment["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+        if self.setup.uses_triton:
+            self.environment = on_triton(self.environment, self.setup.is_interpreted)
+        if self.candidates:
+            self.add_shard_hook("benchmarks.gpu.candidates:install", *self.candidates)
         if self.kernels:
             self.environment["LORABAY_KERNELS"] = self.kernels
         if self.setup.is_tiny:  # the small pool makes even a few adapters evict each other
-            self.flags = _MEMORY_FLAGS.sub("", self.flags) + " --max-active-adapters 4"
+            slots = 2 if self.setup.is_interpreted else 4
+            self.flags = _MEMORY_FLAGS.sub("", self.flags) + f" --max-active-adapters {slots}"
+        if self.setup.is_interpreted:
+            self.flags += " --dtype float16"  # the interpreter cannot multiply bfloat16
         if not self.speculation:
             self.flags += " --speculative-tokens 0"
         if self.prepare:
@@ -122,12 +127,8 @@ class Lorabay(Contender):
     def stop(self) -> None:
         self.server.__exit__()
 
-    @contextmanager
-    def stopped(self) -> Iterator[None]:
-        """Stops the server for the duration of the block, and then starts a fresh one."""
-        self.stop()
-        yield
-        self._launch()
+    def add_shard_hook(self, function: str, *arguments: object) -> None:
+        self.environment = with_shard_hook(self.environment, function, *arguments)
 
     def restart(self) -> None:
         self.stop()
@@ -190,6 +191,8 @@ class Lorabay(Contender):
         )
         self.server.http.get("/health").raise_for_status()
         self.start_seconds = time.perf_counter() - start
+        if self.setup.uses_triton:
+            assert_on_triton(self.server, self.setup.is_interpreted)
         info = self.info()
         self.weight_bytes = info["weight_bytes"]
         self.setup.threads = info["threads"]

@@ -7,8 +7,9 @@ import time
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from benchmarks.contenders import Figures, Lorabay
+from benchmarks.contenders import Lorabay
 from benchmarks.models import Adapters
+from benchmarks.report import Figures
 from harness.server import lorabay as run_command
 from lorabay import Client
 from lorabay.client.http import connect

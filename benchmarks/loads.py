@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from statistics import median
 from typing import Any
 
-from benchmarks.contenders import Contender, Figures, Lorabay, Request
+from benchmarks.contenders import MB, Contender, Lorabay, Request
 from benchmarks.models import Adapters, Setup, adapter_rank
+from benchmarks.report import Figures
 from harness.server import concurrently
 
 TOP_P = 0.9
@@ -27,6 +29,7 @@ class Load:
     prompt_tokens: int = 128
     output_tokens: int = 64
     fields: Mapping[str, Any] = field(default_factory=dict)  # of each body
+    first_fields: Mapping[str, Any] = field(default_factory=dict)  # of the first body alone
     # Varies prompts from 1/8 to 4 times their length and outputs from 1/4 to 7/4 times, and makes
     # half of the requests sample with top-p. Every run has the same lengths.
     mixed: bool = False
@@ -56,9 +59,9 @@ class Load:
         for adapter in adapters or _take_in_turn(setup, self.adapters, self.requests):
             prompt_tokens = setup.size(self.prompt_tokens, tiny=16)
             output_tokens = setup.size(self.output_tokens, tiny=8)
-            fields = self.fields
+            fields = self.fields if requests else {**self.fields, **self.first_fields}
             if self.mixed:
-                prompt_tokens = round(prompt_tokens * 2 ** lengths.uniform(-3, 2))
+                prompt_tokens = max(round(prompt_tokens * 2 ** lengths.uniform(-3, 2)), 1)
                 output_tokens = round(output_tokens * lengths.uniform(0.25, 1.75))
                 if lengths.random() < 0.5:
                     fields = {**fields, **SAMPLED, "seed": len(requests)}
@@ -85,6 +88,22 @@ def arrivals(lorabay: Lorabay, load: Load, utilization: float) -> Figures:
         requests.append(replace(request, arrival_seconds=seconds))
     figures = load.run(lorabay, requests)
     return {"first token p50 ms": figures["first token p50 ms"], "requests/s": rate} | figures
+
+
+def soak(lorabay: Lorabay, load: Load, seconds: int) -> Figures:
+    """Repeats a load. It fails if a request does, or if the shard has to be restarted."""
+    deadline = time.monotonic() + lorabay.setup.size(seconds, tiny=0)
+    speeds = [load(lorabay)["tokens/s"]]
+    first_rss = lorabay.shard().memory_info().rss
+    while time.monotonic() < deadline:
+        speeds.append(load(lorabay)["tokens/s"])
+    assert lorabay.server.metric("lorabay_shard_restarts_total") == 0, "the shard has crashed"
+    return {
+        "tokens/s": median(speeds),
+        "slowest tokens/s": min(speeds),
+        "repeats": len(speeds),
+        "shard's growth MB": (lorabay.shard().memory_info().rss - first_rss) / MB,
+    }
 
 
 def choices(lorabay: Lorabay, context_tokens: int, concurrency: int | None) -> Figures:

@@ -21,13 +21,16 @@ from statistics import median
 
 from PIL import Image
 
-from benchmarks.contenders import MB, Contender, Figures, Lorabay
+from benchmarks.contenders import MB, Contender, Lorabay
 from benchmarks.loads import Load, warm_up
 from benchmarks.models import ADAPTER_WEIGHTS, Adapters, link_adapter
+from benchmarks.report import Figures
 from harness.adapters import edit_config
 from harness.reference import load_peft
 from harness.server import concurrently, wait_until
 from lorabay import Client
+
+_PROBE_FILE = "parallel-seconds"
 
 # Startup and memory
 
@@ -117,6 +120,7 @@ def host_to_pool(lorabay: Lorabay, adapters: Adapters, prompt_tokens: int) -> Fi
     states = lorabay.adapter_states()
     evicted = [path for path in paths if states[path] == "host"][:9]
     assert evicted, "every adapter is in the pool"
+    prompt_tokens = setup.size(prompt_tokens, tiny=16)
     cold = []
     warm = []
     for adapter in evicted:
@@ -307,14 +311,12 @@ def request_latency(lorabay: Lorabay, listing_clients: int) -> Figures:
 
 
 def install_probe(lorabay: Lorabay) -> None:
-    """Makes the shard import probe/sitecustomize.py."""
-    lorabay.environment["PYTHONPATH"] += f"{os.pathsep}{Path(__file__).with_name('probe')}"
-    lorabay.environment["PARALLEL_SECONDS_FILE"] = str(lorabay.directory / "parallel-seconds")
+    lorabay.add_shard_hook("benchmarks.serial_probe:install", lorabay.directory / _PROBE_FILE)
 
 
 def serial_share(lorabay: Lorabay, load: Load) -> Figures:
     """Runs a load, and measures the share of its time in which the shard ran no parallel job."""
-    file = Path(lorabay.environment["PARALLEL_SECONDS_FILE"])
+    file = lorabay.directory / _PROBE_FILE
 
     def parallel_seconds() -> float:
         file.write_text("")
@@ -352,7 +354,7 @@ def _beside_a_stream(
     lorabay: Lorabay, timed: Callable[[], float], min_tokens: int = 100, max_tokens: int = 4000
 ) -> Figures:
     """Calls a function that returns its seconds, and measures the gaps in a stream meanwhile."""
-    stream = lorabay.server.stream("Hello", max_new_tokens=max_tokens)
+    stream = lorabay.server.stream("Hello", max_new_tokens=lorabay.setup.size(max_tokens, 8000))
     with ThreadPoolExecutor(1) as pool, stream as events:
         next(events)
         arrivals = [time.perf_counter()]

@@ -40,6 +40,7 @@ MIXED_RANKS = (8, 16, 8, 32, 16, 8, 16, 64)
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 TINY_LLAMA = "the tests' tiny Llama"
 
+_MAX_INTERPRETED_SIZE = 3  # of requests, tokens and adapters, since each token takes so long
 _STD = 0.02
 _GPTQ_GROUP_SIZE = 128
 _GPTQ_STEP = _STD / 2.5
@@ -109,12 +110,19 @@ class Setup:
     directory: Path
     is_tiny: bool
     device: str
+    is_interpreted: bool = False  # whether Triton's interpreter stands in for a GPU
     threads: int = 1  # that lorabay uses, and that its peers then get
     shared: dict[Any, Any] = field(default_factory=dict)
 
     def size(self, full: int, tiny: int) -> int:
         """Returns `full`, or with --tiny at most `tiny`."""
+        if self.is_interpreted:
+            tiny = min(tiny, _MAX_INTERPRETED_SIZE)
         return min(full, tiny) if self.is_tiny else full
+
+    @property
+    def uses_triton(self) -> bool:
+        return self.device == "cuda" or self.is_interpreted
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -130,7 +138,7 @@ class Setup:
         if directory.exists():
             return directory
         if isinstance(model, RandomModel):
-            _write_model(_shrink(model) if self.is_tiny else model, directory)
+            _write_model(_shrink(model, self.is_interpreted) if self.is_tiny else model, directory)
         elif model == TINY_LLAMA or (self.is_tiny and model == SMOL):
             tiny_model(directory)
         elif self.is_tiny and model == SMOLVLM:
@@ -206,10 +214,12 @@ def _digest(*descriptions: object) -> str:
     return sha256(repr(descriptions).encode()).hexdigest()[:12]
 
 
-def _shrink(model: RandomModel) -> RandomModel:
+def _shrink(model: RandomModel, is_interpreted: bool) -> RandomModel:
     config: dict[str, Any] = {
         name: _TINY_SIZES.get(name, value) for name, value in model.config.items()
     }
+    if is_interpreted:
+        config["num_hidden_layers"] = 1
     if "layer_types" in config:
         config["layer_types"] = config["layer_types"][: config["num_hidden_layers"]]
     return replace(model, config=config, tokenizer=None)

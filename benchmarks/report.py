@@ -1,11 +1,13 @@
 """Prints and draws the results of a benchmark."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import median
 
-from benchmarks.contenders import Figures
+# Maps the name of each figure of one run to its value. The first is the one that is compared.
+Figures = dict[str, float]
 
 _PLOT_TITLES = {
     "many": "8 adapters, 8 at a time",
@@ -41,20 +43,29 @@ class Result:
         return max(values) if figure.startswith("longest") else median(values)
 
 
-def print_results(results: Sequence[Result]) -> None:
-    """Prints each result's main figure with its ratios and rounds, and then its other figures."""
+def format_results(results: Sequence[Result]) -> str:
+    """Shows each result's main figure with its ratios and rounds, and then its other figures."""
     workload_width = max(len(result.workload) for result in results)
     contender_width = max(len(result.contender) for result in results)
+    lines = []
     for result in results:
         main, *others = result.rounds[0]
         name = f"{result.workload:<{workload_width}}  {result.contender:<{contender_width}}"
         notes = _ratios(result, results)
         if len(result.rounds) > 1:
             notes.append("rounds: " + " ".join(map(_format, result.values(main))))
-        print(f"{name}  {_format(result.summary(main)):>7} {main}", *notes, sep=" | ")
+        lines.append(" | ".join([f"{name}  {_format(result.summary(main)):>7} {main}", *notes]))
         if others:
             details = ", ".join(f"{other} {_format(result.summary(other))}" for other in others)
-            print(" " * (len(name) + 1), details, flush=True)
+            lines.append(" " * (len(name) + 2) + details)
+    return "\n".join(lines)
+
+
+def median_ratio(dividend: Result, divisor: Result) -> float:
+    """Returns the median of the ratios of the main figure, in the rounds that both have run."""
+    figure = dividend.main_figure
+    pairs = zip(dividend.values(figure), divisor.values(figure), strict=False)
+    return median([top / bottom for top, bottom in pairs if bottom] or [math.nan])
 
 
 def draw(results: Sequence[Result], path: Path) -> None:
@@ -84,19 +95,11 @@ def _ratios(result: Result, results: Sequence[Result]) -> list[str]:
     notes = []
     for other in comparable:
         if other.workload == result.workload and other.contender in result.references:
-            notes.append(f"{_ratio(result, other)} x {other.contender}")
+            notes.append(f"{_format(median_ratio(result, other))} x {other.contender}")
     first = next(other for other in comparable if other.contender == result.contender)
     if first is not result:
-        notes.append(f"{_ratio(result, first)} x {first.workload}")
+        notes.append(f"{_format(median_ratio(result, first))} x {first.workload}")
     return notes
-
-
-def _ratio(dividend: Result, divisor: Result) -> str:
-    """Returns the median of the ratios of the main figure, in the rounds that both have run."""
-    figure = dividend.main_figure
-    pairs = zip(dividend.values(figure), divisor.values(figure), strict=False)
-    ratios = [top / bottom for top, bottom in pairs if bottom]
-    return _format(median(ratios)) if ratios else "undefined"
 
 
 def _format(value: float) -> str:

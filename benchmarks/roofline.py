@@ -1,4 +1,4 @@
-"""Measures the CPU's bandwidth and arithmetic rate, and derives the speed limit of a load."""
+"""Measures the hardware's bandwidth and arithmetic rate, and derives the speed limit of a load."""
 
 import json
 import time
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 import torch
 
+from benchmarks.gpu.machine import gpu_rates
 from benchmarks.loads import Load
 from benchmarks.models import Setup, adapter_rank
 from lorabay import _native
@@ -22,6 +23,11 @@ class Roofline:
     flops: float = 0.0
 
     def probe(self) -> None:
+        bytes_per_second, flops = gpu_rates() if self.setup.device == "cuda" else self._cpu_rates()
+        self.bytes_per_second = max(self.bytes_per_second, bytes_per_second)
+        self.flops = max(self.flops, flops)
+
+    def _cpu_rates(self) -> tuple[float, float]:
         cpu = _native.Cpu(_native.instruction_sets()[0])
         size = self.setup.size(1 << 30, tiny=1 << 22)  # far more than any cache holds
         memory = MappedBuffer(size).bytes.view(torch.float32).fill_(1).view(-1, 1 << 20)
@@ -31,8 +37,8 @@ class Roofline:
             cpu.stream(memory.numpy())
             return size
 
-        self.flops = max(self.flops, _best_rate(lambda: cpu.spin(spins)))
-        self.bytes_per_second = max(self.bytes_per_second, _best_rate(stream))
+        flops = _best_rate(lambda: cpu.spin(spins))
+        return _best_rate(stream), flops
 
     def limit(self, load: Load) -> float:
         """Returns a Llama's output tokens/s, if each step took only its bytes' or FLOPs' time."""

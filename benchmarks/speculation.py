@@ -16,8 +16,9 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM
 
-from benchmarks.contenders import Figures, Lorabay
+from benchmarks.contenders import Lorabay
 from benchmarks.models import Setup
+from benchmarks.report import Figures
 from harness.server import concurrently
 
 _BATCH_SIZE = 2

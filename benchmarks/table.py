@@ -12,7 +12,9 @@ from typing import Any
 import torch
 
 from benchmarks import accuracy, loads, measures, speculation
+from benchmarks.configs import ATTENTION, HYBRID_1B, LLAMA_1B, LLAMA_8B, MAMBA_300M, MOE_1B
 from benchmarks.contenders import Lorabay
+from benchmarks.gpu.table import GPU_TABLE
 from benchmarks.interfaces import INTERFACES, Feature, Job
 from benchmarks.loads import SAMPLED, STREAMED, Load
 from benchmarks.models import TINY_LLAMA, Adapters, RandomModel
@@ -21,85 +23,11 @@ from benchmarks.runner import Benchmark, Workload
 from benchmarks.speculation import Task
 from harness.models import GRANITE, MINILM, MODERNBERT, SMOL, SMOLVLM
 
-# Models
-
-_LLAMA_1B = {  # the layers of Llama 3.2 1B, with SmolLM2's vocabulary
-    "model_type": "llama",
-    "vocab_size": 49152,
-    "hidden_size": 2048,
-    "intermediate_size": 8192,
-    "num_hidden_layers": 16,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "tie_word_embeddings": True,
-}
-_LLAMA_8B = _LLAMA_1B | {  # Llama 3 8B
-    "vocab_size": 128256,
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": False,
-}
-_MOE_1B = {  # the layers of Granite 3.1 1B-A400M, but 18 of them
-    "model_type": "qwen3_moe",
-    "vocab_size": 49152,
-    "hidden_size": 1024,
-    "num_hidden_layers": 18,
-    "num_attention_heads": 16,
-    "num_key_value_heads": 8,
-    "num_experts": 32,
-    "num_experts_per_tok": 8,
-    "moe_intermediate_size": 512,
-    "norm_topk_prob": True,
-    "tie_word_embeddings": True,
-}
-_MOE_30B = _MOE_1B | {  # Qwen3-30B-A3B
-    "vocab_size": 151936,
-    "hidden_size": 2048,
-    "num_hidden_layers": 48,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 4,
-    "head_dim": 128,
-    "num_experts": 128,
-    "moe_intermediate_size": 768,
-    "max_position_embeddings": 8192,
-    "tie_word_embeddings": False,
-}
-_HYBRID_1B = {  # the layers of Qwen3.5-0.8B, but 36 of them
-    "model_type": "qwen3_5_text",
-    "vocab_size": 248320,
-    "hidden_size": 1024,
-    "intermediate_size": 3584,
-    "num_hidden_layers": 36,
-    "num_attention_heads": 8,
-    "num_key_value_heads": 2,
-    "linear_num_value_heads": 16,
-    "tie_word_embeddings": True,
-}
-_MAMBA_300M = {  # a Granite 4 in which seven layers of eight are Mamba-2
-    "model_type": "granitemoehybrid",
-    "vocab_size": 100352,
-    "hidden_size": 768,
-    "shared_intermediate_size": 2048,
-    "num_hidden_layers": 32,
-    "layer_types": (["mamba"] * 3 + ["attention"] + ["mamba"] * 4) * 4,
-    "num_attention_heads": 12,
-    "num_key_value_heads": 4,
-    "num_local_experts": 0,
-    "mamba_n_heads": 48,
-    "mamba_d_state": 128,
-    "tie_word_embeddings": True,
-}
-
 # Adapters, whose ranks are 8, 16, 8, 32, 16, 8, 16, 64 unless they say otherwise
 
 _RANK_16 = Adapters(1, ranks=[16])
 _RANK_1 = Adapters(1, ranks=[1], config={"target_modules": ["q_proj"]}, std=0.1)
-_ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}
-_EXPERTS = _ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
-_GPU_ADAPTERS = Adapters(32, ranks=[16, 16], alpha=16)
-_GPU_CATALOG = Adapters(2000, [8, 16, 8, 32, 64], config={"target_modules": ["q_proj", "v_proj"]})
+_EXPERTS = ATTENTION | {"target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 
 # Workloads that several benchmarks share
 
@@ -112,10 +40,6 @@ _LOADS_OF_1B = {
 _PASSAGES = partial(
     loads.embeddings, adapters=None, texts=48, tokens=range(20, 201), concurrency=16
 )
-_GPU_UNIFORM = Load(None, requests=64, concurrency=64, prompt_tokens=512, output_tokens=128)
-_GPU_MIXED = replace(_GPU_UNIFORM, requests=128, mixed=True)
-_GPU_SINGLE = replace(_GPU_UNIFORM, requests=1, fields=STREAMED)
-_GPU_WAVES = replace(_GPU_UNIFORM, adapters=_GPU_CATALOG, requests=128)
 
 _ORDER = {
     "type": "object",
@@ -185,32 +109,6 @@ def _cold_load(rank: int, dtype: torch.dtype) -> Benchmark:
     return Benchmark("cold-load", SMOL, {f"rank {rank}, {dtype}": workload})
 
 
-def _gpu(name: str, model: RandomModel, flags: str, adapters: Adapters, **peers: Peft) -> Benchmark:
-    mixed = replace(_GPU_MIXED, adapters=adapters)
-    return Benchmark(
-        name,
-        replace(model, tokenizer=None),
-        workloads={
-            "uniform: base": _GPU_UNIFORM,
-            "uniform: 8": replace(_GPU_UNIFORM, adapters=replace(adapters, count=8)),
-            "uniform: 32": replace(_GPU_UNIFORM, adapters=adapters),
-            "mixed: base": _GPU_MIXED,
-            "mixed: 8": replace(_GPU_MIXED, adapters=replace(adapters, count=8)),
-            "mixed: 32": mixed,
-            "single: base": _GPU_SINGLE,
-            "single: 1": replace(_GPU_SINGLE, adapters=replace(adapters, count=1)),
-        },
-        once={
-            "start": measures.start_time,
-            "arrivals: base": partial(loads.arrivals, load=_GPU_MIXED, utilization=0.6),
-            "arrivals: 32": partial(loads.arrivals, load=mixed, utilization=0.6),
-            "agreement": partial(accuracy.peft_agreement, load=mixed, checked_requests=16),
-        },
-        contenders={"lorabay": Lorabay(flags), **peers},
-        device="cuda",
-    )
-
-
 TABLE = [
     Benchmark(
         "throughput",
@@ -231,7 +129,7 @@ TABLE = [
     Benchmark("throughput", SMOL, once={"first many": _MANY, "after it": measures.memory}),
     Benchmark(
         "quantized",
-        RandomModel(_LLAMA_1B),
+        RandomModel(LLAMA_1B),
         workloads=_LOADS_OF_1B,
         contenders={
             "lorabay, int8": Lorabay("--quantize int8"),
@@ -248,11 +146,11 @@ TABLE = [
     ),
     Benchmark(
         "hybrid-prefill",
-        RandomModel(_LLAMA_1B),
+        RandomModel(LLAMA_1B),
         workloads={"1,024 tokens": Load(None, 1, 1, prompt_tokens=1024, output_tokens=1)},
         contenders={
             "dense": Lorabay("--quantize int4"),
-            "hybrid": Lorabay("--quantize int4", model=RandomModel(_HYBRID_1B)),
+            "hybrid": Lorabay("--quantize int4", model=RandomModel(HYBRID_1B)),
         },
     ),
     _interfaces(SMOL, "generate", texts=150, words=7, output_tokens=3),
@@ -262,13 +160,13 @@ TABLE = [
     _interfaces(MINILM, "embed", texts=70, words=230),
     Benchmark(
         "formats",
-        RandomModel(_LLAMA_1B),
+        RandomModel(LLAMA_1B),
         workloads=_LOADS_OF_1B,
         contenders={
             "int4": Lorabay("--quantize int4"),
             "NF4": Lorabay("--quantize nf4"),  # which has the layout of bitsandbytes' own files
-            "GPTQ": Lorabay(model=RandomModel(_LLAMA_1B, "gptq-act-order")),
-            "NVFP4": Lorabay(model=RandomModel(_LLAMA_1B, "nvfp4")),
+            "GPTQ": Lorabay(model=RandomModel(LLAMA_1B, "gptq-act-order")),
+            "NVFP4": Lorabay(model=RandomModel(LLAMA_1B, "nvfp4")),
         },
     ),
     Benchmark(
@@ -288,12 +186,12 @@ TABLE = [
     ),
     Benchmark(
         "large",
-        RandomModel(_LLAMA_8B),
+        RandomModel(LLAMA_8B),
         once={"start": measures.start_time, "many": _LOADS_OF_1B["many"], "end": measures.memory},
         contenders={"lorabay": Lorabay("--quantize int4")},
     ),
     _serial(SMOL, "", batch_size=16),
-    _serial(RandomModel(_LLAMA_1B), "--quantize int4", batch_size=8),
+    _serial(RandomModel(LLAMA_1B), "--quantize int4", batch_size=8),
     Benchmark(
         "variants",
         SMOL,
@@ -309,16 +207,16 @@ TABLE = [
     ),
     Benchmark(
         "variants",
-        RandomModel(_LLAMA_1B | {"vocab_size": 128256}),
+        RandomModel(LLAMA_1B | {"vocab_size": 128256}),
         workloads={"1B model": Load(Adapters(16), requests=16, concurrency=16)},
         roofline=True,
     ),
     Benchmark(
         "families",
-        RandomModel(_MOE_1B),
+        RandomModel(MOE_1B),
         workloads={
             "MoE: base": Load(None, requests=16, concurrency=16),
-            "MoE: attention": Load(Adapters(16, config=_ATTENTION), requests=16, concurrency=16),
+            "MoE: attention": Load(Adapters(16, config=ATTENTION), requests=16, concurrency=16),
             "MoE: and experts": Load(Adapters(16, config=_EXPERTS), requests=16, concurrency=16),
         },
         # PEFT takes minutes for a round, and cannot mix adapters on experts in a batch.
@@ -326,7 +224,7 @@ TABLE = [
     ),
     Benchmark(
         "families",
-        RandomModel(_HYBRID_1B),
+        RandomModel(HYBRID_1B),
         workloads={
             "hybrid: base": Load(None, requests=16, concurrency=16),
             "hybrid: many": Load(Adapters(16), requests=16, concurrency=16),
@@ -343,7 +241,7 @@ TABLE = [
         },
     ),
     _granite("dense", GRANITE),
-    _granite("Mamba-2", RandomModel(_MAMBA_300M)),
+    _granite("Mamba-2", RandomModel(MAMBA_300M)),
     Benchmark(
         "chat",
         SMOL,
@@ -509,7 +407,7 @@ TABLE = [
     ),
     Benchmark(
         "stall",
-        RandomModel(_LLAMA_8B),
+        RandomModel(LLAMA_8B),
         # One request streams while the other's prompt is computed.
         once={"two prompts": Load(None, 2, concurrency=2, prompt_tokens=1000, fields=STREAMED)},
         contenders={"lorabay": Lorabay("--quantize int4")},
@@ -517,37 +415,9 @@ TABLE = [
     Benchmark("startup", SMOL, {"start": partial(measures.restart_and_idle, idle_seconds=10)}),
     Benchmark(
         "startup",
-        RandomModel(_LLAMA_1B),
+        RandomModel(LLAMA_1B),
         workloads={"second start": measures.second_start},
         contenders={"tiny": Lorabay(model=TINY_LLAMA), "1B, int4": Lorabay("--quantize int4")},
     ),
-    _gpu(
-        "gpu-dense",
-        RandomModel(_LLAMA_8B),
-        "--device-memory 30GiB",
-        _GPU_ADAPTERS,
-        PEFT=Peft(8, only=["uniform: base", "uniform: 8", "uniform: 32"], max_rounds=1),
-    ),
-    Benchmark(
-        "gpu-dense",
-        RandomModel(_LLAMA_8B, tokenizer=None),
-        workloads={
-            "same 5": partial(loads.adapter_waves, load=_GPU_WAVES, per_wave=5, are_new=False),
-            "5 of 2,000": partial(loads.adapter_waves, load=_GPU_WAVES, per_wave=5, are_new=True),
-        },
-        once={
-            "first token": partial(
-                measures.host_to_pool, adapters=replace(_GPU_ADAPTERS, count=64), prompt_tokens=512
-            )
-        },
-        contenders={"lorabay": Lorabay("--device-memory 30GiB --adapter-host-memory 48GB")},
-        device="cuda",
-    ),
-    _gpu("gpu-4-bit", RandomModel(_LLAMA_8B, "gptq"), "--device-memory 30GiB", _GPU_ADAPTERS),
-    _gpu(
-        "gpu-experts",
-        RandomModel(_MOE_30B),
-        "--adapter-memory-fraction 0.02",
-        replace(_GPU_ADAPTERS, config=_ATTENTION),
-    ),
+    *GPU_TABLE,
 ]

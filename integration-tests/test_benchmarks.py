@@ -14,7 +14,7 @@ from pathlib import Path
 import pytest
 from benchmarks import measures
 from benchmarks.contenders import Lorabay
-from benchmarks.report import Result, print_results
+from benchmarks.report import Result, format_results
 from benchmarks.runner import Benchmark, Options, run
 from benchmarks.table import TABLE
 
@@ -34,7 +34,8 @@ def entry(name):
     return next(benchmark for benchmark in TABLE if benchmark.name == name)
 
 
-def figures_by_name(results):
+def figures_by_name(progress):
+    *_, results = progress
     return {(result.workload, result.contender): result.rounds[0] for result in results}
 
 
@@ -51,7 +52,7 @@ def test_the_cpu_workloads_serve_what_they_describe(tmp_path):
             workloads[f"{benchmark.name}/{name}"] = workload
     del workloads["idle/crash"]  # it waits for every adapter, but only named ones are restored
     contenders = {"lorabay": Lorabay(prepare=prepare_shared_server)}
-    results = run(Benchmark("all", SMOL, workloads, contenders=contenders), TINY, tmp_path)
+    *_, results = run(Benchmark("all", SMOL, workloads, contenders=contenders), TINY, tmp_path)
     figures = {result.workload: result.rounds[0] for result in results}
 
     for name in entry("variants").workloads:
@@ -84,11 +85,11 @@ def test_drafts_are_counted_only_on_the_server_that_makes_them(tmp_path):
 
 
 def test_a_gpu_entry_and_its_peer_run_on_the_cpu(tmp_path):
-    benchmark = replace(entry("gpu-4-bit"), contenders=entry("gpu-dense").contenders)
+    benchmark = replace(entry("gpu-4-bit"), contenders=entry("gpu-peft").contenders)
     figures = figures_by_name(run(benchmark, TINY, tmp_path))
     for contender in ("lorabay", "PEFT"):
         assert figures["uniform: 32", contender]["output tokens"] == LOAD_TOKENS
-    mixed = ("mixed: base", "mixed: 8", "mixed: 32", "arrivals: base", "arrivals: 32")
+    mixed = ("mixed: base", "mixed: 32", "arrivals: base", "arrivals: 32")
     [mixed_tokens] = {figures[name, "lorabay"]["output tokens"] for name in mixed}
     assert mixed_tokens != LOAD_TOKENS
     agreement = figures["agreement", "lorabay"]
@@ -121,17 +122,17 @@ def test_a_baseline_checkout_takes_turns_with_this_build(tmp_path):
     assert rounds == {"lorabay": 2, "lorabay, baseline": 2}
 
 
-def test_a_ratio_is_the_median_of_each_rounds_ratio(capsys):
+def test_a_ratio_is_the_median_of_each_rounds_ratio():
     def result(workload, contender, references, speeds):
         return Result("name", workload, contender, references, [{"tokens/s": s} for s in speeds])
 
-    print_results(
+    text = format_results(
         [
             result("base", "lorabay", ["peer"], [10, 20, 90]),
             result("base", "peer", [], [5, 20, 10]),
             result("many", "lorabay", ["peer"], [9, 10, 90]),
         ]
     )
-    base, _, many = capsys.readouterr().out.splitlines()
+    base, _, many = text.splitlines()
     assert "20 tokens/s | 2 x peer |" in base
     assert "10 tokens/s | 0.9 x base |" in many

@@ -12,27 +12,21 @@ from transformers import AutoProcessor
 
 from harness.adapters import adapt, make_adapter
 from harness.models import SMOLVLM, real_model
-from harness.reference import TOLERANCE, load_base, load_peft, logprobs
+from harness.reference import TOLERANCE, load_base, load_peft
 from harness.server import concurrently
-from harness.vision import data_url, picture, png, tiny_vision_model, token_types
+from harness.vision import (
+    image_chat_error,
+    picture,
+    png,
+    tiny_vision_model,
+    user_message,
+)
 
 CHAT = "/v1/chat/completions"
 # Its first frame has 65,535 by 65,535 pixels, and the disposal method "restore to background".
 HUGE_GIF = bytes.fromhex(
     "474946383961 01000100800100 000000ffffff 21f9040800000000 2c00000000ffffffff00 0202440100 3b"
 )
-
-
-def user_message(*parts):
-    """Builds a chat of one message. Each part is a text, an image file's bytes, or a URL."""
-
-    def content_part(part):
-        if isinstance(part, str) and "://" not in part:
-            return {"type": "text", "text": part}
-        url = part if isinstance(part, str) else data_url(part)
-        return {"type": "image_url", "image_url": {"url": url}}
-
-    return [{"role": "user", "content": [content_part(part) for part in parts]}]
 
 
 def create_chat(server, messages, model=None, **body):
@@ -46,17 +40,8 @@ def create_chat(server, messages, model=None, **body):
     )
 
 
-def max_logprob_error(response, messages, processor, reference):
-    """Checks the prompt's token ids, and returns the largest error in the output's logprobs."""
-    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
-    inputs = processor.apply_chat_template(messages, return_tensors="pt", **options)
-    assert inputs["input_ids"][0].tolist() == response.prompt_token_ids
-    [choice] = response.choices
-    ids = response.prompt_token_ids + choice.token_ids
-    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
-    expected = logprobs(reference, ids, **pixels, **token_types(reference.config, ids))
-    served = torch.tensor([token.logprob for token in choice.logprobs.content])
-    return float((served - expected[-len(served) :]).abs().max())
+def max_logprob_error(response, *arguments):
+    return image_chat_error(response.model_dump(), *arguments)
 
 
 @pytest.mark.real_model

@@ -1,13 +1,14 @@
-"""Injects faults into real shards. A copy of this file becomes their `sitecustomize`."""
+"""Injects faults into real shards."""
 
 import os
-import shutil
 import signal
 import sys
 import threading
 import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
+
+from harness.hooks import with_shard_hook
 
 # A request with this seed triggers the faults that `Faults.on_poison_request` sets.
 POISON_SEED = 666
@@ -18,9 +19,7 @@ class Faults:
 
     def __init__(self, directory):
         self._directory = directory
-        shutil.copy(__file__, directory / "sitecustomize.py")
-        paths = [str(directory), *filter(None, [os.environ.get("PYTHONPATH")])]
-        self.environment = {"PYTHONPATH": os.pathsep.join(paths)}
+        self.environment = with_shard_hook({}, "harness.faults:install", directory)
 
     @contextmanager
     def slow_steps(self):
@@ -53,8 +52,9 @@ class Faults:
         return (self._directory / "overlap").exists()
 
 
-def _install(directory):
+def install(directory):
     """Hooks the shard's file opens and its streaming RPCs."""
+    directory = Path(directory)
     if (directory / "no-start").exists():
         os._exit(3)
     import grpc
@@ -109,7 +109,3 @@ def _before_step(directory, step, overlaps):
         if action == "stop":
             signal.raise_signal(signal.SIGSTOP)  # Sent to this thread, so that it stops here.
         raise RuntimeError("a poison request")
-
-
-if __name__ == "sitecustomize" and "lorabay.shard" in sys.orig_argv:
-    _install(Path(__file__).parent)

@@ -3,6 +3,7 @@
 A writer takes the original's directory and a new one. It returns the weights as that library reads
 them back, by the names that they have in the original's files."""
 
+import os
 import shutil
 from functools import partial
 from pathlib import Path
@@ -23,6 +24,8 @@ from harness.adapters import edit_tensors
 from harness.models import edit_json
 
 WEIGHTS = "model.safetensors"
+# Groups of 32 divide them. Those of 64 do not, nor do two shards' halves.
+SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
 
 
 class QuantizedModel(NamedTuple):
@@ -44,6 +47,15 @@ def quantize(write, source, directory):
         assert any(not tensors[name].equal(weight) for name, weight in weights.items())
         tensors |= {name: weight.float().contiguous() for name, weight in weights.items()}
     return QuantizedModel(quantized, dequantized)
+
+
+def prepared_or_quantize(name, source, directory):
+    """Returns a tiny Llama of `SIZES` in one of the `FORMATS`. `source` must be such a model.
+
+    The GPU bundle has them ready, since it lacks the libraries that write them."""
+    if prepared := os.environ.get("PREPARED_CHECKPOINTS"):
+        return QuantizedModel(*(Path(prepared, name, part) for part in QuantizedModel._fields))
+    return quantize(FORMATS[name], source, directory)
 
 
 def _load(directory, dtype=torch.float32, **options):

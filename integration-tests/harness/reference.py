@@ -85,10 +85,16 @@ def driven_difference(request, reference, **inputs):
     return float((served - logprobs(reference, ids, **inputs)).abs().max())
 
 
-def errors(request, model, adapter, dtype, device="cpu"):
-    """Returns the logprob errors of the request and of PEFT in `dtype`, against PEFT in float32."""
-    ids = torch.tensor([request.prompt + [token.id for token in request.output]], device=device)
+def errors(request, model, adapter, dtype):
+    """Returns `logprob_errors` for a driver `Request` that has prompt logprobs."""
+    ids = request.prompt + [token.id for token in request.output]
     served = torch.tensor([token.logprob for token in request.scored_prompt + request.output])
+    return logprob_errors(ids, served, model, adapter, dtype)
+
+
+def logprob_errors(ids, served, model, adapter, dtype, device="cpu"):
+    """Returns the errors of served logprobs and of PEFT in `dtype`, against PEFT in float32."""
+    ids = torch.tensor([ids], device=device)
 
     @torch.no_grad()
     def reference_logprobs(dtype):

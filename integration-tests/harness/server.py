@@ -12,11 +12,11 @@ import time
 from collections import defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from pathlib import Path
 from urllib.parse import quote
 
 import httpx
-import openai
 import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -119,7 +119,6 @@ class Server:
             self.http = httpx.Client(
                 base_url=self.url, timeout=TIMEOUT, limits=limits, trust_env=False
             )
-            self.openai = openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     def __enter__(self):
         return self
@@ -127,6 +126,12 @@ class Server:
     def __exit__(self, *_):
         self.stop(signal.SIGINT)  # SIGINT does not wait for open requests.
         self._temporary.cleanup()
+
+    @cached_property
+    def openai(self):
+        import openai  # which the GPU bundle leaves out
+
+        return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
     @property
     def log(self):

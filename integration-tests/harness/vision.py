@@ -11,6 +11,7 @@ from transformers import AutoConfig
 
 from harness.families import ALTERNATING, GEMMA, HYBRID, rope
 from harness.models import tiny_config, tiny_model, tiny_tokenizer
+from harness.reference import logprobs
 
 _GEMMA_TOKENS = {"boi_token": "<boi>", "eoi_token": "<eoi>", "image_token": "<image>"}
 _OTHER_TOKENS = ["<|image_pad|>", "<fake_token_around_image>", "<end_of_utterance>", "<global-img>"]
@@ -112,3 +113,28 @@ def token_types(config, ids):
     if config.model_type.startswith("qwen"):
         return {"mm_token_type_ids": is_image}
     return {}
+
+
+def user_message(*parts):
+    """Builds a chat of one message. Each part is a text, an image file's bytes, or a URL."""
+
+    def content_part(part):
+        if isinstance(part, str) and "://" not in part:
+            return {"type": "text", "text": part}
+        url = part if isinstance(part, str) else data_url(part)
+        return {"type": "image_url", "image_url": {"url": url}}
+
+    return [{"role": "user", "content": [content_part(part) for part in parts]}]
+
+
+def image_chat_error(response, messages, processor, reference):
+    """Checks a chat's prompt token ids, and returns the largest error in its output's logprobs."""
+    options = {"add_generation_prompt": True, "tokenize": True, "return_dict": True}
+    inputs = processor.apply_chat_template(messages, return_tensors="pt", **options)
+    assert inputs["input_ids"][0].tolist() == response["prompt_token_ids"]
+    [choice] = response["choices"]
+    ids = response["prompt_token_ids"] + choice["token_ids"]
+    pixels = {name: value for name, value in inputs.items() if name.startswith("pixel")}
+    expected = logprobs(reference, ids, **pixels, **token_types(reference.config, ids))
+    served = torch.tensor([token["logprob"] for token in choice["logprobs"]["content"]])
+    return float((served - expected[-len(served) :]).abs().max())

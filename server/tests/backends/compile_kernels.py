@@ -2,18 +2,16 @@
 
     python compile_kernels.py CAPABILITY DTYPE MODEL ADAPTER...
 
-Prints the shared memory of each kernel compiled, and the kernels that the warm-up missed.
+Prints the resources of each kernel compiled, and the kernels that the warm-up missed.
 """
 
 import json
 import sys
 import tempfile
-from types import SimpleNamespace
 
 import torch
-import triton
-from triton.backends.compiler import GPUTarget
 
+from harness.compilation import Compiler
 from harness.driver import Driver, Request
 from harness.kernels import KernelTester
 from lorabay.model_loader.quantization.base import E2M1
@@ -27,41 +25,29 @@ from lorabay.ops import (
     TokenChunk,
 )
 from lorabay.ops.gpu import GpuBackend
+from lorabay.ops.gpu.graphs import GraphRunner
 from lorabay.ops.gpu.matmul import matmul
 from lorabay.ops.matrix import RowMajorMatrix, WeightFormat, pack_matrix
 from lorabay.ops.quantized import Encoding, QuantizedWeight, stack_experts
-from lorabay.shard.warmup import warm_up
+from lorabay.shard.warmup import WarmUp
 from lorabay.utils.memory import CPU, TensorAllocator
 
 STEP_TOKENS = 300
 MAX_MODEL_LEN = 200
 capability, dtype, model, *adapters = sys.argv[1:]
 DTYPE = getattr(torch, dtype)
-variants = {}
-shared_memory = {}
 
 
-def on_compile(*, key, fn, compile, **_):
-    """Records a kernel variant. Returns True, to skip compiling it, if its tiling was compiled."""
-    variants[fn.name, key] = fn.name
-    constants = {fn.jit_function.arg_names[i]: v for (i,), v in compile["constants"].items()}
-    tiling = {
+def tiling(constants):
+    """Keeps the constants that change a kernel's shared memory."""
+    kept = {
         name: value
         for name, value in constants.items()
         if "BLOCK" in name or name == "SKIP_SLOW_PATHS" or isinstance(value, str | None)
     }
     if layout := constants.get("LAYOUT"):
-        tiling["encoding"] = layout[:3]
-    on_compile.last = f"{fn.name} {tiling}"
-    return on_compile.last in shared_memory
-
-
-def compile_only(kernel, *arguments, grid, warmup, run=triton.JITFunction.run, **options):
-    on_compile.last = None
-    compiled = run(kernel, *arguments, grid=grid, warmup=True, **options)
-    if compiled and on_compile.last:
-        assert compiled.asm["cubin"]
-        shared_memory[on_compile.last] = compiled.metadata.shared
+        kept["encoding"] = layout[:3]
+    return kept
 
 
 def family_specific_ops(ops):
@@ -129,27 +115,22 @@ def family_specific_ops(ops):
     return ops.experts(zero_tensor(2, 256), zero_tensor(2, 2), experts)
 
 
-triton.runtime.driver.set_active(
-    SimpleNamespace(
-        get_current_target=lambda: GPUTarget("cuda", int(capability), 32),
-        get_current_device=lambda: 0,
-        get_current_stream=lambda device: 0,
-    )
-)
-triton.knobs.runtime.jit_cache_hook = on_compile
-triton.JITFunction.run = compile_only
-torch.Tensor.new_empty = torch.Tensor.new_zeros  # no kernel fills them
-
+compiler = Compiler(int(capability), kind=tiling)
 with tempfile.TemporaryDirectory() as scratch:
     sizes = {"max_batch_prefill_tokens": STEP_TOKENS, "max_total_tokens": MAX_MODEL_LEN}
     driver = Driver(open_checkpoint(model), scratch, dtype=dtype, device_memory=1 << 30, **sizes)
-    warm_up(
-        driver.shard.model_runner,
-        driver.info.tokenizer_files.vocab_size,
-        STEP_TOKENS,
-        MAX_MODEL_LEN,
-    )
-    warmed_up = set(variants)
+    # Here a graph runs nothing at its capture, where a real one runs once to compile its kernels.
+    GraphRunner._capture = lambda _, run: run() or run
+    WarmUp(
+        runner=driver.shard.model_runner,
+        backend=driver.shard.backend,
+        generates=True,
+        vocab_size=driver.info.tokenizer_files.vocab_size,
+        max_num_batched_tokens=STEP_TOKENS,
+        max_num_tokens=STEP_TOKENS,
+        max_model_len=MAX_MODEL_LEN,
+    ).run()
+    warmed_up = set(compiler.variants)
     handles = [None, *map(driver.download, adapters)]
     for count, length in [(1, 1), (1, 2), (3, 17), (5, 70), (33, 3), (270, 1), (9, 190)]:
         for adapter_handles in (handles[:1], handles):
@@ -159,8 +140,8 @@ with tempfile.TemporaryDirectory() as scratch:
                     for i in range(count)
                 ]
             )
-missed_by_warmup = sorted({name for key, name in variants.items() if key not in warmed_up})
+missed_by_warmup = sorted({name for key, name in compiler.variants.items() if key not in warmed_up})
 tester = KernelTester(GpuBackend(DTYPE, CPU, 2))
 run, _ = tester.capture(tester.backend, family_specific_ops, [], {}, 2)
 run([TokenChunk([0, 0], 0, None, [[0]])])
-print(json.dumps({"shared_memory": shared_memory, "missed_by_warmup": missed_by_warmup}))
+print(json.dumps({"resources": compiler.resources, "missed_by_warmup": missed_by_warmup}))

@@ -1,7 +1,6 @@
-"""These tests need neither the network nor Rust, so that `make test-gpu` can run them anywhere.
+"""`make test` and `make test-all` run the Triton kernels in Triton's interpreter.
 
-`make test` and `make test-all` run the Triton kernels in Triton's interpreter, and `make test-gpu`
-runs them on a GPU.
+`make verify-gpu` runs the tests that are marked `gpu` on a GPU, with only the bundle's packages.
 """
 
 import os
@@ -19,6 +18,15 @@ from lorabay.utils.distributed import TensorParallelGroup
 from lorabay.utils.memory import CPU
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """Marks each test that uses `triton_device`, or has Triton among its parameters."""
+    for item in items:
+        parameters = item.callspec.id.split("-") if hasattr(item, "callspec") else []
+        if "triton" in parameters or "triton_device" in item.fixturenames:
+            item.add_marker(pytest.mark.gpu)
+
+
 @pytest.fixture(scope="session")
 def triton_device():
     pytest.importorskip("triton", reason="Triton is not installed")
@@ -33,9 +41,11 @@ def make_driver(request, monkeypatch, tmp_path_factory):
     """Returns a function that starts a `Driver`. Kernels are "rust", "triton" or "reference"."""
 
     def make_driver(model, kernels, steps_in_flight=1, **settings):
-        device = request.getfixturevalue("triton_device") if kernels == "triton" else CPU
+        device = CPU
+        if kernels == "triton":
+            assert request.node.get_closest_marker("gpu"), "mark this test `gpu`"
+            device = request.getfixturevalue("triton_device")
         if kernels == "rust":
-            pytest.importorskip("lorabay._native", reason="the extension module is not built")
             monkeypatch.delenv("LORABAY_KERNELS", raising=False)
         else:
             monkeypatch.setenv("LORABAY_KERNELS", kernels)

@@ -8,7 +8,6 @@ from pathlib import Path
 
 import pytest
 
-import harness
 from harness.adapters import make_adapter
 from harness.models import VOCABULARY_SIZE, tiny_model
 
@@ -31,7 +30,18 @@ KERNELS = {
     "filter_and_sample",
     "topk_softmax",
     "sort_copies",
+    "find_segments",
     "combine_copies",
+}
+CANDIDATE_KERNELS = {
+    "shrink_slices",
+    "sum_splits",
+    "expand_rows",
+    "expand_and_activate_rows",
+    "expand_add_norm_rows",
+    "expand_add_norm",
+    "expand_rotate_and_store",
+    "quantize_rows",
 }
 # The limit per thread block. Code for 8.0 is like that for 8.6 and 8.9, which have the least.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
@@ -48,6 +58,15 @@ HYBRID_MOE = {
 }
 
 
+def run_script(name, *arguments):
+    """Runs a script of this directory with Triton's compiler, and returns its JSON."""
+    pytest.importorskip("triton", reason="Triton is not installed")
+    env = {"TRITON_INTERPRET": "0", "LORABAY_KERNELS": "triton"}
+    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    command = [sys.executable, Path(__file__).with_name(name), *map(str, arguments)]
+    return json.loads(subprocess.check_output(command, env=os.environ | env))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "dtype", "family", "changes"),
@@ -57,18 +76,21 @@ HYBRID_MOE = {
     ],
 )
 def test_warmup_compiles_every_kernel(tmp_path, capability, dtype, family, changes):
-    pytest.importorskip("triton", reason="Triton is not installed")
     model = tiny_model(tmp_path / "model", family, hidden_size=64, **changes)
     adapters = [
         make_adapter(model, tmp_path / "dora", r=3, use_dora=True),
         make_adapter(model, tmp_path / "high", r=600, vocabulary=VOCABULARY_SIZE + 40),
     ]
-    paths = [Path(harness.__file__).parents[1], *sys.path]
-    env = {"TRITON_INTERPRET": "0", "LORABAY_KERNELS": "triton"}
-    env["PYTHONPATH"] = os.pathsep.join(map(str, paths))
-    script = Path(__file__).with_name("compile_kernels.py")
-    command = [sys.executable, script, str(capability), dtype, model, *adapters]
-    report = json.loads(subprocess.check_output(command, env=os.environ | env))
-    assert {kind.split()[0] for kind in report["shared_memory"]} == KERNELS
-    assert max(report["shared_memory"].values()) <= SHARED_MEMORY[capability]
+    report = run_script("compile_kernels.py", capability, dtype, model, *adapters)
+    resources = report["resources"]
+    assert {kind.split()[0] for kind in resources} == KERNELS
+    assert max(usage["shared_memory"] for usage in resources.values()) <= SHARED_MEMORY[capability]
     assert not report["missed_by_warmup"]
+
+
+@pytest.mark.slow
+def test_no_kernel_or_candidate_spills_registers_at_the_widths_of_an_8b_model():
+    resources = run_script("compile_8b_layer.py")
+    assert {kind.split()[0] for kind in resources} >= {"shrink", "expand", *CANDIDATE_KERNELS}
+    assert {kind: usage for kind, usage in resources.items() if usage["spilled_bytes"]} == {}
+    assert max(usage["shared_memory"] for usage in resources.values()) <= SHARED_MEMORY[90]

@@ -31,6 +31,7 @@ def model(tmp_path_factory):
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_each_adapter_form_matches_peft_in_one_batch(make_driver, model, tmp_path):
     driver = make_driver(model, "triton", steps_in_flight=2)
     directories = [make_adapter(model, tmp_path / name, **LLAMA[name]) for name in FORMS]
@@ -85,6 +86,7 @@ if not IS_INTERPRETED:
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("dtype", "name"), IN_16_BITS)
+@pytest.mark.gpu
 def test_half_precision_is_about_as_accurate_as_peft(make_driver, tmp_path, dtype, name):
     sizes = {"num_hidden_layers": 1} if IS_INTERPRETED else {"head_dim": 128}
     model = family_model(tmp_path / "model", name, **sizes)
@@ -129,6 +131,7 @@ def test_a_graph_holds_every_step_of_up_to_1024_tokens(max_num_tokens, groups):
 @pytest.mark.parametrize(
     "modules", [["k_proj"], slow(["o_proj"]), slow(["down_proj"]), slow(["lm_head"])], ids=str
 )
+@pytest.mark.gpu
 def test_lora_kernels_run_only_for_active_modules(
     make_driver, model, tmp_path, monkeypatch, modules
 ):

@@ -15,7 +15,7 @@ from harness.forms import LLAMA
 from harness.kernels import IS_INTERPRETED
 from harness.marks import slow, slow_except
 from harness.models import VOCABULARY_SIZE, edit_json, tiny_model
-from harness.quantized import FORMATS, WEIGHTS, mxfp4, quantize
+from harness.quantized import FORMATS, SIZES, WEIGHTS, mxfp4, prepared_or_quantize, quantize
 from harness.reference import (
     TOLERANCE,
     driven_difference,
@@ -33,11 +33,6 @@ from lorabay.ops.fixed_point import MAX_ROUNDING_ERROR
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils.errors import StartupError
 
-for library in ("auto_round", "bitsandbytes", "compressed_tensors"):
-    pytest.importorskip(library, reason=f"{library} is not installed")
-
-# Groups of 32 divide them. Those of 64 do not, nor do two shards' halves.
-SIZES = {"hidden_size": 96, "intermediate_size": 160, "head_dim": 16}
 MOE = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 96}
 # `make test` runs one format for each way of scaling. GPTQ and AWQ take seconds to write.
 FORMAT_PARAMS = slow_except(FORMATS, "nf4", "w4a16", "w8a8", "fp8-by-block", "nvfp4", "block-fp8")
@@ -57,7 +52,7 @@ def adapters(original, tmp_path_factory):
 @pytest.fixture(scope="module")
 def in_format(original, tmp_path_factory):
     """Returns a function that gives the `QuantizedModel` of a format, built once."""
-    return cache(lambda name: quantize(FORMATS[name], original, tmp_path_factory.mktemp(name)))
+    return cache(lambda name: prepared_or_quantize(name, original, tmp_path_factory.mktemp(name)))
 
 
 def serve(driver, directories):
@@ -88,13 +83,8 @@ def mean_error(request, reference):
     return float((served - logprobs(reference, request.prompt)).abs().mean())
 
 
-def require_extension():
-    pytest.importorskip("lorabay._native", reason="the extension module is not built")
-
-
 def save_dequantized(model, scheme, directory):
     """Saves an unquantised model that has the rounded weights of `--quantize`."""
-    require_extension()
     served = load_model(open_checkpoint(str(model), quantize=scheme), WeightFormat(torch.float32))
     dequantized = load_base(model)
     parameters = dict(dequantized.named_parameters())
@@ -125,6 +115,7 @@ def test_a_format_matches_peft_with_and_without_tensor_parallelism(
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["unsloth", "gptq-act-order"] if IS_INTERPRETED else FORMATS)
+@pytest.mark.gpu
 def test_a_format_matches_peft_on_triton(make_driver, in_format, adapters, name):
     quantized, dequantized = in_format(name)
     assert_matches_peft(make_driver(quantized, "triton"), dequantized, adapters[1:2], 4, 1)
@@ -169,7 +160,6 @@ def test_individually_quantised_experts_match_peft(
 
 
 def test_fused_fp8_experts_can_be_requantised_to_int8(tmp_path):
-    require_extension()
     blocks = torch.rand(2, 2, 3) + 0.5
     codes = torch.randn(2, 64, 96).to(torch.float8_e4m3fn)
     path = tmp_path / WEIGHTS
@@ -278,7 +268,6 @@ def test_unchanged_embedding_rows_take_no_pool_memory(make_driver, original, tmp
 
 @pytest.mark.parametrize("name", ["nf4", slow("awq"), "w8a8", "int4"])
 def test_the_memory_estimate_is_near_the_loaded_size(original, in_format, name):
-    require_extension()
     model, scheme = (in_format(name).quantized, None) if name in FORMATS else (original, name)
     checkpoint = open_checkpoint(str(model), quantize=scheme)
     real = load_model(checkpoint, WeightFormat(torch.bfloat16)).weight_bytes

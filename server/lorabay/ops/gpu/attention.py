@@ -36,15 +36,21 @@ def paged_attention(
     batch: Batch, qkv: Tensor, config: AttentionConfig, cache: LayerCache, dtype: torch.dtype
 ) -> Tensor:
     """Implements `Ops.attention`."""
-    shape = (batch.num_tokens, config.num_heads * config.head_dim)
-    queries = qkv.new_empty(shape, dtype=dtype)
-    out = qkv.new_empty(shape, dtype=dtype)
+    queries = qkv.new_empty(batch.num_tokens, config.num_heads * config.head_dim, dtype=dtype)
+    _rotate_and_store(batch, qkv, queries, config, cache)
+    return attend_to_cache(batch, queries, config, cache)
+
+
+def attend_to_cache(
+    batch: Batch, queries: Tensor, config: AttentionConfig, cache: LayerCache
+) -> Tensor:
+    """Attends with rotated queries, once the step's keys and values are in the cache."""
+    out = queries.new_empty(queries.shape)
     block_dims = padded_head_dim(config.head_dim)
     group_size = config.num_heads // config.num_kv_heads
-    _rotate_and_store(batch, qkv, queries, config, cache)
 
     def attend(tiles: Tensor, tile_tokens: int, tiling: _Tiling, partials: Tensor | None) -> None:
-        shrink_factor = cdiv(block_dims * dtype.itemsize, 256)
+        shrink_factor = cdiv(block_dims * queries.itemsize, 256)
         block_queries = max(tiling.block_queries // shrink_factor, _MIN_DOT_SIZE)
         programs_per_tile = cdiv(tile_tokens * group_size, block_queries)
         launch(
@@ -79,7 +85,7 @@ def paged_attention(
     if len(batch.decode_tiles):
         # The tiles of split decodes come first, and there are fewer than 2 * DECODE_SPLITS.
         width = config.head_dim + attention.SPLIT_STATS.value
-        partials = qkv.new_empty(2 * DECODE_SPLITS, config.num_heads, width, dtype=torch.float32)
+        partials = out.new_empty(2 * DECODE_SPLITS, config.num_heads, width, dtype=torch.float32)
         attend(batch.decode_tiles, 1, _DECODE_TILING, partials)
         if len(batch.merges):
             launch(

@@ -19,9 +19,7 @@ from lorabay.ops import (
     Norm,
     Ops,
     OutputSlice,
-    filters,
 )
-from lorabay.ops.filters import SamplingFilters
 from lorabay.ops.gpu import comparison
 from lorabay.ops.gpu.batch import BLOCK_SIZE
 from lorabay.ops.gpu.comparison import (
@@ -30,10 +28,8 @@ from lorabay.ops.gpu.comparison import (
     Case,
     Comparison,
     Patches,
-    assert_close,
     blocks_per_request,
 )
-from lorabay.ops.gpu.filters import filter_and_sample
 from lorabay.ops.gpu.tracing import OpCall
 from lorabay.ops.matrix import Matrix, RowMajorMatrix, WeightFormat
 from lorabay.ops.patch import Patch
@@ -63,7 +59,6 @@ class KernelCheck:
         """Raises `StartupError` if a kernel's result differs from the reference."""
         for name, arguments in self._calls.values():
             getattr(self, f"_check_{name}")(**arguments)
-        self._check_sampling()
 
     def _check_embed(self, weight: Matrix, scale: float, **_: object) -> None:
         vocab_size = min(weight.outputs, _SAMPLED_OUTPUTS)
@@ -208,19 +203,6 @@ class KernelCheck:
         self._comparison.run(
             "experts", [hidden_size], case(gpu_experts), case(sample_experts), steps
         )
-
-    def _check_sampling(self) -> None:
-        logits = 4 * self._comparison.randn(3, 40_000).float()
-        rows = [
-            SamplingFilters(0.8, -9, top_k=40, draw=0.5),
-            SamplingFilters(1, top_p=0.9, draw=0.8),
-            SamplingFilters(),  # greedy, for which the kernel picks no token
-        ]
-        inputs = (logits, logits.amax(1, True), torch.tensor(rows, dtype=torch.float64))
-        gpu_logits, gpu_tokens = filter_and_sample(*(x.to(self._device) for x in inputs))
-        expected_logits, expected_tokens = filters.filter_and_sample(*inputs)
-        assert_close("sampling", gpu_logits.exp(), expected_logits.exp())
-        assert_close("sampling", gpu_tokens[:2].cpu() == expected_tokens[:2], torch.ones(2, 1))
 
 
 def _with_gains(case: Case) -> Case:

@@ -75,7 +75,7 @@ def _quantized_matmul(x: Tensor, weight: QuantizedMatrix, out_dtype: torch.dtype
         x = pad(x, (0, 1)).index_select(1, weight.order)
     num_rows = len(x)
     if num_rows > _MAX_QUANTIZED_ROWS:
-        return _dense_matmul(x, _dequantize(x, weight), out_dtype)
+        return _dense_matmul(x, dequantize(x, weight), out_dtype)
     out = x.new_empty(num_rows, weight.outputs, dtype=out_dtype)
     if num_rows == 1 and x.dtype != torch.float32:
         grid = (cdiv(weight.outputs, _GEMV.columns),)
@@ -85,7 +85,7 @@ def _quantized_matmul(x: Tensor, weight: QuantizedMatrix, out_dtype: torch.dtype
     return out
 
 
-def _dequantize(x: Tensor, weight: QuantizedMatrix) -> Tensor:
+def dequantize(x: Tensor, weight: QuantizedMatrix) -> Tensor:
     """Returns the weights in the stored order, with the dtype and the width of `x`."""
     inputs = x.shape[1]
     dense = x.new_empty(weight.outputs, inputs)

@@ -58,11 +58,11 @@ def shrink(
         NUM_SPLITS * BLOCK_INPUTS
     )
     first_input = split * steps_per_split * BLOCK_INPUTS
-    first_row, num_rows, slot, expert = _load_segment(segments, segment_index, num_segments)
+    first_row, num_rows, slot, expert = load_segment(segments, segment_index, num_segments)
     while num_rows > 0:
         segment_index += tl.num_programs(1)
-        next_segment = _load_segment(segments, segment_index, num_segments)
-        rows, row_mask = _segment_rows(first_row, num_rows, BLOCK_ROWS)
+        next_segment = load_segment(segments, segment_index, num_segments)
+        rows, row_mask = segment_rows(first_row, num_rows, BLOCK_ROWS)
         entry = find_entry(adapter_table, slot, first_module_index + slice_index, num_modules)
         rank = load_field(entry, slot, RANK).to(tl.int32)
         a = find_a(pool_memory, entry, slot, expert, x.dtype.element_ty)
@@ -124,9 +124,9 @@ def expand(
         second_block = tl.cdiv(second_start, BLOCK_COLUMNS)
         third_block = second_block + tl.cdiv(third_start - second_start, BLOCK_COLUMNS)
         slice_index = (block >= second_block).to(tl.int32) + (block >= third_block).to(tl.int32)
-        block -= _by_slice(slice_index, 0, second_block, third_block)
-        start = _by_slice(slice_index, 0, second_start, third_start)
-        size = _by_slice(slice_index, second_start, third_start - second_start, width - third_start)
+        block -= by_slice(slice_index, 0, second_block, third_block)
+        start = by_slice(slice_index, 0, second_start, third_start)
+        size = by_slice(slice_index, second_start, third_start - second_start, width - third_start)
     else:
         slice_index = 0
         start = 0
@@ -134,11 +134,11 @@ def expand(
     columns = block * BLOCK_COLUMNS + tl.arange(0, BLOCK_COLUMNS)
     column_mask = columns < size
 
-    first_row, num_rows, slot, expert = _load_segment(segments, segment_index, num_segments)
+    first_row, num_rows, slot, expert = load_segment(segments, segment_index, num_segments)
     while num_rows > 0:
         segment_index += tl.num_programs(1)
-        next_segment = _load_segment(segments, segment_index, num_segments)
-        rows, row_mask = _segment_rows(first_row, num_rows, BLOCK_ROWS)
+        next_segment = load_segment(segments, segment_index, num_segments)
+        rows, row_mask = segment_rows(first_row, num_rows, BLOCK_ROWS)
         mask = row_mask[:, None] & column_mask[None, :]
         entry = find_entry(adapter_table, slot, first_module_index + slice_index, num_modules)
         b = load_b(pool_memory, entry, slot, expert, first_ranks, columns, DTYPE)
@@ -146,7 +146,7 @@ def expand(
         if ACTIVATION is None:
             if (load_field(entry, slot, OUTPUTS) != 0) | (bias is not None):
                 pdl_wait()
-                y = _apply_patch(
+                y = apply_patch(
                     *(operands, entry, b, slice_index, start, columns),
                     *(width, INPUTS, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS, SKIP_SLOW_PATHS),
                 )
@@ -160,11 +160,11 @@ def expand(
             up_start, up_columns = (half, columns) if NUM_SLICES == 2 else (0, half + columns)
             up_b = load_b(pool_memory, up_entry, slot, expert, first_ranks, up_columns, DTYPE)
             pdl_wait()
-            y = _apply_patch(
+            y = apply_patch(
                 *(operands, entry, b, 0, 0, columns),
                 *(width, INPUTS, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS, SKIP_SLOW_PATHS),
             )
-            up = _apply_patch(
+            up = apply_patch(
                 *(operands, up_entry, up_b, NUM_SLICES - 1, up_start, up_columns),
                 *(width, INPUTS, NUM_SLICES, NUM_SPLITS, BUFFERED_RANKS, SKIP_SLOW_PATHS),
             )
@@ -175,7 +175,7 @@ def expand(
 
 
 @triton.jit
-def _apply_patch(
+def apply_patch(
     operands,
     entry,
     b,  # B's first ranks, which were loaded while the previous kernel ran
@@ -271,7 +271,7 @@ def _add_lora(y, sums, b):
 
 
 @triton.jit
-def _load_segment(segments, index, num_segments):
+def load_segment(segments, index, num_segments):
     """Returns a segment's first row, row count, adapter slot and expert; zeros past the end."""
     segment = segments + 4 * index
     exists = index < num_segments
@@ -281,11 +281,11 @@ def _load_segment(segments, index, num_segments):
 
 
 @triton.jit
-def _segment_rows(first_row, num_rows, BLOCK_ROWS: tl.constexpr):
+def segment_rows(first_row, num_rows, BLOCK_ROWS: tl.constexpr):
     offsets = tl.arange(0, BLOCK_ROWS)
     return first_row.to(tl.int64) + offsets, offsets < num_rows
 
 
 @triton.jit
-def _by_slice(slice_index, first, second, third):
+def by_slice(slice_index, first, second, third):
     return tl.where(slice_index == 0, first, tl.where(slice_index == 1, second, third))

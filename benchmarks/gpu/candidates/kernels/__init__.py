@@ -1,0 +1,1 @@
+"""The candidates' Triton kernels. They follow the rules of `dependent_launch.py`."""

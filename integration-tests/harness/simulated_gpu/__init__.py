@@ -1,0 +1,79 @@
+"""Simulates a GPU in this process, so that the code which only runs on CUDA can be tested.
+
+| Module | Stands in for | And finds |
+|---|---|---|
+| `tensors` | CUDA tensors | Ops and kernels that mix devices |
+| `graphs` | CUDA graphs | Host reads in a capture, stale Python values, unwritten memory |
+| `allocator` | The caching allocator | Memory that no budget counts |
+
+Kernels run in Triton's interpreter. Nothing here shows speed, bfloat16's rounding or races.
+"""
+
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import triton
+from triton.runtime.interpreter import InterpretedFunction
+
+from harness.simulated_gpu.allocator import CachingAllocator
+from harness.simulated_gpu.graphs import Graph
+from harness.simulated_gpu.tensors import Device
+
+
+@contextmanager
+def simulated_gpu(total_bytes):
+    """Makes PyTorch see one Hopper GPU, and yields its `Device`."""
+    allocator = CachingAllocator(total_bytes)
+    device = Device(allocator)
+
+    @contextmanager
+    def capture(graph, pool, stream, capture_error_mode):
+        allocator.empty_cache()
+        with allocator.allocating_from(pool), device.capturing(graph):
+            yield
+
+    def event():
+        return SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+
+    cuda = {
+        "init": lambda: None,
+        "_lazy_init": lambda: None,
+        "device_count": lambda: 1,
+        "set_device": lambda _: None,
+        "get_device_capability": lambda _: (9, 0),
+        "Stream": allocator.new_stream,
+        "set_stream": allocator.set_stream,
+        "stream": nullcontext,
+        "Event": event,
+        "CUDAGraph": Graph,
+        "graph": capture,
+        "graph_pool_handle": allocator.new_graph_pool,
+        "is_current_stream_capturing": lambda: device.graph is not None,
+        "empty_cache": allocator.empty_cache,
+        "mem_get_info": lambda _: (total_bytes - allocator.reserved, total_bytes),
+        "memory_reserved": lambda _: allocator.reserved,
+        "max_memory_reserved": lambda _: allocator.max_reserved,
+        "reset_peak_memory_stats": lambda _: allocator.reset_peak(),
+        "set_per_process_memory_fraction": lambda fraction, _: allocator.set_fraction(fraction),
+    }
+    driver = SimpleNamespace(get_current_device=lambda: 0, get_current_target=lambda: None)
+    run_kernel = InterpretedFunction.run
+    empty = torch.empty
+
+    def launch(kernel, *arguments, **options):
+        device.launch(partial(run_kernel, kernel), arguments, options)
+
+    def unpinned_empty(*shape, pin_memory=False, **options):
+        return empty(*shape, **options)
+
+    with ExitStack() as patches:
+        patches.enter_context(patch.multiple(torch.cuda, **cuda))
+        patches.enter_context(patch.object(triton.runtime.driver, "_active", driver))
+        patches.enter_context(patch.object(InterpretedFunction, "run", launch))
+        patches.enter_context(patch.object(torch.Tensor, "pin_memory", lambda x: x.clone()))
+        patches.enter_context(patch.object(torch, "empty", unpinned_empty))
+        patches.enter_context(device.owning_cuda_tensors())
+        yield device
