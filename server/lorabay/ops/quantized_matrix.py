@@ -119,7 +119,8 @@ class QuantizedLayout(NamedTuple):
             return section.view(dtype) if section.numel() else section
 
         def words(section: Tensor) -> Tensor:
-            return view(section, torch.int32).unflatten(2, (section.shape[2] // (4 * PANEL), PANEL))
+            rows = (section.shape[2] // (4 * PANEL), PANEL)
+            return torch.unflatten(view(section, torch.int32), 2, rows)
 
         return PanelSections(
             divisors=view(panels[:, : self.divisor_bytes], torch.float32),

@@ -36,7 +36,6 @@ class _ByteLevelStyle(NamedTuple):
     """How a byte-level BPE splits text into words."""
 
     patterns: tuple[str, ...] = ()  # of a word, besides whitespace. By default, GPT-2's
-    splits_digits: bool = False
     is_nfc: bool = False
     ignores_merges: bool = False  # whether a word that is in the vocabulary stays whole
     adds_bos: bool = False  # unless the file says otherwise
@@ -54,11 +53,12 @@ _GPT4O = _ByteLevelStyle(
 )
 # By `tokenizer.ggml.pre`.
 _BYTE_LEVEL_STYLES = {
-    # transformers builds SmolLM's tokenizer as GPT-2's, though its tokenizer.json splits digits.
-    **dict.fromkeys(("gpt-2", "phi-2", "smollm", "granite-docling"), _ByteLevelStyle()),
+    **dict.fromkeys(("gpt-2", "phi-2", "granite-docling"), _ByteLevelStyle()),
+    # llama.cpp also splits off digits for these, and transformers does not.
+    **dict.fromkeys(("smollm", "starcoder", "refact"), _ByteLevelStyle()),
     "olmo": _ByteLevelStyle(is_nfc=True),
-    **dict.fromkeys(("starcoder", "refact"), _ByteLevelStyle(splits_digits=True)),
-    **dict.fromkeys(("dbrx", "smaug-bpe"), _GPT4),
+    "dbrx": _GPT4,
+    "smaug-bpe": _GPT4._replace(ignores_merges=True),
     **dict.fromkeys(("llama-bpe", "llama3", "llama-v3"), _LLAMA3),
     **dict.fromkeys(("qwen2", "deepseek-r1-qwen"), _QWEN2),
     "qwen35": _QWEN3_5,
@@ -142,16 +142,14 @@ def _byte_level_tokenizer(vocabulary: Vocabulary, style: _ByteLevelStyle) -> Tok
     tokenizer = Tokenizer(_bpe(keys, ids, _read_merges(keys), ignore_merges=style.ignores_merges))
     if keys.get("normalizer.nfc", bool, style.is_nfc):
         tokenizer.normalizer = normalizers.NFC()
-    stages: list[pre_tokenizers.PreTokenizer] = []
-    if style.splits_digits:
-        stages.append(pre_tokenizers.Digits(individual_digits=True))
+    adds_space = keys.get("add_space_prefix", bool, False)
     if style.patterns:
-        words = Regex("|".join([*style.patterns, _WHITESPACE]))
-        stages.append(pre_tokenizers.Split(words, behavior="isolated"))
-    # After another stage, `ByteLevel` would put a space before every piece of the text.
-    adds_space = keys.get("add_space_prefix", bool, False) and not stages
-    stages.append(pre_tokenizers.ByteLevel(adds_space, use_regex=not style.patterns))
-    tokenizer.pre_tokenizer = pre_tokenizers.Sequence(stages)
+        words = pre_tokenizers.Split(Regex("|".join([*style.patterns, _WHITESPACE])), "isolated")
+        # Here a prefix space would go before every word, so no tokenizer of this kind has one.
+        spelling = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+        tokenizer.pre_tokenizer = pre_tokenizers.Sequence([words, spelling])
+    else:
+        tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=adds_space)
     tokenizer.decoder = decoders.ByteLevel()
     return tokenizer
 
