@@ -127,6 +127,9 @@ class Lorabay(Contender):
     def stop(self) -> None:
         self.server.__exit__()
 
+    def model_path(self) -> Path:
+        return self.setup.model_path(self.model)
+
     def add_shard_hook(self, function: str, *arguments: object) -> None:
         self.environment = with_shard_hook(self.environment, function, *arguments)
 
@@ -180,7 +183,7 @@ class Lorabay(Contender):
 
     def _launch(self) -> None:
         python = self.baseline if self.baseline and self.baseline.is_file() else sys.executable
-        model = self.setup.model_path(self.model)
+        model = self.model_path()
         start = time.perf_counter()
         self.server = Server(
             model,

@@ -40,6 +40,11 @@ def start_time(lorabay: Lorabay) -> Figures:
     return {"start s": lorabay.start_seconds, "weights MB": lorabay.weight_bytes / MB}
 
 
+def weight_size(contender: Contender) -> Figures:
+    """Reports lorabay's weights in memory, or the size of a peer's file."""
+    return {"weights MB": contender.weight_bytes / MB}
+
+
 def second_start(lorabay: Lorabay) -> Figures:
     """Times a start that finds the weight cache filled."""
     lorabay.restart()

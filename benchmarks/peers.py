@@ -19,7 +19,7 @@ from huggingface_hub import hf_hub_download
 from peft import PeftModel
 from transformers import AutoProcessor
 
-from benchmarks.contenders import Contender, Request, send
+from benchmarks.contenders import Contender, Lorabay, Request, send
 from benchmarks.models import ADAPTER_WEIGHTS, Setup
 from harness import reference
 from harness.server import wait_until
@@ -42,7 +42,7 @@ class LlamaCpp(Contender):
 
     def start(self, adapters: Sequence[Path]) -> None:
         self._adapters = adapters
-        model = self._convert_model()
+        model = self.convert_model()
         self.weight_bytes = model.stat().st_size
         loras = ",".join(str(self._convert_adapter(adapter)) for adapter in adapters)
         with socket.create_server(("127.0.0.1", 0)) as unused:
@@ -91,7 +91,8 @@ class LlamaCpp(Contender):
             return httpx.get(f"{self._url}/health", trust_env=False).is_success
         return False
 
-    def _convert_model(self) -> Path:
+    def convert_model(self) -> Path:
+        """Returns the GGUF file of the benchmark's model, which it writes if it is missing."""
         unquantized = self.setup.directory / f"{self.setup.model_path().name}-BF16.gguf"
         self._run_converter("convert_hf_to_gguf.py", unquantized, self.setup.model_path())
         file = unquantized.with_name(unquantized.name.replace("BF16", self.weights))
@@ -111,6 +112,19 @@ class LlamaCpp(Contender):
     def _run_converter(self, name: str, output: Path, *arguments: object) -> None:
         script = self.binary.absolute().parents[2] / name
         _make(output, sys.executable, script, "--outtype", "bf16", "--outfile", output, *arguments)
+
+
+@dataclass(eq=False)
+class LorabayOnGGUF(Lorabay):
+    """Runs lorabay on the very file that `LlamaCpp` serves with the same `weights`."""
+
+    weights: str = "BF16"
+    binary: Path = Path()  # as in `LlamaCpp`
+
+    def model_path(self) -> Path:
+        peer = LlamaCpp(self.weights, binary=self.binary)
+        peer.setup = self.setup
+        return peer.convert_model()
 
 
 @dataclass(eq=False)

@@ -45,8 +45,8 @@ class Result:
 
 def format_results(results: Sequence[Result]) -> str:
     """Shows each result's main figure with its ratios and rounds, and then its other figures."""
-    workload_width = max(len(result.workload) for result in results)
-    contender_width = max(len(result.contender) for result in results)
+    workload_width = max((len(result.workload) for result in results), default=0)
+    contender_width = max((len(result.contender) for result in results), default=0)
     lines = []
     for result in results:
         main, *others = result.rounds[0]

@@ -18,7 +18,14 @@ from benchmarks.gpu.table import GPU_TABLE
 from benchmarks.interfaces import INTERFACES, Feature, Job
 from benchmarks.loads import SAMPLED, STREAMED, Load
 from benchmarks.models import TINY_LLAMA, Adapters, RandomModel
-from benchmarks.peers import LlamaCpp, OnnxRuntime, Peft, SentenceTransformers, VisionTransformers
+from benchmarks.peers import (
+    LlamaCpp,
+    LorabayOnGGUF,
+    OnnxRuntime,
+    Peft,
+    SentenceTransformers,
+    VisionTransformers,
+)
 from benchmarks.runner import Benchmark, Workload
 from benchmarks.speculation import Task
 from harness.models import GRANITE, MINILM, MODERNBERT, SMOL, SMOLVLM
@@ -136,6 +143,16 @@ TABLE = [
             "llama.cpp, Q8_0": LlamaCpp("Q8_0"),
             "lorabay, int4": Lorabay("--quantize int4"),
             "llama.cpp, Q4_0": LlamaCpp("Q4_0"),
+        },
+    ),
+    Benchmark(
+        "gguf",
+        RandomModel(LLAMA_1B),
+        workloads=_LOADS_OF_1B,
+        once={"size: weights": measures.weight_size},
+        contenders={
+            "lorabay, Q4_K_M": LorabayOnGGUF(weights="Q4_K_M"),
+            "llama.cpp, Q4_K_M": LlamaCpp("Q4_K_M"),
         },
     ),
     Benchmark(

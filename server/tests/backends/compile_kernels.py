@@ -10,11 +10,13 @@ import sys
 import tempfile
 
 import torch
+from gguf import GGMLQuantizationType
 
 from harness.compilation import Compiler
 from harness.driver import Driver, Request
 from harness.kernels import KernelTester
 from lorabay.model_loader.quantization.base import E2M1
+from lorabay.model_loader.quantization.gguf import unpack_rows
 from lorabay.models.loader import open_checkpoint
 from lorabay.ops import (
     AttentionConfig,
@@ -110,6 +112,11 @@ def family_specific_ops(ops):
     for weight in (act_order, quantized(Encoding(8, is_float=True))):
         for rows in (1, 2, 20, 300):
             matmul(zero_tensor(rows, 256), weight, DTYPE)
+    q5_k = unpack_rows(torch.zeros(256, 2 * 176, dtype=torch.uint8), GGMLQuantizationType.Q5_K)
+    packed_q5_k = pack_matrix([q5_k], WeightFormat(DTYPE), TensorAllocator())
+    for rows in (1, 20):
+        matmul(zero_tensor(rows, 512), packed_q5_k, DTYPE)
+    matmul(zero_tensor(20, 256), quantized(Encoding(4, E2M1)), DTYPE)
     up, down = (quantized(Encoding(4, E2M1), outputs, experts=2) for outputs in (512, 256))
     experts = FusedExperts(**options, gate_up_proj=up, down_proj=down)
     return ops.experts(zero_tensor(2, 256), zero_tensor(2, 2), experts)

@@ -27,6 +27,8 @@ class _Tiling(NamedTuple):
 _GEMV = _Tiling(rows=1, columns=16, input_bytes=4096, warps=8, stages=1)
 _FEW_ROWS = _Tiling(rows=16, columns=64, input_bytes=256, warps=4, stages=3, programs=1024)
 _MORE_ROWS = _Tiling(rows=64, columns=128, input_bytes=256, warps=8, stages=3, programs=256)
+# Tables and high bits take more shared memory, of which many GPUs have only 99 KiB for a block.
+_MORE_ROWS_IN_SHORT_STEPS = _MORE_ROWS._replace(input_bytes=128)
 _DEQUANTIZE = _Tiling(rows=0, columns=32, input_bytes=512, warps=4, stages=1)
 _NARROW_EXPERTS = _Tiling(rows=16, columns=64, input_bytes=256, warps=4, stages=4)
 _WIDE_EXPERTS = _Tiling(rows=64, columns=128, input_bytes=128, warps=4, stages=3)
@@ -80,8 +82,12 @@ def _quantized_matmul(x: Tensor, weight: QuantizedMatrix, out_dtype: torch.dtype
     if num_rows == 1 and x.dtype != torch.float32:
         grid = (cdiv(weight.outputs, _GEMV.columns),)
         launch(kernels.quantized_gemv, grid, x=x, out=out, **_quantized_arguments(x, weight, _GEMV))
+    elif num_rows <= _FEW_ROWS.rows:
+        _split_k_matmul(x, weight, out, _FEW_ROWS)
+    elif weight.layout.encoding.table or weight.layout.encoding.high_bits:
+        _split_k_matmul(x, weight, out, _MORE_ROWS_IN_SHORT_STEPS)
     else:
-        _split_k_matmul(x, weight, out, _FEW_ROWS if num_rows <= _FEW_ROWS.rows else _MORE_ROWS)
+        _split_k_matmul(x, weight, out, _MORE_ROWS)
     return out
 
 
