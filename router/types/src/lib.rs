@@ -17,4 +17,4 @@ pub use blocking_pool::BlockingPool;
 pub use draft::{Draft, DraftToken, SpeculativeConfig};
 pub use error::{Error, ErrorKind, Result};
 pub use tenant::{Caller, Tenant, TenantId, Viewer};
-pub use util::{run_blocking, unix_time, without_bom};
+pub use util::{is_gguf, run_blocking, unix_time, without_bom};

@@ -1,6 +1,7 @@
 //! Small utilities that several crates use.
 
 use crate::error;
+use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
 
 /// Runs slow work on another thread than the one that serves every request.
@@ -18,6 +19,11 @@ pub fn unix_time() -> Duration {
 /// allow.
 pub fn without_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
+/// Returns whether a path names a GGUF file, which holds an adapter together with its config.
+pub fn is_gguf(path: impl AsRef<Path>) -> bool {
+    path.as_ref().extension().is_some_and(|extension| extension == "gguf")
 }
 
 /// Expands to a proptest configuration that runs the same cases each time.

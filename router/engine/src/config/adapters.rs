@@ -33,7 +33,7 @@ pub struct AdapterFlags {
     #[arg(long, value_name = "NAME=PATH", num_args = 1.., value_parser = catalog::parse_entry)]
     pub lora_modules: Vec<NamedAdapter>,
     /// Adapters to name at start: a JSON file of names and paths, or a directory of adapter
-    /// directories
+    /// directories and GGUF files
     #[arg(long, value_name = "PATH")]
     adapter_catalog: Option<PathBuf>,
     /// Adapters to pin in the pool

@@ -1,7 +1,7 @@
 //! Parses the adapters that are named at start, by `--lora-modules` and `--adapter-catalog`.
 
 use anyhow::{Context, Result};
-use lorabay_types::without_bom;
+use lorabay_types::{is_gguf, without_bom};
 use serde::de::{MapAccess, SeqAccess, Visitor};
 use serde::{Deserialize, Deserializer, de::Error};
 use serde_json::Value;
@@ -26,7 +26,7 @@ pub fn parse_entry(text: &str) -> Result<NamedAdapter> {
     Ok(NamedAdapter { name: name.into(), path: path.into() })
 }
 
-/// Reads a catalog, which is a JSON file or a directory of adapter directories.
+/// Reads a catalog, which is a JSON file or a directory of adapter directories and GGUF files.
 pub fn read(catalog: &Path) -> Result<Vec<NamedAdapter>> {
     let read = if catalog.is_dir() { read_directory } else { read_file };
     read(&path::absolute(catalog)?)
@@ -39,7 +39,7 @@ fn read_directory(dir: &Path) -> Result<Vec<NamedAdapter>> {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         let path = entry.path();
-        if path.is_dir() && !name.starts_with('.') {
+        if is_local_adapter(&path) && !name.starts_with('.') {
             adapters.push(NamedAdapter { name, path: path.to_string_lossy().into() });
         }
     }
@@ -54,14 +54,18 @@ fn read_file(file: &Path) -> Result<Vec<NamedAdapter>> {
     json.end()?;
     let mut adapters = Vec::new();
     for NamedAdapter { name, mut path } in entries {
-        // A path is relative to the catalog if such a directory exists. It may also be a Hub id.
-        let local_dir = file.parent().unwrap_or(file).join(&path);
-        if !path.is_empty() && local_dir.is_dir() {
-            path = local_dir.to_string_lossy().into();
+        // A path is relative to the catalog if it exists there. It may also be a Hub id.
+        let local_path = file.parent().unwrap_or(file).join(&path);
+        if !path.is_empty() && is_local_adapter(&local_path) {
+            path = local_path.to_string_lossy().into();
         }
         adapters.push(NamedAdapter { name, path });
     }
     Ok(adapters)
+}
+
+fn is_local_adapter(path: &Path) -> bool {
+    path.is_dir() || (is_gguf(path) && path.is_file())
 }
 
 /// Reads a JSON object or list of entries. Unlike a map, it keeps a name that is given twice, so
@@ -120,6 +124,18 @@ mod tests {
         ] {
             assert_eq!(read_text(text).unwrap(), expected);
         }
+    }
+
+    #[test]
+    fn a_catalog_finds_gguf_files() {
+        let dir = tempfile::tempdir().unwrap();
+        let catalog = dir.path().join("catalog.json");
+        fs::write(&catalog, r#"{"sql.gguf": "sql.gguf"}"#).unwrap();
+        let file = dir.path().join("sql.gguf");
+        fs::write(&file, "").unwrap();
+        let expected = [NamedAdapter { name: "sql.gguf".into(), path: file.display().to_string() }];
+        assert_eq!(read(dir.path()).unwrap(), expected);
+        assert_eq!(read(&catalog).unwrap(), expected);
     }
 
     proptest! {

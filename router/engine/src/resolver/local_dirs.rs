@@ -6,7 +6,7 @@
 
 use lorabay_scheduler::DownloadQueue;
 use lorabay_types::proto::AdapterSource;
-use lorabay_types::{BlockingPool, unix_time};
+use lorabay_types::{BlockingPool, is_gguf, unix_time};
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::os::unix::fs::MetadataExt;
 use std::path::{self, Component, Path, PathBuf};
@@ -23,7 +23,7 @@ const CLOCK_LAG: Duration = Duration::from_millis(100);
 /// The shard refuses a checkpoint with more files.
 const MAX_ENTRIES: usize = 4096;
 
-/// An adapter's directory as it is now.
+/// An adapter's directory, or its one GGUF file, as it is now.
 pub struct LocalDirState {
     /// A hash of the files' metadata, which changes when they do.
     pub stamp: u64,
@@ -58,7 +58,7 @@ pub struct LocalDirs {
     roots: Vec<Root>,
     /// The threads for paths outside all roots.
     elsewhere: BlockingPool,
-    /// The files that the shard may read. Every adapter has the first.
+    /// The files that the shard may read. Every adapter has the first, or else the GGUF file.
     files: Arc<[String]>,
 }
 
@@ -135,13 +135,23 @@ impl LocalDirs {
     }
 }
 
+/// Returns the paths that the shard may read of the adapter at `location`, if there is one.
+fn adapter_paths(location: &Path, files: &[String]) -> Option<Vec<PathBuf>> {
+    if is_gguf(location) && location.is_file() {
+        return Some(vec![location.into()]);
+    }
+    let mut configs = files.first().into_iter().chain(files.iter().filter(|name| is_gguf(name)));
+    let has_config = configs.any(|name| location.join(name).exists());
+    has_config.then(|| files.iter().map(|name| location.join(name)).collect())
+}
+
 fn read_dir_state(dir: &Path, files: &[String]) -> Option<LocalDirState> {
-    dir.join(files.first()?).metadata().ok()?;
+    let paths = adapter_paths(dir, files)?;
     let directory = dir.canonicalize().ok()?.to_string_lossy().into();
     let mut hasher = DefaultHasher::new();
     let mut latest_mtime = 0;
-    for (index, name) in files.iter().enumerate() {
-        let entries = WalkDir::new(dir.join(name)).follow_links(true).into_iter();
+    for (index, path) in paths.iter().enumerate() {
+        let entries = WalkDir::new(path).follow_links(true).into_iter();
         for file in entries.take(MAX_ENTRIES).filter_map(|entry| entry.ok()?.metadata().ok()) {
             // This uses ctime, as a copy may keep the modification time.
             (index, file.ino(), file.len(), file.ctime(), file.ctime_nsec()).hash(&mut hasher);

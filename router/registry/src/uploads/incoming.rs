@@ -4,7 +4,7 @@ use super::version_dir::{self, VersionDir};
 use super::{AdapterName, TIMEOUT, UploadLimits, UploadStore};
 use crate::permissions;
 use crate::record::random_id;
-use lorabay_types::{BlockingPool, Error, ErrorKind, Result, require};
+use lorabay_types::{BlockingPool, Error, ErrorKind, Result, is_gguf, require};
 use std::fs::File;
 use std::io::{self, Write};
 use std::path::Path;
@@ -170,7 +170,10 @@ impl IncomingUpload {
         self.check_quota()?;
         self.close_file().await?;
         let config = &self.known_files[0];
-        require!(self.files.contains(config), "the upload has no part named {config}");
+        require!(
+            self.files.iter().any(|name| name == config || is_gguf(name)),
+            "the upload has no part named {config} or adapter_model.gguf"
+        );
         let files = self.files.clone();
         let sync = move |dir: &Path| {
             let subdirs = files.iter().filter_map(|name| Some(dir.join(name.rsplit_once('/')?.0)));
@@ -205,7 +208,8 @@ impl IncomingUpload {
     }
 
     fn limit_for(&self, file_name: &str) -> SizeLimit {
-        if file_name.starts_with("adapter_model.") {
+        // The second is MLX-LM's name for the weights.
+        if file_name.starts_with("adapter_model.") || file_name == "adapters.safetensors" {
             return self.weights_limit();
         }
         SizeLimit { bytes: self.limits.max_adapter_config_size, name: "--max-adapter-config-size" }

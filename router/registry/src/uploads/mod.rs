@@ -35,7 +35,7 @@ pub struct UploadLimits {
 
 pub struct UploadStore {
     pub(crate) limits: UploadLimits,
-    /// The files that the shard may read. Every adapter has the first.
+    /// The files that the shard may read. Every adapter has the first, or else the GGUF file.
     files: Arc<[String]>,
     pub(crate) config: RegistryConfig,
     /// The directories in use, by their versions' ids.

@@ -35,6 +35,8 @@ impl FromRequestParts<Arc<Engine>> for NameInPath {
 }
 
 /// The form has one part for each file. It may also include tokenizer files and a chat template.
+/// MLX-LM's weights are named `adapters.safetensors`. A GGUF file needs no config, and is named
+/// `adapter_model.gguf`.
 #[derive(ToSchema)]
 #[expect(dead_code, reason = "it only describes the form")]
 #[schema(as = Files)]
