@@ -23,6 +23,7 @@ from lorabay.adapters.convert.size_check import min_packed_bytes
 from lorabay.adapters.convert.tensor_parallel import join_slices, take_slice
 from lorabay.adapters.formats import contents
 from lorabay.adapters.formats.base import Shapes
+from lorabay.adapters.formats.base_config import BaseModelConfig
 from lorabay.adapters.formats.config import AdapterConfig, peft_defaults
 from lorabay.adapters.formats.peft_adapter import build_peft_adapter, locate_tensors
 from lorabay.adapters.formats.registry import read_config
@@ -63,6 +64,7 @@ class AdapterLoader:
     group: TensorParallelGroup = SINGLE_SHARD
     base_tokenizer_files: TokenizerFiles = field(default_factory=TokenizerFiles)
     quantization: str = ""
+    base_config: BaseModelConfig | None = None  # by default, it is fetched from `model_id`
     # Each download queue has its own, so that a read which hangs holds up no other source.
     _pack_limits: dict[str, threading.Semaphore] = field(default_factory=dict)
 
@@ -137,7 +139,7 @@ class AdapterLoader:
     def _load_weights(self, directory: Path, config: AdapterConfig) -> PackedAdapter:
         with open_weights(directory) as weights:
             self._check_size(weights.shapes)
-            tensors = weights.read()
+            tensors = weights.read(self.base_config or BaseModelConfig.of_id(self.model_id))
         located = locate_tensors(tensors, config)
         module_names = {saved.module: self.target_modules.find(saved.module) for saved in located}
         peft_adapter = build_peft_adapter(directory, config, located, module_names)

@@ -17,6 +17,9 @@ from lorabay.utils.errors import AdapterError, UserError
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
 Name = Annotated[str, typer.Argument(help="The name by which requests select the adapter")]
+AdapterId = Annotated[
+    str, typer.Argument(help="A directory, a GGUF file, a Hub id or s3://bucket/prefix")
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 
 
@@ -48,7 +51,7 @@ def list_adapters(
 @app.command(cls=Command)
 def load(
     name: Name,
-    path: Annotated[str, typer.Argument(help="A directory, a Hub id or s3://bucket/prefix")],
+    path: AdapterId,
     replace: Annotated[
         bool, typer.Option("--replace", help="Update a name that is in use")
     ] = False,
@@ -59,7 +62,7 @@ def load(
     from lorabay.client.http import call
 
     # The server may run in another directory.
-    path = str(Path(path).absolute()) if path and Path(path).is_dir() else path
+    path = str(Path(path).absolute()) if path and Path(path).exists() else path
     body = {"lora_name": name, "lora_path": path, "load_inplace": replace}
     print(call(url, "/v1/load_lora_adapter", body, key))
 
@@ -75,14 +78,14 @@ def unload(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
 @app.command(cls=Command)
 def push(
     name: Name,
-    directory: Annotated[Path, typer.Argument(help="A directory that PEFT saved")],
+    path: Annotated[Path, typer.Argument(help="An adapter's directory, or a GGUF file")],
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
 ) -> None:
     """Upload a new version, and make it the current one."""
     from lorabay.client import uploads
 
-    stored = uploads.push(url, name, directory, key)
+    stored = uploads.push(url, name, path, key)
     print(f"{name} is at version {stored['version']} (digest {stored['digest']})")
 
 
@@ -134,7 +137,7 @@ def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
 @app.command(cls=Command)
 def check(
     context: typer.Context,
-    adapter: Annotated[str, typer.Argument(help="A directory, a Hub id or s3://bucket/prefix")],
+    adapter: AdapterId,
     model_id: Annotated[str, typer.Option(help="The base model: a Hub id or a directory")],
     revision: Annotated[str | None, typer.Option(help="The model's revision")] = None,
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto",
@@ -144,6 +147,7 @@ def check(
 ) -> None:
     """Check without a server whether an adapter can be served, and show its size."""
     from lorabay import _native
+    from lorabay.adapters.formats.base_config import BaseModelConfig
     from lorabay.adapters.loader import AdapterLoader
     from lorabay.adapters.sources import AdapterSources, operator_source
     from lorabay.models.loader import load_model, open_checkpoint
@@ -163,6 +167,7 @@ def check(
         sys.maxsize,
         base_tokenizer_files=base_files,
         quantization=checkpoint.quantization.name,
+        base_config=BaseModelConfig(lambda: checkpoint.hf_config),
     )
     try:
         loaded = loader.load(operator_source(adapter))

@@ -14,7 +14,9 @@ from lorabay.utils.errors import AdapterError, UserError
 
 
 def merge(
-    adapters: Annotated[list[str], typer.Argument(help="Directories, Hub ids or S3 addresses")],
+    adapters: Annotated[
+        list[str], typer.Argument(help="Directories, GGUF files, Hub ids or S3 addresses")
+    ],
     output: Annotated[Path, typer.Option("--output", "-o", help="A new or empty directory")],
     weights: Annotated[
         list[float] | None, typer.Option(help="One per adapter; 1 each by default")

@@ -26,18 +26,21 @@ def route(name: str) -> str:
     return f"/adapters/{quote(name, safe='')}"
 
 
-def push(url: str, name: str, directory: Path, key: str | None, delay: float = 0) -> dict[str, Any]:
+def push(url: str, name: str, path: Path, key: str | None, delay: float = 0) -> dict[str, Any]:
     """Sends the files that the server reads, and an empty part for each that it may refuse.
 
-    A progress bar shows after `delay` seconds."""
-    if not directory.is_dir():
-        raise UserError(f"{directory} is not a directory")
-    if ADAPTER_CONFIG not in contents.present(directory):
-        entries = (entry.name for entry in directory.iterdir())
-        raise contents.no_adapter(f"{directory} has no {ADAPTER_CONFIG}", entries)
-    unused = other_files.unused_files(other_files.local_listing(directory))[:_MAX_NAMED_FILES]
+    `path` is a directory or a GGUF file. A progress bar shows after `delay` seconds."""
+    if path.is_dir():
+        if not contents.has_config(contents.present(path)):
+            entries = [entry.name for entry in path.iterdir()]
+            raise contents.no_adapter(f"{path} has no {ADAPTER_CONFIG}", entries)
+        unused = other_files.unused_files(other_files.local_listing(path))[:_MAX_NAMED_FILES]
+    elif contents.is_single_file(path.name) and path.is_file():
+        unused = []
+    else:
+        raise UserError(f"{path} is not a directory or a GGUF file")
     with ExitStack() as cleanup:
-        directory = cleanup.enter_context(export.as_uploadable(directory))
+        directory = cleanup.enter_context(export.as_uploadable(path))
         files = contents.present(directory)
         total = sum((directory / file).stat().st_size for file in files)
         progress = cleanup.enter_context(tqdm(total=total, unit="B", unit_scale=True, delay=delay))

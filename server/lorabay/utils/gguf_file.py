@@ -1,6 +1,7 @@
 """Reads a GGUF file, llama.cpp's format for models and adapters, through the `gguf` package."""
 
 import os
+import reprlib
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,7 +10,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, BinaryIO, TypeVar
 
 import numpy as np
-from gguf import GGMLQuantizationType, GGUFReader, GGUFValueType, ReaderTensor, dequantize
+from gguf import (
+    GGMLQuantizationType,
+    GGUFReader,
+    GGUFValueType,
+    ReaderField,
+    ReaderTensor,
+    dequantize,
+)
 from numpy.typing import DTypeLike, NDArray
 
 from lorabay.utils.errors import UserError
@@ -27,10 +35,15 @@ PERMUTED_QK_ARCHITECTURES = frozenset(
 
 _PREAMBLE = struct.Struct("<4sIQQ")  # magic, version, number of tensors, number of metadata keys
 _VERSIONS = (2, 3)
+_TYPE_KEY = "general.type"
 _MAX_HEADER_BYTES = 64 << 20  # the largest tokenizers take about 16 MiB
 _MAX_ENTRIES = 1 << 14  # tensors and metadata keys together
 _MAX_ARRAY_LENGTH = 1 << 21
 _MAX_DIMENSIONS = 4
+
+
+class CutShort(ValueError):
+    """The cause of an error if the file ends too early, as it does while it is being written."""
 
 
 @dataclass(frozen=True)
@@ -47,16 +60,21 @@ class GGUFTensor:
 class GGUFFile:
     """A GGUF file whose header has been read. Every failure is raised as `error_type`.
 
-    Data is read and never memory-mapped, as truncating a mapped file kills the process."""
+    If `file_type` is given, `general.type` must be that. Data is read and never memory-mapped,
+    as truncating a mapped file kills the process."""
 
     def __init__(
-        self, path: Path, error_type: type[UserError], max_header_bytes: int = _MAX_HEADER_BYTES
+        self,
+        path: Path,
+        error_type: type[UserError],
+        max_header_bytes: int = _MAX_HEADER_BYTES,
+        file_type: str | None = None,
     ) -> None:
         self.path = path
         self._error_type = error_type
         with self._open() as file:
             _check_preamble(file.read(_PREAMBLE.size))
-            reader = _HeaderReader(file, max_header_bytes)
+            reader = _HeaderReader(file, max_header_bytes, file_type)
             # Values are Python's numbers, strings and lists.
             self.metadata = reader.metadata()
             self.tensors = {tensor.name: _describe(tensor) for tensor in reader.tensors}
@@ -64,6 +82,7 @@ class GGUFFile:
             self.architecture: str = self.metadata.get("general.architecture", "")
             if not self.architecture or not isinstance(self.architecture, str):
                 raise ValueError("its metadata has no general.architecture")
+            _check_type(self.metadata.get(_TYPE_KEY, "model"), file_type)
 
     def read_bytes(self, name: str) -> NDArray[np.uint8]:
         """Reads a tensor as it is stored. The last dimension holds the bytes of one row."""
@@ -104,7 +123,8 @@ class _HeaderReader(GGUFReader):
     The original trusts every length in the header, and makes a NumPy array of each element of an
     array. So a tokenizer takes it many seconds, and a damaged length takes all memory."""
 
-    def __init__(self, file: BinaryIO, max_header_bytes: int) -> None:
+    def __init__(self, file: BinaryIO, max_header_bytes: int, file_type: str | None) -> None:
+        self._file_type = file_type
         self._file = file
         self._file_bytes = os.fstat(file.fileno()).st_size
         self._max_header_bytes = max_header_bytes
@@ -144,6 +164,12 @@ class _HeaderReader(GGUFReader):
             elements = self._get(orig_offs + 12, self.gguf_scalar_to_np[element_type], length)
         return self._file.tell() - orig_offs, [elements], [0], [GGUFValueType.ARRAY, element_type]
 
+    def _push_field(self, field: ReaderField, skip_sum: bool = False) -> int:
+        # Checked early, or a model's tokenizer would first exceed an adapter's limit on its header.
+        if field.name == _TYPE_KEY and field.types == [GGUFValueType.STRING]:
+            _check_type(field.contents(), self._file_type)
+        return super()._push_field(field, skip_sum)
+
     def _next_string(self) -> str:
         offset = self._file.tell()
         length = int.from_bytes(self._read_header(offset, 8), "little")
@@ -158,7 +184,7 @@ class _HeaderReader(GGUFReader):
 
     def _check_in_file(self, end: int) -> None:
         if end > self._file_bytes:
-            raise ValueError(
+            raise CutShort(
                 f"it is cut short or damaged: it has {self._file_bytes} bytes, "
                 f"and its header implies at least {end}"
             )
@@ -168,7 +194,7 @@ def _check_preamble(preamble: bytes) -> None:
     if preamble.startswith(b"version https://git-lfs"):
         raise ValueError("it is a Git LFS pointer; run `git lfs pull`")
     if len(preamble) < _PREAMBLE.size:
-        raise ValueError(f"it is cut short: it has only {len(preamble)} bytes")
+        raise CutShort(f"it is cut short: it has only {len(preamble)} bytes")
     magic, version, num_tensors, num_keys = _PREAMBLE.unpack(preamble)
     if magic != b"GGUF":
         raise ValueError("it is not a GGUF file")
@@ -176,6 +202,11 @@ def _check_preamble(preamble: bytes) -> None:
         raise ValueError("it is big-endian, or its GGUF version is neither 2 nor 3")
     if num_tensors + num_keys > _MAX_ENTRIES:
         raise ValueError(f"it is damaged, or has over {_MAX_ENTRIES} tensors and metadata keys")
+
+
+def _check_type(file_type: Any, expected: str | None) -> None:
+    if expected and file_type != expected:
+        raise ValueError(f"its {_TYPE_KEY} is {reprlib.repr(file_type)}, not {expected!r}")
 
 
 def _describe(tensor: ReaderTensor) -> GGUFTensor:

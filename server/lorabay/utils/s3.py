@@ -68,6 +68,17 @@ class S3Directory:
                 (into / name).parent.mkdir(parents=True, exist_ok=True)
                 client.download_file(self._bucket, self._prefix + name, str(into / name))
 
+    def object_entry(self) -> S3Entry:
+        """Describes the object whose key is the prefix itself, for an address that names a file."""
+        with self._client() as client:
+            head = client.head_object(Bucket=self._bucket, Key=self._prefix.removesuffix("/"))
+        return S3Entry(size=head["ContentLength"], etag=_etag(head))
+
+    def download_object(self, path: Path) -> None:
+        """Downloads the object that `object_entry` describes."""
+        with self._client() as client:
+            client.download_file(self._bucket, self._prefix.removesuffix("/"), str(path))
+
     def _list(self, subdirectory: str, **options: object) -> dict[str, S3Entry]:
         entries = {}
         with self._client() as client:
@@ -77,8 +88,7 @@ class S3Directory:
             for page in pages:
                 for item in page.get("Contents", []) + page.get("CommonPrefixes", []):
                     name = item.get("Key", item.get("Prefix")).removeprefix(self._prefix)
-                    etag = item.get("ETag") or str(item.get("LastModified"))
-                    entries[name] = S3Entry(size=item.get("Size", 0), etag=etag)
+                    entries[name] = S3Entry(size=item.get("Size", 0), etag=_etag(item))
         return entries
 
     @contextmanager
@@ -100,6 +110,10 @@ class S3Directory:
             raise error_type(f"S3 answered {code}") from error
         except (Boto3Error, BotoCoreError, OSError) as error:
             raise source_unavailable("the download from S3", error) from error
+
+
+def _etag(item: Mapping[str, Any]) -> str:
+    return str(item.get("ETag") or item.get("LastModified"))
 
 
 @cache

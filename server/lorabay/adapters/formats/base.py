@@ -13,6 +13,8 @@ from lorabay.utils.files import ADAPTER_CONFIG, read_json
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from lorabay.adapters.formats.base_config import BaseModelConfig
+
 Shapes = dict[str, list[int]]  # by tensor name
 
 MAX_WEIGHTS_DIR_FILES = 4096
@@ -26,6 +28,12 @@ class TensorReader(Protocol):
     def read(self, keys: Collection[str]) -> dict[str, "Tensor"]:
         """Reads the data of these tensors."""
 
+    def for_base_model(
+        self, tensors: dict[str, "Tensor"], base: "BaseModelConfig"
+    ) -> dict[str, "Tensor"]:
+        """Rearranges the tensors as PEFT has them, where that takes the base model's config."""
+        return tensors
+
 
 class AdapterFormat(ABC):
     """A file format for an adapter's weights. It imports torch only once it is opened."""
@@ -33,6 +41,7 @@ class AdapterFormat(ABC):
     marker: str  # the file by which the format is recognised
     # If set, any file below this directory may hold weights. It ends in a slash.
     weights_dir: str | None = None
+    holds_config = False  # whether the marker has the config too, and so is a whole adapter
 
     @property
     def display_name(self) -> str:

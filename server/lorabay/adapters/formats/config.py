@@ -5,10 +5,10 @@ import json
 import math
 import re
 import reprlib
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import cache
 from importlib import metadata
-from typing import Any
+from typing import Any, TypeGuard
 
 from loguru import logger
 
@@ -43,7 +43,7 @@ _REFUSED = {
     "enable_lora": "LoRA on part of a fused projection",
     "kasa_config": "KaSA",
     "layer_replication": "layer replication",
-    "lora_parameters": "MLX-LM's format",
+    "lora_parameters": "MLX-LM's config without its adapters.safetensors",
     "use_bdlora": "BD-LoRA",
     "use_qalora": "QA-LoRA",
 }
@@ -81,12 +81,18 @@ def peft_defaults() -> dict[str, Any]:
 
 
 class AdapterConfig:
-    """The validated fields of PEFT's `LoraConfig`."""
+    """The validated fields of PEFT's `LoraConfig`.
 
-    def __init__(self, fields: dict[str, Any]) -> None:
+    `scale_of_rank` is for a format in which each module's tensors say what its rank is. It takes
+    the place of `r` and `lora_alpha`."""
+
+    def __init__(
+        self, fields: dict[str, Any], scale_of_rank: Callable[[int], float] | None = None
+    ) -> None:
         _refuse_unsupported(fields)
         _check_unknown_fields(fields)
         self.fields = {key: value for key, value in fields.items() if value is not None}
+        self.scale_of_rank = scale_of_rank
         self.base_model: str = self._get("base_model_name_or_path", str, "")
         self.custom_class = _custom_class(fields.get("auto_mapping"))
         self.use_dora: bool = self._get("use_dora", bool, False)
@@ -96,7 +102,7 @@ class AdapterConfig:
         init = str(fields.get("init_lora_weights")).lower()
         self.residual_init = init if init in _RESIDUAL_INITS else None
         self.invocation_tokens: list[int] = self._get("alora_invocation_tokens", list, [])
-        if len(self.invocation_tokens) > _MAX_NAMES or not _are_token_ids(self.invocation_tokens):
+        if len(self.invocation_tokens) > _MAX_NAMES or not are_token_ids(self.invocation_tokens):
             raise AdapterError(f"alora_invocation_tokens in {ADAPTER_CONFIG} must list token ids")
         self._use_rslora: bool = self._get("use_rslora", bool, False)
         self._modules_to_save = self._names("modules_to_save")
@@ -156,7 +162,7 @@ class AdapterConfig:
                 if any(name.endswith(strip_wrappers(key)) for name in aliases)
             ]
             ids = next(iter(named or ids.values()), [])
-        if not isinstance(ids, list) or not _are_token_ids(ids):
+        if not are_token_ids(ids):
             raise AdapterError(f"trainable_token_indices in {ADAPTER_CONFIG} must list token ids")
         return ids
 
@@ -193,8 +199,8 @@ def _custom_class(auto_mapping: Any) -> str | None:
     return f"{library}.{auto_mapping.get('base_model_class')}"
 
 
-def _are_token_ids(ids: list[Any]) -> bool:
-    return all(type(id) is int and 0 <= id < 2**31 for id in ids)
+def are_token_ids(ids: Any) -> TypeGuard[list[int]]:
+    return isinstance(ids, list) and all(type(id) is int and 0 <= id < 2**31 for id in ids)
 
 
 def _checked_number(key: str, value: Any) -> float:

@@ -11,7 +11,7 @@ from tempfile import TemporaryDirectory
 from lorabay.adapters.formats import registry
 from lorabay.adapters.formats.base import MAX_WEIGHTS_DIR_FILES
 from lorabay.utils import files
-from lorabay.utils.errors import AdapterError, AdapterNotFound
+from lorabay.utils.errors import AdapterError, AdapterNotFound, abridge
 
 # The files that say how to tokenize, pool and process images.
 COMPANION_FILES = (
@@ -22,6 +22,8 @@ COMPANION_FILES = (
 )
 # Every file with a fixed name that an adapter may be read from.
 ADAPTER_FILES = (files.ADAPTER_CONFIG, *registry.MARKERS, *COMPANION_FILES)
+# Every adapter has one of these. The second holds the weights too.
+CONFIG_FILES = (files.ADAPTER_CONFIG, registry.GGUF.marker)
 _CHECKPOINT = re.compile(r"checkpoint-(\d{1,18})")
 _CHECKPOINTS_SHOWN = 5
 
@@ -31,6 +33,18 @@ def adapter_paths() -> list[str]:
 
     A path that ends in a slash is a directory, of which any file may be read."""
     return [registry.weights_dir_of(name) or name for name in ADAPTER_FILES]
+
+
+def is_single_file(id: str) -> bool:
+    """Returns whether an id names a GGUF file. The files beside that are no part of the adapter.
+
+    Whatever its name is, a source delivers it in a directory, as `registry.GGUF.marker`."""
+    return id.endswith(".gguf")
+
+
+def has_config(listing: Collection[str]) -> bool:
+    """Returns whether a directory with these files is an adapter."""
+    return any(name in listing for name in CONFIG_FILES)
 
 
 def to_read(listing: Collection[str]) -> list[str]:
@@ -62,8 +76,14 @@ def only(directory: Path, names: Iterable[str]) -> Iterator[Path]:
         yield Path(view)
 
 
-def no_adapter(message: str, entries: Iterable[str]) -> AdapterNotFound:
-    """Makes the error for a directory without an adapter, and suggests its latest checkpoints.
+def link_single_file(file: Path, directory: Path) -> Path:
+    """Makes an empty directory the adapter of one GGUF file, and returns the directory."""
+    (directory / registry.GGUF.marker).symlink_to(file.absolute())
+    return directory
+
+
+def no_adapter(message: str, entries: Collection[str]) -> AdapterNotFound:
+    """Makes the error for a directory without an adapter, and suggests the adapters within it.
 
     A trainer's output directory often holds nothing but checkpoints."""
     checkpoints = {}  # by training step
@@ -76,6 +96,8 @@ def no_adapter(message: str, entries: Iterable[str]) -> AdapterNotFound:
         message += ", ".join(checkpoints[step] for step in latest)
     if len(checkpoints) > len(latest):
         message += f" and {len(checkpoints) - len(latest)} earlier"
+    if gguf_files := list(filter(is_single_file, entries)):
+        message += f"; name one of its GGUF files: {abridge(gguf_files)}"
     return AdapterNotFound(message)
 
 

@@ -9,6 +9,12 @@ from typing import NamedTuple
 from lorabay.utils.module_names import LEGACY_BUFFERS, strip_wrappers
 
 PREFIX = "base_model.model."
+# The roles of a module's LoRA tensors, with which their keys end.
+LORA_A = "lora_A.weight"
+LORA_B = "lora_B.weight"
+EMBEDDING_A = "lora_embedding_A"
+EMBEDDING_B = "lora_embedding_B"
+MAGNITUDE = "lora_magnitude_vector"
 _PREFIXES = re.compile(rf"^(module\.|pretrained_model\.|{re.escape(PREFIX)})+")
 _ADAPTER_NAME = re.compile(
     r"\.(lora_[AB]|lora_embedding_[AB]|lora_magnitude_vector|trainable_tokens_delta"

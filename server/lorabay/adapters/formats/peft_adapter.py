@@ -242,6 +242,10 @@ def _lora(
     num_axes = 3 if group.layout else 2
     if not a.dim() == b.dim() == num_axes:
         raise AdapterError(f"{name} needs LoRA tensors with {num_axes} axes, not of shape {shapes}")
-    if not a.shape[-2] == b.shape[-1] == rank:
+    if config.scale_of_rank:
+        if a.shape[-2] != b.shape[-1]:
+            raise AdapterError(f"{name} has LoRA tensors of different ranks: {shapes}")
+        scale = config.scale_of_rank(b.shape[-1])
+    elif not a.shape[-2] == b.shape[-1] == rank:
         raise AdapterError(f"{name} has r = {rank} in the config, but tensors of shape {shapes}")
     return LoraWeights(a, b, scale, group.by_role.get("lora_B.bias"))

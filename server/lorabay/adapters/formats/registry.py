@@ -5,14 +5,17 @@ from pathlib import Path
 
 from lorabay.adapters.formats.base import AdapterFormat
 from lorabay.adapters.formats.config import AdapterConfig
+from lorabay.adapters.formats.gguf_adapter import GGUFFormat
+from lorabay.adapters.formats.mlx_adapter import MLXFormat
 from lorabay.adapters.formats.orbax import OrbaxFormat
 from lorabay.adapters.formats.safetensors_file import SafetensorsFormat
 from lorabay.adapters.formats.torch_pickle import PickleFormat
 
 SAFETENSORS = SafetensorsFormat()
 PICKLE = PickleFormat()
+GGUF = GGUFFormat()
 # In order of preference. Only the first that matches is read.
-FORMATS: tuple[AdapterFormat, ...] = (SAFETENSORS, PICKLE, OrbaxFormat())
+FORMATS: tuple[AdapterFormat, ...] = (SAFETENSORS, PICKLE, OrbaxFormat(), MLXFormat(), GGUF)
 MARKERS = tuple(format.marker for format in FORMATS)
 WEIGHTS_DIRS = tuple(format.weights_dir for format in FORMATS if format.weights_dir)
 

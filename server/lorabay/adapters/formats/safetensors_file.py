@@ -40,7 +40,7 @@ class SafetensorsFormat(AdapterFormat):
                 yield _SafetensorsReader(validated, file, file.read(header_bytes))
 
 
-class _SafetensorsReader:
+class _SafetensorsReader(TensorReader):
     """Reads a file whose header the safetensors library has validated.
 
     The library gives each tensor its own allocation, whose page faults take longer than the read.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorabay.adapters import base_model
 from lorabay.adapters.formats import registry, weights
+from lorabay.adapters.formats.base_config import BaseModelConfig
 from lorabay.adapters.formats.config import AdapterConfig
 from lorabay.adapters.formats.expert_layouts import fuse, is_reversed, one_expert
 from lorabay.adapters.formats.keys import PREFIX
@@ -43,8 +44,14 @@ def merge_directories(
     one that the adapters' configs name."""
     # By canonical name, so that all members name a module as the first does.
     first_names: dict[str, str] = {}
-    adapters = [(name, _read(name, directory, first_names)) for name, directory in directories]
-    companions = common_companions(adapters, _common_base_model(adapters, model_id))
+    configs = [(name, _read_config(name, directory)) for name, directory in directories]
+    model_id = _common_base_model(configs, model_id)
+    base = BaseModelConfig.of_id(model_id)
+    adapters = [
+        (name, _read(name, directory, config, base, first_names))
+        for (name, directory), (_, config) in zip(directories, configs, strict=True)
+    ]
+    companions = common_companions(adapters, model_id)
     tensors = _common_non_lora(adapters)
     first_modules = _first_modules(adapters)
     loras = merge([_as_member(name, adapter) for name, adapter in adapters], recipe)
@@ -104,11 +111,23 @@ def _merged_config(
     )
 
 
-def _read(name: str, directory: Path, first_names: dict[str, str]) -> PeftAdapter:
+def _read_config(name: str, directory: Path) -> AdapterConfig:
+    try:
+        return registry.read_config(directory)
+    except AdapterError as error:
+        raise AdapterError(f"cannot read {name!r}: {error}") from error
+
+
+def _read(
+    name: str,
+    directory: Path,
+    config: AdapterConfig,
+    base: BaseModelConfig,
+    first_names: dict[str, str],
+) -> PeftAdapter:
     """Reads a member, and refuses the forms that cannot be merged without the base model."""
     try:
-        config = registry.read_config(directory)
-        located = locate_tensors(weights.read_weights(directory), config)
+        located = locate_tensors(weights.read_weights(directory, base), config)
         module_names = {}
         for saved in located:
             canonical = canonical_name(saved.module)
@@ -138,13 +157,13 @@ def _read(name: str, directory: Path, first_names: dict[str, str]) -> PeftAdapte
     return adapter
 
 
-def _common_base_model(adapters: Sequence[tuple[str, PeftAdapter]], model_id: str) -> str:
+def _common_base_model(configs: Sequence[tuple[str, AdapterConfig]], model_id: str) -> str:
     """Returns the base model's id. Refuses members that no one server would accept together."""
-    named = [adapter.config.base_model for _, adapter in adapters]
-    for name, adapter in adapters:
+    named = [config.base_model for _, config in configs]
+    for name, config in configs:
         for other in [model_id] if model_id else named:
             try:
-                base_model.check(adapter.config.base_model, other)
+                base_model.check(config.base_model, other)
             except AdapterError as error:
                 raise AdapterError(f"cannot merge {name!r}: {error}") from error
     return model_id or next(filter(None, named), "")

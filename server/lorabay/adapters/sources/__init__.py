@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import NamedTuple
 
-from lorabay.adapters.formats import other_files
+from lorabay.adapters.formats import contents, other_files
 from lorabay.adapters.sources import hub, local, s3
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.private_dirs import PrivateDirResolver
@@ -51,7 +51,7 @@ class AdapterSources:
 
     @contextmanager
     def fetch(self, adapter: AdapterSource, commit: str | None = None) -> Iterator[FetchedAdapter]:
-        """Yields the adapter's directory. A downloaded one lasts as long as the context.
+        """Yields the adapter's directory. That of a download or of a single file is temporary.
 
         `commit` overrides a Hub revision."""
         with ExitStack() as cleanup:
@@ -78,8 +78,8 @@ class AdapterSources:
         if adapter.source == "s3":
             return s3.current_version(adapter.id)
         try:
-            if directory := self._find_directory(adapter):
-                return local.current_version(directory)
+            if path := self._find_local(adapter):
+                return local.current_version(path)
             local.check_mount(Path(cached.directory))
         except OSError as error:
             raise source_unavailable("checking it", error) from error
@@ -95,8 +95,9 @@ class AdapterSources:
                 s3.check_allowed(id, self.adapter_buckets)
             into = new_directory()
             return FetchedAdapter("s3", into, s3.download(id, into, self.limits))
-        if "local" in sources and (directory := self._find_directory(adapter)):
-            return FetchedAdapter("local", directory, local.current_version(directory))
+        if "local" in sources and (path := self._find_local(adapter)):
+            directory = contents.link_single_file(path, new_directory()) if path.is_file() else path
+            return FetchedAdapter("local", directory, local.current_version(path))
         if "hub" in sources and hub.ID.fullmatch(id):
             try:
                 directory, version = hub.download(
@@ -107,11 +108,13 @@ class AdapterSources:
             return FetchedAdapter("hub", directory, version)
         raise self._not_found(adapter)
 
-    def _find_directory(self, adapter: AdapterSource) -> Path | None:
+    def _find_local(self, adapter: AdapterSource) -> Path | None:
+        """Returns the adapter's directory or GGUF file, if the caller may read it."""
         scope = self._search_scope(adapter)
-        if directory := local.find(adapter.id, scope):
-            other_files.check([*local.listing(directory, scope), *adapter.skipped_files])
-        return directory
+        path = local.find(adapter.id, scope)
+        if path and not path.is_file():
+            other_files.check([*local.listing(path, scope), *adapter.skipped_files])
+        return path
 
     def _search_scope(self, adapter: AdapterSource) -> local.SearchScope:
         if _is_unconfined(adapter):
@@ -148,14 +151,15 @@ class AdapterSources:
         return frozenset([*resolved[: len(server_dirs)], *tenant_dirs])
 
     def _not_found(self, adapter: AdapterSource) -> AdapterNotFound:
+        kind = "file" if contents.is_single_file(adapter.id) else "directory"
         if adapter.HasField("tenant_dir"):
             return AdapterNotFound(
-                "it is no name that this tenant can use, nor a directory within its adapter_dir, "
+                f"it is no name that this tenant can use, nor a {kind} within its adapter_dir, "
                 "nor a Hub id that came with its own token"
             )
         confinement = "" if _is_unconfined(adapter) else " within an --adapter-dir"
         descriptions = {
-            "local": f"a directory{confinement}",
+            "local": f"a {kind}{confinement}",
             "s3": "an address such as s3://bucket/prefix",
             "hub": "a Hub id such as org/repo",
         }

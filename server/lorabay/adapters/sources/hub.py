@@ -1,13 +1,13 @@
 """Fetches adapters from the Hugging Face Hub."""
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
-from lorabay.adapters.formats import contents, other_files
+from lorabay.adapters.formats import contents, other_files, registry
 from lorabay.adapters.sources.limits import UNLIMITED, SizeLimits
 from lorabay.adapters.sources.versions import hash_of_files
 from lorabay.proto.shard_pb2 import SourceVersion
@@ -21,6 +21,8 @@ from lorabay.utils.errors import (
 )
 from lorabay.utils.files import ADAPTER_CONFIG
 from lorabay.utils.hub import HubClient, Token
+
+T = TypeVar("T")
 
 # No part can be `..`, as each becomes a part of a path.
 _PART = r"\w[\w.+=-]*"
@@ -39,6 +41,33 @@ class HubAdapter(NamedTuple):
     version: SourceVersion  # has the one commit that all the files come from
 
 
+class _Location(NamedTuple):
+    """Where an adapter lies in its repository."""
+
+    prefix: str = ""  # of the paths in its directory
+    single_file: str = ""  # the path of its GGUF file, if the id names one
+
+    def path_of(self, name: str) -> str:
+        return self.single_file or self.prefix + name
+
+    def names(self, paths: Iterable[str]) -> list[str]:
+        """Selects the adapter's files, under the names that they have in its directory."""
+        if self.single_file:
+            return [registry.GGUF.marker] if self.single_file in paths else []
+        return [path.removeprefix(self.prefix) for path in paths if path.startswith(self.prefix)]
+
+    def directory(self, config_path: Path, scratch: Path) -> Path:
+        """Returns the directory of the downloaded adapter. For a single file, it is `scratch`."""
+        if self.single_file:
+            return contents.link_single_file(config_path, scratch)
+        return config_path.parent
+
+
+class _CachedAdapter(NamedTuple):
+    config_path: Path
+    version: SourceVersion
+
+
 class _AdapterListing(NamedTuple):
     sizes: dict[str, int | None]  # of the files to read; some mirrors list none
     version: SourceVersion
@@ -48,52 +77,61 @@ def download(
     id: str, token: Token, into: Path, limits: SizeLimits = UNLIMITED, commit: str | None = None
 ) -> HubAdapter:
     """Downloads an adapter's files. `commit` overrides the revision in the id."""
-    client, prefix = _parse_id(id, token)
+    client, location = _parse_id(id, token)
     if commit:
         client = replace(client, revision=commit)
     with _as_adapter_errors(client.revision):
         if _uses_shared_cache(token):
-            return _from_shared_cache(client, prefix)
-        listing = _list_adapter(client, prefix)
+            cached = _from_shared_cache(client, location)
+            return HubAdapter(location.directory(cached.config_path, into), cached.version)
+        listing = _list_adapter(client, location)
         client = replace(client, revision=listing.version.commit, cache_dir=into)
         sizes = {
-            name: client.size_of(prefix + name) if size is None else size
+            name: client.size_of(location.path_of(name)) if size is None else size
             for name, size in listing.sizes.items()
         }
         limits.check(sizes)
-        paths = {name: client.download(prefix + name) for name in sizes}
-    return HubAdapter(paths[ADAPTER_CONFIG].parent, listing.version)
+        config_path, *_ = [client.download(location.path_of(name)) for name in sizes]
+    return HubAdapter(location.directory(config_path, into), listing.version)
 
 
 def current_version(id: str, token: Token, cached: SourceVersion) -> SourceVersion:
     """Returns the adapter's version, by one HEAD request unless there is a new commit."""
-    client, prefix = _parse_id(id, token)
+    client, location = _parse_id(id, token)
     with _as_adapter_errors(client.revision):
         if _uses_shared_cache(token):
-            return _from_shared_cache(client, prefix).version
+            return _from_shared_cache(client, location).version
         # Only a file shows that the token may read it, since anyone may list a gated repository.
-        if client.commit_of(prefix + ADAPTER_CONFIG) == cached.commit:
+        if _with_config(client.commit_of, location) == cached.commit:
             return cached
-        return _list_adapter(client, prefix).version
+        return _list_adapter(client, location).version
 
 
-def _parse_id(id: str, token: Token) -> tuple[HubClient, str]:
-    """Returns a client for the id's repository, and the prefix of the adapter's paths in it."""
+def _parse_id(id: str, token: Token) -> tuple[HubClient, _Location]:
+    """Returns a client for the id's repository, and the adapter's location in it."""
     parts = ID.fullmatch(id)
     assert parts
-    prefix = f"{parts['subfolder']}/" if parts["subfolder"] else ""
-    return HubClient(parts["repo"], parts["revision"], token), prefix
+    client = HubClient(parts["repo"], parts["revision"], token)
+    path = parts["subfolder"] or ""
+    if contents.is_single_file(path):
+        return client, _Location(single_file=path)
+    return client, _Location(prefix=f"{path}/" if path else "")
 
 
-def _list_adapter(client: HubClient, prefix: str) -> _AdapterListing:
+def _with_config(action: Callable[[str], T], location: _Location) -> T:
+    """Calls a method of the client with the path of the file that has the adapter's config."""
+    if not location.single_file:
+        with suppress(hub.FileNotInRepo, hub.HubOffline):
+            return action(location.path_of(ADAPTER_CONFIG))
+    return action(location.path_of(registry.GGUF.marker))
+
+
+def _list_adapter(client: HubClient, location: _Location) -> _AdapterListing:
     listing = client.list_files()
-    files = {
-        path.removeprefix(prefix): file
-        for path, file in listing.files.items()
-        if path.startswith(prefix)
-    }
-    if ADAPTER_CONFIG not in files:
-        raise contents.no_adapter(f"the Hub has no {ADAPTER_CONFIG} there", files)
+    files = {name: listing.files[location.path_of(name)] for name in location.names(listing.files)}
+    if not contents.has_config(files):
+        missing = location.single_file or ADAPTER_CONFIG
+        raise contents.no_adapter(f"the Hub has no {missing} there", files)
     other_files.check(files)
     names = contents.to_read(files)
     # The version hashes blobs, so that a commit to a README or another adapter causes no download.
@@ -111,22 +149,23 @@ def _uses_shared_cache(token: Token) -> bool:
     return hub.is_offline() and token is None
 
 
-def _from_shared_cache(client: HubClient, prefix: str) -> HubAdapter:
-    config_path = client.download(prefix + ADAPTER_CONFIG)
-    directory = config_path.parent
-    commit = config_path.parents[prefix.count("/")].name
-    paths = replace(client, revision=commit).cached_listing()
-    if paths is None:
-        names = other_files.local_listing(directory)
-    else:
-        names = [path.removeprefix(prefix) for path in paths if path.startswith(prefix)]
+def _from_shared_cache(client: HubClient, location: _Location) -> _CachedAdapter:
+    config_path = _with_config(client.download, location)
+    commit = config_path.parents[location.path_of(config_path.name).count("/")].name
+    if not location.single_file:
+        _check_cached_directory(replace(client, revision=commit), location, config_path.parent)
+    return _CachedAdapter(config_path, SourceVersion(files=commit, commit=commit))
+
+
+def _check_cached_directory(client: HubClient, location: _Location, directory: Path) -> None:
+    paths = client.cached_listing()
+    names = other_files.local_listing(directory) if paths is None else location.names(paths)
     other_files.check(names)
     missing = [name for name in contents.to_read(names) if not (directory / name).is_file()]
     if missing:
         raise SourceUnavailable(
             f"HF_HUB_OFFLINE is set, and the Hugging Face cache lacks {abridge(missing)}"
         )
-    return HubAdapter(directory, SourceVersion(files=commit, commit=commit))
 
 
 @contextmanager

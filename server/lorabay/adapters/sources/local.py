@@ -1,4 +1,4 @@
-"""Finds adapters in directories on the server's own disks."""
+"""Finds adapters' directories and GGUF files on the server's own disks."""
 
 import os
 from collections.abc import Iterator, Sequence
@@ -24,9 +24,9 @@ class SearchScope(NamedTuple):
 
 
 def find(id: str, scope: SearchScope) -> Path | None:
-    """Returns the adapter's directory, or None.
+    """Returns the adapter's directory or GGUF file, or None.
 
-    A directory outside the roots, or in a private directory, looks as if it did not exist."""
+    One outside the roots, or in a private directory, looks as if it did not exist."""
     without_adapter = None
     is_confined = scope.roots is not None
     for start in scope.starts:
@@ -37,12 +37,14 @@ def find(id: str, scope: SearchScope) -> Path | None:
         directory = _resolve(path, scope.private)
         if not directory or (is_confined and not _is_within(directory, roots)):
             continue
+        if contents.is_single_file(id) and os.path.isfile(directory):
+            return directory
         if not os.path.isdir(directory):
             continue
         if is_confined:
             # Before a link is followed, or the error would show whether its target exists.
             _refuse_escaping_links(directory, contents.ADAPTER_FILES, roots, scope)
-        if not os.path.isfile(directory / ADAPTER_CONFIG):
+        if not any(os.path.isfile(directory / name) for name in contents.CONFIG_FILES):
             without_adapter = without_adapter or directory
             continue
         if is_confined:
@@ -64,9 +66,9 @@ def listing(directory: Path, scope: SearchScope) -> list[str]:
     return [name for name in names if directory / name.partition("/")[0] not in scope.private]
 
 
-def current_version(directory: Path) -> SourceVersion:
-    printable = os.fsencode(directory).decode(errors="replace")
-    return SourceVersion(files=hash_of_files(_file_stamps(directory)), directory=printable)
+def current_version(path: Path) -> SourceVersion:
+    printable = os.fsencode(path).decode(errors="replace")
+    return SourceVersion(files=hash_of_files(_file_stamps(path)), directory=printable)
 
 
 def check_mount(directory: Path) -> None:
@@ -127,10 +129,13 @@ def _is_within(resolved: Path, roots: list[Path]) -> bool:
     return any(resolved.is_relative_to(os.path.realpath(root)) for root in roots)
 
 
-def _file_stamps(directory: Path) -> dict[str, tuple[int, int, int]]:
+def _file_stamps(path: Path) -> dict[str, tuple[int, int, int]]:
     """Returns the inode, size and modification time of each file that a load reads."""
     try:
-        stats = {name: (directory / name).stat() for name in contents.present(directory)}
+        if path.is_file():
+            stats = {registry.GGUF.marker: path.stat()}
+        else:
+            stats = {name: (path / name).stat() for name in contents.present(path)}
     except OSError:
         return {}
     return {name: (stat.st_ino, stat.st_size, stat.st_mtime_ns) for name, stat in stats.items()}
@@ -138,8 +143,9 @@ def _file_stamps(directory: Path) -> dict[str, tuple[int, int, int]]:
 
 def _is_complete(directory: Path) -> bool:
     try:
-        read_json(directory / ADAPTER_CONFIG, AdapterError)
         format = registry.detect_local_format(directory)
+        if format and not format.holds_config:
+            read_json(directory / ADAPTER_CONFIG, AdapterError)
         return format is not None and format.is_complete(directory)
     except (AdapterError, OSError):
         return False

@@ -25,23 +25,28 @@ def check_allowed(id: str, adapter_buckets: Sequence[str]) -> None:
 
 
 def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> SourceVersion:
-    remote = S3Directory(id)
-    files = _files_to_read(remote)
+    files = _files_to_read(id)
     limits.check({name: entry.size for name, entry in files.items()})
-    remote.download(files, into)
+    if contents.is_single_file(id):
+        S3Directory(id).download_object(into / registry.GGUF.marker)
+    else:
+        S3Directory(id).download(files, into)
     # Unlike the Hub, S3 has no commit that holds the files together.
-    if _files_to_read(remote) != files:
+    if _files_to_read(id) != files:
         raise SourceUnavailable("its files changed while they were read")
     return SourceVersion(files=hash_of_files(files))
 
 
 def current_version(id: str) -> SourceVersion:
-    return SourceVersion(files=hash_of_files(_files_to_read(S3Directory(id))))
+    return SourceVersion(files=hash_of_files(_files_to_read(id)))
 
 
-def _files_to_read(remote: S3Directory) -> dict[str, S3Entry]:
+def _files_to_read(id: str) -> dict[str, S3Entry]:
+    remote = S3Directory(id)
+    if contents.is_single_file(id):
+        return {registry.GGUF.marker: remote.object_entry()}
     listed = remote.entries(contents.ADAPTER_FILES)
-    if ADAPTER_CONFIG not in listed:
+    if not contents.has_config(listed):
         raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", listed)
     other_files.check(other_files.listing(remote.list_directory))
     for weights_dir in registry.WEIGHTS_DIRS:

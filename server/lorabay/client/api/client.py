@@ -134,19 +134,19 @@ class Client:
         adapter: "PeftModel | str | os.PathLike[str]",
         tokenizer: "PreTrainedTokenizerBase | None" = None,
     ) -> int:
-        """Uploads a directory, or a PEFT model's active adapter, and returns its version.
+        """Uploads a directory, a GGUF file or a PEFT model's adapter, and returns its version.
 
         Pass the `tokenizer` too if the model has new tokens or its own chat template."""
         if isinstance(adapter, str | os.PathLike):
             if tokenizer is not None:
                 raise TypeError("a directory's tokenizer must be saved in it")
-            return self._push_directory(name, Path(adapter))
+            return self._push_path(name, Path(adapter))
         from lorabay.client.api.saving import save_adapter
 
         vocab_size = json.loads(call(self.url, "/info", key=self._key))["vocab_size"]
         with TemporaryDirectory() as temporary:
             directory = save_adapter(adapter, tokenizer, Path(temporary), vocab_size)
-            return self._push_directory(name, directory)
+            return self._push_path(name, directory)
 
     def versions(self, name: str) -> dict[str, Any]:
         """Returns a name's stored versions, as `GET /adapters/NAME` does."""
@@ -160,8 +160,8 @@ class Client:
         """Removes a name with its versions, or as `NAME@2` one that is not current."""
         uploads.delete(self.url, name, self._key)
 
-    def _push_directory(self, name: str, directory: Path) -> int:
-        stored = uploads.push(self.url, name, directory, self._key, _SECONDS_BEFORE_PROGRESS)
+    def _push_path(self, name: str, path: Path) -> int:
+        stored = uploads.push(self.url, name, path, self._key, _SECONDS_BEFORE_PROGRESS)
         return int(stored["version"])
 
     def _complete(

@@ -9,6 +9,7 @@ from tempfile import TemporaryDirectory
 import torch
 from torch import Tensor
 
+from lorabay.adapters.formats.base import TensorReader
 from lorabay.adapters.formats.keys import PREFIX
 from lorabay.adapters.formats.orbax.arrays import list_arrays, write_arrays
 from lorabay.utils.errors import AdapterError, abridge
@@ -28,7 +29,7 @@ _FIELDS_WITH_OTHER_WEIGHTS = (
 )  # fmt: skip
 
 
-class OrbaxReader:
+class OrbaxReader(TensorReader):
     def __init__(self, adapter_dir: Path, checkpoint_dir: Path) -> None:
         self._adapter_dir = adapter_dir
         self._checkpoint_dir = str(checkpoint_dir.absolute())

@@ -10,6 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from lorabay.adapters.formats.base import TensorReader
 from lorabay.adapters.formats.torch_pickle.unpickler import TensorView, list_views
 from lorabay.utils.errors import AdapterError
 from lorabay.utils.sandbox import run_sandboxed
@@ -22,7 +23,7 @@ _DTYPES = {
 }
 
 
-class PickleReader:
+class PickleReader(TensorReader):
     def __init__(self, path: Path) -> None:
         self._path = path
         listed = run_sandboxed(list_views, str(path))
