@@ -18,6 +18,7 @@ from moto.server import ThreadedMotoServer
 from safetensors.torch import load_file
 
 from harness.adapters import edit_config, make_adapter
+from harness.conversions import save_gguf, save_mlx
 from harness.hub import LocalServer
 from harness.maxtext import kernels_of, save_orbax
 from harness.models import tiny_tokenizer
@@ -407,12 +408,15 @@ def test_in_offline_mode_only_named_adapters_come_from_the_hub_cache(
     server, launch, llama, hub, adapter, tmp_path
 ):
     adapter_dir = adapter("repository/sql")
+    save_gguf(adapter_dir, llama, adapter_dir.parent / "sql.gguf")
     cache = tmp_path / "cache"
     adapter_id = hub.publish("acme/offline", adapter_dir.parent)
     snapshot_download(adapter_id, cache_dir=cache, endpoint=hub.url, token=False)
     env = {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(cache)}
     offline = launch(llama, "--lora-modules", f"a={adapter_id}/sql", env=env)
     assert_same_output(offline.generate(PROMPT, "a"), server.generate(PROMPT, adapter_dir))
+    assert offline.load("gguf", f"{adapter_id}/sql.gguf").is_success
+    assert digest(offline, "gguf") == digest(offline, "a")
     status, message = error_of(offline, f"{adapter_id}/sql")
     assert status == 404
     assert "HF_HUB_OFFLINE" in message
@@ -434,6 +438,32 @@ def test_adapter_model_bin_is_downloaded_if_there_are_no_safetensors(
     torch.save(load_file(adapter_dir / WEIGHTS), old / "adapter_model.bin")
     assert_serves(server, hub.publish("acme/pickle", old), adapter_dir)
     assert_serves(server, s3.publish("pickle", old), adapter_dir)
+
+
+@pytest.mark.slow
+def test_gguf_and_mlx_adapters_follow_their_remote_sources(
+    revalidating, llama, hub, s3, adapter, tmp_path
+):
+    for version in (adapter("old"), adapter("new")):
+        saved = tmp_path / f"saved-{version.name}"
+        (saved / "upload").mkdir(parents=True)
+        shutil.copy(
+            save_gguf(version, llama, saved / "a.gguf"), saved / "upload/adapter_model.gguf"
+        )
+        save_mlx(version, saved / "mlx")
+        expected = digest(revalidating, version)
+        for root in (hub.publish("acme/converted", saved), s3.publish("listed/converted", saved)):
+            for adapter_id in (f"{root}/a.gguf", f"{root}/upload", f"{root}/mlx"):
+                wait_until(
+                    lambda id=adapter_id, expected=expected: digest(revalidating, id) == expected,
+                    f"{adapter_id} is the {version.name} one",
+                )
+    assert hub.downloads["acme/converted", "a.gguf"] == 2
+    assert error_of(revalidating, "s3://adapters/listed/absent.gguf")[0] == 404
+    assert "--adapter-dir" in error_of(revalidating, s3.publish("not-listed", saved) + "/a.gguf")[1]
+    private = hub.publish("acme/private-gguf", saved, token=CALLER_TOKEN) + "/a.gguf"
+    assert digest(revalidating, private, api_token=CALLER_TOKEN) == expected
+    assert error_of(revalidating, private)[0] == 404
 
 
 def test_a_cached_private_adapter_still_needs_its_token(server, hub, adapter):

@@ -160,6 +160,8 @@ def test_an_invalid_upload_is_rejected_and_leaves_no_file(replicas, registry, ad
         (400, "control characters", send((CONFIG, config), name="a\nb")),
         (400, "base model's name", send((CONFIG, config), name="__base_model__")),
         (413, "--max-adapter-size", send((WEIGHTS, bytes(3_000_001)))),
+        (413, "--max-adapter-size", send(("adapters.safetensors", bytes(3_000_001)))),
+        (413, "--max-adapter-size", send(("adapter_model.gguf", bytes(3_000_001)))),
         (413, "--max-adapter-size", send(("optimizer.pt", bytes(3_000_001)))),
         (413, "--max-adapter-config-size", send((CONFIG, bytes(20_001)))),
         (413, "longer than", send_raw(bytes(20_000_000))),

@@ -4,6 +4,7 @@ import os
 import random
 import threading
 from http.server import BaseHTTPRequestHandler
+from pathlib import Path
 
 import pytest
 
@@ -39,7 +40,7 @@ def root(tmp_path):
 
 
 def reached(root, id, tenant=None, **fields):
-    """Returns the directory that an adapter id resolves to, or the error."""
+    """Returns the path that an adapter id resolves to, or the error."""
     sources = AdapterSources([root], private_dirs=[root / "to-registry", root / "acme/registry"])
     tenants = {"acme": str(root / "acme"), "beta": str(root / "to-beta")}
     adapter = AdapterSource(
@@ -51,7 +52,7 @@ def reached(root, id, tenant=None, **fields):
     )
     try:
         with sources.fetch(adapter) as fetched:
-            return str(fetched.directory.relative_to(root))
+            return str(Path(fetched.version.directory).relative_to(root))
     except AdapterError as error:
         return f"{type(error).__name__}: {error}"
 
@@ -79,6 +80,21 @@ def test_errors_do_not_show_what_a_private_directory_holds(root):
         (root / f"link-{name}").mkdir()
         (root / f"link-{name}" / ADAPTER_CONFIG).symlink_to(f"../registry/{name}/{ADAPTER_CONFIG}")
     assert "is a link" in reached(root, "link-secret") == reached(root, "link-absent")
+
+
+def test_a_gguf_file_is_confined_like_a_directory(root, tmp_path_factory):
+    outside = tmp_path_factory.mktemp("outside")
+    for directory in (*(root / name for name in ADAPTERS), outside):
+        (directory / "a.gguf").touch()
+    for name, target in {"out": outside, "stored": "../registry/secret"}.items():
+        (root / f"acme/{name}.gguf").symlink_to(f"{target}/a.gguf")
+    os.mkfifo(root / "acme/pipe.gguf")
+    assert reached(root, "open/a.gguf") == "open/a.gguf"
+    assert reached(root, "secret/a.gguf", "acme") == "acme/secret/a.gguf"
+    for id in (outside / "a.gguf", "registry/secret/a.gguf", "acme/secret/a.gguf"):
+        assert reached(root, id) == reached(root, "absent.gguf")
+    for id in ("out.gguf", "stored.gguf", "pipe.gguf", "../open/a.gguf", "beta/secret/a.gguf"):
+        assert reached(root, id, "acme") == reached(root, "absent.gguf", "acme")
 
 
 def test_preloaded_and_stored_adapters_are_confined_only_for_tenants(root):

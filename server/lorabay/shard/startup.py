@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from lorabay.adapters.formats.base_config import BaseModelConfig
 from lorabay.adapters.formats.contents import adapter_paths
 from lorabay.adapters.loader import AdapterLoader
 from lorabay.adapters.pool.adapter_pool import AdapterPool
@@ -196,6 +197,7 @@ def init_adapter_loader(
     target_modules = info.model.target_modules
     if info.weight_cache:
         target_modules = replace(target_modules, cached_tensor=info.weight_cache.tensor)
+    hf_config = checkpoint.hf_config  # the loader should not keep the checkpoint's files open
     return AdapterLoader(
         settings.model_id,
         target_modules,
@@ -205,6 +207,7 @@ def init_adapter_loader(
         worker.group,
         tokenizer_files,
         checkpoint.quantization.name,
+        BaseModelConfig(lambda: hf_config),
     )
 
 

@@ -36,6 +36,9 @@ _GEMMA_4 = _GEMMA_2 | {
     "proj": "per_layer_projection",
     "per_layer_model_proj": "per_layer_model_projection",
     "ffn_gate_inp": "router.proj",
+    "ffn_gate_exps": "experts.gate_proj",
+    "ffn_up_exps": "experts.up_proj",
+    "ffn_down_exps": "experts.down_proj",
 }
 _GPT_2 = {
     "token_embd": "wte",

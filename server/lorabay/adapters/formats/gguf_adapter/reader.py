@@ -79,8 +79,8 @@ class GGUFAdapterReader(TensorReader):
         has_qk = any(".q_proj." in key or ".k_proj." in key for key in self._sources)
         if architecture == "granitehybrid" and has_qk:
             raise AdapterError(
-                "it has LoRA on attn_q or attn_k, and a file for granitehybrid does not show whether "
-                "their rows are permuted; use the directory that PEFT saved"
+                "it has LoRA on attn_q or attn_k, and a file for granitehybrid does not show "
+                "whether their rows are permuted; use the directory that PEFT saved"
             )
 
     def _read(self, source: _Source) -> Tensor:
