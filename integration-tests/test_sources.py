@@ -44,6 +44,8 @@ class FaultyProxy(BaseHTTPRequestHandler):
         content = b"<Error><Code>SlowDown</Code></Error>" if fault == 503 else response.content
         self.send_response(503 if fault == 503 else response.status_code)
         self.send_header("Content-Length", len(content))
+        if etag := response.headers.get("ETag"):
+            self.send_header("ETag", etag)
         self.end_headers()
         if self.command == "GET":
             self.wfile.write(content[:1000] if fault == "cut" else content)
