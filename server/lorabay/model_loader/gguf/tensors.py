@@ -12,6 +12,12 @@ import torch
 from torch import Tensor
 
 from lorabay.model_loader.config_defaults import ConfigDict
+from lorabay.model_loader.gguf.modules import (
+    has_norm_offset,
+    layer_prefix,
+    module_name,
+    regroup_value_heads,
+)
 from lorabay.model_loader.gguf.parts import FLOAT_DTYPES, StoredTensors
 from lorabay.model_loader.quantization.gguf import COLUMNS_SUFFIX
 from lorabay.model_loader.tensors import LazyTensor, TensorSlice
@@ -20,77 +26,8 @@ from lorabay.utils.gguf_file import PERMUTED_QK_ARCHITECTURES, unpermute_rows
 from lorabay.utils.memory import dtype_name
 
 _NAME = re.compile(r"(?:blk\.(\d+)\.)?(\w+)(.*)", re.DOTALL)  # the layer, module and suffix
-# These map GGUF's modules to transformers' canonical names, within a layer if they are in one.
-_MODULES = {
-    "token_embd": "embed_tokens",
-    "output_norm": "norm",
-    "output": "lm_head",
-    "attn_norm": "input_layernorm",
-    "attn_q": "self_attn.q_proj",
-    "attn_k": "self_attn.k_proj",
-    "attn_v": "self_attn.v_proj",
-    "attn_q_norm": "self_attn.q_norm",
-    "attn_k_norm": "self_attn.k_norm",
-    "attn_output": "self_attn.o_proj",
-    "post_attention_norm": "post_attention_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "ffn_gate": "mlp.gate_proj",
-    "ffn_up": "mlp.up_proj",
-    "ffn_down": "mlp.down_proj",
-    "post_ffw_norm": "post_feedforward_layernorm",
-}
-_GEMMA_MODULES = {"ffn_norm": "pre_feedforward_layernorm"}
-_RECURRENT_MODULES = {
-    "ssm_conv1d": "conv1d",
-    "ssm_a": "A_log",
-    "ssm_d": "D",
-    "ssm_dt": "dt_bias",
-    "ssm_norm": "norm",
-    "ssm_in": "in_proj",
-    "ssm_out": "out_proj",
-}
-_MODULES_BY_MODEL_TYPE = {
-    "gemma2": _GEMMA_MODULES,
-    "gemma3_text": _GEMMA_MODULES,
-    "gemma4_text": _GEMMA_MODULES
-    | {
-        "per_layer_token_embd": "embed_tokens_per_layer",
-        "per_layer_model_proj": "per_layer_model_projection",
-        "per_layer_proj_norm": "per_layer_projection_norm",
-        "inp_gate": "per_layer_input_gate",
-        "proj": "per_layer_projection",
-        "post_norm": "post_per_layer_input_norm",
-        "layer_output_scale": "layer_scalar",
-    },
-    "phi3": {"attn_qkv": "self_attn.qkv_proj", "ffn_up": "mlp.gate_up_proj"},
-    "qwen3_5_text": {
-        **{module: f"linear_attn.{name}" for module, name in _RECURRENT_MODULES.items()},
-        "attn_qkv": "linear_attn.in_proj_qkv",
-        "attn_gate": "linear_attn.in_proj_z",
-        "ssm_beta": "linear_attn.in_proj_b",
-        "ssm_alpha": "linear_attn.in_proj_a",
-    },
-    "granitemoehybrid": {
-        **{module: f"mamba.{name}" for module, name in _RECURRENT_MODULES.items()},
-        "ffn_gate": "shared_mlp.input_linear",
-        "ffn_down": "shared_mlp.output_linear",
-    },
-    "gpt2": {
-        "token_embd": "wte",
-        "position_embd": "wpe",
-        "output_norm": "ln_f",
-        "attn_norm": "ln_1",
-        "attn_qkv": "attn.c_attn",
-        "attn_output": "attn.c_proj",
-        "ffn_norm": "ln_2",
-        "ffn_up": "mlp.c_fc",
-        "ffn_down": "mlp.c_proj",
-    },
-}
 # transformers has these as bare parameters, without `.weight` or `.bias`.
 _PARAMETERS = ("layer_output_scale", "ssm_dt")
-# transformers' norms multiply by 1 + their weight, and GGUF stores that sum.
-_TYPES_WITH_NORM_OFFSET = ("gemma2", "gemma3_text", "qwen3_5_text")
 
 
 @dataclass(frozen=True)
@@ -132,7 +69,7 @@ def _find_sources(
         raise ValueError("its name is malformed")
     layer, module, suffix = match.groups()
     model_type = config["model_type"]
-    prefix = "" if layer is None else f"{'h' if model_type == 'gpt2' else 'layers'}.{layer}."
+    prefix = layer_prefix(model_type, layer)
     sources = [_Source((stored_name,), module, torch.arange(stored[stored_name].shape[0]))]
     if model_type == "qwen3_5_text":
         if layer and int(layer) >= config["num_hidden_layers"]:
@@ -141,9 +78,8 @@ def _find_sources(
     elif model_type == "granitemoehybrid":
         sources = _join_gate_and_up(sources[0], stored)
 
-    modules = _MODULES | _MODULES_BY_MODEL_TYPE.get(model_type, {})
     for source in sources:
-        name = modules.get(source.module, source.module)
+        name = module_name(model_type, source.module) or source.module
         yield prefix + name + ("" if module in _PARAMETERS else suffix), source
 
 
@@ -166,7 +102,7 @@ def _undo_conversion(architecture: str, config: ConfigDict, source: _Source) -> 
         return replace(source, convert=lambda decays: decays.flatten().float().neg().log())
     if module in ("ssm_d", "ssm_norm"):
         return replace(source, convert=torch.flatten)
-    if model_type in _TYPES_WITH_NORM_OFFSET and module.endswith("_norm"):
+    if has_norm_offset(model_type, module):
         return replace(source, convert=lambda weight: weight.float() - 1)
     return source
 
@@ -200,14 +136,13 @@ def _split_delta_net(source: _Source, config: ConfigDict) -> list[_Source]:
 
 
 def _regroup_value_heads(source: _Source, config: ConfigDict) -> _Source:
-    """In transformers, the value heads that share a key head are adjacent. GGUF deals them out."""
+    """Restores the order of the value heads in each tensor of Qwen3.5 that has them."""
     num_key_heads = config["linear_num_key_heads"]
     num_value_heads = config["linear_num_value_heads"]
     value_size = num_value_heads * config["linear_value_head_dim"]
-
-    def regroup(indices: Tensor) -> Tensor:
-        tiled = indices.view(num_value_heads // num_key_heads, num_key_heads, -1)
-        return tiled.transpose(0, 1).flatten()
+    regroup = partial(
+        regroup_value_heads, num_key_heads=num_key_heads, num_value_heads=num_value_heads
+    )
 
     if source.module == "ssm_out":
         is_reordered = num_value_heads != num_key_heads

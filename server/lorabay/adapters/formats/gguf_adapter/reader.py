@@ -11,20 +11,54 @@ from torch import Tensor
 
 from lorabay.adapters.formats.base import TensorReader
 from lorabay.adapters.formats.base_config import BaseModelConfig
-from lorabay.adapters.formats.gguf_adapter.architectures import ARCHITECTURES, Architecture
 from lorabay.adapters.formats.keys import EMBEDDING_A, EMBEDDING_B, LORA_A, LORA_B
+from lorabay.model_loader.gguf.modules import (
+    has_norm_offset,
+    layer_prefix,
+    module_name,
+    regroup_value_heads,
+)
+from lorabay.model_loader.gguf.parts import FLOAT_DTYPES
 from lorabay.utils.errors import AdapterError, abridge
 from lorabay.utils.gguf_file import PERMUTED_QK_ARCHITECTURES, GGUFFile, unpermute_rows
 
 _TENSOR_NAME = re.compile(
     r"(blk\.(?P<layer>\d{1,4})\.)?(?P<name>[\w.]{1,32})\.weight(\.lora_(?P<factor>[ab]))?"
 )
-_FLOAT_DTYPES = {
-    GGMLQuantizationType.F32: torch.float32,
-    GGMLQuantizationType.F16: torch.float16,
-    GGMLQuantizationType.BF16: torch.bfloat16,
+_TYPES = (*FLOAT_DTYPES, GGMLQuantizationType.Q8_0)
+# The text models behind each `general.architecture`. Its modules are named as in the first one.
+# The converter may reorder a tensor's values, which no shape shows, so any other is refused.
+_MODEL_TYPES = {
+    "cohere2": ("cohere2",),
+    "command-r": ("cohere",),
+    "gemma": ("gemma",),
+    "gemma2": ("gemma2",),
+    "gemma3": ("gemma3_text",),
+    "gemma4": ("gemma4_text", "gemma4_unified_text"),
+    "gpt-oss": ("gpt_oss",),
+    "gpt2": ("gpt2",),
+    "granite": ("granite", "granitemoehybrid"),
+    "granitehybrid": ("granitemoehybrid",),
+    "granitemoe": ("granitemoe", "granitemoehybrid"),
+    "lfm2": ("lfm2",),
+    "llama": ("llama", "mistral", "ministral", "mixtral"),
+    "mistral3": ("mistral", "ministral3"),
+    "olmo": ("olmo",),
+    "olmo2": ("olmo2", "olmo3"),
+    "olmoe": ("olmoe",),
+    "phi3": ("phi3",),
+    "qwen2": ("qwen2",),
+    "qwen2moe": ("qwen2_moe",),
+    "qwen2vl": ("qwen2_vl_text", "qwen2_5_vl_text"),
+    "qwen3": ("qwen3",),
+    "qwen35": ("qwen3_5_text",),
+    "qwen35moe": ("qwen3_5_moe_text",),
+    "qwen3moe": ("qwen3_moe",),
+    "qwen3vl": ("qwen3_vl_text",),
+    "smollm3": ("smollm3",),
 }
-_TYPES = (*_FLOAT_DTYPES, GGMLQuantizationType.Q8_0)
+# Granite's MLP, or its shared expert. `BaseModelConfig.with_fused_mlps` joins these for Granite 4.
+_GRANITE_MLP = re.compile(r"ffn_(gate|up|down)(_shexp)?")
 
 
 class _Source(NamedTuple):
@@ -37,14 +71,13 @@ class _Source(NamedTuple):
 
 class GGUFAdapterReader(TensorReader):
     def __init__(self, file: GGUFFile) -> None:
-        if file.architecture not in ARCHITECTURES:
+        if file.architecture not in _MODEL_TYPES:
             raise AdapterError(
                 f"its general.architecture is {reprlib.repr(file.architecture)}, and GGUF adapters "
-                f"are supported for {', '.join(ARCHITECTURES)}; use the directory that PEFT saved"
+                f"are supported for {', '.join(_MODEL_TYPES)}; use the directory that PEFT saved"
             )
         self._file = file
-        self._architecture = ARCHITECTURES[file.architecture]
-        self._sources = _find_sources(file, self._architecture)
+        self._sources = _find_sources(file)
         self.shapes = {}
         for key, source in self._sources.items():
             shape = list(file.tensors[source.name].shape)
@@ -69,7 +102,7 @@ class GGUFAdapterReader(TensorReader):
 
     def _check_base_model(self, config: Any) -> None:
         architecture = self._file.architecture
-        if config.model_type not in self._architecture.model_types:
+        if config.model_type not in _MODEL_TYPES[architecture]:
             raise AdapterError(
                 f"its general.architecture is {architecture}, but the base model's model_type is "
                 f"{config.model_type}; was it trained on another?"
@@ -86,8 +119,8 @@ class GGUFAdapterReader(TensorReader):
     def _read(self, source: _Source) -> Tensor:
         entry = self._file.tensors[source.name]
         content = self._file.read_bytes(source.name).reshape(-1)
-        if entry.type in _FLOAT_DTYPES:
-            values = torch.from_numpy(content).view(_FLOAT_DTYPES[entry.type])
+        if entry.type in FLOAT_DTYPES:
+            values = torch.from_numpy(content).view(FLOAT_DTYPES[entry.type])
         else:  # as one long row, since the package takes its time for every 16 rows
             values = torch.from_numpy(dequantize(content, entry.type))
         tensor = values.view(entry.shape)
@@ -96,7 +129,7 @@ class GGUFAdapterReader(TensorReader):
         return tensor.float() - source.offset if source.offset else tensor
 
 
-def _find_sources(file: GGUFFile, architecture: Architecture) -> dict[str, _Source]:
+def _find_sources(file: GGUFFile) -> dict[str, _Source]:
     """Gives each of the file's tensors its key, and refuses those that cannot be applied."""
     sources: dict[str, _Source] = {}
     unknown = []
@@ -106,7 +139,7 @@ def _find_sources(file: GGUFFile, architecture: Architecture) -> dict[str, _Sour
                 f"tensor {name} has the type {entry.type.name}, and an adapter may have only "
                 + ", ".join(supported.name for supported in _TYPES)
             )
-        if not (found := _parse_name(name, architecture)):
+        if not (found := _parse_name(name, _MODEL_TYPES[file.architecture][0])):
             unknown.append(name)
             continue
         key, source = found
@@ -121,23 +154,30 @@ def _find_sources(file: GGUFFile, architecture: Architecture) -> dict[str, _Sour
     return sources
 
 
-def _parse_name(name: str, architecture: Architecture) -> tuple[str, _Source] | None:
+def _parse_name(name: str, model_type: str) -> tuple[str, _Source] | None:
+    """Returns the key of a tensor and how to read it, or None if it is not known."""
     parts = _TENSOR_NAME.fullmatch(name)
-    if not parts or not (module := architecture.module(parts["name"])):
+    if not parts or not (module := _module_name(model_type, parts["name"])):
         return None
-    if parts["layer"]:
-        module = f"{'h' if architecture.has_conv1d_layers else 'layers'}.{parts['layer']}.{module}"
+    module = layer_prefix(model_type, parts["layer"]) + module
     if not parts["factor"]:
         # The converter keeps the whole norms of an adapter that was extracted from a fine-tune.
         is_norm = parts["name"].endswith("_norm")
-        source = _Source(name, offset=architecture.norm_offset)
+        source = _Source(name, offset=1.0 if has_norm_offset(model_type, parts["name"]) else 0.0)
         return (f"{module}.weight", source) if is_norm else None
     is_a = parts["factor"] == "a"
-    if parts["name"] == "token_embd":
+    if parts["name"].endswith("token_embd"):
         return f"{module}.{EMBEDDING_A if is_a else EMBEDDING_B}", _Source(name, is_transposed=is_a)
-    if parts["layer"] and architecture.has_conv1d_layers:
+    if parts["layer"] and model_type == "gpt2":
+        # The converter transposes the weights of `Conv1D` layers, and so swaps their factors too.
         return f"{module}.{LORA_B if is_a else LORA_A}", _Source(name, is_transposed=True)
     return f"{module}.{LORA_A if is_a else LORA_B}", _Source(name)
+
+
+def _module_name(model_type: str, module: str) -> str | None:
+    if model_type.startswith("granite") and (mlp := _GRANITE_MLP.fullmatch(module)):
+        return f"mlp.{mlp[1]}_proj"
+    return module_name(model_type, module)
 
 
 def _unpermute_qk(key: str, tensor: Tensor, config: Any) -> Tensor:
@@ -154,9 +194,7 @@ def _unpermute_qk(key: str, tensor: Tensor, config: Any) -> Tensor:
 
 
 def _regroup_value_heads(key: str, tensor: Tensor, config: Any) -> Tensor:
-    """Restores the order of the value heads in Qwen3.5's linear attention.
-
-    In transformers, those that share a key head are adjacent. In llama.cpp they take turns."""
+    """Restores the order of the value heads in Qwen3.5's linear attention."""
     is_out_proj = ".out_proj." in key
     if not key.endswith(LORA_A if is_out_proj else LORA_B):
         return tensor
@@ -167,10 +205,9 @@ def _regroup_value_heads(key: str, tensor: Tensor, config: Any) -> Tensor:
     if num_values <= 0 or num_values % config.linear_num_value_heads:
         raise _misfit(key, tensor)
     order = torch.arange(tensor.shape[axis])
-    heads = order[first_value:].view(
-        config.linear_num_value_heads // num_key_heads, num_key_heads, -1
+    order[first_value:] = regroup_value_heads(
+        order[first_value:].clone(), num_key_heads, config.linear_num_value_heads
     )
-    order = torch.cat([order[:first_value], heads.transpose(0, 1).flatten()])
     return tensor.index_select(axis, order)
 
 
