@@ -122,6 +122,7 @@ def test_a_listing_does_not_follow_symlinks(directory, tmp_path):
         ("unsloth/Qwen3-8B-unsloth-bnb-4bit", "Qwen/Qwen3-8B-AWQ"),
         ("unsloth/meta-llama-3.1-8b-instruct-bnb-4bit", "meta-llama/Llama-3.1-8B-Instruct"),
         ("unsloth/Llama-3.1-8B-Instruct-GGUF", "RedHatAI/Meta-Llama-3.1-8B-Instruct-FP8-dynamic"),
+        ("unsloth/Meta-Llama-3.1-8B-Instruct", "/models/Llama-3.1-8B-Instruct-UD-IQ4_XS.gguf"),
         ("meta-llama/Llama-2-7b-hf", "TheBloke/Llama-2-7B-Chat-GPTQ"),
         ("unsloth/gemma-3-4b-it-bnb-4bit", "google/gemma-3-4b-it-qat-q4_0-unquantized"),
         ("/cache/modelscope/Qwen/Qwen2___5-0___5B-Instruct/", "Qwen/Qwen2.5-0.5B-Instruct"),

@@ -11,10 +11,12 @@ from huggingface_hub.errors import RemoteEntryNotFoundError
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from harness.adapters import edit_config, edit_tensors
+from harness.gguf_models import GGUFModel, original_model
 from harness.models import edit_json, tiny_model
 from harness.reference import load_base
 from lorabay.model_loader import repositories
 from lorabay.model_loader.config_defaults import with_defaults
+from lorabay.model_loader.sources import open_repository
 from lorabay.models.loader import check_model, load_model, open_checkpoint
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils import s3
@@ -99,6 +101,21 @@ def test_only_the_weight_files_in_the_index_are_downloaded(fetch, tmp_path):
     )
     shards = sorted(set(json.loads(index.read_text())["weight_map"].values()))
     assert downloaded(tmp_path, "*.safetensors") == shards
+
+
+def test_only_the_parts_of_the_named_gguf_model_are_downloaded(fetch, hub, request, tmp_path):
+    model = GGUFModel(original_model(tmp_path / "original", "llama-3"), "llama-3")
+    (directory := tmp_path / "files").mkdir()
+    model.save(directory / "other.gguf")
+    model.save(directory / "model.gguf", split_max_tensors=16)
+    parts = ["model-00001-of-00002.gguf", "model-00002-of-00002.gguf"]
+    is_on_s3 = request.node.callspec.params["fetch"] == "s3"
+    address = directory.name if is_on_s3 else hub.publish("models/in-parts", directory)
+    repository = open_repository(f"{address}/{parts[0]}", None, tmp_path / "cache", is_on_s3)
+    assert check_model(open_checkpoint("model", repository=repository), torch.float32)
+    assert downloaded(tmp_path, "*.gguf") == parts
+    with pytest.raises(StartupError, match=r"absent\.gguf"):
+        open_repository(f"{address}/absent.gguf", None, tmp_path / "cache", is_on_s3)
 
 
 def test_an_adapter_is_refused_as_a_model_id(fetch, llama, adapter):

@@ -80,7 +80,8 @@ class GGUFFile:
             self.tensors = {tensor.name: _describe(tensor) for tensor in reader.tensors}
             _check_layout(list(self.tensors.values()), int(reader.data_offset))
             self.architecture: str = self.metadata.get("general.architecture", "")
-            if not self.architecture or not isinstance(self.architecture, str):
+            is_later_part = bool(self.metadata.get("split.no"))  # of a model in several files
+            if not (self.architecture or is_later_part) or not isinstance(self.architecture, str):
                 raise ValueError("its metadata has no general.architecture")
             _check_type(self.metadata.get(_TYPE_KEY, "model"), file_type)
 
