@@ -153,30 +153,33 @@ fn check(isa: Isa, layout: QuantizedLayout, rows: usize) {
     let out = view(&mut out, rows);
     let compare = |matmul: &str| {
         for (row, output) in (0..rows).flat_map(|row| (0..OUTPUTS).map(move |o| (row, o))) {
-            let terms = (0..INPUTS).map(|input| x.row(row)[input] * weight(&layout, output, input));
+            // In `f32`, the rounding errors of adding many equal terms would all have one sign.
+            let term = |input: usize| f64::from(x.row(row)[input] * weight(&layout, output, input));
+            let terms = (0..INPUTS).map(term);
             let (sum, size) = terms.fold((0.0, 0.0), |(sum, size), t| (sum + t, size + t.abs()));
             let name = isa.name;
             let bits = layout.bits;
-            let actual = out.row(row)[output];
+            let actual = f64::from(out.row(row)[output]);
             assert!(
                 (actual - sum).abs() <= 1e-6 * size,
                 "{matmul}, {name}, {bits}: {actual} {sum}"
             );
         }
     };
+    // SAFETY: `out` is this test's own.
+    Scratch::with(Blocks::<f32>::scratch_size(rows, INPUTS), |mut scratch| unsafe {
+        let blocks = Blocks::new(&mut scratch, rows, INPUTS);
+        blocks.set(isa, x);
+        dequantized::multiply(isa, blocks, &weights, 0, out);
+    });
+    compare("dequantized");
+    // SAFETY: likewise.
+    (0..rows).for_each(|row| unsafe { out.row_mut(row) }.fill(f32::NAN));
     match weights.block_quads() {
         Some(8) => in_integers::<8>(isa, x, &weights, out),
         _ => in_integers::<4>(isa, x, &weights, out),
     }
     compare("integer");
-    // SAFETY: `out` is this test's own.
-    Scratch::with(Blocks::<f32>::scratch_size(rows, INPUTS), |mut scratch| unsafe {
-        let blocks = Blocks::new(&mut scratch, rows, INPUTS);
-        blocks.set(isa, x);
-        (0..rows).for_each(|row| out.row_mut(row).fill(f32::NAN));
-        dequantized::multiply(isa, blocks, &weights, 0, out);
-    });
-    compare("dequantized");
 }
 
 #[test]
