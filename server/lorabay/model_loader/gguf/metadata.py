@@ -38,7 +38,8 @@ class Metadata:
         if type(value) is not kind:
             raise self.error(key, f"is not of type {kind.__name__}")
         # A float is saved as float32, in which 1e-5 is 9.99999975e-6.
-        return kind(str(np.float32(value)) if isinstance(value, float) else value)
+        checked: Value = kind(str(np.float32(value)) if isinstance(value, float) else value)
+        return checked
 
     def optional(self, key: str, kind: type[Value]) -> Value | None:
         return self.get(key, kind) if key in self else None
