@@ -63,7 +63,7 @@ class Load:
             if self.mixed:
                 prompt_tokens = max(round(prompt_tokens * 2 ** lengths.uniform(-3, 2)), 1)
                 output_tokens = round(output_tokens * lengths.uniform(0.25, 1.75))
-                if lengths.random() < 0.5:
+                if len(requests) % 4 >= 2:
                     fields = {**fields, **SAMPLED, "seed": len(requests)}
             prompt = setup.random_tokens(prompt_tokens)
             requests.append(Request(adapter, prompt, output_tokens, fields))

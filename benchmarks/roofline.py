@@ -29,7 +29,7 @@ class Roofline:
 
     def _cpu_rates(self) -> tuple[float, float]:
         cpu = _native.Cpu(_native.instruction_sets()[0])
-        size = self.setup.size(1 << 30, tiny=1 << 22)  # far more than any cache holds
+        size = 1 << (22 if self.setup.is_tiny else 30)  # far more than any cache holds
         memory = MappedBuffer(size).bytes.view(torch.float32).fill_(1).view(-1, 1 << 20)
         spins = self.setup.size(10_000_000, tiny=10_000)
 

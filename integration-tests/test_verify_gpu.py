@@ -48,7 +48,7 @@ def test_every_stage_passes_in_the_interpreter(tmp_path):
     verdicts = {name: check["verdict"] for name, check in parts["kernel checks"]["results"].items()}
     assert verdicts == dict.fromkeys(CANDIDATES, "right")
     *_, large_batch = parts["kernel timings"]["results"]["µs"].values()
-    assert large_batch.keys() == CANDIDATES.keys()
+    assert large_batch.keys() == {"today", "side-stream", "scaled-mm"}
 
     figures = {(x["workload"], x["contender"]): x["rounds"][0] for x in parts["dense"]["results"]}
     for contender in ("lorabay", " + ".join(candidates)):

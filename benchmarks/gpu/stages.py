@@ -71,6 +71,8 @@ def _kernels(context: Context) -> Iterator[Part]:
 
     checks = context.report.results("kernel checks") or {}
     right = [name for name, check in checks.items() if check["verdict"] == "right"]
+    if context.is_tiny:  # the checks have run them all, and these figures mean nothing
+        right = right[:2] + right[-1:]
     yield Part("kernel timings", [*command, "time", *right, "--json"])
 
 

@@ -23,7 +23,7 @@ from lorabay.ops.gpu import comparison, matmul
 
 CARD_BYTES = 48 << 20
 MARGIN_BYTES = 64 << 10
-BUDGET = 16
+BUDGET = 4
 # The others differ from one of these only in their rotary embedding.
 FAMILIES = [name for name in MODELS if not name.endswith(("-yarn", "-linear", "-dynamic"))]
 

@@ -75,5 +75,8 @@ def simulated_gpu(total_bytes):
         patches.enter_context(patch.object(InterpretedFunction, "run", launch))
         patches.enter_context(patch.object(torch.Tensor, "pin_memory", lambda x: x.clone()))
         patches.enter_context(patch.object(torch, "empty", unpinned_empty))
+        # `Module.to` would otherwise put a CUDA tensor's metadata into a plain parameter.
+        swaps = patch.object(torch.__future__, "_swap_module_params_on_conversion", True)
+        patches.enter_context(swaps)
         patches.enter_context(device.owning_cuda_tensors())
         yield device

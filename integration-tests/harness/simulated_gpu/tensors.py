@@ -8,7 +8,6 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_leaves, tree_map_only
 
 aten = torch.ops.aten
 CUDA = torch.device("cuda", 0)
@@ -39,8 +38,9 @@ class CudaTensor(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op, types, arguments=(), options=None):
-        gpu = next(x.gpu for x in tree_leaves((arguments, options)) if isinstance(x, cls))
-        return gpu.dispatch(op, *arguments, **options or {})
+        options = options or {}
+        gpu = next(x.gpu for x in _tensors([*arguments, *options.values()]) if isinstance(x, cls))
+        return gpu.dispatch(op, *arguments, **options)
 
     def tolist(self):
         return self.cpu().tolist()
@@ -89,20 +89,20 @@ class Device:
                 torch._C._set_only_lift_cpu_tensors(False)
 
     def launch(self, kernel, arguments, options):
-        if any(type(x) is Tensor for x in tree_leaves((arguments, options))):
+        if any(type(x) is Tensor for x in _tensors([*arguments, *options.values()])):
             raise ValueError("a kernel got a pointer to a host tensor")
-        arguments, options = _on_host((arguments, options))
+        arguments, options = _on_host(arguments, options)
         self._run_or_record(lambda: self.runs_kernels and kernel(*arguments, **options))
 
     def dispatch(self, op, /, *arguments, **options):
         if op.overloadpacket is aten.to:  # inference mode leaves it whole
             return op.decompose(*arguments, **options)
-        tensors = [x for x in tree_leaves((arguments, options)) if isinstance(x, Tensor)]
+        tensors = _tensors([*arguments, *options.values()])
         is_for_host = options.get("device") == CPU
         self._check(op, arguments, tensors, is_for_host)
         if "device" in options:
             options = options | {"device": CPU, "pin_memory": None}
-        host_arguments, host_options = _on_host((arguments, options))
+        host_arguments, host_options = _on_host(arguments, options)
         compute = partial(_ON_HOST.get(op, op), *host_arguments, **host_options)
         if op._schema.is_mutable:
             self._run_or_record(compute)
@@ -115,7 +115,7 @@ class Device:
             self._run_or_record(partial(self._poison, result.zero_()))
         elif self.graph and not op.is_view:
             self.graph.nodes.append(partial(_recompute, compute, result))
-        return tree_map_only(Tensor, self._wrap, result)
+        return _map_tensors(self._wrap, result)
 
     def _check(self, op, arguments, tensors, is_for_host):
         host_tensors = [x for x in tensors if not isinstance(x, CudaTensor) and x.dim()]
@@ -150,12 +150,26 @@ class Device:
         return CudaTensor(host, allocation, self)
 
 
-def _on_host(arguments):
-    return tree_map_only(CudaTensor, lambda tensor: tensor.host, arguments)
+# PyTorch's pytree functions would take most of the simulation's time.
+def _tensors(value):
+    if type(value) in (list, tuple):
+        return [tensor for item in value for tensor in _tensors(item)]
+    return [value] if isinstance(value, Tensor) else []
+
+
+def _map_tensors(function, value):
+    if type(value) in (list, tuple):
+        return type(value)(_map_tensors(function, item) for item in value)
+    return function(value) if isinstance(value, Tensor) else value
+
+
+def _on_host(arguments, options):
+    to_host = partial(_map_tensors, lambda x: x.host if isinstance(x, CudaTensor) else x)
+    return to_host(arguments), {name: to_host(value) for name, value in options.items()}
 
 
 def _recompute(compute, outputs):
-    for output, value in zip(tree_leaves(outputs), tree_leaves(compute()), strict=True):
+    for output, value in zip(_tensors(outputs), _tensors(compute()), strict=True):
         output.copy_(value)
 
 
