@@ -86,9 +86,12 @@ def test_a_quantised_checkpoint_keeps_its_tensors_on_one_device(start, tmp_path,
 
 
 @pytest.mark.slow
-def test_a_transformers_model_keeps_its_tensors_on_one_device(start, llama, adapter):
-    driver = start(llama, model_impl="transformers")
-    assert_serves_a_full_step(driver, adapter())
+@pytest.mark.parametrize("family", ["llama", "bloom"], ids=["paged", "per-request-caches"])
+def test_a_transformers_model_keeps_its_tensors_on_one_device(start, tmp_path, family):
+    model = tiny_model(tmp_path / "model", family)
+    driver = start(model, model_impl="transformers", max_total_tokens=64)
+    assert driver.info.has_per_request_caches == (family == "bloom")
+    assert_serves_a_full_step(driver, make_adapter(model, tmp_path / "adapter"))
 
 
 @pytest.mark.slow
@@ -130,13 +133,13 @@ def test_the_largest_image_fits_beside_a_full_step(start, gpu, tmp_path, family)
     adapter = make_adapter(model, tmp_path / "adapter", target_modules=".*(qkv|q_proj|fc1)")
     driver = start(model, max_image_pixels=128 * 128)
     assert_serves_a_full_step(driver, adapter)
-    assert gpu.allocator.reserved > 0.98 * CARD_BYTES
     for size in ((128, 128), (256, 64)):
         url = data_url(png(picture(0, *size)))
         request = pb.ImageRequest(url=url, adapter=driver.download(adapter), max_tokens=999)
         response = driver.shard.encode_image(request, lambda: True)
         assert response.HasField("encoded"), response
     assert_serves_a_full_step(driver, adapter)
+    assert gpu.allocator.reserved > 0.98 * CARD_BYTES
 
 
 @pytest.mark.slow

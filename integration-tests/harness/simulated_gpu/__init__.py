@@ -20,7 +20,7 @@ from triton.runtime.interpreter import InterpretedFunction
 
 from harness.simulated_gpu.allocator import CachingAllocator
 from harness.simulated_gpu.graphs import Graph
-from harness.simulated_gpu.tensors import Device
+from harness.simulated_gpu.tensors import Device, lift_on_host
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def simulated_gpu(total_bytes):
         "init": lambda: None,
         "_lazy_init": lambda: None,
         "device_count": lambda: 1,
-        "set_device": lambda _: None,
+        "set_device": lambda _: lift_on_host(True),
         "get_device_capability": lambda _: (9, 0),
         "Stream": allocator.new_stream,
         "set_stream": allocator.set_stream,

@@ -25,6 +25,11 @@ _INDEXING = {aten.index, aten.index_put, aten.index_put_}
 _HOST_READS = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 
 
+def lift_on_host(is_on):
+    """Makes `torch.tensor` on this thread copy to the device as any other op does."""
+    torch._C._set_only_lift_cpu_tensors(is_on)
+
+
 class CudaTensor(Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl
 
@@ -78,7 +83,7 @@ class Device:
     def owning_cuda_tensors(self):
         """Makes every tensor that is created on the CUDA device a `CudaTensor`."""
         torch._C._ensureCUDADeviceGuardSet()
-        torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor` then copies like any other op
+        lift_on_host(True)
         with torch.library._scoped_library("aten", "IMPL") as library:
             with warnings.catch_warnings(action="ignore"):  # of overriding PyTorch's kernels
                 for op in _FACTORIES:
@@ -86,7 +91,7 @@ class Device:
             try:
                 yield
             finally:
-                torch._C._set_only_lift_cpu_tensors(False)
+                lift_on_host(False)
 
     def launch(self, kernel, arguments, options):
         if any(type(x) is Tensor for x in _tensors([*arguments, *options.values()])):
