@@ -82,10 +82,10 @@ gpu-bundle: install
 	PATH="$(abspath $(BIN)):$$PATH" PYTHONPATH=integration-tests \
 		$(BIN)/python -m benchmarks.gpu.make_bundle $(ARGS)
 
-# These install and build nothing. Without a .venv, they use $(PYTHON) and the bundle.
-BUNDLE ?= $(if $(wildcard manifest.json),.,gpu-bundle)
-VERIFY := $(if $(wildcard $(BIN)/python),$(BIN)/python -m benchmarks.gpu, \
-	$(PYTHON) -m benchmarks.gpu --bundle $(BUNDLE))
+# These install and build nothing. Without a .venv, they use $(PYTHON), and any bundle's packages.
+BUNDLE ?= $(dir $(firstword $(wildcard manifest.json gpu-bundle/manifest.json)))
+VERIFY := $(if $(wildcard $(BIN)/python),$(BIN)/python -m benchmarks.gpu,\
+	$(PYTHON) -m benchmarks.gpu $(BUNDLE:%=--bundle %))
 verify-gpu:
 	$(VERIFY) $(if $(STAGE),--stages $(STAGE)) $(ARGS)
 

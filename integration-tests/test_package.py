@@ -1,8 +1,12 @@
 """Tests that the wheel holds everything that a server needs."""
 
+import ast
+import re
 import subprocess
 import sys
 import sysconfig
+import tomllib
+from importlib.metadata import packages_distributions
 from pathlib import Path
 
 import pytest
@@ -10,10 +14,36 @@ import pytest
 from harness.reference import assert_same_output
 
 
+ROOT = Path(__file__).parents[1]
+# PyTorch and boto3 each pin the version of these that they need.
+PINNED_BY_A_DEPENDENCY = {"triton", "botocore"}
+
+
+def test_every_imported_package_is_a_dependency():
+    """The development environment has many more, so no other test would notice a missing one."""
+
+    def canonical(requirement):
+        return re.match(r"[\w.-]+", requirement)[0].lower().replace("_", "-")
+
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    extras = [name for extra in project["optional-dependencies"].values() for name in extra]
+    declared = set(map(canonical, project["dependencies"] + extras))
+    imported = set()
+    for file in (ROOT / "server/lorabay").rglob("*.py"):
+        for node in ast.walk(ast.parse(file.read_text())):
+            if isinstance(node, ast.Import):
+                imported.update(alias.name.partition(".")[0] for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                imported.add(node.module.partition(".")[0])
+    imported -= {"lorabay", *sys.stdlib_module_names, *PINNED_BY_A_DEPENDENCY}
+    providers = packages_distributions()
+    assert not [name for name in imported if declared.isdisjoint(map(canonical, providers[name]))]
+
+
 @pytest.mark.slow
 def test_the_wheel_serves_outside_the_checkout(launch, server, llama, adapter, tmp_path):
     def run(*command):
-        subprocess.run([sys.executable, "-m", *command], cwd=Path(__file__).parents[1], check=True)
+        subprocess.run([sys.executable, "-m", *command], cwd=ROOT, check=True)
 
     python = tmp_path / "venv" / "bin" / "python"
     run(

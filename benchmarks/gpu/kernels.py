@@ -207,8 +207,9 @@ def _cases_of(name: str, plan: Plan) -> list[Case]:
 
 
 def _new_poisoned(tensor: Tensor, *shape: Any, **options: Any) -> Tensor:
-    options = {"dtype": tensor.dtype, "device": tensor.device} | options
-    empty = torch.empty(*shape, **options)
+    options.setdefault("dtype", tensor.dtype)
+    options.setdefault("device", tensor.device)
+    empty: Tensor = torch.empty(*shape, **options)
     return empty.fill_(torch.nan) if empty.is_floating_point() else empty
 
 

@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 from collections.abc import Callable
-from importlib.metadata import version
+from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
@@ -57,7 +57,10 @@ def describe(is_tiny: bool) -> dict[str, Any]:
         }
     facts["cores"] = len(os.sched_getaffinity(0))
     facts["Python"] = platform.python_version()
-    return facts | {package: version(package) for package in _PACKAGES}
+    try:
+        return facts | {package: version(package) for package in _PACKAGES}
+    except PackageNotFoundError as error:
+        sys.exit(f"{error.name} is not installed; run `make install`, or bring a bundle")
 
 
 def main() -> None:

@@ -72,18 +72,18 @@ def _timings(results: dict[str, Any]) -> list[str]:
 
 
 def _targets(figures: Sequence[Result]) -> str:
-    rows = []
+    rows: list[tuple[str, str, float, int]] = []
     for base in (result for result in figures if result.workload == "uniform: base"):
         share = base.summary("% of limit")
-        rows.append([base.contender, "base, of the card's limit", share, _TARGET_OF_LIMIT])
+        rows.append((base.contender, "base, of the card's limit", share, _TARGET_OF_LIMIT))
         for result in figures:
             if result.contender == base.contender and result.workload in _TARGETS_OF_BASE:
                 name = f"{result.workload.split()[-1]} adapters, of base"
                 share = 100 * median_ratio(result, base)
-                rows.append([base.contender, name, share, _TARGETS_OF_BASE[result.workload]])
+                rows.append((base.contender, name, share, _TARGETS_OF_BASE[result.workload]))
     judged = [
-        [*labels, f"{share:.1f}%", f"{target}%", "met" if share >= target else "missed"]
-        for *labels, share, target in rows
+        [kernels, name, f"{share:.1f}%", f"{target}%", "met" if share >= target else "missed"]
+        for kernels, name, share, target in rows
     ]
     return _table(["Kernels", "Throughput", "Measured", "Target on Hopper", ""], judged)
 
