@@ -69,5 +69,36 @@ MAMBA_300M = {  # a Granite 4 in which seven layers of eight are Mamba-2
     "tie_word_embeddings": True,
 }
 
+# Models without a native family, and native ones with as many parameters
+
+BLOOM_560M = {
+    "model_type": "bloom",
+    "vocab_size": 250880,
+    "hidden_size": 1024,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 16,
+}
+GPT2_560M = BLOOM_560M | {"model_type": "gpt2"}
+LFM2_350M = {
+    "model_type": "lfm2",
+    "vocab_size": 65536,
+    "hidden_size": 1024,
+    "intermediate_size": 4608,
+    "block_auto_adjust_ff_dim": False,
+    "num_hidden_layers": 16,
+    "layer_types": ["full_attention" if n in (2, 5, 8, 10, 12, 14) else "conv" for n in range(16)],
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+LLAMA_350M = LLAMA_1B | {
+    "vocab_size": 65536,
+    "hidden_size": 1024,
+    "intermediate_size": 4864,
+    "num_attention_heads": 16,
+}
+OLMOE_1B = {key: value for key, value in MOE_1B.items() if key != "moe_intermediate_size"}
+OLMOE_1B |= {"model_type": "olmoe", "intermediate_size": MOE_1B["moe_intermediate_size"]}
+
 # Fields of an adapter's `LoraConfig`
 ATTENTION = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"]}

@@ -29,6 +29,7 @@ from harness.models import (
     CHAT_TEMPLATE,
     MINILM,
     MODERNBERT,
+    MPNET,
     SMOL,
     SMOLVLM,
     edit_json,
@@ -189,7 +190,7 @@ class Setup:
             empty = get_peft_model_state_dict(adapted, save_embedding_layers=False)
             tensors = {key: _normal(tensor.shape) for key, tensor in empty.items()}
             save_file(tensors, path / ADAPTER_WEIGHTS)
-        elif self.model in (MINILM, MODERNBERT):
+        elif self.model in (MINILM, MODERNBERT, MPNET):
             base = AutoModel.from_pretrained(model)
             adapt(base, path, adapters.std, task_type="FEATURE_EXTRACTION", **config)
         else:

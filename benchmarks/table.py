@@ -12,7 +12,19 @@ from typing import Any
 import torch
 
 from benchmarks import accuracy, loads, measures, speculation
-from benchmarks.configs import ATTENTION, HYBRID_1B, LLAMA_1B, LLAMA_8B, MAMBA_300M, MOE_1B
+from benchmarks.configs import (
+    ATTENTION,
+    BLOOM_560M,
+    GPT2_560M,
+    HYBRID_1B,
+    LFM2_350M,
+    LLAMA_1B,
+    LLAMA_8B,
+    LLAMA_350M,
+    MAMBA_300M,
+    MOE_1B,
+    OLMOE_1B,
+)
 from benchmarks.contenders import Lorabay
 from benchmarks.gpu.table import GPU_TABLE
 from benchmarks.interfaces import INTERFACES, Feature, Job
@@ -28,7 +40,7 @@ from benchmarks.peers import (
 )
 from benchmarks.runner import Benchmark, Workload
 from benchmarks.speculation import Task
-from harness.models import GRANITE, MINILM, MODERNBERT, SMOL, SMOLVLM
+from harness.models import GRANITE, MINILM, MODERNBERT, MPNET, SMOL, SMOLVLM
 
 # Adapters, whose ranks are 8, 16, 8, 32, 16, 8, 16, 64 unless they say otherwise
 
@@ -93,6 +105,26 @@ def _interfaces(model: str, feature: Feature, **sizes: int) -> Benchmark:
     label = f"{feature}, {sizes['texts']} texts of {sizes['words']} words"
     jobs = {f"{label}: {name}": Job(name, feature, Adapters(5), **sizes) for name in INTERFACES}
     return Benchmark("interfaces", model, jobs)
+
+
+def _transformers(
+    label: str, config: dict[str, Any], native: dict[str, Any], adapters: Adapters
+) -> Benchmark:
+    """Compares a model that transformers runs with a native one, which cannot take its adapters."""
+    base = f"{label}: base"
+    return Benchmark(
+        "transformers",
+        RandomModel(config),
+        workloads={
+            base: Load(None, requests=16, concurrency=16),
+            f"{label}: many": Load(adapters, requests=16, concurrency=16),
+        },
+        contenders={
+            "native": Lorabay(model=RandomModel(native), only=[base]),
+            "transformers": Lorabay(),
+            "transformers, int4": Lorabay("--quantize int4", only=[base]),
+        },
+    )
 
 
 def _granite(label: str, model: str | RandomModel) -> Benchmark:
@@ -257,6 +289,9 @@ TABLE = [
             "transformers": Lorabay("--model-impl transformers"),
         },
     ),
+    _transformers("Bloom", BLOOM_560M, GPT2_560M, Adapters(16)),
+    _transformers("LFM2", LFM2_350M, LLAMA_350M, Adapters(16)),
+    _transformers("OLMoE", OLMOE_1B, MOE_1B, Adapters(16, config=ATTENTION)),
     _granite("dense", GRANITE),
     _granite("Mamba-2", RandomModel(MAMBA_300M)),
     Benchmark(
@@ -299,6 +334,15 @@ TABLE = [
             "lorabay, 16 bits": Lorabay("--dtype bfloat16"),
             "sentence-transformers": SentenceTransformers(only=["base", "2,000 tokens"]),
             "lorabay, float32": Lorabay(),
+        },
+    ),
+    Benchmark(
+        "mpnet",
+        MPNET,
+        workloads={"base": _PASSAGES, "8 adapters": partial(_PASSAGES, adapters=Adapters(8))},
+        contenders={
+            "lorabay, 16 bits": Lorabay("--dtype bfloat16"),
+            "sentence-transformers": SentenceTransformers(only=["base"]),
         },
     ),
     Benchmark(

@@ -16,7 +16,7 @@ from transformers import (
 )
 
 from harness.adapters import adapt
-from harness.models import MINILM, MODERNBERT, MS_MARCO, real_model
+from harness.models import DISTILBERT, MINILM, MODERNBERT, MPNET, MS_MARCO, real_model
 from harness.server import concurrently
 
 pytestmark = pytest.mark.real_model
@@ -183,3 +183,51 @@ def test_modernbert_embeds_ranks_and_classifies_tokens_beyond_its_window(launch,
     [item] = server.pool("/classify", tmp_path / "tagger", input=QUERY)["data"]
     expected = tagger(**tokenizer(QUERY, return_tensors="pt")).logits[0].softmax(dim=-1)
     assert_close([token["probs"] for token in item["tokens"]], expected, 1e-4)
+
+
+def test_mpnet_embeds_through_transformers_as_sentence_transformers_does(launch, tmp_path):
+    model = real_model(MPNET)
+    reference = SentenceTransformer(str(model))
+    expected = {"__base_model__": reference.encode(TEXTS)}
+    torch.manual_seed(0)
+    adapt(reference[0].auto_model, tmp_path, 0.03, task_type="FEATURE_EXTRACTION")
+    expected[str(tmp_path)] = reference.encode(TEXTS)
+    assert np.abs(np.subtract(*expected.values())).max() > 0.01
+    server = launch(model, "--threads", 1)
+    assert server.http.get("/info").json()["model_impl"] == "transformers"
+
+    embed = server.openai.embeddings.create
+    responses = concurrently(lambda model_id: embed(model=model_id, input=TEXTS), expected)
+    for response, embeddings in zip(responses, expected.values(), strict=True):
+        assert_close(embeddings_of(response), embeddings)
+    with pytest.raises(openai.BadRequestError, match="is 384 tokens"):
+        embed(model="", input=LONG)
+
+
+@torch.no_grad()
+def test_distilbert_classifies_and_ranks_through_transformers(launch, tmp_path):
+    model = real_model(DISTILBERT)
+    tokenizer = AutoTokenizer.from_pretrained(model)
+    torch.manual_seed(0)
+    references = {}
+    for name, num_labels in (("moods", 3), ("reranker", 1)):
+        base = AutoModelForSequenceClassification.from_pretrained(model, num_labels=num_labels)
+        references[name] = adapt(base, tmp_path / name, 0.02, task_type="SEQ_CLS")
+    server = launch(model, "--threads", 1)
+
+    def logits(name, *texts):
+        return references[name](**tokenizer(*texts, return_tensors="pt")).logits[0]
+
+    items = server.pool("/classify", tmp_path / "moods", input=TEXTS)["data"]
+    for item, text in zip(items, TEXTS, strict=True):
+        assert_close(item["probs"], logits("moods", text).softmax(dim=-1), 1e-4)
+    body = {"query": QUERY, "documents": DOCUMENTS[:2]}
+    results = server.pool("/v1/rerank", tmp_path / "reranker", **body)["results"]
+    assert len(results) == 2
+    for result in results:
+        logit = logits("reranker", QUERY, DOCUMENTS[result["index"]])
+        assert_close(result["relevance_score"], logit.sigmoid().item(), 1e-4)
+
+    mean = AutoModel.from_pretrained(model)(**tokenizer(QUERY, return_tensors="pt"))[0].mean(dim=1)
+    response = server.openai.embeddings.create(model="", input=QUERY)
+    assert_close(embeddings_of(response), mean / mean.norm())

@@ -63,7 +63,6 @@ def test_a_bad_flag_is_named(llama, tmp_path, flags, cause):
     ("flags", "cause"),
     [
         ("--device cuda", "cannot use a GPU"),
-        ("--dtype float16 --model-impl transformers", "float16 needs a native model"),
         ("--num-shard 4", "--num-shard 4 does not divide the model's 6 attention heads"),
         ("--quantize awq", "no quantization_config"),
         ("--lora-modules sql=./missing", "'sql'"),

@@ -14,13 +14,13 @@ def test_a_supported_family_runs_natively_by_default(server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "caches_prefixes"), [("bloom", False), ("lfm2", True), ("mamba", False)]
+    ("model_type", "caches_prefixes"), [("qwen3_5_text", False), ("lfm2", True), ("mamba", False)]
 )
 def test_a_model_is_correct_under_chunked_prefill_and_preemption(
     launch, tmp_path, model_type, caches_prefixes
 ):
     model = shrunk_model(tmp_path / "model", model_type)
-    targets = ["query_key_value", "in_proj", "q_proj"]
+    targets = ["in_proj", "q_proj"]
     adapter = make_adapter(model, tmp_path / "adapter", target_modules=targets)
     sizes = "--max-batch-total-tokens", 256, "--max-batch-prefill-tokens", 48, "--threads", 1
     server = launch(model, "--model-impl", "transformers", *sizes)

@@ -158,6 +158,8 @@ def shrunk_model(directory, model_type, is_encoder=False, **fields):
             if parameter.is_floating_point():
                 parameter.add_(torch.randn_like(parameter) * 0.08)
     model.save_pretrained(directory)
+    if not is_encoder:  # BART's default forces tokens, which would be refused
+        Path(directory, "generation_config.json").write_text("{}")
     tiny_tokenizer().save_pretrained(directory)
     return Path(directory)
 
@@ -252,12 +254,20 @@ def check_decoder(model_type, scratch):
     driver, errors = compare_with_peft(model, scratch)
     is_batched = isinstance(driver.shard.model_runner.model, _BoundBatchedModel)
     by_task = {"base logprobs": errors[0], "CAUSAL_LM": errors[1]}
-    # Some types are the decoder of a larger model, and `AutoModel` is then that whole model.
-    body = type(reference(model).base_model).__name__
-    has_base_class = modeling_auto.MODEL_MAPPING_NAMES.get(model_type) == body
-    if has_base_class and not driver.info.tasks.pooling_refusal:
+    if _loads_as_base_model(model, model_type) and not driver.info.tasks.pooling_refusal:
         by_task |= pooling_errors(driver, model, scratch, partial(_accepted_by_peft, model_type))
     return _outcome(driver, by_task, "exact, batched" if is_batched else "exact, per request")
+
+
+def _loads_as_base_model(model, model_type):
+    """Returns whether `AutoModel` is a reference for the hidden states of a causal model.
+
+    For BART it is an encoder with a decoder, and for DeepSeek-V4 it loses the last norm."""
+    body = type(reference(model).base_model).__name__
+    if modeling_auto.MODEL_MAPPING_NAMES.get(model_type) != body:
+        return False
+    _, report = AutoModel.from_pretrained(model, output_loading_info=True)
+    return all(name.startswith("pooler") for name in report["missing_keys"])
 
 
 def check_encoder(model_type, scratch):

@@ -74,9 +74,8 @@ class ModelConfig:
     def choose_dtype(self, name: str, is_for_gpu: bool = False) -> torch.dtype:
         """Resolves `--dtype`.
 
-        `auto` keeps a 16-bit dtype, unless the model would overflow float16 on a GPU, or PyTorch
-        would have to multiply float16 on a CPU. It is bfloat16 for a CPU's quantised weights, whose
-        matmuls then run in integers.
+        `auto` keeps a 16-bit dtype, unless the model would overflow float16 on a GPU. It is
+        bfloat16 for a CPU's quantised weights, whose matmuls then run in integers.
         """
         if name != "auto":
             dtype: torch.dtype = getattr(torch, name)
@@ -88,7 +87,7 @@ class ModelConfig:
             return torch.float16 if saved == "float16" and not overflows else torch.bfloat16
         if saved == "bfloat16" or self.quantization.name:
             return torch.bfloat16
-        return torch.float16 if saved == "float16" and self.is_native else torch.float32
+        return torch.float16 if saved == "float16" else torch.float32
 
     def _has(self, name: str) -> bool:
         return (self.directory / name).is_file()

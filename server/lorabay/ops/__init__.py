@@ -107,6 +107,8 @@ class AttentionConfig:
     sinks: Tensor | None = None  # [num_heads]: a score that joins the softmax but has no value
     # If False, a token also attends ahead: to the end of its chunk, or as far as the window does.
     is_causal: bool = True
+    # ALiBi, which excludes `cap`: each head adds its slope · (key's position - query's position).
+    alibi_slopes: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -216,6 +216,8 @@ class _ReferenceOps:
         if config.cap:
             self.cap(scores, config.cap)
         distances = query_positions[:, None] - key_positions
+        if config.alibi_slopes:
+            scores -= torch.tensor(config.alibi_slopes)[:, None, None] * distances
         is_future = distances < 0
         for span_start, span_end in chunk.bidirectional if config.is_causal else [(0, end)]:
             is_future &= ~((span_start <= query_positions[:, None]) & (key_positions < span_end))

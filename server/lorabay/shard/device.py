@@ -69,17 +69,6 @@ def enter(device: torch.device) -> None:
     torch.get_device_module(device).set_device(device)
 
 
-def choose_dtype(
-    settings: ShardSettings, checkpoint: Checkpoint, device: torch.device
-) -> torch.dtype:
-    is_in_pytorch = not checkpoint.is_native and _kernels_name(device) != "triton"
-    if settings.dtype == "float16" and is_in_pytorch:
-        raise StartupError(
-            "on a CPU, --dtype float16 needs a native model; use bfloat16 or float32"
-        )
-    return checkpoint.choose_dtype(settings.dtype, device != CPU)
-
-
 def max_num_batched_tokens(settings: ShardSettings, device: torch.device) -> int:
     return settings.max_batch_prefill_tokens or (256 if device == CPU else 4096)
 

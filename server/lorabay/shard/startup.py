@@ -75,7 +75,7 @@ def init_worker(settings: ShardSettings, checkpoint: Checkpoint) -> Worker:
     chosen_device = device.choose_device(settings)
     device.enter(chosen_device)
     settings = memory_plan.with_gpu_limit(settings, chosen_device)
-    dtype = device.choose_dtype(settings, checkpoint, chosen_device)
+    dtype = checkpoint.choose_dtype(settings.dtype, is_for_gpu=chosen_device != CPU)
     rendezvous = Path(settings.scratch, "group")
     group = TensorParallelGroup.join(settings.rank, settings.num_shard, rendezvous, chosen_device)
     weight_bytes = checkpoint.min_weight_bytes(dtype) // group.size
@@ -104,20 +104,14 @@ def load_model(worker: Worker, checkpoint: Checkpoint) -> ModelInfo:
         cache = WeightCache.open(cache_dir, settings.weight_cache_size, checkpoint, digest, format)
     with device.quantization_threads(settings, checkpoint, worker.backend):
         model = loader.load_model(checkpoint, format, worker.group, settings.max_images > 0, cache)
-    if isinstance(model, Decoder):
-        tower = model.tower
-        weight_bytes = model.weight_bytes
-    else:
-        tower = None
-        weight_bytes = checkpoint.min_weight_bytes(format.dtype) // worker.group.size
     is_native = checkpoint.model_impl == "native"
     max_model_len = settings.max_total_tokens or model.context_length
     return ModelInfo(
         model=model,
         digest=digest,
         weight_cache=cache,
-        tower=tower,
-        weight_bytes=weight_bytes,
+        tower=model.tower if isinstance(model, Decoder) else None,
+        weight_bytes=model.weight_bytes,
         is_native=is_native,
         generates=model.target_modules.task.info.generates,
         has_per_request_caches=has_per_request_caches(model.cache_specs),

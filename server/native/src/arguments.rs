@@ -52,6 +52,7 @@ pub struct AttentionConfig {
     pub sliding_window: Option<usize>,
     pub cap: Option<f32>,
     pub is_causal: bool,
+    pub alibi_slopes: Option<Vec<f32>>,
 }
 
 #[derive(FromPyObject)]

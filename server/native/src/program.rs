@@ -195,6 +195,7 @@ impl Program {
             sliding_window,
             cap,
             is_causal,
+            alibi_slopes,
         } = config;
         let [sinks, rotary] = sinks_and_rotary.map(|table| self.buffers.optional(table.as_ref()));
         record!(
@@ -209,6 +210,7 @@ impl Program {
                 is_causal,
                 cap,
                 sinks: sinks?,
+                alibi_slopes,
                 rotary: rotary?,
                 cache: self.buffers.view(&cache.0)?,
                 cache_group: cache.1,

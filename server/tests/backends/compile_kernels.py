@@ -71,6 +71,11 @@ def family_specific_ops(ops):
         AttentionConfig(2, 2, 64, 1.0, window=65, is_causal=False),
         LayerCache(zero_tensor(1, 1)),
     )
+    ops.attention(
+        zero_tensor(2, 384),
+        AttentionConfig(2, 2, 64, 1.0, alibi_slopes=(0.5, 0.25)),
+        LayerCache(zero_tensor(1, 1)),
+    )
     sizes = {"num_k_heads": 1, "num_v_heads": 2, "head_k_dim": 128, "head_v_dim": 128}
     vectors = {"decay_rates": torch.zeros(2), "dt_bias": torch.zeros(2)}
     mamba = {"convolution_bias": torch.zeros(512), "skip": torch.zeros(2)}

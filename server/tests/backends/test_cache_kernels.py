@@ -1,5 +1,7 @@
 """Tests the kernels that have a cache against the PyTorch reference over several steps."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 from hypothesis import strategies as st
@@ -37,10 +39,11 @@ def run_steps(tester, forward, make_inputs, steps, max_model_len=320):
     st.sampled_from([(2, 2), (10, 0), (10, 4), (64, 64), (80, 80)]),
     st.sampled_from([None, 1, 20, 67]),
     st.sampled_from([None, 0.8]),
-    st.sampled_from([None, "sinks", "shared"]),
+    st.sampled_from([None, "sinks", "shared", "alibi"]),
     examples=[
         ([(66, 2), (1, 1), (1, 5)], 1, 19, (10, 10), None, None, "sinks"),
         ([(66, 2), (3, 1), (1, 1)], 1, 1, (10, 4), 2, None, None),  # a block leaves the window
+        ([(130, 2), (1, 1), (1, 5)], 2, 2, (10, 0), None, None, "alibi"),
         ([(35, 1), (3, 1), (1, 1)], 1, 2, (512, 128), 33, 5.0, "shared"),
         ([(130, 1), (70, 1), (1, 1)], 2, 4, (128, 128), None, None, None),
     ],
@@ -58,6 +61,9 @@ def test_attention(tester, steps, num_kv_heads, group_size, dims, window, softca
     config = AttentionConfig(
         num_kv_heads * group_size, num_kv_heads, head_dim, head_dim**-0.5, window, softcap, sinks
     )
+    if feature == "alibi":
+        slopes = tuple(0.5 ** (head + 1) for head in range(config.num_heads))
+        config = replace(config, cap=None, alibi_slopes=slopes)
     qkv = tester.linear_output(MAX_STEP_TOKENS, (group_size + 2) * num_kv_heads * head_dim)
     blocks = torch.randperm(10).view(2, 5)
     queries = tester.linear_output(MAX_STEP_TOKENS, group_size * num_kv_heads * head_dim)

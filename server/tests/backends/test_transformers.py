@@ -13,7 +13,7 @@ from harness.architectures import compare_with_peft, reference, shrunk_model
 from harness.driver import Request
 from harness.families import RAW_LOGPROBS
 from harness.forms import LLAMA, TRAINED_TOKENS
-from harness.marks import slow_except
+from harness.marks import slow, slow_except
 from harness.models import edit_json, tiny_model
 from harness.reference import TOLERANCE, driven_difference, load_peft
 from lorabay.adapters.sources import operator_source
@@ -34,8 +34,9 @@ TYPES = {
     "olmo2": BATCHED,
     "deepseek_v3": BATCHED,  # experts, and values that are narrower than keys
     "cohere2": BATCHED,  # windows, and scaled logits
-    "bloom": PER_REQUEST,
-    "gpt_oss": PER_REQUEST,  # sinks
+    "bloom": BATCHED,  # ALiBi
+    "mpt": BATCHED,
+    "gpt_oss": BATCHED,  # sinks, and interleaved experts with biases
     "qwen3_5_text": PER_REQUEST,
     "lfm2": BATCHED,  # convolutions
     "nemotron_h": BATCHED,  # Mamba-2, and experts without a gate
@@ -72,7 +73,8 @@ def make_transformers_driver(request, make_driver, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "model_type", slow_except(TYPES, "deepseek_v3", "bloom", "lfm2", "nemotron_h", "mamba")
+    "model_type",
+    slow_except(TYPES, "deepseek_v3", "bloom", "lfm2", "nemotron_h", "mamba", "qwen3_5_text"),
 )
 def test_a_type_matches_peft(tmp_path, logged, model_type):
     pytest.importorskip("lorabay._native", reason="the extension module is not built")
@@ -119,9 +121,58 @@ def test_every_form_matches_peft_and_leaves_the_base_model_unchanged(
 
 
 @pytest.mark.slow
+@pytest.mark.gpu
 def test_the_gpu_backend_matches_peft(make_transformers_driver, model, forms):
     driver = make_transformers_driver(model, "triton", steps_in_flight=2)
     assert_forms_match(driver, forms, ["larger-tokens"], length=0, new_tokens=1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("model_type", ["bloom", "lfm2_moe", "nemotron_h"])
+@pytest.mark.gpu
+def test_states_and_experts_match_peft_on_the_gpu_backend(make_driver, tmp_path, model_type):
+    model = shrunk_model(tmp_path / "model", model_type)
+    adapter = make_adapter(model, tmp_path / "adapter", r=2, target_modules=["dense", "in_proj"])
+    driver = make_driver(model, "triton")
+    [request] = driver.run([Request([5, 6, 7], 2, driver.download(adapter), scoring=RAW_LOGPROBS)])
+    assert driven_difference(request, reference(model, adapter)) < TOLERANCE
+
+
+def test_all_requests_share_each_matmul(make_transformers_driver, model, forms, monkeypatch):
+    pytest.importorskip("lorabay._native", reason="the extension module is not built")
+    from lorabay.ops.cpu.eager import EagerOps
+
+    def linear(ops, x, *others, real=EagerOps.linear):
+        rows_per_call.append(len(x))
+        return real(ops, x, *others)
+
+    driver = make_transformers_driver(model)
+    handles = driver.download_all([None, forms["plain"].directory, forms["patterns"].directory])
+    driver.preload(handles)
+    rows_per_call = []
+    monkeypatch.setattr(EagerOps, "linear", linear)
+    driver.run([Request([5] * length, 2, handle) for length, handle in enumerate(handles, 2)])
+    num_layers = sum(target.kind == "linear" for target in driver.shard.target_modules)
+    prefill = [2 + 3 + 4] * (num_layers - 1) + [3]  # the LM head gets each prompt's last token
+    assert rows_per_call == prefill + [3] * num_layers
+
+
+def test_a_module_that_keeps_state_within_a_pass_runs_one_request_at_a_time(
+    make_driver, model, monkeypatch, logged
+):
+    from transformers.models.llama.modeling_llama import LlamaMLP
+
+    def forward(self, x):
+        self.gate = self.act_fn(self.gate_proj(x))
+        up = self.up_proj(x)
+        return self.down_proj(self.gate * up)
+
+    monkeypatch.setattr(batching_probe, "_UNPROBED_KEYS", ["vocab_size"])
+    monkeypatch.setattr(LlamaMLP, "forward", forward)
+    driver = make_driver(model, "rust", model_impl="transformers")
+    assert any("one at a time, in chunks" in message for message in logged)
+    for request in driver.run([make_request(length=4), make_request(length=4)]):
+        assert driven_difference(request, load_peft(model)) < TOLERANCE
 
 
 def test_an_adapter_has_the_same_size_as_on_the_native_model(
@@ -133,14 +184,15 @@ def test_an_adapter_has_the_same_size_as_on_the_native_model(
         assert driver.size(driver.download(directory)) == native.size(native.download(directory))
 
 
-def test_bfloat16_is_about_as_accurate_as_pefts(make_transformers_driver, model, forms):
-    driver = make_transformers_driver(model, dtype="bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", slow("float16")])
+def test_16_bits_are_about_as_accurate_as_pefts(make_transformers_driver, model, forms, dtype):
+    driver = make_transformers_driver(model, dtype=dtype)
     directory, in_float32 = forms["plain"]
     [request] = driver.run([make_request(driver.download(directory))])
     ids = torch.tensor([request.prompt + [token.id for token in request.output]])
-    in_bfloat16 = load_peft(model, directory, dtype=torch.bfloat16)
+    in_16_bits = load_peft(model, directory, dtype=getattr(torch, dtype))
     assert driven_difference(request, in_float32) < max_logprob_difference(
-        in_float32, in_bfloat16, ids
+        in_float32, in_16_bits, ids
     )
 
 

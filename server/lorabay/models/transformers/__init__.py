@@ -1,13 +1,18 @@
-"""The transformers backend, which runs any causal model that has no native family.
+"""The transformers backend, which runs any decoder or encoder that has no native family.
 
-`model.load` compares each way of running the module with one plain pass, in float32 (`probe.py`),
-and takes the first that agrees:
+`model.load` compares each way of running the module with one plain pass, in float32 (`probe.py`
+and `batching_probe.py`), and takes the first that agrees:
 
-- `batched.py`: requests share a pass. lorabay's ops do the attention, and the linear layers that
-  see one row for each token.
-- `per_request.py`: each request has its own pass and its own transformers cache. KV blocks then
-  only account for that memory, each for its tokens and one recurrent state, and there is no prefix
-  caching. `stepping.py` has the ways in which such a cache takes new tokens.
+- `batched.py`: the requests are packed into one sequence. The layers that hold state are replaced
+  by ones that keep it in blocks: attention in `packed_pass.py` and `alibi.py`, and convolutions and
+  Mamba's scans in `recurrent.py`.
+- `per_request.py`: each request has its own pass and its own transformers cache, and the passes run
+  in `lockstep.py`. KV blocks then only account for that memory, and there is no prefix caching.
+  `stepping.py` has the ways in which such a cache takes new tokens. Encoders run in this way too.
+
+In both, the backend holds the matrices (`weights.py`), and its ops run the linear layers and the
+experts on the rows of all requests (`shared_layers.py`). PyTorch runs the rest, to which
+`patching.py` applies adapters.
 
 transformers' modelling code takes seconds to import, so a native model imports this package only
 for its vision tower.

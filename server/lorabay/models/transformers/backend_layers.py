@@ -10,11 +10,25 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from lorabay.layers.target_modules import TargetModule
-from lorabay.ops import AttentionConfig, OutputSlice, WeightOps
+from lorabay.ops import Activation, AttentionConfig, OutputSlice, WeightOps
 from lorabay.ops.matrix import Matrix
 
 # Computes `Ops.attention` for each layer of a pass in turn.
 Attend = Callable[[Tensor, AttentionConfig], Tensor]
+# By the name of transformers' class.
+_ACTIVATIONS: dict[str, Activation] = {
+    "GELUActivation": "gelu",
+    "GELUTanh": "gelu_tanh",
+    "NewGELUActivation": "gelu_tanh",
+    "FastGELUActivation": "gelu_tanh",
+    "BloomGelu": "gelu_tanh",
+    "SiLUActivation": "silu",
+}
+
+
+def activation_of(layer: nn.Module) -> Activation | None:
+    """Returns the activation that the layer computes, if the ops have it."""
+    return _ACTIVATIONS.get(type(layer).__name__)
 
 
 def hand_over_weight(layer: Any, target: TargetModule, packed: Matrix) -> TargetModule:

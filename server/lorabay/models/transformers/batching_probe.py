@@ -12,6 +12,7 @@ from torch import Tensor
 
 from lorabay.layers.kv_cache import block_bytes
 from lorabay.layers.target_modules import TargetModule, TargetModules
+from lorabay.models.transformers.alibi import replace_alibi_attention
 from lorabay.models.transformers.find_targets import name_pattern
 from lorabay.models.transformers.loading import describe_error
 from lorabay.models.transformers.packed_pass import (
@@ -45,7 +46,9 @@ class Batching(NamedTuple):
 def probe_batching(module: Any, reference: ReferenceRun, target_modules: TargetModules) -> Batching:
     """Switches the module to packed passes, or raises `CannotBatch` and leaves it as it was."""
     has_attention = module._can_set_attn_implementation()
-    if not replace_recurrent_functions(module) and not has_attention:
+    has_recurrence = replace_recurrent_functions(module)
+    has_alibi = replace_alibi_attention(module)
+    if not (has_attention or has_recurrence or has_alibi):
         raise CannotBatch("it has no attention that can be replaced")
     probe = _BatchingProbe(module, reference)
     try:

@@ -20,8 +20,7 @@ MAX_PASS_TOKENS = 128
 UNCACHED_CONTEXT = 1024
 _MEASURED_TOKENS = 16
 _DUMMY_TOKEN_ID = 9
-# If nothing else grows with a request, its token ids still do.
-TOKEN_IDS_SPEC = PerRequestCacheSpec(token_bytes=8, state_bytes=0)
+_TOKEN_ID_BYTES = 8  # if nothing else grows with a request, its token ids still do
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,7 @@ class Stepping:
     def cache_specs(self) -> list[PerRequestCacheSpec]:
         """Measures each layer's cache at two lengths. One more spec covers state outside layers."""
         if not self.uses_cache:
-            return [TOKEN_IDS_SPEC]
+            return [uncached_spec(self.module)]
         cache = PerRequestCache()
         sizes = []
         for _ in range(2):
@@ -86,7 +85,7 @@ class Stepping:
             state_bytes = max(short - token_bytes * _MEASURED_TOKENS, 0)
             specs.append(PerRequestCacheSpec(token_bytes, state_bytes))
         if not any(spec.token_bytes for spec in specs):
-            specs.append(TOKEN_IDS_SPEC)
+            specs.append(PerRequestCacheSpec(token_bytes=_TOKEN_ID_BYTES, state_bytes=0))
         return specs
 
     def _pass_size(self, cache: PerRequestCache, num_tokens: int) -> int:
@@ -143,6 +142,14 @@ def steppings(module: Any) -> Iterator[Stepping]:
     for passes_position_ids in (True, False):
         yield Stepping(module, "token by token", passes_position_ids)
     yield Stepping(module, "from the start")
+
+
+def uncached_spec(module: Any) -> PerRequestCacheSpec:
+    """Stands in for a KV cache, since the router counts every request's tokens in blocks.
+
+    A token is charged for one hidden state, which keeps the number of blocks moderate."""
+    hidden_size = module.get_input_embeddings().weight.shape[1]
+    return PerRequestCacheSpec(token_bytes=hidden_size * torch.float32.itemsize, state_bytes=0)
 
 
 def _new_cache(module: Any) -> Any:

@@ -11,12 +11,17 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AttentionInterface, AttentionMaskInterface, activations
+from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import sdpa_mask
 
 from lorabay.layers.target_modules import TargetModule
 from lorabay.models.base import TowerAdapter
-from lorabay.models.transformers.backend_layers import hand_over_weight, run_attention, run_linear
+from lorabay.models.transformers.backend_layers import (
+    activation_of,
+    hand_over_weight,
+    run_attention,
+    run_linear,
+)
 from lorabay.ops import Activation, AttentionConfig, Backend, LayerCache, TokenChunk, WeightOps
 from lorabay.ops.fixed_point import FixedPointMatrix
 from lorabay.ops.patch import TABLE_FIELDS
@@ -24,11 +29,6 @@ from lorabay.utils.errors import ImageError
 from lorabay.utils.memory import ALIGNMENT, TensorAllocator
 
 _ATTN_IMPLEMENTATION = "lorabay_vision"
-_ACTIVATIONS: dict[type, Activation] = {
-    activations.GELUActivation: "gelu",
-    activations.GELUTanh: "gelu_tanh",
-    activations.SiLUActivation: "silu",
-}
 
 
 def redirect_to_backend(
@@ -54,7 +54,7 @@ def redirect_to_backend(
         else:
             new_targets.append(target)
     for layer in module.modules():
-        if activation := _ACTIVATIONS.get(type(layer)):
+        if activation := activation_of(layer):
             layer.forward = partial(_activate, activation)
     module.config._attn_implementation = _ATTN_IMPLEMENTATION
     return new_targets, weights

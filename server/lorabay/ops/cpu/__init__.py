@@ -17,7 +17,7 @@ from lorabay.ops import (
     ForwardFn,
 )
 from lorabay.ops.cpu.arguments import ProgramFactory
-from lorabay.ops.cpu.eager import EagerOps
+from lorabay.ops.cpu.eager import EagerOps, PanelCache
 from lorabay.ops.cpu.recorder import Handle, Recorder
 from lorabay.ops.matrix import WeightFormat
 from lorabay.utils.memory import as_array
@@ -68,7 +68,7 @@ class CpuBackend:
         max_model_len: int = 0,
     ) -> EagerOpsFactory:
         new_program = self._program_factory(pool_memory, adapter_table)
-        return partial(EagerOps, new_program, self.cpu)
+        return partial(EagerOps, new_program, self.cpu, PanelCache())
 
     def _program_factory(self, pool_memory: Tensor, adapter_table: Tensor) -> ProgramFactory:
         table_rows = as_array(adapter_table.flatten(1))

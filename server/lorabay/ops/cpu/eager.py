@@ -17,6 +17,7 @@ from lorabay.ops import (
     count_tokens,
 )
 from lorabay.ops.cpu.arguments import (
+    Panels,
     ProgramFactory,
     expert_widths,
     optional_array,
@@ -29,6 +30,18 @@ from lorabay.ops.matrix import Matrix
 from lorabay.utils.memory import as_array
 
 
+class PanelCache:
+    """Keeps each matrix's `panels_of`, which would be much of the time of a small op."""
+
+    def __init__(self) -> None:
+        self._by_id: dict[int, tuple[Matrix, list[Panels]]] = {}  # the matrix keeps its id in use
+
+    def get(self, weight: Matrix) -> list[Panels]:
+        if id(weight) not in self._by_id:
+            self._by_id[id(weight)] = weight, panels_of(weight)
+        return self._by_id[id(weight)][1]
+
+
 class EagerOps:
     """Implements `WeightOps` for one batch, by running each op at once as a one-op program."""
 
@@ -36,10 +49,12 @@ class EagerOps:
         self,
         new_program: ProgramFactory,
         cpu: _native.Cpu,
+        panel_cache: PanelCache,
         chunks: Sequence[TokenChunk],
     ) -> None:
         self._new_program = new_program
         self._cpu = cpu
+        self._panel_cache = panel_cache
         self._chunks = chunks
         self._num_tokens = count_tokens(chunks)
 
@@ -75,7 +90,7 @@ class EagerOps:
         program = self._new_program()
         program.linear(
             as_array(x.float()),
-            panels_of(weight),
+            self._panel_cache.get(weight),
             optional_array(bias),
             slices,
             None,

@@ -4,6 +4,7 @@ Prefills attend in tiles of tokens. Each decode's context is split by its length
 flash-decoding, and the splits are merged afterwards.
 """
 
+import functools
 from typing import NamedTuple
 
 import torch
@@ -64,6 +65,7 @@ def attend_to_cache(
             block_tables=batch.block_tables,
             cache_group=cache.group,
             sinks=config.sinks,
+            alibi_slopes=_on_device(config.alibi_slopes, queries.device),
             scale=config.scale,
             NUM_KV_HEADS=config.num_kv_heads,
             GROUP_SIZE=group_size,
@@ -126,6 +128,11 @@ def _rotate_and_store(
         BLOCK_HEADS=_BLOCK_HEADS,
         BLOCK_DIMS=padded_head_dim(config.head_dim),
     )
+
+
+@functools.cache
+def _on_device(values: tuple[float, ...] | None, device: torch.device) -> Tensor | None:
+    return None if values is None else torch.tensor(values, device=device)
 
 
 def padded_head_dim(head_dim: int) -> int:

@@ -39,6 +39,8 @@ pub struct Attention<T> {
     pub cap: Option<f32>,
     /// For each query head, a score that takes its share of the softmax and has no value.
     pub sinks: Option<View<f32>>,
+    /// ALiBi: for each query head, how much a score falls for each position that its key lies back.
+    pub alibi_slopes: Option<Vec<f32>>,
     /// For each position, the cosines and then the sines of its angles. If it is narrower than a
     /// head, the rest of the head stays as it is.
     pub rotary: Option<View<f32>>,
@@ -341,6 +343,9 @@ impl<T: Element> Attention<T> {
                     values,
                     Backlog::EMPTY,
                 );
+                if let Some(slopes) = &self.alibi_slopes {
+                    self.add_alibi(isa, slopes, tile, first, scores);
+                }
                 with_simd!(
                     isa,
                     S,
@@ -364,6 +369,32 @@ impl<T: Element> Attention<T> {
                 block = next;
             }
         }
+    }
+
+    /// Adds ALiBi's bias to the scores of the block at position `first`.
+    ///
+    /// # Safety
+    /// The caller must have the scores to itself.
+    unsafe fn add_alibi(
+        &self,
+        isa: Isa,
+        slopes: &[f32],
+        tile: &Tile,
+        first: usize,
+        scores: View<f32>,
+    ) {
+        vectorized!(
+            isa,
+            for query in 0..self.num_queries(tile) {
+                let (token, head) = self.locate(tile, query);
+                let slope = slopes[head] * LOG2_E;
+                let first_offset = first as i32 - (tile.chunk.start + token) as i32;
+                // SAFETY: the caller has the scores to itself.
+                for (key, score) in (0..).zip(unsafe { scores.row_mut(query) }) {
+                    *score += slope * (first_offset + key) as f32;
+                }
+            }
+        );
     }
 
     /// Turns the scores of the block at position `first` into weights. Each pass takes all queries,

@@ -77,6 +77,7 @@ def attend(
     block_tables,
     cache_group,
     sinks,  # [heads], or None
+    alibi_slopes,  # [heads], or None
     scale,
     NUM_KV_HEADS: tl.constexpr,
     GROUP_SIZE: tl.constexpr,  # the query heads that share a KV head
@@ -138,6 +139,10 @@ def attend(
         exp_sum = tl.where(split == 0, 1.0, exp_sum)
     state = max_score, exp_sum, tl.zeros((BLOCK_QUERIES, BLOCK_DIMS), tl.float32)
     block_table = find_block_table(block_tables + header_offset, cache_group)
+    HAS_ALIBI: tl.constexpr = alibi_slopes is not None
+    slopes = 0.0
+    if HAS_ALIBI:  # the scores are scaled afterwards
+        slopes = tl.load(alibi_slopes + heads)[:, None] / scale
     pdl_wait()
     q = tl.load(queries + offsets, mask, 0)
     operands = (
@@ -148,6 +153,7 @@ def attend(
         positions,
         visible_end,
         context_len,
+        slopes,
     )
     # A prefill is compute-bound, and most of its keys need no mask.
     if partials is None and WINDOW is None:
@@ -161,6 +167,7 @@ def attend(
             HEAD_DIM,
             None,
             CAP,
+            HAS_ALIBI,
             False,
             BLOCK_SIZE,
             BLOCK_KEYS,
@@ -175,6 +182,7 @@ def attend(
         HEAD_DIM,
         WINDOW,
         CAP,
+        HAS_ALIBI,
         True,
         BLOCK_SIZE,
         BLOCK_KEYS,
@@ -202,13 +210,14 @@ def _online_softmax(
     HEAD_DIM: tl.constexpr,
     WINDOW: tl.constexpr,
     CAP: tl.constexpr,
+    HAS_ALIBI: tl.constexpr,
     IS_MASKED: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     BLOCK_KEYS: tl.constexpr,
 ):
     """Updates the running softmax with the key tiles from `begin` to `end`."""
     max_score, exp_sum, acc = state
-    q, cache, block_table, scale, positions, visible_end, context_len = operands
+    q, cache, block_table, scale, positions, visible_end, context_len, slopes = operands
     offsets = tl.arange(0, BLOCK_KEYS)
     dims = tl.arange(0, q.shape[1])[None, :]
     for key_tile in range(begin, end):
@@ -224,8 +233,10 @@ def _online_softmax(
         if CAP is not None:
             scores = 2 * tl.sigmoid(scores * (scale * 2 / CAP)) - 1
             factor = CAP * _LOG2_E
+        key_positions = (first_key + offsets)[None, :]
+        if HAS_ALIBI:
+            scores += slopes * (key_positions - positions)
         if IS_MASKED:
-            key_positions = (first_key + offsets)[None, :]
             is_visible = key_positions <= tl.maximum(positions, visible_end - 1)
             if WINDOW is not None:
                 is_visible &= key_positions > positions - WINDOW
