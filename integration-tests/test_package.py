@@ -13,7 +13,6 @@ import pytest
 
 from harness.reference import assert_same_output
 
-
 ROOT = Path(__file__).parents[1]
 # PyTorch and boto3 each pin the version of these that they need.
 PINNED_BY_A_DEPENDENCY = {"triton", "botocore"}
