@@ -46,7 +46,7 @@ def test_every_stage_passes_in_the_interpreter(tmp_path):
     assert "Triton's interpreter cannot multiply bfloat16" in markdown
 
     verdicts = {name: check["verdict"] for name, check in parts["kernel checks"]["results"].items()}
-    assert verdicts == dict.fromkeys(CANDIDATES, "right")
+    assert verdicts == dict.fromkeys(CANDIDATES, "right") | {"vllm": "unsupported"}
     *_, large_batch = parts["kernel timings"]["results"]["µs"].values()
     assert large_batch.keys() == {"today", "side-stream", "scaled-mm"}
 

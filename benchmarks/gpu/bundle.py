@@ -13,6 +13,7 @@ ROOT = Path(__file__).parents[2]  # a checkout, or the bundle's own copy of its 
 MANIFEST = "manifest.json"
 WHEELS = "wheels"
 CHECKPOINTS = "checkpoints.tar.xz"
+VLLM_KERNELS = "vllm-kernels"
 _EXTENSION = "lorabay/_native.abi3.so"
 
 
@@ -57,7 +58,10 @@ def unpack(bundle: Path, scratch: Path, environment: dict[str, str]) -> dict[str
     extension = ROOT / "server" / _EXTENSION
     if extension.parent.is_dir() and not extension.exists():
         extension.write_bytes((packages / _EXTENSION).read_bytes())
-    return {
+    variables = {
         "PYTHONPATH": f"{environment['PYTHONPATH']}{os.pathsep}{packages}",
         "PREPARED_CHECKPOINTS": str(checkpoints),
     }
+    if (bundle / VLLM_KERNELS).exists():
+        variables["VLLM_KERNELS"] = str((bundle / VLLM_KERNELS).absolute())
+    return variables

@@ -28,7 +28,7 @@ from lorabay.ops.gpu import batch
 from lorabay.ops.matrix import WeightFormat
 
 _NUM_LAYERS = 32
-_LAYER_BYTES = 900 << 20  # with its adapters
+_LAYER_BYTES = 1300 << 20  # with its adapters, and vLLM's copy of them
 _CHECK_BYTES = 10 << 30  # what one process takes to check a candidate
 _REPEATS = 9
 # The error allowed in a row, relative to its norm. A lost adapter gives several times as much.
@@ -144,7 +144,12 @@ def check(plan: Plan, name: str) -> Check:
         if not error <= tolerance:
             return Check("wrong", round(error, 4), str(case))
         max_error = max(max_error, error)
-        if actual.is_cuda and not _is_repeatable(forward, case.num_tokens):
+        # vLLM adds its splits atomically, in any order.
+        if (
+            actual.is_cuda
+            and not candidate.is_vllm
+            and not _is_repeatable(forward, case.num_tokens)
+        ):
             return Check("wrong", round(error, 4), f"a race changes its bits at {case}")
     return Check("right", round(max_error, 4))
 
@@ -245,7 +250,7 @@ def _num_layers(plan: Plan) -> int:
     if plan.format.device.type != "cuda":
         return 1
     free_bytes, _ = torch.cuda.mem_get_info()
-    return min(free_bytes * 2 // 3 // _LAYER_BYTES, _NUM_LAYERS)
+    return min(free_bytes * 3 // 4 // _LAYER_BYTES, _NUM_LAYERS)
 
 
 def _winner(plan: Plan, timings: dict[str, Any], names: Sequence[str], is_large: bool) -> str:
@@ -258,6 +263,7 @@ def _winner(plan: Plan, timings: dict[str, Any], names: Sequence[str], is_large:
     gains = {
         name: geometric_mean(row[TODAY]["median"] / row[name]["median"] for row in rows)
         for name in names
+        if not CANDIDATES[name].is_vllm
     }
     best = max(gains, key=gains.__getitem__)
     return best if gains[best] >= _MIN_GAIN else TODAY

@@ -126,6 +126,7 @@ class Layers:
             hidden_states = ops.linear(x, *_of_layer(self._down, layer), None)
         return ops.add_norm(residual, hidden_states, self._norm)
 
+    @torch.inference_mode()
     def reference(self, step: "Step") -> Tensor:
         """Runs the first layer in float64, with none of the server's code."""
         shapes = self._shapes

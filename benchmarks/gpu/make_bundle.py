@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import platform
 import shutil
 import subprocess
@@ -10,7 +11,7 @@ import tarfile
 import tempfile
 from pathlib import Path
 
-from benchmarks.gpu.bundle import CHECKPOINTS, MANIFEST, ROOT, WHEELS, commit
+from benchmarks.gpu.bundle import CHECKPOINTS, MANIFEST, ROOT, VLLM_KERNELS, WHEELS, commit
 from harness.models import tiny_model
 from harness.quantized import FORMATS, SIZES, quantize
 
@@ -61,6 +62,8 @@ def main() -> None:
         )
         _write_checkpoints(content / CHECKPOINTS, scratch)
         _copy_tests(content)
+        if vllm_kernels := os.environ.get("VLLM_KERNELS"):
+            shutil.copytree(vllm_kernels, content / VLLM_KERNELS)
         wheels = sorted(wheel.name for wheel in (content / WHEELS).iterdir())
         manifest = {"commit": commit(), "python": arguments.python_version, "wheels": wheels}
         (content / MANIFEST).write_text(json.dumps(manifest, indent=1))

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoConfig, AutoModel
 
 from harness.adapters import make_adapter
+from harness.architectures import shrunk_model
 from harness.driver import Driver, Request
 from harness.families import MODELS, RAW_LOGPROBS, family_model, random_prompt
 from harness.marks import slow_except
@@ -86,12 +87,13 @@ def test_a_quantised_checkpoint_keeps_its_tensors_on_one_device(start, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("family", ["llama", "bloom"], ids=["paged", "per-request-caches"])
-def test_a_transformers_model_keeps_its_tensors_on_one_device(start, tmp_path, family):
-    model = tiny_model(tmp_path / "model", family)
+@pytest.mark.parametrize("model_type", ["bloom", "deepseek_v3", "nemotron_h", "qwen3_5_text"])
+def test_a_transformers_model_keeps_its_tensors_on_one_device(start, tmp_path, model_type):
+    model = shrunk_model(tmp_path / "model", model_type)
+    adapter = make_adapter(model, tmp_path / "adapter", target_modules=".*(dense|o_proj)")
     driver = start(model, model_impl="transformers", max_total_tokens=64)
-    assert driver.info.has_per_request_caches == (family == "bloom")
-    assert_serves_a_full_step(driver, make_adapter(model, tmp_path / "adapter"))
+    assert driver.info.has_per_request_caches == (model_type == "qwen3_5_text")
+    assert_serves_a_full_step(driver, adapter)
 
 
 @pytest.mark.slow
@@ -116,10 +118,11 @@ def test_replayed_graphs_match_peft(start, gpu, tmp_path, name, targets):
         assert driven_difference(request, load_peft(model, directory)) < TOLERANCE
 
 
-def test_an_encoder_is_warmed_up_and_measured(start, gpu, tmp_path):
-    save_model(AutoModel, AutoConfig.for_model("bert", **SIZES), tmp_path)
+@pytest.mark.parametrize("model_type", slow_except(["bert", "mpnet"], "bert"))
+def test_an_encoder_fits_its_memory(start, gpu, tmp_path, model_type):
+    save_model(AutoModel, AutoConfig.for_model(model_type, **SIZES), tmp_path)
     driver = start(tmp_path, max_total_tokens=40)
-    assert gpu.num_captures > 0
+    assert (gpu.num_captures > 0) == (driver.info.model_impl == "native")
     # The longest text ends a step that was full before it.
     for length in (3, BUDGET - 1, 40):
         outputs = run_pooling(driver, [None] * 3, ids=random_prompt(length))
@@ -162,6 +165,31 @@ def test_a_shard_stays_within_device_memory(start, gpu, llama, adapter):
     assert 0.98 * limit < gpu.allocator.max_reserved <= limit
 
 
+@pytest.mark.slow
+def test_a_candidate_is_checked_and_timed_in_graphs(gpu, monkeypatch):
+    """These parts of `make verify-gpu` run only on CUDA, so its rehearsal leaves them out."""
+    from benchmarks.gpu import kernels, machine
+
+    monkeypatch.setattr(kernels, "_REPEATS", 1)
+    monkeypatch.setattr(kernels, "_LAYER_BYTES", CARD_BYTES // 3)
+    monkeypatch.setattr(machine, "_COPIED_BYTES", 64)
+    monkeypatch.setattr(machine, "_MATMUL_SIZE", 4)
+    format = kernels.TINY.format._replace(device=torch.device("cuda", 0))
+    plan = kernels.Plan(kernels.TINY.shapes, format, [kernels.Case(1, 1, 1, rank=19)])
+    gpu.runs_kernels = True
+    assert kernels.check(plan, "side-rows-fused").verdict == "right"
+    assert gpu.num_captures == 1
+
+    gpu.runs_kernels = False
+    monkeypatch.setattr(kernels, "_winner", lambda *_: "today")  # which needs large batches too
+    saved = []
+    kernels.time_all(plan, ["today", "side-stream", "today-fp8"], saved.append)
+    [timings] = saved[-1]["µs"].values()
+    assert {timing["median"] for timing in timings.values()} == {500}  # 2 layers in 1 ms
+    assert len(timings) == 3
+    assert machine.gpu_rates() == (2 * 64 * 1000, 2 * 4**3 * 1000)
+
+
 def test_the_simulation_refuses_what_a_gpu_would(gpu):
     x = torch.ones(3, device="cuda")
     with pytest.raises(RuntimeError, match="two devices"):
@@ -170,7 +198,7 @@ def test_the_simulation_refuses_what_a_gpu_would(gpu):
         x.new_empty(CARD_BYTES)
 
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, torch.cuda.graph_pool_handle(), None, "thread_local"):
+    with torch.cuda.graph(graph):
         doubled = x * 2
         unwritten = torch.empty_like(x)
         for read in (x.sum().item, x.tolist, x.nonzero):

@@ -12,6 +12,7 @@ from typing import Any
 import lorabay.ops.gpu
 from benchmarks.gpu.candidates.launcher import Candidate
 from benchmarks.gpu.candidates.ops import CandidateOps, FusingOps
+from benchmarks.gpu.candidates.vllm_kernels import VllmOps
 from lorabay.ops.gpu.batch import NARROW_SEGMENT_ROWS, Batch
 from lorabay.ops.gpu.ops import GpuOps
 
@@ -33,6 +34,7 @@ CANDIDATES = {
         _BESIDE, shrinks_slices_together=True, fuses_into_consumer=True
     ),
     "side-rows-fused": replace(_BY_ROW, fuses_into_consumer=True),
+    "vllm": Candidate(is_vllm=True),
     "today-fp8": Candidate(has_fp8_weights=True),
     "scaled-mm": Candidate(has_fp8_weights=True, uses_scaled_mm=True),
 }
@@ -47,6 +49,8 @@ def ops_factory(for_small_batches: str, for_large_batches: str) -> Callable[...,
         candidate = small if batch.segment_rows == NARROW_SEGMENT_ROWS else large
         if candidate.is_shipped:
             return GpuOps(batch, *arguments)
+        if candidate.is_vllm:
+            return VllmOps(batch, *arguments)
         ops = CandidateOps(batch, *arguments, candidate=candidate)
         return FusingOps(ops) if candidate.fuses_into_consumer else ops
 

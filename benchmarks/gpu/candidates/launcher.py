@@ -34,6 +34,7 @@ class Candidate:
     tiling: Mapping[str, int] = field(default_factory=dict)  # replaces fields of `LoraTiling`
     has_fp8_weights: bool = False  # what it is checked and timed on
     uses_scaled_mm: bool = False  # which rounds the activations to FP8 too
+    is_vllm: bool = False  # a peer, which is only compared with the others
 
     @property
     def is_shipped(self) -> bool:

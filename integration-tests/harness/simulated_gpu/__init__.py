@@ -23,6 +23,22 @@ from harness.simulated_gpu.graphs import Graph
 from harness.simulated_gpu.tensors import Device, lift_on_host
 
 
+class _Event:
+    """All work is done when it is launched, and seems to have taken a millisecond."""
+
+    def __init__(self, enable_timing=False):
+        pass
+
+    def record(self):
+        pass
+
+    def synchronize(self):
+        pass
+
+    def elapsed_time(self, end):
+        return 1.0
+
+
 @contextmanager
 def simulated_gpu(total_bytes):
     """Makes PyTorch see one Hopper GPU, and yields its `Device`."""
@@ -30,30 +46,30 @@ def simulated_gpu(total_bytes):
     device = Device(allocator)
 
     @contextmanager
-    def capture(graph, pool, stream, capture_error_mode):
+    def capture(graph, pool=None, stream=None, capture_error_mode=None):
         allocator.empty_cache()
-        with allocator.allocating_from(pool), device.capturing(graph):
+        with allocator.allocating_from(pool or allocator.new_graph_pool()), device.capturing(graph):
             yield
-
-    def event():
-        return SimpleNamespace(record=lambda: None, synchronize=lambda: None)
 
     cuda = {
         "init": lambda: None,
         "_lazy_init": lambda: None,
         "device_count": lambda: 1,
         "set_device": lambda _: lift_on_host(True),
-        "get_device_capability": lambda _: (9, 0),
-        "Stream": allocator.new_stream,
+        "get_device_capability": lambda _=None: (9, 0),
+        "get_device_properties": lambda _: SimpleNamespace(memory_clock_rate=1, memory_bus_width=8),
+        "Stream": lambda priority=0: allocator.new_stream(),
         "set_stream": allocator.set_stream,
         "stream": nullcontext,
-        "Event": event,
+        "current_stream": allocator.new_stream,
+        "Event": _Event,
+        "synchronize": lambda: None,
         "CUDAGraph": Graph,
         "graph": capture,
         "graph_pool_handle": allocator.new_graph_pool,
         "is_current_stream_capturing": lambda: device.graph is not None,
         "empty_cache": allocator.empty_cache,
-        "mem_get_info": lambda _: (total_bytes - allocator.reserved, total_bytes),
+        "mem_get_info": lambda _=None: (total_bytes - allocator.reserved, total_bytes),
         "memory_reserved": lambda _: allocator.reserved,
         "max_memory_reserved": lambda _: allocator.max_reserved,
         "reset_peak_memory_stats": lambda _: allocator.reset_peak(),

@@ -16,6 +16,9 @@ class MemoryPool:
     allocated: int = 0
     reserved: int = 0
 
+    def wait_stream(self, other):
+        """Lets it stand for its stream, whose work is done when it is launched."""
+
 
 class Allocation:
     """The bytes of one storage, which stay allocated while a tensor refers to this."""

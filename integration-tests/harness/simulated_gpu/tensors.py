@@ -143,7 +143,7 @@ class Device:
             node()
 
     def _poison(self, host):
-        if self.runs_kernels:
+        if self.runs_kernels and host.dtype != torch.bool:
             host.fill_(torch.nan if host.is_floating_point() else torch.iinfo(host.dtype).max)
 
     def _wrap(self, host):
@@ -179,4 +179,7 @@ def _recompute(compute, outputs):
 
 
 # The ops that PyTorch has only for CUDA.
-_ON_HOST = {aten.mm.dtype: lambda left, right, dtype: left.to(dtype) @ right.to(dtype)}
+_ON_HOST = {
+    aten.mm.dtype: lambda left, right, dtype: left.to(dtype) @ right.to(dtype),
+    aten.histc.default: lambda x, *bins: torch.histc(x.float(), *bins).to(x.dtype),
+}

@@ -21,6 +21,7 @@ MARGIN_BYTES = 512 << 20
 _IMAGE_ROUNDING = 9 / 8
 _IMAGE_ROUNDING_TOKENS = 16
 _MAX_SHRINKS = 4
+_SAMPLER_COPIES = 10  # of the logits, which exist at once if every sampling option is in use
 
 
 class TowerProfile(NamedTuple):
@@ -28,6 +29,11 @@ class TowerProfile(NamedTuple):
 
     peak_bytes: int
     max_tokens: int
+
+
+def estimate_overhead(max_logits_rows: int, vocab_size: int) -> int:
+    """Returns what a GPU needs beside a model's activations: the sampler's tensors and a margin."""
+    return _SAMPLER_COPIES * max_logits_rows * vocab_size * torch.float32.itemsize + MARGIN_BYTES
 
 
 def measure_steps(

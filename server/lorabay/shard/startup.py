@@ -133,21 +133,24 @@ def profile_tower(worker: Worker, info: ModelInfo) -> TowerProfile | None:
 
 def profile_memory(worker: Worker, info: ModelInfo) -> int:
     """Returns the bytes of the weights and the activations: measured if possible, or estimated."""
-    # A warm-up would not show transformers' peak memory.
-    if worker.device != CPU and info.is_native:
+    max_logits_rows = worker.backend.max_logits_rows
+    estimate = info.weight_bytes + info.model.activation_bytes(info.max_num_tokens, max_logits_rows)
+    if worker.device == CPU:
+        return estimate
+    estimate += profiling.estimate_overhead(max_logits_rows, info.model.target_modules.vocab_size)
+    if info.has_per_request_caches:  # such a model has no warm-up
+        return estimate
 
-        def build_smallest_runner() -> object:
-            max_model_len = min(info.max_model_len, warmup.MAX_REQUEST_TOKENS)
-            return _build_runner(worker, info, 0, [1] * info.num_cache_groups, max_model_len)
+    def build_smallest_runner() -> object:
+        max_model_len = min(info.max_model_len, warmup.MAX_REQUEST_TOKENS)
+        return _build_runner(worker, info, 0, [1] * info.num_cache_groups, max_model_len)
 
-        free_at_start = None if worker.settings.device_memory else worker.capacity.free
-        peak_bytes = profiling.measure_steps(build_smallest_runner, worker.device, free_at_start)
-        device.check_kernels(worker.backend)  # now, before the KV cache takes the memory for it
-        torch.cuda.empty_cache()
-        return peak_bytes
-    activations = info.model.activation_bytes(info.max_num_tokens, worker.backend.max_logits_rows)
-    margin = 0 if worker.device == CPU else profiling.MARGIN_BYTES
-    return info.weight_bytes + activations + margin
+    free_at_start = None if worker.settings.device_memory else worker.capacity.free
+    measured = profiling.measure_steps(build_smallest_runner, worker.device, free_at_start)
+    device.check_kernels(worker.backend)  # now, before the KV cache takes the memory for it
+    torch.cuda.empty_cache()
+    # transformers' code may take more for real tokens and adapters than for the warm-up's.
+    return measured if info.is_native else max(measured, estimate)
 
 
 def plan_memory(worker: Worker, info: ModelInfo, model_bytes: int) -> MemoryPlan:

@@ -24,7 +24,7 @@ shapes = replace(LLAMA_8B.shapes, ranks=[16], adapters_per_rank=1)
 layer = layers.Layers(shapes, LLAMA_8B.format._replace(device=CPU), count=1, is_fp8=False)
 for case in (layers.Case(2, 1, 1, rank=16), layers.Case(1, 257, 1, rank=16)):
     step = layer.prepare(case)
-    for name in CANDIDATES:
+    for name in [name for name in CANDIDATES if name != "vllm"]:
         layer.forward(ops_factory(name, name), step)
 fp8.quantize(torch.zeros(1, shapes.intermediate_size, dtype=torch.bfloat16))
 print(json.dumps(compiler.resources))
