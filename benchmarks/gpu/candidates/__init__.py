@@ -21,13 +21,12 @@ TODAY = "today"
 _STREAMING = Candidate(sums_splits_once=True, tiling={"max_programs": 1 << 16})
 _BESIDE = replace(_STREAMING, uses_side_stream=True)
 _BY_ROW = replace(_BESIDE, expands_by_row=True)
-_EIGHT_WARPS = {"expand_columns": 256, "expand_warps": 8, "gated_columns": 128, "gated_warps": 8}
 CANDIDATES = {
     TODAY: Candidate(),
     "side-stream": Candidate(uses_side_stream=True),
     "streaming": _STREAMING,
     "side-streaming": _BESIDE,
-    "side-streaming-8-warps": replace(_BESIDE, tiling=_EIGHT_WARPS),
+    "side-streaming-8-warps": replace(_BESIDE, tiling={"expand_warps": 8, "gated_warps": 8}),
     "side-rows": _BY_ROW,
     "fused": Candidate(shrinks_slices_together=True, fuses_into_consumer=True),
     "side-streaming-fused": replace(
