@@ -174,7 +174,8 @@ def adapter_waves(lorabay: Lorabay, load: Load, per_wave: int, are_new: bool) ->
         warm_up(lorabay, groups[0])
     order = []
     for index in range(setup.size(load.requests, tiny=6)):
-        order.append(groups[index // load.concurrency % len(groups)][index % per_wave])
+        group = groups[index // load.concurrency % len(groups)]
+        order.append(group[index % len(group)])
     return load.run(lorabay, load.make_requests(setup, order))
 
 
