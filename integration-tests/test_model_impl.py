@@ -14,7 +14,7 @@ def test_a_supported_family_runs_natively_by_default(server):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("model_type", "caches_prefixes"), [("qwen3_5_text", False), ("lfm2", True), ("mamba", False)]
+    ("model_type", "caches_prefixes"), [("xglm", False), ("lfm2", True), ("mamba", False)]
 )
 def test_a_model_is_correct_under_chunked_prefill_and_preemption(
     launch, tmp_path, model_type, caches_prefixes

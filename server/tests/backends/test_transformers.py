@@ -37,7 +37,8 @@ TYPES = {
     "bloom": BATCHED,  # ALiBi
     "mpt": BATCHED,
     "gpt_oss": BATCHED,  # sinks, and interleaved experts with biases
-    "qwen3_5_text": PER_REQUEST,
+    "qwen3_next": BATCHED,  # the gated delta rule
+    "gpt_neo": PER_REQUEST,
     "lfm2": BATCHED,  # convolutions
     "nemotron_h": BATCHED,  # Mamba-2, and experts without a gate
     "mamba": BATCHED,  # no attention at all
@@ -74,7 +75,7 @@ def make_transformers_driver(request, make_driver, monkeypatch):
 
 @pytest.mark.parametrize(
     "model_type",
-    slow_except(TYPES, "deepseek_v3", "bloom", "lfm2", "nemotron_h", "mamba", "qwen3_5_text"),
+    slow_except(TYPES, "deepseek_v3", "bloom", "lfm2", "nemotron_h", "mamba", "gpt_neo"),
 )
 def test_a_type_matches_peft(tmp_path, logged, model_type):
     pytest.importorskip("lorabay._native", reason="the extension module is not built")
