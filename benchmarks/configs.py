@@ -79,6 +79,7 @@ BLOOM_560M = {
     "num_attention_heads": 16,
 }
 GPT2_560M = BLOOM_560M | {"model_type": "gpt2"}
+XGLM_560M = BLOOM_560M | {"model_type": "xglm"}  # whose requests run in lockstep
 LFM2_350M = {
     "model_type": "lfm2",
     "vocab_size": 65536,

@@ -24,6 +24,7 @@ from benchmarks.configs import (
     MAMBA_300M,
     MOE_1B,
     OLMOE_1B,
+    XGLM_560M,
 )
 from benchmarks.contenders import Lorabay
 from benchmarks.gpu.table import GPU_TABLE
@@ -292,6 +293,7 @@ TABLE = [
     _transformers("Bloom", BLOOM_560M, GPT2_560M, Adapters(16)),
     _transformers("LFM2", LFM2_350M, LLAMA_350M, Adapters(16)),
     _transformers("OLMoE", OLMOE_1B, MOE_1B, Adapters(16, config=ATTENTION)),
+    _transformers("XGLM", XGLM_560M, GPT2_560M, Adapters(16)),
     _granite("dense", GRANITE),
     _granite("Mamba-2", RandomModel(MAMBA_300M)),
     Benchmark(

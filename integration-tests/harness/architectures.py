@@ -94,6 +94,7 @@ _OVERRIDES = {
     "xlm": {"causal": True},
     "esm": {"vocab_size": VOCABULARY_SIZE, "pad_token_id": 1, "mask_token_id": 2},
     "esmc": {"num_key_value_heads": 4},
+    "layoutlmv3": {"coordinate_size": 8, "shape_size": 16},
     "lilt": {"hidden_size": 96},
     "luke": {"entity_vocab_size": 10},
     "zamba": _ZAMBA | {"attn_layer_period": 2, "attn_layer_offset": 0},
@@ -190,9 +191,9 @@ def encoder_types():
     return sorted(types | {*_T5_ENCODERS})
 
 
-def start_driver(model, scratch):
+def start_driver(model, scratch, cached_tokens=1 << 15):
     checkpoint = open_checkpoint(str(model), model_impl="transformers")
-    sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": 1 << 15, "threads": 1}
+    sizes = {"max_batch_prefill_tokens": 24, "max_batch_total_tokens": cached_tokens, "threads": 1}
     return Driver(checkpoint, scratch, model_id=str(model), device_memory=4 << 30, **sizes)
 
 
@@ -276,7 +277,7 @@ def check_encoder(model_type, scratch):
         model = shrunk_model(scratch / "model", model_type, is_encoder=True)
     except Exception as error:
         return "not shrunk", repr(error)
-    driver = start_driver(model, scratch)
+    driver = start_driver(model, scratch, cached_tokens=1024)
     return _outcome(driver, pooling_errors(driver, model, scratch), "exact")
 
 

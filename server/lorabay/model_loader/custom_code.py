@@ -32,6 +32,8 @@ def check_pooling(config_dict: ConfigDict) -> None:
     signs = [f"auto_map for {name}" for name in _pooling_classes(config_dict) if name in auto_map]
     for level in (config_dict, config_dict.get("text_config") or {}):
         signs += [key for key, value in level.items() if "bidirectional" in key and value is True]
+    if config_dict.get("model_type") == "gemma3_text":  # for which transformers applies this key
+        signs = [sign for sign in signs if sign != "use_bidirectional_attention"]
     if signs:
         refuse(
             Check.CUSTOM_CODE,

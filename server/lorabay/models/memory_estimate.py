@@ -105,6 +105,7 @@ def _estimate_transformers(model_config: ModelConfig, dtype: torch.dtype) -> Mem
     from lorabay.models.transformers.find_targets import list_target_modules
     from lorabay.models.transformers.loading import context_length, empty_module
     from lorabay.models.transformers.longrope import patch_longrope
+    from lorabay.models.transformers.module_call import has_lm_head
     from lorabay.models.transformers.stepping import Stepping
 
     config = model_config.hf_config
@@ -116,6 +117,8 @@ def _estimate_transformers(model_config: ModelConfig, dtype: torch.dtype) -> Mem
         weight_bytes=num_parameters * dtype.itemsize - saved_bytes,
         context_length=context_length(config, patch_longrope(module)),
     )
+    if not has_lm_head(module):  # only the probe tells whether it is an encoder, with no cache
+        return estimate
     # A forward pass that depends on values, as routing to experts may, cannot run on meta tensors.
     with suppress(Exception):
         specs = Stepping(module, "in chunks", passes_position_ids=True).cache_specs()

@@ -155,7 +155,9 @@ def test_individually_quantised_experts_match_peft(
     edit_json(quantized / "config.json", quantization_config=config)
     targets = {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}
     directories = [None, make_adapter(model, tmp_path / "adapter", **targets)]
-    assert_all_match(serve(make_driver(quantized, "rust"), directories), dequantized, directories)
+    for model_impl in ("native", "transformers"):
+        driver = make_driver(quantized, "rust", model_impl=model_impl)
+        assert_all_match(serve(driver, directories), dequantized, directories)
     assert_all_match(serve_on_two_shards(quantized, directories), dequantized, directories)
 
 

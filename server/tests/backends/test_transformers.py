@@ -58,6 +58,12 @@ def max_logprob_difference(model, other, ids):
     return (logprobs - other_logprobs).abs().max()
 
 
+def saved_in(dtype, model, directory):
+    with edit_tensors(shutil.copytree(model, directory), "model.safetensors") as tensors:
+        tensors |= {name: tensor.to(getattr(torch, dtype)) for name, tensor in tensors.items()}
+    return directory
+
+
 @pytest.fixture(params=["batched", "per-request"])
 def make_transformers_driver(request, make_driver, monkeypatch):
     """Returns a function like `make_driver`, once for each mode of the transformers backend."""
@@ -186,8 +192,10 @@ def test_an_adapter_has_the_same_size_as_on_the_native_model(
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", slow("float16")])
-def test_16_bits_are_about_as_accurate_as_pefts(make_transformers_driver, model, forms, dtype):
-    driver = make_transformers_driver(model, dtype=dtype)
+def test_16_bits_are_about_as_accurate_as_pefts(
+    make_transformers_driver, model, forms, tmp_path, dtype
+):
+    driver = make_transformers_driver(saved_in(dtype, model, tmp_path / "model"), dtype=dtype)
     directory, in_float32 = forms["plain"]
     [request] = driver.run([make_request(driver.download(directory))])
     ids = torch.tensor([request.prompt + [token.id for token in request.output]])
@@ -280,7 +288,8 @@ def test_roberta_serves_its_full_context_after_its_checkpoint_is_overwritten(mak
 def test_rwkv_rescales_its_weights_in_bfloat16_too(make_driver, tmp_path):
     model = shrunk_model(tmp_path / "model", "rwkv")
     edit_json(model / "config.json", rescale_every=1)
-    [request] = make_driver(model, "rust", dtype="bfloat16").run([make_request(new_tokens=1)])
+    narrow = saved_in("bfloat16", model, tmp_path / "narrow")
+    [request] = make_driver(narrow, "rust", dtype="bfloat16").run([make_request(new_tokens=1)])
     in_bfloat16 = load_peft(model, dtype=torch.bfloat16)
     ids = torch.tensor([request.prompt])
     in_float32 = reference(model)

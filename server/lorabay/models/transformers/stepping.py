@@ -18,6 +18,8 @@ from lorabay.models.transformers.module_call import PassOutput, call_module, has
 MAX_PASS_TOKENS = 128
 # The context length of a model without a usable cache, which recomputes the request for each token.
 UNCACHED_CONTEXT = 1024
+# That of an encoder, whose attention scores take memory for each pair of a text's tokens.
+ENCODER_CONTEXT = 8192
 _MEASURED_TOKENS = 16
 _DUMMY_TOKEN_ID = 9
 _TOKEN_ID_BYTES = 8  # if nothing else grows with a request, its token ids still do
