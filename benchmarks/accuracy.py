@@ -59,7 +59,7 @@ def peft_agreement(lorabay: Lorabay, load: Load, checked_requests: int) -> Figur
     requests = load.make_requests(setup)
     outputs = concurrently(generate, requests, load.concurrency)[-checked_requests:]
     requests = requests[-checked_requests:]
-    adapters = setup.adapter_paths(load.adapters)
+    adapters = list({request.adapter for request in requests if request.adapter})
     # Consecutive requests have different weights, so each takes the adapter of the one before it.
     swapped = [
         replace(request, adapter=requests[index - 1].adapter)

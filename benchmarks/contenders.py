@@ -125,6 +125,8 @@ class Lorabay(Contender):
         self.first_start_seconds = self.start_seconds
 
     def stop(self) -> None:
+        if self.setup.uses_triton and self.server.process.returncode is None:
+            print(self.server.log)  # a GPU's run cannot easily be repeated
         self.server.__exit__()
 
     def model_path(self) -> Path:
@@ -139,7 +141,11 @@ class Lorabay(Contender):
 
     def generate(self, requests: Sequence[Request], concurrency: int) -> Report:
         bodies = [request.body() for request in requests]
-        return asyncio.run(send(self.server.url, requests, bodies, concurrency))
+        report = asyncio.run(send(self.server.url, requests, bodies, concurrency))
+        # The router would replay the requests, and a faulty kernel would seem merely slow.
+        if self.setup.uses_triton:
+            assert self.server.metric("lorabay_shard_restarts_total") == 0, "the shard has crashed"
+        return report
 
     def embed(self, texts: Sequence[str], adapters: Sequence[Path | None], concurrency: int) -> int:
         url = f"{self.server.url}/v1/embeddings"

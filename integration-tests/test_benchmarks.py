@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from benchmarks import measures
-from benchmarks.contenders import Lorabay
+from benchmarks.contenders import Contender, Lorabay
 from benchmarks.report import Result, format_results
 from benchmarks.runner import Benchmark, Options, run
 from benchmarks.table import TABLE
@@ -136,3 +136,21 @@ def test_a_ratio_is_the_median_of_each_rounds_ratio():
     base, _, many = text.splitlines()
     assert "20 tokens/s | 2 x peer |" in base
     assert "10 tokens/s | 0.9 x base |" in many
+
+
+def test_a_failure_costs_only_its_own_figures(tmp_path):
+    class Unstartable(Contender):
+        def start(self, adapters):
+            raise RuntimeError("no start")
+
+    workloads = {"broken": lambda _: 1 / 0, "later": lambda _: {"tokens/s": 1}}
+    contenders = {"first": Contender(), "second": Unstartable(), "third": Contender()}
+    progress = []
+    with pytest.raises(ExceptionGroup) as failure:
+        progress.extend(run(Benchmark("name", SMOL, workloads, {}, contenders), TINY, tmp_path))
+    assert figures_by_name(progress).keys() == {("later", "first"), ("later", "third")}
+    assert [error.__notes__ for error in failure.value.exceptions] == [
+        ["in the start of second"],
+        ["in broken on first"],
+        ["in broken on third"],
+    ]

@@ -41,16 +41,22 @@ WIDTHS_OF_8B = {
 
 @pytest.fixture
 def serve(launch):
-    """Works like `launch`, and fails unless the server runs on the GPU backend."""
+    """Works like `launch`, and fails unless the server runs on the GPU backend and stays up."""
+    servers = []
 
-    def serve(model, *flags):
+    def serve(model, *flags, kills=0):
         device = "cpu" if IS_INTERPRETED else "cuda"
         server = launch(model, "--device", device, *flags, env=on_triton({}, IS_INTERPRETED))
+        servers.append((server, kills))
         assert_on_triton(server, IS_INTERPRETED)
         assert "Sampling runs in PyTorch" not in server.log
         return server
 
-    return serve
+    yield serve
+    for server, kills in servers:
+        print(server.log)  # which pytest shows if the test has failed
+        if server.process.poll() is None:  # after a crash, the router would replay the requests
+            assert server.metric("lorabay_shard_restarts_total") == kills
 
 
 def complete(server, prompt, adapter=None, **body):
@@ -149,7 +155,9 @@ def test_a_dense_model_with_sampling_drafts_and_a_grammar(serve, tmp_path):
 def test_evictions_and_a_killed_shard_change_no_answer(serve, tmp_path):
     model = tiny_model(tmp_path / "model", **LAYERS)
     adapters = [make_adapter(model, tmp_path / f"rank-{rank}", r=rank) for rank in (2, 17, 5)]
-    server = serve(model, *SMALL_SERVER, "--max-active-adapters", 2, "--speculative-tokens", 0)
+    server = serve(
+        model, *SMALL_SERVER, "--max-active-adapters", 2, "--speculative-tokens", 0, kills=1
+    )
     assert_batch_matches(server, model, adapters)
     assert server.metric("lorabay_adapter_evictions_total", tier="pool") > 0
 
@@ -158,7 +166,6 @@ def test_evictions_and_a_killed_shard_change_no_answer(serve, tmp_path):
         first_event = next(events)
         server.shard().kill()
         tokens = response_of_stream([first_event, *events])["details"]["tokens"]
-    assert server.metric("lorabay_shard_restarts_total") == 1
     assert len(tokens) == new_tokens
     prompt = tiny_tokenizer().encode("a")
     ids = prompt + [token["id"] for token in tokens]

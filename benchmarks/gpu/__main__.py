@@ -16,7 +16,9 @@ from benchmarks.gpu.stages import SERVER_BENCHMARKS, STAGES, Context, Part, mach
 
 def main() -> int:
     arguments, extra_arguments = parse_arguments()
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    # In a script's background job SIGINT is ignored, and each part would inherit that.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="verify-gpu-") as directory:
         scratch = Path(directory)
         with Report(arguments.report, scratch / "logs", bundle.commit()) as report:

@@ -163,8 +163,16 @@ def time_all(plan: Plan, names: Sequence[str], save: Callable[[object], None]) -
         layers = Layers(plan.shapes, plan.format, _num_layers(plan), is_fp8)
         for case in plan.cases:
             step = layers.prepare(case)
-            for name in (name for name in group if case in _cases_of(name, plan)):
-                seconds = _seconds(partial(layers.forward, ops_factory(name, name), step), plan)
+            for name in [name for name in group if case in _cases_of(name, plan)]:
+                try:
+                    seconds = _seconds(partial(layers.forward, ops_factory(name, name), step), plan)
+                except Exception as error:
+                    if name == TODAY:
+                        raise
+                    traceback.print_exc()
+                    results.setdefault("failed", {})[name] = repr(error)
+                    group.remove(name)
+                    continue
                 micros = [1e6 * each / layers.count for each in seconds]
                 spread = (max(micros) - min(micros)) / 2
                 timings[str(case)][name] = {"median": median(micros), "spread": spread}
@@ -172,9 +180,9 @@ def time_all(plan: Plan, names: Sequence[str], save: Callable[[object], None]) -
         if not is_fp8:
             winners = [_winner(plan, timings, group, is_large) for is_large in (False, True)]
             results["winners"] = None if winners == [TODAY, TODAY] else winners
+            save(results)
         del layers
         torch.cuda.empty_cache()
-    save(results)
 
 
 @cache

@@ -66,6 +66,8 @@ def _timings(results: dict[str, Any]) -> list[str]:
         "Each figure is the median µs of one layer, and half the range of its repeats.",
         _table(["Batch", *names], rows),
     ]
+    if failed := results.get("failed"):
+        blocks.append(_table(["Could not be timed", "Reason"], failed.items()))
     if winners := results.get("winners"):
         blocks.append(f'To try the winners: `STAGE=3 ARGS="--candidates {" ".join(winners)}"`')
     return blocks

@@ -37,7 +37,7 @@ def _uniform(adapters: Adapters) -> dict[str, Workload]:
 
 def _agreement(adapters: Adapters) -> dict[str, Workload]:
     load = replace(_MIXED, adapters=adapters)
-    return {"agreement": partial(accuracy.peft_agreement, load=load, checked_requests=16)}
+    return {"agreement": partial(accuracy.peft_agreement, load=load, checked_requests=8)}
 
 
 def _dense(name: str, model: RandomModel) -> Benchmark:

@@ -26,7 +26,9 @@ CANDIDATES = {
     "side-stream": Candidate(uses_side_stream=True),
     "streaming": _STREAMING,
     "side-streaming": _BESIDE,
-    "side-streaming-8-warps": replace(_BESIDE, tiling={"expand_warps": 8, "gated_warps": 8}),
+    "side-streaming-8-warps": replace(
+        _BESIDE, tiling={**_BESIDE.tiling, "expand_warps": 8, "gated_warps": 8}
+    ),
     "side-rows": _BY_ROW,
     "fused": Candidate(shrinks_slices_together=True, fuses_into_consumer=True),
     "side-streaming-fused": replace(

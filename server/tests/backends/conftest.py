@@ -3,6 +3,7 @@
 `make verify-gpu` runs the tests that are marked `gpu` on a GPU, with only the bundle's packages.
 """
 
+import gc
 import os
 from concurrent.futures import ThreadPoolExecutor
 from threading import Barrier
@@ -39,6 +40,10 @@ def triton_device():
 @pytest.fixture
 def make_driver(request, monkeypatch, tmp_path_factory):
     """Returns a function that starts a `Driver`. Kernels are "rust", "triton" or "reference"."""
+    if torch.cuda.is_initialized():
+        # What earlier tests have left would count as this shard's memory.
+        gc.collect()
+        torch._C._cuda_clearCublasWorkspaces()
 
     def make_driver(model, kernels, steps_in_flight=1, **settings):
         device = CPU
