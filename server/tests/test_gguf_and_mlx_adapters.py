@@ -339,6 +339,16 @@ def test_a_header_is_not_trusted(load, tmp_path, start, message):
         load(path)
 
 
+def test_a_header_that_lists_too_few_tensors_is_refused(load, tmp_path):
+    second_layer = {name.replace("blk.0", "blk.1"): tensor for name, tensor in Q_PROJ.items()}
+    path = write_gguf(tmp_path / "a.gguf", Q_PROJ | second_layer)
+    content = bytearray(path.read_bytes())
+    struct.pack_into("<Q", content, 8, len(Q_PROJ))  # the number of tensors
+    path.write_bytes(content)
+    with pytest.raises(AdapterError, match="damaged: it has unused bytes after"):
+        load(path)
+
+
 @cases(100)
 @given(data=st.data())
 def test_a_damaged_gguf_file_is_read_or_refused(load, tmp_path, data):

@@ -138,6 +138,7 @@ def test_the_templates_and_the_generation_settings_reach_the_router(model, tmp_p
         ("llama.attention.causal", False, "attention.causal .* False"),
         ("llama.attention.clamp_kqv", 8.0, "sets llama.attention.clamp_kqv.*unknown-settings"),
         ("llama.rope.scaling.type", "other", "rope.scaling.type .* 'other'"),
+        ("llama.rope.freq_base", float("nan"), "freq_base .* is nan"),
         ("llama.rope.dimension_count", 32, "dimension_count .* 32"),
         ("llama.attention.head_count", 0, "head_count .* one positive number"),
         ("llama.attention.head_count_kv", 3, "attn_k.weight does not fit"),
@@ -201,6 +202,36 @@ def test_a_file_that_is_cut_off_is_refused(model, tmp_path, length):
     path.write_bytes(path.read_bytes()[:length])
     with pytest.raises(StartupError, match=r"cannot read model\.gguf: it is cut short"):
         load(path)
+
+
+def test_a_cut_off_file_is_told_its_whole_size(model, tmp_path):
+    path = model.save(tmp_path / "model.gguf")
+    content = path.read_bytes()
+    path.write_bytes(content[: len(content) // 2])
+    with pytest.raises(StartupError, match=f"implies at least {len(content)}"):
+        load(path)
+
+
+def test_a_tensor_with_a_damaged_type_is_refused(model, tmp_path):
+    path = model.save(tmp_path / "model.gguf")
+    content = bytearray(path.read_bytes())
+    name = b"blk.0.attn_norm.weight"
+    type_offset = content.index(name) + len(name) + 12  # after its one dimension
+    content[type_offset] = Type.F16  # one bit away from F32
+    path.write_bytes(content)
+    with pytest.raises(StartupError, match="damaged: it has unused bytes before"):
+        load(path)
+
+
+def test_a_granite_4_that_was_converted_with_transformers_5_is_refused(tmp_path):
+    model = GGUFModel(original_model(tmp_path, "granite4"), "granite4")
+    model.architecture = "granitehybrid"
+    model.metadata = {
+        key.replace("granite.", "granitehybrid."): value for key, value in model.metadata.items()
+    }
+    model.metadata["granitehybrid.attention.head_count_kv"] = [0, 0]
+    with pytest.raises(StartupError, match="convert the model with transformers 4"):
+        load(model.save(tmp_path / "model.gguf"))
 
 
 def test_a_damaged_header_is_served_or_refused_clearly(model, tmp_path):

@@ -3,7 +3,7 @@
 import os
 import reprlib
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +78,7 @@ class GGUFFile:
             # Values are Python's numbers, strings and lists.
             self.metadata = reader.metadata()
             self.tensors = {tensor.name: _describe(tensor) for tensor in reader.tensors}
-            _check_layout(list(self.tensors.values()), int(reader.data_offset))
+            reader.check_layout(self.tensors.values())
             self.architecture: str = self.metadata.get("general.architecture", "")
             is_later_part = bool(self.metadata.get("split.no"))  # of a model in several files
             if not (self.architecture or is_later_part) or not isinstance(self.architecture, str):
@@ -140,12 +140,30 @@ class _HeaderReader(GGUFReader):
             if not key.startswith("GGUF.")  # the package lists the preamble as metadata
         }
 
+    def check_layout(self, tensors: Collection[GGUFTensor]) -> None:
+        """Requires the tensors to fill the rest of the file, with only padding between them.
+
+        GGUF has no checksum, so nothing else shows a damaged type, offset or number of tensors.
+        And with tensors that share bytes, a small file could take any amount of memory."""
+        self._check_in_file(
+            max((tensor.offset + tensor.num_bytes for tensor in tensors), default=0)
+        )
+        alignment = int(self.alignment)
+        expected_offset = int(self.data_offset)
+        for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
+            if tensor.offset < expected_offset:
+                raise ValueError(f"it is damaged: tensor {tensor.name} overlaps other data")
+            if tensor.offset > expected_offset:
+                raise ValueError(f"it is damaged: it has unused bytes before tensor {tensor.name}")
+            expected_offset += tensor.num_bytes + -tensor.num_bytes % alignment
+        if self._file_bytes > expected_offset:
+            raise ValueError("it is damaged: it has unused bytes after its last tensor")
+
     def _get(
         self, offset: int, dtype: DTypeLike, count: int = 1, override_order: Any = None
     ) -> NDArray[Any]:
         num_bytes = np.dtype(dtype).itemsize * int(count)
         if hasattr(self, "data_offset"):  # the header has ended, and this is a tensor's data
-            self._check_in_file(offset + num_bytes)
             return np.broadcast_to(np.zeros((), dtype), count)  # a placeholder without memory
         return np.frombuffer(self._read_header(offset, num_bytes), dtype)
 
@@ -214,13 +232,10 @@ def _describe(tensor: ReaderTensor) -> GGUFTensor:
     shape = tuple(reversed(tensor.shape.tolist()))
     if not 1 <= len(shape) <= _MAX_DIMENSIONS or 0 in shape:
         raise ValueError(f"it is damaged: tensor {tensor.name} has the shape {list(shape)}")
-    return GGUFTensor(tensor.name, tensor.tensor_type, shape, tensor.data_offset, tensor.n_bytes)
-
-
-def _check_layout(tensors: list[GGUFTensor], data_offset: int) -> None:
-    """Refuses tensors that share bytes, with which a small file could take any amount of memory."""
-    end = data_offset
-    for tensor in sorted(tensors, key=lambda tensor: tensor.offset):
-        if tensor.offset < end:
-            raise ValueError(f"it is damaged: tensor {tensor.name} overlaps other data")
-        end = tensor.offset + tensor.num_bytes
+    return GGUFTensor(
+        name=tensor.name,
+        type=tensor.tensor_type,
+        shape=shape,
+        offset=int(tensor.data_offset),
+        num_bytes=int(tensor.n_bytes),
+    )

@@ -180,6 +180,7 @@ def _smollm3(model: _Model, config: ConfigDict) -> ConfigDict:
 
 def _granite(model: _Model, config: ConfigDict) -> ConfigDict:
     keys = model.keys
+    _check_granite_attention_layers(model)
     config = _llama(model, config)
     config |= {
         "attention_multiplier": keys.get("attention.scale", float, config["head_dim"] ** -0.5),
@@ -191,6 +192,23 @@ def _granite(model: _Model, config: ConfigDict) -> ConfigDict:
         return _with_granite4(model, config)
     keys.require("rope.scaling.finetuned", True)
     return config | {"model_type": "granite"}
+
+
+def _check_granite_attention_layers(model: _Model) -> None:
+    """Refuses a Granite 4 whose attention layers the converter took for Mamba layers.
+
+    Such a file has unpermuted query and key rows, and says that the model has no RoPE."""
+    key = "attention.head_count_kv"
+    if not model.keys.is_array(key):
+        return
+    for index, num_kv_heads in enumerate(model.keys.array(key, int)):
+        if not num_kv_heads and model.has(f"blk.{index}.attn_q.weight"):
+            raise model.keys.error(
+                key,
+                f"is 0 for layer {index}, which has attention weights. llama.cpp's converter "
+                "mislabels Granite 4's layers if it runs with transformers 5; convert the model "
+                "with transformers 4, or serve its safetensors",
+            )
 
 
 def _with_granite4(model: _Model, config: ConfigDict) -> ConfigDict:

@@ -1,5 +1,6 @@
 """Reads a GGUF file's metadata with checks of its types, and refuses the keys that go unread."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -37,6 +38,8 @@ class Metadata:
         value = self._take(key)
         if type(value) is not kind:
             raise self.error(key, f"is not of type {kind.__name__}")
+        if isinstance(value, float) and not math.isfinite(value):
+            raise self.error(key, f"is {value}, so the file is damaged")
         # A float is saved as float32, in which 1e-5 is 9.99999975e-6.
         checked: Value = kind(str(np.float32(value)) if isinstance(value, float) else value)
         return checked
@@ -46,9 +49,10 @@ class Metadata:
 
     def size(self, key: str, default: int | None = None) -> int:
         """Returns a positive integer, which the file may list for each layer that has one."""
-        sizes = (
-            set(self.array(key, int)) - {0} if self.is_array(key) else {self.get(key, int, default)}
-        )
+        if self.is_array(key):
+            sizes = set(self.array(key, int)) - {0}
+        else:
+            sizes = {self.get(key, int, default)}
         if len(sizes) != 1 or min(sizes) <= 0:
             raise self.error(key, f"must be one positive number, and is {sorted(sizes)}")
         return sizes.pop()

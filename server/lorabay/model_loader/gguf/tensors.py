@@ -122,17 +122,18 @@ def _join_gate_and_up(source: _Source, stored: StoredTensors) -> list[_Source]:
 def _split_delta_net(source: _Source, config: ConfigDict) -> list[_Source]:
     """Separates the DeltaNet projections that newer converters concatenate."""
     num_heads = config["linear_num_value_heads"]
-    modules, num_last_rows = {
-        "attn_qkv_gate": (("attn_qkv", "attn_gate"), num_heads * config["linear_value_head_dim"]),
-        "ssm_beta_alpha": (("ssm_beta", "ssm_alpha"), num_heads),
-    }.get(source.module, ((), 0))
-    if not modules:
-        return [source]
-    first, last = modules
-    return [
-        replace(source, module=first, rows=source.rows[:-num_last_rows]),
-        replace(source, module=last, rows=source.rows[-num_last_rows:]),
-    ]
+
+    def split(first: str, last: str, num_last_rows: int) -> list[_Source]:
+        return [
+            replace(source, module=first, rows=source.rows[:-num_last_rows]),
+            replace(source, module=last, rows=source.rows[-num_last_rows:]),
+        ]
+
+    if source.module == "attn_qkv_gate":
+        return split("attn_qkv", "attn_gate", num_heads * config["linear_value_head_dim"])
+    if source.module == "ssm_beta_alpha":
+        return split("ssm_beta", "ssm_alpha", num_heads)
+    return [source]
 
 
 def _regroup_value_heads(source: _Source, config: ConfigDict) -> _Source:
