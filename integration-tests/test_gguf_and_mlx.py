@@ -1,4 +1,4 @@
-"""Serves adapters from GGUF and MLX-LM. `test_sources.py` has those that come from S3."""
+"""Serves adapters from GGUF and MLX-LM. `test_source_revalidation.py` has those from S3."""
 
 import shutil
 
