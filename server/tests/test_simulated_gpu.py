@@ -87,12 +87,12 @@ def test_a_quantised_checkpoint_keeps_its_tensors_on_one_device(start, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model_type", ["bloom", "deepseek_v3", "nemotron_h", "qwen3_5_text"])
+@pytest.mark.parametrize("model_type", ["bloom", "deepseek_v3", "nemotron_h", "xglm"])
 def test_a_transformers_model_keeps_its_tensors_on_one_device(start, tmp_path, model_type):
     model = shrunk_model(tmp_path / "model", model_type)
-    adapter = make_adapter(model, tmp_path / "adapter", target_modules=".*(dense|o_proj)")
+    adapter = make_adapter(model, tmp_path / "adapter", target_modules=".*(dense|q_proj|q_b_proj)")
     driver = start(model, model_impl="transformers", max_total_tokens=64)
-    assert driver.info.has_per_request_caches == (model_type == "qwen3_5_text")
+    assert driver.info.has_per_request_caches == (model_type == "xglm")
     assert_serves_a_full_step(driver, adapter)
 
 
