@@ -50,7 +50,7 @@ test: install
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not real_model"
 
 test-all: test
-	$(PYTEST) -m "slow or real_model"
+	$(PYTEST) --no-loadscope-reorder -m "slow or real_model"
 
 # Each dependency at its lower bound, in front of those in .venv. The install fails if they conflict.
 LOWEST := $(abspath .venv/lowest)

@@ -1,4 +1,5 @@
 import os
+from collections import Counter
 from importlib.util import find_spec
 
 import pytest
@@ -11,6 +12,17 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 
 pytest.register_assert_rewrite("harness")
 pytest_plugins = ["harness.fixtures"]
+# These have few tests, but take long.
+_LONG_FILES = ("test_verify_gpu.py", "test_docs.py", "test_compilation.py", "test_soak.py")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    """Starts the longest files first, so that no worker ends long after the other."""
+    if config.getoption("loadscopereorder", True):  # xdist orders them by their number of tests
+        return
+    counts = Counter(item.path for item in items)
+    items.sort(key=lambda item: (item.path.name not in _LONG_FILES, -counts[item.path], item.path))
 
 
 def pytest_configure():

@@ -3,11 +3,18 @@ from dataclasses import replace
 import pytest
 import torch
 from loguru import logger
+from PIL import Image
 
 from lorabay.adapters.loader import AdapterLoader
 from lorabay.adapters.sources import AdapterSources, operator_source
 from lorabay.models.loader import load_model, open_checkpoint
 from lorabay.ops.matrix import WeightFormat
+
+
+@pytest.fixture(autouse=True)
+def restore_pillows_limit(monkeypatch):
+    """A shard sets it for its whole process, which here goes on to other tests."""
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
 
 
 @pytest.fixture(scope="session")
