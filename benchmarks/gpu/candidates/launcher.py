@@ -15,7 +15,7 @@ from lorabay.ops import Activation, AttentionConfig, LayerCache, Norm, OutputSli
 from lorabay.ops.gpu.batch import BLOCK_SIZE, NARROW_SEGMENT_ROWS, Batch
 from lorabay.ops.gpu.kernels.activation import activation_spec
 from lorabay.ops.gpu.kernels.dependent_launch import launch
-from lorabay.ops.gpu.lora import BUFFERED_RANKS, LoraLauncher, choose_tiling, module_mask
+from lorabay.ops.gpu.lora import BUFFERED_RANKS, LoraLauncher, choose_tiling
 from lorabay.utils.memory import dtype_name
 
 _ROW_COLUMNS = 512
@@ -69,10 +69,6 @@ class CandidateLauncher(LoraLauncher):
             shape = (batch.num_tokens, len(slices) * BUFFERED_RANKS)
             self._sums = x.new_empty(shape, dtype=torch.float32)
         self._partial_sums = self._shared_arguments["shrunk"]
-
-        active = batch.active_modules
-        replaces_rows = bool(active.replaced_rows_mask & module_mask(slices))
-        self._skips_slow_paths = not replaces_rows and active.max_rank <= BUFFERED_RANKS
         self._is_by_row = candidate.expands_by_row and self._skips_slow_paths and bias is None
 
     def shrink(self) -> None:

@@ -88,6 +88,10 @@ class LoraLauncher:
         self._bias = bias
         self._slices = slices
         self._has_adapter = has_adapter(batch, slices)
+        active = batch.active_modules
+        replaces_rows = bool(active.replaced_rows_mask & module_mask(slices))
+        exceeds_buffer = active.max_rank > BUFFERED_RANKS
+        self._skips_slow_paths = not (self._has_adapter and (replaces_rows or exceeds_buffer))
         self._tiling = tiling or choose_tiling(batch)
         inputs = x.shape[1]
         self._num_splits = min(cdiv(inputs, self._tiling.min_split_inputs), self._tiling.max_splits)
@@ -160,10 +164,6 @@ class LoraLauncher:
         block_columns: int,
         num_warps: int,
     ) -> None:
-        active = self._batch.active_modules
-        replaces_rows = bool(active.replaced_rows_mask & module_mask(self._slices))
-        exceeds_buffer = active.max_rank > BUFFERED_RANKS
-        needs_slow_paths = self._has_adapter and (replaces_rows or exceeds_buffer)
         _, second_start, third_start, width = self._slice_edges(out)
         launch(
             lora.expand,
@@ -177,7 +177,7 @@ class LoraLauncher:
             width=width,
             half=0 if activated is None else activated.shape[1],
             BLOCK_COLUMNS=block_columns,
-            SKIP_SLOW_PATHS=not needs_slow_paths,
+            SKIP_SLOW_PATHS=self._skips_slow_paths,
             ACTIVATION=None if activation is None else activation_spec(activation),
             num_warps=num_warps,
             num_stages=1,
