@@ -69,6 +69,20 @@ def test_a_machine_without_a_gpu_fails_with_a_report(tmp_path):
     assert "sees no GPU" in markdown
 
 
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--stages 1 --exitfirst", "--exitfirst needs stage 3"),
+        ("--stages 2 -k dense", "-k needs stage 1"),
+        ("--models fp8 --candidates fused fused", "--candidates needs dense or small"),
+    ],
+)
+def test_an_argument_that_no_chosen_stage_reads_is_refused(flags, cause):
+    command = [sys.executable, "-m", "benchmarks.gpu", *flags.split()]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert result.returncode == 2 and cause in result.stderr
+
+
 def test_a_server_on_the_cpu_is_noticed(server):
     for is_interpreted in (False, True):
         with pytest.raises(AssertionError, match="the server's device and kernels are"):
