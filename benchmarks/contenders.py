@@ -17,6 +17,7 @@ from benchmarks.models import Model, Setup
 from harness.gpu import assert_on_triton, on_triton
 from harness.hooks import with_shard_hook
 from harness.server import Server
+from lorabay.client.endpoint import Endpoint
 from lorabay.client.http import connect
 from lorabay.client.load import Report, complete
 
@@ -159,7 +160,7 @@ class Lorabay(Contender):
                     embeddings.extend((await response.json())["data"])
 
         async def run() -> None:
-            async with connect(url) as session:
+            async with connect(Endpoint(url)) as session:
                 await asyncio.gather(*(user(session) for _ in range(concurrency)))
 
         asyncio.run(run())
@@ -213,7 +214,7 @@ async def send(
     """Posts the bodies to /v1/completions in order, with at most `concurrency` in flight."""
     report = Report()
     waiting = zip(requests, bodies, strict=True)
-    async with connect(url) as session:
+    async with connect(Endpoint(url)) as session:
 
         async def user() -> None:
             for request, body in waiting:

@@ -12,6 +12,7 @@ from benchmarks.models import Adapters
 from benchmarks.report import Figures
 from harness.server import lorabay as run_command
 from lorabay import Client
+from lorabay.client.endpoint import Endpoint
 from lorabay.client.http import connect
 
 Feature = Literal["generate", "chat", "embed"]
@@ -72,7 +73,7 @@ class Job:
                     responses.append(await response.json())
 
         async def run() -> None:
-            async with connect(url) as session:
+            async with connect(Endpoint(url)) as session:
                 await asyncio.gather(*(user(session) for _ in range(_CONCURRENCY)))
 
         asyncio.run(run())

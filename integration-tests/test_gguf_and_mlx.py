@@ -10,6 +10,7 @@ from harness.models import tiny_tokenizer
 from harness.reference import TOLERANCE, difference, load_peft, scored
 from harness.server import lorabay
 from lorabay.client import uploads
+from lorabay.client.endpoint import Endpoint
 from lorabay.utils.errors import UserError
 
 PROMPT = "the quick brown fox jumps"
@@ -37,14 +38,14 @@ def test_each_format_matches_peft_from_a_path_the_hub_and_an_upload(
     server, llama, hub, saved, name
 ):
     repository = hub.publish("acme/formats", saved)
-    uploads.push(server.url, "converted", saved / name, None)
+    uploads.push(Endpoint(server.url), "converted", saved / name)
     reference = load_peft(llama, saved / "peft")
     for adapter_id in (saved / name, f"{repository}/{name}@main", "converted"):
         response = server.generate(PROMPT, adapter_id, decoder_input_details=True)
         assert difference(response, reference) < TOLERANCE
     assert difference(response, load_peft(llama)) > 10 * TOLERANCE
     assert not hub.downloads[repository, "mlx/0000100_adapters.safetensors"]
-    uploads.delete(server.url, "converted", None)
+    uploads.delete(Endpoint(server.url), "converted")
 
 
 def test_a_gguf_alora_starts_at_its_invocation(server, llama, adapter, tmp_path):
@@ -86,5 +87,5 @@ def test_an_id_or_upload_without_an_adapter_gets_a_clear_error(server, hub, save
         assert cause in response.text
     (tmp_path / "cut.gguf").write_bytes((saved / "sql.gguf").read_bytes()[:5000])
     with pytest.raises(UserError, match="cut short"):
-        uploads.push(server.url, "cut", tmp_path / "cut.gguf", None)
+        uploads.push(Endpoint(server.url), "cut", tmp_path / "cut.gguf")
     assert "cut" not in server.names()

@@ -10,6 +10,7 @@ from harness.adapters import adapt, make_adapter
 from harness.models import tiny_model, tiny_tokenizer
 from harness.reference import TOLERANCE, difference, load_base, load_peft, scored
 from lorabay.client import uploads
+from lorabay.client.endpoint import Endpoint
 from lorabay.utils.errors import UserError
 
 pytestmark = pytest.mark.slow
@@ -91,7 +92,7 @@ def assert_serves_output(server, llama, tmp_path, make_trainer):
     prompt = tokenizer.apply_chat_template(QUESTION + GOOD, tokenize=False)
     ids = tokenizer(prompt).input_ids
     name = make_trainer.__name__
-    uploads.push(server.url, name, output, None)
+    uploads.push(Endpoint(server.url), name, output)
     for adapter in (output, output / "checkpoint-3", name):
         response = server.generate(prompt, adapter, decoder_input_details=True)
         assert scored(response)[0][: len(ids)] == ids
@@ -100,7 +101,7 @@ def assert_serves_output(server, llama, tmp_path, make_trainer):
         assert server.post("/tokenize", model=str(adapter), **chat).json()["tokens"] == ids
     earlier = server.generate(prompt, output / "checkpoint-2", decoder_input_details=True)
     assert difference(earlier, model) > 10 * TOLERANCE
-    uploads.delete(server.url, name, None)
+    uploads.delete(Endpoint(server.url), name)
 
 
 def test_trainable_tokens_do_not_apply_to_a_head_that_the_trainer_untied(server, llama, tmp_path):
@@ -120,5 +121,5 @@ def test_a_push_is_rejected_if_the_directory_has_unused_weight_files(server, ada
     for name in ("vit.safetensors", 'tower "2"\n.bin'):
         (adapter_dir / name).write_bytes(b"trained")
     with pytest.raises(UserError, match=r"tower.*vit.safetensors.*unused-weights"):
-        uploads.push(server.url, "with-tower", adapter_dir, None)
+        uploads.push(Endpoint(server.url), "with-tower", adapter_dir)
     assert "with-tower" not in server.names()

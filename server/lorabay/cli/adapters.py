@@ -11,7 +11,8 @@ from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, SkippedChecks, Url
+from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, SkippedChecks, Tenant, Url
+from lorabay.client.endpoint import Endpoint
 from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, UserError
 
@@ -27,14 +28,16 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 def list_adapters(
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
+    tenant: Tenant = None,
     as_json: AsJson = False,
 ) -> None:
     """Show each adapter that is cached or named."""
     from lorabay.client.http import call
 
-    cards = json.loads(call(url, "/v1/models", key=key))["data"]
+    endpoint = Endpoint(url, key, tenant)
+    cards = json.loads(call(endpoint, "/v1/models"))["data"]
     names = [card["id"] for card in cards if card["parent"]]
-    status = json.loads(call(url, "/adapters", key=key))
+    status = json.loads(call(endpoint, "/adapters"))
     cached = {adapter["id"] for adapter in status["adapters"]}
     status["adapters"] += [{"id": name, "state": "named"} for name in names if name not in cached]
     if as_json:
@@ -57,6 +60,7 @@ def load(
     ] = False,
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
+    tenant: Tenant = None,
 ) -> None:
     """Read an adapter from its source, and give it a name."""
     from lorabay.client.http import call
@@ -64,15 +68,15 @@ def load(
     # The server may run in another directory.
     path = str(Path(path).absolute()) if path and Path(path).exists() else path
     body = {"lora_name": name, "lora_path": path, "load_inplace": replace}
-    print(call(url, "/v1/load_lora_adapter", body, key))
+    print(call(Endpoint(url, key, tenant), "/v1/load_lora_adapter", body))
 
 
 @app.command(cls=Command)
-def unload(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
+def unload(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None, tenant: Tenant = None) -> None:
     """Remove a name, and free its adapter once its requests end."""
     from lorabay.client.http import call
 
-    print(call(url, "/v1/unload_lora_adapter", {"lora_name": name}, key))
+    print(call(Endpoint(url, key, tenant), "/v1/unload_lora_adapter", {"lora_name": name}))
 
 
 @app.command(cls=Command)
@@ -81,22 +85,27 @@ def push(
     path: Annotated[Path, typer.Argument(help="An adapter's directory, or a GGUF file")],
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
+    tenant: Tenant = None,
 ) -> None:
     """Upload a new version, and make it the current one."""
     from lorabay.client import uploads
 
-    stored = uploads.push(url, name, path, key)
+    stored = uploads.push(Endpoint(url, key, tenant), name, path)
     print(f"{name} is at version {stored['version']} (digest {stored['digest']})")
 
 
 @app.command(cls=Command)
 def versions(
-    name: Name, url: Url = DEFAULT_URL, key: AnyKey = None, as_json: AsJson = False
+    name: Name,
+    url: Url = DEFAULT_URL,
+    key: AnyKey = None,
+    tenant: Tenant = None,
+    as_json: AsJson = False,
 ) -> None:
     """Show the stored versions of an uploaded name."""
     from lorabay.client import uploads
 
-    history = uploads.versions(url, name, key)
+    history = uploads.versions(Endpoint(url, key, tenant), name)
     if as_json:
         print(json.dumps(history, indent=2))
         return
@@ -118,19 +127,20 @@ def rollback(
     ] = None,
     url: Url = DEFAULT_URL,
     key: AnyKey = None,
+    tenant: Tenant = None,
 ) -> None:
     """Make a stored version the current one."""
     from lorabay.client import uploads
 
-    print(f"{name} is at version {uploads.rollback(url, name, version, key)}")
+    print(f"{name} is at version {uploads.rollback(Endpoint(url, key, tenant), name, version)}")
 
 
 @app.command(cls=Command)
-def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None) -> None:
+def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None, tenant: Tenant = None) -> None:
     """Remove a name with its stored versions, or with NAME@2 only that version."""
     from lorabay.client import uploads
 
-    uploads.delete(url, name, key)
+    uploads.delete(Endpoint(url, key, tenant), name)
     print(f"{name} is deleted")
 
 

@@ -9,7 +9,8 @@ from typing import Annotated
 
 import typer
 
-from lorabay.cli.command import ApiKey
+from lorabay.cli.command import ApiKey, Tenant
+from lorabay.client.endpoint import Endpoint
 from lorabay.client.launcher import take_keys
 from lorabay.utils.errors import UserError
 
@@ -41,6 +42,7 @@ def batch(
         bool, typer.Option("--retry-failed", help="Rerun the lines whose results are errors")
     ] = False,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
 ) -> None:
     """Run a file of requests. Other flags go to the server that it starts."""
     from tqdm import tqdm
@@ -69,7 +71,7 @@ def batch(
             mininterval=interval,
             maxinterval=interval,
         ) as progress:
-            async with connect(address, api_key) as session:
+            async with connect(Endpoint(address, api_key, tenant)) as session:
                 retries = 0 if job.is_finished else max_retries
                 server = Server(
                     session, address, retries, report_retry, may_restart=url is not None

@@ -6,7 +6,8 @@ from typing import Annotated, Literal
 
 import typer
 
-from lorabay.cli.command import DEFAULT_URL, ApiKey, Url
+from lorabay.cli.command import DEFAULT_URL, ApiKey, Tenant, Url
+from lorabay.client.endpoint import Endpoint
 from lorabay.utils.errors import UserError
 
 
@@ -34,14 +35,16 @@ def bench(
     temperature: Annotated[float, typer.Option(min=0)] = 0.0,
     top_p: Annotated[float, typer.Option(min=0, max=1)] = 1.0,
     api_key: ApiKey = None,
+    tenant: Tenant = None,
     as_json: Annotated[bool, typer.Option("--json", help="Print JSON")] = False,
 ) -> None:
     """Benchmark any OpenAI-compatible server with a mix of adapters."""
     from lorabay.client.http import call
     from lorabay.client.load import Workload, measure
 
+    endpoint = Endpoint(url, api_key, tenant)
     if not models:
-        models = [card["id"] for card in json.loads(call(url, "/v1/models", key=api_key))["data"]]
+        models = [card["id"] for card in json.loads(call(endpoint, "/v1/models"))["data"]]
     workload = Workload(
         models=models,
         requests=requests,
@@ -55,7 +58,7 @@ def bench(
         temperature=temperature,
         top_p=top_p,
     )
-    report = asyncio.run(measure(url, workload, api_key))
+    report = asyncio.run(measure(endpoint, workload))
     print(json.dumps(report.figures(), indent=2) if as_json else report)
     if report.errors:
         raise UserError(f"{len(report.errors)} requests failed, the first with: {report.errors[0]}")

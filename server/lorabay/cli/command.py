@@ -24,6 +24,9 @@ AnyKey = Annotated[
         help="The server's key",
     ),
 ]
+Tenant = Annotated[
+    str | None, typer.Option(metavar="NAME", help="With the admin's key, act as this tenant")
+]
 SkippedChecks = Annotated[
     list[Check] | None,
     typer.Option("--skip-check", help="Skip this check, as `serve` can. Can be repeated"),

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 
 import aiohttp
 
+from lorabay.client.endpoint import Endpoint
 from lorabay.utils.errors import UserError
 
 _CONNECT_SECONDS = 30
@@ -37,34 +38,29 @@ def run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 @asynccontextmanager
-async def connect(url: str, key: str | None = None) -> AsyncIterator[aiohttp.ClientSession]:
+async def connect(endpoint: Endpoint) -> AsyncIterator[aiohttp.ClientSession]:
     async with aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-        headers={"Authorization": f"Bearer {key.strip()}"} if key else None,
+        headers=endpoint.headers(),
         json_serialize=partial(json.dumps, default=_as_list),
     ) as session:
         try:
             yield session
         except aiohttp.ClientError as error:
-            raise UserError(connection_error_message(url, error)) from error
+            raise UserError(connection_error_message(endpoint.url, error)) from error
 
 
 def call(
-    url: str,
-    route: str,
-    body: Any = None,
-    key: str | None = None,
-    method: str = "",
-    data: Any = None,
+    endpoint: Endpoint, route: str, body: Any = None, method: str = "", data: Any = None
 ) -> str:
     """Sends one request and returns the response's text. With a JSON body, it defaults to POST."""
     method = method or ("GET" if body is None else "POST")
 
     async def request() -> str:
         async with (
-            connect(url, key) as session,
-            session.request(method, address(url, route), json=body, data=data) as response,
+            connect(endpoint) as session,
+            session.request(method, address(endpoint.url, route), json=body, data=data) as response,
         ):
             if not response.ok:
                 raise UserError(error_message(response.status, await response.text()))

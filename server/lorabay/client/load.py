@@ -12,6 +12,7 @@ from typing import Any
 import aiohttp
 import numpy as np
 
+from lorabay.client.endpoint import Endpoint
 from lorabay.client.http import address, connect, error_message
 
 PERCENTILES = (50, 90, 99, 100)
@@ -98,15 +99,15 @@ class Report:
         return "\n".join(lines)
 
 
-async def measure(url: str, workload: Workload, key: str | None = None) -> Report:
+async def measure(endpoint: Endpoint, workload: Workload) -> Report:
     """Runs the workload with `concurrency` users, who each send one request at a time."""
     report = Report()
     bodies = workload.bodies()
-    async with connect(url, key) as session:
+    async with connect(endpoint) as session:
 
         async def user() -> None:
             for body in bodies:
-                await complete(session, url, body, report)
+                await complete(session, endpoint.url, body, report)
 
         start = time.perf_counter()
         await asyncio.gather(*(user() for _ in range(workload.concurrency)))

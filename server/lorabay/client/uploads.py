@@ -13,6 +13,7 @@ import aiohttp
 from tqdm import tqdm
 
 from lorabay.adapters.formats import contents, export, other_files
+from lorabay.client.endpoint import Endpoint
 from lorabay.client.http import call
 from lorabay.utils.errors import UserError
 from lorabay.utils.files import ADAPTER_CONFIG
@@ -26,7 +27,7 @@ def route(name: str) -> str:
     return f"/adapters/{quote(name, safe='')}"
 
 
-def push(url: str, name: str, path: Path, key: str | None, delay: float = 0) -> dict[str, Any]:
+def push(endpoint: Endpoint, name: str, path: Path, delay: float = 0) -> dict[str, Any]:
     """Sends the files that the server reads, and an empty part for each that it may refuse.
 
     `path` is a directory or a GGUF file. A progress bar shows after `delay` seconds."""
@@ -50,17 +51,17 @@ def push(url: str, name: str, path: Path, key: str | None, delay: float = 0) -> 
             form.add_field(safe_name, b"", filename=safe_name)
         for file in files:
             form.add_field(file, _read_chunks(directory / file, progress.update), filename=file)
-        return dict(json.loads(call(url, route(name), key=key, method="PUT", data=form)))
+        return dict(json.loads(call(endpoint, route(name), method="PUT", data=form)))
 
 
-def versions(url: str, name: str, key: str | None) -> dict[str, Any]:
-    return dict(json.loads(call(url, route(name), key=key)))
+def versions(endpoint: Endpoint, name: str) -> dict[str, Any]:
+    return dict(json.loads(call(endpoint, route(name))))
 
 
-def rollback(url: str, name: str, version: int | None, key: str | None) -> int:
+def rollback(endpoint: Endpoint, name: str, version: int | None) -> int:
     """Activates a version and returns it. The default is the one that the current one replaced."""
     if version is None:
-        history = versions(url, name, key)
+        history = versions(endpoint, name)
         current = history["current"]
         stored = {entry["version"]: entry for entry in history["versions"]}
         version = stored[current]["replaced"]
@@ -68,12 +69,12 @@ def rollback(url: str, name: str, version: int | None, key: str | None) -> int:
             version = max((number for number in stored if number < current), default=None)
         if version is None:
             raise UserError(f"{name} has no version before {current}")
-    call(url, f"{route(name)}/activate", {"version": version}, key)
+    call(endpoint, f"{route(name)}/activate", {"version": version})
     return version
 
 
-def delete(url: str, name: str, key: str | None) -> None:
-    call(url, route(name), key=key, method="DELETE")
+def delete(endpoint: Endpoint, name: str) -> None:
+    call(endpoint, route(name), method="DELETE")
 
 
 async def _read_chunks(path: Path, advance: Callable[[int], object]) -> AsyncIterator[bytes]:

@@ -23,6 +23,7 @@ from lorabay.client.api.options import (
 from lorabay.client.api.outputs import Classification, Embedding, Output, read_outputs
 from lorabay.client.batch import Server
 from lorabay.client.batch.errors import Interruption
+from lorabay.client.endpoint import Endpoint
 from lorabay.client.http import call, connect, run
 from lorabay.utils.errors import UserError
 
@@ -40,11 +41,16 @@ _SECONDS_BEFORE_PROGRESS = 2
 
 
 class Client:
-    """Calls a server that is running. Whatever it refuses raises `lorabay.Error`."""
+    """Calls a server that is running. Whatever it refuses raises `lorabay.Error`.
 
-    def __init__(self, url: str, api_key: str | None = None) -> None:
-        self.url = url
-        self._key = api_key
+    With the admin's key, `tenant` names a tenant to act as."""
+
+    def __init__(self, url: str, api_key: str | None = None, tenant: str | None = None) -> None:
+        self._endpoint = Endpoint(url, api_key, tenant)
+
+    @property
+    def url(self) -> str:
+        return self._endpoint.url
 
     def generate(
         self,
@@ -143,25 +149,25 @@ class Client:
             return self._push_path(name, Path(adapter))
         from lorabay.client.api.saving import save_adapter
 
-        vocab_size = json.loads(call(self.url, "/info", key=self._key))["vocab_size"]
+        vocab_size = json.loads(call(self._endpoint, "/info"))["vocab_size"]
         with TemporaryDirectory() as temporary:
             directory = save_adapter(adapter, tokenizer, Path(temporary), vocab_size)
             return self._push_path(name, directory)
 
     def versions(self, name: str) -> dict[str, Any]:
         """Returns a name's stored versions, as `GET /adapters/NAME` does."""
-        return uploads.versions(self.url, name, self._key)
+        return uploads.versions(self._endpoint, name)
 
     def rollback(self, name: str, version: int | None = None) -> int:
         """Makes a version current and returns it: by default, the one that the current replaced."""
-        return uploads.rollback(self.url, name, version, self._key)
+        return uploads.rollback(self._endpoint, name, version)
 
     def delete(self, name: str) -> None:
         """Removes a name with its versions, or as `NAME@2` one that is not current."""
-        uploads.delete(self.url, name, self._key)
+        uploads.delete(self._endpoint, name)
 
     def _push_path(self, name: str, path: Path) -> int:
-        stored = uploads.push(self.url, name, path, self._key, _SECONDS_BEFORE_PROGRESS)
+        stored = uploads.push(self._endpoint, name, path, _SECONDS_BEFORE_PROGRESS)
         return int(stored["version"])
 
     def _complete(
@@ -211,7 +217,7 @@ class Client:
         with tqdm(
             total=len(bodies), unit="prompt", miniters=0, delay=_SECONDS_BEFORE_PROGRESS
         ) as progress:
-            async with connect(self.url, self._key) as session:
+            async with connect(self._endpoint) as session:
                 server = Server(session, self.url, _MAX_RETRIES, lambda _: None, may_restart=False)
                 num_workers = min(len(bodies), max(_MAX_CONCURRENT_SEQUENCES // num_samples, 1))
                 workers = [
