@@ -6,6 +6,7 @@
 
 mod cache;
 mod config;
+mod documents;
 mod history;
 mod lookup;
 mod permissions;
@@ -18,8 +19,9 @@ mod uploads;
 mod versions;
 
 pub use config::RegistryConfig;
+pub use documents::Documents;
 pub use history::{UploadedVersion, VersionHistory, split_version};
 pub use record::{AdapterName, AdapterRecord, Persistence};
 pub use registry::{ChangeListener, Registry};
 pub use store::{DirectoryStore, Listing, Store, StoredRecord};
-pub use uploads::{IncomingUpload, UploadLimits, UploadStore, VersionDir};
+pub use uploads::{IncomingUpload, UploadLimits, UploadStore, VersionDir, VersionFile};

@@ -1,6 +1,7 @@
 //! Reads and updates records, and keeps this replica's cache in step with the store.
 
 use crate::cache::{CacheUpdate, RecordCache, UP_TO_DATE};
+use crate::documents::Documents;
 use crate::record::{AdapterName, AdapterRecord, Persistence};
 use crate::store::{Store, StoredRecord};
 use crate::uploads::UploadStore;
@@ -18,7 +19,7 @@ const RECORDS_PER_YIELD: usize = 256;
 pub type ChangeListener = Box<dyn Fn(&AdapterRecord, &AdapterRecord) + Send + Sync>;
 
 pub struct Registry {
-    store: Box<dyn Store>,
+    store: Arc<dyn Store>,
     pub(crate) uploads: UploadStore,
     cache: Mutex<RecordCache>,
     last_scan: tokio::sync::Mutex<Scan>,
@@ -45,7 +46,7 @@ impl Registry {
         on_change: ChangeListener,
     ) -> Self {
         Self {
-            store: Box::new(store),
+            store: Arc::new(store),
             cache: Mutex::new(RecordCache::new(uploads.config.stores_loads)),
             uploads,
             last_scan: Default::default(),
@@ -62,6 +63,10 @@ impl Registry {
     /// Returns whether loads and unloads are stored, as well as uploads.
     pub fn stores_loads(&self) -> bool {
         self.uploads.config.stores_loads
+    }
+
+    pub fn documents(&self) -> Documents {
+        Documents { store: self.store.clone() }
     }
 
     /// Reads a name's record. While the store is down, this returns the cached one.
@@ -263,6 +268,6 @@ impl Registry {
     }
 }
 
-fn store_failed(error: anyhow::Error) -> Error {
+pub(crate) fn store_failed(error: anyhow::Error) -> Error {
     ErrorKind::Unavailable.error(format!("the adapter registry failed: {error:#}"))
 }

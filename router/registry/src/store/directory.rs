@@ -1,8 +1,11 @@
 //! The [`Store`] that keeps records in a directory. File calls run on threads of their own, so
 //! that a dead disk cannot block the serving thread.
 
+use super::document_files::DocumentFiles;
 use super::record_files::RecordFiles;
-use super::{Listing, READ_TIMEOUT, Store, StoredRecord};
+use super::{
+    Document, DocumentKey, DocumentStore, Listing, Precondition, READ_TIMEOUT, Store, StoredRecord,
+};
 use crate::config::RegistryConfig;
 use crate::permissions;
 use crate::record::{AdapterName, AdapterRecord};
@@ -21,9 +24,12 @@ const SCAN_TIMEOUT: Duration = Duration::from_secs(300);
 /// Reads, writes and scans each have their own threads, so that no kind waits for another.
 pub struct DirectoryStore {
     files: Arc<RecordFiles>,
+    documents: Arc<DocumentFiles>,
     reads: BlockingPool,
     writes: BlockingPool,
     scans: BlockingPool,
+    document_reads: BlockingPool,
+    document_writes: BlockingPool,
 }
 
 impl DirectoryStore {
@@ -40,27 +46,30 @@ impl DirectoryStore {
         info!("The adapter registry is {path:?}");
         Ok(Self {
             files: Arc::new(RecordFiles::new(path.clone())),
+            documents: Arc::new(DocumentFiles::new(path.clone())),
+            document_reads: BlockingPool::new(READ_TIMEOUT),
+            document_writes: BlockingPool::new(WRITE_TIMEOUT),
             reads: BlockingPool::new(READ_TIMEOUT),
             writes: BlockingPool::new(WRITE_TIMEOUT),
             scans: BlockingPool::new(SCAN_TIMEOUT),
         })
     }
+}
 
-    async fn run<T: Send + 'static>(
-        &self,
-        pool: &BlockingPool,
-        job: impl FnOnce(&RecordFiles) -> Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let files = self.files.clone();
-        pool.run(move || job(&files)).await.context("it does not answer")?
-    }
+async fn run<F: Send + Sync + 'static, T: Send + 'static>(
+    pool: &BlockingPool,
+    files: &Arc<F>,
+    job: impl FnOnce(&F) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let files = files.clone();
+    pool.run(move || job(&files)).await.context("it does not answer")?
 }
 
 #[async_trait]
 impl Store for DirectoryStore {
     async fn get(&self, name: &AdapterName) -> Result<StoredRecord> {
         let name = name.clone();
-        self.run(&self.reads, move |files| files.read(&name)).await
+        run(&self.reads, &self.files, move |files| files.read(&name)).await
     }
 
     async fn list(&self, etag: Option<String>) -> Result<Option<Listing>> {
@@ -71,7 +80,7 @@ impl Store for DirectoryStore {
             }
             Ok(Some(Listing { records: files.read_all()?, etag: current_etag }))
         };
-        self.run(&self.scans, list).await
+        run(&self.scans, &self.files, list).await
     }
 
     async fn compare_and_swap(
@@ -79,7 +88,7 @@ impl Store for DirectoryStore {
         expected: StoredRecord,
         new: Arc<AdapterRecord>,
     ) -> Result<bool> {
-        self.run(&self.writes, move |files| files.compare_and_swap(&expected, &new)).await
+        run(&self.writes, &self.files, move |files| files.compare_and_swap(&expected, &new)).await
     }
 
     fn has_pending_writes(&self) -> bool {
@@ -87,6 +96,35 @@ impl Store for DirectoryStore {
     }
 
     async fn maintain(&self) -> Result<()> {
-        self.run(&self.scans, RecordFiles::maintain).await
+        run(&self.scans, &self.files, RecordFiles::maintain).await
+    }
+}
+
+#[async_trait]
+impl DocumentStore for DirectoryStore {
+    async fn get_document(&self, key: &DocumentKey) -> Result<Option<Document>> {
+        let key = key.clone();
+        run(&self.document_reads, &self.documents, move |files| files.read(&key)).await
+    }
+
+    async fn put_document(
+        &self,
+        key: &DocumentKey,
+        bytes: Vec<u8>,
+        precondition: Precondition,
+    ) -> Result<bool> {
+        let key = key.clone();
+        let write = move |files: &DocumentFiles| files.write(&key, &bytes, &precondition);
+        run(&self.document_writes, &self.documents, write).await
+    }
+
+    async fn list_documents(&self, prefix: &DocumentKey) -> Result<Vec<DocumentKey>> {
+        let prefix = prefix.clone();
+        run(&self.scans, &self.documents, move |files| files.list(&prefix)).await
+    }
+
+    async fn delete_document(&self, key: &DocumentKey) -> Result<()> {
+        let key = key.clone();
+        run(&self.document_writes, &self.documents, move |files| files.delete(&key)).await
     }
 }

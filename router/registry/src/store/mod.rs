@@ -1,9 +1,13 @@
 //! The interface between the registry and the storage that holds its records.
 
 mod directory;
+mod document_files;
+mod documents;
+mod file_writer;
 mod record_files;
 
 pub use directory::DirectoryStore;
+pub use documents::{Document, DocumentKey, DocumentStore, Precondition};
 
 use crate::record::{AdapterName, AdapterRecord};
 use anyhow::Result;
@@ -14,12 +18,13 @@ use std::time::Duration;
 /// A request waits at most this long for the store to answer a read.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Holds one record for each adapter name. Several replicas may use the same storage at once.
+/// Holds one record for each adapter name, and documents. Several replicas may use the same
+/// storage at once.
 ///
 /// No method blocks the calling thread, and each has a timeout. An error means that the storage
 /// has failed. A problem with a single record is reported as a [`StoredRecord`].
 #[async_trait]
-pub trait Store: Send + Sync {
+pub trait Store: DocumentStore {
     async fn get(&self, name: &AdapterName) -> Result<StoredRecord>;
 
     /// Returns all valid records, or `None` if nothing has changed since the listing with `etag`.

@@ -2,25 +2,20 @@
 //! replaces a whole file by renaming.
 
 use super::StoredRecord;
+use super::file_writer::{FileWriter, LOCK_FILE};
 use crate::permissions;
 use crate::record::{AdapterName, AdapterRecord, FORMAT_VERSION, random_id};
-use anyhow::{Context, Result};
+use anyhow::Result;
 use serde::Deserialize;
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
-use std::io::{self, ErrorKind, Read, Write};
+use std::io::{self, ErrorKind, Read};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, SystemTime};
-use tempfile::NamedTempFile;
 use tracing::warn;
 
-const LOCK_FILE: &str = ".lock";
-/// This file holds space that is given up when the disk is full, so that a deletion can still be
-/// recorded.
-const RESERVE_FILE: &str = ".reserve";
-const MIN_RESERVE_BYTES: usize = 64 << 10;
 /// A file's modification time is coarse, so it proves nothing until it is this old.
 const MTIME_SETTLE_TIME: Duration = Duration::from_secs(2);
 
@@ -44,6 +39,7 @@ impl ChangeStamp {
 /// Every method blocks. An error means that the file system has failed, and not one record.
 pub struct RecordFiles {
     path: PathBuf,
+    writer: FileWriter,
     /// Caches parsed files, since every request reads its name's record, which may list thousands
     /// of versions.
     parsed: Mutex<HashMap<PathBuf, (ChangeStamp, StoredRecord)>>,
@@ -51,7 +47,7 @@ pub struct RecordFiles {
 
 impl RecordFiles {
     pub fn new(path: PathBuf) -> Self {
-        Self { path, parsed: Mutex::default() }
+        Self { writer: FileWriter::new(path.clone()), path, parsed: Mutex::default() }
     }
 
     pub fn read(&self, name: &AdapterName) -> Result<StoredRecord> {
@@ -89,30 +85,17 @@ impl RecordFiles {
     ) -> Result<bool> {
         let path = self.path_of(&record.name);
         let bytes = serde_json::to_vec_pretty(record)?;
-        let staged = self.stage(&bytes);
-        let lock = self.lock().context("cannot lock it")?;
+        let write = self.writer.begin(&self.path, &bytes)?;
         let old = self.read_file(&path)?;
         if !old.matches(expected) {
             return Ok(false);
         }
-        // Only a change to an existing name may use the reserve. It frees the old record's space,
-        // while a new name would keep the reserve's.
-        let adds_name = matches!(old, StoredRecord::Missing) && record.is_loaded();
-        let staged = match staged {
-            Err(error) if is_disk_full(&error) && !adds_name => {
-                _ = fs::remove_file(self.path.join(RESERVE_FILE));
-                self.stage(&bytes)
-            }
-            staged => staged,
-        }?;
         if let StoredRecord::Damaged(_) = old {
             // It may be the only list of the name's uploaded versions.
             fs::copy(&path, path.with_extension(format!("damaged-{}", random_id())))?;
         }
-        staged.persist(path).map_err(|error| error.error)?;
-        _ = self.fill_reserve(2 * bytes.len());
-        drop(lock);
-        File::open(&self.path)?.sync_all()?;
+        let adds_name = matches!(old, StoredRecord::Missing) && record.is_loaded();
+        write.commit(&path, !adds_name)?;
         Ok(true)
     }
 
@@ -124,37 +107,10 @@ impl RecordFiles {
         }
         let sizes = records.iter().filter_map(|path| Some(path.metadata().ok()?.len() as usize));
         if let Some(largest) = sizes.max() {
-            let _lock = self.lock()?;
-            self.fill_reserve(2 * largest)?;
+            let _lock = self.writer.lock()?;
+            self.writer.fill_reserve(largest)?;
         }
         Ok(())
-    }
-
-    /// Writes a record under a temporary name.
-    fn stage(&self, bytes: &[u8]) -> io::Result<NamedTempFile> {
-        let create = |path: &Path| permissions::file().write(true).create_new(true).open(path);
-        // tempfile's own errors would show the path to the caller.
-        let mut staged = tempfile::Builder::new().make_in(&self.path, create)?;
-        staged.as_file_mut().write_all(bytes)?;
-        staged.as_file().sync_all()?;
-        Ok(staged)
-    }
-
-    fn fill_reserve(&self, bytes: usize) -> io::Result<()> {
-        let mut reserve =
-            permissions::file().create(true).append(true).open(self.path.join(RESERVE_FILE))?;
-        let reserved_bytes = reserve.metadata()?.len() as usize;
-        // The bytes are random, since a file system that compresses would set nothing aside for
-        // zeros.
-        let mut padding = vec![0; bytes.max(MIN_RESERVE_BYTES).saturating_sub(reserved_bytes)];
-        fastrand::fill(&mut padding);
-        reserve.write_all(&padding)
-    }
-
-    /// Takes the write lock. Without it, one of two simultaneous changes could be acknowledged and
-    /// then lost.
-    fn lock(&self) -> io::Result<File> {
-        permissions::lock(&self.path.join(LOCK_FILE))
     }
 
     fn path_of(&self, name: &AdapterName) -> PathBuf {
@@ -238,10 +194,6 @@ fn parse(path: &Path, bytes: &[u8]) -> StoredRecord {
 fn cannot_read(path: &Path, reason: impl std::fmt::Display) -> String {
     let file_name = path.file_name().unwrap_or_default();
     format!("cannot read {file_name:?} in the adapter registry: {reason}")
-}
-
-fn is_disk_full(error: &io::Error) -> bool {
-    matches!(error.kind(), ErrorKind::StorageFull | ErrorKind::QuotaExceeded)
 }
 
 #[cfg(test)]

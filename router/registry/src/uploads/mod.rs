@@ -6,9 +6,11 @@
 //! no two versions or tenants share one, and removing one needs no reference count across replicas.
 //! A lease on a version also keeps its directory.
 
+mod download;
 mod incoming;
 mod version_dir;
 
+pub use download::VersionFile;
 pub use incoming::IncomingUpload;
 pub use version_dir::VersionDir;
 
