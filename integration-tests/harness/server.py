@@ -59,7 +59,7 @@ def lorabay(*arguments, env=None, cwd=None):
     )
 
 
-def wait_until(condition, what):
+def wait_until(condition, what, interval=0.01):
     """Polls `condition` and returns its first true value. The timeout only catches hangs."""
     deadline = time.monotonic() + TIMEOUT
     while True:
@@ -67,7 +67,7 @@ def wait_until(condition, what):
             if value := condition():
                 return value
         assert time.monotonic() < deadline, f"gave up waiting until {what}"
-        time.sleep(0.01)
+        time.sleep(interval)
 
 
 def has_ended(process):
