@@ -12,10 +12,10 @@ import signal
 import sys
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from subprocess import PIPE, Popen
-from typing import IO, Self
+from typing import IO, Any, Self
 
 from lorabay.client.launcher import launch
 from lorabay.utils.errors import UserError
@@ -54,6 +54,23 @@ class EmbeddedServer:
 
     def __exit__(self, *_: object) -> None:
         self.stop()
+
+
+def to_arguments(flags: Mapping[str, Any]) -> Iterator[str]:
+    """Turns keywords into a command line. A list or a mapping repeats its flag."""
+    for name, value in flags.items():
+        flag = "--" + name.replace("_", "-")
+        if isinstance(value, Mapping):
+            items: list[Any] = [f"{key}={item}" for key, item in value.items()]
+        elif isinstance(value, list | tuple):
+            items = list(value)
+        else:
+            items = [value]
+        for item in items:
+            if item is True:
+                yield flag
+            elif item is not None and item is not False:
+                yield f"{flag}={item}"
 
 
 def _spawn(log_level: str, ready_fd: int) -> "Popen[bytes]":

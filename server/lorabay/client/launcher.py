@@ -7,7 +7,7 @@ import sys
 
 # If two variables set one flag, the later wins. vLLM's variable is read so that a server which it
 # protected does not start without a key.
-_KEY_VARIABLES = {
+KEY_VARIABLES = {
     "VLLM_API_KEY": "--default-api-key",
     "LORABAY_API_KEY": "--default-api-key",
     "LORABAY_ADMIN_KEY": "--default-admin-key",
@@ -19,7 +19,7 @@ def take_keys() -> list[str]:
 
     The launcher runs in this process, so these flags appear in no process list."""
     flags = []
-    for variable, flag in _KEY_VARIABLES.items():
+    for variable, flag in KEY_VARIABLES.items():
         if key := os.environ.pop(variable, ""):
             flags.append(f"{flag}={key}")
     return flags

@@ -1,11 +1,11 @@
 """Implements `lorabay.LLM`, a client that starts its own server."""
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 from lorabay.client.api.client import Client
-from lorabay.client.embedded import EmbeddedServer
+from lorabay.client.embedded import EmbeddedServer, to_arguments
 
 
 class LLM(Client):
@@ -14,7 +14,7 @@ class LLM(Client):
     The keywords are the flags of `lorabay serve`, such as `dtype="float32"`."""
 
     def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
-        arguments = [f"--model-id={os.fspath(model)}", *_to_arguments(flags)]
+        arguments = [f"--model-id={os.fspath(model)}", *to_arguments(flags)]
         # At `info`, the server would log a line for each request.
         self._server = EmbeddedServer(arguments, log_level="warn")
         super().__init__(self._server.url, _client_key(flags))
@@ -43,20 +43,3 @@ def _client_key(flags: Mapping[str, Any]) -> str | None:
         if keys:
             return keys if isinstance(keys, str) else str(keys[0])
     return None
-
-
-def _to_arguments(flags: Mapping[str, Any]) -> Iterator[str]:
-    """Turns keywords into a command line. A list or a mapping repeats its flag."""
-    for name, value in flags.items():
-        flag = "--" + name.replace("_", "-")
-        if isinstance(value, Mapping):
-            items: list[Any] = [f"{key}={item}" for key, item in value.items()]
-        elif isinstance(value, list | tuple):
-            items = list(value)
-        else:
-            items = [value]
-        for item in items:
-            if item is True:
-                yield flag
-            elif item is not None and item is not False:
-                yield f"{flag}={item}"
