@@ -62,7 +62,7 @@ APPLIED_AS_JSON = {
 # Fields that may be ignored, by the end of their dotted path.
 HARMLESS = {
     # Accounts, billing and storage at OpenAI.
-    *("user", "safety_identifier", "metadata", "service_tier", "store", "storage_routing"),
+    *("metadata", "service_tier", "store", "storage_routing"),
     *("access_programs", "background_options", "include_obfuscation"),
     # Hints to a cache.
     *("prompt_cache_key", "prompt_cache_retention", "prompt_cache_breakpoint"),
@@ -150,7 +150,7 @@ def test_every_openai_sdk_field_is_applied_harmless_or_rejected(server, openapi,
     visit(SDK_PARAMETERS[route], "", lambda fields: send(server, route, **fields))
     missing = [path for path, outcome in outcomes.items() if not outcome]
     assert not missing, "\n".join(missing)
-    assert outcomes["model"] == "applied" and outcomes["user"] == "harmless"
+    assert outcomes["model"] == outcomes["user"] == "applied"
 
 
 def test_every_lorax_and_hub_client_field_is_applied_or_rejected(server, openapi):

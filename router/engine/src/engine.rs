@@ -61,8 +61,13 @@ impl Engine {
         })?);
         let (driver, scheduler_loop) =
             Driver::new(info.scheduler_config(&config), shards, supervisor, &metrics);
-        let resolver =
-            AdapterResolver::new(driver.clone(), &config, tenants, &info.shard.adapter_files)?;
+        let resolver = AdapterResolver::new(
+            driver.clone(),
+            &config,
+            tenants,
+            &info.shard.adapter_files,
+            metrics.versions.clone(),
+        )?;
         let memory = MemoryBudget::new(config.limits.max_reply_memory);
         let input_processor =
             Arc::new(InputProcessor::new(&config, &info, python, driver.clone(), memory));
@@ -164,6 +169,7 @@ impl Engine {
         if !self.config.access.shows_adapters_in_metrics(caller) {
             stats.status.adapters.clear();
         }
+        self.resolver.fill_version_numbers(&mut stats.status.adapters);
         self.metrics.scrape(&stats, caller.viewer())
     }
 

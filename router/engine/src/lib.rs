@@ -28,7 +28,7 @@ pub use generation::{
 pub use info::EngineInfo;
 pub use inputs::{Prompt, TokenizeOptions, TokenizedPrompt};
 pub use memory::{MemoryBudget, MemoryReservation};
-pub use metrics::DROPPED_LOG_LINES;
+pub use metrics::{DROPPED_LOG_LINES, VersionSummary};
 pub use policy::{AccessControl, Credentials, Role};
 pub use pooling::postprocess::{activate, argmax, finish_embedding, l2_normalize, similarity};
 pub use pooling::{

@@ -2,6 +2,7 @@
 
 use crate::info::EngineInfo;
 use crate::inputs::TokenizedPrompt;
+use crate::metrics::VersionCounters;
 use crate::policy::ConcurrencyPermit;
 use crate::resolver::ResolvedAdapter;
 use lorabay_registry::split_version;
@@ -39,14 +40,30 @@ pub struct ServedAdapter {
     /// The digest of its tokenizer, chat templates and generation config, which `digest` omits.
     pub tokenizer_digest: Arc<str>,
     pub source: String,
+    pub(crate) counters: Option<Arc<VersionCounters>>,
 }
 
 impl ServedAdapter {
+    pub fn is_merge(&self) -> bool {
+        self.members != [&*self.id]
+    }
+
+    /// Returns the version that served the request, if the adapter is a single upload.
+    pub fn version(&self) -> Option<u32> {
+        if self.is_merge() { None } else { self.versions[0] }
+    }
+
+    /// Returns the members' versions as in `2,,5`, or `None` if no member is an upload.
+    pub fn joined_versions(&self) -> Option<String> {
+        let text = |version: &Option<u32>| version.map(|n| n.to_string()).unwrap_or_default();
+        let has_uploads = self.versions.iter().any(Option::is_some);
+        has_uploads.then(|| Vec::from_iter(self.versions.iter().map(text)).join(","))
+    }
+
     /// Returns the name that its tokens are billed to, which is its id without a version number.
     pub(crate) fn account_name(&self) -> &str {
-        let is_upload = matches!(self.versions[..], [Some(_)]);
         match split_version(&self.id) {
-            Some((name, _)) if is_upload => name,
+            Some((name, _)) if self.version().is_some() => name,
             _ => &self.id,
         }
     }
@@ -82,6 +99,7 @@ impl RequestContext {
             digest: lease.digest.clone(),
             tokenizer_digest: lease.text_processor.digest.clone(),
             source: lease.source.clone(),
+            counters: adapter.counters.clone(),
         };
         Self {
             text_processor: lease.text_processor.clone(),

@@ -2,7 +2,7 @@
 
 use crate::config::BASE_MODEL;
 use crate::driver::{Driver, DropGuard, OutputSink};
-use crate::metrics::{Account, Metrics};
+use crate::metrics::{Account, Metrics, RequestOutcome, VersionCounters};
 use crate::request_context::{RequestContext, ServedAdapter};
 use lorabay_scheduler::{Admission, SchedulerRequest, TokenOutput};
 use lorabay_text::GrammarMatcher;
@@ -39,7 +39,7 @@ impl RequestTimings {
 
 /// What the log says of a request if its submission is dropped at this moment.
 enum Outcome {
-    /// It failed before it reached the scheduler. Only the API logs that, with the status.
+    /// It failed before it reached the scheduler. The API logs that, with the status.
     Rejected,
     /// The client left.
     Cancelled,
@@ -212,6 +212,10 @@ impl Submission {
         &self.request_span
     }
 
+    fn version_counters(&self) -> Option<&VersionCounters> {
+        self.adapter.as_ref()?.counters.as_deref()
+    }
+
     fn add_sequence(&mut self, request: SchedulerRequest, sink: OutputSink) {
         let index = sink.index;
         let sequence = OpenSequence {
@@ -249,6 +253,9 @@ impl Submission {
         self.metrics.queue_wait.observe(timings.queue_wait.as_secs_f64());
         if self.task == Task::Generation {
             self.metrics.time_to_first_token.observe(timings.time_to_first_token().as_secs_f64());
+            if let Some(counters) = self.version_counters() {
+                counters.observe_time_to_first_token(timings.time_to_first_token());
+            }
         }
         self.timings = Some(timings);
         timings
@@ -286,11 +293,17 @@ impl Submission {
 impl Drop for Submission {
     fn drop(&mut self) {
         let (outcome, cause) = match &self.outcome {
-            Outcome::Rejected => return,
-            Outcome::Cancelled => ("cancelled", None),
-            Outcome::Failed(error) => ("failed", Some(error.for_log())),
-            Outcome::Finished => ("finished", None),
+            Outcome::Rejected => (RequestOutcome::Rejected, None),
+            Outcome::Cancelled => (RequestOutcome::Cancelled, None),
+            Outcome::Failed(error) => (RequestOutcome::Failed, Some(error.for_log())),
+            Outcome::Finished => (RequestOutcome::Finished, None),
         };
+        match self.version_counters() {
+            Some(counters) => counters.record(outcome, self.arrived_at.elapsed()),
+            // The API's own line lacks only the version.
+            None if outcome == RequestOutcome::Rejected => return,
+            None => {}
+        }
         let is_generation = self.task == Task::Generation;
         let span = &self.request_span;
         span.set_attribute("gen_ai.usage.input_tokens", self.num_prompt_tokens as i64);
@@ -301,10 +314,13 @@ impl Drop for Submission {
         let millis = |duration: Duration| duration.as_millis() as u64;
         let timings = self.timings;
         let time_to_first_token = timings.map(|timings| timings.time_to_first_token());
+        let merge = self.adapter.as_ref().filter(|adapter| adapter.is_merge());
         let _entered = self.log_span.enter();
         info!(
             tenant = self.tenant.0,
             adapter = self.adapter.as_ref().map(|adapter| &*adapter.id),
+            version = self.adapter.as_ref().and_then(ServedAdapter::version),
+            member_versions = merge.and_then(ServedAdapter::joined_versions),
             inputs = (!is_generation).then_some(self.num_prompts),
             prompt_tokens = self.num_prompt_tokens,
             generated_tokens = is_generation.then_some(self.num_generated_tokens),
@@ -313,8 +329,9 @@ impl Drop for Submission {
             first_token_ms = time_to_first_token.filter(|_| is_generation).map(millis),
             total_ms = millis(self.arrived_at.elapsed()),
             cause,
-            "{:?} {outcome}",
-            self.task
+            "{:?} {}",
+            self.task,
+            outcome.label()
         );
     }
 }

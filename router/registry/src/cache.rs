@@ -68,8 +68,8 @@ impl RecordCache {
             // The default registry does not know of loads, so a deletion there does not undo one.
             let is_stored_deletion = record.is_stored() && !record.is_loaded();
             if is_stored_deletion && !cached.is_stored() && !self.stores_loads {
-                if cached.deleted_through < record.deleted_through {
-                    Arc::make_mut(cached).deleted_through = record.deleted_through;
+                if cached.deleted_through < record.latest_version() {
+                    Arc::make_mut(cached).deleted_through = record.latest_version();
                 }
                 return CacheUpdate::Accepted;
             }

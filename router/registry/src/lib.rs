@@ -15,6 +15,7 @@ mod registry;
 mod store;
 #[cfg(test)]
 mod tests;
+mod traffic;
 mod uploads;
 mod versions;
 
@@ -24,4 +25,5 @@ pub use history::{UploadedVersion, VersionHistory, split_version};
 pub use record::{AdapterName, AdapterRecord, Persistence};
 pub use registry::{ChangeListener, Registry};
 pub use store::{DirectoryStore, Listing, Store, StoredRecord};
+pub use traffic::{Activation, Routing, TrafficSplit};
 pub use uploads::{IncomingUpload, UploadLimits, UploadStore, VersionDir, VersionFile};

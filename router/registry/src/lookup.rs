@@ -4,6 +4,7 @@ use crate::history::{UploadedVersion, split_version};
 use crate::record::{AdapterName, AdapterRecord};
 use crate::registry::Registry;
 use crate::store::{READ_TIMEOUT, StoredRecord};
+use crate::traffic::Routing;
 use lorabay_types::{Error, ErrorKind, Result, TenantId};
 use std::sync::Arc;
 
@@ -16,23 +17,28 @@ impl Registry {
         let is_hidden = |shared: &AdapterRecord| {
             let tenant_record = cache.get(&AdapterName::new(tenant, &shared.name.text));
             tenant_record
-                .is_some_and(|record| record.is_loaded() || record.deleted_through.is_some())
+                .is_some_and(|record| record.takes_traffic() || record.deleted_through.is_some())
         };
         let shared = cache.loaded_of(TenantId::OPERATOR).filter(|record| !is_hidden(record));
-        cache.loaded_of(tenant).chain(shared).cloned().collect()
+        let records = cache.loaded_of(tenant).chain(shared);
+        records.filter(|record| record.takes_traffic()).cloned().collect()
     }
 
     /// Looks up an id of the form `NAME` or `NAME@VERSION` for a tenant. Returns the name's record
     /// and, for an upload, the version that the id selects. Returns `None` if the id is no name.
+    /// A bare name with only staged versions means what it would without them.
     pub async fn find(
         &self,
         tenant: TenantId,
         id: &str,
+        routing: Routing,
     ) -> Result<Option<(Arc<AdapterRecord>, Option<UploadedVersion>)>> {
         for (name, number) in candidate_names(tenant, id) {
             let Some(record) = self.get_record(&name).await? else { continue };
-            if let Some(history) = &record.history {
-                let version = history.get(number.unwrap_or(history.current));
+            if let Some(history) = &record.history
+                && let Some(number) = number.or_else(|| history.route(&name.text, routing))
+            {
+                let version = history.get(number);
                 let version = version.map_err(|error| error.about_adapter(&name.text))?.clone();
                 return Ok(Some((record, Some(version))));
             }

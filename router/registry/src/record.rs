@@ -1,13 +1,17 @@
 //! What a name means, as the registry stores it.
 
 use crate::history::{UploadedVersion, VersionHistory};
-use lorabay_types::TenantId;
 use lorabay_types::proto::Fingerprint;
+use lorabay_types::{Error, TenantId};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-/// The format that is written. Format 1 is a subset of it, without `tenant` and `history`.
-pub const FORMAT_VERSION: u32 = 2;
+/// The newest format, of which each earlier one is a subset. Format 1 has no `tenant` or `history`,
+/// and format 2 has no split and always a current version.
+pub const FORMAT_VERSION: u32 = 3;
+/// A record that needs no newer format is written in this one, so that replicas of an earlier
+/// release keep serving its name during an upgrade.
+const BASIC_FORMAT_VERSION: u32 = 2;
 
 /// An adapter's name, in its tenant's namespace.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -25,6 +29,11 @@ impl AdapterName {
 
     pub fn of_operator(text: &str) -> Self {
         Self::new(TenantId::OPERATOR, text)
+    }
+
+    /// Adds the name to an error of a change to it.
+    pub fn annotate(&self, error: Error) -> Error {
+        error.with_message(format!("Adapter '{}': {error}", self.text))
     }
 
     /// Returns the key under which the name is stored. It is a hash, since a name may be long or
@@ -77,7 +86,7 @@ pub struct AdapterRecord {
 impl AdapterRecord {
     pub fn new(name: &AdapterName, path: Option<&str>) -> Self {
         Self {
-            format_version: FORMAT_VERSION,
+            format_version: BASIC_FORMAT_VERSION,
             name: name.clone(),
             path: path.map(Into::into),
             revision: random_id(),
@@ -89,8 +98,28 @@ impl AdapterRecord {
         }
     }
 
-    pub fn uploaded(name: &AdapterName, history: VersionHistory) -> Self {
-        Self { history: Some(history), ..Self::new(name, None) }
+    /// Returns the record that gives an uploaded name this history, in place of `old`.
+    pub fn uploaded(name: &AdapterName, old: Option<&Self>, history: VersionHistory) -> Self {
+        let is_only_staged = history.current.is_none();
+        let needs_format_3 = is_only_staged || history.split.is_some();
+        Self {
+            format_version: if needs_format_3 { FORMAT_VERSION } else { BASIC_FORMAT_VERSION },
+            history: Some(history),
+            // Staging leaves the bare name as it was, so a deleted one stays deleted.
+            deleted_through: old.filter(|_| is_only_staged).and_then(|old| old.deleted_through),
+            ..Self::new(name, None)
+        }
+    }
+
+    /// Returns the record that unloads or deletes a name, in place of `old`. Staged versions have
+    /// never decided what the bare name means, and so neither does their removal.
+    pub fn removed(name: &AdapterName, old: Option<&Self>) -> Self {
+        match old.and_then(|old| old.history.as_ref()) {
+            Some(history) if history.current.is_none() => {
+                Self::uploaded(name, old, VersionHistory::starting_after(history.latest))
+            }
+            _ => Self::new(name, None),
+        }
     }
 
     pub(crate) fn from_flag(name: &str, path: &str) -> Self {
@@ -114,13 +143,19 @@ impl AdapterRecord {
         self.history.as_ref().map_or(&[], |history| &history.versions)
     }
 
-    /// Returns whether requests for the bare name get this version.
     pub fn is_current(&self, version: &UploadedVersion) -> bool {
-        self.history.as_ref().is_some_and(|history| history.current == version.version)
+        self.history.as_ref().is_some_and(|history| history.current == Some(version.version))
     }
 
+    /// Returns whether the name has a path, or any stored version.
     pub fn is_loaded(&self) -> bool {
-        self.path.is_some() || self.history.is_some()
+        self.path.is_some() || !self.versions().is_empty()
+    }
+
+    /// Returns whether requests for the bare name get an adapter from this record.
+    pub fn takes_traffic(&self) -> bool {
+        self.path.is_some()
+            || self.history.as_ref().is_some_and(|history| history.current.is_some())
     }
 
     pub fn fingerprint(&self) -> Fingerprint {
@@ -129,7 +164,8 @@ impl AdapterRecord {
 
     pub fn with_fingerprint(&self, fingerprint: Option<Fingerprint>) -> Self {
         let (sha256, commit) = fingerprint.map(|files| (files.sha256, files.commit)).unzip();
-        Self { format_version: FORMAT_VERSION, sha256, commit: commit.flatten(), ..self.clone() }
+        let format_version = self.format_version.max(BASIC_FORMAT_VERSION);
+        Self { format_version, sha256, commit: commit.flatten(), ..self.clone() }
     }
 
     /// Returns whether an adapter that was read for one record can serve the other.

@@ -6,7 +6,7 @@ use crate::record::{AdapterName, AdapterRecord};
 use crate::registry::{Change, Registry};
 use crate::store::StoredRecord;
 use crate::uploads::{IncomingUpload, VersionDir};
-use lorabay_types::{Error, ErrorKind, Result, require};
+use lorabay_types::{ErrorKind, Result, Viewer, require};
 use std::collections::HashSet;
 use std::sync::Arc;
 
@@ -15,22 +15,26 @@ impl Registry {
     pub async fn begin_upload(
         &self,
         name: AdapterName,
+        is_staged: bool,
         quota: Option<u64>,
     ) -> Result<IncomingUpload> {
         require!(!name.text.contains('@'), "an upload's name cannot have an @");
         // A bad record would refuse the commit, so fail before any file is sent.
-        self.get_record(&name).await?;
-        let remaining_quota = self.remaining_quota(&name, quota);
-        self.uploads.receive(name, remaining_quota).await
+        let record = self.get_record(&name).await?;
+        check_can_stage(is_staged, record.as_deref())?;
+        let remaining_quota = self.remaining_quota(&name, is_staged, quota);
+        let mut upload = self.uploads.receive(name, remaining_quota).await?;
+        upload.is_staged = is_staged;
+        Ok(upload)
     }
 
     /// Checks a fully received upload against the quota again, since other uploads may have ended
     /// meanwhile, and syncs its files to disk.
     pub async fn sync_upload(&self, upload: &mut IncomingUpload, quota: Option<u64>) -> Result<()> {
-        upload.finish(self.remaining_quota(&upload.name, quota)).await
+        upload.finish(self.remaining_quota(&upload.name, upload.is_staged, quota)).await
     }
 
-    /// Makes a synced upload the name's current version, and returns its number.
+    /// Adds a synced upload to the name's versions, and returns its number.
     pub async fn commit_upload(
         &self,
         upload: IncomingUpload,
@@ -38,11 +42,12 @@ impl Registry {
     ) -> Result<u32> {
         let name = upload.name.clone();
         let add_version = |stored: &StoredRecord| {
+            check_can_stage(version.is_staged, stored.record())?;
             let latest = stored.record().and_then(AdapterRecord::latest_version).unwrap_or(0);
             let history = history_of(&name, stored)?.cloned();
             let mut history = history.unwrap_or(VersionHistory::starting_after(latest));
             history.push(version.clone(), self.uploads.limits.max_versions);
-            Ok(AdapterRecord::uploaded(&name, history))
+            Ok(AdapterRecord::uploaded(&name, stored.record(), history))
         };
         let commit = async {
             upload.mark_permanent().await?;
@@ -61,11 +66,21 @@ impl Registry {
         // From here on, its bytes count as stored and not as an open upload's.
         drop(upload);
         self.discard_dropped_versions(&change).await;
-        Ok(change.new.history.as_ref().map_or(0, |history| history.current))
+        Ok(change.new.history.as_ref().map_or(0, |history| history.latest))
     }
 
     pub async fn versions(&self, name: &AdapterName) -> Result<VersionHistory> {
         require_history(name, &self.get(name).await)
+    }
+
+    /// Returns the cached records of the uploaded names that `viewer` may see.
+    pub fn uploaded_names(&self, viewer: Viewer) -> Vec<Arc<AdapterRecord>> {
+        let cache = self.cache();
+        let is_upload = |record: &&Arc<AdapterRecord>| record.history.is_some();
+        match viewer {
+            Viewer::Admin => cache.loaded().filter(is_upload).cloned().collect(),
+            Viewer::Tenant(tenant) => cache.loaded_of(tenant).filter(is_upload).cloned().collect(),
+        }
     }
 
     /// Applies `edit` to an uploaded name's history, as [`Self::update`] does to a record.
@@ -76,8 +91,8 @@ impl Registry {
     ) -> Result<VersionHistory> {
         let edit_record = |stored: &StoredRecord| {
             let mut history = require_history(name, stored)?;
-            edit(&mut history).map_err(|error| with_adapter_name(name, error))?;
-            Ok(AdapterRecord::uploaded(name, history))
+            edit(&mut history).map_err(|error| name.annotate(error))?;
+            Ok(AdapterRecord::uploaded(name, stored.record(), history))
         };
         let record = self.update(name, edit_record).await?;
         Ok(record.history.clone().unwrap_or_default())
@@ -99,18 +114,30 @@ impl Registry {
     }
 
     /// Returns the bytes that a tenant may still store, once `name` has made room for a version.
-    fn remaining_quota(&self, name: &AdapterName, quota: Option<u64>) -> u64 {
+    fn remaining_quota(&self, name: &AdapterName, is_staged: bool, quota: Option<u64>) -> u64 {
         let Some(quota) = quota else { return u64::MAX };
         let mut stored_bytes = 0;
         for record in self.cache().loaded_of(name.tenant) {
             let mut history = record.history.clone().unwrap_or_default();
             if record.name == *name {
-                history.make_room(self.uploads.limits.max_versions);
+                let empty = UploadedVersion { is_staged, ..UploadedVersion::default() };
+                history.push(empty, self.uploads.limits.max_versions);
             }
             stored_bytes += history.size();
         }
         quota.saturating_sub(stored_bytes)
     }
+}
+
+/// Refuses to stage under a name that is loaded from a path. A record has a path or versions, so
+/// the name would lose the adapter that serves it.
+fn check_can_stage(is_staged: bool, record: Option<&AdapterRecord>) -> Result<()> {
+    require!(
+        !is_staged || record.is_none_or(|record| record.path.is_none()),
+        "The name is loaded from a path, and a version can be staged only beside uploads; upload \
+         the files that it serves now first"
+    );
+    Ok(())
 }
 
 fn history_of<'a>(
@@ -126,14 +153,8 @@ fn history_of<'a>(
 }
 
 fn require_history(name: &AdapterName, stored: &StoredRecord) -> Result<VersionHistory> {
-    history_of(name, stored)?.cloned().ok_or_else(|| {
-        with_adapter_name(
-            name,
-            ErrorKind::AdapterNotFound.error("nothing has been uploaded under that name"),
-        )
+    let history = history_of(name, stored)?.filter(|history| !history.versions.is_empty());
+    history.cloned().ok_or_else(|| {
+        name.annotate(ErrorKind::AdapterNotFound.error("nothing has been uploaded under that name"))
     })
-}
-
-fn with_adapter_name(name: &AdapterName, error: Error) -> Error {
-    error.with_message(format!("Adapter '{}': {error}", name.text))
 }

@@ -36,10 +36,9 @@ impl AdapterVersionFields {
     pub fn new(adapter: Option<&ServedAdapter>) -> Self {
         let has_uploads = |adapter: &&ServedAdapter| adapter.versions.iter().any(Option::is_some);
         let Some(adapter) = adapter.filter(has_uploads) else { return Self::default() };
-        let is_merge = adapter.members != [&*adapter.id];
         Self {
-            adapter_version: if is_merge { None } else { adapter.versions[0] },
-            adapter_versions: is_merge.then(|| adapter.versions.clone()),
+            adapter_version: adapter.version(),
+            adapter_versions: adapter.is_merge().then(|| adapter.versions.clone()),
             adapter_digest: Some(adapter.digest.to_string()),
         }
     }
@@ -138,11 +137,7 @@ pub fn model_headers(engine: &Engine, adapter: Option<&ServedAdapter>) -> Header
             ("x-adapter-digest", adapter.digest.to_string()),
             ("x-adapter-tokenizer-digest", adapter.tokenizer_digest.to_string()),
         ]);
-        if adapter.versions.iter().any(Option::is_some) {
-            let text = |version: &Option<u32>| version.map(|n| n.to_string()).unwrap_or_default();
-            let versions: Vec<_> = adapter.versions.iter().map(text).collect();
-            values.push(("x-adapter-version", versions.join(",")));
-        }
+        values.extend(adapter.joined_versions().map(|versions| ("x-adapter-version", versions)));
     }
     let header = |(name, value): (&'static str, String)| {
         let mut ascii = utf8_percent_encode(&value, CONTROLS).to_string();

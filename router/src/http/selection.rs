@@ -1,9 +1,47 @@
-//! Works out which adapter a request selects, and with which Hub token.
+//! Works out which adapter a request selects, which version of it, and with which Hub token.
 
 use super::body::JsonBody;
 use lorabay_engine::config::BASE_MODEL;
 use lorabay_engine::{AdapterChoice, Engine, MergeRecipe};
+use lorabay_registry::Routing;
 use lorabay_types::{Result, require};
+use serde::Deserialize;
+use serde_json::Value;
+use utoipa::ToSchema;
+
+/// The fields that identify a request's end user. Clients also send numbers here, so they take any
+/// JSON value.
+#[derive(Default, Deserialize, ToSchema)]
+#[schema(as = EndUser)]
+pub struct EndUserFields {
+    /// While a name's traffic is split, requests with the same `user` get the same version.
+    #[schema(value_type = Option<String>)]
+    user: Option<Value>,
+    /// OpenAI's later name for `user`. It applies if `user` is absent.
+    #[schema(value_type = Option<String>)]
+    safety_identifier: Option<Value>,
+}
+
+impl EndUserFields {
+    /// Takes the fields that are absent from `other`. LoRAX's requests may have them at their top
+    /// level or among their `parameters`.
+    pub fn or(self, other: Self) -> Self {
+        Self {
+            user: self.user.or(other.user),
+            safety_identifier: self.safety_identifier.or(other.safety_identifier),
+        }
+    }
+
+    /// An empty string names no user, so that anonymous requests do not all get one version.
+    pub fn routing(&self) -> Routing {
+        let mut given = self.user.iter().chain(&self.safety_identifier);
+        match given.find(|user| *user != "") {
+            None => Routing::Random,
+            Some(Value::String(user)) => Routing::for_user(user),
+            Some(other) => Routing::for_user(&other.to_string()),
+        }
+    }
+}
 
 /// Turns a request's adapter id or merge into a choice. A request that names neither, or the base
 /// model by any name but [`BASE_MODEL`], gets the server's default adapter.

@@ -25,7 +25,7 @@ pub fn report(
         budget.with_label_values(&[tier]).set(budget_bytes as f64);
     }
 
-    let labels = &["adapter", "tenant"][..if has_tenants { 2 } else { 1 }];
+    let labels = &["adapter", "version", "tenant"][..if has_tenants { 3 } else { 2 }];
     let bytes = gauge(
         registry,
         "lorabay_adapter_bytes",
@@ -39,10 +39,11 @@ pub fn report(
     let mut adapters: Vec<_> =
         status.adapters.iter().filter(|adapter| adapter.state != AdapterState::Failed).collect();
     adapters.sort_by_key(|adapter| Reverse(adapter.queued + adapter.running));
-    // Values are summed, as several versions of an adapter share its id.
+    // Values are summed, as only uploads have numbers that tell the versions of an id apart.
     for adapter in adapters.into_iter().take(MAX_ADAPTERS_IN_METRICS) {
         let state = format!("{:?}", adapter.state).to_lowercase();
-        let labels = &[&*adapter.id, adapter.tenant.unwrap_or_default()][..labels.len()];
+        let version = adapter.version.map(|number| number.to_string()).unwrap_or_default();
+        let labels = &[&*adapter.id, &version, adapter.tenant.unwrap_or_default()][..labels.len()];
         bytes.with_label_values(&[labels, &[&state]].concat()).add(adapter.bytes as f64);
         queued.with_label_values(labels).add(adapter.queued as f64);
         running.with_label_values(labels).add(adapter.running as f64);

@@ -5,10 +5,12 @@ mod gateway;
 mod gauges;
 mod loads;
 mod usage;
+mod versions;
 
 pub use gauges::MAX_ADAPTERS_IN_METRICS;
 pub use loads::AdapterLoadMetrics;
 pub use usage::Account;
+pub use versions::{RequestOutcome, VersionCounters, VersionMetrics, VersionSummary};
 
 use lorabay_scheduler::{KvCacheConfig, SchedulerStats};
 use lorabay_types::{ErrorKind, Result, Viewer};
@@ -16,7 +18,7 @@ use prometheus::core::Collector;
 use prometheus::{
     Histogram, HistogramOpts, IntCounter, IntCounterVec, Opts, Registry, TextEncoder,
 };
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 
 const LATENCY_BUCKETS: [f64; 16] = [
     0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0,
@@ -51,6 +53,7 @@ pub struct Metrics {
     pub accepted_draft_tokens: IntCounter,
     pub restarts: IntCounter,
     pub loads: AdapterLoadMetrics,
+    pub versions: Arc<VersionMetrics>,
     pub usage: usage::Usage,
 }
 
@@ -102,6 +105,7 @@ impl Metrics {
             )?,
             restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
             loads: AdapterLoadMetrics::new(&registry)?,
+            versions: Arc::new(VersionMetrics::new(server.has_tenants)),
             usage: Default::default(),
             server,
             registry,
@@ -118,6 +122,7 @@ impl Metrics {
         let snapshot = Registry::new();
         gateway::report(&snapshot, &self.server, stats)?;
         gauges::report(&snapshot, &stats.status, self.server.has_tenants)?;
+        self.versions.report(&snapshot, viewer)?;
         let help = "Memory of the earlier outputs that drafts come from.";
         let history_bytes = gauge(&snapshot, "lorabay_draft_history_bytes", help, &[])?;
         history_bytes.with_label_values::<&str>(&[]).set(stats.draft_history_bytes as f64);

@@ -21,9 +21,12 @@ pub use preload::DeferredLoads;
 
 use crate::config::EngineConfig;
 use crate::driver::{Driver, Lease};
+use crate::metrics::{VersionCounters, VersionMetrics};
 use crate::policy::Tenants;
 use futures_util::future::try_join_all;
-use lorabay_registry::{ChangeListener, DirectoryStore, Registry, UploadStore, VersionDir};
+use lorabay_registry::{
+    ChangeListener, DirectoryStore, Registry, Routing, UploadStore, VersionDir,
+};
 use lorabay_text::TextProcessor;
 use lorabay_types::{ErrorKind, Result, Tenant, require};
 use specs::SpecBuilder;
@@ -42,6 +45,8 @@ pub struct AdapterSelector {
     /// `local`, `s3` or `hub`. Without it, registered names come first.
     pub source: Option<String>,
     pub hub_token: Option<String>,
+    /// Chooses the version of a name whose traffic is split.
+    pub routing: Routing,
 }
 
 #[derive(Default)]
@@ -75,11 +80,13 @@ pub struct ResolvedAdapter {
     pub versions: Vec<Option<u32>>,
     /// Keeps those versions' files on disk, so that a restarted shard can read them again.
     version_dirs: Vec<Arc<VersionDir>>,
+    /// The metrics of the version, if the adapter is a single upload.
+    pub counters: Option<Arc<VersionCounters>>,
 }
 
 impl From<Lease> for ResolvedAdapter {
     fn from(lease: Lease) -> Self {
-        Self { lease, versions: vec![None], version_dirs: Vec::new() }
+        Self { lease, versions: vec![None], version_dirs: Vec::new(), counters: None }
     }
 }
 
@@ -88,6 +95,7 @@ pub struct AdapterResolver {
     registry: Registry,
     specs: Arc<SpecBuilder>,
     tenants: Tenants,
+    version_metrics: Arc<VersionMetrics>,
     default_source: Option<String>,
     shares_server_hub_token: bool,
     revalidation_interval: Duration,
@@ -101,6 +109,7 @@ impl AdapterResolver {
         config: &EngineConfig,
         tenants: Tenants,
         adapter_files: &[String],
+        version_metrics: Arc<VersionMetrics>,
     ) -> anyhow::Result<Self> {
         driver.set_tenants(tenants.clone());
         let specs = Arc::new(SpecBuilder::new(config, tenants.clone(), adapter_files)?);
@@ -121,6 +130,7 @@ impl AdapterResolver {
             registry,
             specs,
             tenants,
+            version_metrics,
             default_source: config.adapters.default_source(),
             shares_server_hub_token: config.adapters.shares_server_hub_token(),
             revalidation_interval: config.adapters.adapter_revalidation_s,
@@ -140,7 +150,7 @@ impl AdapterResolver {
     }
 
     async fn lease(&self, id: &str, selector: &AdapterSelector) -> Result<ResolvedAdapter> {
-        let AdapterSelector { tenant, source, hub_token, .. } = selector;
+        let AdapterSelector { tenant, source, hub_token, routing, .. } = selector;
         check_id(id)?;
         if let Some(source) = source.as_deref()
             && !ADAPTER_SOURCES.contains(&source)
@@ -150,12 +160,13 @@ impl AdapterResolver {
         }
         // LoRAX's clients send the source along with the id of a preloaded adapter.
         let may_be_name = source.is_none() || self.specs.pinned_sources.get(id) == Some(source);
-        if may_be_name && let Some(adapter) = self.lease_named(tenant.id, id).await? {
+        if may_be_name && let Some(adapter) = self.lease_named(tenant.id, id, *routing).await? {
             return Ok(adapter);
         }
         let default_source = self.default_source.clone().filter(|_| tenant.id.is_operator());
         let source = source.clone().or(default_source);
-        self.lease_unnamed(tenant.id, id.into(), source, hub_token.clone()).await.map(Into::into)
+        let lease = self.lease_unnamed(tenant.id, id.into(), source, hub_token.clone()).await;
+        lease.map(Into::into).map_err(|error| self.mention_staged_versions(tenant.id, id, error))
     }
 
     async fn lease_merge(
@@ -177,7 +188,7 @@ impl AdapterResolver {
         lease.source = members[0].lease.source.clone();
         let versions = members.iter().flat_map(|member| member.versions.clone()).collect();
         let version_dirs = members.into_iter().flat_map(|member| member.version_dirs).collect();
-        Ok(ResolvedAdapter { lease, versions, version_dirs })
+        Ok(ResolvedAdapter { lease, versions, version_dirs, counters: None })
     }
 }
 

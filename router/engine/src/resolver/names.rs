@@ -2,7 +2,7 @@
 //! loaded again.
 
 use super::{AdapterResolver, ResolvedAdapter, check_id};
-use lorabay_registry::{AdapterName, AdapterRecord, StoredRecord, UploadedVersion};
+use lorabay_registry::{AdapterName, AdapterRecord, Routing, StoredRecord, UploadedVersion};
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::{ErrorKind, Result, TenantId, require};
@@ -16,7 +16,7 @@ impl AdapterResolver {
         tenant: TenantId,
         id: &str,
     ) -> Result<Option<(Arc<AdapterRecord>, Option<UploadedVersion>)>> {
-        self.registry.find(tenant, id).await
+        self.registry.find(tenant, id, Routing::Current).await
     }
 
     /// Returns the names that a tenant can use: its own, and then the operator's.
@@ -78,7 +78,7 @@ impl AdapterResolver {
                 let message = format!("The adapter '{text}' cannot be found");
                 return Err(ErrorKind::AdapterNotFound.error(message));
             }
-            Ok(AdapterRecord::new(name, None))
+            Ok(AdapterRecord::removed(name, stored.record()))
         };
         self.registry.update(name, mark_removed).await?;
         info!(tenant = tenant.0, "Unloaded adapter {text:?}");
@@ -91,9 +91,11 @@ impl AdapterResolver {
         &self,
         tenant: TenantId,
         id: &str,
+        routing: Routing,
     ) -> Result<Option<ResolvedAdapter>> {
         loop {
-            let Some((record, version)) = self.find(tenant, id).await? else { return Ok(None) };
+            let found = self.registry.find(tenant, id, routing).await?;
+            let Some((record, version)) = found else { return Ok(None) };
             let spec = self.locate(&record).await?;
             // An update may have invalidated this revision meanwhile, and would not do so again.
             if !self.registry.is_current(&record) {
@@ -101,10 +103,12 @@ impl AdapterResolver {
             }
             if let Some(version) = version {
                 let is_current = record.is_current(&version);
-                return self
-                    .lease_version(tenant, &record.name, &version, is_current)
-                    .await
-                    .map(Some);
+                let leased = self.lease_version(tenant, &record.name, &version, is_current).await;
+                // The server's own lookups are no requests.
+                if routing == Routing::Current {
+                    return leased.map(Some);
+                }
+                return self.attach_counters(&record.name, version.version, leased).map(Some);
             }
             let Some(spec) = spec else { return Ok(None) };
             let lease = self.driver.acquire_for(tenant, spec).await?;
@@ -150,7 +154,7 @@ impl AdapterResolver {
 /// Refuses to load over an uploaded name or to unload it, since its versions exist nowhere else.
 fn check_not_uploaded(stored: &StoredRecord) -> Result<()> {
     require!(
-        stored.record().is_none_or(|record| record.history.is_none()),
+        stored.record().is_none_or(|record| record.versions().is_empty()),
         "The name has uploaded versions, which only `DELETE /adapters/NAME` removes"
     );
     Ok(())

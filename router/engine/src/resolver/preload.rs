@@ -3,7 +3,7 @@
 use super::AdapterResolver;
 use crate::config::EngineConfig;
 use futures_util::future::join_all;
-use lorabay_registry::{AdapterName, AdapterRecord, Persistence};
+use lorabay_registry::{AdapterName, AdapterRecord, Persistence, Routing};
 use lorabay_scheduler::MAX_ADAPTERS_PER_TIER;
 use lorabay_types::{Result, TenantId};
 use std::collections::HashSet;
@@ -43,6 +43,7 @@ impl AdapterResolver {
             TenantId::OPERATOR => !flag_names.contains(&record.name.text),
             tenant => self.tenants.get(tenant).is_some(),
         });
+        records.retain(|record| record.takes_traffic());
         records.truncate(MAX_ADAPTERS_PER_TIER.saturating_sub(flag_names.len()));
         Ok(DeferredLoads { records, free_bytes: host_bytes.saturating_sub(used_bytes) })
     }
@@ -54,12 +55,12 @@ impl AdapterResolver {
     async fn preload_from_flag(&self, name: &str) -> Result<u64> {
         let stored = self.registry.get(&AdapterName::of_operator(name)).await;
         let record = stored.record();
-        if record.is_some_and(|record| record.history.is_some()) {
+        if record.is_some_and(|record| record.history.is_some() && record.takes_traffic()) {
             info!("Adapter {name:?} is served from its upload in the adapter registry");
         }
         let is_from_flag = record.is_some_and(|record| record.persistence == Persistence::Flag);
         let is_pinned = self.specs.pinned_sources.contains_key(name);
-        match self.lease_named(TenantId::OPERATOR, name).await {
+        match self.lease_named(TenantId::OPERATOR, name, Routing::Current).await {
             Ok(Some(_)) if is_pinned => {}
             Ok(Some(adapter)) => return Ok(adapter.lease.info.bytes),
             Ok(None) => warn!("Adapter {name:?} stays unloaded, as --adapter-registry records"),
@@ -83,8 +84,9 @@ impl AdapterResolver {
                 break;
             }
             let names = chunk.iter().map(|record| &record.name);
-            let results =
-                join_all(names.map(|name| self.lease_named(name.tenant, &name.text))).await;
+            let loads =
+                names.map(|name| self.lease_named(name.tenant, &name.text, Routing::Current));
+            let results = join_all(loads).await;
             for (record, result) in chunk.iter().zip(results) {
                 match result {
                     Ok(Some(adapter)) => {
@@ -134,7 +136,7 @@ impl AdapterResolver {
 
     /// Leases a pinned name once, so that its current version takes the pin.
     pub(super) async fn pin(&self, name: &str) {
-        if let Err(error) = self.lease_named(TenantId::OPERATOR, name).await {
+        if let Err(error) = self.lease_named(TenantId::OPERATOR, name, Routing::Current).await {
             error!("{:?}", error.message);
         }
     }

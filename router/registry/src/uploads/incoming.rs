@@ -52,6 +52,8 @@ impl SizeLimit {
 pub struct IncomingUpload {
     pub name: AdapterName,
     pub id: u64,
+    /// Whether the version is only stored, and takes no traffic.
+    pub is_staged: bool,
     dir: Arc<VersionDir>,
     /// This lock keeps other replicas' sweeps away.
     lock: Option<File>,
@@ -90,6 +92,7 @@ impl UploadStore {
             dir: self.version_dir(&name, id),
             name,
             id,
+            is_staged: false,
             lock: None,
             limits: self.limits,
             known_files: self.files.clone(),

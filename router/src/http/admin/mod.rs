@@ -3,9 +3,11 @@
 
 mod dashboard;
 pub mod docs;
+mod files;
 mod form;
 mod status;
 mod uploads;
+mod versions;
 
 use super::errors::ErrorFormat;
 use super::fields::RouteKind;
@@ -28,7 +30,9 @@ pub fn routes() -> [RouteGroup; 3] {
     let uploads = RouteGroup::new(ErrorFormat::OpenAi)
         .role(Role::Admin)
         .prefixes(&["/adapters/"])
-        .route(routes!(uploads::upload, uploads::versions, uploads::delete))
-        .route(routes!(uploads::activate));
+        .route(routes!(uploads::upload, versions::versions, uploads::delete))
+        .route(routes!(versions::activate))
+        .route(routes!(files::list))
+        .wildcard_route("/adapters/{name}/files/{*file}", routes!(files::download));
     [public, tiers, uploads]
 }

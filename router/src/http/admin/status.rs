@@ -1,14 +1,48 @@
 //! The routes that report the server's state: probes, metrics and the adapter tiers.
 
+use super::versions::Traffic;
 use crate::http::errors::LoraxError;
 use axum::extract::State;
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use lorabay_engine::Engine;
+use lorabay_registry::AdapterRecord;
 use lorabay_scheduler::TierStatus;
 use lorabay_types::{Caller, run_blocking};
+use serde::Serialize;
 use std::sync::Arc;
+use utoipa::ToSchema;
+
+#[derive(Serialize, ToSchema)]
+struct AdaptersResponse {
+    #[serde(flatten)]
+    tiers: TierStatus,
+    /// The caller's uploaded names, whether or not a tier has any of their versions.
+    uploads: Vec<UploadedName>,
+}
+
+#[derive(Serialize, ToSchema)]
+struct UploadedName {
+    name: String,
+    /// It is absent for the operator's names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<&'static str>,
+    #[serde(flatten)]
+    traffic: Traffic,
+    num_versions: usize,
+}
+
+impl UploadedName {
+    fn new(record: &AdapterRecord) -> Option<Self> {
+        Some(Self {
+            name: record.name.text.clone(),
+            tenant: record.name.tenant.0,
+            traffic: Traffic::new(record.history.as_ref()?),
+            num_versions: record.versions().len(),
+        })
+    }
+}
 
 /// Fails while the shards are stuck or restarting, and once the server is stopping.
 #[utoipa::path(get, path = "/health", tag = "Status", responses((status = 200), (status = 503, body = LoraxError)))]
@@ -45,12 +79,17 @@ pub async fn metrics(
 }
 
 /// Reports the usage of the adapter pool, host memory and disk, and the state of each adapter.
-#[utoipa::path(get, path = "/adapters", tag = "Adapters", responses((status = 200, body = TierStatus)))]
+#[utoipa::path(get, path = "/adapters", tag = "Adapters", responses((status = 200, body = AdaptersResponse)))]
 pub async fn adapters(
     State(engine): State<Arc<Engine>>,
     Extension(caller): Extension<Caller>,
 ) -> Result<Response, LoraxError> {
-    let mut status = engine.status(caller.viewer()).await?;
-    engine.adapters().fill_version_numbers(&mut status.adapters);
-    Ok(run_blocking(|| Ok(Json(status).into_response())).await?)
+    let mut tiers = engine.status(caller.viewer()).await?;
+    engine.adapters().fill_version_numbers(&mut tiers.adapters);
+    let records = engine.adapters().uploaded_names(caller.viewer());
+    let serialize = move || {
+        let uploads = records.iter().filter_map(|record| UploadedName::new(record)).collect();
+        Ok(Json(AdaptersResponse { tiers, uploads }).into_response())
+    };
+    Ok(run_blocking(serialize).await?)
 }

@@ -1,23 +1,33 @@
-//! `/adapters/NAME`, which uploads adapters and manages their versions.
+//! `/adapters/NAME`, which uploads and deletes adapters.
 
 use super::form;
-use crate::http::body::RawBody;
 use crate::http::errors::OpenAiError;
 use crate::http::management::{refuse_base_model, run_to_completion};
 use axum::Json;
-use axum::extract::{FromRequestParts, Path, Request, State};
+use axum::extract::rejection::QueryRejection;
+use axum::extract::{FromRequestParts, Path, Query, Request, State};
 use axum::http::request::Parts;
 use lorabay_engine::Engine;
-use lorabay_registry::{AdapterName, VersionHistory, split_version};
+use lorabay_registry::{AdapterName, split_version};
 use lorabay_types::{Caller, ErrorKind};
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::sync::Arc;
-use utoipa::ToSchema;
+use utoipa::{IntoParams, ToSchema};
 
-type JsonResult<T> = Result<Json<T>, OpenAiError>;
+pub type JsonResult<T> = Result<Json<T>, OpenAiError>;
 
 /// Extracts the adapter name in the route's path, which belongs to the caller's tenant.
-pub struct NameInPath(AdapterName);
+pub struct NameInPath(pub AdapterName);
+
+impl NameInPath {
+    /// Reads the path as `NAME` or `NAME@VERSION`.
+    pub fn split(&self) -> (AdapterName, Option<u32>) {
+        let Self(AdapterName { tenant, text }) = self;
+        let (bare_name, version) = split_version(text).unzip();
+        (AdapterName::new(*tenant, bare_name.unwrap_or(text)), version)
+    }
+}
 
 impl FromRequestParts<Arc<Engine>> for NameInPath {
     type Rejection = OpenAiError;
@@ -26,12 +36,20 @@ impl FromRequestParts<Arc<Engine>> for NameInPath {
         parts: &mut Parts,
         engine: &Arc<Engine>,
     ) -> Result<Self, OpenAiError> {
-        let text = Path::from_request_parts(parts, engine).await;
-        let Path(text) = text.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
+        let path = Path::<HashMap<String, String>>::from_request_parts(parts, engine).await;
+        let Path(mut path) = path.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
+        let text = path.remove("name").expect("the route has a name");
         let caller =
             parts.extensions.get::<Caller>().expect("the route's group has set the caller");
         Ok(Self(AdapterName { tenant: caller.tenant.id, text }))
     }
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct UploadQuery {
+    /// With `false`, the version is staged: only `NAME@VERSION` reaches it.
+    activate: Option<bool>,
 }
 
 /// The form has one part for each file. It may also include tokenizer files and a chat template.
@@ -56,64 +74,28 @@ pub struct UploadResponse {
 }
 
 #[derive(Serialize, ToSchema)]
-#[schema(as = Versions)]
-pub struct VersionsResponse {
-    name: String,
-    current: u32,
-    /// Oldest first.
-    versions: Vec<Version>,
-}
-
-#[derive(Serialize, ToSchema)]
-struct Version {
-    version: u32,
-    digest: String,
-    /// The time of the upload, as a Unix timestamp.
-    created: u64,
-    /// The total size of its files, in bytes.
-    size: u64,
-    /// The version that was current until this one was uploaded.
-    replaced: Option<u32>,
-}
-
-impl VersionsResponse {
-    fn new(name: AdapterName, VersionHistory { current, versions, .. }: VersionHistory) -> Self {
-        let versions = versions.into_iter().map(|version| Version {
-            version: version.version,
-            digest: version.digest,
-            created: version.created,
-            size: version.size,
-            replaced: version.replaced,
-        });
-        Self { name: name.text, current, versions: versions.collect() }
-    }
-}
-
-#[derive(Deserialize, ToSchema)]
-struct ActivateRequest {
-    version: u32,
-}
-
-#[derive(Serialize, ToSchema)]
 #[schema(as = Deleted)]
 pub struct DeleteResponse {
     name: String,
     deleted: bool,
 }
 
-/// Validates and stores a new version, and makes it the current one.
-#[utoipa::path(put, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
+/// Validates and stores a new version, and gives it all traffic unless it is staged.
+#[utoipa::path(put, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path), UploadQuery),
     request_body(content = UploadForm, content_type = "multipart/form-data"),
     responses((status = 200, body = UploadResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn upload(
     State(engine): State<Arc<Engine>>,
     NameInPath(name): NameInPath,
+    query: Result<Query<UploadQuery>, QueryRejection>,
     request: Request,
 ) -> JsonResult<UploadResponse> {
     run_to_completion(engine, async move |engine| {
+        let query = query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
+        let is_staged = query.activate == Some(false);
         refuse_base_model(&engine, &name.text)?;
         engine.check_not_stopping()?;
-        let mut files = engine.adapters().begin_upload(name.clone()).await?;
+        let mut files = engine.adapters().begin_upload(name.clone(), is_staged).await?;
         let read_result = form::read(request, &mut files).await;
         let stored = engine.adapters().finish_upload(files, read_result).await?;
         Ok(Json(UploadResponse { name: name.text, version: stored.version, digest: stored.digest }))
@@ -121,48 +103,18 @@ pub async fn upload(
     .await
 }
 
-/// Lists an adapter's stored versions.
-#[utoipa::path(get, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
-    responses((status = 200, body = VersionsResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn versions(
-    State(engine): State<Arc<Engine>>,
-    NameInPath(name): NameInPath,
-) -> JsonResult<VersionsResponse> {
-    run_to_completion(engine, async move |engine| {
-        let history = engine.adapters().versions(&name).await?;
-        Ok(Json(VersionsResponse::new(name, history)))
-    })
-    .await
-}
-
-/// Makes a stored version the current one.
-#[utoipa::path(post, path = "/adapters/{name}/activate", tag = "Adapters", params(("name" = String, Path)), request_body = ActivateRequest,
-    responses((status = 200, body = VersionsResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
-pub async fn activate(
-    State(engine): State<Arc<Engine>>,
-    NameInPath(name): NameInPath,
-    body: RawBody,
-) -> JsonResult<VersionsResponse> {
-    let ActivateRequest { version } = body.deserialize().await?;
-    run_to_completion(engine, async move |engine| {
-        let history = engine.adapters().activate(&name, version).await?;
-        Ok(Json(VersionsResponse::new(name, history)))
-    })
-    .await
-}
-
-/// Deletes an adapter with all its versions. `NAME@2` deletes only version 2, unless it is current.
+/// Deletes an adapter with all its versions. `NAME@2` deletes only version 2, unless it is current
+/// or has a share of the traffic.
 #[utoipa::path(delete, path = "/adapters/{name}", tag = "Adapters", params(("name" = String, Path)),
     responses((status = 200, body = DeleteResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn delete(
     State(engine): State<Arc<Engine>>,
-    NameInPath(name): NameInPath,
+    path: NameInPath,
 ) -> JsonResult<DeleteResponse> {
     run_to_completion(engine, async move |engine| {
-        let (bare_name, version) = split_version(&name.text).unzip();
-        let adapter = AdapterName::new(name.tenant, bare_name.unwrap_or(&name.text));
-        engine.adapters().delete(&adapter, version).await?;
-        Ok(Json(DeleteResponse { name: name.text, deleted: true }))
+        let (name, version) = path.split();
+        engine.adapters().delete(&name, version).await?;
+        Ok(Json(DeleteResponse { name: path.0.text, deleted: true }))
     })
     .await
 }

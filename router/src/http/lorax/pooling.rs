@@ -4,7 +4,7 @@ use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::LoraxError;
 use crate::http::openai::embeddings::postprocessor;
 use crate::http::pooling::{respond, text_input, with_prompt};
-use crate::http::selection::{hub_token, select_adapter};
+use crate::http::selection::{EndUserFields, hub_token, select_adapter};
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{
@@ -22,6 +22,8 @@ type HandlerResult = std::result::Result<Response, LoraxError>;
 pub struct LoraxRequest<T> {
     inputs: T,
     parameters: Option<PoolingParameters>,
+    #[serde(flatten)]
+    end_user: EndUserFields,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -35,6 +37,8 @@ struct PoolingParameters {
     api_token: Option<String>,
     /// Truncates each text to this many tokens. Without it, a text that is too long is refused.
     truncate: Option<usize>,
+    #[serde(flatten)]
+    end_user: EndUserFields,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -68,8 +72,7 @@ pub async fn embed(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerR
     responses((status = 200, body = Vec<Vec<Entity>>), (status = "4XX", body = LoraxError), (status = "5XX", body = LoraxError)))]
 pub async fn classify_batch(State(engine): State<Arc<Engine>>, body: RawBody) -> HandlerResult {
     let parsed = body.parse(|engine, body| {
-        let LoraxRequest::<Vec<String>> { inputs, parameters } = body.deserialize()?;
-        translate(engine, &body, inputs, parameters)
+        translate(engine, &body, body.deserialize()?, |texts: Vec<String>| texts)
     });
     Ok(find_entities(&engine, parsed.await?, |entities| entities).await?)
 }
@@ -80,29 +83,29 @@ pub async fn classify(engine: &Engine, request: ParsedRequest) -> Result<Respons
 
 /// Translates a request that has a single text.
 pub fn translate_one(engine: &Engine, body: JsonBody) -> Result<ParsedRequest> {
-    let LoraxRequest::<String> { inputs, parameters } = body.deserialize()?;
-    translate(engine, &body, vec![inputs], parameters)
+    translate(engine, &body, body.deserialize()?, |text: String| vec![text])
 }
 
-fn translate(
+fn translate<T>(
     engine: &Engine,
     body: &JsonBody,
-    texts: Vec<String>,
-    parameters: Option<PoolingParameters>,
+    request: LoraxRequest<T>,
+    into_texts: fn(T) -> Vec<String>,
 ) -> Result<ParsedRequest> {
-    let parameters = parameters.unwrap_or_default();
+    let parameters = request.parameters.unwrap_or_default();
     require!(parameters.truncate != Some(0), "`truncate` must be at least 1");
     let selector = AdapterSelector {
         tenant: body.tenant.clone(),
         choice: select_adapter(engine, parameters.adapter_id, parameters.merged_adapters)?,
         source: parameters.adapter_source,
         hub_token: hub_token(engine, parameters.api_token, body),
+        routing: parameters.end_user.or(request.end_user).routing(),
     };
     let truncation = parameters
         .truncate
         .map(|max_tokens| Truncation { max_tokens, side: TruncationSide::Configured });
     let options = PoolingOptions { truncation, ..PoolingOptions::default() };
-    Ok(ParsedRequest { selector, options, texts })
+    Ok(ParsedRequest { selector, options, texts: into_texts(request.inputs) })
 }
 
 async fn run(

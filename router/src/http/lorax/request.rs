@@ -3,7 +3,7 @@
 use super::response::ResponseOptions;
 use crate::http::body::JsonBody;
 use crate::http::response_format::{ResponseFormat, at_most_one, json_schema_grammar};
-use crate::http::selection::{hub_token, select_adapter};
+use crate::http::selection::{EndUserFields, hub_token, select_adapter};
 use lorabay_engine::config::LimitFlags;
 use lorabay_engine::{
     AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Prompt, StoppingCriteria,
@@ -25,6 +25,8 @@ pub struct LoraxGenerateRequest {
     parameters: Option<Parameters>,
     /// Only / and /invocations read this field.
     pub stream: Option<bool>,
+    #[serde(flatten)]
+    end_user: EndUserFields,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
@@ -62,6 +64,8 @@ struct Parameters {
     return_k_alternatives: Option<u32>,
     response_format: Option<ResponseFormat>,
     grammar: Option<InferenceClientGrammar>,
+    #[serde(flatten)]
+    end_user: EndUserFields,
 }
 
 /// The field that huggingface_hub's `InferenceClient` sends in place of `response_format`.
@@ -113,6 +117,7 @@ impl LoraxGenerateRequest {
                 choice: select_adapter(engine, parameters.adapter_id, parameters.merged_adapters)?,
                 source: parameters.adapter_source,
                 hub_token: hub_token(engine, parameters.api_token, &body),
+                routing: parameters.end_user.or(self.end_user).routing(),
             },
             prompts: vec![Prompt::Text(inputs)],
             tokenize_options: TokenizeOptions {

@@ -33,6 +33,9 @@ pub struct ModelCard {
     parent: Option<String>,
     max_model_len: Option<u32>,
     permission: Vec<Value>,
+    /// For an upload: its current version, or the one that the id names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    adapter_version: Option<u32>,
 }
 
 impl ModelCard {
@@ -52,6 +55,7 @@ impl ModelCard {
             parent: adapter.map(|_| base.clone()),
             max_model_len: adapter.is_none().then_some(engine.info().shard.max_total_tokens),
             permission: Vec::new(),
+            adapter_version: adapter.and_then(|adapter| adapter.history.as_ref()?.current),
         }
     }
 }
@@ -83,11 +87,11 @@ pub async fn model(
 ) -> Result<Json<ModelCard>, OpenAiError> {
     let Path(id) = id.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     let unknown = || ErrorKind::AdapterNotFound.error(format!("The model '{id}' does not exist"));
-    let record = match engine.config().is_base_model(&id) {
-        true => None,
-        false => Some(engine.adapters().find(tenant.id, &id).await?.ok_or_else(unknown)?.0),
-    };
-    let card = ModelCard::new(&engine, record.as_deref(), tenant.id);
+    if engine.config().is_base_model(&id) {
+        return Ok(Json(ModelCard::new(&engine, None, tenant.id)));
+    }
+    let (record, version) = engine.adapters().find(tenant.id, &id).await?.ok_or_else(unknown)?;
+    let card = ModelCard::new(&engine, Some(&record), tenant.id);
     // The requested id may name a version.
-    Ok(Json(if record.is_some() { ModelCard { id, ..card } } else { card }))
+    Ok(Json(ModelCard { id, adapter_version: version.map(|version| version.version), ..card }))
 }

@@ -3,7 +3,7 @@
 use super::response::ResponseOptions;
 use super::structured::StructuredOutputFields;
 use crate::http::body::JsonBody;
-use crate::http::selection::{hub_token, select_adapter};
+use crate::http::selection::{EndUserFields, hub_token, select_adapter};
 use lorabay_engine::{
     AdapterSelector, Engine, GenerateRequest, LogitBias, MergeRecipe, Prompt, StoppingCriteria,
     TokenizeOptions, UnsetSamplingParams,
@@ -28,6 +28,8 @@ pub struct AdapterFields {
     merged_adapters: Option<MergeRecipe>,
     /// A shorthand for a `linear` merge of these adapters.
     lora_adapters: Option<Vec<String>>,
+    #[serde(flatten)]
+    end_user: EndUserFields,
 }
 
 impl AdapterFields {
@@ -43,6 +45,7 @@ impl AdapterFields {
             choice: select_adapter(engine, self.model, merge)?,
             source: self.adapter_source,
             hub_token: hub_token(engine, self.api_token, body),
+            routing: self.end_user.routing(),
         })
     }
 }
