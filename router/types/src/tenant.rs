@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Deserializer, Serialize};
 use std::collections::BTreeSet;
+use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, PoisonError};
 
@@ -42,6 +43,9 @@ pub struct Tenant {
     pub id: TenantId,
     pub weight: Option<f64>,
     pub max_concurrent_requests: Option<usize>,
+    pub requests_per_minute: Option<NonZeroU64>,
+    pub tokens_per_minute: Option<NonZeroU64>,
+    pub max_adapter_names: Option<usize>,
     pub max_stored_size: Option<u64>,
     /// The absolute path of the tenant's adapter directory.
     pub adapter_dir: Option<PathBuf>,

@@ -2,6 +2,7 @@
 
 use super::Tenants;
 use super::key::Key;
+use super::tenants::{Grant, Scope};
 use lorabay_types::{Caller, Error, ErrorKind, Result, Tenant, TenantId};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,7 +13,8 @@ pub enum Role {
     Anyone,
     /// May generate, and read the server's state.
     User,
-    /// May also change named adapters, and pause. A tenant has this role for its own resources.
+    /// May also change named adapters, and pause. A tenant's `manage` key has this role for the
+    /// tenant's own resources.
     Admin,
 }
 
@@ -33,7 +35,7 @@ enum KeyHolder {
     /// The request has an API key, and the server also has an admin key.
     User,
     Admin,
-    Tenant(Arc<Tenant>),
+    Tenant(Grant),
 }
 
 /// The settings that decide what a request without a key may do.
@@ -98,8 +100,8 @@ impl AccessControl {
 
     fn holder_of(&self, key: Option<&str>) -> KeyHolder {
         let Some(key) = key.map(Key::hash) else { return KeyHolder::Anonymous };
-        if let Some(tenant) = self.tenants.find_by_key(&key) {
-            KeyHolder::Tenant(tenant)
+        if let Some(grant) = self.tenants.find_by_key(&key) {
+            KeyHolder::Tenant(grant)
         } else if self.admin_keys.contains(&key) {
             KeyHolder::Admin
         } else if !self.api_keys.contains(&key) {
@@ -128,6 +130,9 @@ impl AccessControl {
     fn check_role(&self, role: Role, holder: &KeyHolder) -> Result<()> {
         let forbid = |reason| Err(ErrorKind::Forbidden.error(reason));
         match (role, holder) {
+            (Role::Admin, KeyHolder::Tenant(Grant { scope: Scope::Inference, .. })) => forbid(
+                "this key's scope is `inference`, but managing adapters and pausing need `manage`",
+            ),
             (Role::Anyone, _) | (_, KeyHolder::Admin | KeyHolder::Tenant(_)) => Ok(()),
             (Role::User, KeyHolder::User) => Ok(()),
             (Role::Admin, KeyHolder::User) => {
@@ -157,7 +162,7 @@ impl AccessControl {
                 ErrorKind::InvalidRequest
                     .error(format!("X-Lorabay-Tenant: there is no tenant {name:?}"))
             })?,
-            KeyHolder::Tenant(tenant) if tenant.id.0 == Some(name) => tenant.clone(),
+            KeyHolder::Tenant(Grant { tenant, .. }) if tenant.id.0 == Some(name) => tenant.clone(),
             _ => return Err(ErrorKind::Forbidden.error("X-Lorabay-Tenant needs the admin's key")),
         };
         Ok(Caller { tenant, has_full_view: false })
@@ -170,7 +175,9 @@ impl AccessControl {
         let has_keys = has_admin_keys || !self.is_open();
         let is_scrape = matches!(role, Role::Anyone);
         let (id, has_full_view) = match holder {
-            KeyHolder::Tenant(tenant) => return Caller { tenant, has_full_view: false },
+            KeyHolder::Tenant(Grant { tenant, .. }) => {
+                return Caller { tenant, has_full_view: false };
+            }
             // If there is only an API key, several callers may share it, and must not see each
             // other's private Hub adapters.
             KeyHolder::Admin => (TenantId::OPERATOR, has_admin_keys || has_tenants),
