@@ -20,6 +20,7 @@ pub struct TokenizeRequest {
     pub return_token_strs: bool,
     /// Only a text prompt has offsets.
     pub return_offsets: bool,
+    pub return_eos_token: bool,
 }
 
 /// Holds a thread's permit, so that serializing it counts against the same limit.
@@ -29,6 +30,8 @@ pub struct TokenizeResponse {
     pub token_strs: Option<Vec<String>>,
     /// The start and end of each token, in characters.
     pub offsets: Option<Vec<(usize, usize)>>,
+    /// The tokenizer's `eos_token`, if it has one and the request asks for it.
+    pub eos_token: Option<String>,
     pub memory: MemoryReservation,
     pub thread: SemaphorePermit<'static>,
 }
@@ -45,7 +48,13 @@ pub(crate) async fn tokenize(
     context: RequestContext,
     request: TokenizeRequest,
 ) -> Result<TokenizeResponse> {
-    let TokenizeRequest { prompt, add_special_tokens, return_token_strs, return_offsets } = request;
+    let TokenizeRequest {
+        prompt,
+        add_special_tokens,
+        return_token_strs,
+        return_offsets,
+        return_eos_token,
+    } = request;
     let skip_image_features = true;
     let (prompt, _) =
         input_processor.render(prompt, &context, UNLIMITED, skip_image_features).await?;
@@ -69,7 +78,9 @@ pub(crate) async fn tokenize(
         let token_str = |id: &u32| tokenizer.id_to_token(*id).unwrap_or_default();
         let token_strs = return_token_strs.then(|| token_ids.iter().map(token_str).collect());
         let adapter = context.served_adapter.clone();
-        Ok(TokenizeResponse { adapter, token_ids, token_strs, offsets, memory, thread })
+        let special_tokens = &context.text_processor.chat_templates.special_tokens;
+        let eos_token = special_tokens.get("eos_token").filter(|_| return_eos_token).cloned();
+        Ok(TokenizeResponse { adapter, token_ids, token_strs, offsets, eos_token, memory, thread })
     })
     .await
 }

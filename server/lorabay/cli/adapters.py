@@ -2,26 +2,34 @@
 
 import json
 import sys
-from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
-from rich.console import Console
 from rich.filesize import decimal
 from rich.table import Table
 
-from lorabay.cli.command import DEFAULT_URL, AnyKey, Command, SkippedChecks, Tenant, Url
+from lorabay.cli import releases
+from lorabay.cli.command import (
+    DEFAULT_URL,
+    AnyKey,
+    AsJson,
+    Command,
+    Name,
+    SkippedChecks,
+    Tenant,
+    Url,
+)
+from lorabay.cli.evaluate import evaluate
+from lorabay.cli.tables import print_table
 from lorabay.client.endpoint import Endpoint
 from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, UserError
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
-Name = Annotated[str, typer.Argument(help="The name by which requests select the adapter")]
 AdapterId = Annotated[
     str, typer.Argument(help="A directory, a GGUF file, a Hub id or s3://bucket/prefix")
 ]
-AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 
 
 @app.command("list", cls=Command)
@@ -47,8 +55,10 @@ def list_adapters(
     table.add_column("adapter", overflow="fold")
     for adapter in status["adapters"]:
         table.add_row(*_table_row(adapter))
-    _print_table(table)
+    print_table(table)
     print(f"pool: {decimal(status['used_bytes'])} of {decimal(status['budget_bytes'])}")
+    for upload in status["uploads"]:
+        print(_with_owner(upload["name"], upload), releases.describe_traffic(upload))
 
 
 @app.command(cls=Command)
@@ -79,69 +89,16 @@ def unload(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None, tenant: Tenan
     print(call(Endpoint(url, key, tenant), "/v1/unload_lora_adapter", {"lora_name": name}))
 
 
-@app.command(cls=Command)
-def push(
-    name: Name,
-    path: Annotated[Path, typer.Argument(help="An adapter's directory, or a GGUF file")],
-    url: Url = DEFAULT_URL,
-    key: AnyKey = None,
-    tenant: Tenant = None,
-) -> None:
-    """Upload a new version, and make it the current one."""
-    from lorabay.client import uploads
-
-    stored = uploads.push(Endpoint(url, key, tenant), name, path)
-    print(f"{name} is at version {stored['version']} (digest {stored['digest']})")
-
-
-@app.command(cls=Command)
-def versions(
-    name: Name,
-    url: Url = DEFAULT_URL,
-    key: AnyKey = None,
-    tenant: Tenant = None,
-    as_json: AsJson = False,
-) -> None:
-    """Show the stored versions of an uploaded name."""
-    from lorabay.client import uploads
-
-    history = uploads.versions(Endpoint(url, key, tenant), name)
-    if as_json:
-        print(json.dumps(history, indent=2))
-        return
-    table = Table("version", "created", "size", "digest", "", box=None)
-    for stored in history["versions"]:
-        created = datetime.fromtimestamp(stored["created"]).astimezone().isoformat(" ")
-        mark = "current" if stored["version"] == history["current"] else ""
-        table.add_row(
-            str(stored["version"]), created, decimal(stored["size"]), stored["digest"], mark
-        )
-    _print_table(table)
-
-
-@app.command(cls=Command)
-def rollback(
-    name: Name,
-    version: Annotated[
-        int | None, typer.Argument(help="Defaults to the version that the current one replaced")
-    ] = None,
-    url: Url = DEFAULT_URL,
-    key: AnyKey = None,
-    tenant: Tenant = None,
-) -> None:
-    """Make a stored version the current one."""
-    from lorabay.client import uploads
-
-    print(f"{name} is at version {uploads.rollback(Endpoint(url, key, tenant), name, version)}")
-
-
-@app.command(cls=Command)
-def delete(name: Name, url: Url = DEFAULT_URL, key: AnyKey = None, tenant: Tenant = None) -> None:
-    """Remove a name with its stored versions, or with NAME@2 only that version."""
-    from lorabay.client import uploads
-
-    uploads.delete(Endpoint(url, key, tenant), name)
-    print(f"{name} is deleted")
+for _command in (
+    releases.push,
+    releases.pull,
+    releases.versions,
+    releases.promote,
+    releases.rollback,
+    releases.delete,
+):
+    app.command(cls=Command)(_command)
+app.command("eval", cls=Command)(evaluate)
 
 
 @app.command(cls=Command)
@@ -208,9 +165,9 @@ def _table_row(adapter: dict[str, Any]) -> list[str]:
             str(adapter["running"]),
         ]
     state = "pinned" if adapter.get("pinned") else adapter["state"]
-    owner = f" ({adapter['tenant']})" if adapter.get("tenant") else ""
-    return [state, *figures, adapter["id"] + owner]
+    version = f"@{adapter['version']}" if adapter.get("version") else ""
+    return [state, *figures, _with_owner(adapter["id"] + version, adapter)]
 
 
-def _print_table(table: Table) -> None:
-    Console(markup=False, emoji=False, width=None if sys.stdout.isatty() else 2000).print(table)
+def _with_owner(name: str, entry: dict[str, Any]) -> str:
+    return f"{name} ({entry['tenant']})" if entry.get("tenant") else name

@@ -27,6 +27,8 @@ AnyKey = Annotated[
 Tenant = Annotated[
     str | None, typer.Option(metavar="NAME", help="With the admin's key, act as this tenant")
 ]
+Name = Annotated[str, typer.Argument(help="The name by which requests select the adapter")]
+AsJson = Annotated[bool, typer.Option("--json", help="Print JSON")]
 SkippedChecks = Annotated[
     list[Check] | None,
     typer.Option("--skip-check", help="Skip this check, as `serve` can. Can be repeated"),

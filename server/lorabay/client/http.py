@@ -62,11 +62,15 @@ def call(
             connect(endpoint) as session,
             session.request(method, address(endpoint.url, route), json=body, data=data) as response,
         ):
-            if not response.ok:
-                raise UserError(error_message(response.status, await response.text()))
+            await check_status(response)
             return await response.text()
 
     return run(request())
+
+
+async def check_status(response: aiohttp.ClientResponse) -> None:
+    if not response.ok:
+        raise UserError(error_message(response.status, await response.text()))
 
 
 def error_message(status: int, text: str) -> str:

@@ -27,7 +27,9 @@ def route(name: str) -> str:
     return f"/adapters/{quote(name, safe='')}"
 
 
-def push(endpoint: Endpoint, name: str, path: Path, delay: float = 0) -> dict[str, Any]:
+def push(
+    endpoint: Endpoint, name: str, path: Path, delay: float = 0, stage: bool = False
+) -> dict[str, Any]:
     """Sends the files that the server reads, and an empty part for each that it may refuse.
 
     `path` is a directory or a GGUF file. A progress bar shows after `delay` seconds."""
@@ -51,25 +53,32 @@ def push(endpoint: Endpoint, name: str, path: Path, delay: float = 0) -> dict[st
             form.add_field(safe_name, b"", filename=safe_name)
         for file in files:
             form.add_field(file, _read_chunks(directory / file, progress.update), filename=file)
-        return dict(json.loads(call(endpoint, route(name), method="PUT", data=form)))
+        target = route(name) + ("?activate=false" if stage else "")
+        return dict(json.loads(call(endpoint, target, method="PUT", data=form)))
 
 
 def versions(endpoint: Endpoint, name: str) -> dict[str, Any]:
     return dict(json.loads(call(endpoint, route(name))))
 
 
+def promote(
+    endpoint: Endpoint, name: str, version: int, share: float | None = None
+) -> dict[str, Any]:
+    """Gives a version all traffic or a share of it, and returns the name's versions."""
+    body = {"version": version, "share": share}
+    return dict(json.loads(call(endpoint, f"{route(name)}/activate", body)))
+
+
 def rollback(endpoint: Endpoint, name: str, version: int | None) -> int:
-    """Activates a version and returns it. The default is the one that the current one replaced."""
+    """Gives a version all traffic and returns it. The default is the server's `rollback_to`."""
     if version is None:
         history = versions(endpoint, name)
-        current = history["current"]
-        stored = {entry["version"]: entry for entry in history["versions"]}
-        version = stored[current]["replaced"]
-        if version not in stored:
-            version = max((number for number in stored if number < current), default=None)
+        if history["current"] is None:
+            raise UserError(f"{name} has only staged versions")
+        version = history["rollback_to"]
         if version is None:
-            raise UserError(f"{name} has no version before {current}")
-    call(endpoint, f"{route(name)}/activate", {"version": version})
+            raise UserError(f"{name} has no version before {history['current']}")
+    promote(endpoint, name, version)
     return version
 
 

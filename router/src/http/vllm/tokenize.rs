@@ -22,6 +22,8 @@ struct TokenizeRequest {
     /// By default true, except for `messages`.
     add_special_tokens: Option<bool>,
     return_token_strs: Option<bool>,
+    /// In vLLM's format, also returns the tokenizer's `eos_token`, which trainers append to texts.
+    return_eos_token: Option<bool>,
     #[serde(flatten)]
     adapter_fields: AdapterFields,
 }
@@ -31,7 +33,14 @@ struct TokenizeRequest {
 #[schema(as = Tokenized)]
 enum TokenizeResponse {
     Lorax(Vec<TokenWithOffsets>),
-    Vllm { count: usize, max_model_len: u32, tokens: Vec<u32>, token_strs: Option<Vec<String>> },
+    Vllm {
+        count: usize,
+        max_model_len: u32,
+        tokens: Vec<u32>,
+        token_strs: Option<Vec<String>>,
+        #[serde(skip_serializing_if = "Option::is_none")]
+        eos_token: Option<String>,
+    },
 }
 
 /// `start` and `stop` count characters.
@@ -83,6 +92,7 @@ fn translate(
         add_special_tokens: request.add_special_tokens.unwrap_or(matches!(prompt, Prompt::Text(_))),
         return_token_strs: !is_vllm || request.return_token_strs == Some(true),
         return_offsets: !is_vllm,
+        return_eos_token: request.return_eos_token == Some(true),
         prompt,
     };
     Ok((request.adapter_fields.selector(engine, body)?, tokenize_request))
@@ -107,9 +117,13 @@ async fn run(
                     |((id, text), (start, stop))| TokenWithOffsets { id, text, start, stop };
                 TokenizeResponse::Lorax(parts.map(token).collect())
             }
-            None => {
-                TokenizeResponse::Vllm { count: tokens.len(), max_model_len, tokens, token_strs }
-            }
+            None => TokenizeResponse::Vllm {
+                count: tokens.len(),
+                max_model_len,
+                tokens,
+                token_strs,
+                eos_token: output.eos_token,
+            },
         };
         Ok((headers, json_response(&response, output.memory)?).into_response())
     })

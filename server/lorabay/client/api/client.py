@@ -1,6 +1,5 @@
 """Implements `lorabay.Client`."""
 
-import asyncio
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -9,9 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
 
-from tqdm import tqdm
-
-from lorabay.client import uploads
+from lorabay.client import evaluation, uploads
 from lorabay.client.api.options import (
     ChatOptions,
     ClassifierOptions,
@@ -22,9 +19,9 @@ from lorabay.client.api.options import (
 )
 from lorabay.client.api.outputs import Classification, Embedding, Output, read_outputs
 from lorabay.client.batch import Server
-from lorabay.client.batch.errors import Interruption
+from lorabay.client.concurrency import SECONDS_BEFORE_PROGRESS, send_all
 from lorabay.client.endpoint import Endpoint
-from lorabay.client.http import call, connect, run
+from lorabay.client.http import call, run
 from lorabay.utils.errors import UserError
 
 if TYPE_CHECKING:
@@ -35,9 +32,8 @@ Prompt = str | Sequence[int]
 Conversation = Sequence[Mapping[str, Any]]
 AdapterId = str | os.PathLike[str] | None
 
+_BASE_MODEL = "__base_model__"
 _MAX_CONCURRENT_SEQUENCES = 256
-_MAX_RETRIES = 6
-_SECONDS_BEFORE_PROGRESS = 2
 
 
 class Client:
@@ -139,35 +135,62 @@ class Client:
         name: str,
         adapter: "PeftModel | str | os.PathLike[str]",
         tokenizer: "PreTrainedTokenizerBase | None" = None,
+        *,
+        stage: bool = False,
     ) -> int:
         """Uploads a directory, a GGUF file or a PEFT model's adapter, and returns its version.
 
-        Pass the `tokenizer` too if the model has new tokens or its own chat template."""
+        Pass the `tokenizer` too if the model has new tokens or its own chat template. With
+        `stage`, the version takes no traffic until it is promoted."""
         if isinstance(adapter, str | os.PathLike):
             if tokenizer is not None:
                 raise TypeError("a directory's tokenizer must be saved in it")
-            return self._push_path(name, Path(adapter))
+            return self._push_path(name, Path(adapter), stage)
         from lorabay.client.api.saving import save_adapter
 
         vocab_size = json.loads(call(self._endpoint, "/info"))["vocab_size"]
         with TemporaryDirectory() as temporary:
             directory = save_adapter(adapter, tokenizer, Path(temporary), vocab_size)
-            return self._push_path(name, directory)
+            return self._push_path(name, directory, stage)
 
     def versions(self, name: str) -> dict[str, Any]:
         """Returns a name's stored versions, as `GET /adapters/NAME` does."""
         return uploads.versions(self._endpoint, name)
 
+    def pull(self, adapter: str, directory: str | os.PathLike[str]) -> int:
+        """Downloads `NAME@2`, or a name's current version, and returns its number."""
+        from lorabay.client import downloads
+
+        return downloads.pull(self._endpoint, adapter, Path(directory), SECONDS_BEFORE_PROGRESS)
+
+    def evaluate(
+        self,
+        adapters: AdapterId | Sequence[AdapterId],
+        data: str | os.PathLike[str],
+        max_tokens: int | None = None,
+    ) -> dict[str, Any]:
+        """Compares adapters on a JSON Lines file, as `lorabay adapters eval --json` does."""
+        is_single = adapters is None or isinstance(adapters, str | os.PathLike)
+        entries: Any = [adapters] if is_single else adapters
+        ids = [_BASE_MODEL if entry is None else os.fspath(entry) for entry in entries]
+        return evaluation.evaluate(self._endpoint, ids, Path(data), max_tokens)
+
+    def promote(self, name: str, version: int, share: float | None = None) -> None:
+        """Gives a version all traffic, or with `share` that part and the current one the rest."""
+        uploads.promote(self._endpoint, name, version, share)
+
     def rollback(self, name: str, version: int | None = None) -> int:
-        """Makes a version current and returns it: by default, the one that the current replaced."""
+        """Gives a version all traffic, and returns it.
+
+        By default, that ends a split, or else returns to the version that was replaced."""
         return uploads.rollback(self._endpoint, name, version)
 
     def delete(self, name: str) -> None:
-        """Removes a name with its versions, or as `NAME@2` one that is not current."""
+        """Removes a name with its versions, or as `NAME@2` one that takes no traffic."""
         uploads.delete(self._endpoint, name)
 
-    def _push_path(self, name: str, path: Path) -> int:
-        stored = uploads.push(self._endpoint, name, path, _SECONDS_BEFORE_PROGRESS)
+    def _push_path(self, name: str, path: Path, stage: bool) -> int:
+        stored = uploads.push(self._endpoint, name, path, SECONDS_BEFORE_PROGRESS, stage)
         return int(stored["version"])
 
     def _complete(
@@ -191,48 +214,22 @@ class Client:
             raise ValueError(f"there are {len(bodies)} prompts, but {len(adapters)} adapters")
         ids = [entry and os.fspath(entry) for entry in adapters]
         for body, adapter_id in zip(bodies, ids, strict=True):
-            body["model"] = "__base_model__" if adapter_id is None else adapter_id
+            body["model"] = _BASE_MODEL if adapter_id is None else adapter_id
         return list(zip(run(self._post_all(route, bodies)), ids, strict=True))
 
     async def _post_all(self, route: str, bodies: list[dict[str, Any]]) -> list[dict[str, Any]]:
         """Posts the bodies concurrently, and returns the responses in order."""
-        responses: dict[int, dict[str, Any]] = {}
-        waiting = iter(enumerate(bodies))
 
-        async def send_waiting(server: Server, progress: Any) -> None:
-            for index, body in waiting:
-                response = await server.post(route, body)
-                if response.status != 200:
-                    prefix = f"prompt {index}: " if len(bodies) > 1 else ""
-                    raise UserError(prefix + response.error)
-                responses[index] = json.loads(response.text)
-                progress.update()
-
-        async def refresh_elapsed_time(progress: Any) -> None:
-            while True:
-                await asyncio.sleep(1)
-                progress.update(0)
+        async def post(server: Server, index: int) -> dict[str, Any]:
+            response = await server.post(route, bodies[index])
+            if response.status != 200:
+                prefix = f"prompt {index}: " if len(bodies) > 1 else ""
+                raise UserError(prefix + response.error)
+            return dict(json.loads(response.text))
 
         num_samples = max(bodies[0].get("n") or 1, 1) if bodies else 1
-        with tqdm(
-            total=len(bodies), unit="prompt", miniters=0, delay=_SECONDS_BEFORE_PROGRESS
-        ) as progress:
-            async with connect(self._endpoint) as session:
-                server = Server(session, self.url, _MAX_RETRIES, lambda _: None, may_restart=False)
-                num_workers = min(len(bodies), max(_MAX_CONCURRENT_SEQUENCES // num_samples, 1))
-                workers = [
-                    asyncio.create_task(send_waiting(server, progress)) for _ in range(num_workers)
-                ]
-                tasks = [*workers, asyncio.create_task(refresh_elapsed_time(progress))]
-                try:
-                    await asyncio.gather(*workers)
-                except Interruption as error:
-                    raise UserError(error.cause) from None
-                finally:
-                    for task in tasks:
-                        task.cancel()
-                    await asyncio.gather(*tasks, return_exceptions=True)
-        return [responses[index] for index in range(len(bodies))]
+        concurrency = max(_MAX_CONCURRENT_SEQUENCES // num_samples, 1)
+        return await send_all(self._endpoint, range(len(bodies)), post, concurrency, "prompt")
 
 
 def _as_prompts(prompts: Any, item_type: type) -> list[Any]:

@@ -31,6 +31,7 @@ class SamplingOptions(TypedDict, total=False):
     structured_outputs: Mapping[str, Any]
     cache_salt: str
     api_token: str
+    user: str
 
 
 class ChatOptions(SamplingOptions, total=False):
@@ -52,6 +53,7 @@ class PoolingOptions(TypedDict, total=False):
     prompt_name: str
     cache_salt: str
     api_token: str
+    user: str
 
 
 class EmbeddingOptions(PoolingOptions, total=False):

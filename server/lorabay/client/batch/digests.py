@@ -71,9 +71,11 @@ class UsedAdapters:
         changed = [part for part, digest in digests.items() if known.get(part, digest) != digest]
         if changed:
             subject = "the base model" if "model" in changed else _describe_adapter(line)
+            advice = "restore it, or choose another output file"
+            if "model" not in changed and digests.get(_VERSION):
+                advice += ". If its traffic is split, name one version in the lines, as NAME@N"
             raise UserError(
-                f"{subject} has changed since it made results in {self.output}; "
-                "restore it, or choose another output file"
+                f"{subject} has changed since it made results in {self.output}; {advice}"
             )
 
 

@@ -1,6 +1,5 @@
 """Parses the input file of a job."""
 
-import codecs
 import hashlib
 import json
 from collections.abc import Iterator
@@ -8,6 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from lorabay.client.json_lines import non_empty_lines
 from lorabay.utils.errors import UserError
 
 FORMAT_VERSION = 1
@@ -62,13 +62,8 @@ class Line:
 
 
 def read_lines(path: Path, merge: list[str] | None) -> Iterator[Line]:
-    with path.open("rb") as file:
-        if file.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise UserError(f"{path} is in UTF-16; save it as UTF-8")
-        texts = (text.removeprefix(codecs.BOM_UTF8).strip() for text in file)
-        non_empty = ((number, text) for number, text in enumerate(texts, 1) if text)
-        for index, (number, text) in enumerate(non_empty):
-            yield _parse(index, number, text, merge)
+    for index, (number, text) in enumerate(non_empty_lines(path)):
+        yield _parse(index, number, text, merge)
 
 
 def _parse(index: int, number: int, text: bytes, merge: list[str] | None) -> Line:

@@ -62,6 +62,9 @@ class Server:
             return None
         return "@".join(filter(None, (self._model_id, info.get("model_sha"))))
 
+    async def get(self, route: str) -> Response:
+        return await self._send("GET", route)
+
     async def post(self, route: str, body: dict[str, Any]) -> Response:
         response = await self._send("POST", route, body)
         if response.status in (401, 403) or response.status >= 500:

@@ -54,6 +54,7 @@ async function update() {
   showInfo(info);
   showPool(status);
   showQueues(status);
+  await showReleases(status);
   showHealth("live");
   lastUpdate = new Date();
 }

@@ -16,6 +16,7 @@ const SCRIPT: &str = concat!(
     include_str!("pool.js"),
     include_str!("prompt.js"),
     include_str!("table.js"),
+    include_str!("releases.js"),
     include_str!("main.js"),
 );
 

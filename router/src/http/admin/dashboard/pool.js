@@ -25,8 +25,8 @@ function showBar(bar, adapters, budget) {
     const share = adapter.bytes / budget;
     segment.style.width = `${100 * share}%`;
     segment.dataset.tone = tone(adapter);
-    segment.title = `${adapter.id}\n${size(adapter.bytes)}, ${percent(share)} of the pool`;
-    write(segment, share < 0.04 ? "" : adapter.id.split("/").at(-1));
+    segment.title = `${modelOf(adapter)}\n${size(adapter.bytes)}, ${percent(share)} of the pool`;
+    write(segment, share < 0.04 ? "" : modelOf(adapter).split("/").at(-1));
   });
 }
 

@@ -10,8 +10,6 @@ const panels = new Map();
 let knownIds = [];
 
 // An adapter here is an entry of /adapters, or only the `id` that the user typed.
-const modelOf = ({ id, version }) => (version ? `${id}@${version}` : id);
-
 function displayName(adapter) {
   if (adapter.id === BASE_MODEL) return "Base model";
   return modelOf(adapter) + (adapter.tenant ? ` (${adapter.tenant})` : "");

@@ -11,22 +11,23 @@ class ApiError extends Error {
   }
 }
 
-async function request(path, { headers = {}, ...options } = {}) {
+/** With `tenant`, the admin acts as that tenant. */
+async function request(path, { headers = {}, tenant, signal, ...options } = {}) {
   if (apiKey) headers.Authorization = `Bearer ${apiKey}`;
-  const signal = AbortSignal.timeout(TIMEOUT_MS);
+  if (tenant) headers["X-Lorabay-Tenant"] = encodeURIComponent(tenant);
+  signal ??= AbortSignal.timeout(TIMEOUT_MS);
   const response = await fetch(path, { headers, signal, cache: "no-store", ...options });
   if (!response.ok) throw new ApiError(response.status, await response.json().catch(() => null));
   return response;
 }
 
-const getJson = async (path) => (await request(path)).json();
+const getJson = async (path, options) => (await request(path, options)).json();
 const getText = async (path) => (await request(path)).text();
 
-/** With `tenant`, the admin acts as that tenant. */
-function post(path, body, { tenant, signal }) {
+/** It has no timeout, as the server may have to load an adapter first. */
+function post(path, body, { tenant, signal = new AbortController().signal }) {
   const headers = { "Content-Type": "application/json" };
-  if (tenant) headers["X-Lorabay-Tenant"] = encodeURIComponent(tenant);
-  return request(path, { method: "POST", headers, body: JSON.stringify(body), signal });
+  return request(path, { method: "POST", headers, body: JSON.stringify(body), tenant, signal });
 }
 
 /** Yields the chunks of an OpenAI stream, and throws if it ends in an error or is cut short. */

@@ -21,6 +21,8 @@ const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s
 const percent = (share) => `${rounded(share * 100)}%`;
 const duration = (s) => (s < 1 ? `${rounded(s * 1000)} ms` : `${rounded(s)} s`);
 
+const modelOf = ({ id, version }) => (version ? `${id}@${version}` : id);
+
 function size(bytes) {
   const units = ["B", "KiB", "MiB", "GiB", "TiB"];
   const power = Math.min(Math.floor(Math.log2(bytes || 1) / 10), units.length - 1);
