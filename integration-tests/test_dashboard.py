@@ -10,7 +10,7 @@ from playwright.sync_api import expect, sync_playwright
 
 from harness.adapters import make_adapter
 from harness.programs import installed
-from harness.server import TIMEOUT, wait_until
+from harness.server import TIMEOUT, route, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -92,7 +92,7 @@ def running_request(server, model, **body):
 
 
 def row(page, name):
-    return page.locator("tbody tr").filter(has=page.get_by_text(name, exact=True))
+    return page.locator("#adapters tbody tr").filter(has=page.get_by_text(name, exact=True))
 
 
 def names(page):
@@ -241,6 +241,67 @@ def test_the_try_button_uses_the_tenant_and_version_of_its_row(page, keyed_serve
     assert len(set(expected.values())) == 3
     try_rows("admin", list(expected))
     try_rows("tenant", list(expected)[2:])
+
+
+def test_a_release_is_compared_split_promoted_and_rolled_back(page, keyed_server, adapter):
+    tenant = keyed_server.with_key("tenant")
+    assert keyed_server.with_key("admin").upload(MARKUP, adapter("same-name")).is_success
+    assert tenant.upload(MARKUP, adapter("live")).is_success
+    assert tenant.upload(MARKUP, adapter("candidate"), activate=False).is_success
+    assert tenant.try_generate("~" * 9000, f"{MARKUP}@2").status_code == 422
+    messages = [{"role": "user", "content": PROMPT}]
+    chats = [tenant.chat(messages, f"{MARKUP}@{number}", max_tokens=12) for number in (1, 2)]
+
+    page.goto(f"{keyed_server.url}/dashboard")
+    page.fill("#key", "admin")
+    page.press("#key", "Enter")
+    page.fill("#release-filter", "onerror")
+    expect(page.locator("#uploads .name")).to_have_text([MARKUP, f"{MARKUP} ({TENANT})"])
+    page.locator("#uploads button", has_text=TENANT).click()
+    rows = page.locator("#versions tr")
+    candidate = rows.first
+    latency = re.compile(r"^[\d.]+ m?s$")
+    cells = [f"{MARKUP}@2", "staged", "0%", "2", "1 (50%)", latency, latency, re.compile("Promote")]
+    expect(candidate.locator("td")).to_have_text(cells)
+    expect(page.locator("#rollback")).to_be_disabled()
+
+    candidate.get_by_text("Compare").click()
+    run_prompt(page, 12)
+    assert outputs(page) == [chat["choices"][0]["message"]["content"] for chat in chats]
+
+    def click(button, answer="yes"):
+        # Chromium's dialogs fail the test, so this stands in for the confirmation.
+        page.evaluate(
+            "yes => { confirm = (text) => ((window.asked = text), yes) }", answer == "yes"
+        )
+        button.click()
+        return page.evaluate("asked")
+
+    def expect_traffic(*shares):
+        expect(rows.locator("td:nth-child(3)")).to_have_text([f"{share}%" for share in shares])
+        stored = tenant.http.get(route(MARKUP)).json()["versions"]
+        assert [version["share"] for version in reversed(stored)] == [n / 100 for n in shares]
+
+    click(candidate.get_by_text("Promote"), answer="no")
+    page.fill("#share", "25")
+    question = click(candidate.get_by_role("button", name="Canary"))
+    assert question == f"Send 25% of the traffic of {MARKUP} ({TENANT}) to version 2?"
+    expect_traffic(25, 75)
+    expect(rows.locator(".badge")).to_have_text(["canary", "current"])
+    for button, shares in [
+        (page.locator("#rollback"), (0, 100)),
+        (candidate.get_by_text("Promote"), (100, 0)),
+        (page.locator("#rollback"), (0, 100)),
+    ]:
+        click(button)
+        expect_traffic(*shares)
+    assert keyed_server.with_key("admin").versions(MARKUP) == (1, [1])
+
+    refusal = {"error": {"message": MARKUP}}
+    page.route("**/activate", lambda request: request.fulfill(status=503, json=refusal))
+    click(candidate.get_by_text("Promote"))
+    expect(page.locator("#release-refusal")).to_have_text(MARKUP)
+    assert page.locator("img").count() == 0
 
 
 def test_the_try_button_fails_once_its_adapter_has_been_replaced(dashboard, server, adapter):

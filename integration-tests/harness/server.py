@@ -232,16 +232,16 @@ class Server:
     def unload(self, name):
         return self.post("/v1/unload_lora_adapter", lora_name=name)
 
-    def upload(self, name, directory, headers=None):
+    def upload(self, name, directory, headers=None, **query):
         """Uploads every file under `directory` as a new version of `name`."""
         parts = {}
         for path in filter(Path.is_file, directory.rglob("*")):
             file_name = str(path.relative_to(directory))
             parts[file_name] = (file_name, path.read_bytes())
-        return self.http.put(route(name), files=parts, headers=headers)
+        return self.http.put(route(name), files=parts, headers=headers, params=query)
 
-    def activate(self, name, version):
-        return self.post(f"{route(name)}/activate", version=version)
+    def activate(self, name, version=None, **body):
+        return self.post(f"{route(name)}/activate", version=version, **body)
 
     def versions(self, name):
         """Returns an uploaded adapter's current version, and the list of all its versions."""

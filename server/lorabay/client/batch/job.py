@@ -20,6 +20,8 @@ from lorabay.utils.errors import UserError
 # A result is written only after those of earlier lines. Reading this many lines ahead for each
 # concurrent request keeps the server busy meanwhile.
 _READ_AHEAD = 8
+# Lines that name no user share this one, so that a split gives them all the same version.
+_DEFAULT_USER = {"user": "lorabay batch"}
 
 T = TypeVar("T")
 
@@ -130,7 +132,7 @@ class Job:
         """Refuses to add to results whose adapter has changed. A deleted one does no harm."""
 
         async def tokenize(line: Line) -> Response:
-            return await server.post("/tokenize", line.body | {"prompt": "a"})
+            return await server.post("/tokenize", _DEFAULT_USER | line.body | {"prompt": "a"})
 
         lines = (used.line for used in self._used.by_selection.values())
         async with aclosing(_in_order(tokenize, lines, concurrency)) as responses:
@@ -183,7 +185,7 @@ async def _run_line(server: Server, line: Line) -> Record:
     if line.problem:
         return line.record(None, "invalid_line", line.problem)
     try:
-        response = await server.post(line.route, line.body)
+        response = await server.post(line.route, _DEFAULT_USER | line.body)
     except Interruption as error:
         raise Interruption(f"line {line.number}: {error.cause}") from error
     try:

@@ -3,7 +3,6 @@
 import json
 from contextlib import suppress
 from dataclasses import dataclass
-from os.path import commonprefix
 from typing import Any
 
 from lorabay.client.batch import Server
@@ -52,7 +51,7 @@ class Scorer:
         if example.prompt:
             prompt_ids = await self._tokenize(server, example, example.prompt, is_prompt=True)
         # Tokens may merge across the boundary, so the completion starts where the two diverge.
-        completion_start = len(commonprefix([prompt_ids, token_ids]))
+        completion_start = _common_prefix_length(prompt_ids, token_ids)
 
         logprobs = await self._logprobs(server, token_ids)
         # Nothing predicts the first token.
@@ -113,6 +112,11 @@ def answer_text(answer: str | Message) -> str:
         content = "".join(part.get("text", "") for part in content)
     calls = [_tool_call_text(call["function"]) for call in answer.get("tool_calls") or []]
     return "\n".join([content.strip(), *calls]).strip()
+
+
+def _common_prefix_length(first: list[int], second: list[int]) -> int:
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((index for index, (a, b) in pairs if a != b), min(len(first), len(second)))
 
 
 def _tool_call_text(function: dict[str, Any]) -> str:
