@@ -29,6 +29,7 @@ PUBLIC_ROUTES = [
 ]
 ADMIN_ROUTES = ["/v1/load_lora_adapter", "/v1/unload_lora_adapter", "/pause", "/resume"]
 ADMIN_ROUTES += ["/adapters/{name}", "/adapters/{name}/activate"]
+ADMIN_ROUTES += ["/adapters/{name}/files", "/adapters/{name}/files/{file}"]
 
 
 def bearer(key):

@@ -231,10 +231,10 @@ def test_adapter_management_routes_reject_all_unknown_fields(server, adapter):
     route = "/adapters/strict"
     files = {path.name: path.read_bytes() for path in adapter_dir.iterdir()}
     assert server.http.put(route, files=files).is_success
-    staged = {"activate": "false"}
+    staged = {"stage": "true"}
     rejections = [
-        (server.http.put(route, files=files, params=staged), "`activate`"),
-        (server.post(f"{route}/activate", version=1, share=0.1), "`share`"),
+        (server.http.put(route, files=files, params=staged), "`stage`"),
+        (server.post(f"{route}/activate", version=1, weight=0.1), "`weight`"),
         (server.http.get(route, params={"limit": 1}), "`limit`"),
         (server.http.get("/adapters", params={"state": "resident"}), "`state`"),
         (server.http.delete(route, params={"version": 1}), "`version`"),

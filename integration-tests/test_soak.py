@@ -34,6 +34,7 @@ FLAGS = (
     *("--max-batch-total-tokens", 768, "--max-total-tokens", 512),
 )
 TENANTS = ("first", "second")  # Each name is also the tenant's key.
+USERS = ("amy", "bo", "cai")
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 50}
 
 
@@ -67,6 +68,7 @@ class Traffic:
         self.bad_adapters = bad_adapters
         self.tenants = [server.with_key(name) for name in TENANTS]
         self.pushed = {}  # Maps (tenant, version) to the index of the uploaded adapter.
+        self.released = set()  # The (tenant, version) pairs that have ever been given traffic.
         self.done = threading.Event()
         self.counts = Counter()
         self.samples = []
@@ -79,6 +81,7 @@ class Traffic:
 
     def run_operator(self):
         kinds = {self.update: 2, self.unload: 1, self.push: 2, self.rollback: 1, self.pause: 1}
+        kinds |= {self.stage: 1, self.split: 2}
         self._repeat(kinds, random.Random(-1), pause=0.1)
 
     def unstreamed(self, rng):
@@ -132,21 +135,46 @@ class Traffic:
     def uploaded(self, rng):
         tenant = rng.randrange(len(TENANTS))
         request = self._random_request(rng)
-        body = self.tenants[tenant].generate(adapter="policy", **request)
+        user = rng.choice([None, *USERS])
+        body = self.tenants[tenant].generate(adapter="policy", user=user, **request)
+        assert (tenant, body["adapter_version"]) in self.released
         self._record(rng, [self.pushed[tenant, body["adapter_version"]]], request, body)
 
-    def push(self, rng, tenant=None):
+    def push(self, rng, tenant=None, activate=True):
         if tenant is None:
             tenant = rng.randrange(len(TENANTS))
         index = self._stable_index(rng)
         version = 1 + sum(owner == tenant for owner, _ in self.pushed)
         self.pushed[tenant, version] = index
-        response = self.tenants[tenant].upload("policy", self.sources[index])
+        if activate:
+            self.released.add((tenant, version))
+        response = self.tenants[tenant].upload("policy", self.sources[index], activate=activate)
         assert response.json()["version"] == version
+        return version
+
+    def stage(self, rng):
+        self.push(rng, activate=False)
+
+    def split(self, rng):
+        """Starts a canary and raises its share. Each user moves to it at most once, and stays."""
+        tenant = rng.randrange(len(TENANTS))
+        client = self.tenants[tenant]
+        canary = self.push(rng, tenant, activate=False)
+        self.released.add((tenant, canary))
+        canary_users = set()
+        for share in sorted([rng.random(), rng.random()]):
+            current = client.activate("policy", canary, share=share).json()["current"]
+            for user in USERS:
+                response = client.post("/tokenize", model="policy", prompt="x", user=user)
+                version = int(response.headers["x-adapter-version"])
+                assert version == canary or (version == current and user not in canary_users)
+                if version == canary:
+                    canary_users.add(user)
 
     def rollback(self, rng):
-        tenant = rng.choice(self.tenants)
-        assert tenant.activate("policy", rng.choice(tenant.versions("policy")[1])).is_success
+        tenant = rng.randrange(len(TENANTS))
+        version = rng.choice([number for owner, number in sorted(self.released) if owner == tenant])
+        assert self.tenants[tenant].activate("policy", version).json()["split"] is None
 
     def pause(self, rng):
         tenant = rng.choice(self.tenants)
@@ -345,7 +373,7 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
         print(f"MiB in the {name}, by quarter:", *(f"{size:.1f}" for size in sizes))
 
     assert soaked.metric("lorabay_shard_restarts_total") == kills
-    assert traffic.samples
+    assert traffic.samples and counts["split"]
     for indices, request, body, digest in traffic.samples:
         assert_same_output(body, solo_run(server, adapter_dirs, indices, request, digest))
     print(f"{len(traffic.samples)} sampled responses equal their solo runs")
