@@ -10,13 +10,12 @@ from pathlib import Path
 
 import pytest
 
+from harness.docs import BLOCK, DOCS, assert_output_matches
 from harness.models import SMOL, real_model
 from harness.server import TIMEOUT, Server, isolated_environment, lorabay
 
 ROOT = Path(__file__).parents[1]
-DOCS = ROOT / "docs"
 GUIDES = ["customers", "memory", "qlora", "training", "troubleshooting"]
-BLOCK = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 
 
 def run_page(page, directory):
@@ -32,8 +31,7 @@ def run_page(page, directory):
         for language, code in BLOCK.findall(page.read_text()):
             code = code.replace("http://localhost:3000", url)
             if language == "text":
-                pattern = ".*".join(re.escape(" ".join(part.split())) for part in code.split("…"))
-                assert re.fullmatch(pattern, " ".join(output.split())), output
+                assert_output_matches(code, output)
             elif code.startswith("lorabay serve"):
                 running.close()
                 flags = shlex.split(code.replace("\\\n", ""))[2:]
