@@ -102,19 +102,28 @@ async fn serve(python: &Path, flags: &Flags, ready_pipe: &mut ReadyPipe) -> Resu
 
     let serving = async {
         let terminated = async { _ = terminate.recv().await };
+        let interrupted = async { _ = interrupt.recv().await };
         let model_id = flags.model.id();
         info!("Loading {model_id:?}");
         if let Some(listeners) = listeners {
-            return lorabay_router::serve(config, python, &mut shards, listeners, terminated).await;
+            return lorabay_router::serve(
+                config,
+                python,
+                &mut shards,
+                listeners,
+                terminated,
+                interrupted,
+            )
+            .await;
         }
         tokio::select! {
             started = shards.start(None) => started.map(|_| info!("Downloaded {model_id:?}")),
             () = terminated => Ok(()),
+            () = interrupted => Ok(()),
         }
     };
     let outcome = tokio::select! {
         outcome = serving => outcome,
-        _ = interrupt.recv() => Ok(()),
         never = ready_pipe.send_when_ready(address) => match never {},
     };
     shards.stop().await;

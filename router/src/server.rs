@@ -32,26 +32,33 @@ pub struct Listeners {
     pub grpc: Option<TcpListener>,
 }
 
-/// Starts the shards, and serves until `stop` or until they fail for good. The caller then ends
-/// their processes. `python` runs the sandboxes.
+/// Starts the shards, and serves until `stop` or `interrupt`, or until they fail for good. Only
+/// `stop` lets the open requests finish. The caller then ends the shards' processes. `python` runs
+/// the sandboxes.
 pub async fn serve(
     config: ServerConfig,
     python: &Path,
     launcher: &mut impl ShardLauncher,
     listeners: Listeners,
     stop: impl Future<Output = ()>,
+    interrupt: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let mut stop = pin!(stop);
+    let mut interrupt = pin!(interrupt);
     let (engine, scheduler_loop) = tokio::select! {
         started = Engine::start(config.engine, python, launcher) => started?,
         () = &mut stop => return Ok(()),
+        () = &mut interrupt => return Ok(()),
     };
     let mut server = Server { cors: config.cors, ..Server::default() };
     let result = tokio::select! {
         error = scheduler_loop => Err(error),
-        result = server.run(engine, listeners, stop) => result,
+        result = server.run(engine.clone(), listeners, stop) => result,
+        () = interrupt => Ok(()),
+        never = engine.store_usage_periodically() => match never {},
     };
     server.finish().await;
+    engine.store_remaining_usage().await;
     result
 }
 

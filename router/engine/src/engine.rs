@@ -13,8 +13,11 @@ use crate::request_context::RequestContext;
 use crate::resolver::{AdapterResolver, AdapterSelector, DeferredLoads};
 use crate::submission::{Submission, Task};
 use crate::tokenize::{self, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
+use crate::usage::{Ledger, UsageStorage};
+use lorabay_registry::{DayRange, UsageRow};
 use lorabay_scheduler::{PauseMode, TierStatus};
 use lorabay_types::{Caller, Error, Result, TenantId, Viewer, require};
+use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -33,6 +36,7 @@ pub struct Engine {
     validator: Validator,
     driver: Driver,
     metrics: Arc<Metrics>,
+    ledger: Arc<Ledger>,
 }
 
 impl Engine {
@@ -57,7 +61,7 @@ impl Engine {
             model_name: config.served_model_name.clone(),
             kv_cache: (&info.shard).into(),
             max_active_adapters: config.adapters.max_active_adapters,
-            has_tenants: tenants.is_enabled(),
+            tenants: tenants.clone(),
         })?);
         let (driver, scheduler_loop) =
             Driver::new(info.scheduler_config(&config), shards, supervisor, &metrics);
@@ -74,6 +78,7 @@ impl Engine {
         let engine = Self {
             limiter: ConcurrencyLimiter::new(config.limits.max_concurrent_requests),
             validator: Validator::new(&config, &info, python, input_processor.clone()),
+            ledger: Ledger::new(UsageStorage::new(resolver.usage_log())),
             config,
             info,
             resolver,
@@ -89,9 +94,10 @@ impl Engine {
     /// This waits for the first token, so that an error before it can still set the HTTP status.
     pub async fn generate(&self, request: GenerateRequest) -> Result<GenerationStream> {
         let mut submission = self.new_submission(Task::Generation, &request.selector);
+        let shape = request.shape();
         let validated = self.validate(request, &mut submission).await;
         let (context, request) = validated.inspect_err(|error| submission.fail(error))?;
-        GenerationStream::start(request, context, submission, self.reserve_memory()).await
+        GenerationStream::start(request, shape, context, submission, self.reserve_memory()).await
     }
 
     /// Resolves the adapter of a pooling request with `num_inputs` inputs. The caller builds those
@@ -170,7 +176,28 @@ impl Engine {
             stats.status.adapters.clear();
         }
         self.resolver.fill_version_numbers(&mut stats.status.adapters);
-        self.metrics.scrape(&stats, caller.viewer())
+        self.metrics.scrape(&stats, &self.ledger, caller.viewer())
+    }
+
+    /// Returns the usage of all replicas that `caller` may see, and the memory for its response.
+    pub async fn usage(
+        &self,
+        caller: &Caller,
+        range: DayRange,
+    ) -> Result<(Vec<UsageRow>, MemoryReservation)> {
+        let mut memory = self.reserve_memory();
+        let rows = self.ledger.storage.query(range, caller.viewer(), &mut memory).await?;
+        Ok((rows, memory))
+    }
+
+    /// Writes usage to the registry at intervals. It is safe to cancel.
+    pub async fn store_usage_periodically(&self) -> Infallible {
+        self.ledger.storage.flush_periodically().await
+    }
+
+    /// Writes the remaining usage. Call this once the requests have ended.
+    pub async fn store_remaining_usage(&self) {
+        self.ledger.storage.flush_finally().await;
     }
 
     /// Counts an HTTP or gRPC request in `lorabay_requests_total`.
@@ -226,7 +253,14 @@ impl Engine {
     }
 
     fn new_submission(&self, task: Task, selector: &AdapterSelector) -> Submission {
-        Submission::new(task, selector.tenant.id, self.driver.clone(), self.metrics.clone())
+        let tenant = selector.tenant.clone();
+        Submission::new(
+            task,
+            tenant,
+            self.driver.clone(),
+            self.metrics.clone(),
+            self.ledger.clone(),
+        )
     }
 
     /// Checks what needs no adapter first, so that a bad request starts no download.
@@ -245,8 +279,8 @@ impl Engine {
         Ok((context, request))
     }
 
-    /// Counts a request against the concurrency limits, and leases its adapter, which may have to
-    /// be downloaded first.
+    /// Counts a request against the limits on concurrency and on requests per minute, and leases
+    /// its adapter, which may have to be downloaded first.
     async fn admit(
         &self,
         selector: AdapterSelector,
@@ -261,6 +295,7 @@ impl Engine {
         let adapter_id = selector.choice.id();
         let members = selector.choice.members();
         let permit = self.limiter.try_acquire(&tenant, adapter_id.clone(), num_sequences)?;
+        self.ledger.admit_request(&tenant)?;
         let adapter = self.resolver.resolve(selector).instrument(info_span!("adapter")).await?;
         let context = RequestContext::new(self.info.clone(), &tenant, cache_salt, permit);
         Ok(match adapter_id.zip(adapter) {

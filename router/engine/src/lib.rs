@@ -18,6 +18,7 @@ mod resolver;
 mod shard;
 mod submission;
 mod tokenize;
+mod usage;
 
 pub use driver::{RestartSettings, ShardLauncher};
 pub use engine::Engine;

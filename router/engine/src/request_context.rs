@@ -1,11 +1,12 @@
 //! The resources that a request holds from its admission to its last token.
 
+use crate::config::BASE_MODEL;
 use crate::info::EngineInfo;
 use crate::inputs::TokenizedPrompt;
 use crate::metrics::VersionCounters;
 use crate::policy::ConcurrencyPermit;
 use crate::resolver::ResolvedAdapter;
-use lorabay_registry::split_version;
+use lorabay_registry::{Account, OTHER_ADAPTERS, split_version};
 use lorabay_scheduler::{AdapterHandle, SchedulerRequest, TenantShare};
 use lorabay_text::TextProcessor;
 use lorabay_types::proto::Tasks;
@@ -112,6 +113,19 @@ impl RequestContext {
 
     pub fn adapter_handle(&self) -> Option<AdapterHandle> {
         self.adapter.as_ref().map(|adapter| adapter.lease.handle)
+    }
+
+    /// Returns what the request's tokens are billed to.
+    pub fn account(&self) -> Account {
+        let tenant = self.share.tenant;
+        let is_private = self.adapter.as_ref().is_some_and(|adapter| adapter.lease.is_private);
+        let (adapter, version) = match &self.served_adapter {
+            None => (BASE_MODEL, None),
+            // The operator's callers all see the same rows, but not each other's repositories.
+            Some(_) if is_private && tenant.is_operator() => (OTHER_ADAPTERS, None),
+            Some(adapter) => (adapter.account_name(), adapter.version()),
+        };
+        Account { tenant, adapter: adapter.into(), version }
     }
 
     /// Names the adapter or the base model for an error message.

@@ -17,6 +17,7 @@ mod store;
 mod tests;
 mod traffic;
 mod uploads;
+mod usage;
 mod versions;
 
 pub use config::RegistryConfig;
@@ -27,3 +28,4 @@ pub use registry::{ChangeListener, Registry};
 pub use store::{DirectoryStore, Listing, Store, StoredRecord};
 pub use traffic::{Activation, Routing, TrafficSplit};
 pub use uploads::{IncomingUpload, UploadLimits, UploadStore, VersionDir, VersionFile};
+pub use usage::{Account, Day, DayRange, OTHER_ADAPTERS, Usage, UsageLog, UsageRow};

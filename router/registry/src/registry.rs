@@ -5,6 +5,7 @@ use crate::documents::Documents;
 use crate::record::{AdapterName, AdapterRecord, Persistence};
 use crate::store::{Store, StoredRecord};
 use crate::uploads::UploadStore;
+use crate::usage::UsageLog;
 use lorabay_types::proto::Fingerprint;
 use lorabay_types::{Error, ErrorKind, Result};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -67,6 +68,11 @@ impl Registry {
 
     pub fn documents(&self) -> Documents {
         Documents { store: self.store.clone() }
+    }
+
+    /// Opens a log of usage. A process needs only one.
+    pub fn usage_log(&self) -> UsageLog {
+        UsageLog::new(self.store.clone())
     }
 
     /// Reads a name's record. While the store is down, this returns the cached one.

@@ -45,7 +45,9 @@ pub use config::SchedulerConfig;
 pub use kv_cache::KvCacheConfig;
 pub use overload::QueueLimits;
 pub use pause::PauseMode;
-pub use request::{Admission, GrammarBitmask, QueueKey, RequestId, SchedulerRequest, TokenOutput};
+pub use request::{
+    Admission, GrammarBitmask, PrefillProgress, QueueKey, RequestId, SchedulerRequest, TokenOutput,
+};
 pub use scheduler::{Action, Scheduler};
 pub use shares::TenantShare;
 pub use status::{AdapterState, AdapterStatus, BaseStatus, SchedulerStats, TierStatus, WaitReason};

@@ -91,6 +91,7 @@ pub(super) struct Job {
     pub id: RequestId,
     pub request: SchedulerRequest,
     pub num_prompt_tokens: usize,
+    pub prefill: PrefillProgress,
     /// When it began to wait.
     pub since: Instant,
     /// It has been admitted before, and so no longer times out in a queue.
@@ -106,11 +107,27 @@ impl Job {
         self.request.queue_key()
     }
 
+    /// Notes that a step computes these positions. Any that it skips came from the prefix cache.
+    pub fn on_scheduled(&mut self, positions: Range<usize>) {
+        let prefill = &mut self.prefill;
+        prefill.num_cached_tokens +=
+            positions.start.min(self.num_prompt_tokens).saturating_sub(prefill.num_tokens);
+        prefill.num_tokens = positions.end.min(self.num_prompt_tokens).max(prefill.num_tokens);
+    }
+
     /// Turns speculation off, after a fault that a wrong draft token may have caused.
     pub fn stop_drafting(&mut self) {
         self.drafter = None;
         self.draft = Draft::default();
     }
+}
+
+/// How far steps have taken a request through its prompt. A preemption does not undo this.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct PrefillProgress {
+    pub num_tokens: usize,
+    /// The part of `num_tokens` that the prefix cache supplied.
+    pub num_cached_tokens: usize,
 }
 
 #[derive(Debug)]

@@ -8,8 +8,8 @@ use crate::request::Job;
 use crate::speculation::{Drafter, Histories, Scope};
 use crate::tiers::DiskBackoff;
 use crate::{
-    AdapterHandle, AdapterInfo, AdapterSpec, GrammarBitmask, PauseMode, RequestId, SchedulerConfig,
-    SchedulerRequest, TokenOutput, downloads, residency,
+    AdapterHandle, AdapterInfo, AdapterSpec, GrammarBitmask, PauseMode, PrefillProgress, RequestId,
+    SchedulerConfig, SchedulerRequest, TokenOutput, downloads, residency,
 };
 use lorabay_types::proto::move_request::Tier;
 use lorabay_types::{Draft, ErrorKind, Result, TenantId, proto};
@@ -103,12 +103,19 @@ impl Scheduler {
             id,
             num_prompt_tokens: request.token_ids.len(),
             request,
+            prefill: PrefillProgress::default(),
             since: now,
             has_run: false,
             crash_count: CrashCount::default(),
             drafter,
             draft: Draft::default(),
         });
+    }
+
+    /// Returns how far a request has got through its prompt, or zeros once it has left.
+    pub fn prefill_progress(&mut self, id: RequestId) -> PrefillProgress {
+        let job = self.batch.job(id).or_else(|| self.queues.job(id));
+        job.map(|job| job.prefill).unwrap_or_default()
     }
 
     /// Aborts a request, unless it has already ended.

@@ -22,6 +22,9 @@ impl From<Error> for Status {
         // The message travels in a header, at up to three times its size, and clients accept 8 KiB
         // of headers.
         let mut status = Status::new(code, truncate_middle(cause.message.clone(), 2048));
+        if let Some(seconds) = cause.retry_after_s {
+            status.metadata_mut().insert("retry-after", seconds.into());
+        }
         status.set_source(Arc::new(cause));
         status
     }

@@ -13,13 +13,14 @@ use crate::metrics::Metrics;
 use crate::policy::Tenants;
 use crate::shard::ShardedClient;
 use lorabay_scheduler::{
-    AdapterHandle, AdapterInfo, AdapterSpec, PauseMode, SchedulerConfig, SchedulerRequest,
-    SchedulerStats, TierStatus, TokenOutput,
+    AdapterHandle, AdapterInfo, AdapterSpec, PauseMode, PrefillProgress, RequestId,
+    SchedulerConfig, SchedulerRequest, SchedulerStats, TierStatus, TokenOutput,
 };
 use lorabay_text::{GrammarMatcher, TextProcessor};
 use lorabay_types::proto::{EncodedImage, ImageRequest, Tasks};
 use lorabay_types::{Error, ErrorKind, Result, TenantId, Viewer};
 use state::State;
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::{Duration, Instant};
@@ -150,11 +151,28 @@ impl Driver {
         self.send(Box::new(move |state| state.scheduler.invalidate(&spec)));
     }
 
-    /// Adds a request to the scheduler. Dropping the guard aborts it.
-    pub fn submit(&self, request: SchedulerRequest, sink: OutputSink) -> DropGuard {
+    /// Adds a request to the scheduler.
+    pub fn submit(&self, request: SchedulerRequest, sink: OutputSink) -> SubmittedRequest {
         let id = self.next_request_id.fetch_add(1, Relaxed);
         self.send(Box::new(move |state| state.submit(id, request, sink)));
-        self.on_drop(move |state| state.abort(id))
+        SubmittedRequest { id, _abort_on_drop: self.on_drop(move |state| state.abort(id)) }
+    }
+
+    /// Aborts requests, and then calls `on_aborted` in the driver task, with how far each had got
+    /// through its prompt. By then their sinks have all the outputs that they will get.
+    pub fn abort(
+        &self,
+        requests: HashMap<usize, SubmittedRequest>,
+        on_aborted: impl FnOnce(HashMap<usize, PrefillProgress>) + Send + 'static,
+    ) {
+        self.send(Box::new(move |state| {
+            let abort = |(index, request): (usize, SubmittedRequest)| {
+                let progress = state.scheduler.prefill_progress(request.id);
+                state.abort(request.id);
+                (index, progress)
+            };
+            on_aborted(requests.into_iter().map(abort).collect());
+        }));
     }
 
     pub async fn status(&self, viewer: Viewer) -> Result<TierStatus> {
@@ -205,8 +223,14 @@ impl Driver {
     }
 }
 
+/// A request in the scheduler. Dropping it aborts the request.
+pub struct SubmittedRequest {
+    id: RequestId,
+    _abort_on_drop: DropGuard,
+}
+
 /// Sends the driver a clean-up command when it is dropped, so that it runs exactly once.
-pub struct DropGuard {
+struct DropGuard {
     driver: Driver,
     command: Option<CleanUp>,
 }
@@ -240,6 +264,7 @@ impl PendingLease {
             text_processor: metadata.text_processor.clone(),
             metadata,
             info,
+            is_private: false,
             _guard: self.guard,
         })
     }
@@ -261,5 +286,7 @@ pub struct Lease {
     pub text_processor: TextProcessor,
     pub info: Arc<AdapterInfo>,
     pub metadata: Arc<AdapterMetadata>,
+    /// Whether only a caller's own Hub token could read it, or one of its members.
+    pub is_private: bool,
     _guard: DropGuard,
 }

@@ -20,6 +20,7 @@ pub use validation::{ValidRequest, Validator};
 
 use crate::inputs::{Prompt, TokenizeOptions};
 use crate::resolver::AdapterSelector;
+use crate::submission::{OutputKind, RequestShape};
 use lorabay_text::Grammar;
 use lorabay_types::proto::{LogprobsParams, SamplingParams};
 use std::sync::Arc;
@@ -37,6 +38,8 @@ pub struct GenerateRequest {
     pub max_new_tokens: Option<usize>,
     /// Lowers `max_new_tokens` to fit a long prompt. It is set where that is a route's default.
     pub clamp_max_new_tokens: bool,
+    /// The response drops the one token that each sequence samples, so that token is not billed.
+    pub is_prompt_only: bool,
     pub stopping: StoppingCriteria,
     pub skip_special_tokens: bool,
     pub sampling_params: SamplingParams,
@@ -51,4 +54,15 @@ pub struct GenerateRequest {
     pub cache_salt: Option<Arc<str>>,
     /// Without streaming, the whole response is buffered, and must fit in the memory budget.
     pub stream: bool,
+}
+
+impl GenerateRequest {
+    pub(crate) fn shape(&self) -> RequestShape {
+        let output = match self.max_new_tokens {
+            _ if self.is_prompt_only => OutputKind::NoTokens,
+            Some(_) => OutputKind::Bounded,
+            None => OutputKind::OpenEnded,
+        };
+        RequestShape { n: self.n, output }
+    }
 }

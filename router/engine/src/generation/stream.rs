@@ -4,7 +4,7 @@ use super::attributes::record_finish_reasons;
 use super::{Delta, FinishReason, Sequence, ValidRequest};
 use crate::memory::MemoryReservation;
 use crate::request_context::{RequestContext, ServedAdapter};
-use crate::submission::{RequestTimings, Submission};
+use crate::submission::{RequestShape, RequestTimings, Submission};
 use lorabay_types::Result;
 use std::time::Instant;
 use tracing::{Instrument, info_span};
@@ -30,13 +30,14 @@ impl GenerationStream {
     /// Submits a request, and waits for its first token.
     pub(crate) async fn start(
         request: ValidRequest,
+        shape: RequestShape,
         context: RequestContext,
         mut submission: Submission,
         output_memory: MemoryReservation,
     ) -> Result<Self> {
         let adapter = context.served_adapter.clone();
         let timings = submission
-            .submit(context, request.scheduler_requests, request.n, request.grammar_matcher)
+            .submit(context, request.scheduler_requests, shape, request.grammar_matcher)
             .instrument(info_span!("first_token"))
             .await?;
         submission.set_log_span(info_span!("decode"));

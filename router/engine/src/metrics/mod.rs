@@ -9,9 +9,10 @@ mod versions;
 
 pub use gauges::MAX_ADAPTERS_IN_METRICS;
 pub use loads::AdapterLoadMetrics;
-pub use usage::Account;
 pub use versions::{RequestOutcome, VersionCounters, VersionMetrics, VersionSummary};
 
+use crate::policy::Tenants;
+use crate::usage::Ledger;
 use lorabay_scheduler::{KvCacheConfig, SchedulerStats};
 use lorabay_types::{ErrorKind, Result, Viewer};
 use prometheus::core::Collector;
@@ -30,12 +31,12 @@ pub static DROPPED_LOG_LINES: LazyLock<IntCounter> = LazyLock::new(|| {
         .expect("the name is valid")
 });
 
-/// The fixed facts about the server that the gauges report.
+/// The facts about the server that the gauges report.
 pub struct ServerInfo {
     pub model_name: String,
     pub kv_cache: KvCacheConfig,
     pub max_active_adapters: usize,
-    pub has_tenants: bool,
+    pub tenants: Tenants,
 }
 
 pub struct Metrics {
@@ -54,7 +55,6 @@ pub struct Metrics {
     pub restarts: IntCounter,
     pub loads: AdapterLoadMetrics,
     pub versions: Arc<VersionMetrics>,
-    pub usage: usage::Usage,
 }
 
 impl Metrics {
@@ -105,28 +105,43 @@ impl Metrics {
             )?,
             restarts: counter("lorabay_shard_restarts_total", "Attempts to restart the shards.")?,
             loads: AdapterLoadMetrics::new(&registry)?,
-            versions: Arc::new(VersionMetrics::new(server.has_tenants)),
-            usage: Default::default(),
+            versions: Arc::new(VersionMetrics::new(server.tenants.is_enabled())),
             server,
             registry,
         })
     }
 
     /// Returns the metrics that `viewer` may see, in Prometheus's text format.
-    pub fn scrape(&self, stats: &SchedulerStats, viewer: Viewer) -> Result<String> {
-        self.encode(stats, viewer).map_err(|error| ErrorKind::Internal.error(error))
+    pub fn scrape(
+        &self,
+        stats: &SchedulerStats,
+        ledger: &Ledger,
+        viewer: Viewer,
+    ) -> Result<String> {
+        self.encode(stats, ledger, viewer).map_err(|error| ErrorKind::Internal.error(error))
     }
 
-    fn encode(&self, stats: &SchedulerStats, viewer: Viewer) -> prometheus::Result<String> {
+    fn encode(
+        &self,
+        stats: &SchedulerStats,
+        ledger: &Ledger,
+        viewer: Viewer,
+    ) -> prometheus::Result<String> {
         // A new registry for each scrape ensures that no series outlives what it describes.
         let snapshot = Registry::new();
         gateway::report(&snapshot, &self.server, stats)?;
-        gauges::report(&snapshot, &stats.status, self.server.has_tenants)?;
+        gauges::report(&snapshot, &stats.status, self.server.tenants.is_enabled())?;
         self.versions.report(&snapshot, viewer)?;
         let help = "Memory of the earlier outputs that drafts come from.";
         let history_bytes = gauge(&snapshot, "lorabay_draft_history_bytes", help, &[])?;
         history_bytes.with_label_values::<&str>(&[]).set(stats.draft_history_bytes as f64);
-        self.usage.report(&snapshot, viewer)?;
+        usage::report(&snapshot, ledger, viewer)?;
+        if self.server.tenants.is_enabled() {
+            let help = "Whether the tenants file has a mistake, or cannot be read.";
+            let is_invalid = gauge(&snapshot, "lorabay_tenants_file_invalid", help, &[])?;
+            let has_error = self.server.tenants.file_error().is_some();
+            is_invalid.with_label_values::<&str>(&[]).set(has_error.into());
+        }
         TextEncoder.encode_to_string(&[snapshot.gather(), self.registry.gather()].concat())
     }
 }

@@ -14,7 +14,7 @@ pub use texts::{Truncation, TruncationSide};
 use crate::inputs::InputProcessor;
 use crate::memory::MemoryReservation;
 use crate::request_context::{RequestContext, ServedAdapter};
-use crate::submission::Submission;
+use crate::submission::{OutputKind, RequestShape, Submission};
 use lorabay_scheduler::SchedulerRequest;
 use lorabay_types::proto::tasks::Pooled;
 use lorabay_types::proto::{Classifier, Embedder, PoolingParams};
@@ -132,7 +132,8 @@ impl PoolingRequest {
         let validated = self.validate(inputs).await;
         let Self { context, mut submission, .. } = self;
         let (requests, mut response) = validated.inspect_err(|error| submission.fail(error))?;
-        submission.submit(context, requests, 1, None).await?;
+        let shape = RequestShape { n: 1, output: OutputKind::NoTokens };
+        submission.submit(context, requests, shape, None).await?;
         while let Some(next) = submission.next_output().await {
             let (index, output) = next?;
             let (values, _) = output.pooler_output.as_chunks();

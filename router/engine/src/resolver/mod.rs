@@ -25,7 +25,7 @@ use crate::metrics::{VersionCounters, VersionMetrics};
 use crate::policy::Tenants;
 use futures_util::future::try_join_all;
 use lorabay_registry::{
-    ChangeListener, DirectoryStore, Registry, Routing, UploadStore, VersionDir,
+    ChangeListener, DirectoryStore, Registry, Routing, UploadStore, UsageLog, VersionDir,
 };
 use lorabay_text::TextProcessor;
 use lorabay_types::{ErrorKind, Result, Tenant, require};
@@ -138,6 +138,11 @@ impl AdapterResolver {
         })
     }
 
+    /// Opens a log of usage in the registry.
+    pub(crate) fn usage_log(&self) -> UsageLog {
+        self.registry.usage_log()
+    }
+
     /// Leases the selected adapter, and waits for its download if no tier has it. Returns `None`
     /// for the base model.
     pub async fn resolve(&self, mut selector: AdapterSelector) -> Result<Option<ResolvedAdapter>> {
@@ -185,6 +190,7 @@ impl AdapterResolver {
         };
         let mut lease = self.driver.acquire(spec).await?;
         lease.text_processor = text_processor;
+        lease.is_private = members.iter().any(|member| member.lease.is_private);
         lease.source = members[0].lease.source.clone();
         let versions = members.iter().flat_map(|member| member.versions.clone()).collect();
         let version_dirs = members.into_iter().flat_map(|member| member.version_dirs).collect();

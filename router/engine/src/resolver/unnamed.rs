@@ -38,7 +38,9 @@ impl AdapterResolver {
                 result => return result,
             }
         }
-        self.lease_current(tenant, private, false).await
+        let mut lease = self.lease_current(tenant, private, false).await?;
+        lease.is_private = true;
+        Ok(lease)
     }
 
     /// Leases what the source holds: a cached copy while that is known to be current, and otherwise

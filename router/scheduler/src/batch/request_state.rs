@@ -189,6 +189,8 @@ impl RequestState {
 
     /// Adds its scheduled tokens to a step, and its parameters if this is its first.
     pub fn send(&mut self, step: &mut Step, step_number: u64, kv_cache: &mut KvCacheManager) {
+        self.job
+            .on_scheduled(self.num_sent_tokens..self.num_sent_tokens + self.num_scheduled_tokens);
         let id = self.job.id;
         let request = &self.job.request;
         if self.last_step == 0 {

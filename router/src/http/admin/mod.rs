@@ -1,5 +1,5 @@
-//! lorabay's own routes for operators: probes, metrics, adapter uploads, the dashboard and the
-//! docs.
+//! lorabay's own routes for operators: probes, metrics, usage, adapter uploads, the dashboard and
+//! the docs.
 
 mod dashboard;
 pub mod docs;
@@ -7,6 +7,7 @@ mod files;
 mod form;
 mod status;
 mod uploads;
+mod usage;
 mod versions;
 
 use super::errors::ErrorFormat;
@@ -16,7 +17,7 @@ use axum::routing::get;
 use lorabay_engine::Role;
 use utoipa_axum::routes;
 
-pub fn routes() -> [RouteGroup; 3] {
+pub fn routes() -> [RouteGroup; 4] {
     // Probes, scrapes, and a page that holds no data need no key.
     let public = RouteGroup::new(ErrorFormat::Lorax)
         .role(Role::Anyone)
@@ -27,6 +28,7 @@ pub fn routes() -> [RouteGroup; 3] {
         .route(routes!(status::metrics))
         .undocumented_route("/dashboard", get(dashboard::page));
     let tiers = RouteGroup::new(ErrorFormat::Lorax).route(routes!(status::adapters));
+    let usage = RouteGroup::new(ErrorFormat::OpenAi).route(routes!(usage::usage));
     let uploads = RouteGroup::new(ErrorFormat::OpenAi)
         .role(Role::Admin)
         .prefixes(&["/adapters/"])
@@ -34,5 +36,5 @@ pub fn routes() -> [RouteGroup; 3] {
         .route(routes!(versions::activate))
         .route(routes!(files::list))
         .wildcard_route("/adapters/{name}/files/{*file}", routes!(files::download));
-    [public, tiers, uploads]
+    [public, tiers, usage, uploads]
 }

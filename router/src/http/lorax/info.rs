@@ -63,6 +63,9 @@ pub struct Info {
     max_batch_total_tokens: u64,
     max_active_adapters: usize,
     version: &'static str,
+    /// What is wrong with the `--tenants` file at present. Only the admin sees this.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenants_file_error: Option<String>,
     /// Always true: a new request joins the next step that has room.
     eager_prefill: bool,
     /// This and the fields below are LoRAX's, and are always 0 or null.
@@ -76,7 +79,10 @@ pub struct Info {
 
 /// Describes the model and the server's limits.
 #[utoipa::path(get, path = "/info", tag = "Status", responses((status = 200, body = Info)))]
-pub async fn info(State(engine): State<Arc<Engine>>) -> Json<Info> {
+pub async fn info(
+    State(engine): State<Arc<Engine>>,
+    Extension(caller): Extension<Caller>,
+) -> Json<Info> {
     let config = engine.config();
     let shard = &engine.info().shard;
     Json(Info {
@@ -109,6 +115,7 @@ pub async fn info(State(engine): State<Arc<Engine>>) -> Json<Info> {
         max_batch_total_tokens: engine.info().kv_cache.capacity_tokens(),
         max_active_adapters: config.adapters.max_active_adapters,
         version: env!("CARGO_PKG_VERSION"),
+        tenants_file_error: config.access.tenants.file_error().filter(|_| caller.has_full_view),
         eager_prefill: true,
         ..Info::default()
     })

@@ -94,6 +94,7 @@ fn translate(
         returns_only_ids: false,
     };
     let (mut request, options) = common.translate(engine, body, params)?;
+    request.is_prompt_only = max_tokens == 0;
     request.clamp_max_new_tokens = is_default_max_tokens;
     request.logprobs_params.prompt_logprobs |= echo && logprobs.is_some();
 
@@ -111,7 +112,7 @@ fn translate(
         logprobs,
         tokens_as_ids: options.tokens_as_ids,
         echo,
-        prompt_only: max_tokens == 0,
+        prompt_only: request.is_prompt_only,
         offsets: HashMap::new(),
     };
     Ok((request, options, choices))

@@ -208,6 +208,7 @@ impl CommonGenerationFields {
             seed: options.seed.map(i64::cast_unsigned),
             max_new_tokens: params.max_tokens,
             clamp_max_new_tokens: false,
+            is_prompt_only: false,
             stopping: StoppingCriteria {
                 ignore_eos: options.ignore_eos.or(options.ignore_eos_token) == Some(true),
                 stop_strings: StopStrings::new(

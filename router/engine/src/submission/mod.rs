@@ -1,18 +1,24 @@
 //! Submits, times, bills and logs a request. Generation and pooling both take this path.
 
-use crate::config::BASE_MODEL;
-use crate::driver::{Driver, DropGuard, OutputSink};
-use crate::metrics::{Account, Metrics, RequestOutcome, VersionCounters};
-use crate::request_context::{RequestContext, ServedAdapter};
+mod bill;
+mod report;
+
+pub use bill::{OutputKind, RequestShape};
+
+use crate::driver::{Driver, OutputSink, SubmittedRequest};
+use crate::metrics::Metrics;
+use crate::request_context::RequestContext;
+use crate::usage::{Ledger, Meter};
+use bill::Bill;
 use lorabay_scheduler::{Admission, SchedulerRequest, TokenOutput};
 use lorabay_text::GrammarMatcher;
-use lorabay_types::{Error, Result, TenantId};
+use lorabay_types::{Error, Result, Tenant};
+use report::{Outcome, Report};
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::{UnboundedReceiver, unbounded_channel};
-use tracing::{Span, info};
-use tracing_opentelemetry::OpenTelemetrySpanExt;
+use tracing::Span;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Task {
@@ -37,42 +43,23 @@ impl RequestTimings {
     }
 }
 
-/// What the log says of a request if its submission is dropped at this moment.
-enum Outcome {
-    /// It failed before it reached the scheduler. The API logs that, with the status.
-    Rejected,
-    /// The client left.
-    Cancelled,
-    Failed(Error),
-    Finished,
-}
-
 /// A sequence that the scheduler still works on.
 struct OpenSequence {
     num_prompt_tokens: usize,
     last_output_at: Option<Instant>,
-    _abort_on_drop: DropGuard,
+    request: SubmittedRequest,
 }
 
-/// Follows a request from its arrival to its end. Dropping it aborts the unfinished sequences, and
-/// logs the outcome.
+/// Follows a request from its arrival to its end. Dropping it aborts the unfinished sequences, bills
+/// the work done for them, and logs the outcome.
 pub struct Submission {
-    task: Task,
-    tenant: TenantId,
-    adapter: Option<ServedAdapter>,
+    tenant: Arc<Tenant>,
     driver: Driver,
     metrics: Arc<Metrics>,
-    /// The span of the API call, which receives the token counts.
-    request_span: Span,
-    /// The span in which the outcome is logged.
-    log_span: Span,
-    outcome: Outcome,
-
-    arrived_at: Instant,
+    ledger: Arc<Ledger>,
+    /// Only `drop` takes this.
+    report: Option<Report>,
     adapter_resolved_at: Instant,
-    /// This is set when the first output arrives.
-    timings: Option<RequestTimings>,
-    account: Option<Arc<Account>>,
 
     outputs: Option<UnboundedReceiver<(usize, Result<TokenOutput>)>>,
     /// The output that `submit` waited for, until `next_output` returns it.
@@ -81,56 +68,53 @@ pub struct Submission {
     /// This is held from submission until the last output. Fields drop in order, so the sequences
     /// are aborted before their adapter's lease ends.
     context: Option<RequestContext>,
-    /// The number of consecutive sequences that share a prompt.
-    n: usize,
-    num_prompts: usize,
-    num_prompt_tokens: usize,
-    num_generated_tokens: usize,
 }
 
 impl Submission {
-    pub fn new(task: Task, tenant: TenantId, driver: Driver, metrics: Arc<Metrics>) -> Self {
-        let now = Instant::now();
+    pub fn new(
+        task: Task,
+        tenant: Arc<Tenant>,
+        driver: Driver,
+        metrics: Arc<Metrics>,
+        ledger: Arc<Ledger>,
+    ) -> Self {
         Self {
-            task,
+            report: Some(Report::new(task, tenant.id)),
             tenant,
-            adapter: None,
             driver,
             metrics,
-            request_span: Span::current(),
-            log_span: Span::current(),
-            outcome: Outcome::Cancelled,
-            arrived_at: now,
-            adapter_resolved_at: now,
-            timings: None,
-            account: None,
+            ledger,
+            adapter_resolved_at: Instant::now(),
             outputs: None,
             first_output: None,
             open_sequences: HashMap::new(),
             context: None,
-            n: 1,
-            num_prompts: 0,
-            num_prompt_tokens: 0,
-            num_generated_tokens: 0,
         }
     }
 
     pub fn on_adapter_resolved(&mut self, context: &RequestContext) {
-        self.adapter = context.served_adapter.clone();
+        self.report().adapter = context.served_adapter.clone();
         self.adapter_resolved_at = Instant::now();
     }
 
-    /// Sends a request for each sequence to the scheduler, and waits for the first output. Every
-    /// `n` consecutive requests share a prompt.
+    /// Reserves the request's tokens, sends each of its sequences to the scheduler, and waits for
+    /// the first output.
     pub async fn submit(
         &mut self,
         context: RequestContext,
         requests: Vec<SchedulerRequest>,
-        n: usize,
+        shape: RequestShape,
         grammar_matcher: Option<GrammarMatcher>,
     ) -> Result<RequestTimings> {
+        let demand = shape.demand(&requests);
+        let meter = Meter::open(self.ledger.clone(), &self.tenant, context.account(), demand);
+        let meter = meter.inspect_err(|error| {
+            // The refusal says nothing about the version, and must not count among its errors.
+            self.report().adapter = None;
+            self.fail(error);
+        })?;
+        self.report().bill = Some(Bill::new(meter, shape, &requests));
         self.context = Some(context);
-        self.n = n;
         let (sender, receiver) = unbounded_channel();
         let new_sink = move |index| OutputSink {
             index,
@@ -143,9 +127,7 @@ impl Submission {
         let mut deferred = Vec::new();
         let submitted_at = Instant::now();
         for (index, request) in requests.into_iter().enumerate() {
-            if index.is_multiple_of(n) {
-                self.num_prompts += 1;
-                self.num_prompt_tokens += request.token_ids.len();
+            if index.is_multiple_of(shape.n) {
                 self.add_sequence(request, new_sink(index));
             } else {
                 deferred.push((index, request));
@@ -161,8 +143,6 @@ impl Submission {
             }
         }
         let timings = self.record_timings(submitted_at, output.admission);
-        let account_name = self.adapter.as_ref().map_or(BASE_MODEL, ServedAdapter::account_name);
-        self.account = Some(self.metrics.usage.account(self.tenant, account_name));
         self.first_output = Some((index, output));
         Ok(timings)
     }
@@ -173,11 +153,15 @@ impl Submission {
         if self.open_sequences.is_empty() {
             return None;
         }
+        if let Err(error) = self.bill().meter.check_rate() {
+            self.fail(&error);
+            return Some(Err(error));
+        }
         let next = match self.first_output.take() {
             Some(first) => Ok(first),
             None => self.receive().await,
         };
-        Some(next.inspect(|(index, output)| self.bill(*index, output)))
+        Some(next.inspect(|(index, output)| self.count_output(*index, output)))
     }
 
     /// Ends a sequence. The last one releases the adapter and the concurrency slots at once, even
@@ -186,7 +170,7 @@ impl Submission {
         self.open_sequences.remove(&index);
         if self.open_sequences.is_empty() {
             self.context = None;
-            self.outcome = Outcome::Finished;
+            self.report().outcome = Outcome::Finished;
         }
     }
 
@@ -195,25 +179,29 @@ impl Submission {
         self.open_sequences.clear();
         self.context = None;
         let was_submitted = self.outputs.is_some();
-        self.outcome =
+        self.report().outcome =
             if was_submitted { Outcome::Failed(error.clone()) } else { Outcome::Rejected };
     }
 
     /// Sets whether a drop means that the API has rejected the request, or that its client left.
     pub fn set_rejected_on_drop(&mut self, is_rejected: bool) {
-        self.outcome = if is_rejected { Outcome::Rejected } else { Outcome::Cancelled };
+        self.report().outcome = if is_rejected { Outcome::Rejected } else { Outcome::Cancelled };
     }
 
     pub fn set_log_span(&mut self, span: Span) {
-        self.log_span = span;
+        self.report().log_span = span;
     }
 
-    pub fn request_span(&self) -> &Span {
-        &self.request_span
+    pub fn request_span(&mut self) -> &Span {
+        &self.report().request_span
     }
 
-    fn version_counters(&self) -> Option<&VersionCounters> {
-        self.adapter.as_ref()?.counters.as_deref()
+    fn report(&mut self) -> &mut Report {
+        self.report.as_mut().expect("the submission has not been dropped")
+    }
+
+    fn bill(&mut self) -> &mut Bill {
+        self.report().bill.as_mut().expect("the request has been submitted")
     }
 
     fn add_sequence(&mut self, request: SchedulerRequest, sink: OutputSink) {
@@ -221,7 +209,7 @@ impl Submission {
         let sequence = OpenSequence {
             num_prompt_tokens: request.token_ids.len(),
             last_output_at: None,
-            _abort_on_drop: self.driver.submit(request, sink),
+            request: self.driver.submit(request, sink),
         };
         self.open_sequences.insert(index, sequence);
     }
@@ -240,98 +228,83 @@ impl Submission {
     }
 
     fn record_timings(&mut self, submitted_at: Instant, admission: Admission) -> RequestTimings {
+        let metrics = self.metrics.clone();
+        let resolved_at = self.adapter_resolved_at;
+        let report = self.report();
         let ready_at = admission.adapter_ready_at.unwrap_or(submitted_at).max(submitted_at);
         let timings = RequestTimings {
-            adapter_wait: (self.adapter_resolved_at - self.arrived_at) + (ready_at - submitted_at),
-            preparation: submitted_at - self.adapter_resolved_at,
+            adapter_wait: (resolved_at - report.arrived_at) + (ready_at - submitted_at),
+            preparation: submitted_at - resolved_at,
             queue_wait: admission.admitted_at - ready_at,
             prefill: admission.admitted_at.elapsed(),
         };
-        if self.adapter.is_some() {
-            self.metrics.adapter_wait.observe(timings.adapter_wait.as_secs_f64());
+        if report.adapter.is_some() {
+            metrics.adapter_wait.observe(timings.adapter_wait.as_secs_f64());
         }
-        self.metrics.queue_wait.observe(timings.queue_wait.as_secs_f64());
-        if self.task == Task::Generation {
-            self.metrics.time_to_first_token.observe(timings.time_to_first_token().as_secs_f64());
-            if let Some(counters) = self.version_counters() {
+        metrics.queue_wait.observe(timings.queue_wait.as_secs_f64());
+        if report.task == Task::Generation {
+            metrics.time_to_first_token.observe(timings.time_to_first_token().as_secs_f64());
+            if let Some(counters) = report.version_counters() {
                 counters.observe_time_to_first_token(timings.time_to_first_token());
             }
         }
-        self.timings = Some(timings);
+        report.timings = Some(timings);
         timings
     }
 
-    /// Counts an output in the metrics and in the tenant's account.
-    fn bill(&mut self, index: usize, output: &TokenOutput) {
+    /// Bills an output, and counts it in the server's throughput.
+    fn count_output(&mut self, index: usize, output: &TokenOutput) {
+        self.bill().add_output(index, output);
+        let is_generation = self.report().task == Task::Generation;
         let metrics = &self.metrics;
-        let account = self.account.as_ref().expect("the first output has opened the account");
         let sequence = self.open_sequences.get_mut(&index).expect("only open sequences are read");
         let now = Instant::now();
         match sequence.last_output_at.replace(now) {
             Some(previous) => metrics.time_per_token.observe((now - previous).as_secs_f64()),
             None => {
-                let num_cached_tokens = output.admission.num_cached_tokens;
                 metrics.prompt_tokens.inc_by(sequence.num_prompt_tokens as u64);
-                metrics.cached_tokens.inc_by(num_cached_tokens as u64);
-                // As in a response's usage, a prompt is billed once for all its sequences.
-                if index.is_multiple_of(self.n) {
-                    account.add_prompt(sequence.num_prompt_tokens, num_cached_tokens);
-                }
+                metrics.cached_tokens.inc_by(output.admission.num_cached_tokens as u64);
             }
         }
-        if self.task == Task::Generation {
+        if is_generation {
             let num_accepted = u64::from(output.is_accepted_draft);
             metrics.accepted_draft_tokens.inc_by(num_accepted);
             metrics.draft_tokens.inc_by(num_accepted + output.num_rejected_draft_tokens as u64);
             metrics.generated_tokens.inc();
-            account.add_generated_token();
-            self.num_generated_tokens += 1;
         }
     }
 }
 
 impl Drop for Submission {
+    /// Sequences are still open only if the client has left. Only the driver knows how far they
+    /// have got, so the bill is completed there.
     fn drop(&mut self) {
-        let (outcome, cause) = match &self.outcome {
-            Outcome::Rejected => (RequestOutcome::Rejected, None),
-            Outcome::Cancelled => (RequestOutcome::Cancelled, None),
-            Outcome::Failed(error) => (RequestOutcome::Failed, Some(error.for_log())),
-            Outcome::Finished => (RequestOutcome::Finished, None),
+        if self.open_sequences.is_empty() {
+            return;
+        }
+        if let Some((index, output)) = self.first_output.take() {
+            self.count_output(index, &output);
+        }
+        let (Some(mut report), Some(mut outputs)) = (self.report.take(), self.outputs.take())
+        else {
+            return;
         };
-        match self.version_counters() {
-            Some(counters) => counters.record(outcome, self.arrived_at.elapsed()),
-            // The API's own line lacks only the version.
-            None if outcome == RequestOutcome::Rejected => return,
-            None => {}
-        }
-        let is_generation = self.task == Task::Generation;
-        let span = &self.request_span;
-        span.set_attribute("gen_ai.usage.input_tokens", self.num_prompt_tokens as i64);
-        if is_generation {
-            span.set_attribute("gen_ai.usage.output_tokens", self.num_generated_tokens as i64);
-        }
-
-        let millis = |duration: Duration| duration.as_millis() as u64;
-        let timings = self.timings;
-        let time_to_first_token = timings.map(|timings| timings.time_to_first_token());
-        let merge = self.adapter.as_ref().filter(|adapter| adapter.is_merge());
-        let _entered = self.log_span.enter();
-        info!(
-            tenant = self.tenant.0,
-            adapter = self.adapter.as_ref().map(|adapter| &*adapter.id),
-            version = self.adapter.as_ref().and_then(ServedAdapter::version),
-            member_versions = merge.and_then(ServedAdapter::joined_versions),
-            inputs = (!is_generation).then_some(self.num_prompts),
-            prompt_tokens = self.num_prompt_tokens,
-            generated_tokens = is_generation.then_some(self.num_generated_tokens),
-            adapter_wait_ms = timings.map(|timings| millis(timings.adapter_wait)),
-            queue_wait_ms = timings.map(|timings| millis(timings.queue_wait)),
-            first_token_ms = time_to_first_token.filter(|_| is_generation).map(millis),
-            total_ms = millis(self.arrived_at.elapsed()),
-            cause,
-            "{:?} {}",
-            self.task,
-            outcome.label()
-        );
+        // A graceful shutdown waits for the context, and so for the bill.
+        let context = self.context.take();
+        let sequences = self.open_sequences.drain();
+        let requests = sequences.map(|(index, sequence)| (index, sequence.request)).collect();
+        self.driver.abort(requests, move |progress_by_index| {
+            let bill = report.bill.as_mut().expect("the request has been submitted");
+            while let Ok((index, output)) = outputs.try_recv() {
+                if let Some(output) = output.ok().filter(|_| progress_by_index.contains_key(&index))
+                {
+                    bill.add_output(index, &output);
+                }
+            }
+            for (index, progress) in progress_by_index {
+                bill.add_aborted(index, progress);
+            }
+            drop((report, context));
+        });
     }
 }
