@@ -15,7 +15,7 @@ from harness.models import SMOL, real_model
 from harness.server import TIMEOUT, Server, isolated_environment, lorabay
 
 ROOT = Path(__file__).parents[1]
-GUIDES = ["customers", "memory", "qlora", "training", "troubleshooting"]
+GUIDES = ["customers", "memory", "qlora", "release", "training", "troubleshooting"]
 
 
 def run_page(page, directory):

@@ -218,6 +218,12 @@ def test_an_acknowledged_upload_survives_sigkill_and_stays_pinned(launch, llama,
     assert pinned(server) == digests[1:]
     assert server.activate("sql", 1).is_success
     assert pinned(server) == digests[:1]
+    assert server.upload("sql", adapter_dirs[0], activate=False).is_success
+    assert server.activate("sql", 3, share=0.99).is_success
+    server.generate("x", "sql")
+    assert pinned(server) == digests[:1]  # Neither a staged version nor a canary takes the pin.
+    assert server.activate("sql", 1).is_success
+    assert server.http.delete(route("sql@3")).is_success
     with partial_upload(server, "sql", registry):
         server.stop(signal.SIGKILL)
     foreign = registry / "uploads/checkpoint-500"
