@@ -18,6 +18,7 @@ from harness.adapters import edit_config, edit_tensors, make_adapter
 from harness.maxtext import MODULES, kernels_of, save_orbax
 from harness.reference import TOLERANCE, difference, load_peft
 from harness.server import lorabay, wait_until
+from harness.usage import billed
 
 pytestmark = pytest.mark.slow
 
@@ -61,7 +62,9 @@ def model(llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(start, model):
     tenants = model.with_name("tenants.json")
-    tenants.write_text(json.dumps([{"name": "acme", "key": "acme", "max_concurrent_requests": 2}]))
+    acme = {"name": "acme", "key": "acme", "max_concurrent_requests": 2}
+    app = {"name": "app", "keys": [{"key": "app", "scope": "inference"}], "requests_per_minute": 2}
+    tenants.write_text(json.dumps([acme, app]))
     flags = "--api-key", "user", "--admin-key", "admin", "--tenants", tenants
     with start(model, "--grpc-port", 0, "--max-adapter-size", "1MB", *flags) as server:
         yield server.with_key("admin")
@@ -80,8 +83,9 @@ def jetstream(address, pb):
         adapters = pb.v1Stub(channel)
 
         def bound(method, message):
-            def call(key="admin", **fields):
-                metadata = [("authorization", f"Bearer {key}")] if key else None
+            def call(key="admin", tenant=None, **fields):
+                metadata = [("authorization", f"Bearer {key}")] if key else []
+                metadata += [("x-lorabay-tenant", tenant)] if tenant else []
                 return method(message(**fields), metadata=metadata)
 
             return call
@@ -187,6 +191,25 @@ def test_an_orbax_adapter_is_loaded_decoded_listed_and_unloaded(
     wait_until(lambda: not adapter_info(), "it is gone")
     again = jetstream.unload(adapter_id="sql")
     assert not again.success and "cannot be found" in again.error_message
+
+
+def test_scopes_rates_and_usage_apply_as_over_http(server, jetstream):
+    for change in (jetstream.load, jetstream.unload):
+        error = rpc_error(lambda change=change: change(key="app", adapter_id="sql"))
+        assert error.code == "PERMISSION_DENIED" and "`inference`" in error.message
+    request = {"token_content": {"token_ids": [5, 6, 7]}, "has_bos": True, "max_tokens": 9}
+    sequences = join_stream(jetstream.decode(key="app", num_samples=3, **request))
+    sequences += join_stream(jetstream.decode(tenant="app", **request))
+    with pytest.raises(grpc.RpcError, match="requests_per_minute") as refusal:
+        list(jetstream.decode(key="app", **request))
+    assert refusal.value.code() == grpc.StatusCode.RESOURCE_EXHAUSTED
+    assert 1 <= int(dict(refusal.value.trailing_metadata())["retry-after"]) <= 30
+    assert billed(server.with_key("app")) == {
+        "requests": 2,
+        "prompt_tokens": 6,
+        "cached_tokens": 0,
+        "completion_tokens": sum(len(ids) for _, ids in sequences),
+    }
 
 
 def test_num_samples_streams_each_sequence_at_a_fixed_index(jetstream):

@@ -6,8 +6,9 @@ import random
 import shutil
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -19,6 +20,7 @@ import torch
 from harness.adapters import edit_tensors, make_adapter
 from harness.reference import assert_same_output
 from harness.server import route, wait_until
+from harness.usage import COUNTS, usage_of, usage_rows
 
 SECONDS = float(os.environ.get("SOAK_SECONDS", 24))
 SECONDS_BETWEEN_KILLS = 120
@@ -33,7 +35,7 @@ FLAGS = (
     *("--adapter-cycle-time-s", 0.1, "--max-batch-prefill-tokens", 64),
     *("--max-batch-total-tokens", 768, "--max-total-tokens", 512),
 )
-TENANTS = ("first", "second")  # Each name is also the tenant's key.
+TENANTS = ("first", "second")  # Each name is also the key with which the tenant manages.
 USERS = ("amy", "bo", "cai")
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 50}
 
@@ -59,16 +61,61 @@ def make_adapters(llama, root):
     return adapter_dirs
 
 
+class RotatingKeys:
+    """Gives each tenant an inference key, and replaces those keys while they are in use."""
+
+    def __init__(self, file):
+        self._file = file
+        self._generation = 0
+        self._users = Counter()  # The open requests with each generation's keys.
+        self._lock = threading.Lock()
+        self._write(0)
+
+    @contextmanager
+    def current(self, tenant):
+        with self._lock:
+            generation = self._generation
+            self._users[generation] += 1
+        try:
+            yield f"{TENANTS[tenant]}-{generation}"
+        finally:
+            with self._lock:
+                self._users[generation] -= 1
+
+    def rotate(self, server):
+        def is_accepted(generation):
+            return server.with_key(f"{TENANTS[0]}-{generation}").http.get("/info").is_success
+
+        old = self._generation
+        self._write(old, old + 1)
+        wait_until(lambda: is_accepted(old + 1), "the new keys work", 0.1)
+        with self._lock:
+            self._generation += 1
+        wait_until(lambda: not self._users[old], "no client has the old keys")
+        self._write(old + 1)
+        wait_until(lambda: not is_accepted(old), "the old keys are refused", 0.1)
+
+    def _write(self, *generations):
+        """Overwrites the file in place, so the server may find it half written."""
+        entries = []
+        for name in TENANTS:
+            keys = [{"key": f"{name}-{number}", "scope": "inference"} for number in generations]
+            entries.append({"name": name, "key": name, "keys": keys, "tokens_per_minute": 10**6})
+        self._file.write_text(json.dumps(entries))
+
+
 class Traffic:
     """Sends random requests. Each kind of request asserts the only outcome that it may have."""
 
-    def __init__(self, server, sources, bad_adapters):
+    def __init__(self, server, sources, bad_adapters, keys):
         self.server = server
         self.sources = sources
         self.bad_adapters = bad_adapters
         self.tenants = [server.with_key(name) for name in TENANTS]
         self.pushed = {}  # Maps (tenant, version) to the index of the uploaded adapter.
         self.released = set()  # The (tenant, version) pairs that have ever been given traffic.
+        self.keys = keys
+        self.usage = defaultdict(Counter)  # The sums of the responses for each (tenant, version).
         self.done = threading.Event()
         self.counts = Counter()
         self.samples = []
@@ -83,6 +130,12 @@ class Traffic:
         kinds = {self.update: 2, self.unload: 1, self.push: 2, self.rollback: 1, self.pause: 1}
         kinds |= {self.stage: 1, self.split: 2}
         self._repeat(kinds, random.Random(-1), pause=0.1)
+
+    def run_key_rotation(self):
+        self._repeat({self.rotate_keys: 1}, random.Random(-2), pause=0.1)
+
+    def rotate_keys(self, _):
+        self.keys.rotate(self.server)
 
     def unstreamed(self, rng):
         index = self._random_index(rng)
@@ -136,7 +189,10 @@ class Traffic:
         tenant = rng.randrange(len(TENANTS))
         request = self._random_request(rng)
         user = rng.choice([None, *USERS])
-        body = self.tenants[tenant].generate(adapter="policy", user=user, **request)
+        with self.keys.current(tenant) as key:
+            body = self.server.with_key(key).generate(adapter="policy", user=user, **request)
+        with self._lock:
+            self.usage[TENANTS[tenant], body["adapter_version"]] += usage_of(body)
         assert (tenant, body["adapter_version"]) in self.released
         self._record(rng, [self.pushed[tenant, body["adapter_version"]]], request, body)
 
@@ -309,6 +365,18 @@ def open_files(server):
     return num_fds - len(router.net_connections("tcp"))
 
 
+def assert_usage_is_exact(server, expected):
+    """Compares the tenants' usage with their responses, which do not report cache hits."""
+    billed_usage = defaultdict(Counter)
+    for row in usage_rows(server):
+        if row["tenant"]:
+            counts = {count: row[count] for count in COUNTS if count != "cached_tokens"}
+            billed_usage[row["tenant"], row["version"]].update(counts)
+    assert billed_usage == expected
+    total = sum(expected.values(), Counter())
+    print(f"The usage of the tenants' {total['requests']} requests equals their responses")
+
+
 def assert_everything_is_freed(server, empty, num_open_files):
     assert all(server.unload(name).is_success for name in server.names())
     assert all(server.with_key(key).http.delete(route("policy")).is_success for key in TENANTS)
@@ -334,9 +402,9 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
     too_large = adapter("too-large", r=128)
     os.truncate(truncated / "adapter_model.safetensors", 5000)
     tenants = tmp_path / "tenants.json"
-    tenants.write_text(json.dumps([{"name": n, "key": n} for n in TENANTS]))
+    keys = RotatingKeys(tenants)
     soaked = launch(llama, *FLAGS, "--tenants", tenants, "--admin-key", "admin").with_key("admin")
-    traffic = Traffic(soaked, sources, [truncated, too_large])
+    traffic = Traffic(soaked, sources, [truncated, too_large], keys)
     empty = soaked.status()
     for tenant in range(len(TENANTS)):
         traffic.push(random.Random(tenant), tenant)
@@ -344,9 +412,10 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
     for index, source in enumerate(sources):
         assert soaked.load(f"adapter-{index}", source).is_success
 
-    with ThreadPoolExecutor(CLIENTS + 1) as pool:
+    with ThreadPoolExecutor(CLIENTS + 2) as pool:
         clients = [pool.submit(traffic.run_client, seed) for seed in range(CLIENTS)]
         clients.append(pool.submit(traffic.run_operator))
+        clients.append(pool.submit(traffic.run_key_rotation))
         try:
             router_rss, shard_rss = watch_and_kill(soaked, traffic)
         finally:
@@ -373,7 +442,8 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
         print(f"MiB in the {name}, by quarter:", *(f"{size:.1f}" for size in sizes))
 
     assert soaked.metric("lorabay_shard_restarts_total") == kills
-    assert traffic.samples and counts["split"]
+    assert traffic.samples and counts["split"] and counts["rotate_keys"]
+    assert_usage_is_exact(soaked, traffic.usage)
     for indices, request, body, digest in traffic.samples:
         assert_same_output(body, solo_run(server, adapter_dirs, indices, request, digest))
     print(f"{len(traffic.samples)} sampled responses equal their solo runs")

@@ -1,4 +1,4 @@
-"""Tests the isolation of tenants, their usage metrics and their quotas."""
+"""Tests the isolation of tenants, their keys, their usage metrics and their quotas."""
 
 import json
 import shutil
@@ -17,6 +17,7 @@ SERVER_TOKEN = "hf_made_up_server_token"
 TENANT_TOKEN = "hf_made_up_own_token"
 ACME_KEY = "made-up-acme-key"
 BETA_KEY = "hf_made_up_beta_key"  # Looks like a Hub token, but must never be sent to the Hub.
+INFERENCE_KEY = "made-up-inference-key"
 SMALL_KEY = "made-up-small-key"
 
 
@@ -27,6 +28,7 @@ def home(tmp_path_factory, llama):
         make_adapter(llama, home / name, seed=len(name) + ord(name[0]))
     size = sum(path.stat().st_size for path in home.glob("shared/adapter_*"))
     acme = {"name": "acme", "key": ACME_KEY, "weight": 2, "adapter_dir": str(home / "acme")}
+    acme["keys"] = [{"key": INFERENCE_KEY, "scope": "inference"}]
     beta = {"name": "beta", "key_sha256": sha256(BETA_KEY.encode()).hexdigest()}
     small = {"name": "small", "key": SMALL_KEY, "max_concurrent_requests": 2}
     (home / "tenants.json").write_text(
@@ -43,7 +45,9 @@ def server(start, llama, home):
     flags += ("--lora-modules", f"shared={home / 'shared'}", f"common={home / 'shared'}")
     with start(llama, *flags, env=env) as server:
         yield server
-        assert not any(key in server.log for key in (ACME_KEY, BETA_KEY, TENANT_TOKEN))
+        assert not any(
+            key in server.log for key in (ACME_KEY, BETA_KEY, INFERENCE_KEY, TENANT_TOKEN)
+        )
 
 
 @pytest.fixture
@@ -134,7 +138,7 @@ def test_no_route_reveals_another_tenants_adapters(server, callers, home, adapte
     acme.generate("x", merged_adapters={"ids": ["secret", "./secret"]})
     acme.try_generate("x", "secret-typo")
     admin.generate("x", home / "unnamed")
-    views = ("/adapters", "/v1/models", "/metrics", "/info", "/server_info")
+    views = ("/adapters", "/usage", "/v1/models", "/metrics", "/info", "/server_info")
     for caller in (beta, server):
         seen = "".join(caller.http.get(path).text for path in views)
         assert not any(text in seen for text in ("secret", "acme", digest, "unnamed"))
@@ -251,20 +255,52 @@ def test_a_tenant_pauses_only_itself_and_the_admin_everyone(callers):
         assert pending.result()
 
 
-def test_the_tenants_file_is_reloaded_and_an_invalid_one_is_ignored(server, home):
+def test_an_inference_key_is_refused_on_every_route_that_changes_something(server, adapter):
+    acme = server.with_key(ACME_KEY)
+    app = server.with_key(INFERENCE_KEY)
+    assert acme.upload("scoped", adapter()).is_success
+    assert_same_output(app.generate("x", "scoped"), acme.generate("x", "scoped"))
+    refused = set()
+    for path, operations in server.http.get("/openapi.json").json()["paths"].items():
+        for method in operations:
+            url = path.replace("{name}", "scoped")
+            response = app.http.request(method, url, headers={"X-Lorabay-Tenant": "acme"})
+            if response.status_code == 403 and "scope is `inference`" in response.text:
+                refused.add(f"{method} {path}")
+            else:
+                assert method == "get" or (method == "post" and response.is_client_error), path
+    assert refused == {
+        *(f"{method} /adapters/{{name}}" for method in ("get", "put", "delete")),
+        "post /adapters/{name}/activate",
+        "get /adapters/{name}/files",
+        "get /adapters/{name}/files/{file}",
+        *(f"post /v1/{verb}_lora_adapter" for verb in ("load", "unload")),
+        *("post /pause", "post /resume"),
+    }
+    assert acme.http.delete(route("scoped")).is_success
+
+
+def test_an_edit_with_a_mistake_only_takes_access_away(server, home):
     file = home / "tenants.json"
-    late = server.with_key("made-up-late-key")
-    tenants = json.loads(file.read_text())
+    admin = server.with_key("admin")
+    late, new = (server.with_key(f"made-up-{name}-key") for name in ("late", "new"))
+    original = file.read_text()
+    tenants = json.loads(original)
     file.write_text(json.dumps([*tenants, {"name": "late", "key": "made-up-late-key"}]))
     wait_until(lambda: late.try_generate("x").is_success, "the new tenant is let in")
-    file.write_text(json.dumps([{"name": "late", "key": "made-up-late-key", "wieght": 2}]))
-    wait_until(lambda: '"wieght" is not a field' in server.log, "the mistake is logged")
-    assert late.generate("x")
-    assert server.with_key(ACME_KEY).generate("x")
     assert late.post("/pause").is_success
     with ThreadPoolExecutor() as pool:
         pending = pool.submit(late.generate, "x")
         wait_until(lambda: late.status()["base"]["queued"], "it waits")
-        file.write_text(json.dumps(tenants))
-        assert pending.result()
-        assert late.try_generate("x").status_code == 401
+        file.write_text(
+            json.dumps([*tenants, {"name": "new", "key": "made-up-new-key"}])[:-1] + ",]"
+        )
+        assert pending.result()  # Its removal has ended its pause.
+    assert late.try_generate("x").status_code == new.try_generate("x").status_code == 401
+    assert all(server.with_key(key).generate("x") for key in (ACME_KEY, BETA_KEY, INFERENCE_KEY))
+    assert server.metric("lorabay_tenants_file_invalid") == 1
+    assert "trailing comma" in admin.http.get("/info").json()["tenants_file_error"]
+    assert "tenants_file_error" not in server.with_key(ACME_KEY).http.get("/info").json()
+    wait_until(lambda: "trailing comma" in server.log, "the mistake is logged")
+    file.write_text(original)
+    wait_until(lambda: not server.metric("lorabay_tenants_file_invalid"), "it is valid again")

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lorabay.cli import adapters, batch, bench, merge, models, serve
+from lorabay.cli import adapters, batch, bench, merge, models, serve, usage
 from lorabay.cli.command import PASS_THROUGH, Command
 
 app = typer.Typer(
@@ -17,6 +17,7 @@ app = typer.Typer(
 app.command(context_settings=PASS_THROUGH, add_help_option=False)(serve.serve)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(models.app, name="models")
+app.command(cls=Command)(usage.usage)
 app.command(cls=Command)(merge.merge)
 app.command(cls=Command, context_settings=PASS_THROUGH)(batch.batch)
 app.command(cls=Command)(bench.bench)

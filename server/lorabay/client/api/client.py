@@ -3,12 +3,13 @@
 import json
 import os
 from collections.abc import Mapping, Sequence
+from datetime import date
 from numbers import Integral
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any, Unpack
 
-from lorabay.client import evaluation, uploads
+from lorabay.client import evaluation, uploads, usage
 from lorabay.client.api.options import (
     ChatOptions,
     ClassifierOptions,
@@ -188,6 +189,12 @@ class Client:
     def delete(self, name: str) -> None:
         """Removes a name with its versions, or as `NAME@2` one that takes no traffic."""
         uploads.delete(self._endpoint, name)
+
+    def usage(
+        self, start: date | str | None = None, end: date | str | None = None
+    ) -> list[dict[str, Any]]:
+        """Returns the rows of `GET /usage` for the days from `start` to `end`, both included."""
+        return usage.fetch(self._endpoint, start, end)
 
     def _push_path(self, name: str, path: Path, stage: bool) -> int:
         stored = uploads.push(self._endpoint, name, path, SECONDS_BEFORE_PROGRESS, stage)

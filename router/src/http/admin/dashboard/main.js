@@ -30,6 +30,9 @@ function showInfo(info) {
   const dtype = info.model_dtype.replace("torch.", "");
   write(byId("model"), info.served_model_name);
   write(byId("details"), `${info.model_device_type} · ${dtype} · v${info.version}`);
+  const error = info.tenants_file_error;
+  write(byId("tenants-error"), error ? `The tenants file is invalid, so only its removals apply: ${error}` : "");
+  byId("tenants-error").hidden = !error;
   document.title = `lorabay · ${info.served_model_name}`;
 }
 
@@ -55,6 +58,7 @@ async function update() {
   showPool(status);
   showQueues(status);
   await showReleases(status);
+  updateUsage();
   showHealth("live");
   lastUpdate = new Date();
 }

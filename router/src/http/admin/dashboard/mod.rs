@@ -17,6 +17,7 @@ const SCRIPT: &str = concat!(
     include_str!("prompt.js"),
     include_str!("table.js"),
     include_str!("releases.js"),
+    include_str!("usage.js"),
     include_str!("main.js"),
 );
 
