@@ -78,7 +78,7 @@ impl Server {
         stop: impl Future<Output = ()>,
     ) -> anyhow::Result<()> {
         let serving = async {
-            let deferred_loads = engine.preload_adapters().await?;
+            let deferred_loads = engine.prepare_to_serve().await?;
             self.open(&engine, listeners)?;
             engine.run_background_tasks(deferred_loads).await;
             pending().await

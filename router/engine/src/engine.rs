@@ -7,6 +7,7 @@ use crate::info::EngineInfo;
 use crate::inputs::InputProcessor;
 use crate::memory::{MemoryBudget, MemoryReservation};
 use crate::metrics::{MAX_ADAPTERS_IN_METRICS, Metrics, ServerInfo};
+use crate::pauses::Pauses;
 use crate::policy::ConcurrencyLimiter;
 use crate::pooling::{PoolingInput, PoolingOptions, PoolingRequest, PoolingResponse};
 use crate::request_context::RequestContext;
@@ -14,7 +15,7 @@ use crate::resolver::{AdapterResolver, AdapterSelector, DeferredLoads};
 use crate::submission::{Submission, Task};
 use crate::tokenize::{self, DetokenizeResponse, TokenizeRequest, TokenizeResponse};
 use crate::usage::{Ledger, UsageStorage};
-use lorabay_registry::{DayRange, UsageRow};
+use lorabay_registry::{DayRange, UsageRow, open_store};
 use lorabay_scheduler::{PauseMode, TierStatus};
 use lorabay_types::{Caller, Error, Result, TenantId, Viewer, require};
 use std::convert::Infallible;
@@ -37,16 +38,19 @@ pub struct Engine {
     driver: Driver,
     metrics: Arc<Metrics>,
     ledger: Arc<Ledger>,
+    pauses: Arc<Pauses>,
 }
 
 impl Engine {
     /// Starts the shards. The returned future runs the scheduler, and ends only if the shards fail
-    /// permanently. `python` is the interpreter that runs the sandboxes.
+    /// permanently. `python` is the interpreter that runs the sandboxes and boto3.
     pub async fn start<'a, L: ShardLauncher>(
         config: EngineConfig,
         python: &Path,
         launcher: &'a mut L,
     ) -> anyhow::Result<(Arc<Self>, impl Future<Output = anyhow::Error> + use<'a, L>)> {
+        // This comes first, so that a bad registry fails the start before the model is loaded.
+        let store = open_store(&config.storage.registry, python).await?;
         let template = config.chat.chat_template.as_deref();
         let (supervisor, shards) = Supervisor::start(
             launcher,
@@ -68,6 +72,7 @@ impl Engine {
         let resolver = AdapterResolver::new(
             driver.clone(),
             &config,
+            store,
             tenants,
             &info.shard.adapter_files,
             metrics.versions.clone(),
@@ -79,6 +84,7 @@ impl Engine {
             limiter: ConcurrencyLimiter::new(config.limits.max_concurrent_requests),
             validator: Validator::new(&config, &info, python, input_processor.clone()),
             ledger: Ledger::new(UsageStorage::new(resolver.usage_log())),
+            pauses: Pauses::new(driver.clone(), resolver.shared_documents()),
             config,
             info,
             resolver,
@@ -176,7 +182,7 @@ impl Engine {
             stats.status.adapters.clear();
         }
         self.resolver.fill_version_numbers(&mut stats.status.adapters);
-        self.metrics.scrape(&stats, &self.ledger, caller.viewer())
+        self.metrics.scrape(&stats, &self.ledger, self.resolver.is_registry_up(), caller.viewer())
     }
 
     /// Returns the usage of all replicas that `caller` may see, and the memory for its response.
@@ -214,29 +220,33 @@ impl Engine {
     /// Pauses a tenant's requests, or all requests if the tenant is the operator. It returns once
     /// those requests generate no further token.
     pub async fn pause(&self, tenant: TenantId, mode: PauseMode) -> Result<()> {
-        self.driver.pause(tenant, mode).await
+        self.pauses.pause(tenant, mode).await
     }
 
-    pub fn resume(&self, tenant: TenantId) {
-        self.driver.resume(tenant);
+    pub async fn resume(&self, tenant: TenantId) -> Result<()> {
+        self.pauses.resume(tenant).await
     }
 
     pub async fn is_paused(&self, tenant: TenantId) -> Result<bool> {
-        self.driver.is_paused(tenant).await
+        self.pauses.is_paused(tenant).await
     }
 
-    /// Loads the adapters that the flags name, and returns the loads that can wait.
-    pub async fn preload_adapters(&self) -> Result<DeferredLoads> {
-        self.resolver.preload(&self.config, self.info.shard.host_bytes).await
+    /// Loads the adapters that the flags name, joins other replicas' pauses, and returns the loads
+    /// that can wait.
+    pub async fn prepare_to_serve(&self) -> Result<DeferredLoads> {
+        let loads = self.resolver.preload(&self.config, self.info.shard.host_bytes).await?;
+        self.pauses.join_replicas().await;
+        Ok(loads)
     }
 
     /// Runs the deferred loads, follows changes to the registry and the tenants file, and deletes
     /// abandoned uploads.
     pub async fn run_background_tasks(&self, loads: DeferredLoads) {
         // A removed tenant has no key, so nobody else could end its pause.
-        let tenants = self.config.access.tenants.watch_file(|removed| self.resume(removed));
+        let tenants =
+            self.config.access.tenants.watch_file(|removed| self.pauses.end_here(removed));
         let preloads = self.resolver.fill_host_memory(loads);
-        tokio::join!(preloads, self.resolver.watch_registry(), self.resolver.sweep(), tenants);
+        tokio::join!(preloads, self.resolver.watch_registry(), self.resolver.clean_up(), tenants);
     }
 
     /// Rejects new requests, and waits until the open ones have ended.

@@ -11,6 +11,7 @@ mod info;
 mod inputs;
 mod memory;
 mod metrics;
+mod pauses;
 mod policy;
 mod pooling;
 mod request_context;

@@ -1,13 +1,14 @@
-//! Reads and writes JSON documents that all replicas share, such as usage records.
+//! Reads and writes JSON documents that all replicas share, such as the pauses.
 
-use crate::registry::store_failed;
-use crate::store::{Document, DocumentKey, Precondition, Store};
+use crate::registry::{store_failed, unless_down};
+use crate::store::{Document, DocumentKey, Store};
 use lorabay_types::{ErrorKind, Result, without_bom};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use std::sync::Arc;
+use std::time::Duration;
 
-/// A handle on the registry's documents. A key is a relative path such as `usage/1234.json`, made
+/// A handle on the registry's documents. A key is a relative path such as `pauses/current.json`, made
 /// of ASCII letters, digits and `-_.`, and always lies in a directory.
 #[derive(Clone)]
 pub struct Documents {
@@ -22,16 +23,6 @@ impl Documents {
         document.map(|document| parse(key, &document)).transpose()
     }
 
-    /// Replaces a document unconditionally. This suits a key that only one replica writes.
-    pub async fn put<T: Serialize>(&self, key: &str, value: &T) -> Result<()> {
-        self.put_if(key, serialize(value)?, Precondition::Any).await.map(drop)
-    }
-
-    /// Writes a document unless one has that key, and returns whether it did.
-    pub async fn create<T: Serialize>(&self, key: &str, value: &T) -> Result<bool> {
-        self.put_if(key, serialize(value)?, Precondition::Missing).await
-    }
-
     /// Replaces a document by what `change` makes of it, and returns that. `change` runs again if
     /// another writer gets in between. A success has applied it exactly once, and an error at most
     /// once.
@@ -40,32 +31,32 @@ impl Documents {
         key: &str,
         mut change: impl FnMut(Option<T>) -> Result<T>,
     ) -> Result<T> {
+        let stored_key = parse_key(key)?;
         loop {
-            let old = self.store.get_document(&parse_key(key)?).await.map_err(store_failed)?;
+            let old = self.store.get_document(&stored_key).await.map_err(store_failed)?;
             let new = change(old.as_ref().map(|old| parse(key, old)).transpose()?)?;
             let bytes = serialize(&new)?;
             let is_unchanged = old.as_ref().is_some_and(|old| old.bytes == bytes);
-            if is_unchanged || self.put_if(key, bytes, old.into()).await? {
+            if is_unchanged
+                || self
+                    .store
+                    .put_document(&stored_key, bytes, old.into())
+                    .await
+                    .map_err(store_failed)?
+            {
                 return Ok(new);
             }
         }
     }
 
-    /// Returns the sorted keys of all documents below the directory `prefix`, at any depth.
-    pub async fn list(&self, prefix: &str) -> Result<Vec<String>> {
-        let keys = self.store.list_documents(&parse_key(prefix)?).await.map_err(store_failed)?;
-        let mut keys = Vec::from_iter(keys.iter().map(DocumentKey::to_string));
-        keys.sort();
-        Ok(keys)
+    /// Runs a call for a request, but gives up as soon as the store is known to be down.
+    pub async fn unless_down<T>(&self, call: impl Future<Output = Result<T>>) -> Result<T> {
+        unless_down(&*self.store, call).await
     }
 
-    /// Deleting a missing document is no error.
-    pub async fn delete(&self, key: &str) -> Result<()> {
-        self.store.delete_document(&parse_key(key)?).await.map_err(store_failed)
-    }
-
-    async fn put_if(&self, key: &str, bytes: Vec<u8>, precondition: Precondition) -> Result<bool> {
-        self.store.put_document(&parse_key(key)?, bytes, precondition).await.map_err(store_failed)
+    /// Returns the time within which replicas should notice a change. It is zero if reads are cheap.
+    pub fn max_staleness(&self) -> Duration {
+        self.store.max_staleness()
     }
 }
 
@@ -90,9 +81,8 @@ fn parse<T: DeserializeOwned>(key: &str, document: &Document) -> Result<T> {
 #[tokio::test]
 async fn concurrent_updates_of_a_document_are_each_applied_once() {
     let dir = tempfile::tempdir().unwrap();
-    let config = crate::RegistryConfig { path: dir.path().into(), stores_loads: true };
     let count_to_ten = async || {
-        let store = Arc::new(crate::DirectoryStore::open(&config).unwrap());
+        let store = Arc::new(crate::store::DirectoryStore::open(dir.path(), false).unwrap());
         let documents = Documents { store };
         for _ in 0..10 {
             documents.update("a/b/count", |count| Ok(count.unwrap_or(0) + 1)).await.unwrap();
@@ -101,12 +91,11 @@ async fn concurrent_updates_of_a_document_are_each_applied_once() {
     };
     let (documents, ..) = tokio::join!(count_to_ten(), count_to_ten(), count_to_ten());
     assert_eq!(documents.get("a/b/count").await, Ok(Some(30)));
-    assert_eq!(documents.create("a/b/count", &0).await, Ok(false));
-    documents.put("a/other", &1).await.unwrap();
-    assert_eq!(documents.list("a").await.unwrap(), ["a/b/count", "a/other"]);
-    documents.delete("a/b/count").await.unwrap();
-    assert_eq!(documents.list("a").await.unwrap(), ["a/other"]);
+    documents.update("a/other", |_| Ok(1)).await.unwrap();
+    let mut keys = documents.store.list_documents(&parse_key("a").unwrap()).await.unwrap();
+    keys.sort();
+    assert_eq!(Vec::from_iter(keys.iter().map(DocumentKey::as_str)), ["a/b/count", "a/other"]);
     for key in ["a/../b", "/a", "uploads/a", "record.json", "a/.lock", "a/é"] {
-        assert!(documents.put(key, &1).await.is_err(), "{key}");
+        assert!(parse_key(key).is_err(), "{key}");
     }
 }

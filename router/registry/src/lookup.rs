@@ -2,7 +2,7 @@
 
 use crate::history::{UploadedVersion, split_version};
 use crate::record::{AdapterName, AdapterRecord};
-use crate::registry::Registry;
+use crate::registry::{Registry, unless_down};
 use crate::store::{READ_TIMEOUT, StoredRecord};
 use crate::traffic::Routing;
 use lorabay_types::{Error, ErrorKind, Result, TenantId};
@@ -12,7 +12,7 @@ impl Registry {
     /// Returns the names that a tenant can use: its own, and then the operator's. While the store
     /// is down, they come from the cache.
     pub async fn list(&self, tenant: TenantId) -> Vec<Arc<AdapterRecord>> {
-        _ = tokio::time::timeout(READ_TIMEOUT, self.refresh_all()).await;
+        _ = tokio::time::timeout(READ_TIMEOUT, unless_down(&*self.store, self.refresh_all())).await;
         let cache = self.cache();
         let is_hidden = |shared: &AdapterRecord| {
             let tenant_record = cache.get(&AdapterName::new(tenant, &shared.name.text));

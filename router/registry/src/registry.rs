@@ -1,13 +1,17 @@
 //! Reads and updates records, and keeps this replica's cache in step with the store.
 
 use crate::cache::{CacheUpdate, RecordCache, UP_TO_DATE};
+use crate::config::RegistryConfig;
 use crate::documents::Documents;
+use crate::recent_reads::RecentReads;
 use crate::record::{AdapterName, AdapterRecord, Persistence};
 use crate::store::{Store, StoredRecord};
-use crate::uploads::UploadStore;
+use crate::uploads::Uploads;
 use crate::usage::UsageLog;
+use futures_util::FutureExt;
 use lorabay_types::proto::Fingerprint;
 use lorabay_types::{Error, ErrorKind, Result};
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Instant;
 use tracing::warn;
@@ -20,10 +24,13 @@ const RECORDS_PER_YIELD: usize = 256;
 pub type ChangeListener = Box<dyn Fn(&AdapterRecord, &AdapterRecord) + Send + Sync>;
 
 pub struct Registry {
-    store: Arc<dyn Store>,
-    pub(crate) uploads: UploadStore,
+    pub(crate) store: Arc<dyn Store>,
+    stores_loads: bool,
+    pub(crate) uploads: Uploads,
+    recent_reads: RecentReads,
     cache: Mutex<RecordCache>,
     last_scan: tokio::sync::Mutex<Scan>,
+    has_scan_failed: AtomicBool,
     on_change: ChangeListener,
 }
 
@@ -42,15 +49,19 @@ pub(crate) struct Change {
 
 impl Registry {
     pub fn new(
-        store: impl Store + 'static,
-        uploads: UploadStore,
+        store: Arc<dyn Store>,
+        config: &RegistryConfig,
+        uploads: Uploads,
         on_change: ChangeListener,
     ) -> Self {
         Self {
-            store: Arc::new(store),
-            cache: Mutex::new(RecordCache::new(uploads.config.stores_loads)),
+            recent_reads: RecentReads::new(store.max_staleness()),
+            store,
+            stores_loads: config.stores_loads,
             uploads,
+            cache: Mutex::new(RecordCache::new(config.stores_loads)),
             last_scan: Default::default(),
+            has_scan_failed: false.into(),
             on_change,
         }
     }
@@ -63,7 +74,12 @@ impl Registry {
 
     /// Returns whether loads and unloads are stored, as well as uploads.
     pub fn stores_loads(&self) -> bool {
-        self.uploads.config.stores_loads
+        self.stores_loads
+    }
+
+    /// Returns whether the store has answered lately.
+    pub fn is_up(&self) -> bool {
+        !self.has_scan_failed.load(Relaxed) && self.store.outage().now_or_never().is_none()
     }
 
     pub fn documents(&self) -> Documents {
@@ -77,7 +93,8 @@ impl Registry {
 
     /// Reads a name's record. While the store is down, this returns the cached one.
     pub async fn get(&self, name: &AdapterName) -> StoredRecord {
-        let in_store = self.refresh(name).await;
+        let read = self.recent_reads.get_or_read(name, self.refresh(name));
+        let in_store = unless_down(&*self.store, read).await;
         self.effective_record(name, &in_store)
     }
 
@@ -139,7 +156,9 @@ impl Registry {
                 return Ok(Change { old, new });
             }
             let new = Arc::new(new);
-            if self.compare_and_swap(in_store?, &new).await? {
+            let swapped = self.compare_and_swap(in_store?, &new).await;
+            if swapped.inspect_err(|_| self.doubt_dropped_versions(&old, &new))? {
+                self.outlast_recent_reads().await;
                 return Ok(Change { old, new });
             }
         }
@@ -159,7 +178,8 @@ impl Registry {
         }
         let expected = StoredRecord::Record(record.clone());
         if bound.is_stored()
-            && let Err(error) = self.compare_and_swap(expected, &bound).await
+            && let Err(error) =
+                unless_down(&*self.store, self.compare_and_swap(expected, &bound)).await
         {
             warn!("The files of adapter {:?} are known to this replica only: {error}", name.text);
         }
@@ -176,8 +196,10 @@ impl Registry {
         }
         let began_at = Instant::now();
         let changes_seen = self.num_changes();
-        let listing = self.store.list(last_scan.etag.clone()).await.map_err(store_failed)?;
-        if let Some(listing) = listing {
+        self.recent_reads.prune();
+        let listing = self.store.list(last_scan.etag.clone()).await;
+        self.has_scan_failed.store(listing.is_err(), Relaxed);
+        if let Some(listing) = listing.map_err(store_failed)? {
             for (index, record) in listing.records.iter().enumerate() {
                 self.update_cache(record, changes_seen);
                 if index % RECORDS_PER_YIELD == 0 {
@@ -190,22 +212,12 @@ impl Registry {
         Ok(())
     }
 
-    /// Does the store's housekeeping, and removes what a crash has left of uploads.
-    pub async fn sweep(&self) {
-        // A replica may have no right to write, so a failure is no error.
-        _ = self.store.maintain().await;
-        self.uploads.sweep(&self.cached_records()).await;
-    }
-
-    /// Returns whether a version is certainly in no record. A write that has failed may still have
-    /// taken effect, or may do so later.
-    pub(crate) async fn is_version_unlisted(&self, name: &AdapterName, version_id: u64) -> bool {
-        if self.store.has_pending_writes() {
-            return false;
+    /// Waits until no replica reuses a read from before a change.
+    async fn outlast_recent_reads(&self) {
+        let max_staleness = self.store.max_staleness();
+        if !max_staleness.is_zero() {
+            tokio::time::sleep(max_staleness).await;
         }
-        let Ok(stored) = self.refresh(name).await else { return false };
-        let versions = stored.record().map_or(&[][..], AdapterRecord::versions);
-        versions.iter().all(|version| version.id != version_id)
     }
 
     pub(crate) fn cache(&self) -> MutexGuard<'_, RecordCache> {
@@ -214,7 +226,7 @@ impl Registry {
 
     /// Reads a name's record from the store into the cache. A read that has raced with a change
     /// of the cache is repeated, as it is unknown which of the two is newer.
-    async fn refresh(&self, name: &AdapterName) -> Result<StoredRecord> {
+    pub(crate) async fn refresh(&self, name: &AdapterName) -> Result<StoredRecord> {
         loop {
             let changes_seen = self.num_changes();
             match self.store.get(name).await.map_err(store_failed)? {
@@ -271,6 +283,18 @@ impl Registry {
             (self.on_change)(old, record);
         }
         !matches!(update, CacheUpdate::Stale)
+    }
+}
+
+/// Runs a call for a request, but gives up as soon as the store is known to be down.
+pub(crate) async fn unless_down<T>(
+    store: &dyn Store,
+    call: impl Future<Output = Result<T>>,
+) -> Result<T> {
+    tokio::select! {
+        biased;
+        () = store.outage() => Err(store_failed(anyhow::anyhow!("it is down"))),
+        result = call => result,
     }
 }
 

@@ -6,11 +6,11 @@ use std::path::Path;
 use std::sync::mpsc;
 
 fn replica(dir: &Path, stores_loads: bool, on_change: ChangeListener) -> Registry {
-    let config = RegistryConfig { path: dir.into(), stores_loads };
+    let config = RegistryConfig { location: RegistryLocation::Directory(dir.into()), stores_loads };
     let limits =
         UploadLimits { max_versions: None, max_adapter_size: 0, max_adapter_config_size: 0 };
-    let store = DirectoryStore::open(&config).unwrap();
-    Registry::new(store, UploadStore::new(config, limits, &[]), on_change)
+    let store = std::sync::Arc::new(store::DirectoryStore::open(dir, !stores_loads).unwrap());
+    Registry::new(store, &config, Uploads::new(limits, &[]), on_change)
 }
 
 async fn load(registry: &Registry, name: &AdapterName, path: &str) {

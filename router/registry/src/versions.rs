@@ -3,11 +3,10 @@
 use crate::history::{UploadedVersion, VersionHistory};
 use crate::lookup::damaged_record_error;
 use crate::record::{AdapterName, AdapterRecord};
-use crate::registry::{Change, Registry};
+use crate::registry::Registry;
 use crate::store::StoredRecord;
-use crate::uploads::{IncomingUpload, VersionDir};
+use crate::uploads::{DoubtfulVersion, IncomingUpload};
 use lorabay_types::{ErrorKind, Result, Viewer, require};
-use std::collections::HashSet;
 use std::sync::Arc;
 
 impl Registry {
@@ -22,51 +21,38 @@ impl Registry {
         // A bad record would refuse the commit, so fail before any file is sent.
         let record = self.get_record(&name).await?;
         check_can_stage(is_staged, record.as_deref())?;
-        let remaining_quota = self.remaining_quota(&name, is_staged, quota);
-        let mut upload = self.uploads.receive(name, remaining_quota).await?;
+        let remaining_quota = self.remaining_quota(&name, is_staged, quota).await?;
+        let mut upload = self.uploads.receive(&*self.store, name, remaining_quota).await?;
         upload.is_staged = is_staged;
         Ok(upload)
     }
 
-    /// Checks a fully received upload against the quota again, since other uploads may have ended
-    /// meanwhile, and syncs its files to disk.
-    pub async fn sync_upload(&self, upload: &mut IncomingUpload, quota: Option<u64>) -> Result<()> {
-        upload.finish(self.remaining_quota(&upload.name, upload.is_staged, quota)).await
-    }
-
-    /// Adds a synced upload to the name's versions, and returns its number.
+    /// Adds a finished upload to the name's versions, and returns its number. It checks the quota
+    /// again, since other uploads may have ended meanwhile.
     pub async fn commit_upload(
         &self,
-        upload: IncomingUpload,
+        mut upload: IncomingUpload,
         version: &UploadedVersion,
+        quota: Option<u64>,
     ) -> Result<u32> {
-        let name = upload.name.clone();
-        let add_version = |stored: &StoredRecord| {
-            check_can_stage(version.is_staged, stored.record())?;
-            let latest = stored.record().and_then(AdapterRecord::latest_version).unwrap_or(0);
-            let history = history_of(&name, stored)?.cloned();
-            let mut history = history.unwrap_or(VersionHistory::starting_after(latest));
-            history.push(version.clone(), self.uploads.limits.max_versions);
-            Ok(AdapterRecord::uploaded(&name, stored.record(), history))
+        let tenant = upload.name.tenant;
+        let prepare = async {
+            if let Some(quota) = quota {
+                self.reserve_quota(&upload, quota).await?;
+            }
+            upload.prepare_commit().await
         };
-        let commit = async {
-            upload.mark_permanent().await?;
-            self.update_record(&name, add_version).await
-        };
-        let change = match commit.await {
-            Ok(change) => change,
+        let committed = match prepare.await {
+            Ok(()) => self.add_version(upload, version).await,
             Err(error) => {
-                // The files must stay if a record may list them.
-                if self.is_version_unlisted(&name, version.id).await {
-                    upload.discard().await;
-                }
-                return Err(error);
+                upload.discard().await;
+                Err(error)
             }
         };
-        // From here on, its bytes count as stored and not as an open upload's.
-        drop(upload);
-        self.discard_dropped_versions(&change).await;
-        Ok(change.new.history.as_ref().map_or(0, |history| history.latest))
+        if quota.is_some() {
+            self.release_quota(tenant, version.id).await;
+        }
+        committed
     }
 
     pub async fn versions(&self, name: &AdapterName) -> Result<VersionHistory> {
@@ -98,34 +84,29 @@ impl Registry {
         Ok(record.history.clone().unwrap_or_default())
     }
 
-    /// Returns a handle that keeps a version's files on disk, even if the version is deleted.
-    pub fn version_dir(&self, name: &AdapterName, version_id: u64) -> Arc<VersionDir> {
-        self.uploads.version_dir(name, version_id)
-    }
-
-    pub(crate) async fn discard_dropped_versions(&self, Change { old, new }: &Change) {
-        let Some(old) = old.record() else { return };
-        let kept_ids: HashSet<u64> = new.versions().iter().map(|version| version.id).collect();
-        for version in old.versions() {
-            if !kept_ids.contains(&version.id) {
-                self.version_dir(&new.name, version.id).discard().await;
+    /// Lists a prepared upload in its name's record.
+    async fn add_version(&self, upload: IncomingUpload, version: &UploadedVersion) -> Result<u32> {
+        let name = upload.name.clone();
+        let add_version = |stored: &StoredRecord| {
+            check_can_stage(version.is_staged, stored.record())?;
+            let latest = stored.record().and_then(AdapterRecord::latest_version).unwrap_or(0);
+            let history = history_of(&name, stored)?.cloned();
+            let mut history = history.unwrap_or(VersionHistory::starting_after(latest));
+            history.push(version.clone(), self.uploads.limits.max_versions);
+            Ok(AdapterRecord::uploaded(&name, stored.record(), history))
+        };
+        let change = match self.update_record(&name, add_version).await {
+            Ok(change) => change,
+            Err(error) => {
+                drop(upload);
+                let doubtful = DoubtfulVersion { name, id: version.id, was_acknowledged: false };
+                self.discard_if_unlisted(doubtful).await;
+                return Err(error);
             }
-        }
-    }
-
-    /// Returns the bytes that a tenant may still store, once `name` has made room for a version.
-    fn remaining_quota(&self, name: &AdapterName, is_staged: bool, quota: Option<u64>) -> u64 {
-        let Some(quota) = quota else { return u64::MAX };
-        let mut stored_bytes = 0;
-        for record in self.cache().loaded_of(name.tenant) {
-            let mut history = record.history.clone().unwrap_or_default();
-            if record.name == *name {
-                let empty = UploadedVersion { is_staged, ..UploadedVersion::default() };
-                history.push(empty, self.uploads.limits.max_versions);
-            }
-            stored_bytes += history.size();
-        }
-        quota.saturating_sub(stored_bytes)
+        };
+        let confirmed = upload.confirm_commit().await;
+        self.discard_dropped_versions(&change).await;
+        confirmed.map(|()| change.new.history.as_ref().map_or(0, |history| history.latest))
     }
 }
 

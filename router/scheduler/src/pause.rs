@@ -5,11 +5,11 @@
 
 use crate::request::Job;
 use lorabay_types::TenantId;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use std::collections::HashMap;
 
 /// vLLM's modes. New requests wait in both.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, utoipa::ToSchema)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, utoipa::ToSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum PauseMode {
     /// Running requests stop where they are.

@@ -30,6 +30,7 @@ from lorabay.shard.sampling import Sampler
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils.distributed import TensorParallelGroup
 from lorabay.utils.memory import CPU, dtype_name
+from lorabay.utils.s3 import SCHEME
 from lorabay.utils.scratch import ScratchDir
 
 
@@ -189,7 +190,8 @@ def init_adapter_loader(
         scratch=worker.scratch,
         limits=SizeLimits(settings.max_adapter_size, settings.max_adapter_config_size),
         adapter_buckets=settings.adapter_buckets,
-        private_dirs=[Path(path) for path in settings.private_dirs],
+        private_dirs=[Path(path) for path in settings.private_dirs if not path.startswith(SCHEME)],
+        private_buckets=[path for path in settings.private_dirs if path.startswith(SCHEME)],
     )
     target_modules = info.model.target_modules
     if info.weight_cache:

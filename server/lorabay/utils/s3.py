@@ -1,6 +1,7 @@
 """Accesses S3 and compatible stores, as the usual AWS variables and files configure them."""
 
 import os
+import posixpath
 import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -40,6 +41,17 @@ class S3Directory:
         has_parent_part = ".." in self._prefix.replace("\\", "/").split("/")
         is_below = self._bucket == other._bucket and self._prefix.startswith(other._prefix)
         return is_below and not has_parent_part
+
+    def may_be_within(self, other: "S3Directory") -> bool:
+        """Returns whether any store could take this directory for one within another.
+
+        Some stores and proxies resolve `..`, `.`, `//` and backslashes, and ignore case."""
+
+        def resolved(directory: S3Directory) -> str:
+            path = f"{directory._bucket}/{directory._prefix}".replace("\\", "/").lstrip("/")
+            return posixpath.normpath(f"/{path}").lower() + "/"
+
+        return resolved(self).startswith(resolved(other))
 
     def entries(self, wanted: Iterable[str]) -> dict[str, S3Entry]:
         """Lists the top level, and each subdirectory that may hold a wanted file.
@@ -126,9 +138,13 @@ def _shared_client() -> Any:
     session = boto3.Session()
     if session.get_credentials() is None:
         raise NoCredentialsError()
-    timeout_s = float(os.environ.get("LORABAY_S3_TIMEOUT", 10))
-    config = Config(connect_timeout=timeout_s, read_timeout=timeout_s, retries={"mode": "standard"})
+    timeout = timeout_s()
+    config = Config(connect_timeout=timeout, read_timeout=timeout, retries={"mode": "standard"})
     return session.client("s3", config=config, endpoint_url=endpoint(os.environ))
+
+
+def timeout_s() -> float:
+    return float(os.environ.get("LORABAY_S3_TIMEOUT", 10))
 
 
 def endpoint(variables: Mapping[str, str]) -> str | None:

@@ -1,13 +1,11 @@
 //! Defines the flags that say where uploads are kept, and where requests may read adapters from.
 
 use super::values::count;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::Args;
-use lorabay_registry::RegistryConfig;
+use lorabay_registry::{RegistryConfig, RegistryLocation, S3_SCHEME, UPLOADS_DIR};
 use sha2::{Digest, Sha256};
-use std::path::{self, Path, PathBuf};
-
-const S3_SCHEME: &str = "s3://";
+use std::path::{Path, PathBuf};
 
 #[derive(Args)]
 pub struct StorageFlags {
@@ -15,8 +13,8 @@ pub struct StorageFlags {
     /// [default: . on loopback without --tenants, and otherwise none]
     #[arg(long, env, value_name = "DIR")]
     adapter_dir: Vec<PathBuf>,
-    /// Where uploads, loads and unloads are stored, for restarts and for other replicas [default:
-    /// only uploads, in a directory for this model under $XDG_DATA_HOME/lorabay]
+    /// The directory or s3://bucket/prefix that stores uploads, loads, pauses and usage, for
+    /// restarts and for other replicas [default: only uploads and usage, in a directory for this model under $XDG_DATA_HOME/lorabay]
     #[arg(long, value_name = "DIR")]
     adapter_registry: Option<PathBuf>,
     /// The most versions that an uploaded name keeps. The oldest are deleted first [default: all]
@@ -35,7 +33,7 @@ pub struct Storage {
     pub adapter_dirs: Vec<PathBuf>,
     /// Requests may name these S3 prefixes. `None` allows any.
     pub adapter_buckets: Option<Vec<String>>,
-    /// These directories hold uploads, which no request may name by their path.
+    /// These directories and S3 prefixes hold uploads, which no request may name by their path.
     pub private_dirs: Vec<PathBuf>,
 }
 
@@ -71,19 +69,29 @@ impl StorageFlags {
             dirs::data_dir().unwrap_or("/var/lib".into()).join("lorabay")
         };
         let registry = match &self.adapter_registry {
-            Some(path) => {
-                ensure!(
-                    !path.to_string_lossy().contains("://"),
-                    "--adapter-registry must be a directory, and {path:?} is a URL"
-                );
-                RegistryConfig { path: path::absolute(path)?, stores_loads: true }
-            }
-            None => {
-                RegistryConfig { path: data_dir.join(registry_name(model_id)), stores_loads: false }
+            Some(value) => RegistryConfig {
+                // The message leaves the value out, as a URL may have a password.
+                location: RegistryLocation::parse(value).context("invalid --adapter-registry")?,
+                stores_loads: true,
+            },
+            None => RegistryConfig {
+                location: RegistryLocation::Directory(data_dir.join(registry_name(model_id))),
+                stores_loads: false,
+            },
+        };
+        let private_dir = match &registry.location {
+            RegistryLocation::Directory(path) => path.join(UPLOADS_DIR),
+            RegistryLocation::S3(address) => {
+                if let Some(bucket) = buckets.iter().find(|bucket| address.contains(bucket)) {
+                    bail!(
+                        "--adapter-dir {bucket:?} lies within --adapter-registry, which no request may read"
+                    );
+                }
+                address.to_string().into()
             }
         };
         Ok(Storage {
-            private_dirs: vec![registry.uploads_path(), data_dir],
+            private_dirs: vec![private_dir, data_dir],
             registry,
             max_adapter_versions: self.max_adapter_versions,
             adapter_dirs,

@@ -185,17 +185,17 @@ impl Driver {
         self.query(move |state| state.scheduler.stats(idle_adapters, viewer)).await
     }
 
-    /// Pauses a tenant's requests, and returns once they generate no further token.
-    pub async fn pause(&self, tenant: TenantId, mode: PauseMode) -> Result<()> {
-        self.send(Box::new(move |state| state.scheduler.pause(tenant, Some(mode), Instant::now())));
+    /// Returns once the requests that a tenant's pause covers generate no further token.
+    pub async fn wait_until_paused(&self, tenant: TenantId) -> Result<()> {
         while self.query(move |state| state.scheduler.is_pausing(tenant)).await? {
             tokio::time::sleep(PAUSE_POLL_INTERVAL).await;
         }
         Ok(())
     }
 
-    pub fn resume(&self, tenant: TenantId) {
-        self.send(Box::new(move |state| state.scheduler.pause(tenant, None, Instant::now())));
+    /// Starts a pause or, without a mode, ends it.
+    pub fn set_pause(&self, tenant: TenantId, mode: Option<PauseMode>) {
+        self.send(Box::new(move |state| state.scheduler.pause(tenant, mode, Instant::now())));
     }
 
     pub async fn is_paused(&self, tenant: TenantId) -> Result<bool> {

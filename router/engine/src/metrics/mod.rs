@@ -116,15 +116,18 @@ impl Metrics {
         &self,
         stats: &SchedulerStats,
         ledger: &Ledger,
+        is_registry_up: bool,
         viewer: Viewer,
     ) -> Result<String> {
-        self.encode(stats, ledger, viewer).map_err(|error| ErrorKind::Internal.error(error))
+        self.encode(stats, ledger, is_registry_up, viewer)
+            .map_err(|error| ErrorKind::Internal.error(error))
     }
 
     fn encode(
         &self,
         stats: &SchedulerStats,
         ledger: &Ledger,
+        is_registry_up: bool,
         viewer: Viewer,
     ) -> prometheus::Result<String> {
         // A new registry for each scrape ensures that no series outlives what it describes.
@@ -132,6 +135,9 @@ impl Metrics {
         gateway::report(&snapshot, &self.server, stats)?;
         gauges::report(&snapshot, &stats.status, self.server.tenants.is_enabled())?;
         self.versions.report(&snapshot, viewer)?;
+        let help = "1 while the adapter registry answers, and 0 while it is down.";
+        let registry_up = gauge(&snapshot, "lorabay_registry_up", help, &[])?;
+        registry_up.with_label_values::<&str>(&[]).set(is_registry_up.into());
         let help = "Memory of the earlier outputs that drafts come from.";
         let history_bytes = gauge(&snapshot, "lorabay_draft_history_bytes", help, &[])?;
         history_bytes.with_label_values::<&str>(&[]).set(stats.draft_history_bytes as f64);

@@ -25,7 +25,7 @@ use crate::metrics::{VersionCounters, VersionMetrics};
 use crate::policy::Tenants;
 use futures_util::future::try_join_all;
 use lorabay_registry::{
-    ChangeListener, DirectoryStore, Registry, Routing, UploadStore, UsageLog, VersionDir,
+    ChangeListener, Documents, Registry, Routing, Store, Uploads, UsageLog, VersionHold,
 };
 use lorabay_text::TextProcessor;
 use lorabay_types::{ErrorKind, Result, Tenant, require};
@@ -78,15 +78,15 @@ pub struct ResolvedAdapter {
     pub lease: Lease,
     /// The version number of the adapter, or of each member of a merge. Only uploads have one.
     pub versions: Vec<Option<u32>>,
-    /// Keeps those versions' files on disk, so that a restarted shard can read them again.
-    version_dirs: Vec<Arc<VersionDir>>,
+    /// Keeps those versions' files, so that a restarted shard can read them again.
+    version_holds: Vec<VersionHold>,
     /// The metrics of the version, if the adapter is a single upload.
     pub counters: Option<Arc<VersionCounters>>,
 }
 
 impl From<Lease> for ResolvedAdapter {
     fn from(lease: Lease) -> Self {
-        Self { lease, versions: vec![None], version_dirs: Vec::new(), counters: None }
+        Self { lease, versions: vec![None], version_holds: Vec::new(), counters: None }
     }
 }
 
@@ -107,6 +107,7 @@ impl AdapterResolver {
     pub fn new(
         driver: Driver,
         config: &EngineConfig,
+        store: Arc<dyn Store>,
         tenants: Tenants,
         adapter_files: &[String],
         version_metrics: Arc<VersionMetrics>,
@@ -114,12 +115,9 @@ impl AdapterResolver {
         driver.set_tenants(tenants.clone());
         let specs = Arc::new(SpecBuilder::new(config, tenants.clone(), adapter_files)?);
         let registry = Registry::new(
-            DirectoryStore::open(&config.storage.registry)?,
-            UploadStore::new(
-                config.storage.registry.clone(),
-                config.upload_limits(),
-                adapter_files,
-            ),
+            store,
+            &config.storage.registry,
+            Uploads::new(config.upload_limits(), adapter_files),
             invalidate_on_change(driver.clone(), specs.clone()),
         );
         for (name, path) in config.paths_by_name() {
@@ -141,6 +139,15 @@ impl AdapterResolver {
     /// Opens a log of usage in the registry.
     pub(crate) fn usage_log(&self) -> UsageLog {
         self.registry.usage_log()
+    }
+
+    /// Returns the registry's documents, if `--adapter-registry` makes this server a replica.
+    pub(crate) fn shared_documents(&self) -> Option<Documents> {
+        self.registry.stores_loads().then(|| self.registry.documents())
+    }
+
+    pub(crate) fn is_registry_up(&self) -> bool {
+        self.registry.is_up()
     }
 
     /// Leases the selected adapter, and waits for its download if no tier has it. Returns `None`
@@ -171,7 +178,15 @@ impl AdapterResolver {
         let default_source = self.default_source.clone().filter(|_| tenant.id.is_operator());
         let source = source.clone().or(default_source);
         let lease = self.lease_unnamed(tenant.id, id.into(), source, hub_token.clone()).await;
-        lease.map(Into::into).map_err(|error| self.mention_staged_versions(tenant.id, id, error))
+        lease.map(Into::into).map_err(|error| {
+            let may_be_unread_name =
+                may_be_name && self.registry.stores_loads() && !self.registry.is_up();
+            if error.kind == ErrorKind::AdapterNotFound && may_be_unread_name {
+                let cause = "this replica knows no such name, and the adapter registry is down";
+                return ErrorKind::Unavailable.error(cause).about_adapter(id);
+            }
+            self.mention_staged_versions(tenant.id, id, error)
+        })
     }
 
     async fn lease_merge(
@@ -193,8 +208,8 @@ impl AdapterResolver {
         lease.is_private = members.iter().any(|member| member.lease.is_private);
         lease.source = members[0].lease.source.clone();
         let versions = members.iter().flat_map(|member| member.versions.clone()).collect();
-        let version_dirs = members.into_iter().flat_map(|member| member.version_dirs).collect();
-        Ok(ResolvedAdapter { lease, versions, version_dirs, counters: None })
+        let version_holds = members.into_iter().flat_map(|member| member.version_holds).collect();
+        Ok(ResolvedAdapter { lease, versions, version_holds, counters: None })
     }
 }
 

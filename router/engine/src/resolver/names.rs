@@ -97,13 +97,18 @@ impl AdapterResolver {
             let found = self.registry.find(tenant, id, routing).await?;
             let Some((record, version)) = found else { return Ok(None) };
             let spec = self.locate(&record).await?;
+            let hold = match &version {
+                Some(version) => Some(self.registry.hold_version(&record.name, version.id).await),
+                None => None,
+            };
             // An update may have invalidated this revision meanwhile, and would not do so again.
             if !self.registry.is_current(&record) {
                 continue;
             }
-            if let Some(version) = version {
+            if let Some((version, hold)) = version.zip(hold) {
                 let is_current = record.is_current(&version);
-                let leased = self.lease_version(tenant, &record.name, &version, is_current).await;
+                let leased =
+                    self.lease_version(tenant, &record.name, &version, is_current, hold).await;
                 // The server's own lookups are no requests.
                 if routing == Routing::Current {
                     return leased.map(Some);

@@ -122,8 +122,9 @@ impl AdapterResolver {
             }
             was_down = scanned.is_err();
             // This limits scans of a large registry that keeps changing to a tenth of a core.
+            let busy_time = if was_down { Duration::ZERO } else { began.elapsed() };
             poll_interval =
-                (10 * began.elapsed()).clamp(REGISTRY_POLL_INTERVAL, 60 * REGISTRY_POLL_INTERVAL);
+                (10 * busy_time).clamp(REGISTRY_POLL_INTERVAL, 60 * REGISTRY_POLL_INTERVAL);
             let changes = self.registry.num_changes();
             if changes != changes_seen {
                 changes_seen = changes;

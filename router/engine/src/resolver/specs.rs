@@ -3,7 +3,9 @@
 use super::local_dirs::LocalDirs;
 use crate::config::EngineConfig;
 use crate::policy::Tenants;
-use lorabay_registry::{AdapterName, AdapterRecord, Persistence, RegistryConfig, UploadedVersion};
+use lorabay_registry::{
+    AdapterName, AdapterRecord, Persistence, RegistryLocation, UploadedVersion,
+};
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
 use lorabay_types::TenantId;
 use lorabay_types::proto::download_request::Origin;
@@ -13,7 +15,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 pub struct SpecBuilder {
     tenants: Tenants,
-    registry: RegistryConfig,
+    registry: RegistryLocation,
     operator_dirs: Arc<LocalDirs>,
     /// The tenants' directories, by their `tenant_dir`.
     tenant_dirs: Mutex<HashMap<String, Arc<LocalDirs>>>,
@@ -31,7 +33,7 @@ impl SpecBuilder {
     ) -> std::io::Result<Self> {
         Ok(Self {
             tenants,
-            registry: config.storage.registry.clone(),
+            registry: config.storage.registry.location.clone(),
             operator_dirs: LocalDirs::new(&config.storage.adapter_dirs, adapter_files)?.into(),
             tenant_dirs: Mutex::default(),
             pinned_sources: config.adapters.preloaded(),
@@ -72,8 +74,8 @@ impl SpecBuilder {
         is_current: bool,
     ) -> AdapterSpec {
         let source = AdapterSource {
-            id: self.registry.version_path(name, version.id).to_string_lossy().into(),
-            source: Some("local".into()),
+            id: self.registry.version_address(name, version.id),
+            source: Some(self.registry.adapter_source().into()),
             is_unconfined: true,
             is_stored: true,
             ..AdapterSource::default()

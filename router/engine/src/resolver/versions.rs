@@ -8,7 +8,7 @@ use futures_util::future::try_join_all;
 use futures_util::stream::BoxStream;
 use lorabay_registry::{
     Activation, AdapterName, AdapterRecord, IncomingUpload, UploadedVersion, VersionFile,
-    VersionHistory,
+    VersionHistory, VersionHold,
 };
 use lorabay_scheduler::{AdapterSpec, AdapterStatus};
 use lorabay_types::proto::download_request::Origin;
@@ -58,7 +58,8 @@ impl AdapterResolver {
         version.digest = lease.digest.to_string();
         version.sha256 = lease.info.fingerprint.clone().unwrap_or_default().sha256;
         version.created = unix_time().as_secs();
-        let committed = self.registry.commit_upload(upload, &version).await;
+        let committed =
+            self.registry.commit_upload(upload, &version, self.storage_quota(name.tenant)).await;
         version.version = committed.inspect_err(|_| self.driver.invalidate(spec))?;
         let action = if version.is_staged { "Staged" } else { "Stored" };
         info!(tenant = name.tenant.0, "{action} version {} of {:?}", version.version, name.text);
@@ -126,7 +127,11 @@ impl AdapterResolver {
         new.activate(&activation).map_err(|error| name.annotate(error))?;
         let serving = new.versions.iter().filter(|version| new.share_of(version.version) > 0.0);
         let _leases = try_join_all(serving.map(|version| {
-            self.lease_version(name.tenant, name, version, old.current == Some(version.version))
+            let is_current = old.current == Some(version.version);
+            async move {
+                let hold = self.registry.hold_version(name, version.id).await;
+                self.lease_version(name.tenant, name, version, is_current, hold).await
+            }
         }))
         .await?;
         // It is applied again, since another change may have come in between.
@@ -155,9 +160,9 @@ impl AdapterResolver {
         Ok(())
     }
 
-    /// Removes what a crash has left of uploads, and does the registry's housekeeping.
-    pub async fn sweep(&self) {
-        self.registry.sweep().await;
+    /// Keeps removing the files of failed uploads and deleted versions.
+    pub async fn clean_up(&self) {
+        self.registry.clean_up().await;
     }
 
     pub(super) async fn lease_version(
@@ -166,8 +171,8 @@ impl AdapterResolver {
         name: &AdapterName,
         version: &UploadedVersion,
         is_current: bool,
+        hold: VersionHold,
     ) -> Result<ResolvedAdapter> {
-        let dir = self.registry.version_dir(name, version.id);
         let spec = self.specs.for_version(name, version, is_current);
         let mut lease = self.driver.acquire_for(caller, spec).await.map_err(|error| {
             error.with_message(format!("{error} (version {})", version.version))
@@ -176,7 +181,7 @@ impl AdapterResolver {
         Ok(ResolvedAdapter {
             lease,
             versions: vec![Some(version.version)],
-            version_dirs: vec![dir],
+            version_holds: vec![hold],
             counters: None,
         })
     }
@@ -217,7 +222,7 @@ impl AdapterResolver {
         upload: &mut IncomingUpload,
         spec: AdapterSpec,
     ) -> Result<Lease> {
-        self.registry.sync_upload(upload, self.storage_quota(spec.tenant)).await?;
+        upload.finish().await?;
         self.driver.acquire(spec).await.map_err(|error| match error.kind {
             ErrorKind::AdapterNotFound | ErrorKind::HalfWritten => {
                 ErrorKind::AdapterUnusable.error(error)

@@ -1,5 +1,7 @@
 //! The part of a store that holds small documents by key, such as usage records and pauses.
 
+use super::UPLOADS_DIR;
+use super::s3::ObjectVersion;
 use anyhow::{Result, ensure};
 use async_trait::async_trait;
 use std::fmt;
@@ -17,9 +19,9 @@ impl DocumentKey {
             |part: &str| !part.is_empty() && !part.starts_with('.') && part.bytes().all(is_plain);
         ensure!(key.split('/').all(is_part), "{key:?} is no key of a document");
         let is_reserved = match key.split_once('/') {
-            Some((top, _)) => top == "uploads",
+            Some((top, _)) => top == UPLOADS_DIR,
             // Adapters' records lie at the top level.
-            None => key == "uploads" || key.ends_with(".json"),
+            None => key == UPLOADS_DIR || key.ends_with(".json"),
         };
         ensure!(!is_reserved, "the key {key:?} is reserved for adapters");
         Ok(Self(key.into()))
@@ -39,13 +41,13 @@ impl fmt::Display for DocumentKey {
 #[derive(Clone)]
 pub struct Document {
     pub bytes: Vec<u8>,
+    /// What a conditional write compares in S3. The directory compares the bytes.
+    pub(super) version: Option<ObjectVersion>,
 }
 
 /// What must be stored under a key for a write to take place.
 #[derive(Clone)]
 pub enum Precondition {
-    /// Anything or nothing. This suits a key that only one replica writes.
-    Any,
     Missing,
     /// This document, as it was read.
     Unchanged(Document),
@@ -72,7 +74,4 @@ pub trait DocumentStore: Send + Sync {
 
     /// Returns the keys below `prefix/`, at any depth and in any order.
     async fn list_documents(&self, prefix: &DocumentKey) -> Result<Vec<DocumentKey>>;
-
-    /// Deleting a missing document is no error.
-    async fn delete_document(&self, key: &DocumentKey) -> Result<()>;
 }

@@ -1,30 +1,34 @@
-//! The interface between the registry and the storage that holds its records.
+//! The interface between the registry and its storage, which is a directory or a prefix in S3.
 
 mod directory;
-mod document_files;
 mod documents;
-mod file_writer;
-mod record_files;
+mod record_format;
+mod s3;
+mod versions;
 
 pub use directory::DirectoryStore;
 pub use documents::{Document, DocumentKey, DocumentStore, Precondition};
+pub use versions::{Guard, UPLOADS_DIR, VersionFile, VersionKey, VersionStore, VersionWriter};
 
+use crate::config::{RegistryConfig, RegistryLocation};
 use crate::record::{AdapterName, AdapterRecord};
-use anyhow::Result;
+use anyhow::{Context, Result};
 use async_trait::async_trait;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
+use tracing::info;
 
 /// A request waits at most this long for the store to answer a read.
 pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// Holds one record for each adapter name, and documents. Several replicas may use the same
-/// storage at once.
+/// Holds one record for each adapter name, versions' files and documents. Several replicas may
+/// use the same storage at once.
 ///
 /// No method blocks the calling thread, and each has a timeout. An error means that the storage
 /// has failed. A problem with a single record is reported as a [`StoredRecord`].
 #[async_trait]
-pub trait Store: DocumentStore {
+pub trait Store: DocumentStore + VersionStore {
     async fn get(&self, name: &AdapterName) -> Result<StoredRecord>;
 
     /// Returns all valid records, or `None` if nothing has changed since the listing with `etag`.
@@ -41,8 +45,29 @@ pub trait Store: DocumentStore {
     /// Returns whether a write is still running. One that has timed out may yet take effect.
     fn has_pending_writes(&self) -> bool;
 
-    /// Does the storage's housekeeping, once at each start.
-    async fn maintain(&self) -> Result<()>;
+    /// Returns for how long requests may reuse a read, which is zero if reads are cheap.
+    fn max_staleness(&self) -> Duration;
+
+    /// Waits until the store is known to be down. Requests then do not wait for its timeouts.
+    async fn outage(&self);
+}
+
+/// Opens the registry's store. `python` is the interpreter that looks up S3's credentials.
+pub async fn open_store(config: &RegistryConfig, python: &Path) -> Result<Arc<dyn Store>> {
+    match &config.location {
+        RegistryLocation::Directory(path) => {
+            let store = DirectoryStore::open(path, !config.stores_loads)?;
+            info!("The adapter registry is {path:?}");
+            Ok(Arc::new(store))
+        }
+        RegistryLocation::S3(address) => {
+            let store = s3::S3Store::open(address, python).await;
+            let store =
+                store.with_context(|| format!("cannot use --adapter-registry {address}"))?;
+            info!("The adapter registry is {address}");
+            Ok(Arc::new(store))
+        }
+    }
 }
 
 pub struct Listing {

@@ -1,21 +1,10 @@
 //! Reads a stored version's files back.
 
-use super::TIMEOUT;
 use crate::record::AdapterName;
 use crate::registry::{Registry, store_failed};
-use anyhow::Context;
-use futures_util::stream::{self, BoxStream, StreamExt};
-use lorabay_types::{BlockingPool, Result};
-use std::fs::File;
-use std::io::{self, Read};
-
-const CHUNK_BYTES: u64 = 1 << 20;
-
-pub struct VersionFile {
-    /// The path within the adapter's directory.
-    pub name: String,
-    pub size: u64,
-}
+use crate::store::{VersionFile, VersionKey};
+use futures_util::stream::{BoxStream, StreamExt};
+use lorabay_types::Result;
 
 impl Registry {
     /// Lists a version's files, sorted by name.
@@ -24,19 +13,10 @@ impl Registry {
         name: &AdapterName,
         version_id: u64,
     ) -> Result<Vec<VersionFile>> {
-        let dir = self.uploads.config.version_path(name, version_id);
-        let list = move || {
-            let mut files = Vec::new();
-            for entry in walkdir::WalkDir::new(&dir).sort_by_file_name() {
-                let entry = entry.map_err(|error| io::Error::from(error).kind())?;
-                let name = entry.path().strip_prefix(&dir).unwrap().to_string_lossy().into_owned();
-                if entry.file_type().is_file() && !name.starts_with('.') {
-                    files.push(VersionFile { name, size: entry.path().metadata()?.len() });
-                }
-            }
-            Ok(files)
-        };
-        run(list).await
+        let key = VersionKey::new(name, version_id);
+        let mut files = self.store.list_files(&key).await.map_err(store_failed)?;
+        files.sort_by(|first, second| first.name.cmp(&second.name));
+        Ok(files)
     }
 
     /// Streams one of [`Self::version_files`]. The version's files stay until the stream ends.
@@ -46,20 +26,13 @@ impl Registry {
         version_id: u64,
         file: &VersionFile,
     ) -> Result<BoxStream<'static, Result<Vec<u8>>>> {
-        let path = self.uploads.config.version_path(name, version_id).join(&file.name);
-        let file = run(move || File::open(path)).await?;
-        let read_chunk = |file: File| {
-            run(move || {
-                let mut chunk = Vec::new();
-                (&file).take(CHUNK_BYTES).read_to_end(&mut chunk)?;
-                Ok((!chunk.is_empty()).then_some((chunk, file)))
-            })
-        };
-        Ok(stream::try_unfold(file, read_chunk).boxed())
+        let hold = self.hold_version(name, version_id).await;
+        let key = VersionKey::new(name, version_id);
+        let chunks = self.store.read_file(&key, &file.name).await.map_err(store_failed)?;
+        let chunks = chunks.map(move |chunk| {
+            let _hold = &hold;
+            chunk.map_err(store_failed)
+        });
+        Ok(chunks.boxed())
     }
-}
-
-async fn run<T: Send + 'static>(job: impl FnOnce() -> io::Result<T> + Send + 'static) -> Result<T> {
-    let done = BlockingPool::new(TIMEOUT).run(job).await.context("it does not answer");
-    done.and_then(|result| Ok(result?)).map_err(store_failed)
 }

@@ -1,13 +1,9 @@
 //! Writes an upload's files as they arrive, within the limits.
 
-use super::version_dir::{self, VersionDir};
-use super::{AdapterName, TIMEOUT, UploadLimits, UploadStore};
-use crate::permissions;
-use crate::record::random_id;
-use lorabay_types::{BlockingPool, Error, ErrorKind, Result, is_gguf, require};
-use std::fs::File;
-use std::io::{self, Write};
-use std::path::Path;
+use super::{UploadLimits, Uploads};
+use crate::record::{AdapterName, random_id};
+use crate::store::{Store, VersionKey, VersionWriter};
+use lorabay_types::{Error, ErrorKind, Result, is_gguf, require};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::sync::{Arc, PoisonError};
 
@@ -54,14 +50,12 @@ pub struct IncomingUpload {
     pub id: u64,
     /// Whether the version is only stored, and takes no traffic.
     pub is_staged: bool,
-    dir: Arc<VersionDir>,
-    /// This lock keeps other replicas' sweeps away.
-    lock: Option<File>,
+    writer: Box<dyn VersionWriter>,
     limits: UploadLimits,
     known_files: Arc<[String]>,
     files: Vec<String>,
-    /// The last of `files`, while it is being written.
-    open: Option<Arc<File>>,
+    /// Whether the last of `files` is being written.
+    is_file_open: bool,
     buffer: Vec<u8>,
     file_size: u64,
     /// The parts that are not stored. The shard decides whether the adapter can do without them.
@@ -72,9 +66,10 @@ pub struct IncomingUpload {
     remaining_quota: u64,
 }
 
-impl UploadStore {
+impl Uploads {
     pub(crate) async fn receive(
         &self,
+        store: &dyn Store,
         name: AdapterName,
         remaining_quota: u64,
     ) -> Result<IncomingUpload> {
@@ -88,25 +83,25 @@ impl UploadStore {
                 .error(format!("at most {MAX_CONCURRENT_UPLOADS} uploads run at once")));
         }
         let id = random_id();
-        let mut incoming = IncomingUpload {
-            dir: self.version_dir(&name, id),
+        let usage = Arc::new(UploadBytes { tenant_bytes, bytes: 0.into() });
+        // A call that hangs keeps the upload counted against its tenant's limits.
+        let writer = store.create_version(&VersionKey::new(&name, id), usage.clone()).await;
+        Ok(IncomingUpload {
+            writer: writer.map_err(storage_failed)?,
             name,
             id,
             is_staged: false,
-            lock: None,
             limits: self.limits,
             known_files: self.files.clone(),
             files: Vec::new(),
-            open: None,
+            is_file_open: false,
             buffer: Vec::new(),
             file_size: 0,
             skipped_files: Vec::new(),
             skipped_size: 0,
-            usage: Arc::new(UploadBytes { tenant_bytes, bytes: 0.into() }),
+            usage,
             remaining_quota,
-        };
-        incoming.lock = Some(incoming.run_file_call(version_dir::create).await?);
-        Ok(incoming)
+        })
     }
 }
 
@@ -138,22 +133,16 @@ impl IncomingUpload {
             return Ok(());
         }
         require!(!self.files.contains(&name), "the upload has {name} twice");
-        self.files.push(name.clone());
-        let create = move |dir: &Path| {
-            let path = dir.join(name);
-            if let Some(inner) = path.parent().filter(|parent| *parent != dir) {
-                permissions::directory().recursive(true).create(inner)?;
-            }
-            permissions::file().write(true).create_new(true).open(path)
-        };
-        self.open = Some(self.run_file_call(create).await?.into());
+        self.writer.begin_file(&name).await.map_err(storage_failed)?;
+        self.files.push(name);
+        self.is_file_open = true;
         self.file_size = 0;
         Ok(())
     }
 
     pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
         let length = bytes.len() as u64;
-        let Some(name) = self.files.last().filter(|_| self.open.is_some()) else {
+        let Some(name) = self.files.last().filter(|_| self.is_file_open) else {
             self.skipped_size += length;
             let subject = "the parts that are no files of an adapter have";
             return self.weights_limit().check(subject, self.skipped_size);
@@ -164,46 +153,43 @@ impl IncomingUpload {
         self.usage.tenant_bytes.0.fetch_add(length, Relaxed);
         self.check_quota()?;
         self.buffer.extend_from_slice(bytes);
-        if self.buffer.len() >= BUFFER_BYTES { self.flush(|_| Ok(())).await } else { Ok(()) }
+        if self.buffer.len() >= BUFFER_BYTES { self.flush().await } else { Ok(()) }
     }
 
     /// Checks that the upload is complete, and syncs its files so that they survive a crash.
-    pub(crate) async fn finish(&mut self, remaining_quota: u64) -> Result<()> {
-        self.remaining_quota = remaining_quota;
-        self.check_quota()?;
+    pub async fn finish(&mut self) -> Result<()> {
         self.close_file().await?;
         let config = &self.known_files[0];
         require!(
             self.files.iter().any(|name| name == config || is_gguf(name)),
             "the upload has no part named {config} or adapter_model.gguf"
         );
-        let files = self.files.clone();
-        let sync = move |dir: &Path| {
-            let subdirs = files.iter().filter_map(|name| Some(dir.join(name.rsplit_once('/')?.0)));
-            // The version's directory, `uploads` and the registry may each have a new entry.
-            let parents = dir.ancestors().take(3).map(Into::into);
-            subdirs.chain(parents).try_for_each(|dir| File::open(dir)?.sync_all())
-        };
-        self.run_file_call(sync).await
+        self.writer.sync().await.map_err(storage_failed)
     }
 
-    /// Call this before a record lists the version, so that no sweep can remove one that is listed.
-    pub(crate) async fn mark_permanent(&self) -> Result<()> {
-        self.run_file_call(version_dir::mark_permanent).await
+    /// Call this before a record lists the version, so that no clean-up removes one that is listed.
+    pub(crate) async fn prepare_commit(&mut self) -> Result<()> {
+        self.writer.prepare_commit().await.map_err(storage_failed)
     }
 
+    /// Call this once a record lists the version. Its bytes then count as stored, and not as an
+    /// open upload's.
+    pub(crate) async fn confirm_commit(self) -> Result<()> {
+        self.writer.confirm_commit().await.map_err(storage_failed)
+    }
+
+    /// Removes the files of an upload that was never offered to a record.
     pub async fn discard(self) {
-        // NFS cannot remove a directory with open files.
-        drop((self.open, self.lock));
-        self.dir.discard().await;
+        self.writer.abort().await;
+    }
+
+    pub(super) fn check_fits(&self, remaining_quota: u64) -> Result<()> {
+        quota_limit(remaining_quota).check("the upload has", self.size())
     }
 
     fn check_quota(&self) -> Result<()> {
-        let quota = SizeLimit {
-            bytes: self.remaining_quota,
-            name: "what the stored versions leave of the tenant's `max_stored_size`",
-        };
-        quota.check("the open uploads have", self.usage.tenant_bytes.0.load(Relaxed))
+        let open_bytes = self.usage.tenant_bytes.0.load(Relaxed);
+        quota_limit(self.remaining_quota).check("the open uploads have", open_bytes)
     }
 
     fn weights_limit(&self) -> SizeLimit {
@@ -219,33 +205,22 @@ impl IncomingUpload {
     }
 
     async fn close_file(&mut self) -> Result<()> {
-        self.flush(File::sync_all).await?;
-        self.open = None;
-        Ok(())
+        if !std::mem::take(&mut self.is_file_open) {
+            return Ok(());
+        }
+        self.flush().await?;
+        self.writer.end_file().await.map_err(storage_failed)
     }
 
-    async fn flush(&mut self, then: fn(&File) -> io::Result<()>) -> Result<()> {
-        let Some(file) = self.open.clone() else { return Ok(()) };
-        let bytes = std::mem::take(&mut self.buffer);
-        self.run_file_call(move |_| (&*file).write_all(&bytes).and_then(|()| then(&file))).await
-    }
-
-    async fn run_file_call<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&Path) -> io::Result<T> + Send + 'static,
-    ) -> Result<T> {
-        let dir = self.dir.path.clone();
-        let usage = self.usage.clone();
-        let job = move || {
-            // A call that hangs keeps the upload counted against its tenant's limits.
-            let _usage = usage;
-            job(&dir)
-        };
-        let done = BlockingPool::new(TIMEOUT).run(job).await;
-        done.unwrap_or_else(|| Err(io::ErrorKind::TimedOut.into())).map_err(storage_failed)
+    async fn flush(&mut self) -> Result<()> {
+        self.writer.write(std::mem::take(&mut self.buffer)).await.map_err(storage_failed)
     }
 }
 
-fn storage_failed(error: io::Error) -> Error {
-    ErrorKind::Unavailable.error(format!("storing the upload failed: {error}"))
+fn quota_limit(bytes: u64) -> SizeLimit {
+    SizeLimit { bytes, name: "what the stored versions leave of the tenant's `max_stored_size`" }
+}
+
+fn storage_failed(error: anyhow::Error) -> Error {
+    ErrorKind::Unavailable.error(format!("storing the upload failed: {error:#}"))
 }

@@ -1,8 +1,7 @@
 //! Tests of replicas that share a store whose writes fail in every way.
 
 use super::*;
-use crate::store::Precondition;
-use crate::{DirectoryStore, RegistryConfig};
+use crate::store::{DirectoryStore, Precondition};
 use anyhow::bail;
 use async_trait::async_trait;
 use lorabay_types::{TenantId, Viewer};
@@ -39,9 +38,8 @@ struct FlakyStore {
 impl FlakyStore {
     fn new() -> Arc<Self> {
         let dir = tempfile::tempdir().unwrap();
-        let config = RegistryConfig { path: dir.path().into(), stores_loads: true };
         Arc::new(Self {
-            inner: DirectoryStore::open(&config).unwrap(),
+            inner: DirectoryStore::open(dir.path(), false).unwrap(),
             next_fault: Mutex::default(),
             late_writes: Mutex::default(),
             reads: Mutex::default(),
@@ -92,10 +90,6 @@ impl DocumentStore for FlakyStore {
     async fn list_documents(&self, prefix: &DocumentKey) -> anyhow::Result<Vec<DocumentKey>> {
         self.reads.lock().unwrap().push(prefix.to_string());
         self.inner.list_documents(prefix).await
-    }
-
-    async fn delete_document(&self, key: &DocumentKey) -> anyhow::Result<()> {
-        self.inner.delete_document(key).await
     }
 }
 

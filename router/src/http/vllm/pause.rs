@@ -36,7 +36,7 @@ pub struct IsPausedResponse {
 }
 
 /// Pauses the calling tenant's requests, or all requests if the admin calls it. It returns once
-/// they generate no more tokens.
+/// they generate no more tokens. With `--adapter-registry`, it applies to all replicas.
 #[utoipa::path(post, path = "/pause", tag = "Training", params(PauseQuery),
     responses((status = 200, body = PauseResponse), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn pause(
@@ -46,12 +46,11 @@ pub async fn pause(
 ) -> JsonResult<PauseResponse> {
     let Query(PauseQuery { mode }) =
         query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
-    info!(tenant = tenant.id.0, "Pausing");
     engine.pause(tenant.id, mode.unwrap_or_default()).await?;
     Ok(Json(PauseResponse { status: "paused" }))
 }
 
-/// Ends the pause that the caller started.
+/// Ends the pause that the caller started, through any replica.
 #[utoipa::path(post, path = "/resume", tag = "Training",
     responses((status = 200, body = PauseResponse), (status = "4XX", body = OpenAiError), (status = 503, body = OpenAiError)))]
 pub async fn resume(
@@ -59,7 +58,7 @@ pub async fn resume(
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> JsonResult<PauseResponse> {
     info!(tenant = tenant.id.0, "Resuming");
-    engine.resume(tenant.id);
+    engine.resume(tenant.id).await?;
     Ok(Json(PauseResponse { status: "resumed" }))
 }
 

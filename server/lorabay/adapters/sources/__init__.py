@@ -47,6 +47,7 @@ class AdapterSources:
     limits: SizeLimits = UNLIMITED
     adapter_buckets: Sequence[str] | None = None  # `s3://bucket/prefix` each; None allows any
     private_dirs: Sequence[Path] = ()  # which no request may reach, such as the registry
+    private_buckets: Sequence[str] = ()  # the same for a registry in S3
     _resolver: PrivateDirResolver = field(default_factory=PrivateDirResolver)
 
     @contextmanager
@@ -91,10 +92,13 @@ class AdapterSources:
         id = adapter.id
         sources = _allowed_sources(adapter)
         if sources == ["s3"] or ("s3" in sources and id.startswith(SCHEME)):
-            if self.adapter_buckets is not None and not _is_unconfined(adapter):
-                s3.check_allowed(id, self.adapter_buckets)
+            if not _is_unconfined(adapter):
+                if self.adapter_buckets is not None:
+                    s3.check_allowed(id, self.adapter_buckets)
+                s3.check_not_private(id, self.private_buckets)
             into = new_directory()
-            return FetchedAdapter("s3", into, s3.download(id, into, self.limits))
+            version = s3.download(id, into, self.limits, adapter.skipped_files)
+            return FetchedAdapter("s3", into, version)
         if "local" in sources and (path := self._find_local(adapter)):
             directory = contents.link_single_file(path, new_directory()) if path.is_file() else path
             return FetchedAdapter("local", directory, local.current_version(path))

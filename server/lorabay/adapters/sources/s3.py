@@ -24,8 +24,17 @@ def check_allowed(id: str, adapter_buckets: Sequence[str]) -> None:
         raise AdapterNotFound("it is not within an s3://bucket/prefix that --adapter-dir lists")
 
 
-def download(id: str, into: Path, limits: SizeLimits = UNLIMITED) -> SourceVersion:
-    files = _files_to_read(id)
+def check_not_private(id: str, private_buckets: Sequence[str]) -> None:
+    """Refuses an address within the adapter registry, before S3 is asked what exists there."""
+    if any(S3Directory(id).may_be_within(S3Directory(address)) for address in private_buckets):
+        raise AdapterNotFound("it lies within the adapter registry; name an upload by its name")
+
+
+def download(
+    id: str, into: Path, limits: SizeLimits = UNLIMITED, skipped_files: Sequence[str] = ()
+) -> SourceVersion:
+    """`skipped_files` are the parts of an upload that were not stored."""
+    files = _files_to_read(id, skipped_files)
     limits.check({name: entry.size for name, entry in files.items()})
     if contents.is_single_file(id):
         S3Directory(id).download_object(into / registry.GGUF.marker)
@@ -41,14 +50,14 @@ def current_version(id: str) -> SourceVersion:
     return SourceVersion(files=hash_of_files(_files_to_read(id)))
 
 
-def _files_to_read(id: str) -> dict[str, S3Entry]:
+def _files_to_read(id: str, skipped_files: Sequence[str] = ()) -> dict[str, S3Entry]:
     remote = S3Directory(id)
     if contents.is_single_file(id):
         return {registry.GGUF.marker: remote.object_entry()}
     listed = remote.entries(contents.ADAPTER_FILES)
     if not contents.has_config(listed):
         raise contents.no_adapter(f"there is no {ADAPTER_CONFIG} at that address", listed)
-    other_files.check(other_files.listing(remote.list_directory))
+    other_files.check([*other_files.listing(remote.list_directory), *skipped_files])
     for weights_dir in registry.WEIGHTS_DIRS:
         if any(name and weights_dir.startswith(name) for name in listed):
             listed |= remote.entries_below(weights_dir, MAX_WEIGHTS_DIR_FILES + 1)

@@ -1,9 +1,9 @@
 //! Blocking access to the documents in the registry's directory, each of which is one file.
 
-use super::documents::{Document, DocumentKey, Precondition};
 use super::file_writer::FileWriter;
 use crate::permissions;
-use anyhow::{Context, Result};
+use crate::store::{Document, DocumentKey, Precondition};
+use anyhow::Result;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ impl DocumentFiles {
 
     pub fn read(&self, key: &DocumentKey) -> Result<Option<Document>> {
         let bytes = self.unless_missing(fs::read(self.root.join(key.as_str())))?;
-        Ok(bytes.map(|bytes| Document { bytes }))
+        Ok(bytes.map(|bytes| Document { bytes, version: None }))
     }
 
     pub fn write(
@@ -35,7 +35,6 @@ impl DocumentFiles {
         let write = self.writer.begin(dir, bytes)?;
         let old = self.read(key)?.map(|old| old.bytes);
         let holds = match precondition {
-            Precondition::Any => true,
             Precondition::Missing => old.is_none(),
             Precondition::Unchanged(expected) => old.as_ref() == Some(&expected.bytes),
         };
@@ -60,16 +59,6 @@ impl DocumentFiles {
             }
         }
         Ok(keys)
-    }
-
-    pub fn delete(&self, key: &DocumentKey) -> Result<()> {
-        let path = self.root.join(key.as_str());
-        // The lock keeps a conditional write from bringing the document back.
-        let _lock = self.writer.lock().context("cannot lock it")?;
-        if self.unless_missing(fs::remove_file(&path))?.is_some() {
-            File::open(path.parent().expect("it lies in the registry"))?.sync_all()?;
-        }
-        Ok(())
     }
 
     /// Never creates the registry itself, which may be a volume that has been unmounted.

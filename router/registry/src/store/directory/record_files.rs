@@ -1,12 +1,12 @@
 //! Blocking access to the registry's directory, which has one JSON file for each name. A write
 //! replaces a whole file by renaming.
 
-use super::StoredRecord;
 use super::file_writer::{FileWriter, LOCK_FILE};
 use crate::permissions;
-use crate::record::{AdapterName, AdapterRecord, FORMAT_VERSION, random_id};
+use crate::record::{AdapterName, AdapterRecord, random_id};
+use crate::store::StoredRecord;
+use crate::store::record_format::{cannot_read, file_name, parse, valid_or_logged};
 use anyhow::Result;
-use serde::Deserialize;
 use std::collections::HashMap;
 use std::fs::{self, File, Metadata};
 use std::io::{self, ErrorKind, Read};
@@ -54,16 +54,12 @@ impl RecordFiles {
         self.read_file(&self.path_of(name))
     }
 
-    /// Reads all records. A damaged file is logged, and affects only its own name.
+    /// Reads all records.
     pub fn read_all(&self) -> Result<Vec<Arc<AdapterRecord>>> {
         let mut records = Vec::new();
         for path in self.record_paths()? {
             match self.read_file(&path) {
-                Ok(StoredRecord::Record(record)) => records.push(record),
-                Ok(StoredRecord::Missing) => {}
-                Ok(StoredRecord::Damaged(reason) | StoredRecord::Unreadable(reason)) => {
-                    warn!("{reason}")
-                }
+                Ok(stored) => records.extend(valid_or_logged(stored)),
                 Err(error) => warn!("{error:#}"),
             }
         }
@@ -125,10 +121,11 @@ impl RecordFiles {
     }
 
     fn read_file(&self, path: &Path) -> Result<StoredRecord> {
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
         let mut file = match File::open(path) {
             Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredRecord::Missing),
             Err(error) if error.kind() == ErrorKind::PermissionDenied && path.exists() => {
-                return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
+                return Ok(StoredRecord::Unreadable(cannot_read(&name, error)));
             }
             file => file?,
         };
@@ -143,11 +140,11 @@ impl RecordFiles {
             // After an error, the registry falls back to its cached record. A file that was never
             // read has none, and the name could then resolve to other weights.
             if !self.parsed().contains_key(path) {
-                return Ok(StoredRecord::Unreadable(cannot_read(path, error)));
+                return Ok(StoredRecord::Unreadable(cannot_read(&name, error)));
             }
             return Err(error.into());
         }
-        let stored = parse(path, lorabay_types::without_bom(&bytes));
+        let stored = parse(&name, &bytes);
         if let Some(stamp) = stamp {
             self.parsed().insert(path.into(), (stamp, stored.clone()));
         }
@@ -157,43 +154,6 @@ impl RecordFiles {
     fn parsed(&self) -> MutexGuard<'_, HashMap<PathBuf, (ChangeStamp, StoredRecord)>> {
         self.parsed.lock().unwrap_or_else(PoisonError::into_inner)
     }
-}
-
-fn file_name(name: &AdapterName) -> String {
-    name.storage_key() + ".json"
-}
-
-fn parse(path: &Path, bytes: &[u8]) -> StoredRecord {
-    #[derive(Deserialize)]
-    struct Header {
-        format_version: u32,
-    }
-    if let Ok(Header { format_version }) = serde_json::from_slice(bytes)
-        && format_version > FORMAT_VERSION
-    {
-        let reason = format!(
-            "it has format version {format_version}, and this release reads {FORMAT_VERSION}"
-        );
-        return StoredRecord::Unreadable(cannot_read(path, reason));
-    }
-    match serde_json::from_slice::<AdapterRecord>(bytes) {
-        Ok(record) if path.ends_with(file_name(&record.name)) => {
-            StoredRecord::Record(record.into())
-        }
-        // A stray copy of an old record would otherwise undo later loads and unloads.
-        Ok(_) => StoredRecord::Damaged(cannot_read(path, "it holds another name's record")),
-        // The parser's own message may quote an adapter's path, which a tenant must not see.
-        Err(error) => {
-            let reason =
-                format!("it is damaged at line {}, column {}", error.line(), error.column());
-            StoredRecord::Damaged(cannot_read(path, reason))
-        }
-    }
-}
-
-fn cannot_read(path: &Path, reason: impl std::fmt::Display) -> String {
-    let file_name = path.file_name().unwrap_or_default();
-    format!("cannot read {file_name:?} in the adapter registry: {reason}")
 }
 
 #[cfg(test)]

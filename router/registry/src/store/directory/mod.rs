@@ -1,28 +1,38 @@
-//! The [`Store`] that keeps records in a directory. File calls run on threads of their own, so
+//! The [`Store`] that keeps the registry in a directory. File calls run on threads of their own, so
 //! that a dead disk cannot block the serving thread.
 
-use super::document_files::DocumentFiles;
-use super::record_files::RecordFiles;
+mod document_files;
+mod file_writer;
+mod record_files;
+mod version_dirs;
+mod versions;
+
+use super::versions::Holds;
 use super::{
     Document, DocumentKey, DocumentStore, Listing, Precondition, READ_TIMEOUT, Store, StoredRecord,
 };
-use crate::config::RegistryConfig;
 use crate::permissions;
 use crate::record::{AdapterName, AdapterRecord};
 use anyhow::{Context, Result};
 use async_trait::async_trait;
+use document_files::DocumentFiles;
 use lorabay_types::BlockingPool;
+use record_files::RecordFiles;
+use std::collections::HashSet;
 use std::fs::DirBuilder;
 use std::os::unix::fs::DirBuilderExt;
-use std::sync::Arc;
+use std::path::Path;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
-use tracing::{info, warn};
+use tracing::warn;
 
 const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
 const SCAN_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Reads, writes and scans each have their own threads, so that no kind waits for another.
 pub struct DirectoryStore {
+    root: PathBuf,
     files: Arc<RecordFiles>,
     documents: Arc<DocumentFiles>,
     reads: BlockingPool,
@@ -30,28 +40,34 @@ pub struct DirectoryStore {
     scans: BlockingPool,
     document_reads: BlockingPool,
     document_writes: BlockingPool,
+    sweeps: BlockingPool,
+    holds: Holds,
+    /// The discarded versions that some replica still held.
+    held_garbage: Mutex<HashSet<PathBuf>>,
 }
 
 impl DirectoryStore {
     /// Creates the directory. If that fails for the default registry, the server still starts,
     /// and refuses only uploads.
-    pub fn open(config: &RegistryConfig) -> Result<Self> {
-        let path = &config.path;
-        if config.stores_loads {
+    pub fn open(path: &Path, is_default: bool) -> Result<Self> {
+        if !is_default {
             let created = permissions::directory().recursive(true).create(path);
             created.with_context(|| format!("cannot create --adapter-registry {path:?}"))?;
         } else if let Err(error) = DirBuilder::new().mode(0o700).recursive(true).create(path) {
             warn!("Uploads will be refused, since {path:?} cannot be created: {error}");
         }
-        info!("The adapter registry is {path:?}");
         Ok(Self {
-            files: Arc::new(RecordFiles::new(path.clone())),
-            documents: Arc::new(DocumentFiles::new(path.clone())),
+            root: path.into(),
+            files: Arc::new(RecordFiles::new(path.into())),
+            documents: Arc::new(DocumentFiles::new(path.into())),
             document_reads: BlockingPool::new(READ_TIMEOUT),
             document_writes: BlockingPool::new(WRITE_TIMEOUT),
             reads: BlockingPool::new(READ_TIMEOUT),
             writes: BlockingPool::new(WRITE_TIMEOUT),
             scans: BlockingPool::new(SCAN_TIMEOUT),
+            sweeps: BlockingPool::new(versions::TIMEOUT),
+            holds: Holds::default(),
+            held_garbage: Mutex::default(),
         })
     }
 }
@@ -95,8 +111,13 @@ impl Store for DirectoryStore {
         !self.writes.is_idle()
     }
 
-    async fn maintain(&self) -> Result<()> {
-        run(&self.scans, &self.files, RecordFiles::maintain).await
+    fn max_staleness(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// A failing disk answers at once, and so does a [`BlockingPool`] that has timed out.
+    async fn outage(&self) {
+        std::future::pending().await
     }
 }
 
@@ -121,10 +142,5 @@ impl DocumentStore for DirectoryStore {
     async fn list_documents(&self, prefix: &DocumentKey) -> Result<Vec<DocumentKey>> {
         let prefix = prefix.clone();
         run(&self.scans, &self.documents, move |files| files.list(&prefix)).await
-    }
-
-    async fn delete_document(&self, key: &DocumentKey) -> Result<()> {
-        let key = key.clone();
-        run(&self.document_writes, &self.documents, move |files| files.delete(&key)).await
     }
 }

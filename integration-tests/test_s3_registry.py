@@ -1,0 +1,303 @@
+"""Tests replicas that share a registry in S3, and nothing else."""
+
+import json
+import os
+import socket
+from contextlib import ExitStack, contextmanager
+from hashlib import sha256
+
+import pytest
+
+from harness.adapters import edit_config
+from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
+from harness.s3_proxy import CONDITIONS, S3Proxy
+from harness.seaweedfs import BUCKET, SeaweedFS
+from harness.server import TIMEOUT, concurrently, lorabay, response_of_stream, route, wait_until
+
+pytestmark = pytest.mark.slow
+
+PROMPT = "the quick brown fox jumps over the lazy dog"
+WEIGHTS = "adapter_model.safetensors"
+QUOTA = 2_500_000
+GRACE_S = 2
+
+
+@pytest.fixture(scope="module")
+def s3():
+    with SeaweedFS() as s3:
+        yield s3
+
+
+@pytest.fixture(scope="module")
+def registry(s3):
+    return s3.new_registry()
+
+
+@pytest.fixture(scope="module")
+def proxy(s3):
+    with S3Proxy(s3.url) as proxy:
+        yield proxy
+
+
+@pytest.fixture(scope="module")
+def replicas(start, llama, s3, proxy, registry, tmp_path_factory):
+    """The admin's clients of two replicas. The first reaches S3 through `proxy`."""
+    home = tmp_path_factory.mktemp("s3-registry")
+    tenants = home / "tenants.json"
+    tenants.write_text(json.dumps([{"name": "acme", "key": "acme", "max_stored_size": QUOTA}]))
+    flags = ("--adapter-registry", registry, "--tenants", tenants, "--admin-key", "admin")
+    flags += ("--adapter-dir", f"s3://{BUCKET}")
+    env = {"LORABAY_REGISTRY_GRACE_S": str(GRACE_S), "LORABAY_S3_TIMEOUT": str(2 * TIMEOUT)}
+    with ExitStack() as stack:
+
+        def launch(endpoint):
+            return stack.enter_context(start(llama, *flags, env=endpoint.environment | env))
+
+        yield [server.with_key("admin") for server in concurrently(launch, (proxy, s3))]
+
+
+def stored_versions(s3, registry, name):
+    """Returns the directories in the bucket that hold files of the operator's name."""
+    prefix = f"uploads/{sha256(name.encode()).hexdigest()}-"
+    return {key.split("/")[1] for key in s3.keys(registry) if key.startswith(prefix)}
+
+
+def markers(s3, registry):
+    return [key for key in s3.keys(registry) if key.startswith("disposable/")]
+
+
+def digest_of(server, name):
+    response = server.try_generate("x", name)
+    assert response.is_success, response.text
+    return response.headers["x-adapter-digest"]
+
+
+def is_registry_up(server):
+    return server.metric("lorabay_registry_up") == 1
+
+
+def with_padding(adapter_dir, num_bytes):
+    """Makes an adapter larger by a file that is stored with it."""
+    (adapter_dir / "chat_template.jinja").write_text(f"{{# {os.urandom(num_bytes // 2).hex()} #}}x")
+    return adapter_dir
+
+
+@contextmanager
+def partial_upload(server, name, adapter_dir):
+    """Sends an upload's first file and the start of its second, and keeps the connection open."""
+    url = server.http.base_url
+    part = '--x\r\nContent-Disposition: form-data; name="{}"\r\n\r\n'
+    config = (adapter_dir / "adapter_config.json").read_text()
+    with socket.create_connection((url.host, url.port)) as connection:
+        head = f"PUT {route(name)} HTTP/1.1\r\nHost: x\r\nAuthorization: Bearer admin\r\n"
+        head += "Content-Length: 9999999\r\nContent-Type: multipart/form-data; boundary=x\r\n\r\n"
+        body = f"{part.format('adapter_config.json')}{config}\r\n{part.format(WEIGHTS)}"
+        connection.sendall((head + body).encode() + bytes(100_000))
+        yield
+
+
+def test_each_change_applies_to_the_other_replicas_next_request(replicas, llama, adapter):
+    first, second = replicas
+    # Its weights are sent to S3 in several parts.
+    large = adapter("large", r=1100)
+    assert (large / WEIGHTS).stat().st_size > 8 << 20
+    assert second.try_generate("x", "sql").status_code == 424
+    old = first.upload("sql", large).json()
+    response = second.generate(PROMPT, "sql", decoder_input_details=True)
+    assert difference(response, load_peft(llama, large)) < TOLERANCE
+
+    new = first.upload("sql", adapter("small")).json()
+    assert digest_of(second, "sql") == new["digest"]
+    assert first.post(f"{route('sql')}/activate", split={"1": 0.5, "2": 0.5}).is_success
+    versions = [
+        [
+            replica.complete("x", "sql", user=str(user), max_tokens=1)["adapter_version"]
+            for user in range(16)
+        ]
+        for replica in (second, first)
+    ]
+    assert versions[0] == versions[1] and set(versions[0]) == {1, 2}
+    assert second.activate("sql", 1).is_success
+    assert digest_of(first, "sql") == old["digest"]
+    pulled = second.http.get(f"{route('sql@1')}/files/{WEIGHTS}")
+    assert pulled.content == (large / WEIGHTS).read_bytes()
+
+
+def test_concurrent_uploads_get_distinct_versions(replicas, adapter):
+    adapter_dirs = [adapter(str(number)) for number in range(8)]
+    stored = concurrently(
+        lambda number: replicas[number % 2].upload("raced", adapter_dirs[number]).json(), range(8)
+    )
+    assert sorted(upload["version"] for upload in stored) == list(range(1, 9))
+    for replica in replicas:
+        for upload in stored:
+            assert digest_of(replica, f"raced@{upload['version']}") == upload["digest"]
+
+
+def test_a_quota_holds_across_replicas(replicas, adapter):
+    clients = [replica.with_key("acme") for replica in replicas]
+    adapter_dir = with_padding(adapter(), QUOTA // 2)
+    # Either fits alone. They change different records, and neither replica sees the other's.
+    responses = concurrently(lambda n: clients[n].upload(f"name-{n}", adapter_dir), range(2))
+    assert sorted(response.status_code for response in responses) == [200, 413]
+    [winner] = [number for number in range(2) if responses[number].is_success]
+    assert "max_stored_size" in responses[1 - winner].text
+    assert clients[winner].http.delete(route(f"name-{winner}")).is_success
+    assert clients[1 - winner].upload("other", adapter_dir).is_success
+
+
+@pytest.mark.parametrize("status", [None, 500], ids=["no answer", "an error"])
+def test_a_write_whose_answer_is_lost_is_applied_once(replicas, proxy, adapter, status):
+    first, second = replicas
+    name = f"lost-{status}"
+    mine = adapter("mine")
+    other = adapter("other")
+
+    def overtake():
+        # Nothing in the record then shows that the first replica's write was applied.
+        assert second.upload(name, other).json()["version"] == 2
+        assert second.http.delete(route(f"{name}@1")).is_success
+        return status
+
+    proxy.after_record_writes.append(overtake)
+    assert first.upload(name, mine).json()["version"] == 1
+    proxy.after_record_writes.append(lambda: status)
+    stored = first.upload(name, mine).json()
+    assert not proxy.after_record_writes
+    assert second.versions(name) == (3, [2, 3])
+    assert digest_of(second, name) == stored["digest"]
+
+
+def test_only_the_files_of_failed_uploads_are_cleaned_up(replicas, s3, proxy, registry, adapter):
+    first, second = replicas
+    good = adapter("good")
+    assert first.upload("invalid", edit_config(adapter("ia3"), peft_type="IA3")).status_code == 400
+    assert not stored_versions(s3, registry, "invalid")
+
+    def cut_off():
+        proxy.is_cut_off = True
+
+    with partial_upload(second, "slow", good), partial_upload(first, "abandoned", good):
+        for name in ("slow", "abandoned"):
+            wait_until(lambda name=name: stored_versions(s3, registry, name), "a file is stored")
+        # The first replica is as good as dead from the moment at which this record is written.
+        proxy.after_record_writes.append(cut_off)
+        response = first.upload("unanswered", good)
+        assert response.status_code == 503 and "may or may not be stored" in response.text
+        wait_until(lambda: len(markers(s3, registry)) == 1, "only the open upload is left")
+        assert not stored_versions(s3, registry, "abandoned")
+        assert stored_versions(s3, registry, "slow")
+        proxy.is_cut_off = False
+    wait_until(lambda: not markers(s3, registry), "the other upload is gone")
+    assert not stored_versions(s3, registry, "slow")
+    assert digest_of(second, "unanswered") == digest_of(second, good)
+    wait_until(lambda: is_registry_up(first), "the first replica is back")
+
+
+def test_a_deleted_version_outlives_another_replicas_request(replicas, s3, registry, adapter):
+    first, second = replicas
+    old = adapter("old")
+    expected = second.generate("x", old, max_new_tokens=2000)
+    assert all(concurrently(lambda name: first.upload(name, old).is_success, ["live", "idle"]))
+    with second.stream("x", "live", max_new_tokens=2000) as stream:
+        events = [next(stream)]
+        assert second.post("/pause").is_success
+        assert first.http.get("/is_paused").json() == {"is_paused": True}
+        for name in ("live", "idle"):
+            assert first.http.delete(route(name)).is_success
+        # The grace period of the version in use has then passed too.
+        wait_until(lambda: not stored_versions(s3, registry, "idle"), "the unused files are gone")
+        assert stored_versions(s3, registry, "live")
+        second.shard().kill()
+        assert first.post("/resume").is_success
+        assert second.http.get("/is_paused").json() == {"is_paused": False}
+        events += stream
+    assert_same_output(response_of_stream(events), expected)
+    wait_until(lambda: not stored_versions(s3, registry, "live"), "the other files are gone")
+
+
+def test_no_request_reaches_the_registry_by_its_address(replicas, s3, registry, adapter):
+    _, server = replicas
+    adapter_dir = adapter()
+    assert server.upload("private", adapter_dir).is_success
+    [version] = stored_versions(s3, registry, "private")
+    prefix = registry.removeprefix(f"s3://{BUCKET}/")
+    for spelling in (prefix, f"/{prefix}", f"./{prefix}", f"{prefix}/.", f"{prefix}/"):
+        address = f"s3://{BUCKET}/{spelling}/uploads/{version}"
+        for response in (server.try_generate("x", address), server.load("copy", address)):
+            assert response.is_client_error and "within the adapter registry" in response.text
+
+    for path in adapter_dir.iterdir():
+        s3.client.upload_file(path, BUCKET, f"{prefix}-beside/{path.name}")
+    assert digest_of(server, f"{registry}-beside") == digest_of(server, "private")
+
+
+def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter):
+    first, second = replicas
+    adapter_dir = adapter()
+    stored = first.upload("kept", adapter_dir).json()
+    tenant = first.with_key("acme")
+
+    def assert_serves_the_last_state():
+        wait_until(lambda: not is_registry_up(first), "the gauge shows the outage")
+        # Each would otherwise wait for a timeout, which is longer than the client's.
+        assert digest_of(first, "kept") == digest_of(tenant, "kept") == stored["digest"]
+        assert "kept" in first.names()
+        assert first.http.get("/is_paused").is_success and first.is_healthy()
+        unknown = first.post("/v1/completions", model="perhaps-new", prompt="x")
+        assert unknown.status_code == 503 and "registry is down" in unknown.text
+
+    proxy.is_answering.clear()
+    assert_serves_the_last_state()
+    proxy.is_answering.set()
+    wait_until(lambda: is_registry_up(first), "the gauge shows its end")
+
+    assert first.post("/pause").is_success
+    proxy.is_cut_off = True
+    assert "this replica has resumed" in first.post("/resume").text
+    assert_serves_the_last_state()
+    for response in [
+        first.upload("kept", adapter_dir),
+        tenant.upload("kept", adapter_dir),
+        first.activate("kept", 1),
+        first.load("loaded", adapter_dir),
+        first.http.delete(route("kept")),
+        first.post("/pause"),
+    ]:
+        assert response.status_code == 503 and "connection to S3" in response.text, response.text
+        assert registry.rsplit("/", 1)[1] not in response.text and proxy.url not in response.text
+    proxy.is_cut_off = False
+    # The resume reaches the other replica as soon as it can.
+    assert digest_of(second, "kept") == stored["digest"]
+
+
+def test_a_store_that_cannot_keep_a_registry_is_refused_at_start(llama, s3):
+    def refusal(registry, env, *flags):
+        run = lorabay(
+            "serve",
+            "--model-id",
+            llama,
+            "--port",
+            0,
+            "--adapter-registry",
+            registry,
+            *flags,
+            env=env,
+        )
+        assert run.returncode != 0 and "secret" not in run.stderr
+        return run.stderr
+
+    registry = s3.new_registry()
+    for condition in CONDITIONS:
+        with S3Proxy(s3.url) as proxy:
+            proxy.ignored_condition = condition
+            message = refusal(registry, proxy.environment)
+            assert f"must support conditional writes: it ignores {condition}" in message
+    assert not s3.keys(registry)
+    wrong_key = s3.environment | {"AWS_SECRET_ACCESS_KEY": "secret"}
+    assert "SignatureDoesNotMatch" in refusal(registry, wrong_key)
+    assert "S3 cannot be reached" in refusal(registry, {})
+    assert "gs:// is not supported" in refusal("gs://user:secret@bucket", {})
+    assert "lies within" in refusal(
+        registry, s3.environment, "--adapter-dir", f"{registry}/uploads"
+    )
