@@ -142,7 +142,7 @@ class Driver:
             self._admit(waiting, running, users, max_num_seqs or len(requests), start_time)
             step, scheduled = self._schedule(running, finished)
             if scheduled or step.finished_request_ids:
-                steps.put(step)
+                steps.put(pb.StepMessage(step=step))
                 in_flight.append(scheduled)
                 if len(in_flight) < self.info.steps_in_flight and scheduled:
                     continue

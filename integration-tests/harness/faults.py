@@ -51,6 +51,11 @@ class Faults:
         """Whether a step has arrived before the previous one was answered."""
         return (self._directory / "overlap").exists()
 
+    @property
+    def bitmasks_followed(self):
+        """Whether a grammar's bitmask has arrived after its step."""
+        return (self._directory / "bitmasks").exists()
+
 
 def install(directory):
     """Hooks the shard's file opens and its streaming RPCs."""
@@ -86,9 +91,14 @@ def _intercept(directory, method, messages, context):
     num_answered = 0
 
     def forwarded():
-        for index, message in enumerate(messages):
-            if message.DESCRIPTOR.name == "Step":
-                _before_step(directory, message, overlaps=index > num_answered)
+        num_steps = 0
+        for message in messages:
+            is_on_step_stream = message.DESCRIPTOR.name == "StepMessage"
+            if is_on_step_stream and message.HasField("step"):
+                _before_step(directory, message.step, overlaps=num_steps > num_answered)
+                num_steps += 1
+            elif is_on_step_stream and message.grammar_bitmasks.by_request_id:
+                (directory / "bitmasks").touch()
             yield message
 
     for response in method(forwarded(), context):

@@ -25,6 +25,8 @@ pub enum Action {
         from: Tier,
     },
     Step(proto::Step),
+    /// Sends the bitmasks that the last step awaits.
+    GrammarBitmasks(proto::GrammarBitmasks),
     /// Delivers a token or an error. A request ends with an error, or with a token that is its
     /// last.
     Output(RequestId, Result<TokenOutput>),
@@ -195,6 +197,7 @@ impl Scheduler {
         if self.has_shards {
             let Self { config, adapters, queues, batch, actions, .. } = self;
             downloads::schedule(config, adapters, queues, batch, now, actions);
+            actions.extend(batch.take_due_bitmasks(now).map(Action::GrammarBitmasks));
             while let Some(step) = batch.schedule(adapters, queues, now) {
                 actions.push(Action::Step(step));
             }

@@ -494,6 +494,27 @@ class MoveResult(_message.Message):
     error: str
     def __init__(self, request: _Optional[_Union[MoveRequest, _Mapping]] = ..., error: _Optional[str] = ...) -> None: ...
 
+class StepMessage(_message.Message):
+    __slots__ = ("step", "grammar_bitmasks")
+    STEP_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_BITMASKS_FIELD_NUMBER: _ClassVar[int]
+    step: Step
+    grammar_bitmasks: GrammarBitmasks
+    def __init__(self, step: _Optional[_Union[Step, _Mapping]] = ..., grammar_bitmasks: _Optional[_Union[GrammarBitmasks, _Mapping]] = ...) -> None: ...
+
+class GrammarBitmasks(_message.Message):
+    __slots__ = ("by_request_id",)
+    class ByRequestIdEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: bytes
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[bytes] = ...) -> None: ...
+    BY_REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    by_request_id: _containers.ScalarMap[int, bytes]
+    def __init__(self, by_request_id: _Optional[_Mapping[int, bytes]] = ...) -> None: ...
+
 class Step(_message.Message):
     __slots__ = ("finished_request_ids", "new_requests", "scheduled_requests", "state_restores", "state_snapshots")
     FINISHED_REQUEST_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -609,20 +630,22 @@ class LogprobsParams(_message.Message):
     def __init__(self, mode: _Optional[_Union[LogprobsParams.Mode, str]] = ..., prompt_logprobs: bool = ..., num_top_logprobs: _Optional[int] = ..., returns_sampling_mask: bool = ...) -> None: ...
 
 class ScheduledRequest(_message.Message):
-    __slots__ = ("id", "num_tokens", "new_block_ids", "grammar_bitmask", "draft_token_ids", "draft_grammar_bitmasks")
+    __slots__ = ("id", "num_tokens", "new_block_ids", "grammar_bitmask", "draft_token_ids", "draft_grammar_bitmasks", "awaits_bitmask")
     ID_FIELD_NUMBER: _ClassVar[int]
     NUM_TOKENS_FIELD_NUMBER: _ClassVar[int]
     NEW_BLOCK_IDS_FIELD_NUMBER: _ClassVar[int]
     GRAMMAR_BITMASK_FIELD_NUMBER: _ClassVar[int]
     DRAFT_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     DRAFT_GRAMMAR_BITMASKS_FIELD_NUMBER: _ClassVar[int]
+    AWAITS_BITMASK_FIELD_NUMBER: _ClassVar[int]
     id: int
     num_tokens: int
     new_block_ids: _containers.RepeatedCompositeFieldContainer[BlockIds]
     grammar_bitmask: bytes
     draft_token_ids: _containers.RepeatedScalarFieldContainer[int]
     draft_grammar_bitmasks: _containers.RepeatedScalarFieldContainer[bytes]
-    def __init__(self, id: _Optional[int] = ..., num_tokens: _Optional[int] = ..., new_block_ids: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ..., grammar_bitmask: _Optional[bytes] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., draft_grammar_bitmasks: _Optional[_Iterable[bytes]] = ...) -> None: ...
+    awaits_bitmask: bool
+    def __init__(self, id: _Optional[int] = ..., num_tokens: _Optional[int] = ..., new_block_ids: _Optional[_Iterable[_Union[BlockIds, _Mapping]]] = ..., grammar_bitmask: _Optional[bytes] = ..., draft_token_ids: _Optional[_Iterable[int]] = ..., draft_grammar_bitmasks: _Optional[_Iterable[bytes]] = ..., awaits_bitmask: bool = ...) -> None: ...
 
 class BlockIds(_message.Message):
     __slots__ = ("ids",)

@@ -1,7 +1,7 @@
 """The state of a running request, and the batch that one step runs."""
 
 from array import array
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -17,6 +17,7 @@ from lorabay.shard.pooler import PoolingState
 class RequestState:
     """What the shard keeps of a request between steps."""
 
+    id: int = 0
     # The prompt and the output, as int64, since a penalty copies them at every step. The last may
     # be a placeholder for a token that is still on the GPU (see `TokenChunk.tokens`).
     token_ids: "array[int]"
@@ -55,6 +56,7 @@ class ScheduledTokens(NamedTuple):
     grammar_bitmask: bytes = b""
     draft_token_ids: Sequence[int] = ()
     draft_grammar_bitmasks: Sequence[bytes] = ()
+    awaits_bitmask: bool = False
 
 
 class LogitsRequest(NamedTuple):
@@ -82,3 +84,17 @@ class Batch(NamedTuple):
     chunks: list[RequestChunk]
     output_indices: list[int]  # where each request stands in the `Step` and in its result
     logits_requests: list[LogitsRequest]
+    # The batch indices of the requests that await a bitmask. If it never comes, the step's sample
+    # is discarded, and the request stays as it was before the step.
+    lacks_bitmask: set[int]
+
+    def with_bitmasks(self, by_request_id: Mapping[int, bytes]) -> "Batch":
+        """Returns the batch with the grammar bitmasks that have followed its step."""
+        logits_requests = []
+        lacks_bitmask = set(self.lacks_bitmask)
+        for wanted in self.logits_requests:
+            if wanted.batch_index in lacks_bitmask and wanted.request.id in by_request_id:
+                lacks_bitmask.remove(wanted.batch_index)
+                wanted = wanted._replace(grammar_bitmask=by_request_id[wanted.request.id])
+            logits_requests.append(wanted)
+        return self._replace(logits_requests=logits_requests, lacks_bitmask=lacks_bitmask)

@@ -5,7 +5,8 @@ makes, and only `commit` writes a request's tokens and the step's result.
 
 On a GPU no stage waits for the device, so the next step can be launched while this one runs. The
 sampled tokens stay on the device, where the next step's embedding reads them. Until they reach the
-host, a request holds a placeholder.
+host, a request holds a placeholder. A grammar's bitmask depends on such a token, so it may follow
+its step, which then waits for it between computing the logits and sampling.
 """
 
 from array import array
@@ -34,6 +35,8 @@ PENALISED_TOKENS = 1 << 19
 
 # Waits for a launched step, and returns its result. It must be called once, in the steps' order.
 PendingResult = Callable[[], StepResult]
+# Waits for the grammar bitmasks that follow a step, and returns them by request id.
+ReceiveBitmasks = Callable[[], Mapping[int, bytes]]
 
 
 class ModelRunner:
@@ -61,15 +64,19 @@ class ModelRunner:
         self._find_adapter = find_adapter
         self._requests: dict[int, RequestState] = {}
 
-    def launch(self, step: Step) -> PendingResult:
+    def launch(self, step: Step, receive_bitmasks: ReceiveBitmasks = dict) -> PendingResult:
         """Starts a step. The next may be launched before this one's result is asked for."""
         scheduled = self._update_requests(step)
         self._copy_blocks(step.state_restores)
-        pending_result = self.execute(scheduled) if scheduled else lambda: StepResult()
+        pending_result = (
+            self.execute(scheduled, receive_bitmasks) if scheduled else lambda: StepResult()
+        )
         self._copy_blocks(step.state_snapshots)
         return pending_result
 
-    def execute(self, scheduled: Sequence[ScheduledTokens]) -> PendingResult:
+    def execute(
+        self, scheduled: Sequence[ScheduledTokens], receive_bitmasks: ReceiveBitmasks = dict
+    ) -> PendingResult:
         """Runs the model on the scheduled tokens, and samples from it or pools its output."""
         batch = self.prepare(scheduled)
         with self._adapter_pool.locked():
@@ -77,9 +84,12 @@ class ModelRunner:
             pooled = self.pool(batch, output)
             # Logits are as wide as the vocabulary, so only one chunk of them exists at a time.
             samples = []
-            for logits_requests in self._split_logits_requests(batch):
-                logits = self.compute_logits(batch, output, logits_requests)
-                samples.append(self._sampler.sample(logits, logits_requests))
+            for rows in self._split_logits_requests(batch):
+                logits = self.compute_logits(batch, output, batch.logits_requests[rows])
+                if batch.lacks_bitmask and rows.start == 0:
+                    with self._adapter_pool.unlocked():
+                        batch = batch.with_bitmasks(receive_bitmasks())
+                samples.append(self._sampler.sample(logits, batch.logits_requests[rows]))
             sampler_output = self._sampler.collect(samples)
         return self.commit(batch, sampler_output, pooled, output.errors)
 
@@ -96,7 +106,8 @@ class ModelRunner:
             chunks.append(chunk)
             logits_requests += wanted
             first_row += len(chunk.tokens)
-        return Batch(scheduled, chunks, output_indices, logits_requests)
+        lacks_bitmask = {index for index, tokens in enumerate(scheduled) if tokens.awaits_bitmask}
+        return Batch(scheduled, chunks, output_indices, logits_requests, lacks_bitmask)
 
     def pool(self, batch: Batch, output: ForwardOutput) -> dict[int, PooledChunk]:
         """Pools the chunks of embedding and classification requests, by their batch index."""
@@ -128,11 +139,17 @@ class ModelRunner:
         errors: Mapping[int, str],
     ) -> PendingResult:
         """Writes what the next step needs now, and the rest when the result is asked for."""
-        for tokens in batch.scheduled:
-            tokens.request.num_computed_tokens += tokens.num_tokens
+        discarded = batch.lacks_bitmask
+        for batch_index, tokens in enumerate(batch.scheduled):
+            if batch_index not in discarded:
+                tokens.request.num_computed_tokens += tokens.num_tokens
         # A request that has failed also gets a token, as it may take one more step.
         for wanted, token_id in zip(batch.logits_requests, sampler_output.token_ids, strict=True):
-            if wanted.is_sampled and not wanted.draft_token_ids:
+            if (
+                wanted.is_sampled
+                and not wanted.draft_token_ids
+                and wanted.batch_index not in discarded
+            ):
                 wanted.request.token_ids.append(token_id)
         for batch_index, pooled_chunk in pooled.items():
             pooling = batch.scheduled[batch_index].request.pooling
@@ -140,16 +157,15 @@ class ModelRunner:
                 pooling.parts.append(pooled_chunk.part)
         return partial(_commit_result, batch, sampler_output, pooled, errors)
 
-    def _split_logits_requests(self, batch: Batch) -> list[list[LogitsRequest]]:
+    def _split_logits_requests(self, batch: Batch) -> list[slice]:
         """Divides the step's logits into chunks that fit the head's and the sampler's memory."""
-        logits_requests = batch.logits_requests
         longest_penalised = 1
-        for wanted in logits_requests:
+        for wanted in batch.logits_requests:
             if wanted.request.has_penalties and wanted.is_sampled:
                 longest_penalised = max(longest_penalised, wanted.position)
         size = min(self.model.max_logits_rows, max(PENALISED_TOKENS // longest_penalised, 1))
-        starts = range(0, len(logits_requests), size)
-        return [logits_requests[start : start + size] for start in starts]
+        starts = range(0, len(batch.logits_requests), size)
+        return [slice(start, start + size) for start in starts]
 
     def _update_requests(self, step: Step) -> list[ScheduledTokens]:
         """Drops finished requests, adds new ones, and extends the block tables."""
@@ -167,7 +183,12 @@ class ModelRunner:
             draft_bitmasks = entry.draft_grammar_bitmasks if draft else ()
             scheduled.append(
                 ScheduledTokens(
-                    request, entry.num_tokens, entry.grammar_bitmask, draft, draft_bitmasks
+                    request,
+                    entry.num_tokens,
+                    entry.grammar_bitmask,
+                    draft,
+                    draft_bitmasks,
+                    entry.awaits_bitmask,
                 )
             )
         return scheduled
@@ -188,6 +209,7 @@ class ModelRunner:
         threshold = self._longrope_threshold
         is_pooled = new.HasField("pooling_params")
         return RequestState(
+            id=new.id,
             token_ids=token_ids,
             num_computed_tokens=new.num_cached_tokens,
             block_tables=[[] for _ in range(self.num_cache_groups)],
@@ -305,6 +327,8 @@ def _commit_tokens(
     for index, wanted in enumerate(batch.logits_requests):
         if wanted.draft_token_ids:
             continue  # it was verified together with its request's first sample
+        if wanted.batch_index in batch.lacks_bitmask:
+            continue
         token = tokens[index]
         output = outputs[wanted.batch_index]
         if wanted.is_sampled:

@@ -54,7 +54,7 @@ def _handlers(shard: Shard) -> dict[str, Any]:
             pb.ImageRequest, lambda request, context: shard.encode_image(request, context.is_active)
         ),
         "MoveAdapters": _streaming(pb.MoveRequest, lambda moves, _: map(shard.move, moves)),
-        "ExecuteSteps": _streaming(pb.Step, lambda steps, _: shard.execute_steps(steps)),
+        "ExecuteSteps": _streaming(pb.StepMessage, lambda stream, _: shard.execute_steps(stream)),
     }
 
 

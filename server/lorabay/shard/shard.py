@@ -1,6 +1,6 @@
 """Starts a shard, and answers the calls of proto/shard.proto."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from queue import SimpleQueue
 
@@ -115,28 +115,42 @@ class Shard:
             result.error = str(error)
         return result
 
-    def execute_steps(self, steps: Iterator[pb.Step]) -> Iterator[pb.StepResult]:
+    def execute_steps(self, messages: Iterator[pb.StepMessage]) -> Iterator[pb.StepResult]:
         """Runs the steps in order, and yields the result of each."""
         try:
             if self.info.steps_in_flight == 1:
-                yield from (self.model_runner.launch(step)() for step in steps)
+                yield from (pending_result() for pending_result in self._launch_steps(messages))
             else:
-                yield from self._execute_overlapped(steps)
+                yield from self._execute_overlapped(messages)
         except grpc.RpcError:  # the router has closed the call
             raise
         except Exception:
             logger.exception("A step failed")  # gRPC would pass on only its message
             raise
 
-    def _execute_overlapped(self, steps: Iterator[pb.Step]) -> Iterator[pb.StepResult]:
+    def _launch_steps(self, messages: Iterator[pb.StepMessage]) -> Iterator[PendingResult]:
+        """Launches each step. One that awaits bitmasks takes the next message from the stream."""
+
+        def receive_bitmasks() -> Mapping[int, bytes]:
+            message = next(messages, None)
+            if message is None:  # the router has shut down, and wants no more samples
+                return {}
+            assert message.HasField("grammar_bitmasks")
+            return message.grammar_bitmasks.by_request_id
+
+        for message in messages:
+            assert message.HasField("step")
+            yield self.model_runner.launch(message.step, receive_bitmasks)
+
+    def _execute_overlapped(self, messages: Iterator[pb.StepMessage]) -> Iterator[pb.StepResult]:
         """Has another thread launch a step while this one waits for the step before it."""
         launched: SimpleQueue[PendingResult | None] = SimpleQueue()
 
         def launch_all() -> None:
             try:
                 device.enter(self.device)
-                for step in steps:
-                    launched.put(self.model_runner.launch(step))
+                for pending_result in self._launch_steps(messages):
+                    launched.put(pending_result)
             finally:
                 launched.put(None)
 

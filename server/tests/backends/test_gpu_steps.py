@@ -16,7 +16,7 @@ from harness.models import VOCABULARY_SIZE, tiny_model
 from harness.reference import TOLERANCE, driven_difference, errors, load_peft
 from lorabay.adapters.pool import adapter_pool, pool_memory
 from lorabay.ops import TokenChunk
-from lorabay.proto.shard_pb2 import Step
+from lorabay.proto.shard_pb2 import Step, StepMessage
 from lorabay.utils.memory import CPU
 
 # Between them these have every tensor of a patch. The interpreter is too slow for more.
@@ -184,7 +184,7 @@ def test_a_failed_step_is_logged_with_its_traceback(make_driver, model, steps_in
     lines = []
     handler = logger.add(lines.append)
     with pytest.raises(KeyError):
-        list(driver.shard.execute_steps(iter([Step(finished_request_ids=[7])])))
+        list(driver.shard.execute_steps(iter([StepMessage(step=Step(finished_request_ids=[7]))])))
     logger.remove(handler)
     [line] = lines
     assert "A step failed" in line and "_update_requests" in line

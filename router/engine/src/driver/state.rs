@@ -18,8 +18,8 @@ use tokio::sync::oneshot;
 use tokio::task::JoinSet;
 use tokio::time::{Interval, MissedTickBehavior};
 
-/// How long a step waits for grammar bitmasks. Most are faster, and a slower one only makes its own
-/// request miss steps.
+/// How long a step, or the sampling of one that is already in flight, waits for grammar bitmasks.
+/// Most are faster, and a slower one only makes its own request miss steps.
 const BITMASK_TIMEOUT: Duration = Duration::from_millis(2);
 /// How often time limits are checked.
 const TICK_INTERVAL: Duration = Duration::from_millis(250);
@@ -196,6 +196,7 @@ impl State {
                     shards.send_move(request);
                 }
                 (Action::Step(step), Some(shards)) => shards.send_step(step),
+                (Action::GrammarBitmasks(bitmasks), Some(shards)) => shards.send_bitmasks(bitmasks),
                 (_, None) => debug_assert!(false, "the scheduler knows that there are no shards"),
             }
         }

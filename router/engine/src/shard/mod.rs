@@ -15,6 +15,7 @@ use lorabay_scheduler::{AdapterHandle, AdapterInfo, SchedulerConfig};
 use lorabay_text::TextProcessorCache;
 use lorabay_types::proto::image_response::Outcome;
 use lorabay_types::proto::move_request::Tier;
+use lorabay_types::proto::step_message::Message;
 use lorabay_types::{ErrorKind, Result, proto};
 use std::collections::HashMap;
 use std::path::PathBuf;
@@ -47,7 +48,7 @@ pub struct ShardedClient {
     pub info: proto::ShardInfo,
     pub text_processors: Arc<TextProcessorCache>,
     channels: Vec<Channel>,
-    steps: Vec<UnboundedSender<proto::Step>>,
+    steps: Vec<UnboundedSender<proto::StepMessage>>,
     moves: Vec<UnboundedSender<proto::MoveRequest>>,
     /// Receives the events that calls send while they are still running.
     events: UnboundedReceiver<ShardEvent>,
@@ -165,7 +166,14 @@ impl ShardedClient {
     /// Sends a step to every shard. A failure to send shows as [`ShardEvent::Lost`].
     pub fn send_step(&mut self, step: proto::Step) {
         self.watchdog.steps.record_request();
-        broadcast(&self.steps, step);
+        broadcast(&self.steps, proto::StepMessage { message: Some(Message::Step(step)) });
+    }
+
+    /// Sends every shard the bitmasks that its last step awaits. The watchdog counts none of that
+    /// wait: its clock restarts with the result before, and does not tick between the two.
+    pub fn send_bitmasks(&self, bitmasks: proto::GrammarBitmasks) {
+        let message = Some(Message::GrammarBitmasks(bitmasks));
+        broadcast(&self.steps, proto::StepMessage { message });
     }
 
     /// Has every shard move an adapter to another tier.

@@ -16,9 +16,11 @@
 //! step names only requests and token counts, so a request can continue from a token that the
 //! router has not seen. If the request then turns out to have ended, it keeps its blocks and its
 //! adapter until its last step is answered, and the extra token is dropped. Only one step is in
-//! flight while a request follows a grammar, and before a preemption, since both need every token.
+//! flight before a preemption, since that needs every token. A grammar's [`bitmasks`] follow their
+//! step.
 
 mod admission;
+mod bitmasks;
 mod drafts;
 mod preemption;
 mod request_state;
@@ -71,6 +73,8 @@ struct SentStep {
     chunks: Vec<SentChunk>,
     size: StepSize,
     sent_at: Instant,
+    /// The requests whose bitmasks are still to be sent.
+    awaiting_bitmasks: Vec<RequestId>,
 }
 
 /// A request's part of a step in flight.
@@ -194,13 +198,8 @@ impl Batch {
         queues: &mut Queues,
         now: Instant,
     ) -> Option<Step> {
-        // A grammar's next bitmask needs the last token, so with two steps in flight its request
-        // would miss every other one.
-        let needs_last_token = |req: &RequestState| {
-            req.job.request.grammar_bitmask != GrammarBitmask::Unconstrained
-                || req.num_draft_tokens > 0
-        };
-        let is_serial = self.running.iter().any(needs_last_token) || self.prefers_drafts();
+        let has_drafts = self.running.iter().any(|req| req.num_draft_tokens > 0);
+        let is_serial = has_drafts || self.prefers_drafts() || self.has_serial_grammar();
         let steps_in_flight = if is_serial { 1 } else { self.config.steps_in_flight };
         if self.in_flight.len() >= steps_in_flight {
             return None;
@@ -270,7 +269,9 @@ impl Batch {
         if step.scheduled_requests.is_empty() && step.finished_request_ids.is_empty() {
             return None;
         }
-        self.in_flight.push_back(SentStep { chunks, size, sent_at: now });
+        let awaiting = step.scheduled_requests.iter().filter(|chunk| chunk.awaits_bitmask);
+        let awaiting_bitmasks = awaiting.map(|chunk| chunk.id).collect();
+        self.in_flight.push_back(SentStep { chunks, size, sent_at: now, awaiting_bitmasks });
         Some(step)
     }
 
@@ -282,7 +283,9 @@ impl Batch {
         now: Instant,
         actions: &mut Vec<Action>,
     ) {
-        let Some(SentStep { chunks, size, sent_at }) = self.in_flight.pop_front() else { return };
+        let Some(SentStep { chunks, size, sent_at, .. }) = self.in_flight.pop_front() else {
+            return;
+        };
         self.step_timer.record(size, sent_at, now);
         let speculation = self.config.speculation;
         let batch_size = self.running.len();

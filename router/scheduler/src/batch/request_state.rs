@@ -15,6 +15,8 @@ pub struct RequestState {
     pub has_ended: bool,
     /// A paused request leaves the batch once its steps are answered.
     pub is_paused: bool,
+    /// Its bitmask was late for the step in flight, so that step yields nothing for it.
+    pub is_sample_discarded: bool,
     /// Its tokens in the step that is being scheduled.
     pub num_scheduled_tokens: usize,
     /// The draft tokens that go with them, until that step is answered.
@@ -50,6 +52,7 @@ impl RequestState {
             max_length,
             has_ended: false,
             is_paused: false,
+            is_sample_discarded: false,
             num_scheduled_tokens: 0,
             num_draft_tokens: 0,
             num_saved_tokens: 0,
@@ -173,6 +176,7 @@ impl RequestState {
         let request = &self.job.request;
         if self.has_ended
             || self.is_paused
+            || self.is_sample_discarded
             || request.grammar_bitmask == GrammarBitmask::Pending
             || self.num_sent_tokens == self.max_length
         {
@@ -215,12 +219,15 @@ impl RequestState {
             }
             _ => Vec::new(),
         };
+        let awaits_bitmask = request.grammar_bitmask != GrammarBitmask::Unconstrained
+            && self.num_sent_tokens > request.token_ids.len();
         let draft = &self.job.draft.tokens[..self.num_draft_tokens];
         step.scheduled_requests.push(ScheduledRequest {
             id,
             num_tokens: num_tokens as u32,
             new_block_ids: self.block_table.take_unsent(),
             grammar_bitmask,
+            awaits_bitmask,
             draft_token_ids: draft.iter().map(|token| token.id).collect(),
             draft_grammar_bitmasks: draft
                 .iter()
@@ -237,6 +244,10 @@ impl RequestState {
         result: RequestOutput,
         kv_cache: &mut KvCacheManager,
     ) -> Vec<Result<TokenOutput>> {
+        if take(&mut self.is_sample_discarded) {
+            self.num_sent_tokens -= num_tokens;
+            return Vec::new();
+        }
         self.num_computed_tokens += num_tokens;
         let num_draft_tokens = take(&mut self.num_draft_tokens);
         let num_accepted = result.accepted.len();

@@ -6,6 +6,7 @@ mod client;
 mod drafts;
 mod fairness;
 mod faults;
+mod grammars;
 mod model;
 mod overload;
 mod properties;

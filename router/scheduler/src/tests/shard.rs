@@ -6,7 +6,8 @@ use super::model;
 use crate::{AdapterHandle, SchedulerConfig};
 use lorabay_types::proto::move_request::Tier;
 use lorabay_types::proto::{
-    BlockCopy, Image, MoveRequest, RequestOutput, ScheduledRequest, Step, StepResult, Token,
+    BlockCopy, GrammarBitmasks, Image, MoveRequest, RequestOutput, ScheduledRequest, Step,
+    StepResult, Token,
 };
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -44,6 +45,11 @@ pub struct Shard {
     pub requests_started: usize,
     pub snapshots: usize,
     pub restores: usize,
+    /// The bitmasks that have followed their steps, and the samples that got none.
+    pub followed_bitmasks: usize,
+    pub discarded_samples: usize,
+    /// The bitmasks that have arrived for the next step.
+    pub bitmasks: Option<GrammarBitmasks>,
 }
 
 impl Shard {
@@ -59,6 +65,9 @@ impl Shard {
             requests_started: 0,
             snapshots: 0,
             restores: 0,
+            followed_bitmasks: 0,
+            discarded_samples: 0,
+            bitmasks: None,
         }
     }
 
@@ -130,6 +139,8 @@ impl Shard {
             .iter()
             .map(|chunk| self.execute_chunk(chunk, &clients[chunk.id as usize]));
         let results = results.collect::<Option<_>>()?;
+        let unused = self.bitmasks.take().unwrap_or_default().by_request_id;
+        assert!(unused.is_empty(), "a bitmask that no request awaits");
         self.copy(&step.state_snapshots);
         self.restores += step.state_restores.len();
         self.snapshots += step.state_snapshots.len();
@@ -151,6 +162,14 @@ impl Shard {
         let request = self.requests.get_mut(&chunk.id).expect("a scheduled request exists");
         let adapter = request.adapter.map(|handle| &self.adapters[&handle]);
         assert!(chunk.num_tokens > 0 && adapter.is_none_or(|adapter| adapter.tier == Tier::Device));
+        let bitmask = if chunk.awaits_bitmask {
+            assert!(chunk.num_tokens == 1 && chunk.draft_token_ids.is_empty());
+            let bitmasks = self.bitmasks.as_mut().expect("the shard waits for ever");
+            self.followed_bitmasks += usize::from(bitmasks.by_request_id.contains_key(&chunk.id));
+            bitmasks.by_request_id.remove(&chunk.id)
+        } else {
+            Some(chunk.grammar_bitmask.clone())
+        };
         if request.has_failed {
             return Some(result);
         }
@@ -202,6 +221,11 @@ impl Shard {
             num_generated + chunk.draft_token_ids.len() < spec.max_tokens,
             "a step goes beyond the last token"
         );
+        let Some(bitmask) = bitmask else {
+            request.computed = start;
+            self.discarded_samples += 1;
+            return Some(result);
+        };
         // A draft token whose logits are not finite fails its request's whole chunk.
         let positions = num_generated..=num_generated + chunk.draft_token_ids.len();
         match spec.fault {
@@ -214,7 +238,7 @@ impl Shard {
             _ => {}
         }
         for (index, bitmask) in
-            [&chunk.grammar_bitmask].into_iter().chain(&chunk.draft_grammar_bitmasks).enumerate()
+            [&bitmask].into_iter().chain(&chunk.draft_grammar_bitmasks).enumerate()
         {
             let group_hashes = seen
                 .iter()

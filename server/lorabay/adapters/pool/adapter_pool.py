@@ -64,13 +64,20 @@ class AdapterPool:
     @contextmanager
     def locked(self) -> Iterator[None]:
         """Keeps compaction from moving any adapter during the context."""
-        # The turnstile makes steps and compaction alternate, which a plain lock would not.
-        with self._turnstile:
-            self._lock.acquire()
+        self._acquire()
         try:
             yield
         finally:
             self._lock.release()
+
+    @contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Lets compaction go on while a step that is within `locked` waits."""
+        self._lock.release()
+        try:
+            yield
+        finally:
+            self._acquire()
 
     def add(self, layout: AdapterLayout, memory: Tensor) -> int:
         """Copies an adapter into the pool, and returns its slot.
@@ -107,6 +114,11 @@ class AdapterPool:
         self._pool_memory.publish(slot, self._blank_entries())
         self._free_slots.append(slot)
         self._pool_memory.release(GUARD + extent.start, GUARD + extent.end)
+
+    def _acquire(self) -> None:
+        # The turnstile makes steps and compaction alternate, which a plain lock would not.
+        with self._turnstile:
+            self._lock.acquire()
 
     def _make_room(self, size: int) -> int:
         """Returns the start of a hole of this size. It compacts only as far as it must."""

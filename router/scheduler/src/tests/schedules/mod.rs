@@ -82,7 +82,7 @@ fn run(count: u64) {
     assert!(totals["requests finished"] > 2 * totals["requests failed for a cause"]);
 }
 
-fn event_counts(sim: &Simulation) -> [(&'static str, usize); 12] {
+fn event_counts(sim: &Simulation) -> [(&'static str, usize); 14] {
     let ends = || sim.clients.iter().filter_map(|client| client.end.as_ref());
     [
         ("requests finished", ends().filter(|end| **end == Ok(End::Finished)).count()),
@@ -94,6 +94,8 @@ fn event_counts(sim: &Simulation) -> [(&'static str, usize); 12] {
             sim.clients.iter().map(|client| client.num_cached_logprobs).sum(),
         ),
         ("states restored since the last crash", sim.shard.restores),
+        ("bitmasks after their steps since the last crash", sim.shard.followed_bitmasks),
+        ("samples discarded since the last crash", sim.shard.discarded_samples),
         ("uploads", sim.sources.iter().map(|source| source.uploads as usize).sum()),
         (
             "requests of tenants",

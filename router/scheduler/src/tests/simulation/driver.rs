@@ -123,6 +123,10 @@ impl Simulation {
                 }
                 Action::Move { request, .. } => self.moves.push_back(request),
                 Action::Step(step) => self.send_step(step),
+                Action::GrammarBitmasks(bitmasks) => {
+                    assert!(self.steps.len() == 1 && self.shard_awaits_bitmasks());
+                    self.shard.bitmasks = Some(bitmasks);
+                }
                 Action::Output(id, result) => self.receive(id as usize, result),
                 Action::AdvanceGrammar { id, token_ids, draft } => {
                     self.advance_grammar(id as usize, &token_ids, draft)
@@ -139,11 +143,14 @@ impl Simulation {
             client.started_at.get_or_insert(self.tick);
         }
         let mut in_flight = self.steps.iter().flat_map(|earlier| &earlier.scheduled_requests);
-        let is_unconstrained = |id| self.clients[id as usize].spec.bitmask_ticks.is_none();
-        assert!(
-            in_flight.all(|chunk| is_unconstrained(chunk.id) && chunk.draft_token_ids.is_empty())
-        );
+        assert!(in_flight.all(|chunk| chunk.draft_token_ids.is_empty()));
+        assert!(!self.shard_awaits_bitmasks(), "a step overtakes the bitmasks of the last");
         self.steps.push_back(step);
+    }
+
+    fn shard_awaits_bitmasks(&self) -> bool {
+        let mut in_flight = self.steps.iter().flat_map(|step| &step.scheduled_requests);
+        self.shard.bitmasks.is_none() && in_flight.any(|chunk| chunk.awaits_bitmask)
     }
 
     fn receive(&mut self, id: usize, result: Result<TokenOutput>) {
