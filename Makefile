@@ -26,6 +26,8 @@ $(BIN)/uv:
 	$(BIN)/uv pip install --no-deps lorax-client==0.6.3
 	@# The tests run one of its trainers, which needs few of its dependencies.
 	$(BIN)/uv pip install --no-deps trl==1.20.0
+	@# That of the oldest PyTorch. It refuses some kernels that a newer one compiles.
+	$(BIN)/uv pip install --no-deps --target .venv/oldest-triton triton==3.6.0
 	touch $@
 
 extension: .venv/runtime
@@ -41,9 +43,10 @@ demo: .venv/runtime
 demo-adapters/json/adapter_config.json: | .venv/runtime
 	OMP_NUM_THREADS=1 $(BIN)/python examples/demo_adapters.py
 
-# Optimising these crates fully would take far longer than their tests do.
-ROUTER_CRATES := engine launcher registry router scheduler text types
-QUICK := $(ROUTER_CRATES:%=--config profile.release.package.lorabay-%.opt-level=1)
+# Optimising these crates would take far longer than their tests do. Only the simulations need some.
+ROUTER_CRATES := engine launcher registry router text types
+QUICK := $(ROUTER_CRATES:%=--config profile.release.package.lorabay-%.opt-level=0) \
+	--config profile.release.package.lorabay-scheduler.opt-level=1
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native $(QUICK)

@@ -25,7 +25,6 @@ def main() -> None:
         rounds=arguments.rounds,
         is_tiny=arguments.tiny or arguments.interpret,
         is_interpreted=arguments.interpret,
-        candidates=arguments.candidates,
         with_peft=not arguments.no_peft,
         llama_server=arguments.llama_server,
         baseline=arguments.baseline and arguments.baseline.absolute(),
@@ -60,7 +59,6 @@ def parse_arguments() -> argparse.Namespace:
     add("--no-peft", action="store_true", help="leaves out the slowest peer")
     add("--tiny", action="store_true", help="rehearses on the CPU, with tiny models and loads")
     add("--interpret", action="store_true", help="is like --tiny, in Triton's interpreter")
-    add("--candidates", nargs=2, default=[], help="GPU kernels to try, for small and large batches")
     add("--json", type=Path, help="where to write the figures of every round")
     add("--plot", type=Path, help="where to draw `quantized`, such as a .svg file")
     arguments = parser.parse_args()

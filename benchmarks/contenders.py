@@ -92,7 +92,7 @@ class Lorabay(Contender):
     # Runs before the start. It may write files, and add to `flags` and `environment`.
     prepare: Callable[["Lorabay"], None] | None = None
     baseline: Path | None = None  # another build: a checkout or a Python
-    candidates: Sequence[str] = ()  # GPU kernels for small batches and for large ones
+    candidate: str | None = None  # GPU kernels, in place of the server's
 
     directory: Path = field(init=False)
     environment: dict[str, str] = field(init=False)
@@ -109,8 +109,8 @@ class Lorabay(Contender):
             self.environment["PYTHONPATH"] = str(self.baseline / "server") if is_checkout else ""
         if self.setup.uses_triton:
             self.environment = on_triton(self.environment, self.setup.is_interpreted)
-        if self.candidates:
-            self.add_shard_hook("benchmarks.gpu.candidates:install", *self.candidates)
+        if self.candidate:
+            self.add_shard_hook("benchmarks.gpu.candidates:install", self.candidate)
         if self.kernels:
             self.environment["LORABAY_KERNELS"] = self.kernels
         if self.setup.is_tiny:  # the small pool makes even a few adapters evict each other

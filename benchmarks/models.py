@@ -172,7 +172,12 @@ class Setup:
         options = {"dtype": torch.bfloat16}
         config = AutoConfig.from_pretrained(path)
         if not hasattr(config, "quantization_config"):
-            return AutoModelForCausalLM.from_pretrained(path, device_map=self.device, **options)
+            return AutoModelForCausalLM.from_pretrained(
+                path,
+                device_map=self.device,
+                use_kernels=False,  # on a GPU it would download them from the Hub
+                **options,
+            )
         del config.quantization_config
         with torch.device(self.device):
             model = AutoModelForCausalLM.from_config(config, **options)

@@ -34,9 +34,8 @@ def test_every_stage_passes_in_the_interpreter(tmp_path):
     pytest.importorskip("triton", reason="Triton is not installed")
     from benchmarks.gpu.candidates import CANDIDATES
 
-    candidates = ["side-rows-fused", "side-streaming-fused"]
     flags = ["--tiny", "--minutes", 30, "-k", "non_finite_router", "--models", "dense"]
-    code, parts, markdown = verify(tmp_path, *flags, "--candidates", *candidates)
+    code, parts, markdown = verify(tmp_path, *flags)
     assert code == 0, markdown
     assert {part["status"] for part in parts.values()} == {"passed"}
 
@@ -48,15 +47,14 @@ def test_every_stage_passes_in_the_interpreter(tmp_path):
     verdicts = {name: check["verdict"] for name, check in parts["kernel checks"]["results"].items()}
     assert verdicts == dict.fromkeys(CANDIDATES, "right") | {"vllm": "unsupported"}
     *_, large_batch = parts["kernel timings"]["results"]["µs"].values()
-    assert large_batch.keys() == {"today", "side-stream", "scaled-mm"}
+    assert large_batch.keys() == {"today", "today-fp8", "scaled-mm"}
 
-    figures = {(x["workload"], x["contender"]): x["rounds"][0] for x in parts["dense"]["results"]}
-    for contender in ("lorabay", " + ".join(candidates)):
-        assert figures["uniform: 32", contender]["output tokens"] == 9
-        assert figures["agreement", contender]["% of greedy tokens equal"] == 100
-        assert f"| {contender} | 32 adapters, of base |" in markdown
-    assert figures["grammar: one request", "lorabay"]["output tokens"] == 9
-    assert figures["load from host", "lorabay"]["from host ms"] > 0
+    figures = {result["workload"]: result["rounds"][0] for result in parts["dense"]["results"]}
+    assert figures["uniform: 32"]["output tokens"] == 9
+    assert figures["agreement"]["% of greedy tokens equal"] == 100
+    assert "| 32 adapters, of base |" in markdown
+    assert figures["grammar: one request"]["output tokens"] == 9
+    assert figures["load from host"]["from host ms"] > 0
     with tarfile.open(tmp_path / "logs.tar.gz") as archive:
         assert b"kernels triton" in archive.extractfile("3-dense.log").read()
 
@@ -74,7 +72,7 @@ def test_a_machine_without_a_gpu_fails_with_a_report(tmp_path):
     [
         ("--stages 1 --exitfirst", "--exitfirst needs stage 3"),
         ("--stages 2 -k dense", "-k needs stage 1"),
-        ("--models fp8 --candidates fused fused", "--candidates needs dense or small"),
+        ("--stages 2 --models fp8", "--models needs stage 3"),
     ],
 )
 def test_an_argument_that_no_chosen_stage_reads_is_refused(flags, cause):
@@ -90,13 +88,14 @@ def test_a_server_on_the_cpu_is_noticed(server):
 
 
 @pytest.mark.slow
-def test_a_wrong_candidate_fails_its_check(monkeypatch):
+def test_a_wrong_kernel_fails_its_check(monkeypatch):
     pytest.importorskip("triton", reason="Triton is not installed")
     from benchmarks.gpu import kernels
-    from benchmarks.gpu.candidates.launcher import CandidateLauncher
 
-    monkeypatch.setattr(CandidateLauncher, "expand", lambda self, out: None)
-    assert kernels.check(kernels.TINY, "streaming").verdict == "wrong"
+    from lorabay.ops.gpu.lora import LoraLauncher
+
+    monkeypatch.setattr(LoraLauncher, "expand", lambda self, out: None)
+    assert kernels.check(kernels.TINY, "today").verdict == "wrong"
 
 
 def test_a_part_past_its_limit_keeps_its_results_and_leaves_no_process(tmp_path, monkeypatch):

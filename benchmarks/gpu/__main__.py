@@ -27,7 +27,6 @@ def main() -> int:
                 is_tiny=arguments.tiny,
                 tests=arguments.tests,
                 models=arguments.models,
-                candidates=arguments.candidates,
                 benchmark_arguments=extra_arguments,
             )
             environment = _environment(arguments.tiny, scratch)
@@ -57,14 +56,11 @@ def parse_arguments() -> tuple[argparse.Namespace, list[str]]:
     add("--tiny", action="store_true", help="rehearses without a GPU, in Triton's interpreter")
     add("-k", "--tests", help="selects the tests of stage 1, as pytest's -k does")
     add("--models", nargs="+", choices=SERVER_BENCHMARKS, help="the benchmarks of stage 3")
-    add("--candidates", nargs=2, help="for stage 3, in place of the winners of stage 2")
     arguments, others = parser.parse_known_args()
     if arguments.tests and 1 not in arguments.stages:
         parser.error("-k needs stage 1")
-    if 3 not in arguments.stages and (others or arguments.models or arguments.candidates):
-        parser.error(f"{' '.join(others) or '--models or --candidates'} needs stage 3")
-    if arguments.candidates and not {"dense", "small"} & set(arguments.models or ["dense"]):
-        parser.error("--candidates needs dense or small among --models")
+    if 3 not in arguments.stages and (others or arguments.models):
+        parser.error(f"{' '.join(others) or '--models'} needs stage 3")
     return arguments, others
 
 

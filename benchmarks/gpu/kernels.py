@@ -13,18 +13,18 @@ from concurrent.futures import ProcessPoolExecutor, as_completed
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import median
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
-from benchmarks.gpu.candidates import CANDIDATES, TODAY, ops_factory
+from benchmarks.gpu.candidates import CANDIDATES, TODAY
 from benchmarks.gpu.layers import Case, Layers, Shapes
 from benchmarks.gpu.machine import gpu_seconds
 from harness import interpreter
-from lorabay.ops.gpu import batch
+from lorabay.ops.gpu.ops import GpuOps
 from lorabay.ops.matrix import WeightFormat
 
 _NUM_LAYERS = 32
@@ -34,7 +34,6 @@ _REPEATS = 9
 # The error allowed in a row, relative to its norm. A lost adapter gives several times as much.
 _TOLERANCE = 0.02
 _FP8_ACTIVATIONS_TOLERANCE = 0.12
-_MIN_GAIN = 1.005  # of a winner over today's kernels
 
 
 @dataclass(frozen=True)
@@ -123,7 +122,7 @@ def check_all(is_tiny: bool, save: Callable[[object], None]) -> None:
         for future in as_completed(names):
             checks[names[future]] = future.result()
             save({name: checks[name]._asdict() for name in CANDIDATES if name in checks})
-    shipped = [name for name, candidate in CANDIDATES.items() if candidate.is_shipped]
+    shipped = [name for name, candidate in CANDIDATES.items() if candidate.ops is GpuOps]
     if wrong := [name for name in shipped if checks[name].verdict != "right"]:
         sys.exit(f"the server's own kernels have failed: {', '.join(wrong)}")
 
@@ -132,11 +131,11 @@ def check(plan: Plan, name: str) -> Check:
     """Compares one layer with float64, and looks for unwritten outputs and for races."""
     candidate = CANDIDATES[name]
     layers = Layers(plan.shapes, plan.format, count=1, is_fp8=candidate.has_fp8_weights)
-    tolerance = _FP8_ACTIVATIONS_TOLERANCE if candidate.uses_scaled_mm else _TOLERANCE
+    tolerance = _FP8_ACTIVATIONS_TOLERANCE if candidate.has_fp8_activations else _TOLERANCE
     max_error = 0.0
     for case in _cases_of(name, plan):
         step = layers.prepare(case)
-        forward = partial(layers.forward, ops_factory(name, name), step)
+        forward = partial(layers.forward, candidate.ops, step)
         expected = layers.reference(step)
         with patch.object(Tensor, "new_empty", _new_poisoned):
             actual = forward()[: case.num_tokens]
@@ -144,18 +143,14 @@ def check(plan: Plan, name: str) -> Check:
         if not error <= tolerance:
             return Check("wrong", round(error, 4), str(case))
         max_error = max(max_error, error)
-        # vLLM adds its splits atomically, in any order.
-        if (
-            actual.is_cuda
-            and not candidate.is_vllm
-            and not _is_repeatable(forward, case.num_tokens)
-        ):
+        may_race = actual.is_cuda and candidate.is_deterministic
+        if may_race and not _is_repeatable(forward, case.num_tokens):
             return Check("wrong", round(error, 4), f"a race changes its bits at {case}")
     return Check("right", round(max_error, 4))
 
 
 def time_all(plan: Plan, names: Sequence[str], save: Callable[[object], None]) -> None:
-    """Times the candidates in turns on each case, and chooses the winners."""
+    """Times the candidates in turns on each case."""
     timings: dict[str, dict[str, dict[str, float]]] = defaultdict(dict)
     results: dict[str, Any] = {"µs": timings}
     for is_fp8 in (False, True):
@@ -165,7 +160,7 @@ def time_all(plan: Plan, names: Sequence[str], save: Callable[[object], None]) -
             step = layers.prepare(case)
             for name in [name for name in group if case in _cases_of(name, plan)]:
                 try:
-                    seconds = _seconds(partial(layers.forward, ops_factory(name, name), step), plan)
+                    seconds = _seconds(partial(layers.forward, CANDIDATES[name].ops, step), plan)
                 except Exception as error:
                     if name == TODAY:
                         raise
@@ -177,10 +172,6 @@ def time_all(plan: Plan, names: Sequence[str], save: Callable[[object], None]) -
                 spread = (max(micros) - min(micros)) / 2
                 timings[str(case)][name] = {"median": median(micros), "spread": spread}
             save(results)
-        if not is_fp8:
-            winners = [_winner(plan, timings, group, is_large) for is_large in (False, True)]
-            results["winners"] = None if winners == [TODAY, TODAY] else winners
-            save(results)
         del layers
         torch.cuda.empty_cache()
 
@@ -191,7 +182,6 @@ def _enter(is_tiny: bool) -> Plan:
     if not is_tiny:
         return LLAMA_8B
     interpreter.patch_interpreter()
-    batch.SMALL_BATCH_TOKENS = 4  # a really large batch would take minutes
     return TINY
 
 
@@ -199,7 +189,7 @@ def _try_check(is_tiny: bool, name: str) -> Check:
     plan = _enter(is_tiny)
     device = plan.format.device
     lacks_fp8 = device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 9)
-    if CANDIDATES[name].uses_scaled_mm and lacks_fp8:
+    if CANDIDATES[name].has_fp8_activations and lacks_fp8:
         return Check("unsupported", detail="the card cannot multiply FP8")
     try:
         return check(plan, name)
@@ -259,22 +249,6 @@ def _num_layers(plan: Plan) -> int:
         return 1
     free_bytes, _ = torch.cuda.mem_get_info()
     return min(free_bytes * 3 // 4 // _LAYER_BYTES, _NUM_LAYERS)
-
-
-def _winner(plan: Plan, timings: dict[str, Any], names: Sequence[str], is_large: bool) -> str:
-    """Returns the candidate with the best mean gain on small batches, or on large ones."""
-    rows = [
-        timings[str(case)]
-        for case in plan.cases
-        if case.num_adapters and (case.num_tokens > batch.SMALL_BATCH_TOKENS) == is_large
-    ]
-    gains = {
-        name: geometric_mean(row[TODAY]["median"] / row[name]["median"] for row in rows)
-        for name in names
-        if not CANDIDATES[name].is_vllm
-    }
-    best = max(gains, key=gains.__getitem__)
-    return best if gains[best] >= _MIN_GAIN else TODAY
 
 
 if __name__ == "__main__":

@@ -68,26 +68,23 @@ def _timings(results: dict[str, Any]) -> list[str]:
     ]
     if failed := results.get("failed"):
         blocks.append(_table(["Could not be timed", "Reason"], failed.items()))
-    if winners := results.get("winners"):
-        blocks.append(f'To try the winners: `STAGE=3 ARGS="--candidates {" ".join(winners)}"`')
     return blocks
 
 
 def _targets(figures: Sequence[Result]) -> str:
-    rows: list[tuple[str, str, float, int]] = []
-    for base in (result for result in figures if result.workload == "uniform: base"):
-        share = base.summary("% of limit")
-        rows.append((base.contender, "base, of the card's limit", share, _TARGET_OF_LIMIT))
-        for result in figures:
-            if result.contender == base.contender and result.workload in _TARGETS_OF_BASE:
-                name = f"{result.workload.split()[-1]} adapters, of base"
-                share = 100 * median_ratio(result, base)
-                rows.append((base.contender, name, share, _TARGETS_OF_BASE[result.workload]))
+    by_workload = {result.workload: result for result in figures}
+    rows: list[tuple[str, float, int]] = []
+    if base := by_workload.get("uniform: base"):
+        rows.append(("base, of the card's limit", base.summary("% of limit"), _TARGET_OF_LIMIT))
+        for workload, target in _TARGETS_OF_BASE.items():
+            if result := by_workload.get(workload):
+                name = f"{workload.split()[-1]} adapters, of base"
+                rows.append((name, 100 * median_ratio(result, base), target))
     judged = [
-        [kernels, name, f"{share:.1f}%", f"{target}%", "met" if share >= target else "missed"]
-        for kernels, name, share, target in rows
+        [name, f"{share:.1f}%", f"{target}%", "met" if share >= target else "missed"]
+        for name, share, target in rows
     ]
-    return _table(["Kernels", "Throughput", "Measured", "Target on Hopper", ""], judged)
+    return _table(["Throughput", "Measured", "Target on Hopper", ""], judged)
 
 
 def _table(header: Sequence[object], rows: Iterable[Sequence[object]]) -> str:

@@ -25,7 +25,6 @@ class Context:
     is_tiny: bool
     tests: str | None
     models: Sequence[str] | None
-    candidates: Sequence[str] | None
     benchmark_arguments: Sequence[str]
 
     @property
@@ -71,8 +70,6 @@ def _kernels(context: Context) -> Iterator[Part]:
 
     checks = context.report.results("kernel checks") or {}
     right = [name for name, check in checks.items() if check["verdict"] == "right"]
-    if context.is_tiny:  # the checks have run them all, and these figures mean nothing
-        right = right[:2] + right[-1:]
     yield Part("kernel timings", [*command, "time", *right, "--json"])
 
 
@@ -80,9 +77,6 @@ def _server(context: Context) -> Iterator[Part]:
     arguments = list(context.benchmark_arguments)
     if context.is_tiny:
         arguments += ["--interpret", "--rounds", "1"]
-    winners = (context.report.results("kernel timings") or {}).get("winners")
-    if candidates := context.candidates or winners:
-        arguments += ["--candidates", *candidates]
 
     is_small = context.report.machine.get("memory GiB", _MIN_GIB_FOR_8B) < _MIN_GIB_FOR_8B
     first, *others = context.models or (["small"] if is_small else SERVER_BENCHMARKS[:-1])

@@ -66,7 +66,6 @@ def _dense(name: str, model: RandomModel) -> Benchmark:
             **_agreement(_ADAPTERS),
         },
         contenders={"lorabay": Lorabay(_SHARING_THE_CARD)},
-        candidate_workloads=[*_uniform(_ADAPTERS), "agreement"],
         roofline=True,
         device="cuda",
     )
@@ -103,9 +102,7 @@ GPU_TABLE = [
         once={"single": _SINGLE},
         contenders={
             "lorabay": Lorabay(f"--quantize fp8 {_SHARING_THE_CARD}"),
-            "scaled-mm": Lorabay(
-                f"--quantize fp8 {_SHARING_THE_CARD}", candidates=["scaled-mm", "scaled-mm"]
-            ),
+            "scaled-mm": Lorabay(f"--quantize fp8 {_SHARING_THE_CARD}", candidate="scaled-mm"),
         },
         device="cuda",
     ),

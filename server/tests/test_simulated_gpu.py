@@ -177,16 +177,15 @@ def test_a_candidate_is_checked_and_timed_in_graphs(gpu, monkeypatch):
     format = kernels.TINY.format._replace(device=torch.device("cuda", 0))
     plan = kernels.Plan(kernels.TINY.shapes, format, [kernels.Case(1, 1, 1, rank=19)])
     gpu.runs_kernels = True
-    assert kernels.check(plan, "side-rows-fused").verdict == "right"
+    assert kernels.check(plan, "today").verdict == "right"
     assert gpu.num_captures == 1
 
     gpu.runs_kernels = False
-    monkeypatch.setattr(kernels, "_winner", lambda *_: "today")  # which needs large batches too
     saved = []
-    kernels.time_all(plan, ["today", "side-stream", "today-fp8"], saved.append)
+    kernels.time_all(plan, ["today", "today-fp8"], saved.append)
     [timings] = saved[-1]["µs"].values()
     assert {timing["median"] for timing in timings.values()} == {500}  # 2 layers in 1 ms
-    assert len(timings) == 3
+    assert len(timings) == 2
     assert machine.gpu_rates() == (2 * 64 * 1000, 2 * 4**3 * 1000)
 
 

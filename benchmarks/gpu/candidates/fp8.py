@@ -8,9 +8,10 @@ from torch.nn.functional import ScalingType, scaled_mm
 from torch.utils.weak import WeakTensorKeyDictionary
 from triton import next_power_of_2
 
-from benchmarks.gpu.candidates.kernels.quantize import quantize_rows
+from benchmarks.gpu.candidates.fp8_kernel import quantize_rows
 from lorabay.ops.gpu.kernels.dependent_launch import launch
 from lorabay.ops.gpu.matmul import dequantize
+from lorabay.ops.gpu.ops import GpuOps
 from lorabay.ops.matrix import Matrix
 from lorabay.ops.quantized_matrix import QuantizedMatrix
 
@@ -24,6 +25,15 @@ class _Fp8Rows(NamedTuple):
 
 # The row-major copy of each packed matrix. If this wins, the loader should store only that.
 _ROW_MAJOR = WeakTensorKeyDictionary()
+
+
+class ScaledMmOps(GpuOps):
+    """The LM head and the experts keep the server's kernels."""
+
+    def _matmul(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
+        if out_dtype == x.dtype and is_fp8(weight):
+            return scaled_matmul(x, weight)
+        return super()._matmul(x, weight, out_dtype)
 
 
 def is_fp8(weight: Matrix) -> TypeGuard[QuantizedMatrix]:

@@ -1,4 +1,4 @@
-"""Runs vLLM's dense LoRA kernels in lorabay's layers, as a peer of the candidates.
+"""Runs vLLM's dense LoRA kernels in lorabay's layers, as a peer of its own.
 
 This compares kernels, and not servers. They are imported from the directory that VLLM_KERNELS
 names, with stand-ins for the rest of vLLM, so they need neither its build nor its PyTorch. The
@@ -7,7 +7,8 @@ settings are vLLM 0.36's defaults, but `max_lora_rank` and the grid fit each bat
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from importlib import import_module
@@ -51,8 +52,14 @@ class VllmOps(GpuOps):
         rank, metadata = self._metadata()
         weights = self._weights(slices, rank, x.shape[1])
         shrunk = x.new_empty(len(slices), len(x), rank, dtype=torch.float32)
+
+        @contextmanager
+        def shrinking() -> Iterator[None]:
+            yield
+            kernels.shrink(x, weights.a, shrunk, *metadata, weights.scale)
+
         return SimpleNamespace(
-            shrink=lambda: kernels.shrink(x, weights.a, shrunk, *metadata, weights.scale),
+            shrinking=shrinking,
             expand=lambda out: kernels.expand(shrunk, weights.b, out, *metadata, add_inputs=True),
             can_activate=lambda _: False,
         )

@@ -16,6 +16,7 @@ KERNELS = {
     "norm",
     "activate",
     "shrink",
+    "sum_splits",
     "expand",
     "rotate_and_store",
     "attend",
@@ -33,16 +34,7 @@ KERNELS = {
     "find_segments",
     "combine_copies",
 }
-CANDIDATE_KERNELS = {
-    "shrink_slices",
-    "sum_splits",
-    "expand_rows",
-    "expand_and_activate_rows",
-    "expand_add_norm_rows",
-    "expand_add_norm",
-    "expand_rotate_and_store",
-    "quantize_rows",
-}
+OLDEST_TRITON = Path(sys.prefix, "oldest-triton")
 # The limit per thread block. Code for 8.0 is like that for 8.6 and 8.9, which have the least.
 SHARED_MEMORY = {80: 99 << 10, 90: 227 << 10}
 WIDE_HEADS = {"head_dim": 256, "num_attention_heads": 2, "num_key_value_heads": 1}
@@ -58,30 +50,40 @@ HYBRID_MOE = {
 }
 
 
-def run_script(name, *arguments):
+def run_script(name, *arguments, triton="installed"):
     """Runs a script of this directory with Triton's compiler, and returns its JSON."""
     pytest.importorskip("triton", reason="Triton is not installed")
     env = {"TRITON_INTERPRET": "0", "LORABAY_KERNELS": "triton"}
-    env["PYTHONPATH"] = os.pathsep.join(sys.path)
+    paths = sys.path
+    if triton == "oldest":
+        assert OLDEST_TRITON.is_dir(), "run `make install`"
+        paths = [str(OLDEST_TRITON), *paths]
+    env["PYTHONPATH"] = os.pathsep.join(paths)
     command = [sys.executable, Path(__file__).with_name(name), *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=os.environ | env))
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("capability", "dtype", "family", "changes"),
+    ("triton", "capability", "dtype", "family", "changes"),
     [
-        (80, "float16", "gemma2", WIDE_HEADS | {"intermediate_size": 128}),
-        (90, "bfloat16", "qwen3_5_moe_text", WIDE_HEADS | HYBRID_MOE | {"head_dim": 128}),
+        ("oldest", 80, "float16", "gemma2", WIDE_HEADS | {"intermediate_size": 128}),
+        (
+            "installed",
+            90,
+            "bfloat16",
+            "qwen3_5_moe_text",
+            WIDE_HEADS | HYBRID_MOE | {"head_dim": 128},
+        ),
     ],
 )
-def test_warmup_compiles_every_kernel(tmp_path, capability, dtype, family, changes):
+def test_warmup_compiles_every_kernel(tmp_path, triton, capability, dtype, family, changes):
     model = tiny_model(tmp_path / "model", family, hidden_size=64, **changes)
     adapters = [
         make_adapter(model, tmp_path / "dora", r=3, use_dora=True),
         make_adapter(model, tmp_path / "high", r=600, vocabulary=VOCABULARY_SIZE + 40),
     ]
-    report = run_script("compile_kernels.py", capability, dtype, model, *adapters)
+    report = run_script("compile_kernels.py", capability, dtype, model, *adapters, triton=triton)
     resources = report["resources"]
     assert {kind.split()[0] for kind in resources} == KERNELS
     assert max(usage["shared_memory"] for usage in resources.values()) <= SHARED_MEMORY[capability]
@@ -89,8 +91,8 @@ def test_warmup_compiles_every_kernel(tmp_path, capability, dtype, family, chang
 
 
 @pytest.mark.slow
-def test_no_kernel_or_candidate_spills_registers_at_the_widths_of_an_8b_model():
+def test_no_kernel_spills_registers_at_the_widths_of_an_8b_model():
     resources = run_script("compile_8b_layer.py")
-    assert {kind.split()[0] for kind in resources} >= {"shrink", "expand", *CANDIDATE_KERNELS}
+    assert {kind.split()[0] for kind in resources} >= {"shrink", "sum_splits", "expand"}
     assert {kind: usage for kind, usage in resources.items() if usage["spilled_bytes"]} == {}
     assert max(usage["shared_memory"] for usage in resources.values()) <= SHARED_MEMORY[90]

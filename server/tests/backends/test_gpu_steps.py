@@ -136,13 +136,15 @@ def test_lora_kernels_run_only_for_active_modules(
     make_driver, model, tmp_path, monkeypatch, modules
 ):
     from lorabay.ops.gpu import lora
+    from lorabay.ops.gpu.kernels.lora_shrink import sum_splits
 
     driver = make_driver(model, "triton")
     launches = []
 
-    def counting_launch(*arguments, launch=lora.launch, **options):
-        launches.append(arguments)
-        return launch(*arguments, **options)
+    def counting_launch(kernel, *arguments, launch=lora.launch, **options):
+        if kernel is not sum_splits:  # which runs only for some batches
+            launches.append(kernel)
+        return launch(kernel, *arguments, **options)
 
     directory = make_adapter(model, tmp_path, target_modules=modules)
     handles = driver.download_all([directory, None])

@@ -35,7 +35,7 @@ ACTIVATIONS = ["silu", "gelu_tanh", "sigmoid", SwigluOai(1.702, 1.5)]
         (DECODES, 1100, [33, 5, 140], 17, False),  # the inputs are split between programs
         ([(2, 0), (1, 1)], 40, [20], 530, True),  # more ranks than pass through a GPU's buffer
         ([(3, None)], 9, [7, 7], 1, True),
-        ([(200, 0), (70, 1), (1, None)], 600, [40, 7], 20, True),  # wide segments
+        ([(200, 0), (70, 1), (1, None)], 600, [40, 7], 20, True),  # more segments than programs
     ],
 )
 def test_linear(tester, batch, inputs, widths, rank, has_bias):

@@ -39,10 +39,10 @@ def paged_attention(
     """Implements `Ops.attention`."""
     queries = qkv.new_empty(batch.num_tokens, config.num_heads * config.head_dim, dtype=dtype)
     _rotate_and_store(batch, qkv, queries, config, cache)
-    return attend_to_cache(batch, queries, config, cache)
+    return _attend_to_cache(batch, queries, config, cache)
 
 
-def attend_to_cache(
+def _attend_to_cache(
     batch: Batch, queries: Tensor, config: AttentionConfig, cache: LayerCache
 ) -> Tensor:
     """Attends with rotated queries, once the step's keys and values are in the cache."""

@@ -15,10 +15,9 @@ from lorabay.ops import TokenChunk, count_tokens
 from lorabay.ops.patch import ActiveModules
 
 BLOCK_SIZE = 64
-# A batch of up to this many tokens applies its adapters in narrow segments.
+# In a batch of up to this many tokens, reading the weights takes longer than multiplying them.
 SMALL_BATCH_TOKENS = 256
-NARROW_SEGMENT_ROWS = 16
-WIDE_SEGMENT_ROWS = 64
+SEGMENT_ROWS = 16  # the most rows in a segment
 PREFILL_TILE = 64
 # The decodes' contexts are cut into about this many equal splits, unless those would be shorter
 # than a block. So a few decodes fill the GPU, and a long one takes no longer than the others.
@@ -79,7 +78,6 @@ class Batch:
     num_tokens: int  # with the padding
     is_padded: bool
     active_modules: ActiveModules  # the union over all of its adapters
-    segment_rows: int  # the most rows in a segment
 
     # These have an entry for each token.
     token_ids: Tensor
@@ -89,6 +87,7 @@ class Batch:
     header_offsets: Tensor  # where its chunk's header is in `block_tables`; -1 for padding
 
     segments: Tensor  # runs of one adapter: [first row, count, slot, expert]
+    num_segments: Tensor  # one number, which leaves out the padding
     chunks: Tensor  # [first row, count, first position, header offset]
     # An attention tile is like a chunk, plus [the chunk's end, split, splits, visible end].
     decode_tiles: Tensor  # one for each split of each token that attends like a decode
@@ -98,8 +97,6 @@ class Batch:
     # the offset from the header to that group's table, and the table's last entry.
     block_tables: Tensor
 
-    has_experts: bool = False  # whether its tokens are the copies that an MoE layer routes
-
 
 class BatchBuffer:
     """The device buffer that each step's `Batch` is written to."""
@@ -107,7 +104,7 @@ class BatchBuffer:
     def __init__(self, max_num_tokens: int, max_model_len: int, device: torch.device) -> None:
         max_blocks = -(-max_model_len // BLOCK_SIZE)
         per_token = 5 + 3 * _ENTRY_FIELDS + 3 * _TILE_FIELDS + MAX_CACHE_GROUPS * (2 + max_blocks)
-        size = max_num_tokens * per_token + 5 * _ALIGNMENT + DECODE_SPLITS * _TILE_FIELDS
+        size = max_num_tokens * per_token + 6 * _ALIGNMENT + DECODE_SPLITS * _TILE_FIELDS
         self._buffer = torch.zeros(size, dtype=torch.int32, device=device)
 
     @staticmethod
@@ -147,8 +144,8 @@ class BatchBuffer:
             block_tables += _header_and_tables(chunk.blocks, -(-end // BLOCK_SIZE))
 
         num_tokens = shape.num_tokens if shape else len(token_ids)
-        segment_rows = WIDE_SEGMENT_ROWS if num_tokens > SMALL_BATCH_TOKENS else NARROW_SEGMENT_ROWS
-        segments = _segments(adapter_slots, segment_rows)
+        segments = _segments(adapter_slots)
+        num_segments = len(segments) // _ENTRY_FIELDS
         decode_tiles, merges = _split_decodes(decodes)
         prefill_tiles = list(chain(*prefills))
         if shape:
@@ -158,7 +155,7 @@ class BatchBuffer:
             _pad(rotary_rows, num_tokens)
             _pad(header_offsets, num_tokens, -1)
             # Each of these tables gets the most entries that a batch of this shape can need.
-            max_segments = min(shape.num_chunks + num_tokens // segment_rows, num_tokens)
+            max_segments = min(shape.num_chunks + num_tokens // SEGMENT_ROWS, num_tokens)
             max_prefill_tiles = 0
             if shape.num_prefills:
                 max_prefill_tiles = shape.num_prefills + num_tokens // PREFILL_TILE
@@ -181,13 +178,13 @@ class BatchBuffer:
             num_tokens=num_tokens,
             is_padded=bool(shape),
             active_modules=reduce(or_, module_sets, NO_ACTIVE_MODULES),
-            segment_rows=segment_rows,
             token_ids=append(token_ids),
             positions=append(positions),
             adapter_slots=append(adapter_slots),
             rotary_rows=append(rotary_rows),
             header_offsets=append(header_offsets),
             segments=append(segments).view(-1, _ENTRY_FIELDS),
+            num_segments=append([num_segments]),
             chunks=append(chunk_table).view(-1, _ENTRY_FIELDS),
             decode_tiles=append(decode_tiles).view(-1, _TILE_FIELDS),
             prefill_tiles=append(prefill_tiles).view(-1, _TILE_FIELDS),
@@ -222,14 +219,14 @@ def _header_and_tables(tables: Sequence[Sequence[int]], num_blocks: int) -> list
     return content
 
 
-def _segments(adapter_slots: list[int], max_rows: int) -> list[int]:
-    """Cuts each run of tokens with one adapter into segments of at most `max_rows`."""
+def _segments(adapter_slots: list[int]) -> list[int]:
+    """Cuts each run of tokens with one adapter into segments of at most SEGMENT_ROWS."""
     segments: list[int] = []
     start = 0
     for slot, run in groupby(adapter_slots):
         end = start + len(list(run))
-        for first_row in range(start, end, max_rows):
-            segments += first_row, min(end - first_row, max_rows), slot, 0
+        for first_row in range(start, end, SEGMENT_ROWS):
+            segments += first_row, min(end - first_row, SEGMENT_ROWS), slot, 0
         start = end
     return segments
 

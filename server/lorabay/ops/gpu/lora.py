@@ -1,7 +1,8 @@
 """Launches the LoRA kernels, shrink and expand, for one linear layer."""
 
-from collections.abc import Sequence
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
@@ -9,48 +10,29 @@ from torch import Tensor
 from triton import cdiv
 
 from lorabay.ops import Activation, OutputSlice
-from lorabay.ops.gpu.batch import NARROW_SEGMENT_ROWS, Batch
-from lorabay.ops.gpu.kernels import lora
+from lorabay.ops.gpu.batch import SEGMENT_ROWS, SMALL_BATCH_TOKENS, Batch
+from lorabay.ops.gpu.kernels import lora_expand, lora_shrink
 from lorabay.ops.gpu.kernels.activation import activation_spec
 from lorabay.ops.gpu.kernels.dependent_launch import launch
 
-# This many ranks pass from shrink to expand through a buffer. Higher ones take a slow path.
-BUFFERED_RANKS = 512
+BUFFERED_RANKS: int = lora_shrink.BUFFERED_RANKS.value
 _MAX_SLICES = 3
-_MAX_GRID_Y = 65535  # CUDA's limit
 
 
-class LoraTiling(NamedTuple):
-    max_splits: int  # the most programs of `shrink` that share the inputs
-    input_bytes: int  # how much of a row `shrink` reads in one iteration
-    shrink_warps: int
-    expand_columns: int
-    gated_columns: int  # takes the place of `expand_columns` when the activation is fused
-    min_split_inputs: int = 512
-    shrink_ranks: int = 16
-    shrink_stages: int = 3
-    expand_warps: int = 4
-    gated_warps: int = 4
-    # A padded batch may have a segment for each token, but an idle program takes time too. So only
-    # about as many are launched as can run at once, and each goes on to further segments.
-    max_programs: int = 1024
+class Tiling(NamedTuple):
+    programs_per_multiprocessor: int  # as many as run there at once
+    tile_bytes: int  # how much of a row one iteration reads
+    num_warps: int
+    num_stages: int
 
 
-_NARROW_TILING = LoraTiling(
-    max_splits=16, input_bytes=512, shrink_warps=2, expand_columns=256, gated_columns=128
-)
-_WIDE_TILING = LoraTiling(
-    max_splits=4, input_bytes=256, shrink_warps=4, expand_columns=128, gated_columns=64
-)
-# The experts of a large batch have segments enough to fill a GPU, and splits would multiply their
-# buffer, which has a row for each copy of a token.
-_WIDE_EXPERTS_TILING = _WIDE_TILING._replace(max_splits=1)
-
-
-def choose_tiling(batch: Batch) -> LoraTiling:
-    if batch.segment_rows == NARROW_SEGMENT_ROWS:
-        return _NARROW_TILING
-    return _WIDE_EXPERTS_TILING if batch.has_experts else _WIDE_TILING
+# These are the fastest that were found on an H100.
+SHRINK_TILING = Tiling(programs_per_multiprocessor=4, tile_bytes=512, num_warps=2, num_stages=3)
+EXPAND_TILING = Tiling(programs_per_multiprocessor=4, tile_bytes=256, num_warps=4, num_stages=3)
+GATED_TILING = EXPAND_TILING
+HALF_TILES = True
+# A large batch launches further programs, rather than give each more tiles than this.
+_MAX_TILES_PER_EXPAND_PROGRAM = 12
 
 
 def module_mask(slices: Sequence[OutputSlice]) -> int:
@@ -66,8 +48,8 @@ def has_adapter(batch: Batch, slices: Sequence[OutputSlice]) -> bool:
 class LoraLauncher:
     """Applies the adapters and the bias of one linear layer, to one batch.
 
-    Call `shrink`, which needs only the layer's input. Then pass the base matmul's output to either
-    `expand` or `expand_and_activate`."""
+    Call `shrink`, or run the base matmul within `shrinking`. Then pass that matmul's output to
+    either `expand` or `expand_and_activate`."""
 
     def __init__(
         self,
@@ -77,13 +59,13 @@ class LoraLauncher:
         x: Tensor,
         bias: Tensor | None,
         slices: Sequence[OutputSlice],
-        tiling: LoraTiling | None = None,
     ) -> None:
         if len(slices) > _MAX_SLICES:
             raise ValueError(
                 f"a GPU fuses at most {_MAX_SLICES} projections, and not {len(slices)}"
             )
         self._batch = batch
+        self._pool_memory = pool_memory
         self._x = x
         self._bias = bias
         self._slices = slices
@@ -92,46 +74,69 @@ class LoraLauncher:
         replaces_rows = bool(active.replaced_rows_mask & module_mask(slices))
         exceeds_buffer = active.max_rank > BUFFERED_RANKS
         self._skips_slow_paths = not (self._has_adapter and (replaces_rows or exceeds_buffer))
-        self._tiling = tiling or choose_tiling(batch)
-        inputs = x.shape[1]
-        self._num_splits = min(cdiv(inputs, self._tiling.min_split_inputs), self._tiling.max_splits)
-        shrunk_width = len(slices) * self._num_splits * BUFFERED_RANKS
+        # Both buffers are allocated here, since the allocator keeps each stream's memory apart.
+        self._partials = x.new_empty(
+            self._max_partials(), SEGMENT_ROWS, BUFFERED_RANKS, dtype=torch.float32
+        )
         self._shared_arguments: dict[str, Any] = {
-            "x": x,
-            "shrunk": x.new_empty(batch.num_tokens, shrunk_width, dtype=torch.float32),
+            "shrunk": x.new_empty(batch.num_tokens, len(slices), BUFFERED_RANKS),
             "segments": batch.segments,
-            "num_segments": len(batch.segments),
-            "pool_memory": pool_memory,
+            "num_segments": batch.num_segments,
             "adapter_table": adapter_table,
             "first_module_index": slices[0].module_index,
             "num_modules": adapter_table.shape[1],
-            "INPUTS": inputs,
+            "INPUTS": x.shape[1],
             "NUM_SLICES": len(slices),
-            "NUM_SPLITS": self._num_splits,
-            "BUFFERED_RANKS": BUFFERED_RANKS,
-            "BLOCK_ROWS": batch.segment_rows,
         }
 
     def shrink(self) -> None:
-        """Computes x Aᵀ into the buffer."""
-        if self._has_adapter:
-            tiling = self._tiling
-            launch(
-                lora.shrink,
-                self._grid(self._num_splits * len(self._slices)),
-                **self._shared_arguments,
-                BLOCK_INPUTS=tiling.input_bytes // self._x.itemsize,
-                BLOCK_RANKS=tiling.shrink_ranks,
-                num_warps=tiling.shrink_warps,
-                num_stages=tiling.shrink_stages,
-            )
+        """Computes the scaled x Aᵀ into the buffer."""
+        if not self._has_adapter:
+            return
+        tiling = SHRINK_TILING
+        max_partials = len(self._partials)
+        arguments = self._shared_arguments | {
+            "partials": self._partials,
+            "max_partials": max_partials,
+            "BLOCK_INPUTS": tiling.tile_bytes // self._x.itemsize,
+        }
+        max_tasks = max(max_partials, self._max_results())
+        likely_tasks = self._likely_segments() * len(self._slices)
+        num_programs = max(self._resident_programs(tiling), likely_tasks)
+        launch(
+            lora_shrink.shrink,
+            (min(num_programs, max_tasks),),
+            x=self._x,
+            pool_memory=self._pool_memory,
+            **arguments,
+            num_warps=tiling.num_warps,
+            num_stages=tiling.num_stages,
+        )
+        # A result is split only if it gets at least two of the partials.
+        if max_split_results := min(self._max_results(), max_partials // 2):
+            launch(lora_shrink.sum_splits, (max_split_results,), **arguments)
+
+    @contextmanager
+    def shrinking(self) -> Iterator[None]:
+        """Shrinks on a side stream, beside what is launched meanwhile, if this is for a graph.
+
+        Outside a graph, switching streams would cost Python more than it saves the GPU."""
+        if not (self._has_adapter and self._batch.is_padded):
+            yield
+            self.shrink()
+            return
+        device_module = torch.get_device_module(self._x.device)
+        main_stream = device_module.current_stream()
+        side_stream = _side_stream(self._x.device)
+        side_stream.wait_stream(main_stream)
+        yield
+        with device_module.stream(side_stream):
+            self.shrink()
+        main_stream.wait_stream(side_stream)
 
     def expand(self, out: Tensor) -> None:
         """Applies the adapters and the bias to the base matmul's output, in place."""
-        block = self._tiling.expand_columns
-        edges = self._slice_edges(out)
-        num_blocks = sum(cdiv(end - start, block) for start, end in pairwise(edges))
-        self._launch_expand(out, None, None, num_blocks, block, self._tiling.expand_warps)
+        self._launch_expand(out, activated=None, activation=None)
 
     def can_activate(self, gate_up: Tensor) -> bool:
         """Returns whether no slice starts within either half, as `expand_and_activate` needs."""
@@ -142,49 +147,75 @@ class LoraLauncher:
         """Does `expand` and a gated activation in one kernel, and leaves `gate_up` unchanged.
 
         That saves writing and reading back `gate_up`, which is a layer's widest activation."""
-        half = gate_up.shape[1] // 2
-        block = self._tiling.gated_columns
-        activated = self._x.new_empty(self._batch.num_tokens, half)
-        self._launch_expand(
-            gate_up, activated, activation, cdiv(half, block), block, self._tiling.gated_warps
-        )
+        activated = self._x.new_empty(self._batch.num_tokens, gate_up.shape[1] // 2)
+        self._launch_expand(gate_up, activated, activation)
         return activated
 
-    def _slice_edges(self, out: Tensor) -> list[int]:
-        """Returns where each of three slices starts, and then the width. Absent ones are empty."""
-        starts = [output_slice.start for output_slice in self._slices]
-        return starts + [out.shape[1]] * (_MAX_SLICES + 1 - len(starts))
-
     def _launch_expand(
-        self,
-        out: Tensor,
-        activated: Tensor | None,
-        activation: Activation | None,
-        num_blocks: int,
-        block_columns: int,
-        num_warps: int,
+        self, out: Tensor, activated: Tensor | None, activation: Activation | None
     ) -> None:
-        _, second_start, third_start, width = self._slice_edges(out)
+        tiling = EXPAND_TILING if activated is None else GATED_TILING
+        width = out.shape[1]
+        half = 0 if activated is None else activated.shape[1]
+        starts = [output_slice.start for output_slice in self._slices]
+        _, second_start, third_start = starts + [width] * (_MAX_SLICES - len(starts))
+        block_columns = tiling.tile_bytes // self._x.itemsize
+        tiles = cdiv(half or width, block_columns)
+        spans = cdiv(tiles, _MAX_TILES_PER_EXPAND_PROGRAM) + (0 if half else len(starts) - 1)
+        max_tasks = len(self._batch.segments) * (tiles + len(starts) - 1)
+        num_programs = max(self._resident_programs(tiling), self._likely_segments() * spans)
         launch(
-            lora.expand,
-            self._grid(num_blocks),
+            lora_expand.expand,
+            (min(num_programs, max_tasks),),
             **self._shared_arguments,
+            x=self._x,
             out=out,
             activated=activated,
             bias=self._bias,
+            pool_memory=self._pool_memory,
             second_start=second_start,
             third_start=third_start,
             width=width,
-            half=0 if activated is None else activated.shape[1],
+            half=half,
             BLOCK_COLUMNS=block_columns,
+            NUM_STAGES=tiling.num_stages if self._skips_slow_paths else 1,
             SKIP_SLOW_PATHS=self._skips_slow_paths,
             ACTIVATION=None if activation is None else activation_spec(activation),
-            num_warps=num_warps,
+            HALF_TILES=HALF_TILES,
+            num_warps=tiling.num_warps,
             num_stages=1,
         )
 
-    def _grid(self, programs_per_segment: int) -> tuple[int, int]:
-        num_segments = len(self._batch.segments)
-        if self._batch.is_padded:
-            num_segments = min(num_segments, cdiv(self._tiling.max_programs, programs_per_segment))
-        return programs_per_segment, min(num_segments, _MAX_GRID_Y)
+    def _max_partials(self) -> int:
+        """Returns how many tasks the shrink may have by splitting the inputs, or 0 for no split."""
+        batch = self._batch
+        programs = self._resident_programs(SHRINK_TILING)
+        fills_gpu = 2 * self._likely_segments() * len(self._slices) > programs
+        # Python limits the speed of such a step, and `sum_splits` would be one more launch.
+        is_small_and_eager = not batch.is_padded and batch.num_tokens <= SMALL_BATCH_TOKENS
+        if not self._has_adapter or fills_gpu or is_small_and_eager:
+            return 0
+        return min(programs, self._max_results() * int(lora_shrink.MAX_SPLITS.value))
+
+    def _max_results(self) -> int:
+        return len(self._batch.segments) * len(self._slices)
+
+    def _likely_segments(self) -> int:
+        """Returns the number of segments, or for a padded batch about the least."""
+        batch = self._batch
+        return cdiv(batch.num_tokens, SEGMENT_ROWS) if batch.is_padded else len(batch.segments)
+
+    def _resident_programs(self, tiling: Tiling) -> int:
+        return tiling.programs_per_multiprocessor * _num_multiprocessors(self._x.device)
+
+
+@cache
+def _num_multiprocessors(device: torch.device) -> int:
+    if device.type != "cuda":  # in Triton's interpreter
+        return 8
+    return int(torch.cuda.get_device_properties(device).multi_processor_count)
+
+
+@cache
+def _side_stream(device: torch.device) -> Any:
+    return torch.get_device_module(device).Stream()

@@ -11,7 +11,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from lorabay.ops import FusedExperts
-from lorabay.ops.gpu.batch import Batch
+from lorabay.ops.gpu.batch import SEGMENT_ROWS, Batch
 from lorabay.ops.gpu.kernels import moe
 from lorabay.ops.gpu.kernels.dependent_launch import launch
 
@@ -84,22 +84,23 @@ class ExpertRouting:
 
     def batch_of_copies(self, needs_segments: bool) -> Batch:
         """Returns a batch whose tokens are the copies. Only its segments describe them."""
-        segments = self._segments() if needs_segments else self._batch.segments[:0]
-        num_copies = len(self._source_tokens)
-        return replace(
-            self._batch, num_tokens=num_copies, is_padded=True, segments=segments, has_experts=True
-        )
+        batch = replace(self._batch, num_tokens=len(self._source_tokens), is_padded=True)
+        if not needs_segments:
+            return batch
+        segments, num_segments = self._segments()
+        return replace(batch, segments=segments, num_segments=num_segments)
 
-    def _segments(self) -> Tensor:
+    def _segments(self) -> tuple[Tensor, Tensor]:
         """Cuts the copies into segments with one expert and one adapter, on the device.
 
-        It returns as many segments as any routing could need, so the last ones are empty."""
+        It returns a table as long as any routing could need, and the number of segments in it."""
         batch = self._batch
         num_experts = len(self.expert_ends)
         num_copies = len(self._source_tokens)
         max_runs = num_experts * len(batch.segments)
-        max_segments = min(max_runs + num_copies // batch.segment_rows, num_copies)
+        max_segments = min(max_runs + cdiv(num_copies, SEGMENT_ROWS), num_copies)
         segments = batch.segments.new_empty(max_segments, batch.segments.shape[1])
+        num_segments = batch.num_segments.new_empty(1)
         launch(
             moe.find_segments,
             (1,),
@@ -108,10 +109,9 @@ class ExpertRouting:
             adapter_slots=batch.adapter_slots,
             expert_ends=self.expert_ends,
             segments=segments,
-            max_segments=max_segments,
+            segment_count=num_segments,
             NUM_EXPERTS=num_experts,
-            SEGMENT_ROWS=batch.segment_rows,
             BLOCK=_BLOCK,
             num_stages=1,
         )
-        return segments
+        return segments, num_segments

@@ -1,6 +1,7 @@
 """Implements each op as kernel launches over one batch."""
 
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 
 import torch
@@ -113,10 +114,13 @@ class GpuOps:
         extra_columns = width - weight.outputs if width else 0
         if extra_columns and bias is not None:
             bias = pad(bias, (0, extra_columns))
-        out = matmul(x, weight, torch.float32 if width else self.dtype)
+        lora = self._lora_launcher(x, bias, slices)
+        with lora.shrinking() if lora else nullcontext():
+            out = self._matmul(x, weight, torch.float32 if width else self.dtype)
         if extra_columns:
             out = pad(out, (0, extra_columns))
-        self._apply_adapters(x, out, bias, slices)
+        if lora:
+            lora.expand(out)
         return out
 
     def linear_with_activation(
@@ -129,9 +133,10 @@ class GpuOps:
         gated: bool = True,
     ) -> Tensor:
         x = x[: self.batch.num_tokens]
-        gate_up = matmul(x, weight, self.dtype)
-        if lora := self._lora_launcher(x, bias, slices):
-            lora.shrink()
+        lora = self._lora_launcher(x, bias, slices)
+        with lora.shrinking() if lora else nullcontext():
+            gate_up = self._matmul(x, weight, self.dtype)
+        if lora:
             if gated and lora.can_activate(gate_up):
                 return lora.expand_and_activate(gate_up, activation)
             lora.expand(gate_up)
@@ -231,6 +236,9 @@ class GpuOps:
 
     def eager(self, function: Callable[..., object], *activations: Tensor) -> None:
         function(*(x[: self.batch.num_tokens] for x in activations))
+
+    def _matmul(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
+        return matmul(x, weight, out_dtype)
 
     def _launch_norm(
         self, x: Tensor, added: Tensor | None, out: Tensor, norm: Norm, start: int, num_groups: int

@@ -9,6 +9,7 @@ import triton.language as tl
 from lorabay.ops import Activation, SwigluOai
 from lorabay.ops.gpu.kernels.dependent_launch import pdl_wait
 
+_LOG2_E = tl.constexpr(math.log2(math.e))
 _GELU_TANH_SCALE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 
 
@@ -53,21 +54,28 @@ def activate(
 @triton.jit
 def act_and_mul(y, factor, ACTIVATION: tl.constexpr):
     if ACTIVATION.name == "sigmoid":
-        y = tl.sigmoid(y)
+        y = _sigmoid(y)
     elif ACTIVATION.name == "silu":
-        y *= tl.sigmoid(y)
+        y *= _sigmoid(y)
     elif ACTIVATION.name == "gelu":
         y *= 0.5 + 0.5 * tl.erf(y * 0.5**0.5)
     elif ACTIVATION.name == "gelu_tanh":
         # 1 + tanh(u) = 2 sigmoid(2u)
-        y *= tl.sigmoid((y + 0.044715 * y * y * y) * _GELU_TANH_SCALE)
+        y *= _sigmoid((y + 0.044715 * y * y * y) * _GELU_TANH_SCALE)
     else:
         tl.static_assert(ACTIVATION.name == "swiglu_oai")
         limit: tl.constexpr = ACTIVATION.limit
         y = _clamp_max(y, limit)
         factor = 1 - _clamp_max(-_clamp_max(factor, limit), limit)
-        y *= tl.sigmoid(ACTIVATION.alpha * y)
+        y *= _sigmoid(ACTIVATION.alpha * y)
     return y * factor
+
+
+@triton.jit
+def _sigmoid(x):
+    """Takes a third of the instructions of `tl.sigmoid`, whose `exp` and division scale ranges."""
+    root = tl.rsqrt(1 + tl.exp2(x * -_LOG2_E))
+    return root * root
 
 
 @triton.jit

@@ -1,5 +1,7 @@
 """Reads the adapter table and the pool. `lorabay/ops/patch.py` describes the format."""
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -11,6 +13,14 @@ OUTPUTS, RANK, SCALE, NUM_REPLACED, A_STRIDE, B_STRIDE = map(tl.constexpr, range
 A, B, GAIN, BIAS, ROW_IDS, ROWS = map(tl.constexpr, range(6, 12))
 ALIGNMENT = tl.constexpr(memory.ALIGNMENT)
 LANES = tl.constexpr(matrix.LANES)
+
+
+class MatrixB(NamedTuple):
+    """A patch's transposed B, in the pool."""
+
+    start: tl.tensor
+    stride: tl.tensor  # 0 if there is no patch
+    rank: tl.tensor
 
 
 @triton.jit
@@ -43,15 +53,19 @@ def find_a(pool_memory, entry, slot, expert, DTYPE: tl.constexpr):
 
 
 @triton.jit
-def load_b(pool_memory, entry, slot, expert, ranks, columns, DTYPE: tl.constexpr):
-    """Loads a tile of the transposed B, padded with zeros."""
+def find_b(pool_memory, entry, slot, expert, DTYPE: tl.constexpr):
+    offset = load_field(entry, slot, B) + expert * load_field(entry, slot, B_STRIDE)
     stride = tl.cdiv(load_field(entry, slot, OUTPUTS).to(tl.int32), LANES) * LANES
-    start = tensor_at(
-        pool_memory, load_field(entry, slot, B) + expert * load_field(entry, slot, B_STRIDE), DTYPE
-    )
-    rank_mask = ranks < load_field(entry, slot, RANK).to(tl.int32)
-    b = start + ranks.to(tl.int64)[:, None] * stride + columns[None, :]
-    return tl.load(b, rank_mask[:, None] & (columns < stride)[None, :], 0)
+    rank = load_field(entry, slot, RANK).to(tl.int32)
+    return MatrixB(tensor_at(pool_memory, offset, DTYPE), stride, rank)
+
+
+@triton.jit
+def load_b(b, ranks, columns):
+    """Loads a tile of the transposed B, padded with zeros."""
+    rows = b.start + ranks.to(tl.int64) * b.stride
+    mask = (ranks < b.rank)[:, None] & (columns < b.stride)[None, :]
+    return tl.load(rows[:, None] + columns[None, :], mask, 0)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from lorabay.ops.gpu.kernels.block_table import find_block_table
-from lorabay.ops.gpu.kernels.dependent_launch import pdl_wait
+from lorabay.ops.gpu.kernels.dependent_launch import pdl_exit, pdl_wait
 
 # This stands in for -inf, because -inf minus itself is NaN.
 _MIN_SCORE = tl.constexpr(-1e30)
@@ -39,7 +39,7 @@ def rotate_and_store(
     header_offset = tl.load(header_offsets + row)
     position = tl.load(positions + row)
     if header_offset < 0:
-        pdl_wait()
+        pdl_exit()
         return
     heads = (tl.program_id(1) * BLOCK_HEADS + tl.arange(0, BLOCK_HEADS))[:, None]
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
@@ -106,7 +106,7 @@ def attend(
     split = tl.load(tile + 5)
     num_splits = tl.load(tile + 6)
     if first_query >= num_tokens * GROUP_SIZE:
-        pdl_wait()
+        pdl_exit()
         return
     query_indices = first_query + tl.arange(0, BLOCK_QUERIES)
     dims = tl.arange(0, BLOCK_DIMS)[None, :]
@@ -267,9 +267,10 @@ def merge_splits(
     row = tl.load(merge)
     num_splits = tl.load(merge + 1)
     first_tile = tl.load(merge + 2)
-    pdl_wait()
     if num_splits == 0:
+        pdl_exit()
         return
+    pdl_wait()
     dims = tl.arange(0, BLOCK_DIMS)
     max_score = tl.full((), _MIN_SCORE, tl.float32)
     exp_sum = tl.zeros((), tl.float32)

@@ -1,8 +1,8 @@
 """Programmatic dependent launch (PDL): from Hopper on, a kernel may start before the last ends.
 
 Until it has called `pdl_wait`, a kernel may read only weights and the step's tables, and may write
-nothing. Every program must call it, or the next kernel's `pdl_wait` would not cover the earlier
-kernels. A loop that calls it must not be pipelined, or the compiler would load ahead of it.
+nothing. Every program must call it or `pdl_exit`, or the next kernel's `pdl_wait` would not cover
+the earlier kernels. A loop that calls it must not be pipelined, or the compiler would load ahead.
 """
 
 from functools import cache
@@ -32,3 +32,10 @@ def pdl_wait():
     if _IS_COMPILED and cuda_capability_geq(9):
         gdc_wait()
         gdc_launch_dependents()
+
+
+@triton.jit
+def pdl_exit():
+    """Ends a program that may not have waited. One waits for all, so idle ones leave at once."""
+    if (tl.program_id(0) | tl.program_id(1) | tl.program_id(2)) == 0:
+        pdl_wait()

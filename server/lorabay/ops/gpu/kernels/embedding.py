@@ -9,6 +9,7 @@ from lorabay.ops.gpu.kernels.adapter_table import (
     RANK,
     ROWS,
     A,
+    find_b,
     find_entry,
     find_replaced_rows,
     load_b,
@@ -81,7 +82,7 @@ def embed(
         a = tl.load(
             tensor_at(pool_memory, tl.load(entry + A), DTYPE) + id * rank + ranks, ranks < rank, 0
         )
-        b = load_b(pool_memory, entry, slot, 0, ranks, columns, DTYPE)
+        b = load_b(find_b(pool_memory, entry, slot, 0, DTYPE), ranks, columns)
         update = tl.sum(a.to(tl.float32)[:, None] * b.to(tl.float32), axis=0)
         total += lora_scale(entry, slot) * update
     total *= load_vector_or(1.0, pool_memory, entry, slot, GAIN, columns) * scale

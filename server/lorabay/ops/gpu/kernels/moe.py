@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from lorabay.ops.gpu.kernels.dependent_launch import pdl_wait
+from lorabay.ops.gpu.kernels.segments import SEGMENT_ROWS
 
 _MAX_FINITE = tl.constexpr(3e38)
 
@@ -76,16 +77,15 @@ def sort_copies(
     tl.store(expert_ends + expert, end)
 
 
-@triton.jit(do_not_specialize=["max_segments"])
+@triton.jit
 def find_segments(
     sorted_experts,
     source_tokens,
     adapter_slots,  # of the tokens
     expert_ends,
-    segments,  # [max_segments, 4], as in `Batch.segments`
-    max_segments,
+    segments,  # as in `Batch.segments`
+    segment_count,  # a pointer
     NUM_EXPERTS: tl.constexpr,
-    SEGMENT_ROWS: tl.constexpr,
     BLOCK: tl.constexpr,
 ):
     """Cuts the sorted copies into segments, in one program.
@@ -109,13 +109,14 @@ def find_segments(
         tl.store(segment + 3, expert, is_start)
         num_segments += tl.sum(is_start.to(tl.int32))
 
+    tl.store(segment_count, num_segments)
     tl.debug_barrier()  # other threads have stored the first rows
-    for first in range(0, max_segments, BLOCK):
+    for first in range(0, num_segments, BLOCK):
         indices = first + tl.arange(0, BLOCK)
         segment = segments + 4 * indices
         start = tl.load(segment, indices < num_segments, num_rows)
         end = tl.load(segment + 4, indices + 1 < num_segments, num_rows)
-        tl.store(segment + 1, end - start, indices < max_segments)
+        tl.store(segment + 1, end - start, indices < num_segments)
 
 
 @triton.jit

@@ -104,16 +104,17 @@ def _decode_words(words, code_values, outputs, groups, offsets, mask, LAYOUT: tl
     """
     codes, scale, zero, minimum = find_group(words, outputs, groups, mask, LAYOUT)
     word, high = load_word(codes, offsets, mask, LAYOUT)
+    codes_per_word: tl.constexpr = LAYOUT.codes_per_word  # Triton 3.6 takes no field as a bound
     decoded = ()
-    for index in tl.static_range(LAYOUT.codes_per_word):
+    for index in tl.static_range(codes_per_word):
         decoded += (code_value(word, high, index, zero, code_values, LAYOUT),)
-    if LAYOUT.codes_per_word == 8:
+    if codes_per_word == 8:
         even = tl.join(tl.join(decoded[0], decoded[4]), tl.join(decoded[2], decoded[6]))
         odd = tl.join(tl.join(decoded[1], decoded[5]), tl.join(decoded[3], decoded[7]))
     else:
         even = tl.join(decoded[0], decoded[2])
         odd = tl.join(decoded[1], decoded[3])
-    shape: tl.constexpr = (word.shape[0], word.shape[1], word.shape[2], LAYOUT.codes_per_word)
+    shape: tl.constexpr = (word.shape[0], word.shape[1], word.shape[2], codes_per_word)
     weights = tl.reshape(tl.join(even, odd), shape) * scale[:, :, :, None]
     if LAYOUT.has_mins:
         weights -= minimum[:, :, :, None]
