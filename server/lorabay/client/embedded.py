@@ -120,6 +120,8 @@ def _run_child() -> None:
     with open(0, "rb", buffering=0) as stdin:
         request = json.loads(stdin.readline())
         signal.signal(signal.SIGINT, signal.SIG_DFL)
+        # A child inherits blocked signals, and Ray's workers block this one.
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGINT])
         arguments = [stdin, request["caller_pid"]]
         threading.Thread(target=_stop_with_caller, args=arguments, daemon=True).start()
         # Uploads end with this server, and it sees none of `lorabay serve`'s.

@@ -9,6 +9,7 @@ from typing import Any
 import aiohttp
 import grpc
 from ray.exceptions import RayError
+from ray.serve.exceptions import RayServeException
 from ray.serve.handle import DeploymentHandle
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
@@ -28,6 +29,8 @@ _REPLICA_WAIT_SECONDS = 60
 _ATTEMPT_SECONDS = 5
 _RETRY_DELAY_SECONDS = 0.2
 _DEAD_NODE_SECONDS = 20
+# Ray raises RuntimeError if a replica dies before it has accepted or rejected a call.
+_LEASE_ERRORS = (RayError, RayServeException, grpc.RpcError, RuntimeError, TimeoutError)
 
 
 class _NoReplica(Exception):
@@ -100,7 +103,7 @@ class Ingress:
         self, request: Request, body: Body, leases: ExitStack
     ) -> Target | None:
         """Returns None if Ray has no replica, or has chosen a dead one."""
-        with suppress(RayError, grpc.RpcError, TimeoutError):
+        with suppress(*_LEASE_ERRORS):
             async with asyncio.timeout(_ATTEMPT_SECONDS):
                 if _path(request) not in _STATUS_ROUTES:
                     adapter = routing_id(request, body.head, self._base_model)
