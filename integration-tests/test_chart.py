@@ -1,6 +1,7 @@
 """Tests the Helm chart, as far as that is possible without a cluster."""
 
 import json
+import re
 import subprocess
 from base64 import b64decode
 from http.server import BaseHTTPRequestHandler
@@ -13,7 +14,8 @@ import yaml
 
 from harness.hub import LocalServer
 from harness.programs import installed
-from harness.server import lorabay
+from harness.seaweedfs import SeaweedFS
+from harness.server import lorabay, wait_until
 
 CHART = Path(__file__).parents[1] / "deploy" / "lorabay"
 REQUIRED = {"image": "example.com/lorabay:1", "model": "acme/base"}
@@ -26,6 +28,11 @@ VALUES = {
         "cacheClaim": "cache",
         "volumes": [{"name": "models", "persistentVolumeClaim": {"claimName": "models"}}],
         "volumeMounts": [{"name": "models", "mountPath": "/models"}],
+    },
+    "s3": {
+        "replicas": 2,
+        "registry": {"s3": "s3://registry/chart"},
+        "tenants": {"secretName": "customers", "key": "list"},
     },
     "fleet": {
         "replicas": 3,
@@ -138,6 +145,11 @@ def test_the_chart_passes_lint_and_the_schemas_of_kubernetes(values):
         ({"image": ""}, "set image"),
         ({"secrets": {"name": "keys"}}, "secrets"),
         ({"gpu": {"count": -1}}, "count"),
+        ({"registry": {"s3": "bucket/prefix"}}, "s3"),
+        ({"registry": {"s3": "s3://a", "existingClaim": "b"}}, "unset registry.existingClaim"),
+        ({"registry": {"s3": "s3://a", "enabled": False}}, "needs registry.enabled"),
+        ({"registry": {"s3": "s3://a"}, "args": ["--adapter-registry=/b"]}, "not both"),
+        ({"tenants": {"secretName": "a"}, "args": ["--tenants=/b"]}, "not both"),
     ],
 )
 def test_missing_and_misspelt_values_are_refused(values, message):
@@ -198,6 +210,17 @@ def test_by_default_uploads_are_on_a_claim_that_every_pod_can_mount():
     assert several["Deployment", "demo"]["spec"]["strategy"] == {}
     custom = render({"args": ["--adapter-registry", "/mine"]})
     assert "--adapter-registry=/registry" not in pod(custom)[1]["args"]
+
+
+def test_a_registry_in_s3_needs_no_claim_and_tenants_come_from_a_secret():
+    objects = render(VALUES["s3"] | {"replicas": 1})
+    assert ("PersistentVolumeClaim", "demo") not in objects
+    assert objects["Deployment", "demo"]["spec"]["strategy"] == {}
+    spec, container = pod(objects)
+    assert "--adapter-registry=s3://registry/chart" in container["args"]
+    items = [{"key": "list", "path": "tenants.json"}]
+    assert spec["volumes"][-1]["secret"] == {"secretName": "customers", "items": items}
+    assert "LORABAY_ADMIN_KEY" in generated_keys(objects)
 
 
 def test_an_upgrade_keeps_the_claims_access_mode_or_says_why_it_cannot():
@@ -309,22 +332,26 @@ def test_the_launcher_parses_the_flags_for_gpus():
         assert lorabay("serve", *container["args"], *extra, "--help").returncode == status
 
 
-@pytest.mark.slow
-def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, adapter, tmp_path):
-    _, container = pod(render(VALUES["fleet"] | {"model": str(llama), "hostname": "127.0.0.1"}))
+def local_command(container, directory):
+    """Returns a container's flags and variables, with its volumes moved into `directory`."""
     assert container["command"] == ["lorabay", "serve"]
     flags = [flag for flag in container["args"] if not flag.startswith("--port=")]
     for path in (mount["mountPath"] for mount in container["volumeMounts"]):
-        volume = tmp_path / Path(path).name
+        volume = directory / Path(path).name
         volume.mkdir()
-        flags = [
-            f"{flag.removesuffix(path)}{volume}" if flag.endswith(f"={path}") else flag
-            for flag in flags
-        ]
+        if path != "/tmp":  # which holds the model here
+            flags = [re.sub(f"={path}(?=/|$)", f"={volume}", flag) for flag in flags]
     env = {
         variable["name"]: variable.get("value", f"secret-{variable['name']}")
         for variable in container["env"]
     }
+    return flags, env
+
+
+@pytest.mark.slow
+def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, adapter, tmp_path):
+    _, container = pod(render(VALUES["fleet"] | {"model": str(llama), "hostname": "127.0.0.1"}))
+    flags, env = local_command(container, tmp_path)
     server = launch(None, *flags, env=env)
 
     for probe in ("startupProbe", "readinessProbe", "livenessProbe"):
@@ -339,3 +366,28 @@ def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, 
     del server.http.headers["Authorization"]  # The endpoint picker scrapes without a key.
     assert server.metric("vllm:lora_requests_info", running_lora_adapters="sql")
     assert server.stop() == 0
+
+
+@pytest.mark.slow
+def test_a_pods_tenants_upload_to_s3_and_follow_their_secret(launch, llama, adapter, tmp_path):
+    _, container = pod(render(VALUES["s3"] | {"model": str(llama), "hostname": "127.0.0.1"}))
+    flags, env = local_command(container, tmp_path)
+    volume = tmp_path / "tenants"
+
+    def write_secret(key):
+        """Replaces a link to a directory, as the kubelet does."""
+        (volume / key).mkdir()
+        (volume / key / "tenants.json").write_text(json.dumps([{"name": "acme", "key": key}]))
+        (volume / "..next").symlink_to(key)
+        (volume / "..next").rename(volume / "..data")
+
+    write_secret("old-key")
+    (volume / "tenants.json").symlink_to("..data/tenants.json")
+    with SeaweedFS() as s3:
+        server = launch(None, *flags, env=env | s3.environment)
+        assert server.with_key("old-key").upload("sql", adapter()).is_success
+        assert any("adapter_model" in key for key in s3.keys("s3://registry/chart"))
+        write_secret("new-key")
+        rotated = server.with_key("new-key")
+        wait_until(lambda: rotated.try_generate("a fox", "sql").is_success, "the new key works")
+        assert server.stop() == 0

@@ -24,6 +24,11 @@ secret:
 # upgrades. With this it generates none, and whoever can reach the Service can use the model.
 allowAnonymous: false
 
+# A Secret whose entry `key` is the file for --tenants. Running pods follow changes to it.
+tenants:
+  secretName: ""
+  key: tenants.json
+
 # On a CPU, the limits also set the number of threads and the device memory.
 resources:
   limits:
@@ -45,10 +50,13 @@ shutdown:
   # Its running requests then have this long to finish.
   timeoutSeconds: 30
 
-# A volume for uploads, loads and unloads, so that they outlast the pods and reach every replica.
+# Where uploads, loads and unloads are stored, so that they outlast the pods and reach every replica.
 registry:
   # If false, the server refuses uploads, and a load reaches only one pod.
   enabled: true
+  # s3://bucket/prefix, in place of the volume that the values below describe. Give the pods the
+  # AWS_* variables by `secret` and `env`, or a role by `serviceAccountName`.
+  s3: ""
   # If empty, the chart claims a volume and keeps it after an uninstall.
   existingClaim: ""
   storageClass: ""

@@ -58,7 +58,7 @@ seccompProfile:
 
 {{/* The name of the registry's claim. It is empty if the chart mounts none. */}}
 {{- define "lorabay.registryClaim" -}}
-{{- if and .Values.registry.enabled (not (include "lorabay.hasFlag" (list . "--adapter-registry"))) }}
+{{- if and .Values.registry.enabled (not .Values.registry.s3) (not (include "lorabay.hasFlag" (list . "--adapter-registry"))) }}
 {{- .Values.registry.existingClaim | default .Release.Name }}
 {{- end }}
 {{- end }}
@@ -75,5 +75,19 @@ seccompProfile:
 {{- else if $modes }}{{ first $modes }}
 {{- else if or $isShared .Values.registry.existingClaim }}ReadWriteMany
 {{- else }}ReadWriteOnce
+{{- end }}
+{{- end }}
+
+{{/* Refuses values that contradict each other, since one of them would be ignored. */}}
+{{- define "lorabay.checkValues" -}}
+{{- if .Values.registry.s3 }}
+{{- range list "existingClaim" "storageClass" "accessMode" "size" }}
+{{- if get $.Values.registry . }}{{ fail (printf "registry.s3 needs no volume, so unset registry.%s" .) }}{{ end }}
+{{- end }}
+{{- if not .Values.registry.enabled }}{{ fail "registry.s3 needs registry.enabled" }}{{ end }}
+{{- if include "lorabay.hasFlag" (list . "--adapter-registry") }}{{ fail "set registry.s3 or --adapter-registry, not both" }}{{ end }}
+{{- end }}
+{{- if and .Values.tenants.secretName (include "lorabay.hasFlag" (list . "--tenants")) }}
+{{- fail "set tenants.secretName or --tenants, not both" }}
 {{- end }}
 {{- end }}

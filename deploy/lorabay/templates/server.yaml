@@ -1,3 +1,4 @@
+{{- include "lorabay.checkValues" . }}
 {{- $server := list . "server" }}
 {{- $gpus := int .Values.gpu.count }}
 {{- $generatedKeys := include "lorabay.generatedKeys" . | fromJsonArray }}
@@ -49,6 +50,11 @@ spec:
             - --adapter-dir=/adapters
             {{- if $registryClaim }}
             - --adapter-registry=/registry
+            {{- else if .Values.registry.s3 }}
+            - {{ print "--adapter-registry=" .Values.registry.s3 | quote }}
+            {{- end }}
+            {{- if .Values.tenants.secretName }}
+            - --tenants=/tenants/tenants.json
             {{- end }}
             {{- if and .Values.inferencePool.enabled (not (include "lorabay.hasFlag" (list . "--public-metrics"))) }}
             # The picker scrapes without a key, and routes by the adapters' names.
@@ -123,6 +129,10 @@ spec:
             {{- if $registryClaim }}
             - {name: registry, mountPath: /registry}
             {{- end }}
+            {{- if .Values.tenants.secretName }}
+            # The whole volume, since a subPath would never be updated.
+            - {name: tenants, mountPath: /tenants, readOnly: true}
+            {{- end }}
             {{- if $gpus }}
             - {name: shm, mountPath: /dev/shm}
             {{- end }}
@@ -139,6 +149,12 @@ spec:
         {{- if $registryClaim }}
         - name: registry
           {{ include "lorabay.claimOrScratch" $registryClaim }}
+        {{- end }}
+        {{- if .Values.tenants.secretName }}
+        - name: tenants
+          secret:
+            secretName: {{ quote .Values.tenants.secretName }}
+            items: [{key: {{ quote .Values.tenants.key }}, path: tenants.json}]
         {{- end }}
         {{- if $gpus }}
         - name: shm
