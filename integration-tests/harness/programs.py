@@ -6,14 +6,28 @@ import subprocess
 
 import pytest
 
+from harness.hosts import UNSHARE
+
 
 def installed(*names):
     """Returns the path of the first program found. Without one the test skips, or fails in CI."""
     for name in names:
         if path := shutil.which(name):
             return path
+    _give_up(f"{names[0]} is not installed")
+
+
+def require_hosts():
+    """Skips the test where `harness.hosts` cannot make its namespaces, or fails it in CI."""
+    for program in ("ip", "ss", "unshare", "nsenter", "curl"):
+        installed(program)
+    if subprocess.run([*UNSHARE, "--map-root-user", "true"]).returncode:
+        _give_up("namespaces cannot be made here")
+
+
+def _give_up(reason):
     give_up = pytest.fail if os.environ.get("LORABAY_REQUIRE_PROGRAMS") else pytest.skip
-    give_up(f"{names[0]} is not installed")
+    give_up(reason)
 
 
 def with_tmpfs(variable, size):
