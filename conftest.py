@@ -13,7 +13,13 @@ os.environ.setdefault("TRITON_INTERPRET", "1")
 pytest.register_assert_rewrite("harness")
 pytest_plugins = ["harness.fixtures"]
 # These have few tests, but take long.
-_LONG_FILES = ("test_verify_gpu.py", "test_docs.py", "test_compilation.py", "test_soak.py")
+_LONG_FILES = (
+    "test_verify_gpu.py",
+    "test_docs.py",
+    "test_compilation.py",
+    "test_soak.py",
+    "test_ray.py",
+)
 
 
 @pytest.hookimpl(trylast=True)
