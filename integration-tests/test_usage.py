@@ -139,6 +139,9 @@ def test_the_work_for_a_client_that_left_is_billed_and_logged(
     server, faults, route, body, leaves_in_prefill
 ):
     tenant = server.with_key("leaver")
+    prompt = body.get("prompt") or body["input"]
+    block_size = int(server.metrics()["vllm:cache_config_info"][0].labels["block_size"])
+    tenant.complete(prompt[: block_size + 1], max_tokens=1)  # Caches the first block.
     before = billed(tenant)
     log_start = len(server.log)
     with faults.slow_steps(), client_that_leaves(tenant, route, body):
@@ -149,7 +152,6 @@ def test_the_work_for_a_client_that_left_is_billed_and_logged(
             wait_until(lambda: (billed(tenant) - before)["completion_tokens"], "it decodes")
     line = wait_until(lambda: re.search(".* cancelled.*", server.log[log_start:]), "it is logged")
     logged = json.loads(line[0])
-    logged = logged.get("fields", logged)
     usage = billed(tenant) - before
     assert usage["requests"] == 1 and logged["tenant"] == "leaver"
     assert usage["prompt_tokens"] == logged["prompt_tokens"]
@@ -157,11 +159,10 @@ def test_the_work_for_a_client_that_left_is_billed_and_logged(
     if not leaves_in_prefill:
         assert usage["prompt_tokens"] == 5 and 0 < usage["completion_tokens"] < 900
         return
-    assert 0 < usage["prompt_tokens"] < 900 and not usage["completion_tokens"]
+    assert block_size < usage["prompt_tokens"] < 900 and not usage["completion_tokens"]
+    assert usage["cached_tokens"] == logged["cached_tokens"] == block_size
     # The prefix cache has the full blocks that were computed before the last step.
-    prompt = body.get("prompt") or body["input"]
     cached = usage_of(tenant.complete(prompt, max_tokens=1))["cached_tokens"]
-    block_size = int(server.metrics()["vllm:cache_config_info"][0].labels["block_size"])
     assert 0 <= usage["prompt_tokens"] - cached < block_size + STEP_TOKENS
 
 
@@ -266,7 +267,7 @@ def test_usage_outlives_its_replica(server, launch, llama, flags, how):
     if how == signal.SIGKILL:
         time.sleep(5)
     if how == signal.SIGTERM:
-        with replica.stream("x", max_new_tokens=900) as events:
+        with replica.stream("x", max_new_tokens=300) as events:
             replica.process.send_signal(how)
             expected += usage_of(list(events)[-1])
     replica.stop(how)

@@ -19,6 +19,8 @@ enum Fault {
     AnswerLost,
     /// The write takes effect, and its retry is refused.
     Repeated,
+    /// The write is refused, although its precondition holds.
+    Busy,
     /// The write times out, and arrives later.
     Late,
 }
@@ -82,6 +84,7 @@ impl DocumentStore for FlakyStore {
             Fault::Late => {
                 self.late_writes.lock().unwrap().push((key.clone(), bytes, precondition))
             }
+            Fault::Busy => return Ok(false),
             Fault::Lost => {}
         }
         bail!("it does not answer")
@@ -117,7 +120,7 @@ async fn all_requests(log: &UsageLog) -> u64 {
 
 #[tokio::test]
 async fn usage_counts_exactly_once_whichever_writes_fail() {
-    let faults = [Fault::None, Fault::Lost, Fault::AnswerLost, Fault::Repeated, Fault::Late];
+    let faults = [Fault::None, Fault::Lost, Fault::AnswerLost, Fault::Repeated, Fault::Busy, Fault::Late];
     for seed in 0..10 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let store = FlakyStore::new();

@@ -3,6 +3,7 @@
 use super::record::{self, UsageRecord};
 use super::{Batch, FoundRecord, UsageLog};
 use crate::registry::store_failed;
+use anyhow::anyhow;
 use lorabay_types::Result;
 use std::sync::Arc;
 use tokio::task::spawn_blocking;
@@ -25,6 +26,7 @@ enum Next {
 impl Writer {
     /// After an error, the next call must pass the same batch.
     pub async fn write(&mut self, log: &UsageLog, batch: Arc<Batch>) -> Result<()> {
+        let mut refused_key = None;
         loop {
             let key = record::key(batch.day, self.slot);
             let (document, mut record) = match log.read_record(&key).await? {
@@ -39,6 +41,10 @@ impl Writer {
             match self.decide(&record, log.writer_id, batch.number) {
                 Next::Done => break,
                 Next::ChangeSlot => self.change_slot(),
+                // Nobody has won in its place, so the store is busy. The next flush tries again.
+                Next::Write if refused_key.as_ref() == Some(&key) => {
+                    return Err(store_failed(anyhow!("it refused a write of {key}")));
+                }
                 Next::Write => {
                     self.attempted_revision = Some(record.revision() + 1);
                     let writer_id = log.writer_id;
@@ -52,6 +58,7 @@ impl Writer {
                     if written.map_err(store_failed)? {
                         break;
                     }
+                    refused_key = Some(key);
                 }
             }
         }
