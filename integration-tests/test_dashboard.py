@@ -4,6 +4,7 @@ import json
 import re
 import socket
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
@@ -241,6 +242,40 @@ def test_the_try_button_uses_the_tenant_and_version_of_its_row(page, keyed_serve
     assert len(set(expected.values())) == 3
     try_rows("admin", list(expected))
     try_rows("tenant", list(expected)[2:])
+
+
+def test_usage_and_a_mistake_in_the_tenants_file_are_shown(page, keyed_server, adapter):
+    name = f"billed {MARKUP}"
+    callers = [keyed_server.with_key(key) for key in ("tenant", "admin")]
+    for max_tokens, caller in zip((9, 4), callers, strict=True):
+        assert caller.upload(name, adapter(str(max_tokens))).is_success
+        caller.complete([5, 6, 7], name, max_tokens=max_tokens, ignore_eos=True)
+        assert caller.http.delete(route(name)).is_success
+    rows = [[f"{name}@1", TENANT, "1", "3", "0", "9"], [f"{name}@1", "", "1", "3", "0", "4"]]
+    cells = page.locator("#usage td")
+
+    def log_in(key):
+        page.goto(f"{keyed_server.url}/dashboard")
+        page.fill("#key", key)
+        page.press("#key", "Enter")
+        page.fill("#usage-filter", "billed")
+
+    log_in("tenant")
+    expect(cells).to_have_text([*rows[0], "Total", "", *rows[0][2:]])
+    log_in("admin")
+    expect(cells).to_have_text([*rows[0], *rows[1], "Total", "", "2", "6", "0", "13"])
+    page.fill("#usage-end", "2020-01-31")
+    expect(page.locator("#usage-error")).to_have_text("`start` is after `end`")
+    page.fill("#usage-start", "2020-01-01")
+    expect(cells).to_have_text(["Total", "", "0", "0", "0", "0"])
+
+    arguments = keyed_server.process.args
+    file = Path(arguments[arguments.index("--tenants") + 1])
+    valid = file.read_text()
+    file.write_text(valid.replace("}", ', "<b>": 1}'))
+    expect(page.locator("#tenants-error")).to_contain_text('"<b>" is not a field')
+    file.write_text(valid)
+    expect(page.locator("#tenants-error")).to_be_hidden()
 
 
 def test_a_release_is_compared_split_promoted_and_rolled_back(page, keyed_server, adapter):

@@ -120,7 +120,8 @@ async fn all_requests(log: &UsageLog) -> u64 {
 
 #[tokio::test]
 async fn usage_counts_exactly_once_whichever_writes_fail() {
-    let faults = [Fault::None, Fault::Lost, Fault::AnswerLost, Fault::Repeated, Fault::Busy, Fault::Late];
+    let faults =
+        [Fault::None, Fault::Lost, Fault::AnswerLost, Fault::Repeated, Fault::Busy, Fault::Late];
     for seed in 0..10 {
         let mut rng = fastrand::Rng::with_seed(seed);
         let store = FlakyStore::new();
