@@ -52,6 +52,10 @@ def versions(server, llama, tmp_path_factory):
     tokenizers = [AutoTokenizer.from_pretrained(llama) for _ in adapter_dirs]
     tokenizers[1].chat_template = OWN_TEMPLATE
     tokenizers[1].save_pretrained(adapter_dirs[1])
+    sampling = {"do_sample": True, "temperature": 0.5, "repetition_penalty": 1.5}
+    (adapter_dirs[1] / "generation_config.json").write_text(
+        json.dumps(sampling)
+    )  # No loss sees it.
     for adapter_dir, activate in zip(adapter_dirs, (True, False), strict=True):
         assert server.upload("evaluated", adapter_dir, activate=activate).is_success
     yield list(zip(adapter_dirs, tokenizers, strict=True))
@@ -108,8 +112,9 @@ def test_an_exact_match_is_pefts_greedy_answer(server, llama, versions, tmp_path
     answer = greedy(
         tokenizer.apply_chat_template(question, add_generation_prompt=True)["input_ids"]
     )
+    completion = greedy(tokenizer("seven")["input_ids"])
     rows = [
-        {"prompt": "seven", "completion": greedy(tokenizer("seven")["input_ids"]) + "\n"},
+        {"prompt": "seven", "completion": f"{completion}\n{tokenizer.eos_token}"},
         {"prompt": "seven", "completion": " wizards"},
         {"messages": question + turn("assistant", answer)},
         {"text": "no answer here"},

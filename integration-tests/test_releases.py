@@ -218,7 +218,7 @@ def test_staging_a_first_version_changes_nothing_for_the_bare_name(replicas, ada
 
     assert admin.http.delete(route("first")).is_success
     assert admin.upload("first", adapter_dir, activate=False).json()["version"] == 2
-    assert other.try_generate("x", "first").status_code == 424
+    assert "ask for 'first@2'" in other.try_generate("x", "first").text
     assert admin.load("loaded", adapter_dir).is_success
     assert_refused(other.upload("loaded", adapter_dir, activate=False), 400, "loaded from a path")
     assert admin.try_generate("x", "loaded").is_success

@@ -1,7 +1,7 @@
 //! The versions of an uploaded name, and which of them take its traffic.
 
 use crate::traffic::{Activation, Routing, TrafficSplit};
-use lorabay_types::{ErrorKind, Result, require};
+use lorabay_types::{Error, ErrorKind, Result, require};
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -114,6 +114,13 @@ impl VersionHistory {
         );
         self.versions.remove(index);
         Ok(())
+    }
+
+    /// Returns the error for a request for the bare name, while no version is current.
+    pub fn only_staged_error(&self, name: &str) -> Error {
+        let newest = self.numbers().last().unwrap_or(0);
+        let advice = format!("promote one, or ask for '{name}@{newest}'");
+        ErrorKind::AdapterNotFound.error(format!("all its versions are staged; {advice}"))
     }
 
     pub fn size(&self) -> u64 {

@@ -47,7 +47,10 @@ impl Registry {
             }
             // Falling back to a directory or Hub repository of that name would serve other weights.
             if record.deleted_through.is_some() {
-                let error = ErrorKind::AdapterNotFound.error("that upload has been deleted");
+                let error = match &record.history {
+                    Some(history) if record.is_loaded() => history.only_staged_error(&name.text),
+                    _ => ErrorKind::AdapterNotFound.error("that upload has been deleted"),
+                };
                 return Err(error.about_adapter(&name.text));
             }
             if record.path.is_some() {

@@ -89,7 +89,7 @@ impl AdapterResolver {
         let history = self.versions(name).await?;
         let version = match number.or(history.current) {
             Some(number) => history.get(number),
-            None => Err(only_staged_error(&name.text, &history)),
+            None => Err(history.only_staged_error(&name.text)),
         };
         let version = version.map_err(|error| error.about_adapter(&name.text))?;
         Ok((version.clone(), self.registry.version_files(name, version.id).await?))
@@ -210,7 +210,7 @@ impl AdapterResolver {
         let record = record.filter(|record| record.is_loaded() && !record.takes_traffic());
         match record.as_ref().and_then(|record| record.history.as_ref()) {
             Some(history) if error.kind == ErrorKind::AdapterNotFound => {
-                only_staged_error(id, history).about_adapter(id)
+                history.only_staged_error(id).about_adapter(id)
             }
             _ => error,
         }
@@ -234,10 +234,4 @@ impl AdapterResolver {
     fn storage_quota(&self, tenant: TenantId) -> Option<u64> {
         self.tenants.get(tenant)?.max_stored_size
     }
-}
-
-fn only_staged_error(name: &str, history: &VersionHistory) -> Error {
-    let newest = history.versions.last().map_or(0, |version| version.version);
-    ErrorKind::AdapterNotFound
-        .error(format!("all its versions are staged; promote one, or ask for '{name}@{newest}'"))
 }

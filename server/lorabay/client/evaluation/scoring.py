@@ -64,7 +64,9 @@ class Scorer:
         max_tokens = self._max_tokens or len(token_ids) - completion_start + _EXTRA_TOKENS
         max_tokens = min(max_tokens, self._max_model_len - len(prompt_ids))
         answer = await self._answer(server, example, max_tokens)
-        return Score(-sum(scored), len(scored), answer, answer == answer_text(example.expected))
+        # A completion may spell out its end-of-sequence token, which no answer shows.
+        expected = answer_text(example.expected).removesuffix(self._eos_token).rstrip()
+        return Score(-sum(scored), len(scored), answer, answer == expected)
 
     async def _tokenize(
         self, server: Server, example: Example, content: Content, is_prompt: bool
