@@ -119,6 +119,7 @@ impl VersionCounters {
     }
 }
 
+#[derive(Clone)]
 struct Entry {
     counters: Arc<VersionCounters>,
     last_used_at: Instant,
@@ -166,9 +167,11 @@ impl VersionMetrics {
 
     /// Reports the most recently used versions that `viewer` may see.
     pub(super) fn report(&self, registry: &Registry, viewer: Viewer) -> prometheus::Result<()> {
-        let entries = self.entries();
-        let visible = entries.iter().filter(|(owner, _)| viewer.can_see(**owner));
-        let mut visible = Vec::from_iter(visible.flat_map(|(_, versions)| versions.values()));
+        // Requests take the lock too, so it is held only for the copy.
+        let mut visible = Vec::new();
+        for (_, versions) in self.entries().iter().filter(|(owner, _)| viewer.can_see(**owner)) {
+            visible.extend(versions.values().cloned());
+        }
         visible.sort_unstable_by_key(|entry| Reverse(entry.last_used_at));
         for Entry { counters, .. } in visible.into_iter().take(MAX_VERSIONS_IN_METRICS) {
             register(registry, Ok(counters.requests.clone()))?;
