@@ -97,6 +97,7 @@ class Lorabay(Contender):
     directory: Path = field(init=False)
     environment: dict[str, str] = field(init=False)
     server: Server = field(init=False)
+    api_key: str | None = field(default=None, init=False)
     start_seconds: float = field(init=False)
     first_start_seconds: float = field(init=False)
 
@@ -199,6 +200,8 @@ class Lorabay(Contender):
             env=self.environment,
             command=[python, "-m", "lorabay"],
         )
+        if self.api_key:
+            self.server = self.server.with_key(self.api_key)
         self.server.http.get("/health").raise_for_status()
         self.start_seconds = time.perf_counter() - start
         if self.setup.uses_triton:

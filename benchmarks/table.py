@@ -27,6 +27,7 @@ from benchmarks.configs import (
     XGLM_560M,
 )
 from benchmarks.contenders import Lorabay
+from benchmarks.fairness import FAIRNESS_TABLE
 from benchmarks.gpu.table import GPU_TABLE
 from benchmarks.interfaces import INTERFACES, Feature, Job
 from benchmarks.loads import SAMPLED, STREAMED, Load
@@ -482,5 +483,6 @@ TABLE = [
         workloads={"second start": measures.second_start},
         contenders={"tiny": Lorabay(model=TINY_LLAMA), "1B, int4": Lorabay("--quantize int4")},
     ),
+    *FAIRNESS_TABLE,
     *GPU_TABLE,
 ]

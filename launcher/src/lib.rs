@@ -29,9 +29,6 @@ use telemetry::Telemetry;
 use tokio::signal::unix::{SignalKind, signal};
 use tracing::{Level, error, info};
 
-/// These threads tokenise, compile grammars and read files. More would take cores from the shards.
-const BLOCKING_THREADS: usize = 16;
-
 /// Runs the server to its end, and returns the exit status. `python` runs the shards.
 pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
     let mut ready_pipe = ReadyPipe::from_environment();
@@ -59,7 +56,8 @@ pub fn run(python: &Path, arguments: Vec<OsString>) -> i32 {
 /// Runs the server on the calling thread. The shards rely on that: see [`shard`].
 fn block_on(server: impl Future<Output = Result<()>>) -> Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread()
-        .max_blocking_threads(BLOCKING_THREADS)
+        // This applies only to the blocking threads, whose number `Work` bounds.
+        .on_thread_start(lorabay_types::fair::lower_thread_priority)
         .thread_stack_size(lorabay_text::GRAMMAR_STACK_BYTES)
         .enable_all()
         .build()?;

@@ -12,6 +12,7 @@ FUNCTIONS = {b"try_grammar": _native.try_grammar, b"render_chat": _native.render
 def main(cpu_seconds: int, memory_mib: int) -> None:
     """Answers each line of stdin with one line on stdout, until stdin closes."""
     limit_memory(memory_mib)
+    _native.lower_thread_priority()
     for task in sys.stdin.buffer:
         name, _, argument = task.partition(b" ")
         del task  # This copy would count against the memory limit.

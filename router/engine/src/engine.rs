@@ -17,7 +17,7 @@ use crate::tokenize::{self, DetokenizeResponse, TokenizeRequest, TokenizeRespons
 use crate::usage::{Ledger, UsageStorage};
 use lorabay_registry::{DayRange, UsageRow, open_store};
 use lorabay_scheduler::{PauseMode, TierStatus};
-use lorabay_types::{Caller, Error, Result, TenantId, Viewer, require};
+use lorabay_types::{Caller, Error, Requester, Result, TenantId, Viewer, Work, require};
 use std::convert::Infallible;
 use std::path::Path;
 use std::sync::Arc;
@@ -77,7 +77,8 @@ impl Engine {
             &info.shard.adapter_files,
             metrics.versions.clone(),
         )?;
-        let memory = MemoryBudget::new(config.limits.max_reply_memory);
+        let memory =
+            MemoryBudget::new(config.limits.max_reply_memory, config.access.tenants.is_enabled());
         let input_processor =
             Arc::new(InputProcessor::new(&config, &info, python, driver.clone(), memory));
         let engine = Self {
@@ -103,7 +104,8 @@ impl Engine {
         let shape = request.shape();
         let validated = self.validate(request, &mut submission).await;
         let (context, request) = validated.inspect_err(|error| submission.fail(error))?;
-        GenerationStream::start(request, shape, context, submission, self.reserve_memory()).await
+        let memory = self.reserve_memory(context.requester());
+        GenerationStream::start(request, shape, context, submission, memory).await
     }
 
     /// Resolves the adapter of a pooling request with `num_inputs` inputs. The caller builds those
@@ -149,7 +151,8 @@ impl Engine {
         skip_special_tokens: bool,
     ) -> Result<DetokenizeResponse> {
         let context = self.admit(selector, 1, None).await?;
-        tokenize::detokenize(context, token_ids, skip_special_tokens, self.reserve_memory()).await
+        let memory = self.reserve_memory(context.requester());
+        tokenize::detokenize(context, token_ids, skip_special_tokens, memory).await
     }
 
     /// Returns the interface that lists, loads, uploads and removes named adapters.
@@ -166,8 +169,8 @@ impl Engine {
     }
 
     /// Returns an empty reservation against `--max-reply-memory`, which a response can grow.
-    pub fn reserve_memory(&self) -> MemoryReservation {
-        self.input_processor.memory.empty_reservation()
+    pub fn reserve_memory(&self, requester: Requester) -> MemoryReservation {
+        self.input_processor.memory.empty_reservation(requester)
     }
 
     /// Reports the usage of each tier, and the adapters that `viewer` may see.
@@ -191,7 +194,9 @@ impl Engine {
         caller: &Caller,
         range: DayRange,
     ) -> Result<(Vec<UsageRow>, MemoryReservation)> {
-        let mut memory = self.reserve_memory();
+        let requester = (&*caller.tenant).into();
+        let _permit = Work::Listing.acquire(requester).await;
+        let mut memory = self.reserve_memory(requester);
         let rows = self.ledger.storage.query(range, caller.viewer(), &mut memory).await?;
         Ok((rows, memory))
     }
@@ -302,12 +307,18 @@ impl Engine {
             "`cache_salt` has more than {MAX_CACHE_SALT_BYTES} bytes"
         );
         let tenant = selector.tenant.clone();
+        let requester = Requester { share: (&*tenant).into(), priority: selector.priority };
         let adapter_id = selector.choice.id();
         let members = selector.choice.members();
-        let permit = self.limiter.try_acquire(&tenant, adapter_id.clone(), num_sequences)?;
+        let permit = self.limiter.try_acquire(
+            &tenant,
+            adapter_id.clone(),
+            requester.priority,
+            num_sequences,
+        )?;
         self.ledger.admit_request(&tenant)?;
         let adapter = self.resolver.resolve(selector).instrument(info_span!("adapter")).await?;
-        let context = RequestContext::new(self.info.clone(), &tenant, cache_salt, permit);
+        let context = RequestContext::new(self.info.clone(), requester, cache_salt, permit);
         Ok(match adapter_id.zip(adapter) {
             Some((id, adapter)) => context.with_adapter(id, members, adapter),
             None => context,

@@ -6,6 +6,7 @@ use crate::shard::ShardedClient;
 use anyhow::ensure;
 use lorabay_scheduler::{KvCacheConfig, SchedulerConfig};
 use lorabay_text::TextProcessor;
+use lorabay_types::fair::Capacity;
 use lorabay_types::proto::{ShardInfo, Tasks};
 use lorabay_types::{SpeculativeConfig, unix_time};
 use std::sync::Arc;
@@ -65,6 +66,10 @@ impl EngineInfo {
             pool_bytes: shard.pool_bytes,
             host_bytes: shard.host_bytes,
             disk_bytes: config.adapters.adapter_disk_cache.as_u64(),
+            tokenizer_bytes: Capacity::bytes(
+                config.limits.max_tokenizer_memory,
+                config.access.tenants.is_enabled(),
+            ),
             max_active_adapters: config.adapters.max_active_adapters,
             cycle_time: config.adapters.adapter_cycle_time_s,
             kv_cache: shard.into(),

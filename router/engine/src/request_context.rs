@@ -11,7 +11,7 @@ use lorabay_scheduler::{AdapterHandle, SchedulerRequest, TenantShare};
 use lorabay_text::TextProcessor;
 use lorabay_types::proto::Tasks;
 use lorabay_types::proto::tasks::Pooled;
-use lorabay_types::{Result, Tenant, require};
+use lorabay_types::{Priority, Requester, Result, require};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -21,6 +21,7 @@ pub struct RequestContext {
     adapter: Option<ResolvedAdapter>,
     pub served_adapter: Option<ServedAdapter>,
     pub share: TenantShare,
+    priority: Priority,
     /// Only requests with equal salts share cached prefixes.
     pub cache_salt: Option<Arc<str>>,
     /// The adapter's text processor, or the base model's if the request has no adapter.
@@ -74,14 +75,15 @@ impl RequestContext {
     /// Creates the context of a request for the base model.
     pub fn new(
         info: Arc<EngineInfo>,
-        tenant: &Tenant,
+        Requester { share, priority }: Requester,
         cache_salt: Option<Arc<str>>,
         permit: ConcurrencyPermit,
     ) -> Self {
         Self {
             adapter: None,
             served_adapter: None,
-            share: TenantShare { tenant: tenant.id, weight: tenant.weight.unwrap_or(1.0) },
+            share,
+            priority,
             cache_salt,
             text_processor: info.text_processor.clone(),
             tasks: info.tasks.clone(),
@@ -109,6 +111,10 @@ impl RequestContext {
             adapter: Some(adapter),
             ..self
         }
+    }
+
+    pub fn requester(&self) -> Requester {
+        Requester { share: self.share, priority: self.priority }
     }
 
     pub fn adapter_handle(&self) -> Option<AdapterHandle> {
@@ -163,6 +169,7 @@ impl RequestContext {
             adapter: self.adapter_handle(),
             adapter_start,
             share: self.share,
+            priority: self.priority,
             token_ids: prompt.token_ids.clone(),
             cache_salt: self.cache_salt.clone(),
             images: prompt.images.clone(),

@@ -3,11 +3,8 @@
 use crate::inputs::{ContextLimits, InputProcessor, Prompt, RenderedPrompt, TokenizeOptions};
 use crate::memory::MemoryReservation;
 use crate::request_context::{RequestContext, ServedAdapter};
-use lorabay_types::{Error, ErrorKind, Result, run_blocking};
-use tokio::sync::{Semaphore, SemaphorePermit};
+use lorabay_types::{ErrorKind, Requester, Result, Work};
 
-/// These requests process texts of any length, and must leave blocking threads for generation.
-static THREADS: Semaphore = Semaphore::const_new(2);
 const UNLIMITED: ContextLimits =
     ContextLimits { max_total_tokens: usize::MAX, max_input_tokens: usize::MAX - 1 };
 /// A decoder holds each token as a separate string, and several copies of the text.
@@ -23,7 +20,6 @@ pub struct TokenizeRequest {
     pub return_eos_token: bool,
 }
 
-/// Holds a thread's permit, so that serializing it counts against the same limit.
 pub struct TokenizeResponse {
     pub adapter: Option<ServedAdapter>,
     pub token_ids: Vec<u32>,
@@ -33,14 +29,13 @@ pub struct TokenizeResponse {
     /// The tokenizer's `eos_token`, if it has one and the request asks for it.
     pub eos_token: Option<String>,
     pub memory: MemoryReservation,
-    pub thread: SemaphorePermit<'static>,
+    pub requester: Requester,
 }
 
-/// Holds a thread's permit, so that serializing it counts against the same limit.
 pub struct DetokenizeResponse {
     pub text: String,
     pub memory: MemoryReservation,
-    pub thread: SemaphorePermit<'static>,
+    pub requester: Requester,
 }
 
 pub(crate) async fn tokenize(
@@ -58,9 +53,10 @@ pub(crate) async fn tokenize(
     let skip_image_features = true;
     let (prompt, _) =
         input_processor.render(prompt, &context, UNLIMITED, skip_image_features).await?;
-    let thread = THREADS.acquire().await.map_err(|_| Error::shutting_down())?;
-    let memory = input_processor.memory.reserve(prompt.tokenizer_memory()).await;
-    run_blocking(move || {
+    let requester = context.requester();
+    let work = Work::for_output(prompt.num_bytes());
+    let memory = input_processor.memory.reserve(requester, prompt.tokenizer_memory()).await;
+    work.run(requester, move || {
         let context = context; // the lease and the concurrency slot last until the work ends
         let tokenizer = &context.text_processor.tokenizer;
         let (token_ids, offsets) = match prompt {
@@ -80,7 +76,15 @@ pub(crate) async fn tokenize(
         let adapter = context.served_adapter.clone();
         let special_tokens = &context.text_processor.chat_templates.special_tokens;
         let eos_token = special_tokens.get("eos_token").filter(|_| return_eos_token).cloned();
-        Ok(TokenizeResponse { adapter, token_ids, token_strs, offsets, eos_token, memory, thread })
+        Ok(TokenizeResponse {
+            adapter,
+            token_ids,
+            token_strs,
+            offsets,
+            eos_token,
+            memory,
+            requester,
+        })
     })
     .await
 }
@@ -92,8 +96,9 @@ pub(crate) async fn detokenize(
     mut memory: MemoryReservation,
 ) -> Result<DetokenizeResponse> {
     context.text_processor.check_token_ids("`tokens`", &token_ids)?;
-    let thread = THREADS.acquire().await.map_err(|_| Error::shutting_down())?;
-    run_blocking(move || {
+    let requester = context.requester();
+    let work = Work::for_output(token_ids.len());
+    work.run(requester, move || {
         let context = context; // the lease and the concurrency slot last until the work ends
         let tokenizer = &context.text_processor.tokenizer;
         let mut num_bytes = 0;
@@ -104,7 +109,7 @@ pub(crate) async fn detokenize(
         let text = tokenizer
             .decode(&token_ids, skip_special_tokens)
             .map_err(|error| ErrorKind::InvalidRequest.error(error))?;
-        Ok(DetokenizeResponse { text, memory, thread })
+        Ok(DetokenizeResponse { text, memory, requester })
     })
     .await
 }

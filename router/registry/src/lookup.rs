@@ -24,6 +24,11 @@ impl Registry {
         records.filter(|record| record.takes_traffic()).cloned().collect()
     }
 
+    /// Counts a tenant's loaded and uploaded names, as this replica last saw them.
+    pub fn num_names(&self, tenant: TenantId) -> usize {
+        self.cache().loaded_of(tenant).count()
+    }
+
     /// Looks up an id of the form `NAME` or `NAME@VERSION` for a tenant. Returns the name's record
     /// and, for an upload, the version that the id selects. Returns `None` if the id is no name.
     /// A bare name with only staged versions means what it would without them.

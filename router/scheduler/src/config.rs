@@ -2,6 +2,7 @@
 
 use crate::{KvCacheConfig, QueueLimits, StepTimeConfig};
 use lorabay_types::SpeculativeConfig;
+use lorabay_types::fair::Capacity;
 use std::time::Duration;
 
 #[derive(Clone, Debug)]
@@ -10,8 +11,11 @@ pub struct SchedulerConfig {
     pub pool_bytes: u64,
     pub host_bytes: u64,
     pub disk_bytes: u64,
+    /// The bytes that adapters' tokenizers and chat templates may take in the router.
+    pub tokenizer_bytes: Capacity,
     pub max_active_adapters: usize,
-    /// How long an adapter waits for room in the pool before busy ones are drained for it.
+    /// How long an adapter waits for room in the pool before busy ones are drained for it, and
+    /// how long it then runs before a drain may preempt it.
     pub cycle_time: Duration,
     pub kv_cache: KvCacheConfig,
     /// The largest token budget of a step, which prefill chunks and decodes share.

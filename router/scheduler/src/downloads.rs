@@ -1,19 +1,20 @@
 //! Decides which of the wanted adapters are downloaded now.
 //!
 //! Each `--adapter-dir`, uploads, the Hub, S3 and merges have a download queue each, so a source
-//! that hangs delays no other. A shard packs two adapters of a queue at a time. While the adapters
-//! that wait for the pool overfill host memory, no download starts for a later request.
+//! that hangs delays no other. Tenants share each queue by the rule of [`Holdings`], so one tenant's
+//! slow downloads delay no other's. While the adapters that wait for the pool overfill host memory,
+//! no download starts for a later request of the tenants that wait for them.
 
-use crate::adapters::{
-    Adapter, AdapterManager, AdapterSpec, DownloadQueue, Group, Residency, State,
-};
+use crate::adapters::{Adapter, AdapterManager, DownloadQueue, Group, Residency, State};
 use crate::batch::Batch;
 use crate::queues::Queues;
 use crate::request::Job;
 use crate::{Action, AdapterHandle, SchedulerConfig};
+use lorabay_types::fair::{Capacity, Demand, Holdings};
 use lorabay_types::proto::DownloadRequest;
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::proto::move_request::Tier;
+use lorabay_types::{Priority, Requester, TenantId};
 use std::collections::HashMap;
 use std::time::Instant;
 
@@ -29,12 +30,12 @@ impl DownloadQueue {
         }
     }
 
-    fn max_concurrent(&self) -> usize {
-        match self {
+    fn capacity(&self) -> Capacity {
+        Capacity::jobs(match self {
             DownloadQueue::Directory(_) | DownloadQueue::Uploads => 8,
             DownloadQueue::S3 | DownloadQueue::Hub => 24,
             DownloadQueue::Merges => 2,
-        }
+        })
     }
 }
 
@@ -50,52 +51,62 @@ pub(super) fn schedule(
     if adapters.table.count(Group::Wanted) == 0 {
         return actions.extend(restore_next(adapters));
     }
-    for handle in wanted(adapters) {
+    for handle in Vec::from_iter(adapters.table.members(Group::Wanted)) {
         adapters.lease_members(handle, now);
     }
-    let backlog_since = backlog_since(config, adapters, queues);
-    let mut running = HashMap::<_, usize>::new();
+    let backlogs = backlogs(config, adapters, queues);
+    let backlog_since = |Requester { share, priority }| {
+        let sooner = backlogs.get(&share.tenant)?.iter().filter(|(other, _)| **other <= priority);
+        sooner.map(|(_, arrived_at)| *arrived_at).min()
+    };
+    let mut running = HashMap::<_, Holdings>::new();
     for handle in adapters.table.members(Group::Downloading) {
-        *running.entry(adapters.table[handle].spec.download_queue.clone()).or_default() += 1;
+        let adapter = &adapters.table[handle];
+        running.entry(adapter.spec.download_queue.clone()).or_default().add(adapter.payer(), 1);
     }
-    for handle in wanted(adapters) {
+    for (handle, requester) in wanted(adapters, running.clone()) {
         let adapter = &adapters.table[handle];
         let State::Wanted { since } = adapter.state else { continue };
         let queue = &adapter.spec.download_queue;
-        let num_running = running.entry(queue.clone()).or_default();
+        let holdings = running.entry(queue.clone()).or_default();
         // The backlog does not delay an adapter that is being read again, as it had room before.
-        let has_room =
-            adapter.digest.is_some() || backlog_since.is_none_or(|oldest| since <= oldest);
-        let is_ready = *num_running < queue.max_concurrent()
+        let has_room = adapter.digest.is_some()
+            || backlog_since(requester).is_none_or(|oldest| since <= oldest);
+        let is_ready = holdings.admits(queue.capacity(), requester.share, Demand::ONE_JOB)
             && has_room
             && adapter.pending_moves == 0
             && (!adapter.crash_count.is_quarantined()
                 || may_read_quarantined(adapters, queues, batch));
         if is_ready && fetch_members(adapters, handle, actions) {
-            *num_running += 1;
-            actions.extend(start(adapters, handle));
+            holdings.add(requester.share, 1);
+            actions.extend(start(adapters, handle, requester));
         }
     }
 }
 
-/// Returns the wanted adapters in download order. Within each queue tenants take turns, each with
-/// its oldest adapter first. Quarantined adapters come last.
-fn wanted(adapters: &AdapterManager) -> Vec<AdapterHandle> {
-    let mut turns = HashMap::<_, usize>::new();
-    let mut take_turn = |handle| {
-        let AdapterSpec { tenant, download_queue, .. } = &adapters.table[handle].spec;
-        *turns.entry((tenant, download_queue)).and_modify(|turn| *turn += 1).or_default()
-    };
-    for handle in adapters.table.members(Group::Downloading) {
-        take_turn(handle);
+/// Returns the wanted adapters in download order, once for each tenant that wants them. Within each
+/// queue tenants take turns by weight, each by priority and then with its oldest adapter first.
+/// Quarantined adapters come last.
+fn wanted(
+    adapters: &AdapterManager,
+    mut holdings: HashMap<DownloadQueue, Holdings>,
+) -> Vec<(AdapterHandle, Requester)> {
+    let mut wanted = Vec::new();
+    for handle in adapters.table.members(Group::Wanted) {
+        wanted.extend(adapters.table[handle].requesters.iter().map(|by| (handle, *by)));
     }
-    let mut wanted: Vec<_> = adapters.table.members(Group::Wanted).collect();
-    wanted.sort_unstable();
-    let key =
-        |handle| (adapters.table[handle].crash_count.is_quarantined(), take_turn(handle), handle);
-    let mut keys = Vec::from_iter(wanted.into_iter().map(key));
-    keys.sort_unstable();
-    keys.into_iter().map(|(.., handle)| handle).collect()
+    wanted.sort_by_key(|(handle, requester)| (requester.priority, *handle));
+    let mut turns = Vec::new();
+    for (handle, requester) in wanted {
+        let adapter = &adapters.table[handle];
+        let holdings = holdings.entry(adapter.spec.download_queue.clone()).or_default();
+        // The bits of a float that is not negative sort as its value does.
+        let load = holdings.load(requester.share).to_bits();
+        holdings.add(requester.share, 1);
+        turns.push(((adapter.crash_count.is_quarantined(), load, handle), (handle, requester)));
+    }
+    turns.sort_by_key(|(turn, _)| *turn);
+    turns.into_iter().map(|(_, download)| download).collect()
 }
 
 /// Starts to read one idle name again after a restart. They are read one at a time, and only while
@@ -105,7 +116,8 @@ fn restore_next(adapters: &mut AdapterManager) -> Option<Action> {
     if adapters.table.count(Group::Downloading) > 0 {
         return None;
     }
-    start(adapters, latest)
+    let requester = adapters.table[latest].requesters[0];
+    start(adapters, latest, requester)
 }
 
 /// Moves a merge's members out of the disk cache, and returns whether they are all in memory. A
@@ -125,8 +137,13 @@ fn fetch_members(
     members.all(|member| member.residency().is_some() && member.pending_moves == 0)
 }
 
-fn start(adapters: &mut AdapterManager, handle: AdapterHandle) -> Option<Action> {
+fn start(
+    adapters: &mut AdapterManager,
+    handle: AdapterHandle,
+    requester: Requester,
+) -> Option<Action> {
     adapters.table.update(handle, |adapter| {
+        adapter.requesters = vec![requester];
         adapter.state = State::Downloading;
         let mut origin = adapter.spec.origin.clone();
         if let Origin::Merge(merge) = &mut origin {
@@ -137,26 +154,33 @@ fn start(adapters: &mut AdapterManager, handle: AdapterHandle) -> Option<Action>
             origin: Some(origin),
             download_queue: adapter.spec.download_queue.name().into(),
             fingerprint: adapter.spec.fingerprint.clone(),
+            requester: Some(requester.into()),
         })
     })
 }
 
-/// If the adapters that wait for the pool overfill host memory, returns when their oldest request
-/// arrived. They are in use and cannot be evicted, so no later request may start a download.
-fn backlog_since(
+/// If the adapters that wait for the pool overfill host memory, returns when each tenant's oldest
+/// request of each priority arrived. They are in use and cannot be evicted, so a request that comes
+/// after those may start no download.
+fn backlogs(
     config: &SchedulerConfig,
     adapters: &AdapterManager,
     queues: &Queues,
-) -> Option<Instant> {
+) -> HashMap<TenantId, HashMap<Priority, Instant>> {
     let waiting = || {
         queues
             .adapters()
             .filter(|handle| adapters.table[*handle].residency() == Some(Residency::Host))
     };
-    let is_full =
-        waiting().map(|handle| adapters.table[handle].bytes()).sum::<u64>() > config.host_bytes;
-    let arrivals = waiting().filter_map(|handle| queues.head(handle)).map(|job| job.since);
-    arrivals.min().filter(|_| is_full)
+    let mut backlogs = HashMap::<_, HashMap<_, Instant>>::new();
+    if waiting().map(|handle| adapters.table[handle].bytes()).sum::<u64>() > config.host_bytes {
+        for Job { request, arrived_at, .. } in waiting().flat_map(|handle| queues.heads(handle)) {
+            let backlog = backlogs.entry(request.share.tenant).or_default();
+            let oldest = backlog.entry(request.priority).or_insert(*arrived_at);
+            *oldest = (*oldest).min(*arrived_at);
+        }
+    }
+    backlogs
 }
 
 /// Returns whether a quarantined adapter may be read. It waits until nothing else could be to blame

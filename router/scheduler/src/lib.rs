@@ -11,8 +11,9 @@
 //! |---|---|
 //! | `adapters` | Each adapter's state, leases and pin |
 //! | `downloads` | Which adapters are downloaded now |
-//! | `residency` | Which adapters are in the pool |
+//! | `residency` | Which adapters are in the pool, and which drain |
 //! | `tiers` | What leaves host memory and the disk cache |
+//! | `tokenizer_memory` | What leaves when adapters' tokenizers fill the router's memory |
 //! | `batch` | Which requests run in a step, with how many tokens, and which are preempted |
 //! | `kv_cache` | KV blocks, the prefix cache, its logprobs, and snapshots of recurrent states |
 //! | `speculation` | Draft tokens |
@@ -38,17 +39,18 @@ mod status;
 #[cfg(test)]
 mod tests;
 mod tiers;
+mod tokenizer_memory;
 
-pub use adapters::{AdapterHandle, AdapterInfo, AdapterSpec, DownloadQueue};
+pub use adapters::{AdapterHandle, AdapterInfo, AdapterSpec, Allocation, DownloadQueue};
 pub use batch::StepTimeConfig;
 pub use config::SchedulerConfig;
 pub use kv_cache::KvCacheConfig;
+pub use lorabay_types::TenantShare;
 pub use overload::QueueLimits;
 pub use pause::PauseMode;
 pub use request::{
     Admission, GrammarBitmask, PrefillProgress, QueueKey, RequestId, SchedulerRequest, TokenOutput,
 };
 pub use scheduler::{Action, Scheduler};
-pub use shares::TenantShare;
 pub use status::{AdapterState, AdapterStatus, BaseStatus, SchedulerStats, TierStatus, WaitReason};
 pub use tiers::MAX_ADAPTERS_PER_TIER;

@@ -3,7 +3,7 @@
 use crate::adapters::{Group, State};
 use crate::request::QueueKey;
 use crate::{Action, AdapterHandle, AdapterSpec, Scheduler};
-use lorabay_types::{Error, ErrorKind, Result};
+use lorabay_types::{Error, ErrorKind, Result, TenantId};
 use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
@@ -41,7 +41,7 @@ impl Scheduler {
 
     /// Limits the adapters that paused requests hold. Each keeps its adapter in host memory, and no
     /// timeout ends that.
-    fn check_paused(&self, QueueKey { adapter, tenant }: QueueKey) -> Result<()> {
+    fn check_paused(&self, QueueKey { adapter, tenant, .. }: QueueKey) -> Result<()> {
         let Some(adapter) = adapter.filter(|_| self.is_paused(tenant)) else { return Ok(()) };
         let mut paused_adapters = HashSet::<_>::from_iter(self.queues.paused_adapters(tenant));
         let host_bytes = if tenant.is_operator() { self.config.host_bytes } else { 0 };
@@ -55,11 +55,16 @@ impl Scheduler {
     }
 
     /// Checks that a new request may wait for an adapter's download, if it needs one.
-    pub(super) fn check_download(&self, spec: &AdapterSpec, now: Instant) -> Result<()> {
+    pub(super) fn check_download(
+        &self,
+        spec: &AdapterSpec,
+        tenant: TenantId,
+        now: Instant,
+    ) -> Result<()> {
         let limit = self.config.queue_limits.max_concurrent_downloads;
         let table = &self.adapters.table;
         let tenant_downloads =
-            || table.members(Group::New).filter(|handle| table[*handle].spec.tenant == spec.tenant);
+            || table.members(Group::New).filter(|handle| table[*handle].payer().tenant == tenant);
         match self.adapters.find(spec, now) {
             Some(adapter) if adapter.is_awaited() => {
                 self.config.queue_limits.check_length(adapter.leases)

@@ -1,9 +1,9 @@
-//! The waiting requests, in one FIFO queue for each adapter and tenant.
+//! The waiting requests, in one FIFO queue for each adapter, tenant and priority.
 
 use crate::pause::Pauses;
 use crate::request::{Job, QueueKey};
 use crate::{Action, AdapterHandle, AdapterSpec, RequestId};
-use lorabay_types::{Error, TenantId, Viewer};
+use lorabay_types::{Error, Priority, TenantId, Viewer};
 use std::collections::{BTreeMap, HashMap, VecDeque};
 use std::time::Instant;
 
@@ -127,7 +127,7 @@ impl Queues {
     pub fn admit(&mut self, id: RequestId) -> Option<Job> {
         let job = self.remove(id)?;
         *self.running.entry(job.queue_key()).or_default() += 1;
-        Some(Job { has_run: true, ..job })
+        Some(Job { has_run: true, num_tokens_at_admission: job.request.token_ids.len(), ..job })
     }
 
     pub fn on_request_ended(&mut self, queue_key: QueueKey) {
@@ -144,11 +144,20 @@ impl Queues {
         handles.filter(move |handle| last.replace(*handle) != Some(*handle))
     }
 
-    /// Returns the oldest request that waits for an adapter.
+    /// Returns the oldest of [`Self::heads`].
     pub fn head(&self, handle: AdapterHandle) -> Option<&Job> {
-        let heads =
+        self.heads(handle).min_by_key(|job| (job.since, job.id))
+    }
+
+    /// Returns each tenant's next request for an adapter.
+    pub fn heads(&self, handle: AdapterHandle) -> impl Iterator<Item = &Job> {
+        let mut last = None;
+        let fronts =
             of_adapter(&self.queues, handle).filter_map(|queue| self.jobs.get(queue.front()?));
-        heads.min_by_key(|job| (job.since, job.id))
+        fronts.filter(move |job| {
+            let tenant = job.request.share.tenant;
+            last.replace(tenant) != Some(tenant)
+        })
     }
 
     /// Returns the number of requests in all queues.
@@ -160,8 +169,13 @@ impl Queues {
         of_adapter(&self.queues, handle).map(VecDeque::len).sum()
     }
 
+    /// Counts a tenant's requests that wait for an adapter. Background requests count only against
+    /// each other, so that they cannot get the others refused.
     pub fn length(&self, queue_key: QueueKey) -> usize {
-        self.queues.get(&queue_key).map_or(0, VecDeque::len)
+        let last = if queue_key.priority.is_background() { i64::MAX } else { 0 };
+        let [first, last] =
+            [Priority::FIRST, Priority(last)].map(|priority| QueueKey { priority, ..queue_key });
+        self.queues.range(first..=last).map(|(_, queue)| queue.len()).sum()
     }
 
     pub fn is_idle(&self, handle: AdapterHandle) -> bool {
@@ -194,6 +208,10 @@ fn of_adapter<T>(
     by_key: &BTreeMap<QueueKey, T>,
     handle: AdapterHandle,
 ) -> impl Iterator<Item = &T> {
-    let first = |handle| QueueKey { adapter: Some(handle), tenant: TenantId::OPERATOR };
+    let first = |handle| QueueKey {
+        adapter: Some(handle),
+        tenant: TenantId::OPERATOR,
+        priority: Priority::FIRST,
+    };
     by_key.range(first(handle)..first(handle + 1)).map(|(_, value)| value)
 }

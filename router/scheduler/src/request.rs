@@ -4,7 +4,7 @@ use crate::quarantine::CrashCount;
 use crate::speculation::Drafter;
 use crate::{AdapterHandle, TenantShare};
 use lorabay_types::proto::{Image, LogprobsParams, PoolingParams, SamplingParams, Token};
-use lorabay_types::{Draft, TenantId};
+use lorabay_types::{Draft, Priority, TenantId};
 use std::ops::Range;
 use std::sync::Arc;
 use std::time::Instant;
@@ -19,6 +19,7 @@ pub struct SchedulerRequest {
     /// before an aLoRA's invocation do.
     pub adapter_start: usize,
     pub share: TenantShare,
+    pub priority: Priority,
     /// The prompt, to which the output is appended. On its own, the request must fit every cache
     /// group.
     pub token_ids: Vec<u32>,
@@ -41,7 +42,7 @@ pub struct SchedulerRequest {
 
 impl SchedulerRequest {
     pub fn queue_key(&self) -> QueueKey {
-        QueueKey { adapter: self.adapter, tenant: self.share.tenant }
+        QueueKey { adapter: self.adapter, tenant: self.share.tenant, priority: self.priority }
     }
 
     /// Returns how many tokens the prefix cache may supply. It supplies neither the last token nor
@@ -72,6 +73,7 @@ impl SchedulerRequest {
 pub struct QueueKey {
     pub adapter: Option<AdapterHandle>,
     pub tenant: TenantId,
+    pub priority: Priority,
 }
 
 /// The tokens that may come next.
@@ -92,10 +94,13 @@ pub(super) struct Job {
     pub request: SchedulerRequest,
     pub num_prompt_tokens: usize,
     pub prefill: PrefillProgress,
-    /// When it began to wait.
+    pub arrived_at: Instant,
+    /// When it began to wait. A drain or a pause makes it begin again.
     pub since: Instant,
     /// It has been admitted before, and so no longer times out in a queue.
     pub has_run: bool,
+    /// Its length when it last left its queue.
+    pub num_tokens_at_admission: usize,
     pub crash_count: CrashCount,
     pub drafter: Option<Drafter>,
     /// The draft for the tokens after the known ones.
@@ -113,6 +118,11 @@ impl Job {
         prefill.num_cached_tokens +=
             positions.start.min(self.num_prompt_tokens).saturating_sub(prefill.num_tokens);
         prefill.num_tokens = positions.end.min(self.num_prompt_tokens).max(prefill.num_tokens);
+    }
+
+    /// Returns whether it has generated a token since it last left its queue.
+    pub fn has_progressed(&self) -> bool {
+        self.request.token_ids.len() > self.num_tokens_at_admission
     }
 
     /// Turns speculation off, after a fault that a wrong draft token may have caused.

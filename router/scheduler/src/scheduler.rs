@@ -12,7 +12,7 @@ use crate::{
     SchedulerConfig, SchedulerRequest, TokenOutput, downloads, residency,
 };
 use lorabay_types::proto::move_request::Tier;
-use lorabay_types::{Draft, ErrorKind, Result, TenantId, proto};
+use lorabay_types::{Draft, ErrorKind, Requester, Result, TenantId, proto};
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -68,9 +68,14 @@ impl Scheduler {
 
     /// Takes a lease, which keeps an adapter in some tier until [`Self::release_adapter`]. The
     /// adapter is downloaded if no tier has it. The members of a merge must already be leased.
-    pub fn acquire_adapter(&mut self, spec: AdapterSpec, now: Instant) -> Result<AdapterHandle> {
-        self.check_download(&spec, now)?;
-        Ok(self.adapters.acquire(spec, now))
+    pub fn acquire_adapter(
+        &mut self,
+        spec: AdapterSpec,
+        requester: Requester,
+        now: Instant,
+    ) -> Result<AdapterHandle> {
+        self.check_download(&spec, requester.share.tenant, now)?;
+        Ok(self.adapters.acquire(spec, requester, now))
     }
 
     /// Hides a leased adapter from every status but the admin's, until it has been read.
@@ -106,8 +111,10 @@ impl Scheduler {
             num_prompt_tokens: request.token_ids.len(),
             request,
             prefill: PrefillProgress::default(),
+            arrived_at: now,
             since: now,
             has_run: false,
+            num_tokens_at_admission: 0,
             crash_count: CrashCount::default(),
             drafter,
             draft: Draft::default(),
@@ -153,6 +160,7 @@ impl Scheduler {
         if is_disk_full && self.shrink_disk(now) {
             self.actions.push(self.adapters.want_again(handle, now));
         } else {
+            let outcome = outcome.and_then(|info| self.admit_tokenizer(handle, info));
             self.adapters.on_download_finished(handle, outcome, now, &mut self.actions);
         }
     }
@@ -189,10 +197,9 @@ impl Scheduler {
     /// Decides what happens next. Call this after events. It needs no timer: whenever an adapter
     /// waits, a step, a load or a bitmask is in progress, and the end of that is an event.
     pub fn schedule(&mut self, now: Instant) -> Vec<Action> {
-        self.batch.suspend(&mut self.queues);
+        self.batch.suspend(&mut self.queues, |_| false, now);
         self.refuse_failed();
-        let Self { config, adapters, queues, batch, actions, .. } = self;
-        residency::schedule(config, adapters, queues, batch, now, actions);
+        self.schedule_residency(now);
         self.evict_from_tiers(now);
         if self.has_shards {
             let Self { config, adapters, queues, batch, actions, .. } = self;
@@ -204,6 +211,18 @@ impl Scheduler {
         }
         self.refuse_failed();
         std::mem::take(&mut self.actions)
+    }
+
+    /// Loads waiting adapters. A drain may preempt requests, whose adapter can then be evicted at
+    /// once, so this repeats until none does.
+    fn schedule_residency(&mut self, now: Instant) {
+        let Self { config, adapters, queues, batch, actions, .. } = self;
+        loop {
+            let drains = residency::schedule(config, adapters, queues, batch, now, actions);
+            if !batch.suspend(queues, |job| drains.preempts(job), now) {
+                return;
+            }
+        }
     }
 
     /// Returns a drafter for a request, unless speculation is off or could not save it a step.

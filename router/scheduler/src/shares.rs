@@ -1,25 +1,7 @@
-//! Computes tenants' weighted shares of a step's tokens and of the pool.
-
-use crate::adapters::{AdapterManager, Group};
-use crate::{AdapterHandle, SchedulerConfig};
-use lorabay_types::TenantId;
-use std::collections::HashMap;
+//! Computes tenants' weighted shares of a step's tokens.
 
 /// The fractional parts of its multiples are spread evenly between 0 and 1.
 const GOLDEN_RATIO: f64 = 0.618_033_988_749_895;
-
-#[derive(Clone, Copy, Debug)]
-pub struct TenantShare {
-    pub tenant: TenantId,
-    /// The tenant's weight, which is above 0.
-    pub weight: f64,
-}
-
-impl Default for TenantShare {
-    fn default() -> Self {
-        Self { tenant: TenantId::OPERATOR, weight: 1.0 }
-    }
-}
 
 pub(super) struct TokenDemand {
     pub weight: f64,
@@ -43,30 +25,6 @@ pub(super) fn allot(tokens: usize, demands: &[TokenDemand], step: u64) -> Vec<us
         allotted = end;
     }
     parts
-}
-
-/// Returns each tenant's fraction of the pool's bytes or slots, whichever is larger, divided by its
-/// weight.
-pub(super) fn pool_usage_by_tenant(
-    config: &SchedulerConfig,
-    adapters: &AdapterManager,
-    user: impl Fn(AdapterHandle) -> Option<TenantShare>,
-) -> HashMap<TenantId, f64> {
-    #[derive(Default)]
-    struct WeightedUsage {
-        bytes: f64,
-        slots: f64,
-    }
-    let mut usages = HashMap::<_, WeightedUsage>::new();
-    for handle in adapters.table.members(Group::Pool) {
-        let adapter = &adapters.table[handle];
-        if let Some(TenantShare { tenant, weight }) = user(handle).filter(|_| !adapter.is_pinned) {
-            let usage = usages.entry(tenant).or_default();
-            usage.bytes += adapter.bytes() as f64 / config.pool_bytes as f64 / weight;
-            usage.slots += 1.0 / config.max_active_adapters as f64 / weight;
-        }
-    }
-    usages.into_iter().map(|(tenant, usage)| (tenant, usage.bytes.max(usage.slots))).collect()
 }
 
 #[test]

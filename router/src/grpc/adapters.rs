@@ -10,7 +10,7 @@ use crate::http::management::{load_adapter, unload_adapter};
 use lorabay_engine::Engine;
 use lorabay_registry::AdapterName;
 use lorabay_scheduler::AdapterState;
-use lorabay_types::{Result, TenantId, Viewer, run_blocking};
+use lorabay_types::{Result, Tenant, Viewer, Work};
 use std::collections::BTreeMap;
 use tonic::{Request, Response, Status};
 
@@ -22,7 +22,7 @@ impl V1 for JetStream {
         &self,
         request: Request<ListAdaptersRequest>,
     ) -> GrpcResult<ListAdaptersResponse> {
-        respond(list(&self.engine, caller(&request).tenant.id).await, |infos, error_message| {
+        respond(list(&self.engine, &caller(&request).tenant).await, |infos, error_message| {
             let success = infos.is_some();
             let adapter_infos = infos.unwrap_or_default();
             ListAdaptersResponse { success, error_message, adapter_infos }
@@ -66,21 +66,22 @@ fn respond<T, R>(result: Result<T>, build: fn(Option<T>, String) -> R) -> GrpcRe
 }
 
 /// Lists the named adapters, and any others that a tier holds.
-async fn list(engine: &Engine, tenant: TenantId) -> Result<Vec<AdapterInfo>> {
-    let records = engine.adapters().list(tenant).await?;
-    let statuses = engine.status(Viewer::Tenant(tenant)).await?.adapters;
-    run_blocking(move || {
-        let named = records.iter().map(|record| info(&record.name.text, AdapterState::Disk, 0));
-        let usable = statuses.iter().filter(|status| status.state != AdapterState::Failed);
-        let mut cached =
-            Vec::from_iter(usable.map(|status| info(&status.id, status.state, status.bytes)));
-        // The map keeps the last entry of each name, so put the version that is cheapest to load
-        // last. The cast makes a cost of -1, for an adapter that is still loading, the highest.
-        cached.sort_by_key(|info| std::cmp::Reverse(info.loading_cost.cast_unsigned()));
-        let by_id = named.chain(cached).map(|info| (info.adapter_id.clone(), info));
-        Ok(BTreeMap::from_iter(by_id).into_values().collect())
-    })
-    .await
+async fn list(engine: &Engine, tenant: &Tenant) -> Result<Vec<AdapterInfo>> {
+    let records = engine.adapters().list(tenant.id).await?;
+    let statuses = engine.status(Viewer::Tenant(tenant.id)).await?.adapters;
+    Work::Listing
+        .run(tenant.into(), move || {
+            let named = records.iter().map(|record| info(&record.name.text, AdapterState::Disk, 0));
+            let usable = statuses.iter().filter(|status| status.state != AdapterState::Failed);
+            let mut cached =
+                Vec::from_iter(usable.map(|status| info(&status.id, status.state, status.bytes)));
+            // The map keeps the last entry of each name, so put the version that is cheapest to load
+            // last. The cast makes a cost of -1, for an adapter that is still loading, the highest.
+            cached.sort_by_key(|info| std::cmp::Reverse(info.loading_cost.cast_unsigned()));
+            let by_id = named.chain(cached).map(|info| (info.adapter_id.clone(), info));
+            Ok(BTreeMap::from_iter(by_id).into_values().collect())
+        })
+        .await
 }
 
 fn info(id: &str, state: AdapterState, bytes: u64) -> AdapterInfo {

@@ -30,6 +30,7 @@ impl Orchestrator for JetStream {
         let has_text = matches!(request.prompts[..], [Prompt::Text(_)]);
         let generation = engine.generate(request).await?;
         let num_sequences = generation.n;
+        let memory = engine.reserve_memory(generation.requester);
         let deltas = stream::unfold(generation, async |mut generation| {
             Some((generation.next().await?, generation))
         });
@@ -37,7 +38,7 @@ impl Orchestrator for JetStream {
             deltas,
             buffered_size,
             engine.config().limits.max_unread_size,
-            engine.reserve_memory(),
+            memory,
             |error| vec![Err(error)],
         );
         let responses = deltas.map(move |next| {

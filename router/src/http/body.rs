@@ -4,23 +4,24 @@ use super::fields::{DeclaredFields, FieldCheck, RouteKind};
 use super::middleware::access::bearer_token;
 use super::middleware::trace::RequestId;
 use axum::extract::{FromRequest, Request};
-use axum::http::header;
+use axum::http::{HeaderMap, header};
 use futures_util::StreamExt;
 use lorabay_engine::Engine;
 use lorabay_text::parse_json;
-use lorabay_types::{Caller, Error, ErrorKind, Result, Tenant, require, run_blocking, without_bom};
+use lorabay_types::{
+    Caller, Error, ErrorKind, Priority, Requester, Result, Tenant, Work, require, without_bom,
+};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 use std::convert::Infallible;
 use std::sync::Arc;
-use tokio::sync::Semaphore;
 use utoipa::ToSchema;
 
 /// A larger body is parsed on a blocking thread, as the serving thread also runs the scheduler.
 /// For a smaller one, switching threads would cost about as much as parsing.
-const MAX_INLINE_BYTES: usize = 32 << 10;
-/// Parsed JSON takes many times the memory of its text, so large bodies are parsed one at a time.
-static LARGE_BODIES: Semaphore = Semaphore::const_new(1);
+const MAX_INLINE_BYTES: usize = 4 << 10;
+/// vLLM's header, with which a gateway overrides the body's `priority`.
+const PRIORITY_HEADER: &str = "x-vllm-priority";
 /// An `f64` represents every integer up to this one exactly.
 const MAX_EXACT_INTEGER: f64 = (1_u64 << 53) as f64;
 
@@ -33,6 +34,7 @@ pub struct RawBody {
     hub_token: Option<String>,
     request_id: String,
     tenant: Arc<Tenant>,
+    header_priority: Result<Option<Priority>>,
 }
 
 /// A request's JSON object, with what the headers say about its sender.
@@ -44,6 +46,7 @@ pub struct JsonBody {
     pub hub_token: Option<String>,
     pub request_id: String,
     pub tenant: Arc<Tenant>,
+    header_priority: Option<Priority>,
 }
 
 impl FromRequest<Arc<Engine>> for RawBody {
@@ -62,6 +65,7 @@ impl FromRequest<Arc<Engine>> for RawBody {
             hub_token: hub_token.map(str::to_owned),
             request_id: extensions.get().map(|RequestId(id)| id.clone()).unwrap_or_default(),
             tenant: caller.tenant.clone(),
+            header_priority: header_priority(request.headers()),
             bytes: read_bytes(request, engine.config().limits.max_body_size).await,
         })
     }
@@ -76,24 +80,29 @@ impl RawBody {
         E: From<Error> + Send + 'static,
         F: FnOnce(&Engine, JsonBody) -> std::result::Result<T, E> + Send + 'static,
     {
-        let Self { bytes, route, engine, hub_token, request_id, tenant } = self;
+        let Self { bytes, route, engine, hub_token, request_id, tenant, header_priority } = self;
+        let header_priority = header_priority?;
+        let requester =
+            Requester { share: (&*tenant).into(), priority: header_priority.unwrap_or_default() };
         let bytes = bytes?;
-        let is_small = bytes.len() <= MAX_INLINE_BYTES;
+        let num_bytes = bytes.len();
         let parse = move || {
             let json = parse_object(bytes, engine.config().limits.max_json_depth)?;
-            let body =
-                JsonBody { json, route, engine: engine.clone(), hub_token, request_id, tenant };
+            let body = JsonBody {
+                json,
+                route,
+                engine: engine.clone(),
+                hub_token,
+                request_id,
+                tenant,
+                header_priority,
+            };
             translate(&engine, body)
         };
-        if is_small {
+        if num_bytes <= MAX_INLINE_BYTES {
             return parse();
         }
-        let permit = LARGE_BODIES.acquire().await.map_err(|_| Error::shutting_down())?;
-        run_blocking(move || {
-            let _permit = permit;
-            Ok(parse())
-        })
-        .await?
+        Work::for_input(num_bytes).run(requester, || Ok(parse())).await?
     }
 
     /// Deserializes the body, for a handler that needs nothing but its fields.
@@ -140,6 +149,11 @@ impl JsonBody {
         self.field_check(&[]).refuse(&self.json, names)
     }
 
+    /// Returns the request's priority, given its body's `priority`.
+    pub fn priority(&self, field: Option<i64>) -> Priority {
+        self.header_priority.or(field.map(Priority)).unwrap_or_default()
+    }
+
     /// Moves the fields of the nested object `name` to the top level.
     pub fn flatten(&mut self, name: &str) -> Result<()> {
         let Value::Object(fields) = &mut self.json else { return Ok(()) };
@@ -172,6 +186,13 @@ pub fn deserialize_item<'a, T: serde::Deserialize<'a>>(
 ) -> Result<T> {
     serde_path_to_error::deserialize(json)
         .map_err(|error| ErrorKind::InvalidRequest.error(format!("{list}[{index}]: {error}")))
+}
+
+fn header_priority(headers: &HeaderMap) -> Result<Option<Priority>> {
+    let Some(value) = headers.get(PRIORITY_HEADER) else { return Ok(None) };
+    let number = value.to_str().ok().and_then(|text| text.parse().ok());
+    require!(number.is_some(), "the header X-Vllm-Priority must be a whole number");
+    Ok(number.map(Priority))
 }
 
 async fn read_bytes(request: Request, limit: usize) -> Result<Vec<u8>> {

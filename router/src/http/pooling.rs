@@ -8,7 +8,7 @@ use lorabay_engine::{
     AdapterSelector, Engine, PoolingInput, PoolingOptions, PoolingOutput, PoolingRequest,
     PoolingResponse, Truncation, TruncationSide,
 };
-use lorabay_types::{Error, ErrorKind, Result, require, run_blocking, unix_time};
+use lorabay_types::{Error, ErrorKind, Result, require, unix_time};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
@@ -245,7 +245,8 @@ pub async fn respond<T: Serialize>(
     for name in ["x-prompt-tokens", "x-total-tokens"] {
         headers.insert(name, response.num_prompt_tokens.into());
     }
-    run_blocking(move || {
+    let work = response.work();
+    work.run(response.requester, move || {
         Ok((headers, json_response(&build(response.outputs), response.memory)?).into_response())
     })
     .await

@@ -72,7 +72,7 @@ mod tests {
             items,
             String::len,
             100,
-            MemoryBudget::new(memory).empty_reservation(),
+            MemoryBudget::new(memory, false).empty_reservation(Default::default()),
             |error| vec![error.message],
         );
         _ = dropped.await;
@@ -95,7 +95,7 @@ mod tests {
             items,
             String::len,
             100,
-            MemoryBudget::new(100).empty_reservation(),
+            MemoryBudget::new(100, false).empty_reservation(Default::default()),
             |error| vec![error.message],
         );
         assert_eq!(

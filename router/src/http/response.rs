@@ -8,7 +8,7 @@ use axum::response::sse::{Event, KeepAlive, Sse};
 use axum::response::{IntoResponse, Response};
 use futures_util::{Stream, StreamExt};
 use lorabay_engine::{Delta, Engine, GenerationStream, MemoryReservation, ServedAdapter};
-use lorabay_types::{Error, ErrorKind, Result, run_blocking};
+use lorabay_types::{Error, ErrorKind, Result};
 use percent_encoding::{CONTROLS, utf8_percent_encode};
 use serde::Serialize;
 use std::convert::Infallible;
@@ -57,8 +57,10 @@ pub async fn buffered_response<T: Serialize>(
         usage_headers(&generation)
             .map(|(name, value)| (HeaderName::from_static(name), value.into())),
     );
-    let memory = engine.reserve_memory();
-    run_blocking(move || {
+    let requester = generation.requester;
+    let memory = engine.reserve_memory(requester);
+    let work = generation.response_work();
+    work.run(requester, move || {
         let response = build(&generation, outputs);
         // Releasing the generation's memory makes room for the JSON.
         drop(generation);
@@ -95,8 +97,8 @@ pub fn sse_response<S: Stream<Item = String> + Send + 'static>(
 ) -> Response {
     let headers = generation_headers(engine, &generation);
     let limit = engine.config().limits.max_unread_size;
-    let lines =
-        read_ahead(lines(generation), String::len, limit, engine.reserve_memory(), error_events);
+    let memory = engine.reserve_memory(generation.requester);
+    let lines = read_ahead(lines(generation), String::len, limit, memory, error_events);
     let events = lines.map(|line| Ok::<_, Infallible>(event(&line)));
     let events = Sse::new(events).keep_alive(KeepAlive::default());
     (headers, [("x-accel-buffering", "no")], events).into_response()

@@ -13,5 +13,5 @@ pub use chat::{
 pub use grammar::{GRAMMAR_STACK_BYTES, Grammar, GrammarCompiler, GrammarMatcher, try_grammar};
 pub use tokenizer::{
     Detokenizer, GenerationConfig, StopStrings, TextProcessor, TextProcessorCache, TokenBytes,
-    encode_chat, parse_json, probe_lengths, validate_adapter_tokenizer,
+    Tokenizer, encode_chat, parse_json, probe_lengths, validate_adapter_tokenizer,
 };

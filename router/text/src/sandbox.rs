@@ -9,9 +9,8 @@
 //! line of JSON.
 //!
 //! The pool starts a process whenever none is idle, so no task waits for another here. Each caller
-//! limits its own concurrency, which is why slow grammars cannot delay chat templates.
+//! first takes its turn in its own queue, which is why slow grammars cannot delay chat templates.
 
-use serde::de::DeserializeOwned;
 use std::io;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
@@ -61,13 +60,9 @@ impl SandboxPool {
         })
     }
 
-    /// Calls `function` of the extension module with a JSON `argument`, and parses its result.
+    /// Calls `function` of the extension module with a JSON `argument`, and returns its JSON.
     /// Dropping the future kills the process that runs it.
-    pub async fn run<T: DeserializeOwned>(
-        &self,
-        function: &str,
-        argument: &[u8],
-    ) -> Result<T, SandboxError> {
+    pub async fn run(&self, function: &str, argument: &[u8]) -> Result<String, SandboxError> {
         let mut idle = self.idle().pop();
         loop {
             let is_reused = idle.is_some();
@@ -77,7 +72,7 @@ impl SandboxPool {
             };
             if let Some(result) = sandbox.call(function, argument).await {
                 self.idle().push(sandbox);
-                return Ok(serde_json::from_str(&result).map_err(io::Error::from)?);
+                return Ok(result);
             }
             let status = sandbox.process.wait().await?;
             match status.signal() {

@@ -3,6 +3,7 @@
 mod blocking_pool;
 mod draft;
 mod error;
+pub mod fair;
 mod grpc_status;
 mod tenant;
 mod util;
@@ -16,5 +17,6 @@ pub mod proto {
 pub use blocking_pool::BlockingPool;
 pub use draft::{Draft, DraftToken, SpeculativeConfig};
 pub use error::{Error, ErrorKind, Result};
+pub use fair::{Priority, Requester, TenantShare, Work};
 pub use tenant::{Caller, Tenant, TenantId, Viewer};
-pub use util::{is_gguf, run_blocking, unix_time, without_bom};
+pub use util::{is_gguf, unix_time, without_bom};

@@ -1,15 +1,7 @@
 //! Small utilities that several crates use.
 
-use crate::error;
 use std::path::Path;
 use std::time::{Duration, UNIX_EPOCH};
-
-/// Runs slow work on another thread than the one that serves every request.
-pub async fn run_blocking<T: Send + 'static>(
-    work: impl FnOnce() -> error::Result<T> + Send + 'static,
-) -> error::Result<T> {
-    tokio::task::spawn_blocking(work).await?
-}
 
 pub fn unix_time() -> Duration {
     UNIX_EPOCH.elapsed().unwrap_or_default()
@@ -37,10 +29,4 @@ macro_rules! seeded {
             ..Default::default()
         }
     };
-}
-
-#[tokio::test]
-async fn a_panic_off_the_thread_is_the_servers_fault() {
-    let error = run_blocking::<()>(|| panic!("a secret prompt")).await.unwrap_err();
-    assert_eq!(error, error::Error::panicked());
 }

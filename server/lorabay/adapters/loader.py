@@ -8,7 +8,6 @@ members whole before it slices the result."""
 
 import io
 import sys
-import threading
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -39,6 +38,7 @@ from lorabay.proto.shard_pb2 import AdapterSource, Fingerprint, Merge, SourceVer
 from lorabay.tokenizer.loader import read_adapter_tokenizer
 from lorabay.utils.distributed import SINGLE_SHARD, TensorParallelGroup
 from lorabay.utils.errors import AdapterTooLarge, SourceUnavailable, abridge
+from lorabay.utils.fair_queue import FairQueue
 
 # An adapter is in memory twice while it is packed. Two at a time let a small one pass a large one.
 _MAX_CONCURRENT_PACKS = 2
@@ -66,7 +66,7 @@ class AdapterLoader:
     quantization: str = ""
     base_config: BaseModelConfig | None = None  # by default, it is fetched from `model_id`
     # Each download queue has its own, so that a read which hangs holds up no other source.
-    _pack_limits: dict[str, threading.Semaphore] = field(default_factory=dict)
+    _pack_queues: dict[str, FairQueue] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         # This may import PEFT, which holds the GIL for seconds. During a load it would stall steps.
@@ -123,10 +123,8 @@ class AdapterLoader:
         config = read_config(directory)
         if not source.is_stored:
             base_model.check(config.base_model, self.model_id)
-        pack_limit = self._pack_limits.setdefault(
-            download_queue, threading.Semaphore(_MAX_CONCURRENT_PACKS)
-        )
-        with pack_limit:
+        queue = self._pack_queues.setdefault(download_queue, FairQueue(_MAX_CONCURRENT_PACKS))
+        with queue.turn():
             adapter = self._load_weights(directory, config)
         tokenizer_files = read_adapter_tokenizer(
             directory, adapter.layout.vocab_size, self.base_tokenizer_files

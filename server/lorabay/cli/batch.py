@@ -32,6 +32,12 @@ def batch(
         list[str] | None, typer.Option(help="Run every line on the linear merge of these")
     ] = None,
     concurrency: Annotated[int, typer.Option(min=1, help="The number of requests in flight")] = 32,
+    priority: Annotated[
+        int,
+        typer.Option(
+            min=-(2**63), max=2**63 - 1, help="For lines that set none. Live requests have 0"
+        ),
+    ] = 1000,
     max_retries: Annotated[
         int,
         typer.Option(
@@ -74,7 +80,12 @@ def batch(
             async with connect(Endpoint(address, api_key, tenant)) as session:
                 retries = 0 if job.is_finished else max_retries
                 server = Server(
-                    session, address, retries, report_retry, may_restart=url is not None
+                    session,
+                    address,
+                    retries,
+                    report_retry,
+                    may_restart=url is not None,
+                    priority=priority,
                 )
                 await job.run(server, concurrency, progress.update)
 

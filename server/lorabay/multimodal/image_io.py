@@ -4,7 +4,7 @@ import asyncio
 import base64
 import io
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import aiohttp
@@ -16,6 +16,7 @@ from lorabay.utils.errors import ImageError, safe_error_name
 
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 _FETCH_SECONDS = 10
+_POLL_SECONDS = 0.1
 _MAX_REDIRECTS = 3
 warnings.simplefilter("ignore", Image.DecompressionBombWarning)
 
@@ -33,11 +34,11 @@ class ImageLimits(Protocol):
     def allowed_media_domains(self) -> Sequence[str]: ...
 
 
-def fetch(url: str, limits: ImageLimits) -> bytes:
+def fetch(url: str, limits: ImageLimits, is_wanted: Callable[[], bool] = lambda: True) -> bytes:
     """Returns the file at a URL. No error quotes the URL, which may be signed."""
     try:
         if url[:5].lower() != "data:":
-            return asyncio.run(asyncio.wait_for(_download(URL(url), limits), _FETCH_SECONDS))
+            return asyncio.run(_download_while_wanted(URL(url), limits, is_wanted))
         head, _, data = url.partition(",")
         if not head.lower().endswith(";base64"):
             raise ImageError("a data URL must have the form data:image/png;base64,DATA")
@@ -107,6 +108,18 @@ def _on_background(image: Image.Image) -> Image.Image:
     min_alpha, max_alpha = image.getchannel("A").getextrema()
     is_white_ink = is_blank and min_alpha != max_alpha
     return flatten_onto("black") if is_white_ink else on_white
+
+
+async def _download_while_wanted(
+    url: URL, limits: ImageLimits, is_wanted: Callable[[], bool]
+) -> bytes:
+    """Stops once the request has ended, since the router has then given its turn to another."""
+    download = asyncio.create_task(asyncio.wait_for(_download(url, limits), _FETCH_SECONDS))
+    while not download.done():
+        if not is_wanted():
+            raise ImageError("its request has ended")
+        await asyncio.wait([download], timeout=_POLL_SECONDS)
+    return download.result()
 
 
 async def _download(url: URL, limits: ImageLimits) -> bytes:

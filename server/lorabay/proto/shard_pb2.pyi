@@ -359,18 +359,30 @@ class Fingerprint(_message.Message):
     def __init__(self, sha256: _Optional[str] = ..., commit: _Optional[str] = ...) -> None: ...
 
 class DownloadRequest(_message.Message):
-    __slots__ = ("handle", "adapter", "merge", "download_queue", "fingerprint")
+    __slots__ = ("handle", "adapter", "merge", "download_queue", "fingerprint", "requester")
     HANDLE_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     MERGE_FIELD_NUMBER: _ClassVar[int]
     DOWNLOAD_QUEUE_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REQUESTER_FIELD_NUMBER: _ClassVar[int]
     handle: int
     adapter: AdapterSource
     merge: Merge
     download_queue: str
     fingerprint: Fingerprint
-    def __init__(self, handle: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., merge: _Optional[_Union[Merge, _Mapping]] = ..., download_queue: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ...) -> None: ...
+    requester: Requester
+    def __init__(self, handle: _Optional[int] = ..., adapter: _Optional[_Union[AdapterSource, _Mapping]] = ..., merge: _Optional[_Union[Merge, _Mapping]] = ..., download_queue: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., requester: _Optional[_Union[Requester, _Mapping]] = ...) -> None: ...
+
+class Requester(_message.Message):
+    __slots__ = ("tenant", "weight", "priority")
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    tenant: str
+    weight: float
+    priority: int
+    def __init__(self, tenant: _Optional[str] = ..., weight: _Optional[float] = ..., priority: _Optional[int] = ...) -> None: ...
 
 class DownloadResponse(_message.Message):
     __slots__ = ("downloaded", "not_found", "unusable", "unavailable", "too_large", "half_written", "disk_full", "retry_after_s", "source_version")
@@ -417,7 +429,7 @@ class AdapterCost(_message.Message):
     def __init__(self, digest: _Optional[str] = ..., bytes: _Optional[int] = ..., memory_fraction: _Optional[float] = ..., rank: _Optional[int] = ..., tokenizer_files: _Optional[_Union[TokenizerFiles, _Mapping]] = ..., source: _Optional[str] = ..., fingerprint: _Optional[_Union[Fingerprint, _Mapping]] = ..., tasks: _Optional[_Union[Tasks, _Mapping]] = ..., source_version: _Optional[_Union[SourceVersion, _Mapping]] = ...) -> None: ...
 
 class ImageRequest(_message.Message):
-    __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features", "mm_processor_kwargs", "is_low_detail")
+    __slots__ = ("url", "adapter", "max_tokens", "scope", "skips_features", "mm_processor_kwargs", "is_low_detail", "requester")
     URL_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     MAX_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -425,6 +437,7 @@ class ImageRequest(_message.Message):
     SKIPS_FEATURES_FIELD_NUMBER: _ClassVar[int]
     MM_PROCESSOR_KWARGS_FIELD_NUMBER: _ClassVar[int]
     IS_LOW_DETAIL_FIELD_NUMBER: _ClassVar[int]
+    REQUESTER_FIELD_NUMBER: _ClassVar[int]
     url: str
     adapter: int
     max_tokens: int
@@ -432,7 +445,8 @@ class ImageRequest(_message.Message):
     skips_features: bool
     mm_processor_kwargs: str
     is_low_detail: bool
-    def __init__(self, url: _Optional[str] = ..., adapter: _Optional[int] = ..., max_tokens: _Optional[int] = ..., scope: _Optional[str] = ..., skips_features: bool = ..., mm_processor_kwargs: _Optional[str] = ..., is_low_detail: bool = ...) -> None: ...
+    requester: Requester
+    def __init__(self, url: _Optional[str] = ..., adapter: _Optional[int] = ..., max_tokens: _Optional[int] = ..., scope: _Optional[str] = ..., skips_features: bool = ..., mm_processor_kwargs: _Optional[str] = ..., is_low_detail: bool = ..., requester: _Optional[_Union[Requester, _Mapping]] = ...) -> None: ...
 
 class ImageResponse(_message.Message):
     __slots__ = ("encoded", "invalid", "unavailable")

@@ -6,11 +6,9 @@ return to the router, which sends them with the request, so that it can be repla
 """
 
 import hashlib
-import os
 import threading
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from functools import partial
 from typing import NamedTuple
 
@@ -18,6 +16,7 @@ import torch
 from loguru import logger
 from PIL.Image import Image
 
+from lorabay import _native
 from lorabay.adapters.pool.store import AdapterStore
 from lorabay.layers.target_modules import TargetModules
 from lorabay.models.base import TowerAdapter, VisionTower
@@ -31,12 +30,11 @@ from lorabay.shard import device
 from lorabay.shard.profiling import TowerProfile
 from lorabay.shard.startup import Worker
 from lorabay.utils.errors import ImageError, safe_error_name
+from lorabay.utils.fair_queue import FairQueue
 from lorabay.utils.memory import CPU, trim_heap
 
 # Features are cached, since each turn of a chat sends all its images again.
 CACHE_BYTES = 128 << 20
-_POLL_SECONDS = 0.1
-_NICENESS = 5  # where both want a core, steps get three quarters of it
 
 
 class _CacheKey(NamedTuple):
@@ -67,6 +65,7 @@ class ImageEncoder:
         )
         self._cache: dict[_CacheKey, pb.EncodedImage] = {}  # least recently used first
         self._lock = threading.Lock()
+        self._queue = FairQueue(1, has_reserve=False)
         self._thread = ThreadPoolExecutor(1)
         previous_threads = torch.get_num_threads()
         self._backend = self._thread.submit(_prepare_thread, worker).result()
@@ -75,7 +74,7 @@ class ImageEncoder:
     def encode(self, request: pb.ImageRequest, is_wanted: Callable[[], bool]) -> pb.ImageResponse:
         """Fetches and encodes an image. `is_wanted` turns false if the router cancels the call."""
         try:
-            content = image_io.fetch(request.url, self._settings)
+            content = image_io.fetch(request.url, self._settings, is_wanted)
             image = image_io.open_image(content, self._settings)
             processor = self._image_processor(request, image)
             key = _CacheKey(
@@ -113,15 +112,12 @@ class ImageEncoder:
     def _run_in_queue(
         self, job: Callable[[], pb.EncodedImage], is_wanted: Callable[[], bool]
     ) -> pb.EncodedImage:
-        """Waits for the encoder's thread. A request that ends meanwhile leaves the queue."""
-        # The executor keeps a cancelled call in its queue, so `pending` lets go of the image.
-        pending = [job]
-        encoding = self._thread.submit(lambda: pending[0]())
-        while not wait([encoding], _POLL_SECONDS).done:
-            if not is_wanted() and encoding.cancel():
-                pending.clear()
-                raise ImageError("its request has ended")
-        return encoding.result()
+        """Waits for its turn at the encoder's thread. A request that ends meanwhile leaves."""
+        try:
+            with self._queue.turn(is_wanted):
+                return self._thread.submit(job).result()
+        except CancelledError as error:
+            raise ImageError("its request has ended") from error
 
     def _encode(
         self, request: pb.ImageRequest, image: Image, processor: ImageProcessor, key: _CacheKey
@@ -177,10 +173,7 @@ class ImageEncoder:
 def _prepare_thread(worker: Worker) -> Backend:
     """Gives the encoder's thread a lower priority than the steps', and returns its backend."""
     device.enter(worker.device)
-    with suppress(OSError):
-        thread_id = threading.get_native_id()
-        niceness = os.getpriority(os.PRIO_PROCESS, thread_id) + _NICENESS
-        os.setpriority(os.PRIO_PROCESS, thread_id, niceness)
+    _native.lower_thread_priority()
     if worker.device != CPU:
         torch.cuda.set_stream(torch.cuda.Stream())
     torch.get_num_threads()  # initialises this thread's count, which would undo the one set below

@@ -14,6 +14,7 @@ from lorabay.shard.device import enter
 from lorabay.shard.settings import ShardSettings
 from lorabay.shard.shard import Shard
 from lorabay.utils.errors import StartupError
+from lorabay.utils.fair_queue import run_in_background
 from lorabay.utils.memory import trim_heap
 
 # Threads start as calls need them, and the router bounds its calls. No call may wait for a
@@ -45,13 +46,24 @@ def start(settings: ShardSettings, checkpoint: Checkpoint) -> grpc.Server:
 
 def _handlers(shard: Shard) -> dict[str, Any]:
     """Maps each RPC's name to its handler, which gets the request and the call's context."""
+
+    def in_background(request: Any, method: Callable[..., Any], *arguments: Any) -> Any:
+        def call() -> Any:
+            enter(shard.device)
+            return method(request, *arguments)
+
+        return run_in_background(request.requester, call)
+
     return {
         "Info": _unary(pb.InfoRequest, lambda request, _: shard.info),
         "Ping": _unary(pb.PingRequest, lambda request, _: pb.PingResponse()),
-        "DownloadAdapter": _unary(pb.DownloadRequest, lambda request, _: shard.download(request)),
+        "DownloadAdapter": _unary(
+            pb.DownloadRequest, lambda request, _: in_background(request, shard.download)
+        ),
         "CheckSource": _unary(pb.SourceCheck, lambda request, _: shard.check_source(request)),
         "EncodeImage": _unary(
-            pb.ImageRequest, lambda request, context: shard.encode_image(request, context.is_active)
+            pb.ImageRequest,
+            lambda request, context: in_background(request, shard.encode_image, context.is_active),
         ),
         "MoveAdapters": _streaming(pb.MoveRequest, lambda moves, _: map(shard.move, moves)),
         "ExecuteSteps": _streaming(pb.StepMessage, lambda stream, _: shard.execute_steps(stream)),

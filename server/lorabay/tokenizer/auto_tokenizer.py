@@ -5,7 +5,6 @@ tokenizer.json. It takes seconds to import, so a quick process first finds out w
 """
 
 import json
-import threading
 from collections.abc import Iterable
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -16,15 +15,16 @@ from lorabay.tokenizer.conversion_cache import ConversionCache, Files
 from lorabay.utils import files
 from lorabay.utils.checks import Check, refuse
 from lorabay.utils.errors import AdapterError, StartupError, UserError, source_unavailable
+from lorabay.utils.fair_queue import FairQueue
 from lorabay.utils.sandbox import SandboxLimits, run_sandboxed
 
 # What `AutoTokenizer` reads of a config.json.
 _MODEL_FIELDS = ("model_type", "model_name", "tokenizer_class", "transformers_version")
 _PREPARATION_LIMITS = SandboxLimits(seconds=20, mib=2048)
 TRANSFORMERS_LIMITS = SandboxLimits(seconds=60, mib=2048, has_packages=True)
-# The semaphores are separate, so that no quick preparation waits for a slow conversion.
-_preparing = threading.Semaphore(2)
-_converting = threading.Semaphore(2)
+# The queues are separate, so that no quick preparation waits for a slow conversion.
+_preparing = FairQueue(2)
+_converting = FairQueue(2)
 # Trainers save the same tokenizer beside every adapter, so their loads share one conversion.
 _cache = ConversionCache(max_bytes=128 << 20)
 
@@ -91,13 +91,13 @@ def _convert_once(inputs: Files, error_type: type[UserError]) -> Files:
 def _convert(inputs: Files) -> Files:
     """Converts the files in a temporary directory, so that transformers finds no others."""
     with TemporaryDirectory() as work_dir:
-        with _preparing:
+        with _preparing.turn():
             for name, content in inputs.items():
                 Path(work_dir, name).write_bytes(content)
             is_needed = run_sandboxed(preparation.prepare, work_dir, limits=_PREPARATION_LIMITS)
         if not is_needed:
             return {}
-        with _converting:
+        with _converting.turn():
             run_sandboxed(conversion.convert, work_dir, limits=TRANSFORMERS_LIMITS)
         outputs = (files.TOKENIZER, files.TOKENIZER_CONFIG)
         return {name: Path(work_dir, name).read_bytes() for name in outputs}

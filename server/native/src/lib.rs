@@ -4,6 +4,7 @@ mod arguments;
 mod buffers;
 mod cpu;
 mod digest;
+mod fair_queue;
 mod merge;
 #[macro_use]
 mod packing;
@@ -48,6 +49,7 @@ mod _native {
         check_vocabulary,
         cpu::{Cpu, instruction_sets},
         digest::blake3_digest,
+        fair_queue::{FairQueue, Turn, lower_thread_priority},
         merge::{merge_strategies, validate_merge},
         packing::{adapter_matrix_scale, pack_adapter_matrix, pack_base_matrix},
         program::{Program, kv_block_shape},

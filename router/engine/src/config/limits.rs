@@ -74,6 +74,9 @@ pub struct LimitFlags {
     /// The memory that all requests together may hold for tokenising and for logprobs
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = byte_count)]
     pub max_reply_memory: usize,
+    /// The memory that cached adapters' own tokenizers and chat templates may take together
+    #[arg(long, value_name = "SIZE", default_value = "1GiB", value_parser = byte_count)]
+    pub max_tokenizer_memory: usize,
 }
 
 impl LimitFlags {

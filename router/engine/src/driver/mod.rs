@@ -18,7 +18,7 @@ use lorabay_scheduler::{
 };
 use lorabay_text::{GrammarMatcher, TextProcessor};
 use lorabay_types::proto::{EncodedImage, ImageRequest, Tasks};
-use lorabay_types::{Error, ErrorKind, Result, TenantId, Viewer};
+use lorabay_types::{Error, ErrorKind, Priority, Requester, Result, TenantId, Viewer};
 use state::State;
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -68,21 +68,24 @@ impl Driver {
         self.query(|state| state.health()).await?
     }
 
-    /// Leases an adapter, and waits for its download if no tier has it.
+    /// Leases an adapter for its own tenant, and waits for its download if no tier has it.
     pub fn acquire(&self, spec: AdapterSpec) -> impl Future<Output = Result<Lease>> + use<> {
-        self.acquire_or_probe(spec, false)
+        self.acquire_or_probe(spec.tenant, Priority::default(), spec, false)
     }
 
     /// Leases an adapter. A probe tries, without a Hub token, an id that may name a private
     /// repository. It therefore stays out of other callers' status until its download succeeds.
     pub fn acquire_or_probe(
         &self,
+        tenant: TenantId,
+        priority: Priority,
         spec: AdapterSpec,
         is_probe: bool,
     ) -> impl Future<Output = Result<Lease>> + use<> {
         let driver = self.clone();
         let pending = self.query(move |state| {
-            let pending = driver.begin_lease(state, spec)?;
+            let requester = Requester { share: state.share_of(tenant), priority };
+            let pending = driver.begin_lease(state, spec, requester)?;
             if is_probe {
                 state.scheduler.mark_as_probe(pending.handle);
             }
@@ -96,25 +99,36 @@ impl Driver {
         let driver = self.clone();
         let cached = self.query(move |state| {
             let version = state.scheduler.cached_version(&spec)?;
-            Some((version, driver.begin_lease(state, AdapterSpec { version, ..spec })))
+            let requester = state.share_of(spec.tenant).into();
+            Some((version, driver.begin_lease(state, AdapterSpec { version, ..spec }, requester)))
         });
         let Some((version, pending)) = cached.await? else { return Ok(None) };
         Ok(Some((version, pending?.downloaded().await?)))
     }
 
-    fn begin_lease(&self, state: &mut State, spec: AdapterSpec) -> Result<PendingLease> {
+    fn begin_lease(
+        &self,
+        state: &mut State,
+        spec: AdapterSpec,
+        requester: Requester,
+    ) -> Result<PendingLease> {
         let (waiter, result) = oneshot::channel();
-        let handle = state.acquire(spec, waiter)?;
+        let handle = state.acquire(spec, requester, waiter)?;
         let guard = self.on_drop(move |state| state.release(handle));
         Ok(PendingLease { handle, result, guard })
     }
 
     /// Leases a named adapter for a tenant. If the name is the operator's, errors are redacted.
-    pub async fn acquire_for(&self, tenant: TenantId, spec: AdapterSpec) -> Result<Lease> {
+    pub async fn acquire_for(
+        &self,
+        tenant: TenantId,
+        priority: Priority,
+        spec: AdapterSpec,
+    ) -> Result<Lease> {
         if tenant == spec.tenant {
-            return self.acquire(spec).await;
+            return self.acquire_or_probe(tenant, priority, spec, false).await;
         }
-        self.acquire(spec.clone()).await.map_err(|error| {
+        self.acquire_or_probe(tenant, priority, spec.clone(), false).await.map_err(|error| {
             warn!(cause = error.message, "A tenant could not use an adapter of the operator's");
             spec.redact_error(Viewer::Tenant(tenant), &error)
         })

@@ -98,7 +98,9 @@ impl Driver {
         let adapter =
             AdapterSource { source: Some(source.into()), private_dirs, ..adapter.clone() };
         let check = SourceCheck { adapter: Some(adapter), cached: Some(cached) };
-        self.call_shards(|shards| shards.check_source(check)).await
+        let tenant = spec.tenant;
+        let share = self.query(move |state| state.share_of(tenant)).await?;
+        self.call_shards(move |shards| shards.check_source(share.into(), check)).await
     }
 }
 

@@ -10,7 +10,7 @@ use lorabay_scheduler::{
 };
 use lorabay_text::GrammarMatcher;
 use lorabay_types::proto::download_request::Origin;
-use lorabay_types::{Draft, Error, ErrorKind, Result};
+use lorabay_types::{Draft, Error, ErrorKind, Requester, Result, TenantId, TenantShare};
 use std::collections::HashMap;
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc::UnboundedReceiver;
@@ -110,12 +110,18 @@ impl State {
         unhealthy_reason.map_or(Ok(()), |reason| Err(ErrorKind::NotServing.error(reason)))
     }
 
+    pub fn share_of(&self, tenant: TenantId) -> TenantShare {
+        let unlisted = TenantShare { tenant, ..TenantShare::default() };
+        self.tenants.get(tenant).map_or(unlisted, |listed| (&*listed).into())
+    }
+
     pub fn acquire(
         &mut self,
         spec: AdapterSpec,
+        requester: Requester,
         waiter: oneshot::Sender<DownloadResult>,
     ) -> Result<AdapterHandle> {
-        let handle = self.scheduler.acquire_adapter(spec, Instant::now())?;
+        let handle = self.scheduler.acquire_adapter(spec, requester, Instant::now())?;
         self.download_waiters.entry(handle).or_default().push(waiter);
         Ok(handle)
     }

@@ -5,11 +5,10 @@ use crate::inputs::TokenizedPrompt;
 use lorabay_scheduler::{SchedulerRequest, TokenOutput};
 use lorabay_text::{
     Detokenizer, OutputFormat, OutputParser, ParsedDelta, ReasoningFormat, StopStrings, TokenBytes,
-    ToolCallDelta,
+    Tokenizer, ToolCallDelta,
 };
 use lorabay_types::proto;
 use std::sync::Arc;
-use tokenizers::Tokenizer;
 
 /// What ends a sequence before it reaches `max_new_tokens`.
 #[derive(Default)]

@@ -2,16 +2,17 @@
 
 use super::attributes::record_finish_reasons;
 use super::{Delta, FinishReason, Sequence, ValidRequest};
-use crate::memory::MemoryReservation;
+use crate::memory::{BUFFERED_BYTES_PER_JSON_BYTE, MemoryReservation};
 use crate::request_context::{RequestContext, ServedAdapter};
 use crate::submission::{RequestShape, RequestTimings, Submission};
-use lorabay_types::Result;
+use lorabay_types::{Requester, Result, Work};
 use std::time::Instant;
 use tracing::{Instrument, info_span};
 
 /// A request that has produced its first token. Dropping it aborts the rest.
 pub struct GenerationStream {
     pub adapter: Option<ServedAdapter>,
+    pub requester: Requester,
     /// The `n` sequences of each prompt, prompt by prompt.
     pub sequences: Vec<Sequence>,
     pub n: usize,
@@ -23,7 +24,7 @@ pub struct GenerationStream {
     finish_reasons: Vec<FinishReason>,
     /// This covers the deltas that `collect` has buffered.
     output_memory: MemoryReservation,
-    _prompt_memory: MemoryReservation,
+    prompt_memory: MemoryReservation,
 }
 
 impl GenerationStream {
@@ -36,6 +37,7 @@ impl GenerationStream {
         output_memory: MemoryReservation,
     ) -> Result<Self> {
         let adapter = context.served_adapter.clone();
+        let requester = context.requester();
         let timings = submission
             .submit(context, request.scheduler_requests, shape, request.grammar_matcher)
             .instrument(info_span!("first_token"))
@@ -43,6 +45,7 @@ impl GenerationStream {
         submission.set_log_span(info_span!("decode"));
         Ok(Self {
             adapter,
+            requester,
             sequences: request.sequences,
             n: request.n,
             has_sampling_masks: request.has_sampling_masks,
@@ -51,7 +54,7 @@ impl GenerationStream {
             submission,
             finish_reasons: Vec::new(),
             output_memory,
-            _prompt_memory: request.prompt_memory,
+            prompt_memory: request.prompt_memory,
         })
     }
 
@@ -80,6 +83,13 @@ impl GenerationStream {
             outputs[index].push(delta);
         }
         Ok(outputs)
+    }
+
+    /// Returns the queue in which to build a response from the prompts and the collected deltas.
+    pub fn response_work(&self) -> Work {
+        let num_buffered_bytes = self.prompt_memory.bytes() + self.output_memory.bytes();
+        let num_tokens = self.num_prompt_tokens() * self.n;
+        Work::for_output(num_tokens + num_buffered_bytes / BUFFERED_BYTES_PER_JSON_BYTE)
     }
 
     /// Returns the first sequence of each prompt.

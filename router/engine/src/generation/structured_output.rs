@@ -1,7 +1,8 @@
 //! Compiles the grammar that enforces an output format.
 
 use lorabay_text::{GrammarCompiler, GrammarMatcher, OutputFormat, TextProcessor};
-use lorabay_types::{ErrorKind, Result, run_blocking};
+use lorabay_types::{ErrorKind, Requester, Result, Work};
+use std::sync::Arc;
 use tracing::{Instrument, info_span};
 
 pub struct CompiledGrammar {
@@ -12,6 +13,7 @@ pub struct CompiledGrammar {
 /// Returns the format as it is enforced, and its grammar unless every token is always allowed.
 /// If the grammar is rejected, this tries again with the format's schemas relaxed.
 pub async fn compile_output_format(
+    requester: Requester,
     format: OutputFormat,
     compiler: &GrammarCompiler,
     text_processor: &TextProcessor,
@@ -19,20 +21,22 @@ pub async fn compile_output_format(
     if !format.has_grammar() {
         return Ok((format, None));
     }
-    let compile = async |format: OutputFormat| -> Result<_> {
-        let write_grammar = move || format.grammar().map(|grammar| (format, grammar));
-        let (format, grammar) = run_blocking(write_grammar).await?;
+    let compile = async |format: &Arc<OutputFormat>| -> Result<_> {
+        let format = format.clone();
         let (matcher, first_token_bitmask) = compiler
-            .compile(grammar, text_processor.clone())
+            .compile(requester, move || format.grammar(), text_processor.clone())
             .instrument(info_span!("compile_grammar"))
             .await?;
-        Ok((format, Some(CompiledGrammar { matcher, first_token_bitmask })))
+        Ok(CompiledGrammar { matcher, first_token_bitmask })
     };
-    let result = compile(format.clone()).await;
-    if result.as_ref().is_err_and(|error| error.kind == ErrorKind::InvalidRequest)
-        && let Some(relaxed) = format.with_relaxed_schemas()
-    {
-        return compile(relaxed).await;
-    }
-    result
+    let mut format = Arc::new(format);
+    let grammar = match compile(&format).await {
+        Err(error) if error.kind == ErrorKind::InvalidRequest => {
+            let relax = move || Arc::unwrap_or_clone(format).with_relaxed_schemas().ok_or(error);
+            format = Arc::new(Work::Grammar.run(requester, relax).await?);
+            compile(&format).await?
+        }
+        result => result?,
+    };
+    Ok((Arc::unwrap_or_clone(format), Some(grammar)))
 }

@@ -16,7 +16,7 @@ use lorabay_text::{
     TemplateFormat, TextProcessor, marker_tokens,
 };
 use lorabay_types::proto::{LogprobsParams, SamplingParams};
-use lorabay_types::{Result, require, run_blocking};
+use lorabay_types::{Requester, Result, Work, require};
 use std::path::Path;
 use std::sync::Arc;
 use tracing::{Instrument, info_span};
@@ -90,6 +90,7 @@ impl Validator {
         context: &RequestContext,
     ) -> Result<ValidRequest> {
         let text_processor = &context.text_processor;
+        let requester = context.requester();
         context.check_supports_generation()?;
         check_token_ids(&request, text_processor)?;
         let sampling_params = resolve_sampling_params(&request, text_processor);
@@ -114,12 +115,13 @@ impl Validator {
         let num_prompt_logprobs = count_prompt_logprobs(&prompts, request.n, &logprobs_params)?;
         let predicted_token_ids = self
             .input_processor
-            .tokenize_prediction(request.prediction, max_new_tokens[0], text_processor)
+            .tokenize_prediction(request.prediction, max_new_tokens[0], context)
             .await?;
 
         // Work out the format of the output, and compile its grammar.
         let starts_new_text = chat.as_ref().is_some_and(|chat| !chat.continue_final_message);
-        let format = self.output_format(request.grammar, chat.zip(template_format)).await?;
+        let format =
+            self.output_format(requester, request.grammar, chat.zip(template_format)).await?;
         require!(
             request.logit_bias.allowed_token_ids.is_empty() || !format.has_grammar(),
             "`allowed_token_ids` cannot be combined with structured output or tools"
@@ -127,8 +129,10 @@ impl Validator {
         let text_processor =
             text_processor.clone().with_eos_tokens(format.reasoning_format.eos_tokens());
         let (format, grammar) =
-            compile_output_format(format, &self.grammar_compiler, &text_processor).await?;
-        let prompt_memory = self.reserve_memory(&prompts, request.n, num_prompt_logprobs).await?;
+            compile_output_format(requester, format, &self.grammar_compiler, &text_processor)
+                .await?;
+        let prompt_memory =
+            self.reserve_memory(requester, &prompts, request.n, num_prompt_logprobs).await?;
 
         let has_grammar = grammar.is_some();
         let stop = StopConditions::new(request.stopping, &format, has_grammar, &text_processor);
@@ -195,6 +199,7 @@ impl Validator {
 
     async fn output_format(
         &self,
+        requester: Requester,
         grammar: Option<Grammar>,
         chat: Option<(Arc<Conversation>, TemplateFormat)>,
     ) -> Result<OutputFormat> {
@@ -206,11 +211,14 @@ impl Validator {
             !(format.reasoning_format.may_reason() && chat.has_thinking_budget),
             "`thinking_token_budget` is not supported"
         );
-        run_blocking(move || OutputFormat::for_chat(format, chat.tools.as_ref(), grammar)).await
+        let work = if chat.tools.is_some() { Work::Grammar } else { chat.work() };
+        work.run(requester, move || OutputFormat::for_chat(format, chat.tools.as_ref(), grammar))
+            .await
     }
 
     async fn reserve_memory(
         &self,
+        requester: Requester,
         prompts: &[TokenizedPrompt],
         n: usize,
         num_prompt_logprobs: usize,
@@ -220,7 +228,7 @@ impl Validator {
         let logprob_bytes = num_prompt_logprobs * BYTES_PER_BUFFERED_TOKEN;
         let may_wait = feature_bytes == 0;
         let mut memory =
-            self.input_processor.memory.reserve_or_fail(logprob_bytes, may_wait).await?;
+            self.input_processor.memory.reserve_or_fail(requester, logprob_bytes, may_wait).await?;
         // The shard gets a copy of the features for each sequence.
         memory.grow(feature_bytes.saturating_mul(n - 1))?;
         Ok(memory)

@@ -5,11 +5,7 @@ use crate::memory::{MemoryBudget, MemoryReservation};
 use crate::request_context::RequestContext;
 use lorabay_text::Conversation;
 use lorabay_types::proto::{EncodedImage, Image, ImageRequest, VisionInfo};
-use lorabay_types::{Error, ErrorKind, Result, require};
-use tokio::sync::Semaphore;
-
-/// The shard encodes one image at a time. The others are being fetched, or wait in its memory.
-static IMAGES_IN_FLIGHT: Semaphore = Semaphore::const_new(8);
+use lorabay_types::{ErrorKind, Result, Work, require};
 
 /// Has the shards run the vision tower on images.
 pub struct ImageEncoder {
@@ -61,11 +57,11 @@ impl ImageEncoder {
             "the chat has {num_images} images, but its template wrote {placeholder} {num_placeholders} times"
         );
         let mut images = Vec::new();
-        let mut feature_memory = self.memory.empty_reservation();
+        let mut feature_memory = self.memory.empty_reservation(context.requester());
         let mut expanded_prompt = String::new();
         let mut texts = prompt.split(placeholder);
         for ((index, image), preceding_text) in chat.images.iter().enumerate().zip(&mut texts) {
-            let _permit = IMAGES_IN_FLIGHT.acquire().await.map_err(|_| Error::shutting_down())?;
+            let _permit = Work::Image.acquire(context.requester()).await;
             let request = ImageRequest {
                 url: image.url.clone(),
                 adapter: context.adapter_handle(),
@@ -74,6 +70,7 @@ impl ImageEncoder {
                 skips_features: skip_features,
                 mm_processor_kwargs: chat.mm_processor_kwargs.clone(),
                 is_low_detail: image.is_low_detail,
+                requester: Some(context.requester().into()),
             };
             let encoded = self.driver.encode_image(request).await;
             let encoded =

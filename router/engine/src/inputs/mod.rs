@@ -14,8 +14,8 @@ use crate::info::EngineInfo;
 use crate::memory::{BYTES_PER_TOKENIZED_BYTE, MemoryBudget};
 use crate::request_context::RequestContext;
 use images::ImageEncoder;
-use lorabay_text::{ChatRenderer, TemplateFormat, TextProcessor};
-use lorabay_types::{ErrorKind, Result, require, run_blocking};
+use lorabay_text::{ChatRenderer, TemplateFormat};
+use lorabay_types::{ErrorKind, Result, Work, require};
 use std::path::Path;
 use std::sync::Arc;
 use tracing::{Instrument, info_span};
@@ -66,9 +66,12 @@ impl InputProcessor {
         }
         let num_bytes = rendered_prompts.iter().map(RenderedPrompt::tokenizer_memory).max();
         let may_wait = !rendered_prompts.iter().any(RenderedPrompt::has_images);
-        let memory = self.memory.reserve_or_fail(num_bytes.unwrap_or(0), may_wait).await?;
+        let requester = context.requester();
+        let work = Work::for_input(rendered_prompts.iter().map(RenderedPrompt::num_bytes).sum());
+        let memory =
+            self.memory.reserve_or_fail(requester, num_bytes.unwrap_or(0), may_wait).await?;
         let text_processor = context.text_processor.clone();
-        run_blocking(move || {
+        work.run(requester, move || {
             let _memory = memory;
             let mut prompts = Vec::new();
             for rendered in rendered_prompts {
@@ -99,7 +102,8 @@ impl InputProcessor {
         // This comes before the template, which may fail on images that it does not expect.
         self.image_encoder.check(context, chat.images.len())?;
         let templates = context.text_processor.chat_templates.clone();
-        let (text, format) = self.chat_renderer.render(chat.clone(), templates).await?;
+        let (text, format) =
+            self.chat_renderer.render(context.requester(), chat.clone(), templates).await?;
         if !chat.has_images {
             return Ok((RenderedPrompt::Chat(text, None), Some(format)));
         }
@@ -116,7 +120,7 @@ impl InputProcessor {
         &self,
         mut text: String,
         max_new_tokens: usize,
-        text_processor: &TextProcessor,
+        context: &RequestContext,
     ) -> Result<Arc<[u32]>> {
         if text.is_empty() {
             return Ok(Arc::default());
@@ -124,11 +128,13 @@ impl InputProcessor {
         let max_bytes = PREDICTED_BYTES_PER_TOKEN * max_new_tokens.min(MAX_PREDICTED_TOKENS);
         text.truncate(text.floor_char_boundary(max_bytes));
         let num_bytes = text.len() * BYTES_PER_TOKENIZED_BYTE;
-        let Ok(memory) = self.memory.reserve_or_fail(num_bytes, false).await else {
+        let requester = context.requester();
+        let Ok(memory) = self.memory.reserve_or_fail(requester, num_bytes, false).await else {
             return Ok(Arc::default()); // a prediction is only a hint
         };
-        let text_processor = text_processor.clone();
-        run_blocking(move || {
+        let text_processor = context.text_processor.clone();
+        let work = Work::for_input(text.len());
+        work.run(requester, move || {
             let _memory = memory;
             let encoding = text_processor.tokenizer.encode_fast(text, false).map_err(|error| {
                 ErrorKind::InvalidRequest.error(format!("cannot tokenize `prediction`: {error}"))

@@ -49,6 +49,13 @@ impl RenderedPrompt {
         matches!(self, Self::Chat(_, Some(_)))
     }
 
+    pub fn num_bytes(&self) -> usize {
+        match self {
+            Self::Text(text) | Self::Chat(text, _) => text.len(),
+            Self::Tokens(ids) => ids.len(),
+        }
+    }
+
     /// Returns the most memory that tokenizing the whole prompt can take.
     pub fn tokenizer_memory(&self) -> usize {
         match self {

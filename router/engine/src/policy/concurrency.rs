@@ -1,9 +1,10 @@
 //! Enforces `--max-concurrent-requests`, in which each sequence takes one slot.
 //!
 //! One tenant, or one of the operator's adapters, may fill the limit, but cannot lock the others
-//! out: they may then exceed the limit by an eighth.
+//! out: they may then exceed the limit by an eighth. Background requests, whose `priority` is above
+//! 0, leave a quarter of their tenant's slots to its others.
 
-use lorabay_types::{Error, ErrorKind, Result, Tenant, TenantId, require};
+use lorabay_types::{Error, ErrorKind, Priority, Result, Tenant, TenantId, require};
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -23,6 +24,8 @@ pub struct ConcurrencyLimiter {
 #[derive(Default)]
 struct Slots {
     by_owner: HashMap<Owner, usize>,
+    /// Counts the slots of each tenant's background requests again.
+    background: HashMap<TenantId, usize>,
     total: usize,
     is_closed: bool,
 }
@@ -32,6 +35,7 @@ pub struct ConcurrencyPermit {
     limiter: Arc<ConcurrencyLimiter>,
     owner: Owner,
     count: usize,
+    num_background: usize,
 }
 
 impl ConcurrencyLimiter {
@@ -44,6 +48,7 @@ impl ConcurrencyLimiter {
         self: &Arc<Self>,
         tenant: &Tenant,
         adapter: Option<String>,
+        priority: Priority,
         count: usize,
     ) -> Result<ConcurrencyPermit> {
         let adapter = adapter.filter(|_| tenant.id.is_operator());
@@ -63,8 +68,24 @@ impl ConcurrencyLimiter {
             require!(count <= quota, "the request asks for {count} sequences, but {cause}");
             return Err(ErrorKind::Overloaded.error(format!("Too many requests: {cause}")));
         }
+        let held_in_background = slots.background.get(&tenant.id).copied().unwrap_or(0);
+        let num_background = if priority.is_background() { count } else { 0 };
+        let max_background = tenant.max_concurrent_requests.unwrap_or(limit).min(limit) * 3 / 4;
+        if priority.is_background()
+            && held_in_background > 0
+            && held_in_background + count > max_background
+        {
+            return Err(ErrorKind::Overloaded.error(format!(
+                "Too many requests: those whose `priority` is above 0 may have {max_background} sequences"
+            )));
+        }
         // Paused tenants may hold their slots indefinitely, so every tenant is guaranteed a few.
-        let is_guaranteed = !tenant.id.is_operator() && num_owned <= limit.div_ceil(32);
+        let num_counted = if priority.is_background() {
+            num_owned
+        } else {
+            num_owned.saturating_sub(held_in_background)
+        };
+        let is_guaranteed = !tenant.id.is_operator() && num_counted <= limit.div_ceil(32);
         if slots.total + count > limit && !is_guaranteed {
             // No owner's slots count for more than seven eighths of the limit.
             let max_share = limit - limit.div_ceil(8);
@@ -76,8 +97,9 @@ impl ConcurrencyLimiter {
             }
         }
         slots.total += count;
+        *slots.background.entry(tenant.id).or_default() += num_background;
         *slots.by_owner.entry(owner.clone()).or_default() += count;
-        Ok(ConcurrencyPermit { limiter: self.clone(), owner, count })
+        Ok(ConcurrencyPermit { limiter: self.clone(), owner, count, num_background })
     }
 
     /// Rejects all further requests, as the server is stopping.
@@ -102,6 +124,7 @@ impl Drop for ConcurrencyPermit {
     fn drop(&mut self) {
         let mut slots = self.limiter.slots();
         slots.total -= self.count;
+        *slots.background.entry(self.owner.tenant).or_default() -= self.num_background;
         let num_owned = slots.by_owner.remove(&self.owner).unwrap_or(0) - self.count;
         if num_owned > 0 {
             slots.by_owner.insert(std::mem::take(&mut self.owner), num_owned);
@@ -113,7 +136,7 @@ impl Drop for ConcurrencyPermit {
 fn one_adapter_cannot_take_the_last_slots() {
     let limiter = ConcurrencyLimiter::new(1024);
     let take = |owner: &str, count| {
-        limiter.try_acquire(&Tenant::default(), Some(owner.into()), count).ok()
+        limiter.try_acquire(&Tenant::default(), Some(owner.into()), Priority(0), count).ok()
     };
     let flood = take("flood", 1024);
     assert!(flood.is_some() && take("flood", 1).is_none() && take("other", 129).is_none());
@@ -128,11 +151,30 @@ fn one_tenant_with_many_adapters_cannot_take_the_last_slots() {
     let limiter = ConcurrencyLimiter::new(64);
     let take = |name, adapter: usize| {
         let tenant = Tenant { id: TenantId::named(name), ..Tenant::default() };
-        limiter.try_acquire(&tenant, Some(adapter.to_string()), 1).ok()
+        limiter.try_acquire(&tenant, Some(adapter.to_string()), Priority(0), 1).ok()
     };
     let flood = Vec::from_iter((0..100).filter_map(|adapter| take("flood", adapter)));
     let others = Vec::from_iter((0..100).filter_map(|adapter| take("other", adapter)));
     assert_eq!((flood.len(), others.len()), (64, 8));
     let third = Vec::from_iter((0..100).filter_map(|adapter| take("third", adapter)));
     assert_eq!(third.len(), 2);
+}
+
+#[test]
+fn background_requests_leave_slots_to_their_tenants_others() {
+    let limiter = ConcurrencyLimiter::new(64);
+    let fill = |name, quota, priority| {
+        let id = TenantId::named(name);
+        let tenant = Tenant { id, max_concurrent_requests: quota, ..Tenant::default() };
+        let take = |_| limiter.try_acquire(&tenant, None, Priority(priority), 1).ok();
+        Vec::from_iter((0..100).filter_map(take))
+    };
+    for (quota, expected) in [(None, [48, 16]), (Some(8), [6, 2]), (Some(1), [1, 0])] {
+        let permits = [1, 0].map(|priority| fill("a", quota, priority));
+        assert_eq!(permits.each_ref().map(Vec::len), expected);
+    }
+    // On a full server, they do not use up the slots that every tenant is guaranteed.
+    let _floods = ["b", "c"].map(|name| fill(name, None, 0));
+    let permits = [1, 0].map(|priority| fill("a", None, priority));
+    assert_eq!(permits.each_ref().map(Vec::len), [2, 2]);
 }

@@ -6,7 +6,7 @@ use crate::inputs::{ContextLimits, Prompt, TokenizeOptions, TokenizedPrompt};
 use crate::memory::BYTES_PER_TOKENIZED_BYTE;
 use lorabay_text::Conversation;
 use lorabay_types::proto::TextSettings;
-use lorabay_types::{Result, require, run_blocking};
+use lorabay_types::{Result, Work, require};
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -106,10 +106,12 @@ impl PoolingRequest {
     ) -> Result<Vec<TokenizedInput>> {
         let longest = inputs.iter().map(PoolingInput::num_text_bytes).max().unwrap_or(0);
         let num_bytes = longest.saturating_mul(BYTES_PER_TOKENIZED_BYTE);
-        let memory = self.input_processor.memory.reserve(num_bytes).await;
+        let requester = self.context.requester();
+        let work = Work::for_input(inputs.iter().map(PoolingInput::num_text_bytes).sum());
+        let memory = self.input_processor.memory.reserve(requester, num_bytes).await;
         let text_processor = self.context.text_processor.clone();
         let options = self.options.clone();
-        run_blocking(move || {
+        work.run(requester, move || {
             let _memory = memory;
             let tokenizer = &*text_processor.tokenizer;
             let mut encoder =

@@ -12,13 +12,13 @@ pub use inputs::{PoolingInput, TokenizedInput};
 pub use texts::{Truncation, TruncationSide};
 
 use crate::inputs::InputProcessor;
-use crate::memory::MemoryReservation;
+use crate::memory::{BUFFERED_BYTES_PER_JSON_BYTE, MemoryReservation};
 use crate::request_context::{RequestContext, ServedAdapter};
 use crate::submission::{OutputKind, RequestShape, Submission};
 use lorabay_scheduler::SchedulerRequest;
 use lorabay_types::proto::tasks::Pooled;
 use lorabay_types::proto::{Classifier, Embedder, PoolingParams};
-use lorabay_types::{Error, ErrorKind, Result, require};
+use lorabay_types::{Error, ErrorKind, Requester, Result, Work, require};
 use std::sync::Arc;
 use templated::TemplateInputs;
 use tracing::{Instrument, info_span};
@@ -48,12 +48,20 @@ pub struct PoolingRequest {
 
 pub struct PoolingResponse {
     pub adapter: Option<ServedAdapter>,
+    pub requester: Requester,
     /// One output for each input, in order.
     pub outputs: Vec<PoolingOutput>,
     pub num_prompt_tokens: usize,
     pub num_cached_tokens: usize,
     /// This covers the outputs and their JSON.
     pub memory: MemoryReservation,
+}
+
+impl PoolingResponse {
+    /// Returns the queue in which to build its JSON.
+    pub fn work(&self) -> Work {
+        Work::for_output(self.memory.bytes() / BUFFERED_BYTES_PER_JSON_BYTE)
+    }
 }
 
 pub struct PoolingOutput {
@@ -157,7 +165,7 @@ impl PoolingRequest {
         let inputs = self.tokenize(inputs, is_per_token).instrument(info_span!("tokenize")).await?;
         let num_prompt_tokens = inputs.iter().map(|input| input.prompt.token_ids.len()).sum();
         let num_vectors: usize = if is_per_token { num_prompt_tokens } else { inputs.len() };
-        let mut memory = self.input_processor.memory.empty_reservation();
+        let mut memory = self.input_processor.memory.empty_reservation(self.context.requester());
         memory.grow(num_vectors.saturating_mul(width * BYTES_PER_VALUE + BYTES_PER_VECTOR))?;
 
         let mut requests = Vec::new();
@@ -171,8 +179,14 @@ impl PoolingRequest {
             outputs.push(PoolingOutput { input, values: Vec::new() });
         }
         let adapter = self.context.served_adapter.clone();
-        let response =
-            PoolingResponse { adapter, outputs, num_prompt_tokens, num_cached_tokens: 0, memory };
+        let response = PoolingResponse {
+            adapter,
+            requester: self.context.requester(),
+            outputs,
+            num_prompt_tokens,
+            num_cached_tokens: 0,
+            memory,
+        };
         Ok((requests, response))
     }
 

@@ -81,7 +81,11 @@ impl PoolingRequest {
         let mut probe = self.template.conversation(&settings, 0, prompt, "query", document);
         probe.template_kwargs.insert(variable.into(), PROBE.into());
         let templates = self.context.text_processor.chat_templates.clone();
-        let (text, _) = self.input_processor.chat_renderer.render(probe.into(), templates).await?;
+        let (text, _) = self
+            .input_processor
+            .chat_renderer
+            .render(self.context.requester(), probe.into(), templates)
+            .await?;
         Ok(text.contains(PROBE))
     }
 }

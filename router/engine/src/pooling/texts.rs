@@ -1,14 +1,15 @@
 //! Tokenizes a text or a pair of texts, and truncates it without cutting off the special tokens.
 
 use super::{PoolingOptions, TokenizedInput};
+use lorabay_text::Tokenizer;
 use lorabay_text::probe_lengths;
 use lorabay_types::proto::TextSettings;
 use lorabay_types::{Error, ErrorKind, Result, require};
 use serde::Deserialize;
 use std::sync::Arc;
+use tokenizers::TruncationDirection;
 use tokenizers::normalizers::{Lowercase, Sequence};
 use tokenizers::{Encoding, Model, OffsetType, PostProcessor, PreTokenizer};
-use tokenizers::{Tokenizer, TruncationDirection};
 
 #[derive(Clone, Copy)]
 pub struct Truncation {

@@ -10,6 +10,7 @@
 
 mod local_dirs;
 mod merge;
+mod name_quota;
 mod names;
 mod preload;
 mod specs;
@@ -28,7 +29,8 @@ use lorabay_registry::{
     ChangeListener, Documents, Registry, Routing, Store, Uploads, UsageLog, VersionHold,
 };
 use lorabay_text::TextProcessor;
-use lorabay_types::{ErrorKind, Result, Tenant, require};
+use lorabay_types::{ErrorKind, Priority, Result, Tenant, require};
+use name_quota::PendingNames;
 use specs::SpecBuilder;
 use std::sync::Arc;
 use std::time::Duration;
@@ -47,6 +49,7 @@ pub struct AdapterSelector {
     pub hub_token: Option<String>,
     /// Chooses the version of a name whose traffic is split.
     pub routing: Routing,
+    pub priority: Priority,
 }
 
 #[derive(Default)]
@@ -95,6 +98,7 @@ pub struct AdapterResolver {
     registry: Registry,
     specs: Arc<SpecBuilder>,
     tenants: Tenants,
+    pending_names: PendingNames,
     version_metrics: Arc<VersionMetrics>,
     default_source: Option<String>,
     shares_server_hub_token: bool,
@@ -128,6 +132,7 @@ impl AdapterResolver {
             registry,
             specs,
             tenants,
+            pending_names: PendingNames::default(),
             version_metrics,
             default_source: config.adapters.default_source(),
             shares_server_hub_token: config.adapters.shares_server_hub_token(),
@@ -162,7 +167,7 @@ impl AdapterResolver {
     }
 
     async fn lease(&self, id: &str, selector: &AdapterSelector) -> Result<ResolvedAdapter> {
-        let AdapterSelector { tenant, source, hub_token, routing, .. } = selector;
+        let AdapterSelector { tenant, source, hub_token, routing, priority, .. } = selector;
         check_id(id)?;
         if let Some(source) = source.as_deref()
             && !ADAPTER_SOURCES.contains(&source)
@@ -172,12 +177,15 @@ impl AdapterResolver {
         }
         // LoRAX's clients send the source along with the id of a preloaded adapter.
         let may_be_name = source.is_none() || self.specs.pinned_sources.get(id) == Some(source);
-        if may_be_name && let Some(adapter) = self.lease_named(tenant.id, id, *routing).await? {
+        if may_be_name
+            && let Some(adapter) = self.lease_named(tenant.id, *priority, id, *routing).await?
+        {
             return Ok(adapter);
         }
         let default_source = self.default_source.clone().filter(|_| tenant.id.is_operator());
         let source = source.clone().or(default_source);
-        let lease = self.lease_unnamed(tenant.id, id.into(), source, hub_token.clone()).await;
+        let lease =
+            self.lease_unnamed(tenant.id, *priority, id.into(), source, hub_token.clone()).await;
         lease.map(Into::into).map_err(|error| {
             let may_be_unread_name =
                 may_be_name && self.registry.stores_loads() && !self.registry.is_up();
@@ -203,7 +211,7 @@ impl AdapterResolver {
                 ErrorKind::AdapterUnusable.error("its members differ in their vocabularies");
             return Err(error.about_adapter(&spec.id));
         };
-        let mut lease = self.driver.acquire(spec).await?;
+        let mut lease = self.driver.acquire_for(spec.tenant, selector.priority, spec).await?;
         lease.text_processor = text_processor;
         lease.is_private = members.iter().any(|member| member.lease.is_private);
         lease.source = members[0].lease.source.clone();

@@ -5,7 +5,7 @@ use super::{AdapterResolver, ResolvedAdapter, check_id};
 use lorabay_registry::{AdapterName, AdapterRecord, Routing, StoredRecord, UploadedVersion};
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
 use lorabay_types::proto::download_request::Origin;
-use lorabay_types::{ErrorKind, Result, TenantId, require};
+use lorabay_types::{ErrorKind, Priority, Result, TenantId, require};
 use std::sync::Arc;
 use tracing::info;
 
@@ -38,6 +38,7 @@ impl AdapterResolver {
             Ok(())
         };
         check_replaceable(&self.registry.get(name).await)?;
+        let _reservation = self.reserve_name(name)?;
 
         let record = AdapterRecord::new(name, Some(path));
         let mut spec = self.locate(&record).await?.expect("the record has a path");
@@ -90,6 +91,7 @@ impl AdapterResolver {
     pub(super) async fn lease_named(
         &self,
         tenant: TenantId,
+        priority: Priority,
         id: &str,
         routing: Routing,
     ) -> Result<Option<ResolvedAdapter>> {
@@ -107,8 +109,9 @@ impl AdapterResolver {
             }
             if let Some((version, hold)) = version.zip(hold) {
                 let is_current = record.is_current(&version);
-                let leased =
-                    self.lease_version(tenant, &record.name, &version, is_current, hold).await;
+                let leased = self
+                    .lease_version(tenant, priority, &record.name, &version, is_current, hold)
+                    .await;
                 // The server's own lookups are no requests.
                 if routing == Routing::Current {
                     return leased.map(Some);
@@ -116,7 +119,7 @@ impl AdapterResolver {
                 return self.attach_counters(&record.name, version.version, leased).map(Some);
             }
             let Some(spec) = spec else { return Ok(None) };
-            let lease = self.driver.acquire_for(tenant, spec).await?;
+            let lease = self.driver.acquire_for(tenant, priority, spec).await?;
             let fingerprint = lease.info.fingerprint.clone();
             if !record.with_fingerprint(fingerprint.clone()).has_same_files(&record) {
                 // The adapter was cached before another replica bound the name to other files.

@@ -5,7 +5,7 @@ use crate::config::EngineConfig;
 use futures_util::future::join_all;
 use lorabay_registry::{AdapterName, AdapterRecord, Persistence, Routing};
 use lorabay_scheduler::MAX_ADAPTERS_PER_TIER;
-use lorabay_types::{Result, TenantId};
+use lorabay_types::{Priority, Result, TenantId};
 use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -60,7 +60,10 @@ impl AdapterResolver {
         }
         let is_from_flag = record.is_some_and(|record| record.persistence == Persistence::Flag);
         let is_pinned = self.specs.pinned_sources.contains_key(name);
-        match self.lease_named(TenantId::OPERATOR, name, Routing::Current).await {
+        match self
+            .lease_named(TenantId::OPERATOR, Priority::default(), name, Routing::Current)
+            .await
+        {
             Ok(Some(_)) if is_pinned => {}
             Ok(Some(adapter)) => return Ok(adapter.lease.info.bytes),
             Ok(None) => warn!("Adapter {name:?} stays unloaded, as --adapter-registry records"),
@@ -84,8 +87,9 @@ impl AdapterResolver {
                 break;
             }
             let names = chunk.iter().map(|record| &record.name);
-            let loads =
-                names.map(|name| self.lease_named(name.tenant, &name.text, Routing::Current));
+            let loads = names.map(|name| {
+                self.lease_named(name.tenant, Priority::default(), &name.text, Routing::Current)
+            });
             let results = join_all(loads).await;
             for (record, result) in chunk.iter().zip(results) {
                 match result {
@@ -137,7 +141,9 @@ impl AdapterResolver {
 
     /// Leases a pinned name once, so that its current version takes the pin.
     pub(super) async fn pin(&self, name: &str) {
-        if let Err(error) = self.lease_named(TenantId::OPERATOR, name, Routing::Current).await {
+        if let Err(error) =
+            self.lease_named(TenantId::OPERATOR, Priority::default(), name, Routing::Current).await
+        {
             error!("{:?}", error.message);
         }
     }

@@ -6,7 +6,7 @@ use super::local_dirs::{DirLookup, LocalDirState};
 use crate::driver::{Lease, RevalidationPolicy};
 use lorabay_scheduler::{AdapterSpec, DownloadQueue};
 use lorabay_types::proto::AdapterSource;
-use lorabay_types::{ErrorKind, Result, TenantId};
+use lorabay_types::{ErrorKind, Priority, Result, TenantId};
 use std::time::Instant;
 use tracing::warn;
 
@@ -17,6 +17,7 @@ impl AdapterResolver {
     pub(super) async fn lease_unnamed(
         &self,
         tenant: TenantId,
+        priority: Priority,
         id: String,
         source: Option<String>,
         token: Option<String>,
@@ -29,16 +30,16 @@ impl AdapterResolver {
             ..AdapterSource::default()
         };
         if token.is_none() {
-            return self.lease_current(tenant, public, false).await;
+            return self.lease_current(tenant, priority, public, false).await;
         }
         let private = AdapterSource { token, use_server_token: false, ..public.clone() };
         if self.driver.cached_version(self.specs.for_unnamed(tenant, &private)).await?.is_none() {
-            match self.lease_current(tenant, public, true).await {
+            match self.lease_current(tenant, priority, public, true).await {
                 Err(error) if error.kind == ErrorKind::AdapterNotFound => {}
                 result => return result,
             }
         }
-        let mut lease = self.lease_current(tenant, private, false).await?;
+        let mut lease = self.lease_current(tenant, priority, private, false).await?;
         lease.is_private = true;
         Ok(lease)
     }
@@ -48,6 +49,7 @@ impl AdapterResolver {
     async fn lease_current(
         &self,
         tenant: TenantId,
+        priority: Priority,
         adapter: AdapterSource,
         is_probe: bool,
     ) -> Result<Lease> {
@@ -63,7 +65,7 @@ impl AdapterResolver {
 
         let Some((version, cached_lease)) = self.driver.acquire_cached(spec.clone()).await? else {
             spec.version = dir_state.map_or(0, |dir_state| dir_state.stamp);
-            return self.driver.acquire_or_probe(spec, is_probe).await;
+            return self.driver.acquire_or_probe(tenant, priority, spec, is_probe).await;
         };
         spec.version = version;
         let mut policy = self.revalidation_policy(&adapter, &cached_lease);

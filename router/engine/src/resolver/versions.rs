@@ -12,7 +12,7 @@ use lorabay_registry::{
 };
 use lorabay_scheduler::{AdapterSpec, AdapterStatus};
 use lorabay_types::proto::download_request::Origin;
-use lorabay_types::{Error, ErrorKind, Result, TenantId, Viewer, unix_time};
+use lorabay_types::{Error, ErrorKind, Priority, Result, TenantId, Viewer, unix_time};
 use std::sync::Arc;
 use tracing::info;
 
@@ -130,7 +130,15 @@ impl AdapterResolver {
             let is_current = old.current == Some(version.version);
             async move {
                 let hold = self.registry.hold_version(name, version.id).await;
-                self.lease_version(name.tenant, name, version, is_current, hold).await
+                self.lease_version(
+                    name.tenant,
+                    Priority::default(),
+                    name,
+                    version,
+                    is_current,
+                    hold,
+                )
+                .await
             }
         }))
         .await?;
@@ -168,13 +176,14 @@ impl AdapterResolver {
     pub(super) async fn lease_version(
         &self,
         caller: TenantId,
+        priority: Priority,
         name: &AdapterName,
         version: &UploadedVersion,
         is_current: bool,
         hold: VersionHold,
     ) -> Result<ResolvedAdapter> {
         let spec = self.specs.for_version(name, version, is_current);
-        let mut lease = self.driver.acquire_for(caller, spec).await.map_err(|error| {
+        let mut lease = self.driver.acquire_for(caller, priority, spec).await.map_err(|error| {
             error.with_message(format!("{error} (version {})", version.version))
         })?;
         lease.source = "upload".into();

@@ -4,10 +4,10 @@ use super::{ShardEvent, responses};
 use crate::driver::{AdapterMetadata, Freshness};
 use anyhow::anyhow;
 use futures_util::future::{join_all, try_join_all};
-use lorabay_scheduler::{AdapterHandle, AdapterInfo};
+use lorabay_scheduler::{AdapterHandle, AdapterInfo, Allocation};
 use lorabay_text::TextProcessorCache;
 use lorabay_types::proto::shard_client::ShardClient;
-use lorabay_types::{ErrorKind, Result, proto};
+use lorabay_types::{ErrorKind, Requester, Result, Work, proto};
 use std::convert::Infallible;
 use std::pin::pin;
 use std::sync::Arc;
@@ -78,8 +78,9 @@ pub async fn download(
     let shard_responses = shard_responses
         .into_iter()
         .map(|response| response.map(Response::into_inner).unwrap_or_default());
+    let requester = request.requester.clone().unwrap_or_default().into();
     let outcome = match responses::combine_costs(shard_responses, pool_bytes) {
-        Ok(cost) => adapter_info(cost, text_processors, started_at).await,
+        Ok(cost) => adapter_info(requester, cost, text_processors, started_at).await,
         Err(error) => Err(error),
     };
     ShardEvent::Downloaded(request.handle, outcome)
@@ -124,14 +125,21 @@ async fn ping(channels: &[Channel]) -> tonic::Result<()> {
 
 /// Turns the shards' report on an adapter into what the scheduler keeps, and parses its tokenizer.
 async fn adapter_info(
+    requester: Requester,
     cost: proto::AdapterCost,
     text_processors: Arc<TextProcessorCache>,
     started_at: Instant,
 ) -> Result<AdapterInfo> {
     let files = cost.tokenizer_files.unwrap_or_default();
-    let parsed = tokio::task::spawn_blocking(move || text_processors.for_adapter(files)).await?;
-    let text_processor =
-        parsed.map_err(|error| ErrorKind::AdapterUnusable.error(format!("{error:#}")))?;
+    let work = Work::for_input(files.tokenizer.len() + files.tokenizer_config.len());
+    let parse = move || {
+        let text_processor = (text_processors.for_adapter(files))
+            .map_err(|error| ErrorKind::AdapterUnusable.error(format!("{error:#}")))?;
+        let parts = text_processor.allocations(&text_processors.base).into_iter();
+        let allocations = parts.map(|(address, bytes)| Allocation { address, bytes }).collect();
+        Ok((text_processor, allocations))
+    };
+    let (text_processor, allocations) = work.run(requester, parse).await?;
     let freshness = Freshness::new(cost.source_version.unwrap_or_default(), started_at);
     let metadata = AdapterMetadata {
         text_processor,
@@ -145,6 +153,7 @@ async fn adapter_info(
         bytes: cost.bytes,
         memory_fraction: cost.memory_fraction,
         rank: cost.rank,
+        allocations,
         metadata: Arc::new(metadata),
     })
 }

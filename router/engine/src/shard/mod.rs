@@ -13,22 +13,22 @@ pub use watchdog::ShardTimeouts;
 use anyhow::{Context, anyhow};
 use lorabay_scheduler::{AdapterHandle, AdapterInfo, SchedulerConfig};
 use lorabay_text::TextProcessorCache;
+use lorabay_types::fair::{Capacity, Demand, FairQueue};
 use lorabay_types::proto::image_response::Outcome;
 use lorabay_types::proto::move_request::Tier;
 use lorabay_types::proto::step_message::Message;
-use lorabay_types::{ErrorKind, Result, proto};
+use lorabay_types::{ErrorKind, Requester, Result, proto};
 use std::collections::HashMap;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tokio::sync::Semaphore;
 use tokio::sync::mpsc::{UnboundedReceiver, UnboundedSender, unbounded_channel};
 use tokio::task::JoinSet;
 use tonic::transport::{Channel, Endpoint};
 use watchdog::Watchdog;
 
 /// Limits the checks for each kind of source, so that a source that is down blocks no other.
-const MAX_CONCURRENT_CHECKS: usize = 24;
+const CONCURRENT_CHECKS: Capacity = Capacity::jobs(24);
 /// Limits the time of a source check, including its wait for a permit.
 const CHECK_TIMEOUT: Duration = Duration::from_secs(30);
 
@@ -56,7 +56,7 @@ pub struct ShardedClient {
     /// Dropping the client aborts these calls, so no event arrives from shards that were replaced.
     calls: JoinSet<ShardEvent>,
     /// Limits the concurrent checks of each kind of source.
-    check_permits: HashMap<String, Arc<Semaphore>>,
+    check_queues: HashMap<String, FairQueue>,
     timeouts: ShardTimeouts,
     watchdog: Watchdog,
 }
@@ -113,7 +113,7 @@ impl ShardedClient {
             events,
             event_sender,
             calls,
-            check_permits: HashMap::new(),
+            check_queues: HashMap::new(),
             timeouts,
             watchdog,
         })
@@ -206,15 +206,16 @@ impl ShardedClient {
     /// Asks what a cached adapter's source holds now. One shard can answer for all.
     pub fn check_source(
         &mut self,
+        requester: Requester,
         check: proto::SourceCheck,
     ) -> impl Future<Output = Result<proto::SourceVersion>> + use<> {
         let mut client = calls::client(&self.channels[0]);
         let source = check.adapter.as_ref().map_or("", |adapter| adapter.source());
-        let permits = self.check_permits.entry(source.into());
-        let permits =
-            permits.or_insert_with(|| Semaphore::new(MAX_CONCURRENT_CHECKS).into()).clone();
+        let queue = self.check_queues.entry(source.into());
+        let queue = queue.or_insert_with(|| FairQueue::new(CONCURRENT_CHECKS));
+        let ticket = queue.acquire(requester, Demand::ONE_JOB);
         let call = async move {
-            let _permit = permits.acquire().await;
+            let _permit = ticket.await;
             let response = client.check_source(check).await;
             let response =
                 response.map_err(|_| ErrorKind::Unavailable.error("the shard did not answer"))?;

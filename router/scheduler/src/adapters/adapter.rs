@@ -3,7 +3,7 @@
 use super::{AdapterInfo, AdapterSpec};
 use crate::quarantine::CrashCount;
 use crate::{AdapterHandle, RequestId};
-use lorabay_types::Error;
+use lorabay_types::{Error, Requester, TenantShare};
 use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Instant;
@@ -30,11 +30,11 @@ pub enum Residency {
     /// It is being copied into the pool.
     Loading,
     Resident(Turn),
-    /// It finishes its running requests, and admits no new ones.
+    /// It admits no new requests, and its running ones are about to be preempted.
     Draining(Turn),
 }
 
-/// When an adapter reached the device, and the request that was then first in its queue.
+/// When an adapter reached the device, and the request that is sure to run in this turn.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Turn {
     pub began: Instant,
@@ -58,7 +58,12 @@ pub struct Adapter {
     pub spec: AdapterSpec,
     pub state: State,
     pub leases: usize,
+    /// The tenants that have waited for its download, each with its most urgent priority. The
+    /// download counts against the share of the first.
+    pub requesters: Vec<Requester>,
     pub last_used: u64,
+    /// The request for which it last entered the pool.
+    pub loaded_for: Option<RequestId>,
     pub is_pinned: bool,
     /// It was unloaded, or replaced by a later version.
     pub is_invalidated: bool,
@@ -87,12 +92,14 @@ pub struct Adapter {
 }
 
 impl Adapter {
-    pub fn wanted(spec: AdapterSpec, now: Instant) -> Self {
+    pub fn wanted(spec: AdapterSpec, requester: Requester, now: Instant) -> Self {
         Self {
             spec,
             state: State::Wanted { since: now },
             leases: 0,
+            requesters: vec![requester],
             last_used: 0,
+            loaded_for: None,
             is_pinned: false,
             is_invalidated: false,
             is_probe: false,
@@ -105,6 +112,18 @@ impl Adapter {
             members: Vec::new(),
             leased_members: Vec::new(),
             crash_count: CrashCount::default(),
+        }
+    }
+
+    /// Returns the tenant against whose share its download and its tokenizer count.
+    pub fn payer(&self) -> TenantShare {
+        self.requesters[0].share
+    }
+
+    pub fn add_requester(&mut self, new: Requester) {
+        match self.requesters.iter_mut().find(|known| known.share.tenant == new.share.tenant) {
+            Some(known) => known.priority = known.priority.min(new.priority),
+            None => self.requesters.push(new),
         }
     }
 
@@ -136,7 +155,7 @@ impl Adapter {
         if let State::Held(_, residency) = self.state { Some(residency) } else { None }
     }
 
-    pub fn info(&self) -> Option<&AdapterInfo> {
+    pub fn info(&self) -> Option<&Arc<AdapterInfo>> {
         if let State::Held(info, _) = &self.state { Some(info) } else { None }
     }
 

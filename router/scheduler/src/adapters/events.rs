@@ -116,7 +116,9 @@ impl AdapterManager {
         }
         match error {
             None if request.to() == Tier::Device => {
-                let first = queues.head(handle).map(|job| job.id);
+                let loaded_for = self.table[handle].loaded_for;
+                let first = queues.heads(handle).find(|job| Some(job.id) == loaded_for);
+                let first = first.or_else(|| queues.head(handle)).map(|job| job.id);
                 self.set_residency(handle, Residency::Resident(Turn { began: now, first }));
                 self.table.update(handle, |adapter| {
                     adapter.crash_count = CrashCount::default();

@@ -22,13 +22,14 @@ mod spec;
 mod table;
 
 pub(super) use adapter::{Adapter, Residency, State, Turn};
-pub use spec::{AdapterInfo, AdapterSpec, DownloadQueue};
+pub use spec::{AdapterInfo, AdapterSpec, Allocation, DownloadQueue};
 pub(super) use table::Group;
 
 use crate::SchedulerConfig;
+use crate::residency::User;
 use adapter::MergeMember;
 use lorabay_types::proto::download_request::Origin;
-use lorabay_types::{Result, TenantId, Viewer};
+use lorabay_types::{Requester, Result, TenantId, Viewer};
 use spec::Key;
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
@@ -45,6 +46,8 @@ pub(super) struct AdapterManager {
     pub pins: HashMap<String, AdapterHandle>,
     /// When each tenant's oldest waiter last entered the pool.
     pub last_served: HashMap<TenantId, Instant>,
+    /// Who has used each resident within the last cycle, while others waited for the pool.
+    pub recent_users: HashMap<AdapterHandle, User>,
     /// Counts events, to number handles and to order uses.
     clock: u64,
 }
@@ -57,6 +60,7 @@ impl AdapterManager {
             by_key: BTreeMap::new(),
             pins: HashMap::new(),
             last_served: HashMap::new(),
+            recent_users: HashMap::new(),
             clock: 0,
         }
     }
@@ -92,20 +96,28 @@ impl AdapterManager {
     }
 
     /// Takes a lease on the adapter of a spec, and adds the adapter if it is unknown.
-    pub fn acquire(&mut self, spec: AdapterSpec, now: Instant) -> AdapterHandle {
+    pub fn acquire(
+        &mut self,
+        spec: AdapterSpec,
+        requester: Requester,
+        now: Instant,
+    ) -> AdapterHandle {
         if self.find(&spec, now).is_none() {
             self.invalidate(&spec);
         }
         let key = spec.key();
         let handle = self.by_key.get(&key).copied().unwrap_or_else(|| {
             let members = members(&spec).to_vec();
-            let handle = self.insert(Adapter::wanted(spec, now));
+            let handle = self.insert(Adapter::wanted(spec, requester, now));
             for member in members {
                 self.add_merge_member(member, handle);
             }
             self.by_key.insert(key, handle);
             handle
         });
+        if matches!(self.table[handle].state, State::Wanted { .. }) {
+            self.table.update(handle, |adapter| adapter.add_requester(requester));
+        }
         self.lease(handle);
         handle
     }
@@ -161,8 +173,9 @@ impl AdapterManager {
         if let Some(error) = merge.leased_members.iter().find_map(failure) {
             self.fail(handle, error, now);
         } else if merge.leased_members.is_empty() {
+            let requester = merge.requesters[0];
             for MergeMember { spec, digest } in merge.members.clone() {
-                let wanted = Adapter::wanted(spec, now);
+                let wanted = Adapter::wanted(spec, requester, now);
                 let member_handle =
                     self.insert(Adapter { leases: 1, is_invalidated: true, digest, ..wanted });
                 self.table.update(handle, |merge| merge.leased_members.push(member_handle));

@@ -113,6 +113,14 @@ impl AdapterSpec {
     }
 }
 
+/// A part of the router's memory, which several adapters may share.
+#[derive(Clone, Copy, Debug)]
+pub struct Allocation {
+    /// Identifies it among those that are alive.
+    pub address: usize,
+    pub bytes: usize,
+}
+
 /// What the shard reports of an adapter that it has downloaded.
 pub struct AdapterInfo {
     pub digest: Arc<str>,
@@ -122,6 +130,8 @@ pub struct AdapterInfo {
     pub bytes: u64,
     pub memory_fraction: f64,
     pub rank: u32,
+    /// The router's memory that `metadata` holds, beyond what the base model has.
+    pub allocations: Vec<Allocation>,
     /// What the engine keeps with the adapter, such as its tokenizer. The scheduler never reads it.
     pub metadata: Arc<dyn Any + Send + Sync>,
 }

@@ -6,6 +6,7 @@
 
 use super::{Adapter, Residency, State};
 use crate::AdapterHandle;
+use crate::tokenizer_memory::TokenizerUsage;
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Index;
 
@@ -101,6 +102,7 @@ impl Groups {
 pub struct Table {
     adapters: BTreeMap<AdapterHandle, Box<Adapter>>,
     groups: Groups,
+    tokenizer_usage: TokenizerUsage,
 }
 
 impl Table {
@@ -117,13 +119,22 @@ impl Table {
     ) -> Option<T> {
         let adapter = self.adapters.get_mut(&handle)?;
         self.groups.leave(handle, adapter);
+        let held_before = adapter.info().cloned();
         let result = edit(adapter);
+        self.tokenizer_usage.replace(adapter.payer(), held_before.as_ref(), adapter.info());
         self.groups.enter(handle, adapter);
         Some(result)
     }
 
     pub(super) fn remove(&mut self, handle: AdapterHandle) -> Option<Box<Adapter>> {
-        self.adapters.remove(&handle).inspect(|adapter| self.groups.leave(handle, adapter))
+        let adapter = self.adapters.remove(&handle)?;
+        self.groups.leave(handle, &adapter);
+        self.tokenizer_usage.replace(adapter.payer(), adapter.info(), None);
+        Some(adapter)
+    }
+
+    pub fn tokenizer_usage(&self) -> &TokenizerUsage {
+        &self.tokenizer_usage
     }
 
     pub fn get(&self, handle: AdapterHandle) -> Option<&Adapter> {

@@ -34,7 +34,7 @@ use crate::adapters::AdapterManager;
 use crate::kv_cache::KvCacheManager;
 use crate::queues::Queues;
 use crate::request::{GrammarBitmask, Job};
-use crate::{Action, AdapterHandle, RequestId, SchedulerConfig};
+use crate::{Action, RequestId, SchedulerConfig};
 use lorabay_types::TenantId;
 use lorabay_types::proto::{Step, StepResult};
 use request_state::RequestState;
@@ -62,7 +62,7 @@ pub(super) struct Batch {
     steps_sent: u64,
     /// For each tenant, the round-robin order of the adapters that want more tokens than they are
     /// guaranteed.
-    turns: HashMap<TenantId, VecDeque<Turn>>,
+    turns: HashMap<TenantId, Vec<Turn>>,
     /// The number of the step for which each tenant last had a request admitted.
     last_admitted: HashMap<TenantId, u64>,
     /// Whether a new request will preempt others, as soon as no step is in flight.
@@ -125,23 +125,33 @@ impl Batch {
         }
     }
 
-    /// Preempts the requests that a pause holds, and returns them to `queues`. Their full blocks
-    /// stay in the prefix cache.
-    pub fn suspend(&mut self, queues: &mut Queues) {
+    /// Preempts the requests that a pause holds or a drain ends, and returns them to `queues`.
+    /// Their full blocks stay in the prefix cache. Returns whether any request has left the batch.
+    pub fn suspend(
+        &mut self,
+        queues: &mut Queues,
+        is_drained: impl Fn(&Job) -> bool,
+        now: Instant,
+    ) -> bool {
+        let must_leave = |job: &Job| queues.pauses.holds(job) || is_drained(job);
         for req in &mut self.running {
-            req.is_paused = queues.pauses.holds(&req.job);
+            req.is_suspended = must_leave(&req.job);
         }
         while let Some(index) =
-            self.running.iter().rposition(|req| req.is_paused && !req.is_in_flight())
+            self.running.iter().rposition(|req| req.is_suspended && !req.is_in_flight())
         {
             self.preempt(index);
         }
-        while let Some(index) = self.preempted.iter().position(|job| queues.pauses.holds(job))
-            && let Some(job) = self.preempted.remove(index)
-        {
+        let (leaving, staying): (VecDeque<_>, _) =
+            take(&mut self.preempted).into_iter().partition(must_leave);
+        self.preempted = staying;
+        let has_any_left = !leaving.is_empty();
+        // The oldest goes back last, and so is first in its queue.
+        for job in leaving.into_iter().rev() {
             queues.on_request_ended(job.queue_key());
-            queues.put_back(job);
+            queues.put_back(Job { since: now, ..job });
         }
+        has_any_left
     }
 
     pub fn job(&mut self, id: RequestId) -> Option<&mut Job> {
@@ -159,18 +169,6 @@ impl Batch {
 
     pub fn num_preempted(&self) -> usize {
         self.preempted.len()
-    }
-
-    /// Returns, for each adapter in use, the most tokens that one of its requests may still
-    /// generate. That is never 0, as no step is sent beyond a request's last token.
-    pub fn steps_left(&self) -> HashMap<AdapterHandle, usize> {
-        let mut steps_left = HashMap::new();
-        for Job { request, .. } in self.jobs() {
-            let Some(handle) = request.adapter else { continue };
-            let max_steps = steps_left.entry(handle).or_default();
-            *max_steps = request.num_remaining_tokens.max(*max_steps);
-        }
-        steps_left
     }
 
     /// Empties the batch and the prefix cache, and returns the requests, oldest first.

@@ -1,8 +1,9 @@
 //! Preempts requests when KV blocks or batch slots run out. A preempted request is recomputed.
 //!
-//! The victim belongs to the tenant that holds the most for its weight, and within that tenant to
-//! the adapter that holds the most. It is that adapter's youngest request. "Most" counts requests
-//! if slots are short. If blocks are, it is the holder's largest fraction of any cache group.
+//! The victim belongs to the tenant that holds the most for its weight. Of that tenant's requests
+//! with the highest `priority` value, it is the youngest of the adapter that holds the most. "Most"
+//! counts requests if slots are short. If blocks are, it is the holder's largest fraction of any
+//! cache group.
 //!
 //! If a running request finds no block, the victim is recomputed before any new request of its
 //! adapter starts. The adapter stays resident.
@@ -10,7 +11,8 @@
 //! If a new request finds no room, it preempts the requests of other tenants or adapters. It never
 //! preempts a tenant's oldest request, nor the oldest of another adapter of its own tenant, so each
 //! makes progress. If its own adapter is already running, it must leave the other with at least as
-//! much as it then has itself.
+//! much as it then has itself. Within its own tenant, it may also preempt every request that runs
+//! later by its priority, and none that runs sooner.
 
 use super::Batch;
 use super::request_state::RequestState;
@@ -129,7 +131,8 @@ impl Batch {
     }
 }
 
-/// Chooses the request that a new one preempts: another tenant's, or else another adapter's.
+/// Chooses the request that a new one preempts: another tenant's, or else one of its own tenant's
+/// that runs later by its priority, or else another adapter's.
 ///
 /// A tenant or adapter with nothing running may preempt any that has several requests. Otherwise it
 /// must not end up with more than the other keeps, or the two would preempt each other for ever.
@@ -147,23 +150,32 @@ fn choose_victim<'a>(
     };
     let (tenant, others): (Holding, Holding) =
         usages.iter().partition(|usage| usage.queue_key.tenant == new.queue_key.tenant);
-    let (adapter, siblings): (Holding, Holding) =
-        tenant.iter().partition(|usage| usage.queue_key == new.queue_key);
     let other_tenant = largest_holding(others, |key| key.tenant, weighted_size);
-    if let Some(victim) = other_tenant.and_then(|incumbent| preempt_if_fair(tenant, incumbent)) {
+    if let Some(victim) =
+        other_tenant.and_then(|incumbent| preempt_if_fair(tenant.clone(), incumbent))
+    {
         return Some(victim);
     }
+    let priority = new.queue_key.priority;
+    if tenant.iter().any(|usage| usage.queue_key.priority > priority) {
+        return Some(next_to_preempt(&tenant, weighted_size).index);
+    }
+    let equals = tenant.into_iter().filter(|usage| usage.queue_key.priority == priority);
+    let (adapter, siblings): (Holding, Holding) =
+        equals.partition(|usage| usage.queue_key == new.queue_key);
     preempt_if_fair(adapter, largest_holding(siblings, |key| key, weighted_size)?)
 }
 
-/// Returns the youngest request of the largest adapter, or the youngest of all if each adapter has
-/// only one.
+/// Of a tenant's requests that run last by their priority, returns the youngest of the largest
+/// adapter, or the youngest of all if each adapter has only one.
 fn next_to_preempt<'a>(
     holding: &Holding<'a>,
     weighted_size: impl Fn(&Holding) -> f64,
 ) -> &'a RequestUsage {
-    let adapter = largest_holding(holding.iter().copied(), |key| key, weighted_size);
-    let usages = adapter.as_ref().unwrap_or(holding);
+    let last_priority = holding.iter().map(|usage| usage.queue_key.priority).max();
+    let mut last = holding.clone();
+    last.retain(|usage| Some(usage.queue_key.priority) == last_priority);
+    let usages = largest_holding(last.iter().copied(), |key| key, weighted_size).unwrap_or(last);
     usages[usages.len() - 1]
 }
 

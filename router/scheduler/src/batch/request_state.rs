@@ -13,8 +13,8 @@ pub struct RequestState {
     /// An ended request stays until its steps are answered, and so keeps its blocks and its
     /// adapter.
     pub has_ended: bool,
-    /// A paused request leaves the batch once its steps are answered.
-    pub is_paused: bool,
+    /// A request that is paused or drained leaves the batch once its steps are answered.
+    pub is_suspended: bool,
     /// Its bitmask was late for the step in flight, so that step yields nothing for it.
     pub is_sample_discarded: bool,
     /// Its tokens in the step that is being scheduled.
@@ -51,7 +51,7 @@ impl RequestState {
             block_table,
             max_length,
             has_ended: false,
-            is_paused: false,
+            is_suspended: false,
             is_sample_discarded: false,
             num_scheduled_tokens: 0,
             num_draft_tokens: 0,
@@ -175,7 +175,7 @@ impl RequestState {
     fn num_wanted_tokens(&self) -> usize {
         let request = &self.job.request;
         if self.has_ended
-            || self.is_paused
+            || self.is_suspended
             || self.is_sample_discarded
             || request.grammar_bitmask == GrammarBitmask::Pending
             || self.num_sent_tokens == self.max_length

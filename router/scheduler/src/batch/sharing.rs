@@ -7,6 +7,9 @@
 //! chunks. A turn goes to the adapter's further decodes, then to its unfinished prompts, and then
 //! to its new requests.
 //!
+//! Priority comes before all of that: the reserved decodes go to the lowest `priority` first, and
+//! only adapters of equal priority take turns.
+//!
 //! Behind any flood on one adapter, another resident adapter's request therefore starts within 2
 //! steps, or 5 with two steps in flight. Its prompt then gets at least a third of the tokens, and
 //! its decodes miss no step. This needs a KV cache that holds the request beside one of the
@@ -17,7 +20,7 @@ use super::tenants::TenantClaim;
 use super::{AdmissionContext, Batch};
 use crate::request::{Job, QueueKey};
 use lorabay_types::TenantId;
-use std::collections::{HashMap, HashSet, VecDeque};
+use std::collections::{HashMap, HashSet};
 
 /// An adapter's place in the round robin.
 pub struct Turn {
@@ -48,13 +51,15 @@ impl Batch {
         while let Some(turn) = turns.get_mut(index).filter(|_| budget > 0) {
             if turn.spent >= quantum {
                 turn.spent -= quantum;
-                let finished_turn = turns.remove(index);
-                turns.extend(finished_turn);
+                let priority = turn.queue_key.priority;
+                let end = turns.partition_point(|turn| turn.queue_key.priority <= priority);
+                turns[index..end].rotate_left(1);
                 continue;
             }
             let queue_key = turn.queue_key;
             turn.spent += self.schedule_running(queue_key, budget);
             while claim.may_admit
+                && claim.blocked_priority.is_none_or(|blocked| queue_key.priority <= blocked)
                 && remaining(self) > 0
                 && let Some(job) = self.candidate(queue_key, context)
             {
@@ -62,6 +67,7 @@ impl Batch {
                     // Later adapters must leave room for one that has no running request, or small
                     // requests would starve a large one.
                     claim.may_admit = self.running.iter().any(|req| req.queue_key() == queue_key);
+                    claim.blocked_priority = Some(queue_key.priority);
                     break;
                 }
                 turn.spent += self.schedule_running(queue_key, remaining(self));
@@ -97,9 +103,10 @@ impl Batch {
             ranked.push((*count, req));
             *count += 1;
         }
-        ranked.sort_by_key(|(rank, _)| *rank);
+        ranked.sort_by_key(|(rank, req)| (req.queue_key().priority, *rank));
+        let num_adapters = HashSet::<_>::from_iter(counts.keys().map(|key| key.adapter)).len();
         let mut scheduled = HashMap::new();
-        for (_, req) in ranked.into_iter().take(counts.len().clamp(tokens / 2, tokens)) {
+        for (_, req) in ranked.into_iter().take(num_adapters.clamp(tokens / 2, tokens)) {
             req.num_scheduled_tokens = 1;
             *scheduled.entry(req.queue_key()).or_default() += 1;
         }
@@ -107,13 +114,13 @@ impl Batch {
     }
 
     /// Updates a tenant's round robin. Adapters that want no more tokens leave it, and new ones
-    /// join at its end.
+    /// join at the end of their priority.
     fn update_turns(
         &mut self,
         tenant: TenantId,
         decodes: &HashMap<QueueKey, usize>,
         context: &AdmissionContext,
-    ) -> VecDeque<Turn> {
+    ) -> Vec<Turn> {
         let mut turns = self.turns.remove(&tenant).unwrap_or_default();
         let unfinished =
             self.running_of(tenant).filter(|req| req.num_scheduled_tokens < req.token_demand());
@@ -123,6 +130,7 @@ impl Batch {
         turns.retain(|turn| unlisted.remove(&turn.queue_key));
         let joining = wanting.into_iter().filter(|queue_key| unlisted.remove(queue_key));
         turns.extend(joining.map(|queue_key| Turn { queue_key, spent: 0 }));
+        turns.sort_by_key(|turn| turn.queue_key.priority);
         // Decodes count too, but cost an adapter no more than two turns.
         for turn in &mut turns {
             let spent = turn.spent + decodes.get(&turn.queue_key).unwrap_or(&0);

@@ -3,14 +3,16 @@
 
 use super::{AdmissionContext, Batch};
 use crate::RequestId;
-use crate::shares::{TenantShare, TokenDemand, allot};
-use lorabay_types::TenantId;
+use crate::shares::{TokenDemand, allot};
+use lorabay_types::{Priority, TenantId, TenantShare};
 use std::collections::BTreeMap;
 
 /// A tenant that has work for this step.
 pub(super) struct TenantClaim {
     pub share: TenantShare,
     pub may_admit: bool,
+    /// A request of this priority found no room, so none that runs later may take any.
+    pub blocked_priority: Option<Priority>,
     num_running: usize,
     oldest: RequestId,
 }
@@ -58,6 +60,7 @@ impl Batch {
             let claim = claims.entry(share.tenant).or_insert(TenantClaim {
                 share,
                 may_admit: true,
+                blocked_priority: None,
                 num_running: 0,
                 oldest: job.id,
             });

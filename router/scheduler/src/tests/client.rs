@@ -5,8 +5,8 @@ use super::model::EOS;
 use crate::{
     AdapterHandle, GrammarBitmask, KvCacheConfig, SchedulerRequest, TenantShare, TokenOutput,
 };
-use lorabay_types::Result;
 use lorabay_types::proto::{Image, LogprobsParams, PoolingParams, Token};
+use lorabay_types::{Priority, Result};
 use std::ops::Range;
 
 /// A fault that the shard injects in place of sampling the output's nth token.
@@ -20,6 +20,7 @@ pub enum Fault {
 pub struct RequestSpec {
     pub adapter: Option<usize>,
     pub share: TenantShare,
+    pub priority: Priority,
     /// The version of an upload to run, in place of the current one.
     pub version: Option<u64>,
     pub prompt: Vec<u32>,
@@ -119,6 +120,7 @@ impl Client {
             predicted_token_ids: prediction.collect(),
             adapter: self.leases.first().copied(),
             share: self.spec.share,
+            priority: self.spec.priority,
             token_ids: self.tokens.clone(),
             num_remaining_tokens: self.spec.max_tokens,
             cache_salt: self.spec.cache_salt.map(Into::into),

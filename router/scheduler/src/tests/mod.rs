@@ -9,6 +9,7 @@ mod faults;
 mod grammars;
 mod model;
 mod overload;
+mod priority;
 mod properties;
 mod scenarios;
 mod schedules;

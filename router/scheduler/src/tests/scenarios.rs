@@ -113,13 +113,8 @@ fn only_as_many_adapters_drain_as_the_waiter_needs() {
         sim.send(Some(adapter), &[1], max_tokens);
     }
     sim.send(Some(3), &[1], 1);
-    for _ in 0..50 {
-        sim.advance();
-    }
-    assert_eq!(
-        [0, 1, 2].map(|adapter| sim.state(adapter).unwrap()),
-        [Resident, Draining, Resident]
-    );
+    sim.run_until(|sim| sim.state(1) == Some(Draining));
+    assert_eq!([0, 2].map(|adapter| sim.state(adapter).unwrap()), [Resident; 2]);
     sim.cancel(3);
     assert_eq!(sim.state(1), Some(Resident));
 }

@@ -4,8 +4,9 @@
 use super::cache;
 use super::client::{End, RequestSpec};
 use super::simulation::{Simulation, Source, roomy_config};
-use crate::{PauseMode, SchedulerConfig, TenantShare};
-use lorabay_types::TenantId;
+use crate::AdapterState::{Downloading, Host};
+use crate::{Allocation, PauseMode, SchedulerConfig, TenantShare};
+use lorabay_types::{ErrorKind, TenantId};
 
 const MANY: TenantId = TenantId(Some("many"));
 const ONE: TenantId = TenantId(Some("one"));
@@ -136,7 +137,7 @@ fn a_tenant_downloads_and_loads_beside_anothers_backlog() {
     let mut sources = vec![source(ONE, 10), source(ONE, 10), source(MANY, 60), source(MANY, 95)];
     sources.extend([source(MANY, 1); 200]);
     let mut sim = Simulation::new(roomy_config(), sources);
-    // Its second adapter must wait for the end of its first one's long request.
+    // Its second adapter does not fit beside its first.
     for (tenant, adapter) in [(ONE, 0), (MANY, 2), (MANY, 3)] {
         sim.submit(for_tenant(tenant, RequestSpec::new(Some(adapter), &[1], 500)));
     }
@@ -150,4 +151,82 @@ fn a_tenant_downloads_and_loads_beside_anothers_backlog() {
     let late = sim.submit(for_tenant(ONE, RequestSpec::new(Some(1), &[1], 1)));
     sim.run_until(|sim| sim.clients[late].end.is_some());
     assert!(sim.tick - sent < 40, "{} ticks", sim.tick - sent);
+}
+
+fn source_of(tenant: TenantId) -> Source {
+    Source { tenant, bytes: 1, ..Source::default() }
+}
+
+#[test]
+fn downloads_that_hang_hold_up_only_their_own_tenant() {
+    // The operator's names count against the tenant that asks for them.
+    for owner in [MANY, TenantId::OPERATOR] {
+        let mut sources = vec![Source { download_ticks: 500, ..source_of(owner) }; 20];
+        sources.push(source_of(TenantId::OPERATOR));
+        let mut sim = Simulation::new(roomy_config(), sources);
+        for adapter in 0..=20 {
+            sim.submit(for_tenant(MANY, RequestSpec::new(Some(adapter), &[1], 1)));
+        }
+        let late = sim.submit(for_tenant(ONE, RequestSpec::new(Some(20), &[1], 1)));
+        sim.run_until(|sim| sim.clients[late].end.is_some());
+        assert!(sim.tick < 5 && sim.download_count == 9);
+    }
+}
+
+#[test]
+fn a_backlog_in_host_memory_pauses_only_its_own_tenants_downloads() {
+    let config = SchedulerConfig { host_bytes: 0, max_active_adapters: 1, ..roomy_config() };
+    let mut sim = Simulation::new(config, vec![source_of(TenantId::OPERATOR); 4]);
+    for (adapter, tenant) in [MANY, MANY, MANY, ONE].into_iter().enumerate() {
+        sim.submit(for_tenant(tenant, RequestSpec::new(Some(adapter), &[1], 500)));
+        sim.advance();
+        sim.advance();
+    }
+    assert_eq!([2, 3].map(|adapter| sim.state(adapter).unwrap()), [Downloading, Host]);
+}
+
+#[test]
+fn a_tenant_keeps_its_place_in_the_pool_between_its_requests() {
+    let mut sources = vec![Source { bytes: 30, ..source_of(MANY) }; 8];
+    sources.push(Source { bytes: 40, ..source_of(ONE) });
+    let mut sim = Simulation::new(roomy_config(), sources);
+    for adapter in 0..8 {
+        sim.submit(for_tenant(MANY, RequestSpec::new(Some(adapter), &[1], 900)));
+    }
+    for round in 0..50 {
+        let sent = sim.tick;
+        let request = sim.submit(for_tenant(ONE, RequestSpec::new(Some(8), &[1], 5)));
+        sim.run_until(|sim| sim.clients[request].end.is_some());
+        assert!(round == 0 || sim.tick - sent <= 6, "request {round} waited");
+        sim.advance();
+    }
+}
+
+#[test]
+fn tokenizers_stay_within_their_budget_at_the_cost_of_the_tenant_that_fills_it() {
+    let source = |index| Source {
+        // The first ten share a tokenizer.
+        tokenizer: Some(Allocation { address: usize::max(index, 9), bytes: 30 }),
+        ..source_of(if index < 10 { ONE } else { MANY })
+    };
+    let mut sim = Simulation::new(roomy_config(), (0..30).map(source).collect());
+    let send = |sim: &mut Simulation, adapter: usize, max_tokens| {
+        let tenant = sim.sources[adapter].tenant;
+        sim.submit(for_tenant(tenant, RequestSpec::new(Some(adapter), &[1], max_tokens)))
+    };
+    for adapter in 0..30 {
+        send(&mut sim, adapter, 1);
+        sim.finish();
+    }
+    assert!(sim.clients.iter().all(|client| client.end == Some(Ok(End::Finished))));
+    let cached = Vec::from_iter((0..30).filter(|adapter| sim.state(*adapter).is_some()));
+    assert_eq!(cached, Vec::from_iter((0..10).chain([28, 29])));
+
+    // Tokenizers that are in use cannot be evicted.
+    let [.., refused] = [28, 29, 10].map(|adapter| send(&mut sim, adapter, 50));
+    sim.finish();
+    let error = sim.clients[refused].end.clone().unwrap().unwrap_err();
+    assert!(
+        error.kind == ErrorKind::Overloaded && error.message.contains("--max-tokenizer-memory")
+    );
 }

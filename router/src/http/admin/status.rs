@@ -9,7 +9,7 @@ use axum::{Extension, Json};
 use lorabay_engine::Engine;
 use lorabay_registry::AdapterRecord;
 use lorabay_scheduler::TierStatus;
-use lorabay_types::{Caller, run_blocking};
+use lorabay_types::{Caller, Work};
 use serde::Serialize;
 use std::sync::Arc;
 use utoipa::ToSchema;
@@ -91,5 +91,5 @@ pub async fn adapters(
         let uploads = records.iter().filter_map(|record| UploadedName::new(record)).collect();
         Ok(Json(AdaptersResponse { tiers, uploads }).into_response())
     };
-    Ok(run_blocking(serialize).await?)
+    Ok(Work::Listing.run((&*caller.tenant).into(), serialize).await?)
 }

@@ -95,6 +95,7 @@ pub async fn upload(
         let is_staged = query.activate == Some(false);
         refuse_base_model(&engine, &name.text)?;
         engine.check_not_stopping()?;
+        let _reservation = engine.adapters().reserve_name(&name)?;
         let mut files = engine.adapters().begin_upload(name.clone(), is_staged).await?;
         let read_result = form::read(request, &mut files).await;
         let stored = engine.adapters().finish_upload(files, read_result).await?;

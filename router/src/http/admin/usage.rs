@@ -8,7 +8,7 @@ use axum::extract::{Query, State};
 use axum::response::{IntoResponse, Response};
 use lorabay_engine::Engine;
 use lorabay_registry::{Day, DayRange, UsageRow};
-use lorabay_types::{Caller, ErrorKind, run_blocking};
+use lorabay_types::{Caller, ErrorKind, Work};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::{IntoParams, ToSchema};
@@ -74,7 +74,7 @@ pub async fn usage(
     let Query(UsageQuery { start, end }) =
         query.map_err(|error| ErrorKind::InvalidRequest.error(error))?;
     let (rows, memory) = engine.usage(&caller, DayRange { start, end }).await?;
-    let response = run_blocking(move || {
+    let response = Work::Listing.run((&*caller.tenant).into(), move || {
         let usage = rows.into_iter().map(DailyUsage::from).collect();
         Ok(json_response(&UsageResponse { usage }, memory)?.into_response())
     });

@@ -22,6 +22,8 @@ type HandlerResult = std::result::Result<Response, LoraxError>;
 pub struct LoraxRequest<T> {
     inputs: T,
     parameters: Option<PoolingParameters>,
+    /// Orders the request among its tenant's others. A lower value runs sooner, and 0 is the default.
+    priority: Option<i64>,
     #[serde(flatten)]
     end_user: EndUserFields,
 }
@@ -100,6 +102,7 @@ fn translate<T>(
         source: parameters.adapter_source,
         hub_token: hub_token(engine, parameters.api_token, body),
         routing: parameters.end_user.or(request.end_user).routing(),
+        priority: body.priority(request.priority),
     };
     let truncation = parameters
         .truncate

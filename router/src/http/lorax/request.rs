@@ -25,6 +25,8 @@ pub struct LoraxGenerateRequest {
     parameters: Option<Parameters>,
     /// Only / and /invocations read this field.
     pub stream: Option<bool>,
+    /// Orders the request among its tenant's others. A lower value runs sooner, and 0 is the default.
+    priority: Option<i64>,
     #[serde(flatten)]
     end_user: EndUserFields,
 }
@@ -118,6 +120,7 @@ impl LoraxGenerateRequest {
                 source: parameters.adapter_source,
                 hub_token: hub_token(engine, parameters.api_token, &body),
                 routing: parameters.end_user.or(self.end_user).routing(),
+                priority: body.priority(self.priority),
             },
             prompts: vec![Prompt::Text(inputs)],
             tokenize_options: TokenizeOptions {

@@ -6,16 +6,11 @@ use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
 use lorabay_engine::Engine;
 use lorabay_registry::AdapterRecord;
-use lorabay_types::{Caller, ErrorKind, TenantId, run_blocking};
+use lorabay_types::{Caller, ErrorKind, TenantId, Work};
 use serde::Serialize;
 use serde_json::Value;
 use std::sync::Arc;
-use tokio::sync::Semaphore;
 use utoipa::ToSchema;
-
-/// Lists are serialized one at a time. One may have 100,000 names, and tokenization needs the
-/// blocking threads too.
-static LIST_SERIALIZATION: Semaphore = Semaphore::const_new(1);
 
 #[derive(Serialize, ToSchema)]
 pub struct ModelList {
@@ -67,14 +62,13 @@ pub async fn models(
     Extension(Caller { tenant, .. }): Extension<Caller>,
 ) -> Result<Response, OpenAiError> {
     let named = engine.adapters().list(tenant.id).await?;
-    let permit = LIST_SERIALIZATION.acquire().await;
+    let requester = (&*tenant).into();
     let serialize = move || {
-        let _permit = permit;
         let mut data = vec![ModelCard::new(&engine, None, tenant.id)];
         data.extend(named.iter().map(|record| ModelCard::new(&engine, Some(record), tenant.id)));
         Ok(Json(ModelList { object: "list", data }).into_response())
     };
-    Ok(run_blocking(serialize).await?)
+    Ok(Work::Listing.run(requester, serialize).await?)
 }
 
 /// Describes the base model, or one named adapter.

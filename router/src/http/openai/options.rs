@@ -28,6 +28,8 @@ pub struct AdapterFields {
     merged_adapters: Option<MergeRecipe>,
     /// A shorthand for a `linear` merge of these adapters.
     lora_adapters: Option<Vec<String>>,
+    /// Orders the request among its tenant's others. A lower value runs sooner, and 0 is the default.
+    priority: Option<i64>,
     #[serde(flatten)]
     end_user: EndUserFields,
 }
@@ -46,6 +48,7 @@ impl AdapterFields {
             source: self.adapter_source,
             hub_token: hub_token(engine, self.api_token, body),
             routing: self.end_user.routing(),
+            priority: body.priority(self.priority),
         })
     }
 }

@@ -6,7 +6,7 @@ use crate::http::response::{AdapterVersionFields, buffered_response, json_line, 
 use axum::response::Response;
 use futures_util::{Stream, StreamExt, stream};
 use lorabay_engine::{Delta, Engine, GenerationStream, Sequence, rank_by_mean_logprob};
-use lorabay_types::{Result, unix_time};
+use lorabay_types::{Result, Work, unix_time};
 use serde::Serialize;
 use std::mem::take;
 use utoipa::ToSchema;
@@ -181,11 +181,23 @@ impl<C: ChoiceBuilder> ResponseWriter<C> {
             let (mut writer, mut generation) = state?;
             match generation.next().await {
                 Some(Ok((index, delta))) => {
-                    let sequence = &generation.sequences[index];
-                    let output = ChoiceOutput { index, sequence, deltas: vec![delta] };
-                    let has_usage = writer.options.usage_in_every_chunk;
-                    let chunk = json_line(&writer.response(&generation, vec![output], has_usage));
-                    Some((chunk, Some((writer, generation))))
+                    // A sequence's first chunk may repeat its whole prompt, with logprobs.
+                    let is_first = generation.sequences[index].num_generated_tokens == 1;
+                    let is_long = is_first && generation.response_work() == Work::LongOutput;
+                    let requester = generation.requester;
+                    let write = move || {
+                        let chunk = writer.chunk(&generation, index, delta);
+                        Ok((chunk, Some((writer, generation))))
+                    };
+                    let written = if is_long {
+                        Work::LongOutput.run(requester, write).await
+                    } else {
+                        write()
+                    };
+                    Some(
+                        written
+                            .unwrap_or_else(|error| (json_line(&OpenAiError::from(error)), None)),
+                    )
                 }
                 Some(Err(error)) => Some((json_line(&OpenAiError::from(error)), None)),
                 None if writer.options.include_usage_chunk => {
@@ -196,6 +208,12 @@ impl<C: ChoiceBuilder> ResponseWriter<C> {
             }
         });
         chunks.chain(stream::iter([DONE.into()]))
+    }
+
+    fn chunk(&mut self, generation: &GenerationStream, index: usize, delta: Delta) -> String {
+        let sequence = &generation.sequences[index];
+        let output = ChoiceOutput { index, sequence, deltas: vec![delta] };
+        json_line(&self.response(generation, vec![output], self.options.usage_in_every_chunk))
     }
 
     fn response(

@@ -8,10 +8,12 @@ use crate::http::response::{json_response, model_headers};
 use axum::extract::State;
 use axum::response::{IntoResponse, Response};
 use lorabay_engine::{AdapterSelector, Engine, Prompt};
-use lorabay_types::{ErrorKind, Result, require, run_blocking};
+use lorabay_types::{ErrorKind, Result, Work, require};
 use serde::{Deserialize, Serialize};
 use std::sync::Arc;
 use utoipa::ToSchema;
+
+const JSON_BYTES_PER_TOKEN: usize = 8;
 
 /// LoRAX's format has `inputs`. vLLM's has `prompt`, or `messages` with the other prompt fields of
 /// `/v1/chat/completions`.
@@ -106,8 +108,8 @@ async fn run(
     let output = engine.tokenize(selector, request).await?;
     let headers = model_headers(engine, output.adapter.as_ref());
     let max_model_len = engine.info().shard.max_total_tokens;
-    run_blocking(move || {
-        let _thread = output.thread;
+    let work = Work::for_output(output.token_ids.len() * JSON_BYTES_PER_TOKEN);
+    work.run(output.requester, move || {
         let tokens = output.token_ids;
         let token_strs = output.token_strs;
         let response = match output.offsets {
@@ -160,9 +162,8 @@ pub async fn detokenize(
     });
     let (selector, token_ids, skip_special_tokens) = parsed.await?;
     let output = engine.detokenize(selector, token_ids, skip_special_tokens).await?;
-    let serialize = move || {
-        let _thread = output.thread;
-        json_response(&DetokenizeResponse { prompt: output.text }, output.memory)
-    };
-    Ok(run_blocking(serialize).await?)
+    let work = Work::for_output(output.text.len());
+    let serialize =
+        move || json_response(&DetokenizeResponse { prompt: output.text }, output.memory);
+    Ok(work.run(output.requester, serialize).await?)
 }

@@ -11,7 +11,7 @@ use super::tool_calls;
 use super::tool_calls::{SYNTAXES, ToolCallSyntax};
 use super::tools::ToolConfig;
 use crate::tokenizer::ChatTemplates;
-use lorabay_types::{ErrorKind, Result, require};
+use lorabay_types::{ErrorKind, Result, Work, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
@@ -44,6 +44,29 @@ pub struct Conversation {
     pub has_thinking_budget: bool,
     /// Additional variables for the template.
     pub template_kwargs: Map<String, Value>,
+}
+
+impl Conversation {
+    /// Returns the queue in which it is rendered. This reads only as much as a short one has.
+    pub fn work(&self) -> Work {
+        let fields = self.messages.iter().map(|message| &message.0).chain([&self.template_kwargs]);
+        let tools = self.tools.iter().flat_map(|tools| &tools.definitions);
+        let mut num_bytes = 0;
+        _ = fields.flat_map(Map::values).chain(tools).all(|value| is_short(value, &mut num_bytes));
+        Work::for_input(num_bytes)
+    }
+}
+
+/// Adds a value's approximate size to `num_bytes`, and stops once that is no longer short.
+fn is_short(value: &Value, num_bytes: &mut usize) -> bool {
+    const BYTES_PER_VALUE: usize = 8;
+    *num_bytes += BYTES_PER_VALUE + value.as_str().map_or(0, str::len);
+    *num_bytes <= Work::MAX_SHORT_BYTES
+        && match value {
+            Value::Array(items) => items.iter().all(|item| is_short(item, num_bytes)),
+            Value::Object(fields) => fields.values().all(|field| is_short(field, num_bytes)),
+            _ => true,
+        }
 }
 
 /// The format in which a chat template makes the model respond.

@@ -7,20 +7,16 @@
 use super::conversation::{Conversation, TemplateFormat};
 use crate::sandbox::{self, SandboxError, SandboxPool};
 use crate::tokenizer::ChatTemplates;
-use lorabay_types::{Error, ErrorKind, Result, run_blocking};
+use lorabay_types::{Error, ErrorKind, Requester, Result, Work};
 use serde::{Deserialize, Serialize};
 use std::path::PathBuf;
 use std::sync::Arc;
-use tokio::sync::Semaphore;
 
-/// More sandboxed templates at once would take the cores from the shard.
-const MAX_CONCURRENT_RENDERS: usize = 2;
 /// A prompt may exceed the request body's limit by this much, for the template's own text.
 const TEMPLATE_TEXT_BYTES: usize = 1 << 20;
 
 pub struct ChatRenderer {
     sandboxes: Arc<SandboxPool>,
-    render_permits: Semaphore,
     max_prompt_bytes: usize,
 }
 
@@ -44,7 +40,6 @@ impl ChatRenderer {
     pub fn new(python: PathBuf, max_body_size: usize) -> Self {
         Self {
             sandboxes: SandboxPool::shared(python),
-            render_permits: Semaphore::new(MAX_CONCURRENT_RENDERS),
             max_prompt_bytes: max_body_size.saturating_add(TEMPLATE_TEXT_BYTES),
         }
     }
@@ -52,24 +47,31 @@ impl ChatRenderer {
     /// Applies the chat template. Returns the prompt, and the format in which the model responds.
     pub async fn render(
         &self,
+        requester: Requester,
         conversation: Arc<Conversation>,
         templates: Arc<ChatTemplates>,
     ) -> Result<(String, TemplateFormat)> {
+        let work = conversation.work();
         let task = RenderTask { conversation, templates, max_prompt_bytes: self.max_prompt_bytes };
         if !task.templates.are_from_adapter {
-            return run_blocking(move || task.run()).await;
+            return work.run(requester, move || task.run()).await;
         }
-        let _permit = self.render_permits.acquire().await.map_err(|_| Error::shutting_down())?;
-        let task = serde_json::to_vec(&task).map_err(internal_error)?;
-        let message = match self.sandboxes.run::<RenderResult>("render_chat", &task).await {
-            Ok(Ok(rendered)) => return Ok(rendered),
-            Ok(Err(message)) => message,
-            Err(SandboxError::LimitExceeded) => {
-                format!("the chat template nests too deeply, or exceeds {}", sandbox::limits())
-            }
-            Err(SandboxError::Io(cause)) => return Err(internal_error(cause)),
-        };
-        Err(ErrorKind::InvalidRequest.error(message))
+        let _permit = Work::Template.acquire(requester).await;
+        let task = work.run(requester, move || serde_json::to_vec(&task).map_err(internal_error));
+        let result = self.sandboxes.run("render_chat", &task.await?).await.map_err(crash_error)?;
+        let work = Work::for_input(result.len());
+        let parse = move || serde_json::from_str::<RenderResult>(&result).map_err(internal_error);
+        work.run(requester, parse)
+            .await?
+            .map_err(|message| ErrorKind::InvalidRequest.error(message))
+    }
+}
+
+fn crash_error(error: SandboxError) -> Error {
+    match error {
+        SandboxError::LimitExceeded => ErrorKind::InvalidRequest
+            .error(format!("the chat template nests too deeply, or exceeds {}", sandbox::limits())),
+        SandboxError::Io(cause) => internal_error(cause),
     }
 }
 

@@ -3,47 +3,57 @@
 //! A short grammar can take llguidance any amount of time, memory or stack, and llguidance's own
 //! limits bound none of these. The outcome of each check is cached by the grammar's hash.
 
-use super::{GRAMMAR_STACK_BYTES, factory, new_matcher, unenforceable};
+use super::{GRAMMAR_STACK_BYTES, Grammar, factory, new_matcher, unenforceable};
 use crate::sandbox::{self, SandboxError, SandboxPool};
 use llguidance::toktrie::ApproximateTokEnv;
-use lorabay_types::{Error, ErrorKind, Result};
+use lorabay_types::{Error, ErrorKind, Requester, Result, Work};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
 use std::sync::Arc;
-use tokio::sync::{Mutex, Semaphore};
+use tokio::sync::Mutex;
 
-/// With two, one slow grammar delays no other. More would take the cores from the shard.
-const MAX_CONCURRENT_CHECKS: usize = 2;
 const MAX_CACHED_OUTCOMES: usize = 100_000;
 
 type GrammarHash = [u8; 32];
 
+/// A grammar in the form in which it is checked. Making this reads the whole grammar.
+pub struct SerializedGrammar {
+    json: Vec<u8>,
+    hash: GrammarHash,
+}
+
+impl SerializedGrammar {
+    pub fn new(grammar: &Grammar) -> Result<Self> {
+        let json = serde_json::to_vec(grammar).map_err(unenforceable)?;
+        Ok(Self { hash: Sha256::digest(&json).into(), json })
+    }
+}
+
 pub struct CompileChecker {
     sandboxes: Arc<SandboxPool>,
-    permits: Semaphore,
     outcomes: Mutex<HashMap<GrammarHash, Result<()>>>,
 }
 
 impl CompileChecker {
     pub fn new(sandboxes: Arc<SandboxPool>) -> Self {
-        let permits = Semaphore::new(MAX_CONCURRENT_CHECKS);
-        Self { sandboxes, permits, outcomes: Mutex::default() }
+        Self { sandboxes, outcomes: Mutex::default() }
     }
 
-    /// Checks that a `Grammar`, given in JSON, compiles within the sandbox's limits.
-    pub async fn check(&self, grammar: &[u8]) -> Result<()> {
-        let hash: GrammarHash = Sha256::digest(grammar).into();
+    /// Checks that a grammar compiles within the sandbox's limits.
+    pub async fn check(&self, requester: Requester, grammar: SerializedGrammar) -> Result<()> {
+        let SerializedGrammar { json, hash } = grammar;
         if let Some(outcome) = self.cached_outcome(&hash).await {
             return outcome;
         }
-        let _permit = self.permits.acquire().await.map_err(|_| Error::shutting_down())?;
+        let _permit = Work::GrammarCheck.acquire(requester).await;
         // Requests with the same schema tend to arrive together.
         if let Some(outcome) = self.cached_outcome(&hash).await {
             return outcome;
         }
         // A crash is not cached, since a machine that is short of memory may have caused it.
-        let refusal: Option<String> =
-            self.sandboxes.run("try_grammar", grammar).await.map_err(crash_error)?;
+        let result = self.sandboxes.run("try_grammar", &json).await.map_err(crash_error)?;
+        let refusal: Option<String> = serde_json::from_str(&result)
+            .map_err(|error| crash_error(SandboxError::Io(error.into())))?;
         let outcome = match refusal {
             Some(message) => Err(ErrorKind::InvalidRequest.error(without_token_list(&message))),
             None => Ok(()),

@@ -1,11 +1,12 @@
 //! Builds llguidance's parser factory for a tokenizer. That is slow, so a few factories are cached.
 
+use super::unenforceable;
 use crate::tokenizer::{TextProcessor, TokenBytes};
 use anyhow::{Result, ensure};
 use llguidance::ParserFactory;
 use llguidance::toktrie::{ApproximateTokEnv, TokEnv, TokRxInfo, TokTrie};
-use std::collections::VecDeque;
-use std::sync::{Arc, Mutex, PoisonError};
+use lorabay_types::TenantId;
+use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 /// Each factory takes about as much memory as a tokenizer.
 const MAX_CACHED_FACTORIES: usize = 8;
@@ -17,30 +18,52 @@ pub const ANY_TOKENS: &str = r"/[\x00-\xFE]*/";
 pub struct FactoryCache {
     /// The special tokens that stand for their text.
     markers: Vec<&'static str>,
-    /// The most recently used factory comes first.
-    cached: Mutex<VecDeque<(TextProcessor, Arc<ParserFactory>)>>,
+    /// The most recently used comes last.
+    entries: Mutex<Vec<Entry>>,
+}
+
+struct Entry {
+    /// The tenant that used it last.
+    tenant: TenantId,
+    text_processor: TextProcessor,
+    /// This is built outside the cache's lock, so that only its own users wait for it.
+    factory: Arc<OnceLock<lorabay_types::Result<Arc<ParserFactory>>>>,
 }
 
 impl FactoryCache {
     pub fn new(markers: Vec<&'static str>) -> Self {
-        Self { markers, cached: Mutex::default() }
+        Self { markers, entries: Mutex::default() }
     }
 
-    pub fn get(&self, text_processor: TextProcessor) -> Result<Arc<ParserFactory>> {
-        let mut cached = self.cached.lock().unwrap_or_else(PoisonError::into_inner);
-        let index = cached.iter().position(|(candidate, _)| {
+    pub fn get(
+        &self,
+        tenant: TenantId,
+        text_processor: TextProcessor,
+    ) -> lorabay_types::Result<Arc<ParserFactory>> {
+        let mut entries = self.entries.lock().unwrap_or_else(PoisonError::into_inner);
+        let index = entries.iter().position(|Entry { text_processor: candidate, .. }| {
             Arc::ptr_eq(&candidate.tokenizer, &text_processor.tokenizer)
                 && candidate.vocab_size == text_processor.vocab_size
                 && candidate.eos_token_ids == text_processor.eos_token_ids
         });
-        let factory = match index.and_then(|index| cached.remove(index)) {
-            Some((_, factory)) => factory,
-            None => Arc::new(for_tokens(&token_env(&text_processor, &self.markers)?)?),
-        };
-        cached.push_front((text_processor, factory.clone()));
-        cached.truncate(MAX_CACHED_FACTORIES);
-        Ok(factory)
+        let factory = index.map(|index| entries.remove(index).factory).unwrap_or_default();
+        entries.push(Entry {
+            tenant,
+            text_processor: text_processor.clone(),
+            factory: factory.clone(),
+        });
+        let evicted = next_to_evict(&entries).map(|index| entries.remove(index));
+        drop((entries, evicted));
+        let build = || for_tokens(&token_env(&text_processor, &self.markers)?);
+        factory.get_or_init(|| build().map(Arc::new).map_err(unenforceable)).clone()
     }
+}
+
+/// If the cache is overfull, returns the least recently used entry of the tenant that has the most.
+fn next_to_evict(entries: &[Entry]) -> Option<usize> {
+    let count = |tenant| entries.iter().filter(|entry| entry.tenant == tenant).count();
+    let indices = (0..entries.len()).filter(|_| entries.len() > MAX_CACHED_FACTORIES);
+    indices.rev().max_by_key(|index| count(entries[*index].tenant))
 }
 
 pub fn for_tokens(tokens: &TokEnv) -> Result<ParserFactory> {

@@ -5,29 +5,22 @@
 //! bitmask to the shard with the next step. A step waits up to 2 ms for bitmasks. A sequence whose
 //! bitmask takes longer skips steps until it is ready, and so delays no other sequence.
 
-use super::compile_check::CompileChecker;
+use super::compile_check::{CompileChecker, SerializedGrammar};
 use super::draft_matcher::{self, DraftMatcher};
 use super::factory::FactoryCache;
 use super::{Grammar, bitmask_bytes, new_matcher, unenforceable};
 use crate::sandbox::SandboxPool;
 use crate::tokenizer::TextProcessor;
 use llguidance::Matcher;
-use lorabay_types::{Draft, Error, Result, run_blocking};
+use lorabay_types::{Draft, Requester, Result, Work};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
-
-/// More would take the cores from the shard.
-const MAX_CONCURRENT_COMPILATIONS: usize = 2;
-/// This leaves most of the blocking threads to tokenization.
-const MAX_CONCURRENT_BITMASKS: usize = 4;
+use tokio::sync::Mutex;
 
 pub struct GrammarCompiler {
     compile_checker: CompileChecker,
     factories: Arc<FactoryCache>,
-    compilation_permits: Arc<Semaphore>,
-    bitmask_permits: Arc<Semaphore>,
 }
 
 impl GrammarCompiler {
@@ -36,34 +29,34 @@ impl GrammarCompiler {
         Self {
             compile_checker: CompileChecker::new(SandboxPool::shared(python)),
             factories: Arc::new(FactoryCache::new(markers)),
-            compilation_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_COMPILATIONS)),
-            bitmask_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_BITMASKS)),
         }
     }
 
-    /// Compiles a grammar for a tokenizer. Returns its matcher and the first token's bitmask.
+    /// Compiles the grammar that `write` returns, for a tokenizer. Returns its matcher and the
+    /// first token's bitmask.
     pub async fn compile(
         &self,
-        grammar: Grammar,
+        requester: Requester,
+        write: impl FnOnce() -> Result<Grammar> + Send + 'static,
         text_processor: TextProcessor,
     ) -> Result<(GrammarMatcher, Vec<u8>)> {
-        self.compile_checker.check(&serde_json::to_vec(&grammar).map_err(unenforceable)?).await?;
-        let permit = acquire(&self.compilation_permits).await?;
+        let serialize =
+            || write().and_then(|grammar| Ok((SerializedGrammar::new(&grammar)?, grammar)));
+        let (serialized, grammar) = Work::Grammar.run(requester, serialize).await?;
+        self.compile_checker.check(requester, serialized).await?;
         let factories = self.factories.clone();
-        let bitmask_permits = self.bitmask_permits.clone();
-        run_blocking(move || {
-            let _permit = permit;
-            let factory = factories.get(text_processor).map_err(unenforceable)?;
+        let compile = move || {
+            let factory = factories.get(requester.share.tenant, text_processor)?;
             let (matcher, bitmask) = new_matcher(&factory, grammar)?;
             let matcher = GrammarMatcher {
                 matcher,
                 draft_matcher: DraftMatcher::default(),
-                request_permit: Arc::new(Semaphore::new(1)),
-                bitmask_permits,
+                requester,
+                request_lock: Arc::default(),
             };
             Ok((matcher, bitmask))
-        })
-        .await
+        };
+        Work::Grammar.run(requester, compile).await
     }
 }
 
@@ -73,8 +66,8 @@ pub struct GrammarMatcher {
     matcher: Matcher,
     draft_matcher: DraftMatcher,
     /// The sequences of a request share this, so that a slow grammar occupies only one thread.
-    request_permit: Arc<Semaphore>,
-    bitmask_permits: Arc<Semaphore>,
+    request_lock: Arc<Mutex<()>>,
+    requester: Requester,
 }
 
 impl GrammarMatcher {
@@ -85,24 +78,21 @@ impl GrammarMatcher {
         tokens: Vec<u32>,
         draft: Draft,
     ) -> Result<(Self, Vec<u8>, Draft)> {
-        let request_permit = acquire(&self.request_permit).await?;
-        let bitmask_permit = acquire(&self.bitmask_permits).await?;
-        run_blocking(move || {
-            let _permits = (request_permit, bitmask_permit);
-            let deadline = Instant::now() + draft_matcher::TIMEOUT;
-            for token in tokens {
-                self.matcher.consume_token(token).map_err(unenforceable)?;
-                self.draft_matcher.consume_token(token);
-            }
-            let bitmask = self.matcher.compute_mask_or_eos().map_err(unenforceable)?;
-            let bytes = bitmask_bytes(&bitmask);
-            let draft = self.draft_matcher.constrain(&self.matcher, bitmask, draft, deadline);
-            Ok((self, bytes, draft))
-        })
-        .await
+        let request_guard = self.request_lock.clone().lock_owned().await;
+        let permit = Work::Bitmask.acquire(self.requester).await;
+        permit
+            .run(move || {
+                let _request_guard = request_guard;
+                let deadline = Instant::now() + draft_matcher::TIMEOUT;
+                for token in tokens {
+                    self.matcher.consume_token(token).map_err(unenforceable)?;
+                    self.draft_matcher.consume_token(token);
+                }
+                let bitmask = self.matcher.compute_mask_or_eos().map_err(unenforceable)?;
+                let bytes = bitmask_bytes(&bitmask);
+                let draft = self.draft_matcher.constrain(&self.matcher, bitmask, draft, deadline);
+                Ok((self, bytes, draft))
+            })
+            .await
     }
-}
-
-async fn acquire(semaphore: &Arc<Semaphore>) -> Result<OwnedSemaphorePermit> {
-    semaphore.clone().acquire_owned().await.map_err(|_| Error::shutting_down())
 }

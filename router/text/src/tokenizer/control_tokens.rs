@@ -1,10 +1,11 @@
 //! Escapes the control tokens, which are the special tokens with which a template marks its turns.
 //! If a user or a tool writes one, it stays text, and so cannot end the turn or begin another.
 
+use super::Tokenizer;
 use regex::{Captures, Regex};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeSet;
-use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer, Tokenizer};
+use tokenizers::{Model, OffsetReferential, OffsetType, PreTokenizer};
 
 /// This is inserted into a token's text until the special tokens have been matched. Unicode
 /// reserves these two noncharacters for a program's internal use.

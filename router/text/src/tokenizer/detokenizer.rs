@@ -68,10 +68,10 @@ impl Detokenizer {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::Tokenizer;
     use proptest::prelude::*;
     use serde_json::json;
     use std::sync::Arc;
-    use tokenizers::Tokenizer;
 
     /// Builds a byte-level tokenizer in which token n is byte n. Two more tokens hold the end of
     /// one character and the start of another.

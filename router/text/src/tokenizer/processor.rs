@@ -1,6 +1,7 @@
 //! Loads the tokenizer, chat templates and generation config of the base model and of each adapter.
 
 use super::generation_config::GenerationConfig;
+use super::shared_model::{Tokenizer, WeakCache};
 use super::templates::ChatTemplates;
 use super::validation::Outline;
 use anyhow::{Context, Result, anyhow, ensure};
@@ -9,11 +10,14 @@ use prost::Message;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
-use std::collections::{BTreeMap, HashMap};
-use std::sync::{Arc, Mutex, PoisonError, Weak};
-use tokenizers::{AddedToken, Tokenizer};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use tokenizers::AddedToken;
 
 const MAX_TOKEN_ID: u32 = 1 << 22;
+/// An added token takes about this much memory in its maps, and in the automaton that matches it.
+const BYTES_PER_ADDED_TOKEN: usize = 384;
+const BYTES_PER_ADDED_BYTE: usize = 16;
 
 #[derive(Clone)]
 pub struct TextProcessor {
@@ -38,6 +42,22 @@ impl TextProcessor {
         let size = self.vocab_size;
         require!(*largest < size, "token {largest} in {field} is outside the vocabulary of {size}");
         Ok(())
+    }
+
+    /// Returns the address and the estimated size of each part that is not the base model's.
+    pub fn allocations(&self, base: &Self) -> Vec<(usize, usize)> {
+        let mut parts = Vec::new();
+        let model = self.tokenizer.get_model();
+        if model.address() != base.tokenizer.get_model().address() {
+            parts.push((model.address(), model.estimated_bytes()));
+        }
+        if !Arc::ptr_eq(&self.tokenizer, &base.tokenizer) {
+            let added = self.tokenizer.get_added_vocabulary().get_vocab().keys();
+            let size = |token: &String| BYTES_PER_ADDED_TOKEN + BYTES_PER_ADDED_BYTE * token.len();
+            parts.push((Arc::as_ptr(&self.tokenizer).addr(), added.map(size).sum()));
+        }
+        parts.push((Arc::as_ptr(&self.chat_templates).addr(), self.chat_templates.own_bytes()));
+        parts
     }
 
     /// Adds these tokens to the EOS tokens, if the vocabulary has them.
@@ -118,7 +138,7 @@ impl TextProcessorCache {
     /// Loads the base model's files. `chat_template` is the operator's, which replaces the model's.
     pub fn new(files: proto::TokenizerFiles, chat_template: Option<&str>) -> Result<Self> {
         let outline = Outline::read(without_bom(&files.tokenizer))?;
-        let tokenizers = TokenizerLoader { base: outline, cache: Mutex::default() };
+        let tokenizers = TokenizerLoader { base: outline, cache: WeakCache::new() };
         let mut base = tokenizers.read(files, None)?;
         if let Some(source) = chat_template {
             base.chat_templates =
@@ -136,7 +156,7 @@ impl TextProcessorCache {
 struct TokenizerLoader {
     base: Outline,
     /// Trainers save the same tokenizer beside every adapter, so each is kept once, by its hash.
-    cache: Mutex<HashMap<[u8; 32], Weak<Tokenizer>>>,
+    cache: WeakCache<Tokenizer>,
 }
 
 impl TokenizerLoader {
@@ -153,8 +173,8 @@ impl TokenizerLoader {
         let digest = digest(hash.clone(), &files);
         let mut tokenizer = match base {
             Some(base) if files.tokenizer.is_empty() => base.tokenizer.clone(),
-            None => self.get_or_build(hash.clone(), || parse(&files.tokenizer))?,
-            Some(_) => self.get_or_build(hash.clone(), || {
+            None => self.cache.get_or_build(hash.clone(), || parse(&files.tokenizer))?,
+            Some(_) => self.cache.get_or_build(hash.clone(), || {
                 self.base.validate(without_bom(&files.tokenizer))?;
                 parse(&files.tokenizer)
             })?,
@@ -166,14 +186,15 @@ impl TokenizerLoader {
         if let Some(longest) = added.values().map(|token| token.content.len()).max() {
             self.base.validate_string_length("tokenizer_config.json", longest)?;
             let hash = hash.clone().chain_update(&files.tokenizer_config);
-            tokenizer = self.get_or_build(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
+            tokenizer =
+                self.cache.get_or_build(hash, || extend(Tokenizer::clone(&tokenizer), added))?;
         }
         if config.split_special_tokens == Some(true) && !tokenizer.get_encode_special_tokens() {
             let hash = hash.chain_update(&files.tokenizer_config).chain_update("split");
-            tokenizer = self.get_or_build(hash, || {
+            tokenizer = self.cache.get_or_build(hash, || {
                 let mut splitting = Tokenizer::clone(&tokenizer);
                 splitting.set_encode_special_tokens(true);
-                Ok(splitting)
+                anyhow::Ok(splitting)
             })?;
         }
 
@@ -203,22 +224,6 @@ impl TokenizerLoader {
             generation_config: Arc::new(generation_config),
             digest,
         })
-    }
-
-    fn get_or_build(
-        &self,
-        hash: Sha256,
-        build: impl FnOnce() -> Result<Tokenizer>,
-    ) -> Result<Arc<Tokenizer>> {
-        let cache = || self.cache.lock().unwrap_or_else(PoisonError::into_inner);
-        let hash = hash.finalize().into();
-        if let Some(tokenizer) = cache().get(&hash).and_then(Weak::upgrade) {
-            return Ok(tokenizer);
-        }
-        let built = Arc::new(build()?);
-        let mut cache = cache();
-        cache.retain(|_, tokenizer| tokenizer.strong_count() > 0);
-        Ok(cache.entry(hash).or_insert_with(|| Arc::downgrade(&built)).upgrade().unwrap_or(built))
     }
 }
 
@@ -269,4 +274,27 @@ fn extend(mut tokenizer: Tokenizer, added: BTreeMap<u32, ListedToken>) -> Result
         );
     }
     Ok(tokenizer)
+}
+
+#[test]
+fn tokenizers_that_differ_in_their_added_tokens_share_one_vocabulary() {
+    let files = |word: &str, added: &[&str]| {
+        let token = |(id, content)| {
+            json!({"id": id, "content": content, "special": true, "normalized": false,
+                "single_word": false, "lstrip": false, "rstrip": false})
+        };
+        let added_tokens = Vec::from_iter((1..).zip(added).map(token));
+        let model = json!({"type": "BPE", "vocab": {word: 0}, "merges": []});
+        let tokenizer = json!({"model": model, "added_tokens": added_tokens}).to_string().into();
+        proto::TokenizerFiles { tokenizer, vocab_size: 2, ..Default::default() }
+    };
+    let cache = TextProcessorCache::new(files("a", &[]), None).unwrap();
+    let [one, two, other] = [("a", "<1>"), ("a", "<2>"), ("b", "<1>")]
+        .map(|(word, added)| cache.for_adapter(files(word, &[added])).unwrap());
+    let ids = |processor: &TextProcessor| {
+        processor.tokenizer.encode("<1>a", false).unwrap().get_ids().to_vec()
+    };
+    assert_eq!([&one, &two, &other].map(ids), [vec![1, 0], vec![0], vec![1]]);
+    let num_parts = |processor: &TextProcessor| processor.allocations(&cache.base).len();
+    assert_eq!([&one, &two, &other].map(num_parts), [2, 2, 3]);
 }

@@ -1,5 +1,6 @@
 //! Reads the sources of the chat templates that come with a tokenizer.
 
+use super::Tokenizer;
 use super::control_tokens::ControlTokens;
 use anyhow::{Context, Result, ensure};
 use lorabay_types::{proto, without_bom};
@@ -8,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
-use tokenizers::Tokenizer;
 
 const MAX_BYTES: usize = 256 << 10;
 
@@ -72,6 +72,14 @@ impl ChatTemplates {
         let texts =
             sources.map(|source| &**source).chain(named.into_iter().flatten().map(String::as_str));
         Self { control_tokens: ControlTokens::find_in(texts, tokenizer), ..self }
+    }
+
+    /// Returns the memory that these templates do not share with the base model's.
+    pub(super) fn own_bytes(&self) -> usize {
+        let sources = [&self.sources.default, &self.sources.tool_use].into_iter().flatten();
+        let source_bytes = sources.filter(|_| self.are_from_adapter).map(|source| source.len());
+        let token_bytes = self.special_tokens.iter().map(|(name, text)| name.len() + text.len());
+        source_bytes.chain(token_bytes).sum()
     }
 
     pub fn source(&self, has_tools: bool) -> Option<&str> {

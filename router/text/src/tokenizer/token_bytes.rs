@@ -1,7 +1,8 @@
 //! Finds the bytes that each token stands for, according to the tokenizer's decoder.
 
+use super::Tokenizer;
 use std::sync::Arc;
-use tokenizers::{Decoder, Tokenizer};
+use tokenizers::Decoder;
 
 /// Decoders treat the ends of a text differently, so a token is decoded between two of these.
 const NEIGHBOUR: &str = "a";

@@ -40,12 +40,14 @@ class Server:
         max_retries: int,
         on_retry: Callable[[str], None],
         may_restart: bool = True,
+        priority: int = 0,
     ) -> None:
         self._session = session
         self._url = url
         self._max_retries = max_retries
         self._on_retry = on_retry
         self._may_restart = may_restart  # if so, a lost connection is retried
+        self._priority = priority  # of the requests that set none
         self._model_id: str | None = None
         self._open_since: list[float] = []  # when each open request was sent
         self._last_response_time = 0.0
@@ -105,8 +107,11 @@ class Server:
         sent_at = time.monotonic()
         self._open_since.append(sent_at)
         url = address(self._url, route)
+        # Unlike a field, a header is ignored by servers that have no priorities.
+        needs_header = self._priority and body is not None and body.get("priority") is None
+        headers = {"X-Vllm-Priority": str(self._priority)} if needs_header else None
         try:
-            async with self._session.request(method, url, json=body) as response:
+            async with self._session.request(method, url, json=body, headers=headers) as response:
                 status = response.status
                 text = await response.text(errors="replace")
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:

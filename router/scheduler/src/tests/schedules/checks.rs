@@ -28,8 +28,12 @@ impl Schedule {
         let deadline = sim.tick + STARVATION_TICKS;
         let mut connections = [[None; 2]; 2];
         let share = if shares.is_empty() { TenantShare::default() } else { shares[rng.usize(..2)] };
-        let is_open =
-            |client: &Client| client.end.is_none() && paused != Some(client.spec.share.tenant);
+        // The flood may starve its own tenant's background requests, but no other tenant's.
+        let is_open = |client: &Client| {
+            let tenant = client.spec.share.tenant;
+            let yields = tenant == share.tenant && client.spec.priority.is_background();
+            client.end.is_none() && paused != Some(tenant) && !yields
+        };
         while sim.clients[..num_earlier].iter().any(is_open) {
             assert!(sim.tick < deadline, "a request starves");
             for (adapter, connections) in flooded.iter_mut().zip(&mut connections) {

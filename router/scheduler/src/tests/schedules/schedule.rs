@@ -8,7 +8,7 @@ use crate::tests::client::RequestSpec;
 use crate::tests::simulation::{Simulation, Source, TICK};
 use crate::{KvCacheConfig, PauseMode, SchedulerConfig, StepTimeConfig, TenantShare};
 use fastrand::Rng;
-use lorabay_types::{SpeculativeConfig, TenantId};
+use lorabay_types::{Priority, SpeculativeConfig, TenantId};
 
 const TENANTS: [TenantId; 3] = [TenantId::OPERATOR, TenantId(Some("a")), TenantId(Some("b"))];
 
@@ -22,6 +22,8 @@ pub struct Schedule {
     tasks: Option<Rng>,
     /// The randomness for predictions, if the schedule has drafts.
     drafts: Option<Rng>,
+    /// The randomness for priorities, if the schedule has them.
+    priorities: Option<Rng>,
     /// Whether every prompt is scored, so that many find logprobs in the prefix cache.
     scores_all: bool,
     pub has_tight_queues: bool,
@@ -38,7 +40,9 @@ impl Schedule {
     pub fn of_any_kind(seed: u64) -> Self {
         let cache_config =
             (!seed.is_multiple_of(4)).then(|| random::cache_config(&mut Rng::with_seed(!seed)));
-        let schedule = Self { scores_all: seed % 17 < 4, ..Self::new(seed, cache_config) };
+        let priorities = (seed % 19 < 7).then(|| Rng::with_seed(seed ^ 19));
+        let schedule =
+            Self { scores_all: seed % 17 < 4, priorities, ..Self::new(seed, cache_config) };
         let schedule = if seed % 7 < 3 { schedule.with_tasks(seed) } else { schedule };
         let schedule = if seed % 11 > 3 { schedule.with_drafts(seed) } else { schedule };
         let is_slow = (5..9).contains(&(seed % 13));
@@ -71,6 +75,7 @@ impl Schedule {
             shares: Vec::new(),
             tasks: None,
             drafts: None,
+            priorities: None,
             scores_all: false,
             has_tight_queues,
             may_fail_moves,
@@ -166,12 +171,13 @@ impl Schedule {
 
     /// Does one random thing. The ranges below are the odds of each.
     fn act(&mut self) {
-        let Self { rng, sim, shares, tasks, drafts, scores_all, .. } = self;
+        let Self { rng, sim, shares, tasks, drafts, priorities, scores_all, .. } = self;
         let has_spans = sim.config.max_bidirectional_span > 0;
         let mut spec = |rng: &mut Rng, adapter| {
             let mispredicts = drafts.as_mut().map(|rng| rng.u64(..) & rng.u64(..) & rng.u64(..));
             let mut spec = RequestSpec { mispredicts, ..random::request(rng, adapter) };
             spec.prompt_logprobs |= *scores_all;
+            spec.priority = Priority(priorities.as_mut().map_or(0, |rng| rng.i64(-1..=2)));
             match tasks {
                 Some(tasks) => random::with_task(tasks, spec, has_spans),
                 None => spec,

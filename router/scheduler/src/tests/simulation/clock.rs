@@ -72,7 +72,7 @@ impl Simulation {
     }
 
     fn download(&mut self, download: &Download) -> Result<AdapterInfo> {
-        let Source { bytes, version, is_broken, .. } = self.sources[download.adapter];
+        let Source { bytes, version, is_broken, tokenizer, .. } = self.sources[download.adapter];
         if is_broken {
             return Err(ErrorKind::AdapterNotFound.error("broken"));
         }
@@ -94,6 +94,7 @@ impl Simulation {
             bytes,
             memory_fraction: 0.0,
             rank: 1,
+            allocations: Vec::from_iter(tokenizer),
             metadata: Arc::new(()),
         })
     }

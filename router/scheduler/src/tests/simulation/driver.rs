@@ -1,18 +1,19 @@
 //! Simulates the driver: it leases adapters, queues requests and executes the scheduler's actions.
 
 use super::{AcquiringClient, Download, PendingBitmask, Simulation};
-use crate::tests::client::End;
+use crate::tests::client::{End, RequestSpec};
 use crate::tests::model;
 use crate::{Action, AdapterSpec, TokenOutput};
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::proto::{Merge, Step};
-use lorabay_types::{Draft, Result, TenantId};
+use lorabay_types::{Draft, Requester, Result, TenantId};
 use std::mem::take;
 
 impl Simulation {
     pub(super) fn acquire(&mut self, id: usize, spec: AdapterSpec) {
         if self.clients[id].end.is_none() {
-            match self.scheduler.acquire_adapter(spec, self.now()) {
+            let RequestSpec { share, priority, .. } = self.clients[id].spec;
+            match self.scheduler.acquire_adapter(spec, Requester { share, priority }, self.now()) {
                 Ok(handle) => self.clients[id].leases.push(handle),
                 Err(error) => self.end(id, Err(error)),
             }

@@ -8,9 +8,10 @@ use super::cache;
 use super::client::{Client, End, RequestSpec};
 use super::shard::Shard;
 use crate::{
-    AdapterHandle, AdapterSpec, AdapterState, DownloadQueue, PauseMode, QueueLimits, Scheduler,
-    SchedulerConfig, TierStatus,
+    AdapterHandle, AdapterSpec, AdapterState, Allocation, DownloadQueue, PauseMode, QueueLimits,
+    Scheduler, SchedulerConfig, TierStatus,
 };
+use lorabay_types::fair::Capacity;
 use lorabay_types::proto::download_request::Origin;
 use lorabay_types::proto::{AdapterSource, MoveRequest, Step};
 use lorabay_types::{Draft, TenantId, Viewer};
@@ -24,6 +25,7 @@ pub fn roomy_config() -> SchedulerConfig {
         pool_bytes: 100,
         host_bytes: 1000,
         disk_bytes: 0,
+        tokenizer_bytes: Capacity::bytes(200, true),
         max_active_adapters: 100,
         cycle_time: Duration::from_millis(200),
         kv_cache: cache::full(4, 1000),
@@ -55,6 +57,7 @@ pub struct Source {
     pub crashes_shard: bool,
     pub is_named: bool,
     pub pinned: bool,
+    pub tokenizer: Option<Allocation>,
     /// The directory that it lies under.
     pub mount: usize,
     /// The members, if it is a merge.
