@@ -19,7 +19,8 @@ pub struct AdapterFlags {
     /// The most adapters in the pool at once
     #[arg(long, env, value_name = "N", default_value_t = 1024, value_parser = count(1 << 16))]
     pub max_active_adapters: usize,
-    /// How long an adapter waits for the pool before busy ones are drained for it
+    /// How long an adapter waits for the pool before busy ones are drained for it, and how long it
+    /// then runs at least
     #[arg(long, env, value_name = "SECONDS", default_value = "2", value_parser = seconds)]
     pub adapter_cycle_time_s: Duration,
     /// The host memory for adapters outside the pool [default: a tenth of device memory; with GPUs,
