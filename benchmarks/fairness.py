@@ -25,7 +25,6 @@ from benchmarks.report import Figures
 from benchmarks.runner import Benchmark
 from harness.adapters import edit_config
 from harness.models import SMOL, SMOLVLM
-from harness.vision import picture, png, user_message
 
 _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
@@ -156,6 +155,8 @@ async def _tokenize_and_chat(tenant: Tenant) -> None:
 
 
 async def _chat_with_image(tenant: Tenant) -> None:
+    from harness.vision import picture, png, user_message  # needs Pillow
+
     [message] = user_message(png(picture(random.randrange(10**6))), "Describe it.")
     await tenant.chat(message["content"])
 
