@@ -326,8 +326,8 @@ def test_a_registry_of_format_1_is_read_and_an_unknown_format_is_rejected(
     assert_serves(server, "sql@2", second)
 
     path = record_file(registry, "remote")
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 3}))
-    assert "format version 3" in server.try_generate(PROMPT, "remote").json()["error"]
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
+    assert "format version 4" in server.try_generate(PROMPT, "remote").json()["error"]
 
     shutil.rmtree(registry)
     assert server.load("unstored", adapter_dir).status_code == 503
