@@ -60,6 +60,8 @@ def test_by_default_uploads_survive_a_restart_and_loads_do_not(launch, llama, ad
     assert server.upload("flagged", first).is_success
     assert server.http.delete(route("flagged")).is_success
     assert server.load("loaded", first).is_success
+    # An unrelated server of the same model must not follow this pause.
+    assert server.post("/pause").is_success and not (registry / "pauses").exists()
     assert not [path for path in registry.rglob("*") if path.stat().st_mode & stat.S_IRWXO]
     assert stat.S_IMODE(registry.stat().st_mode) == 0o700
     server.stop()
@@ -158,6 +160,7 @@ def test_a_restart_removes_only_unfinished_uploads(launch, llama, adapter, tmp_p
     record_file(registry, "damaged").write_bytes(corrupt_record)
     assert server.load("damaged", adapter("other")).is_success
     assert [path.read_bytes() for path in registry.glob("*.damaged-*")] == [corrupt_record]
+    assert server.post("/pause").is_success
     server.stop()
 
     record_file(registry, "missing").unlink()
@@ -168,6 +171,8 @@ def test_a_restart_removes_only_unfinished_uploads(launch, llama, adapter, tmp_p
     (unfinished / ".disposable").touch()
     server = launch(llama, "--adapter-registry", registry)
     wait_until(lambda: not unfinished.exists(), "the sweep has run")
+    # The stored pause has ended with the only replica that applied it.
+    assert server.http.get("/is_paused").json() == {"is_paused": False}
     assert server.generate("x", "restored")["adapter_version"] == 1
     for name, record in backup.items():
         record_file(registry, name).write_bytes(record)
@@ -237,9 +242,11 @@ def test_rollback_and_delete_work_on_a_full_disk(launch, llama, adapter, tmp_pat
                 file.write(bytes(4096))
 
     assert all(server.upload("sql", adapter_dir).is_success for _ in range(3))
+    assert server.post("/pause").is_success
     fill_the_disk()
     assert "No space" in server.upload("sql", adapter_dir).text
     for change in (
+        lambda: server.post("/resume"),
         lambda: server.activate("sql", 1),
         lambda: server.activate("sql", 2),
         lambda: server.http.delete(route("sql@1")),

@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
 
@@ -10,9 +11,9 @@ import pytest
 
 from harness.adapters import edit_config
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
-from harness.s3_proxy import CONDITIONS, S3Proxy
+from harness.s3_proxy import S3Proxy, make_certificate
 from harness.seaweedfs import BUCKET, SeaweedFS
-from harness.server import TIMEOUT, concurrently, lorabay, response_of_stream, route, wait_until
+from harness.server import TIMEOUT, concurrently, lorabay, route, wait_until
 
 pytestmark = pytest.mark.slow
 
@@ -20,6 +21,15 @@ PROMPT = "the quick brown fox jumps over the lazy dog"
 WEIGHTS = "adapter_model.safetensors"
 QUOTA = 2_500_000
 GRACE_S = 2
+# Leaves boto3 no source of credentials. The metadata lookup is off, as in every test.
+NO_CREDENTIALS = {
+    "AWS_ACCESS_KEY_ID": "",
+    "AWS_SECRET_ACCESS_KEY": "",
+    "AWS_SHARED_CREDENTIALS_FILE": os.devnull,
+    "AWS_CONFIG_FILE": os.devnull,
+    "BOTO_CONFIG": os.devnull,
+    "AWS_EC2_METADATA_SERVICE_ENDPOINT": "http://127.0.0.1:9",
+}
 
 
 @pytest.fixture(scope="module")
@@ -66,6 +76,10 @@ def markers(s3, registry):
     return [key for key in s3.keys(registry) if key.startswith("disposable/")]
 
 
+def wait_for_s3(condition, what):
+    return wait_until(condition, what, interval=0.1)
+
+
 def digest_of(server, name):
     response = server.try_generate("x", name)
     assert response.is_success, response.text
@@ -74,12 +88,6 @@ def digest_of(server, name):
 
 def is_registry_up(server):
     return server.metric("lorabay_registry_up") == 1
-
-
-def with_padding(adapter_dir, num_bytes):
-    """Makes an adapter larger by a file that is stored with it."""
-    (adapter_dir / "chat_template.jinja").write_text(f"{{# {os.urandom(num_bytes // 2).hex()} #}}x")
-    return adapter_dir
 
 
 @contextmanager
@@ -136,7 +144,7 @@ def test_concurrent_uploads_get_distinct_versions(replicas, adapter):
 
 def test_a_quota_holds_across_replicas(replicas, adapter):
     clients = [replica.with_key("acme") for replica in replicas]
-    adapter_dir = with_padding(adapter(), QUOTA // 2)
+    adapter_dir = adapter(r=200)
     # Either fits alone. They change different records, and neither replica sees the other's.
     responses = concurrently(lambda n: clients[n].upload(f"name-{n}", adapter_dir), range(2))
     assert sorted(response.status_code for response in responses) == [200, 413]
@@ -147,7 +155,9 @@ def test_a_quota_holds_across_replicas(replicas, adapter):
 
 
 @pytest.mark.parametrize("status", [None, 500], ids=["no answer", "an error"])
-def test_a_write_whose_answer_is_lost_is_applied_once(replicas, proxy, adapter, status):
+def test_a_write_whose_answer_is_lost_is_applied_once(
+    replicas, s3, proxy, registry, adapter, status
+):
     first, second = replicas
     name = f"lost-{status}"
     mine = adapter("mine")
@@ -166,12 +176,16 @@ def test_a_write_whose_answer_is_lost_is_applied_once(replicas, proxy, adapter, 
     assert not proxy.after_record_writes
     assert second.versions(name) == (3, [2, 3])
     assert digest_of(second, name) == stored["digest"]
+    wait_for_s3(lambda: len(stored_versions(s3, registry, name)) == 2, "version 1 is removed")
 
 
 def test_only_the_files_of_failed_uploads_are_cleaned_up(replicas, s3, proxy, registry, adapter):
     first, second = replicas
     good = adapter("good")
     assert first.upload("invalid", edit_config(adapter("ia3"), peft_type="IA3")).status_code == 400
+    headed = adapter("headed")
+    (headed / "head.safetensors").touch()
+    assert "head.safetensors" in first.upload("invalid", headed).text
     assert not stored_versions(s3, registry, "invalid")
 
     def cut_off():
@@ -179,41 +193,41 @@ def test_only_the_files_of_failed_uploads_are_cleaned_up(replicas, s3, proxy, re
 
     with partial_upload(second, "slow", good), partial_upload(first, "abandoned", good):
         for name in ("slow", "abandoned"):
-            wait_until(lambda name=name: stored_versions(s3, registry, name), "a file is stored")
+            wait_for_s3(lambda name=name: stored_versions(s3, registry, name), "a file is stored")
         # The first replica is as good as dead from the moment at which this record is written.
         proxy.after_record_writes.append(cut_off)
         response = first.upload("unanswered", good)
         assert response.status_code == 503 and "may or may not be stored" in response.text
-        wait_until(lambda: len(markers(s3, registry)) == 1, "only the open upload is left")
+        wait_for_s3(lambda: len(markers(s3, registry)) == 1, "only the open upload is left")
         assert not stored_versions(s3, registry, "abandoned")
         assert stored_versions(s3, registry, "slow")
         proxy.is_cut_off = False
-    wait_until(lambda: not markers(s3, registry), "the other upload is gone")
+    wait_for_s3(lambda: not markers(s3, registry), "the other upload is gone")
     assert not stored_versions(s3, registry, "slow")
     assert digest_of(second, "unanswered") == digest_of(second, good)
-    wait_until(lambda: is_registry_up(first), "the first replica is back")
+    wait_for_s3(lambda: is_registry_up(first), "the first replica is back")
 
 
 def test_a_deleted_version_outlives_another_replicas_request(replicas, s3, registry, adapter):
     first, second = replicas
     old = adapter("old")
-    expected = second.generate("x", old, max_new_tokens=2000)
+    expected = second.generate(PROMPT, old)
     assert all(concurrently(lambda name: first.upload(name, old).is_success, ["live", "idle"]))
-    with second.stream("x", "live", max_new_tokens=2000) as stream:
-        events = [next(stream)]
-        assert second.post("/pause").is_success
-        assert first.http.get("/is_paused").json() == {"is_paused": True}
+    assert first.post("/pause").is_success
+    with ThreadPoolExecutor() as pool:
+        held = pool.submit(second.generate, PROMPT, "live")
+        wait_until(lambda: second.adapter("live").get("queued"), "the pause holds the request")
         for name in ("live", "idle"):
             assert first.http.delete(route(name)).is_success
         # The grace period of the version in use has then passed too.
-        wait_until(lambda: not stored_versions(s3, registry, "idle"), "the unused files are gone")
-        assert stored_versions(s3, registry, "live")
+        wait_for_s3(lambda: not stored_versions(s3, registry, "idle"), "the unused files are gone")
+        was_kept = bool(stored_versions(s3, registry, "live")) and not held.done()
         second.shard().kill()
         assert first.post("/resume").is_success
         assert second.http.get("/is_paused").json() == {"is_paused": False}
-        events += stream
-    assert_same_output(response_of_stream(events), expected)
-    wait_until(lambda: not stored_versions(s3, registry, "live"), "the other files are gone")
+        assert was_kept
+        assert_same_output(held.result(), expected)
+    wait_for_s3(lambda: not stored_versions(s3, registry, "live"), "the other files are gone")
 
 
 def test_no_request_reaches_the_registry_by_its_address(replicas, s3, registry, adapter):
@@ -239,7 +253,7 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
     tenant = first.with_key("acme")
 
     def assert_serves_the_last_state():
-        wait_until(lambda: not is_registry_up(first), "the gauge shows the outage")
+        wait_for_s3(lambda: not is_registry_up(first), "the gauge shows the outage")
         # Each would otherwise wait for a timeout, which is longer than the client's.
         assert digest_of(first, "kept") == digest_of(tenant, "kept") == stored["digest"]
         assert "kept" in first.names()
@@ -250,7 +264,7 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
     proxy.is_answering.clear()
     assert_serves_the_last_state()
     proxy.is_answering.set()
-    wait_until(lambda: is_registry_up(first), "the gauge shows its end")
+    wait_for_s3(lambda: is_registry_up(first), "the gauge shows its end")
 
     assert first.post("/pause").is_success
     proxy.is_cut_off = True
@@ -271,7 +285,29 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
     assert digest_of(second, "kept") == stored["digest"]
 
 
-def test_a_store_that_cannot_keep_a_registry_is_refused_at_start(llama, s3):
+def test_a_new_replica_has_the_uploads_and_joins_a_pause(
+    replicas, launch, llama, s3, registry, adapter, tmp_path
+):
+    first, _ = replicas
+    stored = first.upload("early", adapter()).json()
+    assert first.post("/pause").is_success
+    profiles = tmp_path / "credentials"
+    profiles.write_text("[team]\naws_access_key_id=dummy\naws_secret_access_key=dummy")
+    env = {"AWS_SHARED_CREDENTIALS_FILE": str(profiles), "AWS_PROFILE": "team"}
+    env |= {"LORABAY_REGISTRY_GRACE_S": str(GRACE_S)}
+    new = launch(llama, "--adapter-registry", registry, env=s3.environment | NO_CREDENTIALS | env)
+    assert new.log.index("Pausing") < new.log.index("Ready at")
+    assert new.post("/resume").is_success
+    assert digest_of(first, "early") == digest_of(new, "early") == stored["digest"]
+
+    def num_requests():
+        rows = first.http.get("/usage").json()["usage"]
+        return sum(row["requests"] for row in rows if row["adapter"] == "early")
+
+    wait_until(lambda: num_requests() == 2, "usage adds up both replicas", interval=0.2)
+
+
+def test_a_store_that_cannot_keep_a_registry_is_refused_at_start(llama, s3, tmp_path):
     def refusal(registry, env, *flags):
         run = lorabay(
             "serve",
@@ -288,15 +324,18 @@ def test_a_store_that_cannot_keep_a_registry_is_refused_at_start(llama, s3):
         return run.stderr
 
     registry = s3.new_registry()
-    for condition in CONDITIONS:
-        with S3Proxy(s3.url) as proxy:
+    certificate = make_certificate(tmp_path / "s3.pem")
+    with S3Proxy(s3.url, certificate) as proxy:
+        assert "certificate is not trusted" in refusal(registry, proxy.environment)
+        for condition in ("If-Match", "If-None-Match"):
             proxy.ignored_condition = condition
-            message = refusal(registry, proxy.environment)
+            message = refusal(registry, proxy.environment | {"AWS_CA_BUNDLE": str(certificate)})
             assert f"must support conditional writes: it ignores {condition}" in message
     assert not s3.keys(registry)
     wrong_key = s3.environment | {"AWS_SECRET_ACCESS_KEY": "secret"}
     assert "SignatureDoesNotMatch" in refusal(registry, wrong_key)
     assert "S3 cannot be reached" in refusal(registry, {})
+    assert "no AWS credentials" in refusal(registry, s3.environment | NO_CREDENTIALS)
     assert "gs:// is not supported" in refusal("gs://user:secret@bucket", {})
     assert "lies within" in refusal(
         registry, s3.environment, "--adapter-dir", f"{registry}/uploads"

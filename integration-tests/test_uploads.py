@@ -111,13 +111,13 @@ def test_versions_are_selected_rolled_back_and_pruned_on_every_replica(replicas,
     assert first.http.delete(route("sql@3")).status_code == 404
     assert first.unload("sql").status_code == 400
     assert first.load("sql", adapter_dirs[5], load_inplace=True).status_code == 400
-    assert len(set(registry.rglob(WEIGHTS)) - before) == 2
+    wait_until(lambda: len(set(registry.rglob(WEIGHTS)) - before) == 2, "unused files are gone")
 
     assert [replica.http.delete(route("sql")).status_code for replica in replicas] == [200, 404]
     assert second.try_generate("x", "sql@1").status_code == 424
     assert "sql" not in second.names()
     assert second.http.get(route("sql")).status_code == 404
-    assert set(registry.rglob(WEIGHTS)) == before
+    wait_until(lambda: set(registry.rglob(WEIGHTS)) == before, "all files are gone")
     wait_until(
         lambda: not any(replica.adapter("sql") for replica in replicas), "every tier is free"
     )
@@ -131,6 +131,15 @@ def test_concurrent_uploads_get_distinct_versions(replicas, adapter):
     assert replicas[0].versions("raced") == (3, [1, 2, 3])
     for adapter_dir, upload in zip(adapter_dirs, stored, strict=True):
         assert_serves(replicas[0], f"raced@{upload['version']}", adapter_dir, upload["version"])
+
+
+def test_pause_and_resume_may_reach_different_replicas(replicas):
+    first, second = replicas
+    assert first.post("/pause").is_success
+    wait_until(lambda: "Pausing" in second.log, "the other replica has paused")
+    assert second.http.get("/is_paused").json() == {"is_paused": True}
+    assert second.post("/resume").is_success
+    assert first.generate("x")["details"]["generated_tokens"] == 8
 
 
 def test_an_invalid_upload_is_rejected_and_leaves_no_file(replicas, registry, adapter):

@@ -1,6 +1,8 @@
 """A proxy between one replica and S3, which fails as a network or a lesser store does."""
 
 import http.client
+import ssl
+import subprocess
 import threading
 from http.server import BaseHTTPRequestHandler
 from urllib.parse import urlsplit
@@ -8,6 +10,15 @@ from urllib.parse import urlsplit
 from harness.hub import LocalServer
 
 CONDITIONS = ("If-Match", "If-None-Match")
+
+
+def make_certificate(path):
+    """Writes a self-signed certificate for loopback, and its key beside it."""
+    command = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
+    command += " -addext subjectAltName=IP:127.0.0.1 -addext basicConstraints=CA:FALSE"
+    outputs = ["-out", path, "-keyout", path.with_suffix(".key")]
+    subprocess.run([*command.split(), *outputs], check=True, capture_output=True)
+    return path
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -46,8 +57,13 @@ class _Handler(BaseHTTPRequestHandler):
 
 
 class S3Proxy(LocalServer):
-    def __init__(self, target):
+    def __init__(self, target, certificate=None):
         super().__init__(_Handler)
+        if certificate:
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            context.load_cert_chain(certificate, certificate.with_suffix(".key"))
+            self._server.socket = context.wrap_socket(self._server.socket, server_side=True)
+            self.url = self.url.replace("http:", "https:")
         # A client that has given up is no error.
         self._server.handle_error = lambda *_: None
         self.target = target

@@ -97,7 +97,10 @@ fn log_filter() -> FilterFn<impl Fn(&Metadata) -> bool> {
     let targets =
         directives.parse::<Targets>().ok().filter(|_| !directives.is_empty()).unwrap_or_default();
     let level = targets.default_level().unwrap_or(Level::INFO.into());
-    let targets = extend_to_router_crates(targets).with_default(level);
+    // object_store logs each retry as INFO, and so several lines a second while S3 is down.
+    let retries_level = if level == LevelFilter::INFO { LevelFilter::WARN } else { level };
+    let defaults = Targets::new().with_target("object_store", retries_level).with_default(level);
+    let targets = defaults.with_targets(extend_to_router_crates(targets));
     // Without this bound, each `trace!` of a library would reach the filter, and the tokenizer has
     // one for every character.
     let levels = targets.iter().map(|(_, level)| level);

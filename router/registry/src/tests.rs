@@ -5,12 +5,12 @@ use lorabay_types::TenantId;
 use std::path::Path;
 use std::sync::mpsc;
 
-fn replica(dir: &Path, stores_loads: bool, on_change: ChangeListener) -> Registry {
+pub(crate) fn replica(dir: &Path, stores_loads: bool, on_change: ChangeListener) -> Registry {
     let config = RegistryConfig { location: RegistryLocation::Directory(dir.into()), stores_loads };
     let limits =
-        UploadLimits { max_versions: None, max_adapter_size: 0, max_adapter_config_size: 0 };
+        UploadLimits { max_versions: None, max_adapter_size: 0, max_adapter_config_size: 100 };
     let store = std::sync::Arc::new(store::DirectoryStore::open(dir, !stores_loads).unwrap());
-    Registry::new(store, &config, Uploads::new(limits, &[]), on_change)
+    Registry::new(store, &config, Uploads::new(limits, &["config".into()]), on_change)
 }
 
 async fn load(registry: &Registry, name: &AdapterName, path: &str) {

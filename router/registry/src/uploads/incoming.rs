@@ -22,9 +22,15 @@ struct UploadBytes {
     bytes: AtomicU64,
 }
 
+impl UploadBytes {
+    fn give_back(&self) {
+        self.tenant_bytes.0.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
+    }
+}
+
 impl Drop for UploadBytes {
     fn drop(&mut self) {
-        self.tenant_bytes.0.fetch_sub(*self.bytes.get_mut(), Relaxed);
+        self.give_back();
     }
 }
 
@@ -168,12 +174,13 @@ impl IncomingUpload {
     }
 
     /// Call this before a record lists the version, so that no clean-up removes one that is listed.
+    /// Its bytes then count as reserved or stored, and no longer as an open upload's.
     pub(crate) async fn prepare_commit(&mut self) -> Result<()> {
+        self.usage.give_back();
         self.writer.prepare_commit().await.map_err(storage_failed)
     }
 
-    /// Call this once a record lists the version. Its bytes then count as stored, and not as an
-    /// open upload's.
+    /// Call this once a record lists the version.
     pub(crate) async fn confirm_commit(self) -> Result<()> {
         self.writer.confirm_commit().await.map_err(storage_failed)
     }

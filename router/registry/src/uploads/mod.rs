@@ -8,6 +8,8 @@ mod cleanup;
 mod download;
 mod incoming;
 mod quota;
+#[cfg(test)]
+mod tests;
 
 pub(crate) use cleanup::DoubtfulVersion;
 pub use cleanup::VersionHold;

@@ -109,11 +109,11 @@ impl VersionStore for DirectoryStore {
         let sweep = move || {
             permissions::make_private(&uploads);
             let entries = fs::read_dir(uploads).into_iter().flatten().flatten();
-            for dir in entries.map(|entry| entry.path()).filter(|dir| !listed.contains(dir)) {
-                version_dirs::sweep(&dir);
-            }
+            let unlisted = entries.map(|entry| entry.path()).filter(|dir| !listed.contains(dir));
+            Vec::from_iter(unlisted.filter(|dir| !version_dirs::sweep(dir)))
         };
-        self.sweeps.run(sweep).await;
+        let held = self.sweeps.run(sweep).await.unwrap_or_default();
+        self.held_garbage().extend(held);
     }
 }
 

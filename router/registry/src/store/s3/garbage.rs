@@ -6,7 +6,7 @@
 //! replica measures that period on its own clock, and only while it can reach S3.
 
 use super::bucket::{Bucket, ListedObject};
-use crate::record::random_id;
+use crate::record::{AdapterRecord, random_id};
 use crate::store::record_format::{self, RECORD_SUFFIX};
 use crate::store::versions::Holds;
 use crate::store::{Guard, StoredRecord, VersionKey};
@@ -97,20 +97,13 @@ impl GarbageCollector {
         }
         // The record is read only now, since an upload that is committed later is not acknowledged.
         let key = version_of(marker);
-        let record_key = key.0.split('-').next().unwrap_or_default().to_owned() + RECORD_SUFFIX;
-        let object = self.bucket.get(&record_key).await?;
-        let is_listed = match object.map(|object| record_format::parse(&record_key, &object.bytes))
-        {
-            Some(StoredRecord::Record(record)) => record
-                .versions()
-                .iter()
-                .any(|version| VersionKey::new(&record.name, version.id) == key),
-            None => false,
-            // A record that cannot be read may list it.
-            Some(_) => return Ok(()),
-        };
-        if is_listed {
-            return remove_marker(&self.bucket, &key).await;
+        match read_record(&self.bucket, &key).await? {
+            StoredRecord::Record(record) if lists(&record, &key) => {
+                return keep_version(&self.bucket, &key).await;
+            }
+            // Such a record may list it.
+            StoredRecord::Damaged(_) | StoredRecord::Unreadable(_) => return Ok(()),
+            StoredRecord::Record(_) | StoredRecord::Missing => {}
         }
         info!("Removing {:?}, which is no stored version", key.path());
         remove_version(&self.bucket, &key).await
@@ -133,8 +126,14 @@ pub async fn renew_marker(bucket: &Bucket, key: &VersionKey) -> Result<bool> {
     }
 }
 
-pub async fn remove_marker(bucket: &Bucket, key: &VersionKey) -> Result<()> {
-    bucket.delete(&marker_of(key)).await
+/// Removes the marker of a version that its record has just listed.
+pub async fn keep_version(bucket: &Bucket, key: &VersionKey) -> Result<()> {
+    bucket.delete(&marker_of(key)).await?;
+    // Another replica may have deleted the version meanwhile, and written that marker.
+    match read_record(bucket, key).await? {
+        StoredRecord::Record(record) if !lists(&record, key) => write_marker(bucket, key).await,
+        _ => Ok(()),
+    }
 }
 
 /// Removes a version's files, and last its marker, so that a failure is made up for later.
@@ -142,7 +141,19 @@ pub async fn remove_version(bucket: &Bucket, key: &VersionKey) -> Result<()> {
     for file in bucket.list_below(&key.path()).await? {
         bucket.delete(&file.key).await?;
     }
-    remove_marker(bucket, key).await
+    bucket.delete(&marker_of(key)).await
+}
+
+/// Reads the record of the name that a version belongs to.
+async fn read_record(bucket: &Bucket, key: &VersionKey) -> Result<StoredRecord> {
+    let record_key = key.0.split('-').next().unwrap_or_default().to_owned() + RECORD_SUFFIX;
+    let object = bucket.get(&record_key).await?;
+    Ok(object
+        .map_or(StoredRecord::Missing, |object| record_format::parse(&record_key, &object.bytes)))
+}
+
+fn lists(record: &AdapterRecord, key: &VersionKey) -> bool {
+    record.versions().iter().any(|version| VersionKey::new(&record.name, version.id) == *key)
 }
 
 fn marker_of(key: &VersionKey) -> String {

@@ -146,7 +146,7 @@ impl VersionWriter for S3Writer {
     async fn confirm_commit(self: Box<Self>) -> Result<()> {
         if let Ok(is_intact) = garbage::renew_marker(&self.bucket, &self.key).await {
             ensure!(is_intact, ABANDONED);
-            _ = garbage::remove_marker(&self.bucket, &self.key).await;
+            _ = garbage::keep_version(&self.bucket, &self.key).await;
         }
         Ok(())
     }
