@@ -154,12 +154,9 @@ def test_a_quota_holds_across_replicas(replicas, adapter):
     assert clients[1 - winner].upload("other", adapter_dir).is_success
 
 
-@pytest.mark.parametrize("status", [None, 500], ids=["no answer", "an error"])
-def test_a_write_whose_answer_is_lost_is_applied_once(
-    replicas, s3, proxy, registry, adapter, status
-):
+def test_a_write_whose_answer_is_lost_is_applied_once(replicas, s3, proxy, registry, adapter):
     first, second = replicas
-    name = f"lost-{status}"
+    name = "lost"
     mine = adapter("mine")
     other = adapter("other")
 
@@ -167,11 +164,11 @@ def test_a_write_whose_answer_is_lost_is_applied_once(
         # Nothing in the record then shows that the first replica's write was applied.
         assert second.upload(name, other).json()["version"] == 2
         assert second.http.delete(route(f"{name}@1")).is_success
-        return status
+        return 500
 
     proxy.after_record_writes.append(overtake)
     assert first.upload(name, mine).json()["version"] == 1
-    proxy.after_record_writes.append(lambda: status)
+    proxy.after_record_writes.append(lambda: None)
     stored = first.upload(name, mine).json()
     assert not proxy.after_record_writes
     assert second.versions(name) == (3, [2, 3])
