@@ -35,8 +35,11 @@ def replicas(start, llama, registry):
 
 
 def snapshot(directory):
-    """Returns every path under the directory, each file with its content."""
-    return {path: path.is_file() and path.read_bytes() for path in directory.rglob("*")}
+    """Returns every path under a registry, each file with its content.
+
+    It leaves usage out, which is written at intervals."""
+    paths = [path for path in directory.rglob("*") if not path.is_relative_to(directory / "usage")]
+    return {path: path.is_file() and path.read_bytes() for path in paths}
 
 
 def assert_serves(server, name, adapter_dir, version):
