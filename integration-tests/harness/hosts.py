@@ -43,6 +43,8 @@ def hosts(*addresses):
         for index, address in enumerate(addresses):
             made.append(Host(f"host{index}", address, root, *made))
             cleanup.callback(made[-1].power_off)
+            # This keeps its network after `power_off`, or its peer would lose the link and address.
+            cleanup.enter_context(made[-1].network_namespace.open())
         yield made
 
 
@@ -66,6 +68,7 @@ class Host:
         )
         assert self._unshare.stdout.readline() == b"ready\n", "the namespaces could not be made"
         [self._init] = psutil.Process(self._unshare.pid).children()
+        self.network_namespace = Path(f"/proc/{self._init.pid}/ns/net")
         if peer:
             self.ip(f"link add link0 type veth peer name link0 netns {peer._init.pid}")
             for host in (self, peer):
@@ -91,7 +94,7 @@ class Host:
 
     def assert_isolated(self):
         """Fails unless the host has only loopback and its link, and no route beyond them."""
-        assert os.readlink(f"/proc/{self._init.pid}/ns/net") != os.readlink("/proc/self/ns/net")
+        assert os.readlink(self.network_namespace) != os.readlink("/proc/self/ns/net")
         for link in self.ip("address show up"):
             assert link.get("ifname") in (None, "lo", "link0"), f"it has the link {link}"
             for entry in link.get("addr_info", []):
