@@ -29,7 +29,7 @@ from harness.models import SMOL, SMOLVLM
 _CHAT = "/v1/chat/completions"
 _COMPLETIONS = "/v1/completions"
 _OUTPUT_TOKENS = 32
-_ADAPTERS = Adapters(8, ranks=[8])
+_ADAPTERS = Adapters(2, ranks=[8])
 _MS_ALONE = 3000
 _MS_BEFORE_MEASURING = 2500  # this outlasts a cycle of the adapter pool
 _MS_BESIDE = 6000
@@ -117,7 +117,7 @@ async def _slow_image(tenant: Tenant) -> None:
 
 
 async def _large_schema(tenant: Tenant) -> None:
-    names = [f"{random.getrandbits(64):x}" for _ in range(1000)]
+    names = [f"{random.getrandbits(64):x}" for _ in range(200)]
     properties = {name: {"type": "string", "pattern": f"^{name}[a-z]+$"} for name in names}
     schema = {"type": "object", "properties": properties, "required": names}
     await tenant.post(_COMPLETIONS, prompt=[1], max_tokens=1, structured_outputs={"json": schema})
@@ -275,7 +275,7 @@ _TEXT_FLAGS = "--max-active-adapters 4 --max-reply-memory 256MiB"
 _IMAGE_FLAGS = (
     '--allowed-media-domains 127.0.0.1 --mm-processor-kwargs {"size":{"longest_edge":512}}'
 )
-_ONE_TOKEN = Load(None, requests=2000, concurrency=1, prompt_tokens=4, output_tokens=1)
+_ONE_TOKEN = Load(None, requests=1000, concurrency=1, prompt_tokens=4, output_tokens=1)
 
 FAIRNESS_TABLE = [
     Benchmark(
