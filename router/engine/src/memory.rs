@@ -156,6 +156,7 @@ mod tests {
         let sizes = (10..20).rev().flat_map(|power| [1 << power; 4]);
         let _unread = Vec::from_iter(sizes.filter_map(|bytes| reserve(&budget, bytes)));
         assert!(reserve(&budget, 1 << 10).is_none());
+        let _stream = budget.reserve(other, 100).now_or_never().unwrap();
         assert!(budget.reserve(other, usize::MAX).now_or_never().is_some());
         let several = [(); 8].map(|()| budget.reserve(other, 1 << 14).now_or_never());
         assert!(several.iter().all(Option::is_some));

@@ -9,6 +9,10 @@ use super::TenantShare;
 use crate::TenantId;
 use std::collections::BTreeMap;
 
+/// A job counts as its tenant's only one while the others hold at most the shared part divided by
+/// this. A busy tenant always holds a little memory, and must still get room for a large request.
+const NEGLIGIBLE_DIVISOR: usize = 32;
+
 /// The size of a resource, in jobs or in bytes.
 #[derive(Clone, Copy, Debug)]
 pub struct Capacity {
@@ -71,7 +75,7 @@ impl Holdings {
             return true;
         }
         let held = self.amount(share.tenant);
-        let is_only_job = held == demand.held;
+        let is_only_job = held - demand.held <= capacity.shared / NEGLIGIBLE_DIVISOR;
         let is_within_share = || held.saturating_add(needed) <= self.fair_share(capacity, share);
         self.total.saturating_add(demand.amount) <= capacity.limit
             && (is_only_job || is_within_share())
