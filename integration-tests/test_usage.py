@@ -230,6 +230,14 @@ def test_the_command_and_the_client_act_as_a_tenant_and_no_cell_is_a_formula(ser
     assert unknown.returncode == 1 and "there is no tenant" in unknown.stderr
 
 
+def test_a_batch_job_for_an_unknown_tenant_stops_before_its_first_line(server, tmp_path):
+    line = {"custom_id": "a", "method": "POST", "url": "/v1/completions", "body": {"prompt": "x"}}
+    (tmp_path / "in.jsonl").write_text(json.dumps(line))
+    flags = ("--url", server.url, "--api-key", "admin", "--tenant", "absent")
+    run = lorabay("batch", "in.jsonl", "-o", "out.jsonl", *flags, cwd=tmp_path)
+    assert run.returncode == 1 and "there is no tenant" in run.stderr
+
+
 def test_a_private_repository_is_not_named_to_the_operators_other_callers(server, hub, adapter):
     user = server.with_key("user")
     public = hub.publish("usage/public", adapter("public"))

@@ -195,7 +195,7 @@ impl Engine {
         range: DayRange,
     ) -> Result<(Vec<UsageRow>, MemoryReservation)> {
         let requester = (&*caller.tenant).into();
-        let _permit = Work::Listing.acquire(requester).await;
+        let _permit = Work::Usage.acquire(requester).await;
         let mut memory = self.reserve_memory(requester);
         let rows = self.ledger.storage.query(range, caller.viewer(), &mut memory).await?;
         Ok((rows, memory))

@@ -19,6 +19,8 @@ pub enum Work {
     LongOutput,
     /// Serializing a list, such as that of a tenant's adapters.
     Listing,
+    /// Reading and adding up usage records, which waits for the registry.
+    Usage,
     /// Running an adapter's own chat template in a sandbox.
     Template,
     /// Checking a grammar in a sandbox.
@@ -69,6 +71,7 @@ impl Work {
             Self::ShortText | Self::LongInput => *TEXT_THREADS,
             Self::LongOutput
             | Self::Listing
+            | Self::Usage
             | Self::Template
             | Self::GrammarCheck
             | Self::Grammar => 2,

@@ -55,7 +55,8 @@ class Server:
     async def base_model(self) -> str | None:
         """Returns the model's id and any Hub commit. A proxy or another server may report none."""
         response = await self._send("GET", "/info")
-        if response.status == 401:
+        # A refused `--tenant` would otherwise fail every line.
+        if response.status == 401 or "X-Lorabay-Tenant" in response.error:
             raise Interruption(f"the server failed: {response.error}")
         try:
             info = json.loads(response.text)
