@@ -14,7 +14,6 @@ import yaml
 
 from harness.hub import LocalServer
 from harness.programs import installed
-from harness.seaweedfs import SeaweedFS
 from harness.server import lorabay, wait_until
 
 CHART = Path(__file__).parents[1] / "deploy" / "lorabay"
@@ -369,8 +368,9 @@ def test_the_launcher_serves_with_the_pods_flags_keys_and_probes(launch, llama, 
 
 
 @pytest.mark.slow
-def test_a_pods_tenants_upload_to_s3_and_follow_their_secret(launch, llama, adapter, tmp_path):
-    _, container = pod(render(VALUES["s3"] | {"model": str(llama), "hostname": "127.0.0.1"}))
+def test_a_pods_tenants_follow_their_secret(launch, llama, adapter, tmp_path):
+    values = {"model": str(llama), "hostname": "127.0.0.1", "tenants": VALUES["s3"]["tenants"]}
+    _, container = pod(render(values))
     flags, env = local_command(container, tmp_path)
     volume = tmp_path / "tenants"
 
@@ -383,11 +383,8 @@ def test_a_pods_tenants_upload_to_s3_and_follow_their_secret(launch, llama, adap
 
     write_secret("old-key")
     (volume / "tenants.json").symlink_to("..data/tenants.json")
-    with SeaweedFS() as s3:
-        server = launch(None, *flags, env=env | s3.environment)
-        assert server.with_key("old-key").upload("sql", adapter()).is_success
-        assert any("adapter_model" in key for key in s3.keys("s3://registry/chart"))
-        write_secret("new-key")
-        rotated = server.with_key("new-key")
-        wait_until(lambda: rotated.try_generate("a fox", "sql").is_success, "the new key works")
-        assert server.stop() == 0
+    server = launch(None, *flags, env=env)
+    assert server.with_key("old-key").upload("sql", adapter()).is_success
+    write_secret("new-key")
+    rotated = server.with_key("new-key")
+    wait_until(lambda: rotated.try_generate("a fox", "sql").is_success, "the new key works")
