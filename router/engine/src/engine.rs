@@ -179,13 +179,17 @@ impl Engine {
     }
 
     /// Returns the metrics that `caller` may see, in Prometheus's text format.
-    pub async fn metrics(&self, caller: &Caller) -> Result<String> {
-        let mut stats = self.driver.stats(MAX_ADAPTERS_IN_METRICS, caller.viewer()).await?;
+    pub async fn metrics(self: Arc<Self>, caller: &Caller) -> Result<String> {
+        let viewer = caller.viewer();
+        let mut stats = self.driver.stats(MAX_ADAPTERS_IN_METRICS, viewer).await?;
         if !self.config.access.shows_adapters_in_metrics(caller) {
             stats.status.adapters.clear();
         }
-        self.resolver.fill_version_numbers(&mut stats.status.adapters);
-        self.metrics.scrape(&stats, &self.ledger, self.resolver.is_registry_up(), caller.viewer())
+        let encode = move || {
+            self.resolver.fill_version_numbers(&mut stats.status.adapters);
+            self.metrics.scrape(&stats, &self.ledger, self.resolver.is_registry_up(), viewer)
+        };
+        Work::Listing.run((&*caller.tenant).into(), encode).await
     }
 
     /// Returns the usage of all replicas that `caller` may see, and the memory for its response.

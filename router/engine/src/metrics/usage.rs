@@ -19,8 +19,8 @@ pub fn report(registry: &Registry, ledger: &Ledger, viewer: Viewer) -> prometheu
         "Prompt tokens that the prefix cache supplied.",
     )?;
     let generated_tokens = counter("lorabay_tenant_generated_tokens_total", "Output tokens.")?;
-    for (tenant, adapter, usage) in ledger.totals() {
-        let Some(tenant_name) = tenant.0.filter(|_| viewer.can_see(tenant)) else { continue };
+    for (tenant, adapter, usage) in ledger.totals(viewer) {
+        let Some(tenant_name) = tenant.0 else { continue };
         let labels = [tenant_name, &*adapter];
         prompt_tokens.with_label_values(&labels).inc_by(usage.prompt_tokens);
         cached_tokens.with_label_values(&labels).inc_by(usage.cached_tokens);

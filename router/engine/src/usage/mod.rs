@@ -11,7 +11,7 @@ pub use meter::{Meter, TokenDemand};
 pub use storage::UsageStorage;
 
 use lorabay_registry::{Account, Day, OTHER_ADAPTERS, Usage};
-use lorabay_types::{Result, Tenant, TenantId};
+use lorabay_types::{Result, Tenant, TenantId, Viewer};
 use rate_limit::RateLimits;
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -43,10 +43,11 @@ impl Ledger {
         self.with_tenant(tenant.id, |state| state.rate_limits.admit_request(tenant, Instant::now()))
     }
 
-    /// Returns each tenant's usage since this process started, by adapter.
-    pub fn totals(&self) -> Vec<(TenantId, Arc<str>, Usage)> {
+    /// Returns the usage that `viewer` may see since this process started, by tenant and adapter.
+    pub fn totals(&self, viewer: Viewer) -> Vec<(TenantId, Arc<str>, Usage)> {
         let mut totals = Vec::new();
-        for (tenant, state) in &*self.tenants.lock().unwrap_or_else(PoisonError::into_inner) {
+        let tenants = self.tenants.lock().unwrap_or_else(PoisonError::into_inner);
+        for (tenant, state) in tenants.iter().filter(|(tenant, _)| viewer.can_see(**tenant)) {
             let adapters = state.totals.iter();
             totals.extend(adapters.map(|(adapter, usage)| (*tenant, adapter.clone(), *usage)));
         }

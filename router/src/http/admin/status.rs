@@ -85,9 +85,9 @@ pub async fn adapters(
     Extension(caller): Extension<Caller>,
 ) -> Result<Response, LoraxError> {
     let mut tiers = engine.status(caller.viewer()).await?;
-    engine.adapters().fill_version_numbers(&mut tiers.adapters);
     let records = engine.adapters().uploaded_names(caller.viewer());
     let serialize = move || {
+        engine.adapters().fill_version_numbers(&mut tiers.adapters);
         let uploads = records.iter().filter_map(|record| UploadedName::new(record)).collect();
         Ok(Json(AdaptersResponse { tiers, uploads }).into_response())
     };

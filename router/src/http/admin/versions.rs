@@ -1,14 +1,15 @@
 //! The routes that list an uploaded name's versions, and choose which of them take its traffic.
 
-use super::uploads::{JsonResult, NameInPath};
+use super::uploads::NameInPath;
 use crate::http::body::RawBody;
 use crate::http::errors::OpenAiError;
 use crate::http::management::run_to_completion;
-use axum::Json;
 use axum::extract::State;
+use axum::response::{IntoResponse, Response};
+use axum::{Extension, Json};
 use lorabay_engine::{Engine, VersionSummary};
 use lorabay_registry::{Activation, AdapterName, UploadedVersion, VersionHistory};
-use lorabay_types::{Error, ErrorKind};
+use lorabay_types::{Caller, Error, ErrorKind, Work};
 use serde::{Deserialize, Serialize};
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -114,11 +115,12 @@ impl ActivateRequest {
     responses((status = 200, body = VersionsResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn versions(
     State(engine): State<Arc<Engine>>,
+    Extension(caller): Extension<Caller>,
     NameInPath(name): NameInPath,
-) -> JsonResult<VersionsResponse> {
+) -> Result<Response, OpenAiError> {
     run_to_completion(engine, async move |engine| {
         let history = engine.adapters().versions(&name).await?;
-        Ok(Json(VersionsResponse::new(&engine, name, &history)))
+        respond_with_versions(engine, caller, name, history).await
     })
     .await
 }
@@ -128,13 +130,26 @@ pub async fn versions(
     responses((status = 200, body = VersionsResponse), (status = "4XX", body = OpenAiError), (status = "5XX", body = OpenAiError)))]
 pub async fn activate(
     State(engine): State<Arc<Engine>>,
+    Extension(caller): Extension<Caller>,
     NameInPath(name): NameInPath,
     body: RawBody,
-) -> JsonResult<VersionsResponse> {
+) -> Result<Response, OpenAiError> {
     let activation = body.deserialize::<ActivateRequest>().await?.activation()?;
     run_to_completion(engine, async move |engine| {
         let history = engine.adapters().activate(&name, activation).await?;
-        Ok(Json(VersionsResponse::new(&engine, name, &history)))
+        respond_with_versions(engine, caller, name, history).await
     })
     .await
+}
+
+/// Serializes a name's versions, of which a trainer may have pushed thousands.
+async fn respond_with_versions(
+    engine: Arc<Engine>,
+    caller: Caller,
+    name: AdapterName,
+    history: VersionHistory,
+) -> Result<Response, Error> {
+    let serialize =
+        move || Ok(Json(VersionsResponse::new(&engine, name, &history)).into_response());
+    Work::Listing.run((&*caller.tenant).into(), serialize).await
 }
