@@ -10,6 +10,7 @@ import pytest
 from harness.reference import TOLERANCE, difference, load_peft
 from harness.server import concurrently, lorabay, route, wait_until
 from lorabay import Client, Error
+from lorabay.client import downloads
 
 FORMAT_3 = Path(__file__).parent / "data/registry-format-3"
 WEIGHTS = "adapter_model.safetensors"
@@ -224,6 +225,23 @@ def test_staging_a_first_version_changes_nothing_for_the_bare_name(replicas, ada
     assert admin.try_generate("x", "loaded").is_success
 
 
+def test_a_tenant_evaluates_its_staged_version_against_the_operators(replicas, adapter, tmp_path):
+    admin, acme = (Client(replicas[0].url, key) for key in ("admin", "acme"))
+    data = tmp_path / "data.jsonl"
+    data.write_text(json.dumps({"text": "the quick brown fox"}))
+
+    def losses(client, *adapters):
+        return [totals["loss"] for totals in client.evaluate(adapters, data)["adapters"]]
+
+    assert admin.push("shadowed", adapter("shared")) == 1
+    assert acme.push("shadowed", adapter("own"), stage=True) == 1
+    [expected] = losses(admin, "shadowed")
+    live, staged = losses(acme, "shadowed", "shadowed@1")
+    assert live == pytest.approx(expected, abs=1e-4) and abs(staged - live) > 1e-3
+    acme.delete("shadowed")
+    assert losses(acme, "shadowed") == pytest.approx([expected], abs=1e-4)
+
+
 def test_each_version_has_its_requests_errors_and_latency(replicas, registry, adapter):
     writer, server = replicas
     name = 'a"b\\c} 1'
@@ -303,6 +321,16 @@ def test_a_pull_gives_the_uploaded_files_or_nothing(replicas, registry, adapter,
     with pytest.raises(Error, match="differ from those uploaded"):
         reader.pull("team/é@2", tmp_path / "damaged")
     assert not list((tmp_path / "damaged").iterdir())
+
+
+@pytest.mark.parametrize("name", ["../../outside", "a/../../../outside", "{tmp_path}/outside"])
+def test_a_pull_writes_no_file_outside_its_directory(replicas, monkeypatch, tmp_path, name):
+    files = [{"name": name.format(tmp_path=tmp_path), "size": 1}]
+    listing = json.dumps({"name": "sql", "version": 1, "sha256": "", "files": files})
+    monkeypatch.setattr(downloads, "call", lambda *_: listing)
+    with pytest.raises(Error, match="outside the adapter's directory"):
+        Client(replicas[0].url, "admin").pull("sql", tmp_path / "pulled")
+    assert list(tmp_path.rglob("*")) == [tmp_path / "pulled"]
 
 
 @pytest.mark.slow

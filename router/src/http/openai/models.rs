@@ -31,6 +31,9 @@ pub struct ModelCard {
     /// For an upload: its current version, or the one that the id names.
     #[serde(skip_serializing_if = "Option::is_none")]
     adapter_version: Option<u32>,
+    /// The tenant that owns the name. It is absent for the operator's names.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<&'static str>,
 }
 
 impl ModelCard {
@@ -51,6 +54,7 @@ impl ModelCard {
             max_model_len: adapter.is_none().then_some(engine.info().shard.max_total_tokens),
             permission: Vec::new(),
             adapter_version: adapter.and_then(|adapter| adapter.history.as_ref()?.current),
+            tenant: adapter.and_then(|adapter| adapter.name.tenant.0),
         }
     }
 }

@@ -57,9 +57,20 @@ def evaluate(
 
 async def _pin_version(server: Server, adapter: str) -> str:
     """Turns an uploaded name into `NAME@N` for its current version, so that no split applies."""
+    card = await _model_card(server, adapter)
+    if "adapter_version" not in card or "@" in adapter:
+        return adapter
+    pinned = f"{adapter}@{card['adapter_version']}"
+    # If a tenant has staged versions under one of the operator's names, `NAME@N` is the tenant's.
+    pinned_card = await _model_card(server, pinned)
+    is_same = all(pinned_card.get(key) == card.get(key) for key in ("tenant", "adapter_version"))
+    return pinned if is_same else adapter
+
+
+async def _model_card(server: Server, adapter: str) -> dict[str, Any]:
+    """Returns an empty card for an id that is no name."""
     response = await server.get(f"/v1/models/{quote(adapter, safe='')}")
-    version = json.loads(response.text).get("adapter_version") if response.status == 200 else None
-    return adapter if version is None or "@" in adapter else f"{adapter}@{version}"
+    return dict(json.loads(response.text)) if response.status == 200 else {}
 
 
 def _totals(adapter: str, scores: Sequence[Score]) -> dict[str, Any]:
