@@ -169,8 +169,8 @@ impl Queues {
         of_adapter(&self.queues, handle).map(VecDeque::len).sum()
     }
 
-    /// Counts a tenant's requests that wait for an adapter. Background requests count only against
-    /// each other, so that they cannot get the others refused.
+    /// Counts a tenant's requests that wait for an adapter. Background requests are counted only
+    /// for another such request, so that they cannot get the others refused.
     pub fn length(&self, queue_key: QueueKey) -> usize {
         let last = if queue_key.priority.is_background() { i64::MAX } else { 0 };
         let [first, last] =

@@ -177,7 +177,10 @@ pub(super) fn schedule(
             let allowed = users.evictable_by(waiter, is_overdue, residents);
             let Some(fewest) = fewest_victims(&allowed, free, bytes) else {
                 *smallest_unplaced = bytes;
-                if is_overdue && !drains.most_urgent.outranks(tenant, waiter.priority) {
+                // A waiter that its tenant's more urgent requests may starve holds up nobody.
+                let may_starve = drains.most_urgent.outranks(tenant, waiter.priority)
+                    || users.has_more_urgent_resident(waiter);
+                if is_overdue && !may_starve {
                     // The other residents are still loading, or on their turn. Meanwhile only other
                     // tenants may overtake this waiter. They get only free room, which soon runs
                     // out, so they cannot starve it.

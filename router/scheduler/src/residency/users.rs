@@ -122,6 +122,14 @@ impl<'a> Users<'a> {
         self.own_priority(handle, waiter).is_some_and(|priority| priority > waiter.priority)
     }
 
+    /// Returns whether the waiter's tenant keeps a resident from it for more urgent requests, which
+    /// may have ended within the last cycle.
+    pub fn has_more_urgent_resident(&self, waiter: Waiter) -> bool {
+        let mut priorities =
+            self.by_adapter.keys().filter_map(|handle| self.own_priority(*handle, waiter));
+        priorities.any(|priority| priority < waiter.priority)
+    }
+
     /// Returns the residents that a waiter may evict or drain, in the order in which it should.
     /// Until it is overdue, it drains only those that yield to it.
     pub fn evictable_by(

@@ -127,3 +127,24 @@ fn priority_takes_nothing_from_another_tenant() {
         assert!(mixed <= plain + plain / 10, "{mixed} ticks for {plain}");
     }
 }
+
+#[test]
+fn an_adapter_that_yields_to_occasional_urgent_requests_drains_no_other_tenant() {
+    let other = TenantShare { tenant: TenantId(Some("other")), weight: 1.0 };
+    let mut sim = Simulation::with_sizes(roomy_config(), &[20, 40, 40, 90]);
+    let streams = [Some(1), Some(2), None].map(|adapter| {
+        sim.submit(RequestSpec { share: other, ..RequestSpec::new(adapter, &[0], 200) })
+    });
+    send(&mut sim, 0, 0, 1, 1);
+    sim.run_until(|sim| sim.clients.iter().all(|client| client.first_token_at.is_some()));
+    // It needs the room of all three adapters, and its tenant's is used more than once a cycle.
+    send(&mut sim, 3, 1, 1, 1);
+    for tick in 0..200 {
+        if tick % 15 == 0 {
+            send(&mut sim, 0, 0, 1, 1);
+        }
+        sim.advance();
+    }
+    assert_eq!(streams.map(|stream| sim.clients[stream].output().len()), [200; 3]);
+    sim.finish();
+}

@@ -2,8 +2,9 @@
 //!
 //! All of this runs on blocking threads, never on the thread that drives the steps. After each
 //! token of a constrained sequence, the driver calls [`GrammarMatcher::advance`], and sends the
-//! bitmask to the shard with the next step. A step waits up to 2 ms for bitmasks. A sequence whose
-//! bitmask takes longer skips steps until it is ready, and so delays no other sequence.
+//! bitmask to the shard with the next step, or after it if that is already in flight. The driver
+//! waits up to 2 ms for bitmasks. A sequence whose bitmask takes longer skips steps until it is
+//! ready, and so delays no other sequence.
 
 use super::compile_check::{CompileChecker, SerializedGrammar};
 use super::draft_matcher::{self, DraftMatcher};
