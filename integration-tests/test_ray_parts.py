@@ -3,11 +3,13 @@
 Ray is imported within the tests, since that is slow and changes `sys.path`."""
 
 import asyncio
+from unittest.mock import AsyncMock, Mock
 
 import pytest
 
 from harness.programs import require_hosts
 from harness.ray_cluster import ray_cluster
+from lorabay.client.embedded import to_arguments
 from lorabay.utils.errors import UserError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::DeprecationWarning:ray")]
@@ -63,6 +65,42 @@ def test_a_server_keeps_to_the_resources_that_ray_assigned():
     assert flags_for_resources({"GPU": 0.5}, {}) == {"device": "cuda", "num_shard": 1}
 
 
+def test_a_server_on_a_loopback_node_takes_its_callers_to_be_remote(launch, llama):
+    from lorabay.ray.replica import flags_for_node
+
+    server = launch(llama, *to_arguments(flags_for_node("127.0.0.1")))
+    assert "that --adapter-dir lists" in server.try_generate("x", "s3://bucket/adapter").text
+
+
+@pytest.mark.parametrize(("method", "num_sent"), [("PUT", 1), ("DELETE", 1), ("GET", 2)])
+def test_a_change_whose_answer_is_lost_is_not_sent_again(method, num_sent):
+    from lorabay.ray.ingress import Ingress
+    from lorabay.ray.replica import Target
+
+    received = []
+    send = AsyncMock()
+
+    async def hang_up(reader, writer):
+        received.append(await reader.readuntil(b"\r\n\r\n"))
+        writer.close()
+
+    async def forward():
+        path = "/adapters/sql"
+        scope = {"type": "http", "method": method, "headers": [], "query_string": b""}
+        scope |= {"path": path, "raw_path": path.encode(), "root_path": ""}
+        async with await asyncio.start_server(hang_up, "127.0.0.1", 0) as server:
+            target = Target(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", "id", 0)
+            ingress = Ingress(Mock(), "base", 0)
+            ingress._replicas.lease = AsyncMock(return_value=target)
+            async with ingress._session:
+                receive = AsyncMock(return_value={"type": "http.request", "body": b"files"})
+                await ingress._forward(scope, receive, send)
+
+    asyncio.run(forward())
+    assert len(received) == num_sent
+    assert send.call_args_list[0].args[0]["status"] == 503
+
+
 def test_the_routing_id_depends_on_the_adapter_and_the_key():
     from lorabay.ray.routing import routing_id
 
@@ -73,6 +111,8 @@ def test_the_routing_id_depends_on_the_adapter_and_the_key():
     assert id_of('{"prompt": "\\"model\\": \\"x\\"", "model"\n:"sql@2", "cut off') == sql
     assert id_of('{"model": "base", "parameters": {"adapter_id": "sql"}}') == sql
     assert id_of("", path="/adapters/sql/activate") == sql
+    # Without a match, the search would start again at each of these, and take quadratic time.
+    assert id_of("", path="/adapters/" * 100 + "\nx")
     merge = id_of('{"model": "base", "merged_adapters": {"ids": ["sql", "chat"]}}')
     of_another_key = id_of('{"model": "sql"}', key="other")
     assert len({"", sql, merge, of_another_key, id_of('{"model": "chat"}')}) == 5

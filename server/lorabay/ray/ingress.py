@@ -65,6 +65,7 @@ class Ingress:
             cookie_jar=aiohttp.DummyCookieJar(),
             skip_auto_headers=["Accept", "Accept-Encoding", "Content-Type", "User-Agent"],
             auto_decompress=False,
+            middlewares=[_send_changes_once],
         )
 
     async def __call__(self, _: Request) -> Response:
@@ -151,6 +152,18 @@ def _path(request: Request) -> str:
     """Returns the path as the client encoded it, without the application's `route_prefix`."""
     path: str = request.scope["raw_path"].decode("latin-1")
     return "/" + path.removeprefix(request.scope["root_path"]).removeprefix("/")
+
+
+async def _send_changes_once(
+    request: aiohttp.ClientRequest, send: aiohttp.ClientHandlerType
+) -> aiohttp.ClientResponse:
+    """Keeps aiohttp from repeating a PUT or DELETE, which would store an upload twice."""
+    try:
+        return await send(request)
+    except (aiohttp.ClientOSError, aiohttp.ServerDisconnectedError) as error:
+        if request.method in ("GET", "HEAD") or isinstance(error, aiohttp.ClientConnectorError):
+            raise
+        raise aiohttp.ClientConnectionError from error
 
 
 def _keepalive_socket(address: aiohttp.AddrInfoType) -> socket.socket:

@@ -33,7 +33,7 @@ class Replica:
         context = ray.get_runtime_context()
         check_keys(context.runtime_env.env_vars())
         defaults = flags_for_resources(context.get_assigned_resources(), flags)
-        flags = {**defaults, **flags, "hostname": ray.util.get_node_ip_address()}
+        flags = {**defaults, **flags, **flags_for_node(ray.util.get_node_ip_address())}
         self._server = EmbeddedServer(list(to_arguments(flags)))
         self._id = serve.get_replica_context().replica_id.unique_id
         self._load = 0
@@ -81,6 +81,11 @@ def check_keys(runtime_env_variables: Mapping[str, str]) -> None:
             raise UserError(f"Ray logs runtime_env, so set a new {variable} where Ray starts")
     if not os.environ.get("LORABAY_ADMIN_KEY"):
         raise UserError("set LORABAY_ADMIN_KEY in the environment of `ray start`, on every node")
+
+
+def flags_for_node(address: str) -> dict[str, Any]:
+    """A single node's address may be loopback, while Ray's proxy lets remote callers in."""
+    return {"hostname": address, "behind_proxy": True}
 
 
 def flags_for_resources(resources: Mapping[str, float], flags: Mapping[str, Any]) -> dict[str, Any]:

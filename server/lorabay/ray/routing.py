@@ -18,7 +18,7 @@ _ADAPTER_FIELD = re.compile(
     rb'"(?:model|adapter_id|ids|lora_adapters)"\s*:\s*(?:"([^"]*)"|\[([^\[\]]*)\])'
 )
 _MAX_FIELDS = 4
-_ADAPTER_ROUTE = re.compile(r"/adapters/(.+?)(?:/activate)?$")
+_ADAPTER_ROUTE = re.compile(r"/adapters/(.+?)(?:/activate)?$", re.DOTALL)
 _CALLER_HEADERS = ("authorization", "x-api-key", "x-lorabay-tenant")
 # Ray keeps a metric for each id that it has seen, so there are only 4,096. Adapters that share an
 # id simply share a replica, and 12 bits reveal no key.

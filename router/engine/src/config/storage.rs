@@ -14,7 +14,8 @@ pub struct StorageFlags {
     #[arg(long, env, value_name = "DIR")]
     adapter_dir: Vec<PathBuf>,
     /// The directory or s3://bucket/prefix that stores uploads, loads, pauses and usage, for
-    /// restarts and for other replicas [default: only uploads and usage, in a directory for this model under $XDG_DATA_HOME/lorabay]
+    /// restarts and for other replicas [default: only uploads and usage, in a directory for this
+    /// model under $XDG_DATA_HOME/lorabay]
     #[arg(long, value_name = "DIR")]
     adapter_registry: Option<PathBuf>,
     /// The most versions that an uploaded name keeps. The oldest are deleted first [default: all]
@@ -23,6 +24,9 @@ pub struct StorageFlags {
     /// Keeps the default registry in the temporary directory, so that uploads end with the server
     #[arg(long, hide = true)]
     temporary_uploads: bool,
+    /// Takes the callers to be remote even on loopback, for the default of --adapter-dir
+    #[arg(long, hide = true)]
+    behind_proxy: bool,
 }
 
 /// Holds the storage flags, with their defaults filled in.
@@ -57,10 +61,11 @@ impl StorageFlags {
                 adapter_dirs.push(value.clone());
             }
         }
-        if self.adapter_dir.is_empty() && is_loopback && !has_tenants {
+        let has_local_callers = is_loopback && !self.behind_proxy;
+        if self.adapter_dir.is_empty() && has_local_callers && !has_tenants {
             adapter_dirs.push(".".into());
         }
-        let allows_any_bucket = is_loopback && buckets.is_empty();
+        let allows_any_bucket = has_local_callers && buckets.is_empty();
 
         let data_dir = if self.temporary_uploads {
             temporary_data_dir.to_owned()
@@ -124,6 +129,7 @@ mod tests {
             adapter_registry: None,
             max_adapter_versions: None,
             temporary_uploads: false,
+            behind_proxy: false,
         };
         flags.resolve("acme/model", is_loopback, has_tenants, Path::new("unused")).unwrap()
     }
