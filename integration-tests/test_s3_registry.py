@@ -3,6 +3,7 @@
 import json
 import os
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from hashlib import sha256
@@ -256,7 +257,8 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
         assert "kept" in first.names()
         assert first.http.get("/is_paused").is_success and first.is_healthy()
         unknown = first.post("/v1/completions", model="perhaps-new", prompt="x")
-        assert unknown.status_code == 503 and "registry is down" in unknown.text
+        for response in (unknown, first.activate("perhaps-new", 1)):
+            assert response.status_code == 503 and "registry is down" in response.text
 
     proxy.is_answering.clear()
     assert_serves_the_last_state()
@@ -273,6 +275,7 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
         first.activate("kept", 1),
         first.load("loaded", adapter_dir),
         first.http.delete(route("kept")),
+        first.http.delete(route("perhaps-new")),
         first.post("/pause"),
     ]:
         assert response.status_code == 503 and "connection to S3" in response.text, response.text
@@ -280,6 +283,25 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
     proxy.is_cut_off = False
     # The resume reaches the other replica as soon as it can.
     assert digest_of(second, "kept") == stored["digest"]
+
+
+def test_a_flood_of_is_paused_shares_its_reads(replicas, proxy, monkeypatch):
+    """A pause and a resume would otherwise wait for one read for each of those requests."""
+    tenant = replicas[0].with_key("acme")
+    wait_for_s3(lambda: is_registry_up(replicas[0]), "the replica reads from S3")
+    reads = []
+
+    def read_slowly(path):
+        if "/pauses/" in path:
+            reads.append(path)
+            time.sleep(0.3)
+
+    monkeypatch.setattr(proxy, "on_request", read_slowly)
+    with ThreadPoolExecutor(64) as pool:
+        assert all(
+            response.is_success for response in pool.map(tenant.http.get, ["/is_paused"] * 64)
+        )
+    assert 0 < len(reads) < 64
 
 
 def test_a_new_replica_has_the_uploads_and_joins_a_pause(

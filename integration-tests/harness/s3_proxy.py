@@ -25,6 +25,7 @@ class _Handler(BaseHTTPRequestHandler):
     def forward(self):
         proxy = self.server.owner
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        proxy.on_request(self.path)
         proxy.is_answering.wait()
         if proxy.is_cut_off:
             return
@@ -68,6 +69,8 @@ class S3Proxy(LocalServer):
         self._server.handle_error = lambda *_: None
         self.target = target
         self.environment = {"AWS_ENDPOINT_URL": self.url}
+        # This is called with each request's path, before it is forwarded.
+        self.on_request = lambda path: None
         # While this is cleared, requests hang.
         self.is_answering = threading.Event()
         self.is_answering.set()

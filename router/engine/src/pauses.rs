@@ -38,6 +38,8 @@ struct LocalPauses {
     applied: HashMap<TenantId, Pause>,
     /// The ids of the pauses that have ended here, but may still be stored.
     ended: HashSet<u32>,
+    /// Whether this replica has marked the pauses from before its start as unconfirmed.
+    has_joined: bool,
 }
 
 impl LocalPauses {
@@ -49,7 +51,7 @@ impl LocalPauses {
     fn reconcile(&self, mut stored: Vec<Pause>) -> Vec<Pause> {
         stored.retain(|pause| !self.ended.contains(&pause.id));
         for pause in &mut stored {
-            pause.is_confirmed |= self.is_applied(pause);
+            pause.is_confirmed = (pause.is_confirmed && self.has_joined) || self.is_applied(pause);
         }
         stored
     }
@@ -61,12 +63,13 @@ pub struct Pauses {
     documents: Option<Documents>,
     local: Mutex<LocalPauses>,
     /// Is held from reading the document to applying it, so that an older one is never applied last.
-    sync_lock: tokio::sync::Mutex<()>,
+    /// It holds the time at which the last sync began.
+    last_sync: tokio::sync::Mutex<Option<Instant>>,
 }
 
 impl Pauses {
     pub fn new(driver: Driver, documents: Option<Documents>) -> Arc<Self> {
-        Arc::new(Self { driver, documents, local: Mutex::default(), sync_lock: Default::default() })
+        Arc::new(Self { driver, documents, local: Mutex::default(), last_sync: Default::default() })
     }
 
     /// Applies the pauses of the running replicas, and follows them from then on, also while the
@@ -83,7 +86,7 @@ impl Pauses {
             loop {
                 sleep(pauses.poll_interval()).await;
                 // The registry's scan logs an outage, during which the pauses stay as they are.
-                _ = pauses.sync(|_| {}).await;
+                _ = pauses.poll().await;
             }
         });
     }
@@ -125,16 +128,13 @@ impl Pauses {
     pub async fn is_paused(&self, tenant: TenantId) -> Result<bool> {
         if let Some(documents) = &self.documents {
             // Another replica may have acknowledged a resume since the last poll.
-            _ = documents.unless_down(self.sync(|_| {})).await;
+            _ = documents.unless_down(self.poll()).await;
         }
         self.driver.is_paused(tenant).await
     }
 
     async fn await_confirmations(&self) -> Result<()> {
-        let doubt = |pauses: &mut Vec<Pause>| {
-            pauses.iter_mut().for_each(|pause| pause.is_confirmed = false);
-        };
-        let mut stored = self.sync(doubt).await?;
+        let mut stored = self.sync(|_| {}).await?;
         let deadline = Instant::now() + CONFIRMATION_TIME;
         while stored.iter().any(|pause| !pause.is_confirmed) {
             if Instant::now() > deadline {
@@ -147,9 +147,29 @@ impl Pauses {
         Ok(())
     }
 
+    /// Applies the stored pauses. Callers that arrive during a read share the next one, so that a
+    /// flood of `/is_paused` cannot delay a pause or a resume.
+    async fn poll(&self) -> Result<()> {
+        let arrived_at = Instant::now();
+        let mut last_sync = self.last_sync.lock().await;
+        if *last_sync < Some(arrived_at) {
+            self.sync_locked(&mut last_sync, |_| {}).await?;
+        }
+        Ok(())
+    }
+
     /// Edits the stored pauses, applies them, and returns them. It writes only if they change.
     async fn sync(&self, edit: impl Fn(&mut Vec<Pause>)) -> Result<Vec<Pause>> {
-        let _lock = self.sync_lock.lock().await;
+        let mut last_sync = self.last_sync.lock().await;
+        self.sync_locked(&mut last_sync, edit).await
+    }
+
+    async fn sync_locked(
+        &self,
+        last_sync: &mut Option<Instant>,
+        edit: impl Fn(&mut Vec<Pause>),
+    ) -> Result<Vec<Pause>> {
+        let began_at = Instant::now();
         let change = |stored: Option<Vec<Pause>>| {
             let mut pauses = self.local().reconcile(stored.unwrap_or_default());
             edit(&mut pauses);
@@ -170,11 +190,13 @@ impl Pauses {
             }
         };
         self.apply(&pauses);
+        *last_sync = Some(began_at);
         Ok(pauses)
     }
 
     fn apply(&self, stored: &[Pause]) {
         let mut local = self.local();
+        local.has_joined = true;
         local.ended.retain(|id| stored.iter().any(|pause| pause.id == *id));
         let in_effect =
             local.reconcile(stored.to_vec()).into_iter().filter(|pause| pause.is_confirmed);
@@ -199,4 +221,14 @@ impl Pauses {
     fn local(&self) -> MutexGuard<'_, LocalPauses> {
         self.local.lock().unwrap_or_else(PoisonError::into_inner)
     }
+}
+
+#[test]
+fn a_stored_pause_is_unconfirmed_until_the_first_sync_succeeds() {
+    let pause =
+        Pause { tenant: TenantId::OPERATOR, mode: PauseMode::Keep, id: 1, is_confirmed: true };
+    let mut local = LocalPauses::default();
+    assert!(!local.reconcile(vec![pause])[0].is_confirmed);
+    local.has_joined = true;
+    assert!(local.reconcile(vec![pause])[0].is_confirmed);
 }

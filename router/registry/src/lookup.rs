@@ -65,6 +65,15 @@ impl Registry {
         Ok(None)
     }
 
+    /// Fails while the store is down, since another replica may then have stored an unknown `id`.
+    pub fn check_knows_all_names(&self, id: &str) -> Result<()> {
+        if self.stores_loads() && !self.is_up() {
+            let cause = "this replica knows no such name, and the adapter registry is down";
+            return Err(ErrorKind::Unavailable.error(cause).about_adapter(id));
+        }
+        Ok(())
+    }
+
     /// Reads a name's record, which may be that of an unload. A bad record is an error.
     pub(crate) async fn get_record(
         &self,

@@ -41,12 +41,6 @@ struct Scan {
     etag: Option<String>,
 }
 
-/// The outcome of an update.
-pub(crate) struct Change {
-    pub old: StoredRecord,
-    pub new: Arc<AdapterRecord>,
-}
-
 impl Registry {
     pub fn new(
         store: Arc<dyn Store>,
@@ -125,24 +119,17 @@ impl Registry {
         name: &AdapterName,
         change: impl Fn(&StoredRecord) -> Result<AdapterRecord>,
     ) -> Result<Arc<AdapterRecord>> {
-        let change = self.update_record(name, change).await?;
-        self.discard_dropped_versions(&change).await;
-        Ok(change.new)
-    }
-
-    /// Retries a read-modify-write until its compare-and-swap succeeds.
-    pub(crate) async fn update_record(
-        &self,
-        name: &AdapterName,
-        change: impl Fn(&StoredRecord) -> Result<AdapterRecord>,
-    ) -> Result<Change> {
         loop {
             let in_store = self.refresh(name).await;
             let old = self.effective_record(name, &in_store);
             if let StoredRecord::Unreadable(reason) = &old {
                 return Err(ErrorKind::Unavailable.error(reason));
             }
-            let mut new = change(&old)?;
+            // While the store is down, the cache may lack a name that another replica has stored.
+            let mut new = change(&old).map_err(|error| match &in_store {
+                Err(failure) if self.stores_loads => failure.clone(),
+                _ => error,
+            })?;
             if new.history.is_none() {
                 // A damaged record's version numbers are known from its last good read.
                 let cached = self.cached(name);
@@ -153,13 +140,15 @@ impl Registry {
                 new.persistence = Persistence::Memory;
                 let new = Arc::new(new);
                 self.update_cache(&new, UP_TO_DATE);
-                return Ok(Change { old, new });
+                return Ok(new);
             }
             let new = Arc::new(new);
             let swapped = self.compare_and_swap(in_store?, &new).await;
             if swapped.inspect_err(|_| self.doubt_dropped_versions(&old, &new))? {
+                // This comes first, since a crash before it would leave the files for ever.
+                self.discard_dropped_versions(&old, &new).await;
                 self.outlast_recent_reads().await;
-                return Ok(Change { old, new });
+                return Ok(new);
             }
         }
     }

@@ -56,7 +56,11 @@ impl Registry {
     }
 
     pub async fn versions(&self, name: &AdapterName) -> Result<VersionHistory> {
-        require_history(name, &self.get(name).await)
+        let stored = self.get(name).await;
+        if matches!(stored, StoredRecord::Missing) {
+            self.check_knows_all_names(&name.text)?;
+        }
+        require_history(name, &stored)
     }
 
     /// Returns the cached records of the uploaded names that `viewer` may see.
@@ -95,8 +99,8 @@ impl Registry {
             history.push(version.clone(), self.uploads.limits.max_versions);
             Ok(AdapterRecord::uploaded(&name, stored.record(), history))
         };
-        let change = match self.update_record(&name, add_version).await {
-            Ok(change) => change,
+        let record = match self.update(&name, add_version).await {
+            Ok(record) => record,
             Err(error) => {
                 drop(upload);
                 let doubtful = DoubtfulVersion { name, id: version.id, was_acknowledged: false };
@@ -104,9 +108,8 @@ impl Registry {
                 return Err(error);
             }
         };
-        let confirmed = upload.confirm_commit().await;
-        self.discard_dropped_versions(&change).await;
-        confirmed.map(|()| change.new.history.as_ref().map_or(0, |history| history.latest))
+        upload.confirm_commit().await?;
+        Ok(record.history.as_ref().map_or(0, |history| history.latest))
     }
 }
 

@@ -187,11 +187,11 @@ impl AdapterResolver {
         let lease =
             self.lease_unnamed(tenant.id, *priority, id.into(), source, hub_token.clone()).await;
         lease.map(Into::into).map_err(|error| {
-            let may_be_unread_name =
-                may_be_name && self.registry.stores_loads() && !self.registry.is_up();
-            if error.kind == ErrorKind::AdapterNotFound && may_be_unread_name {
-                let cause = "this replica knows no such name, and the adapter registry is down";
-                return ErrorKind::Unavailable.error(cause).about_adapter(id);
+            if error.kind == ErrorKind::AdapterNotFound
+                && may_be_name
+                && let Err(outage) = self.registry.check_knows_all_names(id)
+            {
+                return outage;
             }
             self.mention_staged_versions(tenant.id, id, error)
         })

@@ -1,7 +1,7 @@
 //! Decides when a version's files go. The store then removes them once no replica holds them.
 
 use crate::record::{AdapterName, AdapterRecord};
-use crate::registry::{Change, Registry};
+use crate::registry::Registry;
 use crate::store::{Guard, StoredRecord, VersionKey};
 use std::collections::HashSet;
 use std::sync::{MutexGuard, PoisonError};
@@ -54,7 +54,7 @@ impl Registry {
         }
     }
 
-    pub(crate) async fn discard_dropped_versions(&self, Change { old, new }: &Change) {
+    pub(crate) async fn discard_dropped_versions(&self, old: &StoredRecord, new: &AdapterRecord) {
         for version in dropped_versions(old, new) {
             self.discard(version).await;
         }
