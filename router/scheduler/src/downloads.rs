@@ -143,7 +143,7 @@ fn start(
     requester: Requester,
 ) -> Option<Action> {
     adapters.table.update(handle, |adapter| {
-        adapter.requesters = vec![requester];
+        adapter.requesters.sort_by_key(|other| other.share.tenant != requester.share.tenant);
         adapter.state = State::Downloading;
         let mut origin = adapter.spec.origin.clone();
         if let Origin::Merge(merge) = &mut origin {

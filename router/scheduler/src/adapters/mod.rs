@@ -115,7 +115,8 @@ impl AdapterManager {
             self.by_key.insert(key, handle);
             handle
         });
-        if matches!(self.table[handle].state, State::Wanted { .. }) {
+        // A download that has begun may be lost, and must then be repeated for this requester too.
+        if self.table[handle].is_awaited() {
             self.table.update(handle, |adapter| adapter.add_requester(requester));
         }
         self.lease(handle);

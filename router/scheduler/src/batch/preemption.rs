@@ -56,7 +56,15 @@ impl Batch {
                 let weighted_size = |holding: &Holding| self.weighted_size(holding, true);
                 let tenant = largest_holding(&usages, |key| key.tenant, weighted_size);
                 let victim = tenant.map(|holding| next_to_preempt(&holding, weighted_size).index);
-                self.preempt(victim.unwrap_or(self.running.len() - 1));
+                // If no tenant has a request to spare, the last to arrive yields. The last to be
+                // admitted could be the same request every time.
+                let newest = || {
+                    usages
+                        .iter()
+                        .map(|usage| usage.index)
+                        .max_by_key(|index| self.running[*index].job.id)
+                };
+                self.preempt(victim.or_else(newest).unwrap_or(self.running.len() - 1));
             }
         }
     }

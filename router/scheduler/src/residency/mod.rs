@@ -139,7 +139,8 @@ pub(super) fn schedule(
         return Drains::default();
     }
 
-    let mut drains = Drains { most_urgent: MostUrgent::new(queues, batch), ..Drains::default() };
+    let mut drains =
+        Drains { most_urgent: MostUrgent::new(adapters, queues, batch), ..Drains::default() };
     let users = Users::update(config, adapters, queues, batch, now);
     let mut free = Room {
         bytes: config.pool_bytes.saturating_sub(adapters.table.bytes(Group::Pool)),
@@ -190,6 +191,7 @@ pub(super) fn schedule(
                 continue;
             };
             victims = fewest;
+            drains.add(adapters, &users.given_up_for(waiter, &victims, &allowed), waiter, &users);
             residents.retain(|resident| !victims.contains(resident));
         }
         served.insert(handle);

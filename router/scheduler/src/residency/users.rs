@@ -26,14 +26,17 @@ pub struct User {
     seen_at: Instant,
 }
 
-/// The lowest `priority` among each tenant's open requests.
+/// The lowest `priority` among each tenant's requests that are in the batch, or could join it
+/// without a download.
 #[derive(Default)]
 pub(super) struct MostUrgent(HashMap<TenantId, Priority>);
 
 impl MostUrgent {
-    pub fn new(queues: &Queues, batch: &Batch) -> Self {
+    pub fn new(adapters: &AdapterManager, queues: &Queues, batch: &Batch) -> Self {
         let mut priorities = HashMap::<_, Priority>::new();
-        for key in queues.queue_keys().chain(batch.jobs().map(Job::queue_key)) {
+        let is_cached = |handle| adapters.table[handle].residency().is_some();
+        let queued = queues.queue_keys().filter(|key| key.adapter.is_none_or(is_cached));
+        for key in queued.chain(batch.jobs().map(Job::queue_key)) {
             let lowest = priorities.entry(key.tenant).or_insert(key.priority);
             *lowest = key.priority.min(*lowest);
         }
@@ -152,14 +155,30 @@ impl<'a> Users<'a> {
 
         // As a last resort, the adapters that the tenant is about to give up do not count as its
         // usage, so that a large adapter gets its room.
-        let mut kept = usage;
-        for resident in fair.iter().filter(|resident| resident.busy_since.is_none()) {
-            if self.user_of(resident.handle).is_some_and(|user| user.tenant == waiter.tenant) {
-                kept = kept.without(resident);
-            }
-        }
+        let given_up = fair.iter().filter(|resident| self.is_given_up(waiter, resident));
+        let kept = given_up.fold(usage, Usage::without);
         fair.extend(rest.into_iter().filter(|resident| self.may_take(waiter, kept, resident)));
         fair
+    }
+
+    /// Returns the residents among `allowed` that the waiter's tenant must give up to take these
+    /// victims. They must stay drained, or the victims would be out of its reach again.
+    pub fn given_up_for(
+        &self,
+        waiter: Waiter,
+        victims: &[Resident],
+        allowed: &[Resident],
+    ) -> Vec<Resident> {
+        let usage = self.usages.get(&waiter.tenant).copied().unwrap_or_default();
+        if victims.iter().all(|victim| self.may_take(waiter, usage, victim)) {
+            return Vec::new();
+        }
+        allowed.iter().filter(|resident| self.is_given_up(waiter, resident)).copied().collect()
+    }
+
+    fn is_given_up(&self, waiter: Waiter, resident: &Resident) -> bool {
+        resident.busy_since.is_none()
+            && self.user_of(resident.handle).is_some_and(|user| user.tenant == waiter.tenant)
     }
 
     /// Returns whether a waiter whose tenant holds `usage` may take a resident from its user.

@@ -46,6 +46,13 @@ fn tenants_take_turns_at_a_single_batch_slot() {
 }
 
 #[test]
+fn priorities_and_drains_leave_no_request_waiting_for_ever() {
+    for seed in [10_380, 12_849, 23_979, 26_373] {
+        Schedule::of_any_kind(seed).play();
+    }
+}
+
+#[test]
 #[ignore = "takes minutes: make simulate"]
 fn a_million_schedules() {
     run(1_000_000);
