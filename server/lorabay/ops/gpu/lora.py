@@ -30,7 +30,6 @@ class Tiling(NamedTuple):
 SHRINK_TILING = Tiling(programs_per_multiprocessor=4, tile_bytes=512, num_warps=2, num_stages=3)
 EXPAND_TILING = Tiling(programs_per_multiprocessor=4, tile_bytes=256, num_warps=4, num_stages=3)
 GATED_TILING = EXPAND_TILING
-HALF_TILES = True
 # A large batch launches further programs, rather than give each more tiles than this.
 _MAX_TILES_PER_EXPAND_PROGRAM = 12
 
@@ -181,7 +180,6 @@ class LoraLauncher:
             NUM_STAGES=tiling.num_stages if self._skips_slow_paths else 1,
             SKIP_SLOW_PATHS=self._skips_slow_paths,
             ACTIVATION=None if activation is None else activation_spec(activation),
-            HALF_TILES=HALF_TILES,
             num_warps=tiling.num_warps,
             num_stages=1,
         )

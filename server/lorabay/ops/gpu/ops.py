@@ -213,6 +213,8 @@ class GpuOps:
         needs_segments = has_bias or has_adapter(batch, [gate_up, gate, up, down])
         copy_ops = replace(self, batch=routing.batch_of_copies(needs_segments))
 
+        # The LoRA kernels read the segments before `pdl_wait`. They are complete by then, because
+        # this is an ordinary launch, which waits for all before it.
         x = routing.dispatch(x)
         y = grouped_matmul(x, experts.gate_up_proj, routing.expert_ends, is_large_batch)
         copy_ops._apply_adapters(x, y, experts.gate_up_bias, [gate_up])

@@ -78,7 +78,6 @@ def expand(
     NUM_STAGES: tl.constexpr,
     SKIP_SLOW_PATHS: tl.constexpr,  # no adapter replaces rows or exceeds BUFFERED_RANKS
     ACTIVATION: tl.constexpr,  # a gated activation, or None
-    HALF_TILES: tl.constexpr,
 ):
     """Applies B, replaced rows, the gain and the bias.
 
@@ -115,29 +114,39 @@ def expand(
             # The second half is either a slice of its own, or the rest of the only slice.
             up_patch = _find_patch(layer, entries, segment, NUM_SLICES - 1, (NUM_SLICES - 1) * half)
             size = half
-        columns = index * span, tl.minimum(index * span + span, size)
-        operands = layer, segment, patch, up_patch, columns, half
+        first_column = index * span
         pdl_wait()
-        # Most segments of decodes have few rows, and a smaller tile spares their padding.
-        if HALF_TILES and segment.num_rows <= SEGMENT_ROWS // 2:
-            _expand_span(
-                *(operands, bias, activated, SEGMENT_ROWS // 2, BLOCK_COLUMNS, NUM_STAGES),
-                *(INPUTS, NUM_SLICES, SKIP_SLOW_PATHS, ACTIVATION),
-            )
-        else:
-            _expand_span(
-                *(operands, bias, activated, SEGMENT_ROWS, BLOCK_COLUMNS, NUM_STAGES),
-                *(INPUTS, NUM_SLICES, SKIP_SLOW_PATHS, ACTIVATION),
-            )
+        _expand_span(
+            layer,
+            segment,
+            patch,
+            up_patch,
+            first_column,
+            tl.minimum(first_column + span, size),
+            half,
+            bias,
+            activated,
+            BLOCK_COLUMNS,
+            NUM_STAGES,
+            INPUTS,
+            NUM_SLICES,
+            SKIP_SLOW_PATHS,
+            ACTIVATION,
+        )
     pdl_exit()
 
 
 @triton.jit
 def _expand_span(
-    operands,
+    layer,
+    segment,
+    patch,
+    up_patch,  # with an ACTIVATION, that of its second half
+    first_column,
+    end_column,
+    half,
     bias,
     activated,
-    BLOCK_ROWS: tl.constexpr,
     BLOCK_COLUMNS: tl.constexpr,
     NUM_STAGES: tl.constexpr,
     INPUTS: tl.constexpr,
@@ -148,13 +157,11 @@ def _expand_span(
     """Patches one segment's span of columns, which count from the slice's start.
 
     Triton pipelines only an innermost loop, so one loop runs over both tiles and their ranks."""
-    layer, segment, patch, up_patch, span, half = operands
-    first_column, end_column = span
-    rows, row_mask = segment_rows(segment, BLOCK_ROWS)
+    rows, row_mask = segment_rows(segment)
     rank_steps = tl.maximum(tl.cdiv(tl.maximum(patch.b.rank, up_patch.b.rank), RANK_STEP), 1)
     num_tiles = tl.cdiv(end_column - first_column, BLOCK_COLUMNS)
-    update = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
-    up_update = tl.zeros((BLOCK_ROWS, BLOCK_COLUMNS), tl.float32)
+    update = tl.zeros((SEGMENT_ROWS, BLOCK_COLUMNS), tl.float32)
+    up_update = tl.zeros((SEGMENT_ROWS, BLOCK_COLUMNS), tl.float32)
     rank_step = 0
     for _ in tl.range(0, num_tiles * rank_steps, num_stages=NUM_STAGES):
         is_last_step = rank_step == rank_steps - 1

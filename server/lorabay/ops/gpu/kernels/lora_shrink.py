@@ -44,7 +44,7 @@ def shrink(
         split = task % num_splits
         slice_index = task // num_splits % NUM_SLICES
         segment = load_segment(segments, task // num_splits // NUM_SLICES)
-        rows, row_mask = segment_rows(segment, SEGMENT_ROWS)
+        rows, row_mask = segment_rows(segment)
         slot = segment.slot
         entry = find_entry(adapter_table, slot, first_module_index + slice_index, num_modules)
         rank = load_field(entry, slot, RANK).to(tl.int32)
@@ -91,7 +91,7 @@ def sum_splits(
         return
     slice_index = result % NUM_SLICES
     segment = load_segment(segments, result // NUM_SLICES)
-    rows, row_mask = segment_rows(segment, SEGMENT_ROWS)
+    rows, row_mask = segment_rows(segment)
     entry = find_entry(adapter_table, segment.slot, first_module_index + slice_index, num_modules)
     rank = load_field(entry, segment.slot, RANK).to(tl.int32)
     splits = tl.arange(0, MAX_SPLITS)[:, None, None]

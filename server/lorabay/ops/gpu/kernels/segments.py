@@ -24,7 +24,7 @@ def load_segment(segments, index):
 
 
 @triton.jit
-def segment_rows(segment, BLOCK_ROWS: tl.constexpr):
-    """Returns the indices of BLOCK_ROWS rows, and which of them the segment has."""
-    offsets = tl.arange(0, BLOCK_ROWS)
+def segment_rows(segment):
+    """Returns the indices of SEGMENT_ROWS rows, and which of them the segment has."""
+    offsets = tl.arange(0, SEGMENT_ROWS)
     return segment.first_row.to(tl.int64) + offsets, offsets < segment.num_rows
