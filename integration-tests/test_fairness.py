@@ -9,7 +9,7 @@ import re
 import shutil
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import pytest
 
@@ -75,7 +75,8 @@ def paused(tenant):
 def wait_until_queued(tenant, count):
     def num_queued():
         status = tenant.status()
-        return sum(entry["queued"] for entry in [status["base"], *status["adapters"]])
+        entries = [status["base"], *status["adapters"]]
+        return sum(entry["queued"] for entry in entries if entry["waiting_for"] == "resume")
 
     wait_until(lambda: num_queued() == count, f"{count} requests are queued")
 
@@ -92,20 +93,25 @@ def test_a_long_output_is_preempted_for_another_adapter_and_keeps_its_answer(a, 
         assert [event["token"]["id"] for event in events] == [token["id"] for token in expected]
 
 
+def num_background_threads(process):
+    count = 0
+    for thread in process.threads():
+        with suppress(ProcessLookupError):
+            count += os.getpriority(os.PRIO_PROCESS, thread.id) > process.nice()
+    return count
+
+
 def test_conversions_that_hang_hold_up_only_their_own_tenant(a, b, home, faults):
     copies = [shutil.copytree(home / "first", home / "slow" / str(n)) for n in range(10)]
     with ThreadPoolExecutor(len(copies)) as threads:
         with faults.hung_mount(home / "slow") as num_stuck:
             flood = [threads.submit(a.generate, "x", copy, max_new_tokens=1) for copy in copies]
             wait_until(lambda: num_stuck() == 2, "the flood fills the shard's queue")
-            wait_until(lambda: a.adapter(copies[-1]) and a.adapter(copies[-2]), "all have come")
+            wait_until(lambda: all(map(a.adapter, copies)), "all have come")
+            # The eight downloads that have started yield the cores to the steps.
+            wait_until(lambda: num_background_threads(a.shard()) == 8, "they have low priority")
             b.generate("x", home / "third")
             assert num_stuck() == 2
-
-            # The eight downloads that have started yield the cores to the steps.
-            shard = a.shard()
-            nicenesses = [os.getpriority(os.PRIO_PROCESS, thread.id) for thread in shard.threads()]
-            assert sum(niceness > shard.nice() for niceness in nicenesses) >= 8
         assert all(request.result() for request in flood)
 
 
