@@ -53,7 +53,8 @@ def edit_config(directory, **fields):
 def edit_tensors(directory, file="adapter_model.safetensors"):
     """Yields the tensors of a safetensors file as a dict, and saves them afterwards."""
     path = directory / file
-    tensors = {key: tensor.clone() for key, tensor in load(path.read_bytes()).items()}
+    loaded = load(path.read_bytes())  # in an order that differs from run to run
+    tensors = {key: loaded[key].clone() for key in sorted(loaded)}
     yield tensors
     save_file(tensors, path, {"format": "pt"})
 
