@@ -57,7 +57,9 @@ def simulated_gpu(total_bytes):
         "device_count": lambda: 1,
         "set_device": lambda _: lift_on_host(True),
         "get_device_capability": lambda _=None: (9, 0),
-        "get_device_properties": lambda _: SimpleNamespace(multi_processor_count=8),
+        "get_device_properties": lambda _: SimpleNamespace(
+            multi_processor_count=2, memory_clock_rate=1, memory_bus_width=8
+        ),
         "Stream": allocator.new_stream,
         "set_stream": allocator.set_stream,
         "stream": nullcontext,
