@@ -451,12 +451,13 @@ def test_the_page_works_under_a_prefix_and_needs_nothing_else(page, server):
     expect(page.locator("#health")).to_have_text("live")
     run_prompt(page, 4)
     assert all(outputs(page))
-    assert requested == {
+    assert {path.partition("?")[0] for path in requested} == {
         "dashboard",
         "health",
         "metrics",
         "info",
         "adapters",
+        "usage",
         "v1/chat/completions",
     }
 
