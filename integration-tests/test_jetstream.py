@@ -257,8 +257,12 @@ def test_grpc_shares_keys_quotas_and_metrics_with_http(jetstream, server, orbax)
     assert rpc_error(lambda: jetstream.load(key="user", **fields)).code == "PERMISSION_DENIED"
     assert not jetstream.load(key="acme", **fields).success  # it has no adapter_dir
 
-    refusals = {"route": "/jetstream_proto.Orchestrator/Decode", "status": "429"}
-    earlier_refusals = server.metric("lorabay_requests_total", **refusals)
+    def num_refusals():
+        labels = {"route": "/jetstream_proto.Orchestrator/Decode", "status": "429"}
+        samples = server.metrics()["lorabay_requests_total"]
+        return sum(sample.value for sample in samples if labels.items() <= sample.labels.items())
+
+    earlier_refusals = num_refusals()
     assert server.with_key("acme").post("/pause").is_success
     request = {"key": "acme", "text_content": {"text": "x"}}
     queued = [jetstream.decode(**request) for _ in range(2)]
@@ -267,7 +271,7 @@ def test_grpc_shares_keys_quotas_and_metrics_with_http(jetstream, server, orbax)
     for stream in queued:
         stream.cancel()
     wait_until(lambda: not server.status()["base"]["queued"], "both have left")
-    assert server.metric("lorabay_requests_total", **refusals) == earlier_refusals + 1
+    assert num_refusals() == earlier_refusals + 1
 
 
 def test_orbax_adapters_match_peft_in_each_layout_and_from_each_source(
