@@ -47,7 +47,8 @@ demo-adapters/json/adapter_config.json: | .venv/runtime
 ROUTER_CRATES := engine launcher registry router text types
 QUICK := $(ROUTER_CRATES:%=--config profile.release.package.lorabay-%.opt-level=0) \
 	--config profile.release.package.lorabay-scheduler.opt-level=1
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+# One more than the cores of a small machine, since the tests of replicas mostly wait.
+PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile
 test: install
 	cargo test --release --locked --workspace --exclude lorabay-native $(QUICK)
 	HF_HUB_OFFLINE=1 $(PYTEST) -m "not slow and not real_model"
