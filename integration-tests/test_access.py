@@ -22,6 +22,7 @@ PUBLIC_ROUTES = [
     "/",
     "/health",
     "/ping",
+    "/live",
     "/metrics",
     "/dashboard",
     "/docs/",

@@ -78,6 +78,7 @@ def test_a_shard_crash_loses_no_token(faulty_server, faults, adapter_dirs):
     with surviving_streams(faulty_server, faults, requests):
         faulty_server.shard().kill()
         wait_until(lambda: not faulty_server.is_healthy(), "/health fails")
+        assert faulty_server.http.get("/live").status_code == 200
         # A request that arrives during the restart waits for it.
         late = faulty_server.generate(PROMPT, plain, decoder_input_details=True)
     assert_same_output(late, faulty_server.generate(PROMPT, plain))

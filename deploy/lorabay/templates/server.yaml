@@ -108,9 +108,9 @@ spec:
             timeoutSeconds: 2
             failureThreshold: 2
           # Not /health, which fails while the server restarts its shards and keeps their requests.
-          # This page needs only the router, and no key. A server that gives up exits by itself.
+          # A server that gives up exits by itself.
           livenessProbe:
-            httpGet: {path: /dashboard, port: http}
+            httpGet: {path: /live, port: http}
             periodSeconds: 10
             timeoutSeconds: 5
             failureThreshold: 6

@@ -25,6 +25,7 @@ pub fn routes() -> [RouteGroup; 4] {
         .route(routes!(status::health))
         .route(routes!(status::root))
         .route(routes!(status::ping))
+        .route(routes!(status::live))
         .route(routes!(status::metrics))
         .undocumented_route("/dashboard", get(dashboard::page));
     let tiers = RouteGroup::new(ErrorFormat::Lorax).route(routes!(status::adapters));

@@ -67,6 +67,10 @@ pub async fn ping(engine: State<Arc<Engine>>) -> Result<(), LoraxError> {
     health(engine).await
 }
 
+/// Succeeds while the router runs, even if its shards are restarting. Use it as a liveness probe.
+#[utoipa::path(get, path = "/live", tag = "Status", responses((status = 200)))]
+pub async fn live() {}
+
 /// Returns the metrics in Prometheus's text format. If the server has keys, a request without one
 /// gets only totals.
 #[utoipa::path(get, path = "/metrics", tag = "Status", responses((status = 200, body = String)))]
