@@ -3,6 +3,7 @@
 Ray is imported within the tests, since that is slow and changes `sys.path`."""
 
 import asyncio
+import tracemalloc
 from unittest.mock import AsyncMock, Mock
 
 import pytest
@@ -120,7 +121,7 @@ def test_the_routing_id_depends_on_the_adapter_and_the_key():
         assert id_of(body) == ""
 
 
-def test_a_body_that_no_server_reads_is_dropped_at_a_bound():
+def test_a_body_that_no_server_reads_waits_on_disk_and_is_dropped_at_a_bound():
     from lorabay.ray.body import receive_body
 
     num_received = 0
@@ -137,8 +138,15 @@ def test_a_body_that_no_server_reads_is_dropped_at_a_bound():
                 await asyncio.sleep(0)
             return str(body.error)
 
-    assert "waited for a replica" in asyncio.run(wait_for_no_server())
+    tracemalloc.start()
+    try:
+        error = asyncio.run(wait_for_no_server())
+        _, peak_bytes = tracemalloc.get_traced_memory()
+    finally:
+        tracemalloc.stop()
+    assert "waited for a replica" in error
     assert 256 < num_received < 270
+    assert peak_bytes < 32 * MIB
 
 
 @pytest.mark.parametrize("change", ["route add default dev lo", "address add 10.88.0.1 dev lo"])

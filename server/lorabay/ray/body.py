@@ -1,7 +1,8 @@
 """Passes a request's body on in bounded memory.
 
 Ray's proxy has no backpressure: it queues all that a client sends in the ingress's memory. So the
-ingress empties that queue at once, and keeps on disk what the server has not yet taken."""
+ingress empties that queue at once, and keeps on disk what the server has not yet taken. The proxy
+itself still holds whatever arrives faster than the ingress can fetch it."""
 
 import asyncio
 import io
