@@ -1,4 +1,4 @@
-"""`make verify-gpu`, which proves and tunes the server on a GPU. docs/testing.md describes it.
+"""`make verify-gpu`, which proves and tunes the server on a GPU. docs/verify-gpu.md describes it.
 
 | Module | Job |
 |---|---|

@@ -1,4 +1,10 @@
-"""Fills a directory with all that `make verify-gpu` needs beside PyTorch."""
+"""Fills a directory with all that `make verify-gpu` needs beside PyTorch.
+
+To rehearse a bundle with the oldest supported PyTorch and Triton, install torch 2.11.0, triton
+3.6.0, `numpy<2.3`, scipy, pillow and grpcio in a new environment. That Triton's interpreter fails
+on NumPy 2.5. Then run `make verify-gpu` in the bundle, with `PYTHON` set to that environment's
+Python and `ARGS="--tiny --minutes 30 --models dense"`.
+"""
 
 import argparse
 import json

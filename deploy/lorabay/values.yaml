@@ -93,6 +93,9 @@ inferencePool:
   # the picker, which serves TLS with a self-signed certificate.
   istio: false
   picker:
+    # The picker's flags, configuration and Role are written for v1.5.0. Since v1.6.0 it is
+    # developed as llm-d-router, so compare them with that project's chart before you use its image.
+    # The extension's `lwepp` image is meant for conformance tests, and does not replace the picker.
     image: registry.k8s.io/gateway-api-inference-extension/epp:v1.5.0
     # Each scores a pod from 0 to 1, and the highest weighted sum wins.
     scorers:

@@ -68,6 +68,7 @@ pub struct AdapterRecord {
     #[serde(rename = "version")]
     pub revision: u64,
     /// The hash of the files as they were first read. A record that lacks it gets it then.
+    /// It is the SHA-256 of what `sha256sum` prints for those files, sorted by name.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub sha256: Option<String>,
     /// The commit, if the adapter is from the Hub.

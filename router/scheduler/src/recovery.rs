@@ -5,7 +5,8 @@
 //! for a while. If the shards crash again then, it fails.
 //!
 //! Only its own success ends a quarantine. If another's failure did, several culprits could shield
-//! each other for ever while bystanders were blamed.
+//! each other for ever while bystanders were blamed. Even so, an innocent request or adapter may
+//! fail if the crashes have several causes at once.
 
 use crate::adapters::{Adapter, Residency, State};
 use crate::batch::{Batch, Interrupted};

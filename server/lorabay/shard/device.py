@@ -70,6 +70,7 @@ def enter(device: torch.device) -> None:
 
 
 def max_num_batched_tokens(settings: ShardSettings, device: torch.device) -> int:
+    # On 2 CPU cores, neither steps of 512 tokens nor two steps in flight raised the throughput.
     return settings.max_batch_prefill_tokens or (256 if device == CPU else 4096)
 
 

@@ -1,7 +1,10 @@
 """Runs a function in a process of its own, with limits on CPU time and memory.
 
 A regex or a pickle of a few bytes can take any amount of time, memory or stack. In the shard it
-would hold the GIL meanwhile, and could not be stopped."""
+would hold the GIL meanwhile, and could not be stopped.
+
+The process is not isolated from the file system or the network, and is no security boundary.
+"""
 
 import inspect
 import json

@@ -1,4 +1,15 @@
 //! The interface between the registry and its storage, which is a directory or a prefix in S3.
+//!
+//! Both stores use these paths:
+//!
+//! - `KEY.json` is a name's record. `KEY` is the SHA-256 of the name, or for a tenant's name that
+//!   of the tenant, a zero byte and the name.
+//! - `KEY.damaged-N` is a copy of a damaged record that a change has replaced.
+//! - `uploads/KEY-ID/` has the files of the version whose `id` is `ID`.
+//! - `usage/2027-01/2027-01-31.0.json` is the usage record of one day and slot.
+//! - `pauses/` has the pauses, and `reservations/` the sizes of uploads that are being committed.
+//! - In S3, `disposable/` marks the versions that await their removal, and a replica that starts
+//!   tries its conditional writes in `probes/`.
 
 mod directory;
 mod documents;

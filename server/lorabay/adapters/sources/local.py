@@ -112,6 +112,9 @@ def _resolve(path: Path, private: frozenset[Path]) -> Path | None:
 def _refuse_escaping_links(
     directory: Path, names: Sequence[str], roots: list[Path], scope: SearchScope
 ) -> None:
+    """Checks the links before the files are read, so one that is swapped in between is followed.
+
+    Whoever can write to an adapter directory is therefore trusted."""
     for name in names:
         target = Path(os.path.realpath(directory / name))
         if _is_private(target, scope.private) or not _is_within(target, roots):

@@ -1,4 +1,9 @@
-"""Writes the output file of a job. Records are in input order, so it is also the checkpoint."""
+"""Writes the output file of a job. Records are in input order, so it is also the checkpoint.
+
+Each line is a record in OpenAI's format, with three further fields: `format_version`, `base_model`
+and, after a success, `response.digests`. `base_model` is the `model_id` in the server's `/info`.
+The record's `id` is a hash of its request, its position and the job's merge.
+"""
 
 import fcntl
 import json

@@ -2,6 +2,9 @@
 
 The file names its pre-tokenizer and does not describe it. Each name stands for the stages that
 `AutoTokenizer` has for the models that it comes from.
+
+Where llama.cpp tokenises differently, as with a leading space in Llama 2, this follows
+transformers, because adapters are trained with it.
 """
 
 from dataclasses import dataclass

@@ -2,6 +2,10 @@
 
 A forward pass runs in Python only once, at startup, to record its ops and bind them to buffers.
 Each step replays that recording in Rust, without the GIL.
+
+Most of the time goes to matmuls, and large ones run at nine tenths of what AVX2 allows. In a
+profile of SmolLM2-135M with 16 adapters in each batch, the base model's took about 70% and the
+adapters' 14%. For a prompt of 6,000 tokens, matmuls took 80% and the softmax 12%.
 """
 
 from functools import partial

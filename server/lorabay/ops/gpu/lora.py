@@ -1,4 +1,13 @@
-"""Launches the LoRA kernels, shrink and expand, for one linear layer."""
+"""Launches the LoRA kernels, shrink and expand, for one linear layer.
+
+cuBLAS's kernels take all registers of nearly all multiprocessors, so little else runs beside them.
+On an H100 with the layers of an 8B model, these approaches did not help:
+
+- fusing the expand into the next norm or RoPE, which gained about 1 µs each;
+- expanding token by token without tensor cores;
+- giving the side stream a high priority;
+- prefetching weights into the L2 cache.
+"""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager

@@ -1,4 +1,8 @@
-"""The base matmuls on a GPU: PyTorch's where it has one, and otherwise a Triton kernel."""
+"""The base matmuls on a GPU: PyTorch's where it has one, and otherwise a Triton kernel.
+
+PyTorch's own 4-bit matmul is not used. It takes only integer codes, in a layout that does not
+support experts, lookup tables or act-order.
+"""
 
 from functools import cache
 from typing import Any, NamedTuple

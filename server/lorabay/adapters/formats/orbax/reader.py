@@ -1,4 +1,8 @@
-"""Turns the arrays of MaxText's Orbax checkpoint back into PEFT's tensors."""
+"""Turns the arrays of MaxText's Orbax checkpoint back into PEFT's tensors.
+
+The result is what PEFT computes for the original adapter. MaxText scales and permutes some base
+weights without doing the same to adapters, so JetStream's own answers can differ.
+"""
 
 import math
 import re
