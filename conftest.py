@@ -1,3 +1,5 @@
+import atexit
+import gc
 import os
 from collections import Counter
 from importlib.util import find_spec
@@ -9,6 +11,8 @@ os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 # Before anything imports Triton. `make verify-gpu` sets it to 0.
 os.environ.setdefault("TRITON_INTERPRET", "1")
+# What the tests import is there to stay. `pytest_runtestloop` enables the collector again.
+gc.disable()
 
 pytest.register_assert_rewrite("harness")
 pytest_plugins = ["harness.fixtures"]
@@ -19,6 +23,7 @@ _LONG_FILES = (
     "test_compilation.py",
     "test_soak.py",
     "test_ray.py",
+    "test_training.py",
 )
 
 
@@ -29,6 +34,14 @@ def pytest_collection_modifyitems(config, items):
         return
     counts = Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.name not in _LONG_FILES, -counts[item.path], item.path))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtestloop():
+    gc.freeze()
+    gc.enable()
+    atexit.register(gc.unfreeze)  # or Triton's bindings would report their types as leaked
+    return (yield)
 
 
 def pytest_configure():

@@ -2,13 +2,15 @@
 
 import json
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 
 import huggingface_hub
 import pytest
 import torch
 from huggingface_hub.errors import RemoteEntryNotFoundError
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 from harness.adapters import edit_config, edit_tensors
 from harness.gguf_models import GGUFModel, original_model
@@ -135,6 +137,23 @@ def test_retyped_numbers_and_nulls_give_the_same_config():
     assert with_defaults(clean | {"sliding_window": None})["sliding_window"] is None
     with pytest.raises(ValueError, match="query_pre_attn_scalar"):
         with_defaults(clean | {"query_pre_attn_scalar": "large"})
+
+
+@pytest.mark.slow
+def test_a_llama_config_imports_no_modeling_code_and_leaves_transformers_whole():
+    script = """
+import json, sys
+from lorabay.model_loader.config_defaults import with_defaults
+print(json.dumps(with_defaults({"model_type": "llama"})))
+assert not {"transformers.activations", "accelerate", "sympy"} & sys.modules.keys()
+
+from transformers.utils import type_validators
+assert "silu" in type_validators.ACT2FN and "unknown" not in type_validators.ACT2FN
+from transformers.activations import ACT2CLS
+assert list(type_validators.ACT2FN) == list(ACT2CLS)
+"""
+    completed = json.loads(subprocess.check_output([sys.executable, "-c", script]))
+    assert completed == json.loads(LlamaConfig().to_json_string(use_diff=False))
 
 
 @pytest.fixture

@@ -25,6 +25,7 @@ from lorabay.cli.tables import print_table
 from lorabay.client.endpoint import Endpoint
 from lorabay.utils import checks
 from lorabay.utils.errors import AdapterError, UserError
+from lorabay.utils.imports import long_lived_allocations
 
 app = typer.Typer(help="Manage a running server's adapters, or check one.", no_args_is_help=True)
 AdapterId = Annotated[
@@ -113,13 +114,14 @@ def check(
     skipped_checks: SkippedChecks = None,
 ) -> None:
     """Check without a server whether an adapter can be served, and show its size."""
-    from lorabay import _native
-    from lorabay.adapters.formats.base_config import BaseModelConfig
-    from lorabay.adapters.loader import AdapterLoader
-    from lorabay.adapters.sources import AdapterSources, operator_source
-    from lorabay.models.loader import load_model, open_checkpoint
-    from lorabay.ops.matrix import WeightFormat
-    from lorabay.utils.memory import dtype_name
+    with long_lived_allocations():
+        from lorabay import _native
+        from lorabay.adapters.formats.base_config import BaseModelConfig
+        from lorabay.adapters.loader import AdapterLoader
+        from lorabay.adapters.sources import AdapterSources, operator_source
+        from lorabay.models.loader import load_model, open_checkpoint
+        from lorabay.ops.matrix import WeightFormat
+        from lorabay.utils.memory import dtype_name
 
     context.with_resource(checks.skipping(*skipped_checks or []))
     checkpoint = open_checkpoint(model_id, revision, model_impl=model_impl, quantize=quantize)

@@ -8,6 +8,7 @@ from rich.filesize import decimal
 from lorabay.cli.command import Command, SkippedChecks
 from lorabay.utils.checks import skipping
 from lorabay.utils.errors import StartupError, UserError
+from lorabay.utils.imports import long_lived_allocations
 
 app = typer.Typer(help="Examine base models.", no_args_is_help=True)
 
@@ -24,11 +25,12 @@ def check(
     """Check whether a model can be served, and show its memory needs.
 
     It downloads no weights, unless the model is a GGUF file."""
-    import torch
+    with long_lived_allocations():
+        import torch
 
-    from lorabay.models.loader import check_model, open_checkpoint
-    from lorabay.models.memory_estimate import estimate_memory
-    from lorabay.utils.memory import dtype_name
+        from lorabay.models.loader import check_model, open_checkpoint
+        from lorabay.models.memory_estimate import estimate_memory
+        from lorabay.utils.memory import dtype_name
 
     try:
         with skipping(*skipped_checks or ()):

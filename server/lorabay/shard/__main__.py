@@ -4,7 +4,6 @@ The shard reads a `ShardSettings` message from stdin, and logs to stderr. It rep
 with one line of JSON on stdout. It then serves until the launcher kills it, or the kernel does when
 the launcher exits."""
 
-import gc
 import json
 import sys
 from pathlib import Path
@@ -16,6 +15,7 @@ from lorabay.proto import shard_pb2 as pb
 from lorabay.shard.settings import ShardSettings
 from lorabay.utils import checks
 from lorabay.utils.errors import StartupError
+from lorabay.utils.imports import long_lived_allocations
 
 if TYPE_CHECKING:
     import grpc
@@ -41,24 +41,22 @@ def main() -> None:
 
 def _start(settings: ShardSettings) -> "grpc.Server | None":
     """Loads the model and starts the gRPC server. With `--download-only`, it only downloads."""
-    # Garbage collection would only slow these imports down, since nearly all that torch and
-    # transformers allocate as they load is there to stay.
-    gc.disable()
-    from lorabay.model_loader.sources import open_repository
-    from lorabay.models.loader import open_checkpoint
-    from lorabay.shard.service import start
+    with long_lived_allocations():
+        from lorabay.model_loader.sources import open_repository
+        from lorabay.models.loader import open_checkpoint
+        from lorabay.shard.service import start
 
-    downloads = Path(settings.scratch, f"model-{settings.rank}")
-    repository = open_repository(settings.model_id, settings.revision, downloads, settings.is_on_s3)
-    checkpoint = open_checkpoint(
-        settings.model_id,
-        settings.revision,
-        repository,
-        model_impl=settings.model_impl,
-        quantize=settings.quantize,
-    )
-    gc.freeze()
-    gc.enable()
+        downloads = Path(settings.scratch, f"model-{settings.rank}")
+        repository = open_repository(
+            settings.model_id, settings.revision, downloads, settings.is_on_s3
+        )
+        checkpoint = open_checkpoint(
+            settings.model_id,
+            settings.revision,
+            repository,
+            model_impl=settings.model_impl,
+            quantize=settings.quantize,
+        )
     return None if settings.download_only else start(settings, checkpoint)
 
 

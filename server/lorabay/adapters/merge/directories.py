@@ -4,9 +4,9 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch
-from peft import LoraConfig
 from safetensors.torch import save_file
 from torch import Tensor
 
@@ -27,7 +27,11 @@ from lorabay.adapters.merge.arithmetic import Member, merge
 from lorabay.adapters.merge.companions import common_companions
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.utils.errors import AdapterError
+from lorabay.utils.imports import long_lived_allocations
 from lorabay.utils.module_names import canonical_name
+
+if TYPE_CHECKING:
+    from peft import LoraConfig
 
 _INHERITED = (
     "base_model_name_or_path", "revision", "task_type", "fan_in_fan_out", "bias",
@@ -80,7 +84,7 @@ def _as_member(name: str, adapter: PeftAdapter) -> Member:
 
 def _merged_config(
     loras: dict[str, LoraWeights], first_modules: dict[str, PeftModule], first: AdapterConfig
-) -> LoraConfig:
+) -> "LoraConfig":
     """Makes the config under which PEFT applies the merged factors at scale 1."""
     ranks = {}  # by the name that PEFT's patterns match
     parameters = []
@@ -98,6 +102,9 @@ def _merged_config(
     rank_pattern = {
         f"^{re.escape(target)}": rank for target, rank in ranks.items() if rank != default_rank
     }
+    with long_lived_allocations():
+        from peft import LoraConfig  # takes seconds, which a refusal should not wait for
+
     return LoraConfig(
         r=default_rank,
         lora_alpha=default_rank,
