@@ -10,7 +10,7 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
 .PHONY: extension install demo test test-all test-lowest soak simulate lint format bench sweep proto
-.PHONY: gpu-bundle verify-gpu test-gpu bench-gpu
+.PHONY: lint-python lint-rust gpu-bundle verify-gpu test-gpu bench-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -107,13 +107,19 @@ simulate: .venv/dependencies
 	cargo test --release --locked --workspace --exclude lorabay-native --lib \
 		a_million_schedules -- --ignored --nocapture
 
+# mypy and most of clippy each use one core.
 lint: .venv/dependencies
+	$(MAKE) --no-print-directory --jobs 2 --output-sync lint-python lint-rust
+
+lint-python: .venv/dependencies
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	PYTHONPATH=server $(BIN)/lint-imports
-	cargo fmt --check
-	cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+
+lint-rust: .venv/dependencies
+	MAKEFLAGS= cargo fmt --check
+	MAKEFLAGS= cargo clippy --release --locked --workspace --all-targets -- --deny warnings
 
 format: .venv/dependencies
 	$(BIN)/ruff check --fix-only
