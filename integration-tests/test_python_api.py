@@ -1,7 +1,9 @@
 """Tests the Python API: `lorabay.LLM` and `lorabay.Client`."""
 
 import asyncio
+import json
 import os
+import pickle
 import signal
 import subprocess
 import sys
@@ -14,9 +16,10 @@ from peft import LoraConfig, get_peft_model
 from peft.helpers import rescale_adapter_scale
 
 import lorabay
+from harness.docs import BLOCK, DOCS
 from harness.models import tiny_tokenizer
-from harness.reference import TOLERANCE, load_base, logprobs
-from harness.server import has_ended, isolated_environment, wait_until
+from harness.reference import TOLERANCE, load_base, load_peft, logprobs
+from harness.server import TIMEOUT, has_ended, isolated_environment, wait_until
 
 GREEDY = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": True}
 
@@ -86,11 +89,119 @@ def test_outputs_keep_their_order_also_within_an_event_loop(api):
     assert api.generate([]) == api.chat([]) == []
 
 
+def test_prompt_logprobs_match_peft(api, llama, adapter):
+    path = adapter()
+    text = "the quick brown fox jumps over the lazy dog"
+    scoring = {"adapter": path, "prompt_logprobs": True}
+    scored, single = api.generate([text, [5]], max_tokens=0, **scoring)
+    assert scored.prompt_token_ids == tiny_tokenizer().encode(text)
+    assert (scored.text, scored.token_ids, scored.usage.completion_tokens) == ("", [], 0)
+    assert single.prompt_logprobs == [None]
+    continued = api.generate(text, n=2, **scoring, **GREEDY)
+    answered = api.chat([{"role": "user", "content": text}], **scoring, **GREEDY)
+    reference = load_peft(llama, path)
+    for output in (scored, *continued, *answered):
+        first, *rest = output.prompt_logprobs
+        expected = logprobs(reference, output.prompt_token_ids)
+        assert first is None and (torch.tensor(rest) - expected).abs().max() < TOLERANCE
+    assert_logprobs_match(continued[1], reference)
+    assert api.generate(text)[0].prompt_logprobs is None
+
+
+def test_a_merge_matches_peft_served_and_saved(api, llama, adapter, tmp_path):
+    paths = [adapter("first"), adapter("second", lora_alpha=5)]
+    settings = {"density": 0.6, "majority_sign_method": "frequency"}
+    reference = load_peft(llama, paths[0])
+    reference.load_adapter(paths[1], "second")
+    reference.add_weighted_adapter(["default", "second"], [1, -0.5], "merged", "ties", **settings)
+    reference.set_adapter("merged")
+    merged = lorabay.MergedAdapters(paths, torch.tensor([1, -0.5]), "ties", **settings)
+    output, base = api.generate(["one", "one"], [merged, None], **GREEDY)
+    assert (output.adapter, base.adapter) == (merged, None)
+    assert_logprobs_match(output, reference.eval())
+    assert api.embed("one", merged)[0].embedding != api.embed("one")[0].embedding
+    assert merged.save(tmp_path / "merged") == reference.peft_config["merged"].r
+    assert_logprobs_match(output, load_peft(llama, tmp_path / "merged"))
+
+    with pytest.raises(lorabay.Error, match="needs a `density`"):
+        lorabay.MergedAdapters(paths, merge_strategy="ties")
+    with pytest.raises(TypeError, match="list of adapters"):
+        lorabay.MergedAdapters("sql")
+    with pytest.raises(TypeError, match="use `adapter=MergedAdapters"):
+        api.generate("one", merged_adapters={"ids": ["sql"]})
+    with pytest.raises(TypeError, match="`MergedAdapters` or None, not a dict"):
+        api.generate("one", {"ids": ["sql"]})
+
+
+def test_the_outputs_usage_adds_up_to_what_the_server_bills(api, adapter):
+    api.push("billed", adapter())
+    text = "the quick brown fox jumps over the lazy dog, " * 10
+    sampled = {"adapter": "billed", "n": 3, "seed": 0, "max_tokens": 20}
+    sampled["stop_token_ids"] = list(range(50))
+    results = api.generate([text, "one"], **sampled)
+    assert len({output.usage.completion_tokens for output in results}) > 1
+    assert [output.usage.prompt_tokens for output in results[:3]] == [
+        len(tiny_tokenizer().encode(text)),
+        0,
+        0,
+    ]
+    results += api.generate(text, stream=True, **sampled).get_final_outputs()
+    results += api.chat([{"role": "user", "content": text}], **sampled)
+    results += api.generate(text, "billed", prompt_logprobs=True, max_tokens=0)
+    results += api.embed([text, "one"], "billed")
+    results += api.score("one", [text, "two"], "billed")
+    api.delete("billed")
+
+    rows = [row for row in api.usage() if row["adapter"] == "billed"]
+    for count in ("prompt_tokens", "cached_tokens", "completion_tokens"):
+        billed = sum(row[count] for row in rows)
+        assert sum(getattr(result.usage, count) for result in results) == billed > 0, count
+    for usage in (result.usage for result in results):
+        assert usage.total_tokens == usage.prompt_tokens + usage.completion_tokens
+
+
+def test_return_exceptions_puts_each_error_in_its_prompts_place(api):
+    prompts = ["one", [10**6], b"bytes", "two", "three"]
+    adapters = [None, None, None, "missing", None]
+    results = api.generate(prompts, adapters, n=2, return_exceptions=True, **GREEDY)
+    kinds = [lorabay.Output] * 2 + [lorabay.Error] * 6 + [lorabay.Output] * 2
+    assert list(map(type, results)) == kinds
+    assert str(results[4]) == "prompt 2: a bytes cannot be sent as JSON"
+    assert "prompt 3: No adapter found for 'missing'" in str(results[7])
+    assert results[9].prompt_token_ids == tiny_tokenizer().encode("three")
+    error, score = api.score("one", [None, "one"], return_exceptions=True)
+    assert isinstance(error, lorabay.Error) and score == pytest.approx(1)
+    assert json.loads(json.dumps(score)) == score
+    assert pickle.loads(pickle.dumps(score)).usage == score.usage
+    [error] = lorabay.Client("http://127.0.0.1:9").embed("x", return_exceptions=True)
+    assert str(error).startswith("no answer from")
+
+
+def test_the_examples_in_the_manual_run(api, adapter, tmp_path, monkeypatch, capsys):
+    """The shared server stands in for the one that `LLM` would start in the current directory."""
+    code = "\n".join(code for _, code in BLOCK.findall((DOCS / "reference/python.md").read_text()))
+    adapter("formal")
+    adapter("terse")
+    monkeypatch.setattr(lorabay, "LLM", lambda *_, **__: api)
+    exec(code.replace('"./', f'"{tmp_path}/'), {})
+    api.delete("formal")
+    assert "prompt 1: " in capsys.readouterr().out
+    assert (tmp_path / "merged/adapter_config.json").exists()
+
+
 def test_invalid_arguments_raise_clear_errors(api, llama):
     with pytest.raises(TypeError, match="max_new_tokens"):
         api.generate("x", max_new_tokens=3)
     with pytest.raises(ValueError, match="2 prompts, but 1 adapters"):
         api.generate(["x", "y"], ["sql"])
+    with pytest.raises(TypeError, match="`prompt_logprobs` must be True or False"):
+        api.generate("x", prompt_logprobs=5)
+    with pytest.raises(lorabay.Error, match="needs `prompt_logprobs=True`"):
+        api.generate("x", max_tokens=0)
+    with pytest.raises(lorabay.Error, match="`n` must be a whole number"):
+        api.generate("x", n="2", return_exceptions=True)
+    with pytest.raises(TypeError, match="prompt 1 is itself a list of prompts"):
+        api.embed(["x", ["y", "z"]])
     with pytest.raises(TypeError, match="input_ids"):
         api.generate(tiny_tokenizer()("x"))
     unfrozen = peft_model(llama)
@@ -138,7 +249,7 @@ def test_an_embedded_server_leaves_no_process_or_file(llama, adapter, tmp_path, 
     before = set(psutil.Process().children(recursive=True))
     handler = signal.getsignal(signal.SIGINT)
     flags = {"dtype": "bfloat16", "lora_modules": {"sql": adapter()}, "api_key": "made-up-key"}
-    with lorabay.LLM(llama, **flags) as llm:
+    with lorabay.LLM(llama, timeout=TIMEOUT, **flags) as llm:
         assert llm.push("sql", adapter("new")) == llm.generate("x", "sql")[0].adapter_version == 1
         with pytest.raises(lorabay.Error, match="--api-key"):
             lorabay.Client(llm.url).generate("x")

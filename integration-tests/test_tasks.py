@@ -142,6 +142,7 @@ def test_the_python_client_and_batch_jobs_support_pooling_tasks(server, llama, t
     logits = live_model(torch.tensor([IDS])).logits[0]
     assert (result.label, result.adapter_version) == (LABELS[int(logits.argmax())], 1)
     assert_close(result.probs, logits.softmax(-1))
+    assert result.usage == lorabay.Usage(len(IDS), 0, len(IDS), cached_tokens=0)
 
     embedder = tasks["embedder"]
     adapted, plain = client.embed([TEXT, TEXT], [embedder.path, None], normalize=False)

@@ -6,10 +6,34 @@ The names in `__all__` are public, as are the commands and HTTP routes. Every mo
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-__all__ = ["LLM", "Classification", "Client", "Embedding", "Error", "Output"]
+__all__ = [
+    "LLM",
+    "Classification",
+    "Client",
+    "Delta",
+    "Embedding",
+    "Error",
+    "MergedAdapters",
+    "Output",
+    "RelevanceScore",
+    "Stream",
+    "Usage",
+]
 
 if TYPE_CHECKING:
-    from lorabay.client.api import LLM, Classification, Client, Embedding, Error, Output
+    from lorabay.client.api import (
+        LLM,
+        Classification,
+        Client,
+        Delta,
+        Embedding,
+        Error,
+        MergedAdapters,
+        Output,
+        RelevanceScore,
+        Stream,
+        Usage,
+    )
 else:
     # The API is imported on demand, since every process of a server imports this package.
     def __getattr__(name):

@@ -1,7 +1,8 @@
 """Sends the requests of many items at once, and shows their progress."""
 
 import asyncio
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import asynccontextmanager
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -17,6 +18,13 @@ _MAX_RETRIES = 6
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+
+@asynccontextmanager
+async def connect_with_retries(endpoint: Endpoint) -> AsyncIterator[Server]:
+    """Opens a session that retries while the server is overloaded or unavailable."""
+    async with connect(endpoint) as session:
+        yield Server(session, endpoint.url, _MAX_RETRIES, lambda _: None, may_restart=False)
 
 
 async def send_all(
@@ -41,8 +49,7 @@ async def send_all(
             progress.update(0)
 
     with tqdm(total=len(items), unit=unit, miniters=0, delay=SECONDS_BEFORE_PROGRESS) as progress:
-        async with connect(endpoint) as session:
-            server = Server(session, endpoint.url, _MAX_RETRIES, lambda _: None, may_restart=False)
+        async with connect_with_retries(endpoint) as server:
             num_workers = min(len(items), concurrency)
             workers = [
                 asyncio.create_task(send_waiting(server, progress)) for _ in range(num_workers)

@@ -9,8 +9,9 @@ from urllib.parse import quote
 from tqdm import tqdm
 
 from lorabay.adapters.sources import fingerprints
+from lorabay.client.background import run
 from lorabay.client.endpoint import Endpoint
-from lorabay.client.http import address, call, check_status, connect, run
+from lorabay.client.http import address, call, check_status, connect
 from lorabay.client.uploads import route
 from lorabay.utils.errors import SourceUnavailable, UserError
 

@@ -1,7 +1,19 @@
 """Describes a server, and who calls it."""
 
+import time
 from dataclasses import dataclass, field
 from urllib.parse import quote
+
+
+@dataclass(frozen=True)
+class Deadline:
+    """Limits the time of all requests that one call makes."""
+
+    timeout: float
+    start: float = field(default_factory=time.monotonic)
+
+    def remaining_seconds(self) -> float:
+        return self.start + self.timeout - time.monotonic()
 
 
 @dataclass(frozen=True)
@@ -10,6 +22,7 @@ class Endpoint:
     key: str | None = field(default=None, repr=False)
     tenant: str | None = None
     """The tenant that the admin's key acts as."""
+    deadline: Deadline | None = None
 
     def headers(self) -> dict[str, str]:
         headers = {}

@@ -3,20 +3,22 @@
 import asyncio
 import json
 import re
-from collections.abc import AsyncIterator, Coroutine
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 import aiohttp
 
-from lorabay.client.endpoint import Endpoint
+from lorabay.client.background import run
+from lorabay.client.endpoint import Deadline, Endpoint
 from lorabay.utils.errors import UserError
 
 _CONNECT_SECONDS = 30
 
-T = TypeVar("T")
+
+class DeadlineExceeded(UserError, TimeoutError):
+    """A call took longer than its timeout."""
 
 
 def address(url: str, route: str) -> str:
@@ -24,27 +26,18 @@ def address(url: str, route: str) -> str:
     return url.rstrip("/").removesuffix("/v1") + route
 
 
-def run(coroutine: Coroutine[Any, Any, T]) -> T:
-    """Runs a coroutine on a new thread, since a notebook's thread already has an event loop."""
-    with ThreadPoolExecutor(1) as thread:
-        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        loop = runner.get_loop()
-        task = loop.create_task(coroutine)
-        try:
-            return thread.submit(loop.run_until_complete, task).result()
-        finally:
-            loop.call_soon_threadsafe(task.cancel)  # after Ctrl-C
-            thread.submit(runner.close)
-
-
 @asynccontextmanager
 async def connect(endpoint: Endpoint) -> AsyncIterator[aiohttp.ClientSession]:
-    async with aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),
-        timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-        headers=endpoint.headers(),
-        json_serialize=partial(json.dumps, default=_as_list),
-    ) as session:
+    """Opens a session. At the endpoint's deadline, the block is cancelled with its requests."""
+    async with (
+        _enforce(endpoint.deadline),
+        aiohttp.ClientSession(
+            connector=aiohttp.TCPConnector(limit=0),
+            timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+            headers=endpoint.headers(),
+            json_serialize=partial(json.dumps, default=_as_list),
+        ) as session,
+    ):
         try:
             yield session
         except aiohttp.ClientError as error:
@@ -85,6 +78,18 @@ def error_message(status: int, text: str) -> str:
 def connection_error_message(url: str, error: aiohttp.ClientError) -> str:
     """Describes a failed connection. It leaves out the URL's password, which may be a key."""
     return re.sub(r"//[^/\s]*@", "//", f"no answer from {url}: {type(error).__name__}: {error}")
+
+
+@asynccontextmanager
+async def _enforce(deadline: Deadline | None) -> AsyncIterator[None]:
+    scope = asyncio.timeout(deadline.remaining_seconds() if deadline else None)
+    try:
+        async with scope:
+            yield
+    except TimeoutError:
+        if deadline and scope.expired():
+            raise DeadlineExceeded(f"the call timed out after {deadline.timeout:g} s") from None
+        raise
 
 
 def _as_list(value: Any) -> Any:

@@ -1,7 +1,6 @@
 """Generates closed-loop load on /v1/completions."""
 
 import asyncio
-import json
 import random
 import time
 from collections.abc import Iterator, Sequence
@@ -14,6 +13,8 @@ import numpy as np
 
 from lorabay.client.endpoint import Endpoint
 from lorabay.client.http import address, connect, error_message
+from lorabay.client.sse import read_chunks
+from lorabay.utils.errors import UserError
 
 PERCENTILES = (50, 90, 99, 100)
 _STREAM_FIELDS = {"stream": True, "stream_options": {"include_usage": True}}
@@ -130,17 +131,14 @@ async def complete(
             report.output_tokens += (await response.json())["usage"]["completion_tokens"]
             report.request.append(time.perf_counter() - start)
             return
-        async for line in response.content:
-            data = line.removeprefix(b"data:").strip()
-            if not line.startswith(b"data:") or data == b"[DONE]":
-                continue
-            chunk = json.loads(data)
-            if chunk.get("error"):
-                report.errors.append(error_message(response.status, data.decode()))
-                return
-            if chunk.get("choices"):
-                arrivals.append(time.perf_counter())
-            usage = chunk.get("usage") or usage
+        try:
+            async for chunk in read_chunks(response):
+                if chunk.get("choices"):
+                    arrivals.append(time.perf_counter())
+                usage = chunk.get("usage") or usage
+        except UserError as error:
+            report.errors.append(str(error))
+            return
     if not arrivals:
         report.errors.append("the stream had no tokens")
         return

@@ -2,7 +2,28 @@
 
 from lorabay.client.api.client import Client
 from lorabay.client.api.llm import LLM
-from lorabay.client.api.outputs import Classification, Embedding, Output
+from lorabay.client.api.merging import MergedAdapters
+from lorabay.client.api.outputs import (
+    Classification,
+    Delta,
+    Embedding,
+    Output,
+    RelevanceScore,
+    Usage,
+)
+from lorabay.client.api.stream import Stream
 from lorabay.utils.errors import UserError as Error
 
-__all__ = ["LLM", "Classification", "Client", "Embedding", "Error", "Output"]
+__all__ = [
+    "LLM",
+    "Classification",
+    "Client",
+    "Delta",
+    "Embedding",
+    "Error",
+    "MergedAdapters",
+    "Output",
+    "RelevanceScore",
+    "Stream",
+    "Usage",
+]

@@ -5,19 +5,24 @@ from collections.abc import Mapping
 from typing import Any, Self
 
 from lorabay.client.api.client import Client
+from lorabay.client.api.options import check_timeout
 from lorabay.client.embedded import EmbeddedServer, to_arguments
 
 
 class LLM(Client):
     """Starts a server, which stops with `close`, with the `with` block, or with this process.
 
-    The keywords are the flags of `lorabay serve`, such as `dtype="float32"`."""
+    `timeout` is that of `Client`. The other keywords are the flags of `lorabay serve`, such as
+    `dtype="float32"`."""
 
-    def __init__(self, model: str | os.PathLike[str], **flags: Any) -> None:
+    def __init__(
+        self, model: str | os.PathLike[str], *, timeout: float | None = None, **flags: Any
+    ) -> None:
+        check_timeout(timeout)  # before the server's start, which takes long
         arguments = [f"--model-id={os.fspath(model)}", *to_arguments(flags)]
         # At `info`, the server would log a line for each request.
         self._server = EmbeddedServer(arguments, log_level="warn")
-        super().__init__(self._server.url, _client_key(flags))
+        super().__init__(self._server.url, _client_key(flags), timeout=timeout)
 
     def close(self) -> None:
         """Returns once the server's processes and temporary files are gone."""

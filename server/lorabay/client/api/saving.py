@@ -70,5 +70,5 @@ def _check_layer(module_name: str, layer: Any, adapter: str) -> None:
     if not math.isclose(layer.scaling[adapter], saved_scale):
         raise UserError(
             f"the scale of {module_name} is {layer.scaling[adapter]:g}, but its config gives "
-            f"{saved_scale:g}; undo the change, and scale the adapter with `merged_adapters`"
+            f"{saved_scale:g}; undo the change, and scale the adapter with `MergedAdapters`"
         )

@@ -15,10 +15,13 @@ import aiohttp
 from lorabay.client.batch.digests import Digests, digests_in_headers
 from lorabay.client.batch.errors import Interruption, TransientFailure
 from lorabay.client.http import address, connection_error_message, error_message
+from lorabay.client.sse import read_chunks
 
 _TRANSIENT_STATUSES = (408, 429, 502, 503, 504)
 _INITIAL_BACKOFF_SECONDS = 0.5
 _MAX_BACKOFF_SECONDS = 30
+
+ChunkHandler = Callable[[dict[str, Any]], None]
 
 
 @dataclass(frozen=True)
@@ -68,19 +71,25 @@ class Server:
     async def get(self, route: str) -> Response:
         return await self._send("GET", route)
 
-    async def post(self, route: str, body: dict[str, Any]) -> Response:
-        response = await self._send("POST", route, body)
+    async def post(
+        self, route: str, body: dict[str, Any], on_chunk: ChunkHandler | None = None
+    ) -> Response:
+        """Posts a request. If it is for a stream, `on_chunk` gets the chunks as they arrive."""
+        assert not (on_chunk and self._may_restart), "a retry would repeat the stream's chunks"
+        response = await self._send("POST", route, body, on_chunk)
         if response.status in (401, 403) or response.status >= 500:
             raise Interruption(f"the server failed: {response.error}")
         return response
 
-    async def _send(self, method: str, route: str, body: Any = None) -> Response:
+    async def _send(
+        self, method: str, route: str, body: Any = None, on_chunk: ChunkHandler | None = None
+    ) -> Response:
         retries = 0
         backoff = _INITIAL_BACKOFF_SECONDS
         last_failure_time = None
         while True:
             try:
-                return await self._send_once(method, route, body)
+                return await self._send_once(method, route, body, on_chunk)
             except TransientFailure as failure:
                 if (
                     failure.is_overload
@@ -104,7 +113,9 @@ class Server:
         A refusal comes at once, so a request that is still open was admitted."""
         return self._last_response_time > moment or min(self._open_since, default=moment) < moment
 
-    async def _send_once(self, method: str, route: str, body: Any) -> Response:
+    async def _send_once(
+        self, method: str, route: str, body: Any, on_chunk: ChunkHandler | None
+    ) -> Response:
         sent_at = time.monotonic()
         self._open_since.append(sent_at)
         url = address(self._url, route)
@@ -114,6 +125,9 @@ class Server:
         try:
             async with self._session.request(method, url, json=body, headers=headers) as response:
                 status = response.status
+                if on_chunk and status == 200:
+                    async for chunk in read_chunks(response):
+                        on_chunk(chunk)
                 text = await response.text(errors="replace")
         except (aiohttp.ClientConnectionError, aiohttp.ClientPayloadError) as error:
             error_type = TransientFailure if self._may_restart else Interruption

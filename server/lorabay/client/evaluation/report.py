@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
+from lorabay.client.background import run
 from lorabay.client.batch import Server
 from lorabay.client.concurrency import send_all
 from lorabay.client.endpoint import Endpoint
 from lorabay.client.evaluation.examples import Example, read_examples
 from lorabay.client.evaluation.scoring import Score, Scorer, answer_text
-from lorabay.client.http import run
 from lorabay.utils.errors import UserError
 
 _CONCURRENT_EXAMPLES = 16

@@ -8,6 +8,11 @@ from typing import Any
 from lorabay.client.batch import Server
 from lorabay.client.batch.digests import Digests
 from lorabay.client.evaluation.examples import Content, Example, Message
+from lorabay.client.prompt_logprobs import (
+    PROMPT_LOGPROBS_FIELDS,
+    PROMPT_ONLY_FIELDS,
+    read_prompt_logprobs,
+)
 from lorabay.utils.errors import UserError
 
 # An answer may be this much longer than the example's, so that a wrong one can still be read.
@@ -54,8 +59,8 @@ class Scorer:
         completion_start = _common_prefix_length(prompt_ids, token_ids)
 
         logprobs = await self._logprobs(server, token_ids)
-        # Nothing predicts the first token.
-        scored = logprobs[1 if example.scores_prompt else max(completion_start, 1) :]
+        start = 0 if example.scores_prompt else completion_start
+        scored = [logprob for logprob in logprobs[start:] if logprob is not None]
         if not scored:
             raise UserError("it has no token to score")
         if not example.prompt or example.expected is None:
@@ -77,10 +82,10 @@ class Scorer:
         response = await self._post(server, "/tokenize", **fields, **example.template_fields)
         return list(response["tokens"])
 
-    async def _logprobs(self, server: Server, token_ids: list[int]) -> list[float]:
-        fields = {"echo": True, "logprobs": 0, "max_tokens": 0, "priority": _PRIORITY}
+    async def _logprobs(self, server: Server, token_ids: list[int]) -> list[float | None]:
+        fields = {**PROMPT_LOGPROBS_FIELDS, **PROMPT_ONLY_FIELDS, "priority": _PRIORITY}
         response = await self._post(server, "/v1/completions", prompt=token_ids, **fields)
-        return list(response["choices"][0]["logprobs"]["token_logprobs"])
+        return read_prompt_logprobs(response) or []
 
     async def _answer(self, server: Server, example: Example, max_tokens: int) -> str:
         fields = {"temperature": 0, "max_tokens": max_tokens, "priority": _PRIORITY}
