@@ -38,7 +38,6 @@ class Tiling(NamedTuple):
 # These are the fastest that were found on an H100.
 SHRINK_TILING = Tiling(programs_per_multiprocessor=4, tile_bytes=512, num_warps=2, num_stages=3)
 EXPAND_TILING = Tiling(programs_per_multiprocessor=4, tile_bytes=256, num_warps=4, num_stages=3)
-GATED_TILING = EXPAND_TILING
 # A large batch launches further programs, rather than give each more tiles than this.
 _MAX_TILES_PER_EXPAND_PROGRAM = 12
 
@@ -162,7 +161,7 @@ class LoraLauncher:
     def _launch_expand(
         self, out: Tensor, activated: Tensor | None, activation: Activation | None
     ) -> None:
-        tiling = EXPAND_TILING if activated is None else GATED_TILING
+        tiling = EXPAND_TILING
         width = out.shape[1]
         half = 0 if activated is None else activated.shape[1]
         starts = [output_slice.start for output_slice in self._slices]

@@ -37,9 +37,9 @@ def shrink(
     BLOCK_INPUTS: tl.constexpr,
 ):
     """Runs tasks, each of which is one split of one slice of one segment."""
-    num_steps: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
-    num_results = tl.load(num_segments) * NUM_SLICES
-    num_splits = _num_splits(num_results, max_partials, num_steps)
+    num_splits, num_results, num_steps = _num_splits(
+        num_segments, max_partials, INPUTS, NUM_SLICES, BLOCK_INPUTS
+    )
     for task in range(tl.program_id(0), num_results * num_splits, tl.num_programs(0)):
         split = task % num_splits
         slice_index = task // num_splits % NUM_SLICES
@@ -82,9 +82,9 @@ def sum_splits(
     BLOCK_INPUTS: tl.constexpr,
 ):
     """Adds up the splits of one slice of one segment, in a fixed order, if there are any."""
-    num_steps: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
-    num_results = tl.load(num_segments) * NUM_SLICES
-    num_splits = _num_splits(num_results, max_partials, num_steps)
+    num_splits, num_results, _ = _num_splits(
+        num_segments, max_partials, INPUTS, NUM_SLICES, BLOCK_INPUTS
+    )
     result = tl.program_id(0)
     if (result >= num_results) | (num_splits == 1):
         pdl_exit()
@@ -113,9 +113,21 @@ def find_shrunk(shrunk, rows, slice_index, ranks, NUM_SLICES: tl.constexpr):
 
 
 @triton.jit
-def _num_splits(num_results, max_partials, NUM_STEPS: tl.constexpr):
+def _num_splits(
+    num_segments,
+    max_partials,
+    INPUTS: tl.constexpr,
+    NUM_SLICES: tl.constexpr,
+    BLOCK_INPUTS: tl.constexpr,
+):
+    """Returns the number of splits of each result, the number of results, and each one's steps.
+
+    A result is one slice of one segment, and a step reads BLOCK_INPUTS of its inputs."""
+    num_steps: tl.constexpr = (INPUTS + BLOCK_INPUTS - 1) // BLOCK_INPUTS
+    num_results = tl.load(num_segments) * NUM_SLICES
     wanted = max_partials // tl.maximum(num_results, 1)
-    return tl.maximum(tl.minimum(wanted, min(NUM_STEPS, MAX_SPLITS)), 1)
+    num_splits = tl.maximum(tl.minimum(wanted, min(num_steps, MAX_SPLITS)), 1)
+    return num_splits, num_results, num_steps
 
 
 @triton.jit
