@@ -11,8 +11,10 @@ import pytest
 import torch
 
 from harness.adapters import make_adapter
+from harness.disks import fake_free_space
 from harness.driver import Driver, Request
 from harness.families import RAW_LOGPROBS, family_model
+from harness.hooks import with_shard_hook
 from harness.marks import slow
 from harness.models import edit_json, tiny_model
 from harness.quantized import FORMATS, quantize
@@ -35,7 +37,7 @@ ALLOCATE = TensorAllocator().zeros
 @pytest.fixture(autouse=True)
 def caches_tiny_models_on_any_disk(monkeypatch):
     monkeypatch.setattr(weight_cache, "MIN_CHECKPOINT_BYTES", 0)
-    monkeypatch.setattr(disk_cache, "_RESERVED_DISK_SHARE", 0)
+    fake_free_space(0.16, monkeypatch.setattr)  # just above what the cache leaves free
     # The digest of the real package is slow, and changes if a file is edited during a test.
     monkeypatch.setattr(weight_cache, "_PACKAGE", Path(progress.__file__).parent / "quantization")
 
@@ -213,7 +215,7 @@ def test_a_cache_that_cannot_be_written_costs_one_warning(
     if fault == "disk full":
         monkeypatch.setattr(os, "replace", fail)
     if fault == "disk nearly full":
-        monkeypatch.setattr(disk_cache, "_RESERVED_DISK_SHARE", 1)
+        fake_free_space(0.14, monkeypatch.setattr)
     assert serve(model, weight_cache_size=100 if fault == "limit" else LIMIT) == expected
     assert sum("weight cache" in message for message in logged) == 1
     assert not files_in(root)
@@ -309,11 +311,11 @@ def test_a_server_caches_under_the_cache_home_unless_told_otherwise(tmp_path):
 
     def log_of(*flags):
         env = {"XDG_CACHE_HOME": str(home), "LORABAY_WEIGHT_CACHE_DIR": ""}
+        env = with_shard_hook(env, "harness.disks:fake_free_space", 1)
         with Server(model, "--quantize", "int8", *flags, env=env) as server:
             return server.log
 
     log_of("--weight-cache-size", "0")
     assert not home.exists()
-    if "of its disk would be free" in log_of():
-        pytest.skip("the disk is nearly full")
+    log_of()
     assert "from the weight cache" in log_of("--weight-cache-dir", home / "lorabay" / "weights")

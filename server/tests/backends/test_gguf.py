@@ -7,6 +7,7 @@ import torch
 from gguf import GGMLQuantizationType as Type
 
 from harness.adapters import make_adapter
+from harness.disks import fake_free_space
 from harness.driver import Request
 from harness.families import RAW_LOGPROBS, assert_matches_peft, make_family_adapters, random_prompt
 from harness.gguf_models import MODELS, TYPES, GGUFModel, original_model, quantize
@@ -68,6 +69,7 @@ def test_a_family_matches_peft_with_every_type(make_driver, tmp_path, name):
 
 def test_a_second_start_reads_the_weight_cache(make_driver, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("lorabay.model_loader.weight_cache.MIN_CHECKPOINT_BYTES", 0)
+    fake_free_space(1, monkeypatch.setattr)
     file, _ = write(llama, "llama-3", list(UNPACKERS), tmp_path)
     settings = {"weight_cache_dir": str(tmp_path / "cache"), "weight_cache_size": 1 << 30}
     first = serve(make_driver(file, "rust", **settings))
