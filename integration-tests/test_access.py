@@ -5,6 +5,7 @@ import re
 from contextlib import closing
 from http.client import HTTPConnection
 
+import anthropic
 import openai
 import psutil
 import pytest
@@ -77,6 +78,22 @@ def test_auth_errors_use_the_error_format_of_their_route(keyed_server):
     assert (
         keyed_server.openai.copy(api_key=API_KEY).completions.create(model="", prompt="x").choices
     )
+    request = {"model": "", "messages": [{"role": "user", "content": "x"}], "max_tokens": 1}
+    with pytest.raises(anthropic.AuthenticationError, match=r"--api-key.*authentication_error"):
+        keyed_server.anthropic.messages.create(**request)
+    assert keyed_server.anthropic.copy(api_key=API_KEY).messages.create(**request).stop_reason
+
+
+def test_a_key_may_come_as_x_api_key_even_beside_another_credential(keyed_server):
+    def statuses(key, bearer_token=None):
+        headers = {"X-Api-Key": key} | bearer(bearer_token)
+        info = keyed_server.http.get("/info", headers=headers)
+        return info.status_code, keyed_server.post("/resume", headers).status_code
+
+    assert statuses("wrong") == statuses("wrong", "wrong too") == (401, 401)
+    assert statuses(API_KEY) == statuses("for a gateway", API_KEY) == (200, 403)
+    assert statuses(ADMIN_KEY) == statuses(ADMIN_KEY, "for a gateway") == (200, 200)
+    assert statuses(ADMIN_KEY, API_KEY) == (200, 403)
 
 
 def test_keys_and_hub_tokens_never_leak(keyed_server, hub, adapter):
@@ -95,7 +112,10 @@ def test_keys_and_hub_tokens_never_leak(keyed_server, hub, adapter):
             (API_KEY + "x", None),
         ]
     ]
-    assert [response.status_code for response in responses] == [200, 404, 404, 401, 401]
+    for token in (CALLER_TOKEN, None):
+        headers = {"X-Api-Key": API_KEY} | bearer(token)
+        responses.append(keyed_server.post("/v1/messages", headers, **request))
+    assert [response.status_code for response in responses] == [200, 404, 404, 401, 401, 200, 404]
     assert not {API_KEY, ADMIN_KEY} & hub.seen_tokens
 
     for path in ("/metrics", "/info", "/adapters", "/v1/models"):
@@ -223,7 +243,10 @@ def test_cors_headers_are_sent_only_to_allowed_origins(keyed_server, server):
     allowed = preflight(keyed_server, ORIGIN)
     assert allowed["Access-Control-Allow-Origin"] == ORIGIN
     assert allowed["Access-Control-Allow-Methods"] == "GET,POST"
-    assert allowed["Access-Control-Allow-Headers"] == "content-type,authorization"
+    assert (
+        allowed["Access-Control-Allow-Headers"]
+        == "content-type,authorization,x-api-key,anthropic-version"
+    )
     for headers in (preflight(keyed_server, "https://other.example"), preflight(server, ORIGIN)):
         assert "Access-Control-Allow-Origin" not in headers
     rejected = keyed_server.post("/generate", {"Origin": ORIGIN}, inputs="x")

@@ -5,6 +5,7 @@ import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 
+import anthropic
 import pytest
 
 from harness.adapters import make_adapter
@@ -165,10 +166,17 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(launch, llama, t
 def test_a_request_that_outlasts_the_shutdown_timeout_gets_an_error(launch, llama):
     server = launch(llama, "--shutdown-timeout-s", 0.5, "--max-total-tokens", 8192)
     shard = server.shard()
-    with server.stream(PROMPT, max_new_tokens=8000) as events:
+    messages = [{"role": "user", "content": PROMPT}]
+    request = {"messages": messages, "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
+    with (
+        server.anthropic.messages.stream(model="", **request) as message,
+        server.stream(PROMPT, max_new_tokens=8000) as events,
+    ):
         shard.suspend()
         server.process.send_signal(signal.SIGTERM)
         *_, last = events
+        with pytest.raises(anthropic.APIStatusError, match=r"is stopping.*overloaded_error"):
+            message.until_done()
     assert last["error"] == "the server is stopping"
     assert server.process.wait(60) == 0
     assert_cleaned_up(server, [shard])

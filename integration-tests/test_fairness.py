@@ -188,6 +188,7 @@ def test_background_requests_of_every_api_leave_a_slot_to_live_ones(server, tmp_
         "/v1/completions": {"prompt": "x"},
         CHAT: {"messages": MESSAGES},
         "/v1/responses": {"input": "x"},
+        "/v1/messages": {"messages": MESSAGES},
         "/inference/v1/generate": {"token_ids": [1]},
         "/generate": {"inputs": "x"},
         "/embed": {"inputs": "x"},

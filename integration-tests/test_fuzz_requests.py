@@ -23,6 +23,8 @@ SCHEMA = {"type": "object", "properties": {"a": {"enum": [1, "b"]}}, "required":
 MERGE = {"ids": ["a", "a"], "weights": [1, 2], "merge_strategy": "ties", "density": 0.5}
 SAMPLING = {"temperature": 0.5, "top_k": 3, "top_p": 0.9, "repetition_penalty": 1.1, "stop": ["x"]}
 TOOL_CALL = {"id": "1", "function": {"name": "f", "arguments": '{"a": 1}'}}
+TOOL_USE = {"type": "tool_use", "id": "1", "name": "f", "input": {}}
+TOOL_RESULT = {"type": "tool_result", "tool_use_id": "1", "content": "x"}
 BODIES = {  # valid requests that use many features at once
     "/generate": {
         "inputs": "the fox",
@@ -44,6 +46,19 @@ BODIES = {  # valid requests that use many features at once
         "response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}},
         "stream": True,
         "stream_options": {"include_usage": True},
+        "max_tokens": 2,
+    },
+    "/v1/messages": {
+        "model": "a",
+        "system": [{"type": "text", "text": "be"}],
+        "messages": [
+            {"role": "assistant", "content": [{"type": "thinking", "thinking": "so"}, TOOL_USE]},
+            {"role": "user", "content": [TOOL_RESULT]},
+        ],
+        "tools": [{"name": "f", "input_schema": {}}],
+        "tool_choice": {"type": "none"},
+        "thinking": {"type": "enabled", "budget_tokens": 1, "display": "omitted"},
+        "stop_sequences": ["x"],
         "max_tokens": 2,
     },
     "/tokenize": {

@@ -1,5 +1,6 @@
 """Image inputs in chat, compared with transformers' processors and PEFT."""
 
+import base64
 import copy
 import json
 import threading
@@ -86,6 +87,37 @@ def server(start, gemma):
     flags = "--max-batch-prefill-tokens", 48, "--allowed-media-domains", "127.0.0.1"
     with start(gemma, *limits, *flags) as server:
         yield server
+
+
+def test_anthropics_image_blocks_give_the_output_of_the_equivalent_chat(server):
+    def blocks(seed):
+        data = base64.b64encode(png(picture(seed))).decode()
+        source = {"type": "base64", "media_type": "image/png", "data": data}
+        return [{"type": "text", "text": "Look:"}, {"type": "image", "source": source}]
+
+    def assert_same(messages, chat):
+        # Only a prompt with the same image finds the chat's tokens in the prefix cache.
+        options = {"cache_salt": "anthropic", "temperature": 0}
+        expected = server.chat(chat, max_tokens=4, **options)
+        length = expected["usage"]["prompt_tokens"]
+        request = {"model": "", "messages": messages, "extra_body": options}
+        message = server.anthropic.messages.create(max_tokens=4, **request)
+        assert message.content[0].text == expected["choices"][0]["message"]["content"]
+        assert message.usage.cache_read_input_tokens == (length - 1) // 64 * 64
+        assert server.anthropic.messages.count_tokens(**request).input_tokens == length
+
+    tail = {"type": "text", "text": "so " * 40}
+    chat = user_message("Look:", png(picture(3)), tail["text"])
+    assert_same([{"role": "user", "content": [*blocks(3), tail]}], chat)
+
+    call = {"type": "tool_use", "id": "1", "name": "photo", "input": {}}
+    result = {"type": "tool_result", "tool_use_id": "1", "content": [*blocks(3), tail]}
+    question = {"role": "user", "content": "Hi"}
+    chat_call = {"id": "1", "type": "function", "function": {"name": "photo", "arguments": "{}"}}
+    assert_same(
+        [question, {"role": "assistant", "content": [call]}, {"role": "user", "content": [result]}],
+        [question, {"role": "assistant", "tool_calls": [chat_call]}, chat[0] | {"role": "tool"}],
+    )
 
 
 def test_prefix_caching_and_chunked_prefill_are_correct_with_images(server, gemma, tmp_path):

@@ -135,6 +135,10 @@ def test_every_route_gives_a_user_the_same_version(replicas, release):
     ]:
         responses = [server.post(path, **body, **{field: user}) for user in users]
         assert [reply.headers.get("x-adapter-version") for reply in responses] == expected, path
+    message = model | {"messages": MESSAGES, "max_tokens": 1}
+    for user, version in zip(USERS[:8], expected, strict=False):
+        reply = server.post("/v1/messages", **message, metadata={"user_id": user})
+        assert reply.headers["x-adapter-version"] == str(reply.json()["adapter_version"]) == version
     merge = {"ids": ["routes", "routes@1"]}
     merged = [server.generate("x", merged_adapters=merge, user=user) for user in users]
     assert [str(body["adapter_versions"][0]) for body in merged] == expected

@@ -4,6 +4,7 @@ import re
 
 import lorax.types
 import pytest
+from anthropic.types.beta import message_create_params
 from huggingface_hub import TextGenerationInputGenerateParameters
 from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
@@ -17,6 +18,7 @@ MESSAGES = [{"role": "user", "content": PROMPT}]
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
+ANTHROPIC = "/v1/messages"
 TOKENS_ROUTE = "/inference/v1/generate"
 BODIES = {
     "/generate": {"inputs": PROMPT, "parameters": {"max_new_tokens": 2}},
@@ -28,6 +30,8 @@ BODIES = {
     COMPLETIONS: {"prompt": PROMPT, "max_tokens": 2, "temperature": 0},
     CHAT: {"messages": MESSAGES, "max_tokens": 2, "temperature": 0},
     RESPONSES: {"input": PROMPT, "max_output_tokens": 2, "temperature": 0},
+    ANTHROPIC: {"messages": MESSAGES, "max_tokens": 2, "temperature": 0},
+    f"{ANTHROPIC}/count_tokens": {"messages": MESSAGES},
     TOKENS_ROUTE: {"token_ids": [5, 6], "sampling_params": {"max_tokens": 2, "temperature": 0}},
     "/v1/embeddings": {"input": PROMPT},
     "/classify": {"input": PROMPT},
@@ -44,12 +48,17 @@ SDK_PARAMETERS = {
     COMPLETIONS: completion_create_params.CompletionCreateParamsStreaming,
     RESPONSES: response_create_params.ResponseCreateParamsStreaming,
     "/v1/embeddings": embedding_create_params.EmbeddingCreateParams,
+    ANTHROPIC: message_create_params.MessageCreateParamsStreaming,
 }
 # An object of any other `type` must be rejected.
 SUPPORTED_TYPES = {
     *("text", "image_url", "refusal", "content", "json_schema", "json_object"),
     *("function", "allowed_tools", "function_call", "function_call_output"),
     *("message", "reasoning", "reasoning_text", "input_text", "output_text", "input_image"),
+}
+ANTHROPIC_TYPES = {
+    *("text", "image", "base64", "url", "thinking", "tool_use", "tool_result", "custom"),
+    *("auto", "any", "tool", "none", "enabled", "adaptive", "disabled", "json_schema"),
 }
 # Applied, although the OpenAPI schema does not list them.
 APPLIED_AS_JSON = {
@@ -75,9 +84,22 @@ HARMLESS = {
     # Metadata on the items of earlier responses.
     *("input.id", "input.status", "input.phase", "input.summary", "input.caller", "input.async"),
     *("content.annotations", "content.logprobs"),
+    # Accounts and speed at Anthropic, and its retries after a refusal. The SDK sends the last three
+    # as headers.
+    *("billing_policy", "inference_geo", "speed", "fallbacks", "fallback_credit_token"),
+    *("betas", "user_profile_id", "workspace_id"),
+    # Hints to Anthropic's cache, and checks of its signatures.
+    *("cache_control", "diagnostics", "thinking.block_binding"),
+    # Arguments are always streamed as they come.
+    "tools.eager_input_streaming",
+    # Metadata on the blocks of earlier messages.
+    *("citations", "content.caller"),
 }
 # Objects that are not declared, and of which some fields are harmless and others rejected.
 MIXED = {"prompt_cache_options", "image"}
+MIXED |= {"messages.content.transformations", "messages.content.content.transformations"}
+# Declared objects that may have any keys.
+FREE_FORM = {"tools.input_schema"}
 
 
 @pytest.fixture(scope="module")
@@ -103,27 +125,30 @@ def is_rejected(response, path):
 
 
 @pytest.mark.parametrize("route", SDK_PARAMETERS)
-def test_every_openai_sdk_field_is_applied_harmless_or_rejected(server, openapi, route):
+def test_every_sdk_field_is_applied_harmless_or_rejected(server, openapi, route):
     declared = declared_fields(openapi, route)
     if route == RESPONSES:
         declared |= declared_fields(openapi, CHAT) - {"top_logprobs"}
+    if route == ANTHROPIC:
+        declared |= {"model", "stream"}
+    supported_types = ANTHROPIC_TYPES if route == ANTHROPIC else SUPPORTED_TYPES
     outcomes = {}
 
     def visit(typed_dict, prefix, post):
         """Classifies an object's fields. `post` sends a request that holds such an object."""
         for name, annotation in fields_of(typed_dict).items():
             path = prefix + name
-            if name == "type" or path in APPLIED_AS_JSON:
+            if name == "type" or path in APPLIED_AS_JSON | FREE_FORM:
                 continue
             if path in declared | MIXED:
                 outcomes.setdefault(path, "applied")
                 for inner, depth in objects_in(annotation):
                     visit_inner(inner, depth, name, path, post)
                 continue
-            if any(is_rejected(post({name: value}), path) for value in examples(annotation)):
-                outcome = "rejected"
-            elif any(f".{path}".endswith(f".{suffix}") for suffix in HARMLESS):
+            if any(f".{path}".endswith(f".{suffix}") for suffix in HARMLESS):
                 outcome = "harmless"
+            elif any(is_rejected(post({name: value}), path) for value in examples(annotation)):
+                outcome = "rejected"
             else:
                 outcome = None
             # A path occurs once for each member of a union, and must be handled in all of them.
@@ -139,7 +164,7 @@ def test_every_openai_sdk_field_is_applied_harmless_or_rejected(server, openapi,
             return post({name: value})
 
         kind = minimal.get("type")
-        if kind is None or kind in SUPPORTED_TYPES:
+        if kind is None or kind in supported_types:
             visit(typed_dict, f"{path}.", post_inner)
         else:
             response = post_inner({})
@@ -150,7 +175,8 @@ def test_every_openai_sdk_field_is_applied_harmless_or_rejected(server, openapi,
     visit(SDK_PARAMETERS[route], "", lambda fields: send(server, route, **fields))
     missing = [path for path, outcome in outcomes.items() if not outcome]
     assert not missing, "\n".join(missing)
-    assert outcomes["model"] == outcomes["user"] == "applied"
+    user = "metadata.user_id" if route == ANTHROPIC else "user"
+    assert outcomes["model"] == outcomes[user] == "applied"
 
 
 def test_every_lorax_and_hub_client_field_is_applied_or_rejected(server, openapi):

@@ -2,6 +2,7 @@
 
 import json
 
+import anthropic
 import openai
 import pytest
 import torch
@@ -202,6 +203,20 @@ def test_max_total_tokens_and_served_model_name_are_reported_and_applied(launch,
     assert details["prompt_tokens"] + details["generated_tokens"] == 30
     assert server.complete([1] * 25, ignore_eos=True)["usage"]["total_tokens"] == 30
     assert server.complete(PROMPT, "tiny")["model"] == "tiny"
+
+    # Anthropic's `max_tokens` may exceed the context, but its prompt may not.
+    def question(length):
+        return {"model": "tiny", "messages": [{"role": "user", "content": "~" * length}]}
+
+    messages = server.anthropic.messages
+    room = 30 - messages.count_tokens(**question(0)).input_tokens
+    for max_tokens, reason in [(3, "max_tokens"), (4, "model_context_window_exceeded")]:
+        request = question(room - 3) | {"extra_body": {"ignore_eos": True}}
+        message = messages.create(**request, max_tokens=max_tokens)
+        assert (message.usage.output_tokens, message.stop_reason) == (3, reason)
+    with pytest.raises(anthropic.BadRequestError, match="prompt is too long"):
+        messages.create(**question(room + 5), max_tokens=1)
+    assert messages.count_tokens(**question(room + 5)).input_tokens == 35
 
 
 @pytest.mark.slow

@@ -13,6 +13,7 @@ from contextlib import contextmanager
 from datetime import UTC, date, datetime
 from pathlib import Path
 
+import anthropic
 import pytest
 from transformers import AutoModelForSequenceClassification
 
@@ -88,6 +89,7 @@ def test_usage_equals_the_sum_of_the_responses_of_every_api(server, llama, adapt
         ("sql", 2): [
             json.loads(chunks[-2]),
             tenant.post("/v1/responses", model="sql", input=PROMPT, max_output_tokens=16).json(),
+            tenant.post("/v1/messages", model="sql", messages=messages, max_tokens=16).json(),
             tenant.generate("several", "sql", best_of=2, do_sample=True),
             last_event,
         ],
@@ -101,6 +103,7 @@ def test_usage_equals_the_sum_of_the_responses_of_every_api(server, llama, adapt
     expected["__base_model__", None].update(requests=1, prompt_tokens=int(embedded))
     # None of these runs the model.
     assert tenant.post("/tokenize", model="sql", prompt=PROMPT).is_success
+    assert tenant.post("/v1/messages/count_tokens", model="sql", messages=messages).is_success
     assert tenant.try_generate("x", "absent").status_code == 424
     assert tenant.try_generate("x", "ranker").status_code == 422
 
@@ -287,6 +290,10 @@ def test_requests_per_minute_outlive_a_reload_and_bind_the_admin_too(server, hom
     responses = concurrently(lambda _: tenant.post("/v1/completions", prompt="x"), range(8))
     assert Counter(response.status_code for response in responses) == {200: 3, 429: 5}
     assert billed(tenant)["requests"] == 3
+    client = server.anthropic.copy(api_key="few-requests")
+    with pytest.raises(anthropic.RateLimitError, match="rate_limit_error") as refusal:
+        client.messages.create(model="", messages=[{"role": "user", "content": "x"}], max_tokens=1)
+    assert refusal.value.response.headers["retry-after"]
 
     file = home / "tenants.json"
     file.write_text(file.read_text().replace('"key": "few-requests"', '"key": "rotated"'))

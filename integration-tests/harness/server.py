@@ -133,6 +133,12 @@ class Server:
 
         return openai.OpenAI(base_url=f"{self.url}/v1", api_key="none", max_retries=0)
 
+    @cached_property
+    def anthropic(self):
+        import anthropic  # which the GPU bundle leaves out
+
+        return anthropic.Anthropic(base_url=self.url, api_key="none", max_retries=0)
+
     @property
     def log(self):
         return self._log.read_text()

@@ -15,6 +15,9 @@ def usage_of(body):
             requests=1, prompt_tokens=details["prompt_tokens"], completion_tokens=generated
         )
     usage = body["usage"]
+    if "cache_read_input_tokens" in usage:  # Anthropic's `input_tokens` leaves these out.
+        cached = usage["cache_read_input_tokens"]
+        usage = usage | {"input_tokens": usage["input_tokens"] + cached, "cached_tokens": cached}
     details = usage.get("prompt_tokens_details") or usage.get("input_tokens_details") or usage
     return Counter(
         requests=1,

@@ -9,11 +9,11 @@ use std::path::PathBuf;
 
 #[derive(Args)]
 pub struct AccessFlags {
-    /// A bearer key that every route needs, except probes, the totals in /metrics and static pages.
-    /// Can be repeated [env: LORABAY_API_KEY]
+    /// A key that every route needs, except probes, the totals in /metrics and static pages. Clients
+    /// send it as a bearer token or as x-api-key. Can be repeated [env: LORABAY_API_KEY]
     #[arg(long, allow_hyphen_values = true, value_name = "KEY")]
     api_key: Vec<String>,
-    /// A bearer key for changing adapters and for pausing. Can be repeated [default: --api-key]
+    /// A key for changing adapters and for pausing. Can be repeated [default: --api-key]
     /// [env: LORABAY_ADMIN_KEY]
     #[arg(long, allow_hyphen_values = true, value_name = "KEY")]
     admin_key: Vec<String>,
@@ -37,7 +37,8 @@ pub struct AccessFlags {
     /// A method that pages may use. Can be repeated [default: GET, POST]
     #[arg(long, env, value_name = "METHOD", value_delimiter = ',')]
     cors_allow_method: Vec<String>,
-    /// A header that pages may send. Can be repeated [default: content-type, authorization]
+    /// A header that pages may send. Can be repeated [default: content-type, authorization,
+    /// x-api-key, anthropic-version]
     #[arg(long, env, value_name = "HEADER", value_delimiter = ',')]
     cors_allow_header: Vec<String>,
     /// A header that pages may read. Can be repeated

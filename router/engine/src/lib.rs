@@ -28,7 +28,7 @@ pub use generation::{
     StoppingCriteria, UnsetSamplingParams, rank_by_mean_logprob,
 };
 pub use info::EngineInfo;
-pub use inputs::{Prompt, TokenizeOptions, TokenizedPrompt};
+pub use inputs::{Prompt, TokenizeOptions, TokenizedPrompt, is_context_length_error};
 pub use memory::{MemoryBudget, MemoryReservation};
 pub use metrics::{DROPPED_LOG_LINES, VersionSummary};
 pub use policy::{AccessControl, Credentials, Role};

@@ -1,10 +1,11 @@
 //! Reads JSON request bodies, with errors that name the offending field.
 
 use super::fields::{DeclaredFields, FieldCheck, RouteKind};
-use super::middleware::access::bearer_token;
+use super::middleware::access::tokens;
 use super::middleware::trace::RequestId;
+use super::priority::header_priority;
 use axum::extract::{FromRequest, Request};
-use axum::http::{HeaderMap, header};
+use axum::http::header;
 use futures_util::StreamExt;
 use lorabay_engine::Engine;
 use lorabay_text::parse_json;
@@ -20,8 +21,6 @@ use utoipa::ToSchema;
 /// A larger body is parsed on a blocking thread, as the serving thread also runs the scheduler.
 /// For a smaller one, switching threads would cost about as much as parsing.
 const MAX_INLINE_BYTES: usize = 4 << 10;
-/// vLLM's header, with which a gateway overrides the body's `priority`.
-const PRIORITY_HEADER: &str = "x-vllm-priority";
 /// An `f64` represents every integer up to this one exactly.
 const MAX_EXACT_INTEGER: f64 = (1_u64 << 53) as f64;
 
@@ -42,7 +41,7 @@ pub struct JsonBody {
     pub json: Value,
     route: RouteKind,
     engine: Arc<Engine>,
-    /// A bearer token that looks like a Hub token. `selection` still rules out the server's keys.
+    /// A token in the headers that looks like a Hub token. `selection` still rules out the server's keys.
     pub hub_token: Option<String>,
     pub request_id: String,
     pub tenant: Arc<Tenant>,
@@ -57,7 +56,7 @@ impl FromRequest<Arc<Engine>> for RawBody {
         engine: &Arc<Engine>,
     ) -> std::result::Result<Self, Infallible> {
         let extensions = request.extensions();
-        let hub_token = bearer_token(request.headers()).filter(|token| token.starts_with("hf_"));
+        let hub_token = tokens(request.headers()).find(|token| token.starts_with("hf_"));
         let caller = extensions.get::<Caller>().expect("the route's group has set the caller");
         Ok(Self {
             route: *extensions.get().expect("the route's group has set its kind"),
@@ -186,13 +185,6 @@ pub fn deserialize_item<'a, T: serde::Deserialize<'a>>(
 ) -> Result<T> {
     serde_path_to_error::deserialize(json)
         .map_err(|error| ErrorKind::InvalidRequest.error(format!("{list}[{index}]: {error}")))
-}
-
-fn header_priority(headers: &HeaderMap) -> Result<Option<Priority>> {
-    let Some(value) = headers.get(PRIORITY_HEADER) else { return Ok(None) };
-    let number = value.to_str().ok().and_then(|text| text.parse().ok());
-    require!(number.is_some(), "the header X-Vllm-Priority must be a whole number");
-    Ok(number.map(Priority))
 }
 
 async fn read_bytes(request: Request, limit: usize) -> Result<Vec<u8>> {

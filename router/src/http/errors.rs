@@ -3,6 +3,7 @@
 use axum::http::{StatusCode, header};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use lorabay_engine::is_context_length_error;
 use lorabay_types::{Error, ErrorKind};
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -35,6 +36,32 @@ pub struct OpenAiErrorDetail {
     code: u16,
 }
 
+/// An error in Anthropic's format. Its status is the same as in OpenAI's.
+#[derive(Serialize, ToSchema)]
+pub struct AnthropicError {
+    /// Always `error`.
+    r#type: &'static str,
+    error: AnthropicErrorDetail,
+    #[serde(skip)]
+    status: StatusCode,
+    #[serde(skip)]
+    cause: Error,
+}
+
+#[derive(Serialize, ToSchema)]
+struct AnthropicErrorDetail {
+    r#type: &'static str,
+    message: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    details: Option<AnthropicErrorCode>,
+}
+
+/// Identifies an error that Anthropic's SDKs recover from.
+#[derive(Serialize, ToSchema)]
+struct AnthropicErrorCode {
+    error_code: &'static str,
+}
+
 /// The error of a route that both LoRAX and vLLM have. Its format follows that of the request.
 #[derive(Serialize, ToSchema)]
 #[serde(untagged)]
@@ -48,25 +75,29 @@ pub enum EitherError {
 pub enum ErrorFormat {
     Lorax,
     OpenAi,
+    Anthropic,
 }
 
 impl ErrorFormat {
-    pub fn wrap(self, error: Error) -> EitherError {
+    pub fn respond(self, error: Error) -> Response {
         match self {
-            Self::Lorax => EitherError::Lorax(error.into()),
-            Self::OpenAi => EitherError::Vllm(error.into()),
+            Self::Lorax => LoraxError::from(error).into_response(),
+            Self::OpenAi => OpenAiError::from(error).into_response(),
+            Self::Anthropic => AnthropicError::from(error).into_response(),
         }
     }
+}
 
-    pub fn respond(self, error: Error) -> Response {
-        self.wrap(error).into_response()
+impl EitherError {
+    pub fn vllm(error: Error) -> Self {
+        Self::Vllm(error.into())
     }
 }
 
 /// Until the body shows which API the client speaks, errors have LoRAX's format.
 impl From<Error> for EitherError {
     fn from(error: Error) -> Self {
-        ErrorFormat::Lorax.wrap(error)
+        Self::Lorax(error.into())
     }
 }
 
@@ -127,6 +158,40 @@ impl From<Error> for OpenAiError {
         let param = (cause.kind == ErrorKind::AdapterNotFound).then_some("model");
         let message = cause.message.clone();
         Self { error: OpenAiErrorDetail { message, r#type, param, code: status.as_u16() }, cause }
+    }
+}
+
+impl From<Error> for AnthropicError {
+    fn from(cause: Error) -> Self {
+        let status = OpenAiError::from(cause.clone()).status();
+        let r#type = match status {
+            StatusCode::BAD_REQUEST => "invalid_request_error",
+            StatusCode::UNAUTHORIZED => "authentication_error",
+            StatusCode::FORBIDDEN => "permission_error",
+            StatusCode::NOT_FOUND => "not_found_error",
+            StatusCode::PAYLOAD_TOO_LARGE => "request_too_large",
+            StatusCode::TOO_MANY_REQUESTS => "rate_limit_error",
+            StatusCode::SERVICE_UNAVAILABLE => "overloaded_error",
+            _ => "api_error",
+        };
+        // Agents recognise Anthropic's wording, and then shorten the conversation.
+        let prefix = if is_context_length_error(&cause) { "prompt is too long: " } else { "" };
+        let error =
+            AnthropicErrorDetail { r#type, message: format!("{prefix}{cause}"), details: None };
+        Self { r#type: "error", error, status, cause }
+    }
+}
+
+impl AnthropicError {
+    pub fn with_code(mut self, error_code: &'static str) -> Self {
+        self.error.details = Some(AnthropicErrorCode { error_code });
+        self
+    }
+}
+
+impl IntoResponse for AnthropicError {
+    fn into_response(self) -> Response {
+        respond(self.status, self.cause.clone(), self)
     }
 }
 

@@ -63,6 +63,7 @@ impl RouteGroup {
     }
 
     /// Gives the group's role and error format to unknown paths that begin with these prefixes.
+    /// The longest prefix of any group decides.
     pub fn prefixes(mut self, prefixes: &'static [&'static str]) -> Self {
         self.prefixes = prefixes;
         self
@@ -170,7 +171,8 @@ fn route_not_found(
     mut request: Request,
 ) -> Response {
     let path = request.uri().path();
-    let rules = match rules_by_prefix.iter().find(|(prefix, _)| path.starts_with(prefix)) {
+    let matches = rules_by_prefix.iter().filter(|(prefix, _)| path.starts_with(prefix));
+    let rules = match matches.max_by_key(|(prefix, _)| prefix.len()) {
         Some((_, rules)) => *rules,
         None => RouteGroup::new(ErrorFormat::Lorax).rules,
     };

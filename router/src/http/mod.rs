@@ -4,6 +4,7 @@
 //! directory's `mod.rs`.
 
 mod admin;
+mod anthropic;
 mod lorax;
 mod openai;
 mod vllm;
@@ -14,7 +15,9 @@ mod fields;
 mod group;
 pub(crate) mod management;
 pub(crate) mod middleware;
+mod over_chat;
 mod pooling;
+pub(crate) mod priority;
 pub(crate) mod read_ahead;
 mod response;
 mod response_format;
@@ -34,6 +37,7 @@ pub fn routes(engine: Arc<Engine>, cors: Option<CorsLayer>) -> Router {
     let mut builder = RouterBuilder::new(engine.clone(), admin::docs::empty_document());
     builder.add(lorax::routes());
     builder.add(openai::routes());
+    builder.add(anthropic::routes());
     builder.add(vllm::routes());
     builder.add(admin::routes());
     builder.add([admin::docs::routes(builder.document())]);

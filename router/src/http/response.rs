@@ -44,6 +44,10 @@ impl AdapterVersionFields {
     }
 }
 
+pub fn random_id(prefix: &str) -> String {
+    format!("{prefix}_{:024x}", fastrand::u128(..) >> 32)
+}
+
 /// Waits for all sequences, and responds with the JSON that `build` makes of them. That runs on a
 /// blocking thread, as a batch with logprobs takes long.
 pub async fn buffered_response<T: Serialize>(

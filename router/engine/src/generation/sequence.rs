@@ -16,6 +16,8 @@ pub struct StoppingCriteria {
     pub ignore_eos: bool,
     pub stop_strings: StopStrings,
     pub stop_token_ids: Vec<u32>,
+    /// A sequence that is still reasoning after more tokens than this ends as at its length limit.
+    pub max_reasoning_tokens: Option<usize>,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -110,6 +112,11 @@ impl Sequence {
         self.num_generated_tokens == self.max_new_tokens
     }
 
+    /// Returns the stop string that has ended the sequence, if one has.
+    pub fn matched_stop_string(&self) -> Option<&str> {
+        self.stop_strings.matched()
+    }
+
     /// Decodes the prompt's tokens, with their logprobs if the request asked for them. The first
     /// token never has a logprob.
     pub fn prompt_tokens(&self) -> impl Iterator<Item = DecodedToken> {
@@ -153,6 +160,7 @@ impl Sequence {
             is_last,
         );
         let mut parsed = self.parser.push(new_text, is_last || is_hidden);
+        let is_last = is_last || self.has_exceeded_reasoning_limit();
         if is_last {
             self.parser.finish(&mut parsed, is_eos);
         }
@@ -174,6 +182,12 @@ impl Sequence {
         Delta { token, is_accepted_draft, reasoning, text, tool_calls, finish_reason }
     }
 
+    fn has_exceeded_reasoning_limit(&self) -> bool {
+        let limit = self.config.stopping.max_reasoning_tokens;
+        self.parser.is_in_reasoning()
+            && limit.is_some_and(|limit| self.parser.num_reasoning_tokens > limit)
+    }
+
     /// Returns the text that may be sent, and whether a stop string has ended the sequence.
     fn apply_stop_strings(
         &mut self,
@@ -186,7 +200,7 @@ impl Sequence {
         // The tag that closes the reasoning may be a stop string, but is never part of the content.
         if let ReasoningFormat::Tags(reasoning_tags) = self.config.format.reasoning_format
             && self.parser.num_reasoning_tokens == self.num_generated_tokens
-            && self.stop_strings.contains(reasoning_tags.tags()[1])
+            && self.stop_strings.match_tag(reasoning_tags.tags()[1])
         {
             return (String::new(), true);
         }

@@ -313,8 +313,12 @@ impl StopConditions {
         text_processor: &TextProcessor,
     ) -> Self {
         // Structured output must be valid, so it ends only where its grammar does.
-        let criteria =
-            if format.is_unconstrained() { requested } else { StoppingCriteria::default() };
+        let criteria = if format.is_unconstrained() {
+            requested
+        } else {
+            let max_reasoning_tokens = requested.max_reasoning_tokens;
+            StoppingCriteria { max_reasoning_tokens, ..StoppingCriteria::default() }
+        };
         // A finished grammar allows nothing but EOS.
         let ignore_eos = criteria.ignore_eos && !has_grammar;
         let eos_ids = if ignore_eos { &[][..] } else { &text_processor.eos_token_ids };

@@ -3,6 +3,12 @@
 use lorabay_types::{Error, ErrorKind, Result};
 use std::fmt::Display;
 
+const OPENING_WORDS: &str = "This model's maximum context length is";
+
+pub fn is_context_length_error(error: &Error) -> bool {
+    error.message.starts_with(OPENING_WORDS)
+}
+
 #[derive(Clone, Copy)]
 pub struct ContextLimits {
     pub max_total_tokens: usize,
@@ -37,8 +43,7 @@ impl ContextLimits {
 
     fn exceeded(self, cause: String) -> Error {
         let limit = self.max_total_tokens;
-        ErrorKind::InvalidRequest.error(format!(
-            "This model's maximum context length is {limit} tokens. However, {cause}."
-        ))
+        ErrorKind::InvalidRequest
+            .error(format!("{OPENING_WORDS} {limit} tokens. However, {cause}."))
     }
 }

@@ -5,7 +5,7 @@ mod context_limits;
 mod images;
 mod prompt;
 
-pub use context_limits::ContextLimits;
+pub use context_limits::{ContextLimits, is_context_length_error};
 pub use prompt::{Prompt, RenderedPrompt, TokenizeOptions, TokenizedPrompt};
 
 use crate::config::EngineConfig;

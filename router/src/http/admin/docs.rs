@@ -78,6 +78,7 @@ fn event_schema(json: RefOr<Schema>, error_format: ErrorFormat) -> RefOr<Schema>
     let text = || ObjectBuilder::new().schema_type(Type::String);
     let error = Ref::from_schema_name(match error_format {
         ErrorFormat::OpenAi => "OpenAiError",
+        ErrorFormat::Anthropic => "AnthropicError",
         ErrorFormat::Lorax => "NativeError",
     });
     let json = Schema::from(AnyOfBuilder::new().item(json).item(error));

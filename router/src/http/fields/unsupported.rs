@@ -1,4 +1,5 @@
-//! The fields that change the output in the API of OpenAI, vLLM, SGLang, LoRAX or llama.cpp.
+//! The fields that change the output in the API of OpenAI, Anthropic, vLLM, SGLang, LoRAX or
+//! llama.cpp.
 //!
 //! A route refuses each of them that it does not declare, unless the value switches it off. So the
 //! table also has fields that lorabay applies on other routes. It leaves out a field that has an
@@ -88,6 +89,8 @@ const STOPPING: &[Rule] = &[
     fields(&["stop", "stop_sequences"]).synonyms(&["stop"]),
     fields(&["stop_token_ids", "stop_regex", "repetition_detection", "n_indent"]),
     fields(&["t_max_predict_ms"]).off_at(&["0", "-1"]),
+    fields(&["server_timeout_minutes"]),
+    fields(&["task_budget"]).inside("output_config"),
     fields(&["ignore_eos", "ignore_eos_token"]).synonyms(&["ignore_eos", "ignore_eos_token"]),
     fields(&["no_stop_trim"]).synonyms(&["include_stop_str_in_output"]),
     // Only LoRAX's routes lack it, and they keep the stop string.
@@ -134,6 +137,7 @@ const OUTPUTS: &[Rule] = &[
     fields(&["modalities"]).off_at(&["[]", r#"["text"]"#]),
     fields(&["prewarm"]).inside("prompt_cache_options"),
     fields(&["background"]),
+    fields(&["resumption"]).off_at(&[r#"{"type": "disabled"}"#]),
 ];
 
 const TRUNCATION: &[&str] = &["truncate_prompt_tokens", "truncate"];
@@ -159,12 +163,19 @@ const PROMPT: &[Rule] = &[
     fields(&["messages", "prompt", "system", "instructions", "suffix", "task"]),
     fields(&["input_ids", "input_embeds", "prompt_embeds", "features", "content_parts"]),
     fields(&["previous_response_id", "previous_input_messages", "conversation"]),
-    fields(&["session_params", "context_management"]),
+    fields(&["session_params", "compaction"]),
+    fields(&["thread"]).advise("nothing is stored, so send the whole conversation"),
+    fields(&["context_management"]).off_if(keeps_whole_context),
+    fields(&["clear_at"]).inside("messages").off_at(&[r#""never""#]),
     // Chat templates.
     fields(&["chat_template", "chat_template_kwargs", "generation_prompt"]),
     fields(&["add_generation_prompt", "continue_final_message"]),
     fields(&["prefix"]).inside("messages").synonyms(&["continue_final_message"]),
-    fields(&["audio", "images", "tools"]).inside("messages"),
+    fields(&["audio", "images", "tools", "output_config"]).inside("messages"),
+    // Only Anthropic's messages lack these.
+    fields(&["tool_calls", "reasoning", "reasoning_content"])
+        .inside("messages")
+        .advise("use `tool_use` and `thinking` blocks"),
     // Reasoning.
     fields(&["reasoning_effort", "thinking", "enable_thinking"])
         .off_if(is_empty)
@@ -182,7 +193,9 @@ const PROMPT: &[Rule] = &[
     fields(&["tool_choice", "function_call"])
         .off_at(&[r#""auto""#, r#""none""#])
         .synonyms(&["tool_choice"]),
-    fields(&["defer_loading", "async", "custom"]).inside("tools"),
+    fields(&["defer_loading", "async", "custom", "input_examples"]).inside("tools"),
+    fields(&["container", "mcp_servers"]),
+    fields(&["toolset_name"]).inside("content"),
     fields(&["custom"]).inside("tool_calls"),
     fields(&["allowed_callers"]).inside("tools").off_at(&[r#"["direct"]"#]),
     fields(&["namespace"]).inside("input"),
@@ -195,6 +208,7 @@ const PROMPT: &[Rule] = &[
     fields(&["detail"]).inside("content").off_at(FULL_DETAIL).advise("put it inside `image_url`"),
     fields(&["file_id"]).inside("content"),
     fields(&["file_id"]).inside("output"),
+    fields(&["oversized_image"]).inside("transformations").off_at(&[r#""downsize""#]),
     fields(&["modalities"]).inside("content").off_at(&[r#""image""#, r#""multi-images""#]),
     fields(&["context_compression"]).inside("image").off_at(&[r#""auto""#, r#""disabled""#]),
 ];
@@ -311,6 +325,13 @@ fn is_falsy(value: &Value) -> bool {
 /// Replaces the default test for a field where `false` or 0 has an effect.
 fn is_empty(field: &Field) -> bool {
     is_blank(field.value)
+}
+
+/// Whether `context_management` clears nothing, as Claude Code's does.
+fn keeps_whole_context(field: &Field) -> bool {
+    let keeps_all = |edit: &Value| edit["keep"] == "all" || edit["keep"]["type"] == "all";
+    is_falsy(field.value)
+        || field.value["edits"].as_array().is_some_and(|edits| edits.iter().all(keeps_all))
 }
 
 fn is_plain_text(format: &Value) -> bool {

@@ -141,6 +141,7 @@ impl LoraxGenerateRequest {
                     engine.config().limits.max_lorax_stop_sequences(),
                 )?,
                 stop_token_ids: Vec::new(),
+                max_reasoning_tokens: None,
             },
             skip_special_tokens: true,
             logprobs_params: LogprobsParams {

@@ -8,13 +8,15 @@ use lorabay_engine::{AccessControl, Credentials, Role};
 use lorabay_types::{ErrorKind, Result, require};
 use percent_encoding::percent_decode;
 
+/// Where Anthropic's clients send their key.
+pub const API_KEY_HEADER: &str = "x-api-key";
 const TENANT_HEADER: &str = "x-lorabay-tenant";
 
 /// Checks that the request has `role`, and adds its `Caller` to the request's extensions.
 pub fn authorize(access: &AccessControl, role: Role, request: &mut Request) -> Result<()> {
     let web_page = WebPage::from_request(request);
     let credentials = Credentials {
-        key: api_key(request.headers()),
+        key: api_key(access, request.headers()),
         tenant: tenant_name(request.headers())?,
         web_page_error: web_page.and_then(|page| page.check(access.allowed_origins()).err()),
     };
@@ -23,16 +25,21 @@ pub fn authorize(access: &AccessControl, role: Role, request: &mut Request) -> R
     Ok(())
 }
 
-pub fn bearer_token(headers: &HeaderMap) -> Option<&str> {
-    authorization(headers, "bearer")
+/// Returns the request's bearer token, and then its `x-api-key`.
+pub fn tokens(headers: &HeaderMap) -> impl Iterator<Item = &str> {
+    let header_key = headers.get(API_KEY_HEADER).and_then(|value| value.to_str().ok());
+    authorization(headers, "bearer").into_iter().chain(header_key)
 }
 
-/// Reads the key from a bearer token, or from the password of basic authentication, which serves
-/// clients that can set only a URL.
-fn api_key(headers: &HeaderMap) -> Option<String> {
-    if let Some(token) = bearer_token(headers) {
-        return Some(token.into());
-    }
+/// Returns the first of the request's credentials that is a key of this server. A request may have
+/// others, which are meant for a gateway or for the Hub.
+fn api_key(access: &AccessControl, headers: &HeaderMap) -> Option<String> {
+    let mut offered = basic_password(headers).into_iter().chain(tokens(headers).map(String::from));
+    offered.find(|key| access.is_key(key))
+}
+
+/// Reads the password of basic authentication, which serves clients that can set only a URL.
+fn basic_password(headers: &HeaderMap) -> Option<String> {
     let decoded = BASE64_STANDARD.decode(authorization(headers, "basic")?).ok()?;
     let decoded = String::from_utf8_lossy(&decoded);
     let (_user, password) = decoded.split_once(':')?;

@@ -1,5 +1,7 @@
 //! Configures which web pages of other origins may call the server.
 
+use super::access::API_KEY_HEADER;
+use crate::http::anthropic;
 use anyhow::{Context, Result, ensure};
 use axum::http::{HeaderName, HeaderValue, Method};
 use std::str::FromStr;
@@ -23,7 +25,7 @@ impl CorsConfig {
     }
 
     /// Builds the layer, or returns `None` if no flag is set. The defaults are LoRAX's, plus the
-    /// `Authorization` header.
+    /// headers for keys and the one that Anthropic's API requires.
     pub fn layer(&self) -> Result<Option<CorsLayer>> {
         if *self == Self::default() {
             return Ok(None);
@@ -32,7 +34,8 @@ impl CorsConfig {
             self.parse_list::<HeaderValue>("--cors-allow-origin", &self.origins, &["*"])?;
         let methods =
             self.parse_list::<Method>("--cors-allow-method", &self.methods, &["GET", "POST"])?;
-        let default_headers = ["content-type", "authorization"];
+        let default_headers =
+            ["content-type", "authorization", API_KEY_HEADER, anthropic::VERSION_HEADER];
         let headers =
             self.parse_list::<HeaderName>("--cors-allow-header", &self.headers, &default_headers)?;
         let exposed =

@@ -1,5 +1,6 @@
 //! Gives each request an id and a span, counts it, and logs its failure.
 
+use crate::http::anthropic::is_anthropic_client;
 use crate::http::errors::OpenAiError;
 use axum::extract::{MatchedPath, Request, State};
 use axum::http::{HeaderMap, HeaderValue, Method};
@@ -14,6 +15,8 @@ use tracing::{Instrument, field, info_span, warn};
 use tracing_opentelemetry::OpenTelemetrySpanExt;
 
 const REQUEST_ID: &str = "x-request-id";
+/// Where Anthropic's SDKs look for it.
+const ANTHROPIC_REQUEST_ID: &str = "request-id";
 
 /// The caller's `X-Request-Id` if it is safe for logs and headers, and otherwise a random id.
 #[derive(Clone)]
@@ -37,6 +40,7 @@ pub async fn trace(
 ) -> Response {
     let id = RequestId::from_headers(request.headers());
     request.extensions_mut().insert(id.clone());
+    let is_anthropic = is_anthropic_client(request.headers());
     let route = request.extensions().get::<MatchedPath>().cloned();
     // GET requests are not traced: probes and scrapes come many times a second.
     let is_traced = [Method::POST, Method::PUT, Method::DELETE].contains(request.method());
@@ -45,6 +49,9 @@ pub async fn trace(
         None => next.run(request).await,
     };
     if let Ok(id) = HeaderValue::from_str(&id.0) {
+        if is_anthropic {
+            response.headers_mut().insert(ANTHROPIC_REQUEST_ID, id.clone());
+        }
         response.headers_mut().insert(REQUEST_ID, id);
     }
     response

@@ -6,6 +6,7 @@ use super::options::{CommonGenerationFields, RouteParams};
 use super::response::{ChoiceBuilder, ChoiceExtras, CompletionResponse, ResponseOptions};
 use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
+use crate::http::response::random_id;
 use axum::extract::State;
 use axum::response::Response;
 use lorabay_engine::{Delta, Engine, FinishReason, GenerateRequest, Sequence};
@@ -241,7 +242,7 @@ impl ChatChoices {
                 Some(call) => call.function.arguments += &arguments,
                 None => calls.push(ToolCall {
                     index: self.is_stream.then_some(index),
-                    id: name.is_some().then(|| super::random_id("call")),
+                    id: name.is_some().then(|| random_id("call")),
                     r#type: name.is_some().then_some("function"),
                     function: FunctionCall { name, arguments },
                 }),

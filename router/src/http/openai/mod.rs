@@ -38,7 +38,3 @@ pub fn routes() -> [RouteGroup; 3] {
         .undocumented_route("/v1/responses/{*id}", any(responses::not_stored));
     [generation, pooling, status]
 }
-
-fn random_id(prefix: &str) -> String {
-    format!("{prefix}_{:024x}", fastrand::u128(..) >> 32)
-}

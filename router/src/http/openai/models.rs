@@ -4,6 +4,7 @@ use crate::http::errors::OpenAiError;
 use axum::extract::{Path, State};
 use axum::response::{IntoResponse, Response};
 use axum::{Extension, Json};
+use jiff::Timestamp;
 use lorabay_engine::Engine;
 use lorabay_registry::AdapterRecord;
 use lorabay_types::{Caller, ErrorKind, TenantId, Work};
@@ -34,6 +35,11 @@ pub struct ModelCard {
     /// The tenant that owns the name. It is absent for the operator's names.
     #[serde(skip_serializing_if = "Option::is_none")]
     tenant: Option<&'static str>,
+    /// This and the next two fields are for Anthropic's clients, which use the same route.
+    r#type: &'static str,
+    display_name: String,
+    /// `created`, in the format of RFC 3339.
+    created_at: String,
 }
 
 impl ModelCard {
@@ -44,10 +50,13 @@ impl ModelCard {
         let root = adapter.map_or(root, |AdapterRecord { name, path, .. }| {
             path.as_ref().filter(|_| name.tenant == viewer).unwrap_or(&name.text)
         });
+        let id = adapter.map_or(base, |adapter| &adapter.name.text);
+        let created = engine.info().started_at;
+        let created_at = Timestamp::from_second(created.cast_signed()).unwrap_or_default();
         Self {
-            id: adapter.map_or(base, |adapter| &adapter.name.text).clone(),
+            id: id.clone(),
             object: "model",
-            created: engine.info().started_at,
+            created,
             owned_by: "lorabay",
             root: root.clone(),
             parent: adapter.map(|_| base.clone()),
@@ -55,6 +64,9 @@ impl ModelCard {
             permission: Vec::new(),
             adapter_version: adapter.and_then(|adapter| adapter.history.as_ref()?.current),
             tenant: adapter.and_then(|adapter| adapter.name.tenant.0),
+            r#type: "model",
+            display_name: id.clone(),
+            created_at: created_at.to_string(),
         }
     }
 }

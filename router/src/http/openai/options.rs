@@ -220,6 +220,7 @@ impl CommonGenerationFields {
                     limits.max_openai_stop_sequences(),
                 )?,
                 stop_token_ids: options.stop_token_ids.unwrap_or_default(),
+                max_reasoning_tokens: None,
             },
             skip_special_tokens: options.skip_special_tokens != Some(false),
             sampling_params,

@@ -1,7 +1,7 @@
 //! `/classify`, which vLLM and LoRAX both have, in different formats.
 
 use crate::http::body::{JsonBody, RawBody};
-use crate::http::errors::{EitherError, ErrorFormat};
+use crate::http::errors::EitherError;
 use crate::http::fields::DeclaredFields;
 use crate::http::lorax::pooling::{self as lorax, LoraxRequest};
 use crate::http::openai::ChatFields;
@@ -73,9 +73,7 @@ pub async fn classify(
     body: RawBody,
 ) -> std::result::Result<Response, EitherError> {
     match body.parse(translate).await? {
-        Parsed::Vllm(request) => {
-            run(&engine, request).await.map_err(|error| ErrorFormat::OpenAi.wrap(error))
-        }
+        Parsed::Vllm(request) => run(&engine, request).await.map_err(EitherError::vllm),
         Parsed::Lorax(request) => Ok(lorax::classify(&engine, request).await?),
     }
 }
@@ -95,7 +93,7 @@ fn translate(engine: &Engine, body: JsonBody) -> std::result::Result<Parsed, Eit
     if !body.json["inputs"].is_null() {
         return Ok(Parsed::Lorax(lorax::translate_one(engine, body)?));
     }
-    translate_vllm(engine, &body).map(Parsed::Vllm).map_err(|error| ErrorFormat::OpenAi.wrap(error))
+    translate_vllm(engine, &body).map(Parsed::Vllm).map_err(EitherError::vllm)
 }
 
 fn translate_vllm(engine: &Engine, body: &JsonBody) -> Result<ParsedClassify> {

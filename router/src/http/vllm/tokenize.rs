@@ -1,7 +1,7 @@
 //! `/tokenize`, which LoRAX and vLLM both have, in different formats, and vLLM's `/detokenize`.
 
 use crate::http::body::{JsonBody, RawBody};
-use crate::http::errors::{EitherError, ErrorFormat, OpenAiError};
+use crate::http::errors::{EitherError, OpenAiError};
 use crate::http::fields::DeclaredFields;
 use crate::http::openai::{AdapterFields, ChatFields};
 use crate::http::response::{json_response, model_headers};
@@ -64,12 +64,12 @@ pub async fn tokenize(
 ) -> std::result::Result<Response, EitherError> {
     let parsed = body.parse(|engine, body| {
         let is_vllm = !body.json["prompt"].is_null() || !body.json["messages"].is_null();
-        let format = if is_vllm { ErrorFormat::OpenAi } else { ErrorFormat::Lorax };
-        let translated = translate(engine, &body, is_vllm).map_err(|error| format.wrap(error))?;
-        Ok::<_, EitherError>((translated, format))
+        let wrap_error = if is_vllm { EitherError::vllm } else { EitherError::from };
+        let translated = translate(engine, &body, is_vllm).map_err(wrap_error)?;
+        Ok::<_, EitherError>((translated, wrap_error))
     });
-    let ((selector, request), format) = parsed.await?;
-    run(&engine, selector, request).await.map_err(|error| format.wrap(error))
+    let ((selector, request), wrap_error) = parsed.await?;
+    run(&engine, selector, request).await.map_err(wrap_error)
 }
 
 fn translate(

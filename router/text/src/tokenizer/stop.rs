@@ -18,6 +18,8 @@ pub struct StopStrings {
     /// The ranges of the tail that hold skipped tokens, which are returned only as part of a stop
     /// string.
     hidden: Vec<Range<usize>>,
+    /// The index of the string that has ended the output.
+    matched: Option<usize>,
 }
 
 impl StopStrings {
@@ -35,8 +37,16 @@ impl StopStrings {
         Ok(Self { strings: strings.into(), include_in_output, ..Self::default() })
     }
 
-    pub fn contains(&self, string: &str) -> bool {
-        self.strings.iter().any(|stop| stop.trim() == string)
+    /// Returns the stop string that has ended the output, if one has.
+    pub fn matched(&self) -> Option<&str> {
+        self.matched.map(|index| self.strings[index].as_str())
+    }
+
+    /// Ends the output at a tag that is no part of its text, and returns true, if that tag is a stop
+    /// string.
+    pub fn match_tag(&mut self, tag: &str) -> bool {
+        self.matched = self.strings.iter().position(|stop| stop.trim() == tag);
+        self.matched.is_some()
     }
 
     /// Adds a chunk. Returns the text that can be sent, and whether a stop string has ended the
@@ -47,10 +57,14 @@ impl StopStrings {
         let matches = self
             .strings
             .iter()
+            .enumerate()
             // A search first reads all of its needle.
-            .filter(|stop| stop.len() <= text.len())
-            .filter_map(|stop| text.find(stop).map(|start| (start + stop.len(), start)));
-        if let Some((end, start)) = matches.min() {
+            .filter(|(_, stop)| stop.len() <= text.len())
+            .filter_map(|(index, stop)| {
+                text.find(stop).map(|start| (start + stop.len(), start, index))
+            });
+        if let Some((end, start, index)) = matches.min() {
+            self.matched = Some(index);
             let mut output = self.emit_until(start);
             if self.include_in_output {
                 output += &self.tail[self.num_emitted..end];
@@ -135,6 +149,10 @@ mod tests {
                 output += &text;
                 stopped
             });
+            prop_assert_eq!(stops.matched().is_some(), stopped);
+            if let Some(stop) = stops.matched() {
+                prop_assert!(if include_in_output { output.ends_with(stop) } else { whole[output.len()..].starts_with(stop) }, "{stop}");
+            }
             prop_assert_eq!((stopped, output + &stops.flush()), (expected.is_some(), expected.unwrap_or(&whole).to_owned()));
         }
     }

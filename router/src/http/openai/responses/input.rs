@@ -1,9 +1,7 @@
 //! Translates a Responses request into the fields of the equivalent chat completion.
 
 use crate::http::body::{JsonBody, deserialize_item};
-use crate::http::fields::DeclaredFields;
-use crate::http::openai::messages::ChatFields;
-use crate::http::openai::options::CommonGenerationFields;
+use crate::http::over_chat;
 use lorabay_types::{ErrorKind, Result, require};
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
@@ -11,8 +9,6 @@ use utoipa::ToSchema;
 
 const STATEFUL_FIELDS: [&str; 5] =
     ["background", "conversation", "previous_response_id", "prompt", "store"];
-/// The fields of a chat completion that this route does not support.
-const CHAT_ONLY_FIELDS: [&str; 4] = ["messages", "n", "prompt_logprobs", "return_token_ids"];
 
 /// It also takes `reasoning`, the adapter and the sampling fields of `/v1/chat/completions`.
 #[derive(Deserialize, ToSchema)]
@@ -122,7 +118,7 @@ impl ResponsesRequest {
                 "{error}, as nothing is stored; send the whole conversation as `input`"
             ))
         })?;
-        body.refuse(&CHAT_ONLY_FIELDS)?;
+        body.refuse(&["messages"])?;
         let json = &body.json;
         let mut included = json["include"].as_array().into_iter().flatten();
         require!(
@@ -133,10 +129,7 @@ impl ResponsesRequest {
             json["text"]["format"].is_null() || json["response_format"].is_null(),
             "give `text.format` or `response_format`, not both"
         );
-        body.deserialize_with_parts(&[
-            DeclaredFields::for_type::<ChatFields>(),
-            DeclaredFields::for_type::<CommonGenerationFields>(),
-        ])
+        over_chat::deserialize(body)
     }
 
     pub fn into_chat(self) -> Result<impl Iterator<Item = (&'static str, Value)>> {

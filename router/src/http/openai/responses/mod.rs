@@ -3,15 +3,12 @@
 mod input;
 mod output;
 
-use super::messages::ChatFields;
-use super::options::{CommonGenerationFields, RouteParams};
 use super::response::ResponseOptions;
 use crate::http::body::{JsonBody, RawBody};
 use crate::http::errors::OpenAiError;
-use crate::http::response::{buffered_response, json_line, sse_response};
+use crate::http::over_chat;
 use axum::extract::State;
 use axum::response::Response;
-use futures_util::{StreamExt, stream};
 use input::ResponsesRequest;
 use lorabay_engine::{Engine, GenerateRequest};
 use lorabay_types::{ErrorKind, Result, require};
@@ -30,24 +27,8 @@ pub async fn responses(
 ) -> std::result::Result<Response, OpenAiError> {
     let (request, options, settings) = body.parse(translate).await?;
     let generation = engine.generate(request).await?;
-    let mut builder = ResponseBuilder::new(&options, settings);
-    if !options.is_stream {
-        let response = buffered_response(&engine, generation, move |generation, outputs| {
-            outputs.into_iter().flatten().for_each(|delta| builder.add(delta));
-            builder.response(generation)
-        });
-        return Ok(response.await?);
-    }
-    let error_events = |error| vec![json_line(&output::error_event(&error))];
-    Ok(sse_response(&engine, generation, error_events, |generation| {
-        let opening = builder.opening_events(&generation);
-        let rest = stream::unfold((builder, generation), async |(mut builder, mut generation)| {
-            let next = generation.next().await?;
-            let events = builder.next_events(next.map(|(_, delta)| delta), &generation);
-            Some((events, (builder, generation)))
-        });
-        stream::iter([opening]).chain(rest).flat_map(stream::iter).map(|event| json_line(&event))
-    }))
+    let builder = ResponseBuilder::new(&options, settings);
+    Ok(over_chat::send(&engine, generation, builder, options.is_stream).await?)
 }
 
 /// Rewrites the request as a chat completion, and translates that. It also returns the settings
@@ -61,12 +42,7 @@ fn translate(
     let max_tokens = request.max_output_tokens;
     require!(max_tokens != Some(0), "`max_output_tokens` must be at least 1");
     body.set(request.into_chat()?);
-    let common: CommonGenerationFields = body
-        .deserialize_part()
-        .map_err(|error| CommonGenerationFields::error_in(&body).unwrap_or(error))?;
-    let prompts = vec![body.deserialize_part::<ChatFields>()?.prompt()?];
-    let params = RouteParams { prompts, max_tokens, logprobs: None, returns_only_ids: false };
-    let (request, options) = common.translate(engine, body, params)?;
+    let (request, options) = over_chat::translate(engine, body, max_tokens)?;
     Ok((request, options, settings))
 }
 

@@ -1,11 +1,10 @@
 //! Builds the output items of a response, and the events that stream them.
 
-use crate::http::openai::random_id;
 use crate::http::openai::response::ResponseOptions;
-use crate::http::response::AdapterVersionFields;
-use lorabay_engine::{Delta, FinishReason, GenerationStream};
-use lorabay_text::ToolCallDelta;
-use lorabay_types::{Error, Result, unix_time};
+use crate::http::over_chat::{ItemKind, OutputBuilder};
+use crate::http::response::{AdapterVersionFields, random_id};
+use lorabay_engine::{FinishReason, GenerationStream};
+use lorabay_types::{Error, unix_time};
 use serde_json::{Map, Value, json};
 use std::mem::take;
 
@@ -27,19 +26,10 @@ pub fn echoed_settings(body: &Value) -> String {
     settings.to_string()
 }
 
-pub fn error_event(error: &Error) -> Value {
-    json!({"type": "error", "code": "server_error", "message": error.to_string()})
-}
-
-#[derive(PartialEq)]
-enum ItemKind {
-    Reasoning,
-    Message,
-    FunctionCall { call_id: String, name: String },
-}
-
 struct Item {
     id: String,
+    /// Only a function call shows it.
+    call_id: String,
     kind: ItemKind,
     text: String,
 }
@@ -49,26 +39,26 @@ impl Item {
     fn text_event_name(&self) -> &'static str {
         match self.kind {
             ItemKind::Reasoning => "reasoning_text",
-            ItemKind::Message => "output_text",
-            ItemKind::FunctionCall { .. } => "function_call_arguments",
+            ItemKind::Text => "output_text",
+            ItemKind::ToolCall { .. } => "function_call_arguments",
         }
     }
 
     /// Returns the key of the item's text in its `done` event.
     fn text_key(&self) -> &'static str {
         match self.kind {
-            ItemKind::Reasoning | ItemKind::Message => "text",
-            ItemKind::FunctionCall { .. } => "arguments",
+            ItemKind::Reasoning | ItemKind::Text => "text",
+            ItemKind::ToolCall { .. } => "arguments",
         }
     }
 
     fn part(&self) -> Option<Value> {
         match self.kind {
             ItemKind::Reasoning => Some(json!({"type": "reasoning_text", "text": self.text})),
-            ItemKind::Message => {
+            ItemKind::Text => {
                 Some(json!({"type": "output_text", "text": self.text, "annotations": []}))
             }
-            ItemKind::FunctionCall { .. } => None,
+            ItemKind::ToolCall { .. } => None,
         }
     }
 
@@ -76,11 +66,11 @@ impl Item {
         let content = Vec::from_iter(self.part().filter(|_| status != "in_progress"));
         let specific = match &self.kind {
             ItemKind::Reasoning => json!({"type": "reasoning", "summary": [], "content": content}),
-            ItemKind::Message => {
+            ItemKind::Text => {
                 json!({"type": "message", "role": "assistant", "content": content})
             }
-            ItemKind::FunctionCall { call_id, name } => {
-                json!({"type": "function_call", "call_id": call_id, "name": name, "arguments": self.text})
+            ItemKind::ToolCall { name } => {
+                json!({"type": "function_call", "call_id": self.call_id, "name": name, "arguments": self.text})
             }
         };
         merge_objects([specific, json!({"id": self.id, "status": status})])
@@ -99,6 +89,74 @@ pub struct ResponseBuilder {
     /// The events that are not yet sent. This is `None` unless the response is streamed.
     events: Option<Vec<Value>>,
     sequence_number: usize,
+}
+
+impl OutputBuilder for ResponseBuilder {
+    type Response = Value;
+
+    fn error_event(error: Error) -> Value {
+        json!({"type": "error", "code": "server_error", "message": error.to_string()})
+    }
+
+    fn start(&mut self, generation: &GenerationStream) {
+        self.emit_response("created", generation);
+        self.emit_response("in_progress", generation);
+    }
+
+    fn current_kind(&self) -> Option<&ItemKind> {
+        self.current_item.as_ref().map(|item| &item.kind)
+    }
+
+    fn open_item(&mut self, kind: ItemKind) {
+        self.close_item("completed");
+        let prefix = match kind {
+            ItemKind::Reasoning => "rs",
+            ItemKind::Text => "msg",
+            ItemKind::ToolCall { .. } => "fc",
+        };
+        let item =
+            Item { id: random_id(prefix), call_id: random_id("call"), kind, text: String::new() };
+        self.emit_for_item(&item, "output_item.added", json!({"item": item.json("in_progress")}));
+        if let Some(part) = item.part() {
+            self.emit_for_item(&item, "content_part.added", json!({"part": part}));
+        }
+        self.current_item = Some(item);
+    }
+
+    fn append(&mut self, text: String) {
+        if let Some(mut item) = self.current_item.take() {
+            item.text += &text;
+            let name = format!("{}.delta", item.text_event_name());
+            self.emit_for_item(&item, &name, json!({"delta": text, "logprobs": []}));
+            self.current_item = Some(item);
+        }
+    }
+
+    fn finish(&mut self, reason: FinishReason, generation: &GenerationStream) {
+        self.status = if reason == FinishReason::Length { "incomplete" } else { "completed" };
+        // A client takes a response without a message or a tool call to be unfinished.
+        let has_output = self.current_kind().is_some_and(|kind| *kind != ItemKind::Reasoning);
+        if !has_output && reason != FinishReason::Length {
+            self.open_item(ItemKind::Text);
+        }
+        self.close_item(self.status);
+        self.emit_response(self.status, generation);
+    }
+
+    fn fail(&mut self, error: Error, generation: &GenerationStream) {
+        self.close_item("incomplete");
+        self.status = "failed";
+        self.error = Self::error_event(error);
+        self.emit_response(self.status, generation);
+    }
+
+    fn take_events(&mut self) -> Vec<Value> {
+        self.events.as_mut().map(take).unwrap_or_default()
+    }
+
+    fn into_response(self, generation: &GenerationStream) -> Value {
+        self.response(generation)
+    }
 }
 
 impl ResponseBuilder {
@@ -123,58 +181,7 @@ impl ResponseBuilder {
         }
     }
 
-    pub fn opening_events(&mut self, generation: &GenerationStream) -> Vec<Value> {
-        self.flush_events(&["created", "in_progress"], generation)
-    }
-
-    /// Adds the next delta or an error, and returns the events that it causes.
-    pub fn next_events(
-        &mut self,
-        delta: Result<Delta>,
-        generation: &GenerationStream,
-    ) -> Vec<Value> {
-        match delta {
-            Ok(delta) => self.add(delta),
-            Err(error) => {
-                self.close_item("incomplete");
-                self.status = "failed";
-                self.error = error_event(&error);
-            }
-        }
-        let final_status = (self.status != "in_progress").then_some(self.status);
-        self.flush_events(final_status.as_slice(), generation)
-    }
-
-    pub fn add(&mut self, delta: Delta) {
-        for (kind, text) in
-            [(ItemKind::Reasoning, delta.reasoning), (ItemKind::Message, delta.text)]
-        {
-            if !text.is_empty() {
-                if self.current_item.as_ref().is_none_or(|item| item.kind != kind) {
-                    self.open_item(kind);
-                }
-                self.append(text);
-            }
-        }
-        for ToolCallDelta { name, arguments, .. } in delta.tool_calls {
-            if let Some(name) = name {
-                self.open_item(ItemKind::FunctionCall { call_id: random_id("call"), name });
-            }
-            self.append(arguments);
-        }
-        if let Some(finish) = delta.finish_reason {
-            self.status = if finish == FinishReason::Length { "incomplete" } else { "completed" };
-            // A client takes a response without a message or a tool call to be unfinished.
-            let has_output =
-                self.current_item.as_ref().is_some_and(|item| item.kind != ItemKind::Reasoning);
-            if !has_output && finish != FinishReason::Length {
-                self.open_item(ItemKind::Message);
-            }
-            self.close_item(self.status);
-        }
-    }
-
-    pub fn response(&self, generation: &GenerationStream) -> Value {
+    fn response(&self, generation: &GenerationStream) -> Value {
         let sequence = &generation.sequences[0];
         let input_tokens = generation.num_prompt_tokens();
         let usage = json!({
@@ -200,35 +207,10 @@ impl ResponseBuilder {
         ])
     }
 
-    /// Returns the pending events, followed by one with the whole response for each of `names`.
-    fn flush_events(&mut self, names: &[&str], generation: &GenerationStream) -> Vec<Value> {
-        for name in names {
+    /// Queues an event that has the whole response.
+    fn emit_response(&mut self, name: &str, generation: &GenerationStream) {
+        if self.events.is_some() {
             self.emit(name, json!({"response": self.response(generation)}));
-        }
-        self.events.as_mut().map(take).unwrap_or_default()
-    }
-
-    fn open_item(&mut self, kind: ItemKind) {
-        self.close_item("completed");
-        let prefix = match kind {
-            ItemKind::Reasoning => "rs",
-            ItemKind::Message => "msg",
-            ItemKind::FunctionCall { .. } => "fc",
-        };
-        let item = Item { id: random_id(prefix), kind, text: String::new() };
-        self.emit_for_item(&item, "output_item.added", json!({"item": item.json("in_progress")}));
-        if let Some(part) = item.part() {
-            self.emit_for_item(&item, "content_part.added", json!({"part": part}));
-        }
-        self.current_item = Some(item);
-    }
-
-    fn append(&mut self, text: String) {
-        if let Some(mut item) = self.current_item.take_if(|_| !text.is_empty()) {
-            item.text += &text;
-            let name = format!("{}.delta", item.text_event_name());
-            self.emit_for_item(&item, &name, json!({"delta": text, "logprobs": []}));
-            self.current_item = Some(item);
         }
     }
 
