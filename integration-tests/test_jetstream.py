@@ -83,9 +83,10 @@ def jetstream(address, pb):
         adapters = pb.v1Stub(channel)
 
         def bound(method, message):
-            def call(key="admin", tenant=None, **fields):
+            def call(key="admin", tenant=None, priority=None, **fields):
                 metadata = [("authorization", f"Bearer {key}")] if key else []
                 metadata += [("x-lorabay-tenant", tenant)] if tenant else []
+                metadata += [("x-vllm-priority", priority)] if priority else []
                 return method(message(**fields), metadata=metadata)
 
             return call
@@ -250,6 +251,24 @@ def test_a_post_without_the_grpc_content_type_is_rejected(server, address):
         return server.http.post(url, content=message, headers={"Content-Type": content_type})
 
     assert (post("application/grpc").status_code, post("text/plain").status_code) == (200, 415)
+
+
+def test_the_priority_header_applies_as_over_http(jetstream, server):
+    acme = server.with_key("acme")
+    request = {"key": "acme", "text_content": {"text": "x"}, "max_tokens": 1}
+    invalid = rpc_error(lambda: jetstream.decode(priority="high", **request))
+    assert invalid.code == "INVALID_ARGUMENT" and "X-Vllm-Priority" in invalid.message
+
+    # Background requests must leave one of the tenant's two slots to live ones.
+    assert acme.post("/pause").is_success
+    background = jetstream.decode(priority="1", **request)
+    wait_until(lambda: server.status()["base"]["queued"] == 1, "the first waits")
+    second = jetstream.decode(priority="1", **request)
+    wait_until(lambda: second.done() or server.status()["base"]["queued"] == 2, "it has arrived")
+    assert acme.post("/resume").is_success
+    assert join_stream(background)
+    refusal = rpc_error(lambda: second)
+    assert refusal.code == "RESOURCE_EXHAUSTED" and "`priority`" in refusal.message
 
 
 def test_grpc_shares_keys_quotas_and_metrics_with_http(jetstream, server, orbax):

@@ -7,12 +7,13 @@ use super::proto::decode_response::stream_content::Sample;
 use super::proto::orchestrator_server::Orchestrator;
 use super::proto::{DecodeRequest, DecodeResponse, HealthCheckRequest, HealthCheckResponse};
 use super::{JetStream, caller};
+use crate::http::priority::header_priority;
 use crate::http::read_ahead::read_ahead;
 use crate::http::selection::select_adapter;
 use futures_util::stream::{self, BoxStream, StreamExt};
 use lorabay_engine::{AdapterSelector, Delta, Engine, GenerateRequest, Prompt, TokenizeOptions};
 use lorabay_types::proto::SamplingParams;
-use lorabay_types::{Caller, ErrorKind, Result, require};
+use lorabay_types::{Caller, ErrorKind, Priority, Result, require};
 use tonic::{Request, Response, Status};
 
 type GrpcResult<T> = std::result::Result<T, Status>;
@@ -26,7 +27,8 @@ impl Orchestrator for JetStream {
         request: Request<DecodeRequest>,
     ) -> GrpcResult<Response<Self::DecodeStream>> {
         let engine = &self.engine;
-        let request = translate(engine, caller(&request), request.into_inner())?;
+        let priority = header_priority(request.metadata().as_ref())?.unwrap_or_default();
+        let request = translate(engine, caller(&request), priority, request.into_inner())?;
         let has_text = matches!(request.prompts[..], [Prompt::Text(_)]);
         let generation = engine.generate(request).await?;
         let num_sequences = generation.n;
@@ -57,7 +59,12 @@ impl Orchestrator for JetStream {
     }
 }
 
-fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<GenerateRequest> {
+fn translate(
+    engine: &Engine,
+    caller: Caller,
+    priority: Priority,
+    request: DecodeRequest,
+) -> Result<GenerateRequest> {
     // This pattern has no `..`, so that a new field of the message must be handled here.
     let DecodeRequest {
         session_cache,
@@ -91,6 +98,7 @@ fn translate(engine: &Engine, caller: Caller, request: DecodeRequest) -> Result<
         selector: AdapterSelector {
             tenant: caller.tenant,
             choice: select_adapter(engine, Some(lora_adapter_id), None)?,
+            priority,
             ..AdapterSelector::default()
         },
         prompts: vec![prompt],
