@@ -162,6 +162,8 @@ def _takes_writes(client):
     try:
         if not client.list_buckets()["Buckets"]:
             client.create_bucket(Bucket=BUCKET)
+        # A new cluster takes one write at once, and holds the next while its master warms up.
+        client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
         return client.put_object(Bucket=BUCKET, Key="ready", Body=b"ready")
     except (BotoCoreError, ClientError):
         return False
