@@ -143,8 +143,8 @@ def test_retyped_numbers_and_nulls_give_the_same_config():
 def test_a_llama_config_imports_no_modeling_code_and_leaves_transformers_whole():
     script = """
 import json, sys
-from lorabay.model_loader.config_defaults import with_defaults
-print(json.dumps(with_defaults({"model_type": "llama"})))
+from lorabay.model_loader.hf_config import read_hf_config
+print(json.dumps(vars(read_hf_config({"model_type": "llama"}, ["llama"]))))
 assert not {"transformers.activations", "accelerate", "sympy"} & sys.modules.keys()
 
 from transformers.utils import type_validators

@@ -3,8 +3,6 @@
 import dataclasses
 from typing import Any
 
-from lorabay.utils.imports import import_config_validators
-
 ConfigDict = dict[str, Any]
 
 _DTYPES = (None, "float16", "bfloat16", "float32", "float64")
@@ -19,8 +17,6 @@ def with_defaults(config_dict: ConfigDict) -> ConfigDict:
     # Importing transformers takes over a second, which commands that read no model should not pay.
     from transformers import CONFIG_MAPPING, AutoConfig, logging
 
-    if config_dict.get("model_type") == "llama":
-        import_config_validators()
     config_dict = _decoded_copy(config_dict)
     if config_dict.get("rope_theta") is None:
         config_dict.pop("rope_theta", None)

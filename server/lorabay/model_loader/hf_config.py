@@ -9,6 +9,7 @@ from lorabay.model_loader.config_defaults import ConfigDict, with_defaults
 from lorabay.ops import Activation
 from lorabay.utils.errors import StartupError
 from lorabay.utils.files import CONFIG
+from lorabay.utils.imports import import_config_validators
 
 # The suffixes of the class names in `architectures`.
 _GENERATING = ("ForCausalLM", "ForConditionalGeneration", "Model", "WithLMHead", "Decoder")
@@ -79,6 +80,8 @@ def read_hf_config(config_dict: ConfigDict, model_types: Collection[str]) -> HFC
         raise StartupError(
             f"model_type {model_type!r} is not native, only {', '.join(model_types)}"
         )
+    if model_type == "llama":
+        import_config_validators()
     try:
         return HFConfig.of(with_defaults(config_dict))
     except ValueError as error:

@@ -1,4 +1,6 @@
-"""Shortens the imports of PyTorch and transformers, which take most of a small model's start."""
+"""Shortens the imports of PyTorch and transformers, which take most of a small model's start.
+
+These functions affect the whole process, so the Python API must not call them."""
 
 import atexit
 import gc

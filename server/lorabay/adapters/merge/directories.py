@@ -27,7 +27,6 @@ from lorabay.adapters.merge.arithmetic import Member, merge
 from lorabay.adapters.merge.companions import common_companions
 from lorabay.adapters.merge.recipe import Recipe
 from lorabay.utils.errors import AdapterError
-from lorabay.utils.imports import long_lived_allocations
 from lorabay.utils.module_names import canonical_name
 
 if TYPE_CHECKING:
@@ -102,8 +101,7 @@ def _merged_config(
     rank_pattern = {
         f"^{re.escape(target)}": rank for target, rank in ranks.items() if rank != default_rank
     }
-    with long_lived_allocations():
-        from peft import LoraConfig  # takes seconds, which a refusal should not wait for
+    from peft import LoraConfig  # takes seconds, which a refusal should not wait for
 
     return LoraConfig(
         r=default_rank,
