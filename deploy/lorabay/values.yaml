@@ -1,4 +1,4 @@
-# Required: your build of the Dockerfile, such as registry.example.com/lorabay:0.1.0
+# Required: your build of the Dockerfile, such as registry.example.com/lorabay:0.2.0
 image: ""
 imagePullSecrets: []
 # Required: a Hub id, s3://bucket/prefix, or a directory on one of the volumes
