@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from lorabay.cli import adapters, batch, bench, merge, models, serve, usage
+from lorabay.cli import adapters, batch, bench, merge, models, serve, usage, verify
 from lorabay.cli.command import PASS_THROUGH, Command
 
 app = typer.Typer(
@@ -18,6 +18,7 @@ app.command(context_settings=PASS_THROUGH, add_help_option=False)(serve.serve)
 app.add_typer(adapters.app, name="adapters")
 app.add_typer(models.app, name="models")
 app.command(cls=Command)(usage.usage)
+app.command(cls=Command)(verify.verify)
 app.command(cls=Command)(merge.merge)
 app.command(cls=Command, context_settings=PASS_THROUGH)(batch.batch)
 app.command(cls=Command)(bench.bench)

@@ -8,10 +8,8 @@ import typer
 from rich.table import Table
 
 from lorabay.cli.command import DEFAULT_URL, AnyKey, AsJson, Tenant, Url
-from lorabay.cli.tables import print_table
+from lorabay.cli.tables import print_table, quote
 from lorabay.client.endpoint import Endpoint
-
-_MAX_SHOWN_CHARACTERS = 100
 
 
 def evaluate(
@@ -52,17 +50,11 @@ def evaluate(
 
 
 def _print_example(example: dict[str, Any], names: list[str]) -> None:
-    print(f"\nline {example['line']}: {_quote(example['prompt'])}")
+    print(f"\nline {example['line']}: {quote(example['prompt'])}")
     table = Table(box=None, show_header=False)
     if example["expected"] is not None:
-        table.add_row("expected", "", _quote(example["expected"]))
+        table.add_row("expected", "", quote(example["expected"]))
     for name, result in zip(names, example["results"], strict=True):
-        answer = "" if result["answer"] is None else _quote(result["answer"])
+        answer = "" if result["answer"] is None else quote(result["answer"])
         table.add_row(name, f"loss {result['loss']:.4f}", answer)
     print_table(table)
-
-
-def _quote(text: str) -> str:
-    """Shortens a text to one line, in which no character can control the terminal."""
-    is_long = len(text) > _MAX_SHOWN_CHARACTERS
-    return repr(text[:_MAX_SHOWN_CHARACTERS]) + ("…" if is_long else "")

@@ -1,0 +1,1 @@
+"""Runs `lorabay verify` with each adapter form against lorabay, llama.cpp and vLLM."""
