@@ -11,7 +11,7 @@ from pathlib import Path
 from transformers.utils import logging as transformers_logging
 
 from benchmarks.compatibility.forms import ROWS, Adapter, make_adapters, prompts
-from benchmarks.compatibility.servers import Contender, LlamaCpp, Lorabay, Refused, Vllm
+from benchmarks.compatibility.servers import Contender, Crashed, LlamaCpp, Lorabay, Refused, Vllm
 from lorabay.client.endpoint import Endpoint
 from lorabay.client.verification.completions import Refusal, ServedModel
 from lorabay.client.verification.reference import Reference, ReferenceOptions
@@ -50,9 +50,10 @@ def _run(contender: Contender, adapters_by_model: dict[Path, list[Adapter]]) -> 
                     result, details = _check(contender, model, adapter)
                     results[adapter.name] = result
                     _log(contender, f"{adapter.name}: {result} ({details})")
-        except Refused as refusal:
-            _log(contender, f"the base model {model.name} is refused {refusal}")
-            results |= {adapter.name: "not run" for adapter in adapters}
+        except (Refused, Crashed) as error:
+            _log(contender, f"cannot go on with the model {model.name}: {error}")
+            for adapter in adapters:
+                results.setdefault(adapter.name, "not run")
     return results
 
 

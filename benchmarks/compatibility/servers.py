@@ -37,6 +37,10 @@ class Refused(Exception):
     """A server or its converter does not accept a model or an adapter."""
 
 
+class Crashed(Exception):
+    """A server has died. That may be the fault of its build, so it is no verdict on an adapter."""
+
+
 class Contender(Protocol):
     def version(self) -> str:
         """Returns the server's name and version."""
@@ -72,7 +76,7 @@ class Vllm:
 
     @contextmanager
     def serving(self, model: Path) -> Iterator[None]:
-        command = [self._command, "serve", model, *_VLLM_FLAGS.split()]
+        command: list[Path | str] = [self._command, "serve", model, *_VLLM_FLAGS.split()]
         with _running(command, model.with_suffix(".vllm.log"), _VLLM_ENVIRONMENT) as self._url:
             yield
 
@@ -100,7 +104,14 @@ class LlamaCpp:
     def loaded(self, adapter: Adapter) -> Iterator[str]:
         file = self._convert("convert_lora_to_gguf.py", adapter.served, "--base", self._model)
         flags = "-t 1 -c 2048 -np 4 --cache-ram 0 -ctk f32 -ctv f32 -fa off"
-        command = [self._binary, "-m", self._model_file, "--lora", file, *flags.split()]
+        command: list[Path | str] = [
+            self._binary,
+            "-m",
+            self._model_file,
+            "--lora",
+            file,
+            *flags.split(),
+        ]
         with _running(command, file.with_suffix(".server.log"), {}) as url:
             yield url
 
@@ -129,8 +140,8 @@ def _loaded_by_route(url: str, adapter: Adapter) -> Iterator[str]:
         try:
             yield url
         finally:
-            # If the server has crashed, this ends the run, and no later adapter takes the blame.
-            http.get("/health").raise_for_status()
+            if not _is_healthy(url):
+                raise Crashed(f"the server crashed with {adapter.name}")
 
 
 @contextmanager
@@ -142,9 +153,7 @@ def _running(command: list[Path | str], log: Path, environment: dict[str, str]) 
     def is_ready() -> bool:
         if process.poll() is not None:
             raise Refused(f"at startup: {_last_error(log)}")
-        with suppress(httpx.TransportError):
-            return httpx.get(f"{url}/health", trust_env=False).is_success
-        return False
+        return _is_healthy(url)
 
     with log.open("w") as file:
         process = subprocess.Popen(
@@ -161,6 +170,12 @@ def _running(command: list[Path | str], log: Path, environment: dict[str, str]) 
         process.wait()
 
 
+def _is_healthy(url: str) -> bool:
+    with suppress(httpx.TransportError):
+        return httpx.get(f"{url}/health", timeout=TIMEOUT, trust_env=False).is_success
+    return False
+
+
 def _run_script(command: list[str], log: Path) -> None:
     file = log.open("w")
     os.dup2(file.fileno(), sys.stdout.fileno())
@@ -172,7 +187,7 @@ def _run_script(command: list[str], log: Path) -> None:
 
 def _last_error(log: Path) -> str:
     lines = log.read_text(errors="replace").splitlines()
-    errors = [line for line in lines if re.search(r"Error|ERROR|failed", line)]
+    errors = [line for line in lines if re.search(r"Error|ERROR|failed to apply", line)]
     return " ".join((errors or lines)[-3:])
 
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+from lorabay.client.background import run
 from lorabay.client.batch import Server
 from lorabay.client.batch.errors import Interruption, TransientFailure
 from lorabay.client.concurrency import send_all
 from lorabay.client.endpoint import Endpoint
-from lorabay.client.http import run
 from lorabay.client.verification.predictions import Continuation, Prediction
 from lorabay.client.verification.responses import Completion, parse_completion
 from lorabay.client.verification.vocabulary import BROKEN_UTF8, Vocabulary

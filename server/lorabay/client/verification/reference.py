@@ -58,7 +58,7 @@ class Reference:
             is_multimodal = any(".language_model." in key for key in weights)
             model = self._load_base_model(is_multimodal)
             base_vocab_size = model.get_input_embeddings().num_embeddings
-            vocab_size = saved_vocab_size(weights) or base_vocab_size
+            vocab_size = _saved_vocab_size(weights) or base_vocab_size
             if vocab_size != base_vocab_size:
                 model.resize_token_embeddings(vocab_size, mean_resizing=False)
             _check_token_ids(continuations, vocab_size)
@@ -88,7 +88,7 @@ class Reference:
         return model.to(self._options.device).eval()
 
 
-def saved_vocab_size(weights: dict[str, torch.Tensor]) -> int | None:
+def _saved_vocab_size(weights: dict[str, torch.Tensor]) -> int | None:
     """Returns the rows of an adapter's saved embedding or head, to which its base is resized."""
     sizes = (len(tensor) for key, tensor in weights.items() if _VOCABULARY_WEIGHT.search(key))
     return next(sizes, None)
