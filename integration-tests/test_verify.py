@@ -80,6 +80,14 @@ def forward(server):
     return forward
 
 
+def error_of(result):
+    """Returns the message that the command exited with, and checks that it printed nothing else."""
+    message = str(result.exception)
+    assert (result.exit_code, result.stdout.strip()) == (1, message)
+    assert message.startswith("error: ")
+    return message
+
+
 def half_scale(adapter, tmp_path):
     return edit_config(shutil.copytree(adapter, tmp_path / "half"), lora_alpha=4)
 
@@ -210,8 +218,7 @@ def test_the_users_prompts_and_key_are_sent(verify, forward, plain, tmp_path, mo
 def test_a_servers_error_is_no_verdict(run, plain, answer, message):
     with Proxy(lambda _: answer, []) as proxy:
         result = run(plain, "sql", "--json", url=proxy.url)
-    assert (result.exit_code, result.stdout) == (1, "")
-    assert message in result.stderr
+    assert message in error_of(result)
 
 
 def test_bad_input_is_named(run, plain, adapter, tmp_path):
@@ -224,5 +231,4 @@ def test_bad_input_is_named(run, plain, adapter, tmp_path):
         "no answer from": run(plain, plain, url="http://127.0.0.1:9"),
     }
     for message, result in cases.items():
-        assert result.exit_code == 1
-        assert message in result.stderr
+        assert message in error_of(result)

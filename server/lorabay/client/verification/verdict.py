@@ -27,11 +27,11 @@ class Precision(StrEnum):
     BITS_4 = "4-bit"
 
 
-# For servers whose base model cannot be asked. Larger models than SmolLM2-135M tend to have less.
+# For servers whose base model cannot be asked. These suit SmolLM2-135M.
 _TYPICAL_NOISE = {
     Precision.BITS_32: 0.002,
     Precision.BITS_16: 0.06,
-    Precision.BITS_8: 0.12,
+    Precision.BITS_8: 0.17,
     Precision.BITS_4: 1.3,
 }
 # A base model that is further from transformers than this is another model.
@@ -42,9 +42,11 @@ _MIN_BASE_POSITIONS = 16
 _NOISE_FACTOR = 2.0
 _EFFECT_FACTOR = 0.02
 _MIN_TOLERANCE = 0.002
-# A share counts as 1 or as 0 within these margins. With 4-bit weights a right one can be as low
-# as 0.8, and a trained adapter at half its scale can have as little as 0.25.
-_MATCH_MARGIN = 0.3
+# A share counts as 1 within a margin that grows with the noise: at 4 bits a right one can be 0.8.
+_MIN_MATCH_MARGIN = 0.03
+_MAX_MATCH_MARGIN = 0.3
+_MATCH_MARGIN_PER_NOISE = 0.2
+# It counts as 0 only within this one, since a trained adapter at half its scale can have 0.25.
 _IGNORED_MARGIN = 0.1
 # A share's uncertainty is this many standard errors. For a match, it must rule out half the scale.
 _STANDARD_ERRORS = 2.5
@@ -99,7 +101,10 @@ def judge(positions: Sequence[Position], precision: Precision) -> Judgement:
         # The noise cannot be subtracted, and may pass for a part of the effect.
         share = _Estimate(share.value, max(share.uncertainty, _NOISE_CORRELATION * noise / effect))
 
-    fits_peft = error <= tolerance and share.allows(1, _MATCH_MARGIN)
+    match_margin = min(_MIN_MATCH_MARGIN + _MATCH_MARGIN_PER_NOISE * noise, _MAX_MATCH_MARGIN)
+    if share.value > 1:  # Noise tends to weaken an adapter, and twice its scale may add only 0.25.
+        match_margin /= 2
+    fits_peft = error <= tolerance and share.allows(1, match_margin)
     fits_base = error_from_base <= tolerance and share.allows(0, _IGNORED_MARGIN)
     too_weak = False
     if fits_peft and share.uncertainty <= _MAX_UNCERTAINTY:
