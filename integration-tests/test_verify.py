@@ -232,3 +232,8 @@ def test_bad_input_is_named(run, plain, adapter, tmp_path):
     }
     for message, result in cases.items():
         assert message in error_of(result)
+
+
+def test_the_help_is_shown():
+    result = CliRunner().invoke(app, ["verify", "--help"], catch_exceptions=False)
+    assert "--served-as" in result.stdout

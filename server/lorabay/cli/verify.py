@@ -23,7 +23,7 @@ class Dtype(StrEnum):
 
 def verify(
     adapter: Annotated[
-        str, typer.Argument(help="PEFT's directory, or org/repo[/subfolder][@revision] on the Hub")
+        str, typer.Argument(help="PEFT's directory, or a Hub id such as org/repo/subfolder@v1")
     ],
     model_id: Annotated[str, typer.Option(help="The base model: a directory or a Hub id")],
     served_as: Annotated[str, typer.Option(metavar="NAME", help="The adapter's `model` name")],
