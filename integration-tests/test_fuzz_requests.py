@@ -124,6 +124,7 @@ def test_schemathesis_finds_no_violation_of_the_openapi_schema(server, tmp_path)
             *("run", f"{server.url}/api-doc/openapi.json", "--checks", SCHEMATHESIS_CHECKS),
             *("--phases", "examples,coverage,fuzzing", "--max-examples", "25"),
             *("--exclude-path", "/pause"),  # which would block all the other requests
+            *("--exclude-path", "/v1/messages/count_tokens"),  # which repeats /v1/messages
             *("--generation-deterministic", "--suppress-health-check", "all"),
         ],
         env=isolated_environment(),
