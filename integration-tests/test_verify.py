@@ -10,7 +10,6 @@ from typer.testing import CliRunner
 from harness.adapters import edit_config, edit_tensors, make_adapter, rename_tensors
 from harness.hub import LocalServer
 from harness.models import VOCABULARY_SIZE, tiny_tokenizer
-from harness.server import lorabay
 from lorabay.cli import app
 
 BASE = "__base_model__"
@@ -92,12 +91,10 @@ def half_scale(adapter, tmp_path):
     return edit_config(shutil.copytree(adapter, tmp_path / "half"), lora_alpha=4)
 
 
-def test_an_adapter_from_the_hub_matches(plain, llama, server, hub):
+def test_an_adapter_from_the_hub_matches(run, plain, server, hub, hub_client):
     hub_id = f"{hub.publish('acme/verified', plain.parent, revision='v1')}/plain@v1"
-    flags = ("--model-id", llama, "--url", f"{server.url}/v1", "--served-as", plain)
-    environment = hub.environment | {"HF_HOME": str(plain.parent.with_name("verify-hub-cache"))}
-    result = lorabay("verify", hub_id, *flags, env=environment)
-    assert result.returncode == 0, result.stderr
+    result = run(hub_id, plain, url=f"{server.url}/v1")
+    assert result.exit_code == 0, result.output
     assert result.stdout.startswith("match: ")
     assert "(measured)" in result.stdout
 

@@ -2,6 +2,7 @@
 
 from contextlib import ExitStack
 
+import huggingface_hub
 import pytest
 
 from harness.adapters import make_adapter
@@ -29,6 +30,20 @@ def gpt2(tmp_path_factory):
 def hub():
     with Hub() as hub:
         yield hub
+
+
+@pytest.fixture
+def hub_client(hub, tmp_path, monkeypatch):
+    """Points this process's client at the stand-in, with an empty cache and no token."""
+    for name, value in {
+        "ENDPOINT": hub.url,
+        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
+        "HF_HUB_CACHE": str(tmp_path / "cache"),
+        "HF_HUB_OFFLINE": False,
+        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+    }.items():
+        monkeypatch.setattr(huggingface_hub.constants, name, value)
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
 
 
 @pytest.fixture(scope="session")

@@ -26,20 +26,6 @@ from lorabay.utils.errors import StartupError
 from lorabay.utils.files import TOKEN_LISTS
 
 
-@pytest.fixture
-def hub_client(hub, tmp_path, monkeypatch):
-    """Points this process's client at the stand-in, with an empty cache and no token."""
-    for name, value in {
-        "ENDPOINT": hub.url,
-        "HUGGINGFACE_CO_URL_TEMPLATE": hub.url + "/{repo_id}/resolve/{revision}/{filename}",
-        "HF_HUB_CACHE": str(tmp_path / "cache"),
-        "HF_HUB_OFFLINE": False,
-        "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-    }.items():
-        monkeypatch.setattr(huggingface_hub.constants, name, value)
-    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", hub.url)
-
-
 @pytest.fixture(params=["hub", "s3"])
 def fetch(request, hub, hub_client, tmp_path, monkeypatch):
     """Returns a function that opens a directory through the Hub or S3, downloading to `cache`."""
