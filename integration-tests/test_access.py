@@ -115,7 +115,10 @@ def test_keys_and_hub_tokens_never_leak(keyed_server, hub, adapter):
     for token in (CALLER_TOKEN, None):
         headers = {"X-Api-Key": API_KEY} | bearer(token)
         responses.append(keyed_server.post("/v1/messages", headers, **request))
-    assert [response.status_code for response in responses] == [200, 404, 404, 401, 401, 200, 404]
+    headers = {"X-Api-Key": CALLER_TOKEN} | bearer(API_KEY)
+    responses.append(keyed_server.post("/v1/messages", headers, **request))
+    statuses = [response.status_code for response in responses]
+    assert statuses == [200, 404, 404, 401, 401, 200, 404, 200]
     assert not {API_KEY, ADMIN_KEY} & hub.seen_tokens
 
     for path in ("/metrics", "/info", "/adapters", "/v1/models"):

@@ -334,3 +334,7 @@ def test_the_chat_template_flag_replaces_the_models_template_and_adapters_copies
     assert choice["message"] == {"role": "assistant", "content": "a</think>b"}
     hidden = server.post("/v1/chat/completions", messages=[USER], include_reasoning=False)
     assert hidden.status_code == 400 and "--reasoning-parser" in hidden.text
+    for thinking in ({"budget_tokens": 8}, {"display": "omitted"}):
+        request = {"messages": [USER], "max_tokens": 1, "thinking": {"type": "enabled"} | thinking}
+        refused = server.post("/v1/messages", **request)
+        assert refused.status_code == 400 and "--reasoning-parser" in refused.text

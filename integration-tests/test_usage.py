@@ -287,12 +287,12 @@ def test_usage_outlives_its_replica(server, launch, llama, flags, how):
 
 def test_requests_per_minute_outlive_a_reload_and_bind_the_admin_too(server, home):
     tenant = server.with_key("few-requests")
+    create_message = server.anthropic.copy(api_key="few-requests").messages.create
     responses = concurrently(lambda _: tenant.post("/v1/completions", prompt="x"), range(8))
     assert Counter(response.status_code for response in responses) == {200: 3, 429: 5}
     assert billed(tenant)["requests"] == 3
-    client = server.anthropic.copy(api_key="few-requests")
     with pytest.raises(anthropic.RateLimitError, match="rate_limit_error") as refusal:
-        client.messages.create(model="", messages=[{"role": "user", "content": "x"}], max_tokens=1)
+        create_message(model="", messages=[{"role": "user", "content": "x"}], max_tokens=1)
     assert refusal.value.response.headers["retry-after"]
 
     file = home / "tenants.json"

@@ -56,7 +56,8 @@ impl FromRequest<Arc<Engine>> for RawBody {
         engine: &Arc<Engine>,
     ) -> std::result::Result<Self, Infallible> {
         let extensions = request.extensions();
-        let hub_token = tokens(request.headers()).find(|token| token.starts_with("hf_"));
+        let hub_token = tokens(request.headers())
+            .find(|token| token.starts_with("hf_") && !engine.config().access.is_key(token));
         let caller = extensions.get::<Caller>().expect("the route's group has set the caller");
         Ok(Self {
             route: *extensions.get().expect("the route's group has set its kind"),

@@ -67,6 +67,6 @@ pub fn select_adapter(
 
 /// Returns the request's Hub token. It skips the server's own keys, which must not reach the Hub.
 pub fn hub_token(engine: &Engine, api_token: Option<String>, body: &JsonBody) -> Option<String> {
-    let mut offered = api_token.into_iter().chain(body.hub_token.clone());
-    offered.find(|token| !engine.config().access.is_key(token))
+    let api_token = api_token.filter(|token| !engine.config().access.is_key(token));
+    api_token.or_else(|| body.hub_token.clone())
 }

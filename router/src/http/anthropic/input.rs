@@ -140,8 +140,8 @@ pub fn translate(engine: &Engine, mut body: JsonBody) -> Result<(GenerateRequest
     let omits_thinking =
         thinking.is_some_and(|thinking| thinking.display == Some(ThinkingDisplay::Omitted));
     require!(
-        !omits_thinking || engine.config().chat.separates_reasoning(),
-        "`thinking.display` cannot be \"omitted\" under --reasoning-parser none"
+        engine.config().chat.separates_reasoning() || (!omits_thinking && budget_tokens.is_none()),
+        "under --reasoning-parser none, `thinking` can neither be omitted nor have `budget_tokens`"
     );
 
     for ChatField { name, source, value } in request.into_chat()? {
