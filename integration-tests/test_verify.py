@@ -183,6 +183,18 @@ def test_a_server_that_selects_adapters_as_llama_cpp_does(verify, forward, plain
     assert report["noise_is_measured"]
 
 
+def test_lorabays_default_adapter_is_not_taken_for_its_base_model(verify, forward, server, plain):
+    cards = server.http.get("/v1/models").json()["data"]
+
+    def complete(body):
+        is_default = body["model"] == cards[0]["id"]
+        return forward(body | {"model": str(plain)} if is_default else body)
+
+    with Proxy(complete, cards) as proxy:
+        report = verify(plain, plain, url=proxy.url)
+    assert (report["verdict"], report["noise_is_measured"]) == ("match", True)
+
+
 def test_the_users_prompts_and_key_are_sent(verify, forward, plain, tmp_path, monkeypatch):
     monkeypatch.setenv("LORABAY_API_KEY", "the key of another server")
     data = tmp_path / "data.jsonl"

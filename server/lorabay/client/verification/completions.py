@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any, TypeVar
 
+from lorabay.client.api.requests import BASE_MODEL
 from lorabay.client.background import run
 from lorabay.client.batch import Server
 from lorabay.client.batch.errors import Interruption, TransientFailure
@@ -181,6 +182,8 @@ def _base_model_in(
     for card in cards:
         if card.get("owned_by") == "llamacpp":
             return ServedModel(adapter_name, _LLAMA_CPP_BASE_FIELDS)
+        if card.get("owned_by") == "lorabay":  # Under --adapter-id, the model's id gets an adapter.
+            return ServedModel(BASE_MODEL)
         if card["id"] == adapter_name and card.get("parent"):
             return ServedModel(card["parent"])
     model_name = PurePosixPath(model_id).name
