@@ -1,9 +1,7 @@
 """Tests the Python API: `lorabay.LLM` and `lorabay.Client`."""
 
 import asyncio
-import json
 import os
-import pickle
 import signal
 import subprocess
 import sys
@@ -149,7 +147,6 @@ def test_the_outputs_usage_adds_up_to_what_the_server_bills(api, adapter):
     results += api.chat([{"role": "user", "content": text}], **sampled)
     results += api.generate(text, "billed", prompt_logprobs=True, max_tokens=0)
     results += api.embed([text, "one"], "billed")
-    results += api.score("one", [text, "two"], "billed")
     api.delete("billed")
 
     rows = [row for row in api.usage() if row["adapter"] == "billed"]
@@ -171,8 +168,7 @@ def test_return_exceptions_puts_each_error_in_its_prompts_place(api):
     assert results[9].prompt_token_ids == tiny_tokenizer().encode("three")
     error, score = api.score("one", [None, "one"], return_exceptions=True)
     assert isinstance(error, lorabay.Error) and score == pytest.approx(1)
-    assert json.loads(json.dumps(score)) == score
-    assert pickle.loads(pickle.dumps(score)).usage == score.usage
+    assert type(score) is float  # Serialisers such as PyYAML's refuse a subclass.
     [error] = lorabay.Client("http://127.0.0.1:9").embed("x", return_exceptions=True)
     assert str(error).startswith("no answer from")
 

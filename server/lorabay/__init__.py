@@ -15,7 +15,6 @@ __all__ = [
     "Error",
     "MergedAdapters",
     "Output",
-    "RelevanceScore",
     "Stream",
     "Usage",
 ]
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
         Error,
         MergedAdapters,
         Output,
-        RelevanceScore,
         Stream,
         Usage,
     )

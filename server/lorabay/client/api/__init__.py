@@ -8,7 +8,6 @@ from lorabay.client.api.outputs import (
     Delta,
     Embedding,
     Output,
-    RelevanceScore,
     Usage,
 )
 from lorabay.client.api.stream import Stream
@@ -23,7 +22,6 @@ __all__ = [
     "Error",
     "MergedAdapters",
     "Output",
-    "RelevanceScore",
     "Stream",
     "Usage",
 ]

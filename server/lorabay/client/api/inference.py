@@ -16,7 +16,7 @@ from lorabay.client.api.options import (
     check_timeout,
     request_fields,
 )
-from lorabay.client.api.outputs import Adapter, Classification, Embedding, Output, RelevanceScore
+from lorabay.client.api.outputs import Adapter, Classification, Embedding, Output
 from lorabay.client.api.requests import Request, as_prompts, build_requests, send_requests
 from lorabay.client.api.stream import Stream
 from lorabay.client.endpoint import Deadline, Endpoint
@@ -227,7 +227,7 @@ class InferenceClient:
         *,
         return_exceptions: Literal[False] = False,
         **options: Unpack[ScoreOptions],
-    ) -> list[RelevanceScore]: ...
+    ) -> list[float]: ...
 
     @overload
     def score(
@@ -238,7 +238,7 @@ class InferenceClient:
         *,
         return_exceptions: bool,
         **options: Unpack[ScoreOptions],
-    ) -> list[RelevanceScore | UserError]: ...
+    ) -> list[float | UserError]: ...
 
     def score(
         self,
@@ -248,7 +248,7 @@ class InferenceClient:
         *,
         return_exceptions: bool = False,
         **options: Unpack[ScoreOptions],
-    ) -> Sequence[RelevanceScore | UserError]:
+    ) -> Sequence[float | UserError]:
         """Returns each document's relevance: a reranker's score, or the embeddings' similarity."""
         fields = request_fields(options, ScoreOptions) | {"text_1": query}
         bodies = [fields | {"text_2": text} for text in as_prompts(documents, Integral)]

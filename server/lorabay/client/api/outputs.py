@@ -82,11 +82,3 @@ class Classification:
     adapter: Adapter
     adapter_version: int | None
     usage: Usage = field(compare=False)
-
-
-class RelevanceScore(float):
-    """A float that also says which adapter computed it, and from how many tokens."""
-
-    adapter: Adapter
-    adapter_version: int | None
-    usage: Usage

@@ -9,7 +9,6 @@ from lorabay.client.api.outputs import (
     Delta,
     Embedding,
     Output,
-    RelevanceScore,
     Usage,
 )
 from lorabay.client.prompt_logprobs import read_prompt_field, read_prompt_logprobs
@@ -94,14 +93,12 @@ def read_classifications(response: dict[str, Any], adapter: Adapter) -> list[Cla
     return [classification]
 
 
-def read_scores(response: dict[str, Any], adapter: Adapter) -> list[RelevanceScore]:
-    score = RelevanceScore(response["data"][0]["score"])
-    vars(score).update(_pooling_attributes(response, adapter))
-    return [score]
+def read_scores(response: dict[str, Any], _: Adapter) -> list[float]:
+    return [float(response["data"][0]["score"])]
 
 
 def _pooling_attributes(response: dict[str, Any], adapter: Adapter) -> dict[str, Any]:
-    """Returns the attributes that embeddings, classifications and scores share."""
+    """Returns the attributes that embeddings and classifications share."""
     usage = Usage(
         prompt_tokens=response["usage"]["prompt_tokens"],
         completion_tokens=0,
