@@ -17,7 +17,7 @@ jobs:
         with:
           persist-credentials: false
       - name: Check that the tag is the package's version
-        if: github.ref_type == 'tag'
+        if: github.event_name == 'push'
         run: grep --fixed-strings --line-regexp "version = \"${GITHUB_REF_NAME#v}\"" Cargo.toml
 
   ci:
@@ -65,7 +65,7 @@ jobs:
         with:
           persist-credentials: false
       - uses: docker/login-action@v3
-        if: github.ref_type == 'tag'
+        if: github.event_name == 'push'
         with:
           registry: ghcr.io
           username: ${{ github.actor }}
@@ -84,12 +84,12 @@ jobs:
         with:
           context: .
           build-args: DEVICE=${{ matrix.device }}
-          push: ${{ github.ref_type == 'tag' }}
+          push: ${{ github.event_name == 'push' }}
           tags: ${{ steps.metadata.outputs.tags }}
           labels: ${{ steps.metadata.outputs.labels }}
 
   release:
-    if: github.ref_type == 'tag'
+    if: github.event_name == 'push'
     needs: [wheel, image]
     runs-on: ubuntu-24.04
     permissions:
