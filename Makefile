@@ -10,7 +10,7 @@ export UV_FIND_LINKS ?= $(PIP_FIND_LINKS)
 endif
 
 .PHONY: extension install demo test test-all test-lowest soak simulate lint format bench sweep proto
-.PHONY: lint-python lint-rust gpu-bundle verify-gpu test-gpu bench-gpu
+.PHONY: docs lint-python lint-rust gpu-bundle verify-gpu test-gpu bench-gpu
 
 $(BIN)/uv:
 	$(PYTHON) -m venv .venv
@@ -120,6 +120,10 @@ lint-python: .venv/dependencies
 lint-rust: .venv/dependencies
 	MAKEFLAGS= cargo fmt --check
 	MAKEFLAGS= cargo clippy --release --locked --workspace --all-targets -- --deny warnings
+
+# With REPOSITORY_URL, the site links to source files there.
+docs: .venv/dependencies
+	$(BIN)/mkdocs build
 
 format: .venv/dependencies
 	$(BIN)/ruff check --fix-only

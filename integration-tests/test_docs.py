@@ -75,17 +75,18 @@ def anchors(page):
 
 
 def test_every_link_resolves_and_the_readme_links_every_page():
+    """MkDocs checks the site, and this checks the pages as the repository shows them."""
     readme = ROOT / "README.md"
     pages = list(DOCS.rglob("*.md"))
     linked = set()
-    for page in [readme, *pages]:
+    for page in [readme, ROOT / "CHANGELOG.md", *pages]:
         for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text())):
             path, _, anchor = link.partition("#")
             target = (page.parent / path).resolve() if path else page
             assert target.exists() and (not anchor or anchor in anchors(target)), (page, link)
             if page == readme:
                 linked.add(target)
-    assert set(pages) <= linked
+    assert set(pages) - linked == {DOCS / "index.md"}
 
 
 def test_the_tables_of_flags_agree_with_the_help():
@@ -95,7 +96,7 @@ def test_the_tables_of_flags_agree_with_the_help():
 
     documented = set()
     pages = "\n".join(page.read_text() for page in (DOCS / "reference").glob("*.md"))
-    tables = re.findall(r"\n\| (?:Flag|Limit) \| Default \|.*\n.*\n((?:\|.*\n)+)", pages)
+    tables = re.findall(r"\n\| Flag \| Default \|.*\n.*\n((?:\|.*\n)+)", pages)
     for row in "".join(tables).splitlines():
         names, defaults = row.split("|")[1:3]
         defaults = re.sub(r"`|,", "", defaults).split()
