@@ -1,8 +1,6 @@
 """Multiplies FP8 weights on FP8 tensor cores, with a scale for each output and each token."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any, NamedTuple, TypeGuard
+from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
@@ -11,9 +9,8 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from triton import next_power_of_2
 
 from benchmarks.gpu.candidates.fp8_kernel import quantize_rows
-from lorabay.ops.gpu import ops
 from lorabay.ops.gpu.kernels.dependent_launch import launch
-from lorabay.ops.gpu.matmul import dequantize, matmul
+from lorabay.ops.gpu.matmul import dequantize
 from lorabay.ops.gpu.ops import GpuOps
 from lorabay.ops.matrix import Matrix
 from lorabay.ops.quantized_matrix import QuantizedMatrix
@@ -33,31 +30,10 @@ _ROW_MAJOR = WeakTensorKeyDictionary()
 class ScaledMmOps(GpuOps):
     """The LM head and the experts keep the server's kernels."""
 
-    def linear(self, *arguments: Any, **options: Any) -> Tensor:
-        with _replacing_matmul():
-            return super().linear(*arguments, **options)
-
-    def linear_with_activation(self, *arguments: Any, **options: Any) -> Tensor:
-        with _replacing_matmul():
-            return super().linear_with_activation(*arguments, **options)
-
-
-@contextmanager
-def _replacing_matmul() -> Iterator[None]:
-    """Makes `GpuOps` call `_matmul`. `mock.patch` would add its own time to an eager step."""
-    namespace = vars(ops)
-    original = namespace["matmul"]
-    namespace["matmul"] = _matmul
-    try:
-        yield
-    finally:
-        namespace["matmul"] = original
-
-
-def _matmul(x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
-    if out_dtype == x.dtype and is_fp8(weight):
-        return scaled_matmul(x, weight)
-    return matmul(x, weight, out_dtype)
+    def _matmul(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
+        if out_dtype == x.dtype and is_fp8(weight):
+            return scaled_matmul(x, weight)
+        return super()._matmul(x, weight, out_dtype)
 
 
 def is_fp8(weight: Matrix) -> TypeGuard[QuantizedMatrix]:

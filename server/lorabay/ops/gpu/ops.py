@@ -116,7 +116,7 @@ class GpuOps:
             bias = pad(bias, (0, extra_columns))
         lora = self._lora_launcher(x, bias, slices)
         with lora.shrinking() if lora else nullcontext():
-            out = matmul(x, weight, torch.float32 if width else self.dtype)
+            out = self._matmul(x, weight, torch.float32 if width else self.dtype)
         if extra_columns:
             out = pad(out, (0, extra_columns))
         if lora:
@@ -135,7 +135,7 @@ class GpuOps:
         x = x[: self.batch.num_tokens]
         lora = self._lora_launcher(x, bias, slices)
         with lora.shrinking() if lora else nullcontext():
-            gate_up = matmul(x, weight, self.dtype)
+            gate_up = self._matmul(x, weight, self.dtype)
         if lora:
             if gated and lora.can_activate(gate_up):
                 return lora.expand_and_activate(gate_up, activation)
@@ -238,6 +238,10 @@ class GpuOps:
 
     def eager(self, function: Callable[..., object], *activations: Tensor) -> None:
         function(*(x[: self.batch.num_tokens] for x in activations))
+
+    def _matmul(self, x: Tensor, weight: Matrix, out_dtype: torch.dtype) -> Tensor:
+        """Runs the base matmul of a linear layer. A benchmark's candidate may override it."""
+        return matmul(x, weight, out_dtype)
 
     def _launch_norm(
         self, x: Tensor, added: Tensor | None, out: Tensor, norm: Norm, start: int, num_groups: int
