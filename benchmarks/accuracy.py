@@ -43,7 +43,7 @@ def logprob_error(contender: Contender, adapters: Adapters, output_tokens: int) 
 
 
 def peft_agreement(lorabay: Lorabay, load: Load, checked_requests: int) -> Figures:
-    """Has PEFT in bfloat16 read the outputs of a load, and fails if they are not its own.
+    """Has PEFT read the outputs of a load, and fails if they are not its own.
 
     The adapters must alternate between two sets of weights. PEFT also reads each output with the
     neighbouring adapter, which shows what a wrong answer scores. It stops the server, so it must be
@@ -67,13 +67,17 @@ def peft_agreement(lorabay: Lorabay, load: Load, checked_requests: int) -> Figur
     ]
     lorabay.stop()  # the card may not hold the model twice
     model = load_peft_model(setup, adapters)
+    if setup.is_tiny:  # among so few tokens, one near tie that bfloat16 flips would dominate
+        model.float()
     figures = _score(model, requests, outputs)
     wrong_deficit = _score(model, swapped, outputs)["logit deficit"]
     del model
     gc.collect()
     torch.cuda.empty_cache()
-    assert figures["logit deficit"] <= wrong_deficit / 5, "the tokens are not PEFT's"
-    return figures | {"logit deficit with the wrong adapter": wrong_deficit}
+    figures["logit deficit with the wrong adapter"] = wrong_deficit
+    assert wrong_deficit > 0, "these outputs do not tell the adapters apart"
+    assert figures["logit deficit"] <= wrong_deficit / 5, f"the tokens are not PEFT's: {figures}"
+    return figures
 
 
 @torch.no_grad()

@@ -43,6 +43,8 @@ TINY_LLAMA = "the tests' tiny Llama"
 
 _MAX_INTERPRETED_SIZE = 3  # of requests, tokens and adapters, since each token takes so long
 _STD = 0.02
+# With so few layers and tokens, an adapter that is like the weights often changes no greedy token.
+_TINY_ADAPTER_STD = 0.07
 _GPTQ_GROUP_SIZE = 128
 _GPTQ_STEP = _STD / 2.5
 _GPTQ = {"quant_method": "gptq", "bits": 4, "group_size": _GPTQ_GROUP_SIZE}
@@ -193,7 +195,8 @@ class Setup:
             adapted = get_peft_model(base, LoraConfig(**config))
             adapted.peft_config["default"].save_pretrained(str(path))
             empty = get_peft_model_state_dict(adapted, save_embedding_layers=False)
-            tensors = {key: _normal(tensor.shape) for key, tensor in empty.items()}
+            std = _TINY_ADAPTER_STD if self.is_tiny else _STD
+            tensors = {key: _normal(tensor.shape, std) for key, tensor in empty.items()}
             save_file(tensors, path / ADAPTER_WEIGHTS)
         elif self.model in (MINILM, MODERNBERT, MPNET):
             base = AutoModel.from_pretrained(model)
@@ -318,5 +321,5 @@ def _model_without_weights(config: Any) -> Any:
         return AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
 
 
-def _normal(shape: Sequence[int]) -> Tensor:
-    return torch.empty(shape, dtype=torch.bfloat16).normal_(std=_STD)
+def _normal(shape: Sequence[int], std: float = _STD) -> Tensor:
+    return torch.empty(shape, dtype=torch.bfloat16).normal_(std=std)
