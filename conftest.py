@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import random
 from collections import Counter
 from importlib.util import find_spec
 
@@ -34,6 +35,24 @@ def pytest_collection_modifyitems(config, items):
         return
     counts = Counter(item.path for item in items)
     items.sort(key=lambda item: (item.path.name not in _LONG_FILES, -counts[item.path], item.path))
+
+
+def _seed():
+    """Makes the inputs of a test or fixture the same in every run, whatever ran before it."""
+    import torch
+
+    random.seed(0)
+    torch.manual_seed(0)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_fixture_setup():
+    _seed()
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_call():
+    _seed()
 
 
 @pytest.hookimpl(wrapper=True)
