@@ -20,7 +20,8 @@ from lorabay.proto import shard_pb2 as pb
 pytest.importorskip("triton", reason="Triton is not installed")
 
 from harness.simulated_gpu import simulated_gpu
-from lorabay.ops.gpu import comparison, matmul
+from lorabay.ops.gpu import comparison, filters, matmul
+from lorabay.ops.gpu.filters import checked_filter_and_sample
 
 CARD_BYTES = 48 << 20
 MARGIN_BYTES = 64 << 10
@@ -33,8 +34,9 @@ FAMILIES = [name for name in MODELS if not name.endswith(("-yarn", "-linear", "-
 def gpu(monkeypatch):
     monkeypatch.setattr("lorabay.shard.profiling.MARGIN_BYTES", MARGIN_BYTES)
     monkeypatch.setattr("lorabay.adapters.pool.pool_memory.CHUNK_BYTES", 4096)
-    monkeypatch.setattr("lorabay.ops.gpu.filters._CHECKED_VOCAB_SIZE", 400)
-    # No kernel runs at startup, so the check can only show that it moves its tensors correctly.
+    # No kernel runs at startup, so the sampler's check would fail, and choose PyTorch's fallback.
+    monkeypatch.setattr(filters, "checked_filter_and_sample", lambda _: filters.filter_and_sample)
+    # For the same reason, the model's check can only show that it moves its tensors correctly.
     # test_gpu_startup.py tests its comparisons.
     monkeypatch.setattr(comparison, "STEPS", [(3, 1, 2), (1, 2, 1), (1,)])
     monkeypatch.setattr(comparison, "_TOLERANCE", torch.inf)
@@ -157,6 +159,12 @@ def test_an_adapters_larger_images_are_refused(start, tmp_path):
     request = pb.ImageRequest(url=url, adapter=driver.download(adapter), max_tokens=999)
     refusal = driver.shard.encode_image(request, lambda: True).invalid
     assert "takes 256 tokens" in refusal and "--mm-processor-kwargs" in refusal
+
+
+def test_the_sampling_kernel_passes_its_check(gpu, monkeypatch):
+    monkeypatch.setattr(filters, "_CHECKED_VOCAB_SIZE", 400)
+    gpu.runs_kernels = True
+    assert checked_filter_and_sample(torch.device("cuda", 0)) is filters.filter_and_sample
 
 
 def test_a_shard_stays_within_device_memory(start, gpu, llama, adapter):
