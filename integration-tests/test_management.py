@@ -13,9 +13,11 @@ from typing import NamedTuple
 
 import httpx
 import pytest
+import torch
 
 from harness.adapters import edit_config
-from harness.reference import assert_same_output
+from harness.models import tiny_tokenizer
+from harness.reference import TOLERANCE, assert_same_output, load_peft, logprobs
 from harness.server import Server, concurrently, lorabay, wait_until
 
 PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # Long enough to be cached.
@@ -90,7 +92,7 @@ def test_load_inplace_invalidates_the_prefix_cache(server, adapter, tmp_path, ch
     assert server.generate(PROMPT, change)["details"]["tokens"] != before["details"]["tokens"]
 
 
-def test_running_requests_finish_on_the_weights_they_began_with(server, adapter):
+def test_running_requests_finish_on_the_weights_they_began_with(server, llama, adapter):
     old = adapter("old")
     new = adapter("new")
     assert server.load("live", old).is_success
@@ -99,9 +101,10 @@ def test_running_requests_finish_on_the_weights_they_began_with(server, adapter)
         assert_serves(server, "live", new)
         assert server.unload("live").is_success
         assert server.adapter("live")["running"] == 1
-        *_, last = events
-    expected = server.generate(PROMPT, old, max_new_tokens=3500)
-    assert last["generated_text"] == expected["generated_text"]
+        tokens = [event["token"] for event in events]
+    ids = tiny_tokenizer().encode(PROMPT) + [token["id"] for token in tokens]
+    served = torch.tensor([token["logprob"] for token in tokens])
+    assert (served - logprobs(load_peft(llama, old), ids)[-3500:]).abs().max() < TOLERANCE
     assert not server.adapter("live")
 
 
@@ -317,8 +320,9 @@ def test_a_registry_of_format_1_is_read_and_an_unknown_format_is_rejected(
     assert server.names() == list(expected)
     for name, source in expected.items():
         assert_serves(server, name, source)
-    records = [json.loads(path.read_text()) for path in registry.glob("*.json")]
     # A record is rewritten in format 2 when it gets its hash, and the others stay as they are.
+    wait_until(lambda: "named adapters" in server.log, "the preload has written its records")
+    records = [json.loads(path.read_text()) for path in registry.glob("*.json")]
     formats = {record["name"]: record["format_version"] for record in records}
     assert formats == dict.fromkeys(expected, 2) | {"unloaded": 1}
     # An upload can take over "sql", and "sql@2" still means the adapter loaded under that name.
@@ -329,7 +333,7 @@ def test_a_registry_of_format_1_is_read_and_an_unknown_format_is_rejected(
     path.write_text(json.dumps(json.loads(path.read_text()) | {"format_version": 4}))
     assert "format version 4" in server.try_generate(PROMPT, "remote").json()["error"]
 
-    shutil.rmtree(registry)
+    registry.rename(tmp_path / "gone")  # Unlike a removal, this cannot race with a write of usage.
     assert server.load("unstored", adapter_dir).status_code == 503
     assert server.try_generate(PROMPT, "unstored").status_code == 424
 

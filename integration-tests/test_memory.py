@@ -67,8 +67,11 @@ def test_every_tier_keeps_its_limit_and_serves_after_the_source_is_gone(launch, 
     adapter_dirs = [adapter(name) for name in "abcd"]
     responses = [server.generate(PROMPT, adapter_dir) for adapter_dir in adapter_dirs]
     assert states(server, *adapter_dirs) == [None, "disk", "host", "resident"]
-    [cache_file] = cache_files(server)
-    assert cache_file.stat().st_size == server.status()["disk_used_bytes"]
+    disk_bytes = server.status()["disk_used_bytes"]
+    wait_until(
+        lambda: [file.stat().st_size for file in cache_files(server)] == [disk_bytes],
+        "the shard has written the one file",
+    )
 
     for adapter_dir in adapter_dirs:
         adapter_dir.rename(adapter_dir.with_suffix(".gone"))

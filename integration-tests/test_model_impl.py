@@ -35,6 +35,8 @@ def test_a_model_is_correct_under_chunked_prefill_and_preemption(
     }
     for adapter_id, response in alone.items():
         assert difference(response, reference(model, adapter_id)) < TOLERANCE
+    # Whether the concurrent requests find a cached prefix depends on their order.
+    assert_same_output(server.generate(prompt, adapter, **params), alone[adapter])
 
     adapter_ids = [None, adapter] * 2
     responses = concurrently(

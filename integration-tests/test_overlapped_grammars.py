@@ -1,5 +1,7 @@
 """Structured output with two steps in flight, where a grammar's bitmask follows its step."""
 
+from contextlib import ExitStack
+
 import pytest
 
 from harness.faults import Faults
@@ -46,11 +48,14 @@ def test_constrained_outputs_equal_those_of_one_step_in_flight(
 
     def kill_shard():
         overlapped.shard().kill()
+        until_killed.close()
 
     expected = [token_ids(server, case) for case in cases]
     assert concurrently(lambda case: token_ids(overlapped, case, cancel_another), cases) == expected
     assert faults.bitmasks_followed
     assert overlapped.metric("lorabay_shard_restarts_total") == 0
-    assert concurrently(lambda case: token_ids(overlapped, case, kill_shard), cases) == expected
-    assert overlapped.metric("lorabay_shard_restarts_total") == 1
+    with ExitStack() as until_killed:
+        until_killed.enter_context(faults.slow_steps())
+        assert concurrently(lambda case: token_ids(overlapped, case, kill_shard), cases) == expected
+    wait_until(lambda: overlapped.metric("lorabay_shard_restarts_total") == 1, "it has restarted")
     wait_until(lambda: overlapped.metric("vllm:kv_cache_usage_perc") == 0, "every block is free")

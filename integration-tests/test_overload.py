@@ -32,6 +32,12 @@ def num_open_requests(server):
     return sum(server.metric(f"vllm:num_requests_{kind}") for kind in ("running", "waiting"))
 
 
+def suspend(process):
+    """Returns once it has stopped. Its threads keep running until one of them takes the signal."""
+    process.send_signal(signal.SIGSTOP)
+    wait_until(lambda: process.status() == psutil.STATUS_STOPPED, "it has stopped")
+
+
 @contextmanager
 def suspended_shard(server):
     """Suspends the shard, and yields a function that submits one request per adapter.
@@ -50,7 +56,7 @@ def suspended_shard(server):
             )
 
     with ThreadPoolExecutor(MAX_REQUESTS) as pool:
-        shard.send_signal(signal.SIGSTOP)
+        suspend(shard)
         try:
             yield submit
         finally:
@@ -93,7 +99,7 @@ def test_one_request_with_many_prompts_leaves_slots_for_others(limited, adapter)
     flooded = adapter()
     limited.generate(PROMPT, flooded)
     with ThreadPoolExecutor() as pool:
-        limited.shard().send_signal(signal.SIGSTOP)
+        suspend(limited.shard())
         try:
             flood = pool.submit(limited.complete, [PROMPT] * MAX_REQUESTS, flooded)
             wait_until(lambda: num_open_requests(limited) == MAX_REQUESTS, "it has every slot")
@@ -165,4 +171,4 @@ def test_health_fails_while_a_shard_is_suspended_and_recovers_without_a_restart(
         wait_until(lambda: not limited.is_healthy(), "/health fails")
     wait_until(limited.is_healthy, "it is back")
     assert limited.metric("lorabay_shard_restarts_total") == 0
-    assert "/health fails: a shard is silent" in limited.log
+    wait_until(lambda: "/health fails: a shard is silent" in limited.log, "the log says why")
