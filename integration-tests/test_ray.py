@@ -7,7 +7,7 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import httpx
 import pytest
@@ -96,6 +96,18 @@ def servers(cluster, two_replicas):
 def threads():
     with ThreadPoolExecutor(64) as pool:
         yield pool
+
+
+@contextmanager
+def paused_on_all(client, servers):
+    """Pauses a client's key, and waits for every server. `/pause` gives them only a second."""
+
+    def is_paused(server):
+        return server.http.get("/is_paused", headers=client.http.headers).json()["is_paused"]
+
+    with client.paused():
+        wait_until(lambda: all(map(is_paused, servers)), "every server is paused")
+        yield
 
 
 def hold(client, adapter, servers, threads):
@@ -190,7 +202,7 @@ def test_each_adapter_stays_on_one_replica_and_both_get_some(ingress, adapter):
 
 
 def test_a_popular_adapter_spreads_to_the_other_replica(ingress, servers, threads):
-    with ingress.paused():
+    with paused_on_all(ingress, servers):
         held = [hold(ingress, "sql", servers, threads) for _ in range(32)]
     arrivals = [server for _, server in held]
     assert min(map(arrivals.count, servers)) >= 4
@@ -237,7 +249,7 @@ def test_a_client_that_leaves_cancels_its_request(ingress, servers):
         lines = response.iter_lines()
         assert next(lines).startswith("data:")
         # From here on, a request can only end by being cancelled.
-        with ingress.paused():
+        with paused_on_all(ingress, servers):
             assert open_requests()
             response.close()
             wait_until(lambda: not open_requests(), "the stream is cancelled")
@@ -321,7 +333,7 @@ def test_a_killed_node_fails_only_its_own_requests_and_loses_no_upload(
             while True:
                 acknowledged.append(on_worker.upload(name, directory).raise_for_status().json())
 
-    with acme.paused():
+    with paused_on_all(acme, servers):
         held = [hold(acme, None, servers, threads) for _ in range(6)]
         assert {server for _, server in held} == set(servers)
         uploaders = [threads.submit(upload_until_the_node_dies, name) for name in "abc"]

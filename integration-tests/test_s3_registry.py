@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 PROMPT = "the quick brown fox jumps over the lazy dog"
 WEIGHTS = "adapter_model.safetensors"
 QUOTA = 2_500_000
-GRACE_S = 2
+# A replica renews its markers once a second. If it stalls for this long, it loses their files.
+GRACE_S = 10
 # Leaves boto3 no source of credentials. The metadata lookup is off, as in every test.
 NO_CREDENTIALS = {
     "AWS_ACCESS_KEY_ID": "",
@@ -78,7 +79,7 @@ def markers(s3, registry):
 
 
 def wait_for_s3(condition, what):
-    return wait_until(condition, what, interval=0.1)
+    return wait_until(condition, what, interval=0.25)
 
 
 def digest_of(server, name):
@@ -174,7 +175,8 @@ def test_a_write_whose_answer_is_lost_is_applied_once(replicas, s3, proxy, regis
     assert not proxy.after_record_writes
     assert second.versions(name) == (3, [2, 3])
     assert digest_of(second, name) == stored["digest"]
-    wait_for_s3(lambda: len(stored_versions(s3, registry, name)) == 2, "version 1 is removed")
+    disposable = {key.removeprefix("disposable/") for key in markers(s3, registry)}
+    assert len(stored_versions(s3, registry, name) - disposable) == 2
 
 
 def test_only_the_files_of_failed_uploads_are_cleaned_up(replicas, s3, proxy, registry, adapter):
@@ -212,6 +214,7 @@ def test_a_deleted_version_outlives_another_replicas_request(replicas, s3, regis
     expected = second.generate(PROMPT, old)
     assert all(concurrently(lambda name: first.upload(name, old).is_success, ["live", "idle"]))
     assert first.post("/pause").is_success
+    wait_until(lambda: second.http.get("/is_paused").json()["is_paused"], "both are paused")
     with ThreadPoolExecutor() as pool:
         held = pool.submit(second.generate, PROMPT, "live")
         wait_until(lambda: second.adapter("live").get("queued"), "the pause holds the request")
@@ -288,7 +291,12 @@ def test_adapters_are_served_while_s3_is_down(replicas, proxy, registry, adapter
 def test_a_flood_of_is_paused_shares_its_reads(replicas, proxy, monkeypatch):
     """A pause and a resume would otherwise wait for one read for each of those requests."""
     tenant = replicas[0].with_key("acme")
-    wait_for_s3(lambda: is_registry_up(replicas[0]), "the replica reads from S3")
+
+    def has_recovered():
+        tenant.names()  # This scans the registry, which may otherwise not be due for a minute.
+        return is_registry_up(replicas[0])
+
+    wait_for_s3(has_recovered, "the replica reads from S3")
     reads = []
 
     def read_slowly(path):
@@ -305,16 +313,30 @@ def test_a_flood_of_is_paused_shares_its_reads(replicas, proxy, monkeypatch):
 
 
 def test_a_new_replica_has_the_uploads_and_joins_a_pause(
-    replicas, launch, llama, s3, registry, adapter, tmp_path
+    replicas, launch, llama, s3, proxy, registry, adapter, tmp_path, monkeypatch
 ):
-    first, _ = replicas
+    first, second = replicas
     stored = first.upload("early", adapter()).json()
-    assert first.post("/pause").is_success
+    assert second.post("/pause").is_success
     profiles = tmp_path / "credentials"
     profiles.write_text("[team]\naws_access_key_id=dummy\naws_secret_access_key=dummy")
     env = {"AWS_SHARED_CREDENTIALS_FILE": str(profiles), "AWS_PROFILE": "team"}
     env |= {"LORABAY_REGISTRY_GRACE_S": str(GRACE_S)}
-    new = launch(llama, "--adapter-registry", registry, env=s3.environment | NO_CREDENTIALS | env)
+
+    def is_confirmed():
+        key = registry.removeprefix(f"s3://{BUCKET}/") + "/pauses/current.json"
+        pauses = json.load(s3.client.get_object(Bucket=BUCKET, Key=key)["Body"])
+        return all(pause["confirmed"] for pause in pauses)
+
+    def hold_until_confirmed(path):
+        """The new replica would wait only two seconds for a running one to confirm the pause."""
+        if "/pauses/" in path:
+            wait_for_s3(is_confirmed, "the second replica confirms the pause")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(proxy, "on_request", hold_until_confirmed)
+        env = proxy.environment | NO_CREDENTIALS | env
+        new = launch(llama, "--adapter-registry", registry, env=env)
     assert new.log.index("Pausing") < new.log.index("Ready at")
     assert new.post("/resume").is_success
     assert digest_of(first, "early") == digest_of(new, "early") == stored["digest"]

@@ -60,6 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
 class S3Proxy(LocalServer):
     def __init__(self, target, certificate=None):
         super().__init__(_Handler)
+        # Beyond the default backlog of 5, a connection waits so long that S3 counts as down.
+        self._server.socket.listen(128)
         if certificate:
             context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
             context.load_cert_chain(certificate, certificate.with_suffix(".key"))

@@ -52,7 +52,8 @@ class SeaweedFS:
         self._temporary = tempfile.TemporaryDirectory(prefix="test-s3-")
         self._home = Path(self._temporary.name)
         flags = [f"{service}.port{kind}" for service in _SERVICES for kind in ("", ".grpc")]
-        self._ports = dict(zip(flags, _free_ports(len(flags)), strict=True))
+        self._reservations = ExitStack()
+        self._ports = {flag: self._reserve_port() for flag in flags}
         self.url = f"http://{host}:{self._ports['s3.port']}"
         # What a `Server` needs to reach it.
         self.environment = {"AWS_ENDPOINT_URL": self.url}
@@ -68,7 +69,15 @@ class SeaweedFS:
 
     def __exit__(self, *_):
         self.stop()
+        self._reservations.close()
         self._temporary.cleanup()
+
+    def _reserve_port(self):
+        """Returns a port that SeaweedFS can listen on, and that the kernel gives nobody else."""
+        reservation = self._reservations.enter_context(socket.socket())
+        reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        reservation.bind(("127.0.0.1", 0))
+        return reservation.getsockname()[1]
 
     def start(self):
         """Starts it, or restarts it with its data and ports, and waits until it takes writes."""
@@ -142,14 +151,6 @@ def _kill(process):
             each.kill()
     process.wait(TIMEOUT)
     wait_until(lambda: all(map(has_ended, children)), "they have ended")
-
-
-def _free_ports(count):
-    with ExitStack() as stack:
-        listeners = [stack.enter_context(socket.socket()) for _ in range(count)]
-        for listener in listeners:
-            listener.bind(("127.0.0.1", 0))
-        return [listener.getsockname()[1] for listener in listeners]
 
 
 def _client(url):
