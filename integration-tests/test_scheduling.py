@@ -1,26 +1,32 @@
-"""Tests fairness between adapters, cancellation and preemption on a real server."""
+"""Tests fairness between adapters, cancellation, pausing and preemption on a real server."""
 
 import json
 import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
 from itertools import chain
 
 import pytest
 
 from harness.faults import Faults
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
-from harness.server import concurrently, wait_until
+from harness.server import concurrently, response_of_stream, wait_until
 
 PROMPT = "seven wizards pack boxes"
-MANY_TOKENS = 8000
 
 
 @pytest.fixture(scope="module")
-def one_slot(start, llama):
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="module")
+def one_slot(start, llama, faults):
     """A server whose adapter pool fits one adapter of rank 8."""
     flags = ("--device-memory", "100MB", "--adapter-memory-fraction", 0.001)
-    with start(llama, *flags, "--adapter-cycle-time-s", 0.2, "--max-total-tokens", 8192) as server:
+    flags += ("--adapter-cycle-time-s", 0.2, "--max-total-tokens", 8192)
+    with start(llama, *flags, env=faults.environment) as server:
         yield server
 
 
@@ -28,17 +34,25 @@ def is_idle(server):
     return not any(entry["queued"] or entry["running"] for entry in server.status()["adapters"])
 
 
-def open_request(server, adapter, inputs=PROMPT):
+def open_request(server, adapter, inputs=PROMPT, priority=0):
     """Returns a socket with a very long request on it. Closing it disconnects the client."""
     parameters = {"adapter_id": str(adapter), "ignore_eos_token": True}
-    body = json.dumps({"inputs": inputs, "parameters": parameters})
+    body = json.dumps({"inputs": inputs, "parameters": parameters, "priority": priority})
     connection = socket.create_connection(("127.0.0.1", server.http.base_url.port))
     headers = f"Host: localhost\r\nContent-Type: application/json\r\nContent-Length: {len(body)}"
     connection.sendall(f"POST /generate HTTP/1.1\r\n{headers}\r\n\r\n{body}".encode())
     return connection
 
 
-def test_a_busy_adapter_does_not_starve_a_waiting_one(one_slot, adapter):
+@contextmanager
+def holding_the_pool(server, adapter):
+    """Runs a very long request, whose priority keeps its adapter from being drained for others."""
+    with open_request(server, adapter, priority=-1):
+        wait_until(lambda: server.adapter(adapter).get("running"), "it runs")
+        yield
+
+
+def test_a_busy_adapter_does_not_starve_a_waiting_one(one_slot, faults, adapter):
     busy = adapter("busy")
     waiter = adapter("waiter")
     done = threading.Event()
@@ -50,7 +64,8 @@ def test_a_busy_adapter_does_not_starve_a_waiting_one(one_slot, adapter):
     with ThreadPoolExecutor() as pool:
         clients = [pool.submit(keep_busy, length) for length in (211, 307, 401, 503)]
         try:
-            wait_until(lambda: one_slot.adapter(busy).get("running") == 4, "all four run")
+            with faults.slow_steps():
+                wait_until(lambda: one_slot.adapter(busy).get("running") == 4, "all four run")
             assert one_slot.adapter(busy)["memory_fraction"] > 0.5
             assert one_slot.generate(PROMPT, waiter)["details"]["generated_tokens"] == 8
         finally:
@@ -58,19 +73,16 @@ def test_a_busy_adapter_does_not_starve_a_waiting_one(one_slot, adapter):
     assert [client.result() for client in clients] == [None] * 4
 
 
-def test_a_waiting_adapter_does_not_block_the_base_model(one_slot, adapter):
+def test_a_waiting_adapter_does_not_block_the_base_model(one_slot, faults, adapter):
     running = adapter("running")
     waiting = adapter("waiting")
-    with (
-        one_slot.stream(PROMPT, running, max_new_tokens=MANY_TOKENS),
-        open_request(one_slot, waiting),
-    ):
-        wait_until(lambda: one_slot.adapter(waiting).get("state") == "host", "it waits")
+    with faults.slow_steps(), holding_the_pool(one_slot, running), open_request(one_slot, waiting):
+        wait_until(lambda: one_slot.adapter(waiting).get("waiting_for") == "pool", "it waits")
         one_slot.generate(PROMPT)
         assert (one_slot.adapter(running)["running"], one_slot.adapter(waiting)["queued"]) == (1, 1)
 
 
-def test_a_disconnect_releases_the_adapter_at_any_stage(one_slot, adapter, hub):
+def test_a_disconnect_releases_the_adapter_at_any_stage(one_slot, faults, adapter, hub):
     first = adapter("first")
     second = adapter("second")
     remote = hub.publish("acme/abandoned", first)
@@ -83,12 +95,38 @@ def test_a_disconnect_releases_the_adapter_at_any_stage(one_slot, adapter, hub):
 
     disconnect_when(remote, "queued")  # During the download.
     release.set()
-    with one_slot.stream(PROMPT, second, max_new_tokens=MANY_TOKENS):
-        disconnect_when(first, "queued")
-    disconnect_when(first, "running", inputs="~" * 6000)  # During prefill.
-    disconnect_when(first, "running")
+    with faults.slow_steps():
+        with holding_the_pool(one_slot, second):
+            disconnect_when(first, "queued")
+        disconnect_when(first, "running", inputs="~" * 6000)  # During prefill.
+        disconnect_when(first, "running")
     one_slot.generate(PROMPT, second)
     assert is_idle(one_slot)
+
+
+def test_a_pause_holds_running_and_new_requests_and_changes_no_token(one_slot, faults, adapter):
+    adapter_dir = adapter("paused")
+    assert one_slot.http.post("/pause?mode=abort").status_code == 400
+    with ThreadPoolExecutor() as pool, ExitStack() as open_streams:
+        try:
+            with faults.slow_steps():
+                request = one_slot.stream("x", adapter_dir, max_new_tokens=1000)
+                stream = open_streams.enter_context(request)
+                events = [next(stream)]
+                assert one_slot.http.post("/pause?mode=keep&clear_cache=false").is_success
+            late = pool.submit(one_slot.generate, "x", adapter_dir)
+            wait_until(lambda: one_slot.adapter(adapter_dir)["queued"] == 2, "both wait")
+            num_generated = one_slot.metric("lorabay_generated_tokens_total")
+            assert one_slot.load("while-paused", adapter_dir).is_success
+            assert one_slot.is_healthy()
+            assert one_slot.metric("lorabay_generated_tokens_total") == num_generated
+            assert not late.done()
+        finally:
+            assert one_slot.post("/resume").is_success
+        events += stream
+        assert late.result()
+    expected = one_slot.generate("x", adapter_dir, max_new_tokens=1000)
+    assert_same_output(response_of_stream(events), expected)
 
 
 def test_a_slow_download_stalls_neither_streams_nor_other_loads(server, adapter, hub):
@@ -182,14 +220,14 @@ def test_overlapped_steps_give_the_same_tokens(launch, server, llama, adapter, t
 
 @pytest.mark.slow
 def test_a_request_overtakes_another_adapters_sequences_that_fill_the_batch(
-    launch, server, llama, adapter
+    launch, server, llama, faults, adapter
 ):
     flooded = adapter("flooded")
     other = adapter("other")
-    small_batch = launch(llama, "--max-batch-prefill-tokens", 8)
+    small_batch = launch(llama, "--max-batch-prefill-tokens", 8, env=faults.environment)
     small_batch.generate(PROMPT, other)
     flood = {"n": 12, "temperature": 1, "seed": 1, "max_tokens": 600, "ignore_eos": True}
-    with ThreadPoolExecutor() as pool:
+    with ThreadPoolExecutor() as pool, faults.slow_steps():
         response = pool.submit(small_batch.complete, PROMPT, flooded, **flood)
         wait_until(lambda: small_batch.adapter(flooded).get("running") == 8, "the batch is full")
         late = small_batch.generate(PROMPT * 10, other)

@@ -1,23 +1,16 @@
-"""Tests what RL trainers use: token ids, processed logprobs and pausing, and then TRL itself."""
+"""Tests what RL trainers use: token ids and processed logprobs, and then TRL itself."""
 
 import json
 import subprocess
 import sys
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 import torch
 from transformers import TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
-from harness.reference import TOLERANCE, all_logprobs, assert_same_output, load_peft
-from harness.server import (
-    TIMEOUT,
-    concurrently,
-    isolated_environment,
-    response_of_stream,
-    wait_until,
-)
+from harness.reference import TOLERANCE, all_logprobs, load_peft
+from harness.server import TIMEOUT, concurrently, isolated_environment
 
 IDS = [5, 17, 260, 33]
 SAMPLING = {"temperature": 0.7, "top_k": 40, "top_p": 0.9, "max_tokens": 12, "logprobs": 3}
@@ -52,29 +45,6 @@ def test_token_id_responses_have_the_logprobs_after_sampling_filters(server, lla
         served = torch.tensor(choice["logprobs"]["token_logprobs"])
         assert (served - expected[range(len(ids)), ids]).abs().max() < TOLERANCE
         assert (choice["logprobs"]["tokens"] == id_strings) == as_ids
-
-
-def test_a_pause_holds_running_and_new_requests_and_changes_no_token(server, adapter):
-    adapter_dir = adapter()
-    expected = server.generate("x", adapter_dir, max_new_tokens=2000)
-    assert server.http.post("/pause?mode=abort").status_code == 400
-    with (
-        ThreadPoolExecutor() as pool,
-        server.stream("x", adapter_dir, max_new_tokens=2000) as stream,
-    ):
-        try:
-            assert server.http.post("/pause?mode=keep&clear_cache=false").is_success
-            late = pool.submit(server.generate, "x", adapter_dir)
-            wait_until(lambda: server.adapter(adapter_dir)["queued"] == 2, "both wait")
-            num_generated = server.metric("lorabay_generated_tokens_total")
-            assert server.load("while-paused", adapter_dir).is_success
-            assert server.is_healthy()
-            assert server.metric("lorabay_generated_tokens_total") == num_generated
-            assert not late.done()
-        finally:
-            assert server.post("/resume").is_success
-        assert_same_output(response_of_stream(stream), expected)
-        assert late.result()
 
 
 @pytest.mark.slow

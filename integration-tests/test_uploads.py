@@ -4,11 +4,12 @@ import json
 import os
 import signal
 import socket
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import pytest
 
 from harness.adapters import edit_config
+from harness.faults import Faults
 from harness.reference import TOLERANCE, assert_same_output, difference, load_peft
 from harness.server import concurrently, lorabay, response_of_stream, route, wait_until
 
@@ -193,14 +194,18 @@ def test_an_invalid_upload_is_rejected_and_leaves_no_file(replicas, registry, ad
 
 
 @pytest.mark.slow
-def test_a_running_request_keeps_its_version_through_a_shard_restart(launch, llama, adapter):
-    server = launch(llama, "--max-adapter-versions", 1)
+def test_a_running_request_keeps_its_version_through_a_shard_restart(
+    launch, llama, adapter, tmp_path
+):
+    faults = Faults(tmp_path)
+    server = launch(llama, "--max-adapter-versions", 1, env=faults.environment)
     old = adapter("old")
-    expected = server.generate("x", old, max_new_tokens=2000)
     assert server.upload("live", old).is_success
-    with server.stream("x", "live", max_new_tokens=2000) as stream:
-        events = [next(stream)]
-        assert server.post("/pause").is_success
+    with ExitStack() as open_streams:
+        with faults.slow_steps():
+            stream = open_streams.enter_context(server.stream("x", "live", max_new_tokens=1000))
+            events = [next(stream)]
+            assert server.post("/pause").is_success
         assert server.upload("live", adapter("new")).is_success
         assert server.versions("live") == (2, [2])
         assert len(list(server.data_home.rglob(WEIGHTS))) == 2
@@ -208,6 +213,7 @@ def test_a_running_request_keeps_its_version_through_a_shard_restart(launch, lla
         assert server.post("/resume").is_success
         events += stream
     assert {event["adapter_version"] for event in events} == {1}
+    expected = server.generate("x", old, max_new_tokens=1000)
     assert_same_output(response_of_stream(events), expected)
     wait_until(lambda: len(list(server.data_home.rglob(WEIGHTS))) == 1, "the old files are gone")
     assert server.generate("x", "live")["adapter_version"] == 2
