@@ -7,7 +7,6 @@ import re
 import shutil
 import signal
 import socket
-import time
 from collections import Counter
 from contextlib import contextmanager
 from datetime import UTC, date, datetime
@@ -25,10 +24,12 @@ from lorabay import Client
 
 PROMPT = "the quick brown fox jumps over the lazy dog, " * 20  # Long enough to be cached.
 STEP_TOKENS = 8
+MANY_TOKENS = 8000
 FORMULA = "=1+1"
 TENANTS = {
     **{name: {} for name in ("every-api", "leaver", "archive", "outage", "stopped", FORMULA)},
-    "few-requests": {"requests_per_minute": 3},
+    "bystander": {},
+    "few-requests": {"requests_per_minute": 2},
     "concurrent": {"tokens_per_minute": 300},
     "large": {"tokens_per_minute": 100},
 }
@@ -133,9 +134,13 @@ def client_that_leaves(tenant, route, body):
 @pytest.mark.parametrize(
     ("route", "body", "leaves_in_prefill"),
     [
-        ("/v1/completions", {"prompt": [7] * 900, "n": 2}, True),
-        ("/v1/embeddings", {"input": [8] * 900}, True),
-        ("/v1/completions", {"prompt": [9] * 5, "max_tokens": 900, "ignore_eos": True}, False),
+        ("/v1/completions", {"prompt": [7] * MANY_TOKENS, "n": 2}, True),
+        ("/v1/embeddings", {"input": [8] * MANY_TOKENS}, True),
+        (
+            "/v1/completions",
+            {"prompt": [9] * 5, "max_tokens": MANY_TOKENS, "ignore_eos": True},
+            False,
+        ),
     ],
 )
 def test_the_work_for_a_client_that_left_is_billed_and_logged(
@@ -150,7 +155,8 @@ def test_the_work_for_a_client_that_left_is_billed_and_logged(
     with faults.slow_steps(), client_that_leaves(tenant, route, body):
         wait_until(lambda: tenant.status()["base"]["running"], "it runs")
         if leaves_in_prefill:
-            time.sleep(0.5)
+            # Each of these tokens takes a step, in which the prefill advances too.
+            server.with_key("bystander").generate("x", max_new_tokens=12)
         else:
             wait_until(lambda: (billed(tenant) - before)["completion_tokens"], "it decodes")
     line = wait_until(lambda: re.search(".* cancelled.*", server.log[log_start:]), "it is logged")
@@ -160,12 +166,13 @@ def test_the_work_for_a_client_that_left_is_billed_and_logged(
     assert usage["prompt_tokens"] == logged["prompt_tokens"]
     assert usage["completion_tokens"] == logged.get("generated_tokens", 0)
     if not leaves_in_prefill:
-        assert usage["prompt_tokens"] == 5 and 0 < usage["completion_tokens"] < 900
+        assert usage["prompt_tokens"] == 5 and 0 < usage["completion_tokens"] < MANY_TOKENS
         return
-    assert block_size < usage["prompt_tokens"] < 900 and not usage["completion_tokens"]
+    assert block_size < usage["prompt_tokens"] < MANY_TOKENS and not usage["completion_tokens"]
     assert usage["cached_tokens"] == logged["cached_tokens"] == block_size
     # The prefix cache has the full blocks that were computed before the last step.
-    cached = usage_of(tenant.complete(prompt, max_tokens=1))["cached_tokens"]
+    prefix = prompt[: usage["prompt_tokens"] + 2 * block_size]
+    cached = usage_of(tenant.complete(prefix, max_tokens=1))["cached_tokens"]
     assert 0 <= usage["prompt_tokens"] - cached < block_size + STEP_TOKENS
 
 
@@ -276,7 +283,7 @@ def test_usage_outlives_its_replica(server, launch, llama, flags, how):
     replica = launch(llama, *flags).with_key("stopped")
     expected = billed(survivor) + usage_of(survivor.complete("x")) + usage_of(replica.complete("x"))
     if how == signal.SIGKILL:
-        time.sleep(5)
+        wait_until(lambda: billed(survivor) == expected, "the replica has stored its usage", 0.1)
     if how == signal.SIGTERM:
         with replica.stream("x", max_new_tokens=300) as events:
             replica.process.send_signal(how)
@@ -289,8 +296,8 @@ def test_requests_per_minute_outlive_a_reload_and_bind_the_admin_too(server, hom
     tenant = server.with_key("few-requests")
     create_message = server.anthropic.copy(api_key="few-requests").messages.create
     responses = concurrently(lambda _: tenant.post("/v1/completions", prompt="x"), range(8))
-    assert Counter(response.status_code for response in responses) == {200: 3, 429: 5}
-    assert billed(tenant)["requests"] == 3
+    assert Counter(response.status_code for response in responses) == {200: 2, 429: 6}
+    assert billed(tenant)["requests"] == 2
     with pytest.raises(anthropic.RateLimitError, match="rate_limit_error") as refusal:
         create_message(model="", messages=[{"role": "user", "content": "x"}], max_tokens=1)
     assert refusal.value.response.headers["retry-after"]
@@ -301,8 +308,8 @@ def test_requests_per_minute_outlive_a_reload_and_bind_the_admin_too(server, hom
     wait_until(lambda: tenant.http.get("/usage").is_success, "the file is reloaded")
     as_tenant = {"X-Lorabay-Tenant": "few-requests"}
     for refusal in (tenant.try_generate("x"), server.post("/v1/embeddings", as_tenant, input="x")):
-        assert refusal.status_code == 429 and "`requests_per_minute` is 3" in refusal.text
-        assert 1 < int(refusal.headers["Retry-After"]) <= 20
+        assert refusal.status_code == 429 and "`requests_per_minute` is 2" in refusal.text
+        assert 1 < int(refusal.headers["Retry-After"]) <= 30
     assert server.generate("x")
 
 
