@@ -408,7 +408,7 @@ def test_soak(launch, server, llama, hub, adapter, tmp_path):
     empty = soaked.status()
     for tenant in range(len(TENANTS)):
         traffic.push(random.Random(tenant), tenant)
-    num_open_files = open_files(soaked)
+    num_open_files = wait_until(lambda: open_files(soaked), "no file closes during the count")
     for index, source in enumerate(sources):
         assert soaked.load(f"adapter-{index}", source).is_success
 
