@@ -12,6 +12,7 @@ from moto.server import ThreadedMotoServer
 
 from harness.hub import LocalServer
 from harness.reference import assert_same_output
+from harness.server import TIMEOUT
 
 PROMPT = "the lazy dog"
 WEIGHTS = "adapter_model.safetensors"
@@ -27,7 +28,9 @@ class FaultyProxy(BaseHTTPRequestHandler):
         fault = proxy.faults.pop(0) if is_download and proxy.faults else None
         if isinstance(fault, threading.Event):
             return fault.wait()
-        response = httpx.get(proxy.target + self.path, headers=dict(self.headers), trust_env=False)
+        # The target is plain HTTP, and loading the certificates would take longer than the request.
+        options = {"trust_env": False, "verify": False, "timeout": TIMEOUT}
+        response = httpx.get(proxy.target + self.path, headers=dict(self.headers), **options)
         content = b"<Error><Code>SlowDown</Code></Error>" if fault == 503 else response.content
         self.send_response(503 if fault == 503 else response.status_code)
         self.send_header("Content-Length", len(content))
