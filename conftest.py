@@ -37,22 +37,24 @@ def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: (item.path.name not in _LONG_FILES, -counts[item.path], item.path))
 
 
-def _seed():
-    """Makes the inputs of a test or fixture the same in every run, whatever ran before it."""
+def _seed(name):
+    """Makes the inputs of a test or fixture the same in every run, whatever ran before it.
+
+    Each has its own seed, since equal adapters would share a server's prefix cache."""
     import torch
 
-    random.seed(0)
-    torch.manual_seed(0)
+    random.seed(name)
+    torch.manual_seed(random.getrandbits(32))
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_fixture_setup():
-    _seed()
+def pytest_fixture_setup(fixturedef, request):
+    _seed(f"{request.node.nodeid} {fixturedef.argname}")
 
 
 @pytest.hookimpl(tryfirst=True)
-def pytest_runtest_call():
-    _seed()
+def pytest_runtest_call(item):
+    _seed(item.nodeid)
 
 
 @pytest.hookimpl(wrapper=True)
