@@ -11,7 +11,7 @@ import pytest
 from harness.adapters import make_adapter
 from harness.faults import POISON_SEED, Faults
 from harness.reference import assert_same_output
-from harness.server import has_ended, response_of_stream, wait_until
+from harness.server import concurrently, has_ended, response_of_stream, wait_until
 
 PROMPT = "seven wizards pack boxes"
 DIGITS = {"type": "array", "items": {"enum": [1, 2, 3]}, "minItems": 400}
@@ -25,24 +25,33 @@ def adapter_dirs(llama, tmp_path_factory):
     return {name: make_adapter(llama, root / name) for name in names}
 
 
-@pytest.fixture(scope="module")
-def faults(tmp_path_factory):
-    return Faults(tmp_path_factory.mktemp("faults"))
+@pytest.fixture
+def faults(tmp_path):
+    return Faults(tmp_path)
 
 
-@pytest.fixture(scope="module")
-def faulty_server(start, llama, adapter_dirs, faults):
-    names = ("--lora-modules", *(f"{name}={adapter_dirs[name]}" for name in ("pinned", "named")))
-    flags = ("--preloaded-adapter-ids", "pinned", "--shard-timeout-s", 4, "--step-timeout-s", 6)
-    with start(llama, *names, *flags, env=faults.environment) as server:
-        yield server
+@pytest.fixture
+def serve(launch, llama, faults):
+    """`serve(*flags)` starts a server with `faults`. Short drafts keep its slow steps short."""
+
+    def serve(*flags, **env):
+        return launch(llama, "--speculative-tokens", 2, *flags, env=faults.environment | env)
+
+    return serve
+
+
+@pytest.fixture
+def named_adapters(adapter_dirs):
+    """The flags that name two adapters, and pin one of them."""
+    names = (f"{name}={adapter_dirs[name]}" for name in ("pinned", "named"))
+    return "--lora-modules", *names, "--preloaded-adapter-ids", "pinned"
 
 
 @contextmanager
 def surviving_streams(server, faults, requests):
     """Runs the block while the requests stream, then compares them with undisturbed runs."""
     requests = [{"max_new_tokens": TOKENS} | request for request in requests]
-    expected = [server.generate(PROMPT, **request) for request in requests]
+    expected = concurrently(lambda request: server.generate(PROMPT, **request), requests)
     with ExitStack() as connections:
         with faults.slow_steps():
             streams = [
@@ -65,9 +74,9 @@ def assert_cleaned_up(server, shards):
     assert not list(server.scratch.glob("lorabay-*"))
 
 
-def test_a_shard_crash_loses_no_token(faulty_server, faults, adapter_dirs):
-    assert faulty_server.load("loaded", adapter_dirs["loaded"]).is_success
-    before = num_restarts(faulty_server)
+def test_a_shard_crash_loses_no_token(serve, faults, named_adapters, adapter_dirs):
+    server = serve(*named_adapters)
+    assert server.load("loaded", adapter_dirs["loaded"]).is_success
     plain = str(adapter_dirs["plain"])
     requests = [
         {},
@@ -76,48 +85,44 @@ def test_a_shard_crash_loses_no_token(faulty_server, faults, adapter_dirs):
         {"merged_adapters": {"ids": [plain, "loaded"], "weights": [0.5, -1]}},
         {"response_format": {"type": "json_object", "schema": DIGITS}},
     ]
-    with surviving_streams(faulty_server, faults, requests):
-        faulty_server.shard().kill()
-        wait_until(lambda: not faulty_server.is_healthy(), "/health fails")
-        assert faulty_server.http.get("/live").status_code == 200
+    with surviving_streams(server, faults, requests):
+        server.shard().kill()
+        wait_until(lambda: not server.is_healthy(), "/health fails")
+        assert server.http.get("/live").status_code == 200
         # A request that arrives during the restart waits for it.
-        late = faulty_server.generate(PROMPT, plain, decoder_input_details=True)
-    assert_same_output(late, faulty_server.generate(PROMPT, plain))
-    assert faulty_server.is_healthy()
-    assert num_restarts(faulty_server) == before + 1
+        late = server.generate(PROMPT, plain, decoder_input_details=True)
+    assert_same_output(late, server.generate(PROMPT, plain))
+    assert server.is_healthy()
+    assert num_restarts(server) == 1
 
     def idle_states():
-        return [faulty_server.adapter(name)["state"] for name in ("pinned", "named")]
+        return [server.adapter(name)["state"] for name in ("pinned", "named")]
 
     wait_until(lambda: idle_states() == ["resident", "host"], "the idle adapters are reloaded")
-    assert len(list(faulty_server.scratch.glob("lorabay-*"))) == 1
+    assert len(list(server.scratch.glob("lorabay-*"))) == 1
 
 
 @pytest.mark.slow
-def test_a_request_that_keeps_crashing_the_shard_fails_alone(faulty_server, faults):
+def test_a_request_that_keeps_crashing_the_shard_fails_alone(serve, faults, named_adapters):
+    server = serve(*named_adapters, "--shard-timeout-s", 4, "--step-timeout-s", 6)
     faults.on_poison_request("hang", "stop", "raise")
-    before = num_restarts(faulty_server)
-    first = faulty_server.shard()
+    first = server.shard()
     with ThreadPoolExecutor() as pool:
-        with surviving_streams(faulty_server, faults, [{}, {"adapter": "named"}]):
-            poisoned = pool.submit(
-                faulty_server.try_generate, PROMPT, do_sample=True, seed=POISON_SEED
-            )
-            wait_until(lambda: not faulty_server.is_healthy(), "/health fails")
+        with surviving_streams(server, faults, [{}, {"adapter": "named"}]):
+            poisoned = pool.submit(server.try_generate, PROMPT, do_sample=True, seed=POISON_SEED)
+            wait_until(lambda: not server.is_healthy(), "/health fails")
         response = poisoned.result()
     assert response.status_code == 500
     assert "shards died" in response.json()["error"]
-    assert num_restarts(faulty_server) == before + 3
+    assert num_restarts(server) == 3
     assert has_ended(first)
-    assert "--step-timeout-s" in faulty_server.log
-    assert "--shard-timeout-s" in faulty_server.log
+    assert "--step-timeout-s" in server.log
+    assert "--shard-timeout-s" in server.log
 
 
 @pytest.mark.slow
-def test_a_crash_of_one_of_two_shards_restarts_both(launch, llama, adapter_dirs, tmp_path):
-    faults = Faults(tmp_path)
-    env = faults.environment | {"LORABAY_STEPS_IN_FLIGHT": "2"}
-    two_shards = launch(llama, "--num-shard", 2, "--threads", 1, env=env)
+def test_a_crash_of_one_of_two_shards_restarts_both(serve, adapter_dirs, faults):
+    two_shards = serve("--num-shard", 2, "--threads", 1, LORABAY_STEPS_IN_FLIGHT="2")
     first, second = two_shards.shards()
     requests = [
         {"adapter": adapter_id, "max_new_tokens": 150}
@@ -131,9 +136,8 @@ def test_a_crash_of_one_of_two_shards_restarts_both(launch, llama, adapter_dirs,
 
 
 @pytest.mark.slow
-def test_restarts_back_off_and_are_bounded(launch, llama, tmp_path):
-    faults = Faults(tmp_path)
-    server = launch(llama, "--max-restarts", 2, env=faults.environment)
+def test_restarts_back_off_and_are_bounded(serve, faults):
+    server = serve("--max-restarts", 2)
     with faults.slow_steps(), server.stream(PROMPT, max_new_tokens=4000) as events:
         faults.prevent_starts()
         shard = server.shard()
@@ -148,9 +152,8 @@ def test_restarts_back_off_and_are_bounded(launch, llama, tmp_path):
 
 
 @pytest.mark.slow
-def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(launch, llama, tmp_path):
-    faults = Faults(tmp_path)
-    server = launch(llama, "--shutdown-timeout-s", 300, env=faults.environment)
+def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(serve, faults):
+    server = serve("--shutdown-timeout-s", 300)
     shard = server.shard()
     with surviving_streams(server, faults, [{}]):
         server.process.send_signal(signal.SIGTERM)
@@ -163,12 +166,13 @@ def test_sigterm_refuses_new_requests_and_lets_open_ones_finish(launch, llama, t
 
 
 @pytest.mark.slow
-def test_a_request_that_outlasts_the_shutdown_timeout_gets_an_error(launch, llama):
-    server = launch(llama, "--shutdown-timeout-s", 0.5, "--max-total-tokens", 8192)
+def test_a_request_that_outlasts_the_shutdown_timeout_gets_an_error(serve, faults):
+    server = serve("--shutdown-timeout-s", 0.5, "--max-total-tokens", 8192)
     shard = server.shard()
     messages = [{"role": "user", "content": PROMPT}]
     request = {"messages": messages, "max_tokens": 8000, "extra_body": {"ignore_eos": True}}
     with (
+        faults.slow_steps(),
         server.anthropic.messages.stream(model="", **request) as message,
         server.stream(PROMPT, max_new_tokens=8000) as events,
     ):

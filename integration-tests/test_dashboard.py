@@ -10,6 +10,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from harness.adapters import make_adapter
+from harness.faults import Faults
 from harness.programs import installed
 from harness.server import TIMEOUT, route, wait_until
 
@@ -25,7 +26,18 @@ STEP_TOKENS = 64
 
 
 @pytest.fixture(scope="module")
-def server(start, llama, tmp_path_factory):
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture
+def slow_steps(faults):
+    with faults.slow_steps():
+        yield
+
+
+@pytest.fixture(scope="module")
+def server(start, llama, faults, tmp_path_factory):
     """A server whose pool fits one adapter, and whose KV cache fits one request of full length."""
     root = tmp_path_factory.mktemp("dashboard")
     names = [f"{name}={make_adapter(llama, root / name)}" for name in ("first", "second")]
@@ -35,6 +47,7 @@ def server(start, llama, tmp_path_factory):
         *("--max-total-tokens", MAX_TOKENS, "--max-batch-total-tokens", MAX_TOKENS),
         *("--max-batch-prefill-tokens", STEP_TOKENS, "--adapter-cycle-time-s", 0),
         *("--lora-modules", *names),
+        env=faults.environment | {"HF_HUB_DOWNLOAD_TIMEOUT": str(TIMEOUT)},
     ) as server:
         yield server
 
@@ -65,6 +78,7 @@ def page(browser, server):
     """Fails the test on an uncaught error, a dialog or anything that the page's policy blocks."""
     problems = []
     with browser.new_context(base_url=server.url) as context:
+        context.set_default_timeout(TIMEOUT * 1000)
         page = context.new_page()
         page.on("pageerror", lambda error: problems.append(error))
         page.on("dialog", lambda dialog: problems.append(dialog))
@@ -117,7 +131,7 @@ def outputs(page):
     return page.locator("#answers pre").all_text_contents()
 
 
-def test_a_queue_waits_for_the_pool_while_another_adapter_drains(server):
+def test_a_queue_waits_for_the_pool_while_another_adapter_drains(server, slow_steps):
     def wait_for_reason(adapter, reason):
         wait_until(lambda: server.adapter(adapter)["waiting_for"] == reason, f"it is {reason}")
 
@@ -138,7 +152,7 @@ def test_a_queue_waits_for_the_pool_while_another_adapter_drains(server):
         ("kv_blocks", {"max_tokens": 3000, "prompt": [[token] * 5000 for token in (1, 2)]}),
     ],
 )
-def test_the_base_models_queue_says_why_it_wait_for_reason(server, reason, body):
+def test_the_base_models_queue_says_why_it_waits(server, slow_steps, reason, body):
     idle = {"queued": 0, "running": 0, "waiting_for": None}
     wait_until(lambda: server.status()["base"] == idle, "nothing runs")
 
@@ -146,11 +160,8 @@ def test_the_base_models_queue_says_why_it_wait_for_reason(server, reason, body)
         base = server.status()["base"]
         return base["running"] and base["queued"] and base["waiting_for"] == reason
 
-    def is_seen():
-        with running_request(server, "", **body):
-            return any(is_blocked() for _ in range(50))
-
-    wait_until(is_seen, f"it waits for {reason}")
+    with running_request(server, "", **body):
+        wait_until(is_blocked, f"it waits for {reason}")
 
 
 def test_the_page_follows_an_adapter_from_its_download_to_the_pool(dashboard, server, hub, adapter):
@@ -364,10 +375,9 @@ def test_dns_rebinding_is_blocked(page, server):
     assert page.evaluate(script) == [200] * 4
 
 
-def test_a_response_streams_and_can_be_stopped(dashboard, server):
+def test_a_response_streams_and_can_be_stopped(dashboard, server, slow_steps):
     def endless(route):
-        # Sixteen sequences that compete for the KV cache last far longer than the test.
-        extra = {"ignore_eos": True, "n": 16}
+        extra = {"ignore_eos": True}
         route.continue_(post_data=json.dumps(route.request.post_data_json | extra))
 
     dashboard.route("**/v1/chat/completions", endless)

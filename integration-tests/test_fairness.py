@@ -15,7 +15,8 @@ import pytest
 
 from harness.adapters import make_adapter
 from harness.faults import Faults
-from harness.server import concurrently, lorabay, route, wait_until
+from harness.hooks import with_shard_hook
+from harness.server import TIMEOUT, concurrently, lorabay, route, wait_until
 from harness.vision import picture, png, tiny_vision_model, user_message
 
 pytestmark = pytest.mark.slow
@@ -136,7 +137,8 @@ def test_unread_responses_hold_up_only_their_own_tenant(server, b):
 def test_slow_image_urls_hold_up_only_their_own_tenant(launch, home, tmp_path):
     tiny_vision_model(tmp_path, "smolvlm")
     flags = ("--tenants", home / "tenants.json", "--allowed-media-domains", "127.0.0.1")
-    server = launch(tmp_path, *flags, "--admin-key", "admin")
+    env = with_shard_hook({}, "harness.faults:set_image_timeout", TIMEOUT)
+    server = launch(tmp_path, *flags, "--admin-key", "admin", env=env)
     a, b = server.with_key("a"), server.with_key("b")
     inline = user_message(png(picture(0)))
     with ThreadPoolExecutor(32) as threads, ExitStack() as sockets:

@@ -6,6 +6,7 @@ import os
 import shutil
 import socket
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import pytest
@@ -208,7 +209,14 @@ def test_max_reply_memory_rejects_large_responses_and_leaves_room_for_small_ones
 
     large = (COMPLETIONS, with_logprobs | {"max_tokens": max_tokens})
     ordinary = (COMPLETIONS, {"prompt": "x", "max_tokens": 50, "ignore_eos": True})
-    responses = concurrently(post, [large, ordinary] * 8)
+    requests = [large, ordinary] * 8
+    # The pause makes them start together. Otherwise one could end before the next arrives.
+    assert server.post("/pause").is_success
+    with ThreadPoolExecutor(1) as pool:
+        pending = pool.submit(concurrently, post, requests)
+        wait_until(lambda: server.status()["base"]["queued"] == len(requests), "all are queued")
+        assert server.post("/resume").is_success
+    responses = pending.result()
     rejected = [response for response in responses[::2] if response.status_code != 200]
     assert rejected
     for response in rejected:

@@ -23,7 +23,10 @@ class Faults:
 
     @contextmanager
     def slow_steps(self):
-        """Slows steps to twenty a second, so that a request is still running when the test acts."""
+        """Slows steps down, so that a request is still running when the test acts.
+
+        Each request gets at most twenty steps and twenty tokens a second, even with draft tokens.
+        """
         (self._directory / "slow").touch()
         try:
             yield
@@ -80,6 +83,13 @@ def install(directory):
     grpc.stream_stream_rpc_method_handler = make_intercepted_handler
 
 
+def set_image_timeout(seconds):
+    """Sets how long the shard waits for an image's URL, for which there is no flag."""
+    from lorabay.multimodal import image_io
+
+    image_io._FETCH_SECONDS = float(seconds)
+
+
 def _before_open(directory, path):
     with suppress(FileNotFoundError):
         while "adapter_model" in path and path.startswith((directory / "hung-mount").read_text()):
@@ -110,7 +120,8 @@ def _before_step(directory, step, overlaps):
     if overlaps:
         (directory / "overlap").touch()
     if (directory / "slow").exists():
-        time.sleep(0.05)
+        draft_lengths = [len(request.draft_token_ids) for request in step.scheduled_requests]
+        time.sleep(0.05 * (1 + max(draft_lengths, default=0)))
     if any(request.sampling_params.seed == POISON_SEED for request in step.new_requests):
         action, _, rest = (directory / "actions").read_text().partition(" ")
         (directory / "actions").write_text(rest)
