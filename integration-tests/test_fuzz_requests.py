@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from harness.adapters import make_adapter
 from harness.fuzzing import altered, cases, damaged, json_values
-from harness.server import isolated_environment
+from harness.server import TIMEOUT, isolated_environment
 
 pytestmark = pytest.mark.slow
 
@@ -126,8 +126,9 @@ def test_schemathesis_finds_no_violation_of_the_openapi_schema(server, tmp_path)
             *("--exclude-path", "/pause"),  # which would block all the other requests
             *("--exclude-path", "/v1/messages/count_tokens"),  # which repeats /v1/messages
             *("--generation-deterministic", "--suppress-health-check", "all"),
+            *("--request-timeout", str(TIMEOUT)),
         ],
-        env=isolated_environment(),
+        env=isolated_environment(PYTHONHASHSEED="0"),
         cwd=tmp_path,
         capture_output=True,
         text=True,
