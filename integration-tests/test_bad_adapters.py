@@ -110,7 +110,9 @@ def repeated(statement, start, times=60):
 # Each has its source and a part of the expected error.
 BAD_TEMPLATES = {
     "long output": ("{{ 'x' * 4000000 }}", "wrote 4000000 bytes"),
-    "doubled text": (repeated("{% set s.a = s.a ~ s.a %}", "'x'"), "fuel"),
+    "copied text": (repeated("{% set s.a = s.b ~ s.b %}", "'x' * 10000", 99_999), "fuel"),
+    # This touches so much memory that its CPU time may run out before its fuel.
+    "doubled text": (repeated("{% set s.a = s.a ~ s.a %}", "'x'"), "chat template"),
     "doubled JSON": (repeated("{% set s.a = [s.a, s.a] %}", 1) + "{{ s.a | tojson }}", "fuel"),
     "holds itself": ("{% set s = namespace() %}{% set s.s = s %}{{ s }}", "too deeply"),
     "deep list": (repeated("{% set s.a = [[[[[[[[s.a]]]]]]]] %}", 1, 99_999), "too deeply"),
@@ -132,9 +134,9 @@ def test_a_chat_template_that_exceeds_the_sandbox_limits_is_rejected(
 
 
 def test_a_template_that_leaks_memory_does_not_break_later_renders(server, adapter_dir):
-    leak = "{% set s = namespace(text='x' * 90000000) %}{% set s.s = s %}fine"
+    leak = "{% set s = namespace(text='x' * 30000000) %}{% set s.s = s %}fine"
     (adapter_dir / "chat_template.jinja").write_text(leak)
-    assert [chat(server, adapter_dir).status_code for _ in range(8)] == [200] * 8
+    assert [chat(server, adapter_dir).status_code for _ in range(24)] == [200] * 24
     assert all(sandbox.memory_info().rss < 600 << 20 for sandbox in server.sandboxes())
 
 

@@ -25,6 +25,9 @@ def host(llama):
     require_hosts()
     start_replicas, config, use, expected = blocks_of_section("guides/replicas.md", "HAProxy")
     assert f"tune.bufsize {BUFFER_BYTES}" in config
+    # With more threads, one may still count a finished request when the next arrives. That load
+    # would send the next one to the other replica.
+    config += "global\n    nbthread 1\n"
     with hosts("127.0.0.1") as [host]:
         shutil.copytree(llama, host.disk / SMOL)
         make_adapter(llama, host.disk / "sql")

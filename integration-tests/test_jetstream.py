@@ -65,7 +65,7 @@ def server(start, model):
     acme = {"name": "acme", "key": "acme", "max_concurrent_requests": 2}
     app = {"name": "app", "keys": [{"key": "app", "scope": "inference"}], "requests_per_minute": 2}
     tenants.write_text(json.dumps([acme, app]))
-    flags = "--api-key", "user", "--admin-key", "admin", "--tenants", tenants
+    flags = "--api-key", "user", "--admin-key", "admin", "--tenants", tenants, "--seed", 0
     with start(model, "--grpc-port", 0, "--max-adapter-size", "1MB", *flags) as server:
         yield server.with_key("admin")
 
