@@ -137,9 +137,10 @@ def test_the_queue_timeout_does_not_apply_to_running_requests(launch, llama):
 
 @pytest.fixture(scope="module")
 def constrained(start, llama):
-    """A server with a short download timeout, started with a soft limit of 64 open files."""
+    """A server with 32 slots, a short download timeout and a soft limit of 64 open files."""
     command = ["prlimit", "--nofile=64:", *LORABAY]
-    with start(llama, "--download-timeout-s", 5, command=command) as server:
+    flags = ("--max-concurrent-requests", 32, "--download-timeout-s", 5)
+    with start(llama, *flags, command=command) as server:
         yield server
 
 
@@ -155,6 +156,29 @@ def test_a_hung_download_times_out_without_a_shard_restart(constrained, hub, ada
     wait_until(lambda: constrained.try_generate(PROMPT, adapter_id).is_success, "a retry succeeds")
     assert len(constrained.status()["adapters"]) == 1
     assert constrained.metric("lorabay_shard_restarts_total") == 0
+
+
+def test_a_body_that_is_large_once_parsed_takes_several_slots(constrained):
+    """Each of these takes over 8 MiB, and so 4 of the 32 slots."""
+
+    def chat():
+        messages = [{"role": "user", "content": PROMPT}]
+        fields = {"max_tokens": 1, "chat_template_kwargs": {"unused": [0] * 120_000}}
+        return constrained.post("/v1/chat/completions", messages=messages, **fields)
+
+    constrained.post("/pause?mode=keep").raise_for_status()
+    with ThreadPoolExecutor(9) as pool:
+        try:
+            futures = [pool.submit(chat) for _ in range(9)]
+            wait_until(
+                lambda: num_open_requests(constrained) + sum(f.done() for f in futures) == 9,
+                "each is queued or refused",
+            )
+        finally:
+            constrained.post("/resume")
+    responses = sorted((future.result() for future in futures), key=lambda r: r.status_code)
+    assert [response.status_code for response in responses] == [200] * 8 + [429]
+    assert "--max-concurrent-requests" in responses[-1].text
 
 
 def test_the_soft_limit_on_open_files_does_not_limit_connections(constrained):

@@ -314,12 +314,10 @@ impl Engine {
         let requester = Requester { share: (&*tenant).into(), priority: selector.priority };
         let adapter_id = selector.choice.id();
         let members = selector.choice.members();
-        let permit = self.limiter.try_acquire(
-            &tenant,
-            adapter_id.clone(),
-            requester.priority,
-            num_sequences,
-        )?;
+        let num_slots =
+            num_sequences.max(self.limiter.slots_for_body(&tenant, selector.parsed_bytes));
+        let permit =
+            self.limiter.try_acquire(&tenant, adapter_id.clone(), requester.priority, num_slots)?;
         self.ledger.admit_request(&tenant)?;
         let adapter = self.resolver.resolve(selector).instrument(info_span!("adapter")).await?;
         let context = RequestContext::new(self.info.clone(), requester, cache_salt, permit);

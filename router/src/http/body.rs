@@ -23,6 +23,8 @@ use utoipa::ToSchema;
 const MAX_INLINE_BYTES: usize = 4 << 10;
 /// An `f64` represents every integer up to this one exactly.
 const MAX_EXACT_INTEGER: f64 = (1_u64 << 53) as f64;
+/// Roughly what a key of a parsed object takes, with its share of the object's spare capacity.
+const BYTES_PER_KEY: usize = 200;
 
 /// Extracts a request's body without parsing it. It never makes axum reject a request, so that each
 /// API reports a bad body in its own error format.
@@ -39,6 +41,8 @@ pub struct RawBody {
 /// A request's JSON object, with what the headers say about its sender.
 pub struct JsonBody {
     pub json: Value,
+    /// Roughly how much memory `json` takes beyond its text.
+    pub parsed_bytes: usize,
     route: RouteKind,
     engine: Arc<Engine>,
     /// A token in the headers that looks like a Hub token. `selection` still rules out the server's keys.
@@ -73,7 +77,7 @@ impl FromRequest<Arc<Engine>> for RawBody {
 
 impl RawBody {
     /// Parses the JSON, and passes it to `translate`, which builds what the handler needs. The
-    /// parsed JSON is freed when that returns, so no request holds it while waiting for the model.
+    /// parsed JSON is freed when that returns, but what it builds may keep parts, such as messages.
     pub async fn parse<T, E, F>(self, translate: F) -> std::result::Result<T, E>
     where
         T: Send + 'static,
@@ -89,6 +93,7 @@ impl RawBody {
         let parse = move || {
             let json = parse_object(bytes, engine.config().limits.max_json_depth)?;
             let body = JsonBody {
+                parsed_bytes: parsed_bytes(&json),
                 json,
                 route,
                 engine: engine.clone(),
@@ -218,6 +223,17 @@ fn parse_object(bytes: Vec<u8>, max_depth: usize) -> Result<Value> {
     }
     convert_whole_floats(&mut json);
     Ok(json)
+}
+
+fn parsed_bytes(value: &Value) -> usize {
+    let children = match value {
+        Value::Array(items) => items.iter().map(parsed_bytes).sum(),
+        Value::Object(fields) => {
+            fields.values().map(|field| BYTES_PER_KEY + parsed_bytes(field)).sum()
+        }
+        _ => 0,
+    };
+    size_of::<Value>() + children
 }
 
 /// Reads 4.0 as 4 in an object's fields. pandas writes integers as floats if their column has

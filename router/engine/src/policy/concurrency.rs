@@ -8,6 +8,10 @@ use lorabay_types::{Error, ErrorKind, Priority, Result, Tenant, TenantId, requir
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
+/// A chat of many short messages takes twenty times its size once it is parsed, so the limit on a
+/// body's size does not bound the memory of the requests that wait.
+const PARSED_BYTES_PER_SLOT: usize = 2 << 20;
+
 /// Identifies who holds slots. A tenant is one owner, and each adapter of the operator's is one.
 #[derive(Clone, Default, PartialEq, Eq, Hash)]
 struct Owner {
@@ -43,6 +47,12 @@ impl ConcurrencyLimiter {
         Arc::new(Self { limit, slots: Mutex::default() })
     }
 
+    /// Returns how many slots a request needs for the memory of its parsed body. That is at most an
+    /// eighth of its tenant's limit, so that a small limit does not lock it out.
+    pub fn slots_for_body(&self, tenant: &Tenant, parsed_bytes: usize) -> usize {
+        (parsed_bytes / PARSED_BYTES_PER_SLOT).min(self.limit_of(tenant) / 8)
+    }
+
     /// Takes `count` slots, or fails at once if they are not available.
     pub fn try_acquire(
         self: &Arc<Self>,
@@ -70,7 +80,7 @@ impl ConcurrencyLimiter {
         }
         let held_in_background = slots.background.get(&tenant.id).copied().unwrap_or(0);
         let num_background = if priority.is_background() { count } else { 0 };
-        let max_background = tenant.max_concurrent_requests.unwrap_or(limit).min(limit) * 3 / 4;
+        let max_background = self.limit_of(tenant) * 3 / 4;
         if priority.is_background()
             && held_in_background > 0
             && held_in_background + count > max_background
@@ -113,6 +123,10 @@ impl ConcurrencyLimiter {
 
     pub fn is_idle(&self) -> bool {
         self.slots().total == 0
+    }
+
+    fn limit_of(&self, tenant: &Tenant) -> usize {
+        tenant.max_concurrent_requests.unwrap_or(self.limit).min(self.limit)
     }
 
     fn slots(&self) -> MutexGuard<'_, Slots> {
@@ -177,4 +191,15 @@ fn background_requests_leave_slots_to_their_tenants_others() {
     let _floods = ["b", "c"].map(|name| fill(name, None, 0));
     let permits = [1, 0].map(|priority| fill("a", None, priority));
     assert_eq!(permits.each_ref().map(Vec::len), [2, 2]);
+}
+
+#[test]
+fn a_large_body_needs_more_slots_but_at_most_an_eighth_of_its_tenants() {
+    let limiter = ConcurrencyLimiter::new(1024);
+    let slots = |quota, parsed_bytes| {
+        let tenant = Tenant { max_concurrent_requests: quota, ..Tenant::default() };
+        limiter.slots_for_body(&tenant, parsed_bytes)
+    };
+    assert_eq!([1 << 20, 30 << 20, 1 << 30].map(|bytes| slots(None, bytes)), [0, 15, 128]);
+    assert_eq!([4, 32].map(|quota| slots(Some(quota), 30 << 20)), [0, 4]);
 }

@@ -42,13 +42,13 @@ impl TemplateInputs {
         }
         let requested =
             variables.shift_remove("add_generation_prompt").as_ref().and_then(Value::as_bool);
-        Conversation {
-            messages: messages.map(|(role, text)| ChatMessage::new(role, text.into())).collect(),
-            add_generation_prompt: requested.unwrap_or(settings.add_generation_prompt),
-            has_content_parts: settings.has_content_parts,
-            template_kwargs: variables,
-            ..Conversation::default()
-        }
+        let mut conversation = Conversation::default();
+        conversation.messages =
+            messages.map(|(role, text)| ChatMessage::new(role, text.into())).collect();
+        conversation.add_generation_prompt = requested.unwrap_or(settings.add_generation_prompt);
+        conversation.has_content_parts = settings.has_content_parts;
+        conversation.template_kwargs = variables;
+        conversation
     }
 }
 

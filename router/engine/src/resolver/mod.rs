@@ -38,7 +38,7 @@ use std::time::Duration;
 pub const ADAPTER_SOURCES: [&str; 3] = ["local", "s3", "hub"];
 const MAX_ID_BYTES: usize = 1024;
 
-/// The fields of a request that select its adapter.
+/// What the engine needs to admit a request, and to select its adapter.
 #[derive(Default)]
 pub struct AdapterSelector {
     /// The tenant that sends the request.
@@ -50,6 +50,8 @@ pub struct AdapterSelector {
     /// Chooses the version of a name whose traffic is split.
     pub routing: Routing,
     pub priority: Priority,
+    /// The memory of the parsed body, which counts against `--max-concurrent-requests`.
+    pub parsed_bytes: usize,
 }
 
 #[derive(Default)]

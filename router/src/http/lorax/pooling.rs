@@ -103,6 +103,7 @@ fn translate<T>(
         hub_token: hub_token(engine, parameters.api_token, body),
         routing: parameters.end_user.or(request.end_user).routing(),
         priority: body.priority(request.priority),
+        parsed_bytes: body.parsed_bytes,
     };
     let truncation = parameters
         .truncate

@@ -121,6 +121,7 @@ impl LoraxGenerateRequest {
                 hub_token: hub_token(engine, parameters.api_token, &body),
                 routing: parameters.end_user.or(self.end_user).routing(),
                 priority: body.priority(self.priority),
+                parsed_bytes: body.parsed_bytes,
             },
             prompts: vec![Prompt::Text(inputs)],
             tokenize_options: TokenizeOptions {

@@ -206,8 +206,8 @@ impl ChatFields {
                 .unwrap_or(expects_response && !continue_final_message),
             continue_final_message,
             has_thinking_budget: self.thinking_token_budget.is_some_and(|budget| budget != -1),
+            has_content_parts: false,
             template_kwargs,
-            ..Conversation::default()
         }))
     }
 }

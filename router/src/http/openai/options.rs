@@ -49,6 +49,7 @@ impl AdapterFields {
             hub_token: hub_token(engine, self.api_token, body),
             routing: self.end_user.routing(),
             priority: body.priority(self.priority),
+            parsed_bytes: body.parsed_bytes,
         })
     }
 }

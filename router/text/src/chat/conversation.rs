@@ -14,6 +14,8 @@ use crate::tokenizer::ChatTemplates;
 use lorabay_types::{ErrorKind, Result, Work, require};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
+use std::mem::take;
+use tokio::runtime::Handle;
 
 /// Marks the end of the message to continue in the rendered prompt.
 const CONTINUATION_MARKER: &str = "CONTINUE_FINAL_MESSAGE_TAG ";
@@ -54,6 +56,19 @@ impl Conversation {
         let mut num_bytes = 0;
         _ = fields.flat_map(Map::values).chain(tools).all(|value| is_short(value, &mut num_bytes));
         Work::for_input(num_bytes)
+    }
+}
+
+impl Drop for Conversation {
+    /// Frees a long conversation on a blocking thread, as its owner may be driving the steps.
+    fn drop(&mut self) {
+        if self.work() == Work::LongInput
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let json =
+                (take(&mut self.messages), self.tools.take(), take(&mut self.template_kwargs));
+            runtime.spawn_blocking(move || drop(json));
+        }
     }
 }
 
