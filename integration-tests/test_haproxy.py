@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -85,7 +86,13 @@ def test_a_client_that_leaves_cancels_its_request(host, proxy):
 def test_no_request_fails_while_a_replica_stops(host, proxy):
     port = {"gpu0": 3000, "gpu1": 3001}[replica_of(proxy.try_generate("a fox", "sql"))]
     [server] = host.processes(f"--port {port}")
-    with steady_traffic(proxy, "sql") as responses:
+    with steady_traffic(proxy, "sql") as responses, ThreadPoolExecutor(8) as pool:
+        # The replica then closes its port while connections wait there, which it has not read.
+        server.suspend()
         server.terminate()
+        futures = [pool.submit(proxy.try_generate, "a fox", "sql") for _ in range(8)]
+        wait_until(lambda: any(future.done() for future in futures), "some have overflowed")
+        server.resume()
         wait_until(lambda: has_ended(server), "the replica has stopped")
+    responses += [future.result() for future in futures]
     assert set(map(replica_of, responses)) == {"gpu0", "gpu1"}
