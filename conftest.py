@@ -6,6 +6,7 @@ from collections import Counter
 from importlib.util import find_spec
 
 import pytest
+from hypothesis.internal.conjecture import providers
 
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 # Test processes already fill the cores, and OpenMP's idle threads would spin on them.
@@ -66,6 +67,10 @@ def pytest_runtestloop():
 
 
 def pytest_configure():
+    # Hypothesis also draws the literals of every local module that has been imported, so its
+    # examples would change with the tests that ran before, and with any edit of the code.
+    if "FUZZ" not in os.environ:
+        providers.is_local_module_file = lambda _: False
     if os.environ["TRITON_INTERPRET"] == "1" and find_spec("triton"):
         from harness.interpreter import patch_interpreter
 

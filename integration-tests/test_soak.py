@@ -26,7 +26,7 @@ SECONDS = float(os.environ.get("SOAK_SECONDS", 24))
 SECONDS_BETWEEN_KILLS = 120
 ADAPTERS = 200
 CLIENTS = 12
-SAMPLES = 500
+SAMPLES = min(round(8 * SECONDS), 500)
 MIB = 2**20
 # Pool, host and disk hold about 6, 20 and 40 of the adapters, and the KV cache half of the clients.
 FLAGS = (

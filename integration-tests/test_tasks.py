@@ -134,7 +134,6 @@ def test_using_an_adapter_for_the_wrong_task_is_a_clear_error(server, tasks, ada
 
 def test_the_python_client_and_batch_jobs_support_pooling_tasks(server, llama, tasks, tmp_path):
     client = lorabay.Client(server.url)
-    torch.manual_seed(1)  # Or it would equal the other classifier, and share its prefix cache.
     base = AutoModelForSequenceClassification.from_pretrained(llama, id2label=LABELS)
     live_model = adapt(base, tmp_path / "live", task_type="SEQ_CLS")
     client.push("moods", live_model)

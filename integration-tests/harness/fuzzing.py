@@ -4,14 +4,8 @@ import os
 
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
-from hypothesis.internal.conjecture import providers
 
 _MULTIPLIER = int(os.environ.get("FUZZ", 1))
-if _MULTIPLIER == 1:
-    # Hypothesis also draws the literals of every local module that has been imported, so the
-    # examples would change with the tests that ran before, and with any edit of the code.
-    providers.is_local_module_file = lambda _: False
-
 _EDGE_CASES = [
     0,
     1,

@@ -25,7 +25,7 @@ class LocalServer:
         self.url = f"http://127.0.0.1:{self._server.server_port}"
 
     def __enter__(self):
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.02], daemon=True).start()
         return self
 
     def __exit__(self, *_):
@@ -37,6 +37,7 @@ class Hub(LocalServer):
     def __init__(self):
         super().__init__(_Handler)
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0"}
+        self.environment["HF_HUB_DOWNLOAD_TIMEOUT"] = "300"  # or `hold` would last only 10 seconds
         self.revisions = {}  # Maps (repository, branch or commit) to (commit, files).
         self.tokens = {}  # The token of each private repository, and None for a public one.
         self.downloads = Counter()  # Keyed by (repository, file).
