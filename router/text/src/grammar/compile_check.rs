@@ -6,6 +6,7 @@
 use super::{GRAMMAR_STACK_BYTES, Grammar, factory, new_matcher, unenforceable};
 use crate::sandbox::{self, SandboxError, SandboxPool};
 use llguidance::toktrie::ApproximateTokEnv;
+use lorabay_types::fair::Permit;
 use lorabay_types::{Error, ErrorKind, Requester, Result, Work};
 use sha2::{Digest, Sha256};
 use std::collections::HashMap;
@@ -40,15 +41,22 @@ impl CompileChecker {
     }
 
     /// Checks that a grammar compiles within the sandbox's limits.
-    pub async fn check(&self, requester: Requester, grammar: SerializedGrammar) -> Result<()> {
+    ///
+    /// For a new grammar it returns the check's permit, to be held until the router has compiled it
+    /// too. A flood would otherwise keep the threads of both stages busy, and slow the steps.
+    pub async fn check(
+        &self,
+        requester: Requester,
+        grammar: SerializedGrammar,
+    ) -> Result<Option<Permit>> {
         let SerializedGrammar { json, hash } = grammar;
         if let Some(outcome) = self.cached_outcome(&hash).await {
-            return outcome;
+            return outcome.map(|()| None);
         }
-        let _permit = Work::GrammarCheck.acquire(requester).await;
+        let permit = Work::GrammarCheck.acquire(requester).await;
         // Requests with the same schema tend to arrive together.
         if let Some(outcome) = self.cached_outcome(&hash).await {
-            return outcome;
+            return outcome.map(|()| None);
         }
         // A crash is not cached, since a machine that is short of memory may have caused it.
         let result = self.sandboxes.run("try_grammar", &json).await.map_err(crash_error)?;
@@ -62,7 +70,7 @@ impl CompileChecker {
         if outcomes.len() == MAX_CACHED_OUTCOMES {
             outcomes.clear();
         }
-        outcomes.entry(hash).or_insert(outcome).clone()
+        outcomes.entry(hash).or_insert(outcome).clone().map(|()| Some(permit))
     }
 
     async fn cached_outcome(&self, hash: &GrammarHash) -> Option<Result<()>> {

@@ -44,9 +44,10 @@ impl GrammarCompiler {
         let serialize =
             || write().and_then(|grammar| Ok((SerializedGrammar::new(&grammar)?, grammar)));
         let (serialized, grammar) = Work::Grammar.run(requester, serialize).await?;
-        self.compile_checker.check(requester, serialized).await?;
+        let check_permit = self.compile_checker.check(requester, serialized).await?;
         let factories = self.factories.clone();
         let compile = move || {
+            let _check_permit = check_permit;
             let factory = factories.get(requester.share.tenant, text_processor)?;
             let (matcher, bitmask) = new_matcher(&factory, grammar)?;
             let matcher = GrammarMatcher {

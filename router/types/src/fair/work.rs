@@ -23,7 +23,7 @@ pub enum Work {
     Usage,
     /// Running an adapter's own chat template in a sandbox.
     Template,
-    /// Checking a grammar in a sandbox.
+    /// Checking a new grammar in a sandbox. Its turn lasts until it has been compiled.
     GrammarCheck,
     /// Compiling a grammar that has passed its check.
     Grammar,
