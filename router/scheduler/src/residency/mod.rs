@@ -203,7 +203,8 @@ pub(super) fn schedule(
             if waiter.is_tenants_first {
                 adapters.last_served.insert(tenant, now);
             }
-            adapters.table.update(handle, |adapter| adapter.loaded_for = waiter.request);
+            let request = request_with_the_turn(waiter, queues, &drains.most_urgent);
+            adapters.table.update(handle, |adapter| adapter.loaded_for = request);
             actions.push(adapters.start_move(handle, Tier::Device));
             free = free_after;
         } else {
@@ -216,6 +217,21 @@ pub(super) fn schedule(
         }
     }
     drains
+}
+
+/// Returns the request that must be admitted before the waiter's adapter can be evicted again. A
+/// request that its tenant's more urgent ones outrank is not waited for, so another tenant's takes
+/// its place. Two adapters could otherwise evict each other for ever, each before its first step.
+fn request_with_the_turn(
+    waiter: Waiter,
+    queues: &Queues,
+    most_urgent: &MostUrgent,
+) -> Option<RequestId> {
+    if !most_urgent.outranks(waiter.tenant, waiter.priority) {
+        return waiter.request;
+    }
+    let others = queues.heads(waiter.handle).filter(|job| !most_urgent.outranks_job(job));
+    others.min_by_key(|job| (job.since, job.id)).map(|job| job.id).or(waiter.request)
 }
 
 /// Returns the adapters that wait for the pool, once for each tenant that waits for them: pinned

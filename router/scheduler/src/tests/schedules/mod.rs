@@ -53,6 +53,13 @@ fn priorities_and_drains_leave_no_request_waiting_for_ever() {
 }
 
 #[test]
+fn adapters_that_tenants_rank_differently_do_not_evict_each_other_for_ever() {
+    for seed in [40_568, 186_523] {
+        Schedule::of_any_kind(seed).play();
+    }
+}
+
+#[test]
 #[ignore = "takes minutes: make simulate"]
 fn a_million_schedules() {
     run(1_000_000);
