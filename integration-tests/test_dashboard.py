@@ -47,7 +47,7 @@ def server(start, llama, faults, tmp_path_factory):
         *("--max-total-tokens", MAX_TOKENS, "--max-batch-total-tokens", MAX_TOKENS),
         *("--max-batch-prefill-tokens", STEP_TOKENS, "--adapter-cycle-time-s", 0),
         *("--lora-modules", *names),
-        env=faults.environment,
+        env=faults.environment | {"HF_HUB_DOWNLOAD_TIMEOUT": str(TIMEOUT)},
     ) as server:
         yield server
 

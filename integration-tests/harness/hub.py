@@ -37,7 +37,6 @@ class Hub(LocalServer):
     def __init__(self):
         super().__init__(_Handler)
         self.environment = {"HF_ENDPOINT": self.url, "HF_HUB_OFFLINE": "0"}
-        self.environment["HF_HUB_DOWNLOAD_TIMEOUT"] = "300"  # or `hold` would last only 10 seconds
         self.revisions = {}  # Maps (repository, branch or commit) to (commit, files).
         self.tokens = {}  # The token of each private repository, and None for a public one.
         self.downloads = Counter()  # Keyed by (repository, file).
